@@ -1,0 +1,1 @@
+//! Model providers, tools and remote agents.

@@ -1,0 +1,1 @@
+//! Protocol types, manifests and ax.yaml.

@@ -1,0 +1,1 @@
+//! Drives runs and serves the APIs.

@@ -1,0 +1,1 @@
+//! Content-addressed file trees.

@@ -1,0 +1,3 @@
+//! The ax binary.
+
+fn main() {}
