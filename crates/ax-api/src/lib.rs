@@ -1,1 +1,6 @@
 //! Protocol types, manifests and ax.yaml.
+
+pub mod executor;
+
+/// An encoded `FileDescriptorSet` of every protocol and its imports, for gRPC reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
