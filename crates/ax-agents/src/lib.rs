@@ -1,1 +1,3 @@
 //! Model providers, tools and remote agents.
+
+pub mod model;

@@ -1,0 +1,190 @@
+//! A reply while it arrives: gathers its parts within the size limit, and passes text on without the key.
+
+use std::collections::HashSet;
+
+use ax_core::message::{Content, MAX_MESSAGE_BYTES, MODEL, Media, Message, Signature, ToolCall};
+use ax_core::model::Usage;
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use super::failure::Fault;
+use super::redact::{self, Filter};
+use super::{Delta, Reply, Request};
+
+/// A shorter key is a stand-in for a server that needs none, such as `ollama`. Masking it would corrupt replies.
+const MIN_SECRET_BYTES: usize = 8;
+/// Counted for each part, so that a stream of empty parts also reaches the limit.
+const PART_BYTES: usize = 128;
+
+#[derive(PartialEq)]
+pub(super) enum Kind {
+    Text,
+    Thought,
+    /// Reasoning that only the provider can read. It is all in the signature.
+    Redacted,
+    Call {
+        id: String,
+        name: String,
+    },
+    Media(Media),
+}
+
+struct Part {
+    kind: Kind,
+    /// For a call, its arguments as JSON.
+    text: String,
+    signature: String,
+}
+
+/// A part's place in its draft.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct PartId(usize);
+
+pub(super) struct Draft<'a> {
+    pub(super) usage: Usage,
+    pub(super) truncated: bool,
+    /// The server has said that the reply is whole.
+    pub(super) complete: bool,
+    request: &'a Request<'a>,
+    key: Option<&'a str>,
+    parts: Vec<Part>,
+    bytes: usize,
+    on_delta: &'a mut (dyn FnMut(Delta<'_>) + Send),
+    filter: Filter<'a>,
+    /// Whether the text in `filter` is a thought.
+    thinking: bool,
+}
+
+impl<'a> Draft<'a> {
+    pub(super) fn new(request: &'a Request<'a>, on_delta: &'a mut (dyn FnMut(Delta<'_>) + Send)) -> Self {
+        let key = request.secret().filter(|key| key.len() >= MIN_SECRET_BYTES);
+        Self {
+            usage: Usage::default(),
+            truncated: false,
+            complete: false,
+            request,
+            key,
+            parts: Vec::new(),
+            bytes: 0,
+            on_delta,
+            filter: Filter::new(key),
+            thinking: false,
+        }
+    }
+
+    pub(super) fn open(&mut self, kind: Kind) -> Result<PartId, Fault> {
+        self.count(
+            PART_BYTES
+                + match &kind {
+                    Kind::Call { id, name } => id.len() + name.len(),
+                    Kind::Media(media) => media.mime_type.len() + media.data.as_ref().map_or(0, |data| data.0.len()),
+                    _ => 0,
+                },
+        )?;
+        self.parts.push(Part { kind, text: String::new(), signature: String::new() });
+        Ok(PartId(self.parts.len() - 1))
+    }
+
+    /// For streams that do not mark where parts begin: a piece continues the last part if that is of the same
+    /// kind, unless each has a signature of its own.
+    pub(super) fn extend(&mut self, kind: Kind, text: &str, signature: &str) -> Result<(), Fault> {
+        if text.is_empty() && signature.is_empty() {
+            return Ok(());
+        }
+        let part = match self.parts.last() {
+            Some(last) if last.kind == kind && (last.signature.is_empty() || signature.is_empty()) => {
+                PartId(self.parts.len() - 1)
+            }
+            _ => self.open(kind)?,
+        };
+        self.append(part, text)?;
+        self.sign(part, signature)
+    }
+
+    pub(super) fn append(&mut self, PartId(index): PartId, text: &str) -> Result<(), Fault> {
+        self.count(text.len())?;
+        self.parts[index].text.push_str(text);
+        let thinking = match self.parts[index].kind {
+            Kind::Text => false,
+            Kind::Thought => true,
+            _ => return Ok(()),
+        };
+        if thinking != self.thinking {
+            self.flush();
+            self.thinking = thinking;
+        }
+        let safe = self.filter.push(text);
+        self.emit(&safe);
+        Ok(())
+    }
+
+    pub(super) fn sign(&mut self, PartId(index): PartId, signature: &str) -> Result<(), Fault> {
+        self.count(signature.len())?;
+        self.parts[index].signature.push_str(signature);
+        Ok(())
+    }
+
+    pub(super) fn finish(mut self) -> Result<Reply, Fault> {
+        if !self.complete {
+            return Err(Fault::Cut);
+        }
+        self.flush();
+        let earlier_ids = self.request.messages.iter().filter_map(|message| match &message.content {
+            Content::ToolCall(call) => Some(call.id.clone()),
+            _ => None,
+        });
+        let mut ids = earlier_ids.collect();
+        let issuer = self.request.model.provider.name();
+        let messages = self.parts.into_iter().filter_map(|part| part.into_message(issuer, self.key, &mut ids));
+        Ok(Reply { messages: messages.collect(), usage: self.usage, truncated: self.truncated })
+    }
+
+    fn count(&mut self, bytes: usize) -> Result<(), Fault> {
+        self.bytes += bytes;
+        if self.bytes > MAX_MESSAGE_BYTES { Err(Fault::TooLarge) } else { Ok(()) }
+    }
+
+    fn flush(&mut self) {
+        let rest = self.filter.flush();
+        self.emit(&rest);
+    }
+
+    fn emit(&mut self, text: &str) {
+        if !text.is_empty() {
+            (self.on_delta)(if self.thinking { Delta::Thought(text) } else { Delta::Text(text) });
+        }
+    }
+}
+
+impl Part {
+    fn into_message(self, issuer: &str, key: Option<&str>, ids: &mut HashSet<String>) -> Option<Message> {
+        // A signature does not hold for altered text, and the provider would refuse every later request.
+        let altered = key.is_some_and(|key| self.text.contains(key) || self.signature.contains(key));
+        let signed = !self.signature.is_empty() && !altered;
+        let text = redact::text(&self.text, key);
+        let content = match self.kind {
+            Kind::Text | Kind::Thought | Kind::Redacted if text.is_empty() && !signed => return None,
+            Kind::Text => Content::Text { text },
+            Kind::Thought if text.is_empty() => Content::Thought { summary: Vec::new(), redacted: false },
+            Kind::Thought => Content::Thought { summary: vec![text], redacted: false },
+            Kind::Redacted => Content::Thought { summary: Vec::new(), redacted: true },
+            Kind::Media(media) => Content::Media(Media { mime_type: redact::text(&media.mime_type, key), ..media }),
+            Kind::Call { id, name } => {
+                let mut id = redact::text(&id, key);
+                // Some servers give no ids, and others number each reply's calls from zero.
+                if id.is_empty() || !ids.insert(id.clone()) {
+                    id = format!("call_{}", Uuid::new_v4().simple());
+                }
+                let arguments = match serde_json::from_str(&text) {
+                    // Escapes may have hidden the key.
+                    Ok(object @ Value::Object(_)) => redact::json(object, key),
+                    _ if text.trim().is_empty() => json!({}),
+                    _ => text.into(),
+                };
+                Content::ToolCall(ToolCall { id, name: redact::text(&name, key), arguments })
+            }
+        };
+        let signature = signed.then(|| Signature { issuer: issuer.into(), data: self.signature });
+        Some(Message { signature, ..Message::new(MODEL, content) })
+    }
+}

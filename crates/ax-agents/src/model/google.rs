@@ -1,0 +1,174 @@
+//! The Gemini API's `streamGenerateContent`.
+
+use ax_core::message::{Media, MediaKind};
+use ax_core::model::Usage;
+use reqwest::Url;
+use serde_json::{Value, json};
+
+use super::draft::{Draft, Kind};
+use super::failure::Fault;
+use super::history::{self, Body, Part, Source};
+use super::{Request, count_tokens, items_of, text_of};
+
+/// What Gemini documents as the signature for a call that it did not make.
+const FOREIGN_SIGNATURE: &str = "skip_thought_signature_validator";
+const BUILTIN_TOOLS: [(&str, &str); 4] = [
+    ("google_search", "googleSearch"),
+    ("url_context", "urlContext"),
+    ("code_execution", "codeExecution"),
+    ("google_maps", "googleMaps"),
+];
+/// Parts that record the work of built-in tools. Gemini wants them back as they came, so each is kept whole, as
+/// the signature of a redacted thought.
+const BUILTIN_PARTS: [&str; 4] = ["toolCall", "toolResponse", "executableCode", "codeExecutionResult"];
+const MEDIA_TYPES: [&str; 8] =
+    ["image/png", "image/jpeg", "image/webp", "image/heic", "image/heif", "application/pdf", "audio/", "video/"];
+
+pub(super) fn url(request: &Request<'_>) -> Result<Url, Fault> {
+    let name = &request.model.name;
+    let method = format!("{}:streamGenerateContent", name.strip_prefix("models/").unwrap_or(name));
+    let mut url = request.url(&["v1beta", "models", &method])?;
+    url.query_pairs_mut().append_pair("alt", "sse");
+    Ok(url)
+}
+
+pub(super) fn body(request: &Request<'_>) -> Result<Value, Fault> {
+    let mut body = json!({"contents": contents(request)});
+    if !request.system.trim().is_empty() {
+        body["systemInstruction"] = json!({"parts": [{"text": request.system}]});
+    }
+    let mut tools = request.builtin_tools.iter().map(|name| builtin_tool(name)).collect::<Result<Vec<_>, _>>()?;
+    if !request.tools.is_empty() {
+        if !tools.is_empty() {
+            // Gemini refuses to mix the two kinds of tool without this.
+            body["toolConfig"] = json!({"includeServerSideToolInvocations": true});
+        }
+        let functions = request.tools.iter().map(
+            |tool| json!({"name": tool.name, "description": tool.description, "parametersJsonSchema": tool.parameters}),
+        );
+        tools.push(json!({"functionDeclarations": functions.collect::<Value>()}));
+    }
+    if !tools.is_empty() {
+        body["tools"] = tools.into();
+    }
+    if let Some(temperature) = request.temperature {
+        body["generationConfig"]["temperature"] = temperature.into();
+    }
+    if let Some(max_tokens) = request.max_tokens {
+        body["generationConfig"]["maxOutputTokens"] = max_tokens.into();
+    }
+    Ok(body)
+}
+
+fn builtin_tool(name: &str) -> Result<Value, Fault> {
+    let (_, field) = BUILTIN_TOOLS.into_iter().find(|(known, _)| *known == name).ok_or_else(|| {
+        let known = BUILTIN_TOOLS.map(|(known, _)| known).join(", ");
+        Fault::Unsupported(format!("unknown built-in tool {name:?}: use one of {known}"))
+    })?;
+    Ok(json!({field: {}}))
+}
+
+fn contents(request: &Request<'_>) -> Vec<Value> {
+    let mut contents = Vec::new();
+    for round in history::rounds(request, |_| true) {
+        let results = round.results.iter().map(
+            |result| json!({"functionResponse": {"id": result.call_id, "name": result.name, "response": result.response}}),
+        );
+        let user = round.user.iter().filter_map(part).collect();
+        let mut model: Vec<Value> = round.model.iter().filter_map(part).collect();
+        // Gemini signs only the first of the calls in a reply, and checks only that one.
+        if let Some(call) = model.iter_mut().find(|part| part.get("functionCall").is_some())
+            && call.get("thoughtSignature").is_none()
+        {
+            call["thoughtSignature"] = FOREIGN_SIGNATURE.into();
+        }
+        for (role, parts) in [("user", results.collect()), ("user", user), ("model", model)] {
+            if !parts.is_empty() {
+                contents.push(json!({"role": role, "parts": parts}));
+            }
+        }
+    }
+    contents
+}
+
+fn part(part: &Part<'_>) -> Option<Value> {
+    let mut value = match &part.body {
+        Body::Text(text) => json!({"text": text}),
+        Body::Thought(text) => json!({"text": text, "thought": true}),
+        Body::Redacted => return serde_json::from_str(part.signature?).ok().filter(Value::is_object),
+        Body::Call(call) => json!({"functionCall": {"id": call.id, "name": call.name, "args": call.arguments}}),
+        Body::Media(media) => media_part(media).unwrap_or_else(|| json!({"text": history::describe(media)})),
+    };
+    if let Some(signature) = part.signature {
+        value["thoughtSignature"] = signature.into();
+    }
+    Some(value)
+}
+
+fn media_part(media: &Media) -> Option<Value> {
+    let supported = MEDIA_TYPES.iter().any(|known| media.mime_type.starts_with(known));
+    let mut part = match history::source(media).filter(|_| supported)? {
+        Source::Base64(data) => json!({"inlineData": {"mimeType": media.mime_type, "data": data}}),
+        Source::Url(url) => json!({"fileData": {"mimeType": media.mime_type, "fileUri": url}}),
+    };
+    if let Some(level) = &media.resolution {
+        part["mediaResolution"] = json!({"level": format!("MEDIA_RESOLUTION_{}", level.to_uppercase())});
+    }
+    Some(part)
+}
+
+pub(super) fn read(event: &Value, draft: &mut Draft<'_>) -> Result<(), Fault> {
+    if let Some(reason) = event["promptFeedback"]["blockReason"].as_str() {
+        return Err(Fault::Blocked(format!("the prompt was blocked ({reason})")));
+    }
+    let usage = &event["usageMetadata"];
+    if usage.get("promptTokenCount").is_some() {
+        draft.usage = Usage {
+            prompt_tokens: count_tokens(usage, &["promptTokenCount", "toolUsePromptTokenCount"]),
+            completion_tokens: count_tokens(usage, &["candidatesTokenCount", "thoughtsTokenCount"]),
+        };
+    }
+    let first = items_of(&event["candidates"]).iter().find(|candidate| candidate["index"].as_u64().unwrap_or(0) == 0);
+    let Some(candidate) = first else { return Ok(()) };
+    for part in items_of(&candidate["content"]["parts"]) {
+        read_part(part, draft)?;
+    }
+    match text_of(&candidate["finishReason"]) {
+        "" | "FINISH_REASON_UNSPECIFIED" => return Ok(()),
+        "STOP" => {}
+        "MAX_TOKENS" => draft.truncated = true,
+        reason => return Err(Fault::Blocked(format!("{reason} {}", text_of(&candidate["finishMessage"])))),
+    }
+    draft.complete = true;
+    Ok(())
+}
+
+fn read_part(part: &Value, draft: &mut Draft<'_>) -> Result<(), Fault> {
+    let signature = text_of(&part["thoughtSignature"]);
+    if let Some(call) = part.get("functionCall") {
+        let id = draft.open(Kind::Call { id: text_of(&call["id"]).into(), name: text_of(&call["name"]).into() })?;
+        draft.append(id, &call.get("args").map(Value::to_string).unwrap_or_default())?;
+        draft.sign(id, signature)
+    } else if let Some(blob) = part.get("inlineData") {
+        let id = draft.open(Kind::Media(read_media(blob)?))?;
+        draft.sign(id, signature)
+    } else if BUILTIN_PARTS.iter().any(|field| part.get(field).is_some()) {
+        let id = draft.open(Kind::Redacted)?;
+        draft.sign(id, &part.to_string())
+    } else {
+        let kind = if part["thought"] == true { Kind::Thought } else { Kind::Text };
+        draft.extend(kind, text_of(&part["text"]), signature)
+    }
+}
+
+fn read_media(blob: &Value) -> Result<Media, Fault> {
+    let mime_type = text_of(&blob["mimeType"]);
+    let kind = match mime_type.split('/').next() {
+        Some("image") => MediaKind::Image,
+        Some("audio") => MediaKind::Audio,
+        Some("video") => MediaKind::Video,
+        _ => MediaKind::Document,
+    };
+    let data = Some(text_of(&blob["data"]).parse().map_err(|_| Fault::Malformed(blob.to_string()))?);
+    Ok(Media { kind, mime_type: mime_type.into(), data, uri: None, resolution: None, channels: 0, sample_rate: 0 })
+}

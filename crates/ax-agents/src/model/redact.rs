@@ -1,0 +1,76 @@
+//! Keeps a key out of what a server sends back.
+
+use std::mem;
+
+use serde_json::Value;
+
+const MASK: &str = "[redacted]";
+
+pub(super) fn text(text: &str, key: Option<&str>) -> String {
+    key.map_or_else(|| text.into(), |key| text.replace(key, MASK))
+}
+
+pub(super) fn json(value: Value, key: Option<&str>) -> Value {
+    match value {
+        Value::String(string) => text(&string, key).into(),
+        Value::Array(items) => items.into_iter().map(|item| json(item, key)).collect(),
+        Value::Object(fields) => fields.into_iter().map(|(name, item)| (text(&name, key), json(item, key))).collect(),
+        other => other,
+    }
+}
+
+/// Redacts a text that arrives in pieces, which may split the key anywhere.
+pub(super) struct Filter<'a> {
+    key: Option<&'a str>,
+    /// The end of the text so far, where the key starts with it.
+    held: String,
+}
+
+impl<'a> Filter<'a> {
+    pub(super) fn new(key: Option<&'a str>) -> Self {
+        Self { key, held: String::new() }
+    }
+
+    /// Returns as much text as is now known to be safe.
+    pub(super) fn push(&mut self, piece: &str) -> String {
+        let Some(key) = self.key else { return piece.into() };
+        let mut ready = self.flush() + piece;
+        let after_last_key = ready.match_indices(key).last().map_or(0, |(start, _)| start + key.len());
+        let mut starts = after_last_key.max(ready.len().saturating_sub(key.len()))..ready.len();
+        if let Some(start) = starts.find(|&start| ready.get(start..).is_some_and(|tail| key.starts_with(tail))) {
+            self.held = ready.split_off(start);
+        }
+        text(&ready, self.key)
+    }
+
+    /// Returns the rest of a text that has ended.
+    pub(super) fn flush(&mut self) -> String {
+        mem::take(&mut self.held)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn pieces_are_redacted_as_the_whole_text_is(
+            key in "[aé]{1,4}",
+            pieces in prop::collection::vec("[aéb]{0,5}", 0..10),
+        ) {
+            let mut filter = Filter::new(Some(&key));
+            let streamed: String = pieces.iter().map(|piece| filter.push(piece)).collect();
+            prop_assert_eq!(streamed + &filter.flush(), pieces.concat().replace(&key, MASK));
+        }
+    }
+}
