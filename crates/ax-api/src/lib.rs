@@ -1,6 +1,9 @@
 //! Protocol types, manifests and ax.yaml.
 
+pub mod config;
 pub mod executor;
+pub mod legacy;
+pub mod yaml;
 
 /// An encoded `FileDescriptorSet` of every protocol and its imports, for gRPC reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

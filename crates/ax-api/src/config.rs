@@ -1,0 +1,95 @@
+//! `ax.yaml`: the server's address, its log, the planner's model and the remote agents.
+
+mod lacking;
+mod planner;
+mod registry;
+#[cfg(test)]
+mod tests;
+
+use std::net::Ipv6Addr;
+use std::path::{Path, PathBuf};
+
+pub use planner::Planner;
+pub use registry::{Protocol, RemoteAgent};
+
+pub use crate::yaml::Error as ConfigError;
+use crate::yaml::{Field, File};
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Config {
+    /// `:PORT` or `HOST:PORT`.
+    pub address: Option<String>,
+    pub log: Log,
+    pub planner: Planner,
+    pub agents: Vec<RemoteAgent>,
+    /// How deep agents may call agents.
+    pub max_depth: Option<u32>,
+}
+
+/// Where events are stored.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub enum Log {
+    #[default]
+    Default,
+    Memory,
+    /// An absolute path.
+    File(PathBuf),
+}
+
+impl Config {
+    /// Reads a file. The error lists everything that is wrong with it.
+    pub fn load(path: &Path) -> Result<Self, ConfigError> {
+        let file = File::open(path);
+        let config = file.documents().next().map(|document| Self::read(document, path)).unwrap_or_default();
+        for extra in file.documents().skip(1) {
+            extra.error("is not the first, and a configuration has only one; merge them");
+        }
+        file.finish(config)
+    }
+
+    fn read(mut document: Field<'_>, path: &Path) -> Self {
+        lacking::refuse(&mut document, lacking::TOP);
+        // A home for anchors, as in a Compose file.
+        for (key, _) in document.entries().into_iter().filter(|(key, _)| key.starts_with("x-")) {
+            document.take(key);
+        }
+        let [version, server, eventlog, planner, mut registry] =
+            document.keys(["version", "server", "eventlog", "planner", "registry"]);
+        version.choice(&[("v1alpha", ())]);
+        let [address] = server.keys(["address"]);
+        lacking::refuse(&mut registry, lacking::REGISTRY);
+        let [agents, max_depth] = registry.keys(["remote_agents", "max_depth"]);
+        Self {
+            address: address
+                .parse(r#"":PORT" or "HOST:PORT", such as ":8494""#, |text| split_address(text).map(|_| text.into())),
+            log: Log::read(eventlog, path).unwrap_or_default(),
+            planner: Planner::read(&planner),
+            agents: registry::read(&agents),
+            max_depth: max_depth.integer(0..=u32::MAX),
+        }
+    }
+}
+
+impl Log {
+    fn read(mut eventlog: Field<'_>, config: &Path) -> Option<Self> {
+        lacking::refuse(&mut eventlog, lacking::EVENTLOG);
+        let [sqlite] = eventlog.keys(["sqlite"]);
+        let [filename] = sqlite.keys(["filename"]);
+        let what = r#"":memory:" or the path of a file (no "file:" URI, and "~" is not expanded)"#;
+        filename.parse(what, |name| match name {
+            ":memory:" => Some(Self::Memory),
+            _ if name.starts_with("file:") || name.starts_with("~/") || name.ends_with('/') => None,
+            _ => std::path::absolute(config.with_file_name(name)).ok().map(Self::File),
+        })
+    }
+}
+
+/// The host, which may be empty, and the port.
+fn split_address(address: &str) -> Option<(&str, u16)> {
+    let (host, port) = address.rsplit_once(':')?;
+    let valid = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
+        Some(literal) => literal.parse::<Ipv6Addr>().is_ok(),
+        None => host.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '.' | '-' | '_')),
+    };
+    (valid && !port.starts_with('+')).then_some((host, port.parse().ok()?))
+}

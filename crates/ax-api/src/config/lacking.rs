@@ -1,0 +1,38 @@
+//! The keys of Google's AX that have no effect here, each with what to do in its place.
+
+use crate::yaml::Field;
+
+type Keys = &'static [(&'static str, &'static str)];
+
+const HARNESS: &str = "run the harness yourself and list it in registry.remote_agents with \"protocol: harness\"";
+const AGENT: &str = "run the agent yourself and list it in registry.remote_agents";
+const SKILLS: &str = "remove it, and put the instructions in the planner's system_prompt";
+pub(super) const A2A: &str = "remove it, and serve the agent over gRPC (\"protocol: axp\"), as A2A is not supported";
+
+pub(super) const TOP: Keys = &[
+    ("antigravity", HARNESS),
+    ("ate", "remove it, as ax does not use Agent Substrate"),
+    ("harnesses", HARNESS),
+    ("skills", SKILLS),
+    ("telemetry", "remove it, or turn it off with \"enabled: false\""),
+];
+pub(super) const EVENTLOG: Keys = &[("postgres", "use eventlog.sqlite")];
+pub(super) const MODEL: Keys = &[("skills_dir", SKILLS)];
+pub(super) const REGISTRY: Keys = &[
+    ("antigravity", HARNESS),
+    ("antigravity-interactions", HARNESS),
+    ("colab_agents", AGENT),
+    ("substrate", HARNESS),
+    ("substrate_agents", AGENT),
+];
+pub(super) const REMOTE_AGENT: Keys = &[("a2a", A2A), ("auth", A2A), ("headers", A2A)];
+
+/// Refuses those of `keys` that ask for something.
+pub(super) fn refuse(section: &mut Field<'_>, keys: Keys) {
+    for (key, way_out) in keys {
+        let field = section.take(key);
+        if !field.is_off() {
+            field.error(format_args!("is a key of Google's AX that ax does not support; {way_out}"));
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! The `planner` section.
+
+use std::time::Duration;
+
+use ax_core::model::Provider;
+use tonic::transport::Uri;
+
+use super::lacking;
+use crate::yaml::Field;
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Planner {
+    pub provider: Option<Provider>,
+    pub model: Option<String>,
+    pub base_url: Option<String>,
+    pub temperature: Option<f64>,
+    pub max_tokens: Option<u32>,
+    pub timeout: Option<Duration>,
+    pub system_prompt: Option<String>,
+    pub max_steps: Option<u32>,
+}
+
+const TYPES: [(&str, Provider); 4] = [
+    ("gemini", Provider::Google),
+    ("google", Provider::Google),
+    ("anthropic", Provider::Anthropic),
+    ("openai", Provider::OpenAi),
+];
+
+impl Planner {
+    pub(super) fn read(section: &Field<'_>) -> Self {
+        let [kind, max_steps, gemini, anthropic, openai] =
+            section.keys(["type", "max_steps", "gemini", "anthropic", "openai"]);
+        let named = kind.choice(&TYPES);
+        let mut planner = Self { provider: named, ..Self::default() };
+        for (provider, block) in
+            [(Provider::Google, gemini), (Provider::Anthropic, anthropic), (Provider::OpenAi, openai)]
+        {
+            let settings = Self::read_block(block.clone(), provider);
+            if settings == Self::default() {
+                continue;
+            }
+            match planner.provider {
+                Some(chosen) if chosen != provider && named.is_some() => {
+                    block.error("is not the block that planner.type selects; remove it or change planner.type");
+                }
+                Some(chosen) if chosen != provider => block.error("is a second provider's block; keep only one"),
+                _ => planner = Self { provider: Some(provider), ..settings },
+            }
+        }
+        Self { max_steps: max_steps.integer(1..=u32::MAX), ..planner }
+    }
+
+    fn read_block(mut block: Field<'_>, provider: Provider) -> Self {
+        lacking::refuse(&mut block, lacking::MODEL);
+        let [model, base_url, temperature, max_tokens, timeout, system_prompt] =
+            block.keys(["model", "base_url", "temperature", "max_tokens", "timeout", "system_prompt"]);
+        let hottest = if provider == Provider::Anthropic { 1.0 } else { 2.0 };
+        Self {
+            model: model.parse("a model's name", |name| Some(name.into())),
+            base_url: base_url
+                .parse("a URL that starts with http:// or https://", |url| is_http(url).then(|| url.into())),
+            // AX reads a zero as "not set", and its sample files have them.
+            temperature: temperature.number(0.0..=hottest).filter(|value| *value > 0.0 || provider != Provider::Google),
+            max_tokens: max_tokens.integer(0..=u32::MAX).filter(|tokens| *tokens > 0),
+            timeout: timeout.duration().filter(|timeout| !timeout.is_zero()),
+            system_prompt: system_prompt.string(),
+            ..Self::default()
+        }
+    }
+}
+
+fn is_http(url: &str) -> bool {
+    url.parse::<Uri>().is_ok_and(|uri| {
+        matches!(uri.scheme_str(), Some("http" | "https")) && uri.host().is_some_and(|host| !host.is_empty())
+    })
+}

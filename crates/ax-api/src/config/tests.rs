@@ -1,0 +1,191 @@
+use std::time::Duration;
+
+use ax_core::model::Provider;
+
+use super::*;
+
+const FULL: &str = r#"version: v1alpha
+server:
+  address: ":8494"
+eventlog:
+  sqlite:
+    filename: /var/ax/log.sqlite
+planner:
+  type: gemini
+  max_steps: 12
+  gemini:
+    model: gemini-3.5-flash
+    temperature: 0.7
+    max_tokens: 8192
+    timeout: 1m30.5s
+    system_prompt: |
+      Be brief.
+      Be kind.
+registry:
+  max_depth: 3
+  remote_agents:
+    - &first
+      id: upper-case
+      name: 1.10
+      description: true
+      address: localhost:50051
+      metadata: {version: 1.0}
+    - <<: *first
+      id: 007
+      address: dns:///[::1]:50053
+      protocol: HARNESS
+"#;
+
+fn load(text: &str) -> Result<Config, String> {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("ax.yaml");
+    std::fs::write(&path, text).unwrap();
+    Config::load(&path).map_err(|error| ConfigError { file: "ax.yaml".into(), ..error }.to_string())
+}
+
+#[track_caller]
+fn assert_refused(text: &str, expected: &str) {
+    let error = load(text).unwrap_err();
+    assert!(error.contains(expected) && error.lines().count() == 1, "{text:?} gave {error}");
+}
+
+fn agent(fields: &str) -> String {
+    format!("registry:\n  remote_agents:\n    - {{{fields}}}\n")
+}
+
+#[test]
+fn every_key_is_read() {
+    let first = RemoteAgent {
+        id: "upper-case".into(),
+        name: "1.10".into(),
+        description: "true".into(),
+        address: "localhost:50051".into(),
+        protocol: Protocol::Axp,
+    };
+    let second =
+        RemoteAgent { id: "007".into(), address: "[::1]:50053".into(), protocol: Protocol::Harness, ..first.clone() };
+    let expected = Config {
+        address: Some(":8494".into()),
+        log: Log::File("/var/ax/log.sqlite".into()),
+        planner: Planner {
+            provider: Some(Provider::Google),
+            model: Some("gemini-3.5-flash".into()),
+            base_url: None,
+            temperature: Some(0.7),
+            max_tokens: Some(8192),
+            timeout: Some(Duration::from_millis(90_500)),
+            system_prompt: Some("Be brief.\nBe kind.\n".into()),
+            max_steps: Some(12),
+        },
+        agents: vec![first, second],
+        max_depth: Some(3),
+    };
+    assert_eq!(load(FULL), Ok(expected));
+}
+
+#[test]
+fn a_bom_crlf_and_empty_documents_change_nothing() {
+    let saved = format!("\u{feff}---\n---\n{FULL}---\n# end\n").replace('\n', "\r\n");
+    assert_eq!(load(&saved).unwrap(), load(FULL).unwrap());
+}
+
+#[test]
+fn a_file_that_asks_for_nothing_gives_the_defaults() {
+    for text in [
+        "",
+        "\u{feff}# nothing\n",
+        "server:\nplanner: ~\nregistry: {remote_agents: }\neventlog: {sqlite: {filename: ''}}",
+        "registry: {colab_agents: [], substrate_agents: }\nplanner: {gemini: {skills_dir: '', temperature: 0}}",
+        "telemetry: {otlp: {enabled: false, endpoint: 'localhost:4317'}}\neventlog: {postgres: {dsn: ''}}",
+        "skills: {registries: [{enabled: false, project: p}]}\nx-shared: &shared {a: b}",
+    ] {
+        assert_eq!(load(text), Ok(Config::default()), "{text}");
+    }
+}
+
+#[test]
+fn a_relative_log_lies_beside_the_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("ax.yaml");
+    std::fs::write(&path, "eventlog: {sqlite: {filename: ./eventlog/log.sqlite}}").unwrap();
+    assert_eq!(Config::load(&path).unwrap().log, Log::File(folder.path().join("eventlog/log.sqlite")));
+    assert_eq!(load("eventlog: {sqlite: {filename: ':memory:'}}").unwrap().log, Log::Memory);
+}
+
+#[test]
+fn a_missing_file_is_named() {
+    let folder = tempfile::tempdir().unwrap();
+    let error = Config::load(&folder.path().join("gone.yaml")).unwrap_err().to_string();
+    assert!(error.contains("gone.yaml: cannot be read: No such file"), "{error}");
+}
+
+#[test]
+fn every_wrong_key_gets_its_line_and_a_suggestion() {
+    let error = load(&FULL.replace("model:", "modle:").replace("max_depth", "maxDepth")).unwrap_err();
+    assert_eq!(
+        error,
+        "ax.yaml:11:5: unknown key \"modle\" in planner.gemini; did you mean \"model\"?\n\
+         ax.yaml:19:3: unknown key \"maxDepth\" in registry; did you mean \"max_depth\"?"
+    );
+}
+
+#[test]
+fn a_key_that_only_googles_ax_has_is_named_as_such() {
+    for (text, key) in [
+        ("ate: {endpoint: 'api:443'}", "1:1: ate"),
+        ("harnesses: {antigravity: {default: true}}", "1:1: harnesses"),
+        ("telemetry: {otlp: {enabled: true}}", "1:1: telemetry"),
+        ("eventlog:\n  postgres: {dsn: x}", "2:3: eventlog.postgres"),
+        ("registry: {colab_agents: [{id: a}]}", "registry.colab_agents"),
+        ("planner: {gemini: {skills_dir: ./skills}}", "planner.gemini.skills_dir"),
+        (&agent("id: a, address: 'h:1', auth: {type: bearer}"), "registry.remote_agents[0].auth"),
+    ] {
+        assert_refused(text, &format!("{key} is a key of Google's AX that ax does not support; "));
+    }
+    assert_refused(&agent("id: a, address: 'https://h', protocol: A2A"), "a protocol of Google's AX");
+}
+
+#[test]
+fn one_provider_is_selected_by_type_or_by_its_block() {
+    let planner = load("planner: {openai: {temperature: 0, base_url: 'http://127.0.0.1:8000/v1'}}").unwrap().planner;
+    assert_eq!((planner.provider, planner.temperature), (Some(Provider::OpenAi), Some(0.0)));
+    assert_eq!(planner.base_url.unwrap(), "http://127.0.0.1:8000/v1");
+    assert_eq!(load("planner: {type: anthropic, gemini: }").unwrap().planner.provider, Some(Provider::Anthropic));
+    assert_refused("planner: {type: openai, gemini: {model: m}}", "planner.gemini is not the block");
+    assert_refused("planner: {gemini: {model: m}, openai: {model: m}}", "planner.openai is a second provider");
+    assert_refused("planner: {type: gemeni}", r#"did you mean "gemini"?"#);
+}
+
+#[test]
+fn a_wrong_value_is_refused_with_what_would_be_right() {
+    for (text, expected) in [
+        ("server: {address: 8494}", r#"such as ":8494", not "8494""#),
+        ("server: {address: ':99999'}", "server.address must be"),
+        ("server: ':8494'", "server must be a mapping"),
+        ("version: v2", "use one of: v1alpha"),
+        ("planner: {gemini: {timeout: 60}}", "a duration with a unit"),
+        ("planner: {gemini: {timeout: -1s}}", "a duration with a unit"),
+        ("planner: {gemini: {temperature: nan}}", "a number from 0 to 2"),
+        ("planner: {gemini: {max_tokens: 1.5}}", "a whole number"),
+        ("planner: {openai: {base_url: 'localhost:8000'}}", "starts with http://"),
+        ("planner: {max_steps: 0}", "a whole number from 1"),
+        ("eventlog: {sqlite: {filename: ~/log}}", "is not expanded"),
+        ("registry: {remote_agents: {id: a}}", "must be a list, not a mapping"),
+        ("- a", "the document must be a mapping"),
+        ("server:\n---\nplanner:", "3:1: the document is not the first"),
+        (&agent("id: a"), "3:7: registry.remote_agents[0].address is required"),
+        (&agent("id: a, address: 'https://h:1'"), "without TLS"),
+    ] {
+        assert_refused(text, expected);
+    }
+}
+
+#[test]
+fn an_id_must_be_usable_as_the_name_of_a_tool() {
+    for id in ["Gemini", "__planner", "__mine", "bash"] {
+        assert_refused(&agent(&format!("id: {id}, address: 'h:1'")), "are built in");
+    }
+    assert_refused(&agent("id: a b, address: 'h:1'"), "letters, digits");
+    assert_refused(&agent("id: '', address: 'h:1'"), "id is required");
+    assert_refused(&(agent("id: a-b, address: 'h:1'") + "    - {id: a_b, address: 'h:2'}"), "repeats the id on line 3");
+}
