@@ -1,3 +1,4 @@
 //! Model providers, tools and remote agents.
 
 pub mod model;
+pub mod remote;

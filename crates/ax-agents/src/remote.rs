@@ -1,0 +1,153 @@
+//! One call of an agent in another process, over `AgentService` or `HarnessService`. Retrying is up to the caller.
+
+mod failure;
+mod frames;
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+use ax_api::config::{Protocol, RemoteAgent};
+use ax_api::executor::{self, AgentMessage, AgentStart, HarnessRequest, HarnessStart, agent_message, harness_request};
+use ax_core::message::{MAX_MESSAGE_BYTES, Message};
+use tonic::client::Grpc;
+use tonic::codegen::http::uri::PathAndQuery;
+use tonic::metadata::{MetadataKey, MetadataMap};
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Code, Extensions, Request, Streaming};
+use tonic_prost::ProstCodec;
+
+pub use failure::Failure;
+use frames::{AgentReply, Frame, HarnessReply};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// Keepalive is TCP's, not HTTP/2's: by default, gRPC servers hang up on a client that pings them often.
+const KEEPALIVE: Duration = Duration::from_secs(15);
+const KEEPALIVE_PROBES: u32 = 3;
+
+#[derive(Debug, Clone)]
+pub struct Call {
+    pub agent: RemoteAgent,
+    pub conversation: String,
+    pub exec_id: String,
+    pub config: Vec<u8>,
+    pub messages: Vec<Message>,
+    /// gRPC metadata to send beside `execution-id`.
+    pub metadata: Vec<(&'static str, String)>,
+}
+
+/// What an agent says during a call. Dropping this cancels the call.
+#[derive(Debug)]
+pub struct Replies {
+    agent: RemoteAgent,
+    conversation: String,
+    exec_id: String,
+    state: State,
+}
+
+#[derive(Debug)]
+enum State {
+    Agent { stream: Streaming<AgentReply>, renumbered: bool },
+    Harness(Streaming<HarnessReply>),
+    Over(Result<(), Failure>),
+}
+
+/// Starts a call. Many servers send their headers with their first reply, so this can take as long as that does.
+pub async fn connect(call: Call) -> Result<Replies, Failure> {
+    match open(&call).await {
+        Ok(state) => Ok(Replies { agent: call.agent, conversation: call.conversation, exec_id: call.exec_id, state }),
+        Err(failure) => Err(failure.of(&call.agent)),
+    }
+}
+
+impl Replies {
+    /// The next batch, which is never empty, or `None` once the agent has finished. Cancel-safe.
+    pub async fn next(&mut self) -> Result<Option<Vec<Message>>, Failure> {
+        loop {
+            let frame = match &mut self.state {
+                State::Over(outcome) => return outcome.clone().map(|()| None),
+                State::Agent { stream, renumbered } => match stream.message().await {
+                    Ok(Some(reply)) => reply.read(&self.conversation, &self.exec_id, renumbered),
+                    Ok(None) => Ok(Frame::End),
+                    Err(status) => Err(status.into()),
+                },
+                State::Harness(stream) => match stream.message().await {
+                    Ok(Some(reply)) => reply.read(&self.conversation),
+                    Ok(None) => Err(Failure::violation("it closed the stream without an `end` frame")),
+                    Err(status) => Err(status.into()),
+                },
+            };
+            match frame {
+                Ok(Frame::Outputs(messages)) if messages.is_empty() => {}
+                Ok(Frame::Outputs(messages)) => return Ok(Some(messages)),
+                Ok(Frame::End) => self.state = State::Over(Ok(())),
+                Err(failure) => self.state = State::Over(Err(failure.of(&self.agent))),
+            }
+        }
+    }
+}
+
+async fn open(call: &Call) -> Result<State, Failure> {
+    let metadata = metadata(call)?;
+    let channel = dial(&call.agent.address).await?;
+    let (conversation_id, id, config) = (call.conversation.clone(), call.agent.id.clone(), call.config.clone());
+    let messages = call.messages.iter().map(executor::Message::from).collect();
+    Ok(match call.agent.protocol {
+        Protocol::Axp => {
+            let start = agent_message::Type::Start(AgentStart { agent_id: id, agent_config: config, messages });
+            let frame = AgentMessage { conversation_id, exec_id: call.exec_id.clone(), r#type: Some(start) };
+            State::Agent {
+                stream: send(channel, "/ax.AgentService/Connect", metadata, frame).await?,
+                renumbered: false,
+            }
+        }
+        Protocol::Harness => {
+            let start = harness_request::Type::Start(HarnessStart { harness_config: config, messages });
+            let frame = HarnessRequest { conversation_id, harness_id: id, r#type: Some(start) };
+            State::Harness(send(channel, "/ax.HarnessService/Connect", metadata, frame).await?)
+        }
+    })
+}
+
+fn metadata(call: &Call) -> Result<MetadataMap, Failure> {
+    let mut map = MetadataMap::new();
+    let extra = call.metadata.iter().map(|(key, value)| (*key, value));
+    for (key, value) in [("execution-id", &call.exec_id)].into_iter().chain(extra) {
+        let (Ok(name), Ok(value)) = (MetadataKey::from_bytes(key.as_bytes()), value.parse()) else {
+            let cause = format!("was not called: the metadata {key:?} is not printable ASCII");
+            return Err(Failure::fatal(Code::InvalidArgument, cause));
+        };
+        map.append(name, value);
+    }
+    Ok(map)
+}
+
+async fn dial(address: &str) -> Result<Channel, Failure> {
+    let endpoint = Endpoint::from_shared(format!("http://{address}"))
+        .map_err(|_| Failure::fatal(Code::InvalidArgument, "was not called: its address is not HOST:PORT"))?
+        .tcp_keepalive(Some(KEEPALIVE))
+        .tcp_keepalive_interval(Some(KEEPALIVE))
+        .tcp_keepalive_retries(Some(KEEPALIVE_PROBES));
+    // The endpoint's own timeout would leave out the name lookup.
+    match tokio::time::timeout(CONNECT_TIMEOUT, endpoint.connect()).await {
+        Ok(connected) => connected.map_err(|error| Failure::unreachable(&error)),
+        Err(elapsed) => Err(Failure::unreachable(&elapsed)),
+    }
+}
+
+/// Sends one frame and half-closes, which suits a server-streaming and a bidirectional method alike.
+async fn send<Start, Reply>(
+    channel: Channel,
+    path: &'static str,
+    metadata: MetadataMap,
+    frame: Start,
+) -> Result<Streaming<Reply>, Failure>
+where
+    Start: prost::Message + 'static,
+    Reply: prost::Message + Default + 'static,
+{
+    let mut grpc = Grpc::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    grpc.ready().await.map_err(|error| Failure::unreachable(&error))?;
+    let request = Request::from_parts(metadata, Extensions::new(), frame);
+    Ok(grpc.server_streaming(request, PathAndQuery::from_static(path), ProstCodec::default()).await?.into_inner())
+}
