@@ -1,1 +1,39 @@
-//! Content-addressed file trees.
+//! Immutable file trees: content-addressed, chunked, compressed and deduplicated.
+//!
+//! Everything here blocks. `docs/snapshots.md` describes the stored format.
+
+mod batch;
+#[cfg(target_os = "linux")]
+mod cleanup;
+mod collect;
+mod content;
+mod disk;
+mod error;
+mod extract;
+mod folder;
+mod import;
+mod index;
+mod item;
+#[cfg(target_os = "linux")]
+mod layer;
+#[cfg(target_os = "linux")]
+mod materialize;
+mod object;
+mod pack;
+mod rebuild;
+mod rules;
+mod space;
+mod tree;
+
+pub use batch::Batch;
+#[cfg(target_os = "linux")]
+pub use cleanup::{disk_usage, remove_tree};
+pub use disk::Owner;
+pub use error::Error;
+pub use extract::Extractor;
+pub use folder::{Totals, empty};
+pub use import::Import;
+pub use item::{Item, read_items};
+#[cfg(target_os = "linux")]
+pub use layer::Layer;
+pub use space::{Snapshots, Space};

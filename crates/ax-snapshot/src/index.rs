@@ -1,0 +1,128 @@
+//! The SQLite index that says which pack holds an object.
+//!
+//! A pack is synced before its rows, and the rows before anyone sees them, so a crash leaves at worst a pack that
+//! nothing names and there is nothing to recover at start-up.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use ax_core::id::ObjectId;
+use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
+
+use crate::error::{Error, Result};
+use crate::object::Kind;
+use crate::pack::Slot;
+
+const VERSION: u32 = 1;
+const IDLE_READERS: usize = 4;
+const SCHEMA: &str = "
+    CREATE TABLE IF NOT EXISTS spaces (space INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE);
+    CREATE TABLE IF NOT EXISTS packs (
+        pack INTEGER PRIMARY KEY, space INTEGER NOT NULL, name TEXT NOT NULL, objects INTEGER NOT NULL,
+        UNIQUE (space, name)
+    );
+    CREATE TABLE IF NOT EXISTS objects (
+        space INTEGER NOT NULL, id BLOB NOT NULL, kind INTEGER NOT NULL,
+        pack INTEGER NOT NULL, start INTEGER NOT NULL, length INTEGER NOT NULL,
+        PRIMARY KEY (space, id)
+    ) WITHOUT ROWID;";
+
+/// An atespace's number in the index.
+pub(crate) type SpaceKey = i64;
+
+#[derive(PartialEq, Eq)]
+pub(crate) struct Location {
+    pub(crate) pack: String,
+    pub(crate) kind: Kind,
+    pub(crate) offset: u32,
+    pub(crate) length: u32,
+}
+
+pub(crate) struct Index {
+    path: PathBuf,
+    writer: Mutex<Connection>,
+    readers: Mutex<Vec<Connection>>,
+}
+
+impl Index {
+    pub(crate) fn open(path: &Path) -> Result<Self> {
+        let writer = connect(path)?;
+        match writer.pragma_query_value(None, "user_version", |row| row.get(0))? {
+            VERSION => {}
+            0 => {
+                writer.pragma_update(None, "journal_mode", "WAL")?;
+                writer.execute_batch(&format!("BEGIN IMMEDIATE; {SCHEMA} PRAGMA user_version = {VERSION}; COMMIT"))?;
+            }
+            version => return Err(Error::Version { what: "the snapshot index", version }),
+        }
+        Ok(Self { path: path.into(), writer: Mutex::new(writer), readers: Mutex::default() })
+    }
+
+    /// A connection of the caller's own, whose temporary tables end with it.
+    pub(crate) fn connect(&self) -> Result<Connection> {
+        connect(&self.path)
+    }
+
+    pub(crate) fn read<T>(&self, query: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
+        let idle = self.readers.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        let connection = idle.map_or_else(|| self.connect(), Ok)?;
+        let result = query(&connection);
+        let mut readers = self.readers.lock().unwrap_or_else(PoisonError::into_inner);
+        if readers.len() < IDLE_READERS {
+            readers.push(connection);
+        }
+        result
+    }
+
+    /// Runs `change` in one durable transaction.
+    pub(crate) fn write<T>(&self, change: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
+        let mut writer = self.writer.lock().unwrap_or_else(PoisonError::into_inner);
+        transact(&mut writer, change)
+    }
+
+    /// As `write`, on a connection that holds temporary tables.
+    pub(crate) fn write_on<T>(&self, own: &mut Connection, change: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
+        let _turn = self.writer.lock().unwrap_or_else(PoisonError::into_inner);
+        transact(own, change)
+    }
+}
+
+fn connect(path: &Path) -> Result<Connection> {
+    let connection = Connection::open(path)?;
+    connection.busy_timeout(Duration::from_secs(60))?;
+    connection.execute_batch("PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 4194304")?;
+    Ok(connection)
+}
+
+fn transact<T>(connection: &mut Connection, change: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
+    let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+    let result = change(&transaction)?;
+    transaction.commit()?;
+    Ok(result)
+}
+
+pub(crate) fn find_space(db: &Connection, name: &str) -> Result<Option<SpaceKey>> {
+    Ok(db.prepare_cached("SELECT space FROM spaces WHERE name = ?")?.query_row([name], |row| row.get(0)).optional()?)
+}
+
+pub(crate) fn locate(db: &Connection, space: SpaceKey, id: ObjectId) -> Result<Option<Location>> {
+    let sql = "SELECT name, kind, start, length FROM objects o JOIN packs USING (pack) WHERE o.space = ? AND id = ?";
+    let found = db.prepare_cached(sql)?.query_row(params![space, id.0], |row| row.try_into()).optional()?;
+    found
+        .map(|(pack, kind, offset, length)| Ok(Location { pack, kind: Kind::parse(kind)?, offset, length }))
+        .transpose()
+}
+
+/// Records a pack. An object that another pack holds too is read from this one from now on.
+pub(crate) fn add_pack(db: &Connection, space: SpaceKey, name: &str, slots: &[Slot]) -> Result<()> {
+    let count = i64::try_from(slots.len()).unwrap_or(i64::MAX);
+    db.prepare_cached("INSERT INTO packs (space, name, objects) VALUES (?, ?, ?)")?
+        .execute(params![space, name, count])?;
+    let pack = db.last_insert_rowid();
+    let mut insert = db.prepare_cached("INSERT OR REPLACE INTO objects VALUES (?, ?, ?, ?, ?, ?)")?;
+    for slot in slots {
+        insert.execute(params![space, slot.id.0, slot.kind as u8, pack, slot.offset, slot.length])?;
+    }
+    Ok(())
+}

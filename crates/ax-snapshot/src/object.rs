@@ -1,0 +1,149 @@
+//! Objects: their ids, and the transfer form in which they are sent and stored.
+
+use ax_core::id::ObjectId;
+
+use crate::error::{Error, Result, malformed};
+use crate::{content, folder};
+
+pub(crate) const VERSION: u8 = 1;
+const MAX_BODY: usize = 4 << 20;
+const RAW: u8 = 0;
+const ZSTD: u8 = 1;
+const ZSTD_LEVEL: i32 = 3;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// A piece of a file.
+    Chunk = 0,
+    /// Where chunks lie in a file.
+    Extents = 1,
+    /// The entries of a folder, or a run of them.
+    Page = 2,
+    /// The pages of a large folder.
+    Pages = 3,
+}
+
+impl Kind {
+    pub(crate) fn parse(byte: u8) -> Result<Self> {
+        let kinds = [Self::Chunk, Self::Extents, Self::Page, Self::Pages];
+        kinds.get(usize::from(byte)).copied().ok_or_else(|| malformed("its kind is unknown"))
+    }
+}
+
+/// Where the objects of a tree go as it is built, children first.
+pub(crate) trait Sink {
+    fn add(&mut self, kind: Kind, body: &[u8]) -> Result<ObjectId>;
+
+    /// Adds the chunk at `offset` of the file that is being read.
+    fn add_chunk(&mut self, _offset: u64, bytes: &[u8]) -> Result<ObjectId> {
+        self.add(Kind::Chunk, bytes)
+    }
+}
+
+/// An id does not depend on compression, so that a new zstd does not rename anything.
+pub(crate) fn id_of(kind: Kind, body: &[u8]) -> ObjectId {
+    ObjectId(blake3::Hasher::new().update(&[VERSION, kind as u8]).update(body).finalize().into())
+}
+
+pub(crate) fn encode(kind: Kind, body: &[u8]) -> Result<Vec<u8>> {
+    if body.len() > MAX_BODY {
+        return Err(malformed("it is larger than 4 MiB"));
+    }
+    // Compression fails when its output does not fit, which is when it would save nothing.
+    let mut packed = Vec::with_capacity(body.len());
+    let shrank = zstd::bulk::Compressor::new(ZSTD_LEVEL)
+        .and_then(|mut zstd| zstd.compress_to_buffer(body, &mut packed))
+        .is_ok_and(|length| length < body.len());
+    let (codec, payload) = if shrank { (ZSTD, &packed[..]) } else { (RAW, body) };
+    Ok([&[VERSION, kind as u8, codec][..], &length_bytes(body.len()), payload].concat())
+}
+
+pub(crate) fn length_bytes(length: usize) -> [u8; 4] {
+    u32::try_from(length).expect("objects and packs are far smaller than 4 GiB").to_le_bytes()
+}
+
+pub(crate) struct Object {
+    pub(crate) kind: Kind,
+    pub(crate) body: Vec<u8>,
+}
+
+impl Object {
+    pub(crate) fn decode(transfer: &[u8]) -> Result<Self> {
+        let mut fields = Fields(transfer);
+        let version = fields.u8()?;
+        if version != VERSION {
+            return Err(Error::Version { what: "a snapshot object", version: version.into() });
+        }
+        let (kind, codec, length) = (Kind::parse(fields.u8()?)?, fields.u8()?, fields.u32()? as usize);
+        if length > MAX_BODY {
+            return Err(malformed("it is larger than 4 MiB"));
+        }
+        let body = match codec {
+            RAW => fields.0.to_vec(),
+            ZSTD if fields.0.len() < length => {
+                zstd::bulk::decompress(fields.0, length).map_err(|_| malformed("it does not decompress"))?
+            }
+            _ => return Err(malformed("its compression is unknown or saves nothing")),
+        };
+        if body.len() != length {
+            return Err(malformed("its length is wrong"));
+        }
+        Ok(Self { kind, body })
+    }
+
+    pub(crate) fn id(&self) -> ObjectId {
+        id_of(self.kind, &self.body)
+    }
+
+    /// Validates the body and returns the objects that it refers to.
+    pub(crate) fn references(&self) -> Result<Vec<ObjectId>> {
+        match self.kind {
+            Kind::Chunk => Ok(Vec::new()),
+            Kind::Extents => Ok(content::decode_extents(&self.body)?.iter().map(|extent| extent.chunk).collect()),
+            Kind::Page => folder::page_references(&self.body),
+            Kind::Pages => folder::decode_pages(&self.body),
+        }
+    }
+}
+
+/// Reads little-endian fields from untrusted bytes.
+pub(crate) struct Fields<'a>(pub(crate) &'a [u8]);
+
+impl<'a> Fields<'a> {
+    pub(crate) fn take(&mut self, count: usize) -> Result<&'a [u8]> {
+        self.0.split_off(..count).ok_or_else(|| malformed("it ends early"))
+    }
+
+    pub(crate) fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
+        let mut bytes = [0; N];
+        bytes.copy_from_slice(self.take(N)?);
+        Ok(bytes)
+    }
+
+    pub(crate) fn u8(&mut self) -> Result<u8> {
+        self.array().map(u8::from_le_bytes)
+    }
+
+    pub(crate) fn u32(&mut self) -> Result<u32> {
+        self.array().map(u32::from_le_bytes)
+    }
+
+    pub(crate) fn u64(&mut self) -> Result<u64> {
+        self.array().map(u64::from_le_bytes)
+    }
+
+    pub(crate) fn id(&mut self) -> Result<ObjectId> {
+        self.array().map(ObjectId)
+    }
+
+    /// Bytes that follow their length.
+    pub(crate) fn counted(&mut self) -> Result<&'a [u8]> {
+        let length = self.u32()?;
+        self.take(length as usize)
+    }
+
+    /// Reads records up to the end.
+    pub(crate) fn all<T>(mut self, mut record: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+        std::iter::from_fn(|| (!self.0.is_empty()).then(|| record(&mut self))).collect()
+    }
+}

@@ -1,0 +1,147 @@
+//! Packs, the immutable files that hold objects, and the four operations on the place that keeps them.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use ax_core::id::ObjectId;
+
+use crate::error::{At, Error, Result};
+use crate::object::{Fields, Kind, VERSION, length_bytes};
+
+const MAGIC: &[u8; 7] = b"ax-pack";
+pub(crate) const SUFFIX: &str = ".pack";
+/// Magic, version, number of objects and the hash of the table.
+const HEADER: usize = 7 + 1 + 4 + 32;
+/// Id, kind and length.
+const ROW: usize = 32 + 1 + 4;
+const FULL: usize = 32 << 20;
+
+/// An object's place in its pack.
+pub(crate) struct Slot {
+    pub(crate) id: ObjectId,
+    pub(crate) kind: Kind,
+    pub(crate) offset: u32,
+    pub(crate) length: u32,
+}
+
+/// A pack that is being filled.
+#[derive(Default)]
+pub(crate) struct Draft {
+    table: Vec<u8>,
+    objects: Vec<u8>,
+}
+
+impl Draft {
+    pub(crate) fn push(&mut self, id: ObjectId, kind: Kind, transfer: &[u8]) {
+        self.table.extend(id.0);
+        self.table.push(kind as u8);
+        self.table.extend(length_bytes(transfer.len()));
+        self.objects.extend_from_slice(transfer);
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.table.is_empty()
+    }
+
+    pub(crate) fn is_full(&self) -> bool {
+        self.table.len() + self.objects.len() >= FULL
+    }
+
+    /// Stores the pack durably under a new name.
+    pub(crate) fn write(&self, packs: &Packs) -> Result<(String, Vec<Slot>)> {
+        let name = format!("{}{SUFFIX}", uuid::Uuid::now_v7().simple());
+        let count = length_bytes(self.table.len() / ROW);
+        let head = [&MAGIC[..], &[VERSION], &count, blake3::hash(&self.table).as_bytes(), &self.table].concat();
+        packs.put(&name, &[&head, &self.objects])?;
+        Ok((name, slots(&self.table)?))
+    }
+}
+
+fn slots(table: &[u8]) -> Result<Vec<Slot>> {
+    let mut offset = u32::from_le_bytes(length_bytes(HEADER + table.len()));
+    Fields(table).all(|f| {
+        let slot = Slot { id: f.id()?, kind: Kind::parse(f.u8()?)?, offset, length: f.u32()? };
+        offset = offset.saturating_add(slot.length);
+        Ok(slot)
+    })
+}
+
+/// What a pack of `size` bytes says it holds, without whatever a truncation cut off.
+pub(crate) fn read_table(packs: &Packs, name: &str, size: u64) -> Result<Vec<Slot>> {
+    let damaged = || Error::Corrupt(format!("snapshot pack {name}"));
+    if size < HEADER as u64 {
+        return Err(damaged());
+    }
+    let header = packs.get_range(name, 0, HEADER)?;
+    let mut fields = Fields(&header);
+    let (magic, version, count, hash) = (fields.array()?, fields.u8()?, fields.u32()?, fields.array::<32>()?);
+    if magic == *MAGIC && version != VERSION {
+        return Err(Error::Version { what: "a snapshot pack", version: version.into() });
+    }
+    if magic != *MAGIC || u64::from(count) * ROW as u64 > size - HEADER as u64 {
+        return Err(damaged());
+    }
+    let table = packs.get_range(name, HEADER as u64, count as usize * ROW)?;
+    if blake3::hash(&table) != hash {
+        return Err(damaged());
+    }
+    let mut slots = slots(&table)?;
+    slots.retain(|slot| u64::from(slot.offset) + u64::from(slot.length) <= size);
+    Ok(slots)
+}
+
+/// The packs of one atespace. It offers only what an object store can do too.
+#[derive(Clone)]
+pub(crate) struct Packs {
+    pub(crate) dir: PathBuf,
+}
+
+impl Packs {
+    /// Stores the concatenation of `parts`, durably and all at once.
+    fn put(&self, name: &str, parts: &[&[u8]]) -> Result<()> {
+        let partial = self.dir.join(format!("{name}.partial"));
+        let write = || {
+            let mut file = File::create_new(&partial)?;
+            parts.iter().try_for_each(|part| file.write_all(part))?;
+            file.sync_data()?;
+            fs::rename(&partial, self.dir.join(name))?;
+            File::open(&self.dir)?.sync_all()
+        };
+        // A full disk gets its space back at once. If that fails too, collection removes the file.
+        write().inspect_err(|_| drop(fs::remove_file(&partial))).at(&partial)
+    }
+
+    pub(crate) fn get_range(&self, name: &str, offset: u64, length: usize) -> Result<Vec<u8>> {
+        let path = self.dir.join(name);
+        let mut bytes = vec![0; length];
+        match File::open(&path).and_then(|file| file.read_exact_at(&mut bytes, offset)) {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                Err(Error::Corrupt(format!("snapshot pack {name}")))
+            }
+            result => result.map(|()| bytes).at(&path),
+        }
+    }
+
+    /// Every name with its size, the remains of interrupted writes included.
+    pub(crate) fn list(&self) -> Result<impl Iterator<Item = Result<(String, u64)>>> {
+        Ok(fs::read_dir(&self.dir).at(&self.dir)?.map(|entry| {
+            let entry = entry.at(&self.dir)?;
+            Ok((entry.file_name().to_string_lossy().into_owned(), entry.metadata().at(&entry.path())?.len()))
+        }))
+    }
+
+    pub(crate) fn delete(&self, name: &str) -> Result<()> {
+        let path = self.dir.join(name);
+        fs::remove_file(&path).at(&path)
+    }
+}
+
+/// Creates a folder and its parents so that they survive a power cut.
+pub(crate) fn create_durably(dir: &Path) -> Result<()> {
+    let dir = std::path::absolute(dir).at(dir)?;
+    let missing = dir.ancestors().take_while(|folder| !folder.exists()).count();
+    fs::create_dir_all(&dir).at(&dir)?;
+    dir.ancestors().skip(1).take(missing).try_for_each(|parent| File::open(parent)?.sync_all()).at(&dir)
+}

@@ -1,0 +1,147 @@
+//! The store, and one atespace's objects in it.
+
+use std::collections::HashSet;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use ax_core::id::{Atespace, ObjectId, SnapshotId};
+
+use crate::error::{Error, Result, malformed};
+use crate::index::{self, Index, Location, SpaceKey};
+use crate::object::{self, Kind, Object};
+use crate::pack::{self, Draft, Packs};
+use crate::{Batch, empty, rebuild};
+
+/// The snapshots of all atespaces, in one folder.
+#[derive(Clone)]
+pub struct Snapshots {
+    dir: PathBuf,
+    index: Arc<Index>,
+}
+
+impl Snapshots {
+    /// Opens the store, creating it if need be. This takes the same time however much it holds.
+    pub fn open(dir: &Path) -> Result<Self> {
+        pack::create_durably(dir)?;
+        Ok(Self { dir: dir.into(), index: Arc::new(Index::open(&dir.join("index.db"))?) })
+    }
+
+    pub fn space(&self, atespace: &Atespace) -> Space {
+        let packs = Packs { dir: self.dir.join("packs").join(atespace.as_str()) };
+        Space { atespace: atespace.clone(), key: OnceLock::new(), index: self.index.clone(), packs }
+    }
+}
+
+/// The objects of one atespace. An object is present only if all that it refers to is.
+#[derive(Clone)]
+pub struct Space {
+    atespace: Atespace,
+    key: OnceLock<SpaceKey>,
+    pub(crate) index: Arc<Index>,
+    pub(crate) packs: Packs,
+}
+
+impl Space {
+    pub fn contains(&self, id: ObjectId) -> Result<bool> {
+        Ok(id == empty() || self.locate(id)?.is_some())
+    }
+
+    /// Those of `ids` that are not stored, in their order.
+    pub fn missing(&self, ids: &[ObjectId]) -> Result<Vec<ObjectId>> {
+        let mut missing = Vec::new();
+        for &id in ids {
+            if !self.contains(id)? {
+                missing.push(id);
+            }
+        }
+        Ok(missing)
+    }
+
+    pub fn batch(&self) -> Batch {
+        Batch::new(self.clone())
+    }
+
+    /// Visits each object that `roots` reach once, children first, in transfer form.
+    pub fn closure(
+        &self,
+        roots: &[SnapshotId],
+        mut visit: impl FnMut(ObjectId, &[u8]) -> io::Result<()>,
+    ) -> Result<()> {
+        enum Step {
+            Enter(ObjectId),
+            Leave(ObjectId, Vec<u8>),
+        }
+        let mut seen = HashSet::from([empty()]);
+        let mut steps: Vec<_> = roots.iter().rev().copied().map(Step::Enter).collect();
+        while let Some(step) = steps.pop() {
+            match step {
+                Step::Enter(id) if seen.insert(id) => {
+                    let (object, transfer) = self.read(id)?;
+                    steps.push(Step::Leave(id, transfer));
+                    steps.extend(object.references()?.into_iter().rev().map(Step::Enter));
+                }
+                Step::Enter(_) => {}
+                Step::Leave(id, transfer) => visit(id, &transfer).map_err(Error::Visit)?,
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn key(&self) -> Result<SpaceKey> {
+        if let Some(key) = self.key.get() {
+            return Ok(*key);
+        }
+        let name = self.atespace.as_str();
+        let known = self.index.read(|db| index::find_space(db, name))?;
+        let key = known.map_or_else(|| rebuild::index_space(&self.index, name, &self.packs), Ok)?;
+        Ok(*self.key.get_or_init(|| key))
+    }
+
+    pub(crate) fn locate(&self, id: ObjectId) -> Result<Option<Location>> {
+        let key = self.key()?;
+        self.index.read(|db| index::locate(db, key, id))
+    }
+
+    /// A verified object and its transfer form.
+    pub(crate) fn read(&self, id: ObjectId) -> Result<(Object, Vec<u8>)> {
+        if id == empty() {
+            return Ok((Object { kind: Kind::Page, body: Vec::new() }, object::encode(Kind::Page, &[])?));
+        }
+        let mut location = self.locate(id)?.ok_or(Error::Missing(id))?;
+        loop {
+            let error = match fetch(&self.packs, id, &location) {
+                Ok(found) => return Ok(found),
+                Err(error) => error,
+            };
+            // A collection may have moved the object since it was looked up.
+            match self.locate(id)?.ok_or(Error::Missing(id))? {
+                now if now == location => return Err(error),
+                now => location = now,
+            }
+        }
+    }
+
+    pub(crate) fn body(&self, id: ObjectId, kind: Kind) -> Result<Vec<u8>> {
+        let (object, _) = self.read(id)?;
+        if object.kind == kind { Ok(object.body) } else { Err(malformed("it refers to an object of the wrong kind")) }
+    }
+
+    /// Makes the objects of `draft` durable and then visible.
+    pub(crate) fn publish(&self, draft: &Draft) -> Result<()> {
+        if draft.is_empty() {
+            return Ok(());
+        }
+        let key = self.key()?;
+        let (name, slots) = draft.write(&self.packs)?;
+        self.index.write(|db| index::add_pack(db, key, &name, &slots))
+    }
+}
+
+pub(crate) fn fetch(packs: &Packs, id: ObjectId, location: &Location) -> Result<(Object, Vec<u8>)> {
+    let transfer = packs.get_range(&location.pack, location.offset.into(), location.length as usize)?;
+    match Object::decode(&transfer) {
+        Ok(object) if object.id() == id => Ok((object, transfer)),
+        _ => Err(Error::Corrupt(format!("snapshot object {id} in pack {}", location.pack))),
+    }
+}
