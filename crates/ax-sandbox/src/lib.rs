@@ -1,1 +1,28 @@
-//! The sandbox launcher.
+//! The native sandbox: Linux namespaces, a private file tree and a seccomp filter, with nothing to install.
+//!
+//! A server has threads, so it cannot fork safely. It starts its own binary once more as a single-threaded *zygote*,
+//! which forks each sandbox's PID 1. That process builds the sandbox around itself, gives up its privileges and then
+//! forks commands as the server asks. Everything under `inside` runs in those processes; the rest runs in the server.
+#![cfg(target_os = "linux")]
+#![allow(unsafe_code)]
+
+mod diagnose;
+mod error;
+mod identity;
+mod inside;
+mod launcher;
+mod process;
+mod sandbox;
+mod spec;
+mod stream;
+mod wire;
+
+pub use diagnose::{Check, diagnose, diagnose_in};
+pub use error::Error;
+pub use identity::{gain_file_access, host_owner};
+pub use inside::{become_launcher_if_asked, close_inherited};
+pub use launcher::Launcher;
+pub use process::{Handle, Process};
+pub use sandbox::Sandbox;
+pub use spec::{Command, HOME, Spec, Stdio, Volume};
+pub use stream::{Input, Output};

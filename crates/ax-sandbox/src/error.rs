@@ -1,0 +1,51 @@
+//! Why a sandbox or a command did not start.
+
+use std::fmt::Display;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, thiserror::Error, Serialize, Deserialize)]
+pub enum Error {
+    /// The host refuses something that the sandbox needs.
+    #[error("{cause}; {fix}")]
+    Unavailable { cause: String, fix: String },
+    #[error("command {program:?} was not found in the sandbox")]
+    CommandNotFound { program: String },
+    #[error("cannot execute {program:?} in the sandbox: {cause}")]
+    CannotExecute { program: String, cause: String },
+    /// A volume, a mount or a working folder cannot be used.
+    #[error("cannot use {path:?} in the sandbox: {cause}")]
+    BadPath { path: PathBuf, cause: String },
+    #[error("the sandbox has stopped")]
+    Stopped,
+    #[error("cannot {action}: {cause}")]
+    System { action: String, cause: String },
+}
+
+impl Error {
+    pub(crate) fn bad_path(path: &Path, cause: impl Display) -> Self {
+        Self::BadPath { path: path.into(), cause: cause.to_string() }
+    }
+
+    pub(crate) fn unavailable(cause: impl Display, fix: impl Display) -> Self {
+        Self::Unavailable { cause: cause.to_string(), fix: fix.to_string() }
+    }
+}
+
+/// Names what a failed system call was for.
+pub(crate) trait Context<T> {
+    fn context(self, action: impl Display) -> Result<T, Error>;
+}
+
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn context(self, action: impl Display) -> Result<T, Error> {
+        self.map_err(|cause| Error::System { action: action.to_string(), cause: cause.into().to_string() })
+    }
+}
+
+/// Turns the -1 of a raw libc call into its error.
+pub(crate) fn checked<T: PartialEq + From<i8>>(result: T) -> io::Result<T> {
+    if result == T::from(-1) { Err(io::Error::last_os_error()) } else { Ok(result) }
+}

@@ -1,0 +1,99 @@
+//! Forks and executes a command. Its streams are made here, so that they belong to the sandbox's user and
+//! `/dev/stdout` can be opened again.
+
+use std::convert::Infallible;
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+
+use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::process::{Pid, chdir, ioctl_tiocsctty, setsid};
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+
+use super::exit;
+use super::init::block_only;
+use crate::error::{Context, Error, checked};
+use crate::process::set_size;
+use crate::spec::{Command, HOME, Stdio, USER};
+use crate::wire;
+
+const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// Returns the pid and the descriptors that [`Request::Spawn`](wire::Request::Spawn) promises.
+pub(super) fn spawn(command: &Command) -> Result<(Pid, Vec<OwnedFd>), Error> {
+    let (verdict, report) = wire::pair().context("open a socket for the command")?;
+    let mut for_server = vec![verdict];
+    let streams = open_streams(command.stdio, &mut for_server).context("open the command's streams")?;
+    // SAFETY: PID 1 has one thread, so the child inherits no held lock.
+    let pid = checked(unsafe { libc::fork() }).context("start a process in the sandbox")?;
+    let Some(pid) = Pid::from_raw(pid) else {
+        let Err(error) = execute(command, streams);
+        wire::answer::<()>(report, Err(error));
+        exit(127);
+    };
+    Ok((pid, for_server))
+}
+
+/// Returns the command's stdin, stdout and stderr, and adds their other ends to `for_server`.
+fn open_streams(stdio: Stdio, for_server: &mut Vec<OwnedFd>) -> io::Result<[OwnedFd; 3]> {
+    match stdio {
+        Stdio::Pipes { stdin, merge_stderr } => {
+            let (read, stdout) = pipe_with(PipeFlags::CLOEXEC)?;
+            for_server.push(read);
+            let stdin = if stdin {
+                let (read, write) = pipe_with(PipeFlags::CLOEXEC)?;
+                for_server.push(write);
+                read
+            } else {
+                File::open("/dev/null")?.into()
+            };
+            let stderr = if merge_stderr {
+                stdout.try_clone()?
+            } else {
+                let (read, write) = pipe_with(PipeFlags::CLOEXEC)?;
+                for_server.push(read);
+                write
+            };
+            Ok([stdin, stdout, stderr])
+        }
+        Stdio::Terminal { rows, cols } => {
+            let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+            let master = openpt(flags)?;
+            unlockpt(&master)?;
+            set_size(&master, rows, cols)?;
+            let terminal = ioctl_tiocgptpeer(&master, flags)?;
+            for_server.extend([master.try_clone()?, master]);
+            Ok([terminal.try_clone()?, terminal.try_clone()?, terminal])
+        }
+    }
+}
+
+fn execute(command: &Command, [stdin, stdout, stderr]: [OwnedFd; 3]) -> Result<Infallible, Error> {
+    let Some((program, arguments)) = command.argv.split_first() else {
+        return Err(Error::CommandNotFound { program: String::new() });
+    };
+    let cannot_execute = |cause: String| Error::CannotExecute { program: program.clone(), cause };
+    if let Some((name, _)) = command.env.iter().find(|(name, _)| name.is_empty() || name.contains('=')) {
+        return Err(cannot_execute(format!("{name:?} is not a valid name for a variable")));
+    }
+    block_only(&[]).context("unblock signals")?;
+    setsid().context("start a session")?;
+    chdir(&command.cwd).map_err(|cause| Error::bad_path(&command.cwd, format!("cannot start there: {cause}")))?;
+    let mut process = std::process::Command::new(program);
+    process.env_clear().envs([("PATH", PATH), ("HOME", HOME), ("USER", USER), ("LANG", "C.UTF-8")]);
+    if let Stdio::Terminal { .. } = command.stdio {
+        ioctl_tiocsctty(&stdin).context("take the terminal")?;
+        process.env("TERM", "xterm");
+    }
+    let cause =
+        process.envs(command.env.iter().cloned()).args(arguments).stdin(stdin).stdout(stdout).stderr(stderr).exec();
+    Err(match cause.kind() {
+        io::ErrorKind::NotFound if program.contains('/') && Path::new(program).exists() => {
+            cannot_execute("its interpreter (the #! line, or the dynamic loader) is not in the sandbox".into())
+        }
+        io::ErrorKind::NotFound => Error::CommandNotFound { program: program.clone() },
+        _ => cannot_execute(cause.to_string()),
+    })
+}

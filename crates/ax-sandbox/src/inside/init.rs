@@ -1,0 +1,197 @@
+//! A sandbox's PID 1: builds the sandbox, gives up its privileges, then starts and reaps commands until the server's
+//! control socket closes. It never waits for a process of the sandbox, so none can keep it from noticing that.
+
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::{fs, io, mem, ptr};
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketType, socket};
+use rustix::process::{DumpableBehavior, Pid, WaitOptions, set_dumpable_behavior, setsid, wait};
+use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities, set_no_new_privs};
+
+use super::{command, root, seccomp};
+use crate::diagnose::{namespaces_refused, seccomp_refused};
+use crate::error::{Context, Error, checked};
+use crate::spec::Spec;
+use crate::wire::{self, Request};
+
+pub(super) fn run(control: &OwnedFd) {
+    // This overlaps with the zygote's writing of the id maps. The server sends the spec only after that.
+    let unshared = unshare();
+    let Ok(Some((spec, _))) = wire::receive::<Spec>(control) else { return };
+    match unshared.and_then(|()| build(&spec)) {
+        Ok(exits) => {
+            wire::answer(control, Ok(((), Vec::new())));
+            // Whatever ends the loop ends the sandbox, and the server sees that.
+            let _ = Init { control, exits, children: Vec::new() }.serve();
+        }
+        Err(error) => wire::answer::<()>(control, Err(error)),
+    }
+}
+
+fn unshare() -> Result<(), Error> {
+    let flags =
+        libc::CLONE_NEWNS | libc::CLONE_NEWNET | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS | libc::CLONE_NEWCGROUP;
+    // SAFETY: these namespaces affect neither memory nor descriptors.
+    checked(unsafe { libc::unshare(flags) }).map_err(|cause| namespaces_refused("create namespaces", cause))?;
+    raise_loopback().map_err(|cause| namespaces_refused("bring up the sandbox's loopback", cause))
+}
+
+/// Returns a descriptor that is readable when a child has exited.
+fn build(spec: &Spec) -> Result<OwnedFd, Error> {
+    setsid().context("leave the server's session")?;
+    rustix::system::sethostname(spec.hostname.as_bytes()).context("set the host name")?;
+    root::enter(spec)?;
+    drop_privileges().context("drop privileges")?;
+    seccomp::install().map_err(seccomp_refused)?;
+    watch_exits().context("watch for exits")
+}
+
+fn raise_loopback() -> io::Result<()> {
+    let socket = socket(AddressFamily::INET, SocketType::DGRAM, None)?;
+    // SAFETY: all zeros is a valid ifreq, and the ioctl reads no more than that struct.
+    checked(unsafe {
+        let mut request: libc::ifreq = mem::zeroed();
+        request.ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
+        request.ifr_ifru.ifru_flags = libc::IFF_UP.try_into().map_err(io::Error::other)?;
+        libc::syscall(libc::SYS_ioctl, socket.as_raw_fd(), libc::SIOCSIFFLAGS, &raw const request)
+    })?;
+    Ok(())
+}
+
+fn drop_privileges() -> io::Result<()> {
+    // Commands have our uid, so this alone keeps them from tracing us or taking our descriptors.
+    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    for bit in 0..u64::BITS {
+        match rustix::thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit)) {
+            // Past the last capability that this kernel knows.
+            Err(Errno::INVAL) => break,
+            other => other?,
+        }
+    }
+    let none = CapabilitySet::empty();
+    set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?;
+    Ok(set_no_new_privs(true)?)
+}
+
+/// Blocks exactly `signals`, and returns them as a set.
+pub(super) fn block_only(signals: &[i32]) -> io::Result<libc::sigset_t> {
+    // SAFETY: the set is initialised before use and outlives each call.
+    unsafe {
+        let mut set = mem::zeroed();
+        libc::sigemptyset(&raw mut set);
+        for signal in signals {
+            libc::sigaddset(&raw mut set, *signal);
+        }
+        checked(libc::sigprocmask(libc::SIG_SETMASK, &raw const set, ptr::null_mut()))?;
+        Ok(set)
+    }
+}
+
+fn watch_exits() -> io::Result<OwnedFd> {
+    let set = block_only(&[libc::SIGCHLD])?;
+    // SAFETY: the set is valid, and the descriptor is new.
+    Ok(unsafe { OwnedFd::from_raw_fd(checked(libc::signalfd(-1, &raw const set, libc::SFD_CLOEXEC))?) })
+}
+
+struct Init<'a> {
+    control: &'a OwnedFd,
+    exits: OwnedFd,
+    children: Vec<Child>,
+}
+
+/// A command that the server still has a handle on.
+struct Child {
+    pid: Pid,
+    channel: OwnedFd,
+    exited: bool,
+}
+
+impl Init<'_> {
+    fn serve(mut self) -> io::Result<()> {
+        loop {
+            let watched = [self.control, &self.exits].into_iter().chain(self.children.iter().map(|c| &c.channel));
+            let mut fds: Vec<_> = watched.map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
+            rustix::io::retry_on_intr(|| poll(&mut fds, None))?;
+            let ready: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
+            let mut children_ready = ready[2..].iter();
+            self.children.retain(|child| children_ready.next() != Some(&true) || child.pass_signal());
+            if ready[1] {
+                self.reap()?;
+            }
+            if ready[0] {
+                match wire::receive(self.control) {
+                    Ok(Some((request, mut fds))) => self.handle(request, fds.pop().ok_or(Errno::BADMSG)?),
+                    Ok(None) => return Ok(()),
+                    // Out of descriptors: that request fails, and the commands that run go on.
+                    Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {}
+                    Err(error) => return Err(error),
+                }
+            }
+        }
+    }
+
+    fn handle(&mut self, request: Request, channel: OwnedFd) {
+        match request {
+            Request::Spawn(command) => match command::spawn(&command) {
+                Ok((pid, fds)) => {
+                    wire::answer(&channel, Ok((pid.as_raw_pid(), fds)));
+                    self.children.push(Child { pid, channel, exited: false });
+                }
+                Err(error) => wire::answer::<()>(channel, Err(error)),
+            },
+            Request::CountProcesses => {
+                wire::answer(channel, count_processes().map(|count| (count, Vec::new())).context("count processes"));
+            }
+            Request::OpenRoot => {
+                let root = rustix::fs::open("/", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
+                wire::answer(channel, root.map(|root| ((), vec![root])).context("open the sandbox's root"));
+            }
+        }
+    }
+
+    fn reap(&mut self) -> io::Result<()> {
+        rustix::io::read(&self.exits, &mut [0; 4 * size_of::<libc::signalfd_siginfo>()])?;
+        while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
+            // A process that asked to be traced by us also reports its stops.
+            let Some(code) = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal)) else {
+                continue;
+            };
+            if let Some(child) = self.children.iter_mut().find(|child| child.pid == pid && !child.exited) {
+                child.exited = true;
+                wire::answer(&child.channel, Ok((code, Vec::new())));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Child {
+    /// Delivers a signal from the server. Returns false once the server has dropped its handle.
+    fn pass_signal(&self) -> bool {
+        let Ok(Some((signal, _))) = wire::receive(&self.channel) else { return false };
+        // SAFETY: `kill` touches no memory.
+        unsafe { libc::kill(-self.pid.as_raw_pid(), signal) };
+        true
+    }
+}
+
+fn count_processes() -> io::Result<usize> {
+    let mut count = 0;
+    for entry in fs::read_dir("/proc")? {
+        let entry = entry?;
+        let other = entry.file_name().to_str().and_then(|name| name.parse::<u32>().ok()).is_some_and(|pid| pid != 1);
+        count += usize::from(other && fs::read(entry.path().join("stat")).is_ok_and(|stat| is_alive(&stat)));
+    }
+    Ok(count)
+}
+
+/// A process whose first thread has ended shows as a zombie while its other threads run.
+fn is_alive(stat: &[u8]) -> bool {
+    let after_name = stat.rsplit(|byte| *byte == b')').next().unwrap_or_default();
+    let mut fields = after_name.trim_ascii().split(|byte| *byte == b' ');
+    let (state, threads) = (fields.next(), fields.nth(16));
+    !matches!((state, threads), (Some(b"Z" | b"X"), Some(b"0" | b"1")))
+}

@@ -1,0 +1,30 @@
+//! The zygote and the processes forked from it. Each has a single thread, which is what makes forking sound.
+
+mod command;
+mod etc;
+mod init;
+mod mount;
+mod root;
+mod seccomp;
+mod zygote;
+
+pub(crate) const LAUNCHER_ARGV: [&str; 2] = ["ax-sandbox", "--internal-launcher"];
+
+/// Must be the first call in `main`. In a process that was started as the launcher, it never returns.
+pub fn become_launcher_if_asked() {
+    if std::env::args_os().eq(LAUNCHER_ARGV) {
+        zygote::run();
+    }
+}
+
+/// Closes every descriptor above 2. It is for a daemon's start-up, before the process has opened anything itself.
+pub fn close_inherited() {
+    // SAFETY: at start-up no Rust value owns a descriptor above 2.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
+}
+
+/// Ends a forked process without running the exit handlers of the one it was copied from.
+pub(crate) fn exit(code: i32) -> ! {
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(code) }
+}

@@ -1,0 +1,148 @@
+//! The system-call filter. It closes the parts of the kernel that ordinary programs do not need and exploits do.
+//!
+//! The program is assembled here because it needs several error codes and a range check in a single filter.
+
+use std::io;
+use std::mem::offset_of;
+
+use libc::{BPF_ABS, BPF_JEQ, BPF_JGT, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, c_long, seccomp_data, sock_filter};
+
+use crate::error::checked;
+
+#[cfg(target_arch = "x86_64")]
+const AUDIT_ARCH: u32 = 0xc000_003e;
+#[cfg(target_arch = "aarch64")]
+const AUDIT_ARCH: u32 = 0xc000_00b7;
+
+const OPEN_TREE_ATTR: c_long = 467;
+/// `file_setattr`. Later calls have not been reviewed, and x32's are numbered far above.
+const LAST_KNOWN: c_long = 469;
+
+const FORBIDDEN: &[c_long] = &[
+    // Mounts and namespaces.
+    libc::SYS_mount,
+    libc::SYS_umount2,
+    libc::SYS_pivot_root,
+    libc::SYS_chroot,
+    libc::SYS_open_tree,
+    OPEN_TREE_ATTR,
+    libc::SYS_move_mount,
+    libc::SYS_fsopen,
+    libc::SYS_fsconfig,
+    libc::SYS_fsmount,
+    libc::SYS_fspick,
+    libc::SYS_mount_setattr,
+    libc::SYS_setns,
+    libc::SYS_open_by_handle_at,
+    // Not confined by namespaces.
+    libc::SYS_add_key,
+    libc::SYS_request_key,
+    libc::SYS_keyctl,
+    libc::SYS_syslog,
+    libc::SYS_quotactl,
+    libc::SYS_quotactl_fd,
+    // Large attack surfaces.
+    libc::SYS_bpf,
+    libc::SYS_userfaultfd,
+    libc::SYS_perf_event_open,
+    libc::SYS_fanotify_init,
+    // The administration of the host, which the lack of capabilities already denies.
+    libc::SYS_init_module,
+    libc::SYS_finit_module,
+    libc::SYS_delete_module,
+    libc::SYS_kexec_load,
+    libc::SYS_reboot,
+    libc::SYS_swapon,
+    libc::SYS_swapoff,
+    libc::SYS_acct,
+    libc::SYS_settimeofday,
+    libc::SYS_clock_settime,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_iopl,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_ioperm,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_modify_ldt,
+];
+
+/// Programs fall back to older calls when told that these do not exist. A filter cannot read `clone3`'s flags.
+const ABSENT: &[c_long] =
+    &[libc::SYS_clone3, libc::SYS_io_uring_setup, libc::SYS_io_uring_enter, libc::SYS_io_uring_register];
+
+const NEW_NAMESPACES: i32 = libc::CLONE_NEWUSER
+    | libc::CLONE_NEWNS
+    | libc::CLONE_NEWPID
+    | libc::CLONE_NEWNET
+    | libc::CLONE_NEWIPC
+    | libc::CLONE_NEWUTS
+    | libc::CLONE_NEWCGROUP;
+/// Other families either ignore network namespaces, as vsock does, or load rarely used kernel modules.
+const SOCKET_FAMILIES: [i32; 4] = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK];
+const ALLOW: u32 = libc::SECCOMP_RET_ALLOW;
+
+/// Applies to this process and all that descend from it.
+pub(super) fn install() -> io::Result<()> {
+    let mut program = program();
+    let program = libc::sock_fprog { len: narrow(program.len()), filter: program.as_mut_ptr() };
+    // SAFETY: the struct and the instructions it points to outlive the call.
+    checked(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, 0, &raw const program) })?;
+    Ok(())
+}
+
+fn program() -> Vec<sock_filter> {
+    let (denied, absent) = (fail(libc::EPERM), fail(libc::ENOSYS));
+    let mut program = vec![
+        load(offset_of!(seccomp_data, arch)),
+        jump(BPF_JEQ, AUDIT_ARCH, 1, 0),
+        give(libc::SECCOMP_RET_KILL_PROCESS),
+        load(offset_of!(seccomp_data, nr)),
+    ];
+    program.extend(if_any(BPF_JGT, &[LAST_KNOWN], absent));
+    let mut by_argument = |call: c_long, argument: usize, test: Vec<sock_filter>, otherwise: u32| {
+        program.push(jump(BPF_JEQ, narrow(call), 0, test.len() + 2));
+        // The lower half, which is all that the kernel reads of these arguments.
+        program.push(load(offset_of!(seccomp_data, args) + 8 * argument));
+        program.extend(test);
+        program.push(give(otherwise));
+    };
+    // Typing into a terminal, and the console's paste buffer.
+    by_argument(libc::SYS_ioctl, 1, if_any(BPF_JEQ, &[libc::TIOCSTI, libc::TIOCLINUX], denied), ALLOW);
+    by_argument(libc::SYS_clone, 0, if_any(BPF_JSET, &[NEW_NAMESPACES], denied), ALLOW);
+    by_argument(libc::SYS_unshare, 0, if_any(BPF_JSET, &[NEW_NAMESPACES | libc::CLONE_NEWTIME], denied), ALLOW);
+    for call in [libc::SYS_socket, libc::SYS_socketpair] {
+        by_argument(call, 0, if_any(BPF_JEQ, &SOCKET_FAMILIES, ALLOW), fail(libc::EAFNOSUPPORT));
+    }
+    // A CPU limit would be a way to kill PID 1.
+    by_argument(libc::SYS_prlimit64, 0, if_any(BPF_JEQ, &[1], denied), ALLOW);
+    program.extend(if_any(BPF_JEQ, FORBIDDEN, denied));
+    program.extend(if_any(BPF_JEQ, ABSENT, absent));
+    program.push(give(ALLOW));
+    program
+}
+
+/// Ends with `verdict` if the loaded word passes `test` against one of `values`, and otherwise goes on.
+fn if_any<T: Copy + TryInto<u32>>(test: u32, values: &[T], verdict: u32) -> Vec<sock_filter> {
+    let last = values.len() - 1;
+    let tests = values.iter().enumerate().map(|(i, value)| jump(test, narrow(*value), last - i, (i == last).into()));
+    tests.chain([give(verdict)]).collect()
+}
+
+fn fail(errno: i32) -> u32 {
+    libc::SECCOMP_RET_ERRNO | errno.unsigned_abs()
+}
+
+fn load(offset: usize) -> sock_filter {
+    sock_filter { code: narrow(BPF_LD | BPF_W | BPF_ABS), jt: 0, jf: 0, k: narrow(offset) }
+}
+
+fn jump(test: u32, value: u32, skip_if_true: usize, skip_if_false: usize) -> sock_filter {
+    sock_filter { code: narrow(BPF_JMP | test), jt: narrow(skip_if_true), jf: narrow(skip_if_false), k: value }
+}
+
+fn give(verdict: u32) -> sock_filter {
+    sock_filter { code: narrow(BPF_RET), jt: 0, jf: 0, k: verdict }
+}
+
+fn narrow<T>(value: impl TryInto<T>) -> T {
+    value.try_into().unwrap_or_else(|_| unreachable!("the filter is made of small constants"))
+}

@@ -1,0 +1,95 @@
+//! Forks a PID 1 for each control socket that the server sends. It never sees a spec or a command, so no sandbox
+//! inherits memory that tells of another.
+
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::{io, ptr};
+
+use rustix::fs::Mode;
+use rustix::process::{Signal, pidfd_send_signal, umask};
+use rustix::stdio::{dup2_stdin, stdin, stdout};
+use rustix::thread::{set_name, set_thread_groups};
+
+use super::{close_inherited, exit, init};
+use crate::diagnose::{kernel, namespaces_refused};
+use crate::error::{Error, checked};
+use crate::identity::{host_owner, own_ids, write_id_maps};
+use crate::spec::AGENT_ID;
+use crate::wire;
+
+const SIGNALS: i32 = 64;
+
+pub(super) fn run() -> ! {
+    close_inherited();
+    reset_signals();
+    // The kernel then reaps each PID 1; the server watches them through pidfds.
+    on_child_exit(libc::SIG_IGN);
+    umask(Mode::WGRP | Mode::WOTH);
+    let _ = set_name(c"ax-sandbox");
+    let owner = host_owner();
+    let ready = kernel().and_then(|_| drop_groups(owner));
+    while let Ok(Some(((), mut fds))) = wire::receive(stdin()) {
+        let Some(control) = fds.pop() else { break };
+        let forked = ready.clone().and_then(|()| fork_init(&control, owner));
+        wire::answer(&control, forked.map(|pidfd| ((), vec![pidfd])));
+    }
+    exit(0)
+}
+
+/// Only root can shed supplementary groups.
+fn drop_groups(owner: (u32, u32)) -> Result<(), Error> {
+    if owner == own_ids() {
+        return Ok(());
+    }
+    set_thread_groups(&[]).map_err(|cause| ids_refused(cause.into()))
+}
+
+fn ids_refused(cause: io::Error) -> Error {
+    Error::unavailable(
+        format!("root cannot give the sandbox an unprivileged user: {cause}"),
+        "grant ax CAP_SETUID and CAP_SETGID, or run it as an ordinary user",
+    )
+}
+
+/// Only the two namespaces that need a parent are made here. The costly ones are left to the child, so that starts
+/// run in parallel.
+fn fork_init(control: &OwnedFd, owner: (u32, u32)) -> Result<OwnedFd, Error> {
+    let flags = libc::c_long::from(libc::CLONE_NEWUSER | libc::CLONE_NEWPID | libc::CLONE_PIDFD | libc::SIGCHLD);
+    let mut pidfd: libc::c_int = -1;
+    // SAFETY: without a stack or CLONE_VM this is a fork of a single thread. `pidfd` outlives the call.
+    let pid = checked(unsafe { libc::syscall(libc::SYS_clone, flags, 0usize, &raw mut pidfd, 0usize, 0usize) })
+        .map_err(|cause| namespaces_refused("create a user namespace", cause))?;
+    if pid == 0 {
+        on_child_exit(libc::SIG_DFL);
+        // Standard output is /dev/null. The zygote's socket must not stay open in a sandbox.
+        if dup2_stdin(stdout()).is_ok() {
+            init::run(control);
+        }
+        exit(0);
+    }
+    // SAFETY: the kernel has just made this descriptor for us.
+    let pidfd = unsafe { OwnedFd::from_raw_fd(pidfd) };
+    if let Err(cause) = write_id_maps(&pid.to_string(), (AGENT_ID, AGENT_ID), owner) {
+        let _ = pidfd_send_signal(&pidfd, Signal::KILL);
+        return Err(if owner == own_ids() {
+            namespaces_refused("map the sandbox's user", cause)
+        } else {
+            ids_refused(cause)
+        });
+    }
+    Ok(pidfd)
+}
+
+fn on_child_exit(action: libc::sighandler_t) {
+    // SAFETY: callers pass SIG_IGN or SIG_DFL, so no handler is installed.
+    unsafe { libc::signal(libc::SIGCHLD, action) };
+}
+
+/// Ignored signals survive exec, so they would reach commands. And a PID 1 without handlers is immune to every signal
+/// from its own namespace.
+fn reset_signals() {
+    let default_action = [0u64; 4];
+    for signal in 1..=SIGNALS {
+        // SAFETY: all zeros is the kernel's sigaction for SIG_DFL. libc's wrapper would skip the signals it reserves.
+        unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, &raw const default_action, ptr::null::<u8>(), 8usize) };
+    }
+}

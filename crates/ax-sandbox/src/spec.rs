@@ -1,0 +1,92 @@
+//! What a sandbox is made of, and what runs in it.
+
+use std::path::{Component, Path, PathBuf, absolute};
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Context, Error};
+
+/// The home folder of the sandbox's user.
+pub const HOME: &str = "/home/agent";
+pub(crate) const USER: &str = "agent";
+/// The uid and gid of the sandbox's user, as seen inside.
+pub(crate) const AGENT_ID: u32 = 1000;
+const MAX_HOSTNAME: usize = 64;
+
+/// A sandbox. `/tmp` and [`HOME`] are private folders in `dir`, unless a volume has that path.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Spec {
+    /// An existing scratch folder for this sandbox alone, on the same mount as the volumes' upper folders. It is
+    /// handed to [`host_owner`](crate::host_owner). The caller removes it once the sandbox has stopped.
+    pub dir: PathBuf,
+    /// Cut to the kernel's 64 bytes. Empty means `sandbox`.
+    pub hostname: String,
+    pub volumes: Vec<Volume>,
+    /// Host files or folders, shown read-only at the same path.
+    pub mounts: Vec<PathBuf>,
+    /// Host folders that look empty even where they lie below `/usr` or a mount.
+    pub hidden: Vec<PathBuf>,
+}
+
+/// A writable folder. Its host folders exist and belong to [`host_owner`](crate::host_owner).
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Volume {
+    /// Where it appears inside. Volumes may nest.
+    pub path: PathBuf,
+    /// The starting content, which is never written. With it, `upper` is an overlay's upper folder.
+    pub lower: Option<PathBuf>,
+    /// Where writes go.
+    pub upper: PathBuf,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Command {
+    pub argv: Vec<String>,
+    /// Added over the defaults: `PATH`, `HOME`, `USER`, `LANG` and, on a terminal, `TERM`.
+    pub env: Vec<(String, String)>,
+    pub cwd: PathBuf,
+    pub stdio: Stdio,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Stdio {
+    /// Without `stdin`, the command reads `/dev/null`.
+    Pipes { stdin: bool, merge_stderr: bool },
+    /// A controlling terminal from the sandbox's own devpts.
+    Terminal { rows: u16, cols: u16 },
+}
+
+impl Spec {
+    /// Refuses what cannot be built, and makes host paths independent of the server's working folder.
+    pub(crate) fn checked(mut self) -> Result<Self, Error> {
+        let layers = self.volumes.iter_mut().flat_map(|volume| volume.lower.iter_mut().chain([&mut volume.upper]));
+        for path in layers.chain(&mut self.hidden).chain([&mut self.dir]) {
+            *path = absolute(&*path).context(format_args!("use the folder {path:?}"))?;
+        }
+        self.mounts.sort();
+        self.mounts.dedup();
+        let targets: Vec<_> = self.volumes.iter().map(|volume| &volume.path).chain(&self.mounts).collect();
+        for (index, path) in targets.iter().enumerate() {
+            check_target(path)?;
+            if targets[..index].contains(path) {
+                return Err(Error::bad_path(path, "two folders would lie there; give one of them another path"));
+            }
+        }
+        self.hostname.truncate(self.hostname.floor_char_boundary(MAX_HOSTNAME));
+        self.hostname = self.hostname.replace(|c: char| !c.is_ascii_alphanumeric() && !"._".contains(c), "-");
+        if self.hostname.is_empty() {
+            self.hostname = "sandbox".into();
+        }
+        Ok(self)
+    }
+}
+
+fn check_target(path: &Path) -> Result<(), Error> {
+    if !path.is_absolute() || path.components().any(|part| part == Component::ParentDir) {
+        Err(Error::bad_path(path, "give an absolute path without \"..\""))
+    } else if path.parent().is_none() || path.starts_with("/proc") || path == Path::new("/dev") {
+        Err(Error::bad_path(path, "the sandbox has its own /, /proc and /dev; name another folder"))
+    } else {
+        Ok(())
+    }
+}

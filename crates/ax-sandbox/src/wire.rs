@@ -1,0 +1,144 @@
+//! Messages between the server, the zygote and PID 1: JSON and descriptors on packet sockets.
+//!
+//! Each request to PID 1 brings a socket of its own for the answer, so requests need no ids and can be abandoned.
+
+use std::fs::File;
+use std::io::{self, IoSlice, IoSliceMut, Read, Seek, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::io::Errno;
+use rustix::net::{
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recvmsg, sendmsg, socketpair,
+};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use crate::error::{Context, Error};
+use crate::spec::Command;
+use crate::stream::watch;
+
+const MAX_PACKET: usize = 4096;
+const MAX_FDS: usize = 8;
+/// Stands for a message too long for a packet, which is then in the last descriptor.
+const SPILLED: &[u8] = b"@";
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Request {
+    /// Answered with the pid and descriptors: the verdict on `exec`, stdout, then stdin and stderr if there are any.
+    /// The socket then carries signal numbers in, and the exit code out.
+    Spawn(Command),
+    CountProcesses,
+    /// Answered with a descriptor of `/`.
+    OpenRoot,
+}
+
+pub(crate) fn pair() -> io::Result<(OwnedFd, OwnedFd)> {
+    Ok(socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?)
+}
+
+pub(crate) fn send(socket: impl AsFd, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+    let body = serde_json::to_vec(message)?;
+    if body.len() <= MAX_PACKET {
+        return send_packet(socket, &body, fds);
+    }
+    let mut spill = File::from(memfd_create("message", MemfdFlags::CLOEXEC)?);
+    spill.write_all(&body)?;
+    spill.rewind()?;
+    send_packet(socket, SPILLED, &[fds, &[spill.as_fd()]].concat())
+}
+
+fn send_packet(socket: impl AsFd, body: &[u8], fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
+    let mut rights = SendAncillaryBuffer::new(&mut space);
+    assert!(rights.push(SendAncillaryMessage::ScmRights(fds)), "too many descriptors for one message");
+    rustix::io::retry_on_intr(|| sendmsg(&socket, &[IoSlice::new(body)], &mut rights, SendFlags::NOSIGNAL))?;
+    Ok(())
+}
+
+/// Answers a request. An asker that has gone away needs no answer.
+pub(crate) fn answer<T: Serialize>(socket: impl AsFd, result: Result<(T, Vec<OwnedFd>), Error>) {
+    let _ = match result {
+        Ok((value, fds)) => send(socket, &Ok::<T, Error>(value), &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>()),
+        Err(error) => send(socket, &Err::<T, Error>(error), &[]),
+    };
+}
+
+/// Returns `None` once the other end has closed.
+pub(crate) fn receive<T: DeserializeOwned>(socket: impl AsFd) -> io::Result<Option<(T, Vec<OwnedFd>)>> {
+    let mut packet = [0; MAX_PACKET];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
+    let mut rights = RecvAncillaryBuffer::new(&mut space);
+    let received = loop {
+        match recvmsg(&socket, &mut [IoSliceMut::new(&mut packet)], &mut rights, RecvFlags::CMSG_CLOEXEC) {
+            // A peer that closed with unread messages is reported once, ahead of what it had sent.
+            Err(Errno::INTR | Errno::CONNRESET) => {}
+            other => break other?,
+        }
+    };
+    let mut fds = Vec::new();
+    for message in rights.drain() {
+        if let RecvAncillaryMessage::ScmRights(received) = message {
+            fds.extend(received);
+        }
+    }
+    if received.flags.contains(ReturnFlags::CTRUNC) {
+        return Err(Errno::MFILE.into());
+    }
+    let message = match &packet[..received.bytes] {
+        [] => return Ok(None),
+        SPILLED => {
+            let mut body = Vec::new();
+            File::from(fds.pop().ok_or(Errno::BADMSG)?).read_to_end(&mut body)?;
+            serde_json::from_slice(&body)?
+        }
+        body => serde_json::from_slice(body)?,
+    };
+    Ok(Some((message, fds)))
+}
+
+/// The server's end of a socket. Every method is cancel-safe.
+#[derive(Debug)]
+pub(crate) struct Channel(AsyncFd<OwnedFd>);
+
+impl Channel {
+    pub(crate) fn new(socket: OwnedFd) -> Result<Self, Error> {
+        watch(socket, Interest::READABLE | Interest::WRITABLE).map(Self).context("watch a socket")
+    }
+
+    /// Returns a channel and the descriptor of its other end.
+    pub(crate) fn open() -> Result<(Self, OwnedFd), Error> {
+        let (ours, theirs) = pair().context("open a socket to the sandbox")?;
+        Ok((Self::new(ours)?, theirs))
+    }
+
+    pub(crate) async fn send(&self, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> Result<(), Error> {
+        match self.0.async_io(Interest::WRITABLE, |socket| send(socket, message, fds)).await {
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EPIPE | libc::ECONNRESET)) => Err(Error::Stopped),
+            other => other.context("send a request to the sandbox"),
+        }
+    }
+
+    /// Waits for what [`answer`] sent. A closed socket is [`Error::Stopped`].
+    pub(crate) async fn answer<T: DeserializeOwned>(&self) -> Result<(T, Vec<OwnedFd>), Error> {
+        let received = self.0.async_io(Interest::READABLE, |socket| receive::<Result<T, Error>>(socket)).await;
+        let (result, fds) = received.context("read the sandbox's answer")?.ok_or(Error::Stopped)?;
+        Ok((result?, fds))
+    }
+
+    /// Waits for an answer that consists of one descriptor.
+    pub(crate) async fn descriptor(&self) -> Result<OwnedFd, Error> {
+        let ((), mut fds) = self.answer().await?;
+        fds.pop().ok_or(Errno::BADMSG).context("read the sandbox's answer")
+    }
+}
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

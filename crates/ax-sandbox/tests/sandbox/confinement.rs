@@ -1,0 +1,139 @@
+//! What a sandbox cannot see or do.
+
+use std::fs;
+use std::net::TcpListener;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener};
+
+use ax_sandbox::{Command, Spec, Stdio};
+
+use crate::fixture::{Host, command, output, python, sh};
+
+tests![
+    the_hosts_files_are_absent,
+    only_private_folders_are_writable,
+    nothing_is_inherited_from_the_server,
+    the_user_has_no_privileges,
+    every_namespace_is_new,
+    the_hosts_listeners_are_out_of_reach,
+    pid_1_cannot_be_killed_or_inspected,
+    risky_system_calls_are_refused,
+    sandboxes_share_nothing,
+];
+
+async fn the_hosts_files_are_absent() {
+    let host = Host::new();
+    let private = host.folder(&[("secret", "x")]);
+    let sandbox = host.sandbox().await;
+    sh(&sandbox, &format!("test ! -e '{}'", private.display())).await;
+    assert_eq!(sh(&sandbox, "find /home /tmp /run").await, "/home\n/home/agent\n/tmp\n/run");
+    let top = sh(&sandbox, "ls -A / | grep -v '^lib' | xargs").await;
+    assert_eq!(top, "bin dev etc home proc run sbin tmp usr var");
+    let dev = sh(&sandbox, "ls /dev | xargs").await;
+    assert_eq!(dev, "fd full null ptmx pts random shm stderr stdin stdout tty urandom zero");
+    assert_eq!(sh(&sandbox, "test ! -e /etc/shadow; cut -d: -f1 /etc/passwd | xargs").await, "root agent nobody");
+}
+
+async fn only_private_folders_are_writable() {
+    let host = Host::new();
+    let script =
+        "awk '$6 ~ /^rw/ { print $5 }' /proc/self/mountinfo | sort | xargs; grep -c ' /proc/sys proc ro,' /proc/mounts";
+    assert_eq!(sh(&host.sandbox().await, script).await, "/dev/pts /dev/shm /home/agent /proc /tmp\n1");
+}
+
+async fn nothing_is_inherited_from_the_server() {
+    let host = Host::new();
+    let (_inheritable, _too) = rustix::pipe::pipe().unwrap();
+    let sandbox = host.sandbox().await;
+    let env = vec![("LANG".into(), "C".into()), ("A".into(), "b=c".into())];
+    let variables = output(&sandbox, Command { env, ..command(&["env"]) }).await;
+    let variables: Vec<_> = variables.lines().filter(|line| !line.starts_with("PATH=/usr/")).collect();
+    assert_eq!(variables, ["A=b=c", "HOME=/home/agent", "LANG=C", "USER=agent"]);
+    assert_eq!(sh(&sandbox, "ls /proc/$$/fd; :").await, "0\n1\n2");
+    let signals = output(&sandbox, command(&["grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"])).await;
+    assert_eq!(signals, "SigBlk:\t0000000000000000\nSigIgn:\t0000000000000000");
+    assert_eq!(sh(&sandbox, "cd /proc; set -- [0-9]*; echo $#").await, "2");
+}
+
+async fn the_user_has_no_privileges() {
+    let host = Host::new();
+    let sandbox = host.sandbox().await;
+    assert!(sh(&sandbox, "id").await.starts_with("uid=1000(agent) gid=1000(agent)"));
+    for process in ["1", "self"] {
+        let script = format!("awk '/^(Cap|NoNewPrivs|Seccomp:)/ {{ print $2 }}' /proc/{process}/status | xargs");
+        assert_eq!(sh(&sandbox, &script).await, "0000000000000000 ".repeat(5) + "1 2");
+    }
+    assert_eq!(sh(&sandbox, "cat /proc/sys/user/max_user_namespaces").await, "0");
+    assert_ne!(sh(&sandbox, "awk '{ print $2 }' /proc/self/uid_map").await, "0");
+}
+
+async fn every_namespace_is_new() {
+    let host = Host::new();
+    let sandbox = host.sandbox().await;
+    for kind in ["user", "mnt", "pid", "net", "ipc", "uts", "cgroup"] {
+        let path = format!("/proc/self/ns/{kind}");
+        assert_ne!(sh(&sandbox, &format!("readlink {path}")).await, fs::read_link(path).unwrap().to_str().unwrap());
+    }
+}
+
+async fn the_hosts_listeners_are_out_of_reach() {
+    let host = Host::new();
+    let tcp = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = tcp.local_addr().unwrap().port();
+    let name = format!("ax-test-{port}");
+    let _unix = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name).unwrap()).unwrap();
+    let program = format!(
+        "import socket as s
+print(s.socket().connect_ex(('127.0.0.1', {port})), s.socket(s.AF_UNIX).connect_ex('\\0{name}'))"
+    );
+    assert_eq!(python(&host.sandbox().await, &program).await, format!("{0} {0}", libc::ECONNREFUSED));
+}
+
+async fn pid_1_cannot_be_killed_or_inspected() {
+    let host = Host::new();
+    let sandbox = host.sandbox().await;
+    sh(&sandbox, "for signal in $(seq 64); do kill -$signal 1; done").await;
+    let script = "for name in environ mem exe fd/0; do head -c1 /proc/1/$name 2>&1 | grep -c denied; done | xargs";
+    assert_eq!(sh(&sandbox, script).await, "1 1 1 1");
+    let attach = format!("import ctypes; print(ctypes.CDLL(None).ptrace({}, 1, 0, 0))", libc::PTRACE_ATTACH);
+    assert_eq!(python(&sandbox, &attach).await, "-1");
+}
+
+async fn risky_system_calls_are_refused() {
+    let host = Host::new();
+    let sandbox = host.sandbox().await;
+    // Without the filter, each of these would succeed or fail in another way.
+    let calls = [
+        (libc::SYS_unshare, format!("{}", libc::CLONE_NEWUSER), libc::EPERM),
+        (libc::SYS_clone, format!("{}", libc::CLONE_NEWUSER), libc::EPERM),
+        (libc::SYS_clone3, "0, 0".into(), libc::ENOSYS),
+        (libc::SYS_keyctl, "-1".into(), libc::EPERM),
+        (libc::SYS_bpf, "-1, 0, 0".into(), libc::EPERM),
+        (libc::SYS_io_uring_setup, "0, 0".into(), libc::ENOSYS),
+        (libc::SYS_userfaultfd, "1".into(), libc::EPERM),
+        (libc::SYS_perf_event_open, "0, 0, 0, 0, 0".into(), libc::EPERM),
+        (libc::SYS_mount, "0, 0, 0, 0, 0".into(), libc::EPERM),
+        (libc::SYS_prlimit64, "1, 0, 0, 0".into(), libc::EPERM),
+        (libc::SYS_socket, format!("{}, 0xff, 0", libc::AF_VSOCK), libc::EAFNOSUPPORT),
+        (libc::SYS_ioctl, format!("0, {}, 0", libc::TIOCSTI), libc::EPERM),
+        (libc::SYS_ioctl, format!("0, {}, 0", libc::TIOCSTI + (1 << 32)), libc::EPERM),
+        (libc::SYS_ioctl, format!("0, {}, 0", libc::TIOCLINUX), libc::EPERM),
+    ];
+    for (number, arguments, errno) in calls {
+        let program = format!(
+            "import ctypes as c
+print(c.CDLL(None, use_errno=True).syscall(*map(c.c_long, [{number}, {arguments}])), c.get_errno())"
+        );
+        let stdio = Stdio::Terminal { rows: 24, cols: 80 };
+        let result = output(&sandbox, Command { stdio, ..command(&["python3", "-Sc", &program]) }).await;
+        assert_eq!(result, format!("-1 {errno}"), "system call {number}({arguments})");
+    }
+}
+
+async fn sandboxes_share_nothing() {
+    let host = Host::new();
+    let first = host.sandbox().await;
+    let second = host.start(Spec { hostname: "a b\n".repeat(30), ..host.spec() }).await;
+    sh(&first, "touch /tmp/a ~/a /dev/shm/a").await;
+    assert_eq!(sh(&second, "find /tmp ~ /dev/shm -type f; uname -n").await, "a-b-".repeat(16));
+}
