@@ -74,6 +74,11 @@ fn a_tag_that_would_change_a_value_is_refused() {
     assert!(error("key: !env HOME").contains(r#"the tag "!env" is not supported"#));
 }
 
+#[test]
+fn a_no_break_space_that_breaks_the_syntax_is_pointed_out() {
+    assert!(error("a:\u{a0}1\nb: 2\n").starts_with("f.yaml:1:3: this is a no-break space"));
+}
+
 fn visit(field: &Field<'_>, depth: usize) {
     field.keys(["a"]);
     field.duration();

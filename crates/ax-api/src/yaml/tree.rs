@@ -49,6 +49,7 @@ pub(super) fn parse(text: &str) -> (Vec<Node>, Vec<Problem>) {
     };
     let mut documents = Vec::new();
     if let Err(fatal) = builder.documents(&mut documents) {
+        builder.problems.extend(fatal.at.and_then(|at| no_break_space(text, at)));
         builder.problems.push(fatal);
     }
     (documents, builder.problems)
@@ -180,6 +181,14 @@ impl<'a> Builder<'a> {
 /// Any other tag, such as `!env` or `!!binary`, asks for a value that is not the one written.
 fn is_plain_data(tag: &Tag) -> bool {
     ["str", "int", "float", "bool", "null", "seq", "map"].iter().any(|name| tag.is_yaml_core_schema_tag(name))
+}
+
+/// Text pasted from a web page has these. They cannot be seen, and the parser stumbles only on the next line.
+fn no_break_space(text: &str, failure: Position) -> Option<Problem> {
+    (1..=failure.line).zip(text.lines()).skip(failure.line.saturating_sub(2)).find_map(|(line, content)| {
+        let column = 1 + content.chars().position(|c| c == '\u{a0}')?;
+        Some(problem(Position { line, column }, "this is a no-break space (U+00A0); type a plain space"))
+    })
 }
 
 /// The parser quotes the character that it stopped at.
