@@ -16,7 +16,9 @@ pub enum Error {
     #[error("snapshot object {0} is not stored")]
     Missing(ObjectId),
     /// Stored bytes that are not those that were written.
-    #[error("{0} is damaged; restore the snapshot folder from a backup")]
+    #[error(
+        "{0} is damaged; restore it from a backup, or stop the server and delete index.db* to forget what needs it"
+    )]
     Corrupt(String),
     /// An object, item or path that breaks the format's rules.
     #[error("{0}")]

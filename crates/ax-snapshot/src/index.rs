@@ -114,9 +114,10 @@ pub(crate) fn locate(db: &Connection, space: SpaceKey, id: ObjectId) -> Result<O
         .transpose()
 }
 
-/// Records a pack. An object that another pack holds too is read from this one from now on.
-pub(crate) fn add_pack(db: &Connection, space: SpaceKey, name: &str, slots: &[Slot]) -> Result<()> {
-    let count = i64::try_from(slots.len()).unwrap_or(i64::MAX);
+/// Records a pack of `count` objects, of which `slots` are usable. One that another pack holds too is read from this
+/// one from now on.
+pub(crate) fn add_pack(db: &Connection, space: SpaceKey, name: &str, count: usize, slots: &[Slot]) -> Result<()> {
+    let count = i64::try_from(count).unwrap_or(i64::MAX);
     db.prepare_cached("INSERT INTO packs (space, name, objects) VALUES (?, ?, ?)")?
         .execute(params![space, name, count])?;
     let pack = db.last_insert_rowid();

@@ -111,10 +111,11 @@ impl Scan<'_> {
     ) -> Result<Option<Entry>> {
         let Some(stat) = disk::stat(dir, name).at(path)? else { return Ok(None) };
         if stat.kind == FileType::RegularFile
-            && let Some(content) = self.before.get(&Stamp::of(&stat))
+            && let Some(content) =
+                self.before.get(&Stamp::of(&stat)).or_else(|| self.known.get(&Stamp::of(&stat))).cloned()
         {
             self.known.insert(Stamp::of(&stat), content.clone());
-            return Ok(Some(Entry { mode: stat.mode, mtime_ns: stat.mtime_ns, node: Node::File(content.clone()) }));
+            return Ok(Some(Entry { mode: stat.mode, mtime_ns: stat.mtime_ns, node: Node::File(content) }));
         }
         let Some((stat, opened)) = disk::open(dir, name, stat).at(path)? else { return Ok(None) };
         let node = match opened {

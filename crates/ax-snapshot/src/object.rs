@@ -91,6 +91,11 @@ impl Object {
         Ok(Self { kind, body })
     }
 
+    /// The object, if `transfer` is indeed the one that `id` names.
+    pub(crate) fn verified(id: ObjectId, transfer: &[u8]) -> Option<Self> {
+        Self::decode(transfer).ok().filter(|object| object.id() == id)
+    }
+
     pub(crate) fn id(&self) -> ObjectId {
         id_of(self.kind, &self.body)
     }

@@ -68,28 +68,17 @@ fn slots(table: &[u8]) -> Result<Vec<Slot>> {
     })
 }
 
-/// What a pack of `size` bytes says it holds, without whatever a truncation cut off.
-pub(crate) fn read_table(packs: &Packs, name: &str, size: u64) -> Result<Vec<Slot>> {
+/// What a pack says it holds.
+pub(crate) fn read_table(name: &str, pack: &[u8]) -> Result<Vec<Slot>> {
     let damaged = || Error::Corrupt(format!("snapshot pack {name}"));
-    if size < HEADER as u64 {
-        return Err(damaged());
-    }
-    let header = packs.get_range(name, 0, HEADER)?;
-    let mut fields = Fields(&header);
-    let (magic, version, count, hash) = (fields.array()?, fields.u8()?, fields.u32()?, fields.array::<32>()?);
-    if magic == *MAGIC && version != VERSION {
+    let (header, rest) =
+        pack.strip_prefix(MAGIC).and_then(|p| p.split_at_checked(HEADER - MAGIC.len())).ok_or_else(damaged)?;
+    let mut fields = Fields(header);
+    let (version, count, hash) = (fields.u8()?, fields.u32()?, fields.array::<32>()?);
+    if version != VERSION {
         return Err(Error::Version { what: "a snapshot pack", version: version.into() });
     }
-    if magic != *MAGIC || u64::from(count) * ROW as u64 > size - HEADER as u64 {
-        return Err(damaged());
-    }
-    let table = packs.get_range(name, HEADER as u64, count as usize * ROW)?;
-    if blake3::hash(&table) != hash {
-        return Err(damaged());
-    }
-    let mut slots = slots(&table)?;
-    slots.retain(|slot| u64::from(slot.offset) + u64::from(slot.length) <= size);
-    Ok(slots)
+    slots(rest.get(..count as usize * ROW).filter(|table| blake3::hash(table) == hash).ok_or_else(damaged)?)
 }
 
 /// The packs of one atespace. It offers only what an object store can do too.

@@ -13,6 +13,7 @@ use std::rc::Rc;
 use ignore::Match;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use rustix::fs::{FileType, Mode, OFlags};
+use rustix::io::Errno;
 
 use crate::disk;
 use crate::error::{At, Error, Result};
@@ -95,7 +96,6 @@ fn innermost<'a>(files: &'a [Rc<Gitignore>], path: &Path, is_folder: bool) -> Ma
 }
 
 fn read(dir: &OwnedFd, folder: &Path, name: &str) -> Result<Option<Rc<Gitignore>>> {
-    use rustix::io::Errno;
     let path = folder.join(name);
     // A link is followed here: rules that the user meant must not be lost, and nothing of its target is uploaded.
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
@@ -134,7 +134,7 @@ impl Repository {
     fn ask_git(&self) -> Option<BTreeSet<PathBuf>> {
         let output = Command::new("git")
             // Neither a monitor nor a fetch may run a program that the repository's configuration names.
-            .args(["-c", "core.fsmonitor=", "-c", "protocol.allow=never", "ls-files", "-z"])
+            .args(["-c", "core.fsmonitor=", "ls-files", "-z"])
             .env("GIT_ALLOW_PROTOCOL", "")
             .env_remove("GIT_DIR")
             .env_remove("GIT_WORK_TREE")

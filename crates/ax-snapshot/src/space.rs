@@ -134,14 +134,12 @@ impl Space {
         }
         let key = self.key()?;
         let (name, slots) = draft.write(&self.packs)?;
-        self.index.write(|db| index::add_pack(db, key, &name, &slots))
+        self.index.write(|db| index::add_pack(db, key, &name, slots.len(), &slots))
     }
 }
 
-pub(crate) fn fetch(packs: &Packs, id: ObjectId, location: &Location) -> Result<(Object, Vec<u8>)> {
+fn fetch(packs: &Packs, id: ObjectId, location: &Location) -> Result<(Object, Vec<u8>)> {
     let transfer = packs.get_range(&location.pack, location.offset.into(), location.length as usize)?;
-    match Object::decode(&transfer) {
-        Ok(object) if object.id() == id => Ok((object, transfer)),
-        _ => Err(Error::Corrupt(format!("snapshot object {id} in pack {}", location.pack))),
-    }
+    let damaged = || Error::Corrupt(format!("snapshot object {id} in pack {}", location.pack));
+    Ok((Object::verified(id, &transfer).ok_or_else(damaged)?, transfer))
 }

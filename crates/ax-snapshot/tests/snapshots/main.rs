@@ -1,0 +1,11 @@
+//! The snapshot store against real folders and real overlays.
+#![allow(clippy::unwrap_used)]
+
+mod cleanup;
+mod copy;
+mod fixture;
+mod import;
+mod layer;
+mod overlay;
+mod store;
+mod upload;
