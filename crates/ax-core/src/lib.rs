@@ -1,5 +1,23 @@
-//! Events, state machines and policy. Everything here is synchronous and pure.
+//! Events, state machines and policy. Everything here is synchronous and pure: a run's state is a fold over its
+//! log, and what to do next is a function of that state and the time.
 
+pub mod conversation;
+pub mod data;
+pub mod event;
 pub mod id;
 pub mod message;
 pub mod model;
+pub mod quantity;
+pub mod refusal;
+pub mod resource;
+pub mod selector;
+pub mod spec;
+pub mod summary;
+pub mod task;
+
+pub use jiff::Timestamp;
+
+/// `wait` after `time`, or the end of time if that is too far off.
+pub fn later(time: Timestamp, wait: std::time::Duration) -> Timestamp {
+    time.checked_add(wait).unwrap_or(Timestamp::MAX)
+}

@@ -1,0 +1,459 @@
+//! The events of a run. Their JSON form is both the stored format and the public one, so it may only grow.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Timestamp;
+use crate::data::Data;
+use crate::id::{RunId, Seq, SnapshotId};
+use crate::message::{Blob, Message, is_default};
+use crate::model::{ModelName, Usage};
+use crate::quantity::Span;
+use crate::resource::{Kind, Tags};
+use crate::spec::TaskSpec;
+use crate::summary::Condition;
+
+/// All the durable files of a sandbox: a snapshot for each path at which it has a volume.
+pub type Files = BTreeMap<String, SnapshotId>;
+
+/// An event at its place in a log.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    pub seq: Seq,
+    pub time: Timestamp,
+    #[serde(flatten)]
+    pub event: Event,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case", rename_all_fields = "camelCase")]
+pub enum Event {
+    /// The first event of every log.
+    Created(Box<Creation>),
+    /// From here on this log is a fork's own.
+    Forked(Box<Fork>),
+    /// The events before this one came from an export, and left the run unfinished.
+    Imported,
+    Updated {
+        #[serde(flatten)]
+        tags: Tags,
+        spec: Box<TaskSpec>,
+    },
+    /// The run does nothing until `until`, or until something mends `reason`.
+    Waiting {
+        reason: Reason,
+        message: String,
+        #[serde(default, skip_serializing_if = "is_default")]
+        until: Option<Timestamp>,
+    },
+    Resumed,
+    /// The server stopped or crashed while the run was at work.
+    Interrupted,
+    /// Files changed outside a tool call.
+    FilesChanged {
+        files: Files,
+    },
+    /// What a Task's command printed; or, with `call`, a tool's output that was too long for the model.
+    Output {
+        stream: Stream,
+        #[serde(default, skip_serializing_if = "is_default")]
+        call: Option<String>,
+        #[serde(flatten)]
+        data: Data,
+    },
+    /// Output past the log's limit, which was not kept.
+    OutputDropped {
+        bytes: u64,
+    },
+    CancelRequested,
+    DeleteRequested,
+    /// A Task's workspaces, or a run's image, were resolved, once and for all.
+    Prepared(Box<Preparation>),
+
+    /// The intent to start a Task's command.
+    Started,
+    /// The command is about to get input that the log does not hold.
+    StdinUsed,
+    Exited {
+        exit_code: i32,
+    },
+    /// The outcome of a Task.
+    Ended(Outcome),
+    /// An attempt to post the outcome. Without `retry_at` it was the last.
+    Notified {
+        #[serde(default, skip_serializing_if = "is_default")]
+        error: Option<String>,
+        #[serde(default, skip_serializing_if = "is_default")]
+        retry_at: Option<Timestamp>,
+    },
+
+    TurnStarted(Box<TurnStart>),
+    /// The intent to call the model.
+    ModelCalled,
+    ModelReplied {
+        messages: Vec<Message>,
+        usage: Usage,
+        /// The reply hit the model's output limit.
+        #[serde(default, skip_serializing_if = "is_default")]
+        truncated: bool,
+    },
+    /// The intent to call a remote agent, or a client's arrival as the agent.
+    AgentCalled,
+    AgentOutput {
+        messages: Vec<Message>,
+        /// Set where the output is a durable step.
+        #[serde(default, skip_serializing_if = "is_default")]
+        step: Option<String>,
+    },
+    /// The agent let go, with its turn still open.
+    AgentReturned,
+    /// A call of the model or the agent failed, and is made again at `retry_at`.
+    CallFailed {
+        error: String,
+        retry_at: Timestamp,
+    },
+    ApprovalRequested(Box<Question>),
+    ApprovalDecided {
+        id: String,
+        approved: bool,
+        #[serde(default, skip_serializing_if = "is_default")]
+        comment: String,
+    },
+    /// The intent to run a tool in the sandbox.
+    ToolStarted {
+        call: String,
+        /// Whether rolling the files back undoes all that the call can do.
+        repeatable: bool,
+    },
+    /// The result of a tool or a sub-agent, as the model sees it.
+    ToolFinished {
+        call: String,
+        outcome: CallOutcome,
+        output: String,
+        #[serde(default, skip_serializing_if = "is_default")]
+        exit_code: Option<i32>,
+        /// Set where the call changed them.
+        #[serde(default, skip_serializing_if = "is_default")]
+        files: Option<Files>,
+    },
+    /// A sub-agent's conversation was created, together with this event.
+    ChildStarted {
+        call: String,
+        agent: String,
+        conversation: String,
+        run: RunId,
+        #[serde(default, skip_serializing_if = "is_default")]
+        step: Option<String>,
+    },
+    /// What a sub-agent said, up to `child_seq` of its own log.
+    ChildOutput {
+        call: String,
+        agent: String,
+        child_seq: Seq,
+        messages: Vec<Message>,
+    },
+    /// The intent to run a durable step that must not run twice.
+    StepStarted {
+        name: String,
+    },
+    StepFinished {
+        name: String,
+        #[serde(flatten)]
+        result: Data,
+    },
+    SleepStarted {
+        name: String,
+        until: Timestamp,
+    },
+    SleepEnded,
+    TurnEnded(Outcome),
+}
+
+impl Event {
+    /// The run's files after this event, where it sets them.
+    pub fn files(&self) -> Option<&Files> {
+        match self {
+            Self::Created(creation) => Some(&creation.files),
+            Self::Prepared(preparation) => Some(&preparation.files),
+            Self::FilesChanged { files } => Some(files),
+            Self::ToolFinished { files, .. } => files.as_ref(),
+            _ => None,
+        }
+    }
+
+    pub fn waiting(reason: Reason, message: impl Into<String>) -> Self {
+        Self::Waiting { reason, message: message.into(), until: None }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Creation {
+    pub kind: Kind,
+    #[serde(flatten)]
+    pub tags: Tags,
+    /// For a conversation, only the profile is set.
+    pub spec: TaskSpec,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub files: Files,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub console: Console,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub parent: Option<Parent>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub idempotency_key: String,
+}
+
+impl Creation {
+    pub fn new(kind: Kind, tags: Tags, spec: TaskSpec) -> Self {
+        let (files, console, parent, idempotency_key) = Default::default();
+        Self { kind, tags, spec, files, console, parent, idempotency_key }
+    }
+}
+
+/// What a Task's command has as its standard input.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Console {
+    #[default]
+    None,
+    Pipe,
+    Terminal {
+        rows: u16,
+        cols: u16,
+    },
+}
+
+/// The conversation that started a sub-agent.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Parent {
+    pub run: RunId,
+    pub conversation: String,
+    /// 1 for the child of a conversation that has no parent.
+    pub depth: u32,
+    /// Whether the planner called it as a tool, in which case it is also told the parent's history.
+    pub delegated: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Fork {
+    /// The name that the source had at the time.
+    pub source: String,
+    pub mid_turn: bool,
+    #[serde(flatten)]
+    pub tags: Tags,
+    /// Takes the place of the source's agent.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub agent: Option<Agent>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub idempotency_key: String,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Preparation {
+    pub files: Files,
+    /// The digest that the image's name stood for.
+    #[serde(skip_serializing_if = "is_default")]
+    pub image: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TurnStart {
+    pub agent: Agent,
+    pub inputs: Vec<Message>,
+    /// Every approval that the turn and its sub-agents ask for is granted.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub approve_all: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub idempotency_key: String,
+}
+
+/// Who takes a turn.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case", rename_all_fields = "camelCase")]
+pub enum Agent {
+    /// A model that may call `bash` and the agents in `delegates`.
+    Planner {
+        #[serde(flatten)]
+        settings: ModelSettings,
+        max_steps: u32,
+        #[serde(default, skip_serializing_if = "is_default")]
+        delegates: Vec<Delegate>,
+    },
+    /// AX's built-in agent: one model call, with no tools but the provider's own.
+    Gemini {
+        #[serde(flatten)]
+        settings: ModelSettings,
+        #[serde(default, skip_serializing_if = "is_default")]
+        tools: Vec<String>,
+    },
+    /// An agent from the registry, which ax calls.
+    Remote {
+        id: String,
+        #[serde(default, skip_serializing_if = "is_default")]
+        config: Blob,
+    },
+    /// A program that calls ax, and records durable steps.
+    Client,
+}
+
+impl Agent {
+    pub const PLANNER: &str = "__planner";
+    pub const GEMINI: &str = "gemini";
+    pub const CLIENT: &str = "__client";
+
+    pub fn id(&self) -> &str {
+        match self {
+            Self::Planner { .. } => Self::PLANNER,
+            Self::Gemini { .. } => Self::GEMINI,
+            Self::Remote { id, .. } => id,
+            Self::Client => Self::CLIENT,
+        }
+    }
+
+    pub fn settings(&self) -> Option<&ModelSettings> {
+        match self {
+            Self::Planner { settings, .. } | Self::Gemini { settings, .. } => Some(settings),
+            Self::Remote { .. } | Self::Client => None,
+        }
+    }
+}
+
+/// All that a model call needs, but for the key.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ModelSettings {
+    pub model: ModelName,
+    pub base_url: String,
+    /// Whether the turn began with a key, and so cannot go on without one.
+    pub keyed: bool,
+    /// Whether the user named the model, which then holds for later turns too.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pinned: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub system_prompt: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub temperature: Option<f64>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub max_tokens: Option<u32>,
+    pub timeout: Span,
+}
+
+/// A registered agent, as the planner is told of it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Delegate {
+    pub id: String,
+    pub description: String,
+}
+
+impl Delegate {
+    pub fn tool_name(&self) -> String {
+        self.id.replace('-', "_")
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Question {
+    pub id: String,
+    pub question: String,
+    #[serde(flatten)]
+    pub asker: Asker,
+}
+
+/// Who waits for an approval.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "asker", rename_all = "snake_case", rename_all_fields = "camelCase")]
+pub enum Asker {
+    /// The tool call with the question's id.
+    Tool,
+    /// A remote agent, whose last message is the question.
+    Agent,
+    /// A durable step.
+    Step { name: String },
+    /// The sub-agent of `call`, which asked at `child_seq` of its own log.
+    Child { call: String, child_seq: Seq },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CallOutcome {
+    Succeeded,
+    Failed,
+    Denied,
+    /// It was cut off, and may or may not have had its effect.
+    Unknown,
+}
+
+/// How a Task or a turn ended. Without a reason it completed.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Outcome {
+    #[serde(skip_serializing_if = "is_default")]
+    pub reason: Option<Reason>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub message: String,
+    /// The gRPC status with which a remote agent failed.
+    #[serde(skip_serializing_if = "is_default")]
+    pub code: i32,
+}
+
+impl Outcome {
+    pub fn failed(reason: Reason, message: impl Into<String>) -> Self {
+        Self { reason: Some(reason), message: message.into(), code: 0 }
+    }
+}
+
+/// Why a run failed, or what it waits for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Reason {
+    Error,
+    #[serde(rename = "OOMKilled")]
+    OomKilled,
+    DiskLimitExceeded,
+    DeadlineExceeded,
+    Cancelled,
+    ImagePullFailed,
+    WorkspaceFailed,
+    SandboxFailed,
+    SnapshotFailed,
+    Unschedulable,
+    LimitUnenforceable,
+    ModelFailed,
+    AgentFailed,
+    StepLimitExceeded,
+    ReplayDiverged,
+
+    Queued,
+    PullingImage,
+    WorkspaceMissing,
+    GatewayMissing,
+    BackOff,
+    TaskSuspended,
+    Interrupted,
+    AwaitingApproval,
+    CredentialMissing,
+    Sleeping,
+    AgentDetached,
+    Forked,
+    Imported,
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}

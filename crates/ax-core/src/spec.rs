@@ -1,0 +1,205 @@
+//! What a run is asked to be. The JSON form of these types is the `spec` of a manifest.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::id::ParseError;
+use crate::message::is_default;
+use crate::quantity::{Quantity, Span};
+
+/// Where a command starts, and where `--dir` is put.
+pub const WORKSPACE: &str = "/workspace";
+
+/// The sandbox of a run: all that Tasks and conversations have in common.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Profile {
+    /// Empty for the host's /usr.
+    #[serde(skip_serializing_if = "is_default")]
+    pub image: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub env: Vec<Variable>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub resources: Resources,
+    #[serde(skip_serializing_if = "is_default")]
+    pub mounts: Vec<Mount>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub budget: Budget,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct TaskSpec {
+    #[serde(skip_serializing_if = "is_default")]
+    pub suspend: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub command: Vec<String>,
+    #[serde(flatten)]
+    pub profile: Profile,
+    #[serde(skip_serializing_if = "is_default")]
+    pub workspaces: Vec<Binding>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub gateway: Option<Reference>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub debug: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub recovery: Recovery,
+    #[serde(skip_serializing_if = "is_default")]
+    pub retry: Option<Retry>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub notify: Option<Notify>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub sandbox: SandboxOptions,
+    /// For the command, which reads it from `AX_TASK_YAML`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub config: Option<serde_json::Map<String, serde_json::Value>>,
+    /// For the command, like `config`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub goal: Option<Goal>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Variable {
+    pub name: String,
+    #[serde(default)]
+    pub value: String,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Resources {
+    #[serde(skip_serializing_if = "is_default")]
+    pub requests: Requests,
+    #[serde(skip_serializing_if = "is_default")]
+    pub limits: Limits,
+}
+
+impl Resources {
+    /// What the queue sets aside. As in Kubernetes, a limit stands in for a missing request.
+    pub fn reserved(&self) -> Requests {
+        Requests {
+            cpu: self.requests.cpu.clone().or_else(|| self.limits.cpu.clone()),
+            memory: self.requests.memory.clone().or_else(|| self.limits.memory.clone()),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Requests {
+    #[serde(skip_serializing_if = "is_default")]
+    pub cpu: Option<Quantity>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub memory: Option<Quantity>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Limits {
+    #[serde(skip_serializing_if = "is_default")]
+    pub cpu: Option<Quantity>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub memory: Option<Quantity>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub pids: Option<Quantity>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub disk: Option<Quantity>,
+}
+
+/// A host path, shown read-only at the same path.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mount {
+    pub path: PathBuf,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Budget {
+    /// For a Task, from its first start. For a conversation, of each turn, less the time that it waits.
+    #[serde(skip_serializing_if = "is_default")]
+    pub timeout: Option<Span>,
+}
+
+/// A Workspace, and where a Task sees it.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Binding {
+    pub name: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub path: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub goal: String,
+}
+
+impl Binding {
+    pub fn effective_path(&self) -> String {
+        match self.path.as_str() {
+            "" => format!("{WORKSPACE}/{}", self.name),
+            path => path.split('/').filter(|part| !matches!(*part, "" | ".")).flat_map(|part| ["/", part]).collect(),
+        }
+    }
+}
+
+/// Another resource in the same atespace.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reference {
+    pub name: String,
+}
+
+/// What becomes of a command that a crash cut off.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Recovery {
+    /// It runs again, on its latest snapshot.
+    #[default]
+    Restart,
+    /// It waits for `ax resume`.
+    Manual,
+}
+
+impl FromStr for Recovery {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        match text {
+            "restart" => Ok(Self::Restart),
+            "manual" => Ok(Self::Manual),
+            _ => Err(ParseError(format!("recovery {text:?} is not available: use restart or manual"))),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Retry {
+    pub max_retries: u32,
+    /// One second if unset.
+    #[serde(skip_serializing_if = "is_default")]
+    pub initial_backoff: Option<Span>,
+    /// Five minutes if unset.
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_backoff: Option<Span>,
+    /// Two if unset.
+    #[serde(skip_serializing_if = "is_default")]
+    pub backoff_multiplier: Option<f64>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Notify {
+    pub url: String,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SandboxOptions {
+    /// A program in the image that runs as PID 1, and starts the command itself.
+    #[serde(skip_serializing_if = "is_default")]
+    pub runner: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Goal {
+    pub text: String,
+}

@@ -1,0 +1,351 @@
+//! The small fold over a log that lists and schedulers read. The store keeps it beside the log, as a cache.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Timestamp;
+use crate::event::{Agent, Creation, Entry, Event, Outcome, Parent, Reason};
+use crate::id::Seq;
+use crate::message::is_default;
+use crate::model::{ModelName, Usage};
+use crate::resource::{Kind, Tags};
+use crate::spec::TaskSpec;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Summary {
+    pub kind: Kind,
+    pub created: Timestamp,
+    pub tags: Tags,
+    pub spec: TaskSpec,
+    pub status: Status,
+    pub need: Need,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub parent: Option<Parent>,
+    /// Of the request that made the run.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub idempotency_key: String,
+}
+
+/// What a run needs from a server in order to go on. Start-up reads only the runs that need a driver.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Need {
+    Nothing,
+    Driver,
+    /// Admission by the queue.
+    Room,
+    /// A Workspace or Gateway to be applied.
+    Resource,
+    /// A client to bring a key.
+    Key,
+    Time(Timestamp),
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Phase {
+    #[default]
+    Pending,
+    Running,
+    Suspended,
+    Completed,
+    Failed,
+    Terminating,
+}
+
+impl Phase {
+    pub fn is_ended(self) -> bool {
+        matches!(self, Self::Completed | Self::Failed)
+    }
+}
+
+impl std::fmt::Display for Phase {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// For a conversation, the phase, the reason and the times are those of its latest turn.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Status {
+    pub phase: Phase,
+    #[serde(skip_serializing_if = "is_default")]
+    pub exit_code: Option<i32>,
+    #[serde(with = "empty_for_none")]
+    pub reason: Option<Reason>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub message: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub started_at: Option<Timestamp>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub finished_at: Option<Timestamp>,
+    /// How often a Task's command was started.
+    #[serde(skip_serializing_if = "is_default")]
+    pub attempts: u32,
+    #[serde(skip_serializing_if = "is_default")]
+    pub agent: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub model: Option<ModelName>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub pending_approval: Option<PendingApproval>,
+    pub usage: Usage,
+    /// The conversation that this one is a sub-agent of.
+    #[serde(skip_serializing_if = "is_default")]
+    pub parent: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub forked_from: Option<ForkPoint>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub conditions: Vec<Condition>,
+}
+
+impl Status {
+    /// Whether nothing more happens until somebody acts.
+    pub fn is_settled(&self) -> bool {
+        self.phase.is_ended() || (self.phase == Phase::Suspended && self.reason != Some(Reason::Sleeping))
+    }
+
+    fn enter(&mut self, phase: Phase, reason: Option<Reason>, message: &str) {
+        if self.phase != Phase::Terminating {
+            (self.phase, self.reason, self.message) = (phase, reason, message.into());
+        }
+    }
+
+    fn end(&mut self, outcome: &Outcome, time: Timestamp) {
+        let phase = if outcome.reason.is_some() { Phase::Failed } else { Phase::Completed };
+        self.enter(phase, outcome.reason, &outcome.message);
+        (self.finished_at, self.pending_approval) = (Some(time), None);
+    }
+
+    fn set_agent(&mut self, agent: &Agent) {
+        self.agent = agent.id().into();
+        self.model = agent.settings().map(|settings| settings.model.clone());
+    }
+
+    fn set_condition(&mut self, mut condition: Condition, time: Timestamp) {
+        condition.last_transition_time = Some(time);
+        match self.conditions.iter_mut().find(|known| known.kind == condition.kind) {
+            Some(known) if known.status == condition.status => {
+                *known = Condition { last_transition_time: known.last_transition_time, ..condition };
+            }
+            Some(known) => *known = condition,
+            None => self.conditions.push(condition),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PendingApproval {
+    pub id: String,
+    pub action: String,
+    pub requested_at: Timestamp,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ForkPoint {
+    pub name: String,
+    pub seq: Seq,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Condition {
+    #[serde(rename = "type")]
+    pub kind: String,
+    /// `True` or `False`.
+    pub status: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub last_transition_time: Option<Timestamp>,
+    pub reason: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub message: String,
+}
+
+impl Condition {
+    pub fn new(kind: &str, holds: bool, reason: impl ToString, message: impl Into<String>) -> Self {
+        let status = if holds { "True" } else { "False" }.into();
+        Self { kind: kind.into(), status, last_transition_time: None, reason: reason.to_string(), message: message.into() }
+    }
+}
+
+impl Summary {
+    pub fn new(creation: &Creation, time: Timestamp) -> Self {
+        let parent = creation.parent.as_ref().map(|parent| parent.conversation.clone()).unwrap_or_default();
+        let mut summary = Self {
+            kind: creation.kind,
+            created: time,
+            tags: creation.tags.clone(),
+            spec: creation.spec.clone(),
+            status: Status { parent, ..Status::default() },
+            need: Need::Nothing,
+            parent: creation.parent.clone(),
+            idempotency_key: creation.idempotency_key.clone(),
+        };
+        if summary.kind == Kind::Task {
+            summary.go_on();
+            summary.set_ready(time);
+        }
+        summary
+    }
+
+    /// Whether `event` can change a summary. The events that come in floods cannot.
+    pub fn heeds(event: &Event) -> bool {
+        use Event::*;
+        !matches!(
+            event,
+            Created(_)
+                | FilesChanged { .. }
+                | Output { .. }
+                | OutputDropped { .. }
+                | StdinUsed
+                | AgentOutput { .. }
+                | AgentReturned
+                | ToolStarted { .. }
+                | ToolFinished { .. }
+                | ChildStarted { .. }
+                | ChildOutput { .. }
+                | StepStarted { .. }
+                | StepFinished { .. }
+        )
+    }
+
+    pub fn apply(&mut self, entry: &Entry) {
+        if !Self::heeds(&entry.event) {
+            return;
+        }
+        let (status, time) = (&mut self.status, entry.time);
+        match &entry.event {
+            Event::Forked(fork) => {
+                *status = Status::default();
+                status.forked_from = Some(ForkPoint { name: fork.source.clone(), seq: Seq(entry.seq.0 - 1) });
+                if let Some(agent) = &fork.agent {
+                    status.set_agent(agent);
+                }
+                status.enter(Phase::Completed, None, "");
+                (self.created, self.tags, self.parent, self.need) = (time, fork.tags.clone(), None, Need::Nothing);
+                self.idempotency_key.clone_from(&fork.idempotency_key);
+                if fork.mid_turn {
+                    self.wait(Reason::Forked, "forked within a turn; resume it, or start another turn", None);
+                }
+            }
+            Event::Imported if status.phase.is_ended() => self.need = Need::Nothing,
+            Event::Imported => {
+                (status.phase, status.pending_approval) = (Phase::Pending, None);
+                self.wait(Reason::Imported, "imported unfinished; resume it to go on", None);
+            }
+            Event::Updated { tags, spec } => {
+                (self.tags, self.spec) = (tags.clone(), (**spec).clone());
+                match (status.phase, status.reason) {
+                    (Phase::Pending, Some(Reason::BackOff)) if !spec.suspend => {}
+                    (Phase::Pending, _) | (Phase::Suspended, Some(Reason::TaskSuspended)) => self.go_on(),
+                    _ => {}
+                }
+            }
+            Event::Waiting { reason, message, until } => self.wait(*reason, message, *until),
+            Event::Resumed | Event::Interrupted | Event::SleepEnded | Event::ModelCalled => self.go_on(),
+            Event::AgentCalled if status.reason == Some(Reason::Sleeping) || status.pending_approval.is_some() => {}
+            Event::AgentCalled => self.go_on(),
+            Event::CancelRequested => self.need = Need::Driver,
+            Event::DeleteRequested => status.enter(Phase::Terminating, None, ""),
+            Event::Prepared(preparation) => {
+                preparation.conditions.iter().for_each(|condition| status.set_condition(condition.clone(), time));
+            }
+            Event::Started => {
+                status.enter(Phase::Running, None, "");
+                status.started_at.get_or_insert(time);
+                (status.attempts, status.exit_code, self.need) = (status.attempts + 1, None, Need::Driver);
+            }
+            Event::Exited { exit_code } => status.exit_code = Some(*exit_code),
+            Event::Ended(outcome) | Event::TurnEnded(outcome) => {
+                status.end(outcome, time);
+                self.need = if self.spec.notify.is_some() { Need::Driver } else { Need::Nothing };
+            }
+            Event::Notified { error, retry_at } => {
+                let reason = if error.is_some() { "PostFailed" } else { "Posted" };
+                let message = error.clone().unwrap_or_default();
+                status.set_condition(Condition::new("Notified", error.is_none(), reason, message), time);
+                self.need = retry_at.map_or(Need::Nothing, Need::Time);
+            }
+            Event::TurnStarted(start) => {
+                status.set_agent(&start.agent);
+                (status.started_at, status.finished_at, status.pending_approval) = (Some(time), None, None);
+                self.go_on();
+            }
+            Event::ModelReplied { usage, .. } => status.usage += *usage,
+            Event::CallFailed { error, .. } if status.phase == Phase::Running => {
+                status.enter(Phase::Running, Some(Reason::BackOff), error);
+            }
+            Event::ApprovalRequested(question) => {
+                let action = question.question.clone();
+                status.pending_approval = Some(PendingApproval { id: question.id.clone(), action, requested_at: time });
+                self.wait(Reason::AwaitingApproval, &question.question, None);
+            }
+            Event::ApprovalDecided { .. } => {
+                status.pending_approval = None;
+                self.go_on();
+            }
+            Event::SleepStarted { until, .. } => self.wait(Reason::Sleeping, &format!("until {until:.0}"), Some(*until)),
+            _ => {}
+        }
+        if self.status.phase == Phase::Terminating {
+            self.need = Need::Driver;
+        }
+        if self.kind == Kind::Task {
+            self.set_ready(time);
+        }
+    }
+
+    /// Nothing holds the run back any more: a turn runs, and a Task joins the queue.
+    fn go_on(&mut self) {
+        if self.kind == Kind::Conversation {
+            self.status.enter(Phase::Running, None, "");
+            self.need = Need::Driver;
+        } else if self.spec.suspend {
+            self.wait(Reason::TaskSuspended, "", None);
+        } else {
+            let reserved = self.spec.profile.resources.reserved();
+            let amounts = [("cpu", reserved.cpu), ("memory", reserved.memory)];
+            let amounts = amounts.into_iter().filter_map(|(name, amount)| Some(format!(" and {name} {}", amount?)));
+            self.wait(Reason::Queued, &format!("waiting for a free slot{}", amounts.collect::<String>()), None);
+        }
+    }
+
+    fn wait(&mut self, reason: Reason, message: &str, until: Option<Timestamp>) {
+        let (phase, need) = match reason {
+            Reason::Queued | Reason::PullingImage if self.kind == Kind::Task => (Phase::Pending, Need::Room),
+            Reason::PullingImage => (Phase::Running, Need::Driver),
+            Reason::WorkspaceMissing | Reason::GatewayMissing => (Phase::Pending, Need::Resource),
+            Reason::BackOff => (Phase::Pending, Need::Nothing),
+            Reason::CredentialMissing => (Phase::Suspended, Need::Key),
+            _ => (Phase::Suspended, Need::Nothing),
+        };
+        self.status.enter(phase, Some(reason), message);
+        self.need = until.map_or(need, Need::Time);
+    }
+
+    fn set_ready(&mut self, time: Timestamp) {
+        let Status { phase, reason, .. } = self.status;
+        let reason = reason.map_or_else(|| format!("Task{phase}"), |reason| reason.to_string());
+        self.status.set_condition(Condition::new("Ready", phase == Phase::Running, reason, ""), time);
+    }
+}
+
+/// `reason` is always there in JSON, and is empty where there is none.
+mod empty_for_none {
+    use serde::de::IntoDeserializer;
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    use crate::event::Reason;
+
+    pub(super) fn serialize<S: Serializer>(reason: &Option<Reason>, serializer: S) -> Result<S::Ok, S::Error> {
+        match reason {
+            Some(reason) => reason.serialize(serializer),
+            None => serializer.serialize_str(""),
+        }
+    }
+
+    pub(super) fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Reason>, D::Error> {
+        let text = String::deserialize(deserializer)?;
+        (!text.is_empty()).then(|| Reason::deserialize(text.into_deserializer())).transpose()
+    }
+}
