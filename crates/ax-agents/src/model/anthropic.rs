@@ -11,6 +11,7 @@ use super::failure::Fault;
 use super::history::{self, Body, Part, Source};
 use super::{Request, text_of};
 
+/// Not the newest: requests of version 2026-10-21 have no `temperature`.
 pub(super) const VERSION: &str = "2023-06-01";
 /// The API demands a limit. Every model since Claude 4 allows this one.
 const DEFAULT_MAX_TOKENS: u32 = 32_000;

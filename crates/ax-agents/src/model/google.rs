@@ -136,7 +136,7 @@ pub(super) fn read(event: &Value, draft: &mut Draft<'_>) -> Result<(), Fault> {
     match text_of(&candidate["finishReason"]) {
         "" | "FINISH_REASON_UNSPECIFIED" => return Ok(()),
         "STOP" => {}
-        "MAX_TOKENS" => draft.truncated = true,
+        "MAX_TOKENS" | "CONTINUATION" => draft.truncated = true,
         reason => return Err(Fault::Blocked(format!("{reason} {}", text_of(&candidate["finishMessage"])))),
     }
     draft.complete = true;

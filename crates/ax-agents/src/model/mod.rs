@@ -11,6 +11,8 @@ mod google;
 mod history;
 mod openai;
 mod redact;
+#[cfg(test)]
+mod tests;
 
 use std::num::NonZeroUsize;
 use std::ops::ControlFlow;

@@ -1,0 +1,103 @@
+//! What the server is told to answer, in terms that fit every provider.
+
+use serde_json::{Value, json};
+
+use crate::Hold;
+
+/// Steps, joined with [`Answer::then`]. The stream ends normally unless a step ends it otherwise.
+#[derive(Debug, Clone, Default)]
+pub struct Answer {
+    pub(crate) steps: Vec<Step>,
+    pub(crate) headers: Vec<(String, String)>,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) enum Step {
+    Text(String),
+    Thought(String),
+    RedactedThought,
+    Call { name: String, arguments: Value },
+    Hold(Hold),
+    Error { status: u16, message: String },
+    Raw { status: u16, body: String },
+    Truncated,
+    Refusal,
+    Cut,
+    Reset,
+}
+
+impl Answer {
+    /// Streamed a few characters at a time.
+    pub fn text(text: impl Into<String>) -> Self {
+        Self::of(Step::Text(text.into()))
+    }
+
+    /// Anthropic signs the thought itself. Gemini signs the first call, or else the text, of every reply.
+    pub fn thought(text: impl Into<String>) -> Self {
+        Self::of(Step::Thought(text.into()))
+    }
+
+    /// Only Anthropic has these. The others send nothing.
+    pub fn redacted_thought() -> Self {
+        Self::of(Step::RedactedThought)
+    }
+
+    /// Where arguments stream as text, a string is sent as it is, and need not be JSON.
+    pub fn call(name: &str, arguments: Value) -> Self {
+        Self::of(Step::Call { name: name.into(), arguments })
+    }
+
+    pub fn bash(command: &str) -> Self {
+        Self::call("bash", json!({"command": command}))
+    }
+
+    /// Waits until `hold` is released. As the first step, it holds back the response's headers too.
+    pub fn hold(hold: &Hold) -> Self {
+        Self::of(Step::Hold(hold.clone()))
+    }
+
+    /// An HTTP error in the provider's format or, after some content, an error event in the stream.
+    pub fn error(status: u16, message: impl Into<String>) -> Self {
+        Self::of(Step::Error { status, message: message.into() })
+    }
+
+    /// Exactly this body: as an event stream for status 200, unless [`Answer::header`] says otherwise.
+    pub fn raw(status: u16, body: impl Into<String>) -> Self {
+        Self::of(Step::Raw { status, body: body.into() })
+    }
+
+    /// Ends at the output limit.
+    pub fn truncated() -> Self {
+        Self::of(Step::Truncated)
+    }
+
+    /// Ends as blocked by the provider.
+    pub fn refusal() -> Self {
+        Self::of(Step::Refusal)
+    }
+
+    /// Ends the HTTP response in good order, without the provider's closing events.
+    pub fn cut() -> Self {
+        Self::of(Step::Cut)
+    }
+
+    /// Drops the connection in mid-response.
+    pub fn reset() -> Self {
+        Self::of(Step::Reset)
+    }
+
+    pub fn then(mut self, next: Self) -> Self {
+        self.steps.extend(next.steps);
+        self.headers.extend(next.headers);
+        self
+    }
+
+    pub fn header(mut self, name: &str, value: &str) -> Self {
+        self.headers.push((name.into(), value.into()));
+        self
+    }
+
+    fn of(step: Step) -> Self {
+        Self { steps: vec![step], headers: Vec::new() }
+    }
+}

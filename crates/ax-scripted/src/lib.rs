@@ -1,0 +1,27 @@
+//! A model server for tests. It speaks the Gemini, Anthropic and OpenAI streaming APIs on loopback, refuses the
+//! requests that they refuse, and answers the rest from a script.
+//!
+//! ```text
+//! let server = ModelServer::script(vec![
+//!     Answer::error(429, "slow down").header("retry-after", "1"),
+//!     Answer::thought("I need a listing.").then(Answer::bash("ls")),
+//!     Answer::text("There are two files."),
+//! ]);
+//! command.envs(server.env(Provider::Anthropic));
+//! ```
+
+mod answer;
+mod anthropic;
+mod google;
+mod hold;
+mod openai;
+mod seen;
+mod server;
+mod wire;
+
+pub use answer::Answer;
+pub use ax_core::model::Provider;
+pub use hold::Hold;
+pub use seen::{Seen, SeenResult};
+pub use server::{KEY, ModelServer};
+pub use wire::USAGE;

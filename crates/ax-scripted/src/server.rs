@@ -1,0 +1,194 @@
+//! The HTTP server, on a thread and a runtime of its own.
+
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+
+use axum::Router;
+use axum::body::{Body, Bytes};
+use axum::extract::{DefaultBodyLimit, State};
+use axum::http::header::CONTENT_TYPE;
+use axum::http::{HeaderMap, HeaderName, StatusCode, Uri};
+use axum::response::{IntoResponse, Response};
+use axum::routing::post;
+use axum::serve::ListenerExt;
+use futures::{StreamExt, stream};
+use serde_json::Value;
+use tokio::sync::oneshot;
+
+use crate::answer::Step;
+use crate::anthropic::Anthropic;
+use crate::google::Google;
+use crate::openai::OpenAi;
+use crate::wire::{Api, Ending};
+use crate::{Answer, Hold, Provider, Seen};
+
+/// The key in [`ModelServer::env`]. The server takes any other too.
+pub const KEY: &str = "scripted-key-7f3a9c1e";
+
+/// Stops, and drops its connections, when it is dropped.
+pub struct ModelServer {
+    address: SocketAddr,
+    shared: Arc<Shared>,
+    running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
+}
+
+type Script = Box<dyn FnMut(&Seen) -> Answer + Send>;
+
+struct Shared {
+    script: Mutex<Script>,
+    requests: Mutex<Vec<Seen>>,
+    calls: AtomicU64,
+}
+
+enum Frame {
+    Events(String),
+    Hold(Hold),
+    Reset,
+}
+
+impl ModelServer {
+    /// `script` must not block: [`Answer::hold`] is the way to wait.
+    pub fn start(script: impl FnMut(&Seen) -> Answer + Send + 'static) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").expect("a free port");
+        listener.set_nonblocking(true).expect("a non-blocking listener");
+        let address = listener.local_addr().expect("the listener's address");
+        let script: Mutex<Script> = Mutex::new(Box::new(script));
+        let shared = Arc::new(Shared { script, requests: Mutex::default(), calls: AtomicU64::default() });
+        let route = |provider| post(move |state, uri, headers, body| respond(provider, state, uri, headers, body));
+        let router = Router::new()
+            .route("/v1beta/models/{method}", route(Provider::Google))
+            .route("/v1/models/{method}", route(Provider::Google))
+            .route("/v1/messages", route(Provider::Anthropic))
+            .route("/v1/chat/completions", route(Provider::OpenAi))
+            .layer(DefaultBodyLimit::disable())
+            .with_state(shared.clone());
+        let (stop, stopped) = oneshot::channel();
+        let thread = thread::spawn(move || {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().expect("a runtime");
+            runtime.block_on(async {
+                let listener = tokio::net::TcpListener::from_std(listener).expect("a listener");
+                let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
+                tokio::spawn(axum::serve(listener, router).into_future());
+                let _ = stopped.await;
+            });
+        });
+        Self { address, shared, running: Some((stop, thread)) }
+    }
+
+    /// Gives the answers in order, and HTTP 400 after the last.
+    pub fn script(answers: Vec<Answer>) -> Self {
+        let mut answers = answers.into_iter();
+        Self::start(move |_| answers.next().unwrap_or_else(|| Answer::error(400, "the script has no more answers")))
+    }
+
+    /// In the form that the provider's SDK takes.
+    pub fn base_url(&self, provider: Provider) -> String {
+        format!("http://{}{}", self.address, if provider == Provider::OpenAi { "/v1" } else { "" })
+    }
+
+    /// The variables that point a client of `provider` at this server.
+    pub fn env(&self, provider: Provider) -> [(&'static str, String); 2] {
+        [(provider.base_url_variable(), self.base_url(provider)), (provider.key_variables()[0], KEY.into())]
+    }
+
+    /// Every request so far, including those that were refused or are held.
+    pub fn requests(&self) -> Vec<Seen> {
+        self.shared.requests.lock().expect("no holder of the lock panics").clone()
+    }
+}
+
+impl Drop for ModelServer {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.running.take() {
+            drop(stop);
+            let _ = thread.join();
+        }
+    }
+}
+
+async fn respond(
+    provider: Provider,
+    State(shared): State<Arc<Shared>>,
+    uri: Uri,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Response {
+    let mut api: Box<dyn Api + Send> = match provider {
+        Provider::Google => Box::new(Google::default()),
+        Provider::Anthropic => Box::new(Anthropic::default()),
+        Provider::OpenAi => Box::new(OpenAi::default()),
+    };
+    let body: Value = serde_json::from_slice(&body).unwrap_or_default();
+    let mut seen = Seen::new(provider, uri, headers, body.clone());
+    let rejection = api.inspect(&body, &mut seen).err();
+    seen.rejection = rejection.as_ref().map(|rejection| rejection.message.clone());
+    shared.requests.lock().expect("no holder of the lock panics").push(seen.clone());
+    let answer = match rejection {
+        Some(rejection) => Answer::error(rejection.status, rejection.message),
+        None => shared.script.lock().expect("the script panicked")(&seen),
+    };
+
+    let mut steps = answer.steps.as_slice();
+    while let [Step::Hold(hold), rest @ ..] = steps {
+        hold.pass().await;
+        steps = rest;
+    }
+    let (status, body) = match steps.first() {
+        Some(Step::Error { status, message }) => (*status, api.error_body(*status, message).to_string().into()),
+        Some(Step::Raw { status, body }) => (*status, body.clone().into()),
+        _ => (200, play(frames(&mut *api, &seen, steps, &shared.calls))),
+    };
+    let content_type = if status == 200 { "text/event-stream" } else { "application/json" };
+    let status = StatusCode::from_u16(status).expect("an HTTP status");
+    let mut response = (status, [(CONTENT_TYPE, content_type)], body).into_response();
+    for (name, value) in answer.headers {
+        let name = HeaderName::try_from(name).expect("a header's name");
+        response.headers_mut().insert(name, value.try_into().expect("a header's value"));
+    }
+    response
+}
+
+fn frames(api: &mut dyn Api, seen: &Seen, steps: &[Step], calls: &AtomicU64) -> Vec<Frame> {
+    let mut frames = vec![Frame::Events(api.start(seen))];
+    for step in steps {
+        let (frame, is_last) = match step {
+            Step::Text(text) => (Frame::Events(api.text(text)), false),
+            Step::Thought(text) => (Frame::Events(api.thought(text)), false),
+            Step::RedactedThought => (Frame::Events(api.redacted_thought()), false),
+            Step::Call { name, arguments } => {
+                (Frame::Events(api.call(calls.fetch_add(1, Ordering::Relaxed), name, arguments)), false)
+            }
+            Step::Hold(hold) => (Frame::Hold(hold.clone()), false),
+            Step::Error { status, message } => (Frame::Events(api.error(*status, message)), true),
+            Step::Raw { body, .. } => (Frame::Events(body.clone()), true),
+            Step::Truncated => (Frame::Events(api.finish(Ending::Truncated)), true),
+            Step::Refusal => (Frame::Events(api.finish(Ending::Refusal)), true),
+            Step::Reset => (Frame::Reset, true),
+            Step::Cut => return frames,
+        };
+        frames.push(frame);
+        if is_last {
+            return frames;
+        }
+    }
+    frames.push(Frame::Events(api.finish(Ending::Normal)));
+    frames
+}
+
+fn play(frames: Vec<Frame>) -> Body {
+    Body::from_stream(stream::iter(frames).then(|frame| async move {
+        // Lets the connection write out the frame before.
+        tokio::task::yield_now().await;
+        match frame {
+            Frame::Events(events) => Ok(events),
+            Frame::Hold(hold) => {
+                hold.pass().await;
+                Ok(String::new())
+            }
+            Frame::Reset => Err(io::Error::from(io::ErrorKind::ConnectionReset)),
+        }
+    }))
+}
