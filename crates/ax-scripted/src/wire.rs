@@ -3,8 +3,6 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use ax_core::model::Usage;
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
 use serde_json::Value;
 
 use crate::{Provider, Seen};
@@ -75,7 +73,8 @@ pub(crate) fn identifier<'a>(object: &'a Value, field: &str) -> Result<&'a str, 
 pub(crate) fn signature(provider: Provider, content: &str) -> String {
     let mut hasher = DefaultHasher::new();
     (provider, content).hash(&mut hasher);
-    STANDARD.encode(hasher.finish().to_le_bytes())
+    // Valid in both base64 alphabets: Google's SDK decodes a signature and sends it back in the other.
+    format!("{:016x}", hasher.finish())
 }
 
 pub(crate) fn event(data: &Value) -> String {

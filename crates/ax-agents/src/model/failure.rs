@@ -68,7 +68,10 @@ impl Fault {
         let quote = |words: &str| quote(words, request.secret());
         let (retryable, retry_after) = self.retry();
         let cause = match self {
-            Self::Client(error) => format!("cannot set up HTTPS: {}; check SSL_CERT_FILE", quote(&root_cause(&error))),
+            Self::Client(error) => format!(
+                "cannot set up HTTPS: {}; install ca-certificates or set SSL_CERT_FILE",
+                quote(&root_cause(&error))
+            ),
             Self::BaseUrl => {
                 format!("the base URL is not an http or https URL; check {}", provider.base_url_variable())
             }
