@@ -35,12 +35,12 @@ impl Api for Google {
         let ends = [&contents[0], &contents[contents.len() - 1]];
         require(ends.iter().all(|content| content["role"] == "user"), "contents must start and end with the user")?;
         let mut open = Vec::new();
-        for content in contents {
-            let parts = list(content, "parts")?;
-            match string(content, "role")? {
-                "user" => inspect_user(parts, &std::mem::take(&mut open), seen)?,
-                "model" if open.is_empty() => open = inspect_model(parts, seen)?,
-                "model" => return Err(invalid(UNANSWERED)),
+        // Google's SDK sends each chunk of a reply back as a content of its own.
+        for turn in contents.chunk_by(|one, next| one["role"] == "model" && next["role"] == "model") {
+            let parts = turn.iter().map(|content| list(content, "parts")).collect::<Result<Vec<_>, _>>()?.concat();
+            match string(&turn[0], "role")? {
+                "user" => inspect_user(&parts, &std::mem::take(&mut open), seen)?,
+                "model" => open = inspect_model(&parts, seen)?,
                 _ => return Err(invalid("unknown role")),
             }
         }
@@ -112,11 +112,11 @@ fn signature_of(part: &Value) -> String {
     signature(Provider::Google, call.as_deref().unwrap_or(TEXT))
 }
 
-fn inspect_user(parts: &[Value], calls: &[&Value], seen: &mut Seen) -> Result<(), Rejection> {
+fn inspect_user(parts: &[Value], calls: &[Value], seen: &mut Seen) -> Result<(), Rejection> {
     let mut calls = calls.iter();
     for part in parts {
         if let Some(result) = part.get("functionResponse") {
-            let answers = |call: &&Value| call["name"] == result["name"] && call["id"] == result["id"];
+            let answers = |call: &Value| call["name"] == result["name"] && call["id"] == result["id"];
             require(calls.next().is_some_and(answers), "a functionResponse must answer a call in the turn before")?;
             let response = &result["response"];
             require(response.is_object(), "response must be an object")?;
@@ -135,7 +135,7 @@ fn inspect_user(parts: &[Value], calls: &[&Value], seen: &mut Seen) -> Result<()
 }
 
 /// Returns the turn's calls.
-fn inspect_model<'a>(parts: &'a [Value], seen: &mut Seen) -> Result<Vec<&'a Value>, Rejection> {
+fn inspect_model(parts: &[Value], seen: &mut Seen) -> Result<Vec<Value>, Rejection> {
     seen.replies += 1;
     let mut calls = Vec::new();
     for part in parts {
@@ -148,9 +148,9 @@ fn inspect_model<'a>(parts: &'a [Value], seen: &mut Seen) -> Result<Vec<&'a Valu
             require(signed.is_some() || !calls.is_empty(), "a turn's first functionCall needs a thoughtSignature")?;
             require(call["args"].is_object(), "args must be an object")?;
             identifier(call, "name")?;
-            calls.push(call);
+            calls.push(call.clone());
         } else if let Some(text) = part["text"].as_str() {
-            require(signed.is_some() || !text.is_empty(), "text cannot be empty")?;
+            require(signed.is_some() || !text.is_empty() || parts.len() > 1, "a turn cannot be empty")?;
             if part["thought"] != true && !text.is_empty() {
                 seen.model_texts.push(text.into());
             }
