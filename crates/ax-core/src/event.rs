@@ -108,7 +108,11 @@ pub enum Event {
         step: Option<String>,
     },
     /// The agent let go, with its turn still open.
-    AgentReturned,
+    AgentReturned {
+        /// The sub-agent call that it waits for.
+        #[serde(default, skip_serializing_if = "is_default")]
+        joining: Option<String>,
+    },
     /// A call of the model or the agent failed, and is made again at `retry_at`.
     CallFailed {
         error: String,
@@ -377,8 +381,8 @@ pub enum Asker {
     Agent,
     /// A durable step.
     Step { name: String },
-    /// The sub-agent of `call`, which asked at `child_seq` of its own log.
-    Child { call: String, child_seq: Seq },
+    /// The sub-agent of `call`, which asked at `asked_at`.
+    Child { call: String, asked_at: Timestamp },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,16 +1,19 @@
 //! Events, state machines and policy. Everything here is synchronous and pure: a run's state is a fold over its
 //! log, and what to do next is a function of that state and the time.
 
+pub mod backoff;
 pub mod conversation;
 pub mod data;
 pub mod event;
 pub mod id;
 pub mod message;
 pub mod model;
+pub mod output;
 pub mod quantity;
 pub mod refusal;
 pub mod resource;
 pub mod selector;
+pub mod state;
 pub mod spec;
 pub mod summary;
 pub mod task;

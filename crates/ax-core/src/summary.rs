@@ -199,7 +199,7 @@ impl Summary {
                 | OutputDropped { .. }
                 | StdinUsed
                 | AgentOutput { .. }
-                | AgentReturned
+                | AgentReturned { .. }
                 | ToolStarted { .. }
                 | ToolFinished { .. }
                 | ChildStarted { .. }
@@ -242,9 +242,10 @@ impl Summary {
                 }
             }
             Event::Waiting { reason, message, until } => self.wait(*reason, message, *until),
-            Event::Resumed | Event::Interrupted | Event::SleepEnded | Event::ModelCalled => self.go_on(),
-            Event::AgentCalled if status.reason == Some(Reason::Sleeping) || status.pending_approval.is_some() => {}
-            Event::AgentCalled => self.go_on(),
+            Event::AgentCalled | Event::Interrupted if status.reason == Some(Reason::Sleeping) => {}
+            Event::Resumed | Event::Interrupted | Event::SleepEnded | Event::ModelCalled | Event::AgentCalled => {
+                self.go_on();
+            }
             Event::CancelRequested => self.need = Need::Driver,
             Event::DeleteRequested => status.enter(Phase::Terminating, None, ""),
             Event::Prepared(preparation) => {
@@ -297,7 +298,9 @@ impl Summary {
 
     /// Nothing holds the run back any more: a turn runs, and a Task joins the queue.
     fn go_on(&mut self) {
-        if self.kind == Kind::Conversation {
+        if let Some(PendingApproval { action, .. }) = self.status.pending_approval.clone() {
+            self.wait(Reason::AwaitingApproval, &action, None);
+        } else if self.kind == Kind::Conversation {
             self.status.enter(Phase::Running, None, "");
             self.need = Need::Driver;
         } else if self.spec.suspend {

@@ -1,1 +1,107 @@
-//! The durable log.
+//! The durable log, behind an interface that is narrow enough for any transactional database.
+#![forbid(unsafe_code)]
+
+mod sqlite;
+#[cfg(test)]
+mod suite;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use ax_core::Timestamp;
+use ax_core::event::Entry;
+use ax_core::id::{Atespace, Epoch, RunId, Seq, SnapshotId};
+use ax_core::resource::{Kind, Name};
+use ax_core::summary::{Need, Summary};
+pub use sqlite::Sqlite;
+
+#[async_trait]
+pub trait Store: Send + Sync {
+    /// Makes all of `writes` durable, or none. Commits that arrive together share one sync.
+    async fn commit(&self, writes: Vec<Write>) -> Result<(), Error>;
+
+    /// Makes the caller the only writer of a run, by starting a new epoch.
+    async fn claim(&self, run: RunId) -> Result<Record, Error>;
+
+    async fn get(&self, run: RunId) -> Result<Option<Record>, Error>;
+
+    async fn find(&self, name: &Name) -> Result<Option<Record>, Error>;
+
+    /// Up to `limit` runs after `after`, in the order of their ids, which is that of their creation.
+    async fn list(&self, filter: Filter, after: Option<RunId>, limit: usize) -> Result<Vec<Record>, Error>;
+
+    /// The atespaces that have runs in the queue.
+    async fn queues(&self) -> Result<Vec<Atespace>, Error>;
+
+    /// The next events after `after`, those that a fork shares with its source included. One call returns a bounded
+    /// amount, and nothing only at the end of the log.
+    async fn read(&self, run: RunId, after: Seq) -> Result<Vec<Entry>, Error>;
+
+    /// Every snapshot that an event of the atespace names.
+    async fn snapshots(&self, atespace: &Atespace) -> Result<Vec<SnapshotId>, Error>;
+}
+
+/// A run, less its events.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Record {
+    pub id: RunId,
+    pub name: Name,
+    pub epoch: Epoch,
+    pub last_seq: Seq,
+    pub summary: Arc<Summary>,
+}
+
+#[derive(Debug, Clone)]
+pub enum Write {
+    /// A run with no events of its own yet, in [`FIRST_EPOCH`]. A fork shares those of `fork`, up to and including a seq.
+    Create { run: RunId, name: Name, fork: Option<(RunId, Seq)>, summary: Arc<Summary> },
+    /// `entries` must follow the run's last event. `summary` is set where they change it.
+    Append { run: RunId, epoch: Epoch, entries: Arc<[Entry]>, summary: Option<Arc<Summary>> },
+    /// Frees the name, and every event that no fork shares.
+    Delete { run: RunId, epoch: Epoch },
+}
+
+pub const FIRST_EPOCH: Epoch = Epoch(1);
+
+#[derive(Debug, Clone)]
+pub enum Filter {
+    /// In one atespace, or in all.
+    Kind(Kind, Option<Atespace>),
+    ChildrenOf(RunId),
+    /// Any need but [`Need::Time`].
+    Needing(Need, Option<Atespace>),
+    /// The runs that wait for a time, soonest first. `after` is not used.
+    Timers,
+}
+
+#[derive(Debug, Clone, thiserror::Error)]
+pub enum Error {
+    #[error("{0} already exists")]
+    Exists(Name),
+    #[error("the run does not exist")]
+    NotFound,
+    #[error("another writer has taken over the run")]
+    Stale,
+    #[error("the log has format version {found}, and this ax knows only up to {known}; upgrade ax")]
+    TooNew { found: u32, known: u32 },
+    #[error("the log failed: {0}")]
+    Storage(String),
+}
+
+/// The number under which a need is stored and indexed, and its time.
+fn need_columns(need: Need) -> (u8, Option<Timestamp>) {
+    match need {
+        Need::Nothing => (0, None),
+        Need::Driver => (1, None),
+        Need::Room => (2, None),
+        Need::Resource => (3, None),
+        Need::Key => (4, None),
+        Need::Time(time) => (0, Some(time)),
+    }
+}
+
+impl From<serde_json::Error> for Error {
+    fn from(error: serde_json::Error) -> Self {
+        Self::Storage(format!("a record cannot be read: {error}"))
+    }
+}

@@ -1,1 +1,186 @@
-//! The state of a conversation.
+//! The state of a conversation, and the requests that people make of it.
+
+mod children;
+mod history;
+mod journal;
+mod next;
+mod tools;
+mod turn;
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+pub use children::{Child, Observation};
+pub use history::History;
+pub use journal::{StepReply, StepRequest};
+pub use next::{Effect, Step};
+pub use tools::{BASH, Bash, result_message};
+pub use turn::Turn;
+
+use crate::backoff::Backoff;
+use crate::event::{Agent, Asker, Entry, Event, Outcome, Question, Reason, TurnStart};
+use crate::id::Seq;
+use crate::message::{Content, MAX_MESSAGE_BYTES, Message, USER};
+use crate::model::Usage;
+use crate::refusal::Refusal;
+use crate::{Timestamp, later};
+
+/// A server that asks for a longer wait than this is not waited for.
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(600);
+
+#[derive(Debug, Clone, Default)]
+pub struct Conversation {
+    pub history: History,
+    /// The latest turn, which may have ended.
+    turn: Option<Turn>,
+    /// Who takes the next turn if it names nobody.
+    agent: Option<Agent>,
+    timeout: Option<Duration>,
+    turns_by_key: HashMap<String, Seq>,
+    call_ids: HashSet<String>,
+    /// The question and the answer of each approval, by its id.
+    decided: HashMap<String, (String, bool)>,
+}
+
+impl Conversation {
+    pub(crate) fn new(timeout: Option<Duration>) -> Self {
+        Self { timeout, ..Self::default() }
+    }
+
+    pub(crate) fn apply(&mut self, entry: &Entry) {
+        match &entry.event {
+            Event::TurnStarted(start) => {
+                self.history.extend(&start.inputs, start.agent.id());
+                self.agent = Some(start.agent.clone());
+                self.turn = Some(Turn::new(entry, start, self.timeout));
+                if !start.idempotency_key.is_empty() {
+                    self.turns_by_key.insert(start.idempotency_key.clone(), entry.seq);
+                }
+                return;
+            }
+            Event::Forked(fork) => {
+                self.agent = fork.agent.clone().or(self.agent.take());
+                self.turns_by_key.clear();
+            }
+            Event::ModelReplied { messages, .. } => self.call_ids.extend(tools::calls(messages).map(|call| call.id.clone())),
+            Event::ApprovalDecided { id, approved, .. } => {
+                let question = self.pending().map(|pending| pending.question.clone()).unwrap_or_default();
+                self.decided.insert(id.clone(), (question, *approved));
+            }
+            _ => {}
+        }
+        if let Some(turn) = self.turn.as_mut().filter(|turn| !turn.ended) {
+            turn.apply(entry, &mut self.history);
+        }
+    }
+
+    pub fn latest_turn(&self) -> Option<&Turn> {
+        self.turn.as_ref()
+    }
+
+    pub fn open_turn(&self) -> Option<&Turn> {
+        self.turn.as_ref().filter(|turn| !turn.ended)
+    }
+
+    pub fn agent(&self) -> Option<&Agent> {
+        self.agent.as_ref()
+    }
+
+    pub fn pending(&self) -> Option<&Question> {
+        self.open_turn()?.pending.as_ref()
+    }
+
+    /// Where the turn that a request with this idempotency key started begins.
+    pub fn turn_with_key(&self, key: &str) -> Option<Seq> {
+        self.turns_by_key.get(key).copied()
+    }
+
+    /// The events that start a turn. The last is `TurnStarted`.
+    pub fn start_turn(&self, start: TurnStart) -> Result<Vec<Event>, Refusal> {
+        if start.inputs.is_empty() && start.agent != Agent::Client {
+            return Err(Refusal::Invalid("no inputs: a turn starts with at least one message".into()));
+        }
+        check_sizes(&start.inputs)?;
+        let started = Event::TurnStarted(Box::new(start));
+        let Some(turn) = self.open_turn() else { return Ok(vec![started]) };
+        if turn.inherited || turn.parked == Some(Reason::CredentialMissing) {
+            let ended = Event::TurnEnded(Outcome::failed(Reason::Cancelled, "a new turn took its place"));
+            return Ok(vec![ended, started]);
+        }
+        Err(Refusal::Conflict(match &turn.pending {
+            Some(pending) => format!("a turn is already in flight, and waits for an approval or a denial: {}", pending.question),
+            None => "a turn is already in flight; follow it with --resume, or cancel it".into(),
+        }))
+    }
+
+    pub(crate) fn resume(&self) -> Vec<Event> {
+        let parked = self.open_turn().and_then(|turn| turn.parked).filter(|reason| *reason != Reason::AgentDetached);
+        parked.map(|_| Event::Resumed).into_iter().collect()
+    }
+
+    /// The question that is answered, and the events that answer it: none if that answer is already logged.
+    pub fn decide(&self, id: &str, approved: bool, comment: &str) -> Result<(String, Vec<Event>), Refusal> {
+        if let Some(pending) = self.pending().filter(|pending| id.is_empty() || pending.id == id) {
+            let decided = Event::ApprovalDecided { id: pending.id.clone(), approved, comment: comment.into() };
+            return Ok((pending.question.clone(), vec![decided]));
+        }
+        match (self.decided.get(id).filter(|_| !id.is_empty()), self.pending()) {
+            (Some((question, answer)), _) if *answer == approved => Ok((question.clone(), Vec::new())),
+            (Some(_), _) => Err(Refusal::Conflict(format!("approval {id:?} was already decided the other way"))),
+            (None, Some(pending)) => Err(Refusal::Conflict(format!("the pending approval is {:?}, not {id:?}", pending.id))),
+            (None, None) => Err(Refusal::Conflict("nothing waits for an approval".into())),
+        }
+    }
+
+    /// The event for a model's reply. Some servers number their calls afresh in each reply, and an approval
+    /// must name one call only, so an id that was used before is made unique.
+    pub fn model_replied(&self, mut messages: Vec<Message>, usage: Usage, truncated: bool) -> Event {
+        let mut fresh = HashSet::new();
+        for message in &mut messages {
+            if let Content::ToolCall(call) = &mut message.content {
+                while self.call_ids.contains(&call.id) || !fresh.insert(call.id.clone()) {
+                    call.id = format!("{}_{}", call.id, self.call_ids.len() + fresh.len());
+                }
+            }
+        }
+        Event::ModelReplied { messages, usage, truncated }
+    }
+
+    /// The event that has a failed call of the model or the agent made again, unless it is time to give up.
+    pub fn retry(&self, error: &str, retry_after: Option<Duration>, now: Timestamp) -> Option<Event> {
+        let backoff = Backoff::CALLS.after(self.open_turn()?.failures)?;
+        // Runs that failed together should not all come back together.
+        let jitter = backoff.mul_f64(f64::from(now.subsec_microsecond().rem_euclid(1000)) / 4000.0);
+        let wait = (backoff + jitter).max(retry_after.unwrap_or_default());
+        (wait <= LONGEST_RETRY_AFTER).then(|| Event::CallFailed { error: error.into(), retry_at: later(now, wait) })
+    }
+}
+
+/// The event that asks a question again in a fork that was made right after it, unless a sub-agent asked it.
+pub fn asked_again(event: &Event) -> Option<Event> {
+    match event {
+        Event::ApprovalRequested(question) if !matches!(question.asker, Asker::Child { .. }) => Some(event.clone()),
+        _ => None,
+    }
+}
+
+pub fn check_sizes(messages: &[Message]) -> Result<(), Refusal> {
+    messages.iter().try_for_each(|message| {
+        check_size(match &message.content {
+            Content::Text { text } => text.len(),
+            Content::Media(media) => media.data.as_ref().map_or(0, |data| data.0.len()),
+            other => serde_json::to_vec(other).map_or(0, |json| json.len()),
+        })
+    })
+}
+
+fn check_size(bytes: usize) -> Result<(), Refusal> {
+    if bytes > MAX_MESSAGE_BYTES {
+        return Err(Refusal::Invalid(format!("a message of {bytes} bytes is over the limit of 16 MiB for one message")));
+    }
+    Ok(())
+}
+
+fn decision_message(id: &str, approved: bool) -> Message {
+    Message::new(USER, Content::Confirmation { id: id.into(), question: String::new(), approved: Some(approved) })
+}

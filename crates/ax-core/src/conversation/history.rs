@@ -1,0 +1,46 @@
+//! All that was said in a conversation, and who may see which part.
+
+use crate::message::{Content, Message, USER};
+
+#[derive(Debug, Clone, Default)]
+pub struct History(Vec<Said>);
+
+#[derive(Debug, Clone)]
+struct Said {
+    message: Message,
+    /// The only agent that sees an `internal_only` message.
+    owner: Option<String>,
+}
+
+impl History {
+    pub(super) fn extend(&mut self, messages: &[Message], agent: &str) {
+        let said = |message: &Message| Said { message: message.clone(), owner: message.internal_only.then(|| agent.into()) };
+        self.0.extend(messages.iter().map(said));
+    }
+
+    pub(super) fn push(&mut self, message: Message) {
+        self.0.push(Said { message, owner: None });
+    }
+
+    pub fn seen_by(&self, agent: &str) -> Vec<Message> {
+        self.select(|owner| owner.is_none_or(|owner| owner == agent))
+    }
+
+    /// The `internal_only` messages of `agent`.
+    pub fn private_to(&self, agent: &str) -> Vec<Message> {
+        self.select(|owner| owner == Some(agent))
+    }
+
+    fn select(&self, by_owner: impl Fn(Option<&str>) -> bool) -> Vec<Message> {
+        self.0.iter().filter(|said| by_owner(said.owner.as_deref())).map(|said| said.message.clone()).collect()
+    }
+
+    /// `prompt` after a summary of this history, in the layout that agents written for AX expect from its planner.
+    pub fn briefing(&self, prompt: &str) -> Message {
+        let lines = self.0.iter().filter(|said| said.owner.is_none()).filter_map(|said| match &said.message.content {
+            Content::Text { text } => Some(format!("{}: {text}\n", said.message.role)),
+            _ => None,
+        });
+        Message::text(USER, format!("History Summary:\n{}\n\nPrompt:\n{prompt}", lines.collect::<String>()))
+    }
+}

@@ -1,0 +1,124 @@
+//! What a turn does next.
+
+use super::tools::{self, Bash, Call, Meaning};
+use super::{Conversation, Turn};
+use crate::Timestamp;
+use crate::event::{Agent, Asker, CallOutcome, Delegate, Event, Outcome, Question, Reason};
+
+/// A command that is cut off this often may be what brings the server down.
+const MOST_STARTS: u32 = 10;
+
+#[derive(Debug, PartialEq)]
+pub enum Step {
+    Log(Vec<Event>),
+    /// Log the intent, perform the effect and log its result. There is one effect at a time.
+    Perform(Effect),
+    /// Create a sub-agent's conversation, together with `ChildStarted`.
+    Delegate { call: String, agent: String, prompt: String },
+    /// Stop the effect, cancel the open sub-agents, and log `TurnEnded`.
+    End(Outcome),
+    /// Nothing, until the log grows or `until` comes.
+    Idle { until: Option<Timestamp> },
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Effect {
+    Model,
+    Agent,
+    Bash { call: String, bash: Bash },
+}
+
+impl Conversation {
+    /// `busy` says whether an effect is under way, or a client that is the agent is connected.
+    pub fn next(&self, now: Timestamp, busy: bool) -> Step {
+        self.open_turn().map_or(Step::Idle { until: None }, |turn| turn.next(now, busy))
+    }
+}
+
+impl Turn {
+    fn next(&self, now: Timestamp, busy: bool) -> Step {
+        let (deadline, waking) = (self.deadline(), self.journal.sleeps_until());
+        let backoff = self.retry_at.filter(|time| *time > now);
+        let idle = Step::Idle { until: [deadline, waking, backoff].into_iter().flatten().min() };
+        if self.cancelled {
+            Step::End(Outcome::failed(Reason::Cancelled, ""))
+        } else if self.parked.is_some() {
+            Step::Idle { until: None }
+        } else if deadline.is_some_and(|time| time <= now) {
+            Step::End(Outcome::failed(Reason::DeadlineExceeded, "the turn was not done within its timeout"))
+        } else if waking.is_some_and(|time| time <= now) {
+            Step::Log(vec![Event::SleepEnded])
+        } else if busy {
+            idle
+        } else if self.in_flight {
+            Step::Log(vec![Event::Interrupted])
+        } else if backoff.is_some() || waking.is_some() {
+            idle
+        } else {
+            match &self.agent {
+                Agent::Planner { max_steps, delegates, .. } => self.next_of_model(*max_steps, delegates),
+                Agent::Gemini { .. } => self.next_of_model(1, &[]),
+                Agent::Remote { .. } | Agent::Client => self.next_of_agent(),
+            }
+            .unwrap_or(idle)
+        }
+    }
+
+    fn next_of_model(&self, max_steps: u32, delegates: &[Delegate]) -> Option<Step> {
+        if let Some(truncated) = self.answered {
+            let message = if truncated { "the reply was cut short by the model's output limit" } else { "" };
+            return Some(Step::End(Outcome { message: message.into(), ..Outcome::default() }));
+        }
+        if self.calls.is_empty() && self.replies >= max_steps {
+            let message = format!("the model was still calling tools after {max_steps} steps; raise planner.max_steps, or start another turn");
+            return Some(Step::End(Outcome::failed(Reason::StepLimitExceeded, message)));
+        }
+        if self.calls.is_empty() {
+            return Some(Step::Perform(Effect::Model));
+        }
+        // Sub-agents all start at once. Commands share one workspace, so they run in order.
+        let mut command = None;
+        for call in self.calls.iter().filter(|call| call.result.is_none()) {
+            match call.meaning(delegates) {
+                Meaning::Wrong(why) => return Some(finished(call, CallOutcome::Failed, why)),
+                Meaning::Delegate { agent, prompt } if call.starts == 0 => {
+                    return Some(Step::Delegate { call: call.call.id.clone(), agent, prompt });
+                }
+                Meaning::Delegate { .. } => {}
+                Meaning::Bash(bash) => command = command.or(Some((call, bash))),
+            }
+        }
+        let (call, bash) = command.filter(|_| self.pending.is_none())?;
+        let id = call.call.id.clone();
+        Some(match &call.decision {
+            None if !self.approve_all => {
+                Step::Log(self.ask(Question { id, question: format!("Can I run \"{}\"?", bash.command), asker: Asker::Tool }))
+            }
+            Some((false, comment)) => {
+                finished(call, CallOutcome::Denied, format!("The user declined to run this command. {comment}").trim_end().into())
+            }
+            _ if call.starts > 0 && (!call.repeatable || call.starts >= MOST_STARTS) => {
+                finished(call, CallOutcome::Unknown, tools::UNKNOWN.into())
+            }
+            _ => Step::Perform(Effect::Bash { call: id, bash }),
+        })
+    }
+
+    fn next_of_agent(&self) -> Option<Step> {
+        if self.pending.is_some() {
+            None
+        } else if let Some(question) = self.question.clone().or_else(|| self.journal.open_question()) {
+            Some(Step::Log(self.ask(question)))
+        } else if self.agent == Agent::Client {
+            let waiting = Event::waiting(Reason::AgentDetached, "the program that records its steps is not connected; run it again");
+            self.open_children().next().is_none().then(|| Step::Log(vec![waiting]))
+        } else {
+            let joining = self.open_children().any(|child| Some(&child.call) == self.joining.as_ref());
+            (!joining).then_some(Step::Perform(Effect::Agent))
+        }
+    }
+}
+
+fn finished(call: &Call, outcome: CallOutcome, output: String) -> Step {
+    Step::Log(vec![Event::ToolFinished { call: call.call.id.clone(), outcome, output, exit_code: None, files: None }])
+}

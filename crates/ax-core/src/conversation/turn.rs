@@ -1,0 +1,246 @@
+//! The fold of one turn's events.
+
+use std::time::Duration;
+
+use super::children::Child;
+use super::journal::Journal;
+use super::tools::{self, Call};
+use super::{History, decision_message};
+use crate::event::{Agent, Asker, CallOutcome, Entry, Event, Question, Reason, TurnStart};
+use crate::id::Seq;
+use crate::message::{Content, Message};
+use crate::{Timestamp, later};
+
+#[derive(Debug, Clone)]
+pub struct Turn {
+    /// Of the event that started it.
+    pub seq: Seq,
+    pub agent: Agent,
+    pub approve_all: bool,
+    /// What users have said since the agent last spoke: all that a harness is sent.
+    pub unanswered: Vec<Message>,
+    pub(crate) cancelled: bool,
+    pub(super) ended: bool,
+    /// It came with a fork or an import, and has not gone on since.
+    pub(super) inherited: bool,
+    pub(super) parked: Option<Reason>,
+    pub(super) pending: Option<Question>,
+    /// An intent is logged, and its result is not.
+    pub(super) in_flight: bool,
+    /// Failed calls in a row, and when to try again.
+    pub(super) failures: u32,
+    pub(super) retry_at: Option<Timestamp>,
+    pub(super) replies: u32,
+    /// Set by a reply that calls no tool, to whether it was cut short.
+    pub(super) answered: Option<bool>,
+    /// The tool calls of the latest reply, until all have results.
+    pub(super) calls: Vec<Call>,
+    /// A remote agent's last message, where that is a question with no answer yet.
+    pub(super) question: Option<Question>,
+    pub(super) joining: Option<String>,
+    pub(super) children: Vec<Child>,
+    pub(super) journal: Journal,
+    clock: Clock,
+}
+
+/// The time that a turn has left, which does not run while the turn waits.
+#[derive(Debug, Clone)]
+struct Clock {
+    left: Option<Duration>,
+    running_since: Option<Timestamp>,
+}
+
+impl Clock {
+    fn set_running(&mut self, running: bool, now: Timestamp) {
+        match self.running_since {
+            None if running => self.running_since = Some(now),
+            Some(since) if !running => {
+                let spent = now.duration_since(since).try_into().unwrap_or_default();
+                (self.left, self.running_since) = (self.left.map(|left| left.saturating_sub(spent)), None);
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Turn {
+    pub(super) fn new(entry: &Entry, start: &TurnStart, timeout: Option<Duration>) -> Self {
+        Self {
+            seq: entry.seq,
+            agent: start.agent.clone(),
+            approve_all: start.approve_all,
+            unanswered: start.inputs.clone(),
+            cancelled: false,
+            ended: false,
+            inherited: false,
+            parked: None,
+            pending: None,
+            in_flight: false,
+            failures: 0,
+            retry_at: None,
+            replies: 0,
+            answered: None,
+            calls: Vec::new(),
+            question: None,
+            joining: None,
+            children: Vec::new(),
+            journal: Journal::default(),
+            clock: Clock { left: timeout, running_since: Some(entry.time) },
+        }
+    }
+
+    pub(super) fn deadline(&self) -> Option<Timestamp> {
+        Some(later(self.clock.running_since?, self.clock.left?))
+    }
+
+    pub fn lacks_key(&self) -> bool {
+        self.parked == Some(Reason::CredentialMissing)
+    }
+
+    /// Whether a remote agent's last message was a question, so that its return does not end the turn.
+    pub fn has_asked(&self) -> bool {
+        self.question.is_some()
+    }
+
+    pub(super) fn apply(&mut self, entry: &Entry, history: &mut History) {
+        self.journal.apply(&entry.event, self.pending.as_ref());
+        match &entry.event {
+            Event::Forked(fork) => self.inherit(Reason::Forked, fork.agent.as_ref()),
+            Event::Imported => self.inherit(Reason::Imported, None),
+            Event::Waiting { reason, .. } => self.parked = Some(*reason),
+            Event::Resumed => (self.parked, self.inherited) = (None, false),
+            Event::Interrupted => self.in_flight = false,
+            Event::CancelRequested => self.cancelled = true,
+            Event::ModelCalled | Event::AgentCalled => {
+                (self.in_flight, self.inherited, self.parked, self.retry_at, self.joining) = (true, false, None, None, None);
+            }
+            Event::CallFailed { retry_at, .. } => {
+                (self.in_flight, self.failures, self.retry_at) = (false, self.failures + 1, Some(*retry_at));
+            }
+            Event::ModelReplied { messages, truncated, .. } => {
+                history.extend(messages, self.agent.id());
+                self.calls = tools::calls(messages).map(Call::new).collect();
+                self.answered = self.calls.is_empty().then_some(*truncated);
+                (self.in_flight, self.failures, self.replies) = (false, 0, self.replies + 1);
+            }
+            Event::AgentOutput { messages, .. } => {
+                history.extend(messages, self.agent.id());
+                self.unanswered.clear();
+                if let Some(last) = messages.iter().rfind(|message| !message.internal_only) {
+                    self.question = question_in(last);
+                }
+            }
+            Event::AgentReturned { joining } => (self.in_flight, self.failures, self.joining) = (false, 0, joining.clone()),
+            Event::StepFinished { .. } => self.failures = 0,
+            Event::ApprovalRequested(question) => self.asked(question),
+            Event::ApprovalDecided { approved, comment, .. } => self.decided(*approved, comment, history),
+            Event::ToolStarted { call, repeatable } => {
+                self.in_flight = true;
+                if let Some(call) = self.call_mut(call) {
+                    (call.starts, call.repeatable) = (call.starts + 1, *repeatable);
+                }
+            }
+            Event::ToolFinished { call, outcome, output, .. } => {
+                match self.child_mut(call) {
+                    Some(child) => child.finish(*outcome, output, history),
+                    None => self.in_flight = false,
+                }
+                if let Some(call) = self.call_mut(call) {
+                    call.finish(*outcome, output);
+                }
+            }
+            Event::ChildStarted { call, agent, conversation, run, .. } => {
+                self.children.push(Child::new(call, agent, conversation, *run));
+                if let Some(call) = self.call_mut(call) {
+                    call.starts = 1;
+                }
+            }
+            Event::ChildOutput { call, child_seq, messages, .. } => {
+                if let Some(child) = self.child_mut(call) {
+                    child.heard(*child_seq, messages);
+                }
+            }
+            Event::TurnEnded(_) => {
+                self.close_intents();
+                self.calls.iter_mut().for_each(|call| call.finish(CallOutcome::Failed, tools::NOT_RUN));
+                (self.ended, self.pending) = (true, None);
+            }
+            _ => {}
+        }
+        // Providers want the results of one reply together, and in the order of the calls.
+        if self.calls.iter().all(|call| call.result.is_some()) {
+            self.calls.drain(..).filter_map(|call| call.result).for_each(|result| history.push(result));
+        }
+        let waits = self.parked.is_some() || self.pending.is_some() || self.journal.sleeps_until().is_some();
+        self.clock.set_running(!waits, entry.time);
+    }
+
+    fn inherit(&mut self, reason: Reason, agent: Option<&Agent>) {
+        self.close_intents();
+        if let Some(agent) = agent {
+            if agent.id() != self.agent.id() {
+                self.calls.iter_mut().for_each(|call| call.finish(CallOutcome::Failed, tools::NOT_RUN));
+                (self.journal, self.question, self.answered) = Default::default();
+            }
+            self.agent = agent.clone();
+        }
+        (self.inherited, self.parked, self.pending, self.cancelled) = (true, Some(reason), None, false);
+        (self.failures, self.retry_at) = (0, None);
+    }
+
+    fn close_intents(&mut self) {
+        self.in_flight = false;
+        for call in self.calls.iter_mut().filter(|call| call.starts > 0) {
+            call.finish(CallOutcome::Unknown, tools::UNKNOWN);
+        }
+        self.children.iter_mut().for_each(Child::abandon);
+    }
+
+    fn asked(&mut self, question: &Question) {
+        if let Asker::Child { call, asked_at } = &question.asker
+            && let Some(child) = self.child_mut(call)
+        {
+            (child.asked_at, child.decision) = (Some(*asked_at), None);
+        }
+        (self.pending, self.parked) = (Some(question.clone()), None);
+    }
+
+    fn decided(&mut self, approved: bool, comment: &str, history: &mut History) {
+        let Some(question) = self.pending.take() else { return };
+        let decision = Some((approved, comment.to_owned()));
+        self.inherited = false;
+        match &question.asker {
+            Asker::Tool => self.call_mut(&question.id).into_iter().for_each(|call| call.decision.clone_from(&decision)),
+            Asker::Child { call, .. } => self.child_mut(call).into_iter().for_each(|child| child.decision.clone_from(&decision)),
+            Asker::Agent => {
+                self.question = None;
+                self.unanswered.push(decision_message(&question.id, approved));
+                history.push(decision_message(&question.id, approved));
+            }
+            Asker::Step { .. } => {}
+        }
+    }
+
+    /// The events that put a question, and that answer it at once where the user has approved everything.
+    pub(super) fn ask(&self, question: Question) -> Vec<Event> {
+        let answer = Event::ApprovalDecided { id: question.id.clone(), approved: true, comment: String::new() };
+        [Event::ApprovalRequested(Box::new(question))].into_iter().chain(self.approve_all.then_some(answer)).collect()
+    }
+
+    fn call_mut(&mut self, id: &str) -> Option<&mut Call> {
+        self.calls.iter_mut().find(|call| call.call.id == id)
+    }
+
+    fn child_mut(&mut self, call: &str) -> Option<&mut Child> {
+        self.children.iter_mut().rfind(|child| child.call == call)
+    }
+}
+
+fn question_in(message: &Message) -> Option<Question> {
+    match &message.content {
+        Content::Confirmation { id, question, approved: None } if !question.is_empty() => {
+            Some(Question { id: id.clone(), question: question.clone(), asker: Asker::Agent })
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,82 @@
+//! The whole state of a run. Recovery is [`State::apply`] over the log.
+
+use crate::Timestamp;
+use crate::conversation::Conversation;
+use crate::event::{Creation, Entry, Event, Files};
+use crate::refusal::Refusal;
+use crate::resource::Kind;
+use crate::summary::{Phase, Summary};
+use crate::task::Task;
+
+#[derive(Debug, Clone)]
+pub struct State {
+    pub summary: Summary,
+    /// The latest files.
+    pub files: Files,
+    /// The first snapshot of each volume, which its overlay lies on.
+    pub first_files: Files,
+    /// The digest of the image, once the run is prepared. Empty for the host's /usr.
+    pub prepared: Option<String>,
+    /// Empty for a conversation.
+    pub task: Task,
+    /// Empty for a Task.
+    pub conversation: Conversation,
+}
+
+impl State {
+    pub fn new(creation: &Creation, time: Timestamp) -> Self {
+        Self {
+            summary: Summary::new(creation, time),
+            files: creation.files.clone(),
+            first_files: creation.files.clone(),
+            prepared: None,
+            task: Task::new(creation.console),
+            conversation: Conversation::new(creation.spec.profile.budget.timeout.as_ref().map(|span| span.duration())),
+        }
+    }
+
+    pub fn apply(&mut self, entry: &Entry) {
+        self.summary.apply(entry);
+        if let Some(files) = entry.event.files() {
+            self.files.clone_from(files);
+        }
+        if let Event::Prepared(preparation) = &entry.event {
+            self.prepared = Some(preparation.image.clone());
+            for (path, snapshot) in &preparation.files {
+                self.first_files.entry(path.clone()).or_insert(*snapshot);
+            }
+        }
+        match self.summary.kind {
+            Kind::Task => self.task.apply(&entry.event),
+            _ => self.conversation.apply(entry),
+        }
+    }
+
+    pub fn is_terminating(&self) -> bool {
+        self.summary.status.phase == Phase::Terminating
+    }
+
+    pub fn cancel(&self) -> Vec<Event> {
+        let open = match self.summary.kind {
+            Kind::Task => !self.summary.status.phase.is_ended() && !self.task.cancelled,
+            _ => self.conversation.open_turn().is_some_and(|turn| !turn.cancelled),
+        };
+        open.then_some(Event::CancelRequested).into_iter().collect()
+    }
+
+    pub fn delete(&self) -> Vec<Event> {
+        (!self.is_terminating()).then_some(Event::DeleteRequested).into_iter().collect()
+    }
+
+    pub fn resume(&self) -> Result<Vec<Event>, Refusal> {
+        self.check_alive()?;
+        match self.summary.kind {
+            Kind::Task => Task::resume(&self.summary),
+            _ => Ok(self.conversation.resume()),
+        }
+    }
+
+    pub fn check_alive(&self) -> Result<(), Refusal> {
+        if self.is_terminating() { Err(Refusal::Conflict("it is being deleted".into())) } else { Ok(()) }
+    }
+}

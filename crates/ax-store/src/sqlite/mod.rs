@@ -1,0 +1,245 @@
+//! The store on SQLite: one writing thread that syncs each group of commits once, and a few readers.
+
+mod read;
+mod write;
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+
+use async_trait::async_trait;
+use ax_core::event::Entry;
+use ax_core::id::{Atespace, RunId, Seq, SnapshotId};
+use ax_core::resource::Name;
+use rusqlite::Connection;
+use tokio::sync::{Semaphore, oneshot};
+
+use crate::{Error, Filter, Record, Store, Write};
+
+/// "ax" twice, which marks a file as ours.
+const APPLICATION_ID: u32 = 0x6178_6178;
+/// One script for each format version, which leads to it from the version before.
+const MIGRATIONS: [&str; 1] = [include_str!("schema.sql")];
+const READERS: usize = 4;
+const LARGEST_GROUP: usize = 1024;
+
+pub struct Sqlite {
+    jobs: Option<mpsc::Sender<Job>>,
+    writer: Option<std::thread::JoinHandle<()>>,
+    readers: Arc<Readers>,
+    reading: Semaphore,
+}
+
+enum Readers {
+    File { path: PathBuf, idle: Mutex<Vec<Connection>> },
+    /// A database in memory has one connection, which the writer holds from the start of a group to its end.
+    Memory(Arc<Mutex<Connection>>),
+}
+
+type Work = Box<dyn Fn(&Connection) -> Result<(), Error> + Send>;
+
+struct Job {
+    work: Work,
+    done: oneshot::Sender<Result<(), Error>>,
+}
+
+impl Sqlite {
+    /// Opens or creates the log at `path`. A file that is not ours, or is newer than we are, is left untouched.
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        let connection = Arc::new(Mutex::new(prepare(Connection::open(path)?)?));
+        Self::start(connection, Readers::File { path: path.into(), idle: Mutex::default() })
+    }
+
+    pub fn in_memory() -> Result<Self, Error> {
+        let connection = Arc::new(Mutex::new(prepare(Connection::open_in_memory()?)?));
+        Self::start(connection.clone(), Readers::Memory(connection))
+    }
+
+    fn start(connection: Arc<Mutex<Connection>>, readers: Readers) -> Result<Self, Error> {
+        let (jobs, queue) = mpsc::channel::<Job>();
+        let write = move || {
+            while let Ok(first) = queue.recv() {
+                let group = [first].into_iter().chain(queue.try_iter().take(LARGEST_GROUP)).collect();
+                commit_group(&mut lock(&connection), group);
+            }
+        };
+        let writer = std::thread::Builder::new().name("log".into()).spawn(write).map_err(storage)?;
+        Ok(Self { jobs: Some(jobs), writer: Some(writer), readers: Arc::new(readers), reading: Semaphore::new(READERS) })
+    }
+
+    async fn write(&self, work: Work) -> Result<(), Error> {
+        let (done, result) = oneshot::channel();
+        self.jobs.iter().next().and_then(|jobs| jobs.send(Job { work, done }).ok());
+        result.await.map_err(|_| storage("its writer has stopped"))?
+    }
+
+    async fn reading<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&Connection) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let _permit = self.reading.acquire().await.map_err(storage)?;
+        let readers = self.readers.clone();
+        let task = tokio::task::spawn_blocking(move || match &*readers {
+            Readers::Memory(connection) => read(&lock(connection)),
+            Readers::File { path, idle } => {
+                let reused = lock(idle).pop();
+                let mut connection = reused.map_or_else(|| Connection::open(path), Ok)?;
+                let result = read(&*connection.transaction()?);
+                lock(idle).push(connection);
+                result
+            }
+        });
+        task.await.map_err(storage)?
+    }
+}
+
+impl Drop for Sqlite {
+    fn drop(&mut self) {
+        self.jobs = None;
+        self.writer.take().map(std::thread::JoinHandle::join);
+    }
+}
+
+fn prepare(mut connection: Connection) -> Result<Connection, Error> {
+    let number = |query| connection.query_row(query, [], |row| row.get::<_, u32>(0));
+    let (application, found) = (number("PRAGMA application_id")?, number("PRAGMA user_version")?);
+    if application != APPLICATION_ID && number("SELECT count(*) FROM sqlite_schema")? > 0 {
+        return Err(storage("the file is another program's database"));
+    }
+    let known = u32::try_from(MIGRATIONS.len()).map_err(storage)?;
+    if found > known {
+        return Err(Error::TooNew { found, known });
+    }
+    connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 16777216")?;
+    connection.set_prepared_statement_cache_capacity(64);
+    if found < known {
+        let transaction = connection.transaction()?;
+        MIGRATIONS[found as usize..].iter().try_for_each(|script| transaction.execute_batch(script))?;
+        transaction.pragma_update(None, "application_id", APPLICATION_ID)?;
+        transaction.pragma_update(None, "user_version", known)?;
+        transaction.commit()?;
+    }
+    Ok(connection)
+}
+
+/// Commits the whole group at once. Jobs seldom fail, so the one that does is refused and the rest are run again,
+/// which is cheaper than a savepoint for each.
+fn commit_group(connection: &mut Connection, mut group: Vec<Job>) {
+    let result = loop {
+        let transaction = match connection.transaction_with_behavior(rusqlite::TransactionBehavior::Immediate) {
+            Ok(transaction) => transaction,
+            Err(error) => break Err(error),
+        };
+        let failed = group.iter().enumerate().find_map(|(index, job)| Some((index, (job.work)(&transaction).err()?)));
+        let Some((index, error)) = failed else { break transaction.commit() };
+        drop(transaction);
+        // The refusal may rest on what came before it in the group, so that is made durable first.
+        let rest = group.split_off(index + 1);
+        let refused = group.pop();
+        if !group.is_empty() {
+            commit_group(connection, group);
+        }
+        refused.map(|job| job.done.send(Err(error)));
+        group = rest;
+    };
+    let result = result.map_err(Error::from);
+    for job in group {
+        // A caller that has gone away needs no answer.
+        let _ = job.done.send(result.clone());
+    }
+}
+
+#[async_trait]
+impl Store for Sqlite {
+    async fn commit(&self, writes: Vec<Write>) -> Result<(), Error> {
+        self.write(Box::new(move |connection| writes.iter().try_for_each(|one| write::apply(connection, one)))).await
+    }
+
+    async fn claim(&self, run: RunId) -> Result<Record, Error> {
+        // Read in the same transaction, or a second claim could hand both callers its epoch.
+        let claimed = Arc::new(Mutex::new(None));
+        let slot = claimed.clone();
+        let claim = move |connection: &Connection| {
+            write::start_epoch(connection, run)?;
+            *lock(&slot) = read::get(connection, run)?;
+            Ok(())
+        };
+        self.write(Box::new(claim)).await?;
+        lock(&claimed).take().ok_or(Error::NotFound)
+    }
+
+    async fn get(&self, run: RunId) -> Result<Option<Record>, Error> {
+        self.reading(move |connection| read::get(connection, run)).await
+    }
+
+    async fn find(&self, name: &Name) -> Result<Option<Record>, Error> {
+        let name = name.clone();
+        self.reading(move |connection| read::find(connection, &name)).await
+    }
+
+    async fn list(&self, filter: Filter, after: Option<RunId>, limit: usize) -> Result<Vec<Record>, Error> {
+        self.reading(move |connection| read::list(connection, &filter, after, limit)).await
+    }
+
+    async fn queues(&self) -> Result<Vec<Atespace>, Error> {
+        self.reading(read::queues).await
+    }
+
+    async fn read(&self, run: RunId, after: Seq) -> Result<Vec<Entry>, Error> {
+        self.reading(move |connection| read::events(connection, run, after)).await
+    }
+
+    async fn snapshots(&self, atespace: &Atespace) -> Result<Vec<SnapshotId>, Error> {
+        let atespace = atespace.clone();
+        self.reading(move |connection| read::snapshots(connection, &atespace)).await
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn storage(error: impl ToString) -> Error {
+    Error::Storage(error.to_string())
+}
+
+impl From<rusqlite::Error> for Error {
+    fn from(error: rusqlite::Error) -> Self {
+        storage(error)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    mod file {
+        crate::suite::store_suite!(|folder: &std::path::Path| crate::Sqlite::open(&folder.join("log")).unwrap());
+    }
+
+    mod memory {
+        crate::suite::store_suite!(|_| crate::Sqlite::in_memory().unwrap());
+    }
+
+    #[tokio::test]
+    async fn what_was_committed_is_there_after_reopening() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("log");
+        let run = crate::suite::create(&Sqlite::open(&path).unwrap(), "a", 3).await;
+        assert_eq!(Sqlite::open(&path).unwrap().read(run, Seq(0)).await.unwrap().len(), 3);
+    }
+
+    #[test]
+    fn a_newer_or_foreign_file_is_refused_untouched() {
+        let newer = format!("PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = 99; CREATE TABLE t (x)");
+        for (script, complaint) in [(newer.as_str(), "format version 99"), ("CREATE TABLE t (x)", "another program")] {
+            let folder = tempfile::tempdir().unwrap();
+            let path = folder.path().join("log");
+            Connection::open(&path).unwrap().execute_batch(script).unwrap();
+            let before = std::fs::read(&path).unwrap();
+            let error = Sqlite::open(&path).err().unwrap().to_string();
+            assert!(error.contains(complaint), "{error}");
+            assert_eq!(std::fs::read(&path).unwrap(), before);
+            assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 1);
+        }
+    }
+}

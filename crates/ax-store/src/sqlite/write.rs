@@ -1,0 +1,121 @@
+//! The statements that change the database. Each runs inside the writer's transaction.
+
+use ax_core::event::Entry;
+use ax_core::id::{Epoch, RunId, Seq};
+use ax_core::resource::Name;
+use ax_core::summary::Summary;
+use rusqlite::{Connection, OptionalExtension, params};
+
+use super::read::{self, LAST_SEQ};
+use crate::{Error, FIRST_EPOCH, Write, need_columns};
+
+pub(super) fn apply(connection: &Connection, write: &Write) -> Result<(), Error> {
+    match write {
+        Write::Create { run, name, fork, summary } => create(connection, *run, name, *fork, summary),
+        Write::Append { run, epoch, entries, summary } => {
+            let (key, last_seq) = owned(connection, *run, *epoch)?;
+            append(connection, key, last_seq, entries)?;
+            summary.as_ref().map_or(Ok(()), |summary| set_summary(connection, key, summary))
+        }
+        Write::Delete { run, epoch } => delete(connection, owned(connection, *run, *epoch)?.0),
+    }
+}
+
+pub(super) fn start_epoch(connection: &Connection, run: RunId) -> Result<(), Error> {
+    connection.prepare_cached("UPDATE runs SET epoch = epoch + 1 WHERE id = ?")?.execute([run.0.as_bytes()])?;
+    Ok(())
+}
+
+/// The key, the epoch and the last seq of a run.
+fn head(connection: &Connection, run: RunId) -> Result<(i64, Epoch, Seq), Error> {
+    let mut statement = connection.prepare_cached(&format!("SELECT key, epoch, {LAST_SEQ} FROM runs WHERE id = ? AND name IS NOT NULL"))?;
+    let head = statement.query_row([run.0.as_bytes()], |row| Ok((row.get(0)?, Epoch(row.get(1)?), Seq(row.get(2)?))));
+    head.optional()?.ok_or(Error::NotFound)
+}
+
+fn owned(connection: &Connection, run: RunId, epoch: Epoch) -> Result<(i64, Seq), Error> {
+    let (key, current, last_seq) = head(connection, run)?;
+    if current == epoch { Ok((key, last_seq)) } else { Err(Error::Stale) }
+}
+
+fn create(connection: &Connection, run: RunId, name: &Name, fork: Option<(RunId, Seq)>, summary: &Summary) -> Result<(), Error> {
+    if read::find(connection, name)?.is_some() {
+        return Err(Error::Exists(name.clone()));
+    }
+    let (fork_key, fork_seq) = match fork {
+        None => (None, Seq(0)),
+        Some((source, seq)) => match head(connection, source)? {
+            (key, _, last_seq) if seq <= last_seq => (Some(read::holder(connection, key, seq)?.0), seq),
+            _ => return Err(Error::NotFound),
+        },
+    };
+    let (need, wake_at) = need_columns(summary.need);
+    connection
+        .prepare_cached(
+            "INSERT INTO runs (id, atespace, kind, name, parent, fork_key, fork_seq, epoch, need, wake_at, summary)
+             VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        )?
+        .execute(params![
+            run.0.as_bytes(),
+            name.atespace.as_str(),
+            name.kind.name(),
+            name.name,
+            summary.parent.as_ref().map(|parent| parent.run.0.as_bytes()),
+            fork_key,
+            fork_seq.0,
+            FIRST_EPOCH.0,
+            need,
+            wake_at.map(|time| time.as_microsecond()),
+            serde_json::to_string(summary)?,
+        ])?;
+    Ok(())
+}
+
+fn append(connection: &Connection, key: i64, mut last_seq: Seq, entries: &[Entry]) -> Result<(), Error> {
+    for Entry { seq, time, event } in entries {
+        last_seq = last_seq.next();
+        if *seq != last_seq {
+            return Err(Error::Stale);
+        }
+        connection
+            .prepare_cached("INSERT INTO events (run, seq, time, body) VALUES (?, ?, ?, ?)")?
+            .execute(params![key, seq.0, time.as_microsecond(), serde_json::to_string(event)?])?;
+        for snapshot in event.files().into_iter().flat_map(|files| files.values()) {
+            connection
+                .prepare_cached("INSERT OR IGNORE INTO snapshots (run, snapshot, seq) VALUES (?, ?, ?)")?
+                .execute(params![key, snapshot.0, seq.0])?;
+        }
+    }
+    Ok(())
+}
+
+fn set_summary(connection: &Connection, key: i64, summary: &Summary) -> Result<(), Error> {
+    let (need, wake_at) = need_columns(summary.need);
+    connection
+        .prepare_cached("UPDATE runs SET need = ?, wake_at = ?, summary = ? WHERE key = ?")?
+        .execute(params![need, wake_at.map(|time| time.as_microsecond()), serde_json::to_string(summary)?, key])?;
+    Ok(())
+}
+
+/// Deletes a run, and then whatever was kept of its deleted sources for its sake alone.
+fn delete(connection: &Connection, key: i64) -> Result<(), Error> {
+    connection
+        .prepare_cached("UPDATE runs SET name = NULL, parent = NULL, need = 0, wake_at = NULL, summary = '' WHERE key = ?")?
+        .execute([key])?;
+    let mut deleted = Some(key);
+    while let Some(key) = deleted {
+        let shared: Option<u64> =
+            connection.prepare_cached("SELECT max(fork_seq) FROM runs WHERE fork_key = ?")?.query_row([key], |row| row.get(0))?;
+        for statement in ["DELETE FROM events WHERE run = ? AND seq > ?", "DELETE FROM snapshots WHERE run = ? AND seq > ?"] {
+            connection.prepare_cached(statement)?.execute(params![key, shared.unwrap_or(0)])?;
+        }
+        if shared.is_some() {
+            break;
+        }
+        let source: Option<i64> =
+            connection.prepare_cached("DELETE FROM runs WHERE key = ? RETURNING fork_key")?.query_row([key], |row| row.get(0))?;
+        let mut statement = connection.prepare_cached("SELECT key FROM runs WHERE key = ? AND name IS NULL")?;
+        deleted = statement.query_row([source], |row| row.get(0)).optional()?;
+    }
+    Ok(())
+}

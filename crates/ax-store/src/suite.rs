@@ -1,0 +1,183 @@
+//! What every backend must do. A backend's tests call [`store_suite`] with a way to open an empty store.
+
+use std::sync::Arc;
+
+use ax_core::Timestamp;
+use ax_core::event::{Creation, Entry, Event, Parent};
+use ax_core::id::{Atespace, Epoch, ObjectId, RunId, Seq};
+use ax_core::resource::{Kind, Name};
+use ax_core::summary::{Need, Summary};
+
+use crate::{Error, FIRST_EPOCH, Filter, Store, Write};
+
+macro_rules! store_suite {
+    ($open:expr) => {
+        crate::suite::store_suite!(
+            $open;
+            events_come_back_in_order_across_pages,
+            a_stale_writer_or_a_gap_appends_nothing,
+            a_commit_is_all_or_nothing_and_spares_its_neighbours,
+            a_name_is_unique_until_its_run_is_deleted,
+            forks_share_events_and_outlive_their_sources,
+            lists_filter_and_page
+        );
+    };
+    ($open:expr; $($test:ident),+) => {$(
+        #[tokio::test]
+        async fn $test() {
+            let folder = tempfile::tempdir().unwrap();
+            crate::suite::$test(&$open(folder.path())).await;
+        }
+    )+};
+}
+pub(crate) use store_suite;
+
+fn name(text: &str) -> Name {
+    let (atespace, name) = text.split_once('/').unwrap_or(("", text));
+    Name { atespace: atespace.parse().unwrap(), kind: Kind::Task, name: name.into() }
+}
+
+fn summary(need: Need) -> Summary {
+    let creation = Creation::new(Kind::Task, Default::default(), Default::default());
+    Summary { need, ..Summary::new(&creation, Timestamp::UNIX_EPOCH) }
+}
+
+/// An event that names the snapshot made of `mark`, which tells it from others.
+fn entry(seq: u64, mark: u8) -> Entry {
+    let event = Event::FilesChanged { files: [("/workspace".into(), ObjectId([mark; 32]))].into() };
+    Entry { seq: Seq(seq), time: Timestamp::from_microsecond(1_700_000_000_123_456).unwrap(), event }
+}
+
+fn append(run: RunId, epoch: Epoch, entries: impl IntoIterator<Item = Entry>) -> Write {
+    Write::Append { run, epoch, entries: entries.into_iter().collect(), summary: None }
+}
+
+fn creation(text: &str, fork: Option<(RunId, Seq)>, summary: Summary) -> (RunId, Write) {
+    let run = RunId(uuid::Uuid::now_v7());
+    (run, Write::Create { run, name: name(text), fork, summary: Arc::new(summary) })
+}
+
+pub(crate) async fn create(store: &dyn Store, text: &str, events: u64) -> RunId {
+    let (run, write) = creation(text, None, summary(Need::Nothing));
+    store.commit(vec![write, append(run, FIRST_EPOCH, (1..=events).map(|seq| entry(seq, 0)))]).await.unwrap();
+    run
+}
+
+async fn read_all(store: &dyn Store, run: RunId) -> Vec<Entry> {
+    let mut entries = Vec::new();
+    loop {
+        let page = store.read(run, Seq(entries.len() as u64)).await.unwrap();
+        if page.is_empty() {
+            return entries;
+        }
+        entries.extend(page);
+    }
+}
+
+async fn delete(store: &dyn Store, run: RunId) {
+    store.commit(vec![Write::Delete { run, epoch: FIRST_EPOCH }]).await.unwrap();
+}
+
+pub(crate) async fn events_come_back_in_order_across_pages(store: &dyn Store) {
+    let run = create(store, "a", 3000).await;
+    assert!(store.read(run, Seq(0)).await.unwrap().len() < 3000);
+    assert_eq!(read_all(store, run).await, (1..=3000).map(|seq| entry(seq, 0)).collect::<Vec<_>>());
+    assert_eq!(store.get(run).await.unwrap().unwrap().last_seq, Seq(3000));
+}
+
+pub(crate) async fn a_stale_writer_or_a_gap_appends_nothing(store: &dyn Store) {
+    let run = create(store, "a", 1).await;
+    let (first, second) = tokio::join!(store.claim(run), store.claim(run));
+    let (first, second) = (first.unwrap().epoch, second.unwrap().epoch);
+    let (old, new) = (first.min(second), first.max(second));
+    let wrong = [append(run, old, [entry(2, 0)]), append(run, new, [entry(3, 0)]), append(run, new, [entry(1, 0)])];
+    for write in wrong.into_iter().chain([Write::Delete { run, epoch: old }]) {
+        assert!(matches!(store.commit(vec![write]).await, Err(Error::Stale)));
+    }
+    store.commit(vec![append(run, new, [entry(2, 7)])]).await.unwrap();
+    assert_eq!(read_all(store, run).await, [entry(1, 0), entry(2, 7)]);
+}
+
+pub(crate) async fn a_commit_is_all_or_nothing_and_spares_its_neighbours(store: &dyn Store) {
+    let mut runs = Vec::new();
+    for index in 0..30 {
+        runs.push(create(store, &format!("r{index}"), 1).await);
+    }
+    let commits = runs.iter().enumerate().map(|(index, run)| {
+        let second = if index % 3 == 0 { 9 } else { 3 };
+        store.commit(vec![append(*run, FIRST_EPOCH, [entry(2, 0)]), append(*run, FIRST_EPOCH, [entry(second, 0)])])
+    });
+    for (index, result) in futures::future::join_all(commits).await.into_iter().enumerate() {
+        let expected = if index % 3 == 0 { (false, 1) } else { (true, 3) };
+        assert_eq!((result.is_ok(), read_all(store, runs[index]).await.len()), expected);
+    }
+}
+
+pub(crate) async fn a_name_is_unique_until_its_run_is_deleted(store: &dyn Store) {
+    let first = create(store, "a", 1).await;
+    create(store, "other/a", 1).await;
+    let again = creation("a", None, summary(Need::Nothing)).1;
+    assert!(matches!(store.commit(vec![again]).await, Err(Error::Exists(_))));
+    delete(store, first).await;
+    assert!(matches!(store.read(first, Seq(0)).await, Err(Error::NotFound)));
+    assert!(matches!(store.claim(first).await, Err(Error::NotFound)));
+    let second = create(store, "a", 2).await;
+    assert_eq!(store.find(&name("a")).await.unwrap().map(|record| (record.id, record.last_seq)), Some((second, Seq(2))));
+}
+
+pub(crate) async fn forks_share_events_and_outlive_their_sources(store: &dyn Store) {
+    let root = create(store, "root", 1).await;
+    store.commit(vec![append(root, FIRST_EPOCH, [entry(2, 1), entry(3, 2)])]).await.unwrap();
+    let fork = async |text, source, seq, mark| {
+        let (run, write) = creation(text, Some((source, Seq(seq))), summary(Need::Nothing));
+        store.commit(vec![write, append(run, FIRST_EPOCH, [entry(seq + 1, mark)])]).await.map(|()| run)
+    };
+    let marks = async || {
+        let mut marks: Vec<u8> = store.snapshots(&Atespace::default()).await.unwrap().iter().map(|id| id.0[0]).collect();
+        marks.sort_unstable();
+        marks
+    };
+    assert!(matches!(fork("beyond", root, 4, 0).await, Err(Error::NotFound)));
+    let child = fork("child", root, 2, 3).await.unwrap();
+    let grandchild = fork("grandchild", child, 3, 4).await.unwrap();
+    let early = fork("early", grandchild, 1, 5).await.unwrap();
+
+    delete(store, root).await;
+    delete(store, child).await;
+    assert_eq!(read_all(store, grandchild).await, [entry(1, 0), entry(2, 1), entry(3, 3), entry(4, 4)]);
+    assert_eq!(marks().await, [0, 1, 3, 4, 5]);
+    delete(store, grandchild).await;
+    assert_eq!(read_all(store, early).await, [entry(1, 0), entry(2, 5)]);
+    assert_eq!(marks().await, [0, 5]);
+    delete(store, early).await;
+    assert!(marks().await.is_empty());
+}
+
+pub(crate) async fn lists_filter_and_page(store: &dyn Store) {
+    let time = |second| Need::Time(Timestamp::from_second(second).unwrap());
+    let root = create(store, "root", 1).await;
+    let parent = Some(Parent { run: root, conversation: "root".into(), depth: 1, delegated: false });
+    let runs = [
+        ("late", summary(time(9))),
+        ("soon", summary(time(2))),
+        ("team/q1", summary(Need::Room)),
+        ("q2", summary(Need::Room)),
+        ("child", Summary { parent, ..summary(Need::Driver) }),
+    ];
+    store.commit(runs.map(|(text, summary)| creation(text, None, summary).1).into()).await.unwrap();
+    let names = async |filter, after, limit| {
+        let records = store.list(filter, after, limit).await.unwrap();
+        records.into_iter().map(|record| record.name.name).collect::<Vec<_>>()
+    };
+    assert_eq!(names(Filter::Kind(Kind::Task, None), Some(root), 3).await, ["late", "soon", "q1"]);
+    assert_eq!(names(Filter::Kind(Kind::Task, "team".parse().ok()), None, 9).await, ["q1"]);
+    assert!(names(Filter::Kind(Kind::Conversation, None), None, 9).await.is_empty());
+    assert_eq!(names(Filter::ChildrenOf(root), None, 9).await, ["child"]);
+    assert_eq!(names(Filter::Timers, None, 9).await, ["soon", "late"]);
+    assert_eq!(names(Filter::Needing(Need::Room, Some(Atespace::default())), None, 9).await, ["q2"]);
+    assert_eq!(store.queues().await.unwrap(), [Atespace::default(), "team".parse().unwrap()]);
+
+    let summary = Some(Arc::new(summary(Need::Driver)));
+    store.commit(vec![Write::Append { run: root, epoch: FIRST_EPOCH, entries: [entry(2, 0)].into(), summary }]).await.unwrap();
+    assert_eq!(names(Filter::Needing(Need::Driver, None), None, 9).await, ["root", "child"]);
+}
