@@ -37,7 +37,8 @@ impl Home {
         let root = root.canonicalize()?;
         let confirmed = config.is_some();
         let config = config.or(Some(Path::new("ax.yaml")).filter(|found| found.is_file()));
-        let config = config.map(|path| path.canonicalize().map_err(|error| explain("cannot read", path, &error))).transpose()?;
+        let config =
+            config.map(|path| path.canonicalize().map_err(|error| explain("cannot read", path, &error))).transpose()?;
         let folder = match &config {
             Some(path) => root.join("configs").join(&blake3::hash(path.as_os_str().as_encoded_bytes()).to_hex()[..16]),
             None => root.clone(),

@@ -2,7 +2,9 @@
 
 pub mod config;
 pub mod executor;
+pub mod home;
 pub mod legacy;
+pub mod v1;
 pub mod yaml;
 
 /// An encoded `FileDescriptorSet` of every protocol and its imports, for gRPC reflection.

@@ -16,7 +16,12 @@ pub const MAX_FRAME_BYTES: usize = 4 * ax_core::message::MAX_MESSAGE_BYTES;
 
 impl From<&Name> for Ref {
     fn from(name: &Name) -> Self {
-        Self { atespace: name.atespace.to_string(), kind: name.kind.to_string(), name: name.name.clone(), uid: String::new() }
+        Self {
+            atespace: name.atespace.to_string(),
+            kind: name.kind.to_string(),
+            name: name.name.clone(),
+            uid: String::new(),
+        }
     }
 }
 
@@ -48,9 +53,8 @@ impl Message {
     pub fn parse(self, role: &str) -> Result<CoreMessage, ParseError> {
         match self.content {
             Some(message::Content::Text(text)) => Ok(CoreMessage::text(role, text)),
-            Some(message::Content::Json(json)) => {
-                serde_json::from_str(&json).map_err(|error| ParseError(format!("a message's json is not valid: {error}")))
-            }
+            Some(message::Content::Json(json)) => serde_json::from_str(&json)
+                .map_err(|error| ParseError(format!("a message's json is not valid: {error}"))),
             None => Err(ParseError("a message has neither text nor json".into())),
         }
     }

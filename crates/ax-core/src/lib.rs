@@ -13,8 +13,8 @@ pub mod quantity;
 pub mod refusal;
 pub mod resource;
 pub mod selector;
-pub mod state;
 pub mod spec;
+pub mod state;
 pub mod summary;
 pub mod task;
 

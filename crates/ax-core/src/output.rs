@@ -59,7 +59,8 @@ impl Recorder {
     /// The events that say what was dropped, and hold the tail.
     pub fn finish(self) -> Vec<Event> {
         let marker = (!self.tail.is_empty()).then_some(Event::OutputDropped { bytes: self.dropped });
-        let output = |(stream, bytes): (Stream, Vec<u8>)| Event::Output { stream, call: self.call.clone(), data: bytes.into() };
+        let output =
+            |(stream, bytes): (Stream, Vec<u8>)| Event::Output { stream, call: self.call.clone(), data: bytes.into() };
         marker.into_iter().chain(self.tail.into_iter().map(output)).collect()
     }
 }
@@ -102,14 +103,18 @@ mod tests {
     #[test]
     fn a_flood_is_bounded_and_keeps_its_end() {
         let mut recorder = Recorder::new(None, LOGGED_BYTES - 1);
-        let mut events: Vec<Event> = (0..1000).filter_map(|_| recorder.record(Stream::Stdout, &[b'x'; 10_000])).collect();
+        let mut events: Vec<Event> =
+            (0..1000).filter_map(|_| recorder.record(Stream::Stdout, &[b'x'; 10_000])).collect();
         assert_eq!((events.len(), recorder.record(Stream::Stderr, b"the end")), (1, None));
         events.extend(recorder.finish());
         let Event::OutputDropped { bytes: dropped } = events[1] else { panic!("{:?}", events[1]) };
         let kept: u64 = events.iter().map(|event| cost(event).saturating_sub(EVENT_BYTES)).sum();
         assert_eq!(kept + dropped, 10_000_007);
         assert!(kept < 300_000);
-        assert_eq!(events.last(), Some(&Event::Output { stream: Stream::Stderr, call: None, data: b"the end".to_vec().into() }));
+        assert_eq!(
+            events.last(),
+            Some(&Event::Output { stream: Stream::Stderr, call: None, data: b"the end".to_vec().into() })
+        );
     }
 
     #[test]

@@ -23,7 +23,8 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub const ALL: [Self; 6] = [Self::Task, Self::Conversation, Self::Workspace, Self::Gateway, Self::Model, Self::Secret];
+    pub const ALL: [Self; 6] =
+        [Self::Task, Self::Conversation, Self::Workspace, Self::Gateway, Self::Model, Self::Secret];
 
     /// In lower case, as in `task/NAME`.
     pub fn name(self) -> &'static str {
@@ -65,9 +66,10 @@ impl FromStr for Kind {
     fn from_str(text: &str) -> Result<Self, ParseError> {
         let lower = text.to_ascii_lowercase();
         let singular = lower.strip_suffix('s').unwrap_or(&lower);
-        Self::ALL.into_iter().find(|kind| kind.name() == singular).ok_or_else(|| {
-            ParseError(format!("unknown kind {text:?}: use {}", Self::ALL.map(Self::name).join(", ")))
-        })
+        Self::ALL
+            .into_iter()
+            .find(|kind| kind.name() == singular)
+            .ok_or_else(|| ParseError(format!("unknown kind {text:?}: use {}", Self::ALL.map(Self::name).join(", "))))
     }
 }
 

@@ -34,7 +34,8 @@ struct Term {
 impl Selector {
     pub fn matches(&self, labels: &Labels) -> bool {
         self.0.iter().all(|term| {
-            let found = labels.get(&term.key).is_some_and(|value| term.values.is_empty() || term.values.contains(value));
+            let found =
+                labels.get(&term.key).is_some_and(|value| term.values.is_empty() || term.values.contains(value));
             found != term.negated
         })
     }
@@ -84,7 +85,9 @@ mod tests {
     fn selectors_mean_what_they_do_in_kubectl() {
         let labels = Labels::from([("batch".into(), "a".into()), ("tier".into(), "web".into())]);
         let matches = |text: &str| text.parse::<Selector>().unwrap().matches(&labels);
-        for text in ["", "batch=a", "batch==a, tier", "batch!=b", "!zone", "zone!=x", "tier in (db, web),batch notin (b,c)"] {
+        for text in
+            ["", "batch=a", "batch==a, tier", "batch!=b", "!zone", "zone!=x", "tier in (db, web),batch notin (b,c)"]
+        {
             assert!(matches(text), "{text}");
         }
         for text in ["batch=b", "batch=a,zone", "!batch", "tier notin (web)", "zone in (a)", "batch="] {

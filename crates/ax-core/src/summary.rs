@@ -164,7 +164,13 @@ pub struct Condition {
 impl Condition {
     pub fn new(kind: &str, holds: bool, reason: impl ToString, message: impl Into<String>) -> Self {
         let status = if holds { "True" } else { "False" }.into();
-        Self { kind: kind.into(), status, last_transition_time: None, reason: reason.to_string(), message: message.into() }
+        Self {
+            kind: kind.into(),
+            status,
+            last_transition_time: None,
+            reason: reason.to_string(),
+            message: message.into(),
+        }
     }
 }
 
@@ -285,7 +291,9 @@ impl Summary {
                 status.pending_approval = None;
                 self.go_on();
             }
-            Event::SleepStarted { until, .. } => self.wait(Reason::Sleeping, &format!("until {until:.0}"), Some(*until)),
+            Event::SleepStarted { until, .. } => {
+                self.wait(Reason::Sleeping, &format!("until {until:.0}"), Some(*until))
+            }
             _ => {}
         }
         if self.status.phase == Phase::Terminating {

@@ -114,7 +114,10 @@ impl Task {
     }
 
     fn backoff(&self, summary: &Summary, outcome: &Outcome) -> Option<std::time::Duration> {
-        let may_pass = matches!(outcome.reason?, Reason::Error | Reason::OomKilled | Reason::ImagePullFailed | Reason::SandboxFailed);
+        let may_pass = matches!(
+            outcome.reason?,
+            Reason::Error | Reason::OomKilled | Reason::ImagePullFailed | Reason::SandboxFailed
+        );
         Backoff::from(summary.spec.retry.as_ref().filter(|_| may_pass && !self.cancelled)?).after(self.retries)
     }
 

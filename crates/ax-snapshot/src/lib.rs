@@ -24,6 +24,7 @@ mod rebuild;
 mod rules;
 mod space;
 mod tree;
+mod wire;
 
 pub use batch::Batch;
 #[cfg(target_os = "linux")]

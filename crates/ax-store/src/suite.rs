@@ -122,7 +122,10 @@ pub(crate) async fn a_name_is_unique_until_its_run_is_deleted(store: &dyn Store)
     assert!(matches!(store.read(first, Seq(0)).await, Err(Error::NotFound)));
     assert!(matches!(store.claim(first).await, Err(Error::NotFound)));
     let second = create(store, "a", 2).await;
-    assert_eq!(store.find(&name("a")).await.unwrap().map(|record| (record.id, record.last_seq)), Some((second, Seq(2))));
+    assert_eq!(
+        store.find(&name("a")).await.unwrap().map(|record| (record.id, record.last_seq)),
+        Some((second, Seq(2)))
+    );
 }
 
 pub(crate) async fn forks_share_events_and_outlive_their_sources(store: &dyn Store) {
@@ -133,7 +136,8 @@ pub(crate) async fn forks_share_events_and_outlive_their_sources(store: &dyn Sto
         store.commit(vec![write, append(run, FIRST_EPOCH, [entry(seq + 1, mark)])]).await.map(|()| run)
     };
     let marks = async || {
-        let mut marks: Vec<u8> = store.snapshots(&Atespace::default()).await.unwrap().iter().map(|id| id.0[0]).collect();
+        let mut marks: Vec<u8> =
+            store.snapshots(&Atespace::default()).await.unwrap().iter().map(|id| id.0[0]).collect();
         marks.sort_unstable();
         marks
     };
@@ -178,6 +182,9 @@ pub(crate) async fn lists_filter_and_page(store: &dyn Store) {
     assert_eq!(store.queues().await.unwrap(), [Atespace::default(), "team".parse().unwrap()]);
 
     let summary = Some(Arc::new(summary(Need::Driver)));
-    store.commit(vec![Write::Append { run: root, epoch: FIRST_EPOCH, entries: [entry(2, 0)].into(), summary }]).await.unwrap();
+    store
+        .commit(vec![Write::Append { run: root, epoch: FIRST_EPOCH, entries: [entry(2, 0)].into(), summary }])
+        .await
+        .unwrap();
     assert_eq!(names(Filter::Needing(Need::Driver, None), None, 9).await, ["root", "child"]);
 }

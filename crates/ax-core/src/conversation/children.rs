@@ -37,7 +37,18 @@ pub struct Observation {
 impl Child {
     pub(super) fn new(call: &str, agent: &str, conversation: &str, run: RunId) -> Self {
         let (copied, text, private, asked_at, decision, result) = Default::default();
-        Self { call: call.into(), agent: agent.into(), conversation: conversation.into(), run, copied, text, private, asked_at, decision, result }
+        Self {
+            call: call.into(),
+            agent: agent.into(),
+            conversation: conversation.into(),
+            run,
+            copied,
+            text,
+            private,
+            asked_at,
+            decision,
+            result,
+        }
     }
 
     pub(super) fn heard(&mut self, child_seq: Seq, messages: &[Message]) {
@@ -79,17 +90,26 @@ impl Turn {
             };
             match &entry.event {
                 Event::AgentOutput { messages, .. } | Event::ModelReplied { messages, .. } => {
-                    let messages: Vec<Message> = messages.iter().filter(|message| keep(&message.content)).cloned().collect();
+                    let messages: Vec<Message> =
+                        messages.iter().filter(|message| keep(&message.content)).cloned().collect();
                     texts(&messages).for_each(|line| text.push(line.as_bytes()));
                     if !messages.is_empty() {
-                        events.push(Event::ChildOutput { call: call.into(), agent: child.agent.clone(), child_seq: entry.seq, messages });
+                        events.push(Event::ChildOutput {
+                            call: call.into(),
+                            agent: child.agent.clone(),
+                            child_seq: entry.seq,
+                            messages,
+                        });
                     }
                 }
                 Event::ApprovalDecided { approved: answer, .. } => approved = Some(*answer),
                 Event::TurnEnded(outcome) => {
                     result = Some(match outcome.reason {
                         None => child.finished(CallOutcome::Succeeded, text.text()),
-                        Some(reason) => child.finished(CallOutcome::Failed, format!("The sub-agent failed: {reason}. {}", outcome.message)),
+                        Some(reason) => child.finished(
+                            CallOutcome::Failed,
+                            format!("The sub-agent failed: {reason}. {}", outcome.message),
+                        ),
                     });
                     break;
                 }
@@ -100,8 +120,12 @@ impl Turn {
         let passed_on = asking.filter(|asking| Some(asking.requested_at) == child.asked_at);
         let mut decision = None;
         match (passed_on, asking) {
-            (Some(asking), _) => decision = child.decision.clone().map(|(approved, comment)| (asking.id.clone(), approved, comment)),
-            (None, _) if self.waits_for(call) && (approved.is_some() || result.is_some()) => events.extend(self.withdraw(approved)),
+            (Some(asking), _) => {
+                decision = child.decision.clone().map(|(approved, comment)| (asking.id.clone(), approved, comment))
+            }
+            (None, _) if self.waits_for(call) && (approved.is_some() || result.is_some()) => {
+                events.extend(self.withdraw(approved))
+            }
             (None, Some(asking)) if self.pending.is_none() => events.extend(self.ask(Question {
                 id: format!("{call}/{}", asking.id),
                 question: format!("{}: {}", child.agent, asking.action),
@@ -117,17 +141,26 @@ impl Turn {
     pub fn lose(&self, call: &str) -> Vec<Event> {
         let withdrawn = self.withdraw(None).filter(|_| self.waits_for(call));
         let lost = self.open_children().filter(|child| child.call == call);
-        withdrawn.into_iter().chain(lost.map(|child| child.finished(CallOutcome::Unknown, "The sub-agent was deleted.".into()))).collect()
+        withdrawn
+            .into_iter()
+            .chain(lost.map(|child| child.finished(CallOutcome::Unknown, "The sub-agent was deleted.".into())))
+            .collect()
     }
 
     fn waits_for(&self, child: &str) -> bool {
-        self.pending.as_ref().is_some_and(|pending| matches!(&pending.asker, Asker::Child { call, .. } if call == child))
+        self.pending
+            .as_ref()
+            .is_some_and(|pending| matches!(&pending.asker, Asker::Child { call, .. } if call == child))
     }
 
     /// Closes a question that was passed on, once the child itself has had its answer or has ended.
     fn withdraw(&self, approved: Option<bool>) -> Option<Event> {
         let id = self.pending.as_ref()?.id.clone();
-        Some(Event::ApprovalDecided { id, approved: approved.unwrap_or(false), comment: "settled in the sub-agent".into() })
+        Some(Event::ApprovalDecided {
+            id,
+            approved: approved.unwrap_or(false),
+            comment: "settled in the sub-agent".into(),
+        })
     }
 }
 

@@ -14,7 +14,8 @@ struct Said {
 
 impl History {
     pub(super) fn extend(&mut self, messages: &[Message], agent: &str) {
-        let said = |message: &Message| Said { message: message.clone(), owner: message.internal_only.then(|| agent.into()) };
+        let said =
+            |message: &Message| Said { message: message.clone(), owner: message.internal_only.then(|| agent.into()) };
         self.0.extend(messages.iter().map(said));
     }
 

@@ -42,9 +42,18 @@ pub enum StepReply {
     Unknown,
     Done,
     Waiting,
-    Decision { approved: bool, comment: String },
-    Child { call: String, conversation: String },
-    Joined { succeeded: bool, output: String },
+    Decision {
+        approved: bool,
+        comment: String,
+    },
+    Child {
+        call: String,
+        conversation: String,
+    },
+    Joined {
+        succeeded: bool,
+        output: String,
+    },
     /// Ask again once the events are logged.
     Again,
     /// Start the sub-agent under this call id, then ask again.
@@ -65,9 +74,13 @@ impl Journal {
         let answers_step = pending.is_some_and(|pending| matches!(pending.asker, Asker::Step { .. }));
         // A step that waits or is unfinished holds its agent up, so it can only be the last.
         let (name, recorded) = match (event, self.0.last_mut().map(|(_, last)| last)) {
-            (Event::StepFinished { result, .. }, Some(Recorded::Step(open @ None))) => return *open = Some(result.clone()),
+            (Event::StepFinished { result, .. }, Some(Recorded::Step(open @ None))) => {
+                return *open = Some(result.clone());
+            }
             (Event::SleepEnded, Some(Recorded::Sleep(until))) => return *until = None,
-            (Event::ApprovalDecided { approved, comment, .. }, Some(Recorded::Approval(_, decision))) if answers_step => {
+            (Event::ApprovalDecided { approved, comment, .. }, Some(Recorded::Approval(_, decision)))
+                if answers_step =>
+            {
                 return *decision = Some((*approved, comment.clone()));
             }
             (Event::ApprovalRequested(_), Some(Recorded::Approval(_, None))) => return,
@@ -132,7 +145,12 @@ impl Turn {
     }
 
     /// Answers the request of an agent that has been through `cursor` steps. The reply holds once the events are logged.
-    pub fn step(&self, cursor: usize, request: &StepRequest, now: Timestamp) -> Result<(Vec<Event>, StepReply), Refusal> {
+    pub fn step(
+        &self,
+        cursor: usize,
+        request: &StepRequest,
+        now: Timestamp,
+    ) -> Result<(Vec<Event>, StepReply), Refusal> {
         let child = |call: &str| self.children.iter().rfind(|child| child.call == call);
         let (events, reply) = match (request, self.journal.0.get(cursor)) {
             (StepRequest::Join { call }, _) => {
@@ -148,27 +166,43 @@ impl Turn {
                     recorded.kind(),
                 )));
             }
-            (StepRequest::Record { .. }, Some((_, Recorded::Step(None)))) | (_, None) => self.new_step(cursor, request, now)?,
-            (_, Some((_, recorded))) => (Vec::new(), match recorded {
-                Recorded::Step(Some(result)) => StepReply::Result(result.clone()),
-                Recorded::Step(None) => StepReply::Unknown,
-                Recorded::Sleep(None) | Recorded::Emit => StepReply::Done,
-                Recorded::Sleep(Some(_)) | Recorded::Approval(_, None) => StepReply::Waiting,
-                Recorded::Approval(_, Some((approved, comment))) => StepReply::Decision { approved: *approved, comment: comment.clone() },
-                Recorded::Call(call) => {
-                    let conversation = child(call).map(|child| child.conversation.clone()).unwrap_or_default();
-                    StepReply::Child { call: call.clone(), conversation }
-                }
-            }),
+            (StepRequest::Record { .. }, Some((_, Recorded::Step(None)))) | (_, None) => {
+                self.new_step(cursor, request, now)?
+            }
+            (_, Some((_, recorded))) => (
+                Vec::new(),
+                match recorded {
+                    Recorded::Step(Some(result)) => StepReply::Result(result.clone()),
+                    Recorded::Step(None) => StepReply::Unknown,
+                    Recorded::Sleep(None) | Recorded::Emit => StepReply::Done,
+                    Recorded::Sleep(Some(_)) | Recorded::Approval(_, None) => StepReply::Waiting,
+                    Recorded::Approval(_, Some((approved, comment))) => {
+                        StepReply::Decision { approved: *approved, comment: comment.clone() }
+                    }
+                    Recorded::Call(call) => {
+                        let conversation = child(call).map(|child| child.conversation.clone()).unwrap_or_default();
+                        StepReply::Child { call: call.clone(), conversation }
+                    }
+                },
+            ),
         };
-        let starts_work = !events.is_empty() || matches!(reply, StepReply::Run | StepReply::Waiting | StepReply::StartChild(_));
+        let starts_work =
+            !events.is_empty() || matches!(reply, StepReply::Run | StepReply::Waiting | StepReply::StartChild(_));
         if starts_work && (self.ended || self.cancelled) {
-            return Err(Refusal::Conflict(format!("the turn {}", if self.cancelled { "was cancelled" } else { "has ended" })));
+            return Err(Refusal::Conflict(format!(
+                "the turn {}",
+                if self.cancelled { "was cancelled" } else { "has ended" }
+            )));
         }
         Ok((events, reply))
     }
 
-    fn new_step(&self, cursor: usize, request: &StepRequest, now: Timestamp) -> Result<(Vec<Event>, StepReply), Refusal> {
+    fn new_step(
+        &self,
+        cursor: usize,
+        request: &StepRequest,
+        now: Timestamp,
+    ) -> Result<(Vec<Event>, StepReply), Refusal> {
         let id = || format!("step-{}-{}", self.seq, cursor + 1);
         if request.kind_and_name().1.len() > 1024 {
             return Err(Refusal::Invalid("a step's name is over the limit of 1024 bytes".into()));
@@ -185,8 +219,12 @@ impl Turn {
                 (vec![Event::AgentOutput { messages, step: Some(name) }], StepReply::Done)
             }
             // One thing is waited for at a time, and a sub-agent's question came first.
-            StepRequest::Sleep { .. } | StepRequest::Approve { .. } if self.pending.is_some() => (Vec::new(), StepReply::Waiting),
-            StepRequest::Sleep { name, duration } => (vec![Event::SleepStarted { name, until: later(now, duration) }], StepReply::Again),
+            StepRequest::Sleep { .. } | StepRequest::Approve { .. } if self.pending.is_some() => {
+                (Vec::new(), StepReply::Waiting)
+            }
+            StepRequest::Sleep { name, duration } => {
+                (vec![Event::SleepStarted { name, until: later(now, duration) }], StepReply::Again)
+            }
             StepRequest::Approve { name, question } => {
                 check_size(question.len())?;
                 (self.ask(Question { id: id(), question, asker: Asker::Step { name } }), StepReply::Again)

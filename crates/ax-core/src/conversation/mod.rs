@@ -62,7 +62,9 @@ impl Conversation {
                 self.agent = fork.agent.clone().or(self.agent.take());
                 self.turns_by_key.clear();
             }
-            Event::ModelReplied { messages, .. } => self.call_ids.extend(tools::calls(messages).map(|call| call.id.clone())),
+            Event::ModelReplied { messages, .. } => {
+                self.call_ids.extend(tools::calls(messages).map(|call| call.id.clone()))
+            }
             Event::ApprovalDecided { id, approved, .. } => {
                 let question = self.pending().map(|pending| pending.question.clone()).unwrap_or_default();
                 self.decided.insert(id.clone(), (question, *approved));
@@ -108,7 +110,9 @@ impl Conversation {
             return Ok(vec![ended, started]);
         }
         Err(Refusal::Conflict(match &turn.pending {
-            Some(pending) => format!("a turn is already in flight, and waits for an approval or a denial: {}", pending.question),
+            Some(pending) => {
+                format!("a turn is already in flight, and waits for an approval or a denial: {}", pending.question)
+            }
             None => "a turn is already in flight; follow it with --resume, or cancel it".into(),
         }))
     }
@@ -127,7 +131,9 @@ impl Conversation {
         match (self.decided.get(id).filter(|_| !id.is_empty()), self.pending()) {
             (Some((question, answer)), _) if *answer == approved => Ok((question.clone(), Vec::new())),
             (Some(_), _) => Err(Refusal::Conflict(format!("approval {id:?} was already decided the other way"))),
-            (None, Some(pending)) => Err(Refusal::Conflict(format!("the pending approval is {:?}, not {id:?}", pending.id))),
+            (None, Some(pending)) => {
+                Err(Refusal::Conflict(format!("the pending approval is {:?}, not {id:?}", pending.id)))
+            }
             (None, None) => Err(Refusal::Conflict("nothing waits for an approval".into())),
         }
     }
@@ -176,7 +182,9 @@ pub fn check_sizes(messages: &[Message]) -> Result<(), Refusal> {
 
 fn check_size(bytes: usize) -> Result<(), Refusal> {
     if bytes > MAX_MESSAGE_BYTES {
-        return Err(Refusal::Invalid(format!("a message of {bytes} bytes is over the limit of 16 MiB for one message")));
+        return Err(Refusal::Invalid(format!(
+            "a message of {bytes} bytes is over the limit of 16 MiB for one message"
+        )));
     }
     Ok(())
 }

@@ -14,11 +14,17 @@ pub enum Step {
     /// Log the intent, perform the effect and log its result. There is one effect at a time.
     Perform(Effect),
     /// Create a sub-agent's conversation, together with `ChildStarted`.
-    Delegate { call: String, agent: String, prompt: String },
+    Delegate {
+        call: String,
+        agent: String,
+        prompt: String,
+    },
     /// Stop the effect, cancel the open sub-agents, and log `TurnEnded`.
     End(Outcome),
     /// Nothing, until the log grows or `until` comes.
-    Idle { until: Option<Timestamp> },
+    Idle {
+        until: Option<Timestamp>,
+    },
 }
 
 #[derive(Debug, PartialEq)]
@@ -70,7 +76,9 @@ impl Turn {
             return Some(Step::End(Outcome { message: message.into(), ..Outcome::default() }));
         }
         if self.calls.is_empty() && self.replies >= max_steps {
-            let message = format!("the model was still calling tools after {max_steps} steps; raise planner.max_steps, or start another turn");
+            let message = format!(
+                "the model was still calling tools after {max_steps} steps; raise planner.max_steps, or start another turn"
+            );
             return Some(Step::End(Outcome::failed(Reason::StepLimitExceeded, message)));
         }
         if self.calls.is_empty() {
@@ -91,12 +99,16 @@ impl Turn {
         let (call, bash) = command.filter(|_| self.pending.is_none())?;
         let id = call.call.id.clone();
         Some(match &call.decision {
-            None if !self.approve_all => {
-                Step::Log(self.ask(Question { id, question: format!("Can I run \"{}\"?", bash.command), asker: Asker::Tool }))
-            }
-            Some((false, comment)) => {
-                finished(call, CallOutcome::Denied, format!("The user declined to run this command. {comment}").trim_end().into())
-            }
+            None if !self.approve_all => Step::Log(self.ask(Question {
+                id,
+                question: format!("Can I run \"{}\"?", bash.command),
+                asker: Asker::Tool,
+            })),
+            Some((false, comment)) => finished(
+                call,
+                CallOutcome::Denied,
+                format!("The user declined to run this command. {comment}").trim_end().into(),
+            ),
             _ if call.starts > 0 && (!call.repeatable || call.starts >= MOST_STARTS) => {
                 finished(call, CallOutcome::Unknown, tools::UNKNOWN.into())
             }
@@ -110,7 +122,10 @@ impl Turn {
         } else if let Some(question) = self.question.clone().or_else(|| self.journal.open_question()) {
             Some(Step::Log(self.ask(question)))
         } else if self.agent == Agent::Client {
-            let waiting = Event::waiting(Reason::AgentDetached, "the program that records its steps is not connected; run it again");
+            let waiting = Event::waiting(
+                Reason::AgentDetached,
+                "the program that records its steps is not connected; run it again",
+            );
             self.open_children().next().is_none().then(|| Step::Log(vec![waiting]))
         } else {
             let joining = self.open_children().any(|child| Some(&child.call) == self.joining.as_ref());

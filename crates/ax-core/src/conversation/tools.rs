@@ -34,7 +34,10 @@ pub struct Bash {
 
 pub(super) enum Meaning {
     Bash(Bash),
-    Delegate { agent: String, prompt: String },
+    Delegate {
+        agent: String,
+        prompt: String,
+    },
     /// What to tell the model.
     Wrong(String),
 }
@@ -62,11 +65,14 @@ impl Call {
         let ToolCall { name, arguments, .. } = &self.call;
         let meaning = if name == BASH {
             BashArguments::deserialize(arguments).map(|BashArguments { command, timeout_seconds }| {
-                let timeout = timeout_seconds.filter(|seconds| *seconds > 0.0).map(|seconds| seconds.min(LONGEST_TIMEOUT.as_secs_f64()));
+                let timeout = timeout_seconds
+                    .filter(|seconds| *seconds > 0.0)
+                    .map(|seconds| seconds.min(LONGEST_TIMEOUT.as_secs_f64()));
                 Meaning::Bash(Bash { command, timeout: timeout.map_or(DEFAULT_TIMEOUT, Duration::from_secs_f64) })
             })
         } else if let Some(delegate) = delegates.iter().find(|delegate| delegate.tool_name() == *name) {
-            DelegateArguments::deserialize(arguments).map(|DelegateArguments { prompt }| Meaning::Delegate { agent: delegate.id.clone(), prompt })
+            DelegateArguments::deserialize(arguments)
+                .map(|DelegateArguments { prompt }| Meaning::Delegate { agent: delegate.id.clone(), prompt })
         } else {
             Ok(Meaning::Wrong(format!("There is no tool named {name:?}.")))
         };
@@ -82,6 +88,7 @@ pub(super) fn calls(messages: &[Message]) -> impl Iterator<Item = &ToolCall> {
 }
 
 pub fn result_message(call: &str, name: &str, outcome: CallOutcome, output: &str) -> Message {
-    let response = if outcome == CallOutcome::Succeeded { json!({ "result": output }) } else { json!({ "error": output }) };
+    let response =
+        if outcome == CallOutcome::Succeeded { json!({ "result": output }) } else { json!({ "error": output }) };
     Message::new(USER, Content::ToolResult(ToolResult { call_id: call.into(), name: name.into(), response }))
 }

@@ -112,7 +112,8 @@ impl Turn {
             Event::Interrupted => self.in_flight = false,
             Event::CancelRequested => self.cancelled = true,
             Event::ModelCalled | Event::AgentCalled => {
-                (self.in_flight, self.inherited, self.parked, self.retry_at, self.joining) = (true, false, None, None, None);
+                (self.in_flight, self.inherited, self.parked, self.retry_at, self.joining) =
+                    (true, false, None, None, None);
             }
             Event::CallFailed { retry_at, .. } => {
                 (self.in_flight, self.failures, self.retry_at) = (false, self.failures + 1, Some(*retry_at));
@@ -130,7 +131,9 @@ impl Turn {
                     self.question = question_in(last);
                 }
             }
-            Event::AgentReturned { joining } => (self.in_flight, self.failures, self.joining) = (false, 0, joining.clone()),
+            Event::AgentReturned { joining } => {
+                (self.in_flight, self.failures, self.joining) = (false, 0, joining.clone())
+            }
             Event::StepFinished { .. } => self.failures = 0,
             Event::ApprovalRequested(question) => self.asked(question),
             Event::ApprovalDecided { approved, comment, .. } => self.decided(*approved, comment, history),
@@ -211,7 +214,9 @@ impl Turn {
         self.inherited = false;
         match &question.asker {
             Asker::Tool => self.call_mut(&question.id).into_iter().for_each(|call| call.decision.clone_from(&decision)),
-            Asker::Child { call, .. } => self.child_mut(call).into_iter().for_each(|child| child.decision.clone_from(&decision)),
+            Asker::Child { call, .. } => {
+                self.child_mut(call).into_iter().for_each(|child| child.decision.clone_from(&decision))
+            }
             Asker::Agent => {
                 self.question = None;
                 self.unanswered.push(decision_message(&question.id, approved));

@@ -30,7 +30,10 @@ pub struct Sqlite {
 }
 
 enum Readers {
-    File { path: PathBuf, idle: Mutex<Vec<Connection>> },
+    File {
+        path: PathBuf,
+        idle: Mutex<Vec<Connection>>,
+    },
     /// A database in memory has one connection, which the writer holds from the start of a group to its end.
     Memory(Arc<Mutex<Connection>>),
 }
@@ -63,7 +66,12 @@ impl Sqlite {
             }
         };
         let writer = std::thread::Builder::new().name("log".into()).spawn(write).map_err(storage)?;
-        Ok(Self { jobs: Some(jobs), writer: Some(writer), readers: Arc::new(readers), reading: Semaphore::new(READERS) })
+        Ok(Self {
+            jobs: Some(jobs),
+            writer: Some(writer),
+            readers: Arc::new(readers),
+            reading: Semaphore::new(READERS),
+        })
     }
 
     async fn write(&self, work: Work) -> Result<(), Error> {
@@ -109,7 +117,8 @@ fn prepare(mut connection: Connection) -> Result<Connection, Error> {
     if found > known {
         return Err(Error::TooNew { found, known });
     }
-    connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 16777216")?;
+    connection
+        .execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 16777216")?;
     connection.set_prepared_statement_cache_capacity(64);
     if found < known {
         let transaction = connection.transaction()?;

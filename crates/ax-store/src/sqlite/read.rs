@@ -18,7 +18,8 @@ pub(super) const LAST_SEQ: &str = "coalesce((SELECT max(seq) FROM events WHERE r
 const PAGE_BYTES: usize = 256 << 10;
 
 fn records(connection: &Connection, clauses: &str, params: impl Params) -> Result<Vec<Record>, Error> {
-    let query = format!("SELECT id, atespace, name, epoch, {LAST_SEQ}, summary FROM runs WHERE name IS NOT NULL AND {clauses}");
+    let query =
+        format!("SELECT id, atespace, name, epoch, {LAST_SEQ}, summary FROM runs WHERE name IS NOT NULL AND {clauses}");
     let mut statement = connection.prepare_cached(&query)?;
     let rows = statement.query_and_then(params, |row| {
         let summary: Summary = serde_json::from_str(&row.get::<_, String>(5)?)?;
@@ -43,14 +44,21 @@ pub(super) fn find(connection: &Connection, name: &Name) -> Result<Option<Record
     Ok(records(connection, "atespace = ? AND kind = ? AND name = ?", params)?.pop())
 }
 
-pub(super) fn list(connection: &Connection, filter: &Filter, after: Option<RunId>, limit: usize) -> Result<Vec<Record>, Error> {
+pub(super) fn list(
+    connection: &Connection,
+    filter: &Filter,
+    after: Option<RunId>,
+    limit: usize,
+) -> Result<Vec<Record>, Error> {
     let after = after.map_or([0; 16], |run| run.0.into_bytes());
     let page = |clauses: &str, values: &[&dyn rusqlite::ToSql]| {
         let values = [values, params![after, limit]].concat();
         records(connection, &format!("{clauses} AND id > ? ORDER BY id LIMIT ?"), values.as_slice())
     };
     match filter {
-        Filter::Kind(kind, Some(atespace)) => page("kind = ? AND atespace = ?", params![kind.name(), atespace.as_str()]),
+        Filter::Kind(kind, Some(atespace)) => {
+            page("kind = ? AND atespace = ?", params![kind.name(), atespace.as_str()])
+        }
         // The `+` has SQLite walk the ids in order, rather than sort all runs of the kind for each page.
         Filter::Kind(kind, None) => page("+kind = ?", params![kind.name()]),
         Filter::ChildrenOf(parent) => page("parent = ?", params![parent.0.as_bytes()]),
@@ -64,7 +72,8 @@ pub(super) fn list(connection: &Connection, filter: &Filter, after: Option<RunId
 
 pub(super) fn queues(connection: &Connection) -> Result<Vec<Atespace>, Error> {
     // One index lookup for each atespace, however long its queue is.
-    let mut statement = connection.prepare_cached("SELECT min(atespace) FROM runs WHERE need > 0 AND need = ? AND atespace > ?")?;
+    let mut statement =
+        connection.prepare_cached("SELECT min(atespace) FROM runs WHERE need > 0 AND need = ? AND atespace > ?")?;
     let mut queues: Vec<Atespace> = Vec::new();
     loop {
         let params = params![need_columns(Need::Room).0, queues.last().map_or("", Atespace::as_str)];
@@ -75,9 +84,12 @@ pub(super) fn queues(connection: &Connection) -> Result<Vec<Atespace>, Error> {
 
 /// The key of the run, among `key` and its sources, that holds event `seq`, and the last of its events that `key` shares.
 pub(super) fn holder(connection: &Connection, mut key: i64, seq: Seq) -> Result<(i64, i64), Error> {
-    let mut statement = connection.prepare_cached("SELECT fork_key, fork_seq FROM runs WHERE key = ? AND fork_seq >= ?")?;
+    let mut statement =
+        connection.prepare_cached("SELECT fork_key, fork_seq FROM runs WHERE key = ? AND fork_seq >= ?")?;
     let mut last = i64::MAX;
-    while let Some((Some(source), fork_seq)) = statement.query_row(params![key, seq.0], |row| Ok((row.get(0)?, row.get(1)?))).optional()? {
+    while let Some((Some(source), fork_seq)) =
+        statement.query_row(params![key, seq.0], |row| Ok((row.get(0)?, row.get(1)?))).optional()?
+    {
         (key, last) = (source, last.min(fork_seq));
     }
     Ok((key, last))
@@ -87,7 +99,8 @@ pub(super) fn events(connection: &Connection, run: RunId, after: Seq) -> Result<
     let mut statement = connection.prepare_cached("SELECT key FROM runs WHERE id = ? AND name IS NOT NULL")?;
     let key = statement.query_row([run.0.as_bytes()], |row| row.get(0)).optional()?.ok_or(Error::NotFound)?;
     let (key, last) = holder(connection, key, after.next())?;
-    let mut statement = connection.prepare_cached("SELECT seq, time, body FROM events WHERE run = ? AND seq > ? AND seq <= ? ORDER BY seq")?;
+    let mut statement = connection
+        .prepare_cached("SELECT seq, time, body FROM events WHERE run = ? AND seq > ? AND seq <= ? ORDER BY seq")?;
     let mut rows = statement.query(params![key, after.0, last])?;
     let (mut entries, mut bytes) = (Vec::new(), 0);
     while bytes < PAGE_BYTES
@@ -102,6 +115,7 @@ pub(super) fn events(connection: &Connection, run: RunId, after: Seq) -> Result<
 }
 
 pub(super) fn snapshots(connection: &Connection, atespace: &Atespace) -> Result<Vec<SnapshotId>, Error> {
-    let mut statement = connection.prepare_cached("SELECT DISTINCT snapshot FROM runs JOIN snapshots ON run = key WHERE atespace = ?")?;
+    let mut statement = connection
+        .prepare_cached("SELECT DISTINCT snapshot FROM runs JOIN snapshots ON run = key WHERE atespace = ?")?;
     Ok(statement.query_map([atespace.as_str()], |row| row.get(0).map(ObjectId))?.collect::<Result<_, _>>()?)
 }

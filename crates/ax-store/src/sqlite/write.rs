@@ -28,7 +28,8 @@ pub(super) fn start_epoch(connection: &Connection, run: RunId) -> Result<(), Err
 
 /// The key, the epoch and the last seq of a run.
 fn head(connection: &Connection, run: RunId) -> Result<(i64, Epoch, Seq), Error> {
-    let mut statement = connection.prepare_cached(&format!("SELECT key, epoch, {LAST_SEQ} FROM runs WHERE id = ? AND name IS NOT NULL"))?;
+    let mut statement = connection
+        .prepare_cached(&format!("SELECT key, epoch, {LAST_SEQ} FROM runs WHERE id = ? AND name IS NOT NULL"))?;
     let head = statement.query_row([run.0.as_bytes()], |row| Ok((row.get(0)?, Epoch(row.get(1)?), Seq(row.get(2)?))));
     head.optional()?.ok_or(Error::NotFound)
 }
@@ -38,7 +39,13 @@ fn owned(connection: &Connection, run: RunId, epoch: Epoch) -> Result<(i64, Seq)
     if current == epoch { Ok((key, last_seq)) } else { Err(Error::Stale) }
 }
 
-fn create(connection: &Connection, run: RunId, name: &Name, fork: Option<(RunId, Seq)>, summary: &Summary) -> Result<(), Error> {
+fn create(
+    connection: &Connection,
+    run: RunId,
+    name: &Name,
+    fork: Option<(RunId, Seq)>,
+    summary: &Summary,
+) -> Result<(), Error> {
     if read::find(connection, name)?.is_some() {
         return Err(Error::Exists(name.clone()));
     }
@@ -91,29 +98,38 @@ fn append(connection: &Connection, key: i64, mut last_seq: Seq, entries: &[Entry
 
 fn set_summary(connection: &Connection, key: i64, summary: &Summary) -> Result<(), Error> {
     let (need, wake_at) = need_columns(summary.need);
-    connection
-        .prepare_cached("UPDATE runs SET need = ?, wake_at = ?, summary = ? WHERE key = ?")?
-        .execute(params![need, wake_at.map(|time| time.as_microsecond()), serde_json::to_string(summary)?, key])?;
+    connection.prepare_cached("UPDATE runs SET need = ?, wake_at = ?, summary = ? WHERE key = ?")?.execute(params![
+        need,
+        wake_at.map(|time| time.as_microsecond()),
+        serde_json::to_string(summary)?,
+        key
+    ])?;
     Ok(())
 }
 
 /// Deletes a run, and then whatever was kept of its deleted sources for its sake alone.
 fn delete(connection: &Connection, key: i64) -> Result<(), Error> {
     connection
-        .prepare_cached("UPDATE runs SET name = NULL, parent = NULL, need = 0, wake_at = NULL, summary = '' WHERE key = ?")?
+        .prepare_cached(
+            "UPDATE runs SET name = NULL, parent = NULL, need = 0, wake_at = NULL, summary = '' WHERE key = ?",
+        )?
         .execute([key])?;
     let mut deleted = Some(key);
     while let Some(key) = deleted {
-        let shared: Option<u64> =
-            connection.prepare_cached("SELECT max(fork_seq) FROM runs WHERE fork_key = ?")?.query_row([key], |row| row.get(0))?;
-        for statement in ["DELETE FROM events WHERE run = ? AND seq > ?", "DELETE FROM snapshots WHERE run = ? AND seq > ?"] {
+        let shared: Option<u64> = connection
+            .prepare_cached("SELECT max(fork_seq) FROM runs WHERE fork_key = ?")?
+            .query_row([key], |row| row.get(0))?;
+        for statement in
+            ["DELETE FROM events WHERE run = ? AND seq > ?", "DELETE FROM snapshots WHERE run = ? AND seq > ?"]
+        {
             connection.prepare_cached(statement)?.execute(params![key, shared.unwrap_or(0)])?;
         }
         if shared.is_some() {
             break;
         }
-        let source: Option<i64> =
-            connection.prepare_cached("DELETE FROM runs WHERE key = ? RETURNING fork_key")?.query_row([key], |row| row.get(0))?;
+        let source: Option<i64> = connection
+            .prepare_cached("DELETE FROM runs WHERE key = ? RETURNING fork_key")?
+            .query_row([key], |row| row.get(0))?;
         let mut statement = connection.prepare_cached("SELECT key FROM runs WHERE key = ? AND name IS NULL")?;
         deleted = statement.query_row([source], |row| row.get(0)).optional()?;
     }
