@@ -6,6 +6,7 @@ pub mod conversation;
 pub mod data;
 pub mod event;
 pub mod id;
+pub mod manifest;
 pub mod message;
 pub mod model;
 pub mod output;

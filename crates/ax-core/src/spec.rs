@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::id::ParseError;
+use crate::id::{ParseError, SnapshotId};
 use crate::message::is_default;
 use crate::quantity::{Quantity, Span};
 
@@ -26,6 +26,15 @@ pub struct Profile {
     #[serde(skip_serializing_if = "is_default")]
     pub mounts: Vec<Mount>,
     #[serde(skip_serializing_if = "is_default")]
+    pub copies: Vec<HostCopy>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub gateway: Option<Reference>,
+    /// `HOST[:PORT]` rules that need no Gateway.
+    #[serde(skip_serializing_if = "is_default")]
+    pub allow: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub model: Option<ModelRef>,
+    #[serde(skip_serializing_if = "is_default")]
     pub budget: Budget,
 }
 
@@ -41,9 +50,9 @@ pub struct TaskSpec {
     #[serde(skip_serializing_if = "is_default")]
     pub workspaces: Vec<Binding>,
     #[serde(skip_serializing_if = "is_default")]
-    pub gateway: Option<Reference>,
-    #[serde(skip_serializing_if = "is_default")]
     pub debug: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub idle: Idle,
     #[serde(skip_serializing_if = "is_default")]
     pub recovery: Recovery,
     #[serde(skip_serializing_if = "is_default")]
@@ -114,9 +123,41 @@ pub struct Mount {
     pub path: PathBuf,
 }
 
+/// A host path, of which the sandbox gets a copy that it may change.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HostCopy {
+    pub path: PathBuf,
+    /// Where it is inside the sandbox.
+    pub to: String,
+    /// What the client uploaded from `path`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub snapshot: Option<SnapshotId>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ModelRef {
+    /// A Model in the same atespace, or `PROVIDER/NAME`.
+    pub name: String,
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Idle {
+    #[serde(skip_serializing_if = "is_default")]
+    pub freeze_after: Option<Span>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub suspend_after: Option<Span>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Budget {
+    #[serde(skip_serializing_if = "is_default")]
+    pub tokens: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub model_calls: Option<u64>,
+    #[serde(rename = "costUSD", skip_serializing_if = "is_default")]
+    pub cost_usd: Option<f64>,
     /// For a Task, from its first start. For a conversation, of each turn, less the time that it waits.
     #[serde(skip_serializing_if = "is_default")]
     pub timeout: Option<Span>,
@@ -155,6 +196,8 @@ pub enum Recovery {
     /// It runs again, on its latest snapshot.
     #[default]
     Restart,
+    /// It runs again on its first snapshot, with answers from the log.
+    Replay,
     /// It waits for `ax resume`.
     Manual,
 }
@@ -165,8 +208,9 @@ impl FromStr for Recovery {
     fn from_str(text: &str) -> Result<Self, ParseError> {
         match text {
             "restart" => Ok(Self::Restart),
+            "replay" => Ok(Self::Replay),
             "manual" => Ok(Self::Manual),
-            _ => Err(ParseError(format!("recovery {text:?} is not available: use restart or manual"))),
+            _ => Err(ParseError(format!("unknown recovery {text:?}: use restart, replay or manual"))),
         }
     }
 }

@@ -124,8 +124,8 @@ impl Task {
     fn interrupted(&self, summary: &Summary) -> Vec<Event> {
         let why = match summary.spec.recovery {
             Recovery::Manual => "its recovery is manual",
-            Recovery::Restart if self.stdin_used => "the input that it had read is gone",
-            Recovery::Restart => return vec![Event::Interrupted],
+            Recovery::Restart | Recovery::Replay if self.stdin_used => "the input that it had read is gone",
+            Recovery::Restart | Recovery::Replay => return vec![Event::Interrupted],
         };
         let message = format!("the server stopped while the command ran, and {why}; `ax resume` runs it again");
         vec![Event::Interrupted, Event::waiting(Reason::Interrupted, message)]

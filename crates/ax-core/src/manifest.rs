@@ -1,0 +1,139 @@
+//! What `ax apply` takes. The JSON form of these types is the native manifest, with defaults left out.
+
+mod availability;
+mod gateway;
+mod model;
+mod secret;
+mod workspace;
+
+use std::fmt;
+
+pub use availability::{Warning, unavailable, warnings};
+pub use gateway::{Allowlist, Approval, Egress, GatewaySpec, Header, HostRule, Identity, Listener};
+pub use model::{ModelSpec, Prices};
+pub use secret::{SecretData, SecretKeyRef};
+use serde::{Deserialize, Serialize, Serializer};
+pub use workspace::{File, GitRepo, Local, Mcp, McpRegistry, McpServer, Registry, Setup, Skills, WorkspaceSpec};
+
+use crate::resource::{API_VERSION, Kind, Metadata, Name};
+use crate::spec::TaskSpec;
+
+/// Deserialising skips unknown keys, so it suits what ax itself wrote. `ax_api::manifest` reads what others wrote.
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(from = "Owned")]
+pub struct Manifest {
+    pub metadata: Metadata,
+    pub body: Body,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "where there are many, they are Tasks, which are the largest")]
+pub enum Body {
+    Task(TaskSpec),
+    Workspace(WorkspaceSpec),
+    Gateway(GatewaySpec),
+    Model(ModelSpec),
+    Secret(SecretData),
+}
+
+impl Manifest {
+    pub fn kind(&self) -> Kind {
+        match self.body {
+            Body::Task(_) => Kind::Task,
+            Body::Workspace(_) => Kind::Workspace,
+            Body::Gateway(_) => Kind::Gateway,
+            Body::Model(_) => Kind::Model,
+            Body::Secret(_) => Kind::Secret,
+        }
+    }
+
+    pub fn name(&self) -> Name {
+        Name { atespace: self.metadata.atespace.clone(), kind: self.kind(), name: self.metadata.name.clone() }
+    }
+}
+
+/// A reason to refuse a manifest. It prints as `PATH: MESSAGE`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Problem {
+    /// Such as `spec.workspaces[1].path`.
+    pub path: String,
+    pub message: String,
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // AX's clients know a binding's errors by the prefix `spec.workspaces[N]: `.
+        match self.path.split_once("].") {
+            Some((binding, _)) if binding.starts_with("spec.workspaces[") => write!(f, "{binding}]: {}", self.message),
+            _ => write!(f, "{}: {}", self.path, self.message),
+        }
+    }
+}
+
+impl Serialize for Manifest {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        #[derive(Serialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Document<'a> {
+            api_version: &'a str,
+            kind: Kind,
+            metadata: &'a Metadata,
+            #[serde(flatten)]
+            content: Content<'a>,
+        }
+
+        #[derive(Serialize)]
+        #[serde(untagged)]
+        enum Content<'a> {
+            Task { spec: &'a TaskSpec },
+            Workspace { spec: &'a WorkspaceSpec },
+            Gateway { spec: &'a GatewaySpec },
+            Model { spec: &'a ModelSpec },
+            Secret(&'a SecretData),
+        }
+
+        let content = match &self.body {
+            Body::Task(spec) => Content::Task { spec },
+            Body::Workspace(spec) => Content::Workspace { spec },
+            Body::Gateway(spec) => Content::Gateway { spec },
+            Body::Model(spec) => Content::Model { spec },
+            Body::Secret(data) => Content::Secret(data),
+        };
+        Document { api_version: API_VERSION, kind: self.kind(), metadata: &self.metadata, content }
+            .serialize(serializer)
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "kind")]
+enum Owned {
+    Task(Box<Specified<TaskSpec>>),
+    Workspace(Box<Specified<WorkspaceSpec>>),
+    Gateway(Specified<GatewaySpec>),
+    Model(Specified<ModelSpec>),
+    Secret {
+        metadata: Metadata,
+        #[serde(flatten)]
+        data: SecretData,
+    },
+}
+
+#[derive(Deserialize)]
+struct Specified<S> {
+    metadata: Metadata,
+    #[serde(default)]
+    spec: S,
+}
+
+impl From<Owned> for Manifest {
+    fn from(document: Owned) -> Self {
+        let (metadata, body) = match document {
+            Owned::Task(task) => (task.metadata, Body::Task(task.spec)),
+            Owned::Workspace(workspace) => (workspace.metadata, Body::Workspace(workspace.spec)),
+            Owned::Gateway(gateway) => (gateway.metadata, Body::Gateway(gateway.spec)),
+            Owned::Model(model) => (model.metadata, Body::Model(model.spec)),
+            Owned::Secret { metadata, data } => (metadata, Body::Secret(data)),
+        };
+        Self { metadata, body }
+    }
+}

@@ -1,0 +1,137 @@
+//! The files that Tasks start from.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::id::SnapshotId;
+use crate::message::is_default;
+use crate::spec::{Profile, Reference, Resources};
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct WorkspaceSpec {
+    #[serde(skip_serializing_if = "is_default")]
+    pub git: Vec<GitRepo>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub local: Option<Local>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub files: Vec<File>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub setup: Setup,
+    #[serde(skip_serializing_if = "is_default")]
+    pub mcp: Mcp,
+    #[serde(skip_serializing_if = "is_default")]
+    pub skills: Skills,
+    /// See [`WorkspaceSpec::lend_profile`].
+    #[serde(skip_serializing_if = "is_default")]
+    pub image: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub resources: Resources,
+}
+
+impl WorkspaceSpec {
+    /// Gives this Workspace's image and resources to a run that states neither.
+    pub fn lend_profile(&self, profile: &mut Profile) {
+        if profile.image.is_empty() && is_default(&profile.resources) {
+            (profile.image, profile.resources) = (self.image.clone(), self.resources.clone());
+        }
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct GitRepo {
+    #[serde(skip_serializing_if = "is_default")]
+    pub name: String,
+    pub repo: String,
+    /// A branch, a tag or a commit.
+    #[serde(skip_serializing_if = "is_default")]
+    pub branch: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub dir: String,
+    /// Zero for the whole history.
+    #[serde(skip_serializing_if = "is_default")]
+    pub depth: u32,
+}
+
+/// A folder on the client's machine.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Local {
+    pub path: PathBuf,
+    /// What the client uploaded from `path`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub snapshot: Option<SnapshotId>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct File {
+    /// Relative to the workspace.
+    pub path: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub content: String,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Setup {
+    /// Shell commands.
+    #[serde(skip_serializing_if = "is_default")]
+    pub commands: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub gateway: Option<Reference>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Mcp {
+    #[serde(skip_serializing_if = "is_default")]
+    pub registries: Vec<McpRegistry>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub servers: Vec<McpServer>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct McpRegistry {
+    #[serde(flatten)]
+    pub registry: Registry,
+    #[serde(skip_serializing_if = "is_default")]
+    pub servers: Vec<McpServer>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct McpServer {
+    #[serde(skip_serializing_if = "is_default")]
+    pub name: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub endpoint: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub command: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub args: Vec<String>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Skills {
+    #[serde(skip_serializing_if = "is_default")]
+    pub registries: Vec<Registry>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub path: String,
+}
+
+/// A search in a provider's catalogue of MCP servers or skills.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Registry {
+    #[serde(skip_serializing_if = "is_default")]
+    pub provider: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub project: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub query: String,
+}
