@@ -1,9 +1,13 @@
 //! What `ax apply` takes. The JSON form of these types is the native manifest, with defaults left out.
 
 mod availability;
+mod change;
 mod gateway;
 mod model;
 mod secret;
+#[cfg(test)]
+mod tests;
+mod validate;
 mod workspace;
 
 use std::fmt;
@@ -50,6 +54,12 @@ impl Manifest {
     pub fn name(&self) -> Name {
         Name { atespace: self.metadata.atespace.clone(), kind: self.kind(), name: self.metadata.name.clone() }
     }
+}
+
+/// YAML that reads back as `value`.
+pub fn to_yaml(value: &serde_json::Value) -> String {
+    // JSON is YAML too.
+    serde_saphyr::to_string(value).unwrap_or_else(|_| format!("{value}\n"))
 }
 
 /// A reason to refuse a manifest. It prints as `PATH: MESSAGE`.

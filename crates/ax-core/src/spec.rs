@@ -69,10 +69,10 @@ pub struct TaskSpec {
     pub goal: Option<Goal>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Variable {
     pub name: String,
-    #[serde(default)]
     pub value: String,
 }
 
@@ -118,23 +118,26 @@ pub struct Limits {
 }
 
 /// A host path, shown read-only at the same path.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Mount {
     pub path: PathBuf,
 }
 
 /// A host path, of which the sandbox gets a copy that it may change.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct HostCopy {
     pub path: PathBuf,
     /// Where it is inside the sandbox.
     pub to: String,
     /// What the client uploaded from `path`.
-    #[serde(default, skip_serializing_if = "is_default")]
+    #[serde(skip_serializing_if = "is_default")]
     pub snapshot: Option<SnapshotId>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct ModelRef {
     /// A Model in the same atespace, or `PROVIDER/NAME`.
     pub name: String,
@@ -184,7 +187,8 @@ impl Binding {
 }
 
 /// Another resource in the same atespace.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Reference {
     pub name: String,
 }
@@ -230,7 +234,8 @@ pub struct Retry {
     pub backoff_multiplier: Option<f64>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Notify {
     pub url: String,
 }
@@ -243,7 +248,8 @@ pub struct SandboxOptions {
     pub runner: String,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Goal {
     pub text: String,
 }

@@ -1,0 +1,35 @@
+//! What may change in a Task that exists.
+
+use serde_json::{Value, json};
+
+use crate::spec::TaskSpec;
+
+/// None of these is built into a sandbox or its files.
+const CHANGEABLE: [&str; 6] = ["suspend", "budget", "retry", "notify", "idle", "debug"];
+
+impl TaskSpec {
+    pub fn check_change(old: &Self, new: &Self, started: bool) -> Result<(), String> {
+        if !started {
+            return Ok(());
+        }
+        let (before, after) = (json!(old), json!(new));
+        let keys = [&before, &after].into_iter().filter_map(Value::as_object).flat_map(|spec| spec.keys());
+        let mut changed: Vec<_> = keys
+            .filter(|key| match key.as_str() {
+                // `500m` and `0.5` are the same amount.
+                "resources" => old.profile.resources != new.profile.resources,
+                key => !CHANGEABLE.contains(&key) && before[key] != after[key],
+            })
+            .map(|key| format!("spec.{key}"))
+            .collect();
+        changed.sort();
+        changed.dedup();
+        if changed.is_empty() {
+            return Ok(());
+        }
+        Err(format!(
+            "{} cannot change once a Task has started; delete the Task and apply it again, or give it another name",
+            changed.join(" and ")
+        ))
+    }
+}

@@ -1,0 +1,265 @@
+//! The rules that a manifest must keep, whichever way it arrives.
+
+mod task;
+
+use std::collections::HashSet;
+use std::fmt::Display;
+use std::path::{Component, Path, PathBuf};
+
+use serde_json::{Map, Value};
+
+use super::gateway::check_host;
+use super::{Body, GatewaySpec, Header, Manifest, ModelSpec, Problem, SecretData, SecretKeyRef, WorkspaceSpec};
+use crate::id::ParseError;
+use crate::quantity::Quantity;
+use crate::resource::Kind;
+use crate::selector::check_pair;
+use crate::spec::Resources;
+
+/// Protobuf decoders stop at 100 messages deep, and a `Struct` takes three for each level.
+const MAX_FREE_DEPTH: usize = 24;
+
+impl Manifest {
+    /// Everything that is wrong with the manifest in itself. See also [`unavailable`](super::unavailable).
+    pub fn validate(&self) -> Vec<Problem> {
+        let mut check = Check::default();
+        check.name("metadata.name", self.kind(), &self.metadata.name);
+        for (key, value) in &self.metadata.tags.labels {
+            check.parsed(format!("metadata.labels.{}", key.escape_debug()), check_pair(key, value));
+        }
+        for key in self.metadata.tags.annotations.keys() {
+            let path = format!("metadata.annotations.{}", key.escape_debug());
+            check.that(check_pair(key, "").is_ok(), path, "an annotation's key has only letters, digits and - _ . /");
+        }
+        match &self.body {
+            Body::Task(task) => {
+                check.task(task);
+                check.task_size(self);
+            }
+            Body::Workspace(workspace) => check.workspace(workspace),
+            Body::Gateway(gateway) => check.gateway(gateway),
+            Body::Model(model) => check.model(model),
+            Body::Secret(secret) => check.secret(secret),
+        }
+        check.0
+    }
+}
+
+#[derive(Default)]
+struct Check(Vec<Problem>);
+
+impl Check {
+    /// Notes a problem unless `holds`, which it passes on.
+    fn that(&mut self, holds: bool, path: impl Display, message: impl Display) -> bool {
+        if !holds {
+            self.0.push(Problem { path: path.to_string(), message: message.to_string() });
+        }
+        holds
+    }
+
+    fn parsed<T>(&mut self, path: impl Display, result: Result<T, ParseError>) -> bool {
+        result.map_or_else(|error| self.that(false, path, error), |_| true)
+    }
+
+    fn name(&mut self, path: impl Display, kind: Kind, name: &str) -> bool {
+        self.that(!name.is_empty(), &path, "name is required") && self.parsed(path, kind.check_name(name))
+    }
+
+    /// Text that goes to the kernel, where a NUL would end it.
+    fn no_nul(&mut self, path: impl Display, text: &str) -> bool {
+        self.that(!text.contains('\0'), path, "a NUL character is not allowed")
+    }
+
+    fn arguments(&mut self, path: &str, arguments: &[String]) {
+        for (index, argument) in arguments.iter().enumerate() {
+            self.no_nul(format_args!("{path}[{index}]"), argument);
+        }
+    }
+
+    fn plain_path(&mut self, at: &str, path: &Path) -> bool {
+        let climbs = path.components().any(|part| part == Component::ParentDir);
+        let fits = path.as_os_str().len() < 4096 && path.iter().all(|name| name.len() < 256);
+        self.that(!path.as_os_str().is_empty(), at, "path is required")
+            && self.no_nul(at, &path.to_string_lossy())
+            && self.that(fits, at, "the path is over the limit of 4095 bytes, or of 255 for one name")
+            && self.that(!climbs, at, format_args!("path {path:?} must not contain \"..\""))
+    }
+
+    fn absolute_path(&mut self, at: &str, path: &Path) -> bool {
+        self.plain_path(at, path) && self.that(path.has_root(), at, format_args!("path {path:?} must be absolute"))
+    }
+
+    fn inner_path(&mut self, at: &str, path: &Path) -> bool {
+        self.plain_path(at, path)
+            && self.that(!path.has_root(), at, format_args!("path {path:?} must be relative to the workspace"))
+    }
+
+    /// The URL is not quoted, as it may hold a token.
+    fn url(&mut self, path: &str, url: &str) {
+        let valid = url.parse::<http::Uri>().is_ok_and(|url| {
+            let has_host = |authority: &http::uri::Authority| {
+                !authority.host().is_empty()
+                    && (authority.port_u16().is_some() || authority.as_str().ends_with(authority.host()))
+            };
+            matches!(url.scheme_str(), Some("http" | "https")) && url.authority().is_some_and(has_host)
+        });
+        self.that(valid, path, "give a URL that starts with http:// or https:// and names a host");
+    }
+
+    fn image(&mut self, image: &str) {
+        let plain = image.bytes().all(|b| b.is_ascii_alphanumeric() || b"._-/:@+[]".contains(&b));
+        let message = format_args!("{image:?} is not an image reference, such as python:3.12 or ghcr.io/acme/agent:1");
+        self.that(plain && !image.contains("://"), "spec.image", message);
+    }
+
+    fn resources(&mut self, Resources { requests, limits }: &Resources) {
+        for (key, request, limit) in [("cpu", &requests.cpu, &limits.cpu), ("memory", &requests.memory, &limits.memory)]
+        {
+            if let (Some(request), Some(limit)) = (request, limit) {
+                let message = format_args!("the request {request} is over the limit {limit}");
+                self.that(request.millis() <= limit.millis(), format_args!("spec.resources.requests.{key}"), message);
+            }
+        }
+        let sizes =
+            [("requests.memory", &requests.memory), ("limits.memory", &limits.memory), ("limits.disk", &limits.disk)];
+        for (key, size) in sizes.into_iter().filter_map(|(key, size)| Some((key, size.as_ref()?))) {
+            let message =
+                format_args!("{size} is less than a megabyte; use a unit such as Mi or Gi (m is a thousandth)");
+            self.that(size.whole() >= 1_000_000, format_args!("spec.resources.{key}"), message);
+        }
+        let whole = limits.pids.as_ref().map(Quantity::millis).is_none_or(|millis| millis % 1000 == 0);
+        self.that(whole, "spec.resources.limits.pids", "give a whole number of processes");
+    }
+
+    fn free(&mut self, path: &str, object: &Map<String, Value>) {
+        let message = format_args!("nesting is over the limit of {MAX_FREE_DEPTH} levels");
+        self.that(object.values().all(|value| depth(value) < MAX_FREE_DEPTH), path, message);
+    }
+
+    fn workspace(&mut self, workspace: &WorkspaceSpec) {
+        for (index, git) in workspace.git.iter().enumerate() {
+            let at = |key| format!("spec.git[{index}].{key}");
+            self.that(!git.repo.is_empty(), at("repo"), "repo is required");
+            for (key, text) in [("repo", &git.repo), ("branch", &git.branch)] {
+                let plain = !text.starts_with('-') && !text.contains(char::is_control);
+                self.that(plain, at(key), "it must not start with a hyphen or hold a control character");
+            }
+            for (key, folder) in [("name", &git.name), ("dir", &git.dir)] {
+                if !folder.is_empty() {
+                    self.inner_path(&at(key), Path::new(folder));
+                }
+            }
+        }
+        if let Some(local) = &workspace.local {
+            self.absolute_path("spec.local.path", &local.path);
+        }
+        let (mut files, mut folders) = (HashSet::new(), HashSet::new());
+        for (index, file) in workspace.files.iter().enumerate() {
+            let (at, written) = (format!("spec.files[{index}].path"), &file.path);
+            let path: PathBuf = Path::new(written).components().filter(|part| *part != Component::CurDir).collect();
+            let is_file = path.file_name().is_some() && !written.ends_with('/');
+            if self.inner_path(&at, Path::new(written))
+                && self.that(is_file, &at, format_args!("path {written:?} names a folder; name a file in it"))
+            {
+                let clashes = folders.contains(&path) || path.ancestors().any(|above| files.contains(above));
+                self.that(!clashes, &at, format_args!("path {written:?} clashes with that of an earlier file"));
+                folders.extend(path.ancestors().skip(1).map(Path::to_owned));
+                files.insert(path);
+            }
+        }
+        self.arguments("spec.setup.commands", &workspace.setup.commands);
+        if let Some(gateway) = &workspace.setup.gateway {
+            self.name("spec.setup.gateway.name", Kind::Gateway, &gateway.name);
+        }
+        self.image(&workspace.image);
+        self.resources(&workspace.resources);
+    }
+
+    fn gateway(&mut self, gateway: &GatewaySpec) {
+        let mut ports = HashSet::new();
+        for (index, listener) in gateway.listeners.iter().enumerate() {
+            let at = format!("spec.listeners[{index}].port");
+            if self.that(listener.port != 0, &at, "give a port from 1 to 65535") {
+                self.that(ports.insert(listener.port), &at, "an earlier listener has this port");
+            }
+        }
+        for (index, rule) in gateway.egress.allowlist.hosts.iter().enumerate() {
+            let at = format!("spec.egress.allowlist.hosts[{index}]");
+            self.parsed(format_args!("{at}.host"), check_host(&rule.host));
+            for (index, method) in rule.methods.iter().enumerate() {
+                let valid = !method.is_empty() && method.bytes().all(|b| b.is_ascii_uppercase() || b == b'-');
+                let message = format_args!("{method:?} is not a method in capitals, such as POST");
+                self.that(valid, format_args!("{at}.methods[{index}]"), message);
+            }
+            for (index, path) in rule.paths.iter().enumerate() {
+                let valid = path.starts_with('/') && path.bytes().all(|b| b.is_ascii_graphic() && !b"?#".contains(&b));
+                let message = format_args!("{path:?} is not a path with no query, such as /repos/*");
+                self.that(valid, format_args!("{at}.paths[{index}]"), message);
+            }
+            for (index, header) in rule.headers.iter().enumerate() {
+                self.header(&format!("{at}.headers[{index}]"), header);
+            }
+            let sends_secret = rule.headers.iter().any(|header| header.secret_key_ref.is_some());
+            let message = "a secret goes to one host only; name it without a wildcard or a block";
+            self.that(!sends_secret || !rule.host.contains(['*', '/']), format_args!("{at}.host"), message);
+        }
+    }
+
+    fn header(&mut self, at: &str, header: &Header) {
+        let message = format_args!("{:?} is not a header's name", header.name);
+        self.that(header.name.parse::<http::HeaderName>().is_ok(), format_args!("{at}.name"), message);
+        let message = "a header cannot hold a line break or another control character";
+        self.that(header.prefix.parse::<http::HeaderValue>().is_ok(), format_args!("{at}.prefix"), message);
+        match (&header.secret_key_ref, &header.identity) {
+            (Some(secret), None) => self.secret_key_ref(&format!("{at}.secretKeyRef"), secret),
+            (None, Some(identity)) => {
+                self.that(!identity.audience.is_empty(), format_args!("{at}.identity"), "audience is required");
+            }
+            _ => {
+                self.that(false, at, "give either secretKeyRef or identity");
+            }
+        }
+    }
+
+    fn model(&mut self, model: &ModelSpec) {
+        let message = format_args!("{:?} is not a model's name", model.model);
+        self.that(!model.model.contains(|c: char| c.is_whitespace() || c.is_control()), "spec.model", message);
+        if !model.base_url.is_empty() {
+            self.url("spec.baseUrl", &model.base_url);
+        }
+        if let Some(secret) = &model.secret_key {
+            self.secret_key_ref("spec.secretKey", secret);
+        }
+        self.free("spec.parameters", &model.parameters);
+        let mut prices = model.prices.iter().flat_map(|prices| [prices.input_per_million, prices.output_per_million]);
+        self.that(prices.all(|price| price.is_finite() && price >= 0.0), "spec.prices", "a price is zero or more");
+    }
+
+    /// The name is not held to the rule for names: AX's `secretKey: GEMINI_API_KEY` sets it, and means a variable.
+    fn secret_key_ref(&mut self, at: &str, secret: &SecretKeyRef) {
+        for (part, text) in [("name", &secret.name), ("key", &secret.key)] {
+            let message = format_args!("give the Secret's {part}, in letters, digits and - _ .");
+            self.that(is_secret_key(text), format_args!("{at}.{part}"), message);
+        }
+    }
+
+    fn secret(&mut self, secret: &SecretData) {
+        let message = "a Secret's key has 1 to 253 letters, digits and - _ .";
+        for key in secret.string_data.keys() {
+            self.that(is_secret_key(key), format_args!("stringData.{}", key.escape_debug()), message);
+        }
+        self.that(secret.keys.iter().all(|key| is_secret_key(key)), "keys", message);
+    }
+}
+
+fn is_secret_key(key: &str) -> bool {
+    (1..=253).contains(&key.len()) && key.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b))
+}
+
+fn depth(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
+        Value::Object(object) => 1 + object.values().map(depth).max().unwrap_or(0),
+        _ => 0,
+    }
+}
