@@ -2,8 +2,11 @@
 
 pub mod config;
 pub mod executor;
+pub mod guest;
 pub mod home;
 pub mod legacy;
+pub mod manifest;
+pub mod orchestrator;
 pub mod v1;
 pub mod yaml;
 

@@ -1,5 +1,7 @@
 //! Typed access to a YAML tree. A wrong value is noted and read as absent, so that reading goes on.
 
+mod open;
+
 use std::cell::RefCell;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
@@ -12,6 +14,7 @@ use super::{Position, Problem};
 #[derive(Clone)]
 pub struct Field<'a> {
     value: &'a Value,
+    is_text: bool,
     /// Where the key is; for an absent field, where the mapping that lacks it is.
     at: Position,
     /// Such as `registry.remote_agents[0].id`. Empty for a document.
@@ -23,7 +26,14 @@ pub struct Field<'a> {
 
 impl<'a> Field<'a> {
     pub(super) fn document(node: &'a Node, problems: &'a RefCell<Vec<Problem>>) -> Self {
-        Self { value: &node.value, at: node.at, path: String::new(), taken: Vec::new(), problems }
+        Self {
+            value: &node.value,
+            is_text: node.is_text,
+            at: node.at,
+            path: String::new(),
+            taken: Vec::new(),
+            problems,
+        }
     }
 
     pub fn position(&self) -> Position {
@@ -56,8 +66,7 @@ impl<'a> Field<'a> {
     pub fn keys<const N: usize>(&self, known: [&str; N]) -> [Self; N] {
         for Entry { key, at, .. } in self.mapping() {
             if !known.contains(&&**key) && !self.taken.contains(&&**key) {
-                let place = if self.path.is_empty() { String::new() } else { format!(" in {}", self.path) };
-                self.note(*at, format!("unknown key {key:?}{place}; {}", advice(key, &known)));
+                self.unknown(key, *at, &known);
             }
         }
         known.map(|key| self.get(key))
@@ -76,13 +85,18 @@ impl<'a> Field<'a> {
 
     /// The items of a list, but for the null ones.
     pub fn items(&self) -> Vec<Self> {
+        self.elements().into_iter().filter(Self::is_set).collect()
+    }
+
+    /// All the items of a list.
+    pub fn elements(&self) -> Vec<Self> {
         let Value::List(items) = self.value else {
             self.expected("a list");
             return Vec::new();
         };
         let item =
             |(index, node)| Self { path: format!("{}[{index}]", self.path), ..Self::document(node, self.problems) };
-        items.iter().enumerate().map(item).filter(Self::is_set).collect()
+        items.iter().enumerate().map(item).collect()
     }
 
     /// Any scalar, as it was written.
@@ -140,6 +154,11 @@ impl<'a> Field<'a> {
         })
     }
 
+    fn unknown(&self, key: &str, at: Position, known: &[&str]) {
+        let place = if self.path.is_empty() { String::new() } else { format!(" in {}", self.path) };
+        self.note(at, format!("unknown key {key:?}{place}; {}", advice(key, known)));
+    }
+
     fn mapping(&self) -> &'a [Entry] {
         let Value::Map(entries) = self.value else {
             self.expected("a mapping of keys to values");
@@ -158,7 +177,8 @@ impl<'a> Field<'a> {
     fn child(&self, key: &str, entry: Option<&'a Entry>) -> Self {
         let (value, at) = entry.map_or((&Value::Null, self.at), |entry| (&entry.value.value, entry.at));
         let path = format!("{}{}{}", self.path, if self.path.is_empty() { "" } else { "." }, key.escape_debug());
-        Self { value, at, path, taken: Vec::new(), problems: self.problems }
+        let is_text = entry.is_some_and(|entry| entry.value.is_text);
+        Self { value, is_text, at, path, taken: Vec::new(), problems: self.problems }
     }
 
     fn expected(&self, what: impl Display) {

@@ -18,6 +18,8 @@ const NODE_BYTES: usize = 16;
 pub(super) struct Node {
     pub(super) at: Position,
     pub(super) value: Value,
+    /// Whether quotes, a block or a tag rule out that a scalar is a number or a boolean.
+    pub(super) is_text: bool,
     /// The size and the nesting that the node would have with its aliases written out.
     bytes: usize,
     depth: usize,
@@ -45,6 +47,7 @@ pub(super) fn parse(text: &str) -> (Vec<Node>, Vec<Problem>) {
         anchors: HashMap::new(),
         alias_budget: MAX_ALIAS_BYTES + text.len(),
         document_start: None,
+        in_items: false,
         problems: Vec::new(),
     };
     let mut documents = Vec::new();
@@ -60,6 +63,8 @@ struct Builder<'a> {
     anchors: HashMap<usize, Node>,
     alias_budget: usize,
     document_start: Option<Marker>,
+    /// Within the `items` of a list of documents, each of which has the size limit to itself.
+    in_items: bool,
     problems: Vec<Problem>,
 }
 
@@ -98,9 +103,15 @@ impl<'a> Builder<'a> {
 
     /// The nodes up to the end of the enclosing list, mapping or document, which is `depth` levels deep.
     fn children(&mut self, depth: usize) -> Result<Vec<Node>, Problem> {
-        let mut nodes = Vec::new();
+        let mut nodes: Vec<Node> = Vec::new();
         loop {
             let (event, span) = self.event()?;
+            if depth == 1 {
+                self.in_items = matches!(event, Event::SequenceStart { .. })
+                    && nodes.last().is_some_and(|key| matches!(&key.value, Value::Scalar(key) if &**key == "items"));
+            } else if depth == 2 && self.in_items {
+                self.document_start = Some(span.start);
+            }
             match event {
                 Event::SequenceEnd { .. } | Event::MappingEnd { .. } | Event::DocumentEnd { .. } => return Ok(nodes),
                 event if event.is_node() => nodes.push(self.node(&event, position(&span.start), depth)?),
@@ -117,11 +128,12 @@ impl<'a> Builder<'a> {
         let too_deep = || problem(at, format!("nesting is over the limit of {MAX_DEPTH} levels"));
         let node = match event {
             Event::Scalar { value, style, tag, .. } => {
-                let is_null = matches!(style, ScalarStyle::Plain { .. })
-                    && matches!(&**value, "" | "~" | "null" | "Null" | "NULL")
-                    && !tag.as_ref().is_some_and(|tag| tag.is_yaml_core_schema_tag("str"));
+                let is_text = !matches!(style, ScalarStyle::Plain { .. })
+                    || tag.as_ref().is_some_and(|tag| tag.is_yaml_core_schema_tag("str"));
+                let is_null = !is_text && matches!(&**value, "" | "~" | "null" | "Null" | "NULL");
                 let bytes = NODE_BYTES + value.len();
-                Node { at, value: if is_null { Value::Null } else { Value::Scalar((**value).into()) }, bytes, depth: 0 }
+                let value = if is_null { Value::Null } else { Value::Scalar((**value).into()) };
+                Node { at, value, is_text, bytes, depth: 0 }
             }
             Event::Alias { anchor_id, .. } => self.alias(*anchor_id, at)?,
             _ if depth == MAX_DEPTH => return Err(too_deep()),
@@ -133,7 +145,7 @@ impl<'a> Builder<'a> {
                     Event::MappingStart { .. } => Value::Map(self.entries(&children).into()),
                     _ => Value::List(children.into()),
                 };
-                Node { at, value, bytes, depth }
+                Node { at, value, is_text: false, bytes, depth }
             }
         };
         if depth + node.depth > MAX_DEPTH {

@@ -1,0 +1,258 @@
+//! Every key that a manifest may have, in every spelling. The reader and the JSON Schema both follow this table.
+
+use ax_core::id::{Atespace, ParseError, SnapshotId};
+use ax_core::quantity::{Quantity, Span};
+use ax_core::resource::{API_VERSION, Kind};
+
+use Shape::*;
+
+/// A name, what it takes and what an editor says of it.
+pub(super) struct Key(
+    pub(super) &'static str,
+    pub(super) Shape,
+    #[cfg_attr(not(test), expect(dead_code, reason = "only the schema has descriptions"))] pub(super) &'static str,
+);
+
+pub(super) enum Shape {
+    /// Any scalar, as it was written.
+    Text,
+    /// Text that the function accepts.
+    Parsed(fn(&str) -> Result<(), ParseError>),
+    /// Text that starts from the manifest's folder if it is a relative path.
+    HostPath,
+    Choice(&'static [&'static str]),
+    Flag,
+    /// From zero to this.
+    Whole(u64),
+    Number,
+    List(&'static Shape),
+    Map(&'static [Key]),
+    /// A mapping with these keys, or else the other shape.
+    MapOr(&'static [Key], &'static Shape),
+    /// Any keys, each with text.
+    Texts,
+    /// As `Texts`, but no error quotes a value.
+    Secrets,
+    /// Any mapping.
+    Free,
+    /// What a server adds to a document. It is dropped.
+    Output,
+    /// A key of Google's AX that ax cannot honour, and the way out.
+    Refused(&'static str),
+}
+
+pub(super) const KINDS: [(&str, Kind, &[Key]); 5] = [
+    ("Task", Kind::Task, &[VERSION, METADATA, Key("spec", TASK, "A command in a sandbox.")]),
+    ("Workspace", Kind::Workspace, &[VERSION, METADATA, Key("spec", WORKSPACE, "Files that Tasks start from.")]),
+    ("Gateway", Kind::Gateway, &[VERSION, METADATA, Key("spec", GATEWAY, "A sandbox's ways in and out.")]),
+    ("Model", Kind::Model, &[VERSION, METADATA, Key("spec", MODEL, "A model, and how to reach it.")]),
+    ("Secret", Kind::Secret, SECRET),
+];
+
+const STRINGS: Shape = List(&Text);
+const PORT: Shape = Whole(65535);
+const INT32: Shape = Whole(i32::MAX as u64);
+const COUNT: Shape = Whole(1 << 53);
+const QUANTITY: Shape = Parsed(|text| text.parse::<Quantity>().map(drop));
+const SPAN: Shape = Parsed(|text| text.parse::<Span>().map(drop));
+const ATESPACE: Shape = Parsed(|text| text.parse::<Atespace>().map(drop));
+const REFERENCE: Shape = Map(&[Key("name", Text, "In the same atespace.")]);
+const SECRET_KEY: &[Key] = &[Key("name", Text, "A Secret in the same atespace."), Key("key", Text, "One of its keys.")];
+const SNAPSHOT: Key = Key("snapshot", Parsed(|text| text.parse::<SnapshotId>().map(drop)), "Set by `ax apply`.");
+const VERSION: Key = Key("apiVersion", Choice(&[API_VERSION]), "");
+
+const METADATA: Key = Key(
+    "metadata",
+    Map(&[
+        Key("name", Text, "1 to 63 lower-case letters, digits and inner hyphens."),
+        Key("atespace", ATESPACE, "The tenant. By default, that of -a."),
+        Key("labels", Texts, "For selectors."),
+        Key("annotations", Texts, "Free notes."),
+        Key("namespace", ATESPACE, "Another spelling of atespace."),
+        Key("uid", Output, ""),
+        Key("creationTimestamp", Output, ""),
+        Key("createTime", Output, ""),
+        Key("updateTime", Output, ""),
+        Key("deleteTime", Output, ""),
+        Key("owner", Output, ""),
+    ]),
+    "",
+);
+
+const IMAGE: Key = Key("image", Text, "An OCI image. Without one, the sandbox has the host's /usr, read-only.");
+const CPU: Key = Key("cpu", QUANTITY, "Cores, such as 2 or 500m.");
+const MEMORY: Key = Key("memory", QUANTITY, "Such as 512Mi or 4Gi.");
+const LIMITS: Shape =
+    Map(&[CPU, MEMORY, Key("pids", QUANTITY, "Processes and threads."), Key("disk", QUANTITY, "Such as 10Gi.")]);
+const RESOURCES: Key = Key(
+    "resources",
+    Map(&[
+        Key("requests", Map(&[CPU, MEMORY]), "What the queue sets aside."),
+        Key("limits", LIMITS, "The most it may use."),
+    ]),
+    "",
+);
+const PROFILE: Key = Key(
+    "profile",
+    Map(&[IMAGE, RESOURCES, Key("ateTemplate", Refused("ax has no templates; name an image"), "")]),
+    "Another place for image and resources.",
+);
+
+const BINDING: Shape = Map(&[
+    Key("name", Text, "A Workspace in the same atespace."),
+    Key("path", Text, "Where the command sees it."),
+    Key("goal", Text, "An instruction for setting it up."),
+]);
+
+const TASK: Shape = Map(&[
+    Key("command", STRINGS, "A program and its arguments. No shell reads them."),
+    IMAGE,
+    Key("env", List(&Map(&[Key("name", Text, ""), Key("value", Text, "")])), "Variables for the command."),
+    RESOURCES,
+    Key("workspaces", List(&BINDING), "The command starts in the first. A path is /workspace/NAME by default."),
+    Key("mounts", List(&Map(&[Key("path", HostPath, "")])), "Host paths, read-only at the same path. Owner only."),
+    Key(
+        "copies",
+        List(&Map(&[Key("path", HostPath, "On the host."), Key("to", Text, "In the sandbox."), SNAPSHOT])),
+        "Host paths to copy in.",
+    ),
+    Key("gateway", REFERENCE, "Without one there is no network."),
+    Key("allow", STRINGS, "HOST[:PORT] rules that need no Gateway."),
+    Key("model", Map(&[Key("name", Text, "A Model, or PROVIDER/NAME.")]), "Reached through the gateway."),
+    Key(
+        "budget",
+        Map(&[
+            Key("timeout", SPAN, "From the first start, such as 30m."),
+            Key("tokens", COUNT, ""),
+            Key("modelCalls", COUNT, ""),
+            Key("costUSD", Number, ""),
+        ]),
+        "",
+    ),
+    Key("suspend", Flag, "Keeps the Task from running."),
+    Key("debug", Flag, "Allows `ax ssh`."),
+    Key("idle", Map(&[Key("freezeAfter", SPAN, ""), Key("suspendAfter", SPAN, "")]), ""),
+    Key("recovery", Choice(&["restart", "replay", "manual"]), "What becomes of a command that a crash cut off."),
+    Key(
+        "retry",
+        Map(&[
+            Key("maxRetries", INT32, "Attempts after the first."),
+            Key("initialBackoff", SPAN, "1s by default."),
+            Key("maxBackoff", SPAN, "5m by default."),
+            Key("backoffMultiplier", Number, "2 by default."),
+        ]),
+        "Runs a failed command again.",
+    ),
+    Key("notify", Map(&[Key("url", Text, "")]), "Where the outcome is posted."),
+    Key(
+        "sandbox",
+        Map(&[Key("runner", Text, "A program in the image, run as PID 1."), Key("runtime", Text, "Only native.")]),
+        "",
+    ),
+    Key("config", Free, "For the command, in AX_TASK_YAML."),
+    Key("goal", Map(&[Key("text", Text, "")]), "For the command, in AX_TASK_YAML."),
+    Key("commands", STRINGS, "Another spelling of command: one program and its arguments."),
+    Key("workspace", BINDING, "A single binding, at /workspace by default."),
+    PROFILE,
+    Key("sessionId", Text, "Kept as the annotation ax.io/session-id."),
+]);
+
+const GIT: Key = Key(
+    "git",
+    List(&Map(&[
+        Key("repo", Text, "A URL."),
+        Key("name", Text, "The folder's name."),
+        Key("branch", Text, "A branch, a tag or a commit."),
+        Key("dir", Text, "Where in the workspace it goes."),
+        Key("depth", INT32, "Zero for the whole history."),
+        Key("ref", Text, "Another spelling of branch."),
+    ])),
+    "Repositories to clone.",
+);
+const FILES: Key =
+    Key("files", List(&Map(&[Key("path", Text, "Relative to the workspace."), Key("content", Text, "")])), "");
+const PROVIDER: Key = Key("provider", Text, "");
+const PROJECT: Key = Key("project", Text, "");
+const QUERY: Key = Key("query", Text, "");
+const SKILLS: Key =
+    Key("skills", Map(&[Key("registries", List(&Map(&[PROVIDER, PROJECT, QUERY])), ""), Key("path", Text, "")]), "");
+const SERVERS: Shape =
+    List(&Map(&[Key("name", Text, ""), Key("endpoint", Text, ""), Key("command", Text, ""), Key("args", STRINGS, "")]));
+const MCP: &[Key] = &[
+    Key("servers", SERVERS, ""),
+    Key("registries", List(&Map(&[PROVIDER, PROJECT, QUERY, Key("servers", SERVERS, "")])), ""),
+];
+
+const WORKSPACE: Shape = Map(&[
+    FILES,
+    Key("local", Map(&[Key("path", HostPath, ""), SNAPSHOT]), "A folder that `ax apply` uploads. Owner only."),
+    GIT,
+    Key(
+        "setup",
+        Map(&[Key("commands", STRINGS, "Shell commands."), Key("gateway", REFERENCE, ""), GIT, FILES, SKILLS]),
+        "",
+    ),
+    Key("mcp", MapOr(MCP, &SERVERS), ""),
+    SKILLS,
+    IMAGE,
+    RESOURCES,
+    PROFILE,
+]);
+
+const PREFIX: Key = Key("prefix", Text, "Put before the value, such as \"Bearer \".");
+const HEADER: Shape = Map(&[
+    Key("name", Text, ""),
+    PREFIX,
+    Key("secretKeyRef", Map(SECRET_KEY), ""),
+    Key("identity", Map(&[Key("audience", Text, "")]), "The run's own token."),
+]);
+const HOST_RULE: Shape = Map(&[
+    Key("host", Text, "example.com, *.example.com, *, an address or a CIDR block."),
+    Key("port", PORT, "Any by default."),
+    Key("methods", STRINGS, ""),
+    Key("paths", STRINGS, ""),
+    Key("approval", Choice(&["none", "required"]), ""),
+    Key("headers", List(&HEADER), "Added outside the sandbox."),
+]);
+const HOSTNAMES: Key = Key("hostnames", STRINGS, "");
+const PORTS: Key = Key("ports", Map(&[Key("all", Map(&[]), ""), Key("numbers", List(&PORT), "")]), "");
+const REPLACED_HEADER: Shape = Map(&[
+    Key("header", Text, ""),
+    PREFIX,
+    Key("credentialUri", Text, "ate-secret://k8s.io/default/ATESPACE/SECRET/KEY"),
+    Key("actorJwt", Refused("write the rule under egress.allowlist.hosts, with a header that has identity"), ""),
+]);
+const HTTP_RULE: Shape =
+    Map(&[HOSTNAMES, PORTS, Key("effects", Map(&[Key("replaceHeaders", List(&REPLACED_HEADER), "")]), "")]);
+const EGRESS_RULE: Shape = Map(&[
+    Key("http", HTTP_RULE, "Port 80 by default."),
+    Key("https", HTTP_RULE, "Port 443 by default."),
+    Key("tlsPassthrough", Map(&[HOSTNAMES, PORTS]), ""),
+]);
+
+const GATEWAY: Shape = Map(&[
+    Key("listeners", List(&Map(&[Key("name", Text, ""), Key("port", PORT, ""), Key("protocol", Text, "")])), ""),
+    Key("egress", MapOr(&[Key("allowlist", Map(&[Key("hosts", List(&HOST_RULE), "")]), "")], &List(&EGRESS_RULE)), ""),
+]);
+
+const OLD_SECRET_KEY: Key = Key("secretKeyRef", Map(SECRET_KEY), "Another spelling of secretKey.");
+const MODEL: Shape = Map(&[
+    Key("provider", Choice(&["google", "anthropic", "openai"]), "google by default."),
+    Key("model", Text, "The provider's name for it."),
+    Key("baseUrl", Text, "By default, the provider's own."),
+    Key("secretKey", MapOr(SECRET_KEY, &Text), "Where the key is."),
+    Key("parameters", Free, "Handed to the provider unchanged."),
+    Key("pinned", Flag, "Forbids the provider's other models."),
+    Key("prices", Map(&[Key("inputPerMillion", Number, ""), Key("outputPerMillion", Number, "")]), "In US dollars."),
+    OLD_SECRET_KEY,
+    Key("apiKey", Map(&[OLD_SECRET_KEY]), ""),
+]);
+
+const SECRET: &[Key] = &[
+    Key("apiVersion", Choice(&[API_VERSION, "v1"]), ""),
+    METADATA,
+    Key("stringData", Secrets, "Keys and their values."),
+    Key("data", Secrets, "As stringData, in base64."),
+    Key("keys", STRINGS, "Keys that keep their stored values."),
+    Key("type", Choice(&["Opaque"]), ""),
+];

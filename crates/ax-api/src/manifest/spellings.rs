@@ -1,0 +1,206 @@
+//! Rewrites the spellings of AX's other versions, and of Kubernetes, to the native ones.
+
+use std::collections::HashSet;
+
+use ax_core::id::Atespace;
+use ax_core::resource::Kind;
+use ax_core::spec::WORKSPACE;
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+
+use super::node::{Node, Value};
+
+/// What an `egress` list may multiply out to, in hosts times ports times headers.
+const MAX_EGRESS_PARTS: usize = 65_536;
+
+/// Leaves `metadata` a mapping, and gives the document's atespace.
+pub(super) fn metadata(document: &mut Node<'_>, wanted: Option<&Atespace>) -> Atespace {
+    let written = document.within("metadata").and_then(|metadata| {
+        rename(metadata, "namespace", "atespace");
+        let node = metadata.take("atespace")?;
+        Some((node.text()?.parse::<Atespace>().ok()?, node.field))
+    });
+    let Some((atespace, field)) = written else { return wanted.cloned().unwrap_or_default() };
+    if let Some(wanted) = wanted.filter(|wanted| **wanted != atespace) {
+        field.error(format_args!("is \"{atespace}\", but -a asks for \"{wanted}\"; remove one of them"));
+    }
+    atespace
+}
+
+pub(super) fn convert(kind: Kind, document: &mut Node<'_>, atespace: &Atespace) {
+    if kind == Kind::Secret {
+        return secret(document);
+    }
+    let Some(spec) = document.get("spec") else { return };
+    match kind {
+        Kind::Task => task(spec),
+        Kind::Workspace => workspace(spec),
+        Kind::Gateway => gateway(spec, atespace),
+        _ => model(spec),
+    }
+    if let Some(session) = spec.take("sessionId")
+        && let Some(annotations) = document.get("metadata").and_then(|metadata| metadata.within("annotations"))
+    {
+        annotations.put("ax.io/session-id", Some(session));
+    }
+}
+
+fn task(spec: &mut Node<'_>) {
+    profile(spec);
+    drop_if_empty(spec, "gateway");
+    if let Some(commands) = spec.get("commands")
+        && let Some(program) = commands.items().first()
+        && program.text().is_some_and(|text| text.contains(' ') && !text.starts_with('/'))
+    {
+        program.field.error("is a program, not a line for a shell; write [sh, -c, \"…\"], or split it into arguments");
+    }
+    rename(spec, "commands", "command");
+    drop_if_empty(spec, "workspace");
+    if let Some(mut binding) = spec.take("workspace") {
+        if binding.get("path").is_none() {
+            binding.put("path", Some(binding.leaf(WORKSPACE)));
+        }
+        if matches!(binding.value, Value::Map(_)) {
+            spec.put("workspaces", Some(binding.with(Value::List(vec![binding.clone()]))));
+        }
+    }
+    if let Some(runtime) = spec.get("sandbox").and_then(|sandbox| sandbox.take("runtime"))
+        && let Some(name) = runtime.text().filter(|name| *name != "native")
+    {
+        runtime.field.error(format_args!("cannot be {name:?}; this version of ax has only \"native\""));
+    }
+}
+
+fn workspace(spec: &mut Node<'_>) {
+    profile(spec);
+    for key in ["git", "files", "skills"] {
+        let node = spec.get("setup").and_then(|setup| setup.take(key));
+        spec.put(key, node);
+    }
+    for repo in spec.get("git").map(Node::items).unwrap_or_default() {
+        rename(repo, "ref", "branch");
+    }
+    if let Some(mcp) = spec.get("mcp").filter(|mcp| matches!(mcp.value, Value::List(_))) {
+        *mcp = under("servers", mcp.clone());
+    }
+}
+
+fn profile(spec: &mut Node<'_>) {
+    if let Some(mut profile) = spec.take("profile") {
+        spec.put("image", profile.take("image"));
+        spec.put("resources", profile.take("resources"));
+    }
+}
+
+fn model(spec: &mut Node<'_>) {
+    drop_if_empty(spec, "secretKey");
+    rename(spec, "secretKeyRef", "secretKey");
+    let oldest = spec.take("apiKey").and_then(|mut key| key.take("secretKeyRef"));
+    spec.put("secretKey", oldest);
+    if let Some(both) = spec.get("secretKey").filter(|key| key.text().is_some()) {
+        both.value = Value::Map(vec![("name", both.clone()), ("key", both.clone())]);
+    }
+}
+
+/// As in Kubernetes, `stringData` wins over `data`.
+fn secret(document: &mut Node<'_>) {
+    let Some(Node { value: Value::Map(data), .. }) = document.take("data") else { return };
+    let Some(Node { value: Value::Map(values), .. }) = document.within("stringData") else { return };
+    let plain: HashSet<_> = values.iter().map(|(key, _)| *key).collect();
+    for (key, node) in data.into_iter().filter(|(key, _)| !plain.contains(key)) {
+        let encoded: String = node.text().unwrap_or_default().split_whitespace().collect();
+        match BASE64_STANDARD.decode(encoded).ok().and_then(|bytes| String::from_utf8(bytes).ok()) {
+            Some(text) => values.push((key, node.leaf(text))),
+            None => node.field.error("is not the base64 of UTF-8 text; put a plain value under stringData"),
+        }
+    }
+}
+
+/// An `egress` list becomes one rule for each host and port.
+fn gateway(spec: &mut Node<'_>, atespace: &Atespace) {
+    let Some(egress) = spec.get("egress").filter(|egress| matches!(egress.value, Value::List(_))) else { return };
+    let (mut hosts, mut parts) = (Vec::new(), 0);
+    for entry in egress.items() {
+        let mut rules: Vec<_> = [("http", Some(80)), ("https", Some(443)), ("tlsPassthrough", None)]
+            .into_iter()
+            .filter_map(|(key, port)| Some((entry.take(key)?, port)))
+            .collect();
+        let [(rule, usual_port)] = &mut rules[..] else {
+            entry.field.error("must have exactly one of http, https and tlsPassthrough");
+            continue;
+        };
+        let ports = ports(rule, *usual_port);
+        let mut headers = rule.take("effects").and_then(|mut effects| effects.take("replaceHeaders"));
+        let count = headers.as_mut().map_or(0, |headers| {
+            headers.items().iter_mut().for_each(|header| credential(header, atespace));
+            headers.items().len()
+        });
+        let names = rule.take("hostnames").map(|mut names| names.items().to_vec()).unwrap_or_default();
+        if names.is_empty() {
+            rule.field.error("needs hostnames");
+        }
+        parts += names.len() * ports.len() * (1 + count);
+        if parts > MAX_EGRESS_PARTS {
+            return drop_with_error(spec, "egress", "has too many hosts and ports; split the Gateway");
+        }
+        for (name, port) in names.iter().flat_map(|name| ports.iter().map(move |port| (name, port))) {
+            let mut host = name.with(Value::Map(vec![("host", name.clone()), ("port", port.clone())]));
+            host.put("headers", headers.clone());
+            hosts.push(host);
+        }
+    }
+    *egress = under("allowlist", under("hosts", egress.with(Value::List(hosts))));
+}
+
+fn ports<'a>(rule: &mut Node<'a>, usual: Option<u16>) -> Vec<Node<'a>> {
+    let mut ports = rule.take("ports").unwrap_or_else(|| rule.with(Value::Invalid));
+    let numbers = ports.take("numbers").map(|mut numbers| numbers.items().to_vec()).unwrap_or_default();
+    for zero in numbers.iter().filter(|number| number.json() == 0) {
+        zero.field.error("cannot be 0; for any port, write \"all: {}\" in place of numbers");
+    }
+    match (ports.take("all"), numbers.is_empty(), usual) {
+        (Some(all), true, _) => return vec![all.leaf(0)],
+        (None, true, Some(usual)) => return vec![rule.leaf(usual)],
+        (Some(all), false, _) => all.field.error("and numbers exclude each other; keep one"),
+        (None, true, None) => rule.field.error("needs ports"),
+        (None, false, _) => {}
+    }
+    numbers
+}
+
+fn credential(header: &mut Node<'_>, atespace: &Atespace) {
+    rename(header, "header", "name");
+    let Some(uri) = header.take("credentialUri") else { return };
+    let start = format!("ate-secret://k8s.io/default/{atespace}/");
+    let value = match uri.text().and_then(|uri| uri.strip_prefix(&start)?.split_once('/')) {
+        Some((name, key)) => Value::Map(vec![("name", uri.leaf(name)), ("key", uri.leaf(key))]),
+        None => {
+            uri.field.error(format_args!("must be {start}SECRET/KEY: a Gateway uses the Secrets of its own atespace"));
+            // A stand-in, so that the header is not also reported for having no secret.
+            Value::Map(vec![("name", uri.with(Value::Invalid)), ("key", uri.with(Value::Invalid))])
+        }
+    };
+    header.put("secretKeyRef", Some(uri.with(value)));
+}
+
+fn rename<'a>(map: &mut Node<'a>, from: &str, to: &'a str) {
+    let node = map.take(from);
+    map.put(to, node);
+}
+
+fn under<'a>(key: &'a str, node: Node<'a>) -> Node<'a> {
+    Node { field: node.field.clone(), value: Value::Map(vec![(key, node)]) }
+}
+
+/// AX takes a reference with no name for none.
+fn drop_if_empty(map: &mut Node<'_>, key: &str) {
+    if map.get(key).is_some_and(|node| matches!(&node.value, Value::Map(members) if members.is_empty())) {
+        map.take(key);
+    }
+}
+
+fn drop_with_error(map: &mut Node<'_>, key: &str, message: &str) {
+    if let Some(node) = map.take(key) {
+        node.field.error(message);
+    }
+}

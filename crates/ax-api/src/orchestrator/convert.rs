@@ -1,0 +1,123 @@
+//! Messages to and from manifests. A message's JSON form is a manifest, but for the keys that travel in `more`.
+
+use std::sync::LazyLock;
+
+use ax_core::id::ParseError;
+use ax_core::manifest::Manifest;
+use ax_core::resource::{Kind, RunDocument};
+use prost::Message;
+use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor};
+use serde_json::{Map, Value, json};
+
+use super::{Gateway, Model, Task, Workspace};
+use crate::manifest::Reader;
+
+const MORE: &str = "more";
+
+macro_rules! conversions {
+    ($($kind:ident),*) => {$(
+        /// The manifest is valid, as one from [`crate::manifest::from_json`] is. A status is dropped.
+        impl TryFrom<$kind> for Manifest {
+            type Error = ParseError;
+
+            fn try_from(message: $kind) -> Result<Self, ParseError> {
+                to_manifest(Kind::$kind, &message, &Reader::REQUESTS)
+            }
+        }
+
+        impl TryFrom<&Manifest> for $kind {
+            type Error = ParseError;
+
+            fn try_from(manifest: &Manifest) -> Result<Self, ParseError> {
+                to_message(Kind::$kind, json!(manifest))
+            }
+        }
+    )*};
+}
+
+conversions!(Task, Workspace, Gateway, Model);
+
+/// `status.worker_ip` is left for the server to fill.
+impl TryFrom<&RunDocument> for Task {
+    type Error = ParseError;
+
+    fn try_from(run: &RunDocument) -> Result<Self, ParseError> {
+        let (name, usage) = (&run.metadata.name, run.status.usage);
+        let created = run.metadata.creation_timestamp.map_or(0, |time| time.as_second());
+        let fit = |count: u64| i32::try_from(count).unwrap_or(i32::MAX);
+        let mut document = json!(run);
+        let status = &mut document["status"];
+        status["id"] = format!("task-{name}-{created}").into();
+        status["actor"] = name.as_str().into();
+        status["usage"] =
+            json!({"promptTokens": fit(usage.prompt_tokens), "completionTokens": fit(usage.completion_tokens)});
+        to_message(Kind::Task, document)
+    }
+}
+
+pub(super) fn to_manifest(kind: Kind, message: &impl Message, reader: &Reader<'_>) -> Result<Manifest, ParseError> {
+    let descriptor = descriptor(kind);
+    let mut dynamic = DynamicMessage::new(descriptor.clone());
+    dynamic.transcode_from(message).map_err(|error| invalid(kind, error))?;
+    // The RPC says what it is. AX reads neither field.
+    for field in ["api_version", "kind", "status"] {
+        dynamic.clear_field_by_name(field);
+    }
+    let mut document = serde_json::to_value(&dynamic).map_err(|error| invalid(kind, error))?;
+    each_message(&mut document, &descriptor, &|object, _| {
+        if let Some(Value::Object(more)) = object.shift_remove(MORE) {
+            for (key, value) in more {
+                object.entry(key).or_insert(value);
+            }
+        }
+    });
+    document["kind"] = json!(kind);
+    reader.read_json(&document.to_string())
+}
+
+fn to_message<M: Message + Default>(kind: Kind, mut document: Value) -> Result<M, ParseError> {
+    if document["kind"] != json!(kind) {
+        return Err(ParseError(format!("a {} is not a {kind}", document["kind"])));
+    }
+    let descriptor = descriptor(kind);
+    each_message(&mut document, &descriptor, &|object, descriptor| {
+        let (own, more): (Map<_, _>, Map<_, _>) =
+            std::mem::take(object).into_iter().partition(|(key, _)| descriptor.get_field_by_json_name(key).is_some());
+        *object = own;
+        if !more.is_empty() {
+            object.insert(MORE.into(), more.into());
+        }
+    });
+    let dynamic = DynamicMessage::deserialize(descriptor, document).map_err(|error| invalid(kind, error))?;
+    dynamic.transcode_to().map_err(|error| invalid(kind, error))
+}
+
+/// Visits the objects in `value` that stand for this package's messages, and not those of maps and `Struct`s.
+fn each_message(
+    value: &mut Value,
+    message: &MessageDescriptor,
+    visit: &impl Fn(&mut Map<String, Value>, &MessageDescriptor),
+) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(|item| each_message(item, message, visit)),
+        Value::Object(object) if message.package_name() == "ax.v1alpha1" && !message.is_map_entry() => {
+            for field in message.fields() {
+                if let (Some(value), Some(message)) = (object.get_mut(field.json_name()), field.kind().as_message()) {
+                    each_message(value, message, visit);
+                }
+            }
+            visit(object, message);
+        }
+        _ => {}
+    }
+}
+
+fn descriptor(kind: Kind) -> MessageDescriptor {
+    static POOL: LazyLock<DescriptorPool> =
+        LazyLock::new(|| DescriptorPool::decode(crate::DESCRIPTORS).expect("the build wrote valid descriptors"));
+    POOL.get_message_by_name(&format!("ax.v1alpha1.{kind:?}")).expect("only kinds with a message are converted")
+}
+
+fn invalid(kind: Kind, error: impl std::fmt::Display) -> ParseError {
+    ParseError(format!("the {kind} is not valid: {error}"))
+}
