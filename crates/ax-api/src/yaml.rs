@@ -72,7 +72,7 @@ impl File {
     pub fn read(name: &str, source: impl Read) -> Self {
         match read_text(source) {
             Ok(text) => {
-                let (documents, problems) = tree::parse(&text);
+                let (documents, problems) = tree::parse(&escape_json(text));
                 Self { name: name.into(), documents, problems: problems.into() }
             }
             Err(error) => Self::unreadable(name, &error),
@@ -104,4 +104,21 @@ fn read_text(source: impl Read) -> io::Result<String> {
         return Err(io::Error::other("it is over the limit of 64 MiB for a YAML file; split it"));
     }
     String::from_utf8(bytes).map_err(|error| io::Error::other(format!("{error}; save it as UTF-8")))
+}
+
+/// JSON is YAML, but for a few characters that only JSON may hold unescaped.
+fn escape_json(text: String) -> String {
+    let is_unprintable = |c| matches!(c, '\u{7f}'..='\u{9f}' | '\u{fffe}' | '\u{ffff}');
+    if !text.contains(is_unprintable) || serde_json::from_str::<&serde_json::value::RawValue>(&text).is_err() {
+        return text;
+    }
+    let mut escaped = String::with_capacity(text.len());
+    for c in text.chars() {
+        if is_unprintable(c) {
+            escaped.push_str(&format!("\\u{:04x}", u32::from(c)));
+        } else {
+            escaped.push(c);
+        }
+    }
+    escaped
 }
