@@ -15,6 +15,7 @@ mod anthropic;
 mod google;
 mod hold;
 mod openai;
+pub mod registry;
 mod seen;
 mod server;
 mod wire;

@@ -1,0 +1,177 @@
+//! The cache on disk. Everything is made in `work/`, synced, and then renamed onto a shelf, where it never changes.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
+use tokio::sync::OwnedMutexGuard;
+
+use crate::Image;
+use crate::digest::Digest;
+use crate::manifest::Process;
+
+const FORMAT: &str = "v1";
+const PUBLIC: &str = "public";
+
+pub(crate) struct Cache {
+    dir: PathBuf,
+    claims: Mutex<HashMap<PathBuf, Weak<tokio::sync::Mutex<()>>>>,
+}
+
+/// The part of the cache that a pull writes to. It may also read the public shelf.
+///
+/// Knowing a digest proves no right to the content: anyone can publish a manifest that lists another's layer. So
+/// even layers and unpacked roots stay on the shelf of whoever could fetch them.
+#[derive(Clone)]
+pub(crate) struct Shelf(PathBuf);
+
+impl Shelf {
+    pub(crate) fn new(private_to: Option<&str>) -> Self {
+        Self(private_to.map_or(PUBLIC.into(), |scope| Digest::of(scope).hex()).into())
+    }
+
+    fn places(&self, kind: &str, key: Digest) -> [PathBuf; 2] {
+        [self.0.as_path(), Path::new(PUBLIC)].map(|shelf| shelf.join(kind).join(key.hex()))
+    }
+}
+
+/// What a tag or a digest resolved to.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Record {
+    pub(crate) digest: Digest,
+    /// Relative to the cache, which may be moved.
+    root: PathBuf,
+    process: Process,
+}
+
+impl Cache {
+    pub(crate) fn open(dir: &Path) -> io::Result<Self> {
+        fs::create_dir_all(dir)?;
+        let is_other_format =
+            |name: &str| name != FORMAT && name.strip_prefix('v').is_some_and(|n| n.parse::<u32>().is_ok());
+        for entry in fs::read_dir(dir)? {
+            if entry?.file_name().to_str().is_some_and(is_other_format) {
+                return Err(io::Error::other(format!("a newer ax wrote the images in {}; upgrade ax", dir.display())));
+            }
+        }
+        let cache = Self { dir: std::path::absolute(dir)?.join(FORMAT), claims: Mutex::default() };
+        ax_snapshot::remove_tree(&cache.work())?;
+        fs::create_dir_all(cache.work())?;
+        Ok(cache)
+    }
+
+    pub(crate) fn work(&self) -> PathBuf {
+        self.dir.join("work")
+    }
+
+    /// How many bytes a pull may still write, leaving a tenth of the free space to the rest of the server.
+    pub(crate) fn room(&self) -> io::Result<u64> {
+        let disk = rustix::fs::statvfs(&self.dir)?;
+        Ok(disk.f_bavail.saturating_mul(disk.f_frsize) / 10 * 9)
+    }
+
+    pub(crate) async fn claim_blob(&self, shelf: &Shelf, digest: Digest) -> Claim {
+        self.claim(shelf.places("blobs", digest)).await
+    }
+
+    /// Images that differ only in their config or compression have one root.
+    pub(crate) async fn claim_root(&self, shelf: &Shelf, diff_ids: &[Digest]) -> Claim {
+        self.claim(shelf.places("roots", Digest::of(diff_ids.iter().map(|id| id.hex()).collect::<String>()))).await
+    }
+
+    async fn claim(&self, places: [PathBuf; 2]) -> Claim {
+        let [own, public] = places.map(|place| self.dir.join(place));
+        let lock = {
+            let mut claims = self.claims.lock().unwrap_or_else(PoisonError::into_inner);
+            claims.retain(|_, lock| lock.strong_count() > 0);
+            let lock = claims.get(&own).and_then(Weak::upgrade).unwrap_or_default();
+            claims.insert(own.clone(), Arc::downgrade(&lock));
+            lock
+        };
+        let turn = lock.lock_owned().await;
+        match [own.clone(), public].into_iter().find(|place| place.exists()) {
+            Some(place) => Claim::Present(place),
+            None => Claim::Missing(Vacancy { place: own, _turn: turn }),
+        }
+    }
+
+    /// The latest record of this name whose root still exists.
+    pub(crate) fn recall(&self, shelf: &Shelf, name: &str) -> Option<Record> {
+        let read = |place: PathBuf| {
+            let path = self.dir.join(place);
+            let record: Record = serde_json::from_slice(&fs::read(&path).ok()?).ok()?;
+            self.dir.join(&record.root).is_dir().then_some((path.metadata().ok()?.modified().ok()?, record))
+        };
+        let found = shelf.places("names", Digest::of(name)).into_iter().filter_map(read);
+        found.max_by_key(|(written, _)| *written).map(|(_, record)| record)
+    }
+
+    pub(crate) fn record(&self, digest: Digest, root: &Path, process: Option<Process>) -> Record {
+        let root = root.strip_prefix(&self.dir).unwrap_or(root).to_owned();
+        Record { digest, root, process: process.unwrap_or_default() }
+    }
+
+    pub(crate) fn remember(&self, shelf: &Shelf, name: &str, record: &Record) -> io::Result<()> {
+        let mut file = NamedTempFile::new_in(self.work())?;
+        file.write_all(&serde_json::to_vec(record)?)?;
+        let [place, _] = shelf.places("names", Digest::of(name));
+        install_file(file, &self.dir.join(place))
+    }
+
+    pub(crate) fn image(&self, record: Record) -> Image {
+        let Process { env, entrypoint, cmd, working_dir } = record.process;
+        let pair = |entry: &String| entry.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned()));
+        Image {
+            digest: record.digest.to_string(),
+            root: self.dir.join(record.root),
+            env: env.iter().flatten().filter_map(pair).filter(|(name, _)| !name.is_empty()).collect(),
+            entrypoint: entrypoint.unwrap_or_default(),
+            cmd: cmd.unwrap_or_default(),
+            working_dir: working_dir.filter(|dir| !dir.is_empty()).map(|dir| Path::new("/").join(dir)),
+        }
+    }
+}
+
+pub(crate) enum Claim {
+    Present(PathBuf),
+    Missing(Vacancy),
+}
+
+/// The sole right to fill a place on a shelf. Others who want that place wait until this is dropped.
+pub(crate) struct Vacancy {
+    place: PathBuf,
+    _turn: OwnedMutexGuard<()>,
+}
+
+impl Vacancy {
+    pub(crate) fn fill_with_file(self, file: NamedTempFile) -> io::Result<PathBuf> {
+        install_file(file, &self.place)?;
+        Ok(self.place)
+    }
+
+    pub(crate) fn fill_with_tree(self, tree: &Path) -> io::Result<PathBuf> {
+        // One sync of the file system is far cheaper than one for each of a hundred thousand files.
+        #[cfg(target_os = "linux")]
+        rustix::fs::syncfs(File::open(tree)?)?;
+        #[cfg(not(target_os = "linux"))]
+        rustix::fs::sync();
+        install(&self.place, || fs::rename(tree, &self.place))?;
+        Ok(self.place)
+    }
+}
+
+fn install_file(file: NamedTempFile, place: &Path) -> io::Result<()> {
+    file.as_file().sync_all()?;
+    install(place, || Ok(file.persist(place).map(drop)?))
+}
+
+fn install(place: &Path, rename: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+    place.parent().map(fs::create_dir_all).transpose()?;
+    rename()?;
+    // The kind's folder, the shelf and the cache itself may all be new.
+    place.ancestors().skip(1).take(4).try_for_each(|folder| File::open(folder)?.sync_all())
+}

@@ -1,0 +1,44 @@
+//! Why a pull failed.
+
+use std::io;
+
+const LONGEST: usize = 1000;
+
+/// Names the image, the cause and the way out, on one line that is safe to print.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("image {reference:?}: {cause}")]
+pub struct Error {
+    reference: String,
+    cause: String,
+}
+
+impl Error {
+    pub(crate) fn new(reference: &str, cause: &Cause) -> Self {
+        Self { reference: reference.chars().take(LONGEST).collect(), cause: printable(&cause.to_string()) }
+    }
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub(crate) enum Cause {
+    /// The registry gave no answer on the image, so another try or the cache may help.
+    #[error("{0}; check the registry's name and the network, or try again later")]
+    Unavailable(String),
+    #[error("{0}; rebuild the image, or copy it again from where it was built")]
+    Damaged(String),
+    /// The text has its own way out.
+    #[error("{0}")]
+    Refused(String),
+    #[error("cannot use the image cache: {0}; check the free space and the permissions of the server's state folder")]
+    Cache(String),
+}
+
+impl From<io::Error> for Cause {
+    fn from(error: io::Error) -> Self {
+        Self::Cache(error.to_string())
+    }
+}
+
+/// Registries and layers choose parts of our messages.
+pub(crate) fn printable(text: &str) -> String {
+    text.chars().map(|c| if c.is_control() { ' ' } else { c }).take(LONGEST).collect()
+}

@@ -1,0 +1,96 @@
+//! Logins, and who is served what.
+
+use std::os::unix::fs::PermissionsExt;
+
+use ax_scripted::registry::{PASSWORD, Registry, USER, digest};
+
+use super::*;
+use crate::registry::{is_loopback, is_private};
+
+#[tokio::test]
+async fn what_a_login_fetched_stays_with_the_owner_in_that_scope() {
+    let (mut host, registry) = (Host::new(), Registry::start_with_login());
+    host.settings().open_registries = vec![registry.address().into()];
+    let reference = registry.push("private:1", &saying("secret"));
+    assert_says(&host.refusal(by_owner(&reference)).await, "docker login 127.0.0.1:");
+    fs::write(host.dir.join("config.json"), registry.docker_config()).unwrap();
+    let image = host.pull(&reference).await;
+    assert_eq!(listing(&image.root), ["says=secret"]);
+
+    let pinned = Pull { digest: Some(&image.digest), ..by_owner(&reference) };
+    assert_says(&host.refusal(Pull { owner: false, ..pinned }).await, "only the server's owner");
+    drop(registry);
+    assert_eq!(host.ask(pinned).await.unwrap(), image);
+    for other in [Pull { owner: false, ..pinned }, Pull { scope: "other", ..pinned }] {
+        assert_says(&host.refusal(other).await, "cannot reach");
+        assert_says(&host.refusal(Pull { digest: None, ..other }).await, "cannot reach");
+    }
+}
+
+#[tokio::test]
+async fn a_manifest_that_lists_a_private_layer_does_not_get_it_from_the_cache() {
+    let (mut host, private, public) = (Host::new(), Registry::start_with_login(), Registry::start());
+    host.settings().open_registries = vec![public.address().into()];
+    fs::write(host.dir.join("config.json"), private.docker_config()).unwrap();
+    let image = saying("secret");
+    host.pull(&private.push("app:1", &image)).await;
+    let reference = public.push("app:1", &image);
+    fs::remove_file(public.stored(&digest(&image.blobs()[1]))).unwrap();
+    assert_says(&host.refusal(Pull { owner: false, ..by_owner(&reference) }).await, "lacks a part");
+}
+
+#[tokio::test]
+async fn a_credential_helper_supplies_the_login() {
+    let Some(dir) = std::env::var_os("AX_TEST_HELPER").map(PathBuf::from) else {
+        let dir = tempfile::tempdir().unwrap();
+        let path = format!("{}:{}", dir.path().display(), std::env::var("PATH").unwrap());
+        return rerun("tests::access::a_credential_helper_supplies_the_login", |test| {
+            test.env("AX_TEST_HELPER", dir.path()).env("DOCKER_CONFIG", dir.path()).env("PATH", path)
+        });
+    };
+    let (mut host, registry) = (Host::new(), Registry::start_with_login());
+    host.settings().docker_config = crate::credentials::config_path();
+    let reference = registry.push("app:1", &saying("1"));
+    let helper = dir.join("docker-credential-test");
+    fs::write(
+        &helper,
+        format!("#!/bin/sh\ncat >/dev/null; echo '{{\"Username\":\"{USER}\",\"Secret\":\"{PASSWORD}\"}}'"),
+    )
+    .unwrap();
+    fs::set_permissions(&helper, fs::Permissions::from_mode(0o755)).unwrap();
+    fs::write(dir.join("config.json"), r#"{"credsStore": "absent"}"#).unwrap();
+    assert_says(&host.refusal(by_owner(&reference)).await, "credential helper");
+    for config in
+        [r#"{"credsStore": "test"}"#.into(), format!(r#"{{"credHelpers": {{"{}": "test"}}}}"#, registry.address())]
+    {
+        fs::write(dir.join("config.json"), config).unwrap();
+        assert_eq!(listing(&host.pull(&reference).await.root), ["says=1"]);
+    }
+}
+
+#[tokio::test]
+async fn only_the_owner_names_a_host_path_or_a_registry_that_is_not_open() {
+    let (host, registry) = (Host::new(), Registry::start());
+    for reference in [host.layout([Layer::new()]), registry.push("app:1", &saying("1"))] {
+        let image = host.pull(&reference).await;
+        for digest in [None, Some(image.digest.as_str())] {
+            assert_says(
+                &host.refusal(Pull { owner: false, digest, ..by_owner(&reference) }).await,
+                "only the server's owner",
+            );
+        }
+    }
+    assert_eq!(registry.manifest_requests(), 1);
+}
+
+#[test]
+fn addresses_are_told_apart() {
+    assert_eq!(
+        ["localhost", "127.0.0.2", "localhost.example", "10.0.0.1"].map(is_loopback),
+        [true, true, false, false]
+    );
+    for address in ["0.0.0.0", "10.1.1.1", "169.254.1.1", "100.64.0.1", "::1", "fd00::1", "::ffff:192.168.0.1"] {
+        assert!(is_private(address.parse().unwrap()), "{address}");
+    }
+    assert!(!is_private("203.0.113.1".parse().unwrap()));
+}

@@ -1,0 +1,100 @@
+//! Putting layers on disk as one tree. Each name is made once, in a folder that we made, so no link is ever followed.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, Gid, Mode, OFlags, Timespec, Timestamps, Uid};
+use rustix::process::{getegid, geteuid};
+
+use crate::error::Cause;
+use crate::layer::{Budget, Layer, unreadable};
+use crate::tree::{Attributes, Folder, Leaf, Node};
+
+/// Returns the flattened tree, which is inside the empty folder `scratch`.
+pub(crate) fn unpack(
+    layers: Vec<Layer>,
+    scratch: &Path,
+    owner: (u32, u32),
+    mut budget: Budget,
+    say: impl Fn(&str),
+) -> Result<PathBuf, Cause> {
+    let owner = Some((Uid::from_raw(owner.0), Gid::from_raw(owner.1))).filter(|ids| *ids != (geteuid(), getegid()));
+    let mut staging = Staging { dir: scratch.to_owned(), files: 0, owner, buffer: vec![0; 1 << 17] };
+    let (mut tree, count) = (Folder::default(), layers.len());
+    for (index, layer) in layers.into_iter().enumerate() {
+        say(&format!("unpacking layer {} of {count}", index + 1));
+        let changes = layer.read(&mut staging, &mut budget)?;
+        tree.apply(changes, &mut budget)?;
+    }
+    say("saving to disk");
+    let root = scratch.join("root");
+    fs::create_dir(&root)?;
+    staging.write(&tree, &File::open(&root)?)?;
+    Ok(root)
+}
+
+/// Holds every layer's files by number until it is known which of them survive, and under which names.
+pub(crate) struct Staging {
+    dir: PathBuf,
+    files: u64,
+    /// `None` if new files belong to the right user anyway.
+    owner: Option<(Uid, Gid)>,
+    buffer: Vec<u8>,
+}
+
+impl Staging {
+    pub(crate) fn add(&mut self, mut content: impl Read, attributes: Attributes) -> Result<u64, Cause> {
+        self.files += 1;
+        let mut file = File::create_new(self.path(self.files))?;
+        // Not `io::copy`, which would not tell a damaged layer from a full disk.
+        while let count @ 1.. = content.read(&mut self.buffer).map_err(unreadable)? {
+            file.write_all(&self.buffer[..count])?;
+        }
+        self.finish(&file, attributes)?;
+        Ok(self.files)
+    }
+
+    fn path(&self, number: u64) -> PathBuf {
+        self.dir.join(number.to_string())
+    }
+
+    fn write(&self, folder: &Folder, dir: &File) -> io::Result<()> {
+        for (name, node) in &folder.children {
+            match node {
+                Node::Folder(inner) => {
+                    rustix::fs::mkdirat(dir, name, Mode::RWXU)?;
+                    let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+                    self.write(inner, &rustix::fs::openat(dir, name, flags, Mode::empty())?.into())?;
+                }
+                Node::Leaf(Leaf::File(number)) => {
+                    rustix::fs::linkat(rustix::fs::CWD, self.path(*number), dir, name, AtFlags::empty())?;
+                }
+                Node::Leaf(Leaf::Symlink { target, mtime }) => {
+                    rustix::fs::symlinkat(&**target, dir, name)?;
+                    if let Some((user, group)) = self.owner {
+                        rustix::fs::chownat(dir, name, Some(user), Some(group), AtFlags::SYMLINK_NOFOLLOW)?;
+                    }
+                    rustix::fs::utimensat(dir, name, &times(*mtime), AtFlags::SYMLINK_NOFOLLOW)?;
+                }
+                Node::Leaf(Leaf::Omitted) => {}
+            }
+        }
+        // Last, as the folder may be read-only and each new child changes its mtime.
+        self.finish(dir, folder.attributes)
+    }
+
+    fn finish(&self, file: &File, attributes: Attributes) -> io::Result<()> {
+        if let Some((user, group)) = self.owner {
+            rustix::fs::fchown(file, Some(user), Some(group))?;
+        }
+        file.set_permissions(Permissions::from_mode(attributes.mode))?;
+        Ok(rustix::fs::futimens(file, &times(attributes.mtime))?)
+    }
+}
+
+fn times(seconds: i64) -> Timestamps {
+    let time = Timespec { tv_sec: seconds, tv_nsec: 0 };
+    Timestamps { last_access: time, last_modification: time }
+}

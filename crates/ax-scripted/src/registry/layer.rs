@@ -1,0 +1,93 @@
+//! Writing layers entry by entry, including those that no honest tool would write.
+
+use std::io::Write;
+
+use tar::{EntryType, Header};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub enum Compression {
+    #[default]
+    Gzip,
+    Zstd,
+    Plain,
+}
+
+/// A tar archive. Names are written as they are given, `..` and all.
+#[derive(Clone, Default)]
+pub struct Layer {
+    entries: Vec<u8>,
+    pub(super) compression: Compression,
+}
+
+impl Layer {
+    /// The mtime of every entry.
+    pub const MTIME: u32 = 1_600_000_000;
+
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    pub fn compression(self, compression: Compression) -> Self {
+        Self { compression, ..self }
+    }
+
+    pub fn file(self, path: &str, content: impl AsRef<[u8]>) -> Self {
+        self.entry(EntryType::Regular, path, 0o644, "", content.as_ref())
+    }
+
+    pub fn executable(self, path: &str, content: impl AsRef<[u8]>) -> Self {
+        self.entry(EntryType::Regular, path, 0o755, "", content.as_ref())
+    }
+
+    pub fn folder(self, path: &str, mode: u32) -> Self {
+        self.entry(EntryType::Directory, path, mode, "", b"")
+    }
+
+    pub fn symlink(self, path: &str, target: &str) -> Self {
+        self.entry(EntryType::Symlink, path, 0o777, target, b"")
+    }
+
+    pub fn hard_link(self, path: &str, target: &str) -> Self {
+        self.entry(EntryType::Link, path, 0o644, target, b"")
+    }
+
+    pub fn entry(mut self, kind: EntryType, path: &str, mode: u32, link: &str, content: &[u8]) -> Self {
+        let mut header = Header::new_gnu();
+        let fields = header.as_old_mut();
+        for (field, text, long) in
+            [(&mut fields.name, path, EntryType::GNULongName), (&mut fields.linkname, link, EntryType::GNULongLink)]
+        {
+            if text.len() > field.len() {
+                self = self.entry(long, "././@LongLink", 0, "", text.as_bytes());
+            }
+            field.iter_mut().zip(text.bytes()).for_each(|(slot, byte)| *slot = byte);
+        }
+        header.set_entry_type(kind);
+        header.set_mode(mode);
+        header.set_uid(0);
+        header.set_gid(0);
+        header.set_mtime(Self::MTIME.into());
+        header.set_size(content.len() as u64);
+        header.set_cksum();
+        self.entries.extend_from_slice(header.as_bytes());
+        self.entries.extend_from_slice(content);
+        self.entries.resize(self.entries.len().next_multiple_of(512), 0);
+        self
+    }
+
+    pub fn tar(&self) -> Vec<u8> {
+        [&self.entries[..], &[0; 1024]].concat()
+    }
+
+    /// The archive as a registry holds it.
+    pub fn blob(&self) -> Vec<u8> {
+        match self.compression {
+            Compression::Plain => self.tar(),
+            Compression::Zstd => zstd::encode_all(&self.tar()[..], 1).expect("compress in memory"),
+            Compression::Gzip => {
+                let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+                encoder.write_all(&self.tar()).and_then(|()| encoder.finish()).expect("compress in memory")
+            }
+        }
+    }
+}
