@@ -45,6 +45,9 @@ impl Source {
             let has = |wanted| path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(wanted));
             (has("yaml") || has("yml") || has("json")) && !is_hidden && !path.is_dir()
         });
+        if paths.is_empty() {
+            return Err(io::Error::other("the folder has no .yaml, .yml or .json file"));
+        }
         paths.sort();
         Ok(paths.iter().map(|path| Self::file(path)).collect())
     }
@@ -109,7 +112,14 @@ impl Reader<'_> {
 
     fn load(&self, sources: impl IntoIterator<Item = Source>) -> Result<Vec<Loaded>, Errors> {
         let (mut loaded, mut errors, mut seen) = (Vec::new(), Vec::new(), HashMap::<Name, Location>::new());
+        let (mut empty, mut has_documents) = (Vec::new(), false);
         for Source { name, file, folder } in sources {
+            if file.documents().next().is_some() {
+                has_documents = true;
+            } else {
+                let problem = yaml::Problem { at: None, message: "holds no manifest".into() };
+                empty.push(yaml::Error { file: name.clone(), problems: vec![problem] });
+            }
             let documents: Vec<_> = file.documents().flat_map(listed).collect();
             for document in &documents {
                 let Some(manifest) = self.read(document, folder.as_deref(), documents.len() == 1) else { continue };
@@ -126,6 +136,10 @@ impl Reader<'_> {
                 loaded.push(Loaded { warnings: warnings(&manifest), manifest, location });
             }
             errors.extend(file.finish(()).err());
+        }
+        // Such as what a failed command left in a pipe.
+        if !has_documents && errors.is_empty() {
+            errors = empty;
         }
         if errors.is_empty() { Ok(loaded) } else { Err(Errors(errors)) }
     }

@@ -139,6 +139,12 @@ fn a_registry_query_is_accepted_with_a_warning() {
 }
 
 #[test]
+fn input_with_no_document_is_refused_but_an_empty_list_is_not() {
+    assert_eq!(read("# nothing\n---\n").unwrap_err(), "f.yaml: holds no manifest");
+    assert_eq!(read("items: []"), Ok(Vec::new()));
+}
+
+#[test]
 fn no_error_quotes_a_secret() {
     for data in
         ["stringData: hunter2", "data: {a: hunter2!}", "stringData: {a: [hunter2]}", "stringData: {a b: hunter2}"]

@@ -169,7 +169,7 @@ impl<'a> Builder<'a> {
         let (mut entries, mut merged, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
         for [key, value] in children.as_chunks().0 {
             match &key.value {
-                Value::Scalar(name) if &**name == "<<" => match &value.value {
+                Value::Scalar(name) if &**name == "<<" && !key.is_text => match &value.value {
                     Value::List(sources) => merged.extend(sources.iter()),
                     _ => merged.push(value),
                 },
