@@ -4,6 +4,7 @@
 pub mod backoff;
 pub mod conversation;
 pub mod data;
+pub mod egress;
 pub mod event;
 pub mod id;
 pub mod manifest;

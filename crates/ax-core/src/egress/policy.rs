@@ -1,0 +1,127 @@
+//! Judges connections and requests. The order of rules does not matter: one that matches is enough to allow a
+//! request, and one is enough to hold it for an approval.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use super::address::{LINK_LOCAL, Surroundings};
+use super::denial::Denial;
+use super::path;
+use super::rule::Rule;
+use super::target::{Host, Target};
+use crate::manifest::Header;
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Policy {
+    pub rules: Vec<Rule>,
+    /// Whether the run is the owner's, whose rules may name private addresses.
+    pub owner: bool,
+    /// The Gateway to which a denial tells the user to add a rule. Without one it suggests a flag.
+    pub gateway: Option<String>,
+    /// The policy of the run that started this one, which must agree to everything.
+    pub parent: Option<Arc<Policy>>,
+}
+
+/// As much as is known so far of what a sandbox tries.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Attempt {
+    pub target: Target,
+    /// The method, and the path without its query.
+    pub request: Option<(String, String)>,
+    /// What the target's name resolved to.
+    pub address: Option<IpAddr>,
+}
+
+impl From<Target> for Attempt {
+    fn from(target: Target) -> Self {
+        Self { target, request: None, address: None }
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Permit {
+    /// Each request to this target must be judged, so nothing may pass unread.
+    pub inspect: bool,
+    /// Where rules restrict paths, the path that was matched. It is the one to send.
+    pub path: Option<String>,
+    pub approval: bool,
+    pub headers: Vec<Header>,
+}
+
+impl Policy {
+    pub fn judge(&self, attempt: &Attempt, around: &Surroundings) -> Result<Permit, Denial> {
+        let target = &attempt.target;
+        let mut rules: Vec<&Rule> = self.rules.iter().filter(|rule| rule.covers(target)).collect();
+        if rules.is_empty() {
+            return Err(Denial::NoRule);
+        }
+        let mut permit = Permit { inspect: rules.iter().any(|rule| rule.inspects()), ..Permit::default() };
+        if let Some((method, path)) = &attempt.request {
+            if rules.iter().any(|rule| !rule.paths.is_empty()) {
+                permit.path = Some(path::normalise(path).map_err(Denial::AmbiguousPath)?);
+            }
+            rules.retain(|rule| rule.takes(method, permit.path.as_ref().unwrap_or(path)));
+            if rules.is_empty() {
+                return Err(Denial::NoRequestRule);
+            }
+            permit.approval = rules.iter().any(|rule| rule.approval);
+            permit.headers = rules.iter().flat_map(|rule| rule.headers.clone()).collect();
+        }
+        if let Some(address) = attempt.address.or(target.host.address()) {
+            self.check_address(&rules, address.to_canonical(), target.port, around)?;
+        }
+        let Some(parent) = &self.parent else { return Ok(permit) };
+        let above = parent.judge(attempt, around).map_err(|_| Denial::BeyondParent)?;
+        if !permit.headers.iter().all(|header| above.headers.contains(header)) {
+            return Err(Denial::BeyondParent);
+        }
+        Ok(Permit {
+            inspect: permit.inspect || above.inspect,
+            path: permit.path.or(above.path),
+            approval: permit.approval || above.approval,
+            headers: permit.headers,
+        })
+    }
+
+    fn check_address(
+        &self,
+        matched: &[&Rule],
+        address: IpAddr,
+        port: u16,
+        around: &Surroundings,
+    ) -> Result<(), Denial> {
+        if around.is_server(address, port) {
+            return Err(Denial::ServerPort);
+        }
+        let Some(kind) = around.describe(address) else { return Ok(()) };
+        // A rule for the address that has conditions lends it to no name, since they would not be checked.
+        let mut lenders = matched.iter().copied().chain(self.rules.iter().filter(|rule| !rule.inspects()));
+        let by_name = kind != LINK_LOCAL && matched.iter().any(|rule| rule.is_for_one_name());
+        if !by_name && !lenders.any(|rule| rule.names(address, port)) {
+            Err(Denial::Unnamed { address, kind })
+        } else if self.owner || around.opened.iter().any(|net| net.contains(&address)) {
+            Ok(())
+        } else {
+            Err(Denial::NotOpened { address, kind })
+        }
+    }
+
+    /// Checks the name in a TLS handshake that passes unread. One address may serve many names, allowed or not.
+    pub fn check_server_name(&self, target: &Target, name: Option<&Host>) -> Result<(), Denial> {
+        let fits = match (&target.host, name) {
+            (host, Some(name)) if host == name => true,
+            (Host::Name(_), _) => false,
+            (Host::Ip(_), None) => true,
+            (Host::Ip(_), Some(name)) => {
+                let named = Target { host: name.clone(), port: target.port };
+                self.judge(&named.into(), &Surroundings::default()).is_ok_and(|permit| !permit.inspect)
+            }
+        };
+        fits.then_some(()).ok_or_else(|| Denial::OtherName(name.cloned()))
+    }
+
+    /// The first of `rules` that asks for more than this policy gives, if any does.
+    pub fn exceeded_by<'a>(&self, rules: &'a [Rule]) -> Option<&'a Rule> {
+        rules.iter().find(|rule| !self.rules.iter().any(|ours| ours.includes(rule)))
+    }
+}

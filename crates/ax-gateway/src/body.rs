@@ -1,0 +1,127 @@
+//! Bodies on their way through: held for a review, redacted, or copied for a recorder.
+
+use std::sync::Arc;
+
+use bytes::{Bytes, BytesMut};
+use futures::{StreamExt, stream};
+use http::header::{CONTENT_TYPE, TRANSFER_ENCODING};
+use http::{HeaderValue, Response};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, BodyStream, Full, StreamBody};
+use hyper::body::{Body as _, Frame, Incoming};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::connection::Refusal;
+use crate::overseer::{Answer, Recorder};
+use crate::redact::Redactor;
+
+const MAX_HELD: usize = 16 << 20;
+
+pub(crate) type Body = UnsyncBoxBody<Bytes, hyper::Error>;
+
+/// Bytes that count against their gateway's room for as long as they exist.
+pub(crate) struct Held {
+    bytes: BytesMut,
+    permit: Option<OwnedSemaphorePermit>,
+    room: Arc<Semaphore>,
+}
+
+impl Held {
+    pub(crate) fn new(room: &Arc<Semaphore>) -> Self {
+        Self { bytes: BytesMut::new(), permit: None, room: room.clone() }
+    }
+
+    /// Returns whether there was room.
+    fn push(&mut self, data: &[u8]) -> bool {
+        let length = u32::try_from(data.len()).ok().filter(|_| self.bytes.len() + data.len() <= MAX_HELD);
+        let Some(more) = length.and_then(|length| self.room.clone().try_acquire_many_owned(length).ok()) else {
+            return false;
+        };
+        match &mut self.permit {
+            Some(permit) => permit.merge(more),
+            None => self.permit = Some(more),
+        }
+        self.bytes.extend_from_slice(data);
+        true
+    }
+}
+
+impl AsRef<[u8]> for Held {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+pub(crate) enum Read {
+    Whole(Bytes),
+    /// There was no room for it. Nothing of it is lost.
+    TooLong(Body),
+}
+
+pub(crate) async fn read(mut body: Incoming, mut held: Held) -> Result<Read, hyper::Error> {
+    while let Some(frame) = body.frame().await {
+        let Ok(data) = frame?.into_data() else { continue };
+        if !held.push(&data) {
+            let start = stream::iter([Bytes::from_owner(held), data].map(|data| Ok(Frame::data(data))));
+            return Ok(Read::TooLong(StreamBody::new(start.chain(BodyStream::new(body))).boxed_unsync()));
+        }
+    }
+    Ok(Read::Whole(Bytes::from_owner(held)))
+}
+
+pub(crate) fn whole(bytes: Bytes) -> Body {
+    Full::new(bytes).map_err(|never| match never {}).boxed_unsync()
+}
+
+pub(crate) fn refusal(refusal: Refusal) -> Response<Body> {
+    let headers = [(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"))].into_iter().collect();
+    answer(Answer { status: refusal.status, headers, body: refusal.text.into() })
+}
+
+pub(crate) fn answer(mut answer: Answer) -> Response<Body> {
+    answer.headers.remove(TRANSFER_ENCODING);
+    let mut response = Response::new(whole(answer.body));
+    (*response.status_mut(), *response.headers_mut()) = (answer.status, answer.headers);
+    response
+}
+
+pub(crate) fn redacted(body: Incoming, redactor: Redactor) -> Body {
+    if redactor.is_idle() || body.is_end_stream() {
+        return body.boxed_unsync();
+    }
+    let pieces = stream::try_unfold(Some((body, redactor)), |state| async {
+        let Some((mut body, mut redactor)) = state else { return Ok(None) };
+        // Trailers end the body, and are left out.
+        let data = body.frame().await.transpose()?.and_then(|frame| frame.into_data().ok());
+        let last = data.is_none() || body.is_end_stream();
+        let data = redactor.push(data.unwrap_or_default(), last);
+        Ok(Some((Frame::data(data), (!last).then_some((body, redactor)))))
+    });
+    StreamBody::new(pieces).boxed_unsync()
+}
+
+/// `length` is that of the body, where the client will know it in advance.
+pub(crate) async fn recorded(
+    response: Response<Body>,
+    length: Option<u64>,
+    held: Held,
+    recorder: Recorder,
+) -> Response<Body> {
+    let (parts, body) = response.into_parts();
+    let head = Answer { status: parts.status, headers: parts.headers.clone(), body: Bytes::new() };
+    if length == Some(0) {
+        recorder(head).await;
+        return Response::from_parts(parts, body);
+    }
+    let pieces = stream::try_unfold((body, Some((head, held, recorder))), move |(mut body, mut copy)| async move {
+        let frame = body.frame().await.transpose()?;
+        let data = frame.as_ref().and_then(Frame::data_ref);
+        copy.take_if(|(_, held, _)| data.is_some_and(|data| !held.push(data)));
+        let whole = copy.take_if(|(_, held, _)| data.is_none() || length == Some(held.bytes.len() as u64));
+        if let Some((head, held, recorder)) = whole {
+            recorder(Answer { body: Bytes::from_owner(held), ..head }).await;
+        }
+        Ok(frame.map(|frame| (frame, (body, copy))))
+    });
+    Response::from_parts(parts, StreamBody::new(pieces).boxed_unsync())
+}

@@ -1,0 +1,72 @@
+//! A connection from the sandbox, whose first bytes can be looked at before they are used.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use bytes::{Buf, BytesMut};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+
+use crate::activity::Meter;
+
+const MAX_AHEAD: usize = 64 << 10;
+
+pub(crate) struct Client {
+    pub(crate) stream: TcpStream,
+    /// What has been read and not yet used.
+    pub(crate) ahead: BytesMut,
+    meter: Arc<Meter>,
+}
+
+impl Client {
+    pub(crate) fn new(stream: TcpStream, meter: Arc<Meter>) -> Self {
+        Self { stream, ahead: BytesMut::new(), meter }
+    }
+
+    /// Reads ahead until `parse` returns something, or the client has no more to say. Cancel-safe.
+    pub(crate) async fn look<T>(&mut self, parse: impl Fn(&[u8]) -> Option<T>) -> io::Result<Option<T>> {
+        loop {
+            if let Some(parsed) = parse(&self.ahead) {
+                return Ok(Some(parsed));
+            }
+            if self.ahead.len() >= MAX_AHEAD {
+                return Err(io::Error::other("the client's opening is too long"));
+            }
+            self.ahead.reserve(4096);
+            if self.stream.read_buf(&mut self.ahead).await? == 0 {
+                return Ok(None);
+            }
+        }
+    }
+}
+
+impl AsyncRead for Client {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        if self.ahead.is_empty() {
+            ready!(Pin::new(&mut self.stream).poll_read(cx, buf))?;
+        } else {
+            let length = self.ahead.len().min(buf.remaining());
+            buf.put_slice(&self.ahead[..length]);
+            self.ahead.advance(length);
+        }
+        self.meter.touch();
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Client {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        self.meter.touch();
+        Pin::new(&mut self.stream).poll_write(cx, buf)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}

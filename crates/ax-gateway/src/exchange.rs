@@ -1,0 +1,251 @@
+//! The way of one request: judged, reviewed, given its credentials, recorded, sent, and its response redacted.
+
+use std::io;
+
+use ax_core::egress::{Attempt, Denial, Permit, Target};
+use http::header::{HOST, PROXY_AUTHORIZATION};
+use http::request::Parts;
+use http::{HeaderName, HeaderValue, Method, Request, Response, StatusCode, Version};
+use http_body_util::BodyExt;
+use hyper::body::{Body as _, Incoming};
+use hyper::client::conn::http1::{self, SendRequest};
+use hyper::ext::ReasonPhrase;
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::body::{self, Body, Held, Read};
+use crate::connection::{Connection, Refusal};
+use crate::gateway::lock;
+use crate::headers;
+use crate::outside::Route;
+use crate::overseer::{Review, Ruling};
+use crate::web::{MAX_BUFFER, Origin, Switch};
+
+/// The requests of one connection, which come one at a time.
+pub(crate) struct Exchanges<'a> {
+    connection: &'a Connection,
+    /// What the client connected to, unless that is the proxy.
+    origin: Option<Origin>,
+    upstream: Option<Upstream>,
+    pub(crate) switch: Option<Switch>,
+}
+
+struct Upstream {
+    origin: Origin,
+    route: Route,
+    link: Link,
+}
+
+/// An HTTP connection, and the task that drives it.
+type Link = (SendRequest<Body>, AbortOnDropHandle<hyper::Result<()>>);
+
+impl<'a> Exchanges<'a> {
+    pub(crate) fn new(connection: &'a Connection, origin: Option<Origin>) -> Self {
+        Self { connection, origin, upstream: None, switch: None }
+    }
+
+    pub(crate) async fn forward(&mut self, request: Request<Incoming>) -> Result<Response<Body>, Refusal> {
+        let connection = self.connection;
+        let (mut parts, body) = request.into_parts();
+        let (origin, attempt) = self.address(&parts).await?;
+        let permit = connection.judge(&attempt, false).await?;
+        let query = parts.uri.query().map(|query| format!("?{query}")).unwrap_or_default();
+        let path = format!("{}{query}", permit.path.as_deref().unwrap_or(parts.uri.path()));
+        let review = Review {
+            method: parts.method.clone(),
+            url: format!("{origin}{path}"),
+            body: Default::default(),
+            approval: permit.approval,
+        };
+        let (body, recorder) = match self.review(&attempt, review, body).await? {
+            (body, Ruling::Send) => (body, None),
+            (body, Ruling::Record(recorder)) => (body, Some(recorder)),
+            (_, Ruling::Deny(reason)) => return Err(connection.refuse(&attempt, StatusCode::FORBIDDEN, reason).await),
+            (_, Ruling::Answer(answer)) => return Ok(body::answer(answer)),
+        };
+
+        let (route, open) = match self.reusable(&origin).await {
+            Some(upstream) => (upstream.route, Some(upstream.link)),
+            None => (connection.route(&attempt, !origin.secure).await?, None),
+        };
+        // The rules may have changed during the review, and those that match this request may not cover the address.
+        let now = connection.judge(&Attempt { address: route.address(), ..attempt.clone() }, false).await?;
+        if (now.approval && !permit.approval) || now.path != permit.path {
+            let reason = "the rules changed meanwhile; send it again".into();
+            return Err(connection.refuse(&attempt, StatusCode::CONFLICT, reason).await);
+        }
+        let credentials = self.credentials(&attempt, &now, origin.secure || route.is_loopback()).await?;
+        let redactor = lock(&connection.shared.sent).redactor(&origin.target.host);
+        let unchecked = !now.inspect && redactor.is_idle();
+        headers::next_hop(&mut parts.headers, |to| unchecked || to.as_bytes().eq_ignore_ascii_case(b"websocket"));
+        if now.inspect {
+            headers::remove_overrides(&mut parts.headers);
+        }
+        if !redactor.is_idle() {
+            headers::ask_for_plain(&mut parts.headers);
+        }
+        credentials.into_iter().rev().for_each(|(name, value)| drop(parts.headers.insert(name, value)));
+        let client = parts.extensions.remove::<OnUpgrade>();
+        aim(&mut parts, &origin, &route, &path)?;
+
+        connection.allow(&attempt).await?;
+        let sent = async {
+            let (route, (mut sender, driver)) = match open {
+                Some(open) => (route, open),
+                None => self.connect(&origin, route).await?,
+            };
+            let response = sender.send_request(Request::from_parts(parts, body)).await.map_err(io::Error::other)?;
+            self.upstream = Some(Upstream { origin, route, link: (sender, driver) });
+            io::Result::Ok(response)
+        };
+        let (mut parts, body) = match sent.await {
+            Ok(response) => response.into_parts(),
+            Err(cause) => return Err(connection.fail(&attempt, cause).await),
+        };
+
+        if !redactor.is_idle() {
+            if !headers::is_plain(&parts.headers) {
+                let cause = "the response is compressed though it was asked not to be, and could hide the credential";
+                return Err(connection.fail(&attempt, cause).await);
+            }
+            parts.extensions.remove::<ReasonPhrase>();
+            redactor.headers(&mut parts.headers);
+        }
+        let switches = parts.status == StatusCode::SWITCHING_PROTOCOLS;
+        headers::next_hop(&mut parts.headers, |_| switches);
+        parts.version = Version::HTTP_11;
+        if let (true, Some(client), Some(upstream)) = (switches, client, parts.extensions.remove()) {
+            self.switch = Some(Switch { client, upstream, redactor });
+            return Ok(Response::from_parts(parts, body.boxed_unsync()));
+        }
+        let length = body.size_hint().exact();
+        let response = Response::from_parts(parts, body::redacted(body, redactor));
+        Ok(match recorder {
+            Some(recorder) => body::recorded(response, length, Held::new(&connection.shared.room), recorder).await,
+            None => response,
+        })
+    }
+
+    /// Where the request goes. Every host that it names must be that one.
+    async fn address(&mut self, parts: &Parts) -> Result<(Origin, Attempt), Refusal> {
+        let connection = self.connection;
+        let parse = |authority: &str, secure| {
+            Target::parse(authority, Origin::default_port(secure)).map(|target| connection.named(target)).map_err(bad)
+        };
+        if parts.method == Method::CONNECT {
+            return Err(bad("CONNECT must be the first request on a connection to the proxy"));
+        }
+        let in_url = match (parts.uri.scheme_str(), parts.uri.authority()) {
+            (Some(scheme @ ("http" | "https")), Some(authority)) => {
+                Some(Origin { target: parse(authority.as_str(), scheme == "https")?, secure: scheme == "https" })
+            }
+            _ => None,
+        };
+        let origin = self.origin.as_ref().or(in_url.as_ref());
+        let origin = origin.ok_or_else(|| bad("this is a proxy: ask it for a whole http:// or https:// URL"))?.clone();
+        let request = Some((parts.method.to_string(), parts.uri.path().into()));
+        let attempt = Attempt { target: origin.target.clone(), request, address: None };
+        let mut named: Vec<_> = in_url.into_iter().map(|origin| origin.target.host).collect();
+        for value in parts.headers.get_all(HOST) {
+            named.push(parse(value.to_str().map_err(bad)?, origin.secure)?.host);
+        }
+        match named.into_iter().find(|host| *host != origin.target.host) {
+            Some(other) => Err(connection.deny(&attempt, &Denial::OtherName(Some(other))).await),
+            None => Ok((origin, attempt)),
+        }
+    }
+
+    async fn review(&mut self, attempt: &Attempt, review: Review, body: Incoming) -> Result<(Body, Ruling), Refusal> {
+        let (connection, shared) = (self.connection, &self.connection.shared);
+        if !review.approval && !shared.overseer.reviews_all() {
+            return Ok((body.boxed_unsync(), Ruling::Send));
+        }
+        match body::read(body, Held::new(&shared.room)).await.map_err(bad)? {
+            Read::Whole(body) => {
+                Ok((body::whole(body.clone()), shared.overseer.review(&Review { body, ..review }).await))
+            }
+            Read::TooLong(_) if review.approval => {
+                let reason = "a request that needs an approval may have 16 MiB, and all that wait together 64 MiB";
+                Err(connection.refuse(attempt, StatusCode::PAYLOAD_TOO_LARGE, reason.into()).await)
+            }
+            Read::TooLong(body) => connection.admit_unread(attempt).await.map(|()| (body, Ruling::Send)),
+        }
+    }
+
+    async fn credentials(
+        &mut self,
+        attempt: &Attempt,
+        permit: &Permit,
+        private: bool,
+    ) -> Result<Vec<(HeaderName, HeaderValue)>, Refusal> {
+        let (connection, mut credentials) = (self.connection, Vec::new());
+        for header in &permit.headers {
+            if !private {
+                return Err(connection.deny(attempt, &Denial::Cleartext).await);
+            }
+            let credential = connection.shared.overseer.credential(header).await.and_then(|secret| {
+                // A token that was saved in a file mostly ends with a newline.
+                let secret = secret.trim();
+                let value = HeaderValue::try_from(format!("{}{secret}", header.prefix)).ok();
+                let credential = HeaderName::try_from(&header.name).ok().zip(value).filter(|_| !secret.is_empty());
+                let credential = credential.ok_or("its value is empty, or is not one line of text")?;
+                lock(&connection.shared.sent).remember(&attempt.target.host, secret);
+                Ok(credential)
+            });
+            match credential {
+                Ok(credential) => credentials.push(credential),
+                Err(cause) => {
+                    return Err(connection
+                        .fail(attempt, format!("cannot add the header {}: {cause}", header.name))
+                        .await);
+                }
+            }
+        }
+        Ok(credentials)
+    }
+
+    async fn reusable(&mut self, origin: &Origin) -> Option<Upstream> {
+        let mut upstream = self.upstream.take().filter(|upstream| upstream.origin == *origin)?;
+        upstream.link.0.ready().await.ok().map(|()| upstream)
+    }
+
+    /// Returns the route with only the address that answered.
+    async fn connect(&mut self, origin: &Origin, route: Route) -> io::Result<(Route, Link)> {
+        let Origin { target, secure } = origin;
+        let stream = if *secure { route.tunnel(target).await? } else { route.dial(target.port).await? };
+        let route = if route.address().is_some() { Route::Direct(vec![stream.peer_addr()?.ip()]) } else { route };
+        let link = match secure {
+            true => handshake(self.connection.shared.outside.secure(stream, &target.host).await?).await,
+            false => handshake(stream).await,
+        };
+        Ok((route, link.map_err(io::Error::other)?))
+    }
+}
+
+async fn handshake(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> hyper::Result<Link> {
+    let mut client = http1::Builder::new();
+    let (sender, driver) =
+        client.max_buf_size(MAX_BUFFER).preserve_header_case(true).handshake(TokioIo::new(stream)).await?;
+    Ok((sender, AbortOnDropHandle::new(tokio::spawn(driver.with_upgrades()))))
+}
+
+/// Sets the request line and the host to what was judged.
+fn aim(parts: &mut Parts, origin: &Origin, route: &Route, path: &str) -> Result<(), Refusal> {
+    parts.version = Version::HTTP_11;
+    parts.headers.insert(HOST, origin.authority().try_into().map_err(bad)?);
+    parts.uri = match route {
+        Route::Proxy(proxy) if !origin.secure => {
+            parts.headers.extend(proxy.basic_auth().map(|credentials| (PROXY_AUTHORIZATION, credentials.clone())));
+            format!("{origin}{path}").parse()
+        }
+        _ => path.parse(),
+    }
+    .map_err(bad)?;
+    Ok(())
+}
+
+fn bad(cause: impl std::fmt::Display) -> Refusal {
+    Refusal::new(StatusCode::BAD_REQUEST, cause)
+}

@@ -1,0 +1,142 @@
+//! One sandbox's gateway: its listeners, and what its connections share.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use ax_core::egress::Policy;
+use futures::future::select_all;
+use rustix::net::sockopt::{ip_original_dst, ipv6_original_dst};
+use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use tokio::sync::{Semaphore, watch};
+use tokio::task::JoinSet;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::activity::{Activity, Meter};
+use crate::client::Client;
+use crate::connection::Connection;
+use crate::names::Names;
+use crate::outside::Outside;
+use crate::overseer::Overseer;
+use crate::redact::Sent;
+
+/// Where a sandbox has [`Outside::bundle`].
+pub const BUNDLE_PATH: &str = "/etc/ax/ca-bundle.crt";
+/// More connections wait in the listeners' backlogs.
+const MAX_CONNECTIONS: usize = 256;
+/// For all the bodies that are held for review or recording at one time.
+const MAX_HELD_BYTES: usize = 64 << 20;
+/// The pause after a failed accept, which mostly means that the server is out of descriptors.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+
+/// The variables that send a sandbox's programs to the proxy at `proxy`, and make them trust the bundle.
+pub fn variables(proxy: SocketAddr) -> Vec<(String, String)> {
+    let url = format!("http://{proxy}");
+    let trust = "SSL_CERT_FILE REQUESTS_CA_BUNDLE PIP_CERT CURL_CA_BUNDLE GIT_SSL_CAINFO NODE_EXTRA_CA_CERTS \
+                 CARGO_HTTP_CAINFO AWS_CA_BUNDLE DENO_CERT";
+    let groups = [
+        ("HTTP_PROXY HTTPS_PROXY http_proxy https_proxy", url.as_str()),
+        ("NO_PROXY no_proxy", "localhost,127.0.0.1,::1"),
+        (trust, BUNDLE_PATH),
+    ];
+    groups.iter().flat_map(|(names, value)| names.split(' ').map(|name| (name.into(), value.to_string()))).collect()
+}
+
+/// Sockets that were bound inside the sandbox.
+#[derive(Debug)]
+pub struct Listeners {
+    /// For clients that honour the proxy variables.
+    pub proxy: OwnedFd,
+    /// Where all other TCP connections are redirected to: one for each IP version.
+    pub redirected: Vec<OwnedFd>,
+    /// UDP.
+    pub dns: OwnedFd,
+}
+
+/// Serves until it is dropped, which closes every connection.
+pub struct Gateway {
+    shared: Arc<Shared>,
+    _tasks: [AbortOnDropHandle<()>; 2],
+}
+
+pub(crate) struct Shared {
+    pub(crate) outside: Arc<Outside>,
+    pub(crate) policy: watch::Receiver<Arc<Policy>>,
+    pub(crate) overseer: Arc<dyn Overseer>,
+    pub(crate) names: Mutex<Names>,
+    pub(crate) sent: Mutex<Sent>,
+    pub(crate) meter: Arc<Meter>,
+    /// One permit for each byte of [`MAX_HELD_BYTES`].
+    pub(crate) room: Arc<Semaphore>,
+}
+
+impl Gateway {
+    /// A new `policy` holds at once, also for the connections that are open.
+    pub fn start(
+        outside: Arc<Outside>,
+        listeners: Listeners,
+        policy: watch::Receiver<Arc<Policy>>,
+        overseer: Arc<dyn Overseer>,
+    ) -> io::Result<Self> {
+        let unblocked = |socket: OwnedFd| rustix::io::ioctl_fionbio(&socket, true).map(|()| socket);
+        let dns = UdpSocket::from_std(unblocked(listeners.dns)?.into())?;
+        let tcp = [listeners.proxy].into_iter().chain(listeners.redirected);
+        let tcp = tcp.map(|socket| TcpListener::from_std(unblocked(socket)?.into())).collect::<io::Result<_>>()?;
+        let (meter, room) = (Meter::new().into(), Semaphore::new(MAX_HELD_BYTES).into());
+        let (names, sent) = Default::default();
+        let shared = Arc::new(Shared { outside, policy, overseer, names, sent, meter, room });
+        let tasks = [tokio::spawn(accept(shared.clone(), tcp)), tokio::spawn(answer_queries(shared.clone(), dns))];
+        Ok(Self { shared, _tasks: tasks.map(AbortOnDropHandle::new) })
+    }
+
+    pub fn activity(&self) -> Activity {
+        self.shared.meter.read()
+    }
+}
+
+/// The first listener is the proxy's.
+async fn accept(shared: Arc<Shared>, listeners: Vec<TcpListener>) {
+    let mut connections = JoinSet::new();
+    loop {
+        let next = select_all(listeners.iter().map(|listener| Box::pin(listener.accept())));
+        let (accepted, index) = tokio::select! {
+            Some(_) = connections.join_next() => continue,
+            (accepted, index, _) = next, if connections.len() < MAX_CONNECTIONS => (accepted, index),
+        };
+        let Ok((stream, _)) = accepted else {
+            tokio::time::sleep(ACCEPT_PAUSE).await;
+            continue;
+        };
+        let shared = shared.clone();
+        connections.spawn(async move {
+            let _open = shared.meter.open();
+            let destination = (index > 0).then(|| destination(&stream)).transpose()?;
+            stream.set_nodelay(true)?;
+            Connection::new(shared.clone())?.serve(Client::new(stream, shared.meter.clone()), destination).await
+        });
+    }
+}
+
+/// Where a redirected connection was meant to go.
+fn destination(stream: &TcpStream) -> io::Result<SocketAddr> {
+    Ok(if stream.local_addr()?.is_ipv4() { ip_original_dst(stream)?.into() } else { ipv6_original_dst(stream)?.into() })
+}
+
+async fn answer_queries(shared: Arc<Shared>, socket: UdpSocket) {
+    let mut query = vec![0; 1500];
+    loop {
+        let Ok((length, asker)) = socket.recv_from(&mut query).await else { continue };
+        let reply = lock(&shared.names).answer(&query[..length]);
+        if let Some(reply) = reply {
+            // An asker that gets no reply asks again.
+            let _ = socket.send_to(&reply, asker).await;
+        }
+    }
+}
+
+/// No lock here guards more than a cache, which a panic leaves usable.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,56 @@
+//! What the gateway changes in the headers that pass it.
+
+use http::header::{
+    ACCEPT_ENCODING, CONNECTION, CONTENT_ENCODING, CONTENT_LENGTH, HOST, SEC_WEBSOCKET_EXTENSIONS, TRANSFER_ENCODING,
+    UPGRADE,
+};
+use http::{HeaderMap, HeaderValue};
+
+const ONE_HOP: [&str; 6] = ["connection", "keep-alive", "proxy-authorization", "proxy-connection", "te", "upgrade"];
+/// Frameworks let these stand in for the method, the path or the host that a rule matched.
+const OVERRIDES: [&str; 7] = [
+    "x-http-method-override",
+    "x-http-method",
+    "x-method-override",
+    "x-original-url",
+    "x-rewrite-url",
+    "x-forwarded-host",
+    "forwarded",
+];
+
+/// Removes what was meant for the last hop alone, but for the wish to switch protocols, if `may_switch` to that one.
+pub(crate) fn next_hop(headers: &mut HeaderMap, may_switch: impl Fn(&HeaderValue) -> bool) {
+    let upgrade = headers.get(UPGRADE).filter(|protocol| may_switch(protocol)).cloned();
+    let lists = headers.get_all(CONNECTION).iter().filter_map(|value| value.to_str().ok());
+    let listed: Vec<String> = lists.flat_map(|list| list.split(',')).map(|name| name.trim().to_lowercase()).collect();
+    for name in listed.iter().map(String::as_str).chain(ONE_HOP) {
+        if name != HOST && name != CONTENT_LENGTH && name != TRANSFER_ENCODING {
+            headers.remove(name);
+        }
+    }
+    // With both, the next hop might end the message elsewhere than this one did.
+    if headers.contains_key(TRANSFER_ENCODING) {
+        headers.remove(CONTENT_LENGTH);
+    }
+    if let Some(protocol) = upgrade {
+        headers.insert(UPGRADE, protocol);
+        headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
+    }
+}
+
+pub(crate) fn remove_overrides(headers: &mut HeaderMap) {
+    OVERRIDES.into_iter().for_each(|name| drop(headers.remove(name)));
+}
+
+/// Compression would hide an echoed credential.
+pub(crate) fn ask_for_plain(headers: &mut HeaderMap) {
+    headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+    headers.remove(SEC_WEBSOCKET_EXTENSIONS);
+}
+
+pub(crate) fn is_plain(headers: &HeaderMap) -> bool {
+    let only = |name, plain: &str| {
+        headers.get_all(name).iter().all(|value| value.as_bytes().eq_ignore_ascii_case(plain.as_bytes()))
+    };
+    only(CONTENT_ENCODING, "identity") && only(TRANSFER_ENCODING, "chunked") && only(SEC_WEBSOCKET_EXTENSIONS, "")
+}

@@ -1,0 +1,25 @@
+//! A sandbox's only way out. The gateway accepts on sockets that were bound inside the sandbox, judges each
+//! connection by [`ax_core::egress`], and dials from outside.
+#![cfg(target_os = "linux")]
+
+mod activity;
+mod authority;
+mod body;
+mod client;
+mod connection;
+mod exchange;
+mod gateway;
+mod headers;
+mod names;
+mod outside;
+mod overseer;
+mod redact;
+mod relay;
+mod resolver;
+mod sniff;
+mod web;
+
+pub use activity::Activity;
+pub use gateway::{BUNDLE_PATH, Gateway, Listeners, variables};
+pub use outside::{Outside, Settings};
+pub use overseer::{Answer, Overseer, Recorder, Review, Ruling};

@@ -1,0 +1,88 @@
+//! The sandbox's DNS. It resolves nothing: each name gets a made-up address, by which the gateway knows the name
+//! again when a connection arrives. So no query leaves the machine, and a denial can name the host and the port.
+
+use std::collections::VecDeque;
+use std::net::{IpAddr, Ipv4Addr};
+
+use ax_core::egress::Host;
+use simple_dns::rdata::RData;
+use simple_dns::{CLASS, Packet, PacketFlag, RCODE, ResourceRecord, TYPE};
+
+/// 198.18.0.0/16 is set aside for benchmarks, so it hides no real host.
+const FIRST: u32 = Ipv4Addr::new(198, 18, 0, 0).to_bits();
+/// Far fewer than there are addresses, so that a forgotten one is not soon given to another name.
+const REMEMBERED: usize = 4096;
+const TTL_SECONDS: u32 = 60;
+
+/// The most recently used come last.
+#[derive(Debug, Default)]
+pub(crate) struct Names {
+    known: VecDeque<(Ipv4Addr, Host)>,
+    last: u16,
+}
+
+impl Names {
+    /// The name that `host` stands for, if it is one of our addresses; else `host` itself.
+    pub(crate) fn behind(&mut self, host: Host) -> Host {
+        let Host::Ip(IpAddr::V4(address)) = host else { return host };
+        self.recall(|known| known.0 == address).map_or(host, |known| known.1)
+    }
+
+    /// The reply to a query, unless it is none.
+    pub(crate) fn answer(&mut self, query: &[u8]) -> Option<Vec<u8>> {
+        let query = Packet::parse(query).ok().filter(|query| !query.has_flags(PacketFlag::RESPONSE))?;
+        let question = query.questions.first()?;
+        let mut reply = Packet::new_reply(query.id());
+        reply.set_flags(PacketFlag::RECURSION_DESIRED | PacketFlag::RECURSION_AVAILABLE);
+        reply.questions.push(question.clone());
+        match question.qname.to_string().parse() {
+            Ok(host @ Host::Name(_)) if question.qtype == TYPE::A.into() => {
+                let data = RData::A(self.address_for(host).into());
+                reply.answers.push(ResourceRecord::new(question.qname.clone(), CLASS::IN, TTL_SECONDS, data));
+            }
+            Ok(Host::Name(_)) => {}
+            _ => *reply.rcode_mut() = RCODE::NameError,
+        }
+        reply.build_bytes_vec_compressed().ok()
+    }
+
+    fn address_for(&mut self, host: Host) -> Ipv4Addr {
+        if let Some((address, _)) = self.recall(|known| known.1 == host) {
+            return address;
+        }
+        if self.known.len() == REMEMBERED {
+            self.known.pop_front();
+        }
+        loop {
+            self.last = self.last.wrapping_add(1);
+            let address = Ipv4Addr::from(FIRST + u32::from(self.last));
+            if self.known.iter().all(|known| known.0 != address) {
+                self.known.push_back((address, host));
+                return address;
+            }
+        }
+    }
+
+    fn recall(&mut self, wanted: impl Fn(&(Ipv4Addr, Host)) -> bool) -> Option<(Ipv4Addr, Host)> {
+        let found = self.known.remove(self.known.iter().rposition(wanted)?)?;
+        self.known.push_back(found.clone());
+        Some(found)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_of_names_evicts_only_those_not_in_use() {
+        let mut names = Names::default();
+        let [used, unused] = ["used.test", "unused.test"].map(|name| Host::Name(name.into()));
+        let [kept, lost] = [&used, &unused].map(|host| Host::Ip(names.address_for(host.clone()).into()));
+        for index in 0..REMEMBERED {
+            names.address_for(Host::Name(format!("n{index}")));
+            assert_eq!(names.behind(kept.clone()), used);
+        }
+        assert_eq!((names.known.len(), names.behind(lost.clone())), (REMEMBERED, lost));
+    }
+}

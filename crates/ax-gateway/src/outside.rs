@@ -1,0 +1,186 @@
+//! The host's side of every gateway: its resolver, its proxy, the roots that it trusts, and our own authority.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use ax_core::egress::{Host, IpNet, Surroundings, Target};
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use hyper_util::client::proxy::matcher::{Intercept, Matcher};
+use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::{ClientConfig, RootCertStore};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+
+use crate::authority::{Authority, cryptography};
+use crate::resolver;
+
+const CONNECT_PATIENCE: Duration = Duration::from_secs(30);
+/// How long one address of a name is tried alone, before the next joins in.
+const HEAD_START: Duration = Duration::from_millis(250);
+const MAX_PROXY_HEAD: usize = 16 << 10;
+
+pub struct Settings {
+    /// Asked in place of the system's resolver.
+    pub nameserver: Option<SocketAddr>,
+    /// Private networks that everybody's rules may name.
+    pub opened: Vec<IpNet>,
+    /// Where the server listens, which no sandbox may reach.
+    pub server_ports: Vec<u16>,
+    pub roots: Vec<CertificateDer<'static>>,
+    pub proxies: Matcher,
+}
+
+impl Settings {
+    /// Takes the roots and the proxies from the host and this process's variables. It reads files.
+    pub fn of_host() -> Self {
+        let (roots, proxies) = (rustls_native_certs::load_native_certs().certs, Matcher::from_env());
+        Self { nameserver: None, opened: Vec::new(), server_ports: Vec::new(), roots, proxies }
+    }
+}
+
+/// One serves all the gateways of a server.
+pub struct Outside {
+    settings: Settings,
+    pub(crate) authority: Authority,
+    bundle: String,
+    tls: TlsConnector,
+}
+
+/// A checked way to a target.
+pub(crate) enum Route {
+    Direct(Vec<IpAddr>),
+    Proxy(Intercept),
+}
+
+impl Outside {
+    pub fn new(settings: Settings) -> io::Result<Self> {
+        let authority = Authority::new().map_err(io::Error::other)?;
+        let trusted = [authority.certificate()].into_iter().chain(&settings.roots);
+        let format = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+        let bundle = trusted.map(|der| pem::encode_config(&pem::Pem::new("CERTIFICATE", der.to_vec()), format));
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(settings.roots.iter().cloned());
+        let mut tls = ClientConfig::builder_with_provider(cryptography())
+            .with_safe_default_protocol_versions()
+            .map_err(io::Error::other)?
+            .with_root_certificates(roots)
+            .with_no_client_auth();
+        tls.alpn_protocols = vec![b"http/1.1".into()];
+        Ok(Self { bundle: bundle.collect(), settings, authority, tls: Arc::new(tls).into() })
+    }
+
+    /// Our authority and the host's roots in PEM, to be put at [`BUNDLE_PATH`](crate::BUNDLE_PATH).
+    pub fn bundle(&self) -> &str {
+        &self.bundle
+    }
+
+    /// Interfaces come and go, so they are listed anew.
+    pub(crate) fn surroundings(&self) -> io::Result<Surroundings> {
+        let own = if_addrs::get_if_addrs()?.iter().map(if_addrs::Interface::ip).collect();
+        Ok(Surroundings { own, opened: self.settings.opened.clone(), server_ports: self.settings.server_ports.clone() })
+    }
+
+    pub(crate) async fn resolve(&self, host: &Host) -> io::Result<Vec<IpAddr>> {
+        match host.address() {
+            Some(address) => Ok(vec![address]),
+            None => resolver::resolve(&host.bare(), self.settings.nameserver).await,
+        }
+    }
+
+    /// The proxy that the host's settings name for `target`.
+    pub(crate) fn proxy(&self, target: &Target, plain_http: bool) -> Option<Intercept> {
+        let scheme = if plain_http { "http" } else { "https" };
+        self.settings.proxies.intercept(&format!("{scheme}://{target}").parse().ok()?)
+    }
+
+    pub(crate) async fn secure(&self, stream: TcpStream, host: &Host) -> io::Result<TlsStream<TcpStream>> {
+        let name = ServerName::try_from(host.bare()).map_err(io::Error::other)?;
+        timeout(CONNECT_PATIENCE, self.tls.connect(name, stream)).await?
+    }
+}
+
+impl Route {
+    /// The first address to try, unless that is a proxy's choice.
+    pub(crate) fn address(&self) -> Option<IpAddr> {
+        match self {
+            Self::Direct(addresses) => addresses.first().copied(),
+            Self::Proxy(_) => None,
+        }
+    }
+
+    pub(crate) fn is_loopback(&self) -> bool {
+        matches!(self, Self::Direct(addresses) if addresses.iter().all(IpAddr::is_loopback))
+    }
+
+    /// Connects to the target, or to the proxy.
+    pub(crate) async fn dial(&self, port: u16) -> io::Result<TcpStream> {
+        let connect = async {
+            match self {
+                Self::Direct(addresses) => first_to_answer(addresses, port).await,
+                Self::Proxy(proxy) if proxy.uri().scheme_str() == Some("http") => {
+                    let address =
+                        format!("{}:{}", proxy.uri().host().unwrap_or(""), proxy.uri().port_u16().unwrap_or(80));
+                    let stream = TcpStream::connect(&address).await;
+                    stream.map_err(|cause| io::Error::other(format!("the host's proxy at {address}: {cause}")))
+                }
+                Self::Proxy(_) => {
+                    Err(io::Error::other("the host's proxy is not an http:// one, the only kind ax uses"))
+                }
+            }
+        };
+        let stream = timeout(CONNECT_PATIENCE, connect).await??;
+        stream.set_nodelay(true)?;
+        Ok(stream)
+    }
+
+    /// Returns a stream whose other end is the target.
+    pub(crate) async fn tunnel(&self, target: &Target) -> io::Result<TcpStream> {
+        let mut stream = self.dial(target.port).await?;
+        if let Self::Proxy(proxy) = self {
+            timeout(CONNECT_PATIENCE, ask_for_tunnel(&mut stream, proxy, target)).await??;
+        }
+        Ok(stream)
+    }
+}
+
+async fn first_to_answer(addresses: &[IpAddr], port: u16) -> io::Result<TcpStream> {
+    let (mut waiting, mut tries) = (addresses.iter(), FuturesUnordered::new());
+    let mut failure = io::ErrorKind::AddrNotAvailable.into();
+    loop {
+        tries.extend(waiting.next().map(|address| TcpStream::connect((*address, port))));
+        tokio::select! {
+            tried = tries.next() => match tried {
+                Some(Ok(stream)) => return Ok(stream),
+                Some(Err(error)) => failure = error,
+                None => return Err(failure),
+            },
+            () = sleep(HEAD_START), if waiting.len() > 0 => {}
+        }
+    }
+}
+
+async fn ask_for_tunnel(stream: &mut TcpStream, proxy: &Intercept, target: &Target) -> io::Result<()> {
+    let mut request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n").into_bytes();
+    if let Some(credentials) = proxy.basic_auth() {
+        request.extend([b"Proxy-Authorization: ", credentials.as_bytes(), b"\r\n"].concat());
+    }
+    stream.write_all(&[&request, &b"\r\n"[..]].concat()).await?;
+    // Byte by byte, because what follows the head is the target's.
+    let mut head = Vec::new();
+    while !head.ends_with(b"\r\n\r\n") && head.len() < MAX_PROXY_HEAD {
+        head.push(stream.read_u8().await?);
+    }
+    let mut headers = [httparse::EMPTY_HEADER; 64];
+    let mut response = httparse::Response::new(&mut headers);
+    response.parse(&head).map_err(io::Error::other)?;
+    match response.code.unwrap_or_default() {
+        200..300 => Ok(()),
+        code => Err(io::Error::other(format!("the host's proxy answered {code}"))),
+    }
+}

@@ -1,0 +1,88 @@
+//! What a gateway tells, and asks of, the run that it belongs to.
+
+use async_trait::async_trait;
+use ax_core::egress::{Decision, Target};
+use ax_core::manifest::Header;
+use bytes::Bytes;
+use futures::future::BoxFuture;
+use http::{HeaderMap, Method, StatusCode};
+
+const SHOWN_BYTES: usize = 1000;
+
+/// Calls come concurrently, and one may be dropped when its client hangs up. An error's text goes to the sandbox.
+#[async_trait]
+pub trait Overseer: Send + Sync {
+    /// What is allowed is not dialled or sent until this has returned `Ok`.
+    async fn record(&self, decision: Decision) -> Result<(), String>;
+
+    /// The secret or token that follows the header's prefix. It is asked for anew with each request.
+    async fn credential(&self, header: &Header) -> Result<String, String>;
+
+    /// Whether every request that can be read is reviewed, and not only those that need an approval. A reviewed
+    /// request is held in memory whole.
+    fn reviews_all(&self) -> bool {
+        false
+    }
+
+    /// May take as long as it likes.
+    async fn review(&self, request: &Review) -> Ruling;
+
+    /// Comes before a connection that will pass unread, or a request that is too long to review. May take as long
+    /// as it likes.
+    async fn admit_unread(&self, _target: &Target) -> Result<(), String> {
+        Ok(())
+    }
+}
+
+/// A request as it would be sent, without credentials.
+#[derive(Debug, Clone)]
+pub struct Review {
+    pub method: Method,
+    pub url: String,
+    pub body: Bytes,
+    /// Whether a rule says that it must be approved.
+    pub approval: bool,
+}
+
+impl Review {
+    /// The same for the same method, URL and body.
+    pub fn digest(&self) -> String {
+        let head = format!("{} {}\n", self.method, self.url);
+        blake3::Hasher::new().update(head.as_bytes()).update(&self.body).finalize().to_string()
+    }
+
+    /// One line for the person who decides. It says where it leaves something out.
+    pub fn description(&self) -> String {
+        let shown = |bytes: &[u8]| {
+            let text = String::from_utf8_lossy(&bytes[..bytes.len().min(SHOWN_BYTES)]);
+            let escape = |c: char| if "\"'\\".contains(c) { c.into() } else { c.escape_debug().to_string() };
+            let text: String = text.chars().map(escape).collect();
+            match bytes.len().saturating_sub(SHOWN_BYTES) {
+                0 => text,
+                more => format!("{text} (and {more} more bytes)"),
+            }
+        };
+        format!("{} {} {}", self.method, shown(self.url.as_bytes()), shown(&self.body)).trim_end().into()
+    }
+}
+
+pub enum Ruling {
+    Send,
+    /// Send it, and pass on the response. The client sees its end only after the recorder has returned. A recorder
+    /// is dropped uncalled if the response breaks off, is longer than 16 MiB or switches protocols.
+    Record(Recorder),
+    /// Answer 403 with this text.
+    Deny(String),
+    /// Send nothing, and answer with this.
+    Answer(Answer),
+}
+
+pub type Recorder = Box<dyn FnOnce(Answer) -> BoxFuture<'static, ()> + Send>;
+
+/// A whole response, as the sandbox sees it.
+#[derive(Debug, Clone)]
+pub struct Answer {
+    pub status: StatusCode,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+}

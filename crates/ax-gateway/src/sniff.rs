@@ -1,0 +1,109 @@
+//! Tells from a client's first bytes what it speaks. Each function returns `None` while it needs more bytes.
+
+use ax_core::egress::Host;
+use rustls::server::Acceptor;
+
+const TLS_HANDSHAKE: u8 = 0x16;
+const METHODS: [&str; 9] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "CONNECT"];
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Opening {
+    /// With the server name, if the hello has one that can be read.
+    Tls(Option<Host>),
+    Http,
+    Other,
+}
+
+pub(crate) fn opening(bytes: &[u8]) -> Option<Opening> {
+    match bytes {
+        [] | [TLS_HANDSHAKE] => None,
+        [TLS_HANDSHAKE, 3, ..] => server_name(bytes).map(Opening::Tls),
+        _ => text(bytes.trim_ascii_start()),
+    }
+}
+
+fn server_name(mut bytes: &[u8]) -> Option<Option<Host>> {
+    let mut acceptor = Acceptor::default();
+    while !bytes.is_empty() {
+        match acceptor.read_tls(&mut bytes).ok().and_then(|_| acceptor.accept().ok()) {
+            Some(Some(hello)) => return Some(hello.client_hello().server_name().and_then(|name| name.parse().ok())),
+            Some(None) => {}
+            None => return Some(None),
+        }
+    }
+    None
+}
+
+/// It waits only for what looks like HTTP so far, since a client of another protocol may be waiting too.
+fn text(bytes: &[u8]) -> Option<Opening> {
+    if let Some(end) = memchr::memchr(b'\n', bytes) {
+        let last_word = bytes[..end].trim_ascii_end().rsplit(u8::is_ascii_whitespace).next()?;
+        return Some(if last_word.starts_with(b"HTTP/1") { Opening::Http } else { Opening::Other });
+    }
+    let may_be_http = METHODS.iter().any(|method| {
+        let starts = [format!("{method} /"), format!("{method} http")];
+        starts.iter().any(|start| start.bytes().zip(bytes).all(|(ours, theirs)| ours == *theirs))
+    });
+    (!may_be_http).then_some(Opening::Other)
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum ProxyRequest {
+    /// With the length of its head.
+    Connect {
+        authority: String,
+        length: usize,
+    },
+    Other,
+}
+
+pub(crate) fn proxy_request(bytes: &[u8]) -> Option<ProxyRequest> {
+    let mut headers = [httparse::EMPTY_HEADER; 100];
+    let mut request = httparse::Request::new(&mut headers);
+    match (request.parse(bytes), request.method, request.path) {
+        (Ok(httparse::Status::Partial), ..) => None,
+        (Ok(httparse::Status::Complete(length)), Some("CONNECT"), Some(authority)) => {
+            Some(ProxyRequest::Connect { authority: authority.into(), length })
+        }
+        _ => Some(ProxyRequest::Other),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustls::{ClientConfig, ClientConnection, RootCertStore};
+
+    use super::*;
+
+    fn hello(fragment: Option<usize>) -> Vec<u8> {
+        let mut config = ClientConfig::builder_with_provider(crate::authority::cryptography())
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_root_certificates(RootCertStore::empty())
+            .with_no_client_auth();
+        config.max_fragment_size = fragment;
+        let mut client = ClientConnection::new(config.into(), "A.test".try_into().unwrap()).unwrap();
+        let mut bytes = Vec::new();
+        while client.wants_write() {
+            client.write_tls(&mut bytes).unwrap();
+        }
+        bytes
+    }
+
+    #[test]
+    fn an_opening_that_comes_in_pieces_is_not_misjudged() {
+        let named = || Opening::Tls(Some(Host::Name("a.test".into())));
+        let request = b"\r\nPOST /a HTTP/1.1\r\n".to_vec();
+        for (bytes, expected) in [(hello(None), named()), (hello(Some(40)), named()), (request, Opening::Http)] {
+            assert!((0..bytes.len()).all(|length| opening(&bytes[..length]).is_none()));
+            assert_eq!(opening(&bytes), Some(expected));
+        }
+    }
+
+    #[test]
+    fn other_protocols_are_not_kept_waiting() {
+        for bytes in ["SSH-2.0-x\r\n", "PING", "GET key\r\n", "\0\0\0\x08", "PRI * HTTP/2.0\r\n"] {
+            assert_eq!(opening(bytes.as_bytes()), Some(Opening::Other), "{bytes:?}");
+        }
+    }
+}
