@@ -18,6 +18,12 @@ pub enum Error {
     /// A volume, a mount or a working folder cannot be used.
     #[error("cannot use {path:?} in the sandbox: {cause}")]
     BadPath { path: PathBuf, cause: String },
+    #[error("nothing can run within a {name} limit of 0; raise it or leave it out")]
+    ZeroLimit { name: String },
+    #[error("nothing listens on port {port} in the sandbox")]
+    NotListening { port: u16 },
+    #[error("PID 1 can be replaced only once, and only in a sandbox that was started for that")]
+    InitNotReplaceable,
     #[error("the sandbox has stopped")]
     Stopped,
     #[error("cannot {action}: {cause}")]

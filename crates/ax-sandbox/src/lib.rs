@@ -6,6 +6,7 @@
 #![cfg(target_os = "linux")]
 #![allow(unsafe_code)]
 
+mod cgroup;
 mod diagnose;
 mod error;
 mod identity;
@@ -24,5 +25,5 @@ pub use inside::{become_launcher_if_asked, close_inherited};
 pub use launcher::Launcher;
 pub use process::{Handle, Process};
 pub use sandbox::Sandbox;
-pub use spec::{Command, HOME, Spec, Stdio, Volume};
+pub use spec::{Command, HOME, Limits, Spec, Stdio, Volume};
 pub use stream::{Input, Output};

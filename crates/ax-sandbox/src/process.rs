@@ -37,13 +37,16 @@ impl Process {
     /// Reads PID 1's answer to a spawn request.
     pub(crate) async fn started(channel: Channel, stdio: Stdio) -> Result<Self, Error> {
         const ACTION: &str = "take over the command's streams";
-        let (pid, fds) = channel.answer().await?;
+        let (mut pid, fds) = channel.answer().await?;
         let mut fds = fds.into_iter();
         let mut next = || fds.next().ok_or(Errno::BADMSG).context(ACTION);
-        // A successful exec closes this socket without a word.
-        match Channel::new(next()?)?.answer::<()>().await {
-            Ok(_) | Err(Error::Stopped) => {}
-            Err(error) => return Err(error),
+        let report = Channel::new(next()?)?;
+        loop {
+            match report.answer().await {
+                Ok((seen_inside, _)) => pid = seen_inside,
+                Err(Error::Stopped) => break,
+                Err(error) => return Err(error),
+            }
         }
         let stdout = next()?;
         let (stdin, stderr, terminal) = match stdio {

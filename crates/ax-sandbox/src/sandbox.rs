@@ -1,13 +1,19 @@
 //! The server's hold on one running sandbox.
 
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::{io, thread};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::{io, mem, thread};
 
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::retry_on_intr;
 use rustix::process::{Signal, pidfd_send_signal};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::oneshot;
 
+use crate::cgroup::Cgroups;
 use crate::error::{Context, Error};
 use crate::identity::act_as_owner;
 use crate::process::Process;
@@ -15,20 +21,31 @@ use crate::spec::{Command, Spec};
 use crate::stream::watch;
 use crate::wire::{Channel, Request};
 
+const BACKLOG: u32 = 1024;
+
 /// A running sandbox. It ends when this value is dropped or the server dies.
 #[derive(Debug)]
 pub struct Sandbox {
     control: Channel,
     /// The pidfd of PID 1, which the kernel lets end only after every other process of the sandbox.
     init: AsyncFd<OwnedFd>,
+    accounts: Mutex<Accounts>,
+}
+
+#[derive(Debug)]
+struct Accounts {
+    cgroups: Cgroups,
+    /// What the cgroups said before they were removed.
+    oom_killed: bool,
 }
 
 impl Sandbox {
-    pub(crate) async fn build(control: Channel, pidfd: OwnedFd, spec: &Spec) -> Result<Self, Error> {
+    pub(crate) async fn build(control: Channel, pidfd: OwnedFd, cgroups: Cgroups, spec: &Spec) -> Result<Self, Error> {
         let init = watch(pidfd, Interest::READABLE).context("watch the sandbox")?;
-        let sandbox = Self { control, init };
+        let entrances = cgroups.entrances()?;
+        let sandbox = Self { control, init, accounts: Mutex::new(Accounts { cgroups, oom_killed: false }) };
         let built = async {
-            sandbox.control.send(spec, &[]).await?;
+            sandbox.control.send(spec, &entrances.iter().map(AsFd::as_fd).collect::<Vec<_>>()).await?;
             sandbox.control.answer::<()>().await
         };
         if let Err(error) = built.await {
@@ -42,6 +59,41 @@ impl Sandbox {
     pub async fn spawn(&self, command: Command) -> Result<Process, Error> {
         let stdio = command.stdio;
         Process::started(self.ask(Request::Spawn(command)).await?, stdio).await
+    }
+
+    /// Runs the command as PID 1, which needs [`Spec::replaceable_init`]. Other commands can still be spawned, and
+    /// the sandbox ends when this one does. Like any PID 1, it gets only SIGKILL and the signals that it handles.
+    pub async fn replace_init(&self, command: Command) -> Result<Process, Error> {
+        let stdio = command.stdio;
+        Process::started(self.ask(Request::ReplaceInit(command)).await?, stdio).await
+    }
+
+    /// Listens on 127.0.0.1 inside the sandbox. Port 0 picks a free one.
+    pub async fn listen(&self, port: u16) -> Result<TcpListener, Error> {
+        let socket = self.socket(false).await?;
+        socket
+            .set_reuseaddr(true)
+            .and_then(|()| socket.bind((Ipv4Addr::LOCALHOST, port).into()))
+            .and_then(|()| socket.listen(BACKLOG))
+            .context(format_args!("listen on port {port} in the sandbox"))
+    }
+
+    /// Connects to a port on the sandbox's loopback.
+    pub async fn connect(&self, port: u16) -> Result<TcpStream, Error> {
+        match self.socket(false).await?.connect((Ipv4Addr::LOCALHOST, port).into()).await {
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {}
+            other => return other.context(format_args!("connect to port {port} in the sandbox")),
+        }
+        // A program that binds "localhost" may have taken only ::1.
+        let ipv6 = async { self.socket(true).await.ok()?.connect((Ipv6Addr::LOCALHOST, port).into()).await.ok() };
+        ipv6.await.ok_or(Error::NotListening { port })
+    }
+
+    /// Whether the kernel has killed a process for want of memory, in a sandbox with a memory limit. It can still be
+    /// asked after [`stop`](Self::stop).
+    pub fn oom_killed(&self) -> bool {
+        let accounts = self.accounts();
+        accounts.oom_killed || accounts.cgroups.oom_killed()
     }
 
     /// The number of live processes other than PID 1.
@@ -67,11 +119,22 @@ impl Sandbox {
         result.await.unwrap_or_else(|_| Err(io::Error::other("the thread panicked"))).context(ACTION)
     }
 
-    /// Kills every process, and returns once none is left.
+    /// Kills every process, and returns once none is left and the cgroups are removed.
     pub async fn stop(&self) {
         self.kill();
         // Fails only while the runtime shuts down.
         let _ = self.init.readable().await;
+        let mut accounts = self.accounts();
+        accounts.oom_killed |= mem::take(&mut accounts.cgroups).oom_killed();
+    }
+
+    fn accounts(&self) -> MutexGuard<'_, Accounts> {
+        self.accounts.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    async fn socket(&self, ipv6: bool) -> Result<TcpSocket, Error> {
+        let socket = self.ask(Request::OpenSocket { ipv6 }).await?.descriptor().await?;
+        Ok(TcpSocket::from_std_stream(socket.into()))
     }
 
     fn kill(&self) {
@@ -89,5 +152,15 @@ impl Sandbox {
 impl Drop for Sandbox {
     fn drop(&mut self) {
         self.kill();
+        let cgroups = mem::take(&mut self.accounts().cgroups);
+        if !cgroups.is_empty()
+            && let Ok(init) = self.init.get_ref().try_clone()
+        {
+            // They can go only after the last process. Should this fail, they fall to the next sweep.
+            let _ = thread::Builder::new().name("sandbox-cleanup".into()).spawn(move || {
+                let _ = retry_on_intr(|| poll(&mut [PollFd::new(&init, PollFlags::IN)], None));
+                drop(cgroups);
+            });
+        }
     }
 }

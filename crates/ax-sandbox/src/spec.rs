@@ -26,6 +26,33 @@ pub struct Spec {
     pub mounts: Vec<PathBuf>,
     /// Host folders that look empty even where they lie below `/usr` or a mount.
     pub hidden: Vec<PathBuf>,
+    /// An unpacked image that belongs to [`host_owner`](crate::host_owner) and is never written. It takes the place
+    /// of the host's `/usr`, as the starting content of a writable root.
+    pub image: Option<PathBuf>,
+    pub limits: Limits,
+    /// Prepares for [`Sandbox::replace_init`](crate::Sandbox::replace_init).
+    pub replaceable_init: bool,
+}
+
+/// What all commands of a sandbox may use together.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Limits {
+    /// Thousandths of a core.
+    pub cpu_millis: Option<u64>,
+    /// Includes swap and `/dev/shm`.
+    pub memory_bytes: Option<u64>,
+    /// Processes and threads. Without it, 4096.
+    pub pids: Option<u64>,
+}
+
+impl Limits {
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let limits = [("cpu", self.cpu_millis), ("memory", self.memory_bytes), ("pids", self.pids)];
+        match limits.into_iter().find(|(_, limit)| *limit == Some(0)) {
+            Some((name, _)) => Err(Error::ZeroLimit { name: name.into() }),
+            None => Ok(()),
+        }
+    }
 }
 
 /// A writable folder. Its host folders exist and belong to [`host_owner`](crate::host_owner).
@@ -60,7 +87,7 @@ impl Spec {
     /// Refuses what cannot be built, and makes host paths independent of the server's working folder.
     pub(crate) fn checked(mut self) -> Result<Self, Error> {
         let layers = self.volumes.iter_mut().flat_map(|volume| volume.lower.iter_mut().chain([&mut volume.upper]));
-        for path in layers.chain(&mut self.hidden).chain([&mut self.dir]) {
+        for path in layers.chain(&mut self.hidden).chain(&mut self.image).chain([&mut self.dir]) {
             *path = absolute(&*path).context(format_args!("use the folder {path:?}"))?;
         }
         self.mounts.sort();

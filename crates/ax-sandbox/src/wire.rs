@@ -29,12 +29,20 @@ const SPILLED: &[u8] = b"@";
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Request {
-    /// Answered with the pid and descriptors: the verdict on `exec`, stdout, then stdin and stderr if there are any.
-    /// The socket then carries signal numbers in, and the exit code out.
+    /// Answered with a pid and descriptors: the report, stdout, then stdin and stderr if there are any. The socket
+    /// then carries signal numbers in, and the exit code out.
+    ///
+    /// On the report, the new process tells the pid that it sees, and then an error unless `exec` closes the socket.
     Spawn(Command),
+    /// Answered like `Spawn`.
+    ReplaceInit(Command),
     CountProcesses,
     /// Answered with a descriptor of `/`.
     OpenRoot,
+    /// Answered with an unbound TCP socket, which stays in the sandbox's network wherever it is passed.
+    OpenSocket {
+        ipv6: bool,
+    },
 }
 
 pub(crate) fn pair() -> io::Result<(OwnedFd, OwnedFd)> {

@@ -8,8 +8,9 @@ use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::process::{Pid, chdir, ioctl_tiocsctty, setsid};
+use rustix::process::{Pid, Resource, Rlimit, fchdir, getrlimit, ioctl_tiocsctty, setrlimit, setsid};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 
 use super::exit;
@@ -20,20 +21,49 @@ use crate::spec::{Command, HOME, Stdio, USER};
 use crate::wire;
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// Enough for any build, and it makes a fork bomb end alone where there is no cgroup.
+const DEFAULT_PIDS: u64 = 4096;
 
-/// Returns the pid and the descriptors that [`Request::Spawn`](wire::Request::Spawn) promises.
-pub(super) fn spawn(command: &Command) -> Result<(Pid, Vec<OwnedFd>), Error> {
-    let (verdict, report) = wire::pair().context("open a socket for the command")?;
-    let mut for_server = vec![verdict];
-    let streams = open_streams(command.stdio, &mut for_server).context("open the command's streams")?;
+/// A command's report socket, stdin, stdout and stderr.
+pub(super) type Streams = [OwnedFd; 4];
+
+/// The limits that each child of PID 1 puts on itself.
+pub(super) struct Bounds {
+    pub(super) cgroup_entrances: Vec<OwnedFd>,
+    pub(super) pids: Option<u64>,
+}
+
+impl Bounds {
+    pub(super) fn enter(&self) -> io::Result<()> {
+        for entrance in &self.cgroup_entrances {
+            rustix::io::write(entrance, b"0")?;
+        }
+        // The kernel counts per user namespace, so this is the sandbox's total, of which PID 1 is one.
+        let wanted = self.pids.unwrap_or(DEFAULT_PIDS).saturating_add(1);
+        let limit = Some(wanted.min(getrlimit(Resource::Nproc).maximum.unwrap_or(u64::MAX)));
+        Ok(setrlimit(Resource::Nproc, Rlimit { current: limit, maximum: limit })?)
+    }
+}
+
+/// Returns the command's ends, and the descriptors that [`Request::Spawn`](wire::Request::Spawn) promises the server.
+pub(super) fn prepare(stdio: Stdio) -> Result<(Streams, Vec<OwnedFd>), Error> {
+    let (for_server, report) = wire::pair().context("open a socket for the command")?;
+    let mut for_server = vec![for_server];
+    let [stdin, stdout, stderr] = open_streams(stdio, &mut for_server).context("open the command's streams")?;
+    Ok(([report, stdin, stdout, stderr], for_server))
+}
+
+pub(super) fn fork(command: &Command, streams: Streams, bounds: &Bounds) -> Result<Pid, Error> {
     // SAFETY: PID 1 has one thread, so the child inherits no held lock.
     let pid = checked(unsafe { libc::fork() }).context("start a process in the sandbox")?;
-    let Some(pid) = Pid::from_raw(pid) else {
-        let Err(error) = execute(command, streams);
-        wire::answer::<()>(report, Err(error));
-        exit(127);
-    };
-    Ok((pid, for_server))
+    Ok(Pid::from_raw(pid).unwrap_or_else(|| become_command(command, streams, bounds)))
+}
+
+pub(super) fn become_command(command: &Command, [report, streams @ ..]: Streams, bounds: &Bounds) -> ! {
+    wire::answer(&report, Ok((std::process::id(), Vec::new())));
+    let Err(error) = bounds.enter().context("apply the sandbox's limits").and_then(|()| execute(command, streams));
+    wire::answer::<()>(report, Err(error));
+    exit(127)
 }
 
 /// Returns the command's stdin, stdout and stderr, and adds their other ends to `for_server`.
@@ -80,7 +110,10 @@ fn execute(command: &Command, [stdin, stdout, stderr]: [OwnedFd; 3]) -> Result<I
     }
     block_only(&[]).context("unblock signals")?;
     setsid().context("start a session")?;
-    chdir(&command.cwd).map_err(|cause| Error::bad_path(&command.cwd, format!("cannot start there: {cause}")))?;
+    // An image chooses this folder, and must not reach PID 1's descriptors as /proc/self/fd/N.
+    openat2(CWD, &command.cwd, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_MAGICLINKS)
+        .and_then(fchdir)
+        .map_err(|cause| Error::bad_path(&command.cwd, format!("cannot start there: {cause}")))?;
     let mut process = std::process::Command::new(program);
     process.env_clear().envs([("PATH", PATH), ("HOME", HOME), ("USER", USER), ("LANG", "C.UTF-8")]);
     if let Stdio::Terminal { .. } = command.stdio {

@@ -1,14 +1,19 @@
 //! The sandbox's `/etc`: a few files of our own, and the public parts of the host's that programs in `/usr` rely on.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::fd::OwnedFd;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{OFlags, mkdirat, openat, symlinkat};
+use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, openat, openat2, symlinkat, unlinkat};
+use rustix::io::Errno;
 
-use super::mount::{FILE_MODE, FOLDER_MODE};
+use super::mount::{FILE_MODE, make_path};
 use crate::spec::{AGENT_ID, HOME, USER};
+
+const BASE_PASSWD: &str = "root:x:0:0:root:/root:/bin/sh\nnobody:x:65534:65534:nobody:/nonexistent:/bin/false\n";
+const BASE_GROUP: &str = "root:x:0:\nnogroup:x:65534:\n";
+const MAX_FILE: u64 = 4 << 20;
 
 /// Nothing here may hold a credential or describe the host's users or network.
 const FROM_HOST: &[&str] = &[
@@ -42,23 +47,53 @@ pub(super) fn host_paths() -> Vec<PathBuf> {
     FROM_HOST.iter().map(|name| Path::new("/etc").join(name)).chain(java.map(|entry| entry.path())).collect()
 }
 
+/// Writes our files. In an image, its accounts and its name service settings stay.
 pub(super) fn write(root: &OwnedFd, hostname: &str) -> io::Result<()> {
-    let passwd = format!(
-        "root:x:0:0:root:/root:/bin/sh\n{USER}:x:{AGENT_ID}:{AGENT_ID}:{USER}:{HOME}:/bin/sh\n\
-         nobody:x:65534:65534:nobody:/nonexistent:/bin/false\n"
-    );
-    let files = [
-        ("etc/passwd", passwd),
-        ("etc/group", format!("root:x:0:\n{USER}:x:{AGENT_ID}:\nnogroup:x:65534:\n")),
-        ("etc/hostname", format!("{hostname}\n")),
-        ("etc/hosts", format!("127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.1.1 {hostname}\n")),
-        ("etc/resolv.conf", "nameserver 127.0.0.1\n".into()),
-        ("etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n".into()),
-    ];
-    mkdirat(root, "etc", FOLDER_MODE)?;
-    for (path, text) in files {
-        let file = openat(root, path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC, FILE_MODE)?;
-        File::from(file).write_all(text.as_bytes())?;
+    let etc = make_path(root.as_fd(), Path::new("etc"), true)?;
+    let passwd = read(root, "etc/passwd").unwrap_or_else(|| BASE_PASSWD.into());
+    let group = read(root, "etc/group").unwrap_or_else(|| BASE_GROUP.into());
+    let hosts = format!("127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.1.1 {hostname}\n");
+    replace(&etc, "passwd", &with_agent(&passwd, &format!("{AGENT_ID}:{AGENT_ID}:{USER}:{HOME}:/bin/sh")))?;
+    replace(&etc, "group", &with_agent(&group, &format!("{AGENT_ID}:")))?;
+    replace(&etc, "hostname", format!("{hostname}\n").as_bytes())?;
+    replace(&etc, "hosts", hosts.as_bytes())?;
+    replace(&etc, "resolv.conf", b"nameserver 127.0.0.1\n")?;
+    if read(root, "etc/nsswitch.conf").is_none() {
+        replace(&etc, "nsswitch.conf", b"passwd: files\ngroup: files\nhosts: files dns\n")?;
     }
-    Ok(symlinkat("/proc/self/mounts", root, "etc/mtab")?)
+    match symlinkat("/proc/self/mounts", etc, "mtab") {
+        Err(Errno::EXIST) => Ok(()),
+        other => Ok(other?),
+    }
+}
+
+/// Puts our account first, so that it is the one found for an id which the image also uses.
+fn with_agent(accounts: &[u8], fields: &str) -> Vec<u8> {
+    let own = format!("{USER}:");
+    let others = accounts.split_inclusive(|byte| *byte == b'\n').filter(|line| !line.starts_with(own.as_bytes()));
+    format!("{own}x:{fields}\n").bytes().chain(others.flatten().copied()).collect()
+}
+
+/// An image may have anything at the path: a link to a host's file, a FIFO, a huge file.
+fn read(root: &OwnedFd, path: &str) -> Option<Vec<u8>> {
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let file = loop {
+        match openat2(root, path, flags, Mode::empty(), ResolveFlags::IN_ROOT) {
+            // A mount or a rename anywhere on the host disturbed the lookup of "..".
+            Err(Errno::AGAIN) => {}
+            other => break other.ok()?,
+        }
+    };
+    let mut content = Vec::new();
+    File::from(file).take(MAX_FILE).read_to_end(&mut content).ok()?;
+    Some(content)
+}
+
+fn replace(etc: &OwnedFd, name: &str, content: &[u8]) -> io::Result<()> {
+    match unlinkat(etc, name, AtFlags::empty()) {
+        Err(Errno::NOENT) => {}
+        other => other?,
+    }
+    let file = openat(etc, name, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC, FILE_MODE)?;
+    File::from(file).write_all(content)
 }

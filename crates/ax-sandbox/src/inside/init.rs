@@ -1,31 +1,36 @@
 //! A sandbox's PID 1: builds the sandbox, gives up its privileges, then starts and reaps commands until the server's
 //! control socket closes. It never waits for a process of the sandbox, so none can keep it from noticing that.
 
+use std::ops::ControlFlow;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::{fs, io, mem, ptr};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
-use rustix::net::{AddressFamily, SocketType, socket};
-use rustix::process::{DumpableBehavior, Pid, WaitOptions, set_dumpable_behavior, setsid, wait};
-use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities, set_no_new_privs};
+use rustix::mount::{MountPropagationFlags, mount_change};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket, socket_with};
+use rustix::process::{Pid, WaitOptions, setsid, wait};
 
-use super::{command, root, seccomp};
-use crate::diagnose::{namespaces_refused, seccomp_refused};
+use super::command::{self, Bounds};
+use super::heir::Heir;
+use super::rename::Renames;
+use super::{privileges, root};
+use crate::diagnose::namespaces_refused;
 use crate::error::{Context, Error, checked};
-use crate::spec::Spec;
+use crate::spec::{Command, Spec};
 use crate::wire::{self, Request};
 
 pub(super) fn run(control: &OwnedFd) {
     // This overlaps with the zygote's writing of the id maps. The server sends the spec only after that.
     let unshared = unshare();
-    let Ok(Some((spec, _))) = wire::receive::<Spec>(control) else { return };
-    match unshared.and_then(|()| build(&spec)) {
-        Ok(exits) => {
+    let Ok(Some((spec, cgroup_entrances))) = wire::receive::<Spec>(control) else { return };
+    let bounds = Bounds { cgroup_entrances, pids: spec.limits.pids };
+    match unshared.and_then(|()| build(control, &spec, bounds)) {
+        Ok(init) => {
             wire::answer(control, Ok(((), Vec::new())));
             // Whatever ends the loop ends the sandbox, and the server sees that.
-            let _ = Init { control, exits, children: Vec::new() }.serve();
+            let _ = init.serve();
         }
         Err(error) => wire::answer::<()>(control, Err(error)),
     }
@@ -36,17 +41,21 @@ fn unshare() -> Result<(), Error> {
         libc::CLONE_NEWNS | libc::CLONE_NEWNET | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS | libc::CLONE_NEWCGROUP;
     // SAFETY: these namespaces affect neither memory nor descriptors.
     checked(unsafe { libc::unshare(flags) }).map_err(|cause| namespaces_refused("create namespaces", cause))?;
+    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
+        .map_err(|cause| namespaces_refused("change mounts", cause))?;
     raise_loopback().map_err(|cause| namespaces_refused("bring up the sandbox's loopback", cause))
 }
 
-/// Returns a descriptor that is readable when a child has exited.
-fn build(spec: &Spec) -> Result<OwnedFd, Error> {
+fn build<'a>(control: &'a OwnedFd, spec: &Spec, bounds: Bounds) -> Result<Init<'a>, Error> {
     setsid().context("leave the server's session")?;
     rustix::system::sethostname(spec.hostname.as_bytes()).context("set the host name")?;
-    root::enter(spec)?;
-    drop_privileges().context("drop privileges")?;
-    seccomp::install().map_err(seccomp_refused)?;
-    watch_exits().context("watch for exits")
+    let (heir, bequest) = spec.replaceable_init.then(|| Heir::fork(spec, &bounds)).transpose()?.unzip();
+    let own_proc = root::create_proc()?;
+    root::enter(spec, bequest.as_ref().map_or(&own_proc, |bequest| &bequest.proc))?;
+    let listeners = privileges::give_up(spec)?.into_iter().chain(bequest.and_then(|bequest| bequest.rename_listener));
+    let renames = Renames::new(listeners.collect(), own_proc);
+    let exits = watch_exits().context("watch for exits")?;
+    Ok(Init { control, exits, bounds, heir, renames, children: Vec::new() })
 }
 
 fn raise_loopback() -> io::Result<()> {
@@ -59,21 +68,6 @@ fn raise_loopback() -> io::Result<()> {
         libc::syscall(libc::SYS_ioctl, socket.as_raw_fd(), libc::SIOCSIFFLAGS, &raw const request)
     })?;
     Ok(())
-}
-
-fn drop_privileges() -> io::Result<()> {
-    // Commands have our uid, so this alone keeps them from tracing us or taking our descriptors.
-    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    for bit in 0..u64::BITS {
-        match rustix::thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit)) {
-            // Past the last capability that this kernel knows.
-            Err(Errno::INVAL) => break,
-            other => other?,
-        }
-    }
-    let none = CapabilitySet::empty();
-    set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?;
-    Ok(set_no_new_privs(true)?)
 }
 
 /// Blocks exactly `signals`, and returns them as a set.
@@ -98,7 +92,11 @@ fn watch_exits() -> io::Result<OwnedFd> {
 
 struct Init<'a> {
     control: &'a OwnedFd,
+    /// Readable when a child has exited.
     exits: OwnedFd,
+    bounds: Bounds,
+    heir: Option<Heir>,
+    renames: Renames,
     children: Vec<Child>,
 }
 
@@ -112,16 +110,21 @@ struct Child {
 impl Init<'_> {
     fn serve(mut self) -> io::Result<()> {
         loop {
-            let watched = [self.control, &self.exits].into_iter().chain(self.children.iter().map(|c| &c.channel));
+            let channels = self.children.iter().map(|child| &child.channel);
+            let watched = [self.control, &self.exits].into_iter().chain(self.renames.listeners()).chain(channels);
             let mut fds: Vec<_> = watched.map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
             rustix::io::retry_on_intr(|| poll(&mut fds, None))?;
-            let ready: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
-            let mut children_ready = ready[2..].iter();
-            self.children.retain(|child| children_ready.next() != Some(&true) || child.pass_signal());
-            if ready[1] {
-                self.reap()?;
+            let events: Vec<_> = fds.iter().map(PollFd::revents).collect();
+            let (listeners, channels) = events[2..].split_at(self.renames.listeners().len());
+            let mut channels = channels.iter();
+            self.children.retain(|child| channels.next().is_none_or(PollFlags::is_empty) || child.pass_signal());
+            for (listener, _) in listeners.iter().enumerate().filter(|(_, events)| events.contains(PollFlags::IN)) {
+                self.renames.receive(listener, &self.bounds);
             }
-            if ready[0] {
+            if !events[1].is_empty() && self.reap()?.is_break() {
+                return Ok(());
+            }
+            if !events[0].is_empty() {
                 match wire::receive(self.control) {
                     Ok(Some((request, mut fds))) => self.handle(request, fds.pop().ok_or(Errno::BADMSG)?),
                     Ok(None) => return Ok(()),
@@ -135,13 +138,14 @@ impl Init<'_> {
 
     fn handle(&mut self, request: Request, channel: OwnedFd) {
         match request {
-            Request::Spawn(command) => match command::spawn(&command) {
-                Ok((pid, fds)) => {
-                    wire::answer(&channel, Ok((pid.as_raw_pid(), fds)));
-                    self.children.push(Child { pid, channel, exited: false });
-                }
-                Err(error) => wire::answer::<()>(channel, Err(error)),
-            },
+            Request::Spawn(command) => self.start(&command, false, channel),
+            Request::ReplaceInit(command) => self.start(&command, true, channel),
+            Request::OpenSocket { ipv6 } => {
+                let family = if ipv6 { AddressFamily::INET6 } else { AddressFamily::INET };
+                let socket =
+                    socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None);
+                wire::answer(channel, socket.map(|socket| ((), vec![socket])).context("open a socket in the sandbox"));
+            }
             Request::CountProcesses => {
                 wire::answer(channel, count_processes().map(|count| (count, Vec::new())).context("count processes"));
             }
@@ -152,7 +156,26 @@ impl Init<'_> {
         }
     }
 
-    fn reap(&mut self) -> io::Result<()> {
+    fn start(&mut self, command: &Command, as_init: bool, channel: OwnedFd) {
+        let started = command::prepare(command.stdio).and_then(|(streams, for_server)| {
+            let pid = if as_init {
+                self.heir.as_mut().ok_or(Error::InitNotReplaceable)?.execute(command, &streams)
+            } else {
+                command::fork(command, streams, &self.bounds)
+            };
+            Ok((pid?, for_server))
+        });
+        match started {
+            Ok((pid, for_server)) => {
+                wire::answer(&channel, Ok((pid.as_raw_pid(), for_server)));
+                self.children.push(Child { pid, channel, exited: false });
+            }
+            Err(error) => wire::answer::<()>(channel, Err(error)),
+        }
+    }
+
+    /// Breaks once the heir has ended, after which no command can run.
+    fn reap(&mut self) -> io::Result<ControlFlow<()>> {
         rustix::io::read(&self.exits, &mut [0; 4 * size_of::<libc::signalfd_siginfo>()])?;
         while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
             // A process that asked to be traced by us also reports its stops.
@@ -163,8 +186,12 @@ impl Init<'_> {
                 child.exited = true;
                 wire::answer(&child.channel, Ok((code, Vec::new())));
             }
+            if self.heir.as_ref().is_some_and(|heir| heir.pid == pid) {
+                return Ok(ControlFlow::Break(()));
+            }
+            self.renames.reaped(pid, &self.bounds);
         }
-        Ok(())
+        Ok(ControlFlow::Continue(()))
     }
 }
 

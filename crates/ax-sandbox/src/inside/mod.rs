@@ -1,9 +1,13 @@
 //! The zygote and the processes forked from it. Each has a single thread, which is what makes forking sound.
 
 mod command;
+mod copy_up;
 mod etc;
+mod heir;
 mod init;
 mod mount;
+mod privileges;
+mod rename;
 mod root;
 mod seccomp;
 mod zygote;
@@ -27,4 +31,9 @@ pub fn close_inherited() {
 pub(crate) fn exit(code: i32) -> ! {
     // SAFETY: `_exit` has no preconditions.
     unsafe { libc::_exit(code) }
+}
+
+fn on_child_exit(action: libc::sighandler_t) {
+    // SAFETY: callers pass SIG_IGN or SIG_DFL, so no handler is installed.
+    unsafe { libc::signal(libc::SIGCHLD, action) };
 }

@@ -8,22 +8,24 @@ use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{CWD, Mode, OFlags, StatVfsMountFlags, chmodat, fgetxattr, mkdirat, openat, statvfs, symlinkat};
-use rustix::io::Errno;
-use rustix::mount::{
-    MountAttrFlags, MountPropagationFlags, MoveMountFlags, UnmountFlags, mount_change, move_mount, unmount,
+use rustix::fs::{
+    AtFlags, CWD, Mode, OFlags, StatVfsMountFlags, fchmod, fgetxattr, mkdirat, openat, statat, statvfs, symlinkat,
+    unlinkat,
 };
-use rustix::process::{Gid, Uid, chdir, fchdir, pivot_root};
-use rustix::thread::{set_thread_res_gid, set_thread_res_uid};
+use rustix::io::Errno;
+use rustix::mount::{MountAttrFlags, MoveMountFlags, UnmountFlags, move_mount, unmount};
+use rustix::process::{chdir, fchdir, pivot_root};
 
-use super::etc;
 use super::mount::{self, FOLDER_MODE, READ_ONLY, WRITABLE};
-use crate::diagnose::{namespaces_refused, overlay_refused, proc_refused};
+use super::{etc, privileges};
+use crate::diagnose::{overlay_refused, proc_refused};
 use crate::error::{Context, Error};
-use crate::spec::{AGENT_ID, HOME, Spec, Volume};
+use crate::spec::{HOME, Spec};
 
 /// Each is a symlink into `/usr` on most hosts, and a folder on older ones.
 const BESIDE_USR: [&str; 6] = ["/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];
+const OWN_FOLDERS: [&str; 3] = ["proc", "dev", "dev/pts"];
+const TMP_MODE: Mode = Mode::from_raw_mode(0o1777);
 const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 const DEVICE_FLAGS: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID.union(MountAttrFlags::MOUNT_ATTR_NOEXEC);
 const SYSCTLS: [(&str, &str); 2] =
@@ -69,51 +71,61 @@ impl Graft {
     }
 }
 
-/// The opened layers of an overlay.
-struct Layers<'a> {
-    volume: &'a Volume,
-    lower: OwnedFd,
-    upper: OwnedFd,
-}
-
-pub(super) fn enter(spec: &Spec) -> Result<(), Error> {
-    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
-        .map_err(|cause| namespaces_refused("change mounts", cause))?;
+pub(super) fn enter(spec: &Spec, proc: &OwnedFd) -> Result<(), Error> {
     let scratch = open_folder(&spec.dir)?;
     let mut grafts = host_grafts(spec)?;
+    let image = spec.image.as_deref().map(open_folder).transpose()?;
     let mut overlays = Vec::new();
     for volume in &spec.volumes {
         if let Some(lower) = &volume.lower {
-            overlays.push(Layers { volume, lower: open_folder(lower)?, upper: open_folder(&volume.upper)? });
+            overlays.push((volume, open_folder(lower)?, open_folder(&volume.upper)?));
         } else {
             let bound = mount::bind(CWD, &volume.upper, WRITABLE).context(format_args!("open {:?}", volume.upper))?;
             grafts.push(Graft::new(&volume.path, bound));
         }
     }
 
-    become_agent().context("become the sandbox's user")?;
-    for (index, layers) in overlays.iter().enumerate() {
-        grafts.push(Graft::new(&layers.volume.path, layers.mount(&scratch, &format!("work-{index}"))?));
+    privileges::become_agent()?;
+    for (index, (volume, lower, upper)) in overlays.iter().enumerate() {
+        let overlay = overlay(lower, upper, &scratch, &format!("work-{index}"));
+        grafts.push(Graft::new(&volume.path, overlay.map_err(|cause| overlay_refused(&volume.upper, cause))?));
     }
-    for (path, name, mode) in [("/tmp", "tmp", 0o1777), (HOME, "home", 0o700)] {
-        if !grafts.iter().any(|graft| graft.path == Path::new(path)) {
-            let folder = private_folder(&scratch, name, mode).context(format_args!("make the sandbox's {path}"))?;
-            grafts.push(Graft::new(path, folder));
-        }
-    }
-    let proc = create_proc()?;
-
-    let root = mount::create("tmpfs", &["mode=0755"], WRITABLE).context("make the sandbox's root")?;
+    let root = match &image {
+        Some(image) => make_folder(&scratch, "root", FOLDER_MODE)
+            .and_then(|upper| overlay(image, &upper, &scratch, "work-root"))
+            .map_err(|cause| overlay_refused(&spec.dir, cause))?,
+        None => mount::create("tmpfs", &["mode=0755"], WRITABLE).context("make the sandbox's root")?,
+    };
     // Absolute paths still lead into the host's tree: a lookup does not enter a mount on top of its starting point.
     move_mount(&root, "", CWD, "/", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH).context("mount the sandbox's root")?;
-    lay_out(&root, &spec.hostname).context("lay out the sandbox's root")?;
+    if image.is_some() {
+        complete_image(&root).context("add /dev, /proc, /tmp and a home to the image")?;
+    } else {
+        lay_out(&root).context("lay out the sandbox's root")?;
+        add_private_folders(&scratch, &mut grafts).context("make the sandbox's /tmp and home")?;
+    }
+    etc::write(&root, &spec.hostname).context("write the sandbox's /etc")?;
     let dev = attach_dev(&root).context("make the sandbox's /dev")?;
-    attach_proc(&proc, &root).context("make the sandbox's /proc")?;
+    attach_proc(proc, &root).context("make the sandbox's /proc")?;
+    attach_grafts(grafts, &root)?;
+    mount::seal(&dev).context("make the sandbox's /dev read-only")?;
+    if image.is_none() {
+        mount::seal(&root).context("make the sandbox's root read-only")?;
+    }
+    switch_to(&root).context("switch to the sandbox's root")
+}
+
+fn attach_grafts(mut grafts: Vec<Graft>, root: &OwnedFd) -> Result<(), Error> {
+    // PID 1 opens files in these, and would hang on a FIFO if a symlink had led a volume there.
+    let devices = || OWN_FOLDERS.map(|path| statat(root, path, AtFlags::empty()).map(|stat| stat.st_dev));
+    let before = devices();
     // Parents sort before their children.
     grafts.sort_by(|a, b| a.path.cmp(&b.path));
-    grafts.iter().try_for_each(|graft| graft.attach(&root))?;
-    mount::seal(&dev).and_then(|()| mount::seal(&root)).context("make the sandbox's root read-only")?;
-    switch_to(&root).context("switch to the sandbox's root")
+    grafts.iter().try_for_each(|graft| graft.attach(root))?;
+    match OWN_FOLDERS.iter().zip(before.iter().zip(devices())).find(|(_, (before, after))| *before != after) {
+        Some((path, _)) => Err(Error::bad_path(&Path::new("/").join(path), "a volume or a mount would cover it")),
+        None => Ok(()),
+    }
 }
 
 fn open_folder(path: &Path) -> Result<OwnedFd, Error> {
@@ -131,7 +143,8 @@ fn host_grafts(spec: &Spec) -> Result<Vec<Graft>, Error> {
     }
     let mut grafts = Vec::new();
     let folders = BESIDE_USR.into_iter().map(PathBuf::from).filter(|path| !path.is_symlink());
-    for path in folders.chain(["/usr".into()]).chain(etc::host_paths()) {
+    let system = spec.image.is_none().then(|| folders.chain(["/usr".into()]).chain(etc::host_paths()));
+    for path in system.into_iter().flatten() {
         // What the user mounts there takes its place.
         if spec.mounts.iter().any(|mount| path.starts_with(mount)) {
             continue;
@@ -147,34 +160,49 @@ fn host_grafts(spec: &Spec) -> Result<Vec<Graft>, Error> {
     Ok(grafts)
 }
 
-/// Capabilities stay, because the namespace has no uid 0 to change away from.
-fn become_agent() -> Result<(), Errno> {
-    let (uid, gid) = (Uid::from_raw(AGENT_ID), Gid::from_raw(AGENT_ID));
-    set_thread_res_gid(gid, gid, gid)?;
-    set_thread_res_uid(uid, uid, uid)
+fn make_folder(parent: &OwnedFd, name: &str, mode: Mode) -> Result<OwnedFd, Errno> {
+    mkdirat(parent, name, Mode::RWXU)?;
+    let folder = openat(parent, name, OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
+    fchmod(&folder, mode)?;
+    Ok(folder)
 }
 
-impl Layers<'_> {
-    fn mount(&self, scratch: &OwnedFd, work: &str) -> Result<OwnedFd, Error> {
-        let work = mkdirat(scratch, work, Mode::RWXU)
-            .and_then(|()| openat(scratch, work, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()))
-            .context("make an overlay's work folder")?;
-        match fgetxattr(&work, "user.overlay.opaque", &mut [0; 1]) {
-            // The kernel would mount it, and fail later when a folder is replaced.
-            Err(Errno::NOTSUP) => Err(Errno::NOTSUP),
-            _ => mount::overlay(&self.lower, &self.upper, &work),
-        }
-        .map_err(|cause| overlay_refused(&self.volume.upper, cause))
+fn overlay(lower: &OwnedFd, upper: &OwnedFd, scratch: &OwnedFd, work: &str) -> Result<OwnedFd, Errno> {
+    let work = make_folder(scratch, work, Mode::RWXU)?;
+    match fgetxattr(&work, "user.overlay.opaque", &mut [0; 1]) {
+        // The kernel would mount it, and fail later when a folder is replaced.
+        Err(Errno::NOTSUP) => Err(Errno::NOTSUP),
+        _ => mount::overlay(lower, upper, &work),
     }
 }
 
-fn private_folder(scratch: &OwnedFd, name: &str, mode: u32) -> io::Result<OwnedFd> {
-    mkdirat(scratch, name, Mode::RWXU)?;
-    chmodat(scratch, name, Mode::from_raw_mode(mode), rustix::fs::AtFlags::empty())?;
-    mount::bind(scratch, name, WRITABLE)
+fn add_private_folders(scratch: &OwnedFd, grafts: &mut Vec<Graft>) -> io::Result<()> {
+    for (path, name, mode) in [("/tmp", "tmp", TMP_MODE), (HOME, "home", Mode::RWXU)] {
+        if !grafts.iter().any(|graft| graft.path == Path::new(path)) {
+            make_folder(scratch, name, mode)?;
+            grafts.push(Graft::new(path, mount::bind(scratch, name, WRITABLE)?));
+        }
+    }
+    Ok(())
 }
 
-fn lay_out(root: &OwnedFd, hostname: &str) -> io::Result<()> {
+/// The root is private and on disk already, so what the image has in `/tmp` and the home stays.
+fn complete_image(root: &OwnedFd) -> Result<(), Errno> {
+    for name in ["dev", "proc"] {
+        // A symlink in their place could later be pointed elsewhere.
+        match unlinkat(root, name, AtFlags::empty()) {
+            Err(Errno::NOENT | Errno::ISDIR) => {}
+            other => other?,
+        }
+    }
+    match make_folder(root, "tmp", TMP_MODE) {
+        Err(Errno::EXIST) => mount::make_path(root.as_fd(), Path::new("tmp"), true),
+        other => other,
+    }?;
+    mount::make_path(root.as_fd(), Path::new(HOME), true).map(drop)
+}
+
+fn lay_out(root: &OwnedFd) -> Result<(), Errno> {
     for path in BESIDE_USR {
         if let Ok(target) = fs::read_link(path) {
             symlinkat(target, root, &path[1..])?;
@@ -183,8 +211,7 @@ fn lay_out(root: &OwnedFd, hostname: &str) -> io::Result<()> {
     mkdirat(root, "run", FOLDER_MODE)?;
     mkdirat(root, "var", FOLDER_MODE)?;
     symlinkat("/run", root, "var/run")?;
-    symlinkat("/tmp", root, "var/tmp")?;
-    etc::write(root, hostname)
+    symlinkat("/tmp", root, "var/tmp")
 }
 
 fn attach_dev(root: &OwnedFd) -> io::Result<OwnedFd> {
@@ -212,7 +239,8 @@ fn device(name: &str) -> io::Result<OwnedFd> {
     mount::bind(CWD, Path::new("/dev").join(name), DEVICE_FLAGS | MountAttrFlags::MOUNT_ATTR_RDONLY)
 }
 
-fn create_proc() -> Result<OwnedFd, Error> {
+/// A mount of `/proc` for the caller's pid namespace. It must be made while the host's is still in sight.
+pub(super) fn create_proc() -> Result<OwnedFd, Error> {
     // The kernel wants the same treatment of access times as on the host's /proc.
     let host = statvfs("/proc").context("examine /proc")?.f_flag;
     let mut flags = WRITABLE | MountAttrFlags::MOUNT_ATTR_NOEXEC;

@@ -4,9 +4,13 @@
 
 use std::io;
 use std::mem::offset_of;
+use std::os::fd::{FromRawFd, OwnedFd};
 
-use libc::{BPF_ABS, BPF_JEQ, BPF_JGT, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, c_long, seccomp_data, sock_filter};
+use libc::{
+    BPF_ABS, BPF_JEQ, BPF_JGT, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, c_long, c_ulong, seccomp_data, sock_filter,
+};
 
+use super::rename;
 use crate::error::checked;
 
 #[cfg(target_arch = "x86_64")]
@@ -80,16 +84,32 @@ const NEW_NAMESPACES: i32 = libc::CLONE_NEWUSER
 const SOCKET_FAMILIES: [i32; 4] = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK];
 const ALLOW: u32 = libc::SECCOMP_RET_ALLOW;
 
-/// Applies to this process and all that descend from it.
-pub(super) fn install() -> io::Result<()> {
-    let mut program = program();
+/// Applies to this process and all that descend from it. With `hold_renames`, each rename waits for an answer on the
+/// returned descriptor.
+pub(super) fn install(hold_renames: bool) -> io::Result<Option<OwnedFd>> {
+    let mut program = program(hold_renames);
     let program = libc::sock_fprog { len: narrow(program.len()), filter: program.as_mut_ptr() };
-    // SAFETY: the struct and the instructions it points to outlive the call.
-    checked(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, 0, &raw const program) })?;
-    Ok(())
+    let load = |flags: c_ulong| {
+        // SAFETY: the struct and the instructions it points to outlive the call.
+        checked(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program) })
+    };
+    if !hold_renames {
+        return load(0).map(|_| None);
+    }
+    let listener = match load(libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV) {
+        // Before Linux 5.19, a signal can interrupt a rename for as long as it waits.
+        Err(error) if error.raw_os_error() == Some(libc::EINVAL) => load(libc::SECCOMP_FILTER_FLAG_NEW_LISTENER),
+        other => other,
+    };
+    match listener {
+        // A process can have one listener, and some container runtimes take it. Renames are then as the kernel has them.
+        Err(error) if error.raw_os_error() == Some(libc::EBUSY) => install(false),
+        // SAFETY: the kernel has just made this descriptor for us.
+        other => Ok(Some(unsafe { OwnedFd::from_raw_fd(narrow(other?)) })),
+    }
 }
 
-fn program() -> Vec<sock_filter> {
+fn program(hold_renames: bool) -> Vec<sock_filter> {
     let (denied, absent) = (fail(libc::EPERM), fail(libc::ENOSYS));
     let mut program = vec![
         load(offset_of!(seccomp_data, arch)),
@@ -116,6 +136,9 @@ fn program() -> Vec<sock_filter> {
     by_argument(libc::SYS_prlimit64, 0, if_any(BPF_JEQ, &[1], denied), ALLOW);
     program.extend(if_any(BPF_JEQ, FORBIDDEN, denied));
     program.extend(if_any(BPF_JEQ, ABSENT, absent));
+    if hold_renames {
+        program.extend(if_any(BPF_JEQ, rename::CALLS, libc::SECCOMP_RET_USER_NOTIF));
+    }
     program.push(give(ALLOW));
     program
 }

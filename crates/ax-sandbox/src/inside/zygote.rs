@@ -9,7 +9,7 @@ use rustix::process::{Signal, pidfd_send_signal, umask};
 use rustix::stdio::{dup2_stdin, stdin, stdout};
 use rustix::thread::{set_name, set_thread_groups};
 
-use super::{close_inherited, exit, init};
+use super::{close_inherited, exit, init, on_child_exit};
 use crate::diagnose::{kernel, namespaces_refused};
 use crate::error::{Error, checked};
 use crate::identity::{host_owner, own_ids, write_id_maps};
@@ -77,11 +77,6 @@ fn fork_init(control: &OwnedFd, owner: (u32, u32)) -> Result<OwnedFd, Error> {
         });
     }
     Ok(pidfd)
-}
-
-fn on_child_exit(action: libc::sighandler_t) {
-    // SAFETY: callers pass SIG_IGN or SIG_DFL, so no handler is installed.
-    unsafe { libc::signal(libc::SIGCHLD, action) };
 }
 
 /// Ignored signals survive exec, so they would reach commands. And a PID 1 without handlers is immune to every signal

@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
 
-use ax_sandbox::{Command, Spec, Stdio};
+use ax_sandbox::{Command, Error, Spec, Stdio};
 
 use crate::fixture::{Host, command, output, python, sh};
 
@@ -19,6 +19,7 @@ tests![
     pid_1_cannot_be_killed_or_inspected,
     risky_system_calls_are_refused,
     sandboxes_share_nothing,
+    a_command_cannot_start_in_a_descriptor_of_pid_1,
 ];
 
 async fn the_hosts_files_are_absent() {
@@ -31,7 +32,7 @@ async fn the_hosts_files_are_absent() {
     assert_eq!(top, "bin dev etc home proc run sbin tmp usr var");
     let dev = sh(&sandbox, "ls /dev | xargs").await;
     assert_eq!(dev, "fd full null ptmx pts random shm stderr stdin stdout tty urandom zero");
-    assert_eq!(sh(&sandbox, "test ! -e /etc/shadow; cut -d: -f1 /etc/passwd | xargs").await, "root agent nobody");
+    assert_eq!(sh(&sandbox, "test ! -e /etc/shadow; cut -d: -f1 /etc/passwd | xargs").await, "agent root nobody");
 }
 
 async fn only_private_folders_are_writable() {
@@ -136,4 +137,13 @@ async fn sandboxes_share_nothing() {
     let second = host.start(Spec { hostname: "a b\n".repeat(30), ..host.spec() }).await;
     sh(&first, "touch /tmp/a ~/a /dev/shm/a").await;
     assert_eq!(sh(&second, "find /tmp ~ /dev/shm -type f; uname -n").await, "a-b-".repeat(16));
+}
+
+async fn a_command_cannot_start_in_a_descriptor_of_pid_1() {
+    let host = Host::new();
+    let sandbox = host.sandbox().await;
+    for fd in 0..20 {
+        let cwd = format!("/proc/self/fd/{fd}").into();
+        assert!(matches!(sandbox.spawn(Command { cwd, ..command(&["true"]) }).await, Err(Error::BadPath { .. })));
+    }
 }

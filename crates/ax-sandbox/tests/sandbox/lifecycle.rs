@@ -26,14 +26,18 @@ tests![
 pub(crate) const SERVE_IN: &str = "AX_TEST_SERVE_IN";
 
 /// A small server. For each line of input it starts a sandbox with a busy tree of processes, and prints how many of
-/// its sandboxes work.
+/// its sandboxes work. The second has its PID 1 replaced.
 pub(crate) async fn serve(dir: PathBuf) {
     let launcher = Launcher::new();
     let mut sandboxes = Vec::new();
     for line in std::io::stdin().lines() {
         let dir = dir.join(line.unwrap());
         fs::create_dir(&dir).unwrap();
-        let sandbox = launcher.start(Spec { dir, ..Spec::default() }).await.unwrap();
+        let replaceable_init = sandboxes.len() == 1;
+        let sandbox = launcher.start(Spec { dir, replaceable_init, ..Spec::default() }).await.unwrap();
+        if replaceable_init {
+            sandbox.replace_init(command(&["sleep", "1000"])).await.unwrap();
+        }
         sh(&sandbox, "trap '' HUP TERM; setsid sleep 1000 >/dev/null 2>&1 &").await;
         sandboxes.push(sandbox);
         println!("{}", join_all(sandboxes.iter().map(|sandbox| sh(sandbox, "echo ok"))).await.len());
@@ -125,7 +129,7 @@ async fn killing_the_server_leaves_no_process() {
     server.start_sandbox(1).await;
     server.start_sandbox(2).await;
     let processes = server.descendants();
-    assert_eq!(processes.len(), 5, "the zygote, and two of PID 1 and sleep");
+    assert_eq!(processes.len(), 6, "the zygote, two of PID 1 and sleep, and one replaced PID 1");
     server.0.kill().await.unwrap();
     until(async || processes.iter().all(|pid| live_parent(*pid).is_none())).await;
 }

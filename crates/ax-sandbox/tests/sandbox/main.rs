@@ -12,7 +12,12 @@ mod commands;
 mod confinement;
 mod files;
 mod fixture;
+mod images;
 mod lifecycle;
+mod limits;
+mod network;
+mod own_init;
+mod renames;
 
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
@@ -34,7 +39,18 @@ fn main() -> ExitCode {
         block_on(lifecycle::serve(dir.into()));
     }
     let mut trials = Vec::new();
-    for (name, test) in [commands::TESTS, confinement::TESTS, files::TESTS, lifecycle::TESTS].concat() {
+    let modules = [
+        commands::TESTS,
+        confinement::TESTS,
+        files::TESTS,
+        images::TESTS,
+        lifecycle::TESTS,
+        limits::TESTS,
+        network::TESTS,
+        own_init::TESTS,
+        renames::TESTS,
+    ];
+    for (name, test) in modules.concat() {
         let name = name.trim_start_matches("sandbox::");
         trials.push(Trial::test(name, move || {
             block_on(test());

@@ -1,0 +1,80 @@
+//! Replaces a folder on an overlay with an equal one that lies wholly in the upper layer.
+
+use std::ffi::OsStr;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{
+    AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags, Statx, StatxFlags, StatxTimestamp, Timespec, Timestamps,
+    fchmod, fstat, futimens, mkdirat, openat2, renameat, statx, unlinkat, utimensat,
+};
+use rustix::io::{Errno, Result};
+
+/// Works from the leaves up, and copies a folder's data before it moves any entry. So the tree looks unchanged but
+/// for a moment in each folder, and also after a failure such as a full disk.
+pub(super) fn folder(parent: &OwnedFd, name: &Path) -> Result<()> {
+    let before = copy_entry(parent, name)?;
+    if FileType::from_raw_mode(before.stx_mode.into()) != FileType::Directory {
+        return Ok(());
+    }
+    let old = open(parent, name)?;
+    // An overlay reports one link for a folder that is merged from layers.
+    if fstat(&old)?.st_nlink != 1 {
+        return Ok(());
+    }
+    let entries = list(&old)?;
+    entries.iter().try_for_each(|entry| folder(&old, entry))?;
+
+    let (spare, new) = make_spare(parent)?;
+    let replaced = entries
+        .iter()
+        .try_for_each(|entry| renameat(&old, entry, &new, entry))
+        .and_then(|()| renameat(parent, &spare, parent, name));
+    if replaced.is_err() {
+        list(&new)?.iter().try_for_each(|entry| renameat(&new, entry, &old, entry))?;
+        unlinkat(parent, &spare, AtFlags::REMOVEDIR)?;
+        return replaced;
+    }
+    fchmod(&new, Mode::from_raw_mode(before.stx_mode.into()))?;
+    futimens(&new, &times(&before))
+}
+
+/// Any change makes the kernel copy an entry up, even one to the times that it has.
+fn copy_entry(parent: &OwnedFd, name: &Path) -> Result<Statx> {
+    let status = statx(parent, name, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::BASIC_STATS)?;
+    utimensat(parent, name, &times(&status), AtFlags::SYMLINK_NOFOLLOW)?;
+    Ok(status)
+}
+
+fn times(status: &Statx) -> Timestamps {
+    let time = |time: StatxTimestamp| Timespec { tv_sec: time.tv_sec, tv_nsec: time.tv_nsec.into() };
+    Timestamps { last_access: time(status.stx_atime), last_modification: time(status.stx_mtime) }
+}
+
+fn open(parent: &OwnedFd, name: &Path) -> Result<OwnedFd> {
+    let stay = ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
+    openat2(parent, name, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty(), stay)
+}
+
+fn list(folder: &OwnedFd) -> Result<Vec<PathBuf>> {
+    let mut names = Vec::new();
+    for entry in Dir::read_from(folder)? {
+        match entry?.file_name().to_bytes() {
+            b"." | b".." => {}
+            name => names.push(OsStr::from_bytes(name).into()),
+        }
+    }
+    Ok(names)
+}
+
+fn make_spare(parent: &OwnedFd) -> Result<(PathBuf, OwnedFd)> {
+    let mut number = 0u32;
+    loop {
+        let name = PathBuf::from(format!(".ax-rename-{number}"));
+        match mkdirat(parent, &name, Mode::RWXU) {
+            Err(Errno::EXIST) => number += 1,
+            made => return made.and_then(|()| open(parent, &name)).map(|folder| (name, folder)),
+        }
+    }
+}

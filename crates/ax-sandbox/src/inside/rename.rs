@@ -1,0 +1,160 @@
+//! Lets programs rename a folder that comes from an overlay's lower layer, which the kernel refuses with EXDEV in a
+//! user namespace. Each rename waits while PID 1 looks at it. For a folder on an overlay, a child of PID 1 first
+//! rebuilds it in the upper layer.
+//!
+//! The kernel then runs the original call. Nothing is allowed or denied here and the child has a command's rights,
+//! so a program that changes the path meanwhile gains nothing.
+
+use std::collections::VecDeque;
+use std::ffi::{CStr, OsStr};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::{io, mem};
+
+use libc::{c_long, seccomp_notif, seccomp_notif_resp};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, ResolveFlags, StatxFlags, fstatfs, openat, openat2, statat, statx};
+use rustix::io::{Errno, pread};
+use rustix::process::Pid;
+
+use super::command::Bounds;
+use super::{copy_up, exit};
+use crate::error::checked;
+
+pub(super) const CALLS: &[c_long] = &[
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_rename,
+    RENAMEAT,
+    libc::SYS_renameat2,
+];
+#[cfg(target_arch = "x86_64")]
+const RENAMEAT: c_long = libc::SYS_renameat;
+#[cfg(target_arch = "aarch64")]
+const RENAMEAT: c_long = 38;
+const PATH_MAX: usize = 4096;
+/// Each holds a descriptor of PID 1's. Renames beyond these go straight to the kernel.
+const MAX_WAITING: usize = 128;
+
+pub(super) struct Renames {
+    listeners: Vec<OwnedFd>,
+    /// The `/proc` of PID 1's own namespace.
+    proc: OwnedFd,
+    /// Folders may overlap, so only the first is worked on.
+    waiting: VecDeque<(Call, Folder)>,
+    worker: Option<Pid>,
+}
+
+#[derive(Clone, Copy)]
+struct Call {
+    listener: usize,
+    id: u64,
+}
+
+struct Folder {
+    parent: OwnedFd,
+    name: PathBuf,
+}
+
+impl Renames {
+    pub(super) fn new(listeners: Vec<OwnedFd>, proc: OwnedFd) -> Self {
+        Self { listeners, proc, waiting: VecDeque::new(), worker: None }
+    }
+
+    pub(super) fn listeners(&self) -> &[OwnedFd] {
+        &self.listeners
+    }
+
+    /// Takes one call from a listener that is readable.
+    pub(super) fn receive(&mut self, listener: usize, bounds: &Bounds) {
+        // SAFETY: all zeros is a valid notification, and the kernel asks for that.
+        let mut notification: seccomp_notif = unsafe { mem::zeroed() };
+        let fd = self.listeners[listener].as_raw_fd();
+        // SAFETY: this request writes one notification.
+        if unsafe { libc::ioctl(fd, libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut notification) } != 0 {
+            return;
+        }
+        let call = Call { listener, id: notification.id };
+        let from_worker = self.worker.is_some_and(|pid| pid.as_raw_pid().cast_unsigned() == notification.pid);
+        if !from_worker
+            && self.waiting.len() < MAX_WAITING
+            && let Ok(Some(folder)) = self.folder_to_copy(&notification)
+        {
+            self.waiting.push_back((call, folder));
+            self.start_worker(bounds);
+        } else {
+            self.resume(call);
+        }
+    }
+
+    /// Whether the worker succeeded or not, the kernel gives the call its result.
+    pub(super) fn reaped(&mut self, pid: Pid, bounds: &Bounds) {
+        if self.worker.take_if(|worker| *worker == pid).is_some() {
+            self.resume_first();
+            self.start_worker(bounds);
+        }
+    }
+
+    fn start_worker(&mut self, bounds: &Bounds) {
+        while let (None, Some((_, folder))) = (self.worker, self.waiting.front()) {
+            // SAFETY: PID 1 has one thread, so the child inherits no held lock.
+            match checked(unsafe { libc::fork() }).map(Pid::from_raw) {
+                Ok(None) => {
+                    let copied = bounds.enter().and_then(|()| Ok(copy_up::folder(&folder.parent, &folder.name)?));
+                    exit(copied.is_err().into())
+                }
+                Ok(worker) => self.worker = worker,
+                Err(_) => self.resume_first(),
+            }
+        }
+    }
+
+    fn resume_first(&mut self) {
+        if let Some((call, _)) = self.waiting.pop_front() {
+            self.resume(call);
+        }
+    }
+
+    fn resume(&self, call: Call) {
+        const CONTINUE: u32 = 1;
+        let response = seccomp_notif_resp { id: call.id, val: 0, error: 0, flags: CONTINUE };
+        let fd = self.listeners[call.listener].as_raw_fd();
+        // SAFETY: this request reads one response. It fails only if the caller no longer waits.
+        unsafe { libc::ioctl(fd, libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const response) };
+    }
+
+    /// The call's source, if it is a folder that is to move within an overlay.
+    fn folder_to_copy(&self, notification: &seccomp_notif) -> io::Result<Option<Folder>> {
+        let [a, b, c, d, ..] = notification.data.args;
+        let cwd = i64::from(libc::AT_FDCWD).cast_unsigned();
+        let relative = [RENAMEAT, libc::SYS_renameat2].contains(&notification.data.nr.into());
+        let (source, target) = if relative { ((a, b), (c, d)) } else { ((cwd, a), (cwd, b)) };
+        let source = self.locate(notification.pid, source)?;
+        let mode = statat(&source.parent, &source.name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode;
+        if FileType::from_raw_mode(mode) != FileType::Directory
+            || fstatfs(&source.parent)?.f_type != libc::OVERLAYFS_SUPER_MAGIC
+        {
+            return Ok(None);
+        }
+        let target = self.locate(notification.pid, target)?;
+        let mount = |dir, name: &Path| statx(dir, name, AtFlags::EMPTY_PATH, StatxFlags::MNT_ID).map(|s| s.stx_mnt_id);
+        let within = mount(&source.parent, &source.name)? == mount(&target.parent, Path::new(""))?;
+        Ok(within.then_some(source))
+    }
+
+    /// Resolves a system call's pair of descriptor and path as process `pid` would.
+    fn locate(&self, pid: u32, (dir, address): (u64, u64)) -> io::Result<Folder> {
+        let open = |name: String, flags| openat(&self.proc, name, flags | OFlags::CLOEXEC, Mode::empty());
+        let mut buffer = [0; PATH_MAX];
+        let length = pread(open(format!("{pid}/mem"), OFlags::RDONLY)?, &mut buffer, address)?;
+        let path = CStr::from_bytes_until_nul(&buffer[..length]).map_err(io::Error::other)?;
+        let path = Path::new(OsStr::from_bytes(path.to_bytes()));
+        let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
+        #[expect(clippy::cast_possible_truncation, reason = "the kernel reads this argument as an int")]
+        let dir = dir as i32;
+        let start = if dir == libc::AT_FDCWD || path.is_absolute() { "cwd".into() } else { format!("fd/{dir}") };
+        let start = open(format!("{pid}/{start}"), OFlags::PATH)?;
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let parent = openat2(start, Path::new(".").join(parent), flags, Mode::empty(), ResolveFlags::NO_MAGICLINKS)?;
+        Ok(Folder { parent, name: name.into() })
+    }
+}

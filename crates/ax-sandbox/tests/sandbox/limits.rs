@@ -1,0 +1,142 @@
+//! Limits on CPU, memory and processes.
+
+use std::path::PathBuf;
+use std::{fs, mem};
+
+use ax_sandbox::{Error, Launcher, Limits, Sandbox, Spec};
+
+use crate::fixture::{Host, command, finish, python, sh, until};
+
+tests![
+    a_memory_hog_ends_alone,
+    a_cpu_limit_throttles,
+    forks_stop_at_the_limit,
+    a_sandbox_without_limits_has_no_cgroup_but_a_cap_on_processes,
+    a_limit_of_zero_is_refused,
+    cgroups_go_with_their_sandbox,
+    a_sweep_removes_only_its_own_servers_leftovers,
+];
+
+const MEMORY: Limits = Limits { cpu_millis: None, memory_bytes: Some(64 << 20), pids: None };
+
+/// Root must be able to enforce limits. Another user may lack a cgroup, and must then be refused with the way out.
+async fn limited(host: &Host, launcher: &Launcher, limits: Limits) -> Option<Sandbox> {
+    let (foretold, started) = (launcher.can_enforce(&limits), launcher.start(Spec { limits, ..host.spec() }).await);
+    assert_eq!(foretold.is_ok(), started.is_ok(), "{foretold:?}, {started:?}");
+    if let Err(error) = &started {
+        assert!(!rustix::process::geteuid().is_root(), "{error}");
+        assert!(matches!(error, Error::Unavailable { fix, .. } if fix.contains("--user --scope -p Delegate=yes")));
+    }
+    started.ok()
+}
+
+/// The host's folders of the cgroups that the sandbox's commands are in and this process is not.
+async fn cgroups(sandbox: &Sandbox) -> Vec<PathBuf> {
+    let memberships = sh(sandbox, "cat /proc/self/cgroup").await;
+    let names: Vec<_> = memberships.lines().filter_map(|line| line.rsplit('/').next()).collect();
+    let (mut found, mut folders) = (Vec::new(), vec![PathBuf::from("/sys/fs/cgroup")]);
+    while let Some(folder) = folders.pop() {
+        for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+            if names.contains(&entry.file_name().to_str().unwrap()) {
+                found.push(entry.path());
+            } else if entry.file_type().unwrap().is_dir() {
+                folders.push(entry.path());
+            }
+        }
+    }
+    found
+}
+
+async fn a_memory_hog_ends_alone() {
+    let host = Host::new();
+    let Some(sandbox) = limited(&host, &host.launcher, MEMORY).await else { return };
+    assert_eq!(python(&sandbox, "print(len(b'x' * (16 << 20)) >> 20)").await, "16");
+    assert!(!sandbox.oom_killed());
+    let hog = sandbox.spawn(command(&["python3", "-c", "b'x' * (256 << 20)"])).await.unwrap();
+    assert_eq!(finish(hog).await.0, 128 + libc::SIGKILL);
+    assert!(sandbox.oom_killed());
+    assert_eq!(sh(&sandbox, "echo alive").await, "alive");
+    sandbox.stop().await;
+    assert!(sandbox.oom_killed());
+}
+
+async fn a_cpu_limit_throttles() {
+    let host = Host::new();
+    let limits = Limits { cpu_millis: Some(100), ..Limits::default() };
+    let Some(sandbox) = limited(&host, &host.launcher, limits).await else { return };
+    let statistics = cgroups(&sandbox).await[0].join("cpu.stat");
+    let _busy = sandbox.spawn(command(&["sh", "-c", "while :; do :; done"])).await.unwrap();
+    until(async || !fs::read_to_string(&statistics).unwrap().contains("nr_throttled 0\n")).await;
+    sandbox.stop().await;
+}
+
+async fn forks_stop_at_the_limit() {
+    let host = Host::new();
+    let spec = || Spec { limits: Limits { pids: Some(10), ..Limits::default() }, ..host.spec() };
+    let sandboxes = [host.start(spec()).await, host.start(spec()).await];
+    let program = "import os, signal
+for made in range(100):
+    try:
+        if os.fork() == 0: os.closerange(0, 3); signal.pause()
+    except BlockingIOError: break
+print(made)";
+    for sandbox in &sandboxes {
+        assert_eq!(python(sandbox, program).await, "9");
+    }
+    for sandbox in &sandboxes {
+        assert_eq!(sandbox.process_count().await.unwrap(), 9);
+        sandbox.stop().await;
+    }
+}
+
+async fn a_sandbox_without_limits_has_no_cgroup_but_a_cap_on_processes() {
+    let host = Host::new();
+    let sandbox = host.sandbox().await;
+    sh(&sandbox, "cat /proc/self/cgroup >mine; cmp mine /proc/1/cgroup").await;
+    let cap = sh(&sandbox, "awk '/^Max processes/ { print $4 }' /proc/self/limits").await;
+    assert!(cap.parse::<u32>().unwrap() <= 4097);
+}
+
+async fn a_limit_of_zero_is_refused() {
+    let host = Host::new();
+    let spec = Spec { limits: Limits { cpu_millis: Some(0), ..Limits::default() }, ..host.spec() };
+    assert!(matches!(host.launcher.start(spec).await, Err(Error::ZeroLimit { name }) if name == "cpu"));
+}
+
+async fn cgroups_go_with_their_sandbox() {
+    let host = Host::new();
+    for stop in [true, false] {
+        let limits = Limits { cpu_millis: Some(1500), pids: Some(50), ..MEMORY };
+        let Some(sandbox) = limited(&host, &host.launcher, limits).await else { return };
+        sandbox.spawn(command(&["sleep", "1000"])).await.unwrap();
+        let folders = cgroups(&sandbox).await;
+        assert!(!folders.is_empty());
+        let gone = || folders.iter().all(|folder| !folder.exists());
+        if stop {
+            sandbox.stop().await;
+            assert!(gone());
+        }
+        drop(sandbox);
+        until(async || gone()).await;
+    }
+}
+
+async fn a_sweep_removes_only_its_own_servers_leftovers() {
+    let host = Host::new();
+    let name = host.path.to_str().unwrap();
+    let spec = Spec { limits: MEMORY, replaceable_init: true, ..host.spec() };
+    let (earlier, later, other) =
+        (Launcher::with_name(name), Launcher::with_name(name), Launcher::with_name(&name[1..]));
+    let Some(current) = limited(&host, &later, MEMORY).await else { return };
+    // This ends its processes and keeps its cgroup, as the death of a server would.
+    let left = earlier.start(spec).await.unwrap();
+    let leftovers = cgroups(&left).await;
+    finish(left.replace_init(command(&["true"])).await.unwrap()).await;
+    mem::forget(left);
+    other.sweep().unwrap();
+    assert!(leftovers[0].exists());
+    later.sweep().unwrap();
+    assert!(!leftovers[0].exists());
+    assert_eq!(cgroups(&current).await.len(), 1);
+    current.stop().await;
+}
