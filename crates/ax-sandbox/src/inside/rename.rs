@@ -57,6 +57,12 @@ struct Folder {
 
 impl Renames {
     pub(super) fn new(listeners: Vec<OwnedFd>, proc: OwnedFd) -> Self {
+        const SYNC_WAKE_UP: u64 = 1;
+        for listener in &listeners {
+            // Hands the CPU straight to the other side. Linux 6.6 added this; before, renames only wait longer.
+            // SAFETY: this request takes its argument by value.
+            unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNC_WAKE_UP) };
+        }
         Self { listeners, proc, waiting: VecDeque::new(), worker: None }
     }
 
