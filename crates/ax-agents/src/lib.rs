@@ -1,4 +1,5 @@
 //! Model providers, tools and remote agents.
 
 pub mod model;
+pub mod planner;
 pub mod remote;

@@ -1,5 +1,6 @@
 //! Reads the SQLite log of Google's AX, of any generation, without writing to it or beside it.
 
+mod export;
 mod file;
 #[cfg(test)]
 mod tests;
@@ -14,6 +15,7 @@ use prost_reflect::{DescriptorPool, DeserializeOptions, DynamicMessage, MessageD
 use rusqlite::Connection;
 use serde_json::Value;
 
+pub use self::export::export;
 use crate::executor::{ConversationEvent, State};
 
 #[derive(Debug, Clone, PartialEq)]

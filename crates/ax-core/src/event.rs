@@ -119,6 +119,13 @@ pub enum Event {
         retry_at: Timestamp,
     },
     ApprovalRequested(Box<Question>),
+    /// The pending question was put again, to a client that came without an answer and perhaps with `inputs`.
+    AskedAgain {
+        id: String,
+        question: String,
+        #[serde(default, skip_serializing_if = "is_default")]
+        inputs: Vec<Message>,
+    },
     ApprovalDecided {
         id: String,
         approved: bool,
@@ -134,6 +141,8 @@ pub enum Event {
     /// The result of a tool or a sub-agent, as the model sees it.
     ToolFinished {
         call: String,
+        /// Of the tool or the agent.
+        name: String,
         outcome: CallOutcome,
         output: String,
         #[serde(default, skip_serializing_if = "is_default")]
@@ -183,6 +192,16 @@ impl Event {
             Self::Prepared(preparation) => Some(&preparation.files),
             Self::FilesChanged { files } => Some(files),
             Self::ToolFinished { files, .. } => files.as_ref(),
+            _ => None,
+        }
+    }
+
+    pub fn files_mut(&mut self) -> Option<&mut Files> {
+        match self {
+            Self::Created(creation) => Some(&mut creation.files),
+            Self::Prepared(preparation) => Some(&mut preparation.files),
+            Self::FilesChanged { files } => Some(files),
+            Self::ToolFinished { files, .. } => files.as_mut(),
             _ => None,
         }
     }

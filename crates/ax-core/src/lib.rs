@@ -6,6 +6,7 @@ pub mod conversation;
 pub mod data;
 pub mod egress;
 pub mod event;
+pub mod export;
 pub mod id;
 pub mod manifest;
 pub mod message;

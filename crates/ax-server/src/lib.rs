@@ -1,1 +1,40 @@
-//! Drives runs and serves the APIs.
+//! Drives runs and serves the APIs. The decisions are ax-core's; this crate performs them.
+#![cfg(target_os = "linux")]
+#![forbid(unsafe_code)]
+
+mod agents;
+mod api;
+mod caller;
+mod driver;
+mod error;
+mod files;
+mod keys;
+mod lifetime;
+mod listen;
+mod requests;
+mod run;
+mod sandbox;
+mod scheduler;
+mod server;
+mod storage;
+mod timers;
+mod transfer;
+
+use ax_api::home::Home;
+
+pub struct Options {
+    pub home: Home,
+    /// A command started this server: it opens no port, and leaves when there is nothing to do.
+    pub on_demand: bool,
+    /// Takes the place of `server.address`.
+    pub address: Option<String>,
+}
+
+/// Serves until it is told to stop. The process must have no other thread yet.
+pub fn serve(options: Options) -> anyhow::Result<()> {
+    lifetime::prepare_process(options.on_demand)?;
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+    let result = runtime.block_on(lifetime::live(options));
+    runtime.shutdown_background();
+    result
+}

@@ -39,6 +39,9 @@ pub trait Store: Send + Sync {
 
     /// Every snapshot that an event of the atespace names.
     async fn snapshots(&self, atespace: &Atespace) -> Result<Vec<SnapshotId>, Error>;
+
+    /// Tidies up before the process exits. Nothing that was committed depends on it.
+    async fn close(&self) -> Result<(), Error>;
 }
 
 /// A run, less its events.

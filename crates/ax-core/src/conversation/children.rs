@@ -69,7 +69,8 @@ impl Child {
     }
 
     fn finished(&self, outcome: CallOutcome, output: String) -> Event {
-        Event::ToolFinished { call: self.call.clone(), outcome, output, exit_code: None, files: None }
+        let (call, name) = (self.call.clone(), self.agent.replace('-', "_"));
+        Event::ToolFinished { call, name, outcome, output, exit_code: None, files: None }
     }
 }
 

@@ -15,7 +15,7 @@ pub use history::History;
 pub use journal::{StepReply, StepRequest};
 pub use next::{Effect, Step};
 pub use tools::{BASH, Bash, result_message};
-pub use turn::Turn;
+pub use turn::{Turn, question_in};
 
 use crate::backoff::Backoff;
 use crate::event::{Agent, Asker, Entry, Event, Outcome, Question, Reason, TurnStart};

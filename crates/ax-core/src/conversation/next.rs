@@ -135,5 +135,6 @@ impl Turn {
 }
 
 fn finished(call: &Call, outcome: CallOutcome, output: String) -> Step {
-    Step::Log(vec![Event::ToolFinished { call: call.call.id.clone(), outcome, output, exit_code: None, files: None }])
+    let (call, name) = (call.call.id.clone(), call.call.name.clone());
+    Step::Log(vec![Event::ToolFinished { call, name, outcome, output, exit_code: None, files: None }])
 }

@@ -136,6 +136,10 @@ impl Turn {
             }
             Event::StepFinished { .. } => self.failures = 0,
             Event::ApprovalRequested(question) => self.asked(question),
+            Event::AskedAgain { inputs, .. } => {
+                history.extend(inputs, self.agent.id());
+                self.unanswered.extend_from_slice(inputs);
+            }
             Event::ApprovalDecided { approved, comment, .. } => self.decided(*approved, comment, history),
             Event::ToolStarted { call, repeatable } => {
                 self.in_flight = true;
@@ -241,7 +245,8 @@ impl Turn {
     }
 }
 
-fn question_in(message: &Message) -> Option<Question> {
+/// What a remote agent asks with `message`, if anything.
+pub fn question_in(message: &Message) -> Option<Question> {
     match &message.content {
         Content::Confirmation { id, question, approved: None } if !question.is_empty() => {
             Some(Question { id: id.clone(), question: question.clone(), asker: Asker::Agent })

@@ -23,8 +23,8 @@ const READERS: usize = 4;
 const LARGEST_GROUP: usize = 1024;
 
 pub struct Sqlite {
-    jobs: Option<mpsc::Sender<Job>>,
-    writer: Option<std::thread::JoinHandle<()>>,
+    jobs: mpsc::Sender<Job>,
+    writer: Arc<Mutex<Connection>>,
     readers: Arc<Readers>,
     reading: Semaphore,
 }
@@ -59,16 +59,17 @@ impl Sqlite {
 
     fn start(connection: Arc<Mutex<Connection>>, readers: Readers) -> Result<Self, Error> {
         let (jobs, queue) = mpsc::channel::<Job>();
+        let writer = connection.clone();
         let write = move || {
             while let Ok(first) = queue.recv() {
                 let group = [first].into_iter().chain(queue.try_iter().take(LARGEST_GROUP)).collect();
                 commit_group(&mut lock(&connection), group);
             }
         };
-        let writer = std::thread::Builder::new().name("log".into()).spawn(write).map_err(storage)?;
+        std::thread::Builder::new().name("log".into()).spawn(write).map_err(storage)?;
         Ok(Self {
-            jobs: Some(jobs),
-            writer: Some(writer),
+            jobs,
+            writer,
             readers: Arc::new(readers),
             reading: Semaphore::new(READERS),
         })
@@ -76,7 +77,8 @@ impl Sqlite {
 
     async fn write(&self, work: Work) -> Result<(), Error> {
         let (done, result) = oneshot::channel();
-        self.jobs.iter().next().and_then(|jobs| jobs.send(Job { work, done }).ok());
+        // If the writer is gone, so is `done`, which the line below reports.
+        let _ = self.jobs.send(Job { work, done });
         result.await.map_err(|_| storage("its writer has stopped"))?
     }
 
@@ -97,13 +99,6 @@ impl Sqlite {
             }
         });
         task.await.map_err(storage)?
-    }
-}
-
-impl Drop for Sqlite {
-    fn drop(&mut self) {
-        self.jobs = None;
-        self.writer.take().map(std::thread::JoinHandle::join);
     }
 }
 
@@ -200,6 +195,11 @@ impl Store for Sqlite {
     async fn snapshots(&self, atespace: &Atespace) -> Result<Vec<SnapshotId>, Error> {
         let atespace = atespace.clone();
         self.reading(move |connection| read::snapshots(connection, &atespace)).await
+    }
+
+    /// Leaves the whole log in its one file, so that copying that file is a backup.
+    async fn close(&self) -> Result<(), Error> {
+        Ok(lock(&self.writer).execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?)
     }
 }
 

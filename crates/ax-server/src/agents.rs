@@ -1,0 +1,128 @@
+//! Chooses who takes a turn, and with which model, from the request, the conversation, ax.yaml and the keys at hand.
+
+use std::time::Duration;
+
+use ax_api::config::{Config, Planner};
+use ax_core::event::{Agent, Delegate, ModelSettings};
+use ax_core::message::Blob;
+use ax_core::model::{ModelName, Provider};
+use serde::Deserialize;
+
+use crate::error::{Error, Result};
+use crate::keys::Credentials;
+
+const MAX_STEPS: u32 = 50;
+/// The longest silence of a model.
+const SILENCE: Duration = Duration::from_secs(300);
+
+/// What a request says. Empty fields leave the choice to the conversation or to ax.yaml.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Choice {
+    pub(crate) agent: String,
+    pub(crate) config: Vec<u8>,
+    pub(crate) model: String,
+}
+
+/// The `agent_config` of AX's `gemini` agent.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct GeminiConfig {
+    model: String,
+    system_prompt: String,
+    max_tokens: u32,
+    temperature: Option<f64>,
+    /// In nanoseconds.
+    timeout: u64,
+    tools: Option<Vec<String>>,
+}
+
+pub(crate) fn choose(choice: &Choice, previous: Option<&Agent>, config: &Config, credentials: &Credentials) -> Result<Agent> {
+    let id = match (choice.agent.as_str(), previous) {
+        ("", None | Some(Agent::Client)) => Agent::PLANNER,
+        ("", Some(previous)) => previous.id(),
+        (id, _) => id,
+    };
+    let named: Option<ModelName> = (!choice.model.is_empty()).then(|| choice.model.parse()).transpose()?;
+    let last = previous.and_then(Agent::settings);
+    let pinned = named.clone().or_else(|| last.filter(|last| last.pinned).map(|last| last.model.clone()));
+    match id {
+        Agent::PLANNER if !choice.config.is_empty() => Err(Error::Invalid("the planner takes no agent config; it reads ax.yaml".into())),
+        Agent::PLANNER => planner(pinned, last, config, credentials),
+        Agent::GEMINI => gemini(named, &choice.config, &config.planner, credentials),
+        _ if named.is_some() => Err(Error::Invalid(format!("agent {id:?} chooses its own model; leave the model out"))),
+        _ if config.agents.iter().any(|agent| agent.id == id) => {
+            let config = match previous {
+                Some(Agent::Remote { config, .. }) if choice.agent.is_empty() && choice.config.is_empty() => config.clone(),
+                _ => Blob(choice.config.clone()),
+            };
+            Ok(Agent::Remote { id: id.into(), config })
+        }
+        _ => {
+            let known: Vec<&str> = config.agents.iter().map(|agent| agent.id.as_str()).chain([Agent::GEMINI, Agent::PLANNER]).collect();
+            let known = known.join(", ");
+            Err(Error::NotFound(format!("no agent found with id {id:?}; there are {known}, and registry.remote_agents in ax.yaml adds more")))
+        }
+    }
+}
+
+fn planner(pinned: Option<ModelName>, last: Option<&ModelSettings>, config: &Config, credentials: &Credentials) -> Result<Agent> {
+    let planner = &config.planner;
+    let default = || {
+        let same_as_last = || credentials.providers().find(|provider| Some(*provider) == last.map(|last| last.model.provider));
+        let provider = planner.provider.or_else(same_as_last).or_else(|| credentials.providers().next())?;
+        Some(ModelName { provider, name: planner.model.clone().unwrap_or_else(|| provider.default_model().into()) })
+    };
+    let model = pinned.clone().or_else(default).ok_or_else(|| {
+        Error::Conflict(
+            "no model credentials are configured: set GEMINI_API_KEY, ANTHROPIC_API_KEY or OPENAI_API_KEY, \
+             or OPENAI_BASE_URL for a local model server"
+                .into(),
+        )
+    })?;
+    let mut settings = settings(model, planner, credentials)?;
+    (settings.pinned, settings.system_prompt) = (pinned.is_some(), planner.system_prompt.clone());
+    if planner.provider == Some(settings.model.provider) {
+        (settings.temperature, settings.max_tokens) = (planner.temperature, planner.max_tokens);
+        settings.timeout = planner.timeout.unwrap_or(SILENCE).into();
+    }
+    let delegates = config.agents.iter().map(|agent| {
+        let name = if agent.name.is_empty() { &agent.id } else { &agent.name };
+        Delegate { id: agent.id.clone(), description: format!("{name}, {}", agent.description) }
+    });
+    Ok(Agent::Planner { settings, max_steps: planner.max_steps.unwrap_or(MAX_STEPS), delegates: delegates.collect() })
+}
+
+fn gemini(named: Option<ModelName>, config: &[u8], planner: &Planner, credentials: &Credentials) -> Result<Agent> {
+    let config: GeminiConfig = match config {
+        [] => GeminiConfig::default(),
+        json => serde_json::from_slice(json).map_err(|error| Error::Invalid(format!("the gemini agent's config is not valid: {error}")))?,
+    };
+    let name = if config.model.is_empty() { Provider::Google.default_model().into() } else { config.model };
+    let mut settings = settings(named.unwrap_or(ModelName { provider: Provider::Google, name }), planner, credentials)?;
+    settings.system_prompt = Some(config.system_prompt).filter(|prompt| !prompt.is_empty());
+    (settings.temperature, settings.max_tokens) = (config.temperature, Some(config.max_tokens).filter(|tokens| *tokens > 0));
+    if config.timeout > 0 {
+        settings.timeout = Duration::from_nanos(config.timeout).into();
+    }
+    Ok(Agent::Gemini { settings, tools: config.tools.unwrap_or_default() })
+}
+
+fn settings(model: ModelName, planner: &Planner, credentials: &Credentials) -> Result<ModelSettings> {
+    let provider = model.provider;
+    let base_url = credentials.base_url(provider, planner).to_owned();
+    // The URL goes into the log, where no secret may.
+    if base_url.split('/').nth(2).is_some_and(|authority| authority.contains('@')) {
+        return Err(Error::Invalid(format!("the base URL of {provider} holds a password; pass a key in its own variable")));
+    }
+    let keyed = credentials.key(provider, &base_url, planner).is_some();
+    if !keyed && base_url == provider.default_base_url() {
+        let name = if provider == Provider::Google { "Gemini" } else { provider.name() };
+        return Err(Error::Conflict(format!("no {name} credentials configured for {model}: set {}", key_variables(provider))));
+    }
+    let (system_prompt, temperature, max_tokens) = Default::default();
+    Ok(ModelSettings { model, base_url, keyed, pinned: false, system_prompt, temperature, max_tokens, timeout: SILENCE.into() })
+}
+
+pub(crate) fn key_variables(provider: Provider) -> String {
+    provider.key_variables().join(" or ")
+}

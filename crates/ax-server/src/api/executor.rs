@@ -1,0 +1,191 @@
+//! The protocol of Google's AX executor, as an adapter: whole messages, under our own seq.
+
+use ax_api::executor::controller_service_server::ControllerService;
+use ax_api::executor::conversation_service_server::ConversationService;
+use ax_api::executor::execution_service_server::ExecutionService;
+use ax_api::executor::{
+    DeleteConversationRequest, DeleteConversationResponse, ExecRequest, ExecResponse, ForkConversationRequest, ForkConversationResponse,
+};
+use ax_core::conversation::{check_sizes, question_in, result_message};
+use ax_core::event::{Agent, Asker, Entry, Event, Outcome, Reason};
+use ax_core::id::Seq;
+use ax_core::message::{Content, MODEL, Message};
+use ax_core::resource::{Kind, Name};
+use ax_store::Record;
+use tonic::{Code, Request, Status};
+
+use super::{Answer, Outbox, Replies, reply, stream};
+use crate::agents::Choice;
+use crate::caller::Caller;
+use crate::error::{Error, Result};
+use crate::requests::{self, Decision, Fork, NewTurn};
+use crate::run::{Follower, Seen};
+use crate::server::Server;
+
+#[derive(Clone, Copy)]
+pub(super) struct Executor(pub(super) &'static Server);
+
+#[tonic::async_trait]
+impl ControllerService for Executor {
+    type ExecStream = Replies<ExecResponse>;
+
+    async fn exec(&self, mut request: Request<ExecRequest>) -> Answer<Self::ExecStream> {
+        // Under this name no agent means the planner. Under the other it means the conversation's own.
+        if request.get_ref().agent_id.is_empty() {
+            request.get_mut().agent_id = Agent::PLANNER.into();
+        }
+        ExecutionService::exec(self, request).await
+    }
+}
+
+#[tonic::async_trait]
+impl ExecutionService for Executor {
+    type ExecStream = Replies<ExecResponse>;
+
+    async fn exec(&self, request: Request<ExecRequest>) -> Answer<Self::ExecStream> {
+        let (server, caller, request) = (self.0, Caller::of(&request), request.into_inner());
+        let last_seq = u64::try_from(request.last_seq).map_err(|_| Status::out_of_range(format!("last_seq {} not found", request.last_seq)))?;
+        let (record, own) = act(server, caller, request, Seq(last_seq)).await?;
+        let follower = Follower::new(server, record.id, if last_seq == 0 { own } else { Seq(last_seq) }).await?;
+        stream(move |outbox| relay(server, follower, own, outbox))
+    }
+}
+
+#[tonic::async_trait]
+impl ConversationService for Executor {
+    async fn delete_conversation(&self, request: Request<DeleteConversationRequest>) -> Answer<DeleteConversationResponse> {
+        let name = conversation("conversation_id", &request.get_ref().conversation_id)?;
+        if let Some(record) = requests::find(self.0, Caller::of(&request), &name).await? {
+            requests::delete(self.0, &record).await?;
+        }
+        reply(DeleteConversationResponse {})
+    }
+
+    async fn fork_conversation(&self, request: Request<ForkConversationRequest>) -> Answer<ForkConversationResponse> {
+        let (caller, request) = (Caller::of(&request), request.into_inner());
+        let source = requests::get(self.0, caller, &conversation("src_conversation_id", &request.src_conversation_id)?).await?;
+        let fork = Fork {
+            seq: Seq(request.src_seq.try_into().unwrap_or(0)),
+            name: request.dest_conversation_id,
+            choice: Choice::default(),
+            credentials: self.0.keys.own.clone(),
+            idempotency_key: String::new(),
+        };
+        reply(ForkConversationResponse { conversation_id: requests::fork(self.0, source, fork).await?.name.name })
+    }
+}
+
+fn conversation(field: &str, id: &str) -> Result<Name> {
+    if id.is_empty() {
+        return Err(Error::Invalid(format!("{field} is required")));
+    }
+    Kind::Conversation.check_name(id)?;
+    Ok(Name { atespace: Default::default(), kind: Kind::Conversation, name: id.into() })
+}
+
+/// Does what an Exec asks for. Returns the conversation, and the seq after which its events answer this request.
+async fn act(server: &'static Server, caller: Caller, request: ExecRequest, last_seq: Seq) -> Result<(Record, Seq)> {
+    let name = conversation("conversation_id", &request.conversation_id)?;
+    let inputs = request.inputs.into_iter().map(Message::try_from).collect::<Result<Vec<_>, _>>();
+    let mut inputs = inputs.map_err(|error| Error::Invalid(format!("inputs: {error}")))?;
+    check_sizes(&inputs).map_err(|refusal| Error::refused(&name, refusal))?;
+    let record = requests::find(server, caller, &name).await?;
+    if last_seq > record.as_ref().map_or(Seq(0), |record| record.last_seq) {
+        let hint = if record.is_none() { "; to branch a conversation, fork it" } else { "" };
+        return Err(Error::OutOfRange(format!("last_seq {last_seq} not found in {name}{hint}")));
+    }
+    let credentials = server.keys.own.clone();
+    let (Some(record), last) = (record, inputs.last().map(|input| input.content.clone())) else {
+        return start(server, caller, name, request.agent_id, request.agent_config, inputs).await;
+    };
+    let (before, pending) = (record.last_seq, record.summary.status.pending_approval.is_some());
+    match last {
+        Some(Content::Confirmation { id, approved: Some(approved), .. }) => {
+            inputs.pop();
+            if !inputs.is_empty() {
+                ask_again(server, &record, inputs).await?;
+            }
+            let (record, _) = requests::decide(server, &record, Decision { id, approved, comment: String::new() }, credentials).await?;
+            let own = record.last_seq;
+            Ok((record, own))
+        }
+        Some(_) if pending && record.summary.status.forked_from.as_ref().is_none_or(|fork| before.0 > fork.seq.0 + 2) => {
+            Ok((ask_again(server, &record, inputs).await?, before))
+        }
+        Some(_) => start(server, caller, name, request.agent_id, request.agent_config, inputs).await,
+        None => Ok((requests::resume(server, &record, credentials).await?, before)),
+    }
+}
+
+async fn start(server: &'static Server, caller: Caller, name: Name, agent: String, config: Vec<u8>, inputs: Vec<Message>) -> Result<(Record, Seq)> {
+    if inputs.is_empty() {
+        return Err(Error::Invalid(format!("no inputs, and {name} does not exist")));
+    }
+    // AX's planner never reads a config, so its clients may send one by habit.
+    let config = if agent == Agent::PLANNER { Vec::new() } else { config };
+    let (choice, credentials) = (Choice { agent, config, model: String::new() }, server.keys.own.clone());
+    let turn = NewTurn { name, creation: None, choice, inputs, approve_all: false, credentials, idempotency_key: String::new() };
+    requests::start_turn(server, caller, turn).await
+}
+
+/// AX's clients know that a turn waits only by getting its question, under a seq that they have not seen.
+async fn ask_again(server: &'static Server, record: &Record, inputs: Vec<Message>) -> Result<Record> {
+    let again = |pending: &ax_core::event::Question| Event::AskedAgain { id: pending.id.clone(), question: pending.question.clone(), inputs };
+    requests::open(server, record).decide(|state| Ok(state.conversation.pending().map(again).into_iter().collect())).await
+}
+
+/// Sends the events up to `own` as a replay, and those after it until the turn ends or waits.
+async fn relay(server: &'static Server, mut follower: Follower, own: Seq, outbox: Outbox<ExecResponse>) -> Result<(), Status> {
+    let mut asked = false;
+    loop {
+        match follower.next().await? {
+            Seen::Entry(Entry { seq, event: Event::TurnEnded(outcome), .. }) if seq > own => return conclude(outcome),
+            // The client knows what it has just said.
+            Seen::Entry(Entry { seq, event: Event::TurnStarted(_), .. }) if seq == own => {}
+            Seen::Entry(entry) => {
+                asked &= !matches!(entry.event, Event::ApprovalDecided { .. });
+                let messages: Vec<Message> = messages_of(entry.event).into_iter().filter(|message| !message.internal_only).collect();
+                if let Some(last) = messages.last() {
+                    asked = question_in(last).is_some();
+                    let seq = entry.seq.0.try_into().map_err(|_| Status::out_of_range("the log is too long for this protocol; use ax.v1"))?;
+                    outbox.send(ExecResponse { outputs: messages.iter().map(Into::into).collect(), seq }).await?;
+                }
+            }
+            Seen::CaughtUp(record) if record.summary.status.is_settled() => {
+                let status = &record.summary.status;
+                match status.reason {
+                    Some(Reason::AwaitingApproval) if !asked => drop(ask_again(server, &record, Vec::new()).await?),
+                    Some(Reason::CredentialMissing) => return Err(Status::failed_precondition(&status.message)),
+                    _ => return Ok(()),
+                }
+            }
+            Seen::CaughtUp(_) | Seen::Delta(_) => {}
+        }
+    }
+}
+
+fn messages_of(event: Event) -> Vec<Message> {
+    let confirmation = |id, question| vec![Message::new(MODEL, Content::Confirmation { id, question, approved: None })];
+    match event {
+        Event::TurnStarted(start) => start.inputs,
+        Event::ModelReplied { messages, .. } | Event::AgentOutput { messages, .. } | Event::ChildOutput { messages, .. } => messages,
+        // A remote agent's question was its own last message.
+        Event::ApprovalRequested(question) if question.asker != Asker::Agent => confirmation(question.id, question.question),
+        Event::AskedAgain { id, question, .. } => confirmation(id, question),
+        Event::ToolFinished { call, name, outcome, output, .. } => vec![result_message(&call, &name, outcome, &output)],
+        _ => Vec::new(),
+    }
+}
+
+fn conclude(outcome: Outcome) -> Result<(), Status> {
+    let Some(reason) = outcome.reason else { return Ok(()) };
+    let code = match reason {
+        _ if outcome.code != 0 => Code::from(outcome.code),
+        Reason::Cancelled => Code::Cancelled,
+        Reason::DeadlineExceeded => Code::DeadlineExceeded,
+        Reason::StepLimitExceeded => Code::ResourceExhausted,
+        Reason::SandboxFailed | Reason::ReplayDiverged => Code::FailedPrecondition,
+        _ => Code::Unknown,
+    };
+    Err(Status::new(code, format!("{reason}: {}", outcome.message)))
+}

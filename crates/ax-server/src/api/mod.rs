@@ -1,0 +1,104 @@
+//! Everything that is served, on the socket and on the port alike.
+
+mod executor;
+mod v1;
+
+use ax_api::executor::controller_service_server::ControllerServiceServer;
+use ax_api::executor::conversation_service_server::ConversationServiceServer;
+use ax_api::executor::execution_service_server::ExecutionServiceServer;
+use ax_api::v1::MAX_FRAME_BYTES;
+use ax_api::v1::ax_server::AxServer;
+use axum::extract::Request;
+use axum::http::{StatusCode, Version};
+use axum::middleware::{Next, from_fn};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Status;
+use tonic::service::Routes;
+use tonic_health::ServingStatus;
+
+use crate::error::{Error, Result};
+use crate::server::Server;
+
+/// What reflection lists and health reports on. The other services in the protos are ones that ax calls.
+const SERVICES: [&str; 4] = ["ax.v1.Ax", "ax.ControllerService", "ax.ExecutionService", "ax.ConversationService"];
+
+type Answer<T> = Result<tonic::Response<T>, Status>;
+type Replies<T> = ReceiverStream<Result<T, Status>>;
+
+pub(crate) fn router(server: &'static Server) -> anyhow::Result<axum::Router> {
+    let reflection = || {
+        let builder = tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(ax_api::DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET);
+        SERVICES.into_iter().chain(["grpc.health.v1.Health"]).fold(builder, |builder, name| builder.with_service_name(name))
+    };
+    let (reporter, health) = tonic_health::server::health_reporter();
+    let report = async move |status| {
+        for name in SERVICES.into_iter().chain(["", "AX"]) {
+            reporter.set_service_status(name, status).await;
+        }
+    };
+    futures::executor::block_on(tokio::task::unconstrained(report(ServingStatus::Serving)));
+    tokio::spawn(async move {
+        server.draining.cancelled().await;
+        report(ServingStatus::NotServing).await;
+    });
+
+    let executor = executor::Executor(server);
+    let grpc = Routes::new(AxServer::new(v1::Api(server)).max_decoding_message_size(MAX_FRAME_BYTES))
+        .add_service(ControllerServiceServer::new(executor).max_decoding_message_size(MAX_FRAME_BYTES))
+        .add_service(ExecutionServiceServer::new(executor).max_decoding_message_size(MAX_FRAME_BYTES))
+        .add_service(ConversationServiceServer::new(executor))
+        .add_service(health)
+        .add_service(reflection().build_v1()?)
+        .add_service(reflection().build_v1alpha()?);
+    Ok(grpc.into_axum_router().layer(from_fn(only_grpc)).route("/healthz", get(async || "ok\n")).with_state(()))
+}
+
+/// A web page can make a browser post to a loopback port, but not over plain HTTP/2.
+async fn only_grpc(request: Request, next: Next) -> Response {
+    let is_grpc = request.headers().get("content-type").is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"));
+    if request.version() == Version::HTTP_2 && is_grpc { next.run(request).await } else { StatusCode::NOT_FOUND.into_response() }
+}
+
+/// The sending end of a streamed answer.
+struct Outbox<T>(mpsc::Sender<Result<T, Status>>);
+
+impl<T> Outbox<T> {
+    async fn send(&self, reply: T) -> Result<()> {
+        self.0.send(Ok(reply)).await.map_err(|_| Error::Aborted("the client went away".into()))
+    }
+
+    /// For a thread that may block.
+    fn send_blocking(&self, reply: T) -> std::io::Result<()> {
+        self.0.blocking_send(Ok(reply)).map_err(|_| std::io::Error::other("the client went away"))
+    }
+}
+
+/// Answers with what `produce` sends, and then with its error if it has one. It is dropped if the client goes away.
+fn stream<T, E, F>(produce: impl FnOnce(Outbox<T>) -> F) -> Answer<Replies<T>>
+where
+    T: Send + 'static,
+    E: Into<Status> + Send,
+    F: Future<Output = Result<(), E>> + Send + 'static,
+{
+    let (sender, receiver) = mpsc::channel(4);
+    let producing = produce(Outbox(sender.clone()));
+    tokio::spawn(async move {
+        let result = tokio::select! {
+            result = producing => result,
+            () = sender.closed() => return,
+        };
+        if let Err(error) = result {
+            let _ = sender.send(Err(error.into())).await;
+        }
+    });
+    Ok(tonic::Response::new(ReceiverStream::new(receiver)))
+}
+
+fn reply<T>(message: T) -> Answer<T> {
+    Ok(tonic::Response::new(message))
+}

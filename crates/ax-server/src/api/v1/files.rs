@@ -1,0 +1,159 @@
+//! Files on their way into and out of runs.
+
+use std::ffi::{OsStr, OsString};
+use std::os::fd::BorrowedFd;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Component, Path, PathBuf};
+
+use ax_api::v1::write_files_request::Request as Part;
+use ax_api::v1::{FileItem, ReadFilesRequest, UploadRequest, UploadResponse, WriteFilesRequest};
+use ax_core::event::Files;
+use ax_core::id::{Atespace, ObjectId, Seq};
+use ax_core::resource::Kind;
+use ax_snapshot::{Extractor, Item, Space};
+use ax_store::Record;
+use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
+use tokio::sync::mpsc;
+use tonic::Streaming;
+
+use super::{first, run_of};
+use crate::api::Outbox;
+use crate::caller::Caller;
+use crate::error::{Error, Result, blocking};
+use crate::requests;
+use crate::run::fold;
+use crate::sandbox::Plan;
+use crate::server::Server;
+
+pub(super) async fn upload(server: &'static Server, mut requests: Streaming<UploadRequest>, outbox: Outbox<UploadResponse>) -> Result<()> {
+    let mut request = first(&mut requests).await?;
+    let space = server.files.space(&request.atespace.parse::<Atespace>()?);
+    let (_hold, mut batch) = (server.files.hold().await, space.batch());
+    loop {
+        let space = space.clone();
+        let missing;
+        (batch, missing) = blocking(move || {
+            request.objects.iter().try_for_each(|object| batch.put(object).map(drop))?;
+            if request.commit {
+                std::mem::replace(&mut batch, space.batch()).commit()?;
+            }
+            let id = |bytes: &Vec<u8>| bytes.as_slice().try_into().map(ObjectId).map_err(|_| Error::Invalid("an object's id has 32 bytes".into()));
+            let offered: Vec<ObjectId> = request.offered.iter().map(id).collect::<Result<_>>()?;
+            Ok::<_, Error>((batch, space.missing(&offered)?))
+        })
+        .await?;
+        outbox.send(UploadResponse { missing: missing.into_iter().map(|id| id.0.into()).collect() }).await?;
+        let Some(next) = requests.message().await? else { return Ok(()) };
+        request = next;
+    }
+}
+
+/// `path` as the sandbox would take it from `cwd`, without looking at any file.
+fn absolute(cwd: &str, path: &[u8]) -> PathBuf {
+    let mut absolute = PathBuf::new();
+    for part in Path::new(cwd).join(OsStr::from_bytes(path)).components() {
+        match part {
+            Component::ParentDir => drop(absolute.pop()),
+            part => absolute.push(part),
+        }
+    }
+    absolute
+}
+
+/// The innermost volume that holds `path`, and the path within it.
+fn volume_of<'a>(files: &Files, path: &'a Path) -> Result<(ObjectId, &'a Path)> {
+    files.iter().rev().find_map(|(volume, snapshot)| Some((*snapshot, path.strip_prefix(volume).ok()?))).ok_or_else(|| {
+        let kept: Vec<&str> = files.keys().map(String::as_str).collect();
+        Error::Invalid(format!("{} is not among the files that are kept, which are those in {}", path.display(), kept.join(", ")))
+    })
+}
+
+pub(super) async fn read(server: &'static Server, record: Record, request: ReadFilesRequest, outbox: Outbox<FileItem>) -> Result<()> {
+    let run = requests::open(server, &record);
+    let live = run.live_sandbox().filter(|_| request.at == 0);
+    // A sandbox that stops meanwhile has logged its files by then.
+    let now = match live {
+        Some(live) => live.snapshot(&run).await.ok().filter(|_| run.live_sandbox().is_some()),
+        None => None,
+    };
+    let last_seq = server.store.get(record.id).await?.ok_or_else(|| Error::not_found(&record.name))?.last_seq;
+    if request.at > last_seq.0 {
+        return Err(Error::OutOfRange(format!("seq {} not found: the log of {} ends at {last_seq}", request.at, record.name)));
+    }
+    let plan = Plan::of(&fold(server, record.id, if request.at == 0 { last_seq } else { Seq(request.at) }).await?);
+    let (files, path) = (now.unwrap_or(plan.files), absolute(&plan.cwd, &request.path));
+    let _pins: Vec<_> = files.values().map(|snapshot| server.files.pin(&record.name.atespace, *snapshot)).collect();
+    let (space, shown) = (server.files.space(&record.name.atespace), path.clone());
+    match blocking(move || walk(&space, &files, &path, &outbox)).await {
+        Err(Error::NotFound(_)) => Err(Error::NotFound(format!("{} has no file {}", record.name, shown.display()))),
+        other => other,
+    }
+}
+
+/// Sends the tree at `path`, and then the volumes that are mounted below it.
+fn walk(space: &Space, files: &Files, path: &Path, outbox: &Outbox<FileItem>) -> Result<()> {
+    let (snapshot, within) = volume_of(files, path)?;
+    space.walk(snapshot, within, |item| outbox.send_blocking(item.into()))?;
+    for (volume, snapshot) in files {
+        let Some(below) = Path::new(volume).strip_prefix(path).ok().filter(|below| !below.as_os_str().is_empty()) else { continue };
+        space.walk(*snapshot, Path::new(""), |mut item| {
+            if let Item::Folder { path, .. } | Item::File { path, .. } | Item::Link { path, .. } = &mut item {
+                *path = below.components().chain(path.components()).collect();
+            }
+            outbox.send_blocking(item.into())
+        })?;
+    }
+    Ok(())
+}
+
+pub(super) async fn write(server: &'static Server, caller: Caller, mut requests: Streaming<WriteFilesRequest>) -> Result<()> {
+    let Some(Part::Target(target)) = first(&mut requests).await?.request else {
+        return Err(Error::Invalid("the first request of a copy has its target".into()));
+    };
+    let run = requests::open(server, &run_of(server, caller, target.run.as_ref()).await?);
+    let _workspace = run.workspace.lock().await;
+    let plan = Plan::of(&*run.lock().await?);
+    let (path, name) = (absolute(&plan.cwd, &target.path), OsString::from_vec(target.name));
+    let sandbox = match run.name.kind {
+        Kind::Task => run.live_sandbox().ok_or_else(|| Error::Conflict(format!("{} is not running, so its files cannot change", run.name)))?,
+        _ => {
+            volume_of(&plan.files, &path)?;
+            // The driver is what stops the sandbox again.
+            let sandbox = run.ensure_sandbox().await.inspect(|_| run.kick())?;
+            sandbox.map_err(|outcome| Error::Internal(outcome.message))?
+        }
+    };
+
+    let (sender, items) = mpsc::channel(4);
+    let receiving = async move {
+        while let Some(WriteFilesRequest { request: Some(Part::Item(item)) }) = requests.message().await? {
+            if sender.send(Some(Item::try_from(item)?)).await.is_err() {
+                break;
+            }
+        }
+        let _ = sender.send(None).await;
+        Ok::<_, Error>(())
+    };
+    let (received, written) = tokio::join!(receiving, sandbox.sandbox.in_root(move |root| extract(root, &path, &name, items)));
+    run.save_files(&sandbox).await?;
+    received.and(written?)
+}
+
+/// `None` ends the items. A stream that stops without it was cut.
+fn extract(root: BorrowedFd<'_>, path: &Path, name: &OsStr, mut items: mpsc::Receiver<Option<Item>>) -> Result<()> {
+    let open = |folder: &Path| openat2(root, folder, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS);
+    let (parent, name) = match (open(path), path.parent().zip(path.file_name())) {
+        (Ok(folder), _) => (Ok(folder), name),
+        (Err(_), Some((parent, name))) => (open(parent), name),
+        (error, None) => (error, name),
+    };
+    let parent = parent.map_err(|error| Error::NotFound(format!("cannot write {}: {error}", path.display())))?;
+    let mut extractor = Extractor::new(parent, name, None);
+    while let Some(item) = items.blocking_recv() {
+        match item {
+            Some(item) => extractor.push(item)?,
+            None => return Ok(extractor.finish()?),
+        }
+    }
+    Ok(())
+}

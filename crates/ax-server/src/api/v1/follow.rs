@@ -1,0 +1,77 @@
+//! Following a run, and attaching to a Task.
+
+use ax_api::v1::attach_request::Request as Part;
+use ax_api::v1::follow_request::Until;
+use ax_api::v1::{self, AttachRequest, Delta, FollowRequest, Update, delta, update};
+use ax_core::id::Seq;
+use ax_core::resource::Kind;
+use ax_store::Record;
+use tokio::sync::{mpsc, watch};
+use tonic::Streaming;
+
+use super::{first, resource, run_of, size};
+use crate::api::Outbox;
+use crate::caller::Caller;
+use crate::error::{Error, Result};
+use crate::requests;
+use crate::run::{Follower, Input, Seen};
+use crate::server::Server;
+
+pub(super) async fn follow(server: &'static Server, record: Record, request: FollowRequest, outbox: Outbox<Update>) -> Result<()> {
+    let follower = Follower::new(server, record.id, Seq(request.after)).await?;
+    relay(follower, request.until(), |_| request.deltas, &outbox, &watch::Sender::default()).await
+}
+
+async fn relay(mut follower: Follower, until: Until, wants: impl Fn(&Delta) -> bool, outbox: &Outbox<Update>, progress: &watch::Sender<Seq>) -> Result<()> {
+    let send = |update| outbox.send(Update { update: Some(update) });
+    loop {
+        match follower.next().await? {
+            Seen::Entry(entry) => {
+                send(update::Update::Event(v1::Event { seq: entry.seq.0, json: serde_json::to_string(&entry)? })).await?;
+                progress.send_replace(entry.seq);
+            }
+            Seen::Delta(delta) if wants(&delta) => send(update::Update::Delta(delta)).await?,
+            Seen::Delta(_) => {}
+            Seen::CaughtUp(record) => {
+                let reached = match until {
+                    Until::Now => true,
+                    Until::Settled => record.summary.status.is_settled(),
+                    Until::Ended => record.name.kind == Kind::Task && record.summary.status.phase.is_ended(),
+                };
+                if reached {
+                    return send(update::Update::End(resource(&record)?)).await;
+                }
+            }
+        }
+    }
+}
+
+pub(super) async fn attach(server: &'static Server, caller: Caller, mut requests: Streaming<AttachRequest>, outbox: Outbox<Update>) -> Result<()> {
+    let Some(Part::Open(open)) = first(&mut requests).await?.request else {
+        return Err(Error::Invalid("the first request of an attachment is `open`".into()));
+    };
+    let record = run_of(server, caller, open.run.as_ref()).await?;
+    let run = requests::open(server, &record);
+    let follower = Follower::new(server, record.id, Seq(open.after)).await?;
+    let progress = watch::Sender::new(Seq(open.after));
+    run.console.attach(&outbox.0, progress.subscribe());
+    // It outlives this function, so that a client that dies still ends the input.
+    tokio::spawn(pass_input(requests, run.console.input.clone()));
+    relay(follower, Until::Settled, |delta| delta.kind() == delta::Kind::Progress, &outbox, &progress).await
+}
+
+async fn pass_input(mut requests: Streaming<AttachRequest>, console: mpsc::Sender<Input>) -> Option<()> {
+    while let Ok(Some(request)) = requests.message().await {
+        let input = match request.request {
+            Some(Part::Stdin(bytes)) => Input::Bytes(bytes),
+            Some(Part::CloseStdin(_)) => Input::End,
+            Some(Part::Resize(terminal)) => {
+                let (rows, cols) = size(terminal);
+                Input::Resize { rows, cols }
+            }
+            Some(Part::Open(_)) | None => continue,
+        };
+        console.send(input).await.ok()?;
+    }
+    console.send(Input::End).await.ok()
+}

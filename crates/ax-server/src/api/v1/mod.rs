@@ -1,0 +1,285 @@
+//! `ax.v1`: parses each request at the edge, and hands it on.
+
+mod files;
+mod follow;
+mod list;
+mod steps;
+
+use ax_api::v1::ax_server::Ax;
+use ax_api::v1::{self, Ref, Resource};
+use ax_core::event::{Console, Creation};
+use ax_core::id::{Atespace, Seq};
+use ax_core::message::USER;
+use ax_core::resource::{Kind, Name, Tags};
+use ax_core::spec::{Profile, TaskSpec, WORKSPACE};
+use ax_core::summary::Need;
+use ax_store::{Filter, Record};
+use futures::{StreamExt, TryStreamExt};
+use tonic::{Request, Streaming};
+
+use super::{Answer, Replies, reply, stream};
+use crate::agents::Choice;
+use crate::caller::Caller;
+use crate::error::{Error, Result};
+use crate::files::Pin;
+use crate::requests::{self, Decision, Fork, NewTurn};
+use crate::server::Server;
+use crate::transfer;
+
+pub(super) struct Api(pub(super) &'static Server);
+
+fn split<T>(request: Request<T>) -> (Caller, T) {
+    (Caller::of(&request), request.into_inner())
+}
+
+fn resource(record: &Record) -> Result<Resource> {
+    Ok(Resource { json: serde_json::to_string(&requests::document(record))?, last_seq: record.last_seq.0 })
+}
+
+async fn run_of(server: &Server, caller: Caller, reference: Option<&Ref>) -> Result<Record> {
+    let reference = reference.ok_or_else(|| Error::Invalid("the request names no run".into()))?;
+    let name = Name::try_from(reference)?;
+    if !name.kind.is_run() {
+        return Err(Error::Invalid(format!("{name} is configuration; only a task or a conversation will do here")));
+    }
+    let record = requests::get(server, caller, &name).await?;
+    if reference.uid.is_empty() || reference.uid == record.id.to_string() { Ok(record) } else { Err(Error::not_found(&name)) }
+}
+
+/// The first request of a stream.
+async fn first<T>(requests: &mut Streaming<T>) -> Result<T> {
+    requests.message().await?.ok_or_else(|| Error::Invalid("the stream has no first request".into()))
+}
+
+/// Reads a spec in its stored form. A key that has no effect is an error.
+fn parse_spec<T: serde::de::DeserializeOwned + serde::Serialize + Default>(json: &str) -> Result<T> {
+    let wrong = |why: String| Error::Invalid(format!("spec_json: {why}"));
+    if json.is_empty() {
+        return Ok(T::default());
+    }
+    let sent: serde_json::Value = serde_json::from_str(json).map_err(|error| wrong(error.to_string()))?;
+    let spec = T::deserialize(&sent).map_err(|error| wrong(error.to_string()))?;
+    lost_key(&sent, &serde_json::to_value(&spec)?).map_or(Ok(spec), |key| Err(wrong(format!("unknown key {key:?}"))))
+}
+
+/// A key with a value in `sent` that reading dropped.
+fn lost_key(sent: &serde_json::Value, kept: &serde_json::Value) -> Option<String> {
+    use serde_json::Value;
+    match sent {
+        Value::Array(items) => items.iter().enumerate().find_map(|(index, item)| lost_key(item, &kept[index])),
+        Value::Object(fields) => fields.iter().find_map(|(key, value)| {
+            let is_default = value.is_null() || value == false || value == 0 || value == "" || value == "restart";
+            let is_leaf = !value.is_array() && !value.is_object();
+            if is_leaf { (kept[key].is_null() && !is_default).then(|| key.clone()) } else { lost_key(value, &kept[key]) }
+        }),
+        _ => None,
+    }
+}
+
+impl Api {
+    async fn creation(&self, name: &Name, labels: impl IntoIterator<Item = (String, String)>, spec: TaskSpec, snapshot: &str) -> Result<(Creation, Option<Pin>)> {
+        let (snapshot, pin) = self.0.files.uploaded(&name.atespace, snapshot).await?;
+        let mut creation = Creation::new(name.kind, Tags { labels: labels.into_iter().collect(), ..Tags::default() }, spec);
+        creation.files.extend(pin.is_some().then(|| (WORKSPACE.into(), snapshot)));
+        Ok((creation, pin))
+    }
+}
+
+fn atespace(text: &str) -> Result<Atespace> {
+    Ok(text.parse()?)
+}
+
+fn size(terminal: v1::Terminal) -> (u16, u16) {
+    (terminal.rows.try_into().unwrap_or(u16::MAX), terminal.cols.try_into().unwrap_or(u16::MAX))
+}
+
+#[tonic::async_trait]
+impl Ax for Api {
+    async fn hello(&self, request: Request<v1::HelloRequest>) -> Answer<v1::HelloResponse> {
+        let ((caller, request), server) = (split(request), self.0);
+        let mut response = v1::HelloResponse { version: env!("CARGO_PKG_VERSION").into(), ..Default::default() };
+        requests::credentials(server, caller, request.credentials).await?;
+        if caller == Caller::Owner {
+            (response.pid, response.on_demand) = (std::process::id(), server.on_demand);
+            response.address = server.address.clone().unwrap_or_default();
+            if !server.drivers.is_empty() {
+                let active = server.store.list(Filter::Needing(Need::Driver, None), None, 1).await.map_err(Error::from)?;
+                response.active_runs = if active.is_empty() { 0 } else { server.drivers.len().try_into().unwrap_or(u32::MAX) };
+            }
+        }
+        reply(response)
+    }
+
+    async fn stop(&self, request: Request<v1::StopRequest>) -> Answer<v1::StopResponse> {
+        Caller::of(&request).require_owner("stop it")?;
+        self.0.draining.cancel();
+        reply(v1::StopResponse {})
+    }
+
+    type UploadStream = Replies<v1::UploadResponse>;
+
+    async fn upload(&self, request: Request<Streaming<v1::UploadRequest>>) -> Answer<Self::UploadStream> {
+        stream(|outbox| files::upload(self.0, request.into_inner(), outbox))
+    }
+
+    async fn create_task(&self, request: Request<v1::CreateTaskRequest>) -> Answer<Resource> {
+        let (caller, request) = split(request);
+        let name = requests::new_name(atespace(&request.atespace)?, Kind::Task, request.name, &request.idempotency_key)?;
+        let (mut creation, _pin) = self.creation(&name, request.labels, parse_spec(&request.spec_json)?, &request.snapshot).await?;
+        creation.idempotency_key = request.idempotency_key;
+        creation.console = match request.terminal.map(size) {
+            Some((rows, cols)) => Console::Terminal { rows, cols },
+            None if request.stdin => Console::Pipe,
+            None => Console::None,
+        };
+        reply(resource(&requests::create_task(self.0, caller, &name, creation).await?)?)
+    }
+
+    async fn start_turn(&self, request: Request<v1::StartTurnRequest>) -> Answer<v1::StartTurnResponse> {
+        let (caller, request) = split(request);
+        let name = requests::new_name(atespace(&request.atespace)?, Kind::Conversation, request.conversation, &request.idempotency_key)?;
+        let (creation, _pin) = match request.create {
+            Some(new) => {
+                let spec = TaskSpec { profile: parse_spec::<Profile>(&new.spec_json)?, ..TaskSpec::default() };
+                self.creation(&name, new.labels, spec, &new.snapshot).await.map(|(creation, pin)| (Some(creation), pin))?
+            }
+            None => (None, None),
+        };
+        let turn = NewTurn {
+            name,
+            creation,
+            choice: Choice { agent: request.agent, config: request.agent_config, model: request.model },
+            inputs: request.inputs.into_iter().map(|input| input.parse(USER)).collect::<Result<_, _>>().map_err(Error::from)?,
+            approve_all: request.approve_all,
+            credentials: requests::credentials(self.0, caller, request.credentials).await?,
+            idempotency_key: request.idempotency_key,
+        };
+        let (record, seq) = requests::start_turn(self.0, caller, turn).await?;
+        reply(v1::StartTurnResponse { conversation: Some(resource(&record)?), seq: seq.0 })
+    }
+
+    async fn fork(&self, request: Request<v1::ForkRequest>) -> Answer<Resource> {
+        let (caller, request) = split(request);
+        let source = run_of(self.0, caller, request.source.as_ref()).await?;
+        let fork = Fork {
+            seq: Seq(request.seq),
+            name: request.name,
+            choice: Choice { agent: request.agent, config: Vec::new(), model: request.model },
+            credentials: requests::credentials(self.0, caller, request.credentials).await?,
+            idempotency_key: request.idempotency_key,
+        };
+        reply(resource(&requests::fork(self.0, source, fork).await?)?)
+    }
+
+    async fn get(&self, request: Request<Ref>) -> Answer<Resource> {
+        reply(resource(&run_of(self.0, Caller::of(&request), Some(request.get_ref())).await?)?)
+    }
+
+    async fn list(&self, request: Request<v1::ListRequest>) -> Answer<v1::ListResponse> {
+        reply(list::list(self.0, Caller::of(&request), request.get_ref()).await?)
+    }
+
+    type WatchStream = Replies<v1::Change>;
+
+    async fn watch(&self, request: Request<v1::ListRequest>) -> Answer<Self::WatchStream> {
+        let query = list::Query::new(Caller::of(&request), request.get_ref())?;
+        stream(|outbox| list::watch(self.0, query, outbox))
+    }
+
+    type FollowStream = Replies<v1::Update>;
+
+    async fn follow(&self, request: Request<v1::FollowRequest>) -> Answer<Self::FollowStream> {
+        let (caller, request) = split(request);
+        let record = run_of(self.0, caller, request.run.as_ref()).await?;
+        stream(|outbox| follow::follow(self.0, record, request, outbox))
+    }
+
+    type AttachStream = Replies<v1::Update>;
+
+    async fn attach(&self, request: Request<Streaming<v1::AttachRequest>>) -> Answer<Self::AttachStream> {
+        let (caller, requests) = split(request);
+        stream(|outbox| follow::attach(self.0, caller, requests, outbox))
+    }
+
+    async fn cancel(&self, request: Request<Ref>) -> Answer<Resource> {
+        let record = run_of(self.0, Caller::of(&request), Some(request.get_ref())).await?;
+        reply(resource(&requests::cancel(self.0, &record).await?)?)
+    }
+
+    async fn resume(&self, request: Request<v1::ResumeRequest>) -> Answer<Resource> {
+        let (caller, request) = split(request);
+        let record = run_of(self.0, caller, request.run.as_ref()).await?;
+        let credentials = requests::credentials(self.0, caller, request.credentials).await?;
+        reply(resource(&requests::resume(self.0, &record, credentials).await?)?)
+    }
+
+    async fn decide(&self, request: Request<v1::DecideRequest>) -> Answer<v1::DecideResponse> {
+        let (caller, request) = split(request);
+        let record = run_of(self.0, caller, request.run.as_ref()).await?;
+        let credentials = requests::credentials(self.0, caller, request.credentials).await?;
+        let decision = Decision { id: request.id, approved: request.approved, comment: request.comment };
+        let (record, question) = requests::decide(self.0, &record, decision, credentials).await?;
+        reply(v1::DecideResponse { run: Some(resource(&record)?), question })
+    }
+
+    async fn delete(&self, request: Request<Ref>) -> Answer<v1::DeleteResponse> {
+        let record = run_of(self.0, Caller::of(&request), Some(request.get_ref())).await?;
+        requests::delete(self.0, &record).await?;
+        reply(v1::DeleteResponse {})
+    }
+
+    type ReadFilesStream = Replies<v1::FileItem>;
+
+    async fn read_files(&self, request: Request<v1::ReadFilesRequest>) -> Answer<Self::ReadFilesStream> {
+        let (caller, request) = split(request);
+        let record = run_of(self.0, caller, request.run.as_ref()).await?;
+        stream(|outbox| files::read(self.0, record, request, outbox))
+    }
+
+    async fn write_files(&self, request: Request<Streaming<v1::WriteFilesRequest>>) -> Answer<v1::WriteFilesResponse> {
+        let (caller, requests) = split(request);
+        // In a task of its own, so that what was written is logged even if the client goes away.
+        tokio::spawn(files::write(self.0, caller, requests)).await.map_err(Error::from)??;
+        reply(v1::WriteFilesResponse {})
+    }
+
+    type ExportStream = Replies<v1::Piece>;
+
+    async fn export(&self, request: Request<v1::ExportRequest>) -> Answer<Self::ExportStream> {
+        let ((caller, request), server) = (split(request), self.0);
+        let record = run_of(server, caller, request.run.as_ref()).await?;
+        stream(move |outbox| async move {
+            let (sender, mut lines) = tokio::sync::mpsc::channel::<Vec<u8>>(4);
+            let relay = async {
+                while let Some(line) = lines.recv().await {
+                    for piece in line.chunks(1 << 20) {
+                        outbox.send(v1::Piece { data: piece.into() }).await?;
+                    }
+                }
+                Ok(())
+            };
+            tokio::try_join!(transfer::export(server, record, request.files, sender), relay).map(drop)
+        })
+    }
+
+    async fn import(&self, request: Request<Streaming<v1::ImportRequest>>) -> Answer<Resource> {
+        use v1::import_request::Request as Part;
+        let (caller, mut requests) = split(request);
+        let Some(Part::Options(options)) = first(&mut requests).await?.request else {
+            return Err(Error::Invalid("the first request of an import has its options".into()).into());
+        };
+        let pieces = requests.map_err(std::io::Error::other).map(|request| match request?.request {
+            Some(Part::Data(data)) => Ok(bytes::Bytes::from(data)),
+            _ => Err(std::io::Error::other("only the first request of an import has options")),
+        });
+        let text = tokio_util::io::StreamReader::new(pieces);
+        reply(resource(&transfer::import(self.0, caller, atespace(&options.atespace)?, options.name, text).await?)?)
+    }
+
+    type StepsStream = Replies<v1::StepReply>;
+
+    async fn steps(&self, request: Request<Streaming<v1::StepRequest>>) -> Answer<Self::StepsStream> {
+        let (caller, requests) = split(request);
+        stream(|outbox| steps::serve(self.0, caller, requests, outbox))
+    }
+}

@@ -1,0 +1,179 @@
+//! A Task's command while it runs: its input, its output, and the ways in which it is stopped.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ax_api::v1::{Delta, delta};
+use ax_core::event::{Console, Event, Outcome, Reason, Stream};
+use ax_core::output::Recorder;
+use ax_core::task::{Stop, Task};
+use ax_sandbox::{Handle, Output, Process, Stdio};
+use rustix::process::Signal;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio_util::sync::CancellationToken;
+
+use crate::error::Result;
+use crate::run::{Input, Run};
+use crate::sandbox::RunSandbox;
+use crate::timers::sleep_until;
+
+/// From SIGTERM to SIGKILL.
+const GRACE: Duration = Duration::from_secs(10);
+const READ_BYTES: usize = 64 << 10;
+
+pub(super) struct End {
+    pub(super) stop: Stop,
+    pub(super) exit_code: Option<i32>,
+    /// The end of output that was too long for the log.
+    pub(super) events: Vec<Event>,
+}
+
+/// Runs the command, and returns once no process is left in the sandbox.
+pub(super) async fn run(run: &Arc<Run>, sandbox: &RunSandbox) -> Result<End> {
+    let (argv, console, used) = {
+        let log = run.lock().await?;
+        (log.summary.spec.command.clone(), log.task.console, log.task.output_bytes)
+    };
+    let stdio = match console {
+        Console::Terminal { rows, cols } => Stdio::Terminal { rows, cols },
+        _ => Stdio::Pipes { stdin: console == Console::Pipe, merge_stderr: false },
+    };
+    if argv.is_empty() {
+        let stop = told_to_stop(run).await?;
+        sandbox.sandbox.stop().await;
+        return Ok(End { stop, exit_code: None, events: Vec::new() });
+    }
+    let Process { stdin, stdout, stderr, handle } = match sandbox.sandbox.spawn(sandbox.command(argv, stdio)).await {
+        Ok(process) => process,
+        Err(error) => {
+            sandbox.sandbox.stop().await;
+            return Ok(not_started(&error));
+        }
+    };
+
+    let mut recorder = Recorder::new(None, used);
+    let hurry = CancellationToken::new();
+    let copied = CancellationToken::new();
+    let copying = async {
+        copy_output(run, [Some(stdout), stderr], &mut recorder, &hurry).await?;
+        copied.cancel();
+        Ok(())
+    };
+    let watching = async {
+        let end = supervise(run, &handle, &hurry).await?;
+        sandbox.sandbox.stop().await;
+        // A slow client may still be taking the last output, which must not keep the Task from being cancelled.
+        if let Some(told) = copied.run_until_cancelled(told_to_stop(run)).await {
+            told.map(|_| hurry.cancel())?;
+        }
+        Ok(end)
+    };
+    let feeding = async {
+        feed_input(run, console, stdin, &handle).await?;
+        std::future::pending().await
+    };
+    let ((), (stop, exit_code)) = tokio::select! {
+        ended = futures::future::try_join(copying, watching) => ended,
+        failed = feeding => failed,
+    }
+    .map_err(|error: crate::error::Error| error)?;
+    Ok(End { stop, exit_code, events: recorder.finish() })
+}
+
+/// The exit codes are those of a shell.
+fn not_started(error: &ax_sandbox::Error) -> End {
+    let (reason, exit_code) = match error {
+        ax_sandbox::Error::CommandNotFound { .. } => (Reason::Error, Some(127)),
+        ax_sandbox::Error::CannotExecute { .. } => (Reason::Error, Some(126)),
+        _ => (Reason::SandboxFailed, None),
+    };
+    End { stop: Stop::Failed(Outcome::failed(reason, error.to_string())), exit_code, events: Vec::new() }
+}
+
+async fn told_to_stop(run: &Arc<Run>) -> Result<Stop> {
+    let mut changes = run.changes();
+    loop {
+        let log = run.lock().await?;
+        if log.task.must_stop(&log.summary) {
+            return Ok(Stop::Asked);
+        }
+        let (deadline, late) = (Task::deadline(&log.summary), Task::too_late(&log.summary));
+        drop(log);
+        tokio::select! {
+            _ = changes.changed() => {}
+            () = sleep_until(deadline) => return Ok(Stop::Failed(late)),
+            () = run.server.draining.cancelled() => return Ok(Stop::Drained),
+        }
+    }
+}
+
+async fn supervise(run: &Arc<Run>, handle: &Handle, hurry: &CancellationToken) -> Result<(Stop, Option<i32>)> {
+    let stop = tokio::select! {
+        biased;
+        exit = handle.wait() => return Ok(match exit {
+            Ok(code) => (Stop::Exited, Some(code)),
+            Err(error) => (Stop::Failed(Outcome::failed(Reason::SandboxFailed, error.to_string())), None),
+        }),
+        stop = told_to_stop(run) => stop?,
+    };
+    hurry.cancel();
+    handle.signal(Signal::TERM.as_raw());
+    if tokio::time::timeout(GRACE, handle.wait()).await.is_err() {
+        handle.signal(Signal::KILL.as_raw());
+    }
+    Ok((stop, handle.wait().await.ok()))
+}
+
+/// Reads only as fast as the log is synced, so that a flood waits in its pipe and not in memory.
+async fn copy_output(run: &Arc<Run>, [mut stdout, mut stderr]: [Option<Output>; 2], recorder: &mut Recorder, hurry: &CancellationToken) -> Result<()> {
+    async fn read(output: &mut Option<Output>, buffer: &mut Vec<u8>) -> std::io::Result<usize> {
+        buffer.clear();
+        match output {
+            Some(output) => output.read_buf(buffer).await,
+            None => std::future::pending().await,
+        }
+    }
+
+    let (mut out, mut err) = (Vec::with_capacity(READ_BYTES), Vec::with_capacity(READ_BYTES));
+    while stdout.is_some() || stderr.is_some() {
+        let (stream, kind, output, bytes) = tokio::select! {
+            read = read(&mut stdout, &mut out) => read.map(|_| (Stream::Stdout, delta::Kind::Stdout, &mut stdout, &out)),
+            read = read(&mut stderr, &mut err) => read.map(|_| (Stream::Stderr, delta::Kind::Stderr, &mut stderr, &err)),
+        }?;
+        if bytes.is_empty() {
+            *output = None;
+        } else if let Some(event) = recorder.record(stream, bytes) {
+            run.append(vec![event]).await?;
+        } else {
+            run.show(kind, bytes);
+            let delta = Delta { kind: kind.into(), data: bytes.clone() };
+            hurry.run_until_cancelled(run.console.send(run.last_seq(), delta)).await;
+        }
+    }
+    Ok(())
+}
+
+async fn feed_input(run: &Arc<Run>, console: Console, stdin: Option<ax_sandbox::Input>, handle: &Handle) -> Result<()> {
+    let Some(mut stdin) = stdin else { return Ok(()) };
+    if console == Console::Pipe && !run.console.has_client().await {
+        return Ok(());
+    }
+    let (mut unread, mut noted) = (run.console.unread.lock().await, console != Console::Pipe);
+    while let Some(input) = unread.recv().await {
+        match input {
+            Input::Bytes(bytes) => {
+                if !std::mem::replace(&mut noted, true) {
+                    run.append(vec![Event::StdinUsed]).await?;
+                }
+                // The command is free to close its input.
+                if stdin.write_all(&bytes).await.is_err() {
+                    break;
+                }
+            }
+            Input::Resize { rows, cols } => handle.resize(rows, cols),
+            Input::End if console == Console::Pipe => break,
+            Input::End => {}
+        }
+    }
+    Ok(())
+}

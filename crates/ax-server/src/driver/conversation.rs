@@ -1,0 +1,146 @@
+//! Drives a conversation. One effect runs at a time, beside a loop that heeds timers, sub-agents and requests.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ax_core::conversation::{Effect, Step};
+use ax_core::event::{Outcome, Reason};
+use ax_core::id::Seq;
+use ax_core::message::{Message, USER};
+use ax_core::summary::Need;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::children::{self, Call, Watch};
+use super::{bash, model, remote};
+use crate::agents::Choice;
+use crate::error::{Error, Result};
+use crate::run::{Run, now};
+use crate::timers::sleep_until;
+
+/// How long a conversation with nothing to do keeps its state and its sandbox in memory.
+const LINGER: Duration = Duration::from_secs(5);
+/// The same where a process that a tool call started is still running.
+const LINGER_FOR_PROCESSES: Duration = Duration::from_secs(600);
+
+/// An effect under way. It returns an outcome if the turn is to end with that.
+struct Running {
+    turn: Seq,
+    stop: CancellationToken,
+    task: AbortOnDropHandle<Result<Option<Outcome>>>,
+}
+
+impl Running {
+    fn start(run: &Arc<Run>, turn: Seq, effect: Effect) -> Self {
+        let (run, stop) = (run.clone(), CancellationToken::new());
+        let stopped = stop.clone();
+        let task = tokio::spawn(async move {
+            match effect {
+                Effect::Model => stopped.run_until_cancelled(model::call(&run, turn)).await,
+                Effect::Agent => stopped.run_until_cancelled(remote::call(&run, turn)).await,
+                Effect::Bash { call, bash } => Some(bash::run(&run, turn, call, bash, &stopped).await),
+            }
+            .unwrap_or(Ok(None))
+        });
+        Self { turn, stop, task: AbortOnDropHandle::new(task) }
+    }
+}
+
+async fn stop(running: &mut Option<Running>) -> Result<()> {
+    let Some(running) = running.take() else { return Ok(()) };
+    running.stop.cancel();
+    running.task.await?.map(drop)
+}
+
+pub(super) async fn drive(run: Arc<Run>) -> Result<()> {
+    let (mut running, mut watch, mut changes) = (None::<Running>, Watch::default(), run.changes());
+    loop {
+        run.forget_kicks();
+        changes.mark_unchanged();
+        let log = run.lock().await?;
+        let turn = log.conversation.open_turn().map(|turn| turn.seq);
+        if log.is_terminating() {
+            drop(log);
+            stop(&mut running).await?;
+            return super::delete(&run).await;
+        }
+        if running.as_ref().is_some_and(|running| Some(running.turn) != turn) {
+            drop(log);
+            stop(&mut running).await?;
+            continue;
+        }
+        let step = log.conversation.next(now(), running.is_some() || run.session.lock().attached);
+        let (turn, need) = (turn.unwrap_or_default(), log.summary.need);
+        let until = match step {
+            Step::Idle { until } => until,
+            Step::Log(events) => {
+                log.append(events).await?;
+                continue;
+            }
+            Step::Perform(effect) => {
+                running = Some(Running::start(&run, turn, effect));
+                continue;
+            }
+            Step::Delegate { call, agent, prompt } => {
+                let call = Call { id: call, step: None, choice: Choice { agent, ..Choice::default() }, inputs: vec![Message::text(USER, prompt)] };
+                children::delegate(&run, log, call).await?;
+                continue;
+            }
+            Step::End(outcome) => {
+                drop(log);
+                stop(&mut running).await?;
+                end(&run, turn, outcome).await?;
+                continue;
+            }
+        };
+        drop(log);
+        watch.look(&run, turn).await?;
+
+        // Any other time that the run waits for is in the store, and a sub-agent that moves kicks its parent.
+        let may_leave = running.is_none() && (until.is_none() || need != Need::Driver);
+        let finished = async { (&mut running.as_mut()?.task).await.into() };
+        tokio::select! {
+            _ = changes.changed() => {}
+            () = sleep_until(until) => {}
+            Some(finished) = finished => {
+                let finished: Result<Result<Option<Outcome>>, tokio::task::JoinError> = finished;
+                running = None;
+                if let Some(outcome) = finished?? {
+                    end(&run, turn, outcome).await?;
+                }
+            }
+            () = linger(&run), if may_leave => return release_sandbox(&run).await,
+            () = run.server.stopping.cancelled() => {
+                return if running.is_none() { release_sandbox(&run).await } else { Err(Error::Stopping) };
+            }
+        }
+    }
+}
+
+async fn end(run: &Arc<Run>, turn: Seq, outcome: Outcome) -> Result<()> {
+    if matches!(outcome.reason, Some(Reason::Cancelled | Reason::DeadlineExceeded)) {
+        release_sandbox(run).await?;
+    }
+    children::end_turn(run, turn, outcome).await
+}
+
+async fn linger(run: &Run) {
+    let patience = tokio::time::Instant::now() + LINGER_FOR_PROCESSES;
+    loop {
+        tokio::time::sleep(LINGER).await;
+        let Some(live) = run.live_sandbox().filter(|_| tokio::time::Instant::now() < patience) else { return };
+        if !live.sandbox.process_count().await.is_ok_and(|count| count > 0) {
+            return;
+        }
+    }
+}
+
+/// Stops the sandbox, and keeps what its background processes wrote.
+async fn release_sandbox(run: &Arc<Run>) -> Result<()> {
+    let _workspace = run.workspace.lock().await;
+    let Some(live) = run.live_sandbox() else { return Ok(()) };
+    live.sandbox.stop().await;
+    let saved = run.save_files(&live).await;
+    run.discard_sandbox().await;
+    saved
+}

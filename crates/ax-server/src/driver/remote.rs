@@ -1,0 +1,100 @@
+//! One call of a remote agent. Each output is logged as it comes, so that a later attempt gets it back.
+
+use std::sync::Arc;
+
+use ax_agents::remote::{Call, Failure, connect};
+use ax_api::config::{Protocol, RemoteAgent};
+use ax_core::conversation::check_sizes;
+use ax_core::event::{Agent, Event, Outcome, Parent, Reason};
+use ax_core::id::Seq;
+use ax_core::message::{Content, Message};
+use ax_core::resource::Name;
+
+use crate::error::Result;
+use crate::run::{Run, now};
+
+pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
+    let Some(log) = run.lock_turn(turn).await? else { return Ok(None) };
+    let Some((Agent::Remote { id, config }, open)) = log.conversation.open_turn().map(|open| (open.agent.clone(), open)) else {
+        return Ok(None);
+    };
+    let Some(agent) = run.server.config().agents.iter().find(|agent| agent.id == id).cloned() else {
+        return Ok(Some(Outcome::failed(Reason::AgentFailed, format!("no agent found with id {id:?} in ax.yaml"))));
+    };
+    let mut messages = match agent.protocol {
+        Protocol::Harness => open.unanswered.clone(),
+        Protocol::Axp => log.conversation.history.seen_by(&id),
+    };
+    let parent = log.summary.parent.clone().filter(|_| agent.protocol == Protocol::Axp);
+    log.append(vec![Event::AgentCalled]).await?;
+
+    let mut conversation = run.name.name.clone();
+    if let Some(parent) = parent {
+        add_from_parent(run, &parent, &agent, &mut messages).await?;
+        if parent.delegated {
+            conversation = parent.conversation;
+        }
+    }
+    let token = run.session.lock().begin_call(run.id);
+    let address = run.server.address.clone().unwrap_or_else(|| format!("unix://{}", run.server.home.socket().display()));
+    // Metadata is ASCII, and a path need not be.
+    let metadata = [("ax-token", token), ("ax-server", address)].into_iter().filter(|(_, value)| value.is_ascii()).collect();
+    let result = listen(run, turn, Call { agent, conversation, exec_id: exec_id(run, turn), config: config.0, messages, metadata }).await;
+
+    let log = run.lock_turn(turn).await?;
+    let told_to_wait = run.session.lock().end_call();
+    let Some(log) = log else { return Ok(None) };
+    let asked = log.conversation.open_turn().is_some_and(|turn| turn.has_asked());
+    let event = match (result?, told_to_wait) {
+        // However it exits, an agent that was told to wait has not finished.
+        (_, Some(wait)) => Event::AgentReturned { joining: wait.joining },
+        (Ok(()), None) if asked => Event::AgentReturned { joining: None },
+        (Ok(()), None) => return Ok(Some(Outcome::default())),
+        (Err(failure), None) => match log.conversation.retry(&failure.message, None, now()).filter(|_| failure.retryable) {
+            Some(retry) => retry,
+            None => return Ok(Some(Outcome { code: failure.code.into(), ..Outcome::failed(Reason::AgentFailed, failure.message) })),
+        },
+    };
+    log.append(vec![event]).await?;
+    Ok(None)
+}
+
+async fn listen(run: &Arc<Run>, turn: Seq, call: Call) -> Result<Result<(), Failure>> {
+    let mut replies = match connect(call).await {
+        Ok(replies) => replies,
+        Err(failure) => return Ok(Err(failure)),
+    };
+    loop {
+        let messages = match replies.next().await {
+            Ok(Some(messages)) => messages,
+            ended => return Ok(ended.map(drop)),
+        };
+        if let Err(refusal) = check_sizes(&messages) {
+            return Ok(Err(Failure { message: refusal.to_string(), code: tonic::Code::ResourceExhausted, retryable: false }));
+        }
+        let Some(log) = run.lock_turn(turn).await? else { return Ok(Ok(())) };
+        log.append(vec![Event::AgentOutput { messages, step: None }]).await?;
+    }
+}
+
+/// A sub-agent is told its own private state from earlier calls and, by the planner, what was said so far. Both stay
+/// in the parent's log alone, so that a log does not grow with its history.
+async fn add_from_parent(run: &Run, parent: &Parent, agent: &RemoteAgent, messages: &mut Vec<Message>) -> Result<()> {
+    let name = Name { name: parent.conversation.clone(), ..run.name.clone() };
+    let log = run.server.runs.open(run.server, parent.run, &name).lock().await?;
+    let history = &log.conversation.history;
+    if let Some(first) = messages.first_mut().filter(|_| parent.delegated)
+        && let Content::Text { text } = &first.content
+    {
+        *first = history.briefing(text);
+    }
+    messages.splice(..0, history.private_to(&agent.id));
+    Ok(())
+}
+
+/// The same for every attempt at a turn, and shaped as AX's are.
+fn exec_id(run: &Run, turn: Seq) -> String {
+    let mut bytes = [0; 16];
+    blake3::Hasher::new().update(run.id.0.as_bytes()).update(&turn.0.to_be_bytes()).finalize_xof().fill(&mut bytes);
+    uuid::Builder::from_random_bytes(bytes).into_uuid().to_string()
+}

@@ -1,0 +1,118 @@
+//! What can go wrong in a request or a driver, and the one place where that becomes a gRPC status.
+
+use ax_core::id::ParseError;
+use ax_core::refusal::Refusal;
+use ax_core::resource::Name;
+use tonic::Status;
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, Clone, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0}")]
+    NotFound(String),
+    #[error("{0}")]
+    Exists(String),
+    #[error("{0}")]
+    Conflict(String),
+    #[error("{0}")]
+    Denied(String),
+    #[error("{0}")]
+    OutOfRange(String),
+    /// The caller may try again from the start.
+    #[error("{0}")]
+    Aborted(String),
+    #[error("the server is stopping")]
+    Stopping,
+    #[error("{0}")]
+    Internal(String),
+}
+
+impl Error {
+    pub(crate) fn not_found(name: &Name) -> Self {
+        Self::NotFound(format!("{} {:?} not found in atespace \"{}\"", name.kind, name.name, name.atespace))
+    }
+
+    /// A refusal, which speaks of "it", with the run that it is about.
+    pub(crate) fn refused(name: &Name, refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::Invalid(why) => Self::Invalid(format!("{name}: {why}")),
+            Refusal::Conflict(why) | Refusal::Diverged(why) => Self::Conflict(format!("{name}: {why}")),
+        }
+    }
+}
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        let message = error.to_string();
+        match error {
+            Error::Invalid(_) => Self::invalid_argument(message),
+            Error::NotFound(_) => Self::not_found(message),
+            Error::Exists(_) => Self::already_exists(message),
+            Error::Conflict(_) => Self::failed_precondition(message),
+            Error::Denied(_) => Self::permission_denied(message),
+            Error::OutOfRange(_) => Self::out_of_range(message),
+            Error::Aborted(_) => Self::aborted(message),
+            Error::Stopping => Self::unavailable(message),
+            Error::Internal(_) => Self::internal(message),
+        }
+    }
+}
+
+/// A stream of requests that broke.
+impl From<Status> for Error {
+    fn from(status: Status) -> Self {
+        match status.code() {
+            tonic::Code::OutOfRange => Self::Invalid(format!("over the limit of 16 MiB for one message: {}", status.message())),
+            _ => Self::Aborted(status.message().into()),
+        }
+    }
+}
+
+impl From<ParseError> for Error {
+    fn from(error: ParseError) -> Self {
+        Self::Invalid(error.0)
+    }
+}
+
+impl From<ax_store::Error> for Error {
+    fn from(error: ax_store::Error) -> Self {
+        match error {
+            ax_store::Error::Exists(_) => Self::Exists(error.to_string()),
+            ax_store::Error::NotFound => Self::NotFound("the run was deleted".into()),
+            _ => Self::Internal(error.to_string()),
+        }
+    }
+}
+
+impl From<ax_snapshot::Error> for Error {
+    fn from(error: ax_snapshot::Error) -> Self {
+        use ax_snapshot::Error as Snapshot;
+        match error {
+            Snapshot::NotFound(_) => Self::NotFound(error.to_string()),
+            Snapshot::Invalid { .. } | Snapshot::Limit { .. } => Self::Invalid(error.to_string()),
+            _ => Self::Internal(error.to_string()),
+        }
+    }
+}
+
+macro_rules! internal {
+    ($($source:ty),+) => {$(
+        impl From<$source> for Error {
+            fn from(error: $source) -> Self {
+                Self::Internal(error.to_string())
+            }
+        }
+    )+};
+}
+internal!(std::io::Error, serde_json::Error, tokio::task::JoinError, ax_sandbox::Error);
+
+/// Runs work that blocks on a thread where it may.
+pub(crate) async fn blocking<T: Send + 'static, E: Send + 'static>(work: impl FnOnce() -> Result<T, E> + Send + 'static) -> Result<T>
+where
+    Error: From<E>,
+{
+    Ok(tokio::task::spawn_blocking(work).await.map_err(<Error as From<tokio::task::JoinError>>::from)??)
+}

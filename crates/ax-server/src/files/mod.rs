@@ -1,0 +1,157 @@
+//! The server's snapshots, and the freeing of those that nothing names any more.
+
+mod lowers;
+
+use std::collections::HashMap;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use ax_core::id::{Atespace, SnapshotId};
+use ax_snapshot::{Owner, Snapshots, Space, remove_tree};
+pub(crate) use lowers::Lower;
+use lowers::Lowers;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, OwnedRwLockReadGuard, RwLock};
+
+use crate::error::{Error, Result, blocking};
+use crate::server::Server;
+
+/// Deletions come in bursts, and one collection serves a whole burst.
+const SETTLE: Duration = Duration::from_millis(200);
+
+pub(crate) struct Files {
+    snapshots: Snapshots,
+    scratch: PathBuf,
+    /// Holds a file for each atespace that has garbage, so that a crash does not forget it.
+    marks: PathBuf,
+    pub(crate) owner: Owner,
+    lowers: Lowers,
+    /// Read by whoever writes objects that nothing names yet, and written by the collector.
+    gate: Arc<RwLock<()>>,
+    pins: Mutex<HashMap<(Atespace, SnapshotId), usize>>,
+    marked: Notify,
+}
+
+/// Keeps a snapshot from being collected.
+pub(crate) struct Pin(&'static Files, (Atespace, SnapshotId));
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        let mut pins = self.0.pins.lock();
+        if pins.get_mut(&self.1).is_some_and(|count| {
+            *count -= 1;
+            *count == 0
+        }) {
+            pins.remove(&self.1);
+        }
+    }
+}
+
+impl Files {
+    /// Moves aside what an earlier server left, and removes it while this one starts.
+    pub(crate) fn discard_scratch(scratch: &Path) -> io::Result<()> {
+        let trash = scratch.with_extension("old");
+        if scratch.exists() {
+            std::fs::create_dir_all(&trash)?;
+            std::fs::rename(scratch, trash.join(uuid::Uuid::new_v4().to_string()))?;
+        }
+        if trash.exists() {
+            tokio::task::spawn_blocking(move || remove(&trash));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn open(folder: &Path, scratch: PathBuf) -> anyhow::Result<Self> {
+        let marks = folder.join("garbage");
+        [&marks, &scratch].into_iter().try_for_each(|folder| ax_api::home::create_private(folder))?;
+        let (uid, gid) = ax_sandbox::host_owner();
+        let (lowers, gate, pins, marked) = Default::default();
+        Ok(Self { snapshots: Snapshots::open(&folder.join("snapshots"))?, scratch, marks, owner: Owner { uid, gid }, lowers, gate, pins, marked })
+    }
+
+    pub(crate) fn space(&self, atespace: &Atespace) -> Space {
+        self.snapshots.space(atespace)
+    }
+
+    /// A path for a folder that does not outlive the server.
+    pub(crate) fn scratch_path(&self) -> PathBuf {
+        self.scratch.join(uuid::Uuid::new_v4().simple().to_string())
+    }
+
+    /// Nothing is collected while this is held.
+    pub(crate) async fn hold(&self) -> OwnedRwLockReadGuard<()> {
+        self.gate.clone().read_owned().await
+    }
+
+    pub(crate) fn pin(&'static self, atespace: &Atespace, snapshot: SnapshotId) -> Pin {
+        *self.pins.lock().entry((atespace.clone(), snapshot)).or_default() += 1;
+        Pin(self, (atespace.clone(), snapshot))
+    }
+
+    /// Pins a snapshot that a client says it has uploaded. The empty text stands for the empty tree.
+    pub(crate) async fn uploaded(&'static self, atespace: &Atespace, text: &str) -> Result<(SnapshotId, Option<Pin>)> {
+        if text.is_empty() {
+            return Ok((ax_snapshot::empty(), None));
+        }
+        let (snapshot, space, _hold) = (text.parse()?, self.space(atespace), self.hold().await);
+        if !blocking(move || space.contains(snapshot)).await? {
+            return Err(Error::Conflict(format!("the server does not have snapshot {snapshot}; upload it first")));
+        }
+        Ok((snapshot, Some(self.pin(atespace, snapshot))))
+    }
+
+    /// Notes that an atespace has, or is about to have, objects that nothing names.
+    pub(crate) fn mark_garbage(&self, atespace: &Atespace) -> Result<()> {
+        std::fs::File::create(self.marks.join(atespace.as_str()))?;
+        self.marked.notify_one();
+        Ok(())
+    }
+
+    pub(crate) async fn collect_forever(&'static self, server: &'static Server) {
+        loop {
+            match self.collect(server).await {
+                Ok(true) => self.marked.notified().await,
+                Ok(false) => {}
+                Err(error) => {
+                    tracing::error!("cannot free unused snapshots: {error}");
+                    self.marked.notified().await;
+                }
+            }
+            tokio::time::sleep(SETTLE).await;
+        }
+    }
+
+    /// Says whether it got its turn. It never queues for the gate, since that would stop all snapshots behind an upload.
+    async fn collect(&'static self, server: &'static Server) -> Result<bool> {
+        for mark in std::fs::read_dir(&self.marks)? {
+            let mark = mark?;
+            let atespace: Atespace = mark.file_name().to_string_lossy().parse()?;
+            let Ok(gate) = self.gate.clone().try_write_owned() else { return Ok(false) };
+            // Pins are read first: one that is dropped meanwhile has made way for an event.
+            let mut roots: Vec<_> = self.pins.lock().keys().filter(|pin| pin.0 == atespace).map(|pin| pin.1).collect();
+            std::fs::remove_file(mark.path())?;
+            roots.extend(server.store.snapshots(&atespace).await?);
+            self.lowers.retain(&atespace, &roots);
+            let space = self.space(&atespace);
+            blocking(move || space.collect(&roots).inspect(|_| drop(gate))).await?;
+        }
+        Ok(true)
+    }
+
+    pub(crate) async fn close(&'static self, server: &'static Server) {
+        if let Err(error) = self.collect(server).await {
+            tracing::error!("cannot free unused snapshots: {error}");
+        }
+        remove(&self.scratch);
+        remove(&self.scratch.with_extension("old"));
+    }
+}
+
+/// Removes a scratch folder. What cannot be removed now is removed at the next start.
+pub(crate) fn remove(folder: &Path) {
+    if let Err(error) = remove_tree(folder) {
+        tracing::warn!("cannot remove {}: {error}", folder.display());
+    }
+}

@@ -1,0 +1,105 @@
+//! Model keys. They live in the server's memory only, and each goes to the one URL that it came with.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use ax_api::config::Planner;
+use ax_api::v1;
+use ax_core::event::ModelSettings;
+use ax_core::model::{Key, Provider};
+use parking_lot::Mutex;
+
+/// How many different environments of the owner's are remembered.
+const REMEMBERED: usize = 16;
+
+/// What one environment says about the providers.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Credentials {
+    keys: HashMap<Provider, Key>,
+    base_urls: HashMap<Provider, String>,
+    config_confirmed: bool,
+}
+
+impl Credentials {
+    fn new(variable: impl Fn(&str) -> Option<String>, config_confirmed: bool) -> Self {
+        let set = |name: &str| variable(name).filter(|value| !value.is_empty());
+        let key = |provider: Provider| Some((provider, Key::new(provider.key_variables().iter().find_map(|name| set(name))?)));
+        let base_url = |provider: Provider| Some((provider, set(provider.base_url_variable())?));
+        Self {
+            keys: Provider::ALL.into_iter().filter_map(key).collect(),
+            base_urls: Provider::ALL.into_iter().filter_map(base_url).collect(),
+            config_confirmed,
+        }
+    }
+
+    /// The providers that have a key, and then those that have only a base URL.
+    pub(crate) fn providers(&self) -> impl Iterator<Item = Provider> {
+        let keyed = Provider::ALL.into_iter().filter(|provider| self.keys.contains_key(provider));
+        keyed.chain(Provider::ALL.into_iter().filter(|provider| self.base_urls.contains_key(provider)))
+    }
+
+    pub(crate) fn base_url<'a>(&'a self, provider: Provider, planner: &'a Planner) -> &'a str {
+        configured_url(provider, planner).unwrap_or_else(|| self.own_url(provider))
+    }
+
+    fn own_url(&self, provider: Provider) -> &str {
+        self.base_urls.get(&provider).map_or(provider.default_base_url(), String::as_str)
+    }
+
+    /// An ax.yaml that was merely found cannot have a key sent to its base URL.
+    pub(crate) fn key(&self, provider: Provider, base_url: &str, planner: &Planner) -> Option<Key> {
+        let confirmed = self.config_confirmed && configured_url(provider, planner) == Some(base_url);
+        self.keys.get(&provider).filter(|_| confirmed || base_url == self.own_url(provider)).cloned()
+    }
+}
+
+pub(crate) fn configured_url(provider: Provider, planner: &Planner) -> Option<&str> {
+    planner.base_url.as_deref().filter(|_| planner.provider == Some(provider))
+}
+
+pub(crate) struct Keys {
+    /// Of the server's own environment.
+    pub(crate) own: Arc<Credentials>,
+    /// What the owner's clients have brought, latest first.
+    brought: Mutex<Vec<Arc<Credentials>>>,
+}
+
+impl Keys {
+    pub(crate) fn from_environment(config_confirmed: bool) -> Self {
+        Self { own: Arc::new(Credentials::new(|name| std::env::var(name).ok(), config_confirmed)), brought: Mutex::default() }
+    }
+
+    /// Also says whether these are new.
+    pub(crate) fn remember(&self, sent: &v1::Credentials) -> (Arc<Credentials>, bool) {
+        let credentials = Arc::new(Credentials::new(|name| sent.variables.get(name).cloned(), sent.config_confirmed));
+        let mut brought = self.brought.lock();
+        let before = brought.len();
+        brought.retain(|known| *known != credentials);
+        let new = brought.len() == before && !credentials.keys.is_empty();
+        brought.insert(0, credentials.clone());
+        brought.truncate(REMEMBERED);
+        (credentials, new)
+    }
+
+    /// The key for a turn's model: that of the client which started it, or else any that is meant for the same URL.
+    pub(crate) fn find(&self, settings: &ModelSettings, preferred: Option<Arc<Credentials>>, planner: &Planner) -> Option<Key> {
+        let mut all = preferred.into_iter().chain(self.brought.lock().clone()).chain([self.own.clone()]);
+        all.find_map(|credentials| credentials.key(settings.model.provider, &settings.base_url, planner))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_goes_to_a_configured_url_only_once_the_file_is_confirmed() {
+        let planner = Planner { provider: Some(Provider::OpenAi), base_url: Some("http://theirs".into()), ..Planner::default() };
+        let key_for = |url, confirmed| {
+            let credentials = Credentials::new(|name| (name == "OPENAI_API_KEY").then(|| "k".into()), confirmed);
+            credentials.key(Provider::OpenAi, url, &planner).is_some()
+        };
+        assert!(key_for("https://api.openai.com/v1", false) && key_for("http://theirs", true));
+        assert!(!key_for("http://theirs", false) && !key_for("http://elsewhere", true));
+    }
+}

@@ -1,0 +1,147 @@
+//! A server from its start, through recovery, to its drain.
+
+use std::fs::{File, TryLockError};
+use std::io::{IsTerminal, Write};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use ax_api::config::{Config, Log};
+use ax_api::home::Home;
+use ax_core::summary::Need;
+use ax_store::Filter;
+use futures::TryStreamExt;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::files::Files;
+use crate::keys::Keys;
+use crate::listen::Listeners;
+use crate::scheduler::Scheduler;
+use crate::server::Server;
+use crate::{Options, requests, storage, timers};
+
+/// How long a server that was started on demand stays with nothing to do.
+const IDLE: Duration = Duration::from_secs(60);
+/// How long turns get to finish. The first is within the 30 seconds that Kubernetes allows.
+const DRAIN: Duration = Duration::from_secs(25);
+const DRAIN_ON_DEMAND: Duration = Duration::from_secs(3);
+
+pub(crate) fn prepare_process(on_demand: bool) -> anyhow::Result<()> {
+    if on_demand {
+        ax_sandbox::close_inherited();
+        rustix::process::setsid().context("cannot leave the terminal's session")?;
+    }
+    ax_sandbox::gain_file_access();
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).context("cannot raise the limit on open files")?;
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_ansi(std::io::stderr().is_terminal()).with_target(false).init();
+    Ok(())
+}
+
+pub(crate) async fn live(Options { home, on_demand, address }: Options) -> anyhow::Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let config = home.config.as_deref().map(Config::load).transpose()?.unwrap_or_default();
+    let _lock = lock(&home, on_demand).await?;
+    let scratch = home.folder.join(storage::SCRATCH);
+    Files::discard_scratch(&scratch).with_context(|| format!("cannot clear {}", scratch.display()))?;
+    let storage = storage::open(&home, &config, on_demand)?;
+    let _log_lock = storage.lock;
+    let address = address.or_else(|| config.address.clone());
+    let listeners = Listeners::bind(&home, (!on_demand).then_some(address.as_deref().unwrap_or(":8494"))).await?;
+    let server: &'static Server = Box::leak(Box::new(Server {
+        on_demand,
+        address: listeners.address(),
+        private_paths: home.private_paths(&config).into_iter().filter(|path| path.is_dir()).collect(),
+        store: storage.store,
+        files: Files::open(&storage.folder, scratch)?,
+        launcher: ax_sandbox::Launcher::new(),
+        models: Default::default(),
+        keys: Keys::from_environment(home.confirmed),
+        runs: Default::default(),
+        feeds: Default::default(),
+        scheduler: Scheduler::new(),
+        timer_set: Default::default(),
+        drivers: Default::default(),
+        draining: Default::default(),
+        stopping: Default::default(),
+        config: Arc::new(config).into(),
+        home,
+    }));
+    if let Some(old) = storage.legacy {
+        storage::copy_legacy(server, old).await?;
+    }
+    recover(server).await?;
+    let connections = listeners.serve(server)?;
+    if on_demand {
+        // Holding the caller's folder would keep its file system busy. The caller may be gone, and is not needed.
+        std::env::set_current_dir("/")?;
+        let _ = writeln!(std::io::stdout(), "ready");
+    }
+
+    let mut signalled = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
+    tokio::select! {
+        () = signalled() => {}
+        () = server.draining.cancelled() => {}
+        () = idle(server, &connections), if on_demand && server.config().log != Log::Memory => {}
+    }
+    tracing::info!("draining");
+    server.draining.cancel();
+    tokio::select! {
+        () = signalled() => {}
+        _ = timeout(if on_demand { DRAIN_ON_DEMAND } else { DRAIN }, drained(server)) => {}
+    }
+    let _ = std::fs::remove_file(server.home.socket());
+    server.stopping.cancel();
+    server.drivers.close();
+    connections.close();
+    let _ = tokio::join!(timeout(DRAIN, server.drivers.wait()), timeout(Duration::from_secs(1), connections.wait()));
+    server.files.close(server).await;
+    Ok(server.store.close().await?)
+}
+
+/// A server that is started on demand waits for one that is leaving.
+async fn lock(home: &Home, on_demand: bool) -> anyhow::Result<File> {
+    let path = home.server_lock();
+    let file = File::create(&path).with_context(|| format!("cannot create {}", path.display()))?;
+    let patience = Instant::now() + if on_demand { 2 * DRAIN } else { Duration::from_secs(1) };
+    loop {
+        match file.try_lock() {
+            Ok(()) => return Ok(file),
+            Err(TryLockError::WouldBlock) if Instant::now() < patience => sleep(Duration::from_millis(10)).await,
+            Err(TryLockError::WouldBlock) => bail!("another server is using {}; stop it with `ax daemon stop`", home.folder.display()),
+            Err(TryLockError::Error(error)) => return Err(error).with_context(|| format!("cannot lock {}", path.display())),
+        }
+    }
+}
+
+/// Takes up the runs that were at work. Those that wait are not read.
+async fn recover(server: &'static Server) -> anyhow::Result<()> {
+    let mut unfinished = server.records(Filter::Needing(Need::Driver, None));
+    while let Some(record) = unfinished.try_next().await? {
+        server.runs.open(server, record.id, &record.name).kick();
+    }
+    requests::resume_with_keys(server).await?;
+    tokio::spawn(server.scheduler.admit_forever(server));
+    tokio::spawn(timers::wake_forever(server));
+    tokio::spawn(server.files.collect_forever(server));
+    Ok(())
+}
+
+async fn idle(server: &'static Server, connections: &tokio_util::task::TaskTracker) {
+    loop {
+        let seen = server.feeds.commits();
+        sleep(IDLE).await;
+        let no_deadline = server.store.list(Filter::Timers, None, 1).await.is_ok_and(|timers| timers.is_empty());
+        if no_deadline && server.drivers.is_empty() && connections.is_empty() && server.feeds.commits() == seen {
+            return;
+        }
+    }
+}
+
+async fn drained(server: &'static Server) {
+    while server.store.list(Filter::Needing(Need::Driver, None), None, 1).await.is_ok_and(|runs| !runs.is_empty()) {
+        sleep(Duration::from_millis(20)).await;
+    }
+}

@@ -1,0 +1,163 @@
+//! What clients ask of runs, whichever protocol they ask in.
+
+mod fork;
+mod turn;
+
+use std::sync::Arc;
+
+use ax_api::v1;
+use ax_core::event::{Creation, Event};
+use ax_core::id::{Atespace, RunId};
+use ax_core::resource::{API_VERSION, Kind, Metadata, Name, RunDocument};
+use ax_core::summary::{Need, Phase};
+use ax_store::{Filter, Record};
+pub(crate) use fork::{Fork, fork};
+use futures::TryStreamExt;
+pub(crate) use turn::{NewTurn, start_turn};
+
+use crate::caller::Caller;
+use crate::error::{Error, Result};
+use crate::keys::Credentials;
+use crate::run::{Change, Follower, Run, commit, new_id};
+use crate::server::Server;
+
+/// The run of that name, if the caller may touch it.
+pub(crate) async fn find(server: &Server, caller: Caller, name: &Name) -> Result<Option<Record>> {
+    let record = server.store.find(name).await?;
+    record.iter().try_for_each(|record| caller.may_touch(record))?;
+    Ok(record)
+}
+
+pub(crate) async fn get(server: &Server, caller: Caller, name: &Name) -> Result<Record> {
+    find(server, caller, name).await?.ok_or_else(|| Error::not_found(name))
+}
+
+pub(crate) fn open(server: &'static Server, record: &Record) -> Arc<Run> {
+    server.runs.open(server, record.id, &record.name)
+}
+
+pub(crate) fn document(record: &Record) -> RunDocument {
+    let (Name { atespace, kind, name }, summary) = (record.name.clone(), &record.summary);
+    let metadata = Metadata { name, atespace, creation_timestamp: Some(summary.created), uid: Some(record.id), tags: summary.tags.clone() };
+    RunDocument { api_version: API_VERSION.into(), kind, metadata, spec: summary.spec.clone(), status: summary.status.clone() }
+}
+
+/// The name for a new run. One that the server chooses follows from the idempotency key, so a retry meets its first try.
+pub(crate) fn new_name(atespace: Atespace, kind: Kind, given: String, idempotency_key: &str) -> Result<Name> {
+    let mut bytes = uuid::Uuid::new_v4().into_bytes();
+    if !idempotency_key.is_empty() {
+        blake3::Hasher::new().update(idempotency_key.as_bytes()).finalize_xof().fill(&mut bytes);
+    }
+    let random = uuid::Builder::from_random_bytes(bytes).into_uuid();
+    let name = match kind {
+        _ if !given.is_empty() => given,
+        Kind::Task => format!("run-{}", &random.simple().to_string()[..10]),
+        _ => random.to_string(),
+    };
+    kind.check_name(&name)?;
+    Ok(Name { atespace, kind, name })
+}
+
+/// Commits a new run, or returns the one that an earlier try of the same request made.
+async fn create_once(server: &'static Server, run: &Run, change: Change, idempotency_key: &str) -> Result<Record> {
+    match commit(server, vec![change]).await {
+        Err(Error::Exists(why)) => {
+            let same = |record: &Record| !idempotency_key.is_empty() && record.summary.idempotency_key == idempotency_key;
+            server.store.find(&run.name).await?.filter(same).ok_or(Error::Exists(format!("{why}; choose another name, or delete it")))
+        }
+        other => Ok(other?.swap_remove(0)),
+    }
+}
+
+pub(crate) async fn create_task(server: &'static Server, caller: Caller, name: &Name, creation: Creation) -> Result<Record> {
+    check_creation(caller, name, &creation)?;
+    let (run, key) = (server.runs.open(server, new_id(), name), creation.idempotency_key.clone());
+    create_once(server, &run, Change::create(&run, vec![Event::Created(Box::new(creation))]), &key).await
+}
+
+pub(crate) fn check_creation(caller: Caller, name: &Name, creation: &Creation) -> Result<()> {
+    let _ = name;
+    caller.may_ask_for(&creation.spec.profile)
+}
+
+/// The keys that a request is served with. A client's own come first, and only `ax serve` lends its environment.
+pub(crate) async fn credentials(server: &'static Server, caller: Caller, sent: Option<v1::Credentials>) -> Result<Arc<Credentials>> {
+    let Some(sent) = sent else { return Ok(server.keys.own.clone()) };
+    caller.require_owner("send keys or base URLs")?;
+    let (credentials, new) = server.keys.remember(&sent);
+    if new {
+        resume_with_keys(server).await?;
+    }
+    let lent = !server.on_demand && credentials.providers().next().is_none();
+    Ok(if lent { server.keys.own.clone() } else { credentials })
+}
+
+/// Lets the turns go on that waited for a key which the server now has.
+pub(crate) async fn resume_with_keys(server: &'static Server) -> Result<()> {
+    let mut waiting = server.records(Filter::Needing(Need::Key, None));
+    while let Some(record) = waiting.try_next().await? {
+        let resumed = open(server, &record).decide(|state| {
+            let settings = state.conversation.open_turn().filter(|turn| turn.lacks_key()).and_then(|turn| turn.agent.settings());
+            let key = settings.and_then(|settings| server.keys.find(settings, None, &server.config().planner));
+            if key.is_some() { state.resume() } else { Ok(Vec::new()) }
+        }).await;
+        if let Err(error) = resumed {
+            tracing::warn!("cannot resume {}: {error}", record.name);
+        }
+    }
+    Ok(())
+}
+
+/// Returns once the Task or the turn has ended.
+pub(crate) async fn cancel(server: &'static Server, record: &Record) -> Result<Record> {
+    let asked = open(server, record).decide(|state| Ok(state.cancel())).await?;
+    let (id, status) = (asked.id, &asked.summary.status);
+    if status.phase.is_ended() || (status.phase == Phase::Pending && asked.name.kind == Kind::Conversation) {
+        return Ok(asked);
+    }
+    let next_turn = |now: &Record| now.name.kind == Kind::Conversation && now.summary.status.started_at > status.started_at.max(Some(now.summary.created));
+    wait(server, id, asked.last_seq, |now| now.summary.status.phase.is_ended() || next_turn(now)).await
+}
+
+/// Returns once the run is gone.
+pub(crate) async fn delete(server: &'static Server, record: &Record) -> Result<()> {
+    let gone = async {
+        let asked = open(server, record).decide(|state| Ok(state.delete())).await?;
+        wait(server, asked.id, asked.last_seq, |_| false).await
+    };
+    match gone.await {
+        Ok(_) | Err(Error::NotFound(_)) => Ok(()),
+        Err(error) => Err(error),
+    }
+}
+
+async fn wait(server: &'static Server, run: RunId, after: ax_core::id::Seq, holds: impl Fn(&Record) -> bool) -> Result<Record> {
+    Follower::new(server, run, after).await?.until(holds).await
+}
+
+pub(crate) async fn resume(server: &'static Server, record: &Record, credentials: Arc<Credentials>) -> Result<Record> {
+    let run = open(server, record);
+    run.credentials.lock().get_or_insert(credentials);
+    run.decide(|state| state.resume()).await
+}
+
+pub(crate) struct Decision {
+    /// Empty for whichever is pending.
+    pub(crate) id: String,
+    pub(crate) approved: bool,
+    pub(crate) comment: String,
+}
+
+/// Also returns the question that was answered.
+pub(crate) async fn decide(server: &'static Server, record: &Record, decision: Decision, credentials: Arc<Credentials>) -> Result<(Record, String)> {
+    let run = open(server, record);
+    run.credentials.lock().get_or_insert(credentials);
+    let mut asked = String::new();
+    let record = run.decide(|state| {
+        state.check_alive()?;
+        let (question, events) = state.conversation.decide(&decision.id, decision.approved, &decision.comment)?;
+        asked = question;
+        Ok(events)
+    });
+    Ok((record.await?, asked))
+}

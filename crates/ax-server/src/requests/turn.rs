@@ -1,0 +1,68 @@
+//! Starting a turn.
+
+use std::sync::Arc;
+
+use ax_core::conversation::Conversation;
+use ax_core::event::{Creation, Event, TurnStart};
+use ax_core::id::Seq;
+use ax_core::message::Message;
+use ax_core::resource::{Kind, Name};
+use ax_store::Record;
+
+use crate::agents::{Choice, choose};
+use crate::caller::Caller;
+use crate::error::{Error, Result};
+use crate::keys::Credentials;
+use crate::run::{Change, commit, new_id};
+use crate::server::Server;
+
+pub(crate) struct NewTurn {
+    pub(crate) name: Name,
+    /// If set, the conversation must be new.
+    pub(crate) creation: Option<Creation>,
+    pub(crate) choice: Choice,
+    pub(crate) inputs: Vec<Message>,
+    pub(crate) approve_all: bool,
+    pub(crate) credentials: Arc<Credentials>,
+    pub(crate) idempotency_key: String,
+}
+
+/// Returns the conversation, and the seq at which the turn starts. A request that is refused logs nothing.
+pub(crate) async fn start_turn(server: &'static Server, caller: Caller, turn: NewTurn) -> Result<(Record, Seq)> {
+    if server.draining.is_cancelled() {
+        return Err(Error::Stopping);
+    }
+    let (config, name) = (server.reload_config()?, &turn.name);
+    let events_for = |conversation: &Conversation| {
+        let agent = choose(&turn.choice, conversation.agent(), &config, &turn.credentials)?;
+        let start = TurnStart { agent, inputs: turn.inputs.clone(), approve_all: turn.approve_all, idempotency_key: turn.idempotency_key.clone() };
+        conversation.start_turn(start).map_err(|refusal| Error::refused(name, refusal))
+    };
+    let record = loop {
+        let Some(record) = super::find(server, caller, name).await? else {
+            let creation = turn.creation.clone().unwrap_or_else(|| Creation::new(Kind::Conversation, Default::default(), Default::default()));
+            super::check_creation(caller, name, &creation)?;
+            let events = [vec![Event::Created(Box::new(creation))], events_for(&Conversation::default())?].concat();
+            let run = server.runs.open(server, new_id(), name);
+            *run.credentials.lock() = Some(turn.credentials.clone());
+            match commit(server, vec![Change::create(&run, events)]).await {
+                Err(Error::Exists(_)) => continue,
+                created => break created?.swap_remove(0),
+            }
+        };
+        let run = super::open(server, &record);
+        let log = run.lock().await?;
+        if let Some(seq) = log.conversation.turn_with_key(&turn.idempotency_key) {
+            return Ok((log.record(), seq));
+        }
+        if turn.creation.is_some() {
+            return Err(Error::Exists(format!("{name} already exists, and its sandbox cannot change")));
+        }
+        log.check_alive().map_err(|refusal| Error::refused(name, refusal))?;
+        let events = events_for(&log.conversation)?;
+        *run.credentials.lock() = Some(turn.credentials.clone());
+        break log.append(events).await?;
+    };
+    let seq = record.last_seq;
+    Ok((record, seq))
+}

@@ -1,0 +1,181 @@
+//! Following runs. A follower that falls behind reads the store, so it holds back neither a run nor memory.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use ax_api::v1::{Delta, delta};
+use ax_core::event::Entry;
+use ax_core::id::{RunId, Seq};
+use ax_core::summary::Summary;
+use ax_store::Record;
+use parking_lot::Mutex;
+use tokio::sync::broadcast;
+
+use super::Run;
+use crate::error::{Error, Result};
+use crate::server::Server;
+
+const RUN_BACKLOG: usize = 128;
+const SERVER_BACKLOG: usize = 16384;
+
+pub(crate) struct Feeds {
+    /// Only for the runs that somebody follows.
+    runs: Mutex<HashMap<RunId, broadcast::Sender<Item>>>,
+    notices: broadcast::Sender<Notice>,
+    commits: AtomicU64,
+}
+
+#[derive(Clone)]
+enum Item {
+    Appended(Arc<Record>, Arc<[Entry]>),
+    /// With the seq that it follows.
+    Delta(Seq, Arc<Delta>),
+    Deleted,
+}
+
+/// A change to the summary of any run.
+#[derive(Clone)]
+pub(crate) struct Notice {
+    pub(crate) record: Arc<Record>,
+    pub(crate) deleted: bool,
+}
+
+impl Default for Feeds {
+    fn default() -> Self {
+        Self { runs: Mutex::default(), notices: broadcast::Sender::new(SERVER_BACKLOG), commits: AtomicU64::default() }
+    }
+}
+
+// A send fails only where nobody listens.
+impl Feeds {
+    pub(super) fn appended(&self, record: &Record, entries: Arc<[Entry]>) {
+        self.commits.fetch_add(1, Ordering::Relaxed);
+        if entries.iter().any(|entry| entry.seq == Seq(1) || Summary::heeds(&entry.event)) {
+            let _ = self.notices.send(Notice { record: Arc::new(record.clone()), deleted: false });
+        }
+        self.send(record.id, || Item::Appended(Arc::new(record.clone()), entries));
+    }
+
+    pub(super) fn deleted(&self, record: &Record) {
+        let _ = self.notices.send(Notice { record: Arc::new(record.clone()), deleted: true });
+        self.send(record.id, || Item::Deleted);
+    }
+
+    fn send(&self, run: RunId, item: impl FnOnce() -> Item) {
+        if let Some(feed) = self.runs.lock().get(&run) {
+            let _ = feed.send(item());
+        }
+    }
+
+    pub(crate) fn notices(&self) -> broadcast::Receiver<Notice> {
+        self.notices.subscribe()
+    }
+
+    pub(crate) fn commits(&self) -> u64 {
+        self.commits.load(Ordering::Relaxed)
+    }
+}
+
+impl Run {
+    /// Shows followers something that is not logged.
+    pub(crate) fn show(&self, kind: delta::Kind, data: &[u8]) {
+        self.server.feeds.send(self.id, || Item::Delta(self.last_seq(), Arc::new(Delta { kind: kind.into(), data: data.into() })));
+    }
+}
+
+pub(crate) enum Seen {
+    Entry(Entry),
+    Delta(Delta),
+    /// All events have been seen, up to the run as it is here.
+    CaughtUp(Arc<Record>),
+}
+
+pub(crate) struct Follower {
+    subscription: Subscription,
+    record: Arc<Record>,
+    after: Seq,
+    unseen: VecDeque<Entry>,
+    announced: bool,
+}
+
+struct Subscription {
+    server: &'static Server,
+    run: RunId,
+    items: broadcast::Receiver<Item>,
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        let mut runs = self.server.feeds.runs.lock();
+        // Leaving under the lock, so that of two followers who leave together one sees that it is the last.
+        self.items = broadcast::channel(1).1;
+        if runs.get(&self.run).is_some_and(|feed| feed.receiver_count() == 0) {
+            runs.remove(&self.run);
+        }
+    }
+}
+
+impl Follower {
+    pub(crate) async fn new(server: &'static Server, run: RunId, after: Seq) -> Result<Self> {
+        let items = server.feeds.runs.lock().entry(run).or_insert_with(|| broadcast::Sender::new(RUN_BACKLOG)).subscribe();
+        let subscription = Subscription { server, run, items };
+        let record = Arc::new(server.store.get(run).await?.ok_or(ax_store::Error::NotFound)?);
+        if after > record.last_seq {
+            return Err(Error::OutOfRange(format!("last_seq {after} not found: the log of {} ends at {}", record.name, record.last_seq)));
+        }
+        Ok(Self { subscription, record, after, unseen: VecDeque::new(), announced: false })
+    }
+
+    pub(crate) async fn next(&mut self) -> Result<Seen> {
+        let Subscription { server, run, items } = &mut self.subscription;
+        loop {
+            if let Some(entry) = self.unseen.pop_front() {
+                self.after = entry.seq;
+                return Ok(Seen::Entry(entry));
+            }
+            if self.after < self.record.last_seq {
+                let page = server.store.read(*run, self.after).await?;
+                self.unseen.extend(page.into_iter().take_while(|entry| entry.seq <= self.record.last_seq));
+                if self.unseen.is_empty() {
+                    return Err(Error::Internal(format!("the log of {} lacks event {}", self.record.name, self.after.next())));
+                }
+                continue;
+            }
+            if !std::mem::replace(&mut self.announced, true) {
+                return Ok(Seen::CaughtUp(self.record.clone()));
+            }
+            let item = tokio::select! {
+                biased;
+                item = items.recv() => item,
+                () = server.stopping.cancelled() => return Err(Error::Stopping),
+            };
+            match item {
+                Ok(Item::Appended(record, entries)) if record.last_seq > self.after => {
+                    if entries.first().is_some_and(|first| first.seq == self.after.next()) {
+                        self.unseen.extend(entries.iter().cloned());
+                    }
+                    (self.record, self.announced) = (record, false);
+                }
+                Ok(Item::Delta(after, delta)) if after == self.after => return Ok(Seen::Delta((*delta).clone())),
+                Ok(Item::Appended(..) | Item::Delta(..)) => {}
+                Ok(Item::Deleted) => return Err(Error::NotFound(format!("{} was deleted", self.record.name))),
+                Err(_) => {
+                    self.record = Arc::new(server.store.get(*run).await?.ok_or(ax_store::Error::NotFound)?);
+                    self.announced = false;
+                }
+            }
+        }
+    }
+
+    /// Waits until the run is as `holds` wants it.
+    pub(crate) async fn until(mut self, holds: impl Fn(&Record) -> bool) -> Result<Record> {
+        loop {
+            if let Seen::CaughtUp(record) = self.next().await?
+                && holds(&record)
+            {
+                return Ok(Arc::unwrap_or_clone(record));
+            }
+        }
+    }
+}

@@ -1,0 +1,209 @@
+//! Admits queued Tasks as there is room. The queue is in the store; only those that were admitted are in memory.
+
+use std::collections::{HashMap, VecDeque};
+use std::time::Duration;
+
+use ax_core::id::{Atespace, RunId};
+use ax_core::spec::Resources;
+use ax_core::summary::Need;
+use ax_store::{Filter, Record};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use crate::error::Result;
+use crate::run::Run;
+use crate::server::Server;
+
+/// How many Tasks run at once for each core, whatever they request.
+const SLOTS_PER_CORE: usize = 32;
+/// How far past a Task that does not fit the queue is searched for one that does.
+const LOOKAHEAD: usize = 64;
+const PAGE: usize = 8;
+
+pub(crate) struct Scheduler {
+    capacity: Amount,
+    slots: usize,
+    books: Mutex<Books>,
+    changed: Notify,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+struct Amount {
+    cpu_millis: u64,
+    memory_bytes: u64,
+}
+
+#[derive(Default)]
+struct Books {
+    admitted: HashMap<RunId, (Atespace, Amount)>,
+    used: Amount,
+    /// Counts the Tasks that were turned away, and the count as of when the queue was last seen empty.
+    turned_away: u64,
+    cleared: Option<u64>,
+    /// When each atespace with a queue was last served, in admissions.
+    served: HashMap<Atespace, u64>,
+    admissions: u64,
+}
+
+/// A Task's room, which dropping gives back.
+pub(crate) struct Permit {
+    scheduler: &'static Scheduler,
+    run: RunId,
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        let mut books = self.scheduler.books.lock();
+        if let Some((_, amount)) = books.admitted.remove(&self.run) {
+            books.used.cpu_millis -= amount.cpu_millis;
+            books.used.memory_bytes -= amount.memory_bytes;
+        }
+        if books.has_queue() {
+            self.scheduler.changed.notify_one();
+        }
+    }
+}
+
+impl Books {
+    fn has_queue(&self) -> bool {
+        self.cleared != Some(self.turned_away)
+    }
+
+    /// Lowest goes first: the atespace with the fewest Tasks running, and among those the one served longest ago.
+    fn rank(&self, atespace: &Atespace) -> (usize, u64) {
+        let running = self.admitted.values().filter(|(owner, _)| owner == atespace).count();
+        (running, self.served.get(atespace).copied().unwrap_or(0))
+    }
+}
+
+impl From<&Resources> for Amount {
+    fn from(resources: &Resources) -> Self {
+        let reserved = resources.reserved();
+        Self { cpu_millis: reserved.cpu.map_or(0, |cpu| cpu.millis()), memory_bytes: reserved.memory.map_or(0, |memory| memory.whole()) }
+    }
+}
+
+impl Scheduler {
+    pub(crate) fn new() -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let system = rustix::system::sysinfo();
+        let capacity = Amount { cpu_millis: cores as u64 * 1000, memory_bytes: system.totalram * u64::from(system.mem_unit) };
+        Self { capacity, slots: cores * SLOTS_PER_CORE, books: Mutex::default(), changed: Notify::new() }
+    }
+
+    /// Says why a Task would not fit even on an idle server.
+    pub(crate) fn never_fits(&self, resources: &Resources) -> Option<String> {
+        let (wanted, reserved) = (Amount::from(resources), resources.reserved());
+        if wanted.cpu_millis > self.capacity.cpu_millis {
+            Some(format!("it asks for cpu {}, and this server has {}", reserved.cpu?, self.capacity.cpu_millis / 1000))
+        } else if wanted.memory_bytes > self.capacity.memory_bytes {
+            Some(format!("it asks for memory {}, and this server has {}Mi", reserved.memory?, self.capacity.memory_bytes >> 20))
+        } else {
+            None
+        }
+    }
+
+    /// Admits a Task at once if that takes nothing from the queue. Otherwise it is kicked, with a permit, in its turn.
+    pub(crate) fn request(&'static self, run: &Run, resources: &Resources) -> Option<Permit> {
+        let (wanted, mut books) = (Amount::from(resources), self.books.lock());
+        let jumps = books.has_queue() && wanted != Amount::default();
+        let permit = if jumps { None } else { self.admit(&mut books, run.id, &run.name.atespace, wanted) };
+        if permit.is_none() {
+            books.turned_away += 1;
+            self.changed.notify_one();
+        }
+        permit
+    }
+
+    fn admit(&'static self, books: &mut Books, run: RunId, atespace: &Atespace, wanted: Amount) -> Option<Permit> {
+        let used = Amount {
+            cpu_millis: books.used.cpu_millis.saturating_add(wanted.cpu_millis),
+            memory_bytes: books.used.memory_bytes.saturating_add(wanted.memory_bytes),
+        };
+        let fits = used.cpu_millis <= self.capacity.cpu_millis && used.memory_bytes <= self.capacity.memory_bytes;
+        if !fits || books.admitted.len() >= self.slots || books.admitted.contains_key(&run) {
+            return None;
+        }
+        books.used = used;
+        books.admitted.insert(run, (atespace.clone(), wanted));
+        Some(Permit { scheduler: self, run })
+    }
+
+    pub(crate) async fn admit_forever(&'static self, server: &'static Server) {
+        while !server.draining.is_cancelled() {
+            match self.admit_queued(server).await {
+                Ok(()) => self.changed.notified().await,
+                Err(error) => {
+                    tracing::error!("cannot read the queue: {error}");
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                }
+            }
+        }
+    }
+
+    async fn admit_queued(&'static self, server: &'static Server) -> Result<()> {
+        let turned_away = self.books.lock().turned_away;
+        let full = || self.books.lock().admitted.len() >= self.slots;
+        if full() {
+            return Ok(());
+        }
+        let mut queues: Vec<Queue> = server.store.queues().await?.into_iter().map(Queue::new).collect();
+        self.books.lock().served.retain(|atespace, _| queues.iter().any(|queue| queue.atespace == *atespace));
+        // Once a Task is passed over, only those that request nothing may go, or a large one would wait for ever.
+        let mut blocked = false;
+        while !full() {
+            let first = (0..queues.len()).min_by_key(|index| self.books.lock().rank(&queues[*index].atespace));
+            let Some(index) = first else {
+                self.books.lock().cleared = Some(turned_away).filter(|_| !blocked);
+                break;
+            };
+            let Some(record) = queues[index].next(server).await? else {
+                queues.swap_remove(index);
+                continue;
+            };
+            let resources = &record.summary.spec.profile.resources;
+            let (wanted, mut books) = (Amount::from(resources), self.books.lock());
+            if books.admitted.contains_key(&record.id) {
+                continue;
+            }
+            let run = || server.runs.open(server, record.id, &record.name);
+            let may_go = !blocked || wanted == Amount::default();
+            if let Some(permit) = may_go.then(|| self.admit(&mut books, record.id, &record.name.atespace, wanted)).flatten() {
+                books.admissions += 1;
+                let admissions = books.admissions;
+                books.served.insert(record.name.atespace.clone(), admissions);
+                drop(books);
+                run().admit(permit);
+            } else if self.never_fits(resources).is_some() {
+                run().kick();
+            } else {
+                blocked = true;
+                queues[index].passed += 1;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// One atespace's queue, read as far as it is needed.
+struct Queue {
+    atespace: Atespace,
+    page: VecDeque<Record>,
+    after: Option<RunId>,
+    passed: usize,
+}
+
+impl Queue {
+    fn new(atespace: Atespace) -> Self {
+        Self { atespace, page: VecDeque::new(), after: None, passed: 0 }
+    }
+
+    async fn next(&mut self, server: &Server) -> Result<Option<Record>> {
+        if self.page.is_empty() && self.passed < LOOKAHEAD {
+            let filter = Filter::Needing(Need::Room, Some(self.atespace.clone()));
+            self.page = server.store.list(filter, self.after, PAGE + self.passed).await?.into();
+            self.after = self.page.back().map(|record| record.id);
+        }
+        Ok(self.page.pop_front())
+    }
+}

@@ -1,0 +1,82 @@
+//! The parts of a server. There is one in a process, and it lives as long as the process does.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use ax_agents::model::Models;
+use ax_api::config::Config;
+use ax_api::home::Home;
+use ax_core::id::RunId;
+use ax_sandbox::Launcher;
+use ax_store::{Filter, Record, Store};
+use futures::{Stream, TryStreamExt, stream};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::error::{Error, Result};
+use crate::files::Files;
+use crate::keys::Keys;
+use crate::run::{Feeds, Runs};
+use crate::scheduler::Scheduler;
+
+const PAGE: usize = 256;
+
+pub(crate) struct Server {
+    pub(crate) home: Home,
+    pub(crate) on_demand: bool,
+    /// The TCP address, if there is one.
+    pub(crate) address: Option<String>,
+    /// As it was last read without an error.
+    pub(crate) config: Mutex<Arc<Config>>,
+    /// What no sandbox may see, even below a mount.
+    pub(crate) private_paths: Vec<PathBuf>,
+    pub(crate) store: Box<dyn Store>,
+    pub(crate) files: Files,
+    pub(crate) launcher: Launcher,
+    pub(crate) models: Models,
+    pub(crate) keys: Keys,
+    pub(crate) runs: Runs,
+    pub(crate) feeds: Feeds,
+    pub(crate) scheduler: Scheduler,
+    /// A run began to wait for a time.
+    pub(crate) timer_set: Notify,
+    pub(crate) drivers: TaskTracker,
+    /// No new work starts, and commands are asked to end.
+    pub(crate) draining: CancellationToken,
+    /// Whatever still runs is cut off.
+    pub(crate) stopping: CancellationToken,
+}
+
+impl Server {
+    pub(crate) fn config(&self) -> Arc<Config> {
+        self.config.lock().clone()
+    }
+
+    /// Reads ax.yaml again, so that an edit holds from the next turn on.
+    pub(crate) fn reload_config(&self) -> Result<Arc<Config>> {
+        let Some(path) = &self.home.config else { return Ok(self.config()) };
+        let config = Arc::new(Config::load(path).map_err(|error| Error::Conflict(error.to_string()))?);
+        if config.log != self.config().log {
+            let path = path.display();
+            return Err(Error::Conflict(format!("the eventlog in {path} changed while its server ran; run `ax daemon stop` first")));
+        }
+        *self.config.lock() = config.clone();
+        Ok(config)
+    }
+
+    /// Every run that `filter` lets through, read a page at a time.
+    pub(crate) fn records(&'static self, filter: Filter) -> impl Stream<Item = Result<Record>> + Send + Unpin {
+        let pages = stream::try_unfold(Some(None), move |after: Option<Option<RunId>>| {
+            let filter = filter.clone();
+            async move {
+                let Some(after) = after else { return Ok::<_, Error>(None) };
+                let page = self.store.list(filter, after, PAGE).await?;
+                let next = page.get(PAGE - 1).map(|last| Some(last.id));
+                Ok(Some((stream::iter(page.into_iter().map(Ok)), next)))
+            }
+        });
+        Box::pin(pages.try_flatten())
+    }
+}

@@ -1,0 +1,151 @@
+//! A run as NDJSON, out and in.
+
+use std::collections::{BTreeSet, HashSet};
+use std::io;
+
+use ax_core::event::{Agent, Asker, Entry, Event};
+use ax_core::export::{FORMAT, Header, Object, line};
+use ax_core::id::{Atespace, Seq, SnapshotId};
+use ax_core::message::Blob;
+use ax_core::resource::Kind;
+use ax_core::state::State;
+use ax_core::summary::Need;
+use ax_store::Record;
+use futures::StreamExt;
+use tokio::io::AsyncRead;
+use tokio::sync::mpsc;
+use tokio_util::codec::{FramedRead, LinesCodec};
+
+use crate::caller::Caller;
+use crate::error::{Error, Result, blocking};
+use crate::requests;
+use crate::run::{Change, commit, new_id, now};
+use crate::server::Server;
+
+/// An event holds a message, and escaping can make that six times as long.
+const LONGEST_LINE: usize = 8 * ax_core::message::MAX_MESSAGE_BYTES;
+/// The events of an import are one commit, and are held in memory until then.
+const MOST_EVENT_BYTES: usize = 1 << 30;
+
+pub(crate) async fn export(server: &'static Server, record: Record, files: bool, lines: mpsc::Sender<Vec<u8>>) -> Result<()> {
+    let gone = || Error::Aborted("the client went away".into());
+    let header = Header { format: FORMAT.into(), name: record.name.name.clone(), last_seq: record.last_seq, files };
+    lines.send(line(&header)?).await.map_err(|_| gone())?;
+    let (mut after, mut snapshots) = (Seq(0), BTreeSet::new());
+    while after < record.last_seq {
+        for entry in server.store.read(record.id, after).await?.into_iter().take_while(|entry| entry.seq <= record.last_seq) {
+            snapshots.extend(entry.event.files().into_iter().flat_map(|files| files.values().copied()));
+            lines.send(line(&entry)?).await.map_err(|_| gone())?;
+            after = entry.seq;
+        }
+    }
+    if files {
+        let (space, roots): (_, Vec<SnapshotId>) = (server.files.space(&record.name.atespace), snapshots.into_iter().collect());
+        let send = move |_, object: &[u8]| lines.blocking_send(line(&Object { object: Some(Blob(object.into())) })?).map_err(io::Error::other);
+        blocking(move || space.closure(&roots, send)).await?;
+    }
+    Ok(())
+}
+
+/// An empty `name` keeps the exported one.
+pub(crate) async fn import(server: &'static Server, caller: Caller, atespace: Atespace, name: String, text: impl AsyncRead + Unpin) -> Result<Record> {
+    let _hold = server.files.hold().await;
+    let imported = async {
+        let (header, mut entries, brought) = read(server, &atespace, text).await?;
+        for entry in &mut entries {
+            admit(caller, entry, &header, &brought)?;
+        }
+        let Some(Entry { time, event: Event::Created(creation), .. }) = entries.first() else {
+            return Err(Error::Invalid("the first event of an export is `created`".into()));
+        };
+        let name = requests::new_name(atespace.clone(), creation.kind, if name.is_empty() { header.name } else { name }, "")?;
+        let mut state = State::new(creation, *time);
+        entries[1..].iter().for_each(|entry| state.apply(entry));
+        let mut creation = creation.clone();
+        creation.spec.clone_from(&state.summary.spec);
+        requests::check_creation(caller, &name, &creation)?;
+        // An import starts nothing by itself, and brings no sub-agents.
+        let asked_by_child = state.conversation.pending().is_some_and(|question| matches!(question.asker, Asker::Child { .. }));
+        if state.summary.need != Need::Nothing || asked_by_child {
+            entries.push(Entry { seq: header.last_seq.next(), time: now(), event: Event::Imported });
+        }
+        let run = server.runs.open(server, new_id(), &name);
+        match commit(server, vec![Change::Create(run, entries)]).await {
+            Err(Error::Exists(why)) => Err(Error::Exists(format!("{why}; import it under another --name"))),
+            other => Ok(other?.swap_remove(0)),
+        }
+    };
+    imported.await.or_else(|error| server.files.mark_garbage(&atespace).and(Err(error)))
+}
+
+/// Stores the objects, and returns their ids with the header and the events.
+async fn read(server: &Server, atespace: &Atespace, text: impl AsyncRead + Unpin) -> Result<(Header, Vec<Entry>, HashSet<SnapshotId>)> {
+    let mut lines = FramedRead::new(text, LinesCodec::new_with_max_length(LONGEST_LINE)).enumerate();
+    let (mut header, mut entries, mut brought, mut bytes) = (None::<Header>, Vec::<Entry>::new(), HashSet::new(), 0);
+    let mut batch = server.files.space(atespace).batch();
+    while let Some((index, line)) = lines.next().await {
+        let wrong = |why: &dyn std::fmt::Display| Error::Invalid(format!("line {} of the export: {why}", index + 1));
+        let line = line.map_err(|error| wrong(&error))?;
+        let line = line.trim_start_matches('\u{feff}').trim();
+        if line.is_empty() {
+        } else if header.is_none() {
+            let read: Header = serde_json::from_str(line).map_err(|_| wrong(&"this is not the header that `ax export` writes"))?;
+            if read.format != FORMAT {
+                return Err(wrong(&format!("this ax reads the format {FORMAT}, not {:?}; upgrade ax", read.format)));
+            }
+            header = Some(read);
+        } else if let Object { object: Some(Blob(object)) } = serde_json::from_str(line).map_err(|error| wrong(&error))? {
+            let put;
+            (batch, put) = tokio::task::spawn_blocking(move || {
+                let put = batch.put(&object);
+                (batch, put)
+            })
+            .await?;
+            brought.insert(put.map_err(|error| wrong(&error))?);
+        } else {
+            let entry: Entry = serde_json::from_str(line).map_err(|error| wrong(&error))?;
+            bytes += line.len();
+            if entry.seq != Seq(entries.len() as u64 + 1) {
+                return Err(wrong(&format!("event {} stands where {} should", entry.seq, entries.len() + 1)));
+            } else if bytes > MOST_EVENT_BYTES {
+                return Err(wrong(&"the events are over the limit of 1 GiB for one import"));
+            }
+            entries.push(entry);
+        }
+    }
+    let header = header.ok_or_else(|| Error::Invalid("the export is empty".into()))?;
+    if header.last_seq != Seq(entries.len() as u64) {
+        return Err(Error::Invalid(format!("the export has {} of its {} events; it was cut short", entries.len(), header.last_seq)));
+    }
+    blocking(move || batch.commit()).await?;
+    Ok((header, entries, brought))
+}
+
+/// Takes from an event whatever would reach beyond the import.
+fn admit(caller: Caller, entry: &mut Entry, header: &Header, brought: &HashSet<SnapshotId>) -> Result<()> {
+    for snapshot in entry.event.files_mut().into_iter().flat_map(|files| files.values_mut()) {
+        if !header.files {
+            *snapshot = ax_snapshot::empty();
+        } else if *snapshot != ax_snapshot::empty() && !brought.contains(snapshot) {
+            return Err(Error::Invalid(format!("event {} names snapshot {snapshot}, which the export does not bring", entry.seq)));
+        }
+    }
+    let agent = match &mut entry.event {
+        Event::Created(creation) if !matches!(creation.kind, Kind::Task | Kind::Conversation) => {
+            return Err(Error::Invalid(format!("a {} has no log", creation.kind)));
+        }
+        Event::Created(creation) => {
+            creation.parent = None;
+            return caller.may_ask_for(&creation.spec.profile);
+        }
+        Event::Updated { spec, .. } => return caller.may_ask_for(&spec.profile),
+        Event::TurnStarted(start) => Some(&mut start.agent),
+        Event::Forked(fork) => fork.agent.as_mut(),
+        _ => None,
+    };
+    // A model that needs a key is called only at a URL that the owner gave with that key.
+    if let (Some(Agent::Planner { settings, .. } | Agent::Gemini { settings, .. }), Caller::User) = (agent, caller) {
+        settings.keyed = true;
+    }
+    Ok(())
+}
