@@ -1,3 +1,22 @@
-//! The ax binary.
+//! The `ax` command: the server, and every client of it.
 
-fn main() {}
+mod client;
+mod commands;
+mod exit;
+mod interrupt;
+mod output;
+mod profile;
+mod reference;
+mod terminal;
+mod turn;
+mod upload;
+mod view;
+
+use clap::Parser;
+
+fn main() {
+    #[cfg(target_os = "linux")]
+    ax_sandbox::become_launcher_if_asked();
+
+    std::process::exit(commands::Cli::parse().execute());
+}

@@ -1,0 +1,73 @@
+//! `ax approve` and `ax deny`.
+
+use anyhow::{Context, Result};
+use ax_core::resource::Kind;
+
+use crate::client::Client;
+use crate::exit::{self, Code};
+use crate::interrupt::{Finish, Interrupts};
+use crate::output::{note, say};
+use crate::reference::One;
+use crate::turn::{self, Halt, Turn};
+use crate::view::text;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    #[command(flatten)]
+    run: One,
+    /// Answer only the approval with this status.pendingApproval.id [default: whichever is pending]
+    #[arg(long)]
+    id: Option<String>,
+    /// Return once the decision is recorded, and do not follow the turn
+    #[arg(short, long)]
+    detach: bool,
+}
+
+#[derive(clap::Args)]
+pub(super) struct DenyArgs {
+    #[command(flatten)]
+    args: Args,
+    /// The reason, which the agent is told
+    #[arg(long, value_name = "TEXT")]
+    comment: Option<String>,
+}
+
+impl DenyArgs {
+    pub(super) async fn execute(self, client: &Client) -> Result<Code> {
+        self.args.decide(client, false, &self.comment.unwrap_or_default()).await
+    }
+}
+
+impl Args {
+    pub(super) async fn execute(self, client: &Client) -> Result<Code> {
+        self.decide(client, true, "").await
+    }
+
+    async fn decide(self, client: &Client, approved: bool, comment: &str) -> Result<Code> {
+        let document = self.run.parse()?.get_run(client).await?;
+        let (run, status) = (document.pinned(), document.run()?.status);
+        let id = self
+            .id
+            .or(status.pending_approval.map(|approval| approval.id))
+            .with_context(|| format!("{} has no pending approval: it is {}", document.reference(), status.phase))?;
+        let decided = turn::decide(client, &run, &id, approved, comment).await?;
+        let done = format!("{} {}", document.title(), if approved { "approved" } else { "denied" });
+        if self.detach || document.kind != Kind::Conversation {
+            say!("{done}")?;
+            return Ok(exit::DONE);
+        }
+
+        let mut interrupts = Interrupts::catch()?;
+        note!("{done}:\n{}", text::exact(&decided.question).trim_end_matches('\n'));
+        let mut turn = Turn::new(client, run.clone(), document.last_seq, document.last_seq);
+        Ok(match interrupts.cancelling(client, async { &run }, turn.follow()).await? {
+            Finish::Undisturbed(halt @ Halt::Asks(_)) => {
+                note!("The agent asks again.");
+                turn.report(&halt);
+                exit::DONE
+            }
+            Finish::Undisturbed(halt) => turn.report(&halt),
+            Finish::Cancelled | Finish::Abandoned => exit::INTERRUPTED,
+        })
+    }
+}

@@ -1,0 +1,157 @@
+//! `ax describe`.
+
+use anyhow::Result;
+use ax_api::v1::ListRequest;
+use ax_core::resource::{Kind, RunDocument};
+use ax_core::spec::TaskSpec;
+use ax_core::summary::Status;
+
+use crate::client::{Client, Document};
+use crate::exit::{self, Code};
+use crate::output::{self, Structured};
+use crate::reference::Many;
+use crate::view::columns::{cell, labels};
+use crate::view::table::{self, Table};
+use crate::view::text;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    #[command(flatten)]
+    targets: Many,
+    /// The form of the output [default: text]
+    #[arg(short, long, value_name = "FORMAT")]
+    output: Option<Structured>,
+}
+
+impl Args {
+    pub(super) async fn execute(self, client: &Client) -> Result<Code> {
+        let selection = self.targets.or_all()?;
+        let documents = selection.get(client).await?;
+        if let Some(form) = self.output {
+            return super::get::print_structured(form, &selection, &documents).map(|()| exit::DONE);
+        }
+        for (index, document) in documents.iter().enumerate() {
+            let gap = if index == 0 { "" } else { "\n\n" };
+            output::stdout(format!("{gap}{}", describe(client, document).await?))?;
+        }
+        Ok(exit::DONE)
+    }
+}
+
+#[derive(Default)]
+struct Sheet(String);
+
+impl Sheet {
+    /// An empty value is left out.
+    fn field(&mut self, label: &str, value: impl ToString) {
+        let value = value.to_string();
+        if !value.is_empty() {
+            self.0 += &format!("{:<13} {}\n", format!("{label}:"), text::line(&value));
+        }
+    }
+
+    fn list(&mut self, label: &str, values: impl IntoIterator<Item = String>) {
+        self.field(label, values.into_iter().collect::<Vec<_>>().join(", "));
+    }
+
+    fn section(&mut self, title: &str, lines: &str) {
+        if !lines.is_empty() {
+            self.0 += &format!("\n{title}:\n{lines}");
+        }
+    }
+}
+
+async fn describe(client: &Client, document: &Document) -> Result<String> {
+    let (mut sheet, metadata) = (Sheet::default(), &document.metadata);
+    sheet.field("Name", &metadata.name);
+    sheet.field("Atespace", &metadata.atespace);
+    sheet.field("Labels", labels(&metadata.tags.labels));
+    sheet.field("Annotations", labels(&metadata.tags.annotations));
+    sheet.field("Created", time(metadata.creation_timestamp));
+    if document.kind.is_run() {
+        let RunDocument { spec, status, .. } = document.run()?;
+        status_fields(&mut sheet, &status);
+        sheet.field("Last Seq", document.last_seq);
+        spec_fields(&mut sheet, &spec);
+        status_sections(&mut sheet, &status);
+    }
+    if document.kind == Kind::Conversation {
+        sheet.section("Sub-agents", &sub_agents(client, document, "  ").await?);
+    }
+    Ok(sheet.0)
+}
+
+fn time(time: Option<ax_core::Timestamp>) -> String {
+    cell(time.map(|time| format!("{time:.0}")))
+}
+
+fn status_fields(sheet: &mut Sheet, status: &Status) {
+    sheet.field("Phase", status.phase);
+    sheet.field("Reason", cell(status.reason));
+    if status.pending_approval.is_none() {
+        sheet.field("Message", &status.message);
+    }
+    sheet.field("Exit Code", cell(status.exit_code));
+    sheet.field("Started", time(status.started_at));
+    sheet.field("Finished", time(status.finished_at));
+    sheet.field("Attempts", cell(Some(status.attempts).filter(|&attempts| attempts > 1)));
+    sheet.field("Agent", &status.agent);
+    sheet.field("Model", cell(status.model.as_ref()));
+    if status.usage != Default::default() {
+        let usage = status.usage;
+        sheet.field("Tokens", format!("{} prompt, {} completion", usage.prompt_tokens, usage.completion_tokens));
+    }
+    sheet.field("Parent", &status.parent);
+    sheet.field("Forked From", cell(status.forked_from.as_ref().map(|fork| format!("{} at {}", fork.name, fork.seq))));
+}
+
+fn spec_fields(sheet: &mut Sheet, spec: &TaskSpec) {
+    let (profile, resources) = (&spec.profile, &spec.profile.resources);
+    sheet.field("Gateway", cell(profile.gateway.as_ref().map(|gateway| &gateway.name)));
+    sheet.list(
+        "Workspaces",
+        spec.workspaces.iter().map(|bound| format!("{} at {}", bound.name, bound.effective_path())),
+    );
+    sheet.field("Image", &profile.image);
+    sheet.field("Command", text::command(&spec.command));
+    // Values are left out, since people pass tokens this way.
+    sheet.list("Environment", profile.env.iter().map(|variable| variable.name.clone()));
+    sheet.list("Mounts", profile.mounts.iter().map(|mount| mount.path.display().to_string()));
+    let amount = |(name, amount): (&str, &Option<_>)| amount.as_ref().map(|amount| format!("{name}={amount}"));
+    let (requests, limits) = (&resources.requests, &resources.limits);
+    sheet.list("Requests", [("cpu", &requests.cpu), ("memory", &requests.memory)].into_iter().filter_map(amount));
+    let limits = [("cpu", &limits.cpu), ("memory", &limits.memory), ("pids", &limits.pids), ("disk", &limits.disk)];
+    sheet.list("Limits", limits.into_iter().filter_map(amount));
+    sheet.field("Timeout", cell(profile.budget.timeout.as_ref()));
+}
+
+fn status_sections(sheet: &mut Sheet, status: &Status) {
+    if let Some(approval) = &status.pending_approval {
+        sheet.section(&format!("Pending Approval {}", text::line(&approval.id)), &text::exact(&approval.action));
+    }
+    if !status.conditions.is_empty() {
+        let mut rows = vec![table::row(&["  TYPE", "STATUS", "REASON", "MESSAGE"])];
+        for condition in &status.conditions {
+            let kind = format!("  {}", condition.kind);
+            rows.push(table::row(&[&kind, &condition.status, &condition.reason, &condition.message]));
+        }
+        sheet.section("Conditions", &Table::default().render(&rows));
+    }
+}
+
+async fn sub_agents(client: &Client, parent: &Document, indent: &str) -> Result<String> {
+    let parent = parent.pinned();
+    let list =
+        ListRequest { atespace: parent.atespace, kind: parent.kind, parent_uid: parent.uid, ..Default::default() };
+    let children = client.list(list).await?;
+    let mut tree = String::new();
+    for (index, child) in children.iter().enumerate() {
+        let (branch, below) = if index + 1 == children.len() { ("└─", "   ") } else { ("├─", "│  ") };
+        let status = child.run()?.status;
+        let reason = cell(status.reason.map(|reason| format!(" ({reason})")));
+        let (agent, reference) = (text::line(&status.agent), child.reference());
+        tree += &format!("{indent}{branch} {agent}   {}{reason}   {reference}\n", status.phase);
+        tree += &Box::pin(sub_agents(client, child, &format!("{indent}{below}"))).await?;
+    }
+    Ok(tree)
+}

@@ -1,0 +1,73 @@
+//! `ax fork`.
+
+use anyhow::Result;
+use ax_api::v1::ForkRequest;
+use ax_core::model::ModelName;
+use futures::{StreamExt, stream};
+
+use crate::client::{CONCURRENT_CALLS, Client, Document, random_id};
+use crate::exit::{self, Code};
+use crate::output::say;
+use crate::reference::{One, Reference};
+use crate::view::text;
+
+#[derive(clap::Args)]
+#[command(after_help = "Prints the name of each fork.")]
+pub(super) struct Args {
+    /// The run to fork, such as conversation/ID
+    #[arg(value_name = "REF", required_unless_present = "src_conversation")]
+    source: Vec<String>,
+    /// The last event that the fork shares [default: the latest]
+    #[arg(long, visible_alias = "src-seq", value_name = "SEQ")]
+    at: Option<u64>,
+    /// The fork's name; with --count, forks are NEW-1, NEW-2 and so on [default: a new one]
+    #[arg(long, visible_alias = "dest-conversation", value_name = "NEW")]
+    name: Option<String>,
+    /// How many forks to make
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    count: Option<u32>,
+    /// The agent that takes the source's place
+    #[arg(long, value_name = "ID")]
+    agent: Option<String>,
+    /// The model that takes the source's place
+    #[arg(long, value_name = "PROVIDER/NAME")]
+    model: Option<ModelName>,
+    /// The same as the REF conversation/ID
+    #[arg(long, value_name = "ID", conflicts_with = "source")]
+    src_conversation: Option<String>,
+}
+
+impl Args {
+    pub(super) async fn execute(self, client: &Client) -> Result<Code> {
+        let source = match &self.src_conversation {
+            Some(id) => Reference::conversation(id),
+            None => One::parse_words(&self.source)?,
+        };
+        let source = source.get_run(client).await?;
+        let fork = async |number: u32| {
+            let request = ForkRequest {
+                source: Some(source.pinned()),
+                // Fixed here, so that all forks of a source that is at work start alike.
+                seq: self.at.filter(|&seq| seq > 0).unwrap_or(source.last_seq),
+                name: match (&self.name, self.count) {
+                    (Some(name), Some(_)) => format!("{name}-{number}"),
+                    (name, _) => name.clone().unwrap_or_default(),
+                },
+                agent: self.agent.clone().unwrap_or_default(),
+                model: self.model.as_ref().map(ToString::to_string).unwrap_or_default(),
+                credentials: client.credentials(),
+                idempotency_key: random_id(),
+            };
+            Document::try_from(client.call(async |ax| ax.fork(request.clone()).await).await?)
+        };
+        let mut forks = std::pin::pin!(stream::iter(1..=self.count.unwrap_or(1)).map(fork).buffered(CONCURRENT_CALLS));
+        let mut code = exit::DONE;
+        while let Some(fork) = forks.next().await {
+            match fork {
+                Ok(fork) => say!("{}", text::line(&fork.metadata.name))?,
+                Err(error) => code = exit::report(&error, exit::FAILED),
+            }
+        }
+        Ok(code)
+    }
+}

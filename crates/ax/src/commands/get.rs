@@ -1,0 +1,54 @@
+//! `ax get`.
+
+use anyhow::Result;
+use ax_core::resource::Kind;
+use serde_json::json;
+
+use crate::client::{Client, Document};
+use crate::exit::{self, Code};
+use crate::output::{self, Listing, Structured, say};
+use crate::reference::{Many, Selection};
+use crate::view::columns;
+use crate::view::table::Table;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    #[command(flatten)]
+    targets: Many,
+    /// The form of the output [default: a table]
+    #[arg(short, long, value_name = "FORMAT")]
+    output: Option<Listing>,
+}
+
+impl Args {
+    pub(super) async fn execute(self, client: &Client) -> Result<Code> {
+        let selection = self.targets.or_all()?;
+        let documents = selection.get(client).await?;
+        match self.output {
+            Some(Listing::Json) => print_structured(Structured::Json, &selection, &documents)?,
+            Some(Listing::Yaml) => print_structured(Structured::Yaml, &selection, &documents)?,
+            Some(Listing::Name) => documents.iter().try_for_each(|document| say!("{}", document.reference()))?,
+            Some(Listing::Wide) | None => {
+                let tables = selection.kinds().into_iter().map(|kind| table(kind, &documents, self.output.is_some()));
+                output::stdout(tables.collect::<Result<Vec<_>>>()?.join("\n"))?;
+            }
+        }
+        Ok(exit::DONE)
+    }
+}
+
+pub(super) fn print_structured(form: Structured, selection: &Selection, documents: &[Document]) -> Result<()> {
+    let items = documents.iter().map(Document::value).collect::<Result<Vec<_>>>()?;
+    match items.as_slice() {
+        [item] if selection.is_single() => form.print(item),
+        _ => form.print(&json!({"items": items})),
+    }
+}
+
+fn table(kind: Kind, documents: &[Document], wide: bool) -> Result<String> {
+    let mut rows = vec![columns::headings(kind, wide)];
+    for document in documents.iter().filter(|document| document.kind == kind) {
+        rows.push(columns::cells(document, wide)?);
+    }
+    Ok(Table::default().render(&rows))
+}

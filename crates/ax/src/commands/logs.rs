@@ -1,0 +1,58 @@
+//! `ax logs`.
+
+use anyhow::Result;
+use ax_core::event::{Entry, Event};
+use ax_core::resource::Kind;
+
+use super::events::Reading;
+use crate::client::Client;
+use crate::exit::{self, Code};
+use crate::output::{self, note, say};
+use crate::view::transcript::{Style, Transcript};
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    #[command(flatten)]
+    reading: Reading,
+}
+
+impl Args {
+    pub(super) async fn execute(self, client: &Client) -> Result<Code> {
+        let (kind, mut follower) = self.reading.open(client).await?;
+        if self.reading.output.is_some() {
+            while let Some((entry, _)) = follower.next_event().await? {
+                if let Some(entry) = spoken(entry) {
+                    say!("{}", serde_json::to_string(&entry)?)?;
+                }
+            }
+        } else if kind == Kind::Task {
+            while let Some((entry, _)) = follower.next_event().await? {
+                match entry.event {
+                    Event::Output { stream, data, .. } => output::relay(stream, data.bytes())?,
+                    Event::OutputDropped { bytes } => note!("[{bytes} bytes of output were past the log's limit]"),
+                    _ => {}
+                }
+            }
+        } else {
+            let mut transcript = Transcript::new(Style::Record);
+            while let Some((entry, _)) = follower.next_event().await? {
+                transcript.event(&entry)?;
+            }
+        }
+        Ok(exit::DONE)
+    }
+}
+
+/// The entry without an agent's private state, if it holds something that was said or printed.
+fn spoken(mut entry: Entry) -> Option<Entry> {
+    let messages = match &mut entry.event {
+        Event::Output { .. } | Event::OutputDropped { .. } | Event::ToolFinished { .. } => return Some(entry),
+        Event::TurnStarted(start) => &mut start.inputs,
+        Event::ModelReplied { messages, .. }
+        | Event::AgentOutput { messages, .. }
+        | Event::ChildOutput { messages, .. } => messages,
+        _ => return None,
+    };
+    messages.retain(|message| !message.internal_only);
+    (!messages.is_empty()).then_some(entry)
+}

@@ -1,0 +1,172 @@
+//! The command line, and one module for each command.
+
+mod approve;
+mod cancel;
+mod completion;
+mod cp;
+mod daemon;
+mod delete;
+mod describe;
+mod doctor;
+mod events;
+mod exec;
+mod export;
+mod fork;
+mod get;
+mod import;
+mod logs;
+mod resume;
+mod run;
+#[cfg(target_os = "linux")]
+mod serve;
+mod version;
+mod wait;
+mod watch;
+
+use anyhow::Result;
+use futures::{StreamExt, stream};
+
+use crate::client::{CONCURRENT_CALLS, Client, Document, Globals};
+use crate::exit::{self, Code};
+use crate::output::say;
+use crate::reference::Selection;
+
+/// Runs AI agents in sandboxes, with a durable log that can be resumed and forked.
+#[derive(clap::Parser)]
+#[command(name = "ax", version, max_term_width = 120)]
+#[command(after_help = "Exit codes: 0 done, 1 failed, 2 usage, 3 waiting for an approval.")]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    globals: Globals,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Run a command in a sandbox, as a Task
+    Run(run::Args),
+    /// Give an agent a turn in a conversation
+    Exec(exec::Args),
+    /// List runs or resources
+    Get(get::Args),
+    /// Show runs or resources in detail
+    Describe(describe::Args),
+    /// Print a line for each change
+    Watch(watch::Args),
+    /// Wait until runs end
+    Wait(wait::Args),
+    /// Print a Task's output or a conversation's transcript
+    Logs(logs::Args),
+    /// Print a run's log of events
+    Events(events::Args),
+    /// Stop runs, and keep their logs and files
+    Cancel(cancel::Args),
+    /// Let runs that wait go on
+    Resume(resume::Args),
+    /// Grant what a run asks for
+    Approve(approve::Args),
+    /// Refuse what a run asks for
+    Deny(approve::DenyArgs),
+    /// Remove runs or resources, with their logs and files
+    Delete(delete::Args),
+    /// Copy files out of a run, or into it
+    Cp(cp::Args),
+    /// Branch a run at any event, with its files
+    Fork(fork::Args),
+    /// Write a run to standard output as NDJSON
+    Export(export::Args),
+    /// Read an export, or a SQLite log of Google's AX
+    Import(import::Args),
+    /// Run the server in the foreground
+    #[cfg(target_os = "linux")]
+    Serve(serve::Args),
+    /// Look at the server, or stop it
+    #[command(subcommand)]
+    Daemon(daemon::Action),
+    /// Check that this machine can run sandboxes
+    Doctor(doctor::Args),
+    /// Print the version
+    Version(version::Args),
+    /// Print a shell's completion script
+    Completion(completion::Args),
+}
+
+impl Cli {
+    pub(crate) fn execute(self) -> Code {
+        let failure = if matches!(self.command, Command::Run(_)) { exit::AX_FAILED } else { exit::FAILED };
+        self.dispatch().unwrap_or_else(|error| exit::report(&error, failure))
+    }
+
+    fn dispatch(self) -> Result<Code> {
+        let globals = &self.globals;
+        let client = || Client::new(globals);
+        match self.command {
+            Command::Run(args) => block_on(args.execute(&client()?)),
+            Command::Exec(args) => block_on(args.execute(&client()?)),
+            Command::Get(args) => block_on(args.execute(&client()?)),
+            Command::Describe(args) => block_on(args.execute(&client()?)),
+            Command::Watch(args) => block_on(args.execute(&client()?)),
+            Command::Wait(args) => block_on(args.execute(&client()?)),
+            Command::Logs(args) => block_on(args.execute(&client()?)),
+            Command::Events(args) => block_on(args.execute(&client()?)),
+            Command::Cancel(args) => block_on(args.execute(&client()?)),
+            Command::Resume(args) => block_on(args.execute(&client()?)),
+            Command::Approve(args) => block_on(args.execute(&client()?)),
+            Command::Deny(args) => block_on(args.execute(&client()?)),
+            Command::Delete(args) => block_on(args.execute(&client()?)),
+            Command::Cp(args) => block_on(args.execute(&client()?)),
+            Command::Fork(args) => block_on(args.execute(&client()?)),
+            Command::Export(args) => block_on(args.execute(&client()?)),
+            Command::Import(args) => block_on(args.execute(&client()?)),
+            #[cfg(target_os = "linux")]
+            Command::Serve(args) => args.execute(globals),
+            Command::Daemon(action) => block_on(action.execute(globals)),
+            Command::Doctor(args) => args.execute(globals),
+            Command::Version(args) => args.execute(),
+            Command::Completion(args) => args.execute(),
+        }
+    }
+}
+
+/// Runs `work` on this thread alone, and does not wait for a read of standard input that it left behind.
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(work);
+    runtime.shutdown_background();
+    result
+}
+
+/// Acts on all that is selected at once, and prints what `act` says became of each. One failure stops no other.
+async fn act_on_each(
+    client: &Client,
+    selection: &Selection,
+    act: impl AsyncFn(&Document) -> Result<String>,
+) -> Result<Code> {
+    let selected = selection.each(client).await?;
+    if selected.is_empty() {
+        crate::output::note!("Nothing matches.");
+    }
+    let act = async |document: Result<Document>| {
+        let document = document?;
+        anyhow::Ok(format!("{} {}", document.title(), act(&document).await?))
+    };
+    let mut results = std::pin::pin!(stream::iter(selected).map(act).buffered(CONCURRENT_CALLS));
+    let mut code = exit::DONE;
+    while let Some(result) = results.next().await {
+        if let Err(error) = result.and_then(|line| say!("{line}")) {
+            code = exit::report(&error, exit::FAILED);
+        }
+    }
+    Ok(code)
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn no_flags_clash() {
+        super::Cli::command().debug_assert();
+    }
+}

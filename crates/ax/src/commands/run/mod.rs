@@ -1,0 +1,121 @@
+//! `ax run`: a Task without a manifest.
+
+mod attach;
+mod input;
+
+use anyhow::{Result, bail};
+use ax_api::v1::{CreateTaskRequest, Ref};
+use ax_core::event::Reason;
+use ax_core::resource::Kind;
+use ax_core::spec::{Recovery, TaskSpec, Variable};
+use ax_core::summary::Phase;
+use tokio::sync::SetOnce;
+
+use self::attach::Parting;
+use self::input::Source;
+use crate::client::{Client, Document, random_id};
+use crate::exit::{self, Code, usage};
+use crate::interrupt::{Finish, Interrupts};
+use crate::output::{Closed, note, say};
+use crate::profile::SandboxFlags;
+use crate::terminal;
+use crate::upload::upload;
+use crate::view::{cause, text};
+
+#[derive(clap::Args)]
+#[command(after_help = "Exits with the command's code, or with 125 where ax itself failed.")]
+pub(super) struct Args {
+    /// The command and its arguments, after `--`
+    #[arg(last = true, required = true, value_name = "CMD")]
+    command: Vec<String>,
+    /// The Task's name [default: a new one]
+    #[arg(long)]
+    name: Option<String>,
+    /// Print the Task's name and leave it running
+    #[arg(short, long)]
+    detach: bool,
+    /// After a crash of the server: restart, or manual to wait for `ax resume` [default: restart]
+    #[arg(long, value_name = "POLICY")]
+    recovery: Option<Recovery>,
+    #[command(flatten)]
+    sandbox: SandboxFlags,
+}
+
+impl Args {
+    pub(super) async fn execute(self, client: &Client) -> Result<Code> {
+        if let Some(name) = &self.name {
+            Kind::Task.check_name(name).map_err(usage)?;
+        }
+        let source = if self.detach { Source::Nothing } else { Source::detect() };
+        let files = upload(client, self.sandbox.dir.as_deref()).await?;
+        let request = CreateTaskRequest {
+            atespace: client.atespace(),
+            name: self.name.clone().unwrap_or_default(),
+            labels: self.sandbox.labels(),
+            spec_json: serde_json::to_string(&self.spec(source))?,
+            snapshot: files.snapshot.clone(),
+            stdin: source != Source::Nothing,
+            terminal: (source == Source::Terminal).then(terminal::size),
+            idempotency_key: random_id(),
+        };
+        let create = async move {
+            let created = client.call(async |ax| ax.create_task(request.clone()).await).await;
+            drop(files);
+            Document::try_from(created?)
+        };
+        if self.detach {
+            say!("{}", create.await?.metadata.name)?;
+            return Ok(exit::DONE);
+        }
+
+        // Until there is a server to talk to, Ctrl-C has nothing to cancel and should simply end this process.
+        client.stub().await?;
+        let mut interrupts = Interrupts::catch()?;
+        let task: SetOnce<Ref> = SetOnce::new();
+        let work = async {
+            let created = create.await?.pinned();
+            task.set(created.clone())?;
+            match attach::attach(client, &created, source).await {
+                // In a pipeline, a command ends when its reader does.
+                Err(error) if error.is::<Closed>() => client.cancel(&created).await.and(Err(error)),
+                parting => parting,
+            }
+        };
+        match interrupts.cancelling(client, task.wait(), work).await? {
+            Finish::Undisturbed(Parting::Settled(task)) => exit_code(client, &task),
+            Finish::Undisturbed(Parting::Signalled(signal)) => Ok(exit::by_signal(signal)),
+            Finish::Cancelled | Finish::Abandoned => Ok(exit::INTERRUPTED),
+        }
+    }
+
+    fn spec(&self, source: Source) -> TaskSpec {
+        let mut profile = self.sandbox.profile();
+        if source == Source::Terminal
+            && let Ok(value) = std::env::var("TERM")
+            && !profile.env.iter().any(|variable| variable.name == "TERM")
+        {
+            profile.env.push(Variable { name: "TERM".into(), value });
+        }
+        let (command, recovery) = (self.command.clone(), self.recovery.unwrap_or_default());
+        TaskSpec { command, profile, recovery, ..TaskSpec::default() }
+    }
+}
+
+fn exit_code(client: &Client, task: &Document) -> Result<Code> {
+    let status = task.run()?.status;
+    let (reference, why) = (task.reference(), cause(status.reason, &status.message));
+    match (status.phase, status.exit_code) {
+        (Phase::Suspended, _) => {
+            bail!("{reference} is suspended: {why}\nGo on with: {}", client.hint(&["resume", &reference]))
+        }
+        (Phase::Completed, Some(code)) => Ok(code),
+        // Without a bad code of the command's, the failure is ax's own, such as files that could not be saved.
+        (_, None | Some(0)) => bail!("{reference}: {why}"),
+        (_, Some(code)) => {
+            if status.reason != Some(Reason::Error) || !status.message.is_empty() {
+                note!("Error: {reference}: {}", text::prose(&why));
+            }
+            Ok(code)
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! `ax serve`.
+
+use anyhow::{Result, bail};
+use ax_api::home::Home;
+
+use crate::client::{Globals, local};
+use crate::exit::{self, Code, usage};
+use crate::output::note;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// The TCP address to listen on, such as :8494 [default: server.address in ax.yaml]
+    #[arg(long, value_name = "ADDRESS")]
+    addr: Option<String>,
+    /// How another command starts the local server
+    #[arg(long, hide = true, conflicts_with = "addr")]
+    on_demand: bool,
+}
+
+impl Args {
+    pub(super) fn execute(self, globals: &Globals) -> Result<Code> {
+        if globals.server.is_some() || globals.atespace.is_some() {
+            return Err(usage("--server and --atespace are for clients; a server's address is set with --addr"));
+        }
+        let home = globals.home()?;
+        if !self.on_demand {
+            // A server that cannot start is no reason to stop one that works.
+            local::config(&home)?;
+            super::block_on(take_over(&home))?;
+        }
+        ax_server::serve(ax_server::Options { home, on_demand: self.on_demand, address: self.addr })?;
+        Ok(exit::DONE)
+    }
+}
+
+async fn take_over(home: &Home) -> Result<()> {
+    match local::greet(home, None).await? {
+        None => Ok(()),
+        Some(server) if server.hello.on_demand => {
+            note!("Taking over from the server that was started on demand (pid {}).", server.hello.pid);
+            server.stop(home).await
+        }
+        Some(server) => bail!(
+            "a server already runs for {} (pid {}): stop it with `ax daemon stop`, or set another AX_HOME",
+            home.folder.display(),
+            server.hello.pid
+        ),
+    }
+}

@@ -1,0 +1,84 @@
+//! The flags that describe a sandbox, which `run` and `exec` share.
+
+use std::path::{Component, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use ax_core::quantity::{Quantity, Span};
+use ax_core::selector::check_pair;
+use ax_core::spec::{Budget, Limits, Mount, Profile, Resources, Variable};
+
+#[derive(clap::Args, Default, PartialEq)]
+#[command(next_help_heading = "Sandbox")]
+pub(crate) struct SandboxFlags {
+    /// The OCI image to run in [default: the host's /usr, read-only]
+    #[arg(long)]
+    image: Option<String>,
+    /// A folder to copy in as /workspace; the folder itself is never written
+    #[arg(long, value_name = "PATH", value_parser = folder)]
+    pub(crate) dir: Option<PathBuf>,
+    /// A host path to show read-only, at the same path
+    #[arg(long, value_name = "PATH", value_parser = mount)]
+    mount: Vec<PathBuf>,
+    /// An environment variable
+    #[arg(long, value_name = "K=V", value_parser = pair)]
+    env: Vec<(String, String)>,
+    /// The CPU limit, such as 2 or 500m
+    #[arg(long, value_name = "CORES")]
+    cpu: Option<Quantity>,
+    /// The memory limit, such as 512Mi
+    #[arg(long, value_name = "BYTES")]
+    memory: Option<Quantity>,
+    /// The time limit of the Task or of each turn, such as 90s or 1h30m
+    #[arg(long, value_name = "DURATION")]
+    timeout: Option<Span>,
+    /// A label, or several with commas between them
+    #[arg(short, long, value_name = "K=V", value_parser = label, value_delimiter = ',')]
+    label: Vec<(String, String)>,
+}
+
+impl SandboxFlags {
+    pub(crate) fn profile(&self) -> Profile {
+        let limits = Limits { cpu: self.cpu.clone(), memory: self.memory.clone(), ..Limits::default() };
+        let mut env: Vec<Variable> = Vec::new();
+        for (name, value) in self.env.iter().cloned() {
+            env.retain(|earlier| earlier.name != name);
+            env.push(Variable { name, value });
+        }
+        Profile {
+            image: self.image.clone().unwrap_or_default(),
+            env,
+            resources: Resources { limits, ..Resources::default() },
+            mounts: self.mount.iter().map(|path| Mount { path: path.clone() }).collect(),
+            budget: Budget { timeout: self.timeout.clone(), ..Budget::default() },
+            ..Profile::default()
+        }
+    }
+
+    pub(crate) fn labels<Map: FromIterator<(String, String)>>(&self) -> Map {
+        self.label.iter().cloned().collect()
+    }
+}
+
+fn folder(text: &str) -> Result<PathBuf> {
+    let path = std::fs::canonicalize(text)?;
+    ensure!(path.is_dir(), "it is not a folder");
+    Ok(path)
+}
+
+/// Links stay as the user wrote them, since that is the path that the command will use.
+fn mount(text: &str) -> Result<PathBuf> {
+    let real = std::fs::canonicalize(text)?;
+    let written: PathBuf = std::path::absolute(text)?.components().collect();
+    Ok(if written.components().any(|part| part == Component::ParentDir) { real } else { written })
+}
+
+fn pair(text: &str) -> Result<(String, String)> {
+    let (key, value) = text.split_once('=').filter(|(key, _)| !key.is_empty()).context("write it as KEY=VALUE")?;
+    Ok((key.into(), value.into()))
+}
+
+fn label(text: &str) -> Result<(String, String)> {
+    let (key, value) = pair(text)?;
+    check_pair(&key, &value)?;
+    Ok((key, value))
+}

@@ -1,0 +1,126 @@
+//! Follows a conversation's turn to where it stops, for the commands that start or continue one.
+
+use anyhow::Result;
+use ax_api::v1::follow_request::Until;
+use ax_api::v1::{DecideRequest, DecideResponse, Ref};
+use ax_core::event::{Event, Outcome};
+use ax_core::summary::{PendingApproval, Status};
+
+use crate::client::{Client, Follower, Update};
+use crate::exit::{self, Code};
+use crate::output::note;
+use crate::view::transcript::{Style, Transcript};
+use crate::view::{cause, text};
+
+/// Where a turn stopped.
+pub(crate) enum Halt {
+    Ended(Outcome),
+    Asks(PendingApproval),
+    /// It waits for something other than an approval.
+    Suspended(Box<Status>),
+}
+
+pub(crate) struct Turn<'a> {
+    client: &'a Client,
+    conversation: Ref,
+    /// The last event that was shown.
+    seq: u64,
+    /// A turn that ends before this event is an earlier one, which is only replayed.
+    own_from: u64,
+    transcript: Transcript,
+}
+
+impl<'a> Turn<'a> {
+    pub(crate) fn new(client: &'a Client, conversation: Ref, after: u64, own_from: u64) -> Self {
+        Self { client, conversation, seq: after, own_from, transcript: Transcript::new(Style::Live) }
+    }
+
+    pub(crate) fn conversation(&self) -> &Ref {
+        &self.conversation
+    }
+
+    pub(crate) async fn follow(&mut self) -> Result<Halt> {
+        let halt = self.show().await;
+        self.transcript.end_line()?;
+        halt
+    }
+
+    async fn show(&mut self) -> Result<Halt> {
+        let mut follower =
+            Follower::new(self.client, self.conversation.clone(), self.seq, Until::Settled).with_deltas();
+        loop {
+            match follower.next().await? {
+                Update::Delta(delta) => self.transcript.delta(&delta)?,
+                Update::Gap => self.transcript.gap(),
+                Update::Event { entry, .. } => {
+                    self.seq = entry.seq.0;
+                    self.transcript.event(&entry)?;
+                    if let Event::TurnEnded(outcome) = entry.event
+                        && self.seq >= self.own_from
+                    {
+                        return Ok(Halt::Ended(outcome));
+                    }
+                }
+                Update::End(conversation) => {
+                    let mut status = conversation.run()?.status;
+                    return Ok(match status.pending_approval.take() {
+                        Some(approval) => Halt::Asks(approval),
+                        None if status.phase.is_ended() => {
+                            Halt::Ended(Outcome { reason: status.reason, message: status.message, code: 0 })
+                        }
+                        None => Halt::Suspended(status.into()),
+                    });
+                }
+            }
+        }
+    }
+
+    /// Tells the user where the turn stopped, and what they can do about it.
+    pub(crate) fn report(&self, halt: &Halt) -> Code {
+        let name = &self.conversation.name;
+        let code = match halt {
+            Halt::Ended(Outcome { reason: None, .. }) => exit::DONE,
+            Halt::Ended(Outcome { reason, message, .. }) => {
+                note!("Error: {}", text::prose(&cause(*reason, message)));
+                exit::FAILED
+            }
+            Halt::Asks(approval) => {
+                show_question(approval);
+                let hint = |verb| self.client.hint(&[verb, &format!("conversation/{name}")]);
+                note!("Waiting for approval. Answer with one of:\n  {}\n  {}", hint("approve"), hint("deny"));
+                exit::AWAITING_APPROVAL
+            }
+            Halt::Suspended(status) => {
+                note!("Error: {}", text::prose(&cause(status.reason, &status.message)));
+                note!(
+                    "The turn is kept. Go on with: {}",
+                    self.client.hint(&["exec", "--conversation", name, "--resume"])
+                );
+                exit::FAILED
+            }
+        };
+        note!("seq={}", self.seq);
+        code
+    }
+}
+
+pub(crate) fn show_question(approval: &PendingApproval) {
+    note!("Approval needed:\n{}", text::exact(&approval.action).trim_end_matches('\n'));
+    // The start of a long command may have left the screen.
+    if let lines @ 11.. = approval.action.lines().count() {
+        note!("That is {lines} lines.");
+    }
+}
+
+/// The id makes the request safe to repeat, and keeps it from answering a later question.
+pub(crate) async fn decide(
+    client: &Client,
+    run: &Ref,
+    id: &str,
+    approved: bool,
+    comment: &str,
+) -> Result<DecideResponse> {
+    let (run, credentials) = (Some(run.clone()), client.credentials());
+    let request = DecideRequest { run, id: id.into(), approved, comment: comment.into(), credentials };
+    client.call(async |ax| ax.decide(request.clone()).await).await
+}

@@ -1,0 +1,124 @@
+//! Sends `--dir` to the server: only the objects that it lacks.
+
+use std::collections::{HashSet, VecDeque};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use ax_api::v1::{UploadRequest, UploadResponse};
+use ax_core::id::ObjectId;
+use ax_snapshot::Import;
+use indicatif::ProgressBar;
+use tokio::sync::mpsc;
+use tokio::task::spawn_blocking;
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::{Status, Streaming};
+
+use crate::client::{Client, Link, Stub, cut_short};
+use crate::output::note;
+use crate::view::{progress, text};
+
+const IDS_PER_REQUEST: usize = 16 << 10;
+const BYTES_PER_REQUEST: usize = 1 << 20;
+const REQUESTS_IN_FLIGHT: usize = 4;
+const SLOW: Duration = Duration::from_millis(500);
+
+/// A snapshot that the server keeps at least until this is dropped.
+#[derive(Default)]
+pub(crate) struct Upload {
+    /// In hex, and empty where there was no folder.
+    pub(crate) snapshot: String,
+    _open: Option<Exchange>,
+}
+
+pub(crate) async fn upload(client: &Client, dir: Option<&Path>) -> Result<Upload> {
+    let Some(dir) = dir else { return Ok(Upload::default()) };
+    let bar = ProgressBar::hidden();
+    let work = async {
+        let (path, private) = (dir.to_owned(), client.private_paths());
+        let import = Arc::new(spawn_blocking(move || Import::scan(&path, &private)).await??);
+        let mut link = Link::new(client);
+        loop {
+            match send(link.stub().await?, client.atespace(), &import, &bar).await {
+                Ok(exchange) => return anyhow::Ok((import, exchange)),
+                Err(error) => link.recover(error.downcast::<Status>()?).await?,
+            }
+        }
+    };
+    let message = format!("Copying {}", text::line(&dir.to_string_lossy()));
+    let (import, exchange) = progress::when_slow(&bar, SLOW, message, work)
+        .await
+        .with_context(|| format!("cannot copy {} into the sandbox", dir.display()))?;
+    if let [first, others @ ..] = import.skipped() {
+        let others = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
+        note!("Left out {first:?}{others}: sockets, pipes and devices cannot be copied.");
+    }
+    Ok(Upload { snapshot: import.root().to_string(), _open: Some(exchange) })
+}
+
+async fn send(mut stub: Stub, atespace: String, import: &Arc<Import>, bar: &ProgressBar) -> Result<Exchange> {
+    let blank = UploadRequest { atespace, ..Default::default() };
+    let offer =
+        |ids: &[ObjectId]| UploadRequest { offered: ids.iter().map(|id| id.0.into()).collect(), ..blank.clone() };
+    let (requests, receiver) = mpsc::unbounded_channel();
+    requests.send(offer(&[import.root()]))?;
+    let responses = stub.upload(UnboundedReceiverStream::new(receiver)).await?.into_inner();
+    let mut exchange = Exchange { requests, responses };
+
+    let mut wanted = VecDeque::new();
+    if !exchange.receive().await?.missing.is_empty() {
+        for ids in import.objects().chunks(IDS_PER_REQUEST) {
+            exchange.send(offer(ids));
+            let missing: HashSet<_> = exchange.receive().await?.missing.into_iter().collect();
+            wanted.extend(ids.iter().filter(|id| missing.contains(&id.0[..])));
+        }
+    }
+    progress::count(bar, wanted.len());
+
+    let mut in_flight = VecDeque::new();
+    while !wanted.is_empty() || !in_flight.is_empty() {
+        if wanted.is_empty() || in_flight.len() == REQUESTS_IN_FLIGHT {
+            exchange.receive().await?;
+            bar.inc(in_flight.pop_front().unwrap_or_default());
+            continue;
+        }
+        let import = Arc::clone(import);
+        let objects;
+        (objects, wanted) = spawn_blocking(move || read_batch(&import, wanted)).await??;
+        in_flight.push_back(objects.len() as u64);
+        exchange.send(UploadRequest { objects, ..blank.clone() });
+    }
+    exchange.send(UploadRequest { commit: true, ..blank });
+    exchange.receive().await?;
+    Ok(exchange)
+}
+
+/// A request's worth of objects from the front of `wanted`, and the rest of `wanted`.
+fn read_batch(import: &Import, mut wanted: VecDeque<ObjectId>) -> Result<(Vec<Vec<u8>>, VecDeque<ObjectId>)> {
+    let (mut objects, mut bytes) = (Vec::new(), 0);
+    while bytes < BYTES_PER_REQUEST
+        && let Some(id) = wanted.pop_front()
+    {
+        let object = import.read(id)?;
+        bytes += object.len();
+        objects.push(object);
+    }
+    Ok((objects, wanted))
+}
+
+struct Exchange {
+    requests: mpsc::UnboundedSender<UploadRequest>,
+    responses: Streaming<UploadResponse>,
+}
+
+impl Exchange {
+    /// If the stream has ended, the next `receive` says why.
+    fn send(&self, request: UploadRequest) {
+        let _ = self.requests.send(request);
+    }
+
+    async fn receive(&mut self) -> Result<UploadResponse, Status> {
+        self.responses.message().await?.ok_or_else(cut_short)
+    }
+}

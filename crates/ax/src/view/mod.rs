@@ -1,0 +1,18 @@
+//! How runs, resources and events are shown to people.
+
+pub(crate) mod columns;
+mod draft;
+pub(crate) mod progress;
+pub(crate) mod table;
+pub(crate) mod text;
+pub(crate) mod transcript;
+
+use ax_core::event::Reason;
+
+/// `Reason: message`, or as much of that as there is.
+pub(crate) fn cause(reason: Option<Reason>, message: &str) -> String {
+    // `Error` says nothing that a message does not.
+    let reason = reason.filter(|&reason| reason != Reason::Error || message.is_empty());
+    let parts = [reason.map(|reason| reason.to_string()).unwrap_or_default(), message.into()];
+    parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(": ")
+}
