@@ -8,6 +8,7 @@
 
 mod cgroup;
 mod diagnose;
+mod egress;
 mod error;
 mod identity;
 mod inside;
@@ -19,6 +20,7 @@ mod stream;
 mod wire;
 
 pub use diagnose::{Check, diagnose, diagnose_in};
+pub use egress::{Egress, PROXY};
 pub use error::Error;
 pub use identity::{gain_file_access, host_owner};
 pub use inside::{become_launcher_if_asked, close_inherited};

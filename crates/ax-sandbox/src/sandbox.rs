@@ -14,6 +14,7 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::oneshot;
 
 use crate::cgroup::Cgroups;
+use crate::egress::Egress;
 use crate::error::{Context, Error};
 use crate::identity::act_as_owner;
 use crate::process::Process;
@@ -29,6 +30,7 @@ pub struct Sandbox {
     control: Channel,
     /// The pidfd of PID 1, which the kernel lets end only after every other process of the sandbox.
     init: AsyncFd<OwnedFd>,
+    egress: Option<Egress>,
     accounts: Mutex<Accounts>,
 }
 
@@ -43,16 +45,25 @@ impl Sandbox {
     pub(crate) async fn build(control: Channel, pidfd: OwnedFd, cgroups: Cgroups, spec: &Spec) -> Result<Self, Error> {
         let init = watch(pidfd, Interest::READABLE).context("watch the sandbox")?;
         let entrances = cgroups.entrances()?;
-        let sandbox = Self { control, init, accounts: Mutex::new(Accounts { cgroups, oom_killed: false }) };
+        let mut sandbox =
+            Self { control, init, egress: None, accounts: Mutex::new(Accounts { cgroups, oom_killed: false }) };
         let built = async {
             sandbox.control.send(spec, &entrances.iter().map(AsFd::as_fd).collect::<Vec<_>>()).await?;
             sandbox.control.answer::<()>().await
         };
-        if let Err(error) = built.await {
-            sandbox.stop().await;
-            return Err(error);
+        match built.await {
+            Ok(((), sockets)) => sandbox.egress = Egress::from_sockets(sockets),
+            Err(error) => {
+                sandbox.stop().await;
+                return Err(error);
+            }
         }
         Ok(sandbox)
+    }
+
+    /// Returns them once, for a sandbox with [`Spec::network`].
+    pub fn take_egress(&mut self) -> Option<Egress> {
+        self.egress.take()
     }
 
     /// Returns once the command's program has been executed. Any number of commands may run at once.

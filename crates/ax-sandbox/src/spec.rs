@@ -26,6 +26,10 @@ pub struct Spec {
     pub mounts: Vec<PathBuf>,
     /// Host folders that look empty even where they lie below `/usr` or a mount.
     pub hidden: Vec<PathBuf>,
+    /// Small text files to put into the root, outside every volume.
+    pub files: Vec<(PathBuf, String)>,
+    /// Sends all TCP and DNS traffic to the sockets of [`Sandbox::take_egress`](crate::Sandbox::take_egress).
+    pub network: bool,
     /// An unpacked image that belongs to [`host_owner`](crate::host_owner) and is never written. It takes the place
     /// of the host's `/usr`, as the starting content of a writable root.
     pub image: Option<PathBuf>,

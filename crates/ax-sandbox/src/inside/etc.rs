@@ -97,3 +97,10 @@ fn replace(etc: &OwnedFd, name: &str, content: &[u8]) -> io::Result<()> {
     let file = openat(etc, name, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC, FILE_MODE)?;
     File::from(file).write_all(content)
 }
+
+/// Writes one of [`Spec::files`](crate::Spec::files).
+pub(super) fn put(root: &OwnedFd, path: &Path, text: &str) -> io::Result<()> {
+    let name = path.file_name().and_then(|name| name.to_str());
+    let (folder, name) = path.parent().zip(name).ok_or(io::ErrorKind::InvalidFilename)?;
+    replace(&make_path(root.as_fd(), folder, true)?, name, text.as_bytes())
+}

@@ -15,7 +15,7 @@ use rustix::process::{Pid, WaitOptions, setsid, wait};
 use super::command::{self, Bounds};
 use super::heir::Heir;
 use super::rename::Renames;
-use super::{privileges, root};
+use super::{capture, privileges, root};
 use crate::diagnose::namespaces_refused;
 use crate::error::{Context, Error, checked};
 use crate::spec::{Command, Spec};
@@ -26,9 +26,10 @@ pub(super) fn run(control: &OwnedFd) {
     let unshared = unshare();
     let Ok(Some((spec, cgroup_entrances))) = wire::receive::<Spec>(control) else { return };
     let bounds = Bounds { cgroup_entrances, pids: spec.limits.pids };
-    match unshared.and_then(|()| build(control, &spec, bounds)) {
-        Ok(init) => {
-            wire::answer(control, Ok(((), Vec::new())));
+    let sockets = unshared.and_then(|()| if spec.network { capture::start() } else { Ok(Vec::new()) });
+    match sockets.and_then(|sockets| Ok((build(control, &spec, bounds)?, sockets))) {
+        Ok((init, sockets)) => {
+            wire::answer(control, Ok(((), sockets)));
             // Whatever ends the loop ends the sandbox, and the server sees that.
             let _ = init.serve();
         }

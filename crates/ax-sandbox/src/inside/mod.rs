@@ -1,11 +1,13 @@
 //! The zygote and the processes forked from it. Each has a single thread, which is what makes forking sound.
 
+mod capture;
 mod command;
 mod copy_up;
 mod etc;
 mod heir;
 mod init;
 mod mount;
+mod netlink;
 mod privileges;
 mod rename;
 mod root;

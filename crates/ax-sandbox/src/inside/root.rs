@@ -105,6 +105,9 @@ pub(super) fn enter(spec: &Spec, proc: &OwnedFd) -> Result<(), Error> {
         add_private_folders(&scratch, &mut grafts).context("make the sandbox's /tmp and home")?;
     }
     etc::write(&root, &spec.hostname).context("write the sandbox's /etc")?;
+    for (path, text) in &spec.files {
+        etc::put(&root, path, text).map_err(|cause| Error::bad_path(path, cause))?;
+    }
     let dev = attach_dev(&root).context("make the sandbox's /dev")?;
     attach_proc(proc, &root).context("make the sandbox's /proc")?;
     attach_grafts(grafts, &root)?;

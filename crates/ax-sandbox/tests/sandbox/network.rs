@@ -1,11 +1,18 @@
 //! The server's sockets in a sandbox's network.
 
-use ax_sandbox::Error;
+use std::net::{SocketAddr, TcpListener, UdpSocket};
+
+use ax_sandbox::{Error, Spec};
+use rustix::net::sockopt::{ip_original_dst, ipv6_original_dst};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::fixture::{Host, command, python, read_until};
 
-tests![the_server_accepts_connections_from_inside, the_server_connects_to_a_port_inside];
+tests![
+    the_server_accepts_connections_from_inside,
+    the_server_connects_to_a_port_inside,
+    all_tcp_and_dns_arrives_at_the_egress_sockets
+];
 
 async fn the_server_accepts_connections_from_inside() {
     let host = Host::new();
@@ -35,4 +42,24 @@ l.accept()[0].send(b'hello')"
         sandbox.connect(port).await.unwrap().read_to_string(&mut text).await.unwrap();
         assert_eq!(text, "hello");
     }
+}
+
+/// The addresses are for documentation, and the sandbox's network has no way out.
+async fn all_tcp_and_dns_arrives_at_the_egress_sockets() {
+    let host = Host::new();
+    assert!(host.sandbox().await.take_egress().is_none());
+    let files = vec![("/etc/ax/note".into(), "hello".into())];
+    let mut sandbox = host.start(Spec { network: true, files, ..host.spec() }).await;
+    let egress = sandbox.take_egress().unwrap();
+    let program = "import socket as s
+for address in '192.0.2.1', '2001:db8::1': s.create_connection((address, 22))
+s.socket(type=s.SOCK_DGRAM).sendto(b'query', ('192.0.2.2', 53))
+own = s.create_server(('', 22)); s.create_connection(('localhost', 22)); own.accept()
+print(open('/etc/ax/note').read())";
+    assert_eq!(python(&sandbox, program).await, "hello");
+    let mut accepted = egress.redirected.into_iter().map(|socket| TcpListener::from(socket).accept().unwrap().0);
+    assert_eq!(ip_original_dst(accepted.next().unwrap()).unwrap().to_string(), "192.0.2.1:22");
+    let v6 = SocketAddr::from(ipv6_original_dst(accepted.next().unwrap()).unwrap());
+    assert_eq!(v6.to_string(), "[2001:db8::1]:22");
+    assert_eq!(UdpSocket::from(egress.dns).recv(&mut [0; 9]).unwrap(), 5);
 }
