@@ -1,5 +1,6 @@
 //! `ax.yaml`: the server's address, its log, the planner's model and the remote agents.
 
+mod egress;
 mod lacking;
 mod planner;
 mod registry;
@@ -9,6 +10,7 @@ mod tests;
 use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
 
+pub use egress::Egress;
 pub use planner::Planner;
 pub use registry::{Protocol, RemoteAgent};
 
@@ -21,6 +23,7 @@ pub struct Config {
     pub address: Option<String>,
     pub log: Log,
     pub planner: Planner,
+    pub egress: Egress,
     pub agents: Vec<RemoteAgent>,
     /// How deep agents may call agents.
     pub max_depth: Option<u32>,
@@ -53,8 +56,8 @@ impl Config {
         for (key, _) in document.entries().into_iter().filter(|(key, _)| key.starts_with("x-")) {
             document.take(key);
         }
-        let [version, server, eventlog, planner, mut registry] =
-            document.keys(["version", "server", "eventlog", "planner", "registry"]);
+        let [version, server, eventlog, planner, egress, mut registry] =
+            document.keys(["version", "server", "eventlog", "planner", "egress", "registry"]);
         version.choice(&[("v1alpha", ())]);
         let [address] = server.keys(["address"]);
         lacking::refuse(&mut registry, lacking::REGISTRY);
@@ -64,6 +67,7 @@ impl Config {
                 .parse(r#"":PORT" or "HOST:PORT", such as ":8494""#, |text| split_address(text).map(|_| text.into())),
             log: Log::read(eventlog, path).unwrap_or_default(),
             planner: Planner::read(&planner),
+            egress: Egress::read(&egress),
             agents: registry::read(&agents),
             max_depth: max_depth.integer(0..=u32::MAX),
         }

@@ -1,6 +1,7 @@
 //! What a sandbox may reach: the rules, and the judgement of each connection and request by them.
 
 mod address;
+mod approval;
 mod decision;
 mod denial;
 mod path;
@@ -11,6 +12,8 @@ mod target;
 mod tests;
 
 pub use address::Surroundings;
+pub(crate) use approval::is_for_request;
+pub use approval::{Approvals, Hold};
 pub use decision::{Decision, Tally, Verdict};
 pub use denial::Denial;
 pub use ipnet::IpNet;

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Timestamp;
 use crate::data::Data;
+use crate::egress::Decision;
 use crate::id::{RunId, Seq, SnapshotId};
 use crate::message::{Blob, Message, is_default};
 use crate::model::{ModelName, Usage};
@@ -71,6 +72,13 @@ pub enum Event {
     DeleteRequested,
     /// A Task's workspaces, or a run's image, were resolved, once and for all.
     Prepared(Box<Preparation>),
+    /// What the gateway decided. With `repeats`, it decided the same that many more times since it was logged.
+    Egress {
+        #[serde(flatten)]
+        decision: Box<Decision>,
+        #[serde(default, skip_serializing_if = "is_default")]
+        repeats: u64,
+    },
 
     /// The intent to start a Task's command.
     Started,
@@ -131,6 +139,10 @@ pub enum Event {
         approved: bool,
         #[serde(default, skip_serializing_if = "is_default")]
         comment: String,
+    },
+    /// The intent to send or deny the request that an approval was decided for.
+    ApprovalUsed {
+        id: String,
     },
     /// The intent to run a tool in the sandbox.
     ToolStarted {
@@ -223,6 +235,9 @@ pub struct Creation {
     pub files: Files,
     #[serde(default, skip_serializing_if = "is_default")]
     pub console: Console,
+    /// The owner gave it rules, which may therefore name private addresses.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub private_network: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub parent: Option<Parent>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -231,8 +246,8 @@ pub struct Creation {
 
 impl Creation {
     pub fn new(kind: Kind, tags: Tags, spec: TaskSpec) -> Self {
-        let (files, console, parent, idempotency_key) = Default::default();
-        Self { kind, tags, spec, files, console, parent, idempotency_key }
+        let (files, console, private_network, parent, idempotency_key) = Default::default();
+        Self { kind, tags, spec, files, console, private_network, parent, idempotency_key }
     }
 }
 
@@ -402,6 +417,8 @@ pub enum Asker {
     Step { name: String },
     /// The sub-agent of `call`, which asked at `asked_at`.
     Child { call: String, asked_at: Timestamp },
+    /// The gateway, for the request with this digest of its method, URL and body.
+    Request { digest: String },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

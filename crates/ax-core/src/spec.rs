@@ -38,6 +38,12 @@ pub struct Profile {
     pub budget: Budget,
 }
 
+impl Profile {
+    pub fn has_network(&self) -> bool {
+        self.gateway.is_some() || !self.allow.is_empty()
+    }
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct TaskSpec {

@@ -2,6 +2,7 @@
 
 use crate::Timestamp;
 use crate::conversation::Conversation;
+use crate::egress::Approvals;
 use crate::event::{Creation, Entry, Event, Files};
 use crate::refusal::Refusal;
 use crate::resource::Kind;
@@ -21,6 +22,7 @@ pub struct State {
     pub task: Task,
     /// Empty for a Task.
     pub conversation: Conversation,
+    pub(crate) approvals: Approvals,
 }
 
 impl State {
@@ -30,6 +32,7 @@ impl State {
             files: creation.files.clone(),
             first_files: creation.files.clone(),
             prepared: None,
+            approvals: Approvals::default(),
             task: Task::new(creation.console),
             conversation: Conversation::new(creation.spec.profile.budget.timeout.as_ref().map(|span| span.duration())),
         }
@@ -37,6 +40,7 @@ impl State {
 
     pub fn apply(&mut self, entry: &Entry) {
         self.summary.apply(entry);
+        self.approvals.apply(&entry.event);
         if let Some(files) = entry.event.files() {
             self.files.clone_from(files);
         }
@@ -73,6 +77,14 @@ impl State {
         match self.summary.kind {
             Kind::Task => Task::resume(&self.summary),
             _ => Ok(self.conversation.resume()),
+        }
+    }
+
+    /// The question that is answered, and the events that answer it: none if that answer is already logged.
+    pub fn decide(&self, id: &str, approved: bool, comment: &str) -> Result<(String, Vec<Event>), Refusal> {
+        match self.summary.kind {
+            Kind::Task => self.approvals.decide(id, approved, comment),
+            _ => self.conversation.decide(id, approved, comment),
         }
     }
 

@@ -19,6 +19,9 @@ pub struct Summary {
     pub spec: TaskSpec,
     pub status: Status,
     pub need: Need,
+    /// As in [`Creation`].
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub private_network: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub parent: Option<Parent>,
     /// Of the request that made the run.
@@ -184,6 +187,7 @@ impl Summary {
             spec: creation.spec.clone(),
             status: Status { parent, ..Status::default() },
             need: Need::Nothing,
+            private_network: creation.private_network,
             parent: creation.parent.clone(),
             idempotency_key: creation.idempotency_key.clone(),
         };
@@ -204,6 +208,8 @@ impl Summary {
                 | Output { .. }
                 | OutputDropped { .. }
                 | StdinUsed
+                | Egress { .. }
+                | ApprovalUsed { .. }
                 | AgentOutput { .. }
                 | AgentReturned { .. }
                 | ToolStarted { .. }
@@ -285,11 +291,19 @@ impl Summary {
             Event::ApprovalRequested(question) => {
                 let action = question.question.clone();
                 status.pending_approval = Some(PendingApproval { id: question.id.clone(), action, requested_at: time });
-                self.wait(Reason::AwaitingApproval, &question.question, None);
+                match self.kind {
+                    // Only its request waits. The command runs on.
+                    Kind::Task => status.enter(Phase::Running, Some(Reason::AwaitingApproval), &question.question),
+                    _ => self.wait(Reason::AwaitingApproval, &question.question, None),
+                }
             }
             Event::ApprovalDecided { .. } => {
                 status.pending_approval = None;
-                self.go_on();
+                if self.kind != Kind::Task {
+                    self.go_on();
+                } else if status.phase == Phase::Running {
+                    status.enter(Phase::Running, None, "");
+                }
             }
             Event::SleepStarted { until, .. } => {
                 self.wait(Reason::Sleeping, &format!("until {until:.0}"), Some(*until))
@@ -306,7 +320,9 @@ impl Summary {
 
     /// Nothing holds the run back any more: a turn runs, and a Task joins the queue.
     fn go_on(&mut self) {
-        if let Some(PendingApproval { action, .. }) = self.status.pending_approval.clone() {
+        if let Some(PendingApproval { action, .. }) = self.status.pending_approval.clone()
+            && self.kind != Kind::Task
+        {
             self.wait(Reason::AwaitingApproval, &action, None);
         } else if self.kind == Kind::Conversation {
             self.status.enter(Phase::Running, None, "");

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use ax_core::egress::Policy;
 use futures::future::select_all;
-use rustix::net::sockopt::{ip_original_dst, ipv6_original_dst};
+use rustix::net::sockopt::{ip_original_dst, ipv6_original_dst, set_tcp_congestion};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
@@ -83,6 +83,8 @@ impl Gateway {
         let unblocked = |socket: OwnedFd| rustix::io::ioctl_fionbio(&socket, true).map(|()| socket);
         let dns = UdpSocket::from_std(unblocked(listeners.dns)?.into())?;
         let tcp = [listeners.proxy].into_iter().chain(listeners.redirected);
+        // The host's default may be BBR, whose pacing only slows a link that loses nothing.
+        let tcp = tcp.inspect(|socket| _ = set_tcp_congestion(socket, "reno"));
         let tcp = tcp.map(|socket| TcpListener::from_std(unblocked(socket)?.into())).collect::<io::Result<_>>()?;
         let (meter, room) = (Meter::new().into(), Semaphore::new(MAX_HELD_BYTES).into());
         let (names, sent) = Default::default();

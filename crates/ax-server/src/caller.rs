@@ -29,7 +29,15 @@ impl Caller {
         if names_host(profile) { self.require_owner("name a path of the host") } else { Ok(()) }
     }
 
+    /// Whether the rules in a profile of this caller's may name private addresses.
+    pub(crate) fn grants_private_network(self, profile: &Profile) -> bool {
+        self == Self::Owner && profile.has_network()
+    }
+
     pub(crate) fn may_touch(self, record: &Record) -> Result<()> {
+        if record.summary.private_network {
+            self.require_owner("touch a run whose rules may reach private networks")?;
+        }
         if names_host(&record.summary.spec.profile) { self.require_owner("touch a run that was given a path of the host") } else { Ok(()) }
     }
 }

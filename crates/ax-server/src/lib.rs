@@ -11,6 +11,7 @@ mod files;
 mod keys;
 mod lifetime;
 mod listen;
+mod network;
 mod requests;
 mod run;
 mod sandbox;

@@ -59,6 +59,7 @@ pub(crate) async fn live(Options { home, on_demand, address }: Options) -> anyho
         launcher: ax_sandbox::Launcher::new(),
         models: Default::default(),
         keys: Keys::from_environment(home.confirmed),
+        networks: Default::default(),
         runs: Default::default(),
         feeds: Default::default(),
         scheduler: Scheduler::new(),

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 
 use crate::error::{Error, Result, blocking};
 use crate::files::{Lower, Pin};
+use crate::network::{Grant, Network};
 use crate::run::Run;
 
 /// What a sandbox is started from.
@@ -20,6 +21,7 @@ pub(crate) struct Plan {
     pub(crate) profile: Profile,
     pub(crate) files: Files,
     first_files: Files,
+    grant: Option<Grant>,
     pub(crate) cwd: String,
 }
 
@@ -33,12 +35,13 @@ impl Plan {
             files.entry((*path).into()).or_insert_with(empty);
         }
         let cwd = spec.workspaces.first().map_or(WORKSPACE.into(), |binding| binding.effective_path());
-        Self { profile: spec.profile.clone(), files, first_files: state.first_files.clone(), cwd }
+        Self { profile: spec.profile.clone(), files, first_files: state.first_files.clone(), grant: Grant::of(&state.summary), cwd }
     }
 }
 
 pub(crate) struct RunSandbox {
     pub(crate) sandbox: Sandbox,
+    pub(crate) network: Option<Network>,
     env: Vec<(String, String)>,
     cwd: PathBuf,
     volumes: Arc<Mutex<Volumes>>,
@@ -87,19 +90,23 @@ impl RunSandbox {
             wanted.into_iter().map(restore).collect::<Result<Vec<_>>>().map(|layers| (folder, layers))
         })
         .await?;
-        let sandbox = server
-            .launcher
-            .start(Spec {
+        let mut spec = Spec {
                 dir: folder.0.clone(),
                 hostname: run.name.name.clone(),
                 volumes,
                 mounts: plan.profile.mounts.into_iter().map(|mount| mount.path).collect(),
                 hidden: server.private_paths.clone(),
-            })
-            .await?;
-        let env = plan.profile.env.into_iter().map(|variable| (variable.name, variable.value)).collect();
+            ..Spec::default()
+        };
+        let mut env = if plan.grant.is_some() { Network::prepare(server, &mut spec).await? } else { Vec::new() };
+        let mut sandbox = server.launcher.start(spec).await?;
+        let network = match plan.grant {
+            Some(grant) => Some(Network::start(run, grant, &mut sandbox).await?),
+            None => None,
+        };
+        env.extend(plan.profile.env.into_iter().map(|variable| (variable.name, variable.value)));
         let volumes = Arc::new(Mutex::new(Volumes { layers, pins: Vec::new() }));
-        Ok(Self { sandbox, env, cwd: plan.cwd.into(), volumes, _lowers: lowers, folder })
+        Ok(Self { sandbox, network, env, cwd: plan.cwd.into(), volumes, _lowers: lowers, folder })
     }
 
     pub(crate) fn command(&self, argv: Vec<String>, stdio: Stdio) -> Command {
@@ -119,9 +126,19 @@ impl RunSandbox {
         .await
     }
 
+    /// Ends every process, and then the gateway. The caller does not hold the log.
+    pub(crate) async fn stop(&self) {
+        self.sandbox.stop().await;
+        if let Some(network) = &self.network
+            && let Err(error) = network.close().await
+        {
+            tracing::warn!("the count of repeated connections is lost: {error}");
+        }
+    }
+
     /// Ends every process, and removes the folders before it returns.
     pub(crate) async fn discard(&self) {
-        self.sandbox.stop().await;
+        self.stop().await;
         let path = self.folder.0.clone();
         let _ = tokio::task::spawn_blocking(move || crate::files::remove(&path)).await;
     }

@@ -18,6 +18,7 @@ use tokio_util::task::TaskTracker;
 use crate::error::{Error, Result};
 use crate::files::Files;
 use crate::keys::Keys;
+use crate::network::Networks;
 use crate::run::{Feeds, Runs};
 use crate::scheduler::Scheduler;
 
@@ -37,6 +38,7 @@ pub(crate) struct Server {
     pub(crate) launcher: Launcher,
     pub(crate) models: Models,
     pub(crate) keys: Keys,
+    pub(crate) networks: Networks,
     pub(crate) runs: Runs,
     pub(crate) feeds: Feeds,
     pub(crate) scheduler: Scheduler,

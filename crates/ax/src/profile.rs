@@ -3,6 +3,7 @@
 use std::path::{Component, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use ax_core::egress::Rule;
 use ax_core::quantity::{Quantity, Span};
 use ax_core::selector::check_pair;
 use ax_core::spec::{Budget, Limits, Mount, Profile, Resources, Variable};
@@ -22,6 +23,9 @@ pub(crate) struct SandboxFlags {
     /// An environment variable
     #[arg(long, value_name = "K=V", value_parser = pair)]
     env: Vec<(String, String)>,
+    /// A host to reach, such as pypi.org:443, *.github.com or 10.0.0.0/8 [default: no network]
+    #[arg(long, value_name = "HOST[:PORT]", value_parser = rule)]
+    allow: Vec<String>,
     /// The CPU limit, such as 2 or 500m
     #[arg(long, value_name = "CORES")]
     cpu: Option<Quantity>,
@@ -49,6 +53,7 @@ impl SandboxFlags {
             env,
             resources: Resources { limits, ..Resources::default() },
             mounts: self.mount.iter().map(|path| Mount { path: path.clone() }).collect(),
+            allow: self.allow.clone(),
             budget: Budget { timeout: self.timeout.clone(), ..Budget::default() },
             ..Profile::default()
         }
@@ -70,6 +75,11 @@ fn mount(text: &str) -> Result<PathBuf> {
     let real = std::fs::canonicalize(text)?;
     let written: PathBuf = std::path::absolute(text)?.components().collect();
     Ok(if written.components().any(|part| part == Component::ParentDir) { real } else { written })
+}
+
+fn rule(text: &str) -> Result<String> {
+    text.parse::<Rule>()?;
+    Ok(text.into())
 }
 
 fn pair(text: &str) -> Result<(String, String)> {

@@ -34,6 +34,9 @@ registry:
       id: 007
       address: dns:///[::1]:50053
       protocol: HARNESS
+egress:
+  nameserver: 10.0.0.2
+  private_networks: [10.0.0.0/8]
 "#;
 
 fn load(text: &str) -> Result<Config, String> {
@@ -65,6 +68,10 @@ fn every_key_is_read() {
     let second =
         RemoteAgent { id: "007".into(), address: "[::1]:50053".into(), protocol: Protocol::Harness, ..first.clone() };
     let expected = Config {
+        egress: Egress {
+            nameserver: "10.0.0.2:53".parse().ok(),
+            private_networks: vec!["10.0.0.0/8".parse().unwrap()],
+        },
         address: Some(":8494".into()),
         log: Log::File("/var/ax/log.sqlite".into()),
         planner: Planner {

@@ -162,10 +162,15 @@ impl Conversation {
     }
 }
 
-/// The event that asks a question again in a fork that was made right after it, unless a sub-agent asked it.
+/// The event that asks a question again in a fork that was made right after it, unless what asked it is
+/// not in the fork: a sub-agent, or a running command.
 pub fn asked_again(event: &Event) -> Option<Event> {
     match event {
-        Event::ApprovalRequested(question) if !matches!(question.asker, Asker::Child { .. }) => Some(event.clone()),
+        Event::ApprovalRequested(question)
+            if !matches!(question.asker, Asker::Child { .. } | Asker::Request { .. }) =>
+        {
+            Some(event.clone())
+        }
         _ => None,
     }
 }

@@ -54,7 +54,7 @@ impl Turn {
             Step::End(Outcome::failed(Reason::DeadlineExceeded, "the turn was not done within its timeout"))
         } else if waking.is_some_and(|time| time <= now) {
             Step::Log(vec![Event::SleepEnded])
-        } else if busy {
+        } else if busy || self.pending.as_ref().is_some_and(|asked| matches!(asked.asker, Asker::Request { .. })) {
             idle
         } else if self.in_flight {
             Step::Log(vec![Event::Interrupted])

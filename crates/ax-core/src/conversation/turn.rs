@@ -6,6 +6,7 @@ use super::children::Child;
 use super::journal::Journal;
 use super::tools::{self, Call};
 use super::{History, decision_message};
+use crate::egress::Verdict;
 use crate::event::{Agent, Asker, CallOutcome, Entry, Event, Question, Reason, TurnStart};
 use crate::id::Seq;
 use crate::message::{Content, Message};
@@ -147,6 +148,10 @@ impl Turn {
                     (call.starts, call.repeatable) = (call.starts + 1, *repeatable);
                 }
             }
+            // What left the sandbox is not undone by rolling its files back.
+            Event::Egress { decision, repeats: 0 } if decision.verdict == Verdict::Allowed => {
+                self.calls.iter_mut().for_each(|call| call.repeatable = false);
+            }
             Event::ToolFinished { call, outcome, output, .. } => {
                 match self.child_mut(call) {
                     Some(child) => child.finish(*outcome, output, history),
@@ -226,14 +231,16 @@ impl Turn {
                 self.unanswered.push(decision_message(&question.id, approved));
                 history.push(decision_message(&question.id, approved));
             }
-            Asker::Step { .. } => {}
+            Asker::Step { .. } | Asker::Request { .. } => {}
         }
     }
 
     /// The events that put a question, and that answer it at once where the user has approved everything.
+    /// That does not reach to a request, whose approval a Gateway demands.
     pub(super) fn ask(&self, question: Question) -> Vec<Event> {
+        let at_once = self.approve_all && !crate::egress::is_for_request(&question.id);
         let answer = Event::ApprovalDecided { id: question.id.clone(), approved: true, comment: String::new() };
-        [Event::ApprovalRequested(Box::new(question))].into_iter().chain(self.approve_all.then_some(answer)).collect()
+        [Event::ApprovalRequested(Box::new(question))].into_iter().chain(at_once.then_some(answer)).collect()
     }
 
     fn call_mut(&mut self, id: &str) -> Option<&mut Call> {

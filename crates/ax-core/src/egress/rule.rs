@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::IpAddr;
+use std::str::FromStr;
 
 use ipnet::IpNet;
 
@@ -96,6 +97,15 @@ impl TryFrom<&HostRule> for Rule {
             approval: rule.approval == Approval::Required,
             headers: rule.headers.clone(),
         })
+    }
+}
+
+impl FromStr for Rule {
+    type Err = ParseError;
+
+    /// `HOST[:PORT]`, as `--allow` takes it.
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        Self::try_from(&text.parse::<HostRule>()?)
     }
 }
 

@@ -9,7 +9,7 @@ use super::*;
 use crate::manifest::HostRule;
 
 fn allow(flags: &[&str]) -> Policy {
-    let rules = flags.iter().map(|flag| Rule::try_from(&flag.parse::<HostRule>().unwrap()).unwrap()).collect();
+    let rules = flags.iter().map(|flag| flag.parse().unwrap()).collect();
     Policy { rules, owner: true, ..Policy::default() }
 }
 

@@ -16,7 +16,6 @@ pub fn unavailable(manifest: &Manifest) -> Vec<Problem> {
     match &manifest.body {
         Body::Task(task) => {
             let (profile, budget) = (&task.profile, &task.profile.budget);
-            refuse(!profile.allow.is_empty(), "allow", "network for sandboxes");
             refuse(profile.model.is_some(), "model", "model access from sandboxes");
             refuse(budget.tokens.is_some(), "budget.tokens", "token budgets");
             refuse(budget.model_calls.is_some(), "budget.modelCalls", "call budgets");

@@ -10,6 +10,7 @@ use serde_json::{Map, Value};
 
 use super::gateway::check_host;
 use super::{Body, GatewaySpec, Header, Manifest, ModelSpec, Problem, SecretData, SecretKeyRef, WorkspaceSpec};
+use crate::egress::Rule;
 use crate::id::ParseError;
 use crate::quantity::Quantity;
 use crate::resource::Kind;
@@ -185,6 +186,7 @@ impl Check {
         }
         for (index, rule) in gateway.egress.allowlist.hosts.iter().enumerate() {
             let at = format!("spec.egress.allowlist.hosts[{index}]");
+            let known = self.0.len();
             self.parsed(format_args!("{at}.host"), check_host(&rule.host));
             for (index, method) in rule.methods.iter().enumerate() {
                 let valid = !method.is_empty() && method.bytes().all(|b| b.is_ascii_uppercase() || b == b'-');
@@ -202,6 +204,9 @@ impl Check {
             let sends_secret = rule.headers.iter().any(|header| header.secret_key_ref.is_some());
             let message = "a secret goes to one host only; name it without a wildcard or a block";
             self.that(!sends_secret || !rule.host.contains(['*', '/']), format_args!("{at}.host"), message);
+            if self.0.len() == known {
+                self.parsed(&at, Rule::try_from(rule));
+            }
         }
     }
 

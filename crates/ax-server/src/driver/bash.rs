@@ -1,6 +1,7 @@
 //! One call of the `bash` tool: intent, command, snapshot, result.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use ax_core::conversation::{BASH, Bash};
 use ax_core::event::{CallOutcome, Event, Outcome, Stream};
@@ -10,6 +11,7 @@ use ax_sandbox::{Process, Stdio};
 use rustix::process::Signal;
 use tokio::io::AsyncReadExt;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::error::Result;
 use crate::run::Run;
@@ -29,6 +31,9 @@ pub(super) async fn run(run: &Arc<Run>, turn: Seq, call: String, bash: Bash, sto
     let repeatable = sandbox.sandbox.process_count().await? == 0;
     let Some(log) = run.lock_turn(turn).await? else { return Ok(None) };
     log.append(vec![Event::ToolStarted { call: call.clone(), repeatable }]).await?;
+    if let Some(network) = &sandbox.network {
+        network.log_repeats().await?;
+    }
 
     let mut capture = Capture { run, excerpt: Excerpt::default(), held: Vec::new(), recorder: Recorder::new(Some(call.clone()), 0) };
     let (exit_code, mut trouble) = execute(&sandbox, &bash, &mut capture, stop).await?;
@@ -63,7 +68,8 @@ async fn execute(sandbox: &RunSandbox, bash: &Bash, capture: &mut Capture<'_>, s
         Ok(process) => process,
         Err(error) => return Ok((None, Some(format!("The command could not be started: {error}")))),
     };
-    let mut timeout = std::pin::pin!(tokio::time::sleep(bash.timeout));
+    // In a task of its own: it takes the log's lock, and is not polled while output is logged.
+    let mut timeout = AbortOnDropHandle::new(tokio::spawn(time_out(capture.run.clone(), bash.timeout)));
     let (mut buffer, mut open, mut trouble) = (vec![0; 64 << 10], true, None);
     let exit = loop {
         let why = tokio::select! {
@@ -74,7 +80,7 @@ async fn execute(sandbox: &RunSandbox, bash: &Bash, capture: &mut Capture<'_>, s
                 capture.push(&buffer[..count]).await?;
                 continue;
             }
-            () = &mut timeout, if trouble.is_none() => format!("The command was killed after its timeout of {:?}.", bash.timeout),
+            _ = &mut timeout, if trouble.is_none() => format!("The command was killed after its timeout of {:?}.", bash.timeout),
             () = stop.cancelled(), if trouble.is_none() => "The command was killed, because the turn was stopped.".into(),
         };
         trouble = Some(why);
@@ -87,6 +93,15 @@ async fn execute(sandbox: &RunSandbox, bash: &Bash, capture: &mut Capture<'_>, s
         Ok(code) => (Some(code), trouble),
         Err(error) => (None, Some(format!("The command was cut off: {error}"))),
     })
+}
+
+/// A person may take long over an approval, so the time starts afresh after each.
+async fn time_out(run: Arc<Run>, limit: Duration) -> Result<()> {
+    while let Ok(held) = tokio::time::timeout(limit, run.until(|state| state.holds_request())).await {
+        held?;
+        run.until(|state| !state.holds_request()).await?;
+    }
+    Ok(())
 }
 
 /// Output that the model sees whole is logged once, as the result. Longer output is also logged as it comes.

@@ -46,6 +46,7 @@ pub(crate) async fn start_child(run: &Arc<Run>, log: Log, call: Call) -> Result<
     *child.credentials.lock() = credentials;
     let mut creation = Creation::new(Kind::Conversation, log.summary.tags.clone(), log.summary.spec.clone());
     creation.files = log.files.clone().into_iter().filter(|(path, _)| path == WORKSPACE).collect();
+    creation.private_network = log.summary.private_network;
     creation.parent = Some(Parent { run: run.id, conversation: run.name.name.clone(), depth, delegated: call.step.is_none() });
     let started = Event::ChildStarted { call: call.id, agent: agent.id().into(), conversation: name, run: id, step: call.step };
     let approve_all = log.conversation.open_turn().is_some_and(|turn| turn.approve_all);

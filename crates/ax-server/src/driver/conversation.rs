@@ -139,7 +139,7 @@ async fn linger(run: &Run) {
 async fn release_sandbox(run: &Arc<Run>) -> Result<()> {
     let _workspace = run.workspace.lock().await;
     let Some(live) = run.live_sandbox() else { return Ok(()) };
-    live.sandbox.stop().await;
+    live.stop().await;
     let saved = run.save_files(&live).await;
     run.discard_sandbox().await;
     saved

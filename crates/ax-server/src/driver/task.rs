@@ -47,6 +47,7 @@ async fn execute(run: &Arc<Run>, log: Log) -> Result<()> {
     };
     let command::End { mut stop, exit_code, mut events } = command::run(run, &sandbox).await?;
 
+    sandbox.stop().await;
     let _workspace = run.workspace.lock().await;
     let snapshot = sandbox.snapshot(run).await;
     let log = run.lock().await?;

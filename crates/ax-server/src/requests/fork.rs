@@ -59,7 +59,7 @@ async fn last_telling_event(server: &Server, source: &Record, mut seq: Seq) -> R
     loop {
         seq = Seq(seq.0.saturating_sub(1));
         match server.store.read(source.id, seq).await?.into_iter().next().ok_or(ax_store::Error::NotFound)?.event {
-            Event::FilesChanged { .. } | Event::AskedAgain { .. } | Event::DeleteRequested | Event::Prepared(_) if seq > Seq(0) => {}
+            Event::FilesChanged { .. } | Event::Egress { .. } | Event::AskedAgain { .. } | Event::DeleteRequested | Event::Prepared(_) if seq > Seq(0) => {}
             event => return Ok(event),
         }
     }

@@ -77,6 +77,9 @@ pub(crate) async fn create_task(server: &'static Server, caller: Caller, name: &
 
 pub(crate) fn check_creation(caller: Caller, name: &Name, creation: &Creation) -> Result<()> {
     let _ = name;
+    if creation.private_network {
+        caller.require_owner("give a run private networks")?;
+    }
     caller.may_ask_for(&creation.spec.profile)
 }
 
@@ -155,7 +158,7 @@ pub(crate) async fn decide(server: &'static Server, record: &Record, decision: D
     let mut asked = String::new();
     let record = run.decide(|state| {
         state.check_alive()?;
-        let (question, events) = state.conversation.decide(&decision.id, decision.approved, &decision.comment)?;
+        let (question, events) = state.decide(&decision.id, decision.approved, &decision.comment)?;
         asked = question;
         Ok(events)
     });

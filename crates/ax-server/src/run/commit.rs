@@ -120,7 +120,7 @@ fn stage(change: Change, writes: &mut Vec<Write>) -> Result<Staged> {
 }
 
 fn finish(server: &'static Server, Staged { run, record, entries, after }: Staged) -> Record {
-    let flood = |entry: &Entry| matches!(entry.event, Event::Output { .. } | Event::StepStarted { .. } | Event::StepFinished { .. });
+    let flood = |entry: &Entry| matches!(entry.event, Event::Output { .. } | Event::Egress { .. } | Event::StepStarted { .. } | Event::StepFinished { .. });
     let quiet = !entries.is_empty() && entries.iter().all(flood);
     run.changed.send_if_modified(|seq| {
         *seq = record.last_seq;

@@ -80,6 +80,8 @@ fn detail(event: &Event, fields: &Map<String, Value>) -> String {
         Event::TurnStarted(start) => format!("{}: {}", start.agent.id(), said(&start.inputs)),
         Event::ModelReplied { messages, .. } | Event::AgentOutput { messages, .. } => said(messages),
         Event::ChildOutput { agent, messages, .. } => format!("{agent}: {}", said(messages)),
+        Event::Egress { decision, repeats: 0 } => decision.to_string(),
+        Event::Egress { decision, repeats } => format!("{repeats} more: {decision}"),
         Event::ApprovalRequested(asked) => asked.question.clone(),
         Event::Waiting { reason, message, .. } => cause(Some(*reason), message),
         Event::Ended(outcome) | Event::TurnEnded(outcome) if outcome.reason.is_none() => "Completed".into(),

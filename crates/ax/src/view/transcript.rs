@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use ax_api::v1::{self, delta};
+use ax_core::egress::Verdict;
 use ax_core::event::{CallOutcome, Entry, Event, Reason};
 use ax_core::message::{Content, Message, ToolCall};
 use serde_json::Value;
@@ -106,6 +107,9 @@ impl Transcript {
             }
             Event::ApprovalDecided { approved, comment, .. } if record => {
                 self.aside(format!("[{}] {comment}", if *approved { "approved" } else { "denied" }).trim_end())
+            }
+            Event::Egress { decision, repeats: 0 } if decision.verdict != Verdict::Allowed => {
+                self.aside(&format!("[{}]", text::line(&decision.to_string())))
             }
             Event::Interrupted => self.aside("[the server stopped here, and the turn went on after its restart]"),
             Event::SleepStarted { until, .. } => self.aside(&format!("[sleeping until {until:.0}]")),

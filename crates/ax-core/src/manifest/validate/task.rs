@@ -7,7 +7,8 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::Check;
-use crate::manifest::{HostRule, Manifest, Problem, to_yaml};
+use crate::egress::Rule;
+use crate::manifest::{Manifest, Problem, to_yaml};
 use crate::model::ModelName;
 use crate::quantity::Span;
 use crate::resource::Kind;
@@ -117,7 +118,7 @@ impl Check {
             self.name("spec.gateway.name", Kind::Gateway, &gateway.name);
         }
         for (index, rule) in profile.allow.iter().enumerate() {
-            self.parsed(format_args!("spec.allow[{index}]"), rule.parse::<HostRule>());
+            self.parsed(format_args!("spec.allow[{index}]"), rule.parse::<Rule>());
         }
         if let Some(model) = &profile.model {
             if model.name.contains('/') {

@@ -77,9 +77,10 @@ fn lost_key(sent: &serde_json::Value, kept: &serde_json::Value) -> Option<String
 }
 
 impl Api {
-    async fn creation(&self, name: &Name, labels: impl IntoIterator<Item = (String, String)>, spec: TaskSpec, snapshot: &str) -> Result<(Creation, Option<Pin>)> {
+    async fn creation(&self, caller: Caller, name: &Name, labels: impl IntoIterator<Item = (String, String)>, spec: TaskSpec, snapshot: &str) -> Result<(Creation, Option<Pin>)> {
         let (snapshot, pin) = self.0.files.uploaded(&name.atespace, snapshot).await?;
         let mut creation = Creation::new(name.kind, Tags { labels: labels.into_iter().collect(), ..Tags::default() }, spec);
+        creation.private_network = caller.grants_private_network(&creation.spec.profile);
         creation.files.extend(pin.is_some().then(|| (WORKSPACE.into(), snapshot)));
         Ok((creation, pin))
     }
@@ -125,7 +126,7 @@ impl Ax for Api {
     async fn create_task(&self, request: Request<v1::CreateTaskRequest>) -> Answer<Resource> {
         let (caller, request) = split(request);
         let name = requests::new_name(atespace(&request.atespace)?, Kind::Task, request.name, &request.idempotency_key)?;
-        let (mut creation, _pin) = self.creation(&name, request.labels, parse_spec(&request.spec_json)?, &request.snapshot).await?;
+        let (mut creation, _pin) = self.creation(caller, &name, request.labels, parse_spec(&request.spec_json)?, &request.snapshot).await?;
         creation.idempotency_key = request.idempotency_key;
         creation.console = match request.terminal.map(size) {
             Some((rows, cols)) => Console::Terminal { rows, cols },
@@ -141,7 +142,7 @@ impl Ax for Api {
         let (creation, _pin) = match request.create {
             Some(new) => {
                 let spec = TaskSpec { profile: parse_spec::<Profile>(&new.spec_json)?, ..TaskSpec::default() };
-                self.creation(&name, new.labels, spec, &new.snapshot).await.map(|(creation, pin)| (Some(creation), pin))?
+                self.creation(caller, &name, new.labels, spec, &new.snapshot).await.map(|(creation, pin)| (Some(creation), pin))?
             }
             None => (None, None),
         };

@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use ax_api::v1::attach_request::Request;
 use ax_api::v1::{self, AttachRequest, FollowRequest, Ref, delta};
+use ax_core::egress::Verdict;
 use ax_core::event::{Event, Stream};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
@@ -135,6 +136,14 @@ impl<'a> Screen<'a> {
                 note!("[{bytes} bytes of output were past the log's limit]");
             }
             Event::OutputDropped { .. } => self.overflow = Overflow::Repeating,
+            Event::Egress { decision, repeats: 0 } if decision.verdict != Verdict::Allowed => {
+                self.aside(&decision.to_string())
+            }
+            Event::ApprovalRequested(asked) => {
+                let hint = |verb| self.client.hint(&[verb, &format!("task/{}", self.task.name)]);
+                self.aside(&format!("approval needed: {}", asked.question));
+                self.aside(&format!("answer with `{}` or `{}`", hint("approve"), hint("deny")));
+            }
             Event::Started => {
                 (self.overflow, self.explain_at) = (Overflow::Below, None);
                 self.set_running(true)?;
@@ -164,6 +173,11 @@ impl<'a> Screen<'a> {
         };
         self.overflow = Overflow::Live;
         write(stream, delta.data).await
+    }
+
+    /// A line of ax's own among the command's output.
+    fn aside(&self, line: &str) {
+        note!("[ax: {}]{}", text::line(line), if self.raw.is_some() { "\r" } else { "" });
     }
 
     fn set_running(&mut self, running: bool) -> Result<()> {

@@ -1,0 +1,4 @@
+//! Tests that drive the real binary.
+#![allow(clippy::unwrap_used)]
+
+mod egress;
