@@ -24,6 +24,18 @@ pub(crate) struct Feeds {
     runs: Mutex<HashMap<RunId, broadcast::Sender<Item>>>,
     notices: broadcast::Sender<Notice>,
     commits: AtomicU64,
+    /// Only for the runs whose model is replying.
+    drafts: Mutex<HashMap<RunId, Draft>>,
+}
+
+/// The kinds of delta that add up to a reply, in the order in which a reply has them.
+const TOKENS: [delta::Kind; 2] = [delta::Kind::Thought, delta::Kind::Text];
+
+/// The tokens since a run's latest event. They are kept so that a follower who comes late gets them from their start.
+#[derive(Default)]
+struct Draft {
+    after: Seq,
+    tokens: [Vec<u8>; TOKENS.len()],
 }
 
 #[derive(Clone)]
@@ -31,6 +43,8 @@ enum Item {
     Appended(Arc<Record>, Arc<[Entry]>),
     /// With the seq that it follows.
     Delta(Seq, Arc<Delta>),
+    /// The draft has grown.
+    Tokens,
     Deleted,
 }
 
@@ -43,7 +57,7 @@ pub(crate) struct Notice {
 
 impl Default for Feeds {
     fn default() -> Self {
-        Self { runs: Mutex::default(), notices: broadcast::Sender::new(SERVER_BACKLOG), commits: AtomicU64::default() }
+        Self { runs: Mutex::default(), notices: broadcast::Sender::new(SERVER_BACKLOG), commits: AtomicU64::default(), drafts: Mutex::default() }
     }
 }
 
@@ -51,6 +65,7 @@ impl Default for Feeds {
 impl Feeds {
     pub(super) fn appended(&self, record: &Record, entries: Arc<[Entry]>) {
         self.commits.fetch_add(1, Ordering::Relaxed);
+        self.drafts.lock().remove(&record.id);
         if entries.iter().any(|entry| entry.seq == Seq(1) || Summary::heeds(&entry.event)) {
             let _ = self.notices.send(Notice { record: Arc::new(record.clone()), deleted: false });
         }
@@ -58,6 +73,7 @@ impl Feeds {
     }
 
     pub(super) fn deleted(&self, record: &Record) {
+        self.drafts.lock().remove(&record.id);
         let _ = self.notices.send(Notice { record: Arc::new(record.clone()), deleted: true });
         self.send(record.id, || Item::Deleted);
     }
@@ -66,6 +82,16 @@ impl Feeds {
         if let Some(feed) = self.runs.lock().get(&run) {
             let _ = feed.send(item());
         }
+    }
+
+    /// What the draft that follows event `after` has beyond the `seen` bytes of each kind, which it then counts as seen.
+    fn unseen_tokens(&self, run: RunId, after: Seq, seen: &mut [usize; TOKENS.len()]) -> Option<Delta> {
+        let drafts = self.drafts.lock();
+        let draft = drafts.get(&run).filter(|draft| draft.after == after)?;
+        let index = (0..TOKENS.len()).find(|&index| draft.tokens[index].len() > seen[index])?;
+        let data = draft.tokens[index][seen[index]..].to_vec();
+        seen[index] += data.len();
+        Some(Delta { kind: TOKENS[index].into(), data })
     }
 
     pub(crate) fn notices(&self) -> broadcast::Receiver<Notice> {
@@ -80,7 +106,18 @@ impl Feeds {
 impl Run {
     /// Shows followers something that is not logged.
     pub(crate) fn show(&self, kind: delta::Kind, data: &[u8]) {
-        self.server.feeds.send(self.id, || Item::Delta(self.last_seq(), Arc::new(Delta { kind: kind.into(), data: data.into() })));
+        let (feeds, after) = (&self.server.feeds, self.last_seq());
+        let Some(index) = TOKENS.iter().position(|&token| token == kind) else {
+            return feeds.send(self.id, || Item::Delta(after, Arc::new(Delta { kind: kind.into(), data: data.into() })));
+        };
+        let mut drafts = feeds.drafts.lock();
+        let draft = drafts.entry(self.id).or_default();
+        if draft.after != after {
+            *draft = Draft { after, ..Draft::default() };
+        }
+        draft.tokens[index].extend(data);
+        drop(drafts);
+        feeds.send(self.id, || Item::Tokens);
     }
 }
 
@@ -97,6 +134,7 @@ pub(crate) struct Follower {
     after: Seq,
     unseen: VecDeque<Entry>,
     announced: bool,
+    tokens_seen: [usize; TOKENS.len()],
 }
 
 struct Subscription {
@@ -124,14 +162,14 @@ impl Follower {
         if after > record.last_seq {
             return Err(Error::OutOfRange(format!("last_seq {after} not found: the log of {} ends at {}", record.name, record.last_seq)));
         }
-        Ok(Self { subscription, record, after, unseen: VecDeque::new(), announced: false })
+        Ok(Self { subscription, record, after, unseen: VecDeque::new(), announced: false, tokens_seen: Default::default() })
     }
 
     pub(crate) async fn next(&mut self) -> Result<Seen> {
         let Subscription { server, run, items } = &mut self.subscription;
         loop {
             if let Some(entry) = self.unseen.pop_front() {
-                self.after = entry.seq;
+                (self.after, self.tokens_seen) = (entry.seq, Default::default());
                 return Ok(Seen::Entry(entry));
             }
             if self.after < self.record.last_seq {
@@ -144,6 +182,9 @@ impl Follower {
             }
             if !std::mem::replace(&mut self.announced, true) {
                 return Ok(Seen::CaughtUp(self.record.clone()));
+            }
+            if let Some(delta) = server.feeds.unseen_tokens(*run, self.after, &mut self.tokens_seen) {
+                return Ok(Seen::Delta(delta));
             }
             let item = tokio::select! {
                 biased;
@@ -158,7 +199,7 @@ impl Follower {
                     (self.record, self.announced) = (record, false);
                 }
                 Ok(Item::Delta(after, delta)) if after == self.after => return Ok(Seen::Delta((*delta).clone())),
-                Ok(Item::Appended(..) | Item::Delta(..)) => {}
+                Ok(Item::Appended(..) | Item::Delta(..) | Item::Tokens) => {}
                 Ok(Item::Deleted) => return Err(Error::NotFound(format!("{} was deleted", self.record.name))),
                 Err(_) => {
                     self.record = Arc::new(server.store.get(*run).await?.ok_or(ax_store::Error::NotFound)?);
