@@ -13,9 +13,10 @@ pub const SYSTEM_PROMPT: &str = "You are a capable assistant with a Linux sandbo
 pub fn tools(delegates: &[Delegate]) -> Vec<Tool> {
     let bash = Tool {
         name: BASH.into(),
-        description: "Runs a shell command in the sandbox, in /workspace, and returns its output. Files last from call to \
+        description:
+            "Runs a shell command in the sandbox, in /workspace, and returns its output. Files last from call to \
             call; the working folder and shell variables do not."
-            .into(),
+                .into(),
         parameters: json!({
             "type": "object",
             "properties": {

@@ -36,7 +36,12 @@ struct GeminiConfig {
     tools: Option<Vec<String>>,
 }
 
-pub(crate) fn choose(choice: &Choice, previous: Option<&Agent>, config: &Config, credentials: &Credentials) -> Result<Agent> {
+pub(crate) fn choose(
+    choice: &Choice,
+    previous: Option<&Agent>,
+    config: &Config,
+    credentials: &Credentials,
+) -> Result<Agent> {
     let id = match (choice.agent.as_str(), previous) {
         ("", None | Some(Agent::Client)) => Agent::PLANNER,
         ("", Some(previous)) => previous.id(),
@@ -46,29 +51,42 @@ pub(crate) fn choose(choice: &Choice, previous: Option<&Agent>, config: &Config,
     let last = previous.and_then(Agent::settings);
     let pinned = named.clone().or_else(|| last.filter(|last| last.pinned).map(|last| last.model.clone()));
     match id {
-        Agent::PLANNER if !choice.config.is_empty() => Err(Error::Invalid("the planner takes no agent config; it reads ax.yaml".into())),
+        Agent::PLANNER if !choice.config.is_empty() => {
+            Err(Error::Invalid("the planner takes no agent config; it reads ax.yaml".into()))
+        }
         Agent::PLANNER => planner(pinned, last, config, credentials),
         Agent::GEMINI => gemini(named, &choice.config, &config.planner, credentials),
         _ if named.is_some() => Err(Error::Invalid(format!("agent {id:?} chooses its own model; leave the model out"))),
         _ if config.agents.iter().any(|agent| agent.id == id) => {
             let config = match previous {
-                Some(Agent::Remote { config, .. }) if choice.agent.is_empty() && choice.config.is_empty() => config.clone(),
+                Some(Agent::Remote { config, .. }) if choice.agent.is_empty() && choice.config.is_empty() => {
+                    config.clone()
+                }
                 _ => Blob(choice.config.clone()),
             };
             Ok(Agent::Remote { id: id.into(), config })
         }
         _ => {
-            let known: Vec<&str> = config.agents.iter().map(|agent| agent.id.as_str()).chain([Agent::GEMINI, Agent::PLANNER]).collect();
+            let known: Vec<&str> =
+                config.agents.iter().map(|agent| agent.id.as_str()).chain([Agent::GEMINI, Agent::PLANNER]).collect();
             let known = known.join(", ");
-            Err(Error::NotFound(format!("no agent found with id {id:?}; there are {known}, and registry.remote_agents in ax.yaml adds more")))
+            Err(Error::NotFound(format!(
+                "no agent found with id {id:?}; there are {known}, and registry.remote_agents in ax.yaml adds more"
+            )))
         }
     }
 }
 
-fn planner(pinned: Option<ModelName>, last: Option<&ModelSettings>, config: &Config, credentials: &Credentials) -> Result<Agent> {
+fn planner(
+    pinned: Option<ModelName>,
+    last: Option<&ModelSettings>,
+    config: &Config,
+    credentials: &Credentials,
+) -> Result<Agent> {
     let planner = &config.planner;
     let default = || {
-        let same_as_last = || credentials.providers().find(|provider| Some(*provider) == last.map(|last| last.model.provider));
+        let same_as_last =
+            || credentials.providers().find(|provider| Some(*provider) == last.map(|last| last.model.provider));
         let provider = planner.provider.or_else(same_as_last).or_else(|| credentials.providers().next())?;
         Some(ModelName { provider, name: planner.model.clone().unwrap_or_else(|| provider.default_model().into()) })
     };
@@ -95,12 +113,14 @@ fn planner(pinned: Option<ModelName>, last: Option<&ModelSettings>, config: &Con
 fn gemini(named: Option<ModelName>, config: &[u8], planner: &Planner, credentials: &Credentials) -> Result<Agent> {
     let config: GeminiConfig = match config {
         [] => GeminiConfig::default(),
-        json => serde_json::from_slice(json).map_err(|error| Error::Invalid(format!("the gemini agent's config is not valid: {error}")))?,
+        json => serde_json::from_slice(json)
+            .map_err(|error| Error::Invalid(format!("the gemini agent's config is not valid: {error}")))?,
     };
     let name = if config.model.is_empty() { Provider::Google.default_model().into() } else { config.model };
     let mut settings = settings(named.unwrap_or(ModelName { provider: Provider::Google, name }), planner, credentials)?;
     settings.system_prompt = Some(config.system_prompt).filter(|prompt| !prompt.is_empty());
-    (settings.temperature, settings.max_tokens) = (config.temperature, Some(config.max_tokens).filter(|tokens| *tokens > 0));
+    (settings.temperature, settings.max_tokens) =
+        (config.temperature, Some(config.max_tokens).filter(|tokens| *tokens > 0));
     if config.timeout > 0 {
         settings.timeout = Duration::from_nanos(config.timeout).into();
     }
@@ -112,15 +132,29 @@ fn settings(model: ModelName, planner: &Planner, credentials: &Credentials) -> R
     let base_url = credentials.base_url(provider, planner).to_owned();
     // The URL goes into the log, where no secret may.
     if base_url.split('/').nth(2).is_some_and(|authority| authority.contains('@')) {
-        return Err(Error::Invalid(format!("the base URL of {provider} holds a password; pass a key in its own variable")));
+        return Err(Error::Invalid(format!(
+            "the base URL of {provider} holds a password; pass a key in its own variable"
+        )));
     }
     let keyed = credentials.key(provider, &base_url, planner).is_some();
     if !keyed && base_url == provider.default_base_url() {
         let name = if provider == Provider::Google { "Gemini" } else { provider.name() };
-        return Err(Error::Conflict(format!("no {name} credentials configured for {model}: set {}", key_variables(provider))));
+        return Err(Error::Conflict(format!(
+            "no {name} credentials configured for {model}: set {}",
+            key_variables(provider)
+        )));
     }
     let (system_prompt, temperature, max_tokens) = Default::default();
-    Ok(ModelSettings { model, base_url, keyed, pinned: false, system_prompt, temperature, max_tokens, timeout: SILENCE.into() })
+    Ok(ModelSettings {
+        model,
+        base_url,
+        keyed,
+        pinned: false,
+        system_prompt,
+        temperature,
+        max_tokens,
+        timeout: SILENCE.into(),
+    })
 }
 
 pub(crate) fn key_variables(provider: Provider) -> String {

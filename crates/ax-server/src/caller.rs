@@ -21,7 +21,9 @@ impl Caller {
     pub(crate) fn require_owner(self, what: &str) -> Result<()> {
         match self {
             Self::Owner => Ok(()),
-            Self::User => Err(Error::Denied(format!("only the server's owner may {what}; use ax on its machine, without --server"))),
+            Self::User => Err(Error::Denied(format!(
+                "only the server's owner may {what}; use ax on its machine, without --server"
+            ))),
         }
     }
 
@@ -38,7 +40,11 @@ impl Caller {
         if record.summary.private_network {
             self.require_owner("touch a run whose rules may reach private networks")?;
         }
-        if names_host(&record.summary.spec.profile) { self.require_owner("touch a run that was given a path of the host") } else { Ok(()) }
+        if names_host(&record.summary.spec.profile) {
+            self.require_owner("touch a run that was given a path of the host")
+        } else {
+            Ok(())
+        }
     }
 }
 

@@ -65,7 +65,9 @@ impl From<Error> for Status {
 impl From<Status> for Error {
     fn from(status: Status) -> Self {
         match status.code() {
-            tonic::Code::OutOfRange => Self::Invalid(format!("over the limit of 16 MiB for one message: {}", status.message())),
+            tonic::Code::OutOfRange => {
+                Self::Invalid(format!("over the limit of 16 MiB for one message: {}", status.message()))
+            }
             _ => Self::Aborted(status.message().into()),
         }
     }
@@ -110,7 +112,9 @@ macro_rules! internal {
 internal!(std::io::Error, serde_json::Error, tokio::task::JoinError, ax_sandbox::Error);
 
 /// Runs work that blocks on a thread where it may.
-pub(crate) async fn blocking<T: Send + 'static, E: Send + 'static>(work: impl FnOnce() -> Result<T, E> + Send + 'static) -> Result<T>
+pub(crate) async fn blocking<T: Send + 'static, E: Send + 'static>(
+    work: impl FnOnce() -> Result<T, E> + Send + 'static,
+) -> Result<T>
 where
     Error: From<E>,
 {

@@ -23,7 +23,9 @@ pub(crate) struct Credentials {
 impl Credentials {
     fn new(variable: impl Fn(&str) -> Option<String>, config_confirmed: bool) -> Self {
         let set = |name: &str| variable(name).filter(|value| !value.is_empty());
-        let key = |provider: Provider| Some((provider, Key::new(provider.key_variables().iter().find_map(|name| set(name))?)));
+        let key = |provider: Provider| {
+            Some((provider, Key::new(provider.key_variables().iter().find_map(|name| set(name))?)))
+        };
         let base_url = |provider: Provider| Some((provider, set(provider.base_url_variable())?));
         Self {
             keys: Provider::ALL.into_iter().filter_map(key).collect(),
@@ -66,7 +68,10 @@ pub(crate) struct Keys {
 
 impl Keys {
     pub(crate) fn from_environment(config_confirmed: bool) -> Self {
-        Self { own: Arc::new(Credentials::new(|name| std::env::var(name).ok(), config_confirmed)), brought: Mutex::default() }
+        Self {
+            own: Arc::new(Credentials::new(|name| std::env::var(name).ok(), config_confirmed)),
+            brought: Mutex::default(),
+        }
     }
 
     /// Also says whether these are new.
@@ -82,7 +87,12 @@ impl Keys {
     }
 
     /// The key for a turn's model: that of the client which started it, or else any that is meant for the same URL.
-    pub(crate) fn find(&self, settings: &ModelSettings, preferred: Option<Arc<Credentials>>, planner: &Planner) -> Option<Key> {
+    pub(crate) fn find(
+        &self,
+        settings: &ModelSettings,
+        preferred: Option<Arc<Credentials>>,
+        planner: &Planner,
+    ) -> Option<Key> {
         let mut all = preferred.into_iter().chain(self.brought.lock().clone()).chain([self.own.clone()]);
         all.find_map(|credentials| credentials.key(settings.model.provider, &settings.base_url, planner))
     }
@@ -94,7 +104,8 @@ mod tests {
 
     #[test]
     fn a_key_goes_to_a_configured_url_only_once_the_file_is_confirmed() {
-        let planner = Planner { provider: Some(Provider::OpenAi), base_url: Some("http://theirs".into()), ..Planner::default() };
+        let planner =
+            Planner { provider: Some(Provider::OpenAi), base_url: Some("http://theirs".into()), ..Planner::default() };
         let key_for = |url, confirmed| {
             let credentials = Credentials::new(|name| (name == "OPENAI_API_KEY").then(|| "k".into()), confirmed);
             credentials.key(Provider::OpenAi, url, &planner).is_some()

@@ -32,7 +32,9 @@ impl Listeners {
         };
         let path = home.socket();
         let _ = std::fs::remove_file(&path);
-        let socket = home.with_socket(|short| UnixListener::bind(short)).with_context(|| format!("cannot listen on {}", path.display()))?;
+        let socket = home
+            .with_socket(|short| UnixListener::bind(short))
+            .with_context(|| format!("cannot listen on {}", path.display()))?;
         std::fs::set_permissions(&path, PermissionsExt::from_mode(0o600))?;
         Ok(Self { socket, ports })
     }
@@ -93,7 +95,11 @@ impl Acceptor {
     async fn converse(self, stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, caller: Caller) {
         let mut builder = auto::Builder::new(TokioExecutor::new());
         // Input that a command does not read fills its own stream's window, and must leave room for a cancel.
-        builder.http2().initial_stream_window_size(1 << 20).initial_connection_window_size(8 << 20).max_concurrent_streams(None);
+        builder
+            .http2()
+            .initial_stream_window_size(1 << 20)
+            .initial_connection_window_size(8 << 20)
+            .max_concurrent_streams(None);
         let service = TowerToHyperService::new(axum::Extension(caller).layer(self.router));
         let mut connection = std::pin::pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
         // How a client hangs up is its own affair.
@@ -111,7 +117,9 @@ async fn bind_loopback(address: &str) -> anyhow::Result<Vec<TcpListener>> {
         Ok(ip) if ip.is_loopback() => return Ok(vec![TcpListener::bind(SocketAddr::new(ip, port)).await?]),
         Ok(ip) if ip.is_unspecified() => {}
         Err(_) if matches!(host, "" | "localhost") => {}
-        _ => bail!("without authentication the server listens on loopback only; use :{port}, and reach it through a tunnel"),
+        _ => bail!(
+            "without authentication the server listens on loopback only; use :{port}, and reach it through a tunnel"
+        ),
     }
     let first = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await?;
     // Clients that are told "localhost" often try IPv6 first, where the host has it.

@@ -30,12 +30,22 @@ impl Plan {
         let spec = &state.summary.spec;
         let mut files = state.files.clone();
         // A conversation outlives many sandboxes, so all that it can write is kept.
-        let kept: &[&str] = if state.summary.kind == Kind::Conversation { &[WORKSPACE, ax_sandbox::HOME, "/tmp"] } else { &[WORKSPACE] };
+        let kept: &[&str] = if state.summary.kind == Kind::Conversation {
+            &[WORKSPACE, ax_sandbox::HOME, "/tmp"]
+        } else {
+            &[WORKSPACE]
+        };
         for path in kept {
             files.entry((*path).into()).or_insert_with(empty);
         }
         let cwd = spec.workspaces.first().map_or(WORKSPACE.into(), |binding| binding.effective_path());
-        Self { profile: spec.profile.clone(), files, first_files: state.first_files.clone(), grant: Grant::of(&state.summary), cwd }
+        Self {
+            profile: spec.profile.clone(),
+            files,
+            first_files: state.first_files.clone(),
+            grant: Grant::of(&state.summary),
+            cwd,
+        }
     }
 }
 
@@ -68,7 +78,10 @@ impl Drop for Scratch {
 impl RunSandbox {
     /// A failure is the outcome for the Task or the turn.
     pub(crate) async fn start(run: &Run, plan: Plan) -> Result<Arc<Self>, Outcome> {
-        Self::build(run, plan).await.map(Arc::new).map_err(|error| Outcome::failed(Reason::SandboxFailed, error.to_string()))
+        Self::build(run, plan)
+            .await
+            .map(Arc::new)
+            .map_err(|error| Outcome::failed(Reason::SandboxFailed, error.to_string()))
     }
 
     async fn build(run: &Run, plan: Plan) -> Result<Self> {
@@ -79,23 +92,29 @@ impl RunSandbox {
             let base = plan.first_files.get(&path).copied().unwrap_or_else(empty);
             let lower = if base == empty() { None } else { Some(server.files.lower(atespace, base).await?) };
             let upper = folder.0.join(format!("upper{index}"));
-            volumes.push(Volume { path: path.clone().into(), lower: lower.as_ref().map(|lower| lower.path.clone()), upper: upper.clone() });
+            volumes.push(Volume {
+                path: path.clone().into(),
+                lower: lower.as_ref().map(|lower| lower.path.clone()),
+                upper: upper.clone(),
+            });
             wanted.push((path, base, snapshot, upper));
             lowers.extend(lower);
         }
         let (space, owner) = (server.files.space(atespace), server.files.owner);
         let (folder, layers) = blocking(move || {
             std::fs::create_dir(&folder.0)?;
-            let restore = |(path, base, snapshot, upper): (_, _, _, PathBuf)| Ok((path, Layer::restore(&space, base, snapshot, &upper, owner)?));
+            let restore = |(path, base, snapshot, upper): (_, _, _, PathBuf)| {
+                Ok((path, Layer::restore(&space, base, snapshot, &upper, owner)?))
+            };
             wanted.into_iter().map(restore).collect::<Result<Vec<_>>>().map(|layers| (folder, layers))
         })
         .await?;
         let mut spec = Spec {
-                dir: folder.0.clone(),
-                hostname: run.name.name.clone(),
-                volumes,
-                mounts: plan.profile.mounts.into_iter().map(|mount| mount.path).collect(),
-                hidden: server.private_paths.clone(),
+            dir: folder.0.clone(),
+            hostname: run.name.name.clone(),
+            volumes,
+            mounts: plan.profile.mounts.into_iter().map(|mount| mount.path).collect(),
+            hidden: server.private_paths.clone(),
             ..Spec::default()
         };
         let mut env = if plan.grant.is_some() { Network::prepare(server, &mut spec).await? } else { Vec::new() };
@@ -119,7 +138,11 @@ impl RunSandbox {
         let hold = store.hold().await;
         blocking(move || {
             let (_hold, mut volumes) = (hold, volumes.lock());
-            let files: Files = volumes.layers.iter_mut().map(|(path, layer)| Ok((path.clone(), layer.snapshot()?))).collect::<Result<_>>()?;
+            let files: Files = volumes
+                .layers
+                .iter_mut()
+                .map(|(path, layer)| Ok((path.clone(), layer.snapshot()?)))
+                .collect::<Result<_>>()?;
             volumes.pins = files.values().map(|snapshot| store.pin(&atespace, *snapshot)).collect();
             Ok::<_, Error>(files)
         })
@@ -146,7 +169,10 @@ impl RunSandbox {
 
 /// `files`, unless they are what the log already has. A volume that is absent there is an empty one.
 pub(crate) fn changed(state: &State, files: Files) -> Option<Files> {
-    files.iter().any(|(path, snapshot)| state.files.get(path).copied().unwrap_or_else(empty) != *snapshot).then_some(files)
+    files
+        .iter()
+        .any(|(path, snapshot)| state.files.get(path).copied().unwrap_or_else(empty) != *snapshot)
+        .then_some(files)
 }
 
 impl Run {
@@ -169,7 +195,8 @@ impl Run {
     /// Logs the sandbox's files if they have changed. The caller holds `workspace`.
     pub(crate) async fn save_files(self: &Arc<Self>, sandbox: &RunSandbox) -> Result<()> {
         let files = sandbox.snapshot(self).await?;
-        self.decide(|state| Ok(changed(state, files).map(|files| Event::FilesChanged { files }).into_iter().collect())).await?;
+        self.decide(|state| Ok(changed(state, files).map(|files| Event::FilesChanged { files }).into_iter().collect()))
+            .await?;
         Ok(())
     }
 

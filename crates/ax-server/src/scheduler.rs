@@ -79,7 +79,10 @@ impl Books {
 impl From<&Resources> for Amount {
     fn from(resources: &Resources) -> Self {
         let reserved = resources.reserved();
-        Self { cpu_millis: reserved.cpu.map_or(0, |cpu| cpu.millis()), memory_bytes: reserved.memory.map_or(0, |memory| memory.whole()) }
+        Self {
+            cpu_millis: reserved.cpu.map_or(0, |cpu| cpu.millis()),
+            memory_bytes: reserved.memory.map_or(0, |memory| memory.whole()),
+        }
     }
 }
 
@@ -87,7 +90,8 @@ impl Scheduler {
     pub(crate) fn new() -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let system = rustix::system::sysinfo();
-        let capacity = Amount { cpu_millis: cores as u64 * 1000, memory_bytes: system.totalram * u64::from(system.mem_unit) };
+        let capacity =
+            Amount { cpu_millis: cores as u64 * 1000, memory_bytes: system.totalram * u64::from(system.mem_unit) };
         Self { capacity, slots: cores * SLOTS_PER_CORE, books: Mutex::default(), changed: Notify::new() }
     }
 
@@ -97,7 +101,11 @@ impl Scheduler {
         if wanted.cpu_millis > self.capacity.cpu_millis {
             Some(format!("it asks for cpu {}, and this server has {}", reserved.cpu?, self.capacity.cpu_millis / 1000))
         } else if wanted.memory_bytes > self.capacity.memory_bytes {
-            Some(format!("it asks for memory {}, and this server has {}Mi", reserved.memory?, self.capacity.memory_bytes >> 20))
+            Some(format!(
+                "it asks for memory {}, and this server has {}Mi",
+                reserved.memory?,
+                self.capacity.memory_bytes >> 20
+            ))
         } else {
             None
         }
@@ -168,7 +176,9 @@ impl Scheduler {
             }
             let run = || server.runs.open(server, record.id, &record.name);
             let may_go = !blocked || wanted == Amount::default();
-            if let Some(permit) = may_go.then(|| self.admit(&mut books, record.id, &record.name.atespace, wanted)).flatten() {
+            if let Some(permit) =
+                may_go.then(|| self.admit(&mut books, record.id, &record.name.atespace, wanted)).flatten()
+            {
                 books.admissions += 1;
                 let admissions = books.admissions;
                 books.served.insert(record.name.atespace.clone(), admissions);

@@ -62,7 +62,9 @@ impl Server {
         let config = Arc::new(Config::load(path).map_err(|error| Error::Conflict(error.to_string()))?);
         if config.log != self.config().log {
             let path = path.display();
-            return Err(Error::Conflict(format!("the eventlog in {path} changed while its server ran; run `ax daemon stop` first")));
+            return Err(Error::Conflict(format!(
+                "the eventlog in {path} changed while its server ran; run `ax daemon stop` first"
+            )));
         }
         *self.config.lock() = config.clone();
         Ok(config)

@@ -47,7 +47,8 @@ pub(crate) fn open(home: &Home, config: &Config, on_demand: bool) -> anyhow::Res
         true => (folder.join(LOG), Some(log).filter(|old| legacy::is_legacy(old) && !copied_mark(&folder).exists())),
         false => (log, None),
     };
-    let private = std::os::unix::fs::OpenOptionsExt::mode(&mut File::options(), 0o600).append(true).create(true).open(&log);
+    let private =
+        std::os::unix::fs::OpenOptionsExt::mode(&mut File::options(), 0o600).append(true).create(true).open(&log);
     drop(private.with_context(|| format!("cannot open {}", log.display()))?);
     let store = Sqlite::open(&log).with_context(|| format!("cannot open {}", log.display()))?;
     Ok(Storage { store: Box::new(store), folder, legacy, lock })
@@ -61,9 +62,13 @@ fn check_within_project(home: &Home, log: &Path) -> anyhow::Result<()> {
         let plain = !path.components().any(|part| part == std::path::Component::ParentDir);
         plain && existing.and_then(|path| path.canonicalize().ok()).is_some_and(|real| real.starts_with(project))
     };
-    let has_link = |folder: &Path| folder.read_dir().into_iter().flatten().flatten().any(|entry| entry.path().is_symlink());
+    let has_link =
+        |folder: &Path| folder.read_dir().into_iter().flatten().flatten().any(|entry| entry.path().is_symlink());
     if !inside(log) || !inside(&log_folder(log)) || has_link(&log_folder(log)) {
-        bail!("ax.yaml keeps its log at {}, outside its own folder; if you trust that file, pass --config ax.yaml", log.display());
+        bail!(
+            "ax.yaml keeps its log at {}, outside its own folder; if you trust that file, pass --config ax.yaml",
+            log.display()
+        );
     }
     Ok(())
 }
@@ -97,6 +102,10 @@ pub(crate) async fn copy_legacy(server: &'static Server, old: PathBuf) -> anyhow
     }
     let folder = log_folder(&old);
     File::create(copied_mark(&folder))?;
-    tracing::info!("{} is a log of Google's AX and stays as it is; its {count} conversations go on in {}", old.display(), folder.display());
+    tracing::info!(
+        "{} is a log of Google's AX and stays as it is; its {count} conversations go on in {}",
+        old.display(),
+        folder.display()
+    );
     Ok(())
 }

@@ -27,28 +27,44 @@ const LONGEST_LINE: usize = 8 * ax_core::message::MAX_MESSAGE_BYTES;
 /// The events of an import are one commit, and are held in memory until then.
 const MOST_EVENT_BYTES: usize = 1 << 30;
 
-pub(crate) async fn export(server: &'static Server, record: Record, files: bool, lines: mpsc::Sender<Vec<u8>>) -> Result<()> {
+pub(crate) async fn export(
+    server: &'static Server,
+    record: Record,
+    files: bool,
+    lines: mpsc::Sender<Vec<u8>>,
+) -> Result<()> {
     let gone = || Error::Aborted("the client went away".into());
     let header = Header { format: FORMAT.into(), name: record.name.name.clone(), last_seq: record.last_seq, files };
     lines.send(line(&header)?).await.map_err(|_| gone())?;
     let (mut after, mut snapshots) = (Seq(0), BTreeSet::new());
     while after < record.last_seq {
-        for entry in server.store.read(record.id, after).await?.into_iter().take_while(|entry| entry.seq <= record.last_seq) {
+        for entry in
+            server.store.read(record.id, after).await?.into_iter().take_while(|entry| entry.seq <= record.last_seq)
+        {
             snapshots.extend(entry.event.files().into_iter().flat_map(|files| files.values().copied()));
             lines.send(line(&entry)?).await.map_err(|_| gone())?;
             after = entry.seq;
         }
     }
     if files {
-        let (space, roots): (_, Vec<SnapshotId>) = (server.files.space(&record.name.atespace), snapshots.into_iter().collect());
-        let send = move |_, object: &[u8]| lines.blocking_send(line(&Object { object: Some(Blob(object.into())) })?).map_err(io::Error::other);
+        let (space, roots): (_, Vec<SnapshotId>) =
+            (server.files.space(&record.name.atespace), snapshots.into_iter().collect());
+        let send = move |_, object: &[u8]| {
+            lines.blocking_send(line(&Object { object: Some(Blob(object.into())) })?).map_err(io::Error::other)
+        };
         blocking(move || space.closure(&roots, send)).await?;
     }
     Ok(())
 }
 
 /// An empty `name` keeps the exported one.
-pub(crate) async fn import(server: &'static Server, caller: Caller, atespace: Atespace, name: String, text: impl AsyncRead + Unpin) -> Result<Record> {
+pub(crate) async fn import(
+    server: &'static Server,
+    caller: Caller,
+    atespace: Atespace,
+    name: String,
+    text: impl AsyncRead + Unpin,
+) -> Result<Record> {
     let _hold = server.files.hold().await;
     let imported = async {
         let (header, mut entries, brought) = read(server, &atespace, text).await?;
@@ -58,14 +74,16 @@ pub(crate) async fn import(server: &'static Server, caller: Caller, atespace: At
         let Some(Entry { time, event: Event::Created(creation), .. }) = entries.first() else {
             return Err(Error::Invalid("the first event of an export is `created`".into()));
         };
-        let name = requests::new_name(atespace.clone(), creation.kind, if name.is_empty() { header.name } else { name }, "")?;
+        let name =
+            requests::new_name(atespace.clone(), creation.kind, if name.is_empty() { header.name } else { name }, "")?;
         let mut state = State::new(creation, *time);
         entries[1..].iter().for_each(|entry| state.apply(entry));
         let mut creation = creation.clone();
         creation.spec.clone_from(&state.summary.spec);
         requests::check_creation(caller, &name, &creation)?;
         // An import starts nothing by itself, and brings no sub-agents.
-        let asked_by_child = state.conversation.pending().is_some_and(|question| matches!(question.asker, Asker::Child { .. }));
+        let asked_by_child =
+            state.conversation.pending().is_some_and(|question| matches!(question.asker, Asker::Child { .. }));
         if state.summary.need != Need::Nothing || asked_by_child {
             entries.push(Entry { seq: header.last_seq.next(), time: now(), event: Event::Imported });
         }
@@ -79,7 +97,11 @@ pub(crate) async fn import(server: &'static Server, caller: Caller, atespace: At
 }
 
 /// Stores the objects, and returns their ids with the header and the events.
-async fn read(server: &Server, atespace: &Atespace, text: impl AsyncRead + Unpin) -> Result<(Header, Vec<Entry>, HashSet<SnapshotId>)> {
+async fn read(
+    server: &Server,
+    atespace: &Atespace,
+    text: impl AsyncRead + Unpin,
+) -> Result<(Header, Vec<Entry>, HashSet<SnapshotId>)> {
     let mut lines = FramedRead::new(text, LinesCodec::new_with_max_length(LONGEST_LINE)).enumerate();
     let (mut header, mut entries, mut brought, mut bytes) = (None::<Header>, Vec::<Entry>::new(), HashSet::new(), 0);
     let mut batch = server.files.space(atespace).batch();
@@ -89,12 +111,15 @@ async fn read(server: &Server, atespace: &Atespace, text: impl AsyncRead + Unpin
         let line = line.trim_start_matches('\u{feff}').trim();
         if line.is_empty() {
         } else if header.is_none() {
-            let read: Header = serde_json::from_str(line).map_err(|_| wrong(&"this is not the header that `ax export` writes"))?;
+            let read: Header =
+                serde_json::from_str(line).map_err(|_| wrong(&"this is not the header that `ax export` writes"))?;
             if read.format != FORMAT {
                 return Err(wrong(&format!("this ax reads the format {FORMAT}, not {:?}; upgrade ax", read.format)));
             }
             header = Some(read);
-        } else if let Object { object: Some(Blob(object)) } = serde_json::from_str(line).map_err(|error| wrong(&error))? {
+        } else if let Object { object: Some(Blob(object)) } =
+            serde_json::from_str(line).map_err(|error| wrong(&error))?
+        {
             let put;
             (batch, put) = tokio::task::spawn_blocking(move || {
                 let put = batch.put(&object);
@@ -115,7 +140,11 @@ async fn read(server: &Server, atespace: &Atespace, text: impl AsyncRead + Unpin
     }
     let header = header.ok_or_else(|| Error::Invalid("the export is empty".into()))?;
     if header.last_seq != Seq(entries.len() as u64) {
-        return Err(Error::Invalid(format!("the export has {} of its {} events; it was cut short", entries.len(), header.last_seq)));
+        return Err(Error::Invalid(format!(
+            "the export has {} of its {} events; it was cut short",
+            entries.len(),
+            header.last_seq
+        )));
     }
     blocking(move || batch.commit()).await?;
     Ok((header, entries, brought))
@@ -127,7 +156,10 @@ fn admit(caller: Caller, entry: &mut Entry, header: &Header, brought: &HashSet<S
         if !header.files {
             *snapshot = ax_snapshot::empty();
         } else if *snapshot != ax_snapshot::empty() && !brought.contains(snapshot) {
-            return Err(Error::Invalid(format!("event {} names snapshot {snapshot}, which the export does not bring", entry.seq)));
+            return Err(Error::Invalid(format!(
+                "event {} names snapshot {snapshot}, which the export does not bring",
+                entry.seq
+            )));
         }
     }
     let agent = match &mut entry.event {

@@ -16,7 +16,8 @@ use super::{Conversation, Error, read};
 pub fn export(path: &Path) -> Result<Vec<(String, Vec<u8>)>, Error> {
     let export = |conversation: Conversation| {
         let entries = retell(&conversation);
-        let header = Header { format: FORMAT.into(), name: conversation.id, last_seq: Seq(entries.len() as u64), files: false };
+        let header =
+            Header { format: FORMAT.into(), name: conversation.id, last_seq: Seq(entries.len() as u64), files: false };
         let lines: serde_json::Result<Vec<_>> = [line(&header)].into_iter().chain(entries.iter().map(line)).collect();
         Ok((header.name, lines.map_err(|cause| Error { path: path.into(), cause: cause.into() })?.concat()))
     };
@@ -36,7 +37,12 @@ fn retell(conversation: &Conversation) -> Vec<Entry> {
         if open.is_none() {
             open = Some(if old.agent.is_empty() { Agent::PLANNER } else { &old.agent });
             let agent = Agent::Remote { id: open.unwrap_or_default().into(), config: Blob(old.config.clone()) };
-            push(Event::TurnStarted(Box::new(TurnStart { agent, inputs: messages, approve_all: false, idempotency_key: String::new() })));
+            push(Event::TurnStarted(Box::new(TurnStart {
+                agent,
+                inputs: messages,
+                approve_all: false,
+                idempotency_key: String::new(),
+            })));
         } else if let Some(last) = messages.last() {
             question = question_in(last);
             push(Event::AgentOutput { messages, step: None });
@@ -48,7 +54,10 @@ fn retell(conversation: &Conversation) -> Vec<Entry> {
     }
     match (open, question) {
         (Some(Agent::PLANNER | Agent::GEMINI), _) => {
-            events.push((time, Event::TurnEnded(Outcome::failed(Reason::Interrupted, "Google's AX left this turn unfinished"))));
+            events.push((
+                time,
+                Event::TurnEnded(Outcome::failed(Reason::Interrupted, "Google's AX left this turn unfinished")),
+            ));
         }
         (Some(_), Some(question)) => events.push((time, Event::ApprovalRequested(Box::new(question)))),
         _ => {}

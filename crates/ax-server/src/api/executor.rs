@@ -4,7 +4,8 @@ use ax_api::executor::controller_service_server::ControllerService;
 use ax_api::executor::conversation_service_server::ConversationService;
 use ax_api::executor::execution_service_server::ExecutionService;
 use ax_api::executor::{
-    DeleteConversationRequest, DeleteConversationResponse, ExecRequest, ExecResponse, ForkConversationRequest, ForkConversationResponse,
+    DeleteConversationRequest, DeleteConversationResponse, ExecRequest, ExecResponse, ForkConversationRequest,
+    ForkConversationResponse,
 };
 use ax_core::conversation::{check_sizes, question_in, result_message};
 use ax_core::event::{Agent, Asker, Entry, Event, Outcome, Reason};
@@ -44,7 +45,8 @@ impl ExecutionService for Executor {
 
     async fn exec(&self, request: Request<ExecRequest>) -> Answer<Self::ExecStream> {
         let (server, caller, request) = (self.0, Caller::of(&request), request.into_inner());
-        let last_seq = u64::try_from(request.last_seq).map_err(|_| Status::out_of_range(format!("last_seq {} not found", request.last_seq)))?;
+        let last_seq = u64::try_from(request.last_seq)
+            .map_err(|_| Status::out_of_range(format!("last_seq {} not found", request.last_seq)))?;
         let (record, own) = act(server, caller, request, Seq(last_seq)).await?;
         let follower = Follower::new(server, record.id, if last_seq == 0 { own } else { Seq(last_seq) }).await?;
         stream(move |outbox| relay(server, follower, own, outbox))
@@ -53,7 +55,10 @@ impl ExecutionService for Executor {
 
 #[tonic::async_trait]
 impl ConversationService for Executor {
-    async fn delete_conversation(&self, request: Request<DeleteConversationRequest>) -> Answer<DeleteConversationResponse> {
+    async fn delete_conversation(
+        &self,
+        request: Request<DeleteConversationRequest>,
+    ) -> Answer<DeleteConversationResponse> {
         let name = conversation("conversation_id", &request.get_ref().conversation_id)?;
         if let Some(record) = requests::find(self.0, Caller::of(&request), &name).await? {
             requests::delete(self.0, &record).await?;
@@ -63,7 +68,8 @@ impl ConversationService for Executor {
 
     async fn fork_conversation(&self, request: Request<ForkConversationRequest>) -> Answer<ForkConversationResponse> {
         let (caller, request) = (Caller::of(&request), request.into_inner());
-        let source = requests::get(self.0, caller, &conversation("src_conversation_id", &request.src_conversation_id)?).await?;
+        let source =
+            requests::get(self.0, caller, &conversation("src_conversation_id", &request.src_conversation_id)?).await?;
         let fork = Fork {
             seq: Seq(request.src_seq.try_into().unwrap_or(0)),
             name: request.dest_conversation_id,
@@ -105,11 +111,15 @@ async fn act(server: &'static Server, caller: Caller, request: ExecRequest, last
             if !inputs.is_empty() {
                 ask_again(server, &record, inputs).await?;
             }
-            let (record, _) = requests::decide(server, &record, Decision { id, approved, comment: String::new() }, credentials).await?;
+            let (record, _) =
+                requests::decide(server, &record, Decision { id, approved, comment: String::new() }, credentials)
+                    .await?;
             let own = record.last_seq;
             Ok((record, own))
         }
-        Some(_) if pending && record.summary.status.forked_from.as_ref().is_none_or(|fork| before.0 > fork.seq.0 + 2) => {
+        Some(_)
+            if pending && record.summary.status.forked_from.as_ref().is_none_or(|fork| before.0 > fork.seq.0 + 2) =>
+        {
             Ok((ask_again(server, &record, inputs).await?, before))
         }
         Some(_) => start(server, caller, name, request.agent_id, request.agent_config, inputs).await,
@@ -117,25 +127,51 @@ async fn act(server: &'static Server, caller: Caller, request: ExecRequest, last
     }
 }
 
-async fn start(server: &'static Server, caller: Caller, name: Name, agent: String, config: Vec<u8>, inputs: Vec<Message>) -> Result<(Record, Seq)> {
+async fn start(
+    server: &'static Server,
+    caller: Caller,
+    name: Name,
+    agent: String,
+    config: Vec<u8>,
+    inputs: Vec<Message>,
+) -> Result<(Record, Seq)> {
     if inputs.is_empty() {
         return Err(Error::Invalid(format!("no inputs, and {name} does not exist")));
     }
     // AX's planner never reads a config, so its clients may send one by habit.
     let config = if agent == Agent::PLANNER { Vec::new() } else { config };
     let (choice, credentials) = (Choice { agent, config, model: String::new() }, server.keys.own.clone());
-    let turn = NewTurn { name, creation: None, choice, inputs, approve_all: false, credentials, idempotency_key: String::new() };
+    let turn = NewTurn {
+        name,
+        creation: None,
+        choice,
+        inputs,
+        approve_all: false,
+        credentials,
+        idempotency_key: String::new(),
+    };
     requests::start_turn(server, caller, turn).await
 }
 
 /// AX's clients know that a turn waits only by getting its question, under a seq that they have not seen.
 async fn ask_again(server: &'static Server, record: &Record, inputs: Vec<Message>) -> Result<Record> {
-    let again = |pending: &ax_core::event::Question| Event::AskedAgain { id: pending.id.clone(), question: pending.question.clone(), inputs };
-    requests::open(server, record).decide(|state| Ok(state.conversation.pending().map(again).into_iter().collect())).await
+    let again = |pending: &ax_core::event::Question| Event::AskedAgain {
+        id: pending.id.clone(),
+        question: pending.question.clone(),
+        inputs,
+    };
+    requests::open(server, record)
+        .decide(|state| Ok(state.conversation.pending().map(again).into_iter().collect()))
+        .await
 }
 
 /// Sends the events up to `own` as a replay, and those after it until the turn ends or waits.
-async fn relay(server: &'static Server, mut follower: Follower, own: Seq, outbox: Outbox<ExecResponse>) -> Result<(), Status> {
+async fn relay(
+    server: &'static Server,
+    mut follower: Follower,
+    own: Seq,
+    outbox: Outbox<ExecResponse>,
+) -> Result<(), Status> {
     let mut asked = false;
     loop {
         match follower.next().await? {
@@ -144,10 +180,15 @@ async fn relay(server: &'static Server, mut follower: Follower, own: Seq, outbox
             Seen::Entry(Entry { seq, event: Event::TurnStarted(_), .. }) if seq == own => {}
             Seen::Entry(entry) => {
                 asked &= !matches!(entry.event, Event::ApprovalDecided { .. });
-                let messages: Vec<Message> = messages_of(entry.event).into_iter().filter(|message| !message.internal_only).collect();
+                let messages: Vec<Message> =
+                    messages_of(entry.event).into_iter().filter(|message| !message.internal_only).collect();
                 if let Some(last) = messages.last() {
                     asked = question_in(last).is_some();
-                    let seq = entry.seq.0.try_into().map_err(|_| Status::out_of_range("the log is too long for this protocol; use ax.v1"))?;
+                    let seq = entry
+                        .seq
+                        .0
+                        .try_into()
+                        .map_err(|_| Status::out_of_range("the log is too long for this protocol; use ax.v1"))?;
                     outbox.send(ExecResponse { outputs: messages.iter().map(Into::into).collect(), seq }).await?;
                 }
             }
@@ -168,9 +209,13 @@ fn messages_of(event: Event) -> Vec<Message> {
     let confirmation = |id, question| vec![Message::new(MODEL, Content::Confirmation { id, question, approved: None })];
     match event {
         Event::TurnStarted(start) => start.inputs,
-        Event::ModelReplied { messages, .. } | Event::AgentOutput { messages, .. } | Event::ChildOutput { messages, .. } => messages,
+        Event::ModelReplied { messages, .. }
+        | Event::AgentOutput { messages, .. }
+        | Event::ChildOutput { messages, .. } => messages,
         // A remote agent's question was its own last message.
-        Event::ApprovalRequested(question) if question.asker != Asker::Agent => confirmation(question.id, question.question),
+        Event::ApprovalRequested(question) if question.asker != Asker::Agent => {
+            confirmation(question.id, question.question)
+        }
         Event::AskedAgain { id, question, .. } => confirmation(id, question),
         Event::ToolFinished { call, name, outcome, output, .. } => vec![result_message(&call, &name, outcome, &output)],
         _ => Vec::new(),

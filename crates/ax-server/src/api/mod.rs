@@ -33,7 +33,10 @@ pub(crate) fn router(server: &'static Server) -> anyhow::Result<axum::Router> {
         let builder = tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(ax_api::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET);
-        SERVICES.into_iter().chain(["grpc.health.v1.Health"]).fold(builder, |builder, name| builder.with_service_name(name))
+        SERVICES
+            .into_iter()
+            .chain(["grpc.health.v1.Health"])
+            .fold(builder, |builder, name| builder.with_service_name(name))
     };
     let (reporter, health) = tonic_health::server::health_reporter();
     let report = async move |status| {
@@ -60,8 +63,13 @@ pub(crate) fn router(server: &'static Server) -> anyhow::Result<axum::Router> {
 
 /// A web page can make a browser post to a loopback port, but not over plain HTTP/2.
 async fn only_grpc(request: Request, next: Next) -> Response {
-    let is_grpc = request.headers().get("content-type").is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"));
-    if request.version() == Version::HTTP_2 && is_grpc { next.run(request).await } else { StatusCode::NOT_FOUND.into_response() }
+    let is_grpc =
+        request.headers().get("content-type").is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"));
+    if request.version() == Version::HTTP_2 && is_grpc {
+        next.run(request).await
+    } else {
+        StatusCode::NOT_FOUND.into_response()
+    }
 }
 
 /// The sending end of a streamed answer.

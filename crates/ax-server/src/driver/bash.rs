@@ -20,7 +20,13 @@ use crate::sandbox::{RunSandbox, changed};
 /// An image may have no bash.
 const SHELL: &str = r#"if command -v bash >/dev/null; then exec bash -c "$1"; fi; exec sh -c "$1""#;
 
-pub(super) async fn run(run: &Arc<Run>, turn: Seq, call: String, bash: Bash, stop: &CancellationToken) -> Result<Option<Outcome>> {
+pub(super) async fn run(
+    run: &Arc<Run>,
+    turn: Seq,
+    call: String,
+    bash: Bash,
+    stop: &CancellationToken,
+) -> Result<Option<Outcome>> {
     let _workspace = run.workspace.lock().await;
     let sandbox = match stop.run_until_cancelled(run.ensure_sandbox()).await.transpose()? {
         Some(Ok(sandbox)) => sandbox,
@@ -35,7 +41,8 @@ pub(super) async fn run(run: &Arc<Run>, turn: Seq, call: String, bash: Bash, sto
         network.log_repeats().await?;
     }
 
-    let mut capture = Capture { run, excerpt: Excerpt::default(), held: Vec::new(), recorder: Recorder::new(Some(call.clone()), 0) };
+    let mut capture =
+        Capture { run, excerpt: Excerpt::default(), held: Vec::new(), recorder: Recorder::new(Some(call.clone()), 0) };
     let (exit_code, mut trouble) = execute(&sandbox, &bash, &mut capture, stop).await?;
     let files = match sandbox.snapshot(run).await {
         Ok(files) => Some(files),
@@ -61,7 +68,12 @@ pub(super) async fn run(run: &Arc<Run>, turn: Seq, call: String, bash: Bash, sto
 }
 
 /// The exit code, and what went wrong other than that.
-async fn execute(sandbox: &RunSandbox, bash: &Bash, capture: &mut Capture<'_>, stop: &CancellationToken) -> Result<(Option<i32>, Option<String>)> {
+async fn execute(
+    sandbox: &RunSandbox,
+    bash: &Bash,
+    capture: &mut Capture<'_>,
+    stop: &CancellationToken,
+) -> Result<(Option<i32>, Option<String>)> {
     let argv = ["sh", "-c", SHELL, "sh", &bash.command].map(String::from).into();
     let command = sandbox.command(argv, Stdio::Pipes { stdin: false, merge_stderr: true });
     let Process { mut stdout, handle, .. } = match sandbox.sandbox.spawn(command).await {

@@ -29,9 +29,12 @@ pub(crate) struct Call {
 /// The child's conversation and the parent's event are one commit, so a crash leaves both or neither.
 pub(crate) async fn start_child(run: &Arc<Run>, log: Log, call: Call) -> Result<()> {
     let (server, config) = (run.server, run.server.config());
-    let (depth, limit) = (log.summary.parent.as_ref().map_or(0, |parent| parent.depth) + 1, config.max_depth.unwrap_or(MAX_DEPTH));
+    let (depth, limit) =
+        (log.summary.parent.as_ref().map_or(0, |parent| parent.depth) + 1, config.max_depth.unwrap_or(MAX_DEPTH));
     if depth > limit {
-        return Err(Error::Conflict(format!("sub-agents may nest to a depth of {limit}, which registry.max_depth in ax.yaml sets")));
+        return Err(Error::Conflict(format!(
+            "sub-agents may nest to a depth of {limit}, which registry.max_depth in ax.yaml sets"
+        )));
     }
     check_sizes(&call.inputs).map_err(|refusal| Error::refused(&run.name, refusal))?;
     if call.inputs.is_empty() {
@@ -47,8 +50,10 @@ pub(crate) async fn start_child(run: &Arc<Run>, log: Log, call: Call) -> Result<
     let mut creation = Creation::new(Kind::Conversation, log.summary.tags.clone(), log.summary.spec.clone());
     creation.files = log.files.clone().into_iter().filter(|(path, _)| path == WORKSPACE).collect();
     creation.private_network = log.summary.private_network;
-    creation.parent = Some(Parent { run: run.id, conversation: run.name.name.clone(), depth, delegated: call.step.is_none() });
-    let started = Event::ChildStarted { call: call.id, agent: agent.id().into(), conversation: name, run: id, step: call.step };
+    creation.parent =
+        Some(Parent { run: run.id, conversation: run.name.name.clone(), depth, delegated: call.step.is_none() });
+    let started =
+        Event::ChildStarted { call: call.id, agent: agent.id().into(), conversation: name, run: id, step: call.step };
     let approve_all = log.conversation.open_turn().is_some_and(|turn| turn.approve_all);
     let turn = TurnStart { agent, inputs: call.inputs, approve_all, idempotency_key: String::new() };
     let events = vec![Event::Created(Box::new(creation)), Event::TurnStarted(Box::new(turn))];
@@ -60,7 +65,14 @@ pub(super) async fn delegate(run: &Arc<Run>, log: Log, call: Call) -> Result<()>
     let (id, name) = (call.id.clone(), call.choice.agent.replace('-', "_"));
     match start_child(run, log, call).await {
         Err(Error::Conflict(output) | Error::Invalid(output) | Error::NotFound(output)) => {
-            let finished = Event::ToolFinished { call: id, name, outcome: CallOutcome::Failed, output, exit_code: None, files: None };
+            let finished = Event::ToolFinished {
+                call: id,
+                name,
+                outcome: CallOutcome::Failed,
+                output,
+                exit_code: None,
+                files: None,
+            };
             run.append(vec![finished]).await.map(drop)
         }
         other => other,
@@ -72,7 +84,8 @@ pub(crate) async fn end_turn(run: &Arc<Run>, turn: Seq, outcome: Outcome) -> Res
     let mut cancelled = Vec::new();
     loop {
         let Some(log) = run.lock_turn(turn).await? else { return Ok(()) };
-        let open: Vec<RunId> = open_children(&log).map(|child| child.run).filter(|child| !cancelled.contains(child)).collect();
+        let open: Vec<RunId> =
+            open_children(&log).map(|child| child.run).filter(|child| !cancelled.contains(child)).collect();
         if open.is_empty() {
             run.session.lock().end_call();
             return log.append(vec![Event::TurnEnded(outcome)]).await.map(drop);
@@ -93,7 +106,12 @@ fn open_children(log: &Log) -> impl Iterator<Item = &Child> {
 
 /// An imported log could name any run as its child.
 async fn own_child(run: &Run, child: RunId) -> Result<Option<Record>> {
-    Ok(run.server.store.get(child).await?.filter(|record| record.summary.parent.as_ref().is_some_and(|parent| parent.run == run.id)))
+    Ok(run
+        .server
+        .store
+        .get(child)
+        .await?
+        .filter(|record| record.summary.parent.as_ref().is_some_and(|parent| parent.run == run.id)))
 }
 
 fn ignore_deleted<T>(result: Result<T>) -> Result<()> {
@@ -110,7 +128,8 @@ pub(super) struct Watch(HashMap<RunId, Seq>);
 impl Watch {
     /// Copies what is new in the open sub-agents, and passes decisions down to them.
     pub(super) async fn look(&mut self, run: &Arc<Run>, turn: Seq) -> Result<()> {
-        let open: Vec<_> = open_children(&run.lock().await?).map(|child| (child.call.clone(), child.run, child.copied)).collect();
+        let open: Vec<_> =
+            open_children(&run.lock().await?).map(|child| (child.call.clone(), child.run, child.copied)).collect();
         self.0.retain(|known, _| open.iter().any(|(_, child, _)| child == known));
         for (call, child, copied) in open {
             ignore_deleted(look_at(run, turn, &call, child, self.0.entry(child).or_insert(copied)).await)?;
@@ -121,7 +140,10 @@ impl Watch {
 
 async fn look_at(run: &Arc<Run>, turn: Seq, call: &str, child: RunId, read: &mut Seq) -> Result<()> {
     let Some(record) = own_child(run, child).await? else {
-        return run.decide(|state| Ok(state.conversation.open_turn().map(|turn| turn.lose(call)).unwrap_or_default())).await.map(drop);
+        return run
+            .decide(|state| Ok(state.conversation.open_turn().map(|turn| turn.lose(call)).unwrap_or_default()))
+            .await
+            .map(drop);
     };
     loop {
         let mut entries = if *read < record.last_seq { run.server.store.read(child, *read).await? } else { Vec::new() };
@@ -129,14 +151,19 @@ async fn look_at(run: &Arc<Run>, turn: Seq, call: &str, child: RunId, read: &mut
         let reached = entries.last().map_or(record.last_seq, |entry| entry.seq);
         let asking = record.summary.status.pending_approval.as_ref().filter(|_| reached == record.last_seq);
         let Some(log) = run.lock_turn(turn).await? else { return Ok(()) };
-        let observation = log.conversation.open_turn().map(|turn| turn.observe(call, &entries, asking)).unwrap_or_default();
+        let observation =
+            log.conversation.open_turn().map(|turn| turn.observe(call, &entries, asking)).unwrap_or_default();
         log.append(observation.events).await?;
         *read = reached;
         if let Some((id, approved, comment)) = observation.decision {
             let child = run.server.runs.open(run.server, child, &record.name);
             child.credentials.lock().clone_from(&run.credentials.lock().clone());
             // Where the child was answered directly meanwhile, that answer stands.
-            child.decide(|state| Ok(state.conversation.decide(&id, approved, &comment).map(|(_, events)| events).unwrap_or_default())).await?;
+            child
+                .decide(|state| {
+                    Ok(state.conversation.decide(&id, approved, &comment).map(|(_, events)| events).unwrap_or_default())
+                })
+                .await?;
         }
         if reached == record.last_seq {
             return Ok(());

@@ -125,7 +125,12 @@ async fn supervise(run: &Arc<Run>, handle: &Handle, hurry: &CancellationToken) -
 }
 
 /// Reads only as fast as the log is synced, so that a flood waits in its pipe and not in memory.
-async fn copy_output(run: &Arc<Run>, [mut stdout, mut stderr]: [Option<Output>; 2], recorder: &mut Recorder, hurry: &CancellationToken) -> Result<()> {
+async fn copy_output(
+    run: &Arc<Run>,
+    [mut stdout, mut stderr]: [Option<Output>; 2],
+    recorder: &mut Recorder,
+    hurry: &CancellationToken,
+) -> Result<()> {
     async fn read(output: &mut Option<Output>, buffer: &mut Vec<u8>) -> std::io::Result<usize> {
         buffer.clear();
         match output {

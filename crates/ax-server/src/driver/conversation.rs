@@ -82,7 +82,12 @@ pub(super) async fn drive(run: Arc<Run>) -> Result<()> {
                 continue;
             }
             Step::Delegate { call, agent, prompt } => {
-                let call = Call { id: call, step: None, choice: Choice { agent, ..Choice::default() }, inputs: vec![Message::text(USER, prompt)] };
+                let call = Call {
+                    id: call,
+                    step: None,
+                    choice: Choice { agent, ..Choice::default() },
+                    inputs: vec![Message::text(USER, prompt)],
+                };
                 children::delegate(&run, log, call).await?;
                 continue;
             }

@@ -55,7 +55,10 @@ async fn delete(run: &Arc<Run>) -> Result<()> {
     let server = run.server;
     let _workspace = run.workspace.lock().await;
     run.discard_sandbox().await;
-    server.records(Filter::ChildrenOf(run.id)).try_for_each_concurrent(16, async |child| requests::delete(server, &child).await).await?;
+    server
+        .records(Filter::ChildrenOf(run.id))
+        .try_for_each_concurrent(16, async |child| requests::delete(server, &child).await)
+        .await?;
     let _hold = server.files.hold().await;
     server.files.mark_garbage(&run.name.atespace)?;
     commit(server, vec![Change::Delete(run.lock().await?)]).await?;

@@ -17,7 +17,9 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
     let Some(log) = run.lock_turn(turn).await? else { return Ok(None) };
     let Some(agent) = log.conversation.open_turn().map(|turn| turn.agent.clone()) else { return Ok(None) };
     let (settings, default_prompt, tools, builtin_tools) = match &agent {
-        Agent::Planner { settings, delegates, .. } => (settings, planner::SYSTEM_PROMPT, planner::tools(delegates), &[][..]),
+        Agent::Planner { settings, delegates, .. } => {
+            (settings, planner::SYSTEM_PROMPT, planner::tools(delegates), &[][..])
+        }
         Agent::Gemini { settings, tools } => (settings, "", Vec::new(), tools.as_slice()),
         Agent::Remote { .. } | Agent::Client => return Ok(None),
     };
@@ -57,14 +59,21 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
     let Some(log) = run.lock_turn(turn).await? else { return Ok(None) };
     let event = match result {
         Ok(reply) => log.conversation.model_replied(reply.messages, reply.usage, reply.truncated),
-        Err(failure) => match log.conversation.retry(&failure.message, failure.retry_after, now()).filter(|_| failure.retryable) {
-            Some(retry) => retry,
-            None => {
-                let withheld = !settings.keyed && configured_url(settings.model.provider, &config.planner) == Some(&settings.base_url);
-                let hint = if withheld { " (a key is sent to the base URL in ax.yaml only with --config ax.yaml)" } else { "" };
-                return Ok(Some(Outcome::failed(Reason::ModelFailed, format!("{}{hint}", failure.message))));
+        Err(failure) => {
+            match log.conversation.retry(&failure.message, failure.retry_after, now()).filter(|_| failure.retryable) {
+                Some(retry) => retry,
+                None => {
+                    let withheld = !settings.keyed
+                        && configured_url(settings.model.provider, &config.planner) == Some(&settings.base_url);
+                    let hint = if withheld {
+                        " (a key is sent to the base URL in ax.yaml only with --config ax.yaml)"
+                    } else {
+                        ""
+                    };
+                    return Ok(Some(Outcome::failed(Reason::ModelFailed, format!("{}{hint}", failure.message))));
+                }
             }
-        },
+        }
     };
     log.append(vec![event]).await?;
     Ok(None)
@@ -72,6 +81,10 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
 
 fn how_to_bring_key(settings: &ModelSettings) -> String {
     let (provider, url) = (settings.model.provider, &settings.base_url);
-    let with_url = if url == provider.default_base_url() { String::new() } else { format!(", and {}={url},", provider.base_url_variable()) };
+    let with_url = if url == provider.default_base_url() {
+        String::new()
+    } else {
+        format!(", and {}={url},", provider.base_url_variable())
+    };
     format!("the key for {} is gone; run any ax command with {}{with_url} set", settings.model, key_variables(provider))
 }

@@ -15,7 +15,9 @@ use crate::run::{Run, now};
 
 pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
     let Some(log) = run.lock_turn(turn).await? else { return Ok(None) };
-    let Some((Agent::Remote { id, config }, open)) = log.conversation.open_turn().map(|open| (open.agent.clone(), open)) else {
+    let Some((Agent::Remote { id, config }, open)) =
+        log.conversation.open_turn().map(|open| (open.agent.clone(), open))
+    else {
         return Ok(None);
     };
     let Some(agent) = run.server.config().agents.iter().find(|agent| agent.id == id).cloned() else {
@@ -36,10 +38,17 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
         }
     }
     let token = run.session.lock().begin_call(run.id);
-    let address = run.server.address.clone().unwrap_or_else(|| format!("unix://{}", run.server.home.socket().display()));
+    let address =
+        run.server.address.clone().unwrap_or_else(|| format!("unix://{}", run.server.home.socket().display()));
     // Metadata is ASCII, and a path need not be.
-    let metadata = [("ax-token", token), ("ax-server", address)].into_iter().filter(|(_, value)| value.is_ascii()).collect();
-    let result = listen(run, turn, Call { agent, conversation, exec_id: exec_id(run, turn), config: config.0, messages, metadata }).await;
+    let metadata =
+        [("ax-token", token), ("ax-server", address)].into_iter().filter(|(_, value)| value.is_ascii()).collect();
+    let result = listen(
+        run,
+        turn,
+        Call { agent, conversation, exec_id: exec_id(run, turn), config: config.0, messages, metadata },
+    )
+    .await;
 
     let log = run.lock_turn(turn).await?;
     let told_to_wait = run.session.lock().end_call();
@@ -50,10 +59,17 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
         (_, Some(wait)) => Event::AgentReturned { joining: wait.joining },
         (Ok(()), None) if asked => Event::AgentReturned { joining: None },
         (Ok(()), None) => return Ok(Some(Outcome::default())),
-        (Err(failure), None) => match log.conversation.retry(&failure.message, None, now()).filter(|_| failure.retryable) {
-            Some(retry) => retry,
-            None => return Ok(Some(Outcome { code: failure.code.into(), ..Outcome::failed(Reason::AgentFailed, failure.message) })),
-        },
+        (Err(failure), None) => {
+            match log.conversation.retry(&failure.message, None, now()).filter(|_| failure.retryable) {
+                Some(retry) => retry,
+                None => {
+                    return Ok(Some(Outcome {
+                        code: failure.code.into(),
+                        ..Outcome::failed(Reason::AgentFailed, failure.message)
+                    }));
+                }
+            }
+        }
     };
     log.append(vec![event]).await?;
     Ok(None)
@@ -70,7 +86,11 @@ async fn listen(run: &Arc<Run>, turn: Seq, call: Call) -> Result<Result<(), Fail
             ended => return Ok(ended.map(drop)),
         };
         if let Err(refusal) = check_sizes(&messages) {
-            return Ok(Err(Failure { message: refusal.to_string(), code: tonic::Code::ResourceExhausted, retryable: false }));
+            return Ok(Err(Failure {
+                message: refusal.to_string(),
+                code: tonic::Code::ResourceExhausted,
+                retryable: false,
+            }));
         }
         let Some(log) = run.lock_turn(turn).await? else { return Ok(Ok(())) };
         log.append(vec![Event::AgentOutput { messages, step: None }]).await?;

@@ -24,7 +24,9 @@ pub(super) async fn drive(run: Arc<Run>) -> Result<()> {
                     log.append(vec![Event::Ended(Outcome::failed(Reason::Unschedulable, why))]).await?;
                     continue;
                 }
-                let Some(_permit) = permit.or_else(|| run.server.scheduler.request(&run, resources)) else { return Ok(()) };
+                let Some(_permit) = permit.or_else(|| run.server.scheduler.request(&run, resources)) else {
+                    return Ok(());
+                };
                 execute(&run, log).await?;
             }
             Step::Delete => {
@@ -43,7 +45,12 @@ async fn execute(run: &Arc<Run>, log: Log) -> Result<()> {
     started?;
     let sandbox = match sandbox {
         Ok(sandbox) => run.sandbox.lock().insert(sandbox).clone(),
-        Err(outcome) => return run.decide(|state| Ok(state.task.stopped(&state.summary, Stop::Failed(outcome), None, now()))).await.map(drop),
+        Err(outcome) => {
+            return run
+                .decide(|state| Ok(state.task.stopped(&state.summary, Stop::Failed(outcome), None, now())))
+                .await
+                .map(drop);
+        }
     };
     let command::End { mut stop, exit_code, mut events } = command::run(run, &sandbox).await?;
 
@@ -53,7 +60,10 @@ async fn execute(run: &Arc<Run>, log: Log) -> Result<()> {
     let log = run.lock().await?;
     match snapshot {
         Ok(files) => events.extend(changed(&log, files).map(|files| Event::FilesChanged { files })),
-        Err(error) => stop = Stop::Failed(Outcome::failed(Reason::SnapshotFailed, format!("its files could not be saved: {error}"))),
+        Err(error) => {
+            stop =
+                Stop::Failed(Outcome::failed(Reason::SnapshotFailed, format!("its files could not be saved: {error}")))
+        }
     }
     events.extend(log.task.stopped(&log.summary, stop, exit_code, now()));
     log.append(events).await?;

@@ -41,7 +41,12 @@ impl Lowers {
         lowers.retain(|lower| !matches!(lower.written.get(), Some(Err(_))));
         let lower = match lowers.iter().position(|lower| (&lower.atespace, lower.snapshot) == (atespace, snapshot)) {
             Some(index) => lowers.remove(index),
-            None => Arc::new(Lower { atespace: atespace.clone(), snapshot, path: files.scratch_path(), written: OnceCell::new() }),
+            None => Arc::new(Lower {
+                atespace: atespace.clone(),
+                snapshot,
+                path: files.scratch_path(),
+                written: OnceCell::new(),
+            }),
         };
         let unused = |lower: &Arc<Lower>| Arc::strong_count(lower) == 1;
         if lowers.iter().filter(|lower| unused(lower)).count() > SPARE

@@ -68,7 +68,16 @@ impl Files {
         [&marks, &scratch].into_iter().try_for_each(|folder| ax_api::home::create_private(folder))?;
         let (uid, gid) = ax_sandbox::host_owner();
         let (lowers, gate, pins, marked) = Default::default();
-        Ok(Self { snapshots: Snapshots::open(&folder.join("snapshots"))?, scratch, marks, owner: Owner { uid, gid }, lowers, gate, pins, marked })
+        Ok(Self {
+            snapshots: Snapshots::open(&folder.join("snapshots"))?,
+            scratch,
+            marks,
+            owner: Owner { uid, gid },
+            lowers,
+            gate,
+            pins,
+            marked,
+        })
     }
 
     pub(crate) fn space(&self, atespace: &Atespace) -> Space {

@@ -30,11 +30,15 @@ pub(crate) async fn fork(server: &'static Server, source: Record, fork: Fork) ->
     }
     let seq = if fork.seq == Seq(0) { source.last_seq } else { fork.seq };
     if seq > source.last_seq {
-        return Err(Error::OutOfRange(format!("seq {seq} not found: the log of {} ends at {}", source.name, source.last_seq)));
+        return Err(Error::OutOfRange(format!(
+            "seq {seq} not found: the log of {} ends at {}",
+            source.name, source.last_seq
+        )));
     }
     let name = super::new_name(source.name.atespace.clone(), Kind::Conversation, fork.name, &fork.idempotency_key)?;
     let replaces = !fork.choice.agent.is_empty() || !fork.choice.model.is_empty();
-    let agent = replaces.then(|| choose(&fork.choice, None, &*server.reload_config()?, &fork.credentials)).transpose()?;
+    let agent =
+        replaces.then(|| choose(&fork.choice, None, &*server.reload_config()?, &fork.credentials)).transpose()?;
     let last = last_telling_event(server, &source, seq).await?;
     let mid_turn = match &last {
         Event::Forked(earlier) => earlier.mid_turn,
@@ -42,7 +46,8 @@ pub(crate) async fn fork(server: &'static Server, source: Record, fork: Fork) ->
         _ => true,
     };
     // Another agent would not know what the question is about.
-    let question = asked_again(&last).filter(|_| fork.choice.agent.is_empty() && (agent.is_none() || asks_for_tool(&last)));
+    let question =
+        asked_again(&last).filter(|_| fork.choice.agent.is_empty() && (agent.is_none() || asks_for_tool(&last)));
     let (tags, key) = (source.summary.tags.clone(), fork.idempotency_key);
     let forked = event::Fork { source: source.name.name.clone(), mid_turn, tags, agent, idempotency_key: key.clone() };
     let events = [Event::Forked(Box::new(forked))].into_iter().chain(question).collect();
@@ -59,7 +64,12 @@ async fn last_telling_event(server: &Server, source: &Record, mut seq: Seq) -> R
     loop {
         seq = Seq(seq.0.saturating_sub(1));
         match server.store.read(source.id, seq).await?.into_iter().next().ok_or(ax_store::Error::NotFound)?.event {
-            Event::FilesChanged { .. } | Event::Egress { .. } | Event::AskedAgain { .. } | Event::DeleteRequested | Event::Prepared(_) if seq > Seq(0) => {}
+            Event::FilesChanged { .. }
+            | Event::Egress { .. }
+            | Event::AskedAgain { .. }
+            | Event::DeleteRequested
+            | Event::Prepared(_)
+                if seq > Seq(0) => {}
             event => return Ok(event),
         }
     }

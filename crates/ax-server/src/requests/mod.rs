@@ -38,8 +38,20 @@ pub(crate) fn open(server: &'static Server, record: &Record) -> Arc<Run> {
 
 pub(crate) fn document(record: &Record) -> RunDocument {
     let (Name { atespace, kind, name }, summary) = (record.name.clone(), &record.summary);
-    let metadata = Metadata { name, atespace, creation_timestamp: Some(summary.created), uid: Some(record.id), tags: summary.tags.clone() };
-    RunDocument { api_version: API_VERSION.into(), kind, metadata, spec: summary.spec.clone(), status: summary.status.clone() }
+    let metadata = Metadata {
+        name,
+        atespace,
+        creation_timestamp: Some(summary.created),
+        uid: Some(record.id),
+        tags: summary.tags.clone(),
+    };
+    RunDocument {
+        api_version: API_VERSION.into(),
+        kind,
+        metadata,
+        spec: summary.spec.clone(),
+        status: summary.status.clone(),
+    }
 }
 
 /// The name for a new run. One that the server chooses follows from the idempotency key, so a retry meets its first try.
@@ -62,14 +74,25 @@ pub(crate) fn new_name(atespace: Atespace, kind: Kind, given: String, idempotenc
 async fn create_once(server: &'static Server, run: &Run, change: Change, idempotency_key: &str) -> Result<Record> {
     match commit(server, vec![change]).await {
         Err(Error::Exists(why)) => {
-            let same = |record: &Record| !idempotency_key.is_empty() && record.summary.idempotency_key == idempotency_key;
-            server.store.find(&run.name).await?.filter(same).ok_or(Error::Exists(format!("{why}; choose another name, or delete it")))
+            let same =
+                |record: &Record| !idempotency_key.is_empty() && record.summary.idempotency_key == idempotency_key;
+            server
+                .store
+                .find(&run.name)
+                .await?
+                .filter(same)
+                .ok_or(Error::Exists(format!("{why}; choose another name, or delete it")))
         }
         other => Ok(other?.swap_remove(0)),
     }
 }
 
-pub(crate) async fn create_task(server: &'static Server, caller: Caller, name: &Name, creation: Creation) -> Result<Record> {
+pub(crate) async fn create_task(
+    server: &'static Server,
+    caller: Caller,
+    name: &Name,
+    creation: Creation,
+) -> Result<Record> {
     check_creation(caller, name, &creation)?;
     let (run, key) = (server.runs.open(server, new_id(), name), creation.idempotency_key.clone());
     create_once(server, &run, Change::create(&run, vec![Event::Created(Box::new(creation))]), &key).await
@@ -84,7 +107,11 @@ pub(crate) fn check_creation(caller: Caller, name: &Name, creation: &Creation) -
 }
 
 /// The keys that a request is served with. A client's own come first, and only `ax serve` lends its environment.
-pub(crate) async fn credentials(server: &'static Server, caller: Caller, sent: Option<v1::Credentials>) -> Result<Arc<Credentials>> {
+pub(crate) async fn credentials(
+    server: &'static Server,
+    caller: Caller,
+    sent: Option<v1::Credentials>,
+) -> Result<Arc<Credentials>> {
     let Some(sent) = sent else { return Ok(server.keys.own.clone()) };
     caller.require_owner("send keys or base URLs")?;
     let (credentials, new) = server.keys.remember(&sent);
@@ -99,11 +126,17 @@ pub(crate) async fn credentials(server: &'static Server, caller: Caller, sent: O
 pub(crate) async fn resume_with_keys(server: &'static Server) -> Result<()> {
     let mut waiting = server.records(Filter::Needing(Need::Key, None));
     while let Some(record) = waiting.try_next().await? {
-        let resumed = open(server, &record).decide(|state| {
-            let settings = state.conversation.open_turn().filter(|turn| turn.lacks_key()).and_then(|turn| turn.agent.settings());
-            let key = settings.and_then(|settings| server.keys.find(settings, None, &server.config().planner));
-            if key.is_some() { state.resume() } else { Ok(Vec::new()) }
-        }).await;
+        let resumed = open(server, &record)
+            .decide(|state| {
+                let settings = state
+                    .conversation
+                    .open_turn()
+                    .filter(|turn| turn.lacks_key())
+                    .and_then(|turn| turn.agent.settings());
+                let key = settings.and_then(|settings| server.keys.find(settings, None, &server.config().planner));
+                if key.is_some() { state.resume() } else { Ok(Vec::new()) }
+            })
+            .await;
         if let Err(error) = resumed {
             tracing::warn!("cannot resume {}: {error}", record.name);
         }
@@ -118,7 +151,10 @@ pub(crate) async fn cancel(server: &'static Server, record: &Record) -> Result<R
     if status.phase.is_ended() || (status.phase == Phase::Pending && asked.name.kind == Kind::Conversation) {
         return Ok(asked);
     }
-    let next_turn = |now: &Record| now.name.kind == Kind::Conversation && now.summary.status.started_at > status.started_at.max(Some(now.summary.created));
+    let next_turn = |now: &Record| {
+        now.name.kind == Kind::Conversation
+            && now.summary.status.started_at > status.started_at.max(Some(now.summary.created))
+    };
     wait(server, id, asked.last_seq, |now| now.summary.status.phase.is_ended() || next_turn(now)).await
 }
 
@@ -134,7 +170,12 @@ pub(crate) async fn delete(server: &'static Server, record: &Record) -> Result<(
     }
 }
 
-async fn wait(server: &'static Server, run: RunId, after: ax_core::id::Seq, holds: impl Fn(&Record) -> bool) -> Result<Record> {
+async fn wait(
+    server: &'static Server,
+    run: RunId,
+    after: ax_core::id::Seq,
+    holds: impl Fn(&Record) -> bool,
+) -> Result<Record> {
     Follower::new(server, run, after).await?.until(holds).await
 }
 
@@ -152,7 +193,12 @@ pub(crate) struct Decision {
 }
 
 /// Also returns the question that was answered.
-pub(crate) async fn decide(server: &'static Server, record: &Record, decision: Decision, credentials: Arc<Credentials>) -> Result<(Record, String)> {
+pub(crate) async fn decide(
+    server: &'static Server,
+    record: &Record,
+    decision: Decision,
+    credentials: Arc<Credentials>,
+) -> Result<(Record, String)> {
     let run = open(server, record);
     run.credentials.lock().get_or_insert(credentials);
     let mut asked = String::new();

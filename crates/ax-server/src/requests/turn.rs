@@ -35,12 +35,20 @@ pub(crate) async fn start_turn(server: &'static Server, caller: Caller, turn: Ne
     let (config, name) = (server.reload_config()?, &turn.name);
     let events_for = |conversation: &Conversation| {
         let agent = choose(&turn.choice, conversation.agent(), &config, &turn.credentials)?;
-        let start = TurnStart { agent, inputs: turn.inputs.clone(), approve_all: turn.approve_all, idempotency_key: turn.idempotency_key.clone() };
+        let start = TurnStart {
+            agent,
+            inputs: turn.inputs.clone(),
+            approve_all: turn.approve_all,
+            idempotency_key: turn.idempotency_key.clone(),
+        };
         conversation.start_turn(start).map_err(|refusal| Error::refused(name, refusal))
     };
     let record = loop {
         let Some(record) = super::find(server, caller, name).await? else {
-            let creation = turn.creation.clone().unwrap_or_else(|| Creation::new(Kind::Conversation, Default::default(), Default::default()));
+            let creation = turn
+                .creation
+                .clone()
+                .unwrap_or_else(|| Creation::new(Kind::Conversation, Default::default(), Default::default()));
             super::check_creation(caller, name, &creation)?;
             let events = [vec![Event::Created(Box::new(creation))], events_for(&Conversation::default())?].concat();
             let run = server.runs.open(server, new_id(), name);

@@ -68,7 +68,9 @@ pub(crate) async fn commit(server: &'static Server, changes: Vec<Change>) -> Res
         if let Err(error) = server.store.commit(writes).await {
             for Staged { after, .. } in staged {
                 // What a failed write left is unknown, so the state is read again.
-                if let (After::Apply(mut log) | After::Forget(mut log), false) = (after, matches!(error, ax_store::Error::Exists(_))) {
+                if let (After::Apply(mut log) | After::Forget(mut log), false) =
+                    (after, matches!(error, ax_store::Error::Exists(_)))
+                {
                     *log.writer = None;
                 }
             }
@@ -85,7 +87,12 @@ fn stage(change: Change, writes: &mut Vec<Write>) -> Result<Staged> {
         writes.push(Write::Create { run: id, name: name.clone(), fork, summary: summary.clone() });
         writes.push(Write::Append { run: id, epoch: FIRST_EPOCH, entries: entries.clone(), summary: None });
         let last_seq = entries.last().map_or(Seq(0), |entry| entry.seq);
-        Staged { run, record: Record { id, name, epoch: FIRST_EPOCH, last_seq, summary }, entries, after: After::Install(state) }
+        Staged {
+            run,
+            record: Record { id, name, epoch: FIRST_EPOCH, last_seq, summary },
+            entries,
+            after: After::Install(state),
+        }
     };
     Ok(match change {
         Change::Create(run, entries) => {
@@ -120,7 +127,12 @@ fn stage(change: Change, writes: &mut Vec<Write>) -> Result<Staged> {
 }
 
 fn finish(server: &'static Server, Staged { run, record, entries, after }: Staged) -> Record {
-    let flood = |entry: &Entry| matches!(entry.event, Event::Output { .. } | Event::Egress { .. } | Event::StepStarted { .. } | Event::StepFinished { .. });
+    let flood = |entry: &Entry| {
+        matches!(
+            entry.event,
+            Event::Output { .. } | Event::Egress { .. } | Event::StepStarted { .. } | Event::StepFinished { .. }
+        )
+    };
     let quiet = !entries.is_empty() && entries.iter().all(flood);
     run.changed.send_if_modified(|seq| {
         *seq = record.last_seq;
@@ -158,7 +170,11 @@ fn finish(server: &'static Server, Staged { run, record, entries, after }: Stage
         server.timer_set.notify_one();
     }
     if let Some(parent) = record.summary.parent.as_ref().filter(|_| !quiet) {
-        let name = Name { atespace: record.name.atespace.clone(), kind: Kind::Conversation, name: parent.conversation.clone() };
+        let name = Name {
+            atespace: record.name.atespace.clone(),
+            kind: Kind::Conversation,
+            name: parent.conversation.clone(),
+        };
         server.runs.open(server, parent.run, &name).kick();
     }
     record

@@ -57,7 +57,12 @@ pub(crate) struct Notice {
 
 impl Default for Feeds {
     fn default() -> Self {
-        Self { runs: Mutex::default(), notices: broadcast::Sender::new(SERVER_BACKLOG), commits: AtomicU64::default(), drafts: Mutex::default() }
+        Self {
+            runs: Mutex::default(),
+            notices: broadcast::Sender::new(SERVER_BACKLOG),
+            commits: AtomicU64::default(),
+            drafts: Mutex::default(),
+        }
     }
 }
 
@@ -108,7 +113,8 @@ impl Run {
     pub(crate) fn show(&self, kind: delta::Kind, data: &[u8]) {
         let (feeds, after) = (&self.server.feeds, self.last_seq());
         let Some(index) = TOKENS.iter().position(|&token| token == kind) else {
-            return feeds.send(self.id, || Item::Delta(after, Arc::new(Delta { kind: kind.into(), data: data.into() })));
+            return feeds
+                .send(self.id, || Item::Delta(after, Arc::new(Delta { kind: kind.into(), data: data.into() })));
         };
         let mut drafts = feeds.drafts.lock();
         let draft = drafts.entry(self.id).or_default();
@@ -156,13 +162,24 @@ impl Drop for Subscription {
 
 impl Follower {
     pub(crate) async fn new(server: &'static Server, run: RunId, after: Seq) -> Result<Self> {
-        let items = server.feeds.runs.lock().entry(run).or_insert_with(|| broadcast::Sender::new(RUN_BACKLOG)).subscribe();
+        let items =
+            server.feeds.runs.lock().entry(run).or_insert_with(|| broadcast::Sender::new(RUN_BACKLOG)).subscribe();
         let subscription = Subscription { server, run, items };
         let record = Arc::new(server.store.get(run).await?.ok_or(ax_store::Error::NotFound)?);
         if after > record.last_seq {
-            return Err(Error::OutOfRange(format!("last_seq {after} not found: the log of {} ends at {}", record.name, record.last_seq)));
+            return Err(Error::OutOfRange(format!(
+                "last_seq {after} not found: the log of {} ends at {}",
+                record.name, record.last_seq
+            )));
         }
-        Ok(Self { subscription, record, after, unseen: VecDeque::new(), announced: false, tokens_seen: Default::default() })
+        Ok(Self {
+            subscription,
+            record,
+            after,
+            unseen: VecDeque::new(),
+            announced: false,
+            tokens_seen: Default::default(),
+        })
     }
 
     pub(crate) async fn next(&mut self) -> Result<Seen> {
@@ -176,7 +193,11 @@ impl Follower {
                 let page = server.store.read(*run, self.after).await?;
                 self.unseen.extend(page.into_iter().take_while(|entry| entry.seq <= self.record.last_seq));
                 if self.unseen.is_empty() {
-                    return Err(Error::Internal(format!("the log of {} lacks event {}", self.record.name, self.after.next())));
+                    return Err(Error::Internal(format!(
+                        "the log of {} lacks event {}",
+                        self.record.name,
+                        self.after.next()
+                    )));
                 }
                 continue;
             }

@@ -67,12 +67,7 @@ impl Sqlite {
             }
         };
         std::thread::Builder::new().name("log".into()).spawn(write).map_err(storage)?;
-        Ok(Self {
-            jobs,
-            writer,
-            readers: Arc::new(readers),
-            reading: Semaphore::new(READERS),
-        })
+        Ok(Self { jobs, writer, readers: Arc::new(readers), reading: Semaphore::new(READERS) })
     }
 
     async fn write(&self, work: Work) -> Result<(), Error> {

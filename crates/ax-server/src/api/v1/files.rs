@@ -25,7 +25,11 @@ use crate::run::fold;
 use crate::sandbox::Plan;
 use crate::server::Server;
 
-pub(super) async fn upload(server: &'static Server, mut requests: Streaming<UploadRequest>, outbox: Outbox<UploadResponse>) -> Result<()> {
+pub(super) async fn upload(
+    server: &'static Server,
+    mut requests: Streaming<UploadRequest>,
+    outbox: Outbox<UploadResponse>,
+) -> Result<()> {
     let mut request = first(&mut requests).await?;
     let space = server.files.space(&request.atespace.parse::<Atespace>()?);
     let (_hold, mut batch) = (server.files.hold().await, space.batch());
@@ -37,7 +41,13 @@ pub(super) async fn upload(server: &'static Server, mut requests: Streaming<Uplo
             if request.commit {
                 std::mem::replace(&mut batch, space.batch()).commit()?;
             }
-            let id = |bytes: &Vec<u8>| bytes.as_slice().try_into().map(ObjectId).map_err(|_| Error::Invalid("an object's id has 32 bytes".into()));
+            let id = |bytes: &Vec<u8>| {
+                bytes
+                    .as_slice()
+                    .try_into()
+                    .map(ObjectId)
+                    .map_err(|_| Error::Invalid("an object's id has 32 bytes".into()))
+            };
             let offered: Vec<ObjectId> = request.offered.iter().map(id).collect::<Result<_>>()?;
             Ok::<_, Error>((batch, space.missing(&offered)?))
         })
@@ -62,13 +72,24 @@ fn absolute(cwd: &str, path: &[u8]) -> PathBuf {
 
 /// The innermost volume that holds `path`, and the path within it.
 fn volume_of<'a>(files: &Files, path: &'a Path) -> Result<(ObjectId, &'a Path)> {
-    files.iter().rev().find_map(|(volume, snapshot)| Some((*snapshot, path.strip_prefix(volume).ok()?))).ok_or_else(|| {
-        let kept: Vec<&str> = files.keys().map(String::as_str).collect();
-        Error::Invalid(format!("{} is not among the files that are kept, which are those in {}", path.display(), kept.join(", ")))
-    })
+    files.iter().rev().find_map(|(volume, snapshot)| Some((*snapshot, path.strip_prefix(volume).ok()?))).ok_or_else(
+        || {
+            let kept: Vec<&str> = files.keys().map(String::as_str).collect();
+            Error::Invalid(format!(
+                "{} is not among the files that are kept, which are those in {}",
+                path.display(),
+                kept.join(", ")
+            ))
+        },
+    )
 }
 
-pub(super) async fn read(server: &'static Server, record: Record, request: ReadFilesRequest, outbox: Outbox<FileItem>) -> Result<()> {
+pub(super) async fn read(
+    server: &'static Server,
+    record: Record,
+    request: ReadFilesRequest,
+    outbox: Outbox<FileItem>,
+) -> Result<()> {
     let run = requests::open(server, &record);
     let live = run.live_sandbox().filter(|_| request.at == 0);
     // A sandbox that stops meanwhile has logged its files by then.
@@ -78,7 +99,10 @@ pub(super) async fn read(server: &'static Server, record: Record, request: ReadF
     };
     let last_seq = server.store.get(record.id).await?.ok_or_else(|| Error::not_found(&record.name))?.last_seq;
     if request.at > last_seq.0 {
-        return Err(Error::OutOfRange(format!("seq {} not found: the log of {} ends at {last_seq}", request.at, record.name)));
+        return Err(Error::OutOfRange(format!(
+            "seq {} not found: the log of {} ends at {last_seq}",
+            request.at, record.name
+        )));
     }
     let plan = Plan::of(&fold(server, record.id, if request.at == 0 { last_seq } else { Seq(request.at) }).await?);
     let (files, path) = (now.unwrap_or(plan.files), absolute(&plan.cwd, &request.path));
@@ -95,7 +119,10 @@ fn walk(space: &Space, files: &Files, path: &Path, outbox: &Outbox<FileItem>) ->
     let (snapshot, within) = volume_of(files, path)?;
     space.walk(snapshot, within, |item| outbox.send_blocking(item.into()))?;
     for (volume, snapshot) in files {
-        let Some(below) = Path::new(volume).strip_prefix(path).ok().filter(|below| !below.as_os_str().is_empty()) else { continue };
+        let Some(below) = Path::new(volume).strip_prefix(path).ok().filter(|below| !below.as_os_str().is_empty())
+        else {
+            continue;
+        };
         space.walk(*snapshot, Path::new(""), |mut item| {
             if let Item::Folder { path, .. } | Item::File { path, .. } | Item::Link { path, .. } = &mut item {
                 *path = below.components().chain(path.components()).collect();
@@ -106,7 +133,11 @@ fn walk(space: &Space, files: &Files, path: &Path, outbox: &Outbox<FileItem>) ->
     Ok(())
 }
 
-pub(super) async fn write(server: &'static Server, caller: Caller, mut requests: Streaming<WriteFilesRequest>) -> Result<()> {
+pub(super) async fn write(
+    server: &'static Server,
+    caller: Caller,
+    mut requests: Streaming<WriteFilesRequest>,
+) -> Result<()> {
     let Some(Part::Target(target)) = first(&mut requests).await?.request else {
         return Err(Error::Invalid("the first request of a copy has its target".into()));
     };
@@ -115,7 +146,9 @@ pub(super) async fn write(server: &'static Server, caller: Caller, mut requests:
     let plan = Plan::of(&*run.lock().await?);
     let (path, name) = (absolute(&plan.cwd, &target.path), OsString::from_vec(target.name));
     let sandbox = match run.name.kind {
-        Kind::Task => run.live_sandbox().ok_or_else(|| Error::Conflict(format!("{} is not running, so its files cannot change", run.name)))?,
+        Kind::Task => run
+            .live_sandbox()
+            .ok_or_else(|| Error::Conflict(format!("{} is not running, so its files cannot change", run.name)))?,
         _ => {
             volume_of(&plan.files, &path)?;
             // The driver is what stops the sandbox again.
@@ -134,14 +167,23 @@ pub(super) async fn write(server: &'static Server, caller: Caller, mut requests:
         let _ = sender.send(None).await;
         Ok::<_, Error>(())
     };
-    let (received, written) = tokio::join!(receiving, sandbox.sandbox.in_root(move |root| extract(root, &path, &name, items)));
+    let (received, written) =
+        tokio::join!(receiving, sandbox.sandbox.in_root(move |root| extract(root, &path, &name, items)));
     run.save_files(&sandbox).await?;
     received.and(written?)
 }
 
 /// `None` ends the items. A stream that stops without it was cut.
 fn extract(root: BorrowedFd<'_>, path: &Path, name: &OsStr, mut items: mpsc::Receiver<Option<Item>>) -> Result<()> {
-    let open = |folder: &Path| openat2(root, folder, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS);
+    let open = |folder: &Path| {
+        openat2(
+            root,
+            folder,
+            OFlags::DIRECTORY | OFlags::CLOEXEC,
+            Mode::empty(),
+            ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS,
+        )
+    };
     let (parent, name) = match (open(path), path.parent().zip(path.file_name())) {
         (Ok(folder), _) => (Ok(folder), name),
         (Err(_), Some((parent, name))) => (open(parent), name),

@@ -17,17 +17,29 @@ use crate::requests;
 use crate::run::{Follower, Input, Seen};
 use crate::server::Server;
 
-pub(super) async fn follow(server: &'static Server, record: Record, request: FollowRequest, outbox: Outbox<Update>) -> Result<()> {
+pub(super) async fn follow(
+    server: &'static Server,
+    record: Record,
+    request: FollowRequest,
+    outbox: Outbox<Update>,
+) -> Result<()> {
     let follower = Follower::new(server, record.id, Seq(request.after)).await?;
     relay(follower, request.until(), |_| request.deltas, &outbox, &watch::Sender::default()).await
 }
 
-async fn relay(mut follower: Follower, until: Until, wants: impl Fn(&Delta) -> bool, outbox: &Outbox<Update>, progress: &watch::Sender<Seq>) -> Result<()> {
+async fn relay(
+    mut follower: Follower,
+    until: Until,
+    wants: impl Fn(&Delta) -> bool,
+    outbox: &Outbox<Update>,
+    progress: &watch::Sender<Seq>,
+) -> Result<()> {
     let send = |update| outbox.send(Update { update: Some(update) });
     loop {
         match follower.next().await? {
             Seen::Entry(entry) => {
-                send(update::Update::Event(v1::Event { seq: entry.seq.0, json: serde_json::to_string(&entry)? })).await?;
+                send(update::Update::Event(v1::Event { seq: entry.seq.0, json: serde_json::to_string(&entry)? }))
+                    .await?;
                 progress.send_replace(entry.seq);
             }
             Seen::Delta(delta) if wants(&delta) => send(update::Update::Delta(delta)).await?,
@@ -46,7 +58,12 @@ async fn relay(mut follower: Follower, until: Until, wants: impl Fn(&Delta) -> b
     }
 }
 
-pub(super) async fn attach(server: &'static Server, caller: Caller, mut requests: Streaming<AttachRequest>, outbox: Outbox<Update>) -> Result<()> {
+pub(super) async fn attach(
+    server: &'static Server,
+    caller: Caller,
+    mut requests: Streaming<AttachRequest>,
+    outbox: Outbox<Update>,
+) -> Result<()> {
     let Some(Part::Open(open)) = first(&mut requests).await?.request else {
         return Err(Error::Invalid("the first request of an attachment is `open`".into()));
     };

@@ -72,7 +72,9 @@ pub(super) async fn list(server: &Server, caller: Caller, request: &ListRequest)
 }
 
 pub(super) async fn watch(server: &'static Server, query: Query, outbox: Outbox<Change>) -> Result<()> {
-    let change = |action: Action, record: &Record| resource(record).map(|resource| Change { action: action.into(), resource: Some(resource) });
+    let change = |action: Action, record: &Record| {
+        resource(record).map(|resource| Change { action: action.into(), resource: Some(resource) })
+    };
     let (mut notices, mut records) = (server.feeds.notices(), server.records(query.filter()));
     // What changes while the list is sent may be in it already, and must not be sent again in an older form.
     let mut listed = std::collections::HashMap::new();
@@ -89,7 +91,8 @@ pub(super) async fn watch(server: &'static Server, query: Query, outbox: Outbox<
             notice = notices.recv() => notice,
             () = server.stopping.cancelled() => return Err(Error::Stopping),
         };
-        let Notice { record, deleted } = notice.map_err(|_| Error::Aborted("the watch fell behind; start it again".into()))?;
+        let Notice { record, deleted } =
+            notice.map_err(|_| Error::Aborted("the watch fell behind; start it again".into()))?;
         let known = listed.get(&record.id).is_some_and(|seq| *seq >= record.last_seq);
         if query.matches(&record) && (deleted || !known) {
             listed.remove(&record.id);

@@ -43,7 +43,11 @@ async fn run_of(server: &Server, caller: Caller, reference: Option<&Ref>) -> Res
         return Err(Error::Invalid(format!("{name} is configuration; only a task or a conversation will do here")));
     }
     let record = requests::get(server, caller, &name).await?;
-    if reference.uid.is_empty() || reference.uid == record.id.to_string() { Ok(record) } else { Err(Error::not_found(&name)) }
+    if reference.uid.is_empty() || reference.uid == record.id.to_string() {
+        Ok(record)
+    } else {
+        Err(Error::not_found(&name))
+    }
 }
 
 /// The first request of a stream.
@@ -70,16 +74,28 @@ fn lost_key(sent: &serde_json::Value, kept: &serde_json::Value) -> Option<String
         Value::Object(fields) => fields.iter().find_map(|(key, value)| {
             let is_default = value.is_null() || value == false || value == 0 || value == "" || value == "restart";
             let is_leaf = !value.is_array() && !value.is_object();
-            if is_leaf { (kept[key].is_null() && !is_default).then(|| key.clone()) } else { lost_key(value, &kept[key]) }
+            if is_leaf {
+                (kept[key].is_null() && !is_default).then(|| key.clone())
+            } else {
+                lost_key(value, &kept[key])
+            }
         }),
         _ => None,
     }
 }
 
 impl Api {
-    async fn creation(&self, caller: Caller, name: &Name, labels: impl IntoIterator<Item = (String, String)>, spec: TaskSpec, snapshot: &str) -> Result<(Creation, Option<Pin>)> {
+    async fn creation(
+        &self,
+        caller: Caller,
+        name: &Name,
+        labels: impl IntoIterator<Item = (String, String)>,
+        spec: TaskSpec,
+        snapshot: &str,
+    ) -> Result<(Creation, Option<Pin>)> {
         let (snapshot, pin) = self.0.files.uploaded(&name.atespace, snapshot).await?;
-        let mut creation = Creation::new(name.kind, Tags { labels: labels.into_iter().collect(), ..Tags::default() }, spec);
+        let mut creation =
+            Creation::new(name.kind, Tags { labels: labels.into_iter().collect(), ..Tags::default() }, spec);
         creation.private_network = caller.grants_private_network(&creation.spec.profile);
         creation.files.extend(pin.is_some().then(|| (WORKSPACE.into(), snapshot)));
         Ok((creation, pin))
@@ -104,8 +120,10 @@ impl Ax for Api {
             (response.pid, response.on_demand) = (std::process::id(), server.on_demand);
             response.address = server.address.clone().unwrap_or_default();
             if !server.drivers.is_empty() {
-                let active = server.store.list(Filter::Needing(Need::Driver, None), None, 1).await.map_err(Error::from)?;
-                response.active_runs = if active.is_empty() { 0 } else { server.drivers.len().try_into().unwrap_or(u32::MAX) };
+                let active =
+                    server.store.list(Filter::Needing(Need::Driver, None), None, 1).await.map_err(Error::from)?;
+                response.active_runs =
+                    if active.is_empty() { 0 } else { server.drivers.len().try_into().unwrap_or(u32::MAX) };
             }
         }
         reply(response)
@@ -125,8 +143,10 @@ impl Ax for Api {
 
     async fn create_task(&self, request: Request<v1::CreateTaskRequest>) -> Answer<Resource> {
         let (caller, request) = split(request);
-        let name = requests::new_name(atespace(&request.atespace)?, Kind::Task, request.name, &request.idempotency_key)?;
-        let (mut creation, _pin) = self.creation(caller, &name, request.labels, parse_spec(&request.spec_json)?, &request.snapshot).await?;
+        let name =
+            requests::new_name(atespace(&request.atespace)?, Kind::Task, request.name, &request.idempotency_key)?;
+        let (mut creation, _pin) =
+            self.creation(caller, &name, request.labels, parse_spec(&request.spec_json)?, &request.snapshot).await?;
         creation.idempotency_key = request.idempotency_key;
         creation.console = match request.terminal.map(size) {
             Some((rows, cols)) => Console::Terminal { rows, cols },
@@ -138,11 +158,18 @@ impl Ax for Api {
 
     async fn start_turn(&self, request: Request<v1::StartTurnRequest>) -> Answer<v1::StartTurnResponse> {
         let (caller, request) = split(request);
-        let name = requests::new_name(atespace(&request.atespace)?, Kind::Conversation, request.conversation, &request.idempotency_key)?;
+        let name = requests::new_name(
+            atespace(&request.atespace)?,
+            Kind::Conversation,
+            request.conversation,
+            &request.idempotency_key,
+        )?;
         let (creation, _pin) = match request.create {
             Some(new) => {
                 let spec = TaskSpec { profile: parse_spec::<Profile>(&new.spec_json)?, ..TaskSpec::default() };
-                self.creation(caller, &name, new.labels, spec, &new.snapshot).await.map(|(creation, pin)| (Some(creation), pin))?
+                self.creation(caller, &name, new.labels, spec, &new.snapshot)
+                    .await
+                    .map(|(creation, pin)| (Some(creation), pin))?
             }
             None => (None, None),
         };
@@ -150,7 +177,12 @@ impl Ax for Api {
             name,
             creation,
             choice: Choice { agent: request.agent, config: request.agent_config, model: request.model },
-            inputs: request.inputs.into_iter().map(|input| input.parse(USER)).collect::<Result<_, _>>().map_err(Error::from)?,
+            inputs: request
+                .inputs
+                .into_iter()
+                .map(|input| input.parse(USER))
+                .collect::<Result<_, _>>()
+                .map_err(Error::from)?,
             approve_all: request.approve_all,
             credentials: requests::credentials(self.0, caller, request.credentials).await?,
             idempotency_key: request.idempotency_key,

@@ -27,11 +27,20 @@ use crate::server::Server;
 /// The role of an agent's plain text.
 const ASSISTANT: &str = "assistant";
 
-pub(super) async fn serve(server: &'static Server, caller: Caller, mut requests: Streaming<v1::StepRequest>, outbox: Outbox<v1::StepReply>) -> Result<()> {
+pub(super) async fn serve(
+    server: &'static Server,
+    caller: Caller,
+    mut requests: Streaming<v1::StepRequest>,
+    outbox: Outbox<v1::StepReply>,
+) -> Result<()> {
     let Some(Part::Open(open)) = first(&mut requests).await?.request else {
         return Err(Error::Invalid("the first request of a stream of steps is `open`".into()));
     };
-    let mut stream = if open.token.is_empty() { Stream::of_client(server, caller, open).await? } else { Stream::of_agent(server, &open.token).await? };
+    let mut stream = if open.token.is_empty() {
+        Stream::of_client(server, caller, open).await?
+    } else {
+        Stream::of_agent(server, &open.token).await?
+    };
     let recorded = stream.run.lock().await?.conversation.latest_turn().map_or(0, |turn| turn.recorded_steps() as u64);
     let mut reply = Reply::Opened(step_reply::Opened { conversation: stream.run.name.name.clone(), recorded });
     loop {
@@ -42,7 +51,9 @@ pub(super) async fn serve(server: &'static Server, caller: Caller, mut requests:
                 None => Ok(None),
             }
         };
-        let Some(next) = server.stopping.run_until_cancelled(next).await.ok_or(Error::Stopping)?? else { return Ok(()) };
+        let Some(next) = server.stopping.run_until_cancelled(next).await.ok_or(Error::Stopping)?? else {
+            return Ok(());
+        };
         reply = next;
     }
 }
@@ -76,9 +87,17 @@ impl Stream {
     }
 
     async fn of_client(server: &'static Server, caller: Caller, open: Open) -> Result<Self> {
-        let name = requests::new_name(open.atespace.parse()?, Kind::Conversation, open.conversation, &open.idempotency_key)?;
-        let start = TurnStart { agent: Agent::Client, inputs: Vec::new(), approve_all: false, idempotency_key: open.idempotency_key };
-        let starting = |conversation: &Conversation| conversation.start_turn(start.clone()).map_err(|refusal| Error::refused(&name, refusal));
+        let name =
+            requests::new_name(open.atespace.parse()?, Kind::Conversation, open.conversation, &open.idempotency_key)?;
+        let start = TurnStart {
+            agent: Agent::Client,
+            inputs: Vec::new(),
+            approve_all: false,
+            idempotency_key: open.idempotency_key,
+        };
+        let starting = |conversation: &Conversation| {
+            conversation.start_turn(start.clone()).map_err(|refusal| Error::refused(&name, refusal))
+        };
         let attach = |run: &Arc<Run>, turn| {
             let mut session = run.session.lock();
             session.attached = true;
@@ -86,7 +105,8 @@ impl Stream {
         };
         loop {
             let Some(record) = requests::find(server, caller, &name).await? else {
-                let created = Event::Created(Box::new(Creation::new(Kind::Conversation, Default::default(), Default::default())));
+                let created =
+                    Event::Created(Box::new(Creation::new(Kind::Conversation, Default::default(), Default::default())));
                 let events = [vec![created], starting(&Conversation::default())?, vec![Event::AgentCalled]].concat();
                 let stream = attach(&server.runs.open(server, new_id(), &name), Seq(2));
                 match commit(server, vec![Change::create(&stream.run, events)]).await {
@@ -100,8 +120,14 @@ impl Stream {
             let (conversation, keyed) = (&log.conversation, log.conversation.turn_with_key(&start.idempotency_key));
             let joinable = conversation.open_turn().filter(|turn| turn.agent == Agent::Client).map(|turn| turn.seq);
             let (turn, events) = match (keyed, joinable) {
-                (Some(turn), _) if conversation.latest_turn().is_some_and(|latest| latest.seq != turn || latest.agent != Agent::Client) => {
-                    return Err(Error::Conflict(format!("{name}: the turn with that idempotency key is not its latest")));
+                (Some(turn), _)
+                    if conversation
+                        .latest_turn()
+                        .is_some_and(|latest| latest.seq != turn || latest.agent != Agent::Client) =>
+                {
+                    return Err(Error::Conflict(format!(
+                        "{name}: the turn with that idempotency key is not its latest"
+                    )));
                 }
                 (_, Some(turn)) => (turn, vec![Event::AgentCalled]),
                 (Some(turn), None) => (turn, Vec::new()),
@@ -127,7 +153,8 @@ impl Stream {
                 return Err(Error::Aborted(format!("{}: another attempt has taken over", run.name)));
             };
             // An agent that fails need not have got as far as it did before.
-            let decided = if error.is_empty() { turn.step(self.cursor, &step, now()) } else { Ok((Vec::new(), StepReply::End)) };
+            let decided =
+                if error.is_empty() { turn.step(self.cursor, &step, now()) } else { Ok((Vec::new(), StepReply::End)) };
             let (events, reply) = match decided {
                 Ok(decided) => decided,
                 Err(refusal) => {
@@ -141,7 +168,12 @@ impl Stream {
             let joining = if let StepRequest::Join { call } = &step { Some(call.clone()) } else { None };
             run.session.lock().told_to_wait = (reply == StepReply::Waiting && !block).then_some(Wait { joining });
             if let (StepReply::StartChild(id), Some((name, choice, inputs))) = (&reply, &child) {
-                start_child(run, log, Call { id: id.clone(), step: Some(name.clone()), choice: choice.clone(), inputs: inputs.clone() }).await?;
+                start_child(
+                    run,
+                    log,
+                    Call { id: id.clone(), step: Some(name.clone()), choice: choice.clone(), inputs: inputs.clone() },
+                )
+                .await?;
                 continue;
             }
             log.append(events).await?;
@@ -153,7 +185,8 @@ impl Stream {
                     continue;
                 }
                 StepReply::End => {
-                    let outcome = if error.is_empty() { Outcome::default() } else { Outcome::failed(Reason::AgentFailed, error) };
+                    let outcome =
+                        if error.is_empty() { Outcome::default() } else { Outcome::failed(Reason::AgentFailed, error) };
                     end_turn(run, self.turn, outcome).await?;
                     Reply::Done(Empty {})
                 }
@@ -162,7 +195,9 @@ impl Stream {
                 StepReply::Unknown => Reply::Unknown(Empty {}),
                 StepReply::Done => Reply::Done(Empty {}),
                 StepReply::Waiting => Reply::Waiting(Empty {}),
-                StepReply::Decision { approved, comment } => Reply::Decision(step_reply::Decision { approved, comment }),
+                StepReply::Decision { approved, comment } => {
+                    Reply::Decision(step_reply::Decision { approved, comment })
+                }
                 StepReply::Child { call, conversation } => Reply::Child(step_reply::Child { call, conversation }),
                 StepReply::Joined { succeeded, output } => Reply::Joined(step_reply::Joined { succeeded, output }),
             });
@@ -179,12 +214,16 @@ struct Parsed {
 }
 
 fn parse(request: v1::StepRequest) -> Result<Parsed> {
-    let messages = |sent: Vec<v1::Message>, role| sent.into_iter().map(|message| message.parse(role)).collect::<Result<Vec<_>, _>>();
+    let messages = |sent: Vec<v1::Message>, role| {
+        sent.into_iter().map(|message| message.parse(role)).collect::<Result<Vec<_>, _>>()
+    };
     let (mut child, mut error) = (None, String::new());
     let step = match request.request {
         Some(Part::Begin(begin)) => StepRequest::Begin { name: begin.name, idempotent: begin.idempotent },
         Some(Part::Record(record)) => StepRequest::Record { name: record.name, result: record.result.into() },
-        Some(Part::Sleep(sleep)) => StepRequest::Sleep { name: sleep.name, duration: Duration::from_millis(sleep.milliseconds) },
+        Some(Part::Sleep(sleep)) => {
+            StepRequest::Sleep { name: sleep.name, duration: Duration::from_millis(sleep.milliseconds) }
+        }
         Some(Part::Approve(approve)) => StepRequest::Approve { name: approve.name, question: approve.question },
         Some(Part::Join(join)) => StepRequest::Join { call: join.call },
         Some(Part::Emit(emit)) => StepRequest::Emit { name: emit.name, messages: messages(emit.messages, ASSISTANT)? },

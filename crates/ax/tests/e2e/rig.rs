@@ -1,0 +1,231 @@
+//! The real binary, with a folder and a local server of its own.
+
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use rustix::process::{Pid, Signal, geteuid, kill_process};
+use serde_json::Value;
+use tempfile::TempDir;
+
+/// Only turns a hang into a failure.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
+/// Has no account, and owns nothing on the host.
+const OTHER_USER: u32 = 42_424;
+
+pub(crate) struct Rig {
+    /// All that commands get of an environment.
+    pub(crate) env: Vec<(&'static str, String)>,
+    /// Holds `work`, where commands start, and `home`, which is `AX_HOME`.
+    pub(crate) folder: TempDir,
+    program: PathBuf,
+    user: Option<u32>,
+    config: Option<PathBuf>,
+}
+
+/// A command that has ended. The texts lack their trailing white space.
+#[derive(Debug)]
+pub(crate) struct Done {
+    pub(crate) code: i32,
+    pub(crate) out: String,
+    pub(crate) err: String,
+}
+
+impl Rig {
+    pub(crate) fn new() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        fs::create_dir(folder.path().join("work")).unwrap();
+        let home = folder.path().join("home").display().to_string();
+        let env = vec![("AX_HOME", home), ("PATH", "/usr/local/bin:/usr/bin:/bin".into())];
+        Self { env, folder, program: env!("CARGO_BIN_EXE_ax").into(), user: None, config: None }
+    }
+
+    /// A rig for the user who runs the tests and, where that is root, one for an ordinary user too.
+    pub(crate) fn for_each_user() -> Vec<Self> {
+        let other = geteuid().is_root().then(|| {
+            let mut rig = Self::new();
+            // The build folder may be closed to that user. A copy by this process could be open in another's child.
+            let copy = rig.folder.path().join("ax");
+            assert!(Command::new("cp").arg(&rig.program).arg(&copy).status().unwrap().success());
+            for path in [rig.folder.path(), &rig.work()] {
+                std::os::unix::fs::chown(path, Some(OTHER_USER), Some(OTHER_USER)).unwrap();
+            }
+            (rig.program, rig.user) = (copy, Some(OTHER_USER));
+            rig
+        });
+        [Self::new()].into_iter().chain(other).collect()
+    }
+
+    pub(crate) fn work(&self) -> PathBuf {
+        self.folder.path().join("work")
+    }
+
+    pub(crate) fn home(&self) -> PathBuf {
+        self.folder.path().join("home")
+    }
+
+    /// Writes a file below `work`.
+    pub(crate) fn write(&self, path: &str, content: impl AsRef<[u8]>) -> PathBuf {
+        let path = self.work().join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&path, content).unwrap();
+        path
+    }
+
+    /// Writes the ax.yaml that every later command is given with `--config`.
+    pub(crate) fn configure(&mut self, yaml: &str) {
+        fs::write(self.config.insert(self.folder.path().join("ax.yaml")), yaml).unwrap();
+    }
+
+    pub(crate) fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(&self.program);
+        if let Some(config) = self.config.as_ref().filter(|_| !arguments.contains(&"--server")) {
+            command.arg("--config").arg(config);
+        }
+        command.args(arguments).current_dir(self.work()).env_clear().envs(self.env.clone());
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        if let Some(user) = self.user {
+            command.uid(user).gid(user);
+        }
+        command
+    }
+
+    pub(crate) fn spawn(&self, arguments: &[&str]) -> Child {
+        self.command(arguments).spawn().unwrap()
+    }
+
+    pub(crate) fn run(&self, arguments: &[&str]) -> Done {
+        finish(self.spawn(arguments))
+    }
+
+    pub(crate) fn run_with_input(&self, arguments: &[&str], input: impl Into<Vec<u8>>) -> Done {
+        let mut child = self.command(arguments).stdin(Stdio::piped()).spawn().unwrap();
+        let (mut stdin, input) = (child.stdin.take().unwrap(), input.into());
+        thread::spawn(move || stdin.write_all(&input));
+        finish(child)
+    }
+
+    /// The output of a command that must succeed.
+    #[track_caller]
+    pub(crate) fn ax(&self, arguments: &[&str]) -> String {
+        let done = self.run(arguments);
+        assert_eq!(done.code, 0, "{arguments:?}: {}\n{}", done.out, done.err);
+        done.out
+    }
+
+    /// The errors of a command that must fail.
+    #[track_caller]
+    pub(crate) fn refused(&self, arguments: &[&str]) -> String {
+        let done = self.run(arguments);
+        assert_ne!(done.code, 0, "{arguments:?}: {}\n{}", done.out, done.err);
+        done.err
+    }
+
+    #[track_caller]
+    pub(crate) fn json(&self, arguments: &[&str]) -> Value {
+        serde_json::from_str(&self.ax(&[arguments, &["-o", "json"]].concat())).unwrap()
+    }
+
+    #[track_caller]
+    pub(crate) fn status(&self, run: &str) -> Value {
+        self.json(&["get", run])["status"].take()
+    }
+
+    #[track_caller]
+    pub(crate) fn log(&self, run: &str) -> Vec<Value> {
+        self.ax(&["events", run, "-o", "json"]).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    /// The events of one type.
+    #[track_caller]
+    pub(crate) fn events(&self, run: &str, kind: &str) -> Vec<Value> {
+        self.log(run).into_iter().filter(|event| event["type"] == kind).collect()
+    }
+
+    #[track_caller]
+    pub(crate) fn until_printed(&self, run: &str, text: &str) {
+        until(|| self.run(&["logs", run]).out.contains(text).then_some(()));
+    }
+
+    /// Starts `ax serve` on a free loopback port, and returns that as `HOST:PORT`. It stops with the rig.
+    pub(crate) fn serve(&self) -> String {
+        let mut server = self.spawn(&["serve", "--addr", "127.0.0.1:0"]);
+        thread::spawn(move || {
+            BufReader::new(server.stderr.take().unwrap())
+                .lines()
+                .map_while(Result::ok)
+                .for_each(|line| eprintln!("{line}"));
+            server.wait()
+        });
+        until(|| {
+            let status: Value = serde_json::from_str(&self.run(&["daemon", "status", "-o", "json"]).out).ok()?;
+            status["address"].as_str().filter(|address| !address.is_empty()).map(Into::into)
+        })
+    }
+
+    #[track_caller]
+    pub(crate) fn server_pid(&self) -> u32 {
+        self.json(&["daemon", "status"])["pid"].as_u64().unwrap().try_into().unwrap()
+    }
+
+    /// `kill -9` of the server.
+    #[track_caller]
+    pub(crate) fn crash(&self) {
+        let pid = self.server_pid();
+        signal(pid, Signal::KILL);
+        until(|| fs::read_link(format!("/proc/{pid}/exe")).is_err().then_some(()));
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        self.run(&["daemon", "stop"]);
+    }
+}
+
+pub(crate) fn signal(pid: u32, signal: Signal) {
+    kill_process(Pid::from_raw(pid.try_into().unwrap()).unwrap(), signal).unwrap();
+}
+
+/// Waits for a command. One that a signal ended has the code that a shell gives it.
+pub(crate) fn finish(child: Child) -> Done {
+    let (pid, (sender, receiver)) = (child.id(), std::sync::mpsc::channel());
+    thread::spawn(move || sender.send(child.wait_with_output()));
+    let Ok(output) = receiver.recv_timeout(PATIENCE) else {
+        signal(pid, Signal::KILL);
+        panic!("a command hung: {:?}", receiver.recv_timeout(Duration::from_secs(1)));
+    };
+    let (output, text) = (output.unwrap(), |bytes: &[u8]| String::from_utf8_lossy(bytes).trim_end().to_owned());
+    let code = output.status.code().unwrap_or_else(|| 128 + output.status.signal().unwrap());
+    Done { code, out: text(&output.stdout), err: text(&output.stderr) }
+}
+
+#[track_caller]
+pub(crate) fn until<T>(mut probe: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(found) = probe() {
+            return found;
+        }
+        assert!(start.elapsed() < PATIENCE, "the condition never held");
+        thread::sleep(Duration::from_millis(25));
+    }
+}
+
+/// A path in the repository, such as what `scripts/test-tools` installed under `.cache`.
+#[track_caller]
+pub(crate) fn repository(path: &str) -> PathBuf {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap().join(path);
+    assert!(path.exists(), "{} is missing; scripts/test installs what the tests need", path.display());
+    path
+}
+
+/// Whether any process on the host has `marker` in its command line.
+pub(crate) fn is_running(marker: &str) -> bool {
+    let mut lines =
+        fs::read_dir("/proc").unwrap().filter_map(|entry| fs::read(entry.ok()?.path().join("cmdline")).ok());
+    lines.any(|line| String::from_utf8_lossy(&line).contains(marker))
+}
