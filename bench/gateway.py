@@ -73,7 +73,7 @@ def main() -> int:
         finally:
             subprocess.run([ax, "daemon", "stop"], env=env, cwd=home, check=False, capture_output=True)
 
-    medians = {way: [statistics.median(column) for column in zip(*rows)] for way, rows in results.items()}
+    medians = {way: [statistics.median(column) for column in zip(*rows, strict=True)] for way, rows in results.items()}
     direct = medians["direct"][0]
     print(f"{'WAY':<12}{'MiB/s':>8}{'OF DIRECT':>11}{'FIRST BYTE':>13}")
     for way, (rate, latency) in medians.items():

@@ -157,3 +157,6 @@ impl Task {
 fn cancelled() -> Outcome {
     Outcome::failed(Reason::Cancelled, "")
 }
+
+#[cfg(test)]
+mod tests;

@@ -109,7 +109,10 @@ impl Run {
     }
 
     /// Appends what `decide` makes of the state.
-    pub(crate) async fn decide(self: &Arc<Self>, decide: impl FnOnce(&State) -> Result<Vec<Event>, Refusal>) -> Result<Record> {
+    pub(crate) async fn decide(
+        self: &Arc<Self>,
+        decide: impl FnOnce(&State) -> Result<Vec<Event>, Refusal>,
+    ) -> Result<Record> {
         let log = self.lock().await?;
         let events = decide(&log).map_err(|refusal| Error::refused(&self.name, refusal))?;
         log.append(events).await

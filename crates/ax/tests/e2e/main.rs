@@ -3,3 +3,4 @@
 
 mod egress;
 mod rig;
+mod spine;

@@ -1,0 +1,132 @@
+//! A Task under any order of exits, crashes and requests.
+
+use std::time::Duration;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+use crate::event::{Creation, Entry};
+use crate::id::Seq;
+use crate::resource::{Kind, Tags};
+use crate::spec::Retry;
+use crate::state::State;
+
+#[derive(Debug, Clone, Copy)]
+enum Happening {
+    Drive,
+    Exit(i32),
+    Crash,
+    Cancel,
+    Suspend,
+    Resume,
+    Hour,
+}
+
+/// Stands in for a server, whose memory a crash takes.
+struct World {
+    creation: Creation,
+    log: Vec<Entry>,
+    state: State,
+    running: bool,
+    now: Timestamp,
+}
+
+impl World {
+    fn new(spec: TaskSpec) -> Self {
+        let (creation, now) = (Creation::new(Kind::Task, Tags::default(), spec), Timestamp::UNIX_EPOCH);
+        Self { state: State::new(&creation, now), creation, log: Vec::new(), running: false, now }
+    }
+
+    fn append(&mut self, events: Vec<Event>) {
+        for event in events {
+            let entry = Entry { seq: Seq(self.log.len() as u64 + 2), time: self.now, event };
+            self.state.apply(&entry);
+            self.log.push(entry);
+        }
+    }
+
+    fn stop(&mut self, stop: Stop, code: i32) {
+        self.running = false;
+        self.append(self.state.task.stopped(&self.state.summary, stop, Some(code), self.now));
+    }
+
+    fn undergo(&mut self, happening: Happening) {
+        let State { task, summary, .. } = &self.state;
+        match happening {
+            Happening::Drive if self.running && task.must_stop(summary) => self.stop(Stop::Asked, 143),
+            Happening::Drive if !self.running => match task.next(summary, self.now) {
+                Step::Log(events) => self.append(events),
+                Step::Execute => {
+                    self.append(vec![Event::Started]);
+                    self.running = true;
+                }
+                _ => {}
+            },
+            Happening::Exit(code) if self.running => self.stop(Stop::Exited, code),
+            Happening::Drive | Happening::Exit(_) => {}
+            Happening::Crash => {
+                let mut state = State::new(&self.creation, Timestamp::UNIX_EPOCH);
+                let stored = serde_json::to_string(&self.log).expect("a log is JSON");
+                serde_json::from_str::<Vec<Entry>>(&stored)
+                    .expect("a log reads back")
+                    .iter()
+                    .for_each(|entry| state.apply(entry));
+                assert_eq!(state.summary, self.state.summary);
+                (self.state, self.running) = (state, false);
+            }
+            Happening::Cancel => self.append(self.state.cancel()),
+            Happening::Suspend => self.append(Task::set_suspend(summary, true).unwrap_or_default()),
+            Happening::Resume => self.append(self.state.resume().unwrap_or_default()),
+            Happening::Hour => self.now = later(self.now, Duration::from_secs(3600)),
+        }
+    }
+
+    fn count(&self, is: impl Fn(&Event) -> bool) -> usize {
+        self.log.iter().filter(|entry| is(&entry.event)).count()
+    }
+}
+
+fn happening() -> impl Strategy<Value = Happening> {
+    use Happening::*;
+    prop::sample::select(vec![
+        Drive,
+        Drive,
+        Drive,
+        Drive,
+        Exit(0),
+        Exit(1),
+        Exit(1),
+        Crash,
+        Cancel,
+        Suspend,
+        Resume,
+        Hour,
+    ])
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn a_task_ends_once_waits_only_for_a_reason_and_can_always_be_cancelled(
+        happenings in prop::collection::vec(happening(), 0..30),
+        max_retries in 0..3u32,
+        recovery in prop::sample::select(vec![Recovery::Restart, Recovery::Manual]),
+    ) {
+        let mut world = World::new(TaskSpec { recovery, retry: Some(Retry { max_retries, ..Retry::default() }), ..TaskSpec::default() });
+        for happening in happenings {
+            let before = world.state.summary.status.clone();
+            world.undergo(happening);
+            let Summary { status, need, .. } = &world.state.summary;
+            prop_assert!(!before.phase.is_ended() || *status == before);
+            prop_assert!(*need != Need::Nothing || status.phase.is_ended() || status.reason.is_some());
+            prop_assert!(!world.running || *need == Need::Driver);
+        }
+        [Happening::Cancel, Happening::Drive, Happening::Drive].into_iter().for_each(|happening| world.undergo(happening));
+        prop_assert!(world.state.summary.status.phase.is_ended());
+        prop_assert_eq!(world.count(|event| matches!(event, Event::Ended(_))), 1);
+        prop_assert!(world.count(|event| matches!(event, Event::Exited { exit_code: 0 })) <= 1);
+        prop_assert!(world.count(|event| matches!(event, Event::Waiting { reason: Reason::BackOff, .. })) <= max_retries as usize);
+    }
+}

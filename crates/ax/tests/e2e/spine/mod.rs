@@ -1,0 +1,7 @@
+//! One Task or one conversation on the local server: the sandbox, the planner and recovery.
+
+mod daemon;
+mod isolation;
+mod planner;
+mod recovery;
+mod run;
