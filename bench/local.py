@@ -33,7 +33,7 @@ class Local:
         """How long any program takes, from its start to its exit."""
         silent = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 1)]
         start = time.perf_counter()
-        status = os.waitpid(os.posix_spawnp(argv[0], argv, self.env, file_actions=silent), 0)[1]
+        status = os.waitpid(os.posix_spawnp(argv[0], list(argv), self.env, file_actions=silent), 0)[1]
         elapsed = time.perf_counter() - start
         if status:
             raise subprocess.CalledProcessError(os.waitstatus_to_exitcode(status), argv)

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Compares `ax run -- true` on a warm server with bubblewrap making a like sandbox, whole process against whole process.
+"""Compares `ax run -- true` on a warm server with bubblewrap making a like sandbox, as whole processes.
 
 Usage: bench/start.py PATH_TO_AX. Exits with 1 if ax takes more than three times as long.
 """

@@ -126,7 +126,8 @@ proptest! {
         [Happening::Cancel, Happening::Drive, Happening::Drive].into_iter().for_each(|happening| world.undergo(happening));
         prop_assert!(world.state.summary.status.phase.is_ended());
         prop_assert_eq!(world.count(|event| matches!(event, Event::Ended(_))), 1);
-        prop_assert!(world.count(|event| matches!(event, Event::Exited { exit_code: 0 })) <= 1);
-        prop_assert!(world.count(|event| matches!(event, Event::Waiting { reason: Reason::BackOff, .. })) <= max_retries as usize);
+        let successes = world.count(|event| matches!(event, Event::Exited { exit_code: 0 }));
+        let retries = world.count(|event| matches!(event, Event::Waiting { reason: Reason::BackOff, .. }));
+        prop_assert!(successes <= 1 && retries <= max_retries as usize);
     }
 }
