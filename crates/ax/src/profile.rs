@@ -5,8 +5,9 @@ use std::path::{Component, PathBuf};
 use anyhow::{Context, Result, ensure};
 use ax_core::egress::Rule;
 use ax_core::quantity::{Quantity, Span};
+use ax_core::resource::Kind;
 use ax_core::selector::check_pair;
-use ax_core::spec::{Budget, Limits, Mount, Profile, Resources, Variable};
+use ax_core::spec::{Budget, Limits, Mount, Profile, Reference, Resources, Variable};
 
 #[derive(clap::Args, Default, PartialEq)]
 #[command(next_help_heading = "Sandbox")]
@@ -26,6 +27,9 @@ pub(crate) struct SandboxFlags {
     /// A host to reach, such as pypi.org:443, *.github.com or 10.0.0.0/8 [default: no network]
     #[arg(long, value_name = "HOST[:PORT]", value_parser = rule)]
     allow: Vec<String>,
+    /// The Gateway whose rules say what may be reached
+    #[arg(long, value_name = "NAME", value_parser = gateway)]
+    gateway: Option<String>,
     /// The CPU limit, such as 2 or 500m
     #[arg(long, value_name = "CORES")]
     cpu: Option<Quantity>,
@@ -54,6 +58,7 @@ impl SandboxFlags {
             resources: Resources { limits, ..Resources::default() },
             mounts: self.mount.iter().map(|path| Mount { path: path.clone() }).collect(),
             allow: self.allow.clone(),
+            gateway: self.gateway.clone().map(|name| Reference { name }),
             budget: Budget { timeout: self.timeout.clone(), ..Budget::default() },
             ..Profile::default()
         }
@@ -79,6 +84,11 @@ fn mount(text: &str) -> Result<PathBuf> {
 
 fn rule(text: &str) -> Result<String> {
     text.parse::<Rule>()?;
+    Ok(text.into())
+}
+
+fn gateway(text: &str) -> Result<String> {
+    Kind::Gateway.check_name(text)?;
     Ok(text.into())
 }
 

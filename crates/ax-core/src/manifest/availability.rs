@@ -1,6 +1,6 @@
 //! The keys that ax can read but does not act on. No setting is ignored: each is refused here, or warned of.
 
-use super::{Approval, Body, Manifest, Problem};
+use super::{Body, Manifest, Problem};
 use crate::message::is_default;
 use crate::spec::Recovery;
 
@@ -33,11 +33,8 @@ pub fn unavailable(manifest: &Manifest) -> Vec<Problem> {
         }
         Body::Gateway(gateway) => {
             for (index, rule) in gateway.egress.allowlist.hosts.iter().enumerate() {
-                let path = |key| format!("egress.allowlist.hosts[{index}].{key}");
-                refuse(!rule.methods.is_empty(), &path("methods"), "rules by method");
-                refuse(!rule.paths.is_empty(), &path("paths"), "rules by path");
-                refuse(rule.approval == Approval::Required, &path("approval"), "approval of requests");
-                refuse(!rule.headers.is_empty(), &path("headers"), "added headers");
+                let identifies = rule.headers.iter().any(|header| header.identity.is_some());
+                refuse(identifies, &format!("egress.allowlist.hosts[{index}].headers"), "identity tokens");
             }
         }
         Body::Model(model) => {
@@ -82,11 +79,6 @@ pub fn warnings(manifest: &Manifest) -> Vec<Warning> {
         }
         Body::Gateway(gateway) => {
             warn(!gateway.listeners.is_empty(), "ListenersNotServed", "spec.listeners: ax routes nothing to a Task");
-            warn(
-                !gateway.egress.allowlist.hosts.is_empty(),
-                "EgressNotOpened",
-                "spec.egress: sandboxes have no network in this version of ax, so these hosts cannot be reached",
-            );
         }
         Body::Task(_) | Body::Model(_) | Body::Secret(_) => {}
     }

@@ -14,7 +14,8 @@ use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 use self::overseer::Journal;
-pub(crate) use self::rules::Grant;
+use self::rules::Rules;
+pub(crate) use self::rules::{Grant, refresh};
 use crate::error::{Error, Result, blocking};
 use crate::run::Run;
 use crate::server::Server;
@@ -29,11 +30,13 @@ const TALLY_PERIOD: Duration = Duration::from_secs(60);
 pub(crate) struct Networks {
     /// Made for the first sandbox that needs it, since that reads the host's roots.
     outside: OnceCell<Arc<Outside>>,
+    rules: rules::Live,
 }
 
 pub(crate) struct Network {
     gateway: Mutex<Option<Gateway>>,
     journal: Arc<Journal>,
+    _rules: Arc<Rules>,
     _tallying: AbortOnDropHandle<()>,
 }
 
@@ -63,9 +66,9 @@ impl Network {
     pub(crate) async fn start(run: &Run, grant: Grant, sandbox: &mut Sandbox) -> Result<Self> {
         let Egress { proxy, dns, redirected } =
             sandbox.take_egress().ok_or_else(|| Error::Internal("the sandbox has no sockets for a gateway".into()))?;
-        let journal = Arc::new(Journal::new(run));
+        let (rules, journal) = (Rules::follow(run, grant).await?, Arc::new(Journal::new(run)));
         let listeners = Listeners { proxy, dns, redirected };
-        let gateway = Gateway::start(outside(run.server).await?, listeners, grant.policy()?, journal.clone())?;
+        let gateway = Gateway::start(outside(run.server).await?, listeners, rules.subscribe(), journal.clone())?;
         let tallied = journal.clone();
         let tallying = tokio::spawn(async move {
             loop {
@@ -74,7 +77,7 @@ impl Network {
                 let _ = tallied.log_repeats().await;
             }
         });
-        Ok(Self { gateway: Some(gateway).into(), journal, _tallying: AbortOnDropHandle::new(tallying) })
+        Ok(Self { gateway: Some(gateway).into(), journal, _rules: rules, _tallying: AbortOnDropHandle::new(tallying) })
     }
 
     /// Logs the counts so far, after which the next connection is logged before it is dialled.

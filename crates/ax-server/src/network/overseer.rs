@@ -10,6 +10,7 @@ use ax_gateway::{Overseer, Review, Ruling};
 use tokio::sync::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::rules::secret;
 use crate::error::{Error, Result};
 use crate::run::Run;
 
@@ -80,8 +81,9 @@ impl Overseer for Journal {
         logged.await.map_err(|error| format!("the connection cannot be logged: {error}"))
     }
 
-    async fn credential(&self, _: &Header) -> Result<String, String> {
-        Err("this version of ax stores no Secrets".into())
+    async fn credential(&self, header: &Header) -> Result<String, String> {
+        let key = header.secret_key_ref.as_ref().ok_or("this version of ax has no identities")?;
+        async { secret(&*self.run()?, key).await }.await.map_err(|error| error.to_string())
     }
 
     async fn review(&self, request: &Review) -> Ruling {

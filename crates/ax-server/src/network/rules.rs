@@ -1,12 +1,16 @@
-//! A running sandbox's policy.
+//! A running sandbox's policy, which follows its Gateway.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use ax_core::egress::Policy;
+use ax_core::egress::{Policy, Rule};
+use ax_core::manifest::{GatewaySpec, SecretKeyRef};
+use ax_core::resource::{Kind, Name};
 use ax_core::summary::Summary;
-use tokio::sync::watch;
+use tokio::sync::{Mutex, watch};
 
 use crate::error::{Error, Result};
+use crate::run::Run;
+use crate::server::Server;
 
 /// The network that a run was given.
 pub(crate) struct Grant {
@@ -22,11 +26,57 @@ impl Grant {
         profile.has_network().then(|| Self { allow: profile.allow.clone(), gateway, private: summary.private_network })
     }
 
-    pub(super) fn policy(&self) -> Result<watch::Receiver<Arc<Policy>>> {
-        if self.gateway.is_some() {
-            return Err(Error::Invalid("this version of ax stores no Gateways; use --allow".into()));
-        }
-        let rules = self.allow.iter().map(|rule| rule.parse()).collect::<Result<_, _>>()?;
-        Ok(watch::channel(Arc::new(Policy { rules, owner: self.private, ..Policy::default() })).1)
+    /// A Gateway that does not exist allows nothing.
+    fn policy(&self, gateway: Option<&GatewaySpec>) -> Result<Arc<Policy>> {
+        let hosts = gateway.iter().flat_map(|gateway| &gateway.egress.allowlist.hosts);
+        let rules = self.allow.iter().map(|rule| rule.parse()).chain(hosts.map(Rule::try_from));
+        let rules = rules.collect::<Result<_, _>>()?;
+        Ok(Arc::new(Policy { rules, owner: self.private, gateway: self.gateway.clone(), parent: None }))
     }
+}
+
+pub(super) struct Rules {
+    grant: Grant,
+    policy: watch::Sender<Arc<Policy>>,
+}
+
+/// The rules that come from a Gateway. It is locked while one is read, so that no edit is missed.
+#[derive(Default)]
+pub(super) struct Live(Mutex<Vec<(Name, Weak<Rules>)>>);
+
+impl Rules {
+    pub(super) async fn follow(run: &Run, grant: Grant) -> Result<Arc<Self>> {
+        let Some(name) = grant.gateway.clone() else {
+            return Ok(Arc::new(Self { policy: watch::Sender::new(grant.policy(None)?), grant }));
+        };
+        let name = Name { atespace: run.name.atespace.clone(), kind: Kind::Gateway, name };
+        let mut live = run.server.networks.rules.0.lock().await;
+        let policy = grant.policy(gateway(run.server, &name).await?.as_ref())?;
+        let rules = Arc::new(Self { policy: watch::Sender::new(policy), grant });
+        live.retain(|(_, rules)| rules.strong_count() > 0);
+        live.push((name, Arc::downgrade(&rules)));
+        Ok(rules)
+    }
+
+    pub(super) fn subscribe(&self) -> watch::Receiver<Arc<Policy>> {
+        self.policy.subscribe()
+    }
+}
+
+/// Brings running sandboxes up to date with a Gateway that was applied or deleted.
+pub(crate) async fn refresh(server: &Server, name: &Name) -> Result<()> {
+    let live = server.networks.rules.0.lock().await;
+    let gateway = gateway(server, name).await?;
+    for rules in live.iter().filter(|(source, _)| source == name).filter_map(|(_, rules)| rules.upgrade()) {
+        rules.policy.send_replace(rules.grant.policy(gateway.as_ref())?);
+    }
+    Ok(())
+}
+
+async fn gateway(_server: &Server, _name: &Name) -> Result<Option<GatewaySpec>> {
+    Ok(None)
+}
+
+pub(super) async fn secret(_run: &Run, key: &SecretKeyRef) -> Result<String> {
+    Err(Error::NotFound(key.name.clone()))
 }

@@ -1,5 +1,6 @@
 //! What runs reach through their gateways.
 
+mod gateways;
 pub(crate) mod web;
 
 use std::fs;
