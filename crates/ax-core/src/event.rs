@@ -13,7 +13,7 @@ use crate::message::{Blob, Message, is_default};
 use crate::model::{ModelName, Usage};
 use crate::quantity::Span;
 use crate::resource::{Kind, Tags};
-use crate::spec::TaskSpec;
+use crate::spec::{Resources, TaskSpec};
 use crate::summary::Condition;
 
 /// All the durable files of a sandbox: a snapshot for each path at which it has a volume.
@@ -41,6 +41,11 @@ pub enum Event {
         #[serde(flatten)]
         tags: Tags,
         spec: Box<TaskSpec>,
+    },
+    /// The update that follows is by another author than the spec before it. The fields are as in [`Creation`].
+    Authored {
+        by_owner: bool,
+        private_network: bool,
     },
     /// The run does nothing until `until`, or until something mends `reason`.
     Waiting {
@@ -235,6 +240,9 @@ pub struct Creation {
     pub files: Files,
     #[serde(default, skip_serializing_if = "is_default")]
     pub console: Console,
+    /// The owner wrote its spec, so it may use what only the owner may.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub by_owner: bool,
     /// The owner gave it rules, which may therefore name private addresses.
     #[serde(default, skip_serializing_if = "is_default")]
     pub private_network: bool,
@@ -247,7 +255,7 @@ pub struct Creation {
 impl Creation {
     pub fn new(kind: Kind, tags: Tags, spec: TaskSpec) -> Self {
         let (files, console, private_network, parent, idempotency_key) = Default::default();
-        Self { kind, tags, spec, files, console, private_network, parent, idempotency_key }
+        Self { kind, tags, spec, files, console, by_owner: false, private_network, parent, idempotency_key }
     }
 }
 
@@ -294,11 +302,32 @@ pub struct Fork {
 #[serde(default, rename_all = "camelCase")]
 pub struct Preparation {
     pub files: Files,
+    /// The Workspaces and the Gateway that the Task names were all found.
+    #[serde(skip_serializing_if = "is_default")]
+    pub bound: bool,
+    /// The Workspaces' manifests without their files' content, for `AX_WORKSPACES_YAML`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub workspaces_yaml: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub lent: Option<Lent>,
+    /// One of the Workspaces names a path of the host.
+    #[serde(skip_serializing_if = "is_default")]
+    pub names_host: bool,
     /// The digest that the image's name stood for.
     #[serde(skip_serializing_if = "is_default")]
     pub image: String,
     #[serde(skip_serializing_if = "is_default")]
     pub conditions: Vec<Condition>,
+}
+
+/// What a Workspace gives a Task that states neither.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Lent {
+    #[serde(skip_serializing_if = "is_default")]
+    pub image: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub resources: Resources,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -382,6 +411,23 @@ pub struct ModelSettings {
     #[serde(default, skip_serializing_if = "is_default")]
     pub max_tokens: Option<u32>,
     pub timeout: Span,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub source: Option<ModelSource>,
+}
+
+/// The Model that a turn's settings came from. Its key is looked up for each call.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ModelSource {
+    pub name: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub parameters: serde_json::Map<String, serde_json::Value>,
+    /// The owner started the turn.
+    #[serde(skip_serializing_if = "is_default")]
+    pub by_owner: bool,
+    /// The Model has a base URL, or its key may come from the owner's environment.
+    #[serde(skip_serializing_if = "is_default")]
+    pub names_host: bool,
 }
 
 /// A registered agent, as the planner is told of it.

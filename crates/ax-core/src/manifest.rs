@@ -3,6 +3,7 @@
 mod availability;
 mod change;
 mod gateway;
+mod grant;
 mod model;
 mod secret;
 #[cfg(test)]

@@ -7,7 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::id::{ParseError, SnapshotId};
 use crate::message::is_default;
+use crate::model::ModelName;
 use crate::quantity::{Quantity, Span};
+use crate::resource::Kind;
 
 /// Where a command starts, and where `--dir` is put.
 pub const WORKSPACE: &str = "/workspace";
@@ -147,6 +149,17 @@ pub struct HostCopy {
 pub struct ModelRef {
     /// A Model in the same atespace, or `PROVIDER/NAME`.
     pub name: String,
+}
+
+impl FromStr for ModelRef {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        if Kind::Model.check_name(text).is_err() {
+            text.parse::<ModelName>()?;
+        }
+        Ok(Self { name: text.into() })
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

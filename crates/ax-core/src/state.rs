@@ -18,6 +18,12 @@ pub struct State {
     pub first_files: Files,
     /// The digest of the image, once the run is prepared. Empty for the host's /usr.
     pub prepared: Option<String>,
+    /// Whether a Task's Workspaces and Gateway are resolved.
+    pub bound: bool,
+    /// As in [`Preparation`](crate::event::Preparation).
+    pub workspaces_yaml: String,
+    /// The files that the run was created with.
+    given_files: Files,
     /// Empty for a conversation.
     pub task: Task,
     /// Empty for a Task.
@@ -32,6 +38,9 @@ impl State {
             files: creation.files.clone(),
             first_files: creation.files.clone(),
             prepared: None,
+            bound: false,
+            workspaces_yaml: String::new(),
+            given_files: creation.files.clone(),
             approvals: Approvals::default(),
             task: Task::new(creation.console),
             conversation: Conversation::new(creation.spec.profile.budget.timeout.as_ref().map(|span| span.duration())),
@@ -39,13 +48,21 @@ impl State {
     }
 
     pub fn apply(&mut self, entry: &Entry) {
+        if matches!(&entry.event, Event::Updated { spec, .. } if self.summary.is_redefined_by(spec)) {
+            (self.files, self.first_files) = (self.given_files.clone(), self.given_files.clone());
+            (self.prepared, self.bound, self.workspaces_yaml) = (None, false, String::new());
+        }
         self.summary.apply(entry);
         self.approvals.apply(&entry.event);
         if let Some(files) = entry.event.files() {
             self.files.clone_from(files);
         }
         if let Event::Prepared(preparation) = &entry.event {
-            self.prepared = Some(preparation.image.clone());
+            if preparation.bound {
+                (self.bound, self.workspaces_yaml) = (true, preparation.workspaces_yaml.clone());
+            } else {
+                self.prepared = Some(preparation.image.clone());
+            }
             for (path, snapshot) in &preparation.files {
                 self.first_files.entry(path.clone()).or_insert(*snapshot);
             }

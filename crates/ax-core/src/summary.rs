@@ -3,12 +3,12 @@
 use serde::{Deserialize, Serialize};
 
 use crate::Timestamp;
-use crate::event::{Agent, Creation, Entry, Event, Outcome, Parent, Reason};
+use crate::event::{Agent, Creation, Entry, Event, Lent, Outcome, Parent, Reason};
 use crate::id::Seq;
 use crate::message::is_default;
 use crate::model::{ModelName, Usage};
 use crate::resource::{Kind, Tags};
-use crate::spec::TaskSpec;
+use crate::spec::{Profile, Resources, TaskSpec};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -22,6 +22,13 @@ pub struct Summary {
     /// As in [`Creation`].
     #[serde(default, skip_serializing_if = "is_default")]
     pub private_network: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub by_owner: bool,
+    /// It was given something of the host by way of a Workspace or a Model.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub granted: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub lent: Option<Lent>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub parent: Option<Parent>,
     /// Of the request that made the run.
@@ -188,6 +195,9 @@ impl Summary {
             status: Status { parent, ..Status::default() },
             need: Need::Nothing,
             private_network: creation.private_network,
+            by_owner: creation.by_owner,
+            granted: false,
+            lent: None,
             parent: creation.parent.clone(),
             idempotency_key: creation.idempotency_key.clone(),
         };
@@ -196,6 +206,24 @@ impl Summary {
             summary.set_ready(time);
         }
         summary
+    }
+
+    /// The spec's profile, with what a Workspace lent it.
+    pub fn profile(&self) -> Profile {
+        let mut profile = self.spec.profile.clone();
+        if let Some(lent) = self.lent.clone() {
+            (profile.image, profile.resources) = (lent.image, lent.resources);
+        }
+        profile
+    }
+
+    pub fn resources(&self) -> &Resources {
+        self.lent.as_ref().map_or(&self.spec.profile.resources, |lent| &lent.resources)
+    }
+
+    /// Whether an update to `spec` voids what the Task was prepared with. It can only before the first start.
+    pub(crate) fn is_redefined_by(&self, spec: &TaskSpec) -> bool {
+        self.kind == Kind::Task && TaskSpec::check_change(&self.spec, spec, true).is_err()
     }
 
     /// Whether `event` can change a summary. The events that come in floods cannot.
@@ -225,6 +253,7 @@ impl Summary {
         if !Self::heeds(&entry.event) {
             return;
         }
+        self.note_grants(&entry.event);
         let (status, time) = (&mut self.status, entry.time);
         match &entry.event {
             Event::Forked(fork) => {
@@ -318,6 +347,29 @@ impl Summary {
         }
     }
 
+    /// Keeps track of who wrote the run, and of what it got from the resources that it names.
+    fn note_grants(&mut self, event: &Event) {
+        let names_host = |agent: &Agent| {
+            agent.settings().and_then(|model| model.source.as_ref()).is_some_and(|source| source.names_host)
+        };
+        match event {
+            Event::Authored { by_owner, private_network } => {
+                (self.by_owner, self.private_network) = (*by_owner, *private_network);
+            }
+            Event::Updated { spec, .. } if self.is_redefined_by(spec) => {
+                self.lent = None;
+                self.status.conditions.retain(|condition| condition.kind == "Ready");
+            }
+            Event::Prepared(preparation) if preparation.bound => {
+                self.granted |= preparation.names_host;
+                self.lent.clone_from(&preparation.lent);
+            }
+            Event::TurnStarted(start) => self.granted |= names_host(&start.agent),
+            Event::Forked(fork) => self.granted |= fork.agent.as_ref().is_some_and(names_host),
+            _ => {}
+        }
+    }
+
     /// Nothing holds the run back any more: a turn runs, and a Task joins the queue.
     fn go_on(&mut self) {
         if let Some(PendingApproval { action, .. }) = self.status.pending_approval.clone()
@@ -330,7 +382,7 @@ impl Summary {
         } else if self.spec.suspend {
             self.wait(Reason::TaskSuspended, "", None);
         } else {
-            let reserved = self.spec.profile.resources.reserved();
+            let reserved = self.resources().reserved();
             let amounts = [("cpu", reserved.cpu), ("memory", reserved.memory)];
             let amounts = amounts.into_iter().filter_map(|(name, amount)| Some(format!(" and {name} {}", amount?)));
             self.wait(Reason::Queued, &format!("waiting for a free slot{}", amounts.collect::<String>()), None);

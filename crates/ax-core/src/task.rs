@@ -3,6 +3,7 @@
 use crate::backoff::Backoff;
 use crate::event::{Console, Event, Outcome, Reason};
 use crate::refusal::Refusal;
+use crate::resource::Tags;
 use crate::spec::{Recovery, TaskSpec};
 use crate::summary::{Need, Phase, Summary};
 use crate::{Timestamp, later, output};
@@ -142,6 +143,18 @@ impl Task {
             events.push(Event::Resumed);
         }
         Ok(events)
+    }
+
+    /// The events that apply a manifest to a Task that exists: none if it says the same.
+    pub fn update(summary: &Summary, tags: &Tags, spec: &TaskSpec) -> Result<Vec<Event>, Refusal> {
+        let status = &summary.status;
+        if status.phase == Phase::Terminating {
+            return Err(Refusal::Conflict("it is being deleted; apply it again once it is gone".into()));
+        }
+        TaskSpec::check_change(&summary.spec, spec, status.attempts > 0 || status.phase.is_ended())
+            .map_err(Refusal::Conflict)?;
+        let is_same = summary.tags == *tags && summary.spec == *spec;
+        Ok(Vec::from_iter((!is_same).then(|| Event::Updated { tags: tags.clone(), spec: Box::new(spec.clone()) })))
     }
 
     pub fn set_suspend(summary: &Summary, suspend: bool) -> Result<Vec<Event>, Refusal> {

@@ -1,15 +1,20 @@
 //! Chooses who takes a turn, and with which model, from the request, the conversation, ax.yaml and the keys at hand.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use ax_api::config::{Config, Planner};
-use ax_core::event::{Agent, Delegate, ModelSettings};
+use ax_core::event::{Agent, Delegate, ModelSettings, ModelSource};
+use ax_core::id::Atespace;
 use ax_core::message::Blob;
 use ax_core::model::{ModelName, Provider};
 use serde::Deserialize;
 
+use crate::caller::Caller;
 use crate::error::{Error, Result};
 use crate::keys::Credentials;
+use crate::resources::models;
+use crate::server::Server;
 
 const MAX_STEPS: u32 = 50;
 /// The longest silence of a model.
@@ -36,17 +41,57 @@ struct GeminiConfig {
     tools: Option<Vec<String>>,
 }
 
+/// Like [`choose`], where the planner's model may also be one of the atespace's Models.
+pub(crate) async fn choose_in(
+    server: &Server,
+    atespace: &Atespace,
+    caller: Caller,
+    choice: &Choice,
+    previous: Option<&Agent>,
+    credentials: &Arc<Credentials>,
+) -> Result<Agent> {
+    let config = server.reload_config()?;
+    let pinned = previous.and_then(Agent::settings).filter(|last| last.pinned);
+    let name = match (choice.model.as_str(), pinned) {
+        _ if agent_id(choice, previous) != Agent::PLANNER || !choice.config.is_empty() => None,
+        ("", Some(last)) => last.source.as_ref().map(|source| source.name.clone()),
+        ("", None) if config.planner.provider.is_none() => models::default(server, atespace, caller).await?,
+        (name, _) => Some(name.to_owned()).filter(|name| !name.is_empty() && !name.contains('/')),
+    };
+    let Some(name) = name else { return choose(choice, previous, &config, credentials) };
+    let resolved = models::resolve(server, atespace, &name, caller, Some(credentials.clone())).await?;
+    check_no_password(resolved.model.provider, &resolved.base_url)?;
+    let by_owner = caller == Caller::Owner;
+    let source = ModelSource { name, parameters: resolved.spec.parameters, by_owner, names_host: resolved.names_host };
+    let settings = ModelSettings {
+        model: resolved.model,
+        base_url: resolved.base_url,
+        keyed: resolved.key.map_err(Error::Conflict)?.is_some(),
+        pinned: pinned.is_some() || !choice.model.is_empty(),
+        system_prompt: config.planner.system_prompt.clone(),
+        temperature: None,
+        max_tokens: None,
+        timeout: config.planner.timeout.unwrap_or(SILENCE).into(),
+        source: Some(source),
+    };
+    Ok(planner_with(settings, &config))
+}
+
+fn agent_id<'a>(choice: &'a Choice, previous: Option<&'a Agent>) -> &'a str {
+    match (choice.agent.as_str(), previous) {
+        ("", None | Some(Agent::Client)) => Agent::PLANNER,
+        ("", Some(previous)) => previous.id(),
+        (id, _) => id,
+    }
+}
+
 pub(crate) fn choose(
     choice: &Choice,
     previous: Option<&Agent>,
     config: &Config,
     credentials: &Credentials,
 ) -> Result<Agent> {
-    let id = match (choice.agent.as_str(), previous) {
-        ("", None | Some(Agent::Client)) => Agent::PLANNER,
-        ("", Some(previous)) => previous.id(),
-        (id, _) => id,
-    };
+    let id = agent_id(choice, previous);
     let named: Option<ModelName> = (!choice.model.is_empty()).then(|| choice.model.parse()).transpose()?;
     let last = previous.and_then(Agent::settings);
     let pinned = named.clone().or_else(|| last.filter(|last| last.pinned).map(|last| last.model.clone()));
@@ -103,11 +148,19 @@ fn planner(
         (settings.temperature, settings.max_tokens) = (planner.temperature, planner.max_tokens);
         settings.timeout = planner.timeout.unwrap_or(SILENCE).into();
     }
+    Ok(planner_with(settings, config))
+}
+
+fn planner_with(settings: ModelSettings, config: &Config) -> Agent {
     let delegates = config.agents.iter().map(|agent| {
         let name = if agent.name.is_empty() { &agent.id } else { &agent.name };
         Delegate { id: agent.id.clone(), description: format!("{name}, {}", agent.description) }
     });
-    Ok(Agent::Planner { settings, max_steps: planner.max_steps.unwrap_or(MAX_STEPS), delegates: delegates.collect() })
+    Agent::Planner {
+        settings,
+        max_steps: config.planner.max_steps.unwrap_or(MAX_STEPS),
+        delegates: delegates.collect(),
+    }
 }
 
 fn gemini(named: Option<ModelName>, config: &[u8], planner: &Planner, credentials: &Credentials) -> Result<Agent> {
@@ -127,15 +180,20 @@ fn gemini(named: Option<ModelName>, config: &[u8], planner: &Planner, credential
     Ok(Agent::Gemini { settings, tools: config.tools.unwrap_or_default() })
 }
 
-fn settings(model: ModelName, planner: &Planner, credentials: &Credentials) -> Result<ModelSettings> {
-    let provider = model.provider;
-    let base_url = credentials.base_url(provider, planner).to_owned();
-    // The URL goes into the log, where no secret may.
+/// The URL goes into the log, where no secret may.
+fn check_no_password(provider: Provider, base_url: &str) -> Result<()> {
     if base_url.split('/').nth(2).is_some_and(|authority| authority.contains('@')) {
         return Err(Error::Invalid(format!(
             "the base URL of {provider} holds a password; pass a key in its own variable"
         )));
     }
+    Ok(())
+}
+
+fn settings(model: ModelName, planner: &Planner, credentials: &Credentials) -> Result<ModelSettings> {
+    let provider = model.provider;
+    let base_url = credentials.base_url(provider, planner).to_owned();
+    check_no_password(provider, &base_url)?;
     let keyed = credentials.key(provider, &base_url, planner).is_some();
     if !keyed && base_url == provider.default_base_url() {
         let name = if provider == Provider::Google { "Gemini" } else { provider.name() };
@@ -154,6 +212,7 @@ fn settings(model: ModelName, planner: &Planner, credentials: &Credentials) -> R
         temperature,
         max_tokens,
         timeout: SILENCE.into(),
+        source: None,
     })
 }
 

@@ -1,7 +1,9 @@
 //! Who made a request, and what that allows.
 
+use ax_core::event::Creation;
+use ax_core::manifest::Manifest;
 use ax_core::spec::Profile;
-use ax_store::Record;
+use ax_store::{Record, Resource};
 
 use crate::error::{Error, Result};
 
@@ -18,6 +20,11 @@ impl Caller {
         request.extensions().get().copied().unwrap_or(Self::User)
     }
 
+    /// Who stands behind a run or a turn that says whether it is `by_owner`.
+    pub(crate) fn owner_if(by_owner: bool) -> Self {
+        if by_owner { Self::Owner } else { Self::User }
+    }
+
     pub(crate) fn require_owner(self, what: &str) -> Result<()> {
         match self {
             Self::Owner => Ok(()),
@@ -28,7 +35,31 @@ impl Caller {
     }
 
     pub(crate) fn may_ask_for(self, profile: &Profile) -> Result<()> {
-        if names_host(profile) { self.require_owner("name a path of the host") } else { Ok(()) }
+        profile.host_key().map_or(Ok(()), |key| self.require_owner(&format!("name a path of the host, as {key} does")))
+    }
+
+    pub(crate) fn may_write(self, manifest: &Manifest) -> Result<()> {
+        manifest.host_key().map_or(Ok(()), |key| self.require_owner(&format!("set {key} as {} does", manifest.name())))
+    }
+
+    /// Whether the caller may read a resource, or give it to a run.
+    pub(crate) fn may_use(self, Resource { manifest, .. }: &Resource) -> Result<()> {
+        manifest
+            .host_key()
+            .map_or(Ok(()), |key| self.require_owner(&format!("use {}, which has {key}", manifest.name())))
+    }
+
+    pub(crate) fn may_edit(self, resource: &Resource) -> Result<()> {
+        if resource.by_owner && resource.manifest.gains_from_owner() {
+            self.require_owner(&format!("change {}, which the owner applied", resource.manifest.name()))?;
+        }
+        self.may_use(resource)
+    }
+
+    /// Records this caller as the author of a new run.
+    pub(crate) fn sign(self, creation: &mut Creation) {
+        creation.by_owner = self == Self::Owner;
+        creation.private_network = self.grants_private_network(&creation.spec.profile);
     }
 
     /// Whether the rules in a profile of this caller's may name private addresses.
@@ -40,14 +71,10 @@ impl Caller {
         if record.summary.private_network {
             self.require_owner("touch a run whose rules may reach private networks")?;
         }
-        if names_host(&record.summary.spec.profile) {
-            self.require_owner("touch a run that was given a path of the host")
+        if record.summary.granted || record.summary.spec.profile.host_key().is_some() {
+            self.require_owner("touch a run that was given something of the host")
         } else {
             Ok(())
         }
     }
-}
-
-fn names_host(profile: &Profile) -> bool {
-    !profile.mounts.is_empty()
 }

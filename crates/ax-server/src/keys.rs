@@ -17,12 +17,16 @@ const REMEMBERED: usize = 16;
 pub(crate) struct Credentials {
     keys: HashMap<Provider, Key>,
     base_urls: HashMap<Provider, String>,
+    /// All that is set, for the Models that name a variable.
+    variables: HashMap<String, Key>,
     config_confirmed: bool,
 }
 
 impl Credentials {
-    fn new(variable: impl Fn(&str) -> Option<String>, config_confirmed: bool) -> Self {
-        let set = |name: &str| variable(name).filter(|value| !value.is_empty());
+    fn new(variables: impl IntoIterator<Item = (String, String)>, config_confirmed: bool) -> Self {
+        let set = variables.into_iter().filter(|(_, value)| !value.is_empty());
+        let variables: HashMap<_, _> = set.map(|(name, value)| (name, Key::new(value))).collect();
+        let set = |name: &str| variables.get(name).map(|value| value.expose().to_owned());
         let key = |provider: Provider| {
             Some((provider, Key::new(provider.key_variables().iter().find_map(|name| set(name))?)))
         };
@@ -30,8 +34,13 @@ impl Credentials {
         Self {
             keys: Provider::ALL.into_iter().filter_map(key).collect(),
             base_urls: Provider::ALL.into_iter().filter_map(base_url).collect(),
+            variables,
             config_confirmed,
         }
+    }
+
+    pub(crate) fn variable(&self, name: &str) -> Option<Key> {
+        self.variables.get(name).cloned()
     }
 
     /// The providers that have a key, and then those that have only a base URL.
@@ -68,19 +77,18 @@ pub(crate) struct Keys {
 
 impl Keys {
     pub(crate) fn from_environment(config_confirmed: bool) -> Self {
-        Self {
-            own: Arc::new(Credentials::new(|name| std::env::var(name).ok(), config_confirmed)),
-            brought: Mutex::default(),
-        }
+        let variables =
+            std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+        Self { own: Arc::new(Credentials::new(variables, config_confirmed)), brought: Mutex::default() }
     }
 
     /// Also says whether these are new.
     pub(crate) fn remember(&self, sent: &v1::Credentials) -> (Arc<Credentials>, bool) {
-        let credentials = Arc::new(Credentials::new(|name| sent.variables.get(name).cloned(), sent.config_confirmed));
+        let credentials = Arc::new(Credentials::new(sent.variables.clone(), sent.config_confirmed));
         let mut brought = self.brought.lock();
         let before = brought.len();
         brought.retain(|known| *known != credentials);
-        let new = brought.len() == before && !credentials.keys.is_empty();
+        let new = brought.len() == before && !credentials.variables.is_empty();
         brought.insert(0, credentials.clone());
         brought.truncate(REMEMBERED);
         (credentials, new)
@@ -93,8 +101,14 @@ impl Keys {
         preferred: Option<Arc<Credentials>>,
         planner: &Planner,
     ) -> Option<Key> {
-        let mut all = preferred.into_iter().chain(self.brought.lock().clone()).chain([self.own.clone()]);
-        all.find_map(|credentials| credentials.key(settings.model.provider, &settings.base_url, planner))
+        self.all(preferred)
+            .iter()
+            .find_map(|credentials| credentials.key(settings.model.provider, &settings.base_url, planner))
+    }
+
+    /// The owner's environments, in the order in which they are tried.
+    pub(crate) fn all(&self, preferred: Option<Arc<Credentials>>) -> Vec<Arc<Credentials>> {
+        preferred.into_iter().chain(self.brought.lock().clone()).chain([self.own.clone()]).collect()
     }
 }
 
@@ -107,7 +121,7 @@ mod tests {
         let planner =
             Planner { provider: Some(Provider::OpenAi), base_url: Some("http://theirs".into()), ..Planner::default() };
         let key_for = |url, confirmed| {
-            let credentials = Credentials::new(|name| (name == "OPENAI_API_KEY").then(|| "k".into()), confirmed);
+            let credentials = Credentials::new([("OPENAI_API_KEY".into(), "k".into())], confirmed);
             credentials.key(Provider::OpenAi, url, &planner).is_some()
         };
         assert!(key_for("https://api.openai.com/v1", false) && key_for("http://theirs", true));

@@ -13,6 +13,7 @@ mod lifetime;
 mod listen;
 mod network;
 mod requests;
+mod resources;
 mod run;
 mod sandbox;
 mod scheduler;
@@ -20,6 +21,7 @@ mod server;
 mod storage;
 mod timers;
 mod transfer;
+mod workspaces;
 
 use ax_api::home::Home;
 

@@ -65,6 +65,7 @@ pub(crate) async fn live(Options { home, on_demand, address }: Options) -> anyho
         models: Default::default(),
         keys: Keys::from_environment(home.confirmed),
         networks: Default::default(),
+        resources: crate::resources::Resources::new(&storage.folder),
         runs: Default::default(),
         feeds: Default::default(),
         scheduler: Scheduler::new(),
@@ -133,6 +134,12 @@ async fn recover(server: &'static Server) -> anyhow::Result<()> {
         server.runs.open(server, record.id, &record.name).kick();
     }
     requests::resume_with_keys(server).await?;
+    // A crash may have come between an apply and the waking of those who waited for it.
+    tokio::spawn(async {
+        if let Err(error) = crate::workspaces::wake(server, None).await {
+            tracing::error!("cannot look at the Tasks that wait for a Workspace or Gateway: {error}");
+        }
+    });
     tokio::spawn(server.scheduler.admit_forever(server));
     tokio::spawn(timers::wake_forever(server));
     tokio::spawn(server.files.collect_forever(server));

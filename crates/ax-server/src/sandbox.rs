@@ -40,7 +40,7 @@ impl Plan {
         }
         let cwd = spec.workspaces.first().map_or(WORKSPACE.into(), |binding| binding.effective_path());
         Self {
-            profile: spec.profile.clone(),
+            profile: state.summary.profile(),
             files,
             first_files: state.first_files.clone(),
             grant: Grant::of(&state.summary),

@@ -169,7 +169,7 @@ impl Scheduler {
                 queues.swap_remove(index);
                 continue;
             };
-            let resources = &record.summary.spec.profile.resources;
+            let resources = record.summary.resources();
             let (wanted, mut books) = (Amount::from(resources), self.books.lock());
             if books.admitted.contains_key(&record.id) {
                 continue;

@@ -19,6 +19,7 @@ use crate::error::{Error, Result};
 use crate::files::Files;
 use crate::keys::Keys;
 use crate::network::Networks;
+use crate::resources::Resources;
 use crate::run::{Feeds, Runs};
 use crate::scheduler::Scheduler;
 
@@ -39,6 +40,7 @@ pub(crate) struct Server {
     pub(crate) models: Models,
     pub(crate) keys: Keys,
     pub(crate) networks: Networks,
+    pub(crate) resources: Resources,
     pub(crate) runs: Runs,
     pub(crate) feeds: Feeds,
     pub(crate) scheduler: Scheduler,

@@ -8,6 +8,7 @@ use ax_core::export::{FORMAT, Header, Object, line};
 use ax_core::id::{Atespace, Seq, SnapshotId};
 use ax_core::message::Blob;
 use ax_core::resource::Kind;
+use ax_core::spec::Profile;
 use ax_core::state::State;
 use ax_core::summary::Need;
 use ax_store::Record;
@@ -168,16 +169,26 @@ fn admit(caller: Caller, entry: &mut Entry, header: &Header, brought: &HashSet<S
         }
         Event::Created(creation) => {
             creation.parent = None;
+            creation.by_owner &= caller == Caller::Owner;
             return caller.may_ask_for(&creation.spec.profile);
         }
         Event::Updated { spec, .. } => return caller.may_ask_for(&spec.profile),
+        Event::Authored { by_owner, private_network } if *by_owner || *private_network => {
+            return caller.require_owner("import a Task that the owner changed");
+        }
+        Event::Prepared(preparation) => {
+            let images = [preparation.lent.as_ref().map(|lent| &lent.image), Some(&preparation.image)];
+            let mut profiles =
+                images.into_iter().flatten().map(|image| Profile { image: image.clone(), ..Profile::default() });
+            return profiles.try_for_each(|profile| caller.may_ask_for(&profile));
+        }
         Event::TurnStarted(start) => Some(&mut start.agent),
         Event::Forked(fork) => fork.agent.as_mut(),
         _ => None,
     };
     // A model that needs a key is called only at a URL that the owner gave with that key.
     if let (Some(Agent::Planner { settings, .. } | Agent::Gemini { settings, .. }), Caller::User) = (agent, caller) {
-        settings.keyed = true;
+        (settings.keyed, settings.source) = (true, None);
     }
     Ok(())
 }

@@ -11,8 +11,11 @@ use async_trait::async_trait;
 use ax_core::Timestamp;
 use ax_core::event::Entry;
 use ax_core::id::{Atespace, Epoch, RunId, Seq, SnapshotId};
+use ax_core::manifest::{Body, Manifest};
+use ax_core::message::{Blob, is_default};
 use ax_core::resource::{Kind, Name};
 use ax_core::summary::{Need, Summary};
+use serde::{Deserialize, Serialize};
 pub use sqlite::Sqlite;
 
 #[async_trait]
@@ -37,7 +40,18 @@ pub trait Store: Send + Sync {
     /// amount, and nothing only at the end of the log.
     async fn read(&self, run: RunId, after: Seq) -> Result<Vec<Entry>, Error>;
 
-    /// Every snapshot that an event of the atespace names.
+    async fn resource(&self, name: &Name) -> Result<Option<Resource>, Error>;
+
+    /// Up to `limit` resources after `after`, in one atespace or in all, in the order of their creation.
+    async fn resources(
+        &self,
+        kind: Kind,
+        atespace: Option<&Atespace>,
+        after: Option<RunId>,
+        limit: usize,
+    ) -> Result<Vec<Resource>, Error>;
+
+    /// Every snapshot that an event or a Workspace of the atespace names.
     async fn snapshots(&self, atespace: &Atespace) -> Result<Vec<SnapshotId>, Error>;
 
     /// Tidies up before the process exits. Nothing that was committed depends on it.
@@ -54,6 +68,34 @@ pub struct Record {
     pub summary: Arc<Summary>,
 }
 
+/// A Workspace, Gateway, Model or Secret.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Resource {
+    pub id: RunId,
+    /// Counts its writes, from 1.
+    pub version: u64,
+    /// That of a Secret has only its keys.
+    pub manifest: Manifest,
+    pub by_owner: bool,
+    /// A Workspace's tree.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub files: Option<SnapshotId>,
+    /// A Secret's values, encrypted.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub sealed: Blob,
+}
+
+impl Resource {
+    fn snapshots(&self) -> impl Iterator<Item = SnapshotId> {
+        let uploaded = match &self.manifest.body {
+            Body::Workspace(workspace) => workspace.local.as_ref().and_then(|local| local.snapshot),
+            _ => None,
+        };
+        self.files.into_iter().chain(uploaded)
+    }
+}
+
 #[derive(Debug, Clone)]
 pub enum Write {
     /// A run with no events of its own yet, in [`FIRST_EPOCH`]. A fork shares those of `fork`, up to and including a seq.
@@ -62,6 +104,10 @@ pub enum Write {
     Append { run: RunId, epoch: Epoch, entries: Arc<[Entry]>, summary: Option<Arc<Summary>> },
     /// Frees the name, and every event that no fork shares.
     Delete { run: RunId, epoch: Epoch },
+    /// Version 1 needs a free name, and any other must replace the version before it.
+    Put(Arc<Resource>),
+    /// Deletes a resource that is still at `version`.
+    Remove { id: RunId, version: u64 },
 }
 
 pub const FIRST_EPOCH: Epoch = Epoch(1);

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use ax_core::Timestamp;
 use ax_core::event::{Creation, Entry, Event, Parent};
 use ax_core::id::{Atespace, Epoch, ObjectId, RunId, Seq};
-use ax_core::resource::{Kind, Name};
+use ax_core::manifest::{Body, Local, Manifest, WorkspaceSpec};
+use ax_core::resource::{Kind, Metadata, Name};
 use ax_core::summary::{Need, Summary};
 
-use crate::{Error, FIRST_EPOCH, Filter, Store, Write};
+use crate::{Error, FIRST_EPOCH, Filter, Resource, Store, Write};
 
 macro_rules! store_suite {
     ($open:expr) => {
@@ -19,7 +20,9 @@ macro_rules! store_suite {
             a_commit_is_all_or_nothing_and_spares_its_neighbours,
             a_name_is_unique_until_its_run_is_deleted,
             forks_share_events_and_outlive_their_sources,
-            lists_filter_and_page
+            lists_filter_and_page,
+            a_resource_is_replaced_version_by_version_and_together_with_runs,
+            resources_are_listed_in_pages_and_keep_their_snapshots
         );
     };
     ($open:expr; $($test:ident),+) => {$(
@@ -187,4 +190,53 @@ pub(crate) async fn lists_filter_and_page(store: &dyn Store) {
         .await
         .unwrap();
     assert_eq!(names(Filter::Needing(Need::Driver, None), None, 9).await, ["root", "child"]);
+}
+
+/// Names the snapshots made of `mark` and of the number after it.
+fn workspace(text: &str, mark: u8) -> Resource {
+    let Name { atespace, name, .. } = name(text);
+    let local = Local { path: "/a".into(), snapshot: Some(ObjectId([mark + 1; 32])) };
+    let body = Body::Workspace(WorkspaceSpec { local: Some(local), ..WorkspaceSpec::default() });
+    Resource {
+        id: RunId(uuid::Uuid::now_v7()),
+        version: 1,
+        manifest: Manifest { metadata: Metadata { name, atespace, ..Metadata::default() }, body },
+        by_owner: true,
+        files: Some(ObjectId([mark; 32])),
+        sealed: Default::default(),
+    }
+}
+
+fn put(resource: &Resource) -> Write {
+    Write::Put(Arc::new(resource.clone()))
+}
+
+pub(crate) async fn a_resource_is_replaced_version_by_version_and_together_with_runs(store: &dyn Store) {
+    let first = workspace("w", 1);
+    let (second, name) = (Resource { version: 2, by_owner: false, ..first.clone() }, first.manifest.name());
+    store.commit(vec![put(&first)]).await.unwrap();
+    let (run, create) = creation("t", None, summary(Need::Nothing));
+    assert!(matches!(store.commit(vec![create.clone(), put(&workspace("w", 1))]).await, Err(Error::Exists(_))));
+    assert_eq!((store.get(run).await.unwrap(), store.resource(&name).await.unwrap()), (None, Some(first.clone())));
+    store.commit(vec![create, put(&second)]).await.unwrap();
+    for stale in [put(&second), Write::Remove { id: first.id, version: 1 }] {
+        assert!(matches!(store.commit(vec![stale]).await, Err(Error::Stale)));
+    }
+    assert_eq!(store.resource(&name).await.unwrap(), Some(second));
+    store.commit(vec![Write::Remove { id: first.id, version: 2 }]).await.unwrap();
+    assert_eq!(store.resource(&name).await.unwrap(), None);
+    store.commit(vec![put(&workspace("w", 1))]).await.unwrap();
+}
+
+pub(crate) async fn resources_are_listed_in_pages_and_keep_their_snapshots(store: &dyn Store) {
+    let all = [workspace("z", 1), workspace("other/y", 3), workspace("x", 5)];
+    store.commit(all.iter().map(put).collect()).await.unwrap();
+    let home = Atespace::default();
+    assert_eq!(store.resources(Kind::Workspace, None, None, 2).await.unwrap(), all[..2]);
+    assert_eq!(store.resources(Kind::Workspace, Some(&home), Some(all[0].id), 9).await.unwrap(), all[2..]);
+    assert_eq!(store.resources(Kind::Gateway, None, None, 9).await.unwrap(), []);
+    store.commit(vec![Write::Remove { id: all[2].id, version: 1 }]).await.unwrap();
+    let mut roots = store.snapshots(&home).await.unwrap();
+    roots.sort();
+    assert_eq!(roots, [ObjectId([1; 32]), ObjectId([2; 32])]);
 }

@@ -34,13 +34,17 @@ pub(crate) struct Upload {
 
 pub(crate) async fn upload(client: &Client, dir: Option<&Path>) -> Result<Upload> {
     let Some(dir) = dir else { return Ok(Upload::default()) };
+    upload_to(client, client.atespace(), dir).await
+}
+
+pub(crate) async fn upload_to(client: &Client, atespace: String, dir: &Path) -> Result<Upload> {
     let bar = ProgressBar::hidden();
     let work = async {
         let (path, private) = (dir.to_owned(), client.private_paths());
         let import = Arc::new(spawn_blocking(move || Import::scan(&path, &private)).await??);
         let mut link = Link::new(client);
         loop {
-            match send(link.stub().await?, client.atespace(), &import, &bar).await {
+            match send(link.stub().await?, atespace.clone(), &import, &bar).await {
                 Ok(exchange) => return anyhow::Ok((import, exchange)),
                 Err(error) => link.recover(error.downcast::<Status>()?).await?,
             }

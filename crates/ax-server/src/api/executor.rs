@@ -77,7 +77,9 @@ impl ConversationService for Executor {
             credentials: self.0.keys.own.clone(),
             idempotency_key: String::new(),
         };
-        reply(ForkConversationResponse { conversation_id: requests::fork(self.0, source, fork).await?.name.name })
+        reply(ForkConversationResponse {
+            conversation_id: requests::fork(self.0, caller, source, fork).await?.name.name,
+        })
     }
 }
 

@@ -11,6 +11,7 @@ use ax_core::id::Seq;
 use crate::agents::key_variables;
 use crate::error::Result;
 use crate::keys::configured_url;
+use crate::resources::models;
 use crate::run::{Run, now};
 
 pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
@@ -24,12 +25,12 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
         Agent::Remote { .. } | Agent::Client => return Ok(None),
     };
     let config = run.server.config();
-    let find_key = || run.server.keys.find(settings, run.credentials.lock().clone(), &config.planner);
-    let key = find_key().filter(|_| settings.keyed);
+    let find_key = || models::key_for(run.server, &run.name.atespace, settings, run.credentials.lock().clone());
+    let key = find_key().await?.filter(|_| settings.keyed);
     if settings.keyed && key.is_none() {
         log.append(vec![Event::waiting(Reason::CredentialMissing, how_to_bring_key(settings))]).await?;
         // A client may have brought it before that event could be seen.
-        if find_key().is_some() {
+        if find_key().await?.is_some() {
             run.decide(|state| state.resume()).await?;
         }
         return Ok(None);
@@ -37,6 +38,7 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
     let messages = log.conversation.history.seen_by(agent.id());
     log.append(vec![Event::ModelCalled]).await?;
 
+    let parameters = settings.source.as_ref().map(|source| source.parameters.clone()).unwrap_or_default();
     let request = Request {
         model: &settings.model,
         base_url: &settings.base_url,
@@ -47,7 +49,7 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
         builtin_tools,
         temperature: settings.temperature,
         max_tokens: settings.max_tokens,
-        parameters: &Default::default(),
+        parameters: &parameters,
         timeout: settings.timeout.duration(),
     };
     let show = |delta: Delta<'_>| match delta {
@@ -80,6 +82,10 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
 }
 
 fn how_to_bring_key(settings: &ModelSettings) -> String {
+    if let Some(source) = &settings.source {
+        let fix = "apply the Model and its Secret again, or run `ax resume` with the variable that it names set";
+        return format!("the key of model/{} for {} is gone; {fix}", source.name, settings.base_url);
+    }
     let (provider, url) = (settings.model.provider, &settings.base_url);
     let with_url = if url == provider.default_base_url() {
         String::new()

@@ -9,6 +9,7 @@ use super::command;
 use crate::error::Result;
 use crate::run::{Log, Run, now};
 use crate::sandbox::{Plan, RunSandbox, changed};
+use crate::workspaces;
 
 pub(super) async fn drive(run: Arc<Run>) -> Result<()> {
     loop {
@@ -18,8 +19,9 @@ pub(super) async fn drive(run: Arc<Run>) -> Result<()> {
         match log.task.next(&log.summary, now()) {
             Step::Log(events) => drop(log.append(events).await?),
             Step::Execute if run.server.draining.is_cancelled() => return Ok(()),
+            Step::Execute if workspaces::is_due(&log) => workspaces::prepare(&run, log).await?,
             Step::Execute => {
-                let resources = &log.summary.spec.profile.resources;
+                let resources = log.summary.resources();
                 if let Some(why) = run.server.scheduler.never_fits(resources) {
                     log.append(vec![Event::Ended(Outcome::failed(Reason::Unschedulable, why))]).await?;
                     continue;

@@ -10,8 +10,8 @@ use ax_gateway::{Overseer, Review, Ruling};
 use tokio::sync::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::rules::secret;
 use crate::error::{Error, Result};
+use crate::resources::secret;
 use crate::run::Run;
 
 pub(super) struct Journal {
@@ -83,7 +83,9 @@ impl Overseer for Journal {
 
     async fn credential(&self, header: &Header) -> Result<String, String> {
         let key = header.secret_key_ref.as_ref().ok_or("this version of ax has no identities")?;
-        async { secret(&*self.run()?, key).await }.await.map_err(|error| error.to_string())
+        let run = self.run().map_err(|error| error.to_string())?;
+        let value = secret(run.server, &run.name.atespace, key).await;
+        value.map(|value| value.expose().into()).map_err(|error| error.to_string())
     }
 
     async fn review(&self, request: &Review) -> Ruling {

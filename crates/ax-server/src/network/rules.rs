@@ -3,12 +3,13 @@
 use std::sync::{Arc, Weak};
 
 use ax_core::egress::{Policy, Rule};
-use ax_core::manifest::{GatewaySpec, SecretKeyRef};
+use ax_core::manifest::GatewaySpec;
 use ax_core::resource::{Kind, Name};
 use ax_core::summary::Summary;
 use tokio::sync::{Mutex, watch};
 
-use crate::error::{Error, Result};
+use crate::error::Result;
+use crate::resources::gateway;
 use crate::run::Run;
 use crate::server::Server;
 
@@ -26,12 +27,13 @@ impl Grant {
         profile.has_network().then(|| Self { allow: profile.allow.clone(), gateway, private: summary.private_network })
     }
 
-    /// A Gateway that does not exist allows nothing.
-    fn policy(&self, gateway: Option<&GatewaySpec>) -> Result<Arc<Policy>> {
-        let hosts = gateway.iter().flat_map(|gateway| &gateway.egress.allowlist.hosts);
+    /// A Gateway that does not exist allows nothing, and one that the owner did not write opens no private network.
+    fn policy(&self, gateway: Option<&(GatewaySpec, bool)>) -> Result<Arc<Policy>> {
+        let owner = self.private && gateway.is_none_or(|(_, by_owner)| *by_owner);
+        let hosts = gateway.iter().flat_map(|(gateway, _)| &gateway.egress.allowlist.hosts);
         let rules = self.allow.iter().map(|rule| rule.parse()).chain(hosts.map(Rule::try_from));
         let rules = rules.collect::<Result<_, _>>()?;
-        Ok(Arc::new(Policy { rules, owner: self.private, gateway: self.gateway.clone(), parent: None }))
+        Ok(Arc::new(Policy { rules, owner, gateway: self.gateway.clone(), parent: None }))
     }
 }
 
@@ -71,12 +73,4 @@ pub(crate) async fn refresh(server: &Server, name: &Name) -> Result<()> {
         rules.policy.send_replace(rules.grant.policy(gateway.as_ref())?);
     }
     Ok(())
-}
-
-async fn gateway(_server: &Server, _name: &Name) -> Result<Option<GatewaySpec>> {
-    Ok(None)
-}
-
-pub(super) async fn secret(_run: &Run, key: &SecretKeyRef) -> Result<String> {
-    Err(Error::NotFound(key.name.clone()))
 }

@@ -8,7 +8,8 @@ use ax_core::id::Seq;
 use ax_core::resource::Kind;
 use ax_store::Record;
 
-use crate::agents::{Choice, choose};
+use crate::agents::{Choice, choose_in};
+use crate::caller::Caller;
 use crate::error::{Error, Result};
 use crate::keys::Credentials;
 use crate::run::{Change, new_id};
@@ -24,7 +25,7 @@ pub(crate) struct Fork {
     pub(crate) idempotency_key: String,
 }
 
-pub(crate) async fn fork(server: &'static Server, source: Record, fork: Fork) -> Result<Record> {
+pub(crate) async fn fork(server: &'static Server, caller: Caller, source: Record, fork: Fork) -> Result<Record> {
     if source.name.kind != Kind::Conversation {
         return Err(Error::Invalid(format!("{} cannot be forked: only conversations can", source.name)));
     }
@@ -37,8 +38,10 @@ pub(crate) async fn fork(server: &'static Server, source: Record, fork: Fork) ->
     }
     let name = super::new_name(source.name.atespace.clone(), Kind::Conversation, fork.name, &fork.idempotency_key)?;
     let replaces = !fork.choice.agent.is_empty() || !fork.choice.model.is_empty();
-    let agent =
-        replaces.then(|| choose(&fork.choice, None, &*server.reload_config()?, &fork.credentials)).transpose()?;
+    let agent = match replaces {
+        true => Some(choose_in(server, &name.atespace, caller, &fork.choice, None, &fork.credentials).await?),
+        false => None,
+    };
     let last = last_telling_event(server, &source, seq).await?;
     let mid_turn = match &last {
         Event::Forked(earlier) => earlier.mid_turn,

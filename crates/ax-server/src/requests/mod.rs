@@ -8,8 +8,10 @@ use std::sync::Arc;
 use ax_api::v1;
 use ax_core::event::{Creation, Event};
 use ax_core::id::{Atespace, RunId};
+use ax_core::manifest::{Body, Manifest, unavailable};
 use ax_core::resource::{API_VERSION, Kind, Metadata, Name, RunDocument};
 use ax_core::summary::{Need, Phase};
+use ax_core::task::Task;
 use ax_store::{Filter, Record};
 pub(crate) use fork::{Fork, fork};
 use futures::TryStreamExt;
@@ -18,6 +20,7 @@ pub(crate) use turn::{NewTurn, start_turn};
 use crate::caller::Caller;
 use crate::error::{Error, Result};
 use crate::keys::Credentials;
+use crate::resources::models;
 use crate::run::{Change, Follower, Run, commit, new_id};
 use crate::server::Server;
 
@@ -98,8 +101,16 @@ pub(crate) async fn create_task(
     create_once(server, &run, Change::create(&run, vec![Event::Created(Box::new(creation))]), &key).await
 }
 
+/// Holds a new run to the rules of a Task's manifest.
 pub(crate) fn check_creation(caller: Caller, name: &Name, creation: &Creation) -> Result<()> {
-    let _ = name;
+    // A conversation's id need not be a valid name.
+    let metadata = Metadata { name: "run".into(), tags: creation.tags.clone(), ..Metadata::default() };
+    let manifest = Manifest { metadata, body: Body::Task(creation.spec.clone()) };
+    let problems: Vec<_> =
+        manifest.validate().iter().chain(&unavailable(&manifest)).map(|problem| format!("{name}: {problem}")).collect();
+    if !problems.is_empty() {
+        return Err(Error::Invalid(problems.join("\n")));
+    }
     if creation.private_network {
         caller.require_owner("give a run private networks")?;
     }
@@ -126,22 +137,38 @@ pub(crate) async fn credentials(
 pub(crate) async fn resume_with_keys(server: &'static Server) -> Result<()> {
     let mut waiting = server.records(Filter::Needing(Need::Key, None));
     while let Some(record) = waiting.try_next().await? {
-        let resumed = open(server, &record)
-            .decide(|state| {
-                let settings = state
-                    .conversation
-                    .open_turn()
-                    .filter(|turn| turn.lacks_key())
-                    .and_then(|turn| turn.agent.settings());
-                let key = settings.and_then(|settings| server.keys.find(settings, None, &server.config().planner));
-                if key.is_some() { state.resume() } else { Ok(Vec::new()) }
-            })
-            .await;
-        if let Err(error) = resumed {
+        if let Err(error) = resume_with_key(server, &record).await {
             tracing::warn!("cannot resume {}: {error}", record.name);
         }
     }
     Ok(())
+}
+
+async fn resume_with_key(server: &'static Server, record: &Record) -> Result<()> {
+    let log = open(server, record).lock().await?;
+    let settings = log.conversation.open_turn().filter(|turn| turn.lacks_key()).and_then(|turn| turn.agent.settings());
+    if let Some(settings) = settings
+        && models::key_for(server, &record.name.atespace, settings, None).await?.is_some()
+    {
+        let events = log.resume().map_err(|refusal| Error::refused(&record.name, refusal))?;
+        log.append(events).await?;
+    }
+    Ok(())
+}
+
+/// Returns once the Task's command has stopped.
+pub(crate) async fn suspend(server: &'static Server, record: &Record) -> Result<Record> {
+    if record.name.kind != Kind::Task {
+        return Err(Error::Invalid(format!("{} holds nothing between turns; to stop a turn, cancel it", record.name)));
+    }
+    let run = open(server, record);
+    let asked = run.decide(|state| match state.summary.status.phase.is_ended() {
+        true => Ok(Vec::new()),
+        false => state.check_alive().and_then(|()| Task::set_suspend(&state.summary, true)),
+    });
+    let asked = asked.await?;
+    let has_stopped = |now: &Record| now.summary.status.phase != Phase::Running || !now.summary.spec.suspend;
+    if has_stopped(&asked) { Ok(asked) } else { wait(server, asked.id, asked.last_seq, has_stopped).await }
 }
 
 /// Returns once the Task or the turn has ended.

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use ax_core::conversation::Conversation;
-use ax_core::event::{Creation, Event, TurnStart};
+use ax_core::event::{Agent, Creation, Event, TurnStart};
 use ax_core::id::Seq;
 use ax_core::message::Message;
 use ax_core::resource::{Kind, Name};
 use ax_store::Record;
 
-use crate::agents::{Choice, choose};
+use crate::agents::{Choice, choose_in};
 use crate::caller::Caller;
 use crate::error::{Error, Result};
 use crate::keys::Credentials;
@@ -32,9 +32,8 @@ pub(crate) async fn start_turn(server: &'static Server, caller: Caller, turn: Ne
     if server.draining.is_cancelled() {
         return Err(Error::Stopping);
     }
-    let (config, name) = (server.reload_config()?, &turn.name);
-    let events_for = |conversation: &Conversation| {
-        let agent = choose(&turn.choice, conversation.agent(), &config, &turn.credentials)?;
+    let name = &turn.name;
+    let events_for = |conversation: &Conversation, agent: Agent| {
         let start = TurnStart {
             agent,
             inputs: turn.inputs.clone(),
@@ -50,7 +49,14 @@ pub(crate) async fn start_turn(server: &'static Server, caller: Caller, turn: Ne
                 .clone()
                 .unwrap_or_else(|| Creation::new(Kind::Conversation, Default::default(), Default::default()));
             super::check_creation(caller, name, &creation)?;
-            let events = [vec![Event::Created(Box::new(creation))], events_for(&Conversation::default())?].concat();
+            // A Task waits for its Gateway, but here somebody waits for an answer.
+            if let Some(gateway) = &creation.spec.profile.gateway {
+                let gateway = Name { kind: Kind::Gateway, name: gateway.name.clone(), ..name.clone() };
+                crate::resources::get(server, caller, &gateway).await?;
+            }
+            let agent = choose_in(server, &name.atespace, caller, &turn.choice, None, &turn.credentials).await?;
+            let events =
+                [vec![Event::Created(Box::new(creation))], events_for(&Conversation::default(), agent)?].concat();
             let run = server.runs.open(server, new_id(), name);
             *run.credentials.lock() = Some(turn.credentials.clone());
             match commit(server, vec![Change::create(&run, events)]).await {
@@ -67,7 +73,9 @@ pub(crate) async fn start_turn(server: &'static Server, caller: Caller, turn: Ne
             return Err(Error::Exists(format!("{name} already exists, and its sandbox cannot change")));
         }
         log.check_alive().map_err(|refusal| Error::refused(name, refusal))?;
-        let events = events_for(&log.conversation)?;
+        let previous = log.conversation.agent();
+        let agent = choose_in(server, &name.atespace, caller, &turn.choice, previous, &turn.credentials).await?;
+        let events = events_for(&log.conversation, agent)?;
         *run.credentials.lock() = Some(turn.credentials.clone());
         break log.append(events).await?;
     };

@@ -61,7 +61,15 @@ fn number(after: Seq, events: Vec<Event>) -> Vec<Entry> {
 
 /// Makes all of `changes` or none, and returns each run as it then is.
 pub(crate) async fn commit(server: &'static Server, changes: Vec<Change>) -> Result<Vec<Record>> {
-    let mut writes = Vec::new();
+    commit_with(server, changes, Vec::new()).await
+}
+
+/// Like [`commit`], together with `writes` to resources.
+pub(crate) async fn commit_with(
+    server: &'static Server,
+    changes: Vec<Change>,
+    mut writes: Vec<Write>,
+) -> Result<Vec<Record>> {
     let staged: Vec<Staged> = changes.into_iter().map(|change| stage(change, &mut writes)).collect::<Result<_>>()?;
     // In a task of its own, so that memory follows the log even if the caller goes away.
     let task = tokio::spawn(async move {

@@ -14,7 +14,7 @@ use ax_core::refusal::Refusal;
 use ax_core::resource::Name;
 use ax_core::state::State;
 use ax_store::Record;
-pub(crate) use commit::{Change, commit, new_id, now};
+pub(crate) use commit::{Change, commit, commit_with, new_id, now};
 pub(crate) use console::{Console, Input};
 pub(crate) use feed::{Feeds, Follower, Notice, Seen};
 use parking_lot::Mutex;

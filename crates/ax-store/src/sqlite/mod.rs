@@ -1,6 +1,7 @@
 //! The store on SQLite: one writing thread that syncs each group of commits once, and a few readers.
 
 mod read;
+mod resources;
 mod write;
 
 use std::path::{Path, PathBuf};
@@ -9,11 +10,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use async_trait::async_trait;
 use ax_core::event::Entry;
 use ax_core::id::{Atespace, RunId, Seq, SnapshotId};
-use ax_core::resource::Name;
+use ax_core::resource::{Kind, Name};
 use rusqlite::Connection;
 use tokio::sync::{Semaphore, oneshot};
 
-use crate::{Error, Filter, Record, Store, Write};
+use crate::{Error, Filter, Record, Resource, Store, Write};
 
 /// "ax" twice, which marks a file as ours.
 const APPLICATION_ID: u32 = 0x6178_6178;
@@ -187,9 +188,28 @@ impl Store for Sqlite {
         self.reading(move |connection| read::events(connection, run, after)).await
     }
 
+    async fn resource(&self, name: &Name) -> Result<Option<Resource>, Error> {
+        let name = name.clone();
+        self.reading(move |connection| resources::find(connection, &name)).await
+    }
+
+    async fn resources(
+        &self,
+        kind: Kind,
+        atespace: Option<&Atespace>,
+        after: Option<RunId>,
+        limit: usize,
+    ) -> Result<Vec<Resource>, Error> {
+        let atespace = atespace.cloned();
+        self.reading(move |connection| resources::list(connection, kind, atespace.as_ref(), after, limit)).await
+    }
+
     async fn snapshots(&self, atespace: &Atespace) -> Result<Vec<SnapshotId>, Error> {
         let atespace = atespace.clone();
-        self.reading(move |connection| read::snapshots(connection, &atespace)).await
+        self.reading(move |connection| {
+            Ok([read::snapshots(connection, &atespace)?, resources::snapshots(connection, &atespace)?].concat())
+        })
+        .await
     }
 
     /// Leaves the whole log in its one file, so that copying that file is a backup.

@@ -38,3 +38,17 @@ CREATE TABLE snapshots (
     seq INTEGER NOT NULL,
     PRIMARY KEY (run, snapshot)
 ) STRICT, WITHOUT ROWID;
+
+-- Workspaces, Gateways, Models and Secrets.
+CREATE TABLE resources (
+    id BLOB NOT NULL UNIQUE,
+    atespace TEXT NOT NULL,
+    kind TEXT NOT NULL,
+    name TEXT NOT NULL,
+    version INTEGER NOT NULL,
+    -- The ids of the snapshots that it names, end to end.
+    snapshots BLOB NOT NULL,
+    body TEXT NOT NULL,
+    UNIQUE (atespace, kind, name)
+) STRICT;
+CREATE INDEX resources_in_order ON resources (kind, atespace, id);

@@ -18,6 +18,8 @@ pub(super) fn apply(connection: &Connection, write: &Write) -> Result<(), Error>
             summary.as_ref().map_or(Ok(()), |summary| set_summary(connection, key, summary))
         }
         Write::Delete { run, epoch } => delete(connection, owned(connection, *run, *epoch)?.0),
+        Write::Put(resource) => super::resources::put(connection, resource),
+        Write::Remove { id, version } => super::resources::remove(connection, *id, *version),
     }
 }
 

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result};
 use ax_api::v1::{Ref, Resource};
+use ax_core::manifest::Manifest;
 use ax_core::resource::{Kind, Metadata, RunDocument};
 use serde::Deserialize;
 use serde_json::Value;
@@ -36,6 +37,10 @@ impl Document {
     }
 
     pub(crate) fn run(&self) -> Result<RunDocument> {
+        serde_json::from_str(&self.json).context(UNREADABLE)
+    }
+
+    pub(crate) fn manifest(&self) -> Result<Manifest> {
         serde_json::from_str(&self.json).context(UNREADABLE)
     }
 

@@ -7,7 +7,7 @@ pub(crate) mod local;
 mod send;
 mod watch;
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::error::Error as _;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -17,6 +17,8 @@ use ax_api::home::Home;
 use ax_api::v1::ax_client::AxClient;
 use ax_api::v1::{Credentials, ListRequest, Ref, ResumeRequest};
 use ax_core::id::Atespace;
+use ax_core::manifest::{Body, Manifest, ModelSpec};
+use ax_core::resource::Kind;
 use tokio::sync::Mutex;
 use tonic::transport::Channel;
 use tonic::{Code, Response, Status};
@@ -101,6 +103,8 @@ pub(crate) struct Client {
     stub: Mutex<Option<Stub>>,
     /// Counts the connections that were given up, so that requests which fail together reconnect once.
     breaks: Cell<u64>,
+    /// The variables that Models name, with their values.
+    lent: RefCell<Vec<(String, String)>>,
 }
 
 impl Client {
@@ -111,7 +115,15 @@ impl Client {
             Server::Remote(_) => Vec::new(),
         };
         let atespace = globals.atespace.clone().unwrap_or_default();
-        Ok(Self { server, atespace, flags: globals.repeated(), private_paths, stub: None.into(), breaks: 0.into() })
+        Ok(Self {
+            server,
+            atespace,
+            flags: globals.repeated(),
+            private_paths,
+            stub: None.into(),
+            breaks: 0.into(),
+            lent: RefCell::default(),
+        })
     }
 
     pub(crate) fn is_local(&self) -> bool {
@@ -134,9 +146,33 @@ impl Client {
     /// Keys go to the user's own local server and to no other.
     pub(crate) fn credentials(&self) -> Option<Credentials> {
         match &self.server {
-            Server::Local(home) => Some(local::credentials(home)),
+            Server::Local(home) => {
+                let mut credentials = local::credentials(home);
+                credentials.variables.extend(self.lent.borrow().clone());
+                Some(credentials)
+            }
             Server::Remote(_) => None,
         }
+    }
+
+    /// Adds to the credentials the variable that stands in for a Model's Secret.
+    pub(crate) fn lend_variable(&self, model: &ModelSpec) {
+        let variable =
+            model.secret_key.as_ref().and_then(|secret| Some((secret.key.clone(), std::env::var(&secret.key).ok()?)));
+        self.lent.borrow_mut().extend(variable);
+    }
+
+    /// Does so for every Model of the atespace.
+    pub(crate) async fn lend_variables(&self) -> Result<()> {
+        if self.is_local() {
+            let models = ListRequest { atespace: self.atespace(), kind: Kind::Model.to_string(), ..Default::default() };
+            for document in self.list(models).await? {
+                if let Manifest { body: Body::Model(model), .. } = document.manifest()? {
+                    self.lend_variable(&model);
+                }
+            }
+        }
+        Ok(())
     }
 
     /// A command line that reaches the same server and atespace as this one.

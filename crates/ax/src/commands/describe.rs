@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use ax_api::v1::ListRequest;
+use ax_core::manifest::{Approval, Body, HostRule, McpServer, Registry};
 use ax_core::resource::{Kind, RunDocument};
 use ax_core::spec::TaskSpec;
 use ax_core::summary::Status;
@@ -10,7 +11,7 @@ use crate::client::{Client, Document};
 use crate::exit::{self, Code};
 use crate::output::{self, Structured};
 use crate::reference::Many;
-use crate::view::columns::{cell, labels};
+use crate::view::columns::{self, cell, labels};
 use crate::view::table::{self, Table};
 use crate::view::text;
 
@@ -74,6 +75,10 @@ async fn describe(client: &Client, document: &Document) -> Result<String> {
         sheet.field("Last Seq", document.last_seq);
         spec_fields(&mut sheet, &spec);
         status_sections(&mut sheet, &status);
+    } else {
+        resource_fields(&mut sheet, document.manifest()?.body);
+        let status: Option<Status> = serde_json::from_value(document.value()?["status"].take())?;
+        status_sections(&mut sheet, &status.unwrap_or_default());
     }
     if document.kind == Kind::Conversation {
         sheet.section("Sub-agents", &sub_agents(client, document, "  ").await?);
@@ -123,6 +128,48 @@ fn spec_fields(sheet: &mut Sheet, spec: &TaskSpec) {
     let limits = [("cpu", &limits.cpu), ("memory", &limits.memory), ("pids", &limits.pids), ("disk", &limits.disk)];
     sheet.list("Limits", limits.into_iter().filter_map(amount));
     sheet.field("Timeout", cell(profile.budget.timeout.as_ref()));
+}
+
+fn resource_fields(sheet: &mut Sheet, body: Body) {
+    match body {
+        Body::Workspace(spec) => {
+            let registry = |registry: &Registry| format!("{} {}", registry.provider, registry.query);
+            let server = |server: &McpServer| format!("{} ({}{})", server.name, server.endpoint, server.command);
+            sheet.field("Local", cell(spec.local.as_ref().map(|local| local.path.display())));
+            sheet.field("Snapshot", cell(spec.local.and_then(|local| local.snapshot)));
+            sheet.list("Files", spec.files.into_iter().map(|file| file.path));
+            sheet.list("Git Repositories", spec.git.into_iter().map(|git| git.repo));
+            sheet.field("Image", spec.image);
+            sheet.list("MCP Registries", spec.mcp.registries.iter().map(|one| registry(&one.registry)));
+            sheet.list("MCP Servers", spec.mcp.servers.iter().map(server));
+            sheet.list("Skill Registries", spec.skills.registries.iter().map(registry));
+            sheet.field("Skills Path", spec.skills.path);
+        }
+        Body::Gateway(spec) => {
+            sheet.list("Listeners", spec.listeners.iter().map(columns::listener));
+            if !spec.egress.allowlist.hosts.is_empty() {
+                let mut rows = vec![table::row(&["  HOST", "METHODS", "PATHS", "HEADERS", "APPROVAL"])];
+                rows.extend(spec.egress.allowlist.hosts.iter().map(rule_cells));
+                sheet.section("Egress Allowlist", &Table::default().render(&rows));
+            }
+        }
+        Body::Model(spec) => {
+            sheet.field("Provider", spec.provider);
+            sheet.field("Model", spec.model);
+            sheet.field("Base URL", spec.base_url);
+            sheet.list("Parameters", spec.parameters.iter().map(|(key, value)| format!("{key}={value}")));
+            sheet.field("Secret Key", cell(spec.secret_key.map(|secret| format!("{}/{}", secret.name, secret.key))));
+        }
+        Body::Secret(data) => sheet.list("Keys", data.keys),
+        Body::Task(_) => {}
+    }
+}
+
+fn rule_cells(rule: &HostRule) -> Vec<String> {
+    let any = |items: &[String]| if items.is_empty() { "*".into() } else { items.join(",") };
+    let headers: Vec<_> = rule.headers.iter().map(|header| header.name.as_str()).collect();
+    let approval = if rule.approval == Approval::Required { "required" } else { "" };
+    vec![format!("  {}", columns::host(rule)), any(&rule.methods), any(&rule.paths), headers.join(","), approval.into()]
 }
 
 fn status_sections(sheet: &mut Sheet, status: &Status) {

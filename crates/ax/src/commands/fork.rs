@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use ax_api::v1::ForkRequest;
-use ax_core::model::ModelName;
+use ax_core::spec::ModelRef;
 use futures::{StreamExt, stream};
 
 use crate::client::{CONCURRENT_CALLS, Client, Document, random_id};
@@ -29,9 +29,9 @@ pub(super) struct Args {
     /// The agent that takes the source's place
     #[arg(long, value_name = "ID")]
     agent: Option<String>,
-    /// The model that takes the source's place
-    #[arg(long, value_name = "PROVIDER/NAME")]
-    model: Option<ModelName>,
+    /// PROVIDER/NAME or a Model, which takes the source's place
+    #[arg(long, value_name = "MODEL")]
+    model: Option<ModelRef>,
     /// The same as the REF conversation/ID
     #[arg(long, value_name = "ID", conflicts_with = "source")]
     src_conversation: Option<String>,
@@ -54,7 +54,7 @@ impl Args {
                     (name, _) => name.clone().unwrap_or_default(),
                 },
                 agent: self.agent.clone().unwrap_or_default(),
-                model: self.model.as_ref().map(ToString::to_string).unwrap_or_default(),
+                model: self.model.as_ref().map(|model| model.name.clone()).unwrap_or_default(),
                 credentials: client.credentials(),
                 idempotency_key: random_id(),
             };

@@ -1,5 +1,6 @@
 //! The command line, and one module for each command.
 
+mod apply;
 mod approve;
 mod cancel;
 mod completion;
@@ -19,6 +20,7 @@ mod resume;
 mod run;
 #[cfg(target_os = "linux")]
 mod serve;
+mod suspend;
 mod version;
 mod wait;
 mod watch;
@@ -48,6 +50,8 @@ enum Command {
     Run(run::Args),
     /// Give an agent a turn in a conversation
     Exec(exec::Args),
+    /// Create or update what manifests describe
+    Apply(apply::Args),
     /// List runs or resources
     Get(get::Args),
     /// Show runs or resources in detail
@@ -62,6 +66,8 @@ enum Command {
     Events(events::Args),
     /// Stop runs, and keep their logs and files
     Cancel(cancel::Args),
+    /// Stop Tasks until they are resumed
+    Suspend(suspend::Args),
     /// Let runs that wait go on
     Resume(resume::Args),
     /// Grant what a run asks for
@@ -104,6 +110,7 @@ impl Cli {
         match self.command {
             Command::Run(args) => block_on(args.execute(&client()?)),
             Command::Exec(args) => block_on(args.execute(&client()?)),
+            Command::Apply(args) => block_on(args.execute(&client()?, globals.atespace.as_ref())),
             Command::Get(args) => block_on(args.execute(&client()?)),
             Command::Describe(args) => block_on(args.execute(&client()?)),
             Command::Watch(args) => block_on(args.execute(&client()?)),
@@ -111,6 +118,7 @@ impl Cli {
             Command::Logs(args) => block_on(args.execute(&client()?)),
             Command::Events(args) => block_on(args.execute(&client()?)),
             Command::Cancel(args) => block_on(args.execute(&client()?)),
+            Command::Suspend(args) => block_on(args.execute(&client()?)),
             Command::Resume(args) => block_on(args.execute(&client()?)),
             Command::Approve(args) => block_on(args.execute(&client()?)),
             Command::Deny(args) => block_on(args.execute(&client()?)),

@@ -16,7 +16,9 @@ pub(super) struct Args {
 
 impl Args {
     pub(super) async fn execute(self, client: &Client) -> Result<Code> {
-        super::act_on_each(client, &self.runs.explicit()?.of_runs()?, async |run| {
+        let selection = self.runs.explicit()?.of_runs()?;
+        client.lend_variables().await?;
+        super::act_on_each(client, &selection, async |run| {
             let resumed = client.resume(&run.pinned()).await?;
             let status = resumed.run()?.status;
             match status.phase {

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use ax_api::v1::Ref;
 use ax_api::v1::follow_request::Until;
+use ax_api::v1::{ListRequest, Ref};
 use ax_core::event::{Event, Reason};
 use ax_core::quantity::Span;
 use ax_core::summary::{Phase, Status, Summary};
@@ -85,41 +85,53 @@ impl Run {
 impl Args {
     pub(super) async fn execute(self, client: &Client) -> Result<Code> {
         let selection = self.runs.explicit()?.of_runs()?;
-        let mut runs = selection.get(client).await?.into_iter().map(Run::new).collect::<Result<Vec<_>>>()?;
+        let documents = selection.get(client).await?;
         if let Selection::Matching { selector, kind, .. } = &selection
-            && runs.is_empty()
+            && documents.is_empty()
             && !selector.is_empty()
         {
             bail!("no {kind} matches {selector:?}");
         }
-
-        let bar = ProgressBar::hidden();
-        let waiting = async {
-            match runs.as_mut_slice() {
-                [run] => wait_for_one(client, run).await,
-                runs => wait_for_many(client, &selection, runs, &bar).await,
-            }
-        };
-        let patience = self.timeout.as_ref().map_or(Duration::MAX, Span::duration);
-        let waited = progress::when_slow(&bar, SLOW, "Waiting".into(), tokio::time::timeout(patience, waiting)).await;
-
-        let timed_out = waited.map_or(Ok(true), |result| result.map(|()| false))?;
-        match self.output {
-            Some(form) => {
-                let documents: Vec<_> = runs.iter().map(|run| run.document.clone()).collect();
-                super::get::print_structured(form, &selection, &documents)?;
-            }
-            None => summarise(&runs)?,
-        }
-        if let Some(timeout) = self.timeout.filter(|_| timed_out) {
-            note!("Error: timed out after {timeout}");
-        }
-        Ok(match runs.iter().map(Run::standing).collect::<Vec<_>>() {
-            all if all.contains(&Standing::AwaitingApproval) => exit::AWAITING_APPROVAL,
-            all if all.iter().all(|&standing| standing == Standing::Completed) => exit::DONE,
-            _ => exit::FAILED,
-        })
+        let output = self.output.map(|form| (form, &selection));
+        until_ended(client, documents, selection.lists(client), self.timeout, output).await
     }
+}
+
+/// Waits for runs that are all in `lists`, and reports how they ended.
+pub(super) async fn until_ended(
+    client: &Client,
+    documents: Vec<Document>,
+    lists: Vec<ListRequest>,
+    timeout: Option<Span>,
+    output: Option<(Structured, &Selection)>,
+) -> Result<Code> {
+    let mut runs = documents.into_iter().map(Run::new).collect::<Result<Vec<_>>>()?;
+    let bar = ProgressBar::hidden();
+    let waiting = async {
+        match runs.as_mut_slice() {
+            [run] => wait_for_one(client, run).await,
+            runs => wait_for_many(client, lists, runs, &bar).await,
+        }
+    };
+    let patience = timeout.as_ref().map_or(Duration::MAX, Span::duration);
+    let waited = progress::when_slow(&bar, SLOW, "Waiting".into(), tokio::time::timeout(patience, waiting)).await;
+
+    let timed_out = waited.map_or(Ok(true), |result| result.map(|()| false))?;
+    match output {
+        Some((form, selection)) => {
+            let documents: Vec<_> = runs.iter().map(|run| run.document.clone()).collect();
+            super::get::print_structured(form, selection, &documents)?;
+        }
+        None => summarise(&runs)?,
+    }
+    if let Some(timeout) = timeout.filter(|_| timed_out) {
+        note!("Error: timed out after {timeout}");
+    }
+    Ok(match runs.iter().map(Run::standing).collect::<Vec<_>>() {
+        all if all.contains(&Standing::AwaitingApproval) => exit::AWAITING_APPROVAL,
+        all if all.iter().all(|&standing| standing == Standing::Completed) => exit::DONE,
+        _ => exit::FAILED,
+    })
 }
 
 /// Follows the run's own log, because a watch would first send every other run.
@@ -152,13 +164,13 @@ async fn wait_for_one(client: &Client, run: &mut Run) -> Result<()> {
     Ok(())
 }
 
-async fn wait_for_many(client: &Client, selection: &Selection, runs: &mut [Run], bar: &ProgressBar) -> Result<()> {
+async fn wait_for_many(client: &Client, lists: Vec<ListRequest>, runs: &mut [Run], bar: &ProgressBar) -> Result<()> {
     let total = runs.len();
     progress::count(bar, total);
     let mut open: HashMap<Ref, &mut Run> =
         runs.iter_mut().filter(|run| run.is_open()).map(|run| (run.document.pinned(), run)).collect();
     let known: Vec<_> = open.values().map(|run| run.document.clone()).collect();
-    let mut changes = client::watch(client, selection.lists(client), &known);
+    let mut changes = client::watch(client, lists, &known);
     loop {
         bar.set_position((total - open.len()) as u64);
         let change = if open.is_empty() { None } else { changes.try_next().await? };

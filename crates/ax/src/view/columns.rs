@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use ax_core::Timestamp;
+use ax_core::manifest::{Body, HostRule, Listener};
 use ax_core::resource::{Kind, RunDocument};
 use ax_core::selector::Labels;
 
@@ -16,7 +17,10 @@ fn own_headings(kind: Kind) -> (&'static [&'static str], &'static [&'static str]
     match kind {
         Kind::Task => (&["PHASE", "EXIT", "REASON"], &["DURATION", "ATTEMPTS", "IMAGE", "COMMAND"]),
         Kind::Conversation => (&["PHASE", "AGENT", "REASON"], &["SEQ", "MODEL", "TOKENS", "PARENT"]),
-        _ => (&[], &[]),
+        Kind::Workspace => (&["GIT-REPOS", "MCP-SERVERS", "FILES"], &["LOCAL", "IMAGE"]),
+        Kind::Gateway => (&["LISTENERS", "EGRESS-HOSTS"], &[]),
+        Kind::Model => (&["PROVIDER", "MODEL"], &["BASE-URL"]),
+        Kind::Secret => (&["KEYS"], &[]),
     }
 }
 
@@ -41,8 +45,40 @@ fn own_cells(document: &Document) -> Result<(Vec<String>, Vec<String>)> {
                 vec![document.last_seq.to_string(), cell(status.model), tokens.to_string(), status.parent],
             )
         }
-        _ => Default::default(),
+        _ => resource_cells(document.manifest()?.body),
     })
+}
+
+fn resource_cells(body: Body) -> (Vec<String>, Vec<String>) {
+    let joined = |items: Vec<String>| text::excerpt(&items.join(","), LONGEST_CELL);
+    match body {
+        Body::Workspace(spec) => (
+            [spec.git.len(), spec.mcp.servers.len(), spec.files.len()].map(|count| count.to_string()).into(),
+            vec![cell(spec.local.as_ref().map(|local| local.path.display())), spec.image],
+        ),
+        Body::Gateway(spec) => {
+            let hosts = spec.egress.allowlist.hosts.iter().map(host).collect();
+            (vec![joined(spec.listeners.iter().map(listener).collect()), joined(hosts)], Vec::new())
+        }
+        Body::Model(spec) => {
+            let model = if spec.model.is_empty() { spec.provider.default_model().into() } else { spec.model };
+            (vec![spec.provider.to_string(), model], vec![spec.base_url])
+        }
+        Body::Secret(data) => (vec![joined(data.keys.into_iter().collect())], Vec::new()),
+        Body::Task(_) => Default::default(),
+    }
+}
+
+pub(crate) fn host(rule: &HostRule) -> String {
+    match rule.port {
+        0 => rule.host.clone(),
+        port if rule.host.contains(':') => format!("[{}]:{port}", rule.host),
+        port => format!("{}:{port}", rule.host),
+    }
+}
+
+pub(crate) fn listener(listener: &Listener) -> String {
+    format!("{}/{}", listener.port, listener.protocol).trim_end_matches('/').into()
 }
 
 pub(crate) fn headings(kind: Kind, wide: bool) -> Vec<String> {

@@ -1,12 +1,13 @@
 //! Listing and watching runs.
 
 use ax_api::v1::change::Action;
-use ax_api::v1::{Change, ListRequest, ListResponse};
+use ax_api::v1::{Change, ListRequest, ListResponse, Resource};
 use ax_core::id::{Atespace, RunId};
-use ax_core::resource::Kind;
+use ax_core::resource::{Kind, Name, Tags};
 use ax_core::selector::Selector;
 use ax_store::{Filter, Record};
 use futures::TryStreamExt;
+use tokio::sync::broadcast;
 
 use super::resource;
 use crate::api::Outbox;
@@ -19,10 +20,10 @@ use crate::server::Server;
 const PAGE_BYTES: usize = 2 << 20;
 
 pub(super) struct Query {
-    caller: Caller,
-    kind: Kind,
-    atespace: Option<Atespace>,
-    parent: Option<RunId>,
+    pub(super) caller: Caller,
+    pub(super) kind: Kind,
+    pub(super) atespace: Option<Atespace>,
+    pub(super) parent: Option<RunId>,
     selector: Selector,
 }
 
@@ -41,34 +42,64 @@ impl Query {
         self.parent.map_or_else(|| Filter::Kind(self.kind, self.atespace.clone()), Filter::ChildrenOf)
     }
 
+    pub(super) fn covers(&self, name: &Name, tags: &Tags) -> bool {
+        name.kind == self.kind
+            && self.atespace.as_ref().is_none_or(|atespace| *atespace == name.atespace)
+            && self.selector.matches(&tags.labels)
+    }
+
     fn matches(&self, record: &Record) -> bool {
-        record.name.kind == self.kind
-            && self.atespace.as_ref().is_none_or(|atespace| *atespace == record.name.atespace)
+        self.covers(&record.name, &record.summary.tags)
             && self.parent.is_none_or(|run| record.summary.parent.as_ref().is_some_and(|parent| parent.run == run))
-            && self.selector.matches(&record.summary.tags.labels)
             && self.caller.may_touch(record).is_ok()
     }
 }
 
 pub(super) async fn list(server: &Server, caller: Caller, request: &ListRequest) -> Result<ListResponse> {
     let query = Query::new(caller, request)?;
+    if !query.kind.is_run() {
+        return super::resources::list(server, &query, request).await;
+    }
+    let (after, size) = bounds(request)?;
+    let records = server.store.list(query.filter(), after, size + 1).await?;
+    page(&records, size, |record| record.id, |record| query.matches(record).then(|| resource(record)).transpose())
+}
+
+/// Where a page starts, and its size.
+pub(super) fn bounds(request: &ListRequest) -> Result<(Option<RunId>, usize)> {
     let size = if request.page_size == 0 { 500 } else { request.page_size.min(1000) as usize };
     let after = (!request.page_token.is_empty()).then(|| request.page_token.parse()).transpose();
-    let after = after.map_err(|_| Error::Invalid("page_token is not one that List returned".into()))?;
-    let records = server.store.list(query.filter(), after, size + 1).await?;
+    Ok((after.map_err(|_| Error::Invalid("page_token is not one that List returned".into()))?, size))
+}
+
+/// `found` has one more than `size` if there is a next page. `show` gives nothing for what does not match.
+pub(super) fn page<T>(
+    found: &[T],
+    size: usize,
+    id: impl Fn(&T) -> RunId,
+    show: impl Fn(&T) -> Result<Option<Resource>>,
+) -> Result<ListResponse> {
     let (mut response, mut bytes) = (ListResponse::default(), 0);
-    for (index, record) in records.iter().enumerate() {
+    for (index, one) in found.iter().enumerate() {
         if index == size || bytes > PAGE_BYTES {
-            response.next_page_token = records[index - 1].id.to_string();
+            response.next_page_token = id(&found[index - 1]).to_string();
             break;
         }
-        if query.matches(record) {
-            let item = resource(record)?;
+        if let Some(item) = show(one)? {
             bytes += item.json.len();
             response.items.push(item);
         }
     }
     Ok(response)
+}
+
+/// The next change for a watch.
+pub(in crate::api) async fn next<T: Clone>(server: &Server, changes: &mut broadcast::Receiver<T>) -> Result<T> {
+    tokio::select! {
+        biased;
+        change = changes.recv() => change.map_err(|_| Error::Aborted("the watch fell behind; start it again".into())),
+        () = server.stopping.cancelled() => Err(Error::Stopping),
+    }
 }
 
 pub(super) async fn watch(server: &'static Server, query: Query, outbox: Outbox<Change>) -> Result<()> {
@@ -86,13 +117,7 @@ pub(super) async fn watch(server: &'static Server, query: Query, outbox: Outbox<
     }
     outbox.send(Change { action: Action::Synced.into(), resource: None }).await?;
     loop {
-        let notice = tokio::select! {
-            biased;
-            notice = notices.recv() => notice,
-            () = server.stopping.cancelled() => return Err(Error::Stopping),
-        };
-        let Notice { record, deleted } =
-            notice.map_err(|_| Error::Aborted("the watch fell behind; start it again".into()))?;
+        let Notice { record, deleted } = next(server, &mut notices).await?;
         let known = listed.get(&record.id).is_some_and(|seq| *seq >= record.last_seq);
         if query.matches(&record) && (deleted || !known) {
             listed.remove(&record.id);

@@ -3,18 +3,21 @@
 mod files;
 mod follow;
 mod list;
+mod resources;
 mod steps;
 
 use ax_api::v1::ax_server::Ax;
 use ax_api::v1::{self, Ref, Resource};
 use ax_core::event::{Console, Creation};
 use ax_core::id::{Atespace, Seq};
+use ax_core::manifest::Body;
 use ax_core::message::USER;
-use ax_core::resource::{Kind, Name, Tags};
-use ax_core::spec::{Profile, TaskSpec, WORKSPACE};
+use ax_core::resource::{API_VERSION, Kind, Name, Tags};
+use ax_core::spec::{TaskSpec, WORKSPACE};
 use ax_core::summary::Need;
 use ax_store::{Filter, Record};
 use futures::{StreamExt, TryStreamExt};
+use serde_json::value::RawValue;
 use tonic::{Request, Streaming};
 
 use super::{Answer, Replies, reply, stream};
@@ -55,32 +58,25 @@ async fn first<T>(requests: &mut Streaming<T>) -> Result<T> {
     requests.message().await?.ok_or_else(|| Error::Invalid("the stream has no first request".into()))
 }
 
-/// Reads a spec in its stored form. A key that has no effect is an error.
-fn parse_spec<T: serde::de::DeserializeOwned + serde::Serialize + Default>(json: &str) -> Result<T> {
-    let wrong = |why: String| Error::Invalid(format!("spec_json: {why}"));
-    if json.is_empty() {
-        return Ok(T::default());
+/// Reads the `spec` of a Task as a manifest's is read.
+fn parse_spec(json: &str) -> Result<TaskSpec> {
+    let spec: &RawValue = serde_json::from_str(if json.is_empty() { "{}" } else { json })
+        .map_err(|error| Error::Invalid(format!("spec_json is not JSON: {error}")))?;
+    let document =
+        format!(r#"{{"apiVersion":"{API_VERSION}","kind":"Task","metadata":{{"name":"run"}},"spec":{spec}}}"#);
+    match ax_api::manifest::from_json(&document)?.body {
+        Body::Task(spec) => Ok(spec),
+        _ => Err(Error::Internal("a Task was read as another kind".into())),
     }
-    let sent: serde_json::Value = serde_json::from_str(json).map_err(|error| wrong(error.to_string()))?;
-    let spec = T::deserialize(&sent).map_err(|error| wrong(error.to_string()))?;
-    lost_key(&sent, &serde_json::to_value(&spec)?).map_or(Ok(spec), |key| Err(wrong(format!("unknown key {key:?}"))))
 }
 
-/// A key with a value in `sent` that reading dropped.
-fn lost_key(sent: &serde_json::Value, kept: &serde_json::Value) -> Option<String> {
-    use serde_json::Value;
-    match sent {
-        Value::Array(items) => items.iter().enumerate().find_map(|(index, item)| lost_key(item, &kept[index])),
-        Value::Object(fields) => fields.iter().find_map(|(key, value)| {
-            let is_default = value.is_null() || value == false || value == 0 || value == "" || value == "restart";
-            let is_leaf = !value.is_array() && !value.is_object();
-            if is_leaf {
-                (kept[key].is_null() && !is_default).then(|| key.clone())
-            } else {
-                lost_key(value, &kept[key])
-            }
-        }),
-        _ => None,
+/// Reads the keys of a `spec` that a conversation has too.
+fn parse_profile(json: &str) -> Result<TaskSpec> {
+    let spec = parse_spec(json)?;
+    let rest = serde_json::to_value(TaskSpec { profile: Default::default(), ..spec.clone() })?;
+    match rest.as_object().and_then(|rest| rest.keys().next()) {
+        Some(key) => Err(Error::Invalid(format!("spec.{key} is for Tasks; a conversation has only a sandbox's keys"))),
+        None => Ok(spec),
     }
 }
 
@@ -96,7 +92,7 @@ impl Api {
         let (snapshot, pin) = self.0.files.uploaded(&name.atespace, snapshot).await?;
         let mut creation =
             Creation::new(name.kind, Tags { labels: labels.into_iter().collect(), ..Tags::default() }, spec);
-        creation.private_network = caller.grants_private_network(&creation.spec.profile);
+        caller.sign(&mut creation);
         creation.files.extend(pin.is_some().then(|| (WORKSPACE.into(), snapshot)));
         Ok((creation, pin))
     }
@@ -141,6 +137,11 @@ impl Ax for Api {
         stream(|outbox| files::upload(self.0, request.into_inner(), outbox))
     }
 
+    async fn apply(&self, request: Request<v1::ApplyRequest>) -> Answer<v1::ApplyResponse> {
+        let (caller, request) = split(request);
+        reply(resources::apply(self.0, caller, request).await?)
+    }
+
     async fn create_task(&self, request: Request<v1::CreateTaskRequest>) -> Answer<Resource> {
         let (caller, request) = split(request);
         let name =
@@ -166,7 +167,7 @@ impl Ax for Api {
         )?;
         let (creation, _pin) = match request.create {
             Some(new) => {
-                let spec = TaskSpec { profile: parse_spec::<Profile>(&new.spec_json)?, ..TaskSpec::default() };
+                let spec = parse_profile(&new.spec_json)?;
                 self.creation(caller, &name, new.labels, spec, &new.snapshot)
                     .await
                     .map(|(creation, pin)| (Some(creation), pin))?
@@ -201,10 +202,14 @@ impl Ax for Api {
             credentials: requests::credentials(self.0, caller, request.credentials).await?,
             idempotency_key: request.idempotency_key,
         };
-        reply(resource(&requests::fork(self.0, source, fork).await?)?)
+        reply(resource(&requests::fork(self.0, caller, source, fork).await?)?)
     }
 
     async fn get(&self, request: Request<Ref>) -> Answer<Resource> {
+        let name = Name::try_from(request.get_ref()).map_err(Error::from)?;
+        if !name.kind.is_run() {
+            return reply(resources::get(self.0, Caller::of(&request), &name, &request.get_ref().uid).await?);
+        }
         reply(resource(&run_of(self.0, Caller::of(&request), Some(request.get_ref())).await?)?)
     }
 
@@ -216,6 +221,9 @@ impl Ax for Api {
 
     async fn watch(&self, request: Request<v1::ListRequest>) -> Answer<Self::WatchStream> {
         let query = list::Query::new(Caller::of(&request), request.get_ref())?;
+        if !query.kind.is_run() {
+            return stream(|outbox| resources::watch(self.0, query, outbox));
+        }
         stream(|outbox| list::watch(self.0, query, outbox))
     }
 
@@ -239,6 +247,11 @@ impl Ax for Api {
         reply(resource(&requests::cancel(self.0, &record).await?)?)
     }
 
+    async fn suspend(&self, request: Request<Ref>) -> Answer<Resource> {
+        let record = run_of(self.0, Caller::of(&request), Some(request.get_ref())).await?;
+        reply(resource(&requests::suspend(self.0, &record).await?)?)
+    }
+
     async fn resume(&self, request: Request<v1::ResumeRequest>) -> Answer<Resource> {
         let (caller, request) = split(request);
         let record = run_of(self.0, caller, request.run.as_ref()).await?;
@@ -256,6 +269,11 @@ impl Ax for Api {
     }
 
     async fn delete(&self, request: Request<Ref>) -> Answer<v1::DeleteResponse> {
+        let name = Name::try_from(request.get_ref()).map_err(Error::from)?;
+        if !name.kind.is_run() {
+            crate::resources::delete(self.0, Caller::of(&request), name, request.into_inner().uid).await?;
+            return reply(v1::DeleteResponse {});
+        }
         let record = run_of(self.0, Caller::of(&request), Some(request.get_ref())).await?;
         requests::delete(self.0, &record).await?;
         reply(v1::DeleteResponse {})

@@ -6,7 +6,7 @@ use std::io::{self, IsTerminal};
 
 use anyhow::{Context, Result};
 use ax_api::v1::{Message, NewConversation, StartTurnRequest};
-use ax_core::model::ModelName;
+use ax_core::spec::ModelRef;
 use tonic::Code::FailedPrecondition;
 
 use self::opening::Opening;
@@ -35,9 +35,9 @@ pub(super) struct Args {
     /// Handed to a remote agent as it is
     #[arg(long, value_name = "TEXT")]
     agent_config: Option<String>,
-    /// The model for this and later turns [default: from ax.yaml, or by the key that is set]
-    #[arg(long, value_name = "PROVIDER/NAME")]
-    model: Option<ModelName>,
+    /// PROVIDER/NAME or a Model, for this and later turns [default: from ax.yaml, the atespace's Model, or by the key that is set]
+    #[arg(long, value_name = "MODEL")]
+    model: Option<ModelRef>,
     /// Grant every approval that the turn asks for
     #[arg(short, long)]
     yes: bool,
@@ -57,6 +57,7 @@ pub(super) struct Args {
 impl Args {
     pub(super) async fn execute(self, client: &Client) -> Result<Code> {
         let opening = opening::open(&self, client).await?;
+        client.lend_variables().await?;
         let prompt = Prompt::open();
         let input = match &self.input {
             None if prompt.is_none() && !opening.resumes => {
@@ -161,7 +162,7 @@ impl<'a> Dialogue<'a> {
             inputs: vec![Message::text(input)],
             agent: args.agent.clone().unwrap_or_default(),
             agent_config: args.agent_config.clone().unwrap_or_default().into(),
-            model: args.model.as_ref().map(ToString::to_string).unwrap_or_default(),
+            model: args.model.as_ref().map(|model| model.name.clone()).unwrap_or_default(),
             approve_all: args.yes,
             create: new.map(|_| create),
             credentials: client.credentials(),

@@ -109,7 +109,7 @@ async fn fork(args: &Args, client: &Client, source: &str, name: String) -> Resul
         seq: args.last_seq.unwrap_or_default(),
         name,
         agent: args.agent.clone().unwrap_or_default(),
-        model: args.model.as_ref().map(ToString::to_string).unwrap_or_default(),
+        model: args.model.as_ref().map(|model| model.name.clone()).unwrap_or_default(),
         credentials: client.credentials(),
         idempotency_key: random_id(),
     };

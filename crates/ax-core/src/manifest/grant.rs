@@ -1,0 +1,45 @@
+//! What in a manifest refers to the server's host, which only its owner may do.
+
+use super::{Body, Manifest};
+use crate::spec::Profile;
+
+/// An image with one of these prefixes is read from the host's files.
+const HOST_IMAGES: [&str; 3] = ["oci:", "oci-archive:", "docker-archive:"];
+
+fn is_on_host(image: &str) -> bool {
+    HOST_IMAGES.iter().any(|prefix| image.starts_with(prefix))
+}
+
+impl Profile {
+    /// The first key that names a path of the host.
+    pub fn host_key(&self) -> Option<&'static str> {
+        let keys = [
+            (!self.mounts.is_empty(), "spec.mounts"),
+            (!self.copies.is_empty(), "spec.copies"),
+            (is_on_host(&self.image), "spec.image"),
+        ];
+        keys.into_iter().find_map(|(is_set, key)| is_set.then_some(key))
+    }
+}
+
+impl Manifest {
+    /// The first key that names a path of the host, or an address that the server itself would dial unchecked.
+    pub fn host_key(&self) -> Option<&'static str> {
+        match &self.body {
+            Body::Task(task) => task.profile.host_key(),
+            Body::Workspace(workspace) if workspace.local.is_some() => Some("spec.local"),
+            Body::Workspace(workspace) => is_on_host(&workspace.image).then_some("spec.image"),
+            Body::Model(model) => (!model.base_url.is_empty()).then_some("spec.baseUrl"),
+            Body::Gateway(_) | Body::Secret(_) => None,
+        }
+    }
+
+    /// Whether it gives the owner's runs more if the owner wrote it: private networks, or a variable.
+    pub fn gains_from_owner(&self) -> bool {
+        match &self.body {
+            Body::Gateway(gateway) => !gateway.egress.allowlist.hosts.is_empty(),
+            Body::Model(model) => model.secret_key.is_some(),
+            Body::Task(_) | Body::Workspace(_) | Body::Secret(_) => false,
+        }
+    }
+}

@@ -1,0 +1,214 @@
+//! Applying manifests: all of them in one commit, or none.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
+
+use ax_api::v1::applied::Action;
+use ax_core::event::{Creation, Event};
+use ax_core::id::SnapshotId;
+use ax_core::manifest::{Body, Manifest, WorkspaceSpec};
+use ax_core::message::Blob;
+use ax_core::resource::{Kind, Name};
+use ax_core::spec::TaskSpec;
+use ax_core::summary::Summary;
+use ax_core::task::Task;
+use ax_store::{Record, Resource, Write};
+use futures::{StreamExt, TryStreamExt, stream};
+
+use super::{Edit, announce};
+use crate::caller::Caller;
+use crate::error::{Error, Result, blocking};
+use crate::requests;
+use crate::run::{Change, commit_with, new_id, now};
+use crate::server::Server;
+
+/// How many Tasks are read, or claimed, at once. Claims that arrive together share a sync.
+const AT_ONCE: usize = 256;
+
+/// A manifest as it now stands. After a dry run, only a Task that exists has its record.
+pub(crate) enum Applied {
+    Task(Action, Option<Record>),
+    Resource(Action, Arc<Resource>),
+}
+
+enum Step {
+    CreateTask(Name, Box<Creation>),
+    UpdateTask(Record, Box<Manifest>),
+    Keep(Applied),
+    Put(Arc<Resource>),
+}
+
+/// `manifests` are valid in themselves. Every refusal is reported, a line each.
+pub(crate) async fn apply(
+    server: &'static Server,
+    caller: Caller,
+    manifests: Vec<Manifest>,
+    dry_run: bool,
+) -> Result<Vec<Applied>> {
+    let mut names = HashSet::new();
+    if let Some(name) = manifests.iter().map(Manifest::name).find(|name| !names.insert(name.clone())) {
+        return Err(Error::Invalid(format!("{name} is given twice; rename or remove one")));
+    }
+    // In a task of its own, so that those who wait are told even if the client goes away.
+    let task = tokio::spawn(async move {
+        let (_editing, _hold) = (server.resources.editing.lock().await, server.files.hold().await);
+        let planning = stream::iter(manifests).map(|manifest| plan(server, caller, manifest, dry_run));
+        let steps = all_or_refusals(planning.buffered(AT_ONCE).collect().await)?;
+        if dry_run { Ok(steps.into_iter().map(foresee).collect()) } else { perform(server, caller, steps).await }
+    });
+    task.await?
+}
+
+/// The first refusal gives its code to them all.
+fn all_or_refusals(steps: Vec<Result<Step>>) -> Result<Vec<Step>> {
+    let mut refusals = steps.iter().filter_map(|step| step.as_ref().err());
+    let Some(first) = refusals.next() else { return steps.into_iter().collect() };
+    let lines = || [first].into_iter().chain(refusals.clone().take(19)).map(ToString::to_string);
+    // A status travels in a header, whose size clients limit.
+    let more = Some(refusals.clone().count().saturating_sub(19)).filter(|more| *more > 0);
+    let text = lines().chain(more.map(|more| format!("and {more} more"))).collect::<Vec<_>>().join("\n");
+    Err(match first {
+        Error::Invalid(_) => Error::Invalid(text),
+        Error::Denied(_) => Error::Denied(text),
+        Error::Conflict(_) => Error::Conflict(text),
+        other => other.clone(),
+    })
+}
+
+async fn plan(server: &'static Server, caller: Caller, manifest: Manifest, dry_run: bool) -> Result<Step> {
+    let name = manifest.name();
+    caller.may_write(&manifest)?;
+    let Body::Task(spec) = &manifest.body else { return plan_resource(server, caller, manifest, dry_run).await };
+    let Some(record) = server.store.find(&name).await? else {
+        let mut creation = Creation::new(Kind::Task, manifest.metadata.tags, spec.clone());
+        caller.sign(&mut creation);
+        return Ok(Step::CreateTask(name, Box::new(creation)));
+    };
+    Ok(match update(caller, &record, &manifest)?.is_empty() {
+        true => Step::Keep(Applied::Task(Action::Unchanged, Some(record))),
+        false => Step::UpdateTask(record, Box::new(manifest)),
+    })
+}
+
+/// The events that make a Task what `manifest` says.
+fn update(caller: Caller, record: &Record, manifest: &Manifest) -> Result<Vec<Event>> {
+    let Body::Task(spec) = &manifest.body else { return Ok(Vec::new()) };
+    caller.may_touch(record).map_err(|why| Error::Denied(format!("{}: {why}", record.name)))?;
+    let mut events = Task::update(&record.summary, &manifest.metadata.tags, spec)
+        .map_err(|refusal| Error::refused(&record.name, refusal))?;
+    events.splice(..0, authorship(caller, &record.summary, spec));
+    Ok(events)
+}
+
+/// Whoever changes the spec becomes its author. The owner's edit to a started Task adopts nothing that another wrote.
+fn authorship(caller: Caller, summary: &Summary, spec: &TaskSpec) -> Option<Event> {
+    let (by_owner, private_network) = (caller == Caller::Owner, caller.grants_private_network(&spec.profile));
+    let is_author = summary.spec != *spec && !(by_owner && summary.status.attempts > 0);
+    (is_author && (by_owner, private_network) != (summary.by_owner, summary.private_network))
+        .then_some(Event::Authored { by_owner, private_network })
+}
+
+async fn plan_resource(server: &'static Server, caller: Caller, mut manifest: Manifest, dry_run: bool) -> Result<Step> {
+    let (name, vault) = (manifest.name(), &server.resources.vault);
+    let old = server.store.resource(&name).await?;
+    old.iter().try_for_each(|old| caller.may_use(old))?;
+    let (mut values, mut has_new_values) = (None, false);
+    if let Body::Secret(data) = &mut manifest.body {
+        // Values that cannot be decrypted can still be replaced.
+        let stored = old.as_ref().and_then(|old| vault.open(&name, &old.sealed).ok());
+        let whole = data.over(stored.as_ref()).map_err(|why| Error::Invalid(format!("{name}: {why}")))?;
+        has_new_values = stored.as_ref() != Some(&whole);
+        (*data, values) = (whole.redacted(), Some(whole));
+    }
+    let id = old.as_ref().map_or_else(new_id, |old| old.id);
+    let created = old.as_ref().and_then(|old| old.manifest.metadata.creation_timestamp).unwrap_or_else(now);
+    (manifest.metadata.uid, manifest.metadata.creation_timestamp) = (Some(id), Some(created));
+    let (by_owner, version) = (caller == Caller::Owner, old.as_ref().map_or(1, |old| old.version + 1));
+    if let Some(old) = old {
+        let is_adopted = by_owner && !old.by_owner && manifest.gains_from_owner();
+        if old.manifest == manifest && !has_new_values && !is_adopted {
+            return Ok(Step::Keep(Applied::Resource(Action::Unchanged, Arc::new(old))));
+        }
+        caller.may_edit(&old)?;
+    }
+    let files = match &manifest.body {
+        Body::Workspace(spec) if !dry_run => Some(store_files(server, &name, spec).await?),
+        _ => None,
+    };
+    let sealed = match values.filter(|_| !dry_run) {
+        Some(values) => blocking(move || vault.seal(&name, &values)).await?,
+        None => Blob::default(),
+    };
+    Ok(Step::Put(Arc::new(Resource { id, version, manifest, by_owner, files, sealed })))
+}
+
+/// A Workspace's tree is built once, however many Tasks bind it.
+async fn store_files(server: &'static Server, name: &Name, spec: &WorkspaceSpec) -> Result<SnapshotId> {
+    let base = match spec.local.as_ref().map(|local| local.snapshot) {
+        None => Ok(ax_snapshot::empty()),
+        Some(Some(snapshot)) => server.files.uploaded(&name.atespace, &snapshot.to_string()).await.map(|(id, _)| id),
+        Some(None) => Err(Error::Invalid("spec.local has no snapshot; `ax apply` uploads the folder".into())),
+    };
+    // For what this replaces, and for this itself if another manifest is refused.
+    server.files.mark_garbage(&name.atespace)?;
+    let files: Vec<_> = spec.files.iter().map(|file| (file.path.clone().into(), file.content.clone().into())).collect();
+    let space = server.files.space(&name.atespace);
+    let stored = async { blocking(move || Ok::<_, Error>(space.from_files(base?, &files)?)).await };
+    stored.await.map_err(|error| match error {
+        Error::Invalid(why) | Error::Conflict(why) => Error::Invalid(format!("{name}: {why}")),
+        other => other,
+    })
+}
+
+fn foresee(step: Step) -> Applied {
+    match step {
+        Step::CreateTask(..) => Applied::Task(Action::Created, None),
+        Step::UpdateTask(record, _) => Applied::Task(Action::Configured, Some(record)),
+        Step::Keep(applied) => applied,
+        Step::Put(resource) if resource.version == 1 => Applied::Resource(Action::Created, resource),
+        Step::Put(resource) => Applied::Resource(Action::Configured, resource),
+    }
+}
+
+async fn perform(server: &'static Server, caller: Caller, steps: Vec<Step>) -> Result<Vec<Applied>> {
+    let updated: Vec<_> = steps
+        .iter()
+        .filter_map(
+            |step| if let Step::UpdateTask(record, _) = step { Some(requests::open(server, record)) } else { None },
+        )
+        .collect();
+    let locking = stream::iter(updated).map(|run| async move { run.lock().await });
+    let mut logs = locking.buffered(AT_ONCE).try_collect::<Vec<_>>().await?.into_iter();
+
+    let (mut changes, mut edits, mut changed, mut applied) = (Vec::new(), Vec::new(), BTreeSet::new(), Vec::new());
+    for (index, step) in steps.into_iter().enumerate() {
+        match &step {
+            Step::CreateTask(name, creation) => {
+                let run = server.runs.open(server, new_id(), name);
+                changes.push(Change::create(&run, vec![Event::Created(creation.clone())]));
+                changed.insert(index);
+            }
+            Step::UpdateTask(_, manifest) => {
+                let log = logs.next().ok_or_else(|| Error::Internal("a Task was not locked".into()))?;
+                // It may have started since it was read.
+                let events = update(caller, &log.record(), manifest)?;
+                changes.push(Change::Append(log, events));
+                changed.insert(index);
+            }
+            Step::Put(resource) => edits.push(Edit { resource: resource.clone(), deleted: false }),
+            Step::Keep(_) => {}
+        }
+        applied.push(foresee(step));
+    }
+    if changes.is_empty() && edits.is_empty() {
+        return Ok(applied);
+    }
+    let writes = edits.iter().map(|edit| Write::Put(edit.resource.clone())).collect();
+    for (index, record) in changed.into_iter().zip(commit_with(server, changes, writes).await?) {
+        if let Applied::Task(_, slot) = &mut applied[index] {
+            *slot = Some(record);
+        }
+    }
+    announce(server, edits).await?;
+    Ok(applied)
+}

@@ -1,0 +1,126 @@
+//! Resolves a reference to a model: `PROVIDER/NAME`, or the name of a Model.
+
+use std::sync::Arc;
+
+use ax_api::config::Planner;
+use ax_core::event::ModelSettings;
+use ax_core::id::Atespace;
+use ax_core::manifest::{Body, ModelSpec};
+use ax_core::model::{Key, ModelName};
+use ax_core::resource::{Kind, Name};
+
+use crate::caller::Caller;
+use crate::error::{Error, Result};
+use crate::keys::Credentials;
+use crate::server::Server;
+
+/// The names that make a Model its atespace's own. The second is that of a lone manifest with none.
+const DEFAULTS: [&str; 2] = ["default", "default-model"];
+
+/// All that a call needs.
+pub(crate) struct Resolved {
+    pub(crate) model: ModelName,
+    pub(crate) base_url: String,
+    /// `Ok(None)` where none is needed. The error says which is missing, and how to bring it.
+    pub(crate) key: Result<Option<Key>, String>,
+    /// Has the parameters, the prices and `pinned`. For `PROVIDER/NAME` they are the defaults.
+    pub(crate) spec: ModelSpec,
+    /// Only the owner could have had this: a base URL of its own, or a key from a variable that it names.
+    pub(crate) names_host: bool,
+}
+
+/// `asker` wrote the run, and `preferred` is what its client brought. A Model that is missing is `NotFound`.
+pub(crate) async fn resolve(
+    server: &Server,
+    atespace: &Atespace,
+    reference: &str,
+    asker: Caller,
+    preferred: Option<Arc<Credentials>>,
+) -> Result<Resolved> {
+    let mut ways = ways(server, atespace, reference, asker, preferred).await?;
+    Ok(ways.swap_remove(ways.iter().position(|way| way.key.is_ok()).unwrap_or(0)))
+}
+
+/// The key for a turn's model. It goes to no other URL than the one that the turn began with.
+pub(crate) async fn key_for(
+    server: &Server,
+    atespace: &Atespace,
+    settings: &ModelSettings,
+    preferred: Option<Arc<Credentials>>,
+) -> Result<Option<Key>> {
+    let Some(source) = &settings.source else {
+        return Ok(server.keys.find(settings, preferred, &server.config().planner));
+    };
+    let ways = match ways(server, atespace, &source.name, Caller::owner_if(source.by_owner), preferred).await {
+        Err(Error::NotFound(_) | Error::Denied(_)) => return Ok(None),
+        ways => ways?,
+    };
+    Ok(ways.into_iter().filter(|way| way.base_url == settings.base_url).find_map(|way| way.key.ok()?))
+}
+
+/// The Model for a conversation that names none: the one called `default`, or else the only one.
+pub(crate) async fn default(server: &Server, atespace: &Atespace, asker: Caller) -> Result<Option<String>> {
+    let models = super::all(server, asker, Kind::Model, Some(atespace)).await?;
+    let names: Vec<_> = models.into_iter().map(|model| model.manifest.metadata.name).collect();
+    let named = DEFAULTS.into_iter().find(|name| names.iter().any(|known| known == name));
+    Ok(named.map(Into::into).or_else(|| <[String; 1]>::try_from(names).ok().map(|[only]| only)))
+}
+
+/// What `reference` comes to in each environment that `asker` may draw on, of which there is at least one.
+async fn ways(
+    server: &Server,
+    atespace: &Atespace,
+    reference: &str,
+    asker: Caller,
+    preferred: Option<Arc<Credentials>>,
+) -> Result<Vec<Resolved>> {
+    let environments = match asker {
+        Caller::Owner => server.keys.all(preferred),
+        _ => vec![server.keys.own.clone()],
+    };
+    let config = server.config();
+    if reference.contains('/') {
+        let ModelName { provider, name } = reference.parse()?;
+        let spec = ModelSpec { provider, model: name, ..ModelSpec::default() };
+        return Ok(environments.iter().map(|environment| reach(&spec, environment, &config.planner)).collect());
+    }
+    let name = Name { atespace: atespace.clone(), kind: Kind::Model, name: reference.into() };
+    let stored = super::get(server, asker, &name).await.map_err(|error| match error {
+        Error::NotFound(why) => Error::NotFound(format!("{why}; apply it, or write PROVIDER/NAME")),
+        other => other,
+    })?;
+    let Body::Model(spec) = &stored.manifest.body else { return Err(Error::not_found(&name)) };
+    let secret = match &spec.secret_key {
+        Some(key) => Some((&key.key, super::secret(server, atespace, key).await)),
+        None => None,
+    };
+    let way = |environment: &Arc<Credentials>| {
+        let mut way = reach(spec, environment, &Planner::default());
+        way.key = match &secret {
+            None => way.key,
+            Some((_, Ok(key))) => Ok(Some(key.clone())),
+            Some((variable, Err(Error::NotFound(why)))) if stored.by_owner && asker == Caller::Owner => {
+                way.names_host = true;
+                environment.variable(variable).map(Some).ok_or(format!("{name}: {why}; apply it, or set {variable}"))
+            }
+            Some((_, Err(why))) => Err(format!("{name}: {why}")),
+        };
+        way
+    };
+    Ok(environments.iter().map(way).collect())
+}
+
+/// With the provider's usual variables.
+fn reach(spec: &ModelSpec, environment: &Credentials, planner: &Planner) -> Resolved {
+    let provider = spec.provider;
+    let name = if spec.model.is_empty() { provider.default_model() } else { &spec.model };
+    let model = ModelName { provider, name: name.into() };
+    let base_url = if spec.base_url.is_empty() { environment.base_url(provider, planner) } else { &spec.base_url };
+    let key = match environment.key(provider, base_url, planner) {
+        None if base_url == provider.default_base_url() => {
+            Err(format!("there is no key for {model}: set {}", provider.key_variables().join(" or ")))
+        }
+        key => Ok(key),
+    };
+    Resolved { model, base_url: base_url.into(), key, spec: spec.clone(), names_host: !spec.base_url.is_empty() }
+}

@@ -1,0 +1,135 @@
+//! Resolves what a Task names, once, and has it wait for what is not there yet.
+
+use std::sync::Arc;
+
+use ax_core::event::{Event, Lent, Outcome, Preparation, Reason};
+use ax_core::id::Atespace;
+use ax_core::manifest::{Body, to_yaml, warnings};
+use ax_core::resource::Kind;
+use ax_core::spec::TaskSpec;
+use ax_core::summary::{Condition, Need};
+use ax_store::{Filter, Resource};
+use futures::TryStreamExt;
+
+use crate::caller::Caller;
+use crate::error::{Error, Result};
+use crate::run::{Log, Run};
+use crate::server::Server;
+use crate::{requests, resources};
+
+/// Linux allows a variable 128 KiB.
+const LONGEST_YAML: usize = 127 << 10;
+const WAKES_AT_ONCE: usize = 256;
+
+/// Whether a Task names something that [`prepare`] has yet to resolve.
+pub(crate) fn is_due(log: &Log) -> bool {
+    let spec = &log.summary.spec;
+    !log.bound && (!spec.workspaces.is_empty() || spec.profile.gateway.is_some())
+}
+
+/// Logs what the Task starts from, what it waits for, or why it cannot start.
+pub(crate) async fn prepare(run: &Arc<Run>, log: Log) -> Result<()> {
+    // A Workspace that is deleted meanwhile keeps its files until the event names them.
+    let hold = run.server.files.hold().await;
+    let event = match look_up(run.server, &run.name.atespace, &log.summary.spec).await? {
+        Ok(named) => match preparation(&log, named) {
+            Ok(preparation) => Event::Prepared(Box::new(preparation)),
+            Err(why) => Event::Ended(Outcome::failed(Reason::WorkspaceFailed, why.to_string())),
+        },
+        Err((reason, message)) => Event::waiting(reason, message),
+    };
+    let record = log.append(vec![event]).await?;
+    drop(hold);
+    // It may have been applied before that event could be seen.
+    if record.summary.need == Need::Resource { look_again(run).await } else { Ok(()) }
+}
+
+/// Lets the Tasks go on that waited for something which is now there.
+pub(crate) async fn wake(server: &'static Server, atespace: Option<Atespace>) -> Result<()> {
+    let waiting = server.records(Filter::Needing(Need::Resource, atespace));
+    let wake = |record: ax_store::Record| async move {
+        let status = &record.summary.status;
+        match look_up(server, &record.name.atespace, &record.summary.spec).await? {
+            Err((_, message)) if message == status.message => Ok(()),
+            _ => match look_again(&requests::open(server, &record)).await {
+                Err(Error::NotFound(_)) => Ok(()),
+                other => other,
+            },
+        }
+    };
+    waiting.try_for_each_concurrent(WAKES_AT_ONCE, wake).await
+}
+
+async fn look_again(run: &Arc<Run>) -> Result<()> {
+    let log = run.lock().await?;
+    if log.summary.need != Need::Resource {
+        return Ok(());
+    }
+    let event = match look_up(run.server, &run.name.atespace, &log.summary.spec).await? {
+        Err((_, message)) if message == log.summary.status.message => return Ok(()),
+        // If something else is missing now, the driver says so.
+        _ => Event::Resumed,
+    };
+    log.append(vec![event]).await.map(drop)
+}
+
+/// The Workspaces in the order of their bindings, and then the Gateway; or the first that is missing.
+async fn look_up(
+    server: &Server,
+    atespace: &Atespace,
+    spec: &TaskSpec,
+) -> Result<Result<Vec<Resource>, (Reason, String)>> {
+    let mut names: Vec<_> =
+        spec.workspaces.iter().map(|binding| (Kind::Workspace, &binding.name, Reason::WorkspaceMissing)).collect();
+    names.extend(spec.profile.gateway.as_ref().map(|gateway| (Kind::Gateway, &gateway.name, Reason::GatewayMissing)));
+    let mut found = Vec::new();
+    for (kind, name, reason) in names {
+        match resources::find(server, atespace, kind, name).await? {
+            Some(resource) => found.push(resource),
+            None => {
+                return Ok(Err((
+                    reason,
+                    format!("waiting for {kind} {name:?} to be applied in atespace \"{atespace}\""),
+                )));
+            }
+        }
+    }
+    Ok(Ok(found))
+}
+
+fn preparation(log: &Log, named: Vec<Resource>) -> Result<Preparation> {
+    let spec = &log.summary.spec;
+    let mut preparation = Preparation { files: log.files.clone(), bound: true, ..Preparation::default() };
+    let (mut profile, mut documents) = (spec.profile.clone(), Vec::new());
+    let mut bindings = spec.workspaces.iter();
+    for mut resource in named {
+        Caller::owner_if(log.summary.by_owner).may_use(&resource)?;
+        preparation.names_host |= resource.manifest.host_key().is_some();
+        for warning in warnings(&resource.manifest) {
+            let message = format!("{}: {}", resource.manifest.name(), warning.message);
+            preparation.conditions.push(Condition::new(warning.reason, true, "Unsupported", message));
+        }
+        if let (Body::Workspace(workspace), Some(binding)) = (&mut resource.manifest.body, bindings.next()) {
+            preparation.files.insert(binding.effective_path(), resource.files.unwrap_or_else(ax_snapshot::empty));
+            workspace.lend_profile(&mut profile);
+            workspace.files.iter_mut().for_each(|file| file.content.clear());
+            documents.push(to_yaml(&serde_json::to_value(&resource.manifest)?));
+        }
+    }
+    preparation.workspaces_yaml = documents.join("---\n");
+    if preparation.workspaces_yaml.len() > LONGEST_YAML {
+        return Err(Error::Invalid(format!(
+            "its Workspaces are over the {} KiB that AX_WORKSPACES_YAML holds, even without their files' content; \
+             move the files to a `local` folder",
+            LONGEST_YAML >> 10
+        )));
+    }
+    preparation.lent = (profile != spec.profile).then_some(Lent { image: profile.image, resources: profile.resources });
+    if !spec.workspaces.is_empty() {
+        preparation.conditions.push(Condition::new("WorkspaceReady", true, "SetupComplete", ""));
+    }
+    if spec.profile.gateway.is_some() {
+        preparation.conditions.push(Condition::new("GatewayReady", true, "PoliciesApplied", ""));
+    }
+    Ok(preparation)
+}
