@@ -305,9 +305,6 @@ pub struct Preparation {
     /// The Workspaces and the Gateway that the Task names were all found.
     #[serde(skip_serializing_if = "is_default")]
     pub bound: bool,
-    /// The Workspaces' manifests without their files' content, for `AX_WORKSPACES_YAML`.
-    #[serde(skip_serializing_if = "is_default")]
-    pub workspaces_yaml: String,
     #[serde(skip_serializing_if = "is_default")]
     pub lent: Option<Lent>,
     /// One of the Workspaces names a path of the host.
@@ -316,6 +313,9 @@ pub struct Preparation {
     /// The digest that the image's name stood for.
     #[serde(skip_serializing_if = "is_default")]
     pub image: String,
+    /// The bound Workspaces as they were then, in the order of their bindings.
+    #[serde(skip_serializing_if = "is_default")]
+    pub workspaces: Vec<crate::manifest::Manifest>,
     #[serde(skip_serializing_if = "is_default")]
     pub conditions: Vec<Condition>,
 }

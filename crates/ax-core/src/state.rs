@@ -18,10 +18,10 @@ pub struct State {
     pub first_files: Files,
     /// The digest of the image, once the run is prepared. Empty for the host's /usr.
     pub prepared: Option<String>,
+    /// As in [`Preparation`](crate::event::Preparation).
+    pub workspaces: Vec<crate::manifest::Manifest>,
     /// Whether a Task's Workspaces and Gateway are resolved.
     pub bound: bool,
-    /// As in [`Preparation`](crate::event::Preparation).
-    pub workspaces_yaml: String,
     /// The files that the run was created with.
     given_files: Files,
     /// Empty for a conversation.
@@ -38,8 +38,8 @@ impl State {
             files: creation.files.clone(),
             first_files: creation.files.clone(),
             prepared: None,
+            workspaces: Vec::new(),
             bound: false,
-            workspaces_yaml: String::new(),
             given_files: creation.files.clone(),
             approvals: Approvals::default(),
             task: Task::new(creation.console),
@@ -50,7 +50,7 @@ impl State {
     pub fn apply(&mut self, entry: &Entry) {
         if matches!(&entry.event, Event::Updated { spec, .. } if self.summary.is_redefined_by(spec)) {
             (self.files, self.first_files) = (self.given_files.clone(), self.given_files.clone());
-            (self.prepared, self.bound, self.workspaces_yaml) = (None, false, String::new());
+            (self.prepared, self.bound, self.workspaces) = (None, false, Vec::new());
         }
         self.summary.apply(entry);
         self.approvals.apply(&entry.event);
@@ -59,7 +59,7 @@ impl State {
         }
         if let Event::Prepared(preparation) = &entry.event {
             if preparation.bound {
-                (self.bound, self.workspaces_yaml) = (true, preparation.workspaces_yaml.clone());
+                (self.bound, self.workspaces) = (true, preparation.workspaces.clone());
             } else {
                 self.prepared = Some(preparation.image.clone());
             }

@@ -100,7 +100,7 @@ async fn look_up(
 fn preparation(log: &Log, named: Vec<Resource>) -> Result<Preparation> {
     let spec = &log.summary.spec;
     let mut preparation = Preparation { files: log.files.clone(), bound: true, ..Preparation::default() };
-    let (mut profile, mut documents) = (spec.profile.clone(), Vec::new());
+    let (mut profile, mut yaml_bytes) = (spec.profile.clone(), 0);
     let mut bindings = spec.workspaces.iter();
     for mut resource in named {
         Caller::owner_if(log.summary.by_owner).may_use(&resource)?;
@@ -113,11 +113,11 @@ fn preparation(log: &Log, named: Vec<Resource>) -> Result<Preparation> {
             preparation.files.insert(binding.effective_path(), resource.files.unwrap_or_else(ax_snapshot::empty));
             workspace.lend_profile(&mut profile);
             workspace.files.iter_mut().for_each(|file| file.content.clear());
-            documents.push(to_yaml(&serde_json::to_value(&resource.manifest)?));
+            yaml_bytes += to_yaml(&serde_json::to_value(&resource.manifest)?).len() + "---\n".len();
+            preparation.workspaces.push(resource.manifest);
         }
     }
-    preparation.workspaces_yaml = documents.join("---\n");
-    if preparation.workspaces_yaml.len() > LONGEST_YAML {
+    if yaml_bytes > LONGEST_YAML {
         return Err(Error::Invalid(format!(
             "its Workspaces are over the {} KiB that AX_WORKSPACES_YAML holds, even without their files' content; \
              move the files to a `local` folder",

@@ -39,6 +39,9 @@ pub(super) struct Args {
 
 impl Args {
     pub(super) async fn execute(self, client: &Client) -> Result<Code> {
+        if self.model.is_some() {
+            client.lend_variables().await?;
+        }
         let source = match &self.src_conversation {
             Some(id) => Reference::conversation(id),
             None => One::parse_words(&self.source)?,
