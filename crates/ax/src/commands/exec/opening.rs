@@ -104,6 +104,7 @@ async fn fork(args: &Args, client: &Client, source: &str, name: String) -> Resul
     if resumes && (args.yes || args.agent_config.is_some()) {
         return Err(usage("--yes and --agent-config are for a new turn: add --input"));
     }
+    client.lend_variables().await?;
     let request = ForkRequest {
         source: Some(Reference::conversation(source).to_ref(client)),
         seq: args.last_seq.unwrap_or_default(),
