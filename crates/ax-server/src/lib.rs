@@ -11,6 +11,7 @@ mod files;
 mod keys;
 mod lifetime;
 mod listen;
+mod metadata;
 mod network;
 mod requests;
 mod resources;

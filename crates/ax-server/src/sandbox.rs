@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 
 use crate::error::{Error, Result, blocking};
 use crate::files::{Lower, Pin};
+use crate::metadata::Endpoint;
 use crate::network::{Grant, Network};
 use crate::run::Run;
 
@@ -55,6 +56,7 @@ pub(crate) struct RunSandbox {
     env: Vec<(String, String)>,
     cwd: PathBuf,
     volumes: Arc<Mutex<Volumes>>,
+    _endpoint: Endpoint,
     _lowers: Vec<Arc<Lower>>,
     folder: Scratch,
 }
@@ -123,9 +125,11 @@ impl RunSandbox {
             Some(grant) => Some(Network::start(run, grant, &mut sandbox).await?),
             None => None,
         };
+        let endpoint = Endpoint::start(run, &sandbox).await?;
+        env.push(Endpoint::variable());
         env.extend(plan.profile.env.into_iter().map(|variable| (variable.name, variable.value)));
         let volumes = Arc::new(Mutex::new(Volumes { layers, pins: Vec::new() }));
-        Ok(Self { sandbox, network, env, cwd: plan.cwd.into(), volumes, _lowers: lowers, folder })
+        Ok(Self { sandbox, network, env, cwd: plan.cwd.into(), volumes, _endpoint: endpoint, _lowers: lowers, folder })
     }
 
     pub(crate) fn command(&self, argv: Vec<String>, stdio: Stdio) -> Command {

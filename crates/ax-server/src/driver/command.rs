@@ -13,6 +13,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_util::sync::CancellationToken;
 
 use crate::error::Result;
+use crate::metadata;
 use crate::run::{Input, Run};
 use crate::sandbox::RunSandbox;
 use crate::timers::sleep_until;
@@ -30,9 +31,9 @@ pub(super) struct End {
 
 /// Runs the command, and returns once no process is left in the sandbox.
 pub(super) async fn run(run: &Arc<Run>, sandbox: &RunSandbox) -> Result<End> {
-    let (argv, console, used) = {
+    let (argv, variables, console, used) = {
         let log = run.lock().await?;
-        (log.summary.spec.command.clone(), log.task.console, log.task.output_bytes)
+        (log.summary.spec.command.clone(), metadata::variables(&log), log.task.console, log.task.output_bytes)
     };
     let stdio = match console {
         Console::Terminal { rows, cols } => Stdio::Terminal { rows, cols },
@@ -43,7 +44,9 @@ pub(super) async fn run(run: &Arc<Run>, sandbox: &RunSandbox) -> Result<End> {
         sandbox.sandbox.stop().await;
         return Ok(End { stop, exit_code: None, events: Vec::new() });
     }
-    let Process { stdin, stdout, stderr, handle } = match sandbox.sandbox.spawn(sandbox.command(argv, stdio)).await {
+    let mut command = sandbox.command(argv, stdio);
+    command.env.extend(variables);
+    let Process { stdin, stdout, stderr, handle } = match sandbox.sandbox.spawn(command).await {
         Ok(process) => process,
         Err(error) => {
             sandbox.sandbox.stop().await;

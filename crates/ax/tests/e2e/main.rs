@@ -3,4 +3,5 @@
 
 mod egress;
 mod rig;
+mod runner;
 mod spine;
