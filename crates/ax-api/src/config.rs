@@ -4,6 +4,7 @@ mod egress;
 mod lacking;
 mod planner;
 mod registry;
+mod sandbox;
 #[cfg(test)]
 mod tests;
 
@@ -13,6 +14,7 @@ use std::path::{Path, PathBuf};
 pub use egress::Egress;
 pub use planner::Planner;
 pub use registry::{Protocol, RemoteAgent};
+pub use sandbox::Sandbox;
 
 pub use crate::yaml::Error as ConfigError;
 use crate::yaml::{Field, File};
@@ -24,6 +26,7 @@ pub struct Config {
     pub log: Log,
     pub planner: Planner,
     pub egress: Egress,
+    pub sandbox: Sandbox,
     pub agents: Vec<RemoteAgent>,
     /// How deep agents may call agents.
     pub max_depth: Option<u32>,
@@ -56,6 +59,7 @@ impl Config {
         for (key, _) in document.entries().into_iter().filter(|(key, _)| key.starts_with("x-")) {
             document.take(key);
         }
+        let sandbox = Sandbox::read(&document.take("sandbox"));
         let [version, server, eventlog, planner, egress, mut registry] =
             document.keys(["version", "server", "eventlog", "planner", "egress", "registry"]);
         version.choice(&[("v1alpha", ())]);
@@ -68,6 +72,7 @@ impl Config {
             log: Log::read(eventlog, path).unwrap_or_default(),
             planner: Planner::read(&planner),
             egress: Egress::read(&egress),
+            sandbox,
             agents: registry::read(&agents),
             max_depth: max_depth.integer(0..=u32::MAX),
         }

@@ -14,6 +14,9 @@ mod generated {
 /// The largest gRPC frame: the largest message, however it is encoded, with room for what surrounds it.
 pub const MAX_FRAME_BYTES: usize = 4 * ax_core::message::MAX_MESSAGE_BYTES;
 
+/// How many pieces of a shell's input may be on their way, unanswered.
+pub const SHELL_WINDOW: usize = 8;
+
 impl From<&Name> for Ref {
     fn from(name: &Name) -> Self {
         Self {

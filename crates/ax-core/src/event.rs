@@ -326,6 +326,9 @@ pub struct Preparation {
 pub struct Lent {
     #[serde(skip_serializing_if = "is_default")]
     pub image: String,
+    /// The owner wrote both the Task and the Workspace that names the image, so the pull is the owner's.
+    #[serde(skip_serializing_if = "is_default")]
+    pub owners_image: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub resources: Resources,
 }

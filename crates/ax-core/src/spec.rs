@@ -40,6 +40,16 @@ pub struct Profile {
     pub budget: Budget,
 }
 
+/// `image`, with a relative path in it taken from `folder`. The server opens the file, and has another working folder.
+pub fn anchor_image(image: &str, folder: &std::path::Path) -> String {
+    match image.split_once(':') {
+        Some((transport @ ("oci" | "oci-archive" | "docker-archive"), path)) if !path.starts_with('/') => {
+            format!("{transport}:{}", folder.join(path.trim_start_matches("./")).display())
+        }
+        _ => image.into(),
+    }
+}
+
 impl Profile {
     pub fn has_network(&self) -> bool {
         self.gateway.is_some() || !self.allow.is_empty()

@@ -31,6 +31,15 @@ pub enum Error {
 }
 
 impl Error {
+    /// What a shell would exit with, where the fault is the command's.
+    pub fn exit_code(&self) -> Option<i32> {
+        match self {
+            Self::CommandNotFound { .. } => Some(127),
+            Self::CannotExecute { .. } => Some(126),
+            _ => None,
+        }
+    }
+
     pub(crate) fn bad_path(path: &Path, cause: impl Display) -> Self {
         Self::BadPath { path: path.into(), cause: cause.to_string() }
     }

@@ -47,6 +47,8 @@ pub struct Limits {
     pub memory_bytes: Option<u64>,
     /// Processes and threads. Without it, 4096.
     pub pids: Option<u64>,
+    /// The size of any one file. A process that writes past it gets SIGXFSZ.
+    pub file_bytes: Option<u64>,
 }
 
 impl Limits {

@@ -2,7 +2,7 @@
 
 use ax_core::event::Creation;
 use ax_core::manifest::Manifest;
-use ax_core::spec::Profile;
+use ax_core::spec::{Profile, TaskSpec};
 use ax_store::{Record, Resource};
 
 use crate::error::{Error, Result};
@@ -35,6 +35,9 @@ impl Caller {
     }
 
     pub(crate) fn may_ask_for(self, profile: &Profile) -> Result<()> {
+        if !profile.image.is_empty() {
+            ax_image::check_reference(&profile.image).map_err(|error| Error::Invalid(error.to_string()))?;
+        }
         profile.host_key().map_or(Ok(()), |key| self.require_owner(&format!("name a path of the host, as {key} does")))
     }
 
@@ -59,17 +62,18 @@ impl Caller {
     /// Records this caller as the author of a new run.
     pub(crate) fn sign(self, creation: &mut Creation) {
         creation.by_owner = self == Self::Owner;
-        creation.private_network = self.grants_private_network(&creation.spec.profile);
+        creation.private_network = self.grants_private_network(&creation.spec);
     }
 
-    /// Whether the rules in a profile of this caller's may name private addresses.
-    pub(crate) fn grants_private_network(self, profile: &Profile) -> bool {
-        self == Self::Owner && profile.has_network()
+    /// Whether the rules, the image and the hook in a spec of this caller's may name private addresses. Such an image
+    /// is also pulled with the server's logins.
+    pub(crate) fn grants_private_network(self, spec: &TaskSpec) -> bool {
+        self == Self::Owner && (spec.profile.has_network() || !spec.profile.image.is_empty() || spec.notify.is_some())
     }
 
     pub(crate) fn may_touch(self, record: &Record) -> Result<()> {
         if record.summary.private_network {
-            self.require_owner("touch a run whose rules may reach private networks")?;
+            self.require_owner("touch a run whose rules, image or hook may reach private networks")?;
         }
         if record.summary.granted || record.summary.spec.profile.host_key().is_some() {
             self.require_owner("touch a run that was given something of the host")

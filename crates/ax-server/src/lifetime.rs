@@ -55,13 +55,17 @@ pub(crate) async fn live(Options { home, on_demand, address }: Options) -> anyho
     let _log_lock = storage.lock;
     let address = address.or_else(|| config.address.clone());
     let listeners = Listeners::bind(&home, (!on_demand).then_some(address.as_deref().unwrap_or(":8494"))).await?;
+    let images = ax_image::Images::open(&home.folder.join("images"), ax_sandbox::host_owner())
+        .context("cannot open the image cache")?;
     let server: &'static Server = Box::leak(Box::new(Server {
         on_demand,
         address: listeners.address(),
         private_paths: home.private_paths(&config).into_iter().filter(|path| path.is_dir()).collect(),
         store: storage.store,
+        gauge: crate::sandbox::Gauge::new(&scratch),
         files: Files::open(&storage.folder, scratch)?,
-        launcher: ax_sandbox::Launcher::new(),
+        launcher: ax_sandbox::Launcher::with_name(&launcher_name(&home)?),
+        images: images.with_open_registries(config.sandbox.open_registries.clone()),
         models: Default::default(),
         keys: Keys::from_environment(home.confirmed),
         networks: Default::default(),
@@ -127,6 +131,13 @@ async fn lock(home: &Home, on_demand: bool) -> anyhow::Result<File> {
     }
 }
 
+/// Containers that share a cgroup hierarchy may each have a folder at the same path, but not the same folder.
+fn launcher_name(home: &Home) -> std::io::Result<String> {
+    use std::os::unix::fs::MetadataExt;
+    let folder = home.folder.metadata()?;
+    Ok(format!("{} {} {}", folder.dev(), folder.ino(), home.folder.display()))
+}
+
 /// Takes up the runs that were at work. Those that wait are not read.
 async fn recover(server: &'static Server) -> anyhow::Result<()> {
     let mut unfinished = server.records(Filter::Needing(Need::Driver, None));
@@ -142,6 +153,8 @@ async fn recover(server: &'static Server) -> anyhow::Result<()> {
     });
     tokio::spawn(server.scheduler.admit_forever(server));
     tokio::spawn(timers::wake_forever(server));
+    tokio::spawn(server.gauge.measure_forever());
+    tokio::task::spawn_blocking(|| server.launcher.sweep().inspect_err(|error| tracing::warn!("{error}")));
     tokio::spawn(server.files.collect_forever(server));
     Ok(())
 }

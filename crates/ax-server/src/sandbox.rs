@@ -1,5 +1,10 @@
 //! A run's sandbox together with its files. The folders are only a cache: all that counts is in snapshots.
 
+mod disk;
+mod guests;
+mod provision;
+pub(crate) mod root;
+
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -10,7 +15,13 @@ use ax_core::state::State;
 use ax_sandbox::{Command, Sandbox, Spec, Stdio, Volume};
 use ax_snapshot::{Layer, empty};
 use parking_lot::Mutex;
+use tokio_util::task::AbortOnDropHandle;
 
+use self::disk::Allowance;
+pub(crate) use self::disk::Gauge;
+use self::guests::Guests;
+pub(crate) use self::guests::{Guest, until_exit};
+pub(crate) use self::provision::Provision;
 use crate::error::{Error, Result, blocking};
 use crate::files::{Lower, Pin};
 use crate::metadata::Endpoint;
@@ -24,6 +35,13 @@ pub(crate) struct Plan {
     first_files: Files,
     grant: Option<Grant>,
     pub(crate) cwd: String,
+    /// Whether an image's `WorkingDir` comes before `cwd`, because the run was given no files to work on.
+    starts_in_image: bool,
+    /// Of the image, once the log has pinned it.
+    digest: Option<String>,
+    /// Whether the image may come from a private network, a login or a path of the host.
+    owners_image: bool,
+    has_runner: bool,
 }
 
 impl Plan {
@@ -46,15 +64,29 @@ impl Plan {
             first_files: state.first_files.clone(),
             grant: Grant::of(&state.summary),
             cwd,
+            starts_in_image: state.summary.kind == Kind::Task
+                && spec.workspaces.is_empty()
+                && state.first_files.get(WORKSPACE).is_none_or(|snapshot| *snapshot == empty()),
+            digest: state.prepared.clone().filter(|digest| !digest.is_empty()),
+            owners_image: match &state.summary.lent {
+                Some(lent) if spec.profile.image.is_empty() => lent.owners_image,
+                _ => state.summary.private_network,
+            },
+            has_runner: !spec.sandbox.runner.is_empty(),
         }
     }
 }
 
 pub(crate) struct RunSandbox {
-    pub(crate) sandbox: Sandbox,
+    pub(crate) sandbox: Arc<Sandbox>,
     pub(crate) network: Option<Network>,
     env: Vec<(String, String)>,
-    cwd: PathBuf,
+    pub(crate) cwd: PathBuf,
+    /// The image's `Entrypoint` and `Cmd`.
+    pub(crate) image_command: Vec<String>,
+    allowance: Arc<Allowance>,
+    _guarding: AbortOnDropHandle<()>,
+    guests: Guests,
     volumes: Arc<Mutex<Volumes>>,
     _endpoint: Endpoint,
     _lowers: Vec<Arc<Lower>>,
@@ -79,14 +111,14 @@ impl Drop for Scratch {
 
 impl RunSandbox {
     /// A failure is the outcome for the Task or the turn.
-    pub(crate) async fn start(run: &Run, plan: Plan) -> Result<Arc<Self>, Outcome> {
-        Self::build(run, plan)
+    pub(crate) async fn start(run: &Run, plan: Plan, provision: Provision) -> Result<Arc<Self>, Outcome> {
+        Self::build(run, plan, provision)
             .await
             .map(Arc::new)
             .map_err(|error| Outcome::failed(Reason::SandboxFailed, error.to_string()))
     }
 
-    async fn build(run: &Run, plan: Plan) -> Result<Self> {
+    async fn build(run: &Run, plan: Plan, Provision { image, limits, .. }: Provision) -> Result<Self> {
         let (server, atespace) = (run.server, &run.name.atespace);
         let folder = Scratch(server.files.scratch_path());
         let (mut lowers, mut volumes, mut wanted) = (Vec::new(), Vec::new(), Vec::new());
@@ -117,6 +149,9 @@ impl RunSandbox {
             volumes,
             mounts: plan.profile.mounts.into_iter().map(|mount| mount.path).collect(),
             hidden: server.private_paths.clone(),
+            image: image.as_ref().map(|image| image.root.clone()),
+            limits,
+            replaceable_init: plan.has_runner,
             ..Spec::default()
         };
         let mut env = if plan.grant.is_some() { Network::prepare(server, &mut spec).await? } else { Vec::new() };
@@ -128,19 +163,55 @@ impl RunSandbox {
         let endpoint = Endpoint::start(run, &sandbox).await?;
         env.push(Endpoint::variable());
         env.extend(plan.profile.env.into_iter().map(|variable| (variable.name, variable.value)));
+        let (mut cwd, mut image_command) = (PathBuf::from(plan.cwd), Vec::new());
+        if let Some(image) = image {
+            env.splice(0..0, image.env);
+            image_command = [image.entrypoint, image.cmd].concat();
+            if let Some(folder) = image.working_dir.filter(|_| plan.starts_in_image) {
+                cwd.clone_from(&folder);
+                // Docker makes it too. If that fails, the command's start names the folder.
+                let _ = sandbox.in_root(move |root| root::make_folders(root, &folder)).await?;
+            }
+        }
+        let sandbox = Arc::new(sandbox);
+        let allowance = Arc::new(Allowance::new(server, &folder.0, plan.profile.resources.limits.disk.as_ref()));
+        let guarding = allowance.clone().guard(&server.gauge, sandbox.clone());
         let volumes = Arc::new(Mutex::new(Volumes { layers, pins: Vec::new() }));
-        Ok(Self { sandbox, network, env, cwd: plan.cwd.into(), volumes, _endpoint: endpoint, _lowers: lowers, folder })
+        Ok(Self {
+            sandbox,
+            network,
+            env,
+            cwd,
+            image_command,
+            allowance,
+            _guarding: guarding,
+            guests: Guests::default(),
+            volumes,
+            _endpoint: endpoint,
+            _lowers: lowers,
+            folder,
+        })
     }
 
     pub(crate) fn command(&self, argv: Vec<String>, stdio: Stdio) -> Command {
         Command { argv, env: self.env.clone(), cwd: self.cwd.clone(), stdio }
     }
 
-    /// The files as they are now. They are durable, and safe from collection until the next snapshot.
+    pub(crate) fn over_disk_limit(&self) -> Option<Outcome> {
+        self.allowance.exceeded()
+    }
+
+    pub(crate) async fn disk_limit_passed(&self) -> Outcome {
+        self.allowance.passed().await
+    }
+
+    /// The files as they are now. They are durable, and safe from collection until the next snapshot. Files that are
+    /// over the disk limit are refused, or they would fill the store in its place.
     pub(crate) async fn snapshot(&self, run: &Run) -> Result<Files> {
         let (store, atespace, volumes) = (&run.server.files, run.name.atespace.clone(), self.volumes.clone());
-        let hold = store.hold().await;
+        let (hold, allowance) = (store.hold().await, self.allowance.clone());
         blocking(move || {
+            allowance.measure().map_err(|outcome| Error::Conflict(outcome.message))?;
             let (_hold, mut volumes) = (hold, volumes.lock());
             let files: Files = volumes
                 .layers
@@ -193,7 +264,14 @@ impl Run {
             self.discard_sandbox().await;
         }
         let plan = Plan::of(&*self.lock().await?);
-        Ok(RunSandbox::start(self, plan).await.inspect(|started| *self.sandbox.lock() = Some(started.clone())))
+        let provision = match Provision::gather(self, &plan).await {
+            Ok(provision) => provision,
+            Err(outcome) => return Ok(Err(outcome)),
+        };
+        self.decide(|state| Ok(provision.event(state).into_iter().collect())).await?;
+        Ok(RunSandbox::start(self, plan, provision)
+            .await
+            .inspect(|started| *self.sandbox.lock() = Some(started.clone())))
     }
 
     /// Logs the sandbox's files if they have changed. The caller holds `workspace`.

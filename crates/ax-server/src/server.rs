@@ -37,6 +37,8 @@ pub(crate) struct Server {
     pub(crate) store: Box<dyn Store>,
     pub(crate) files: Files,
     pub(crate) launcher: Launcher,
+    pub(crate) images: ax_image::Images,
+    pub(crate) gauge: crate::sandbox::Gauge,
     pub(crate) models: Models,
     pub(crate) keys: Keys,
     pub(crate) networks: Networks,

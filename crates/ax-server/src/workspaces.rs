@@ -101,7 +101,7 @@ fn preparation(log: &Log, named: Vec<Resource>) -> Result<Preparation> {
     let spec = &log.summary.spec;
     let mut preparation = Preparation { files: log.files.clone(), bound: true, ..Preparation::default() };
     let (mut profile, mut yaml_bytes) = (spec.profile.clone(), 0);
-    let mut bindings = spec.workspaces.iter();
+    let (mut bindings, mut owners_image) = (spec.workspaces.iter(), false);
     for mut resource in named {
         Caller::owner_if(log.summary.by_owner).may_use(&resource)?;
         preparation.names_host |= resource.manifest.host_key().is_some();
@@ -111,7 +111,9 @@ fn preparation(log: &Log, named: Vec<Resource>) -> Result<Preparation> {
         }
         if let (Body::Workspace(workspace), Some(binding)) = (&mut resource.manifest.body, bindings.next()) {
             preparation.files.insert(binding.effective_path(), resource.files.unwrap_or_else(ax_snapshot::empty));
+            let had_image = !profile.image.is_empty();
             workspace.lend_profile(&mut profile);
+            owners_image |= !had_image && !profile.image.is_empty() && resource.by_owner && log.summary.by_owner;
             workspace.files.iter_mut().for_each(|file| file.content.clear());
             yaml_bytes += to_yaml(&serde_json::to_value(&resource.manifest)?).len() + "---\n".len();
             preparation.workspaces.push(resource.manifest);
@@ -124,7 +126,9 @@ fn preparation(log: &Log, named: Vec<Resource>) -> Result<Preparation> {
             LONGEST_YAML >> 10
         )));
     }
-    preparation.lent = (profile != spec.profile).then_some(Lent { image: profile.image, resources: profile.resources });
+    preparation.names_host |= owners_image;
+    preparation.lent =
+        (profile != spec.profile).then_some(Lent { image: profile.image, owners_image, resources: profile.resources });
     if !spec.workspaces.is_empty() {
         preparation.conditions.push(Condition::new("WorkspaceReady", true, "SetupComplete", ""));
     }

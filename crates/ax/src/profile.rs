@@ -13,7 +13,7 @@ use ax_core::spec::{Budget, Limits, Mount, Profile, Reference, Resources, Variab
 #[command(next_help_heading = "Sandbox")]
 pub(crate) struct SandboxFlags {
     /// The OCI image to run in [default: the host's /usr, read-only]
-    #[arg(long)]
+    #[arg(long, value_parser = image)]
     image: Option<String>,
     /// A folder to copy in as /workspace; the folder itself is never written
     #[arg(long, value_name = "PATH", value_parser = folder)]
@@ -36,6 +36,12 @@ pub(crate) struct SandboxFlags {
     /// The memory limit, such as 512Mi
     #[arg(long, value_name = "BYTES")]
     memory: Option<Quantity>,
+    /// The limit on processes and threads [default: 4096]
+    #[arg(long, value_name = "COUNT")]
+    pids: Option<Quantity>,
+    /// The limit on what may be written to disk, such as 5Gi [default: the server's]
+    #[arg(long, value_name = "BYTES")]
+    disk: Option<Quantity>,
     /// The time limit of the Task or of each turn, such as 90s or 1h30m
     #[arg(long, value_name = "DURATION")]
     timeout: Option<Span>,
@@ -46,7 +52,12 @@ pub(crate) struct SandboxFlags {
 
 impl SandboxFlags {
     pub(crate) fn profile(&self) -> Profile {
-        let limits = Limits { cpu: self.cpu.clone(), memory: self.memory.clone(), ..Limits::default() };
+        let limits = Limits {
+            cpu: self.cpu.clone(),
+            memory: self.memory.clone(),
+            pids: self.pids.clone(),
+            disk: self.disk.clone(),
+        };
         let mut env: Vec<Variable> = Vec::new();
         for (name, value) in self.env.iter().cloned() {
             env.retain(|earlier| earlier.name != name);
@@ -67,6 +78,11 @@ impl SandboxFlags {
     pub(crate) fn labels<Map: FromIterator<(String, String)>>(&self) -> Map {
         self.label.iter().cloned().collect()
     }
+}
+
+fn image(text: &str) -> Result<String> {
+    ensure!(!text.is_empty(), "name an image, such as python:3.13");
+    Ok(ax_core::spec::anchor_image(text, &std::env::current_dir()?))
 }
 
 fn folder(text: &str) -> Result<PathBuf> {

@@ -72,6 +72,7 @@ fn every_key_is_read() {
             nameserver: "10.0.0.2:53".parse().ok(),
             private_networks: vec!["10.0.0.0/8".parse().unwrap()],
         },
+        sandbox: Default::default(),
         address: Some(":8494".into()),
         log: Log::File("/var/ax/log.sqlite".into()),
         planner: Planner {

@@ -20,6 +20,8 @@ pub(super) enum Shape {
     Parsed(fn(&str) -> Result<(), ParseError>),
     /// Text that starts from the manifest's folder if it is a relative path.
     HostPath,
+    /// Text in which a relative path of an OCI layout or an archive starts from the manifest's folder.
+    Image,
     Choice(&'static [&'static str]),
     Flag,
     /// From zero to this.
@@ -79,7 +81,7 @@ const METADATA: Key = Key(
     "",
 );
 
-const IMAGE: Key = Key("image", Text, "An OCI image. Without one, the sandbox has the host's /usr, read-only.");
+const IMAGE: Key = Key("image", Shape::Image, "An OCI image. Without one, the sandbox has the host's /usr, read-only.");
 const CPU: Key = Key("cpu", QUANTITY, "Cores, such as 2 or 500m.");
 const MEMORY: Key = Key("memory", QUANTITY, "Such as 512Mi or 4Gi.");
 const LIMITS: Shape =

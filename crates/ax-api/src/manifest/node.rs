@@ -50,6 +50,11 @@ impl<'a> Node<'a> {
                 check(text).map(|()| text.into()).map_err(|error| field.error(format_args!("is wrong: {error}"))).ok()
             })),
             Shape::HostPath => leaf(host_path(&field, folder)),
+            Shape::Image => {
+                leaf(field.text().map(|image| {
+                    folder.map_or(image.into(), |folder| ax_core::spec::anchor_image(image, folder)).into()
+                }))
+            }
             Shape::Choice(names) => {
                 leaf(field.choice(&names.iter().map(|name| (*name, *name)).collect::<Vec<_>>()).map(Json::from))
             }

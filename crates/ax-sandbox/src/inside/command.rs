@@ -31,12 +31,17 @@ pub(super) type Streams = [OwnedFd; 4];
 pub(super) struct Bounds {
     pub(super) cgroup_entrances: Vec<OwnedFd>,
     pub(super) pids: Option<u64>,
+    pub(super) file_bytes: Option<u64>,
 }
 
 impl Bounds {
     pub(super) fn enter(&self) -> io::Result<()> {
         for entrance in &self.cgroup_entrances {
             rustix::io::write(entrance, b"0")?;
+        }
+        if let Some(wanted) = self.file_bytes {
+            let limit = Some(wanted.min(getrlimit(Resource::Fsize).maximum.unwrap_or(u64::MAX)));
+            setrlimit(Resource::Fsize, Rlimit { current: limit, maximum: limit })?;
         }
         // The kernel counts per user namespace, so this is the sandbox's total, of which PID 1 is one.
         let wanted = self.pids.unwrap_or(DEFAULT_PIDS).saturating_add(1);

@@ -25,7 +25,7 @@ pub(super) fn run(control: &OwnedFd) {
     // This overlaps with the zygote's writing of the id maps. The server sends the spec only after that.
     let unshared = unshare();
     let Ok(Some((spec, cgroup_entrances))) = wire::receive::<Spec>(control) else { return };
-    let bounds = Bounds { cgroup_entrances, pids: spec.limits.pids };
+    let bounds = Bounds { cgroup_entrances, pids: spec.limits.pids, file_bytes: spec.limits.file_bytes };
     let sockets = unshared.and_then(|()| if spec.network { capture::start() } else { Ok(Vec::new()) });
     match sockets.and_then(|sockets| Ok((build(control, &spec, bounds)?, sockets))) {
         Ok((init, sockets)) => {

@@ -17,7 +17,7 @@ tests![
     a_sweep_removes_only_its_own_servers_leftovers,
 ];
 
-const MEMORY: Limits = Limits { cpu_millis: None, memory_bytes: Some(64 << 20), pids: None };
+const MEMORY: Limits = Limits { cpu_millis: None, memory_bytes: Some(64 << 20), pids: None, file_bytes: None };
 
 /// Root must be able to enforce limits. Another user may lack a cgroup, and must then be refused with the way out.
 async fn limited(host: &Host, launcher: &Launcher, limits: Limits) -> Option<Sandbox> {

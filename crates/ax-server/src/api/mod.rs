@@ -1,6 +1,7 @@
 //! Everything that is served, on the socket and on the port alike.
 
 mod executor;
+pub(crate) mod guest;
 mod v1;
 
 use ax_api::executor::controller_service_server::ControllerServiceServer;
@@ -56,6 +57,8 @@ pub(crate) fn router(server: &'static Server) -> anyhow::Result<axum::Router> {
         .add_service(ExecutionServiceServer::new(executor).max_decoding_message_size(MAX_FRAME_BYTES))
         .add_service(ConversationServiceServer::new(executor))
         .add_service(health)
+        .add_service(guest::Guests::Outside(server).processes())
+        .add_service(guest::Guests::Outside(server).files())
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
     Ok(grpc.into_axum_router().layer(from_fn(only_grpc)).route("/healthz", get(async || "ok\n")).with_state(()))

@@ -102,6 +102,9 @@ async fn execute(
     // A background process that still has the pipe would die of writing to a closed one.
     tokio::spawn(async move { tokio::io::copy(&mut stdout, &mut tokio::io::sink()).await });
     Ok(match exit {
+        Ok(137) if trouble.is_none() && sandbox.sandbox.oom_killed() => {
+            (Some(137), Some("The command was killed, because the sandbox ran out of memory.".into()))
+        }
         Ok(code) => (Some(code), trouble),
         Err(error) => (None, Some(format!("The command was cut off: {error}"))),
     })

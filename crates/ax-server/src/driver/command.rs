@@ -31,22 +31,33 @@ pub(super) struct End {
 
 /// Runs the command, and returns once no process is left in the sandbox.
 pub(super) async fn run(run: &Arc<Run>, sandbox: &RunSandbox) -> Result<End> {
-    let (argv, variables, console, used) = {
+    let (argv, is_runner, variables, console, used) = {
         let log = run.lock().await?;
-        (log.summary.spec.command.clone(), metadata::variables(&log), log.task.console, log.task.output_bytes)
+        let (spec, is_runner) = (&log.summary.spec, !log.summary.spec.sandbox.runner.is_empty());
+        let argv = match spec.command.as_slice() {
+            _ if is_runner => vec![spec.sandbox.runner.clone()],
+            [] => sandbox.image_command.clone(),
+            command => command.into(),
+        };
+        (argv, is_runner, metadata::variables(&log), log.task.console, log.task.output_bytes)
     };
     let stdio = match console {
         Console::Terminal { rows, cols } => Stdio::Terminal { rows, cols },
         _ => Stdio::Pipes { stdin: console == Console::Pipe, merge_stderr: false },
     };
     if argv.is_empty() {
-        let stop = told_to_stop(run).await?;
+        let stop = tokio::select! {
+            stop = told_to_stop(run) => stop?,
+            outcome = sandbox.disk_limit_passed() => Stop::Failed(outcome),
+        };
         sandbox.sandbox.stop().await;
         return Ok(End { stop, exit_code: None, events: Vec::new() });
     }
     let mut command = sandbox.command(argv, stdio);
     command.env.extend(variables);
-    let Process { stdin, stdout, stderr, handle } = match sandbox.sandbox.spawn(command).await {
+    let started =
+        if is_runner { sandbox.sandbox.replace_init(command).await } else { sandbox.sandbox.spawn(command).await };
+    let Process { stdin, stdout, stderr, handle } = match started {
         Ok(process) => process,
         Err(error) => {
             sandbox.sandbox.stop().await;
@@ -83,17 +94,13 @@ pub(super) async fn run(run: &Arc<Run>, sandbox: &RunSandbox) -> Result<End> {
     Ok(End { stop, exit_code, events: recorder.finish() })
 }
 
-/// The exit codes are those of a shell.
 fn not_started(error: &ax_sandbox::Error) -> End {
-    let (reason, exit_code) = match error {
-        ax_sandbox::Error::CommandNotFound { .. } => (Reason::Error, Some(127)),
-        ax_sandbox::Error::CannotExecute { .. } => (Reason::Error, Some(126)),
-        _ => (Reason::SandboxFailed, None),
-    };
+    let exit_code = error.exit_code();
+    let reason = if exit_code.is_some() { Reason::Error } else { Reason::SandboxFailed };
     End { stop: Stop::Failed(Outcome::failed(reason, error.to_string())), exit_code, events: Vec::new() }
 }
 
-async fn told_to_stop(run: &Arc<Run>) -> Result<Stop> {
+pub(super) async fn told_to_stop(run: &Arc<Run>) -> Result<Stop> {
     let mut changes = run.changes();
     loop {
         let log = run.lock().await?;

@@ -5,6 +5,7 @@ mod children;
 mod command;
 mod conversation;
 mod model;
+mod notify;
 mod remote;
 mod task;
 

@@ -1,14 +1,18 @@
 //! Drives a Task: from the queue into a sandbox, and from there to its outcome.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use ax_core::event::{Event, Outcome, Reason};
 use ax_core::task::{Step, Stop};
 
-use super::command;
+use super::{command, notify};
 use crate::error::Result;
 use crate::run::{Log, Run, now};
-use crate::sandbox::{Plan, RunSandbox, changed};
+use crate::sandbox::{Plan, Provision, RunSandbox, changed};
+
+/// A pull that takes longer shows in the Task's status.
+const QUICK_PULL: Duration = Duration::from_millis(200);
 use crate::workspaces;
 
 pub(super) async fn drive(run: Arc<Run>) -> Result<()> {
@@ -35,36 +39,77 @@ pub(super) async fn drive(run: Arc<Run>) -> Result<()> {
                 drop(log);
                 return super::delete(&run).await;
             }
-            Step::Notify | Step::Idle => return Ok(()),
+            Step::Notify => notify::post(&run, log).await?,
+            Step::Idle => return Ok(()),
         }
     }
 }
 
-async fn execute(run: &Arc<Run>, log: Log) -> Result<()> {
+/// Gives nothing if the Task has changed meanwhile, and is no longer to run as it was.
+async fn provide(run: &Arc<Run>, log: Log) -> Result<Option<(Log, Result<Provision, Outcome>)>> {
     let plan = Plan::of(&log);
+    let mut gathering = std::pin::pin!(Provision::gather(run, &plan));
+    if plan.profile.image.is_empty() {
+        return Ok(Some((log, gathering.await)));
+    }
+    drop(log);
+    let is_wanted = |log: &Log| {
+        log.task.next(&log.summary, now()) == Step::Execute
+            && !workspaces::is_due(log)
+            && log.summary.profile() == plan.profile
+    };
+    let gathered = match tokio::time::timeout(QUICK_PULL, &mut gathering).await {
+        Ok(gathered) => gathered,
+        Err(_) => {
+            let log = run.lock().await?;
+            if !is_wanted(&log) {
+                return Ok(None);
+            }
+            log.append(vec![Event::waiting(Reason::PullingImage, format!("pulling {}", plan.profile.image))]).await?;
+            tokio::select! {
+                gathered = gathering => gathered,
+                told = command::told_to_stop(run) => return told.map(|_| None),
+            }
+        }
+    };
+    Ok(Some(run.lock().await?).filter(is_wanted).map(|log| (log, gathered)))
+}
+
+async fn fail(log: Log, outcome: Outcome) -> Result<()> {
+    let events = log.task.stopped(&log.summary, Stop::Failed(outcome), None, now());
+    log.append(events).await.map(drop)
+}
+
+async fn execute(run: &Arc<Run>, log: Log) -> Result<()> {
+    let (log, provision) = match provide(run, log).await? {
+        Some((log, Ok(provision))) => (log, provision),
+        Some((log, Err(outcome))) => return fail(log, outcome).await,
+        None => return Ok(()),
+    };
+    let (plan, intent) = (Plan::of(&log), provision.event(&log).into_iter().chain([Event::Started]).collect());
     // An empty sandbox is no effect, so it is built while the intent is synced.
-    let (started, sandbox) = tokio::join!(log.append(vec![Event::Started]), RunSandbox::start(run, plan));
+    let (started, sandbox) = tokio::join!(log.append(intent), RunSandbox::start(run, plan, provision));
     started?;
     let sandbox = match sandbox {
         Ok(sandbox) => run.sandbox.lock().insert(sandbox).clone(),
-        Err(outcome) => {
-            return run
-                .decide(|state| Ok(state.task.stopped(&state.summary, Stop::Failed(outcome), None, now())))
-                .await
-                .map(drop);
-        }
+        Err(outcome) => return fail(run.lock().await?, outcome).await,
     };
     let command::End { mut stop, exit_code, mut events } = command::run(run, &sandbox).await?;
 
     sandbox.stop().await;
+    // A command that got over the loss of a child has not failed.
+    if stop == Stop::Exited && exit_code != Some(0) && sandbox.sandbox.oom_killed() {
+        let message = "it ran out of memory; raise resources.limits.memory (--memory)";
+        stop = Stop::Failed(Outcome::failed(Reason::OomKilled, message));
+    }
     let _workspace = run.workspace.lock().await;
     let snapshot = sandbox.snapshot(run).await;
     let log = run.lock().await?;
     match snapshot {
         Ok(files) => events.extend(changed(&log, files).map(|files| Event::FilesChanged { files })),
         Err(error) => {
-            stop =
-                Stop::Failed(Outcome::failed(Reason::SnapshotFailed, format!("its files could not be saved: {error}")))
+            let unsaved = || Outcome::failed(Reason::SnapshotFailed, format!("its files could not be saved: {error}"));
+            stop = Stop::Failed(sandbox.over_disk_limit().unwrap_or_else(unsaved));
         }
     }
     events.extend(log.task.stopped(&log.summary, stop, exit_code, now()));

@@ -23,6 +23,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tower::Layer;
 
 pub(crate) use self::documents::variables;
+use crate::api::guest::Guests;
 use crate::error::{Error, Result};
 use crate::run::Run;
 use crate::server::Server;
@@ -40,6 +41,8 @@ static ROUTES: LazyLock<Router> = LazyLock::new(|| {
         .route("/readyz", get(async || "ok\n"))
         .route("/metadata/v1alpha1/ax/task", get(documents::task))
         .route("/metadata/v1alpha1/ax/workspaces", get(documents::workspaces))
+        .route_service("/ateenv.v1alpha.ProcessService/{method}", Guests::Inside.processes())
+        .route_service("/ateenv.v1alpha.FileSystemService/{method}", Guests::Inside.files())
 });
 
 /// The endpoint of one sandbox. Dropping it closes the socket and its connections.

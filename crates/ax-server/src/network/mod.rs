@@ -40,7 +40,7 @@ pub(crate) struct Network {
     _tallying: AbortOnDropHandle<()>,
 }
 
-async fn outside(server: &'static Server) -> Result<Arc<Outside>> {
+pub(crate) async fn outside(server: &'static Server) -> Result<Arc<Outside>> {
     let make = move || {
         let egress = server.config().egress.clone();
         // Its nameserver could lead an allowed name to a private address.

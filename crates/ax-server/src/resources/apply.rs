@@ -102,7 +102,7 @@ fn update(caller: Caller, record: &Record, manifest: &Manifest) -> Result<Vec<Ev
 
 /// Whoever changes the spec becomes its author. The owner's edit to a started Task adopts nothing that another wrote.
 fn authorship(caller: Caller, summary: &Summary, spec: &TaskSpec) -> Option<Event> {
-    let (by_owner, private_network) = (caller == Caller::Owner, caller.grants_private_network(&spec.profile));
+    let (by_owner, private_network) = (caller == Caller::Owner, caller.grants_private_network(spec));
     let is_author = summary.spec != *spec && !(by_owner && summary.status.attempts > 0);
     (is_author && (by_owner, private_network) != (summary.by_owner, summary.private_network))
         .then_some(Event::Authored { by_owner, private_network })

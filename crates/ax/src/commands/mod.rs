@@ -20,6 +20,7 @@ mod resume;
 mod run;
 #[cfg(target_os = "linux")]
 mod serve;
+mod ssh;
 mod suspend;
 mod version;
 mod wait;
@@ -76,6 +77,8 @@ enum Command {
     Deny(approve::DenyArgs),
     /// Remove runs or resources, with their logs and files
     Delete(delete::Args),
+    /// Run a shell or a command in a running Task's sandbox
+    Ssh(ssh::Args),
     /// Copy files out of a run, or into it
     Cp(cp::Args),
     /// Branch a run at any event, with its files
@@ -100,7 +103,8 @@ enum Command {
 
 impl Cli {
     pub(crate) fn execute(self) -> Code {
-        let failure = if matches!(self.command, Command::Run(_)) { exit::AX_FAILED } else { exit::FAILED };
+        let failure =
+            if matches!(self.command, Command::Run(_) | Command::Ssh(_)) { exit::AX_FAILED } else { exit::FAILED };
         self.dispatch().unwrap_or_else(|error| exit::report(&error, failure))
     }
 
@@ -123,6 +127,7 @@ impl Cli {
             Command::Approve(args) => block_on(args.execute(&client()?)),
             Command::Deny(args) => block_on(args.execute(&client()?)),
             Command::Delete(args) => block_on(args.execute(&client()?)),
+            Command::Ssh(args) => block_on(args.execute(&client()?)),
             Command::Cp(args) => block_on(args.execute(&client()?)),
             Command::Fork(args) => block_on(args.execute(&client()?)),
             Command::Export(args) => block_on(args.execute(&client()?)),

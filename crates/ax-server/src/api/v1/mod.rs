@@ -4,6 +4,7 @@ mod files;
 mod follow;
 mod list;
 mod resources;
+mod shell;
 mod steps;
 
 use ax_api::v1::ax_server::Ax;
@@ -240,6 +241,13 @@ impl Ax for Api {
     async fn attach(&self, request: Request<Streaming<v1::AttachRequest>>) -> Answer<Self::AttachStream> {
         let (caller, requests) = split(request);
         stream(|outbox| follow::attach(self.0, caller, requests, outbox))
+    }
+
+    type ShellStream = Replies<v1::ShellReply>;
+
+    async fn shell(&self, request: Request<Streaming<v1::ShellRequest>>) -> Answer<Self::ShellStream> {
+        let (caller, requests) = split(request);
+        stream(|outbox| shell::serve(self.0, caller, requests, outbox))
     }
 
     async fn cancel(&self, request: Request<Ref>) -> Answer<Resource> {

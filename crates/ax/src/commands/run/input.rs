@@ -14,14 +14,14 @@ use crate::terminal;
 const READ_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Source {
+pub(crate) enum Source {
     Nothing,
     Pipe,
     Terminal,
 }
 
 impl Source {
-    pub(super) fn detect() -> Self {
+    pub(crate) fn detect() -> Self {
         if io::stdin().is_terminal() {
             return if io::stdout().is_terminal() { Self::Terminal } else { Self::Nothing };
         }
@@ -34,19 +34,19 @@ impl Source {
 }
 
 /// Outlives connections, so that what was not yet sent on one goes to the next.
-pub(super) struct Input {
+pub(crate) struct Input {
     chunks: Option<mpsc::Receiver<Vec<u8>>>,
     resizes: Option<Signal>,
 }
 
 impl Input {
-    pub(super) fn open(source: Source) -> Result<Self> {
+    pub(crate) fn open(source: Source) -> Result<Self> {
         let resizes = (source == Source::Terminal).then(|| signal(SignalKind::window_change())).transpose()?;
         Ok(Self { chunks: (source != Source::Nothing).then(read_stdin), resizes })
     }
 
     /// Sends all there is to one connection. It never returns, and loses nothing when it is dropped.
-    pub(super) async fn feed<T>(&mut self, requests: &mpsc::Sender<AttachRequest>) -> T {
+    pub(crate) async fn feed<T>(&mut self, requests: &mpsc::Sender<AttachRequest>) -> T {
         let mut chunks = self.chunks.as_mut();
         while let Ok(permit) = requests.reserve().await {
             let request = tokio::select! {

@@ -1,7 +1,7 @@
 //! `ax run`: a Task without a manifest.
 
 mod attach;
-mod input;
+pub(super) mod input;
 
 use anyhow::{Result, bail};
 use ax_api::v1::{CreateTaskRequest, Ref};
@@ -25,8 +25,8 @@ use crate::view::{cause, text};
 #[derive(clap::Args)]
 #[command(after_help = "Exits with the command's code, or with 125 where ax itself failed.")]
 pub(super) struct Args {
-    /// The command and its arguments, after `--`
-    #[arg(last = true, required = true, value_name = "CMD")]
+    /// The command and its arguments, after `--` [default: the image's]
+    #[arg(last = true, required_unless_present = "image", value_name = "CMD")]
     command: Vec<String>,
     /// The Task's name [default: a new one]
     #[arg(long)]
@@ -34,6 +34,9 @@ pub(super) struct Args {
     /// Print the Task's name and leave it running
     #[arg(short, long)]
     detach: bool,
+    /// Allow `ax ssh`
+    #[arg(long)]
+    debug: bool,
     /// After a crash of the server: restart, or manual to wait for `ax resume` [default: restart]
     #[arg(long, value_name = "POLICY")]
     recovery: Option<Recovery>,
@@ -97,7 +100,7 @@ impl Args {
             profile.env.push(Variable { name: "TERM".into(), value });
         }
         let (command, recovery) = (self.command.clone(), self.recovery.unwrap_or_default());
-        TaskSpec { command, profile, recovery, ..TaskSpec::default() }
+        TaskSpec { command, profile, recovery, debug: self.debug, ..TaskSpec::default() }
     }
 }
 

@@ -1,8 +1,47 @@
 //! What a Task's command can count on.
 
+mod debugging;
+mod images;
+mod limits;
+mod notify;
+
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use crate::rig::Rig;
+use serde_json::{Value, json};
+
+use crate::rig::{Rig, finish, repository};
+
+/// Runs a script of this folder, which must succeed.
+fn python(rig: &Rig, script: &str, arguments: &[&str]) -> String {
+    let child = Command::new(repository(".cache/python/bin/python"))
+        .arg("-B")
+        .arg(repository("crates/ax/tests/e2e/runner").join(script))
+        .args(arguments)
+        .envs(rig.env.clone())
+        .env("AX", env!("CARGO_BIN_EXE_ax"))
+        .current_dir(rig.work())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn();
+    let done = finish(child.unwrap());
+    assert_eq!(done.code, 0, "{}\n{}", done.out, done.err);
+    done.out
+}
+
+/// Creates a Task from a spec, as the owner or, at a server's `HOST:PORT`, as another user.
+fn create(rig: &Rig, address: Option<&str>, name: &str, spec: Value) {
+    let manifest = json!({"apiVersion": "ax.io/v1alpha1", "kind": "Task", "metadata": {"name": name}, "spec": spec});
+    let server = address.map_or(Vec::new(), |address| vec!["--server", address]);
+    let done = rig.run_with_input(&[&server[..], &["apply", "-f", "-"]].concat(), manifest.to_string());
+    assert_eq!(done.code, 0, "{done:?}");
+}
+
+/// The status of a Task, once it has ended.
+fn outcome(rig: &Rig, task: &str) -> Value {
+    rig.run(&["wait", task]);
+    rig.status(task)
+}
 
 #[test]
 fn a_command_reads_its_task_from_a_variable_and_from_the_endpoint() {

@@ -1,0 +1,38 @@
+//! Posts a Task's outcome. The post comes before its event, so a crash between the two repeats it.
+
+use std::sync::Arc;
+
+use ax_core::event::Event;
+use ax_core::state::State;
+use ax_gateway::{Post, PostError};
+use serde_json::json;
+
+use crate::error::{Error, Result};
+use crate::run::{Log, Run, now};
+use crate::{network, requests};
+
+pub(super) async fn post(run: &Arc<Run>, log: Log) -> Result<()> {
+    let Some(url) = log.summary.spec.notify.as_ref().map(|notify| notify.url.clone()) else {
+        return log.append(vec![Event::Notified { error: None, retry_at: None }]).await.map(drop);
+    };
+    let (task, owner) = (requests::document(&log.record()), log.summary.private_network);
+    drop(log);
+    // The spec stays here, since its variables may hold secrets.
+    let json =
+        json!({"apiVersion": task.api_version, "kind": task.kind, "metadata": task.metadata, "status": task.status});
+    let post = Post { url, json: json.to_string(), idempotency_key: run.id.to_string(), owner };
+    let posting = async {
+        network::outside(run.server).await.map_err(|error| PostError::Failed(error.to_string()))?.post(post).await
+    };
+    let posted = tokio::select! {
+        posted = posting => posted,
+        deleted = run.until(State::is_terminating) => return deleted,
+        () = run.server.stopping.cancelled() => return Err(Error::Stopping),
+    };
+    let event = |state: &State| match posted {
+        Ok(()) => state.task.notified(None, now()),
+        Err(PostError::Failed(why)) => state.task.notified(Some(why), now()),
+        Err(PostError::Denied(why)) => Event::Notified { error: Some(why), retry_at: None },
+    };
+    run.decide(|state| Ok(vec![event(state)])).await.map(drop)
+}
