@@ -126,7 +126,7 @@ impl Status {
         (self.finished_at, self.pending_approval) = (Some(time), None);
     }
 
-    fn set_agent(&mut self, agent: &Agent) {
+    pub fn set_agent(&mut self, agent: &Agent) {
         self.agent = agent.id().into();
         self.model = agent.settings().map(|settings| settings.model.clone());
     }
@@ -257,7 +257,7 @@ impl Summary {
         let (status, time) = (&mut self.status, entry.time);
         match &entry.event {
             Event::Forked(fork) => {
-                *status = Status::default();
+                *status = Status { agent: status.agent.clone(), model: status.model.take(), ..Status::default() };
                 status.forked_from = Some(ForkPoint { name: fork.source.clone(), seq: Seq(entry.seq.0 - 1) });
                 if let Some(agent) = &fork.agent {
                     status.set_agent(agent);

@@ -100,7 +100,15 @@ pub(crate) fn choose(
             Err(Error::Invalid("the planner takes no agent config; it reads ax.yaml".into()))
         }
         Agent::PLANNER => planner(pinned, last, config, credentials),
-        Agent::GEMINI => gemini(named, &choice.config, &config.planner, credentials),
+        Agent::GEMINI => match previous {
+            Some(Agent::Gemini { settings: last, tools }) if choice.agent.is_empty() && choice.config.is_empty() => {
+                let model = named.unwrap_or_else(|| last.model.clone());
+                let ModelSettings { model, base_url, keyed, .. } = settings(model, &config.planner, credentials)?;
+                let settings = ModelSettings { model, base_url, keyed, ..last.clone() };
+                Ok(Agent::Gemini { settings, tools: tools.clone() })
+            }
+            _ => gemini(named, &choice.config, &config.planner, credentials),
+        },
         _ if named.is_some() => Err(Error::Invalid(format!("agent {id:?} chooses its own model; leave the model out"))),
         _ if config.agents.iter().any(|agent| agent.id == id) => {
             let config = match previous {

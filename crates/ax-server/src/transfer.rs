@@ -72,6 +72,7 @@ pub(crate) async fn import(
         for entry in &mut entries {
             admit(caller, entry, &header, &brought)?;
         }
+        check_whole(server, &atespace, &entries, brought).await?;
         let Some(Entry { time, event: Event::Created(creation), .. }) = entries.first() else {
             return Err(Error::Invalid("the first event of an export is `created`".into()));
         };
@@ -149,6 +150,32 @@ async fn read(
     }
     blocking(move || batch.commit()).await?;
     Ok((header, entries, brought))
+}
+
+/// A tree that was brought could still name a folder or a chunk that only another run here has.
+async fn check_whole(
+    server: &Server,
+    atespace: &Atespace,
+    entries: &[Entry],
+    brought: HashSet<SnapshotId>,
+) -> Result<()> {
+    let named = entries.iter().filter_map(|entry| entry.event.files()).flat_map(|files| files.values().copied());
+    let roots: BTreeSet<SnapshotId> = named.filter(|snapshot| *snapshot != ax_snapshot::empty()).collect();
+    let (space, roots) = (server.files.space(atespace), Vec::from_iter(roots));
+    let lacking = blocking(move || {
+        let mut lacking = None;
+        let walked = space.closure(&roots, |id, _: &[u8]| {
+            if id != ax_snapshot::empty() && !brought.contains(&id) {
+                lacking = Some(id);
+            }
+            Ok(())
+        });
+        walked.map(|_| lacking)
+    });
+    match lacking.await? {
+        Some(id) => Err(Error::Invalid(format!("a snapshot needs object {id}, which the export does not bring"))),
+        None => Ok(()),
+    }
 }
 
 /// Takes from an event whatever would reach beyond the import.

@@ -4,6 +4,8 @@ mod children;
 mod history;
 mod journal;
 mod next;
+#[cfg(test)]
+mod properties;
 mod tools;
 mod turn;
 
@@ -170,6 +172,11 @@ pub fn asked_again(event: &Event) -> Option<Event> {
             if !matches!(question.asker, Asker::Child { .. } | Asker::Request { .. }) =>
         {
             Some(event.clone())
+        }
+        // This is the seq under which AX's clients see a remote agent's question.
+        Event::AgentOutput { messages, .. } => {
+            let last = messages.iter().rfind(|message| !message.internal_only)?;
+            Some(Event::ApprovalRequested(Box::new(question_in(last)?)))
         }
         _ => None,
     }

@@ -47,9 +47,10 @@ impl ExecutionService for Executor {
         let (server, caller, request) = (self.0, Caller::of(&request), request.into_inner());
         let last_seq = u64::try_from(request.last_seq)
             .map_err(|_| Status::out_of_range(format!("last_seq {} not found", request.last_seq)))?;
+        let spoke = !request.inputs.is_empty();
         let (record, own) = act(server, caller, request, Seq(last_seq)).await?;
         let follower = Follower::new(server, record.id, if last_seq == 0 { own } else { Seq(last_seq) }).await?;
-        stream(move |outbox| relay(server, follower, own, outbox))
+        stream(move |outbox| relay(server, follower, own, spoke, outbox))
     }
 }
 
@@ -172,14 +173,17 @@ async fn relay(
     server: &'static Server,
     mut follower: Follower,
     own: Seq,
+    spoke: bool,
     outbox: Outbox<ExecResponse>,
 ) -> Result<(), Status> {
-    let mut asked = false;
+    // `missed` is how the latest turn ended, where that was before this request.
+    let (mut asked, mut missed) = (false, Outcome::default());
     loop {
         match follower.next().await? {
             Seen::Entry(Entry { seq, event: Event::TurnEnded(outcome), .. }) if seq > own => return conclude(outcome),
+            Seen::Entry(Entry { seq, event: Event::TurnEnded(outcome), .. }) if seq == own => missed = outcome,
             // The client knows what it has just said.
-            Seen::Entry(Entry { seq, event: Event::TurnStarted(_), .. }) if seq == own => {}
+            Seen::Entry(Entry { seq, event: Event::TurnStarted(_), .. }) if seq == own && spoke => {}
             Seen::Entry(entry) => {
                 asked &= !matches!(entry.event, Event::ApprovalDecided { .. });
                 let messages: Vec<Message> =
@@ -199,7 +203,7 @@ async fn relay(
                 match status.reason {
                     Some(Reason::AwaitingApproval) if !asked => drop(ask_again(server, &record, Vec::new()).await?),
                     Some(Reason::CredentialMissing) => return Err(Status::failed_precondition(&status.message)),
-                    _ => return Ok(()),
+                    _ => return conclude(missed),
                 }
             }
             Seen::CaughtUp(_) | Seen::Delta(_) => {}

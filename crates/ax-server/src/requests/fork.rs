@@ -1,9 +1,9 @@
-//! Forking a conversation. It reads one event of the source and copies none.
+//! Forking a conversation. It reads a bounded number of the source's events and copies none.
 
 use std::sync::Arc;
 
 use ax_core::conversation::asked_again;
-use ax_core::event::{self, Event};
+use ax_core::event::{self, Agent, Event};
 use ax_core::id::Seq;
 use ax_core::resource::Kind;
 use ax_store::Record;
@@ -15,6 +15,9 @@ use crate::keys::Credentials;
 use crate::run::{Change, new_id};
 use crate::server::Server;
 
+/// How far back from the fork's point, in ever longer looks, the start of its turn is searched for.
+const REACHES: [u64; 3] = [16, 128, 1024];
+
 pub(crate) struct Fork {
     /// Zero for the latest.
     pub(crate) seq: Seq,
@@ -25,7 +28,7 @@ pub(crate) struct Fork {
     pub(crate) idempotency_key: String,
 }
 
-pub(crate) async fn fork(server: &'static Server, caller: Caller, source: Record, fork: Fork) -> Result<Record> {
+pub(crate) async fn fork(server: &'static Server, caller: Caller, mut source: Record, fork: Fork) -> Result<Record> {
     if source.name.kind != Kind::Conversation {
         return Err(Error::Invalid(format!("{} cannot be forked: only conversations can", source.name)));
     }
@@ -38,10 +41,15 @@ pub(crate) async fn fork(server: &'static Server, caller: Caller, source: Record
     }
     let name = super::new_name(source.name.atespace.clone(), Kind::Conversation, fork.name, &fork.idempotency_key)?;
     let replaces = !fork.choice.agent.is_empty() || !fork.choice.model.is_empty();
+    let previous = agent_at(server, &source, seq).await?;
+    let (choice, credentials) = (&fork.choice, &fork.credentials);
     let agent = match replaces {
-        true => Some(choose_in(server, &name.atespace, caller, &fork.choice, None, &fork.credentials).await?),
+        true => Some(choose_in(server, &name.atespace, caller, choice, previous.as_ref(), credentials).await?),
         false => None,
     };
+    if let Some(previous) = &previous {
+        Arc::make_mut(&mut source.summary).status.set_agent(previous);
+    }
     let last = last_telling_event(server, &source, seq).await?;
     let mid_turn = match &last {
         Event::Forked(earlier) => earlier.mid_turn,
@@ -62,6 +70,28 @@ fn asks_for_tool(event: &Event) -> bool {
     matches!(event, Event::ApprovalRequested(question) if question.asker == event::Asker::Tool)
 }
 
+/// Who took the turn that `seq` belongs to, unless that began out of reach.
+async fn agent_at(server: &Server, source: &Record, seq: Seq) -> Result<Option<Agent>> {
+    for reach in REACHES {
+        let (mut after, mut found) = (Seq(seq.0.saturating_sub(reach)), None);
+        while after < seq {
+            let page = server.store.read(source.id, after).await?;
+            after = page.last().ok_or(ax_store::Error::NotFound)?.seq;
+            let agent_of = |event| match event {
+                Event::TurnStarted(start) => Some(start.agent),
+                Event::Forked(fork) => fork.agent,
+                _ => None,
+            };
+            let latest_first = page.into_iter().rev().filter(|entry| entry.seq <= seq);
+            found = latest_first.map(|entry| entry.event).find_map(agent_of).or(found);
+        }
+        if found.is_some() || reach >= seq.0 {
+            return Ok(found);
+        }
+    }
+    Ok(None)
+}
+
 /// The event at `seq`, or the nearest before it that says whether a turn is open and what it waits for.
 async fn last_telling_event(server: &Server, source: &Record, mut seq: Seq) -> Result<Event> {
     loop {
@@ -70,6 +100,7 @@ async fn last_telling_event(server: &Server, source: &Record, mut seq: Seq) -> R
             Event::FilesChanged { .. }
             | Event::Egress { .. }
             | Event::AskedAgain { .. }
+            | Event::AgentReturned { .. }
             | Event::DeleteRequested
             | Event::Prepared(_)
                 if seq > Seq(0) => {}

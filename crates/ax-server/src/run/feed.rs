@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use ax_api::v1::{Delta, delta};
-use ax_core::event::Entry;
+use ax_core::event::{Entry, Event};
 use ax_core::id::{RunId, Seq};
 use ax_core::summary::Summary;
 use ax_store::Record;
@@ -17,6 +17,8 @@ use crate::error::{Error, Result};
 use crate::server::Server;
 
 const RUN_BACKLOG: usize = 128;
+/// A larger event is read from the store, so that a stalled follower's backlog cannot pin many of them in memory.
+const LARGEST_FED: usize = 16 << 10;
 const SERVER_BACKLOG: usize = 16384;
 
 pub(crate) struct Feeds {
@@ -74,7 +76,8 @@ impl Feeds {
         if entries.iter().any(|entry| entry.seq == Seq(1) || Summary::heeds(&entry.event)) {
             let _ = self.notices.send(Notice { record: Arc::new(record.clone()), deleted: false });
         }
-        self.send(record.id, || Item::Appended(Arc::new(record.clone()), entries));
+        let fed = || if entries.iter().all(is_small) { entries } else { Arc::default() };
+        self.send(record.id, || Item::Appended(Arc::new(record.clone()), fed()));
     }
 
     pub(super) fn deleted(&self, record: &Record) {
@@ -106,6 +109,11 @@ impl Feeds {
     pub(crate) fn commits(&self) -> u64 {
         self.commits.load(Ordering::Relaxed)
     }
+}
+
+/// Output comes in floods, and is already cut into pieces.
+fn is_small(entry: &Entry) -> bool {
+    matches!(entry.event, Event::Output { .. }) || serde_json::to_writer(&mut [0; LARGEST_FED][..], entry).is_ok()
 }
 
 impl Run {

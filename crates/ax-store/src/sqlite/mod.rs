@@ -108,6 +108,8 @@ fn prepare(mut connection: Connection) -> Result<Connection, Error> {
     if found > known {
         return Err(Error::TooNew { found, known });
     }
+    // A row can waste half a page. With SQLite's 4 KiB, a log of 2 KiB events would take twice their size.
+    connection.execute_batch("PRAGMA page_size = 1024; PRAGMA wal_autocheckpoint = 4000")?;
     connection
         .execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 16777216")?;
     connection.set_prepared_statement_cache_capacity(64);

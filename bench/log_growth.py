@@ -1,0 +1,95 @@
+#!/usr/bin/env python3
+"""Measures what a conversation of 10,000 durable steps stores, and what its first and last steps cost the log.
+
+Usage: bench/log_growth.py PATH_TO_AX [STEPS]. Needs grpcio-tools. Exits with 1 if the log takes more than 1.5 times
+its content and 512 bytes an event, or if the last steps write over a quarter more than the first.
+"""
+
+import base64
+import importlib
+import json
+import os
+import queue
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+# 450 and 2100 fill just over half a page of 1 KiB and of 4 KiB, which is the worst that a row can do.
+SIZES = [100, 450, 1000, 2100, 10_000]
+FACTOR, CONSTANT = 1.5, 512
+
+
+def generate(folder: str) -> tuple[Any, Any]:
+    protos = Path(__file__).parent.parent / "proto"
+    outputs = [f"--python_out={folder}", f"--grpc_python_out={folder}"]
+    subprocess.check_call([sys.executable, "-m", "grpc_tools.protoc", f"-I{protos}", *outputs, "ax/v1/ax.proto"])
+    sys.path.insert(0, folder)
+    return importlib.import_module("ax.v1.ax_pb2"), importlib.import_module("ax.v1.ax_pb2_grpc")
+
+
+def written(pid: int) -> int:
+    return int(Path(f"/proc/{pid}/io").read_text().split("wchar:")[1].split()[0])
+
+
+def measure(ax: str, types: Any, service: Any, steps: int, size: int) -> bool:
+    """Every other step records a result, and the rest add a message to the conversation."""
+    costs: list[tuple[int, float]] = []
+    with tempfile.TemporaryDirectory() as home:
+
+        def run(*arguments: str) -> bytes:
+            env = os.environ | {"AX_HOME": home}
+            return subprocess.run([ax, *arguments], env=env, cwd=home, check=True, capture_output=True).stdout
+
+        run("get", "conversations")
+        try:
+            pid = json.loads(run("daemon", "status", "-o", "json"))["pid"]
+            [socket] = (path for path in Path(home).iterdir() if path.is_socket())
+            options = [("grpc.default_authority", "localhost")]
+            with importlib.import_module("grpc").insecure_channel(f"unix://{socket}", options) as channel:
+                requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+                replies = service.AxStub(channel).Steps(iter(requests.get, None))
+                requests.put(types.StepRequest(open={"conversation": "long"}))
+                next(replies)
+                for step in range(steps):
+                    name, text = f"step-{step}", base64.b64encode(os.urandom(size))[:size]
+                    record = {"record": {"name": name, "result": text}}
+                    emit = {"emit": {"name": name, "messages": [{"text": text}]}}
+                    request = types.StepRequest(**(emit if step % 2 else record))
+                    before, start = written(pid), time.perf_counter()
+                    requests.put(request)
+                    assert next(replies).HasField("done")
+                    elapsed = time.perf_counter() - start
+                    costs.append((written(pid) - before, elapsed))
+                requests.put(types.StepRequest(finish={}))
+                requests.put(None)
+                list(replies)
+        finally:
+            run("daemon", "stop")
+        stored = sum(path.stat().st_size for path in Path(home).glob("log.sqlite*"))
+
+    tenth = steps // 10
+    (first, first_time), (last, last_time) = (
+        map(statistics.fmean, zip(*part, strict=True)) for part in (costs[:tenth], costs[-tenth:])
+    )
+    allowed = FACTOR * size + CONSTANT
+    times = f"{first_time * 1000:.2f} / {last_time * 1000:.2f}"
+    print(f"{size:>8}{stored / steps:>9.0f}{allowed:>9.0f}{f'{first:.0f} / {last:.0f}':>24}{times:>20}")
+    return stored / steps <= allowed and last <= 1.25 * first
+
+
+def main() -> int:
+    ax, steps = os.path.abspath(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 10_000
+    with tempfile.TemporaryDirectory() as stubs:
+        types, service = generate(stubs)
+        print(f"Bytes a step, over {steps} steps; and the means of the first and the last tenth.")
+        print(f"{'CONTENT':>8}{'STORED':>9}{'ALLOWED':>9}{'WRITTEN, FIRST / LAST':>24}{'MS, FIRST / LAST':>20}")
+        held = [measure(ax, types, service, steps, size) for size in SIZES]
+    return 0 if all(held) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
