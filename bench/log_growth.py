@@ -7,7 +7,6 @@ its content and 512 bytes an event, or if the last steps write over a quarter mo
 
 import base64
 import importlib
-import json
 import os
 import queue
 import statistics
@@ -17,6 +16,8 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
+
+from local import local
 
 # 450 and 2100 fill just over half a page of 1 KiB and of 4 KiB, which is the worst that a row can do.
 SIZES = [100, 450, 1000, 2100, 10_000]
@@ -35,41 +36,34 @@ def written(pid: int) -> int:
     return int(Path(f"/proc/{pid}/io").read_text().split("wchar:")[1].split()[0])
 
 
-def measure(ax: str, types: Any, service: Any, steps: int, size: int) -> bool:
+def measure(types: Any, service: Any, steps: int, size: int) -> bool:
     """Every other step records a result, and the rest add a message to the conversation."""
     costs: list[tuple[int, float]] = []
-    with tempfile.TemporaryDirectory() as home:
-
-        def run(*arguments: str) -> bytes:
-            env = os.environ | {"AX_HOME": home}
-            return subprocess.run([ax, *arguments], env=env, cwd=home, check=True, capture_output=True).stdout
-
-        run("get", "conversations")
-        try:
-            pid = json.loads(run("daemon", "status", "-o", "json"))["pid"]
-            [socket] = (path for path in Path(home).iterdir() if path.is_socket())
-            options = [("grpc.default_authority", "localhost")]
-            with importlib.import_module("grpc").insecure_channel(f"unix://{socket}", options) as channel:
-                requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
-                replies = service.AxStub(channel).Steps(iter(requests.get, None))
-                requests.put(types.StepRequest(open={"conversation": "long"}))
-                next(replies)
-                for step in range(steps):
-                    name, text = f"step-{step}", base64.b64encode(os.urandom(size))[:size]
-                    record = {"record": {"name": name, "result": text}}
-                    emit = {"emit": {"name": name, "messages": [{"text": text}]}}
-                    request = types.StepRequest(**(emit if step % 2 else record))
-                    before, start = written(pid), time.perf_counter()
-                    requests.put(request)
-                    assert next(replies).HasField("done")
-                    elapsed = time.perf_counter() - start
-                    costs.append((written(pid) - before, elapsed))
-                requests.put(types.StepRequest(finish={}))
-                requests.put(None)
-                list(replies)
-        finally:
-            run("daemon", "stop")
-        stored = sum(path.stat().st_size for path in Path(home).glob("log.sqlite*"))
+    with local() as ax:
+        ax("get", "conversations", "-o", "name")
+        pid, home = ax.json("daemon", "status")["pid"], Path(ax.env["AX_HOME"])
+        [socket] = (path for path in home.iterdir() if path.is_socket())
+        options = [("grpc.default_authority", "localhost")]
+        with importlib.import_module("grpc").insecure_channel(f"unix://{socket}", options) as channel:
+            requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+            replies = service.AxStub(channel).Steps(iter(requests.get, None))
+            requests.put(types.StepRequest(open={"conversation": "long"}))
+            next(replies)
+            for step in range(steps):
+                name, text = f"step-{step}", base64.b64encode(os.urandom(size))[:size]
+                record = {"record": {"name": name, "result": text}}
+                emit = {"emit": {"name": name, "messages": [{"text": text}]}}
+                request = types.StepRequest(**(emit if step % 2 else record))
+                before, start = written(pid), time.perf_counter()
+                requests.put(request)
+                assert next(replies).HasField("done")
+                elapsed = time.perf_counter() - start
+                costs.append((written(pid) - before, elapsed))
+            requests.put(types.StepRequest(finish={}))
+            requests.put(None)
+            list(replies)
+        ax("daemon", "stop")
+        stored = sum(path.stat().st_size for path in home.glob("log.sqlite*"))
 
     tenth = steps // 10
     (first, first_time), (last, last_time) = (
@@ -82,12 +76,12 @@ def measure(ax: str, types: Any, service: Any, steps: int, size: int) -> bool:
 
 
 def main() -> int:
-    ax, steps = os.path.abspath(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 10_000
+    steps = int(sys.argv[2]) if len(sys.argv) > 2 else 10_000
     with tempfile.TemporaryDirectory() as stubs:
         types, service = generate(stubs)
         print(f"Bytes a step, over {steps} steps; and the means of the first and the last tenth.")
         print(f"{'CONTENT':>8}{'STORED':>9}{'ALLOWED':>9}{'WRITTEN, FIRST / LAST':>24}{'MS, FIRST / LAST':>20}")
-        held = [measure(ax, types, service, steps, size) for size in SIZES]
+        held = [measure(types, service, steps, size) for size in SIZES]
     return 0 if all(held) else 1
 
 

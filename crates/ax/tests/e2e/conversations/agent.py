@@ -88,7 +88,7 @@ def behave(conversation, config, messages, context):
             if stream.kind(begin={"name": "work"}) == "run":
                 note(conversation=conversation, worked=True)
                 stream.send(record={"name": "work"})
-            if stream.kind(sleep={"name": "nap", "milliseconds": 500}) == "done":
+            if stream.kind(sleep={"name": "nap", "milliseconds": 2000}) == "done":
                 yield say("rested")
             stream.close()
         case _:

@@ -134,6 +134,18 @@ def test_a_remote_agent_needs_no_model_key(ax):
     refused("FAILED_PRECONDITION", "no Gemini credentials configured", lambda: ax.exec("c", "hi", agent="gemini"))
 
 
+def test_a_message_over_the_limit_is_refused_by_name(ax):
+    refused("INVALID_ARGUMENT", "16 MiB", lambda: ax.exec("c", "x" * (16 * 2**20 + 1)))
+    assert ax.statuses() == {}
+
+
+def test_a_wrong_key_and_a_key_that_only_googles_ax_has_are_named_with_their_lines(ax):
+    (ax.folder / "wrong.yaml").write_text("planner:\n  gemini:\n    modle: x\nate:\n  endpoint: somewhere\n")
+    errors = ax.run("get", "conversations", config="wrong.yaml", code=1)
+    assert 'wrong.yaml:3:5: unknown key "modle" in planner.gemini; did you mean "model"?' in errors
+    assert "wrong.yaml:4:1: " in errors and "Google's AX" in errors
+
+
 def test_grpcurl_finds_its_way_by_reflection_on_a_port_that_is_loopback_only(ax):
     def grpcurl(*words, data=None):
         program = Path(__file__).parents[5] / ".cache/conda-forge/grpcurl/bin/grpcurl"

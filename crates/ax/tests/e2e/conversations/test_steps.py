@@ -32,7 +32,7 @@ def test_after_a_crash_results_come_from_the_log_and_a_cut_off_step_is_unknown(a
 def test_a_sleep_and_an_approval_hold_no_process_and_outlast_the_server(ax):
     def program():
         steps = Steps(ax.channel, conversation="c")
-        if steps.kind(sleep={"name": "nap", "milliseconds": 300}) == "waiting":
+        if steps.kind(sleep={"name": "nap", "milliseconds": 2000}) == "waiting":
             return steps.close()
         reply = steps.send(approve={"name": "ship", "question": "Ship it?"})
         if reply.HasField("decision"):

@@ -64,7 +64,7 @@ def test_an_agent_that_is_killed_is_retried_with_its_earlier_outputs(ax, agents)
     assert said([next(stream)]) == ["before"]
     agents.kill("original")
     until(lambda: len(ax.log("c", "call_failed")) >= 2)
-    assert ax.status("c")["reason"] == "BackOff"
+    ax.until_status("c", reason="BackOff")
     agents.open("g")
     agents.start("original")
     assert said(stream) == ["after"]
