@@ -14,6 +14,9 @@ use crate::resource::Kind;
 /// Where a command starts, and where `--dir` is put.
 pub const WORKSPACE: &str = "/workspace";
 
+/// Among a run's files, the volume that holds its changes to its image.
+pub const ROOT: &str = "/";
+
 /// The sandbox of a run: all that Tasks and conversations have in common.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]

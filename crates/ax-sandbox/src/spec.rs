@@ -33,6 +33,8 @@ pub struct Spec {
     /// An unpacked image that belongs to [`host_owner`](crate::host_owner) and is never written. It takes the place
     /// of the host's `/usr`, as the starting content of a writable root.
     pub image: Option<PathBuf>,
+    /// The upper folder of the image's overlay, like a [`Volume`]'s. Without it, a new one in `dir`.
+    pub image_upper: Option<PathBuf>,
     pub limits: Limits,
     /// Prepares for [`Sandbox::replace_init`](crate::Sandbox::replace_init).
     pub replaceable_init: bool,
@@ -93,7 +95,9 @@ impl Spec {
     /// Refuses what cannot be built, and makes host paths independent of the server's working folder.
     pub(crate) fn checked(mut self) -> Result<Self, Error> {
         let layers = self.volumes.iter_mut().flat_map(|volume| volume.lower.iter_mut().chain([&mut volume.upper]));
-        for path in layers.chain(&mut self.hidden).chain(&mut self.image).chain([&mut self.dir]) {
+        for path in
+            layers.chain(&mut self.hidden).chain(&mut self.image).chain(&mut self.image_upper).chain([&mut self.dir])
+        {
             *path = absolute(&*path).context(format_args!("use the folder {path:?}"))?;
         }
         self.mounts.sort();

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use ax_core::event::{Event, Files, Outcome, Reason};
 use ax_core::resource::Kind;
-use ax_core::spec::{Profile, WORKSPACE};
+use ax_core::spec::{Profile, ROOT, WORKSPACE};
 use ax_core::state::State;
 use ax_sandbox::{Command, Sandbox, Spec, Stdio, Volume};
 use ax_snapshot::{Layer, empty};
@@ -54,12 +54,13 @@ impl Plan {
         } else {
             &[WORKSPACE]
         };
-        for path in kept {
+        let profile = state.summary.profile();
+        for path in kept.iter().chain((!profile.image.is_empty()).then_some(&ROOT)) {
             files.entry((*path).into()).or_insert_with(empty);
         }
         let cwd = spec.workspaces.first().map_or(WORKSPACE.into(), |binding| binding.effective_path());
         Self {
-            profile: state.summary.profile(),
+            profile,
             files,
             first_files: state.first_files.clone(),
             grant: Grant::of(&state.summary),
@@ -122,7 +123,12 @@ impl RunSandbox {
         let (server, atespace) = (run.server, &run.name.atespace);
         let folder = Scratch(server.files.scratch_path());
         let (mut lowers, mut volumes, mut wanted) = (Vec::new(), Vec::new(), Vec::new());
+        let mut image_upper = None;
         for (index, (path, snapshot)) in plan.files.into_iter().enumerate() {
+            if path == ROOT && image.is_some() {
+                wanted.push((path, None, snapshot, image_upper.insert(folder.0.join("root")).clone()));
+                continue;
+            }
             let base = plan.first_files.get(&path).copied().unwrap_or_else(empty);
             let lower = if base == empty() { None } else { Some(server.files.lower(atespace, base).await?) };
             let upper = folder.0.join(format!("upper{index}"));
@@ -131,14 +137,18 @@ impl RunSandbox {
                 lower: lower.as_ref().map(|lower| lower.path.clone()),
                 upper: upper.clone(),
             });
-            wanted.push((path, base, snapshot, upper));
+            wanted.push((path, Some(base), snapshot, upper));
             lowers.extend(lower);
         }
         let (space, owner) = (server.files.space(atespace), server.files.owner);
         let (folder, layers) = blocking(move || {
             std::fs::create_dir(&folder.0)?;
             let restore = |(path, base, snapshot, upper): (_, _, _, PathBuf)| {
-                Ok((path, Layer::restore(&space, base, snapshot, &upper, owner)?))
+                let layer = match base {
+                    Some(base) => Layer::restore(&space, base, snapshot, &upper, owner),
+                    None => Layer::restore_changes(&space, snapshot, &upper, owner),
+                };
+                Ok((path, layer?))
             };
             wanted.into_iter().map(restore).collect::<Result<Vec<_>>>().map(|layers| (folder, layers))
         })
@@ -150,6 +160,7 @@ impl RunSandbox {
             mounts: plan.profile.mounts.into_iter().map(|mount| mount.path).collect(),
             hidden: server.private_paths.clone(),
             image: image.as_ref().map(|image| image.root.clone()),
+            image_upper,
             limits,
             replaceable_init: plan.has_runner,
             ..Spec::default()

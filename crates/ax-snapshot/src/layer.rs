@@ -14,7 +14,7 @@ use crate::content::{self, Content};
 use crate::disk::{self, Opened, Stat};
 use crate::error::{At, Result};
 use crate::folder::{self, Entry, Folder, FolderRef, Node};
-use crate::materialize::{OPAQUE, write_difference};
+use crate::materialize::{ALL_BELOW, Form, OPAQUE, REMOVED, write_difference};
 use crate::{Batch, Owner, Space};
 
 /// What changes whenever a file's contents do.
@@ -42,10 +42,10 @@ impl Stamp {
 
 type Known = HashMap<Stamp, Content>;
 
-/// The upper folder of an overlay (`userxattr`) on `base`, or a plain folder if `base` is empty.
+/// The upper folder of an overlay (`userxattr`) on a base, or a plain folder if that is empty.
 pub struct Layer {
     space: Space,
-    base: SnapshotId,
+    form: Form,
     upper: PathBuf,
     /// The snapshot that holds everything in `known`.
     latest: SnapshotId,
@@ -55,12 +55,21 @@ pub struct Layer {
 impl Layer {
     /// Writes into the new or empty folder `upper` what an overlay on `base` needs to show `target`.
     pub fn restore(space: &Space, base: SnapshotId, target: SnapshotId, upper: &Path, owner: Owner) -> Result<Self> {
+        Self::write(space, Form::Merged(base), target, upper, owner)
+    }
+
+    /// For an overlay on a folder that is not in the store, such as an image. Its snapshots hold only the changes.
+    pub fn restore_changes(space: &Space, changes: SnapshotId, upper: &Path, owner: Owner) -> Result<Self> {
+        Self::write(space, Form::Changes, changes, upper, owner)
+    }
+
+    fn write(space: &Space, form: Form, target: SnapshotId, upper: &Path, owner: Owner) -> Result<Self> {
         let mut known = Known::new();
-        write_difference(space, base, target, upper, owner, &mut |stat, content| {
+        write_difference(space, form, target, upper, owner, &mut |stat, content| {
             known.insert(Stamp::of(stat), content.clone());
         })?;
         known.retain(|stamp, _| stamp.is_settled());
-        Ok(Self { space: space.clone(), base, upper: upper.into(), latest: target, known })
+        Ok(Self { space: space.clone(), form, upper: upper.into(), latest: target, known })
     }
 
     /// Stores what the overlay shows, durably. If nothing changed, the id is the same and nothing is written.
@@ -70,9 +79,10 @@ impl Layer {
             self.known.clear();
         }
         let known = Known::with_capacity(self.known.len());
-        let mut scan = Scan { space: &self.space, batch: self.space.batch(), before: &self.known, known };
+        let mut scan =
+            Scan { space: &self.space, form: self.form, batch: self.space.batch(), before: &self.known, known };
         let root = disk::open_root(&self.upper).at(&self.upper)?;
-        let folder = scan.merge(&root, Path::new("."), 1, folder::load_root(&self.space, self.base)?)?;
+        let folder = scan.merge(&root, Path::new("."), 1, folder::load_root(&self.space, self.form.base())?)?;
         let Scan { batch, known, .. } = scan;
         batch.commit()?;
         (self.latest, self.known) = (folder.id, known);
@@ -82,6 +92,7 @@ impl Layer {
 
 struct Scan<'a> {
     space: &'a Space,
+    form: Form,
     batch: Batch,
     before: &'a Known,
     known: Known,
@@ -121,7 +132,10 @@ impl Scan<'_> {
         let node = match opened {
             Opened::Folder(dir) => {
                 let hidden = lower.is_some() && is_opaque(&dir).at(path)?;
-                let base = folder::load_below(self.space, lower.filter(|_| !hidden))?;
+                let mut base = folder::load_below(self.space, lower.filter(|_| !hidden))?;
+                if self.form == Form::Changes && is_opaque(&dir).at(path)? {
+                    base.insert(ALL_BELOW.into(), removed());
+                }
                 Node::Folder(self.merge(&dir, path, depth + 1, base)?)
             }
             Opened::File(file) => {
@@ -134,11 +148,18 @@ impl Scan<'_> {
                 Node::File(content)
             }
             Opened::Link(target) => Node::Link(target),
+            Opened::Special if self.form == Form::Changes && stat.kind == FileType::CharacterDevice => {
+                return Ok(Some(removed()));
+            }
             // A whiteout is a device. Like any socket or pipe, it hides what is below and is not kept.
             Opened::Special => return Ok(None),
         };
         Ok(Some(Entry { mode: stat.mode, mtime_ns: stat.mtime_ns, node }))
     }
+}
+
+fn removed() -> Entry {
+    Entry { mode: 0o777, mtime_ns: 0, node: Node::Link(REMOVED.into()) }
 }
 
 fn is_opaque(dir: &OwnedFd) -> rustix::io::Result<bool> {

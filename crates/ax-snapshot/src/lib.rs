@@ -37,4 +37,6 @@ pub use import::Import;
 pub use item::{Item, read_items};
 #[cfg(target_os = "linux")]
 pub use layer::Layer;
+#[cfg(target_os = "linux")]
+pub use materialize::REMOVED;
 pub use space::{Snapshots, Space};

@@ -17,17 +17,37 @@ use crate::{Owner, Space, empty};
 /// Marks a folder in an overlay's upper layer that hides the lower one of its name.
 pub(crate) const OPAQUE: &str = "user.overlay.opaque";
 
-impl Space {
-    /// Writes a snapshot into the new or empty folder `dest`. It is not synced, and an error leaves part of it.
-    pub fn materialize(&self, id: SnapshotId, dest: &Path, owner: Owner) -> Result<()> {
-        write_difference(self, empty(), id, dest, owner, &mut |_, _| {})
+/// In a snapshot of changes, a link to this stands for a whiteout. No path can lie below /dev/null.
+pub const REMOVED: &str = "/dev/null/removed";
+/// Such a link with this name makes its folder opaque.
+pub(crate) const ALL_BELOW: &str = ".wh..wh..opq";
+
+/// What the snapshots of an overlay hold.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Form {
+    /// All that it shows, on a lower folder that is this snapshot.
+    Merged(SnapshotId),
+    /// Only its upper folder, with [`REMOVED`] links. The lower one is not in the store.
+    Changes,
+}
+
+impl Form {
+    pub(crate) fn base(self) -> SnapshotId {
+        if let Self::Merged(base) = self { base } else { empty() }
     }
 }
 
-/// Fills `dest` so that an overlay of it on `base` shows `target`, and tells `written` of each file.
+impl Space {
+    /// Writes a snapshot into the new or empty folder `dest`. It is not synced, and an error leaves part of it.
+    pub fn materialize(&self, id: SnapshotId, dest: &Path, owner: Owner) -> Result<()> {
+        write_difference(self, Form::Merged(empty()), id, dest, owner, &mut |_, _| {})
+    }
+}
+
+/// Fills `dest` so that an overlay of it shows `target`, and tells `written` of each file.
 pub(crate) fn write_difference(
     space: &Space,
-    base: SnapshotId,
+    form: Form,
     target: SnapshotId,
     dest: &Path,
     owner: Owner,
@@ -41,15 +61,21 @@ pub(crate) fn write_difference(
     if !disk::list(&root).at(dest)?.is_empty() {
         return Err(rustix::io::Errno::NOTEMPTY).at(dest);
     }
-    let mut writer = Writer { space, owner: owner.if_foreign(), written };
+    let base = form.base();
+    let mut writer = Writer { space, form, owner: owner.if_foreign(), written };
     if base != target {
         writer.fill(&root, dest, &folder::load_root(space, base)?, &folder::load_root(space, target)?)?;
     }
     disk::finish(&root, ROOT_MODE, disk::stat_of(&root).at(dest)?.mtime_ns, writer.owner).at(dest)
 }
 
+fn white_out(dir: &OwnedFd, name: &OsStr) -> rustix::io::Result<()> {
+    fs::mknodat(dir, name, FileType::CharacterDevice, Mode::empty(), 0)
+}
+
 struct Writer<'a> {
     space: &'a Space,
+    form: Form,
     owner: Option<Owner>,
     written: &'a mut dyn FnMut(&Stat, &Content),
 }
@@ -57,7 +83,7 @@ struct Writer<'a> {
 impl Writer<'_> {
     fn fill(&mut self, dir: &OwnedFd, path: &Path, base: &Folder, target: &Folder) -> Result<()> {
         for name in base.keys().filter(|name| !target.contains_key(*name)) {
-            fs::mknodat(dir, name, FileType::CharacterDevice, Mode::empty(), 0).at(&path.join(name))?;
+            white_out(dir, name).at(&path.join(name))?;
         }
         for (name, entry) in target {
             let lower = base.get(name);
@@ -68,6 +94,10 @@ impl Writer<'_> {
             match &entry.node {
                 Node::Folder(_) => self.write_folder(dir, name, &path, lower, entry)?,
                 Node::File(content) => self.write_file(dir, name, &path, entry, content)?,
+                Node::Link(to) if self.form == Form::Changes && to == Path::new(REMOVED) => match name == ALL_BELOW {
+                    true => fs::fsetxattr(dir, OPAQUE, b"y", XattrFlags::empty()).at(&path)?,
+                    false => white_out(dir, name).at(&path)?,
+                },
                 Node::Link(to) => disk::create_link(dir, name, to, entry.mtime_ns, self.owner).at(&path)?,
             }
         }

@@ -75,6 +75,7 @@ pub(super) fn enter(spec: &Spec, proc: &OwnedFd) -> Result<(), Error> {
     let scratch = open_folder(&spec.dir)?;
     let mut grafts = host_grafts(spec)?;
     let image = spec.image.as_deref().map(open_folder).transpose()?;
+    let image_upper = spec.image_upper.as_deref().map(open_folder).transpose()?;
     let mut overlays = Vec::new();
     for volume in &spec.volumes {
         if let Some(lower) = &volume.lower {
@@ -91,7 +92,8 @@ pub(super) fn enter(spec: &Spec, proc: &OwnedFd) -> Result<(), Error> {
         grafts.push(Graft::new(&volume.path, overlay.map_err(|cause| overlay_refused(&volume.upper, cause))?));
     }
     let root = match &image {
-        Some(image) => make_folder(&scratch, "root", FOLDER_MODE)
+        Some(image) => image_upper
+            .map_or_else(|| make_folder(&scratch, "root", FOLDER_MODE), Ok)
             .and_then(|upper| overlay(image, &upper, &scratch, "work-root"))
             .map_err(|cause| overlay_refused(&spec.dir, cause))?,
         None => mount::create("tmpfs", &["mode=0755"], WRITABLE).context("make the sandbox's root")?,

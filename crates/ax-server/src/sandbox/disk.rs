@@ -19,8 +19,9 @@ const DEFAULT_LIMIT: u64 = 20 << 30;
 const TICK: Duration = Duration::from_millis(50);
 /// Smaller growth is saved up, so that a busy host does not wake every idle sandbox's guard.
 const STEP: u64 = 1 << 20;
-/// What others delete can hide what a sandbox writes.
+/// What others delete can hide what a sandbox writes. The wait doubles while its folder stays the same size.
 const REMEASURE: Duration = Duration::from_secs(10);
+const REMEASURE_IDLE: Duration = Duration::from_secs(160);
 
 /// Watches the file system of the scratch folder, for all sandboxes together.
 pub(crate) struct Gauge {
@@ -100,15 +101,16 @@ impl Allowance {
     pub(super) fn guard(self: Arc<Self>, gauge: &Gauge, sandbox: Arc<Sandbox>) -> AbortOnDropHandle<()> {
         let mut growth = gauge.growth.subscribe();
         gauge.wanted.notify_one();
-        let (mut due, mut patience) = (growth.borrow().saturating_add(self.limit), REMEASURE);
+        let (mut due, mut patience, mut had) = (growth.borrow().saturating_add(self.limit), REMEASURE, self.limit);
         AbortOnDropHandle::new(tokio::spawn(async move {
             loop {
                 drop(timeout(patience, growth.wait_for(|growth| *growth > due)).await);
                 let (mark, start, allowance) = (*growth.borrow(), Instant::now(), self.clone());
                 let Ok(measured) = tokio::task::spawn_blocking(move || allowance.measure()).await else { return };
                 let Ok(left) = measured else { return sandbox.stop().await };
+                let wait = if left == had { REMEASURE_IDLE.min(patience * 2) } else { REMEASURE };
                 // A large tree is measured less often, so that measuring never takes a whole core.
-                (due, patience) = (mark.saturating_add(left), REMEASURE.max(start.elapsed() * 50));
+                (due, patience, had) = (mark.saturating_add(left), wait.max(start.elapsed() * 50), left);
                 sleep(start.elapsed()).await;
             }
         }))

@@ -117,7 +117,14 @@ pub(super) async fn read(
 /// Sends the tree at `path`, and then the volumes that are mounted below it.
 fn walk(space: &Space, files: &Files, path: &Path, outbox: &Outbox<FileItem>) -> Result<()> {
     let (snapshot, within) = volume_of(files, path)?;
-    space.walk(snapshot, within, |item| outbox.send_blocking(item.into()))?;
+    let mut is_there = false;
+    space.walk(snapshot, within, |item| match &item {
+        Item::Link { target, .. } if target == Path::new(ax_snapshot::REMOVED) => Ok(()),
+        _ => outbox.send_blocking(item.into()).inspect(|()| is_there = true),
+    })?;
+    if !is_there {
+        return Err(ax_snapshot::Error::NotFound(path.into()).into());
+    }
     for (volume, snapshot) in files {
         let Some(below) = Path::new(volume).strip_prefix(path).ok().filter(|below| !below.as_os_str().is_empty())
         else {

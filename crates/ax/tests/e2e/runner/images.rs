@@ -124,3 +124,26 @@ spec:
     rig.ax(&["apply", "--wait", "-f", rig.write("deploy/all.yaml", manifests).to_str().unwrap()]);
     assert_eq!(rig.ax(&["logs", "t"]), "  name: second\n---\n  name: first\none file");
 }
+
+#[test]
+fn changes_to_the_root_outlast_a_suspend() {
+    let layer = Layer::new().file("srv/gone", "").file("srv/stays", "").file("opt/old", "").file("var/dir/a", "");
+    let script = "if [ ! -e /srv/new ]; then
+            rm -r /srv/gone /opt /var/dir; mkdir /opt; echo written > /srv/new; touch /opt/fresh /opt/.wh.plain
+            echo ready; sleep 1000
+        fi; find /opt /srv /var | sort | xargs; grep -c agent /etc/passwd";
+    for rig in Rig::for_each_user() {
+        let image = TestImage::busybox().layer(layer.clone()).write_layout(&rig.work().join("layout"), "1");
+        rig.ax(&["run", "-d", "--name", "t", "--image", &image, "--", "sh", "-c", script]);
+        rig.until_printed("t", "ready");
+        rig.ax(&["suspend", "t"]);
+        until(|| (rig.status("t")["phase"] == "Suspended").then_some(()));
+        rig.ax(&["resume", "t"]);
+        rig.ax(&["wait", "t"]);
+        assert_eq!(rig.ax(&["logs", "t"]), "ready\n/opt /opt/.wh.plain /opt/fresh /srv /srv/new /srv/stays /var\n1");
+        rig.ax(&["cp", "task/t:/srv", "."]);
+        assert_eq!(std::fs::read_dir(rig.work().join("srv")).unwrap().count(), 1);
+        assert_eq!(std::fs::read_to_string(rig.work().join("srv/new")).unwrap(), "written\n");
+        assert!(rig.refused(&["cp", "task/t:/srv/gone", "."]).contains("has no file"));
+    }
+}
