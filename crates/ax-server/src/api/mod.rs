@@ -2,6 +2,7 @@
 
 mod executor;
 pub(crate) mod guest;
+mod orchestrator;
 mod v1;
 
 use ax_api::executor::controller_service_server::ControllerServiceServer;
@@ -14,7 +15,7 @@ use axum::http::{StatusCode, Version};
 use axum::middleware::{Next, from_fn};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
-use tokio::sync::mpsc;
+use tokio::sync::{broadcast, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 use tonic::service::Routes;
@@ -24,7 +25,8 @@ use crate::error::{Error, Result};
 use crate::server::Server;
 
 /// What reflection lists and health reports on. The other services in the protos are ones that ax calls.
-const SERVICES: [&str; 4] = ["ax.v1.Ax", "ax.ControllerService", "ax.ExecutionService", "ax.ConversationService"];
+const SERVICES: [&str; 5] =
+    ["ax.v1.Ax", "ax.v1alpha1.AX", "ax.ControllerService", "ax.ExecutionService", "ax.ConversationService"];
 
 type Answer<T> = Result<tonic::Response<T>, Status>;
 type Replies<T> = ReceiverStream<Result<T, Status>>;
@@ -56,6 +58,7 @@ pub(crate) fn router(server: &'static Server) -> anyhow::Result<axum::Router> {
         .add_service(ControllerServiceServer::new(executor).max_decoding_message_size(MAX_FRAME_BYTES))
         .add_service(ExecutionServiceServer::new(executor).max_decoding_message_size(MAX_FRAME_BYTES))
         .add_service(ConversationServiceServer::new(executor))
+        .add_service(ax_api::orchestrator::ax_server::AxServer::new(orchestrator::Orchestrator(server)))
         .add_service(health)
         .add_service(guest::Guests::Outside(server).processes())
         .add_service(guest::Guests::Outside(server).files())
@@ -108,6 +111,15 @@ where
         }
     });
     Ok(tonic::Response::new(ReceiverStream::new(receiver)))
+}
+
+/// The next change for a watch.
+async fn next_change<T: Clone>(server: &Server, changes: &mut broadcast::Receiver<T>) -> Result<T> {
+    tokio::select! {
+        biased;
+        change = changes.recv() => change.map_err(|_| Error::Aborted("the watch fell behind; start it again".into())),
+        () = server.stopping.cancelled() => Err(Error::Stopping),
+    }
 }
 
 fn reply<T>(message: T) -> Answer<T> {

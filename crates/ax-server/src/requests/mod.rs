@@ -156,8 +156,8 @@ async fn resume_with_key(server: &'static Server, record: &Record) -> Result<()>
     Ok(())
 }
 
-/// Returns once the Task's command has stopped.
-pub(crate) async fn suspend(server: &'static Server, record: &Record) -> Result<Record> {
+/// Does nothing to a Task that has ended.
+pub(crate) async fn ask_to_suspend(server: &'static Server, record: &Record) -> Result<Record> {
     if record.name.kind != Kind::Task {
         return Err(Error::Invalid(format!("{} holds nothing between turns; to stop a turn, cancel it", record.name)));
     }
@@ -166,7 +166,12 @@ pub(crate) async fn suspend(server: &'static Server, record: &Record) -> Result<
         true => Ok(Vec::new()),
         false => state.check_alive().and_then(|()| Task::set_suspend(&state.summary, true)),
     });
-    let asked = asked.await?;
+    asked.await
+}
+
+/// Returns once the Task's command has stopped.
+pub(crate) async fn suspend(server: &'static Server, record: &Record) -> Result<Record> {
+    let asked = ask_to_suspend(server, record).await?;
     let has_stopped = |now: &Record| now.summary.status.phase != Phase::Running || !now.summary.spec.suspend;
     if has_stopped(&asked) { Ok(asked) } else { wait(server, asked.id, asked.last_seq, has_stopped).await }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ax_api::v1::applied::Action;
 use ax_core::event::{Creation, Event};
-use ax_core::id::SnapshotId;
+use ax_core::id::{RunId, SnapshotId};
 use ax_core::manifest::{Body, Manifest, WorkspaceSpec};
 use ax_core::message::Blob;
 use ax_core::resource::{Kind, Name};
@@ -32,7 +32,7 @@ pub(crate) enum Applied {
 }
 
 enum Step {
-    CreateTask(Name, Box<Creation>),
+    CreateTask(RunId, Name, Box<Creation>),
     UpdateTask(Record, Box<Manifest>),
     Keep(Applied),
     Put(Arc<Resource>),
@@ -52,7 +52,8 @@ pub(crate) async fn apply(
     // In a task of its own, so that those who wait are told even if the client goes away.
     let task = tokio::spawn(async move {
         let (_editing, _hold) = (server.resources.editing.lock().await, server.files.hold().await);
-        let planning = stream::iter(manifests).map(|manifest| plan(server, caller, manifest, dry_run));
+        // Ids are drawn here, so that lists are in the order of the manifests.
+        let planning = stream::iter(manifests).map(|manifest| plan(server, caller, manifest, new_id(), dry_run));
         let steps = all_or_refusals(planning.buffered(AT_ONCE).collect().await)?;
         if dry_run { Ok(steps.into_iter().map(foresee).collect()) } else { perform(server, caller, steps).await }
     });
@@ -75,14 +76,14 @@ fn all_or_refusals(steps: Vec<Result<Step>>) -> Result<Vec<Step>> {
     })
 }
 
-async fn plan(server: &'static Server, caller: Caller, manifest: Manifest, dry_run: bool) -> Result<Step> {
+async fn plan(server: &'static Server, caller: Caller, manifest: Manifest, id: RunId, dry_run: bool) -> Result<Step> {
     let name = manifest.name();
     caller.may_write(&manifest)?;
-    let Body::Task(spec) = &manifest.body else { return plan_resource(server, caller, manifest, dry_run).await };
+    let Body::Task(spec) = &manifest.body else { return plan_resource(server, caller, manifest, id, dry_run).await };
     let Some(record) = server.store.find(&name).await? else {
         let mut creation = Creation::new(Kind::Task, manifest.metadata.tags, spec.clone());
         caller.sign(&mut creation);
-        return Ok(Step::CreateTask(name, Box::new(creation)));
+        return Ok(Step::CreateTask(id, name, Box::new(creation)));
     };
     Ok(match update(caller, &record, &manifest)?.is_empty() {
         true => Step::Keep(Applied::Task(Action::Unchanged, Some(record))),
@@ -108,7 +109,13 @@ fn authorship(caller: Caller, summary: &Summary, spec: &TaskSpec) -> Option<Even
         .then_some(Event::Authored { by_owner, private_network })
 }
 
-async fn plan_resource(server: &'static Server, caller: Caller, mut manifest: Manifest, dry_run: bool) -> Result<Step> {
+async fn plan_resource(
+    server: &'static Server,
+    caller: Caller,
+    mut manifest: Manifest,
+    id: RunId,
+    dry_run: bool,
+) -> Result<Step> {
     let (name, vault) = (manifest.name(), &server.resources.vault);
     let old = server.store.resource(&name).await?;
     old.iter().try_for_each(|old| caller.may_use(old))?;
@@ -120,7 +127,7 @@ async fn plan_resource(server: &'static Server, caller: Caller, mut manifest: Ma
         has_new_values = stored.as_ref() != Some(&whole);
         (*data, values) = (whole.redacted(), Some(whole));
     }
-    let id = old.as_ref().map_or_else(new_id, |old| old.id);
+    let id = old.as_ref().map_or(id, |old| old.id);
     let created = old.as_ref().and_then(|old| old.manifest.metadata.creation_timestamp).unwrap_or_else(now);
     (manifest.metadata.uid, manifest.metadata.creation_timestamp) = (Some(id), Some(created));
     let (by_owner, version) = (caller == Caller::Owner, old.as_ref().map_or(1, |old| old.version + 1));
@@ -183,8 +190,8 @@ async fn perform(server: &'static Server, caller: Caller, steps: Vec<Step>) -> R
     let (mut changes, mut edits, mut changed, mut applied) = (Vec::new(), Vec::new(), BTreeSet::new(), Vec::new());
     for (index, step) in steps.into_iter().enumerate() {
         match &step {
-            Step::CreateTask(name, creation) => {
-                let run = server.runs.open(server, new_id(), name);
+            Step::CreateTask(id, name, creation) => {
+                let run = server.runs.open(server, *id, name);
                 changes.push(Change::create(&run, vec![Event::Created(creation.clone())]));
                 changed.insert(index);
             }

@@ -3,6 +3,7 @@
 
 mod conversations;
 mod egress;
+mod manifests;
 mod rig;
 mod runner;
 mod spine;

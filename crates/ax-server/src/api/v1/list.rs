@@ -7,10 +7,9 @@ use ax_core::resource::{Kind, Name, Tags};
 use ax_core::selector::Selector;
 use ax_store::{Filter, Record};
 use futures::TryStreamExt;
-use tokio::sync::broadcast;
 
 use super::resource;
-use crate::api::Outbox;
+use crate::api::{Outbox, next_change};
 use crate::caller::Caller;
 use crate::error::{Error, Result};
 use crate::run::Notice;
@@ -93,15 +92,6 @@ pub(super) fn page<T>(
     Ok(response)
 }
 
-/// The next change for a watch.
-pub(in crate::api) async fn next<T: Clone>(server: &Server, changes: &mut broadcast::Receiver<T>) -> Result<T> {
-    tokio::select! {
-        biased;
-        change = changes.recv() => change.map_err(|_| Error::Aborted("the watch fell behind; start it again".into())),
-        () = server.stopping.cancelled() => Err(Error::Stopping),
-    }
-}
-
 pub(super) async fn watch(server: &'static Server, query: Query, outbox: Outbox<Change>) -> Result<()> {
     let change = |action: Action, record: &Record| {
         resource(record).map(|resource| Change { action: action.into(), resource: Some(resource) })
@@ -117,7 +107,7 @@ pub(super) async fn watch(server: &'static Server, query: Query, outbox: Outbox<
     }
     outbox.send(Change { action: Action::Synced.into(), resource: None }).await?;
     loop {
-        let Notice { record, deleted } = next(server, &mut notices).await?;
+        let Notice { record, deleted } = next_change(server, &mut notices).await?;
         let known = listed.get(&record.id).is_some_and(|seq| *seq >= record.last_seq);
         if query.matches(&record) && (deleted || !known) {
             listed.remove(&record.id);

@@ -12,7 +12,7 @@ use ax_store::Resource;
 use serde_json::json;
 
 use super::list::{self, Query};
-use crate::api::Outbox;
+use crate::api::{Outbox, next_change};
 use crate::caller::Caller;
 use crate::error::{Error, Result, blocking};
 use crate::requests;
@@ -88,7 +88,7 @@ pub(super) async fn watch(server: &'static Server, query: Query, outbox: Outbox<
     }
     outbox.send(Change { action: Action::Synced.into(), resource: None }).await?;
     loop {
-        let Edit { resource, deleted } = list::next(server, &mut edits).await?;
+        let Edit { resource, deleted } = next_change(server, &mut edits).await?;
         let known = listed.get(&resource.id).is_some_and(|version| *version >= resource.version);
         if matches(&query, &resource) && (deleted || !known) {
             outbox.send(change(if deleted { Action::Deleted } else { Action::Modified }, &resource)).await?;

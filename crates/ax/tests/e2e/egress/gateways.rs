@@ -61,6 +61,18 @@ fn a_credential_reaches_its_host_and_neither_the_sandbox_nor_the_log() {
 }
 
 #[test]
+fn methods_and_paths_are_matched_after_normalising() {
+    let web = Web::new();
+    web.apply_rules(json!([{"host": "a.site.test", "methods": ["GET"], "paths": ["/open/*"]}]));
+    let script = web.script(
+        "try() { curl -s --path-as-is -o /dev/null -w '%{http_code} ' -X $1 https://$A$2; }
+        try GET /shut/../open/a; try GET /open/../shut; try GET /open/%2e%2e/shut; try POST /open/a",
+    );
+    assert_eq!(web.rig.ax(&["run", "--gateway", "it", "--", "sh", "-c", &script]), "200 403 403 403");
+    assert_eq!(web.site.lines(), ["GET /open/a"]);
+}
+
+#[test]
 fn an_approval_sends_one_request_once_even_if_the_agent_had_given_up() {
     let web = Web::new();
     let Web { rig, site, .. } = &web;

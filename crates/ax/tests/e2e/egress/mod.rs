@@ -1,5 +1,6 @@
 //! What runs reach through their gateways.
 
+mod clients;
 mod gateways;
 pub(crate) mod web;
 
