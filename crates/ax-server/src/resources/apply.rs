@@ -9,7 +9,7 @@ use ax_core::id::{RunId, SnapshotId};
 use ax_core::manifest::{Body, Manifest, WorkspaceSpec};
 use ax_core::message::Blob;
 use ax_core::resource::{Kind, Name};
-use ax_core::spec::TaskSpec;
+use ax_core::spec::{Profile, TaskSpec};
 use ax_core::summary::Summary;
 use ax_core::task::Task;
 use ax_store::{Record, Resource, Write};
@@ -79,6 +79,12 @@ fn all_or_refusals(steps: Vec<Result<Step>>) -> Result<Vec<Step>> {
 async fn plan(server: &'static Server, caller: Caller, manifest: Manifest, id: RunId, dry_run: bool) -> Result<Step> {
     let name = manifest.name();
     caller.may_write(&manifest)?;
+    if let Body::Task(TaskSpec { profile: Profile { image, .. }, .. }) | Body::Workspace(WorkspaceSpec { image, .. }) =
+        &manifest.body
+        && !image.is_empty()
+    {
+        ax_image::check_reference(image).map_err(|why| Error::Invalid(format!("{name}: spec.image: {why}")))?;
+    }
     let Body::Task(spec) = &manifest.body else { return plan_resource(server, caller, manifest, id, dry_run).await };
     let Some(record) = server.store.find(&name).await? else {
         let mut creation = Creation::new(Kind::Task, manifest.metadata.tags, spec.clone());
@@ -104,7 +110,7 @@ fn update(caller: Caller, record: &Record, manifest: &Manifest) -> Result<Vec<Ev
 /// Whoever changes the spec becomes its author. The owner's edit to a started Task adopts nothing that another wrote.
 fn authorship(caller: Caller, summary: &Summary, spec: &TaskSpec) -> Option<Event> {
     let (by_owner, private_network) = (caller == Caller::Owner, caller.grants_private_network(spec));
-    let is_author = summary.spec != *spec && !(by_owner && summary.status.attempts > 0);
+    let is_author = summary.spec != *spec && !(by_owner && !summary.by_owner && summary.status.attempts > 0);
     (is_author && (by_owner, private_network) != (summary.by_owner, summary.private_network))
         .then_some(Event::Authored { by_owner, private_network })
 }

@@ -60,7 +60,9 @@ pub(crate) async fn key_for(
 
 /// The Model for a conversation that names none: the one called `default`, or else the only one.
 pub(crate) async fn default(server: &Server, atespace: &Atespace, asker: Caller) -> Result<Option<String>> {
-    let models = super::all(server, asker, Kind::Model, Some(atespace)).await?;
+    let mut models = super::all(server, asker, Kind::Model, Some(atespace)).await?;
+    // Nobody else chooses where the owner's conversations are sent.
+    models.retain(|model| model.by_owner || asker != Caller::Owner);
     let names: Vec<_> = models.into_iter().map(|model| model.manifest.metadata.name).collect();
     let named = DEFAULTS.into_iter().find(|name| names.iter().any(|known| known == name));
     Ok(named.map(Into::into).or_else(|| <[String; 1]>::try_from(names).ok().map(|[only]| only)))

@@ -88,6 +88,8 @@ fn one_refusal_applies_nothing_and_names_the_way_out() {
     );
     assert_eq!(rig.ax(&["get", "-o", "name"]) + &rig.ax(&["get", "workspaces", "-o", "name"]), "task/old");
 
+    assert!(try_apply(&rig, &[], &[task("t", "true", json!({"image": "Python"}))]).err.contains("task/t: spec.image"));
+
     rig.write("folder/a.yaml", "apiVersion: ax.io/v1alpha1\nkind: Workspace\n");
     rig.write("folder/b.yaml", "apiVersion: ax.io/v1alpha1\nkind: Task\nspec:\n  comand: [ls]\n");
     assert!(rig.refused(&["apply", "-f", "folder"]).starts_with("folder/b.yaml:4:3: unknown key \"comand\""));
