@@ -6,12 +6,15 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::Timestamp;
+use crate::budget::Spend;
 use crate::data::Data;
 use crate::egress::Decision;
 use crate::id::{RunId, Seq, SnapshotId};
+use crate::manifest::Prices;
 use crate::message::{Blob, Message, is_default};
 use crate::model::{ModelName, Usage};
 use crate::quantity::Span;
+use crate::replay::{ModelAnswer, Piece, Reply, Request, Source};
 use crate::resource::{Kind, Tags};
 use crate::spec::{Resources, TaskSpec};
 use crate::summary::Condition;
@@ -87,6 +90,50 @@ pub enum Event {
 
     /// The intent to start a Task's command.
     Started,
+    /// Where a Task's model calls go, from now on.
+    ModelChosen(Box<ModelSettings>),
+    /// Another Task's log answers this one's requests, and none is sent.
+    RecordingChosen(Source),
+    /// The intent to pass on a sandbox's request to its model.
+    ModelRequested {
+        #[serde(flatten)]
+        request: Box<Request>,
+        #[serde(default, skip_serializing_if = "is_default")]
+        body: Vec<Piece>,
+    },
+    ModelAnswered(Box<ModelAnswer>),
+    /// The intent to send a request that may change something, in a Task that recovers by replay.
+    RequestSent(Box<Request>),
+    RequestAnswered {
+        request: Seq,
+        reply: Box<Reply>,
+    },
+    /// The same for the first connection of an attempt to `HOST:PORT` that the gateway cannot read.
+    ConnectionOpened {
+        target: String,
+    },
+    /// A request was answered as the one at that `seq` of the recording had been.
+    Replayed {
+        request: Seq,
+        #[serde(default, skip_serializing_if = "is_default")]
+        model: String,
+    },
+    /// The first request of an attempt that is not in the recording, which had `expected` next.
+    ReplayDiverged {
+        #[serde(default, skip_serializing_if = "is_default")]
+        expected: Option<Seq>,
+        difference: String,
+    },
+    /// The command asked for a call that a budget has no room for, and is to be stopped.
+    BudgetExhausted {
+        message: String,
+    },
+    /// What another run spent that draws on this one's budget.
+    Charged {
+        run: RunId,
+        #[serde(flatten)]
+        spend: Spend,
+    },
     /// The command is about to get input that the log does not hold.
     StdinUsed,
     Exited {
@@ -108,6 +155,8 @@ pub enum Event {
     ModelReplied {
         messages: Vec<Message>,
         usage: Usage,
+        #[serde(rename = "costUSD", default, skip_serializing_if = "is_default")]
+        cost_usd: Option<f64>,
         /// The reply hit the model's output limit.
         #[serde(default, skip_serializing_if = "is_default")]
         truncated: bool,
@@ -248,6 +297,9 @@ pub struct Creation {
     pub private_network: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub parent: Option<Parent>,
+    /// The run whose budget its model calls count against too, and so against whatever that draws on.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub draws_on: Option<RunId>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub idempotency_key: String,
 }
@@ -255,7 +307,18 @@ pub struct Creation {
 impl Creation {
     pub fn new(kind: Kind, tags: Tags, spec: TaskSpec) -> Self {
         let (files, console, private_network, parent, idempotency_key) = Default::default();
-        Self { kind, tags, spec, files, console, by_owner: false, private_network, parent, idempotency_key }
+        Self {
+            kind,
+            tags,
+            spec,
+            files,
+            console,
+            by_owner: false,
+            private_network,
+            parent,
+            draws_on: None,
+            idempotency_key,
+        }
     }
 }
 
@@ -431,6 +494,11 @@ pub struct ModelSource {
     /// The Model has a base URL, or its key may come from the owner's environment.
     #[serde(skip_serializing_if = "is_default")]
     pub names_host: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub prices: Option<Prices>,
+    /// A sandbox may call none of the provider's other models.
+    #[serde(skip_serializing_if = "is_default")]
+    pub pinned: bool,
 }
 
 /// A registered agent, as the planner is told of it.
@@ -530,11 +598,13 @@ pub enum Reason {
     PullingImage,
     WorkspaceMissing,
     GatewayMissing,
+    ModelMissing,
     BackOff,
     TaskSuspended,
     Interrupted,
     AwaitingApproval,
     CredentialMissing,
+    BudgetExceeded,
     Sleeping,
     AgentDetached,
     Forked,

@@ -2,6 +2,7 @@
 //! log, and what to do next is a function of that state and the time.
 
 pub mod backoff;
+pub mod budget;
 pub mod conversation;
 pub mod data;
 pub mod egress;
@@ -14,6 +15,7 @@ pub mod model;
 pub mod output;
 pub mod quantity;
 pub mod refusal;
+pub mod replay;
 pub mod resource;
 pub mod selector;
 pub mod spec;

@@ -3,9 +3,10 @@
 use crate::Timestamp;
 use crate::conversation::Conversation;
 use crate::egress::Approvals;
-use crate::event::{Creation, Entry, Event, Files};
+use crate::event::{Creation, Entry, Event, Files, ModelSettings};
 use crate::refusal::Refusal;
 use crate::resource::Kind;
+use crate::spec::Recovery;
 use crate::summary::{Phase, Summary};
 use crate::task::Task;
 
@@ -24,6 +25,8 @@ pub struct State {
     pub bound: bool,
     /// The files that the run was created with.
     given_files: Files,
+    /// Where a Task's model calls go, once that is chosen.
+    pub model: Option<ModelSettings>,
     /// Empty for a conversation.
     pub task: Task,
     /// Empty for a Task.
@@ -41,6 +44,7 @@ impl State {
             workspaces: Vec::new(),
             bound: false,
             given_files: creation.files.clone(),
+            model: None,
             approvals: Approvals::default(),
             task: Task::new(creation.console),
             conversation: Conversation::new(creation.spec.profile.budget.timeout.as_ref().map(|span| span.duration())),
@@ -49,11 +53,17 @@ impl State {
 
     pub fn apply(&mut self, entry: &Entry) {
         if matches!(&entry.event, Event::Updated { spec, .. } if self.summary.is_redefined_by(spec)) {
+            self.model = None;
             (self.files, self.first_files) = (self.given_files.clone(), self.given_files.clone());
             (self.prepared, self.bound, self.workspaces) = (None, false, Vec::new());
         }
         self.summary.apply(entry);
         self.approvals.apply(&entry.event);
+        if let Event::ModelChosen(settings) = &entry.event {
+            self.model = Some((**settings).clone());
+        }
+        let replays = self.replays();
+        self.task.recording.apply(entry, replays, &mut self.files);
         if let Some(files) = entry.event.files() {
             self.files.clone_from(files);
         }
@@ -71,6 +81,16 @@ impl State {
             Kind::Task => self.task.apply(&entry.event),
             _ => self.conversation.apply(entry),
         }
+    }
+
+    /// Whether a new attempt of a Task goes over the earlier ones.
+    pub fn replays(&self) -> bool {
+        self.summary.spec.recovery == Recovery::Replay || self.task.recording.source().is_some()
+    }
+
+    /// The files of the next sandbox.
+    pub fn files_to_start_on(&self) -> &Files {
+        self.task.recording.first_files().filter(|_| self.replays()).unwrap_or(&self.files)
     }
 
     pub fn is_terminating(&self) -> bool {

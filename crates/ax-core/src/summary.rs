@@ -3,8 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use crate::Timestamp;
+use crate::budget::Spend;
 use crate::event::{Agent, Creation, Entry, Event, Lent, Outcome, Parent, Reason};
-use crate::id::Seq;
+use crate::id::{RunId, Seq};
 use crate::message::is_default;
 use crate::model::{ModelName, Usage};
 use crate::resource::{Kind, Tags};
@@ -31,6 +32,8 @@ pub struct Summary {
     pub lent: Option<Lent>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub parent: Option<Parent>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub draws_on: Option<RunId>,
     /// Of the request that made the run.
     #[serde(default, skip_serializing_if = "is_default")]
     pub idempotency_key: String,
@@ -99,6 +102,13 @@ pub struct Status {
     #[serde(skip_serializing_if = "is_default")]
     pub pending_approval: Option<PendingApproval>,
     pub usage: Usage,
+    #[serde(skip_serializing_if = "is_default")]
+    pub model_calls: u64,
+    #[serde(rename = "costUSD", skip_serializing_if = "is_default")]
+    pub cost_usd: Option<f64>,
+    /// What the runs have spent that draw on this one's budget.
+    #[serde(skip_serializing_if = "is_default")]
+    pub children_spend: Spend,
     /// The conversation that this one is a sub-agent of.
     #[serde(skip_serializing_if = "is_default")]
     pub parent: String,
@@ -199,6 +209,7 @@ impl Summary {
             granted: false,
             lent: None,
             parent: creation.parent.clone(),
+            draws_on: creation.draws_on,
             idempotency_key: creation.idempotency_key.clone(),
         };
         if summary.kind == Kind::Task {
@@ -237,6 +248,10 @@ impl Summary {
                 | OutputDropped { .. }
                 | StdinUsed
                 | Egress { .. }
+                | RequestSent(_)
+                | RequestAnswered { .. }
+                | ConnectionOpened { .. }
+                | Replayed { .. }
                 | ApprovalUsed { .. }
                 | AgentOutput { .. }
                 | AgentReturned { .. }
@@ -255,6 +270,7 @@ impl Summary {
         }
         self.note_grants(&entry.event);
         let (status, time) = (&mut self.status, entry.time);
+        status.charge(&entry.event);
         match &entry.event {
             Event::Forked(fork) => {
                 *status = Status { agent: status.agent.clone(), model: status.model.take(), ..Status::default() };
@@ -264,6 +280,7 @@ impl Summary {
                 }
                 status.enter(Phase::Completed, None, "");
                 (self.created, self.tags, self.parent, self.need) = (time, fork.tags.clone(), None, Need::Nothing);
+                self.draws_on = None;
                 self.idempotency_key.clone_from(&fork.idempotency_key);
                 if fork.mid_turn {
                     self.wait(Reason::Forked, "forked within a turn; resume it, or start another turn", None);
@@ -277,6 +294,11 @@ impl Summary {
             Event::Updated { tags, spec } => {
                 (self.tags, self.spec) = (tags.clone(), (**spec).clone());
                 match (status.phase, status.reason) {
+                    (Phase::Suspended, Some(Reason::BudgetExceeded))
+                        if self.kind == Kind::Task && spec.profile.budget.exhausted_by(status.spend()).is_none() =>
+                    {
+                        self.go_on();
+                    }
                     (Phase::Pending, Some(Reason::BackOff)) if !spec.suspend => {}
                     (Phase::Pending, _) | (Phase::Suspended, Some(Reason::TaskSuspended)) => self.go_on(),
                     _ => {}
@@ -313,7 +335,7 @@ impl Summary {
                 (status.started_at, status.finished_at, status.pending_approval) = (Some(time), None, None);
                 self.go_on();
             }
-            Event::ModelReplied { usage, .. } => status.usage += *usage,
+            Event::ModelChosen(settings) => status.model = Some(settings.model.clone()),
             Event::CallFailed { error, .. } if status.phase == Phase::Running => {
                 status.enter(Phase::Running, Some(Reason::BackOff), error);
             }
@@ -357,13 +379,14 @@ impl Summary {
                 (self.by_owner, self.private_network) = (*by_owner, *private_network);
             }
             Event::Updated { spec, .. } if self.is_redefined_by(spec) => {
-                self.lent = None;
+                (self.lent, self.status.model) = (None, None);
                 self.status.conditions.retain(|condition| condition.kind == "Ready");
             }
             Event::Prepared(preparation) if preparation.bound => {
                 self.granted |= preparation.names_host;
                 self.lent.clone_from(&preparation.lent);
             }
+            Event::ModelChosen(model) => self.granted |= model.source.as_ref().is_some_and(|source| source.names_host),
             Event::TurnStarted(start) => self.granted |= names_host(&start.agent),
             Event::Forked(fork) => self.granted |= fork.agent.as_ref().is_some_and(names_host),
             _ => {}
@@ -393,7 +416,9 @@ impl Summary {
         let (phase, need) = match reason {
             Reason::Queued | Reason::PullingImage if self.kind == Kind::Task => (Phase::Pending, Need::Room),
             Reason::PullingImage => (Phase::Running, Need::Driver),
-            Reason::WorkspaceMissing | Reason::GatewayMissing => (Phase::Pending, Need::Resource),
+            Reason::WorkspaceMissing | Reason::GatewayMissing | Reason::ModelMissing => {
+                (Phase::Pending, Need::Resource)
+            }
             Reason::BackOff => (Phase::Pending, Need::Nothing),
             Reason::CredentialMissing => (Phase::Suspended, Need::Key),
             _ => (Phase::Suspended, Need::Nothing),

@@ -3,6 +3,7 @@
 use crate::backoff::Backoff;
 use crate::event::{Console, Event, Outcome, Reason};
 use crate::refusal::Refusal;
+use crate::replay::Recording;
 use crate::resource::Tags;
 use crate::spec::{Recovery, TaskSpec};
 use crate::summary::{Need, Phase, Summary};
@@ -15,6 +16,9 @@ pub struct Task {
     /// How much of the log's limit on output is used.
     pub output_bytes: u64,
     pub(crate) cancelled: bool,
+    pub recording: Recording,
+    /// What to log once the command has stopped, where that is for a budget.
+    pub(crate) over_budget: Option<Event>,
     stdin_used: bool,
     retries: u32,
     posts: u32,
@@ -50,6 +54,13 @@ impl Task {
 
     pub(crate) fn apply(&mut self, event: &Event) {
         self.output_bytes += output::cost(event);
+        self.over_budget = match event {
+            Event::BudgetExhausted { message } => Some(Event::waiting(Reason::BudgetExceeded, message)),
+            // The budget may have been raised already, which the next attempt finds out.
+            Event::Updated { .. } => self.over_budget.take().map(|_| Event::Resumed),
+            Event::Started => None,
+            _ => self.over_budget.take(),
+        };
         match event {
             Event::CancelRequested => self.cancelled = true,
             Event::StdinUsed => self.stdin_used = true,
@@ -79,7 +90,9 @@ impl Task {
     }
 
     pub fn must_stop(&self, summary: &Summary) -> bool {
-        self.cancelled || summary.spec.suspend || summary.status.phase == Phase::Terminating
+        let is_halted = self.over_budget.is_some() || self.recording.departure(false).is_some();
+        let is_halted = is_halted && summary.status.phase == Phase::Running;
+        is_halted || self.cancelled || summary.spec.suspend || summary.status.phase == Phase::Terminating
     }
 
     pub fn deadline(summary: &Summary) -> Option<Timestamp> {
@@ -93,7 +106,14 @@ impl Task {
 
     /// The events that end an attempt. There is no exit code where the command never started.
     pub fn stopped(&self, summary: &Summary, stop: Stop, exit_code: Option<i32>, now: Timestamp) -> Vec<Event> {
+        let departure = self.recording.departure(stop == Stop::Exited && exit_code == Some(0));
         let outcome = match stop {
+            Stop::Exited | Stop::Asked if !self.cancelled && self.over_budget.is_some() => {
+                return self.over_budget.clone().into_iter().collect();
+            }
+            Stop::Exited | Stop::Asked if !self.cancelled && departure.is_some() => {
+                Outcome::failed(Reason::ReplayDiverged, departure.unwrap_or_default())
+            }
             Stop::Exited if exit_code == Some(0) => Outcome::default(),
             Stop::Exited => Outcome::failed(Reason::Error, ""),
             Stop::Failed(outcome) => outcome,
@@ -139,7 +159,16 @@ impl Task {
 
     pub(crate) fn resume(summary: &Summary) -> Result<Vec<Event>, Refusal> {
         let mut events = Self::set_suspend(summary, false)?;
-        if matches!(summary.status.reason, Some(Reason::Interrupted | Reason::Imported | Reason::BackOff)) {
+        if matches!(
+            summary.status.reason,
+            Some(
+                Reason::Interrupted
+                    | Reason::Imported
+                    | Reason::BackOff
+                    | Reason::BudgetExceeded
+                    | Reason::CredentialMissing
+            )
+        ) {
             events.push(Event::Resumed);
         }
         Ok(events)

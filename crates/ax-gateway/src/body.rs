@@ -73,6 +73,11 @@ pub(crate) fn whole(bytes: Bytes) -> Body {
     Full::new(bytes).map_err(|never| match never {}).boxed_unsync()
 }
 
+/// For a connection whose other responses may break off for reasons of the gateway's own.
+pub(crate) fn fallible(response: Response<Body>) -> Response<UnsyncBoxBody<Bytes, std::io::Error>> {
+    response.map(|body| body.map_err(std::io::Error::other).boxed_unsync())
+}
+
 pub(crate) fn refusal(refusal: Refusal) -> Response<Body> {
     let headers = [(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"))].into_iter().collect();
     answer(Answer { status: refusal.status, headers, body: refusal.text.into() })

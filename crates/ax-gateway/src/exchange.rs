@@ -3,7 +3,7 @@
 use std::io;
 
 use ax_core::egress::{Attempt, Denial, Permit, Target};
-use http::header::{HOST, PROXY_AUTHORIZATION};
+use http::header::{HOST, PROXY_AUTHORIZATION, UPGRADE};
 use http::request::Parts;
 use http::{HeaderName, HeaderValue, Method, Request, Response, StatusCode, Version};
 use http_body_util::BodyExt;
@@ -39,7 +39,7 @@ struct Upstream {
 }
 
 /// An HTTP connection, and the task that drives it.
-type Link = (SendRequest<Body>, AbortOnDropHandle<hyper::Result<()>>);
+pub(crate) type Link = (SendRequest<Body>, AbortOnDropHandle<hyper::Result<()>>);
 
 impl<'a> Exchanges<'a> {
     pub(crate) fn new(connection: &'a Connection, origin: Option<Origin>) -> Self {
@@ -66,6 +66,9 @@ impl<'a> Exchanges<'a> {
             (_, Ruling::Answer(answer)) => return Ok(body::answer(answer)),
         };
 
+        if parts.headers.contains_key(UPGRADE) {
+            connection.admit_unread(&attempt).await?;
+        }
         let (route, open) = match self.reusable(&origin).await {
             Some(upstream) => (upstream.route, Some(upstream.link)),
             None => (connection.route(&attempt, !origin.secure).await?, None),
@@ -224,7 +227,7 @@ impl<'a> Exchanges<'a> {
     }
 }
 
-async fn handshake(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> hyper::Result<Link> {
+pub(crate) async fn handshake(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> hyper::Result<Link> {
     let mut client = http1::Builder::new();
     let (sender, driver) =
         client.max_buf_size(MAX_BUFFER).preserve_header_case(true).handshake(TokioIo::new(stream)).await?;
@@ -232,7 +235,7 @@ async fn handshake(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static)
 }
 
 /// Sets the request line and the host to what was judged.
-fn aim(parts: &mut Parts, origin: &Origin, route: &Route, path: &str) -> Result<(), Refusal> {
+pub(crate) fn aim(parts: &mut Parts, origin: &Origin, route: &Route, path: &str) -> Result<(), Refusal> {
     parts.version = Version::HTTP_11;
     parts.headers.insert(HOST, origin.authority().try_into().map_err(bad)?);
     parts.uri = match route {

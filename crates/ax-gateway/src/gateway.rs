@@ -3,7 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use ax_core::egress::Policy;
@@ -17,6 +17,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::activity::{Activity, Meter};
 use crate::client::Client;
 use crate::connection::Connection;
+use crate::model::ModelProxy;
 use crate::names::Names;
 use crate::outside::Outside;
 use crate::overseer::Overseer;
@@ -67,6 +68,7 @@ pub(crate) struct Shared {
     pub(crate) overseer: Arc<dyn Overseer>,
     pub(crate) names: Mutex<Names>,
     pub(crate) sent: Mutex<Sent>,
+    pub(crate) model: OnceLock<Arc<ModelProxy>>,
     pub(crate) meter: Arc<Meter>,
     /// One permit for each byte of [`MAX_HELD_BYTES`].
     pub(crate) room: Arc<Semaphore>,
@@ -87,10 +89,15 @@ impl Gateway {
         let tcp = tcp.inspect(|socket| _ = set_tcp_congestion(socket, "reno"));
         let tcp = tcp.map(|socket| TcpListener::from_std(unblocked(socket)?.into())).collect::<io::Result<_>>()?;
         let (meter, room) = (Meter::new().into(), Semaphore::new(MAX_HELD_BYTES).into());
-        let (names, sent) = Default::default();
-        let shared = Arc::new(Shared { outside, policy, overseer, names, sent, meter, room });
+        let (names, sent, model) = Default::default();
+        let shared = Arc::new(Shared { outside, policy, overseer, names, sent, model, meter, room });
         let tasks = [tokio::spawn(accept(shared.clone(), tcp)), tokio::spawn(answer_queries(shared.clone(), dns))];
         Ok(Self { shared, _tasks: tasks.map(AbortOnDropHandle::new) })
+    }
+
+    /// Serves a model on the proxy's port, whatever the policy says. A gateway has one at most.
+    pub fn serve_model(&self, proxy: Arc<ModelProxy>) {
+        self.shared.model.get_or_init(|| proxy);
     }
 
     pub fn activity(&self) -> Activity {

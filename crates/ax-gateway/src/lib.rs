@@ -10,6 +10,7 @@ mod connection;
 mod exchange;
 mod gateway;
 mod headers;
+mod model;
 mod names;
 mod outside;
 mod overseer;
@@ -22,6 +23,7 @@ mod web;
 
 pub use activity::Activity;
 pub use gateway::{BUNDLE_PATH, Gateway, Listeners, variables};
+pub use model::{Accountant, Admitted, ModelAccess, ModelCall, ModelProxy, Receipt, Rejection};
 pub use outside::{Outside, Settings};
 pub use overseer::{Answer, Overseer, Recorder, Review, Ruling};
 pub use post::{Post, PostError};

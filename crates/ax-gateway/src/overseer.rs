@@ -27,8 +27,8 @@ pub trait Overseer: Send + Sync {
     /// May take as long as it likes.
     async fn review(&self, request: &Review) -> Ruling;
 
-    /// Comes before a connection that will pass unread, or a request that is too long to review. May take as long
-    /// as it likes.
+    /// Comes before a connection that will pass unread, or a request that is too long to review or may switch
+    /// protocols. May take as long as it likes.
     async fn admit_unread(&self, _target: &Target) -> Result<(), String> {
         Ok(())
     }

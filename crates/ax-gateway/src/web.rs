@@ -5,6 +5,8 @@ use std::fmt;
 use std::io;
 
 use ax_core::egress::Target;
+use http::Request;
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::upgrade::OnUpgrade;
@@ -56,11 +58,15 @@ pub(crate) async fn serve(
     client: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     origin: Option<Origin>,
 ) -> io::Result<()> {
+    let model = connection.shared.model.get().filter(|_| origin.is_none());
     let exchanges = Mutex::new(Exchanges::new(connection, origin));
-    let service = service_fn(|request| {
+    let service = service_fn(|request: Request<Incoming>| {
         Box::pin(async {
+            if let Some(model) = model.filter(|model| model.takes(request.uri())) {
+                return Ok(model.serve(&connection.shared, request).await);
+            }
             let response = exchanges.lock().await.forward(request).await;
-            Ok::<_, Infallible>(response.unwrap_or_else(body::refusal))
+            Ok::<_, Infallible>(body::fallible(response.unwrap_or_else(body::refusal)))
         })
     });
     let mut server = http1::Builder::new();

@@ -92,6 +92,7 @@ impl Answer {
         self
     }
 
+    /// With `content-encoding: gzip`, the body is compressed too.
     pub fn header(mut self, name: &str, value: &str) -> Self {
         self.headers.push((name.into(), value.into()));
         self

@@ -41,7 +41,6 @@ impl Api for Anthropic {
         let is_known = matches!(seen.header("anthropic-version"), Some("2023-06-01" | "2026-10-21"));
         require(is_known, "anthropic-version is missing or unknown")?;
         seen.model = string(body, "model")?.into();
-        require(body["stream"] == true, "this server only streams")?;
         require(body["max_tokens"].is_u64(), "max_tokens is required")?;
         seen.system = body["system"].as_str().unwrap_or_default().into();
         for tool in optional_list(body, "tools")? {

@@ -20,9 +20,12 @@ impl Api for Google {
     fn inspect(&self, body: &Value, seen: &mut Seen) -> Result<(), Rejection> {
         let key = seen.header("x-goog-api-key").ok_or(Rejection { status: 403, message: "no API key".into() })?;
         seen.key = Some(key.into());
-        let model = seen.uri.path().rsplit('/').next().and_then(|last| last.strip_suffix(":streamGenerateContent"));
-        let model = model.filter(|_| seen.uri.query() == Some("alt=sse"));
-        seen.model = model.ok_or_else(|| invalid("this server only streams, with alt=sse"))?.into();
+        seen.model =
+            match (seen.uri.path().rsplit('/').next().and_then(|last| last.split_once(':')), seen.uri.query()) {
+                (Some((model, "streamGenerateContent")), Some("alt=sse"))
+                | (Some((model, "generateContent")), None) => model.into(),
+                _ => return Err(invalid("this server streams only with alt=sse")),
+            };
         for part in optional_list(&body["systemInstruction"], "parts")? {
             seen.system += string(part, "text")?;
         }
@@ -107,7 +110,7 @@ fn chunk(part: Value, finish_reason: Option<&str>) -> String {
     format!("data: {}\r\n\r\n", json!({"candidates": [candidate], "usageMetadata": usage}))
 }
 
-fn signature_of(part: &Value) -> String {
+pub(crate) fn signature_of(part: &Value) -> String {
     let call = part.get("functionCall").map(|call| format!("{}{}", call["name"], call["args"]));
     signature(Provider::Google, call.as_deref().unwrap_or(TEXT))
 }

@@ -1,4 +1,4 @@
-//! A model server for tests. It speaks the Gemini, Anthropic and OpenAI streaming APIs on loopback, refuses the
+//! A model server for tests. It speaks the Gemini, Anthropic and OpenAI APIs on loopback, refuses the
 //! requests that they refuse, and answers the rest from a script.
 //!
 //! ```text
@@ -17,9 +17,11 @@ mod hold;
 mod nameserver;
 mod openai;
 pub mod registry;
+mod responses;
 mod seen;
 mod server;
 mod site;
+mod whole;
 mod wire;
 
 pub use answer::Answer;

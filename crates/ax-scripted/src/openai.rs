@@ -43,7 +43,6 @@ impl Api for OpenAi {
             seen.key = Some(key.ok_or(Rejection { status: 401, message: "use Bearer authentication".into() })?.into());
         }
         seen.model = string(body, "model")?.into();
-        require(body["stream"] == true, "this server only streams")?;
         for tool in optional_list(body, "tools")? {
             require(tool["type"] == "function", "a tool's type must be function")?;
             seen.tools.push(identifier(&tool["function"], "name")?.into());

@@ -1,6 +1,6 @@
 //! The HTTP server, on a thread and a runtime of its own.
 
-use std::io;
+use std::io::{self, Write};
 use std::net::{SocketAddr, TcpListener};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
@@ -9,7 +9,7 @@ use std::thread::{self, JoinHandle};
 use axum::Router;
 use axum::body::{Body, Bytes};
 use axum::extract::{DefaultBodyLimit, State};
-use axum::http::header::CONTENT_TYPE;
+use axum::http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use axum::http::{HeaderMap, HeaderName, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::post;
@@ -22,8 +22,9 @@ use crate::answer::Step;
 use crate::anthropic::Anthropic;
 use crate::google::Google;
 use crate::openai::OpenAi;
+use crate::responses::Responses;
 use crate::wire::{Api, Ending};
-use crate::{Answer, Hold, Provider, Seen};
+use crate::{Answer, Hold, Provider, Seen, whole};
 
 /// The key in [`ModelServer::env`]. The server takes any other too.
 pub const KEY: &str = "scripted-key-7f3a9c1e";
@@ -63,6 +64,8 @@ impl ModelServer {
             .route("/v1/models/{method}", route(Provider::Google))
             .route("/v1/messages", route(Provider::Anthropic))
             .route("/v1/chat/completions", route(Provider::OpenAi))
+            .route("/v1/responses", route(Provider::OpenAi))
+            .fallback(async |uri: Uri| aside(&uri).unwrap_or_else(|| StatusCode::NOT_FOUND.into_response()))
             .layer(DefaultBodyLimit::disable())
             .with_state(shared.clone());
         let (stop, stopped) = oneshot::channel();
@@ -109,6 +112,12 @@ impl Drop for ModelServer {
     }
 }
 
+/// These are answered without the script, and are not among the requests.
+fn aside(uri: &Uri) -> Option<Response> {
+    whole::side_answer(uri.path())
+        .map(|answer| ([(CONTENT_TYPE, "application/json")], answer.to_string()).into_response())
+}
+
 async fn respond(
     provider: Provider,
     State(shared): State<Arc<Shared>>,
@@ -116,9 +125,13 @@ async fn respond(
     headers: HeaderMap,
     body: Bytes,
 ) -> Response {
+    if let Some(response) = aside(&uri) {
+        return response;
+    }
     let mut api: Box<dyn Api + Send> = match provider {
         Provider::Google => Box::new(Google::default()),
         Provider::Anthropic => Box::new(Anthropic::default()),
+        Provider::OpenAi if uri.path().ends_with("/responses") => Box::new(Responses::default()),
         Provider::OpenAi => Box::new(OpenAi::default()),
     };
     let body: Value = serde_json::from_slice(&body).unwrap_or_default();
@@ -136,19 +149,36 @@ async fn respond(
         hold.pass().await;
         steps = rest;
     }
+    let streams = body["stream"] == true || seen.uri.path().ends_with(":streamGenerateContent");
     let (status, body) = match steps.first() {
         Some(Step::Error { status, message }) => (*status, api.error_body(*status, message).to_string().into()),
         Some(Step::Raw { status, body }) => (*status, body.clone().into()),
+        _ if !streams => (200, whole::answer(&seen, steps).to_string().into()),
         _ => (200, play(frames(&mut *api, &seen, steps, &shared.calls))),
     };
-    let content_type = if status == 200 { "text/event-stream" } else { "application/json" };
+    let content_type = if status == 200 && streams { "text/event-stream" } else { "application/json" };
     let status = StatusCode::from_u16(status).expect("an HTTP status");
     let mut response = (status, [(CONTENT_TYPE, content_type)], body).into_response();
     for (name, value) in answer.headers {
         let name = HeaderName::try_from(name).expect("a header's name");
         response.headers_mut().insert(name, value.try_into().expect("a header's value"));
     }
+    if response.headers().get(CONTENT_ENCODING).is_some_and(|encoding| encoding == "gzip") {
+        response = response.map(gzipped);
+    }
     response
+}
+
+/// Each frame is flushed, as a server does that compresses a stream.
+fn gzipped(body: Body) -> Body {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    Body::from_stream(body.into_data_stream().map(Some).chain(stream::iter([None])).map(move |frame| {
+        match frame {
+            Some(data) => encoder.write_all(&data.map_err(io::Error::other)?).and_then(|()| encoder.flush()),
+            None => encoder.try_finish(),
+        }
+        .map(|()| std::mem::take(encoder.get_mut()))
+    }))
 }
 
 fn frames(api: &mut dyn Api, seen: &Seen, steps: &[Step], calls: &AtomicU64) -> Vec<Frame> {

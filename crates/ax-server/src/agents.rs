@@ -62,7 +62,8 @@ pub(crate) async fn choose_in(
     let resolved = models::resolve(server, atespace, &name, caller, Some(credentials.clone())).await?;
     check_no_password(resolved.model.provider, &resolved.base_url)?;
     let by_owner = caller == Caller::Owner;
-    let source = ModelSource { name, parameters: resolved.spec.parameters, by_owner, names_host: resolved.names_host };
+    let (parameters, prices) = (resolved.spec.parameters, resolved.spec.prices);
+    let source = ModelSource { name, parameters, by_owner, names_host: resolved.names_host, prices, pinned: false };
     let settings = ModelSettings {
         model: resolved.model,
         base_url: resolved.base_url,
@@ -189,7 +190,7 @@ fn gemini(named: Option<ModelName>, config: &[u8], planner: &Planner, credential
 }
 
 /// The URL goes into the log, where no secret may.
-fn check_no_password(provider: Provider, base_url: &str) -> Result<()> {
+pub(crate) fn check_no_password(provider: Provider, base_url: &str) -> Result<()> {
     if base_url.split('/').nth(2).is_some_and(|authority| authority.contains('@')) {
         return Err(Error::Invalid(format!(
             "the base URL of {provider} holds a password; pass a key in its own variable"

@@ -4,6 +4,7 @@
 
 mod agents;
 mod api;
+mod budget;
 mod caller;
 mod driver;
 mod error;
@@ -20,6 +21,7 @@ mod sandbox;
 mod scheduler;
 mod server;
 mod storage;
+mod task_model;
 mod timers;
 mod transfer;
 mod workspaces;

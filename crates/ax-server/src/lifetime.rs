@@ -68,6 +68,7 @@ pub(crate) async fn live(Options { home, on_demand, address }: Options) -> anyho
         images: images.with_open_registries(config.sandbox.open_registries.clone()),
         models: Default::default(),
         keys: Keys::from_environment(home.confirmed),
+        reservations: Default::default(),
         networks: Default::default(),
         resources: crate::resources::Resources::new(&storage.folder),
         runs: Default::default(),

@@ -45,6 +45,13 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
+    /// For a Task's next attempt, which under replay goes back to the files of its first.
+    pub(crate) fn of_attempt(state: &State) -> Self {
+        let (mut plan, files) = (Self::of(state), state.files_to_start_on());
+        plan.files.iter_mut().for_each(|(path, snapshot)| *snapshot = files.get(path).copied().unwrap_or_else(empty));
+        plan
+    }
+
     pub(crate) fn of(state: &State) -> Self {
         let spec = &state.summary.spec;
         let mut files = state.files.clone();
@@ -173,6 +180,7 @@ impl RunSandbox {
         };
         let endpoint = Endpoint::start(run, &sandbox).await?;
         env.push(Endpoint::variable());
+        env.extend(network.iter().flat_map(Network::model_variables));
         env.extend(plan.profile.env.into_iter().map(|variable| (variable.name, variable.value)));
         let (mut cwd, mut image_command) = (PathBuf::from(plan.cwd), Vec::new());
         if let Some(image) = image {

@@ -15,6 +15,7 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use crate::budget::Reservations;
 use crate::error::{Error, Result};
 use crate::files::Files;
 use crate::keys::Keys;
@@ -41,6 +42,7 @@ pub(crate) struct Server {
     pub(crate) gauge: crate::sandbox::Gauge,
     pub(crate) models: Models,
     pub(crate) keys: Keys,
+    pub(crate) reservations: Reservations,
     pub(crate) networks: Networks,
     pub(crate) resources: Resources,
     pub(crate) runs: Runs,

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 use std::io;
 
-use ax_core::event::{Agent, Asker, Entry, Event};
+use ax_core::event::{Agent, Asker, Entry, Event, ModelSource};
 use ax_core::export::{FORMAT, Header, Object, line};
 use ax_core::id::{Atespace, Seq, SnapshotId};
 use ax_core::message::Blob;
@@ -195,7 +195,7 @@ fn admit(caller: Caller, entry: &mut Entry, header: &Header, brought: &HashSet<S
             return Err(Error::Invalid(format!("a {} has no log", creation.kind)));
         }
         Event::Created(creation) => {
-            creation.parent = None;
+            (creation.parent, creation.draws_on) = (None, None);
             creation.by_owner &= caller == Caller::Owner;
             return caller.may_ask_for(&creation.spec.profile);
         }
@@ -208,6 +208,11 @@ fn admit(caller: Caller, entry: &mut Entry, header: &Header, brought: &HashSet<S
             let mut profiles =
                 images.into_iter().flatten().map(|image| Profile { image: image.clone(), ..Profile::default() });
             return profiles.try_for_each(|profile| caller.may_ask_for(&profile));
+        }
+        Event::ModelChosen(settings) if caller != Caller::Owner => {
+            (settings.keyed, settings.source) =
+                (true, Some(ModelSource { name: settings.model.to_string(), ..Default::default() }));
+            None
         }
         Event::TurnStarted(start) => Some(&mut start.agent),
         Event::Forked(fork) => fork.agent.as_mut(),

@@ -24,7 +24,12 @@ const WAKES_AT_ONCE: usize = 256;
 /// Whether a Task names something that [`prepare`] has yet to resolve.
 pub(crate) fn is_due(log: &Log) -> bool {
     let spec = &log.summary.spec;
-    !log.bound && (!spec.workspaces.is_empty() || spec.profile.gateway.is_some())
+    !log.bound && (!spec.workspaces.is_empty() || spec.profile.gateway.is_some() || named_model(spec).is_some())
+}
+
+/// The Model that a Task names, unless it has `PROVIDER/NAME`.
+fn named_model(spec: &TaskSpec) -> Option<&String> {
+    spec.profile.model.as_ref().map(|model| &model.name).filter(|name| !name.contains('/'))
 }
 
 /// Logs what the Task starts from, what it waits for, or why it cannot start.
@@ -73,7 +78,7 @@ async fn look_again(run: &Arc<Run>) -> Result<()> {
     log.append(vec![event]).await.map(drop)
 }
 
-/// The Workspaces in the order of their bindings, and then the Gateway; or the first that is missing.
+/// The Workspaces in the order of their bindings, and then the Gateway and the Model; or the first that is missing.
 async fn look_up(
     server: &Server,
     atespace: &Atespace,
@@ -82,6 +87,7 @@ async fn look_up(
     let mut names: Vec<_> =
         spec.workspaces.iter().map(|binding| (Kind::Workspace, &binding.name, Reason::WorkspaceMissing)).collect();
     names.extend(spec.profile.gateway.as_ref().map(|gateway| (Kind::Gateway, &gateway.name, Reason::GatewayMissing)));
+    names.extend(named_model(spec).map(|name| (Kind::Model, name, Reason::ModelMissing)));
     let mut found = Vec::new();
     for (kind, name, reason) in names {
         match resources::find(server, atespace, kind, name).await? {

@@ -45,6 +45,9 @@ pub(crate) struct SandboxFlags {
     /// The time limit of the Task or of each turn, such as 90s or 1h30m
     #[arg(long, value_name = "DURATION")]
     timeout: Option<Span>,
+    /// A limit on tokens, modelCalls, costUSD or timeout, or several with commas between them
+    #[arg(long, value_name = "K=V", value_parser = Budget::parse, value_delimiter = ',')]
+    budget: Vec<Budget>,
     /// A label, or several with commas between them
     #[arg(short, long, value_name = "K=V", value_parser = label, value_delimiter = ',')]
     label: Vec<(String, String)>,
@@ -70,7 +73,10 @@ impl SandboxFlags {
             mounts: self.mount.iter().map(|path| Mount { path: path.clone() }).collect(),
             allow: self.allow.clone(),
             gateway: self.gateway.clone().map(|name| Reference { name }),
-            budget: Budget { timeout: self.timeout.clone(), ..Budget::default() },
+            budget: self
+                .budget
+                .iter()
+                .fold(Budget { timeout: self.timeout.clone(), ..Budget::default() }, Budget::changed),
             ..Profile::default()
         }
     }

@@ -60,6 +60,9 @@ impl Conversation {
                 }
                 return;
             }
+            Event::Updated { spec, .. } => {
+                self.timeout = spec.profile.budget.timeout.as_ref().map(|span| span.duration())
+            }
             Event::Forked(fork) => {
                 self.agent = fork.agent.clone().or(self.agent.take());
                 self.turns_by_key.clear();
@@ -151,7 +154,8 @@ impl Conversation {
                 }
             }
         }
-        Event::ModelReplied { messages, usage, truncated }
+        let prices = self.open_turn().and_then(|turn| turn.agent.settings()?.prices());
+        Event::ModelReplied { messages, usage, cost_usd: prices.map(|prices| prices.cost(usage)), truncated }
     }
 
     /// The event that has a failed call of the model or the agent made again, unless it is time to give up.

@@ -2,7 +2,6 @@
 
 use super::{Body, Manifest, Problem};
 use crate::message::is_default;
-use crate::spec::Recovery;
 
 /// The settings in `manifest` that nothing enforces, and that it must therefore be refused for.
 pub fn unavailable(manifest: &Manifest) -> Vec<Problem> {
@@ -15,12 +14,7 @@ pub fn unavailable(manifest: &Manifest) -> Vec<Problem> {
     };
     match &manifest.body {
         Body::Task(task) => {
-            let (profile, budget) = (&task.profile, &task.profile.budget);
-            refuse(profile.model.is_some(), "model", "model access from sandboxes");
-            refuse(budget.tokens.is_some(), "budget.tokens", "token budgets");
-            refuse(budget.model_calls.is_some(), "budget.modelCalls", "call budgets");
-            refuse(budget.cost_usd.is_some(), "budget.costUSD", "cost budgets");
-            refuse(task.recovery == Recovery::Replay, "recovery", "replay");
+            let profile = &task.profile;
             refuse(!profile.copies.is_empty(), "copies", "copies of host paths");
             refuse(!is_default(&task.idle), "idle", "idle detection");
             for (index, binding) in task.workspaces.iter().enumerate() {
@@ -37,11 +31,7 @@ pub fn unavailable(manifest: &Manifest) -> Vec<Problem> {
                 refuse(identifies, &format!("egress.allowlist.hosts[{index}].headers"), "identity tokens");
             }
         }
-        Body::Model(model) => {
-            refuse(model.pinned, "pinned", "pinned models");
-            refuse(model.prices.is_some(), "prices", "prices");
-        }
-        Body::Secret(_) => {}
+        Body::Model(_) | Body::Secret(_) => {}
     }
     problems
 }

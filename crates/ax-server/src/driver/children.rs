@@ -8,7 +8,7 @@ use ax_core::event::{CallOutcome, Creation, Event, Outcome, Parent, TurnStart};
 use ax_core::id::{RunId, Seq};
 use ax_core::message::Message;
 use ax_core::resource::{Kind, Name};
-use ax_core::spec::WORKSPACE;
+use ax_core::spec::{Budget, WORKSPACE};
 use ax_store::Record;
 
 use crate::agents::{Choice, choose};
@@ -50,6 +50,9 @@ pub(crate) async fn start_child(run: &Arc<Run>, log: Log, call: Call) -> Result<
     let mut creation = Creation::new(Kind::Conversation, log.summary.tags.clone(), log.summary.spec.clone());
     creation.files = log.files.clone().into_iter().filter(|(path, _)| path == WORKSPACE).collect();
     creation.private_network = log.summary.private_network;
+    // It has no limits of its own to raise, but for the time of its turn.
+    creation.spec.profile.budget = Budget { timeout: creation.spec.profile.budget.timeout.take(), ..Budget::default() };
+    creation.draws_on = Some(run.id);
     creation.parent =
         Some(Parent { run: run.id, conversation: run.name.name.clone(), depth, delegated: call.step.is_none() });
     let started =

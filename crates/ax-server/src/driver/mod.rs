@@ -16,6 +16,7 @@ use ax_core::resource::Kind;
 use ax_store::Filter;
 pub(crate) use children::{Call, end_turn, start_child};
 use futures::TryStreamExt;
+pub(crate) use model::how_to_bring_key;
 
 use crate::error::{Error, Result};
 use crate::requests;

@@ -5,14 +5,21 @@ use std::sync::Arc;
 use ax_agents::model::{Delta, Request};
 use ax_agents::planner;
 use ax_api::v1::delta;
+use ax_core::budget::{LONGEST_ANSWER, Spend, unpriced};
 use ax_core::event::{Agent, Event, ModelSettings, Outcome, Reason};
 use ax_core::id::Seq;
+use ax_core::model::Usage;
+use ax_core::state::State;
 
 use crate::agents::key_variables;
+use crate::budget::{self, Denial};
 use crate::error::Result;
 use crate::keys::configured_url;
 use crate::resources::models;
 use crate::run::{Run, now};
+
+/// The tokens that are set aside for the system prompt and the tools.
+const PREAMBLE: u64 = 32_000;
 
 pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
     let Some(log) = run.lock_turn(turn).await? else { return Ok(None) };
@@ -36,7 +43,20 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
         return Ok(None);
     }
     let messages = log.conversation.history.seen_by(agent.id());
-    log.append(vec![Event::ModelCalled]).await?;
+    // Only a run that shares a budget has other calls beside its own.
+    let prompt_tokens =
+        if log.summary.draws_on.is_some() { serde_json::to_vec(&messages)?.len() as u64 + PREAMBLE } else { 0 };
+    drop(log);
+    let worst = Usage { prompt_tokens, completion_tokens: settings.max_tokens.map_or(LONGEST_ANSWER, u64::from) };
+    let tab = match budget::reserve(run, Spend::of_call(worst, settings.prices())).await? {
+        Ok(tab) => tab,
+        Err(Denial::Exhausted(_)) => return Ok(None),
+        Err(Denial::Unpriced) => return Ok(Some(Outcome::failed(Reason::ModelFailed, unpriced(&settings.model)))),
+    };
+    let is_open = |state: &State| state.conversation.open_turn().is_some_and(|open| open.seq == turn);
+    if tab.log(|state| is_open(state).then_some(Event::ModelCalled)).await?.is_none() {
+        return Ok(None);
+    }
 
     let parameters = settings.source.as_ref().map(|source| source.parameters.clone()).unwrap_or_default();
     let request = Request {
@@ -58,12 +78,17 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
     };
     let result = run.server.models.call(request, show).await;
 
-    let Some(log) = run.lock_turn(turn).await? else { return Ok(None) };
-    let event = match result {
-        Ok(reply) => log.conversation.model_replied(reply.messages, reply.usage, reply.truncated),
+    match result {
+        Ok(reply) => {
+            let replied = |state: &State| {
+                is_open(state).then(|| state.conversation.model_replied(reply.messages, reply.usage, reply.truncated))
+            };
+            tab.log(replied).await?;
+        }
         Err(failure) => {
+            let Some(log) = run.lock_turn(turn).await? else { return Ok(None) };
             match log.conversation.retry(&failure.message, failure.retry_after, now()).filter(|_| failure.retryable) {
-                Some(retry) => retry,
+                Some(retry) => drop(log.append(vec![retry]).await?),
                 None => {
                     let withheld = !settings.keyed
                         && configured_url(settings.model.provider, &config.planner) == Some(&settings.base_url);
@@ -76,13 +101,12 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
                 }
             }
         }
-    };
-    log.append(vec![event]).await?;
+    }
     Ok(None)
 }
 
-fn how_to_bring_key(settings: &ModelSettings) -> String {
-    if let Some(source) = &settings.source {
+pub(crate) fn how_to_bring_key(settings: &ModelSettings) -> String {
+    if let Some(source) = settings.source.as_ref().filter(|source| !source.name.contains('/')) {
         let fix = "apply the Model and its Secret again, or run `ax resume` with the variable that it names set";
         return format!("the key of model/{} for {} is gone; {fix}", source.name, settings.base_url);
     }

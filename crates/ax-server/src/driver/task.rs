@@ -10,10 +10,10 @@ use super::{command, notify};
 use crate::error::Result;
 use crate::run::{Log, Run, now};
 use crate::sandbox::{Plan, Provision, RunSandbox, changed};
+use crate::{task_model, workspaces};
 
 /// A pull that takes longer shows in the Task's status.
 const QUICK_PULL: Duration = Duration::from_millis(200);
-use crate::workspaces;
 
 pub(super) async fn drive(run: Arc<Run>) -> Result<()> {
     loop {
@@ -25,6 +25,10 @@ pub(super) async fn drive(run: Arc<Run>) -> Result<()> {
             Step::Execute if run.server.draining.is_cancelled() => return Ok(()),
             Step::Execute if workspaces::is_due(&log) => workspaces::prepare(&run, log).await?,
             Step::Execute => {
+                if let Some(obstacle) = task_model::obstacle(&run, &log).await? {
+                    task_model::log(&run, log, obstacle).await?;
+                    continue;
+                }
                 let resources = log.summary.resources();
                 if let Some(why) = run.server.scheduler.never_fits(resources) {
                     log.append(vec![Event::Ended(Outcome::failed(Reason::Unschedulable, why))]).await?;
@@ -86,7 +90,7 @@ async fn execute(run: &Arc<Run>, log: Log) -> Result<()> {
         Some((log, Err(outcome))) => return fail(log, outcome).await,
         None => return Ok(()),
     };
-    let (plan, intent) = (Plan::of(&log), provision.event(&log).into_iter().chain([Event::Started]).collect());
+    let (plan, intent) = (Plan::of_attempt(&log), provision.event(&log).into_iter().chain([Event::Started]).collect());
     // An empty sandbox is no effect, so it is built while the intent is synced.
     let (started, sandbox) = tokio::join!(log.append(intent), RunSandbox::start(run, plan, provision));
     started?;

@@ -1,12 +1,14 @@
 //! The network of a sandbox that has rules: its gateway, and what ties that to the run.
 
+mod model;
 mod overseer;
+mod replay;
 mod rules;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use ax_gateway::{BUNDLE_PATH, Gateway, Listeners, Outside, Settings};
+use ax_gateway::{BUNDLE_PATH, Gateway, Listeners, ModelProxy, Outside, Settings};
 use ax_sandbox::{Egress, Sandbox, Spec};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
@@ -14,6 +16,7 @@ use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 use self::overseer::Journal;
+use self::replay::Replay;
 use self::rules::Rules;
 pub(crate) use self::rules::{Grant, refresh};
 use crate::error::{Error, Result, blocking};
@@ -36,6 +39,7 @@ pub(crate) struct Networks {
 pub(crate) struct Network {
     gateway: Mutex<Option<Gateway>>,
     journal: Arc<Journal>,
+    model: Option<Arc<ModelProxy>>,
     _rules: Arc<Rules>,
     _tallying: AbortOnDropHandle<()>,
 }
@@ -66,9 +70,13 @@ impl Network {
     pub(crate) async fn start(run: &Run, grant: Grant, sandbox: &mut Sandbox) -> Result<Self> {
         let Egress { proxy, dns, redirected } =
             sandbox.take_egress().ok_or_else(|| Error::Internal("the sandbox has no sockets for a gateway".into()))?;
-        let (rules, journal) = (Rules::follow(run, grant).await?, Arc::new(Journal::new(run)));
+        let run = &run.server.runs.open(run.server, run.id, &run.name);
+        let replay = Arc::new(Replay::load(run).await?);
+        let model = model::proxy(run, outside(run.server).await?, replay.clone()).await?;
+        let (rules, journal) = (Rules::follow(run, grant).await?, Arc::new(Journal::new(replay)));
         let listeners = Listeners { proxy, dns, redirected };
         let gateway = Gateway::start(outside(run.server).await?, listeners, rules.subscribe(), journal.clone())?;
+        model.iter().for_each(|model| gateway.serve_model(model.clone()));
         let tallied = journal.clone();
         let tallying = tokio::spawn(async move {
             loop {
@@ -77,7 +85,17 @@ impl Network {
                 let _ = tallied.log_repeats().await;
             }
         });
-        Ok(Self { gateway: Some(gateway).into(), journal, _rules: rules, _tallying: AbortOnDropHandle::new(tallying) })
+        Ok(Self {
+            gateway: Some(gateway).into(),
+            journal,
+            model,
+            _rules: rules,
+            _tallying: AbortOnDropHandle::new(tallying),
+        })
+    }
+
+    pub(crate) fn model_variables(&self) -> Vec<(String, String)> {
+        self.model.iter().flat_map(|model| model.variables()).collect()
     }
 
     /// Logs the counts so far, after which the next connection is logged before it is dialled.
@@ -93,6 +111,9 @@ impl Network {
             sleep(Duration::from_millis(2)).await;
         }
         self.gateway.lock().take();
+        if let Some(model) = &self.model {
+            model.close().await;
+        }
         self.journal.close().await
     }
 }

@@ -1,31 +1,30 @@
 //! A run as its gateway sees it: a log for decisions, Secrets for headers, and somebody to approve requests.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use async_trait::async_trait;
-use ax_core::egress::{Decision, Hold, Tally};
+use ax_core::egress::{Decision, Hold, Tally, Target};
 use ax_core::event::Event;
 use ax_core::manifest::Header;
 use ax_gateway::{Overseer, Review, Ruling};
 use tokio::sync::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::replay::Replay;
 use crate::error::{Error, Result};
 use crate::resources::secret;
 use crate::run::Run;
 
 pub(super) struct Journal {
-    /// The run owns its sandbox, and so this.
-    run: Weak<Run>,
+    replay: Arc<Replay>,
     /// Locked until the event is durable, so that a repeat cannot be dialled before the first is logged. Nothing
     /// once the gateway has closed.
     tally: Arc<Mutex<Option<Tally>>>,
 }
 
 impl Journal {
-    pub(super) fn new(run: &Run) -> Self {
-        let run = run.server.runs.in_memory(run.id).as_ref().map(Arc::downgrade).unwrap_or_default();
-        Self { run, tally: Arc::new(Some(Tally::default()).into()) }
+    pub(super) fn new(replay: Arc<Replay>) -> Self {
+        Self { replay, tally: Arc::new(Some(Tally::default()).into()) }
     }
 
     pub(super) async fn log_repeats(&self) -> Result<()> {
@@ -45,7 +44,7 @@ impl Journal {
     }
 
     fn run(&self) -> Result<Arc<Run>> {
-        self.run.upgrade().ok_or(Error::Stopping)
+        self.replay.run()
     }
 }
 
@@ -56,15 +55,16 @@ async fn record(run: Arc<Run>, tally: Arc<Mutex<Option<Tally>>>, decision: Decis
     logged.map(drop).inspect_err(|_| *tally = Some(Tally::default()))
 }
 
-async fn hold(run: Arc<Run>, request: Review) -> Result<Ruling> {
-    let (digest, description, mut changes) = (request.digest(), request.description(), run.changes());
+/// Waits for an approval. The inner error says why there is none.
+pub(super) async fn hold(run: &Arc<Run>, digest: &str, description: &str) -> Result<Result<(), String>> {
+    let mut changes = run.changes();
     loop {
         let log = run.lock().await?;
-        match log.hold(&digest, &description) {
+        match log.hold(digest, description) {
             Hold::Wait(events) => drop(log.append(events).await?),
             Hold::Release(events, verdict) => {
                 log.append(events).await?;
-                return Ok(verdict.map_or_else(Ruling::Deny, |()| Ruling::Send));
+                return Ok(verdict);
             }
         }
         // The sender is part of the run, so it is never gone.
@@ -88,8 +88,21 @@ impl Overseer for Journal {
         value.map(|value| value.expose().into()).map_err(|error| error.to_string())
     }
 
+    fn reviews_all(&self) -> bool {
+        self.replay.is_on
+    }
+
     async fn review(&self, request: &Review) -> Ruling {
-        let held = async { AbortOnDropHandle::new(tokio::spawn(hold(self.run()?, request.clone()))).await? };
+        let held = async { AbortOnDropHandle::new(tokio::spawn(self.replay.clone().review(request.clone()))).await? };
         held.await.unwrap_or_else(|error| Ruling::Deny(error.to_string()))
+    }
+
+    async fn admit_unread(&self, target: &Target) -> Result<(), String> {
+        if !self.replay.is_on {
+            return Ok(());
+        }
+        let held =
+            async { AbortOnDropHandle::new(tokio::spawn(self.replay.clone().admit_unread(target.clone()))).await? };
+        held.await.map_err(|error| error.to_string())?
     }
 }

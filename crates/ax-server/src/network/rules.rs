@@ -24,7 +24,12 @@ impl Grant {
     pub(crate) fn of(summary: &Summary) -> Option<Self> {
         let profile = &summary.spec.profile;
         let gateway = profile.gateway.as_ref().map(|gateway| gateway.name.clone());
-        profile.has_network().then(|| Self { allow: profile.allow.clone(), gateway, private: summary.private_network })
+        let has_model = summary.kind == Kind::Task && summary.status.model.is_some();
+        (profile.has_network() || has_model).then(|| Self {
+            allow: profile.allow.clone(),
+            gateway,
+            private: summary.private_network,
+        })
     }
 
     /// A Gateway that does not exist allows nothing, and one that the owner did not write opens no private network.

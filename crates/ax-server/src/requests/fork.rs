@@ -99,6 +99,8 @@ async fn last_telling_event(server: &Server, source: &Record, mut seq: Seq) -> R
         match server.store.read(source.id, seq).await?.into_iter().next().ok_or(ax_store::Error::NotFound)?.event {
             Event::FilesChanged { .. }
             | Event::Egress { .. }
+            | Event::Charged { .. }
+            | Event::Updated { .. }
             | Event::AskedAgain { .. }
             | Event::AgentReturned { .. }
             | Event::DeleteRequested

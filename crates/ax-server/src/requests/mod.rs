@@ -10,6 +10,7 @@ use ax_core::event::{Creation, Event};
 use ax_core::id::{Atespace, RunId};
 use ax_core::manifest::{Body, Manifest, unavailable};
 use ax_core::resource::{API_VERSION, Kind, Metadata, Name, RunDocument};
+use ax_core::spec::Budget;
 use ax_core::summary::{Need, Phase};
 use ax_core::task::Task;
 use ax_store::{Filter, Record};
@@ -23,6 +24,7 @@ use crate::keys::Credentials;
 use crate::resources::models;
 use crate::run::{Change, Follower, Run, commit, new_id};
 use crate::server::Server;
+use crate::{budget, task_model};
 
 /// The run of that name, if the caller may touch it.
 pub(crate) async fn find(server: &Server, caller: Caller, name: &Name) -> Result<Option<Record>> {
@@ -95,10 +97,15 @@ pub(crate) async fn create_task(
     caller: Caller,
     name: &Name,
     creation: Creation,
+    credentials: Arc<Credentials>,
+    recorded: Option<Record>,
 ) -> Result<Record> {
     check_creation(caller, name, &creation)?;
+    let chosen = task_model::first_events(server, &name.atespace, &creation, credentials.clone(), recorded).await?;
     let (run, key) = (server.runs.open(server, new_id(), name), creation.idempotency_key.clone());
-    create_once(server, &run, Change::create(&run, vec![Event::Created(Box::new(creation))]), &key).await
+    *run.credentials.lock() = Some(credentials);
+    let events = [vec![Event::Created(Box::new(creation))], chosen].concat();
+    create_once(server, &run, Change::create(&run, events), &key).await
 }
 
 /// Holds a new run to the rules of a Task's manifest.
@@ -145,6 +152,9 @@ pub(crate) async fn resume_with_keys(server: &'static Server) -> Result<()> {
 }
 
 async fn resume_with_key(server: &'static Server, record: &Record) -> Result<()> {
+    if record.name.kind == Kind::Task {
+        return task_model::resume_with_key(&open(server, record)).await;
+    }
     let log = open(server, record).lock().await?;
     let settings = log.conversation.open_turn().filter(|turn| turn.lacks_key()).and_then(|turn| turn.agent.settings());
     if let Some(settings) = settings
@@ -212,9 +222,19 @@ async fn wait(
 }
 
 pub(crate) async fn resume(server: &'static Server, record: &Record, credentials: Arc<Credentials>) -> Result<Record> {
+    resume_with(server, record, credentials, &Budget::default()).await
+}
+
+/// The limits that `change` sets take the place of the run's own.
+pub(crate) async fn resume_with(
+    server: &'static Server,
+    record: &Record,
+    credentials: Arc<Credentials>,
+    change: &Budget,
+) -> Result<Record> {
     let run = open(server, record);
     run.credentials.lock().get_or_insert(credentials);
-    run.decide(|state| state.resume()).await
+    budget::resume(&run, change).await
 }
 
 pub(crate) struct Decision {

@@ -55,6 +55,7 @@ pub(crate) async fn start_turn(server: &'static Server, caller: Caller, turn: Ne
                 crate::resources::get(server, caller, &gateway).await?;
             }
             let agent = choose_in(server, &name.atespace, caller, &turn.choice, None, &turn.credentials).await?;
+            crate::budget::check_priced(&creation.spec.profile.budget, &agent)?;
             let events =
                 [vec![Event::Created(Box::new(creation))], events_for(&Conversation::default(), agent)?].concat();
             let run = server.runs.open(server, new_id(), name);
@@ -75,6 +76,7 @@ pub(crate) async fn start_turn(server: &'static Server, caller: Caller, turn: Ne
         log.check_alive().map_err(|refusal| Error::refused(name, refusal))?;
         let previous = log.conversation.agent();
         let agent = choose_in(server, &name.atespace, caller, &turn.choice, previous, &turn.credentials).await?;
+        crate::budget::check_priced(&log.summary.spec.profile.budget, &agent)?;
         let events = events_for(&log.conversation, agent)?;
         *run.credentials.lock() = Some(turn.credentials.clone());
         break log.append(events).await?;

@@ -229,7 +229,11 @@ impl Client {
     }
 
     pub(crate) async fn resume(&self, run: &Ref) -> Result<Document> {
-        let request = ResumeRequest { run: Some(run.clone()), credentials: self.credentials() };
+        self.resume_with(run, String::new()).await
+    }
+
+    pub(crate) async fn resume_with(&self, run: &Ref, budget_json: String) -> Result<Document> {
+        let request = ResumeRequest { run: Some(run.clone()), credentials: self.credentials(), budget_json };
         self.call(async |ax| ax.resume(request.clone()).await).await?.try_into()
     }
 }

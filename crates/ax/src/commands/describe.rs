@@ -11,7 +11,7 @@ use crate::client::{Client, Document};
 use crate::exit::{self, Code};
 use crate::output::{self, Structured};
 use crate::reference::Many;
-use crate::view::columns::{self, cell, labels};
+use crate::view::columns::{self, cell, dollars, labels};
 use crate::view::table::{self, Table};
 use crate::view::text;
 
@@ -105,6 +105,14 @@ fn status_fields(sheet: &mut Sheet, status: &Status) {
     if status.usage != Default::default() {
         let usage = status.usage;
         sheet.field("Tokens", format!("{} prompt, {} completion", usage.prompt_tokens, usage.completion_tokens));
+    }
+    sheet.field("Model Calls", cell(Some(status.model_calls).filter(|calls| *calls > 0)));
+    sheet.field("Cost", dollars(status.cost_usd));
+    let children = status.children_spend;
+    if children != Default::default() {
+        let spent =
+            format!("{} calls, {} tokens {}", children.model_calls, children.tokens(), dollars(children.cost_usd));
+        sheet.field("Children Spent", spent.trim_end());
     }
     sheet.field("Parent", &status.parent);
     sheet.field("Forked From", cell(status.forked_from.as_ref().map(|fork| format!("{} at {}", fork.name, fork.seq))));

@@ -11,6 +11,7 @@ use crate::client::{Client, Follower};
 use crate::exit::{self, Code};
 use crate::output::{Lines, say};
 use crate::reference::One;
+use crate::view::columns::cell;
 use crate::view::{cause, text, transcript};
 
 const LONGEST_DETAIL: usize = 120;
@@ -82,6 +83,21 @@ fn detail(event: &Event, fields: &Map<String, Value>) -> String {
         Event::ChildOutput { agent, messages, .. } => format!("{agent}: {}", said(messages)),
         Event::Egress { decision, repeats: 0 } => decision.to_string(),
         Event::Egress { decision, repeats } => format!("{repeats} more: {decision}"),
+        Event::ModelChosen(settings) => format!("{} at {}", settings.model, settings.base_url),
+        Event::ModelRequested { request, .. } | Event::RequestSent(request) => {
+            format!("{} {} {}", request.method, request.url, request.model)
+        }
+        Event::ModelAnswered(answer) => {
+            let (status, usage) = (cell(answer.reply.as_ref().map(|reply| reply.status)), answer.usage);
+            let tokens = format!(
+                "{}{}+{}",
+                if answer.estimated { "about " } else { "" },
+                usage.prompt_tokens,
+                usage.completion_tokens
+            );
+            format!("request={} status={status} tokens={tokens} {}", answer.request, answer.error)
+        }
+        Event::RequestAnswered { request, reply } => format!("request={request} status={}", reply.status),
         Event::ApprovalRequested(asked) => asked.question.clone(),
         Event::Waiting { reason, message, .. } => cause(Some(*reason), message),
         Event::Ended(outcome) | Event::TurnEnded(outcome) if outcome.reason.is_none() => "Completed".into(),

@@ -1,6 +1,7 @@
 //! `ax resume`.
 
 use anyhow::{Result, bail};
+use ax_core::spec::Budget;
 use ax_core::summary::Phase;
 
 use crate::client::Client;
@@ -12,16 +13,22 @@ use crate::view::cause;
 pub(super) struct Args {
     #[command(flatten)]
     runs: Many,
+    /// A new limit on tokens, modelCalls, costUSD or timeout. It includes what is already spent
+    #[arg(long, value_name = "K=V", value_parser = Budget::parse, value_delimiter = ',')]
+    budget: Vec<Budget>,
 }
 
 impl Args {
     pub(super) async fn execute(self, client: &Client) -> Result<Code> {
         let selection = self.runs.explicit()?.of_runs()?;
+        let budget = self.budget.iter().fold(Budget::default(), Budget::changed);
+        let budget = if self.budget.is_empty() { String::new() } else { serde_json::to_string(&budget)? };
         client.lend_variables().await?;
         super::act_on_each(client, &selection, async |run| {
-            let resumed = client.resume(&run.pinned()).await?;
+            let resumed = client.resume_with(&run.pinned(), budget.clone()).await?;
             let status = resumed.run()?.status;
             match status.phase {
+                _ if !budget.is_empty() && run.run()?.status.phase != Phase::Suspended => Ok("budget set".into()),
                 _ if resumed.last_seq > run.last_seq && run.run()?.status.phase != Phase::Running => {
                     Ok("resumed".into())
                 }

@@ -5,6 +5,7 @@ use ax_core::Timestamp;
 use ax_core::manifest::{Body, HostRule, Listener};
 use ax_core::resource::{Kind, RunDocument};
 use ax_core::selector::Labels;
+use ax_core::summary::Status;
 
 use super::{table, text};
 use crate::client::Document;
@@ -15,8 +16,8 @@ const LONGEST_CELL: usize = 60;
 /// The headings of a kind's own columns: those before AGE, and those that `-o wide` adds.
 fn own_headings(kind: Kind) -> (&'static [&'static str], &'static [&'static str]) {
     match kind {
-        Kind::Task => (&["PHASE", "EXIT", "REASON"], &["DURATION", "ATTEMPTS", "IMAGE", "COMMAND"]),
-        Kind::Conversation => (&["PHASE", "AGENT", "REASON"], &["SEQ", "MODEL", "TOKENS", "PARENT"]),
+        Kind::Task => (&["PHASE", "EXIT", "REASON", "TOKENS", "COST"], &["DURATION", "ATTEMPTS", "IMAGE", "COMMAND"]),
+        Kind::Conversation => (&["PHASE", "AGENT", "REASON", "TOKENS", "COST"], &["SEQ", "MODEL", "PARENT"]),
         Kind::Workspace => (&["GIT-REPOS", "MCP-SERVERS", "FILES"], &["LOCAL", "IMAGE"]),
         Kind::Gateway => (&["LISTENERS", "EGRESS-HOSTS"], &[]),
         Kind::Model => (&["PROVIDER", "MODEL"], &["BASE-URL"]),
@@ -29,20 +30,21 @@ fn own_cells(document: &Document) -> Result<(Vec<String>, Vec<String>)> {
     Ok(match document.kind {
         Kind::Task => {
             let RunDocument { spec, status, .. } = document.run()?;
+            let [tokens, cost] = spent(&status);
             let duration =
                 status.started_at.map(|start| span(start, status.finished_at.unwrap_or_else(Timestamp::now)));
             let command = text::excerpt(&text::command(&spec.command), LONGEST_CELL);
             (
-                vec![status.phase.to_string(), cell(status.exit_code), cell(status.reason)],
+                vec![status.phase.to_string(), cell(status.exit_code), cell(status.reason), tokens, cost],
                 vec![cell(duration), status.attempts.to_string(), spec.profile.image, command],
             )
         }
         Kind::Conversation => {
             let status = document.run()?.status;
-            let tokens = status.usage.prompt_tokens.saturating_add(status.usage.completion_tokens);
+            let [tokens, cost] = spent(&status);
             (
-                vec![status.phase.to_string(), status.agent, cell(status.reason)],
-                vec![document.last_seq.to_string(), cell(status.model), tokens.to_string(), status.parent],
+                vec![status.phase.to_string(), status.agent, cell(status.reason), tokens, cost],
+                vec![document.last_seq.to_string(), cell(status.model), status.parent],
             )
         }
         _ => resource_cells(document.manifest()?.body),
@@ -81,6 +83,11 @@ pub(crate) fn listener(listener: &Listener) -> String {
     format!("{}/{}", listener.port, listener.protocol).trim_end_matches('/').into()
 }
 
+/// The tokens and the cost, with those of the run's children.
+fn spent(status: &Status) -> [String; 2] {
+    [status.spend().tokens().to_string(), dollars(status.spend().cost_usd)]
+}
+
 pub(crate) fn headings(kind: Kind, wide: bool) -> Vec<String> {
     let (usual, more) = own_headings(kind);
     let mut headings = [&["NAME", "ATESPACE"], usual, &["AGE"]].concat();
@@ -112,6 +119,10 @@ pub(crate) fn cells(document: &Document, wide: bool) -> Result<Vec<String>> {
 
 pub(crate) fn cell(value: Option<impl ToString>) -> String {
     value.map(|value| value.to_string()).unwrap_or_default()
+}
+
+pub(crate) fn dollars(cost: Option<f64>) -> String {
+    cell(cost.map(|cost| if cost < 1.0 { format!("${cost:.4}") } else { format!("${cost:.2}") }))
 }
 
 pub(crate) fn labels(labels: &Labels) -> String {

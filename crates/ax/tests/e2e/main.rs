@@ -4,6 +4,7 @@
 mod conversations;
 mod egress;
 mod manifests;
+mod models;
 mod rig;
 mod runner;
 mod spine;

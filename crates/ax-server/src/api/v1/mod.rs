@@ -155,7 +155,12 @@ impl Ax for Api {
             None if request.stdin => Console::Pipe,
             None => Console::None,
         };
-        reply(resource(&requests::create_task(self.0, caller, &name, creation).await?)?)
+        let credentials = requests::credentials(self.0, caller, request.credentials).await?;
+        let recorded = match request.replay {
+            Some(run) => Some(run_of(self.0, caller, Some(&Ref { atespace: name.atespace.to_string(), ..run })).await?),
+            None => None,
+        };
+        reply(resource(&requests::create_task(self.0, caller, &name, creation, credentials, recorded).await?)?)
     }
 
     async fn start_turn(&self, request: Request<v1::StartTurnRequest>) -> Answer<v1::StartTurnResponse> {
@@ -264,7 +269,11 @@ impl Ax for Api {
         let (caller, request) = split(request);
         let record = run_of(self.0, caller, request.run.as_ref()).await?;
         let credentials = requests::credentials(self.0, caller, request.credentials).await?;
-        reply(resource(&requests::resume(self.0, &record, credentials).await?)?)
+        let change = match request.budget_json.as_str() {
+            "" => Default::default(),
+            json => parse_spec(&format!(r#"{{"budget":{json}}}"#))?.profile.budget,
+        };
+        reply(resource(&requests::resume_with(self.0, &record, credentials, &change).await?)?)
     }
 
     async fn decide(&self, request: Request<v1::DecideRequest>) -> Answer<v1::DecideResponse> {

@@ -77,7 +77,7 @@ fn refuse_sandbox_flags(args: &Args, because: &str) -> Result<()> {
         return Ok(());
     }
     Err(usage(format!(
-        "{because}, and keeps its sandbox: --image, --dir, --mount, --env, --cpu, --memory, --timeout and -l are \
+        "{because}, and keeps its sandbox: --image, --dir, --mount, --env, --cpu, --memory, --timeout, --budget and -l are \
          for a new conversation"
     )))
 }

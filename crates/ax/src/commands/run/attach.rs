@@ -139,6 +139,7 @@ impl<'a> Screen<'a> {
             Event::Egress { decision, repeats: 0 } if decision.verdict != Verdict::Allowed => {
                 self.aside(&decision.to_string())
             }
+            Event::ReplayDiverged { difference, .. } => self.aside(&format!("the replay ends here: {difference}")),
             Event::ApprovalRequested(asked) => {
                 let hint = |verb| self.client.hint(&[verb, &format!("task/{}", self.task.name)]);
                 self.aside(&format!("approval needed: {}", asked.question));

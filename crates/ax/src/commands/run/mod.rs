@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use ax_api::v1::{CreateTaskRequest, Ref};
 use ax_core::event::Reason;
 use ax_core::resource::Kind;
-use ax_core::spec::{Recovery, TaskSpec, Variable};
+use ax_core::spec::{ModelRef, Recovery, TaskSpec, Variable};
 use ax_core::summary::Phase;
 use tokio::sync::SetOnce;
 
@@ -18,6 +18,7 @@ use crate::exit::{self, Code, usage};
 use crate::interrupt::{Finish, Interrupts};
 use crate::output::{Closed, note, say};
 use crate::profile::SandboxFlags;
+use crate::reference::Reference;
 use crate::terminal;
 use crate::upload::upload;
 use crate::view::{cause, text};
@@ -37,7 +38,14 @@ pub(super) struct Args {
     /// Allow `ax ssh`
     #[arg(long)]
     debug: bool,
-    /// After a crash of the server: restart, or manual to wait for `ax resume` [default: restart]
+    /// A model to reach through the gateway, which keeps the key: PROVIDER/NAME, or the name of a Model
+    #[arg(long)]
+    model: Option<String>,
+    /// Answer from this Task's recording and call no model; fail if the requests differ
+    #[arg(long, value_name = "task/NAME", conflicts_with = "model")]
+    replay: Option<String>,
+    /// After a crash of the server: restart, replay with answers from the log, or manual to wait for `ax resume`
+    /// [default: restart]
     #[arg(long, value_name = "POLICY")]
     recovery: Option<Recovery>,
     #[command(flatten)]
@@ -50,6 +58,10 @@ impl Args {
             Kind::Task.check_name(name).map_err(usage)?;
         }
         let source = if self.detach { Source::Nothing } else { Source::detect() };
+        let replay = self.replay.as_deref().map(Reference::parse).transpose()?;
+        if self.model.as_ref().is_some_and(|model| !model.contains('/')) {
+            client.lend_variables().await?;
+        }
         let files = upload(client, self.sandbox.dir.as_deref()).await?;
         let request = CreateTaskRequest {
             atespace: client.atespace(),
@@ -60,6 +72,8 @@ impl Args {
             stdin: source != Source::Nothing,
             terminal: (source == Source::Terminal).then(terminal::size),
             idempotency_key: random_id(),
+            credentials: client.credentials(),
+            replay: replay.map(|recorded| recorded.to_ref(client)),
         };
         let create = async move {
             let created = client.call(async |ax| ax.create_task(request.clone()).await).await;
@@ -93,6 +107,7 @@ impl Args {
 
     fn spec(&self, source: Source) -> TaskSpec {
         let mut profile = self.sandbox.profile();
+        profile.model = self.model.clone().map(|name| ModelRef { name });
         if source == Source::Terminal
             && let Ok(value) = std::env::var("TERM")
             && !profile.env.iter().any(|variable| variable.name == "TERM")
@@ -108,6 +123,9 @@ fn exit_code(client: &Client, task: &Document) -> Result<Code> {
     let status = task.run()?.status;
     let (reference, why) = (task.reference(), cause(status.reason, &status.message));
     match (status.phase, status.exit_code) {
+        (Phase::Suspended, _) if status.reason == Some(Reason::BudgetExceeded) => {
+            bail!("{reference} is suspended: {why}")
+        }
         (Phase::Suspended, _) => {
             bail!("{reference} is suspended: {why}\nGo on with: {}", client.hint(&["resume", &reference]))
         }

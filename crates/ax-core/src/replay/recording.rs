@@ -1,0 +1,174 @@
+//! The fold that knows which requests a Task has made, and which of them its present attempt has come to.
+
+use std::collections::HashSet;
+
+use super::{Request, Source};
+use crate::event::{Entry, Event, Files, Reason};
+use crate::id::{RunId, Seq};
+
+/// It holds no bodies: those stay in the log.
+#[derive(Debug, Clone, Default)]
+pub struct Recording {
+    calls: Vec<Call>,
+    /// The requests that this attempt has made, or has been answered with.
+    used: HashSet<Seq>,
+    /// Whether two model calls were ever under way at once.
+    concurrent: bool,
+    under_way: usize,
+    /// The first difference of this attempt.
+    difference: Option<String>,
+    /// Where connections went that passed unread, in earlier attempts and in this one.
+    unread_before: HashSet<String>,
+    unread: HashSet<String>,
+    /// The files that the first attempt began with.
+    files: Option<Files>,
+    source: Option<Source>,
+    replayed_calls: u64,
+}
+
+#[derive(Debug, Clone)]
+struct Call {
+    seq: Seq,
+    request: Request,
+    /// It changes something at a host, and is not for a model.
+    writes: bool,
+    answer: Option<Seq>,
+}
+
+/// What the log says to a request.
+#[derive(Debug, PartialEq)]
+pub enum Cue {
+    /// The events of the same request, and of its answer.
+    Answer {
+        request: Seq,
+        answer: Seq,
+    },
+    /// It was sent before, and no answer was kept.
+    Unanswered,
+    /// It is the first that is not in the log, which has `expected` next.
+    Differs {
+        expected: Seq,
+    },
+    New,
+}
+
+impl Recording {
+    /// `replays` is whether a new attempt goes over the earlier ones, and `files` are the run's latest.
+    pub(crate) fn apply(&mut self, entry: &Entry, replays: bool, files: &mut Files) {
+        match &entry.event {
+            Event::Started => {
+                // An attempt that does not replay, such as a retry, begins a new recording.
+                match self.files.as_ref().filter(|_| replays) {
+                    Some(first) => files.clone_from(first),
+                    None => *self = Self { files: Some(files.clone()), source: self.source.take(), ..Self::default() },
+                }
+                self.unread_before.extend(self.unread.drain());
+                (self.used, self.under_way, self.difference, self.replayed_calls) = Default::default();
+            }
+            Event::Waiting { reason: Reason::BackOff, .. } => self.files = None,
+            Event::RecordingChosen(source) => self.source = Some(source.clone()),
+            // An imported log could name anybody's run.
+            Event::Imported => self.source.iter_mut().for_each(|source| source.run = RunId(uuid::Uuid::nil())),
+            Event::ModelRequested { request, .. } => {
+                self.concurrent |= self.under_way > 0;
+                self.under_way += 1;
+                self.add(entry.seq, request, false);
+            }
+            Event::ModelAnswered(answer) => {
+                self.under_way = self.under_way.saturating_sub(1);
+                self.answered(answer.request, answer.is_lasting().then_some(entry.seq));
+            }
+            Event::RequestSent(request) => self.add(entry.seq, request, true),
+            Event::RequestAnswered { request, .. } => self.answered(*request, Some(entry.seq)),
+            Event::ConnectionOpened { target } => drop(self.unread.insert(target.clone())),
+            Event::Replayed { request, model } => {
+                self.used.insert(*request);
+                self.replayed_calls += u64::from(!model.is_empty());
+            }
+            Event::ReplayDiverged { difference, .. } => {
+                self.difference = Some(difference.clone());
+                // Among concurrent calls, one that differs says nothing about the others.
+                self.calls.retain(|call| self.concurrent || call.writes || self.used.contains(&call.seq));
+            }
+            _ => {}
+        }
+    }
+
+    fn add(&mut self, seq: Seq, request: &Request, writes: bool) {
+        self.used.insert(seq);
+        self.calls.push(Call { seq, request: request.clone(), writes, answer: None });
+    }
+
+    fn answered(&mut self, request: Seq, answer: Option<Seq>) {
+        if let Some(call) = self.calls.iter_mut().rfind(|call| call.seq == request) {
+            call.answer = answer;
+        }
+    }
+
+    /// Looks `request` up among what this attempt has not used of `recorded`, which may be this recording itself.
+    pub fn cue(&self, recorded: &Self, request: &Request) -> Cue {
+        let unused = || recorded.calls.iter().filter(|call| !self.used.contains(&call.seq));
+        let same =
+            || unused().filter(|call| call.request.digest == request.digest && call.request.model == request.model);
+        if let Some((request, answer)) = same().find_map(|call| Some((call.seq, call.answer?))) {
+            return Cue::Answer { request, answer };
+        }
+        if same().next().is_some() {
+            return Cue::Unanswered;
+        }
+        let left = || unused().filter(|call| call.answer.is_some() && (call.writes || !call.request.model.is_empty()));
+        match left().find(|call| call.request.url == request.url).or_else(|| left().next()) {
+            Some(call) if self.difference.is_none() => Cue::Differs { expected: call.seq },
+            _ => Cue::New,
+        }
+    }
+
+    /// Only what the latest attempt asked, which is what another Task replays.
+    #[must_use]
+    pub fn of_last_attempt(mut self) -> Self {
+        self.calls.retain(|call| self.used.contains(&call.seq));
+        self
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.calls.is_empty()
+    }
+
+    pub fn answered_model_calls(&self) -> u64 {
+        self.calls.iter().filter(|call| call.answer.is_some() && !call.request.model.is_empty()).count() as u64
+    }
+
+    /// Grows whenever the attempt gets further.
+    pub fn progress(&self) -> usize {
+        self.used.len()
+    }
+
+    pub fn source(&self) -> Option<&Source> {
+        self.source.as_ref()
+    }
+
+    pub fn has_diverged(&self) -> bool {
+        self.difference.is_some()
+    }
+
+    pub(crate) fn first_files(&self) -> Option<&Files> {
+        self.files.as_ref()
+    }
+
+    /// Whether this attempt has already opened a connection to `target` that passed unread.
+    pub fn has_opened(&self, target: &str) -> bool {
+        self.unread.contains(target)
+    }
+
+    pub fn opened_before(&self, target: &str) -> bool {
+        self.unread_before.contains(target)
+    }
+
+    /// Why a Task that runs against another's recording has failed to follow it. `done` says that it exited with 0.
+    pub(crate) fn departure(&self, done: bool) -> Option<String> {
+        let Source { task, model_calls, .. } = self.source.as_ref()?;
+        let made = self.replayed_calls;
+        let short = || format!("the command ended after {made} of the {model_calls} model calls that task/{task} made");
+        self.difference.clone().or_else(|| (done && made < *model_calls).then(short))
+    }
+}

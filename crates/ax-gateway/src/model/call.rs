@@ -1,0 +1,129 @@
+//! One call on its way to the provider and back. It runs apart from its client, so that one which hangs up is still
+//! charged, and one which does not read holds up nobody.
+
+use std::io;
+use std::time::Duration;
+
+use ax_core::replay::{ModelAnswer, Reply};
+use bytes::Bytes;
+use futures::channel::mpsc;
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE, SET_COOKIE, TRANSFER_ENCODING};
+use http::request::Parts;
+use http::{Response, StatusCode};
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::{Frame, Incoming};
+use tokio::sync::oneshot;
+use tokio::time::timeout;
+
+use super::encoding::{Decoder, MAX_PLAIN};
+use super::reading::Reading;
+use super::upstream::Upstream;
+use super::{Answered, Receipt, Rejection};
+use crate::headers;
+
+/// The longest silence of a provider, which may think for long before it says anything.
+const SILENCE: Duration = Duration::from_secs(3600);
+/// How long the end of a response may follow its last event.
+const AFTER_LAST_EVENT: Duration = Duration::from_millis(250);
+
+pub(super) struct Outgoing {
+    pub(super) parts: Parts,
+    /// The path and the query below the base URL.
+    pub(super) target: String,
+    pub(super) body: Bytes,
+    pub(super) hides_usage: bool,
+    pub(super) is_free: bool,
+}
+
+/// What has become of a call so far. It outlives the future that makes the call, which may be cut off.
+pub(super) struct Progress {
+    /// Until the response has begun.
+    client: Option<oneshot::Sender<Answered>>,
+    stream: Option<mpsc::UnboundedSender<io::Result<Frame<Bytes>>>>,
+    /// The length of the request, once it may have reached the provider and so may cost something.
+    billable: Option<usize>,
+    head: Option<(StatusCode, Vec<(String, String)>)>,
+    reading: Reading,
+}
+
+impl Progress {
+    pub(super) fn new(client: oneshot::Sender<Answered>) -> Self {
+        Self { client: Some(client), stream: None, billable: None, head: None, reading: Reading::default() }
+    }
+
+    pub(super) async fn make(&mut self, upstream: &Upstream, outgoing: Outgoing) -> io::Result<()> {
+        let Outgoing { parts, target, body, hides_usage, is_free } = outgoing;
+        let (mut line, length) = (upstream.connect().await?, body.len());
+        let request = upstream.request(&line, parts, &target, body)?;
+        self.billable = (!is_free).then_some(length);
+        let response = timeout(SILENCE, line.link.0.send_request(request)).await?.map_err(io::Error::other)?;
+        let (mut parts, body) = response.into_parts();
+        self.billable = self.billable.filter(|_| parts.status.is_success());
+
+        let decoder = Decoder::take(&mut parts.headers)?;
+        headers::next_hop(&mut parts.headers, |_| false);
+        upstream.redactor.headers(&mut parts.headers);
+        // Without a length, the client sees the end only once the answer is logged.
+        [CONTENT_LENGTH, TRANSFER_ENCODING, SET_COOKIE].into_iter().for_each(|name| drop(parts.headers.remove(name)));
+        let kind = parts.headers.get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok());
+        self.reading = Reading::new(kind.is_some_and(|kind| kind.starts_with("text/event-stream")), hides_usage);
+        self.head =
+            Some((parts.status, kind.map(|kind| (CONTENT_TYPE.to_string(), kind.into())).into_iter().collect()));
+
+        let (stream, frames) = mpsc::unbounded();
+        let mut response = Response::new(StreamBody::new(frames).boxed_unsync());
+        (*response.status_mut(), *response.headers_mut(), self.stream) = (parts.status, parts.headers, Some(stream));
+        self.client.take().map(|client| client.send(Ok(response)));
+        if self.relay(upstream, body, decoder).await? {
+            upstream.keep(line);
+        }
+        Ok(())
+    }
+
+    /// Returns whether the response was read to its very end.
+    async fn relay(&mut self, upstream: &Upstream, mut body: Incoming, mut decoder: Decoder) -> io::Result<bool> {
+        let mut redactor = upstream.redactor.fresh();
+        loop {
+            let is_over = self.reading.is_over;
+            let frame = match timeout(if is_over { AFTER_LAST_EVENT } else { SILENCE }, body.frame()).await {
+                Err(_) | Ok(Some(Err(_))) if is_over => return Ok(false),
+                frame => frame?.transpose().map_err(io::Error::other)?,
+            };
+            let data = frame.and_then(|frame| frame.into_data().ok());
+            let last = data.is_none();
+            let plain = data.map(|data| decoder.push(data)).transpose()?.unwrap_or_default();
+            let passed = self.reading.push(&redactor.push(plain, last));
+            self.pass(passed);
+            if last {
+                return Ok(true);
+            } else if self.reading.size() > MAX_PLAIN {
+                return Err(io::Error::other("the answer is longer than 32 MiB"));
+            }
+        }
+    }
+
+    fn pass(&self, data: Bytes) {
+        if let Some(stream) = self.stream.as_ref().filter(|_| !data.is_empty()) {
+            // The client may be gone.
+            let _ = stream.unbounded_send(Ok(Frame::data(data)));
+        }
+    }
+
+    /// Has the answer logged, and only then lets the client have its end.
+    pub(super) async fn settle(mut self, failure: Option<String>, receipt: Receipt) {
+        let rest = self.reading.finish();
+        let flaw = self.reading.flaw().filter(|_| self.billable.is_some());
+        let error = failure.clone().or(flaw.map(Into::into)).unwrap_or_default();
+        let counted = self.billable.map(|length| self.reading.usage(error.is_empty(), length));
+        let (usage, estimated) = counted.unwrap_or_default();
+        let reply =
+            self.head.take().and_then(|(status, headers)| Reply::new(status.into(), headers, &self.reading.body));
+        let logged = receipt(ModelAnswer { usage, estimated, error, reply, ..ModelAnswer::default() }).await;
+        match (logged.err().or(failure), self.client.take(), &self.stream) {
+            (None, ..) => self.pass(rest),
+            (Some(cause), Some(client), _) => drop(client.send(Err(Rejection::new(StatusCode::BAD_GATEWAY, cause)))),
+            (Some(cause), None, Some(stream)) => drop(stream.unbounded_send(Err(io::Error::other(cause)))),
+            (Some(_), None, None) => {}
+        }
+    }
+}

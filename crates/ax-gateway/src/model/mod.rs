@@ -1,0 +1,235 @@
+//! The model proxy. A sandbox calls it as it would the provider, and it adds the key and reads the usage.
+
+mod call;
+mod encoding;
+mod endpoint;
+mod reading;
+mod upstream;
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use ax_core::egress::{Attempt, Decision, Verdict};
+use ax_core::model::{Key, ModelName, Usage};
+use ax_core::replay::{self, ModelAnswer};
+use bytes::Bytes;
+use futures::future::BoxFuture;
+use http::header::{CONTENT_TYPE, UPGRADE};
+use http::{HeaderValue, Request, Response, StatusCode, Uri};
+use http_body_util::combinators::UnsyncBoxBody;
+use hyper::body::Incoming;
+use tokio::sync::{Semaphore, oneshot};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use self::call::{Outgoing, Progress};
+use self::encoding::Decoder;
+use self::upstream::Upstream;
+use crate::body::{self, Held, Read};
+use crate::gateway::Shared;
+use crate::outside::Outside;
+use crate::overseer::Answer;
+
+/// The path of the base URL, on the proxy's port.
+const BASE_PATH: &str = "/model";
+const PLACEHOLDER_KEY: &str = "ax-placeholder-key";
+/// Calls that their clients have left count too. More wait.
+const MAX_CALLS: usize = 256;
+/// How long the calls of a sandbox that has ended get to report their usage.
+const LAST_ANSWERS: Duration = Duration::from_secs(2);
+
+/// The model that a sandbox was given.
+pub struct ModelAccess {
+    pub model: ModelName,
+    /// The owner chose it, so it may lead to a private address.
+    pub base_url: String,
+    pub key: Option<Key>,
+    /// Forbids the provider's other models.
+    pub pinned: bool,
+}
+
+/// A request that may be passed on, as far as the proxy can tell.
+pub struct ModelCall {
+    pub request: replay::Request,
+    pub body: Bytes,
+    /// The most that it can use.
+    pub worst: Usage,
+}
+
+/// The run's side of model calls: its log, its budget and its recording.
+#[async_trait]
+pub trait Accountant: Send + Sync {
+    /// Nothing is sent before this returns. It is never dropped, and should stop waiting once the client is `gone`.
+    async fn admit(&self, call: ModelCall, gone: &CancellationToken) -> Result<Admitted, Rejection>;
+}
+
+pub enum Admitted {
+    /// The receipt is called exactly once, however the call ends.
+    Send(Receipt),
+    Answer(Answer),
+}
+
+pub type Receipt = Box<dyn FnOnce(ModelAnswer) -> BoxFuture<'static, Result<(), String>> + Send>;
+
+/// An error of ax's own, which the client gets in the provider's form.
+#[derive(Debug)]
+pub struct Rejection {
+    status: StatusCode,
+    message: String,
+}
+
+impl Rejection {
+    pub fn new(status: StatusCode, message: impl ToString) -> Self {
+        Self { status, message: message.to_string() }
+    }
+}
+
+type Answered = Result<Response<UnsyncBoxBody<Bytes, io::Error>>, Rejection>;
+
+pub struct ModelProxy {
+    /// The proxy's port, as the sandbox sees it.
+    address: SocketAddr,
+    model: ModelName,
+    pinned: bool,
+    upstream: Upstream,
+    accountant: Arc<dyn Accountant>,
+    room: Semaphore,
+    calls: TaskTracker,
+    cut: CancellationToken,
+}
+
+impl ModelProxy {
+    pub fn new(
+        outside: Arc<Outside>,
+        address: SocketAddr,
+        access: ModelAccess,
+        accountant: Arc<dyn Accountant>,
+    ) -> io::Result<Self> {
+        let ModelAccess { model, base_url, key, pinned } = access;
+        let upstream = Upstream::new(outside, model.provider, &base_url, key.as_ref())?;
+        let (calls, cut) = Default::default();
+        Ok(Self { address, model, pinned, upstream, accountant, room: Semaphore::new(MAX_CALLS), calls, cut })
+    }
+
+    /// The variables that send the provider's clients here.
+    pub fn variables(&self) -> Vec<(String, String)> {
+        let (provider, name) = (self.model.provider, self.model.name.clone());
+        // Gemini's clients warn where both of its variables are set.
+        let key = provider.key_variables().last().copied().unwrap_or_default();
+        vec![
+            (provider.base_url_variable().into(), format!("http://{}{BASE_PATH}", self.address)),
+            (key.into(), PLACEHOLDER_KEY.into()),
+            (key.replace("API_KEY", "MODEL"), name.clone()),
+            ("AX_MODEL".into(), name),
+        ]
+    }
+
+    /// Returns once every call has had its receipt called.
+    pub async fn close(&self) {
+        self.calls.close();
+        let _ = tokio::time::timeout(LAST_ANSWERS, self.calls.wait()).await;
+        self.cut.cancel();
+        self.calls.wait().await;
+    }
+
+    /// Whether a request to the proxy's port is for the model.
+    pub(crate) fn takes(&self, uri: &Uri) -> bool {
+        let below = uri.path().strip_prefix(BASE_PATH).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'));
+        below && uri.authority().is_none_or(|authority| *authority == *self.address.to_string())
+    }
+
+    pub(crate) async fn serve(
+        self: &Arc<Self>,
+        shared: &Shared,
+        request: Request<Incoming>,
+    ) -> Response<UnsyncBoxBody<Bytes, io::Error>> {
+        let line = (request.method().to_string(), request.uri().path()[BASE_PATH.len()..].to_owned());
+        // Clients probe the base URL, and try a WebSocket before they fall back. Neither is news to the user.
+        let is_probe = request.method() == http::Method::HEAD || request.headers().contains_key(UPGRADE);
+        let rejection = match self.answer(shared, request, &line.1).await {
+            Ok(response) => return response,
+            Err(rejection) => rejection,
+        };
+        if !is_probe {
+            let verdict = if rejection.status.is_server_error() { Verdict::Failed } else { Verdict::Denied };
+            let attempt = Attempt { request: Some(line), ..self.upstream.origin.target.clone().into() };
+            // The answer is no, whether or not that can be recorded.
+            let _ = shared.overseer.record(Decision::new(verdict, &attempt, &rejection.message)).await;
+        }
+        let headers = [(CONTENT_TYPE, HeaderValue::from_static("application/json"))].into_iter().collect();
+        let body = endpoint::error_body(self.model.provider, &rejection).to_string().into();
+        whole(Answer { status: rejection.status, headers, body })
+    }
+
+    async fn answer(self: &Arc<Self>, shared: &Shared, request: Request<Incoming>, path: &str) -> Answered {
+        let (mut parts, body) = request.into_parts();
+        if parts.headers.get(UPGRADE).is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket")) {
+            return Err(Rejection::new(StatusCode::UPGRADE_REQUIRED, "ax cannot meter a WebSocket; use HTTP"));
+        }
+        let unreadable =
+            |cause| Rejection::new(StatusCode::BAD_REQUEST, format!("the request cannot be read: {cause}"));
+        let read = body::read(body, Held::new(&shared.room)).await.map_err(io::Error::other).map_err(unreadable)?;
+        let Read::Whole(body) = read else {
+            let limit = "a request to a model may have 16 MiB, and all that are under way together 64 MiB";
+            return Err(Rejection::new(StatusCode::PAYLOAD_TOO_LARGE, limit));
+        };
+        let body = Decoder::take(&mut parts.headers).and_then(|mut decoder| decoder.push(body)).map_err(unreadable)?;
+        let inspected = endpoint::inspect(self.model.provider, &parts.method, path, &body)?;
+        let model = &inspected.model;
+        if self.pinned && !model.is_empty() && *model != self.model.name {
+            let message = format!("the Model is pinned to {:?}, so {model:?} cannot be called", self.model.name);
+            return Err(Rejection::new(StatusCode::FORBIDDEN, message));
+        }
+        // Gemini takes a key in the query too, which would stand against the real one.
+        let pairs = parts.uri.query().unwrap_or_default().split('&').filter(|pair| !pair.starts_with("key="));
+        let query = pairs.collect::<Vec<_>>().join("&");
+        let request = replay::Request::to_model(parts.method.as_str(), path, &query, model, &body);
+        let outgoing = Outgoing {
+            target: if query.is_empty() { path.into() } else { format!("{path}?{query}") },
+            parts,
+            is_free: model.is_empty(),
+            hides_usage: inspected.asking_for_usage.is_some(),
+            body: inspected.asking_for_usage.map_or_else(|| body.clone(), Into::into),
+        };
+        let (gone, (client, answered)) = (self.cut.child_token(), oneshot::channel());
+        let _here = gone.clone().drop_guard();
+        self.calls.spawn(self.clone().conduct(
+            ModelCall { request, body, worst: inspected.worst },
+            outgoing,
+            gone,
+            client,
+        ));
+        answered
+            .await
+            .unwrap_or_else(|_| Err(Rejection::new(StatusCode::SERVICE_UNAVAILABLE, "the gateway is closing")))
+    }
+
+    async fn conduct(
+        self: Arc<Self>,
+        call: ModelCall,
+        outgoing: Outgoing,
+        gone: CancellationToken,
+        client: oneshot::Sender<Answered>,
+    ) {
+        let Some(_place) = gone.run_until_cancelled(self.room.acquire()).await else { return };
+        let receipt = match self.accountant.admit(call, &gone).await {
+            Ok(Admitted::Send(receipt)) => receipt,
+            Ok(Admitted::Answer(answer)) => return drop(client.send(Ok(whole(answer)))),
+            Err(rejection) => return drop(client.send(Err(rejection))),
+        };
+        let mut progress = Progress::new(client);
+        let failure = match self.cut.run_until_cancelled(progress.make(&self.upstream, outgoing)).await {
+            Some(Ok(())) => None,
+            Some(Err(cause)) => Some(format!("the call to {} failed: {cause}", self.upstream.origin)),
+            None => Some("the sandbox ended before the answer did".into()),
+        };
+        progress.settle(failure, receipt).await;
+    }
+}
+
+fn whole(answer: Answer) -> Response<UnsyncBoxBody<Bytes, io::Error>> {
+    body::fallible(body::answer(answer))
+}

@@ -1,0 +1,107 @@
+//! A Task as its model proxy sees it: a recording that may have the answer, budgets, and a log.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use ax_core::budget::{Spend, unpriced};
+use ax_core::event::{Event, ModelSettings};
+use ax_core::replay::{Chunks, ModelAnswer, Stored};
+use ax_gateway::{Accountant, Admitted, ModelAccess, ModelCall, ModelProxy, Outside, Rejection};
+use axum::http::StatusCode;
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use super::replay::{Found, Replay};
+use crate::budget::{self, Denial};
+use crate::error::{Error, Result};
+use crate::run::Run;
+
+/// A command that is being stopped is not answered at once, lest it take that for the model's failure and act on it.
+const WHILE_STOPPING: Duration = Duration::from_secs(3);
+
+struct Books {
+    replay: Arc<Replay>,
+    settings: ModelSettings,
+    stored: Mutex<Stored>,
+}
+
+/// Nothing for a run whose sandbox has no model.
+pub(super) async fn proxy(
+    run: &Arc<Run>,
+    outside: Arc<Outside>,
+    replay: Arc<Replay>,
+) -> Result<Option<Arc<ModelProxy>>> {
+    let Some(settings) = run.lock().await?.model.clone() else { return Ok(None) };
+    let access = ModelAccess {
+        model: settings.model.clone(),
+        base_url: settings.base_url.clone(),
+        key: crate::task_model::key(run, &settings).await?,
+        pinned: settings.source.as_ref().is_some_and(|source| source.pinned),
+    };
+    let books = Arc::new(Books { replay, settings, stored: Mutex::default() });
+    Ok(Some(Arc::new(ModelProxy::new(outside, ax_sandbox::PROXY, access, books)?)))
+}
+
+async fn stopping(gone: &CancellationToken, status: StatusCode, why: String) -> Rejection {
+    gone.run_until_cancelled(tokio::time::sleep(WHILE_STOPPING)).await;
+    Rejection::new(status, why)
+}
+
+impl Books {
+    async fn open(&self, call: ModelCall, gone: &CancellationToken) -> Result<Result<Admitted, Rejection>> {
+        let (ModelCall { request, body, worst }, run) = (call, self.replay.run()?);
+        let is_free = request.model.is_empty();
+        match self.replay.consult(&run, &request, &body, is_free).await? {
+            Found::Answer(answer) => return Ok(Ok(Admitted::Answer(answer))),
+            Found::Absent(why) if is_free => return Ok(Err(Rejection::new(StatusCode::NOT_FOUND, why))),
+            Found::Absent(why) => return Ok(Err(stopping(gone, StatusCode::BAD_REQUEST, why).await)),
+            Found::Unanswered | Found::New => {}
+        }
+
+        // The prices are those of one model.
+        let prices = self.settings.prices().filter(|_| request.model == self.settings.model.name).cloned();
+        let mut tab = None;
+        if !is_free {
+            let reserving = budget::reserve(&run, Spend::of_call(worst, prices.as_ref()));
+            match gone.run_until_cancelled(reserving).await.ok_or(Error::Stopping)?? {
+                Ok(reserved) => tab = Some(reserved),
+                Err(Denial::Unpriced) => {
+                    return Ok(Err(Rejection::new(StatusCode::FORBIDDEN, unpriced(&request.model))));
+                }
+                Err(Denial::Exhausted(why)) => return Ok(Err(stopping(gone, StatusCode::PAYMENT_REQUIRED, why).await)),
+            }
+        }
+
+        let chunks = Chunks::of(&body);
+        let body = self.stored.lock().pieces(&body, &chunks);
+        let (is_stored, intent) = (!body.is_empty(), Event::ModelRequested { request: Box::new(request), body });
+        let request = match &tab {
+            Some(tab) => tab.log(|_| Some(intent)).await?.unwrap_or_default(),
+            None => run.append(vec![intent]).await?.last_seq,
+        };
+        if is_stored {
+            self.stored.lock().learn(request, &chunks);
+        }
+        Ok(Ok(Admitted::Send(Box::new(move |answer: ModelAnswer| {
+            Box::pin(async move {
+                let cost_usd = prices.map(|prices| prices.cost(answer.usage));
+                let result = Event::ModelAnswered(Box::new(ModelAnswer { request, cost_usd, ..answer }));
+                let logged = match &tab {
+                    Some(tab) => tab.log(|_| Some(result)).await.map(drop),
+                    None => run.append(vec![result]).await.map(drop),
+                };
+                logged.map_err(|error| format!("the answer cannot be logged: {error}"))
+            })
+        }))))
+    }
+}
+
+#[async_trait]
+impl Accountant for Books {
+    async fn admit(&self, call: ModelCall, gone: &CancellationToken) -> Result<Admitted, Rejection> {
+        self.open(call, gone).await.unwrap_or_else(|error| {
+            Err(Rejection::new(StatusCode::SERVICE_UNAVAILABLE, format!("the call cannot be logged: {error}")))
+        })
+    }
+}

@@ -1,0 +1,192 @@
+//! Answers a Task's requests from a log, and logs those that change something so that they can be.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use ax_core::egress::Target;
+use ax_core::event::Event;
+use ax_core::id::{RunId, Seq};
+use ax_core::replay::{Cue, Recording, Reply, Request, restore};
+use ax_gateway::{Answer, Review, Ruling};
+use axum::http::{HeaderName, HeaderValue, StatusCode};
+use tokio::sync::Mutex;
+
+use super::overseer::hold;
+use crate::error::{Error, Result};
+use crate::run::{Run, fold};
+use crate::server::Server;
+
+/// How long a request that is not in the log waits for those that are. One of several threads may merely be ahead.
+const OTHERS_CATCH_UP: Duration = Duration::from_millis(500);
+const LONGEST_URL: usize = 1000;
+
+pub(super) struct Replay {
+    /// The run owns its sandbox, and so this.
+    run: Weak<Run>,
+    /// Whether requests other than a model's are recorded and replayed.
+    pub(super) is_on: bool,
+    /// Another Task's recording, which takes the place of the model.
+    source: Option<(RunId, Recording)>,
+    /// By target, why a connection may not be repeated. Each is locked while the user is asked.
+    declined: parking_lot::Mutex<HashMap<String, Arc<Mutex<Option<String>>>>>,
+}
+
+pub(super) enum Found {
+    Answer(Answer),
+    /// An earlier attempt sent it, and got no answer.
+    Unanswered,
+    New,
+    /// It is not in the other Task's recording, and so cannot be answered.
+    Absent(String),
+}
+
+impl Replay {
+    pub(super) async fn load(run: &Arc<Run>) -> Result<Self> {
+        let (is_on, chosen) = run.lock().await.map(|log| (log.replays(), log.task.recording.source().cloned()))?;
+        let mut source = None;
+        if let Some(chosen) = chosen {
+            if run.server.store.get(chosen.run).await?.is_none() {
+                return Err(Error::Conflict(format!("task/{}, which it replays, is gone", chosen.task)));
+            }
+            let state = fold(run.server, chosen.run, chosen.until).await?;
+            source = Some((chosen.run, state.task.recording.of_last_attempt()));
+        }
+        Ok(Self { run: Arc::downgrade(run), is_on, source, declined: Default::default() })
+    }
+
+    pub(super) fn run(&self) -> Result<Arc<Run>> {
+        self.run.upgrade().ok_or(Error::Stopping)
+    }
+
+    /// Logs an answer's use, and the first difference. A request that `is_free` never counts as one.
+    pub(super) async fn consult(&self, run: &Arc<Run>, request: &Request, body: &[u8], is_free: bool) -> Result<Found> {
+        if !self.is_on {
+            return Ok(Found::New);
+        }
+        let mut progress = None;
+        loop {
+            let log = run.lock().await?;
+            let own = &log.task.recording;
+            let (holder, recorded) = self.source.as_ref().map_or((run.id, own), |(id, recorded)| (*id, recorded));
+            let absent = || format!("{} {} has no answer in the recording", request.method, request.url);
+            let (expected, difference) = match (own.cue(recorded, request), self.source.is_some()) {
+                (Cue::Answer { request: seq, answer }, _) => {
+                    let answer = read_answer(run.server, holder, answer).await?;
+                    log.append(vec![Event::Replayed { request: seq, model: request.model.clone() }]).await?;
+                    return Ok(Found::Answer(answer));
+                }
+                (_, true) if is_free || own.has_diverged() => return Ok(Found::Absent(absent())),
+                (Cue::Unanswered, false) => return Ok(Found::Unanswered),
+                (Cue::New, false) => return Ok(Found::New),
+                (Cue::Differs { .. }, false) if is_free => return Ok(Found::New),
+                (Cue::Differs { .. }, false) if progress.replace(own.progress()) != Some(own.progress()) => {
+                    drop(log);
+                    tokio::time::sleep(OTHERS_CATCH_UP).await;
+                    continue;
+                }
+                (Cue::Differs { expected }, _) => {
+                    let (other, other_body) = read_request(run.server, holder, expected).await?;
+                    (Some(expected), request.difference(body, &other, &other_body))
+                }
+                (Cue::Unanswered | Cue::New, true) => (None, absent()),
+            };
+            log.append(vec![Event::ReplayDiverged { expected, difference: difference.clone() }]).await?;
+            return Ok(if self.source.is_some() { Found::Absent(difference) } else { Found::New });
+        }
+    }
+
+    pub(super) async fn review(self: Arc<Self>, review: Review) -> Result<Ruling> {
+        let (run, digest, mut question) = (self.run()?, review.digest(), review.description());
+        if !self.is_on || review.method.is_safe() {
+            let verdict = if review.approval { hold(&run, &digest, &question).await? } else { Ok(()) };
+            return Ok(verdict.map_or_else(Ruling::Deny, |()| Ruling::Send));
+        }
+        let url = review.url.chars().take_while(|char| *char != '?').take(LONGEST_URL).collect();
+        let request = Request { method: review.method.to_string(), url, model: String::new(), digest };
+        let must_ask = match self.consult(&run, &request, &[], false).await? {
+            Found::Answer(answer) => return Ok(Ruling::Answer(answer)),
+            Found::Absent(why) => return Ok(Ruling::Deny(why)),
+            Found::Unanswered => {
+                question =
+                    format!("Send this again? An earlier attempt sent it, and its outcome is unknown: {question}");
+                true
+            }
+            Found::New => review.approval,
+        };
+        if must_ask && let Err(why) = hold(&run, &request.digest, &question).await? {
+            return Ok(Ruling::Deny(why));
+        }
+        let request = run.append(vec![Event::RequestSent(Box::new(request))]).await?.last_seq;
+        Ok(Ruling::Record(Box::new(move |Answer { status, headers, body }| {
+            let headers = headers
+                .iter()
+                .map(|(name, value)| (name.to_string(), String::from_utf8_lossy(value.as_bytes()).into()));
+            let reply = Reply::new(status.into(), headers.collect(), &body);
+            let events = reply.map(|reply| Event::RequestAnswered { request, reply: Box::new(reply) });
+            // Without the event its outcome stays unknown, which is safe.
+            Box::pin(
+                async move { drop(tokio::spawn(async move { run.append(events.into_iter().collect()).await }).await) },
+            )
+        })))
+    }
+
+    /// One answer holds for all connections of this attempt to `target`.
+    pub(super) async fn admit_unread(self: Arc<Self>, target: Target) -> Result<Result<(), String>> {
+        let (run, target) = (self.run()?, target.to_string());
+        let declined = self.declined.lock().entry(target.clone()).or_default().clone();
+        let mut declined = declined.lock().await;
+        let log = run.lock().await?;
+        if log.task.recording.has_opened(&target) {
+            return Ok(Ok(()));
+        }
+        let (is_repeat, attempt) = (log.task.recording.opened_before(&target), log.summary.status.attempts);
+        drop(log);
+        if is_repeat && declined.is_none() {
+            let question = format!(
+                "Connect to {target} again? An earlier attempt did, and ax could not read what it sent, so that may \
+                 happen twice."
+            );
+            *declined = hold(&run, &format!("{target} in attempt {attempt}"), &question).await?.err();
+        }
+        if let Some(why) = declined.clone() {
+            return Ok(Err(why));
+        }
+        run.append(vec![Event::ConnectionOpened { target }]).await.map(|_| Ok(()))
+    }
+}
+
+async fn read_answer(server: &Server, run: RunId, seq: Seq) -> Result<Answer> {
+    let wrong = || Error::Internal(format!("event {seq} of the recording is not an answer"));
+    let reply = match server.store.read(run, Seq(seq.0 - 1)).await?.into_iter().next().ok_or_else(wrong)?.event {
+        Event::ModelAnswered(answer) => answer.reply.ok_or_else(wrong)?,
+        Event::RequestAnswered { reply, .. } => *reply,
+        _ => return Err(wrong()),
+    };
+    let header =
+        |(name, value): &(String, String)| HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok());
+    let (status, headers) = (StatusCode::from_u16(reply.status).map_err(|_| wrong())?, reply.headers.iter());
+    Ok(Answer { status, headers: headers.filter_map(header).collect(), body: reply.body()?.into() })
+}
+
+/// Only a model request's body is in the log.
+async fn read_request(server: &Server, run: RunId, seq: Seq) -> Result<(Request, Vec<u8>)> {
+    let (mut bodies, mut after) = (HashMap::new(), Seq(0));
+    loop {
+        let page = server.store.read(run, after).await?;
+        after =
+            page.last().ok_or_else(|| Error::Internal(format!("event {seq} of the recording is not a request")))?.seq;
+        for entry in page {
+            match entry.event {
+                Event::ModelRequested { request, body } => {
+                    bodies.insert(entry.seq, body);
+                    if entry.seq == seq {
+                        return Ok((*request, restore(&bodies, seq).unwrap_or_default()));
+                    }
+                }
+                Event::RequestSent(request) if entry.seq == seq => return Ok((*request, Vec::new())),
+                _ => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Chooses what answers a Task's model calls: a model, or another Task's recording. The choice is logged once.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ax_core::budget::unpriced;
+use ax_core::event::{Creation, Event, ModelSettings, ModelSource, Outcome, Reason};
+use ax_core::id::Atespace;
+use ax_core::model::Key;
+use ax_core::replay::Source;
+use ax_core::resource::Kind;
+use ax_core::spec::Profile;
+use ax_core::state::State;
+use ax_store::Record;
+
+use crate::caller::Caller;
+use crate::driver::how_to_bring_key;
+use crate::error::{Error, Result};
+use crate::keys::Credentials;
+use crate::resources::models::{key_for, resolve};
+use crate::run::{Log, Run, fold};
+use crate::server::Server;
+
+/// The inner error says which key is missing.
+async fn choose(
+    server: &Server,
+    atespace: &Atespace,
+    profile: &Profile,
+    by_owner: bool,
+    credentials: Option<Arc<Credentials>>,
+) -> Result<Result<Event, String>> {
+    let name = profile.model.as_ref().map(|model| model.name.clone()).unwrap_or_default();
+    let resolved = resolve(server, atespace, &name, Caller::owner_if(by_owner), credentials).await?;
+    let (model, base_url, spec) = (resolved.model, resolved.base_url, resolved.spec);
+    if profile.budget.cost_usd.is_some() && spec.prices.is_none() {
+        return Err(Error::Invalid(unpriced(model)));
+    }
+    crate::agents::check_no_password(model.provider, &base_url)?;
+    let (prices, pinned, names_host) = (spec.prices, spec.pinned, resolved.names_host);
+    let source = Some(ModelSource { name, by_owner, names_host, prices, pinned, ..ModelSource::default() });
+    let (system_prompt, temperature, max_tokens) = Default::default();
+    Ok(resolved.key.map(|key| {
+        let (keyed, timeout) = (key.is_some(), Duration::from_secs(3600).into());
+        let settings = ModelSettings {
+            model,
+            base_url,
+            keyed,
+            pinned: true,
+            system_prompt,
+            temperature,
+            max_tokens,
+            timeout,
+            source,
+        };
+        Event::ModelChosen(Box::new(settings))
+    }))
+}
+
+/// The events that follow the creation of a Task whose client waits, and is better told at once what is wrong.
+pub(crate) async fn first_events(
+    server: &Server,
+    atespace: &Atespace,
+    creation: &Creation,
+    credentials: Arc<Credentials>,
+    recorded: Option<Record>,
+) -> Result<Vec<Event>> {
+    let profile = &creation.spec.profile;
+    match (&profile.model, recorded) {
+        (Some(_), Some(_)) => Err(Error::Invalid("a replay calls no model; leave the model out".into())),
+        (None, Some(recorded)) => replaying(server, &recorded).await,
+        (None, None) if profile.budget.cost_usd.is_some() => Err(Error::Invalid(unpriced("a Task without a model"))),
+        (None, None) => Ok(Vec::new()),
+        (Some(_), None) => {
+            let chosen = choose(server, atespace, profile, creation.by_owner, Some(credentials)).await?;
+            Ok(vec![chosen.map_err(Error::Conflict)?])
+        }
+    }
+}
+
+async fn replaying(server: &Server, recorded: &Record) -> Result<Vec<Event>> {
+    if recorded.name.kind != Kind::Task {
+        return Err(Error::Invalid(format!("{} cannot be replayed: only a Task can", recorded.name)));
+    }
+    let state = fold(server, recorded.id, recorded.last_seq).await?;
+    let (task, recording) = (recorded.name.name.clone(), state.task.recording.of_last_attempt());
+    let source = match recording.source() {
+        Some(source) => source.clone(),
+        None if recording.is_empty() => {
+            let how = "a Task records its model calls if it has --model, and its other requests with --recovery replay";
+            return Err(Error::Conflict(format!("{} has recorded nothing; {how}", recorded.name)));
+        }
+        None => {
+            Source { task, run: recorded.id, until: recorded.last_seq, model_calls: recording.answered_model_calls() }
+        }
+    };
+    let model = state.model.map(|settings| {
+        let base_url = settings.model.provider.default_base_url().into();
+        Event::ModelChosen(Box::new(ModelSettings { base_url, keyed: false, source: None, ..settings }))
+    });
+    Ok(model.into_iter().chain([Event::RecordingChosen(source)]).collect())
+}
+
+/// Nothing also where none is needed.
+pub(crate) async fn key(run: &Run, settings: &ModelSettings) -> Result<Option<Key>> {
+    let credentials = run.credentials.lock().clone();
+    if settings.keyed { key_for(run.server, &run.name.atespace, settings, credentials).await } else { Ok(None) }
+}
+
+/// What has to be logged before the Task may start, if anything.
+pub(crate) async fn obstacle(run: &Run, state: &State) -> Result<Option<Event>> {
+    let (summary, missing) = (&state.summary, |why| Event::waiting(Reason::CredentialMissing, why));
+    match &state.model {
+        Some(settings) if settings.keyed && key(run, settings).await?.is_none() => {
+            Ok(Some(missing(how_to_bring_key(settings))))
+        }
+        None if summary.spec.profile.model.is_some() => {
+            let credentials = run.credentials.lock().clone();
+            match choose(run.server, &run.name.atespace, &summary.spec.profile, summary.by_owner, credentials).await {
+                Ok(chosen) => Ok(Some(chosen.unwrap_or_else(missing))),
+                Err(Error::Invalid(why) | Error::NotFound(why) | Error::Denied(why)) => {
+                    Ok(Some(Event::Ended(Outcome::failed(Reason::ModelFailed, why))))
+                }
+                Err(error) => Err(error),
+            }
+        }
+        _ => Ok(None),
+    }
+}
+
+/// Logs an obstacle. A key may have been brought before that could be seen.
+pub(crate) async fn log(run: &Arc<Run>, log: Log, obstacle: Event) -> Result<()> {
+    log.append(vec![obstacle]).await?;
+    resume_with_key(run).await
+}
+
+/// Lets a Task go on that waited for a key which the server now has.
+pub(crate) async fn resume_with_key(run: &Arc<Run>) -> Result<()> {
+    let log = run.lock().await?;
+    if log.summary.status.reason == Some(Reason::CredentialMissing)
+        && !matches!(obstacle(run, &log).await?, Some(Event::Waiting { .. }))
+    {
+        log.append(vec![Event::Resumed]).await?;
+    }
+    Ok(())
+}
