@@ -1,14 +1,43 @@
-//! What the built-in planner tells its model.
+//! What the built-in planner tells its model. The words are few, since a small local model must hold them all.
 
-use ax_core::conversation::BASH;
+use ax_core::conversation::{BASH, EDIT, READ, WRITE};
 use ax_core::event::Delegate;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::model::Tool;
 
-pub const SYSTEM_PROMPT: &str = "You are a capable assistant with a Linux sandbox. Use the bash tool to look at and \
+const SYSTEM_PROMPT: &str = "You are a capable assistant with a Linux sandbox. Use the bash tool to look at and \
     change the files in /workspace, which are a copy of the user's. Check facts with a command rather than guess them. \
     When one of the other tools is an agent that suits the request, hand the work to it. When you are done, answer briefly.";
+
+const CODING_PROMPT: &str = "You are a careful programmer, at work on a copy of the user's project in /workspace, in a \
+    Linux sandbox. If the project has an AGENTS.md, read it first and follow it. Search and run things with bash. Read \
+    a file before you change it, prefer edit to write, and keep to the project's style and to what was asked. Run the \
+    tests that bear on your change. The user may edit files between turns, and takes your changes home with `ax pull`; \
+    commit only if asked. End with a short account of what you changed, and of what you could not check.";
+
+pub fn system_prompt(coding: bool) -> &'static str {
+    if coding { CODING_PROMPT } else { SYSTEM_PROMPT }
+}
+
+fn file_tools() -> [Tool; 3] {
+    let tool = |name: &str, description: &str, properties: Value, required: &[&str]| Tool {
+        name: name.into(),
+        description: description.into(),
+        parameters: json!({"type": "object", "properties": properties, "required": required}),
+    };
+    let (text, number) = (json!({"type": "string"}), json!({"type": "integer"}));
+    [
+        tool(READ, "Reads a text file.", json!({"path": text, "first_line": number, "lines": number}), &["path"]),
+        tool(WRITE, "Creates or replaces a file.", json!({"path": text, "content": text}), &["path", "content"]),
+        tool(
+            EDIT,
+            "Replaces the exact text old, which must occur once unless all is set.",
+            json!({"path": text, "old": text, "new": text, "all": {"type": "boolean"}}),
+            &["path", "old", "new"],
+        ),
+    ]
+}
 
 pub fn tools(delegates: &[Delegate]) -> Vec<Tool> {
     let bash = Tool {
@@ -35,5 +64,7 @@ pub fn tools(delegates: &[Delegate]) -> Vec<Tool> {
             "required": ["prompt"],
         }),
     };
-    [bash].into_iter().chain(delegates.iter().map(delegate)).collect()
+    // An agent that is registered under a file tool's name keeps it.
+    let files = file_tools().into_iter().filter(|tool| delegates.iter().all(|delegate| delegate.id != tool.name));
+    [bash].into_iter().chain(files).chain(delegates.iter().map(delegate)).collect()
 }

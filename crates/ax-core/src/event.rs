@@ -194,6 +194,10 @@ pub enum Event {
         #[serde(default, skip_serializing_if = "is_default")]
         comment: String,
     },
+    /// Calls of these tools need no approval in this conversation any more.
+    ApprovedAlways {
+        tools: Vec<String>,
+    },
     /// The intent to send or deny the request that an approval was decided for.
     ApprovalUsed {
         id: String,
@@ -412,11 +416,14 @@ pub struct TurnStart {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case", rename_all_fields = "camelCase")]
 pub enum Agent {
-    /// A model that may call `bash` and the agents in `delegates`.
+    /// A model that may call tools, and the agents in `delegates`.
     Planner {
         #[serde(flatten)]
         settings: ModelSettings,
         max_steps: u32,
+        /// It is the `coding` agent, which has instructions of its own and no delegates.
+        #[serde(default, skip_serializing_if = "is_default")]
+        coding: bool,
         #[serde(default, skip_serializing_if = "is_default")]
         delegates: Vec<Delegate>,
     },
@@ -439,11 +446,13 @@ pub enum Agent {
 
 impl Agent {
     pub const PLANNER: &str = "__planner";
+    pub const CODING: &str = "coding";
     pub const GEMINI: &str = "gemini";
     pub const CLIENT: &str = "__client";
 
     pub fn id(&self) -> &str {
         match self {
+            Self::Planner { coding: true, .. } => Self::CODING,
             Self::Planner { .. } => Self::PLANNER,
             Self::Gemini { .. } => Self::GEMINI,
             Self::Remote { id, .. } => id,

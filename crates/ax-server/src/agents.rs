@@ -17,6 +17,7 @@ use crate::resources::models;
 use crate::server::Server;
 
 const MAX_STEPS: u32 = 50;
+const MAX_CODING_STEPS: u32 = 200;
 /// The longest silence of a model.
 const SILENCE: Duration = Duration::from_secs(300);
 
@@ -52,8 +53,10 @@ pub(crate) async fn choose_in(
 ) -> Result<Agent> {
     let config = server.reload_config()?;
     let pinned = previous.and_then(Agent::settings).filter(|last| last.pinned);
+    let id = agent_id(choice, previous);
+    let coding = is_coding(id, &config);
     let name = match (choice.model.as_str(), pinned) {
-        _ if agent_id(choice, previous) != Agent::PLANNER || !choice.config.is_empty() => None,
+        _ if !(coding || id == Agent::PLANNER) || !choice.config.is_empty() => None,
         ("", Some(last)) => last.source.as_ref().map(|source| source.name.clone()),
         ("", None) if config.planner.provider.is_none() => models::default(server, atespace, caller).await?,
         (name, _) => Some(name.to_owned()).filter(|name| !name.is_empty() && !name.contains('/')),
@@ -75,7 +78,7 @@ pub(crate) async fn choose_in(
         timeout: config.planner.timeout.unwrap_or(SILENCE).into(),
         source: Some(source),
     };
-    Ok(planner_with(settings, &config))
+    Ok(planner_with(coding, settings, &config))
 }
 
 fn agent_id<'a>(choice: &'a Choice, previous: Option<&'a Agent>) -> &'a str {
@@ -96,11 +99,12 @@ pub(crate) fn choose(
     let named: Option<ModelName> = (!choice.model.is_empty()).then(|| choice.model.parse()).transpose()?;
     let last = previous.and_then(Agent::settings);
     let pinned = named.clone().or_else(|| last.filter(|last| last.pinned).map(|last| last.model.clone()));
+    let coding = is_coding(id, config);
     match id {
-        Agent::PLANNER if !choice.config.is_empty() => {
+        _ if (coding || id == Agent::PLANNER) && !choice.config.is_empty() => {
             Err(Error::Invalid("the planner takes no agent config; it reads ax.yaml".into()))
         }
-        Agent::PLANNER => planner(pinned, last, config, credentials),
+        _ if coding || id == Agent::PLANNER => planner(coding, pinned, last, config, credentials),
         Agent::GEMINI => match previous {
             Some(Agent::Gemini { settings: last, tools }) if choice.agent.is_empty() && choice.config.is_empty() => {
                 let model = named.unwrap_or_else(|| last.model.clone());
@@ -121,8 +125,12 @@ pub(crate) fn choose(
             Ok(Agent::Remote { id: id.into(), config })
         }
         _ => {
-            let known: Vec<&str> =
-                config.agents.iter().map(|agent| agent.id.as_str()).chain([Agent::GEMINI, Agent::PLANNER]).collect();
+            let known: Vec<&str> = config
+                .agents
+                .iter()
+                .map(|agent| agent.id.as_str())
+                .chain([Agent::CODING, Agent::GEMINI, Agent::PLANNER])
+                .collect();
             let known = known.join(", ");
             Err(Error::NotFound(format!(
                 "no agent found with id {id:?}; there are {known}, and registry.remote_agents in ax.yaml adds more"
@@ -132,6 +140,7 @@ pub(crate) fn choose(
 }
 
 fn planner(
+    coding: bool,
     pinned: Option<ModelName>,
     last: Option<&ModelSettings>,
     config: &Config,
@@ -157,19 +166,22 @@ fn planner(
         (settings.temperature, settings.max_tokens) = (planner.temperature, planner.max_tokens);
         settings.timeout = planner.timeout.unwrap_or(SILENCE).into();
     }
-    Ok(planner_with(settings, config))
+    Ok(planner_with(coding, settings, config))
 }
 
-fn planner_with(settings: ModelSettings, config: &Config) -> Agent {
-    let delegates = config.agents.iter().map(|agent| {
+fn planner_with(coding: bool, mut settings: ModelSettings, config: &Config) -> Agent {
+    let delegates = config.agents.iter().filter(|_| !coding).map(|agent| {
         let name = if agent.name.is_empty() { &agent.id } else { &agent.name };
         Delegate { id: agent.id.clone(), description: format!("{name}, {}", agent.description) }
     });
-    Agent::Planner {
-        settings,
-        max_steps: config.planner.max_steps.unwrap_or(MAX_STEPS),
-        delegates: delegates.collect(),
-    }
+    settings.system_prompt.take_if(|_| coding);
+    let max_steps = config.planner.max_steps.unwrap_or(if coding { MAX_CODING_STEPS } else { MAX_STEPS });
+    Agent::Planner { settings, max_steps, coding, delegates: delegates.collect() }
+}
+
+/// An ax.yaml that was written for AX may have an agent of its own by this name.
+fn is_coding(id: &str, config: &Config) -> bool {
+    id == Agent::CODING && config.agents.iter().all(|agent| agent.id != id)
 }
 
 fn gemini(named: Option<ModelName>, config: &[u8], planner: &Planner, credentials: &Credentials) -> Result<Agent> {

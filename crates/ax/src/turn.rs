@@ -112,15 +112,22 @@ pub(crate) fn show_question(approval: &PendingApproval) {
     }
 }
 
+pub(crate) enum Verdict {
+    Yes,
+    /// Yes to this tool, for the rest of the conversation.
+    Always,
+    /// With the reason, which may be empty.
+    No(String),
+}
+
 /// The id makes the request safe to repeat, and keeps it from answering a later question.
-pub(crate) async fn decide(
-    client: &Client,
-    run: &Ref,
-    id: &str,
-    approved: bool,
-    comment: &str,
-) -> Result<DecideResponse> {
+pub(crate) async fn decide(client: &Client, run: &Ref, id: &str, verdict: Verdict) -> Result<DecideResponse> {
     let (run, credentials) = (Some(run.clone()), client.credentials());
-    let request = DecideRequest { run, id: id.into(), approved, comment: comment.into(), credentials };
+    let (approved, always, comment) = match verdict {
+        Verdict::Yes => (true, false, String::new()),
+        Verdict::Always => (true, true, String::new()),
+        Verdict::No(comment) => (false, false, comment),
+    };
+    let request = DecideRequest { run, id: id.into(), approved, always, comment, credentials };
     client.call(async |ax| ax.decide(request.clone()).await).await
 }

@@ -1,11 +1,13 @@
 //! The state of a conversation, and the requests that people make of it.
 
 mod children;
+mod editing;
 mod history;
 mod journal;
 mod next;
 #[cfg(test)]
 mod properties;
+mod toolbox;
 mod tools;
 mod turn;
 
@@ -13,10 +15,12 @@ use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 pub use children::{Child, Observation};
+pub use editing::{Edit, Read, Write};
 pub use history::History;
 pub use journal::{StepReply, StepRequest};
 pub use next::{Effect, Step};
-pub use tools::{BASH, Bash, result_message};
+pub use toolbox::{BASH, Bash, EDIT, READ, Tool, WRITE};
+pub use tools::result_message;
 pub use turn::{Turn, question_in};
 
 use crate::backoff::Backoff;
@@ -42,6 +46,8 @@ pub struct Conversation {
     call_ids: HashSet<String>,
     /// The question and the answer of each approval, by its id.
     decided: HashMap<String, (String, bool)>,
+    /// The tools that need no approval any more.
+    always: HashSet<String>,
 }
 
 impl Conversation {
@@ -74,6 +80,7 @@ impl Conversation {
                 let question = self.pending().map(|pending| pending.question.clone()).unwrap_or_default();
                 self.decided.insert(id.clone(), (question, *approved));
             }
+            Event::ApprovedAlways { tools } => self.always.extend(tools.iter().cloned()),
             _ => {}
         }
         if let Some(turn) = self.turn.as_mut().filter(|turn| !turn.ended) {
@@ -141,6 +148,19 @@ impl Conversation {
             }
             (None, None) => Err(Refusal::Conflict("nothing waits for an approval".into())),
         }
+    }
+
+    /// The event that goes with a yes to the pending question, where the user never wants it asked again.
+    pub fn approve_always(&self) -> Result<Event, Refusal> {
+        let asked = self.pending().filter(|pending| pending.asker == Asker::Tool);
+        let call = self
+            .open_turn()
+            .and_then(|turn| turn.calls.iter().find(|call| Some(&call.call.id) == asked.map(|asked| &asked.id)));
+        call.map(|call| Event::ApprovedAlways { tools: toolbox::approved_with(&call.call.name) }).ok_or_else(|| {
+            Refusal::Conflict(
+                "only a call of a conversation's own tools can be approved always; approve this once".into(),
+            )
+        })
     }
 
     /// The event for a model's reply. Some servers number their calls afresh in each reply, and an approval

@@ -1,7 +1,9 @@
 //! What a turn does next.
 
-use super::tools::{self, Bash, Call, Meaning};
-use super::{Conversation, Turn};
+use std::collections::HashSet;
+
+use super::tools::{self, Call, Meaning};
+use super::{Conversation, Tool, Turn};
 use crate::Timestamp;
 use crate::event::{Agent, Asker, CallOutcome, Delegate, Event, Outcome, Question, Reason};
 
@@ -31,18 +33,18 @@ pub enum Step {
 pub enum Effect {
     Model,
     Agent,
-    Bash { call: String, bash: Bash },
+    Tool { call: String, name: String, tool: Tool },
 }
 
 impl Conversation {
     /// `busy` says whether an effect is under way, or a client that is the agent is connected.
     pub fn next(&self, now: Timestamp, busy: bool) -> Step {
-        self.open_turn().map_or(Step::Idle { until: None }, |turn| turn.next(now, busy))
+        self.open_turn().map_or(Step::Idle { until: None }, |turn| turn.next(now, busy, &self.always))
     }
 }
 
 impl Turn {
-    fn next(&self, now: Timestamp, busy: bool) -> Step {
+    fn next(&self, now: Timestamp, busy: bool, always: &HashSet<String>) -> Step {
         let (deadline, waking) = (self.deadline(), self.journal.sleeps_until());
         let backoff = self.retry_at.filter(|time| *time > now);
         let idle = Step::Idle { until: [deadline, waking, backoff].into_iter().flatten().min() };
@@ -62,15 +64,15 @@ impl Turn {
             idle
         } else {
             match &self.agent {
-                Agent::Planner { max_steps, delegates, .. } => self.next_of_model(*max_steps, delegates),
-                Agent::Gemini { .. } => self.next_of_model(1, &[]),
+                Agent::Planner { max_steps, delegates, .. } => self.next_of_model(*max_steps, delegates, always),
+                Agent::Gemini { .. } => self.next_of_model(1, &[], always),
                 Agent::Remote { .. } | Agent::Client => self.next_of_agent(),
             }
             .unwrap_or(idle)
         }
     }
 
-    fn next_of_model(&self, max_steps: u32, delegates: &[Delegate]) -> Option<Step> {
+    fn next_of_model(&self, max_steps: u32, delegates: &[Delegate], always: &HashSet<String>) -> Option<Step> {
         if let Some(truncated) = self.answered {
             let message = if truncated { "the reply was cut short by the model's output limit" } else { "" };
             return Some(Step::End(Outcome { message: message.into(), ..Outcome::default() }));
@@ -84,8 +86,8 @@ impl Turn {
         if self.calls.is_empty() {
             return Some(Step::Perform(Effect::Model));
         }
-        // Sub-agents all start at once. Commands share one workspace, so they run in order.
-        let mut command = None;
+        // Sub-agents all start at once. Tools share one workspace, so they run in order.
+        let mut first = None;
         for call in self.calls.iter().filter(|call| call.result.is_none()) {
             match call.meaning(delegates) {
                 Meaning::Wrong(why) => return Some(finished(call, CallOutcome::Failed, why)),
@@ -93,26 +95,22 @@ impl Turn {
                     return Some(Step::Delegate { call: call.call.id.clone(), agent, prompt });
                 }
                 Meaning::Delegate { .. } => {}
-                Meaning::Bash(bash) => command = command.or(Some((call, bash))),
+                Meaning::Tool(tool) => first = first.or(Some((call, tool))),
             }
         }
-        let (call, bash) = command.filter(|_| self.pending.is_none())?;
-        let id = call.call.id.clone();
-        Some(match &call.decision {
-            None if !self.approve_all => Step::Log(self.ask(Question {
-                id,
-                question: format!("Can I run \"{}\"?", bash.command),
-                asker: Asker::Tool,
-            })),
-            Some((false, comment)) => finished(
-                call,
-                CallOutcome::Denied,
-                format!("The user declined to run this command. {comment}").trim_end().into(),
-            ),
+        let (call, tool) = first.filter(|_| self.pending.is_none())?;
+        let (id, name) = (call.call.id.clone(), call.call.name.clone());
+        let question = tool.question().filter(|_| !self.approve_all && !always.contains(&name));
+        Some(match (&call.decision, question) {
+            (None, Some(question)) => Step::Log(self.ask(Question { id, question, asker: Asker::Tool })),
+            (Some((false, comment)), _) => {
+                let what = if matches!(tool, Tool::Bash(_)) { "to run this command" } else { "this call" };
+                finished(call, CallOutcome::Denied, format!("The user declined {what}. {comment}").trim_end().into())
+            }
             _ if call.starts > 0 && (!call.repeatable || call.starts >= MOST_STARTS) => {
                 finished(call, CallOutcome::Unknown, tools::UNKNOWN.into())
             }
-            _ => Step::Perform(Effect::Bash { call: id, bash }),
+            _ => Step::Perform(Effect::Tool { call: id, name, tool }),
         })
     }
 

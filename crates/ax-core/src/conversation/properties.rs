@@ -97,7 +97,7 @@ impl World {
                 Step::End(outcome) => self.append(vec![Event::TurnEnded(outcome)]),
                 Step::Perform(Effect::Model) => self.call_model(),
                 Step::Perform(Effect::Agent) => self.call_agent(),
-                Step::Perform(Effect::Bash { call, .. }) => self.run_command(&call),
+                Step::Perform(Effect::Tool { call, .. }) => self.run_command(&call),
                 Step::Delegate { call, agent, .. } => {
                     assert_eq!(self.logged("child_started", "call", &call), None);
                     let run = RunId(uuid::Uuid::nil());

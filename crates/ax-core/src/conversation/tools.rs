@@ -1,16 +1,11 @@
 //! The planner's tool calls: what each one means, and how its result reads to the model.
 
-use std::time::Duration;
-
 use serde::Deserialize;
 use serde_json::json;
 
+use super::Tool;
 use crate::event::{CallOutcome, Delegate};
 use crate::message::{Content, Message, ToolCall, ToolResult, USER};
-
-pub const BASH: &str = "bash";
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
-const LONGEST_TIMEOUT: Duration = Duration::from_secs(3600);
 
 pub(super) const UNKNOWN: &str = "Outcome unknown: this call was cut off, and may or may not have had its effect. \
     The files are as they were before it, and no background process is running any more.";
@@ -26,14 +21,8 @@ pub(super) struct Call {
     pub(super) result: Option<Message>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Bash {
-    pub command: String,
-    pub timeout: Duration,
-}
-
 pub(super) enum Meaning {
-    Bash(Bash),
+    Tool(Tool),
     Delegate {
         agent: String,
         prompt: String,
@@ -53,26 +42,16 @@ impl Call {
 
     pub(super) fn meaning(&self, delegates: &[Delegate]) -> Meaning {
         #[derive(Deserialize)]
-        struct BashArguments {
-            command: String,
-            timeout_seconds: Option<f64>,
-        }
-        #[derive(Deserialize)]
         struct DelegateArguments {
             prompt: String,
         }
 
         let ToolCall { name, arguments, .. } = &self.call;
-        let meaning = if name == BASH {
-            BashArguments::deserialize(arguments).map(|BashArguments { command, timeout_seconds }| {
-                let timeout = timeout_seconds
-                    .filter(|seconds| *seconds > 0.0)
-                    .map(|seconds| seconds.min(LONGEST_TIMEOUT.as_secs_f64()));
-                Meaning::Bash(Bash { command, timeout: timeout.map_or(DEFAULT_TIMEOUT, Duration::from_secs_f64) })
-            })
-        } else if let Some(delegate) = delegates.iter().find(|delegate| delegate.tool_name() == *name) {
+        let meaning = if let Some(delegate) = delegates.iter().find(|delegate| delegate.tool_name() == *name) {
             DelegateArguments::deserialize(arguments)
                 .map(|DelegateArguments { prompt }| Meaning::Delegate { agent: delegate.id.clone(), prompt })
+        } else if let Some(tool) = Tool::parse(&self.call) {
+            tool.map(Meaning::Tool)
         } else {
             Ok(Meaning::Wrong(format!("There is no tool named {name:?}.")))
         };

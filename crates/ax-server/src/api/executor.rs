@@ -114,9 +114,13 @@ async fn act(server: &'static Server, caller: Caller, request: ExecRequest, last
             if !inputs.is_empty() {
                 ask_again(server, &record, inputs).await?;
             }
-            let (record, _) =
-                requests::decide(server, &record, Decision { id, approved, comment: String::new() }, credentials)
-                    .await?;
+            let (record, _) = requests::decide(
+                server,
+                &record,
+                Decision { always: false, id, approved, comment: String::new() },
+                credentials,
+            )
+            .await?;
             let own = record.last_seq;
             Ok((record, own))
         }

@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::children::{self, Call, Watch};
-use super::{bash, model, remote};
+use super::{model, remote, tool};
 use crate::agents::Choice;
 use crate::error::{Error, Result};
 use crate::run::{Run, now};
@@ -38,7 +38,7 @@ impl Running {
             match effect {
                 Effect::Model => stopped.run_until_cancelled(model::call(&run, turn)).await,
                 Effect::Agent => stopped.run_until_cancelled(remote::call(&run, turn)).await,
-                Effect::Bash { call, bash } => Some(bash::run(&run, turn, call, bash, &stopped).await),
+                Effect::Tool { call, name, tool } => Some(tool::run(&run, turn, call, name, tool, &stopped).await),
             }
             .unwrap_or(Ok(None))
         });

@@ -4,10 +4,12 @@ mod bash;
 mod children;
 mod command;
 mod conversation;
+mod file_tools;
 mod model;
 mod notify;
 mod remote;
 mod task;
+mod tool;
 
 use std::sync::Arc;
 use std::time::Duration;

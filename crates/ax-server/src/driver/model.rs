@@ -25,8 +25,8 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
     let Some(log) = run.lock_turn(turn).await? else { return Ok(None) };
     let Some(agent) = log.conversation.open_turn().map(|turn| turn.agent.clone()) else { return Ok(None) };
     let (settings, default_prompt, tools, builtin_tools) = match &agent {
-        Agent::Planner { settings, delegates, .. } => {
-            (settings, planner::SYSTEM_PROMPT, planner::tools(delegates), &[][..])
+        Agent::Planner { settings, delegates, coding, .. } => {
+            (settings, planner::system_prompt(*coding), planner::tools(delegates), &[][..])
         }
         Agent::Gemini { settings, tools } => (settings, "", Vec::new(), tools.as_slice()),
         Agent::Remote { .. } | Agent::Client => return Ok(None),

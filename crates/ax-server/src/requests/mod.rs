@@ -241,6 +241,7 @@ pub(crate) struct Decision {
     /// Empty for whichever is pending.
     pub(crate) id: String,
     pub(crate) approved: bool,
+    pub(crate) always: bool,
     pub(crate) comment: String,
 }
 
@@ -256,7 +257,10 @@ pub(crate) async fn decide(
     let mut asked = String::new();
     let record = run.decide(|state| {
         state.check_alive()?;
-        let (question, events) = state.decide(&decision.id, decision.approved, &decision.comment)?;
+        let (question, mut events) = state.decide(&decision.id, decision.approved, &decision.comment)?;
+        if decision.always && decision.approved && !events.is_empty() {
+            events.push(state.conversation.approve_always()?);
+        }
         asked = question;
         Ok(events)
     });

@@ -8,11 +8,11 @@ use crate::exit::{self, Code};
 use crate::interrupt::{Finish, Interrupts};
 use crate::output::{note, say};
 use crate::reference::One;
-use crate::turn::{self, Halt, Turn};
+use crate::turn::{self, Halt, Turn, Verdict};
 use crate::view::text;
 
 #[derive(clap::Args)]
-pub(super) struct Args {
+struct Answer {
     #[command(flatten)]
     run: One,
     /// Answer only the approval with this status.pendingApproval.id [default: whichever is pending]
@@ -24,9 +24,18 @@ pub(super) struct Args {
 }
 
 #[derive(clap::Args)]
+pub(super) struct Args {
+    #[command(flatten)]
+    answer: Answer,
+    /// Also approve every later call of this tool in this conversation
+    #[arg(long)]
+    always: bool,
+}
+
+#[derive(clap::Args)]
 pub(super) struct DenyArgs {
     #[command(flatten)]
-    args: Args,
+    answer: Answer,
     /// The reason, which the agent is told
     #[arg(long, value_name = "TEXT")]
     comment: Option<String>,
@@ -34,23 +43,26 @@ pub(super) struct DenyArgs {
 
 impl DenyArgs {
     pub(super) async fn execute(self, client: &Client) -> Result<Code> {
-        self.args.decide(client, false, &self.comment.unwrap_or_default()).await
+        self.answer.give(client, Verdict::No(self.comment.unwrap_or_default())).await
     }
 }
 
 impl Args {
     pub(super) async fn execute(self, client: &Client) -> Result<Code> {
-        self.decide(client, true, "").await
+        self.answer.give(client, if self.always { Verdict::Always } else { Verdict::Yes }).await
     }
+}
 
-    async fn decide(self, client: &Client, approved: bool, comment: &str) -> Result<Code> {
+impl Answer {
+    async fn give(self, client: &Client, verdict: Verdict) -> Result<Code> {
+        let approved = !matches!(verdict, Verdict::No(_));
         let document = self.run.parse()?.get_run(client).await?;
         let (run, status) = (document.pinned(), document.run()?.status);
         let id = self
             .id
             .or(status.pending_approval.map(|approval| approval.id))
             .with_context(|| format!("{} has no pending approval: it is {}", document.reference(), status.phase))?;
-        let decided = turn::decide(client, &run, &id, approved, comment).await?;
+        let decided = turn::decide(client, &run, &id, verdict).await?;
         let done = format!("{} {}", document.title(), if approved { "approved" } else { "denied" });
         if self.detach || document.kind != Kind::Conversation {
             say!("{done}")?;

@@ -280,7 +280,8 @@ impl Ax for Api {
         let (caller, request) = split(request);
         let record = run_of(self.0, caller, request.run.as_ref()).await?;
         let credentials = requests::credentials(self.0, caller, request.credentials).await?;
-        let decision = Decision { id: request.id, approved: request.approved, comment: request.comment };
+        let decision =
+            Decision { id: request.id, approved: request.approved, always: request.always, comment: request.comment };
         let (record, question) = requests::decide(self.0, &record, decision, credentials).await?;
         reply(v1::DecideResponse { run: Some(resource(&record)?), question })
     }

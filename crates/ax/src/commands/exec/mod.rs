@@ -16,7 +16,7 @@ use crate::interrupt::{Finish, Interrupts};
 use crate::output::note;
 use crate::profile::SandboxFlags;
 use crate::terminal::Prompt;
-use crate::turn::{self, Halt, Turn};
+use crate::turn::{self, Halt, Turn, Verdict};
 use crate::upload::upload;
 use crate::view::text;
 
@@ -29,7 +29,7 @@ pub(super) struct Args {
     /// The conversation to continue or start [default: a new one]
     #[arg(long, value_name = "ID")]
     conversation: Option<String>,
-    /// An agent from ax.yaml, or gemini [default: the last turn's, or the planner]
+    /// An agent from ax.yaml, coding or gemini [default: the last turn's, or the planner]
     #[arg(long, value_name = "ID")]
     agent: Option<String>,
     /// Handed to a remote agent as it is
@@ -201,8 +201,8 @@ impl<'a> Dialogue<'a> {
                     break;
                 }
             };
-            let Some((approved, comment)) = verdict else { return Ok(After::Leave(turn.report(&halt))) };
-            match turn::decide(client, &conversation, &approval.id, approved, &comment).await {
+            let Some(verdict) = verdict else { return Ok(After::Leave(turn.report(&halt))) };
+            match turn::decide(client, &conversation, &approval.id, verdict).await {
                 // Somebody else has answered or cancelled meanwhile, and the log says how it went on.
                 Err(error) if has_code(&error, FailedPrecondition) => note!("{}", exit::explain(&error)),
                 decided => drop(decided?),
@@ -213,14 +213,17 @@ impl<'a> Dialogue<'a> {
     }
 }
 
-/// Yes or no, and what the user wrote after a no. `None` at the end of input.
-async fn ask_for_verdict(prompt: &mut Prompt) -> Result<Option<(bool, String)>> {
-    while let Some(answer) = prompt.ask("Approve? [y/n] ").await? {
+/// `None` at the end of input.
+async fn ask_for_verdict(prompt: &mut Prompt) -> Result<Option<Verdict>> {
+    while let Some(answer) = prompt.ask("Approve? [y/n/a] ").await? {
         let (word, comment) = answer.split_once([' ', ',']).unwrap_or((&answer, ""));
         match (word.to_ascii_lowercase().as_str(), comment.trim()) {
-            ("y" | "yes", "") => return Ok(Some((true, String::new()))),
-            ("n" | "no", comment) => return Ok(Some((false, comment.into()))),
-            _ => note!("Type y, or n and, if you like, a reason for the agent."),
+            ("y" | "yes", "") => return Ok(Some(Verdict::Yes)),
+            ("a" | "always", "") => return Ok(Some(Verdict::Always)),
+            ("n" | "no", comment) => return Ok(Some(Verdict::No(comment.into()))),
+            _ => note!(
+                "Type y; a to always allow this tool in this conversation; or n and, if you like, a reason for the agent."
+            ),
         }
     }
     Ok(None)

@@ -83,7 +83,7 @@ fn refuse_sandbox_flags(args: &Args, because: &str) -> Result<()> {
 }
 
 fn dir(args: &Args, client: &Client) -> Result<Option<PathBuf>> {
-    let is_planner = args.agent.as_deref().is_none_or(|agent| agent.is_empty() || agent == Agent::PLANNER);
+    let is_planner = args.agent.as_deref().is_none_or(|agent| matches!(agent, "" | Agent::PLANNER | Agent::CODING));
     if args.sandbox.dir.is_some() || !is_planner || !client.is_local() {
         return Ok(args.sandbox.dir.clone());
     }

@@ -1,0 +1,111 @@
+//! The one path of an approved tool call: confine, log the intent, run, take a snapshot, log the result.
+
+use std::sync::Arc;
+
+use ax_core::conversation::Tool;
+use ax_core::event::{CallOutcome, Event, Outcome, Stream};
+use ax_core::id::Seq;
+use ax_core::output::{Excerpt, Recorder};
+use tokio_util::sync::CancellationToken;
+
+use super::{bash, file_tools};
+use crate::error::Result;
+use crate::run::Run;
+use crate::sandbox::{RunSandbox, changed};
+
+/// How a tool ended. What it had to say is in the [`Capture`].
+#[derive(Default)]
+pub(super) struct Ending {
+    pub(super) exit_code: Option<i32>,
+    /// Why the call failed, other than by its exit code.
+    pub(super) trouble: Option<String>,
+}
+
+async fn execute(
+    sandbox: &RunSandbox,
+    tool: Tool,
+    capture: &mut Capture<'_>,
+    stop: &CancellationToken,
+) -> Result<Ending> {
+    match tool {
+        Tool::Bash(bash) => bash::execute(sandbox, &bash, capture, stop).await,
+        Tool::Read(read) => capture.answer(file_tools::read(sandbox, read).await).await,
+        Tool::Write(write) => capture.answer(file_tools::write(sandbox, write).await).await,
+        Tool::Edit(edit) => capture.answer(file_tools::edit(sandbox, edit).await).await,
+    }
+}
+
+pub(super) async fn run(
+    run: &Arc<Run>,
+    turn: Seq,
+    call: String,
+    name: String,
+    tool: Tool,
+    stop: &CancellationToken,
+) -> Result<Option<Outcome>> {
+    let _workspace = run.workspace.lock().await;
+    let sandbox = match stop.run_until_cancelled(run.ensure_sandbox()).await.transpose()? {
+        Some(Ok(sandbox)) => sandbox,
+        Some(Err(outcome)) => return Ok(Some(outcome)),
+        None => return Ok(None),
+    };
+    let repeatable = tool.is_repeatable(sandbox.sandbox.process_count().await? == 0);
+    let Some(log) = run.lock_turn(turn).await? else { return Ok(None) };
+    log.append(vec![Event::ToolStarted { call: call.clone(), repeatable }]).await?;
+    if let Some(network) = &sandbox.network {
+        network.log_repeats().await?;
+    }
+
+    let mut capture =
+        Capture { run, excerpt: Excerpt::default(), held: Vec::new(), recorder: Recorder::new(Some(call.clone()), 0) };
+    let Ending { exit_code, mut trouble } = execute(&sandbox, tool, &mut capture, stop).await?;
+    let files = match sandbox.snapshot(run).await {
+        Ok(files) => Some(files),
+        Err(error) => {
+            run.discard_sandbox().await;
+            trouble = Some(format!("Its changes could not be saved, and were undone: {error}"));
+            None
+        }
+    };
+    let trouble = trouble.or(exit_code.filter(|code| *code != 0).map(|code| format!("Exit code {code}.")));
+    let text = capture.excerpt.text();
+    let (outcome, output) = match trouble {
+        Some(trouble) => (CallOutcome::Failed, format!("{trouble}\n{text}").trim_end().into()),
+        None if text.is_empty() => (CallOutcome::Succeeded, "The command succeeded, and printed nothing.".into()),
+        None => (CallOutcome::Succeeded, text),
+    };
+    let log = run.lock().await?;
+    let files = files.and_then(|files| changed(&log, files));
+    let mut events = capture.recorder.finish();
+    events.push(Event::ToolFinished { call, name, outcome, output, exit_code, files });
+    log.append(events).await?;
+    Ok(None)
+}
+
+/// Output that the model sees whole is logged once, as the result. Longer output is also logged as it comes.
+pub(super) struct Capture<'a> {
+    pub(super) run: &'a Arc<Run>,
+    excerpt: Excerpt,
+    held: Vec<u8>,
+    recorder: Recorder,
+}
+
+impl Capture<'_> {
+    pub(super) async fn push(&mut self, bytes: &[u8]) -> Result<()> {
+        self.excerpt.push(bytes);
+        self.held.extend_from_slice(bytes);
+        if !self.excerpt.is_whole() && !self.held.is_empty() {
+            let event = self.recorder.record(Stream::Stdout, &std::mem::take(&mut self.held));
+            self.run.append(event.into_iter().collect()).await?;
+        }
+        Ok(())
+    }
+
+    /// For a tool whose result, or reason for failing, comes all at once.
+    pub(super) async fn answer(&mut self, result: Result<String, String>) -> Result<Ending> {
+        match result {
+            Ok(text) => self.push(text.as_bytes()).await.map(|()| Ending::default()),
+            Err(why) => Ok(Ending { exit_code: None, trouble: Some(why) }),
+        }
+    }
+}
