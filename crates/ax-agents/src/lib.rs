@@ -1,5 +1,8 @@
 //! Model providers, tools and remote agents.
 
+pub mod a2a;
 pub mod model;
 pub mod planner;
 pub mod remote;
+pub mod secrets;
+mod web;

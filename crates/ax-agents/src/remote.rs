@@ -1,6 +1,6 @@
 //! One call of an agent in another process, over `AgentService` or `HarnessService`. Retrying is up to the caller.
 
-mod failure;
+pub(crate) mod failure;
 mod frames;
 #[cfg(test)]
 mod tests;
@@ -101,6 +101,7 @@ async fn open(call: &Call) -> Result<State, Failure> {
                 renumbered: false,
             }
         }
+        Protocol::A2a => return Err(Failure::fatal(Code::InvalidArgument, "is not served over gRPC")),
         Protocol::Harness => {
             let start = harness_request::Type::Start(HarnessStart { harness_config: config, messages });
             let frame = HarnessRequest { conversation_id, harness_id: id, r#type: Some(start) };

@@ -1,5 +1,6 @@
 //! `ax.yaml`: the server's address, its log, the planner's model and the remote agents.
 
+mod access;
 mod egress;
 mod lacking;
 mod planner;
@@ -11,6 +12,7 @@ mod tests;
 use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
 
+pub use access::{Access, Scheme};
 pub use egress::Egress;
 pub use planner::Planner;
 pub use registry::{Protocol, RemoteAgent};
@@ -51,6 +53,11 @@ impl Config {
             extra.error("is not the first, and a configuration has only one; merge them");
         }
         file.finish(config)
+    }
+
+    /// The environment variables that the file names.
+    pub fn variables(&self) -> impl Iterator<Item = &str> {
+        self.agents.iter().flat_map(|agent| agent.access.variables())
     }
 
     fn read(mut document: Field<'_>, path: &Path) -> Self {

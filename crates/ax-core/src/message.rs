@@ -102,6 +102,19 @@ pub struct Media {
     pub sample_rate: i32,
 }
 
+impl Media {
+    pub fn inline(mime_type: &str, data: Vec<u8>) -> Self {
+        let kind = match mime_type.split('/').next() {
+            Some("image") => MediaKind::Image,
+            Some("audio") => MediaKind::Audio,
+            Some("video") => MediaKind::Video,
+            _ => MediaKind::Document,
+        };
+        let (uri, resolution, channels, sample_rate) = Default::default();
+        Self { kind, mime_type: mime_type.into(), data: Some(Blob(data)), uri, resolution, channels, sample_rate }
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum MediaKind {

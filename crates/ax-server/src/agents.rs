@@ -115,7 +115,9 @@ pub(crate) fn choose(
             _ => gemini(named, &choice.config, &config.planner, credentials),
         },
         _ if named.is_some() => Err(Error::Invalid(format!("agent {id:?} chooses its own model; leave the model out"))),
-        _ if config.agents.iter().any(|agent| agent.id == id) => {
+        _ if let Some(agent) = config.agents.iter().find(|agent| agent.id == id) => {
+            let secrets = credentials.secrets(&Vec::from_iter(agent.access.variables()));
+            secrets.map_err(|why| Error::Conflict(format!("agent {id:?} {why}")))?;
             let config = match previous {
                 Some(Agent::Remote { config, .. }) if choice.agent.is_empty() && choice.config.is_empty() => {
                     config.clone()

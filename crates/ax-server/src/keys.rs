@@ -3,21 +3,26 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use ax_agents::secrets::Secrets;
 use ax_api::config::Planner;
 use ax_api::v1;
-use ax_core::event::ModelSettings;
+use ax_core::event::{Event, ModelSettings, Reason};
+use ax_core::id::Seq;
 use ax_core::model::{Key, Provider};
 use parking_lot::Mutex;
 
+use crate::run::Run;
+
 /// How many different environments of the owner's are remembered.
 const REMEMBERED: usize = 16;
+pub(crate) const NOT_NAMED: &str = "which an ax.yaml that was only found does not get; name it with --config";
 
 /// What one environment says about the providers.
 #[derive(Debug, PartialEq)]
 pub(crate) struct Credentials {
     keys: HashMap<Provider, Key>,
     base_urls: HashMap<Provider, String>,
-    /// All that is set, for the Models that name a variable.
+    /// All that is set, for the variables that Models and ax.yaml name.
     variables: HashMap<String, Key>,
     config_confirmed: bool,
 }
@@ -41,6 +46,16 @@ impl Credentials {
 
     pub(crate) fn variable(&self, name: &str) -> Option<Key> {
         self.variables.get(name).cloned()
+    }
+
+    /// The values of variables that ax.yaml names. The error ends a sentence about what needs them.
+    pub(crate) fn secrets(&self, names: &[&str]) -> Result<Secrets, String> {
+        let value = |name: &&str| match self.variables.get(*name) {
+            _ if !self.config_confirmed => Err(format!("needs the variable {name}, {NOT_NAMED}")),
+            Some(value) => Ok(((*name).to_owned(), value.clone())),
+            None => Err(format!("needs the variable {name}, which is not set")),
+        };
+        names.iter().map(value).collect::<Result<_, _>>().map(Secrets)
     }
 
     /// The providers that have a key, and then those that have only a base URL.
@@ -88,10 +103,17 @@ impl Keys {
         let mut brought = self.brought.lock();
         let before = brought.len();
         brought.retain(|known| *known != credentials);
-        let new = brought.len() == before && !credentials.variables.is_empty();
+        let new = brought.len() == before && (!credentials.variables.is_empty() || credentials.config_confirmed);
         brought.insert(0, credentials.clone());
         brought.truncate(REMEMBERED);
         (credentials, new)
+    }
+
+    /// As [`Credentials::secrets`], from the client that started the turn or else from any other.
+    pub(crate) fn secrets(&self, names: &[&str], preferred: Option<Arc<Credentials>>) -> Result<Secrets, String> {
+        let first = preferred.as_ref().unwrap_or(&self.own).secrets(names);
+        let others = self.all(None).into_iter();
+        first.or_else(|why| others.map(|other| other.secrets(names)).find(Result::is_ok).unwrap_or(Err(why)))
     }
 
     /// The key for a turn's model: that of the client which started it, or else any that is meant for the same URL.
@@ -109,6 +131,28 @@ impl Keys {
     /// The owner's environments, in the order in which they are tried.
     pub(crate) fn all(&self, preferred: Option<Arc<Credentials>>) -> Vec<Arc<Credentials>> {
         preferred.into_iter().chain(self.brought.lock().clone()).chain([self.own.clone()]).collect()
+    }
+}
+
+impl Run {
+    pub(crate) fn secrets(&self, names: &[&str]) -> Result<Secrets, String> {
+        self.server.keys.secrets(names, self.credentials.lock().clone())
+    }
+
+    /// Parks a turn until a client brings variables that ax.yaml names.
+    pub(crate) async fn wait_for_variables(
+        self: &Arc<Self>,
+        turn: Seq,
+        why: String,
+        names: &[&str],
+    ) -> crate::error::Result<()> {
+        let Some(log) = self.lock_turn(turn).await? else { return Ok(()) };
+        log.append(vec![Event::waiting(Reason::CredentialMissing, why)]).await?;
+        // A client may have brought them before that event could be seen.
+        if self.secrets(names).is_ok() {
+            self.decide(|state| state.resume()).await?;
+        }
+        Ok(())
     }
 }
 

@@ -67,6 +67,7 @@ pub(crate) async fn live(Options { home, on_demand, address }: Options) -> anyho
         launcher: ax_sandbox::Launcher::with_name(&launcher_name(&home)?),
         images: images.with_open_registries(config.sandbox.open_registries.clone()),
         models: Default::default(),
+        cards: Default::default(),
         keys: Keys::from_environment(home.confirmed),
         reservations: Default::default(),
         networks: Default::default(),

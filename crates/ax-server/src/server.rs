@@ -41,6 +41,7 @@ pub(crate) struct Server {
     pub(crate) images: ax_image::Images,
     pub(crate) gauge: crate::sandbox::Gauge,
     pub(crate) models: Models,
+    pub(crate) cards: crate::driver::Cards,
     pub(crate) keys: Keys,
     pub(crate) reservations: Reservations,
     pub(crate) networks: Networks,

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use ax_api::v1::follow_request::Until;
 use ax_api::v1::{DecideRequest, DecideResponse, Ref};
+use ax_core::conversation::wants_input;
 use ax_core::event::{Event, Outcome};
 use ax_core::summary::{PendingApproval, Status};
 
@@ -84,6 +85,11 @@ impl<'a> Turn<'a> {
                 note!("Error: {}", text::prose(&cause(*reason, message)));
                 exit::FAILED
             }
+            Halt::Asks(question) if wants_input(&question.id) => {
+                show_question(question);
+                note!("Answer with: {} TEXT", self.client.hint(&["exec", "--conversation", name, "--input"]));
+                exit::AWAITING_APPROVAL
+            }
             Halt::Asks(approval) => {
                 show_question(approval);
                 let hint = |verb| self.client.hint(&[verb, &format!("conversation/{name}")]);
@@ -105,6 +111,10 @@ impl<'a> Turn<'a> {
 }
 
 pub(crate) fn show_question(approval: &PendingApproval) {
+    if wants_input(&approval.id) {
+        note!("The agent asks:\n{}", text::prose(&approval.action).trim_end());
+        return;
+    }
     note!("Approval needed:\n{}", text::exact(&approval.action).trim_end_matches('\n'));
     // The start of a long command may have left the screen.
     if let lines @ 11.. = approval.action.lines().count() {
@@ -118,6 +128,8 @@ pub(crate) enum Verdict {
     Always,
     /// With the reason, which may be empty.
     No(String),
+    /// Words, for an agent that asked for them.
+    Answer(String),
 }
 
 /// The id makes the request safe to repeat, and keeps it from answering a later question.
@@ -127,6 +139,7 @@ pub(crate) async fn decide(client: &Client, run: &Ref, id: &str, verdict: Verdic
         Verdict::Yes => (true, false, String::new()),
         Verdict::Always => (true, true, String::new()),
         Verdict::No(comment) => (false, false, comment),
+        Verdict::Answer(words) => (true, false, words),
     };
     let request = DecideRequest { run, id: id.into(), approved, always, comment, credentials };
     client.call(async |ax| ax.decide(request.clone()).await).await

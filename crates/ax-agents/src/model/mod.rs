@@ -10,7 +10,7 @@ mod failure;
 mod google;
 mod history;
 mod openai;
-mod redact;
+pub(crate) mod redact;
 #[cfg(test)]
 mod tests;
 
@@ -22,7 +22,7 @@ use std::time::Duration;
 use ax_core::message::{MAX_MESSAGE_BYTES, Message};
 use ax_core::model::{Key, ModelName, Provider, Usage};
 use reqwest::header::{ACCEPT, CONTENT_TYPE, HeaderValue};
-use reqwest::{Client, RequestBuilder, Response, Url, redirect};
+use reqwest::{Client, RequestBuilder, Response, Url};
 use serde_json::{Map, Value};
 use sse_core::{SseDecoder, SseEvent};
 use tokio::sync::OnceCell;
@@ -106,7 +106,8 @@ impl Models {
         request: &Request<'_>,
         on_delta: &mut (dyn FnMut(Delta<'_>) + Send),
     ) -> Result<Reply, Fault> {
-        let client = self.client.get_or_try_init(|| async { new_client() }).await.map_err(Fault::Client)?;
+        let client =
+            self.client.get_or_try_init(|| async { crate::web::builder().build() }).await.map_err(Fault::Client)?;
         let sending = timeout(request.timeout, prepare(client, request)?.send());
         let response = sending.await.map_err(|_| Fault::Silence)?.map_err(Fault::Unreachable)?;
         let is_stream = response
@@ -137,14 +138,6 @@ impl Request<'_> {
         url.path_segments_mut().map_err(|()| Fault::BaseUrl)?.pop_if_empty().extend(segments);
         Ok(url)
     }
-}
-
-fn new_client() -> reqwest::Result<Client> {
-    // This fails only where a provider is installed already.
-    #[expect(deprecated, reason = "ring has no post-quantum key exchange, but it builds without cmake")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
-    // A redirect would carry the key to a host that nobody chose.
-    Client::builder().redirect(redirect::Policy::none()).user_agent(concat!("ax/", env!("CARGO_PKG_VERSION"))).build()
 }
 
 fn prepare(client: &Client, request: &Request<'_>) -> Result<RequestBuilder, Fault> {
@@ -211,12 +204,12 @@ fn parse_event(data: &str) -> Result<Value, Fault> {
 }
 
 /// The string in a field that may be absent or null.
-fn text_of(value: &Value) -> &str {
+pub(crate) fn text_of(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
 /// The items of a list that may be absent or null.
-fn items_of(value: &Value) -> &[Value] {
+pub(crate) fn items_of(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 

@@ -6,11 +6,11 @@ use serde_json::Value;
 
 const MASK: &str = "[redacted]";
 
-pub(super) fn text(text: &str, key: Option<&str>) -> String {
+pub(crate) fn text(text: &str, key: Option<&str>) -> String {
     key.map_or_else(|| text.into(), |key| text.replace(key, MASK))
 }
 
-pub(super) fn json(value: Value, key: Option<&str>) -> Value {
+pub(crate) fn json(value: Value, key: Option<&str>) -> Value {
     match value {
         Value::String(string) => text(&string, key).into(),
         Value::Array(items) => items.into_iter().map(|item| json(item, key)).collect(),

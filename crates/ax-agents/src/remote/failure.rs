@@ -27,7 +27,7 @@ impl Failure {
         Self { message: format!("agent {:?} at {} {}", agent.id, agent.address, self.message), ..self }
     }
 
-    pub(super) fn fatal(code: Code, message: impl Into<String>) -> Self {
+    pub(crate) fn fatal(code: Code, message: impl Into<String>) -> Self {
         Self { message: message.into(), code, retryable: false }
     }
 
@@ -35,7 +35,7 @@ impl Failure {
         Self::fatal(Code::Internal, format!("broke the protocol: {cause}"))
     }
 
-    pub(super) fn unreachable(error: &dyn Error) -> Self {
+    pub(crate) fn unreachable(error: &dyn Error) -> Self {
         Self::unavailable(format!("cannot be reached: {}; check that it is running", root_cause(error)))
     }
 
@@ -71,6 +71,6 @@ impl From<Status> for Failure {
 }
 
 /// The outer errors only say "transport error".
-fn root_cause(error: &dyn Error) -> String {
+pub(crate) fn root_cause(error: &dyn Error) -> String {
     error.source().map_or_else(|| error.to_string(), root_cause)
 }

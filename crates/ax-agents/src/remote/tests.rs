@@ -119,7 +119,14 @@ fn field(number: u32, bytes: &[u8]) -> Vec<u8> {
 fn call(address: &str, protocol: Protocol) -> Call {
     let (name, description) = Default::default();
     Call {
-        agent: RemoteAgent { id: "echo".into(), name, description, address: address.into(), protocol },
+        agent: RemoteAgent {
+            id: "echo".into(),
+            name,
+            description,
+            address: address.into(),
+            protocol,
+            ..RemoteAgent::default()
+        },
         conversation: "c".into(),
         exec_id: "e".into(),
         config: b"{}".into(),

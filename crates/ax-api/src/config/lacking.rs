@@ -7,7 +7,6 @@ type Keys = &'static [(&'static str, &'static str)];
 const HARNESS: &str = "run the harness yourself and list it in registry.remote_agents with \"protocol: harness\"";
 const AGENT: &str = "run the agent yourself and list it in registry.remote_agents";
 const SKILLS: &str = "remove it, and put the instructions in the planner's system_prompt";
-pub(super) const A2A: &str = "remove it, and serve the agent over gRPC (\"protocol: axp\"), as A2A is not supported";
 
 pub(super) const TOP: Keys = &[
     ("antigravity", HARNESS),
@@ -25,7 +24,6 @@ pub(super) const REGISTRY: Keys = &[
     ("substrate", HARNESS),
     ("substrate_agents", AGENT),
 ];
-pub(super) const REMOTE_AGENT: Keys = &[("a2a", A2A), ("auth", A2A), ("headers", A2A)];
 
 /// Refuses those of `keys` that ask for something.
 pub(super) fn refuse(section: &mut Field<'_>, keys: Keys) {

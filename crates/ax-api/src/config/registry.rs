@@ -3,18 +3,23 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
-use super::{lacking, split_address};
+use super::access::{Access, Scheme, web_url};
+use super::split_address;
 use crate::yaml::Field;
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct RemoteAgent {
     pub id: String,
     /// Empty where the file gives none, as is `description`.
     pub name: String,
     pub description: String,
-    /// `HOST:PORT`.
+    /// `HOST:PORT` or, for A2A, a URL.
     pub address: String,
     pub protocol: Protocol,
+    /// For A2A only, as is `stateless`.
+    pub access: Access,
+    /// It is sent the whole history in every turn.
+    pub stateless: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -24,6 +29,7 @@ pub enum Protocol {
     Axp,
     /// `ax.HarnessService`.
     Harness,
+    A2a,
 }
 
 pub(super) fn read(list: &Field<'_>) -> Vec<RemoteAgent> {
@@ -32,22 +38,30 @@ pub(super) fn read(list: &Field<'_>) -> Vec<RemoteAgent> {
 }
 
 /// `tools` has the line of each id so far, under the name that the planner gives its tool.
-fn read_agent(mut entry: Field<'_>, tools: &mut HashMap<String, usize>) -> Option<RemoteAgent> {
-    lacking::refuse(&mut entry, lacking::REMOTE_AGENT);
-    let [id, name, description, address, protocol, metadata] =
-        entry.keys(["id", "name", "description", "address", "protocol", "metadata"]);
+fn read_agent(entry: Field<'_>, tools: &mut HashMap<String, usize>) -> Option<RemoteAgent> {
+    let [id, name, description, address, protocol, metadata, auth, headers, a2a] =
+        entry.keys(["id", "name", "description", "address", "protocol", "metadata", "auth", "headers", "a2a"]);
     for (_, annotation) in metadata.entries() {
         annotation.text();
     }
     let id = read_id(&id, tools);
     let (name, description) = (name.string().unwrap_or_default(), description.string().unwrap_or_default());
-    if protocol.text().is_some_and(|name| name.eq_ignore_ascii_case("a2a")) {
-        protocol.error(format_args!("is \"a2a\", a protocol of Google's AX; {}", lacking::A2A));
-        return None;
+    let protocols = [("axp", Protocol::Axp), ("harness", Protocol::Harness), ("a2a", Protocol::A2a)];
+    let protocol = protocol.choice(&protocols).unwrap_or_default();
+    if protocol != Protocol::A2a {
+        for field in [auth, headers, a2a].iter().filter(|field| !field.is_off()) {
+            field.error(r#"is only for an agent with "protocol: a2a"; remove it"#);
+        }
+        let address = address.required().parse(r#""HOST:PORT" of a gRPC server without TLS"#, dial_address);
+        return Some(RemoteAgent { id: id?, name, description, address: address?, protocol, ..RemoteAgent::default() });
     }
-    let protocol = protocol.choice(&[("axp", Protocol::Axp), ("harness", Protocol::Harness)]).unwrap_or_default();
-    let address = address.required().parse(r#""HOST:PORT" of a gRPC server without TLS"#, dial_address);
-    Some(RemoteAgent { id: id?, name, description, address: address?, protocol })
+    let access = Access::read(&auth, &headers, &[("bearer", Scheme::Bearer), ("api_key", Scheme::ApiKey)]);
+    let [stateless] = a2a.keys(["stateless"]);
+    let stateless = stateless.choice(&[("true", true), ("false", false)]).unwrap_or(false);
+    let address = address.required().parse("an http:// or https:// URL without a password", |text| {
+        web_url(&if text.contains("://") { text.into() } else { format!("http://{text}") })
+    });
+    Some(RemoteAgent { id: id?, name, description, address: address?, protocol, access, stateless })
 }
 
 fn read_id(field: &Field<'_>, tools: &mut HashMap<String, usize>) -> Option<String> {

@@ -64,6 +64,7 @@ fn every_key_is_read() {
         description: "true".into(),
         address: "localhost:50051".into(),
         protocol: Protocol::Axp,
+        ..RemoteAgent::default()
     };
     let second =
         RemoteAgent { id: "007".into(), address: "[::1]:50053".into(), protocol: Protocol::Harness, ..first.clone() };
@@ -146,11 +147,24 @@ fn a_key_that_only_googles_ax_has_is_named_as_such() {
         ("eventlog:\n  postgres: {dsn: x}", "2:3: eventlog.postgres"),
         ("registry: {colab_agents: [{id: a}]}", "registry.colab_agents"),
         ("planner: {gemini: {skills_dir: ./skills}}", "planner.gemini.skills_dir"),
-        (&agent("id: a, address: 'h:1', auth: {type: bearer}"), "registry.remote_agents[0].auth"),
     ] {
         assert_refused(text, &format!("{key} is a key of Google's AX that ax does not support; "));
     }
-    assert_refused(&agent("id: a, address: 'https://h', protocol: A2A"), "a protocol of Google's AX");
+}
+
+#[test]
+fn only_an_a2a_agent_has_credentials_and_they_stay_out_of_the_file() {
+    let a2a = |more: &str| agent(&format!("id: a, protocol: A2A, {more}"));
+    let config =
+        load(&a2a("address: 'h:1/x', auth: {type: bearer, credential_env: T}, headers: {env: {X-A: B}}")).unwrap();
+    assert_eq!(
+        (config.agents[0].address.as_str(), Vec::from_iter(config.variables())),
+        ("http://h:1/x", vec!["T", "B"])
+    );
+    assert_refused(&agent("id: a, address: 'h:1', auth: {type: bearer}"), "auth is only for an agent with");
+    assert_refused(&a2a("address: 'https://me:pw@h'"), "URL without a password");
+    assert_refused(&a2a("address: h, auth: {type: bearer}"), "credential_env is required");
+    assert_refused(&a2a("address: h, headers: {literal: {X-A: b}, env: {x-a: B}}"), "is set twice");
 }
 
 #[test]

@@ -31,6 +31,7 @@ use crate::model::Usage;
 use crate::refusal::Refusal;
 use crate::{Timestamp, later};
 
+const INPUT: &str = "input:";
 /// A server that asks for a longer wait than this is not waited for.
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(600);
 
@@ -204,6 +205,16 @@ pub fn asked_again(event: &Event) -> Option<Event> {
         }
         _ => None,
     }
+}
+
+/// The id for a question that is answered in words: the comment of its decision.
+pub fn input_question_id(unique: &str) -> String {
+    format!("{INPUT}{unique}")
+}
+
+/// This also holds for such a question once a parent has passed it on.
+pub fn wants_input(question_id: &str) -> bool {
+    question_id.rsplit('/').next().is_some_and(|own| own.starts_with(INPUT))
 }
 
 pub fn check_sizes(messages: &[Message]) -> Result<(), Refusal> {

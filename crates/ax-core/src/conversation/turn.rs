@@ -228,6 +228,9 @@ impl Turn {
             }
             Asker::Agent => {
                 self.question = None;
+                if super::wants_input(&question.id) && !comment.is_empty() {
+                    history.push(Message::text(crate::message::USER, comment));
+                }
                 self.unanswered.push(decision_message(&question.id, approved));
                 history.push(decision_message(&question.id, approved));
             }
@@ -236,9 +239,10 @@ impl Turn {
     }
 
     /// The events that put a question, and that answer it at once where the user has approved everything.
-    /// That does not reach to a request, whose approval a Gateway demands.
+    /// That does not reach to a request, whose approval a Gateway demands, or to a question that wants words.
     pub(super) fn ask(&self, question: Question) -> Vec<Event> {
-        let at_once = self.approve_all && !crate::egress::is_for_request(&question.id);
+        let at_once =
+            self.approve_all && !crate::egress::is_for_request(&question.id) && !super::wants_input(&question.id);
         let answer = Event::ApprovalDecided { id: question.id.clone(), approved: true, comment: String::new() };
         [Event::ApprovalRequested(Box::new(question))].into_iter().chain(at_once.then_some(answer)).collect()
     }

@@ -62,6 +62,7 @@ pub(super) async fn drive(run: Arc<Run>) -> Result<()> {
         if log.is_terminating() {
             drop(log);
             stop(&mut running).await?;
+            super::a2a::cancel(&run).await?;
             return super::delete(&run).await;
         }
         if running.as_ref().is_some_and(|running| Some(running.turn) != turn) {
@@ -125,6 +126,7 @@ pub(super) async fn drive(run: Arc<Run>) -> Result<()> {
 async fn end(run: &Arc<Run>, turn: Seq, outcome: Outcome) -> Result<()> {
     if matches!(outcome.reason, Some(Reason::Cancelled | Reason::DeadlineExceeded)) {
         release_sandbox(run).await?;
+        super::a2a::cancel(run).await?;
     }
     children::end_turn(run, turn, outcome).await
 }

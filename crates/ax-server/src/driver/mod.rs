@@ -1,6 +1,8 @@
 //! The driver of a run: it asks ax-core what comes next, does that, and leaves when there is nothing to do.
 
+mod a2a;
 mod bash;
+mod cards;
 mod children;
 mod command;
 mod conversation;
@@ -16,6 +18,7 @@ use std::time::Duration;
 
 use ax_core::resource::Kind;
 use ax_store::Filter;
+pub(crate) use cards::Cards;
 pub(crate) use children::{Call, end_turn, start_child};
 use futures::TryStreamExt;
 pub(crate) use model::how_to_bring_key;

@@ -23,7 +23,12 @@ const PREAMBLE: u64 = 32_000;
 
 pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
     let Some(log) = run.lock_turn(turn).await? else { return Ok(None) };
-    let Some(agent) = log.conversation.open_turn().map(|turn| turn.agent.clone()) else { return Ok(None) };
+    let Some(mut agent) = log.conversation.open_turn().map(|turn| turn.agent.clone()) else { return Ok(None) };
+    drop(log);
+    if let Agent::Planner { delegates, .. } = &mut agent {
+        super::cards::describe(run, delegates).await;
+    }
+    let Some(log) = run.lock_turn(turn).await? else { return Ok(None) };
     let (settings, default_prompt, tools, builtin_tools) = match &agent {
         Agent::Planner { settings, delegates, coding, .. } => {
             (settings, planner::system_prompt(*coding), planner::tools(delegates), &[][..])

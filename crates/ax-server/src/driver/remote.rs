@@ -24,6 +24,10 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
         return Ok(Some(Outcome::failed(Reason::AgentFailed, format!("no agent found with id {id:?} in ax.yaml"))));
     };
     let mut messages = match agent.protocol {
+        Protocol::A2a => {
+            drop(log);
+            return super::a2a::call(run, turn, agent).await;
+        }
         Protocol::Harness => open.unanswered.clone(),
         Protocol::Axp => log.conversation.history.seen_by(&id),
     };
@@ -99,7 +103,12 @@ async fn listen(run: &Arc<Run>, turn: Seq, call: Call) -> Result<Result<(), Fail
 
 /// A sub-agent is told its own private state from earlier calls and, by the planner, what was said so far. Both stay
 /// in the parent's log alone, so that a log does not grow with its history.
-async fn add_from_parent(run: &Run, parent: &Parent, agent: &RemoteAgent, messages: &mut Vec<Message>) -> Result<()> {
+pub(super) async fn add_from_parent(
+    run: &Run,
+    parent: &Parent,
+    agent: &RemoteAgent,
+    messages: &mut Vec<Message>,
+) -> Result<()> {
     let name = Name { name: parent.conversation.clone(), ..run.name.clone() };
     let log = run.server.runs.open(run.server, parent.run, &name).lock().await?;
     let history = &log.conversation.history;
@@ -113,7 +122,7 @@ async fn add_from_parent(run: &Run, parent: &Parent, agent: &RemoteAgent, messag
 }
 
 /// The same for every attempt at a turn, and shaped as AX's are.
-fn exec_id(run: &Run, turn: Seq) -> String {
+pub(super) fn exec_id(run: &Run, turn: Seq) -> String {
     let mut bytes = [0; 16];
     blake3::Hasher::new().update(run.id.0.as_bytes()).update(&turn.0.to_be_bytes()).finalize_xof().fill(&mut bytes);
     uuid::Builder::from_random_bytes(bytes).into_uuid().to_string()

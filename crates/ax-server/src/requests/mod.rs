@@ -156,10 +156,18 @@ async fn resume_with_key(server: &'static Server, record: &Record) -> Result<()>
         return task_model::resume_with_key(&open(server, record)).await;
     }
     let log = open(server, record).lock().await?;
-    let settings = log.conversation.open_turn().filter(|turn| turn.lacks_key()).and_then(|turn| turn.agent.settings());
-    if let Some(settings) = settings
-        && models::key_for(server, &record.name.atespace, settings, None).await?.is_some()
-    {
+    let Some(turn) = log.conversation.open_turn().filter(|turn| turn.lacks_key()) else { return Ok(()) };
+    let found = match turn.agent.settings() {
+        Some(settings) => {
+            !settings.keyed || models::key_for(server, &record.name.atespace, settings, None).await?.is_some()
+        }
+        None => {
+            let config = server.config();
+            let agents = config.agents.iter().filter(|agent| agent.id == turn.agent.id());
+            server.keys.secrets(&Vec::from_iter(agents.flat_map(|agent| agent.access.variables())), None).is_ok()
+        }
+    };
+    if found {
         let events = log.resume().map_err(|refusal| Error::refused(&record.name, refusal))?;
         log.append(events).await?;
     }

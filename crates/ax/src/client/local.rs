@@ -36,11 +36,14 @@ pub(crate) fn config(home: &Home) -> Result<Config> {
 }
 
 pub(crate) fn credentials(home: &Home) -> Credentials {
+    // A broken file is reported by whoever needs the rest of it.
+    let named = if home.confirmed { config(home).unwrap_or_default() } else { Config::default() };
     let names = Provider::ALL
         .into_iter()
         .flat_map(|provider| provider.key_variables().iter().copied().chain([provider.base_url_variable()]));
     let set = |name: &str| Some((name.into(), std::env::var(name).ok().filter(|value| !value.is_empty())?));
-    Credentials { variables: names.filter_map(set).collect(), config_confirmed: home.confirmed }
+    let variables = names.filter_map(set).chain(named.variables().filter_map(set)).collect();
+    Credentials { variables, config_confirmed: home.confirmed }
 }
 
 /// Connects to a server of this version, which it starts if need be.

@@ -8,3 +8,4 @@ mod models;
 mod rig;
 mod runner;
 mod spine;
+mod tools;

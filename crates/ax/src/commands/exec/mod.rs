@@ -146,6 +146,12 @@ impl<'a> Dialogue<'a> {
 
     async fn take_turn(&mut self, input: String) -> Result<After> {
         let (args, client) = (self.args, self.client);
+        if let Some((id, seq)) = self.opening.question.take() {
+            turn::decide(client, &self.opening.conversation, &id, Verdict::Answer(input)).await?;
+            self.announce();
+            let after = self.opening.replay_after.take().unwrap_or(seq);
+            return self.see_through(Turn::new(client, self.opening.conversation.clone(), after, seq)).await;
+        }
         let new = self.opening.to_create.take();
         let files = tokio::select! {
             files = upload(client, new.as_ref().and_then(|new| new.dir.as_deref())) => files?,
@@ -194,7 +200,7 @@ impl<'a> Dialogue<'a> {
             prompt.forget_typing()?;
             turn::show_question(approval);
             let verdict = tokio::select! {
-                verdict = ask_for_verdict(prompt) => verdict?,
+                verdict = ask_for_verdict(prompt, &approval.id) => verdict?,
                 () = self.interrupts.next() => {
                     note!("");
                     client.cancel(&conversation).await?;
@@ -214,7 +220,15 @@ impl<'a> Dialogue<'a> {
 }
 
 /// `None` at the end of input.
-async fn ask_for_verdict(prompt: &mut Prompt) -> Result<Option<Verdict>> {
+async fn ask_for_verdict(prompt: &mut Prompt, question: &str) -> Result<Option<Verdict>> {
+    if ax_core::conversation::wants_input(question) {
+        loop {
+            match prompt.ask("Answer: ").await? {
+                Some(words) if words.is_empty() => {}
+                words => return Ok(words.map(Verdict::Answer)),
+            }
+        }
+    }
     while let Some(answer) = prompt.ask("Approve? [y/n/a] ").await? {
         let (word, comment) = answer.split_once([' ', ',']).unwrap_or((&answer, ""));
         match (word.to_ascii_lowercase().as_str(), comment.trim()) {

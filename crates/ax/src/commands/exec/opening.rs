@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use ax_api::v1::follow_request::Until;
 use ax_api::v1::{ForkRequest, Ref};
+use ax_core::conversation::wants_input;
 use ax_core::event::{Agent, Event};
 use ax_core::resource::Kind;
 
@@ -22,6 +23,8 @@ pub(super) struct Opening {
     /// Whether to go on with a turn rather than start one.
     pub(super) resumes: bool,
     pub(super) replay_after: Option<u64>,
+    /// The id of the agent's question that the first input answers, and the seq at which it waits.
+    pub(super) question: Option<(String, u64)>,
 }
 
 pub(super) struct Creation {
@@ -51,7 +54,9 @@ pub(super) async fn open(args: &Args, client: &Client) -> Result<Opening> {
             refuse_sandbox_flags(args, &format!("{} exists", known.reference()))?;
             // To AX's command line, zero means that nothing was missed.
             let replay_after = args.last_seq.filter(|&seq| seq > 0 || args.resume);
-            Ok(Opening { conversation: known.pinned(), to_create: None, resumes: args.resume, replay_after })
+            let pending = known.run()?.status.pending_approval.filter(|_| !args.resume);
+            let question = pending.filter(|asked| wants_input(&asked.id)).map(|asked| (asked.id, known.last_seq));
+            Ok(Opening { conversation: known.pinned(), to_create: None, resumes: args.resume, replay_after, question })
         }
         (Err(error), Some(seq @ 1..)) if is_missing(&error) => bail!(
             "there is no conversation {name:?}, so it has no event {seq}; to make it a fork of another \
@@ -59,7 +64,7 @@ pub(super) async fn open(args: &Args, client: &Client) -> Result<Opening> {
         ),
         (Err(error), _) if is_missing(&error) && !args.resume => {
             let to_create = Some(Creation { dir: dir(args, client)? });
-            Ok(Opening { conversation, to_create, resumes: false, replay_after: None })
+            Ok(Opening { conversation, to_create, resumes: false, replay_after: None, question: None })
         }
         (Err(error), _) => Err(error),
     }
@@ -120,6 +125,7 @@ async fn fork(args: &Args, client: &Client, source: &str, name: String) -> Resul
         to_create: None,
         resumes,
         replay_after: resumes.then_some(fork.last_seq),
+        question: None,
     })
 }
 

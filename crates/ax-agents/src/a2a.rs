@@ -1,0 +1,221 @@
+//! One call of an A2A agent: it sends a message or rejoins the task that the log names, and follows that task.
+
+mod card;
+mod marker;
+mod parts;
+mod progress;
+
+use std::time::Duration;
+
+use a2a::{
+    A2AError, CancelTaskRequest, GetTaskRequest, ListTasksRequest, Role, SendMessageConfiguration, SendMessageRequest,
+    SendMessageResponse, StreamResponse, SubscribeToTaskRequest, Task, TaskState, error_code,
+};
+use a2a_client::BoxStream;
+use ax_api::config::RemoteAgent;
+use ax_core::message::Message;
+use futures::StreamExt;
+use futures::future::BoxFuture;
+use tonic::Code;
+
+use self::card::Peer;
+pub use self::card::describe;
+use self::marker::Memory;
+use self::progress::Progress;
+use crate::remote::Failure;
+use crate::secrets::Secrets;
+
+const FIRST_POLL: Duration = Duration::from_millis(250);
+const SLOWEST_POLL: Duration = Duration::from_secs(10);
+/// For a request that the agent can answer at once.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Debug, Clone)]
+pub struct Call {
+    pub agent: RemoteAgent,
+    pub secrets: Secrets,
+    pub conversation: String,
+    /// The same for every attempt at a turn.
+    pub exec_id: String,
+    /// With the private messages of earlier calls, which say where the task stands.
+    pub history: Vec<Message>,
+}
+
+/// Makes messages durable.
+pub type Log<'a> = &'a (dyn Fn(Vec<Message>) -> BoxFuture<'static, Result<(), Failure>> + Sync);
+
+/// Returns once the task has completed, or the last logged message is its question.
+pub async fn converse(call: &Call, log: Log<'_>) -> Result<(), Failure> {
+    let memory = Memory::of(call);
+    let attempt = async {
+        if let Some(end) = &memory.end {
+            return end.outcome();
+        }
+        let peer = Peer::meet(&call.agent, &call.secrets).await?;
+        Exchange { call, log, peer, progress: Progress::new(call, &memory) }.run(&memory).await
+    };
+    attempt.await.map_err(|failure| {
+        let message = format!("agent {:?} at {} {}", call.agent.id, call.agent.address, failure.message);
+        Failure { message: call.secrets.redact(&message), ..failure }
+    })
+}
+
+/// Asks the agent to stop the turn's task, if it has one.
+pub async fn cancel(call: &Call) -> Result<(), Failure> {
+    let memory = Memory::of(call);
+    let Some(id) = memory.task.filter(|_| memory.end.is_none()) else { return Ok(()) };
+    let peer = Peer::meet(&call.agent, &call.secrets).await?;
+    let request = CancelTaskRequest { id, metadata: None, tenant: peer.tenant.clone() };
+    peer.ask(peer.transport.cancel_task(&peer.headers, &request)).await.map(drop)
+}
+
+struct Exchange<'a> {
+    call: &'a Call,
+    log: Log<'a>,
+    peer: Peer,
+    progress: Progress<'a>,
+}
+
+impl Exchange<'_> {
+    async fn run(mut self, memory: &Memory) -> Result<(), Failure> {
+        let id = memory.message_id(self.call);
+        let known = match &memory.task {
+            Some(task) => Some(self.get(task).await?),
+            None if memory.sent => self.search(&id).await?,
+            None => None,
+        };
+        match known {
+            Some(task) if !self.progress.still_asks(&task) || has_message(&task, &id) => {
+                self.heed(StreamResponse::Task(task), true).await?;
+                self.subscribe().await?;
+            }
+            task => {
+                (self.log)(vec![self.progress.sending()]).await?;
+                let parts = if task.is_some() { parts::answer(self.call) } else { parts::request(self.call, memory) };
+                let (context_id, task_id) = match task {
+                    Some(task) => (Some(task.context_id), Some(task.id)),
+                    None => (Some(self.call.conversation.clone()), None),
+                };
+                self.send(a2a::Message { message_id: id, context_id, task_id, ..a2a::Message::new(Role::User, parts) })
+                    .await?;
+            }
+        }
+        let mut pause = FIRST_POLL;
+        loop {
+            if let Some(outcome) = self.progress.outcome() {
+                return outcome;
+            }
+            let Some(task) = self.progress.task() else {
+                return Err(Failure::fatal(Code::Internal, "broke the protocol: it sent neither a task nor a message"));
+            };
+            tokio::time::sleep(pause).await;
+            let task = self.get(&task).await?;
+            let news = self.heed(StreamResponse::Task(task), true).await?;
+            pause = if news { FIRST_POLL } else { SLOWEST_POLL.min(pause * 2) };
+        }
+    }
+
+    async fn get(&self, task: &str) -> Result<Task, Failure> {
+        let request = GetTaskRequest { id: task.into(), history_length: None, tenant: self.peer.tenant.clone() };
+        self.peer.ask(self.peer.transport.get_task(&self.peer.headers, &request)).await
+    }
+
+    /// The task of a message that was sent just before a crash, so that its id never reached the log.
+    async fn search(&self, message: &str) -> Result<Option<Task>, Failure> {
+        let mut page_token = None;
+        loop {
+            let request = ListTasksRequest {
+                context_id: Some(self.call.conversation.clone()),
+                status: None,
+                page_size: None,
+                page_token: page_token.clone(),
+                history_length: None,
+                status_timestamp_after: None,
+                include_artifacts: None,
+                tenant: self.peer.tenant.clone(),
+            };
+            let page = match self.peer.ask(self.peer.transport.list_tasks(&self.peer.headers, &request)).await {
+                Ok(page) => page,
+                Err(failure) if failure.retryable => return Err(failure),
+                // Not every agent lists its tasks. It can still tell a repeat by the message's id.
+                Err(_) => return Ok(None),
+            };
+            if let Some(task) = page.tasks.iter().find(|task| has_message(task, message)) {
+                return self.get(&task.id).await.map(Some);
+            }
+            page_token = Some(page.next_page_token).filter(|token| !token.is_empty());
+            if page_token.is_none() || page_token == request.page_token {
+                return Ok(None);
+            }
+        }
+    }
+
+    async fn send(&mut self, message: a2a::Message) -> Result<(), Failure> {
+        // The id of a new task must reach the log before its work is waited for.
+        let at_once = !self.peer.streams && message.task_id.is_none();
+        let configuration = at_once.then_some(SendMessageConfiguration {
+            accepted_output_modes: None,
+            task_push_notification_config: None,
+            history_length: None,
+            return_immediately: Some(true),
+        });
+        let peer = &self.peer;
+        let request = SendMessageRequest { message, configuration, metadata: None, tenant: peer.tenant.clone() };
+        if peer.streams {
+            let events = peer.explained(peer.transport.send_streaming_message(&peer.headers, &request).await).await?;
+            let followed = self.follow(events).await?;
+            return self.peer.explained(followed).await;
+        }
+        let event = match peer.explained(peer.transport.send_message(&peer.headers, &request).await).await? {
+            SendMessageResponse::Task(task) => StreamResponse::Task(task),
+            SendMessageResponse::Message(message) => StreamResponse::Message(message),
+        };
+        self.heed(event, true).await.map(drop)
+    }
+
+    /// Whatever goes wrong with a subscription, polling can take over.
+    async fn subscribe(&mut self) -> Result<(), Failure> {
+        let Some(id) = self.progress.task().filter(|_| self.peer.streams && self.progress.outcome().is_none()) else {
+            return Ok(());
+        };
+        let request = SubscribeToTaskRequest { id, tenant: self.peer.tenant.clone() };
+        match self.peer.transport.subscribe_to_task(&self.peer.headers, &request).await {
+            Ok(events) => self.follow(events).await.map(drop),
+            Err(_) => Ok(()),
+        }
+    }
+
+    /// The outer error is the log's. A stream that breaks is no error once the task can be polled.
+    async fn follow(
+        &mut self,
+        mut events: BoxStream<'static, Result<StreamResponse, A2AError>>,
+    ) -> Result<Result<(), A2AError>, Failure> {
+        while self.progress.outcome().is_none() {
+            match events.next().await {
+                Some(Ok(event)) => drop(self.heed(event, false).await?),
+                Some(Err(error)) if error.code != error_code::INTERNAL_ERROR || self.progress.task().is_none() => {
+                    return Ok(Err(error));
+                }
+                _ => break,
+            }
+        }
+        Ok(Ok(()))
+    }
+
+    /// Whether there was anything to log.
+    async fn heed(&mut self, event: StreamResponse, polled: bool) -> Result<bool, Failure> {
+        let messages = self.progress.heed(event, polled)?;
+        if messages.is_empty() {
+            return Ok(false);
+        }
+        (self.log)(messages).await.map(|()| true)
+    }
+}
+
+fn has_message(task: &Task, id: &str) -> bool {
+    task.history.iter().flatten().any(|message| message.message_id == id)
+}
+
+fn is_settled(state: &TaskState) -> bool {
+    state.is_terminal() || matches!(state, TaskState::InputRequired | TaskState::AuthRequired)
+}

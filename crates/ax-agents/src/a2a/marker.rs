@@ -1,0 +1,103 @@
+//! The private messages that say where a remote task stands. Each is logged together with what it accounts for.
+
+use std::collections::{BTreeMap, HashSet};
+
+use ax_core::message::{Content, Message, is_default};
+use serde::{Deserialize, Serialize};
+use tonic::Code;
+
+use super::Call;
+use crate::remote::Failure;
+
+const ROLE: &str = "a2a_bridge";
+
+/// Holds only what is new, so that a long task does not log its past again and again.
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Marker {
+    pub(super) exec: String,
+    /// A message is about to be sent in this context.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(super) context: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(super) task: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(super) messages: Vec<String>,
+    /// How many parts of each artifact are logged.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(super) artifacts: BTreeMap<String, usize>,
+    /// Identifies the status whose question is logged.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(super) asked: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(super) end: Option<End>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum End {
+    Completed,
+    Failed(String),
+}
+
+impl End {
+    pub(super) fn outcome(&self) -> Result<(), Failure> {
+        match self {
+            Self::Completed => Ok(()),
+            Self::Failed(why) => Err(Failure::fatal(Code::Unknown, why)),
+        }
+    }
+}
+
+impl Marker {
+    pub(super) fn into_message(self, call: &Call) -> Message {
+        let text = serde_json::json!(Self { exec: call.exec_id.clone(), ..self }).to_string();
+        Message { internal_only: true, ..Message::text(ROLE, text) }
+    }
+
+    fn read(message: &Message) -> Option<Self> {
+        match &message.content {
+            Content::Text { text } if message.internal_only && message.role == ROLE => serde_json::from_str(text).ok(),
+            _ => None,
+        }
+    }
+}
+
+/// The sum of a turn's markers. Those that a fork inherited are of another turn, so it leaves their task alone.
+#[derive(Debug, Default)]
+pub(super) struct Memory {
+    pub(super) sent: bool,
+    pub(super) task: Option<String>,
+    pub(super) messages: HashSet<String>,
+    pub(super) artifacts: BTreeMap<String, usize>,
+    pub(super) asked: Option<String>,
+    pub(super) questions: usize,
+    pub(super) end: Option<End>,
+    /// The agent heard what came before under another conversation's name.
+    pub(super) forked: bool,
+}
+
+impl Memory {
+    pub(super) fn of(call: &Call) -> Self {
+        let mut memory = Self::default();
+        for marker in call.history.iter().filter_map(Marker::read) {
+            if marker.exec != call.exec_id {
+                memory.forked = marker.context.map_or(memory.forked, |context| context != call.conversation);
+                continue;
+            }
+            memory.sent |= marker.context.is_some();
+            memory.task = marker.task.or(memory.task);
+            memory.messages.extend(marker.messages);
+            memory.artifacts.extend(marker.artifacts);
+            memory.questions += usize::from(marker.asked.is_some());
+            memory.asked = marker.asked.or(memory.asked);
+            memory.end = marker.end;
+        }
+        memory
+    }
+
+    /// Of the turn's first message, or of the answer to its latest question. It is the same in every attempt.
+    pub(super) fn message_id(&self, call: &Call) -> String {
+        format!("{}-{}", call.exec_id, self.questions)
+    }
+}

@@ -1,0 +1,46 @@
+//! The credentials that a peer was given, which are kept out of all that it sends back.
+
+use std::collections::HashMap;
+
+use ax_api::config::{Access, Scheme};
+use ax_core::model::Key;
+use serde_json::Value;
+
+use crate::model::redact;
+
+/// By the name of the variable that held them.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Secrets(pub HashMap<String, Key>);
+
+impl Secrets {
+    pub(crate) fn value(&self, variable: &str) -> &str {
+        self.0.get(variable).map_or("", |key| key.expose().trim())
+    }
+
+    /// All but an API key, whose header only the peer can name.
+    pub(crate) fn headers(&self, access: &Access) -> Vec<(String, String)> {
+        let bearer = access.auth.iter().filter(|(scheme, _)| *scheme == Scheme::Bearer);
+        let bearer = bearer.map(|(_, variable)| ("authorization".into(), format!("Bearer {}", self.value(variable))));
+        let secret = access.env.iter().map(|(name, variable)| (name.clone(), self.value(variable).into()));
+        access.literal.iter().cloned().chain(bearer).chain(secret).collect()
+    }
+
+    /// A value as short as `1` or `true` is a setting, and masking it would garble everything.
+    fn hidden(&self) -> impl Iterator<Item = &str> {
+        let values = self.0.values().map(|key| key.expose().trim());
+        values.map(|value| value.strip_prefix("Bearer ").unwrap_or(value)).filter(|value| value.len() > 5)
+    }
+
+    pub fn redact(&self, text: &str) -> String {
+        self.hidden().fold(text.into(), |text, secret| redact::text(&text, Some(secret)))
+    }
+
+    pub(crate) fn redact_json(&self, value: Value) -> Value {
+        self.hidden().fold(value, |value, secret| redact::json(value, Some(secret)))
+    }
+
+    /// Only text can be searched without harm.
+    pub(crate) fn redact_bytes(&self, bytes: Vec<u8>) -> Vec<u8> {
+        String::from_utf8(bytes).map_or_else(|error| error.into_bytes(), |text| self.redact(&text).into())
+    }
+}

@@ -1,0 +1,20 @@
+//! HTTP clients for models, agents and tool servers.
+
+use std::time::Duration;
+
+use reqwest::{Client, ClientBuilder, redirect};
+use tokio::sync::OnceCell;
+
+pub(crate) fn builder() -> ClientBuilder {
+    // This fails only where a provider is installed already.
+    #[expect(deprecated, reason = "ring has no post-quantum key exchange, but it builds without cmake")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    // A redirect would carry the key to a host that nobody chose.
+    Client::builder().redirect(redirect::Policy::none()).user_agent(concat!("ax/", env!("CARGO_PKG_VERSION")))
+}
+
+/// Built once, because loading the system's certificates is slow.
+pub(crate) async fn shared() -> reqwest::Result<Client> {
+    static CLIENT: OnceCell<Client> = OnceCell::const_new();
+    CLIENT.get_or_try_init(|| async { builder().connect_timeout(Duration::from_secs(5)).build() }).await.cloned()
+}

@@ -1,0 +1,46 @@
+//! What A2A agents say of themselves, for the planner's model.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use ax_api::config::{Protocol, RemoteAgent};
+use ax_core::event::Delegate;
+use futures::future::join_all;
+use parking_lot::Mutex;
+
+use crate::run::Run;
+
+const PATIENCE: Duration = Duration::from_secs(2);
+const FRESH: Duration = Duration::from_secs(60);
+
+/// By the agent's id: its entry in ax.yaml, when it was asked, and its last answer.
+#[derive(Default)]
+pub(crate) struct Cards(Mutex<HashMap<String, (RemoteAgent, Instant, Option<String>)>>);
+
+/// An agent that does not answer keeps the description that it has.
+pub(super) async fn describe(run: &Run, delegates: &mut [Delegate]) {
+    let config = run.server.config();
+    let described = delegates.iter_mut().filter_map(|delegate| {
+        let agent = config.agents.iter().find(|agent| agent.id == delegate.id && agent.protocol == Protocol::A2a)?;
+        Some(async move {
+            if let Some(text) = description(run, agent).await {
+                delegate.description = text;
+            }
+        })
+    });
+    join_all(described.collect::<Vec<_>>()).await;
+}
+
+async fn description(run: &Run, agent: &RemoteAgent) -> Option<String> {
+    let cards = &run.server.cards.0;
+    let known = cards.lock().get(&agent.id).filter(|(entry, ..)| entry == agent).cloned();
+    let last = match known {
+        Some((_, asked, text)) if asked.elapsed() < FRESH => return text,
+        known => known.and_then(|(_, _, text)| text),
+    };
+    let secrets = run.secrets(&Vec::from_iter(agent.access.variables())).ok()?;
+    let answer = tokio::time::timeout(PATIENCE, ax_agents::a2a::describe(agent, &secrets)).await;
+    let text = answer.ok().and_then(Result::ok).or(last);
+    cards.lock().insert(agent.id.clone(), (agent.clone(), Instant::now(), text.clone()));
+    text
+}

@@ -1,0 +1,40 @@
+//! MCP, skills and A2A, against peers that the official Python SDKs run.
+
+mod a2a;
+
+use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+
+use crate::rig::repository;
+
+const CONVERSATION: &str = "conversation/c";
+
+fn exec(input: &str) -> [&str; 5] {
+    ["exec", "--conversation", "c", "--input", input]
+}
+
+fn script(name: &str) -> PathBuf {
+    repository("crates/ax/tests/e2e/tools").join(name)
+}
+
+/// A Python server that prints its loopback port once it listens.
+struct Peer {
+    process: Child,
+    port: u16,
+}
+
+impl Peer {
+    fn start(name: &str, argument: impl AsRef<std::ffi::OsStr>) -> Self {
+        let mut command = Command::new(repository(".cache/python/bin/python"));
+        let mut process = command.arg(script(name)).arg(argument).stdout(Stdio::piped()).spawn().unwrap();
+        let line = BufReader::new(process.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();
+        Self { process, port: line.parse().unwrap() }
+    }
+}
+
+impl Drop for Peer {
+    fn drop(&mut self) {
+        self.process.kill().and_then(|()| self.process.wait()).unwrap();
+    }
+}
