@@ -3,7 +3,11 @@
 use crate::message::{Content, Message, USER};
 
 #[derive(Debug, Clone, Default)]
-pub struct History(Vec<Said>);
+pub struct History(
+    Vec<Said>,
+    /// Where the inputs of the latest turn are.
+    std::ops::Range<usize>,
+);
 
 #[derive(Debug, Clone)]
 struct Said {
@@ -17,6 +21,17 @@ impl History {
         let said =
             |message: &Message| Said { message: message.clone(), owner: message.internal_only.then(|| agent.into()) };
         self.0.extend(messages.iter().map(said));
+    }
+
+    pub(super) fn start_turn(&mut self, inputs: &[Message], agent: &str) {
+        self.1 = self.0.len()..self.0.len() + inputs.len();
+        self.extend(inputs, agent);
+    }
+
+    /// How many inputs the latest turn has, and how many messages `agent` sees after them.
+    pub fn latest_turn(&self, agent: &str) -> (usize, usize) {
+        let later = self.0[self.1.end..].iter().filter(|said| said.owner.as_ref().is_none_or(|owner| owner == agent));
+        (self.1.len(), later.count())
     }
 
     pub(super) fn push(&mut self, message: Message) {

@@ -144,6 +144,11 @@ impl Turn {
         self.journal.0.len()
     }
 
+    /// How many steps there are up to the latest output, that one included.
+    pub fn emitted_steps(&self) -> usize {
+        self.journal.0.iter().rposition(|(_, step)| matches!(step, Recorded::Emit)).map_or(0, |last| last + 1)
+    }
+
     /// Answers the request of an agent that has been through `cursor` steps. The reply holds once the events are logged.
     pub fn step(
         &self,

@@ -59,7 +59,7 @@ impl Conversation {
     pub(crate) fn apply(&mut self, entry: &Entry) {
         match &entry.event {
             Event::TurnStarted(start) => {
-                self.history.extend(&start.inputs, start.agent.id());
+                self.history.start_turn(&start.inputs, start.agent.id());
                 self.agent = Some(start.agent.clone());
                 self.turn = Some(Turn::new(entry, start, self.timeout));
                 if !start.idempotency_key.is_empty() {

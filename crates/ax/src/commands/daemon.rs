@@ -1,16 +1,22 @@
-//! `ax daemon`. Both actions work on a server of any version, and neither starts one.
+//! `ax daemon`. `status` and `stop` work on a server of any version, and start none.
 
 use anyhow::Result;
 use ax_api::v1::{HelloRequest, HelloResponse, StopRequest};
 use serde_json::json;
 
-use crate::client::{Globals, Server, local};
+use crate::client::{Client, Globals, Server, local};
 use crate::exit::{self, Code};
 use crate::output::{self, Structured, say};
 use crate::view::table::{Table, row};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Action {
+    /// Start the local server if none runs, and show its status
+    Start {
+        /// The form of the output [default: text]
+        #[arg(short, long, value_name = "FORMAT")]
+        output: Option<Structured>,
+    },
     /// Show the server's pid and version; exits 1 if none runs
     Status {
         /// The form of the output [default: text]
@@ -25,6 +31,10 @@ impl Action {
     pub(super) async fn execute(self, globals: &Globals) -> Result<Code> {
         let server = globals.server()?;
         match self {
+            Self::Start { output } => {
+                Client::new(globals)?.stub().await?;
+                status(&server, output).await
+            }
             Self::Status { output } => status(&server, output).await,
             Self::Stop => stop(&server).await.map(|()| exit::DONE),
         }

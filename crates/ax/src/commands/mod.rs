@@ -22,6 +22,7 @@ mod run;
 mod serve;
 mod ssh;
 mod suspend;
+mod upload;
 mod version;
 mod wait;
 mod watch;
@@ -81,6 +82,9 @@ enum Command {
     Ssh(ssh::Args),
     /// Copy files out of a run, or into it
     Cp(cp::Args),
+    /// How the Python SDK sends a folder
+    #[command(hide = true)]
+    Upload(upload::Args),
     /// Branch a run at any event, with its files
     Fork(fork::Args),
     /// Write a run to standard output as NDJSON
@@ -129,6 +133,7 @@ impl Cli {
             Command::Delete(args) => block_on(args.execute(&client()?)),
             Command::Ssh(args) => block_on(args.execute(&client()?)),
             Command::Cp(args) => block_on(args.execute(&client()?)),
+            Command::Upload(args) => block_on(args.execute(&client()?)),
             Command::Fork(args) => block_on(args.execute(&client()?)),
             Command::Export(args) => block_on(args.execute(&client()?)),
             Command::Import(args) => block_on(args.execute(&client()?)),

@@ -1,5 +1,7 @@
 //! The stream on which an agent in another process records durable steps.
 
+mod command;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,14 +9,14 @@ use ax_api::v1::step_reply::{self, Empty, Reply};
 use ax_api::v1::step_request::{Open, Request as Part};
 use ax_api::v1::{self};
 use ax_core::conversation::{Conversation, StepReply, StepRequest};
-use ax_core::event::{Agent, Creation, Event, Outcome, Reason, TurnStart};
+use ax_core::event::{Agent, Event, Files, Outcome, Reason, TurnStart};
 use ax_core::id::Seq;
 use ax_core::message::{Message, USER};
 use ax_core::refusal::Refusal;
 use ax_core::resource::Kind;
 use tonic::Streaming;
 
-use super::first;
+use super::{Api, first, parse_profile};
 use crate::agents::Choice;
 use crate::api::Outbox;
 use crate::caller::Caller;
@@ -22,6 +24,7 @@ use crate::driver::{Call, end_turn, start_child};
 use crate::error::{Error, Result};
 use crate::requests;
 use crate::run::{Change, Run, Session, Wait, commit, new_id, now};
+use crate::sandbox::changed;
 use crate::server::Server;
 
 /// The role of an agent's plain text.
@@ -36,18 +39,21 @@ pub(super) async fn serve(
     let Some(Part::Open(open)) = first(&mut requests).await?.request else {
         return Err(Error::Invalid("the first request of a stream of steps is `open`".into()));
     };
+    let (skip, skip_emitted) = (open.skip, open.skip_emitted);
     let mut stream = if open.token.is_empty() {
         Stream::of_client(server, caller, open).await?
     } else {
         Stream::of_agent(server, &open.token).await?
     };
-    let recorded = stream.run.lock().await?.conversation.latest_turn().map_or(0, |turn| turn.recorded_steps() as u64);
-    let mut reply = Reply::Opened(step_reply::Opened { conversation: stream.run.name.name.clone(), recorded });
+    let mut reply = Reply::Opened(stream.pass_over(skip, skip_emitted).await?);
     loop {
         outbox.send(v1::StepReply { reply: Some(reply) }).await?;
         let next = async {
             match requests.message().await? {
-                Some(request) => stream.answer(request).await.map(Some),
+                Some(v1::StepRequest { request: Some(Part::Command(command)), .. }) => {
+                    stream.command(command).await.map(Some)
+                }
+                Some(request) => stream.answer(request, None).await.map(Some),
                 None => Ok(None),
             }
         };
@@ -103,10 +109,17 @@ impl Stream {
             session.attached = true;
             Self { run: run.clone(), number: session.open_stream(), turn, cursor: 0 }
         };
+        let new = open.create.unwrap_or_default();
         loop {
             let Some(record) = requests::find(server, caller, &name).await? else {
-                let created =
-                    Event::Created(Box::new(Creation::new(Kind::Conversation, Default::default(), Default::default())));
+                if open.turn != 0 {
+                    return Err(Error::not_found(&name));
+                }
+                let spec = parse_profile(&new.spec_json)?;
+                let (creation, _pin) =
+                    Api(server).creation(caller, &name, new.labels.clone(), spec, &new.snapshot).await?;
+                requests::check_creation(caller, &name, &creation)?;
+                let created = Event::Created(Box::new(creation));
                 let events = [vec![created], starting(&Conversation::default())?, vec![Event::AgentCalled]].concat();
                 let stream = attach(&server.runs.open(server, new_id(), &name), Seq(2));
                 match commit(server, vec![Change::create(&stream.run, events)]).await {
@@ -118,12 +131,13 @@ impl Stream {
             let log = run.lock().await?;
             log.check_alive().map_err(|refusal| Error::refused(&name, refusal))?;
             let (conversation, keyed) = (&log.conversation, log.conversation.turn_with_key(&start.idempotency_key));
+            let keyed = Some(Seq(open.turn)).filter(|_| open.turn != 0).or(keyed);
             let joinable = conversation.open_turn().filter(|turn| turn.agent == Agent::Client).map(|turn| turn.seq);
             let (turn, events) = match (keyed, joinable) {
                 (Some(turn), _)
                     if conversation
                         .latest_turn()
-                        .is_some_and(|latest| latest.seq != turn || latest.agent != Agent::Client) =>
+                        .is_none_or(|latest| latest.seq != turn || latest.agent != Agent::Client) =>
                 {
                     return Err(Error::Conflict(format!(
                         "{name}: the turn with that idempotency key is not its latest"
@@ -141,7 +155,27 @@ impl Stream {
         }
     }
 
-    async fn answer(&mut self, request: v1::StepRequest) -> Result<Reply> {
+    async fn pass_over(&mut self, skip: u64, skip_emitted: bool) -> Result<step_reply::Opened> {
+        let (name, log) = (&self.run.name, self.run.lock().await?);
+        let turn = log.conversation.latest_turn().ok_or_else(|| Error::not_found(name))?;
+        let recorded = turn.recorded_steps();
+        let skip = usize::try_from(skip).ok().filter(|skip| *skip <= recorded).ok_or_else(|| {
+            Error::OutOfRange(format!("{name}: cannot pass over {skip} steps, as the turn has {recorded}"))
+        })?;
+        self.cursor = if skip_emitted { skip.max(turn.emitted_steps()) } else { skip };
+        let (inputs, said) = log.conversation.history.latest_turn(turn.agent.id());
+        Ok(step_reply::Opened {
+            conversation: name.name.clone(),
+            recorded: recorded as u64,
+            turn: self.turn.0,
+            skipped: self.cursor as u64,
+            inputs: inputs as u64,
+            said: said as u64,
+        })
+    }
+
+    /// `files` are logged in one commit with the step's events.
+    async fn answer(&mut self, request: v1::StepRequest, mut files: Option<Files>) -> Result<Reply> {
         let (block, Parsed { step, child, error }) = (request.block, parse(request)?);
         let (run, mut changes) = (&self.run, self.run.changes());
         loop {
@@ -176,7 +210,8 @@ impl Stream {
                 .await?;
                 continue;
             }
-            log.append(events).await?;
+            let files = files.take().and_then(|files| changed(&log, files)).map(|files| Event::FilesChanged { files });
+            log.append(files.into_iter().chain(events).collect()).await?;
             self.cursor += usize::from(reply.advances());
             return Ok(match reply {
                 StepReply::Again | StepReply::StartChild(_) => continue,
@@ -236,7 +271,9 @@ fn parse(request: v1::StepRequest) -> Result<Parsed> {
             error = finish.error;
             StepRequest::Finish
         }
-        Some(Part::Open(_)) | None => return Err(Error::Invalid("after `open`, each request is one step".into())),
+        Some(Part::Open(_) | Part::Command(_)) | None => {
+            return Err(Error::Invalid("after `open`, each request is one step".into()));
+        }
     };
     Ok(Parsed { step, child, error })
 }
