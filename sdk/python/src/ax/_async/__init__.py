@@ -1,0 +1,1 @@
+"""The SDK for asyncio. `_sync` is generated from it, but for `io`."""

@@ -1,0 +1,140 @@
+"""Calls of `ax.v1` that outlast a broken connection."""
+
+import json
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import grpc
+
+from .. import _proto
+from .._server import CHANNEL_OPTIONS, Server
+from ..errors import NotFound, Unavailable, translated
+from ..options import Path
+from ..results import Snapshot
+from . import io
+
+_METHODS = _proto.DESCRIPTOR.services_by_name["Ax"].methods_by_name
+_STOPPING = "the server is stopping"
+_LONGEST_OUTAGE = 60
+_LONGEST_PAUSE = 2
+# A connection that lasted this many seconds ended the outage before it.
+_STEADY = 5
+
+
+class AsyncConnection:
+    def __init__(self, server: Server) -> None:
+        self.server = server
+        self.reached = False
+        self._channel: io.Channel | None = None
+        self._connecting = io.Lock()
+
+    async def channel(self) -> io.Channel:
+        async with self._connecting:
+            if self._channel is None:
+                self._channel = io.insecure_channel(await io.blocking(self.server.target), CHANNEL_OPTIONS)
+            return self._channel
+
+    def give_up(self, channel: io.Channel | None) -> None:
+        """Calls that fail together reconnect once. The channel closes when the last of them lets go of it."""
+        if self._channel is channel:
+            self._channel = None
+
+    async def close(self) -> None:
+        channel, self._channel = self._channel, None
+        if channel is not None:
+            await channel.close()
+
+    async def call(self, name: str, request: Any) -> Any:
+        """Makes a request that is safe to repeat. A list is sent as a stream."""
+        link = AsyncLink(self)
+        while True:
+            try:
+                reply = await (await link.method(name))(iter(request) if isinstance(request, list) else request)
+            except grpc.RpcError as error:
+                await link.recover(translated(error))
+            else:
+                self.reached = True
+                return reply
+
+    async def stream(
+        self, name: str, request: Callable[[], Any], timeout: float | None = None
+    ) -> AsyncGenerator[Any, None]:
+        """Yields replies. After a break it yields None, and starts again with a new `request()`."""
+        link = AsyncLink(self, timeout)
+        while True:
+            call = (await link.method(name))(request(), timeout=link.time_left())
+            try:
+                async for reply in call:
+                    self.reached = True
+                    yield reply
+                return
+            except grpc.RpcError as error:
+                # ABORTED is for a reader that fell behind.
+                if error.code() != grpc.StatusCode.ABORTED:
+                    await link.recover(translated(error))
+            finally:
+                call.cancel()
+            yield None
+
+    async def credentials(self, model: str) -> _proto.Credentials | None:
+        """The server's credentials, with the variable that `model` names if it is a Model."""
+        if model and "/" not in model and not self.server.address:
+            with suppress(NotFound):
+                found = await self.call("Get", _proto.Ref(atespace=self.server.atespace, kind="model", name=model))
+                self.server.lent |= {json.loads(found.json)["spec"].get("secretKey", {}).get("key", "")}
+        return self.server.credentials()
+
+    @asynccontextmanager
+    async def upload(self, folder: Path | Snapshot | None) -> AsyncIterator[str]:
+        """Gives a snapshot's id, which is empty if there is no folder."""
+        if folder is None or isinstance(folder, Snapshot):
+            yield folder.id if folder else ""
+            return
+        snapshot, keeper = await io.blocking(self.server.upload, folder)
+        try:
+            yield snapshot
+        finally:
+            keeper.kill()
+            await io.blocking(keeper.communicate)
+
+
+class AsyncLink:
+    """One request's or stream's use of the connection, through whatever breaks it."""
+
+    def __init__(self, connection: AsyncConnection, timeout: float | None = None) -> None:
+        self._connection = connection
+        self._channel: io.Channel | None = None
+        self._deadline = None if timeout is None else time.monotonic() + timeout
+        self._since = self._last_try = float("-inf")
+        self._pause = 0.0
+
+    def time_left(self) -> float | None:
+        return None if self._deadline is None else max(self._deadline - time.monotonic(), 0.001)
+
+    async def method(self, name: str) -> Any:
+        self._channel, method = await self._connection.channel(), _METHODS[name]
+        shape = "_".join("stream" if many else "unary" for many in (method.client_streaming, method.server_streaming))
+        request, reply = getattr(_proto, method.input_type.name), getattr(_proto, method.output_type.name)
+        return getattr(self._channel, shape)(f"/ax.v1.Ax/{name}", request.SerializeToString, reply.FromString)
+
+    async def recover(self, error: Exception) -> None:
+        """Returns if what failed should be tried again on a new `method`, and otherwise raises."""
+        if isinstance(error, TimeoutError) or self.time_left() == 0.001:
+            raise TimeoutError("the timeout passed; the run goes on") from None
+        if not isinstance(error, Unavailable):
+            raise error from None
+        self._connection.give_up(self._channel)
+        address, now = self._connection.server.address, time.monotonic()
+        if not address and str(error).startswith(_STOPPING):
+            raise Unavailable(f"{_STOPPING}; unfinished runs go on when the next call starts it") from None
+        # A server that was never reached is more likely misspelt than restarting.
+        if address and not self._connection.reached:
+            raise Unavailable(f"cannot connect to {address}; is `ax serve` running there? {error}") from None
+        if now - self._last_try > _STEADY:
+            self._since, self._pause = now, 0.02
+        if now - self._since > _LONGEST_OUTAGE:
+            raise Unavailable(f"gave up on the server after a minute: {error}") from None
+        await io.sleep(min(self._pause, self.time_left() or self._pause))
+        self._last_try, self._pause = time.monotonic(), min(self._pause * 2, _LONGEST_PAUSE)

@@ -1,0 +1,499 @@
+# Written by sdk/python/generate.py from proto/. Do not edit.
+# mypy: ignore-errors
+from typing import Any
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Ref(_message.Message):
+    __slots__ = ("atespace", "kind", "name", "uid")
+    atespace: str
+    kind: str
+    name: str
+    uid: str
+    def __init__(self, atespace: _Optional[str] = ..., kind: _Optional[str] = ..., name: _Optional[str] = ..., uid: _Optional[str] = ...) -> None: ...
+
+class Resource(_message.Message):
+    __slots__ = ("json", "last_seq")
+    json: str
+    last_seq: int
+    def __init__(self, json: _Optional[str] = ..., last_seq: _Optional[int] = ...) -> None: ...
+
+class Credentials(_message.Message):
+    __slots__ = ("variables", "config_confirmed")
+    class VariablesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    variables: _containers.ScalarMap[str, str]
+    config_confirmed: bool
+    def __init__(self, variables: _Optional[_Mapping[str, str]] = ..., config_confirmed: _Optional[bool] = ...) -> None: ...
+
+class HelloRequest(_message.Message):
+    __slots__ = ("credentials",)
+    credentials: Credentials
+    def __init__(self, credentials: _Optional[_Union[Credentials, _Mapping]] = ...) -> None: ...
+
+class HelloResponse(_message.Message):
+    __slots__ = ("version", "pid", "on_demand", "active_runs", "address")
+    version: str
+    pid: int
+    on_demand: bool
+    active_runs: int
+    address: str
+    def __init__(self, version: _Optional[str] = ..., pid: _Optional[int] = ..., on_demand: _Optional[bool] = ..., active_runs: _Optional[int] = ..., address: _Optional[str] = ...) -> None: ...
+
+class StopRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class StopResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class UploadRequest(_message.Message):
+    __slots__ = ("atespace", "objects", "offered", "commit")
+    atespace: str
+    objects: _containers.RepeatedScalarFieldContainer[bytes]
+    offered: _containers.RepeatedScalarFieldContainer[bytes]
+    commit: bool
+    def __init__(self, atespace: _Optional[str] = ..., objects: _Optional[_Iterable[bytes]] = ..., offered: _Optional[_Iterable[bytes]] = ..., commit: _Optional[bool] = ...) -> None: ...
+
+class UploadResponse(_message.Message):
+    __slots__ = ("missing",)
+    missing: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, missing: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class ApplyRequest(_message.Message):
+    __slots__ = ("manifests_json", "dry_run", "credentials")
+    manifests_json: _containers.RepeatedScalarFieldContainer[str]
+    dry_run: bool
+    credentials: Credentials
+    def __init__(self, manifests_json: _Optional[_Iterable[str]] = ..., dry_run: _Optional[bool] = ..., credentials: _Optional[_Union[Credentials, _Mapping]] = ...) -> None: ...
+
+class ApplyResponse(_message.Message):
+    __slots__ = ("items",)
+    items: _containers.RepeatedCompositeFieldContainer[Applied]
+    def __init__(self, items: _Optional[_Iterable[_Union[Applied, _Mapping]]] = ...) -> None: ...
+
+class Applied(_message.Message):
+    __slots__ = ("ref", "action", "warnings")
+    class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        ACTION_UNSPECIFIED: _ClassVar[Applied.Action]
+        ACTION_CREATED: _ClassVar[Applied.Action]
+        ACTION_CONFIGURED: _ClassVar[Applied.Action]
+        ACTION_UNCHANGED: _ClassVar[Applied.Action]
+    ACTION_UNSPECIFIED: Applied.Action
+    ACTION_CREATED: Applied.Action
+    ACTION_CONFIGURED: Applied.Action
+    ACTION_UNCHANGED: Applied.Action
+    ref: Ref
+    action: Applied.Action
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, ref: _Optional[_Union[Ref, _Mapping]] = ..., action: _Optional[_Union[Applied.Action, str]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Terminal(_message.Message):
+    __slots__ = ("rows", "cols")
+    rows: int
+    cols: int
+    def __init__(self, rows: _Optional[int] = ..., cols: _Optional[int] = ...) -> None: ...
+
+class CreateTaskRequest(_message.Message):
+    __slots__ = ("atespace", "name", "labels", "spec_json", "snapshot", "stdin", "terminal", "idempotency_key")
+    class LabelsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    atespace: str
+    name: str
+    labels: _containers.ScalarMap[str, str]
+    spec_json: str
+    snapshot: str
+    stdin: bool
+    terminal: Terminal
+    idempotency_key: str
+    def __init__(self, atespace: _Optional[str] = ..., name: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., spec_json: _Optional[str] = ..., snapshot: _Optional[str] = ..., stdin: _Optional[bool] = ..., terminal: _Optional[_Union[Terminal, _Mapping]] = ..., idempotency_key: _Optional[str] = ...) -> None: ...
+
+class Message(_message.Message):
+    __slots__ = ("text", "json")
+    text: str
+    json: str
+    def __init__(self, text: _Optional[str] = ..., json: _Optional[str] = ...) -> None: ...
+
+class NewConversation(_message.Message):
+    __slots__ = ("labels", "spec_json", "snapshot")
+    class LabelsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    labels: _containers.ScalarMap[str, str]
+    spec_json: str
+    snapshot: str
+    def __init__(self, labels: _Optional[_Mapping[str, str]] = ..., spec_json: _Optional[str] = ..., snapshot: _Optional[str] = ...) -> None: ...
+
+class StartTurnRequest(_message.Message):
+    __slots__ = ("atespace", "conversation", "inputs", "agent", "agent_config", "model", "approve_all", "create", "credentials", "idempotency_key")
+    atespace: str
+    conversation: str
+    inputs: _containers.RepeatedCompositeFieldContainer[Message]
+    agent: str
+    agent_config: bytes
+    model: str
+    approve_all: bool
+    create: NewConversation
+    credentials: Credentials
+    idempotency_key: str
+    def __init__(self, atespace: _Optional[str] = ..., conversation: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., agent: _Optional[str] = ..., agent_config: _Optional[bytes] = ..., model: _Optional[str] = ..., approve_all: _Optional[bool] = ..., create: _Optional[_Union[NewConversation, _Mapping]] = ..., credentials: _Optional[_Union[Credentials, _Mapping]] = ..., idempotency_key: _Optional[str] = ...) -> None: ...
+
+class StartTurnResponse(_message.Message):
+    __slots__ = ("conversation", "seq")
+    conversation: Resource
+    seq: int
+    def __init__(self, conversation: _Optional[_Union[Resource, _Mapping]] = ..., seq: _Optional[int] = ...) -> None: ...
+
+class ForkRequest(_message.Message):
+    __slots__ = ("source", "seq", "name", "agent", "model", "credentials", "idempotency_key")
+    source: Ref
+    seq: int
+    name: str
+    agent: str
+    model: str
+    credentials: Credentials
+    idempotency_key: str
+    def __init__(self, source: _Optional[_Union[Ref, _Mapping]] = ..., seq: _Optional[int] = ..., name: _Optional[str] = ..., agent: _Optional[str] = ..., model: _Optional[str] = ..., credentials: _Optional[_Union[Credentials, _Mapping]] = ..., idempotency_key: _Optional[str] = ...) -> None: ...
+
+class ListRequest(_message.Message):
+    __slots__ = ("atespace", "kind", "selector", "parent_uid", "page_size", "page_token")
+    atespace: str
+    kind: str
+    selector: str
+    parent_uid: str
+    page_size: int
+    page_token: str
+    def __init__(self, atespace: _Optional[str] = ..., kind: _Optional[str] = ..., selector: _Optional[str] = ..., parent_uid: _Optional[str] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ...) -> None: ...
+
+class ListResponse(_message.Message):
+    __slots__ = ("items", "next_page_token")
+    items: _containers.RepeatedCompositeFieldContainer[Resource]
+    next_page_token: str
+    def __init__(self, items: _Optional[_Iterable[_Union[Resource, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
+
+class Change(_message.Message):
+    __slots__ = ("action", "resource")
+    class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        ACTION_UNSPECIFIED: _ClassVar[Change.Action]
+        ACTION_INITIAL: _ClassVar[Change.Action]
+        ACTION_SYNCED: _ClassVar[Change.Action]
+        ACTION_MODIFIED: _ClassVar[Change.Action]
+        ACTION_DELETED: _ClassVar[Change.Action]
+    ACTION_UNSPECIFIED: Change.Action
+    ACTION_INITIAL: Change.Action
+    ACTION_SYNCED: Change.Action
+    ACTION_MODIFIED: Change.Action
+    ACTION_DELETED: Change.Action
+    action: Change.Action
+    resource: Resource
+    def __init__(self, action: _Optional[_Union[Change.Action, str]] = ..., resource: _Optional[_Union[Resource, _Mapping]] = ...) -> None: ...
+
+class FollowRequest(_message.Message):
+    __slots__ = ("run", "after", "until", "deltas")
+    class Until(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        UNTIL_NOW: _ClassVar[FollowRequest.Until]
+        UNTIL_SETTLED: _ClassVar[FollowRequest.Until]
+        UNTIL_ENDED: _ClassVar[FollowRequest.Until]
+    UNTIL_NOW: FollowRequest.Until
+    UNTIL_SETTLED: FollowRequest.Until
+    UNTIL_ENDED: FollowRequest.Until
+    run: Ref
+    after: int
+    until: FollowRequest.Until
+    deltas: bool
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., after: _Optional[int] = ..., until: _Optional[_Union[FollowRequest.Until, str]] = ..., deltas: _Optional[bool] = ...) -> None: ...
+
+class Event(_message.Message):
+    __slots__ = ("seq", "json")
+    seq: int
+    json: str
+    def __init__(self, seq: _Optional[int] = ..., json: _Optional[str] = ...) -> None: ...
+
+class Delta(_message.Message):
+    __slots__ = ("kind", "data")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        KIND_UNSPECIFIED: _ClassVar[Delta.Kind]
+        KIND_TEXT: _ClassVar[Delta.Kind]
+        KIND_THOUGHT: _ClassVar[Delta.Kind]
+        KIND_STDOUT: _ClassVar[Delta.Kind]
+        KIND_STDERR: _ClassVar[Delta.Kind]
+        KIND_PROGRESS: _ClassVar[Delta.Kind]
+    KIND_UNSPECIFIED: Delta.Kind
+    KIND_TEXT: Delta.Kind
+    KIND_THOUGHT: Delta.Kind
+    KIND_STDOUT: Delta.Kind
+    KIND_STDERR: Delta.Kind
+    KIND_PROGRESS: Delta.Kind
+    kind: Delta.Kind
+    data: bytes
+    def __init__(self, kind: _Optional[_Union[Delta.Kind, str]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class Update(_message.Message):
+    __slots__ = ("event", "delta", "end")
+    event: Event
+    delta: Delta
+    end: Resource
+    def __init__(self, event: _Optional[_Union[Event, _Mapping]] = ..., delta: _Optional[_Union[Delta, _Mapping]] = ..., end: _Optional[_Union[Resource, _Mapping]] = ...) -> None: ...
+
+class AttachRequest(_message.Message):
+    __slots__ = ("open", "stdin", "close_stdin", "resize")
+    open: FollowRequest
+    stdin: bytes
+    close_stdin: bool
+    resize: Terminal
+    def __init__(self, open: _Optional[_Union[FollowRequest, _Mapping]] = ..., stdin: _Optional[bytes] = ..., close_stdin: _Optional[bool] = ..., resize: _Optional[_Union[Terminal, _Mapping]] = ...) -> None: ...
+
+class ShellRequest(_message.Message):
+    __slots__ = ("open", "input", "signal")
+    class Open(_message.Message):
+        __slots__ = ("run", "command", "env", "stdin", "terminal")
+        class EnvEntry(_message.Message):
+            __slots__ = ("key", "value")
+            key: str
+            value: str
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+        run: Ref
+        command: _containers.RepeatedScalarFieldContainer[str]
+        env: _containers.ScalarMap[str, str]
+        stdin: bool
+        terminal: Terminal
+        def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., command: _Optional[_Iterable[str]] = ..., env: _Optional[_Mapping[str, str]] = ..., stdin: _Optional[bool] = ..., terminal: _Optional[_Union[Terminal, _Mapping]] = ...) -> None: ...
+    open: ShellRequest.Open
+    input: AttachRequest
+    signal: int
+    def __init__(self, open: _Optional[_Union[ShellRequest.Open, _Mapping]] = ..., input: _Optional[_Union[AttachRequest, _Mapping]] = ..., signal: _Optional[int] = ...) -> None: ...
+
+class ShellReply(_message.Message):
+    __slots__ = ("stdout", "stderr", "stdin_taken", "exit_code")
+    stdout: bytes
+    stderr: bytes
+    stdin_taken: bool
+    exit_code: int
+    def __init__(self, stdout: _Optional[bytes] = ..., stderr: _Optional[bytes] = ..., stdin_taken: _Optional[bool] = ..., exit_code: _Optional[int] = ...) -> None: ...
+
+class ResumeRequest(_message.Message):
+    __slots__ = ("run", "credentials")
+    run: Ref
+    credentials: Credentials
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., credentials: _Optional[_Union[Credentials, _Mapping]] = ...) -> None: ...
+
+class DecideRequest(_message.Message):
+    __slots__ = ("run", "id", "approved", "comment", "credentials")
+    run: Ref
+    id: str
+    approved: bool
+    comment: str
+    credentials: Credentials
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., id: _Optional[str] = ..., approved: _Optional[bool] = ..., comment: _Optional[str] = ..., credentials: _Optional[_Union[Credentials, _Mapping]] = ...) -> None: ...
+
+class DecideResponse(_message.Message):
+    __slots__ = ("run", "question")
+    run: Resource
+    question: str
+    def __init__(self, run: _Optional[_Union[Resource, _Mapping]] = ..., question: _Optional[str] = ...) -> None: ...
+
+class DeleteResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ReadFilesRequest(_message.Message):
+    __slots__ = ("run", "path", "at")
+    run: Ref
+    path: bytes
+    at: int
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., path: _Optional[bytes] = ..., at: _Optional[int] = ...) -> None: ...
+
+class FileItem(_message.Message):
+    __slots__ = ("kind", "path", "mode", "mtime_ns", "position", "data")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        KIND_UNSPECIFIED: _ClassVar[FileItem.Kind]
+        KIND_FOLDER: _ClassVar[FileItem.Kind]
+        KIND_FILE: _ClassVar[FileItem.Kind]
+        KIND_DATA: _ClassVar[FileItem.Kind]
+        KIND_LINK: _ClassVar[FileItem.Kind]
+    KIND_UNSPECIFIED: FileItem.Kind
+    KIND_FOLDER: FileItem.Kind
+    KIND_FILE: FileItem.Kind
+    KIND_DATA: FileItem.Kind
+    KIND_LINK: FileItem.Kind
+    kind: FileItem.Kind
+    path: bytes
+    mode: int
+    mtime_ns: int
+    position: int
+    data: bytes
+    def __init__(self, kind: _Optional[_Union[FileItem.Kind, str]] = ..., path: _Optional[bytes] = ..., mode: _Optional[int] = ..., mtime_ns: _Optional[int] = ..., position: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class WriteFilesRequest(_message.Message):
+    __slots__ = ("target", "item")
+    class Target(_message.Message):
+        __slots__ = ("run", "path", "name")
+        run: Ref
+        path: bytes
+        name: bytes
+        def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., path: _Optional[bytes] = ..., name: _Optional[bytes] = ...) -> None: ...
+    target: WriteFilesRequest.Target
+    item: FileItem
+    def __init__(self, target: _Optional[_Union[WriteFilesRequest.Target, _Mapping]] = ..., item: _Optional[_Union[FileItem, _Mapping]] = ...) -> None: ...
+
+class WriteFilesResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ExportRequest(_message.Message):
+    __slots__ = ("run", "files")
+    run: Ref
+    files: bool
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., files: _Optional[bool] = ...) -> None: ...
+
+class Piece(_message.Message):
+    __slots__ = ("data",)
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+
+class ImportRequest(_message.Message):
+    __slots__ = ("options", "data")
+    class Options(_message.Message):
+        __slots__ = ("atespace", "name")
+        atespace: str
+        name: str
+        def __init__(self, atespace: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+    options: ImportRequest.Options
+    data: bytes
+    def __init__(self, options: _Optional[_Union[ImportRequest.Options, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class StepRequest(_message.Message):
+    __slots__ = ("open", "begin", "record", "sleep", "approve", "call", "join", "emit", "finish", "command", "block")
+    class Open(_message.Message):
+        __slots__ = ("token", "atespace", "conversation", "idempotency_key", "create", "turn", "skip", "skip_emitted")
+        token: str
+        atespace: str
+        conversation: str
+        idempotency_key: str
+        create: NewConversation
+        turn: int
+        skip: int
+        skip_emitted: bool
+        def __init__(self, token: _Optional[str] = ..., atespace: _Optional[str] = ..., conversation: _Optional[str] = ..., idempotency_key: _Optional[str] = ..., create: _Optional[_Union[NewConversation, _Mapping]] = ..., turn: _Optional[int] = ..., skip: _Optional[int] = ..., skip_emitted: _Optional[bool] = ...) -> None: ...
+    class Begin(_message.Message):
+        __slots__ = ("name", "idempotent")
+        name: str
+        idempotent: bool
+        def __init__(self, name: _Optional[str] = ..., idempotent: _Optional[bool] = ...) -> None: ...
+    class Record(_message.Message):
+        __slots__ = ("name", "result")
+        name: str
+        result: bytes
+        def __init__(self, name: _Optional[str] = ..., result: _Optional[bytes] = ...) -> None: ...
+    class Sleep(_message.Message):
+        __slots__ = ("name", "milliseconds")
+        name: str
+        milliseconds: int
+        def __init__(self, name: _Optional[str] = ..., milliseconds: _Optional[int] = ...) -> None: ...
+    class Approve(_message.Message):
+        __slots__ = ("name", "question")
+        name: str
+        question: str
+        def __init__(self, name: _Optional[str] = ..., question: _Optional[str] = ...) -> None: ...
+    class Call(_message.Message):
+        __slots__ = ("name", "agent", "inputs", "agent_config")
+        name: str
+        agent: str
+        inputs: _containers.RepeatedCompositeFieldContainer[Message]
+        agent_config: bytes
+        def __init__(self, name: _Optional[str] = ..., agent: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., agent_config: _Optional[bytes] = ...) -> None: ...
+    class Join(_message.Message):
+        __slots__ = ("call",)
+        call: str
+        def __init__(self, call: _Optional[str] = ...) -> None: ...
+    class Emit(_message.Message):
+        __slots__ = ("name", "messages")
+        name: str
+        messages: _containers.RepeatedCompositeFieldContainer[Message]
+        def __init__(self, name: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ...) -> None: ...
+    class Command(_message.Message):
+        __slots__ = ("name", "argv", "stdin", "timeout_milliseconds", "idempotent")
+        name: str
+        argv: _containers.RepeatedScalarFieldContainer[str]
+        stdin: bytes
+        timeout_milliseconds: int
+        idempotent: bool
+        def __init__(self, name: _Optional[str] = ..., argv: _Optional[_Iterable[str]] = ..., stdin: _Optional[bytes] = ..., timeout_milliseconds: _Optional[int] = ..., idempotent: _Optional[bool] = ...) -> None: ...
+    class Finish(_message.Message):
+        __slots__ = ("error",)
+        error: str
+        def __init__(self, error: _Optional[str] = ...) -> None: ...
+    open: StepRequest.Open
+    begin: StepRequest.Begin
+    record: StepRequest.Record
+    sleep: StepRequest.Sleep
+    approve: StepRequest.Approve
+    call: StepRequest.Call
+    join: StepRequest.Join
+    emit: StepRequest.Emit
+    finish: StepRequest.Finish
+    command: StepRequest.Command
+    block: bool
+    def __init__(self, open: _Optional[_Union[StepRequest.Open, _Mapping]] = ..., begin: _Optional[_Union[StepRequest.Begin, _Mapping]] = ..., record: _Optional[_Union[StepRequest.Record, _Mapping]] = ..., sleep: _Optional[_Union[StepRequest.Sleep, _Mapping]] = ..., approve: _Optional[_Union[StepRequest.Approve, _Mapping]] = ..., call: _Optional[_Union[StepRequest.Call, _Mapping]] = ..., join: _Optional[_Union[StepRequest.Join, _Mapping]] = ..., emit: _Optional[_Union[StepRequest.Emit, _Mapping]] = ..., finish: _Optional[_Union[StepRequest.Finish, _Mapping]] = ..., command: _Optional[_Union[StepRequest.Command, _Mapping]] = ..., block: _Optional[bool] = ...) -> None: ...
+
+class StepReply(_message.Message):
+    __slots__ = ("opened", "result", "run", "unknown", "done", "waiting", "decision", "child", "joined")
+    class Empty(_message.Message):
+        __slots__ = ()
+        def __init__(self) -> None: ...
+    class Opened(_message.Message):
+        __slots__ = ("conversation", "recorded", "turn", "skipped", "inputs", "said")
+        conversation: str
+        recorded: int
+        turn: int
+        skipped: int
+        inputs: int
+        said: int
+        def __init__(self, conversation: _Optional[str] = ..., recorded: _Optional[int] = ..., turn: _Optional[int] = ..., skipped: _Optional[int] = ..., inputs: _Optional[int] = ..., said: _Optional[int] = ...) -> None: ...
+    class Decision(_message.Message):
+        __slots__ = ("approved", "comment")
+        approved: bool
+        comment: str
+        def __init__(self, approved: _Optional[bool] = ..., comment: _Optional[str] = ...) -> None: ...
+    class Child(_message.Message):
+        __slots__ = ("call", "conversation")
+        call: str
+        conversation: str
+        def __init__(self, call: _Optional[str] = ..., conversation: _Optional[str] = ...) -> None: ...
+    class Joined(_message.Message):
+        __slots__ = ("succeeded", "output")
+        succeeded: bool
+        output: str
+        def __init__(self, succeeded: _Optional[bool] = ..., output: _Optional[str] = ...) -> None: ...
+    opened: StepReply.Opened
+    result: bytes
+    run: StepReply.Empty
+    unknown: StepReply.Empty
+    done: StepReply.Empty
+    waiting: StepReply.Empty
+    decision: StepReply.Decision
+    child: StepReply.Child
+    joined: StepReply.Joined
+    def __init__(self, opened: _Optional[_Union[StepReply.Opened, _Mapping]] = ..., result: _Optional[bytes] = ..., run: _Optional[_Union[StepReply.Empty, _Mapping]] = ..., unknown: _Optional[_Union[StepReply.Empty, _Mapping]] = ..., done: _Optional[_Union[StepReply.Empty, _Mapping]] = ..., waiting: _Optional[_Union[StepReply.Empty, _Mapping]] = ..., decision: _Optional[_Union[StepReply.Decision, _Mapping]] = ..., child: _Optional[_Union[StepReply.Child, _Mapping]] = ..., joined: _Optional[_Union[StepReply.Joined, _Mapping]] = ...) -> None: ...
+
+AgentMessage: Any

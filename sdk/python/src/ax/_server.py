@@ -1,0 +1,113 @@
+"""Which server a client talks to. The `ax` binary finds and starts the local one, and reads folders and manifests."""
+
+import json
+import os
+import re
+import subprocess
+import weakref
+
+from . import _proto
+from .errors import Error, Invalid, Unavailable
+from .options import Path
+
+_KEYS = ("GOOGLE_API_KEY", "GEMINI_API_KEY", "ANTHROPIC_API_KEY", "OPENAI_API_KEY")
+_BASE_URLS = ("GOOGLE_GEMINI_BASE_URL", "ANTHROPIC_BASE_URL", "OPENAI_BASE_URL")
+_LONGEST_SOCKET_PATH = 103
+
+CHANNEL_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    # A socket's path is no valid authority, and a proxy from the environment would refuse loopback.
+    ("grpc.default_authority", "localhost"),
+    ("grpc.enable_http_proxy", 0),
+    # A new channel must not inherit the back-off of one that failed.
+    ("grpc.use_local_subchannel_pool", 1),
+]
+
+
+class Server:
+    def __init__(self, address: str | None, config: Path | None = None, atespace: str = "default") -> None:
+        address = address or os.environ.get("AX_SERVER")
+        if address and config:
+            raise Invalid(f"config is for the local server, but server or AX_SERVER names {address}: drop one of them")
+        self.address = _parsed(address) if address else None
+        self.atespace = atespace
+        self._config = config and os.path.abspath(config)
+        # The folder decides which ax.yaml is found, and so which server is the local one.
+        self._folder = os.getcwd()
+        self._short_paths: dict[str, str] = {}
+        self.lent: frozenset[str] = frozenset()
+        """The variables that Models name in place of a Secret."""
+
+    def credentials(self) -> _proto.Credentials | None:
+        """Keys go to the user's own local server and to no other."""
+        if self.address:
+            return None
+        variables = {name: value for name in (*_KEYS, *_BASE_URLS, *self.lent) if (value := os.environ.get(name))}
+        return _proto.Credentials(variables=variables, config_confirmed=bool(self._config))
+
+    def target(self) -> str:
+        """Where to connect. The local server runs once this returns."""
+        address = self.address
+        if not address:
+            try:
+                status = self.run("daemon", "start", "-o", "json")
+            except Error as error:
+                raise Unavailable(str(error)) from None
+            address = f"unix:{json.loads(status)['socket']}"
+        return f"unix:{self._shortened(address[5:])}" if address.startswith("unix:") else address
+
+    def run(self, *arguments: str, stdin: bytes = b"") -> bytes:
+        """What a command of the CLI prints."""
+        with self._spawn(*arguments) as process:
+            output, errors = process.communicate(stdin)
+        if process.returncode:
+            raise _failure(errors)
+        return output
+
+    def upload(self, folder: Path) -> tuple[str, subprocess.Popen[bytes]]:
+        """A snapshot's id, and the process that keeps it from being collected until its input is closed."""
+        if not os.path.isdir(folder):
+            raise Invalid(f"dir: {os.fspath(folder)} is not a folder")
+        process = self._spawn("upload", os.path.abspath(folder))
+        assert process.stdout
+        if snapshot := process.stdout.readline().decode().strip():
+            return snapshot, process
+        raise _failure(process.communicate()[1])
+
+    def _spawn(self, *arguments: str) -> subprocess.Popen[bytes]:
+        binary = os.environ.get("AX") or "ax"
+        flags = {"--server": self.address, "--config": self._config, "--atespace": self.atespace}
+        command = [os.path.abspath(binary) if os.sep in binary else binary, *arguments]
+        command += [f"{flag}={value}" for flag, value in flags.items() if value]
+        pipe, environment = subprocess.PIPE, os.environ | {"AX_SERVER": ""}
+        try:
+            return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, cwd=self._folder, env=environment)
+        except OSError as error:
+            raise Unavailable(f"cannot run {binary}: {error}; put ax on PATH, or set AX to its path") from None
+
+    def _shortened(self, path: str) -> str:
+        """A name for the socket that fits an address, and that gRPC does not take for a URL with escapes."""
+        if len(path) <= _LONGEST_SOCKET_PATH and re.fullmatch(r"[\w./-]+", path, re.ASCII):
+            return path
+        if path not in self._short_paths:
+            try:
+                folder = os.open(os.path.dirname(path) or ".", os.O_RDONLY)
+            except OSError as error:
+                raise Unavailable(f"cannot connect to {path}: {error.strerror}") from None
+            weakref.finalize(self, os.close, folder)
+            self._short_paths[path] = f"/proc/self/fd/{folder}/{os.path.basename(path)}"
+        return self._short_paths[path]
+
+
+def _failure(errors: bytes) -> Error:
+    return Error(errors.decode(errors="replace").strip().removeprefix("Error: ") or "ax failed without a message")
+
+
+def _parsed(address: str) -> str:
+    if address.startswith("unix:"):
+        return f"unix:{os.path.abspath(address[5:].removeprefix('//'))}"
+    if address.startswith("https://"):
+        raise Invalid("ax does not speak TLS: use http://, through a tunnel if the network is not trusted")
+    if not (parts := re.fullmatch(r"(?:http://)?([^/]*):(\d+)/?", address)):
+        raise Invalid(f"{address!r} is not HOST:PORT, :PORT, http://HOST:PORT or unix:PATH")
+    return f"{parts[1] or '127.0.0.1'}:{parts[2]}"

@@ -1,0 +1,1 @@
+"""The SDK without asyncio. All but `io` is generated from `_async`."""

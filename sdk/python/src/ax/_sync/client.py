@@ -1,0 +1,185 @@
+# Written by sdk/python/generate.py from _async/client.py. Do not edit.
+"""The client: Tasks, conversations and durable programs on one server."""
+
+import functools
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator, Iterable, Mapping
+from contextlib import closing, contextmanager
+from typing import Any, Self, TypeVar, Unpack
+
+from .. import _proto
+from .._server import Server
+from ..errors import Invalid, NotFound, StepFailed
+from ..options import Command, Path, Sandbox, TaskOptions, spec_json
+from ..results import Snapshot, Status, TaskResult
+from . import io
+from .connection import Connection
+from .context import Context
+from .journal import Journal
+from .runs import Conversation, Run, Task
+
+Key = TypeVar("Key")
+SomeRun = TypeVar("SomeRun", bound=Run)
+
+_BATCH_LABEL = "batch"
+
+
+class Client:
+    """Talks to `server` or `AX_SERVER`. With neither, it uses the local server, and starts it if none runs."""
+
+    def __init__(self, server: str | None = None, *, config: Path | None = None, atespace: str = "default") -> None:
+        self._connection = Connection(Server(server, config, atespace))
+        self._atespace = atespace
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Closes the connection. Runs go on."""
+        self._connection.close()
+
+    def start(
+        self, command: Command, *, name: str = "", key: str = "", **options: Unpack[TaskOptions]
+    ) -> Task:
+        """Creates a Task. With the `key` of an earlier call, it returns the Task that that one made."""
+        request = _proto.CreateTaskRequest(
+            atespace=self._atespace,
+            name=name,
+            labels=options.get("labels"),
+            spec_json=spec_json(options, command),
+            idempotency_key=key or str(uuid.uuid4()),
+        )
+        with self._connection.upload(options.get("dir")) as snapshot:
+            request.snapshot = snapshot
+            return Task._of(self._connection, self._connection.call("CreateTask", request))
+
+    def run(
+        self, command: Command, *, name: str = "", key: str = "", **options: Unpack[TaskOptions]
+    ) -> TaskResult:
+        """`start`, then `wait`."""
+        task = self.start(command, name=name, key=key, **options)
+        return task.wait()
+
+    def fan_out(
+        self, commands: Mapping[Key, Command], *, batch: str = "", **options: Unpack[TaskOptions]
+    ) -> Iterator[tuple[Key, TaskResult]]:
+        """Runs a Task for each command, and yields its key and result as soon as it has one.
+
+        The Tasks get the label `batch`. A later call with the same `batch` reuses each Task whose key, command,
+        options and files are the same, so a program that was cut off can simply be run again.
+        """
+        batch = batch or uuid.uuid4().hex[:12]
+        options["labels"] = {**options.get("labels", {}), _BATCH_LABEL: batch}
+        specs = {key: spec_json(options, command) for key, command in commands.items()}
+        keys: dict[Task, Key] = {}
+        with self._connection.upload(options.get("dir")) as snapshot:
+            options["dir"] = Snapshot(snapshot)
+            for key, command in commands.items():
+                identity = hashlib.sha256(repr((batch, key, specs[key], snapshot)).encode()).hexdigest()
+                keys[self.start(command, name="", key=identity, **options)] = key
+        for task in self.as_completed(keys, selector=f"{_BATCH_LABEL}={batch}"):
+            yield keys[task], task.wait()
+
+    def as_completed(
+        self, runs: Iterable[SomeRun], *, selector: str = "", timeout: float | None = None
+    ) -> Iterator[SomeRun]:
+        """Yields each run once it has ended or waits for somebody to act, all on one stream.
+
+        A `selector` that matches them all spares the server from listing the rest of the atespace.
+        """
+        waiting = {run.name: run for run in runs}
+        if not waiting:
+            return
+        kind, *others = {run.KIND for run in waiting.values()}
+        if others:
+            raise Invalid("as_completed takes Tasks or conversations, not both")
+        request = _proto.ListRequest(atespace=self._atespace, kind=kind, selector=selector)
+        unseen = set(waiting)
+        with closing(self._connection.stream("Watch", lambda: request, timeout)) as changes:
+            for change in changes:
+                if change is None:
+                    unseen = set(waiting)
+                elif change.action == change.ACTION_SYNCED:
+                    if unseen:
+                        raise NotFound(f"{kind}/{min(unseen)} does not exist, or does not match the selector")
+                elif (status := Status._of(change.resource)).name in waiting:
+                    unseen.discard(status.name)
+                    if change.action == change.ACTION_DELETED:
+                        raise NotFound(f"{kind}/{status.name} was deleted")
+                    if status.settled:
+                        yield waiting.pop(status.name)
+                if not waiting:
+                    return
+
+    def apply(self, *manifests: Mapping[str, Any] | Path, dry_run: bool = False) -> list[str]:
+        """Applies manifests, given as dicts, files or folders: all or none. Returns what `ax apply` says of each."""
+        documents = [
+            json.dumps(dict(manifest), ensure_ascii=False) for manifest in manifests if isinstance(manifest, Mapping)
+        ]
+        paths = [os.path.abspath(manifest) for manifest in manifests if not isinstance(manifest, Mapping)]
+        arguments = [word for path in paths + ["-"] * bool(documents) for word in ("-f", path)]
+        arguments += ["--dry-run"] * dry_run
+        run = functools.partial(self._connection.server.run, stdin="\n---\n".join(documents).encode())
+        output = io.blocking(run, "apply", *arguments)
+        return output.decode().splitlines()
+
+    def task(self, name: str) -> Task:
+        return Task(self._connection, name)
+
+    def conversation(self, name: str = "", **sandbox: Unpack[Sandbox]) -> Conversation:
+        """The conversation of that name, or a new one. Only one that does not exist yet takes `sandbox`."""
+        return Conversation(self._connection, name or str(uuid.uuid4()), sandbox)
+
+    def tasks(self, selector: str = "") -> list[Status]:
+        """Oldest first. `selector` is as in `ax get -l`."""
+        return self._list(Task.KIND, selector)
+
+    def conversations(self, selector: str = "") -> list[Status]:
+        return self._list(Conversation.KIND, selector)
+
+    @contextmanager
+    def upload(self, folder: Path) -> Iterator[Snapshot]:
+        """Sends a folder once, for several runs that are created within the block."""
+        with self._connection.upload(folder) as snapshot:
+            yield Snapshot(snapshot)
+
+    @contextmanager
+    def durable(self, name: str, *, key: str = "", **sandbox: Unpack[Sandbox]) -> Iterator[Context]:
+        """Makes the block a turn of the conversation `name`, which gets `sandbox` if it is new.
+
+        If the program dies, or leaves by anything but a StepFailed, the turn stays open and the next run replays it.
+        Once it has ended the next run starts afresh, unless it has the same `key`.
+        """
+        new = _proto.NewConversation(labels=sandbox.get("labels"), spec_json=spec_json(sandbox))
+        with self._connection.upload(sandbox.get("dir")) as snapshot:
+            new.snapshot = snapshot
+            opening = _proto.StepRequest.Open(
+                atespace=self._atespace, conversation=name or str(uuid.uuid4()), idempotency_key=key, create=new
+            )
+            journal = Journal(self._connection, opening)
+            opened = journal.open()
+        try:
+            yield Context(journal, opened.conversation)
+        except StepFailed as failure:
+            journal.finish(str(failure))
+            raise
+        else:
+            journal.finish()
+        finally:
+            journal.close()
+
+    def _list(self, kind: str, selector: str) -> list[Status]:
+        request = _proto.ListRequest(atespace=self._atespace, kind=kind, selector=selector, page_size=1000)
+        found: list[Status] = []
+        while True:
+            page = self._connection.call("List", request)
+            found += map(Status._of, page.items)
+            if not page.next_page_token:
+                return found
+            request.page_token = page.next_page_token

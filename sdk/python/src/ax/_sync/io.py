@@ -1,0 +1,46 @@
+"""What differs between the two flavours of the SDK, on threads."""
+
+import inspect
+from collections.abc import Callable
+from queue import SimpleQueue
+from threading import Lock
+from time import sleep
+from typing import Annotated, Any, TypeAlias, TypeVar
+
+from grpc import Channel, insecure_channel
+
+__all__ = ["Channel", "Duplex", "Lock", "Returned", "blocking", "insecure_channel", "resolve", "sleep"]
+
+T = TypeVar("T")
+Returned: TypeAlias = Annotated[T, "not awaitable"]
+
+
+def resolve(value: T) -> T:
+    if inspect.iscoroutine(value):
+        value.close()
+        raise TypeError("the step is a coroutine; make the agent an `async def`, or use AsyncClient")
+    return value
+
+
+def blocking(function: Callable[..., T], *arguments: Any) -> T:
+    return function(*arguments)
+
+
+class Duplex:
+    """A stream of requests and replies."""
+
+    def __init__(self, method: Any) -> None:
+        self._requests: SimpleQueue[Any] = SimpleQueue()
+        self._call = method(iter(self._requests.get, None))
+
+    def exchange(self, request: Any) -> Any:
+        """Returns None if the stream ended without an error."""
+        self._requests.put(request)
+        return self.read()
+
+    def read(self) -> Any:
+        return next(self._call, None)
+
+    def close(self) -> None:
+        self._call.cancel()
+        self._requests.put(None)

@@ -1,0 +1,282 @@
+# Written by sdk/python/generate.py from _async/runs.py. Do not edit.
+"""Handles of Tasks and conversations. Making one asks the server nothing."""
+
+import json
+import os
+import time
+import uuid
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from typing import ClassVar, Self
+
+import grpc
+
+from .. import _proto
+from ..errors import Conflict, Error, Invalid, NotFound, Unavailable, translated
+from ..messages import Input, Message, to_request
+from ..options import Command, Sandbox, spec_json, words
+from ..results import Approval, Delta, Event, Output, Reply, Snapshot, Status, TaskResult
+from . import io
+from .connection import Connection, Link
+
+_PIECE = 1 << 20
+_Follow, _Item = _proto.FollowRequest, _proto.FileItem
+
+
+class Run:
+    """What Tasks and conversations have in common."""
+
+    KIND: ClassVar[str]
+
+    def __init__(self, connection: Connection, name: str) -> None:
+        self.name = name
+        self._connection = connection
+        self._ref = _proto.Ref(atespace=connection.server.atespace, kind=self.KIND, name=name)
+
+    @classmethod
+    def _of(cls, connection: Connection, resource: _proto.Resource) -> Self:
+        """A handle of this very run, and not of a later one with the same name."""
+        metadata = json.loads(resource.json)["metadata"]
+        run = cls(connection, metadata["name"])
+        run._ref.uid = metadata["uid"]
+        return run
+
+    def __repr__(self) -> str:
+        return f"<{self.KIND}/{self.name}>"
+
+    def status(self) -> Status:
+        return Status._of(self._connection.call("Get", self._ref))
+
+    def events(self, after: int = 0, *, follow: bool = False) -> Iterator[Event]:
+        """Each event after `after`, once and in order. `follow` goes on until a Task ends."""
+        with closing(self._follow(after, _Follow.UNTIL_ENDED if follow else _Follow.UNTIL_NOW)) as updates:
+            for update in updates:
+                if isinstance(update, Event):
+                    yield update
+
+    def stream(self, after: int | None = None) -> Iterator[Event | Delta]:
+        """Events and live tokens, until the run or its turn has ended or waits for somebody to act.
+
+        It begins with the turn that this handle last started, or else with the log.
+        """
+        start = self._start() if after is None else after
+        with closing(self._follow(start, _Follow.UNTIL_SETTLED, deltas=True)) as updates:
+            for update in updates:
+                if not isinstance(update, Status):
+                    yield update
+
+    def cancel(self) -> Status:
+        """Returns once the Task or the turn has stopped."""
+        return Status._of(self._connection.call("Cancel", self._ref))
+
+    def resume(self) -> Status:
+        request = _proto.ResumeRequest(run=self._ref, credentials=self._connection.server.credentials())
+        return Status._of(self._connection.call("Resume", request))
+
+    def delete(self) -> None:
+        """Removes the run with its log and files, if it exists."""
+        try:
+            self._connection.call("Delete", self._ref)
+        except NotFound:
+            return
+
+    def approve(self, approval: Approval | None = None, *, comment: str = "") -> Status:
+        """Grants `approval`, or whatever the run waits for now."""
+        return self._decide(approval, True, comment)
+
+    def deny(self, approval: Approval | None = None, *, comment: str = "") -> Status:
+        """Refuses `approval`, or whatever the run waits for now. The agent is told the comment."""
+        return self._decide(approval, False, comment)
+
+    def read(self, path: str, *, at: int = 0) -> bytes:
+        """A file as it is now, or as it was after the event `at`."""
+        files = self.read_tree(path, at=at)
+        if "" not in files:
+            raise Invalid(f"{path} in {self.KIND}/{self.name} is not a regular file; read a folder with read_tree")
+        return files[""]
+
+    def read_tree(self, path: str = ".", *, at: int = 0) -> dict[str, bytes]:
+        """The regular files below a folder, by their paths within it."""
+        request = _proto.ReadFilesRequest(run=self._ref, path=os.fsencode(path), at=at)
+        files: dict[str, bytearray] = {}
+        for item in self._connection.stream("ReadFiles", lambda: request):
+            if item is None:
+                files.clear()
+            elif item.kind == _Item.KIND_FILE:
+                content = files[os.fsdecode(item.path)] = bytearray(item.position)
+            elif item.kind == _Item.KIND_DATA:
+                content[item.position : item.position + len(item.data)] = item.data
+        return {name: bytes(content) for name, content in files.items()}
+
+    def write(self, path: str, content: str | bytes, *, mode: int = 0o644) -> None:
+        """Writes a file into a conversation or a running Task. Its folder must exist."""
+        data, request = content.encode() if isinstance(content, str) else content, _proto.WriteFilesRequest
+        items = [_Item(kind=_Item.KIND_FILE, mode=mode, position=len(data), mtime_ns=time.time_ns())]
+        for start in range(0, len(data), _PIECE):
+            items.append(_Item(kind=_Item.KIND_DATA, position=start, data=data[start : start + _PIECE]))
+        target = request(target=request.Target(run=self._ref, path=os.fsencode(path)))
+        self._connection.call("WriteFiles", [target, *(request(item=item) for item in items)])
+
+    def snapshot(self) -> Snapshot | None:
+        """The latest /workspace in the log, from which another run can start."""
+        return _workspace([event for event in self.events() if "files" in event.json])
+
+    def fork(self, at: int = 0, *, name: str = "", agent: str = "", model: str = "") -> Self:
+        """A new run with this one's events and files up to the event `at`, or up to now."""
+        credentials, key = self._connection.credentials(model), str(uuid.uuid4())
+        request = _proto.ForkRequest(
+            source=self._ref, seq=at, name=name, agent=agent, model=model, credentials=credentials, idempotency_key=key
+        )
+        return self._of(self._connection, self._connection.call("Fork", request))
+
+    def _start(self) -> int:
+        return 0
+
+    def _decide(self, approval: Approval | None, approved: bool, comment: str) -> Status:
+        # With an id, a request that is repeated after a break cannot answer the next question.
+        approval = approval or (self.status()).approval
+        if approval is None:
+            raise Conflict(f"{self.KIND}/{self.name}: nothing waits for an approval")
+        credentials = self._connection.server.credentials()
+        request = _proto.DecideRequest(
+            run=self._ref, id=approval.id, approved=approved, comment=comment, credentials=credentials
+        )
+        return Status._of((self._connection.call("Decide", request)).run)
+
+    def _follow(
+        self, after: int, until: "_proto.FollowRequest.Until", deltas: bool = False, timeout: float | None = None
+    ) -> Generator[Event | Delta | Status, None]:
+        request = _Follow(run=self._ref, after=after, until=until, deltas=deltas)
+        if not request.run.uid:
+            request.run.uid = (self.status()).document["metadata"]["uid"]
+        with closing(self._connection.stream("Follow", lambda: request, timeout)) as updates:
+            for update in updates:
+                match update and update.WhichOneof("update"):
+                    case "event":
+                        logged, request.after = json.loads(update.event.json), update.event.seq
+                        yield Event(update.event.seq, logged["type"], logged)
+                    case "delta":
+                        kind = _proto.Delta.Kind.Name(update.delta.kind).removeprefix("KIND_").lower()
+                        yield Delta(kind, update.delta.data.decode(errors="replace"))
+                    case "end":
+                        yield Status._of(update.end)
+
+    def _settled(self, timeout: float | None) -> tuple[list[Event], Status]:
+        events, status = [], None
+        for update in self._follow(self._start(), _Follow.UNTIL_SETTLED, timeout=timeout):
+            if isinstance(update, Event):
+                events.append(update)
+            elif isinstance(update, Status):
+                status = update
+        if status is None:
+            raise Error(f"{self.KIND}/{self.name}: the server ended the stream early")
+        return events, status
+
+
+class Task(Run):
+    """A command in a sandbox."""
+
+    KIND = "task"
+
+    def wait(self, timeout: float | None = None) -> TaskResult:
+        """Returns once the Task has ended or waits for somebody to act. After a TimeoutError it goes on."""
+        events, status = self._settled(timeout)
+        output = [event for event in events if event.type == "output"]
+        stdout, stderr = (
+            b"".join(event.data for event in output if event["stream"] == stream).decode(errors="replace")
+            for stream in ("stdout", "stderr")
+        )
+        truncated = any(event.type == "output_dropped" and event["bytes"] for event in events)
+        return TaskResult(status.exit_code, stdout, stderr, truncated, status, _workspace(events))
+
+    def suspend(self) -> Status:
+        """Stops the command and keeps its files, until `resume`."""
+        return Status._of(self._connection.call("Suspend", self._ref))
+
+    def exec(self, command: Command) -> Output:
+        """Runs a command beside that of a running Task with `debug=True`, as `ax ssh` does. It is not logged."""
+        request = _proto.ShellRequest(open=_proto.ShellRequest.Open(run=self._ref, command=words(command)))
+        # This finds the server. The command itself must not be repeated.
+        self.status()
+        stream, stdout, stderr = io.Duplex(Link(self._connection).method("Shell")), bytearray(), bytearray()
+        try:
+            reply = stream.exchange(request)
+            while reply is not None and not reply.HasField("exit_code"):
+                stdout += reply.stdout
+                stderr += reply.stderr
+                reply = stream.read()
+        except grpc.RpcError as error:
+            raise translated(error) from None
+        finally:
+            stream.close()
+        if reply is None:
+            raise Unavailable(f"task/{self.name}: the command was cut off")
+        return Output(reply.exit_code, stdout.decode(errors="replace"), stderr.decode(errors="replace"), False)
+
+
+class Conversation(Run):
+    """Turns of an agent, and the sandbox in which its tools run. The first turn creates it."""
+
+    KIND = "conversation"
+
+    def __init__(self, connection: Connection, name: str, sandbox: Sandbox | None = None) -> None:
+        super().__init__(connection, name)
+        self._sandbox, self._spec = sandbox, spec_json(sandbox or {})
+        self._turn = 1
+
+    def send(
+        self,
+        input: Input,
+        *,
+        agent: str = "",
+        model: str = "",
+        config: str | bytes = b"",
+        approve_all: bool = False,
+        key: str = "",
+    ) -> int:
+        """Starts a turn, and returns its first `seq`. With the `key` of an earlier turn it starts none."""
+        request = _proto.StartTurnRequest(
+            atespace=self._ref.atespace,
+            conversation=self.name,
+            inputs=to_request(input, "user"),
+            agent=agent,
+            agent_config=config.encode() if isinstance(config, str) else config,
+            model=model,
+            approve_all=approve_all,
+            credentials=self._connection.credentials(model),
+            idempotency_key=key or str(uuid.uuid4()),
+        )
+        sandbox = self._sandbox or {}
+        with self._connection.upload(sandbox.get("dir")) as snapshot:
+            if sandbox:
+                new = _proto.NewConversation(labels=sandbox.get("labels"), spec_json=self._spec, snapshot=snapshot)
+                request.create.CopyFrom(new)
+            started: _proto.StartTurnResponse = self._connection.call("StartTurn", request)
+        self._sandbox, self._turn = None, started.seq
+        self._ref.uid = json.loads(started.conversation.json)["metadata"]["uid"]
+        return self._turn
+
+    def wait(self, timeout: float | None = None) -> Reply:
+        """Returns the latest turn once it has ended or waits for somebody to act. After a TimeoutError it goes on."""
+        events, status = self._settled(timeout)
+        messages: list[Message] = []
+        for event in events:
+            if event.type == "turn_started":
+                messages.clear()
+            messages += event.messages
+        return Reply(messages, status)
+
+    def ask(
+        self, input: Input, *, agent: str = "", model: str = "", config: str | bytes = b"", approve_all: bool = False
+    ) -> Reply:
+        """`send`, then `wait`."""
+        self.send(input, agent=agent, model=model, config=config, approve_all=approve_all)
+        return self.wait()
+
+    def _start(self) -> int:
+        return self._turn - 1
+
+
+def _workspace(events: list[Event]) -> Snapshot | None:
+    ids = [id for event in events if (id := event.json.get("files", {}).get("/workspace"))]
+    return Snapshot(ids[-1]) if ids else None

@@ -1,0 +1,49 @@
+"""A model server that answers from a script, in the dialects of OpenAI and Gemini."""
+
+import json
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class Model(ThreadingHTTPServer):
+    """`script` takes a request. For OpenAI it returns a text or {"command": …}, and for Gemini a list of parts."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url, self.requests, self.script = f"http://127.0.0.1:{self.server_port}", [], None
+        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.socket.close()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append(request)
+        answer, kind = self.server.script(request), "application/json"
+        if "contents" in request:
+            candidate = {"content": {"role": "model", "parts": answer}, "finishReason": "STOP"}
+            body = json.dumps({"candidates": [candidate], "usageMetadata": {"promptTokenCount": 100}})
+        else:
+            message, reason = {"role": "assistant", "content": answer}, "stop"
+            if isinstance(answer, dict):
+                function = {"name": "bash", "arguments": json.dumps(answer)}
+                call = {"index": 0, "id": f"call-{len(self.server.requests)}", "type": "function", "function": function}
+                message, reason = {"role": "assistant", "tool_calls": [call]}, "tool_calls"
+            choice = {"index": 0, "delta" if request.get("stream") else "message": message, "finish_reason": reason}
+            body = json.dumps({"choices": [choice], "usage": {"prompt_tokens": 100, "completion_tokens": 10}})
+            if request.get("stream"):
+                body, kind = f"data: {body}\n\ndata: [DONE]\n\n", "text/event-stream"
+        # The caller may have been killed meanwhile.
+        with suppress(OSError):
+            self.send_response(200)
+            self.send_header("Content-Type", kind)
+            self.send_header("Content-Length", str(len(body.encode())))
+            self.end_headers()
+            self.wfile.write(body.encode())
+
+    def log_message(self, *_):
+        pass
