@@ -1,0 +1,16 @@
+"""One call of the Task's model. ax sets these variables, and keeps the real key outside the sandbox."""
+
+import json
+import os
+import urllib.request
+
+
+def chat(instruction: str, text: str) -> str:
+    messages = [{"role": "system", "content": instruction}, {"role": "user", "content": text}]
+    request = urllib.request.Request(
+        f"{os.environ['OPENAI_BASE_URL'].rstrip('/')}/chat/completions",
+        json.dumps({"model": os.environ["AX_MODEL"], "messages": messages}).encode(),
+        {"Authorization": f"Bearer {os.environ['OPENAI_API_KEY']}", "Content-Type": "application/json"},
+    )
+    with urllib.request.urlopen(request) as response:
+        return str(json.load(response)["choices"][0]["message"]["content"])

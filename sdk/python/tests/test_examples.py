@@ -1,0 +1,163 @@
+import json
+import re
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from waiting import effect, effects, hold, logged, release, until
+
+
+def example(rig, path, *arguments):
+    return rig.python(rig.root / "examples" / path, *arguments, stdout=subprocess.PIPE)
+
+
+def files(folder, **contents):
+    Path(folder).mkdir()
+    for name, content in contents.items():
+        Path(folder, name).write_text(content)
+
+
+def test_research_survives_a_kill_and_no_agent_that_finished_runs_again(rig, client, model):
+    def script(request):
+        instruction, text = (message["content"] for message in request["messages"])
+        return effect(text.split()[0]) if instruction.startswith("Summarise") else f"{effect('write')}: {text}"
+
+    def start():
+        return example(rig, "research/research.py", "--corpus", "corpus", "--model", "openai/m", "How do otters sleep?")
+
+    model.script = script
+    documents = {"sea.md": "Tides.\n\nRafts let otters sleep.", "river.txt": "Holts house otters.", "owl.md": "Owls."}
+    files("corpus", **documents)
+    hold("Holts")
+    program = start()
+    until(lambda: "Holts" in effects() and sum(status.ok for status in client.tasks()) == 2)
+    program.kill()
+    rig.kill_server()
+    release("Holts")
+    report = start().communicate()[0]
+    assert (
+        report == "# How do otters sleep?\n\nwrite: [1] Rafts\n\n[2] Holts\n\n## Sources\n\n1. sea.md\n2. river.txt\n"
+    )
+    assert start().communicate()[0] == report
+    assert (sorted(effects()), len(client.tasks())) == (["Holts", "Holts", "Rafts", "write"], 4)
+
+
+class GitHub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        if self.path.startswith("/repos/acme/shop/pulls/42/comments"):
+            self.answer(json.dumps(self.server.comments))
+        elif self.path == "/repos/acme/shop/pulls/42":
+            self.answer("+the diff" if "diff" in self.headers["Accept"] else '{"head": {"sha": "abc"}}')
+
+    def do_POST(self):
+        comment = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.comments.append(comment | {"html_url": f"url-{comment['body']}"})
+        effect(comment["body"])
+        self.answer(json.dumps(self.server.comments[-1]))
+
+    def answer(self, body):
+        self.send_response(200 if self.headers["Authorization"] == "Bearer token" else 401)
+        self.end_headers()
+        self.wfile.write(body.encode())
+
+
+@pytest.fixture
+def github(rig, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), GitHub) as server:
+        server.comments = []
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        monkeypatch.setenv("GITHUB_API_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("GITHUB_TOKEN", "token")
+        yield server
+        server.shutdown()
+
+
+def test_the_reviewer_posts_each_approved_comment_once_though_killed_while_posting(rig, client, model, github):
+    def start():
+        return rig.agent("review", sys.executable, rig.root / "examples/review/review.py", "--port", "{port}")
+
+    found = [{"path": "a.py", "line": line, "body": body} for line, body in enumerate(["one", "two", "three"], 1)]
+    model.script = lambda request: f"Here [as asked]:\n```json\n{json.dumps(found)}\n```"
+    agent, chat = start(), client.conversation()
+    assert chat.ask("acme/shop#42", agent="review").approval.question == "Post on acme/shop#42 at a.py:1?\none"
+    assert github.comments == []
+    hold("one")
+    chat.approve()
+    until(effects)
+    agent.kill()
+    agent.wait()
+    release("one")
+    start()
+    chat.deny(chat.wait().approval)
+    chat.approve(chat.wait().approval)
+    assert chat.wait().check().text == "url-one\nurl-three\nPosted 2 of 3 comments."
+    assert [(comment["body"], comment["commit_id"]) for comment in github.comments] == [
+        ("one", "abc"),
+        ("three", "abc"),
+    ]
+    assert [request["messages"][-1]["content"][-9:] for request in model.requests] == ["+the diff"]
+
+
+@pytest.mark.parametrize("fork", [["--input", "Fix it"], ["--at", "2"]])
+def test_the_evaluation_reports_outcome_tokens_time_and_files_of_both_forks(rig, client, model, fork):
+    def script(request):
+        is_done = request["messages"][-1]["role"] == "tool" or request["model"] == "base"
+        return "Done." if is_done else {"command": f"echo {request['model']} > answer"}
+
+    model.script = script
+    files("app", answer="none\n")
+    client.conversation("bug", dir="app").ask("Look", model="openai/base").check()
+    arguments = ["bug", "openai/right", "openai/wrong", "--check", "grep right answer", *fork]
+    report = example(rig, "evaluate/evaluate.py", *arguments).communicate()[0]
+    assert re.search(r"\| openai/right \| Passed \| 220 \| \d+\.\d \|", report), report
+    assert re.search(r"\| openai/wrong \| Failed the check .* \| 220 \|", report), report
+    assert "\n-right\n+wrong\n" in report
+    assert client.conversation("bug").read("answer") == b"none\n"
+
+
+def test_the_migration_collects_a_patch_for_each_task_that_git_applies(rig, client):
+    sources = {
+        "a.py": "old()\n",
+        "-b c.py": "old(); old()\r\n",
+        "same.py": "new()\n",
+        "bad.py": "old(\n",
+        "x.md": "old",
+    }
+    files("shop", **sources)
+    subprocess.run("git init -q && git add .", shell=True, cwd="shop", check=True)
+    command = ["sh", "-c", """grep -q ')' "$1" && sed -i s/old/new/g "$1" """, "sh", "{}"]
+    for _ in range(2):
+        program = example(rig, "migrate/migrate.py", "shop", "*.py", "--out", "patches", "--", *command)
+        outcomes = sorted(line.split()[0] for line in program.communicate()[0].splitlines())
+        assert (outcomes, program.returncode, len(client.tasks())) == (
+            ["failed", "patched", "patched", "unchanged"],
+            1,
+            4,
+        )
+    assert Path("shop/a.py").read_text() == "old()\n"
+    subprocess.run(["git", "apply", *Path("patches").resolve().iterdir()], cwd="shop", check=True)
+    migrated = {name: Path("shop", name).read_bytes().decode() for name in sources}
+    assert migrated == sources | {"a.py": "new()\n", "-b c.py": "new(); new()\r\n"}
+
+
+def test_the_rust_agent_goes_on_from_the_run_at_which_it_was_killed(rig, client):
+    def start():
+        return rig.agent("flakes", rig.root / "target/debug/flake-hunter", "127.0.0.1:{port}")
+
+    files("flags")
+    agent, chat = start(), client.conversation(mounts=["flags"])
+    script = f"""echo >> runs; n=$(wc -l < runs)
+        [ $n = 3 ] && until [ -e {rig.folder}/flags/go ]; do sleep 0.05; done
+        echo run $n; [ $((n % 2)) = 1 ]"""
+    chat.send(f"5 {script}", agent="flakes")
+    logged(chat, "step_finished", 2)
+    agent.kill()
+    agent.wait()
+    logged(chat, "call_failed")
+    Path("flags/go").touch()
+    start()
+    assert chat.wait().check().text == "2 of 5 runs failed. Run 2 exited with 1:\nrun 2\n"
+    assert chat.read("runs") == b"\n" * 5
