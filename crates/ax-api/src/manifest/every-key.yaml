@@ -20,7 +20,7 @@ spec:
     - {path: /opt/rc, to: /home/agent/.rc, snapshot: abababababababababababababababababababababababababababababababab}
   gateway: {name: pypi}
   allow: ["example.com:443"]
-  model: {name: openai/local}
+  model: {name: local}
   budget: {tokens: 5000000000, modelCalls: 100, costUSD: 5.5, timeout: 30m}
   idle: {freezeAfter: 5s, suspendAfter: 5m}
   recovery: replay

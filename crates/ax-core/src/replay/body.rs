@@ -48,12 +48,15 @@ impl Chunks {
 
 /// Where in the log each chunk was last seen. The latest place keeps a history in one piece.
 #[derive(Debug, Default)]
-pub struct Stored(HashMap<u128, (Seq, usize)>);
+pub struct Stored(HashMap<u128, Place>);
+
+/// An event, and an offset in its text.
+type Place = (Seq, usize);
 
 impl Stored {
     /// Empty where too much is new for one event.
     pub fn pieces(&self, body: &[u8], chunks: &Chunks) -> Vec<Piece> {
-        let mut spans: Vec<(Option<(Seq, usize)>, Range<usize>)> = Vec::new();
+        let mut spans: Vec<(Option<Place>, Range<usize>)> = Vec::new();
         for (hash, range) in &chunks.0 {
             let place = self.0.get(hash).copied();
             match spans.last_mut() {

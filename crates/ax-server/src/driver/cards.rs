@@ -13,9 +13,12 @@ use crate::run::Run;
 const PATIENCE: Duration = Duration::from_secs(2);
 const FRESH: Duration = Duration::from_secs(60);
 
-/// By the agent's id: its entry in ax.yaml, when it was asked, and its last answer.
+/// By the agent's id.
 #[derive(Default)]
-pub(crate) struct Cards(Mutex<HashMap<String, (RemoteAgent, Instant, Option<String>)>>);
+pub(crate) struct Cards(Mutex<HashMap<String, Asked>>);
+
+/// An agent's entry in ax.yaml, when it was asked, and its last answer.
+type Asked = (RemoteAgent, Instant, Option<String>);
 
 /// An agent that does not answer keeps the description that it has.
 pub(super) async fn describe(run: &Run, delegates: &mut [Delegate]) {

@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
@@ -11,8 +12,10 @@ use rustix::process::{Pid, Signal, geteuid, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 
-/// Only turns a hang into a failure.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
+/// Only turns a hang into a failure. `AX_TEST_PATIENCE`, in seconds, shortens the wait for one.
+pub(crate) static PATIENCE: LazyLock<Duration> = LazyLock::new(|| {
+    Duration::from_secs(std::env::var("AX_TEST_PATIENCE").map_or(120, |seconds| seconds.parse().unwrap()))
+});
 /// Has no account, and owns nothing on the host.
 const OTHER_USER: u32 = 42_424;
 
@@ -194,7 +197,7 @@ pub(crate) fn signal(pid: u32, signal: Signal) {
 pub(crate) fn finish(child: Child) -> Done {
     let (pid, (sender, receiver)) = (child.id(), std::sync::mpsc::channel());
     thread::spawn(move || sender.send(child.wait_with_output()));
-    let Ok(output) = receiver.recv_timeout(PATIENCE) else {
+    let Ok(output) = receiver.recv_timeout(*PATIENCE) else {
         signal(pid, Signal::KILL);
         panic!("a command hung: {:?}", receiver.recv_timeout(Duration::from_secs(1)));
     };
@@ -210,7 +213,7 @@ pub(crate) fn until<T>(mut probe: impl FnMut() -> Option<T>) -> T {
         if let Some(found) = probe() {
             return found;
         }
-        assert!(start.elapsed() < PATIENCE, "the condition never held");
+        assert!(start.elapsed() < *PATIENCE, "the condition never held");
         thread::sleep(Duration::from_millis(25));
     }
 }
