@@ -97,7 +97,10 @@ assert [one.metadata.name for one in call("ListTasks", atespace="many", limit=5,
 
 call("DeleteTask", name="agent")
 until(lambda: refusal("GetTask", name="agent"))
-assert refusal("DeleteTask", name="agent") == (grpc.StatusCode.NOT_FOUND, 'task "agent" not found in atespace "default"')
+assert refusal("DeleteTask", name="agent") == (
+    grpc.StatusCode.NOT_FOUND,
+    'task "agent" not found in atespace "default"',
+)
 for kind in specs:
     call(f"Delete{kind}", name="it")
     call(f"Delete{kind}", name="it")
