@@ -36,7 +36,7 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 pub fn variables(proxy: SocketAddr) -> Vec<(String, String)> {
     let url = format!("http://{proxy}");
     let trust = "SSL_CERT_FILE REQUESTS_CA_BUNDLE PIP_CERT CURL_CA_BUNDLE GIT_SSL_CAINFO NODE_EXTRA_CA_CERTS \
-                 CARGO_HTTP_CAINFO AWS_CA_BUNDLE DENO_CERT";
+                 NPM_CONFIG_CAFILE CARGO_HTTP_CAINFO AWS_CA_BUNDLE DENO_CERT";
     let groups = [
         ("HTTP_PROXY HTTPS_PROXY http_proxy https_proxy", url.as_str()),
         ("NO_PROXY no_proxy", "localhost,127.0.0.1,::1"),

@@ -125,10 +125,9 @@ async fn announce(server: &'static Server, edits: Vec<Edit>) -> Result<()> {
         if name.kind == Kind::Gateway {
             network::refresh(server, &name).await?;
         }
-        match name.kind {
-            _ if deleted => {}
-            Kind::Model | Kind::Secret => has_keys = true,
-            _ => drop(awaited.insert(name.atespace)),
+        has_keys |= !deleted && matches!(name.kind, Kind::Model | Kind::Secret);
+        if !deleted && name.kind != Kind::Secret {
+            awaited.insert(name.atespace);
         }
     }
     for atespace in awaited {

@@ -68,12 +68,12 @@ fn the_hosts_proxy_is_used_for_all_but_what_it_exempts() {
         thread::spawn(move || io::copy(&mut from, &mut to));
         let _ = io::copy(&mut server, &mut client);
     });
-    web.rig.env.extend([("HTTPS_PROXY", format!("http://127.0.0.1:{port}")), ("NO_PROXY", "b.site.test".into())]);
-    let (a, b) = (&web.a, &web.b);
-    let urls = [a, b].map(|host| format!("https://{host}/"));
-    assert_eq!(
-        web.rig.ax(&["run", "--allow", a, "--allow", b, "--", "curl", "-fsS", &urls[0], &urls[1]]),
-        "hellohello"
-    );
-    assert_eq!(asking.try_iter().collect::<Vec<_>>(), [format!("CONNECT {a} HTTP/1.1")]);
+    web.rig.env.extend([("HTTPS_PROXY", format!("http://127.0.0.1:{port}")), ("NO_PROXY", "exempt.invalid".into())]);
+    // Only the proxy finds a way to a name below `.invalid`. The site's own names lead to the host's loopback.
+    let a = &web.a;
+    let script =
+        format!("for host in far.invalid exempt.invalid {a}; do curl -fks https://$host/ || printf failed; echo; done");
+    let out = web.rig.ax(&["run", "--allow", "*.invalid", "--allow", a, "--", "sh", "-c", &script]);
+    assert_eq!(out, "hello\nfailed\nhello");
+    assert_eq!(asking.try_iter().collect::<Vec<_>>(), ["CONNECT far.invalid:443 HTTP/1.1"]);
 }

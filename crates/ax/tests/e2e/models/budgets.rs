@@ -4,7 +4,7 @@ use ax_scripted::{Answer, ModelServer};
 use serde_json::json;
 
 use super::{agent, apply, apply_priced, echo, rig_for, usage_of_calls, words};
-use crate::rig::Done;
+use crate::rig::{Done, until};
 
 /// Goes on from its file, and does not mind errors.
 const LOOP: &str = r#"
@@ -39,8 +39,7 @@ fn a_budget_of_cost_needs_prices_and_is_raised_by_apply() {
     let command = &agent("", "", &format!("assert 'has no prices' in ask('a', model='other')\n{LOOP}"))[4..];
     let task = |cost| json!({"command": command, "model": {"name": "priced"}, "budget": {"costUSD": cost}});
     apply(&rig, "Task", "a", task(0.04));
-    rig.refused(&["wait", "a"]);
-    let status = rig.status("a");
+    let status = until(|| Some(rig.status("a")).filter(|status| status["phase"] == "Suspended"));
     assert_eq!((&status["reason"], &status["costUSD"]), (&json!("BudgetExceeded"), &json!(0.04)));
     apply(&rig, "Task", "a", task(1.0));
     rig.ax(&["wait", "a"]);
