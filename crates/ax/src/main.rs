@@ -2,6 +2,7 @@
 
 mod client;
 mod commands;
+mod each;
 mod exit;
 mod interrupt;
 mod output;

@@ -114,7 +114,7 @@ pub(crate) struct Many {
 }
 
 /// An empty selector, say from an unset variable, would match everything.
-fn selector(text: &str) -> Result<String> {
+pub(crate) fn selector(text: &str) -> Result<String> {
     if text.trim().is_empty() {
         bail!("it is empty; --all selects everything");
     }

@@ -11,21 +11,25 @@ use ax_api::v1::write_files_request::{Request, Target};
 use ax_api::v1::{ReadFilesRequest, WriteFilesRequest};
 use ax_snapshot::{Extractor, Item};
 
-use crate::client::{Client, send_all};
+use crate::client::{CONCURRENT_CALLS, Client, Document, send_all};
+use crate::each::{Each, for_each};
 use crate::exit::{self, Code, usage};
 use crate::reference::Reference;
 
 #[derive(clap::Args)]
 #[command(after_help = "A PATH is absolute, or relative to where the command starts. A copy goes into a destination \
-    folder that exists; SOURCE/. copies what a folder holds. Write a local path with a colon as ./PATH.")]
+    folder that exists; SOURCE/. copies what a folder holds. Write a local path with a colon as ./PATH.\n\n\
+    `ax cp -l batch=x result.json out` writes out/TASK/result.json for each Task that matches.")]
 pub(super) struct Args {
-    /// REF:PATH, or a local path
+    /// REF:PATH, or a local path; with -l, a path in each Task
     source: OsString,
     /// A local path, or REF:PATH
     destination: OsString,
     /// Copy the files as they were after this event
     #[arg(long, value_name = "SEQ", value_parser = clap::value_parser!(u64).range(1..))]
     at: Option<u64>,
+    #[command(flatten)]
+    each: Each,
 }
 
 #[derive(Debug, PartialEq)]
@@ -50,6 +54,14 @@ impl Place {
 
 impl Args {
     pub(super) async fn execute(self, client: &Client) -> Result<Code> {
+        if self.each.is_set() {
+            if self.at.is_some() {
+                return Err(usage("--at is for one run, since each has a log of its own"));
+            }
+            let source = self.source.as_bytes();
+            let path = Path::new(OsStr::from_bytes(source.strip_prefix(b":").unwrap_or(source)));
+            return collect(client, &self.each.tasks(client).await?, path, self.destination.as_ref()).await;
+        }
         match (Place::parse(&self.source)?, Place::parse(&self.destination)?) {
             (Place::InRun(run, path), Place::Local(destination)) => {
                 let run = Some(run.get_run(client).await?.pinned());
@@ -73,6 +85,21 @@ impl Args {
         }
         Ok(exit::DONE)
     }
+}
+
+/// Copies `path` of each Task into a folder that has the Task's name.
+async fn collect(client: &Client, tasks: &[Document], path: &Path, destination: &Path) -> Result<Code> {
+    std::fs::create_dir_all(destination).with_context(|| format!("cannot make {}", destination.display()))?;
+    let copy = async |task: &Document| {
+        let folder = destination.join(&task.metadata.name);
+        std::fs::create_dir_all(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
+        let request = ReadFilesRequest { run: Some(task.pinned()), path: bytes(path), at: 0 };
+        // Only an empty folder can be removed, so an earlier copy stays.
+        copy_out(client, request, name_in_folder(path), &folder)
+            .await
+            .inspect_err(|_| drop(std::fs::remove_dir(&folder)))
+    };
+    Ok(for_each(tasks, CONCURRENT_CALLS, copy).await)
 }
 
 fn bytes(path: impl AsRef<OsStr>) -> Vec<u8> {

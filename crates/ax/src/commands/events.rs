@@ -7,7 +7,7 @@ use ax_core::message::Message;
 use ax_core::resource::Kind;
 use serde_json::{Map, Value};
 
-use crate::client::{Client, Follower};
+use crate::client::{Client, Document, Follower};
 use crate::exit::{self, Code};
 use crate::output::{Lines, say};
 use crate::reference::One;
@@ -29,7 +29,7 @@ pub(super) struct Reading {
     run: One,
     /// Go on until the Task ends; a conversation is followed until Ctrl-C
     #[arg(short, long)]
-    follow: bool,
+    pub(super) follow: bool,
     /// Start after this event
     #[arg(long, value_name = "SEQ", default_value_t = 0)]
     after: u64,
@@ -41,8 +41,11 @@ pub(super) struct Reading {
 impl Reading {
     pub(super) async fn open<'a>(&self, client: &'a Client) -> Result<(Kind, Follower<'a>)> {
         let run = self.run.parse()?.get_run(client).await?;
-        let until = if self.follow { Until::Ended } else { Until::Now };
-        Ok((run.kind, Follower::new(client, run.pinned(), self.after, until)))
+        Ok((run.kind, self.read(client, &run)))
+    }
+
+    pub(super) fn read<'a>(&self, client: &'a Client, run: &Document) -> Follower<'a> {
+        Follower::new(client, run.pinned(), self.after, if self.follow { Until::Ended } else { Until::Now })
     }
 }
 

@@ -1,23 +1,40 @@
 //! `ax logs`.
 
+mod many;
+
+use std::path::PathBuf;
+
 use anyhow::Result;
 use ax_core::event::{Entry, Event};
 use ax_core::resource::Kind;
 
 use super::events::Reading;
 use crate::client::Client;
-use crate::exit::{self, Code};
+use crate::each::Each;
+use crate::exit::{self, Code, usage};
 use crate::output::{self, note, say};
 use crate::view::transcript::{Style, Transcript};
 
 #[derive(clap::Args)]
+#[command(mut_arg("words", |words| words.required(false).required_unless_present("selector").conflicts_with("selector")))]
 pub(super) struct Args {
     #[command(flatten)]
     reading: Reading,
+    #[command(flatten)]
+    each: Each,
+    /// With -l: write TASK.out and TASK.err, or with -o json TASK.jsonl, into this folder
+    #[arg(long, value_name = "FOLDER")]
+    to: Option<PathBuf>,
 }
 
 impl Args {
     pub(super) async fn execute(self, client: &Client) -> Result<Code> {
+        if self.each.is_set() {
+            return many::show(client, &self.each.tasks(client).await?, &self.reading, self.to.as_deref()).await;
+        }
+        if self.to.is_some() {
+            return Err(usage("--to goes with -l; for one run, redirect the output"));
+        }
         let (kind, mut follower) = self.reading.open(client).await?;
         if self.reading.output.is_some() {
             while let Some((entry, _)) = follower.next_event().await? {

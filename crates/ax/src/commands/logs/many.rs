@@ -1,0 +1,108 @@
+//! The output of many Tasks: as lines that each name theirs, or as files.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use ax_core::event::{Event, Stream};
+
+use super::{Reading, spoken};
+use crate::client::{CONCURRENT_CALLS, Client, Document};
+use crate::each::for_each;
+use crate::exit::Code;
+use crate::output::{self, note};
+
+const FOLLOWED_AT_ONCE: usize = 128;
+
+pub(super) async fn show(client: &Client, tasks: &[Document], reading: &Reading, to: Option<&Path>) -> Result<Code> {
+    if let Some(folder) = to {
+        fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
+    }
+    let at_once = match to {
+        _ if reading.follow => FOLLOWED_AT_ONCE,
+        Some(_) => CONCURRENT_CALLS,
+        None => 1,
+    };
+    Ok(for_each(tasks, at_once, async |task| show_one(client, task, reading, to).await).await)
+}
+
+async fn show_one(client: &Client, task: &Document, reading: &Reading, to: Option<&Path>) -> Result<()> {
+    let (name, as_json) = (&task.metadata.name, reading.output.is_some());
+    let mut sink = match to {
+        Some(folder) => Sink::files(folder, name, as_json)?,
+        None => Sink::Lines {
+            prefix: if as_json { String::new() } else { format!("[{name}] ") },
+            begun: [const { Vec::new() }; 2],
+        },
+    };
+    let mut follower = reading.read(client, task);
+    while let Some((entry, _)) = follower.next_event().await? {
+        match &entry.event {
+            _ if as_json => {
+                let Some(entry) = spoken(entry) else { continue };
+                let mut object = serde_json::to_value(entry)?;
+                object["task"] = name.as_str().into();
+                sink.write(Stream::Stdout, format!("{object}\n").as_bytes())?;
+            }
+            Event::Output { stream, data, .. } => sink.write(*stream, data.bytes())?,
+            Event::OutputDropped { bytes } => note!("[{name}] [{bytes} bytes of output were past the log's limit]"),
+            _ => {}
+        }
+    }
+    sink.finish()
+}
+
+enum Sink {
+    /// Only whole lines are printed, so that those of two Tasks never mix.
+    Lines { prefix: String, begun: [Vec<u8>; 2] },
+    /// The file for standard error is made when there is something for it.
+    Files { out: File, err: Option<File>, err_path: Box<Path> },
+}
+
+impl Sink {
+    fn files(folder: &Path, name: &str, as_json: bool) -> Result<Self> {
+        let out = create(&folder.join(format!("{name}.{}", if as_json { "jsonl" } else { "out" })))?;
+        let err_path = folder.join(format!("{name}.err"));
+        // That of an earlier attempt would pass for this one's.
+        if !as_json
+            && let Err(error) = fs::remove_file(&err_path)
+            && error.kind() != io::ErrorKind::NotFound
+        {
+            return Err(error).with_context(|| format!("cannot replace {}", err_path.display()));
+        }
+        Ok(Self::Files { out, err: None, err_path: err_path.into() })
+    }
+
+    fn write(&mut self, stream: Stream, bytes: &[u8]) -> Result<()> {
+        match (self, stream) {
+            (Self::Files { out, .. }, Stream::Stdout) => out.write_all(bytes)?,
+            (Self::Files { err: Some(err), .. }, Stream::Stderr) => err.write_all(bytes)?,
+            (Self::Files { err, err_path, .. }, Stream::Stderr) => err.insert(create(err_path)?).write_all(bytes)?,
+            (Self::Lines { prefix, begun }, _) => {
+                let (begun, mut lines) = (&mut begun[stream as usize], Vec::new());
+                for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
+                    begun.extend(piece);
+                    if piece.ends_with(b"\n") {
+                        lines.extend(prefix.bytes().chain(begun.drain(..)));
+                    }
+                }
+                output::relay(stream, &lines)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn finish(mut self) -> Result<()> {
+        for stream in [Stream::Stdout, Stream::Stderr] {
+            if matches!(&self, Self::Lines { begun, .. } if !begun[stream as usize].is_empty()) {
+                self.write(stream, b"\n")?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn create(path: &Path) -> Result<File> {
+    File::create(path).with_context(|| format!("cannot write {}", path.display()))
+}

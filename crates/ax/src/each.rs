@@ -1,0 +1,53 @@
+//! For commands that work on one run, or with a selector give one result for each Task.
+
+use anyhow::{Context, Result, bail};
+use ax_core::resource::Kind;
+use futures::{StreamExt, stream};
+
+use crate::client::{Client, Document};
+use crate::exit::{self, Code};
+use crate::output::Closed;
+use crate::reference::{Selection, selector};
+
+#[derive(clap::Args)]
+pub(crate) struct Each {
+    /// Each Task whose labels match, such as batch=nightly, in place of a REF
+    #[arg(short = 'l', long, value_parser = selector)]
+    selector: Option<String>,
+}
+
+impl Each {
+    pub(crate) fn is_set(&self) -> bool {
+        self.selector.is_some()
+    }
+
+    /// Oldest first. A Task's name is safe to use as a file's.
+    pub(crate) async fn tasks(&self, client: &Client) -> Result<Vec<Document>> {
+        let selector = self.selector.clone().context("no selector was given")?;
+        let selection = Selection::Matching { kind: Kind::Task, selector: selector.clone(), all_atespaces: false };
+        let tasks = selection.get(client).await?;
+        if tasks.is_empty() {
+            bail!("no task matches {selector:?}");
+        }
+        tasks.iter().try_for_each(|task| Kind::Task.check_name(&task.metadata.name))?;
+        Ok(tasks)
+    }
+}
+
+/// Acts on `at_once` Tasks at a time, starting them in order. A failure is reported, and stops no other.
+pub(crate) async fn for_each(tasks: &[Document], at_once: usize, act: impl AsyncFn(&Document) -> Result<()>) -> Code {
+    let act = async |task| (task, act(task).await);
+    let mut results = std::pin::pin!(stream::iter(tasks).map(act).buffer_unordered(at_once));
+    let mut code = exit::DONE;
+    while let Some((task, result)) = results.next().await {
+        match result {
+            Ok(()) => {}
+            Err(error) if error.is::<Closed>() => return exit::OUTPUT_CLOSED,
+            Err(error) if exit::explain(&error).contains(&task.reference()) => {
+                code = exit::report(&error, exit::FAILED)
+            }
+            Err(error) => code = exit::report(&error.context(task.reference()), exit::FAILED),
+        }
+    }
+    code
+}

@@ -1,0 +1,3 @@
+//! Many Tasks at once, and collecting what they leave.
+
+mod results;
