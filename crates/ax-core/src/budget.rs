@@ -40,7 +40,7 @@ impl Spend {
         match event {
             Event::ModelCalled => Some(call),
             Event::ModelRequested { request, .. } if !request.model.is_empty() => Some(call),
-            Event::ModelReplied { usage, cost_usd, .. } => {
+            Event::ModelReplied { usage, cost_usd, .. } | Event::Compacted { usage, cost_usd, .. } => {
                 Some(Self { usage: *usage, model_calls: 0, cost_usd: *cost_usd })
             }
             Event::ModelAnswered(answer) => {

@@ -161,6 +161,19 @@ pub enum Event {
         #[serde(default, skip_serializing_if = "is_default")]
         truncated: bool,
     },
+    /// The provider refused the call as too long, so the history is compacted before the next.
+    ContextExceeded {
+        error: String,
+    },
+    /// The model's reply was a summary. From here on it is shown that, in place of the history's first `kept_from`
+    /// messages other than this turn's inputs.
+    Compacted {
+        summary: String,
+        kept_from: usize,
+        usage: Usage,
+        #[serde(rename = "costUSD", default, skip_serializing_if = "is_default")]
+        cost_usd: Option<f64>,
+    },
     /// The intent to call a remote agent, or a client's arrival as the agent.
     AgentCalled,
     AgentOutput {
@@ -485,6 +498,9 @@ pub struct ModelSettings {
     pub temperature: Option<f64>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub max_tokens: Option<u32>,
+    /// The size of the model's context. Without it, what is usual for the provider.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub context_tokens: Option<u32>,
     pub timeout: Span,
     #[serde(default, skip_serializing_if = "is_default")]
     pub source: Option<ModelSource>,

@@ -75,6 +75,7 @@ pub(crate) async fn choose_in(
         system_prompt: config.planner.system_prompt.clone(),
         temperature: None,
         max_tokens: None,
+        context_tokens: config.planner.context_tokens,
         timeout: config.planner.timeout.unwrap_or(SILENCE).into(),
         source: Some(source),
     };
@@ -234,6 +235,7 @@ fn settings(model: ModelName, planner: &Planner, credentials: &Credentials) -> R
         system_prompt,
         temperature,
         max_tokens,
+        context_tokens: planner.context_tokens,
         timeout: SILENCE.into(),
         source: None,
     })

@@ -49,6 +49,7 @@ async fn choose(
             system_prompt,
             temperature,
             max_tokens,
+            context_tokens: None,
             timeout,
             source,
         };

@@ -24,6 +24,25 @@ pub struct Failure {
     pub retry_after: Option<Duration>,
 }
 
+impl Failure {
+    /// Whether the request did not fit the model's context. No provider has a status for that, only words.
+    pub fn is_too_long(&self) -> bool {
+        const WORDS: [&str; 9] = [
+            "context length",
+            "context_length",
+            "context size",
+            "context window",
+            "context limit",
+            "prompt is too long",
+            "input is too long",
+            "input token count",
+            "http 413",
+        ];
+        let message = self.message.to_ascii_lowercase();
+        !message.contains("http 429") && WORDS.iter().any(|words| message.contains(words))
+    }
+}
+
 /// A failure as it was found. It may hold the key, so it leaves this module only as a [`Failure`].
 pub(super) enum Fault {
     Client(reqwest::Error),

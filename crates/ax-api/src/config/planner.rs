@@ -18,6 +18,7 @@ pub struct Planner {
     pub timeout: Option<Duration>,
     pub system_prompt: Option<String>,
     pub max_steps: Option<u32>,
+    pub context_tokens: Option<u32>,
 }
 
 const TYPES: [(&str, Provider); 4] = [
@@ -29,8 +30,8 @@ const TYPES: [(&str, Provider); 4] = [
 
 impl Planner {
     pub(super) fn read(section: &Field<'_>) -> Self {
-        let [kind, max_steps, gemini, anthropic, openai] =
-            section.keys(["type", "max_steps", "gemini", "anthropic", "openai"]);
+        let [kind, max_steps, context_tokens, gemini, anthropic, openai] =
+            section.keys(["type", "max_steps", "context_tokens", "gemini", "anthropic", "openai"]);
         let named = kind.choice(&TYPES);
         let mut planner = Self { provider: named, ..Self::default() };
         for (provider, block) in
@@ -48,7 +49,8 @@ impl Planner {
                 _ => planner = Self { provider: Some(provider), ..settings },
             }
         }
-        Self { max_steps: max_steps.integer(1..=u32::MAX), ..planner }
+        let context_tokens = context_tokens.integer(1000..=u32::MAX);
+        Self { max_steps: max_steps.integer(1..=u32::MAX), context_tokens, ..planner }
     }
 
     fn read_block(mut block: Field<'_>, provider: Provider) -> Self {

@@ -13,6 +13,7 @@ eventlog:
 planner:
   type: gemini
   max_steps: 12
+  context_tokens: 32000
   gemini:
     model: gemini-3.5-flash
     temperature: 0.7
@@ -85,6 +86,7 @@ fn every_key_is_read() {
             timeout: Some(Duration::from_millis(90_500)),
             system_prompt: Some("Be brief.\nBe kind.\n".into()),
             max_steps: Some(12),
+            context_tokens: Some(32_000),
         },
         agents: vec![first, second],
         max_depth: Some(3),

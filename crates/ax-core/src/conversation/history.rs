@@ -38,6 +38,15 @@ impl History {
         self.0.push(Said { message, owner: None });
     }
 
+    pub(super) fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// The message at a position, unless it is private to an agent.
+    pub(super) fn public(&self, position: usize) -> Option<&Message> {
+        self.0.get(position).filter(|said| said.owner.is_none()).map(|said| &said.message)
+    }
+
     pub fn seen_by(&self, agent: &str) -> Vec<Message> {
         self.select(|owner| owner.is_none_or(|owner| owner == agent))
     }

@@ -1,6 +1,7 @@
 //! The state of a conversation, and the requests that people make of it.
 
 mod children;
+mod compaction;
 mod editing;
 mod history;
 mod journal;
@@ -15,6 +16,7 @@ use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 pub use children::{Child, Observation};
+pub use compaction::Compaction;
 pub use editing::{Edit, Read, Write};
 pub use history::History;
 pub use journal::{StepReply, StepRequest};
@@ -38,6 +40,7 @@ const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(600);
 #[derive(Debug, Clone, Default)]
 pub struct Conversation {
     pub history: History,
+    window: compaction::Window,
     /// The latest turn, which may have ended.
     turn: Option<Turn>,
     /// Who takes the next turn if it names nobody.
@@ -57,6 +60,7 @@ impl Conversation {
     }
 
     pub(crate) fn apply(&mut self, entry: &Entry) {
+        self.window.apply(&entry.event, self.history.len());
         match &entry.event {
             Event::TurnStarted(start) => {
                 self.history.start_turn(&start.inputs, start.agent.id());

@@ -111,6 +111,7 @@ impl Turn {
             Event::Waiting { reason, .. } => self.parked = Some(*reason),
             Event::Resumed => (self.parked, self.inherited) = (None, false),
             Event::Interrupted => self.in_flight = false,
+            Event::ContextExceeded { .. } | Event::Compacted { .. } => (self.in_flight, self.failures) = (false, 0),
             Event::CancelRequested => self.cancelled = true,
             Event::ModelCalled | Event::AgentCalled => {
                 (self.in_flight, self.inherited, self.parked, self.retry_at, self.joining) =

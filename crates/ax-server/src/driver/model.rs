@@ -8,6 +8,7 @@ use ax_api::v1::delta;
 use ax_core::budget::{LONGEST_ANSWER, Spend, unpriced};
 use ax_core::event::{Agent, Event, ModelSettings, Outcome, Reason};
 use ax_core::id::Seq;
+use ax_core::message::{Message, USER};
 use ax_core::model::Usage;
 use ax_core::state::State;
 
@@ -47,7 +48,11 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
         }
         return Ok(None);
     }
-    let messages = log.conversation.history.seen_by(agent.id());
+    let compaction = log.conversation.compaction();
+    let (messages, summary_prompt) = match &compaction {
+        Some(due) => (vec![Message::text(USER, &due.transcript)], Some(planner::summary_prompt(due.longest))),
+        None => (log.conversation.context(), None),
+    };
     // Only a run that shares a budget has other calls beside its own.
     let prompt_tokens =
         if log.summary.draws_on.is_some() { serde_json::to_vec(&messages)?.len() as u64 + PREAMBLE } else { 0 };
@@ -77,7 +82,9 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
         parameters: &parameters,
         timeout: settings.timeout.duration(),
     };
+    let request = summary_prompt.as_deref().map_or(request, |system| Request { system, tools: &[], ..request });
     let show = |delta: Delta<'_>| match delta {
+        _ if compaction.is_some() => {}
         Delta::Text(text) => run.show(delta::Kind::Text, text.as_bytes()),
         Delta::Thought(text) => run.show(delta::Kind::Thought, text.as_bytes()),
     };
@@ -86,9 +93,20 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
     match result {
         Ok(reply) => {
             let replied = |state: &State| {
-                is_open(state).then(|| state.conversation.model_replied(reply.messages, reply.usage, reply.truncated))
+                is_open(state).then(|| match compaction {
+                    Some(compaction) => compaction.done(&reply.messages, reply.usage, settings.prices()),
+                    None => state.conversation.model_replied(reply.messages, reply.usage, reply.truncated),
+                })
             };
             tab.log(replied).await?;
+        }
+        Err(failure) if failure.is_too_long() => {
+            let Some(log) = run.lock_turn(turn).await? else { return Ok(None) };
+            let Some(exceeded) = log.conversation.context_exceeded(&failure.message) else {
+                let way_out = "a summary cannot mend that, so say less at once, or use a larger model";
+                return Ok(Some(Outcome::failed(Reason::ModelFailed, format!("{}; {way_out}", failure.message))));
+            };
+            log.append(vec![exceeded]).await?;
         }
         Err(failure) => {
             let Some(log) = run.lock_turn(turn).await? else { return Ok(None) };

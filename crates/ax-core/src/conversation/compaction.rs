@@ -1,0 +1,210 @@
+//! When a history no longer fits its model: which part is summarised, and what the model is shown afterwards.
+
+use std::ops::Range;
+
+use super::{Conversation, History};
+use crate::event::{Agent, Event, ModelSettings};
+use crate::manifest::Prices;
+use crate::message::{Content, Message, USER};
+use crate::model::{Provider, Usage};
+
+/// For text that no provider has counted yet. Code has fewer than prose.
+const BYTES_PER_TOKEN: usize = 3;
+/// An image or the like costs far fewer tokens than its bytes suggest.
+const MEDIA_BYTES: usize = 4000;
+/// Each refusal halves what is sent, and this many in a row end the turn.
+const MOST_REFUSALS: u32 = 8;
+/// Below these lengths a text says nothing, however small the model.
+const LEAST_TRANSCRIPT: usize = 1000;
+const LEAST_SUMMARY: usize = 1200;
+const LEAST_MESSAGE: usize = 200;
+
+/// The part of a history that its model is shown. Positions count the history's messages.
+#[derive(Debug, Clone, Default)]
+pub(super) struct Window {
+    summary: Option<Message>,
+    /// The request of the turn that was compacted, which is never left to a summary.
+    pinned: Range<usize>,
+    from: usize,
+    /// The inputs of the latest turn.
+    inputs: Range<usize>,
+    /// The tokens that the provider last counted, and the length of the history then.
+    counted: Option<(usize, usize)>,
+    /// The provider's refusals since its last reply, and since the last summary.
+    refusals: (u32, u32),
+    /// The model has not yet been called on the latest summary.
+    fresh: bool,
+}
+
+/// A summary that has to be made before the model is called again.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Compaction {
+    /// What is to be summarised, shortened to what the model can take.
+    pub transcript: String,
+    /// The most bytes that are kept of the summary.
+    pub longest: usize,
+    kept_from: usize,
+}
+
+impl Compaction {
+    /// The event for the model's `reply`.
+    pub fn done(&self, reply: &[Message], usage: Usage, prices: Option<&Prices>) -> Event {
+        let texts = reply.iter().filter_map(|message| match &message.content {
+            Content::Text { text } => Some(text.as_str()),
+            _ => None,
+        });
+        let text: String = texts.collect();
+        let summary = shorten(if text.trim().is_empty() { &self.transcript } else { text.trim() }, self.longest);
+        Event::Compacted {
+            summary,
+            kept_from: self.kept_from,
+            usage,
+            cost_usd: prices.map(|prices| prices.cost(usage)),
+        }
+    }
+}
+
+impl Window {
+    /// `length` is that of the history before the event.
+    pub(super) fn apply(&mut self, event: &Event, length: usize) {
+        match event {
+            Event::TurnStarted(start) => {
+                (self.inputs, self.refusals, self.fresh) = (length..length + start.inputs.len(), (0, 0), false);
+            }
+            Event::ModelReplied { messages, usage, .. } => {
+                let tokens =
+                    usage.prompt_tokens.saturating_add(usage.completion_tokens).try_into().unwrap_or(usize::MAX);
+                self.counted = (usage.prompt_tokens > 0).then_some((tokens, length + messages.len()));
+                (self.refusals, self.fresh) = ((0, 0), false);
+            }
+            Event::ContextExceeded { .. } => self.refusals = (self.refusals.0 + 1, self.refusals.1 + 1),
+            Event::Compacted { summary, kept_from, .. } => {
+                let text =
+                    format!("[A summary of the conversation so far, whose start was too long to keep]\n{summary}");
+                self.summary = Some(Message::text(USER, text));
+                (self.from, self.pinned) = (*kept_from, self.inputs.start..self.inputs.end.min(*kept_from));
+                (self.counted, self.refusals.1, self.fresh) = (None, 0, true);
+            }
+            _ => {}
+        }
+    }
+
+    /// The messages after the summary, with their positions.
+    fn shown<'a>(&self, history: &'a History) -> impl Iterator<Item = (usize, &'a Message)> {
+        self.pinned.clone().chain(self.from..history.len()).filter_map(|at| Some((at, history.public(at)?)))
+    }
+
+    fn plan(&self, history: &History, limit: usize, refusals: u32) -> Option<Compaction> {
+        let shown: Vec<_> = self.shown(history).map(|(at, message)| (at, message, size(message))).collect();
+        let since = |start: usize| shown.iter().filter(|(at, ..)| *at >= start).map(|(.., size)| size).sum::<usize>();
+        let bytes = since(0) + self.summary.as_ref().map_or(0, size);
+        let tokens = self
+            .counted
+            .map_or(bytes / BYTES_PER_TOKEN, |(tokens, at)| tokens.saturating_add(since(at) / BYTES_PER_TOKEN));
+        if refusals == 0 && (self.fresh || tokens < limit / 5 * 4) {
+            return None;
+        }
+        let room = (limit.saturating_mul(BYTES_PER_TOKEN) / 4 * 3).min(if refusals == 0 {
+            usize::MAX
+        } else {
+            bytes >> refusals
+        });
+
+        // What is kept starts where the user or the model starts to speak, so no result is parted from its call.
+        let (mut kept_from, mut kept) = (history.len(), 0);
+        for pair in shown.windows(2).rev().take_while(|pair| pair[1].0 >= self.from) {
+            let ((_, before, _), (at, message, size)) = (pair[0], pair[1]);
+            kept += size;
+            if kept > room.min(bytes) / 4 {
+                break;
+            }
+            if !matches!(message.content, Content::ToolResult(_)) && (message.role == USER || before.role == USER) {
+                kept_from = at;
+            }
+        }
+        let older = || shown.iter().filter(|(at, ..)| *at < kept_from);
+        if older().all(|(at, ..)| self.inputs.contains(at)) && (refusals == 0 || self.summary.is_none()) {
+            return None;
+        }
+        let lines: Vec<_> = older().filter_map(|(_, message, _)| line(message)).collect();
+        let (room, longest) = (room.max(LEAST_TRANSCRIPT), (room / 4).clamp(LEAST_SUMMARY, 32 << 10));
+        let earlier =
+            self.summary.as_ref().and_then(line).map(|line| shorten(&line, room / 2) + "\n").unwrap_or_default();
+        Some(Compaction {
+            transcript: earlier.clone() + &fit(&lines, room.saturating_sub(earlier.len())),
+            longest,
+            kept_from,
+        })
+    }
+}
+
+impl Conversation {
+    /// The history as the planner's model is shown it.
+    pub fn context(&self) -> Vec<Message> {
+        let shown = self.window.shown(&self.history).map(|(_, message)| message);
+        self.window.summary.iter().chain(shown).cloned().collect()
+    }
+
+    /// The summary that the next model call has to make, in place of a reply.
+    pub fn compaction(&self) -> Option<Compaction> {
+        self.window.plan(&self.history, self.context_limit()?, self.window.refusals.1)
+    }
+
+    /// The event for a provider's saying that a request was too long, unless nothing can be done about that.
+    pub fn context_exceeded(&self, error: &str) -> Option<Event> {
+        let (in_a_row, since_summary) = self.window.refusals;
+        self.window.plan(&self.history, self.context_limit()?, since_summary + 1)?;
+        (in_a_row < MOST_REFUSALS).then(|| Event::ContextExceeded { error: error.into() })
+    }
+
+    fn context_limit(&self) -> Option<usize> {
+        let Agent::Planner { settings: ModelSettings { model, context_tokens, .. }, .. } = &self.open_turn()?.agent
+        else {
+            return None;
+        };
+        let usual = match model.provider {
+            Provider::Google => 1_000_000,
+            Provider::Anthropic => 200_000,
+            Provider::OpenAi => 128_000,
+        };
+        Some(context_tokens.unwrap_or(usual) as usize)
+    }
+}
+
+fn size(message: &Message) -> usize {
+    match &message.content {
+        Content::Media(_) => MEDIA_BYTES,
+        Content::Text { text } => text.len(),
+        other => serde_json::to_vec(other).map_or(0, |json| json.len()),
+    }
+}
+
+fn line(message: &Message) -> Option<String> {
+    let speaker = if message.role == USER { "User" } else { "Assistant" };
+    match &message.content {
+        Content::Text { text } => Some(format!("{speaker}: {text}")),
+        Content::ToolCall(call) => Some(format!("{speaker} called {}: {}", call.name, call.arguments)),
+        Content::ToolResult(result) => Some(format!("Result of {}: {}", result.name, result.response)),
+        Content::Media(media) => Some(format!("{speaker} sent media: {}", media.mime_type)),
+        Content::Thought { .. } | Content::Confirmation { .. } => None,
+    }
+}
+
+/// Joins `lines` within `room` bytes. The longest give way first, since they are mostly the output of tools.
+fn fit(lines: &[String], room: usize) -> String {
+    let mut each = room;
+    while each > LEAST_MESSAGE && lines.iter().map(|line| line.len().min(each) + 1).sum::<usize>() > room {
+        each = each / 4 * 3;
+    }
+    shorten(&lines.iter().map(|line| shorten(line, each)).collect::<Vec<_>>().join("\n"), room)
+}
+
+/// The start and the end of `text`, in about `most` bytes.
+fn shorten(text: &str, most: usize) -> String {
+    const GAP: &str = " […] ";
+    if text.len() <= most {
+        return text.into();
+    }
+    let half = most.saturating_sub(GAP.len()) / 2;
+    [&text[..text.floor_char_boundary(half)], GAP, &text[text.ceil_char_boundary(text.len() - half)..]].concat()
+}
