@@ -64,6 +64,12 @@ pub enum Event {
     FilesChanged {
         files: Files,
     },
+    /// After a pull or a push, a user's folder and a workspace have `base` in common.
+    Synced {
+        folder: String,
+        workspace: String,
+        base: SnapshotId,
+    },
     /// What a Task's command printed; or, with `call`, a tool's output that was too long for the model.
     Output {
         stream: Stream,
@@ -279,13 +285,21 @@ impl Event {
         }
     }
 
-    pub fn files_mut(&mut self) -> Option<&mut Files> {
+    /// Every snapshot that it names, and that therefore has to be kept.
+    pub fn snapshots(&self) -> impl Iterator<Item = SnapshotId> {
+        let base = if let Self::Synced { base, .. } = self { Some(base) } else { None };
+        self.files().into_iter().flat_map(Files::values).chain(base).copied()
+    }
+
+    pub fn snapshots_mut(&mut self) -> Vec<&mut SnapshotId> {
         match self {
-            Self::Created(creation) => Some(&mut creation.files),
-            Self::Prepared(preparation) => Some(&mut preparation.files),
-            Self::FilesChanged { files } => Some(files),
-            Self::ToolFinished { files, .. } => files.as_mut(),
-            _ => None,
+            Self::Created(creation) => creation.files.values_mut().collect(),
+            Self::Prepared(preparation) => preparation.files.values_mut().collect(),
+            Self::FilesChanged { files } | Self::ToolFinished { files: Some(files), .. } => {
+                files.values_mut().collect()
+            }
+            Self::Synced { base, .. } => vec![base],
+            _ => Vec::new(),
         }
     }
 
@@ -304,6 +318,9 @@ pub struct Creation {
     pub spec: TaskSpec,
     #[serde(default, skip_serializing_if = "is_default")]
     pub files: Files,
+    /// The key of the user's folder that the files were copied from.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub folder: String,
     #[serde(default, skip_serializing_if = "is_default")]
     pub console: Console,
     /// The owner wrote its spec, so it may use what only the owner may.
@@ -323,12 +340,13 @@ pub struct Creation {
 
 impl Creation {
     pub fn new(kind: Kind, tags: Tags, spec: TaskSpec) -> Self {
-        let (files, console, private_network, parent, idempotency_key) = Default::default();
+        let (files, folder, console, private_network, parent, idempotency_key) = Default::default();
         Self {
             kind,
             tags,
             spec,
             files,
+            folder,
             console,
             by_owner: false,
             private_network,

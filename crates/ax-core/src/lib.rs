@@ -8,6 +8,7 @@ pub mod data;
 pub mod egress;
 pub mod event;
 pub mod export;
+pub mod folders;
 pub mod id;
 pub mod manifest;
 pub mod message;

@@ -4,6 +4,7 @@ use crate::Timestamp;
 use crate::conversation::Conversation;
 use crate::egress::Approvals;
 use crate::event::{Creation, Entry, Event, Files, ModelSettings};
+use crate::folders::Folders;
 use crate::refusal::Refusal;
 use crate::resource::Kind;
 use crate::spec::Recovery;
@@ -31,6 +32,7 @@ pub struct State {
     pub task: Task,
     /// Empty for a Task.
     pub conversation: Conversation,
+    pub folders: Folders,
     pub(crate) approvals: Approvals,
 }
 
@@ -41,6 +43,7 @@ impl State {
             files: creation.files.clone(),
             first_files: creation.files.clone(),
             prepared: None,
+            folders: Folders::new(creation),
             workspaces: Vec::new(),
             bound: false,
             given_files: creation.files.clone(),
@@ -59,6 +62,7 @@ impl State {
         }
         self.summary.apply(entry);
         self.approvals.apply(&entry.event);
+        self.folders.apply(&entry.event);
         if let Event::ModelChosen(settings) = &entry.event {
             self.model = Some((**settings).clone());
         }

@@ -244,6 +244,7 @@ impl Summary {
             event,
             Created(_)
                 | FilesChanged { .. }
+                | Synced { .. }
                 | Output { .. }
                 | OutputDropped { .. }
                 | StdinUsed

@@ -6,6 +6,7 @@ mod agents;
 mod api;
 mod budget;
 mod caller;
+mod changes;
 mod driver;
 mod error;
 mod files;

@@ -42,7 +42,7 @@ pub(crate) async fn export(
         for entry in
             server.store.read(record.id, after).await?.into_iter().take_while(|entry| entry.seq <= record.last_seq)
         {
-            snapshots.extend(entry.event.files().into_iter().flat_map(|files| files.values().copied()));
+            snapshots.extend(entry.event.snapshots());
             lines.send(line(&entry)?).await.map_err(|_| gone())?;
             after = entry.seq;
         }
@@ -180,7 +180,7 @@ async fn check_whole(
 
 /// Takes from an event whatever would reach beyond the import.
 fn admit(caller: Caller, entry: &mut Entry, header: &Header, brought: &HashSet<SnapshotId>) -> Result<()> {
-    for snapshot in entry.event.files_mut().into_iter().flat_map(|files| files.values_mut()) {
+    for snapshot in entry.event.snapshots_mut() {
         if !header.files {
             *snapshot = ax_snapshot::empty();
         } else if *snapshot != ax_snapshot::empty() && !brought.contains(snapshot) {

@@ -45,25 +45,25 @@ struct OpenFile {
 }
 
 /// Where an item goes.
-struct Place {
-    dir: OwnedFd,
-    name: OsString,
+pub(crate) struct Place {
+    pub(crate) dir: OwnedFd,
+    pub(crate) name: OsString,
     /// From `parent`.
-    path: PathBuf,
+    pub(crate) path: PathBuf,
 }
 
 /// A temporary name beside a place, removed unless it is moved there.
-struct Staged {
-    place: Place,
-    name: OsString,
+pub(crate) struct Staged {
+    pub(crate) place: Place,
+    pub(crate) name: OsString,
 }
 
 impl Staged {
-    fn beside(place: Place) -> Self {
+    pub(crate) fn beside(place: Place) -> Self {
         Self { place, name: format!(".ax-{}", uuid::Uuid::new_v4().simple()).into() }
     }
 
-    fn install(self) -> Result<()> {
+    pub(crate) fn install(self) -> Result<()> {
         fs::renameat(&self.place.dir, &self.name, &self.place.dir, &self.place.name).at(&self.place.path)
     }
 }

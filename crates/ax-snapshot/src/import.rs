@@ -15,7 +15,8 @@ use crate::disk::{self, Opened};
 use crate::error::{At, Error, Result};
 use crate::folder::{self, Entry, Folder, FolderRef, Node};
 use crate::object::{self, Kind, Sink};
-use crate::rules::{Reach, Rules};
+use crate::patterns::Reach;
+use crate::rules::Rules;
 
 /// A scanned folder. It holds the tree's structure, and reads contents again when they are asked for.
 pub struct Import {

@@ -3,6 +3,7 @@
 //! Everything here blocks. `docs/snapshots.md` describes the stored format.
 
 mod batch;
+mod changes;
 #[cfg(target_os = "linux")]
 mod cleanup;
 mod collect;
@@ -20,6 +21,7 @@ mod layer;
 mod materialize;
 mod object;
 mod pack;
+mod patterns;
 mod rebuild;
 mod rules;
 mod space;
@@ -27,6 +29,7 @@ mod tree;
 mod wire;
 
 pub use batch::Batch;
+pub use changes::{Change, Fate, LARGEST_IN_PATCH, Merged, Merger, OnConflict, StoredChange, Version};
 #[cfg(target_os = "linux")]
 pub use cleanup::{disk_usage, remove_tree};
 pub use disk::Owner;

@@ -10,34 +10,18 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::rc::Rc;
 
-use ignore::Match;
-use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::Errno;
 
 use crate::disk;
 use crate::error::{At, Error, Result};
-
-const GIT: &str = ".git";
+use crate::patterns::{FILES, GIT, Patterns, Reach};
 
 /// The rules in force in one folder. All paths are absolute.
 #[derive(Clone, Default)]
 pub(crate) struct Rules {
-    /// Outermost first.
-    ax: Vec<Rc<Gitignore>>,
-    git: Vec<Rc<Gitignore>>,
+    patterns: Patterns,
     repository: Option<Rc<Repository>>,
-    reach: Reach,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) enum Reach {
-    #[default]
-    Unignored,
-    /// In an ignored folder that holds tracked files.
-    Tracked,
-    /// In `.git`.
-    Everything,
 }
 
 impl Rules {
@@ -59,43 +43,35 @@ impl Rules {
 
     /// These rules and those of the subfolder `dir`.
     pub(crate) fn within(&self, dir: &OwnedFd, path: &Path, reach: Reach) -> Result<Self> {
-        let mut rules = Self { reach, ..self.clone() };
+        let mut rules = self.clone();
+        rules.patterns.reach = reach;
         if reach == Reach::Everything {
             return Ok(rules);
         }
         if disk::stat(dir, GIT.as_ref()).at(path)?.is_some() {
             rules.repository = Some(Rc::new(Repository { top: path.into(), tracked: OnceCell::new() }));
         }
-        rules.git.extend(read(dir, path, ".gitignore")?);
-        rules.ax.extend(read(dir, path, ".axignore")?);
+        for name in FILES {
+            if let Some(bytes) = read(dir, path, name)?
+                && let Some((number, error)) = rules.patterns.add(path, name, &bytes)
+            {
+                let path = path.join(name);
+                return Err(Error::Invalid(format!("{path:?}, line {number}: {}", error.to_string().escape_debug())));
+            }
+        }
         Ok(rules)
     }
 
     /// Whether an entry is kept and, for a folder, how much of what is in it.
     pub(crate) fn keeps(&self, path: &Path, is_folder: bool) -> Option<Reach> {
-        if self.reach == Reach::Everything {
-            return Some(Reach::Everything);
-        }
-        let ax = innermost(&self.ax, path, is_folder);
-        if path.ends_with(GIT) {
-            let named = matches!(ax, Match::Ignore(rule) if rule.original().trim_end_matches('/').ends_with(GIT));
-            return (!named).then_some(Reach::Everything);
-        }
-        if !ax.is_none() {
-            return ax.is_whitelist().then_some(Reach::Unignored);
-        }
-        if self.reach == Reach::Unignored && !innermost(&self.git, path, is_folder).is_ignore() {
-            return Some(Reach::Unignored);
-        }
-        self.repository.as_ref()?.tracks(path).then_some(Reach::Tracked)
+        let is_tracked = || self.repository.as_ref().is_some_and(|repository| repository.tracks(path));
+        self.patterns
+            .keeps(path, is_folder)
+            .or_else(|| (self.patterns.spares_tracked(path, is_folder) && is_tracked()).then_some(Reach::Tracked))
     }
 }
 
-fn innermost<'a>(files: &'a [Rc<Gitignore>], path: &Path, is_folder: bool) -> Match<&'a ignore::gitignore::Glob> {
-    files.iter().rev().map(|file| file.matched(path, is_folder)).find(|found| !found.is_none()).unwrap_or(Match::None)
-}
-
-fn read(dir: &OwnedFd, folder: &Path, name: &str) -> Result<Option<Rc<Gitignore>>> {
+fn read(dir: &OwnedFd, folder: &Path, name: &str) -> Result<Option<Vec<u8>>> {
     let path = folder.join(name);
     // A link is followed here: rules that the user meant must not be lost, and nothing of its target is uploaded.
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
@@ -108,14 +84,7 @@ fn read(dir: &OwnedFd, folder: &Path, name: &str) -> Result<Option<Rc<Gitignore>
     }
     let mut bytes = Vec::new();
     file.read_to_end(&mut bytes).at(&path)?;
-    let mut builder = GitignoreBuilder::new(folder);
-    for (number, line) in (1..).zip(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').lines()) {
-        // Git passes over a pattern that it cannot parse, so working repositories have them.
-        if let (Err(error), ".axignore") = (builder.add_line(None, line), name) {
-            return Err(Error::Invalid(format!("{path:?}, line {number}: {}", error.to_string().escape_debug())));
-        }
-    }
-    builder.build().map(|rules| Some(Rc::new(rules))).map_err(std::io::Error::other).at(&path)
+    Ok(Some(bytes))
 }
 
 struct Repository {

@@ -14,7 +14,7 @@ use crate::{Batch, Item, Space, Totals, content};
 /// A snapshot does not record the mode of its root.
 pub(crate) const ROOT_MODE: u32 = 0o755;
 /// 2000-01-01. Zip archives, and so Python's wheels, cannot hold a time before 1980.
-const FIXED_MTIME_NS: i64 = 946_684_800 * 1_000_000_000;
+pub(crate) const FIXED_MTIME_NS: i64 = 946_684_800 * 1_000_000_000;
 
 /// A file to add: the names left of its path, its whole path and its contents.
 type NewFile<'a> = (&'a [&'a OsStr], &'a Path, &'a [u8]);

@@ -1,5 +1,6 @@
 //! The `ax` command: the server, and every client of it.
 
+mod changes;
 mod client;
 mod commands;
 mod each;

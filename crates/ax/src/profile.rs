@@ -9,7 +9,7 @@ use ax_core::resource::Kind;
 use ax_core::selector::check_pair;
 use ax_core::spec::{Budget, Limits, Mount, Profile, Reference, Resources, Variable};
 
-#[derive(clap::Args, Default, PartialEq)]
+#[derive(clap::Args, Clone, Default, PartialEq)]
 #[command(next_help_heading = "Sandbox")]
 pub(crate) struct SandboxFlags {
     /// The OCI image to run in [default: the host's /usr, read-only]
@@ -54,6 +54,10 @@ pub(crate) struct SandboxFlags {
 }
 
 impl SandboxFlags {
+    pub(crate) fn without_dir(&self) -> Self {
+        Self { dir: None, ..self.clone() }
+    }
+
     pub(crate) fn profile(&self) -> Profile {
         let limits = Limits {
             cpu: self.cpu.clone(),

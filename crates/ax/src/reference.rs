@@ -37,7 +37,7 @@ impl Reference {
     }
 
     /// `KIND NAME…`, or any number of single words.
-    fn parse_all(words: &[String]) -> Result<Vec<Self>> {
+    pub(crate) fn parse_all(words: &[String]) -> Result<Vec<Self>> {
         if let [first, names @ ..] = words
             && !names.is_empty()
             && let Ok(kind) = parse_kind(first)

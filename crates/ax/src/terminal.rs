@@ -4,8 +4,10 @@ use std::io::{self, IsTerminal};
 
 use anyhow::{Context, Result};
 use ax_api::v1;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::retry_on_intr;
 use rustix::termios::{self, OptionalActions, QueueSelector, Termios};
-use tokio::task::JoinHandle;
+use tokio::task::spawn_blocking;
 
 use crate::output;
 
@@ -39,15 +41,12 @@ pub(crate) fn size() -> v1::Terminal {
 }
 
 /// Asks a person for lines.
-pub(crate) struct Prompt {
-    /// A read cannot be stopped, so one that was given up serves the next question.
-    reading: Option<JoinHandle<io::Result<String>>>,
-}
+pub(crate) struct Prompt(());
 
 impl Prompt {
     /// `None` where there is nobody to ask.
     pub(crate) fn open() -> Option<Self> {
-        (io::stdin().is_terminal() && io::stderr().is_terminal()).then_some(Self { reading: None })
+        (io::stdin().is_terminal() && io::stderr().is_terminal()).then_some(Self(()))
     }
 
     /// Drops what was typed ahead, so that it cannot answer a question that was not yet shown.
@@ -55,16 +54,14 @@ impl Prompt {
         termios::tcflush(io::stdin(), QueueSelector::IFlush).context("cannot clear the terminal's input")
     }
 
-    /// The answer without the space around it, or `None` at the end of input.
+    /// The answer without the space around it, or `None` at the end of input. A question that is given up reads nothing.
     pub(crate) async fn ask(&mut self, question: &str) -> Result<Option<String>> {
         output::stderr(question);
-        let read = || {
-            let mut line = String::new();
-            io::stdin().read_line(&mut line).map(|_| line)
-        };
-        let line = self.reading.get_or_insert_with(|| tokio::task::spawn_blocking(read)).await;
-        self.reading = None;
-        let line = line?.context("cannot read from the terminal")?;
+        // A terminal is readable once it has a whole line, and gives one line to each read.
+        spawn_blocking(|| retry_on_intr(|| poll(&mut [PollFd::new(&io::stdin(), PollFlags::IN)], None))).await??;
+        let mut bytes = [0; 4096];
+        let count = rustix::io::read(io::stdin(), &mut bytes).context("cannot read from the terminal")?;
+        let line = String::from_utf8_lossy(&bytes[..count]);
         if !line.ends_with('\n') {
             output::stderr("\n");
         }

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use ax_api::v1::follow_request::Until;
 use ax_api::v1::{DecideRequest, DecideResponse, Ref};
+use ax_core::budget::Spend;
 use ax_core::conversation::wants_input;
 use ax_core::event::{Event, Outcome};
 use ax_core::summary::{PendingApproval, Status};
@@ -29,11 +30,15 @@ pub(crate) struct Turn<'a> {
     /// A turn that ends before this event is an earlier one, which is only replayed.
     own_from: u64,
     transcript: Transcript,
+    /// Of the events that were shown, like the next field.
+    spend: Spend,
+    pub(crate) changed_files: bool,
 }
 
 impl<'a> Turn<'a> {
     pub(crate) fn new(client: &'a Client, conversation: Ref, after: u64, own_from: u64) -> Self {
-        Self { client, conversation, seq: after, own_from, transcript: Transcript::new(Style::Live) }
+        let (transcript, spend) = (Transcript::new(Style::Live), Spend::default());
+        Self { client, conversation, seq: after, own_from, transcript, spend, changed_files: false }
     }
 
     pub(crate) fn conversation(&self) -> &Ref {
@@ -56,6 +61,11 @@ impl<'a> Turn<'a> {
                 Update::Event { entry, .. } => {
                     self.seq = entry.seq.0;
                     self.transcript.event(&entry)?;
+                    self.changed_files |= entry.event.files().is_some();
+                    self.spend += match &entry.event {
+                        Event::Charged { spend, .. } => *spend,
+                        own => Spend::of(own).unwrap_or_default(),
+                    };
                     if let Event::TurnEnded(outcome) = entry.event
                         && self.seq >= self.own_from
                     {
@@ -105,6 +115,11 @@ impl<'a> Turn<'a> {
                 exit::FAILED
             }
         };
+        if self.spend.tokens() > 0 {
+            let Spend { usage, cost_usd, .. } = self.spend;
+            let cost = cost_usd.map(|cost| format!(", ${cost:.4}")).unwrap_or_default();
+            note!("Tokens: {} in, {} out{cost}", usage.prompt_tokens, usage.completion_tokens);
+        }
         note!("seq={}", self.seq);
         code
     }

@@ -1,7 +1,7 @@
 //! Sends `--dir` to the server: only the objects that it lacks.
 
 use std::collections::{HashSet, VecDeque};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -38,10 +38,30 @@ pub(crate) async fn upload(client: &Client, dir: Option<&Path>) -> Result<Upload
 }
 
 pub(crate) async fn upload_to(client: &Client, atespace: String, dir: &Path) -> Result<Upload> {
+    let (import, upload) = scan_and_send(client, atespace, dir, Import::scan).await?;
+    if let [first, others @ ..] = import.skipped() {
+        let others = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
+        note!("Left out {first:?}{others}: sockets, pipes and devices cannot be copied.");
+    }
+    Ok(upload)
+}
+
+/// A folder that was sent before, to be compared with what it was. That never looks in `.git`.
+pub(crate) async fn upload_edits(client: &Client, dir: &Path) -> Result<Upload> {
+    let scan = |dir: &Path, private: &[PathBuf]| Import::scan(dir, &[private, &[dir.join(".git")]].concat());
+    Ok(scan_and_send(client, client.atespace(), dir, scan).await?.1)
+}
+
+async fn scan_and_send(
+    client: &Client,
+    atespace: String,
+    dir: &Path,
+    scan: fn(&Path, &[PathBuf]) -> Result<Import, ax_snapshot::Error>,
+) -> Result<(Arc<Import>, Upload)> {
     let bar = ProgressBar::hidden();
     let work = async {
         let (path, private) = (dir.to_owned(), client.private_paths());
-        let import = Arc::new(spawn_blocking(move || Import::scan(&path, &private)).await??);
+        let import = Arc::new(spawn_blocking(move || scan(&path, &private)).await??);
         let mut link = Link::new(client);
         loop {
             match send(link.stub().await?, atespace.clone(), &import, &bar).await {
@@ -54,11 +74,8 @@ pub(crate) async fn upload_to(client: &Client, atespace: String, dir: &Path) -> 
     let (import, exchange) = progress::when_slow(&bar, SLOW, message, work)
         .await
         .with_context(|| format!("cannot copy {} into the sandbox", dir.display()))?;
-    if let [first, others @ ..] = import.skipped() {
-        let others = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
-        note!("Left out {first:?}{others}: sockets, pipes and devices cannot be copied.");
-    }
-    Ok(Upload { snapshot: import.root().to_string(), _open: Some(exchange) })
+    let upload = Upload { snapshot: import.root().to_string(), _open: Some(exchange) };
+    Ok((import, upload))
 }
 
 async fn send(mut stub: Stub, atespace: String, import: &Arc<Import>, bar: &ProgressBar) -> Result<Exchange> {

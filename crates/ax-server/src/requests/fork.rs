@@ -98,6 +98,7 @@ async fn last_telling_event(server: &Server, source: &Record, mut seq: Seq) -> R
         seq = Seq(seq.0.saturating_sub(1));
         match server.store.read(source.id, seq).await?.into_iter().next().ok_or(ax_store::Error::NotFound)?.event {
             Event::FilesChanged { .. }
+            | Event::Synced { .. }
             | Event::Egress { .. }
             | Event::Charged { .. }
             | Event::Updated { .. }

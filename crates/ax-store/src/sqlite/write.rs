@@ -89,7 +89,7 @@ fn append(connection: &Connection, key: i64, mut last_seq: Seq, entries: &[Entry
         connection
             .prepare_cached("INSERT INTO events (run, seq, time, body) VALUES (?, ?, ?, ?)")?
             .execute(params![key, seq.0, time.as_microsecond(), serde_json::to_string(event)?])?;
-        for snapshot in event.files().into_iter().flat_map(|files| files.values()) {
+        for snapshot in event.snapshots() {
             connection
                 .prepare_cached("INSERT OR IGNORE INTO snapshots (run, snapshot, seq) VALUES (?, ?, ?)")?
                 .execute(params![key, snapshot.0, seq.0])?;

@@ -8,6 +8,7 @@ mod cp;
 mod daemon;
 mod delete;
 mod describe;
+mod diff;
 mod doctor;
 mod events;
 mod exec;
@@ -16,6 +17,7 @@ mod fork;
 mod get;
 mod import;
 mod logs;
+mod pull;
 mod resume;
 mod run;
 #[cfg(target_os = "linux")]
@@ -82,6 +84,10 @@ enum Command {
     Ssh(ssh::Args),
     /// Copy files out of a run, or into it
     Cp(cp::Args),
+    /// Print what a run changed, as a patch
+    Diff(diff::Args),
+    /// Merge what a run changed into your folder
+    Pull(pull::Args),
     /// How the Python SDK sends a folder
     #[command(hide = true)]
     Upload(upload::Args),
@@ -133,6 +139,8 @@ impl Cli {
             Command::Delete(args) => block_on(args.execute(&client()?)),
             Command::Ssh(args) => block_on(args.execute(&client()?)),
             Command::Cp(args) => block_on(args.execute(&client()?)),
+            Command::Diff(args) => block_on(args.execute(&client()?)),
+            Command::Pull(args) => block_on(args.execute(&client()?)),
             Command::Upload(args) => block_on(args.execute(&client()?)),
             Command::Fork(args) => block_on(args.execute(&client()?)),
             Command::Export(args) => block_on(args.execute(&client()?)),

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use ax_api::v1::{self, delta};
+use ax_core::conversation::{READ, Tool};
 use ax_core::egress::Verdict;
 use ax_core::event::{CallOutcome, Entry, Event, Reason};
-use ax_core::message::{Content, Message, ToolCall};
-use serde_json::Value;
+use ax_core::message::{Content, Message};
 
 use super::draft::{Addition, Draft};
 use super::{cause, text};
@@ -16,6 +16,8 @@ use crate::output;
 /// How much of a tool's result is shown while a turn runs.
 const LIVE_LINES: usize = 20;
 const LIVE_LINE_LENGTH: usize = 300;
+/// How much of a change to a file is shown with its call.
+const GLIMPSE_LINES: usize = 12;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Style {
@@ -96,6 +98,19 @@ impl Transcript {
             Event::Output { call: Some(call), data, .. } if record => {
                 self.long_outputs.entry(call.clone()).or_default().extend(data.bytes());
                 Ok(())
+            }
+            // The user has the file, so its text would only push the conversation off the screen.
+            Event::ToolFinished { name, outcome: CallOutcome::Succeeded, output, .. } if name == READ && !record => {
+                let count = output.matches('\n').count();
+                self.aside(&format!("  [{count} line{}]", if count == 1 { "" } else { "s" }))
+            }
+            Event::ContextExceeded { .. } => self.aside("[the history is too long for the model]"),
+            Event::Compacted { summary, .. } if record => {
+                self.aside(&format!("[the history was compacted to this]\n{summary}"))
+            }
+            Event::Compacted { .. } => self.aside("[the older history was replaced by a summary]"),
+            Event::ApprovedAlways { tools } => {
+                self.aside(&format!("[always approved from here on: {}]", text::line(&tools.join(", "))))
             }
             Event::ToolFinished { call, outcome, output, exit_code, .. } => {
                 let whole = self.long_outputs.remove(call);
@@ -220,6 +235,16 @@ impl Transcript {
     }
 }
 
+/// The start of a change, indented, to follow the line that names its file.
+fn glimpse(change: &str) -> String {
+    let shown = change
+        .lines()
+        .take(GLIMPSE_LINES)
+        .map(|line| format!("\n  {}", text::excerpt(&line.replace('\t', "    "), LIVE_LINE_LENGTH)));
+    let more = change.lines().count().saturating_sub(GLIMPSE_LINES);
+    shown.chain((more > 0).then(|| format!("\n  [{more} more lines]"))).collect()
+}
+
 /// All but an agent's private state.
 pub(crate) fn public(messages: &[Message]) -> impl Iterator<Item = &Content> {
     messages.iter().filter(|message| !message.internal_only).map(|message| &message.content)
@@ -230,9 +255,12 @@ pub(crate) fn describe(content: &Content) -> String {
         Content::Text { text } => text.clone(),
         Content::Thought { summary, .. } if summary.is_empty() => String::new(),
         Content::Thought { summary, .. } => format!("Thinking: {}", summary.join("\n")),
-        Content::ToolCall(ToolCall { name, arguments, .. }) => match arguments.get("command").and_then(Value::as_str) {
-            Some(command) if name == "bash" => format!("$ {command}"),
-            _ => format!("{name}({arguments})"),
+        Content::ToolCall(call) => match Tool::parse(call) {
+            Some(Ok(Tool::Bash(bash))) => format!("$ {}", bash.command),
+            Some(Ok(Tool::Read(read))) => format!("read {}", text::line(&read.path)),
+            Some(Ok(Tool::Write(write))) => format!("write {}{}", text::line(&write.path), glimpse(&write.preview())),
+            Some(Ok(Tool::Edit(edit))) => format!("edit {}{}", text::line(&edit.path), glimpse(&edit.preview())),
+            _ => format!("{}({})", call.name, call.arguments),
         },
         Content::ToolResult(result) => format!("{} returned {}", result.name, result.response),
         Content::Confirmation { approved: Some(true), .. } => "[approved]".into(),

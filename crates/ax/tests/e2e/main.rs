@@ -4,6 +4,7 @@
 mod batches;
 mod conversations;
 mod egress;
+mod everyday;
 mod manifests;
 mod models;
 mod rig;

@@ -106,7 +106,7 @@ class Terminal(_message.Message):
     def __init__(self, rows: _Optional[int] = ..., cols: _Optional[int] = ...) -> None: ...
 
 class CreateTaskRequest(_message.Message):
-    __slots__ = ("atespace", "name", "labels", "spec_json", "snapshot", "stdin", "terminal", "idempotency_key")
+    __slots__ = ("atespace", "name", "labels", "spec_json", "snapshot", "stdin", "terminal", "idempotency_key", "folder", "credentials", "replay")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         key: str
@@ -120,7 +120,10 @@ class CreateTaskRequest(_message.Message):
     stdin: bool
     terminal: Terminal
     idempotency_key: str
-    def __init__(self, atespace: _Optional[str] = ..., name: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., spec_json: _Optional[str] = ..., snapshot: _Optional[str] = ..., stdin: _Optional[bool] = ..., terminal: _Optional[_Union[Terminal, _Mapping]] = ..., idempotency_key: _Optional[str] = ...) -> None: ...
+    folder: str
+    credentials: Credentials
+    replay: Ref
+    def __init__(self, atespace: _Optional[str] = ..., name: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., spec_json: _Optional[str] = ..., snapshot: _Optional[str] = ..., stdin: _Optional[bool] = ..., terminal: _Optional[_Union[Terminal, _Mapping]] = ..., idempotency_key: _Optional[str] = ..., folder: _Optional[str] = ..., credentials: _Optional[_Union[Credentials, _Mapping]] = ..., replay: _Optional[_Union[Ref, _Mapping]] = ...) -> None: ...
 
 class Message(_message.Message):
     __slots__ = ("text", "json")
@@ -129,7 +132,7 @@ class Message(_message.Message):
     def __init__(self, text: _Optional[str] = ..., json: _Optional[str] = ...) -> None: ...
 
 class NewConversation(_message.Message):
-    __slots__ = ("labels", "spec_json", "snapshot")
+    __slots__ = ("labels", "spec_json", "snapshot", "folder")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         key: str
@@ -138,7 +141,8 @@ class NewConversation(_message.Message):
     labels: _containers.ScalarMap[str, str]
     spec_json: str
     snapshot: str
-    def __init__(self, labels: _Optional[_Mapping[str, str]] = ..., spec_json: _Optional[str] = ..., snapshot: _Optional[str] = ...) -> None: ...
+    folder: str
+    def __init__(self, labels: _Optional[_Mapping[str, str]] = ..., spec_json: _Optional[str] = ..., snapshot: _Optional[str] = ..., folder: _Optional[str] = ...) -> None: ...
 
 class StartTurnRequest(_message.Message):
     __slots__ = ("atespace", "conversation", "inputs", "agent", "agent_config", "model", "approve_all", "create", "credentials", "idempotency_key")
@@ -291,19 +295,21 @@ class ShellReply(_message.Message):
     def __init__(self, stdout: _Optional[bytes] = ..., stderr: _Optional[bytes] = ..., stdin_taken: _Optional[bool] = ..., exit_code: _Optional[int] = ...) -> None: ...
 
 class ResumeRequest(_message.Message):
-    __slots__ = ("run", "credentials")
+    __slots__ = ("run", "credentials", "budget_json")
     run: Ref
     credentials: Credentials
-    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., credentials: _Optional[_Union[Credentials, _Mapping]] = ...) -> None: ...
+    budget_json: str
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., credentials: _Optional[_Union[Credentials, _Mapping]] = ..., budget_json: _Optional[str] = ...) -> None: ...
 
 class DecideRequest(_message.Message):
-    __slots__ = ("run", "id", "approved", "comment", "credentials")
+    __slots__ = ("run", "id", "approved", "comment", "credentials", "always")
     run: Ref
     id: str
     approved: bool
     comment: str
     credentials: Credentials
-    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., id: _Optional[str] = ..., approved: _Optional[bool] = ..., comment: _Optional[str] = ..., credentials: _Optional[_Union[Credentials, _Mapping]] = ...) -> None: ...
+    always: bool
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., id: _Optional[str] = ..., approved: _Optional[bool] = ..., comment: _Optional[str] = ..., credentials: _Optional[_Union[Credentials, _Mapping]] = ..., always: _Optional[bool] = ...) -> None: ...
 
 class DecideResponse(_message.Message):
     __slots__ = ("run", "question")
@@ -359,6 +365,108 @@ class WriteFilesRequest(_message.Message):
 class WriteFilesResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class FileVersion(_message.Message):
+    __slots__ = ("executable", "size", "digest", "target")
+    executable: bool
+    size: int
+    digest: bytes
+    target: bytes
+    def __init__(self, executable: _Optional[bool] = ..., size: _Optional[int] = ..., digest: _Optional[bytes] = ..., target: _Optional[bytes] = ...) -> None: ...
+
+class FileChange(_message.Message):
+    __slots__ = ("path", "old", "new")
+    path: bytes
+    old: FileVersion
+    new: FileVersion
+    def __init__(self, path: _Optional[bytes] = ..., old: _Optional[_Union[FileVersion, _Mapping]] = ..., new: _Optional[_Union[FileVersion, _Mapping]] = ...) -> None: ...
+
+class DiffRequest(_message.Message):
+    __slots__ = ("run", "at", "from_at", "workspace", "folder", "names_only")
+    run: Ref
+    at: int
+    from_at: int
+    workspace: str
+    folder: str
+    names_only: bool
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., at: _Optional[int] = ..., from_at: _Optional[int] = ..., workspace: _Optional[str] = ..., folder: _Optional[str] = ..., names_only: _Optional[bool] = ..., **kwargs) -> None: ...
+
+class DiffResponse(_message.Message):
+    __slots__ = ("change", "patch", "too_large")
+    change: FileChange
+    patch: bytes
+    too_large: bool
+    def __init__(self, change: _Optional[_Union[FileChange, _Mapping]] = ..., patch: _Optional[bytes] = ..., too_large: _Optional[bool] = ...) -> None: ...
+
+class PullRequest(_message.Message):
+    __slots__ = ("run", "folder", "workspace", "scope")
+    class Scope(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        SCOPE_FILES: _ClassVar[PullRequest.Scope]
+        SCOPE_NEW_GIT_OBJECTS: _ClassVar[PullRequest.Scope]
+        SCOPE_ALL_GIT_OBJECTS: _ClassVar[PullRequest.Scope]
+    SCOPE_FILES: PullRequest.Scope
+    SCOPE_NEW_GIT_OBJECTS: PullRequest.Scope
+    SCOPE_ALL_GIT_OBJECTS: PullRequest.Scope
+    run: Ref
+    folder: str
+    workspace: str
+    scope: PullRequest.Scope
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., folder: _Optional[str] = ..., workspace: _Optional[str] = ..., scope: _Optional[_Union[PullRequest.Scope, str]] = ...) -> None: ...
+
+class PullResponse(_message.Message):
+    __slots__ = ("start", "file", "data")
+    class Start(_message.Message):
+        __slots__ = ("snapshot", "foreign", "names", "commit")
+        snapshot: str
+        foreign: bool
+        names: _containers.RepeatedScalarFieldContainer[bytes]
+        commit: str
+        def __init__(self, snapshot: _Optional[str] = ..., foreign: _Optional[bool] = ..., names: _Optional[_Iterable[bytes]] = ..., commit: _Optional[str] = ...) -> None: ...
+    class File(_message.Message):
+        __slots__ = ("change", "base")
+        change: FileChange
+        base: bytes
+        def __init__(self, change: _Optional[_Union[FileChange, _Mapping]] = ..., base: _Optional[bytes] = ...) -> None: ...
+    class Data(_message.Message):
+        __slots__ = ("offset", "bytes")
+        offset: int
+        bytes: bytes
+        def __init__(self, offset: _Optional[int] = ..., bytes: _Optional[bytes] = ...) -> None: ...
+    start: PullResponse.Start
+    file: PullResponse.File
+    data: PullResponse.Data
+    def __init__(self, start: _Optional[_Union[PullResponse.Start, _Mapping]] = ..., file: _Optional[_Union[PullResponse.File, _Mapping]] = ..., data: _Optional[_Union[PullResponse.Data, _Mapping]] = ...) -> None: ...
+
+class SettleRequest(_message.Message):
+    __slots__ = ("run", "folder", "workspace", "snapshot", "left_out")
+    run: Ref
+    folder: str
+    workspace: str
+    snapshot: str
+    left_out: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., folder: _Optional[str] = ..., workspace: _Optional[str] = ..., snapshot: _Optional[str] = ..., left_out: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class SettleResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class PushRequest(_message.Message):
+    __slots__ = ("run", "folder", "snapshot", "deletions_checked", "kept")
+    run: Ref
+    folder: str
+    snapshot: str
+    deletions_checked: bool
+    kept: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., folder: _Optional[str] = ..., snapshot: _Optional[str] = ..., deletions_checked: _Optional[bool] = ..., kept: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class PushResponse(_message.Message):
+    __slots__ = ("linked", "missing", "taken", "conflicts")
+    linked: bool
+    missing: _containers.RepeatedScalarFieldContainer[bytes]
+    taken: _containers.RepeatedScalarFieldContainer[bytes]
+    conflicts: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, linked: _Optional[bool] = ..., missing: _Optional[_Iterable[bytes]] = ..., taken: _Optional[_Iterable[bytes]] = ..., conflicts: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class ExportRequest(_message.Message):
     __slots__ = ("run", "files")

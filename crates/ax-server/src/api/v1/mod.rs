@@ -1,5 +1,6 @@
 //! `ax.v1`: parses each request at the edge, and hands it on.
 
+mod changes;
 mod files;
 mod follow;
 mod list;
@@ -149,7 +150,7 @@ impl Ax for Api {
             requests::new_name(atespace(&request.atespace)?, Kind::Task, request.name, &request.idempotency_key)?;
         let (mut creation, _pin) =
             self.creation(caller, &name, request.labels, parse_spec(&request.spec_json)?, &request.snapshot).await?;
-        creation.idempotency_key = request.idempotency_key;
+        (creation.idempotency_key, creation.folder) = (request.idempotency_key, changes::origin(request.folder)?);
         creation.console = match request.terminal.map(size) {
             Some((rows, cols)) => Console::Terminal { rows, cols },
             None if request.stdin => Console::Pipe,
@@ -173,10 +174,10 @@ impl Ax for Api {
         )?;
         let (creation, _pin) = match request.create {
             Some(new) => {
-                let spec = parse_profile(&new.spec_json)?;
+                let (spec, folder) = (parse_profile(&new.spec_json)?, changes::origin(new.folder)?);
                 self.creation(caller, &name, new.labels, spec, &new.snapshot)
                     .await
-                    .map(|(creation, pin)| (Some(creation), pin))?
+                    .map(|(creation, pin)| (Some(Creation { folder, ..creation }), pin))?
             }
             None => (None, None),
         };
@@ -310,6 +311,32 @@ impl Ax for Api {
         // In a task of its own, so that what was written is logged even if the client goes away.
         tokio::spawn(files::write(self.0, caller, requests)).await.map_err(Error::from)??;
         reply(v1::WriteFilesResponse {})
+    }
+
+    type DiffStream = Replies<v1::DiffResponse>;
+
+    async fn diff(&self, request: Request<v1::DiffRequest>) -> Answer<Self::DiffStream> {
+        let (caller, request) = split(request);
+        stream(|outbox| changes::diff(self.0, caller, request, outbox))
+    }
+
+    type PullStream = Replies<v1::PullResponse>;
+
+    async fn pull(&self, request: Request<v1::PullRequest>) -> Answer<Self::PullStream> {
+        let (caller, request) = split(request);
+        let record = run_of(self.0, caller, request.run.as_ref()).await?;
+        stream(|outbox| changes::pull(self.0, record, request, outbox))
+    }
+
+    async fn settle(&self, request: Request<v1::SettleRequest>) -> Answer<v1::SettleResponse> {
+        let (caller, request) = split(request);
+        reply(changes::settle(self.0, run_of(self.0, caller, request.run.as_ref()).await?, request).await?)
+    }
+
+    async fn push(&self, request: Request<v1::PushRequest>) -> Answer<v1::PushResponse> {
+        let (caller, request) = split(request);
+        let record = run_of(self.0, caller, request.run.as_ref()).await?;
+        reply(tokio::spawn(changes::push(self.0, record, request)).await.map_err(Error::from)??)
     }
 
     type ExportStream = Replies<v1::Piece>;

@@ -1,5 +1,7 @@
 //! `ax exec`: a turn of an agent and, on a terminal, the turns after it.
 
+mod editor;
+mod folder;
 mod opening;
 
 use std::io::{self, IsTerminal};
@@ -9,7 +11,9 @@ use ax_api::v1::{Message, NewConversation, StartTurnRequest};
 use ax_core::spec::ModelRef;
 use tonic::Code::FailedPrecondition;
 
+use self::editor::{Editor, Typed};
 use self::opening::Opening;
+use crate::changes::Folder;
 use crate::client::{Client, Document, has_code, random_id};
 use crate::exit::{self, Code, usage};
 use crate::interrupt::{Finish, Interrupts};
@@ -21,7 +25,8 @@ use crate::upload::upload;
 use crate::view::text;
 
 #[derive(clap::Args)]
-#[command(after_help = "A new conversation of the planner on the local server gets a copy of the current folder.")]
+#[command(after_help = "A new conversation of the planner on the local server gets a copy of the current folder. \
+    At the prompt, /diff shows the agent's changes, /pull merges them into that folder, and q quits.")]
 pub(super) struct Args {
     /// What to tell the agent [default: a prompt on a terminal, or else standard input]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
@@ -67,7 +72,11 @@ impl Args {
             input => input.clone(),
         };
         let interrupts = Interrupts::catch()?;
-        Dialogue { args: &self, client, opening, prompt, interrupts, announced: false }.hold(input).await
+        let editor = prompt.as_ref().and_then(|_| Editor::open());
+        let folder = folder::find(client, &opening, self.sandbox.dir.as_deref()).await?;
+        Dialogue { args: &self, client, opening, prompt, editor, folder, interrupts, announced: false }
+            .hold(input)
+            .await
     }
 }
 
@@ -77,6 +86,9 @@ struct Dialogue<'a> {
     /// Each turn takes from it what applies only once.
     opening: Opening,
     prompt: Option<Prompt>,
+    editor: Option<Editor>,
+    /// The user's folder, which the conversation's files are kept in step with.
+    folder: Option<Folder>,
     interrupts: Interrupts,
     announced: bool,
 }
@@ -101,15 +113,20 @@ impl<'a> Dialogue<'a> {
                     None => self.ask_for_input().await?,
                 };
                 match text {
+                    Ok(text) if self.is_chat() && self.obey(&text).await => continue,
                     Ok(text) => self.take_turn(text).await?,
                     Err(code) => return Ok(self.quit(code)),
                 }
             };
             match after {
-                After::Ended(_) if self.prompt.is_some() && io::stdout().is_terminal() => {}
+                After::Ended(_) if self.is_chat() => {}
                 After::Ended(code) | After::Leave(code) => return Ok(code),
             }
         }
+    }
+
+    fn is_chat(&self) -> bool {
+        self.prompt.is_some() && io::stdout().is_terminal()
     }
 
     fn announce(&mut self) {
@@ -120,7 +137,10 @@ impl<'a> Dialogue<'a> {
 
     fn quit(&self, code: Code) -> Code {
         if self.opening.to_create.is_none() {
-            note!("Go on with: {}", self.client.hint(&["exec", "--conversation", &self.opening.conversation.name]));
+            note!(
+                "Go on with: {}",
+                self.hint_with_folder(&["exec", "--conversation", &self.opening.conversation.name])
+            );
         }
         code
     }
@@ -129,17 +149,21 @@ impl<'a> Dialogue<'a> {
     async fn ask_for_input(&mut self) -> Result<Result<String, Code>> {
         let prompt = self.prompt.as_mut().ok_or_else(|| usage("there is no input: give --input"))?;
         loop {
-            let answer = tokio::select! {
-                answer = prompt.ask("> ") => answer?,
-                () = self.interrupts.next() => {
-                    note!("");
-                    return Ok(Err(exit::INTERRUPTED));
-                }
+            let typed = match &mut self.editor {
+                Some(editor) => editor.read("> ").await?,
+                None => tokio::select! {
+                    answer = prompt.ask("> ") => answer?.map_or(Typed::End, Typed::Line),
+                    () = self.interrupts.next() => {
+                        note!("");
+                        Typed::Interrupt
+                    }
+                },
             };
-            match answer.as_deref() {
-                None | Some("q") => return Ok(Err(exit::DONE)),
-                Some("") => {}
-                Some(text) => return Ok(Ok(text.into())),
+            match typed {
+                Typed::Interrupt => return Ok(Err(exit::INTERRUPTED)),
+                Typed::Line(text) if text.is_empty() => {}
+                Typed::Line(text) if text != "q" => return Ok(Ok(text)),
+                Typed::Line(_) | Typed::End => return Ok(Err(exit::DONE)),
             }
         }
     }
@@ -153,11 +177,18 @@ impl<'a> Dialogue<'a> {
             return self.see_through(Turn::new(client, self.opening.conversation.clone(), after, seq)).await;
         }
         let new = self.opening.to_create.take();
+        let dir = new.as_ref().and_then(|new| new.dir.as_deref());
+        let sending = async {
+            folder::send_edits(client, &self.opening.conversation, self.folder.as_ref().filter(|_| new.is_none()))
+                .await;
+            upload(client, dir).await
+        };
         let files = tokio::select! {
-            files = upload(client, new.as_ref().and_then(|new| new.dir.as_deref())) => files?,
+            files = sending => files?,
             () = self.interrupts.next() => return Ok(After::Leave(exit::INTERRUPTED)),
         };
         let create = NewConversation {
+            folder: self.folder.as_ref().map(|folder| folder.key.clone()).unwrap_or_default(),
             labels: args.sandbox.labels(),
             spec_json: serde_json::to_string(&args.sandbox.profile())?,
             snapshot: files.snapshot.clone(),
@@ -194,7 +225,13 @@ impl<'a> Dialogue<'a> {
                 Finish::Abandoned => return Ok(After::Leave(exit::INTERRUPTED)),
             };
             let (Halt::Asks(approval), Some(prompt)) = (&halt, &mut self.prompt) else {
-                let code = turn.report(&halt);
+                let offers = turn.changed_files && matches!(halt, Halt::Ended(_));
+                // Without a chat, `seq=` stays the last line.
+                let early = self.is_chat().then(|| turn.report(&halt));
+                if offers && let Err(error) = self.offer_pull().await {
+                    note!("Error: {}", exit::explain(&error));
+                }
+                let code = early.unwrap_or_else(|| turn.report(&halt));
                 return Ok(if matches!(halt, Halt::Ended(_)) { After::Ended(code) } else { After::Leave(code) });
             };
             prompt.forget_typing()?;

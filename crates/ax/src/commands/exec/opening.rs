@@ -51,7 +51,8 @@ pub(super) async fn open(args: &Args, client: &Client) -> Result<Opening> {
             bail!("--last-seq {seq} is past the end of {}, whose last event is {}", known.reference(), known.last_seq)
         }
         (Ok(known), _) => {
-            refuse_sandbox_flags(args, &format!("{} exists", known.reference()))?;
+            // Here --dir only says where the conversation's own folder is.
+            refuse_sandbox_flags(&args.sandbox.without_dir(), &format!("{} exists", known.reference()))?;
             // To AX's command line, zero means that nothing was missed.
             let replay_after = args.last_seq.filter(|&seq| seq > 0 || args.resume);
             let pending = known.run()?.status.pending_approval.filter(|_| !args.resume);
@@ -77,8 +78,8 @@ pub(super) fn check_input(text: &str) -> Result<&str> {
     Ok(text)
 }
 
-fn refuse_sandbox_flags(args: &Args, because: &str) -> Result<()> {
-    if args.sandbox == SandboxFlags::default() {
+fn refuse_sandbox_flags(flags: &SandboxFlags, because: &str) -> Result<()> {
+    if *flags == SandboxFlags::default() {
         return Ok(());
     }
     Err(usage(format!(
@@ -104,7 +105,7 @@ fn dir(args: &Args, client: &Client) -> Result<Option<PathBuf>> {
 }
 
 async fn fork(args: &Args, client: &Client, source: &str, name: String) -> Result<Opening> {
-    refuse_sandbox_flags(args, "a fork starts from its source")?;
+    refuse_sandbox_flags(&args.sandbox, "a fork starts from its source")?;
     let resumes = args.input.is_none();
     if resumes && (args.yes || args.agent_config.is_some()) {
         return Err(usage("--yes and --agent-config are for a new turn: add --input"));

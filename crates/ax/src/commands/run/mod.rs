@@ -13,6 +13,7 @@ use tokio::sync::SetOnce;
 
 use self::attach::Parting;
 use self::input::Source;
+use crate::changes::Folder;
 use crate::client::{Client, Document, random_id};
 use crate::exit::{self, Code, usage};
 use crate::interrupt::{Finish, Interrupts};
@@ -69,6 +70,14 @@ impl Args {
             labels: self.sandbox.labels(),
             spec_json: serde_json::to_string(&self.spec(source))?,
             snapshot: files.snapshot.clone(),
+            folder: self
+                .sandbox
+                .dir
+                .as_deref()
+                .map(Folder::open)
+                .transpose()?
+                .map(|folder| folder.key)
+                .unwrap_or_default(),
             stdin: source != Source::Nothing,
             terminal: (source == Source::Terminal).then(terminal::size),
             idempotency_key: random_id(),

@@ -1,0 +1,50 @@
+//! The users' folders that a run exchanges files with. A folder is known only by a key that its client makes up.
+
+use std::collections::{HashMap, HashSet};
+
+use crate::event::{Creation, Event};
+use crate::id::SnapshotId;
+
+#[derive(Debug, Clone, Default)]
+pub struct Folders {
+    /// The one that the files were copied from, or empty.
+    origin: String,
+    /// By folder and workspace.
+    bases: HashMap<(String, String), SnapshotId>,
+    linked: HashSet<String>,
+}
+
+impl Folders {
+    pub(crate) fn new(creation: &Creation) -> Self {
+        let linked = Some(creation.folder.clone()).filter(|folder| !folder.is_empty());
+        Self { origin: creation.folder.clone(), bases: HashMap::new(), linked: linked.into_iter().collect() }
+    }
+
+    pub(crate) fn apply(&mut self, event: &Event) {
+        match event {
+            Event::Synced { folder, workspace, base } => {
+                self.bases.insert((folder.clone(), workspace.clone()), *base);
+                self.linked.insert(folder.clone());
+            }
+            // The folder may hold its source's later work, which a fork is meant to be without.
+            Event::Forked(_) => self.linked.clear(),
+            _ => {}
+        }
+    }
+
+    /// What the folder and the workspace last had in common, if they have exchanged anything.
+    pub fn base(&self, folder: &str, workspace: &str) -> Option<SnapshotId> {
+        self.bases.get(&(folder.into(), workspace.into())).copied()
+    }
+
+    /// Whether the run's files belong in the folder, if the log says.
+    pub fn belong_in(&self, folder: &str) -> Option<bool> {
+        let known = self.origin == folder || self.bases.keys().any(|(pulled, _)| pulled == folder);
+        (known || !self.origin.is_empty()).then_some(known)
+    }
+
+    /// Whether this very run was started from the folder, or pulled into it.
+    pub fn is_linked(&self, folder: &str) -> bool {
+        self.linked.contains(folder)
+    }
+}

@@ -1,0 +1,86 @@
+//! Changes as `ax.v1` carries them.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::ffi::OsStringExt;
+
+use ax_api::v1::pull_response::{Data, File, Item};
+use ax_api::v1::{FileChange, FileVersion};
+use ax_core::id::{ObjectId, ParseError};
+
+use super::{Change, Merged, Merger, StoredChange, Version, contents};
+use crate::{Error, Space, content};
+
+impl From<Change> for FileChange {
+    fn from(change: Change) -> Self {
+        let version = |version| match version {
+            Version::File { executable, size, digest } => {
+                FileVersion { executable, size, digest: digest.0.into(), target: Vec::new() }
+            }
+            Version::Link(target) => FileVersion { target: target.into_os_string().into_vec(), ..Default::default() },
+        };
+        Self {
+            path: change.path.into_os_string().into_vec(),
+            old: change.old.map(version),
+            new: change.new.map(version),
+        }
+    }
+}
+
+impl TryFrom<FileChange> for Change {
+    type Error = ParseError;
+
+    fn try_from(change: FileChange) -> Result<Self, ParseError> {
+        let version = |FileVersion { executable, size, digest, target }| match <[u8; 32]>::try_from(digest) {
+            Ok(digest) => Ok(Version::File { executable, size, digest: ObjectId(digest) }),
+            Err(_) if !target.is_empty() => Ok(Version::Link(OsString::from_vec(target).into())),
+            Err(_) => Err(ParseError("a file's version has neither a digest nor a target".into())),
+        };
+        let (old, new) = (change.old.map(version).transpose()?, change.new.map(version).transpose()?);
+        Ok(Self { path: OsString::from_vec(change.path).into(), old, new })
+    }
+}
+
+/// A change, and what became of it.
+pub type Fate = (Change, Result<Merged, Error>);
+
+impl Space {
+    /// Passes on all that [`Merger::merge_all`] needs. Deletions come first, since they make room.
+    pub fn send(&self, mut changes: Vec<StoredChange>, send: impl Fn(Item) -> io::Result<()>) -> Result<(), Error> {
+        let send = |item| send(item).map_err(Error::Visit);
+        changes.sort_by_key(|change| !change.is_deletion());
+        changes.iter().try_for_each(|stored| {
+            send(Item::File(File { change: Some(stored.change().into()), base: stored.base(self)? }))?;
+            contents(stored.new.as_ref()).map_or(Ok(()), |new| {
+                content::load(self, new, |offset, bytes| send(Item::Data(Data { offset, bytes })))
+            })
+        })
+    }
+}
+
+impl Merger {
+    /// Merges those of the changes that are `wanted`. If `receive` fails, the file that was cut off stays as it was.
+    pub fn merge_all<E: From<ParseError>>(
+        &self,
+        mut receive: impl FnMut() -> Result<Option<Item>, E>,
+        wanted: fn(&Change) -> bool,
+    ) -> Result<Vec<Fate>, E> {
+        // What ended a file's data.
+        let (mut ahead, mut fates) = (None, Vec::new());
+        while let Some(item) = ahead.take().unwrap_or_else(&mut receive)? {
+            let Item::File(file) = item else { continue };
+            let change = Change::try_from(file.change.unwrap_or_default())?;
+            if !wanted(&change) {
+                continue;
+            }
+            let fate = self.merge(&change, &file.base, |emit| {
+                while let Ok(Some(Item::Data(data))) = ahead.insert(receive()) {
+                    emit(data.offset, &data.bytes)?;
+                }
+                if matches!(ahead, Some(Err(_))) { Err(Error::Changed(change.path.clone())) } else { Ok(()) }
+            });
+            fates.push((change, fate));
+        }
+        Ok(fates)
+    }
+}

@@ -1,0 +1,53 @@
+//! Changes on their way between a run and a folder of the user's.
+
+mod commits;
+pub(crate) mod diff;
+pub(crate) mod pull;
+pub(crate) mod push;
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::view::text;
+
+/// How many paths a sentence names.
+const MOST_NAMED: usize = 5;
+
+/// A folder on this machine.
+#[derive(Clone)]
+pub(crate) struct Folder {
+    /// Absolute, and without links.
+    pub(crate) path: PathBuf,
+    /// What the server knows it by. The server never learns the path, and so cannot name one.
+    pub(crate) key: String,
+}
+
+impl Folder {
+    pub(crate) fn open(path: &Path) -> Result<Self> {
+        let path = path.canonicalize().with_context(|| format!("cannot use the folder {}", path.display()))?;
+        ensure!(path.is_dir(), "{} is not a folder", path.display());
+        let machine = rustix::system::uname();
+        let key =
+            blake3::Hasher::new().update(machine.nodename().to_bytes()).update(path.as_os_str().as_bytes()).finalize();
+        Ok(Self { key: key.to_hex()[..32].into(), path })
+    }
+}
+
+fn path_of(bytes: &[u8]) -> &Path {
+    OsStr::from_bytes(bytes).as_ref()
+}
+
+/// A path that an agent may have chosen, fit to print.
+pub(crate) fn shown(path: &Path) -> String {
+    text::line(&path.to_string_lossy())
+}
+
+/// `a, b and 3 more`.
+pub(crate) fn listed<'a>(paths: impl ExactSizeIterator<Item = &'a Path>) -> String {
+    let more = paths.len().saturating_sub(MOST_NAMED);
+    let named = paths.take(MOST_NAMED).map(shown).collect::<Vec<_>>().join(", ");
+    if more == 0 { named } else { format!("{named} and {more} more") }
+}
