@@ -98,4 +98,4 @@ def test_sigterm_lets_a_turn_finish_and_refuses_new_ones(ax, agents):
     refused("UNAVAILABLE", "stopping", lambda: ax.exec("d", "hi"))
     agents.open("g")
     assert said(stream) == ["after"]
-    assert (stream.code(), ax.server.wait(*PATIENCE)) == (grpc.StatusCode.OK, 0)
+    assert (stream.code(), ax.server.wait(PATIENCE)) == (grpc.StatusCode.OK, 0)
