@@ -10,6 +10,7 @@ use std::time::Duration;
 use ax_api::config::{Protocol, RemoteAgent};
 use ax_api::executor::{self, AgentMessage, AgentStart, HarnessRequest, HarnessStart, agent_message, harness_request};
 use ax_core::message::{MAX_MESSAGE_BYTES, Message};
+use tokio::net::TcpStream;
 use tonic::client::Grpc;
 use tonic::codegen::http::uri::PathAndQuery;
 use tonic::metadata::{MetadataKey, MetadataMap};
@@ -54,7 +55,12 @@ enum State {
 
 /// Starts a call. Many servers send their headers with their first reply, so this can take as long as that does.
 pub async fn connect(call: Call) -> Result<Replies, Failure> {
-    match open(&call).await {
+    connect_over(call, None).await
+}
+
+/// Like [`connect`], where `stream` takes the place of the agent's address.
+pub async fn connect_over(call: Call, stream: Option<TcpStream>) -> Result<Replies, Failure> {
+    match open(&call, stream).await {
         Ok(state) => Ok(Replies { agent: call.agent, conversation: call.conversation, exec_id: call.exec_id, state }),
         Err(failure) => Err(failure.of(&call.agent)),
     }
@@ -87,9 +93,12 @@ impl Replies {
     }
 }
 
-async fn open(call: &Call) -> Result<State, Failure> {
+async fn open(call: &Call, stream: Option<TcpStream>) -> Result<State, Failure> {
     let metadata = metadata(call)?;
-    let channel = dial(&call.agent.address).await?;
+    let channel = match stream {
+        Some(stream) => over(stream).await?,
+        None => dial(&call.agent.address).await?,
+    };
     let (conversation_id, id, config) = (call.conversation.clone(), call.agent.id.clone(), call.config.clone());
     let messages = call.messages.iter().map(executor::Message::from).collect();
     Ok(match call.agent.protocol {
@@ -134,6 +143,13 @@ async fn dial(address: &str) -> Result<Channel, Failure> {
         Ok(connected) => connected.map_err(|error| Failure::unreachable(&error)),
         Err(elapsed) => Err(Failure::unreachable(&elapsed)),
     }
+}
+
+async fn over(stream: TcpStream) -> Result<Channel, Failure> {
+    let mut stream = Some(hyper_util::rt::TokioIo::new(stream));
+    let once = move |_| std::future::ready(stream.take().ok_or(std::io::Error::from(std::io::ErrorKind::NotConnected)));
+    let channel = Endpoint::from_static("http://localhost").connect_with_connector(tower::service_fn(once)).await;
+    channel.map_err(|error| Failure::unreachable(&error))
 }
 
 /// Sends one frame and half-closes, which suits a server-streaming and a bidirectional method alike.

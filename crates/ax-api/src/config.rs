@@ -5,6 +5,7 @@ mod egress;
 mod lacking;
 mod planner;
 mod registry;
+mod retention;
 mod sandbox;
 #[cfg(test)]
 mod tests;
@@ -16,6 +17,7 @@ pub use access::{Access, Scheme};
 pub use egress::Egress;
 pub use planner::Planner;
 pub use registry::{Protocol, RemoteAgent};
+pub use retention::Retention;
 pub use sandbox::Sandbox;
 
 pub use crate::yaml::Error as ConfigError;
@@ -29,6 +31,7 @@ pub struct Config {
     pub planner: Planner,
     pub egress: Egress,
     pub sandbox: Sandbox,
+    pub retention: Retention,
     pub agents: Vec<RemoteAgent>,
     /// How deep agents may call agents.
     pub max_depth: Option<u32>,
@@ -67,6 +70,7 @@ impl Config {
             document.take(key);
         }
         let sandbox = Sandbox::read(&document.take("sandbox"));
+        let retention = Retention::read(&document.take("retention"), path);
         let [version, server, eventlog, planner, egress, mut registry] =
             document.keys(["version", "server", "eventlog", "planner", "egress", "registry"]);
         version.choice(&[("v1alpha", ())]);
@@ -80,6 +84,7 @@ impl Config {
             planner: Planner::read(&planner),
             egress: Egress::read(&egress),
             sandbox,
+            retention,
             agents: registry::read(&agents),
             max_depth: max_depth.integer(0..=u32::MAX),
         }

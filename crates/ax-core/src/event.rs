@@ -140,6 +140,16 @@ pub enum Event {
         #[serde(flatten)]
         spend: Spend,
     },
+    /// The Task's processes stand still, because it is idle or, with `waiting`, awaits an answer at its gateway.
+    Frozen {
+        #[serde(default, skip_serializing_if = "is_default")]
+        waiting: bool,
+    },
+    Thawed,
+    /// The Task's files could not be saved, so it was not suspended and runs on.
+    SuspendFailed {
+        message: String,
+    },
     /// The command is about to get input that the log does not hold.
     StdinUsed,
     Exited {
@@ -392,6 +402,12 @@ pub struct Fork {
     /// Takes the place of the source's agent.
     #[serde(default, skip_serializing_if = "is_default")]
     pub agent: Option<Agent>,
+    /// Takes the place of the source's.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub spec: Option<TaskSpec>,
+    /// A Task has another command, which starts on the files as they are here and replays nothing.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub afresh: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub idempotency_key: String,
 }
@@ -649,6 +665,8 @@ pub enum Reason {
     CredentialMissing,
     BudgetExceeded,
     Sleeping,
+    Idle,
+    Frozen,
     AgentDetached,
     Forked,
     Imported,

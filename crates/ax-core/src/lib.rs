@@ -10,6 +10,7 @@ pub mod event;
 pub mod export;
 pub mod folders;
 pub mod id;
+pub mod idle;
 pub mod manifest;
 pub mod message;
 pub mod model;

@@ -50,7 +50,7 @@ impl Request {
     pub fn difference(&self, body: &[u8], recorded: &Self, recorded_body: &[u8]) -> String {
         let (line, other) = (format!("{} {}", self.method, self.url), format!("{} {}", recorded.method, recorded.url));
         let (ours, theirs) = (essence(body), essence(recorded_body));
-        if self.model != recorded.model && !self.model.is_empty() && !recorded.model.is_empty() {
+        if self.model != recorded.model && self.digest == recorded.digest {
             format!("{line} names the model {:?}, where the recording has {:?}", self.model, recorded.model)
         } else if line != other {
             format!("{line} came where the recording has {other}")

@@ -54,6 +54,14 @@ pub fn anchor_image(image: &str, folder: &std::path::Path) -> String {
 }
 
 impl Profile {
+    /// A later one takes the place of an earlier one of its name.
+    pub fn set_variables(&mut self, variables: impl IntoIterator<Item = (String, String)>) {
+        for (name, value) in variables {
+            self.env.retain(|earlier| earlier.name != name);
+            self.env.push(Variable { name, value });
+        }
+    }
+
     pub fn has_network(&self) -> bool {
         self.gateway.is_some() || !self.allow.is_empty()
     }

@@ -16,8 +16,10 @@ pub struct State {
     pub summary: Summary,
     /// The latest files.
     pub files: Files,
-    /// The first snapshot of each volume, which its overlay lies on.
+    /// The first snapshot of each volume.
     pub first_files: Files,
+    /// For a volume that began empty, its snapshot at the latest fork, so that forks share that.
+    forked_files: Files,
     /// The digest of the image, once the run is prepared. Empty for the host's /usr.
     pub prepared: Option<String>,
     /// As in [`Preparation`](crate::event::Preparation).
@@ -28,6 +30,8 @@ pub struct State {
     given_files: Files,
     /// Where a Task's model calls go, once that is chosen.
     pub model: Option<ModelSettings>,
+    /// The models of a fork's sources, whose place `model` takes.
+    pub replaced_models: Vec<String>,
     /// Empty for a conversation.
     pub task: Task,
     /// Empty for a Task.
@@ -42,6 +46,8 @@ impl State {
             summary: Summary::new(creation, time),
             files: creation.files.clone(),
             first_files: creation.files.clone(),
+            forked_files: Files::new(),
+            replaced_models: Vec::new(),
             prepared: None,
             folders: Folders::new(creation),
             workspaces: Vec::new(),
@@ -64,12 +70,17 @@ impl State {
         self.approvals.apply(&entry.event);
         self.folders.apply(&entry.event);
         if let Event::ModelChosen(settings) = &entry.event {
-            self.model = Some((**settings).clone());
+            let replaced = self.model.replace((**settings).clone());
+            self.replaced_models.extend(replaced.map(|replaced| replaced.model.name));
+            self.replaced_models.retain(|name| *name != settings.model.name);
         }
         let replays = self.replays();
         self.task.recording.apply(entry, replays, &mut self.files);
         if let Some(files) = entry.event.files() {
             self.files.clone_from(files);
+        }
+        if matches!(entry.event, Event::Forked(_)) {
+            self.forked_files = self.files_to_start_on().clone();
         }
         if let Event::Prepared(preparation) = &entry.event {
             if preparation.bound {
@@ -90,6 +101,11 @@ impl State {
     /// Whether a new attempt of a Task goes over the earlier ones.
     pub fn replays(&self) -> bool {
         self.summary.spec.recovery == Recovery::Replay || self.task.recording.source().is_some()
+    }
+
+    /// The snapshots that the overlays of its sandboxes lie on.
+    pub fn lower_files(&self) -> Files {
+        self.forked_files.iter().chain(&self.first_files).map(|(path, snapshot)| (path.clone(), *snapshot)).collect()
     }
 
     /// The files of the next sandbox.

@@ -124,6 +124,11 @@ impl Status {
         self.phase.is_ended() || (self.phase == Phase::Suspended && self.reason != Some(Reason::Sleeping))
     }
 
+    /// Why the latest try to suspend the running command failed.
+    pub fn suspend_failure(&self) -> Option<&str> {
+        self.conditions.iter().find(|condition| condition.kind == SUSPENDED).map(|failed| failed.message.as_str())
+    }
+
     fn enter(&mut self, phase: Phase, reason: Option<Reason>, message: &str) {
         if self.phase != Phase::Terminating {
             (self.phase, self.reason, self.message) = (phase, reason, message.into());
@@ -193,6 +198,9 @@ impl Condition {
         }
     }
 }
+
+/// The condition that says why a Task could not be suspended.
+const SUSPENDED: &str = "Suspended";
 
 impl Summary {
     pub fn new(creation: &Creation, time: Timestamp) -> Self {
@@ -274,7 +282,12 @@ impl Summary {
         status.charge(&entry.event);
         match &entry.event {
             Event::Forked(fork) => {
-                *status = Status { agent: status.agent.clone(), model: status.model.take(), ..Status::default() };
+                let (agent, model, mut conditions) = (status.agent.clone(), status.model.take(), Vec::new());
+                if self.kind == Kind::Task {
+                    conditions = std::mem::take(&mut status.conditions);
+                    conditions.retain(|condition| condition.kind != "Notified");
+                }
+                *status = Status { agent, model, conditions, ..Status::default() };
                 status.forked_from = Some(ForkPoint { name: fork.source.clone(), seq: Seq(entry.seq.0 - 1) });
                 if let Some(agent) = &fork.agent {
                     status.set_agent(agent);
@@ -283,7 +296,12 @@ impl Summary {
                 (self.created, self.tags, self.parent, self.need) = (time, fork.tags.clone(), None, Need::Nothing);
                 self.draws_on = None;
                 self.idempotency_key.clone_from(&fork.idempotency_key);
-                if fork.mid_turn {
+                if let Some(spec) = &fork.spec {
+                    self.spec.clone_from(spec);
+                }
+                if self.kind == Kind::Task {
+                    self.go_on();
+                } else if fork.mid_turn {
                     self.wait(Reason::Forked, "forked within a turn; resume it, or start another turn", None);
                 }
             }
@@ -300,6 +318,7 @@ impl Summary {
                     {
                         self.go_on();
                     }
+                    (Phase::Suspended, Some(Reason::Idle | Reason::Sleeping)) if spec.suspend => self.go_on(),
                     (Phase::Pending, Some(Reason::BackOff)) if !spec.suspend => {}
                     (Phase::Pending, _) | (Phase::Suspended, Some(Reason::TaskSuspended)) => self.go_on(),
                     _ => {}
@@ -317,8 +336,18 @@ impl Summary {
             }
             Event::Started => {
                 status.enter(Phase::Running, None, "");
+                status.conditions.retain(|condition| condition.kind != SUSPENDED);
                 status.started_at.get_or_insert(time);
                 (status.attempts, status.exit_code, self.need) = (status.attempts + 1, None, Need::Driver);
+            }
+            Event::Frozen { waiting } if (status.phase, status.reason) == (Phase::Running, None) => {
+                let why = if *waiting { "it waits for an answer at its gateway" } else { "it is idle" };
+                status.enter(Phase::Running, Some(Reason::Frozen), why);
+            }
+            Event::Thawed if status.reason == Some(Reason::Frozen) => status.enter(Phase::Running, None, ""),
+            Event::SuspendFailed { message } => {
+                status.set_condition(Condition::new(SUSPENDED, false, Reason::SnapshotFailed, message), time);
+                self.spec.suspend = false;
             }
             Event::Exited { exit_code } => status.exit_code = Some(*exit_code),
             Event::Ended(outcome) | Event::TurnEnded(outcome) => {

@@ -2,6 +2,7 @@
 
 use crate::backoff::Backoff;
 use crate::event::{Console, Event, Outcome, Reason};
+use crate::idle::Rest;
 use crate::refusal::Refusal;
 use crate::replay::Recording;
 use crate::resource::Tags;
@@ -16,6 +17,7 @@ pub struct Task {
     /// How much of the log's limit on output is used.
     pub output_bytes: u64,
     pub(crate) cancelled: bool,
+    pub frozen: bool,
     pub recording: Recording,
     /// What to log once the command has stopped, where that is for a budget.
     pub(crate) over_budget: Option<Event>,
@@ -43,6 +45,8 @@ pub enum Stop {
     Failed(Outcome),
     /// Because [`Task::must_stop`] said so.
     Asked,
+    /// Because it has nothing to do for now.
+    Rest(Rest),
     /// Because the server is stopping.
     Drained,
 }
@@ -64,7 +68,10 @@ impl Task {
         match event {
             Event::CancelRequested => self.cancelled = true,
             Event::StdinUsed => self.stdin_used = true,
-            Event::Started => self.stdin_used = false,
+            Event::Started => (self.stdin_used, self.frozen) = (false, false),
+            Event::Frozen { .. } => self.frozen = true,
+            Event::Thawed => self.frozen = false,
+            Event::Forked(_) => *self = Self { recording: std::mem::take(&mut self.recording), ..Self::default() },
             Event::Waiting { reason: Reason::BackOff, .. } => self.retries += 1,
             Event::Notified { .. } => self.posts += 1,
             _ => {}
@@ -80,7 +87,7 @@ impl Task {
             Phase::Completed | Phase::Failed => Step::Idle,
             _ if self.cancelled => Step::Log(vec![Event::Ended(cancelled())]),
             Phase::Running => Step::Log(self.interrupted(summary)),
-            Phase::Pending if due => Step::Log(vec![Event::Resumed]),
+            Phase::Pending | Phase::Suspended if due => Step::Log(vec![Event::Resumed]),
             Phase::Pending if summary.need == Need::Room => match Self::deadline(summary) {
                 Some(deadline) if deadline <= now => Step::Log(vec![Event::Ended(Self::too_late(summary))]),
                 _ => Step::Execute,
@@ -93,6 +100,26 @@ impl Task {
         let is_halted = self.over_budget.is_some() || self.recording.departure(false).is_some();
         let is_halted = is_halted && summary.status.phase == Phase::Running;
         is_halted || self.cancelled || summary.spec.suspend || summary.status.phase == Phase::Terminating
+    }
+
+    /// Whether `stop` is a suspension, which waits for requests and is called off if the files cannot be saved.
+    pub fn suspends(&self, summary: &Summary, stop: &Stop) -> bool {
+        let is_over = self.cancelled || self.over_budget.is_some() || summary.status.phase == Phase::Terminating;
+        !is_over && (matches!(stop, Stop::Rest(_)) || (*stop == Stop::Asked && summary.spec.suspend))
+    }
+
+    /// The events that get the command running for a request: none if it runs, or soon will.
+    pub fn wake(summary: &Summary) -> Result<Vec<Event>, Refusal> {
+        let status = &summary.status;
+        match (status.phase, status.reason) {
+            (Phase::Running, _) => Ok(Vec::new()),
+            (Phase::Pending, _) if summary.need != Need::Resource => Ok(Vec::new()),
+            (Phase::Suspended, Some(Reason::Idle | Reason::Sleeping | Reason::TaskSuspended)) => Self::resume(summary),
+            (phase, Some(reason)) if !phase.is_ended() => {
+                Err(Refusal::Conflict(format!("it is {phase}, as {reason}: {}", status.message)))
+            }
+            (phase, _) => Err(Refusal::Conflict(format!("it is {phase}, and has no sandbox"))),
+        }
     }
 
     pub fn deadline(summary: &Summary) -> Option<Timestamp> {
@@ -118,7 +145,10 @@ impl Task {
             Stop::Exited => Outcome::failed(Reason::Error, ""),
             Stop::Failed(outcome) => outcome,
             _ if self.cancelled => cancelled(),
-            Stop::Asked if summary.spec.suspend => return vec![Event::waiting(Reason::TaskSuspended, "")],
+            Stop::Asked | Stop::Rest(_) if summary.spec.suspend => {
+                return vec![Event::waiting(Reason::TaskSuspended, "")];
+            }
+            Stop::Rest(rest) => return vec![rest.event(summary)],
             Stop::Asked => return vec![Event::Resumed],
             Stop::Drained => return self.interrupted(summary),
         };
@@ -164,6 +194,8 @@ impl Task {
             Some(
                 Reason::Interrupted
                     | Reason::Imported
+                    | Reason::Idle
+                    | Reason::Sleeping
                     | Reason::BackOff
                     | Reason::BudgetExceeded
                     | Reason::CredentialMissing

@@ -1,49 +1,86 @@
 //! How busy a gateway is, for whoever decides that its sandbox is idle.
 
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
+
+use tokio::sync::Notify;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Activity {
     pub open_connections: usize,
-    /// When a byte last passed, or else when the gateway started.
+    /// Those on which the sandbox was the last to speak.
+    pub unanswered: usize,
+    /// When a byte last passed or a connection ended, or else when the gateway started.
     pub last_traffic: Instant,
 }
 
 #[derive(Debug)]
-pub(crate) struct Meter {
+pub struct Meter {
     start: Instant,
     last_micros: AtomicU64,
     open: AtomicUsize,
+    unanswered: AtomicUsize,
+    stirred: Notify,
 }
 
-/// Counts as one open connection.
-pub(crate) struct Open<'a>(&'a Meter);
+/// One connection, which counts as open until this is dropped.
+pub(crate) struct Line {
+    meter: Arc<Meter>,
+    unanswered: AtomicBool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Way {
+    Out,
+    In,
+}
 
 impl Meter {
     pub(crate) fn new() -> Self {
-        Self { start: Instant::now(), last_micros: 0.into(), open: 0.into() }
+        let (last_micros, open, unanswered, stirred) = Default::default();
+        Self { start: Instant::now(), last_micros, open, unanswered, stirred }
     }
 
-    pub(crate) fn touch(&self) {
-        self.last_micros.store(self.start.elapsed().as_micros().try_into().unwrap_or(u64::MAX), Relaxed);
+    fn touch(&self) {
+        self.last_micros.store(self.start.elapsed().as_micros().try_into().unwrap_or(u64::MAX), SeqCst);
+        self.stirred.notify_one();
     }
 
-    pub(crate) fn open(&self) -> Open<'_> {
-        self.touch();
+    pub(crate) fn open(self: &Arc<Self>) -> Line {
         self.open.fetch_add(1, Relaxed);
-        Open(self)
+        self.touch();
+        Line { meter: self.clone(), unanswered: false.into() }
     }
 
-    pub(crate) fn read(&self) -> Activity {
-        let last_traffic = self.start + Duration::from_micros(self.last_micros.load(Relaxed));
-        Activity { open_connections: self.open.load(Relaxed), last_traffic }
+    pub fn read(&self) -> Activity {
+        let last_traffic = self.start + Duration::from_micros(self.last_micros.load(SeqCst));
+        Activity { open_connections: self.open.load(Relaxed), unanswered: self.unanswered.load(Relaxed), last_traffic }
+    }
+
+    /// Returns once there has been traffic after `time`. Only one caller may wait.
+    pub async fn traffic_after(&self, time: Instant) {
+        while self.read().last_traffic <= time {
+            self.stirred.notified().await;
+        }
     }
 }
 
-impl Drop for Open<'_> {
+impl Line {
+    pub(crate) fn passed(&self, way: Way) {
+        match (self.unanswered.swap(way == Way::Out, Relaxed), way) {
+            (false, Way::Out) => drop(self.meter.unanswered.fetch_add(1, Relaxed)),
+            (true, Way::In) => drop(self.meter.unanswered.fetch_sub(1, Relaxed)),
+            _ => {}
+        }
+        self.meter.touch();
+    }
+}
+
+impl Drop for Line {
     fn drop(&mut self) {
-        self.0.open.fetch_sub(1, Relaxed);
+        self.meter.open.fetch_sub(1, Relaxed);
+        self.passed(Way::In);
     }
 }

@@ -2,14 +2,13 @@
 
 use std::io;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
-use crate::activity::Meter;
+use crate::activity::{Line, Way};
 
 const MAX_AHEAD: usize = 64 << 10;
 
@@ -17,12 +16,12 @@ pub(crate) struct Client {
     pub(crate) stream: TcpStream,
     /// What has been read and not yet used.
     pub(crate) ahead: BytesMut,
-    meter: Arc<Meter>,
+    pub(crate) line: Line,
 }
 
 impl Client {
-    pub(crate) fn new(stream: TcpStream, meter: Arc<Meter>) -> Self {
-        Self { stream, ahead: BytesMut::new(), meter }
+    pub(crate) fn new(stream: TcpStream, line: Line) -> Self {
+        Self { stream, ahead: BytesMut::new(), line }
     }
 
     /// Reads ahead until `parse` returns something, or the client has no more to say. Cancel-safe.
@@ -38,6 +37,7 @@ impl Client {
             if self.stream.read_buf(&mut self.ahead).await? == 0 {
                 return Ok(None);
             }
+            self.line.passed(Way::Out);
         }
     }
 }
@@ -51,14 +51,14 @@ impl AsyncRead for Client {
             buf.put_slice(&self.ahead[..length]);
             self.ahead.advance(length);
         }
-        self.meter.touch();
+        self.line.passed(Way::Out);
         Poll::Ready(Ok(()))
     }
 }
 
 impl AsyncWrite for Client {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
-        self.meter.touch();
+        self.line.passed(Way::In);
         Pin::new(&mut self.stream).poll_write(cx, buf)
     }
 

@@ -156,7 +156,7 @@ impl Connection {
         match opened.await {
             Ok(mut upstream) => {
                 upstream.write_all(&std::mem::take(&mut client.ahead)).await?;
-                let relayed = relay::both_ways(&mut client.stream, &mut upstream, &self.shared.meter).await;
+                let relayed = relay::both_ways(&mut client.stream, &mut upstream, &client.line).await;
                 relayed.inspect_err(|_| reset(&client))
             }
             Err(refusal) if refusal.status == StatusCode::FORBIDDEN && opening != Opening::Other => {

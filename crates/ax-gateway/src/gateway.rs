@@ -103,6 +103,10 @@ impl Gateway {
     pub fn activity(&self) -> Activity {
         self.shared.meter.read()
     }
+
+    pub fn meter(&self) -> Arc<Meter> {
+        self.shared.meter.clone()
+    }
 }
 
 /// The first listener is the proxy's.
@@ -120,10 +124,9 @@ async fn accept(shared: Arc<Shared>, listeners: Vec<TcpListener>) {
         };
         let shared = shared.clone();
         connections.spawn(async move {
-            let _open = shared.meter.open();
             let destination = (index > 0).then(|| destination(&stream)).transpose()?;
             stream.set_nodelay(true)?;
-            Connection::new(shared.clone())?.serve(Client::new(stream, shared.meter.clone()), destination).await
+            Connection::new(shared.clone())?.serve(Client::new(stream, shared.meter.open()), destination).await
         });
     }
 }

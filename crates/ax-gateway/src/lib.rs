@@ -18,12 +18,14 @@ mod post;
 mod redact;
 mod relay;
 mod resolver;
+mod router;
 mod sniff;
 mod web;
 
-pub use activity::Activity;
+pub use activity::{Activity, Meter};
 pub use gateway::{BUNDLE_PATH, Gateway, Listeners, variables};
 pub use model::{Accountant, Admitted, ModelAccess, ModelCall, ModelProxy, Receipt, Rejection};
 pub use outside::{Outside, Settings};
 pub use overseer::{Answer, Overseer, Recorder, Review, Ruling};
 pub use post::{Post, PostError};
+pub use router::forward;

@@ -10,7 +10,7 @@ use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::time::timeout;
 
-use crate::activity::Meter;
+use crate::activity::{Line, Way};
 
 const BUFFER: usize = 16 << 10;
 const PIPE: usize = 1 << 20;
@@ -18,12 +18,13 @@ const PIPE: usize = 1 << 20;
 const PIPE_LINGER: Duration = Duration::from_millis(100);
 
 /// Returns once both sides have closed.
-pub(crate) async fn both_ways(one: &mut TcpStream, other: &mut TcpStream, meter: &Meter) -> io::Result<()> {
-    let ((from_one, to_one), (from_other, to_other)) = (one.split(), other.split());
-    tokio::try_join!(one_way(from_one, to_other, meter), one_way(from_other, to_one, meter)).map(drop)
+pub(crate) async fn both_ways(inside: &mut TcpStream, outside: &mut TcpStream, line: &Line) -> io::Result<()> {
+    let ((from_inside, to_inside), (from_outside, to_outside)) = (inside.split(), outside.split());
+    let outward = one_way(from_inside, to_outside, || line.passed(Way::Out));
+    tokio::try_join!(outward, one_way(from_outside, to_inside, || line.passed(Way::In))).map(drop)
 }
 
-async fn one_way(from: ReadHalf<'_>, mut to: WriteHalf<'_>, meter: &Meter) -> io::Result<()> {
+async fn one_way(from: ReadHalf<'_>, mut to: WriteHalf<'_>, passed: impl Fn()) -> io::Result<()> {
     loop {
         from.readable().await?;
         let mut buffer = Vec::with_capacity(BUFFER);
@@ -31,21 +32,22 @@ async fn one_way(from: ReadHalf<'_>, mut to: WriteHalf<'_>, meter: &Meter) -> io
             Ok(0) => {
                 // The other side may be gone already, with its last bytes still to be passed on.
                 let _ = shutdown(to.as_ref(), Shutdown::Write);
+                passed();
                 return Ok(());
             }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
             other => other?,
         };
-        meter.touch();
+        passed();
         to.write_all(&buffer).await?;
         if buffer.len() == BUFFER {
-            burst(from.as_ref(), to.as_ref(), meter).await?;
+            burst(from.as_ref(), to.as_ref(), &passed).await?;
         }
     }
 }
 
 /// Moves data inside the kernel until it pauses or ends.
-async fn burst(from: &TcpStream, to: &TcpStream, meter: &Meter) -> io::Result<()> {
+async fn burst(from: &TcpStream, to: &TcpStream, passed: impl Fn()) -> io::Result<()> {
     let (out, into) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
     // Past the user's limit the pipe stays small, which is only slower.
     let _ = fcntl_setpipe_size(&into, PIPE);
@@ -56,7 +58,7 @@ async fn burst(from: &TcpStream, to: &TcpStream, meter: &Meter) -> io::Result<()
         if left == 0 {
             return Ok(());
         }
-        meter.touch();
+        passed();
         while left > 0 {
             left -= to.async_io(Interest::WRITABLE, || Ok(splice(&out, None, to, None, left, flags)?)).await?;
         }

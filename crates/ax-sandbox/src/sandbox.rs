@@ -3,6 +3,7 @@
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 use std::{io, mem, thread};
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -17,12 +18,21 @@ use crate::cgroup::Cgroups;
 use crate::egress::Egress;
 use crate::error::{Context, Error};
 use crate::identity::act_as_owner;
+use crate::load::Load;
 use crate::process::Process;
 use crate::spec::{Command, Spec};
 use crate::stream::watch;
 use crate::wire::{Channel, Request};
 
 const BACKLOG: u32 = 1024;
+/// A process can put off a pause for ever, with a timer that sends it SIGCONT.
+const LONGEST_TO_PAUSE: Duration = Duration::from_secs(2);
+
+/// The processes of a sandbox stand still until every one of these is dropped.
+#[derive(Debug)]
+pub struct Pause {
+    _holder: Channel,
+}
 
 /// A running sandbox. It ends when this value is dropped or the server dies.
 #[derive(Debug)]
@@ -109,7 +119,25 @@ impl Sandbox {
 
     /// The number of live processes other than PID 1.
     pub async fn process_count(&self) -> Result<usize, Error> {
-        Ok(self.ask(Request::CountProcesses).await?.answer().await?.0)
+        Ok(self.load().await?.processes)
+    }
+
+    pub async fn load(&self) -> Result<Load, Error> {
+        Ok(self.ask(Request::Measure).await?.answer().await?.0)
+    }
+
+    /// Returns once every process has stopped. A command that is spawned later is not held.
+    pub async fn pause(&self) -> Result<Pause, Error> {
+        let holder = self.ask(Request::Pause).await?;
+        tokio::time::timeout(LONGEST_TO_PAUSE, holder.answer::<()>()).await.context("pause the sandbox")??;
+        Ok(Pause { _holder: holder })
+    }
+
+    /// Has the kernel take back what memory it can, where the sandbox has a limit on it. It blocks.
+    pub fn reclaim_memory(&self) {
+        let request = self.accounts().cgroups.reclaim_request();
+        // It fails where less could be taken than was asked for, which is all.
+        let _ = request.map(|(file, value)| std::fs::write(file, value));
     }
 
     /// Runs `f` on a thread of its own that acts as [`host_owner`](crate::host_owner), with a descriptor of the

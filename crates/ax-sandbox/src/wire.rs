@@ -36,7 +36,10 @@ pub(crate) enum Request {
     Spawn(Command),
     /// Answered like `Spawn`.
     ReplaceInit(Command),
-    CountProcesses,
+    /// Answered with a [`Load`](crate::Load).
+    Measure,
+    /// Answered once every other process has stopped. They go on when the socket closes.
+    Pause,
     /// Answered with a descriptor of `/`.
     OpenRoot,
     /// Answered with an unbound TCP socket, which stays in the sandbox's network wherever it is passed.

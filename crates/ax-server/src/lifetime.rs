@@ -158,6 +158,7 @@ async fn recover(server: &'static Server) -> anyhow::Result<()> {
     tokio::spawn(server.gauge.measure_forever());
     tokio::task::spawn_blocking(|| server.launcher.sweep().inspect_err(|error| tracing::warn!("{error}")));
     tokio::spawn(server.files.collect_forever(server));
+    tokio::spawn(crate::retention::sweep_forever(server));
     Ok(())
 }
 

@@ -2,6 +2,7 @@
 
 mod disk;
 mod guests;
+mod presence;
 mod provision;
 pub(crate) mod root;
 
@@ -21,6 +22,8 @@ use self::disk::Allowance;
 pub(crate) use self::disk::Gauge;
 use self::guests::Guests;
 pub(crate) use self::guests::{Guest, until_exit};
+use self::presence::Presence;
+pub(crate) use self::presence::{Stay, Use};
 pub(crate) use self::provision::Provision;
 use crate::error::{Error, Result, blocking};
 use crate::files::{Lower, Pin};
@@ -32,7 +35,9 @@ use crate::run::Run;
 pub(crate) struct Plan {
     pub(crate) profile: Profile,
     pub(crate) files: Files,
-    first_files: Files,
+    lower_files: Files,
+    /// Whether it is the run's own sandbox, and not a copy that somebody looks at.
+    is_own: bool,
     grant: Option<Grant>,
     pub(crate) cwd: String,
     /// Whether an image's `WorkingDir` comes before `cwd`, because the run was given no files to work on.
@@ -52,14 +57,19 @@ impl Plan {
         plan
     }
 
+    /// For a look at past files. Such a sandbox can reach nothing, not even its run.
+    pub(crate) fn of_past(state: &State) -> Self {
+        Self { is_own: false, grant: None, has_runner: false, ..Self::of(state) }
+    }
+
     pub(crate) fn of(state: &State) -> Self {
         let spec = &state.summary.spec;
         let mut files = state.files.clone();
-        // A conversation outlives many sandboxes, so all that it can write is kept.
+        // A conversation does not know when it gets a new sandbox. A Task's command starts again, as after a reboot.
         let kept: &[&str] = if state.summary.kind == Kind::Conversation {
             &[WORKSPACE, ax_sandbox::HOME, "/tmp"]
         } else {
-            &[WORKSPACE]
+            &[WORKSPACE, ax_sandbox::HOME]
         };
         let profile = state.summary.profile();
         for path in kept.iter().chain((!profile.image.is_empty()).then_some(&ROOT)) {
@@ -69,7 +79,8 @@ impl Plan {
         Self {
             profile,
             files,
-            first_files: state.first_files.clone(),
+            lower_files: state.lower_files(),
+            is_own: true,
             grant: Grant::of(&state.summary),
             cwd,
             starts_in_image: state.summary.kind == Kind::Task
@@ -96,7 +107,8 @@ pub(crate) struct RunSandbox {
     _guarding: AbortOnDropHandle<()>,
     guests: Guests,
     volumes: Arc<Mutex<Volumes>>,
-    _endpoint: Endpoint,
+    pub(crate) presence: Presence,
+    _endpoint: Option<Endpoint>,
     _lowers: Vec<Arc<Lower>>,
     folder: Scratch,
 }
@@ -136,7 +148,7 @@ impl RunSandbox {
                 wanted.push((path, None, snapshot, image_upper.insert(folder.0.join("root")).clone()));
                 continue;
             }
-            let base = plan.first_files.get(&path).copied().unwrap_or_else(empty);
+            let base = plan.lower_files.get(&path).copied().unwrap_or_else(empty);
             let lower = if base == empty() { None } else { Some(server.files.lower(atespace, base).await?) };
             let upper = folder.0.join(format!("upper{index}"));
             volumes.push(Volume {
@@ -178,8 +190,8 @@ impl RunSandbox {
             Some(grant) => Some(Network::start(run, grant, &mut sandbox).await?),
             None => None,
         };
-        let endpoint = Endpoint::start(run, &sandbox).await?;
-        env.push(Endpoint::variable());
+        let endpoint = if plan.is_own { Some(Endpoint::start(run, &sandbox).await?) } else { None };
+        env.extend(plan.is_own.then(Endpoint::variable));
         env.extend(network.iter().flat_map(Network::model_variables));
         env.extend(plan.profile.env.into_iter().map(|variable| (variable.name, variable.value)));
         let (mut cwd, mut image_command) = (PathBuf::from(plan.cwd), Vec::new());
@@ -206,6 +218,7 @@ impl RunSandbox {
             _guarding: guarding,
             guests: Guests::default(),
             volumes,
+            presence: Presence::new(),
             _endpoint: endpoint,
             _lowers: lowers,
             folder,
@@ -229,9 +242,11 @@ impl RunSandbox {
     pub(crate) async fn snapshot(&self, run: &Run) -> Result<Files> {
         let (store, atespace, volumes) = (&run.server.files, run.name.atespace.clone(), self.volumes.clone());
         let (hold, allowance) = (store.hold().await, self.allowance.clone());
+        // It fails where nothing runs any more, or where a process will not stand still.
+        let pause = self.sandbox.pause().await.ok();
         blocking(move || {
             allowance.measure().map_err(|outcome| Error::Conflict(outcome.message))?;
-            let (_hold, mut volumes) = (hold, volumes.lock());
+            let (_hold, _pause, mut volumes) = (hold, pause, volumes.lock());
             let files: Files = volumes
                 .layers
                 .iter_mut()
@@ -245,6 +260,7 @@ impl RunSandbox {
 
     /// Ends every process, and then the gateway. The caller does not hold the log.
     pub(crate) async fn stop(&self) {
+        self.presence.close();
         self.sandbox.stop().await;
         if let Some(network) = &self.network
             && let Err(error) = network.close().await
@@ -272,6 +288,11 @@ pub(crate) fn changed(state: &State, files: Files) -> Option<Files> {
 impl Run {
     pub(crate) fn live_sandbox(&self) -> Option<Arc<RunSandbox>> {
         self.sandbox.lock().clone()
+    }
+
+    /// While this is held, the sandbox counts as waiting at its gateway.
+    pub(crate) fn awaits_answer(&self) -> Option<Stay> {
+        self.live_sandbox()?.presence.enter(Use::Wait)
     }
 
     /// A conversation's sandbox, which is started from its latest files if it has none. The caller holds `workspace`.

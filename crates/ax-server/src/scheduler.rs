@@ -16,6 +16,8 @@ use crate::server::Server;
 
 /// How many Tasks run at once for each core, whatever they request.
 const SLOTS_PER_CORE: usize = 32;
+/// Frozen Tasks lend their slots, but keep their memory, so there are at most this many Tasks for each slot.
+const FROZEN_PER_SLOT: usize = 16;
 /// How far past a Task that does not fit the queue is searched for one that does.
 const LOOKAHEAD: usize = 64;
 const PAGE: usize = 8;
@@ -36,6 +38,8 @@ struct Amount {
 #[derive(Default)]
 struct Books {
     admitted: HashMap<RunId, (Atespace, Amount)>,
+    /// How many of those are frozen, and have lent their slots.
+    lent_slots: usize,
     used: Amount,
     /// Counts the Tasks that were turned away, and the count as of when the queue was last seen empty.
     turned_away: u64,
@@ -64,7 +68,40 @@ impl Drop for Permit {
     }
 }
 
+/// The room of a frozen Task. Dropping takes it back at once, so the cores may be overbooked for a while.
+pub(crate) struct Loan<'a> {
+    permit: &'a Permit,
+    cpu_millis: u64,
+    slots: usize,
+}
+
+impl Permit {
+    /// Hands the CPU reservation, and perhaps the slot, back to the queue.
+    pub(crate) fn lend(&self, slot: bool) -> Loan<'_> {
+        let mut books = self.scheduler.books.lock();
+        let cpu_millis = books.admitted.get(&self.run).map_or(0, |(_, amount)| amount.cpu_millis);
+        books.used.cpu_millis -= cpu_millis;
+        books.lent_slots += usize::from(slot);
+        if books.has_queue() {
+            self.scheduler.changed.notify_one();
+        }
+        Loan { permit: self, cpu_millis, slots: slot.into() }
+    }
+}
+
+impl Drop for Loan<'_> {
+    fn drop(&mut self) {
+        let mut books = self.permit.scheduler.books.lock();
+        books.used.cpu_millis += self.cpu_millis;
+        books.lent_slots -= self.slots;
+    }
+}
+
 impl Books {
+    fn is_full(&self, slots: usize) -> bool {
+        self.admitted.len() >= (slots + self.lent_slots).min(slots * FROZEN_PER_SLOT)
+    }
+
     fn has_queue(&self) -> bool {
         self.cleared != Some(self.turned_away)
     }
@@ -128,8 +165,9 @@ impl Scheduler {
             cpu_millis: books.used.cpu_millis.saturating_add(wanted.cpu_millis),
             memory_bytes: books.used.memory_bytes.saturating_add(wanted.memory_bytes),
         };
-        let fits = used.cpu_millis <= self.capacity.cpu_millis && used.memory_bytes <= self.capacity.memory_bytes;
-        if !fits || books.admitted.len() >= self.slots || books.admitted.contains_key(&run) {
+        let has_cpu = wanted.cpu_millis == 0 || used.cpu_millis <= self.capacity.cpu_millis;
+        let fits = has_cpu && used.memory_bytes <= self.capacity.memory_bytes;
+        if !fits || books.is_full(self.slots) || books.admitted.contains_key(&run) {
             return None;
         }
         books.used = used;
@@ -151,7 +189,7 @@ impl Scheduler {
 
     async fn admit_queued(&'static self, server: &'static Server) -> Result<()> {
         let turned_away = self.books.lock().turned_away;
-        let full = || self.books.lock().admitted.len() >= self.slots;
+        let full = || self.books.lock().is_full(self.slots);
         if full() {
             return Ok(());
         }

@@ -22,7 +22,7 @@ use crate::run::{Log, Run, fold};
 use crate::server::Server;
 
 /// The inner error says which key is missing.
-async fn choose(
+pub(crate) async fn choose(
     server: &Server,
     atespace: &Atespace,
     profile: &Profile,

@@ -215,7 +215,10 @@ fn admit(caller: Caller, entry: &mut Entry, header: &Header, brought: &HashSet<S
             None
         }
         Event::TurnStarted(start) => Some(&mut start.agent),
-        Event::Forked(fork) => fork.agent.as_mut(),
+        Event::Forked(fork) => {
+            fork.spec.iter().try_for_each(|spec| caller.may_ask_for(&spec.profile))?;
+            fork.agent.as_mut()
+        }
         _ => None,
     };
     // A model that needs a key is called only at a URL that the owner gave with that key.

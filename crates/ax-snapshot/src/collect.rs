@@ -38,7 +38,7 @@ impl Space {
         Ok(before.saturating_sub(self.stored_bytes()?))
     }
 
-    fn stored_bytes(&self) -> Result<u64> {
+    pub fn stored_bytes(&self) -> Result<u64> {
         self.packs.list()?.map(|listed| listed.map(|(_, size)| size)).sum()
     }
 

@@ -27,6 +27,14 @@ impl Snapshots {
         Ok(Self { dir: dir.into(), index: Arc::new(Index::open(&dir.join("index.db"))?) })
     }
 
+    /// Those that have been used.
+    pub fn atespaces(&self) -> Result<Vec<Atespace>> {
+        let names: Vec<String> = self.index.read(|db| {
+            Ok(db.prepare("SELECT name FROM spaces")?.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?)
+        })?;
+        Ok(names.iter().filter_map(|name| name.parse().ok()).collect())
+    }
+
     pub fn space(&self, atespace: &Atespace) -> Space {
         let packs = Packs { dir: self.dir.join("packs").join(atespace.as_str()) };
         Space { atespace: atespace.clone(), key: OnceLock::new(), index: self.index.clone(), packs }

@@ -7,7 +7,7 @@ use ax_core::egress::Rule;
 use ax_core::quantity::{Quantity, Span};
 use ax_core::resource::Kind;
 use ax_core::selector::check_pair;
-use ax_core::spec::{Budget, Limits, Mount, Profile, Reference, Resources, Variable};
+use ax_core::spec::{Budget, Limits, Mount, Profile, Reference, Resources};
 
 #[derive(clap::Args, Clone, Default, PartialEq)]
 #[command(next_help_heading = "Sandbox")]
@@ -65,14 +65,8 @@ impl SandboxFlags {
             pids: self.pids.clone(),
             disk: self.disk.clone(),
         };
-        let mut env: Vec<Variable> = Vec::new();
-        for (name, value) in self.env.iter().cloned() {
-            env.retain(|earlier| earlier.name != name);
-            env.push(Variable { name, value });
-        }
-        Profile {
+        let mut profile = Profile {
             image: self.image.clone().unwrap_or_default(),
-            env,
             resources: Resources { limits, ..Resources::default() },
             mounts: self.mount.iter().map(|path| Mount { path: path.clone() }).collect(),
             allow: self.allow.clone(),
@@ -82,7 +76,9 @@ impl SandboxFlags {
                 .iter()
                 .fold(Budget { timeout: self.timeout.clone(), ..Budget::default() }, Budget::changed),
             ..Profile::default()
-        }
+        };
+        profile.set_variables(self.env.iter().cloned());
+        profile
     }
 
     pub(crate) fn labels<Map: FromIterator<(String, String)>>(&self) -> Map {
@@ -118,7 +114,7 @@ fn gateway(text: &str) -> Result<String> {
     Ok(text.into())
 }
 
-fn pair(text: &str) -> Result<(String, String)> {
+pub(crate) fn pair(text: &str) -> Result<(String, String)> {
     let (key, value) = text.split_once('=').filter(|(key, _)| !key.is_empty()).context("write it as KEY=VALUE")?;
     Ok((key.into(), value.into()))
 }

@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
+use ax_core::resource::Kind;
+
 use super::access::{Access, Scheme, web_url};
 use super::split_address;
 use crate::yaml::Field;
@@ -15,6 +17,8 @@ pub struct RemoteAgent {
     pub description: String,
     /// `HOST:PORT` or, for A2A, a URL.
     pub address: String,
+    /// The Task that serves it, in the conversation's atespace. `address` is then `task/NAME`.
+    pub task: Option<String>,
     pub protocol: Protocol,
     /// For A2A only, as is `stateless`.
     pub access: Access,
@@ -52,16 +56,21 @@ fn read_agent(entry: Field<'_>, tools: &mut HashMap<String, usize>) -> Option<Re
         for field in [auth, headers, a2a].iter().filter(|field| !field.is_off()) {
             field.error(r#"is only for an agent with "protocol: a2a"; remove it"#);
         }
-        let address = address.required().parse(r#""HOST:PORT" of a gRPC server without TLS"#, dial_address);
-        return Some(RemoteAgent { id: id?, name, description, address: address?, protocol, ..RemoteAgent::default() });
+        let what = r#""HOST:PORT" of a gRPC server without TLS, or "task/NAME""#;
+        let (address, task) = address.required().parse(what, |text| match text.strip_prefix("task/") {
+            Some(task) => Kind::Task.check_name(task).ok().map(|()| (text.into(), Some(task.into()))),
+            None => Some((dial_address(text)?, None)),
+        })?;
+        return Some(RemoteAgent { id: id?, name, description, address, task, protocol, ..RemoteAgent::default() });
     }
     let access = Access::read(&auth, &headers, &[("bearer", Scheme::Bearer), ("api_key", Scheme::ApiKey)]);
     let [stateless] = a2a.keys(["stateless"]);
     let stateless = stateless.choice(&[("true", true), ("false", false)]).unwrap_or(false);
     let address = address.required().parse("an http:// or https:// URL without a password", |text| {
-        web_url(&if text.contains("://") { text.into() } else { format!("http://{text}") })
+        let url = if text.contains("://") { text.into() } else { format!("http://{text}") };
+        web_url(&url).filter(|_| !text.starts_with("task/"))
     });
-    Some(RemoteAgent { id: id?, name, description, address: address?, protocol, access, stateless })
+    Some(RemoteAgent { id: id?, name, description, address: address?, task: None, protocol, access, stateless })
 }
 
 fn read_id(field: &Field<'_>, tools: &mut HashMap<String, usize>) -> Option<String> {

@@ -16,7 +16,6 @@ pub fn unavailable(manifest: &Manifest) -> Vec<Problem> {
         Body::Task(task) => {
             let profile = &task.profile;
             refuse(!profile.copies.is_empty(), "copies", "copies of host paths");
-            refuse(!is_default(&task.idle), "idle", "idle detection");
             for (index, binding) in task.workspaces.iter().enumerate() {
                 refuse(!binding.goal.is_empty(), &format!("workspaces[{index}].goal"), "setup by goal");
             }
@@ -67,10 +66,7 @@ pub fn warnings(manifest: &Manifest) -> Vec<Warning> {
             );
             warn(!skills.path.is_empty(), "SkillsNotInstalled", "spec.skills.path: ax puts nothing there");
         }
-        Body::Gateway(gateway) => {
-            warn(!gateway.listeners.is_empty(), "ListenersNotServed", "spec.listeners: ax routes nothing to a Task");
-        }
-        Body::Task(_) | Body::Model(_) | Body::Secret(_) => {}
+        Body::Task(_) | Body::Gateway(_) | Body::Model(_) | Body::Secret(_) => {}
     }
     warnings
 }

@@ -33,6 +33,8 @@ struct Call {
     /// It changes something at a host, and is not for a model.
     writes: bool,
     answer: Option<Seq>,
+    /// It came with a fork, which may have another model.
+    inherited: bool,
 }
 
 /// What the log says to a request.
@@ -65,7 +67,12 @@ impl Recording {
                 self.unread_before.extend(self.unread.drain());
                 (self.used, self.under_way, self.difference, self.replayed_calls) = Default::default();
             }
-            Event::Waiting { reason: Reason::BackOff, .. } => self.files = None,
+            Event::Waiting { reason: Reason::BackOff | Reason::Idle | Reason::Sleeping, .. } => self.files = None,
+            Event::Forked(fork) if fork.afresh => *self = Self::default(),
+            Event::Forked(_) => {
+                self.calls.retain(|call| self.used.contains(&call.seq));
+                self.calls.iter_mut().for_each(|call| call.inherited = true);
+            }
             Event::RecordingChosen(source) => self.source = Some(source.clone()),
             // An imported log could name anybody's run.
             Event::Imported => self.source.iter_mut().for_each(|source| source.run = RunId(uuid::Uuid::nil())),
@@ -96,7 +103,7 @@ impl Recording {
 
     fn add(&mut self, seq: Seq, request: &Request, writes: bool) {
         self.used.insert(seq);
-        self.calls.push(Call { seq, request: request.clone(), writes, answer: None });
+        self.calls.push(Call { seq, request: request.clone(), writes, answer: None, inherited: false });
     }
 
     fn answered(&mut self, request: Seq, answer: Option<Seq>) {
@@ -108,8 +115,10 @@ impl Recording {
     /// Looks `request` up among what this attempt has not used of `recorded`, which may be this recording itself.
     pub fn cue(&self, recorded: &Self, request: &Request) -> Cue {
         let unused = || recorded.calls.iter().filter(|call| !self.used.contains(&call.seq));
-        let same =
-            || unused().filter(|call| call.request.digest == request.digest && call.request.model == request.model);
+        let is_same = |call: &&Call| {
+            call.request.digest == request.digest && (call.inherited || call.request.model == request.model)
+        };
+        let same = || unused().filter(is_same);
         if let Some((request, answer)) = same().find_map(|call| Some((call.seq, call.answer?))) {
             return Cue::Answer { request, answer };
         }

@@ -21,6 +21,8 @@ enum Happening {
     Suspend,
     Resume,
     Hour,
+    Rest(Rest),
+    Request,
 }
 
 /// Stands in for a server, whose memory a crash takes.
@@ -64,7 +66,14 @@ impl World {
                 _ => {}
             },
             Happening::Exit(code) if self.running => self.stop(Stop::Exited, code),
-            Happening::Drive | Happening::Exit(_) => {}
+            Happening::Rest(rest) if self.running => self.stop(Stop::Rest(rest), 143),
+            Happening::Drive | Happening::Exit(_) | Happening::Rest(_) => {}
+            Happening::Request => {
+                if let Ok(events) = Task::wake(summary) {
+                    self.append(events);
+                    assert!(matches!(self.state.summary.status.phase, Phase::Pending | Phase::Running));
+                }
+            }
             Happening::Crash => {
                 let mut state = State::new(&self.creation, Timestamp::UNIX_EPOCH);
                 let stored = serde_json::to_string(&self.log).expect("a log is JSON");
@@ -102,6 +111,9 @@ fn happening() -> impl Strategy<Value = Happening> {
         Suspend,
         Resume,
         Hour,
+        Rest(crate::idle::Rest::Idle(Duration::from_secs(1))),
+        Rest(crate::idle::Rest::Until(later(Timestamp::UNIX_EPOCH, Duration::from_secs(5000)))),
+        Request,
     ])
 }
 

@@ -96,6 +96,15 @@ fn endpoint<'a>(provider: Provider, method: &Method, path: &'a str) -> Option<En
     })
 }
 
+/// The path and the body of the same request to another model.
+pub(super) fn rename(path: &str, body: &[u8], old: &str, new: &str) -> std::io::Result<(String, bytes::Bytes)> {
+    let mut all: BTreeMap<String, Box<RawValue>> = serde_json::from_slice(body)?;
+    if let Some(name) = all.get_mut("model") {
+        *name = to_raw_value(new)?;
+    }
+    Ok((path.replace(&format!("/{old}:"), &format!("/{new}:")), serde_json::to_vec(&all)?.into()))
+}
+
 /// `path` is what follows the base URL.
 pub(super) fn inspect(provider: Provider, method: &Method, path: &str, body: &[u8]) -> Result<Inspected, Rejection> {
     let unmetered = |what: &str| {

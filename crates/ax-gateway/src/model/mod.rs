@@ -49,6 +49,8 @@ pub struct ModelAccess {
     pub key: Option<Key>,
     /// Forbids the provider's other models.
     pub pinned: bool,
+    /// A call that names one of these goes to `model`.
+    pub replaces: Vec<String>,
 }
 
 /// A request that may be passed on, as far as the proxy can tell.
@@ -94,6 +96,7 @@ pub struct ModelProxy {
     address: SocketAddr,
     model: ModelName,
     pinned: bool,
+    replaces: Vec<String>,
     upstream: Upstream,
     accountant: Arc<dyn Accountant>,
     room: Semaphore,
@@ -108,10 +111,10 @@ impl ModelProxy {
         access: ModelAccess,
         accountant: Arc<dyn Accountant>,
     ) -> io::Result<Self> {
-        let ModelAccess { model, base_url, key, pinned } = access;
+        let ModelAccess { model, base_url, key, pinned, replaces } = access;
         let upstream = Upstream::new(outside, model.provider, &base_url, key.as_ref())?;
         let (calls, cut) = Default::default();
-        Ok(Self { address, model, pinned, upstream, accountant, room: Semaphore::new(MAX_CALLS), calls, cut })
+        Ok(Self { address, model, pinned, replaces, upstream, accountant, room: Semaphore::new(MAX_CALLS), calls, cut })
     }
 
     /// The variables that send the provider's clients here.
@@ -177,7 +180,13 @@ impl ModelProxy {
             return Err(Rejection::new(StatusCode::PAYLOAD_TOO_LARGE, limit));
         };
         let body = Decoder::take(&mut parts.headers).and_then(|mut decoder| decoder.push(body)).map_err(unreadable)?;
-        let inspected = endpoint::inspect(self.model.provider, &parts.method, path, &body)?;
+        let mut inspected = endpoint::inspect(self.model.provider, &parts.method, path, &body)?;
+        let (mut path, mut body) = (path.to_owned(), body);
+        if self.replaces.contains(&inspected.model) {
+            (path, body) = endpoint::rename(&path, &body, &inspected.model, &self.model.name).map_err(unreadable)?;
+            inspected = endpoint::inspect(self.model.provider, &parts.method, &path, &body)?;
+        }
+        let path = path.as_str();
         let model = &inspected.model;
         if self.pinned && !model.is_empty() && *model != self.model.name {
             let message = format!("the Model is pinned to {:?}, so {model:?} cannot be called", self.model.name);

@@ -125,6 +125,14 @@ impl Cgroups {
         self.groups.is_empty()
     }
 
+    /// The file to write, and what, for the kernel to page out all that it can.
+    pub(crate) fn reclaim_request(&self) -> Option<(PathBuf, &'static str)> {
+        let counter = self.oom_counter.as_ref()?;
+        let is_two = counter.ends_with("memory.events");
+        let (file, value) = if is_two { ("memory.reclaim", "1T") } else { ("memory.force_empty", "0") };
+        Some((counter.with_file_name(file), value))
+    }
+
     pub(crate) fn oom_killed(&self) -> bool {
         let counters = self.oom_counter.as_ref().and_then(|path| fs::read_to_string(path).ok()).unwrap_or_default();
         counters.lines().filter_map(|line| line.strip_prefix("oom_kill ")).any(|count| count != "0")

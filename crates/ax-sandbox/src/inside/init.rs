@@ -3,9 +3,9 @@
 
 use std::ops::ControlFlow;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::{fs, io, mem, ptr};
+use std::{io, mem, ptr};
 
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::mount::{MountPropagationFlags, mount_change};
@@ -14,8 +14,9 @@ use rustix::process::{Pid, WaitOptions, setsid, wait};
 
 use super::command::{self, Bounds};
 use super::heir::Heir;
+use super::pause::Pauses;
 use super::rename::Renames;
-use super::{capture, privileges, root};
+use super::{capture, census, privileges, root};
 use crate::diagnose::namespaces_refused;
 use crate::error::{Context, Error, checked};
 use crate::spec::{Command, Spec};
@@ -54,9 +55,9 @@ fn build<'a>(control: &'a OwnedFd, spec: &Spec, bounds: Bounds) -> Result<Init<'
     let own_proc = root::create_proc()?;
     root::enter(spec, bequest.as_ref().map_or(&own_proc, |bequest| &bequest.proc))?;
     let listeners = privileges::give_up(spec)?.into_iter().chain(bequest.and_then(|bequest| bequest.rename_listener));
-    let renames = Renames::new(listeners.collect(), own_proc);
+    let renames = Renames::new(listeners.collect(), own_proc.try_clone().context("open /proc")?);
     let exits = watch_exits().context("watch for exits")?;
-    Ok(Init { control, exits, bounds, heir, renames, children: Vec::new() })
+    Ok(Init { control, exits, bounds, heir, renames, proc: own_proc, pauses: Pauses::default(), children: Vec::new() })
 }
 
 fn raise_loopback() -> io::Result<()> {
@@ -98,6 +99,9 @@ struct Init<'a> {
     bounds: Bounds,
     heir: Option<Heir>,
     renames: Renames,
+    /// The `/proc` of our own namespace.
+    proc: OwnedFd,
+    pauses: Pauses,
     children: Vec<Child>,
 }
 
@@ -111,12 +115,16 @@ struct Child {
 impl Init<'_> {
     fn serve(mut self) -> io::Result<()> {
         loop {
-            let channels = self.children.iter().map(|child| &child.channel);
+            let wait = self.pauses.advance(&self.proc, self.renames.worker());
+            let wait = wait.and_then(|wait| Timespec::try_from(wait).ok());
+            let channels = self.pauses.holders().chain(self.children.iter().map(|child| &child.channel));
             let watched = [self.control, &self.exits].into_iter().chain(self.renames.listeners()).chain(channels);
             let mut fds: Vec<_> = watched.map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
-            rustix::io::retry_on_intr(|| poll(&mut fds, None))?;
+            rustix::io::retry_on_intr(|| poll(&mut fds, wait.as_ref()))?;
             let events: Vec<_> = fds.iter().map(PollFd::revents).collect();
             let (listeners, channels) = events[2..].split_at(self.renames.listeners().len());
+            let (holders, channels) = channels.split_at(self.pauses.holders().len());
+            self.pauses.release(holders.iter().map(|events| !events.is_empty()));
             let mut channels = channels.iter();
             self.children.retain(|child| channels.next().is_none_or(PollFlags::is_empty) || child.pass_signal());
             for (listener, _) in listeners.iter().enumerate().filter(|(_, events)| events.contains(PollFlags::IN)) {
@@ -147,9 +155,11 @@ impl Init<'_> {
                     socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None);
                 wire::answer(channel, socket.map(|socket| ((), vec![socket])).context("open a socket in the sandbox"));
             }
-            Request::CountProcesses => {
-                wire::answer(channel, count_processes().map(|count| (count, Vec::new())).context("count processes"));
+            Request::Measure => {
+                let load = census::load(&self.proc).context("look at the sandbox's processes");
+                wire::answer(channel, load.map(|load| (load, Vec::new())));
             }
+            Request::Pause => self.pauses.add(channel),
             Request::OpenRoot => {
                 let root = rustix::fs::open("/", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
                 wire::answer(channel, root.map(|root| ((), vec![root])).context("open the sandbox's root"));
@@ -204,22 +214,4 @@ impl Child {
         unsafe { libc::kill(-self.pid.as_raw_pid(), signal) };
         true
     }
-}
-
-fn count_processes() -> io::Result<usize> {
-    let mut count = 0;
-    for entry in fs::read_dir("/proc")? {
-        let entry = entry?;
-        let other = entry.file_name().to_str().and_then(|name| name.parse::<u32>().ok()).is_some_and(|pid| pid != 1);
-        count += usize::from(other && fs::read(entry.path().join("stat")).is_ok_and(|stat| is_alive(&stat)));
-    }
-    Ok(count)
-}
-
-/// A process whose first thread has ended shows as a zombie while its other threads run.
-fn is_alive(stat: &[u8]) -> bool {
-    let after_name = stat.rsplit(|byte| *byte == b')').next().unwrap_or_default();
-    let mut fields = after_name.trim_ascii().split(|byte| *byte == b' ');
-    let (state, threads) = (fields.next(), fields.nth(16));
-    !matches!((state, threads), (Some(b"Z" | b"X"), Some(b"0" | b"1")))
 }

@@ -1,6 +1,7 @@
 //! The zygote and the processes forked from it. Each has a single thread, which is what makes forking sound.
 
 mod capture;
+mod census;
 mod command;
 mod copy_up;
 mod etc;
@@ -8,6 +9,7 @@ mod heir;
 mod init;
 mod mount;
 mod netlink;
+mod pause;
 mod privileges;
 mod rename;
 mod root;

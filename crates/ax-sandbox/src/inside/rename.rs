@@ -70,6 +70,10 @@ impl Renames {
         &self.listeners
     }
 
+    pub(super) fn worker(&self) -> Option<Pid> {
+        self.worker
+    }
+
     /// Takes one call from a listener that is readable.
     pub(super) fn receive(&mut self, listener: usize, bounds: &Bounds) {
         // SAFETY: all zeros is a valid notification, and the kernel asks for that.

@@ -77,6 +77,8 @@ impl ConversationService for Executor {
             choice: Choice::default(),
             credentials: self.0.keys.own.clone(),
             idempotency_key: String::new(),
+            command: Vec::new(),
+            env: Default::default(),
         };
         reply(ForkConversationResponse {
             conversation_id: requests::fork(self.0, caller, source, fork).await?.name.name,

@@ -3,6 +3,7 @@
 mod executor;
 pub(crate) mod guest;
 mod orchestrator;
+mod router;
 mod v1;
 
 use ax_api::executor::controller_service_server::ControllerServiceServer;
@@ -12,7 +13,7 @@ use ax_api::v1::MAX_FRAME_BYTES;
 use ax_api::v1::ax_server::AxServer;
 use axum::extract::Request;
 use axum::http::{StatusCode, Version};
-use axum::middleware::{Next, from_fn};
+use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use tokio::sync::{broadcast, mpsc};
@@ -22,6 +23,7 @@ use tonic::service::Routes;
 use tonic_health::ServingStatus;
 
 use crate::error::{Error, Result};
+use crate::metadata::Inside;
 use crate::server::Server;
 
 /// What reflection lists and health reports on. The other services in the protos are ones that ax calls.
@@ -64,14 +66,26 @@ pub(crate) fn router(server: &'static Server) -> anyhow::Result<axum::Router> {
         .add_service(guest::Guests::Outside(server).files())
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
-    Ok(grpc.into_axum_router().layer(from_fn(only_grpc)).route("/healthz", get(async || "ok\n")).with_state(()))
+    let own = grpc.into_axum_router().layer(from_fn(only_grpc)).route("/healthz", get(async || "ok\n"));
+    Ok(own.layer(from_fn_with_state(server, router::intercept)).with_state(()))
+}
+
+/// An agent that runs as a Task records its steps through its metadata endpoint, with the token of its call.
+pub(crate) async fn steps_from_inside(Inside(run): Inside, request: Request) -> impl IntoResponse {
+    let service = AxServer::new(v1::Api(run.server)).max_decoding_message_size(MAX_FRAME_BYTES);
+    tower::ServiceExt::oneshot(service, request).await
+}
+
+fn is_grpc(request: &Request) -> bool {
+    let kind = request.headers().get("content-type").map_or(&[][..], |kind| kind.as_bytes());
+    request.version() == Version::HTTP_2
+        && kind.starts_with(b"application/grpc")
+        && !kind.starts_with(b"application/grpc-web")
 }
 
 /// A web page can make a browser post to a loopback port, but not over plain HTTP/2.
 async fn only_grpc(request: Request, next: Next) -> Response {
-    let is_grpc =
-        request.headers().get("content-type").is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"));
-    if request.version() == Version::HTTP_2 && is_grpc {
+    if is_grpc(&request) {
         next.run(request).await
     } else {
         StatusCode::NOT_FOUND.into_response()

@@ -16,6 +16,7 @@ use crate::error::Result;
 use crate::metadata;
 use crate::run::{Input, Run};
 use crate::sandbox::RunSandbox;
+use crate::scheduler::Permit;
 use crate::timers::sleep_until;
 
 /// From SIGTERM to SIGKILL.
@@ -30,7 +31,7 @@ pub(super) struct End {
 }
 
 /// Runs the command, and returns once no process is left in the sandbox.
-pub(super) async fn run(run: &Arc<Run>, sandbox: &RunSandbox) -> Result<End> {
+pub(super) async fn run(run: &Arc<Run>, sandbox: &RunSandbox, permit: &Permit) -> Result<End> {
     let (argv, is_runner, variables, console, used) = {
         let log = run.lock().await?;
         let (spec, is_runner) = (&log.summary.spec, !log.summary.spec.sandbox.runner.is_empty());
@@ -47,7 +48,7 @@ pub(super) async fn run(run: &Arc<Run>, sandbox: &RunSandbox) -> Result<End> {
     };
     if argv.is_empty() {
         let stop = tokio::select! {
-            stop = told_to_stop(run) => stop?,
+            stop = until_stop(run, sandbox, permit, false) => stop?,
             outcome = sandbox.disk_limit_passed() => Stop::Failed(outcome),
         };
         sandbox.sandbox.stop().await;
@@ -69,12 +70,12 @@ pub(super) async fn run(run: &Arc<Run>, sandbox: &RunSandbox) -> Result<End> {
     let hurry = CancellationToken::new();
     let copied = CancellationToken::new();
     let copying = async {
-        copy_output(run, [Some(stdout), stderr], &mut recorder, &hurry).await?;
+        copy_output(run, sandbox, [Some(stdout), stderr], &mut recorder, &hurry).await?;
         copied.cancel();
         Ok(())
     };
     let watching = async {
-        let end = supervise(run, &handle, &hurry).await?;
+        let end = supervise(until_stop(run, sandbox, permit, true), &handle, &hurry).await?;
         sandbox.sandbox.stop().await;
         // A slow client may still be taking the last output, which must not keep the Task from being cancelled.
         if let Some(told) = copied.run_until_cancelled(told_to_stop(run)).await {
@@ -117,14 +118,41 @@ pub(super) async fn told_to_stop(run: &Arc<Run>) -> Result<Stop> {
     }
 }
 
-async fn supervise(run: &Arc<Run>, handle: &Handle, hurry: &CancellationToken) -> Result<(Stop, Option<i32>)> {
+/// Returns when the command is to be stopped. Before a suspension, requests have ended and the files are in the log.
+async fn until_stop(run: &Arc<Run>, sandbox: &RunSandbox, permit: &Permit, has_command: bool) -> Result<Stop> {
+    loop {
+        let stop = tokio::select! {
+            stop = told_to_stop(run) => stop?,
+            rest = super::idleness::until_rest(run, sandbox, permit, has_command) => Stop::Rest(rest?),
+        };
+        if !run.lock().await.map(|log| log.task.suspends(&log.summary, &stop))? {
+            sandbox.presence.drain(if stop == Stop::Drained { GRACE } else { Duration::ZERO }).await;
+            return Ok(stop);
+        }
+        sandbox.presence.drain(GRACE).await;
+        let _workspace = run.workspace.lock().await;
+        let Err(error) = run.save_files(sandbox).await else { return Ok(stop) };
+        let message = format!("its files could not be saved, so it runs on: {error}");
+        let log = run.lock().await?;
+        let is_news = log.summary.spec.suspend || log.summary.status.suspend_failure() != Some(&message);
+        log.append(Vec::from_iter(is_news.then_some(Event::SuspendFailed { message }))).await?;
+        sandbox.presence.reopen();
+        run.kick();
+    }
+}
+
+async fn supervise(
+    stopping: impl Future<Output = Result<Stop>>,
+    handle: &Handle,
+    hurry: &CancellationToken,
+) -> Result<(Stop, Option<i32>)> {
     let stop = tokio::select! {
         biased;
         exit = handle.wait() => return Ok(match exit {
             Ok(code) => (Stop::Exited, Some(code)),
             Err(error) => (Stop::Failed(Outcome::failed(Reason::SandboxFailed, error.to_string())), None),
         }),
-        stop = told_to_stop(run) => stop?,
+        stop = stopping => stop?,
     };
     hurry.cancel();
     handle.signal(Signal::TERM.as_raw());
@@ -137,6 +165,7 @@ async fn supervise(run: &Arc<Run>, handle: &Handle, hurry: &CancellationToken) -
 /// Reads only as fast as the log is synced, so that a flood waits in its pipe and not in memory.
 async fn copy_output(
     run: &Arc<Run>,
+    sandbox: &RunSandbox,
     [mut stdout, mut stderr]: [Option<Output>; 2],
     recorder: &mut Recorder,
     hurry: &CancellationToken,
@@ -155,6 +184,7 @@ async fn copy_output(
             read = read(&mut stdout, &mut out) => read.map(|_| (Stream::Stdout, delta::Kind::Stdout, &mut stdout, &out)),
             read = read(&mut stderr, &mut err) => read.map(|_| (Stream::Stderr, delta::Kind::Stderr, &mut stderr, &err)),
         }?;
+        sandbox.presence.touch();
         if bytes.is_empty() {
             *output = None;
         } else if let Some(event) = recorder.record(stream, bytes) {

@@ -7,6 +7,7 @@ mod children;
 mod command;
 mod conversation;
 mod file_tools;
+mod idleness;
 mod model;
 mod notify;
 mod remote;

@@ -2,16 +2,20 @@
 
 use std::sync::Arc;
 
-use ax_agents::remote::{Call, Failure, connect};
+use ax_agents::remote::{Call, Failure, connect_over};
 use ax_api::config::{Protocol, RemoteAgent};
 use ax_core::conversation::check_sizes;
 use ax_core::event::{Agent, Event, Outcome, Parent, Reason};
 use ax_core::id::Seq;
 use ax_core::message::{Content, Message};
-use ax_core::resource::Name;
+use ax_core::resource::{Kind, Name};
+use tokio::net::TcpStream;
 
-use crate::error::Result;
+use crate::caller::Caller;
+use crate::error::{Error, Result};
+use crate::ingress::Door;
 use crate::run::{Run, now};
+use crate::sandbox::{Stay, Use};
 
 pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
     let Some(log) = run.lock_turn(turn).await? else { return Ok(None) };
@@ -42,8 +46,11 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
         }
     }
     let token = run.session.lock().begin_call(run.id);
-    let address =
-        run.server.address.clone().unwrap_or_else(|| format!("unix://{}", run.server.home.socket().display()));
+    let address = match &run.server.address {
+        _ if agent.task.is_some() => crate::metadata::Endpoint::address(),
+        Some(address) => address.clone(),
+        None => format!("unix://{}", run.server.home.socket().display()),
+    };
     // Metadata is ASCII, and a path need not be.
     let metadata =
         [("ax-token", token), ("ax-server", address)].into_iter().filter(|(_, value)| value.is_ascii()).collect();
@@ -80,7 +87,20 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
 }
 
 async fn listen(run: &Arc<Run>, turn: Seq, call: Call) -> Result<Result<(), Failure>> {
-    let mut replies = match connect(call).await {
+    let reached = match &call.agent.task {
+        Some(task) => reach(run, task).await.map(Some),
+        None => Ok(None),
+    };
+    let (stream, _stay) = match reached {
+        Ok(reached) => reached.unzip(),
+        Err(Error::Stopping) => return Err(Error::Stopping),
+        Err(error) => {
+            let message = format!("agent {:?} cannot be reached: {error}", call.agent.id);
+            let retryable = matches!(error, Error::Aborted(_) | Error::Internal(_));
+            return Ok(Err(Failure { message, code: tonic::Code::Unavailable, retryable }));
+        }
+    };
+    let mut replies = match connect_over(call, stream).await {
         Ok(replies) => replies,
         Err(failure) => return Ok(Err(failure)),
     };
@@ -99,6 +119,14 @@ async fn listen(run: &Arc<Run>, turn: Seq, call: Call) -> Result<Result<(), Fail
         let Some(log) = run.lock_turn(turn).await? else { return Ok(Ok(())) };
         log.append(vec![Event::AgentOutput { messages, step: None }]).await?;
     }
+}
+
+/// Wakes the Task that serves an agent, and connects to its first listener.
+async fn reach(run: &Run, task: &str) -> Result<(TcpStream, Stay)> {
+    let name = Name { kind: Kind::Task, name: task.into(), ..run.name.clone() };
+    let record = run.server.store.find(&name).await?.ok_or_else(|| Error::not_found(&name))?;
+    // The operator has named it in ax.yaml.
+    Door::find(run.server, Caller::Owner, &record, "", false).await?.connect(Use::Request).await
 }
 
 /// A sub-agent is told its own private state from earlier calls and, by the planner, what was said so far. Both stay

@@ -10,6 +10,7 @@ use super::{command, notify};
 use crate::error::Result;
 use crate::run::{Log, Run, now};
 use crate::sandbox::{Plan, Provision, RunSandbox, changed};
+use crate::scheduler::Permit;
 use crate::{task_model, workspaces};
 
 /// A pull that takes longer shows in the Task's status.
@@ -34,10 +35,10 @@ pub(super) async fn drive(run: Arc<Run>) -> Result<()> {
                     log.append(vec![Event::Ended(Outcome::failed(Reason::Unschedulable, why))]).await?;
                     continue;
                 }
-                let Some(_permit) = permit.or_else(|| run.server.scheduler.request(&run, resources)) else {
+                let Some(permit) = permit.or_else(|| run.server.scheduler.request(&run, resources)) else {
                     return Ok(());
                 };
-                execute(&run, log).await?;
+                execute(&run, log, &permit).await?;
             }
             Step::Delete => {
                 drop(log);
@@ -84,7 +85,7 @@ async fn fail(log: Log, outcome: Outcome) -> Result<()> {
     log.append(events).await.map(drop)
 }
 
-async fn execute(run: &Arc<Run>, log: Log) -> Result<()> {
+async fn execute(run: &Arc<Run>, log: Log, permit: &Permit) -> Result<()> {
     let (log, provision) = match provide(run, log).await? {
         Some((log, Ok(provision))) => (log, provision),
         Some((log, Err(outcome))) => return fail(log, outcome).await,
@@ -98,7 +99,9 @@ async fn execute(run: &Arc<Run>, log: Log) -> Result<()> {
         Ok(sandbox) => run.sandbox.lock().insert(sandbox).clone(),
         Err(outcome) => return fail(run.lock().await?, outcome).await,
     };
-    let command::End { mut stop, exit_code, mut events } = command::run(run, &sandbox).await?;
+    // Requests may be waiting for it.
+    run.kick();
+    let command::End { mut stop, exit_code, mut events } = command::run(run, &sandbox, permit).await?;
 
     sandbox.stop().await;
     // A command that got over the loss of a child has not failed.

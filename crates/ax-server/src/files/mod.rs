@@ -22,6 +22,8 @@ use crate::server::Server;
 const SETTLE: Duration = Duration::from_millis(200);
 
 pub(crate) struct Files {
+    /// Holds all that must last as long as the log.
+    pub(crate) folder: PathBuf,
     snapshots: Snapshots,
     scratch: PathBuf,
     /// Holds a file for each atespace that has garbage, so that a crash does not forget it.
@@ -69,6 +71,7 @@ impl Files {
         let (uid, gid) = ax_sandbox::host_owner();
         let (lowers, gate, pins, marked) = Default::default();
         Ok(Self {
+            folder: folder.into(),
             snapshots: Snapshots::open(&folder.join("snapshots"))?,
             scratch,
             marks,
@@ -132,6 +135,26 @@ impl Files {
         }
     }
 
+    /// Those that have ever stored a file.
+    pub(crate) fn atespaces(&self) -> Result<Vec<Atespace>> {
+        Ok(self.snapshots.atespaces()?)
+    }
+
+    pub(crate) async fn stored_bytes(&self, atespaces: &[Atespace]) -> Result<u64> {
+        let spaces: Vec<Space> = atespaces.iter().map(|atespace| self.space(atespace)).collect();
+        blocking(move || spaces.iter().map(Space::stored_bytes).sum::<Result<u64, _>>()).await
+    }
+
+    /// Returns once their garbage is gone, also where another collection has taken it on.
+    pub(crate) async fn collect_now(&'static self, server: &'static Server, atespaces: &[Atespace]) -> Result<()> {
+        atespaces.iter().try_for_each(|atespace| self.mark_garbage(atespace))?;
+        while !self.collect(server).await? {
+            tokio::time::sleep(SETTLE / 10).await;
+        }
+        drop(self.hold().await);
+        Ok(())
+    }
+
     /// Says whether it got its turn. It never queues for the gate, since that would stop all snapshots behind an upload.
     async fn collect(&'static self, server: &'static Server) -> Result<bool> {
         for mark in std::fs::read_dir(&self.marks)? {
@@ -140,7 +163,10 @@ impl Files {
             let Ok(gate) = self.gate.clone().try_write_owned() else { return Ok(false) };
             // Pins are read first: one that is dropped meanwhile has made way for an event.
             let mut roots: Vec<_> = self.pins.lock().keys().filter(|pin| pin.0 == atespace).map(|pin| pin.1).collect();
-            std::fs::remove_file(mark.path())?;
+            // Another collection may have served it since the folder was read.
+            if std::fs::remove_file(mark.path()).is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
+                continue;
+            }
             roots.extend(server.store.snapshots(&atespace).await?);
             self.lowers.retain(&atespace, &roots);
             let space = self.space(&atespace);

@@ -1,6 +1,7 @@
 //! What a sandbox finds at `AX_METADATA_URL`. The socket lies in the sandbox's own network namespace, so a connection
 //! proves which run is asking, and no route needs a token.
 
+mod control;
 mod documents;
 
 use std::sync::{Arc, LazyLock};
@@ -12,7 +13,7 @@ use axum::extract::FromRequestParts;
 use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
-use axum::routing::get;
+use axum::routing::{get, post};
 use axum::{Extension, Router};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
@@ -43,6 +44,10 @@ static ROUTES: LazyLock<Router> = LazyLock::new(|| {
         .route("/metadata/v1alpha1/ax/workspaces", get(documents::workspaces))
         .route_service("/ateenv.v1alpha.ProcessService/{method}", Guests::Inside.processes())
         .route_service("/ateenv.v1alpha.FileSystemService/{method}", Guests::Inside.files())
+        .route("/metadata/v1alpha1/ax/snapshot", post(control::snapshot))
+        .route("/metadata/v1alpha1/ax/sleep", post(control::sleep))
+        .route("/ax.v1.Ax/Steps", post(crate::api::steps_from_inside))
+        .layer(axum::middleware::from_fn(control::count_as_wait))
 });
 
 /// The endpoint of one sandbox. Dropping it closes the socket and its connections.
@@ -56,8 +61,13 @@ impl Endpoint {
         Ok(Self { _accepting: AbortOnDropHandle::new(tokio::spawn(accepting)) })
     }
 
+    /// As the sandbox sees it.
+    pub(crate) fn address() -> String {
+        format!("127.0.0.1:{PORT}")
+    }
+
     pub(crate) fn variable() -> (String, String) {
-        ("AX_METADATA_URL".into(), format!("http://127.0.0.1:{PORT}"))
+        ("AX_METADATA_URL".into(), format!("http://{}", Self::address()))
     }
 }
 
@@ -72,6 +82,10 @@ struct Origin {
 pub(crate) struct Inside(pub(crate) Arc<Run>);
 
 impl Inside {
+    pub(crate) fn is_origin_of(extensions: &axum::http::Extensions) -> bool {
+        extensions.get::<Origin>().is_some()
+    }
+
     pub(crate) fn of(extensions: &axum::http::Extensions) -> Option<Self> {
         let Origin { server, run } = extensions.get()?;
         server.runs.in_memory(*run).map(Self)

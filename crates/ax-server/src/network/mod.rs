@@ -8,7 +8,7 @@ mod rules;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ax_gateway::{BUNDLE_PATH, Gateway, Listeners, ModelProxy, Outside, Settings};
+use ax_gateway::{BUNDLE_PATH, Gateway, Listeners, Meter, ModelProxy, Outside, Settings};
 use ax_sandbox::{Egress, Sandbox, Spec};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
@@ -38,6 +38,7 @@ pub(crate) struct Networks {
 
 pub(crate) struct Network {
     gateway: Mutex<Option<Gateway>>,
+    pub(crate) meter: Arc<Meter>,
     journal: Arc<Journal>,
     model: Option<Arc<ModelProxy>>,
     _rules: Arc<Rules>,
@@ -86,6 +87,7 @@ impl Network {
             }
         });
         Ok(Self {
+            meter: gateway.meter(),
             gateway: Some(gateway).into(),
             journal,
             model,

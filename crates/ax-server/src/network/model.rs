@@ -32,8 +32,10 @@ pub(super) async fn proxy(
     outside: Arc<Outside>,
     replay: Arc<Replay>,
 ) -> Result<Option<Arc<ModelProxy>>> {
-    let Some(settings) = run.lock().await?.model.clone() else { return Ok(None) };
+    let (settings, replaces) = run.lock().await.map(|log| (log.model.clone(), log.replaced_models.clone()))?;
+    let Some(settings) = settings else { return Ok(None) };
     let access = ModelAccess {
+        replaces,
         model: settings.model.clone(),
         base_url: settings.base_url.clone(),
         key: crate::task_model::key(run, &settings).await?,
@@ -41,6 +43,15 @@ pub(super) async fn proxy(
     };
     let books = Arc::new(Books { replay, settings, stored: Mutex::default() });
     Ok(Some(Arc::new(ModelProxy::new(outside, ax_sandbox::PROXY, access, books)?)))
+}
+
+/// Gives the call the files that it was made with. Where they cannot be saved, it is still better made than not.
+async fn save_files(run: &Arc<Run>) {
+    let _workspace = run.workspace.lock().await;
+    let Some(sandbox) = run.live_sandbox() else { return };
+    if let Err(error) = run.save_files(&sandbox).await {
+        tracing::warn!("{} calls its model with no snapshot: {error}", run.name);
+    }
 }
 
 async fn stopping(gone: &CancellationToken, status: StatusCode, why: String) -> Rejection {
@@ -52,6 +63,10 @@ impl Books {
     async fn open(&self, call: ModelCall, gone: &CancellationToken) -> Result<Result<Admitted, Rejection>> {
         let (ModelCall { request, body, worst }, run) = (call, self.replay.run()?);
         let is_free = request.model.is_empty();
+        if !is_free {
+            gone.run_until_cancelled(save_files(&run)).await;
+        }
+        let stay = run.awaits_answer();
         match self.replay.consult(&run, &request, &body, is_free).await? {
             Found::Answer(answer) => return Ok(Ok(Admitted::Answer(answer))),
             Found::Absent(why) if is_free => return Ok(Err(Rejection::new(StatusCode::NOT_FOUND, why))),
@@ -85,6 +100,7 @@ impl Books {
         }
         Ok(Ok(Admitted::Send(Box::new(move |answer: ModelAnswer| {
             Box::pin(async move {
+                let _stay = stay;
                 let cost_usd = prices.map(|prices| prices.cost(answer.usage));
                 let result = Event::ModelAnswered(Box::new(ModelAnswer { request, cost_usd, ..answer }));
                 let logged = match &tab {

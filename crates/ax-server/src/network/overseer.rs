@@ -57,7 +57,7 @@ async fn record(run: Arc<Run>, tally: Arc<Mutex<Option<Tally>>>, decision: Decis
 
 /// Waits for an approval. The inner error says why there is none.
 pub(super) async fn hold(run: &Arc<Run>, digest: &str, description: &str) -> Result<Result<(), String>> {
-    let mut changes = run.changes();
+    let (mut changes, _stay) = (run.changes(), run.awaits_answer());
     loop {
         let log = run.lock().await?;
         match log.hold(digest, description) {

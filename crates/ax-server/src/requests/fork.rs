@@ -1,5 +1,6 @@
-//! Forking a conversation. It reads a bounded number of the source's events and copies none.
+//! Forking. No event is copied, and of a conversation only a bounded number are read.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ax_core::conversation::asked_again;
@@ -26,18 +27,18 @@ pub(crate) struct Fork {
     pub(crate) choice: Choice,
     pub(crate) credentials: Arc<Credentials>,
     pub(crate) idempotency_key: String,
+    /// For a Task. Empty keeps the source's.
+    pub(crate) command: Vec<String>,
+    pub(crate) env: BTreeMap<String, String>,
 }
 
 pub(crate) async fn fork(server: &'static Server, caller: Caller, mut source: Record, fork: Fork) -> Result<Record> {
-    if source.name.kind != Kind::Conversation {
-        return Err(Error::Invalid(format!("{} cannot be forked: only conversations can", source.name)));
-    }
-    let seq = if fork.seq == Seq(0) { source.last_seq } else { fork.seq };
-    if seq > source.last_seq {
-        return Err(Error::OutOfRange(format!(
-            "seq {seq} not found: the log of {} ends at {}",
-            source.name, source.last_seq
-        )));
+    let seq = super::seq_in(&source, fork.seq)?;
+    if source.name.kind == Kind::Task {
+        return super::fork_task::fork(server, caller, source, seq, fork).await;
+    } else if !fork.command.is_empty() {
+        let way = format!("`ax ssh --at {seq}` runs one on its files");
+        return Err(Error::Invalid(format!("{} has no command to replace; {way}", source.name)));
     }
     let name = super::new_name(source.name.atespace.clone(), Kind::Conversation, fork.name, &fork.idempotency_key)?;
     let replaces = !fork.choice.agent.is_empty() || !fork.choice.model.is_empty();
@@ -60,7 +61,12 @@ pub(crate) async fn fork(server: &'static Server, caller: Caller, mut source: Re
     let question =
         asked_again(&last).filter(|_| fork.choice.agent.is_empty() && (agent.is_none() || asks_for_tool(&last)));
     let (tags, key) = (source.summary.tags.clone(), fork.idempotency_key);
-    let forked = event::Fork { source: source.name.name.clone(), mid_turn, tags, agent, idempotency_key: key.clone() };
+    // Stated even where it is the source's, which may have had another budget at `seq`.
+    let mut spec = source.summary.spec.clone();
+    spec.profile.set_variables(fork.env);
+    super::check_creation(caller, &name, &event::Creation::new(name.kind, tags.clone(), spec.clone()))?;
+    let (from, spec, idempotency_key) = (source.name.name.clone(), Some(spec), key.clone());
+    let forked = event::Fork { source: from, mid_turn, tags, agent, spec, afresh: false, idempotency_key };
     let events = [Event::Forked(Box::new(forked))].into_iter().chain(question).collect();
     let run = server.runs.open(server, new_id(), &name);
     super::create_once(server, &run, Change::Fork(run.clone(), source, seq, events), &key).await

@@ -1,13 +1,14 @@
 //! What clients ask of runs, whichever protocol they ask in.
 
 mod fork;
+mod fork_task;
 mod turn;
 
 use std::sync::Arc;
 
 use ax_api::v1;
 use ax_core::event::{Creation, Event};
-use ax_core::id::{Atespace, RunId};
+use ax_core::id::{Atespace, RunId, Seq};
 use ax_core::manifest::{Body, Manifest, unavailable};
 use ax_core::resource::{API_VERSION, Kind, Metadata, Name, RunDocument};
 use ax_core::spec::Budget;
@@ -39,6 +40,16 @@ pub(crate) async fn get(server: &Server, caller: Caller, name: &Name) -> Result<
 
 pub(crate) fn open(server: &'static Server, record: &Record) -> Arc<Run> {
     server.runs.open(server, record.id, &record.name)
+}
+
+/// `seq` if the log is that long, and its last for zero.
+pub(crate) fn seq_in(record: &Record, seq: Seq) -> Result<Seq> {
+    let Record { name, last_seq, .. } = record;
+    match seq {
+        Seq(0) => Ok(*last_seq),
+        _ if seq <= *last_seq => Ok(seq),
+        _ => Err(Error::OutOfRange(format!("seq {seq} not found: the log of {name} ends at {last_seq}"))),
+    }
 }
 
 pub(crate) fn document(record: &Record) -> RunDocument {
@@ -191,7 +202,11 @@ pub(crate) async fn ask_to_suspend(server: &'static Server, record: &Record) -> 
 pub(crate) async fn suspend(server: &'static Server, record: &Record) -> Result<Record> {
     let asked = ask_to_suspend(server, record).await?;
     let has_stopped = |now: &Record| now.summary.status.phase != Phase::Running || !now.summary.spec.suspend;
-    if has_stopped(&asked) { Ok(asked) } else { wait(server, asked.id, asked.last_seq, has_stopped).await }
+    let now = if has_stopped(&asked) { asked } else { wait(server, asked.id, asked.last_seq, has_stopped).await? };
+    match now.summary.status.suspend_failure().filter(|_| now.summary.status.phase == Phase::Running) {
+        Some(why) => Err(Error::Conflict(format!("{} was not suspended: {why}", now.name))),
+        None => Ok(now),
+    }
 }
 
 /// Returns once the Task or the turn has ended.
@@ -223,7 +238,7 @@ pub(crate) async fn delete(server: &'static Server, record: &Record) -> Result<(
 async fn wait(
     server: &'static Server,
     run: RunId,
-    after: ax_core::id::Seq,
+    after: Seq,
     holds: impl Fn(&Record) -> bool,
 ) -> Result<Record> {
     Follower::new(server, run, after).await?.until(holds).await

@@ -1,20 +1,21 @@
 //! `ax fork`.
 
-use anyhow::Result;
-use ax_api::v1::ForkRequest;
+use anyhow::{Context, Result};
+use ax_api::v1::{ForkRequest, Message, StartTurnRequest};
+use ax_core::resource::Kind;
 use ax_core::spec::ModelRef;
 use futures::{StreamExt, stream};
 
 use crate::client::{CONCURRENT_CALLS, Client, Document, random_id};
-use crate::exit::{self, Code};
+use crate::exit::{self, Code, usage};
 use crate::output::say;
 use crate::reference::{One, Reference};
 use crate::view::text;
 
 #[derive(clap::Args)]
-#[command(after_help = "Prints the name of each fork.")]
+#[command(after_help = "Prints the name of each fork. A Task's fork starts at once; a conversation's with --input.")]
 pub(super) struct Args {
-    /// The run to fork, such as conversation/ID
+    /// The run to fork: task/NAME or conversation/ID
     #[arg(value_name = "REF", required_unless_present = "src_conversation")]
     source: Vec<String>,
     /// The last event that the fork shares [default: the latest]
@@ -32,6 +33,18 @@ pub(super) struct Args {
     /// PROVIDER/NAME or a Model, which takes the source's place
     #[arg(long, value_name = "MODEL")]
     model: Option<ModelRef>,
+    /// For a conversation, a turn to start; for a Task, the value of AX_INPUT
+    #[arg(long, value_name = "TEXT")]
+    input: Option<String>,
+    /// Approve the tool calls of the turn that --input starts
+    #[arg(short, long, requires = "input")]
+    yes: bool,
+    /// An environment variable, added to the source's
+    #[arg(long, value_name = "K=V", value_parser = crate::profile::pair)]
+    env: Vec<(String, String)>,
+    /// For a Task, the command that takes the place of its own, after `--`
+    #[arg(last = true, value_name = "CMD")]
+    command: Vec<String>,
     /// The same as the REF conversation/ID
     #[arg(long, value_name = "ID", conflicts_with = "source")]
     src_conversation: Option<String>,
@@ -39,7 +52,7 @@ pub(super) struct Args {
 
 impl Args {
     pub(super) async fn execute(self, client: &Client) -> Result<Code> {
-        if self.model.is_some() {
+        if self.model.is_some() || self.input.is_some() {
             client.lend_variables().await?;
         }
         let source = match &self.src_conversation {
@@ -47,6 +60,11 @@ impl Args {
             None => One::parse_words(&self.source)?,
         };
         let source = source.get_run(client).await?;
+        let is_task = source.kind == Kind::Task;
+        if is_task && self.yes {
+            return Err(usage("--yes is for a conversation's tool calls, and a Task makes none"));
+        }
+        let variable = self.input.clone().filter(|_| is_task).map(|input| ("AX_INPUT".to_owned(), input));
         let fork = async |number: u32| {
             let request = ForkRequest {
                 source: Some(source.pinned()),
@@ -60,8 +78,24 @@ impl Args {
                 model: self.model.as_ref().map(|model| model.name.clone()).unwrap_or_default(),
                 credentials: client.credentials(),
                 idempotency_key: random_id(),
+                command: self.command.clone(),
+                env: self.env.iter().cloned().chain(variable.clone()).collect(),
             };
-            Document::try_from(client.call(async |ax| ax.fork(request.clone()).await).await?)
+            let fork = Document::try_from(client.call(async |ax| ax.fork(request.clone()).await).await?)?;
+            if let Some(input) = self.input.clone().filter(|_| !is_task) {
+                let turn = StartTurnRequest {
+                    atespace: client.atespace(),
+                    conversation: fork.metadata.name.clone(),
+                    inputs: vec![Message::text(input)],
+                    approve_all: self.yes,
+                    credentials: client.credentials(),
+                    idempotency_key: random_id(),
+                    ..StartTurnRequest::default()
+                };
+                let started = client.call(async |ax| ax.start_turn(turn.clone()).await).await;
+                started.with_context(|| format!("{} was made, but its turn did not start", fork.reference()))?;
+            }
+            anyhow::Ok(fork)
         };
         let mut forks = std::pin::pin!(stream::iter(1..=self.count.unwrap_or(1)).map(fork).buffered(CONCURRENT_CALLS));
         let mut code = exit::DONE;

@@ -14,10 +14,12 @@ mod events;
 mod exec;
 mod export;
 mod fork;
+mod gc;
 mod get;
 mod import;
 mod logs;
 mod pull;
+mod port_forward;
 mod resume;
 mod run;
 #[cfg(target_os = "linux")]
@@ -80,8 +82,10 @@ enum Command {
     Deny(approve::DenyArgs),
     /// Remove runs or resources, with their logs and files
     Delete(delete::Args),
-    /// Run a shell or a command in a running Task's sandbox
+    /// Run a shell or a command in a Task's sandbox, or on any run's past files
     Ssh(ssh::Args),
+    /// Reach a Task's port from this machine
+    PortForward(port_forward::Args),
     /// Copy files out of a run, or into it
     Cp(cp::Args),
     /// Print what a run changed, as a patch
@@ -97,6 +101,8 @@ enum Command {
     Export(export::Args),
     /// Read an export, or a SQLite log of Google's AX
     Import(import::Args),
+    /// Archive old runs, and free the files that nothing needs
+    Gc(gc::Args),
     /// Run the server in the foreground
     #[cfg(target_os = "linux")]
     Serve(serve::Args),
@@ -138,6 +144,8 @@ impl Cli {
             Command::Deny(args) => block_on(args.execute(&client()?)),
             Command::Delete(args) => block_on(args.execute(&client()?)),
             Command::Ssh(args) => block_on(args.execute(&client()?)),
+            Command::PortForward(args) => block_on(args.execute(&client()?)),
+            Command::Gc(args) => block_on(args.execute(&client()?)),
             Command::Cp(args) => block_on(args.execute(&client()?)),
             Command::Diff(args) => block_on(args.execute(&client()?)),
             Command::Pull(args) => block_on(args.execute(&client()?)),

@@ -1,4 +1,4 @@
-//! `ax ssh`: a shell or a command in a running Task's sandbox.
+//! `ax ssh`: a shell or a command in a Task's sandbox, or on a copy of any run's past files.
 
 use anyhow::{Context, Result, bail};
 use ax_api::v1::shell_reply::Reply;
@@ -20,11 +20,14 @@ use crate::terminal::{self, Raw};
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "The Task needs `debug: true`. Exits with the command's code, or with 125 where ax itself failed."
+    after_help = "Without --at, the Task needs `debug: true`. Exits with the command's code, or with 125 where ax itself failed."
 )]
 pub(super) struct Args {
     #[command(flatten)]
     task: One,
+    /// Use a copy of the files as they were after this event, with no network; changes to it are thrown away
+    #[arg(long, value_name = "SEQ", value_parser = clap::value_parser!(u64).range(1..))]
+    at: Option<u64>,
     /// The command and its arguments, after `--` [default: bash, or else sh]
     #[arg(last = true, value_name = "CMD")]
     command: Vec<String>,
@@ -41,6 +44,7 @@ impl Args {
             env: term.map(|term| ("TERM".into(), term)).into_iter().collect(),
             stdin: source != Source::Nothing,
             terminal,
+            at: self.at.unwrap_or_default(),
         };
         let mut signals = futures::stream::SelectAll::new();
         for kind in [SignalKind::hangup(), SignalKind::interrupt(), SignalKind::quit(), SignalKind::terminate()] {

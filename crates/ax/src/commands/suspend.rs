@@ -20,6 +20,7 @@ impl Args {
             let suspended = client.call(async |ax| ax.suspend(task.pinned()).await).await?;
             Ok(match Document::try_from(suspended)?.run()?.status.phase {
                 Phase::Suspended => "suspended".into(),
+                phase @ (Phase::Pending | Phase::Running) => format!("suspended, and woken again ({phase})"),
                 phase => format!("unchanged ({phase})"),
             })
         })

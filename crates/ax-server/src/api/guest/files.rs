@@ -59,6 +59,7 @@ impl FileSystemService for Guests {
         let (visit, request) = self.visit(request).await?;
         let mut file = open(&visit, &request.path, OFlags::RDONLY, request.mode).await?;
         stream(|outbox| async move {
+            let _visit = visit;
             loop {
                 let mut chunk = Vec::with_capacity(CHUNK);
                 if file.read_buf(&mut chunk).await? == 0 {

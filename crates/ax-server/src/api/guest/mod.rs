@@ -5,28 +5,22 @@ mod files;
 mod processes;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use ax_api::guest::file_system_service_server::FileSystemServiceServer;
 use ax_api::guest::process_service_server::ProcessServiceServer;
 use ax_api::v1::MAX_FRAME_BYTES;
-use ax_core::resource::{Kind, Name};
-use ax_core::summary::{Need, Phase};
+use ax_core::id::Seq;
+use ax_core::resource::Kind;
 use ax_sandbox::{Command, Stdio};
-use tokio::time::{Instant, sleep};
 use tonic::Request;
 
 use crate::caller::Caller;
 use crate::error::{Error, Result};
 use crate::metadata::{self, Inside};
-use crate::requests;
-use crate::run::Run;
-use crate::sandbox::RunSandbox;
+use crate::run::{Run, fold};
+use crate::sandbox::{Plan, Provision, RunSandbox, Stay, Use};
+use crate::{ingress, requests};
 use crate::server::Server;
-
-const TARGET: &str = "ate-target-actor";
-/// How long a Task that is about to start is waited for.
-const PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy)]
 pub(crate) enum Guests {
@@ -50,10 +44,7 @@ impl Guests {
         let run = match self {
             Self::Inside => Inside::of(&extensions).ok_or_else(|| Error::NotFound("the run has ended".into()))?.0,
             Self::Outside(server) => {
-                let target = headers.get(TARGET).and_then(|value| value.to_str().ok()?.split_once('/'));
-                let (atespace, name) = target
-                    .ok_or_else(|| Error::Invalid(format!("name the Task in the header {TARGET}: ATESPACE/TASK")))?;
-                let name = Name { atespace: atespace.parse()?, kind: Kind::Task, name: name.into() };
+                let name = super::router::target(&headers.into_headers())?;
                 requests::open(server, &requests::get(server, caller, &name).await?)
             }
         };
@@ -61,34 +52,50 @@ impl Guests {
     }
 }
 
-/// Access to a running Task that allows it.
+/// Access to the sandbox of a Task that allows it, or to a copy of any run's past.
 pub(super) struct Visit {
     pub(super) sandbox: Arc<RunSandbox>,
     variables: Vec<(String, String)>,
+    /// Nothing for a copy, which ends with the visit.
+    stay: Option<Stay>,
+}
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        if self.stay.is_none() {
+            let copy = self.sandbox.clone();
+            tokio::spawn(async move { copy.discard().await });
+        }
+    }
 }
 
 impl Visit {
+    /// Wakes the Task if it sleeps.
     pub(super) async fn begin(run: &Arc<Run>) -> Result<Self> {
-        let (name, patience) = (&run.name, Instant::now() + PATIENCE);
+        let (name, log) = (&run.name, run.lock().await?);
+        let phase = log.summary.status.phase;
+        let past = format!("`ax ssh --at {}` opens a copy of its files", log.record().last_seq);
         if name.kind != Kind::Task {
-            return Err(Error::Invalid(format!("{name} is not a Task; `ax cp` reaches a conversation's files")));
+            return Err(Error::Invalid(format!("{name} is not a Task; {past}")));
+        } else if phase.is_ended() {
+            return Err(Error::Conflict(format!("{name} has ended, as {phase}; {past}")));
+        } else if !log.summary.spec.debug {
+            let fix = "set `debug: true` in its spec, or start it with `ax run --debug`";
+            return Err(Error::Conflict(format!("{name} does not allow debugging; {fix}")));
         }
-        loop {
-            let log = run.lock().await?;
-            if !log.summary.spec.debug {
-                let fix = "set `debug: true` in its spec, or start it with `ax run --debug`";
-                return Err(Error::Conflict(format!("{name} does not allow debugging; {fix}")));
-            }
-            let phase = log.summary.status.phase;
-            if let Some(sandbox) = run.live_sandbox().filter(|_| phase == Phase::Running) {
-                return Ok(Self { sandbox, variables: metadata::variables(&log).collect() });
-            }
-            if (phase != Phase::Running && log.summary.need != Need::Room) || Instant::now() > patience {
-                return Err(Error::Conflict(format!("{name} is {phase}, and only a running Task has a sandbox")));
-            }
-            drop(log);
-            sleep(Duration::from_millis(10)).await;
-        }
+        drop(log);
+        let (sandbox, stay) = ingress::wake(run, Use::Session).await?;
+        Ok(Self { sandbox, variables: metadata::variables(&run.lock().await?).collect(), stay: Some(stay) })
+    }
+
+    pub(super) async fn past(run: &Arc<Run>, at: Seq) -> Result<Self> {
+        let plan = Plan::of_past(&fold(run.server, run.id, at).await?);
+        let starting = async {
+            let provision = Provision::gather(run, &plan).await?;
+            RunSandbox::start(run, plan, provision).await
+        };
+        let sandbox = starting.await.map_err(|outcome| Error::Conflict(format!("{}: {}", run.name, outcome.message)))?;
+        Ok(Self { sandbox, variables: Vec::new(), stay: None })
     }
 
     /// With the variables and the working folder of the Task's own command.

@@ -82,7 +82,10 @@ impl ProcessService for Guests {
         let [Ok(stdout), Ok(stderr)] = [request.stdout_offset, request.stderr_offset].map(u64::try_from) else {
             return Err(Status::invalid_argument("an offset is negative"));
         };
-        stream(|outbox| async move { replay(&guest, [stdout, stderr], request.follow, outbox).await })
+        stream(|outbox| async move {
+            let _visit = visit;
+            replay(&guest, [stdout, stderr], request.follow, outbox).await
+        })
     }
 
     async fn write_process_input(

@@ -1,8 +1,10 @@
 //! `ax.v1`: parses each request at the edge, and hands it on.
 
 mod changes;
+mod collect;
 mod files;
 mod follow;
+mod forward;
 mod list;
 mod resources;
 mod shell;
@@ -208,6 +210,8 @@ impl Ax for Api {
             choice: Choice { agent: request.agent, config: Vec::new(), model: request.model },
             credentials: requests::credentials(self.0, caller, request.credentials).await?,
             idempotency_key: request.idempotency_key,
+            command: request.command,
+            env: request.env.into_iter().collect(),
         };
         reply(resource(&requests::fork(self.0, caller, source, fork).await?)?)
     }
@@ -254,6 +258,18 @@ impl Ax for Api {
     async fn shell(&self, request: Request<Streaming<v1::ShellRequest>>) -> Answer<Self::ShellStream> {
         let (caller, requests) = split(request);
         stream(|outbox| shell::serve(self.0, caller, requests, outbox))
+    }
+
+    type ForwardStream = Replies<v1::Piece>;
+
+    async fn forward(&self, request: Request<Streaming<v1::ForwardRequest>>) -> Answer<Self::ForwardStream> {
+        let (caller, requests) = split(request);
+        stream(|outbox| forward::serve(self.0, caller, requests, outbox))
+    }
+
+    async fn collect(&self, request: Request<v1::CollectRequest>) -> Answer<v1::CollectResponse> {
+        let (caller, request) = split(request);
+        reply(collect::collect(self.0, caller, request).await?)
     }
 
     async fn cancel(&self, request: Request<Ref>) -> Answer<Resource> {
@@ -375,7 +391,9 @@ impl Ax for Api {
     type StepsStream = Replies<v1::StepReply>;
 
     async fn steps(&self, request: Request<Streaming<v1::StepRequest>>) -> Answer<Self::StepsStream> {
+        let is_inside = crate::metadata::Inside::is_origin_of(request.extensions());
         let (caller, requests) = split(request);
+        let caller = (!is_inside).then_some(caller);
         stream(|outbox| steps::serve(self.0, caller, requests, outbox))
     }
 }

@@ -4,6 +4,7 @@ use ax_api::v1::attach_request::Request as Input;
 use ax_api::v1::shell_reply::Reply;
 use ax_api::v1::shell_request::Request as Part;
 use ax_api::v1::{SHELL_WINDOW, ShellReply, ShellRequest};
+use ax_core::id::Seq;
 use ax_sandbox::{Handle, Process, Stdio};
 use rustix::process::Signal;
 use tokio::io::AsyncWriteExt;
@@ -40,8 +41,12 @@ pub(super) async fn serve(
     let Some(Part::Open(open)) = first(&mut requests).await?.request else {
         return Err(Error::Invalid("the first request of a shell is `open`".into()));
     };
-    let run = requests::open(server, &run_of(server, caller, open.run.as_ref()).await?);
-    let visit = Visit::begin(&run).await?;
+    let record = run_of(server, caller, open.run.as_ref()).await?;
+    let run = requests::open(server, &record);
+    let visit = match open.at {
+        0 => Visit::begin(&run).await?,
+        at => Visit::past(&run, requests::seq_in(&record, Seq(at))?).await?,
+    };
     let stdio = match open.terminal.map(size) {
         Some((rows, cols)) => Stdio::Terminal { rows, cols },
         None => Stdio::Pipes { stdin: open.stdin, merge_stderr: false },

@@ -30,9 +30,10 @@ use crate::server::Server;
 /// The role of an agent's plain text.
 const ASSISTANT: &str = "assistant";
 
+/// A sandbox is no `caller`, and needs a token.
 pub(super) async fn serve(
     server: &'static Server,
-    caller: Caller,
+    caller: Option<Caller>,
     mut requests: Streaming<v1::StepRequest>,
     outbox: Outbox<v1::StepReply>,
 ) -> Result<()> {
@@ -40,7 +41,7 @@ pub(super) async fn serve(
         return Err(Error::Invalid("the first request of a stream of steps is `open`".into()));
     };
     let (skip, skip_emitted) = (open.skip, open.skip_emitted);
-    let mut stream = if open.token.is_empty() {
+    let mut stream = if let Some(caller) = caller.filter(|_| open.token.is_empty()) {
         Stream::of_client(server, caller, open).await?
     } else {
         Stream::of_agent(server, &open.token).await?

@@ -119,6 +119,7 @@ async fn fork(args: &Args, client: &Client, source: &str, name: String) -> Resul
         model: args.model.as_ref().map(|model| model.name.clone()).unwrap_or_default(),
         credentials: client.credentials(),
         idempotency_key: random_id(),
+        ..ForkRequest::default()
     };
     let fork = Document::try_from(client.call(async |ax| ax.fork(request.clone()).await).await?)?;
     Ok(Opening {

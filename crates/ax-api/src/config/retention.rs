@@ -1,0 +1,30 @@
+//! How long ended runs are kept, and where they go then.
+
+use std::path::{Path, PathBuf};
+
+use ax_core::quantity::Span;
+
+use crate::yaml::Field;
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Retention {
+    pub max_age: Option<Span>,
+    /// An absolute path.
+    pub archive: Option<PathBuf>,
+    /// Archives hold the runs' files too.
+    pub files: bool,
+}
+
+impl Retention {
+    pub(super) fn read(retention: &Field<'_>, config: &Path) -> Self {
+        let [max_age, archive, files] = retention.keys(["max_age", "archive", "files"]);
+        let folder = |name: &str| {
+            std::path::absolute(config.with_file_name(name)).ok().filter(|_| !name.is_empty() && !name.starts_with('~'))
+        };
+        Self {
+            max_age: max_age.parse("a duration with a unit, such as 30d", |text| text.parse().ok()),
+            archive: archive.parse(r#"the path of a folder ("~" is not expanded)"#, folder),
+            files: files.choice(&[("true", true), ("false", false)]).unwrap_or(false),
+        }
+    }
+}

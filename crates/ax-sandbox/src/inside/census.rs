@@ -1,0 +1,64 @@
+//! The processes of the sandbox, as PID 1 sees them in its `/proc`.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::OwnedFd;
+
+use rustix::fs::{Dir, Mode, OFlags, openat};
+
+use crate::load::Load;
+
+pub(super) struct Process {
+    pub(super) pid: i32,
+    pub(super) parent: i32,
+    /// The state letter of each thread that has not ended.
+    pub(super) threads: Vec<u8>,
+    ticks: u64,
+}
+
+/// Every live process but PID 1. One that ends meanwhile is left out.
+pub(super) fn processes(proc: &OwnedFd) -> io::Result<Vec<Process>> {
+    let others = numbers(proc, ".")?.into_iter().filter(|pid| *pid != 1);
+    Ok(others.filter_map(|pid| process(proc, pid)).filter(|process| !process.threads.is_empty()).collect())
+}
+
+pub(super) fn load(proc: &OwnedFd) -> io::Result<Load> {
+    let all = processes(proc)?;
+    Ok(Load {
+        processes: all.len(),
+        ticks: all.iter().map(|process| process.ticks).sum(),
+        runnable: all.iter().flat_map(|process| &process.threads).any(|state| b"RD".contains(state)),
+        last_pid: read(proc, "loadavg")?.split_whitespace().last().and_then(|pid| pid.parse().ok()).unwrap_or(0),
+    })
+}
+
+fn process(proc: &OwnedFd, pid: i32) -> Option<Process> {
+    let stat = read(proc, &format!("{pid}/stat")).ok()?;
+    let fields: Vec<&str> = after_name(&stat).split(' ').collect();
+    let number = |index: usize| fields.get(index)?.parse::<u64>().ok();
+    let state = |stat: &str| after_name(stat).bytes().next().filter(|state| !b"ZX".contains(state));
+    // A process whose first thread has ended shows as a zombie while its other threads run.
+    let threads = if number(17)? <= 1 {
+        state(&stat).into_iter().collect()
+    } else {
+        let of_thread = |tid| state(&read(proc, &format!("{pid}/task/{tid}/stat")).ok()?);
+        numbers(proc, &format!("{pid}/task")).ok()?.into_iter().filter_map(of_thread).collect()
+    };
+    Some(Process { pid, parent: fields.get(1)?.parse().ok()?, threads, ticks: number(11)? + number(12)? })
+}
+
+/// A name may hold anything, brackets too.
+fn after_name(stat: &str) -> &str {
+    stat.rsplit(')').next().unwrap_or_default().trim()
+}
+
+fn numbers(proc: &OwnedFd, folder: &str) -> io::Result<Vec<i32>> {
+    let entries = Dir::new(openat(proc, folder, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)?;
+    Ok(entries.map_while(Result::ok).filter_map(|entry| entry.file_name().to_str().ok()?.parse().ok()).collect())
+}
+
+fn read(proc: &OwnedFd, path: &str) -> io::Result<String> {
+    let mut bytes = Vec::with_capacity(1024);
+    File::from(openat(proc, path, OFlags::CLOEXEC, Mode::empty())?).read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into())
+}

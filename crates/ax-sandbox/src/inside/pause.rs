@@ -1,0 +1,84 @@
+//! Stops all other processes for as long as the server asks. It takes signals, as a freezer would need a cgroup.
+//!
+//! A parent is stopped before its children and continued after them. Otherwise a shell would see its job stop, and put
+//! it in the background. A process that was stopped already stays so.
+
+use std::collections::HashMap;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::census::{self, Process};
+use crate::wire;
+
+const FIRST_WAIT: Duration = Duration::from_micros(50);
+const LONGEST_WAIT: Duration = Duration::from_millis(20);
+
+#[derive(Default)]
+pub(super) struct Pauses {
+    /// The pause lasts until all of these are closed. Each has whether it was answered.
+    holders: Vec<(OwnedFd, bool)>,
+    /// In the order of their stopping.
+    stopped: Vec<i32>,
+    wait: Duration,
+}
+
+impl Pauses {
+    pub(super) fn add(&mut self, holder: OwnedFd) {
+        self.holders.push((holder, false));
+        self.wait = FIRST_WAIT;
+    }
+
+    pub(super) fn holders(&self) -> impl ExactSizeIterator<Item = &OwnedFd> {
+        self.holders.iter().map(|(holder, _)| holder)
+    }
+
+    /// `closed` tells of each holder in turn.
+    pub(super) fn release(&mut self, mut closed: impl Iterator<Item = bool>) {
+        self.holders.retain(|_| closed.next() != Some(true));
+        if self.holders.is_empty() {
+            self.stopped.drain(..).rev().for_each(|pid| signal(pid, Signal::CONT));
+        }
+    }
+
+    /// Does what can be done without waiting, and returns when to call it again. `worker` is let finish.
+    pub(super) fn advance(&mut self, proc: &OwnedFd, worker: Option<Pid>) -> Option<Duration> {
+        if self.holders.iter().all(|(_, answered)| *answered) {
+            return None;
+        }
+        if worker.is_some() || !census::processes(proc).is_ok_and(|all| self.stop(&all)) {
+            self.wait = LONGEST_WAIT.min(self.wait * 3 / 2);
+            return Some(self.wait);
+        }
+        for (holder, answered) in self.holders.iter_mut().filter(|(_, answered)| !answered) {
+            wire::answer(holder, Ok(((), Vec::new())));
+            *answered = true;
+        }
+        None
+    }
+
+    /// Returns whether all are at rest.
+    fn stop(&mut self, all: &[Process]) -> bool {
+        let within = |process: &Process, states: &[u8]| process.threads.iter().all(|state| states.contains(state));
+        // One that cannot be interrupted may be waiting for its child, after a vfork. It stops before it runs again.
+        let is_held = |process: &Process| {
+            within(process, b"Tt") || (within(process, b"TtD") && self.stopped.contains(&process.pid))
+        };
+        let held: HashMap<i32, bool> = all.iter().map(|process| (process.pid, is_held(process))).collect();
+        let next = all.iter().filter(|process| !held[&process.pid] && held.get(&process.parent) != Some(&false));
+        for process in next {
+            signal(process.pid, Signal::STOP);
+            if !self.stopped.contains(&process.pid) {
+                self.stopped.push(process.pid);
+            }
+        }
+        // A write that is under way gets some rounds to end in.
+        held.values().all(|held| *held) && (self.wait == LONGEST_WAIT || all.iter().all(|one| within(one, b"Tt")))
+    }
+}
+
+fn signal(pid: i32, signal: Signal) {
+    // It may have ended.
+    let _ = Pid::from_raw(pid).map(|pid| kill_process(pid, signal));
+}

@@ -1,0 +1,70 @@
+//! Forking a Task. The fork starts at once, on the files of that step or, under replay, on the first.
+
+use std::sync::Arc;
+
+use ax_core::event::{self, Creation, Event};
+use ax_core::id::Seq;
+use ax_core::resource::Kind;
+use ax_core::spec::{ModelRef, TaskSpec};
+use ax_store::Record;
+
+use super::Fork;
+use crate::caller::Caller;
+use crate::error::{Error, Result};
+use crate::run::{Change, fold, new_id};
+use crate::server::Server;
+use crate::task_model;
+
+pub(super) async fn fork(server: &'static Server, caller: Caller, source: Record, seq: Seq, fork: Fork) -> Result<Record> {
+    if !fork.choice.agent.is_empty() {
+        return Err(Error::Invalid(format!("{} has no agent to replace; give it another command", source.name)));
+    }
+    let state = fold(server, source.id, seq).await?;
+    let source = Record { summary: Arc::new(state.summary.clone()), ..source };
+    caller.may_touch(&source)?;
+    let (name, summary) = (super::new_name(source.name.atespace.clone(), Kind::Task, fork.name, &fork.idempotency_key)?, &state.summary);
+
+    let afresh = !fork.command.is_empty();
+    let mut spec = TaskSpec { suspend: false, ..summary.spec.clone() };
+    spec.profile.set_variables(fork.env);
+    if afresh {
+        spec.command = fork.command;
+    }
+    let by_owner = summary.by_owner && caller == Caller::Owner;
+    let authored = Event::Authored { by_owner, private_network: summary.private_network };
+    let mut chosen = None;
+    if !fork.choice.model.is_empty() {
+        if !afresh && state.task.recording.source().is_some() {
+            return Err(Error::Invalid(format!("{} is a replay, which calls no model", source.name)));
+        }
+        spec.profile.model = Some(fork.choice.model.parse::<ModelRef>()?);
+        let choosing = task_model::choose(server, &name.atespace, &spec.profile, by_owner, Some(fork.credentials.clone()));
+        let event = choosing.await?.map_err(Error::Conflict)?;
+        if let (Event::ModelChosen(new), Some(old)) = (&event, &state.model)
+            && (new.model.provider != old.model.provider && state.replays() && !afresh)
+        {
+            let (old, new) = (old.model.provider, &new.model);
+            return Err(Error::Invalid(format!(
+                "{} recorded calls to the API of {old}, which {new} does not speak; choose a model of {old}",
+                source.name
+            )));
+        }
+        chosen = Some(event);
+    }
+    super::check_creation(caller, &name, &Creation::new(Kind::Task, summary.tags.clone(), spec.clone()))?;
+
+    let forked = event::Fork {
+        source: source.name.name.clone(),
+        mid_turn: false,
+        tags: summary.tags.clone(),
+        agent: None,
+        spec: (spec != summary.spec).then_some(spec),
+        afresh,
+        idempotency_key: fork.idempotency_key.clone(),
+    };
+    let events = [Some(Event::Forked(Box::new(forked))), (by_owner != summary.by_owner).then_some(authored), chosen];
+    let run = server.runs.open(server, new_id(), &name);
+    *run.credentials.lock() = Some(fork.credentials);
+    let change = Change::Fork(run.clone(), source, seq, events.into_iter().flatten().collect());
+    super::create_once(server, &run, change, &fork.idempotency_key).await
+}

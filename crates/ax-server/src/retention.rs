@@ -1,0 +1,141 @@
+//! Archives old runs and deletes them. An archive is synced before its run goes, so a kill loses neither.
+
+use std::fs::File;
+use std::io::{BufWriter, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use ax_core::Timestamp;
+use ax_core::id::Atespace;
+use ax_core::resource::Kind;
+use ax_core::selector::Selector;
+use ax_core::summary::Need;
+use ax_store::{Filter, Record};
+use futures::TryStreamExt;
+
+use crate::caller::Caller;
+use crate::error::{Error, Result, blocking};
+use crate::run::now;
+use crate::server::Server;
+use crate::{requests, transfer};
+
+const PERIOD: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(3600));
+/// Runs that go together share their syncs.
+const AT_ONCE: usize = 16;
+
+pub(crate) struct Sweep {
+    pub(crate) caller: Caller,
+    pub(crate) atespace: Option<Atespace>,
+    pub(crate) selector: Selector,
+    pub(crate) older_than: Duration,
+    pub(crate) files: bool,
+    pub(crate) dry_run: bool,
+}
+
+pub(crate) fn folder(server: &Server) -> Result<PathBuf> {
+    match server.config().retention.archive.clone() {
+        Some(_) if server.on_demand && !server.home.confirmed => Err(Error::Denied(
+            "retention.archive is set in an ax.yaml that was only found; run `ax daemon stop`, and name the file with --config"
+                .into(),
+        )),
+        chosen => Ok(chosen.unwrap_or_else(|| server.files.folder.join("archive"))),
+    }
+}
+
+/// Applies `retention.max_age`, if there is one.
+pub(crate) async fn sweep_forever(server: &'static Server) {
+    loop {
+        let policy = server.config().retention.clone();
+        let max_age = policy.max_age.map(|age| age.duration());
+        if let Some(older_than) = max_age {
+            let (caller, selector) = (Caller::Owner, Selector::default());
+            let sweep = Sweep { caller, atespace: None, selector, older_than, files: policy.files, dry_run: false };
+            if let Err(error) = sweep.run(server).await {
+                tracing::error!("cannot archive old runs: {error}");
+            }
+        }
+        tokio::time::sleep(max_age.map_or(PERIOD.1, |age| (age / 10).clamp(PERIOD.0, PERIOD.1))).await;
+    }
+}
+
+impl Sweep {
+    /// Returns the runs that went.
+    pub(crate) async fn run(&self, server: &'static Server) -> Result<Vec<Record>> {
+        let (folder, mut gone) = (folder(server)?, Vec::new());
+        let cutoff = now().checked_sub(self.older_than).unwrap_or(Timestamp::MIN);
+        for kind in [Kind::Task, Kind::Conversation] {
+            let families = server
+                .records(Filter::Kind(kind, self.atespace.clone()))
+                .map_ok(|record| self.retire(server, record, cutoff, &folder))
+                .try_buffered(AT_ONCE);
+            gone.extend(families.try_concat().await?);
+        }
+        Ok(gone)
+    }
+
+    /// A run goes together with the runs that it started, and only once all of them are old.
+    async fn retire(&self, server: &'static Server, root: Record, cutoff: Timestamp, folder: &Path) -> Result<Vec<Record>> {
+        if root.summary.parent.is_some() || !self.selector.matches(&root.summary.tags.labels) {
+            return Ok(Vec::new());
+        }
+        let (mut family, mut index) = (vec![root], 0);
+        while let Some(record) = family.get(index) {
+            let (summary, id) = (&record.summary, record.id);
+            let is_old = summary.status.finished_at.unwrap_or(summary.created) <= cutoff;
+            let is_over = summary.status.phase.is_ended() && summary.need == Need::Nothing;
+            if !is_old || !is_over || self.caller.may_touch(record).is_err() {
+                return Ok(Vec::new());
+            }
+            family.extend(server.records(Filter::ChildrenOf(id)).try_collect::<Vec<_>>().await?);
+            index += 1;
+        }
+        if self.dry_run {
+            return Ok(family);
+        }
+        match self.archive_and_delete(server, &family, folder).await {
+            Ok(true) => Ok(family),
+            Ok(false) | Err(Error::NotFound(_)) => Ok(Vec::new()),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// A conversation that has gone on meanwhile stays. Its archive is then replaced by a later one.
+    async fn archive_and_delete(&self, server: &'static Server, family: &[Record], folder: &Path) -> Result<bool> {
+        for record in family {
+            let place = folder.join(record.name.atespace.as_str());
+            let kind = record.name.kind.to_string().to_lowercase();
+            let name: String = record.name.name.replace(|c: char| !c.is_ascii_alphanumeric(), "-").chars().take(80).collect();
+            let (path, (lines, receiver)) = (format!("{kind}-{name}-{}.ndjson", record.id), tokio::sync::mpsc::channel(4));
+            let (exported, written) = tokio::join!(
+                transfer::export(server, record.clone(), self.files, lines),
+                blocking({
+                    let place = place.clone();
+                    move || write(&place, receiver)
+                })
+            );
+            let file = written.and_then(|file| exported.map(|()| file))?;
+            blocking(move || {
+                file.persist(place.join(path)).map_err(|failed| failed.error)?;
+                place.ancestors().take(3).try_for_each(|folder| File::open(folder)?.sync_all())
+            })
+            .await?;
+        }
+        let log = requests::open(server, &family[0]).lock().await?;
+        if log.record().last_seq != family[0].last_seq {
+            return Ok(false);
+        }
+        let events = log.delete();
+        log.append(events).await?;
+        requests::delete(server, &family[0]).await.map(|()| true)
+    }
+}
+
+fn write(place: &Path, mut lines: tokio::sync::mpsc::Receiver<Vec<u8>>) -> Result<tempfile::NamedTempFile> {
+    let failed = |error: std::io::Error| Error::Internal(format!("cannot archive to {}: {error}", place.display()));
+    ax_api::home::create_private(place).map_err(|error| Error::Internal(error.to_string()))?;
+    let mut file = BufWriter::new(tempfile::Builder::new().prefix(".unfinished-").tempfile_in(place).map_err(failed)?);
+    std::iter::from_fn(|| lines.blocking_recv()).try_for_each(|line| file.write_all(&line)).map_err(failed)?;
+    let file = file.into_inner().map_err(|error| failed(error.into()))?;
+    file.as_file().sync_all().map_err(failed)?;
+    Ok(file)
+}
