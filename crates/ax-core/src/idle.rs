@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
+use crate::Timestamp;
 use crate::event::{Event, Reason};
+use crate::message::is_default;
 use crate::quantity::Span;
 use crate::spec::Idle;
 use crate::summary::Summary;
 use crate::task::Task;
-use crate::Timestamp;
-use crate::message::is_default;
 
 /// How long an empty sandbox is kept for a Task that has no command.
 const WITHOUT_COMMAND: Duration = Duration::from_secs(10);

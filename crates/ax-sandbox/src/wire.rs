@@ -43,9 +43,7 @@ pub(crate) enum Request {
     /// Answered with a descriptor of `/`.
     OpenRoot,
     /// Answered with an unbound TCP socket, which stays in the sandbox's network wherever it is passed.
-    OpenSocket {
-        ipv6: bool,
-    },
+    OpenSocket { ipv6: bool },
 }
 
 pub(crate) fn pair() -> io::Result<(OwnedFd, OwnedFd)> {

@@ -40,13 +40,14 @@ impl Door {
         let (name, spec) = (&record.name, &record.summary.spec);
         let gateway = match &spec.profile.gateway {
             Some(gateway) => {
-                resources::gateway(server, &Name { kind: Kind::Gateway, name: gateway.name.clone(), ..name.clone() }).await?
+                resources::gateway(server, &Name { kind: Kind::Gateway, name: gateway.name.clone(), ..name.clone() })
+                    .await?
             }
             None => None,
         };
         let declared = gateway.as_ref().and_then(|(gateway, _)| gateway.listener(wanted)).cloned();
         // By declaring a listener, the owner has opened it to all who may use the router.
-        if declared.is_none() || !gateway.is_some_and(|(_, by_owner)| by_owner) {
+        if (declared.is_none() && debugging) || !gateway.is_some_and(|(_, by_owner)| by_owner) {
             caller.may_touch(record)?;
         }
         let any = wanted.parse().ok().filter(|port| *port > 0 && debugging && spec.debug);

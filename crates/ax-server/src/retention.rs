@@ -74,7 +74,13 @@ impl Sweep {
     }
 
     /// A run goes together with the runs that it started, and only once all of them are old.
-    async fn retire(&self, server: &'static Server, root: Record, cutoff: Timestamp, folder: &Path) -> Result<Vec<Record>> {
+    async fn retire(
+        &self,
+        server: &'static Server,
+        root: Record,
+        cutoff: Timestamp,
+        folder: &Path,
+    ) -> Result<Vec<Record>> {
         if root.summary.parent.is_some() || !self.selector.matches(&root.summary.tags.labels) {
             return Ok(Vec::new());
         }
@@ -104,8 +110,10 @@ impl Sweep {
         for record in family {
             let place = folder.join(record.name.atespace.as_str());
             let kind = record.name.kind.to_string().to_lowercase();
-            let name: String = record.name.name.replace(|c: char| !c.is_ascii_alphanumeric(), "-").chars().take(80).collect();
-            let (path, (lines, receiver)) = (format!("{kind}-{name}-{}.ndjson", record.id), tokio::sync::mpsc::channel(4));
+            let name: String =
+                record.name.name.replace(|c: char| !c.is_ascii_alphanumeric(), "-").chars().take(80).collect();
+            let (path, (lines, receiver)) =
+                (format!("{kind}-{name}-{}.ndjson", record.id), tokio::sync::mpsc::channel(4));
             let (exported, written) = tokio::join!(
                 transfer::export(server, record.clone(), self.files, lines),
                 blocking({

@@ -70,6 +70,7 @@ fn every_key_is_read() {
     let second =
         RemoteAgent { id: "007".into(), address: "[::1]:50053".into(), protocol: Protocol::Harness, ..first.clone() };
     let expected = Config {
+        retention: Retention::default(),
         egress: Egress {
             nameserver: "10.0.0.2:53".parse().ok(),
             private_networks: vec!["10.0.0.0/8".parse().unwrap()],

@@ -85,11 +85,7 @@ fn is_grpc(request: &Request) -> bool {
 
 /// A web page can make a browser post to a loopback port, but not over plain HTTP/2.
 async fn only_grpc(request: Request, next: Next) -> Response {
-    if is_grpc(&request) {
-        next.run(request).await
-    } else {
-        StatusCode::NOT_FOUND.into_response()
-    }
+    if is_grpc(&request) { next.run(request).await } else { StatusCode::NOT_FOUND.into_response() }
 }
 
 /// The sending end of a streamed answer.

@@ -22,7 +22,12 @@ const WORTH_LOGGING: Duration = Duration::from_secs(1);
 const KEEPS_MEMORY: Duration = Duration::from_secs(30);
 
 /// Dropping the future thaws the Task.
-pub(super) async fn until_rest(run: &Arc<Run>, sandbox: &RunSandbox, permit: &Permit, has_command: bool) -> Result<Rest> {
+pub(super) async fn until_rest(
+    run: &Arc<Run>,
+    sandbox: &RunSandbox,
+    permit: &Permit,
+    has_command: bool,
+) -> Result<Rest> {
     let (frozen, meter) = (watch::Sender::new(None), sandbox.network.as_ref().map(|network| network.meter.clone()));
     let watcher = Watcher { sandbox, permit, meter, frozen: &frozen };
     let watching = async {

@@ -15,14 +15,21 @@ use crate::run::{Change, fold, new_id};
 use crate::server::Server;
 use crate::task_model;
 
-pub(super) async fn fork(server: &'static Server, caller: Caller, source: Record, seq: Seq, fork: Fork) -> Result<Record> {
+pub(super) async fn fork(
+    server: &'static Server,
+    caller: Caller,
+    source: Record,
+    seq: Seq,
+    fork: Fork,
+) -> Result<Record> {
     if !fork.choice.agent.is_empty() {
         return Err(Error::Invalid(format!("{} has no agent to replace; give it another command", source.name)));
     }
     let state = fold(server, source.id, seq).await?;
     let source = Record { summary: Arc::new(state.summary.clone()), ..source };
     caller.may_touch(&source)?;
-    let (name, summary) = (super::new_name(source.name.atespace.clone(), Kind::Task, fork.name, &fork.idempotency_key)?, &state.summary);
+    let (name, summary) =
+        (super::new_name(source.name.atespace.clone(), Kind::Task, fork.name, &fork.idempotency_key)?, &state.summary);
 
     let afresh = !fork.command.is_empty();
     let mut spec = TaskSpec { suspend: false, ..summary.spec.clone() };
@@ -38,7 +45,8 @@ pub(super) async fn fork(server: &'static Server, caller: Caller, source: Record
             return Err(Error::Invalid(format!("{} is a replay, which calls no model", source.name)));
         }
         spec.profile.model = Some(fork.choice.model.parse::<ModelRef>()?);
-        let choosing = task_model::choose(server, &name.atespace, &spec.profile, by_owner, Some(fork.credentials.clone()));
+        let choosing =
+            task_model::choose(server, &name.atespace, &spec.profile, by_owner, Some(fork.credentials.clone()));
         let event = choosing.await?.map_err(Error::Conflict)?;
         if let (Event::ModelChosen(new), Some(old)) = (&event, &state.model)
             && (new.model.provider != old.model.provider && state.replays() && !afresh)

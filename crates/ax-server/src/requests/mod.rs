@@ -235,12 +235,7 @@ pub(crate) async fn delete(server: &'static Server, record: &Record) -> Result<(
     }
 }
 
-async fn wait(
-    server: &'static Server,
-    run: RunId,
-    after: Seq,
-    holds: impl Fn(&Record) -> bool,
-) -> Result<Record> {
+async fn wait(server: &'static Server, run: RunId, after: Seq, holds: impl Fn(&Record) -> bool) -> Result<Record> {
     Follower::new(server, run, after).await?.until(holds).await
 }
 

@@ -45,8 +45,9 @@ impl Args {
         let done = client.call(async |ax| ax.collect(request.clone()).await).await?;
         if let Some(form) = self.output {
             let runs = done.runs.iter();
-            let items: Vec<_> =
-                runs.map(|run| json!({"atespace": run.atespace, "kind": run.kind, "name": run.name, "uid": run.uid})).collect();
+            let items: Vec<_> = runs
+                .map(|run| json!({"atespace": run.atespace, "kind": run.kind, "name": run.name, "uid": run.uid}))
+                .collect();
             form.print(&json!({"items": items, "archive": done.archive, "freedBytes": done.freed_bytes}))?;
             return Ok(exit::DONE);
         }

@@ -18,8 +18,8 @@ mod gc;
 mod get;
 mod import;
 mod logs;
-mod pull;
 mod port_forward;
+mod pull;
 mod resume;
 mod run;
 #[cfg(target_os = "linux")]

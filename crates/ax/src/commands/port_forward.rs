@@ -45,7 +45,8 @@ impl Args {
             let open = Open { run: Some(task.pinned()), port: port.into(), dry_run: false };
             check(client, &open).await?;
             let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, local)).await;
-            let listener = listener.with_context(|| format!("cannot listen on port {local}; :{port} takes a free one"))?;
+            let listener =
+                listener.with_context(|| format!("cannot listen on port {local}; :{port} takes a free one"))?;
             say!("http://{} -> {} {}", listener.local_addr()?, task.reference(), text::line(port))?;
             serving.push(serve(client, listener, open));
         }
@@ -83,7 +84,8 @@ async fn relay(client: &Client, connection: TcpStream, open: &Open) -> Result<()
     connection.set_nodelay(true)?;
     let (from_client, mut to_client) = connection.into_split();
     let data = tokio_stream::StreamExt::map_while(ReaderStream::with_capacity(from_client, 64 << 10), Result::ok);
-    let requests = first(open.clone()).chain(data.map(|data| ForwardRequest { request: Some(Request::Data(data.into())) }));
+    let requests =
+        first(open.clone()).chain(data.map(|data| ForwardRequest { request: Some(Request::Data(data.into())) }));
     let mut pieces = client.stub().await?.forward(requests).await?.into_inner();
     while let Some(piece) = pieces.message().await? {
         if piece.data.is_empty() { to_client.shutdown().await? } else { to_client.write_all(&piece.data).await? }

@@ -10,4 +10,5 @@ mod models;
 mod rig;
 mod runner;
 mod spine;
+mod time_travel;
 mod tools;

@@ -165,7 +165,12 @@ class StartTurnResponse(_message.Message):
     def __init__(self, conversation: _Optional[_Union[Resource, _Mapping]] = ..., seq: _Optional[int] = ...) -> None: ...
 
 class ForkRequest(_message.Message):
-    __slots__ = ("source", "seq", "name", "agent", "model", "credentials", "idempotency_key")
+    __slots__ = ("source", "seq", "name", "agent", "model", "credentials", "idempotency_key", "command", "env")
+    class EnvEntry(_message.Message):
+        __slots__ = ("key", "value")
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     source: Ref
     seq: int
     name: str
@@ -173,7 +178,37 @@ class ForkRequest(_message.Message):
     model: str
     credentials: Credentials
     idempotency_key: str
-    def __init__(self, source: _Optional[_Union[Ref, _Mapping]] = ..., seq: _Optional[int] = ..., name: _Optional[str] = ..., agent: _Optional[str] = ..., model: _Optional[str] = ..., credentials: _Optional[_Union[Credentials, _Mapping]] = ..., idempotency_key: _Optional[str] = ...) -> None: ...
+    command: _containers.RepeatedScalarFieldContainer[str]
+    env: _containers.ScalarMap[str, str]
+    def __init__(self, source: _Optional[_Union[Ref, _Mapping]] = ..., seq: _Optional[int] = ..., name: _Optional[str] = ..., agent: _Optional[str] = ..., model: _Optional[str] = ..., credentials: _Optional[_Union[Credentials, _Mapping]] = ..., idempotency_key: _Optional[str] = ..., command: _Optional[_Iterable[str]] = ..., env: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class ForwardRequest(_message.Message):
+    __slots__ = ("open", "data")
+    class Open(_message.Message):
+        __slots__ = ("run", "port", "dry_run")
+        run: Ref
+        port: str
+        dry_run: bool
+        def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., port: _Optional[str] = ..., dry_run: _Optional[bool] = ...) -> None: ...
+    open: ForwardRequest.Open
+    data: bytes
+    def __init__(self, open: _Optional[_Union[ForwardRequest.Open, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class CollectRequest(_message.Message):
+    __slots__ = ("atespace", "selector", "older_than", "files", "dry_run")
+    atespace: str
+    selector: str
+    older_than: str
+    files: bool
+    dry_run: bool
+    def __init__(self, atespace: _Optional[str] = ..., selector: _Optional[str] = ..., older_than: _Optional[str] = ..., files: _Optional[bool] = ..., dry_run: _Optional[bool] = ...) -> None: ...
+
+class CollectResponse(_message.Message):
+    __slots__ = ("runs", "archive", "freed_bytes")
+    runs: _containers.RepeatedCompositeFieldContainer[Ref]
+    archive: str
+    freed_bytes: int
+    def __init__(self, runs: _Optional[_Iterable[_Union[Ref, _Mapping]]] = ..., archive: _Optional[str] = ..., freed_bytes: _Optional[int] = ...) -> None: ...
 
 class ListRequest(_message.Message):
     __slots__ = ("atespace", "kind", "selector", "parent_uid", "page_size", "page_token")
@@ -269,7 +304,7 @@ class AttachRequest(_message.Message):
 class ShellRequest(_message.Message):
     __slots__ = ("open", "input", "signal")
     class Open(_message.Message):
-        __slots__ = ("run", "command", "env", "stdin", "terminal")
+        __slots__ = ("run", "command", "env", "stdin", "terminal", "at")
         class EnvEntry(_message.Message):
             __slots__ = ("key", "value")
             key: str
@@ -280,7 +315,8 @@ class ShellRequest(_message.Message):
         env: _containers.ScalarMap[str, str]
         stdin: bool
         terminal: Terminal
-        def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., command: _Optional[_Iterable[str]] = ..., env: _Optional[_Mapping[str, str]] = ..., stdin: _Optional[bool] = ..., terminal: _Optional[_Union[Terminal, _Mapping]] = ...) -> None: ...
+        at: int
+        def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., command: _Optional[_Iterable[str]] = ..., env: _Optional[_Mapping[str, str]] = ..., stdin: _Optional[bool] = ..., terminal: _Optional[_Union[Terminal, _Mapping]] = ..., at: _Optional[int] = ...) -> None: ...
     open: ShellRequest.Open
     input: AttachRequest
     signal: int

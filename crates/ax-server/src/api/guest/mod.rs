@@ -19,8 +19,8 @@ use crate::error::{Error, Result};
 use crate::metadata::{self, Inside};
 use crate::run::{Run, fold};
 use crate::sandbox::{Plan, Provision, RunSandbox, Stay, Use};
-use crate::{ingress, requests};
 use crate::server::Server;
+use crate::{ingress, requests};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Guests {
@@ -94,7 +94,8 @@ impl Visit {
             let provision = Provision::gather(run, &plan).await?;
             RunSandbox::start(run, plan, provision).await
         };
-        let sandbox = starting.await.map_err(|outcome| Error::Conflict(format!("{}: {}", run.name, outcome.message)))?;
+        let sandbox =
+            starting.await.map_err(|outcome| Error::Conflict(format!("{}: {}", run.name, outcome.message)))?;
         Ok(Self { sandbox, variables: Vec::new(), stay: None })
     }
 

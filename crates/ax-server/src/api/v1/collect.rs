@@ -9,7 +9,11 @@ use crate::error::Result;
 use crate::retention::{self, Sweep};
 use crate::server::Server;
 
-pub(super) async fn collect(server: &'static Server, caller: Caller, request: CollectRequest) -> Result<CollectResponse> {
+pub(super) async fn collect(
+    server: &'static Server,
+    caller: Caller,
+    request: CollectRequest,
+) -> Result<CollectResponse> {
     let atespace: Option<Atespace> = (request.atespace != "*").then(|| request.atespace.parse()).transpose()?;
     let (policy, selector) = (server.reload_config()?.retention.clone(), request.selector.parse()?);
     let older_than: Option<Span> = (!request.older_than.is_empty()).then(|| request.older_than.parse()).transpose()?;

@@ -15,14 +15,14 @@ use serde_json::{Value, json};
 use crate::rig::{Done, Rig, repository};
 
 /// For a Secret, `spec` is its `stringData`.
-fn manifest(kind: &str, name: &str, spec: Value) -> Value {
+pub(crate) fn manifest(kind: &str, name: &str, spec: Value) -> Value {
     let (atespace, name) = name.split_once('/').unwrap_or(("default", name));
     let key = if kind == "Secret" { "stringData" } else { "spec" };
     json!({"apiVersion": "ax.io/v1alpha1", "kind": kind, "metadata": {"name": name, "atespace": atespace}, key: spec})
 }
 
 /// A Task that runs `script`, with the keys of `more`.
-fn task(name: &str, script: &str, mut more: Value) -> Value {
+pub(crate) fn task(name: &str, script: &str, mut more: Value) -> Value {
     more["command"] = json!(["sh", "-c", script]);
     manifest("Task", name, more)
 }
@@ -32,7 +32,7 @@ fn try_apply(rig: &Rig, flags: &[&str], manifests: &[Value]) -> Done {
 }
 
 #[track_caller]
-fn apply(rig: &Rig, flags: &[&str], manifests: &[Value]) -> String {
+pub(crate) fn apply(rig: &Rig, flags: &[&str], manifests: &[Value]) -> String {
     let done = try_apply(rig, flags, manifests);
     assert_eq!(done.code, 0, "{done:?}");
     done.out

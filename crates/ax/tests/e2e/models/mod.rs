@@ -39,13 +39,13 @@ def together(texts, **more):
 "#;
 
 /// `ax run` of Python `code` as the Task `name`.
-fn agent(name: &str, flags: &str, code: &str) -> Vec<String> {
+pub(crate) fn agent(name: &str, flags: &str, code: &str) -> Vec<String> {
     let program = format!("{ASK}\n{code}");
     let words = ["run", "--name", name].into_iter().chain(flags.split_whitespace());
     words.chain(["--", "python3", "-u", "-c", &program]).map(Into::into).collect()
 }
 
-fn words(arguments: &[String]) -> Vec<&str> {
+pub(crate) fn words(arguments: &[String]) -> Vec<&str> {
     arguments.iter().map(String::as_str).collect()
 }
 
@@ -53,11 +53,11 @@ fn last_text(seen: &Seen) -> String {
     seen.user_texts.last().cloned().unwrap_or_default()
 }
 
-fn echo(seen: &Seen) -> Answer {
+pub(crate) fn echo(seen: &Seen) -> Answer {
     Answer::text(format!("re {}", last_text(seen)))
 }
 
-fn rig_for(model: &ModelServer) -> Rig {
+pub(crate) fn rig_for(model: &ModelServer) -> Rig {
     let mut rig = Rig::new();
     rig.env.extend(model.env(Provider::OpenAi));
     rig

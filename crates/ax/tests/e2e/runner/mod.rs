@@ -12,8 +12,8 @@ use serde_json::{Value, json};
 
 use crate::rig::{Rig, finish, repository};
 
-/// Runs a script of this folder, which must succeed.
-fn python(rig: &Rig, script: &str, arguments: &[&str]) -> String {
+/// Runs a script, named from this folder, which must succeed.
+pub(crate) fn python(rig: &Rig, script: &str, arguments: &[&str]) -> String {
     let child = Command::new(repository(".cache/python/bin/python"))
         .arg("-B")
         .arg(repository("crates/ax/tests/e2e/runner").join(script))

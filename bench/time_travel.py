@@ -1,0 +1,141 @@
+#!/usr/bin/env python3
+"""Measures snapshots, forks, wakes and thaws on a workspace of 50,000 files and 1 GiB.
+
+Usage: bench/time_travel.py PATH_TO_AX. Needs git, gcc and 5 GiB of disk. Exits with 1 if it misses a target.
+"""
+
+import http.client
+import json
+import random
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from local import Local, local
+
+FOLDERS, FILES_EACH, FILE_BYTES = 500, 100, 21_475
+ROUNDS = 15
+# It listens at once, so that the figures are ax's and not a runtime's.
+SERVICE = r"""
+#include <netinet/in.h>
+#include <unistd.h>
+int main() {
+  struct sockaddr_in address = {AF_INET, htons(8080)};
+  char request[4096], response[] = "HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n";
+  int listener = socket(AF_INET, SOCK_STREAM, 0);
+  if (bind(listener, (void *)&address, sizeof address) || listen(listener, 64)) return 1;
+  for (int client; (client = accept(listener, 0, 0)) >= 0; close(client))
+    if (read(client, request, sizeof request) > 0) write(client, response, sizeof response - 1);
+}
+"""
+SNAPSHOTS = f"""for _ in $(seq {ROUNDS}); do echo edit >> 0/0; sleep 0.05
+curl -fsS -o /dev/null -w '%{{time_total}}\\n' -X POST $AX_METADATA_URL/metadata/v1alpha1/ax/snapshot; done"""
+
+
+def median_ms(measure: Callable[[], float], rounds: int = ROUNDS) -> float:
+    return 1000 * statistics.median(measure() for _ in range(rounds))
+
+
+def bytes_in(folder: Path) -> int:
+    return int(subprocess.check_output(["du", "-sB1", folder]).split()[0])
+
+
+def fill(tree: Path) -> None:
+    source = random.Random(0)
+    for folder in range(FOLDERS):
+        (tree / str(folder)).mkdir(parents=True)
+        for name in range(FILES_EACH):
+            (tree / str(folder) / str(name)).write_bytes(source.randbytes(FILE_BYTES))
+    subprocess.run(["gcc", "-O", "-xc", "-o", tree / "service", "-"], input=SERVICE.encode(), check=True)
+
+
+def apply(ax: Local, kind: str, name: str, **spec: object) -> None:
+    manifest = {"apiVersion": "ax.io/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": spec}
+    ax("apply", "-f", "-", stdin=json.dumps(manifest).encode())
+
+
+def request(ax: Local, task: str) -> float:
+    connection = http.client.HTTPConnection("localhost")
+    connection.sock = socket.socket(socket.AF_UNIX)
+    connection.sock.connect(str(ax.folder / "home/ax.sock"))
+    start = time.perf_counter()
+    connection.request("GET", "/", headers={"ate-target-actor": f"default/{task}"})
+    response = connection.getresponse()
+    elapsed = time.perf_counter() - start
+    if response.status != 200:
+        raise RuntimeError(response.read())
+    connection.close()
+    return elapsed
+
+
+def git_commit_ms(ax: Local, tree: Path) -> float:
+    git = f"git --git-dir={ax.folder}/git --work-tree={tree} -c user.name=a -c user.email=a@b.test -c gc.auto=0"
+    commit = ["sh", "-c", f"{git} add -A && {git} commit -qm edit"]
+    subprocess.run(f"{git} init -q && {git} -c core.compression=0 add -A && sync", shell=True, check=True)
+
+    def edit_and_commit() -> float:
+        with (tree / "0/0").open("a") as file:
+            file.write("edit\n")
+        return ax.seconds(commit)
+
+    return median_ms(edit_and_commit)
+
+
+def measure(ax: Local, tree: Path) -> list[tuple[str, float, str, float, float]]:
+    """Each row is what ax does and its figure, the same for the yardstick, and the highest ratio that is allowed."""
+    apply(ax, "Workspace", "big", local={"path": str(tree)})
+    apply(ax, "Gateway", "in", listeners=[{"port": 8080}])
+    bound = [{"name": "big", "path": "/workspace"}]
+    apply(ax, "Task", "edits", command=["sh", "-c", SNAPSHOTS], workspaces=bound)
+    ax("wait", "edits")
+    snapshot = 1000 * statistics.median(map(float, ax("logs", "edits").split()))
+
+    before = bytes_in(ax.folder / "home")
+    ax("fork", "edits", "--count", "100", "--", "true")
+    ax("wait", "--all")
+    growth = bytes_in(ax.folder / "home") - before
+    fork = median_ms(lambda: ax.seconds(["sh", "-c", '"$0" wait $("$0" fork edits -- true) 2>&1', ax.program]))
+    cold = median_ms(lambda: ax.seconds([ax.program, "run", "--", "true"]))
+
+    service = {"command": ["./service"], "workspaces": bound, "gateway": {"name": "in"}}
+    apply(ax, "Task", "awake", **service)
+    apply(ax, "Task", "dozes", idle={"freezeAfter": "100ms"}, **service)
+
+    def wake() -> float:
+        ax("suspend", "awake")
+        time.sleep(0.05)
+        return request(ax, "awake")
+
+    def after_a_pause(task: str) -> float:
+        time.sleep(0.4)
+        return request(ax, task)
+
+    woken = median_ms(wake)
+    running, frozen = median_ms(lambda: after_a_pause("awake")), median_ms(lambda: after_a_pause("dozes"))
+    if ax("events", "dozes").count("thawed") < ROUNDS - 1:
+        raise RuntimeError("the Task was not frozen between requests")
+    copy = median_ms(lambda: ax.seconds(["cp", "-a", str(tree), str(ax.folder / "copy")]), rounds=1)
+    return [
+        ("snapshot after an edit, ms", snapshot, "git add and commit", git_commit_ms(ax, tree), 1 / 2),
+        ("fork, to its command's end, ms", fork, "cp -a", copy, 1 / 20),
+        ("100 forks, MiB", growth / 2**20, "the workspace", bytes_in(tree) / 2**20, 1 / 100),
+        ("wake, to the response, ms", woken, "ax run -- true", cold, 2),
+        ("request when frozen, ms", frozen, "when running", running, 5),
+    ]
+
+
+def main() -> int:
+    with local() as ax:
+        fill(ax.folder / "tree")
+        rows = measure(ax, ax.folder / "tree")
+    for work, figure, yardstick, other, most in rows:
+        print(f"{work:<32}{figure:>9.2f}   {yardstick:<20}{other:>9.2f}   ratio {figure / other:.4f}, at most {most}")
+    return 0 if all(figure <= most * other for _, figure, _, other, most in rows) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

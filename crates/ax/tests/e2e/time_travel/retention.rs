@@ -1,0 +1,62 @@
+//! `ax gc`, and the policy in ax.yaml.
+
+use std::fs;
+use std::path::PathBuf;
+
+use super::{last_seq, look};
+use crate::rig::{Rig, finish, until};
+
+const FILL: [&str; 4] = ["--", "sh", "-c", "head -c 1000000 /dev/urandom > data; sha256sum data > sum"];
+
+fn archives(folder: PathBuf) -> Vec<PathBuf> {
+    let all = fs::read_dir(folder.join("default")).into_iter().flatten().map(|entry| entry.unwrap().path());
+    all.filter(|path| path.extension().is_some_and(|extension| extension == "ndjson")).collect()
+}
+
+#[test]
+fn gc_archives_old_runs_and_frees_all_but_what_forks_and_live_runs_need() {
+    let rig = Rig::new();
+    for name in ["lone", "source"] {
+        rig.ax(&[&["run", "--name", name], &FILL[..]].concat());
+    }
+    rig.ax(&["fork", "source", "--name", "live", "--", "sleep", "1000"]);
+    assert_eq!(rig.ax(&["gc", "--older-than", "1h"]), "");
+    assert_eq!(rig.ax(&["gc", "--older-than", "0s", "--dry-run"]).lines().count(), 2);
+    let done = rig.json(&["gc", "--older-than", "0s", "--files"]);
+    assert!((900_000..1_100_000).contains(&done["freedBytes"].as_u64().unwrap()), "{done}");
+    assert_eq!(rig.ax(&["get", "-o", "name"]), "task/live");
+    for archive in archives(done["archive"].as_str().unwrap().into()) {
+        rig.ax(&["import", archive.to_str().unwrap()]);
+    }
+    for run in ["live", "lone", "source"] {
+        assert_eq!(look(&rig, run, &last_seq(&rig, run), "sha256sum -c sum"), "data: OK");
+    }
+}
+
+#[test]
+fn a_kill_during_gc_loses_no_run() {
+    let rig = Rig::new();
+    for _ in 0..40 {
+        rig.ax(&[&["run", "-d"], &FILL[..]].concat());
+    }
+    rig.ax(&["wait", "--all"]);
+    let client = rig.spawn(&["gc", "--older-than", "0s", "--files"]);
+    until(|| archives(rig.home().join("archive")).pop());
+    rig.crash();
+    assert_eq!(finish(client).code, 0);
+    until(|| rig.ax(&["get", "-o", "name"]).is_empty().then_some(()));
+    for archive in archives(rig.home().join("archive")) {
+        rig.ax(&["import", archive.to_str().unwrap()]);
+    }
+    assert_eq!(rig.ax(&["get", "-o", "name"]).lines().count(), 40);
+}
+
+#[test]
+fn a_policy_archives_runs_by_itself() {
+    let mut rig = Rig::new();
+    rig.configure("retention: {max_age: 1s, archive: old}");
+    rig.ax(&["run", "-d", "--name", "live", "--", "sleep", "1000"]);
+    rig.ax(&["run", "--", "echo", "remembered"]);
+    until(|| (rig.ax(&["get", "-o", "name"]) == "task/live").then_some(()));
+    assert!(fs::read_to_string(&archives(rig.folder.path().join("old"))[0]).unwrap().contains("remembered"));
+}
