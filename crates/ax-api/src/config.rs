@@ -2,6 +2,7 @@
 
 mod access;
 mod egress;
+mod identity;
 mod lacking;
 mod planner;
 mod registry;
@@ -15,6 +16,7 @@ use std::path::{Path, PathBuf};
 
 pub use access::{Access, Scheme};
 pub use egress::Egress;
+pub use identity::Identity;
 pub use planner::Planner;
 pub use registry::{Protocol, RemoteAgent};
 pub use retention::Retention;
@@ -30,6 +32,7 @@ pub struct Config {
     pub log: Log,
     pub planner: Planner,
     pub egress: Egress,
+    pub identity: Identity,
     pub sandbox: Sandbox,
     pub retention: Retention,
     pub agents: Vec<RemoteAgent>,
@@ -58,6 +61,11 @@ impl Config {
         file.finish(config)
     }
 
+    /// For sub-agents and for child Tasks.
+    pub fn depth_limit(&self) -> u32 {
+        self.max_depth.unwrap_or(8)
+    }
+
     /// The environment variables that the file names.
     pub fn variables(&self) -> impl Iterator<Item = &str> {
         self.agents.iter().flat_map(|agent| agent.access.variables())
@@ -71,6 +79,7 @@ impl Config {
         }
         let sandbox = Sandbox::read(&document.take("sandbox"));
         let retention = Retention::read(&document.take("retention"), path);
+        let identity = Identity::read(&document.take("identity"));
         let [version, server, eventlog, planner, egress, mut registry] =
             document.keys(["version", "server", "eventlog", "planner", "egress", "registry"]);
         version.choice(&[("v1alpha", ())]);
@@ -83,6 +92,7 @@ impl Config {
             log: Log::read(eventlog, path).unwrap_or_default(),
             planner: Planner::read(&planner),
             egress: Egress::read(&egress),
+            identity,
             sandbox,
             retention,
             agents: registry::read(&agents),

@@ -13,7 +13,7 @@ use crate::refusal::Refusal;
 use crate::resource::Kind;
 use crate::spec::Budget;
 use crate::state::State;
-use crate::summary::{Phase, Status};
+use crate::summary::{Phase, Status, Summary};
 
 /// The length of an answer whose request sets no limit: the most that today's models write.
 pub const LONGEST_ANSWER: u64 = 128_000;
@@ -189,7 +189,19 @@ impl ModelSettings {
     }
 }
 
+impl Summary {
+    pub fn is_out_of_own_budget(&self) -> bool {
+        self.spec.profile.budget.exhausted_by(self.status.spend()).is_some()
+    }
+}
+
 impl State {
+    /// The events that let a run go on which was stopped by the budget of one above it.
+    pub fn resume_for_shared_budget(&self) -> Vec<Event> {
+        let waits = self.summary.status.reason == Some(Reason::BudgetExceeded) && !self.summary.is_out_of_own_budget();
+        if waits { self.resume().unwrap_or_default() } else { Vec::new() }
+    }
+
     /// The event that stops a run at work, because a budget that it draws on is used up.
     pub fn out_of_budget(&self, message: &str) -> Option<Event> {
         let status = &self.summary.status;

@@ -150,6 +150,14 @@ pub enum Event {
     SuspendFailed {
         message: String,
     },
+    /// A child Task was created, together with this event. The Task calls it `name`, and the atespace `task`.
+    ChildCreated {
+        name: String,
+        task: String,
+        run: RunId,
+    },
+    /// The children that still ran when the Task ended have been cancelled.
+    ChildrenEnded,
     /// The command is about to get input that the log does not hold.
     StdinUsed,
     Exited {
@@ -380,15 +388,31 @@ pub enum Console {
     },
 }
 
-/// The conversation that started a sub-agent.
+/// The conversation that started a sub-agent, or the Task that created a Task.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Parent {
     pub run: RunId,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub conversation: String,
-    /// 1 for the child of a conversation that has no parent.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub task: String,
+    /// The name of the topmost Task, and then what each Task calls the next, down to this one.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub lineage: Vec<String>,
+    /// 1 for the child of a run that has no parent.
     pub depth: u32,
     /// Whether the planner called it as a tool, in which case it is also told the parent's history.
     pub delegated: bool,
+}
+
+impl Parent {
+    pub fn conversation(run: RunId, conversation: String, depth: u32, delegated: bool) -> Self {
+        Self { run, conversation, task: String::new(), lineage: Vec::new(), depth, delegated }
+    }
+
+    pub fn name(&self) -> &str {
+        if self.task.is_empty() { &self.conversation } else { &self.task }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

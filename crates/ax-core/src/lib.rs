@@ -3,6 +3,7 @@
 
 pub mod backoff;
 pub mod budget;
+pub mod child;
 pub mod conversation;
 pub mod data;
 pub mod egress;
@@ -11,6 +12,7 @@ pub mod export;
 pub mod folders;
 pub mod id;
 pub mod idle;
+pub mod identity;
 pub mod manifest;
 pub mod message;
 pub mod model;

@@ -109,7 +109,10 @@ pub struct Status {
     /// What the runs have spent that draw on this one's budget.
     #[serde(skip_serializing_if = "is_default")]
     pub children_spend: Spend,
-    /// The conversation that this one is a sub-agent of.
+    /// How many child Tasks it has created.
+    #[serde(skip_serializing_if = "is_default")]
+    pub children: u64,
+    /// The conversation that this one is a sub-agent of, or the Task that this one is a child of.
     #[serde(skip_serializing_if = "is_default")]
     pub parent: String,
     #[serde(skip_serializing_if = "is_default")]
@@ -204,7 +207,7 @@ const SUSPENDED: &str = "Suspended";
 
 impl Summary {
     pub fn new(creation: &Creation, time: Timestamp) -> Self {
-        let parent = creation.parent.as_ref().map(|parent| parent.conversation.clone()).unwrap_or_default();
+        let parent = creation.parent.as_ref().map(|parent| parent.name().to_owned()).unwrap_or_default();
         let mut summary = Self {
             kind: creation.kind,
             created: time,
@@ -307,7 +310,7 @@ impl Summary {
             }
             Event::Imported if status.phase.is_ended() => self.need = Need::Nothing,
             Event::Imported => {
-                (status.phase, status.pending_approval) = (Phase::Pending, None);
+                (status.phase, status.pending_approval, status.children) = (Phase::Pending, None, 0);
                 self.wait(Reason::Imported, "imported unfinished; resume it to go on", None);
             }
             Event::Updated { tags, spec } => {
@@ -352,8 +355,11 @@ impl Summary {
             Event::Exited { exit_code } => status.exit_code = Some(*exit_code),
             Event::Ended(outcome) | Event::TurnEnded(outcome) => {
                 status.end(outcome, time);
-                self.need = if self.spec.notify.is_some() { Need::Driver } else { Need::Nothing };
+                self.need =
+                    if self.spec.notify.is_some() || status.children > 0 { Need::Driver } else { Need::Nothing };
             }
+            Event::ChildCreated { .. } => status.children += 1,
+            Event::ChildrenEnded if self.spec.notify.is_none() => self.need = Need::Nothing,
             Event::Notified { error, retry_at } => {
                 let reason = if error.is_some() { "PostFailed" } else { "Posted" };
                 let message = error.clone().unwrap_or_default();

@@ -21,6 +21,8 @@ pub struct Task {
     pub recording: Recording,
     /// What to log once the command has stopped, where that is for a budget.
     pub(crate) over_budget: Option<Event>,
+    /// Whether it has children that may still run.
+    pub has_children: bool,
     stdin_used: bool,
     retries: u32,
     posts: u32,
@@ -31,6 +33,8 @@ pub enum Step {
     Log(Vec<Event>),
     /// Once the queue admits it: prepare, log `Started`, run the command, and log [`Task::stopped`].
     Execute,
+    /// Cancel the children that still run, and log `ChildrenEnded`.
+    EndChildren,
     Notify,
     Delete,
     Idle,
@@ -67,6 +71,8 @@ impl Task {
         };
         match event {
             Event::CancelRequested => self.cancelled = true,
+            Event::ChildCreated { .. } => self.has_children = true,
+            Event::ChildrenEnded | Event::Imported | Event::Forked(_) => self.has_children = false,
             Event::StdinUsed => self.stdin_used = true,
             Event::Started => (self.stdin_used, self.frozen) = (false, false),
             Event::Frozen { .. } => self.frozen = true,
@@ -83,6 +89,7 @@ impl Task {
         let due = matches!(summary.need, Need::Time(time) if time <= now);
         match summary.status.phase {
             Phase::Terminating => Step::Delete,
+            Phase::Completed | Phase::Failed if self.has_children => Step::EndChildren,
             Phase::Completed | Phase::Failed if due || summary.need == Need::Driver => Step::Notify,
             Phase::Completed | Phase::Failed => Step::Idle,
             _ if self.cancelled => Step::Log(vec![Event::Ended(cancelled())]),

@@ -18,6 +18,7 @@ use tokio::sync::watch;
 use crate::error::{Error, Result};
 use crate::requests::open;
 use crate::run::{Change, Log, Run, commit};
+use crate::server::Server;
 
 #[derive(Default)]
 pub(crate) struct Reservations {
@@ -163,15 +164,19 @@ pub(crate) fn check_priced(budget: &Budget, agent: &Agent) -> Result<()> {
 /// Changes the limits that `change` sets, and lets the run go on, with its children that waited for a budget.
 pub(crate) async fn resume(run: &Arc<Run>, change: &Budget) -> Result<Record> {
     let record = run.decide(|state| state.resume_with(change)).await?;
-    let mut parents = vec![run.id];
+    resume_children(run.server, run.id).await.map(|()| record)
+}
+
+pub(crate) async fn resume_children(server: &'static Server, top: RunId) -> Result<()> {
+    let mut parents = vec![top];
     while let Some(parent) = parents.pop() {
-        let mut children = run.server.records(Filter::ChildrenOf(parent));
+        let mut children = server.records(Filter::ChildrenOf(parent));
         while let Some(child) = children.try_next().await? {
             if child.summary.status.reason == Some(Reason::BudgetExceeded) {
-                open(run.server, &child).decide(|state| Ok(state.resume().unwrap_or_default())).await?;
+                open(server, &child).decide(|state| Ok(state.resume_for_shared_budget())).await?;
             }
             parents.extend((!child.summary.status.phase.is_ended()).then_some(child.id));
         }
     }
-    Ok(record)
+    Ok(())
 }

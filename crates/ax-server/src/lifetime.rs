@@ -69,6 +69,8 @@ pub(crate) async fn live(Options { home, on_demand, address }: Options) -> anyho
         models: Default::default(),
         cards: Default::default(),
         keys: Keys::from_environment(home.confirmed),
+        identities: crate::identity::Identities::new(&storage.folder),
+        families: Default::default(),
         reservations: Default::default(),
         networks: Default::default(),
         resources: crate::resources::Resources::new(&storage.folder),

@@ -160,6 +160,15 @@ impl Scheduler {
         permit
     }
 
+    /// For a Task that runs in another's room. Nothing if it has been admitted already.
+    pub(crate) fn admit_without_room(&'static self, run: &Run) -> Option<Permit> {
+        let mut books = self.books.lock();
+        (!books.admitted.contains_key(&run.id)).then(|| {
+            books.admitted.insert(run.id, (run.name.atespace.clone(), Amount::default()));
+            Permit { scheduler: self, run: run.id }
+        })
+    }
+
     fn admit(&'static self, books: &mut Books, run: RunId, atespace: &Atespace, wanted: Amount) -> Option<Permit> {
         let used = Amount {
             cpu_millis: books.used.cpu_millis.saturating_add(wanted.cpu_millis),

@@ -43,6 +43,8 @@ pub(crate) struct Server {
     pub(crate) models: Models,
     pub(crate) cards: crate::driver::Cards,
     pub(crate) keys: Keys,
+    pub(crate) identities: crate::identity::Identities,
+    pub(crate) families: crate::children::Families,
     pub(crate) reservations: Reservations,
     pub(crate) networks: Networks,
     pub(crate) resources: Resources,

@@ -1,6 +1,8 @@
 //! Opens the log and the snapshots that a configuration names, as their only server.
 
 use std::fs::{File, TryLockError};
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
@@ -47,8 +49,7 @@ pub(crate) fn open(home: &Home, config: &Config, on_demand: bool) -> anyhow::Res
         true => (folder.join(LOG), Some(log).filter(|old| legacy::is_legacy(old) && !copied_mark(&folder).exists())),
         false => (log, None),
     };
-    let private =
-        std::os::unix::fs::OpenOptionsExt::mode(&mut File::options(), 0o600).append(true).create(true).open(&log);
+    let private = File::options().mode(0o600).append(true).create(true).open(&log);
     drop(private.with_context(|| format!("cannot open {}", log.display()))?);
     let store = Sqlite::open(&log).with_context(|| format!("cannot open {}", log.display()))?;
     Ok(Storage { store: Box::new(store), folder, legacy, lock })
@@ -83,6 +84,16 @@ fn lock_log(log: &Path) -> anyhow::Result<File> {
         ),
         Err(TryLockError::Error(error)) => Err(error.into()),
     }
+}
+
+/// Writes a file that only the server's user can read. It is durable before anything is signed or encrypted with it.
+pub(crate) fn write_key(path: &Path, key: &[u8]) -> std::io::Result<()> {
+    let draft = path.with_extension("new");
+    let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+    file.write_all(key)?;
+    file.sync_all()?;
+    std::fs::rename(draft, path)?;
+    File::open(path.with_file_name("."))?.sync_all()
 }
 
 fn copied_mark(folder: &Path) -> PathBuf {

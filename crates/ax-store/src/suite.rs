@@ -163,7 +163,7 @@ pub(crate) async fn forks_share_events_and_outlive_their_sources(store: &dyn Sto
 pub(crate) async fn lists_filter_and_page(store: &dyn Store) {
     let time = |second| Need::Time(Timestamp::from_second(second).unwrap());
     let root = create(store, "root", 1).await;
-    let parent = Some(Parent { run: root, conversation: "root".into(), depth: 1, delegated: false });
+    let parent = Some(Parent::conversation(root, "root".into(), 1, false));
     let runs = [
         ("late", summary(time(9))),
         ("soon", summary(time(2))),

@@ -71,6 +71,7 @@ fn every_key_is_read() {
         RemoteAgent { id: "007".into(), address: "[::1]:50053".into(), protocol: Protocol::Harness, ..first.clone() };
     let expected = Config {
         retention: Retention::default(),
+        identity: Default::default(),
         egress: Egress {
             nameserver: "10.0.0.2:53".parse().ok(),
             private_networks: vec!["10.0.0.0/8".parse().unwrap()],

@@ -24,13 +24,7 @@ pub fn unavailable(manifest: &Manifest) -> Vec<Problem> {
             refuse(!workspace.git.is_empty(), "git", "git workspaces");
             refuse(!is_default(&workspace.setup), "setup", "setup commands");
         }
-        Body::Gateway(gateway) => {
-            for (index, rule) in gateway.egress.allowlist.hosts.iter().enumerate() {
-                let identifies = rule.headers.iter().any(|header| header.identity.is_some());
-                refuse(identifies, &format!("egress.allowlist.hosts[{index}].headers"), "identity tokens");
-            }
-        }
-        Body::Model(_) | Body::Secret(_) => {}
+        Body::Gateway(_) | Body::Model(_) | Body::Secret(_) => {}
     }
     problems
 }

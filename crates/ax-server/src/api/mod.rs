@@ -1,9 +1,12 @@
 //! Everything that is served, on the socket and on the port alike.
 
+pub(crate) mod children;
 mod executor;
 pub(crate) mod guest;
+pub(crate) mod identity;
 mod orchestrator;
 mod router;
+mod query;
 mod v1;
 
 use ax_api::executor::controller_service_server::ControllerServiceServer;
@@ -66,7 +69,13 @@ pub(crate) fn router(server: &'static Server) -> anyhow::Result<axum::Router> {
         .add_service(guest::Guests::Outside(server).files())
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
-    let own = grpc.into_axum_router().layer(from_fn(only_grpc)).route("/healthz", get(async || "ok\n"));
+    let own = grpc
+        .into_axum_router()
+        .layer(from_fn_with_state(server, identity::refuse_runs))
+        .layer(from_fn(only_grpc))
+        .merge(identity::published(server))
+        .merge(children::routes().route_layer(from_fn_with_state(server, identity::admit_runs)))
+        .route("/healthz", get(async || "ok\n"));
     Ok(own.layer(from_fn_with_state(server, router::intercept)).with_state(()))
 }
 

@@ -16,8 +16,6 @@ use crate::error::{Error, Result};
 use crate::requests;
 use crate::run::{Change, Log, Run, commit, new_id};
 
-const MAX_DEPTH: u32 = 8;
-
 pub(crate) struct Call {
     pub(crate) id: String,
     /// Its name as a durable step. The planner's calls have none.
@@ -29,8 +27,7 @@ pub(crate) struct Call {
 /// The child's conversation and the parent's event are one commit, so a crash leaves both or neither.
 pub(crate) async fn start_child(run: &Arc<Run>, log: Log, call: Call) -> Result<()> {
     let (server, config) = (run.server, run.server.config());
-    let (depth, limit) =
-        (log.summary.parent.as_ref().map_or(0, |parent| parent.depth) + 1, config.max_depth.unwrap_or(MAX_DEPTH));
+    let (depth, limit) = (log.summary.parent.as_ref().map_or(0, |parent| parent.depth) + 1, config.depth_limit());
     if depth > limit {
         return Err(Error::Conflict(format!(
             "sub-agents may nest to a depth of {limit}, which registry.max_depth in ax.yaml sets"
@@ -53,8 +50,7 @@ pub(crate) async fn start_child(run: &Arc<Run>, log: Log, call: Call) -> Result<
     // It has no limits of its own to raise, but for the time of its turn.
     creation.spec.profile.budget = Budget { timeout: creation.spec.profile.budget.timeout.take(), ..Budget::default() };
     creation.draws_on = Some(run.id);
-    creation.parent =
-        Some(Parent { run: run.id, conversation: run.name.name.clone(), depth, delegated: call.step.is_none() });
+    creation.parent = Some(Parent::conversation(run.id, run.name.name.clone(), depth, call.step.is_none()));
     let started =
         Event::ChildStarted { call: call.id, agent: agent.id().into(), conversation: name, run: id, step: call.step };
     let approve_all = log.conversation.open_turn().is_some_and(|turn| turn.approve_all);

@@ -44,6 +44,11 @@ pub(super) async fn drive(run: Arc<Run>) -> Result<()> {
                 drop(log);
                 return super::delete(&run).await;
             }
+            Step::EndChildren => {
+                drop(log);
+                crate::children::cancel_all(run.server, run.id).await?;
+                run.append(vec![Event::ChildrenEnded]).await?;
+            }
             Step::Notify => notify::post(&run, log).await?,
             Step::Idle => return Ok(()),
         }

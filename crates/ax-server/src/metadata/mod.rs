@@ -42,6 +42,8 @@ static ROUTES: LazyLock<Router> = LazyLock::new(|| {
         .route("/readyz", get(async || "ok\n"))
         .route("/metadata/v1alpha1/ax/task", get(documents::task))
         .route("/metadata/v1alpha1/ax/workspaces", get(documents::workspaces))
+        .merge(crate::api::identity::routes())
+        .merge(crate::api::children::routes())
         .route_service("/ateenv.v1alpha.ProcessService/{method}", Guests::Inside.processes())
         .route_service("/ateenv.v1alpha.FileSystemService/{method}", Guests::Inside.files())
         .route("/metadata/v1alpha1/ax/snapshot", post(control::snapshot))
@@ -84,6 +86,11 @@ pub(crate) struct Inside(pub(crate) Arc<Run>);
 impl Inside {
     pub(crate) fn is_origin_of(extensions: &axum::http::Extensions) -> bool {
         extensions.get::<Origin>().is_some()
+    }
+
+    /// For a request that has proved by other means that it speaks for `run`.
+    pub(crate) fn mark(extensions: &mut axum::http::Extensions, server: &'static Server, run: RunId) {
+        extensions.insert(Origin { server, run });
     }
 
     pub(crate) fn of(extensions: &axum::http::Extensions) -> Option<Self> {

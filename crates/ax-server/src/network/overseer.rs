@@ -12,6 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::replay::Replay;
 use crate::error::{Error, Result};
+use crate::identity::Tokens;
 use crate::resources::secret;
 use crate::run::Run;
 
@@ -20,11 +21,12 @@ pub(super) struct Journal {
     /// Locked until the event is durable, so that a repeat cannot be dialled before the first is logged. Nothing
     /// once the gateway has closed.
     tally: Arc<Mutex<Option<Tally>>>,
+    tokens: Tokens,
 }
 
 impl Journal {
     pub(super) fn new(replay: Arc<Replay>) -> Self {
-        Self { replay, tally: Arc::new(Some(Tally::default()).into()) }
+        Self { replay, tally: Arc::new(Some(Tally::default()).into()), tokens: Tokens::default() }
     }
 
     pub(super) async fn log_repeats(&self) -> Result<()> {
@@ -82,10 +84,13 @@ impl Overseer for Journal {
     }
 
     async fn credential(&self, header: &Header) -> Result<String, String> {
-        let key = header.secret_key_ref.as_ref().ok_or("this version of ax has no identities")?;
         let run = self.run().map_err(|error| error.to_string())?;
-        let value = secret(run.server, &run.name.atespace, key).await;
-        value.map(|value| value.expose().into()).map_err(|error| error.to_string())
+        let value = match (&header.secret_key_ref, &header.identity) {
+            (Some(key), _) => secret(run.server, &run.name.atespace, key).await.map(|value| value.expose().into()),
+            (None, Some(identity)) => self.tokens.get(&run, &identity.audience).await,
+            (None, None) => Err(Error::Invalid("it has neither secretKeyRef nor identity".into())),
+        };
+        value.map_err(|error| error.to_string())
     }
 
     fn reviews_all(&self) -> bool {

@@ -1,23 +1,30 @@
 //! A running sandbox's policy, which follows its Gateway.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Weak};
 
 use ax_core::egress::{Policy, Rule};
+use ax_core::id::{Atespace, RunId};
 use ax_core::manifest::GatewaySpec;
 use ax_core::resource::{Kind, Name};
+use ax_core::spec::Profile;
 use ax_core::summary::Summary;
+use ax_store::Record;
 use tokio::sync::{Mutex, watch};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::resources::gateway;
 use crate::run::Run;
 use crate::server::Server;
 
 /// The network that a run was given.
+#[derive(Default)]
 pub(crate) struct Grant {
     allow: Vec<String>,
     gateway: Option<String>,
     private: bool,
+    /// The Task whose network it may not exceed.
+    parent: Option<RunId>,
 }
 
 impl Grant {
@@ -29,21 +36,72 @@ impl Grant {
             allow: profile.allow.clone(),
             gateway,
             private: summary.private_network,
+            parent: summary.parent_task().map(|parent| parent.run),
         })
     }
 
     /// A Gateway that does not exist allows nothing, and one that the owner did not write opens no private network.
-    fn policy(&self, gateway: Option<&(GatewaySpec, bool)>) -> Result<Arc<Policy>> {
+    fn policy(&self, gateway: Option<&(GatewaySpec, bool)>) -> Result<Policy> {
         let owner = self.private && gateway.is_none_or(|(_, by_owner)| *by_owner);
         let hosts = gateway.iter().flat_map(|(gateway, _)| &gateway.egress.allowlist.hosts);
         let rules = self.allow.iter().map(|rule| rule.parse()).chain(hosts.map(Rule::try_from));
         let rules = rules.collect::<Result<_, _>>()?;
-        Ok(Arc::new(Policy { rules, owner, gateway: self.gateway.clone(), parent: None }))
+        Ok(Policy { rules, owner, gateway: self.gateway.clone(), parent: None })
+    }
+
+    fn gateway_name(&self, atespace: &Atespace) -> Option<Name> {
+        Some(Name { atespace: atespace.clone(), kind: Kind::Gateway, name: self.gateway.clone()? })
+    }
+
+    /// With its Gateway as that is now.
+    async fn present_policy(&self, server: &Server, atespace: &Atespace) -> Result<Policy> {
+        match self.gateway_name(atespace) {
+            Some(name) => self.policy(gateway(server, &name).await?.as_ref()),
+            None => self.policy(None),
+        }
+    }
+
+    /// The grants of the Tasks above, from the top, and then this one. A Task that is gone grants nothing.
+    async fn with_ancestors(self, server: &Server) -> Result<Vec<Self>> {
+        let mut grants = vec![self];
+        while let Some(parent) = grants[0].parent {
+            grants.insert(
+                0,
+                server.store.get(parent).await?.and_then(|task| Self::of(&task.summary)).unwrap_or_default(),
+            );
+        }
+        Ok(grants)
+    }
+}
+
+/// The policy of the last of `grants`, to which each of the others must agree.
+async fn policy(server: &Server, atespace: &Atespace, grants: &[Grant]) -> Result<Arc<Policy>> {
+    let mut parent = None;
+    for grant in grants {
+        parent = Some(Arc::new(Policy { parent, ..grant.present_policy(server, atespace).await? }));
+    }
+    Ok(parent.unwrap_or_default())
+}
+
+/// Refuses a child whose rules allow more than its parent's do now.
+pub(crate) async fn check_within(server: &Server, parent: &Record, child: &Profile) -> Result<()> {
+    let atespace = &parent.name.atespace;
+    let ours = Grant::of(&parent.summary).unwrap_or_default().present_policy(server, atespace).await?;
+    let flags: Vec<Rule> = child.allow.iter().map(|rule| rule.parse()).collect::<Result<_, _>>()?;
+    if let Some(rule) = ours.exceeded_by(&flags) {
+        let why = "no rule of its parent allows all of it without conditions";
+        return Err(Error::Denied(format!("spec.allow: a child cannot have {rule}, because {why}")));
+    }
+    let named = Grant { gateway: child.gateway.as_ref().map(|gateway| gateway.name.clone()), ..Grant::default() };
+    let Some(name) = named.gateway_name(atespace) else { return Ok(()) };
+    match gateway(server, &name).await? {
+        Some(found) if ours.exceeded_by(&named.policy(Some(&found))?.rules).is_none() => Ok(()),
+        _ => Err(Error::Denied(format!("spec.gateway: {name} does not exist, or gives more than the parent has"))),
     }
 }
 
 pub(super) struct Rules {
-    grant: Grant,
+    grants: Vec<Grant>,
     policy: watch::Sender<Arc<Policy>>,
 }
 
@@ -53,15 +111,15 @@ pub(super) struct Live(Mutex<Vec<(Name, Weak<Rules>)>>);
 
 impl Rules {
     pub(super) async fn follow(run: &Run, grant: Grant) -> Result<Arc<Self>> {
-        let Some(name) = grant.gateway.clone() else {
-            return Ok(Arc::new(Self { policy: watch::Sender::new(grant.policy(None)?), grant }));
-        };
-        let name = Name { atespace: run.name.atespace.clone(), kind: Kind::Gateway, name };
-        let mut live = run.server.networks.rules.0.lock().await;
-        let policy = grant.policy(gateway(run.server, &name).await?.as_ref())?;
-        let rules = Arc::new(Self { policy: watch::Sender::new(policy), grant });
-        live.retain(|(_, rules)| rules.strong_count() > 0);
-        live.push((name, Arc::downgrade(&rules)));
+        let (server, atespace) = (run.server, &run.name.atespace);
+        let grants = grant.with_ancestors(server).await?;
+        let names: BTreeSet<Name> = grants.iter().filter_map(|grant| grant.gateway_name(atespace)).collect();
+        let live = if names.is_empty() { None } else { Some(server.networks.rules.0.lock().await) };
+        let rules = Arc::new(Self { policy: watch::Sender::new(policy(server, atespace, &grants).await?), grants });
+        if let Some(mut live) = live {
+            live.retain(|(_, rules)| rules.strong_count() > 0);
+            live.extend(names.into_iter().map(|name| (name, Arc::downgrade(&rules))));
+        }
         Ok(rules)
     }
 
@@ -73,9 +131,10 @@ impl Rules {
 /// Brings running sandboxes up to date with a Gateway that was applied or deleted.
 pub(crate) async fn refresh(server: &Server, name: &Name) -> Result<()> {
     let live = server.networks.rules.0.lock().await;
-    let gateway = gateway(server, name).await?;
-    for rules in live.iter().filter(|(source, _)| source == name).filter_map(|(_, rules)| rules.upgrade()) {
-        rules.policy.send_replace(rules.grant.policy(gateway.as_ref())?);
+    let following: Vec<_> =
+        live.iter().filter(|(source, _)| source == name).filter_map(|(_, rules)| rules.upgrade()).collect();
+    for rules in following {
+        rules.policy.send_replace(policy(server, &name.atespace, &rules.grants).await?);
     }
     Ok(())
 }

@@ -209,8 +209,16 @@ pub(crate) async fn suspend(server: &'static Server, record: &Record) -> Result<
     }
 }
 
-/// Returns once the Task or the turn has ended.
+/// Returns once the Task or the turn has ended, and its children too.
 pub(crate) async fn cancel(server: &'static Server, record: &Record) -> Result<Record> {
+    let ended = cancel_alone(server, record).await?;
+    if ended.summary.status.children > 0 {
+        open(server, &ended).until(|state| !state.task.has_children).await?;
+    }
+    Ok(ended)
+}
+
+async fn cancel_alone(server: &'static Server, record: &Record) -> Result<Record> {
     let asked = open(server, record).decide(|state| Ok(state.cancel())).await?;
     let (id, status) = (asked.id, &asked.summary.status);
     if status.phase.is_ended() || (status.phase == Phase::Pending && asked.name.kind == Kind::Conversation) {

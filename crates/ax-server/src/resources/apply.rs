@@ -10,7 +10,7 @@ use ax_core::manifest::{Body, Manifest, WorkspaceSpec};
 use ax_core::message::Blob;
 use ax_core::resource::{Kind, Name};
 use ax_core::spec::{Profile, TaskSpec};
-use ax_core::summary::Summary;
+use ax_core::summary::{Phase, Summary};
 use ax_core::task::Task;
 use ax_store::{Record, Resource, Write};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -223,5 +223,13 @@ async fn perform(server: &'static Server, caller: Caller, steps: Vec<Step>) -> R
         }
     }
     announce(server, edits).await?;
+    for applied in &applied {
+        if let Applied::Task(Action::Configured, Some(task)) = applied
+            && task.summary.status.children > 0
+            && task.summary.status.phase != Phase::Suspended
+        {
+            crate::budget::resume_children(server, task.id).await?;
+        }
+    }
     Ok(applied)
 }

@@ -1,9 +1,7 @@
 //! Encrypts Secrets with a key that is kept beside the log, and not in it.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use ax_core::manifest::SecretData;
 use ax_core::message::Blob;
@@ -62,15 +60,9 @@ impl Vault {
         Ok(known.insert(LessSafeKey::new(key.map_err(|_| unusable(&"it is not 32 bytes long"))?)).clone())
     }
 
-    /// The key is durable before anything is encrypted with it.
     fn create(&self) -> io::Result<Vec<u8>> {
-        let (key, draft) = (random::<32>()?, self.path.with_extension("new"));
-        let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-        file.write_all(&key)?;
-        file.sync_all()?;
-        fs::rename(draft, &self.path)?;
-        File::open(self.path.with_file_name("."))?.sync_all()?;
-        Ok(key.into())
+        let key = random::<32>()?;
+        crate::storage::write_key(&self.path, &key).map(|()| key.into())
     }
 }
 

@@ -177,7 +177,7 @@ fn finish(server: &'static Server, Staged { run, record, entries, after }: Stage
     if matches!(record.summary.need, Need::Time(_)) {
         server.timer_set.notify_one();
     }
-    if let Some(parent) = record.summary.parent.as_ref().filter(|_| !quiet) {
+    if let Some(parent) = record.summary.parent.as_ref().filter(|parent| !quiet && parent.task.is_empty()) {
         let name = Name {
             atespace: record.name.atespace.clone(),
             kind: Kind::Conversation,

@@ -75,6 +75,9 @@ async fn describe(client: &Client, document: &Document) -> Result<String> {
         sheet.field("Last Seq", document.last_seq);
         spec_fields(&mut sheet, &spec);
         status_sections(&mut sheet, &status);
+        if status.children > 0 {
+            sheet.section("Children", &sub_agents(client, document, "  ").await?);
+        }
     } else {
         resource_fields(&mut sheet, document.manifest()?.body);
         let status: Option<Status> = serde_json::from_value(document.value()?["status"].take())?;
@@ -204,8 +207,8 @@ async fn sub_agents(client: &Client, parent: &Document, indent: &str) -> Result<
         let (branch, below) = if index + 1 == children.len() { ("└─", "   ") } else { ("├─", "│  ") };
         let status = child.run()?.status;
         let reason = cell(status.reason.map(|reason| format!(" ({reason})")));
-        let (agent, reference) = (text::line(&status.agent), child.reference());
-        tree += &format!("{indent}{branch} {agent}   {}{reason}   {reference}\n", status.phase);
+        let agent = cell((!status.agent.is_empty()).then(|| format!("{}   ", text::line(&status.agent))));
+        tree += &format!("{indent}{branch} {agent}{}{reason}   {}\n", status.phase, child.reference());
         tree += &Box::pin(sub_agents(client, child, &format!("{indent}{below}"))).await?;
     }
     Ok(tree)

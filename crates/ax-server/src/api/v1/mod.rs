@@ -63,7 +63,7 @@ async fn first<T>(requests: &mut Streaming<T>) -> Result<T> {
 }
 
 /// Reads the `spec` of a Task as a manifest's is read.
-fn parse_spec(json: &str) -> Result<TaskSpec> {
+pub(super) fn parse_spec(json: &str) -> Result<TaskSpec> {
     let spec: &RawValue = serde_json::from_str(if json.is_empty() { "{}" } else { json })
         .map_err(|error| Error::Invalid(format!("spec_json is not JSON: {error}")))?;
     let document =

@@ -1,0 +1,127 @@
+//! Vouches for runs: their SPIFFE IDs, as short-lived tokens and certificates.
+
+mod signer;
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use ax_core::identity::Subject;
+use ax_core::{Timestamp, later};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokio::sync::OnceCell;
+
+use self::signer::Signer;
+use crate::error::{Error, Result, blocking};
+use crate::run::{Run, now};
+use crate::server::Server;
+
+const TRUST_DOMAIN: &str = "ax.local";
+/// Where `ax serve` would publish the keys of a server that has no port now.
+const ADDRESS: &str = "127.0.0.1:8494";
+const TOKEN_LIFE: Duration = Duration::from_secs(5 * 60);
+const CERTIFICATE_LIFE: Duration = Duration::from_secs(60 * 60);
+
+pub(crate) struct Identities {
+    path: PathBuf,
+    /// Read, or made, when it is first needed.
+    signer: OnceCell<Signer>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Claims {
+    iss: String,
+    #[serde(flatten)]
+    pub(crate) subject: Subject,
+    /// One text, or a list of several.
+    aud: Value,
+    iat: i64,
+    exp: i64,
+    jti: uuid::Uuid,
+}
+
+impl Claims {
+    pub(crate) fn is_good_for(&self, audience: &str) -> bool {
+        let listed = self.aud.as_array().is_some_and(|all| all.iter().any(|one| one == audience));
+        (self.aud == audience || listed) && now().as_second() < self.exp
+    }
+}
+
+impl Identities {
+    pub(crate) fn new(folder: &Path) -> Self {
+        Self { path: folder.join("identity.pem"), signer: OnceCell::new() }
+    }
+
+    async fn signer(&'static self) -> Result<&'static Signer> {
+        let open = || {
+            Signer::open(&self.path).map_err(|why| {
+                let (path, fix) = (self.path.display(), "restore it, or remove it to have new keys made");
+                Error::Internal(format!("cannot use {path}, the keys for identities: {why}; {fix}"))
+            })
+        };
+        self.signer.get_or_try_init(|| blocking(open)).await
+    }
+
+    pub(crate) async fn key_set(&'static self) -> Result<Value> {
+        Ok(json!({"keys": [self.signer().await?.jwk]}))
+    }
+
+    pub(crate) async fn bundle(&'static self) -> Result<String> {
+        Ok(self.signer().await?.bundle.clone())
+    }
+
+    /// The claims of a token that this server made, even one that has expired.
+    pub(crate) async fn recognise(&'static self, token: &str) -> Result<Option<Claims>> {
+        Ok(self.signer().await?.read(token))
+    }
+}
+
+pub(crate) fn issuer(server: &Server) -> String {
+    let configured = server.config().identity.issuer.clone();
+    configured.unwrap_or_else(|| format!("http://{}", server.address.as_deref().unwrap_or(ADDRESS)))
+}
+
+/// It takes no lock, so a client that stalls holds nothing up.
+pub(crate) async fn subject(run: &Run) -> Result<Subject> {
+    let record = run.server.store.get(run.id).await?.ok_or_else(|| Error::not_found(&run.name))?;
+    let config = run.server.config();
+    let trust_domain = config.identity.trust_domain.as_deref().unwrap_or(TRUST_DOMAIN);
+    Ok(Subject::of(trust_domain, &run.name, run.id, &record.summary))
+}
+
+pub(crate) async fn token(run: &Run, audiences: &[String]) -> Result<String> {
+    let claims = Claims {
+        iss: issuer(run.server),
+        subject: subject(run).await?,
+        aud: if let [only] = audiences { json!(only) } else { json!(audiences) },
+        iat: now().as_second(),
+        exp: later(now(), TOKEN_LIFE).as_second(),
+        jti: uuid::Uuid::new_v4(),
+    };
+    Ok(run.server.identities.signer().await?.sign(&json!(claims))?)
+}
+
+pub(crate) async fn certificate(run: &Run) -> Result<String> {
+    let (signer, subject) = (run.server.identities.signer().await?, subject(run).await?);
+    let certified = signer.certify(&subject.spiffe_id, now(), CERTIFICATE_LIFE);
+    certified.map_err(|error| Error::Internal(format!("cannot make a certificate: {error}")))
+}
+
+/// The tokens that one gateway adds to requests. Each is used for half its life, because the gateway can mask only so
+/// many different credentials.
+#[derive(Default)]
+pub(crate) struct Tokens(Mutex<HashMap<String, (Timestamp, String)>>);
+
+impl Tokens {
+    pub(crate) async fn get(&self, run: &Run, audience: &str) -> Result<String> {
+        let known = self.0.lock().get(audience).cloned();
+        if let Some((_, token)) = known.filter(|(until, _)| now() < *until) {
+            return Ok(token);
+        }
+        let token = token(run, &[audience.into()]).await?;
+        self.0.lock().insert(audience.into(), (later(now(), TOKEN_LIFE / 2), token.clone()));
+        Ok(token)
+    }
+}
