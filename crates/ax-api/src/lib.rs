@@ -4,6 +4,7 @@ pub mod config;
 pub mod executor;
 pub mod guest;
 pub mod home;
+pub mod installed;
 pub mod legacy;
 pub mod manifest;
 pub mod orchestrator;

@@ -14,6 +14,9 @@ use crate::resource::Kind;
 /// Where a command starts, and where `--dir` is put.
 pub const WORKSPACE: &str = "/workspace";
 
+/// The home folder of a sandbox's user, where copies are put.
+pub const HOME: &str = "/home/agent";
+
 /// Among a run's files, the volume that holds its changes to its image.
 pub const ROOT: &str = "/";
 
@@ -30,6 +33,9 @@ pub struct Profile {
     pub resources: Resources,
     #[serde(skip_serializing_if = "is_default")]
     pub mounts: Vec<Mount>,
+    /// Folders that come before the rest of `PATH`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub search_path: Vec<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub copies: Vec<HostCopy>,
     #[serde(skip_serializing_if = "is_default")]
@@ -158,9 +164,9 @@ pub struct Mount {
 #[serde(default)]
 pub struct HostCopy {
     pub path: PathBuf,
-    /// Where it is inside the sandbox.
+    /// Where it is inside the sandbox, below [`HOME`].
     pub to: String,
-    /// What the client uploaded from `path`.
+    /// A folder that holds only what the client uploaded from `path`. A run's own spec is without it.
     #[serde(skip_serializing_if = "is_default")]
     pub snapshot: Option<SnapshotId>,
 }

@@ -7,6 +7,7 @@ mod api;
 mod budget;
 mod caller;
 mod changes;
+mod copies;
 mod driver;
 mod error;
 mod files;

@@ -3,6 +3,7 @@
 mod disk;
 mod guests;
 mod presence;
+mod mounts;
 mod provision;
 pub(crate) mod root;
 
@@ -47,6 +48,7 @@ pub(crate) struct Plan {
     /// Whether the image may come from a private network, a login or a path of the host.
     owners_image: bool,
     has_runner: bool,
+    program: Option<String>,
 }
 
 impl Plan {
@@ -92,6 +94,7 @@ impl Plan {
                 _ => state.summary.private_network,
             },
             has_runner: !spec.sandbox.runner.is_empty(),
+            program: spec.command.first().cloned(),
         }
     }
 }
@@ -176,7 +179,7 @@ impl RunSandbox {
             dir: folder.0.clone(),
             hostname: run.name.name.clone(),
             volumes,
-            mounts: plan.profile.mounts.into_iter().map(|mount| mount.path).collect(),
+            mounts: mounts::with_interpreters(&plan.profile, plan.program).await?,
             hidden: server.private_paths.clone(),
             image: image.as_ref().map(|image| image.root.clone()),
             image_upper,
@@ -204,6 +207,7 @@ impl RunSandbox {
                 let _ = sandbox.in_root(move |root| root::make_folders(root, &folder)).await?;
             }
         }
+        mounts::search_first(&plan.profile.search_path, &mut env);
         let sandbox = Arc::new(sandbox);
         let allowance = Arc::new(Allowance::new(server, &folder.0, plan.profile.resources.limits.disk.as_ref()));
         let guarding = allowance.clone().guard(&server.gauge, sandbox.clone());

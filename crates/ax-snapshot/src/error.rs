@@ -26,6 +26,8 @@ pub enum Error {
     /// A tree that is too deep or too large.
     #[error("{0}")]
     Limit(String),
+    #[error("it is larger than was allowed")]
+    OutOfBounds,
     #[error("{what} has format version {version}, which this ax does not know; upgrade ax")]
     Version { what: &'static str, version: u32 },
     #[error("{0:?} changed while it was being read; try again")]

@@ -1,6 +1,7 @@
 //! Turns a user's folder into objects without writing anything, so that a client can upload those a server lacks.
 
 use std::collections::HashMap;
+use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -26,11 +27,27 @@ pub struct Import {
     found: Found,
 }
 
+/// What an import takes in.
+#[derive(Clone, Copy, Default)]
+pub struct Scope {
+    /// The path, which may be a file, becomes the one entry of the root, and nothing in it is ignored.
+    pub whole: bool,
+    /// Past this the scan stops, with [`Error::OutOfBounds`].
+    pub most: Option<Bounds>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Bounds {
+    pub files: u64,
+    pub bytes: u64,
+}
+
 #[derive(Default)]
 struct Found {
     objects: Vec<ObjectId>,
     origins: HashMap<ObjectId, Origin>,
     skipped: Vec<PathBuf>,
+    ignored: Vec<PathBuf>,
     files: u64,
     bytes: u64,
 }
@@ -43,7 +60,17 @@ enum Origin {
 impl Import {
     /// Scans `dir`, without what `.gitignore` and `.axignore` files name and without the folders in `exclude`.
     pub fn scan(dir: &Path, exclude: &[PathBuf]) -> Result<Self> {
-        let path = dir.canonicalize().at(dir)?;
+        Self::scan_scope(dir, exclude, Scope::default())
+    }
+
+    pub fn scan_scope(dir: &Path, exclude: &[PathBuf], Scope { whole, most }: Scope) -> Result<Self> {
+        let mut path = dir.canonicalize().at(dir)?;
+        let is_private =
+            exclude.iter().filter_map(|folder| folder.canonicalize().ok()).any(|own| path.starts_with(own));
+        let only = path.file_name().filter(|_| whole).map(OsString::from);
+        if only.is_some() {
+            path.pop();
+        }
         let root = disk::open_root(&path).at(dir)?;
         let mut excluded = Vec::new();
         for folder in exclude {
@@ -52,12 +79,18 @@ impl Import {
                 result => excluded.push(result.map(|found| (found.dev(), found.ino())).at(folder)?),
             }
         }
-        if excluded.contains(&disk::stat_of(&root).at(dir)?.identity) {
+        if (whole && is_private) || excluded.contains(&disk::stat_of(&root).at(dir)?.identity) {
             return Err(Error::Invalid(format!("{dir:?} holds the state of ax itself; choose another folder")));
         }
-        let rules = Rules::above(&path)?.within(&root, &path, Reach::Unignored)?;
-        let mut scan = Scan { top: &path, excluded, file: Path::new("").into(), found: Found::default() };
-        let id = scan.folder(&root, Path::new(""), &rules)?.id;
+        let mut scan = Scan { top: &path, excluded, most, file: Path::new("").into(), found: Found::default() };
+        let top = Path::new("");
+        let id = match only {
+            Some(name) => {
+                scan.entries(&root, top, vec![name], &Rules::default().within(&root, &path, Reach::Everything)?)
+            }
+            None => scan.folder(&root, top, &Rules::above(&path)?.within(&root, &path, Reach::Unignored)?),
+        }?
+        .id;
         let found = scan.found;
         Ok(Self { dir: root, path, root: id, found })
     }
@@ -95,6 +128,11 @@ impl Import {
         &self.found.skipped
     }
 
+    /// What ignore files left out, relative to the folder. A folder ends with a slash, and stands for all that it holds.
+    pub fn ignored(&self) -> &[PathBuf] {
+        &self.found.ignored
+    }
+
     /// The number of regular files.
     pub fn files(&self) -> u64 {
         self.found.files
@@ -121,6 +159,7 @@ impl Import {
 struct Scan<'a> {
     top: &'a Path,
     excluded: Vec<(u64, u64)>,
+    most: Option<Bounds>,
     /// The file that is being read, relative to `top`.
     file: Arc<Path>,
     found: Found,
@@ -128,15 +167,23 @@ struct Scan<'a> {
 
 impl Scan<'_> {
     fn folder(&mut self, dir: &OwnedFd, relative: &Path, rules: &Rules) -> Result<FolderRef> {
+        self.entries(dir, relative, disk::list(dir).at(&self.top.join(relative))?, rules)
+    }
+
+    fn entries(&mut self, dir: &OwnedFd, relative: &Path, names: Vec<OsString>, rules: &Rules) -> Result<FolderRef> {
         let mut folder = Folder::new();
-        for name in disk::list(dir).at(&self.top.join(relative))? {
+        for name in names {
             let relative = relative.join(&name);
             let path = self.top.join(&relative);
             let Some(stat) = disk::stat(dir, &name).at(&path)? else { continue };
-            let Some(reach) = rules.keeps(&path, stat.kind == FileType::Directory) else { continue };
             if self.excluded.contains(&stat.identity) {
                 continue;
             }
+            let is_folder = stat.kind == FileType::Directory;
+            let Some(reach) = rules.keeps(&path, is_folder) else {
+                self.found.ignored.push(if is_folder { relative.join("") } else { relative });
+                continue;
+            };
             folder::check_depth(relative.iter().count(), &path)?;
             let Some((stat, opened)) = disk::open(dir, &name, stat).at(&path)? else { continue };
             let node = match opened {
@@ -146,6 +193,11 @@ impl Scan<'_> {
                 Opened::File(file) => {
                     self.file = relative.into();
                     self.found.files += 1;
+                    let Found { files, bytes, .. } = self.found;
+                    if self.most.is_some_and(|most| files > most.files || bytes.saturating_add(stat.size) > most.bytes)
+                    {
+                        return Err(Error::OutOfBounds);
+                    }
                     Node::File(content::store(self, file, stat.size, &path)?)
                 }
                 Opened::Link(target) => Node::Link(target),

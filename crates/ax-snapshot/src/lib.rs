@@ -36,7 +36,7 @@ pub use disk::Owner;
 pub use error::Error;
 pub use extract::Extractor;
 pub use folder::{Totals, empty};
-pub use import::Import;
+pub use import::{Bounds, Import, Scope};
 pub use item::{Item, read_items};
 #[cfg(target_os = "linux")]
 pub use layer::Layer;

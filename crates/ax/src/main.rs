@@ -6,6 +6,7 @@ mod commands;
 mod each;
 mod exit;
 mod interrupt;
+mod missing;
 mod output;
 mod profile;
 mod reference;

@@ -1,5 +1,7 @@
 //! The flags that describe a sandbox, which `run` and `exec` share.
 
+mod files;
+
 use std::path::{Component, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -7,7 +9,10 @@ use ax_core::egress::Rule;
 use ax_core::quantity::{Quantity, Span};
 use ax_core::resource::Kind;
 use ax_core::selector::check_pair;
-use ax_core::spec::{Budget, Limits, Mount, Profile, Reference, Resources};
+use ax_core::spec::{Budget, HostCopy, Limits, Mount, Profile, Reference, Resources, Variable};
+
+pub(crate) use self::files::Sent;
+use crate::missing::own_path;
 
 #[derive(clap::Args, Clone, Default, PartialEq)]
 #[command(next_help_heading = "Sandbox")]
@@ -18,9 +23,15 @@ pub(crate) struct SandboxFlags {
     /// A folder to copy in as /workspace; the folder itself is never written
     #[arg(long, value_name = "PATH", value_parser = folder)]
     pub(crate) dir: Option<PathBuf>,
-    /// A host path to show read-only, at the same path
+    /// Do not ask before copying your home folder, or a huge one
+    #[arg(long)]
+    confirm_copy: bool,
+    /// A host path to show read-only, at the same path. Its entries in your PATH are kept
     #[arg(long, value_name = "PATH", value_parser = mount)]
     mount: Vec<PathBuf>,
+    /// A file or folder to copy into the sandbox's home folder [default DEST: where it is in yours]
+    #[arg(long, value_name = "SRC[:DEST]", value_parser = files::parse_copy)]
+    copy: Vec<HostCopy>,
     /// An environment variable
     #[arg(long, value_name = "K=V", value_parser = pair)]
     env: Vec<(String, String)>,
@@ -55,7 +66,7 @@ pub(crate) struct SandboxFlags {
 
 impl SandboxFlags {
     pub(crate) fn without_dir(&self) -> Self {
-        Self { dir: None, ..self.clone() }
+        Self { dir: None, confirm_copy: false, ..self.clone() }
     }
 
     pub(crate) fn profile(&self) -> Profile {
@@ -69,6 +80,8 @@ impl SandboxFlags {
             image: self.image.clone().unwrap_or_default(),
             resources: Resources { limits, ..Resources::default() },
             mounts: self.mount.iter().map(|path| Mount { path: path.clone() }).collect(),
+            search_path: self.search_path(),
+            copies: self.copy.clone(),
             allow: self.allow.clone(),
             gateway: self.gateway.clone().map(|name| Reference { name }),
             budget: self
@@ -79,6 +92,21 @@ impl SandboxFlags {
         };
         profile.set_variables(self.env.iter().cloned());
         profile
+    }
+
+    /// The entries of the user's `PATH` that are mounted, unless `--env` sets another.
+    fn search_path(&self) -> Vec<String> {
+        let shows = |mount: &PathBuf, entry: &PathBuf| {
+            entry.starts_with(mount) || (mount.parent() == Some(entry) && mount.is_file())
+        };
+        let mut kept = Vec::new();
+        for entry in own_path().into_iter().filter(|entry| self.mount.iter().any(|mount| shows(mount, entry))) {
+            let entry = entry.to_string_lossy().into_owned();
+            if !kept.contains(&entry) && !entry.contains("/..") && self.env.iter().all(|(name, _)| name != "PATH") {
+                kept.push(entry);
+            }
+        }
+        kept
     }
 
     pub(crate) fn labels<Map: FromIterator<(String, String)>>(&self) -> Map {

@@ -10,6 +10,7 @@ use ax_core::summary::{PendingApproval, Status};
 
 use crate::client::{Client, Follower, Update};
 use crate::exit::{self, Code};
+use crate::missing;
 use crate::output::note;
 use crate::view::transcript::{Style, Transcript};
 use crate::view::{cause, text};
@@ -66,6 +67,9 @@ impl<'a> Turn<'a> {
                         Event::Charged { spend, .. } => *spend,
                         own => Spend::of(own).unwrap_or_default(),
                     };
+                    if let Event::ToolFinished { exit_code: Some(127), output, .. } = &entry.event {
+                        self.advise(output).await?;
+                    }
                     if let Event::TurnEnded(outcome) = entry.event
                         && self.seq >= self.own_from
                     {
@@ -84,6 +88,17 @@ impl<'a> Turn<'a> {
                 }
             }
         }
+    }
+
+    /// Says how the agent could have had the program that its shell did not find.
+    async fn advise(&self, output: &str) -> Result<()> {
+        if let Some(program) = missing::named_in(output).filter(|_| self.client.is_local()) {
+            let profile = self.client.get(&self.conversation).await?.run()?.spec.profile;
+            if let Some(advice) = missing::advice(program, &profile) {
+                note!("  [{advice} to a new conversation]");
+            }
+        }
+        Ok(())
     }
 
     /// Tells the user where the turn stopped, and what they can do about it.

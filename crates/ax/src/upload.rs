@@ -8,13 +8,14 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use ax_api::v1::{UploadRequest, UploadResponse};
 use ax_core::id::ObjectId;
-use ax_snapshot::Import;
+use ax_snapshot::{Import, Scope};
 use indicatif::ProgressBar;
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Status, Streaming};
 
+use crate::changes::listed;
 use crate::client::{Client, Link, Stub, cut_short};
 use crate::output::note;
 use crate::view::{progress, text};
@@ -38,30 +39,41 @@ pub(crate) async fn upload(client: &Client, dir: Option<&Path>) -> Result<Upload
 }
 
 pub(crate) async fn upload_to(client: &Client, atespace: String, dir: &Path) -> Result<Upload> {
-    let (import, upload) = scan_and_send(client, atespace, dir, Import::scan).await?;
-    if let [first, others @ ..] = import.skipped() {
-        let others = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
-        note!("Left out {first:?}{others}: sockets, pipes and devices cannot be copied.");
+    upload_scope(client, atespace, dir, Scope::default()).await
+}
+
+/// Says what it left out.
+pub(crate) async fn upload_scope(client: &Client, atespace: String, path: &Path, scope: Scope) -> Result<Upload> {
+    let (import, upload) = scan_and_send(client, atespace, path, client.private_paths(), scope).await?;
+    let mut ignored: Vec<_> = import.ignored().iter().map(PathBuf::as_path).collect();
+    ignored.sort_by_key(|path| path.iter().count());
+    if !ignored.is_empty() {
+        note!("Left out as ignored: {}. A line !PATH in .axignore brings one back.", listed(ignored.into_iter()));
+    }
+    if !import.skipped().is_empty() {
+        let skipped = listed(import.skipped().iter().map(PathBuf::as_path));
+        note!("Left out {skipped}: sockets, pipes and devices cannot be copied.");
     }
     Ok(upload)
 }
 
 /// A folder that was sent before, to be compared with what it was. That never looks in `.git`.
 pub(crate) async fn upload_edits(client: &Client, dir: &Path) -> Result<Upload> {
-    let scan = |dir: &Path, private: &[PathBuf]| Import::scan(dir, &[private, &[dir.join(".git")]].concat());
-    Ok(scan_and_send(client, client.atespace(), dir, scan).await?.1)
+    let exclude = [client.private_paths(), vec![dir.join(".git")]].concat();
+    Ok(scan_and_send(client, client.atespace(), dir, exclude, Scope::default()).await?.1)
 }
 
 async fn scan_and_send(
     client: &Client,
     atespace: String,
     dir: &Path,
-    scan: fn(&Path, &[PathBuf]) -> Result<Import, ax_snapshot::Error>,
+    exclude: Vec<PathBuf>,
+    scope: Scope,
 ) -> Result<(Arc<Import>, Upload)> {
     let bar = ProgressBar::hidden();
     let work = async {
-        let (path, private) = (dir.to_owned(), client.private_paths());
-        let import = Arc::new(spawn_blocking(move || scan(&path, &private)).await??);
+        let path = dir.to_owned();
+        let import = Arc::new(spawn_blocking(move || Import::scan_scope(&path, &exclude, scope)).await??);
         let mut link = Link::new(client);
         loop {
             match send(link.stub().await?, atespace.clone(), &import, &bar).await {

@@ -16,6 +16,7 @@ spec:
     limits: {cpu: "2", memory: 1Gi, pids: "100", disk: 5Gi}
   workspaces: [{name: repo, path: /workspace, goal: install the tools}]
   mounts: [{path: /opt/tools}]
+  searchPath: [/opt/tools/bin]
   copies:
     - {path: /opt/rc, to: /home/agent/.rc, snapshot: abababababababababababababababababababababababababababababababab}
   gateway: {name: pypi}

@@ -113,10 +113,11 @@ const TASK: Shape = Map(&[
     RESOURCES,
     Key("workspaces", List(&BINDING), "The command starts in the first. A path is /workspace/NAME by default."),
     Key("mounts", List(&Map(&[Key("path", HostPath, "")])), "Host paths, read-only at the same path. Owner only."),
+    Key("searchPath", STRINGS, "Folders that come before the rest of PATH."),
     Key(
         "copies",
-        List(&Map(&[Key("path", HostPath, "On the host."), Key("to", Text, "In the sandbox."), SNAPSHOT])),
-        "Host paths to copy in.",
+        List(&Map(&[Key("path", HostPath, "On the host."), Key("to", Text, "Below /home/agent."), SNAPSHOT])),
+        "Host paths to copy into the sandbox's home folder. Owner only.",
     ),
     Key("gateway", REFERENCE, "Without one there is no network."),
     Key("allow", STRINGS, "HOST[:PORT] rules that need no Gateway."),

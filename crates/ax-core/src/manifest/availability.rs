@@ -14,8 +14,6 @@ pub fn unavailable(manifest: &Manifest) -> Vec<Problem> {
     };
     match &manifest.body {
         Body::Task(task) => {
-            let profile = &task.profile;
-            refuse(!profile.copies.is_empty(), "copies", "copies of host paths");
             for (index, binding) in task.workspaces.iter().enumerate() {
                 refuse(!binding.goal.is_empty(), &format!("workspaces[{index}].goal"), "setup by goal");
             }

@@ -9,7 +9,9 @@ const CHANGEABLE: [&str; 6] = ["suspend", "budget", "retry", "notify", "idle", "
 
 impl TaskSpec {
     pub fn check_change(old: &Self, new: &Self, started: bool) -> Result<(), String> {
-        if !started {
+        if !started && old.profile.copies != new.profile.copies {
+            return Err("spec.copies is read when a Task is created; delete the Task and apply it again".into());
+        } else if !started {
             return Ok(());
         }
         let (before, after) = (json!(old), json!(new));

@@ -8,7 +8,7 @@ use ax_core::event::{CallOutcome, Creation, Event, Outcome, Parent, TurnStart};
 use ax_core::id::{RunId, Seq};
 use ax_core::message::Message;
 use ax_core::resource::{Kind, Name};
-use ax_core::spec::{Budget, WORKSPACE};
+use ax_core::spec::{Budget, HOME, WORKSPACE};
 use ax_store::Record;
 
 use crate::agents::{Choice, choose};
@@ -46,6 +46,8 @@ pub(crate) async fn start_child(run: &Arc<Run>, log: Log, call: Call) -> Result<
     *child.credentials.lock() = credentials;
     let mut creation = Creation::new(Kind::Conversation, log.summary.tags.clone(), log.summary.spec.clone());
     creation.files = log.files.clone().into_iter().filter(|(path, _)| path == WORKSPACE).collect();
+    let seeded = log.first_files.get(HOME).filter(|_| !creation.spec.profile.copies.is_empty());
+    creation.files.extend(seeded.map(|home| (HOME.into(), *home)));
     creation.private_network = log.summary.private_network;
     // It has no limits of its own to raise, but for the time of its turn.
     creation.spec.profile.budget = Budget { timeout: creation.spec.profile.budget.timeout.take(), ..Budget::default() };

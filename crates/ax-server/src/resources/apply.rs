@@ -18,9 +18,9 @@ use futures::{StreamExt, TryStreamExt, stream};
 use super::{Edit, announce};
 use crate::caller::Caller;
 use crate::error::{Error, Result, blocking};
-use crate::requests;
 use crate::run::{Change, commit_with, new_id, now};
 use crate::server::Server;
+use crate::{copies, requests};
 
 /// How many Tasks are read, or claimed, at once. Claims that arrive together share a sync.
 const AT_ONCE: usize = 256;
@@ -76,7 +76,13 @@ fn all_or_refusals(steps: Vec<Result<Step>>) -> Result<Vec<Step>> {
     })
 }
 
-async fn plan(server: &'static Server, caller: Caller, manifest: Manifest, id: RunId, dry_run: bool) -> Result<Step> {
+async fn plan(
+    server: &'static Server,
+    caller: Caller,
+    mut manifest: Manifest,
+    id: RunId,
+    dry_run: bool,
+) -> Result<Step> {
     let name = manifest.name();
     caller.may_write(&manifest)?;
     if let Body::Task(TaskSpec { profile: Profile { image, .. }, .. }) | Body::Workspace(WorkspaceSpec { image, .. }) =
@@ -85,12 +91,19 @@ async fn plan(server: &'static Server, caller: Caller, manifest: Manifest, id: R
     {
         ax_image::check_reference(image).map_err(|why| Error::Invalid(format!("{name}: spec.image: {why}")))?;
     }
-    let Body::Task(spec) = &manifest.body else { return plan_resource(server, caller, manifest, id, dry_run).await };
+    let Body::Task(spec) = &mut manifest.body else {
+        return plan_resource(server, caller, manifest, id, dry_run).await;
+    };
     let Some(record) = server.store.find(&name).await? else {
         let mut creation = Creation::new(Kind::Task, manifest.metadata.tags, spec.clone());
         caller.sign(&mut creation);
+        // Nothing is collected during an apply.
+        if !dry_run {
+            copies::seed(server, &name, &mut creation).await?;
+        }
         return Ok(Step::CreateTask(id, name, Box::new(creation)));
     };
+    copies::forget_snapshots(&mut spec.profile);
     Ok(match update(caller, &record, &manifest)?.is_empty() {
         true => Step::Keep(Applied::Task(Action::Unchanged, Some(record))),
         false => Step::UpdateTask(record, Box::new(manifest)),

@@ -140,6 +140,14 @@ impl Space {
         Ok(root.id)
     }
 
+    /// Stores `base` with the one entry of `copy`, an import of a whole path, in the place of whatever is at `to`.
+    pub fn with_copy(&self, base: SnapshotId, to: &Path, copy: SnapshotId) -> Result<SnapshotId> {
+        let (path, mut entries) = (PathBuf::from_iter(folder::names_in(to)?), folder::load_root(self, copy)?);
+        let new = entries.pop_first().filter(|_| entries.is_empty() && path.file_name().is_some());
+        let (_, new) = new.ok_or_else(|| crate::Error::Invalid("a copy is one file or folder, with a name".into()))?;
+        self.with_changes(base, &[StoredChange { path, old: None, new: Some(new) }])
+    }
+
     fn edit(&self, batch: &mut Batch, mut folder: Folder, edits: Vec<(&Path, Option<&Entry>)>) -> Result<FolderRef> {
         let (mut here, mut deeper) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
         for (path, entry) in edits {

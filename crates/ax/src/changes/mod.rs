@@ -14,7 +14,7 @@ use anyhow::{Context, Result, ensure};
 use crate::view::text;
 
 /// How many paths a sentence names.
-const MOST_NAMED: usize = 5;
+const MOST_NAMED: usize = 8;
 
 /// A folder on this machine.
 #[derive(Clone)]

@@ -47,6 +47,9 @@ impl Args {
         let mut uploads = Vec::new();
         for Loaded { manifest, location, .. } in &mut loaded {
             uploads.extend(upload_local(client, manifest, self.dry_run).await.with_context(|| location.to_string())?);
+            if !self.dry_run {
+                uploads.extend(upload_copies(client, manifest).await.with_context(|| location.to_string())?);
+            }
             if let Body::Model(model) = &manifest.body {
                 client.lend_variable(model);
             }
@@ -103,6 +106,17 @@ async fn upload_local(client: &Client, manifest: &mut Manifest, dry_run: bool) -
     let upload = upload::upload_to(client, manifest.metadata.atespace.to_string(), &local.path).await?;
     local.snapshot = Some(upload.snapshot.parse()?);
     Ok(Some(upload))
+}
+
+async fn upload_copies(client: &Client, manifest: &mut Manifest) -> Result<Vec<Upload>> {
+    let (Body::Task(task), mut uploads) = (&mut manifest.body, Vec::new()) else { return Ok(Vec::new()) };
+    for copy in &mut task.profile.copies {
+        let scope = ax_snapshot::Scope { whole: true, most: None };
+        let upload = upload::upload_scope(client, manifest.metadata.atespace.to_string(), &copy.path, scope).await?;
+        copy.snapshot = Some(upload.snapshot.parse()?);
+        uploads.push(upload);
+    }
+    Ok(uploads)
 }
 
 fn verb(item: &Applied) -> &'static str {

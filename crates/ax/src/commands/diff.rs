@@ -1,27 +1,39 @@
 //! `ax diff`.
 
-use std::path::Path;
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use ax_api::v1::DiffRequest;
 use serde_json::json;
 
 use crate::changes::{Folder, diff};
-use crate::client::Client;
+use crate::client::{Client, Document};
+use crate::each::{Each, for_each};
 use crate::exit::{self, Code, usage};
 use crate::output::Structured;
 use crate::reference::Reference;
+
+/// The server holds both sides of a file in memory for each.
+const AT_ONCE: usize = 8;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   ax diff task/fix | git apply        what the run changed
   ax diff task/fix --at 12            what it had changed by event 12
   ax diff task/fix --at 12 --at now   what it changed after that
-  ax diff task/a task/b               from one run's files to the other's")]
+  ax diff task/a task/b               from one run's files to the other's
+  ax diff -l batch=nightly --to out   out/NAME.patch for each Task")]
 pub(super) struct Args {
     /// One run, or two to compare: task/NAME, conversation/ID, KIND NAME or a Task's bare name
-    #[arg(value_name = "REF", required = true)]
+    #[arg(value_name = "REF", required_unless_present = "selector", conflicts_with = "selector")]
     words: Vec<String>,
+    #[command(flatten)]
+    each: Each,
+    /// With -l: the folder to write a TASK.patch for each Task into
+    #[arg(long, value_name = "FOLDER", conflicts_with_all = ["words", "at", "output"])]
+    to: Option<PathBuf>,
     /// The files after this event, or "now". Given twice: the old side, then the new
     #[arg(long, value_name = "SEQ", value_parser = parse_seq)]
     at: Vec<u64>,
@@ -47,6 +59,15 @@ fn parse_seq(text: &str) -> Result<u64, &'static str> {
 
 impl Args {
     pub(super) async fn execute(self, client: &Client) -> Result<Code> {
+        let request = DiffRequest {
+            workspace: self.workspace.unwrap_or_default(),
+            folder: if self.unpulled { Folder::open(Path::new("."))?.key } else { String::new() },
+            ..Default::default()
+        };
+        if self.each.is_set() {
+            let folder = self.to.ok_or_else(|| usage("with -l, name the folder for the patches: --to FOLDER"))?;
+            return write_each(client, &self.each.tasks(client).await?, &request, &folder).await;
+        }
         let references = Reference::parse_all(&self.words)?;
         let (from_at, at) = match self.at[..] {
             [] => (0, 0),
@@ -64,15 +85,7 @@ impl Args {
             Some(from) => Some(from.get_run(client).await?.pinned()),
             None => None,
         };
-        let request = DiffRequest {
-            run: Some(run.get_run(client).await?.pinned()),
-            at,
-            from,
-            from_at,
-            workspace: self.workspace.unwrap_or_default(),
-            folder: if self.unpulled { Folder::open(Path::new("."))?.key } else { String::new() },
-            names_only: false,
-        };
+        let request = DiffRequest { run: Some(run.get_run(client).await?.pinned()), at, from, from_at, ..request };
         match self.output {
             None => diff::print(client, request).await?,
             Some(format) => {
@@ -85,4 +98,18 @@ impl Args {
         }
         Ok(exit::DONE)
     }
+}
+
+/// A Task that changed nothing gets an empty file, and one whose patch is not whole gets none.
+async fn write_each(client: &Client, tasks: &[Document], request: &DiffRequest, folder: &Path) -> Result<Code> {
+    fs::create_dir_all(folder).with_context(|| format!("cannot make the folder {}", folder.display()))?;
+    let write = async |task: &Document| {
+        let path = folder.join(format!("{}.patch", task.metadata.name));
+        let cannot = || format!("cannot write {}", path.display());
+        let mut file = File::create(&path).with_context(cannot)?;
+        let request = DiffRequest { run: Some(task.pinned()), ..request.clone() };
+        let written = diff::patch(client, request, |bytes| file.write_all(bytes).with_context(cannot)).await;
+        written.inspect_err(|_| drop(fs::remove_file(&path)))
+    };
+    Ok(for_each(tasks, AT_ONCE, write).await)
 }

@@ -12,7 +12,7 @@ use crate::manifest::{Manifest, Problem, to_yaml};
 use crate::model::ModelName;
 use crate::quantity::Span;
 use crate::resource::Kind;
-use crate::spec::{Profile, Retry, TaskSpec};
+use crate::spec::{HOME, Profile, Retry, TaskSpec};
 
 /// Linux allows a variable 128 KiB, and `AX_TASK_YAML` holds the status too.
 const MAX_TASK_BYTES: usize = 120 << 10;
@@ -80,6 +80,8 @@ impl Check {
                 let path = PathBuf::from(binding.effective_path());
                 let in_usr = task.profile.image.is_empty() && path.starts_with("/usr");
                 self.that(!in_usr, &at, "with no image, /usr is the host's and is read-only; use another path");
+                let hides_copies = !task.profile.copies.is_empty() && path == Path::new(HOME);
+                self.that(!hides_copies, &at, "spec.copies makes the home folder; use another path");
                 self.that(!mounts.contains(&path), &at, format_args!("path {path:?} is that of a mount too"));
                 self.that(paths.insert(path.clone()), &at, format_args!("path {path:?} is used by an earlier binding"));
             }
@@ -112,7 +114,16 @@ impl Check {
         }
         for (index, copy) in profile.copies.iter().enumerate() {
             self.absolute_path(&format!("spec.copies[{index}].path"), &copy.path);
-            self.target(&format!("spec.copies[{index}].to"), Path::new(&copy.to), profile);
+            let (at, to) = (format!("spec.copies[{index}].to"), Path::new(&copy.to));
+            if self.absolute_path(&at, to) {
+                let is_below = to.parent().is_some_and(|parent| parent.starts_with(HOME));
+                self.that(is_below, &at, format_args!("a copy goes below {HOME}; mount what belongs elsewhere"));
+            }
+        }
+        for (index, folder) in profile.search_path.iter().enumerate() {
+            let at = format!("spec.searchPath[{index}]");
+            self.absolute_path(&at, Path::new(folder));
+            self.that(!folder.contains(':'), &at, "a folder in PATH has no \":\"; list each on its own");
         }
         if let Some(gateway) = &profile.gateway {
             self.name("spec.gateway.name", Kind::Gateway, &gateway.name);

@@ -92,13 +92,15 @@ impl Api {
         labels: impl IntoIterator<Item = (String, String)>,
         spec: TaskSpec,
         snapshot: &str,
-    ) -> Result<(Creation, Option<Pin>)> {
+    ) -> Result<(Creation, [Option<Pin>; 2])> {
         let (snapshot, pin) = self.0.files.uploaded(&name.atespace, snapshot).await?;
         let mut creation =
             Creation::new(name.kind, Tags { labels: labels.into_iter().collect(), ..Tags::default() }, spec);
         caller.sign(&mut creation);
         creation.files.extend(pin.is_some().then(|| (WORKSPACE.into(), snapshot)));
-        Ok((creation, pin))
+        caller.may_ask_for(&creation.spec.profile)?;
+        let home = crate::copies::seed(self.0, name, &mut creation).await?;
+        Ok((creation, [pin, home]))
     }
 }
 
@@ -181,7 +183,7 @@ impl Ax for Api {
                     .await
                     .map(|(creation, pin)| (Some(Creation { folder, ..creation }), pin))?
             }
-            None => (None, None),
+            None => Default::default(),
         };
         let turn = NewTurn {
             name,

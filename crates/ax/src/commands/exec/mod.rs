@@ -18,10 +18,9 @@ use crate::client::{Client, Document, has_code, random_id};
 use crate::exit::{self, Code, usage};
 use crate::interrupt::{Finish, Interrupts};
 use crate::output::note;
-use crate::profile::SandboxFlags;
+use crate::profile::{SandboxFlags, Sent};
 use crate::terminal::Prompt;
 use crate::turn::{self, Halt, Turn, Verdict};
-use crate::upload::upload;
 use crate::view::text;
 
 #[derive(clap::Args)]
@@ -177,20 +176,21 @@ impl<'a> Dialogue<'a> {
             return self.see_through(Turn::new(client, self.opening.conversation.clone(), after, seq)).await;
         }
         let new = self.opening.to_create.take();
-        let dir = new.as_ref().and_then(|new| new.dir.as_deref());
         let sending = async {
-            folder::send_edits(client, &self.opening.conversation, self.folder.as_ref().filter(|_| new.is_none()))
-                .await;
-            upload(client, dir).await
+            if let Some(new) = &new {
+                return args.sandbox.send(client, new.dir.as_deref()).await;
+            }
+            folder::send_edits(client, &self.opening.conversation, self.folder.as_ref()).await;
+            Ok(Sent::default())
         };
         let files = tokio::select! {
             files = sending => files?,
             () = self.interrupts.next() => return Ok(After::Leave(exit::INTERRUPTED)),
         };
         let create = NewConversation {
-            folder: self.folder.as_ref().map(|folder| folder.key.clone()).unwrap_or_default(),
+            folder: files.folder.clone(),
             labels: args.sandbox.labels(),
-            spec_json: serde_json::to_string(&args.sandbox.profile())?,
+            spec_json: serde_json::to_string(&files.profile)?,
             snapshot: files.snapshot.clone(),
         };
         let request = StartTurnRequest {

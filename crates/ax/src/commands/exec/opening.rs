@@ -1,6 +1,6 @@
 //! Works out which conversation `ax exec` is about, and refuses the flags that cannot apply to it.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use ax_api::v1::follow_request::Until;
@@ -83,7 +83,7 @@ fn refuse_sandbox_flags(flags: &SandboxFlags, because: &str) -> Result<()> {
         return Ok(());
     }
     Err(usage(format!(
-        "{because}, and keeps its sandbox: --image, --dir, --mount, --env, --cpu, --memory, --timeout, --budget and -l are \
+        "{because}, and keeps its sandbox: the flags under Sandbox in --help, such as --image, --mount and --copy, are \
          for a new conversation"
     )))
 }
@@ -93,15 +93,7 @@ fn dir(args: &Args, client: &Client) -> Result<Option<PathBuf>> {
     if args.sandbox.dir.is_some() || !is_planner || !client.is_local() {
         return Ok(args.sandbox.dir.clone());
     }
-    let here = std::env::current_dir().context("cannot tell the current folder; name one with --dir")?;
-    let home = std::env::home_dir().and_then(|home| home.canonicalize().ok());
-    if here == Path::new("/") || home.as_ref() == Some(&here) {
-        return Err(usage(format!(
-            "the agent would get a copy of all of {}: run this in a project's folder, or name one with --dir",
-            here.display()
-        )));
-    }
-    Ok(Some(here))
+    std::env::current_dir().map(Some).context("cannot tell the current folder; name one with --dir")
 }
 
 async fn fork(args: &Args, client: &Client, source: &str, name: String) -> Result<Opening> {

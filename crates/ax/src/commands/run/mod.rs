@@ -6,23 +6,21 @@ pub(super) mod input;
 use anyhow::{Result, bail};
 use ax_api::v1::{CreateTaskRequest, Ref};
 use ax_core::event::Reason;
-use ax_core::resource::Kind;
-use ax_core::spec::{ModelRef, Recovery, TaskSpec, Variable};
+use ax_core::resource::{Kind, RunDocument};
+use ax_core::spec::{ModelRef, Profile, Recovery, TaskSpec, Variable};
 use ax_core::summary::Phase;
 use tokio::sync::SetOnce;
 
 use self::attach::Parting;
 use self::input::Source;
-use crate::changes::Folder;
 use crate::client::{Client, Document, random_id};
 use crate::exit::{self, Code, usage};
 use crate::interrupt::{Finish, Interrupts};
 use crate::output::{Closed, note, say};
 use crate::profile::SandboxFlags;
 use crate::reference::Reference;
-use crate::terminal;
-use crate::upload::upload;
 use crate::view::{cause, text};
+use crate::{missing, terminal};
 
 #[derive(clap::Args)]
 #[command(after_help = "Exits with the command's code, or with 125 where ax itself failed.")]
@@ -63,21 +61,14 @@ impl Args {
         if self.model.as_ref().is_some_and(|model| !model.contains('/')) {
             client.lend_variables().await?;
         }
-        let files = upload(client, self.sandbox.dir.as_deref()).await?;
+        let files = self.sandbox.send(client, self.sandbox.dir.as_deref()).await?;
         let request = CreateTaskRequest {
             atespace: client.atespace(),
             name: self.name.clone().unwrap_or_default(),
             labels: self.sandbox.labels(),
-            spec_json: serde_json::to_string(&self.spec(source))?,
+            spec_json: serde_json::to_string(&self.spec(files.profile.clone(), source))?,
             snapshot: files.snapshot.clone(),
-            folder: self
-                .sandbox
-                .dir
-                .as_deref()
-                .map(Folder::open)
-                .transpose()?
-                .map(|folder| folder.key)
-                .unwrap_or_default(),
+            folder: files.folder.clone(),
             stdin: source != Source::Nothing,
             terminal: (source == Source::Terminal).then(terminal::size),
             idempotency_key: random_id(),
@@ -91,6 +82,7 @@ impl Args {
         };
         if self.detach {
             say!("{}", create.await?.metadata.name)?;
+            self.warn_if_missing(client);
             return Ok(exit::DONE);
         }
 
@@ -114,8 +106,16 @@ impl Args {
         }
     }
 
-    fn spec(&self, source: Source) -> TaskSpec {
-        let mut profile = self.sandbox.profile();
+    /// For a Task that nobody watches fail. What an image holds is not known here.
+    fn warn_if_missing(&self, client: &Client) {
+        let profile = self.sandbox.profile();
+        let program = self.command.first().filter(|_| client.is_local() && profile.image.is_empty());
+        if let Some(advice) = program.and_then(|program| missing::advice(program, &profile)) {
+            note!("Warning: the sandbox lacks the command. {advice}");
+        }
+    }
+
+    fn spec(&self, mut profile: Profile, source: Source) -> TaskSpec {
         profile.model = self.model.clone().map(|name| ModelRef { name });
         if source == Source::Terminal
             && let Ok(value) = std::env::var("TERM")
@@ -129,7 +129,7 @@ impl Args {
 }
 
 fn exit_code(client: &Client, task: &Document) -> Result<Code> {
-    let status = task.run()?.status;
+    let RunDocument { spec, status, .. } = task.run()?;
     let (reference, why) = (task.reference(), cause(status.reason, &status.message));
     match (status.phase, status.exit_code) {
         (Phase::Suspended, _) if status.reason == Some(Reason::BudgetExceeded) => {
@@ -144,6 +144,12 @@ fn exit_code(client: &Client, task: &Document) -> Result<Code> {
         (_, Some(code)) => {
             if status.reason != Some(Reason::Error) || !status.message.is_empty() {
                 note!("Error: {reference}: {}", text::prose(&why));
+            }
+            if matches!(code, 126 | 127)
+                && client.is_local()
+                && let Some(advice) = missing::advice_for_command(&spec.command, &spec.profile)
+            {
+                note!("{advice}");
             }
             Ok(code)
         }

@@ -75,3 +75,21 @@ fn a_running_task_shows_its_files_as_they_are_and_a_huge_file_is_named() {
     assert_eq!(sh(&rig.work(), "cat a; stat -c %s huge"), format!("a\n{}", 65 << 20));
     rig.ax(&["delete", "t"]);
 }
+
+#[test]
+fn a_selector_gives_a_patch_file_for_each_task() {
+    let rig = Rig::new();
+    for (name, label, script) in [
+        ("a", "set=x", "echo A > r"),
+        ("b", "set=x", "true"),
+        ("c", "set=x", "truncate -s 65M r"),
+        ("d", "set=y", "true"),
+    ] {
+        rig.ax(&["run", "--name", name, "-l", label, "--", "sh", "-c", script]);
+    }
+    assert!(rig.refused(&["diff", "-l", "set=x", "--to", "out"]).starts_with("Error: task/c: the patch is without r"));
+    assert_eq!(sh(&rig.work(), "ls out | xargs; git apply out/a.patch; cat r out/b.patch"), "a.patch b.patch\nA");
+    for wrong in [&["diff", "-l", "set=x"][..], &["diff", "a", "--to", "out"], &["diff", "a", "-l", "set=x"]] {
+        assert_eq!(rig.run(wrong).code, 2, "{wrong:?}");
+    }
+}

@@ -1,8 +1,11 @@
 //! A day's work: diffs and pulls, the chat, and the user's own tools.
 
 mod chat;
+mod coding_agents;
 mod compaction;
 mod diff;
+mod dir;
+mod own_tools;
 mod pull;
 
 use std::fs;
@@ -44,6 +47,15 @@ fn task(rig: &Rig, name: &str, script: &str) {
 #[track_caller]
 fn read(rig: &Rig, path: &str) -> String {
     fs::read_to_string(rig.work().join(path)).unwrap()
+}
+
+/// Gives the user a home folder, and puts these folders in it first in their `PATH`.
+fn give_home(rig: &mut Rig, searched: &[&str]) -> String {
+    let home = rig.folder.path().join("user").display().to_string();
+    fs::create_dir(&home).unwrap();
+    let first: String = searched.iter().map(|folder| format!("{home}/{folder}:")).collect();
+    rig.env.extend([("PATH", format!("{first}/usr/local/bin:/usr/bin:/bin")), ("HOME", home.clone())]);
+    home
 }
 
 fn give_model(rig: &mut Rig, answers: Vec<Answer>) -> ModelServer {

@@ -17,11 +17,7 @@ fn sdk_calls_its_model_and_never_sees_the_key(provider: Provider, calls: usize) 
     rig.env.extend(model.env(provider));
     let venv = fs::canonicalize(repository(".cache/python")).unwrap();
     let (python, name) = (venv.join("bin/python3"), format!("{provider}/m"));
-    let interpreter = fs::canonicalize(&python).unwrap();
-    let mounts =
-        [venv.as_path(), interpreter.ancestors().nth(2).unwrap()].into_iter().filter(|path| !path.starts_with("/usr"));
-    let mut run = vec!["run", "--name", "sdk", "--model", &name];
-    run.extend(mounts.flat_map(|path| ["--mount", path.to_str().unwrap()]));
+    let mut run = vec!["run", "--name", "sdk", "--model", &name, "--mount", venv.to_str().unwrap()];
     run.extend(["--", python.to_str().unwrap(), "-c", include_str!("sdks.py"), provider.name()]);
 
     let Done { code, out, err } = rig.run(&run);

@@ -1,0 +1,69 @@
+//! How a program is installed on this machine: its links, and the Python that its virtualenv was made from.
+
+use std::fs;
+use std::path::{Component, Path, PathBuf};
+
+/// A sandbox's `PATH`, unless its image has one.
+pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const VIRTUALENV: &str = "pyvenv.cfg";
+const LIBRARIES: [&str; 2] = ["lib", "lib64"];
+/// As in Linux.
+const MOST_LINKS: usize = 40;
+
+/// Whether a sandbox has this path of its own, from the host or from its image.
+pub fn is_system(path: &Path) -> bool {
+    ["/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc"].iter().any(|own| path.starts_with(own))
+}
+
+/// An absolute path, and each that its link leads to in turn.
+pub fn links_from(path: &Path) -> Vec<PathBuf> {
+    let follow = |link: &PathBuf| {
+        let target = link.parent()?.join(fs::read_link(link).ok()?);
+        let mut plain = PathBuf::new();
+        for part in target.components() {
+            if part == Component::ParentDir { drop(plain.pop()) } else { plain.push(part) }
+        }
+        // A linked folder on the way makes ".." lead elsewhere.
+        let folder = target.parent()?.canonicalize().ok()?;
+        if plain.parent()?.canonicalize().is_ok_and(|same| same == folder) {
+            Some(plain)
+        } else {
+            Some(folder.join(target.file_name()?))
+        }
+    };
+    std::iter::successors(Some(path.to_owned()), follow).take(MOST_LINKS).collect()
+}
+
+/// The virtualenv that `path` is, or is in.
+pub fn virtualenv_of(path: &Path) -> Option<&Path> {
+    path.ancestors().find(|folder| folder.join(VIRTUALENV).is_file())
+}
+
+/// The folders that a virtualenv's interpreter needs. Anybody may have written the virtualenv, so only the `bin` and
+/// `lib` of what really is a Python count, and a `bin` that has a link on the way there.
+pub fn interpreter_folders(virtualenv: &Path) -> Vec<PathBuf> {
+    let links = links_from(&virtualenv.join("bin/python"));
+    let mut bins: Vec<_> = links.iter().filter_map(|link| link.parent()).filter(|bin| bin.ends_with("bin")).collect();
+    if bins.last().is_none_or(|bin| libraries(bin).is_empty()) {
+        bins.clear();
+    }
+    // A virtualenv that has a copy of the program in place of a link says here where the rest is.
+    let settings = fs::read_to_string(virtualenv.join(VIRTUALENV)).unwrap_or_default();
+    let home = settings.lines().filter_map(|line| line.split_once('=')).find(|(key, _)| key.trim() == "home");
+    bins.extend(home.map(|(_, bin)| Path::new(bin.trim())).filter(|bin| !libraries(bin).is_empty()));
+    bins.into_iter().flat_map(|bin| libraries(bin).into_iter().chain([bin.into()])).collect()
+}
+
+/// The folders beside `bin` that hold Python's standard library.
+fn libraries(bin: &Path) -> Vec<PathBuf> {
+    let is_plain = bin.is_absolute() && bin.components().all(|part| part != Component::ParentDir);
+    let Some(prefix) = bin.parent().filter(|_| is_plain && bin.ends_with("bin")) else { return Vec::new() };
+    let has_python = |library: &PathBuf| {
+        fs::read_dir(library).into_iter().flatten().flatten().any(|entry| {
+            let name = entry.file_name();
+            ["python", "pypy"].iter().any(|start| name.to_string_lossy().starts_with(start))
+                && entry.path().join("os.py").is_file()
+        })
+    };
+    LIBRARIES.iter().map(|name| prefix.join(name)).filter(has_python).collect()
+}

@@ -1,0 +1,35 @@
+//! Turns what a client uploaded for `spec.copies` into a new run's home folder.
+
+use std::path::Path;
+
+use ax_core::event::Creation;
+use ax_core::resource::Name;
+use ax_core::spec::{HOME, Profile};
+
+use crate::error::{Error, Result, blocking};
+use crate::files::Pin;
+use crate::server::Server;
+
+/// The pin has to last until the run is committed.
+pub(crate) async fn seed(server: &'static Server, name: &Name, creation: &mut Creation) -> Result<Option<Pin>> {
+    if creation.spec.profile.copies.is_empty() {
+        return Ok(None);
+    }
+    let (mut home, _hold) = (ax_snapshot::empty(), server.files.hold().await);
+    for (index, copy) in creation.spec.profile.copies.iter().enumerate() {
+        let wrong = |why: &str| Error::Invalid(format!("{name}: spec.copies[{index}]: {why}"));
+        let snapshot =
+            copy.snapshot.ok_or_else(|| wrong("it has no snapshot; `ax apply` and --copy upload the path"))?;
+        let to = Path::new(&copy.to).strip_prefix(HOME).map_err(|_| wrong("it is not in the home folder"))?.to_owned();
+        let space = server.files.space(&name.atespace);
+        home = blocking(move || space.with_copy(home, &to, snapshot)).await.map_err(|why| wrong(&why.to_string()))?;
+    }
+    forget_snapshots(&mut creation.spec.profile);
+    creation.files.insert(HOME.into(), home);
+    Ok(Some(server.files.pin(&name.atespace, home)))
+}
+
+/// A run's spec says only what was asked for, so applying it again changes nothing, whatever the paths hold by then.
+pub(crate) fn forget_snapshots(profile: &mut Profile) {
+    profile.copies.iter_mut().for_each(|copy| copy.snapshot = None);
+}

@@ -1,0 +1,43 @@
+//! What mounted programs need in order to run: their place in `PATH`, and a virtualenv's interpreter.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use ax_api::installed::{SYSTEM_PATH, interpreter_folders, is_system, links_from, virtualenv_of};
+use ax_core::spec::Profile;
+
+use crate::error::{Error, Result, blocking};
+
+/// How much of a folder is searched for virtualenvs.
+const MOST_ENTRIES: usize = 1000;
+
+/// The profile's mounts, and the interpreter of each virtualenv that is one of them, lies right in one, or is led to by
+/// the search path or by `program`.
+pub(super) async fn with_interpreters(profile: &Profile, program: Option<String>) -> Result<Vec<PathBuf>> {
+    let mut mounts: Vec<_> = profile.mounts.iter().map(|mount| mount.path.clone()).collect();
+    if mounts.is_empty() {
+        return Ok(mounts);
+    }
+    let searched: Vec<_> = profile.search_path.iter().map(PathBuf::from).collect();
+    blocking(move || {
+        let is_mounted = |path: &Path| mounts.iter().any(|mount| path.starts_with(mount));
+        let entries = |folder: &PathBuf| std::fs::read_dir(folder).into_iter().flatten().flatten().take(MOST_ENTRIES);
+        let within = mounts.iter().chain(&searched).flat_map(entries).map(|entry| entry.path());
+        let starts = within.chain(mounts.clone()).chain(program.map(PathBuf::from)).filter(|path| is_mounted(path));
+        let paths: Vec<_> = starts.flat_map(|path| links_from(&path)).collect();
+        let virtualenvs: BTreeSet<_> = paths.iter().filter_map(|path| virtualenv_of(path)).collect();
+        let needed = virtualenvs.into_iter().filter(|found| is_mounted(found)).flat_map(interpreter_folders);
+        let needed: BTreeSet<_> = needed.filter(|folder| !is_mounted(folder) && !is_system(folder)).collect();
+        mounts.extend(needed);
+        Ok::<_, Error>(mounts)
+    })
+    .await
+}
+
+/// Puts `folders` before the `PATH` that a command would have with `env`.
+pub(super) fn search_first(folders: &[String], env: &mut Vec<(String, String)>) {
+    if !folders.is_empty() {
+        let rest = env.iter().rfind(|(name, _)| name == "PATH").map_or(SYSTEM_PATH, |(_, value)| value);
+        env.push(("PATH".into(), format!("{}:{rest}", folders.join(":"))));
+    }
+}
