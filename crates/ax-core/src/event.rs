@@ -13,6 +13,7 @@ use crate::id::{RunId, Seq, SnapshotId};
 use crate::manifest::Prices;
 use crate::message::{Blob, Message, is_default};
 use crate::model::{ModelName, Usage};
+use crate::prepare::{Stage, Step};
 use crate::quantity::Span;
 use crate::replay::{ModelAnswer, Piece, Reply, Request, Source};
 use crate::resource::{Kind, Tags};
@@ -84,6 +85,13 @@ pub enum Event {
     },
     CancelRequested,
     DeleteRequested,
+    /// The run waits for this step of a Workspace's preparation, which is `KIND/NAME`.
+    Preparing {
+        stage: Stage,
+        step: String,
+        run: RunId,
+        message: String,
+    },
     /// A Task's workspaces, or a run's image, were resolved, once and for all.
     Prepared(Box<Preparation>),
     /// What the gateway decided. With `repeats`, it decided the same that many more times since it was logged.
@@ -353,6 +361,8 @@ pub struct Creation {
     #[serde(default, skip_serializing_if = "is_default")]
     pub draws_on: Option<RunId>,
     #[serde(default, skip_serializing_if = "is_default")]
+    pub step: Option<Step>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub idempotency_key: String,
 }
 
@@ -370,6 +380,7 @@ impl Creation {
             private_network,
             parent,
             draws_on: None,
+            step: None,
             idempotency_key,
         }
     }
@@ -678,6 +689,7 @@ pub enum Reason {
     ReplayDiverged,
 
     Queued,
+    Preparing,
     PullingImage,
     WorkspaceMissing,
     GatewayMissing,

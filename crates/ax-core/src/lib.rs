@@ -17,6 +17,7 @@ pub mod manifest;
 pub mod message;
 pub mod model;
 pub mod output;
+pub mod prepare;
 pub mod quantity;
 pub mod refusal;
 pub mod replay;

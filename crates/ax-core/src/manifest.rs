@@ -3,6 +3,7 @@
 mod availability;
 mod change;
 mod gateway;
+mod git;
 mod grant;
 mod model;
 mod secret;
@@ -15,10 +16,11 @@ use std::fmt;
 
 pub use availability::{Warning, unavailable, warnings};
 pub use gateway::{Allowlist, Approval, Egress, GatewaySpec, Header, HostRule, Identity, Listener};
+pub use git::{GitRepo, Remote};
 pub use model::{ModelSpec, Prices};
 pub use secret::{SecretData, SecretKeyRef};
 use serde::{Deserialize, Serialize, Serializer};
-pub use workspace::{File, GitRepo, Local, Mcp, McpRegistry, McpServer, Registry, Setup, Skills, WorkspaceSpec};
+pub use workspace::{File, Local, Mcp, McpRegistry, McpServer, Registry, Setup, Skills, WorkspaceSpec};
 
 use crate::resource::{API_VERSION, Kind, Metadata, Name};
 use crate::spec::TaskSpec;

@@ -32,6 +32,10 @@ struct Term {
 }
 
 impl Selector {
+    pub fn names(&self, key: &str) -> bool {
+        self.0.iter().any(|term| term.key == key)
+    }
+
     pub fn matches(&self, labels: &Labels) -> bool {
         self.0.iter().all(|term| {
             let found =

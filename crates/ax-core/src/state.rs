@@ -3,8 +3,9 @@
 use crate::Timestamp;
 use crate::conversation::Conversation;
 use crate::egress::Approvals;
-use crate::event::{Creation, Entry, Event, Files, ModelSettings};
+use crate::event::{Creation, Entry, Event, Files, ModelSettings, Reason};
 use crate::folders::Folders;
+use crate::id::Seq;
 use crate::refusal::Refusal;
 use crate::resource::Kind;
 use crate::spec::Recovery;
@@ -26,6 +27,8 @@ pub struct State {
     pub workspaces: Vec<crate::manifest::Manifest>,
     /// Whether a Task's Workspaces and Gateway are resolved.
     pub bound: bool,
+    /// While it waits for steps to prepare them, the event with which it began to.
+    pub preparing: Option<Seq>,
     /// The files that the run was created with.
     given_files: Files,
     /// Where a Task's model calls go, once that is chosen.
@@ -52,6 +55,7 @@ impl State {
             folders: Folders::new(creation),
             workspaces: Vec::new(),
             bound: false,
+            preparing: None,
             given_files: creation.files.clone(),
             model: None,
             approvals: Approvals::default(),
@@ -67,6 +71,10 @@ impl State {
             (self.prepared, self.bound, self.workspaces) = (None, false, Vec::new());
         }
         self.summary.apply(entry);
+        self.preparing = match entry.event {
+            Event::Waiting { reason: Reason::Preparing, .. } => Some(entry.seq),
+            _ => self.preparing.filter(|_| self.summary.status.reason == Some(Reason::Preparing)),
+        };
         self.approvals.apply(&entry.event);
         self.folders.apply(&entry.event);
         if let Event::ModelChosen(settings) = &entry.event {
@@ -110,6 +118,10 @@ impl State {
 
     /// The files of the next sandbox.
     pub fn files_to_start_on(&self) -> &Files {
+        // Setup never runs over what an interrupted attempt left.
+        if self.summary.step.is_some() && self.summary.kind == Kind::Task {
+            return &self.given_files;
+        }
         self.task.recording.first_files().filter(|_| self.replays()).unwrap_or(&self.files)
     }
 

@@ -8,8 +8,11 @@ use crate::event::{Agent, Creation, Entry, Event, Lent, Outcome, Parent, Reason}
 use crate::id::{RunId, Seq};
 use crate::message::is_default;
 use crate::model::{ModelName, Usage};
+use crate::prepare::Step;
 use crate::resource::{Kind, Tags};
 use crate::spec::{Profile, Resources, TaskSpec};
+
+pub const WORKSPACE_READY: &str = "WorkspaceReady";
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -34,6 +37,8 @@ pub struct Summary {
     pub parent: Option<Parent>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub draws_on: Option<RunId>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub step: Option<Step>,
     /// Of the request that made the run.
     #[serde(default, skip_serializing_if = "is_default")]
     pub idempotency_key: String,
@@ -47,7 +52,7 @@ pub enum Need {
     Driver,
     /// Admission by the queue.
     Room,
-    /// A Workspace or Gateway to be applied.
+    /// A Workspace or Gateway to be applied, or a Workspace to be prepared.
     Resource,
     /// A client to bring a key.
     Key,
@@ -149,6 +154,18 @@ impl Status {
         self.model = agent.settings().map(|settings| settings.model.clone());
     }
 
+    fn note_preparation(&mut self, event: &Event, time: Timestamp) {
+        let reason = match event {
+            Event::Preparing { step, message, .. } => {
+                self.message = format!("{message}; see `ax logs -f {step}`");
+                Reason::Preparing
+            }
+            Event::Ended(Outcome { reason: Some(reason), .. }) if self.reason == Some(Reason::Preparing) => *reason,
+            _ => return,
+        };
+        self.set_condition(Condition::new(WORKSPACE_READY, false, reason, ""), time);
+    }
+
     fn set_condition(&mut self, mut condition: Condition, time: Timestamp) {
         condition.last_transition_time = Some(time);
         match self.conditions.iter_mut().find(|known| known.kind == condition.kind) {
@@ -221,6 +238,7 @@ impl Summary {
             lent: None,
             parent: creation.parent.clone(),
             draws_on: creation.draws_on,
+            step: creation.step.clone(),
             idempotency_key: creation.idempotency_key.clone(),
         };
         if summary.kind == Kind::Task {
@@ -237,6 +255,11 @@ impl Summary {
             (profile.image, profile.resources) = (lent.image, lent.resources);
         }
         profile
+    }
+
+    /// What it is deleted with: the run that started it, or the Workspace that it prepares.
+    pub fn belongs_to(&self) -> Option<RunId> {
+        self.parent.as_ref().map(|parent| parent.run).or(self.step.as_ref().map(|step| step.workspace))
     }
 
     pub fn resources(&self) -> &Resources {
@@ -283,6 +306,11 @@ impl Summary {
         self.note_grants(&entry.event);
         let (status, time) = (&mut self.status, entry.time);
         status.charge(&entry.event);
+        status.note_preparation(&entry.event, time);
+        // A step starts over, with all of its time.
+        status
+            .started_at
+            .take_if(|_| self.step.is_some() && self.kind == Kind::Task && entry.event == Event::Interrupted);
         match &entry.event {
             Event::Forked(fork) => {
                 let (agent, model, mut conditions) = (status.agent.clone(), status.model.take(), Vec::new());
@@ -297,7 +325,7 @@ impl Summary {
                 }
                 status.enter(Phase::Completed, None, "");
                 (self.created, self.tags, self.parent, self.need) = (time, fork.tags.clone(), None, Need::Nothing);
-                self.draws_on = None;
+                (self.draws_on, self.step) = (None, None);
                 self.idempotency_key.clone_from(&fork.idempotency_key);
                 if let Some(spec) = &fork.spec {
                     self.spec.clone_from(spec);
@@ -452,7 +480,7 @@ impl Summary {
         let (phase, need) = match reason {
             Reason::Queued | Reason::PullingImage if self.kind == Kind::Task => (Phase::Pending, Need::Room),
             Reason::PullingImage => (Phase::Running, Need::Driver),
-            Reason::WorkspaceMissing | Reason::GatewayMissing | Reason::ModelMissing => {
+            Reason::Preparing | Reason::WorkspaceMissing | Reason::GatewayMissing | Reason::ModelMissing => {
                 (Phase::Pending, Need::Resource)
             }
             Reason::BackOff => (Phase::Pending, Need::Nothing),

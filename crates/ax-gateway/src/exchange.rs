@@ -191,10 +191,13 @@ impl<'a> Exchanges<'a> {
             let credential = connection.shared.overseer.credential(header).await.and_then(|secret| {
                 // A token that was saved in a file mostly ends with a newline.
                 let secret = secret.trim();
-                let value = HeaderValue::try_from(format!("{}{secret}", header.prefix)).ok();
+                let (prefix, encoded) = header.value(secret);
+                let value = HeaderValue::try_from(format!("{prefix}{encoded}")).ok();
                 let credential = HeaderName::try_from(&header.name).ok().zip(value).filter(|_| !secret.is_empty());
                 let credential = credential.ok_or("its value is empty, or is not one line of text")?;
-                lock(&connection.shared.sent).remember(&attempt.target.host, secret);
+                for spelling in [secret, &encoded] {
+                    lock(&connection.shared.sent).remember(&attempt.target.host, spelling);
+                }
                 Ok(credential)
             });
             match credential {

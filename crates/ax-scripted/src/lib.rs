@@ -12,6 +12,7 @@
 
 mod answer;
 mod anthropic;
+mod git;
 mod google;
 mod hold;
 mod nameserver;

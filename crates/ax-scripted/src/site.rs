@@ -7,11 +7,13 @@
 //! | `/endless` | One line, and then nothing, for ever. |
 //! | `/socket` | A WebSocket that sends the `Authorization` header, and then returns what it gets. |
 //! | `/files/…` | What [`Site::put`] put there. |
+//! | `/git/…` | The repositories of [`Site::serve_git`]. |
 //! | any other | `hello` |
 
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::net::{Ipv4Addr, TcpListener};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 
@@ -42,6 +44,7 @@ struct State {
     connections: usize,
     visits: Vec<Visit>,
     files: HashMap<String, Vec<u8>>,
+    git: Option<(PathBuf, String)>,
 }
 
 #[derive(Debug, Clone)]
@@ -67,6 +70,11 @@ impl Site {
     /// Serves `content` at `/files/PATH`.
     pub fn put(&self, path: &str, content: impl Into<Vec<u8>>) {
         lock(&self.state).files.insert(format!("/files/{path}"), content.into());
+    }
+
+    /// Serves the repositories in `folder` to those whose `Authorization` header is this, which is empty for none.
+    pub fn serve_git(&self, folder: PathBuf, authorization: &str) {
+        lock(&self.state).git = Some((folder, authorization.into()));
     }
 
     pub fn visits(&self) -> Vec<Visit> {
@@ -128,7 +136,8 @@ async fn respond(mut request: Request<Incoming>, state: &Mutex<State>) -> axum::
     let (parts, body) = request.into_parts();
     let body = to_bytes(Body::new(body), usize::MAX).await.unwrap_or_default().into();
     let token = parts.headers.get("authorization").map(|value| value.as_bytes().to_vec()).unwrap_or_default();
-    lock(state).visits.push(Visit { line: format!("{} {}", parts.method, parts.uri), headers: parts.headers, body });
+    let visit = Visit { line: format!("{} {}", parts.method, parts.uri), headers: parts.headers, body };
+    lock(state).visits.push(visit.clone());
     let response = Response::builder();
     match parts.uri.path() {
         "/echo" => {
@@ -150,6 +159,10 @@ async fn respond(mut request: Request<Incoming>, state: &Mutex<State>) -> axum::
         path if path.starts_with("/files/") => match lock(state).files.get(path) {
             Some(content) => response.body(content.clone().into()),
             None => response.status(404).body(Body::empty()),
+        },
+        path if path.starts_with("/git/") => match lock(state).git.clone() {
+            Some((folder, wanted)) if token == wanted.as_bytes() => crate::git::respond(&folder, &visit),
+            _ => response.status(401).header("www-authenticate", "Basic realm=git").body(Body::empty()),
         },
         _ => response.body("hello".into()),
     }

@@ -19,6 +19,7 @@ mod lifetime;
 mod listen;
 mod metadata;
 mod network;
+mod prepare;
 mod requests;
 mod resources;
 mod retention;

@@ -74,6 +74,7 @@ pub(crate) async fn live(Options { home, on_demand, address }: Options) -> anyho
         reservations: Default::default(),
         networks: Default::default(),
         resources: crate::resources::Resources::new(&storage.folder),
+        steps: Default::default(),
         runs: Default::default(),
         feeds: Default::default(),
         scheduler: Scheduler::new(),

@@ -48,6 +48,7 @@ pub(crate) struct Server {
     pub(crate) reservations: Reservations,
     pub(crate) networks: Networks,
     pub(crate) resources: Resources,
+    pub(crate) steps: crate::prepare::Steps,
     pub(crate) runs: Runs,
     pub(crate) feeds: Feeds,
     pub(crate) scheduler: Scheduler,

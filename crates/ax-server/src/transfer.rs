@@ -195,7 +195,7 @@ fn admit(caller: Caller, entry: &mut Entry, header: &Header, brought: &HashSet<S
             return Err(Error::Invalid(format!("a {} has no log", creation.kind)));
         }
         Event::Created(creation) => {
-            (creation.parent, creation.draws_on) = (None, None);
+            (creation.parent, creation.draws_on, creation.step) = (None, None, None);
             creation.by_owner &= caller == Caller::Owner;
             return caller.may_ask_for(&creation.spec.profile);
         }

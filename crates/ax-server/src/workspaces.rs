@@ -1,13 +1,14 @@
 //! Resolves what a Task names, once, and has it wait for what is not there yet.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use ax_core::event::{Event, Lent, Outcome, Preparation, Reason};
 use ax_core::id::Atespace;
 use ax_core::manifest::{Body, to_yaml, warnings};
 use ax_core::resource::Kind;
-use ax_core::spec::TaskSpec;
-use ax_core::summary::{Condition, Need};
+use ax_core::spec::{Reference, TaskSpec};
+use ax_core::summary::{Condition, Need, WORKSPACE_READY};
 use ax_store::{Filter, Resource};
 use futures::TryStreamExt;
 
@@ -15,7 +16,7 @@ use crate::caller::Caller;
 use crate::error::{Error, Result};
 use crate::run::{Log, Run};
 use crate::server::Server;
-use crate::{requests, resources};
+use crate::{prepare, requests, resources};
 
 /// Linux allows a variable 128 KiB.
 const LONGEST_YAML: usize = 127 << 10;
@@ -37,7 +38,10 @@ pub(crate) async fn prepare(run: &Arc<Run>, log: Log) -> Result<()> {
     // A Workspace that is deleted meanwhile keeps its files until the event names them.
     let hold = run.server.files.hold().await;
     let event = match look_up(run.server, &run.name.atespace, &log.summary.spec).await? {
-        Ok(named) => match preparation(&log, named) {
+        Ok(named) => match preparation(&log, named.clone()) {
+            Ok(preparation) if prepare::has_steps(&log.summary.spec.workspaces, &named) => {
+                return prepare::start(run, log, preparation, named).await;
+            }
             Ok(preparation) => Event::Prepared(Box::new(preparation)),
             Err(why) => Event::Ended(Outcome::failed(Reason::WorkspaceFailed, why.to_string())),
         },
@@ -49,11 +53,16 @@ pub(crate) async fn prepare(run: &Arc<Run>, log: Log) -> Result<()> {
     if record.summary.need == Need::Resource { look_again(run).await } else { Ok(()) }
 }
 
-/// Lets the Tasks go on that waited for something which is now there.
+/// Lets the Tasks go on that waited for something which is now there. No atespace stands for a server that starts,
+/// and takes up the preparations of the one before it too.
 pub(crate) async fn wake(server: &'static Server, atespace: Option<Atespace>) -> Result<()> {
+    let is_start = atespace.is_none();
     let waiting = server.records(Filter::Needing(Need::Resource, atespace));
     let wake = |record: ax_store::Record| async move {
         let status = &record.summary.status;
+        if status.reason == Some(Reason::Preparing) && !is_start {
+            return Ok(());
+        }
         match look_up(server, &record.name.atespace, &record.summary.spec).await? {
             Err((_, message)) if message == status.message => Ok(()),
             _ => match look_again(&requests::open(server, &record)).await {
@@ -78,20 +87,29 @@ async fn look_again(run: &Arc<Run>) -> Result<()> {
     log.append(vec![event]).await.map(drop)
 }
 
-/// The Workspaces in the order of their bindings, and then the Gateway and the Model; or the first that is missing.
+/// The Workspaces in the order of their bindings, and then the Gateways and the Model; or the first that is missing.
 async fn look_up(
     server: &Server,
     atespace: &Atespace,
     spec: &TaskSpec,
 ) -> Result<Result<Vec<Resource>, (Reason, String)>> {
-    let mut names: Vec<_> =
-        spec.workspaces.iter().map(|binding| (Kind::Workspace, &binding.name, Reason::WorkspaceMissing)).collect();
-    names.extend(spec.profile.gateway.as_ref().map(|gateway| (Kind::Gateway, &gateway.name, Reason::GatewayMissing)));
-    names.extend(named_model(spec).map(|name| (Kind::Model, name, Reason::ModelMissing)));
+    let gateway = |gateway: &Reference| (Kind::Gateway, gateway.name.clone(), Reason::GatewayMissing);
+    let mut names: VecDeque<_> = spec
+        .workspaces
+        .iter()
+        .map(|binding| (Kind::Workspace, binding.name.clone(), Reason::WorkspaceMissing))
+        .collect();
+    names.extend(spec.profile.gateway.as_ref().map(gateway));
+    names.extend(named_model(spec).map(|name| (Kind::Model, name.clone(), Reason::ModelMissing)));
     let mut found = Vec::new();
-    for (kind, name, reason) in names {
-        match resources::find(server, atespace, kind, name).await? {
-            Some(resource) => found.push(resource),
+    while let Some((kind, name, reason)) = names.pop_front() {
+        match resources::find(server, atespace, kind, &name).await? {
+            Some(resource) => {
+                if let Body::Workspace(workspace) = &resource.manifest.body {
+                    names.extend(workspace.setup.gateway.as_ref().map(gateway));
+                }
+                found.push(resource);
+            }
             None => {
                 return Ok(Err((
                     reason,
@@ -136,7 +154,7 @@ fn preparation(log: &Log, named: Vec<Resource>) -> Result<Preparation> {
     preparation.lent =
         (profile != spec.profile).then_some(Lent { image: profile.image, owners_image, resources: profile.resources });
     if !spec.workspaces.is_empty() {
-        preparation.conditions.push(Condition::new("WorkspaceReady", true, "SetupComplete", ""));
+        preparation.conditions.push(Condition::new(WORKSPACE_READY, true, "SetupComplete", ""));
     }
     if spec.profile.gateway.is_some() {
         preparation.conditions.push(Condition::new("GatewayReady", true, "PoliciesApplied", ""));

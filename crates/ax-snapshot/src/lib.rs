@@ -15,6 +15,7 @@ mod folder;
 mod import;
 mod index;
 mod item;
+mod lay;
 #[cfg(target_os = "linux")]
 mod layer;
 #[cfg(target_os = "linux")]

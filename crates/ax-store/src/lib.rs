@@ -116,6 +116,7 @@ pub const FIRST_EPOCH: Epoch = Epoch(1);
 pub enum Filter {
     /// In one atespace, or in all.
     Kind(Kind, Option<Atespace>),
+    /// See [`Summary::belongs_to`].
     ChildrenOf(RunId),
     /// Any need but [`Need::Time`].
     Needing(Need, Option<Atespace>),

@@ -29,7 +29,9 @@ impl Each {
         if tasks.is_empty() {
             bail!("no task matches {selector:?}");
         }
-        tasks.iter().try_for_each(|task| Kind::Task.check_name(&task.metadata.name))?;
+        // The steps of a preparation have a dot in their names.
+        let mut parts = tasks.iter().flat_map(|task| task.metadata.name.split('.'));
+        parts.try_for_each(|part| Kind::Task.check_name(part))?;
         Ok(tasks)
     }
 }

@@ -179,6 +179,9 @@ impl Selection {
             if *all_atespaces {
                 list.atespace = "*".into();
             }
+        } else {
+            // This holds for everything, and lists the steps of preparations too.
+            list.selector = format!("{}!=-", ax_core::prepare::LABEL);
         }
         self.kinds().into_iter().map(|kind| ListRequest { kind: kind.to_string(), ..list.clone() }).collect()
     }

@@ -42,7 +42,7 @@ spec:
       content: |
         Be brief.
           Très bref.
-  setup: {commands: [npm ci], gateway: {name: npm}}
+  setup: {commands: [npm ci], gateway: {name: npm}, timeout: 20m}
   mcp:
     servers: [{name: a, endpoint: "https://example.com/mcp", command: serve, args: [-v]}]
     registries: [{provider: google, project: p, query: "mcp.tags:build", servers: [{name: b}]}]
@@ -66,6 +66,7 @@ spec:
           approval: required
           headers:
             - {name: Authorization, prefix: "Bearer ", secretKeyRef: {name: gh, key: token}}
+            - {name: X-Basic, username: git, secretKeyRef: {name: gh, key: token}}
             - {name: X-Identity, identity: {audience: api}}
 ---
 apiVersion: ax.io/v1alpha1

@@ -20,6 +20,8 @@ pub(super) enum Shape {
     Parsed(fn(&str) -> Result<(), ParseError>),
     /// Text that starts from the manifest's folder if it is a relative path.
     HostPath,
+    /// A URL, or else a `HostPath`.
+    Repository,
     /// Text in which a relative path of an OCI layout or an archive starts from the manifest's folder.
     Image,
     Choice(&'static [&'static str]),
@@ -163,9 +165,9 @@ const TASK: Shape = Map(&[
 const GIT: Key = Key(
     "git",
     List(&Map(&[
-        Key("repo", Text, "A URL."),
+        Key("repo", Repository, "A URL, or for the owner a folder."),
         Key("name", Text, "The folder's name."),
-        Key("branch", Text, "A branch, a tag or a commit."),
+        Key("branch", Text, "A branch, a tag or a commit. By default, the remote's HEAD."),
         Key("dir", Text, "Where in the workspace it goes."),
         Key("depth", INT32, "Zero for the whole history."),
         Key("ref", Text, "Another spelling of branch."),
@@ -192,7 +194,14 @@ const WORKSPACE: Shape = Map(&[
     GIT,
     Key(
         "setup",
-        Map(&[Key("commands", STRINGS, "Shell commands."), Key("gateway", REFERENCE, ""), GIT, FILES, SKILLS]),
+        Map(&[
+            Key("commands", STRINGS, "Shell commands."),
+            Key("gateway", REFERENCE, "For cloning and setup. By default, the Task's."),
+            Key("timeout", SPAN, "Of each step."),
+            GIT,
+            FILES,
+            SKILLS,
+        ]),
         "",
     ),
     Key("mcp", MapOr(MCP, &SERVERS), ""),
@@ -206,6 +215,7 @@ const PREFIX: Key = Key("prefix", Text, "Put before the value, such as \"Bearer 
 const HEADER: Shape = Map(&[
     Key("name", Text, ""),
     PREFIX,
+    Key("username", Text, "Sends the Secret as this user's password, by HTTP Basic authentication."),
     Key("secretKeyRef", Map(SECRET_KEY), ""),
     Key("identity", Map(&[Key("audience", Text, "")]), "The run's own token."),
 ]);

@@ -50,6 +50,10 @@ impl<'a> Node<'a> {
                 check(text).map(|()| text.into()).map_err(|error| field.error(format_args!("is wrong: {error}"))).ok()
             })),
             Shape::HostPath => leaf(host_path(&field, folder)),
+            Shape::Repository => leaf(field.text().and_then(|repo| match ax_core::manifest::GitRepo::is_path(repo) {
+                true => host_path(&field, folder),
+                false => Some(repo.into()),
+            })),
             Shape::Image => {
                 leaf(field.text().map(|image| {
                     folder.map_or(image.into(), |folder| ax_core::spec::anchor_image(image, folder)).into()

@@ -45,7 +45,7 @@ fn mapping(keys: &[Key]) -> Value {
 
 fn shape(value: &Shape) -> Value {
     match value {
-        Shape::Text | Shape::Image => json!({"type": ["string", "number", "boolean"]}),
+        Shape::Text | Shape::Image | Shape::Repository => json!({"type": ["string", "number", "boolean"]}),
         Shape::Parsed(_) | Shape::HostPath => json!({"type": ["string", "number"]}),
         Shape::Choice(names) => json!({"enum": names}),
         Shape::Flag => json!({"type": "boolean"}),

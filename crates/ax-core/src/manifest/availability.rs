@@ -1,31 +1,6 @@
-//! The keys that ax can read but does not act on. No setting is ignored: each is refused here, or warned of.
+//! The keys that ax can read but does not act on. No setting is ignored: each is warned of.
 
-use super::{Body, Manifest, Problem};
-use crate::message::is_default;
-
-/// The settings in `manifest` that nothing enforces, and that it must therefore be refused for.
-pub fn unavailable(manifest: &Manifest) -> Vec<Problem> {
-    let mut problems = Vec::new();
-    let mut refuse = |is_used: bool, path: &str, feature: &str| {
-        if is_used {
-            let message = format!("this version of ax has no {feature}; remove the setting");
-            problems.push(Problem { path: format!("spec.{path}"), message });
-        }
-    };
-    match &manifest.body {
-        Body::Task(task) => {
-            for (index, binding) in task.workspaces.iter().enumerate() {
-                refuse(!binding.goal.is_empty(), &format!("workspaces[{index}].goal"), "setup by goal");
-            }
-        }
-        Body::Workspace(workspace) => {
-            refuse(!workspace.git.is_empty(), "git", "git workspaces");
-            refuse(!is_default(&workspace.setup), "setup", "setup commands");
-        }
-        Body::Gateway(_) | Body::Model(_) | Body::Secret(_) => {}
-    }
-    problems
-}
+use super::{Body, Manifest};
 
 /// Something that a manifest asks for and does not get, although it is accepted.
 #[derive(Debug, Clone, PartialEq, Eq)]

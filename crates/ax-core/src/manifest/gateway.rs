@@ -3,6 +3,7 @@
 use std::net::{IpAddr, Ipv6Addr};
 use std::str::FromStr;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 
 use super::SecretKeyRef;
@@ -89,10 +90,23 @@ pub struct Header {
     pub name: String,
     #[serde(skip_serializing_if = "is_default")]
     pub prefix: String,
+    /// Makes the value HTTP's Basic credential, with the secret as this user's password.
+    #[serde(skip_serializing_if = "is_default")]
+    pub username: String,
     #[serde(skip_serializing_if = "is_default")]
     pub secret_key_ref: Option<SecretKeyRef>,
     #[serde(skip_serializing_if = "is_default")]
     pub identity: Option<Identity>,
+}
+
+impl Header {
+    /// The value in two parts, of which the second tells the secret.
+    pub fn value(&self, secret: &str) -> (&str, String) {
+        match self.username.as_str() {
+            "" => (&self.prefix, secret.into()),
+            user => ("Basic ", BASE64_STANDARD.encode(format!("{user}:{secret}"))),
+        }
+    }
 }
 
 /// The run's own token.

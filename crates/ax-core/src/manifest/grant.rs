@@ -1,6 +1,6 @@
 //! What in a manifest refers to the server's host, which only its owner may do.
 
-use super::{Body, Manifest};
+use super::{Body, GitRepo, Manifest, Remote};
 use crate::spec::Profile;
 
 /// An image with one of these prefixes is read from the host's files.
@@ -8,6 +8,10 @@ const HOST_IMAGES: [&str; 3] = ["oci:", "oci-archive:", "docker-archive:"];
 
 fn is_on_host(image: &str) -> bool {
     HOST_IMAGES.iter().any(|prefix| image.starts_with(prefix))
+}
+
+fn is_local(repository: &GitRepo) -> bool {
+    matches!(repository.remote(), Ok(Remote::Local(_)))
 }
 
 impl Profile {
@@ -28,6 +32,7 @@ impl Manifest {
         match &self.body {
             Body::Task(task) => task.profile.host_key(),
             Body::Workspace(workspace) if workspace.local.is_some() => Some("spec.local"),
+            Body::Workspace(workspace) if workspace.git.iter().any(is_local) => Some("a folder in spec.git"),
             Body::Workspace(workspace) => is_on_host(&workspace.image).then_some("spec.image"),
             Body::Model(model) => (!model.base_url.is_empty()).then_some("spec.baseUrl"),
             Body::Gateway(_) | Body::Secret(_) => None,
@@ -39,7 +44,8 @@ impl Manifest {
         match &self.body {
             Body::Gateway(gateway) => !gateway.egress.allowlist.hosts.is_empty(),
             Body::Model(model) => model.secret_key.is_some(),
-            Body::Task(_) | Body::Workspace(_) | Body::Secret(_) => false,
+            Body::Workspace(workspace) => workspace.has_steps(),
+            Body::Task(_) | Body::Secret(_) => false,
         }
     }
 }

@@ -9,7 +9,9 @@ use std::path::{Component, Path, PathBuf};
 use serde_json::{Map, Value};
 
 use super::gateway::check_host;
-use super::{Body, GatewaySpec, Header, Manifest, ModelSpec, Problem, SecretData, SecretKeyRef, WorkspaceSpec};
+use super::{
+    Body, GatewaySpec, GitRepo, Header, Manifest, ModelSpec, Problem, Remote, SecretData, SecretKeyRef, WorkspaceSpec,
+};
 use crate::egress::Rule;
 use crate::id::ParseError;
 use crate::quantity::Quantity;
@@ -137,18 +139,32 @@ impl Check {
         self.that(object.values().all(|value| depth(value) < MAX_FREE_DEPTH), path, message);
     }
 
-    fn workspace(&mut self, workspace: &WorkspaceSpec) {
-        for (index, git) in workspace.git.iter().enumerate() {
-            let at = |key| format!("spec.git[{index}].{key}");
-            self.that(!git.repo.is_empty(), at("repo"), "repo is required");
-            for (key, text) in [("repo", &git.repo), ("branch", &git.branch)] {
-                let plain = !text.starts_with('-') && !text.contains(char::is_control);
-                self.that(plain, at(key), "it must not start with a hyphen or hold a control character");
+    fn repository(&mut self, at: &str, git: &GitRepo) -> bool {
+        let (at, known) = (|key| format!("{at}.{key}"), self.0.len());
+        self.that(!git.repo.is_empty(), at("repo"), "repo is required");
+        for (key, text) in [("repo", &git.repo), ("branch", &git.branch)] {
+            let plain = !text.starts_with('-') && !text.contains(char::is_control);
+            self.that(plain, at(key), "it must not start with a hyphen or hold a control character");
+        }
+        match git.remote() {
+            _ if self.0.len() > known => false,
+            Ok(Remote::Local(path)) => self.absolute_path(&at("repo"), &path),
+            remote => self.parsed(at("repo"), remote),
+        };
+        for (key, folder) in [("name", &git.name), ("dir", &git.dir)] {
+            if !folder.is_empty() {
+                self.inner_path(&at(key), Path::new(folder));
             }
-            for (key, folder) in [("name", &git.name), ("dir", &git.dir)] {
-                if !folder.is_empty() {
-                    self.inner_path(&at(key), Path::new(folder));
-                }
+        }
+        self.0.len() == known
+    }
+
+    fn workspace(&mut self, workspace: &WorkspaceSpec) {
+        let mut checkouts = HashSet::new();
+        for (index, git) in workspace.git.iter().enumerate() {
+            let (at, folder) = (format!("spec.git[{index}]"), git.folder());
+            if self.repository(&at, git) && self.inner_path(&at, &Path::new(".").join(&folder)) {
+                self.that(checkouts.insert(folder), at, "an earlier repository has the same folder; set dir");
             }
         }
         if let Some(local) = &workspace.local {
@@ -169,6 +185,8 @@ impl Check {
             }
         }
         self.arguments("spec.setup.commands", &workspace.setup.commands);
+        let has_time = workspace.setup.timeout.as_ref().is_none_or(|timeout| !timeout.duration().is_zero());
+        self.that(has_time, "spec.setup.timeout", "a timeout is above zero");
         if let Some(gateway) = &workspace.setup.gateway {
             self.name("spec.setup.gateway.name", Kind::Gateway, &gateway.name);
         }
@@ -215,6 +233,9 @@ impl Check {
         self.that(header.name.parse::<http::HeaderName>().is_ok(), format_args!("{at}.name"), message);
         let message = "a header cannot hold a line break or another control character";
         self.that(header.prefix.parse::<http::HeaderValue>().is_ok(), format_args!("{at}.prefix"), message);
+        let is_basic = header.prefix.is_empty() && !header.username.contains(':');
+        let message = "a username has no colon, and takes the place of a prefix";
+        self.that(header.username.is_empty() || is_basic, format_args!("{at}.username"), message);
         match (&header.secret_key_ref, &header.identity) {
             (Some(secret), None) => self.secret_key_ref(&format!("{at}.secretKeyRef"), secret),
             (None, Some(identity)) => {

@@ -4,8 +4,10 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::GitRepo;
 use crate::id::SnapshotId;
 use crate::message::is_default;
+use crate::quantity::Span;
 use crate::spec::{Profile, Reference, Resources};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -31,28 +33,17 @@ pub struct WorkspaceSpec {
 }
 
 impl WorkspaceSpec {
+    /// Whether something has to run before a Task can start from it.
+    pub fn has_steps(&self) -> bool {
+        !self.git.is_empty() || !self.setup.commands.is_empty() || self.setup.gateway.is_some()
+    }
+
     /// Gives this Workspace's image and resources to a run that states neither.
     pub fn lend_profile(&self, profile: &mut Profile) {
         if profile.image.is_empty() && is_default(&profile.resources) {
             (profile.image, profile.resources) = (self.image.clone(), self.resources.clone());
         }
     }
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct GitRepo {
-    #[serde(skip_serializing_if = "is_default")]
-    pub name: String,
-    pub repo: String,
-    /// A branch, a tag or a commit.
-    #[serde(skip_serializing_if = "is_default")]
-    pub branch: String,
-    #[serde(skip_serializing_if = "is_default")]
-    pub dir: String,
-    /// Zero for the whole history.
-    #[serde(skip_serializing_if = "is_default")]
-    pub depth: u32,
 }
 
 /// A folder on the client's machine.
@@ -82,6 +73,9 @@ pub struct Setup {
     pub commands: Vec<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub gateway: Option<Reference>,
+    /// Of each step.
+    #[serde(skip_serializing_if = "is_default")]
+    pub timeout: Option<Span>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

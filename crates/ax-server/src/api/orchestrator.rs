@@ -132,7 +132,7 @@ impl Ax for Orchestrator {
         let (mut records, mut newest) =
             (self.0.records(Filter::Kind(Kind::Task, scope(&request.atespace)?)), VecDeque::new());
         while let Some(record) = records.try_next().await? {
-            if caller.may_touch(&record).is_ok() {
+            if caller.may_touch(&record).is_ok() && record.summary.step.is_none() {
                 newest.push_front(record);
                 newest.truncate(offset.saturating_add(limit));
             }

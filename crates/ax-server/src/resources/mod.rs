@@ -18,6 +18,7 @@ use vault::Vault;
 
 use crate::caller::Caller;
 use crate::error::{Error, Result};
+use crate::prepare::Steps;
 use crate::server::Server;
 use crate::{network, requests, workspaces};
 
@@ -105,12 +106,16 @@ pub(crate) async fn delete(server: &'static Server, caller: Caller, name: Name, 
             return Err(Error::not_found(&name));
         }
         caller.may_edit(&resource)?;
+        // Before, so that a crash leaves no steps without their Workspace; and after, for those still under way.
+        let id = resource.id;
+        Steps::prune(server, id, 0).await?;
         let _hold = server.files.hold().await;
         if resource.files.is_some() {
             server.files.mark_garbage(&name.atespace)?;
         }
         server.store.commit(vec![Write::Remove { id: resource.id, version: resource.version }]).await?;
-        announce(server, vec![Edit { resource: Arc::new(resource), deleted: true }]).await
+        announce(server, vec![Edit { resource: Arc::new(resource), deleted: true }]).await?;
+        Steps::forget(server, id).await
     });
     task.await?
 }

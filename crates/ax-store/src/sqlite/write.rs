@@ -69,7 +69,7 @@ fn create(
             name.atespace.as_str(),
             name.kind.name(),
             name.name,
-            summary.parent.as_ref().map(|parent| parent.run.0.as_bytes()),
+            summary.belongs_to().map(|holder| holder.0.into_bytes()),
             fork_key,
             fork_seq.0,
             FIRST_EPOCH.0,

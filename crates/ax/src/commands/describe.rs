@@ -86,7 +86,23 @@ async fn describe(client: &Client, document: &Document) -> Result<String> {
     if document.kind == Kind::Conversation {
         sheet.section("Sub-agents", &sub_agents(client, document, "  ").await?);
     }
+    if document.kind == Kind::Workspace {
+        sheet.section("Preparation", &steps(client, document).await?);
+    }
     Ok(sheet.0)
+}
+
+async fn steps(client: &Client, workspace: &Document) -> Result<String> {
+    let (workspace, selector) = (workspace.pinned(), ax_core::prepare::LABEL.into());
+    let list = ListRequest { atespace: workspace.atespace, parent_uid: workspace.uid, selector, ..Default::default() };
+    let mut rows = vec![table::row(&["  STEP", "PHASE", "REASON", "CREATED"])];
+    for kind in [Kind::Task, Kind::Conversation] {
+        for step in client.list(ListRequest { kind: kind.to_string(), ..list.clone() }).await? {
+            let (status, created) = (step.run()?.status, time(step.metadata.creation_timestamp));
+            rows.push(vec![format!("  {}", step.reference()), status.phase.to_string(), cell(status.reason), created]);
+        }
+    }
+    Ok(if rows.len() > 1 { Table::default().render(&rows) } else { String::new() })
 }
 
 fn time(time: Option<ax_core::Timestamp>) -> String {
@@ -151,6 +167,8 @@ fn resource_fields(sheet: &mut Sheet, body: Body) {
             sheet.field("Snapshot", cell(spec.local.and_then(|local| local.snapshot)));
             sheet.list("Files", spec.files.into_iter().map(|file| file.path));
             sheet.list("Git Repositories", spec.git.into_iter().map(|git| git.repo));
+            sheet.list("Setup", spec.setup.commands);
+            sheet.field("Setup Gateway", cell(spec.setup.gateway.map(|gateway| gateway.name)));
             sheet.field("Image", spec.image);
             sheet.list("MCP Registries", spec.mcp.registries.iter().map(|one| registry(&one.registry)));
             sheet.list("MCP Servers", spec.mcp.servers.iter().map(server));

@@ -3,6 +3,7 @@
 pub(crate) mod columns;
 mod draft;
 pub(crate) mod progress;
+pub(crate) mod step;
 pub(crate) mod table;
 pub(crate) mod text;
 pub(crate) mod transcript;

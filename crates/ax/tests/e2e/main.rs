@@ -8,6 +8,7 @@ mod everyday;
 mod identity;
 mod manifests;
 mod models;
+mod prepared;
 mod rig;
 mod runner;
 mod spine;

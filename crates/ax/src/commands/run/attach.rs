@@ -17,6 +17,7 @@ use super::input::{Input, Source};
 use crate::client::{Client, Document, Link, Stub, Update};
 use crate::output::{self, note};
 use crate::terminal::Raw;
+use crate::view::step::StepView;
 use crate::view::{cause, text};
 
 /// How long a Task may be pending before the user is told why.
@@ -86,12 +87,13 @@ struct Screen<'a> {
     raw: Option<Raw>,
     overflow: Overflow,
     explain_at: Option<Instant>,
+    step: StepView<'a>,
 }
 
 impl<'a> Screen<'a> {
     fn new(client: &'a Client, task: &'a Ref, source: Source) -> Self {
-        let explain_at = Some(Instant::now() + PATIENCE);
-        Self { client, task, source, seq: 0, running: false, raw: None, overflow: Overflow::Below, explain_at }
+        let (explain_at, step) = (Some(Instant::now() + PATIENCE), StepView::new(client));
+        Self { client, task, source, seq: 0, running: false, raw: None, overflow: Overflow::Below, explain_at, step }
     }
 
     /// Shows what comes over one connection. The inner error is what ended that connection.
@@ -110,6 +112,7 @@ impl<'a> Screen<'a> {
             let message = tokio::select! {
                 biased;
                 message = updates.message() => message,
+                error = self.step.follow() => return Err(error),
                 Some(()) = async { sleep_until(explain_at?).await; Some(()) } => {
                     self.explain().await?;
                     continue;
@@ -129,7 +132,11 @@ impl<'a> Screen<'a> {
     }
 
     async fn event(&mut self, event: Event) -> Result<()> {
+        if self.step.event(&event).await? {
+            self.explain_at = None;
+        }
         match event {
+            Event::Resumed if !self.running => self.explain_at = Some(Instant::now() + PATIENCE),
             Event::Output { .. } if self.overflow == Overflow::Repeating => {}
             Event::Output { stream, data, .. } => write(stream, data.bytes().to_vec()).await?,
             Event::OutputDropped { bytes } if self.overflow == Overflow::Below => {

@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use ax_api::v1::{CreateTaskRequest, Ref};
 use ax_core::event::Reason;
 use ax_core::resource::{Kind, RunDocument};
-use ax_core::spec::{ModelRef, Profile, Recovery, TaskSpec, Variable};
+use ax_core::spec::{Binding, ModelRef, Profile, Recovery, TaskSpec, Variable, WORKSPACE};
 use ax_core::summary::Phase;
 use tokio::sync::SetOnce;
 
@@ -34,6 +34,9 @@ pub(super) struct Args {
     /// Print the Task's name and leave it running
     #[arg(short, long)]
     detach: bool,
+    /// A Workspace to bind, at /workspace/NAME unless a path follows; the command starts in the first
+    #[arg(short, long, value_name = "NAME[:PATH]", value_parser = binding)]
+    workspace: Vec<Binding>,
     /// Allow `ax ssh`
     #[arg(long)]
     debug: bool,
@@ -51,11 +54,18 @@ pub(super) struct Args {
     sandbox: SandboxFlags,
 }
 
+fn binding(text: &str) -> Result<Binding> {
+    let (name, path) = text.split_once(':').unwrap_or((text, ""));
+    Kind::Workspace.check_name(name)?;
+    Ok(Binding { name: name.into(), path: path.into(), ..Binding::default() })
+}
+
 impl Args {
     pub(super) async fn execute(self, client: &Client) -> Result<Code> {
         if let Some(name) = &self.name {
             Kind::Task.check_name(name).map_err(usage)?;
         }
+        self.check_workspaces(client).await?;
         let source = if self.detach { Source::Nothing } else { Source::detect() };
         let replay = self.replay.as_deref().map(Reference::parse).transpose()?;
         if self.model.as_ref().is_some_and(|model| !model.contains('/')) {
@@ -115,6 +125,17 @@ impl Args {
         }
     }
 
+    /// A Task waits for a Workspace that does not exist, but here somebody waits who may have misspelt it.
+    async fn check_workspaces(&self, client: &Client) -> Result<()> {
+        if self.sandbox.dir.is_some() && self.workspace.iter().any(|binding| binding.effective_path() == WORKSPACE) {
+            return Err(usage("--dir is put at /workspace; bind the Workspace at another path"));
+        }
+        for Binding { name, .. } in &self.workspace {
+            Reference::parse(&format!("{}/{name}", Kind::Workspace))?.get(client).await?;
+        }
+        Ok(())
+    }
+
     fn spec(&self, mut profile: Profile, source: Source) -> TaskSpec {
         profile.model = self.model.clone().map(|name| ModelRef { name });
         if source == Source::Terminal
@@ -124,7 +145,14 @@ impl Args {
             profile.env.push(Variable { name: "TERM".into(), value });
         }
         let (command, recovery) = (self.command.clone(), self.recovery.unwrap_or_default());
-        TaskSpec { command, profile, recovery, debug: self.debug, ..TaskSpec::default() }
+        TaskSpec {
+            command,
+            profile,
+            recovery,
+            debug: self.debug,
+            workspaces: self.workspace.clone(),
+            ..TaskSpec::default()
+        }
     }
 }
 

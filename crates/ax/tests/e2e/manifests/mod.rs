@@ -27,7 +27,7 @@ pub(crate) fn task(name: &str, script: &str, mut more: Value) -> Value {
     manifest("Task", name, more)
 }
 
-fn try_apply(rig: &Rig, flags: &[&str], manifests: &[Value]) -> Done {
+pub(crate) fn try_apply(rig: &Rig, flags: &[&str], manifests: &[Value]) -> Done {
     rig.run_with_input(&[&["apply", "-f", "-"], flags].concat(), json!({"items": manifests}).to_string())
 }
 
@@ -39,7 +39,7 @@ pub(crate) fn apply(rig: &Rig, flags: &[&str], manifests: &[Value]) -> String {
 }
 
 /// The content of every file below `folder`.
-fn contents(folder: &Path) -> Vec<Vec<u8>> {
+pub(crate) fn contents(folder: &Path) -> Vec<Vec<u8>> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
     entries.flat_map(|path| if path.is_dir() { contents(&path) } else { Vec::from_iter(fs::read(path)) }).collect()
 }

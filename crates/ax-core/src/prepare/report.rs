@@ -1,0 +1,77 @@
+//! What a step came to: a fold over its log.
+
+use super::{Order, Stage};
+use crate::egress::Verdict;
+use crate::event::{Event, Files, Outcome, Reason};
+
+const KEPT_BYTES: usize = 64 << 10;
+const QUOTED_LINES: usize = 12;
+const LONGEST_LINE: usize = 300;
+const QUOTED_REFUSALS: usize = 3;
+
+#[derive(Debug, Clone, Default)]
+pub struct Report {
+    pub files: Files,
+    /// Of its image.
+    pub digest: String,
+    outcome: Outcome,
+    /// The end of the last attempt's output.
+    printed: Vec<u8>,
+    /// Why connections were denied or failed.
+    refusals: Vec<String>,
+}
+
+impl Report {
+    pub fn apply(&mut self, event: &Event) {
+        if let Some(files) = event.files() {
+            self.files.clone_from(files);
+        }
+        match event {
+            Event::Prepared(preparation) if !preparation.bound => self.digest.clone_from(&preparation.image),
+            Event::Started => (self.printed, self.refusals) = Default::default(),
+            Event::Output { data, call: None, .. } => {
+                self.printed.extend(data.bytes());
+                self.printed.drain(..self.printed.len().saturating_sub(KEPT_BYTES));
+            }
+            Event::Egress { decision, repeats: 0 }
+                if decision.verdict != Verdict::Allowed && self.refusals.len() < QUOTED_REFUSALS =>
+            {
+                self.refusals.push(decision.to_string());
+            }
+            Event::Ended(outcome) | Event::TurnEnded(outcome) => self.outcome = outcome.clone(),
+            _ => {}
+        }
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.outcome.reason.is_some()
+    }
+
+    pub fn printed(&self) -> String {
+        String::from_utf8_lossy(&self.printed).into()
+    }
+
+    /// Why the step failed, in its own last words.
+    pub fn failure(&self, order: &Order) -> String {
+        let how = match (self.outcome.reason, self.outcome.message.as_str()) {
+            (Some(Reason::Cancelled), _) => "was cancelled".into(),
+            (Some(Reason::DeadlineExceeded), why) => format!("failed: {why}; setup.timeout changes that"),
+            (_, "") => "failed".into(),
+            (_, why) => format!("failed: {why}"),
+        };
+        let printed = self.printed();
+        // A progress meter writes over its line.
+        let shown =
+            printed.lines().filter_map(|line| line.rsplit('\r').map(str::trim_end).find(|part| !part.is_empty()));
+        let mut lines: Vec<String> =
+            shown.rev().take(QUOTED_LINES).map(|line| line.chars().take(LONGEST_LINE).collect()).collect();
+        lines.push(format!("{} {how}", order.activity));
+        lines.reverse();
+        lines.extend(self.refusals.iter().cloned());
+        if matches!(order.step.stage, Stage::Resolve | Stage::Clone) && printed.contains("could not read Username") {
+            lines.push("the host wants a credential, or refused one: the setup Gateway adds it with `headers`".into());
+        }
+        lines.push(format!("see `ax logs {}/{}`", order.kind, order.name));
+        lines.join("\n  ")
+    }
+}

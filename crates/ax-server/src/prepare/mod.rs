@@ -1,0 +1,207 @@
+//! Prepares the Workspaces that need more than their stored files: a clone, setup commands or a goal.
+//!
+//! The run that binds them waits as `Preparing`, outside the queue. Nothing here has to survive a crash: the next
+//! server asks for the same steps again, and finds them by their names.
+
+mod preparer;
+mod steps;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use ax_core::event::{Event, Outcome, Preparation, Reason};
+use ax_core::id::Seq;
+use ax_core::manifest::{Body, Remote, WorkspaceSpec};
+use ax_core::prepare::{Bench, Terms};
+use ax_core::resource::Kind;
+use ax_core::spec::{Binding, Profile, ROOT};
+use ax_core::summary::{Condition, Summary, WORKSPACE_READY};
+use ax_sandbox::HOME;
+use ax_snapshot::empty;
+use ax_store::Resource;
+pub(crate) use preparer::Preparer;
+pub(crate) use steps::Steps;
+
+use crate::error::{Error, Result};
+use crate::files::Pin;
+use crate::resources;
+use crate::run::{Log, Run};
+
+/// As in AX, this variable of a Task's replaces the time limit of its goals.
+const GOAL_TIMEOUT: &str = "AX_BOOTSTRAP_TIMEOUT";
+
+/// Whether any of the Workspaces, which come first and in the order of their bindings, needs a step.
+pub(crate) fn has_steps(bindings: &[Binding], named: &[Resource]) -> bool {
+    let mut bound = bindings.iter().zip(named);
+    bound.any(|(binding, resource)| {
+        !binding.goal.is_empty() || matches!(&resource.manifest.body, Body::Workspace(spec) if spec.has_steps())
+    })
+}
+
+/// Has the run wait, and later logs `preparation` as the steps change it. The caller keeps files from being collected.
+pub(crate) async fn start(run: &Arc<Run>, log: Log, preparation: Preparation, named: Vec<Resource>) -> Result<()> {
+    let pins = preparation.files.values().map(|files| run.server.files.pin(&run.name.atespace, *files)).collect();
+    let mut summary = log.summary.clone();
+    summary.lent.clone_from(&preparation.lent);
+    let seq = log.append(vec![Event::waiting(Reason::Preparing, "preparing its Workspaces")]).await?.last_seq;
+    let (digest, preparers) = Default::default();
+    let job = Job { run: run.clone(), seq, summary, preparation, digest, preparers, _pins: pins };
+    let name = run.name.clone();
+    tokio::spawn(async move {
+        match job.see_through(named).await {
+            Ok(()) | Err(Error::NotFound(_) | Error::Stopping) => {}
+            Err(error) => tracing::error!("cannot log the preparation of {name}: {error}"),
+        }
+    });
+    Ok(())
+}
+
+struct Job {
+    run: Arc<Run>,
+    /// Of the event with which the run began to wait.
+    seq: Seq,
+    summary: Summary,
+    preparation: Preparation,
+    /// Of the image that setup ran in.
+    digest: String,
+    preparers: Vec<Preparer>,
+    _pins: Vec<Pin>,
+}
+
+impl Job {
+    async fn see_through(mut self, named: Vec<Resource>) -> Result<()> {
+        let (run, seq) = (self.run.clone(), self.seq);
+        // In a task of its own, since it takes the log's lock and is not polled while a step is announced.
+        let watched = run.clone();
+        let moved_on = tokio::spawn(async move { watched.until(|state| state.preparing != Some(seq)).await });
+        let prepared = tokio::select! {
+            prepared = self.bind_all(&named) => prepared,
+            moved_on = moved_on => return moved_on?,
+        };
+        let events = match prepared {
+            Ok(()) => [std::mem::take(&mut self.preparation).events(&self.digest), vec![Event::Resumed]].concat(),
+            // A step was deleted, perhaps with its Workspace.
+            Err(Error::NotFound(_)) => vec![Event::Resumed],
+            Err(Error::Stopping) => return Ok(()),
+            Err(why) => vec![Event::Ended(Outcome::failed(Reason::WorkspaceFailed, why.to_string()))],
+        };
+        run.decide(|state| Ok(if state.preparing == Some(seq) { events } else { Vec::new() })).await?;
+        for Preparer { terms, .. } in self.preparers.iter().filter(|preparer| preparer.has_added) {
+            match resources::find(run.server, &run.name.atespace, Kind::Workspace, &terms.workspace).await? {
+                Some(now) if now.id == terms.workspace_id => Steps::prune(run.server, now.id, steps::KEPT).await?,
+                _ => Steps::forget(run.server, terms.workspace_id).await?,
+            }
+        }
+        Ok(())
+    }
+
+    async fn bind_all(&mut self, named: &[Resource]) -> Result<()> {
+        let mut commits = Vec::new();
+        for (binding, resource) in self.summary.spec.workspaces.clone().iter().zip(named) {
+            let Body::Workspace(spec) = &resource.manifest.body else { continue };
+            let mut preparer = self.preparer(resource, spec);
+            let bound = self.bind(&mut preparer, binding, spec, &mut commits).await;
+            self.preparation.names_host |= preparer.is_privileged;
+            self.preparers.push(preparer);
+            bound.map_err(|error| match error {
+                Error::NotFound(_) | Error::Stopping => error,
+                why => Error::Conflict(format!("workspace/{}: {why}", binding.name)),
+            })?;
+        }
+        self.preparation.conditions.push(Condition::new(WORKSPACE_READY, true, "SetupComplete", commits.join(", ")));
+        Ok(())
+    }
+
+    fn preparer(&self, resource: &Resource, spec: &WorkspaceSpec) -> Preparer {
+        let (summary, own) = (&self.summary, &self.summary.spec.profile);
+        let others_image = own.image.is_empty()
+            && summary.lent.as_ref().is_some_and(|lent| !lent.image.is_empty() && !lent.owners_image);
+        let terms = Terms {
+            workspace: resource.manifest.metadata.name.clone(),
+            workspace_id: resource.id,
+            by_owner: summary.by_owner,
+            trusted: summary.by_owner && (resource.by_owner || !spec.has_steps()) && !others_image,
+            gateway: spec.setup.gateway.clone().or_else(|| own.gateway.clone()),
+            resources: spec.resources.clone(),
+            timeout: spec.setup.timeout.clone(),
+        };
+        let since = summary.status.started_at.unwrap_or(summary.created);
+        let mut preparer = Preparer::new(self.run.server, &self.run.name.atespace, terms, since);
+        preparer.waiter = Some((self.run.clone(), self.seq));
+        preparer.fallback_model = own.model.as_ref().map(|model| model.name.clone()).unwrap_or_default();
+        preparer
+    }
+
+    async fn bind(
+        &mut self,
+        preparer: &mut Preparer,
+        binding: &Binding,
+        spec: &WorkspaceSpec,
+        commits: &mut Vec<String>,
+    ) -> Result<()> {
+        let (path, commands) = (binding.effective_path(), &spec.setup.commands);
+        let has_grants = self.preparation.names_host || self.summary.spec.profile.host_key().is_some();
+        if !(commands.is_empty() && binding.goal.is_empty()) && has_grants && !preparer.terms.trusted {
+            return Err(Error::Denied(
+                "somebody else wrote its setup or its image, which would get what only the owner may give this Task; \
+                 check the Workspace, and apply it yourself"
+                    .into(),
+            ));
+        }
+        let mut tree = empty();
+        for repository in &spec.git {
+            let checkout = preparer.checkout(repository).await?;
+            tree = preparer.lay(tree, repository.folder(), checkout.files).await?;
+            commits.push(format!("{} at {}", repository.repo, checkout.commit));
+        }
+        let stored = self.preparation.files.get(&path).copied().unwrap_or_else(empty);
+        self.preparation.files.insert(path.clone(), preparer.lay(tree, PathBuf::new(), stored).await?);
+
+        if !commands.is_empty() {
+            let order = preparer.terms.setup(&self.bench(&path, spec), commands);
+            self.take(&path, preparer.perform(order).await?);
+        }
+        if !binding.goal.is_empty() {
+            if let Some(limit) = self.summary.spec.profile.env.iter().rfind(|variable| variable.name == GOAL_TIMEOUT) {
+                let parsed = limit.value.parse().map_err(|why| Error::Invalid(format!("{GOAL_TIMEOUT}: {why}")))?;
+                preparer.terms.timeout = Some(parsed);
+            }
+            let order = preparer.terms.goal(&self.bench(&path, spec), &binding.goal);
+            self.take(&path, preparer.perform(order).await?);
+        }
+        Ok(())
+    }
+
+    /// The volumes that setup gets, and whose changes the Task starts with.
+    fn volumes<'a>(&self, path: &'a str) -> impl Iterator<Item = &'a str> + use<'a> {
+        [path, HOME].into_iter().chain((!self.summary.profile().image.is_empty()).then_some(ROOT))
+    }
+
+    /// Of the Task's variables it has only `PATH`, so that Tasks which differ in the others share their setup.
+    fn bench(&self, path: &str, spec: &WorkspaceSpec) -> Bench {
+        let Profile { image, mut env, mounts, mut allow, .. } = self.summary.profile();
+        env.retain(|variable| variable.name == "PATH");
+        allow.retain(|_| spec.setup.gateway.is_none());
+        allow.extend(spec.git.iter().filter_map(|repository| match repository.remote() {
+            Ok(Remote::Host(rule)) => Some(rule),
+            _ => None,
+        }));
+        let now = |volume: &str| (volume.into(), self.preparation.files.get(volume).copied().unwrap_or_else(empty));
+        Bench {
+            path: path.into(),
+            profile: Profile { image, env, mounts, allow, ..Profile::default() },
+            files: self.volumes(path).map(now).collect(),
+            digest: self.digest.clone(),
+        }
+    }
+
+    fn take(&mut self, path: &str, report: ax_core::prepare::Report) {
+        for volume in self.volumes(path) {
+            let files = report.files.get(volume).copied().unwrap_or_else(empty);
+            if files != empty() || self.preparation.files.contains_key(volume) {
+                self.preparation.files.insert(volume.into(), files);
+            }
+        }
+        self.digest = report.digest;
+    }
+}

@@ -1,0 +1,58 @@
+//! A binding's `goal`.
+
+use ax_scripted::{Answer, Hold, ModelServer, Provider};
+use serde_json::{Value, json};
+
+use super::workspace;
+use crate::manifests::{apply, manifest, task, try_apply};
+use crate::rig::Rig;
+
+fn with_goal(name: &str, goal: &str, env: &Value) -> Value {
+    task(name, "cat a", json!({"workspaces": [{"name": "w", "goal": goal}], "env": env}))
+}
+
+fn model(server: &ModelServer) -> Value {
+    manifest(
+        "Model",
+        "default",
+        json!({"provider": "anthropic", "model": "m", "baseUrl": server.base_url(Provider::Anthropic)}),
+    )
+}
+
+#[test]
+fn the_planner_works_on_a_goal_once_after_setup_unasked_and_through_a_crash() {
+    let hold = Hold::new();
+    let server = ModelServer::script(vec![Answer::bash("pwd >> a"), Answer::hold(&hold), Answer::text("ready")]);
+    let rig = &Rig::new();
+    workspace(rig, json!({"setup": {"commands": ["echo setup > a"]}}));
+    let tasks = ["a", "b"].map(|name| with_goal(name, "note the folder", &json!([])));
+    apply(rig, &[], &[&tasks[..], &[model(&server)]].concat());
+    hold.wait_until_reached();
+    rig.crash();
+    apply(rig, &["--wait"], &[&tasks[..], &[with_goal("c", "note the folder", &json!([]))]].concat());
+    for name in ["a", "b", "c"] {
+        assert_eq!(rig.ax(&["logs", name]), "setup\n/workspace/w");
+    }
+    let requests = server.requests();
+    assert!(requests.len() == 3 && requests[0].user_texts[0].ends_with("note the folder"));
+    assert_eq!(rig.json(&["get", "conversations"])["items"], json!([]));
+    let step = rig.json(&["get", "conversations", "-l", "ax.io/workspace=w"])["items"][0].take();
+    assert_eq!(step["spec"]["budget"]["timeout"], "10m");
+}
+
+#[test]
+fn a_goal_without_a_model_or_past_its_time_fails_the_task() {
+    let (rig, hold) = (&Rig::new(), Hold::new());
+    let server = ModelServer::script(vec![Answer::hold(&hold)]);
+    workspace(rig, json!({}));
+    let failure = |name, env| {
+        assert_eq!(try_apply(rig, &["--wait"], &[with_goal(name, "anything", &env)]).code, 1);
+        rig.status(name)["message"].as_str().unwrap().to_owned()
+    };
+    assert!(failure("a", json!([])).contains("its goal needs a model"));
+    apply(rig, &[], &[model(&server)]);
+    assert!(
+        failure("b", json!([{"name": "AX_BOOTSTRAP_TIMEOUT", "value": "200ms"}]))
+            .contains("not done within its timeout")
+    );
+}
