@@ -1,8 +1,10 @@
 //! Model providers, tools and remote agents.
 
 pub mod a2a;
+pub mod mcp;
 pub mod model;
 pub mod planner;
 pub mod remote;
 pub mod secrets;
+pub mod skills;
 mod web;

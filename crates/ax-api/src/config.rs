@@ -4,10 +4,12 @@ mod access;
 mod egress;
 mod identity;
 mod lacking;
+mod mcp;
 mod planner;
 mod registry;
 mod retention;
 mod sandbox;
+mod skills;
 #[cfg(test)]
 mod tests;
 
@@ -17,10 +19,12 @@ use std::path::{Path, PathBuf};
 pub use access::{Access, Scheme};
 pub use egress::Egress;
 pub use identity::Identity;
+pub use mcp::{McpServer, Program, Sharing, Transport};
 pub use planner::Planner;
 pub use registry::{Protocol, RemoteAgent};
 pub use retention::Retention;
 pub use sandbox::Sandbox;
+pub use skills::{SKILLS_DIR, Skills};
 
 pub use crate::yaml::Error as ConfigError;
 use crate::yaml::{Field, File};
@@ -35,6 +39,8 @@ pub struct Config {
     pub identity: Identity,
     pub sandbox: Sandbox,
     pub retention: Retention,
+    pub mcp: Vec<McpServer>,
+    pub skills: Skills,
     pub agents: Vec<RemoteAgent>,
     /// How deep agents may call agents.
     pub max_depth: Option<u32>,
@@ -68,7 +74,8 @@ impl Config {
 
     /// The environment variables that the file names.
     pub fn variables(&self) -> impl Iterator<Item = &str> {
-        self.agents.iter().flat_map(|agent| agent.access.variables())
+        let of_servers = self.mcp.iter().flat_map(McpServer::variables);
+        self.agents.iter().flat_map(|agent| agent.access.variables()).chain(of_servers)
     }
 
     fn read(mut document: Field<'_>, path: &Path) -> Self {
@@ -77,6 +84,8 @@ impl Config {
         for (key, _) in document.entries().into_iter().filter(|(key, _)| key.starts_with("x-")) {
             document.take(key);
         }
+        let folder = path.parent().unwrap_or(path);
+        let (mcp, skills) = (mcp::read(&document.take("mcp"), folder), Skills::read(document.take("skills"), folder));
         let sandbox = Sandbox::read(&document.take("sandbox"));
         let retention = Retention::read(&document.take("retention"), path);
         let identity = Identity::read(&document.take("identity"));
@@ -90,11 +99,13 @@ impl Config {
             address: address
                 .parse(r#"":PORT" or "HOST:PORT", such as ":8494""#, |text| split_address(text).map(|_| text.into())),
             log: Log::read(eventlog, path).unwrap_or_default(),
-            planner: Planner::read(&planner),
+            planner: Planner::read(&planner, folder),
             egress: Egress::read(&egress),
             identity,
             sandbox,
             retention,
+            mcp,
+            skills,
             agents: registry::read(&agents),
             max_depth: max_depth.integer(0..=u32::MAX),
         }
@@ -113,6 +124,16 @@ impl Log {
             _ => std::path::absolute(config.with_file_name(name)).ok().map(Self::File),
         })
     }
+}
+
+/// A relative path starts at `folder`.
+fn host_path(field: &Field<'_>, folder: &Path) -> Option<PathBuf> {
+    let path = field.parse(r#"a path ("~" is not expanded)"#, |text| {
+        std::path::absolute(folder.join(text)).ok().filter(|_| !text.starts_with('~'))
+    })?;
+    // A sandbox shows a path as it is written, which ".." would make ambiguous.
+    let climbs = path.components().any(|part| part == std::path::Component::ParentDir);
+    Some(climbs.then(|| path.canonicalize().ok()).flatten().unwrap_or_else(|| path.components().collect()))
 }
 
 /// The host, which may be empty, and the port.

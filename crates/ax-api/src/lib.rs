@@ -8,6 +8,7 @@ pub mod installed;
 pub mod legacy;
 pub mod manifest;
 pub mod orchestrator;
+pub mod skill;
 pub mod v1;
 pub mod yaml;
 

@@ -7,11 +7,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::Timestamp;
 use crate::budget::Spend;
+use crate::conversation::{SkillList, ToolList};
 use crate::data::Data;
 use crate::egress::Decision;
 use crate::id::{RunId, Seq, SnapshotId};
 use crate::manifest::Prices;
-use crate::message::{Blob, Message, is_default};
+use crate::message::{Blob, Media, Message, is_default};
 use crate::model::{ModelName, Usage};
 use crate::prepare::{Stage, Step};
 use crate::quantity::Span;
@@ -247,6 +248,15 @@ pub enum Event {
     ApprovalUsed {
         id: String,
     },
+    /// The tools of MCP servers that the model is offered from now on.
+    ToolsListed(ToolList),
+    /// The same for skills.
+    SkillsFound(SkillList),
+    /// Part of the result that follows.
+    ToolImages {
+        call: String,
+        images: Vec<Media>,
+    },
     /// The intent to run a tool in the sandbox.
     ToolStarted {
         call: String,
@@ -456,6 +466,8 @@ pub struct Preparation {
     pub bound: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub lent: Option<Lent>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub reach: crate::manifest::Reach,
     /// One of the Workspaces names a path of the host.
     #[serde(skip_serializing_if = "is_default")]
     pub names_host: bool,

@@ -1,10 +1,11 @@
 //! What `ax apply` takes. The JSON form of these types is the native manifest, with defaults left out.
 
-mod availability;
+mod warning;
 mod change;
 mod gateway;
 mod git;
 mod grant;
+mod mcp;
 mod model;
 mod secret;
 #[cfg(test)]
@@ -14,13 +15,14 @@ mod workspace;
 
 use std::fmt;
 
-pub use availability::{Warning, unavailable, warnings};
+pub use warning::{Warning, warnings};
 pub use gateway::{Allowlist, Approval, Egress, GatewaySpec, Header, HostRule, Identity, Listener};
 pub use git::{GitRepo, Remote};
+pub use mcp::{Ask, MCP_FILE, Mcp, McpRegistry, McpServer, Reach, ToolApproval};
 pub use model::{ModelSpec, Prices};
 pub use secret::{SecretData, SecretKeyRef};
 use serde::{Deserialize, Serialize, Serializer};
-pub use workspace::{File, Local, Mcp, McpRegistry, McpServer, Registry, Setup, Skills, WorkspaceSpec};
+pub use workspace::{File, Local, Registry, Setup, Skills, WorkspaceSpec};
 
 use crate::resource::{API_VERSION, Kind, Metadata, Name};
 use crate::spec::TaskSpec;

@@ -1,7 +1,7 @@
 //! The whole state of a run. Recovery is [`State::apply`] over the log.
 
 use crate::Timestamp;
-use crate::conversation::Conversation;
+use crate::conversation::{Conversation, SKILLS};
 use crate::egress::Approvals;
 use crate::event::{Creation, Entry, Event, Files, ModelSettings, Reason};
 use crate::folders::Folders;
@@ -99,6 +99,9 @@ impl State {
             for (path, snapshot) in &preparation.files {
                 self.first_files.entry(path.clone()).or_insert(*snapshot);
             }
+        }
+        if let (Event::SkillsFound(_), Some(skills)) = (&entry.event, self.files.get(SKILLS)) {
+            self.first_files.insert(SKILLS.into(), *skills);
         }
         match self.summary.kind {
             Kind::Task => self.task.apply(&entry.event),

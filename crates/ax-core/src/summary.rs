@@ -6,6 +6,7 @@ use crate::Timestamp;
 use crate::budget::Spend;
 use crate::event::{Agent, Creation, Entry, Event, Lent, Outcome, Parent, Reason};
 use crate::id::{RunId, Seq};
+use crate::manifest::Reach;
 use crate::message::is_default;
 use crate::model::{ModelName, Usage};
 use crate::prepare::Step;
@@ -33,6 +34,8 @@ pub struct Summary {
     pub granted: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub lent: Option<Lent>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reach: Reach,
     #[serde(default, skip_serializing_if = "is_default")]
     pub parent: Option<Parent>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -236,6 +239,7 @@ impl Summary {
             by_owner: creation.by_owner,
             granted: false,
             lent: None,
+            reach: Reach::default(),
             parent: creation.parent.clone(),
             draws_on: creation.draws_on,
             step: creation.step.clone(),
@@ -260,6 +264,11 @@ impl Summary {
     /// What it is deleted with: the run that started it, or the Workspace that it prepares.
     pub fn belongs_to(&self) -> Option<RunId> {
         self.parent.as_ref().map(|parent| parent.run).or(self.step.as_ref().map(|step| step.workspace))
+    }
+
+    /// Whether the MCP servers of its Workspaces may be at private addresses.
+    pub fn trusts_lent_rules(&self) -> bool {
+        self.by_owner && self.reach.by_owner
     }
 
     pub fn resources(&self) -> &Resources {
@@ -290,6 +299,9 @@ impl Summary {
                 | ApprovalUsed { .. }
                 | AgentOutput { .. }
                 | AgentReturned { .. }
+                | ToolsListed(_)
+                | SkillsFound(_)
+                | ToolImages { .. }
                 | ToolStarted { .. }
                 | ToolFinished { .. }
                 | ChildStarted { .. }
@@ -443,12 +455,13 @@ impl Summary {
                 (self.by_owner, self.private_network) = (*by_owner, *private_network);
             }
             Event::Updated { spec, .. } if self.is_redefined_by(spec) => {
-                (self.lent, self.status.model) = (None, None);
+                (self.lent, self.reach, self.status.model) = Default::default();
                 self.status.conditions.retain(|condition| condition.kind == "Ready");
             }
             Event::Prepared(preparation) if preparation.bound => {
                 self.granted |= preparation.names_host;
                 self.lent.clone_from(&preparation.lent);
+                self.reach.clone_from(&preparation.reach);
             }
             Event::ModelChosen(model) => self.granted |= model.source.as_ref().is_some_and(|source| source.names_host),
             Event::TurnStarted(start) => self.granted |= names_host(&start.agent),

@@ -1,7 +1,7 @@
 //! A request that the server makes to a URL which a user chose. It may reach what a rule of that user's could.
 
 use std::error::Error;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use ax_core::egress::{Attempt, Policy, Target};
@@ -37,16 +37,37 @@ fn denied(why: impl ToString) -> PostError {
     PostError::Denied(why.to_string())
 }
 
+/// Also where the URL leads, and whether with TLS.
+fn parse(url: &str) -> Result<(Uri, Target, bool), PostError> {
+    let url: Uri = url.parse().map_err(denied)?;
+    let authority = url.authority().ok_or_else(|| denied("the URL names no host"))?.as_str();
+    if authority.contains('@') {
+        return Err(denied("the URL has a user or a password, which ax does not send; put a token in its path"));
+    }
+    let secure = url.scheme_str() == Some("https");
+    let target = Target::parse(authority, if secure { 443 } else { 80 }).map_err(denied)?;
+    Ok((url, target, secure))
+}
+
 impl Outside {
+    /// The addresses that another client may dial for `url`. There are none where it is to ask the host's proxy.
+    pub async fn addresses(&self, url: &str, owner: bool) -> Result<Vec<SocketAddr>, String> {
+        let checked = async {
+            let (_, target, secure) = parse(url)?;
+            Ok(match self.checked_route(&target, secure, owner).await? {
+                Route::Direct(addresses) => {
+                    addresses.into_iter().map(|address| (address, target.port).into()).collect()
+                }
+                Route::Proxy(_) => Vec::new(),
+            })
+        };
+        checked.await.map_err(|(PostError::Denied(why) | PostError::Failed(why))| why)
+    }
+
     /// Succeeds on a status of 2xx. A redirect is not followed.
     pub async fn post(&self, post: Post) -> Result<(), PostError> {
-        let url: Uri = post.url.parse().map_err(denied)?;
-        let authority = url.authority().ok_or_else(|| denied("the URL names no host"))?.as_str();
-        if authority.contains('@') {
-            return Err(denied("the URL has a user or a password, which ax does not send; put a token in its path"));
-        }
-        let secure = url.scheme_str() == Some("https");
-        let target = Target::parse(authority, if secure { 443 } else { 80 }).map_err(denied)?;
+        let (url, target, secure) = parse(&post.url)?;
+        let authority = url.authority().map_or("", |authority| authority.as_str());
         let query = url.query().map(|query| format!("?{query}")).unwrap_or_default();
         let mut request = Request::post(format!("{}{query}", url.path()))
             .header(HOST, authority)
@@ -80,7 +101,7 @@ impl Outside {
 
     /// Only the addresses that were judged are dialled, so a later answer of the DNS changes nothing.
     async fn checked_route(&self, target: &Target, secure: bool, owner: bool) -> Result<Route, PostError> {
-        let failed = |cause| PostError::Failed(format!("cannot post to {target}: {cause}"));
+        let failed = |cause| PostError::Failed(format!("cannot reach {target}: {cause}"));
         let policy = Policy { rules: vec![target.to_string().parse().map_err(denied)?], owner, ..Policy::default() };
         let (addresses, proxy) = match (self.resolve(&target.host).await, self.proxy(target, !secure)) {
             (Err(_), Some(proxy)) => return Ok(Route::Proxy(proxy)),

@@ -135,6 +135,11 @@ impl Keys {
 }
 
 impl Run {
+    /// Whether the owner has named the server's ax.yaml.
+    pub(crate) fn config_is_confirmed(&self) -> bool {
+        self.server.keys.all(self.credentials.lock().clone()).iter().any(|known| known.config_confirmed)
+    }
+
     pub(crate) fn secrets(&self, names: &[&str]) -> Result<Secrets, String> {
         self.server.keys.secrets(names, self.credentials.lock().clone())
     }

@@ -4,6 +4,7 @@ mod disk;
 mod guests;
 mod presence;
 mod mounts;
+mod mirror;
 mod provision;
 pub(crate) mod root;
 
@@ -49,6 +50,8 @@ pub(crate) struct Plan {
     owners_image: bool,
     has_runner: bool,
     program: Option<String>,
+    /// Whether it has the run's metadata endpoint.
+    is_own: bool,
 }
 
 impl Plan {
@@ -95,7 +98,20 @@ impl Plan {
             },
             has_runner: !spec.sandbox.runner.is_empty(),
             program: spec.command.first().cloned(),
+            is_own: true,
         }
+    }
+
+    /// For another sandbox, which has nothing of this one but, if it `shares` them, a copy of the files in `cwd`.
+    pub(crate) fn beside(mut self, profile: Profile, grant: Option<Grant>, shares: bool) -> Self {
+        let start = self.files.get(&self.cwd).copied().filter(|_| shares).unwrap_or_else(empty);
+        self.first_files.retain(|_, _| shares);
+        Self { files: [(self.cwd.clone(), start)].into(), profile, grant, is_own: false, ..self }
+    }
+
+    /// Its profile's image is not the one that the run is pinned to.
+    pub(crate) fn with_own_image(self, owners_image: bool) -> Self {
+        Self { digest: None, owners_image, ..self }
     }
 }
 
@@ -324,6 +340,15 @@ impl Run {
         self.decide(|state| Ok(changed(state, files).map(|files| Event::FilesChanged { files }).into_iter().collect()))
             .await?;
         Ok(())
+    }
+
+    /// Stops the sandbox, and keeps what its background processes wrote. The caller holds `workspace`.
+    pub(crate) async fn put_sandbox_away(self: &Arc<Self>) -> Result<()> {
+        let Some(live) = self.live_sandbox() else { return Ok(()) };
+        live.stop().await;
+        let saved = self.save_files(&live).await;
+        self.discard_sandbox().await;
+        saved
     }
 
     /// Whatever changed since the last logged snapshot is rolled back by this.

@@ -16,12 +16,16 @@ const KEPT_OPEN: usize = 32;
 
 /// Removes a tree whatever its modes. One that is absent is fine.
 pub fn remove_tree(path: &Path) -> io::Result<()> {
+    remove_at(CWD, path.as_os_str())
+}
+
+pub(crate) fn remove_at(start: BorrowedFd, path: &OsStr) -> io::Result<()> {
     let enter = |dir: BorrowedFd, name: &OsStr| match fs::unlinkat(dir, name, AtFlags::empty()) {
         Ok(()) | Err(Errno::NOENT) => Ok(None),
         Err(Errno::ISDIR) => open_for_removal(dir, name).map(Some),
         Err(error) => Err(error.into()),
     };
-    traverse(path, enter, |dir, name| match fs::unlinkat(dir, name, AtFlags::REMOVEDIR) {
+    traverse(start, path.as_ref(), enter, |dir, name| match fs::unlinkat(dir, name, AtFlags::REMOVEDIR) {
         Err(Errno::NOENT) => Ok(()),
         result => Ok(result?),
     })
@@ -49,7 +53,7 @@ pub fn disk_usage(path: &Path) -> u64 {
         Ok(is_folder.then(|| disk::open_folder(dir, name).ok()).flatten())
     };
     // What was counted before a failure is the best answer there is.
-    let _ = traverse(path, enter, |_, _| Ok(()));
+    let _ = traverse(CWD, path, enter, |_, _| Ok(()));
     total
 }
 
@@ -68,13 +72,14 @@ impl Level {
 
 /// Calls `enter` on every entry, descends into the folder it returns, and calls `leave` once that is done.
 fn traverse(
+    start: BorrowedFd,
     path: &Path,
     mut enter: impl FnMut(BorrowedFd, &OsStr) -> io::Result<Option<OwnedFd>>,
     mut leave: impl FnMut(BorrowedFd, &OsStr) -> io::Result<()>,
 ) -> io::Result<()> {
     // A trailing slash would have the kernel follow a link.
     let path = path.components().as_path().as_os_str();
-    let Some(root) = enter(CWD, path)? else { return Ok(()) };
+    let Some(root) = enter(start, path)? else { return Ok(()) };
     let mut levels = vec![Level::new(path.into(), root)?];
     while let Some(mut level) = levels.pop() {
         // Without a descriptor, the way back to this folder was moved, and what is left of it is given up.
@@ -96,5 +101,5 @@ fn traverse(
             }
         }
     }
-    leave(CWD, path)
+    leave(start, path)
 }

@@ -20,9 +20,15 @@ mod lay;
 mod layer;
 #[cfg(target_os = "linux")]
 mod materialize;
+#[cfg(target_os = "linux")]
+mod mirror;
 mod object;
 mod pack;
+<<<<<<< HEAD
 mod patterns;
+=======
+mod parts;
+>>>>>>> 858778b (Give the planner MCP servers and skills)
 mod rebuild;
 mod rules;
 mod space;
@@ -43,4 +49,6 @@ pub use item::{Item, read_items};
 pub use layer::Layer;
 #[cfg(target_os = "linux")]
 pub use materialize::REMOVED;
+#[cfg(target_os = "linux")]
+pub use mirror::{Alteration, alter};
 pub use space::{Snapshots, Space};

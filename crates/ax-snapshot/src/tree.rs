@@ -42,7 +42,12 @@ impl Space {
         self.visit_entry(entry, Path::new(""), &mut visit)
     }
 
-    fn visit_entry(&self, entry: &Entry, path: &Path, visit: &mut dyn FnMut(Item) -> Result<()>) -> Result<()> {
+    pub(crate) fn visit_entry(
+        &self,
+        entry: &Entry,
+        path: &Path,
+        visit: &mut dyn FnMut(Item) -> Result<()>,
+    ) -> Result<()> {
         let Entry { mode, mtime_ns, .. } = *entry;
         match &entry.node {
             Node::Folder(reference) => {

@@ -6,17 +6,15 @@ type Keys = &'static [(&'static str, &'static str)];
 
 const HARNESS: &str = "run the harness yourself and list it in registry.remote_agents with \"protocol: harness\"";
 const AGENT: &str = "run the agent yourself and list it in registry.remote_agents";
-const SKILLS: &str = "remove it, and put the instructions in the planner's system_prompt";
 
 pub(super) const TOP: Keys = &[
     ("antigravity", HARNESS),
     ("ate", "remove it, as ax does not use Agent Substrate"),
     ("harnesses", HARNESS),
-    ("skills", SKILLS),
     ("telemetry", "remove it, or turn it off with \"enabled: false\""),
 ];
 pub(super) const EVENTLOG: Keys = &[("postgres", "use eventlog.sqlite")];
-pub(super) const MODEL: Keys = &[("skills_dir", SKILLS)];
+pub(super) const SKILLS: Keys = &[("registries", "name the skills under skills.dirs or skills.git")];
 pub(super) const REGISTRY: Keys = &[
     ("antigravity", HARNESS),
     ("antigravity-interactions", HARNESS),

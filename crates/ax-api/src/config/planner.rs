@@ -1,11 +1,12 @@
 //! The `planner` section.
 
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use ax_core::model::Provider;
 use tonic::transport::Uri;
 
-use super::lacking;
+use super::host_path;
 use crate::yaml::Field;
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -17,6 +18,7 @@ pub struct Planner {
     pub max_tokens: Option<u32>,
     pub timeout: Option<Duration>,
     pub system_prompt: Option<String>,
+    pub skills_dir: Option<PathBuf>,
     pub max_steps: Option<u32>,
     pub context_tokens: Option<u32>,
 }
@@ -29,15 +31,21 @@ const TYPES: [(&str, Provider); 4] = [
 ];
 
 impl Planner {
+<<<<<<< HEAD
     pub(super) fn read(section: &Field<'_>) -> Self {
         let [kind, max_steps, context_tokens, gemini, anthropic, openai] =
             section.keys(["type", "max_steps", "context_tokens", "gemini", "anthropic", "openai"]);
+=======
+    pub(super) fn read(section: &Field<'_>, folder: &Path) -> Self {
+        let [kind, max_steps, gemini, anthropic, openai] =
+            section.keys(["type", "max_steps", "gemini", "anthropic", "openai"]);
+>>>>>>> 858778b (Give the planner MCP servers and skills)
         let named = kind.choice(&TYPES);
         let mut planner = Self { provider: named, ..Self::default() };
         for (provider, block) in
             [(Provider::Google, gemini), (Provider::Anthropic, anthropic), (Provider::OpenAi, openai)]
         {
-            let settings = Self::read_block(block.clone(), provider);
+            let settings = Self::read_block(&block, provider, folder);
             if settings == Self::default() {
                 continue;
             }
@@ -53,10 +61,9 @@ impl Planner {
         Self { max_steps: max_steps.integer(1..=u32::MAX), context_tokens, ..planner }
     }
 
-    fn read_block(mut block: Field<'_>, provider: Provider) -> Self {
-        lacking::refuse(&mut block, lacking::MODEL);
-        let [model, base_url, temperature, max_tokens, timeout, system_prompt] =
-            block.keys(["model", "base_url", "temperature", "max_tokens", "timeout", "system_prompt"]);
+    fn read_block(block: &Field<'_>, provider: Provider, folder: &Path) -> Self {
+        let [model, base_url, temperature, max_tokens, timeout, system_prompt, skills_dir] =
+            block.keys(["model", "base_url", "temperature", "max_tokens", "timeout", "system_prompt", "skills_dir"]);
         let hottest = if provider == Provider::Anthropic { 1.0 } else { 2.0 };
         Self {
             model: model.parse("a model's name", |name| Some(name.into())),
@@ -67,6 +74,7 @@ impl Planner {
             max_tokens: max_tokens.integer(0..=u32::MAX).filter(|tokens| *tokens > 0),
             timeout: timeout.duration().filter(|timeout| !timeout.is_zero()),
             system_prompt: system_prompt.string(),
+            skills_dir: host_path(&skills_dir, folder),
             ..Self::default()
         }
     }

@@ -77,12 +77,15 @@ fn every_key_is_read() {
             private_networks: vec!["10.0.0.0/8".parse().unwrap()],
         },
         sandbox: Default::default(),
+        mcp: Vec::new(),
+        skills: Default::default(),
         address: Some(":8494".into()),
         log: Log::File("/var/ax/log.sqlite".into()),
         planner: Planner {
             provider: Some(Provider::Google),
             model: Some("gemini-3.5-flash".into()),
             base_url: None,
+            skills_dir: None,
             temperature: Some(0.7),
             max_tokens: Some(8192),
             timeout: Some(Duration::from_millis(90_500)),
@@ -150,7 +153,7 @@ fn a_key_that_only_googles_ax_has_is_named_as_such() {
         ("telemetry: {otlp: {enabled: true}}", "1:1: telemetry"),
         ("eventlog:\n  postgres: {dsn: x}", "2:3: eventlog.postgres"),
         ("registry: {colab_agents: [{id: a}]}", "registry.colab_agents"),
-        ("planner: {gemini: {skills_dir: ./skills}}", "planner.gemini.skills_dir"),
+        ("skills: {registries: [{project: p}]}", "skills.registries"),
     ] {
         assert_refused(text, &format!("{key} is a key of Google's AX that ax does not support; "));
     }

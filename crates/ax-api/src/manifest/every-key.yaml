@@ -44,7 +44,15 @@ spec:
           Très bref.
   setup: {commands: [npm ci], gateway: {name: npm}, timeout: 20m}
   mcp:
-    servers: [{name: a, endpoint: "https://example.com/mcp", command: serve, args: [-v]}]
+    servers:
+      - {name: a, endpoint: "https://example.com/mcp", headers: [{name: X-Key, secretKeyRef: {name: s, key: k}}]}
+      - name: b
+        command: serve
+        args: [-v]
+        env: [{name: A, value: b}]
+        allow: [example.com]
+        approval: never
+        toolApproval: {push: always}
     registries: [{provider: google, project: p, query: "mcp.tags:build", servers: [{name: b}]}]
   skills: {registries: [{provider: google, project: p, query: q}], path: /.agents/skills}
   image: node:22

@@ -181,8 +181,17 @@ const PROJECT: Key = Key("project", Text, "");
 const QUERY: Key = Key("query", Text, "");
 const SKILLS: Key =
     Key("skills", Map(&[Key("registries", List(&Map(&[PROVIDER, PROJECT, QUERY])), ""), Key("path", Text, "")]), "");
-const SERVERS: Shape =
-    List(&Map(&[Key("name", Text, ""), Key("endpoint", Text, ""), Key("command", Text, ""), Key("args", STRINGS, "")]));
+const SERVERS: Shape = List(&Map(&[
+    Key("name", Text, ""),
+    Key("endpoint", Text, "The URL of a server that speaks streamable HTTP."),
+    Key("headers", List(&HEADER), "For the endpoint. They are added outside the sandbox."),
+    Key("command", Text, "A program that speaks MCP on its standard streams."),
+    Key("args", STRINGS, ""),
+    Key("env", List(&Map(&[Key("name", Text, ""), Key("value", Text, "")])), "Variables for the command."),
+    Key("allow", STRINGS, "HOST[:PORT] rules for the command."),
+    Key("approval", Choice(&["always", "never"]), "Whether the planner asks before a call. always by default."),
+    Key("toolApproval", Texts, "always or never, for single tools."),
+]));
 const MCP: &[Key] = &[
     Key("servers", SERVERS, ""),
     Key("registries", List(&Map(&[PROVIDER, PROJECT, QUERY, Key("servers", SERVERS, "")])), ""),

@@ -54,8 +54,8 @@ fn other_spellings_mean_the_native_ones() {
         ("Task", "retry: {max_retries: 2}, budget: {cost_usd: 1}", "retry: {maxRetries: 2}, budget: {costUSD: 1}"),
         (
             "Workspace",
-            "setup: {git: [{repo: /r, ref: v1}], files: [{path: a}], skills: {path: /s}}, mcp: [{name: m}]",
-            "git: [{repo: /r, branch: v1}], files: [{path: a}], skills: {path: /s}, mcp: {servers: [{name: m}]}",
+            "setup: {git: [{repo: /r, ref: v1}], files: [{path: a}], skills: {path: /s}}, mcp: [{name: m, command: c}]",
+            "git: [{repo: /r, branch: v1}], files: [{path: a}], skills: {path: /s}, mcp: {servers: [{name: m, command: c}]}",
         ),
         ("Model", "secretKey: GEMINI_API_KEY", "secretKey: {name: GEMINI_API_KEY, key: GEMINI_API_KEY}"),
         ("Model", "secretKeyRef: {name: a, key: b}, provider: ''", "secretKey: {name: a, key: b}, provider: google"),

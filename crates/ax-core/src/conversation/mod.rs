@@ -6,6 +6,7 @@ mod editing;
 mod history;
 mod journal;
 mod next;
+mod offer;
 #[cfg(test)]
 mod properties;
 mod toolbox;
@@ -21,6 +22,9 @@ pub use editing::{Edit, Read, Write};
 pub use history::History;
 pub use journal::{StepReply, StepRequest};
 pub use next::{Effect, Step};
+pub use offer::{
+    ACTIVATE_SKILL, Offer, PACKED, RUN_SKILL_SCRIPT, SKILLS, Script, ServerCall, ServerTool, Skill, SkillList, ToolList,
+};
 pub use toolbox::{BASH, Bash, EDIT, READ, Tool, WRITE};
 pub use tools::result_message;
 pub use turn::{Turn, question_in};
@@ -52,6 +56,7 @@ pub struct Conversation {
     decided: HashMap<String, (String, bool)>,
     /// The tools that need no approval any more.
     always: HashSet<String>,
+    pub offer: Offer,
 }
 
 impl Conversation {
@@ -86,7 +91,7 @@ impl Conversation {
                 self.decided.insert(id.clone(), (question, *approved));
             }
             Event::ApprovedAlways { tools } => self.always.extend(tools.iter().cloned()),
-            _ => {}
+            event => self.offer.apply(event),
         }
         if let Some(turn) = self.turn.as_mut().filter(|turn| !turn.ended) {
             turn.apply(entry, &mut self.history);

@@ -1,7 +1,5 @@
 //! What a turn does next.
 
-use std::collections::HashSet;
-
 use super::tools::{self, Call, Meaning};
 use super::{Conversation, Tool, Turn};
 use crate::Timestamp;
@@ -39,12 +37,12 @@ pub enum Effect {
 impl Conversation {
     /// `busy` says whether an effect is under way, or a client that is the agent is connected.
     pub fn next(&self, now: Timestamp, busy: bool) -> Step {
-        self.open_turn().map_or(Step::Idle { until: None }, |turn| turn.next(now, busy, &self.always))
+        self.open_turn().map_or(Step::Idle { until: None }, |turn| turn.next(now, busy, self))
     }
 }
 
 impl Turn {
-    fn next(&self, now: Timestamp, busy: bool, always: &HashSet<String>) -> Step {
+    fn next(&self, now: Timestamp, busy: bool, whole: &Conversation) -> Step {
         let (deadline, waking) = (self.deadline(), self.journal.sleeps_until());
         let backoff = self.retry_at.filter(|time| *time > now);
         let idle = Step::Idle { until: [deadline, waking, backoff].into_iter().flatten().min() };
@@ -64,15 +62,15 @@ impl Turn {
             idle
         } else {
             match &self.agent {
-                Agent::Planner { max_steps, delegates, .. } => self.next_of_model(*max_steps, delegates, always),
-                Agent::Gemini { .. } => self.next_of_model(1, &[], always),
+                Agent::Planner { max_steps, delegates, .. } => self.next_of_model(*max_steps, delegates, whole),
+                Agent::Gemini { .. } => self.next_of_model(1, &[], whole),
                 Agent::Remote { .. } | Agent::Client => self.next_of_agent(),
             }
             .unwrap_or(idle)
         }
     }
 
-    fn next_of_model(&self, max_steps: u32, delegates: &[Delegate], always: &HashSet<String>) -> Option<Step> {
+    fn next_of_model(&self, max_steps: u32, delegates: &[Delegate], whole: &Conversation) -> Option<Step> {
         if let Some(truncated) = self.answered {
             let message = if truncated { "the reply was cut short by the model's output limit" } else { "" };
             return Some(Step::End(Outcome { message: message.into(), ..Outcome::default() }));
@@ -89,7 +87,7 @@ impl Turn {
         // Sub-agents all start at once. Tools share one workspace, so they run in order.
         let mut first = None;
         for call in self.calls.iter().filter(|call| call.result.is_none()) {
-            match call.meaning(delegates) {
+            match call.meaning(delegates, &whole.offer) {
                 Meaning::Wrong(why) => return Some(finished(call, CallOutcome::Failed, why)),
                 Meaning::Delegate { agent, prompt } if call.starts == 0 => {
                     return Some(Step::Delegate { call: call.call.id.clone(), agent, prompt });
@@ -100,14 +98,14 @@ impl Turn {
         }
         let (call, tool) = first.filter(|_| self.pending.is_none())?;
         let (id, name) = (call.call.id.clone(), call.call.name.clone());
-        let question = tool.question().filter(|_| !self.approve_all && !always.contains(&name));
+        let question = tool.question().filter(|_| !self.approve_all && !whole.always.contains(&name));
         Some(match (&call.decision, question) {
             (None, Some(question)) => Step::Log(self.ask(Question { id, question, asker: Asker::Tool })),
             (Some((false, comment)), _) => {
                 let what = if matches!(tool, Tool::Bash(_)) { "to run this command" } else { "this call" };
                 finished(call, CallOutcome::Denied, format!("The user declined {what}. {comment}").trim_end().into())
             }
-            _ if call.starts > 0 && (!call.repeatable || call.starts >= MOST_STARTS) => {
+            _ if call.starts > 0 && (!(call.repeatable || tool.is_idempotent()) || call.starts >= MOST_STARTS) => {
                 finished(call, CallOutcome::Unknown, tools::UNKNOWN.into())
             }
             _ => Step::Perform(Effect::Tool { call: id, name, tool }),

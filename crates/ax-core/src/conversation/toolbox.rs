@@ -4,8 +4,10 @@
 use std::time::Duration;
 
 use serde::Deserialize;
+use serde_json::json;
 
 use super::editing::{Edit, Read, Write};
+use super::offer::{Script, ServerCall, Skill};
 use crate::message::ToolCall;
 
 pub const BASH: &str = "bash";
@@ -23,6 +25,10 @@ pub enum Tool {
     Read(Read),
     Write(Write),
     Edit(Edit),
+    /// Loads its instructions.
+    Skill(Skill),
+    Script(Script),
+    Server(ServerCall),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -32,7 +38,7 @@ pub struct Bash {
 }
 
 impl Tool {
-    /// `None` if no tool has the call's name.
+    /// `None` if no built-in tool has the call's name.
     pub fn parse(ToolCall { name, arguments, .. }: &ToolCall) -> Option<serde_json::Result<Self>> {
         Some(match name.as_str() {
             BASH => BashArguments::deserialize(arguments).map(|arguments| Self::Bash(arguments.into())),
@@ -47,7 +53,14 @@ impl Tool {
     pub(super) fn question(&self) -> Option<String> {
         match self {
             Self::Bash(bash) => Some(format!("Can I run \"{}\"?", bash.command)),
-            Self::Read(_) => None,
+            Self::Read(_) | Self::Skill(_) => None,
+            Self::Script(Script { skill, file, args }) => {
+                let args = if args.is_empty() { String::new() } else { format!("\n{}", json!(args)) };
+                Some(format!("Can I run script \"{file}\" from skill \"{}\"?{args}", skill.name))
+            }
+            Self::Server(ServerCall { tool, arguments }) => (!tool.preapproved).then(|| {
+                format!("Can I call {:?} of MCP server {:?}?\n{:#}", tool.tool, tool.server, json!(arguments))
+            }),
             Self::Write(write) => Some(format!("Can I write \"{}\"?\n{}", write.path, write.preview())),
             Self::Edit(edit) => Some(format!("Can I edit \"{}\"?\n{}", edit.path, edit.preview())),
         }
@@ -57,15 +70,24 @@ impl Tool {
     /// process is alive in the sandbox, so that the files are all that the call can change.
     pub fn is_repeatable(&self, alone: bool) -> bool {
         match self {
-            Self::Read(_) => true,
-            Self::Bash(_) | Self::Write(_) | Self::Edit(_) => alone,
+            Self::Read(_) | Self::Skill(_) | Self::Server(_) => self.is_idempotent(),
+            Self::Bash(_) | Self::Write(_) | Self::Edit(_) | Self::Script(_) => alone,
         }
+    }
+
+    /// Whether it can be made again whatever the first call reached.
+    pub(super) fn is_idempotent(&self) -> bool {
+        matches!(self, Self::Read(_) | Self::Skill(_)) || matches!(self, Self::Server(call) if call.tool.idempotent)
     }
 }
 
 /// The tools that are approved for good when a call of `name` is. Each way to change a file can do what the other can.
 pub(super) fn approved_with(name: &str) -> Vec<String> {
     if matches!(name, WRITE | EDIT) { vec![WRITE.into(), EDIT.into()] } else { vec![name.into()] }
+}
+
+impl Script {
+    pub const TIMEOUT: Duration = Duration::from_secs(600);
 }
 
 #[derive(Deserialize)]

@@ -3,9 +3,9 @@
 use serde::Deserialize;
 use serde_json::json;
 
-use super::Tool;
+use super::{Offer, Tool};
 use crate::event::{CallOutcome, Delegate};
-use crate::message::{Content, Message, ToolCall, ToolResult, USER};
+use crate::message::{Content, Media, Message, ToolCall, ToolResult, USER};
 
 pub(super) const UNKNOWN: &str = "Outcome unknown: this call was cut off, and may or may not have had its effect. \
     The files are as they were before it, and no background process is running any more.";
@@ -19,6 +19,7 @@ pub(super) struct Call {
     pub(super) starts: u32,
     pub(super) repeatable: bool,
     pub(super) result: Option<Message>,
+    pub(super) images: Vec<Media>,
 }
 
 pub(super) enum Meaning {
@@ -33,14 +34,14 @@ pub(super) enum Meaning {
 
 impl Call {
     pub(super) fn new(call: &ToolCall) -> Self {
-        Self { call: call.clone(), decision: None, starts: 0, repeatable: false, result: None }
+        Self { call: call.clone(), decision: None, starts: 0, repeatable: false, result: None, images: Vec::new() }
     }
 
     pub(super) fn finish(&mut self, outcome: CallOutcome, output: &str) {
         self.result.get_or_insert_with(|| result_message(&self.call.id, &self.call.name, outcome, output));
     }
 
-    pub(super) fn meaning(&self, delegates: &[Delegate]) -> Meaning {
+    pub(super) fn meaning(&self, delegates: &[Delegate], offer: &Offer) -> Meaning {
         #[derive(Deserialize)]
         struct DelegateArguments {
             prompt: String,
@@ -50,7 +51,7 @@ impl Call {
         let meaning = if let Some(delegate) = delegates.iter().find(|delegate| delegate.tool_name() == *name) {
             DelegateArguments::deserialize(arguments)
                 .map(|DelegateArguments { prompt }| Meaning::Delegate { agent: delegate.id.clone(), prompt })
-        } else if let Some(tool) = Tool::parse(&self.call) {
+        } else if let Some(tool) = Tool::parse(&self.call).or_else(|| offer.parse(&self.call)) {
             tool.map(Meaning::Tool)
         } else {
             Ok(Meaning::Wrong(format!("There is no tool named {name:?}.")))

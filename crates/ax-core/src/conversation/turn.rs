@@ -9,7 +9,7 @@ use super::{History, decision_message};
 use crate::egress::Verdict;
 use crate::event::{Agent, Asker, CallOutcome, Entry, Event, Question, Reason, TurnStart};
 use crate::id::Seq;
-use crate::message::{Content, Message};
+use crate::message::{Content, Message, USER};
 use crate::{Timestamp, later};
 
 #[derive(Debug, Clone)]
@@ -94,6 +94,10 @@ impl Turn {
         Some(later(self.clock.running_since?, self.clock.left?))
     }
 
+    pub fn has_replies(&self) -> bool {
+        self.replies > 0
+    }
+
     pub fn lacks_key(&self) -> bool {
         self.parked == Some(Reason::CredentialMissing)
     }
@@ -153,6 +157,9 @@ impl Turn {
             Event::Egress { decision, repeats: 0 } if decision.verdict == Verdict::Allowed => {
                 self.calls.iter_mut().for_each(|call| call.repeatable = false);
             }
+            Event::ToolImages { call, images } => {
+                self.call_mut(call).into_iter().for_each(|call| call.images.clone_from(images))
+            }
             Event::ToolFinished { call, outcome, output, .. } => {
                 match self.child_mut(call) {
                     Some(child) => child.finish(*outcome, output, history),
@@ -182,7 +189,10 @@ impl Turn {
         }
         // Providers want the results of one reply together, and in the order of the calls.
         if self.calls.iter().all(|call| call.result.is_some()) {
-            self.calls.drain(..).filter_map(|call| call.result).for_each(|result| history.push(result));
+            let (results, images): (Vec<_>, Vec<_>) =
+                self.calls.drain(..).map(|call| (call.result, call.images)).unzip();
+            let images = images.into_iter().flatten().map(|image| Message::new(USER, Content::Media(image)));
+            results.into_iter().flatten().chain(images).for_each(|message| history.push(message));
         }
         let waits = self.parked.is_some() || self.pending.is_some() || self.journal.sleeps_until().is_some();
         self.clock.set_running(!waits, entry.time);
@@ -230,7 +240,7 @@ impl Turn {
             Asker::Agent => {
                 self.question = None;
                 if super::wants_input(&question.id) && !comment.is_empty() {
-                    history.push(Message::text(crate::message::USER, comment));
+                    history.push(Message::text(USER, comment));
                 }
                 self.unanswered.push(decision_message(&question.id, approved));
                 history.push(decision_message(&question.id, approved));

@@ -1,5 +1,6 @@
 //! The rules that a manifest must keep, whichever way it arrives.
 
+mod mcp;
 mod task;
 
 use std::collections::HashSet;
@@ -23,7 +24,7 @@ use crate::spec::Resources;
 const MAX_FREE_DEPTH: usize = 24;
 
 impl Manifest {
-    /// Everything that is wrong with the manifest in itself. See also [`unavailable`](super::unavailable).
+    /// Everything that is wrong with the manifest in itself.
     pub fn validate(&self) -> Vec<Problem> {
         let mut check = Check::default();
         check.name("metadata.name", self.kind(), &self.metadata.name);
@@ -190,6 +191,7 @@ impl Check {
         if let Some(gateway) = &workspace.setup.gateway {
             self.name("spec.setup.gateway.name", Kind::Gateway, &gateway.name);
         }
+        self.mcp_servers(&workspace.mcp.servers);
         self.image(&workspace.image);
         self.resources(&workspace.resources);
     }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::GitRepo;
+use super::Mcp;
 use crate::id::SnapshotId;
 use crate::message::is_default;
 use crate::quantity::Span;
@@ -76,37 +77,6 @@ pub struct Setup {
     /// Of each step.
     #[serde(skip_serializing_if = "is_default")]
     pub timeout: Option<Span>,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Mcp {
-    #[serde(skip_serializing_if = "is_default")]
-    pub registries: Vec<McpRegistry>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub servers: Vec<McpServer>,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct McpRegistry {
-    #[serde(flatten)]
-    pub registry: Registry,
-    #[serde(skip_serializing_if = "is_default")]
-    pub servers: Vec<McpServer>,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct McpServer {
-    #[serde(skip_serializing_if = "is_default")]
-    pub name: String,
-    #[serde(skip_serializing_if = "is_default")]
-    pub endpoint: String,
-    #[serde(skip_serializing_if = "is_default")]
-    pub command: String,
-    #[serde(skip_serializing_if = "is_default")]
-    pub args: Vec<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -24,14 +24,23 @@ pub(super) async fn execute(
     capture: &mut Capture<'_>,
     stop: &CancellationToken,
 ) -> Result<Ending> {
-    let argv = ["sh", "-c", SHELL, "sh", &bash.command].map(String::from).into();
+    run(sandbox, ["sh", "-c", SHELL, "sh", &bash.command].map(String::from).into(), bash.timeout, capture, stop).await
+}
+
+pub(super) async fn run(
+    sandbox: &RunSandbox,
+    argv: Vec<String>,
+    limit: Duration,
+    capture: &mut Capture<'_>,
+    stop: &CancellationToken,
+) -> Result<Ending> {
     let command = sandbox.command(argv, Stdio::Pipes { stdin: false, merge_stderr: true });
     let Process { mut stdout, handle, .. } = match sandbox.sandbox.spawn(command).await {
         Ok(process) => process,
         Err(error) => return capture.answer(Err(format!("The command could not be started: {error}"))).await,
     };
     // In a task of its own: it takes the log's lock, and is not polled while output is logged.
-    let mut timeout = AbortOnDropHandle::new(tokio::spawn(time_out(capture.run.clone(), bash.timeout)));
+    let mut timeout = AbortOnDropHandle::new(tokio::spawn(time_out(capture.run.clone(), limit)));
     let (mut buffer, mut open, mut trouble) = (vec![0; 64 << 10], true, None);
     let exit = loop {
         let why = tokio::select! {
@@ -42,7 +51,7 @@ pub(super) async fn execute(
                 capture.push(&buffer[..count]).await?;
                 continue;
             }
-            _ = &mut timeout, if trouble.is_none() => format!("The command was killed after its timeout of {:?}.", bash.timeout),
+            _ = &mut timeout, if trouble.is_none() => format!("The command was killed after its timeout of {limit:?}."),
             () = stop.cancelled(), if trouble.is_none() => "The command was killed, because the turn was stopped.".into(),
         };
         trouble = Some(why);
@@ -54,15 +63,15 @@ pub(super) async fn execute(
     Ok(match exit {
         Ok(137) if trouble.is_none() && sandbox.sandbox.oom_killed() => {
             let why = "The command was killed, because the sandbox ran out of memory.";
-            Ending { exit_code: Some(137), trouble: Some(why.into()) }
+            Ending { exit_code: Some(137), ..Ending::failed(why.into()) }
         }
-        Ok(code) => Ending { exit_code: Some(code), trouble },
-        Err(error) => Ending { exit_code: None, trouble: Some(format!("The command was cut off: {error}")) },
+        Ok(code) => Ending { exit_code: Some(code), trouble, ..Ending::default() },
+        Err(error) => Ending::failed(format!("The command was cut off: {error}")),
     })
 }
 
 /// A person may take long over an approval, so the time starts afresh after each.
-async fn time_out(run: Arc<Run>, limit: Duration) -> Result<()> {
+pub(super) async fn time_out(run: Arc<Run>, limit: Duration) -> Result<()> {
     while let Ok(held) = tokio::time::timeout(limit, run.until(|state| state.holds_request())).await {
         held?;
         run.until(|state| !state.holds_request()).await?;

@@ -20,7 +20,7 @@ use crate::timers::sleep_until;
 
 /// How long a conversation with nothing to do keeps its state and its sandbox in memory.
 const LINGER: Duration = Duration::from_secs(5);
-/// The same where a process that a tool call started is still running.
+/// The same where a process that a tool call started is still running, or an MCP server has been called.
 const LINGER_FOR_PROCESSES: Duration = Duration::from_secs(600);
 
 /// An effect under way. It returns an outcome if the turn is to end with that.
@@ -135,19 +135,18 @@ async fn linger(run: &Run) {
     let patience = tokio::time::Instant::now() + LINGER_FOR_PROCESSES;
     loop {
         tokio::time::sleep(LINGER).await;
-        let Some(live) = run.live_sandbox().filter(|_| tokio::time::Instant::now() < patience) else { return };
-        if !live.sandbox.process_count().await.is_ok_and(|count| count > 0) {
+        let has_processes = match run.live_sandbox() {
+            Some(live) => live.sandbox.process_count().await.is_ok_and(|count| count > 0),
+            None => false,
+        };
+        if !(has_processes || run.servers.are_in_use()) || tokio::time::Instant::now() >= patience {
             return;
         }
     }
 }
 
-/// Stops the sandbox, and keeps what its background processes wrote.
 async fn release_sandbox(run: &Arc<Run>) -> Result<()> {
     let _workspace = run.workspace.lock().await;
-    let Some(live) = run.live_sandbox() else { return Ok(()) };
-    live.stop().await;
-    let saved = run.save_files(&live).await;
-    run.discard_sandbox().await;
-    saved
+    run.servers.close_all().await;
+    run.put_sandbox_away().await
 }

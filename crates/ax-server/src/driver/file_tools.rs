@@ -1,15 +1,16 @@
 //! `read`, `write` and `edit`. The server does the work, as the sandbox's user and within the sandbox's root, so an
 //! image needs no program for them.
 
+use std::collections::{BTreeSet, VecDeque};
 use std::fs::File;
 use std::io::{self, Read as _};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use ax_core::conversation::{Edit, Read, Write};
 use ax_core::message::MAX_MESSAGE_BYTES;
-use rustix::fs::{Mode, OFlags, PROC_SUPER_MAGIC, ResolveFlags, fstatfs, mkdirat, openat2};
+use rustix::fs::{Dir, Mode, OFlags, PROC_SUPER_MAGIC, ResolveFlags, fstatfs, mkdirat, openat2};
 use rustix::io::Errno;
 
 use crate::sandbox::RunSandbox;
@@ -39,6 +40,32 @@ pub(super) async fn edit(sandbox: &RunSandbox, edit: Edit) -> Answer {
         let (text, places) = edit.apply(&contents(&file)?).map_err(io::Error::other)?;
         replace(&file, &text)?;
         Ok(if places == 1 { "Edited.".into() } else { format!("Edited {places} places.") })
+    })
+    .await
+}
+
+pub(super) async fn whole(sandbox: &RunSandbox, path: String) -> Answer {
+    let read = |root: BorrowedFd<'_>, path: &Path| {
+        Ok(String::from_utf8_lossy(&contents(&open(root, path, OFlags::RDONLY)?)?).into())
+    };
+    on_file(sandbox, "read", path, read).await
+}
+
+/// A line each for the files below a folder that are not hidden, nearest first, from its first `most` entries.
+pub(super) async fn list(sandbox: &RunSandbox, folder: String, most: usize) -> Answer {
+    on_file(sandbox, "list", folder, move |root, top| {
+        let (mut waiting, mut files) = (VecDeque::from([PathBuf::new()]), String::new());
+        for _ in 0..most {
+            let Some(path) = waiting.pop_front() else { break };
+            let Ok(folder) = resolve(root, &top.join(&path), OFlags::DIRECTORY) else {
+                files += &format!("{}\n", path.display());
+                continue;
+            };
+            let names = Dir::new(folder)?.filter_map(|entry| Some(entry.ok()?.file_name().to_str().ok()?.to_owned()));
+            let names: BTreeSet<_> = names.filter(|name| !name.starts_with('.')).take(most).collect();
+            waiting.extend(names.iter().map(|name| path.join(name)));
+        }
+        Ok(files)
     })
     .await
 }

@@ -10,7 +10,10 @@ mod file_tools;
 mod idleness;
 mod model;
 mod notify;
+mod offer;
 mod remote;
+mod server_tool;
+mod skill_tools;
 mod task;
 mod tool;
 
@@ -38,7 +41,9 @@ pub(crate) async fn drive(run: Arc<Run>) {
             Kind::Task => tokio::spawn(task::drive(run.clone())),
             _ => tokio::spawn(conversation::drive(run.clone())),
         };
-        match attempt.await.unwrap_or_else(|panic| Err(panic.into())) {
+        let ended = attempt.await.unwrap_or_else(|panic| Err(panic.into()));
+        run.servers.close_all().await;
+        match ended {
             Ok(()) | Err(Error::Stopping | Error::NotFound(_)) => {
                 run.discard_sandbox().await;
                 if run.dismiss_driver() || run.server.stopping.is_cancelled() {
@@ -63,6 +68,7 @@ async fn delete(run: &Arc<Run>) -> Result<()> {
     let server = run.server;
     let _workspace = run.workspace.lock().await;
     run.discard_sandbox().await;
+    run.servers.close_all().await;
     server
         .records(Filter::ChildrenOf(run.id))
         .try_for_each_concurrent(16, async |child| requests::delete(server, &child).await)

@@ -12,6 +12,7 @@ use ax_core::message::{Message, USER};
 use ax_core::model::Usage;
 use ax_core::state::State;
 
+use super::offer::{self, Extras};
 use crate::agents::key_variables;
 use crate::budget::{self, Denial};
 use crate::error::Result;
@@ -29,11 +30,15 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
     if let Agent::Planner { delegates, .. } = &mut agent {
         super::cards::describe(run, delegates).await;
     }
+    let Some(extras) = Extras::gather(run, turn, &agent).await? else { return Ok(None) };
     let Some(log) = run.lock_turn(turn).await? else { return Ok(None) };
     let (settings, default_prompt, tools, builtin_tools) = match &agent {
-        Agent::Planner { settings, delegates, coding, .. } => {
-            (settings, planner::system_prompt(*coding), planner::tools(delegates), &[][..])
-        }
+        Agent::Planner { settings, delegates, coding, .. } => (
+            settings,
+            planner::system_prompt(*coding),
+            [planner::tools(delegates), extras.tools.clone()].concat(),
+            &[][..],
+        ),
         Agent::Gemini { settings, tools } => (settings, "", Vec::new(), tools.as_slice()),
         Agent::Remote { .. } | Agent::Client => return Ok(None),
     };
@@ -54,8 +59,11 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
         None => (log.conversation.context(), None),
     };
     // Only a run that shares a budget has other calls beside its own.
-    let prompt_tokens =
-        if log.summary.draws_on.is_some() { serde_json::to_vec(&messages)?.len() as u64 + PREAMBLE } else { 0 };
+    let prompt_tokens = if log.summary.draws_on.is_some() {
+        serde_json::to_vec(&messages)?.len() as u64 + PREAMBLE + extras.bytes()
+    } else {
+        0
+    };
     drop(log);
     let worst = Usage { prompt_tokens, completion_tokens: settings.max_tokens.map_or(LONGEST_ANSWER, u64::from) };
     let tab = match budget::reserve(run, Spend::of_call(worst, settings.prices())).await? {
@@ -73,7 +81,7 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
         model: &settings.model,
         base_url: &settings.base_url,
         key: key.as_ref(),
-        system: settings.system_prompt.as_deref().unwrap_or(default_prompt),
+        system: &[settings.system_prompt.as_deref().unwrap_or(default_prompt), &extras.prompt].concat(),
         messages: &messages,
         tools: &tools,
         builtin_tools,
@@ -110,6 +118,9 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
         }
         Err(failure) => {
             let Some(log) = run.lock_turn(turn).await? else { return Ok(None) };
+            if let Some(events) = offer::without_schemas(&log, &failure) {
+                return log.append(events).await.map(|_| None);
+            }
             match log.conversation.retry(&failure.message, failure.retry_after, now()).filter(|_| failure.retryable) {
                 Some(retry) => drop(log.append(vec![retry]).await?),
                 None => {

@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
-use ax_core::conversation::Tool;
+use ax_core::conversation::{Script, Tool};
 use ax_core::event::{CallOutcome, Event, Outcome, Stream};
 use ax_core::id::Seq;
+use ax_core::message::Media;
 use ax_core::output::{Excerpt, Recorder};
 use tokio_util::sync::CancellationToken;
 
-use super::{bash, file_tools};
+use super::{bash, file_tools, server_tool, skill_tools};
 use crate::error::Result;
+use crate::mcp::{self, Link};
 use crate::run::Run;
 use crate::sandbox::{RunSandbox, changed};
 
@@ -19,11 +21,21 @@ pub(super) struct Ending {
     pub(super) exit_code: Option<i32>,
     /// Why the call failed, other than by its exit code.
     pub(super) trouble: Option<String>,
+    /// It failed in such a way that it may have had its effect.
+    pub(super) unknown: bool,
+    pub(super) images: Vec<Media>,
+}
+
+impl Ending {
+    pub(super) fn failed(why: String) -> Self {
+        Self { trouble: Some(why), ..Self::default() }
+    }
 }
 
 async fn execute(
     sandbox: &RunSandbox,
     tool: Tool,
+    link: Result<Arc<Link>, String>,
     capture: &mut Capture<'_>,
     stop: &CancellationToken,
 ) -> Result<Ending> {
@@ -32,6 +44,12 @@ async fn execute(
         Tool::Read(read) => capture.answer(file_tools::read(sandbox, read).await).await,
         Tool::Write(write) => capture.answer(file_tools::write(sandbox, write).await).await,
         Tool::Edit(edit) => capture.answer(file_tools::edit(sandbox, edit).await).await,
+        Tool::Skill(skill) => capture.answer(skill_tools::activate(sandbox, skill).await).await,
+        Tool::Script(script) => bash::run(sandbox, skill_tools::command(script), Script::TIMEOUT, capture, stop).await,
+        Tool::Server(call) => match link {
+            Ok(link) => server_tool::execute(sandbox, &link, &call, capture, stop).await,
+            Err(why) => Ok(Ending::failed(format!("Not run: MCP server {:?} is down: {why}", call.tool.server))),
+        },
     }
 }
 
@@ -43,6 +61,14 @@ pub(super) async fn run(
     tool: Tool,
     stop: &CancellationToken,
 ) -> Result<Option<Outcome>> {
+    // Before the intent, so that a crash during a server's slow start leaves no outcome in doubt.
+    let link = match &tool {
+        Tool::Server(call) => {
+            stop.run_until_cancelled(mcp::ready(run, turn, &call.tool.server)).await.transpose()?.flatten()
+        }
+        _ => Some(Err(String::new())),
+    };
+    let Some(link) = link else { return Ok(None) };
     let _workspace = run.workspace.lock().await;
     let sandbox = match stop.run_until_cancelled(run.ensure_sandbox()).await.transpose()? {
         Some(Ok(sandbox)) => sandbox,
@@ -58,7 +84,7 @@ pub(super) async fn run(
 
     let mut capture =
         Capture { run, excerpt: Excerpt::default(), held: Vec::new(), recorder: Recorder::new(Some(call.clone()), 0) };
-    let Ending { exit_code, mut trouble } = execute(&sandbox, tool, &mut capture, stop).await?;
+    let Ending { exit_code, mut trouble, unknown, images } = execute(&sandbox, tool, link, &mut capture, stop).await?;
     let files = match sandbox.snapshot(run).await {
         Ok(files) => Some(files),
         Err(error) => {
@@ -70,6 +96,7 @@ pub(super) async fn run(
     let trouble = trouble.or(exit_code.filter(|code| *code != 0).map(|code| format!("Exit code {code}.")));
     let text = capture.excerpt.text();
     let (outcome, output) = match trouble {
+        Some(trouble) if unknown => (CallOutcome::Unknown, trouble),
         Some(trouble) => (CallOutcome::Failed, format!("{trouble}\n{text}").trim_end().into()),
         None if text.is_empty() => (CallOutcome::Succeeded, "The command succeeded, and printed nothing.".into()),
         None => (CallOutcome::Succeeded, text),
@@ -77,6 +104,7 @@ pub(super) async fn run(
     let log = run.lock().await?;
     let files = files.and_then(|files| changed(&log, files));
     let mut events = capture.recorder.finish();
+    events.extend((!images.is_empty()).then(|| Event::ToolImages { call: call.clone(), images }));
     events.push(Event::ToolFinished { call, name, outcome, output, exit_code, files });
     log.append(events).await?;
     Ok(None)
@@ -105,7 +133,7 @@ impl Capture<'_> {
     pub(super) async fn answer(&mut self, result: Result<String, String>) -> Result<Ending> {
         match result {
             Ok(text) => self.push(text.as_bytes()).await.map(|()| Ending::default()),
-            Err(why) => Ok(Ending { exit_code: None, trouble: Some(why) }),
+            Err(why) => Ok(Ending::failed(why)),
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 
 use ax_core::egress::{Policy, Rule};
 use ax_core::id::{Atespace, RunId};
-use ax_core::manifest::GatewaySpec;
+use ax_core::manifest::{GatewaySpec, HostRule};
 use ax_core::resource::{Kind, Name};
 use ax_core::spec::Profile;
 use ax_core::summary::Summary;
@@ -22,9 +22,13 @@ use crate::server::Server;
 pub(crate) struct Grant {
     allow: Vec<String>,
     gateway: Option<String>,
+    /// For the MCP servers of a Task's Workspaces.
+    lent: Vec<HostRule>,
     private: bool,
     /// The Task whose network it may not exceed.
     parent: Option<RunId>,
+    /// A Gateway counts only if the owner wrote it.
+    is_operators: bool,
 }
 
 impl Grant {
@@ -32,18 +36,28 @@ impl Grant {
         let profile = &summary.spec.profile;
         let gateway = profile.gateway.as_ref().map(|gateway| gateway.name.clone());
         let has_model = summary.kind == Kind::Task && summary.status.model.is_some();
-        (profile.has_network() || has_model).then(|| Self {
+        let lent = if summary.kind == Kind::Task { summary.reach.rules.clone() } else { Vec::new() };
+        (profile.has_network() || has_model || !lent.is_empty()).then(|| Self {
             allow: profile.allow.clone(),
             gateway,
-            private: summary.private_network,
             parent: summary.parent_task().map(|parent| parent.run),
+            private: if lent.is_empty() { summary.private_network } else { summary.trusts_lent_rules() },
+            lent,
+            is_operators: false,
         })
+    }
+
+    /// For an MCP server. Whoever may write a Gateway must not be able to send its variables elsewhere.
+    pub(crate) fn of_server(profile: &Profile, private: bool) -> Option<Self> {
+        let (allow, gateway) = (profile.allow.clone(), profile.gateway.as_ref().map(|gateway| gateway.name.clone()));
+        profile.has_network().then(|| Self { allow, gateway, private, is_operators: true, ..Self::default() })
     }
 
     /// A Gateway that does not exist allows nothing, and one that the owner did not write opens no private network.
     fn policy(&self, gateway: Option<&(GatewaySpec, bool)>) -> Result<Policy> {
+        let gateway = gateway.filter(|(_, by_owner)| *by_owner || !self.is_operators);
         let owner = self.private && gateway.is_none_or(|(_, by_owner)| *by_owner);
-        let hosts = gateway.iter().flat_map(|(gateway, _)| &gateway.egress.allowlist.hosts);
+        let hosts = gateway.iter().flat_map(|(gateway, _)| &gateway.egress.allowlist.hosts).chain(&self.lent);
         let rules = self.allow.iter().map(|rule| rule.parse()).chain(hosts.map(Rule::try_from));
         let rules = rules.collect::<Result<_, _>>()?;
         Ok(Policy { rules, owner, gateway: self.gateway.clone(), parent: None })

@@ -62,6 +62,7 @@ pub(crate) struct Run {
     pub(crate) sandbox: Mutex<Option<Arc<RunSandbox>>>,
     /// Held by whoever changes the files and logs that: one at a time.
     pub(crate) workspace: tokio::sync::Mutex<()>,
+    pub(crate) servers: crate::mcp::Servers,
     pub(crate) console: Console,
     pub(crate) session: Mutex<Session>,
 }
@@ -81,7 +82,22 @@ pub(crate) struct Log {
 impl Run {
     fn new(server: &'static Server, id: RunId, name: Name) -> Self {
         let (writer, changed, driver, permit, credentials, sandbox, workspace, console, session) = Default::default();
-        Self { server, id, name, writer, changed, driver, permit, credentials, sandbox, workspace, console, session }
+        let servers = Default::default();
+        Self {
+            server,
+            id,
+            name,
+            servers,
+            writer,
+            changed,
+            driver,
+            permit,
+            credentials,
+            sandbox,
+            workspace,
+            console,
+            session,
+        }
     }
 
     /// The first lock claims the run and folds its log.

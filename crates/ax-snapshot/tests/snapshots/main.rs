@@ -6,6 +6,7 @@ mod copy;
 mod fixture;
 mod import;
 mod layer;
+mod mirror;
 mod overlay;
 mod store;
 mod upload;

@@ -9,7 +9,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use ax_api::config::Config;
+use ax_api::config::{Config, SKILLS_DIR};
 use ax_api::home::Home;
 use ax_api::v1::{Credentials, HelloRequest, HelloResponse, StopRequest};
 use ax_core::model::Provider;
@@ -42,7 +42,11 @@ pub(crate) fn credentials(home: &Home) -> Credentials {
         .into_iter()
         .flat_map(|provider| provider.key_variables().iter().copied().chain([provider.base_url_variable()]));
     let set = |name: &str| Some((name.into(), std::env::var(name).ok().filter(|value| !value.is_empty())?));
-    let variables = names.filter_map(set).chain(named.variables().filter_map(set)).collect();
+    // The server has another working folder.
+    let skills = set(SKILLS_DIR).and_then(|(name, path): (String, String)| {
+        Some((name, std::path::absolute(path).ok()?.into_os_string().into_string().ok()?))
+    });
+    let variables = names.filter_map(set).chain(named.variables().filter_map(set)).chain(skills).collect();
     Credentials { variables, config_confirmed: home.confirmed }
 }
 

@@ -4,7 +4,11 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use ax_api::v1::{self, delta};
+<<<<<<< HEAD
 use ax_core::conversation::{READ, Tool};
+=======
+use ax_core::conversation::{SkillList, ToolList};
+>>>>>>> 858778b (Give the planner MCP servers and skills)
 use ax_core::egress::Verdict;
 use ax_core::event::{CallOutcome, Entry, Event, Reason};
 use ax_core::message::{Content, Message};
@@ -115,6 +119,9 @@ impl Transcript {
             Event::ToolFinished { call, outcome, output, exit_code, .. } => {
                 let whole = self.long_outputs.remove(call);
                 self.result(&whole.as_deref().map_or(output.into(), String::from_utf8_lossy), *outcome, *exit_code)
+            }
+            Event::ToolsListed(ToolList { problems, .. }) | Event::SkillsFound(SkillList { problems, .. }) => {
+                problems.iter().try_for_each(|problem| self.aside(&format!("[{problem}]")))
             }
             Event::ChildOutput { agent, messages, .. } => self.quote(&format!("[{}] ", text::line(agent)), messages),
             Event::ApprovalRequested(asked) if record => {

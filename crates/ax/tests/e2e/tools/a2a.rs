@@ -5,10 +5,8 @@ use std::fs;
 use ax_scripted::{Answer, ModelServer, Provider};
 use serde_json::json;
 
-use super::{CONVERSATION, Peer, exec};
+use super::{CONVERSATION, Peer, TOKEN, exec};
 use crate::rig::{Rig, until};
-
-const TOKEN: &str = "token-5d1c9e";
 
 struct Travel {
     rig: Rig,

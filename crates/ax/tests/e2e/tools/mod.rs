@@ -1,17 +1,32 @@
 //! MCP, skills and A2A, against peers that the official Python SDKs run.
 
 mod a2a;
+mod mcp;
+mod skills;
 
 use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
+use ax_scripted::{Answer, ModelServer};
+
 use crate::rig::repository;
 
 const CONVERSATION: &str = "conversation/c";
+const TOKEN: &str = "token-5d1c9e";
 
 fn exec(input: &str) -> [&str; 5] {
     ["exec", "--conversation", "c", "--input", input]
+}
+
+/// A model that goes by how many replies the history has, so a call that is made again gets the same answer.
+fn in_turn(answers: Vec<Answer>) -> ModelServer {
+    ModelServer::start(move |seen| answers[seen.replies].clone())
+}
+
+/// Of all tool calls, as the model last saw them.
+fn results(model: &ModelServer) -> Vec<String> {
+    model.requests().pop().unwrap().tool_results.iter().map(|result| result.text.trim_end().into()).collect()
 }
 
 fn script(name: &str) -> PathBuf {

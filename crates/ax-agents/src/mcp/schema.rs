@@ -1,0 +1,93 @@
+//! MCP allows any JSON Schema, and each provider refuses some.
+
+use ax_core::conversation::{PACKED, ServerTool};
+use serde_json::{Map, Value, json};
+
+use super::Listed;
+use crate::model::{Failure, Tool, items_of};
+
+impl Listed {
+    /// What the model is told of it.
+    pub fn offer(&self, offered: &ServerTool) -> Tool {
+        let parameters = if offered.packed {
+            let description = format!("A JSON object, as text, that fits this schema: {}", self.schema);
+            let packed = json!({"type": "string", "description": description});
+            json!({"type": "object", "properties": {PACKED: packed}, "required": [PACKED]})
+        } else {
+            portable(&self.schema)
+        };
+        Tool { name: offered.name.clone(), description: self.description.clone(), parameters }
+    }
+}
+
+impl Failure {
+    /// No provider has a status for that, only words.
+    pub fn is_about_a_schema(&self) -> bool {
+        let message = self.message.to_ascii_lowercase();
+        let has = |words: &[&str]| words.iter().any(|word| message.contains(word));
+        has(&["http 400", "http 422", "http 500"]) && has(&["schema", "function_declarations", "function.parameters"])
+    }
+}
+
+/// Mends what is commonly refused: a top level that is not a plain object, and a list that does not say of what.
+/// The result may allow more than `schema` does, which the server checks anyway.
+fn portable(schema: &Value) -> Value {
+    let mut top = schema.as_object().cloned().unwrap_or_default();
+    let mut properties = top.get("properties").and_then(Value::as_object).cloned().unwrap_or_default();
+    let branches = ["allOf", "anyOf", "oneOf"].into_iter().flat_map(|key| items_of(&schema[key]));
+    for branch in branches.chain([schema]) {
+        let referred = branch["$ref"].as_str().and_then(|path| schema.pointer(path.strip_prefix('#')?));
+        for (name, property) in referred.unwrap_or(branch)["properties"].as_object().into_iter().flatten() {
+            let known = properties.entry(name).or_insert_with(|| property.clone());
+            if known != property {
+                *known = json!({"anyOf": [known, property]});
+            }
+        }
+    }
+    top.retain(|key, _| !["$schema", "$ref", "allOf", "anyOf", "oneOf", "not", "enum"].contains(&key.as_str()));
+    top.extend([("type".into(), "object".into()), ("properties".into(), properties.into())]);
+    let mut top = Value::Object(top);
+    add_items(&mut top);
+    top
+}
+
+fn add_items(schema: &mut Value) {
+    match schema {
+        Value::Array(schemas) => schemas.iter_mut().for_each(add_items),
+        Value::Object(keywords) => {
+            if keywords.get("type").is_some_and(|kind| kind == "array" || items_of(kind).contains(&json!("array"))) {
+                keywords.entry("items").or_insert(Map::new().into());
+            }
+            for (keyword, value) in keywords {
+                match (keyword.as_str(), value) {
+                    ("properties" | "$defs" | "definitions", Value::Object(named)) => {
+                        named.values_mut().for_each(add_items)
+                    }
+                    ("items" | "prefixItems" | "additionalProperties" | "allOf" | "anyOf" | "oneOf", inner) => {
+                        add_items(inner)
+                    }
+                    _ => {}
+                }
+            }
+        }
+        _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_union_becomes_one_object_and_lists_get_items() {
+        let schema = json!({
+            "$schema": "x",
+            "oneOf": [{"$ref": "#/$defs/a"}, {"properties": {"kind": {"const": "b"}, "tags": {"type": "array"}}}],
+            "$defs": {"a": {"properties": {"kind": {"const": "a", "default": {"type": "array"}}}}},
+        });
+        let kind = json!({"anyOf": [{"const": "a", "default": {"type": "array"}}, {"const": "b"}]});
+        let properties = json!({"kind": kind, "tags": {"type": "array", "items": {}}});
+        assert_eq!(portable(&schema), json!({"type": "object", "properties": properties, "$defs": schema["$defs"]}));
+        assert_eq!(portable(&json!({})), json!({"type": "object", "properties": {}}));
+    }
+}

@@ -1,0 +1,49 @@
+//! What a planner's model is given beside the built-in tools: skills, and the tools of MCP servers.
+
+use std::sync::Arc;
+
+use ax_agents::model::{Failure, Tool};
+use ax_core::event::{Agent, Event};
+use ax_core::id::Seq;
+use ax_core::state::State;
+
+use crate::error::Result;
+use crate::run::{Run, now};
+use crate::{mcp, skills};
+
+#[derive(Default)]
+pub(super) struct Extras {
+    pub(super) tools: Vec<Tool>,
+    /// For the end of the system prompt.
+    pub(super) prompt: String,
+}
+
+impl Extras {
+    /// `None` if the turn cannot go on now.
+    pub(super) async fn gather(run: &Arc<Run>, turn: Seq, agent: &Agent) -> Result<Option<Self>> {
+        let Agent::Planner { delegates, .. } = agent else { return Ok(Some(Self::default())) };
+        skills::find(run, turn).await?;
+        let Some(of_servers) = mcp::offer(run, turn, delegates).await? else { return Ok(None) };
+        let log = run.lock().await?;
+        let skills = &log.conversation.offer.skills.skills;
+        let mut tools = ax_agents::skills::tools(skills);
+        // An agent that is registered under such a name keeps it.
+        tools.retain(|tool| delegates.iter().all(|delegate| delegate.tool_name() != tool.name));
+        tools.extend(of_servers);
+        Ok(Some(Self { tools, prompt: ax_agents::skills::prompt(skills) }))
+    }
+
+    /// At least as many as the tokens that they take.
+    pub(super) fn bytes(&self) -> u64 {
+        let tools = self.tools.iter().map(|tool| tool.description.len() + tool.parameters.to_string().len());
+        (tools.sum::<usize>() + self.prompt.len()) as u64
+    }
+}
+
+/// The events that have the call made again without the schemas that the provider refused, if that is what happened.
+pub(super) fn without_schemas(state: &State, failure: &Failure) -> Option<Vec<Event>> {
+    let conversation = Some(&state.conversation).filter(|_| failure.is_about_a_schema())?;
+    let list = conversation.offer.tools.without_schemas(&failure.message)?;
+    let error = format!("{}; the schema is now given as text", failure.message);
+    Some(vec![Event::ToolsListed(list), Event::CallFailed { error, retry_at: now() }])
+}

@@ -1,0 +1,206 @@
+//! The connection to one MCP server and, where ax runs that, its sandbox.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use ax_agents::mcp::{Answer, Connection, Endpoint, Listed};
+use ax_agents::secrets::Secrets;
+use ax_api::config::{Access, Program, Sharing, Transport};
+use ax_core::conversation::ServerCall;
+use ax_sandbox::{Handle, Output, Process, Stdio};
+use parking_lot::Mutex;
+use tokio::io::AsyncReadExt;
+use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::sources::Source;
+use crate::network::{self, Grant};
+use crate::resources;
+use crate::run::Run;
+use crate::sandbox::{Plan, Provision, RunSandbox};
+
+/// How much of the end of a program's standard error is quoted when it fails.
+const QUOTED_BYTES: usize = 1000;
+/// Far more is kept, so that a secret is masked before the cut can split it.
+const KEPT_BYTES: usize = 64 << 10;
+/// A program's streams close just before its exit is known.
+const LAST_BREATH: Duration = Duration::from_millis(250);
+
+pub(crate) struct Link {
+    source: Source,
+    secrets: Secrets,
+    connection: Connection,
+    child: Option<Child>,
+    used: AtomicBool,
+}
+
+struct Child {
+    sandbox: Arc<RunSandbox>,
+    sharing: Sharing,
+    handle: Handle,
+    errors: Arc<Mutex<Vec<u8>>>,
+    _reading: AbortOnDropHandle<()>,
+}
+
+impl Link {
+    pub(super) async fn open(run: &Arc<Run>, source: &Source, secrets: Secrets) -> Result<Self, String> {
+        let limit = source.server.start_timeout;
+        let (connection, child) = match &source.server.transport {
+            Transport::Http { endpoint, access } => {
+                (within(limit, dial(run, source, endpoint, access.clone(), secrets.clone())).await?, None)
+            }
+            Transport::Stdio(program) => {
+                let (connection, child) = Child::start(run, source, program, &secrets).await?;
+                (connection, Some(child))
+            }
+        };
+        Ok(Self { source: source.clone(), secrets, connection, child, used: false.into() })
+    }
+
+    pub(super) fn serves(&self, source: &Source, secrets: &Secrets) -> bool {
+        (&self.source, &self.secrets) == (source, secrets) && !self.connection.is_closed()
+    }
+
+    pub(super) fn is_used(&self) -> bool {
+        self.used.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn timeout(&self) -> Duration {
+        self.source.server.timeout
+    }
+
+    /// Its sandbox, and what that has of the workspace.
+    pub(crate) fn sandbox(&self) -> Option<(&RunSandbox, Sharing)> {
+        self.child.as_ref().map(|child| (&*child.sandbox, child.sharing))
+    }
+
+    pub(super) async fn tools(&self) -> Result<Vec<Listed>, String> {
+        self.explained(within(self.source.server.start_timeout, self.connection.tools())).await
+    }
+
+    /// It has no timeout. The error is for a call that got no answer.
+    pub(crate) async fn call(&self, call: &ServerCall) -> Result<Answer, String> {
+        self.used.store(true, Ordering::Relaxed);
+        self.explained(self.connection.call(&call.tool.tool, call.arguments.clone())).await
+    }
+
+    async fn explained<T>(&self, request: impl Future<Output = Result<T, String>>) -> Result<T, String> {
+        match &self.child {
+            Some(child) => child.watch(request, &self.secrets).await,
+            None => request.await,
+        }
+    }
+
+    pub(super) async fn close(&self) {
+        if let Some(child) = &self.child {
+            child.sandbox.discard().await;
+        }
+    }
+}
+
+async fn within<T>(limit: Duration, work: impl Future<Output = Result<T, String>>) -> Result<T, String> {
+    timeout(limit, work).await.unwrap_or_else(|_| Err(format!("it did not answer within {limit:?}")))
+}
+
+async fn dial(
+    run: &Run,
+    source: &Source,
+    url: &str,
+    mut access: Access,
+    mut secrets: Secrets,
+) -> Result<Connection, String> {
+    let outside = network::outside(run.server).await.map_err(|error| error.to_string())?;
+    let addresses =
+        outside.addresses(url, source.private).await.map_err(|why| match source.private || source.is_lent {
+            true => why,
+            false => format!("{why} (an ax.yaml reaches private addresses only if --config names it)"),
+        })?;
+    let is_confidential = url.starts_with("https:")
+        || (!addresses.is_empty() && addresses.iter().all(|at: &SocketAddr| at.ip().is_loopback()));
+    for (header, key) in source.headers.iter().filter_map(|header| Some((header, header.secret_key_ref.as_ref()?))) {
+        if !is_confidential {
+            return Err("a Secret is sent only over https, or to the host's loopback".into());
+        }
+        let value = resources::secret(run.server, &run.name.atespace, key).await.map_err(|error| error.to_string())?;
+        access.literal.push((header.name.clone(), format!("{}{}", header.prefix, value.expose())));
+        secrets.0.insert(header.name.clone(), value);
+    }
+    Connection::over_http(Endpoint { url, access: &access, addresses: &addresses }, secrets).await
+}
+
+impl Child {
+    async fn start(
+        run: &Arc<Run>,
+        source: &Source,
+        program: &Program,
+        secrets: &Secrets,
+    ) -> Result<(Connection, Self), String> {
+        let mut plan = Plan::of(&*run.lock().await.map_err(|error| error.to_string())?);
+        let grant = Grant::of_server(&program.profile, source.private);
+        plan = plan.beside(program.profile.clone(), grant, program.workspace != Sharing::None);
+        if !source.is_lent {
+            plan = plan.with_own_image(source.private);
+        }
+        let provision = Provision::gather(run, &plan).await.map_err(|outcome| outcome.message)?;
+        let sandbox = RunSandbox::start(run, plan, provision).await.map_err(|outcome| outcome.message)?;
+        let mut command = sandbox.command(program.argv.clone(), Stdio::Pipes { stdin: true, merge_stderr: false });
+        command.env.extend(secrets.0.iter().map(|(name, value)| (name.clone(), value.expose().into())));
+        let connect = async {
+            let spawned = sandbox.sandbox.spawn(command).await;
+            let hint = "its sandbox has only /usr or its image, and what its mounts and workspace name";
+            let Process { stdin: Some(stdin), stdout, stderr: Some(stderr), handle } =
+                spawned.map_err(|error| format!("{error} ({hint})"))?
+            else {
+                return Err("it was started without its streams".into());
+            };
+            let errors = Arc::<Mutex<Vec<u8>>>::default();
+            let reading = AbortOnDropHandle::new(tokio::spawn(keep_end(stderr, errors.clone())));
+            let child =
+                Self { sandbox: sandbox.clone(), sharing: program.workspace, handle, errors, _reading: reading };
+            let opening = within(source.server.start_timeout, Connection::over_stdio(stdout, stdin, secrets.clone()));
+            Ok((child.watch(opening, secrets).await?, child))
+        };
+        let connected = connect.await;
+        if connected.is_err() {
+            sandbox.discard().await;
+        }
+        connected
+    }
+
+    /// Gives up on `request` when the program exits, and adds the program's last words to a failure.
+    async fn watch<T>(&self, request: impl Future<Output = Result<T, String>>, secrets: &Secrets) -> Result<T, String> {
+        let exited = async {
+            drop(self.handle.wait().await);
+            tokio::time::sleep(LAST_BREATH).await;
+        };
+        let why = tokio::select! {
+            result = request => match result {
+                Ok(value) => return Ok(value),
+                Err(why) => why,
+            },
+            () = exited => "its sandbox ended".into(),
+        };
+        let why = match timeout(LAST_BREATH, self.handle.wait()).await {
+            Ok(_) if self.sandbox.sandbox.oom_killed() => "it ran out of memory".into(),
+            Ok(Ok(code)) => format!("it exited with code {code}"),
+            _ => why,
+        };
+        let errors = secrets.redact(&String::from_utf8_lossy(&self.errors.lock()));
+        Err(match errors[errors.ceil_char_boundary(errors.len().saturating_sub(QUOTED_BYTES))..].trim() {
+            "" => why,
+            end => format!("{why}, after it wrote: {end}"),
+        })
+    }
+}
+
+async fn keep_end(mut stream: Output, kept: Arc<Mutex<Vec<u8>>>) {
+    let mut buffer = vec![0; 8 << 10];
+    while let Ok(count @ 1..) = stream.read(&mut buffer).await {
+        let mut kept = kept.lock();
+        kept.extend_from_slice(&buffer[..count]);
+        let excess = kept.len().saturating_sub(KEPT_BYTES);
+        kept.drain(..excess);
+    }
+}

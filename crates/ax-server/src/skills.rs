@@ -1,0 +1,194 @@
+//! Finds a conversation's skills at the start of each turn. Those from outside become files of the run, so a crash, a
+//! fork or an export goes on with the very skills that the model saw.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use ax_api::config::SKILLS_DIR;
+use ax_api::skill::{self, SKILL_FILE};
+use ax_core::conversation::{SKILLS, Skill, SkillList};
+use ax_core::event::Event;
+use ax_core::id::{Seq, SnapshotId};
+use ax_core::manifest::Body;
+use ax_core::state::State;
+use ax_snapshot::{Import, Space, empty};
+
+use crate::error::{Error, Result, blocking};
+use crate::keys::NOT_NAMED;
+use crate::run::Run;
+use crate::sandbox::Plan;
+
+/// Where a project keeps its own.
+const IN_PROJECT: &str = ".agents/skills";
+const LARGEST_FILE: usize = 1 << 20;
+
+/// A folder of the host whose subfolders are skills.
+struct HostFolder {
+    path: PathBuf,
+    /// What it may not lead out of, for an ax.yaml that was only found.
+    fence: Option<PathBuf>,
+}
+
+/// A folder of a run's files whose subfolders are skills.
+struct OwnFolder {
+    path: PathBuf,
+    volume: SnapshotId,
+    within: PathBuf,
+}
+
+struct Search {
+    space: Space,
+    private_paths: Vec<PathBuf>,
+    list: SkillList,
+    /// What belongs in [`SKILLS`].
+    brought: Vec<(PathBuf, SnapshotId)>,
+}
+
+/// Logs the skills if they have changed.
+pub(crate) async fn find(run: &Arc<Run>, turn: Seq) -> Result<()> {
+    let (server, atespace) = (run.server, &run.name.atespace);
+    let Some(log) = run.lock_turn(turn).await? else { return Ok(()) };
+    let known = log.conversation.offer.skills.clone();
+    // After a crash, the client that knew SKILLS_DIR is gone.
+    let is_settled = log.conversation.open_turn().is_some_and(|turn| turn.has_replies())
+        || (run.credentials.lock().is_none() && !known.skills.is_empty());
+    if is_settled {
+        return Ok(());
+    }
+    let (own, on_host) = (own_folders(&log), host_folders(run));
+    drop(log);
+    let (space, private_paths) = (server.files.space(atespace), server.private_paths.clone());
+    let hold = server.files.hold().await;
+    let (list, brought) = blocking(move || {
+        let mut search = Search { space, private_paths, list: SkillList::default(), brought: Vec::new() };
+        on_host.iter().for_each(|folder| search.on_host(folder));
+        own.iter().try_for_each(|folder| search.among_own(folder))?;
+        search.finish()
+    })
+    .await?;
+    let _pin = server.files.pin(atespace, brought);
+    drop(hold);
+    if list.version == known.version {
+        return if list == known { Ok(()) } else { run.append(vec![Event::SkillsFound(list)]).await.map(drop) };
+    }
+    // A volume cannot be added to a sandbox that runs.
+    let _workspace = run.workspace.lock().await;
+    run.put_sandbox_away().await?;
+    let log = run.lock().await?;
+    let mut files = log.files.clone();
+    files.insert(SKILLS.into(), brought);
+    log.append(vec![Event::FilesChanged { files }, Event::SkillsFound(list)]).await.map(drop)
+}
+
+fn host_folders(run: &Run) -> Vec<HostFolder> {
+    let (server, config) = (run.server, run.server.config());
+    let beside_config = server.home.config.as_deref().and_then(Path::parent);
+    let fence = beside_config.filter(|_| !run.config_is_confirmed()).map(PathBuf::from);
+    let configured = config.planner.skills_dir.iter().chain(&config.skills.dirs);
+    let mut folders: Vec<_> = configured.map(|path| HostFolder { path: path.clone(), fence: fence.clone() }).collect();
+    let environments =
+        run.credentials.lock().clone().into_iter().chain((!server.on_demand).then(|| server.keys.own.clone()));
+    let variable =
+        environments.filter(|_| config.planner.skills_dir.is_none()).find_map(|set| set.variable(SKILLS_DIR));
+    folders.extend(variable.map(|path| HostFolder { path: path.expose().into(), fence: None }));
+    folders
+}
+
+fn own_folders(state: &State) -> Vec<OwnFolder> {
+    let cwd = PathBuf::from(Plan::of(state).cwd);
+    let named = state.workspaces.iter().filter_map(|workspace| match &workspace.body {
+        Body::Workspace(spec) if !spec.skills.path.is_empty() => Some(spec.skills.path.as_str()),
+        _ => None,
+    });
+    let mut paths: Vec<PathBuf> = named.chain([IN_PROJECT]).map(|path| cwd.join(path).components().collect()).collect();
+    paths.dedup();
+    let locate = |path: PathBuf| {
+        let mut volumes = state.files.iter().rev();
+        let (volume, within) = volumes.find_map(|(at, volume)| Some((*volume, path.strip_prefix(at).ok()?.into())))?;
+        Some(OwnFolder { path, volume, within })
+    };
+    paths.into_iter().filter_map(locate).collect()
+}
+
+fn is_hidden(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
+}
+
+impl Search {
+    fn on_host(&mut self, folder: &HostFolder) {
+        let fenced = |path: &Path| match (path.canonicalize()?, &folder.fence) {
+            (real, Some(fence)) if !real.starts_with(fence) => {
+                Err(Error::Denied(format!("it is a path of the host, {NOT_NAMED}")))
+            }
+            (real, _) => Ok(real),
+        };
+        let listed = fenced(&folder.path).and_then(|real| match real.join(SKILL_FILE).is_file() {
+            true => Ok(vec![folder.path.clone()]),
+            false => {
+                let paths =
+                    std::fs::read_dir(real)?.filter_map(|entry| Some(folder.path.join(entry.ok()?.file_name())));
+                Ok(paths.filter(|path| path.is_dir() && !is_hidden(path)).collect())
+            }
+        });
+        let mut paths = listed.unwrap_or_else(|why| {
+            self.list.problems.push(format!("No skills are read from {}: {why}", folder.path.display()));
+            Vec::new()
+        });
+        paths.sort();
+        for path in paths {
+            // A folder that is no skill could be of any size.
+            let stored = fenced(&path).and_then(|real| match real.join(SKILL_FILE).exists() {
+                true => Ok(self.space.store_import(&Import::scan(&real, &self.private_paths)?)?),
+                false => Ok(empty()),
+            });
+            match stored {
+                Ok(tree) => self.add(&path, tree, true),
+                Err(why) => self.list.problems.push(format!("A skill is left out: {}: {why}", path.display())),
+            }
+        }
+    }
+
+    fn among_own(&mut self, folder: &OwnFolder) -> Result<()> {
+        for (name, tree) in self.space.subfolders(folder.volume, &folder.within)? {
+            if !is_hidden(name.as_ref()) {
+                self.add(&folder.path.join(name), tree, false);
+            }
+        }
+        Ok(())
+    }
+
+    /// `path` is where the user knows the skill's folder to be, which is also where the sandbox has it unless it
+    /// `is_brought`.
+    fn add(&mut self, path: &Path, tree: SnapshotId, is_brought: bool) {
+        let (shown, list) = (path.join(SKILL_FILE).display().to_string(), &mut self.list);
+        let head = match self.space.small_file(tree, SKILL_FILE.as_ref(), LARGEST_FILE) {
+            Ok(Some(bytes)) => skill::read(&shown, &path.file_name().unwrap_or_default().to_string_lossy(), &bytes),
+            Ok(None) => Err(format!("{shown} is missing, ignored or not a regular file")),
+            Err(error) => Err(format!("{}: {error}", path.display())),
+        };
+        let head = head.and_then(|head| match list.skills.iter().find(|skill| skill.name == head.name) {
+            // The folder of ax.yaml is often the workspace too.
+            Some(same) if same.description == head.description && !is_brought => Ok(None),
+            Some(_) => Err(format!("{shown}: an earlier skill has the name {:?}", head.name)),
+            None => Ok(Some(head)),
+        });
+        match head {
+            Err(why) => list.problems.push(format!("A skill is left out: {why}")),
+            Ok(None) => {}
+            Ok(Some(skill::Head { name, description, flaws })) => {
+                let folder = if is_brought { format!("{SKILLS}/{name}") } else { path.display().to_string() };
+                self.brought.extend(is_brought.then(|| (name.clone().into(), tree)));
+                list.skills.push(Skill { name, description, folder });
+                list.problems.extend(flaws);
+            }
+        }
+    }
+
+    fn finish(mut self) -> Result<(SkillList, SnapshotId)> {
+        let brought = self.space.with_folders(empty(), &self.brought)?;
+        if brought != empty() {
+            self.list.version = brought.to_string()[..16].into();
+        }
+        Ok((self.list, brought))
+    }
+}

@@ -1,0 +1,78 @@
+//! Takes stored trees apart and puts them together, without touching the contents of their files.
+
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+
+use ax_core::id::SnapshotId;
+
+use crate::error::{Error, Result};
+use crate::folder::{self, Entry, Folder, Node};
+use crate::tree::{FIXED_MTIME_NS, ROOT_MODE};
+use crate::{Batch, Import, Space, content};
+
+impl Space {
+    fn folder_at(&self, id: SnapshotId, names: &[&OsStr]) -> Result<Folder> {
+        names.iter().try_fold(folder::load_root(self, id)?, |above, name| folder::load_below(self, above.get(*name)))
+    }
+
+    /// The folders in the one at `path`, each as a snapshot. There are none if that is not a folder.
+    pub fn subfolders(&self, id: SnapshotId, path: &Path) -> Result<Vec<(OsString, SnapshotId)>> {
+        let entries = self.folder_at(id, &folder::names_in(path)?)?;
+        Ok(entries.iter().filter_map(|(name, entry)| Some((name.clone(), entry.folder()?.id))).collect())
+    }
+
+    /// The contents of the file at `path`, unless no regular file is there.
+    pub fn small_file(&self, id: SnapshotId, path: &Path, limit: usize) -> Result<Option<Vec<u8>>> {
+        let mut names = folder::names_in(path)?;
+        let Some(name) = names.pop() else { return Ok(None) };
+        let Some(Entry { node: Node::File(file), .. }) = self.folder_at(id, &names)?.remove(name) else {
+            return Ok(None);
+        };
+        let size = usize::try_from(file.size()).ok().filter(|size| *size <= limit);
+        let mut bytes = vec![0; size.ok_or_else(|| Error::Limit(format!("{path:?} is over {} KiB", limit >> 10)))?];
+        content::load(self, &file, |offset, piece| {
+            let place = bytes.iter_mut().skip(usize::try_from(offset).unwrap_or(usize::MAX));
+            place.zip(piece).for_each(|(place, byte)| *place = byte);
+            Ok(())
+        })?;
+        Ok(Some(bytes))
+    }
+
+    /// Stores `base` with other snapshots as folders in it, in the place of whatever is at their paths.
+    pub fn with_folders(&self, base: SnapshotId, folders: &[(PathBuf, SnapshotId)]) -> Result<SnapshotId> {
+        let mut id = base;
+        for (path, tree) in folders {
+            let mut batch = self.batch();
+            id = self.graft(&mut batch, folder::load_root(self, id)?, &folder::names_in(path)?, *tree)?.id;
+            batch.commit()?;
+        }
+        Ok(id)
+    }
+
+    fn graft(
+        &self,
+        batch: &mut Batch,
+        mut here: Folder,
+        names: &[&OsStr],
+        tree: SnapshotId,
+    ) -> Result<folder::FolderRef> {
+        let Some((name, rest)) = names.split_first() else {
+            return folder::store(batch, &folder::load_root(self, tree)?);
+        };
+        let old = here.get(*name).filter(|entry| entry.folder().is_some());
+        let (mode, mtime_ns) = old.map_or((ROOT_MODE, FIXED_MTIME_NS), |entry| (entry.mode, entry.mtime_ns));
+        let node = Node::Folder(self.graft(batch, folder::load_below(self, old)?, rest, tree)?);
+        here.insert(name.into(), Entry { mode, mtime_ns, node });
+        folder::store(batch, &here)
+    }
+
+    /// Stores a folder of this machine.
+    pub fn store_import(&self, import: &Import) -> Result<SnapshotId> {
+        if !self.contains(import.root())? {
+            let mut batch = self.batch();
+            self.missing(import.objects())?.into_iter().try_for_each(|id| batch.put(&import.read(id)?).map(drop))?;
+            batch.commit()?;
+        }
+        Ok(import.root())
+    }
+}
