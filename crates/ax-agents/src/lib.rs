@@ -7,4 +7,4 @@ pub mod planner;
 pub mod remote;
 pub mod secrets;
 pub mod skills;
-mod web;
+pub mod web;

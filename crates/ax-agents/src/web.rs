@@ -5,7 +5,7 @@ use std::time::Duration;
 use reqwest::{Client, ClientBuilder, redirect};
 use tokio::sync::OnceCell;
 
-pub(crate) fn builder() -> ClientBuilder {
+pub fn builder() -> ClientBuilder {
     // This fails only where a provider is installed already.
     #[expect(deprecated, reason = "ring has no post-quantum key exchange, but it builds without cmake")]
     let _ = rustls::crypto::ring::default_provider().install_default();

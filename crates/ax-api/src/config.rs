@@ -10,6 +10,7 @@ mod registry;
 mod retention;
 mod sandbox;
 mod skills;
+mod telemetry;
 #[cfg(test)]
 mod tests;
 
@@ -25,6 +26,7 @@ pub use registry::{Protocol, RemoteAgent};
 pub use retention::Retention;
 pub use sandbox::Sandbox;
 pub use skills::{SKILLS_DIR, Skills};
+pub use telemetry::Otlp;
 
 pub use crate::yaml::Error as ConfigError;
 use crate::yaml::{Field, File};
@@ -44,6 +46,7 @@ pub struct Config {
     pub agents: Vec<RemoteAgent>,
     /// How deep agents may call agents.
     pub max_depth: Option<u32>,
+    pub otlp: Option<Otlp>,
 }
 
 /// Where events are stored.
@@ -86,6 +89,7 @@ impl Config {
         }
         let folder = path.parent().unwrap_or(path);
         let (mcp, skills) = (mcp::read(&document.take("mcp"), folder), Skills::read(document.take("skills"), folder));
+        let otlp = Otlp::read(&document.take("telemetry"));
         let sandbox = Sandbox::read(&document.take("sandbox"));
         let retention = Retention::read(&document.take("retention"), path);
         let identity = Identity::read(&document.take("identity"));
@@ -108,6 +112,7 @@ impl Config {
             skills,
             agents: registry::read(&agents),
             max_depth: max_depth.integer(0..=u32::MAX),
+            otlp,
         }
     }
 }

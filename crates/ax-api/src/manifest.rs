@@ -18,7 +18,7 @@ use std::{fmt, fs, io};
 
 use ax_core::id::{Atespace, ParseError};
 pub use ax_core::manifest::to_yaml;
-use ax_core::manifest::{Manifest, Problem, Warning, unavailable, warnings};
+use ax_core::manifest::{Manifest, Warning, warnings};
 use ax_core::resource::{API_VERSION, Kind, Name};
 
 use crate::yaml::{self, Field, File, Position};
@@ -90,7 +90,7 @@ pub struct Errors(pub Vec<yaml::Error>);
 
 /// The valid manifests of `sources`, in order. With `atespace`, they may name that one or none.
 pub fn load(sources: impl IntoIterator<Item = Source>, atespace: Option<&Atespace>) -> Result<Vec<Loaded>, Errors> {
-    Reader { atespace, rules: all_rules }.load(sources)
+    Reader { atespace }.load(sources)
 }
 
 /// One valid manifest from a client, by the same rules as a file's. It must have a name and absolute host paths.
@@ -98,17 +98,12 @@ pub fn from_json(json: &str) -> Result<Manifest, ParseError> {
     Reader::REQUESTS.read_json(json)
 }
 
-fn all_rules(manifest: &Manifest) -> Vec<Problem> {
-    [manifest.validate(), unavailable(manifest)].concat()
-}
-
 pub(crate) struct Reader<'a> {
     atespace: Option<&'a Atespace>,
-    rules: fn(&Manifest) -> Vec<Problem>,
 }
 
 impl Reader<'_> {
-    pub(crate) const REQUESTS: Self = Self { atespace: None, rules: all_rules };
+    pub(crate) const REQUESTS: Self = Self { atespace: None };
 
     fn load(&self, sources: impl IntoIterator<Item = Source>) -> Result<Vec<Loaded>, Errors> {
         let (mut loaded, mut errors, mut seen) = (Vec::new(), Vec::new(), HashMap::<Name, Location>::new());
@@ -173,7 +168,7 @@ impl Reader<'_> {
         if is_lone && manifest.metadata.name.is_empty() {
             manifest.metadata.name = format!("default-{kind}");
         }
-        for problem in (self.rules)(&manifest) {
+        for problem in manifest.validate() {
             if let Some(field) = node.place(&problem.path) {
                 field.report(problem);
             }

@@ -424,6 +424,9 @@ pub struct Parent {
     pub depth: u32,
     /// Whether the planner called it as a tool, in which case it is also told the parent's history.
     pub delegated: bool,
+    /// The span that this run's spans are below.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub trace: Option<crate::trace::Context>,
 }
 
 impl Parent {

@@ -27,6 +27,7 @@ pub mod spec;
 pub mod state;
 pub mod summary;
 pub mod task;
+pub mod trace;
 
 pub use jiff::Timestamp;
 

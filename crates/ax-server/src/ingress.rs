@@ -91,13 +91,18 @@ pub(crate) async fn wake(run: &Arc<Run>, kind: Use) -> Result<(Arc<RunSandbox>, 
     let mut changes = run.changes();
     let entered = || run.live_sandbox().and_then(|live| live.presence.enter(kind).map(|stay| (live, stay)));
     let waking = async {
+        let mut asleep_at = None;
         loop {
             changes.mark_unchanged();
             if let Some(entered) = entered() {
+                if let Some(since) = asleep_at.as_ref().map(std::time::Instant::elapsed) {
+                    run.server.telemetry.metrics.wake.observe(since.as_secs_f64());
+                }
                 return Ok(entered);
             } else if run.server.draining.is_cancelled() {
                 return Err(Error::Stopping);
             }
+            asleep_at.get_or_insert_with(std::time::Instant::now);
             run.decide(|state| Task::wake(&state.summary)).await?;
             // The sender is part of the run, so it is never gone.
             let _ = run.server.draining.run_until_cancelled(changes.changed()).await;

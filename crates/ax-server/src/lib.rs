@@ -6,6 +6,7 @@ mod agents;
 mod api;
 mod budget;
 mod caller;
+mod census;
 mod changes;
 mod copies;
 mod driver;
@@ -31,11 +32,13 @@ mod server;
 mod skills;
 mod storage;
 mod task_model;
+mod telemetry;
 mod timers;
 mod transfer;
 mod workspaces;
 
 use ax_api::home::Home;
+pub use telemetry::logs::Logging;
 
 pub struct Options {
     pub home: Home,
@@ -43,11 +46,13 @@ pub struct Options {
     pub on_demand: bool,
     /// Takes the place of `server.address`.
     pub address: Option<String>,
+    pub logging: Logging,
 }
 
 /// Serves until it is told to stop. The process must have no other thread yet.
 pub fn serve(options: Options) -> anyhow::Result<()> {
     lifetime::prepare_process(options.on_demand)?;
+    telemetry::logs::start(options.logging);
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
     let result = runtime.block_on(lifetime::live(options));
     runtime.shutdown_background();

@@ -1,7 +1,7 @@
 //! A server from its start, through recovery, to its drain.
 
 use std::fs::{File, TryLockError};
-use std::io::{IsTerminal, Write};
+use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -37,15 +37,10 @@ pub(crate) fn prepare_process(on_demand: bool) -> anyhow::Result<()> {
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })
         .context("cannot raise the limit on open files")?;
-    tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal())
-        .with_target(false)
-        .init();
     Ok(())
 }
 
-pub(crate) async fn live(Options { home, on_demand, address }: Options) -> anyhow::Result<()> {
+pub(crate) async fn live(Options { home, on_demand, address, .. }: Options) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let config = home.config.as_deref().map(Config::load).transpose()?.unwrap_or_default();
     let _lock = lock(&home, on_demand).await?;
@@ -68,6 +63,8 @@ pub(crate) async fn live(Options { home, on_demand, address }: Options) -> anyho
         images: images.with_open_registries(config.sandbox.open_registries.clone()),
         models: Default::default(),
         cards: Default::default(),
+        census: Default::default(),
+        telemetry: crate::telemetry::Telemetry::new(&config, &home)?,
         keys: Keys::from_environment(home.confirmed),
         identities: crate::identity::Identities::new(&storage.folder),
         families: Default::default(),
@@ -113,6 +110,7 @@ pub(crate) async fn live(Options { home, on_demand, address }: Options) -> anyho
     server.drivers.close();
     connections.close();
     let _ = tokio::join!(timeout(DRAIN, server.drivers.wait()), timeout(Duration::from_secs(1), connections.wait()));
+    server.telemetry.flush(server).await;
     server.files.close(server).await;
     Ok(server.store.close().await?)
 }
@@ -159,6 +157,8 @@ async fn recover(server: &'static Server) -> anyhow::Result<()> {
     tokio::spawn(server.scheduler.admit_forever(server));
     tokio::spawn(timers::wake_forever(server));
     tokio::spawn(server.gauge.measure_forever());
+    tokio::spawn(server.census.forget_when_unused());
+    server.telemetry.start(server);
     tokio::task::spawn_blocking(|| server.launcher.sweep().inspect_err(|error| tracing::warn!("{error}")));
     tokio::spawn(server.files.collect_forever(server));
     tokio::spawn(crate::retention::sweep_forever(server));

@@ -151,8 +151,10 @@ impl Drop for Scratch {
 impl RunSandbox {
     /// A failure is the outcome for the Task or the turn.
     pub(crate) async fn start(run: &Run, plan: Plan, provision: Provision) -> Result<Arc<Self>, Outcome> {
+        let began = std::time::Instant::now();
         Self::build(run, plan, provision)
             .await
+            .inspect(|_| run.server.telemetry.metrics.sandbox_start.observe(began.elapsed().as_secs_f64()))
             .map(Arc::new)
             .map_err(|error| Outcome::failed(Reason::SandboxFailed, error.to_string()))
     }

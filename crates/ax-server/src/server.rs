@@ -42,6 +42,8 @@ pub(crate) struct Server {
     pub(crate) gauge: crate::sandbox::Gauge,
     pub(crate) models: Models,
     pub(crate) cards: crate::driver::Cards,
+    pub(crate) census: crate::census::Census,
+    pub(crate) telemetry: crate::telemetry::Telemetry,
     pub(crate) keys: Keys,
     pub(crate) identities: crate::identity::Identities,
     pub(crate) families: crate::children::Families,
@@ -74,6 +76,12 @@ impl Server {
             let path = path.display();
             return Err(Error::Conflict(format!(
                 "the eventlog in {path} changed while its server ran; run `ax daemon stop` first"
+            )));
+        }
+        if config.otlp != self.config().otlp {
+            let path = path.display();
+            return Err(Error::Conflict(format!(
+                "the telemetry in {path} changed while its server ran; run `ax daemon stop` first"
             )));
         }
         *self.config.lock() = config.clone();

@@ -42,12 +42,22 @@ impl Space {
         self.visit_entry(entry, Path::new(""), &mut visit)
     }
 
-    pub(crate) fn visit_entry(
-        &self,
-        entry: &Entry,
-        path: &Path,
-        visit: &mut dyn FnMut(Item) -> Result<()>,
-    ) -> Result<()> {
+    /// The entries of the folder at the relative `path`, without their data and without what lies below them.
+    pub fn list(&self, id: SnapshotId, path: &Path) -> Result<Vec<Item>> {
+        let mut folder = folder::load_root(self, id)?;
+        for name in folder::names_in(path)? {
+            let entry = folder.get(name).and_then(Entry::folder).ok_or_else(|| Error::NotFound(path.into()))?;
+            folder = folder::load(self, entry)?;
+        }
+        let item = |(name, Entry { mode, mtime_ns, node }): (std::ffi::OsString, Entry)| match node {
+            Node::Folder(_) => Item::Folder { path: name.into(), mode, mtime_ns },
+            Node::File(content) => Item::File { path: name.into(), mode, mtime_ns, size: content.size() },
+            Node::Link(target) => Item::Link { path: name.into(), target, mtime_ns },
+        };
+        Ok(folder.into_iter().map(item).collect())
+    }
+
+    pub(crate) fn visit_entry(&self, entry: &Entry, path: &Path, visit: &mut dyn FnMut(Item) -> Result<()>) -> Result<()> {
         let Entry { mode, mtime_ns, .. } = *entry;
         match &entry.node {
             Node::Folder(reference) => {

@@ -54,8 +54,18 @@ pub trait Store: Send + Sync {
     /// Every snapshot that an event or a Workspace of the atespace names.
     async fn snapshots(&self, atespace: &Atespace) -> Result<Vec<SnapshotId>, Error>;
 
+    async fn totals(&self) -> Result<Totals, Error>;
+
     /// Tidies up before the process exits. Nothing that was committed depends on it.
     async fn close(&self) -> Result<(), Error>;
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Totals {
+    /// What the store takes on disk.
+    pub bytes: i64,
+    /// The runs that wait for room.
+    pub queued: i64,
 }
 
 /// A run, less its events.

@@ -11,7 +11,6 @@ pub(super) const TOP: Keys = &[
     ("antigravity", HARNESS),
     ("ate", "remove it, as ax does not use Agent Substrate"),
     ("harnesses", HARNESS),
-    ("telemetry", "remove it, or turn it off with \"enabled: false\""),
 ];
 pub(super) const EVENTLOG: Keys = &[("postgres", "use eventlog.sqlite")];
 pub(super) const SKILLS: Keys = &[("registries", "name the skills under skills.dirs or skills.git")];

@@ -150,7 +150,6 @@ fn a_key_that_only_googles_ax_has_is_named_as_such() {
     for (text, key) in [
         ("ate: {endpoint: 'api:443'}", "1:1: ate"),
         ("harnesses: {antigravity: {default: true}}", "1:1: harnesses"),
-        ("telemetry: {otlp: {enabled: true}}", "1:1: telemetry"),
         ("eventlog:\n  postgres: {dsn: x}", "2:3: eventlog.postgres"),
         ("registry: {colab_agents: [{id: a}]}", "registry.colab_agents"),
         ("skills: {registries: [{project: p}]}", "skills.registries"),

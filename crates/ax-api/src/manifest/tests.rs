@@ -7,15 +7,13 @@ use serde_json::{Value, json};
 use super::*;
 
 pub(crate) const EVERY_KEY: &str = include_str!("every-key.yaml");
-/// Lets through what is valid but unavailable.
-pub(crate) const ANY_FEATURE: Reader = Reader { atespace: None, rules: Manifest::validate };
 
 fn source(text: &str) -> [Source; 1] {
     [Source::stream("f.yaml", text.as_bytes())]
 }
 
 pub(crate) fn read(text: &str) -> Result<Vec<Manifest>, String> {
-    let loaded = ANY_FEATURE.load(source(text)).map_err(|errors| errors.to_string())?;
+    let loaded = Reader::REQUESTS.load(source(text)).map_err(|errors| errors.to_string())?;
     Ok(loaded.into_iter().map(|loaded| loaded.manifest).collect())
 }
 
@@ -118,18 +116,6 @@ f.yaml:14:1: task "a" is also defined at f.yaml:1:1; rename or remove one
 f.yaml:16:28: spec.profile.image sets "image", as line 16 does; keep one
 f.yaml:16:49: spec.sandbox.runtime cannot be "gvisor"; this version of ax has only "native""#;
     assert_eq!(read(text).unwrap_err(), expected);
-}
-
-#[test]
-fn files_and_requests_are_refused_for_what_is_unavailable() {
-    for manifest in read(EVERY_KEY).unwrap() {
-        let json = json!(manifest).to_string();
-        let expected: Vec<_> = unavailable(&manifest).iter().map(ToString::to_string).collect();
-        let loaded = load(source(&json), None);
-        assert_eq!(loaded.is_ok(), expected.is_empty());
-        let error = from_json(&json).err().map(|error| error.0).unwrap_or_default();
-        assert!(expected.iter().all(|problem| error.contains(problem)), "{error}");
-    }
 }
 
 #[test]
@@ -248,7 +234,7 @@ proptest! {
             let start = start.index(text.len());
             text.splice(start..text.len().min(start + length), new.chars());
         }
-        match ANY_FEATURE.load(source(&String::from_iter(text))) {
+        match Reader::REQUESTS.load(source(&String::from_iter(text))) {
             Ok(loaded) => prop_assert!(loaded.iter().all(|loaded| loaded.manifest.validate().is_empty())),
             Err(Errors(errors)) => prop_assert!(errors[0].problems.iter().all(|problem| problem.at.is_some())),
         }

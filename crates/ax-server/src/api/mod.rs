@@ -5,6 +5,7 @@ mod executor;
 pub(crate) mod guest;
 pub(crate) mod identity;
 mod orchestrator;
+mod pages;
 mod router;
 mod query;
 mod v1;
@@ -76,6 +77,7 @@ pub(crate) fn router(server: &'static Server) -> anyhow::Result<axum::Router> {
         .merge(identity::published(server))
         .merge(children::routes().route_layer(from_fn_with_state(server, identity::admit_runs)))
         .route("/healthz", get(async || "ok\n"));
+    let own = pages::add_to(own, server);
     Ok(own.layer(from_fn_with_state(server, router::intercept)).with_state(()))
 }
 

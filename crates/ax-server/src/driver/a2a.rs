@@ -59,13 +59,14 @@ pub(super) async fn cancel(run: &Arc<Run>) -> Result<()> {
 }
 
 /// The inner error says which credential is missing.
-async fn prepare(run: &Arc<Run>, turn: Seq, agent: RemoteAgent) -> Result<Result<Call, String>> {
+async fn prepare(run: &Arc<Run>, turn: Seq, mut agent: RemoteAgent) -> Result<Result<Call, String>> {
     let secrets = match run.secrets(&Vec::from_iter(agent.access.variables())) {
         Ok(secrets) => secrets,
         Err(why) => return Ok(Err(format!("agent {:?} {why}", agent.id))),
     };
     let log = run.lock().await?;
     let (mut history, parent) = (log.conversation.history.seen_by(&agent.id), log.summary.parent.clone());
+    agent.access.literal.extend(run.traceparent(&log).map(|context| ("traceparent".into(), context)));
     drop(log);
     let mut conversation = run.name.name.clone();
     if let Some(parent) = parent {

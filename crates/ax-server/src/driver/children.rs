@@ -52,7 +52,8 @@ pub(crate) async fn start_child(run: &Arc<Run>, log: Log, call: Call) -> Result<
     // It has no limits of its own to raise, but for the time of its turn.
     creation.spec.profile.budget = Budget { timeout: creation.spec.profile.budget.timeout.take(), ..Budget::default() };
     creation.draws_on = Some(run.id);
-    creation.parent = Some(Parent::conversation(run.id, run.name.name.clone(), depth, call.step.is_none()));
+    let parent = Parent::conversation(run.id, run.name.name.clone(), depth, call.step.is_none());
+    creation.parent = Some(Parent { trace: Some(ax_core::trace::Context::of(run.id, &log)), ..parent });
     let started =
         Event::ChildStarted { call: call.id, agent: agent.id().into(), conversation: name, run: id, step: call.step };
     let approve_all = log.conversation.open_turn().is_some_and(|turn| turn.approve_all);

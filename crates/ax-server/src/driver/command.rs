@@ -40,7 +40,8 @@ pub(super) async fn run(run: &Arc<Run>, sandbox: &RunSandbox, permit: &Permit) -
             [] => sandbox.image_command.clone(),
             command => command.into(),
         };
-        (argv, is_runner, metadata::variables(&log), log.task.console, log.task.output_bytes)
+        let trace = run.traceparent(&log).map(|context| ("TRACEPARENT".to_owned(), context));
+        (argv, is_runner, metadata::variables(&log).chain(trace), log.task.console, log.task.output_bytes)
     };
     let stdio = match console {
         Console::Terminal { rows, cols } => Stdio::Terminal { rows, cols },

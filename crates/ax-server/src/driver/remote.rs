@@ -36,6 +36,7 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
         Protocol::Axp => log.conversation.history.seen_by(&id),
     };
     let parent = log.summary.parent.clone().filter(|_| agent.protocol == Protocol::Axp);
+    let trace = run.traceparent(&log).map(|context| ("traceparent", context));
     log.append(vec![Event::AgentCalled]).await?;
 
     let mut conversation = run.name.name.clone();
@@ -52,8 +53,11 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
         None => format!("unix://{}", run.server.home.socket().display()),
     };
     // Metadata is ASCII, and a path need not be.
-    let metadata =
-        [("ax-token", token), ("ax-server", address)].into_iter().filter(|(_, value)| value.is_ascii()).collect();
+    let metadata = [("ax-token", token), ("ax-server", address)]
+        .into_iter()
+        .chain(trace)
+        .filter(|(_, value)| value.is_ascii())
+        .collect();
     let result = listen(
         run,
         turn,

@@ -73,7 +73,10 @@ pub(crate) async fn commit_with(
     let staged: Vec<Staged> = changes.into_iter().map(|change| stage(change, &mut writes)).collect::<Result<_>>()?;
     // In a task of its own, so that memory follows the log even if the caller goes away.
     let task = tokio::spawn(async move {
-        if let Err(error) = server.store.commit(writes).await {
+        let began = std::time::Instant::now();
+        let committed = server.store.commit(writes).await;
+        server.telemetry.committed(began, &committed);
+        if let Err(error) = committed {
             for Staged { after, .. } in staged {
                 // What a failed write left is unknown, so the state is read again.
                 if let (After::Apply(mut log) | After::Forget(mut log), false) =
@@ -146,6 +149,7 @@ fn finish(server: &'static Server, Staged { run, record, entries, after }: Stage
         *seq = record.last_seq;
         false
     });
+    server.telemetry.appended(&record, &entries);
     // The log stays locked until its followers have been told, so that they are told in order.
     match after {
         After::Install(state) => {

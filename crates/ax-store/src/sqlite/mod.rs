@@ -214,6 +214,10 @@ impl Store for Sqlite {
         .await
     }
 
+    async fn totals(&self) -> Result<crate::Totals, Error> {
+        self.reading(read::totals).await
+    }
+
     /// Leaves the whole log in its one file, so that copying that file is a backup.
     async fn close(&self) -> Result<(), Error> {
         Ok(lock(&self.writer).execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?)

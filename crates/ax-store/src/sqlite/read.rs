@@ -82,6 +82,13 @@ pub(super) fn queues(connection: &Connection) -> Result<Vec<Atespace>, Error> {
     }
 }
 
+pub(super) fn totals(connection: &Connection) -> Result<crate::Totals, Error> {
+    let query = "SELECT page_count * page_size, (SELECT count(*) FROM runs WHERE need > 0 AND need = ?) \
+                 FROM pragma_page_count, pragma_page_size";
+    let totals = |row: &rusqlite::Row<'_>| Ok(crate::Totals { bytes: row.get(0)?, queued: row.get(1)? });
+    Ok(connection.query_row(query, [need_columns(Need::Room).0], totals)?)
+}
+
 /// The key of the run, among `key` and its sources, that holds event `seq`, and the last of its events that `key` shares.
 pub(super) fn holder(connection: &Connection, mut key: i64, seq: Seq) -> Result<(i64, i64), Error> {
     let mut statement =

@@ -31,7 +31,8 @@ pub(crate) use self::watch::{Change, watch};
 use crate::exit::usage;
 use crate::view::text;
 
-pub(crate) type Stub = AxClient<Channel>;
+pub(crate) type Transport = Channel;
+pub(crate) type Stub = AxClient<Transport>;
 
 /// How many requests a command on many runs keeps in flight.
 pub(crate) const CONCURRENT_CALLS: usize = 64;

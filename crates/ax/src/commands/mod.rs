@@ -26,6 +26,7 @@ mod run;
 mod serve;
 mod ssh;
 mod suspend;
+mod trace;
 mod upload;
 mod version;
 mod wait;
@@ -70,6 +71,8 @@ enum Command {
     Logs(logs::Args),
     /// Print a run's log of events
     Events(events::Args),
+    /// Look at runs in a browser
+    Trace(trace::Args),
     /// Stop runs, and keep their logs and files
     Cancel(cancel::Args),
     /// Stop Tasks until they are resumed
@@ -137,6 +140,7 @@ impl Cli {
             Command::Wait(args) => block_on(args.execute(&client()?)),
             Command::Logs(args) => block_on(args.execute(&client()?)),
             Command::Events(args) => block_on(args.execute(&client()?)),
+            Command::Trace(args) => block_on(args.execute(&client()?)),
             Command::Cancel(args) => block_on(args.execute(&client()?)),
             Command::Suspend(args) => block_on(args.execute(&client()?)),
             Command::Resume(args) => block_on(args.execute(&client()?)),

@@ -12,6 +12,13 @@ pub(super) struct Args {
     /// The TCP address to listen on, such as :8494 [default: server.address in ax.yaml]
     #[arg(long, value_name = "ADDRESS")]
     addr: Option<String>,
+    /// The form of the server's own log, on standard error
+    #[arg(long, env = "AX_LOG_FORMAT", value_name = "FORMAT", value_parser = ["text", "json"], default_value = "text")]
+    log_format: String,
+    /// The least that is logged; `debug` adds every run's start and end
+    #[arg(long, env = "AX_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
+    #[arg(value_parser = ["error", "warn", "info", "debug"])]
+    log_level: String,
     /// How another command starts the local server
     #[arg(long, hide = true, conflicts_with = "addr")]
     on_demand: bool,
@@ -28,7 +35,8 @@ impl Args {
             local::config(&home)?;
             super::block_on(take_over(&home))?;
         }
-        ax_server::serve(ax_server::Options { home, on_demand: self.on_demand, address: self.addr })?;
+        let logging = ax_server::Logging { json: self.log_format == "json", level: self.log_level.parse()? };
+        ax_server::serve(ax_server::Options { home, on_demand: self.on_demand, address: self.addr, logging })?;
         Ok(exit::DONE)
     }
 }

@@ -108,10 +108,25 @@ pub(super) async fn read(
     let (files, path) = (now.unwrap_or(plan.files), absolute(&plan.cwd, &request.path));
     let _pins: Vec<_> = files.values().map(|snapshot| server.files.pin(&record.name.atespace, *snapshot)).collect();
     let (space, shown) = (server.files.space(&record.name.atespace), path.clone());
-    match blocking(move || walk(&space, &files, &path, &outbox)).await {
+    match blocking(move || {
+        if request.listing { list(&space, &files, &path, &outbox) } else { walk(&space, &files, &path, &outbox) }
+    })
+    .await
+    {
         Err(Error::NotFound(_)) => Err(Error::NotFound(format!("{} has no file {}", record.name, shown.display()))),
         other => other,
     }
+}
+
+fn list(space: &Space, files: &Files, path: &Path, outbox: &Outbox<FileItem>) -> Result<()> {
+    let (snapshot, within) = volume_of(files, path)?;
+    let is_there =
+        |item: &Item| !matches!(item, Item::Link { target, .. } if target == Path::new(ax_snapshot::REMOVED));
+    Ok(space
+        .list(snapshot, within)?
+        .into_iter()
+        .filter(is_there)
+        .try_for_each(|item| outbox.send_blocking(item.into()))?)
 }
 
 /// Sends the tree at `path`, and then the volumes that are mounted below it.

@@ -6,6 +6,7 @@ mod files;
 mod follow;
 mod forward;
 mod list;
+mod overview;
 mod resources;
 mod shell;
 mod steps;
@@ -238,6 +239,17 @@ impl Ax for Api {
             return stream(|outbox| resources::watch(self.0, query, outbox));
         }
         stream(|outbox| list::watch(self.0, query, outbox))
+    }
+
+    async fn overview(&self, request: Request<v1::OverviewRequest>) -> Answer<v1::OverviewResponse> {
+        let (caller, request) = split(request);
+        reply(overview::overview(self.0, caller, request).await?)
+    }
+
+    async fn forks(&self, request: Request<Ref>) -> Answer<v1::ForksResponse> {
+        let (caller, request) = split(request);
+        let record = run_of(self.0, caller, Some(&request)).await?;
+        reply(overview::forks(self.0, caller, record).await?)
     }
 
     type FollowStream = Replies<v1::Update>;

@@ -29,6 +29,8 @@ def say(words, **more):
 def behave(conversation, config, messages, context):
     heard, metadata = [gist(message) for message in messages], dict(context.invocation_metadata())
     note(conversation=conversation, heard=heard, config=config.decode(), execution=metadata["execution-id"])
+    if "traceparent" in metadata:
+        note(traceparent=metadata["traceparent"])
     prompts = [n for n, message in enumerate(messages) if message.role == "user" and message.content.HasField("text")]
     if not prompts:
         yield say(f"got {heard}")

@@ -44,6 +44,16 @@ fn streams_outlive_clients_agents_and_servers() {
 }
 
 #[test]
+fn a_browser_shows_and_controls_runs() {
+    pytest("test_pages.py");
+}
+
+#[test]
+fn operators_get_metrics_traces_logs_and_readiness() {
+    pytest("test_monitoring.py");
+}
+
+#[test]
 fn agents_delegate_to_agents() {
     pytest("test_delegation.py");
 }

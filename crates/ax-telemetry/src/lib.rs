@@ -1,0 +1,19 @@
+//! Prometheus metrics and OTLP traces. Both are made from events once those are durable, so the code that drives runs
+//! knows little of either.
+#![forbid(unsafe_code)]
+
+mod collector;
+mod metrics;
+mod otlp;
+mod spans;
+
+pub use collector::{Collector, Delivery};
+pub use metrics::Metrics;
+pub use otlp::Span;
+pub use spans::Tracer;
+
+/// The name that a value has in JSON: its own if it is a text, and otherwise its `type`.
+fn label(json: serde_json::Result<serde_json::Value>) -> String {
+    let json = json.unwrap_or_default();
+    json.as_str().or(json["type"].as_str()).unwrap_or_default().into()
+}

@@ -1,0 +1,139 @@
+//! The metrics. Every label's values come from an enum, so no user or agent can add a series.
+
+use std::collections::HashMap;
+use std::mem::{Discriminant, discriminant};
+
+use ax_core::budget::Spend;
+use ax_core::egress::Verdict;
+use ax_core::event::{Entry, Event, Reason};
+use ax_core::model::Provider;
+use ax_core::summary::Summary;
+use parking_lot::Mutex;
+use prometheus::core::Collector;
+use prometheus::{
+    Counter, Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, Result,
+    TextEncoder,
+};
+
+use crate::label;
+
+const QUICK: &[f64] = &[0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0];
+const SLOW: &[f64] = &[0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0, 300.0, 3600.0];
+
+pub struct Metrics {
+    pub log_write: Histogram,
+    pub log_failures: IntCounter,
+    pub log_size: IntGauge,
+    pub queue_depth: IntGauge,
+    pub active_runs: IntGauge,
+    pub sandbox_start: Histogram,
+    pub wake: Histogram,
+    pub spans_dropped: IntCounter,
+    queue_wait: Histogram,
+    events: IntCounterVec,
+    /// Saves looking up an event's name each time.
+    by_variant: Mutex<HashMap<Discriminant<Event>, IntCounter>>,
+    ended: IntCounterVec,
+    model_calls: IntCounterVec,
+    tokens: IntCounterVec,
+    cost: Counter,
+    tool_calls: IntCounterVec,
+    denials: IntCounterVec,
+    registry: Registry,
+}
+
+fn add<T: Collector + Clone + 'static>(registry: &Registry, metric: Result<T>) -> Result<T> {
+    let metric = metric?;
+    registry.register(Box::new(metric.clone())).map(|()| metric)
+}
+
+impl Metrics {
+    pub fn new() -> Result<Self> {
+        let registry = Registry::new_custom(Some("ax".into()), None)?;
+        let seconds = |name: &str, help: &str, buckets: &[f64]| {
+            add(&registry, Histogram::with_opts(HistogramOpts::new(name, help).buckets(buckets.into())))
+        };
+        let gauge = |name: &str, help: &str| add(&registry, IntGauge::new(name, help));
+        let counter = |name: &str, help: &str| add(&registry, IntCounter::new(name, help));
+        let counters =
+            |name: &str, help: &str, labels: &[&str]| add(&registry, IntCounterVec::new(Opts::new(name, help), labels));
+        let build = add(&registry, IntGaugeVec::new(Opts::new("build_info", "The version of ax."), &["version"]))?;
+        build.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(1);
+        let metrics = Self {
+            log_write: seconds("log_write_seconds", "How long a commit takes to become durable.", QUICK)?,
+            log_failures: counter("log_write_failures_total", "Commits that the store failed.")?,
+            log_size: gauge("log_size_bytes", "The size of the log's database.")?,
+            queue_depth: gauge("queue_depth", "Tasks that wait for room.")?,
+            active_runs: gauge("active_runs", "Runs that this server drives now.")?,
+            sandbox_start: seconds(
+                "sandbox_start_seconds",
+                "How long a sandbox takes to start, with its files.",
+                SLOW,
+            )?,
+            wake: seconds("wake_seconds", "How long a request waits for a Task that has no sandbox.", SLOW)?,
+            spans_dropped: counter("spans_dropped_total", "Spans that the OTLP collector did not get.")?,
+            queue_wait: seconds("queue_wait_seconds", "From a Task's creation to its first start.", SLOW)?,
+            events: counters("log_events_total", "Events appended to the log.", &["type"])?,
+            by_variant: Mutex::default(),
+            ended: counters("runs_ended_total", "Tasks and turns that ended.", &["kind", "reason"])?,
+            model_calls: counters("model_calls_total", "Calls of models.", &["provider"])?,
+            tokens: counters("tokens_total", "Tokens that models counted.", &["provider", "type"])?,
+            cost: add(&registry, Counter::new("cost_usd_total", "The cost of the model calls that had a price."))?,
+            tool_calls: counters("tool_calls_total", "Calls of tools and sub-agents that ended.", &["outcome"])?,
+            denials: counters("denials_total", "What egress rules, people and budgets refused.", &["by"])?,
+            registry,
+        };
+        // A series that starts at zero shows its first increase.
+        for provider in Provider::ALL {
+            metrics.spend(provider, Spend::default());
+        }
+        for by in ["egress", "approval", "budget"] {
+            metrics.deny(by, 0);
+        }
+        Ok(metrics)
+    }
+
+    /// In Prometheus's text format.
+    pub fn text(&self) -> Result<String> {
+        TextEncoder::new().encode_to_string(&self.registry.gather())
+    }
+
+    /// Counts an event of the run that `summary` is of.
+    pub fn count(&self, summary: &Summary, Entry { event, time, .. }: &Entry) {
+        let series = || self.events.with_label_values(&[label(serde_json::to_value(event))]);
+        self.by_variant.lock().entry(discriminant(event)).or_insert_with(series).inc();
+        if let (Some(spend), Some(model)) = (Spend::of(event), &summary.status.model) {
+            self.spend(model.provider, spend);
+        }
+        match event {
+            Event::Started if summary.status.attempts == 1 => {
+                self.queue_wait.observe(time.duration_since(summary.created).as_secs_f64().max(0.0));
+            }
+            Event::Ended(outcome) | Event::TurnEnded(outcome) => {
+                let reason = outcome.reason.map_or("Completed".into(), |reason| reason.to_string());
+                self.ended.with_label_values(&[summary.kind.name(), &reason]).inc();
+            }
+            Event::ToolFinished { outcome, .. } => {
+                self.tool_calls.with_label_values(&[label(serde_json::to_value(outcome))]).inc();
+            }
+            Event::Egress { decision, repeats } if decision.verdict == Verdict::Denied => {
+                self.deny("egress", (*repeats).max(1));
+            }
+            // A sub-agent's question is put again by every run above it, and counted at the top.
+            Event::ApprovalDecided { approved: false, .. } if summary.parent.is_none() => self.deny("approval", 1),
+            Event::Waiting { reason: Reason::BudgetExceeded, .. } => self.deny("budget", 1),
+            _ => {}
+        }
+    }
+
+    fn spend(&self, provider: Provider, spend: Spend) {
+        self.model_calls.with_label_values(&[provider.name()]).inc_by(spend.model_calls);
+        self.tokens.with_label_values(&[provider.name(), "input"]).inc_by(spend.usage.prompt_tokens);
+        self.tokens.with_label_values(&[provider.name(), "output"]).inc_by(spend.usage.completion_tokens);
+        self.cost.inc_by(spend.cost_usd.unwrap_or_default().max(0.0));
+    }
+
+    fn deny(&self, by: &str, count: u64) {
+        self.denials.with_label_values(&[by]).inc_by(count);
+    }
+}

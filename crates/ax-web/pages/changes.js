@@ -1,0 +1,47 @@
+// The difference between two states of a workspace.
+
+import { decode, stream } from './api.js';
+import { h, own, update } from './dom.js';
+import { revealed } from './format.js';
+import { capitalised } from './parts.js';
+
+const MOST_FILES = 200;
+const MOST_LINES = 2000;
+const OPENED = 8;
+
+/** `version` changes when the same request would get another answer. */
+export function changes(request, signal, { nothing = 'No file of the workspace changed.', version } = {}) {
+  return own('.changes', JSON.stringify([request, version]), async (element) => {
+    update(element, h('p.muted', 'Loading…'));
+    try {
+      const files = [];
+      for await (const { change, patch, tooLarge } of stream('Diff', request, signal)) {
+        // A patch that goes on in further replies is longer than what is shown.
+        if (change && files.push({ change, patch, tooLarge }) > MOST_FILES) break;
+      }
+      const rest = files.length > MOST_FILES && h('p.muted', 'More files changed; ', h('code', 'ax diff'), ' prints them all.');
+      element.replaceChildren();
+      update(element, files.length ? files.slice(0, MOST_FILES).map(file) : h('p.muted', nothing), rest);
+    } catch (error) {
+      update(element, h('p.problem', capitalised(error.message)));
+    }
+  });
+}
+
+function file({ change, patch, tooLarge }, index) {
+  const all = decode(patch).replace(/\n$/, '').split('\n');
+  const start = all.findIndex((line) => line.startsWith('@@'));
+  const lines = start < 0 ? [] : all.slice(start);
+  const counted = (sign) => lines.filter((line) => line[0] === sign).length;
+  const state = !change.old ? 'added' : !change.new ? 'deleted' : null;
+  const element = h('details.file', { open: index < OPENED },
+    h('summary', h('code', revealed(decode(change.path))), state && h('span.chip', state),
+      h('span.plus', `+${counted('+')}`), h('span.minus', `−${counted('-')}`)));
+  const line = (text) => h('span', { class: { '+': 'plus', '-': 'minus', '@': 'hunk' }[text[0]] }, revealed(text.slice(0, 2000)) + '\n');
+  const cut = lines.length > MOST_LINES && h('span.hunk', 'The rest is left out; ax diff prints it.');
+  const note = tooLarge ? 'Too large to compare.' : 'No lines of text differ.';
+  const fill = () => element.append(lines.length ? h('pre.patch', lines.slice(0, MOST_LINES).map(line), cut) : h('p.muted', note));
+  if (element.open) fill();
+  else element.addEventListener('toggle', fill, { once: true });
+  return element;
+}

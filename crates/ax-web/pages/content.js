@@ -1,0 +1,50 @@
+// What a step said and did, in full.
+
+import { plain, sentence } from './format.js';
+import { block } from './parts.js';
+import { pretty, replyBody, replyText, requestBody } from './proxied.js';
+import { textOf } from './steps.js';
+
+const asText = (value) => (typeof value === 'string' ? value : JSON.stringify(value, null, 2));
+
+/** Every argument of a tool call, with nothing left out. */
+export function argumentBlocks({ arguments: given }, style) {
+  if (given?.constructor !== Object) return block('Arguments', asText(given), style);
+  return Object.entries(given).map(([name, value]) => block(sentence(name).slice(0, 200), asText(value) || '""', style));
+}
+
+function messageBlocks(messages, title, brief) {
+  return messages.filter((part) => !part.internalOnly).map((part) => {
+    if (part.type === 'text') return block(!brief && title, part.text, 'prose');
+    if (brief) return null;
+    if (part.type === 'thought') return block('Thought', part.summary.join('\n') || 'Redacted by the provider.', 'prose muted');
+    if (part.type === 'tool_call') return block(`Calls ${part.name}`, asText(part.arguments));
+    if (part.type === 'tool_result') return block(`Result of ${part.name}`, asText(part.response));
+    if (part.type === 'media') return block(sentence(part.kind), [part.mimeType, part.uri].filter(Boolean).join(' '));
+    return block(sentence(part.type), part.question ?? asText(part));
+  });
+}
+
+function replyBlock(reply) {
+  return reply && block(`Response, ${reply.status}`, reply.zstd ? 'It is stored compressed, and cannot be shown here.' : pretty(replyBody(reply)));
+}
+
+/** `brief` leaves out what a transcript does not need. */
+export function stepBlocks(step, log, brief) {
+  const output = step.events.filter((event) => event.type === 'output').map(textOf).join('');
+  const of = (event) => {
+    if (event.inputs) return messageBlocks(event.inputs, 'Input', brief);
+    if (event.messages) return messageBlocks(event.messages, 'Reply', brief);
+    if (event.type === 'tool_finished') return !output && block(!brief && 'Output', plain(event.output), 'code output');
+    if (event.type === 'step_finished') return block('Result', pretty(textOf(event)));
+    if (event.type === 'approval_requested') return block(!brief && 'Question', event.question);
+    if (event.type === 'approval_decided') return block('Note', event.comment, 'prose');
+    if (event.type === 'model_requested') return !brief && block('Request', pretty(requestBody(log.events, event)));
+    if (event.reply) return [block(!brief && 'Reply', replyText(event.reply), 'prose'), !brief && replyBlock(event.reply)];
+    return block('Error', event.error);
+  };
+  const parts = step.kind === 'model' ? step.events.toReversed() : step.events;
+  const blocks = [step.call && argumentBlocks(step.call), parts.map(of), block(step.call && 'Output', plain(output), 'code output')];
+  const found = blocks.flat(Infinity).filter(Boolean);
+  return found.length ? found : [block('', step.text, step.kind === 'command' ? 'code' : 'prose')];
+}

@@ -1,0 +1,144 @@
+// All runs: counts by phase, failures and waits by reason, and a page of the newest.
+
+import { call, repeat, toRun } from './api.js';
+import { h, update } from './dom.js';
+import * as format from './format.js';
+import { empty, failure, labels, loading, phase, why } from './parts.js';
+import { adjust, here, link, runLink } from './route.js';
+
+const PHASES = ['Running', 'Pending', 'Suspended', 'Completed', 'Failed'];
+const WAITS = {
+  Queued: 'Until the server has room.',
+  PullingImage: 'Until the image is there.',
+  WorkspaceMissing: 'Until its Workspace is applied.',
+  GatewayMissing: 'Until its Gateway is applied.',
+  ModelMissing: 'Until its Model is applied.',
+  BackOff: 'Until the next try after a failure.',
+  AwaitingApproval: 'Until somebody decides, in the inbox.',
+  CredentialMissing: 'Until a client brings the key.',
+  BudgetExceeded: 'Until it is resumed with a larger budget.',
+  Sleeping: 'Until a time that it chose.',
+  Idle: 'Until a request wakes it.',
+  Frozen: 'Until it has something to do.',
+  AgentDetached: 'Until its program connects again.',
+};
+
+export function fleet(root, signal) {
+  const [tiles, list, side] = [h('.tiles'), h('.card.runs', loading()), h('aside')];
+  const filter = (name) => ({ target }) => adjust({ [name]: target.value, page: null });
+  const inputs = {
+    name: h('input', { type: 'search', placeholder: 'Search by name', 'aria-label': 'Name', oninput: filter('name') }),
+    selector: h('input', { placeholder: 'Labels, such as batch=nightly', 'aria-label': 'Labels', onchange: filter('selector') }),
+    atespace: h('select', { 'aria-label': 'Atespace', onchange: filter('atespace') }, option('', 'All atespaces')),
+    kind: h('select', { 'aria-label': 'Kind', onchange: filter('kind') },
+      option('', 'All kinds'), option('task', 'Tasks'), option('conversation', 'Conversations')),
+  };
+  root.append(h('.page', tiles, h('.filters', Object.values(inputs)), h('.columns', list, side)));
+
+  let asking;
+  function show(query) {
+    asking?.abort();
+    asking = new AbortController();
+    const stopped = AbortSignal.any([signal, asking.signal]);
+    for (const [name, input] of Object.entries(inputs)) {
+      if (input !== document.activeElement) input.value = query[name] ?? '';
+    }
+    const { atespace = '*', kind, selector, name: nameContains, phase, reason, page: pageToken } = query;
+    const request = { atespace, kind, selector, nameContains, phase, reason, pageToken, pageSize: 50 };
+    const refresh = async () => {
+      const overview = { groups: [], items: [], atespaces: [], ...(await call('Overview', request, stopped)) };
+      const atespaces = new Set([...overview.atespaces, query.atespace].filter(Boolean));
+      update(inputs.atespace, option('', 'All atespaces'), [...atespaces].map((name) => option(name, name)));
+      inputs.atespace.value = query.atespace ?? '';
+      update(tiles, drawTiles(overview, query));
+      update(list, drawList(overview, query));
+      update(side, drawSide(overview, query));
+    };
+    repeat(1000, stopped, refresh, (error) => (error.passes && list.querySelector('table')) || update(list, failure(error)));
+  }
+
+  const move = (by) => () => {
+    const links = [...list.querySelectorAll('a.name')];
+    links[Math.max(0, links.indexOf(document.activeElement) + by)]?.focus();
+  };
+  return { show, keys: { j: move(1), k: move(-1) } };
+}
+
+const option = (value, title) => h('option', { value, key: value }, title);
+const total = (groups) => groups.reduce((sum, group) => sum + group.runs, 0);
+
+function drawTiles({ groups, costUsd, modelCalls, ...usage }, query) {
+  const tile = (name, title, runs) =>
+    h('a.tile', { href: here({ phase: name, reason: null, page: null }), 'aria-current': query.phase === name && 'true' },
+      title, h('strong', { class: !runs && 'muted' }, format.count(runs)));
+  const split = `${format.amount(usage.promptTokens)} in, ${format.amount(usage.completionTokens)} out`;
+  return [
+    h('nav.card', { 'aria-label': 'Phases' },
+      tile(undefined, h('span', 'All runs'), total(groups)),
+      PHASES.map((name) => tile(name, phase(name), total(groups.filter((group) => group.phase === name))))),
+    h('.card',
+      h('.tile', { title: split }, h('span', 'Tokens'), h('strong', format.amount(format.tokens(usage)))),
+      h('.tile', { title: format.plural(modelCalls, 'model call') }, h('span', 'Cost'), h('strong', format.dollars(costUsd)))),
+  ];
+}
+
+function drawList({ items, listed, nextPageToken, atespaces }, query) {
+  if (atespaces.length === 0) {
+    return empty('Nothing has run yet', 'Start something, and it shows here at once.',
+      h('code', 'ax run -- echo hello'), h('code', 'ax exec --input "List the files in this directory"'));
+  }
+  if (items.length === 0) return empty('No run matches', h('a', { href: link([]) }, 'Clear the filters'));
+  const head = (title, style = '') => h('th', { class: `${title.toLowerCase()} ${style}`, scope: 'col' }, title);
+  const several = atespaces.length > 1;
+  return [
+    h('table',
+      h('thead', h('tr', head('Status'), head('Run'), head('Details'),
+        ['Tokens', 'Cost', 'Took', 'Created'].map((title) => head(title, 'number')))),
+      h('tbody', items.map((item) => drawRow(toRun(item), several)))),
+    h('footer',
+      h('span.muted', `${format.count(items.length)} of ${format.plural(listed, 'run')}`),
+      query.page && h('a.button.small', { href: here({ page: null }) }, 'Newest'),
+      nextPageToken && h('a.button.small', { href: here({ page: nextPageToken }) }, 'Older')),
+  ];
+}
+
+function drawRow({ ref, metadata, spec, status }, withAtespace) {
+  const work = ref.kind === 'task' ? format.commandLine(spec.command) : [format.agentName(status.agent), status.model].filter(Boolean).join(' · ');
+  const origin = status.forkedFrom ? `fork of ${status.forkedFrom.name}` : status.parent && `below ${status.parent}`;
+  const details = format.oneLine(why(status) || [work, origin].filter(Boolean).join(' · '));
+  const [took, tokens] = [format.elapsed(status), format.tokens(status.usage)];
+  return h('tr', { key: ref.uid },
+    h('td', phase(status.phase)),
+    h('td', h('a.name', { href: runLink(ref), title: ref.name },
+      h('span.muted', withAtespace && `${ref.atespace} · `, `${ref.kind}/`), format.oneLine(ref.name))),
+    h('td', { title: details }, labels(metadata), h('span', { class: !status.reason && 'muted' }, details)),
+    h('td.number', tokens > 0 && format.amount(tokens)),
+    h('td.number', status.costUSD != null && format.dollars(status.costUSD)),
+    h('td.number', took != null && format.duration(took)),
+    h('td.number.muted', { title: format.moment(metadata.creationTimestamp) }, format.ago(metadata.creationTimestamp)));
+}
+
+function drawSide({ groups }, query) {
+  const card = (title, style, chosen, nothing, explain) => {
+    const most = Math.max(...chosen.map((group) => group.runs));
+    const item = ({ phase, reason, runs }) => {
+      const isChosen = query.phase === phase && query.reason === reason;
+      return h('a.reason', {
+        key: phase + reason,
+        href: here(isChosen ? { phase: null, reason: null, page: null } : { phase, reason, page: null }),
+        'aria-current': isChosen && 'true',
+      },
+      h('span', format.sentence(reason)), h('strong', format.count(runs)),
+      explain && h('small.muted', explain(reason)),
+      h('.meter', { class: style }, h('i', { style: `width:${(100 * runs) / most}%` })));
+    };
+    return h('section.card', { 'aria-label': title }, h('h2', title),
+      chosen.length ? chosen.sort((a, b) => b.runs - a.runs).map(item) : h('p.muted', nothing));
+  };
+  const reasoned = groups.filter((group) => group.reason);
+  return [
+    card('Waiting', 'waiting', reasoned.filter((group) => group.phase !== 'Failed'), 'Nothing waits.',
+      (reason) => WAITS[reason] ?? 'Until it is resumed.'),
+    card('Failures', 'failed', reasoned.filter((group) => group.phase === 'Failed'), 'Nothing has failed.'),
+  ];
+}

@@ -1,0 +1,70 @@
+// Numbers, times and texts, as people read them.
+
+const compact = new Intl.NumberFormat('en', { notation: 'compact', maximumFractionDigits: 1 });
+
+export const count = (number = 0) => number.toLocaleString('en');
+export const amount = (number = 0) => (number < 10_000 ? count(number) : compact.format(number));
+export const plural = (number = 0, noun) => `${count(number)} ${noun}${number === 1 ? '' : 's'}`;
+export const tokens = (usage) => (usage?.promptTokens ?? 0) + (usage?.completionTokens ?? 0);
+
+export function dollars(cost) {
+  if (cost == null) return '–';
+  const digits = cost > 0 && cost < 0.1 ? 4 : 2;
+  return `$${cost.toLocaleString('en', { minimumFractionDigits: digits, maximumFractionDigits: digits })}`;
+}
+
+export function size(bytes = 0) {
+  const unit = Math.min(3, Math.floor(Math.log2(bytes || 1) / 10));
+  return `${unit ? (bytes / 1024 ** unit).toFixed(1) : bytes} ${['B', 'KiB', 'MiB', 'GiB'][unit]}`;
+}
+
+export function duration(milliseconds) {
+  const seconds = Math.max(0, milliseconds) / 1000;
+  if (seconds < 1) return `${Math.round(seconds * 1000)} ms`;
+  if (seconds < 60) return `${seconds.toFixed(seconds < 10 ? 1 : 0)} s`;
+  const [large, small, units] =
+    seconds < 3600 ? [60, 1, 'ms'] : seconds < 86400 ? [3600, 60, 'hm'] : [86400, 3600, 'dh'];
+  return `${Math.floor(seconds / large)}${units[0]} ${Math.floor((seconds % large) / small)}${units[1]}`;
+}
+
+/** Of a span such as `1h30m`. */
+export function milliseconds(span = '') {
+  const units = { ms: 1, s: 1e3, m: 6e4, h: 36e5, d: 864e5 };
+  return [...span.matchAll(/([\d.]+)(ms|[smhd])/g)].reduce((sum, [, number, unit]) => sum + number * units[unit], 0);
+}
+
+export function ago(time) {
+  const minutes = Math.floor((Date.now() - Date.parse(time)) / 60_000);
+  if (minutes < 1) return 'just now';
+  if (minutes < 60) return `${minutes}m ago`;
+  return minutes < 1440 ? `${Math.floor(minutes / 60)}h ago` : `${Math.floor(minutes / 1440)}d ago`;
+}
+
+export const moment = (time) => new Date(time).toLocaleString(undefined, { dateStyle: 'medium', timeStyle: 'medium' });
+
+/** How long a Task, or a conversation's latest turn, has taken. */
+export function elapsed({ startedAt, finishedAt }) {
+  return startedAt ? (finishedAt ? Date.parse(finishedAt) : Date.now()) - Date.parse(startedAt) : null;
+}
+
+export function sentence(name) {
+  const words = name.replaceAll('_', ' ').replace(/([a-z])([A-Z])/g, (_, end, start) => `${end} ${start.toLowerCase()}`);
+  return words.charAt(0).toUpperCase() + words.slice(1);
+}
+
+/** Names the characters that would hide or reorder what stands beside them. */
+export function revealed(text) {
+  const hidden = /[\0-\x08\x0b-\x1f\x7f-\x9f\u00ad\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff\u{e0000}-\u{e007f}]/gu;
+  return text.replace(hidden, (found) => `‹U+${found.codePointAt(0).toString(16).toUpperCase().padStart(4, '0')}›`);
+}
+
+/** A terminal's output, without its colours. */
+export const plain = (text) => text.replace(/\x1b\[[0-?]*[ -/]*[@-~]/g, '').replace(/\r+\n?/g, '\n');
+
+export const oneLine = (text = '') => revealed(plain(text.slice(0, 400)).replace(/\s+/g, ' ').trim());
+
+export function commandLine(words = []) {
+  return words.map((word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`)).join(' ');
+}
+
+export const agentName = (id = '') => id.replace(/^__/, '');

@@ -1,0 +1,89 @@
+// A run's log in the browser, kept up to date.
+
+import { call, fromBase64, shown, sleep, stream, toRun } from './api.js';
+import { Steps } from './steps.js';
+
+export class Log {
+  events = [];
+  /** As `toRun` gives it, once it is known. */
+  run;
+  error;
+  /** The whole log has been read once. */
+  loaded = false;
+  #decoder = new TextDecoder();
+  #stale = false;
+
+  /** A `live` log holds a connection. Any other asks again now and then, until its run has ended. */
+  constructor(ref, signal, changed, { live } = {}) {
+    Object.assign(this, { ref, signal, changed, live });
+    this.steps = new Steps(ref);
+    this.#follow();
+  }
+
+  get ended() {
+    return ['Completed', 'Failed'].includes(this.run?.status.phase);
+  }
+
+  async #follow() {
+    while (!this.signal.aborted) {
+      const attempt = new AbortController();
+      const signal = AbortSignal.any([this.signal, attempt.signal]);
+      document.addEventListener('visibilitychange', () => document.hidden && attempt.abort(), { signal });
+      try {
+        if (this.live && !this.run) this.#know(await call('Get', this.ref, signal));
+        await this.#read('UNTIL_NOW', signal);
+        if (this.live) await this.#read('UNTIL_ENDED', signal);
+        if (this.ended) return;
+      } catch (error) {
+        if (!signal.aborted) this.error = error;
+        this.changed();
+        if (!signal.aborted && !error.passes) return;
+      } finally {
+        attempt.abort();
+      }
+      await sleep(700);
+      await shown();
+    }
+  }
+
+  async #read(until, signal) {
+    const request = { run: this.ref, after: this.events.length, until, deltas: until !== 'UNTIL_NOW' };
+    // The server sends a reply that is under way from its start.
+    this.steps.dropDraft();
+    for await (const { event, delta, end } of stream('Follow', request, signal)) {
+      if (event) {
+        this.events.push(JSON.parse(event.json));
+        this.steps.add(this.events.at(-1));
+        if (request.deltas) this.#refresh();
+      } else if (delta?.kind === 'KIND_TEXT') {
+        this.steps.draft(this.#decoder.decode(fromBase64(delta.data), { stream: true }));
+      } else if (end) {
+        this.#know(end);
+        this.loaded = true;
+      }
+      this.changed();
+    }
+  }
+
+  #know(resource) {
+    if (resource.lastSeq < this.run?.lastSeq) return;
+    this.run = toRun(resource);
+    [this.ref, this.error] = [this.run.ref, null];
+    this.changed();
+  }
+
+  /** The status is the server's own fold, so it is asked for rather than worked out again here. */
+  async #refresh() {
+    if (this.#stale) return;
+    this.#stale = true;
+    while (this.run.lastSeq < this.events.length && !this.signal.aborted) {
+      await sleep(100);
+      try {
+        this.#know(await call('Get', this.ref, this.signal));
+      } catch {
+        break;
+      }
+    }
+    this.#stale = false;
+  }
+}

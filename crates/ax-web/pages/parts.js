@@ -1,0 +1,94 @@
+// The small pieces that every view is made of.
+
+import { h, update } from './dom.js';
+import { count, revealed, sentence } from './format.js';
+import { link } from './route.js';
+
+const LONGEST_BLOCK = 20_000;
+
+export const phase = (name) => h('span.phase', { class: name.toLowerCase() }, name);
+
+export const capitalised = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+
+export const empty = (title, ...rest) => h('.empty', h('h2', title), rest.map((part) => h('p', part)));
+
+export const loading = () => h('.empty.loading', 'Loading…');
+
+export function failure(error) {
+  const title = { NotFound: 'Not found', PermissionDenied: 'Not allowed', Unavailable: 'No answer' }[error.code];
+  return h('.empty', { role: 'alert' }, h('h2', title ?? 'That did not work'), h('p', capitalised(error.message)));
+}
+
+export const why = ({ reason, message }) => [reason && sentence(reason), message].filter(Boolean).join(': ');
+
+export function labels({ labels = {} }) {
+  return Object.entries(labels).map(([key, value]) =>
+    h('a.chip', { href: link([], { selector: `${key}=${value}` }), tabindex: -1 }, `${key}=${value}`));
+}
+
+export function tabs(name, choices, chosen, href) {
+  const tab = ([id, ...title]) => h('a', { href: href(id), 'aria-current': id === chosen && 'page' }, title);
+  return h('nav.tabs', { 'aria-label': name }, choices.map(tab));
+}
+
+/** Text under a title. Of a long one only the start is drawn, until the rest is asked for. */
+export function block(title, text, style = 'code') {
+  if (!text) return null;
+  if (text.length <= LONGEST_BLOCK || style.includes('whole')) {
+    return h('section.block', title && h('h3', title), h('pre', { class: style }, revealed(text)));
+  }
+  const showAll = ({ target }) => {
+    target.parentElement.dataset.own = '';
+    update(target.parentElement, [...block(title, text, `${style} whole`).childNodes]);
+  };
+  const start = block(title, text.slice(0, LONGEST_BLOCK), style);
+  start.append(h('button.small', { onclick: showAll }, `Show all ${count(text.length)} characters`));
+  return start;
+}
+
+let toastTimer;
+
+export function toast(text, isError) {
+  const place = document.getElementById('toast');
+  place.replaceChildren(h('p', { class: isError && 'error' }, capitalised(text)));
+  clearTimeout(toastTimer);
+  toastTimer = setTimeout(() => place.replaceChildren(), isError ? 10_000 : 3000);
+}
+
+/** A button that is off while its work is under way, and that shows an error. */
+export function action(selector, title, work) {
+  const onclick = async ({ currentTarget: button }) => {
+    if (button.busy) return;
+    button.busy = true;
+    button.setAttribute('aria-disabled', 'true');
+    await Promise.resolve(work()).catch((error) => toast(error.message, true));
+    button.busy = false;
+    button.removeAttribute('aria-disabled');
+  };
+  return h(selector, { onclick, key: title }, title);
+}
+
+export const field = (title, attributes) => h('label.field', title, h('input', { autocomplete: 'off', ...attributes }));
+
+/** A dialog. `submit` gets the form's values, and the dialog stays open to show its error. */
+export function dialog({ title, body, verb, danger, submit }) {
+  const problem = h('p.problem', { role: 'alert' });
+  const confirm = verb && h(danger ? 'button.danger' : 'button.primary', verb);
+  const onsubmit = async (event) => {
+    event.preventDefault();
+    confirm.disabled = true;
+    try {
+      await submit(Object.fromEntries(new FormData(event.target)));
+      element.close();
+    } catch (error) {
+      problem.textContent = capitalised(error.message);
+      confirm.disabled = false;
+    }
+  };
+  const close = h('button', { type: 'button', onclick: () => element.close() }, 'Close');
+  const element = h('dialog', { 'aria-label': title },
+    h('form', { onsubmit }, h('h2', title), body, problem, h('.buttons', close, confirm)));
+  element.onclose = () => element.remove();
+  document.body.append(element);
+  element.showModal();
+}

@@ -1,0 +1,125 @@
+// One run: its status and budget, and below those its timeline, output, forks or spec.
+
+import { runActions } from './actions.js';
+import { approval } from './approval.js';
+import { Forks } from './compare.js';
+import { detail, forkAt } from './detail.js';
+import { eachFrame, h, update } from './dom.js';
+import * as format from './format.js';
+import { Log } from './log.js';
+import { block, empty, failure, labels, loading, phase, tabs, why } from './parts.js';
+import { adjust, link, runLink } from './route.js';
+import { textOf } from './steps.js';
+import { Timeline } from './timeline.js';
+import { PAGE, transcript } from './transcript.js';
+
+const LONGEST_OUTPUT = 300_000;
+
+export function runPage(root, signal, ref) {
+  let query = {};
+  let detailDrawn;
+  const changed = eachFrame(draw, signal);
+  const log = new Log(ref, signal, changed, { live: true });
+  const [timeline, forks] = [new Timeline(log, signal, changed), new Forks(log, signal, changed)];
+  const filter = h('input', {
+    type: 'search', placeholder: 'Filter the steps', 'aria-label': 'Filter the steps', oninput: () => adjust({ filter: filter.value }),
+  });
+  const [top, side, other] = [h('.top'), h('aside.detail', { 'aria-label': 'Selected step' }), h('.other')];
+  const head = h('.row.head', h('span.seq', '#'), filter, h('span.number', 'Tokens'), h('span', 'Time'), h('span.number', 'Took'));
+  const split = h('.split', h('.timeline', head, timeline.element), side);
+  root.append(h('.run', top, split, other));
+  const clock = setInterval(() => log.ended || changed(), 250);
+  signal.addEventListener('abort', () => clearInterval(clock));
+  addEventListener('resize', changed, { signal });
+
+  function draw() {
+    const tab = query.tab ?? 'timeline';
+    const broken = log.error && !(log.error.passes && log.loaded);
+    split.hidden = broken || !log.loaded || tab !== 'timeline';
+    other.hidden = !split.hidden;
+    update(top, log.run && !broken && header(log, forks, tab, signal));
+    if (broken) return update(other, failure(log.error), h('p.centre', h('a', { href: link([]) }, 'See all runs')));
+    if (!log.loaded) return update(other, loading());
+    if (tab === 'forks') return update(other, forks.draw(query));
+    if (tab === 'output') return update(other, h('.reading', output(log, query)));
+    if (tab !== 'timeline') return update(other, h('.reading', spec(log.run)));
+    timeline.draw(query.step, query.filter);
+    // A step may hold megabytes, so it is drawn again only when it has changed.
+    const { id, step } = timeline.selected ?? {};
+    const state = JSON.stringify([id, step?.events.length, step?.text.length, step?.end, query]);
+    if (state !== detailDrawn) update(side, detail(timeline.selected, query, signal));
+    detailDrawn = state;
+  }
+
+  function show(next) {
+    query = next;
+    if (filter !== document.activeElement) filter.value = query.filter ?? '';
+    changed();
+  }
+  const keys = { j: () => timeline.move(1), k: () => timeline.move(-1), f: () => timeline.selected && forkAt(timeline.selected) };
+  return { show, keys };
+}
+
+function header({ run }, forks, tab, signal) {
+  const { ref, status, metadata } = run;
+  const relative = (words, name, query) => h('span', words, h('a', { href: runLink({ ...ref, name }, query) }, format.oneLine(name)));
+  const facts = [
+    h('a', { href: link([], { atespace: ref.atespace }) }, ref.atespace),
+    [format.agentName(status.agent), status.model, run.spec.image].filter(Boolean).map((fact) => h('span', fact)),
+    h('span', { title: format.moment(metadata.creationTimestamp) }, `created ${format.ago(metadata.creationTimestamp)}`),
+    status.parent && relative('below ', status.parent),
+    status.forkedFrom && relative('fork of ', status.forkedFrom.name, { step: status.forkedFrom.seq }),
+  ];
+  const views = [
+    ['timeline', 'Timeline'],
+    ['output', ref.kind === 'task' ? 'Output' : 'Transcript'],
+    ['forks', 'Forks', forks.total > 1 && h('span.count', format.count(forks.total - 1))],
+    ['spec', 'Spec'],
+  ];
+  return [
+    h('.summary',
+      h('.identity',
+        h('.title', h('h1', h('span.muted', `${ref.kind}/`), format.oneLine(ref.name)), phase(status.phase)),
+        h('.facts', facts), h('.labels', labels(metadata))),
+      h('.usage', usage(run)),
+      h('.buttons', runActions(run))),
+    status.pendingApproval ? approval(run, signal)
+      : status.reason && h('p.why', { key: 'why', class: status.phase.toLowerCase() }, format.oneLine(why(status))),
+    h('', { key: 'tabs' }, tabs('Views of the run', views, tab, (name) => runLink(ref, { tab: name !== 'timeline' && name }))),
+  ];
+}
+
+/** What counts against the budget includes what the runs below this one spent. */
+function usage({ ref, status, spec: { budget = {} } }) {
+  const below = status.childrenSpend ?? {};
+  const gauge = (title, used, limit, shown) =>
+    h('.gauge', h('span.muted', title),
+      h('span', h('strong', used == null ? '–' : shown(used)), limit > 0 && h('span.muted', ` of ${shown(limit)}`)),
+      limit > 0 && h('.meter', { class: used >= limit ? 'failed' : used >= 0.8 * limit && 'waiting' },
+        h('i', { style: `width:${Math.min(100, (100 * used) / limit)}%` })));
+  const cost = (status.costUSD ?? below.costUSD ?? budget.costUSD) == null ? null : (status.costUSD ?? 0) + (below.costUSD ?? 0);
+  return [
+    gauge('Tokens', format.tokens(status.usage) + format.tokens(below), budget.tokens, format.amount),
+    gauge('Model calls', (status.modelCalls ?? 0) + (below.modelCalls ?? 0), budget.modelCalls, format.count),
+    gauge('Cost', cost, budget.costUSD, format.dollars),
+    // A turn's timeout does not count its waits, so it is no measure for this time.
+    gauge(ref.kind === 'task' ? 'Time' : 'Latest turn', format.elapsed(status), ref.kind === 'task' && format.milliseconds(budget.timeout), format.duration),
+  ];
+}
+
+function output(log, query) {
+  if (log.ref.kind !== 'task') return transcript(log, log.steps.list, Number(query.steps) || PAGE, true);
+  let [text, index] = ['', log.events.length];
+  while (index > 0 && text.length < LONGEST_OUTPUT) {
+    const event = log.events[--index];
+    if (event.type === 'output') text = textOf(event) + text;
+  }
+  return [
+    index > 0 && h('p.muted', 'This is the end of the output; ', h('code', 'ax logs'), ' prints all of it.'),
+    block('', format.plain(text), 'code whole') ?? empty(log.ended ? 'It printed nothing' : 'It has printed nothing yet'),
+  ];
+}
+
+function spec({ metadata, spec, status }) {
+  return Object.entries({ Spec: spec, Status: status, Metadata: metadata }).map(([title, part]) => block(title, JSON.stringify(part, null, 2)));
+}

@@ -1,0 +1,233 @@
+// Folds events into the steps that a person thinks in: an intent and its result are one step.
+
+import { decode } from './api.js';
+import { agentName, commandLine, sentence, size, tokens } from './format.js';
+import { replyText } from './proxied.js';
+
+/** How many events of output one step holds. */
+const LONGEST_OUTPUT = 50;
+
+export const textOf = (data) => data.text ?? decode(data.base64);
+export const said = (messages = []) =>
+  messages.filter((part) => part.type === 'text' && !part.internalOnly).map((part) => part.text).join('\n');
+export const callsOf = (messages = []) => messages.filter((part) => part.type === 'tool_call');
+
+function gist(call) {
+  const given = call?.arguments;
+  const main = given?.command ?? given?.path ?? given?.prompt;
+  return typeof main === 'string' ? main : JSON.stringify(given) ?? '';
+}
+
+const outcome = ({ reason, message }) =>
+  reason ? { kind: 'failed', label: sentence(reason), text: message, state: 'failed' } : { kind: 'done', label: 'Completed' };
+
+/**
+ * A step has a `kind`, a `label`, a line of `text`, its `events` from `seq` to `last`, and a `state`: running, waiting,
+ * ok, failed or cut. Its `section` is the turn or the Task against whose time its bar is drawn.
+ */
+export class Steps {
+  list = [];
+  #open = new Map();
+  #calls = new Map();
+  #event;
+  #section;
+  #model = '';
+  #agent = '';
+  #command = '';
+
+  constructor(ref) {
+    this.ref = ref;
+  }
+
+  add(event) {
+    this.#event = event;
+    const time = Date.parse(event.time);
+    if (!this.#section || event.type === 'turn_started' || event.type === 'forked') this.#section = { start: time };
+    this.#section.end = time;
+    if (!['charged', 'updated', 'waiting'].includes(event.type)) this.#end('wait');
+    if (Object.hasOwn(this.#handlers, event.type)) this.#handlers[event.type](event);
+    else this.#note({ label: sentence(event.type), text: fields(event) });
+  }
+
+  draft(text) {
+    const step = this.#open.get('model');
+    if (step) step.text += text;
+  }
+
+  dropDraft() {
+    const step = this.#open.get('model');
+    if (step) step.text = '';
+  }
+
+  #note(fields) {
+    const { seq, time } = this.#event;
+    const start = Date.parse(time);
+    const step = { kind: 'note', text: '', state: 'ok', seq, last: seq, start, end: start, events: [this.#event], ...fields };
+    step.section = this.#section;
+    this.list.push(step);
+    return step;
+  }
+
+  #begin(key, fields) {
+    this.#cut((open) => open === key);
+    this.#open.set(key, this.#note({ state: 'running', end: null, timed: true, ...fields }));
+  }
+
+  #attach(key) {
+    const step = this.#open.get(key);
+    step?.events.push(this.#event);
+    return step;
+  }
+
+  /** Ends a step with the current event as its result. */
+  #finish(key, fields) {
+    const step = this.#attach(key);
+    if (step) step.last = this.#event.seq;
+    return this.#end(key, fields);
+  }
+
+  #end(key, fields) {
+    const step = this.#open.get(key);
+    this.#open.delete(key);
+    return step && Object.assign(step, { state: 'ok', end: Date.parse(this.#event.time), until: this.#event.seq }, fields);
+  }
+
+  /** Ends the steps whose result will never come. */
+  #cut(chosen) {
+    for (const key of [...this.#open.keys()].filter(chosen)) this.#end(key, { state: 'cut' });
+  }
+
+  #conclude(event) {
+    for (const key of ['turn', 'agent', 'command', 'frozen']) this.#end(key, event.reason && { state: 'failed' });
+    this.#cut(() => true);
+    this.#note(outcome(event));
+  }
+
+  #choose(agent) {
+    this.#model = agent.model ?? '';
+    this.#agent = agent.id ?? (agent.coding ? 'coding' : agent.kind);
+  }
+
+  #spent = ({ usage, costUSD }) => ({ usage, tokens: tokens(usage), costUSD });
+
+  #handlers = {
+    created: ({ spec }) => {
+      this.#command = commandLine(spec?.command);
+      this.#note({ label: 'Created' });
+    },
+    forked: (event) => {
+      this.#end('turn');
+      this.#cut(() => true);
+      if (event.agent) this.#choose(event.agent);
+      if (event.spec) this.#command = commandLine(event.spec.command);
+      const source = { ...this.ref, name: event.source };
+      this.#note({ kind: 'fork', label: 'Forked', text: `from ${event.source} after event ${event.seq - 1}`, source });
+    },
+    prepared: ({ image }) => this.#note({ label: 'Prepared', text: image ?? '' }),
+    updated: () => this.#note({ label: 'Updated' }),
+    charged: () => {},
+    approval_used: () => {},
+    waiting: ({ reason, message }) => {
+      this.#end('wait');
+      this.#begin('wait', { kind: 'wait', label: sentence(reason), text: message, state: 'waiting' });
+    },
+    interrupted: () => {
+      this.#cut((key) => /^(model|agent|command|frozen|tool |request |step )/.test(key));
+      this.#note({ kind: 'recovery', label: 'Recovered', text: 'The server stopped while the run was at work.' });
+    },
+    files_changed: ({ files }) => this.#note({ kind: 'file', label: 'Files saved', text: Object.keys(files).join(', ') }),
+    output: (event) => {
+      if (event.call) return this.#attach(`tool ${event.call}`);
+      const latest = this.list.at(-1);
+      if (latest.kind !== 'output' || latest.label !== event.stream || latest.events.length >= LONGEST_OUTPUT) {
+        return this.#note({ kind: 'output', label: event.stream, text: textOf(event).slice(0, 400) });
+      }
+      latest.events.push(event);
+      if (latest.text.length < 400) latest.text += textOf(event).slice(0, 400);
+      return Object.assign(latest, { last: event.seq, end: Date.parse(event.time) });
+    },
+    output_dropped: ({ bytes }) => this.#note({ label: 'Output dropped', text: `${size(bytes)} past the log's limit` }),
+    egress: ({ verdict, method, host, port, path = '', reason, repeats }) => {
+      const text = [method, `${host}:${port}${path}`, repeats && `(${repeats} more times)`, reason && `– ${reason}`];
+      const state = verdict === 'allowed' ? 'ok' : 'failed';
+      this.#note({ kind: 'egress', label: sentence(verdict), text: text.filter(Boolean).join(' '), state });
+    },
+
+    started: () => {
+      this.#end('command');
+      this.#begin('command', { kind: 'command', label: 'Command', text: this.#command });
+    },
+    exited: ({ exitCode }) => this.#finish('command', { exitCode, state: exitCode ? 'failed' : 'ok' }),
+    frozen: ({ waiting }) => {
+      const text = waiting ? 'It waits for an answer at its gateway.' : 'It is idle.';
+      this.#begin('frozen', { kind: 'wait', label: 'Frozen', text, state: 'waiting' });
+    },
+    thawed: () => this.#finish('frozen'),
+    ended: (event) => this.#conclude(event),
+    model_chosen: ({ model }) => this.#note({ label: 'Model chosen', text: model }),
+    model_requested: ({ seq, model, method, url }) =>
+      this.#begin(`request ${seq}`, { kind: 'model', label: model ?? 'Model', text: `${method} ${url}` }),
+    model_answered: (event) => {
+      const failed = event.error || event.reply?.status >= 400;
+      const text = event.error || (failed ? `HTTP ${event.reply.status}` : replyText(event.reply));
+      this.#finish(`request ${event.request}`, { ...this.#spent(event), state: failed ? 'failed' : 'ok', ...(text && { text }) });
+    },
+    request_sent: ({ seq, method, url }) => this.#begin(`request ${seq}`, { kind: 'egress', label: method, text: url }),
+    request_answered: ({ request }) => this.#finish(`request ${request}`),
+    child_created: ({ name, task, run }) =>
+      this.#note({ kind: 'agent', label: name, text: `task/${task}`, child: { ...this.ref, kind: 'task', name: task, uid: run } }),
+
+    turn_started: ({ agent, inputs }) => {
+      this.#cut(() => true);
+      this.#choose(agent);
+      this.#begin('turn', { kind: 'turn', label: 'Turn', text: said(inputs) });
+    },
+    turn_ended: (event) => this.#conclude(event),
+    model_called: () => this.#begin('model', { kind: 'model', label: this.#model.replace(/^\w+\//, '') }),
+    model_replied: (event) => {
+      const calls = callsOf(event.messages);
+      for (const call of calls) this.#calls.set(call.id, call);
+      const text = said(event.messages) || (calls.length ? `Calls ${calls.map((call) => call.name).join(', ')}` : '');
+      this.#finish('model', { ...this.#spent(event), text });
+    },
+    compacted: (event) => this.#finish('model', { ...this.#spent(event), label: 'Summary', text: event.summary }),
+    context_exceeded: ({ error }) => this.#finish('model', { state: 'failed', text: error }),
+    call_failed: ({ error }) => ['model', 'agent'].forEach((key) => this.#finish(key, { state: 'failed', text: error })),
+    agent_called: () => this.#begin('agent', { kind: 'command', label: agentName(this.#agent) }),
+    agent_returned: () => this.#finish('agent'),
+    agent_output: ({ messages }) => {
+      if (messages.every((part) => part.internalOnly)) return;
+      this.#note({ kind: 'message', label: 'Message', text: said(messages) || messages.map((part) => sentence(part.type)).join(', ') });
+    },
+    approval_requested: ({ id, question }) =>
+      this.#begin(`approval ${id}`, { kind: 'approval', label: 'Approval', text: question, state: 'waiting' }),
+    approval_decided: ({ id, approved }) =>
+      this.#finish(`approval ${id}`, approved ? { label: 'Approved' } : { label: 'Denied', state: 'failed' }),
+    tool_started: ({ call: id }) => {
+      const call = this.#calls.get(id);
+      this.#begin(`tool ${id}`, { kind: 'tool', label: call?.name ?? 'Tool', text: gist(call), call });
+    },
+    tool_finished: ({ call: id, name, outcome, exitCode }) => {
+      const state = { succeeded: exitCode ? 'failed' : 'ok', unknown: 'cut' }[outcome] ?? 'failed';
+      const call = this.#calls.get(id);
+      this.#finish(`tool ${id}`, { state, exitCode }) ??
+        this.#finish(`child ${id}`, { state }) ??
+        this.#note({ kind: 'tool', label: name, text: gist(call), call, state });
+    },
+    child_started: ({ call: id, agent, conversation, run, step }) => {
+      const [call, child] = [this.#calls.get(id), { ...this.ref, name: conversation, uid: run }];
+      this.#begin(`child ${id}`, { kind: 'agent', label: agentName(agent), text: step ?? gist(call), call, child });
+    },
+    child_output: () => {},
+    step_started: ({ name }) => this.#begin(`step ${name}`, { kind: 'step', label: 'Step', text: name }),
+    step_finished: ({ name }) => this.#finish(`step ${name}`) ?? this.#note({ kind: 'step', label: 'Step', text: name }),
+    sleep_started: ({ name }) => this.#begin('sleep', { kind: 'wait', label: 'Sleep', text: name, state: 'waiting' }),
+    sleep_ended: () => this.#finish('sleep'),
+  };
+}
+
+/** For an event that has no handler, such as one of a newer server. */
+function fields({ seq, time, type, ...rest }) {
+  const pairs = Object.entries(rest).map(([key, value]) => [key, typeof value === 'string' ? value : JSON.stringify(value)]);
+  return pairs.length === 1 ? pairs[0][1] : pairs.map((pair) => pair.join(': ')).join(', ');
+}

@@ -1,0 +1,115 @@
+//! Turns a JSON request into a call of `ax.v1`, and its replies into lines of JSON: `{"result": …}` for each, and then
+//! `{"end": true}` or `{"error": {"code", "message"}}`.
+
+use std::convert::Infallible;
+use std::sync::LazyLock;
+
+use ax_api::v1::Credentials;
+use ax_api::v1::ax_client::AxClient;
+use axum::body::{Body, Bytes, HttpBody};
+use axum::extract::{Path, State};
+use axum::http::header::CONTENT_TYPE;
+use axum::http::request::Parts;
+use axum::response::{IntoResponse, Response};
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor, ServiceDescriptor};
+use serde_json::{Value, json};
+use tonic::Status;
+use tonic::client::GrpcService;
+use tonic::codegen::StdError;
+
+static SERVICE: LazyLock<ServiceDescriptor> = LazyLock::new(|| {
+    let pool = DescriptorPool::decode(ax_api::DESCRIPTORS).expect("the build wrote these descriptors");
+    pool.get_service_by_name("ax.v1.Ax").expect("ax.proto has this service")
+});
+
+/// The way to a server, for whoever sent a request.
+pub trait Backend: Clone + Send + Sync + 'static {
+    type Body: HttpBody<Data = Bytes, Error: Into<StdError> + Send> + Send + 'static;
+    type Service: GrpcService<tonic::body::Body, ResponseBody = Self::Body, Future: Send> + Send + 'static;
+
+    /// A client, and the model keys that it brings.
+    fn connect(
+        &self,
+        request: &Parts,
+    ) -> impl Future<Output = Result<(AxClient<Self::Service>, Option<Credentials>), Status>> + Send;
+}
+
+type Replies = BoxStream<'static, Result<Value, Status>>;
+
+pub(crate) async fn call<B: Backend>(
+    State(backend): State<B>,
+    Path(method): Path<String>,
+    request: Parts,
+    body: Bytes,
+) -> Response {
+    let replies = dispatch(&backend, &method, &request, &body).await;
+    let replies = replies.unwrap_or_else(|status| stream::iter([Err(status)]).boxed());
+    let lines = stream::unfold(Some(replies), async |replies| {
+        let mut replies = replies?;
+        Some(match replies.next().await {
+            Some(Ok(result)) => (json!({"result": result}), Some(replies)),
+            Some(Err(status)) => {
+                (json!({"error": {"code": format!("{:?}", status.code()), "message": status.message()}}), None)
+            }
+            None => (json!({"end": true}), None),
+        })
+    });
+    let chunks =
+        lines.map(|line| format!("{line}\n")).ready_chunks(64).map(|lines| Ok::<_, Infallible>(lines.concat()));
+    ([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(chunks)).into_response()
+}
+
+async fn dispatch<B: Backend>(backend: &B, name: &str, request: &Parts, body: &[u8]) -> Result<Replies, Status> {
+    // No form can send this type, and another site's script needs a permission for it that is never given.
+    if request.headers.get(CONTENT_TYPE).is_none_or(|kind| kind != "application/json") {
+        return Err(Status::invalid_argument("the request's Content-Type must be application/json"));
+    }
+    let (mut ax, credentials) = backend.connect(request).await?;
+    let unknown = || Status::unimplemented(format!("the pages cannot call {name:?}; use gRPC"));
+    let method = SERVICE.methods().find(|method| method.name() == name).ok_or_else(unknown)?;
+    let message = DynamicMessage::deserialize(method.input(), &mut serde_json::Deserializer::from_slice(body))
+        .map_err(|error| Status::invalid_argument(format!("the request is not valid: {error}")))?;
+    let output = method.output();
+
+    macro_rules! send {
+        ($call:ident $(with $keyed:ident)?) => {{
+            let request = message.transcode_to().map_err(|error| Status::invalid_argument(error.to_string()))?;
+            $(let request = ax_api::v1::$keyed { credentials, ..request };)?
+            ax.$call(tonic::Request::new(request)).await?.into_inner()
+        }};
+    }
+    Ok(match name {
+        "Hello" => one(&output, &send!(hello)),
+        "Overview" => one(&output, &send!(overview)),
+        "Forks" => one(&output, &send!(forks)),
+        "Get" => one(&output, &send!(get)),
+        "Follow" => many(output, send!(follow)),
+        "ReadFiles" => many(output, send!(read_files)),
+        "Diff" => many(output, send!(diff)),
+        "Cancel" => one(&output, &send!(cancel)),
+        "Suspend" => one(&output, &send!(suspend)),
+        "Resume" => one(&output, &send!(resume with ResumeRequest)),
+        "Decide" => one(&output, &send!(decide with DecideRequest)),
+        "Fork" => one(&output, &send!(fork with ForkRequest)),
+        _ => return Err(unknown()),
+    })
+}
+
+fn one(kind: &MessageDescriptor, reply: &impl prost::Message) -> Replies {
+    stream::iter([to_json(kind, reply)]).boxed()
+}
+
+fn many<T: prost::Message + 'static>(kind: MessageDescriptor, replies: tonic::Streaming<T>) -> Replies {
+    replies.and_then(move |reply| std::future::ready(to_json(&kind, &reply))).boxed()
+}
+
+fn to_json(kind: &MessageDescriptor, reply: &impl prost::Message) -> Result<Value, Status> {
+    let mut message = DynamicMessage::new(kind.clone());
+    message.transcode_from(reply).map_err(|error| Status::internal(error.to_string()))?;
+    let options = prost_reflect::SerializeOptions::new().stringify_64_bit_integers(false);
+    message
+        .serialize_with_options(serde_json::value::Serializer, &options)
+        .map_err(|error| Status::internal(error.to_string()))
+}

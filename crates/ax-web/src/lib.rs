@@ -1,0 +1,23 @@
+//! The web pages, and the bridge by which they call `ax.v1`. Nothing here decides what a caller may do: each call goes
+//! on, as gRPC, to the service that every other client calls.
+#![forbid(unsafe_code)]
+
+mod bridge;
+mod guard;
+mod pages;
+
+use axum::Router;
+use axum::middleware::from_fn_with_state;
+use axum::routing::{get, post};
+pub use bridge::Backend;
+pub use guard::{Hosts, guard};
+
+/// The pages themselves are the same for everybody, and hold no data.
+pub fn routes<B: Backend>(backend: B, hosts: Hosts) -> Router {
+    Router::new()
+        .route("/", get(pages::index))
+        .route("/ui/{file}", get(pages::file))
+        .route("/ui/api/{method}", post(bridge::call::<B>))
+        .route_layer(from_fn_with_state(hosts, guard))
+        .with_state(backend)
+}

@@ -1,0 +1,206 @@
+"""The web pages, in a real Chromium."""
+
+import json
+import shutil
+from contextlib import contextmanager
+from http.client import HTTPConnection
+from pathlib import Path
+from urllib.parse import quote, urlsplit
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from stage import plan
+from wire import PATIENCE, until
+
+expect.set_options(timeout=PATIENCE * 1000)
+HOSTILE = "<img src=x onerror=alert(1)><script>alert(2)</script><a href=javascript:alert(3)>x</a>"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    assert shutil.which("chromium"), "chromium is missing; scripts/test installs what the tests need"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
+
+
+@pytest.fixture
+def page(browser):
+    """A page that may throw nothing, break no policy, open no alert and fetch from nowhere else."""
+    page, faults = browser.new_page(viewport={"width": 1400, "height": 900}), []
+    page.set_default_timeout(PATIENCE * 1000)
+    page.on("pageerror", faults.append)
+    page.on("dialog", faults.append)
+    page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
+    page.on("request", lambda request: urlsplit(request.url).hostname in ("127.0.0.1", None) or faults.append(request))
+    yield page
+    page.context.close()
+    assert faults == []
+
+
+@contextmanager
+def tracing(ax, *arguments):
+    """`ax trace` with a server that was started on demand. Yields its link."""
+    ax.crash()
+    trace = ax.spawn("trace", *arguments)
+    try:
+        link = trace.stdout.readline().strip()
+        assert link, trace.stderr.read()
+        yield link
+    finally:
+        trace.terminate()
+        trace.communicate()
+        ax.run("daemon", "stop")
+    assert trace.returncode == 0
+
+
+def post(address, method, request, **headers):
+    """The status, and the last line of the answer."""
+    connection = HTTPConnection(address)
+    connection.request("POST", f"/ui/api/{method}", json.dumps(request), {"Content-Type": "application/json"} | headers)
+    response = connection.getresponse()
+    return response.status, response.read().decode().splitlines()[-1]
+
+
+def row(page, text):
+    return page.get_by_role("treeitem").filter(has_text=text)
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def test_a_live_run_is_approved_forked_and_compared(ax, page):
+    (ax.work / "notes").write_text("first\n")
+    ax.turn("c", "hello")
+    with tracing(ax, "conversation/c") as link:
+        page.goto(link)
+        expect(row(page, "heard: hello")).to_be_visible()
+        assert "key" not in page.url
+
+        ax.turn("c", plan(("bash", "echo second >> notes"), ("original", "nest 1 deep")), code=3)
+        expect(page.locator(".question pre")).to_have_text("echo second >> notes")
+        page.keyboard.press("i")
+        button(page, "Approve").click()
+        expect(page.get_by_text("Nothing waits for you")).to_be_visible()
+        page.go_back()
+        expect(row(page, "results:")).to_be_visible()
+        expect(page.locator("[aria-level='3']").filter(has_text="DEEP")).to_be_visible()
+
+        page.locator(".row.tool").click()
+        expect(page.locator(".patch .plus")).to_have_text("+second")
+        page.get_by_role("link", name="Files", exact=True).click()
+        page.get_by_role("link", name="notes").click()
+        page.reload()
+        expect(page.locator(".detail pre")).to_have_text("first\nsecond")
+
+        row(page, "Approved").click()
+        expect(page.locator(".detail h2")).to_have_text("Approved")
+        page.keyboard.press("f")
+        page.get_by_label("Name").fill("other")
+        page.keyboard.press("Enter")
+        expect(page.locator("h1")).to_have_text("conversation/other")
+        page.get_by_label("Note for the agent").fill("leave it")
+        button(page, "Deny").click()
+        expect(page.locator(".title .phase")).to_have_text("Completed")
+
+        page.get_by_role("link", name="Forks").click()
+        expect(page.locator(".family ul ul")).to_contain_text("other")
+        expect(page.locator(".sides section.card").nth(0)).to_contain_text("leave it")
+        expect(page.locator(".sides section.card").nth(1)).to_contain_text("Approved")
+        expect(page.locator(".sides")).not_to_contain_text("heard: hello")
+        expect(page.locator(".patch .plus")).to_have_text("+second")
+
+
+def test_the_fleet_is_live_and_tasks_are_controlled(ax, page):
+    page.goto(f"http://{ax.address}/")
+    expect(page.get_by_text("Nothing has run yet")).to_be_visible()
+    ax.run("run", "--name", "broken", "-l", "batch=a", "--", "false", code=1)
+    ax.run("run", "--name", "slow", "-a", "team", "-d", "--", "sleep", "1000")
+    names = page.locator("a.name")
+    expect(names).to_contain_text(["slow", "broken"])
+    page.get_by_role("region", name="Failures").get_by_role("link", name="Error").click()
+    expect(names).to_have_text(["default · task/broken"])
+    page.goto(f"http://{ax.address}/#/?selector=batch=b")
+    expect(page.get_by_text("No run matches")).to_be_visible()
+    page.goto(f"http://{ax.address}/#/?atespace=team")
+    expect(names).to_have_text(["team · task/slow"])
+    page.keyboard.press("j")
+    page.keyboard.press("Enter")
+    for verb, phase in [("Suspend", "Suspended"), ("Resume", "Running")]:
+        button(page, verb).click()
+        expect(page.locator(".title .phase")).to_have_text(phase)
+    ax.restart()
+    expect(row(page, "Recovered")).to_be_visible()
+    button(page, "Cancel").click()
+    button(page, "Cancel the run").click()
+    expect(row(page, "Cancelled")).to_be_visible()
+    ax.run("delete", "slow", "-a", "team")
+    page.reload()
+    expect(page.get_by_role("alert")).to_contain_text("not found")
+
+
+def test_what_an_agent_wrote_stays_text(ax, page):
+    name, file = f"{HOSTILE}/?#%", HOSTILE.replace("/", "")
+    ax.turn(name, plan(("bash", f"echo '{HOSTILE}' | tee '{file}' # \u202eevil")), code=3)
+    page.goto(f"http://{ax.address}/#/inbox")
+    expect(page.locator(".question pre")).to_have_text(f"echo '{HOSTILE}' | tee '{file}' # ‹U+202E›evil")
+    button(page, "Approve").click()
+    ax.until_status(name, phase="Completed")
+    step = ax.log(name, "tool_started")[0]["seq"]
+    run = f"run/default/conversation/{quote(name, safe='')}?"
+    for view, place in [
+        ("", "a.name"),
+        (f"{run}step={step}", ".patch .plus"),
+        (f"{run}step={step}&pane=files&path={quote(file)}", ".detail pre"),
+        (f"{run}tab=output", ".entry.tool pre.output"),
+    ]:
+        page.goto(f"http://{ax.address}/#/{view}")
+        expect(page.locator(place)).to_contain_text(HOSTILE)
+        assert page.locator("main img, main script, a[href^='javascript']").count() == 0
+    # Even a mistake in the pages could not make markup of it.
+    assert "TrustedHTML" in page.evaluate("() => { try { document.body.innerHTML = '<b>' } catch (e) { return e.message } }")
+
+
+def test_a_long_log_has_elements_only_for_the_rows_in_sight(ax, page):
+    ax.turn("c", "hello")
+    header, *events = map(json.loads, ax.run("export", "conversation/c").splitlines())
+    steps = [events[-1] | {"type": "step_finished", "name": f"step-{n}", "text": ""} for n in range(10_000)]
+    events = [event | {"seq": n + 1} for n, event in enumerate(events[:-1] + steps + events[-1:])]
+    (ax.work / "long").write_text("".join(json.dumps(line) + "\n" for line in [header | {"lastSeq": len(events)}, *events]))
+    ax.run("import", "long", "--name", "long")
+    page.goto(f"http://{ax.address}/#/run/default/conversation/long")
+    expect(row(page, "step-9999")).to_be_visible()
+    assert page.get_by_role("treeitem").count() < 100
+    page.get_by_role("tree").press("Home")
+    expect(row(page, "hello").first).to_be_visible()
+
+
+def test_other_sites_and_other_users_are_refused(ax):
+    everything = {"atespace": "*"}
+    assert post(ax.address, "Overview", everything) == (200, '{"end":true}')
+    assert post(ax.address, "Overview", everything, Origin="http://127.0.0.1:1")[0] == 403
+    assert post(ax.address, "Overview", everything, Host="site.example", Origin="http://site.example")[0] == 403
+    assert "InvalidArgument" in post(ax.address, "Overview", everything, **{"Content-Type": "text/plain"})[1]
+    assert "Unimplemented" in post(ax.address, "Stop", {})[1]
+
+    # The port admits ordinary users, who do not see a run that was given a path of the host.
+    ax.run("run", "--name", "owners", "--mount", ax.work, "--", "true")
+    owners = {"kind": "task", "name": "owners"}
+    assert "PermissionDenied" in post(ax.address, "Get", owners)[1]
+    connection = HTTPConnection(ax.address)
+    connection.request("POST", "/ui/api/Overview", json.dumps(everything), {"Content-Type": "application/json"})
+    assert json.loads(connection.getresponse().readline()) == {"result": {}}
+
+    opener = ax.folder / "opener"
+    opener.write_text(f'#!/bin/sh\necho "$1" > {ax.folder}/given\n')
+    opener.chmod(0o700)
+    ax.env["BROWSER"] = str(opener)
+    with tracing(ax) as link:
+        address, key = urlsplit(link).netloc, link.split("key=")[1]
+        assert post(address, "Get", owners, Authorization=f"Bearer {key}") == (200, '{"end":true}')
+        for headers in [{}, {"Authorization": "Bearer wrong"}]:
+            assert "Unauthenticated" in post(address, "Get", owners, **headers)[1]
+        given = Path(until(lambda: (ax.folder / "given").exists() and (ax.folder / "given").read_text().strip()))
+        assert link in given.read_text() and given.stat().st_mode & 0o077 == 0
+    assert not given.exists()
+    assert "loopback" in ax.run("trace", "--addr", "0.0.0.0:0", code=2)
