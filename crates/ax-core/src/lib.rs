@@ -28,6 +28,7 @@ pub mod state;
 pub mod summary;
 pub mod task;
 pub mod trace;
+pub mod worker;
 
 pub use jiff::Timestamp;
 

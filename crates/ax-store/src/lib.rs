@@ -1,11 +1,12 @@
 //! The durable log, behind an interface that is narrow enough for any transactional database.
 #![forbid(unsafe_code)]
 
+mod postgres;
 mod sqlite;
 #[cfg(test)]
 mod suite;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use async_trait::async_trait;
 use ax_core::Timestamp;
@@ -15,15 +16,20 @@ use ax_core::manifest::{Body, Manifest};
 use ax_core::message::{Blob, is_default};
 use ax_core::resource::{Kind, Name};
 use ax_core::summary::{Need, Summary};
+pub use postgres::{Collection, Fence, Member, News, PackPage, Place, Postgres};
 use serde::{Deserialize, Serialize};
 pub use sqlite::Sqlite;
+
+/// A page of events ends once it is this large. Each event counts for a little more than its text.
+const PAGE_BYTES: usize = 256 << 10;
 
 #[async_trait]
 pub trait Store: Send + Sync {
     /// Makes all of `writes` durable, or none. Commits that arrive together share one sync.
     async fn commit(&self, writes: Vec<Write>) -> Result<(), Error>;
 
-    /// Makes the caller the only writer of a run, by starting a new epoch.
+    /// Makes the caller the only writer of a run, by starting a new epoch. Where servers share the store, the run and
+    /// its family are then held until they are released.
     async fn claim(&self, run: RunId) -> Result<Record, Error>;
 
     async fn get(&self, run: RunId) -> Result<Option<Record>, Error>;
@@ -130,8 +136,35 @@ pub enum Filter {
     ChildrenOf(RunId),
     /// Any need but [`Need::Time`].
     Needing(Need, Option<Atespace>),
-    /// The runs that wait for a time, soonest first. `after` is not used.
+    /// The runs that need room, and that this server may take.
+    Queued(Atespace),
+    /// The runs that need a driver, and that this server may take. With one server, that is all of them.
+    Undriven,
+    /// The runs that need a driver, and that this server holds. With one server, that is all of them.
+    Driven,
+    /// The runs that wait for a time, and that this server may take, soonest first. `after` is not used.
     Timers,
+}
+
+/// One life of one server.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ServerId(pub uuid::Uuid);
+
+impl std::fmt::Display for ServerId {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// The run whose family a new one joins. Runs of a family lock one another, so one server holds them all.
+fn above(summary: &Summary) -> Option<RunId> {
+    summary.parent.as_ref().map(|parent| parent.run).or(summary.draws_on)
+}
+
+/// Whether a new run starts on the worker that made it, and not on whichever is first to take it from the queue. The
+/// key for the model of an owner's Task may be in that worker's memory alone.
+pub fn stays(summary: &Summary) -> bool {
+    summary.need != Need::Room || above(summary).is_some() || (summary.by_owner && summary.status.model.is_some())
 }
 
 #[derive(Debug, Clone, thiserror::Error)]
@@ -142,6 +175,12 @@ pub enum Error {
     NotFound,
     #[error("another writer has taken over the run")]
     Stale,
+    #[error("server {0} holds the run")]
+    Held(ServerId),
+    #[error("the server has lost its lease")]
+    LeaseEnded,
+    #[error("PostgreSQL cannot be reached: {0}")]
+    Unreachable(String),
     #[error("the log has format version {found}, and this ax knows only up to {known}; upgrade ax")]
     TooNew { found: u32, known: u32 },
     #[error("the log failed: {0}")]
@@ -158,6 +197,14 @@ fn need_columns(need: Need) -> (u8, Option<Timestamp>) {
         Need::Key => (4, None),
         Need::Time(time) => (0, Some(time)),
     }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn storage(error: impl ToString) -> Error {
+    Error::Storage(error.to_string())
 }
 
 impl From<serde_json::Error> for Error {

@@ -1,4 +1,5 @@
-//! What every backend must do. A backend's tests call [`store_suite`] with a way to open an empty store.
+//! What every backend must do. A backend's tests call [`store_suite`] with a future of an empty store and of
+//! what that needs to be kept.
 
 use std::sync::Arc;
 
@@ -28,8 +29,8 @@ macro_rules! store_suite {
     ($open:expr; $($test:ident),+) => {$(
         #[tokio::test]
         async fn $test() {
-            let folder = tempfile::tempdir().unwrap();
-            crate::suite::$test(&$open(folder.path())).await;
+            let (store, _kept) = $open.await;
+            crate::suite::$test(&store).await;
         }
     )+};
 }
@@ -40,22 +41,22 @@ fn name(text: &str) -> Name {
     Name { atespace: atespace.parse().unwrap(), kind: Kind::Task, name: name.into() }
 }
 
-fn summary(need: Need) -> Summary {
+pub(crate) fn summary(need: Need) -> Summary {
     let creation = Creation::new(Kind::Task, Default::default(), Default::default());
     Summary { need, ..Summary::new(&creation, Timestamp::UNIX_EPOCH) }
 }
 
 /// An event that names the snapshot made of `mark`, which tells it from others.
-fn entry(seq: u64, mark: u8) -> Entry {
+pub(crate) fn entry(seq: u64, mark: u8) -> Entry {
     let event = Event::FilesChanged { files: [("/workspace".into(), ObjectId([mark; 32]))].into() };
     Entry { seq: Seq(seq), time: Timestamp::from_microsecond(1_700_000_000_123_456).unwrap(), event }
 }
 
-fn append(run: RunId, epoch: Epoch, entries: impl IntoIterator<Item = Entry>) -> Write {
+pub(crate) fn append(run: RunId, epoch: Epoch, entries: impl IntoIterator<Item = Entry>) -> Write {
     Write::Append { run, epoch, entries: entries.into_iter().collect(), summary: None }
 }
 
-fn creation(text: &str, fork: Option<(RunId, Seq)>, summary: Summary) -> (RunId, Write) {
+pub(crate) fn creation(text: &str, fork: Option<(RunId, Seq)>, summary: Summary) -> (RunId, Write) {
     let run = RunId(uuid::Uuid::now_v7());
     (run, Write::Create { run, name: name(text), fork, summary: Arc::new(summary) })
 }
@@ -182,6 +183,8 @@ pub(crate) async fn lists_filter_and_page(store: &dyn Store) {
     assert_eq!(names(Filter::ChildrenOf(root), None, 9).await, ["child"]);
     assert_eq!(names(Filter::Timers, None, 9).await, ["soon", "late"]);
     assert_eq!(names(Filter::Needing(Need::Room, Some(Atespace::default())), None, 9).await, ["q2"]);
+    assert_eq!(names(Filter::Queued(Atespace::default()), None, 9).await, ["q2"]);
+    assert_eq!(names(Filter::Undriven, None, 9).await, ["child"]);
     assert_eq!(store.queues().await.unwrap(), [Atespace::default(), "team".parse().unwrap()]);
 
     let summary = Some(Arc::new(summary(Need::Driver)));

@@ -5,14 +5,14 @@ use serde_json::json;
 
 use super::convert::to_manifest;
 use super::*;
-use crate::manifest::tests::{ANY_FEATURE, EVERY_KEY, read};
+use crate::manifest::tests::{EVERY_KEY, read};
 
 fn sent<M>(manifest: &Manifest) -> Manifest
 where
     M: Message + Default + for<'a> TryFrom<&'a Manifest, Error: std::fmt::Debug>,
 {
     let received = M::decode(&*M::try_from(manifest).unwrap().encode_to_vec()).unwrap();
-    to_manifest(manifest.kind(), &received, &ANY_FEATURE).unwrap()
+    to_manifest(manifest.kind(), &received).unwrap()
 }
 
 #[test]

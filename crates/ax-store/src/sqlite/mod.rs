@@ -5,7 +5,7 @@ mod resources;
 mod write;
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 
 use async_trait::async_trait;
 use ax_core::event::Entry;
@@ -14,7 +14,8 @@ use ax_core::resource::{Kind, Name};
 use rusqlite::Connection;
 use tokio::sync::{Semaphore, oneshot};
 
-use crate::{Error, Filter, Record, Resource, Store, Write};
+pub(crate) use self::read::LAST_SEQ;
+use crate::{Error, Filter, Record, Resource, Store, Write, lock, storage};
 
 /// "ax" twice, which marks a file as ours.
 const APPLICATION_ID: u32 = 0x6178_6178;
@@ -78,7 +79,7 @@ impl Sqlite {
         result.await.map_err(|_| storage("its writer has stopped"))?
     }
 
-    async fn reading<T: Send + 'static>(
+    pub(crate) async fn reading<T: Send + 'static>(
         &self,
         read: impl FnOnce(&Connection) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
@@ -224,14 +225,6 @@ impl Store for Sqlite {
     }
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-fn storage(error: impl ToString) -> Error {
-    Error::Storage(error.to_string())
-}
-
 impl From<rusqlite::Error> for Error {
     fn from(error: rusqlite::Error) -> Self {
         storage(error)
@@ -243,11 +236,14 @@ mod tests {
     use super::*;
 
     mod file {
-        crate::suite::store_suite!(|folder: &std::path::Path| crate::Sqlite::open(&folder.join("log")).unwrap());
+        crate::suite::store_suite!(async {
+            let folder = tempfile::tempdir().unwrap();
+            (crate::Sqlite::open(&folder.path().join("log")).unwrap(), folder)
+        });
     }
 
     mod memory {
-        crate::suite::store_suite!(|_| crate::Sqlite::in_memory().unwrap());
+        crate::suite::store_suite!(async { (crate::Sqlite::in_memory().unwrap(), ()) });
     }
 
     #[tokio::test]

@@ -9,13 +9,10 @@ use ax_core::resource::Name;
 use ax_core::summary::{Need, Summary};
 use rusqlite::{Connection, OptionalExtension, Params, params};
 
-use super::storage;
-use crate::{Error, Filter, Record, need_columns};
+use crate::{Error, Filter, PAGE_BYTES, Record, need_columns, storage};
 
 /// Looked up rather than stored, so that an append need not touch its run's row.
-pub(super) const LAST_SEQ: &str = "coalesce((SELECT max(seq) FROM events WHERE run = runs.key), fork_seq)";
-/// A page of events ends once it is this large. Each event counts for a little more than its text.
-const PAGE_BYTES: usize = 256 << 10;
+pub(crate) const LAST_SEQ: &str = "coalesce((SELECT max(seq) FROM events WHERE run = runs.key), fork_seq)";
 
 fn records(connection: &Connection, clauses: &str, params: impl Params) -> Result<Vec<Record>, Error> {
     let query =
@@ -55,6 +52,12 @@ pub(super) fn list(
         let values = [values, params![after, limit]].concat();
         records(connection, &format!("{clauses} AND id > ? ORDER BY id LIMIT ?"), values.as_slice())
     };
+    let needing = |need, atespace: Option<&Atespace>| match atespace {
+        Some(atespace) => {
+            page("need > 0 AND need = ? AND atespace = ?", params![need_columns(need).0, atespace.as_str()])
+        }
+        None => page("need > 0 AND need = ?", params![need_columns(need).0]),
+    };
     match filter {
         Filter::Kind(kind, Some(atespace)) => {
             page("kind = ? AND atespace = ?", params![kind.name(), atespace.as_str()])
@@ -62,10 +65,9 @@ pub(super) fn list(
         // The `+` has SQLite walk the ids in order, rather than sort all runs of the kind for each page.
         Filter::Kind(kind, None) => page("+kind = ?", params![kind.name()]),
         Filter::ChildrenOf(parent) => page("parent = ?", params![parent.0.as_bytes()]),
-        Filter::Needing(need, Some(atespace)) => {
-            page("need > 0 AND need = ? AND atespace = ?", params![need_columns(*need).0, atespace.as_str()])
-        }
-        Filter::Needing(need, None) => page("need > 0 AND need = ?", params![need_columns(*need).0]),
+        Filter::Needing(need, atespace) => needing(*need, atespace.as_ref()),
+        Filter::Queued(atespace) => needing(Need::Room, Some(atespace)),
+        Filter::Undriven | Filter::Driven => needing(Need::Driver, None),
         Filter::Timers => records(connection, "wake_at IS NOT NULL ORDER BY wake_at LIMIT ?", [limit]),
     }
 }

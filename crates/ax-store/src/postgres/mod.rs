@@ -1,0 +1,184 @@
+//! The store on PostgreSQL, which also coordinates the servers that share it.
+
+mod copy;
+mod dsn;
+mod news;
+mod packs;
+mod pool;
+mod read;
+mod servers;
+#[cfg(test)]
+mod tests;
+mod write;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use ax_core::event::Entry;
+use ax_core::id::{Atespace, ObjectId, RunId, Seq, SnapshotId};
+use ax_core::resource::{Kind, Name};
+pub use news::News;
+pub use packs::{Collection, PackPage};
+pub use pool::Fence;
+use pool::{Database, Pool};
+pub use servers::{Member, Place};
+use tokio::sync::{mpsc, oneshot};
+use write::Job;
+
+use crate::{Error, Filter, PAGE_BYTES, Record, Resource, ServerId, Store, Write, need_columns, storage};
+
+/// One script for each format version, which leads to it from the version before.
+const MIGRATIONS: [&str; 1] = [include_str!("schema.sql")];
+/// Beside one connection each for writing, for the lease and for news.
+const READERS: usize = 8;
+
+/// One server's way to the database. It can write once it has [joined](Self::join).
+#[derive(Clone)]
+pub struct Postgres {
+    me: ServerId,
+    pool: Arc<Pool>,
+    /// A renewal must not wait behind other work.
+    lease: Arc<Pool>,
+    jobs: mpsc::UnboundedSender<Job>,
+}
+
+impl Postgres {
+    /// Connects, and creates or upgrades the schema `ax`. One that is not ours, or is newer, is left untouched.
+    pub async fn connect(dsn: &str) -> Result<Self, Error> {
+        let database = Arc::new(Database::new(dsn)?);
+        migrate(&database).await?;
+        let (me, (jobs, queue)) = (ServerId(uuid::Uuid::new_v4()), mpsc::unbounded_channel());
+        tokio::spawn(write::write_forever(Pool::new(&database, 1), me, queue));
+        Ok(Self { me, pool: Pool::new(&database, READERS).into(), lease: Pool::new(&database, 1).into(), jobs })
+    }
+
+    pub fn id(&self) -> ServerId {
+        self.me
+    }
+
+    /// The value of a setting, which is `proposed` unless it had one.
+    pub async fn agree(&self, name: &str, proposed: &str) -> Result<String, Error> {
+        let sql = "INSERT INTO settings VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET name = $1 RETURNING value";
+        Ok(self.pool.query(sql, &[&name, &proposed]).await?.swap_remove(0).try_get(0)?)
+    }
+
+    /// All that happens from now on.
+    pub async fn listen(&self) -> Result<mpsc::UnboundedReceiver<News>, Error> {
+        news::listen(self.pool.database.clone(), self.me).await
+    }
+}
+
+/// Servers that start together take turns under a lock, and a migration is one transaction.
+async fn migrate(database: &Database) -> Result<(), Error> {
+    let (mut client, _) = database.connect().await?;
+    // A session's lock, since only a transaction that begins after it is sure to see the catalog as it now is.
+    client.batch_execute("SELECT pg_advisory_lock(1635279224, 1)").await?;
+    let transaction = client.transaction().await?;
+    let sql = "SELECT to_regnamespace('ax') IS NOT NULL, to_regclass('ax.ax_format') IS NOT NULL,
+                      EXISTS (SELECT FROM pg_class WHERE relnamespace = to_regnamespace('ax'))";
+    let row = transaction.query_one(sql, &[]).await?;
+    let (has_schema, is_ours, has_tables): (bool, bool, bool) = (row.try_get(0)?, row.try_get(1)?, row.try_get(2)?);
+    if has_tables && !is_ours {
+        return Err(storage("the database's schema \"ax\" is another program's; name another database"));
+    }
+    if !has_schema {
+        transaction.batch_execute("CREATE SCHEMA ax").await?;
+    }
+    if !is_ours {
+        transaction.batch_execute("CREATE TABLE ax_format AS SELECT 0::oid AS version").await?;
+    }
+    let found: u32 = transaction.query_one("SELECT version FROM ax_format", &[]).await?.try_get(0)?;
+    let known = u32::try_from(MIGRATIONS.len()).map_err(storage)?;
+    if found > known {
+        return Err(Error::TooNew { found, known });
+    }
+    if found < known {
+        transaction.batch_execute(&MIGRATIONS[found as usize..].concat()).await?;
+        transaction.execute("UPDATE ax_format SET version = $1", &[&known]).await?;
+    }
+    Ok(transaction.commit().await?)
+}
+
+#[async_trait]
+impl Store for Postgres {
+    async fn commit(&self, writes: Vec<Write>) -> Result<(), Error> {
+        let (done, result) = oneshot::channel();
+        // If the writer is gone, so is `done`, which the line below reports.
+        let _ = self.jobs.send(Job::commit(&writes, done)?);
+        result.await.map_err(|_| storage("its writer has stopped"))?
+    }
+
+    async fn claim(&self, run: RunId) -> Result<Record, Error> {
+        let sql = format!("SELECT {}, holder FROM (SELECT holder, (claimed).* FROM claim($1, $2)) runs", read::RECORD);
+        let row = self.pool.query(&sql, &[&self.me.0, &run.0]).await?.swap_remove(0);
+        match (row.try_get("holder")?, row.try_get::<_, Option<uuid::Uuid>>("id")?) {
+            (Some(holder), _) => Err(Error::Held(ServerId(holder))),
+            (None, None) => Err(Error::NotFound),
+            (None, Some(_)) => read::record(&row),
+        }
+    }
+
+    async fn get(&self, run: RunId) -> Result<Option<Record>, Error> {
+        Ok(self.records("id = $1", &[&run.0]).await?.pop())
+    }
+
+    async fn find(&self, name: &Name) -> Result<Option<Record>, Error> {
+        let (atespace, kind) = (name.atespace.as_str(), name.kind.name());
+        Ok(self.records(read::BY_NAME, &[&atespace, &kind, &read::searchable(name)]).await?.pop())
+    }
+
+    async fn list(&self, filter: Filter, after: Option<RunId>, limit: usize) -> Result<Vec<Record>, Error> {
+        self.filtered(&filter, after, limit).await
+    }
+
+    async fn queues(&self) -> Result<Vec<Atespace>, Error> {
+        // One index lookup for each atespace, however long its queue is.
+        let next = format!("SELECT min(atespace) FROM runs WHERE need = {}", need_columns(ax_core::summary::Need::Room).0);
+        let sql = format!(
+            "WITH RECURSIVE queues (queue) AS (
+                 {next} UNION ALL SELECT ({next} AND atespace > queue) FROM queues WHERE queue IS NOT NULL
+             ) SELECT queue FROM queues WHERE queue IS NOT NULL"
+        );
+        self.pool.query(&sql, &[]).await?.iter().map(|row| read::atespace(row, 0)).collect()
+    }
+
+    async fn read(&self, run: RunId, after: Seq) -> Result<Vec<Entry>, Error> {
+        let sql = format!("SELECT seq, time, body FROM events_after($1, $2, {PAGE_BYTES})");
+        let after = i64::try_from(after.0).map_err(storage)?;
+        self.pool.query(&sql, &[&run.0, &after]).await?.iter().map(read::entry).collect()
+    }
+
+    async fn resource(&self, name: &Name) -> Result<Option<Resource>, Error> {
+        let (atespace, kind) = (name.atespace.as_str(), name.kind.name());
+        Ok(self.select_resources(read::BY_NAME, &[&atespace, &kind, &read::searchable(name)]).await?.pop())
+    }
+
+    async fn resources(
+        &self,
+        kind: Kind,
+        atespace: Option<&Atespace>,
+        after: Option<RunId>,
+        limit: usize,
+    ) -> Result<Vec<Resource>, Error> {
+        let (after, limit) = read::bounds(after, limit);
+        let clauses = "kind = $1 AND ($2::text IS NULL OR atespace = $2) AND id > $3 ORDER BY id LIMIT $4";
+        self.select_resources(clauses, &[&kind.name(), &atespace.map(Atespace::as_str), &after, &limit]).await
+    }
+
+    async fn snapshots(&self, atespace: &Atespace) -> Result<Vec<SnapshotId>, Error> {
+        let sql = "SELECT snapshot FROM runs JOIN snapshots ON run = key WHERE atespace = $1
+                   UNION SELECT snapshots FROM resources WHERE atespace = $1";
+        ids(&self.pool.query(sql, &[&atespace.as_str()]).await?)
+    }
+
+    /// Gives up the lease, so that other servers need not wait for its end.
+    async fn close(&self) -> Result<(), Error> {
+        self.leave().await
+    }
+}
+
+/// The ids that lie end to end in each row's first column.
+fn ids(rows: &[tokio_postgres::Row]) -> Result<Vec<SnapshotId>, Error> {
+    let columns: Vec<&[u8]> = rows.iter().map(|row| row.try_get(0)).collect::<Result<_, _>>()?;
+    Ok(columns.iter().flat_map(|ids| ids.as_chunks().0).copied().map(ObjectId).collect())
+}

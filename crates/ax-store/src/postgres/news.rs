@@ -1,0 +1,120 @@
+//! What servers tell each other through `NOTIFY`. News says only where to look: the tables are the truth.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ax_core::id::RunId;
+use ax_core::summary::Need;
+use tokio::sync::mpsc;
+
+use super::pool::Database;
+use crate::{Error, ServerId, Write};
+
+/// PostgreSQL takes 8,000 bytes in a payload.
+const WORDS_IN_PAYLOAD: usize = 160;
+const RETRY: Duration = Duration::from_millis(200);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum News {
+    /// Another server has logged events of this run.
+    Appended(RunId),
+    /// It has also made the run, changed its summary or deleted it.
+    Changed(RunId),
+    /// Another server has written or deleted this resource.
+    Edited(RunId),
+    /// A run may be there for the taking.
+    Work,
+    Servers,
+    /// A collection has begun or ended.
+    Collection,
+    /// The connection was broken, so anything may have happened.
+    Missed,
+}
+
+impl News {
+    pub(super) fn of(write: &Write) -> Vec<Self> {
+        match write {
+            Write::Create { run, summary, .. } if summary.need != Need::Nothing => vec![Self::Changed(*run), Self::Work],
+            Write::Append { run, summary: None, .. } => vec![Self::Appended(*run)],
+            Write::Create { run, .. } | Write::Append { run, .. } | Write::Delete { run, .. } => {
+                vec![Self::Changed(*run)]
+            }
+            Write::Put(resource) => vec![Self::Edited(resource.id)],
+            Write::Remove { id, .. } => vec![Self::Edited(*id)],
+        }
+    }
+
+    fn word(self) -> Option<String> {
+        match self {
+            Self::Appended(run) => Some(format!("appended:{run}")),
+            Self::Changed(run) => Some(format!("changed:{run}")),
+            Self::Edited(id) => Some(format!("edited:{id}")),
+            Self::Work => Some("work".into()),
+            Self::Servers | Self::Collection | Self::Missed => None,
+        }
+    }
+
+    fn parse(word: &str) -> Option<Self> {
+        let (what, id) = word.split_once(':').unwrap_or((word, ""));
+        Some(match what {
+            "appended" => Self::Appended(id.parse().ok()?),
+            "changed" => Self::Changed(id.parse().ok()?),
+            "edited" => Self::Edited(id.parse().ok()?),
+            "work" => Self::Work,
+            "servers" => Self::Servers,
+            "collection" => Self::Collection,
+            _ => return None,
+        })
+    }
+}
+
+/// Each payload starts with its sender.
+pub(super) fn encode<'a>(me: ServerId, news: impl Iterator<Item = &'a News>) -> Vec<String> {
+    let mut seen = HashSet::new();
+    let words: Vec<String> = news.filter(|news| seen.insert(**news)).filter_map(|news| news.word()).collect();
+    words.chunks(WORDS_IN_PAYLOAD).map(|words| format!("{me} {}", words.join(" "))).collect()
+}
+
+/// Returns once it listens.
+pub(super) async fn listen(database: Arc<Database>, me: ServerId) -> Result<mpsc::UnboundedReceiver<News>, Error> {
+    let subscribe = async move |database: &Database| {
+        let (client, payloads) = database.connect().await?;
+        client.batch_execute("LISTEN ax").await?;
+        Ok::<_, Error>((client, payloads))
+    };
+    let (mut listening, (sender, news)) = (subscribe(&database).await?, mpsc::unbounded_channel());
+    tokio::spawn(async move {
+        let me = me.to_string();
+        loop {
+            while let Some(payload) = listening.1.recv().await {
+                let is_own = payload.starts_with(&me);
+                for news in payload.split(' ').filter_map(News::parse).filter(|news| !is_own || *news == News::Work) {
+                    sender.send(news).ok()?;
+                }
+            }
+            listening = loop {
+                match subscribe(&database).await {
+                    Ok(listening) => break listening,
+                    Err(_) if sender.is_closed() => return None::<()>,
+                    Err(_) => tokio::time::sleep(RETRY).await,
+                }
+            };
+            sender.send(News::Missed).ok()?;
+        }
+    });
+    Ok(news)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn much_news_is_cut_into_payloads_that_postgresql_takes() {
+        let news: Vec<News> = (0..1000).map(|_| News::Appended(RunId(uuid::Uuid::now_v7()))).collect();
+        let payloads = encode(ServerId(uuid::Uuid::new_v4()), news.iter().chain(&news));
+        assert!(payloads.iter().all(|payload| payload.len() < 8000));
+        assert_eq!(Vec::from_iter(payloads.iter().flat_map(|payload| payload.split(' ')).filter_map(News::parse)), news);
+    }
+}

@@ -1,0 +1,104 @@
+//! The list of the packs in the bucket, and the pause in which unused ones are collected.
+
+use ax_core::id::{Atespace, SnapshotId};
+use uuid::Uuid;
+
+use super::{Postgres, ids, read};
+use crate::Error;
+
+const PACKS_IN_PAGE: usize = 256;
+
+pub struct PackPage {
+    /// Changes when packs are removed.
+    pub generation: i64,
+    /// The number, the name and the head of each. There are none at the end of the list.
+    pub packs: Vec<(i64, String, Vec<u8>)>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Collection {
+    pub id: Uuid,
+    pub atespace: Atespace,
+    /// Whether this server began it.
+    pub is_own: bool,
+}
+
+impl Postgres {
+    /// Those that have ever had a pack.
+    pub async fn spaces(&self) -> Result<Vec<Atespace>, Error> {
+        self.pool.query("SELECT atespace FROM spaces", &[]).await?.iter().map(|row| read::atespace(row, 0)).collect()
+    }
+
+    pub async fn add_pack(&self, atespace: &Atespace, name: &str, head: &[u8]) -> Result<(), Error> {
+        let sql = "WITH space AS (
+                       INSERT INTO spaces (atespace, last_pack) SELECT $2, 1 FROM check_member($1)
+                       ON CONFLICT (atespace) DO UPDATE SET last_pack = spaces.last_pack + 1 RETURNING last_pack
+                   ) INSERT INTO packs SELECT $2, last_pack, $3, $4 FROM space ON CONFLICT DO NOTHING";
+        self.pool.query(sql, &[&self.me.0, &atespace.as_str(), &name, &head]).await.map(drop)
+    }
+
+    pub async fn packs(&self, atespace: &Atespace, after: i64) -> Result<PackPage, Error> {
+        let sql = format!(
+            "SELECT generation, number, name, head FROM spaces LEFT JOIN (
+                 SELECT * FROM packs WHERE atespace = $1 AND number > $2 ORDER BY number LIMIT {PACKS_IN_PAGE}
+             ) page USING (atespace) WHERE atespace = $1 ORDER BY number"
+        );
+        let mut page = PackPage { generation: 1, packs: Vec::new() };
+        for row in self.pool.query(&sql, &[&atespace.as_str(), &after]).await? {
+            page.generation = row.try_get(0)?;
+            if let Some(number) = row.try_get(1)? {
+                page.packs.push((number, row.try_get(2)?, row.try_get(3)?));
+            }
+        }
+        Ok(page)
+    }
+
+    /// Removes all other packs from the list. It succeeds only while this server's collection lasts.
+    pub async fn keep_packs(&self, atespace: &Atespace, kept: &[String]) -> Result<(), Error> {
+        let sql = "WITH own AS (SELECT atespace FROM collection WHERE server = $1 AND atespace = $2 FOR KEY SHARE),
+                        gone AS (
+                            DELETE FROM packs WHERE atespace = (SELECT atespace FROM own)
+                            AND NOT EXISTS (SELECT FROM unnest($3::text[]) kept WHERE kept = name) RETURNING name
+                        ),
+                        renewed AS (
+                            UPDATE spaces SET generation = generation + 1 WHERE atespace = $2 AND EXISTS (SELECT FROM gone)
+                        )
+                   SELECT FROM own";
+        self.pool.query(sql, &[&self.me.0, &atespace.as_str(), &kept]).await?.pop().map(drop).ok_or(Error::LeaseEnded)
+    }
+
+    /// Asks all servers to stop writing snapshots. Gives nothing while another collection lasts.
+    pub async fn begin_collection(&self, atespace: &Atespace) -> Result<Option<Collection>, Error> {
+        let id = Uuid::new_v4();
+        let sql = "WITH begun AS (INSERT INTO collection VALUES (true, $1, $2, $3) ON CONFLICT DO NOTHING RETURNING id)
+                   SELECT pg_notify('ax', 'collection') FROM begun";
+        self.pool.query(sql, &[&id, &self.me.0, &atespace.as_str()]).await?;
+        Ok(self.collection().await?.filter(|collection| collection.id == id))
+    }
+
+    pub async fn collection(&self) -> Result<Option<Collection>, Error> {
+        let sql = "SELECT id, atespace, server = $1 FROM collection";
+        let Some(row) = self.pool.query(sql, &[&self.me.0]).await?.pop() else { return Ok(None) };
+        Ok(Some(Collection { id: row.try_get(0)?, atespace: read::atespace(&row, 1)?, is_own: row.try_get(2)? }))
+    }
+
+    /// Promises to write no snapshot until the collection has ended, and names those that it must spare.
+    pub async fn pause_for(&self, collection: &Collection, pins: &[SnapshotId]) -> Result<(), Error> {
+        let pins: Vec<u8> = pins.iter().flat_map(|pin| pin.0).collect();
+        let sql = "INSERT INTO pauses SELECT id, $2, $3 FROM collection WHERE id = $1 FOR KEY SHARE ON CONFLICT DO NOTHING";
+        self.pool.query(sql, &[&collection.id, &self.me.0, &pins]).await.map(drop)
+    }
+
+    /// What the other servers have pinned, once all of them have paused.
+    pub async fn paused(&self, collection: &Collection) -> Result<Option<Vec<SnapshotId>>, Error> {
+        let sql = "SELECT pins FROM servers LEFT JOIN pauses ON server = id AND collection = $1 WHERE id <> $2";
+        let rows = self.pool.query(sql, &[&collection.id, &self.me.0]).await?;
+        let has_paused = |row: &tokio_postgres::Row| matches!(row.try_get::<_, Option<&[u8]>>(0), Ok(Some(_)));
+        rows.iter().all(has_paused).then(|| ids(&rows)).transpose()
+    }
+
+    pub async fn end_collection(&self, collection: &Collection) -> Result<(), Error> {
+        let sql = "WITH ended AS (DELETE FROM collection WHERE id = $1) SELECT pg_notify('ax', 'collection')";
+        self.pool.query(sql, &[&collection.id]).await.map(drop)
+    }
+}

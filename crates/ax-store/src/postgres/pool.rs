@@ -1,0 +1,125 @@
+//! Connections. Every statement is safe to repeat, and is repeated for as long as the database is away.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use tokio::sync::{Semaphore, mpsc};
+use tokio_postgres::types::ToSql;
+use tokio_postgres::{AsyncMessage, Client, Config, Row, Statement};
+use tokio_postgres_rustls::MakeRustlsConnect;
+
+use crate::{Error, lock};
+
+const PAUSES: (Duration, Duration) = (Duration::from_millis(20), Duration::from_millis(500));
+const HANDSHAKE: Duration = Duration::from_secs(20);
+/// A commit that does not wait for the disk would acknowledge what a crash can lose.
+const SESSION: &str = "SET search_path = ax; SET default_transaction_isolation = 'read committed'; SET jit = off;
+    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'";
+
+pub(super) type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
+
+/// Says whether the server's lease still holds, by the server's own clock.
+pub type Fence = Box<dyn Fn() -> bool + Send + Sync>;
+
+pub(super) struct Database {
+    config: Config,
+    tls: MakeRustlsConnect,
+    /// Set once the server has joined. Until then a database that is away is an error.
+    pub(super) fence: OnceLock<Fence>,
+}
+
+impl Database {
+    pub(super) fn new(dsn: &str) -> Result<Self, Error> {
+        let (config, tls) = super::dsn::parse(dsn).map_err(Error::Storage)?;
+        Ok(Self { config, tls, fence: OnceLock::new() })
+    }
+
+    /// The receiver has the payloads of notifications, and closes with the connection.
+    pub(super) async fn connect(&self) -> Result<(Client, mpsc::UnboundedReceiver<String>), Error> {
+        let connected = tokio::time::timeout(HANDSHAKE, self.config.connect(self.tls.clone())).await;
+        let (client, mut connection) = connected.map_err(|_| Error::Unreachable("it does not answer".into()))??;
+        let (sender, payloads) = mpsc::unbounded_channel();
+        tokio::spawn(async move {
+            while let Some(Ok(message)) = std::future::poll_fn(|context| connection.poll_message(context)).await {
+                if let AsyncMessage::Notification(notification) = message {
+                    // Nobody reads those of a connection that does not listen.
+                    let _ = sender.send(notification.payload().to_owned());
+                }
+            }
+        });
+        client.batch_execute(SESSION).await?;
+        Ok((client, payloads))
+    }
+}
+
+pub(super) struct Pool {
+    pub(super) database: Arc<Database>,
+    idle: Mutex<Vec<Connection>>,
+    room: Semaphore,
+}
+
+struct Connection {
+    client: Client,
+    statements: HashMap<String, Statement>,
+}
+
+impl Pool {
+    pub(super) fn new(database: &Arc<Database>, size: usize) -> Self {
+        Self { database: database.clone(), idle: Mutex::default(), room: Semaphore::new(size) }
+    }
+
+    /// Runs one statement, as a transaction of its own. Nothing is sent once the lease has ended.
+    pub(super) async fn query(&self, sql: &str, params: Params<'_>) -> Result<Vec<Row>, Error> {
+        let _room = self.room.acquire().await;
+        let mut pause = PAUSES.0;
+        loop {
+            let holds = self.database.fence.get().map(|holds| holds());
+            if holds == Some(false) {
+                return Err(Error::LeaseEnded);
+            }
+            match self.attempt(sql, params).await {
+                Err(Error::Unreachable(_)) if holds.is_some() => tokio::time::sleep(pause).await,
+                result => return result,
+            }
+            pause = PAUSES.1.min(pause * 2);
+        }
+    }
+
+    async fn attempt(&self, sql: &str, params: Params<'_>) -> Result<Vec<Row>, Error> {
+        let idle = std::iter::from_fn(|| lock(&self.idle).pop()).find(|idle| !idle.client.is_closed());
+        let mut connection = match idle {
+            Some(connection) => connection,
+            None => Connection { client: self.database.connect().await?.0, statements: HashMap::new() },
+        };
+        if !connection.statements.contains_key(sql) {
+            connection.statements.insert(sql.into(), connection.client.prepare(sql).await?);
+        }
+        let result = connection.client.query(&connection.statements[sql], params).await.map_err(Error::from);
+        if !matches!(result, Err(Error::Unreachable(_))) {
+            lock(&self.idle).push(connection);
+        }
+        result
+    }
+}
+
+impl From<tokio_postgres::Error> for Error {
+    fn from(error: tokio_postgres::Error) -> Self {
+        let cause = std::error::Error::source(&error);
+        let Some(refusal) = error.as_db_error() else {
+            let text = cause.map_or_else(|| error.to_string(), |cause| format!("{error}: {cause}"));
+            let is_away = error.is_closed() || cause.is_some_and(|cause| cause.is::<std::io::Error>());
+            return if is_away { Self::Unreachable(text) } else { Self::Storage(text) };
+        };
+        let (code, message) = (refusal.code().code(), refusal.message());
+        match code {
+            "AX001" => Self::NotFound,
+            "AX002" => Self::LeaseEnded,
+            // A lost connection, a deadlock, a lack of resources, a shutdown, or a primary that became a standby.
+            _ if ["08", "40", "53", "57", "25006"].iter().any(|class| code.starts_with(class)) => {
+                Self::Unreachable(message.into())
+            }
+            _ => Self::Storage(message.into()),
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! Group commit: all that has arrived while one statement ran goes into the next.
+
+use std::collections::VecDeque;
+
+use ax_core::id::{Epoch, RunId};
+use ax_core::resource::Name;
+use ax_core::summary::Summary;
+use serde_json::{Value, json};
+use tokio::sync::{mpsc, oneshot};
+
+use super::news::{self, News};
+use super::pool::Pool;
+use crate::{Error, ServerId, Write, need_columns};
+
+const LARGEST_GROUP: usize = 8 << 20;
+
+/// One commit.
+pub(super) struct Job {
+    /// As `commit_group` takes them, each with the name that it needs to be free.
+    writes: Vec<(String, Option<Name>)>,
+    news: Vec<News>,
+    done: Option<oneshot::Sender<Result<(), Error>>>,
+}
+
+impl Job {
+    pub(super) fn commit(writes: &[Write], done: oneshot::Sender<Result<(), Error>>) -> Result<Self, Error> {
+        let news = writes.iter().flat_map(News::of).collect();
+        Ok(Self { writes: writes.iter().map(encode).collect::<Result<_, _>>()?, news, done: Some(done) })
+    }
+
+    pub(super) fn release(run: RunId, epoch: Epoch, idle: bool) -> Self {
+        let write = json!({"do": "release", "run": run, "epoch": epoch.0, "idle": idle});
+        Self { writes: vec![(write.to_string(), None)], news: Vec::new(), done: None }
+    }
+
+    fn bytes(&self) -> usize {
+        self.writes.iter().map(|(write, _)| write.len()).sum()
+    }
+
+    fn answer(self, result: Result<(), Error>) {
+        // A caller that has gone away needs no answer.
+        self.done.map(|done| done.send(result));
+    }
+}
+
+fn encode(write: &Write) -> Result<(String, Option<Name>), Error> {
+    let summarize = |mut write: Value, summary: &Summary| {
+        let (need, wake_at) = need_columns(summary.need);
+        write["need"] = need.into();
+        write["wakeAt"] = wake_at.map(|time| time.as_microsecond()).into();
+        write["summary"] = serde_json::to_string(summary)?.into();
+        Ok::<_, Error>(write)
+    };
+    let (write, name) = match write {
+        Write::Create { run, name, fork, summary } => {
+            let write = json!({
+                "do": "create", "run": run, "atespace": name.atespace, "kind": name.kind.name(), "name": name.name,
+                "parent": summary.parent.as_ref().map(|parent| parent.run), "above": crate::above(summary),
+                "fork": fork.map(|fork| fork.0), "forkSeq": fork.map(|fork| fork.1), "stays": crate::stays(summary),
+            });
+            (summarize(write, summary)?, Some(name.clone()))
+        }
+        Write::Append { run, epoch, entries, summary } => {
+            if !entries.is_sorted_by(|earlier, later| earlier.seq.next() == later.seq) {
+                return Err(Error::Stale);
+            }
+            let (mut events, mut snapshots) = (Vec::new(), Vec::new());
+            for entry in entries.iter() {
+                events.push(json!([entry.seq, entry.time.as_microsecond(), serde_json::to_string(&entry.event)?]));
+                let named = entry.event.files().into_iter().flat_map(|files| files.values());
+                snapshots.extend(named.map(|snapshot| json!([snapshot, entry.seq])));
+            }
+            let mut write = json!({"do": "append", "run": run, "epoch": epoch.0});
+            (write["events"], write["snapshots"]) = (events.into(), snapshots.into());
+            (if let Some(summary) = summary { summarize(write, summary)? } else { write }, None)
+        }
+        Write::Delete { run, epoch } => (json!({"do": "delete", "run": run, "epoch": epoch.0}), None),
+        Write::Put(resource) => {
+            let name = resource.manifest.name();
+            let write = json!({
+                "do": "put", "id": resource.id, "atespace": name.atespace, "kind": name.kind.name(), "name": name.name,
+                "version": resource.version, "body": serde_json::to_string(resource)?,
+                "snapshots": resource.snapshots().map(|snapshot| snapshot.to_string()).collect::<String>(),
+            });
+            (write, Some(name))
+        }
+        Write::Remove { id, version } => (json!({"do": "remove", "id": id, "version": version}), None),
+    };
+    Ok((write.to_string(), name))
+}
+
+pub(super) async fn write_forever(pool: Pool, me: ServerId, mut jobs: mpsc::UnboundedReceiver<Job>) {
+    let mut number = 0_i64;
+    while let Some(first) = jobs.recv().await {
+        let (mut bytes, mut group) = (first.bytes(), vec![first]);
+        while bytes < LARGEST_GROUP
+            && let Ok(job) = jobs.try_recv()
+        {
+            bytes += job.bytes();
+            group.push(job);
+        }
+        let mut groups = VecDeque::from([group]);
+        while let Some(mut group) = groups.pop_front() {
+            number += 1;
+            match attempt(&pool, me, number, &group).await {
+                Ok(None) => group.into_iter().for_each(|job| job.answer(Ok(()))),
+                Ok(Some((0, refusal))) => {
+                    group.remove(0).answer(Err(refusal));
+                    groups.push_front(group);
+                }
+                // The refusal may rest on what came before it in the group, so that is made durable first.
+                Ok(Some((index, _))) => {
+                    groups.push_front(group.split_off(index));
+                    groups.push_front(group);
+                }
+                // What the database cannot take must not fail its neighbours.
+                Err(Error::Storage(_)) if group.len() > 1 => {
+                    groups.push_front(group.split_off(group.len() / 2));
+                    groups.push_front(group);
+                }
+                Err(error) => group.into_iter().for_each(|job| job.answer(Err(error.clone()))),
+            }
+            groups.retain(|group| !group.is_empty());
+        }
+    }
+}
+
+/// Commits the whole group, or returns the first job that is refused.
+async fn attempt(pool: &Pool, me: ServerId, number: i64, group: &[Job]) -> Result<Option<(usize, Error)>, Error> {
+    let writes = || group.iter().enumerate().flat_map(|(index, job)| job.writes.iter().map(move |write| (index, write)));
+    let text = format!("[{}]", writes().map(|(_, (write, _))| write.as_str()).collect::<Vec<_>>().join(","));
+    let news = news::encode(me, group.iter().flat_map(|job| &job.news));
+    let sql = "SELECT refused, why FROM commit_group($1, $2, $3::text::jsonb, $4)";
+    let receipt = pool.query(sql, &[&me.0, &number, &text, &news]).await?.swap_remove(0);
+    let Some(refused) = receipt.try_get::<_, Option<i32>>(0)? else { return Ok(None) };
+    let refused = usize::try_from(refused).ok().and_then(|refused| writes().nth(refused));
+    let (index, (_, name)) = refused.ok_or_else(|| crate::storage("it refused a write that was not sent"))?;
+    let refusal = match (receipt.try_get(1)?, name) {
+        ("exists", Some(name)) => Error::Exists(name.clone()),
+        ("missing", _) => Error::NotFound,
+        _ => Error::Stale,
+    };
+    Ok(Some((index, refusal)))
+}
