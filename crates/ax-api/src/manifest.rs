@@ -98,12 +98,12 @@ pub fn from_json(json: &str) -> Result<Manifest, ParseError> {
     Reader::REQUESTS.read_json(json)
 }
 
-pub(crate) struct Reader<'a> {
+struct Reader<'a> {
     atespace: Option<&'a Atespace>,
 }
 
 impl Reader<'_> {
-    pub(crate) const REQUESTS: Self = Self { atespace: None };
+    const REQUESTS: Self = Self { atespace: None };
 
     fn load(&self, sources: impl IntoIterator<Item = Source>) -> Result<Vec<Loaded>, Errors> {
         let (mut loaded, mut errors, mut seen) = (Vec::new(), Vec::new(), HashMap::<Name, Location>::new());
@@ -139,7 +139,7 @@ impl Reader<'_> {
         if errors.is_empty() { Ok(loaded) } else { Err(Errors(errors)) }
     }
 
-    pub(crate) fn read_json(&self, json: &str) -> Result<Manifest, ParseError> {
+    fn read_json(&self, json: &str) -> Result<Manifest, ParseError> {
         let file = File::read("", json.as_bytes());
         let manifest = match &file.documents().collect::<Vec<_>>()[..] {
             [document] => self.read(document, None, false),

@@ -1,6 +1,5 @@
 //! What `ax apply` takes. The JSON form of these types is the native manifest, with defaults left out.
 
-mod warning;
 mod change;
 mod gateway;
 mod git;
@@ -11,17 +10,18 @@ mod secret;
 #[cfg(test)]
 mod tests;
 mod validate;
+mod warning;
 mod workspace;
 
 use std::fmt;
 
-pub use warning::{Warning, warnings};
 pub use gateway::{Allowlist, Approval, Egress, GatewaySpec, Header, HostRule, Identity, Listener};
 pub use git::{GitRepo, Remote};
 pub use mcp::{Ask, MCP_FILE, Mcp, McpRegistry, McpServer, Reach, ToolApproval};
 pub use model::{ModelSpec, Prices};
 pub use secret::{SecretData, SecretKeyRef};
 use serde::{Deserialize, Serialize, Serializer};
+pub use warning::{Warning, warnings};
 pub use workspace::{File, Local, Registry, Setup, Skills, WorkspaceSpec};
 
 use crate::resource::{API_VERSION, Kind, Metadata, Name};

@@ -45,11 +45,16 @@ impl PostgresServer {
             [("ca", authority.pem()), ("crt", certificate), ("key", key.serialize_pem()), ("password", PASSWORD.into())]
         {
             let path = folder.path().join(name);
-            fs::write(&path, text).and_then(|()| fs::set_permissions(&path, PermissionsExt::from_mode(0o600))).expect("a file");
+            fs::write(&path, text)
+                .and_then(|()| fs::set_permissions(&path, PermissionsExt::from_mode(0o600)))
+                .expect("a file");
             chown(&path, user, user).and_then(|()| chown(&folder, user, user)).expect("a file of ours");
         }
         let server = Self { folder, programs, user, port: free_port(), databases: AtomicU32::default() };
-        server.run("initdb", "--no-sync --username=ax --pwfile=password --auth=scram-sha-256 --encoding=UTF8 --no-locale");
+        server.run(
+            "initdb",
+            "--no-sync --username=ax --pwfile=password --auth=scram-sha-256 --encoding=UTF8 --no-locale",
+        );
         let settings = format!(
             "port = {}\nlisten_addresses = '127.0.0.1'\nunix_socket_directories = ''\nmax_connections = 200\n\
              ssl = on\nssl_cert_file = '../crt'\nssl_key_file = '../key'\n",

@@ -81,6 +81,7 @@ impl State {
 /// A loopback port that is free now. It lies below those that the kernel hands out, so it stays free over a restart.
 pub fn free_port() -> u16 {
     static TRIED: AtomicU32 = AtomicU32::new(0);
-    let next = || u16::try_from(10_000 + (std::process::id().wrapping_mul(997) + TRIED.fetch_add(1, SeqCst)) % 20_000).ok();
+    let next =
+        || u16::try_from(10_000 + (std::process::id().wrapping_mul(997) + TRIED.fetch_add(1, SeqCst)) % 20_000).ok();
     std::iter::from_fn(next).find(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok()).expect("a free port")
 }

@@ -33,9 +33,11 @@ impl S3Server {
     fn start() -> Self {
         let (folder, ports) = (tempfile::tempdir().expect("a folder"), PARTS.map(|_| (free_port(), free_port())));
         let credentials = serde_json::json!([{"accessKey": Self::ENV[0].1, "secretKey": Self::ENV[1].1}]);
-        let users = serde_json::json!({"identities": [{"name": "test", "credentials": credentials, "actions": ["Admin"]}]});
+        let users =
+            serde_json::json!({"identities": [{"name": "test", "credentials": credentials, "actions": ["Admin"]}]});
         fs::write(folder.path().join("users"), users.to_string()).expect("a file");
-        let mut command = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../.cache/conda-forge/seaweedfs/bin/weed"));
+        let mut command =
+            Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../.cache/conda-forge/seaweedfs/bin/weed"));
         let arguments = "server -dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -master.peers=none \
              -master.volumeSizeLimitMB=256 -volume.max=100 -volume.minFreeSpace=0 -filer.localSocket=filer.sock \
              -s3 -s3.config=users -s3.port.iceberg=0 -s3.localSocket=s3.sock";

@@ -2,9 +2,9 @@
 
 mod disk;
 mod guests;
-mod presence;
-mod mounts;
 mod mirror;
+mod mounts;
+mod presence;
 mod provision;
 pub(crate) mod root;
 

@@ -10,7 +10,7 @@ use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor};
 use serde_json::{Map, Value, json};
 
 use super::{Gateway, Model, Task, Workspace};
-use crate::manifest::Reader;
+use crate::manifest::from_json;
 
 const MORE: &str = "more";
 
@@ -21,7 +21,7 @@ macro_rules! conversions {
             type Error = ParseError;
 
             fn try_from(message: $kind) -> Result<Self, ParseError> {
-                to_manifest(Kind::$kind, &message, &Reader::REQUESTS)
+                to_manifest(Kind::$kind, &message)
             }
         }
 
@@ -55,7 +55,7 @@ impl TryFrom<&RunDocument> for Task {
     }
 }
 
-pub(super) fn to_manifest(kind: Kind, message: &impl Message, reader: &Reader<'_>) -> Result<Manifest, ParseError> {
+pub(super) fn to_manifest(kind: Kind, message: &impl Message) -> Result<Manifest, ParseError> {
     let descriptor = descriptor(kind);
     let mut dynamic = DynamicMessage::new(descriptor.clone());
     dynamic.transcode_from(message).map_err(|error| invalid(kind, error))?;
@@ -72,7 +72,7 @@ pub(super) fn to_manifest(kind: Kind, message: &impl Message, reader: &Reader<'_
         }
     });
     document["kind"] = json!(kind);
-    reader.read_json(&document.to_string())
+    from_json(&document.to_string())
 }
 
 fn to_message<M: Message + Default>(kind: Kind, mut document: Value) -> Result<M, ParseError> {

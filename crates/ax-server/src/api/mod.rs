@@ -6,8 +6,8 @@ pub(crate) mod guest;
 pub(crate) mod identity;
 mod orchestrator;
 mod pages;
-mod router;
 mod query;
+mod router;
 mod v1;
 
 use ax_api::executor::controller_service_server::ControllerServiceServer;

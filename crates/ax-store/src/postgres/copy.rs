@@ -72,7 +72,13 @@ impl crate::Sqlite {
     }
 }
 
-fn send_rows(path: &Path, table: &str, columns: &str, types: &[Type], rows: &mpsc::Sender<Vec<Cell>>) -> Result<(), Error> {
+fn send_rows(
+    path: &Path,
+    table: &str,
+    columns: &str,
+    types: &[Type],
+    rows: &mpsc::Sender<Vec<Cell>>,
+) -> Result<(), Error> {
     let connection = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
     // A run comes after the one above it.
     let order = if table == "runs" { "ORDER BY key" } else { "" };
@@ -83,7 +89,8 @@ fn send_rows(path: &Path, table: &str, columns: &str, types: &[Type], rows: &mps
         let mut cells: Vec<Cell> = cells.collect::<Result<_, Error>>()?;
         if table == "runs" {
             // A run that was deleted has no summary.
-            let above = serde_json::from_str::<Summary>(&row.get::<_, String>(1)?).ok().and_then(|run| crate::above(&run));
+            let above =
+                serde_json::from_str::<Summary>(&row.get::<_, String>(1)?).ok().and_then(|run| crate::above(&run));
             let id = Uuid::from_bytes(row.get(0)?);
             let family = above.and_then(|above| families.get(&above.0).copied()).unwrap_or(id);
             families.insert(id, family);

@@ -75,7 +75,8 @@ fn split(dsn: &str) -> (String, Tls) {
     if dsn.starts_with("postgres://") || dsn.starts_with("postgresql://") {
         let Some((base, query)) = dsn.split_once('?') else { return (dsn.into(), tls) };
         let mut is_ours = |pair: &str| {
-            pair.split_once('=').is_some_and(|(key, value)| tls.take(key, &percent_decode_str(value).decode_utf8_lossy()))
+            pair.split_once('=')
+                .is_some_and(|(key, value)| tls.take(key, &percent_decode_str(value).decode_utf8_lossy()))
         };
         let kept: Vec<&str> = query.split('&').filter(|pair| !is_ours(pair)).collect();
         return (format!("{base}?{}", kept.join("&")), tls);
@@ -131,11 +132,13 @@ fn client(tls: &Tls, mode: &str) -> Result<ClientConfig, String> {
         algorithms: provider.signature_verification_algorithms,
     };
     let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
-    let builder = builder.map_err(|error| error.to_string())?.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
+    let builder =
+        builder.map_err(|error| error.to_string())?.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
     match (&tls.certificate, &tls.key) {
         (None, None) => Ok(builder.with_no_client_auth()),
         (Some(certificate), Some(path)) => {
-            let key = PrivateKeyDer::from_pem_file(path).map_err(|error| format!("cannot read sslkey {path}: {error}"))?;
+            let key =
+                PrivateKeyDer::from_pem_file(path).map_err(|error| format!("cannot read sslkey {path}: {error}"))?;
             let built = builder.with_client_auth_cert(certificates("sslcert", certificate)?, key);
             built.map_err(|error| format!("cannot use sslcert with sslkey: {error}"))
         }

@@ -133,7 +133,8 @@ impl Store for Postgres {
 
     async fn queues(&self) -> Result<Vec<Atespace>, Error> {
         // One index lookup for each atespace, however long its queue is.
-        let next = format!("SELECT min(atespace) FROM runs WHERE need = {}", need_columns(ax_core::summary::Need::Room).0);
+        let next =
+            format!("SELECT min(atespace) FROM runs WHERE need = {}", need_columns(ax_core::summary::Need::Room).0);
         let sql = format!(
             "WITH RECURSIVE queues (queue) AS (
                  {next} UNION ALL SELECT ({next} AND atespace > queue) FROM queues WHERE queue IS NOT NULL

@@ -35,7 +35,9 @@ pub enum News {
 impl News {
     pub(super) fn of(write: &Write) -> Vec<Self> {
         match write {
-            Write::Create { run, summary, .. } if summary.need != Need::Nothing => vec![Self::Changed(*run), Self::Work],
+            Write::Create { run, summary, .. } if summary.need != Need::Nothing => {
+                vec![Self::Changed(*run), Self::Work]
+            }
             Write::Append { run, summary: None, .. } => vec![Self::Appended(*run)],
             Write::Create { run, .. } | Write::Append { run, .. } | Write::Delete { run, .. } => {
                 vec![Self::Changed(*run)]
@@ -115,6 +117,9 @@ mod tests {
         let news: Vec<News> = (0..1000).map(|_| News::Appended(RunId(uuid::Uuid::now_v7()))).collect();
         let payloads = encode(ServerId(uuid::Uuid::new_v4()), news.iter().chain(&news));
         assert!(payloads.iter().all(|payload| payload.len() < 8000));
-        assert_eq!(Vec::from_iter(payloads.iter().flat_map(|payload| payload.split(' ')).filter_map(News::parse)), news);
+        assert_eq!(
+            Vec::from_iter(payloads.iter().flat_map(|payload| payload.split(' ')).filter_map(News::parse)),
+            news
+        );
     }
 }

@@ -85,7 +85,8 @@ impl Postgres {
     /// Promises to write no snapshot until the collection has ended, and names those that it must spare.
     pub async fn pause_for(&self, collection: &Collection, pins: &[SnapshotId]) -> Result<(), Error> {
         let pins: Vec<u8> = pins.iter().flat_map(|pin| pin.0).collect();
-        let sql = "INSERT INTO pauses SELECT id, $2, $3 FROM collection WHERE id = $1 FOR KEY SHARE ON CONFLICT DO NOTHING";
+        let sql =
+            "INSERT INTO pauses SELECT id, $2, $3 FROM collection WHERE id = $1 FOR KEY SHARE ON CONFLICT DO NOTHING";
         self.pool.query(sql, &[&collection.id, &self.me.0, &pins]).await.map(drop)
     }
 

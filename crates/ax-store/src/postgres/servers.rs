@@ -32,7 +32,8 @@ impl Postgres {
     pub async fn join(&self, own: &Member, instance: &str, lease: Duration) -> Result<Option<Member>, Error> {
         let (alone, takes_runs, body) = (own.address.is_none(), own.worker.takes_runs(), serde_json::to_string(own)?);
         let sql = "SELECT join_servers($1, $2, $3, $4, $5, $6)";
-        let rows = self.lease.query(sql, &[&self.me.0, &instance, &alone, &takes_runs, &lease.as_secs_f64(), &body]).await?;
+        let rows =
+            self.lease.query(sql, &[&self.me.0, &instance, &alone, &takes_runs, &lease.as_secs_f64(), &body]).await?;
         Ok(rows[0].try_get::<_, Option<&str>>(0)?.map(serde_json::from_str).transpose()?)
     }
 
@@ -46,7 +47,12 @@ impl Postgres {
         let sql = "UPDATE servers SET expires = clock_timestamp() + $2 * interval '1s', takes_runs = $3, body = $4
                    WHERE id = $1 RETURNING id";
         let (seconds, takes_runs, body) = (lease.as_secs_f64(), own.worker.takes_runs(), serde_json::to_string(own)?);
-        self.lease.query(sql, &[&self.me.0, &seconds, &takes_runs, &body]).await?.pop().map(drop).ok_or(Error::LeaseEnded)
+        self.lease
+            .query(sql, &[&self.me.0, &seconds, &takes_runs, &body])
+            .await?
+            .pop()
+            .map(drop)
+            .ok_or(Error::LeaseEnded)
     }
 
     /// Ends the leases that have run out, which frees their runs, and returns the servers that are left.

@@ -127,7 +127,8 @@ pub(super) async fn write_forever(pool: Pool, me: ServerId, mut jobs: mpsc::Unbo
 
 /// Commits the whole group, or returns the first job that is refused.
 async fn attempt(pool: &Pool, me: ServerId, number: i64, group: &[Job]) -> Result<Option<(usize, Error)>, Error> {
-    let writes = || group.iter().enumerate().flat_map(|(index, job)| job.writes.iter().map(move |write| (index, write)));
+    let writes =
+        || group.iter().enumerate().flat_map(|(index, job)| job.writes.iter().map(move |write| (index, write)));
     let text = format!("[{}]", writes().map(|(_, (write, _))| write.as_str()).collect::<Vec<_>>().join(","));
     let news = news::encode(me, group.iter().flat_map(|job| &job.news));
     let sql = "SELECT refused, why FROM commit_group($1, $2, $3::text::jsonb, $4)";
