@@ -21,7 +21,7 @@ pub fn links_from(path: &Path) -> Vec<PathBuf> {
         let target = link.parent()?.join(fs::read_link(link).ok()?);
         let mut plain = PathBuf::new();
         for part in target.components() {
-            if part == Component::ParentDir { drop(plain.pop()) } else { plain.push(part) }
+            if part == Component::ParentDir { _ = plain.pop() } else { plain.push(part) }
         }
         // A linked folder on the way makes ".." lead elsewhere.
         let folder = target.parent()?.canonicalize().ok()?;

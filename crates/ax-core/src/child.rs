@@ -144,7 +144,15 @@ impl State {
             files: self.first_files.clone().into_iter().filter(|(path, _)| files.contains_key(path)).collect(),
             by_owner: summary.by_owner,
             private_network: summary.private_network,
-            parent: Some(Parent { run: id, conversation, task, lineage, depth, delegated: false }),
+            parent: Some(Parent {
+                run: id,
+                conversation,
+                task,
+                lineage,
+                depth,
+                delegated: false,
+                trace: Some(crate::trace::Context::of(id, self)),
+            }),
             draws_on: Some(id),
             idempotency_key: wish.digest(),
             ..Creation::new(Kind::Task, Tags::default(), spec)

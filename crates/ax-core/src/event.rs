@@ -431,7 +431,7 @@ pub struct Parent {
 
 impl Parent {
     pub fn conversation(run: RunId, conversation: String, depth: u32, delegated: bool) -> Self {
-        Self { run, conversation, task: String::new(), lineage: Vec::new(), depth, delegated }
+        Self { run, conversation, task: String::new(), lineage: Vec::new(), depth, delegated, trace: None }
     }
 
     pub fn name(&self) -> &str {

@@ -72,7 +72,7 @@ impl Task {
         match event {
             Event::CancelRequested => self.cancelled = true,
             Event::ChildCreated { .. } => self.has_children = true,
-            Event::ChildrenEnded | Event::Imported | Event::Forked(_) => self.has_children = false,
+            Event::ChildrenEnded | Event::Imported => self.has_children = false,
             Event::StdinUsed => self.stdin_used = true,
             Event::Started => (self.stdin_used, self.frozen) = (false, false),
             Event::Frozen { .. } => self.frozen = true,

@@ -50,8 +50,6 @@ pub(crate) struct Plan {
     owners_image: bool,
     has_runner: bool,
     program: Option<String>,
-    /// Whether it has the run's metadata endpoint.
-    is_own: bool,
 }
 
 impl Plan {
@@ -98,14 +96,13 @@ impl Plan {
             },
             has_runner: !spec.sandbox.runner.is_empty(),
             program: spec.command.first().cloned(),
-            is_own: true,
         }
     }
 
     /// For another sandbox, which has nothing of this one but, if it `shares` them, a copy of the files in `cwd`.
     pub(crate) fn beside(mut self, profile: Profile, grant: Option<Grant>, shares: bool) -> Self {
         let start = self.files.get(&self.cwd).copied().filter(|_| shares).unwrap_or_else(empty);
-        self.first_files.retain(|_, _| shares);
+        self.lower_files.retain(|_, _| shares);
         Self { files: [(self.cwd.clone(), start)].into(), profile, grant, is_own: false, ..self }
     }
 

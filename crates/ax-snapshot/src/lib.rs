@@ -24,11 +24,8 @@ mod materialize;
 mod mirror;
 mod object;
 mod pack;
-<<<<<<< HEAD
-mod patterns;
-=======
 mod parts;
->>>>>>> 858778b (Give the planner MCP servers and skills)
+mod patterns;
 mod rebuild;
 mod rules;
 mod space;

@@ -57,7 +57,12 @@ impl Space {
         Ok(folder.into_iter().map(item).collect())
     }
 
-    pub(crate) fn visit_entry(&self, entry: &Entry, path: &Path, visit: &mut dyn FnMut(Item) -> Result<()>) -> Result<()> {
+    pub(crate) fn visit_entry(
+        &self,
+        entry: &Entry,
+        path: &Path,
+        visit: &mut dyn FnMut(Item) -> Result<()>,
+    ) -> Result<()> {
         let Entry { mode, mtime_ns, .. } = *entry;
         match &entry.node {
             Node::Folder(reference) => {

@@ -31,7 +31,8 @@ pub enum Hosts {
 }
 
 pub async fn guard(State(hosts): State<Hosts>, request: Request, next: Next) -> Response {
-    let text = |name| request.headers().get(name).map(|value: &HeaderValue| value.to_str().unwrap_or_default());
+    let headers = request.headers();
+    let text = |name| headers.get(name).map(|value: &HeaderValue| value.to_str().unwrap_or_default());
     let authority = request.uri().authority().map(Authority::as_str).or(text(header::HOST)).unwrap_or_default();
     let mut response = match check(hosts, authority, text(header::ORIGIN)) {
         Ok(()) => next.run(request).await,

@@ -9,7 +9,7 @@ use ax_core::egress::Rule;
 use ax_core::quantity::{Quantity, Span};
 use ax_core::resource::Kind;
 use ax_core::selector::check_pair;
-use ax_core::spec::{Budget, HostCopy, Limits, Mount, Profile, Reference, Resources, Variable};
+use ax_core::spec::{Budget, HostCopy, Limits, Mount, Profile, Reference, Resources};
 
 pub(crate) use self::files::Sent;
 use crate::missing::own_path;

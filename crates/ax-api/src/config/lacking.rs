@@ -7,11 +7,8 @@ type Keys = &'static [(&'static str, &'static str)];
 const HARNESS: &str = "run the harness yourself and list it in registry.remote_agents with \"protocol: harness\"";
 const AGENT: &str = "run the agent yourself and list it in registry.remote_agents";
 
-pub(super) const TOP: Keys = &[
-    ("antigravity", HARNESS),
-    ("ate", "remove it, as ax does not use Agent Substrate"),
-    ("harnesses", HARNESS),
-];
+pub(super) const TOP: Keys =
+    &[("antigravity", HARNESS), ("ate", "remove it, as ax does not use Agent Substrate"), ("harnesses", HARNESS)];
 pub(super) const EVENTLOG: Keys = &[("postgres", "use eventlog.sqlite")];
 pub(super) const SKILLS: Keys = &[("registries", "name the skills under skills.dirs or skills.git")];
 pub(super) const REGISTRY: Keys = &[

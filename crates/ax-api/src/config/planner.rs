@@ -31,15 +31,9 @@ const TYPES: [(&str, Provider); 4] = [
 ];
 
 impl Planner {
-<<<<<<< HEAD
-    pub(super) fn read(section: &Field<'_>) -> Self {
+    pub(super) fn read(section: &Field<'_>, folder: &Path) -> Self {
         let [kind, max_steps, context_tokens, gemini, anthropic, openai] =
             section.keys(["type", "max_steps", "context_tokens", "gemini", "anthropic", "openai"]);
-=======
-    pub(super) fn read(section: &Field<'_>, folder: &Path) -> Self {
-        let [kind, max_steps, gemini, anthropic, openai] =
-            section.keys(["type", "max_steps", "gemini", "anthropic", "openai"]);
->>>>>>> 858778b (Give the planner MCP servers and skills)
         let named = kind.choice(&TYPES);
         let mut planner = Self { provider: named, ..Self::default() };
         for (provider, block) in

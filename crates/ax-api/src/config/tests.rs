@@ -72,6 +72,7 @@ fn every_key_is_read() {
     let expected = Config {
         retention: Retention::default(),
         identity: Default::default(),
+        otlp: None,
         egress: Egress {
             nameserver: "10.0.0.2:53".parse().ok(),
             private_networks: vec!["10.0.0.0/8".parse().unwrap()],

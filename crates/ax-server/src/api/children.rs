@@ -146,7 +146,8 @@ async fn file(Inside(run): Inside, Path((name, path)): Path<(String, String)>) -
     let child = children::get(&run, &name).await?;
     let turn = run.server.families.of(run.id).turn_to_read().await;
     let reference = Ref { uid: child.id.to_string(), ..Ref::from(&child.name) };
-    let mut request = tonic::Request::new(ReadFilesRequest { run: Some(reference), path: path.clone().into(), at: 0 });
+    let mut request =
+        tonic::Request::new(ReadFilesRequest { run: Some(reference), path: path.clone().into(), ..Default::default() });
     // All that a child was given, its parent has too.
     request.extensions_mut().insert(Caller::Owner);
     let refusal = |status: tonic::Status| match status.code() {

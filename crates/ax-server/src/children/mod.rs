@@ -117,8 +117,8 @@ pub(crate) async fn create(run: &Arc<Run>, wish: &Wish) -> Result<(Record, bool)
     let child = server.runs.open(server, new_id(), &full_name(&run.name, run.id, &wish.name));
     *child.credentials.lock() = run.credentials.lock().clone();
     let mut events = log.child_events(&run.name, run.id, wish, files.clone(), now());
-    if let Some(first) = events[0].files_mut() {
-        files.into_keys().for_each(|path| _ = first.entry(path).or_insert_with(ax_snapshot::empty));
+    if let Event::Created(creation) = &mut events[0] {
+        files.into_keys().for_each(|path| _ = creation.files.entry(path).or_insert_with(ax_snapshot::empty));
     }
     let created = Event::ChildCreated { name: wish.name.clone(), task: child.name.name.clone(), run: child.id };
     let changes = vec![Change::create(&child, events), Change::Append(log, vec![created])];

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use ax_api::v1;
 use ax_core::event::{Creation, Event};
 use ax_core::id::{Atespace, RunId, Seq};
-use ax_core::manifest::{Body, Manifest, unavailable};
+use ax_core::manifest::{Body, Manifest};
 use ax_core::resource::{API_VERSION, Kind, Metadata, Name, RunDocument};
 use ax_core::spec::Budget;
 use ax_core::summary::{Need, Phase};
@@ -124,8 +124,7 @@ pub(crate) fn check_creation(caller: Caller, name: &Name, creation: &Creation) -
     // A conversation's id need not be a valid name.
     let metadata = Metadata { name: "run".into(), tags: creation.tags.clone(), ..Metadata::default() };
     let manifest = Manifest { metadata, body: Body::Task(creation.spec.clone()) };
-    let problems: Vec<_> =
-        manifest.validate().iter().chain(&unavailable(&manifest)).map(|problem| format!("{name}: {problem}")).collect();
+    let problems: Vec<_> = manifest.validate().iter().map(|problem| format!("{name}: {problem}")).collect();
     if !problems.is_empty() {
         return Err(Error::Invalid(problems.join("\n")));
     }

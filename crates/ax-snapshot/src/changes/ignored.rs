@@ -39,7 +39,7 @@ impl Ignored {
         }
         for name in FILES {
             let entry = new.get(OsStr::new(name)).or(old.get(OsStr::new(name)));
-            if let Some(bytes) = space.small_file(entry, LARGEST_RULES)? {
+            if let Some(bytes) = space.small_entry(entry, LARGEST_RULES)? {
                 // An agent's bad pattern must not make its work unreadable.
                 rules.patterns.add(&Path::new("/").join(at), name, &bytes);
             }
@@ -77,7 +77,7 @@ impl Repository {
         let mut tracked = BTreeSet::new();
         for side in self.sides.iter().filter(|_| self.tracked.get().is_none()) {
             let index =
-                space.small_file(folder::load_below(space, Some(side))?.get(OsStr::new("index")), LARGEST_INDEX)?;
+                space.small_entry(folder::load_below(space, Some(side))?.get(OsStr::new("index")), LARGEST_INDEX)?;
             tracked.extend(repository::tracked(&index.unwrap_or_default()).iter().map(|path| self.top.join(path)));
         }
         Ok(self.tracked.get_or_init(|| tracked))

@@ -185,7 +185,7 @@ impl Space {
     }
 
     /// A file that git or ax would read, unless it is missing or absurdly large.
-    fn small_file(&self, entry: Option<&Entry>, most: u64) -> Result<Option<Vec<u8>>> {
+    fn small_entry(&self, entry: Option<&Entry>, most: u64) -> Result<Option<Vec<u8>>> {
         contents(entry).filter(|content| content.size() <= most).map(|content| self.whole(content)).transpose()
     }
 }

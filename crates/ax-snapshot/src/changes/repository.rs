@@ -18,7 +18,7 @@ impl Space {
     /// The commit that is checked out at the top of a snapshot, in hex.
     pub fn git_head(&self, id: SnapshotId) -> Result<Option<String>> {
         let text = |path: &str| -> Result<String> {
-            let bytes = self.small_file(self.entry(id, &Path::new(".git").join(path))?.as_ref(), LARGEST_REFS)?;
+            let bytes = self.small_entry(self.entry(id, &Path::new(".git").join(path))?.as_ref(), LARGEST_REFS)?;
             Ok(String::from_utf8_lossy(&bytes.unwrap_or_default()).trim().into())
         };
         let mut head = text("HEAD")?;

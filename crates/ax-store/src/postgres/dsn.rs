@@ -109,6 +109,7 @@ fn keyword_value(text: &str) -> (String, &str) {
 }
 
 fn client(tls: &Tls, mode: &str) -> Result<ClientConfig, String> {
+    #[expect(deprecated, reason = "ring has no post-quantum key exchange, but it builds without cmake")]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
     let certificates = |key: &str, path: &str| {
         let read = CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);

@@ -131,6 +131,17 @@ impl Store for Postgres {
         self.filtered(&filter, after, limit).await
     }
 
+    async fn totals(&self) -> Result<crate::Totals, Error> {
+        let sql =
+            "SELECT pg_database_size(current_database()), count(*) FROM runs WHERE need > 0 AND need = $1::bigint";
+        let row = self
+            .pool
+            .query(sql, &[&i64::from(crate::need_columns(ax_core::summary::Need::Room).0)])
+            .await?
+            .swap_remove(0);
+        Ok(crate::Totals { bytes: row.try_get(0)?, queued: row.try_get(1)? })
+    }
+
     async fn queues(&self) -> Result<Vec<Atespace>, Error> {
         // One index lookup for each atespace, however long its queue is.
         let next =

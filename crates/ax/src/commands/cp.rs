@@ -65,7 +65,8 @@ impl Args {
         match (Place::parse(&self.source)?, Place::parse(&self.destination)?) {
             (Place::InRun(run, path), Place::Local(destination)) => {
                 let run = Some(run.get_run(client).await?.pinned());
-                let request = ReadFilesRequest { run, path: bytes(&path), at: self.at.unwrap_or_default() };
+                let request =
+                    ReadFilesRequest { run, path: bytes(&path), at: self.at.unwrap_or_default(), listing: false };
                 copy_out(client, request, name_in_folder(&path), &destination).await?;
             }
             (Place::Local(_), Place::InRun(..)) if self.at.is_some() => {
@@ -93,7 +94,7 @@ async fn collect(client: &Client, tasks: &[Document], path: &Path, destination: 
     let copy = async |task: &Document| {
         let folder = destination.join(&task.metadata.name);
         std::fs::create_dir_all(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
-        let request = ReadFilesRequest { run: Some(task.pinned()), path: bytes(path), at: 0 };
+        let request = ReadFilesRequest { run: Some(task.pinned()), path: bytes(path), ..Default::default() };
         // Only an empty folder can be removed, so an earlier copy stays.
         copy_out(client, request, name_in_folder(path), &folder)
             .await

@@ -4,11 +4,8 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use ax_api::v1::{self, delta};
-<<<<<<< HEAD
 use ax_core::conversation::{READ, Tool};
-=======
 use ax_core::conversation::{SkillList, ToolList};
->>>>>>> 858778b (Give the planner MCP servers and skills)
 use ax_core::egress::Verdict;
 use ax_core::event::{CallOutcome, Entry, Event, Reason};
 use ax_core::message::{Content, Message};

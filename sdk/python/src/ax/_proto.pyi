@@ -244,6 +244,45 @@ class Change(_message.Message):
     resource: Resource
     def __init__(self, action: _Optional[_Union[Change.Action, str]] = ..., resource: _Optional[_Union[Resource, _Mapping]] = ...) -> None: ...
 
+class OverviewRequest(_message.Message):
+    __slots__ = ("atespace", "kind", "selector", "name_contains", "phase", "reason", "only_approvals", "page_size", "page_token")
+    atespace: str
+    kind: str
+    selector: str
+    name_contains: str
+    phase: str
+    reason: str
+    only_approvals: bool
+    page_size: int
+    page_token: str
+    def __init__(self, atespace: _Optional[str] = ..., kind: _Optional[str] = ..., selector: _Optional[str] = ..., name_contains: _Optional[str] = ..., phase: _Optional[str] = ..., reason: _Optional[str] = ..., only_approvals: _Optional[bool] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ...) -> None: ...
+
+class OverviewResponse(_message.Message):
+    __slots__ = ("groups", "prompt_tokens", "completion_tokens", "model_calls", "cost_usd", "items", "next_page_token", "listed", "atespaces", "approvals")
+    class Group(_message.Message):
+        __slots__ = ("phase", "reason", "runs")
+        phase: str
+        reason: str
+        runs: int
+        def __init__(self, phase: _Optional[str] = ..., reason: _Optional[str] = ..., runs: _Optional[int] = ...) -> None: ...
+    groups: _containers.RepeatedCompositeFieldContainer[OverviewResponse.Group]
+    prompt_tokens: int
+    completion_tokens: int
+    model_calls: int
+    cost_usd: float
+    items: _containers.RepeatedCompositeFieldContainer[Resource]
+    next_page_token: str
+    listed: int
+    atespaces: _containers.RepeatedScalarFieldContainer[str]
+    approvals: int
+    def __init__(self, groups: _Optional[_Iterable[_Union[OverviewResponse.Group, _Mapping]]] = ..., prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., model_calls: _Optional[int] = ..., cost_usd: _Optional[float] = ..., items: _Optional[_Iterable[_Union[Resource, _Mapping]]] = ..., next_page_token: _Optional[str] = ..., listed: _Optional[int] = ..., atespaces: _Optional[_Iterable[str]] = ..., approvals: _Optional[int] = ...) -> None: ...
+
+class ForksResponse(_message.Message):
+    __slots__ = ("items", "total")
+    items: _containers.RepeatedCompositeFieldContainer[Resource]
+    total: int
+    def __init__(self, items: _Optional[_Iterable[_Union[Resource, _Mapping]]] = ..., total: _Optional[int] = ...) -> None: ...
+
 class FollowRequest(_message.Message):
     __slots__ = ("run", "after", "until", "deltas")
     class Until(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
@@ -358,11 +397,12 @@ class DeleteResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class ReadFilesRequest(_message.Message):
-    __slots__ = ("run", "path", "at")
+    __slots__ = ("run", "path", "at", "listing")
     run: Ref
     path: bytes
     at: int
-    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., path: _Optional[bytes] = ..., at: _Optional[int] = ...) -> None: ...
+    listing: bool
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., path: _Optional[bytes] = ..., at: _Optional[int] = ..., listing: _Optional[bool] = ...) -> None: ...
 
 class FileItem(_message.Message):
     __slots__ = ("kind", "path", "mode", "mtime_ns", "position", "data")

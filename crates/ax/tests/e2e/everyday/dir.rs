@@ -36,7 +36,7 @@ fn counting_relay(server: String) -> (String, Arc<AtomicUsize>) {
             self.0.read(buffer).inspect(|count| _ = self.1.fetch_add(*count, Ordering::Relaxed))
         }
     }
-    let (listener, sent) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::default());
+    let (listener, sent) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(AtomicUsize::new(0)));
     let found = (listener.local_addr().unwrap().to_string(), Arc::clone(&sent));
     thread::spawn(move || {
         for mut client in listener.incoming().flatten() {

@@ -84,7 +84,7 @@ fn a_server_has_only_the_files_hosts_and_variables_that_it_was_granted() {
     for mut rig in Rig::for_each_user() {
         let (site, other) = (Site::start(), Site::start());
         site.put("/", "granted");
-        let [granted, denied] = [&site, &other].map(|site| format!("host.ax.internal:{}", site.http_port));
+        let [granted, denied] = [&site, &other].map(|site| format!("host.ax.internal:{}", site.port));
         let program = rig.folder.path().join("server.py");
         fs::copy(script("mcp_stdio.py"), &program).unwrap();
         let server = |name: &str, more: Value| {
