@@ -165,6 +165,11 @@ pub enum Event {
         task: String,
         run: RunId,
     },
+    /// The Task is a batch, which has this many cases and is to run those that have not ended.
+    BatchPlanned {
+        cases: u64,
+        parallel: u32,
+    },
     /// The children that still ran when the Task ended have been cancelled.
     ChildrenEnded,
     /// The command is about to get input that the log does not hold.
@@ -709,6 +714,7 @@ pub enum Reason {
     WorkspaceMissing,
     GatewayMissing,
     ModelMissing,
+    Batched,
     BackOff,
     TaskSuspended,
     Interrupted,

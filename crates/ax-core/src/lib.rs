@@ -2,6 +2,7 @@
 //! log, and what to do next is a function of that state and the time.
 
 pub mod backoff;
+pub mod batch;
 pub mod budget;
 pub mod child;
 pub mod conversation;

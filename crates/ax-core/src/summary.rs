@@ -42,6 +42,9 @@ pub struct Summary {
     pub draws_on: Option<RunId>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub step: Option<Step>,
+    /// For a batch: how many of its cases run at once.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub parallel: Option<u32>,
     /// Of the request that made the run.
     #[serde(default, skip_serializing_if = "is_default")]
     pub idempotency_key: String,
@@ -117,7 +120,7 @@ pub struct Status {
     /// What the runs have spent that draw on this one's budget.
     #[serde(skip_serializing_if = "is_default")]
     pub children_spend: Spend,
-    /// How many child Tasks it has created.
+    /// How many child Tasks it has created, or how many cases a batch has.
     #[serde(skip_serializing_if = "is_default")]
     pub children: u64,
     /// The conversation that this one is a sub-agent of, or the Task that this one is a child of.
@@ -243,6 +246,7 @@ impl Summary {
             parent: creation.parent.clone(),
             draws_on: creation.draws_on,
             step: creation.step.clone(),
+            parallel: None,
             idempotency_key: creation.idempotency_key.clone(),
         };
         if summary.kind == Kind::Task {
@@ -261,9 +265,13 @@ impl Summary {
         profile
     }
 
-    /// What it is deleted with: the run that started it, or the Workspace that it prepares.
+    /// What it is deleted with: the run that started it, the Workspace that it prepares, or its batch.
     pub fn belongs_to(&self) -> Option<RunId> {
-        self.parent.as_ref().map(|parent| parent.run).or(self.step.as_ref().map(|step| step.workspace))
+        self.parent
+            .as_ref()
+            .map(|parent| parent.run)
+            .or(self.step.as_ref().map(|step| step.workspace))
+            .or(self.draws_on)
     }
 
     /// Whether the MCP servers of its Workspaces may be at private addresses.
@@ -337,7 +345,7 @@ impl Summary {
                 }
                 status.enter(Phase::Completed, None, "");
                 (self.created, self.tags, self.parent, self.need) = (time, fork.tags.clone(), None, Need::Nothing);
-                (self.draws_on, self.step) = (None, None);
+                (self.draws_on, self.step, self.parallel) = (None, None, None);
                 self.idempotency_key.clone_from(&fork.idempotency_key);
                 if let Some(spec) = &fork.spec {
                     self.spec.clone_from(spec);
@@ -399,6 +407,10 @@ impl Summary {
                     if self.spec.notify.is_some() || status.children > 0 { Need::Driver } else { Need::Nothing };
             }
             Event::ChildCreated { .. } => status.children += 1,
+            Event::BatchPlanned { cases, parallel } => {
+                (status.children, status.finished_at, self.parallel) = (*cases, None, Some(*parallel));
+                self.go_on();
+            }
             Event::ChildrenEnded if self.spec.notify.is_none() => self.need = Need::Nothing,
             Event::Notified { error, retry_at } => {
                 let reason = if error.is_some() { "PostFailed" } else { "Posted" };
@@ -496,7 +508,7 @@ impl Summary {
             Reason::Preparing | Reason::WorkspaceMissing | Reason::GatewayMissing | Reason::ModelMissing => {
                 (Phase::Pending, Need::Resource)
             }
-            Reason::BackOff => (Phase::Pending, Need::Nothing),
+            Reason::BackOff | Reason::Batched => (Phase::Pending, Need::Nothing),
             Reason::CredentialMissing => (Phase::Suspended, Need::Key),
             _ => (Phase::Suspended, Need::Nothing),
         };

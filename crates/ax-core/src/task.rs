@@ -72,6 +72,7 @@ impl Task {
         match event {
             Event::CancelRequested => self.cancelled = true,
             Event::ChildCreated { .. } => self.has_children = true,
+            Event::BatchPlanned { .. } => (self.has_children, self.cancelled, self.posts) = (true, false, 0),
             Event::ChildrenEnded | Event::Imported => self.has_children = false,
             Event::StdinUsed => self.stdin_used = true,
             Event::Started => (self.stdin_used, self.frozen) = (false, false),
@@ -119,6 +120,7 @@ impl Task {
     pub fn wake(summary: &Summary) -> Result<Vec<Event>, Refusal> {
         let status = &summary.status;
         match (status.phase, status.reason) {
+            _ if summary.parallel.is_some() => Err(Refusal::Conflict("it is a batch; name one of its cases".into())),
             (Phase::Running, _) => Ok(Vec::new()),
             (Phase::Pending, _) if summary.need != Need::Resource => Ok(Vec::new()),
             (Phase::Suspended, Some(Reason::Idle | Reason::Sleeping | Reason::TaskSuspended)) => Self::resume(summary),

@@ -2,6 +2,7 @@
 
 mod a2a;
 mod bash;
+mod batch;
 mod cards;
 mod children;
 mod command;

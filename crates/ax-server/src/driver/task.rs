@@ -38,7 +38,10 @@ pub(super) async fn drive(run: Arc<Run>) -> Result<()> {
                 let Some(permit) = permit.or_else(|| run.server.scheduler.request(&run, resources)) else {
                     return Ok(());
                 };
-                execute(&run, log, &permit).await?;
+                match log.summary.parallel {
+                    Some(parallel) => super::batch::execute(&run, log, permit, parallel).await?,
+                    None => execute(&run, log, &permit).await?,
+                }
             }
             Step::Delete => {
                 drop(log);

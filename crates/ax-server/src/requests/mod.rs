@@ -1,5 +1,6 @@
 //! What clients ask of runs, whichever protocol they ask in.
 
+mod batch;
 mod fork;
 mod fork_task;
 mod turn;
@@ -15,6 +16,7 @@ use ax_core::spec::Budget;
 use ax_core::summary::{Need, Phase};
 use ax_core::task::Task;
 use ax_store::{Filter, Record};
+pub(crate) use batch::start_batch;
 pub(crate) use fork::{Fork, fork};
 use futures::TryStreamExt;
 pub(crate) use turn::{NewTurn, start_turn};
@@ -103,17 +105,19 @@ async fn create_once(server: &'static Server, run: &Run, change: Change, idempot
     }
 }
 
-pub(crate) async fn create_task(
-    server: &'static Server,
-    caller: Caller,
-    name: &Name,
-    creation: Creation,
-    credentials: Arc<Credentials>,
-    recorded: Option<Record>,
-) -> Result<Record> {
-    check_creation(caller, name, &creation)?;
+pub(crate) struct NewTask {
+    pub(crate) name: Name,
+    pub(crate) creation: Creation,
+    pub(crate) credentials: Arc<Credentials>,
+    /// The Task whose recording answers in place of a model.
+    pub(crate) recorded: Option<Record>,
+}
+
+pub(crate) async fn create_task(server: &'static Server, caller: Caller, task: NewTask) -> Result<Record> {
+    let NewTask { name, creation, credentials, recorded } = task;
+    check_creation(caller, &name, &creation)?;
     let chosen = task_model::first_events(server, &name.atespace, &creation, credentials.clone(), recorded).await?;
-    let (run, key) = (server.runs.open(server, new_id(), name), creation.idempotency_key.clone());
+    let (run, key) = (server.runs.open(server, new_id(), &name), creation.idempotency_key.clone());
     *run.credentials.lock() = Some(credentials);
     let events = [vec![Event::Created(Box::new(creation))], chosen].concat();
     create_once(server, &run, Change::create(&run, events), &key).await

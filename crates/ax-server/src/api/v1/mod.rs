@@ -103,6 +103,29 @@ impl Api {
         let home = crate::copies::seed(self.0, name, &mut creation).await?;
         Ok((creation, [pin, home]))
     }
+
+    async fn new_task(
+        &self,
+        caller: Caller,
+        request: v1::CreateTaskRequest,
+    ) -> Result<(requests::NewTask, [Option<Pin>; 2])> {
+        let name =
+            requests::new_name(atespace(&request.atespace)?, Kind::Task, request.name, &request.idempotency_key)?;
+        let (mut creation, pins) =
+            self.creation(caller, &name, request.labels, parse_spec(&request.spec_json)?, &request.snapshot).await?;
+        (creation.idempotency_key, creation.folder) = (request.idempotency_key, changes::origin(request.folder)?);
+        creation.console = match request.terminal.map(size) {
+            Some((rows, cols)) => Console::Terminal { rows, cols },
+            None if request.stdin => Console::Pipe,
+            None => Console::None,
+        };
+        let credentials = requests::credentials(self.0, caller, request.credentials).await?;
+        let recorded = match request.replay {
+            Some(run) => Some(run_of(self.0, caller, Some(&Ref { atespace: name.atespace.to_string(), ..run })).await?),
+            None => None,
+        };
+        Ok((requests::NewTask { name, creation, credentials, recorded }, pins))
+    }
 }
 
 fn atespace(text: &str) -> Result<Atespace> {
@@ -151,22 +174,16 @@ impl Ax for Api {
 
     async fn create_task(&self, request: Request<v1::CreateTaskRequest>) -> Answer<Resource> {
         let (caller, request) = split(request);
-        let name =
-            requests::new_name(atespace(&request.atespace)?, Kind::Task, request.name, &request.idempotency_key)?;
-        let (mut creation, _pin) =
-            self.creation(caller, &name, request.labels, parse_spec(&request.spec_json)?, &request.snapshot).await?;
-        (creation.idempotency_key, creation.folder) = (request.idempotency_key, changes::origin(request.folder)?);
-        creation.console = match request.terminal.map(size) {
-            Some((rows, cols)) => Console::Terminal { rows, cols },
-            None if request.stdin => Console::Pipe,
-            None => Console::None,
-        };
-        let credentials = requests::credentials(self.0, caller, request.credentials).await?;
-        let recorded = match request.replay {
-            Some(run) => Some(run_of(self.0, caller, Some(&Ref { atespace: name.atespace.to_string(), ..run })).await?),
-            None => None,
-        };
-        reply(resource(&requests::create_task(self.0, caller, &name, creation, credentials, recorded).await?)?)
+        let (task, _pins) = self.new_task(caller, request).await?;
+        reply(resource(&requests::create_task(self.0, caller, task).await?)?)
+    }
+
+    async fn start_batch(&self, request: Request<v1::StartBatchRequest>) -> Answer<Resource> {
+        let (caller, v1::StartBatchRequest { task, inputs, parallel }) = split(request);
+        let task = task.filter(|task| !task.stdin && task.terminal.is_none());
+        let task = task.ok_or_else(|| Error::Invalid("a batch needs a task, without stdin or a terminal".into()))?;
+        let (task, _pins) = self.new_task(caller, task).await?;
+        reply(resource(&requests::start_batch(self.0, caller, task, inputs, parallel).await?)?)
     }
 
     async fn start_turn(&self, request: Request<v1::StartTurnRequest>) -> Answer<v1::StartTurnResponse> {

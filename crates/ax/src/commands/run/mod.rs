@@ -1,6 +1,7 @@
 //! `ax run`: a Task without a manifest.
 
 mod attach;
+mod batch;
 pub(super) mod input;
 
 use anyhow::{Result, bail};
@@ -51,6 +52,8 @@ pub(super) struct Args {
     #[arg(long, value_name = "POLICY")]
     recovery: Option<Recovery>,
     #[command(flatten)]
+    batch: batch::Flags,
+    #[command(flatten)]
     sandbox: SandboxFlags,
 }
 
@@ -65,8 +68,9 @@ impl Args {
         if let Some(name) = &self.name {
             Kind::Task.check_name(name).map_err(usage)?;
         }
+        let batch = self.batch.read()?;
         self.check_workspaces(client).await?;
-        let source = if self.detach { Source::Nothing } else { Source::detect() };
+        let source = if self.detach || batch.is_some() { Source::Nothing } else { Source::detect() };
         let replay = self.replay.as_deref().map(Reference::parse).transpose()?;
         if self.model.as_ref().is_some_and(|model| !model.contains('/')) {
             client.lend_variables().await?;
@@ -85,6 +89,10 @@ impl Args {
             credentials: client.credentials(),
             replay: replay.map(|recorded| recorded.to_ref(client)),
         };
+        if let Some(batch) = batch {
+            self.warn_if_missing(client);
+            return batch::run(client, batch, request, self.detach).await;
+        }
         let create = async move {
             let created = client.call(async |ax| ax.create_task(request.clone()).await).await;
             drop(files);

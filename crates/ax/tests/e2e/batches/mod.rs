@@ -1,3 +1,4 @@
 //! Many Tasks at once, and collecting what they leave.
 
+mod each;
 mod results;

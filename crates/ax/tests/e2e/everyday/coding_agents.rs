@@ -1,4 +1,4 @@
-//! Claude Code and Codex from npm, run with the very commands in docs/coding-agents.md.
+//! Claude Code and Codex from npm, run with the very commands in docs/own-tools.md.
 
 use std::fs;
 use std::process::{Command, Stdio};
@@ -23,7 +23,7 @@ fn follow_guide(name: &str, provider: Provider, calls: Vec<Answer>) {
     let ax = std::path::Path::new(env!("CARGO_BIN_EXE_ax")).parent().unwrap().display();
     rig.env.extend([("PATH", format!("{home}/.npm-global/bin:{ax}:/usr/local/bin:/usr/bin:/bin")), ("HOME", home)]);
 
-    let guide = fs::read_to_string(repository("docs/coding-agents.md")).unwrap();
+    let guide = fs::read_to_string(repository("docs/own-tools.md")).unwrap();
     let mut blocks = guide.split("```sh\n").skip(1).filter_map(|rest| rest.split("```").next());
     let block = blocks.find(|block| block.contains(&format!("--name {name} "))).unwrap();
     let mut shell = Command::new("bash");

@@ -1,0 +1,89 @@
+//! A batch is a Task that runs no command. It holds the budget of its cases, and lets a few of them run at a time.
+
+use crate::event::{Creation, Event, Outcome, Reason};
+use crate::resource::Tags;
+use crate::spec::{Budget, Recovery, TaskSpec, Variable};
+use crate::summary::{Phase, Summary};
+
+/// The label of each case. Its value is the batch's name.
+pub const LABEL: &str = "batch";
+pub const MOST_CASES: usize = 10_000;
+/// Linux takes 128 KiB for a variable and its name.
+pub const LONGEST_INPUT: usize = 120 << 10;
+
+const INPUT: &str = "AX_INPUT";
+const INDEX: &str = "AX_INDEX";
+
+pub fn check_inputs(inputs: &[String]) -> Result<(), String> {
+    if !(1..=MOST_CASES).contains(&inputs.len()) {
+        return Err(format!("a batch has from 1 to {MOST_CASES} cases, and this has {}", inputs.len()));
+    }
+    match inputs.iter().position(|input| input.len() > LONGEST_INPUT || input.contains('\0')) {
+        Some(index) => Err(format!(
+            "case {index} is over {} KiB or has a NUL, so {INPUT} cannot hold it; put it in a file, and give its path",
+            LONGEST_INPUT >> 10
+        )),
+        None => Ok(()),
+    }
+}
+
+pub fn case_name(batch: &str, index: usize) -> String {
+    format!("{batch}-{index}")
+}
+
+/// The batch itself has no labels, so that a selector finds only cases. Time limits and retries are for each case.
+pub fn head(template: &Creation) -> Creation {
+    let mut spec = TaskSpec { debug: false, recovery: Recovery::default(), retry: None, ..template.spec.clone() };
+    spec.profile.budget.timeout = None;
+    Creation { tags: Tags::default(), spec, ..template.clone() }
+}
+
+pub fn case(template: &Creation, batch: &str, index: usize, input: &str) -> Creation {
+    let mut case = template.clone();
+    case.tags.labels.insert(LABEL.into(), batch.into());
+    case.spec.notify = None;
+    let profile = &mut case.spec.profile;
+    profile.budget = Budget { timeout: profile.budget.timeout.take(), ..Budget::default() };
+    profile.env.retain(|variable| ![INPUT, INDEX].contains(&variable.name.as_str()));
+    let variables = [(INPUT, input.to_owned()), (INDEX, index.to_string())];
+    profile.env.extend(variables.map(|(name, value)| Variable { name: name.into(), value }));
+    case
+}
+
+pub fn hold(batch: &str) -> Event {
+    Event::waiting(Reason::Batched, format!("waiting for its turn in task/{batch}"))
+}
+
+pub fn outcome(failed: usize, cases: usize) -> Outcome {
+    match failed {
+        0 => Outcome::default(),
+        _ => Outcome::failed(Reason::Error, format!("{failed} of {cases} cases failed")),
+    }
+}
+
+/// What asking for a batch again does to a case that it already has.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Fate {
+    Keep,
+    Replace,
+    /// It has work to show for another input.
+    Conflict,
+}
+
+impl Summary {
+    pub fn is_held(&self) -> bool {
+        self.status.reason == Some(Reason::Batched)
+    }
+
+    /// `input` is that of the case's place in the new list, and `key` the digest of the new template.
+    pub fn fate(&self, input: Option<&str>, key: &str) -> Fate {
+        let own = self.spec.profile.env.iter().find(|variable| variable.name == INPUT);
+        let is_same = own.map(|variable| variable.value.as_str()) == input;
+        match self.status.phase {
+            Phase::Failed | Phase::Terminating => Fate::Replace,
+            _ if self.is_held() && !(is_same && self.idempotency_key == key) => Fate::Replace,
+            _ if is_same => Fate::Keep,
+            _ => Fate::Conflict,
+        }
+    }
+}

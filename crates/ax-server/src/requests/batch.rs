@@ -1,0 +1,109 @@
+//! Starts a batch, or has one do what it has not completed.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use ax_core::batch::{self, Fate};
+use ax_core::event::{Creation, Event};
+use ax_core::resource::{Kind, Name};
+use ax_core::state::State;
+use ax_core::summary::Phase;
+use ax_store::{Filter, Record};
+use futures::{StreamExt, TryStreamExt, stream};
+
+use super::NewTask;
+use crate::caller::Caller;
+use crate::error::{Error, Result};
+use crate::run::{Change, Log, Run, commit, new_id};
+use crate::server::Server;
+use crate::task_model;
+
+const DELETES_AT_ONCE: usize = 64;
+
+/// The batch and all of its new cases are one commit.
+pub(crate) async fn start_batch(
+    server: &'static Server,
+    caller: Caller,
+    NewTask { name, creation: mut template, credentials, recorded }: NewTask,
+    inputs: Vec<String>,
+    parallel: u32,
+) -> Result<Record> {
+    batch::check_inputs(&inputs).map_err(Error::Invalid)?;
+    if parallel == 0 || template.tags.labels.get(batch::LABEL).is_some_and(|label| *label != name.name) {
+        return Err(Error::Invalid(format!("parallel must be above zero, and the label {} is the name", batch::LABEL)));
+    }
+    Kind::Task.check_name(&batch::case_name(&name.name, inputs.len() - 1))?;
+    super::check_creation(caller, &name, &template)?;
+    let digest = serde_json::to_vec(&(&template.spec, &template.files, &template.tags))?;
+    template.idempotency_key = blake3::hash(&digest).to_string();
+    let chosen = task_model::first_events(server, &name.atespace, &template, credentials.clone(), recorded).await?;
+
+    let (head, planned) = (batch::head(&template), Event::BatchPlanned { cases: inputs.len() as u64, parallel });
+    let (run, kept, change) = match super::find(server, caller, &name).await? {
+        None => {
+            let run = server.runs.open(server, new_id(), &name);
+            let events = [vec![Event::Created(Box::new(head))], chosen.clone(), vec![planned]].concat();
+            (run.clone(), HashSet::new(), Change::create(&run, events))
+        }
+        Some(record) if record.summary.parallel.is_none() => {
+            return Err(Error::Exists(format!("{name} exists and is not a batch; choose another name, or delete it")));
+        }
+        Some(record) => {
+            let run = super::open(server, &record);
+            settled_log(&run).await?;
+            let kept = clear_unfinished(&run, &inputs, &template.idempotency_key).await?;
+            let Creation { by_owner, private_network, tags, spec, .. } = head;
+            let changed =
+                vec![Event::Authored { by_owner, private_network }, Event::Updated { tags, spec: spec.into() }];
+            let events = [changed, chosen.clone(), vec![planned]].concat();
+            (run.clone(), kept, Change::Append(settled_log(&run).await?, events))
+        }
+    };
+    *run.credentials.lock() = Some(credentials);
+    let mut changes = vec![change];
+    for (index, input) in inputs.iter().enumerate() {
+        let own = Name { name: batch::case_name(&name.name, index), ..name.clone() };
+        if !kept.contains(&own.name) {
+            let creation = Creation { draws_on: Some(run.id), ..batch::case(&template, &name.name, index, input) };
+            let events = [vec![Event::Created(creation.into())], chosen.clone(), vec![batch::hold(&name.name)]];
+            changes.push(Change::create(&server.runs.open(server, new_id(), &own), events.concat()));
+        }
+    }
+    Ok(commit(server, changes).await?.swap_remove(0))
+}
+
+/// A batch that has ended first cancels the cases that are left, which must not take new ones with them.
+async fn settled_log(run: &Arc<Run>) -> Result<Log> {
+    let is_settled = |state: &State| !(state.summary.status.phase.is_ended() && state.task.has_children);
+    loop {
+        run.until(is_settled).await?;
+        let log = run.lock().await?;
+        if log.summary.status.phase == Phase::Terminating {
+            return Err(Error::Conflict(format!("{} is being deleted; start it again once it is gone", run.name)));
+        } else if is_settled(&log) {
+            return Ok(log);
+        }
+    }
+}
+
+/// Deletes the cases that are to be made anew, and returns the names of the others.
+async fn clear_unfinished(run: &Arc<Run>, inputs: &[String], key: &str) -> Result<HashSet<String>> {
+    let (mut kept, mut stale) = (HashSet::new(), Vec::new());
+    let mut cases = run.server.records(Filter::ChildrenOf(run.id));
+    while let Some(case) = cases.try_next().await? {
+        let index = case.name.name.rsplit('-').next().and_then(|index| index.parse::<usize>().ok());
+        match case.summary.fate(index.and_then(|index| inputs.get(index)).map(String::as_str), key) {
+            Fate::Keep => _ = kept.insert(case.name.name),
+            Fate::Replace => stale.push(case),
+            Fate::Conflict => {
+                return Err(Error::Conflict(format!(
+                    "{} was started for another input than the list now has in its place; add new cases at the end, \
+                     delete that Task, or choose another name for the batch",
+                    case.name
+                )));
+            }
+        }
+    }
+    let delete = async |case: Record| super::delete(run.server, &case).await;
+    stream::iter(stale).map(Ok).try_for_each_concurrent(DELETES_AT_ONCE, delete).await.map(|()| kept)
+}
