@@ -44,8 +44,9 @@ function content({ step, log }, signal) {
   const changed = step.seq > 1 && log.events.slice(step.seq - 1, last).some((event) => event.files);
   return [
     other && h('p', h('a', { href: runLink(other) }, `Open ${other.kind}/${oneLine(other.name)}`)),
+    changed && h('section.block', { key: 'changes' }, h('h3', 'Changes'),
+      changes({ run: log.ref, at: last, from: log.ref, fromAt: step.seq - 1 }, signal)),
     stepBlocks(step, log),
-    (changed || (step.kind === 'tool' && step.end)) && h('section.block', { key: 'changes' }, h('h3', 'Changes'),
-      changed ? changes({ run: log.ref, at: last, from: log.ref, fromAt: step.seq - 1 }, signal) : h('p.muted', 'No file changed.')),
+    !changed && step.kind === 'tool' && step.end && h('p.muted', { key: 'unchanged' }, 'No file changed.'),
   ];
 }

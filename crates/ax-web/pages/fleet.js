@@ -13,6 +13,8 @@ const WAITS = {
   WorkspaceMissing: 'Until its Workspace is applied.',
   GatewayMissing: 'Until its Gateway is applied.',
   ModelMissing: 'Until its Model is applied.',
+  Preparing: 'Until its Workspaces are cloned and set up.',
+  Batched: 'Until its turn in its batch.',
   BackOff: 'Until the next try after a failure.',
   AwaitingApproval: 'Until somebody decides, in the inbox.',
   CredentialMissing: 'Until a client brings the key.',

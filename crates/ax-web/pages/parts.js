@@ -19,7 +19,8 @@ export function failure(error) {
   return h('.empty', { role: 'alert' }, h('h2', title ?? 'That did not work'), h('p', capitalised(error.message)));
 }
 
-export const why = ({ reason, message }) => [reason && sentence(reason), message].filter(Boolean).join(': ');
+export const why = ({ reason, message, exitCode }) =>
+  [reason && sentence(reason), message || (reason === 'Error' && `exit code ${exitCode}`)].filter(Boolean).join(': ');
 
 export function labels({ labels = {} }) {
   return Object.entries(labels).map(([key, value]) =>

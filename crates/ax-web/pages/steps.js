@@ -62,8 +62,9 @@ export class Steps {
   #note(fields) {
     const { seq, time } = this.#event;
     const start = Date.parse(time);
-    const step = { kind: 'note', text: '', state: 'ok', seq, last: seq, start, end: start, events: [this.#event], ...fields };
+    const step = { kind: 'note', state: 'ok', seq, last: seq, start, end: start, events: [this.#event], ...fields };
     step.section = this.#section;
+    step.text ??= '';
     this.list.push(step);
     return step;
   }
@@ -164,6 +165,10 @@ export class Steps {
     },
     thawed: () => this.#finish('frozen'),
     ended: (event) => this.#conclude(event),
+    batch_planned: ({ cases, parallel }) => {
+      this.#command = `${cases} cases, ${parallel} at a time`;
+      this.#note({ label: 'Batch planned', text: this.#command });
+    },
     model_chosen: ({ model }) => this.#note({ label: 'Model chosen', text: model }),
     model_requested: ({ seq, model, method, url }) =>
       this.#begin(`request ${seq}`, { kind: 'model', label: model ?? 'Model', text: `${method} ${url}` }),

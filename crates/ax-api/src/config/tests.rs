@@ -141,8 +141,8 @@ fn every_wrong_key_gets_its_line_and_a_suggestion() {
     let error = load(&FULL.replace("model:", "modle:").replace("max_depth", "maxDepth")).unwrap_err();
     assert_eq!(
         error,
-        "ax.yaml:11:5: unknown key \"modle\" in planner.gemini; did you mean \"model\"?\n\
-         ax.yaml:19:3: unknown key \"maxDepth\" in registry; did you mean \"max_depth\"?"
+        "ax.yaml:12:5: unknown key \"modle\" in planner.gemini; did you mean \"model\"?\n\
+         ax.yaml:20:3: unknown key \"maxDepth\" in registry; did you mean \"max_depth\"?"
     );
 }
 

@@ -39,7 +39,8 @@ impl Signer {
     pub(super) fn open(path: &Path) -> anyhow::Result<Self> {
         let text = match fs::read_to_string(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                let (tokens, authority) = (KeyPair::generate()?, KeyPair::generate()?);
+                let generate = || KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256);
+                let (tokens, authority) = (generate()?, generate()?);
                 let certificate = authority_params().self_signed(&authority)?;
                 let text = [tokens.serialize_pem(), authority.serialize_pem(), certificate.pem()].concat();
                 write_key(path, text.as_bytes())?;

@@ -205,7 +205,7 @@ fn summarise(runs: &[Run]) -> Result<()> {
         for Run { document, status, .. } in group.iter().take(EXAMPLES) {
             let detail = match status.exit_code {
                 Some(code) if status.message.is_empty() => format!("exit code {code}"),
-                _ => text::excerpt(&status.message, 200),
+                _ => text::excerpt(&Vec::from_iter(status.message.lines().map(str::trim)).join("; "), 200),
             };
             say!("{}", format!("  {}   {detail}", document.reference()).trim_end())?;
         }

@@ -43,7 +43,8 @@ def behave(conversation, config, messages, context):
             note(conversation=conversation, cancelled=True)
 
     def steps():
-        return Steps(grpc.insecure_channel(metadata["ax-server"]), token=metadata["ax-token"])
+        channel = grpc.insecure_channel(metadata["ax-server"], [("grpc.default_authority", "localhost")])
+        return Steps(channel, token=metadata["ax-token"])
 
     match prompt.split():
         case ["ask"] | ["by", "the", "way"] if not since:

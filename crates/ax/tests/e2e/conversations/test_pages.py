@@ -28,7 +28,7 @@ def page(browser):
     """A page that may throw nothing, break no policy, open no alert and fetch from nowhere else."""
     page, faults = browser.new_page(viewport={"width": 1400, "height": 900}), []
     page.set_default_timeout(PATIENCE * 1000)
-    page.on("pageerror", faults.append)
+    page.on("pageerror", lambda error: faults.append(error.stack))
     page.on("dialog", faults.append)
     page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
     page.on("request", lambda request: urlsplit(request.url).hostname in ("127.0.0.1", None) or faults.append(request))

@@ -43,9 +43,9 @@ fn a_program_from_npm_is_named_with_the_mount_that_makes_it_run() {
     assert_eq!(rig.ax(&own_path), "/usr/bin");
 
     let script = r"cd ../user; mkdir -p other runtime/bin; cp /usr/bin/echo runtime/bin/runtime
-        printf '#!/usr/bin/env runtime\n' > other/script; chmod +x other/script";
+        printf '#!/usr/bin/env runtime\n' > other/helper; chmod +x other/helper";
     sh(&rig.work(), script);
-    let (flags, done) = mended(&rig, &["script"]);
+    let (flags, done) = mended(&rig, &["helper"]);
     assert_eq!((flags, done.code), (format!("--mount {home}/other --mount {home}/runtime/bin"), 0));
 
     let _model = give_model(&mut rig, vec![Answer::bash("agent"), Answer::text("It is missing.")]);

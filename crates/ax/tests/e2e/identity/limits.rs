@@ -10,7 +10,8 @@ use crate::rig::{Rig, finish, until};
 
 /// Prints the HTTP status of one call.
 const CALL: &str =
-    r#"curl -so /dev/null -w '%{http_code}\n' $OPENAI_BASE_URL/chat/completions -d '{"model": "m", "messages": []}'"#;
+    r#"curl -so /dev/null -w '%{http_code}\n' $OPENAI_BASE_URL/chat/completions -H content-type:application/json \
+    -d '{"model": "m", "messages": [{"role": "user", "content": "hi"}]}'"#;
 
 #[test]
 fn a_child_is_refused_what_its_parent_lacks_and_has_only_what_it_asks_for() {

@@ -11,12 +11,10 @@ fn with_goal(name: &str, goal: &str, env: &Value) -> Value {
     task(name, "cat a", json!({"workspaces": [{"name": "w", "goal": goal}], "env": env}))
 }
 
-fn model(server: &ModelServer) -> Value {
-    manifest(
-        "Model",
-        "default",
-        json!({"provider": "anthropic", "model": "m", "baseUrl": server.base_url(Provider::Anthropic)}),
-    )
+fn model(server: &ModelServer) -> [Value; 2] {
+    let (url, key) = (server.base_url(Provider::Anthropic), json!({"name": "s", "key": "k"}));
+    let spec = json!({"provider": "anthropic", "model": "m", "baseUrl": url, "secretKey": key});
+    [manifest("Secret", "s", json!({"k": ax_scripted::KEY})), manifest("Model", "default", spec)]
 }
 
 #[test]
@@ -26,7 +24,7 @@ fn the_planner_works_on_a_goal_once_after_setup_unasked_and_through_a_crash() {
     let rig = &Rig::new();
     workspace(rig, json!({"setup": {"commands": ["echo setup > a"]}}));
     let tasks = ["a", "b"].map(|name| with_goal(name, "note the folder", &json!([])));
-    apply(rig, &[], &[&tasks[..], &[model(&server)]].concat());
+    apply(rig, &[], &[tasks.clone(), model(&server)].concat());
     hold.wait_until_reached();
     rig.crash();
     apply(rig, &["--wait"], &[&tasks[..], &[with_goal("c", "note the folder", &json!([]))]].concat());
@@ -50,7 +48,7 @@ fn a_goal_without_a_model_or_past_its_time_fails_the_task() {
         rig.status(name)["message"].as_str().unwrap().to_owned()
     };
     assert!(failure("a", json!([])).contains("its goal needs a model"));
-    apply(rig, &[], &[model(&server)]);
+    apply(rig, &[], &model(&server));
     assert!(
         failure("b", json!([{"name": "AX_BOOTSTRAP_TIMEOUT", "value": "200ms"}]))
             .contains("not done within its timeout")
