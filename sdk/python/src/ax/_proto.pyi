@@ -125,6 +125,13 @@ class CreateTaskRequest(_message.Message):
     replay: Ref
     def __init__(self, atespace: _Optional[str] = ..., name: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., spec_json: _Optional[str] = ..., snapshot: _Optional[str] = ..., stdin: _Optional[bool] = ..., terminal: _Optional[_Union[Terminal, _Mapping]] = ..., idempotency_key: _Optional[str] = ..., folder: _Optional[str] = ..., credentials: _Optional[_Union[Credentials, _Mapping]] = ..., replay: _Optional[_Union[Ref, _Mapping]] = ...) -> None: ...
 
+class StartBatchRequest(_message.Message):
+    __slots__ = ("task", "inputs", "parallel")
+    task: CreateTaskRequest
+    inputs: _containers.RepeatedScalarFieldContainer[str]
+    parallel: int
+    def __init__(self, task: _Optional[_Union[CreateTaskRequest, _Mapping]] = ..., inputs: _Optional[_Iterable[str]] = ..., parallel: _Optional[int] = ...) -> None: ...
+
 class Message(_message.Message):
     __slots__ = ("text", "json")
     text: str

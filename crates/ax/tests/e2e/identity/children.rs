@@ -77,7 +77,7 @@ fn bad_requests_say_what_is_wrong_and_create_nothing() {
 #[test]
 fn a_parent_that_starts_again_finds_its_child_and_the_child_says_things_once() {
     let rig = Rig::new();
-    let text = r#"child 'c?wait' 'echo once; echo "$AX_TASK_YAML" | grep -q "attempts: 2" || sleep 1000' > /dev/null
+    let text = r#"child 'c?wait' 'echo once; echo "$AX_TASK_YAML" | grep -qx " *attempts: 2" || sleep 1000' > /dev/null
         api children/c/stdout; child c 'echo another' || true"#;
     run_script(&rig, "p", "-d", text);
     rig.until_printed(&until(|| children_of(&rig, "p").pop()), "once");

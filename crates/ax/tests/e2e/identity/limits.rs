@@ -9,8 +9,7 @@ use crate::egress::web::Web;
 use crate::rig::{Rig, finish, until};
 
 /// Prints the HTTP status of one call.
-const CALL: &str =
-    r#"curl -so /dev/null -w '%{http_code}\n' $OPENAI_BASE_URL/chat/completions -H content-type:application/json \
+const CALL: &str = r#"curl -so /dev/null -w '%{http_code}\n' $OPENAI_BASE_URL/chat/completions -H content-type:application/json \
     -d '{"model": "m", "messages": [{"role": "user", "content": "hi"}]}'"#;
 
 #[test]
