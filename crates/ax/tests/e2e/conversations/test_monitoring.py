@@ -40,7 +40,9 @@ class Receiver:
 
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
-                request = otlp.ExportTraceServiceRequest.FromString(self.rfile.read(int(self.headers["Content-Length"])))
+                request = otlp.ExportTraceServiceRequest.FromString(
+                    self.rfile.read(int(self.headers["Content-Length"]))
+                )
                 self.send_response(200 if self.path == "/v1/traces" and receiver.take(request, self.headers) else 503)
                 self.end_headers()
 
@@ -154,10 +156,19 @@ def test_promtool_accepts_the_metrics_and_they_name_no_run(ax, receiver):
     assert (checked.returncode, checked.stdout + checked.stderr) == (0, "")
 
     values = {name: float(value) for name, value in (line.split() for line in text.splitlines() if line[0] != "#")}
-    assert values['ax_tokens_total{provider="openai",type="input"}'] == ax.status("private-name")["usage"]["promptTokens"]
-    ones = ['denials_total{by="approval"}', 'denials_total{by="egress"}', 'log_events_total{type="turn_ended"}', "queue_depth"]
+    assert (
+        values['ax_tokens_total{provider="openai",type="input"}'] == ax.status("private-name")["usage"]["promptTokens"]
+    )
+    ones = [
+        'denials_total{by="approval"}',
+        'denials_total{by="egress"}',
+        'log_events_total{type="turn_ended"}',
+        "queue_depth",
+    ]
     assert [values[f"ax_{name}"] for name in ones] == [1] * len(ones)
-    assert all(values[f"ax_{name}"] > 0 for name in ["log_size_bytes", "log_write_seconds_sum", "sandbox_start_seconds_sum"])
+    assert all(
+        values[f"ax_{name}"] > 0 for name in ["log_size_bytes", "log_write_seconds_sum", "sandbox_start_seconds_sum"]
+    )
     assert "private-name" not in text
 
 

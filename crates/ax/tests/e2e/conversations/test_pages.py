@@ -158,7 +158,9 @@ def test_what_an_agent_wrote_stays_text(ax, page):
         expect(page.locator(place)).to_contain_text(HOSTILE)
         assert page.locator("main img, main script, a[href^='javascript']").count() == 0
     # Even a mistake in the pages could not make markup of it.
-    assert "TrustedHTML" in page.evaluate("() => { try { document.body.innerHTML = '<b>' } catch (e) { return e.message } }")
+    assert "TrustedHTML" in page.evaluate(
+        "() => { try { document.body.innerHTML = '<b>' } catch (e) { return e.message } }"
+    )
 
 
 def test_a_long_log_has_elements_only_for_the_rows_in_sight(ax, page):
@@ -166,7 +168,9 @@ def test_a_long_log_has_elements_only_for_the_rows_in_sight(ax, page):
     header, *events = map(json.loads, ax.run("export", "conversation/c").splitlines())
     steps = [events[-1] | {"type": "step_finished", "name": f"step-{n}", "text": ""} for n in range(10_000)]
     events = [event | {"seq": n + 1} for n, event in enumerate(events[:-1] + steps + events[-1:])]
-    (ax.work / "long").write_text("".join(json.dumps(line) + "\n" for line in [header | {"lastSeq": len(events)}, *events]))
+    (ax.work / "long").write_text(
+        "".join(json.dumps(line) + "\n" for line in [header | {"lastSeq": len(events)}, *events])
+    )
     ax.run("import", "long", "--name", "long")
     page.goto(f"http://{ax.address}/#/run/default/conversation/long")
     expect(row(page, "step-9999")).to_be_visible()

@@ -1,4 +1,4 @@
-"""An MCP server of an older protocol version that can misbehave, which no SDK would let it. It lists one tool a page."""
+"""An MCP server of an older protocol version that can misbehave, as no SDK would. It lists one tool a page."""
 
 import base64
 import json
