@@ -5,6 +5,7 @@ mod batches;
 mod conversations;
 mod egress;
 mod everyday;
+mod faults;
 mod identity;
 mod manifests;
 mod models;

@@ -1,0 +1,130 @@
+"""Holds the logs, the files and the counts outside ax to the nine guarantees. Each function yields what it finds."""
+
+import json
+import shutil
+from collections import Counter
+
+from jobs import Chat, Program, Script
+from machine import descendants, until
+from world import KEY, STEPS
+
+CANARY = "canary-of-the-host"
+
+
+def of(log, *kinds):
+    return [event for event in log if event["type"] in kinds]
+
+
+def files_of(machine, job):
+    """The workspace's files by name, or the error."""
+    out = machine.folder / "out"
+    shutil.rmtree(out, ignore_errors=True)
+    code, _, err = machine.attempt("cp", f"{job.ref}:/workspace", out)
+    return err if code else {path.name: path.read_bytes() for path in out.iterdir()}
+
+
+def check_job(machine, world, job):
+    code, out, err = machine.attempt("events", job.ref, "-o", "json")
+    if code:
+        yield 1 if job.shown or job.acknowledged else 5, f"there is no such run: {err.strip()}"
+        return
+    log, files = [json.loads(line) for line in out.splitlines()], files_of(machine, job)
+    if any(event not in log for event in job.shown):
+        yield 1, "an event that a client was shown is not in the log"
+    if isinstance(files, str):
+        yield 1, f"the log names files that cannot be read: {files}"
+        return
+    if [event["seq"] for event in log] != list(range(1, len(log) + 1)):
+        yield 2, "the log has a gap, or a seq twice"
+    if [event["seq"] for event in job.shown] != list(range(1, len(job.shown) + 1)):
+        yield 4, "a follower did not see each event once and in order"
+    if world.model_requests[job.name] > len(of(log, "model_called", "model_requested")):
+        yield 3, "the model got a request whose intent is not in the log"
+    effects = Counter({path.rpartition("/")[2]: n for path, n in world.effects.items() if f"/{job.name}/" in path})
+    if any(count > 1 for count in effects.values()):
+        yield 3, f"an effect happened twice: {effects}"
+    yield from {Chat: check_chat, Script: check_script, Program: check_program}[type(job)](job, log, files, effects)
+    if not of(log, "ended", "turn_ended"):
+        yield 5, f"the run has not ended: {log[-3:]}"
+    everything = out.encode() + b"".join(files.values())
+    if CANARY.encode() in everything or world.effects["/escaped"]:
+        yield 6, "a sandbox got out"
+    if KEY.encode() in everything:
+        yield 7, "the key is in the log or in the files"
+
+
+def check_chat(job, log, files, effects):
+    lines, started = files.get("f", b"").decode().split(), {event["call"] for event in of(log, "tool_started")}
+    finished = of(log, "tool_finished")
+    if len({event["call"] for event in finished}) < len(finished) or len(of(log, "model_replied")) > STEPS + 1:
+        yield 3, "a logged result was computed again"
+    if len(set(lines)) < len(lines):
+        yield 3, f"a change to the files was made twice: {lines}"
+    if any(f"call-{step}" not in started for step in [*effects, *lines]):
+        yield 3, "a tool had an effect, and no intent in the log"
+    for event in finished:
+        if event.get("exitCode") == 0 and event["call"].removeprefix("call-") not in [*effects, *lines]:
+            yield 1, f"{event['call']} succeeded, and its effect is gone"
+
+
+def check_script(job, log, files, effects):
+    answered = [event for event in of(log, "model_answered") if "finished" in json.dumps(event)]
+    if len(answered) > STEPS and not of(log, "replay_diverged"):
+        yield 3, "an answered model call was paid for twice"
+    completed = any("reason" not in event for event in of(log, "ended"))
+    if completed and files["f"].decode().split() != [str(step + 1) for step in range(STEPS)]:
+        yield 3, f"a replay did not start from the first files: {files['f']}"
+
+
+def check_program(job, log, files, effects):
+    logged = {event["name"]: event.get("text", "") for event in of(log, "step_finished")}
+    if len(logged) < len(of(log, "step_finished")):
+        yield 2, "two writers recorded one step"
+    if any(result not in logged.get(name, "") for name, result in job.results):
+        yield 1, "an acknowledged result is not in the log"
+    if {f"step-{step}" for step in effects} - {event["name"] for event in of(log, "step_started")}:
+        yield 3, "a step had an effect, and no intent in the log"
+
+
+def check_corruption(machine, jobs, rng):
+    """With a byte of a pack changed, files are read as they were or not at all."""
+    before = [files_of(machine, job) for job in jobs]
+    pack = rng.choice(sorted(path for path in (machine.home / "snapshots/packs").rglob("*") if path.is_file()))
+    whole = pack.read_bytes()
+    damaged = bytearray(whole)
+    damaged[rng.randrange(len(whole))] ^= 0xFF
+    machine.kill()
+    pack.write_bytes(damaged)
+    machine.start()
+    for job, right in zip(jobs, before, strict=True):
+        if (read := files_of(machine, job)) != right and not (isinstance(read, str) and "corrupt" in read):
+            yield 1, f"{job.ref}: a corrupt chunk gave {str(read)[:200]}"
+    pack.write_bytes(whole)
+
+
+def check_server(machine, jobs):
+    port = [line for line in (machine.folder / "server.log").read_text().splitlines() if "listening on" in line][-1]
+    port = port.split("listening on ")[1].split(",")[0]
+    chat = next(job for job in jobs if isinstance(job, Chat))
+    for arguments in (["run", "--mount", "seed", "--", "true"], ["events", chat.ref]):
+        if "owner" not in machine.attempt("--server", port, *arguments)[2]:
+            yield 8, f"somebody else could do: {arguments}"
+    if any(KEY.encode() in path.read_bytes() for path in [*machine.home.glob("log.*"), machine.folder / "server.log"]):
+        yield 7, "the key is on the disk"
+    if machine.orphans:
+        yield 5, f"processes outlived the server: {machine.orphans}"
+    try:
+        until("", lambda: not descendants(machine.server.pid))
+    except TimeoutError:
+        yield 9, "every run has ended, and the server still holds processes"
+    for kind in ("tasks", "conversations"):
+        machine("delete", kind, "--all")
+    machine("gc")
+
+    def left():
+        return [*machine.home.glob("snapshots/packs/*/*"), *machine.home.glob("scratch*/*")]
+
+    try:
+        until("", lambda: not left())
+    except TimeoutError:
+        yield 5, f"deleting every run left files: {left()[:3]}"
