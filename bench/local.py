@@ -2,15 +2,26 @@
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import chdir, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+PROGRAM = os.path.abspath(sys.argv[1])
+
+
+def until(holds: Callable[[], object]) -> None:
+    deadline = time.monotonic() + 600
+    while not holds():
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        time.sleep(0.1)
 
 
 @dataclass
@@ -29,6 +40,22 @@ class Local:
     def json(self, *arguments: str) -> Any:
         return json.loads(self(*arguments, "-o", "json"))
 
+    def apply(self, kind: str, name: str, **spec: object) -> None:
+        self("apply", "-f", "-", stdin=manifest(kind, name, **spec).encode())
+
+    def socket(self) -> str:
+        return str(self.json("daemon", "start")["socket"])
+
+    def pid(self) -> int:
+        return int(self.json("daemon", "start")["pid"])
+
+    def load(self, *arguments: object) -> list[str]:
+        """A command of the Rust client, which is built beside ax."""
+        return [f"{self.program}-load", self.socket(), *map(str, arguments)]
+
+    def median_ms(self, *arguments: str, rounds: int = 31) -> float:
+        return 1000 * statistics.median(self.seconds([self.program, *arguments]) for _ in range(rounds))
+
     def seconds(self, argv: Sequence[str]) -> float:
         """How long any program takes, from its start to its exit."""
         silent = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 1)]
@@ -40,11 +67,17 @@ class Local:
         return elapsed
 
 
+def manifest(kind: str, name: str, **spec: object) -> str:
+    return json.dumps({"apiVersion": "ax.io/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": spec})
+
+
 @contextmanager
-def local() -> Iterator[Local]:
+def local(config: object = None) -> Iterator[Local]:
     """Uses the binary that the first argument names. Data goes under TMPDIR, which should be a real disk."""
-    with tempfile.TemporaryDirectory() as folder:
-        ax = Local(os.path.abspath(sys.argv[1]), Path(folder), os.environ | {"AX_HOME": f"{folder}/home"})
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        if config:
+            Path("ax.yaml").write_text(json.dumps(config))
+        ax = Local(PROGRAM, Path(folder), os.environ | {"AX_HOME": f"{folder}/home"})
         try:
             yield ax
         finally:

@@ -4,10 +4,7 @@
 Usage: bench/time_travel.py PATH_TO_AX. Needs git, gcc and 5 GiB of disk. Exits with 1 if it misses a target.
 """
 
-import http.client
-import json
 import random
-import socket
 import statistics
 import subprocess
 import sys
@@ -16,22 +13,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from local import Local, local
+from report import exit_code, figure, target
+from service import build, request
 
 FOLDERS, FILES_EACH, FILE_BYTES = 500, 100, 21_475
 ROUNDS = 15
-# It listens at once, so that the figures are ax's and not a runtime's.
-SERVICE = r"""
-#include <netinet/in.h>
-#include <unistd.h>
-int main() {
-  struct sockaddr_in address = {AF_INET, htons(8080)};
-  char request[4096], response[] = "HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n";
-  int listener = socket(AF_INET, SOCK_STREAM, 0);
-  if (bind(listener, (void *)&address, sizeof address) || listen(listener, 64)) return 1;
-  for (int client; (client = accept(listener, 0, 0)) >= 0; close(client))
-    if (read(client, request, sizeof request) > 0) write(client, response, sizeof response - 1);
-}
-"""
 SNAPSHOTS = f"""for _ in $(seq {ROUNDS}); do echo edit >> 0/0; sleep 0.05
 curl -fsS -o /dev/null -w '%{{time_total}}\\n' -X POST $AX_METADATA_URL/metadata/v1alpha1/ax/snapshot; done"""
 
@@ -50,26 +36,7 @@ def fill(tree: Path) -> None:
         (tree / str(folder)).mkdir(parents=True)
         for name in range(FILES_EACH):
             (tree / str(folder) / str(name)).write_bytes(source.randbytes(FILE_BYTES))
-    subprocess.run(["gcc", "-O", "-xc", "-o", tree / "service", "-"], input=SERVICE.encode(), check=True)
-
-
-def apply(ax: Local, kind: str, name: str, **spec: object) -> None:
-    manifest = {"apiVersion": "ax.io/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": spec}
-    ax("apply", "-f", "-", stdin=json.dumps(manifest).encode())
-
-
-def request(ax: Local, task: str) -> float:
-    connection = http.client.HTTPConnection("localhost")
-    connection.sock = socket.socket(socket.AF_UNIX)
-    connection.sock.connect(str(ax.folder / "home/ax.sock"))
-    start = time.perf_counter()
-    connection.request("GET", "/", headers={"ate-target-actor": f"default/{task}"})
-    response = connection.getresponse()
-    elapsed = time.perf_counter() - start
-    if response.status != 200:
-        raise RuntimeError(response.read())
-    connection.close()
-    return elapsed
+    build(tree)
 
 
 def git_commit_ms(ax: Local, tree: Path) -> float:
@@ -87,10 +54,10 @@ def git_commit_ms(ax: Local, tree: Path) -> float:
 
 def measure(ax: Local, tree: Path) -> list[tuple[str, float, str, float, float]]:
     """Each row is what ax does and its figure, the same for the yardstick, and the highest ratio that is allowed."""
-    apply(ax, "Workspace", "big", local={"path": str(tree)})
-    apply(ax, "Gateway", "in", listeners=[{"port": 8080}])
+    ax.apply("Workspace", "big", local={"path": str(tree)})
+    ax.apply("Gateway", "in", listeners=[{"port": 8080}])
     bound = [{"name": "big", "path": "/workspace"}]
-    apply(ax, "Task", "edits", command=["sh", "-c", SNAPSHOTS], workspaces=bound)
+    ax.apply("Task", "edits", command=["sh", "-c", SNAPSHOTS], workspaces=bound)
     ax("wait", "edits")
     snapshot = 1000 * statistics.median(map(float, ax("logs", "edits").split()))
 
@@ -102,17 +69,18 @@ def measure(ax: Local, tree: Path) -> list[tuple[str, float, str, float, float]]
     cold = median_ms(lambda: ax.seconds([ax.program, "run", "--", "true"]))
 
     service = {"command": ["./service"], "workspaces": bound, "gateway": {"name": "in"}}
-    apply(ax, "Task", "awake", **service)
-    apply(ax, "Task", "dozes", idle={"freezeAfter": "100ms"}, **service)
+    socket = ax.socket()
+    ax.apply("Task", "awake", **service)
+    ax.apply("Task", "dozes", idle={"freezeAfter": "100ms"}, **service)
 
     def wake() -> float:
         ax("suspend", "awake")
         time.sleep(0.05)
-        return request(ax, "awake")
+        return request(socket, "awake")
 
     def after_a_pause(task: str) -> float:
         time.sleep(0.4)
-        return request(ax, task)
+        return request(socket, task)
 
     woken = median_ms(wake)
     running, frozen = median_ms(lambda: after_a_pause("awake")), median_ms(lambda: after_a_pause("dozes"))
@@ -132,9 +100,9 @@ def main() -> int:
     with local() as ax:
         fill(ax.folder / "tree")
         rows = measure(ax, ax.folder / "tree")
-    for work, figure, yardstick, other, most in rows:
-        print(f"{work:<32}{figure:>9.2f}   {yardstick:<20}{other:>9.2f}   ratio {figure / other:.4f}, at most {most}")
-    return 0 if all(figure <= most * other for _, figure, _, other, most in rows) else 1
+    for work, ours, yardstick, other, most in rows:
+        target("ratio", figure(work, ours) / figure(yardstick, other), most=most)
+    return exit_code()
 
 
 if __name__ == "__main__":
