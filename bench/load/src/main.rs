@@ -16,7 +16,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::json;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::transport::Channel;
+use tonic::transport::{Channel, Endpoint};
 
 #[derive(Parser)]
 struct Args {
@@ -42,7 +42,8 @@ type Ax = AxClient<Channel>;
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let Args { socket, work } = Args::parse();
-    let connect = async || Ax::connect(format!("unix://{socket}")).await.context("cannot connect");
+    let endpoint = Endpoint::from_shared(format!("unix://{socket}"))?;
+    let connect = async || endpoint.connect().await.map(Ax::new).context("cannot connect");
     let ax = connect().await?;
     match work {
         Work::Steps { runs, steps, bytes } => {

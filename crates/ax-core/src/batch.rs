@@ -71,6 +71,10 @@ pub enum Fate {
 }
 
 impl Summary {
+    pub fn is_case(&self) -> bool {
+        self.draws_on.is_some() && self.parent.is_none()
+    }
+
     pub fn is_held(&self) -> bool {
         self.status.reason == Some(Reason::Batched)
     }

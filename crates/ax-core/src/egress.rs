@@ -15,7 +15,7 @@ pub use address::Surroundings;
 pub(crate) use approval::is_for_request;
 pub use approval::{Approvals, Hold};
 pub use decision::{Decision, Tally, Verdict};
-pub use denial::Denial;
+pub use denial::{Denial, tells_of_no_network};
 pub use ipnet::IpNet;
 pub use policy::{Attempt, Permit, Policy};
 pub use rule::Rule;

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::io;
 use std::os::fd::BorrowedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use ax_api::v1::pull_response::Item;
 use ax_core::event::Event;
@@ -22,7 +22,7 @@ use crate::run::fold;
 use crate::sandbox::{Plan, root};
 use crate::server::Server;
 
-/// One workspace of a run, at one point of its log.
+/// One workspace of a run, or a folder in one, at one point of its log.
 pub(crate) struct Workspace {
     pub(crate) space: Space,
     /// Where it is in the sandbox.
@@ -64,20 +64,30 @@ impl Workspace {
         let mut files = live.unwrap_or(plan.files);
         // That volume lacks the image's own files, so there is nothing to compare with.
         files.remove(ROOT);
-        let Some(&now) = files.get(&path) else {
+        let holder = files.iter().rfind(|(volume, _)| Path::new(&path).starts_with(volume));
+        let Some((volume, &whole)) = holder else {
             let known = files.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
             return Err(Error::NotFound(format!(
                 "{} has no workspace at {path}; its files are in {known}",
                 record.name
             )));
         };
-        let first = state.first_files.get(&path).copied().unwrap_or_else(empty);
+        let (space, _pin) = (server.files.space(&record.name.atespace), server.files.pin(&record.name.atespace, whole));
+        let (first, below) =
+            (state.first_files.get(volume).copied().unwrap_or_else(empty), path[volume.len()..].to_owned());
+        let reader = space.clone();
+        let (first, now) =
+            blocking(move || Ok::<_, Error>((part(&reader, first, &below)?, part(&reader, whole, &below)?))).await?;
+        if first.is_none() && now.is_none() {
+            return Err(Error::NotFound(format!("{} has no folder {path}", record.name)));
+        }
+        let (first, now) = (first.unwrap_or_else(empty), now.unwrap_or_else(empty));
         Ok(Self {
-            space: server.files.space(&record.name.atespace),
+            space,
             base: state.folders.base(folder, &path).unwrap_or(first),
             linked: state.folders.is_linked(folder),
             belongs: state.folders.belong_in(folder),
-            _pin: server.files.pin(&record.name.atespace, now),
+            _pin,
             path,
             first,
             now,
@@ -108,6 +118,15 @@ impl Workspace {
     }
 }
 
+/// The folder at `below` in a snapshot, as a snapshot.
+fn part(space: &Space, whole: SnapshotId, below: &str) -> Result<Option<SnapshotId>> {
+    let below = Path::new(below.trim_start_matches('/'));
+    let (Some(parent), Some(name)) = (below.parent(), below.file_name()) else {
+        return Ok((below == Path::new("")).then_some(whole));
+    };
+    Ok(space.subfolders(whole, parent)?.into_iter().find(|(found, _)| found == name).map(|(_, folder)| folder))
+}
+
 /// What became of a user's edits.
 #[derive(Default)]
 pub(crate) struct Pushed {
@@ -132,7 +151,8 @@ pub(crate) async fn push(
     let _workspace = run.workspace.lock().await;
     let workspace = Workspace::of(server, record, Seq(0), "", folder).await?;
     let mut changes = workspace.changes(workspace.base, snapshot).await?;
-    changes.retain(|change| !kept.contains(&change.path));
+    let is_conflict_note = |path: &Path| path.extension().is_some_and(|extension| extension == "ax-conflict");
+    changes.retain(|change| !kept.contains(&change.path) && !is_conflict_note(&change.path));
     if changes.is_empty() || is_busy().await? {
         return Ok(Pushed::default());
     }

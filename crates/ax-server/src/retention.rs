@@ -81,7 +81,9 @@ impl Sweep {
         cutoff: Timestamp,
         folder: &Path,
     ) -> Result<Vec<Record>> {
-        if root.summary.parent.is_some() || !self.selector.matches(&root.summary.tags.labels) {
+        let mut labels = root.summary.tags.labels.clone();
+        labels.extend(root.summary.parallel.map(|_| (ax_core::batch::LABEL.into(), root.name.name.clone())));
+        if root.summary.parent.is_some() || root.summary.is_case() || !self.selector.matches(&labels) {
             return Ok(Vec::new());
         }
         let (mut family, mut index) = (vec![root], 0);

@@ -109,7 +109,10 @@ async fn read(
     let mut batch = server.files.space(atespace).batch();
     while let Some((index, line)) = lines.next().await {
         let wrong = |why: &dyn std::fmt::Display| Error::Invalid(format!("line {} of the export: {why}", index + 1));
-        let line = line.map_err(|error| wrong(&error))?;
+        let line = line.map_err(|error| match index {
+            0 => wrong(&format!("{error}; this is neither what `ax export` writes nor a log of Google's AX")),
+            _ => wrong(&error),
+        })?;
         let line = line.trim_start_matches('\u{feff}').trim();
         if line.is_empty() {
         } else if header.is_none() {

@@ -94,13 +94,15 @@ impl SandboxFlags {
         profile
     }
 
-    /// The entries of the user's `PATH` that are mounted, unless `--env` sets another.
+    /// Mounted virtualenvs, and the entries of the user's `PATH` that are mounted, unless `--env` sets another.
     fn search_path(&self) -> Vec<String> {
         let shows = |mount: &PathBuf, entry: &PathBuf| {
             entry.starts_with(mount) || (mount.parent() == Some(entry) && mount.is_file())
         };
         let mut kept = Vec::new();
-        for entry in own_path().into_iter().filter(|entry| self.mount.iter().any(|mount| shows(mount, entry))) {
+        let virtualenvs = self.mount.iter().filter(|mount| mount.join("pyvenv.cfg").is_file());
+        let mounted = own_path().into_iter().filter(|entry| self.mount.iter().any(|mount| shows(mount, entry)));
+        for entry in virtualenvs.map(|virtualenv| virtualenv.join("bin")).chain(mounted) {
             let entry = entry.to_string_lossy().into_owned();
             if !kept.contains(&entry) && !entry.contains("/..") && self.env.iter().all(|(name, _)| name != "PATH") {
                 kept.push(entry);

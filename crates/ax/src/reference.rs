@@ -88,7 +88,8 @@ pub(crate) struct One {
 impl One {
     pub(crate) fn parse_words(words: &[String]) -> Result<Reference> {
         let one = <[Reference; 1]>::try_from(Reference::parse_all(words)?);
-        one.map(|[reference]| reference).map_err(|_| usage("name one run, as task/NAME or conversation/ID"))
+        one.map(|[reference]| reference)
+            .map_err(|_| usage("name one run, as task/NAME or conversation/ID; a command goes after --"))
     }
 
     pub(crate) fn parse(&self) -> Result<Reference> {
@@ -146,6 +147,19 @@ impl Many {
             }
             None => Reference::parse_all(&self.words).map(Selection::Named),
         }
+    }
+
+    /// Like `or_all`, and also takes several kinds: `all`, or `tasks,workspaces`.
+    pub(crate) fn each_kind(&self) -> Result<Vec<Selection>> {
+        let kinds = match self.words.as_slice() {
+            [word] if word == "all" => "tasks,conversations,workspaces,gateways,models,secrets",
+            [word] if word.contains(',') && !word.contains('/') => word,
+            _ => return Ok(vec![self.or_all()?]),
+        };
+        let (selector, all_atespaces) = (self.selector.clone().unwrap_or_default(), self.all_atespaces);
+        let matching =
+            |kind| Ok(Selection::Matching { kind: parse_kind(kind)?, selector: selector.clone(), all_atespaces });
+        kinds.split(',').map(matching).collect()
     }
 
     /// For commands that act, where everything has to be asked for.

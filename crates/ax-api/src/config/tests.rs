@@ -199,7 +199,7 @@ fn a_wrong_value_is_refused_with_what_would_be_right() {
         ("planner: {openai: {base_url: 'localhost:8000'}}", "starts with http://"),
         ("planner: {max_steps: 0}", "a whole number from 1"),
         ("eventlog: {sqlite: {filename: ~/log}}", "is not expanded"),
-        ("registry: {remote_agents: {id: a}}", "must be a list, not a mapping"),
+        ("registry: {remote_agents: {id: a}}", "must be a list, as in [first, second], not a mapping"),
         ("- a", "the document must be a mapping"),
         ("server:\n---\nplanner:", "3:1: the document is not the first"),
         (&agent("id: a"), "3:7: registry.remote_agents[0].address is required"),

@@ -64,6 +64,10 @@ impl<'a> Field<'a> {
 
     /// The fields of a mapping that may have these keys, and no others.
     pub fn keys<const N: usize>(&self, known: [&str; N]) -> [Self; N] {
+        if !matches!(self.value, Value::Map(_)) {
+            self.expected_keys(&known);
+            return known.map(|key| self.get(key));
+        }
         for Entry { key, at, .. } in self.mapping() {
             if !known.contains(&&**key) && !self.taken.contains(&&**key) {
                 self.unknown(key, *at, &known);
@@ -91,7 +95,7 @@ impl<'a> Field<'a> {
     /// All the items of a list.
     pub fn elements(&self) -> Vec<Self> {
         let Value::List(items) = self.value else {
-            self.expected("a list");
+            self.expected("a list, as in [first, second]");
             return Vec::new();
         };
         let item =
@@ -179,6 +183,10 @@ impl<'a> Field<'a> {
         let path = format!("{}{}{}", self.path, if self.path.is_empty() { "" } else { "." }, key.escape_debug());
         let is_text = entry.is_some_and(|entry| entry.value.is_text);
         Self { value, is_text, at, path, taken: Vec::new(), problems: self.problems }
+    }
+
+    fn expected_keys(&self, known: &[&str]) {
+        self.expected(format_args!("a mapping with keys such as {}", known[..known.len().min(3)].join(", ")));
     }
 
     fn expected(&self, what: impl Display) {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Conversation, History};
-use crate::event::{Agent, Event, ModelSettings};
+use crate::event::{Agent, Event, ModelSettings, Reason};
 use crate::manifest::Prices;
 use crate::message::{Content, Message, USER};
 use crate::model::{Provider, Usage};
@@ -34,6 +34,10 @@ pub(super) struct Window {
     refusals: (u32, u32),
     /// The model has not yet been called on the latest summary.
     fresh: bool,
+    /// The model has replied in the latest turn.
+    answered: bool,
+    /// Inputs that the model failed on at once. One that it refuses would otherwise fail every later turn too.
+    withdrawn: Vec<Range<usize>>,
 }
 
 /// A summary that has to be made before the model is called again.
@@ -70,12 +74,16 @@ impl Window {
         match event {
             Event::TurnStarted(start) => {
                 (self.inputs, self.refusals, self.fresh) = (length..length + start.inputs.len(), (0, 0), false);
+                self.answered = false;
+            }
+            Event::TurnEnded(outcome) if outcome.reason == Some(Reason::ModelFailed) && !self.answered => {
+                self.withdrawn.push(self.inputs.clone());
             }
             Event::ModelReplied { messages, usage, .. } => {
                 let tokens =
                     usage.prompt_tokens.saturating_add(usage.completion_tokens).try_into().unwrap_or(usize::MAX);
                 self.counted = (usage.prompt_tokens > 0).then_some((tokens, length + messages.len()));
-                (self.refusals, self.fresh) = ((0, 0), false);
+                (self.refusals, self.fresh, self.answered) = ((0, 0), false, true);
             }
             Event::ContextExceeded { .. } => self.refusals = (self.refusals.0 + 1, self.refusals.1 + 1),
             Event::Compacted { summary, kept_from, .. } => {
@@ -91,7 +99,9 @@ impl Window {
 
     /// The messages after the summary, with their positions.
     fn shown<'a>(&self, history: &'a History) -> impl Iterator<Item = (usize, &'a Message)> {
-        self.pinned.clone().chain(self.from..history.len()).filter_map(|at| Some((at, history.public(at)?)))
+        let positions = self.pinned.clone().chain(self.from..history.len());
+        let stands = |at: &usize| !self.withdrawn.iter().any(|inputs| inputs.contains(at));
+        positions.filter(stands).filter_map(|at| Some((at, history.public(at)?)))
     }
 
     fn plan(&self, history: &History, limit: usize, refusals: u32) -> Option<Compaction> {

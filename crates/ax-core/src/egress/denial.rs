@@ -39,7 +39,7 @@ impl Policy {
             Denial::NoRule => format!("no rule allows it; {}", self.advice(target)),
             Denial::NoRequestRule => {
                 let (method, path) = attempt.request.clone().unwrap_or_default();
-                let path: String = path.chars().take(200).collect();
+                let path: String = super::path::normalise(&path).unwrap_or(path).chars().take(200).collect();
                 let rule = format!("{}, methods: [{method}], paths: [{path:?}]", keys(target));
                 format!("no rule allows this method and path; add {{{rule}}} to {}", self.source())
             }
@@ -79,4 +79,9 @@ impl Policy {
 
 fn keys(target: &Target) -> String {
     format!("host: {:?}, port: {}", target.host.bare(), target.port)
+}
+
+/// Whether a command's output has the words in which curl, git, the C library or Node say that a name did not resolve.
+pub fn tells_of_no_network(output: &str) -> bool {
+    ["ould not resolve host", "failure in name resolution", "EAI_AGAIN"].iter().any(|words| output.contains(words))
 }

@@ -68,6 +68,10 @@ impl Report {
         lines.push(format!("{} {how}", order.activity));
         lines.reverse();
         lines.extend(self.refusals.iter().cloned());
+        if self.refusals.is_empty() && order.step.stage == Stage::Setup && crate::egress::tells_of_no_network(&printed)
+        {
+            lines.push("setup reaches only what its Gateway allows: name one as setup.gateway".into());
+        }
         if matches!(order.step.stage, Stage::Resolve | Stage::Clone) && printed.contains("could not read Username") {
             lines.push("the host wants a credential, or refused one: the setup Gateway adds it with `headers`".into());
         }

@@ -25,7 +25,10 @@ pub(super) async fn fork(
     if !fork.choice.agent.is_empty() {
         return Err(Error::Invalid(format!("{} has no agent to replace; give it another command", source.name)));
     }
-    let state = fold(server, source.id, seq).await?;
+    if source.summary.parallel.is_some() {
+        return Err(Error::Invalid(format!("{} is a batch; fork one of its cases", source.name)));
+    }
+    let (state, budget) = (fold(server, source.id, seq).await?, source.summary.spec.profile.budget.clone());
     let source = Record { summary: Arc::new(state.summary.clone()), ..source };
     caller.may_touch(&source)?;
     let (name, summary) =
@@ -34,6 +37,9 @@ pub(super) async fn fork(
     let afresh = !fork.command.is_empty();
     let mut spec = TaskSpec { suspend: false, ..summary.spec.clone() };
     spec.profile.set_variables(fork.env);
+    spec.profile.budget = budget;
+    let mut tags = summary.tags.clone();
+    tags.labels.retain(|key, _| !(summary.is_case() && key == ax_core::batch::LABEL));
     if afresh {
         spec.command = fork.command;
     }
@@ -64,7 +70,7 @@ pub(super) async fn fork(
     let forked = event::Fork {
         source: source.name.name.clone(),
         mid_turn: false,
-        tags: summary.tags.clone(),
+        tags,
         agent: None,
         spec: (spec != summary.spec).then_some(spec),
         afresh,

@@ -40,6 +40,8 @@ pub(crate) const CONCURRENT_CALLS: usize = 64;
 const STOPPING: &str = "the server is stopping";
 const LONGEST_OUTAGE: Duration = Duration::from_secs(60);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+/// How often a remote server may hang up before it has ever answered.
+const FIRST_TRIES: u64 = 3;
 /// A connection that lasted this long ended the outage before it.
 const STEADY: Duration = Duration::from_secs(5);
 
@@ -54,7 +56,7 @@ pub(crate) struct Globals {
     #[arg(long, global = true, value_name = "FILE")]
     pub(crate) config: Option<PathBuf>,
     /// The atespace [default: default]
-    #[arg(short, long, global = true, value_name = "NAME")]
+    #[arg(short, long, global = true, value_name = "NAME", short_alias = 'n', alias = "namespace")]
     pub(crate) atespace: Option<Atespace>,
 }
 
@@ -104,6 +106,8 @@ pub(crate) struct Client {
     stub: Mutex<Option<Stub>>,
     /// Counts the connections that were given up, so that requests which fail together reconnect once.
     breaks: Cell<u64>,
+    /// A request has had its answer, so the server is one of ax.
+    answered: Cell<bool>,
     /// The variables that Models name, with their values.
     lent: RefCell<Vec<(String, String)>>,
 }
@@ -123,6 +127,7 @@ impl Client {
             private_paths,
             stub: None.into(),
             breaks: 0.into(),
+            answered: false.into(),
             lent: RefCell::default(),
         })
     }
@@ -140,7 +145,10 @@ impl Client {
         match self.server {
             Server::Local(_) => self.private_paths.clone(),
             // A machine where AX_HOME cannot be made has none to keep private.
-            Server::Remote(_) => Home::open(None).map(|home| vec![home.root]).unwrap_or_default(),
+            // The remote server may be one on this machine, with its log where ./ax.yaml says.
+            Server::Remote(_) => Home::open(None)
+                .map(|home| home.private_paths(&local::config(&home).unwrap_or_default()))
+                .unwrap_or_default(),
         }
     }
 
@@ -199,7 +207,10 @@ impl Client {
         let mut link = Link::new(self);
         loop {
             match send(&mut link.stub().await?).await {
-                Ok(response) => return Ok(response.into_inner()),
+                Ok(response) => {
+                    self.answered.set(true);
+                    return Ok(response.into_inner());
+                }
                 Err(status) => link.recover(status).await?,
             }
         }
@@ -279,6 +290,11 @@ impl<'a> Link<'a> {
         }
         if !is_broken(&status) && (self.client.is_local() || status.code() != Code::Unavailable) {
             return Err(status.into());
+        }
+        if is_broken(&status) && !self.client.is_local() && !self.client.answered.get() && self.breaks >= FIRST_TRIES {
+            bail!(
+                "something listens at the server's address, but hangs up on gRPC; check the port, and whether it has TLS"
+            );
         }
         let mut stub = self.client.stub.lock().await;
         if self.breaks == self.client.breaks.get() {

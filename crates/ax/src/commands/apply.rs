@@ -76,7 +76,7 @@ impl Args {
     }
 }
 
-fn sources(paths: &[PathBuf]) -> Result<Vec<Source>> {
+pub(super) fn sources(paths: &[PathBuf]) -> Result<Vec<Source>> {
     let is_stdin = |path: &Path| path == Path::new("-");
     if paths.iter().filter(|path| is_stdin(path)).count() > 1 {
         return Err(usage("standard input can be read only once; give `-f -` once"));

@@ -47,6 +47,9 @@ impl Place {
                 let path = if colon + 1 == bytes.len() { b"." } else { &bytes[colon + 1..] };
                 Ok(Self::InRun(run, OsStr::from_bytes(path).into()))
             }
+            _ if word == "-" => {
+                Err(usage("cp has no standard input or output; to print a file, use `ax ssh REF --at SEQ -- cat FILE`"))
+            }
             _ => Ok(Self::Local(word.into())),
         }
     }

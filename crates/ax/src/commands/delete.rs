@@ -1,8 +1,14 @@
 //! `ax delete`.
 
-use anyhow::Result;
+use std::path::PathBuf;
 
-use crate::client::{Client, is_missing};
+use anyhow::{Result, anyhow};
+use ax_api::manifest;
+use ax_api::v1::Ref;
+use ax_core::id::Atespace;
+use futures::{StreamExt, stream};
+
+use crate::client::{CONCURRENT_CALLS, Client, is_missing};
 use crate::exit::Code;
 use crate::reference::Many;
 
@@ -10,11 +16,22 @@ use crate::reference::Many;
 pub(super) struct Args {
     #[command(flatten)]
     targets: Many,
+    /// What these manifests describe: a file, a folder of them, or - for standard input
+    #[arg(short, long, visible_alias = "filename", value_name = "FILE", conflicts_with = "Many")]
+    file: Vec<PathBuf>,
 }
 
 impl Args {
-    pub(super) async fn execute(self, client: &Client) -> Result<Code> {
-        super::act_on_each(client, &self.targets.explicit()?, async |target| {
+    pub(super) async fn execute(self, client: &Client, atespace: Option<&Atespace>) -> Result<Code> {
+        let selected = if self.file.is_empty() {
+            self.targets.explicit()?.each(client).await?
+        } else {
+            let loaded =
+                manifest::load(super::apply::sources(&self.file)?, atespace).map_err(|all| anyhow!("{all}"))?;
+            let named = loaded.iter().map(async |one| client.get(&Ref::from(&one.manifest.name())).await);
+            stream::iter(named).buffered(CONCURRENT_CALLS).collect().await
+        };
+        super::act_on(selected, async |target| {
             match client.call(async |ax| ax.delete(target.pinned()).await).await {
                 // It was there a moment ago, so it went with its parent or with a request whose answer was lost.
                 Err(error) if !is_missing(&error) => Err(error),

@@ -40,7 +40,7 @@ pub(super) struct Args {
     /// Only what has not yet been pulled into the current folder
     #[arg(long, conflicts_with = "at")]
     unpulled: bool,
-    /// The workspace, by its path in the sandbox [default: the one in which commands start]
+    /// The workspace or a folder in one, by its path in the sandbox [default: the one in which commands start]
     #[arg(long, value_name = "PATH")]
     workspace: Option<String>,
     /// List the files that changed, in place of the patch

@@ -22,14 +22,21 @@ pub(super) struct Args {
 
 impl Args {
     pub(super) async fn execute(self, client: &Client) -> Result<Code> {
-        let selection = self.targets.or_all()?;
-        let documents = selection.get(client).await?;
+        let (selections, mut documents) = (self.targets.each_kind()?, Vec::new());
+        for selection in &selections {
+            documents.extend(selection.get(client).await?);
+        }
         match self.output {
-            Some(Listing::Json) => print_structured(Structured::Json, &selection, &documents)?,
-            Some(Listing::Yaml) => print_structured(Structured::Yaml, &selection, &documents)?,
+            Some(Listing::Json) => print_structured(Structured::Json, &selections[0], &documents)?,
+            Some(Listing::Yaml) => print_structured(Structured::Yaml, &selections[0], &documents)?,
             Some(Listing::Name) => documents.iter().try_for_each(|document| say!("{}", document.reference()))?,
             Some(Listing::Wide) | None => {
-                let tables = selection.kinds().into_iter().map(|kind| table(kind, &documents, self.output.is_some()));
+                let is_shown = |kind: &Kind| selections.len() == 1 || documents.iter().any(|one| one.kind == *kind);
+                let tables = selections
+                    .iter()
+                    .flat_map(Selection::kinds)
+                    .filter(is_shown)
+                    .map(|kind| table(kind, &documents, self.output.is_some()));
                 output::stdout(tables.collect::<Result<Vec<_>>>()?.join("\n"))?;
             }
         }

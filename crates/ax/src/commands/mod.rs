@@ -146,7 +146,7 @@ impl Cli {
             Command::Resume(args) => block_on(args.execute(&client()?)),
             Command::Approve(args) => block_on(args.execute(&client()?)),
             Command::Deny(args) => block_on(args.execute(&client()?)),
-            Command::Delete(args) => block_on(args.execute(&client()?)),
+            Command::Delete(args) => block_on(args.execute(&client()?, globals.atespace.as_ref())),
             Command::Ssh(args) => block_on(args.execute(&client()?)),
             Command::PortForward(args) => block_on(args.execute(&client()?)),
             Command::Gc(args) => block_on(args.execute(&client()?)),
@@ -181,7 +181,10 @@ async fn act_on_each(
     selection: &Selection,
     act: impl AsyncFn(&Document) -> Result<String>,
 ) -> Result<Code> {
-    let selected = selection.each(client).await?;
+    act_on(selection.each(client).await?, act).await
+}
+
+async fn act_on(selected: Vec<Result<Document>>, act: impl AsyncFn(&Document) -> Result<String>) -> Result<Code> {
     if selected.is_empty() {
         crate::output::note!("Nothing matches.");
     }

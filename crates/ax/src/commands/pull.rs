@@ -21,7 +21,7 @@ pub(super) struct Args {
     /// The folder to merge into [default: the current one]
     #[arg(long, value_name = "PATH")]
     dir: Option<PathBuf>,
-    /// The workspace, by its path in the sandbox [default: the one in which commands start]
+    /// The workspace or a folder in one, by its path in the sandbox [default: the one in which commands start]
     #[arg(long, value_name = "PATH")]
     workspace: Option<String>,
 }

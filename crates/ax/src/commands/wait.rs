@@ -8,6 +8,7 @@ use ax_api::v1::follow_request::Until;
 use ax_api::v1::{ListRequest, Ref};
 use ax_core::event::{Event, Reason};
 use ax_core::quantity::Span;
+use ax_core::resource::Kind;
 use ax_core::summary::{Phase, Status, Summary};
 use futures::TryStreamExt;
 use indicatif::ProgressBar;
@@ -16,7 +17,7 @@ use crate::client::{self, Change, Client, Document, Follower, is_missing};
 use crate::exit::{self, Code};
 use crate::output::{Structured, note, say};
 use crate::reference::{Many, Selection};
-use crate::view::{progress, text};
+use crate::view::{cause, progress, text};
 
 const SLOW: Duration = Duration::from_millis(200);
 /// How many runs of a group are named.
@@ -139,7 +140,12 @@ async fn wait_for_one(client: &Client, run: &mut Run) -> Result<()> {
     let pinned = run.document.pinned();
     let mut follower = Follower::new(client, pinned.clone(), run.document.last_seq, Until::Ended);
     let follow = async {
+        let mut told = None;
         while run.is_open() {
+            let Status { phase, reason, message, .. } = &run.status;
+            if run.status.is_settled() && told.replace(*reason) != Some(*reason) {
+                note!("{} is {phase}: {}", run.document.reference(), text::line(&cause(*reason, message)));
+            }
             let event = follower.next_event().await?.map(|(entry, _)| entry.event);
             if event.as_ref().is_none_or(Summary::heeds) {
                 *run = Run::new(client.get(&pinned).await?)?;
@@ -205,6 +211,12 @@ fn summarise(runs: &[Run]) -> Result<()> {
         for Run { document, status, .. } in group.iter().take(EXAMPLES) {
             let detail = match status.exit_code {
                 Some(code) if status.message.is_empty() => format!("exit code {code}"),
+                None if status.phase == Phase::Running && status.message.is_empty() => match document.run()?.spec {
+                    spec if document.kind == Kind::Task && spec.command.is_empty() && spec.profile.image.is_empty() => {
+                        "it has no command, so it never ends by itself".into()
+                    }
+                    _ => "still running".into(),
+                },
                 _ => text::excerpt(&Vec::from_iter(status.message.lines().map(str::trim)).join("; "), 200),
             };
             say!("{}", format!("  {}   {detail}", document.reference()).trim_end())?;

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use ax_core::egress::HOST_LOOPBACK;
 use ax_core::spec::{HOME, HostCopy, Profile};
 use ax_snapshot::{Bounds, Scope};
 
@@ -10,6 +11,7 @@ use super::SandboxFlags;
 use crate::changes::{Folder, shown};
 use crate::client::Client;
 use crate::exit::usage;
+use crate::output::note;
 use crate::terminal::Prompt;
 use crate::upload::{Upload, upload_scope};
 
@@ -29,6 +31,10 @@ impl SandboxFlags {
     /// `dir` is `--dir`, or what stands in for it.
     pub(crate) async fn send(&self, client: &Client, dir: Option<&Path>) -> Result<Sent> {
         let mut sent = Sent { profile: self.profile(), ..Sent::default() };
+        let is_loopback = |rule: &&String| matches!(rule.split(':').next(), Some("localhost" | "127.0.0.1"));
+        if let Some(rule) = sent.profile.allow.iter().find(is_loopback) {
+            note!("Warning: inside the sandbox, {rule} is its own. The host's loopback is {HOST_LOOPBACK} there.");
+        }
         if let Some(dir) = dir {
             let upload = self.upload(client, dir, Scope::default()).await?;
             (sent.snapshot, sent.folder) = (upload.snapshot.clone(), Folder::open(dir)?.key);

@@ -32,6 +32,10 @@ impl<'a> Field<'a> {
     /// The fields of a mapping that may have these keys, also in snake_case, each with its index in `known`.
     pub(crate) fn members(&self, known: &[&str]) -> Vec<(usize, Field<'a>)> {
         let mut members: Vec<(usize, Self)> = Vec::new();
+        if !self.is_mapping() {
+            self.expected_keys(known);
+            return members;
+        }
         for (key, field) in self.entries() {
             let joined = key.contains('_').then(|| key.replace('_', ""));
             let is_key =

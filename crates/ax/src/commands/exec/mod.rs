@@ -161,6 +161,10 @@ impl<'a> Dialogue<'a> {
             match typed {
                 Typed::Interrupt => return Ok(Err(exit::INTERRUPTED)),
                 Typed::Line(text) if text.is_empty() => {}
+                Typed::Line(text) if text == "/quit" || text == "/exit" => return Ok(Err(exit::DONE)),
+                Typed::Line(text) if text == "/help" || text == "?" => {
+                    note!("Each line goes to the agent. Ctrl-C cancels its turn, and q or Ctrl-D quits.");
+                }
                 Typed::Line(text) if text != "q" => return Ok(Ok(text)),
                 Typed::Line(_) | Typed::End => return Ok(Err(exit::DONE)),
             }

@@ -84,7 +84,7 @@ fn refuse_sandbox_flags(flags: &SandboxFlags, because: &str) -> Result<()> {
     }
     Err(usage(format!(
         "{because}, and keeps its sandbox: the flags under Sandbox in --help, such as --image, --mount and --copy, are \
-         for a new conversation"
+         for a new conversation. To change a limit, use `ax resume conversation/ID --budget timeout=10m`"
     )))
 }
 

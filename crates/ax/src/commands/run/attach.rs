@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use ax_api::v1::attach_request::Request;
 use ax_api::v1::{self, AttachRequest, FollowRequest, Ref, delta};
-use ax_core::egress::Verdict;
+use ax_core::egress::{Verdict, tells_of_no_network};
 use ax_core::event::{Event, Stream};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
@@ -44,7 +44,13 @@ pub(super) async fn attach(client: &Client, task: &Ref, source: Source) -> Resul
                 never = input.feed(&requests) => never,
             };
             match shown {
-                Ok(task) => return Ok(Parting::Settled(task.into())),
+                Ok(task) => {
+                    // Without rules a sandbox has no gateway that could have said so.
+                    if screen.wanted_network && !task.run()?.spec.profile.has_network() {
+                        screen.aside("the sandbox has no network; add --allow HOST for each host that it needs");
+                    }
+                    return Ok(Parting::Settled(task.into()));
+                }
                 Err(status) => {
                     screen.raw = None;
                     link.recover(status).await?;
@@ -88,12 +94,25 @@ struct Screen<'a> {
     overflow: Overflow,
     explain_at: Option<Instant>,
     step: StepView<'a>,
+    /// The command has printed what programs print when a name does not resolve.
+    wanted_network: bool,
 }
 
 impl<'a> Screen<'a> {
     fn new(client: &'a Client, task: &'a Ref, source: Source) -> Self {
         let (explain_at, step) = (Some(Instant::now() + PATIENCE), StepView::new(client));
-        Self { client, task, source, seq: 0, running: false, raw: None, overflow: Overflow::Below, explain_at, step }
+        Self {
+            client,
+            task,
+            source,
+            seq: 0,
+            running: false,
+            raw: None,
+            overflow: Overflow::Below,
+            explain_at,
+            step,
+            wanted_network: false,
+        }
     }
 
     /// Shows what comes over one connection. The inner error is what ended that connection.
@@ -138,7 +157,11 @@ impl<'a> Screen<'a> {
         match event {
             Event::Resumed if !self.running => self.explain_at = Some(Instant::now() + PATIENCE),
             Event::Output { .. } if self.overflow == Overflow::Repeating => {}
-            Event::Output { stream, data, .. } => write(stream, data.bytes().to_vec()).await?,
+            Event::Output { stream, data, .. } => {
+                let is_for_people = stream == Stream::Stderr || self.source == Source::Terminal;
+                self.wanted_network |= is_for_people && tells_of_no_network(&String::from_utf8_lossy(data.bytes()));
+                write(stream, data.bytes().to_vec()).await?;
+            }
             Event::OutputDropped { bytes } if self.overflow == Overflow::Below => {
                 note!("[{bytes} bytes of output were past the log's limit]");
             }

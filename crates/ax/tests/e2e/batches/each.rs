@@ -80,10 +80,13 @@ fn only_so_many_run_at_once_and_a_second_run_does_what_failed_or_is_new() {
     let logs = [0, 1, 2, 3, 4].map(|index| rig.ax(&["logs", &format!("b-{index}")]));
     assert_eq!(logs, ["a", "$(b) 'x'", "again c", "d", "again e"]);
 
+    rig.ax(&["fork", "b-0", "--name", "apart", "--", "sleep", "1000"]);
+    assert_eq!(run("false").out, "5 completed");
+
     rig.write("cases", "\n");
     assert_eq!(run("true").code, 2);
-    rig.ax(&["delete", "b"]);
-    assert_eq!(rig.ax(&["get", "tasks", "-o", "name"]), "");
+    until(|| rig.ax(&["gc", "-l", "batch=b", "--older-than", "1ms"]).contains("task/b ").then_some(()));
+    assert_eq!(rig.ax(&["get", "tasks", "-o", "name"]), "task/apart");
 }
 
 #[test]

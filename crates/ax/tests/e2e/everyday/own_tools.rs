@@ -55,7 +55,7 @@ fn a_program_from_npm_is_named_with_the_mount_that_makes_it_run() {
 #[test]
 fn a_mounted_virtualenv_brings_its_interpreter_and_nothing_else() {
     let mut rig = Rig::new();
-    let home = give_home(&mut rig, &["venv/bin"]);
+    let home = give_home(&mut rig, &[]);
     let venvs = "for flags in venv '--copies app/copied'; do pythons/3/bin/python3 -m venv --without-pip $flags; done";
     sh(&rig.work(), &format!("{OWN_PYTHON}; {venvs}"));
     let (venv, prefix) = (format!("{home}/venv"), format!("{home}/pythons/3"));

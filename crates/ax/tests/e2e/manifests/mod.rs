@@ -45,6 +45,19 @@ pub(crate) fn contents(folder: &Path) -> Vec<Vec<u8>> {
 }
 
 #[test]
+fn the_habits_of_kubectl_work() {
+    let rig = Rig::new();
+    let all = [manifest("Workspace", "w", json!({})), task("t", "true", json!({})), task("team/u", "true", json!({}))];
+    apply(&rig, &["--wait"], &all);
+    assert_eq!(rig.ax(&["get", "all", "-o", "name"]), "task/t\nworkspace/w");
+    assert_eq!(rig.ax(&["get", "gateways,tasks", "-n", "team", "-o", "name"]), "task/u");
+    rig.write("all.json", json!({"items": all}).to_string());
+    assert_eq!(rig.run(&["delete", "-f", "all.json", "t"]).code, 2);
+    assert_eq!(rig.ax(&["delete", "-f", "all.json"]).lines().count(), 3);
+    assert_eq!(rig.ax(&["get", "all", "-A", "-o", "name"]), "");
+}
+
+#[test]
 fn a_client_generated_from_generation_a_drives_every_rpc() {
     let (rig, here) = (Rig::new(), repository("crates/ax/tests/e2e/manifests"));
     let python = |arguments: &[&str]| {

@@ -72,6 +72,18 @@ fn a_new_task_gets_the_branch_as_it_is_now_and_a_commit_is_cloned_once() {
 }
 
 #[test]
+fn work_on_a_repository_in_a_folder_of_the_workspace_is_pulled_into_ones_own_clone() {
+    let rig = &Rig::new();
+    host(rig, "git init -qb trunk app; cd app; commit one");
+    workspace(rig, json!({"git": [{"repo": rig.work().join("app")}]}));
+    assert_eq!(run(rig, &["--name", "t"], "echo two > app/a; touch beside").code, 0);
+    let pull = |folder| rig.run(&["pull", "t", "--dir", "app", "--workspace", folder]);
+    assert!(pull("/workspace/w/ap").err.contains("has no folder"));
+    assert_eq!(pull("/workspace/w/app").code, 0);
+    assert_eq!(host(rig, "cd app; cat a; git status --short"), "two\n M a");
+}
+
+#[test]
 fn a_branch_a_tag_or_a_commit_is_checked_out_to_its_depth() {
     let web = &Web::new();
     let (rig, url) = (&web.rig, serve_app(web, ""));

@@ -7,6 +7,23 @@ use std::process::Command;
 use crate::rig::{Rig, finish};
 
 #[test]
+fn a_port_that_is_not_a_servers_is_told_at_once() {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    std::thread::spawn(move || {
+        listener.incoming().for_each(|peer| _ = std::io::Read::read(&mut peer.unwrap(), &mut [0]))
+    });
+    assert!(!Rig::new().refused(&["--server", &address, "get"]).contains("after a minute"));
+}
+
+#[test]
+fn a_remote_command_does_not_copy_the_log_that_the_folders_configuration_names() {
+    let rig = Rig::new();
+    rig.write("ax.yaml", "eventlog: {sqlite: {filename: log.sqlite}}");
+    assert_eq!(rig.ax(&["--server", &rig.serve(), "run", "--dir", ".", "--", "ls"]), "ax.yaml");
+}
+
+#[test]
 fn twenty_commands_at_once_share_one_server() {
     let rig = Rig::new();
     let clients: Vec<_> = (0..20).map(|index| rig.spawn(&["run", "--", "echo", &index.to_string()])).collect();

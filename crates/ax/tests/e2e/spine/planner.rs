@@ -89,6 +89,7 @@ fn passing_faults_are_retried_and_others_fail_the_turn_but_not_the_conversation(
     assert!(rig.refused(&exec("second")).contains("no such thing"));
     assert_eq!((model.requests().len(), &rig.status(CONVERSATION)["reason"]), (5, &json!("ModelFailed")));
     assert_eq!(rig.ax(&exec("third")), "better");
+    assert_eq!(model.requests()[5].user_texts, ["first", "third"]);
 }
 
 #[test]

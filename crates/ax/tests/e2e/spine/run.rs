@@ -47,6 +47,11 @@ fn the_folder_is_copied_without_what_is_ignored_and_is_never_written() {
 }
 
 #[test]
+fn a_command_that_misses_the_network_is_told_the_flag() {
+    assert!(Rig::new().refused(&["run", "--", "curl", "-sS", "http://site.test"]).contains("add --allow"));
+}
+
+#[test]
 fn input_reaches_the_command_whole() {
     let done = Rig::new().run_with_input(&["run", "--", "wc", "-c"], vec![0xff; 3 << 20]);
     assert_eq!((done.code, done.out), (0, (3 << 20).to_string()));
