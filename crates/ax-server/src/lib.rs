@@ -21,6 +21,7 @@ mod listen;
 mod mcp;
 mod metadata;
 mod network;
+mod opaque;
 mod prepare;
 mod requests;
 mod resources;

@@ -52,7 +52,7 @@ pub(crate) async fn live(Options { home, on_demand, address, .. }: Options) -> a
     let listeners = Listeners::bind(&home, (!on_demand).then_some(address.as_deref().unwrap_or(":8494"))).await?;
     let images = ax_image::Images::open(&home.folder.join("images"), ax_sandbox::host_owner())
         .context("cannot open the image cache")?;
-    let server: &'static Server = Box::leak(Box::new(Server {
+    let server: &'static Server = Box::leak(Box::new(Server::from(crate::server::Parts {
         on_demand,
         address: listeners.address(),
         private_paths: home.private_paths(&config).into_iter().filter(|path| path.is_dir()).collect(),
@@ -81,7 +81,7 @@ pub(crate) async fn live(Options { home, on_demand, address, .. }: Options) -> a
         stopping: Default::default(),
         config: Arc::new(config).into(),
         home,
-    }));
+    })));
     if let Some(old) = storage.legacy {
         storage::copy_legacy(server, old).await?;
     }

@@ -26,7 +26,9 @@ use crate::scheduler::Scheduler;
 
 const PAGE: usize = 256;
 
-pub(crate) struct Server {
+pub(crate) type Server = crate::opaque::Opaque<Parts>;
+
+pub(crate) struct Parts {
     pub(crate) home: Home,
     pub(crate) on_demand: bool,
     /// The TCP address, if there is one.

@@ -47,7 +47,9 @@ impl Runs {
     }
 }
 
-pub(crate) struct Run {
+pub(crate) type Run = crate::opaque::Opaque<Parts>;
+
+pub(crate) struct Parts {
     pub(crate) server: &'static Server,
     pub(crate) id: RunId,
     pub(crate) name: Name,
@@ -83,7 +85,7 @@ impl Run {
     fn new(server: &'static Server, id: RunId, name: Name) -> Self {
         let (writer, changed, driver, permit, credentials, sandbox, workspace, console, session) = Default::default();
         let servers = Default::default();
-        Self {
+        Self::from(Parts {
             server,
             id,
             name,
@@ -97,7 +99,7 @@ impl Run {
             workspace,
             console,
             session,
-        }
+        })
     }
 
     /// The first lock claims the run and folds its log.
@@ -182,7 +184,7 @@ impl Run {
     }
 }
 
-impl Drop for Run {
+impl Drop for Parts {
     fn drop(&mut self) {
         let mut runs = self.server.runs.0.lock();
         if runs.get(&self.id).is_some_and(|run| run.strong_count() == 0) {
