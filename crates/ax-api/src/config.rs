@@ -1,11 +1,13 @@
 //! `ax.yaml`: the server's address, its log, the planner's model and the remote agents.
 
 mod access;
+mod auth;
 mod egress;
 mod identity;
 mod lacking;
 mod mcp;
 mod planner;
+mod quotas;
 mod registry;
 mod retention;
 mod sandbox;
@@ -18,10 +20,12 @@ use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
 
 pub use access::{Access, Scheme};
+pub use auth::{Auth, Oidc, Tls, Token, is_private_url};
 pub use egress::Egress;
 pub use identity::Identity;
 pub use mcp::{McpServer, Program, Sharing, Transport};
 pub use planner::Planner;
+pub use quotas::{Quota, Quotas};
 pub use registry::{Protocol, RemoteAgent};
 pub use retention::Retention;
 pub use sandbox::Sandbox;
@@ -35,6 +39,11 @@ use crate::yaml::{Field, File};
 pub struct Config {
     /// `:PORT` or `HOST:PORT`.
     pub address: Option<String>,
+    /// How the agents that ax calls reach it.
+    pub url: Option<String>,
+    pub tls: Option<Tls>,
+    pub auth: Option<Auth>,
+    pub quotas: Quotas,
     pub log: Log,
     pub planner: Planner,
     pub egress: Egress,
@@ -93,15 +102,20 @@ impl Config {
         let sandbox = Sandbox::read(&document.take("sandbox"));
         let retention = Retention::read(&document.take("retention"), path);
         let identity = Identity::read(&document.take("identity"));
+        let (auth, quotas) = (document.take("auth"), Quotas::read(&document.take("quotas")));
         let [version, server, eventlog, planner, egress, mut registry] =
             document.keys(["version", "server", "eventlog", "planner", "egress", "registry"]);
         version.choice(&[("v1alpha", ())]);
-        let [address] = server.keys(["address"]);
+        let [address, url, tls] = server.keys(["address", "url", "tls"]);
         lacking::refuse(&mut registry, lacking::REGISTRY);
         let [agents, max_depth] = registry.keys(["remote_agents", "max_depth"]);
         Self {
             address: address
                 .parse(r#"":PORT" or "HOST:PORT", such as ":8494""#, |text| split_address(text).map(|_| text.into())),
+            url: url.parse("a URL such as https://ax.example.com:8494", access::web_url),
+            auth: Auth::read(&auth, tls.is_set(), path),
+            tls: Tls::read(&tls, path),
+            quotas,
             log: Log::read(eventlog, path).unwrap_or_default(),
             planner: Planner::read(&planner, folder),
             egress: Egress::read(&egress),

@@ -26,13 +26,18 @@ pub struct Home {
 }
 
 impl Home {
-    /// Finds the folder for `config`, or for `./ax.yaml` if there is one, and creates it.
-    pub fn open(config: Option<&Path>) -> io::Result<Self> {
+    /// `AX_HOME`, which may not exist yet.
+    pub fn root() -> io::Result<PathBuf> {
         let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-        let root = variable("AX_HOME")
+        variable("AX_HOME")
             .or_else(|| variable("XDG_STATE_HOME").map(|state| state.join("ax")))
             .or_else(|| std::env::home_dir().map(|home| home.join(".local/state/ax")))
-            .ok_or_else(|| io::Error::other("cannot tell where to keep state: set AX_HOME"))?;
+            .ok_or_else(|| io::Error::other("cannot tell where to keep state: set AX_HOME"))
+    }
+
+    /// Finds the folder for `config`, or for `./ax.yaml` if there is one, and creates it.
+    pub fn open(config: Option<&Path>) -> io::Result<Self> {
+        let root = Self::root()?;
         create_private(&root)?;
         let root = root.canonicalize()?;
         let confirmed = config.is_some();
@@ -71,12 +76,14 @@ impl Home {
         self.folder.join("server.log")
     }
 
-    /// What no sandbox may be given: `AX_HOME`, and a log that `config` keeps elsewhere.
+    /// What no sandbox may be given: `AX_HOME`, and a log, a key or tokens that `config` keeps elsewhere.
     pub fn private_paths(&self, config: &Config) -> Vec<PathBuf> {
         let mut paths = vec![self.root.clone()];
         if let Log::File(log) = &config.log {
             paths.extend(["", "-wal", "-shm", LOG_FOLDER_SUFFIX].map(|suffix| with_suffix(log, suffix)));
         }
+        paths.extend(config.auth.iter().flat_map(|auth| auth.token_files()).cloned());
+        paths.extend(config.tls.iter().map(|tls| tls.key_file.clone()));
         paths.retain(|path| path.exists());
         paths
     }

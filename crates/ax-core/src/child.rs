@@ -204,7 +204,7 @@ mod tests {
     }
 
     fn log(state: &mut State, event: Event) {
-        state.apply(&Entry { seq: Seq(2), time: START, event });
+        state.apply(&Entry { seq: Seq(2), time: START, by: None, event });
     }
 
     fn running(spec: Value) -> State {

@@ -29,8 +29,37 @@ pub type Files = BTreeMap<String, SnapshotId>;
 pub struct Entry {
     pub seq: Seq,
     pub time: Timestamp,
+    /// The authenticated caller whose request caused it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub by: Option<String>,
     #[serde(flatten)]
     pub event: Event,
+}
+
+/// What a store keeps of an entry beside its `seq` and its time.
+#[derive(Serialize, Deserialize)]
+struct Body<By, Of> {
+    by: By,
+    #[serde(flatten)]
+    event: Of,
+}
+
+impl Entry {
+    pub fn body(&self) -> serde_json::Result<String> {
+        match &self.by {
+            Some(by) => serde_json::to_string(&Body { by, event: &self.event }),
+            None => serde_json::to_string(&self.event),
+        }
+    }
+
+    pub fn from_body(seq: Seq, time: Timestamp, body: &str) -> serde_json::Result<Self> {
+        // Most events have no caller, and are read faster without looking for one.
+        let Body { by, event } = match body.starts_with(r#"{"by":"#) {
+            true => serde_json::from_str(body)?,
+            false => Body { by: None, event: serde_json::from_str(body)? },
+        };
+        Ok(Self { seq, time, by, event })
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

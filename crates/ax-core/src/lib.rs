@@ -1,6 +1,7 @@
 //! Events, state machines and policy. Everything here is synchronous and pure: a run's state is a fold over its
 //! log, and what to do next is a function of that state and the time.
 
+pub mod access;
 pub mod backoff;
 pub mod batch;
 pub mod budget;

@@ -9,9 +9,9 @@ use crate::error::{Error, Result};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Caller {
-    /// The server's own user, on its Unix socket.
+    /// The server's own user on its Unix socket, or an authenticated admin of all atespaces.
     Owner,
-    /// Anyone who can reach its port.
+    /// Anyone else whom [`crate::auth`] let in. Their role in the request's atespace has been checked.
     User,
 }
 
@@ -29,7 +29,7 @@ impl Caller {
         match self {
             Self::Owner => Ok(()),
             Self::User => Err(Error::Denied(format!(
-                "only the server's owner may {what}; use ax on its machine, without --server"
+                "only the server's owner may {what}; use ax on its machine, without --server, or as an admin of all atespaces"
             ))),
         }
     }

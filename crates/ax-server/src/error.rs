@@ -20,7 +20,12 @@ pub(crate) enum Error {
     #[error("{0}")]
     Denied(String),
     #[error("{0}")]
+    Unauthenticated(String),
+    #[error("{0}")]
     OutOfRange(String),
+    /// A quota is used up.
+    #[error("{0}")]
+    Exhausted(String),
     /// The caller may try again from the start.
     #[error("{0}")]
     Aborted(String),
@@ -53,7 +58,9 @@ impl From<Error> for Status {
             Error::Exists(_) => Self::already_exists(message),
             Error::Conflict(_) => Self::failed_precondition(message),
             Error::Denied(_) => Self::permission_denied(message),
+            Error::Unauthenticated(_) => Self::unauthenticated(message),
             Error::OutOfRange(_) => Self::out_of_range(message),
+            Error::Exhausted(_) => Self::resource_exhausted(message),
             Error::Aborted(_) => Self::aborted(message),
             Error::Stopping => Self::unavailable(message),
             Error::Internal(_) => Self::internal(message),
@@ -61,13 +68,16 @@ impl From<Error> for Status {
     }
 }
 
-/// A stream of requests that broke.
+/// A stream of requests that broke, or whose first was refused.
 impl From<Status> for Error {
     fn from(status: Status) -> Self {
         match status.code() {
             tonic::Code::OutOfRange => {
                 Self::Invalid(format!("over the limit of 16 MiB for one message: {}", status.message()))
             }
+            tonic::Code::InvalidArgument => Self::Invalid(status.message().into()),
+            tonic::Code::PermissionDenied => Self::Denied(status.message().into()),
+            tonic::Code::Unauthenticated => Self::Unauthenticated(status.message().into()),
             _ => Self::Aborted(status.message().into()),
         }
     }

@@ -4,6 +4,7 @@
 
 mod agents;
 mod api;
+mod auth;
 mod budget;
 mod caller;
 mod census;
@@ -23,6 +24,7 @@ mod metadata;
 mod network;
 mod opaque;
 mod prepare;
+mod quota;
 mod requests;
 mod resources;
 mod retention;
@@ -48,6 +50,8 @@ pub struct Options {
     /// Takes the place of `server.address`.
     pub address: Option<String>,
     pub logging: Logging,
+    /// Allows an address beyond loopback without authentication or TLS.
+    pub insecure: bool,
 }
 
 /// Serves until it is told to stop. The process must have no other thread yet.

@@ -40,21 +40,24 @@ pub(crate) fn prepare_process(on_demand: bool) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub(crate) async fn live(Options { home, on_demand, address, .. }: Options) -> anyhow::Result<()> {
+pub(crate) async fn live(Options { home, on_demand, address, insecure, .. }: Options) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let config = home.config.as_deref().map(Config::load).transpose()?.unwrap_or_default();
+    let gatekeeper = crate::auth::Gatekeeper::open(&home, &config, on_demand)?;
     let _lock = lock(&home, on_demand).await?;
     let scratch = home.folder.join(storage::SCRATCH);
     Files::discard_scratch(&scratch).with_context(|| format!("cannot clear {}", scratch.display()))?;
     let storage = storage::open(&home, &config, on_demand)?;
     let _log_lock = storage.lock;
     let address = address.or_else(|| config.address.clone());
-    let listeners = Listeners::bind(&home, (!on_demand).then_some(address.as_deref().unwrap_or(":8494"))).await?;
+    let address = (!on_demand).then_some(address.as_deref().unwrap_or(":8494"));
+    let listeners = Listeners::bind(&home, address, &config, insecure).await?;
     let images = ax_image::Images::open(&home.folder.join("images"), ax_sandbox::host_owner())
         .context("cannot open the image cache")?;
     let server: &'static Server = Box::leak(Box::new(Server::from(crate::server::Parts {
         on_demand,
         address: listeners.address(),
+        gatekeeper,
         private_paths: home.private_paths(&config).into_iter().filter(|path| path.is_dir()).collect(),
         store: storage.store,
         gauge: crate::sandbox::Gauge::new(&scratch),
@@ -68,6 +71,7 @@ pub(crate) async fn live(Options { home, on_demand, address, .. }: Options) -> a
         keys: Keys::from_environment(home.confirmed),
         identities: crate::identity::Identities::new(&storage.folder),
         families: Default::default(),
+        quota_locks: Default::default(),
         reservations: Default::default(),
         networks: Default::default(),
         resources: crate::resources::Resources::new(&storage.folder),

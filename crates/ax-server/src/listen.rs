@@ -5,6 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use ax_api::config::Config;
 use ax_api::home::Home;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
@@ -15,8 +16,11 @@ use tokio_util::task::TaskTracker;
 use tower::Layer;
 
 use crate::api;
-use crate::caller::Caller;
+use crate::auth::{self, Peer};
 use crate::server::Server;
+
+/// A client that has not finished its TLS handshake by then is hung up on.
+const HANDSHAKE: Duration = Duration::from_secs(10);
 
 pub(crate) struct Listeners {
     socket: UnixListener,
@@ -25,9 +29,20 @@ pub(crate) struct Listeners {
 
 impl Listeners {
     /// The caller holds the server's lock, so a socket that is there is stale.
-    pub(crate) async fn bind(home: &Home, address: Option<&str>) -> anyhow::Result<Self> {
+    pub(crate) async fn bind(
+        home: &Home,
+        address: Option<&str>,
+        config: &Config,
+        insecure: bool,
+    ) -> anyhow::Result<Self> {
+        let lacking = match (&config.auth, &config.tls) {
+            _ if insecure => None,
+            (None, _) => Some("authentication"),
+            (_, None) => Some("TLS"),
+            _ => None,
+        };
         let ports = match address {
-            Some(address) => bind_loopback(address).await.with_context(|| format!("cannot listen on {address}"))?,
+            Some(address) => bind(address, lacking).await.with_context(|| format!("cannot listen on {address}"))?,
             None => Vec::new(),
         };
         let path = home.socket();
@@ -46,26 +61,39 @@ impl Listeners {
     /// Accepts connections from now on, and returns the set of those that are open.
     pub(crate) fn serve(self, server: &'static Server) -> anyhow::Result<TaskTracker> {
         let acceptor = Acceptor { server, router: api::router(server)?, connections: TaskTracker::new() };
-        match self.address() {
-            Some(address) => tracing::info!(
-                "listening on {address}, on loopback only because no authentication is configured; \
-                 whoever connects there is admitted as an ordinary user"
-            ),
-            None => tracing::info!("listening on {}", server.home.socket().display()),
-        }
+        self.announce(server);
         for port in self.ports {
             tokio::spawn(acceptor.clone().run(port, async |port| {
                 let (stream, _) = port.accept().await?;
                 stream.set_nodelay(true)?;
-                Ok((stream, Caller::User))
+                Ok((stream, None))
             }));
         }
         tokio::spawn(acceptor.clone().run(self.socket, async |socket| {
             let (stream, _) = socket.accept().await?;
-            let own = stream.peer_cred()?.uid() == rustix::process::getuid().as_raw();
-            Ok((stream, if own { Caller::Owner } else { Caller::User }))
+            let is_owner = stream.peer_cred()?.uid() == rustix::process::getuid().as_raw();
+            Ok((stream, Some(Peer { is_owner, ..Peer::default() })))
         }));
         Ok(acceptor.connections)
+    }
+
+    fn announce(&self, server: &Server) {
+        let Some(address) = self.ports.first().and_then(|port| port.local_addr().ok()) else {
+            return tracing::info!("listening on {}", server.home.socket().display());
+        };
+        let (config, is_local) = (server.config(), address.ip().is_loopback());
+        let tls = if config.tls.is_some() { "with TLS" } else { "without TLS" };
+        match (&config.auth, is_local) {
+            (None, true) => tracing::info!(
+                "listening on {address}, on loopback only because no authentication is configured; \
+                 whoever connects there is admitted as an ordinary user"
+            ),
+            (None, false) => tracing::warn!(
+                "listening on {address}, {tls} and without authentication; \
+                 whoever connects there is admitted as an ordinary user, and can run commands"
+            ),
+            (Some(_), _) => tracing::info!("listening on {address}, {tls}, for callers who authenticate"),
+        }
     }
 }
 
@@ -77,13 +105,14 @@ struct Acceptor {
 }
 
 impl Acceptor {
-    async fn run<L, S>(self, listener: L, accept: impl AsyncFn(&L) -> std::io::Result<(S, Caller)>)
+    /// `accept` gives no peer for a connection to the port, which may have yet to shake hands.
+    async fn run<L, S>(self, listener: L, accept: impl AsyncFn(&L) -> std::io::Result<(S, Option<Peer>)>)
     where
         S: AsyncRead + AsyncWrite + Send + Unpin + 'static,
     {
         while let Some(accepted) = self.server.stopping.run_until_cancelled(accept(&listener)).await {
             match accepted {
-                Ok((stream, caller)) => drop(self.connections.spawn(self.clone().converse(stream, caller))),
+                Ok((stream, peer)) => drop(self.connections.spawn(self.clone().greet(stream, peer))),
                 Err(error) => {
                     tracing::warn!("cannot accept a connection: {error}");
                     tokio::time::sleep(Duration::from_millis(100)).await;
@@ -92,7 +121,26 @@ impl Acceptor {
         }
     }
 
-    async fn converse(self, stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, caller: Caller) {
+    async fn greet(self, stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, peer: Option<Peer>) {
+        let identity = self.server.gatekeeper.policy().identity.clone();
+        let Some(identity) = identity.filter(|_| peer.is_none()) else {
+            return self.converse(stream, peer.unwrap_or_default()).await;
+        };
+        match tokio::time::timeout(HANDSHAKE, identity.acceptor.accept(stream)).await {
+            Ok(Ok(stream)) => {
+                let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
+                let subjects = certificate.map(auth::tls::subjects).unwrap_or_default().into();
+                self.converse(stream, Peer { is_owner: false, subjects }).await;
+            }
+            Ok(Err(error)) if error.kind() == std::io::ErrorKind::InvalidData => {
+                tracing::info!("a TLS handshake failed: {error}");
+            }
+            // Such as a probe that only connects.
+            _ => {}
+        }
+    }
+
+    async fn converse(self, stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, peer: Peer) {
         let mut builder = auto::Builder::new(TokioExecutor::new());
         // Input that a command does not read fills its own stream's window, and must leave room for a cancel.
         builder
@@ -100,7 +148,7 @@ impl Acceptor {
             .initial_stream_window_size(1 << 20)
             .initial_connection_window_size(8 << 20)
             .max_concurrent_streams(None);
-        let service = TowerToHyperService::new(axum::Extension(caller).layer(self.router));
+        let service = TowerToHyperService::new(axum::Extension(peer).layer(self.router));
         let mut connection = std::pin::pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
         // How a client hangs up is its own affair.
         if self.server.stopping.run_until_cancelled(connection.as_mut()).await.is_none() {
@@ -110,16 +158,22 @@ impl Acceptor {
     }
 }
 
-async fn bind_loopback(address: &str) -> anyhow::Result<Vec<TcpListener>> {
+/// A server that is `lacking` something stays on loopback.
+async fn bind(address: &str, lacking: Option<&str>) -> anyhow::Result<Vec<TcpListener>> {
     let (host, port) = address.rsplit_once(':').context("an address is :PORT or HOST:PORT")?;
-    let port: u16 = port.parse().context("an address is :PORT or HOST:PORT")?;
-    match host.trim_matches(['[', ']']).parse::<IpAddr>() {
-        Ok(ip) if ip.is_loopback() => return Ok(vec![TcpListener::bind(SocketAddr::new(ip, port)).await?]),
-        Ok(ip) if ip.is_unspecified() => {}
-        Err(_) if matches!(host, "" | "localhost") => {}
-        _ => bail!(
-            "without authentication the server listens on loopback only; use :{port}, and reach it through a tunnel"
+    let (host, port) =
+        (host.trim_matches(['[', ']']), port.parse::<u16>().context("an address is :PORT or HOST:PORT")?);
+    match (host, lacking) {
+        ("localhost", _) | ("", Some(_)) => {}
+        ("", None) => {
+            let everywhere = [SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)), (Ipv4Addr::UNSPECIFIED, port).into()];
+            return Ok(vec![TcpListener::bind(&everywhere[..]).await?]);
+        }
+        (_, Some(lacking)) if !host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback()) => bail!(
+            "without {lacking} the server listens on loopback only; use :{port}, set auth and server.tls in ax.yaml, \
+             or pass --insecure"
         ),
+        _ => return Ok(vec![TcpListener::bind((host, port)).await?]),
     }
     let first = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await?;
     // Clients that are told "localhost" often try IPv6 first, where the host has it.

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::error::Result;
+use crate::quota::{self, Running};
 use crate::run::Run;
 use crate::server::Server;
 
@@ -21,6 +22,8 @@ const FROZEN_PER_SLOT: usize = 16;
 /// How far past a Task that does not fit the queue is searched for one that does.
 const LOOKAHEAD: usize = 64;
 const PAGE: usize = 8;
+/// How often a queue that a quota holds back is looked at. The quota may be raised, or freed on another server.
+const RECOUNT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Scheduler {
     capacity: Amount,
@@ -30,9 +33,9 @@ pub(crate) struct Scheduler {
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
-struct Amount {
-    cpu_millis: u64,
-    memory_bytes: u64,
+pub(crate) struct Amount {
+    pub(crate) cpu_millis: u64,
+    pub(crate) memory_bytes: u64,
 }
 
 #[derive(Default)]
@@ -106,6 +109,11 @@ impl Books {
         self.cleared != Some(self.turned_away)
     }
 
+    fn admitted_in(&self, atespace: &Atespace) -> HashMap<RunId, Amount> {
+        let own = self.admitted.iter().filter(|(_, (owner, _))| owner == atespace);
+        own.map(|(run, (_, amount))| (*run, *amount)).collect()
+    }
+
     /// Lowest goes first: the atespace with the fewest Tasks running, and among those the one served longest ago.
     fn rank(&self, atespace: &Atespace) -> (usize, u64) {
         let running = self.admitted.values().filter(|(owner, _)| owner == atespace).count();
@@ -150,8 +158,9 @@ impl Scheduler {
 
     /// Admits a Task at once if that takes nothing from the queue. Otherwise it is kicked, with a permit, in its turn.
     pub(crate) fn request(&'static self, run: &Run, resources: &Resources) -> Option<Permit> {
+        let has_quota = quota::of(run.server, &run.name.atespace).limits_tasks();
         let (wanted, mut books) = (Amount::from(resources), self.books.lock());
-        let jumps = books.has_queue() && wanted != Amount::default();
+        let jumps = has_quota || (books.has_queue() && wanted != Amount::default());
         let permit = if jumps { None } else { self.admit(&mut books, run.id, &run.name.atespace, wanted) };
         if permit.is_none() {
             books.turned_away += 1;
@@ -187,7 +196,8 @@ impl Scheduler {
     pub(crate) async fn admit_forever(&'static self, server: &'static Server) {
         while !server.draining.is_cancelled() {
             match self.admit_queued(server).await {
-                Ok(()) => self.changed.notified().await,
+                Ok(false) => self.changed.notified().await,
+                Ok(true) => drop(tokio::time::timeout(RECOUNT, self.changed.notified()).await),
                 Err(error) => {
                     tracing::error!("cannot read the queue: {error}");
                     tokio::time::sleep(Duration::from_secs(1)).await;
@@ -196,20 +206,25 @@ impl Scheduler {
         }
     }
 
-    async fn admit_queued(&'static self, server: &'static Server) -> Result<()> {
+    /// Says whether a quota holds Tasks back.
+    async fn admit_queued(&'static self, server: &'static Server) -> Result<bool> {
         let turned_away = self.books.lock().turned_away;
         let full = || self.books.lock().is_full(self.slots);
         if full() {
-            return Ok(());
+            return Ok(false);
         }
-        let mut queues: Vec<Queue> = server.store.queues().await?.into_iter().map(Queue::new).collect();
+        let mut queues = Vec::new();
+        for atespace in server.store.queues().await? {
+            let running = Running::count(server, &atespace, || self.books.lock().admitted_in(&atespace)).await?;
+            queues.push(Queue::new(atespace, running));
+        }
         self.books.lock().served.retain(|atespace, _| queues.iter().any(|queue| queue.atespace == *atespace));
         // Once a Task is passed over, only those that request nothing may go, or a large one would wait for ever.
-        let mut blocked = false;
+        let (mut blocked, mut held) = (false, false);
         while !full() {
             let first = (0..queues.len()).min_by_key(|index| self.books.lock().rank(&queues[*index].atespace));
             let Some(index) = first else {
-                self.books.lock().cleared = Some(turned_away).filter(|_| !blocked);
+                self.books.lock().cleared = Some(turned_away).filter(|_| !blocked && !held);
                 break;
             };
             let Some(record) = queues[index].next(server).await? else {
@@ -222,6 +237,15 @@ impl Scheduler {
                 continue;
             }
             let run = || server.runs.open(server, record.id, &record.name);
+            if let Some(running) = queues[index].running.as_ref().filter(|running| !running.has_room(wanted)) {
+                if quota::never_fits(&running.quota, &record.summary).is_some() {
+                    run().kick();
+                } else {
+                    held = true;
+                    queues.swap_remove(index);
+                }
+                continue;
+            }
             let may_go = !blocked || wanted == Amount::default();
             if let Some(permit) =
                 may_go.then(|| self.admit(&mut books, record.id, &record.name.atespace, wanted)).flatten()
@@ -230,6 +254,7 @@ impl Scheduler {
                 let admissions = books.admissions;
                 books.served.insert(record.name.atespace.clone(), admissions);
                 drop(books);
+                queues[index].running.iter_mut().for_each(|running| running.add(record.id, wanted));
                 run().admit(permit);
             } else if self.never_fits(resources).is_some() {
                 run().kick();
@@ -238,7 +263,7 @@ impl Scheduler {
                 queues[index].passed += 1;
             }
         }
-        Ok(())
+        Ok(held)
     }
 }
 
@@ -248,11 +273,13 @@ struct Queue {
     page: VecDeque<Record>,
     after: Option<RunId>,
     passed: usize,
+    /// Set where a quota limits its Tasks.
+    running: Option<Running>,
 }
 
 impl Queue {
-    fn new(atespace: Atespace) -> Self {
-        Self { atespace, page: VecDeque::new(), after: None, passed: 0 }
+    fn new(atespace: Atespace, running: Option<Running>) -> Self {
+        Self { atespace, page: VecDeque::new(), after: None, passed: 0, running }
     }
 
     async fn next(&mut self, server: &Server) -> Result<Option<Record>> {

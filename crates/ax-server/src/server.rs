@@ -33,6 +33,7 @@ pub(crate) struct Parts {
     pub(crate) on_demand: bool,
     /// The TCP address, if there is one.
     pub(crate) address: Option<String>,
+    pub(crate) gatekeeper: crate::auth::Gatekeeper,
     /// As it was last read without an error.
     pub(crate) config: Mutex<Arc<Config>>,
     /// What no sandbox may see, even below a mount.
@@ -49,6 +50,7 @@ pub(crate) struct Parts {
     pub(crate) keys: Keys,
     pub(crate) identities: crate::identity::Identities,
     pub(crate) families: crate::children::Families,
+    pub(crate) quota_locks: crate::quota::Locks,
     pub(crate) reservations: Reservations,
     pub(crate) networks: Networks,
     pub(crate) resources: Resources,
@@ -68,6 +70,19 @@ pub(crate) struct Parts {
 impl Server {
     pub(crate) fn config(&self) -> Arc<Config> {
         self.config.lock().clone()
+    }
+
+    /// Where an agent that ax calls can call back.
+    pub(crate) fn url(&self) -> Option<String> {
+        let (address, config) = (self.address.as_ref()?.parse::<std::net::SocketAddr>().ok()?, self.config());
+        config.url.clone().or(Some(match (&config.tls, address.port()) {
+            (Some(_), port) if address.ip().is_loopback() || address.ip().is_unspecified() => {
+                format!("https://localhost:{port}")
+            }
+            (Some(_), _) => format!("https://{address}"),
+            (None, port) if address.ip().is_unspecified() => format!("127.0.0.1:{port}"),
+            (None, _) => address.to_string(),
+        }))
     }
 
     /// Reads ax.yaml again, so that an edit holds from the next turn on.

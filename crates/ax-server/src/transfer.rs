@@ -69,7 +69,12 @@ pub(crate) async fn import(
     let _hold = server.files.hold().await;
     let imported = async {
         let (header, mut entries, brought) = read(server, &atespace, text).await?;
+        let by = crate::auth::actor::within(&atespace);
         for entry in &mut entries {
+            // Only the owner is believed about who did what elsewhere.
+            if caller != Caller::Owner && (entry.by.is_some() || entry.seq == Seq(1)) {
+                entry.by.clone_from(&by);
+            }
             admit(caller, entry, &header, &brought)?;
         }
         check_whole(server, &atespace, &entries, brought).await?;
@@ -87,7 +92,7 @@ pub(crate) async fn import(
         let asked_by_child =
             state.conversation.pending().is_some_and(|question| matches!(question.asker, Asker::Child { .. }));
         if state.summary.need != Need::Nothing || asked_by_child {
-            entries.push(Entry { seq: header.last_seq.next(), time: now(), event: Event::Imported });
+            entries.push(Entry { seq: header.last_seq.next(), time: now(), by, event: Event::Imported });
         }
         let run = server.runs.open(server, new_id(), &name);
         match commit(server, vec![Change::Create(run, entries)]).await {
@@ -107,6 +112,7 @@ async fn read(
     let mut lines = FramedRead::new(text, LinesCodec::new_with_max_length(LONGEST_LINE)).enumerate();
     let (mut header, mut entries, mut brought, mut bytes) = (None::<Header>, Vec::<Entry>::new(), HashSet::new(), 0);
     let mut batch = server.files.space(atespace).batch();
+    let mut storage = crate::quota::Storage::left(server, atespace).await?;
     while let Some((index, line)) = lines.next().await {
         let wrong = |why: &dyn std::fmt::Display| Error::Invalid(format!("line {} of the export: {why}", index + 1));
         let line = line.map_err(|error| match index {
@@ -125,6 +131,7 @@ async fn read(
         } else if let Object { object: Some(Blob(object)) } =
             serde_json::from_str(line).map_err(|error| wrong(&error))?
         {
+            storage.take(object.len())?;
             let put;
             (batch, put) = tokio::task::spawn_blocking(move || {
                 let put = batch.put(&object);

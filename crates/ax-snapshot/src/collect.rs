@@ -39,6 +39,8 @@ impl Space {
     }
 
     pub fn stored_bytes(&self) -> Result<u64> {
+        // The first use of a space makes its folder.
+        self.key()?;
         self.packs.list()?.map(|listed| listed.map(|(_, size)| size)).sum()
     }
 

@@ -39,6 +39,9 @@ pub trait Store: Send + Sync {
     /// Up to `limit` runs after `after`, in the order of their ids, which is that of their creation.
     async fn list(&self, filter: Filter, after: Option<RunId>, limit: usize) -> Result<Vec<Record>, Error>;
 
+    /// How many runs an atespace has.
+    async fn count(&self, atespace: &Atespace) -> Result<u64, Error>;
+
     /// The atespaces that have runs in the queue.
     async fn queues(&self) -> Result<Vec<Atespace>, Error>;
 

@@ -49,7 +49,8 @@ pub(crate) fn summary(need: Need) -> Summary {
 /// An event that names the snapshot made of `mark`, which tells it from others.
 pub(crate) fn entry(seq: u64, mark: u8) -> Entry {
     let event = Event::FilesChanged { files: [("/workspace".into(), ObjectId([mark; 32]))].into() };
-    Entry { seq: Seq(seq), time: Timestamp::from_microsecond(1_700_000_000_123_456).unwrap(), event }
+    let by = (mark % 2 == 1).then(|| "token:odd".into());
+    Entry { by, seq: Seq(seq), time: Timestamp::from_microsecond(1_700_000_000_123_456).unwrap(), event }
 }
 
 pub(crate) fn append(run: RunId, epoch: Epoch, entries: impl IntoIterator<Item = Entry>) -> Write {
@@ -185,6 +186,9 @@ pub(crate) async fn lists_filter_and_page(store: &dyn Store) {
     assert_eq!(names(Filter::Needing(Need::Room, Some(Atespace::default())), None, 9).await, ["q2"]);
     assert_eq!(names(Filter::Queued(Atespace::default()), None, 9).await, ["q2"]);
     assert_eq!(names(Filter::Undriven, None, 9).await, ["child"]);
+    for (atespace, runs) in [("default", 5), ("team", 1), ("unused", 0)] {
+        assert_eq!(store.count(&atespace.parse().unwrap()).await.unwrap(), runs);
+    }
     assert_eq!(store.queues().await.unwrap(), [Atespace::default(), "team".parse().unwrap()]);
 
     let summary = Some(Arc::new(summary(Need::Driver)));

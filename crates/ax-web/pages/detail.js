@@ -16,9 +16,11 @@ export function detail(row, query, signal) {
   if (!row) return empty('No step is selected');
   const { step, log, id } = row;
   const pane = query.pane ?? 'step';
+  const caller = step.events.findLast((event) => event.by)?.by;
   const facts = [
     `Event ${step.seq}`,
     moment(step.start),
+    caller && `by ${oneLine(caller)}`,
     step.timed && step.end && duration(step.end - step.start),
     step.usage && `${count(step.usage.promptTokens)} tokens in, ${count(step.usage.completionTokens)} out`,
     step.costUSD != null && dollars(step.costUSD),

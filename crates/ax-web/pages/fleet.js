@@ -8,7 +8,7 @@ import { adjust, here, link, runLink } from './route.js';
 
 const PHASES = ['Running', 'Pending', 'Suspended', 'Completed', 'Failed'];
 const WAITS = {
-  Queued: 'Until the server has room.',
+  Queued: 'Until the server, and any quota, has room.',
   PullingImage: 'Until the image is there.',
   WorkspaceMissing: 'Until its Workspace is applied.',
   GatewayMissing: 'Until its Gateway is applied.',

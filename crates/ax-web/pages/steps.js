@@ -232,7 +232,7 @@ export class Steps {
 }
 
 /** For an event that has no handler, such as one of a newer server. */
-function fields({ seq, time, type, ...rest }) {
+function fields({ seq, time, type, by, ...rest }) {
   const pairs = Object.entries(rest).map(([key, value]) => [key, typeof value === 'string' ? value : JSON.stringify(value)]);
   return pairs.length === 1 ? pairs[0][1] : pairs.map((pair) => pair.join(': ')).join(', ');
 }

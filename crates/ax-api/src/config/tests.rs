@@ -70,6 +70,10 @@ fn every_key_is_read() {
     let second =
         RemoteAgent { id: "007".into(), address: "[::1]:50053".into(), protocol: Protocol::Harness, ..first.clone() };
     let expected = Config {
+        url: None,
+        tls: None,
+        auth: None,
+        quotas: Quotas::default(),
         retention: Retention::default(),
         identity: Default::default(),
         otlp: None,

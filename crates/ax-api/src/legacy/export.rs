@@ -62,5 +62,5 @@ fn retell(conversation: &Conversation) -> Vec<Entry> {
         (Some(_), Some(question)) => events.push((time, Event::ApprovalRequested(Box::new(question)))),
         _ => {}
     }
-    (1..).zip(events).map(|(seq, (time, event))| Entry { seq: Seq(seq), time, event }).collect()
+    (1..).zip(events).map(|(seq, (time, event))| Entry { by: None, seq: Seq(seq), time, event }).collect()
 }

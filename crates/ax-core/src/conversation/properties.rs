@@ -68,7 +68,7 @@ impl World {
 
     fn append(&mut self, events: Vec<Event>) {
         for event in events {
-            let entry = Entry { seq: Seq(self.log.len() as u64 + 2), time: self.now, event };
+            let entry = Entry { by: None, seq: Seq(self.log.len() as u64 + 2), time: self.now, event };
             self.state.apply(&entry);
             self.log.push(serde_json::to_value(&entry).unwrap());
         }
@@ -169,7 +169,7 @@ impl World {
             let approved = self.roll(3) < 2;
             self.append(self.state.decide("", approved, "").unwrap().1);
         } else if let Some(call) = child {
-            let ended = Entry { seq: Seq(3), time: self.now, event: Event::TurnEnded(Outcome::default()) };
+            let ended = Entry { by: None, seq: Seq(3), time: self.now, event: Event::TurnEnded(Outcome::default()) };
             self.append(turn.observe(&call, &[ended], None).events);
         } else if let Some(until) = until {
             self.now = until;

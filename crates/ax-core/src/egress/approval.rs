@@ -120,7 +120,9 @@ mod tests {
     use crate::id::Seq;
 
     fn log(state: &mut State, events: Vec<Event>) {
-        events.into_iter().for_each(|event| state.apply(&Entry { seq: Seq(2), time: Timestamp::UNIX_EPOCH, event }));
+        events
+            .into_iter()
+            .for_each(|event| state.apply(&Entry { by: None, seq: Seq(2), time: Timestamp::UNIX_EPOCH, event }));
     }
 
     /// Returns the verdict, once there is one.

@@ -58,7 +58,11 @@ fn request(text: &str) -> Request {
 impl Log {
     fn add(&mut self, event: Event) -> Seq {
         self.1 += 1;
-        self.0.apply(&Entry { seq: Seq(self.1), time: Timestamp::UNIX_EPOCH, event }, true, &mut Files::new());
+        self.0.apply(
+            &Entry { by: None, seq: Seq(self.1), time: Timestamp::UNIX_EPOCH, event },
+            true,
+            &mut Files::new(),
+        );
         Seq(self.1)
     }
 

@@ -42,7 +42,7 @@ impl World {
 
     fn append(&mut self, events: Vec<Event>) {
         for event in events {
-            let entry = Entry { seq: Seq(self.log.len() as u64 + 2), time: self.now, event };
+            let entry = Entry { by: None, seq: Seq(self.log.len() as u64 + 2), time: self.now, event };
             self.state.apply(&entry);
             self.log.push(entry);
         }

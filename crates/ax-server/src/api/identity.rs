@@ -91,12 +91,14 @@ async fn bearer(server: &'static Server, headers: &HeaderMap) -> Result<Option<C
 pub(super) async fn refuse_runs(State(server): State<&'static Server>, request: Request, next: Next) -> Response {
     let error = match bearer(server, request.headers()).await {
         Ok(None) => return next.run(request).await,
-        Ok(Some(claims)) => {
-            Error::Denied(format!("the token of {} is good only for /v1/children", claims.subject.spiffe_id))
-        }
+        Ok(Some(claims)) => refusal(&claims),
         Err(error) => error,
     };
     Status::from(error).into_http()
+}
+
+pub(crate) fn refusal(run: &Claims) -> Error {
+    Error::Denied(format!("the token of {} is good only for /v1/children", run.subject.spiffe_id))
 }
 
 /// Serves a request with a run's token as one from that run's sandbox, for as long as it has one.

@@ -7,7 +7,7 @@ pub(crate) mod identity;
 mod orchestrator;
 mod pages;
 mod query;
-mod router;
+pub(crate) mod router;
 mod v1;
 
 use ax_api::executor::controller_service_server::ControllerServiceServer;
@@ -78,7 +78,7 @@ pub(crate) fn router(server: &'static Server) -> anyhow::Result<axum::Router> {
         .merge(children::routes().route_layer(from_fn_with_state(server, identity::admit_runs)))
         .route("/healthz", get(async || "ok\n"));
     let own = pages::add_to(own, server);
-    Ok(own.layer(from_fn_with_state(server, router::intercept)).with_state(()))
+    Ok(crate::auth::guarded(own.layer(from_fn_with_state(server, router::intercept)), server))
 }
 
 /// An agent that runs as a Task records its steps through its metadata endpoint, with the token of its call.
@@ -87,7 +87,7 @@ pub(crate) async fn steps_from_inside(Inside(run): Inside, request: Request) -> 
     tower::ServiceExt::oneshot(service, request).await
 }
 
-fn is_grpc(request: &Request) -> bool {
+pub(crate) fn is_grpc(request: &Request) -> bool {
     let kind = request.headers().get("content-type").map_or(&[][..], |kind| kind.as_bytes());
     request.version() == Version::HTTP_2
         && kind.starts_with(b"application/grpc")
@@ -121,7 +121,7 @@ where
     F: Future<Output = Result<(), E>> + Send + 'static,
 {
     let (sender, receiver) = mpsc::channel(4);
-    let producing = produce(Outbox(sender.clone()));
+    let producing = crate::auth::actor::inherit(produce(Outbox(sender.clone())));
     tokio::spawn(async move {
         let result = tokio::select! {
             result = producing => result,

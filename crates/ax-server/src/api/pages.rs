@@ -16,15 +16,16 @@ use tower::ServiceExt;
 use tower::util::BoxService;
 
 use crate::server::Server;
-use crate::telemetry;
+use crate::{auth, telemetry};
 
 /// Adds the pages, the metrics and the readiness probe to the API.
 pub(super) fn add_to(api: Router, server: &'static Server) -> Router {
-    let hosts = ax_web::Hosts::Unforgeable;
+    let hosts = if server.config().auth.is_some() { ax_web::Hosts::Any } else { ax_web::Hosts::Unforgeable };
     let probes = Router::new()
         .route("/metrics", get(telemetry::metrics).layer(from_fn_with_state(hosts, ax_web::guard)))
         .route("/readyz", get(telemetry::readiness));
-    api.clone().merge(ax_web::routes(Door(api), hosts)).merge(probes.with_state(server))
+    let door = Door(auth::guarded(api.clone(), server));
+    api.merge(ax_web::routes(door, hosts)).merge(probes.with_state(server))
 }
 
 /// The gRPC services, behind all their checks.
@@ -36,10 +37,11 @@ impl ax_web::Backend for Door {
     type Service = BoxService<Request<tonic::body::Body>, Response, Infallible>;
 
     async fn connect(&self, browser: &Parts) -> Result<(AxClient<Self::Service>, Option<Credentials>), Status> {
-        let (extensions, token) = (browser.extensions.clone(), browser.headers.get(AUTHORIZATION).cloned());
+        let peer: auth::Peer = browser.extensions.get().cloned().unwrap_or_default();
+        let token = browser.headers.get(AUTHORIZATION).cloned();
         let as_the_browser = move |mut request: Request<tonic::body::Body>| {
             *request.version_mut() = Version::HTTP_2;
-            request.extensions_mut().extend(extensions.clone());
+            request.extensions_mut().insert(peer.clone());
             request.headers_mut().extend(token.clone().map(|token| (AUTHORIZATION, token)));
             request
         };

@@ -13,12 +13,12 @@ use crate::ingress::Door;
 use crate::sandbox::Use;
 use crate::server::Server;
 
-const TASK: &str = "ate-target-actor";
+pub(crate) const TASK: &str = "ate-target-actor";
 const PORT: &str = "ax-target-port";
 /// ax serves these itself, for the Task that the header names.
-const GUEST_SERVICES: &str = "/ateenv.v1alpha.";
+pub(crate) const GUEST_SERVICES: &str = "/ateenv.v1alpha.";
 
-pub(super) fn target(headers: &HeaderMap) -> Result<Name> {
+pub(crate) fn target(headers: &HeaderMap) -> Result<Name> {
     let target = headers.get(TASK).and_then(|value| value.to_str().ok()?.split_once('/'));
     let (atespace, name) =
         target.ok_or_else(|| Error::Invalid(format!("name the Task in the header {TASK}: ATESPACE/TASK")))?;

@@ -13,7 +13,7 @@ use ax_core::message::Message;
 use futures::FutureExt;
 use tonic::Code;
 
-use super::remote::{add_from_parent, exec_id};
+use super::remote::{add_from_parent, exec_id, outside_name};
 use crate::error::Result;
 use crate::run::{Run, now};
 
@@ -75,7 +75,7 @@ async fn prepare(run: &Arc<Run>, turn: Seq, mut agent: RemoteAgent) -> Result<Re
             conversation = parent.conversation;
         }
     }
-    Ok(Ok(Call { agent, secrets, conversation, exec_id: exec_id(run, turn), history }))
+    Ok(Ok(Call { agent, secrets, conversation: outside_name(run, conversation), exec_id: exec_id(run, turn), history }))
 }
 
 async fn record(run: Arc<Run>, turn: Seq, messages: Vec<Message>) -> Result<(), Failure> {

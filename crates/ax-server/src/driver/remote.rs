@@ -46,10 +46,11 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
             conversation = parent.conversation;
         }
     }
+    let conversation = outside_name(run, conversation);
     let token = run.session.lock().begin_call(run.id);
-    let address = match &run.server.address {
+    let address = match run.server.url() {
         _ if agent.task.is_some() => crate::metadata::Endpoint::address(),
-        Some(address) => address.clone(),
+        Some(url) => url,
         None => format!("unix://{}", run.server.home.socket().display()),
     };
     // Metadata is ASCII, and a path need not be.
@@ -88,6 +89,14 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
     };
     log.append(vec![event]).await?;
     Ok(None)
+}
+
+/// All tenants share an agent, which may remember a conversation by its id. So theirs must not be able to meet.
+pub(super) fn outside_name(run: &Run, conversation: String) -> String {
+    match run.server.gatekeeper.policy().auth {
+        Some(_) => format!("{}.{conversation}", run.name.atespace),
+        None => conversation,
+    }
 }
 
 async fn listen(run: &Arc<Run>, turn: Seq, call: Call) -> Result<Result<(), Failure>> {

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::run::{Log, Run, now};
 use crate::sandbox::{Plan, Provision, RunSandbox, changed};
 use crate::scheduler::Permit;
-use crate::{task_model, workspaces};
+use crate::{quota, task_model, workspaces};
 
 /// A pull that takes longer shows in the Task's status.
 const QUICK_PULL: Duration = Duration::from_millis(200);
@@ -31,7 +31,8 @@ pub(super) async fn drive(run: Arc<Run>) -> Result<()> {
                     continue;
                 }
                 let resources = log.summary.resources();
-                if let Some(why) = run.server.scheduler.never_fits(resources) {
+                let over_quota = || quota::never_fits(&quota::of(run.server, &run.name.atespace), &log.summary);
+                if let Some(why) = run.server.scheduler.never_fits(resources).or_else(over_quota) {
                     log.append(vec![Event::Ended(Outcome::failed(Reason::Unschedulable, why))]).await?;
                     continue;
                 }

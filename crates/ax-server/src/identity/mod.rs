@@ -79,7 +79,8 @@ impl Identities {
 }
 
 pub(crate) fn issuer(server: &Server) -> String {
-    let configured = server.config().identity.issuer.clone();
+    let config = server.config();
+    let configured = config.identity.issuer.clone().or_else(|| server.url().filter(|url| url.contains("://")));
     configured.unwrap_or_else(|| format!("http://{}", server.address.as_deref().unwrap_or(ADDRESS)))
 }
 

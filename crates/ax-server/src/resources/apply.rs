@@ -50,13 +50,13 @@ pub(crate) async fn apply(
         return Err(Error::Invalid(format!("{name} is given twice; rename or remove one")));
     }
     // In a task of its own, so that those who wait are told even if the client goes away.
-    let task = tokio::spawn(async move {
+    let task = tokio::spawn(crate::auth::actor::inherit(async move {
         let (_editing, _hold) = (server.resources.editing.lock().await, server.files.hold().await);
         // Ids are drawn here, so that lists are in the order of the manifests.
         let planning = stream::iter(manifests).map(|manifest| plan(server, caller, manifest, new_id(), dry_run));
         let steps = all_or_refusals(planning.buffered(AT_ONCE).collect().await)?;
         if dry_run { Ok(steps.into_iter().map(foresee).collect()) } else { perform(server, caller, steps).await }
-    });
+    }));
     task.await?
 }
 

@@ -99,7 +99,7 @@ pub(crate) async fn secret(server: &Server, atespace: &Atespace, key: &SecretKey
 /// Runs that were prepared from it keep what they got. With `uid`, no later resource of the name will do.
 pub(crate) async fn delete(server: &'static Server, caller: Caller, name: Name, uid: String) -> Result<()> {
     // In a task of its own, so that running sandboxes hear of it even if the client goes away.
-    let task = tokio::spawn(async move {
+    let task = tokio::spawn(crate::auth::actor::inherit(async move {
         let _editing = server.resources.editing.lock().await;
         let resource = get(server, caller, &name).await?;
         if !uid.is_empty() && uid != resource.id.to_string() {
@@ -116,7 +116,7 @@ pub(crate) async fn delete(server: &'static Server, caller: Caller, name: Name, 
         server.store.commit(vec![Write::Remove { id: resource.id, version: resource.version }]).await?;
         announce(server, vec![Edit { resource: Arc::new(resource), deleted: true }]).await?;
         Steps::forget(server, id).await
-    });
+    }));
     task.await?
 }
 
@@ -125,6 +125,7 @@ async fn announce(server: &'static Server, edits: Vec<Edit>) -> Result<()> {
     let (mut awaited, mut has_keys) = (std::collections::BTreeSet::new(), false);
     for edit in edits {
         let (name, deleted) = (edit.resource.manifest.name(), edit.deleted);
+        crate::auth::actor::note(if deleted { "deleted" } else { "applied" }, &name);
         // A send fails only where nobody listens.
         let _ = server.resources.edits.send(edit);
         if name.kind == Kind::Gateway {

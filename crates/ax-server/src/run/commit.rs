@@ -11,7 +11,9 @@ use ax_core::summary::{Need, Summary};
 use ax_store::{FIRST_EPOCH, Record, Write};
 
 use super::{Log, Run, Writer};
+use crate::auth::actor;
 use crate::error::{Error, Result};
+use crate::quota::Growth;
 use crate::server::Server;
 
 pub(crate) enum Change {
@@ -25,7 +27,7 @@ pub(crate) enum Change {
 
 impl Change {
     pub(crate) fn create(run: &Arc<Run>, events: Vec<Event>) -> Self {
-        Self::Create(run.clone(), number(Seq(0), events))
+        Self::Create(run.clone(), number(&run.name, Seq(0), events))
     }
 }
 
@@ -54,9 +56,12 @@ pub(crate) fn now() -> Timestamp {
     Timestamp::from_microsecond(now.as_microsecond()).unwrap_or(now)
 }
 
-fn number(after: Seq, events: Vec<Event>) -> Vec<Entry> {
-    let time = now();
-    (after.0 + 1..).zip(events).map(|(seq, event)| Entry { seq: Seq(seq), time, event }).collect()
+fn number(run: &Name, after: Seq, events: Vec<Event>) -> Vec<Entry> {
+    let (time, by) = (now(), actor::within(&run.atespace));
+    if events.contains(&Event::DeleteRequested) {
+        actor::note("deleted", run);
+    }
+    (after.0 + 1..).zip(events).map(|(seq, event)| Entry { seq: Seq(seq), time, by: by.clone(), event }).collect()
 }
 
 /// Makes all of `changes` or none, and returns each run as it then is.
@@ -71,10 +76,16 @@ pub(crate) async fn commit_with(
     mut writes: Vec<Write>,
 ) -> Result<Vec<Record>> {
     let staged: Vec<Staged> = changes.into_iter().map(|change| stage(change, &mut writes)).collect::<Result<_>>()?;
+    let mut growth = Growth::default();
+    for Staged { record, entries, after, .. } in &staged {
+        growth.note(record, matches!(after, After::Install(_)), entries.iter().map(|entry| &entry.event));
+    }
+    let counted = growth.admit(server).await?;
     // In a task of its own, so that memory follows the log even if the caller goes away.
     let task = tokio::spawn(async move {
         let began = std::time::Instant::now();
         let committed = server.store.commit(writes).await;
+        drop(counted);
         server.telemetry.committed(began, &committed);
         if let Err(error) = committed {
             for Staged { after, .. } in staged {
@@ -115,13 +126,13 @@ fn stage(change: Change, writes: &mut Vec<Write>) -> Result<Staged> {
             create(run, None, state.summary.clone(), entries, Some(state))
         }
         Change::Fork(run, source, seq, events) => {
-            let (mut summary, entries) = ((*source.summary).clone(), number(seq, events));
+            let (mut summary, entries) = ((*source.summary).clone(), number(&run.name, seq, events));
             entries.iter().for_each(|entry| summary.apply(entry));
             create(run, Some((source.id, seq)), summary, entries, None)
         }
         Change::Append(log, events) => {
             let mut record = log.record();
-            let entries: Arc<[Entry]> = number(record.last_seq, events).into();
+            let entries: Arc<[Entry]> = number(&record.name, record.last_seq, events).into();
             record.last_seq = Seq(record.last_seq.0 + entries.len() as u64);
             let heeded = entries.iter().any(|entry| Summary::heeds(&entry.event));
             entries.iter().for_each(|entry| Arc::make_mut(&mut record.summary).apply(entry));

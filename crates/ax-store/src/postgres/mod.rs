@@ -142,6 +142,11 @@ impl Store for Postgres {
         Ok(crate::Totals { bytes: row.try_get(0)?, queued: row.try_get(1)? })
     }
 
+    async fn count(&self, atespace: &Atespace) -> Result<u64, Error> {
+        let rows = self.pool.query("SELECT count(name) FROM runs WHERE atespace = $1", &[&atespace.as_str()]).await?;
+        rows.first().map_or(Ok(0), |row| read::count(row, 0))
+    }
+
     async fn queues(&self) -> Result<Vec<Atespace>, Error> {
         // One index lookup for each atespace, however long its queue is.
         let next =

@@ -23,7 +23,7 @@ pub(super) fn atespace(row: &Row, column: usize) -> Result<Atespace, Error> {
     row.try_get::<_, &str>(column)?.parse().map_err(storage)
 }
 
-fn count(row: &Row, column: usize) -> Result<u64, Error> {
+pub(super) fn count(row: &Row, column: usize) -> Result<u64, Error> {
     Ok(row.try_get::<_, i64>(column)?.cast_unsigned())
 }
 
@@ -40,7 +40,7 @@ pub(super) fn record(row: &Row) -> Result<Record, Error> {
 
 pub(super) fn entry(row: &Row) -> Result<Entry, Error> {
     let time = Timestamp::from_microsecond(row.try_get(1)?).map_err(storage)?;
-    Ok(Entry { seq: Seq(count(row, 0)?), time, event: serde_json::from_str(row.try_get(2)?)? })
+    Ok(Entry::from_body(Seq(count(row, 0)?), time, row.try_get(2)?)?)
 }
 
 /// PostgreSQL refuses to look for a NUL, which no stored name has.

@@ -66,7 +66,7 @@ fn encode(write: &Write) -> Result<(String, Option<Name>), Error> {
             }
             let (mut events, mut snapshots) = (Vec::new(), Vec::new());
             for entry in entries.iter() {
-                events.push(json!([entry.seq, entry.time.as_microsecond(), serde_json::to_string(&entry.event)?]));
+                events.push(json!([entry.seq, entry.time.as_microsecond(), entry.body()?]));
                 let named = entry.event.files().into_iter().flat_map(|files| files.values());
                 snapshots.extend(named.map(|snapshot| json!([snapshot, entry.seq])));
             }

@@ -183,6 +183,11 @@ impl Store for Sqlite {
         self.reading(move |connection| read::list(connection, &filter, after, limit)).await
     }
 
+    async fn count(&self, atespace: &Atespace) -> Result<u64, Error> {
+        let atespace = atespace.clone();
+        self.reading(move |connection| read::count(connection, &atespace)).await
+    }
+
     async fn queues(&self) -> Result<Vec<Atespace>, Error> {
         self.reading(read::queues).await
     }

@@ -84,6 +84,11 @@ pub(super) fn queues(connection: &Connection) -> Result<Vec<Atespace>, Error> {
     }
 }
 
+pub(super) fn count(connection: &Connection, atespace: &Atespace) -> Result<u64, Error> {
+    let mut query = connection.prepare_cached("SELECT count(name) FROM runs WHERE atespace = ?")?;
+    Ok(query.query_row([atespace.as_str()], |row| row.get::<_, i64>(0))?.cast_unsigned())
+}
+
 pub(super) fn totals(connection: &Connection) -> Result<crate::Totals, Error> {
     let query = "SELECT page_count * page_size, (SELECT count(*) FROM runs WHERE need > 0 AND need = ?) \
                  FROM pragma_page_count, pragma_page_size";
@@ -118,7 +123,7 @@ pub(super) fn events(connection: &Connection, run: RunId, after: Seq) -> Result<
         let body = row.get_ref(2)?.as_str().map_err(storage)?;
         bytes += body.len() + 256;
         let time = Timestamp::from_microsecond(row.get(1)?).map_err(storage)?;
-        entries.push(Entry { seq: Seq(row.get(0)?), time, event: serde_json::from_str(body)? });
+        entries.push(Entry::from_body(Seq(row.get(0)?), time, body)?);
     }
     Ok(entries)
 }

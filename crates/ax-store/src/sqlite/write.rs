@@ -81,14 +81,14 @@ fn create(
 }
 
 fn append(connection: &Connection, key: i64, mut last_seq: Seq, entries: &[Entry]) -> Result<(), Error> {
-    for Entry { seq, time, event } in entries {
+    for entry @ Entry { seq, time, event, .. } in entries {
         last_seq = last_seq.next();
         if *seq != last_seq {
             return Err(Error::Stale);
         }
         connection
             .prepare_cached("INSERT INTO events (run, seq, time, body) VALUES (?, ?, ?, ?)")?
-            .execute(params![key, seq.0, time.as_microsecond(), serde_json::to_string(event)?])?;
+            .execute(params![key, seq.0, time.as_microsecond(), entry.body()?])?;
         for snapshot in event.snapshots() {
             connection
                 .prepare_cached("INSERT OR IGNORE INTO snapshots (run, snapshot, seq) VALUES (?, ?, ?)")?

@@ -1,9 +1,11 @@
 //! The client of `ax.v1`. It finds the server, and finds it again when the connection breaks.
 
 mod address;
+pub(crate) mod contexts;
 mod document;
 mod follow;
 pub(crate) mod local;
+mod remote;
 mod send;
 mod watch;
 
@@ -24,14 +26,16 @@ use tonic::transport::Channel;
 use tonic::{Code, Response, Status};
 
 pub(crate) use self::address::Address;
+use self::contexts::Contexts;
 pub(crate) use self::document::Document;
 pub(crate) use self::follow::{Follower, Update};
+pub(crate) use self::remote::{Access, Remote};
 pub(crate) use self::send::send_all;
 pub(crate) use self::watch::{Change, watch};
 use crate::exit::usage;
 use crate::view::text;
 
-pub(crate) type Transport = Channel;
+pub(crate) type Transport = tonic::service::interceptor::InterceptedService<Channel, remote::Bearer>;
 pub(crate) type Stub = AxClient<Transport>;
 
 /// How many requests a command on many runs keeps in flight.
@@ -49,37 +53,44 @@ const STEADY: Duration = Duration::from_secs(5);
 #[derive(clap::Args)]
 #[command(next_help_heading = "Global options")]
 pub(crate) struct Globals {
-    /// HOST:PORT, :PORT, http://HOST:PORT or unix:PATH [env: AX_SERVER] [default: the local server]
+    /// https://HOST[:PORT], HOST:PORT, :PORT or unix:PATH [env: AX_SERVER] [default: the current context]
     #[arg(long, global = true, value_name = "ADDRESS")]
     pub(crate) server: Option<Address>,
+    /// A server that `ax ctx add` stored, or `local` [env: AX_CONTEXT]
+    #[arg(long, global = true, value_name = "NAME", conflicts_with = "server")]
+    pub(crate) context: Option<String>,
     /// The local server's configuration [default: ./ax.yaml, if there is one]
     #[arg(long, global = true, value_name = "FILE")]
     pub(crate) config: Option<PathBuf>,
-    /// The atespace [default: default]
+    /// The atespace [default: the context's, or default]
     #[arg(short, long, global = true, value_name = "NAME", short_alias = 'n', alias = "namespace")]
     pub(crate) atespace: Option<Atespace>,
 }
 
 pub(crate) enum Server {
     Local(Home),
-    Remote(Address),
+    Remote(Box<Remote>),
 }
 
 impl Globals {
+    /// Flags count before variables, and those before the stored choice, which `--config` sets aside.
     pub(crate) fn server(&self) -> Result<Server> {
-        let address = match (&self.server, std::env::var("AX_SERVER")) {
-            (Some(address), _) => address.clone(),
-            (None, Ok(text)) if !text.is_empty() => {
-                text.parse().map_err(|error| usage(format!("AX_SERVER: {error}")))?
+        let named = match (&self.server, &self.context, variable("AX_SERVER")) {
+            (Some(address), ..) => Some(Remote::at(address.clone())),
+            (None, Some(name), _) => Contexts::load()?.find(name)?,
+            (None, None, Some(text)) => {
+                Some(Remote::at(text.parse().map_err(|error| usage(format!("AX_SERVER: {error}")))?))
             }
-            (None, _) => return Ok(Server::Local(self.home()?)),
+            (None, None, None) if self.config.is_some() => None,
+            (None, None, None) => Contexts::load().and_then(|contexts| contexts.find(&contexts.in_use()))?,
         };
-        if self.config.is_some() {
-            return Err(usage(format!(
-                "--config is for the local server, but --server or AX_SERVER names {address}: drop one of them"
-            )));
+        match named {
+            None => Ok(Server::Local(self.home()?)),
+            Some(Remote { server, .. }) if self.config.is_some() => Err(usage(format!(
+                "--config is for the local server, but --server, --context or AX_SERVER names {server}: drop one of them"
+            ))),
+            Some(remote) => Ok(Server::Remote(Box::new(remote))),
         }
-        Ok(Server::Remote(address))
     }
 
     pub(crate) fn home(&self) -> Result<Home> {
@@ -90,6 +101,7 @@ impl Globals {
     fn repeated(&self) -> String {
         let flags = [
             ("--server", self.server.as_ref().map(ToString::to_string)),
+            ("--context", self.context.clone()),
             ("--config", self.config.as_ref().map(|path| path.display().to_string())),
             ("-a", self.atespace.as_ref().map(ToString::to_string)),
         ];
@@ -119,7 +131,8 @@ impl Client {
             Server::Local(home) => home.private_paths(&local::config(home)?),
             Server::Remote(_) => Vec::new(),
         };
-        let atespace = globals.atespace.clone().unwrap_or_default();
+        let usual = if let Server::Remote(remote) = &server { remote.atespace.clone() } else { None };
+        let atespace = globals.atespace.clone().or(usual).unwrap_or_default();
         Ok(Self {
             server,
             atespace,
@@ -338,6 +351,11 @@ pub(crate) fn has_code(error: &anyhow::Error, code: Code) -> bool {
 
 pub(crate) fn is_missing(error: &anyhow::Error) -> bool {
     has_code(error, Code::NotFound)
+}
+
+/// An empty variable counts as one that is not set.
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
 pub(crate) fn random_id() -> String {

@@ -33,8 +33,10 @@ impl Finding {
 
 impl Args {
     pub(super) fn execute(self, globals: &Globals) -> Result<Code> {
-        if globals.server.is_some() {
-            return Err(usage("doctor checks this machine, so --server cannot apply: run it on the server's"));
+        if globals.server.is_some() || globals.context.is_some() {
+            return Err(usage(
+                "doctor checks this machine, so --server and --context cannot apply: run it on the server's",
+            ));
         }
         let home = globals.home()?;
         let mut findings = sandbox(&home);

@@ -63,7 +63,8 @@ impl Args {
             }
             let fields: Map<String, Value> = serde_json::from_str(&json)?;
             let kind = fields.get("type").and_then(Value::as_str).unwrap_or_default();
-            let detail = text::excerpt(&detail(&entry.event, &fields), LONGEST_DETAIL);
+            let by = entry.by.as_ref().map(|by| format!("[{by}] ")).unwrap_or_default();
+            let detail = text::excerpt(&(by + &detail(&entry.event, &fields)), LONGEST_DETAIL);
             print_row(&entry.seq.to_string(), &format!("{:.3}", entry.time), kind, &detail)?;
         }
         Ok(exit::DONE)
@@ -107,7 +108,7 @@ fn detail(event: &Event, fields: &Map<String, Value>) -> String {
         Event::Ended(outcome) | Event::TurnEnded(outcome) if outcome.reason.is_none() => "Completed".into(),
         Event::Ended(outcome) | Event::TurnEnded(outcome) => cause(outcome.reason, &outcome.message),
         _ => {
-            let own = fields.iter().filter(|(key, _)| !matches!(key.as_str(), "seq" | "time" | "type"));
+            let own = fields.iter().filter(|(key, _)| !matches!(key.as_str(), "seq" | "time" | "by" | "type"));
             let pair = |(key, value): (&String, &Value)| match value {
                 Value::String(text) => format!("{key}={text}"),
                 other => format!("{key}={other}"),

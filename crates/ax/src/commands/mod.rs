@@ -5,6 +5,7 @@ mod approve;
 mod cancel;
 mod completion;
 mod cp;
+mod ctx;
 mod daemon;
 mod delete;
 mod describe;
@@ -112,6 +113,9 @@ enum Command {
     /// Look at the server, or stop it
     #[command(subcommand)]
     Daemon(daemon::Action),
+    /// Store servers, and switch between them
+    #[command(visible_alias = "context")]
+    Ctx(ctx::Args),
     /// Check that this machine can run sandboxes
     Doctor(doctor::Args),
     /// Print the version
@@ -160,6 +164,7 @@ impl Cli {
             #[cfg(target_os = "linux")]
             Command::Serve(args) => args.execute(globals),
             Command::Daemon(action) => block_on(action.execute(globals)),
+            Command::Ctx(args) => args.execute(globals),
             Command::Doctor(args) => args.execute(globals),
             Command::Version(args) => args.execute(),
             Command::Completion(args) => args.execute(),

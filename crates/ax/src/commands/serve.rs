@@ -12,6 +12,9 @@ pub(super) struct Args {
     /// The TCP address to listen on, such as :8494 [default: server.address in ax.yaml]
     #[arg(long, value_name = "ADDRESS")]
     addr: Option<String>,
+    /// Listen beyond loopback even without authentication, or without TLS
+    #[arg(long)]
+    insecure: bool,
     /// The form of the server's own log, on standard error
     #[arg(long, env = "AX_LOG_FORMAT", value_name = "FORMAT", value_parser = ["text", "json"], default_value = "text")]
     log_format: String,
@@ -26,8 +29,10 @@ pub(super) struct Args {
 
 impl Args {
     pub(super) fn execute(self, globals: &Globals) -> Result<Code> {
-        if globals.server.is_some() || globals.atespace.is_some() {
-            return Err(usage("--server and --atespace are for clients; a server's address is set with --addr"));
+        if globals.server.is_some() || globals.context.is_some() || globals.atespace.is_some() {
+            return Err(usage(
+                "--server, --context and --atespace are for clients; a server's address is set with --addr",
+            ));
         }
         let home = globals.home()?;
         if !self.on_demand {
@@ -36,7 +41,13 @@ impl Args {
             super::block_on(take_over(&home))?;
         }
         let logging = ax_server::Logging { json: self.log_format == "json", level: self.log_level.parse()? };
-        ax_server::serve(ax_server::Options { home, on_demand: self.on_demand, address: self.addr, logging })?;
+        ax_server::serve(ax_server::Options {
+            home,
+            on_demand: self.on_demand,
+            address: self.addr,
+            insecure: self.insecure,
+            logging,
+        })?;
         Ok(exit::DONE)
     }
 }

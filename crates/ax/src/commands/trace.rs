@@ -137,7 +137,7 @@ struct Relay {
 }
 
 impl ax_web::Backend for Relay {
-    type Body = tonic::body::Body;
+    type Body = tonic::service::interceptor::ResponseBody<tonic::body::Body>;
     type Service = Transport;
 
     async fn connect(&self, request: &Parts) -> Result<(Stub, Option<Credentials>), Status> {

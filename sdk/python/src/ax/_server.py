@@ -7,6 +7,7 @@ import subprocess
 import weakref
 
 from . import _proto
+from ._access import Access
 from .errors import Error, Invalid, Unavailable
 from .options import Path
 
@@ -16,20 +17,24 @@ _LONGEST_SOCKET_PATH = 103
 
 CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
-    # A socket's path is no valid authority, and a proxy from the environment would refuse loopback.
-    ("grpc.default_authority", "localhost"),
+    # A proxy from the environment would refuse loopback.
     ("grpc.enable_http_proxy", 0),
     # A new channel must not inherit the back-off of one that failed.
     ("grpc.use_local_subchannel_pool", 1),
 ]
+# A socket's path is no valid authority.
+PLAIN_OPTIONS = [*CHANNEL_OPTIONS, ("grpc.default_authority", "localhost")]
 
 
 class Server:
-    def __init__(self, address: str | None, config: Path | None = None, atespace: str = "default") -> None:
+    def __init__(
+        self, address: str | None, config: Path | None = None, atespace: str = "default", access: Access | None = None
+    ) -> None:
         address = address or os.environ.get("AX_SERVER")
         if address and config:
             raise Invalid(f"config is for the local server, but server or AX_SERVER names {address}: drop one of them")
         self.address = _parsed(address) if address else None
+        self.access = (access or Access()).checked_for(self.address)
         self.atespace = atespace
         self._config = config and os.path.abspath(config)
         # The folder decides which ax.yaml is found, and so which server is the local one.
@@ -79,7 +84,8 @@ class Server:
         flags = {"--server": self.address, "--config": self._config, "--atespace": self.atespace}
         command = [os.path.abspath(binary) if os.sep in binary else binary, *arguments]
         command += [f"{flag}={value}" for flag, value in flags.items() if value]
-        pipe, environment = subprocess.PIPE, os.environ | {"AX_SERVER": ""}
+        pipe, environment = subprocess.PIPE, os.environ | {"AX_SERVER": "", "AX_CONTEXT": "local"}
+        environment |= self.access.variables()
         try:
             return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, cwd=self._folder, env=environment)
         except OSError as error:
@@ -106,8 +112,8 @@ def _failure(errors: bytes) -> Error:
 def _parsed(address: str) -> str:
     if address.startswith("unix:"):
         return f"unix:{os.path.abspath(address[5:].removeprefix('//'))}"
-    if address.startswith("https://"):
-        raise Invalid("ax does not speak TLS: use http://, through a tunnel if the network is not trusted")
+    if parts := re.fullmatch(r"https://([\w.-]+|\[[\da-fA-F:.]+\])(?::(\d+))?/?", address):
+        return f"https://{parts[1]}:{parts[2] or 443}"
     if not (parts := re.fullmatch(r"(?:http://)?([^/]*):(\d+)/?", address)):
-        raise Invalid(f"{address!r} is not HOST:PORT, :PORT, http://HOST:PORT or unix:PATH")
+        raise Invalid(f"{address!r} is not HOST:PORT, :PORT, https://HOST:PORT, http://HOST:PORT or unix:PATH")
     return f"{parts[1] or '127.0.0.1'}:{parts[2]}"

@@ -13,6 +13,7 @@ from typing import Any
 import grpc
 
 from . import _proto
+from ._access import Access
 from ._async.call import AsyncCall
 from ._async.connection import AsyncConnection
 from ._async.context import AsyncContext
@@ -112,7 +113,8 @@ class _Service:
             await rpc.abort(grpc.StatusCode.FAILED_PRECONDITION, why)
 
         if self._connections is None or address != self._address:
-            server, self._address = Server(address), address
+            # Whoever calls chooses the address, so it must not be shown this program's own token or certificate.
+            server, self._address = Server(address, access=Access(anonymous=True)), address
             self._connections = AsyncConnection(server), Connection(server)
         is_async = inspect.iscoroutinefunction(agent) or inspect.iscoroutinefunction(type(agent).__call__)
         call = AsyncCall(self._connections[0], token, agent) if is_async else Call(self._connections[1], token, agent)

@@ -27,6 +27,10 @@ class Denied(Error):
     """The caller may not do this."""
 
 
+class QuotaExceeded(Error):
+    """The atespace's quota has no room for this."""
+
+
 class Unavailable(Error):
     """The server cannot be reached or started."""
 
@@ -56,6 +60,7 @@ _BY_CODE: dict[grpc.StatusCode, type[Exception]] = {
     grpc.StatusCode.ABORTED: Conflict,
     grpc.StatusCode.PERMISSION_DENIED: Denied,
     grpc.StatusCode.UNAUTHENTICATED: Denied,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: QuotaExceeded,
     grpc.StatusCode.UNAVAILABLE: Unavailable,
     grpc.StatusCode.DEADLINE_EXCEEDED: TimeoutError,
 }

@@ -20,6 +20,7 @@ use super::{first, run_of};
 use crate::api::Outbox;
 use crate::caller::Caller;
 use crate::error::{Error, Result, blocking};
+use crate::quota::Storage;
 use crate::requests;
 use crate::run::fold;
 use crate::sandbox::Plan;
@@ -31,9 +32,13 @@ pub(super) async fn upload(
     outbox: Outbox<UploadResponse>,
 ) -> Result<()> {
     let mut request = first(&mut requests).await?;
-    let space = server.files.space(&request.atespace.parse::<Atespace>()?);
+    let atespace: Atespace = request.atespace.parse()?;
+    let (space, mut storage) = (server.files.space(&atespace), Storage::left(server, &atespace).await?);
     let (_hold, mut batch) = (server.files.hold().await, space.batch());
     loop {
+        if let Err(error) = storage.take(request.objects.iter().map(Vec::len).sum()) {
+            return server.files.mark_garbage(&atespace).and(Err(error));
+        }
         let space = space.clone();
         let missing;
         (batch, missing) = blocking(move || {

@@ -27,6 +27,7 @@ use tonic::{Request, Streaming};
 
 use super::{Answer, Replies, reply, stream};
 use crate::agents::Choice;
+use crate::auth::actor;
 use crate::caller::Caller;
 use crate::error::{Error, Result};
 use crate::files::Pin;
@@ -259,8 +260,9 @@ impl Ax for Api {
     }
 
     async fn overview(&self, request: Request<v1::OverviewRequest>) -> Answer<v1::OverviewResponse> {
+        let principal = request.extensions().get().cloned();
         let (caller, request) = split(request);
-        reply(overview::overview(self.0, caller, request).await?)
+        reply(overview::overview(self.0, caller, principal, request).await?)
     }
 
     async fn forks(&self, request: Request<Ref>) -> Answer<v1::ForksResponse> {
@@ -356,7 +358,7 @@ impl Ax for Api {
     async fn write_files(&self, request: Request<Streaming<v1::WriteFilesRequest>>) -> Answer<v1::WriteFilesResponse> {
         let (caller, requests) = split(request);
         // In a task of its own, so that what was written is logged even if the client goes away.
-        tokio::spawn(files::write(self.0, caller, requests)).await.map_err(Error::from)??;
+        tokio::spawn(actor::inherit(files::write(self.0, caller, requests))).await.map_err(Error::from)??;
         reply(v1::WriteFilesResponse {})
     }
 
@@ -383,7 +385,7 @@ impl Ax for Api {
     async fn push(&self, request: Request<v1::PushRequest>) -> Answer<v1::PushResponse> {
         let (caller, request) = split(request);
         let record = run_of(self.0, caller, request.run.as_ref()).await?;
-        reply(tokio::spawn(changes::push(self.0, record, request)).await.map_err(Error::from)??)
+        reply(tokio::spawn(actor::inherit(changes::push(self.0, record, request))).await.map_err(Error::from)??)
     }
 
     type ExportStream = Replies<v1::Piece>;

@@ -1,9 +1,11 @@
 //! Counts over many runs, and the families that forks make.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
 
 use ax_api::v1::overview_response::Group;
 use ax_api::v1::{ForksResponse, OverviewRequest, OverviewResponse, Resource};
+use ax_core::access::Principal;
 use ax_core::budget::Spend;
 use ax_core::id::{Atespace, RunId};
 use ax_core::resource::Kind;
@@ -32,6 +34,7 @@ fn named<T: DeserializeOwned>(what: &str, name: &str) -> Result<Option<T>> {
 pub(super) async fn overview(
     server: &'static Server,
     caller: Caller,
+    principal: Option<Arc<Principal>>,
     request: OverviewRequest,
 ) -> Result<OverviewResponse> {
     let atespace: Option<Atespace> = (request.atespace != "*").then(|| request.atespace.parse()).transpose()?;
@@ -45,7 +48,8 @@ pub(super) async fn overview(
         let relaying = relaying(rows);
         let (mut response, mut page) = (OverviewResponse::default(), Vec::<RunId>::new());
         let (mut atespaces, mut groups, mut spend) = (BTreeSet::new(), BTreeMap::new(), Spend::default());
-        for (id, row) in rows.iter().rev().filter(|(_, row)| may_see(caller, row)) {
+        let has_role = |row: &Row| principal.as_ref().is_none_or(|principal| principal.may_read(&row.atespace));
+        for (id, row) in rows.iter().rev().filter(|(_, row)| may_see(caller, row) && has_role(row)) {
             atespaces.insert(&row.atespace);
             let asks = row.asks.is_some() && !relaying.contains(id);
             response.approvals += u64::from(asks);

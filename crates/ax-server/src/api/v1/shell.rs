@@ -47,6 +47,7 @@ pub(super) async fn serve(
         0 => Visit::begin(&run).await?,
         at => Visit::past(&run, requests::seq_in(&record, Seq(at))?).await?,
     };
+    crate::auth::actor::note("opened a shell in", &run.name);
     let stdio = match open.terminal.map(size) {
         Some((rows, cols)) => Stdio::Terminal { rows, cols },
         None => Stdio::Pipes { stdin: open.stdin, merge_stderr: false },

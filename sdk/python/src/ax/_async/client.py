@@ -10,6 +10,7 @@ from contextlib import aclosing, asynccontextmanager
 from typing import Any, Self, TypeVar, Unpack
 
 from .. import _proto
+from .._access import Access, Token
 from .._server import Server
 from ..errors import Invalid, NotFound, StepFailed
 from ..options import Command, Path, Sandbox, TaskOptions, spec_json
@@ -27,10 +28,26 @@ _BATCH_LABEL = "batch"
 
 
 class AsyncClient:
-    """Talks to `server` or `AX_SERVER`. With neither, it uses the local server, and starts it if none runs."""
+    """Talks to `server` or `AX_SERVER`. With neither, it uses the local server, and starts it if none runs.
 
-    def __init__(self, server: str | None = None, *, config: Path | None = None, atespace: str = "default") -> None:
-        self._connection = AsyncConnection(Server(server, config, atespace))
+    `token` is a token, or a function that is asked for one before each call. It and the files of TLS default to
+    `AX_TOKEN`, `AX_CA_FILE`, `AX_CERT_FILE` and `AX_KEY_FILE`.
+    """
+
+    def __init__(
+        self,
+        server: str | None = None,
+        *,
+        config: Path | None = None,
+        atespace: str = "default",
+        token: Token | None = None,
+        ca_file: Path | None = None,
+        cert_file: Path | None = None,
+        key_file: Path | None = None,
+    ) -> None:
+        self._connection = AsyncConnection(
+            Server(server, config, atespace, Access(token, ca_file, cert_file, key_file))
+        )
         self._atespace = atespace
 
     async def __aenter__(self) -> Self:

@@ -6,9 +6,19 @@ from asyncio import to_thread as blocking
 from collections.abc import Awaitable
 from typing import Any, TypeAlias, TypeVar
 
-from grpc.aio import EOF, Channel, insecure_channel
+from grpc.aio import EOF, Channel, insecure_channel, secure_channel
 
-__all__ = ["Channel", "Duplex", "Lock", "Returned", "blocking", "insecure_channel", "resolve", "sleep"]
+__all__ = [
+    "Channel",
+    "Duplex",
+    "Lock",
+    "Returned",
+    "blocking",
+    "insecure_channel",
+    "resolve",
+    "secure_channel",
+    "sleep",
+]
 
 T = TypeVar("T")
 Returned: TypeAlias = Awaitable[T] | T

@@ -11,6 +11,7 @@ from contextlib import closing, contextmanager
 from typing import Any, Self, TypeVar, Unpack
 
 from .. import _proto
+from .._access import Access, Token
 from .._server import Server
 from ..errors import Invalid, NotFound, StepFailed
 from ..options import Command, Path, Sandbox, TaskOptions, spec_json
@@ -28,10 +29,26 @@ _BATCH_LABEL = "batch"
 
 
 class Client:
-    """Talks to `server` or `AX_SERVER`. With neither, it uses the local server, and starts it if none runs."""
+    """Talks to `server` or `AX_SERVER`. With neither, it uses the local server, and starts it if none runs.
 
-    def __init__(self, server: str | None = None, *, config: Path | None = None, atespace: str = "default") -> None:
-        self._connection = Connection(Server(server, config, atespace))
+    `token` is a token, or a function that is asked for one before each call. It and the files of TLS default to
+    `AX_TOKEN`, `AX_CA_FILE`, `AX_CERT_FILE` and `AX_KEY_FILE`.
+    """
+
+    def __init__(
+        self,
+        server: str | None = None,
+        *,
+        config: Path | None = None,
+        atespace: str = "default",
+        token: Token | None = None,
+        ca_file: Path | None = None,
+        cert_file: Path | None = None,
+        key_file: Path | None = None,
+    ) -> None:
+        self._connection = Connection(
+            Server(server, config, atespace, Access(token, ca_file, cert_file, key_file))
+        )
         self._atespace = atespace
 
     def __enter__(self) -> Self:

@@ -1,6 +1,7 @@
 # Written by sdk/python/generate.py from _async/connection.py. Do not edit.
 """Calls of `ax.v1` that outlast a broken connection."""
 
+import functools
 import json
 import time
 from collections.abc import Generator, Iterator, Callable
@@ -10,7 +11,7 @@ from typing import Any
 import grpc
 
 from .. import _proto
-from .._server import CHANNEL_OPTIONS, Server
+from .._server import CHANNEL_OPTIONS, PLAIN_OPTIONS, Server
 from ..errors import NotFound, Unavailable, translated
 from ..options import Path
 from ..results import Snapshot
@@ -34,7 +35,12 @@ class Connection:
     def channel(self) -> io.Channel:
         with self._connecting:
             if self._channel is None:
-                self._channel = io.insecure_channel(io.blocking(self.server.target), CHANNEL_OPTIONS)
+                target = io.blocking(self.server.target)
+                if target.startswith("https://"):
+                    tls = self.server.access.tls()
+                    self._channel = io.secure_channel(target.removeprefix("https://"), tls, CHANNEL_OPTIONS)
+                else:
+                    self._channel = io.insecure_channel(target, PLAIN_OPTIONS)
             return self._channel
 
     def give_up(self, channel: io.Channel | None) -> None:
@@ -118,7 +124,10 @@ class Link:
         self._channel, method = self._connection.channel(), _METHODS[name]
         shape = "_".join("stream" if many else "unary" for many in (method.client_streaming, method.server_streaming))
         request, reply = getattr(_proto, method.input_type.name), getattr(_proto, method.output_type.name)
-        return getattr(self._channel, shape)(f"/ax.v1.Ax/{name}", request.SerializeToString, reply.FromString)
+        call = getattr(self._channel, shape)(f"/ax.v1.Ax/{name}", request.SerializeToString, reply.FromString)
+        access = self._connection.server.access
+        token = io.blocking(access.current_token) if callable(access.token) else access.current_token()
+        return functools.partial(call, metadata=(("authorization", f"Bearer {token}"),)) if token else call
 
     def recover(self, error: Exception) -> None:
         """Returns if what failed should be tried again on a new `method`, and otherwise raises."""

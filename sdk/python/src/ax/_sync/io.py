@@ -7,9 +7,19 @@ from threading import Lock
 from time import sleep
 from typing import Annotated, Any, TypeAlias, TypeVar
 
-from grpc import Channel, insecure_channel
+from grpc import Channel, insecure_channel, secure_channel
 
-__all__ = ["Channel", "Duplex", "Lock", "Returned", "blocking", "insecure_channel", "resolve", "sleep"]
+__all__ = [
+    "Channel",
+    "Duplex",
+    "Lock",
+    "Returned",
+    "blocking",
+    "insecure_channel",
+    "resolve",
+    "secure_channel",
+    "sleep",
+]
 
 T = TypeVar("T")
 Returned: TypeAlias = Annotated[T, "not awaitable"]

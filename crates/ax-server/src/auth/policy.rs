@@ -1,0 +1,139 @@
+//! Tokens, roles, certificates and quotas, as ax.yaml and the files that it names have them now.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail, ensure};
+use ax_api::config::{Auth, Config, Quotas, Tls, Token};
+use ax_api::home::Home;
+use parking_lot::Mutex;
+use ring::digest::{SHA256, digest};
+
+use super::oidc::Issuer;
+use super::tls::{Identity, read_secret};
+use crate::error::{Error, Result};
+
+/// How long an edit may go unnoticed. Nothing is read while no request comes.
+const FRESH: Duration = Duration::from_secs(1);
+const SHORTEST_TOKEN: usize = 16;
+
+pub(crate) struct Gatekeeper {
+    /// Set where the file may change the policy: the user has named it, and the server has a port.
+    path: Option<PathBuf>,
+    current: Mutex<(Instant, Arc<Policy>)>,
+}
+
+#[derive(Default)]
+pub(crate) struct Policy {
+    pub(crate) auth: Option<Auth>,
+    pub(crate) quotas: Quotas,
+    tls: Option<Tls>,
+    pub(crate) identity: Option<Arc<Identity>>,
+    /// By their SHA-256, so that the time of a lookup tells nothing about a token.
+    tokens: HashMap<Vec<u8>, String>,
+    issuer: Option<Arc<Issuer>>,
+    problems: Vec<String>,
+}
+
+impl Gatekeeper {
+    pub(crate) fn open(home: &Home, config: &Config, on_demand: bool) -> anyhow::Result<Self> {
+        let (auth, tls) = (config.auth.clone(), config.tls.clone());
+        if !on_demand && !home.confirmed && (auth.is_some() || tls.is_some()) {
+            bail!("./ax.yaml says who may use this machine, so it must be named: run `ax serve --config ax.yaml`");
+        }
+        let policy = match on_demand {
+            // It has no port, but its logs name the owner as they do under `ax serve`.
+            true => Policy { auth: auth.map(|_| Auth::default()), ..Policy::default() },
+            false => Policy::default().followed_by(auth, tls),
+        };
+        ensure!(policy.problems.is_empty(), policy.problems.join("\n"));
+        let policy = Policy { quotas: config.quotas.clone(), ..policy };
+        let path = home.config.clone().filter(|_| home.confirmed && !on_demand);
+        Ok(Self { path, current: Mutex::new((Instant::now(), Arc::new(policy))) })
+    }
+
+    pub(crate) fn policy(&self) -> Arc<Policy> {
+        let (old, path) = match (&mut *self.current.lock(), &self.path) {
+            ((read, policy), Some(path)) if read.elapsed() > FRESH => {
+                *read = Instant::now();
+                (policy.clone(), path)
+            }
+            ((_, policy), _) => return policy.clone(),
+        };
+        let new = Arc::new(old.read_again(path));
+        new.problems.iter().filter(|problem| !old.problems.contains(problem)).for_each(|new| tracing::error!("{new}"));
+        self.current.lock().1 = new.clone();
+        new
+    }
+}
+
+impl Policy {
+    /// No edit opens a server that was closed, or changes whether it speaks TLS.
+    fn read_again(&self, path: &Path) -> Self {
+        let config = Config::load(path);
+        let quotas = config.as_ref().map_or(&self.quotas, |config| &config.quotas).clone();
+        let (auth, tls, problem) = match config {
+            Err(error) => (self.auth.clone(), self.tls.clone(), Some(format!("{error}; the earlier auth stays"))),
+            Ok(Config { auth, tls, .. }) if tls.is_some() != self.tls.is_some() => {
+                (auth, self.tls.clone(), Some("restart the server to turn server.tls on or off".into()))
+            }
+            Ok(Config { auth, tls, .. }) => (auth, tls, None),
+        };
+        let mut policy = self.followed_by(auth.or(self.auth.as_ref().map(|_| Auth::default())), tls);
+        policy.problems.extend(problem);
+        Self { quotas, ..policy }
+    }
+
+    /// A token or an issuer that cannot be read admits nobody. A certificate that cannot is replaced by the last.
+    fn followed_by(&self, auth: Option<Auth>, tls: Option<Tls>) -> Self {
+        let mut policy = Self::default();
+        let mut problem = |error: anyhow::Error| policy.problems.push(format!("{error:#}"));
+        for (name, token) in auth.iter().flat_map(|auth| &auth.tokens) {
+            match fingerprint(token).with_context(|| format!("token {name:?} cannot be used")) {
+                Ok(fingerprint) => match policy.tokens.insert(fingerprint, name.clone()) {
+                    Some(other) if other != *name => {
+                        problem(anyhow::anyhow!("tokens {other:?} and {name:?} are the same"))
+                    }
+                    _ => {}
+                },
+                Err(error) => problem(error),
+            }
+        }
+        if let Some(oidc) = auth.as_ref().and_then(|auth| auth.oidc.as_ref()) {
+            let known = self.issuer.clone().filter(|issuer| issuer.settings == *oidc);
+            policy.issuer = known.or_else(|| Issuer::new(oidc.clone()).map(Arc::new).map_err(&mut problem).ok());
+        }
+        if let Some(tls) = &tls {
+            let clients = auth.as_ref().and_then(|auth| auth.client_ca_file.as_deref());
+            let read = Identity::read(tls, clients, self.identity.as_ref());
+            policy.identity = read.map_err(&mut problem).ok().or_else(|| self.identity.clone());
+        }
+        Self { auth, tls, ..policy }
+    }
+
+    /// Who a bearer token stands for.
+    pub(super) async fn subjects(&self, token: &str) -> Result<Vec<String>> {
+        match (self.tokens.get(digest(&SHA256, token.as_bytes()).as_ref()), &self.issuer) {
+            (Some(name), _) => Ok(vec![format!("token:{name}")]),
+            (None, Some(issuer)) if token.split('.').count() == 3 => issuer.subjects(token).await,
+            _ => Err(Error::Unauthenticated("the server does not know this token; ask its operator for one".into())),
+        }
+    }
+}
+
+fn fingerprint(token: &Token) -> anyhow::Result<Vec<u8>> {
+    let path = match token {
+        Token::Sha256(digest) => return Ok(digest.to_vec()),
+        Token::File(path) => path,
+    };
+    let text = String::from_utf8_lossy(&read_secret(path)?).into_owned();
+    let token = text.trim_start_matches('\u{feff}').trim();
+    ensure!(
+        token.len() >= SHORTEST_TOKEN && token.bytes().all(|byte| byte.is_ascii_graphic()),
+        "{} must hold one word of at least {SHORTEST_TOKEN} characters, as from `openssl rand -hex 32`",
+        path.display()
+    );
+    Ok(digest(&SHA256, token.as_bytes()).as_ref().to_vec())
+}
