@@ -2,6 +2,7 @@
 
 mod access;
 mod auth;
+mod cluster;
 mod egress;
 mod identity;
 mod lacking;
@@ -21,6 +22,7 @@ use std::path::{Path, PathBuf};
 
 pub use access::{Access, Scheme};
 pub use auth::{Auth, Oidc, Tls, Token, is_private_url};
+pub use cluster::{Bucket, Cluster, Dsn};
 pub use egress::Egress;
 pub use identity::Identity;
 pub use mcp::{McpServer, Program, Sharing, Transport};
@@ -45,6 +47,9 @@ pub struct Config {
     pub auth: Option<Auth>,
     pub quotas: Quotas,
     pub log: Log,
+    /// Where snapshots are kept, if not in a folder.
+    pub bucket: Option<Bucket>,
+    pub cluster: Option<Cluster>,
     pub planner: Planner,
     pub egress: Egress,
     pub identity: Identity,
@@ -66,6 +71,7 @@ pub enum Log {
     Memory,
     /// An absolute path.
     File(PathBuf),
+    Postgres(Dsn),
 }
 
 impl Config {
@@ -103,6 +109,7 @@ impl Config {
         let retention = Retention::read(&document.take("retention"), path);
         let identity = Identity::read(&document.take("identity"));
         let (auth, quotas) = (document.take("auth"), Quotas::read(&document.take("quotas")));
+        let (snapshots, cluster) = (document.take("snapshots"), document.take("cluster"));
         let [version, server, eventlog, planner, egress, mut registry] =
             document.keys(["version", "server", "eventlog", "planner", "egress", "registry"]);
         version.choice(&[("v1alpha", ())]);
@@ -116,7 +123,9 @@ impl Config {
             auth: Auth::read(&auth, tls.is_set(), path),
             tls: Tls::read(&tls, path),
             quotas,
-            log: Log::read(eventlog, path).unwrap_or_default(),
+            log: Log::read(&eventlog, path).unwrap_or_default(),
+            bucket: None,
+            cluster: None,
             planner: Planner::read(&planner, folder),
             egress: Egress::read(&egress),
             identity,
@@ -128,14 +137,20 @@ impl Config {
             max_depth: max_depth.integer(0..=u32::MAX),
             otlp,
         }
+        .with_cluster(&snapshots, &cluster, folder)
     }
 }
 
 impl Log {
-    fn read(mut eventlog: Field<'_>, config: &Path) -> Option<Self> {
-        lacking::refuse(&mut eventlog, lacking::EVENTLOG);
-        let [sqlite] = eventlog.keys(["sqlite"]);
+    fn read(eventlog: &Field<'_>, config: &Path) -> Option<Self> {
+        let [sqlite, postgres] = eventlog.keys(["sqlite", "postgres"]);
         let [filename] = sqlite.keys(["filename"]);
+        if let Some(dsn) = Dsn::read(&postgres, config.parent().unwrap_or(config)) {
+            if !sqlite.is_off() {
+                sqlite.error("cannot be set together with eventlog.postgres; remove one");
+            }
+            return Some(Self::Postgres(dsn));
+        }
         let what = r#"":memory:" or the path of a file (no "file:" URI, and "~" is not expanded)"#;
         filename.parse(what, |name| match name {
             ":memory:" => Some(Self::Memory),

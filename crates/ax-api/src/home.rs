@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use crate::config::{Config, Log};
+use crate::config::{Config, Dsn, Log};
 
 const SOCKET: &str = "ax.sock";
 /// What `sockaddr_un` holds on every Unix.
@@ -84,6 +84,10 @@ impl Home {
         }
         paths.extend(config.auth.iter().flat_map(|auth| auth.token_files()).cloned());
         paths.extend(config.tls.iter().map(|tls| tls.key_file.clone()));
+        if let Log::Postgres(Dsn::File(file)) = &config.log {
+            paths.push(file.clone());
+        }
+        paths.extend(config.cluster.iter().map(|cluster| cluster.key_file.clone()));
         paths.retain(|path| path.exists());
         paths
     }

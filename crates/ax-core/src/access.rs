@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::id::Atespace;
@@ -9,7 +10,7 @@ use crate::manifest::{Body, Manifest};
 use crate::resource::Kind;
 
 /// Each includes those before it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Role {
     Viewer,
     User,
@@ -50,7 +51,7 @@ impl fmt::Display for Role {
 }
 
 /// A role in one atespace or, with none, in all of them.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {
     pub role: Role,
     pub atespace: Option<Atespace>,
@@ -81,7 +82,7 @@ pub struct Binding {
 }
 
 /// A caller who has proved who they are.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Principal {
     /// Their first subject, which is what the log records.
     pub name: String,

@@ -15,6 +15,14 @@ pub enum Role {
     Both,
 }
 
+impl Role {
+    pub const ALL: [(&str, Self); 3] = [("api", Self::Api), ("worker", Self::Worker), ("both", Self::Both)];
+
+    pub fn name(self) -> &'static str {
+        Self::ALL[self as usize].0
+    }
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Worker {
@@ -43,8 +51,17 @@ impl Worker {
         self.role != Role::Api && !self.draining
     }
 
+    pub fn is_full(&self) -> bool {
+        self.load.tasks >= self.capacity.tasks
+    }
+
+    /// Whether it would have room for `wanted` if it were idle.
+    pub fn could_fit(&self, wanted: Room) -> bool {
+        wanted.cpu_millis <= self.capacity.cpu_millis && wanted.memory_bytes <= self.capacity.memory_bytes
+    }
+
     /// Lowest is the best place for one more run.
     pub fn busyness(&self) -> (bool, u64) {
-        (self.load.tasks >= self.capacity.tasks, self.runs * 1_000_000 / self.capacity.tasks.max(1))
+        (self.is_full(), self.runs * 1_000_000 / self.capacity.tasks.max(1))
     }
 }

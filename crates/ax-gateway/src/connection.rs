@@ -155,7 +155,7 @@ impl Connection {
         };
         match opened.await {
             Ok(mut upstream) => {
-                upstream.write_all(&std::mem::take(&mut client.ahead)).await?;
+                crate::fence::Fenced(&mut upstream).write_all(&std::mem::take(&mut client.ahead)).await?;
                 let relayed = relay::both_ways(&mut client.stream, &mut upstream, &client.line).await;
                 relayed.inspect_err(|_| reset(&client))
             }

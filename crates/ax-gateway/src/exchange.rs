@@ -232,8 +232,11 @@ impl<'a> Exchanges<'a> {
 
 pub(crate) async fn handshake(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> hyper::Result<Link> {
     let mut client = http1::Builder::new();
-    let (sender, driver) =
-        client.max_buf_size(MAX_BUFFER).preserve_header_case(true).handshake(TokioIo::new(stream)).await?;
+    let (sender, driver) = client
+        .max_buf_size(MAX_BUFFER)
+        .preserve_header_case(true)
+        .handshake(TokioIo::new(crate::fence::Fenced(stream)))
+        .await?;
     Ok((sender, AbortOnDropHandle::new(tokio::spawn(driver.with_upgrades()))))
 }
 

@@ -8,6 +8,7 @@ mod body;
 mod client;
 mod connection;
 mod exchange;
+mod fence;
 mod gateway;
 mod headers;
 mod model;
@@ -23,6 +24,7 @@ mod sniff;
 mod web;
 
 pub use activity::{Activity, Meter};
+pub use fence::set_fence;
 pub use gateway::{BUNDLE_PATH, Gateway, Listeners, variables};
 pub use model::{Accountant, Admitted, ModelAccess, ModelCall, ModelProxy, Receipt, Rejection};
 pub use outside::{Outside, Settings};

@@ -120,6 +120,7 @@ impl Route {
 
     /// Connects to the target, or to the proxy.
     pub(crate) async fn dial(&self, port: u16) -> io::Result<TcpStream> {
+        crate::fence::check()?;
         let connect = async {
             match self {
                 Self::Direct(addresses) => first_to_answer(addresses, port).await,

@@ -121,7 +121,8 @@ async fn send(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     request: Request<Full<Bytes>>,
 ) -> Result<StatusCode, Box<dyn Error + Send + Sync>> {
-    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+    let (mut sender, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(crate::fence::Fenced(stream))).await?;
     let _driving = AbortOnDropHandle::new(tokio::spawn(connection));
     Ok(sender.send_request(request).await?.status())
 }

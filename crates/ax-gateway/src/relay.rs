@@ -11,6 +11,7 @@ use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::time::timeout;
 
 use crate::activity::{Line, Way};
+use crate::fence::{self, Fenced};
 
 const BUFFER: usize = 16 << 10;
 const PIPE: usize = 1 << 20;
@@ -39,7 +40,7 @@ async fn one_way(from: ReadHalf<'_>, mut to: WriteHalf<'_>, passed: impl Fn()) -
             other => other?,
         };
         passed();
-        to.write_all(&buffer).await?;
+        Fenced(&mut to).write_all(&buffer).await?;
         if buffer.len() == BUFFER {
             burst(from.as_ref(), to.as_ref(), &passed).await?;
         }
@@ -60,7 +61,8 @@ async fn burst(from: &TcpStream, to: &TcpStream, passed: impl Fn()) -> io::Resul
         }
         passed();
         while left > 0 {
-            left -= to.async_io(Interest::WRITABLE, || Ok(splice(&out, None, to, None, left, flags)?)).await?;
+            let drain = || fence::check().and_then(|()| Ok(splice(&out, None, to, None, left, flags)?));
+            left -= to.async_io(Interest::WRITABLE, drain).await?;
         }
     }
 }

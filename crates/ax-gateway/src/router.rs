@@ -11,7 +11,7 @@ use http_body_util::combinators::UnsyncBoxBody;
 use hyper::body::Body;
 use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use tokio::net::TcpStream;
+use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::headers::next_hop;
 
@@ -19,14 +19,13 @@ use crate::headers::next_hop;
 /// the connection that it switched protocols on, has ended.
 pub async fn forward<B>(
     mut request: Request<B>,
-    stream: TcpStream,
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     http2: bool,
     guard: impl Send + 'static,
 ) -> io::Result<Response<UnsyncBoxBody<Bytes, hyper::Error>>>
 where
     B: Body<Data = Bytes, Error: Into<Box<dyn std::error::Error + Send + Sync>>> + Send + Unpin + 'static,
 {
-    stream.set_nodelay(true)?;
     let http2 = http2 && !request.headers().contains_key(UPGRADE);
     let (stream, client) = (TokioIo::new(stream), hyper::upgrade::on(&mut request));
     convert(&mut request, http2).map_err(io::Error::other)?;

@@ -126,6 +126,11 @@ impl Sandbox {
         Ok(self.ask(Request::Measure).await?.answer().await?.0)
     }
 
+    /// Lets the sandbox live for at least `time`. Once it has had a heartbeat, it ends itself for want of the next.
+    pub async fn heartbeat(&self, time: Duration) -> Result<(), Error> {
+        self.ask(Request::Heartbeat(time)).await.map(drop)
+    }
+
     /// Returns once every process has stopped. A command that is spawned later is not held.
     pub async fn pause(&self) -> Result<Pause, Error> {
         let holder = self.ask(Request::Pause).await?;

@@ -40,6 +40,8 @@ pub(crate) enum Request {
     Measure,
     /// Answered once every other process has stopped. They go on when the socket closes.
     Pause,
+    /// Not answered. From now on the sandbox ends itself, unless another of these comes within that time.
+    Heartbeat(std::time::Duration),
     /// Answered with a descriptor of `/`.
     OpenRoot,
     /// Answered with an unbound TCP socket, which stays in the sandbox's network wherever it is passed.

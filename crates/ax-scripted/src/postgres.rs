@@ -85,6 +85,14 @@ impl PostgresServer {
         format!("postgres://ax:{PASSWORD}@{}/{name}", self.address())
     }
 
+    /// Runs statements in the database of `dsn`, and returns the rows of the last, a line each.
+    pub fn query(&self, dsn: &str, sql: &str) -> String {
+        let mut psql = self.command("psql", "--no-psqlrc --quiet --tuples-only --no-align");
+        let done = psql.args(["--command", sql, dsn]).output().expect("psql");
+        assert!(done.status.success(), "{sql}: {}", String::from_utf8_lossy(&done.stderr));
+        String::from_utf8_lossy(&done.stdout).trim_end().into()
+    }
+
     /// The PEM file of the authority behind its certificate, which is for `localhost`.
     pub fn authority(&self) -> PathBuf {
         self.folder.path().join("ca")

@@ -42,13 +42,22 @@ impl S3Server {
              -master.volumeSizeLimitMB=256 -volume.max=100 -volume.minFreeSpace=0 -filer.localSocket=filer.sock \
              -s3 -s3.config=users -s3.port.iceberg=0 -s3.localSocket=s3.sock";
         command.args(arguments.split(' ')).current_dir(&folder).env_clear();
+        // A new server makes a second volume only after a wait, which writes may get caught in.
+        command.env("WEED_MASTER_VOLUME_GROWTH_COPY_1", "1");
         for (part, (http, grpc)) in PARTS.iter().zip(ports) {
             command.args([format!("-{part}.port={http}"), format!("-{part}.port.grpc={grpc}")]);
         }
         command.stderr(File::create(folder.path().join("log")).expect("a file")).stdout(std::process::Stdio::null());
         let process = command.spawn().expect("SeaweedFS is missing; scripts/test installs it");
         let mut server = Self { process, ports, folder };
-        while server.request("PUT", "").is_none() {
+        // It takes a bucket before it has a volume, and the first writes can hang while it makes one.
+        let is_ready = |server: &Self| {
+            server.request("", &["-XPUT"]);
+            server
+                .request("/first", &["-XPUT", "-dx", "--max-time", "1", "-Hx-amz-content-sha256: UNSIGNED-PAYLOAD"])
+                .is_some()
+        };
+        while !is_ready(&server) {
             let log = fs::read_to_string(server.folder.path().join("log"));
             assert!(matches!(server.process.try_wait(), Ok(None)), "SeaweedFS has ended: {log:?}");
             std::thread::sleep(Duration::from_millis(100));
@@ -62,13 +71,13 @@ impl S3Server {
 
     /// The sizes of the objects whose keys start with `prefix`, which is written as in a URL's query.
     pub fn sizes(&self, prefix: &str) -> Vec<u64> {
-        let listing = self.request("GET", &format!("?list-type=2&prefix={prefix}")).expect("a listing");
+        let listing = self.request(&format!("?list-type=2&prefix={prefix}"), &[]).expect("a listing");
         listing.split("<Size>").skip(1).filter_map(|rest| rest.split_once('<')?.0.parse().ok()).collect()
     }
 
-    fn request(&self, method: &str, query: &str) -> Option<String> {
+    fn request(&self, query: &str, options: &[&str]) -> Option<String> {
         let mut curl = Command::new("curl");
-        curl.args(["-sf", "--noproxy", "*", "--aws-sigv4", "aws:amz:us-east-1:s3", "-X", method, "-u"]);
+        curl.args(options).args(["-sf", "--noproxy", "*", "--aws-sigv4", "aws:amz:us-east-1:s3", "-u"]);
         curl.arg(format!("{}:{}", Self::ENV[0].1, Self::ENV[1].1));
         let done = curl.arg(format!("http://{}/{}{query}", self.address(), Self::BUCKET)).output().expect("curl");
         done.status.success().then(|| String::from_utf8_lossy(&done.stdout).into())

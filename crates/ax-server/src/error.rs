@@ -29,6 +29,11 @@ pub(crate) enum Error {
     /// The caller may try again from the start.
     #[error("{0}")]
     Aborted(String),
+    /// It will pass.
+    #[error("{0}")]
+    Unavailable(String),
+    #[error("another server holds the run; try again")]
+    Held(ax_store::ServerId),
     #[error("the server is stopping")]
     Stopping,
     #[error("{0}")]
@@ -38,6 +43,18 @@ pub(crate) enum Error {
 impl Error {
     pub(crate) fn not_found(name: &Name) -> Self {
         Self::NotFound(format!("{} {:?} not found in atespace \"{}\"", name.kind, name.name, name.atespace))
+    }
+
+    /// What another server answered.
+    pub(crate) fn relayed(status: Status) -> Self {
+        let message = status.message().into();
+        match status.code() {
+            tonic::Code::InvalidArgument => Self::Invalid(message),
+            tonic::Code::NotFound => Self::NotFound(message),
+            tonic::Code::FailedPrecondition => Self::Conflict(message),
+            tonic::Code::PermissionDenied => Self::Denied(message),
+            _ => Self::Unavailable(format!("the server that holds the run failed: {message}")),
+        }
     }
 
     /// A refusal, which speaks of "it", with the run that it is about.
@@ -62,7 +79,7 @@ impl From<Error> for Status {
             Error::OutOfRange(_) => Self::out_of_range(message),
             Error::Exhausted(_) => Self::resource_exhausted(message),
             Error::Aborted(_) => Self::aborted(message),
-            Error::Stopping => Self::unavailable(message),
+            Error::Stopping | Error::Unavailable(_) | Error::Held(_) => Self::unavailable(message),
             Error::Internal(_) => Self::internal(message),
         }
     }
@@ -94,6 +111,9 @@ impl From<ax_store::Error> for Error {
         match error {
             ax_store::Error::Exists(_) => Self::Exists(error.to_string()),
             ax_store::Error::NotFound => Self::NotFound("the run was deleted".into()),
+            ax_store::Error::Held(holder) => Self::Held(holder),
+            ax_store::Error::Stale => Self::Unavailable("another server has changed it meanwhile; try again".into()),
+            ax_store::Error::LeaseEnded | ax_store::Error::Unreachable(_) => Self::Unavailable(error.to_string()),
             _ => Self::Internal(error.to_string()),
         }
     }

@@ -69,7 +69,7 @@ impl Door {
         let start = Instant::now();
         loop {
             match sandbox.sandbox.connect(port).await {
-                Ok(stream) => return Ok((stream, stay)),
+                Ok(stream) => return Ok(stream.set_nodelay(true).map(|()| (stream, stay))?),
                 Err(error) if start.elapsed() > PATIENCE => {
                     return Err(Error::Aborted(format!("{name}: {error}, after {}s", PATIENCE.as_secs())));
                 }

@@ -10,6 +10,7 @@ mod caller;
 mod census;
 mod changes;
 mod children;
+mod cluster;
 mod copies;
 mod driver;
 mod error;
@@ -21,6 +22,7 @@ mod lifetime;
 mod listen;
 mod mcp;
 mod metadata;
+mod migrate;
 mod network;
 mod opaque;
 mod prepare;
@@ -41,6 +43,8 @@ mod transfer;
 mod workspaces;
 
 use ax_api::home::Home;
+pub use cluster::Membership;
+pub use migrate::{Migrated, migrate};
 pub use telemetry::logs::Logging;
 
 pub struct Options {
@@ -52,6 +56,7 @@ pub struct Options {
     pub logging: Logging,
     /// Allows an address beyond loopback without authentication or TLS.
     pub insecure: bool,
+    pub membership: Membership,
 }
 
 /// Serves until it is told to stop. The process must have no other thread yet.

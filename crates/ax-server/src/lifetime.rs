@@ -8,13 +8,13 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use ax_api::config::{Config, Log};
 use ax_api::home::Home;
-use ax_core::summary::Need;
 use ax_store::Filter;
 use futures::TryStreamExt;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::cluster::{self, Card, Cluster};
 use crate::files::Files;
 use crate::keys::Keys;
 use crate::listen::Listeners;
@@ -40,15 +40,27 @@ pub(crate) fn prepare_process(on_demand: bool) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub(crate) async fn live(Options { home, on_demand, address, insecure, .. }: Options) -> anyhow::Result<()> {
+pub(crate) async fn live(
+    Options { home, on_demand, address, insecure, membership, .. }: Options,
+) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let config = home.config.as_deref().map(Config::load).transpose()?.unwrap_or_default();
     let gatekeeper = crate::auth::Gatekeeper::open(&home, &config, on_demand)?;
+    let card = Card::new(&config, &membership)?;
     let _lock = lock(&home, on_demand).await?;
     let scratch = home.folder.join(storage::SCRATCH);
     Files::discard_scratch(&scratch).with_context(|| format!("cannot clear {}", scratch.display()))?;
-    let storage = storage::open(&home, &config, on_demand)?;
+    let mut signalled = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
+    let storage = tokio::select! {
+        biased;
+        storage = open_storage(&home, &config, on_demand) => storage?,
+        () = signalled() => return Ok(()),
+    };
     let _log_lock = storage.lock;
+    let cluster = match storage.database {
+        Some(database) => Some(Cluster::new(database, &config, &membership).await?),
+        None => None,
+    };
     let address = address.or_else(|| config.address.clone());
     let address = (!on_demand).then_some(address.as_deref().unwrap_or(":8494"));
     let listeners = Listeners::bind(&home, address, &config, insecure).await?;
@@ -60,8 +72,10 @@ pub(crate) async fn live(Options { home, on_demand, address, insecure, .. }: Opt
         gatekeeper,
         private_paths: home.private_paths(&config).into_iter().filter(|path| path.is_dir()).collect(),
         store: storage.store,
+        cluster,
+        card,
         gauge: crate::sandbox::Gauge::new(&scratch),
-        files: Files::open(&storage.folder, scratch)?,
+        files: Files::open(&storage.folder, scratch, storage.bucket)?,
         launcher: ax_sandbox::Launcher::with_name(&launcher_name(&home)?),
         images: images.with_open_registries(config.sandbox.open_registries.clone()),
         models: Default::default(),
@@ -69,16 +83,16 @@ pub(crate) async fn live(Options { home, on_demand, address, insecure, .. }: Opt
         census: Default::default(),
         telemetry: crate::telemetry::Telemetry::new(&config, &home)?,
         keys: Keys::from_environment(home.confirmed),
-        identities: crate::identity::Identities::new(&storage.folder),
+        identities: crate::identity::Identities::new(&storage.keys),
         families: Default::default(),
         quota_locks: Default::default(),
         reservations: Default::default(),
         networks: Default::default(),
-        resources: crate::resources::Resources::new(&storage.folder),
+        resources: crate::resources::Resources::new(&storage.keys),
         steps: Default::default(),
         runs: Default::default(),
         feeds: Default::default(),
-        scheduler: Scheduler::new(),
+        scheduler: Scheduler::new(config.cluster.as_ref()),
         timer_set: Default::default(),
         drivers: Default::default(),
         draining: Default::default(),
@@ -89,6 +103,9 @@ pub(crate) async fn live(Options { home, on_demand, address, insecure, .. }: Opt
     if let Some(old) = storage.legacy {
         storage::copy_legacy(server, old).await?;
     }
+    if let Some(cluster) = &server.cluster {
+        cluster.join(server, &instance(&server.home)?).await?;
+    }
     recover(server).await?;
     let connections = listeners.serve(server)?;
     if on_demand {
@@ -97,7 +114,6 @@ pub(crate) async fn live(Options { home, on_demand, address, insecure, .. }: Opt
         let _ = writeln!(std::io::stdout(), "ready");
     }
 
-    let mut signalled = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
     tokio::select! {
         () = signalled() => {}
         () = server.draining.cancelled() => {}
@@ -116,11 +132,34 @@ pub(crate) async fn live(Options { home, on_demand, address, insecure, .. }: Opt
     let _ = tokio::join!(timeout(DRAIN, server.drivers.wait()), timeout(Duration::from_secs(1), connections.wait()));
     server.telemetry.flush(server).await;
     server.files.close(server).await;
+    if let Some(cluster) = &server.cluster {
+        // A sandbox may still be there, so the lease is left to run out.
+        if !server.drivers.is_empty() {
+            return Ok(());
+        }
+        cluster.lease.stop_renewing();
+    }
     Ok(server.store.close().await?)
 }
 
+/// A server that has lost its lease waits for the database or the bucket to come back.
+async fn open_storage(home: &Home, config: &Config, on_demand: bool) -> anyhow::Result<storage::Storage> {
+    loop {
+        match storage::open(home, config, on_demand).await {
+            Err(error) if cluster::is_rejoining() => tracing::warn!("{error:#}; trying again"),
+            opened => return opened.inspect(|_| cluster::reap_orphans()),
+        }
+        sleep(Duration::from_secs(1)).await;
+    }
+}
+
+/// The same for a server and for the next that holds its lock, which shows that the first is dead.
+pub(crate) fn instance(home: &Home) -> std::io::Result<String> {
+    Ok(std::fs::read_to_string("/proc/sys/kernel/random/boot_id")? + &launcher_name(home)?)
+}
+
 /// A server that is started on demand waits for one that is leaving.
-async fn lock(home: &Home, on_demand: bool) -> anyhow::Result<File> {
+pub(crate) async fn lock(home: &Home, on_demand: bool) -> anyhow::Result<File> {
     let path = home.server_lock();
     let file = File::create(&path).with_context(|| format!("cannot create {}", path.display()))?;
     let patience = Instant::now() + if on_demand { 2 * DRAIN } else { Duration::from_secs(1) };
@@ -147,8 +186,10 @@ fn launcher_name(home: &Home) -> std::io::Result<String> {
 
 /// Takes up the runs that were at work. Those that wait are not read.
 async fn recover(server: &'static Server) -> anyhow::Result<()> {
-    let mut unfinished = server.records(Filter::Needing(Need::Driver, None));
-    while let Some(record) = unfinished.try_next().await? {
+    let mut unfinished = server.records(Filter::Undriven);
+    while server.takes_runs()
+        && let Some(record) = unfinished.try_next().await?
+    {
         server.runs.open(server, record.id, &record.name).kick();
     }
     requests::resume_with_keys(server).await?;
@@ -158,8 +199,10 @@ async fn recover(server: &'static Server) -> anyhow::Result<()> {
             tracing::error!("cannot look at the Tasks that wait for a Workspace or Gateway: {error}");
         }
     });
-    tokio::spawn(server.scheduler.admit_forever(server));
-    tokio::spawn(timers::wake_forever(server));
+    if !server.is_api_only() {
+        tokio::spawn(server.scheduler.admit_forever(server));
+        tokio::spawn(timers::wake_forever(server));
+    }
     tokio::spawn(server.gauge.measure_forever());
     tokio::spawn(server.census.forget_when_unused());
     server.telemetry.start(server);
@@ -181,7 +224,7 @@ async fn idle(server: &'static Server, connections: &tokio_util::task::TaskTrack
 }
 
 async fn drained(server: &'static Server) {
-    while server.store.list(Filter::Needing(Need::Driver, None), None, 1).await.is_ok_and(|runs| !runs.is_empty()) {
+    while server.store.list(Filter::Driven, None, 1).await.is_ok_and(|runs| !runs.is_empty()) {
         sleep(Duration::from_millis(20)).await;
     }
 }

@@ -1,5 +1,6 @@
 //! The Unix socket and the port, and who is taken to be calling on each.
 
+use std::convert::Infallible;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
@@ -7,6 +8,9 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use ax_api::config::Config;
 use ax_api::home::Home;
+use axum::http::Request;
+use axum::response::Response;
+use hyper::body::Incoming;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
 use hyper_util::service::TowerToHyperService;
@@ -63,7 +67,9 @@ impl Listeners {
         let acceptor = Acceptor { server, router: api::router(server)?, connections: TaskTracker::new() };
         self.announce(server);
         for port in self.ports {
-            tokio::spawn(acceptor.clone().run(port, async |port| {
+            let only_probes = axum::middleware::from_fn_with_state(server, crate::cluster::routing::only_probes);
+            let router = acceptor.router.clone().layer(only_probes);
+            tokio::spawn(Acceptor { router, ..acceptor.clone() }.run(port, async |port| {
                 let (stream, _) = port.accept().await?;
                 stream.set_nodelay(true)?;
                 Ok((stream, None))
@@ -141,20 +147,34 @@ impl Acceptor {
     }
 
     async fn converse(self, stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, peer: Peer) {
-        let mut builder = auto::Builder::new(TokioExecutor::new());
-        // Input that a command does not read fills its own stream's window, and must leave room for a cancel.
-        builder
-            .http2()
-            .initial_stream_window_size(1 << 20)
-            .initial_connection_window_size(8 << 20)
-            .max_concurrent_streams(None);
-        let service = TowerToHyperService::new(axum::Extension(peer).layer(self.router));
-        let mut connection = std::pin::pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
-        // How a client hangs up is its own affair.
-        if self.server.stopping.run_until_cancelled(connection.as_mut()).await.is_none() {
-            connection.as_mut().graceful_shutdown();
-            let _ = connection.await;
-        }
+        converse(self.server, stream, axum::Extension(peer).layer(self.router)).await;
+    }
+}
+
+/// Serves one connection, until it ends or the server stops.
+pub(crate) async fn converse<S>(
+    server: &Server,
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    service: S,
+) where
+    S: tower::Service<Request<Incoming>, Response = Response, Error = Infallible, Future: Send>
+        + Clone
+        + Send
+        + 'static,
+{
+    let mut builder = auto::Builder::new(TokioExecutor::new());
+    // Input that a command does not read fills its own stream's window, and must leave room for a cancel.
+    builder
+        .http2()
+        .initial_stream_window_size(1 << 20)
+        .initial_connection_window_size(8 << 20)
+        .max_concurrent_streams(None);
+    let service = TowerToHyperService::new(service);
+    let mut connection = std::pin::pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
+    // How a client hangs up is its own affair.
+    if server.stopping.run_until_cancelled(connection.as_mut()).await.is_none() {
+        connection.as_mut().graceful_shutdown();
+        let _ = connection.await;
     }
 }
 

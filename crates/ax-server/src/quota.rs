@@ -55,14 +55,19 @@ impl Running {
         if !quota.limits_tasks() {
             return Ok(None);
         }
-        let (mut tasks, mut driven) = (admitted(), at_work(server, atespace));
+        let mut running = Self { quota, tasks: admitted() };
+        running.add_started(server, atespace).await.map(|()| Some(running))
+    }
+
+    pub(crate) async fn add_started(&mut self, server: &'static Server, atespace: &Atespace) -> Result<()> {
+        let mut driven = at_work(server, atespace);
         while let Some(Record { id, summary, .. }) = driven.try_next().await? {
             // A batch holds no room, as each of its cases asks for its own.
             if summary.kind == Kind::Task && summary.status.phase == Phase::Running && summary.parallel.is_none() {
-                tasks.entry(id).or_insert_with(|| summary.resources().into());
+                self.tasks.entry(id).or_insert_with(|| summary.resources().into());
             }
         }
-        Ok(Some(Self { quota, tasks }))
+        Ok(())
     }
 
     pub(crate) fn has_room(&self, wanted: Amount) -> bool {

@@ -47,7 +47,7 @@ pub(crate) async fn sweep_forever(server: &'static Server) {
     loop {
         let policy = server.config().retention.clone();
         let max_age = policy.max_age.map(|age| age.duration());
-        if let Some(older_than) = max_age {
+        if let Some(older_than) = max_age.filter(|_| server.peers().is_none_or(|cluster| cluster.is_oldest(server))) {
             let (caller, selector) = (Caller::Owner, Selector::default());
             let sweep = Sweep { caller, atespace: None, selector, older_than, files: policy.files, dry_run: false };
             if let Err(error) = sweep.run(server).await {
@@ -61,6 +61,10 @@ pub(crate) async fn sweep_forever(server: &'static Server) {
 impl Sweep {
     /// Returns the runs that went.
     pub(crate) async fn run(&self, server: &'static Server) -> Result<Vec<Record>> {
+        if server.peers().is_some() && server.config().retention.archive.is_none() && !self.dry_run {
+            let why = "a server of a cluster may lose its folder; set retention.archive to one that lasts";
+            return Err(Error::Conflict(why.into()));
+        }
         let (folder, mut gone) = (folder(server)?, Vec::new());
         let cutoff = now().checked_sub(self.older_than).unwrap_or(Timestamp::MIN);
         for kind in [Kind::Task, Kind::Conversation] {
@@ -102,7 +106,7 @@ impl Sweep {
         }
         match self.archive_and_delete(server, &family, folder).await {
             Ok(true) => Ok(family),
-            Ok(false) | Err(Error::NotFound(_)) => Ok(Vec::new()),
+            Ok(false) | Err(Error::NotFound(_) | Error::Held(_)) => Ok(Vec::new()),
             Err(error) => Err(error),
         }
     }

@@ -158,6 +158,9 @@ impl RunSandbox {
 
     async fn build(run: &Run, plan: Plan, Provision { image, limits, .. }: Provision) -> Result<Self> {
         let (server, atespace) = (run.server, &run.name.atespace);
+        if server.is_api_only() {
+            return Err(Error::Unavailable("it needs a worker, and none takes runs; see `ax get workers`".into()));
+        }
         let folder = Scratch(server.files.scratch_path());
         let (mut lowers, mut volumes, mut wanted) = (Vec::new(), Vec::new(), Vec::new());
         let mut image_upper = None;
@@ -224,6 +227,9 @@ impl RunSandbox {
         }
         mounts::search_first(&plan.profile.search_path, &mut env);
         let sandbox = Arc::new(sandbox);
+        if let Some(cluster) = &server.cluster {
+            cluster.lease.cover(&sandbox).await?;
+        }
         let allowance = Arc::new(Allowance::new(server, &folder.0, plan.profile.resources.limits.disk.as_ref()));
         let guarding = allowance.clone().guard(&server.gauge, sandbox.clone());
         let volumes = Arc::new(Mutex::new(Volumes { layers, pins: Vec::new() }));

@@ -6,11 +6,12 @@ use std::time::Duration;
 use ax_core::id::{Atespace, RunId};
 use ax_core::spec::Resources;
 use ax_core::summary::Need;
+use ax_core::worker::Room;
 use ax_store::{Filter, Record};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::quota::{self, Running};
 use crate::run::Run;
 use crate::server::Server;
@@ -131,19 +132,49 @@ impl From<&Resources> for Amount {
     }
 }
 
+impl Amount {
+    fn room(self, tasks: usize) -> Room {
+        Room { tasks: tasks as u64, cpu_millis: self.cpu_millis, memory_bytes: self.memory_bytes }
+    }
+}
+
 impl Scheduler {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(cluster: Option<&ax_api::config::Cluster>) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let system = rustix::system::sysinfo();
-        let capacity =
-            Amount { cpu_millis: cores as u64 * 1000, memory_bytes: system.totalram * u64::from(system.mem_unit) };
-        Self { capacity, slots: cores * SLOTS_PER_CORE, books: Mutex::default(), changed: Notify::new() }
+        let cpu = cluster.and_then(|cluster| Some(cluster.cpu.as_ref()?.millis()));
+        let memory = cluster.and_then(|cluster| Some(cluster.memory.as_ref()?.whole()));
+        let capacity = Amount {
+            cpu_millis: cpu.unwrap_or(cores as u64 * 1000),
+            memory_bytes: memory.unwrap_or(system.totalram * u64::from(system.mem_unit)),
+        };
+        let slots = cluster.and_then(|cluster| cluster.tasks).map_or(cores * SLOTS_PER_CORE, |tasks| tasks as usize);
+        Self { capacity, slots, books: Mutex::default(), changed: Notify::new() }
+    }
+
+    pub(crate) fn capacity_and_load(&self) -> (Room, Room) {
+        let books = self.books.lock();
+        (self.capacity.room(self.slots), books.used.room(books.admitted.len().saturating_sub(books.lent_slots)))
+    }
+
+    /// For a queue that others add to.
+    pub(crate) fn look_again(&self) {
+        self.books.lock().turned_away += 1;
+        self.changed.notify_one();
+    }
+
+    /// Whether a Task is too large for this server, and not for some other.
+    fn is_for_others(&self, server: &Server, wanted: Amount) -> bool {
+        (wanted.cpu_millis > self.capacity.cpu_millis || wanted.memory_bytes > self.capacity.memory_bytes)
+            && server.peers().is_some_and(|cluster| cluster.any_other(|worker| worker.could_fit(wanted.room(1))))
     }
 
     /// Says why a Task would not fit even on an idle server.
-    pub(crate) fn never_fits(&self, resources: &Resources) -> Option<String> {
+    pub(crate) fn never_fits(&self, server: &Server, resources: &Resources) -> Option<String> {
         let (wanted, reserved) = (Amount::from(resources), resources.reserved());
-        if wanted.cpu_millis > self.capacity.cpu_millis {
+        if self.is_for_others(server, wanted) {
+            None
+        } else if wanted.cpu_millis > self.capacity.cpu_millis {
             Some(format!("it asks for cpu {}, and this server has {}", reserved.cpu?, self.capacity.cpu_millis / 1000))
         } else if wanted.memory_bytes > self.capacity.memory_bytes {
             Some(format!(
@@ -233,7 +264,7 @@ impl Scheduler {
             };
             let resources = record.summary.resources();
             let (wanted, mut books) = (Amount::from(resources), self.books.lock());
-            if books.admitted.contains_key(&record.id) {
+            if books.admitted.contains_key(&record.id) || self.is_for_others(server, wanted) {
                 continue;
             }
             let run = || server.runs.open(server, record.id, &record.name);
@@ -256,7 +287,7 @@ impl Scheduler {
                 drop(books);
                 queues[index].running.iter_mut().for_each(|running| running.add(record.id, wanted));
                 run().admit(permit);
-            } else if self.never_fits(resources).is_some() {
+            } else if self.never_fits(server, resources).is_some() {
                 run().kick();
             } else {
                 blocked = true;
@@ -282,12 +313,35 @@ impl Queue {
         Self { atespace, page: VecDeque::new(), after: None, passed: 0, running }
     }
 
-    async fn next(&mut self, server: &Server) -> Result<Option<Record>> {
-        if self.page.is_empty() && self.passed < LOOKAHEAD {
-            let filter = Filter::Needing(Need::Room, Some(self.atespace.clone()));
+    async fn next(&mut self, server: &'static Server) -> Result<Option<Record>> {
+        let Some(cluster) = server.peers().filter(|_| self.running.is_some()) else {
+            self.fill(server, Filter::Queued(self.atespace.clone())).await?;
+            return Ok(self.page.pop_front());
+        };
+        // Under a quota all workers go through the whole queue, and count what the others have taken of it, so that
+        // they agree on where it ends.
+        loop {
+            let is_new = self.fill(server, Filter::Needing(Need::Room, Some(self.atespace.clone()))).await?;
+            let (Some(running), Some(record)) = (&mut self.running, self.page.pop_front()) else { return Ok(None) };
+            if is_new {
+                running.add_started(server, &self.atespace).await?;
+            }
+            match cluster.holder(record.id).await {
+                Ok(None) => return Ok(Some(record)),
+                Ok(Some(_)) => running.add(record.id, record.summary.resources().into()),
+                Err(Error::NotFound(_)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    /// Says whether it read a page.
+    async fn fill(&mut self, server: &Server, filter: Filter) -> Result<bool> {
+        let is_due = self.page.is_empty() && self.passed < LOOKAHEAD;
+        if is_due {
             self.page = server.store.list(filter, self.after, PAGE + self.passed).await?.into();
             self.after = self.page.back().map(|record| record.id);
         }
-        Ok(self.page.pop_front())
+        Ok(is_due)
     }
 }

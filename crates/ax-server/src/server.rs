@@ -39,6 +39,9 @@ pub(crate) struct Parts {
     /// What no sandbox may see, even below a mount.
     pub(crate) private_paths: Vec<PathBuf>,
     pub(crate) store: Box<dyn Store>,
+    /// Set where the store is PostgreSQL.
+    pub(crate) cluster: Option<crate::cluster::Cluster>,
+    pub(crate) card: crate::cluster::Card,
     pub(crate) files: Files,
     pub(crate) launcher: Launcher,
     pub(crate) images: ax_image::Images,
@@ -89,17 +92,21 @@ impl Server {
     pub(crate) fn reload_config(&self) -> Result<Arc<Config>> {
         let Some(path) = &self.home.config else { return Ok(self.config()) };
         let config = Arc::new(Config::load(path).map_err(|error| Error::Conflict(error.to_string()))?);
-        if config.log != self.config().log {
+        let old = self.config();
+        let fixed = [
+            ("eventlog", config.log == old.log),
+            ("snapshots", config.bucket == old.bucket),
+            ("telemetry", config.otlp == old.otlp),
+        ];
+        if let Some((section, _)) = fixed.iter().find(|(_, is_same)| !is_same) {
             let path = path.display();
             return Err(Error::Conflict(format!(
-                "the eventlog in {path} changed while its server ran; run `ax daemon stop` first"
+                "the {section} in {path} changed while its server ran; run `ax daemon stop` first"
             )));
         }
-        if config.otlp != self.config().otlp {
-            let path = path.display();
-            return Err(Error::Conflict(format!(
-                "the telemetry in {path} changed while its server ran; run `ax daemon stop` first"
-            )));
+        // Servers are restarted one by one for such an edit, and must take turns until then.
+        if config.cluster != old.cluster {
+            tracing::warn!("the cluster section in {} has changed, and holds from the next start", path.display());
         }
         *self.config.lock() = config.clone();
         Ok(config)

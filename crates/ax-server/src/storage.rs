@@ -1,24 +1,28 @@
-//! Opens the log and the snapshots that a configuration names, as their only server.
+//! Opens the log and the snapshots that a configuration names.
 
 use std::fs::{File, TryLockError};
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail};
-use ax_api::config::{Config, Log};
+use anyhow::{Context, bail, ensure};
+use ax_api::config::{Config, Dsn, Log};
 use ax_api::home::{Home, create_private, log_folder};
 use ax_api::legacy;
-use ax_store::{Sqlite, Store};
+use ax_store::{Postgres, Sqlite, Store};
 
 use crate::caller::Caller;
+use crate::cluster::keys::{ClusterKey, read_own};
 use crate::error::{Error, blocking};
+use crate::files::{Bucket, bucket};
 use crate::server::Server;
 use crate::transfer;
 
 const LOG: &str = "log.sqlite";
 /// The folder, in a server's own, that is emptied at each start.
 pub(crate) const SCRATCH: &str = "scratch";
+/// The setting in which PostgreSQL remembers where the snapshots of its log are.
+pub(crate) const SNAPSHOTS: &str = "snapshots";
 
 pub(crate) struct Storage {
     pub(crate) store: Box<dyn Store>,
@@ -28,15 +32,30 @@ pub(crate) struct Storage {
     pub(crate) legacy: Option<PathBuf>,
     /// Keeps other servers away from a configured log.
     pub(crate) lock: Option<File>,
+    /// Of a log in SQLite.
+    pub(crate) file: Option<PathBuf>,
+    /// The same as `store`.
+    pub(crate) database: Option<Postgres>,
+    pub(crate) bucket: Option<Bucket>,
+    /// Holds the keys for Secrets and identities.
+    pub(crate) keys: PathBuf,
 }
 
-pub(crate) fn open(home: &Home, config: &Config, on_demand: bool) -> anyhow::Result<Storage> {
+impl Storage {
+    fn new(store: impl Store + 'static, folder: PathBuf) -> Self {
+        let (legacy, lock, file, database, bucket) = Default::default();
+        Self { store: Box::new(store), keys: folder.clone(), folder, legacy, lock, file, database, bucket }
+    }
+}
+
+pub(crate) async fn open(home: &Home, config: &Config, on_demand: bool) -> anyhow::Result<Storage> {
     let (folder, log, lock) = match &config.log {
         Log::Default => (home.folder.clone(), home.folder.join(LOG), None),
         Log::Memory => {
             let folder = home.folder.join(SCRATCH).join("memory");
-            return Ok(Storage { store: Box::new(Sqlite::in_memory()?), folder, legacy: None, lock: None });
+            return Ok(Storage::new(Sqlite::in_memory()?, folder));
         }
+        Log::Postgres(dsn) => return open_postgres(home, config, dsn, on_demand).await,
         Log::File(path) => {
             if on_demand && !home.confirmed {
                 check_within_project(home, path)?;
@@ -52,7 +71,58 @@ pub(crate) fn open(home: &Home, config: &Config, on_demand: bool) -> anyhow::Res
     let private = File::options().mode(0o600).append(true).create(true).open(&log);
     drop(private.with_context(|| format!("cannot open {}", log.display()))?);
     let store = Sqlite::open(&log).with_context(|| format!("cannot open {}", log.display()))?;
-    Ok(Storage { store: Box::new(store), folder, legacy, lock })
+    Ok(Storage { legacy, lock, file: Some(log), ..Storage::new(store, folder) })
+}
+
+pub(crate) async fn connect(dsn: &Dsn) -> anyhow::Result<Postgres> {
+    let text = match dsn {
+        Dsn::Text(text) => text.clone(),
+        Dsn::File(path) => std::fs::read_to_string(path)
+            .with_context(|| format!("cannot read eventlog.postgres.dsn_file {}", path.display()))?,
+    };
+    Postgres::connect(&text).await.context("cannot open eventlog.postgres")
+}
+
+async fn open_postgres(home: &Home, config: &Config, dsn: &Dsn, on_demand: bool) -> anyhow::Result<Storage> {
+    ensure!(
+        !on_demand || config.cluster.is_none(),
+        "this ax.yaml is that of a cluster, whose servers do not start on demand; run `ax serve`, or name one with --server"
+    );
+    ensure!(
+        !on_demand || home.confirmed,
+        "ax.yaml sends its log to a database; if you trust that file, pass --config ax.yaml"
+    );
+    let key = config.cluster.as_ref().map(|cluster| ClusterKey::read(&cluster.key_file)).transpose()?;
+    let database = connect(dsn).await?;
+    let mut storage = Storage::new(database.clone(), home.folder.clone());
+    // Opened first, so that a name which is misspelt is not remembered.
+    let own = match &config.bucket {
+        Some(named) => {
+            storage.bucket = Some(Bucket::open(named, &database).await?);
+            bucket::place(named)
+        }
+        None => folder_place(&home.folder)?,
+    };
+    let known = database.agree(SNAPSHOTS, &own).await?;
+    ensure!(
+        known.split(" (").last() == own.split(" (").last(),
+        "this database's snapshots are in {known}, and not in {own}; name that place, or move them with `ax migrate`"
+    );
+    if let Some(key) = key {
+        storage.keys = home.folder.join(SCRATCH).join("keys");
+        key.fetch(&database, &home.folder, &storage.keys).await?;
+    }
+    Ok(Storage { database: Some(database), ..storage })
+}
+
+/// Its id, which comes last, goes with the folder wherever that is moved.
+fn folder_place(folder: &Path) -> anyhow::Result<String> {
+    let path = folder.join("snapshots.id");
+    if read_own(&path)?.is_none() {
+        write_key(&path, uuid::Uuid::new_v4().to_string().as_bytes())?;
+    }
+    let id = std::fs::read_to_string(&path)?;
+    Ok(format!("the folder {} on {} ({id})", folder.display(), crate::cluster::host_name()))
 }
 
 /// An ax.yaml that was merely found may write in its own folder, and nowhere else.

@@ -14,7 +14,8 @@ const SETTLE: Duration = Duration::from_millis(20);
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 
 pub(crate) async fn wake_forever(server: &'static Server) {
-    loop {
+    // A draining server leaves them to the others.
+    while server.takes_runs() || server.peers().is_none() {
         let mut wait = LONGEST_SLEEP;
         match server.store.list(Filter::Timers, None, 64).await {
             Ok(records) => {

@@ -60,13 +60,15 @@ pub(crate) async fn wake(server: &'static Server, atespace: Option<Atespace>) ->
     let waiting = server.records(Filter::Needing(Need::Resource, atespace));
     let wake = |record: ax_store::Record| async move {
         let status = &record.summary.status;
-        if status.reason == Some(Reason::Preparing) && !is_start {
+        let is_under_way = || server.runs.in_memory(record.id).is_some_and(|run| run.is_claimed());
+        if status.reason == Some(Reason::Preparing) && (!is_start || is_under_way()) {
             return Ok(());
         }
         match look_up(server, &record.name.atespace, &record.summary.spec).await? {
             Err((_, message)) if message == status.message => Ok(()),
             _ => match look_again(&requests::open(server, &record)).await {
-                Err(Error::NotFound(_)) => Ok(()),
+                // Its holder hears of the same.
+                Err(Error::NotFound(_) | Error::Held(_)) => Ok(()),
                 other => other,
             },
         }
@@ -74,7 +76,7 @@ pub(crate) async fn wake(server: &'static Server, atespace: Option<Atespace>) ->
     waiting.try_for_each_concurrent(WAKES_AT_ONCE, wake).await
 }
 
-async fn look_again(run: &Arc<Run>) -> Result<()> {
+pub(crate) async fn look_again(run: &Arc<Run>) -> Result<()> {
     let log = run.lock().await?;
     if log.summary.need != Need::Resource {
         return Ok(());

@@ -45,7 +45,7 @@ impl Batch {
     }
 
     fn has(&self, id: ObjectId) -> Result<bool> {
-        Ok(self.drafted.contains(&id) || self.space.contains(id)?)
+        Ok(self.drafted.contains(&id) || self.space.knows(id)?)
     }
 
     fn push(&mut self, id: ObjectId, kind: Kind, transfer: &[u8]) -> Result<()> {

@@ -6,7 +6,7 @@
 use ax_core::id::{ObjectId, SnapshotId};
 use rusqlite::{Connection, params};
 
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::index::SpaceKey;
 use crate::object::Kind;
 use crate::pack::Draft;
@@ -18,6 +18,7 @@ impl Space {
     ///
     /// Nothing may write to this space meanwhile. Readers of what stays may run.
     pub fn collect(&self, roots: &[SnapshotId]) -> Result<u64> {
+        self.catch_up()?;
         let (key, before) = (self.key()?, self.stored_bytes()?);
         let mut db = self.index.connect()?;
         self.mark(&db, roots)?;
@@ -28,6 +29,15 @@ impl Space {
             let sql = "DELETE FROM packs WHERE space = ?1 AND pack NOT IN (SELECT pack FROM objects WHERE space = ?1)";
             Ok(db.execute(sql, [key])?)
         })?;
+        self.delete_unindexed(&db, key)?;
+        Ok(before.saturating_sub(self.stored_bytes()?))
+    }
+
+    fn delete_unindexed(&self, db: &Connection, key: SpaceKey) -> Result<()> {
+        if let Some(remote) = &self.remote {
+            let mut names = db.prepare("SELECT name FROM packs WHERE space = ?")?;
+            return remote.keep(names.query_map([key], |row| row.get(0))?.collect::<Result<_, _>>()?);
+        }
         let mut indexed = db.prepare("SELECT 1 FROM packs WHERE space = ? AND name = ?")?;
         for listed in self.packs.list()? {
             let (name, _) = listed?;
@@ -35,10 +45,13 @@ impl Space {
                 self.packs.delete(&name)?;
             }
         }
-        Ok(before.saturating_sub(self.stored_bytes()?))
+        Ok(())
     }
 
     pub fn stored_bytes(&self) -> Result<u64> {
+        if let Some(remote) = &self.remote {
+            return remote.stored_bytes();
+        }
         // The first use of a space makes its folder.
         self.key()?;
         self.packs.list()?.map(|listed| listed.map(|(_, size)| size)).sum()
@@ -51,7 +64,7 @@ impl Space {
         let mut pending = roots.to_vec();
         while let Some(id) = pending.pop() {
             let new = id != empty() && insert.execute([id.0])? == 1;
-            if new && self.locate(id)?.ok_or(Error::Missing(id))?.kind != Kind::Chunk {
+            if new && self.find(id)?.kind != Kind::Chunk {
                 pending.extend(self.read(id)?.0.references()?);
             }
         }
@@ -72,7 +85,7 @@ impl Space {
         let mut draft = Draft::default();
         for row in moving.query_map([], |row| row.try_into())? {
             let (id, kind, pack, offset, length): ([u8; 32], u8, String, u32, u32) = row?;
-            draft.push(ObjectId(id), Kind::parse(kind)?, &self.packs.get_range(&pack, offset.into(), length as usize)?);
+            draft.push(ObjectId(id), Kind::parse(kind)?, &self.get_range(&pack, offset, length)?);
             if draft.is_full() {
                 self.publish(&std::mem::take(&mut draft))?;
             }

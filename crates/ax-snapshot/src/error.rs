@@ -32,6 +32,8 @@ pub enum Error {
     Version { what: &'static str, version: u32 },
     #[error("{0:?} changed while it was being read; try again")]
     Changed(PathBuf),
+    #[error("the store of snapshots failed: {0}")]
+    Shelf(io::Error),
     /// What a caller's `visit` function returned.
     #[error(transparent)]
     Visit(io::Error),

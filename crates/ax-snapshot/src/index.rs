@@ -59,6 +59,12 @@ impl Index {
         Ok(Self { path: path.into(), writer: Mutex::new(writer), readers: Mutex::default() })
     }
 
+    /// For an index that does not outlive the process.
+    pub(crate) fn without_syncs(self) -> Result<Self> {
+        self.writer.lock().unwrap_or_else(PoisonError::into_inner).execute_batch("PRAGMA synchronous = OFF")?;
+        Ok(self)
+    }
+
     /// A connection of the caller's own, whose temporary tables end with it.
     pub(crate) fn connect(&self) -> Result<Connection> {
         connect(&self.path)

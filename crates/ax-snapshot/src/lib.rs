@@ -3,6 +3,7 @@
 //! Everything here blocks. `docs/snapshots.md` describes the stored format.
 
 mod batch;
+mod cache;
 mod changes;
 #[cfg(target_os = "linux")]
 mod cleanup;
@@ -27,6 +28,7 @@ mod pack;
 mod parts;
 mod patterns;
 mod rebuild;
+mod remote;
 mod rules;
 mod space;
 mod tree;
@@ -48,4 +50,5 @@ pub use layer::Layer;
 pub use materialize::REMOVED;
 #[cfg(target_os = "linux")]
 pub use mirror::{Alteration, alter};
+pub use remote::{Listing, Shelf};
 pub use space::{Snapshots, Space};

@@ -49,11 +49,20 @@ impl Draft {
         self.table.len() + self.objects.len() >= FULL
     }
 
-    /// Stores the pack durably under a new name.
-    pub(crate) fn write(&self, packs: &Packs) -> Result<(String, Vec<Slot>)> {
+    /// A new name for the pack, and all of it that comes before its objects.
+    pub(crate) fn seal(&self) -> (String, Vec<u8>) {
         let name = format!("{}{SUFFIX}", uuid::Uuid::now_v7().simple());
         let count = length_bytes(self.table.len() / ROW);
-        let head = [&MAGIC[..], &[VERSION], &count, blake3::hash(&self.table).as_bytes(), &self.table].concat();
+        (name, [&MAGIC[..], &[VERSION], &count, blake3::hash(&self.table).as_bytes(), &self.table].concat())
+    }
+
+    pub(crate) fn objects(&self) -> &[u8] {
+        &self.objects
+    }
+
+    /// Stores the pack durably under a new name.
+    pub(crate) fn write(&self, packs: &Packs) -> Result<(String, Vec<Slot>)> {
+        let (name, head) = self.seal();
         packs.put(&name, &[&head, &self.objects])?;
         Ok((name, slots(&self.table)?))
     }

@@ -11,20 +11,32 @@ use crate::error::{Error, Result, malformed};
 use crate::index::{self, Index, Location, SpaceKey};
 use crate::object::{self, Kind, Object};
 use crate::pack::{self, Draft, Packs};
+use crate::remote::{Remote, Shared, Shelf};
 use crate::{Batch, empty, rebuild};
 
-/// The snapshots of all atespaces, in one folder.
+/// The snapshots of all atespaces, in one folder or on a shelf.
 #[derive(Clone)]
 pub struct Snapshots {
     dir: PathBuf,
     index: Arc<Index>,
+    shared: Option<Arc<Shared>>,
 }
 
 impl Snapshots {
     /// Opens the store, creating it if need be. This takes the same time however much it holds.
     pub fn open(dir: &Path) -> Result<Self> {
         pack::create_durably(dir)?;
-        Ok(Self { dir: dir.into(), index: Arc::new(Index::open(&dir.join("index.db"))?) })
+        Ok(Self { dir: dir.into(), index: Arc::new(Index::open(&dir.join("index.db"))?), shared: None })
+    }
+
+    /// `scratch` is a new folder, for the index and for at most `cache_bytes` of packs.
+    pub fn on_shelf(shelf: Box<dyn Shelf>, scratch: &Path, cache_bytes: u64) -> Result<Self> {
+        let shared = Some(Arc::new(Shared::new(shelf, scratch.join("cache"), cache_bytes)?));
+        Ok(Self {
+            dir: scratch.into(),
+            index: Arc::new(Index::open(&scratch.join("index.db"))?.without_syncs()?),
+            shared,
+        })
     }
 
     /// Those that have been used.
@@ -37,7 +49,8 @@ impl Snapshots {
 
     pub fn space(&self, atespace: &Atespace) -> Space {
         let packs = Packs { dir: self.dir.join("packs").join(atespace.as_str()) };
-        Space { atespace: atespace.clone(), key: OnceLock::new(), index: self.index.clone(), packs }
+        let remote = self.shared.as_ref().map(|shared| shared.space(atespace));
+        Space { atespace: atespace.clone(), key: OnceLock::new(), index: self.index.clone(), packs, remote }
     }
 }
 
@@ -48,18 +61,28 @@ pub struct Space {
     key: OnceLock<SpaceKey>,
     pub(crate) index: Arc<Index>,
     pub(crate) packs: Packs,
+    /// Takes the place of `packs`.
+    pub(crate) remote: Option<Remote>,
 }
 
 impl Space {
     pub fn contains(&self, id: ObjectId) -> Result<bool> {
+        Ok(self.knows(id)? || (self.catch_up()? && self.knows(id)?))
+    }
+
+    /// It may not know yet of what another server has stored.
+    pub(crate) fn knows(&self, id: ObjectId) -> Result<bool> {
         Ok(id == empty() || self.locate(id)?.is_some())
     }
 
     /// Those of `ids` that are not stored, in their order.
     pub fn missing(&self, ids: &[ObjectId]) -> Result<Vec<ObjectId>> {
         let mut missing = Vec::new();
+        if !ids.is_empty() {
+            self.catch_up()?;
+        }
         for &id in ids {
-            if !self.contains(id)? {
+            if !self.knows(id)? {
                 missing.push(id);
             }
         }
@@ -97,7 +120,9 @@ impl Space {
     }
 
     pub(crate) fn key(&self) -> Result<SpaceKey> {
-        if let Some(key) = self.key.get() {
+        if let Some(remote) = &self.remote {
+            return remote.key(&self.index);
+        } else if let Some(key) = self.key.get() {
             return Ok(*key);
         }
         let name = self.atespace.as_str();
@@ -111,19 +136,36 @@ impl Space {
         self.index.read(|db| index::locate(db, key, id))
     }
 
+    /// For an object that must be there.
+    pub(crate) fn find(&self, id: ObjectId) -> Result<Location> {
+        match self.locate(id)? {
+            None if self.catch_up()? => self.locate(id)?,
+            known => known,
+        }
+        .ok_or(Error::Missing(id))
+    }
+
+    pub(crate) fn get_range(&self, pack: &str, offset: u32, length: u32) -> Result<Vec<u8>> {
+        match &self.remote {
+            Some(remote) => remote.get_range(pack, offset.into(), length as usize),
+            None => self.packs.get_range(pack, offset.into(), length as usize),
+        }
+    }
+
     /// A verified object and its transfer form.
     pub(crate) fn read(&self, id: ObjectId) -> Result<(Object, Vec<u8>)> {
         if id == empty() {
             return Ok((Object { kind: Kind::Page, body: Vec::new() }, object::encode(Kind::Page, &[])?));
         }
-        let mut location = self.locate(id)?.ok_or(Error::Missing(id))?;
+        let mut location = self.find(id)?;
         loop {
-            let error = match fetch(&self.packs, id, &location) {
+            let error = match fetch(self, id, &location) {
                 Ok(found) => return Ok(found),
                 Err(error) => error,
             };
             // A collection may have moved the object since it was looked up.
-            match self.locate(id)?.ok_or(Error::Missing(id))? {
+            self.catch_up()?;
+            match self.find(id)? {
                 now if now == location => return Err(error),
                 now => location = now,
             }
@@ -139,6 +181,8 @@ impl Space {
     pub(crate) fn publish(&self, draft: &Draft) -> Result<()> {
         if draft.is_empty() {
             return Ok(());
+        } else if let Some(remote) = &self.remote {
+            return remote.publish(&self.index, draft);
         }
         let key = self.key()?;
         let (name, slots) = draft.write(&self.packs)?;
@@ -146,8 +190,8 @@ impl Space {
     }
 }
 
-fn fetch(packs: &Packs, id: ObjectId, location: &Location) -> Result<(Object, Vec<u8>)> {
-    let transfer = packs.get_range(&location.pack, location.offset.into(), location.length as usize)?;
+fn fetch(space: &Space, id: ObjectId, location: &Location) -> Result<(Object, Vec<u8>)> {
+    let transfer = space.get_range(&location.pack, location.offset, location.length)?;
     let damaged = || Error::Corrupt(format!("snapshot object {id} in pack {}", location.pack));
     Ok((Object::verified(id, &transfer).ok_or_else(damaged)?, transfer))
 }

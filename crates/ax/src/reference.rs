@@ -130,6 +130,17 @@ pub(crate) enum Selection {
 }
 
 impl Many {
+    /// Servers are no resources, and only `ax get` knows them.
+    pub(crate) fn are_workers(&self) -> Result<bool> {
+        match self.words.as_slice() {
+            [kind, names @ ..] if matches!(kind.as_str(), "workers" | "worker") => match (names, &self.selector) {
+                ([], None) => Ok(true),
+                _ => Err(usage("workers are listed all together, so give neither names nor -l")),
+            },
+            _ => Ok(false),
+        }
+    }
+
     /// For commands that only read, where naming nothing means everything.
     pub(crate) fn or_all(&self) -> Result<Selection> {
         let kind = match self.words.as_slice() {

@@ -9,7 +9,6 @@ const AGENT: &str = "run the agent yourself and list it in registry.remote_agent
 
 pub(super) const TOP: Keys =
     &[("antigravity", HARNESS), ("ate", "remove it, as ax does not use Agent Substrate"), ("harnesses", HARNESS)];
-pub(super) const EVENTLOG: Keys = &[("postgres", "use eventlog.sqlite")];
 pub(super) const SKILLS: Keys = &[("registries", "name the skills under skills.dirs or skills.git")];
 pub(super) const REGISTRY: Keys = &[
     ("antigravity", HARNESS),

@@ -86,6 +86,8 @@ fn every_key_is_read() {
         skills: Default::default(),
         address: Some(":8494".into()),
         log: Log::File("/var/ax/log.sqlite".into()),
+        bucket: None,
+        cluster: None,
         planner: Planner {
             provider: Some(Provider::Google),
             model: Some("gemini-3.5-flash".into()),
@@ -151,11 +153,26 @@ fn every_wrong_key_gets_its_line_and_a_suggestion() {
 }
 
 #[test]
+fn a_cluster_is_refused_without_what_its_servers_share() {
+    let shared = "eventlog: {postgres: {dsn: x}}\nsnapshots: {s3: {bucket: b}}\n";
+    for (text, complaint) in [
+        ("snapshots: {s3: {bucket: b}}".into(), "needs eventlog.postgres"),
+        ("eventlog: {postgres: {dsn: x}}\ncluster: {key_file: k}".into(), "needs eventlog.postgres and snapshots.s3"),
+        ("eventlog: {postgres: {dsn: x}, sqlite: {filename: f}}".into(), "remove one"),
+        (format!("{shared}cluster: {{role: api}}"), "cluster.key_file is required"),
+        (format!("{shared}cluster: {{key_file: k, lease: 1s}}"), "from 2s to 10m"),
+        (format!("{shared}cluster: {{key_file: k}}\nretention: {{max_age: 1d}}"), "needs retention.archive"),
+        (shared.replace("bucket: b", "bucket: b, prefix: ../x"), "prefix must be a path"),
+    ] {
+        assert_refused(&text, complaint);
+    }
+}
+
+#[test]
 fn a_key_that_only_googles_ax_has_is_named_as_such() {
     for (text, key) in [
         ("ate: {endpoint: 'api:443'}", "1:1: ate"),
         ("harnesses: {antigravity: {default: true}}", "1:1: harnesses"),
-        ("eventlog:\n  postgres: {dsn: x}", "2:3: eventlog.postgres"),
         ("registry: {colab_agents: [{id: a}]}", "registry.colab_agents"),
         ("skills: {registries: [{project: p}]}", "skills.registries"),
     ] {

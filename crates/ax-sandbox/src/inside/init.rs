@@ -3,6 +3,7 @@
 
 use std::ops::ControlFlow;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::time::{Duration, Instant};
 use std::{io, mem, ptr};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -57,7 +58,17 @@ fn build<'a>(control: &'a OwnedFd, spec: &Spec, bounds: Bounds) -> Result<Init<'
     let listeners = privileges::give_up(spec)?.into_iter().chain(bequest.and_then(|bequest| bequest.rename_listener));
     let renames = Renames::new(listeners.collect(), own_proc.try_clone().context("open /proc")?);
     let exits = watch_exits().context("watch for exits")?;
-    Ok(Init { control, exits, bounds, heir, renames, proc: own_proc, pauses: Pauses::default(), children: Vec::new() })
+    Ok(Init {
+        control,
+        exits,
+        bounds,
+        heir,
+        renames,
+        proc: own_proc,
+        pauses: Pauses::default(),
+        children: Vec::new(),
+        deadline: None,
+    })
 }
 
 fn raise_loopback() -> io::Result<()> {
@@ -103,6 +114,8 @@ struct Init<'a> {
     proc: OwnedFd,
     pauses: Pauses,
     children: Vec<Child>,
+    /// When the latest heartbeat runs out.
+    deadline: Option<Instant>,
 }
 
 /// A command that the server still has a handle on.
@@ -116,12 +129,17 @@ impl Init<'_> {
     fn serve(mut self) -> io::Result<()> {
         loop {
             let wait = self.pauses.advance(&self.proc, self.renames.worker());
-            let wait = wait.and_then(|wait| Timespec::try_from(wait).ok());
+            let left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            let wait = wait.into_iter().chain(left).min().and_then(|wait| Timespec::try_from(wait).ok());
             let channels = self.pauses.holders().chain(self.children.iter().map(|child| &child.channel));
             let watched = [self.control, &self.exits].into_iter().chain(self.renames.listeners()).chain(channels);
             let mut fds: Vec<_> = watched.map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
             rustix::io::retry_on_intr(|| poll(&mut fds, wait.as_ref()))?;
             let events: Vec<_> = fds.iter().map(PollFd::revents).collect();
+            // A heartbeat that came in time counts, even if it is read late.
+            if left == Some(Duration::ZERO) && events[0].is_empty() {
+                return Ok(());
+            }
             let (listeners, channels) = events[2..].split_at(self.renames.listeners().len());
             let (holders, channels) = channels.split_at(self.pauses.holders().len());
             self.pauses.release(holders.iter().map(|events| !events.is_empty()));
@@ -160,6 +178,7 @@ impl Init<'_> {
                 wire::answer(channel, load.map(|load| (load, Vec::new())));
             }
             Request::Pause => self.pauses.add(channel),
+            Request::Heartbeat(time) => self.deadline = self.deadline.max(Instant::now().checked_add(time)),
             Request::OpenRoot => {
                 let root = rustix::fs::open("/", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
                 wire::answer(channel, root.map(|root| ((), vec![root])).context("open the sandbox's root"));

@@ -12,6 +12,7 @@ use serde_json::json;
 use tonic::Status;
 
 use super::query::{json_response, parameters};
+use crate::cluster::routing::{self, Purpose, Target};
 use crate::error::{Error, Result};
 use crate::identity::{self, Claims};
 use crate::metadata::Inside;
@@ -102,16 +103,22 @@ pub(crate) fn refusal(run: &Claims) -> Error {
 }
 
 /// Serves a request with a run's token as one from that run's sandbox, for as long as it has one.
-pub(super) async fn admit_runs(State(server): State<&'static Server>, mut request: Request, next: Next) -> Response {
-    let is_running = |run: &RunId| server.runs.in_memory(*run).is_some_and(|run| run.live_sandbox().is_some());
-    let claims = match bearer(server, request.headers()).await {
-        Ok(claims) => claims.filter(|claims| claims.is_good_for(AUDIENCE)),
+pub(super) async fn admit_runs(State(server): State<&'static Server>, request: Request, next: Next) -> Response {
+    let refusal = || {
+        let why = format!("this needs a fresh token of a running Task, for the audience {AUDIENCE:?}\n");
+        (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], why).into_response()
+    };
+    let run: RunId = match bearer(server, request.headers()).await {
+        Ok(Some(claims)) if claims.is_good_for(AUDIENCE) => claims.subject.uid,
+        Ok(_) => return refusal(),
         Err(error) => return error.into_response(),
     };
-    let Some(run) = claims.map(|claims| claims.subject.uid).filter(is_running) else {
-        let why = format!("this needs a fresh token of a running Task, for the audience {AUDIENCE:?}\n");
-        return (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], why).into_response();
+    let here = move |mut request: Request| async move {
+        if server.runs.in_memory(run).is_none_or(|run| run.live_sandbox().is_none()) {
+            return Ok(refusal());
+        }
+        Inside::mark(request.extensions_mut(), server, run);
+        Ok(next.run(request).await)
     };
-    Inside::mark(request.extensions_mut(), server, run);
-    next.run(request).await
+    routing::answer(server, Target::Id(run), Purpose::Look, request, here).await.into_response()
 }

@@ -38,6 +38,11 @@ type Answer<T> = Result<tonic::Response<T>, Status>;
 type Replies<T> = ReceiverStream<Result<T, Status>>;
 
 pub(crate) fn router(server: &'static Server) -> anyhow::Result<axum::Router> {
+    Ok(crate::auth::guarded(unguarded(server)?, server))
+}
+
+/// Also for what another server of the cluster has let in, and passes on.
+pub(crate) fn unguarded(server: &'static Server) -> anyhow::Result<axum::Router> {
     let reflection = || {
         let builder = tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(ax_api::DESCRIPTORS)
@@ -70,15 +75,18 @@ pub(crate) fn router(server: &'static Server) -> anyhow::Result<axum::Router> {
         .add_service(guest::Guests::Outside(server).files())
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
+    let mut grpc = grpc.into_axum_router();
+    if server.peers().is_some() {
+        grpc = grpc.layer(from_fn_with_state(server, crate::cluster::routing::rpc));
+    }
     let own = grpc
-        .into_axum_router()
         .layer(from_fn_with_state(server, identity::refuse_runs))
         .layer(from_fn(only_grpc))
         .merge(identity::published(server))
         .merge(children::routes().route_layer(from_fn_with_state(server, identity::admit_runs)))
         .route("/healthz", get(async || "ok\n"));
     let own = pages::add_to(own, server);
-    Ok(crate::auth::guarded(own.layer(from_fn_with_state(server, router::intercept)), server))
+    Ok(own.layer(from_fn_with_state(server, router::intercept)))
 }
 
 /// An agent that runs as a Task records its steps through its metadata endpoint, with the token of its call.

@@ -8,6 +8,7 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
 use crate::caller::Caller;
+use crate::cluster::routing::{self, Purpose, Target};
 use crate::error::{Error, Result};
 use crate::ingress::Door;
 use crate::sandbox::Use;
@@ -30,7 +31,11 @@ pub(super) async fn intercept(State(server): State<&'static Server>, request: Re
         return next.run(request).await;
     }
     let is_grpc = super::is_grpc(&request);
-    route(server, request, is_grpc).await.unwrap_or_else(|error| match error {
+    let routed = async {
+        let (task, here) = (Target::Named(target(request.headers())?), |request| route(server, request, is_grpc));
+        routing::answer(server, task, Purpose::Presence, request, here).await
+    };
+    routed.await.unwrap_or_else(|error| match error {
         Error::Conflict(why) | Error::Aborted(why) if is_grpc => tonic::Status::unavailable(why).into_http(),
         error if is_grpc => tonic::Status::from(error).into_http(),
         Error::Conflict(why) => (StatusCode::SERVICE_UNAVAILABLE, why + "\n").into_response(),

@@ -9,13 +9,17 @@ use ax_core::resource::Name;
 
 tokio::task_local!(static ACTOR: Option<Arc<Principal>>);
 
-pub(super) async fn act_as<T>(principal: Option<Arc<Principal>>, work: impl Future<Output = T>) -> T {
+pub(crate) async fn act_as<T>(principal: Option<Arc<Principal>>, work: impl Future<Output = T>) -> T {
     ACTOR.scope(principal, work).await
+}
+
+pub(crate) fn current() -> Option<Arc<Principal>> {
+    ACTOR.try_with(Clone::clone).ok().flatten()
 }
 
 /// For work that a request spawns.
 pub(crate) fn inherit<F: Future>(work: F) -> impl Future<Output = F::Output> {
-    ACTOR.scope(ACTOR.try_with(Clone::clone).ok().flatten(), work)
+    ACTOR.scope(current(), work)
 }
 
 /// A request may wake runs that waited in other atespaces, whose logs must not tell of its caller.

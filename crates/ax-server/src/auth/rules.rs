@@ -106,6 +106,7 @@ fn own(method: &str) -> Option<Rule> {
     }
     Some(match method {
         "Hello" => Rule::Known,
+        "Workers" => Rule::Needs(one(Role::Viewer, "*")),
         "Get" | "Forks" => within!(Viewer, v1::Ref),
         "Overview" => Rule::Message { least: Some(Role::Viewer), read: overview },
         "Diff" => Rule::Message { least: Some(Role::Viewer), read: diff },

@@ -73,6 +73,7 @@ pub(super) async fn drive(run: Arc<Run>) -> Result<()> {
         let step = log.conversation.next(now(), running.is_some() || run.session.lock().attached);
         let (turn, need) = (turn.unwrap_or_default(), log.summary.need);
         let until = match step {
+            Step::Idle { .. } | Step::Perform(_) | Step::Delegate { .. } if run.server.is_api_only() => return Ok(()),
             Step::Idle { until } => until,
             Step::Log(events) => {
                 log.append(events).await?;

@@ -44,7 +44,14 @@ pub(crate) async fn drive(run: Arc<Run>) {
         };
         let ended = attempt.await.unwrap_or_else(|panic| Err(panic.into()));
         run.servers.close_all().await;
+        run.set_idle(ended.is_ok() && run.server.takes_runs());
         match ended {
+            // Another server was quicker.
+            Err(Error::Held(_)) if !run.is_claimed() => {
+                if run.dismiss_driver() {
+                    return;
+                }
+            }
             Ok(()) | Err(Error::Stopping | Error::NotFound(_)) => {
                 run.discard_sandbox().await;
                 if run.dismiss_driver() || run.server.stopping.is_cancelled() {

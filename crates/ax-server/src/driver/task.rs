@@ -23,7 +23,8 @@ pub(super) async fn drive(run: Arc<Run>) -> Result<()> {
         let log = run.lock().await?;
         match log.task.next(&log.summary, now()) {
             Step::Log(events) => drop(log.append(events).await?),
-            Step::Execute if run.server.draining.is_cancelled() => return Ok(()),
+            Step::Execute if !run.server.takes_runs() => return Ok(()),
+            Step::Notify if run.server.is_api_only() => return Ok(()),
             Step::Execute if workspaces::is_due(&log) => workspaces::prepare(&run, log).await?,
             Step::Execute => {
                 if let Some(obstacle) = task_model::obstacle(&run, &log).await? {
@@ -32,7 +33,7 @@ pub(super) async fn drive(run: Arc<Run>) -> Result<()> {
                 }
                 let resources = log.summary.resources();
                 let over_quota = || quota::never_fits(&quota::of(run.server, &run.name.atespace), &log.summary);
-                if let Some(why) = run.server.scheduler.never_fits(resources).or_else(over_quota) {
+                if let Some(why) = run.server.scheduler.never_fits(run.server, resources).or_else(over_quota) {
                     log.append(vec![Event::Ended(Outcome::failed(Reason::Unschedulable, why))]).await?;
                     continue;
                 }

@@ -1,6 +1,8 @@
 //! The server's snapshots, and the freeing of those that nothing names any more.
 
+pub(crate) mod bucket;
 mod lowers;
+mod shared;
 
 use std::collections::HashMap;
 use std::io;
@@ -10,6 +12,7 @@ use std::time::Duration;
 
 use ax_core::id::{Atespace, SnapshotId};
 use ax_snapshot::{Owner, Snapshots, Space, remove_tree};
+pub(crate) use bucket::Bucket;
 pub(crate) use lowers::Lower;
 use lowers::Lowers;
 use parking_lot::Mutex;
@@ -20,11 +23,16 @@ use crate::server::Server;
 
 /// Deletions come in bursts, and one collection serves a whole burst.
 const SETTLE: Duration = Duration::from_millis(200);
+/// A collection in a bucket holds up the snapshots of all servers.
+const SETTLE_IN_BUCKET: Duration = Duration::from_secs(600);
+/// Lets them all catch up after a collection that did not get its turn.
+const RETRY_IN_BUCKET: Duration = Duration::from_secs(3);
 
 pub(crate) struct Files {
     /// Holds all that must last as long as the log.
     pub(crate) folder: PathBuf,
     snapshots: Snapshots,
+    is_in_bucket: bool,
     scratch: PathBuf,
     /// Holds a file for each atespace that has garbage, so that a crash does not forget it.
     marks: PathBuf,
@@ -65,14 +73,18 @@ impl Files {
         Ok(())
     }
 
-    pub(crate) fn open(folder: &Path, scratch: PathBuf) -> anyhow::Result<Self> {
+    pub(crate) fn open(folder: &Path, scratch: PathBuf, bucket: Option<Bucket>) -> anyhow::Result<Self> {
         let marks = folder.join("garbage");
         [&marks, &scratch].into_iter().try_for_each(|folder| ax_api::home::create_private(folder))?;
         let (uid, gid) = ax_sandbox::host_owner();
         let (lowers, gate, pins, marked) = Default::default();
         Ok(Self {
             folder: folder.into(),
-            snapshots: Snapshots::open(&folder.join("snapshots"))?,
+            is_in_bucket: bucket.is_some(),
+            snapshots: match bucket.map(|bucket| (bucket.cache_bytes, Box::new(bucket))) {
+                Some((cache_bytes, bucket)) => Snapshots::on_shelf(bucket, &scratch.join("snapshots"), cache_bytes)?,
+                None => Snapshots::open(&folder.join("snapshots"))?,
+            },
             scratch,
             marks,
             owner: Owner { uid, gid },
@@ -131,13 +143,16 @@ impl Files {
                     self.marked.notified().await;
                 }
             }
-            tokio::time::sleep(SETTLE).await;
+            tokio::time::sleep(if self.is_in_bucket { SETTLE_IN_BUCKET } else { SETTLE }).await;
         }
     }
 
     /// Those that have ever stored a file.
-    pub(crate) fn atespaces(&self) -> Result<Vec<Atespace>> {
-        Ok(self.snapshots.atespaces()?)
+    pub(crate) async fn atespaces(&self, server: &Server) -> Result<Vec<Atespace>> {
+        Ok(match server.cluster.as_ref().filter(|_| self.is_in_bucket) {
+            Some(cluster) => cluster.database.spaces().await?,
+            None => self.snapshots.atespaces()?,
+        })
     }
 
     pub(crate) async fn stored_bytes(&self, atespaces: &[Atespace]) -> Result<u64> {
@@ -149,7 +164,7 @@ impl Files {
     pub(crate) async fn collect_now(&'static self, server: &'static Server, atespaces: &[Atespace]) -> Result<()> {
         atespaces.iter().try_for_each(|atespace| self.mark_garbage(atespace))?;
         while !self.collect(server).await? {
-            tokio::time::sleep(SETTLE / 10).await;
+            tokio::time::sleep(if self.is_in_bucket { RETRY_IN_BUCKET } else { SETTLE / 10 }).await;
         }
         drop(self.hold().await);
         Ok(())
@@ -158,25 +173,49 @@ impl Files {
     /// Says whether it got its turn. It never queues for the gate, since that would stop all snapshots behind an upload.
     async fn collect(&'static self, server: &'static Server) -> Result<bool> {
         for mark in std::fs::read_dir(&self.marks)? {
-            let mark = mark?;
-            let atespace: Atespace = mark.file_name().to_string_lossy().parse()?;
-            let Ok(gate) = self.gate.clone().try_write_owned() else { return Ok(false) };
-            // Pins are read first: one that is dropped meanwhile has made way for an event.
-            let mut roots: Vec<_> = self.pins.lock().keys().filter(|pin| pin.0 == atespace).map(|pin| pin.1).collect();
-            // Another collection may have served it since the folder was read.
-            if std::fs::remove_file(mark.path()).is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
-                continue;
+            let atespace: Atespace = mark?.file_name().to_string_lossy().parse()?;
+            if let Some(cluster) = server.cluster.as_ref().filter(|_| self.is_in_bucket) {
+                if !self.collect_shared(server, cluster, atespace).await? {
+                    return Ok(false);
+                }
+            } else {
+                let Ok(gate) = self.gate.clone().try_write_owned() else { return Ok(false) };
+                self.collect_one(server, &atespace, Vec::new(), gate).await?;
             }
-            roots.extend(server.store.snapshots(&atespace).await?);
-            self.lowers.retain(&atespace, &roots);
-            let space = self.space(&atespace);
-            blocking(move || space.collect(&roots).inspect(|_| drop(gate))).await?;
         }
         Ok(true)
     }
 
+    fn pinned(&self, atespace: &Atespace) -> Vec<SnapshotId> {
+        self.pins.lock().keys().filter(|pin| pin.0 == *atespace).map(|pin| pin.1).collect()
+    }
+
+    /// Nothing writes until `gate` is dropped. `roots` are spared beside what this server knows of.
+    async fn collect_one(
+        &self,
+        server: &Server,
+        atespace: &Atespace,
+        mut roots: Vec<SnapshotId>,
+        gate: impl Send + 'static,
+    ) -> Result<()> {
+        // Pins are read first: one that is dropped meanwhile has made way for an event.
+        roots.extend(self.pinned(atespace));
+        // Another collection may have served it since the folder was read.
+        if std::fs::remove_file(self.marks.join(atespace.as_str()))
+            .is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+        {
+            return Ok(());
+        }
+        roots.extend(server.store.snapshots(atespace).await?);
+        self.lowers.retain(atespace, &roots);
+        let space = self.space(atespace);
+        blocking(move || space.collect(&roots).map(|_| drop(gate))).await
+    }
+
     pub(crate) async fn close(&'static self, server: &'static Server) {
-        if let Err(error) = self.collect(server).await {
+        if !self.is_in_bucket
+            && let Err(error) = self.collect(server).await
+        {
             tracing::error!("cannot free unused snapshots: {error}");
         }
         remove(&self.scratch);

@@ -14,10 +14,12 @@ use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 
 use self::signer::Signer;
+pub(crate) use self::signer::new_keys;
 use crate::error::{Error, Result, blocking};
 use crate::run::{Run, now};
 use crate::server::Server;
 
+pub(crate) const KEYS: &str = "identity.pem";
 const TRUST_DOMAIN: &str = "ax.local";
 /// Where `ax serve` would publish the keys of a server that has no port now.
 const ADDRESS: &str = "127.0.0.1:8494";
@@ -51,7 +53,7 @@ impl Claims {
 
 impl Identities {
     pub(crate) fn new(folder: &Path) -> Self {
-        Self { path: folder.join("identity.pem"), signer: OnceCell::new() }
+        Self { path: folder.join(KEYS), signer: OnceCell::new() }
     }
 
     async fn signer(&'static self) -> Result<&'static Signer> {

@@ -39,10 +39,7 @@ impl Signer {
     pub(super) fn open(path: &Path) -> anyhow::Result<Self> {
         let text = match fs::read_to_string(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                let generate = || KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256);
-                let (tokens, authority) = (generate()?, generate()?);
-                let certificate = authority_params().self_signed(&authority)?;
-                let text = [tokens.serialize_pem(), authority.serialize_pem(), certificate.pem()].concat();
+                let text = new_keys()?;
                 write_key(path, text.as_bytes())?;
                 text
             }
@@ -94,6 +91,14 @@ impl Signer {
         let key = KeyPair::generate()?;
         Ok(params.signed_by(&key, &self.authority)?.pem() + &key.serialize_pem())
     }
+}
+
+/// As [`Signer::open`] reads them.
+pub(crate) fn new_keys() -> Result<String, rcgen::Error> {
+    let generate = || KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256);
+    let (tokens, authority) = (generate()?, generate()?);
+    let certificate = authority_params().self_signed(&authority)?;
+    Ok([tokens.serialize_pem(), authority.serialize_pem(), certificate.pem()].concat())
 }
 
 /// Certificates name their issuer by these, so they must stay what a stored authority was made with.

@@ -18,7 +18,7 @@ use tokio_util::task::AbortOnDropHandle;
 use self::overseer::Journal;
 use self::replay::Replay;
 use self::rules::Rules;
-pub(crate) use self::rules::{Grant, check_within, refresh};
+pub(crate) use self::rules::{Grant, check_within, refresh, refresh_all};
 use crate::error::{Error, Result, blocking};
 use crate::run::Run;
 use crate::server::Server;

@@ -142,6 +142,15 @@ impl Rules {
     }
 }
 
+/// For a server that may have missed an edit.
+pub(crate) async fn refresh_all(server: &Server) -> Result<()> {
+    let names: BTreeSet<Name> = server.networks.rules.0.lock().await.iter().map(|(name, _)| name.clone()).collect();
+    for name in names {
+        refresh(server, &name).await?;
+    }
+    Ok(())
+}
+
 /// Brings running sandboxes up to date with a Gateway that was applied or deleted.
 pub(crate) async fn refresh(server: &Server, name: &Name) -> Result<()> {
     let live = server.networks.rules.0.lock().await;

@@ -92,7 +92,14 @@ impl Preparer {
         let since = if order.step.stage == Stage::Resolve { self.since } else { Timestamp::MIN };
         self.is_privileged |= order.is_privileged;
         loop {
-            let share = Steps::join(self.server, &self.atespace, &order, since, self.turn(&order)).await?;
+            let share = match Steps::join(self.server, &self.atespace, &order, since, self.turn(&order)).await {
+                // Another server is after the same step.
+                Err(Error::Exists(_) | Error::Held(_) | Error::Unavailable(_)) if self.server.peers().is_some() => {
+                    tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+                    continue;
+                }
+                joined => joined?,
+            };
             let is_stale = share.was_abandoned || share.record.summary.created < since;
             if share.is_under_way() && !is_stale {
                 self.has_added |= order.step.stage != Stage::Resolve;

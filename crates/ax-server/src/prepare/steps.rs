@@ -6,11 +6,11 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use ax_core::Timestamp;
-use ax_core::event::Event;
+use ax_core::event::{Event, Reason};
 use ax_core::id::{Atespace, RunId, Seq};
 use ax_core::prepare::{Order, Report};
 use ax_core::resource::{Kind, Name};
-use ax_core::summary::Phase;
+use ax_core::summary::{Need, Phase};
 use ax_store::{Filter, Record};
 use futures::TryStreamExt;
 use tokio::sync::{Mutex, OnceCell};
@@ -18,7 +18,7 @@ use tokio::sync::{Mutex, OnceCell};
 use crate::error::{Error, Result};
 use crate::files::Pin;
 use crate::requests;
-use crate::run::{Change, commit, new_id};
+use crate::run::{Change, Follower, commit, new_id};
 use crate::server::Server;
 
 /// How long a step runs on with nobody waiting. A Task that is edited lets go of it for a moment.
@@ -68,7 +68,11 @@ impl Steps {
                     return Ok(shared);
                 }
                 let is_open = !found.summary.status.phase.is_ended();
-                let is_stopping = is_open && requests::open(server, &found).lock().await?.cancel().is_empty();
+                let is_stopping = is_open
+                    && match requests::open(server, &found).lock().await {
+                        Err(Error::Held(_)) => false,
+                        log => log?.cancel().is_empty(),
+                    };
                 (found, is_stopping)
             }
             old => (replace(server, &name, old, [order.events.clone(), turn.await?].concat()).await?, false),
@@ -131,8 +135,8 @@ impl Share {
     async fn read(&self) -> Result<(Report, Vec<Pin>)> {
         let (server, record) = (self.server, &self.record);
         if !record.summary.status.phase.is_ended() {
-            let run = requests::open(server, record);
-            run.until(|state| state.summary.status.phase.is_ended()).await?;
+            let (run, follower) = (requests::open(server, record), Follower::new(server, record.id, record.last_seq));
+            follower.await?.until(|now| now.summary.status.phase.is_ended()).await?;
             if record.name.kind == Kind::Conversation {
                 // What the planner left running would go on changing its files.
                 let _workspace = run.workspace.lock().await;
@@ -156,16 +160,33 @@ impl Drop for Share {
         if !self.is_under_way() || self.server.draining.is_cancelled() {
             return;
         }
-        let (server, run) = (self.server, requests::open(self.server, &self.record));
+        let (server, step) = (self.server, self.record.clone());
         server.drivers.spawn(async move {
             tokio::time::sleep(GRACE).await;
-            let shares = server.steps.0.lock().await;
-            if !is_shared(&shares, run.id)
-                && let Err(error) = run.decide(|state| Ok(state.cancel())).await
+            if let Err(error) = abandon(server, &step).await
                 && !matches!(error, Error::NotFound(_))
             {
-                tracing::warn!("cannot cancel {}, which nobody waits for: {error}", run.name);
+                tracing::warn!("cannot cancel {}, which nobody waits for: {error}", step.name);
             }
         });
     }
+}
+
+/// Who waits for which step on another server is not known, so any Task that is being prepared there may.
+async fn abandon(server: &'static Server, step: &Record) -> Result<()> {
+    let mut waiting = server.records(Filter::Needing(Need::Resource, Some(step.name.atespace.clone())));
+    while let Some(cluster) = server.peers()
+        && let Some(task) = waiting.try_next().await?
+    {
+        if task.summary.status.reason == Some(Reason::Preparing) && cluster.holder(task.id).await?.is_some() {
+            return Ok(());
+        }
+    }
+    let shares = server.steps.0.lock().await;
+    if is_shared(&shares, step.id) {
+        return Ok(());
+    }
+    let asked = requests::open(server, step).decide(|state| Ok(state.cancel())).await;
+    drop(shares);
+    if matches!(asked, Err(Error::Held(_))) { requests::cancel(server, step).await } else { asked }.map(drop)
 }

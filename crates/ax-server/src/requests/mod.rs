@@ -22,6 +22,7 @@ use futures::TryStreamExt;
 pub(crate) use turn::{NewTurn, start_turn};
 
 use crate::caller::Caller;
+use crate::cluster::Errand;
 use crate::error::{Error, Result};
 use crate::keys::Credentials;
 use crate::resources::models;
@@ -158,7 +159,9 @@ pub(crate) async fn credentials(
 pub(crate) async fn resume_with_keys(server: &'static Server) -> Result<()> {
     let mut waiting = server.records(Filter::Needing(Need::Key, None));
     while let Some(record) = waiting.try_next().await? {
-        if let Err(error) = resume_with_key(server, &record).await {
+        if let Err(error) = resume_with_key(server, &record).await
+            && !matches!(error, Error::Held(_))
+        {
             tracing::warn!("cannot resume {}: {error}", record.name);
         }
     }
@@ -214,7 +217,13 @@ pub(crate) async fn suspend(server: &'static Server, record: &Record) -> Result<
 
 /// Returns once the Task or the turn has ended, and its children too.
 pub(crate) async fn cancel(server: &'static Server, record: &Record) -> Result<Record> {
-    let ended = cancel_alone(server, record).await?;
+    let ended = match (cancel_alone(server, record).await, server.peers()) {
+        (Err(Error::Held(holder)), Some(cluster)) => {
+            cluster.ask(holder, &Errand::own()).await?.cancel(reference(record)).await.map_err(Error::relayed)?;
+            return server.store.get(record.id).await?.ok_or_else(|| Error::not_found(&record.name));
+        }
+        (ended, _) => ended?,
+    };
     if ended.summary.status.children > 0 {
         open(server, &ended).until(|state| !state.task.has_children).await?;
     }
@@ -237,13 +246,24 @@ async fn cancel_alone(server: &'static Server, record: &Record) -> Result<Record
 /// Returns once the run is gone.
 pub(crate) async fn delete(server: &'static Server, record: &Record) -> Result<()> {
     let gone = async {
-        let asked = open(server, record).decide(|state| Ok(state.delete())).await?;
-        wait(server, asked.id, asked.last_seq, |_| false).await
+        let asked = open(server, record).decide(|state| Ok(state.delete())).await;
+        match (asked, server.peers()) {
+            (Err(Error::Held(holder)), Some(cluster)) => {
+                let mut holder = cluster.ask(holder, &Errand::own()).await?;
+                holder.delete(reference(record)).await.map(drop).map_err(Error::relayed)
+            }
+            (asked, _) => wait(server, record.id, asked?.last_seq, |_| false).await.map(drop),
+        }
     };
     match gone.await {
-        Ok(_) | Err(Error::NotFound(_)) => Ok(()),
-        Err(error) => Err(error),
+        Err(Error::NotFound(_)) => Ok(()),
+        other => other,
     }
+}
+
+/// For this run, and no later one of its name.
+pub(crate) fn reference(record: &Record) -> v1::Ref {
+    v1::Ref { uid: record.id.to_string(), ..(&record.name).into() }
 }
 
 async fn wait(server: &'static Server, run: RunId, after: Seq, holds: impl Fn(&Record) -> bool) -> Result<Record> {

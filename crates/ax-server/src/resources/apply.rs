@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
+use ax_api::v1::ApplyRequest;
 use ax_api::v1::applied::Action;
 use ax_core::event::{Creation, Event};
 use ax_core::id::{RunId, SnapshotId};
@@ -12,11 +13,12 @@ use ax_core::resource::{Kind, Name};
 use ax_core::spec::{Profile, TaskSpec};
 use ax_core::summary::{Phase, Summary};
 use ax_core::task::Task;
-use ax_store::{Record, Resource, Write};
-use futures::{StreamExt, TryStreamExt, stream};
+use ax_store::{Record, Resource, ServerId, Write};
+use futures::{StreamExt, stream};
 
 use super::{Edit, announce};
 use crate::caller::Caller;
+use crate::cluster::Errand;
 use crate::error::{Error, Result, blocking};
 use crate::run::{Change, commit_with, new_id, now};
 use crate::server::Server;
@@ -24,6 +26,9 @@ use crate::{copies, requests};
 
 /// How many Tasks are read, or claimed, at once. Claims that arrive together share a sync.
 const AT_ONCE: usize = 256;
+const RETRIES: usize = 4;
+
+type Elsewhere = Vec<(usize, ServerId, Box<Manifest>)>;
 
 /// A manifest as it now stands. After a dry run, only a Task that exists has its record.
 pub(crate) enum Applied {
@@ -51,13 +56,48 @@ pub(crate) async fn apply(
     }
     // In a task of its own, so that those who wait are told even if the client goes away.
     let task = tokio::spawn(crate::auth::actor::inherit(async move {
-        let (_editing, _hold) = (server.resources.editing.lock().await, server.files.hold().await);
-        // Ids are drawn here, so that lists are in the order of the manifests.
-        let planning = stream::iter(manifests).map(|manifest| plan(server, caller, manifest, new_id(), dry_run));
-        let steps = all_or_refusals(planning.buffered(AT_ONCE).collect().await)?;
-        if dry_run { Ok(steps.into_iter().map(foresee).collect()) } else { perform(server, caller, steps).await }
+        let mut retries = if server.peers().is_some() { RETRIES } else { 0 };
+        let (mut applied, elsewhere) = loop {
+            if retries == 0 {
+                break apply_here(server, caller, manifests, dry_run).await?;
+            }
+            match apply_here(server, caller, manifests.clone(), dry_run).await {
+                // Another server has applied one of them since it was read.
+                Err(Error::Exists(_) | Error::Unavailable(_)) => retries -= 1,
+                done => break done?,
+            }
+        };
+        for (index, holder, manifest) in elsewhere {
+            applied[index] = Applied::Task(Action::Configured, update_at(server, caller, holder, &manifest).await?);
+        }
+        Ok(applied)
     }));
     task.await?
+}
+
+/// The Tasks that other servers hold are only checked, and are returned with their places among `manifests`.
+async fn apply_here(
+    server: &'static Server,
+    caller: Caller,
+    manifests: Vec<Manifest>,
+    dry_run: bool,
+) -> Result<(Vec<Applied>, Elsewhere)> {
+    let (_editing, _hold) = (server.resources.editing.lock().await, server.files.hold().await);
+    // Ids are drawn here, so that lists are in the order of the manifests.
+    let planning = stream::iter(manifests).map(|manifest| plan(server, caller, manifest, new_id(), dry_run));
+    let steps = all_or_refusals(planning.buffered(AT_ONCE).collect().await)?;
+    if dry_run {
+        Ok((steps.into_iter().map(foresee).collect(), Vec::new()))
+    } else {
+        perform(server, caller, steps).await
+    }
+}
+
+async fn update_at(server: &Server, caller: Caller, holder: ServerId, manifest: &Manifest) -> Result<Option<Record>> {
+    let cluster = server.peers().ok_or(Error::Held(holder))?;
+    let request = ApplyRequest { manifests_json: vec![serde_json::to_string(manifest)?], ..Default::default() };
+    cluster.ask(holder, &Errand::for_caller(caller)).await?.apply(request).await.map_err(Error::relayed)?;
+    Ok(server.store.find(&manifest.name()).await?)
 }
 
 /// The first refusal gives its code to them all.
@@ -196,7 +236,7 @@ fn foresee(step: Step) -> Applied {
     }
 }
 
-async fn perform(server: &'static Server, caller: Caller, steps: Vec<Step>) -> Result<Vec<Applied>> {
+async fn perform(server: &'static Server, caller: Caller, steps: Vec<Step>) -> Result<(Vec<Applied>, Elsewhere)> {
     let updated: Vec<_> = steps
         .iter()
         .filter_map(
@@ -204,7 +244,7 @@ async fn perform(server: &'static Server, caller: Caller, steps: Vec<Step>) -> R
         )
         .collect();
     let locking = stream::iter(updated).map(|run| async move { run.lock().await });
-    let mut logs = locking.buffered(AT_ONCE).try_collect::<Vec<_>>().await?.into_iter();
+    let (mut logs, mut elsewhere) = (locking.buffered(AT_ONCE).collect::<Vec<_>>().await.into_iter(), Vec::new());
 
     let (mut changes, mut edits, mut changed, mut applied) = (Vec::new(), Vec::new(), BTreeSet::new(), Vec::new());
     for (index, step) in steps.into_iter().enumerate() {
@@ -215,11 +255,16 @@ async fn perform(server: &'static Server, caller: Caller, steps: Vec<Step>) -> R
                 changed.insert(index);
             }
             Step::UpdateTask(_, manifest) => {
-                let log = logs.next().ok_or_else(|| Error::Internal("a Task was not locked".into()))?;
-                // It may have started since it was read.
-                let events = update(caller, &log.record(), manifest)?;
-                changes.push(Change::Append(log, events));
-                changed.insert(index);
+                match logs.next().ok_or_else(|| Error::Internal("a Task was not locked".into()))? {
+                    Err(Error::Held(holder)) => elsewhere.push((index, holder, manifest.clone())),
+                    log => {
+                        let log = log?;
+                        // It may have started since it was read.
+                        let events = update(caller, &log.record(), manifest)?;
+                        changes.push(Change::Append(log, events));
+                        changed.insert(index);
+                    }
+                }
             }
             Step::Put(resource) => edits.push(Edit { resource: resource.clone(), deleted: false }),
             Step::Keep(_) => {}
@@ -227,7 +272,7 @@ async fn perform(server: &'static Server, caller: Caller, steps: Vec<Step>) -> R
         applied.push(foresee(step));
     }
     if changes.is_empty() && edits.is_empty() {
-        return Ok(applied);
+        return Ok((applied, elsewhere));
     }
     let writes = edits.iter().map(|edit| Write::Put(edit.resource.clone())).collect();
     for (index, record) in changed.into_iter().zip(commit_with(server, changes, writes).await?) {
@@ -236,13 +281,14 @@ async fn perform(server: &'static Server, caller: Caller, steps: Vec<Step>) -> R
         }
     }
     announce(server, edits).await?;
-    for applied in &applied {
+    for (index, applied) in applied.iter().enumerate() {
         if let Applied::Task(Action::Configured, Some(task)) = applied
+            && elsewhere.iter().all(|(other, ..)| *other != index)
             && task.summary.status.children > 0
             && task.summary.status.phase != Phase::Suspended
         {
             crate::budget::resume_children(server, task.id).await?;
         }
     }
-    Ok(applied)
+    Ok((applied, elsewhere))
 }

@@ -15,6 +15,7 @@ use ax_core::resource::{Kind, Name};
 use ax_store::{Resource, Write};
 use tokio::sync::{Mutex, broadcast};
 use vault::Vault;
+pub(crate) use vault::{SECRETS_KEY, random};
 
 use crate::caller::Caller;
 use crate::error::{Error, Result};
@@ -29,7 +30,7 @@ pub(crate) struct Resources {
     vault: Vault,
     /// Held from reading what is stored until its replacement is announced.
     editing: Mutex<()>,
-    edits: broadcast::Sender<Edit>,
+    edits: parking_lot::Mutex<broadcast::Sender<Edit>>,
 }
 
 #[derive(Clone)]
@@ -40,11 +41,16 @@ pub(crate) struct Edit {
 
 impl Resources {
     pub(crate) fn new(folder: &Path) -> Self {
-        Self { vault: Vault::new(folder), editing: Mutex::default(), edits: broadcast::Sender::new(BACKLOG) }
+        Self { vault: Vault::new(folder), editing: Mutex::default(), edits: broadcast::Sender::new(BACKLOG).into() }
     }
 
     pub(crate) fn edits(&self) -> broadcast::Receiver<Edit> {
-        self.edits.subscribe()
+        self.edits.lock().subscribe()
+    }
+
+    /// Other servers may have edited anything. Watches end, as those do that fall behind.
+    pub(crate) fn missed(&self) {
+        *self.edits.lock() = broadcast::Sender::new(BACKLOG);
     }
 }
 
@@ -120,22 +126,31 @@ pub(crate) async fn delete(server: &'static Server, caller: Caller, name: Name, 
     task.await?
 }
 
-/// Tells watchers, running sandboxes and the runs that waited.
-async fn announce(server: &'static Server, edits: Vec<Edit>) -> Result<()> {
-    let (mut awaited, mut has_keys) = (std::collections::BTreeSet::new(), false);
+/// Tells watchers and running sandboxes.
+pub(crate) async fn publish(server: &Server, edits: Vec<Edit>) -> Result<()> {
     for edit in edits {
-        let (name, deleted) = (edit.resource.manifest.name(), edit.deleted);
-        crate::auth::actor::note(if deleted { "deleted" } else { "applied" }, &name);
+        let name = edit.resource.manifest.name();
         // A send fails only where nobody listens.
-        let _ = server.resources.edits.send(edit);
+        let _ = server.resources.edits.lock().send(edit);
         if name.kind == Kind::Gateway {
             network::refresh(server, &name).await?;
         }
+    }
+    Ok(())
+}
+
+/// Also tells the runs that waited.
+async fn announce(server: &'static Server, edits: Vec<Edit>) -> Result<()> {
+    let (mut awaited, mut has_keys) = (std::collections::BTreeSet::new(), false);
+    for edit in &edits {
+        let (name, deleted) = (edit.resource.manifest.name(), edit.deleted);
+        crate::auth::actor::note(if deleted { "deleted" } else { "applied" }, &name);
         has_keys |= !deleted && matches!(name.kind, Kind::Model | Kind::Secret);
         if !deleted && name.kind != Kind::Secret {
             awaited.insert(name.atespace);
         }
     }
+    publish(server, edits).await?;
     for atespace in awaited {
         workspaces::wake(server, Some(atespace)).await?;
     }

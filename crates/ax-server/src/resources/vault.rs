@@ -12,6 +12,8 @@ use ring::rand::{SecureRandom, SystemRandom};
 
 use crate::error::{Error, Result};
 
+pub(crate) const SECRETS_KEY: &str = "secrets.key";
+
 pub(super) struct Vault {
     path: PathBuf,
     /// Read, or made, for the first Secret.
@@ -20,7 +22,7 @@ pub(super) struct Vault {
 
 impl Vault {
     pub(super) fn new(folder: &Path) -> Self {
-        Self { path: folder.join("secrets.key"), key: Mutex::default() }
+        Self { path: folder.join(SECRETS_KEY), key: Mutex::default() }
     }
 
     /// A nonce, the encrypted values and a tag. The tag covers `name`, so the values open under no other.
@@ -70,7 +72,7 @@ fn label(name: &Name) -> Aad<String> {
     Aad::from(format!("{}/{name}", name.atespace))
 }
 
-fn random<const N: usize>() -> io::Result<[u8; N]> {
+pub(crate) fn random<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     SystemRandom::new().fill(&mut bytes).map_err(|_| io::Error::other("the system gave no random bytes"))?;
     Ok(bytes)

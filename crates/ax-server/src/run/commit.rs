@@ -165,11 +165,13 @@ fn finish(server: &'static Server, Staged { run, record, entries, after }: Stage
     match after {
         After::Install(state) => {
             // Somebody who has already found the run has claimed it, and their epoch stands.
-            if let (Ok(mut writer), Some(state)) = (run.writer.try_lock(), state) {
+            // Where servers share the store, only a claim makes a writer.
+            if let (Ok(mut writer), Some(state), None) = (run.writer.try_lock(), state, &server.cluster) {
                 writer.get_or_insert(Writer { epoch: record.epoch, last_seq: record.last_seq, state: *state });
             }
             server.feeds.appended(&record, entries);
-            if matches!(record.summary.need, Need::Driver | Need::Room) {
+            let is_own = server.peers().is_none() || (server.takes_runs() && ax_store::stays(&record.summary));
+            if is_own && matches!(record.summary.need, Need::Driver | Need::Room) {
                 run.kick();
             }
         }

@@ -24,7 +24,7 @@ const SERVER_BACKLOG: usize = 16384;
 pub(crate) struct Feeds {
     /// Only for the runs that somebody follows.
     runs: Mutex<HashMap<RunId, broadcast::Sender<Item>>>,
-    notices: broadcast::Sender<Notice>,
+    notices: Mutex<broadcast::Sender<Notice>>,
     commits: AtomicU64,
     /// Only for the runs whose model is replying.
     drafts: Mutex<HashMap<RunId, Draft>>,
@@ -47,6 +47,8 @@ enum Item {
     Delta(Seq, Arc<Delta>),
     /// The draft has grown.
     Tokens,
+    /// Another server has written.
+    Moved,
     Deleted,
 }
 
@@ -61,7 +63,7 @@ impl Default for Feeds {
     fn default() -> Self {
         Self {
             runs: Mutex::default(),
-            notices: broadcast::Sender::new(SERVER_BACKLOG),
+            notices: broadcast::Sender::new(SERVER_BACKLOG).into(),
             commits: AtomicU64::default(),
             drafts: Mutex::default(),
         }
@@ -74,7 +76,7 @@ impl Feeds {
         self.commits.fetch_add(1, Ordering::Relaxed);
         self.drafts.lock().remove(&record.id);
         if entries.iter().any(|entry| entry.seq == Seq(1) || Summary::heeds(&entry.event)) {
-            let _ = self.notices.send(Notice { record: Arc::new(record.clone()), deleted: false });
+            self.notify(record.clone(), false);
         }
         let fed = || if entries.iter().all(is_small) { entries } else { Arc::default() };
         self.send(record.id, || Item::Appended(Arc::new(record.clone()), fed()));
@@ -82,8 +84,27 @@ impl Feeds {
 
     pub(super) fn deleted(&self, record: &Record) {
         self.drafts.lock().remove(&record.id);
-        let _ = self.notices.send(Notice { record: Arc::new(record.clone()), deleted: true });
+        self.notify(record.clone(), true);
         self.send(record.id, || Item::Deleted);
+    }
+
+    pub(crate) fn notify(&self, record: Record, deleted: bool) {
+        let _ = self.notices.lock().send(Notice { record: Arc::new(record), deleted });
+    }
+
+    pub(crate) fn is_watched(&self) -> bool {
+        self.notices.lock().receiver_count() > 0
+    }
+
+    /// Another server has written to this run.
+    pub(crate) fn moved(&self, run: RunId) {
+        self.send(run, || Item::Moved);
+    }
+
+    /// Other servers may have written to any run. Watches end, as those do that fall behind.
+    pub(crate) fn missed(&self) {
+        *self.notices.lock() = broadcast::Sender::new(SERVER_BACKLOG);
+        self.runs.lock().values().for_each(|feed| _ = feed.send(Item::Moved));
     }
 
     fn send(&self, run: RunId, item: impl FnOnce() -> Item) {
@@ -103,7 +124,7 @@ impl Feeds {
     }
 
     pub(crate) fn notices(&self) -> broadcast::Receiver<Notice> {
-        self.notices.subscribe()
+        self.notices.lock().subscribe()
     }
 
     pub(crate) fn commits(&self) -> u64 {
@@ -230,7 +251,7 @@ impl Follower {
                 Ok(Item::Delta(after, delta)) if after == self.after => return Ok(Seen::Delta((*delta).clone())),
                 Ok(Item::Appended(..) | Item::Delta(..) | Item::Tokens) => {}
                 Ok(Item::Deleted) => return Err(Error::NotFound(format!("{} was deleted", self.record.name))),
-                Err(_) => {
+                Ok(Item::Moved) | Err(_) => {
                     self.record = Arc::new(server.store.get(*run).await?.ok_or(ax_store::Error::NotFound)?);
                     self.announced = false;
                 }

@@ -3,6 +3,7 @@
 mod commit;
 mod console;
 mod feed;
+mod hold;
 mod session;
 
 use std::collections::HashMap;
@@ -67,6 +68,7 @@ pub(crate) struct Parts {
     pub(crate) servers: crate::mcp::Servers,
     pub(crate) console: Console,
     pub(crate) session: Mutex<Session>,
+    hold: Mutex<hold::Hold>,
 }
 
 struct Writer {
@@ -99,22 +101,19 @@ impl Run {
             workspace,
             console,
             session,
+            hold: Mutex::default(),
         })
     }
 
     /// The first lock claims the run and folds its log.
     pub(crate) async fn lock(self: &Arc<Self>) -> Result<Log> {
-        let mut writer = self.writer.clone().lock_owned().await;
-        if writer.is_none() {
-            let record = self.server.store.claim(self.id).await?;
-            let state = fold(self.server, self.id, record.last_seq).await?;
-            self.changed.send_if_modified(|seq| {
-                *seq = record.last_seq;
-                false
-            });
-            *writer = Some(Writer { epoch: record.epoch, last_seq: record.last_seq, state });
+        let log = Log { run: self.clone(), writer: self.writer.clone().lock_owned().await };
+        match self.server.cluster {
+            _ if log.writer.is_some() => Ok(log),
+            None => log.load().await,
+            // In a task of its own, since a claim that nobody knows of would never be released.
+            Some(_) => tokio::spawn(log.load()).await?,
         }
-        Ok(Log { run: self.clone(), writer })
     }
 
     /// Locks the run if the turn that started at `turn` is still open.
@@ -156,6 +155,7 @@ impl Run {
 
     /// Has the driver look at the state again, and starts one if none runs.
     pub(crate) fn kick(self: &Arc<Self>) {
+        self.set_idle(false);
         if self.driver.lock().replace(true).is_none() {
             self.server.drivers.spawn(crate::driver::drive(self.clone()));
         }
@@ -186,6 +186,7 @@ impl Run {
 
 impl Drop for Parts {
     fn drop(&mut self) {
+        self.release();
         let mut runs = self.server.runs.0.lock();
         if runs.get(&self.id).is_some_and(|run| run.strong_count() == 0) {
             runs.remove(&self.id);
@@ -194,6 +195,19 @@ impl Drop for Parts {
 }
 
 impl Log {
+    async fn load(mut self) -> Result<Self> {
+        let Parts { server, id, changed, .. } = &**self.run;
+        let record = server.store.claim(*id).await?;
+        self.run.take_up(&record);
+        let state = fold(server, *id, record.last_seq).await?;
+        changed.send_if_modified(|seq| {
+            *seq = record.last_seq;
+            false
+        });
+        *self.writer = Some(Writer { epoch: record.epoch, last_seq: record.last_seq, state });
+        Ok(self)
+    }
+
     fn writer(&self) -> &Writer {
         self.writer.as_ref().expect("a Log is made only of a writer that is loaded")
     }

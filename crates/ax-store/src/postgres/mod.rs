@@ -62,6 +62,18 @@ impl Postgres {
         Ok(self.pool.query(sql, &[&name, &proposed]).await?.swap_remove(0).try_get(0)?)
     }
 
+    pub async fn setting(&self, name: &str) -> Result<Option<String>, Error> {
+        let rows = self.pool.query("SELECT value FROM settings WHERE name = $1", &[&name]).await?;
+        Ok(rows.first().map(|row| row.try_get(0)).transpose()?)
+    }
+
+    /// For a server that has joined alone.
+    pub async fn replace_setting(&self, name: &str, value: &str) -> Result<(), Error> {
+        let sql =
+            "INSERT INTO settings SELECT $2, $3 FROM check_member($1) ON CONFLICT (name) DO UPDATE SET value = $3";
+        self.pool.query(sql, &[&self.me.0, &name, &value]).await.map(drop)
+    }
+
     /// All that happens from now on.
     pub async fn listen(&self) -> Result<mpsc::UnboundedReceiver<News>, Error> {
         news::listen(self.pool.database.clone(), self.me).await

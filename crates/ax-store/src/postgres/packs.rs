@@ -29,12 +29,18 @@ impl Postgres {
         self.pool.query("SELECT atespace FROM spaces", &[]).await?.iter().map(|row| read::atespace(row, 0)).collect()
     }
 
-    pub async fn add_pack(&self, atespace: &Atespace, name: &str, head: &[u8]) -> Result<(), Error> {
+    pub async fn add_pack(&self, atespace: &Atespace, name: &str, head: &[u8], bytes: usize) -> Result<(), Error> {
         let sql = "WITH space AS (
                        INSERT INTO spaces (atespace, last_pack) SELECT $2, 1 FROM check_member($1)
                        ON CONFLICT (atespace) DO UPDATE SET last_pack = spaces.last_pack + 1 RETURNING last_pack
-                   ) INSERT INTO packs SELECT $2, last_pack, $3, $4 FROM space ON CONFLICT DO NOTHING";
-        self.pool.query(sql, &[&self.me.0, &atespace.as_str(), &name, &head]).await.map(drop)
+                   ) INSERT INTO packs SELECT $2, last_pack, $3, $4, $5 FROM space ON CONFLICT DO NOTHING";
+        let bytes = i64::try_from(bytes).map_err(crate::storage)?;
+        self.pool.query(sql, &[&self.me.0, &atespace.as_str(), &name, &head, &bytes]).await.map(drop)
+    }
+
+    pub async fn pack_bytes(&self, atespace: &Atespace) -> Result<u64, Error> {
+        let sql = "SELECT coalesce(sum(bytes), 0)::bigint FROM packs WHERE atespace = $1";
+        read::count(&self.pool.query(sql, &[&atespace.as_str()]).await?.swap_remove(0), 0)
     }
 
     pub async fn packs(&self, atespace: &Atespace, after: i64) -> Result<PackPage, Error> {

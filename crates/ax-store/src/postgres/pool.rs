@@ -13,8 +13,10 @@ use crate::{Error, lock};
 
 const PAUSES: (Duration, Duration) = (Duration::from_millis(20), Duration::from_millis(500));
 const HANDSHAKE: Duration = Duration::from_secs(20);
-/// A commit that does not wait for the disk would acknowledge what a crash can lose.
+/// A commit that does not wait for the disk would acknowledge what a crash can lose. A server that was cut off within a
+/// statement must not keep its locks.
 const SESSION: &str = "SET search_path = ax; SET default_transaction_isolation = 'read committed'; SET jit = off;
+    SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 2; SET tcp_keepalives_count = 3;
     SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'";
 
 pub(super) type Params<'a> = &'a [&'a (dyn ToSql + Sync)];

@@ -114,6 +114,7 @@ CREATE TABLE packs (
     number bigint NOT NULL,
     name text NOT NULL,
     head bytea NOT NULL,
+    bytes bigint NOT NULL,
     PRIMARY KEY (atespace, number),
     UNIQUE (atespace, name)
 );
@@ -132,6 +133,14 @@ CREATE TABLE pauses (
     pins bytea NOT NULL,
     PRIMARY KEY (collection, server)
 );
+
+-- A server may have died between a child's last event and the waking of its parent.
+CREATE FUNCTION unpark() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE runs SET parked = false WHERE need = 1 AND parked;
+    RETURN NULL;
+END $$;
+CREATE TRIGGER unpark AFTER DELETE ON servers FOR EACH ROW EXECUTE FUNCTION unpark();
 
 CREATE FUNCTION refuse(why text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
@@ -188,6 +197,8 @@ BEGIN
     PERFORM check_member(me), pg_advisory_xact_lock(uuid_hash_extended(kin, 0));
     SELECT server INTO holder FROM leases WHERE family = kin AND server <> me LIMIT 1;
     IF holder IS NOT NULL THEN
+        -- The caller may have had a reason to drive it, which now falls to the holder.
+        UPDATE runs SET parked = false WHERE id = wanted AND parked;
         RETURN;
     END IF;
     UPDATE runs

@@ -57,7 +57,8 @@ impl Postgres {
 
     /// Ends the leases that have run out, which frees their runs, and returns the servers that are left.
     pub async fn members(&self) -> Result<Vec<Member>, Error> {
-        let sql = "WITH gone AS (DELETE FROM servers WHERE expires < clock_timestamp() RETURNING id),
+        let sql = "WITH late AS (SELECT id FROM servers WHERE expires < clock_timestamp() FOR UPDATE SKIP LOCKED),
+                        gone AS (DELETE FROM servers WHERE id IN (SELECT id FROM late) RETURNING id),
                         forgotten AS (DELETE FROM removed WHERE time < now() - interval '5min')
                    SELECT body FROM servers WHERE id NOT IN (SELECT id FROM gone) ORDER BY id";
         self.pool.query(sql, &[]).await?.iter().map(|row| Ok(serde_json::from_str(row.try_get(0)?)?)).collect()

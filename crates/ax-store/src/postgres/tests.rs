@@ -112,7 +112,7 @@ async fn a_family_has_one_holder_whose_writes_end_with_its_lease() {
     assert!(matches!(first.commit(vec![append(root, epoch, [entry(3, 0)])]).await, Err(Error::LeaseEnded)));
     assert!(matches!(first.claim(root).await, Err(Error::LeaseEnded)));
     assert!(matches!(first.renew(&member(&first), LONG).await, Err(Error::LeaseEnded)));
-    assert!(matches!(first.add_pack(&Atespace::default(), "late", b"").await, Err(Error::LeaseEnded)));
+    assert!(matches!(first.add_pack(&Atespace::default(), "late", b"", 0).await, Err(Error::LeaseEnded)));
     assert_eq!(second.list(Filter::Undriven, None, 9).await.unwrap()[0].id, child);
     assert_eq!(second.claim(root).await.unwrap().last_seq, Seq(2));
 }

@@ -301,7 +301,7 @@ impl<'a> Link<'a> {
         if self.client.is_local() && is_stopping(&status) {
             bail!("{STOPPING}; unfinished runs go on when the next command starts it");
         }
-        if !is_broken(&status) && (self.client.is_local() || status.code() != Code::Unavailable) {
+        if !is_broken(&status) && status.code() != Code::Unavailable {
             return Err(status.into());
         }
         if is_broken(&status) && !self.client.is_local() && !self.client.answered.get() && self.breaks >= FIRST_TRIES {

@@ -1,15 +1,17 @@
 //! `ax get`.
 
 use anyhow::Result;
+use ax_api::v1::WorkersRequest;
 use ax_core::resource::Kind;
+use ax_core::worker::Worker;
 use serde_json::json;
 
 use crate::client::{Client, Document};
 use crate::exit::{self, Code};
 use crate::output::{self, Listing, Structured, say};
 use crate::reference::{Many, Selection};
-use crate::view::columns;
 use crate::view::table::Table;
+use crate::view::{self, columns};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -22,6 +24,9 @@ pub(super) struct Args {
 
 impl Args {
     pub(super) async fn execute(self, client: &Client) -> Result<Code> {
+        if self.targets.are_workers()? {
+            return workers(client, self.output).await.map(|()| exit::DONE);
+        }
         let (selections, mut documents) = (self.targets.each_kind()?, Vec::new());
         for selection in &selections {
             documents.extend(selection.get(client).await?);
@@ -41,6 +46,17 @@ impl Args {
             }
         }
         Ok(exit::DONE)
+    }
+}
+
+async fn workers(client: &Client, form: Option<Listing>) -> Result<()> {
+    let items = client.call(async |ax| ax.workers(WorkersRequest {}).await).await?.items_json;
+    let workers: Vec<Worker> = items.iter().map(|json| serde_json::from_str(json)).collect::<Result<_, _>>()?;
+    match form {
+        Some(Listing::Json) => Structured::Json.print(&json!({"items": workers})),
+        Some(Listing::Yaml) => Structured::Yaml.print(&json!({"items": workers})),
+        Some(Listing::Name) => workers.iter().try_for_each(|worker| say!("worker/{}", view::text::line(&worker.name))),
+        Some(Listing::Wide) | None => output::stdout(view::workers::table(&workers, form.is_some())),
     }
 }
 

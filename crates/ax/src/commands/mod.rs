@@ -19,6 +19,8 @@ mod gc;
 mod get;
 mod import;
 mod logs;
+#[cfg(target_os = "linux")]
+mod migrate;
 mod port_forward;
 mod pull;
 mod resume;
@@ -60,7 +62,7 @@ enum Command {
     Exec(exec::Args),
     /// Create or update what manifests describe
     Apply(apply::Args),
-    /// List runs or resources
+    /// List runs, resources or workers
     Get(get::Args),
     /// Show runs or resources in detail
     Describe(describe::Args),
@@ -110,6 +112,9 @@ enum Command {
     /// Run the server in the foreground
     #[cfg(target_os = "linux")]
     Serve(serve::Args),
+    /// Copy this machine's runs, files and keys into PostgreSQL and S3
+    #[cfg(target_os = "linux")]
+    Migrate(migrate::Args),
     /// Look at the server, or stop it
     #[command(subcommand)]
     Daemon(daemon::Action),
@@ -163,6 +168,8 @@ impl Cli {
             Command::Import(args) => block_on(args.execute(&client()?)),
             #[cfg(target_os = "linux")]
             Command::Serve(args) => args.execute(globals),
+            #[cfg(target_os = "linux")]
+            Command::Migrate(args) => block_on(args.execute(globals)),
             Command::Daemon(action) => block_on(action.execute(globals)),
             Command::Ctx(args) => args.execute(globals),
             Command::Doctor(args) => args.execute(globals),

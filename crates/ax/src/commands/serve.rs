@@ -2,6 +2,7 @@
 
 use anyhow::{Result, bail};
 use ax_api::home::Home;
+use ax_core::worker::Role;
 
 use crate::client::{Globals, local};
 use crate::exit::{self, Code, usage};
@@ -22,6 +23,18 @@ pub(super) struct Args {
     #[arg(long, env = "AX_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
     #[arg(value_parser = ["error", "warn", "info", "debug"])]
     log_level: String,
+    /// What this server does in its cluster [default: cluster.role in ax.yaml, or both]
+    #[arg(long, env = "AX_ROLE", value_name = "ROLE", value_parser = Role::ALL.map(|(name, _)| name))]
+    role: Option<String>,
+    /// Its name in `ax get workers` [default: the host's name]
+    #[arg(long, env = "AX_WORKER_NAME", value_name = "NAME")]
+    name: Option<String>,
+    /// Where it listens for other servers [default: cluster.address in ax.yaml, or :8495]
+    #[arg(long, value_name = "ADDRESS")]
+    cluster_addr: Option<String>,
+    /// How other servers reach it, as HOST or HOST:PORT [default: where it listens, or the host's name]
+    #[arg(long, env = "AX_ADVERTISE", value_name = "ADDRESS")]
+    advertise: Option<String>,
     /// How another command starts the local server
     #[arg(long, hide = true, conflicts_with = "addr")]
     on_demand: bool,
@@ -41,12 +54,16 @@ impl Args {
             super::block_on(take_over(&home))?;
         }
         let logging = ax_server::Logging { json: self.log_format == "json", level: self.log_level.parse()? };
+        let role = Role::ALL.into_iter().find(|(name, _)| Some(*name) == self.role.as_deref()).map(|(_, role)| role);
+        let membership =
+            ax_server::Membership { role, name: self.name, address: self.cluster_addr, advertise: self.advertise };
         ax_server::serve(ax_server::Options {
             home,
             on_demand: self.on_demand,
             address: self.addr,
             insecure: self.insecure,
             logging,
+            membership,
         })?;
         Ok(exit::DONE)
     }

@@ -7,6 +7,7 @@ pub(crate) mod step;
 pub(crate) mod table;
 pub(crate) mod text;
 pub(crate) mod transcript;
+pub(crate) mod workers;
 
 use ax_core::event::Reason;
 

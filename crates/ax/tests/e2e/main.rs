@@ -3,6 +3,7 @@
 
 mod access;
 mod batches;
+mod cluster;
 mod conversations;
 mod egress;
 mod everyday;

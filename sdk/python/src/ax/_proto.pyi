@@ -57,6 +57,15 @@ class StopResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class WorkersRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class WorkersResponse(_message.Message):
+    __slots__ = ("items_json",)
+    items_json: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, items_json: _Optional[_Iterable[str]] = ...) -> None: ...
+
 class UploadRequest(_message.Message):
     __slots__ = ("atespace", "objects", "offered", "commit")
     atespace: str

@@ -1,6 +1,6 @@
 //! `ax gc`.
 
-use ax_api::v1::{CollectRequest, CollectResponse, Ref};
+use ax_api::v1::{CollectRequest, CollectResponse};
 use ax_core::id::Atespace;
 use ax_core::quantity::Span;
 
@@ -17,12 +17,15 @@ pub(super) async fn collect(
     let atespace: Option<Atespace> = (request.atespace != "*").then(|| request.atespace.parse()).transpose()?;
     let (policy, selector) = (server.reload_config()?.retention.clone(), request.selector.parse()?);
     let older_than: Option<Span> = (!request.older_than.is_empty()).then(|| request.older_than.parse()).transpose()?;
-    let atespaces = atespace.clone().map_or_else(|| server.files.atespaces(), |one| Ok(vec![one]))?;
+    let atespaces = match atespace.clone() {
+        Some(one) => vec![one],
+        None => server.files.atespaces(server).await?,
+    };
     let (before, mut response) = (server.files.stored_bytes(&atespaces).await?, CollectResponse::default());
     if let Some(older_than) = older_than.or(policy.max_age).map(|age| age.duration()) {
         let (files, dry_run) = (request.files || policy.files, request.dry_run);
         let gone = Sweep { caller, atespace, selector, older_than, files, dry_run }.run(server).await?;
-        response.runs = gone.iter().map(|record| Ref { uid: record.id.to_string(), ..(&record.name).into() }).collect();
+        response.runs = gone.iter().map(crate::requests::reference).collect();
     }
     if !request.dry_run {
         server.files.collect_now(server, &atespaces).await?;

@@ -1,30 +1,97 @@
 //! Following a run, and attaching to a Task.
 
+use std::time::Duration;
+
 use ax_api::v1::attach_request::Request as Part;
 use ax_api::v1::follow_request::Until;
 use ax_api::v1::{self, AttachRequest, Delta, FollowRequest, Update, delta, update};
 use ax_core::id::Seq;
 use ax_core::resource::Kind;
-use ax_store::Record;
+use ax_store::{Record, ServerId};
 use tokio::sync::{mpsc, watch};
 use tonic::Streaming;
 
 use super::{first, resource, run_of, size};
 use crate::api::Outbox;
 use crate::caller::Caller;
+use crate::cluster::{Cluster, Errand};
 use crate::error::{Error, Result};
 use crate::requests;
 use crate::run::{Follower, Input, Seen};
 use crate::server::Server;
 
+/// How soon a follower who wants deltas notices that another server has taken the run.
+const LOOK_AGAIN: Duration = Duration::from_millis(500);
+
+/// Any server has the events, but only the run's holder has the deltas between them.
 pub(super) async fn follow(
     server: &'static Server,
+    errand: Errand,
     record: Record,
     request: FollowRequest,
     outbox: Outbox<Update>,
 ) -> Result<()> {
-    let follower = Follower::new(server, record.id, Seq(request.after)).await?;
-    relay(follower, request.until(), |_| request.deltas, &outbox, &watch::Sender::default()).await
+    let progress = watch::Sender::new(Seq(request.after));
+    let here = || async {
+        let after = *progress.borrow();
+        relay(Follower::new(server, record.id, after).await?, request.until(), |_| request.deltas, &outbox, &progress)
+            .await
+    };
+    let Some(cluster) = server.peers().filter(|_| request.deltas && request.until() != Until::Now) else {
+        return here().await;
+    };
+    let holder = || async {
+        let is_here = server.runs.in_memory(record.id).is_some_and(|run| run.is_claimed());
+        if is_here { Ok(None) } else { cluster.holder(record.id).await }
+    };
+    let mut elsewhere = holder().await?;
+    loop {
+        if let Some(other) = elsewhere {
+            // The server that was asked first looks for the new holder.
+            if errand.hops > 0 {
+                return Err(Error::Held(other));
+            }
+            let after = progress.borrow().0;
+            let rest = FollowRequest { run: Some(requests::reference(&record)), after, ..request.clone() };
+            let there = relay_from(cluster, other, &errand, rest, &outbox, &progress);
+            if server.stopping.run_until_cancelled(there).await.ok_or(Error::Stopping)?.is_some() {
+                return Ok(());
+            }
+        }
+        let moved = async {
+            loop {
+                tokio::time::sleep(LOOK_AGAIN).await;
+                if let Ok(Some(other)) = holder().await {
+                    break other;
+                }
+            }
+        };
+        tokio::select! {
+            ended = here() => return ended,
+            other = moved => elsewhere = Some(other),
+        }
+    }
+}
+
+/// Nothing if it broke off before the end.
+async fn relay_from(
+    cluster: &Cluster,
+    holder: ServerId,
+    errand: &Errand,
+    request: FollowRequest,
+    outbox: &Outbox<Update>,
+    progress: &watch::Sender<Seq>,
+) -> Option<()> {
+    let mut updates = cluster.ask(holder, errand).await.ok()?.follow(request).await.ok()?.into_inner();
+    loop {
+        let update = updates.message().await.ok()??;
+        match &update.update {
+            Some(update::Update::End(_)) => return outbox.send(update).await.ok(),
+            Some(update::Update::Event(event)) => drop(progress.send_replace(Seq(event.seq))),
+            _ => {}
+        }
+        outbox.send(update).await.ok()?;
+    }
 }
 
 async fn relay(

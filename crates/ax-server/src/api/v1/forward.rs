@@ -30,7 +30,6 @@ pub(super) async fn serve(
         return Ok(());
     }
     let (mut stream, _stay) = door.connect(Use::Session).await?;
-    stream.set_nodelay(true)?;
     let (mut from_task, mut to_task) = stream.split();
     let inward = async {
         while let Some(ForwardRequest { request: Some(Part::Data(data)) }) = requests.message().await? {

@@ -19,7 +19,6 @@ use ax_core::manifest::Body;
 use ax_core::message::USER;
 use ax_core::resource::{API_VERSION, Kind, Name, Tags};
 use ax_core::spec::{TaskSpec, WORKSPACE};
-use ax_core::summary::Need;
 use ax_store::{Filter, Record};
 use futures::{StreamExt, TryStreamExt};
 use serde_json::value::RawValue;
@@ -147,8 +146,7 @@ impl Ax for Api {
             (response.pid, response.on_demand) = (std::process::id(), server.on_demand);
             response.address = server.address.clone().unwrap_or_default();
             if !server.drivers.is_empty() {
-                let active =
-                    server.store.list(Filter::Needing(Need::Driver, None), None, 1).await.map_err(Error::from)?;
+                let active = server.store.list(Filter::Driven, None, 1).await.map_err(Error::from)?;
                 response.active_runs =
                     if active.is_empty() { 0 } else { server.drivers.len().try_into().unwrap_or(u32::MAX) };
             }
@@ -160,6 +158,11 @@ impl Ax for Api {
         Caller::of(&request).require_owner("stop it")?;
         self.0.draining.cancel();
         reply(v1::StopResponse {})
+    }
+
+    async fn workers(&self, _: Request<v1::WorkersRequest>) -> Answer<v1::WorkersResponse> {
+        let items = self.0.workers().await?.iter().map(serde_json::to_string).collect::<Result<_, _>>();
+        reply(v1::WorkersResponse { items_json: items.map_err(Error::from)? })
     }
 
     type UploadStream = Replies<v1::UploadResponse>;
@@ -274,9 +277,9 @@ impl Ax for Api {
     type FollowStream = Replies<v1::Update>;
 
     async fn follow(&self, request: Request<v1::FollowRequest>) -> Answer<Self::FollowStream> {
-        let (caller, request) = split(request);
+        let (errand, (caller, request)) = (crate::cluster::Errand::of(request.extensions()), split(request));
         let record = run_of(self.0, caller, request.run.as_ref()).await?;
-        stream(|outbox| follow::follow(self.0, record, request, outbox))
+        stream(|outbox| follow::follow(self.0, errand, record, request, outbox))
     }
 
     type AttachStream = Replies<v1::Update>;

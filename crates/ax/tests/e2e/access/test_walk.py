@@ -23,6 +23,7 @@ NEEDS = {
     r"\.Ax/(Get|List|Watch|Overview|Forks|Follow|ReadFiles|Diff|Export)$|\.AX/(Get|List|Watch)": "viewer",
     r"\.Ax/Collect$|\.AX/(Update|Delete)(Gateway|Model)$": "admin",
     r"\.Ax/Stop$": "owner",
+    r"\.Ax/Workers$": "a role in all atespaces",
 }
 NAMING_FIELDS = [
     "run",

@@ -18,6 +18,7 @@ for root, names in [(HERE / "protos", "*.proto"), (HERE.parents[4] / "proto", "a
 sys.path.insert(0, STUBS.name)
 os.environ |= {"PYTHONPATH": STUBS.name, "GRPC_ENABLE_FORK_SUPPORT": "0"}
 
+import cluster  # noqa: E402
 from stage import Agents, Ax  # noqa: E402
 
 
@@ -39,6 +40,11 @@ def agents(shared_agents):
 @pytest.fixture
 def ax(agents):
     with tempfile.TemporaryDirectory() as folder:
-        ax = Ax(Path(folder), agents)
+        ax = (cluster.Cluster if cluster.VARIABLE in os.environ else Ax)(Path(folder), agents)
         yield ax
         ax.stop()
+
+
+def pytest_collection_modifyitems(items):
+    if cluster.VARIABLE in os.environ:
+        items[:] = [item for item in items if not any(part in item.nodeid for part in cluster.ABOUT_ONE_SERVER)]

@@ -23,9 +23,15 @@ fn obey(seen: &Seen) -> Answer {
 }
 
 fn pytest(file: &str) {
+    pytest_with(&[file], &[]);
+}
+
+pub(crate) fn pytest_with(arguments: &[&str], variables: &[(&str, &str)]) {
     let model = ModelServer::start(obey);
     let status = Command::new(repository(".cache/python/bin/python"))
-        .args(["-B", "-m", "pytest", "--quiet", "--tb=short", "-p", "no:cacheprovider", file])
+        .args(["-B", "-m", "pytest", "--quiet", "--tb=short", "-p", "no:cacheprovider"])
+        .args(arguments)
+        .envs(variables.iter().copied())
         .current_dir(repository("crates/ax/tests/e2e/conversations"))
         .env("AX", env!("CARGO_BIN_EXE_ax"))
         .envs([Provider::OpenAi, Provider::Google].into_iter().flat_map(|provider| model.env(provider)))

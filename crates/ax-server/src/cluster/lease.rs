@@ -1,0 +1,164 @@
+//! A server's lease, and what ends with it.
+//!
+//! Each deadline counts from before the database was asked, so it comes no later than the database's own. At eight
+//! tenths of the lease the server stops writing and forwarding, at nine its sandboxes end themselves, and only at ten
+//! may another server take its runs. A server never gets a lease back: it starts again, as a new one.
+
+use std::os::unix::process::CommandExt;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use ax_sandbox::Sandbox;
+use futures::future::join_all;
+use parking_lot::Mutex;
+use rustix::process::{WaitOptions, wait};
+use rustix::time::{ClockId, clock_gettime};
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::Cluster;
+use crate::server::Server;
+
+/// Counts the times that this process has started again.
+const REJOINS: &str = "AX_REJOINS";
+/// A server that is not root enters one more user namespace with each start, and Linux nests only 32.
+const MOST_REJOINS: u32 = 20;
+/// Timers stand still while a machine sleeps.
+const LONGEST_SLEEP: Duration = Duration::from_millis(200);
+
+pub(crate) struct Lease {
+    pub(super) length: Duration,
+    /// By [`clock`], in microseconds.
+    until: AtomicU64,
+    sandboxes: Mutex<Sandboxes>,
+    left: CancellationToken,
+}
+
+#[derive(Default)]
+struct Sandboxes {
+    all: Vec<Weak<Sandbox>>,
+    until: Duration,
+}
+
+/// It also counts the time for which the machine slept.
+pub(super) fn clock() -> Duration {
+    clock_gettime(ClockId::Boottime).try_into().unwrap_or(Duration::MAX)
+}
+
+fn rejoins() -> u32 {
+    std::env::var(REJOINS).ok().and_then(|count| count.parse().ok()).unwrap_or(0)
+}
+
+/// Whether the configuration has worked before, so that what is away now will come back.
+pub(crate) fn is_rejoining() -> bool {
+    rejoins() > 0
+}
+
+/// For a server that has started no process yet. Those of its earlier life are still its children.
+pub(crate) fn reap_orphans() {
+    while is_rejoining() && matches!(wait(WaitOptions::NOHANG), Ok(Some(_))) {}
+}
+
+impl Lease {
+    pub(super) fn new(length: Duration) -> Self {
+        let (until, sandboxes, left) = Default::default();
+        Self { length, until, sandboxes, left }
+    }
+
+    fn remaining(&self) -> Duration {
+        Duration::from_micros(self.until.load(SeqCst)).saturating_sub(clock())
+    }
+
+    fn holds(&self) -> bool {
+        !self.remaining().is_zero()
+    }
+
+    fn extend(&self, asked: Duration) {
+        self.until.store((asked + self.length * 8 / 10).as_micros().try_into().unwrap_or(0), SeqCst);
+    }
+
+    pub(super) fn begin(&'static self, server: &'static Server, cluster: &'static Cluster, asked: Duration) {
+        self.sandboxes.lock().until = asked + self.length * 9 / 10;
+        self.extend(asked);
+        cluster.database.set_fence(Box::new(|| self.holds()));
+        ax_gateway::set_fence(|| self.holds());
+        tokio::spawn(async move {
+            let run_out = async {
+                while self.holds() {
+                    sleep(self.remaining().min(LONGEST_SLEEP)).await;
+                }
+            };
+            tokio::select! {
+                biased;
+                () = self.left.cancelled() => return,
+                () = run_out => {}
+                () = self.renew_forever(server, cluster) => {}
+            }
+            start_again(server)
+        });
+    }
+
+    /// For a server that is about to give its lease back.
+    pub(crate) fn stop_renewing(&self) {
+        self.left.cancel();
+    }
+
+    /// Returns if the database has ended the lease.
+    async fn renew_forever(&self, server: &Server, cluster: &Cluster) {
+        let period = (self.length / 10).min(Duration::from_secs(1));
+        loop {
+            let (asked, own) = (clock(), cluster.member(server));
+            // A connection that has gone silent is given up in time to try another.
+            match timeout(self.length / 3, cluster.database.renew(&own, self.length)).await {
+                Ok(Ok(())) => self.renewed(asked, period).await,
+                Ok(Err(ax_store::Error::LeaseEnded)) => return,
+                Ok(Err(error)) => tracing::warn!("cannot renew the lease: {error}"),
+                Err(_) => tracing::warn!("PostgreSQL does not answer; the lease lasts {:.1?} more", self.remaining()),
+            }
+            tokio::select! {
+                () = sleep((asked + period).saturating_sub(clock())) => {}
+                () = server.draining.cancelled(), if !own.worker.draining => {}
+            }
+        }
+    }
+
+    /// Sandboxes come first, so that none ends itself while the server could still log that as its failure.
+    async fn renewed(&self, asked: Duration, patience: Duration) {
+        let until = asked + self.length * 9 / 10;
+        let all: Vec<_> = {
+            let mut sandboxes = self.sandboxes.lock();
+            sandboxes.until = until;
+            sandboxes.all.retain(|sandbox| sandbox.strong_count() > 0);
+            sandboxes.all.iter().filter_map(Weak::upgrade).collect()
+        };
+        // One that has ended needs no heartbeat.
+        let _ = timeout(patience, join_all(all.iter().map(|one| one.heartbeat(until.saturating_sub(clock()))))).await;
+        if self.holds() {
+            self.extend(asked);
+        }
+    }
+
+    /// Makes a sandbox, in which no command runs yet, end with the lease.
+    pub(crate) async fn cover(&self, sandbox: &Arc<Sandbox>) -> Result<(), ax_sandbox::Error> {
+        let until = {
+            let mut sandboxes = self.sandboxes.lock();
+            sandboxes.all.push(Arc::downgrade(sandbox));
+            sandboxes.until
+        };
+        sandbox.heartbeat(until.saturating_sub(clock())).await
+    }
+}
+
+/// As after a crash, all sandboxes and connections end and nothing in memory is trusted. The process keeps its id.
+fn start_again(server: &Server) -> ! {
+    if server.on_demand || server.draining.is_cancelled() || rejoins() >= MOST_REJOINS {
+        tracing::error!("the lease has ended, so this server exits; its runs go on from their logs");
+        std::process::exit(1);
+    }
+    tracing::error!("the lease has ended, so this server starts again; its runs go on from their logs");
+    let (mut arguments, mut command) = (std::env::args_os(), std::process::Command::new("/proc/self/exe"));
+    command.arg0(arguments.next().unwrap_or_default()).args(arguments).env(REJOINS, (rejoins() + 1).to_string());
+    tracing::error!("cannot start again: {}", command.exec());
+    std::process::exit(1)
+}

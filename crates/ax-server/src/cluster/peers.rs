@@ -1,0 +1,227 @@
+//! Connections between servers. Both ends show a certificate of an authority that follows from the cluster's key.
+//!
+//! A connection serves one request, and opens by saying on whose behalf. So no header carries a caller, and a server
+//! that is dead or stands still is found out while the request can still go elsewhere.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use ax_api::v1::MAX_FRAME_BYTES;
+use ax_api::v1::ax_client::AxClient;
+use ax_core::access::Principal;
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::http::Extensions;
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::Response;
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, PKCS_ED25519};
+use rustls::pki_types::{PrivatePkcs8KeyDer, ServerName};
+use rustls::server::WebPkiClientVerifier;
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::{sleep, timeout};
+use tokio_rustls::{TlsAcceptor, TlsConnector};
+use tonic::transport::{Channel, Endpoint};
+
+use super::keys::ClusterKey;
+use super::{Cluster, ServerId, host_name};
+use crate::auth::actor;
+use crate::caller::Caller;
+use crate::error::{Error, Result};
+use crate::server::Server;
+
+const HANDSHAKE: Duration = Duration::from_secs(3);
+const BUFFER: usize = 256 << 10;
+const LONGEST_ERRAND: u64 = 1 << 20;
+/// What PKCS #8 has in front of the seed of an Ed25519 key.
+const ED25519: [u8; 16] = [0x30, 0x2e, 2, 1, 0, 0x30, 5, 6, 3, 0x2b, 0x65, 0x70, 4, 0x22, 4, 0x20];
+
+pub(super) struct Peers {
+    /// As the others reach it.
+    pub(super) address: String,
+    listener: Mutex<Option<TcpListener>>,
+    acceptor: TlsAcceptor,
+    connector: TlsConnector,
+}
+
+/// On whose behalf one server asks another. The first has checked that they may.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Errand {
+    is_owner: bool,
+    /// Where there is authentication.
+    principal: Option<Arc<Principal>>,
+    /// How many servers have passed the request on.
+    pub(crate) hops: u8,
+}
+
+impl Errand {
+    /// For what a server does of its own accord.
+    pub(crate) fn own() -> Self {
+        Self::for_caller(Caller::Owner)
+    }
+
+    pub(crate) fn for_caller(caller: Caller) -> Self {
+        Self { is_owner: caller == Caller::Owner, principal: actor::current(), hops: 0 }
+    }
+
+    pub(crate) fn of(request: &Extensions) -> Self {
+        let arrived = request.get::<Self>().cloned();
+        arrived.unwrap_or_else(|| Self::for_caller(request.get().copied().unwrap_or(Caller::User)))
+    }
+}
+
+/// Each certificate is for one life of one server, so a request does not reach another that has its address now.
+fn name_of(server: ServerId) -> String {
+    format!("{server}.servers.ax.internal")
+}
+
+impl Peers {
+    pub(super) async fn bind(
+        key: &ClusterKey,
+        me: ServerId,
+        address: &str,
+        advertise: Option<&str>,
+    ) -> anyhow::Result<Self> {
+        let (host, port) = address.rsplit_once(':').context("an address is :PORT or HOST:PORT")?;
+        let port: u16 = port.parse().context("an address is :PORT or HOST:PORT")?;
+        let everywhere = [SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)), (Ipv4Addr::UNSPECIFIED, port).into()];
+        let listener =
+            if host.is_empty() { TcpListener::bind(&everywhere[..]).await } else { TcpListener::bind(address).await }?;
+        let bound = listener.local_addr()?;
+        let address = match advertise.map(|given| (given, given.parse::<IpAddr>())) {
+            Some((_, Ok(ip))) => SocketAddr::new(ip, bound.port()).to_string(),
+            Some((given, _)) if given.contains(':') => given.into(),
+            Some((given, _)) => format!("{given}:{}", bound.port()),
+            None if bound.ip().is_unspecified() => format!("{}:{}", host_name(), bound.port()),
+            None => bound.to_string(),
+        };
+        let (acceptor, connector) = tls(key, me)?;
+        Ok(Self { address, listener: Some(listener).into(), acceptor, connector })
+    }
+
+    pub(super) fn serve(&'static self, server: &'static Server) -> anyhow::Result<()> {
+        let (listener, router) =
+            (self.listener.lock().take().context("it serves already")?, crate::api::unguarded(server)?);
+        tracing::info!("other servers reach this one at {}", self.address);
+        tokio::spawn(async move {
+            while let Some(accepted) = server.stopping.run_until_cancelled(listener.accept()).await {
+                match accepted {
+                    Ok((stream, _)) => drop(tokio::spawn(self.answer(server, router.clone(), stream))),
+                    Err(_) => sleep(Duration::from_millis(100)).await,
+                }
+            }
+        });
+        Ok(())
+    }
+
+    async fn answer(&self, server: &'static Server, router: Router, stream: TcpStream) {
+        let opening = async {
+            stream.set_nodelay(true)?;
+            let mut stream = self.acceptor.accept(stream).await?;
+            let (length, mut text) = (stream.read_u64().await?, Vec::new());
+            (&mut stream).take(length.min(LONGEST_ERRAND)).read_to_end(&mut text).await?;
+            let errand: Errand = serde_json::from_slice(&text)?;
+            stream.write_u8(0).await?;
+            stream.flush().await?;
+            io::Result::Ok((stream, errand))
+        };
+        // Whoever has no certificate learns no more than that.
+        let Ok(Ok((stream, errand))) = timeout(HANDSHAKE, opening).await else { return };
+        let router = Router::new().fallback_service(router).layer(from_fn_with_state(errand, on_behalf));
+        crate::listen::converse(server, stream, router).await;
+    }
+}
+
+/// Takes the place of the guard, which the request has passed on another server.
+async fn on_behalf(State(errand): State<Errand>, mut request: Request, next: Next) -> Response {
+    let principal = errand.principal.clone();
+    request.extensions_mut().insert(Caller::owner_if(errand.is_owner));
+    request.extensions_mut().insert(errand);
+    if let Some(principal) = &principal {
+        request.extensions_mut().insert(principal.clone());
+    }
+    actor::act_as(principal, next.run(request)).await
+}
+
+fn tls(key: &ClusterKey, me: ServerId) -> anyhow::Result<(TlsAcceptor, TlsConnector)> {
+    let seed = PrivatePkcs8KeyDer::from([&ED25519[..], &key.authority_seed()].concat());
+    let mut params = CertificateParams::default();
+    params.distinguished_name.push(DnType::CommonName, "ax servers");
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    let authority = CertifiedIssuer::self_signed(params, KeyPair::from_pkcs8_der_and_sign_algo(&seed, &PKCS_ED25519)?)?;
+    let own = KeyPair::generate_for(&PKCS_ED25519)?;
+    let chain = vec![CertificateParams::new([name_of(me)])?.signed_by(&own, &authority)?.der().clone()];
+    let own = || PrivatePkcs8KeyDer::from(own.serialize_der()).into();
+    let mut roots = RootCertStore::empty();
+    roots.add(authority.der().clone())?;
+    #[expect(deprecated, reason = "ring has no post-quantum key exchange, but it builds without cmake")]
+    let (provider, roots) = (Arc::new(rustls::crypto::ring::default_provider()), Arc::new(roots));
+    let server = ServerConfig::builder_with_provider(provider.clone())
+        .with_safe_default_protocol_versions()?
+        .with_client_cert_verifier(
+            WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone()).build()?,
+        )
+        .with_single_cert(chain.clone(), own())?;
+    let client = ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots)
+        .with_client_auth_cert(chain, own())?;
+    Ok((Arc::new(server).into(), Arc::new(client).into()))
+}
+
+impl Cluster {
+    /// A connection that breaks once the other server has lost its lease.
+    pub(super) async fn connect(&self, other: ServerId, errand: &Errand) -> Result<DuplexStream> {
+        let find = || self.members.borrow().iter().find(|member| member.id == other).cloned();
+        if find().is_none() {
+            self.look_at_members().await?;
+        }
+        let gone = || Error::Unavailable("the server that held the run has left; try again".into());
+        let (member, peers) = (find().ok_or_else(gone)?, self.peers.as_ref().ok_or_else(gone)?);
+        let (name, address) = (member.worker.name, member.address.ok_or_else(gone)?);
+        let text = serde_json::to_vec(&Errand { hops: errand.hops.saturating_add(1), ..errand.clone() })?;
+        let opening = async {
+            let stream = TcpStream::connect(&address).await?;
+            stream.set_nodelay(true)?;
+            let expected = ServerName::try_from(name_of(other)).map_err(io::Error::other)?;
+            let mut stream = peers.connector.connect(expected, stream).await?;
+            stream.write_all(&[&(text.len() as u64).to_be_bytes()[..], &text].concat()).await?;
+            stream.flush().await?;
+            stream.read_u8().await.map(|_| stream)
+        };
+        let mut stream =
+            timeout(HANDSHAKE, opening).await.map_err(io::Error::from).and_then(|opened| opened).map_err(|why| {
+                Error::Unavailable(format!("the server {name:?} cannot be reached at {address}: {why}"))
+            })?;
+        let ((near, mut far), mut members) = (tokio::io::duplex(BUFFER), self.members.subscribe());
+        tokio::spawn(async move {
+            let has_left = async {
+                let _ = members.wait_for(|members| members.iter().all(|member| member.id != other)).await;
+                // Its last answer may still be on its way.
+                sleep(Duration::from_secs(1)).await;
+            };
+            tokio::select! {
+                _ = tokio::io::copy_bidirectional_with_sizes(&mut far, &mut stream, BUFFER / 4, BUFFER / 4) => {}
+                () = has_left => {}
+            }
+        });
+        Ok(near)
+    }
+
+    /// A client for one request to another server.
+    pub(crate) async fn ask(&self, other: ServerId, errand: &Errand) -> Result<AxClient<Channel>> {
+        let mut stream = Some(TokioIo::new(self.connect(other, errand).await?));
+        let once =
+            move |_| std::future::ready(stream.take().ok_or_else(|| io::Error::from(io::ErrorKind::NotConnected)));
+        let channel = Endpoint::from_static("http://localhost").connect_with_connector(tower::service_fn(once)).await;
+        let channel = channel.map_err(|error| Error::Unavailable(format!("another server hung up: {error}")))?;
+        Ok(AxClient::new(channel).max_decoding_message_size(MAX_FRAME_BYTES))
+    }
+}

@@ -1,0 +1,124 @@
+//! Which run each RPC is about, and what it needs of the server that answers. Any server answers those not listed.
+
+use ax_api::{executor, orchestrator, v1};
+use ax_core::id::RunId;
+use ax_core::resource::{Kind, Name};
+use bytes::Bytes;
+
+use crate::run::Session;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// Reads files, which are more recent in a live sandbox than in the log.
+    Look,
+    /// Logs something that needs no worker.
+    Control,
+    /// Makes a run for the queue. A worker is asked, because it keeps the keys that the request brings.
+    Create,
+    /// Sets a run going. Without a worker it is logged all the same, and waits for one.
+    Work,
+    /// Needs the run's sandbox or its driver.
+    Presence,
+}
+
+pub(crate) enum Target {
+    Named(Name),
+    Id(RunId),
+    /// The run has no name yet.
+    New,
+}
+
+/// Nothing where the request is not valid, which its handler then says.
+pub(super) type Reader = fn(Bytes) -> Option<Target>;
+
+/// The client may hold its first message back until the response has begun.
+pub(super) fn is_two_way(path: &str) -> bool {
+    matches!(path.strip_prefix("/ax.v1.Ax/"), Some("Attach" | "Shell" | "Forward" | "Steps"))
+}
+
+fn run(reference: Option<v1::Ref>) -> Option<Target> {
+    Name::try_from(&reference?).ok().filter(|name| name.kind.is_run()).map(Target::Named)
+}
+
+fn named(atespace: &str, kind: Kind, name: String) -> Option<Target> {
+    Some(if name.is_empty() {
+        Target::New
+    } else {
+        Target::Named(Name { atespace: atespace.parse().ok()?, kind, name })
+    })
+}
+
+/// One without a name is found by its idempotency key, so that a retry meets its first try.
+fn conversation(atespace: &str, name: String, key: &str) -> Option<Target> {
+    crate::requests::new_name(atespace.parse().ok()?, Kind::Conversation, name, key).ok().map(Target::Named)
+}
+
+macro_rules! about {
+    ($purpose:ident, $type:ty, |$message:ident| $target:expr) => {{
+        let read: Reader = |bytes| {
+            let $message = <$type as prost::Message>::decode(bytes).ok()?;
+            $target
+        };
+        (Purpose::$purpose, read)
+    }};
+    ($purpose:ident, $type:ty) => {
+        about!($purpose, $type, |message| run(message.run))
+    };
+    ($purpose:ident, $type:ty, $opening:path) => {
+        about!($purpose, $type, |message| match message.request? {
+            $opening(open) => run(open.run),
+            _ => None,
+        })
+    };
+}
+
+pub(super) fn find(path: &str) -> Option<(Purpose, Reader)> {
+    Some(match path.strip_prefix('/')?.split_once('/')? {
+        ("ax.v1.Ax", method) => own(method)?,
+        ("ax.v1alpha1.AX", "DeleteTask") => {
+            about!(Control, orchestrator::DeleteTaskRequest, |task| named(&task.atespace, Kind::Task, task.name))
+        }
+        ("ax.v1alpha1.AX", "SuspendTask") => {
+            about!(Control, orchestrator::SuspendTaskRequest, |task| named(&task.atespace, Kind::Task, task.name))
+        }
+        ("ax.v1alpha1.AX", "ResumeTask") => {
+            about!(Work, orchestrator::ResumeTaskRequest, |task| named(&task.atespace, Kind::Task, task.name))
+        }
+        ("ax.ControllerService" | "ax.ExecutionService", "Exec") => {
+            about!(Work, executor::ExecRequest, |exec| named("", Kind::Conversation, exec.conversation_id))
+        }
+        _ => return None,
+    })
+}
+
+fn own(method: &str) -> Option<(Purpose, Reader)> {
+    Some(match method {
+        "ReadFiles" => about!(Look, v1::ReadFilesRequest),
+        "Diff" => about!(Look, v1::DiffRequest),
+        "Pull" => about!(Look, v1::PullRequest),
+        "Cancel" | "Suspend" | "Delete" => about!(Control, v1::Ref, |reference| run(Some(reference))),
+        "Settle" => about!(Control, v1::SettleRequest),
+        "CreateTask" | "Fork" => (Purpose::Create, (|_| Some(Target::New)) as Reader),
+        "StartTurn" => about!(Work, v1::StartTurnRequest, |turn| {
+            conversation(&turn.atespace, turn.conversation, &turn.idempotency_key)
+        }),
+        "StartBatch" => about!(Work, v1::StartBatchRequest, |batch| {
+            batch.task.and_then(|task| named(&task.atespace, Kind::Task, task.name))
+        }),
+        "Resume" => about!(Work, v1::ResumeRequest),
+        "Decide" => about!(Work, v1::DecideRequest),
+        "Push" => about!(Work, v1::PushRequest),
+        "Attach" => about!(Presence, v1::AttachRequest, v1::attach_request::Request::Open),
+        "Shell" => about!(Presence, v1::ShellRequest, v1::shell_request::Request::Open),
+        "Forward" => about!(Presence, v1::ForwardRequest, v1::forward_request::Request::Open),
+        "WriteFiles" => about!(Presence, v1::WriteFilesRequest, v1::write_files_request::Request::Target),
+        "Steps" => about!(Presence, v1::StepRequest, |step| match step.request? {
+            v1::step_request::Request::Open(open) if open.token.is_empty() => {
+                conversation(&open.atespace, open.conversation, &open.idempotency_key)
+            }
+            v1::step_request::Request::Open(open) => Session::run_of(&open.token).map(Target::Id),
+            _ => None,
+        }),
+        _ => return None,
+    })
+}

@@ -1,0 +1,152 @@
+//! Packs that servers share. The local index then only mirrors the shelf's list, and can be thrown away.
+
+use std::collections::HashMap;
+use std::io;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use ax_core::id::Atespace;
+
+use crate::Space;
+use crate::cache::{Cache, lock};
+use crate::error::{Error, Result};
+use crate::index::{self, Index, SpaceKey};
+use crate::pack::{self, Draft};
+
+/// An object store with a list of its packs. Its calls block for as long as it is away.
+pub trait Shelf: Send + Sync {
+    /// Stores a pack durably, and then lists it with its head, which is its first `head` bytes.
+    fn put(&self, atespace: &Atespace, name: &str, pack: Vec<u8>, head: usize) -> io::Result<()>;
+
+    fn get(&self, atespace: &Atespace, name: &str) -> io::Result<Vec<u8>>;
+
+    /// The next packs after number `after`. There are none at the end.
+    fn list(&self, atespace: &Atespace, after: i64) -> io::Result<Listing>;
+
+    /// Takes all other packs off the list in one step, and then deletes them.
+    fn keep(&self, atespace: &Atespace, names: Vec<String>) -> io::Result<()>;
+
+    fn stored_bytes(&self, atespace: &Atespace) -> io::Result<u64>;
+}
+
+pub struct Listing {
+    /// Above zero. It changes when packs are taken off the list.
+    pub generation: i64,
+    /// The number, the name and the head of each.
+    pub packs: Vec<(i64, String, Vec<u8>)>,
+}
+
+pub(crate) struct Shared {
+    shelf: Box<dyn Shelf>,
+    cache: Cache,
+    cursors: Mutex<HashMap<Atespace, Arc<Mutex<Cursor>>>>,
+}
+
+/// How far the index has followed the list.
+#[derive(Default)]
+struct Cursor {
+    key: SpaceKey,
+    /// Zero where the index is to be made anew before it is used.
+    generation: i64,
+    after: i64,
+}
+
+/// One atespace's part of a shelf.
+#[derive(Clone)]
+pub(crate) struct Remote {
+    shared: Arc<Shared>,
+    atespace: Atespace,
+    cursor: Arc<Mutex<Cursor>>,
+}
+
+impl Shared {
+    pub(crate) fn new(shelf: Box<dyn Shelf>, cache: PathBuf, limit: u64) -> Result<Self> {
+        Ok(Self { shelf, cache: Cache::new(cache, limit)?, cursors: Mutex::default() })
+    }
+
+    pub(crate) fn space(self: &Arc<Self>, atespace: &Atespace) -> Remote {
+        let cursor = lock(&self.cursors).entry(atespace.clone()).or_default().clone();
+        Remote { shared: self.clone(), atespace: atespace.clone(), cursor }
+    }
+}
+
+impl Remote {
+    /// Of an index that names no pack which was collected.
+    pub(crate) fn key(&self, index: &Index) -> Result<SpaceKey> {
+        let mut cursor = lock(&self.cursor);
+        if cursor.generation == 0 {
+            self.follow(index, &mut cursor)?;
+        }
+        Ok(cursor.key)
+    }
+
+    pub(crate) fn catch_up(&self, index: &Index) -> Result<()> {
+        self.follow(index, &mut lock(&self.cursor))
+    }
+
+    fn follow(&self, index: &Index, cursor: &mut Cursor) -> Result<()> {
+        let (mut generation, mut after, mut packs) = (cursor.generation, cursor.after, Vec::new());
+        loop {
+            let page = self.shared.shelf.list(&self.atespace, after).map_err(Error::Shelf)?;
+            if std::mem::replace(&mut generation, page.generation) != page.generation && after > 0 {
+                (after, packs) = (0, Vec::new());
+                continue;
+            }
+            let Some((last, ..)) = page.packs.last() else { break };
+            after = *last;
+            packs.extend(page.packs);
+        }
+        // One transaction, so that a reader finds what stays either in its old place or in its new one.
+        let key = index.write(|db| {
+            db.execute("INSERT OR IGNORE INTO spaces (name) VALUES (?)", [self.atespace.as_str()])?;
+            let key = index::find_space(db, self.atespace.as_str())?.unwrap_or_default();
+            if generation != cursor.generation {
+                db.execute("DELETE FROM objects WHERE space = ?", [key])?;
+                db.execute("DELETE FROM packs WHERE space = ?", [key])?;
+            }
+            for (_, name, head) in &packs {
+                let slots = pack::read_table(name, head)?;
+                index::add_pack(db, key, name, slots.len(), &slots)?;
+            }
+            Ok(key)
+        })?;
+        *cursor = Cursor { key, generation, after };
+        Ok(())
+    }
+
+    pub(crate) fn publish(&self, index: &Index, draft: &Draft) -> Result<()> {
+        let (name, head) = draft.seal();
+        let pack = [&head, draft.objects()].concat();
+        self.shared.cache.add(&name, &pack);
+        self.shared.shelf.put(&self.atespace, &name, pack, head.len()).map_err(Error::Shelf)?;
+        self.catch_up(index)
+    }
+
+    pub(crate) fn get_range(&self, name: &str, offset: u64, length: usize) -> Result<Vec<u8>> {
+        let download = || self.shared.shelf.get(&self.atespace, name).map_err(Error::Shelf);
+        self.shared.cache.read(name, offset, length, download)
+    }
+
+    pub(crate) fn keep(&self, names: Vec<String>) -> Result<()> {
+        self.shared.shelf.keep(&self.atespace, names).map_err(Error::Shelf)
+    }
+
+    pub(crate) fn stored_bytes(&self) -> Result<u64> {
+        self.shared.shelf.stored_bytes(&self.atespace).map_err(Error::Shelf)
+    }
+}
+
+impl Space {
+    /// To be called after any server's collection of a shared space, even one that failed, and before the next write.
+    /// Otherwise that could leave out an object which is stored no more.
+    pub fn forget_index(&self) {
+        if let Some(remote) = &self.remote {
+            *lock(&remote.cursor) = Cursor::default();
+        }
+    }
+
+    /// Learns of what other servers have stored, and says whether there can be any.
+    pub(crate) fn catch_up(&self) -> Result<bool> {
+        self.remote.as_ref().map_or(Ok(false), |remote| remote.catch_up(&self.index).map(|()| true))
+    }
+}

@@ -1,0 +1,35 @@
+//! The table of `ax get workers`.
+
+use ax_core::worker::{Role, Worker};
+use indicatif::BinaryBytes;
+
+use super::table::{Table, row};
+
+pub(crate) fn table(workers: &[Worker], wide: bool) -> String {
+    let mut rows = vec![row(&["NAME", "ROLE", "STATUS", "RUNS", "TASKS", "CPU", "MEMORY", "VERSION", "STARTED"])];
+    for Worker { name, role, draining, version, started_at, capacity, load, runs } in workers {
+        let share = |show: fn(u64) -> String, used, all| match role {
+            Role::Api => "-".into(),
+            _ => format!("{}/{}", show(used), show(all)),
+        };
+        rows.push(vec![
+            name.clone(),
+            role.name().into(),
+            if *draining { "Draining" } else { "Ready" }.into(),
+            runs.to_string(),
+            share(|tasks| tasks.to_string(), load.tasks, capacity.tasks),
+            share(|millis| (millis as f64 / 1000.0).to_string(), load.cpu_millis, capacity.cpu_millis),
+            share(
+                |bytes| format!("{:.1}", BinaryBytes(bytes)).replace(' ', ""),
+                load.memory_bytes,
+                capacity.memory_bytes,
+            ),
+            version.clone(),
+            format!("{started_at:.0}"),
+        ]);
+    }
+    if !wide {
+        rows.iter_mut().for_each(|row| row.truncate(7));
+    }
+    Table::default().render(&rows)
+}
