@@ -30,7 +30,7 @@ pub use planner::Planner;
 pub use quotas::{Quota, Quotas};
 pub use registry::{Protocol, RemoteAgent};
 pub use retention::Retention;
-pub use sandbox::Sandbox;
+pub use sandbox::{NATIVE, Runtime, RuntimeKind, Sandbox};
 pub use skills::{SKILLS_DIR, Skills};
 pub use telemetry::Otlp;
 

@@ -110,7 +110,8 @@ impl State {
     pub fn child_events(&self, own: &Name, id: RunId, wish: &Wish, files: Files, now: Timestamp) -> Vec<Event> {
         let summary = &self.summary;
         let mut spec = wish.spec.clone();
-        (spec.profile.image, spec.sandbox) = (summary.spec.profile.image.clone(), summary.spec.sandbox.clone());
+        (spec.profile.image, spec.profile.sandbox) =
+            (summary.spec.profile.image.clone(), summary.spec.profile.sandbox.clone());
         spec.workspaces = if wish.copies_files { summary.spec.workspaces.clone() } else { Vec::new() };
         let (limits, ours) = (&mut spec.profile.resources.limits, summary.resources().limits.clone());
         *limits = Limits {

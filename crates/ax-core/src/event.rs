@@ -24,6 +24,19 @@ use crate::summary::Condition;
 /// All the durable files of a sandbox: a snapshot for each path at which it has a volume.
 pub type Files = BTreeMap<String, SnapshotId>;
 
+/// The processes of a suspended Task, and its `/tmp`. Unlike files, they are stored only until it has gone on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Memory {
+    pub checkpoint: SnapshotId,
+    pub tmp: SnapshotId,
+}
+
+impl Memory {
+    pub fn snapshots(self) -> [SnapshotId; 2] {
+        [self.checkpoint, self.tmp]
+    }
+}
+
 /// An event at its place in a log.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
@@ -186,6 +199,12 @@ pub enum Event {
     Thawed,
     /// The Task's files could not be saved, so it was not suspended and runs on.
     SuspendFailed {
+        message: String,
+    },
+    /// At the next start, the command goes on where it was.
+    MemoryKept(Memory),
+    /// A checkpoint or a restore failed, so the command starts anew on its files.
+    MemoryLost {
         message: String,
     },
     /// A child Task was created, together with this event. The Task calls it `name`, and the atespace `task`.

@@ -47,6 +47,8 @@ pub struct Profile {
     pub model: Option<ModelRef>,
     #[serde(skip_serializing_if = "is_default")]
     pub budget: Budget,
+    #[serde(skip_serializing_if = "is_default")]
+    pub sandbox: SandboxOptions,
 }
 
 /// `image`, with a relative path in it taken from `folder`. The server opens the file, and has another working folder.
@@ -94,8 +96,6 @@ pub struct TaskSpec {
     pub retry: Option<Retry>,
     #[serde(skip_serializing_if = "is_default")]
     pub notify: Option<Notify>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub sandbox: SandboxOptions,
     /// For the command, which reads it from `AX_TASK_YAML`.
     #[serde(skip_serializing_if = "is_default")]
     pub config: Option<serde_json::Map<String, serde_json::Value>>,
@@ -287,11 +287,17 @@ pub struct Notify {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct SandboxOptions {
     /// A program in the image that runs as PID 1, and starts the command itself.
     #[serde(skip_serializing_if = "is_default")]
     pub runner: String,
+    /// Empty for the operator's choice.
+    #[serde(skip_serializing_if = "is_default")]
+    pub runtime: String,
+    /// A suspension keeps no memory, even where the runtime could.
+    #[serde(skip_serializing_if = "is_default")]
+    pub files_only: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

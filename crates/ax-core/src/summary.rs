@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Timestamp;
 use crate::budget::Spend;
-use crate::event::{Agent, Creation, Entry, Event, Lent, Outcome, Parent, Reason};
+use crate::event::{Agent, Creation, Entry, Event, Lent, Memory, Outcome, Parent, Reason};
 use crate::id::{RunId, Seq};
 use crate::manifest::Reach;
 use crate::message::is_default;
@@ -45,6 +45,9 @@ pub struct Summary {
     /// For a batch: how many of its cases run at once.
     #[serde(default, skip_serializing_if = "is_default")]
     pub parallel: Option<u32>,
+    /// What the next start restores. No other checkpoint is kept from collection.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub memory: Option<Memory>,
     /// Of the request that made the run.
     #[serde(default, skip_serializing_if = "is_default")]
     pub idempotency_key: String,
@@ -227,6 +230,7 @@ impl Condition {
 
 /// The condition that says why a Task could not be suspended.
 const SUSPENDED: &str = "Suspended";
+const MEMORY_KEPT: &str = "MemoryKept";
 
 impl Summary {
     pub fn new(creation: &Creation, time: Timestamp) -> Self {
@@ -247,6 +251,7 @@ impl Summary {
             draws_on: creation.draws_on,
             step: creation.step.clone(),
             parallel: None,
+            memory: None,
             idempotency_key: creation.idempotency_key.clone(),
         };
         if summary.kind == Kind::Task {
@@ -324,6 +329,7 @@ impl Summary {
             return;
         }
         self.note_grants(&entry.event);
+        self.note_memory(&entry.event, entry.time);
         let (status, time) = (&mut self.status, entry.time);
         status.charge(&entry.event);
         status.note_preparation(&entry.event, time);
@@ -454,6 +460,26 @@ impl Summary {
         }
         if self.kind == Kind::Task {
             self.set_ready(time);
+        }
+    }
+
+    /// Memory is restored at most once, and only by the run that it came from.
+    fn note_memory(&mut self, event: &Event, time: Timestamp) {
+        match event {
+            Event::MemoryKept(memory) => {
+                self.memory = Some(*memory);
+                self.status.set_condition(Condition::new(MEMORY_KEPT, true, "Checkpointed", ""), time);
+            }
+            Event::MemoryLost { message } => {
+                self.memory = None;
+                self.status.set_condition(Condition::new(MEMORY_KEPT, false, "FilesOnly", message), time);
+            }
+            Event::Forked(_) | Event::Imported => {
+                self.memory = None;
+                self.status.conditions.retain(|condition| condition.kind != MEMORY_KEPT);
+            }
+            Event::Started | Event::Ended(_) => self.memory = None,
+            _ => {}
         }
     }
 

@@ -24,6 +24,8 @@ pub struct Task {
     /// Whether it has children that may still run.
     pub has_children: bool,
     stdin_used: bool,
+    /// The next start is no new attempt: the command has the input that it had read.
+    goes_on: bool,
     retries: u32,
     posts: u32,
 }
@@ -75,7 +77,10 @@ impl Task {
             Event::BatchPlanned { .. } => (self.has_children, self.cancelled, self.posts) = (true, false, 0),
             Event::ChildrenEnded | Event::Imported => self.has_children = false,
             Event::StdinUsed => self.stdin_used = true,
-            Event::Started => (self.stdin_used, self.frozen) = (false, false),
+            Event::Started => {
+                (self.stdin_used, self.frozen) = (std::mem::take(&mut self.goes_on) && self.stdin_used, false)
+            }
+            Event::MemoryKept(_) => self.goes_on = true,
             Event::Frozen { .. } => self.frozen = true,
             Event::Thawed => self.frozen = false,
             Event::Forked(_) => *self = Self { recording: std::mem::take(&mut self.recording), ..Self::default() },
@@ -112,8 +117,12 @@ impl Task {
 
     /// Whether `stop` is a suspension, which waits for requests and is called off if the files cannot be saved.
     pub fn suspends(&self, summary: &Summary, stop: &Stop) -> bool {
-        let is_over = self.cancelled || self.over_budget.is_some() || summary.status.phase == Phase::Terminating;
-        !is_over && (matches!(stop, Stop::Rest(_)) || (*stop == Stop::Asked && summary.spec.suspend))
+        !self.is_over(summary) && (matches!(stop, Stop::Rest(_)) || (*stop == Stop::Asked && summary.spec.suspend))
+    }
+
+    /// Whether the command is to stop for another cause than a suspension.
+    pub fn is_over(&self, summary: &Summary) -> bool {
+        self.cancelled || self.over_budget.is_some() || summary.status.phase == Phase::Terminating
     }
 
     /// The events that get the command running for a request: none if it runs, or soon will.

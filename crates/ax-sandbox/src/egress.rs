@@ -6,6 +6,8 @@ use std::os::fd::OwnedFd;
 /// Where programs in a sandbox with [`Spec::network`](crate::Spec::network) find a proxy.
 pub const PROXY: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 15002);
 
+pub(crate) const DNS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 53);
+
 /// Sockets that are bound inside the sandbox, and served from outside.
 #[derive(Debug)]
 pub struct Egress {

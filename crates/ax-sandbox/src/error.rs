@@ -24,6 +24,8 @@ pub enum Error {
     NotListening { port: u16 },
     #[error("PID 1 can be replaced only once, and only in a sandbox that was started for that")]
     InitNotReplaceable,
+    #[error("only a sandbox under gVisor can keep its memory")]
+    NoCheckpoints,
     #[error("the sandbox has stopped")]
     Stopped,
     #[error("cannot {action}: {cause}")]

@@ -65,13 +65,13 @@ impl Launcher {
         }
         let (uid, gid) = host_owner();
         chown(&spec.dir, Some(uid), Some(gid)).context(format_args!("hand {:?} to the sandbox", spec.dir))?;
-        let cgroups = Cgroups::create(&self.cgroups, &spec.limits)?;
+        let cgroups = crate::oci::cgroups(&self.cgroups, &spec)?;
         let (control, pidfd) = match self.fork_init().await {
             // The zygote had died. It has been forgotten, so this starts another.
             Err(Error::Stopped) => self.fork_init().await,
             other => other,
         }?;
-        Sandbox::build(control, pidfd, cgroups, &spec).await
+        Sandbox::build(control, pidfd, cgroups, spec).await
     }
 
     /// Returns the control socket and the pidfd of a new PID 1.

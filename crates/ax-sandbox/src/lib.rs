@@ -1,4 +1,5 @@
-//! The native sandbox: Linux namespaces, a private file tree and a seccomp filter, with nothing to install.
+//! The native sandbox: Linux namespaces, a private file tree and a seccomp filter, with nothing to install. `oci` puts
+//! a runtime such as gVisor into one.
 //!
 //! A server has threads, so it cannot fork safely. It starts its own binary once more as a single-threaded *zygote*,
 //! which forks each sandbox's PID 1. That process builds the sandbox around itself, gives up its privileges and then
@@ -7,6 +8,7 @@
 #![allow(unsafe_code)]
 
 mod cgroup;
+mod control;
 mod diagnose;
 mod egress;
 mod error;
@@ -14,6 +16,7 @@ mod identity;
 mod inside;
 mod launcher;
 mod load;
+mod oci;
 mod process;
 mod sandbox;
 mod spec;
@@ -29,5 +32,5 @@ pub use launcher::Launcher;
 pub use load::Load;
 pub use process::{Handle, Process};
 pub use sandbox::{Pause, Sandbox};
-pub use spec::{Command, HOME, Limits, Spec, Stdio, Volume};
+pub use spec::{Command, HOME, Limits, Runtime, Spec, Stdio, Volume};
 pub use stream::{Input, Output};

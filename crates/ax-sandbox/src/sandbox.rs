@@ -1,9 +1,8 @@
 //! The server's hold on one running sandbox.
 
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{io, mem, thread};
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -11,34 +10,39 @@ use rustix::io::retry_on_intr;
 use rustix::process::{Signal, pidfd_send_signal};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
 
 use crate::cgroup::Cgroups;
+use crate::control::Control;
 use crate::egress::Egress;
 use crate::error::{Context, Error};
 use crate::identity::act_as_owner;
 use crate::load::Load;
-use crate::process::Process;
+use crate::oci::link::Lane;
+use crate::oci::tunnel::Inward;
+use crate::oci::{self, Guest};
+use crate::process::{Handle, Process};
 use crate::spec::{Command, Spec};
 use crate::stream::watch;
-use crate::wire::{Channel, Request};
+use crate::wire::{Channel, Plan, Request};
 
 const BACKLOG: u32 = 1024;
-/// A process can put off a pause for ever, with a timer that sends it SIGCONT.
-const LONGEST_TO_PAUSE: Duration = Duration::from_secs(2);
 
 /// The processes of a sandbox stand still until every one of these is dropped.
 #[derive(Debug)]
 pub struct Pause {
-    _holder: Channel,
+    _near: Option<Channel>,
+    _far: Option<Lane>,
 }
 
 /// A running sandbox. It ends when this value is dropped or the server dies.
 #[derive(Debug)]
 pub struct Sandbox {
-    control: Channel,
-    /// The pidfd of PID 1, which the kernel lets end only after every other process of the sandbox.
+    /// To the outermost PID 1, which has the file tree and the network.
+    control: Arc<Control>,
+    guest: Guest,
+    /// The pidfd of that PID 1, which the kernel lets end only after every other process of the sandbox.
     init: AsyncFd<OwnedFd>,
     egress: Option<Egress>,
     accounts: Mutex<Accounts>,
@@ -52,17 +56,20 @@ struct Accounts {
 }
 
 impl Sandbox {
-    pub(crate) async fn build(control: Channel, pidfd: OwnedFd, cgroups: Cgroups, spec: &Spec) -> Result<Self, Error> {
+    pub(crate) async fn build(control: Channel, pidfd: OwnedFd, cgroups: Cgroups, spec: Spec) -> Result<Self, Error> {
         let init = watch(pidfd, Interest::READABLE).context("watch the sandbox")?;
-        let entrances = cgroups.entrances()?;
-        let mut sandbox =
-            Self { control, init, egress: None, accounts: Mutex::new(Accounts { cgroups, oom_killed: false }) };
-        let built = async {
-            sandbox.control.send(spec, &entrances.iter().map(AsFd::as_fd).collect::<Vec<_>>()).await?;
-            sandbox.control.answer::<()>().await
+        let (entrances, control) = (cgroups.entrances()?, Arc::new(Control(control)));
+        let (near, accounts) = (Guest::Near(control.clone()), Mutex::new(Accounts { cgroups, oom_killed: false }));
+        let mut sandbox = Self { control: control.clone(), guest: near, init, egress: None, accounts };
+        let built = match &spec.runtime {
+            Some(runtime) => oci::start(&control, &entrances, runtime, &spec).await,
+            None => {
+                let sockets = control.build(&Plan { spec, stage: None }, &entrances).await;
+                sockets.map(|sockets| (Guest::Near(control), sockets))
+            }
         };
-        match built.await {
-            Ok(((), sockets)) => sandbox.egress = Egress::from_sockets(sockets),
+        match built {
+            Ok((guest, sockets)) => (sandbox.guest, sandbox.egress) = (guest, Egress::from_sockets(sockets)),
             Err(error) => {
                 sandbox.stop().await;
                 return Err(error);
@@ -78,36 +85,60 @@ impl Sandbox {
 
     /// Returns once the command's program has been executed. Any number of commands may run at once.
     pub async fn spawn(&self, command: Command) -> Result<Process, Error> {
-        let stdio = command.stdio;
-        Process::started(self.ask(Request::Spawn(command)).await?, stdio).await
+        self.start(command, false).await
     }
 
     /// Runs the command as PID 1, which needs [`Spec::replaceable_init`]. Other commands can still be spawned, and
     /// the sandbox ends when this one does. Like any PID 1, it gets only SIGKILL and the signals that it handles.
     pub async fn replace_init(&self, command: Command) -> Result<Process, Error> {
-        let stdio = command.stdio;
-        Process::started(self.ask(Request::ReplaceInit(command)).await?, stdio).await
+        self.start(command, true).await
+    }
+
+    async fn start(&self, command: Command, as_init: bool) -> Result<Process, Error> {
+        match &self.guest {
+            Guest::Near(init) => init.spawn(command, as_init).await,
+            Guest::Far(tunnel, _) => tunnel.attach(&Inward::Spawn { command, as_init }).await,
+        }
+    }
+
+    /// Writes the state of every process into the empty folder [`Spec::memory`], which needs gVisor. Connections to
+    /// the outside are cut, and of all commands only `command` keeps its streams. Up to a minute passes first, with the
+    /// processes stopped, where one of them has lately connected past the proxy.
+    ///
+    /// Nothing runs afterwards, whether it works or not, unless `command` had ended already.
+    pub async fn checkpoint(&self, command: &Handle) -> Result<(), Error> {
+        let Guest::Far(tunnel, memory) = &self.guest else { return Err(Error::NoCheckpoints) };
+        command.detach().await?;
+        tunnel.close().await?;
+        memory.write(&self.control).await
+    }
+
+    /// Lets the processes of a sandbox that [`Spec::restores`] go on, and returns the command of its checkpoint.
+    pub async fn resume(&self) -> Result<Process, Error> {
+        let Guest::Far(tunnel, _) = &self.guest else { return Err(Error::NoCheckpoints) };
+        tunnel.attach(&Inward::Resume).await
     }
 
     /// Listens on 127.0.0.1 inside the sandbox. Port 0 picks a free one.
     pub async fn listen(&self, port: u16) -> Result<TcpListener, Error> {
-        let socket = self.socket(false).await?;
-        socket
+        let socket = self.control.socket(false).await?;
+        let (port, listener) = socket
             .set_reuseaddr(true)
             .and_then(|()| socket.bind((Ipv4Addr::LOCALHOST, port).into()))
-            .and_then(|()| socket.listen(BACKLOG))
-            .context(format_args!("listen on port {port} in the sandbox"))
+            .and_then(|()| Ok((socket.local_addr()?.port(), socket.listen(BACKLOG)?)))
+            .context(format_args!("listen on port {port} in the sandbox"))?;
+        if let Guest::Far(tunnel, _) = &self.guest {
+            tunnel.listen(port).await?;
+        }
+        Ok(listener)
     }
 
     /// Connects to a port on the sandbox's loopback.
     pub async fn connect(&self, port: u16) -> Result<TcpStream, Error> {
-        match self.socket(false).await?.connect((Ipv4Addr::LOCALHOST, port).into()).await {
-            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {}
-            other => return other.context(format_args!("connect to port {port} in the sandbox")),
+        match &self.guest {
+            Guest::Near(init) => init.connect(port).await,
+            Guest::Far(tunnel, _) => tunnel.connect(&self.control, port).await,
         }
-        // A program that binds "localhost" may have taken only ::1.
-        let ipv6 = async { self.socket(true).await.ok()?.connect((Ipv6Addr::LOCALHOST, port).into()).await.ok() };
-        ipv6.await.ok_or(Error::NotListening { port })
     }
 
     /// Whether the kernel has killed a process for want of memory, in a sandbox with a memory limit. It can still be
@@ -123,19 +154,23 @@ impl Sandbox {
     }
 
     pub async fn load(&self) -> Result<Load, Error> {
-        Ok(self.ask(Request::Measure).await?.answer().await?.0)
+        match &self.guest {
+            Guest::Near(init) => init.load().await,
+            Guest::Far(tunnel, _) => tunnel.load().await,
+        }
     }
 
     /// Lets the sandbox live for at least `time`. Once it has had a heartbeat, it ends itself for want of the next.
     pub async fn heartbeat(&self, time: Duration) -> Result<(), Error> {
-        self.ask(Request::Heartbeat(time)).await.map(drop)
+        self.control.ask(Request::Heartbeat(time), &[]).await.map(drop)
     }
 
     /// Returns once every process has stopped. A command that is spawned later is not held.
     pub async fn pause(&self) -> Result<Pause, Error> {
-        let holder = self.ask(Request::Pause).await?;
-        tokio::time::timeout(LONGEST_TO_PAUSE, holder.answer::<()>()).await.context("pause the sandbox")??;
-        Ok(Pause { _holder: holder })
+        Ok(match &self.guest {
+            Guest::Near(init) => Pause { _near: Some(init.pause().await?), _far: None },
+            Guest::Far(tunnel, _) => Pause { _near: None, _far: Some(tunnel.pause().await?) },
+        })
     }
 
     /// Has the kernel take back what memory it can, where the sandbox has a limit on it. It blocks.
@@ -152,7 +187,7 @@ impl Sandbox {
         f: impl FnOnce(BorrowedFd<'_>) -> T + Send + 'static,
     ) -> Result<T, Error> {
         const ACTION: &str = "work on the sandbox's files";
-        let root = self.ask(Request::OpenRoot).await?.descriptor().await?;
+        let root = self.control.descriptor(Request::OpenRoot).await?;
         let (sender, result) = oneshot::channel();
         let work = move || {
             let result = act_as_owner().map(|()| f(root.as_fd()));
@@ -165,6 +200,9 @@ impl Sandbox {
 
     /// Kills every process, and returns once none is left and the cgroups are removed.
     pub async fn stop(&self) {
+        if let Guest::Far(tunnel, _) = &self.guest {
+            tunnel.finish().await;
+        }
         self.kill();
         // Fails only while the runtime shuts down.
         let _ = self.init.readable().await;
@@ -176,20 +214,9 @@ impl Sandbox {
         self.accounts.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    async fn socket(&self, ipv6: bool) -> Result<TcpSocket, Error> {
-        let socket = self.ask(Request::OpenSocket { ipv6 }).await?.descriptor().await?;
-        Ok(TcpSocket::from_std_stream(socket.into()))
-    }
-
     fn kill(&self) {
         // Fails only if PID 1 has ended already.
         let _ = pidfd_send_signal(&self.init, Signal::KILL);
-    }
-
-    async fn ask(&self, request: Request) -> Result<Channel, Error> {
-        let (ours, theirs) = Channel::open()?;
-        self.control.send(&request, &[theirs.as_fd()]).await?;
-        Ok(ours)
     }
 }
 

@@ -11,6 +11,8 @@ pub const HOME: &str = "/home/agent";
 pub(crate) const USER: &str = "agent";
 /// The uid and gid of the sandbox's user, as seen inside.
 pub(crate) const AGENT_ID: u32 = 1000;
+/// Enough for any build, and it makes a fork bomb end alone where there is no cgroup.
+pub(crate) const DEFAULT_PIDS: u64 = 4096;
 const MAX_HOSTNAME: usize = 64;
 
 /// A sandbox. `/tmp` and [`HOME`] are private folders in `dir`, unless a volume has that path.
@@ -38,6 +40,23 @@ pub struct Spec {
     pub limits: Limits,
     /// Prepares for [`Sandbox::replace_init`](crate::Sandbox::replace_init).
     pub replaceable_init: bool,
+    /// Without it, the sandbox is a native one.
+    pub runtime: Option<Runtime>,
+    /// An existing folder for [`Sandbox::checkpoint`](crate::Sandbox::checkpoint). It is handed over like `dir`.
+    pub memory: Option<PathBuf>,
+    /// Starts from the checkpoint in `memory`. All else must be as it was then, the files too.
+    pub restores: bool,
+}
+
+/// An OCI runtime that can run without root.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Runtime {
+    /// An absolute path outside `/tmp`, which [`host_owner`](crate::host_owner) may execute.
+    pub program: PathBuf,
+    /// They come before the verb.
+    pub args: Vec<String>,
+    /// Otherwise it has runc's command line, and makes containers on the host's kernel.
+    pub is_gvisor: bool,
 }
 
 /// What all commands of a sandbox may use together.
@@ -99,6 +118,10 @@ impl Spec {
             layers.chain(&mut self.hidden).chain(&mut self.image).chain(&mut self.image_upper).chain([&mut self.dir])
         {
             *path = absolute(&*path).context(format_args!("use the folder {path:?}"))?;
+        }
+        self.memory = self.memory.map(absolute).transpose().context("use the folder for checkpoints")?;
+        if self.restores && !self.runtime.as_ref().is_some_and(|runtime| runtime.is_gvisor) {
+            return Err(Error::NoCheckpoints);
         }
         self.mounts.sort();
         self.mounts.dedup();

@@ -1,7 +1,7 @@
 //! A command's standard streams, which are pipes or a terminal, for tokio.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -9,6 +9,8 @@ use rustix::io::{Errno, ioctl_fionbio, read, write};
 use rustix::pipe::fcntl_getpipe_size;
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
+
+use crate::oci::link::Receiver;
 
 /// More than the kernel buffers for a terminal.
 const TERMINAL_CAPACITY: usize = 128 * 1024;
@@ -19,7 +21,13 @@ pub struct Input(Option<AsyncFd<OwnedFd>>);
 
 /// A command's output. It ends when the last process that holds the other side has closed it.
 #[derive(Debug)]
-pub struct Output(AsyncFd<OwnedFd>);
+pub struct Output(Source);
+
+#[derive(Debug)]
+enum Source {
+    Near(AsyncFd<OwnedFd>),
+    Far(Receiver),
+}
 
 /// Makes `fd` non-blocking and registers it with the runtime.
 pub(crate) fn watch(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
@@ -32,22 +40,42 @@ impl Input {
     pub(crate) fn new(fd: OwnedFd) -> io::Result<Self> {
         Ok(Self(Some(watch(fd, Interest::WRITABLE)?)))
     }
+
+    pub(crate) fn fd(&self) -> Option<BorrowedFd<'_>> {
+        self.0.as_ref().map(AsFd::as_fd)
+    }
 }
 
 impl Output {
     pub(crate) fn new(fd: OwnedFd) -> io::Result<Self> {
-        watch(fd, Interest::READABLE).map(Self)
+        watch(fd, Interest::READABLE).map(Source::Near).map(Self)
+    }
+
+    pub(crate) fn far(receiver: Receiver) -> Self {
+        Self(Source::Far(receiver))
+    }
+
+    pub(crate) fn ended() -> io::Result<Self> {
+        io::pipe().and_then(|(read, _)| Self::new(read.into()))
+    }
+
+    pub(crate) fn fd(&self) -> Option<BorrowedFd<'_>> {
+        if let Source::Near(fd) = &self.0 { Some(fd.as_fd()) } else { None }
     }
 
     /// Takes what is buffered right now, without blocking. It is for after a command's exit, when background
     /// processes may keep the stream open, or keep writing: it returns no more than the buffer can hold.
     pub fn drain(&mut self) -> Vec<u8> {
-        let capacity = fcntl_getpipe_size(&self.0).unwrap_or(TERMINAL_CAPACITY);
+        let fd = match &mut self.0 {
+            Source::Near(fd) => &*fd,
+            Source::Far(receiver) => return receiver.drain(),
+        };
+        let capacity = fcntl_getpipe_size(fd).unwrap_or(TERMINAL_CAPACITY);
         let mut drained = Vec::new();
         let mut chunk = [0; 16 * 1024];
         loop {
             let room = chunk.len().min(capacity - drained.len());
-            match read(&self.0, &mut chunk[..room]) {
+            match read(fd, &mut chunk[..room]) {
                 Ok(0) | Err(_) => return drained,
                 Ok(count) => drained.extend_from_slice(&chunk[..count]),
             }
@@ -57,9 +85,13 @@ impl Output {
 
 impl AsyncRead for Output {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let fd = match &mut self.get_mut().0 {
+            Source::Near(fd) => &*fd,
+            Source::Far(receiver) => return Pin::new(receiver).poll_read(cx, buf),
+        };
         loop {
-            let mut guard = ready!(self.0.poll_read_ready(cx))?;
-            match read(&self.0, buf.initialize_unfilled()) {
+            let mut guard = ready!(fd.poll_read_ready(cx))?;
+            match read(fd, buf.initialize_unfilled()) {
                 Ok(count) => buf.advance(count),
                 // Tokio never forgets a hang-up, so waiting after one would spin.
                 Err(Errno::AGAIN) if !guard.ready().is_read_closed() => {

@@ -19,7 +19,8 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use crate::error::{Context, Error};
-use crate::spec::Command;
+use crate::oci::Stage;
+use crate::spec::{Command, Spec};
 use crate::stream::watch;
 
 const MAX_PACKET: usize = 4096;
@@ -27,10 +28,25 @@ const MAX_FDS: usize = 8;
 /// Stands for a message too long for a packet, which is then in the last descriptor.
 const SPILLED: &[u8] = b"@";
 
+/// The first message to a PID 1.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Plan {
+    pub(crate) spec: Spec,
+    pub(crate) stage: Option<Stage>,
+}
+
+/// What a command's socket carries in.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Signal {
+    ToGroup(i32),
+    /// To the youngest group of the command's session, which stands in for a terminal's foreground.
+    ToForeground(i32),
+}
+
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Request {
     /// Answered with a pid and descriptors: the report, stdout, then stdin and stderr if there are any. The socket
-    /// then carries signal numbers in, and the exit code out.
+    /// then carries [`Signal`]s in, and the exit code out. A descriptor ahead of that socket becomes the command's stdin.
     ///
     /// On the report, the new process tells the pid that it sees, and then an error unless `exec` closes the socket.
     Spawn(Command),
@@ -46,6 +62,8 @@ pub(crate) enum Request {
     OpenRoot,
     /// Answered with an unbound TCP socket, which stays in the sandbox's network wherever it is passed.
     OpenSocket { ipv6: bool },
+    /// The same for UDP and IPv4.
+    OpenDatagramSocket,
 }
 
 pub(crate) fn pair() -> io::Result<(OwnedFd, OwnedFd)> {
@@ -84,10 +102,14 @@ pub(crate) fn receive<T: DeserializeOwned>(socket: impl AsFd) -> io::Result<Opti
     let mut packet = [0; MAX_PACKET];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
     let mut rights = RecvAncillaryBuffer::new(&mut space);
+    let mut was_reset = false;
     let received = loop {
         match recvmsg(&socket, &mut [IoSliceMut::new(&mut packet)], &mut rights, RecvFlags::CMSG_CLOEXEC) {
             // A peer that closed with unread messages is reported once, ahead of what it had sent.
-            Err(Errno::INTR | Errno::CONNRESET) => {}
+            Err(Errno::CONNRESET) if !was_reset => was_reset = true,
+            // gVisor reports it afterwards, and for ever.
+            Err(Errno::CONNRESET) => return Ok(None),
+            Err(Errno::INTR) => {}
             other => break other?,
         }
     };

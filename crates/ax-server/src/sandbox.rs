@@ -2,16 +2,18 @@
 
 mod disk;
 mod guests;
+mod memory;
 mod mirror;
 mod mounts;
 mod presence;
 mod provision;
 pub(crate) mod root;
+mod runtime;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use ax_core::event::{Event, Files, Outcome, Reason};
+use ax_core::event::{Event, Files, Memory, Outcome, Reason};
 use ax_core::resource::Kind;
 use ax_core::spec::{Profile, ROOT, WORKSPACE};
 use ax_core::state::State;
@@ -24,6 +26,7 @@ use self::disk::Allowance;
 pub(crate) use self::disk::Gauge;
 use self::guests::Guests;
 pub(crate) use self::guests::{Guest, until_exit};
+use self::memory::Keep;
 use self::presence::Presence;
 pub(crate) use self::presence::{Stay, Use};
 pub(crate) use self::provision::Provision;
@@ -50,6 +53,9 @@ pub(crate) struct Plan {
     owners_image: bool,
     has_runner: bool,
     program: Option<String>,
+    /// Whether a suspension is to keep its processes, where the runtime can.
+    keeps_memory: bool,
+    pub(crate) memory: Option<Memory>,
 }
 
 impl Plan {
@@ -57,6 +63,9 @@ impl Plan {
     pub(crate) fn of_attempt(state: &State) -> Self {
         let (mut plan, files) = (Self::of(state), state.files_to_start_on());
         plan.files.iter_mut().for_each(|(path, snapshot)| *snapshot = files.get(path).copied().unwrap_or_else(empty));
+        // A replay starts over anyway, and so does a step.
+        plan.keeps_memory = !plan.profile.sandbox.files_only && !state.replays() && state.summary.step.is_none();
+        plan.memory = state.summary.memory;
         plan
     }
 
@@ -94,13 +103,16 @@ impl Plan {
                 Some(lent) if spec.profile.image.is_empty() => lent.owners_image,
                 _ => state.summary.private_network,
             },
-            has_runner: !spec.sandbox.runner.is_empty(),
+            has_runner: !spec.profile.sandbox.runner.is_empty(),
             program: spec.command.first().cloned(),
+            keeps_memory: false,
+            memory: None,
         }
     }
 
     /// For another sandbox, which has nothing of this one but, if it `shares` them, a copy of the files in `cwd`.
-    pub(crate) fn beside(mut self, profile: Profile, grant: Option<Grant>, shares: bool) -> Self {
+    pub(crate) fn beside(mut self, mut profile: Profile, grant: Option<Grant>, shares: bool) -> Self {
+        profile.sandbox.runtime.clone_from(&self.profile.sandbox.runtime);
         let start = self.files.get(&self.cwd).copied().filter(|_| shares).unwrap_or_else(empty);
         self.lower_files.retain(|_, _| shares);
         Self { files: [(self.cwd.clone(), start)].into(), profile, grant, is_own: false, ..self }
@@ -119,6 +131,9 @@ pub(crate) struct RunSandbox {
     pub(crate) cwd: PathBuf,
     /// The image's `Entrypoint` and `Cmd`.
     pub(crate) image_command: Vec<String>,
+    /// Whether its command runs already, and is to be resumed.
+    pub(crate) is_restored: bool,
+    keep: Option<Keep>,
     allowance: Arc<Allowance>,
     _guarding: AbortOnDropHandle<()>,
     guests: Guests,
@@ -156,7 +171,7 @@ impl RunSandbox {
             .map_err(|error| Outcome::failed(Reason::SandboxFailed, error.to_string()))
     }
 
-    async fn build(run: &Run, plan: Plan, Provision { image, limits, .. }: Provision) -> Result<Self> {
+    async fn build(run: &Run, plan: Plan, Provision { image, limits, runtime, .. }: Provision) -> Result<Self> {
         let (server, atespace) = (run.server, &run.name.atespace);
         if server.is_api_only() {
             return Err(Error::Unavailable("it needs a worker, and none takes runs; see `ax get workers`".into()));
@@ -203,10 +218,20 @@ impl RunSandbox {
             image_upper,
             limits,
             replaceable_init: plan.has_runner,
+            runtime,
             ..Spec::default()
+        };
+        let can_keep = plan.keeps_memory && spec.runtime.as_ref().is_some_and(|runtime| runtime.is_gvisor);
+        let keep = if can_keep || plan.memory.is_some() {
+            Some(Keep::prepare(run, plan.memory, &mut spec).await?)
+        } else {
+            None
         };
         let mut env = if plan.grant.is_some() { Network::prepare(server, &mut spec).await? } else { Vec::new() };
         let mut sandbox = server.launcher.start(spec).await?;
+        if let Some(keep) = &keep {
+            keep.clear().await?;
+        }
         let network = match plan.grant {
             Some(grant) => Some(Network::start(run, grant, &mut sandbox).await?),
             None => None,
@@ -239,6 +264,8 @@ impl RunSandbox {
             env,
             cwd,
             image_command,
+            is_restored: plan.memory.is_some(),
+            keep,
             allowance,
             _guarding: guarding,
             guests: Guests::default(),

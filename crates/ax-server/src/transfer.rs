@@ -91,7 +91,8 @@ pub(crate) async fn import(
         // An import starts nothing by itself, and brings no sub-agents.
         let asked_by_child =
             state.conversation.pending().is_some_and(|question| matches!(question.asker, Asker::Child { .. }));
-        if state.summary.need != Need::Nothing || asked_by_child {
+        // Nor does it bring memory, or get to name another's.
+        if state.summary.need != Need::Nothing || asked_by_child || state.summary.memory.is_some() {
             entries.push(Entry { seq: header.last_seq.next(), time: now(), by, event: Event::Imported });
         }
         let run = server.runs.open(server, new_id(), &name);

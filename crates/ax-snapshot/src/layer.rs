@@ -63,6 +63,18 @@ impl Layer {
         Self::write(space, Form::Changes, changes, upper, owner)
     }
 
+    /// For a folder as it is, which is no overlay's.
+    pub fn plain(space: &Space, folder: &Path) -> Self {
+        let empty = crate::empty();
+        Self {
+            space: space.clone(),
+            form: Form::Merged(empty),
+            upper: folder.into(),
+            latest: empty,
+            known: Known::new(),
+        }
+    }
+
     fn write(space: &Space, form: Form, target: SnapshotId, upper: &Path, owner: Owner) -> Result<Self> {
         let mut known = Known::new();
         write_difference(space, form, target, upper, owner, &mut |stat, content| {

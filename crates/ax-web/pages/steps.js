@@ -164,6 +164,8 @@ export class Steps {
       this.#begin('frozen', { kind: 'wait', label: 'Frozen', text, state: 'waiting' });
     },
     thawed: () => this.#finish('frozen'),
+    memory_kept: () => this.#note({ label: 'Memory kept', text: 'Its command goes on where it stood.' }),
+    memory_lost: ({ message }) => this.#note({ label: 'Memory lost', text: message, state: 'failed' }),
     ended: (event) => this.#conclude(event),
     batch_planned: ({ cases, parallel }) => {
       this.#command = `${cases} cases, ${parallel} at a time`;

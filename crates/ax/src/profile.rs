@@ -9,7 +9,7 @@ use ax_core::egress::Rule;
 use ax_core::quantity::{Quantity, Span};
 use ax_core::resource::Kind;
 use ax_core::selector::check_pair;
-use ax_core::spec::{Budget, HostCopy, Limits, Mount, Profile, Reference, Resources};
+use ax_core::spec::{Budget, HostCopy, Limits, Mount, Profile, Reference, Resources, SandboxOptions};
 
 pub(crate) use self::files::Sent;
 use crate::missing::own_path;
@@ -20,6 +20,9 @@ pub(crate) struct SandboxFlags {
     /// The OCI image to run in [default: the host's /usr, read-only]
     #[arg(long, value_parser = image)]
     image: Option<String>,
+    /// The sandbox's runtime: native, gvisor, runc, or one that the operator has added [default: the server's]
+    #[arg(long, value_name = "NAME")]
+    runtime: Option<String>,
     /// A folder to copy in as /workspace; the folder itself is never written
     #[arg(long, value_name = "PATH", value_parser = folder)]
     pub(crate) dir: Option<PathBuf>,
@@ -83,6 +86,7 @@ impl SandboxFlags {
             search_path: self.search_path(),
             copies: self.copy.clone(),
             allow: self.allow.clone(),
+            sandbox: SandboxOptions { runtime: self.runtime.clone().unwrap_or_default(), ..SandboxOptions::default() },
             gateway: self.gateway.clone().map(|name| Reference { name }),
             budget: self
                 .budget

@@ -1,8 +1,16 @@
 //! The operator's settings for every sandbox.
 
+use std::collections::BTreeMap;
+
+use ax_core::id::Atespace;
 use ax_core::quantity::Quantity;
 
 use crate::yaml::Field;
+
+/// ax's own sandbox, as a runtime's name.
+pub const NATIVE: &str = "native";
+/// In `required_runtimes`, every atespace that is not listed.
+const OTHERS: &str = "*";
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Sandbox {
@@ -11,20 +19,114 @@ pub struct Sandbox {
     pub default_disk_limit: Option<Quantity>,
     /// The registries that everybody may pull from, though they are not public.
     pub open_registries: Vec<String>,
+    /// For a run that names none.
+    pub default_runtime: Option<String>,
+    /// By atespace.
+    pub required_runtimes: BTreeMap<String, String>,
+    /// Beside `gvisor` and `runc`, or in their place.
+    pub runtimes: BTreeMap<String, Runtime>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Runtime {
+    /// An absolute path, or a name to look for in `PATH`.
+    pub program: String,
+    pub args: Vec<String>,
+    pub kind: RuntimeKind,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum RuntimeKind {
+    Gvisor,
+    Runc,
+}
+
+const BUILT_IN: [(&str, &str, RuntimeKind); 2] =
+    [("gvisor", "runsc", RuntimeKind::Gvisor), ("runc", "runc", RuntimeKind::Runc)];
+
+/// `runsc` is another name for `gvisor`.
+fn usual(name: &str) -> &str {
+    if name == "runsc" { "gvisor" } else { name }
 }
 
 impl Sandbox {
     pub(super) fn read(sandbox: &Field<'_>) -> Self {
-        let [unenforced, disk, registries] =
-            sandbox.keys(["allow_unenforced_limits", "default_disk_limit", "open_registries"]);
+        let [unenforced, disk, registries, default, required, runtimes] = sandbox.keys([
+            "allow_unenforced_limits",
+            "default_disk_limit",
+            "open_registries",
+            "runtime",
+            "required_runtimes",
+            "runtimes",
+        ]);
         let registry = |registry: &Field<'_>| {
             let is_host = |text: &str| !text.is_empty() && !text.contains(['/', ' ']);
             registry.parse("HOST or HOST:PORT, such as localhost:5000", |text| is_host(text).then(|| text.into()))
         };
-        Self {
+        let mut read = Self {
             allow_unenforced_limits: unenforced.choice(&[("true", true), ("false", false)]).unwrap_or(false),
             default_disk_limit: disk.parse("a size such as 20Gi", |text| text.parse().ok()),
             open_registries: registries.items().iter().filter_map(registry).collect(),
+            runtimes: runtimes.entries().into_iter().filter_map(|(name, field)| Runtime::read(name, &field)).collect(),
+            ..Self::default()
+        };
+        let known = |field: &Field<'_>| {
+            let is_known = |name: &str| name == NATIVE || read.runtime(name).is_some();
+            field.parse(format_args!("one of {}", read.names()), |name| {
+                is_known(usual(name)).then(|| usual(name).to_owned())
+            })
+        };
+        let requirement = |(atespace, field): (&str, Field<'_>)| {
+            if atespace != OTHERS && atespace.parse::<Atespace>().is_err() {
+                field.error(format_args!("is neither the name of an atespace nor \"{OTHERS}\""));
+            }
+            Some((atespace.to_owned(), known(field.required())?))
+        };
+        let chosen = (known(&default), required.entries().into_iter().filter_map(requirement).collect());
+        (read.default_runtime, read.required_runtimes) = chosen;
+        read
+    }
+
+    /// The name of the runtime for a run that asks for `asked`, or with an empty one for nothing.
+    pub fn runtime_for<'a>(&'a self, atespace: &Atespace, asked: &'a str) -> Result<&'a str, String> {
+        let required = self.required_runtimes.get(atespace.as_str()).or_else(|| self.required_runtimes.get(OTHERS));
+        match (required, usual(asked)) {
+            (Some(required), asked) if asked.is_empty() || asked == required => Ok(required),
+            (Some(required), _) => Err(format!(
+                "atespace \"{atespace}\" requires the runtime {required:?}, not {asked:?}; leave sandbox.runtime out"
+            )),
+            (None, "") => Ok(self.default_runtime.as_deref().unwrap_or(NATIVE)),
+            (None, asked) => Ok(asked),
         }
+    }
+
+    pub fn runtime(&self, name: &str) -> Option<Runtime> {
+        let built_in = BUILT_IN.into_iter().find(|(known, ..)| *known == name);
+        let built_in = built_in.map(|(_, program, kind)| Runtime { program: program.into(), args: Vec::new(), kind });
+        self.runtimes.get(name).cloned().or(built_in)
+    }
+
+    /// For a message.
+    pub fn names(&self) -> String {
+        let own = self.runtimes.keys().map(String::as_str).filter(|name| BUILT_IN.iter().all(|known| known.0 != *name));
+        [NATIVE].into_iter().chain(BUILT_IN.map(|known| known.0)).chain(own).collect::<Vec<_>>().join(", ")
+    }
+}
+
+impl Runtime {
+    fn read(name: &str, runtime: &Field<'_>) -> Option<(String, Self)> {
+        let [program, args, kind] = runtime.keys(["program", "args", "kind"]);
+        if name == NATIVE {
+            runtime.error("is ax's own sandbox; give the runtime another name");
+        }
+        let is_program = |text: &str| text.starts_with('/') || !text.contains('/');
+        let program = program
+            .required()
+            .parse("an absolute path, or a name in PATH", |text| is_program(text).then(|| text.into()));
+        let built_in = BUILT_IN.into_iter().find(|known| known.0 == usual(name)).map(|known| known.2);
+        let kind = if built_in.is_some() { &kind } else { kind.required() };
+        let kind = kind.choice(&[("gvisor", RuntimeKind::Gvisor), ("runc", RuntimeKind::Runc)]).or(built_in);
+        let args = args.items().iter().filter_map(Field::string).collect();
+        Some((usual(name).into(), Self { program: program?, args, kind: kind? }))
     }
 }

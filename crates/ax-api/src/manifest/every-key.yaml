@@ -27,7 +27,7 @@ spec:
   recovery: replay
   retry: {maxRetries: 3, initialBackoff: 1.5s, maxBackoff: 1m, backoffMultiplier: 1.5}
   notify: {url: "https://ci.example.com/hook"}
-  sandbox: {runner: /usr/local/bin/ax-task-runner}
+  sandbox: {runner: /usr/local/bin/ax-task-runner, runtime: gvisor, filesOnly: true}
   config: {more: {steps: 3}, rate: 0.5, strict: true, version: "1.10", list: [null, a]}
   goal: {text: make the tests pass}
 ---

@@ -151,7 +151,11 @@ const TASK: Shape = Map(&[
     Key("notify", Map(&[Key("url", Text, "")]), "Where the outcome is posted."),
     Key(
         "sandbox",
-        Map(&[Key("runner", Text, "A program in the image, run as PID 1."), Key("runtime", Text, "Only native.")]),
+        Map(&[
+            Key("runner", Text, "A program in the image, run as PID 1."),
+            Key("runtime", Text, "native, gvisor, runc, or one that the operator has added."),
+            Key("filesOnly", Flag, "Under gVisor, a suspension keeps no memory."),
+        ]),
         "",
     ),
     Key("config", Free, "For the command, in AX_TASK_YAML."),

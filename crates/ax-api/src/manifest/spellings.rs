@@ -64,11 +64,6 @@ fn task(spec: &mut Node<'_>) {
             spec.put("workspaces", Some(binding.with(Value::List(vec![binding.clone()]))));
         }
     }
-    if let Some(runtime) = spec.get("sandbox").and_then(|sandbox| sandbox.take("runtime"))
-        && let Some(name) = runtime.text().filter(|name| *name != "native")
-    {
-        runtime.field.error(format_args!("cannot be {name:?}; this version of ax has only \"native\""));
-    }
 }
 
 fn workspace(spec: &mut Node<'_>) {

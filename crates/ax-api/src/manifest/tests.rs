@@ -46,7 +46,7 @@ fn numbers_and_booleans_are_text_where_text_is_meant() {
 #[test]
 fn other_spellings_mean_the_native_ones() {
     for (kind, other, native) in [
-        ("Task", "commands: [sh, -c, a b], sandbox: {runtime: native}, gateway: {}", "command: [sh, -c, a b]"),
+        ("Task", "commands: [sh, -c, a b], gateway: {}", "command: [sh, -c, a b]"),
         ("Task", "workspace: {name: w}", "workspaces: [{name: w, path: /workspace}]"),
         ("Task", "profile: {image: i, resources: {limits: {cpu: 1}}}", "image: i, resources: {limits: {cpu: 1}}"),
         ("Task", "retry: {max_retries: 2}, budget: {cost_usd: 1}", "retry: {maxRetries: 2}, budget: {costUSD: 1}"),
@@ -101,7 +101,7 @@ kind: Model
 ---
 kind: Task
 metadata: {name: a}
-spec: {image: a, profile: {image: b}, sandbox: {runtime: gvisor}}
+spec: {image: a, profile: {image: b}}
 ";
     let expected = r#"f.yaml:2:30: metadata.labels.example.com/x: label value "a b" is not valid: use up to 63 letters, digits and - _ .
 f.yaml:4:3: unknown key "comand" in spec; did you mean "command"?
@@ -113,8 +113,7 @@ f.yaml:8:36: spec.profile.resources.requests.memory is wrong: "1GB" is not a qua
 f.yaml:10:1: kind cannot be "Tsak"; did you mean "Task"?
 f.yaml:12:1: metadata.name: name is required
 f.yaml:14:1: task "a" is also defined at f.yaml:1:1; rename or remove one
-f.yaml:16:28: spec.profile.image sets "image", as line 16 does; keep one
-f.yaml:16:49: spec.sandbox.runtime cannot be "gvisor"; this version of ax has only "native""#;
+f.yaml:16:28: spec.profile.image sets "image", as line 16 does; keep one"#;
     assert_eq!(read(text).unwrap_err(), expected);
 }
 

@@ -8,19 +8,19 @@ use std::os::fd::OwnedFd;
 use rustix::net::netlink::NETFILTER;
 
 use super::netlink::{Batch, attribute, nested, text};
-use crate::egress::PROXY;
+use crate::egress::{DNS, PROXY};
 use crate::error::{Context, Error};
 
 /// Programs ask for IPv4 addresses only where the machine has one besides the loopback's.
-const OWN: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 1);
-const REDIRECT_PORT: u16 = 15001;
-const DNS_PORT: u16 = 53;
+pub(super) const OWN: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 1);
+pub(super) const REDIRECT_PORT: u16 = 15001;
+const DNS_PORT: u16 = DNS.port();
 const BACKLOG: i32 = 1024;
 const LOOPBACK_INDEX: u32 = 1;
-const IPV4: u8 = 2;
-const IPV6: u8 = 10;
-const TCP: u8 = 6;
-const UDP: u8 = 17;
+pub(super) const IPV4: u8 = 2;
+pub(super) const IPV6: u8 = 10;
+pub(super) const TCP: u8 = 6;
+pub(super) const UDP: u8 = 17;
 
 /// Returns the sockets in the order of [`Egress`](crate::Egress)'s fields.
 pub(super) fn start() -> Result<Vec<OwnedFd>, Error> {

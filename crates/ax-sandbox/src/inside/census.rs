@@ -11,6 +11,8 @@ use crate::load::Load;
 pub(super) struct Process {
     pub(super) pid: i32,
     pub(super) parent: i32,
+    pub(super) group: i32,
+    pub(super) session: i32,
     /// The state letter of each thread that has not ended.
     pub(super) threads: Vec<u8>,
     ticks: u64,
@@ -44,7 +46,8 @@ fn process(proc: &OwnedFd, pid: i32) -> Option<Process> {
         let of_thread = |tid| state(&read(proc, &format!("{pid}/task/{tid}/stat")).ok()?);
         numbers(proc, &format!("{pid}/task")).ok()?.into_iter().filter_map(of_thread).collect()
     };
-    Some(Process { pid, parent: fields.get(1)?.parse().ok()?, threads, ticks: number(11)? + number(12)? })
+    let id = |index: usize| fields.get(index)?.parse().ok();
+    Some(Process { pid, parent: id(1)?, group: id(2)?, session: id(3)?, threads, ticks: number(11)? + number(12)? })
 }
 
 /// A name may hold anything, brackets too.

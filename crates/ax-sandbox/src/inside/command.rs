@@ -9,20 +9,19 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
+use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::process::{Pid, Resource, Rlimit, fchdir, getrlimit, ioctl_tiocsctty, setrlimit, setsid};
-use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+use rustix::process::{Pid, Resource, Rlimit, fchdir, getrlimit, ioctl_tiocsctty, setrlimit};
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, ptsname, unlockpt};
 
-use super::exit;
 use super::init::block_only;
+use super::{exit, privileges};
 use crate::error::{Context, Error, checked};
 use crate::process::set_size;
-use crate::spec::{Command, HOME, Stdio, USER};
+use crate::spec::{Command, DEFAULT_PIDS, HOME, Stdio, USER};
 use crate::wire;
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-/// Enough for any build, and it makes a fork bomb end alone where there is no cgroup.
-const DEFAULT_PIDS: u64 = 4096;
 
 /// A command's report socket, stdin, stdout and stderr.
 pub(super) type Streams = [OwnedFd; 4];
@@ -66,7 +65,9 @@ pub(super) fn fork(command: &Command, streams: Streams, bounds: &Bounds) -> Resu
 
 pub(super) fn become_command(command: &Command, [report, streams @ ..]: Streams, bounds: &Bounds) -> ! {
     wire::answer(&report, Ok((std::process::id(), Vec::new())));
-    let Err(error) = bounds.enter().context("apply the sandbox's limits").and_then(|()| execute(command, streams));
+    // Under gVisor, PID 1 has another real id.
+    let ready = privileges::become_agent().and_then(|()| bounds.enter().context("apply the sandbox's limits"));
+    let Err(error) = ready.and_then(|()| execute(command, streams));
     wire::answer::<()>(report, Err(error));
     exit(127)
 }
@@ -98,7 +99,11 @@ fn open_streams(stdio: Stdio, for_server: &mut Vec<OwnedFd>) -> io::Result<[Owne
             let master = openpt(flags)?;
             unlockpt(&master)?;
             set_size(&master, rows, cols)?;
-            let terminal = ioctl_tiocgptpeer(&master, flags)?;
+            let terminal = match ioctl_tiocgptpeer(&master, flags) {
+                // gVisor lacks that request.
+                Err(Errno::NOTTY) => rustix::fs::open(ptsname(&master, Vec::new())?, flags.into(), Mode::empty()),
+                other => other,
+            }?;
             for_server.extend([master.try_clone()?, master]);
             Ok([terminal.try_clone()?, terminal.try_clone()?, terminal])
         }
@@ -114,11 +119,14 @@ fn execute(command: &Command, [stdin, stdout, stderr]: [OwnedFd; 3]) -> Result<I
         return Err(cannot_execute(format!("{name:?} is not a valid name for a variable")));
     }
     block_only(&[]).context("unblock signals")?;
-    setsid().context("start a session")?;
+    super::start_session().context("start a session")?;
     // An image chooses this folder, and must not reach PID 1's descriptors as /proc/self/fd/N.
-    openat2(CWD, &command.cwd, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_MAGICLINKS)
-        .and_then(fchdir)
-        .map_err(|cause| Error::bad_path(&command.cwd, format!("cannot start there: {cause}")))?;
+    match openat2(CWD, &command.cwd, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_MAGICLINKS) {
+        // gVisor, where PID 1 holds no folder but the sandbox's own.
+        Err(Errno::NOSYS) => rustix::process::chdir(&command.cwd),
+        opened => opened.and_then(fchdir),
+    }
+    .map_err(|cause| Error::bad_path(&command.cwd, format!("cannot start there: {cause}")))?;
     let mut process = std::process::Command::new(program);
     process.env_clear().envs([("PATH", PATH), ("HOME", HOME), ("USER", USER), ("LANG", "C.UTF-8")]);
     if let Stdio::Terminal { .. } = command.stdio {

@@ -89,7 +89,7 @@ fn read(root: &OwnedFd, path: &str) -> Option<Vec<u8>> {
     Some(content)
 }
 
-fn replace(etc: &OwnedFd, name: &str, content: &[u8]) -> io::Result<()> {
+pub(super) fn replace(etc: &OwnedFd, name: &str, content: &[u8]) -> io::Result<()> {
     match unlinkat(etc, name, AtFlags::empty()) {
         Err(Errno::NOENT) => {}
         other => other?,

@@ -7,7 +7,8 @@ use rustix::io::Errno;
 use rustix::process::Pid;
 
 use super::command::{Bounds, Streams, become_command};
-use super::{exit, on_child_exit, privileges, root};
+use super::init::Role;
+use super::{exit, gvisor, on_child_exit, privileges, root};
 use crate::diagnose::namespaces_refused;
 use crate::error::{Context, Error, checked};
 use crate::spec::{Command, Spec};
@@ -28,7 +29,7 @@ pub(super) struct Bequest {
 
 impl Heir {
     /// Must come before any host folder is opened, since the heir keeps the descriptors it is forked with.
-    pub(super) fn fork(spec: &Spec, bounds: &Bounds) -> Result<(Self, Bequest), Error> {
+    pub(super) fn fork(spec: &Spec, bounds: &Bounds, role: Role<'_>) -> Result<(Self, Bequest), Error> {
         const ACTION: &str = "start the image's PID 1";
         let (ours, theirs) = wire::pair().context(ACTION)?;
         // SAFETY: this affects only the pids of later children.
@@ -37,7 +38,7 @@ impl Heir {
         // SAFETY: PID 1 has one thread, so the child inherits no held lock.
         let Some(pid) = Pid::from_raw(checked(unsafe { libc::fork() }).context(ACTION)?) else {
             drop(ours);
-            await_command(&theirs, spec, bounds);
+            await_command(&theirs, spec, bounds, role);
             exit(0);
         };
         drop(theirs);
@@ -55,10 +56,12 @@ impl Heir {
     }
 }
 
-fn await_command(socket: &OwnedFd, spec: &Spec, bounds: &Bounds) {
+fn await_command(socket: &OwnedFd, spec: &Spec, bounds: &Bounds, role: Role<'_>) {
     let prepare = || {
-        privileges::become_agent()?;
-        let proc = root::create_proc()?;
+        let proc = match role {
+            Role::Gvisor => gvisor::mount_proc().and_then(|proc| gvisor::become_agent(&proc).map(|()| proc)),
+            _ => privileges::become_agent().and_then(|()| root::create_proc()),
+        }?;
         Ok(((), [proc].into_iter().chain(privileges::give_up(spec)?).collect()))
     };
     wire::answer(socket, prepare());

@@ -2,34 +2,59 @@
 //! control socket closes. It never waits for a process of the sandbox, so none can keep it from noticing that.
 
 use std::ops::ControlFlow;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 use std::{io, mem, ptr};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{CWD, Mode, OFlags, openat};
 use rustix::io::Errno;
 use rustix::mount::{MountPropagationFlags, mount_change};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket, socket_with};
-use rustix::process::{Pid, WaitOptions, setsid, wait};
+use rustix::process::{Pid, WaitOptions, wait};
 
 use super::command::{self, Bounds};
 use super::heir::Heir;
 use super::pause::Pauses;
 use super::rename::Renames;
-use super::{capture, census, privileges, root};
+use super::{capture, census, gvisor, privileges, root, stage};
 use crate::diagnose::namespaces_refused;
 use crate::error::{Context, Error, checked};
+use crate::oci::Stage;
 use crate::spec::{Command, Spec};
-use crate::wire::{self, Request};
+use crate::wire::{self, Plan, Request, Signal};
+
+/// What a PID 1 is the first process of.
+#[derive(Clone, Copy)]
+pub(super) enum Role<'a> {
+    Native,
+    Stage(&'a Stage),
+    /// A container on the host's kernel.
+    Container,
+    Gvisor,
+}
 
 pub(super) fn run(control: &OwnedFd) {
     // This overlaps with the zygote's writing of the id maps. The server sends the spec only after that.
     let unshared = unshare();
-    let Ok(Some((spec, cgroup_entrances))) = wire::receive::<Spec>(control) else { return };
-    let bounds = Bounds { cgroup_entrances, pids: spec.limits.pids, file_bytes: spec.limits.file_bytes };
-    let sockets = unshared.and_then(|()| if spec.network { capture::start() } else { Ok(Vec::new()) });
-    match sockets.and_then(|sockets| Ok((build(control, &spec, bounds)?, sockets))) {
+    let Ok(Some((Plan { spec, stage }, cgroup_entrances))) = wire::receive(control) else { return };
+    let role = stage.as_ref().map_or(Role::Native, Role::Stage);
+    let sockets = unshared.and_then(|()| {
+        rustix::system::sethostname(spec.hostname.as_bytes()).context("set the host name")?;
+        if spec.network { capture::start() } else { Ok(Vec::new()) }
+    });
+    serve(control, sockets.and_then(|sockets| Ok((build(control, &spec, cgroup_entrances, role)?, sockets))));
+}
+
+/// For a PID 1 whose namespaces and network are made already.
+pub(super) fn run_as_guest(control: &OwnedFd, role: Role<'_>) {
+    if let Ok(Some((Plan { spec, .. }, cgroup_entrances))) = wire::receive(control) {
+        serve(control, build(control, &spec, cgroup_entrances, role).map(|init| (init, Vec::new())));
+    }
+}
+
+fn serve(control: &OwnedFd, built: Result<(Init<'_>, Vec<OwnedFd>), Error>) {
+    match built {
         Ok((init, sockets)) => {
             wire::answer(control, Ok(((), sockets)));
             // Whatever ends the loop ends the sandbox, and the server sees that.
@@ -49,26 +74,34 @@ fn unshare() -> Result<(), Error> {
     raise_loopback().map_err(|cause| namespaces_refused("bring up the sandbox's loopback", cause))
 }
 
-fn build<'a>(control: &'a OwnedFd, spec: &Spec, bounds: Bounds) -> Result<Init<'a>, Error> {
-    setsid().context("leave the server's session")?;
-    rustix::system::sethostname(spec.hostname.as_bytes()).context("set the host name")?;
-    let (heir, bequest) = spec.replaceable_init.then(|| Heir::fork(spec, &bounds)).transpose()?.unzip();
-    let own_proc = root::create_proc()?;
-    root::enter(spec, bequest.as_ref().map_or(&own_proc, |bequest| &bequest.proc))?;
-    let listeners = privileges::give_up(spec)?.into_iter().chain(bequest.and_then(|bequest| bequest.rename_listener));
+fn build<'a>(
+    control: &'a OwnedFd,
+    spec: &Spec,
+    cgroup_entrances: Vec<OwnedFd>,
+    role: Role<'_>,
+) -> Result<Init<'a>, Error> {
+    let bounds = Bounds { cgroup_entrances, pids: spec.limits.pids, file_bytes: spec.limits.file_bytes };
+    super::start_session().context("leave the server's session")?;
+    // gVisor has no detached mounts, so there the heir's must come second, to lie on top.
+    let mounted = matches!(role, Role::Gvisor).then(gvisor::mount_proc).transpose()?;
+    let (heir, bequest) = spec.replaceable_init.then(|| Heir::fork(spec, &bounds, role)).transpose()?.unzip();
+    let own_proc = mounted.map_or_else(root::create_proc, Ok)?;
+    let (shown, mut tree) = (bequest.as_ref().map_or(&own_proc, |bequest| &bequest.proc), None);
+    match role {
+        Role::Native => root::enter(spec, shown)?,
+        Role::Stage(stage) => tree = Some(stage::set(spec, stage, shown)?),
+        Role::Container => root::enter_built(shown)?,
+        Role::Gvisor => gvisor::become_agent(&own_proc)?,
+    }
+    let listener = match role {
+        Role::Stage(stage) => privileges::give_up_on_stage(spec, stage.is_gvisor),
+        _ => privileges::give_up(spec),
+    };
+    let listeners = listener?.into_iter().chain(bequest.and_then(|bequest| bequest.rename_listener));
     let renames = Renames::new(listeners.collect(), own_proc.try_clone().context("open /proc")?);
     let exits = watch_exits().context("watch for exits")?;
-    Ok(Init {
-        control,
-        exits,
-        bounds,
-        heir,
-        renames,
-        proc: own_proc,
-        pauses: Pauses::default(),
-        children: Vec::new(),
-        deadline: None,
-    })
+    let (pauses, children) = Default::default();
+    Ok(Init { control, exits, bounds, heir, renames, proc: own_proc, tree, pauses, children, deadline: None })
 }
 
 fn raise_loopback() -> io::Result<()> {
@@ -112,6 +145,8 @@ struct Init<'a> {
     renames: Renames,
     /// The `/proc` of our own namespace.
     proc: OwnedFd,
+    /// The sandbox's files, where they are not our root.
+    tree: Option<OwnedFd>,
     pauses: Pauses,
     children: Vec<Child>,
     /// When the latest heartbeat runs out.
@@ -144,7 +179,8 @@ impl Init<'_> {
             let (holders, channels) = channels.split_at(self.pauses.holders().len());
             self.pauses.release(holders.iter().map(|events| !events.is_empty()));
             let mut channels = channels.iter();
-            self.children.retain(|child| channels.next().is_none_or(PollFlags::is_empty) || child.pass_signal());
+            self.children
+                .retain(|child| channels.next().is_none_or(PollFlags::is_empty) || child.pass_signal(&self.proc));
             for (listener, _) in listeners.iter().enumerate().filter(|(_, events)| events.contains(PollFlags::IN)) {
                 self.renames.receive(listener, &self.bounds);
             }
@@ -153,7 +189,7 @@ impl Init<'_> {
             }
             if !events[0].is_empty() {
                 match wire::receive(self.control) {
-                    Ok(Some((request, mut fds))) => self.handle(request, fds.pop().ok_or(Errno::BADMSG)?),
+                    Ok(Some((request, mut fds))) => self.handle(request, fds.pop().ok_or(Errno::BADMSG)?, fds.pop()),
                     Ok(None) => return Ok(()),
                     // Out of descriptors: that request fails, and the commands that run go on.
                     Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {}
@@ -163,16 +199,17 @@ impl Init<'_> {
         }
     }
 
-    fn handle(&mut self, request: Request, channel: OwnedFd) {
+    fn handle(&mut self, request: Request, channel: OwnedFd, stdin: Option<OwnedFd>) {
+        let open_socket = |ipv6: bool, kind| {
+            let family = if ipv6 { AddressFamily::INET6 } else { AddressFamily::INET };
+            let socket = socket_with(family, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None);
+            socket.map(|socket| ((), vec![socket])).context("open a socket in the sandbox")
+        };
         match request {
-            Request::Spawn(command) => self.start(&command, false, channel),
-            Request::ReplaceInit(command) => self.start(&command, true, channel),
-            Request::OpenSocket { ipv6 } => {
-                let family = if ipv6 { AddressFamily::INET6 } else { AddressFamily::INET };
-                let socket =
-                    socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None);
-                wire::answer(channel, socket.map(|socket| ((), vec![socket])).context("open a socket in the sandbox"));
-            }
+            Request::Spawn(command) => self.start(&command, false, channel, stdin),
+            Request::ReplaceInit(command) => self.start(&command, true, channel, stdin),
+            Request::OpenSocket { ipv6 } => wire::answer(channel, open_socket(ipv6, SocketType::STREAM)),
+            Request::OpenDatagramSocket => wire::answer(channel, open_socket(false, SocketType::DGRAM)),
             Request::Measure => {
                 let load = census::load(&self.proc).context("look at the sandbox's processes");
                 wire::answer(channel, load.map(|load| (load, Vec::new())));
@@ -180,14 +217,16 @@ impl Init<'_> {
             Request::Pause => self.pauses.add(channel),
             Request::Heartbeat(time) => self.deadline = self.deadline.max(Instant::now().checked_add(time)),
             Request::OpenRoot => {
-                let root = rustix::fs::open("/", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
+                let (from, path) = self.tree.as_ref().map_or((CWD, "/"), |tree| (tree.as_fd(), "."));
+                let root = openat(from, path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
                 wire::answer(channel, root.map(|root| ((), vec![root])).context("open the sandbox's root"));
             }
         }
     }
 
-    fn start(&mut self, command: &Command, as_init: bool, channel: OwnedFd) {
-        let started = command::prepare(command.stdio).and_then(|(streams, for_server)| {
+    fn start(&mut self, command: &Command, as_init: bool, channel: OwnedFd, stdin: Option<OwnedFd>) {
+        let started = command::prepare(command.stdio).and_then(|([report, own_stdin, stdout, stderr], for_server)| {
+            let streams = [report, stdin.unwrap_or(own_stdin), stdout, stderr];
             let pid = if as_init {
                 self.heir.as_mut().ok_or(Error::InitNotReplaceable)?.execute(command, &streams)
             } else {
@@ -227,10 +266,18 @@ impl Init<'_> {
 
 impl Child {
     /// Delivers a signal from the server. Returns false once the server has dropped its handle.
-    fn pass_signal(&self) -> bool {
-        let Ok(Some((signal, _))) = wire::receive(&self.channel) else { return false };
+    fn pass_signal(&self, proc: &OwnedFd) -> bool {
+        let own = self.pid.as_raw_pid();
+        let (group, signal) = match wire::receive(&self.channel) {
+            Ok(Some((Signal::ToGroup(signal), _))) => (own, signal),
+            Ok(Some((Signal::ToForeground(signal), _))) => {
+                let session = census::processes(proc).into_iter().flatten().filter(|process| process.session == own);
+                (session.map(|process| process.group).max().unwrap_or(own), signal)
+            }
+            _ => return false,
+        };
         // SAFETY: `kill` touches no memory.
-        unsafe { libc::kill(-self.pid.as_raw_pid(), signal) };
+        unsafe { libc::kill(-group, signal) };
         true
     }
 }

@@ -3,8 +3,10 @@
 mod capture;
 mod census;
 mod command;
+mod container;
 mod copy_up;
 mod etc;
+mod gvisor;
 mod heir;
 mod init;
 mod mount;
@@ -14,14 +16,24 @@ mod privileges;
 mod rename;
 mod root;
 mod seccomp;
+mod stage;
 mod zygote;
 
 pub(crate) const LAUNCHER_ARGV: [&str; 2] = ["ax-sandbox", "--internal-launcher"];
 
-/// Must be the first call in `main`. In a process that was started as the launcher, it never returns.
+pub(crate) const GUEST_PROGRAM: &str = "/.ax/ax-sandbox";
+pub(crate) const CONTAINER_GUEST: &str = "--internal-container";
+pub(crate) const GVISOR_GUEST: &str = "--internal-gvisor";
+
+/// Must be the first call in `main`. In a process that was started as the launcher or a guest, it never returns.
 pub fn become_launcher_if_asked() {
     if std::env::args_os().eq(LAUNCHER_ARGV) {
         zygote::run();
+    }
+    for (flag, run) in [(CONTAINER_GUEST, container::run as fn() -> _), (GVISOR_GUEST, gvisor::run)] {
+        if std::env::args_os().eq([GUEST_PROGRAM, flag]) {
+            exit(run().inspect_err(|error| eprintln!("ax's process in the container failed: {error}")).is_err().into());
+        }
     }
 }
 
@@ -35,6 +47,12 @@ pub fn close_inherited() {
 pub(crate) fn exit(code: i32) -> ! {
     // SAFETY: `_exit` has no preconditions.
     unsafe { libc::_exit(code) }
+}
+
+/// gVisor answers with 0, which rustix takes for impossible.
+fn start_session() -> std::io::Result<()> {
+    // SAFETY: `setsid` has no preconditions.
+    crate::error::checked(unsafe { libc::setsid() }).map(drop)
 }
 
 fn on_child_exit(action: libc::sighandler_t) {

@@ -26,8 +26,18 @@ pub(super) fn become_agent() -> Result<(), Error> {
 /// Where the sandbox has an overlay, returns the descriptor on which renames now wait for an answer.
 pub(super) fn give_up(spec: &Spec) -> Result<Option<OwnedFd>, Error> {
     drop_capabilities().context("drop privileges")?;
-    let has_overlay = spec.image.is_some() || spec.volumes.iter().any(|volume| volume.lower.is_some());
-    seccomp::install(has_overlay).map_err(seccomp_refused)
+    seccomp::install(has_overlay(spec)).map_err(seccomp_refused)
+}
+
+/// The same on a stage, where the runtime needs the calls that make a container. gVisor renames on behalf of its
+/// guest; any other guest holds its own renames.
+pub(super) fn give_up_on_stage(spec: &Spec, is_gvisor: bool) -> Result<Option<OwnedFd>, Error> {
+    drop_capabilities().context("drop privileges")?;
+    if is_gvisor && has_overlay(spec) { seccomp::only_hold_renames().map_err(seccomp_refused) } else { Ok(None) }
+}
+
+fn has_overlay(spec: &Spec) -> bool {
+    spec.image.is_some() || spec.volumes.iter().any(|volume| volume.lower.is_some())
 }
 
 fn drop_capabilities() -> io::Result<()> {

@@ -20,6 +20,7 @@ use super::mount::{self, FOLDER_MODE, READ_ONLY, WRITABLE};
 use super::{etc, privileges};
 use crate::diagnose::{overlay_refused, proc_refused};
 use crate::error::{Context, Error};
+use crate::oci::TREE;
 use crate::spec::{HOME, Spec};
 
 /// Each is a symlink into `/usr` on most hosts, and a folder on older ones.
@@ -28,11 +29,11 @@ const OWN_FOLDERS: [&str; 3] = ["proc", "dev", "dev/pts"];
 const TMP_MODE: Mode = Mode::from_raw_mode(0o1777);
 const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 const DEVICE_FLAGS: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID.union(MountAttrFlags::MOUNT_ATTR_NOEXEC);
-const SYSCTLS: [(&str, &str); 2] =
-    [("sys/user/max_user_namespaces", "0"), ("sys/net/ipv4/ip_unprivileged_port_start", "0")];
+const NO_NAMESPACES: (&str, &str) = ("sys/user/max_user_namespaces", "0");
+pub(super) const OPEN_PORTS: (&str, &str) = ("sys/net/ipv4/ip_unprivileged_port_start", "0");
 
 /// A mount that waits for its place in the tree.
-struct Graft {
+pub(super) struct Graft {
     path: PathBuf,
     mount: OwnedFd,
     /// Folders to cover, relative to the mount.
@@ -40,7 +41,7 @@ struct Graft {
 }
 
 impl Graft {
-    fn new(path: impl Into<PathBuf>, mount: OwnedFd) -> Self {
+    pub(super) fn new(path: impl Into<PathBuf>, mount: OwnedFd) -> Self {
         Self { path: path.into(), mount, hidden: Vec::new() }
     }
 
@@ -57,7 +58,7 @@ impl Graft {
         Ok(Self { path: path.into(), mount: mount::bind(CWD, real, READ_ONLY)?, hidden })
     }
 
-    fn attach(&self, root: &OwnedFd) -> Result<(), Error> {
+    pub(super) fn attach(&self, root: &OwnedFd) -> Result<(), Error> {
         mount::attach(&self.mount, root, &self.path).map_err(|cause| match cause {
             Errno::ROFS => Error::bad_path(&self.path, "it would lie in a read-only folder; choose another path"),
             _ => Error::bad_path(&self.path, cause),
@@ -72,8 +73,35 @@ impl Graft {
 }
 
 pub(super) fn enter(spec: &Spec, proc: &OwnedFd) -> Result<(), Error> {
+    set_sysctl(proc, OPEN_PORTS).context("make the sandbox's /proc")?;
+    switch_to(&build(spec, Vec::new(), Some(proc), lay_over_root)?).context("switch to the sandbox's root")
+}
+
+/// In a container, enters the tree that was built on its stage.
+pub(super) fn enter_built(proc: &OwnedFd) -> Result<(), Error> {
+    let enter = || {
+        let root = mount::bind(CWD, TREE, MountAttrFlags::empty())?;
+        lay_over_root(&root)?;
+        attach_proc(proc, &root)?;
+        io::Result::Ok(switch_to(&root)?)
+    };
+    enter().context("switch to the sandbox's root")
+}
+
+/// Absolute paths still lead into the old tree: a lookup does not enter a mount on top of its starting point.
+fn lay_over_root(root: &OwnedFd) -> Result<(), Errno> {
+    move_mount(root, "", CWD, "/", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
+}
+
+/// Returns the tree. `place` attaches it somewhere, once every host path is open.
+pub(super) fn build(
+    spec: &Spec,
+    mut grafts: Vec<Graft>,
+    proc: Option<&OwnedFd>,
+    place: impl FnOnce(&OwnedFd) -> Result<(), Errno>,
+) -> Result<OwnedFd, Error> {
     let scratch = open_folder(&spec.dir)?;
-    let mut grafts = host_grafts(spec)?;
+    grafts.extend(host_grafts(spec)?);
     let image = spec.image.as_deref().map(open_folder).transpose()?;
     let image_upper = spec.image_upper.as_deref().map(open_folder).transpose()?;
     let mut overlays = Vec::new();
@@ -98,8 +126,7 @@ pub(super) fn enter(spec: &Spec, proc: &OwnedFd) -> Result<(), Error> {
             .map_err(|cause| overlay_refused(&spec.dir, cause))?,
         None => mount::create("tmpfs", &["mode=0755"], WRITABLE).context("make the sandbox's root")?,
     };
-    // Absolute paths still lead into the host's tree: a lookup does not enter a mount on top of its starting point.
-    move_mount(&root, "", CWD, "/", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH).context("mount the sandbox's root")?;
+    place(&root).context("mount the sandbox's root")?;
     if image.is_some() {
         complete_image(&root).context("add /dev, /proc, /tmp and a home to the image")?;
     } else {
@@ -111,13 +138,14 @@ pub(super) fn enter(spec: &Spec, proc: &OwnedFd) -> Result<(), Error> {
         etc::put(&root, path, text).map_err(|cause| Error::bad_path(path, cause))?;
     }
     let dev = attach_dev(&root).context("make the sandbox's /dev")?;
-    attach_proc(proc, &root).context("make the sandbox's /proc")?;
+    mount::make_path(root.as_fd(), Path::new("proc"), true).context("make the sandbox's /proc")?;
+    proc.iter().try_for_each(|proc| attach_proc(proc, &root)).context("make the sandbox's /proc")?;
     attach_grafts(grafts, &root)?;
     mount::seal(&dev).context("make the sandbox's /dev read-only")?;
     if image.is_none() {
         mount::seal(&root).context("make the sandbox's root read-only")?;
     }
-    switch_to(&root).context("switch to the sandbox's root")
+    Ok(root)
 }
 
 fn attach_grafts(mut grafts: Vec<Graft>, root: &OwnedFd) -> Result<(), Error> {
@@ -254,11 +282,13 @@ pub(super) fn create_proc() -> Result<OwnedFd, Error> {
     mount::create("proc", &[], flags).map_err(proc_refused)
 }
 
+pub(super) fn set_sysctl(proc: &OwnedFd, (name, value): (&str, &str)) -> io::Result<()> {
+    File::from(openat(proc, name, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?).write_all(value.as_bytes())
+}
+
 fn attach_proc(proc: &OwnedFd, root: &OwnedFd) -> io::Result<()> {
     mount::attach(proc, root, "proc")?;
-    for (name, value) in SYSCTLS {
-        File::from(openat(proc, name, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?).write_all(value.as_bytes())?;
-    }
+    set_sysctl(proc, NO_NAMESPACES)?;
     for name in ["sys", "sysrq-trigger", "irq", "bus"] {
         match mount::bind(proc.as_fd(), name, READ_ONLY) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}

@@ -87,7 +87,19 @@ const ALLOW: u32 = libc::SECCOMP_RET_ALLOW;
 /// Applies to this process and all that descend from it. With `hold_renames`, each rename waits for an answer on the
 /// returned descriptor.
 pub(super) fn install(hold_renames: bool) -> io::Result<Option<OwnedFd>> {
-    let mut program = program(hold_renames);
+    apply(&program, hold_renames)
+}
+
+pub(super) fn only_hold_renames() -> io::Result<Option<OwnedFd>> {
+    let program = |hold_renames: bool| {
+        let hold = if_any(BPF_JEQ, rename::CALLS, if hold_renames { libc::SECCOMP_RET_USER_NOTIF } else { ALLOW });
+        [vec![load(offset_of!(seccomp_data, nr))], hold, vec![give(ALLOW)]].concat()
+    };
+    apply(&program, true)
+}
+
+fn apply(assemble: &dyn Fn(bool) -> Vec<sock_filter>, hold_renames: bool) -> io::Result<Option<OwnedFd>> {
+    let mut program = assemble(hold_renames);
     let program = libc::sock_fprog { len: narrow(program.len()), filter: program.as_mut_ptr() };
     let load = |flags: c_ulong| {
         // SAFETY: the struct and the instructions it points to outlive the call.
@@ -103,7 +115,7 @@ pub(super) fn install(hold_renames: bool) -> io::Result<Option<OwnedFd>> {
     };
     match listener {
         // A process can have one listener, and some container runtimes take it. Renames are then as the kernel has them.
-        Err(error) if error.raw_os_error() == Some(libc::EBUSY) => install(false),
+        Err(error) if error.raw_os_error() == Some(libc::EBUSY) => apply(assemble, false),
         // SAFETY: the kernel has just made this descriptor for us.
         other => Ok(Some(unsafe { OwnedFd::from_raw_fd(narrow(other?)) })),
     }

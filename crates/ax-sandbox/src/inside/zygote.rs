@@ -18,13 +18,18 @@ use crate::wire;
 
 const SIGNALS: i32 = 64;
 
-pub(super) fn run() -> ! {
+/// Sheds what this process would otherwise hand on to commands.
+pub(super) fn start_afresh() {
     close_inherited();
     reset_signals();
-    // The kernel then reaps each PID 1; the server watches them through pidfds.
-    on_child_exit(libc::SIG_IGN);
     umask(Mode::WGRP | Mode::WOTH);
     let _ = set_name(c"ax-sandbox");
+}
+
+pub(super) fn run() -> ! {
+    start_afresh();
+    // The kernel then reaps each PID 1; the server watches them through pidfds.
+    on_child_exit(libc::SIG_IGN);
     let owner = host_owner();
     let ready = kernel().and_then(|_| drop_groups(owner));
     while let Ok(Some(((), mut fds))) = wire::receive(stdin()) {

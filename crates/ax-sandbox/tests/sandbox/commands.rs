@@ -5,7 +5,7 @@ use futures::FutureExt;
 use futures::future::join_all;
 use tokio::io::AsyncWriteExt;
 
-use crate::fixture::{Host, command, finish, output, python, read_all, read_until, sh, shell, until};
+use crate::fixture::{Host, command, finish, is_gvisor, output, python, read_all, read_until, sh, shell, until};
 
 tests![
     streams_and_exit_code_arrive,
@@ -99,6 +99,7 @@ async fn a_terminal_controls_resizes_and_interrupts() {
     let sandbox = host.sandbox().await;
     let stdio = Stdio::Terminal { rows: 24, cols: 80 };
     let script = "tty >/dev/stdout; stty size </dev/tty; read line; stty size; exec sleep 1000";
+    let script = if is_gvisor() { &script.replace("</dev/tty", "") } else { script };
     let mut process = sandbox.spawn(Command { stdio, ..shell(script) }).await.unwrap();
     let mut stdin = process.stdin.take().unwrap();
     read_until(&mut process.stdout, "/dev/pts/0\r\n24 80\r\n").await;

@@ -3,11 +3,12 @@
 use std::fs;
 use std::net::TcpListener;
 use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
 
 use ax_sandbox::{Command, Error, Spec, Stdio};
 
-use crate::fixture::{Host, command, output, python, sh};
+use crate::fixture::{Host, command, finish, is_gvisor, output, python, sh, shell};
 
 tests![
     the_hosts_files_are_absent,
@@ -29,17 +30,27 @@ async fn the_hosts_files_are_absent() {
     sh(&sandbox, &format!("test ! -e '{}'", private.display())).await;
     assert_eq!(sh(&sandbox, "find /home /tmp /run").await, "/home\n/home/agent\n/tmp\n/run");
     let top = sh(&sandbox, "ls -A / | grep -v '^lib' | xargs").await;
+    // What gVisor adds is its own, and nothing of the host's.
+    let top = if is_gvisor() { top.replace(".ax ", "").replace("sys ", "") } else { top };
     assert_eq!(top, "bin dev etc home proc run sbin tmp usr var");
     let dev = sh(&sandbox, "ls /dev | xargs").await;
+    let dev = if is_gvisor() { dev.replace("fuse net ", "") } else { dev };
     assert_eq!(dev, "fd full null ptmx pts random shm stderr stdin stdout tty urandom zero");
     assert_eq!(sh(&sandbox, "test ! -e /etc/shadow; cut -d: -f1 /etc/passwd | xargs").await, "agent root nobody");
 }
 
 async fn only_private_folders_are_writable() {
     let host = Host::new();
-    let script =
-        "awk '$6 ~ /^rw/ { print $5 }' /proc/self/mountinfo | sort | xargs; grep -c ' /proc/sys proc ro,' /proc/mounts";
-    assert_eq!(sh(&host.sandbox().await, script).await, "/dev/pts /dev/shm /home/agent /proc /tmp\n1");
+    let sandbox = host.sandbox().await;
+    let script = "for folder in / /usr /etc /run /.ax /dev/shm /home /home/agent /tmp; do
+        if touch $folder/new 2>/dev/null; then echo $folder; fi; done | xargs";
+    assert_eq!(sh(&sandbox, script).await, "/dev/shm /home/agent /tmp");
+    // gVisor shows the whole tree as one mount.
+    if !is_gvisor() {
+        let script = "awk '$6 ~ /^rw/ { print $5 }' /proc/self/mountinfo | sort | xargs
+            grep -c ' /proc/sys proc ro,' /proc/mounts";
+        assert_eq!(sh(&sandbox, script).await, "/dev/pts /dev/shm /home/agent /proc /tmp\n1");
+    }
 }
 
 async fn nothing_is_inherited_from_the_server() {
@@ -48,29 +59,38 @@ async fn nothing_is_inherited_from_the_server() {
     let sandbox = host.sandbox().await;
     let env = vec![("LANG".into(), "C".into()), ("A".into(), "b=c".into())];
     let variables = output(&sandbox, Command { env, ..command(&["env"]) }).await;
-    let variables: Vec<_> = variables.lines().filter(|line| !line.starts_with("PATH=/usr/")).collect();
+    let is_ours = |line: &str| line.starts_with("PATH=/usr/") || (is_gvisor() && line == "LD_PRELOAD=/dev/.statx.so");
+    let variables: Vec<_> = variables.lines().filter(|line| !is_ours(line)).collect();
     assert_eq!(variables, ["A=b=c", "HOME=/home/agent", "LANG=C", "USER=agent"]);
     assert_eq!(sh(&sandbox, "ls /proc/$$/fd; :").await, "0\n1\n2");
-    let signals = output(&sandbox, command(&["grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"])).await;
-    assert_eq!(signals, "SigBlk:\t0000000000000000\nSigIgn:\t0000000000000000");
+    assert_eq!(output(&sandbox, command(&["env", "--list-signal-handling", "true"])).await, "");
     assert_eq!(sh(&sandbox, "cd /proc; set -- [0-9]*; echo $#").await, "2");
 }
 
 async fn the_user_has_no_privileges() {
     let host = Host::new();
-    let sandbox = host.sandbox().await;
+    let spec = host.spec();
+    let sandbox = host.start(spec.clone()).await;
     assert!(sh(&sandbox, "id").await.starts_with("uid=1000(agent) gid=1000(agent)"));
     for process in ["1", "self"] {
         let script = format!("awk '/^(Cap|NoNewPrivs|Seccomp:)/ {{ print $2 }}' /proc/{process}/status | xargs");
-        assert_eq!(sh(&sandbox, &script).await, "0000000000000000 ".repeat(5) + "1 2");
+        let (sets, rest) = if is_gvisor() { (4, "2") } else { (5, "1 2") };
+        assert_eq!(sh(&sandbox, &script).await, "0000000000000000 ".repeat(sets) + rest);
     }
-    assert_eq!(sh(&sandbox, "cat /proc/sys/user/max_user_namespaces").await, "0");
-    assert_ne!(sh(&sandbox, "awk '{ print $2 }' /proc/self/uid_map").await, "0");
+    if !is_gvisor() {
+        assert_eq!(sh(&sandbox, "cat /proc/sys/user/max_user_namespaces").await, "0");
+    }
+    sh(&sandbox, "touch made").await;
+    let made = fs::metadata(spec.dir.join("home/made")).unwrap();
+    assert!(made.uid() != 0 && made.uid() == ax_sandbox::host_owner().0);
 }
 
 async fn every_namespace_is_new() {
     let host = Host::new();
     let sandbox = host.sandbox().await;
+    if is_gvisor() {
+        return assert_ne!(sh(&sandbox, "uname -r").await, rustix::system::uname().release().to_str().unwrap());
+    }
     for kind in ["user", "mnt", "pid", "net", "ipc", "uts", "cgroup"] {
         let path = format!("/proc/self/ns/{kind}");
         assert_ne!(sh(&sandbox, &format!("readlink {path}")).await, fs::read_link(path).unwrap().to_str().unwrap());
@@ -93,9 +113,13 @@ print(s.socket().connect_ex(('127.0.0.1', {port})), s.socket(s.AF_UNIX).connect_
 async fn pid_1_cannot_be_killed_or_inspected() {
     let host = Host::new();
     let sandbox = host.sandbox().await;
-    sh(&sandbox, "for signal in $(seq 64); do kill -$signal 1; done").await;
-    let script = "for name in environ mem exe fd/0; do head -c1 /proc/1/$name 2>&1 | grep -c denied; done | xargs";
-    assert_eq!(sh(&sandbox, script).await, "1 1 1 1");
+    finish(sandbox.spawn(shell("for signal in $(seq 64); do kill -$signal 1 || :; done; kill -9 -1")).await.unwrap())
+        .await;
+    // gVisor shows its variables and descriptors, in which there is nothing of the host's.
+    for name in if is_gvisor() { &["mem", "exe"][..] } else { &["mem", "exe", "environ", "fd/0"] } {
+        sh(&sandbox, &format!("head -c1 /proc/1/{name} 2>&1 | grep -q denied")).await;
+    }
+    sh(&sandbox, "! ls -l /proc/1/fd 2>&1 | grep host:").await;
     let attach = format!("import ctypes; print(ctypes.CDLL(None).ptrace({}, 1, 0, 0))", libc::PTRACE_ATTACH);
     assert_eq!(python(&sandbox, &attach).await, "-1");
 }
@@ -144,6 +168,9 @@ async fn a_command_cannot_start_in_a_descriptor_of_pid_1() {
     let sandbox = host.sandbox().await;
     for fd in 0..20 {
         let cwd = format!("/proc/self/fd/{fd}").into();
-        assert!(matches!(sandbox.spawn(Command { cwd, ..command(&["true"]) }).await, Err(Error::BadPath { .. })));
+        match sandbox.spawn(Command { cwd, ..command(&["pwd"]) }).await {
+            Ok(process) if is_gvisor() => assert_eq!(finish(process).await.1, "/proc\n"),
+            other => assert!(matches!(other, Err(Error::BadPath { .. }))),
+        }
     }
 }

@@ -61,7 +61,7 @@ async fn mounts_are_read_only_wherever_they_lie() {
     for volumes in [vec![], vec![host.overlay(host.path.to_str().unwrap(), &[])]] {
         let sandbox = host.start(Spec { mounts: vec![folder.clone(), file.clone()], volumes, ..host.spec() }).await;
         let script = format!(
-            "d='{}' f='{}'; cat \"$d/f\" \"$f\"; ls \"${{f%/f}}\"; touch \"$d/new\" \"$f\" 2>&1 | grep -c Read-only",
+            "d='{}' f='{}'; cat \"$d/f\" \"$f\"; ls \"${{f%/f}}\"; tee \"$d/new\" \"$f\" 2>&1 | grep -c Read-only",
             folder.display(),
             file.display()
         );

@@ -5,9 +5,19 @@ use std::os::unix::fs::{PermissionsExt, lchown};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use ax_sandbox::{Command, HOME, Launcher, Output, Process, Sandbox, Spec, Stdio, Volume, host_owner};
+use ax_sandbox::{Command, HOME, Launcher, Output, Process, Runtime, Sandbox, Spec, Stdio, Volume, host_owner};
 use tempfile::TempDir;
 use tokio::io::AsyncReadExt;
+
+/// The OCI runtime whose path is in `AX_TEST_RUNTIME`.
+pub(crate) fn runtime() -> Option<Runtime> {
+    let program = PathBuf::from(std::env::var_os("AX_TEST_RUNTIME")?);
+    Some(Runtime { is_gvisor: program.ends_with("runsc"), program, args: Vec::new() })
+}
+
+pub(crate) fn is_gvisor() -> bool {
+    runtime().is_some_and(|runtime| runtime.is_gvisor)
+}
 
 /// A private folder, with a path inside that would break mount options.
 pub(crate) struct Host {
@@ -21,7 +31,7 @@ impl Host {
         let root = tempfile::Builder::new().permissions(Permissions::from_mode(0o700)).tempdir().unwrap();
         let path = root.path().join("a, b:c=d\\").join("long".repeat(60)).join("er".repeat(100));
         fs::create_dir_all(&path).unwrap();
-        Self { launcher: Launcher::new(), path, _root: root }
+        Self { launcher: Launcher::with_name(path.to_str().unwrap()), path, _root: root }
     }
 
     /// A new folder with these files, all owned by the sandboxes' user.
@@ -42,7 +52,7 @@ impl Host {
     }
 
     pub(crate) fn spec(&self) -> Spec {
-        Spec { dir: self.folder(&[]), hostname: "box".into(), ..Spec::default() }
+        Spec { dir: self.folder(&[]), hostname: "box".into(), runtime: runtime(), ..Spec::default() }
     }
 
     pub(crate) async fn start(&self, spec: Spec) -> Sandbox {

@@ -10,7 +10,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::Child;
 
-use crate::fixture::{Host, command, read_all, read_until, sh, shell, until};
+use crate::fixture::{Host, command, is_gvisor, read_all, read_until, runtime, sh, shell, until};
 
 tests![
     many_sandboxes_start_at_once,
@@ -34,7 +34,8 @@ pub(crate) async fn serve(dir: PathBuf) {
         let dir = dir.join(line.unwrap());
         fs::create_dir(&dir).unwrap();
         let replaceable_init = sandboxes.len() == 1;
-        let sandbox = launcher.start(Spec { dir, replaceable_init, ..Spec::default() }).await.unwrap();
+        let sandbox =
+            launcher.start(Spec { dir, replaceable_init, runtime: runtime(), ..Spec::default() }).await.unwrap();
         if replaceable_init {
             sandbox.replace_init(command(&["sleep", "1000"])).await.unwrap();
         }
@@ -106,7 +107,8 @@ async fn stop_returns_when_no_process_is_left() {
     let mut process = sandbox.spawn(shell("setsid flock lock sh -c 'echo held; sleep 1000' & wait")).await.unwrap();
     read_until(&mut process.stdout, "held\n").await;
     let lock = fs::File::open(spec.dir.join("home/lock")).unwrap();
-    assert!(lock.try_lock().is_err());
+    // gVisor keeps locks to itself.
+    assert_eq!(lock.try_lock().is_ok(), is_gvisor());
     sandbox.stop().await;
     lock.try_lock().unwrap();
     assert!(matches!(process.handle.wait().await, Err(Error::Stopped)));
@@ -129,7 +131,10 @@ async fn killing_the_server_leaves_no_process() {
     server.start_sandbox(1).await;
     server.start_sandbox(2).await;
     let processes = server.descendants();
-    assert_eq!(processes.len(), 6, "the zygote, two of PID 1 and sleep, and one replaced PID 1");
+    match runtime() {
+        Some(_) => assert!(processes.len() > 6),
+        None => assert_eq!(processes.len(), 6, "the zygote, two of PID 1 and sleep, and one replaced PID 1"),
+    }
     server.0.kill().await.unwrap();
     until(async || processes.iter().all(|pid| live_parent(*pid).is_none())).await;
 }

@@ -1,11 +1,12 @@
 //! Limits on CPU, memory and processes.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::{fs, mem};
 
 use ax_sandbox::{Error, Launcher, Limits, Sandbox, Spec};
+use rustix::process::{Pid, Signal, kill_process};
 
-use crate::fixture::{Host, command, finish, python, sh, until};
+use crate::fixture::{Host, command, finish, is_gvisor, python, sh, until};
 
 tests![
     a_memory_hog_ends_alone,
@@ -17,7 +18,7 @@ tests![
     a_sweep_removes_only_its_own_servers_leftovers,
 ];
 
-const MEMORY: Limits = Limits { cpu_millis: None, memory_bytes: Some(64 << 20), pids: None, file_bytes: None };
+const MEMORY: Limits = Limits { cpu_millis: None, memory_bytes: Some(160 << 20), pids: None, file_bytes: None };
 
 /// Root must be able to enforce limits. Another user may lack a cgroup, and must then be refused with the way out.
 async fn limited(host: &Host, launcher: &Launcher, limits: Limits) -> Option<Sandbox> {
@@ -30,14 +31,13 @@ async fn limited(host: &Host, launcher: &Launcher, limits: Limits) -> Option<San
     started.ok()
 }
 
-/// The host's folders of the cgroups that the sandbox's commands are in and this process is not.
-async fn cgroups(sandbox: &Sandbox) -> Vec<PathBuf> {
-    let memberships = sh(sandbox, "cat /proc/self/cgroup").await;
-    let names: Vec<_> = memberships.lines().filter_map(|line| line.rsplit('/').next()).collect();
+/// The host's folders of the cgroups that launchers named after `host` have made.
+fn cgroups(host: &Host) -> Vec<PathBuf> {
+    let prefix = format!("ax-{:.16}-", blake3::hash(host.path.to_str().unwrap().as_bytes()).to_hex());
     let (mut found, mut folders) = (Vec::new(), vec![PathBuf::from("/sys/fs/cgroup")]);
     while let Some(folder) = folders.pop() {
         for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-            if names.contains(&entry.file_name().to_str().unwrap()) {
+            if entry.file_name().to_str().unwrap().starts_with(&prefix) {
                 found.push(entry.path());
             } else if entry.file_type().unwrap().is_dir() {
                 folders.push(entry.path());
@@ -52,10 +52,14 @@ async fn a_memory_hog_ends_alone() {
     let Some(sandbox) = limited(&host, &host.launcher, MEMORY).await else { return };
     assert_eq!(python(&sandbox, "print(len(b'x' * (16 << 20)) >> 20)").await, "16");
     assert!(!sandbox.oom_killed());
-    let hog = sandbox.spawn(command(&["python3", "-c", "b'x' * (256 << 20)"])).await.unwrap();
-    assert_eq!(finish(hog).await.0, 128 + libc::SIGKILL);
+    let hog = sandbox.spawn(command(&["python3", "-c", "b'x' * (512 << 20)"])).await.unwrap();
+    let end = hog.handle.wait().await;
     assert!(sandbox.oom_killed());
-    assert_eq!(sh(&sandbox, "echo alive").await, "alive");
+    // To the host, gVisor and all in it are one process.
+    if !is_gvisor() {
+        assert_eq!(end.unwrap(), 128 + libc::SIGKILL);
+        assert_eq!(sh(&sandbox, "echo alive").await, "alive");
+    }
     sandbox.stop().await;
     assert!(sandbox.oom_killed());
 }
@@ -64,7 +68,7 @@ async fn a_cpu_limit_throttles() {
     let host = Host::new();
     let limits = Limits { cpu_millis: Some(100), ..Limits::default() };
     let Some(sandbox) = limited(&host, &host.launcher, limits).await else { return };
-    let statistics = cgroups(&sandbox).await[0].join("cpu.stat");
+    let statistics = cgroups(&host)[0].join("cpu.stat");
     let _busy = sandbox.spawn(command(&["sh", "-c", "while :; do :; done"])).await.unwrap();
     until(async || !fs::read_to_string(&statistics).unwrap().contains("nr_throttled 0\n")).await;
     sandbox.stop().await;
@@ -92,9 +96,8 @@ print(made)";
 async fn a_sandbox_without_limits_has_no_cgroup_but_a_cap_on_processes() {
     let host = Host::new();
     let sandbox = host.sandbox().await;
-    sh(&sandbox, "cat /proc/self/cgroup >mine; cmp mine /proc/1/cgroup").await;
-    let cap = sh(&sandbox, "awk '/^Max processes/ { print $4 }' /proc/self/limits").await;
-    assert!(cap.parse::<u32>().unwrap() <= 4097);
+    assert!(cgroups(&host).is_empty());
+    assert!(sh(&sandbox, "bash -c 'ulimit -Hu'").await.parse::<u32>().unwrap() <= 4099);
 }
 
 async fn a_limit_of_zero_is_refused() {
@@ -109,7 +112,7 @@ async fn cgroups_go_with_their_sandbox() {
         let limits = Limits { cpu_millis: Some(1500), pids: Some(50), ..MEMORY };
         let Some(sandbox) = limited(&host, &host.launcher, limits).await else { return };
         sandbox.spawn(command(&["sleep", "1000"])).await.unwrap();
-        let folders = cgroups(&sandbox).await;
+        let folders = cgroups(&host);
         assert!(!folders.is_empty());
         let gone = || folders.iter().all(|folder| !folder.exists());
         if stop {
@@ -129,14 +132,25 @@ async fn a_sweep_removes_only_its_own_servers_leftovers() {
         (Launcher::with_name(name), Launcher::with_name(name), Launcher::with_name(&name[1..]));
     let Some(current) = limited(&host, &later, MEMORY).await else { return };
     // This ends its processes and keeps its cgroup, as the death of a server would.
-    let left = earlier.start(spec).await.unwrap();
-    let leftovers = cgroups(&left).await;
+    let (own, left) = (cgroups(&host), earlier.start(spec).await.unwrap());
+    let leftovers: Vec<_> = cgroups(&host).into_iter().filter(|folder| !own.contains(folder)).collect();
     finish(left.replace_init(command(&["true"])).await.unwrap()).await;
+    if is_gvisor() {
+        // There, the runtime is in the cgroup too, and ends only with the server.
+        kill_members(&leftovers[0]);
+    }
     mem::forget(left);
     other.sweep().unwrap();
     assert!(leftovers[0].exists());
     later.sweep().unwrap();
     assert!(!leftovers[0].exists());
-    assert_eq!(cgroups(&current).await.len(), 1);
+    assert_eq!((own.len(), cgroups(&host)), (1, own));
     current.stop().await;
+}
+
+fn kill_members(cgroup: &Path) {
+    for pid in fs::read_to_string(cgroup.join("cgroup.procs")).unwrap().lines() {
+        // One may end with another.
+        let _ = kill_process(Pid::from_raw(pid.parse().unwrap()).unwrap(), Signal::KILL);
+    }
 }

@@ -1,4 +1,5 @@
 //! Tests against real sandboxes. Under root, each also runs in a second process as an ordinary user.
+//! `scripts/test-runtimes` runs them under OCI runtimes.
 #![allow(clippy::unwrap_used)]
 
 /// Lists a module's tests for the harness.
@@ -8,6 +9,7 @@ macro_rules! tests {
     };
 }
 
+mod checkpoints;
 mod commands;
 mod confinement;
 mod files;
@@ -40,6 +42,7 @@ fn main() -> ExitCode {
     }
     let mut trials = Vec::new();
     let modules = [
+        if fixture::is_gvisor() { checkpoints::TESTS } else { &[] },
         commands::TESTS,
         confinement::TESTS,
         files::TESTS,

@@ -57,9 +57,12 @@ s.socket(type=s.SOCK_DGRAM).sendto(b'query', ('192.0.2.2', 53))
 own = s.create_server(('', 22)); s.create_connection(('localhost', 22)); own.accept()
 print(open('/etc/ax/note').read())";
     assert_eq!(python(&sandbox, program).await, "hello");
-    let mut accepted = egress.redirected.into_iter().map(|socket| TcpListener::from(socket).accept().unwrap().0);
-    assert_eq!(ip_original_dst(accepted.next().unwrap()).unwrap().to_string(), "192.0.2.1:22");
-    let v6 = SocketAddr::from(ipv6_original_dst(accepted.next().unwrap()).unwrap());
-    assert_eq!(v6.to_string(), "[2001:db8::1]:22");
-    assert_eq!(UdpSocket::from(egress.dns).recv(&mut [0; 9]).unwrap(), 5);
+    let checking = tokio::task::spawn_blocking(move || {
+        let mut accepted = egress.redirected.into_iter().map(|socket| TcpListener::from(socket).accept().unwrap().0);
+        assert_eq!(ip_original_dst(accepted.next().unwrap()).unwrap().to_string(), "192.0.2.1:22");
+        let v6 = SocketAddr::from(ipv6_original_dst(accepted.next().unwrap()).unwrap());
+        assert_eq!(v6.to_string(), "[2001:db8::1]:22");
+        assert_eq!(UdpSocket::from(egress.dns).recv(&mut [0; 9]).unwrap(), 5);
+    });
+    checking.await.unwrap();
 }

@@ -2,7 +2,7 @@
 
 use ax_sandbox::{Error, Spec};
 
-use crate::fixture::{Host, command, finish, read_until, sh, shell};
+use crate::fixture::{Host, command, finish, is_gvisor, read_until, sh, shell};
 
 tests![
     a_command_becomes_pid_1_and_its_end_is_the_sandboxs,
@@ -22,7 +22,11 @@ async fn a_command_becomes_pid_1_and_its_end_is_the_sandboxs() {
     read_until(&mut other.stdout, &format!("sh\n{}\n", other.handle.pid())).await;
     init.handle.signal(libc::SIGTERM);
     assert_eq!(finish(init).await.0, 7);
-    assert_eq!(finish(other).await.0, 128 + libc::SIGKILL);
+    match other.handle.wait().await {
+        // gVisor reports the end of a PID 1 ahead of that of the others.
+        Err(Error::Stopped) if is_gvisor() => {}
+        end => assert_eq!(end.unwrap(), 128 + libc::SIGKILL),
+    }
     assert!(matches!(sandbox.spawn(shell("")).await, Err(Error::Stopped)));
 }
 

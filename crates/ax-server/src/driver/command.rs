@@ -28,15 +28,17 @@ pub(super) struct End {
     pub(super) exit_code: Option<i32>,
     /// The end of output that was too long for the log.
     pub(super) events: Vec<Event>,
+    /// How its checkpoint went, if one was tried.
+    pub(super) checkpoint: Option<Result<()>>,
 }
 
 /// Runs the command, and returns once no process is left in the sandbox.
 pub(super) async fn run(run: &Arc<Run>, sandbox: &RunSandbox, permit: &Permit) -> Result<End> {
     let (argv, is_runner, variables, console, used) = {
         let log = run.lock().await?;
-        let (spec, is_runner) = (&log.summary.spec, !log.summary.spec.sandbox.runner.is_empty());
+        let (spec, is_runner) = (&log.summary.spec, !log.summary.spec.profile.sandbox.runner.is_empty());
         let argv = match spec.command.as_slice() {
-            _ if is_runner => vec![spec.sandbox.runner.clone()],
+            _ if is_runner => vec![spec.profile.sandbox.runner.clone()],
             [] => sandbox.image_command.clone(),
             command => command.into(),
         };
@@ -53,14 +55,22 @@ pub(super) async fn run(run: &Arc<Run>, sandbox: &RunSandbox, permit: &Permit) -
             outcome = sandbox.disk_limit_passed() => Stop::Failed(outcome),
         };
         sandbox.sandbox.stop().await;
-        return Ok(End { stop, exit_code: None, events: Vec::new() });
+        return Ok(End { stop, exit_code: None, events: Vec::new(), checkpoint: None });
     }
     let mut command = sandbox.command(argv, stdio);
     command.env.extend(variables);
-    let started =
-        if is_runner { sandbox.sandbox.replace_init(command).await } else { sandbox.sandbox.spawn(command).await };
+    let started = if sandbox.is_restored {
+        sandbox.sandbox.resume().await
+    } else if is_runner {
+        sandbox.sandbox.replace_init(command).await
+    } else {
+        sandbox.sandbox.spawn(command).await
+    };
     let Process { stdin, stdout, stderr, handle } = match started {
         Ok(process) => process,
+        Err(error) if sandbox.is_restored => {
+            return Ok(End { stop: Stop::Asked, exit_code: None, events: vec![memory_lost(error)], checkpoint: None });
+        }
         Err(error) => {
             sandbox.sandbox.stop().await;
             return Ok(not_started(&error));
@@ -76,7 +86,7 @@ pub(super) async fn run(run: &Arc<Run>, sandbox: &RunSandbox, permit: &Permit) -
         Ok(())
     };
     let watching = async {
-        let end = supervise(until_stop(run, sandbox, permit, true), &handle, &hurry).await?;
+        let end = supervise(run, sandbox, permit, &handle, &hurry).await?;
         sandbox.sandbox.stop().await;
         // A slow client may still be taking the last output, which must not keep the Task from being cancelled.
         if let Some(told) = copied.run_until_cancelled(told_to_stop(run)).await {
@@ -88,18 +98,27 @@ pub(super) async fn run(run: &Arc<Run>, sandbox: &RunSandbox, permit: &Permit) -
         feed_input(run, console, stdin, &handle).await?;
         std::future::pending().await
     };
-    let ((), (stop, exit_code)) = tokio::select! {
+    let ((), end) = tokio::select! {
         ended = futures::future::try_join(copying, watching) => ended,
         failed = feeding => failed,
     }
     .map_err(|error: crate::error::Error| error)?;
-    Ok(End { stop, exit_code, events: recorder.finish() })
+    Ok(End { events: recorder.finish(), ..end })
+}
+
+pub(super) fn memory_lost(cause: impl std::fmt::Display) -> Event {
+    Event::MemoryLost { message: format!("only its files were kept, so its command starts anew: {cause}") }
 }
 
 fn not_started(error: &ax_sandbox::Error) -> End {
     let exit_code = error.exit_code();
     let reason = if exit_code.is_some() { Reason::Error } else { Reason::SandboxFailed };
-    End { stop: Stop::Failed(Outcome::failed(reason, error.to_string())), exit_code, events: Vec::new() }
+    End {
+        stop: Stop::Failed(Outcome::failed(reason, error.to_string())),
+        exit_code,
+        events: Vec::new(),
+        checkpoint: None,
+    }
 }
 
 pub(super) async fn told_to_stop(run: &Arc<Run>) -> Result<Stop> {
@@ -143,24 +162,35 @@ async fn until_stop(run: &Arc<Run>, sandbox: &RunSandbox, permit: &Permit, has_c
 }
 
 async fn supervise(
-    stopping: impl Future<Output = Result<Stop>>,
+    run: &Arc<Run>,
+    sandbox: &RunSandbox,
+    permit: &Permit,
     handle: &Handle,
     hurry: &CancellationToken,
-) -> Result<(Stop, Option<i32>)> {
+) -> Result<End> {
+    let end = |stop, exit_code, checkpoint| End { stop, exit_code, events: Vec::new(), checkpoint };
     let stop = tokio::select! {
         biased;
         exit = handle.wait() => return Ok(match exit {
-            Ok(code) => (Stop::Exited, Some(code)),
-            Err(error) => (Stop::Failed(Outcome::failed(Reason::SandboxFailed, error.to_string())), None),
+            Ok(code) => end(Stop::Exited, Some(code), None),
+            Err(error) => end(Stop::Failed(Outcome::failed(Reason::SandboxFailed, error.to_string())), None, None),
         }),
-        stop = stopping => stop?,
+        stop = until_stop(run, sandbox, permit, true) => stop?,
     };
     hurry.cancel();
+    if sandbox.can_keep_memory() && run.lock().await.map(|log| log.task.suspends(&log.summary, &stop))? {
+        let checkpoint = tokio::select! {
+            checkpoint = sandbox.checkpoint(handle) => Some(checkpoint),
+            over = run.until(|state| state.task.is_over(&state.summary)) => over.map(|_| None)?,
+            () = async { run.server.draining.cancelled().await; tokio::time::sleep(GRACE).await } => Some(Err(crate::error::Error::Stopping)),
+        };
+        return Ok(end(stop, None, checkpoint));
+    }
     handle.signal(Signal::TERM.as_raw());
     if tokio::time::timeout(GRACE, handle.wait()).await.is_err() {
         handle.signal(Signal::KILL.as_raw());
     }
-    Ok((stop, handle.wait().await.ok()))
+    Ok(end(stop, handle.wait().await.ok(), None))
 }
 
 /// Reads only as fast as the log is synced, so that a flood waits in its pipe and not in memory.

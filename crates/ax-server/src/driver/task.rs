@@ -102,25 +102,45 @@ async fn execute(run: &Arc<Run>, log: Log, permit: &Permit) -> Result<()> {
         None => return Ok(()),
     };
     let (plan, intent) = (Plan::of_attempt(&log), provision.event(&log).into_iter().chain([Event::Started]).collect());
-    // An empty sandbox is no effect, so it is built while the intent is synced.
+    let (files, atespace) = (&run.server.files, &run.name.atespace);
+    // Once the start is logged, nothing names the memory.
+    let memory = if plan.memory.is_some() { Some(files.hold().await) } else { None };
+    // An empty sandbox is no effect, nor is a restored one that stands still, so it is built while the intent is synced.
     let (started, sandbox) = tokio::join!(log.append(intent), RunSandbox::start(run, plan, provision));
     started?;
+    let restores = memory.is_some();
+    if restores {
+        drop(memory);
+        files.mark_garbage(atespace)?;
+    }
     let sandbox = match sandbox {
         Ok(sandbox) => run.sandbox.lock().insert(sandbox).clone(),
+        Err(outcome) if restores => {
+            return run.append(vec![command::memory_lost(outcome.message), Event::Resumed]).await.map(drop);
+        }
         Err(outcome) => return fail(run.lock().await?, outcome).await,
     };
     // Requests may be waiting for it.
     run.kick();
-    let command::End { mut stop, exit_code, mut events } = command::run(run, &sandbox, permit).await?;
+    let command::End { mut stop, exit_code, mut events, checkpoint } = command::run(run, &sandbox, permit).await?;
 
     sandbox.stop().await;
     // A command that got over the loss of a child has not failed.
-    if stop == Stop::Exited && exit_code != Some(0) && sandbox.sandbox.oom_killed() {
+    // Under gVisor the whole sandbox is killed.
+    let is_lost = matches!(&stop, Stop::Failed(outcome) if outcome.reason == Some(Reason::SandboxFailed));
+    if (is_lost || (stop == Stop::Exited && exit_code != Some(0))) && sandbox.sandbox.oom_killed() {
         let message = "it ran out of memory; raise resources.limits.memory (--memory)";
         stop = Stop::Failed(Outcome::failed(Reason::OomKilled, message));
     }
     let _workspace = run.workspace.lock().await;
     let snapshot = sandbox.snapshot(run).await;
+    if let Some(checkpoint) = checkpoint.filter(|_| snapshot.is_ok()) {
+        let stored = async {
+            checkpoint?;
+            sandbox.store_memory(run).await
+        };
+        events.push(stored.await.unwrap_or_else(command::memory_lost));
+    }
     let log = run.lock().await?;
     match snapshot {
         Ok(files) => events.extend(changed(&log, files).map(|files| Event::FilesChanged { files })),

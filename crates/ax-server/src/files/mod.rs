@@ -10,8 +10,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use ax_core::event::Memory;
 use ax_core::id::{Atespace, SnapshotId};
+use ax_core::resource::Kind;
 use ax_snapshot::{Owner, Snapshots, Space, remove_tree};
+use ax_store::Filter;
+use futures::TryStreamExt;
 pub(crate) use bucket::Bucket;
 pub(crate) use lowers::Lower;
 use lowers::Lowers;
@@ -206,7 +210,7 @@ impl Files {
         {
             return Ok(());
         }
-        roots.extend(server.store.snapshots(atespace).await?);
+        roots.extend(server.kept_snapshots(atespace).await?);
         self.lowers.retain(atespace, &roots);
         let space = self.space(atespace);
         blocking(move || space.collect(&roots).map(|_| drop(gate))).await
@@ -220,6 +224,22 @@ impl Files {
         }
         remove(&self.scratch);
         remove(&self.scratch.with_extension("old"));
+    }
+}
+
+impl Server {
+    /// What events and resources name, and the memory of suspended Tasks.
+    pub(crate) async fn kept_snapshots(&'static self, atespace: &Atespace) -> Result<Vec<SnapshotId>> {
+        let tasks = self.records(Filter::Kind(Kind::Task, Some(atespace.clone())));
+        let memories: Vec<_> =
+            tasks.try_filter_map(|task| std::future::ready(Ok(task.summary.memory))).try_collect().await?;
+        Ok(self
+            .store
+            .snapshots(atespace)
+            .await?
+            .into_iter()
+            .chain(memories.into_iter().flat_map(Memory::snapshots))
+            .collect())
     }
 }
 

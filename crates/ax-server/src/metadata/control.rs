@@ -44,6 +44,8 @@ pub(super) async fn sleep(Inside(run): Inside, RawQuery(query): RawQuery) -> Res
     if until <= now() {
         return Ok("that time has passed\n");
     }
-    sandbox_of_task(&run)?.presence.sleep_until(until).await;
+    if sandbox_of_task(&run)?.presence.sleep_until(until).await {
+        return Ok("slept\n");
+    }
     Err(Error::Conflict(run.lock().await?.summary.status.suspend_failure().unwrap_or_default().into()))
 }

@@ -179,7 +179,8 @@ impl Job {
 
     /// Of the Task's variables it has only `PATH`, so that Tasks which differ in the others share their setup.
     fn bench(&self, path: &str, spec: &WorkspaceSpec) -> Bench {
-        let Profile { image, mut env, mounts, mut allow, .. } = self.summary.profile();
+        let Profile { image, mut env, mounts, mut allow, sandbox, .. } = self.summary.profile();
+        let sandbox = ax_core::spec::SandboxOptions { runtime: sandbox.runtime, ..Default::default() };
         env.retain(|variable| variable.name == "PATH");
         allow.retain(|_| spec.setup.gateway.is_none());
         allow.extend(spec.git.iter().filter_map(|repository| match repository.remote() {
@@ -189,7 +190,7 @@ impl Job {
         let now = |volume: &str| (volume.into(), self.preparation.files.get(volume).copied().unwrap_or_else(empty));
         Bench {
             path: path.into(),
-            profile: Profile { image, env, mounts, allow, ..Profile::default() },
+            profile: Profile { image, env, mounts, allow, sandbox, ..Profile::default() },
             files: self.volumes(path).map(now).collect(),
             digest: self.digest.clone(),
         }

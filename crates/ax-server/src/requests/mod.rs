@@ -133,6 +133,9 @@ pub(crate) fn check_creation(caller: Caller, name: &Name, creation: &Creation) -
     if !problems.is_empty() {
         return Err(Error::Invalid(problems.join("\n")));
     }
+    if creation.kind != Kind::Task && !creation.spec.profile.sandbox.runner.is_empty() {
+        return Err(Error::Invalid(format!("{name}: only a Task can have sandbox.runner; leave it out")));
+    }
     if creation.private_network {
         caller.require_owner("give a run private networks")?;
     }

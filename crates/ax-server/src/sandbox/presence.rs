@@ -95,10 +95,15 @@ impl Presence {
         self.0.send_modify(|usage| (usage.closed, usage.sleep, usage.last) = (false, None, Instant::now()));
     }
 
-    /// Returns only if the suspension is called off.
-    pub(crate) async fn sleep_until(&self, time: Timestamp) {
+    /// Returns true if the command's memory is about to be kept, and false if the suspension is called off.
+    pub(crate) async fn sleep_until(&self, time: Timestamp) -> bool {
         self.0.send_modify(|usage| usage.sleep = Some(time));
-        self.until(|usage| usage.sleep.is_none()).await;
+        self.until(|usage| usage.sleep.is_none()).await.closed
+    }
+
+    /// Returns whether there was one.
+    pub(super) fn answer_sleeper(&self) -> bool {
+        self.0.send_if_modified(|usage| usage.sleep.take().is_some())
     }
 }
 

@@ -1,4 +1,4 @@
-//! What must be settled before a sandbox starts: its limits and its image.
+//! What must be settled before a sandbox starts: its runtime, its limits and its image.
 
 use ax_api::v1::delta;
 use ax_core::event::{Event, Outcome, Preparation, Reason};
@@ -6,7 +6,7 @@ use ax_core::quantity::Quantity;
 use ax_core::state::State;
 use ax_core::summary::Condition;
 use ax_image::{Image, Pull};
-use ax_sandbox::Limits;
+use ax_sandbox::{Limits, Runtime};
 
 use super::Plan;
 use crate::run::Run;
@@ -17,6 +17,7 @@ const ENFORCED: &str = "LimitsEnforced";
 pub(crate) struct Provision {
     pub(super) image: Option<Image>,
     pub(super) limits: Limits,
+    pub(super) runtime: Option<Runtime>,
     /// Why the sandbox goes without some of its limits.
     unenforced: Vec<String>,
 }
@@ -25,6 +26,8 @@ impl Provision {
     /// A failure is the outcome for the Task or the turn. Dropping the future gives up its share in a pull.
     pub(crate) async fn gather(run: &Run, plan: &Plan) -> Result<Self, Outcome> {
         let tell = |line: String| run.show(delta::Kind::Progress, line.as_bytes());
+        let runtime = super::runtime::choose(run.server, &run.name.atespace, &plan.profile.sandbox.runtime)
+            .map_err(|why| Outcome::failed(Reason::SandboxFailed, why))?;
         let (limits, unenforced) = limits(run.server, &plan.profile.resources.limits)?;
         unenforced.iter().for_each(|why| tell(format!("going without a limit: {why}")));
         let pull = Pull {
@@ -38,7 +41,7 @@ impl Provision {
             _ => Some(run.server.images.pull(pull, tell).await),
         };
         let image = image.transpose().map_err(|error| Outcome::failed(Reason::ImagePullFailed, error.to_string()))?;
-        Ok(Self { image, limits, unenforced })
+        Ok(Self { image, limits, runtime, unenforced })
     }
 
     /// What the log does not say yet. It pins the image, so that a tag that moves cannot change a run under way.

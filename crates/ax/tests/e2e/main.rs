@@ -14,6 +14,7 @@ mod models;
 mod prepared;
 mod rig;
 mod runner;
+mod runtimes;
 mod spine;
 mod time_travel;
 mod tools;

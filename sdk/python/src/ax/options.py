@@ -20,6 +20,7 @@ class Sandbox(TypedDict, total=False):
 
     dir: Path | Snapshot | None
     image: str
+    runtime: str
     env: Mapping[str, str]
     mounts: Sequence[Path]
     allow: Sequence[str]
@@ -69,6 +70,7 @@ def spec_json(options: Mapping[str, Any], command: Command | None = None) -> str
         "mounts": [{"path": os.path.abspath(path)} for path in options.get("mounts", ())],
         "resources": limits and {"limits": limits},
         "budget": budget,
+        "sandbox": options.get("runtime") and {"runtime": options["runtime"]},
         **{key: options.get(key) for key in ("image", "allow", "recovery", "debug")},
         **{key: {"name": options[key]} for key in ("gateway", "model") if options.get(key)},
     }

@@ -43,9 +43,9 @@ impl Check {
             let message = format_args!("{freeze} is longer than suspendAfter, {suspend}");
             self.that(freeze.duration() <= suspend.duration(), "spec.idle.freezeAfter", message);
         }
-        if !task.sandbox.runner.is_empty() {
+        if !task.profile.sandbox.runner.is_empty() {
             let at = "spec.sandbox.runner";
-            self.absolute_path(at, Path::new(&task.sandbox.runner));
+            self.absolute_path(at, Path::new(&task.profile.sandbox.runner));
             self.that(!task.profile.image.is_empty(), at, "a runner is a program in an image; set spec.image");
         }
         if let Some(config) = &task.config {
@@ -99,6 +99,8 @@ impl Check {
 
     fn profile(&mut self, profile: &Profile) {
         self.image(&profile.image);
+        let is_name = profile.sandbox.runtime.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b));
+        self.that(is_name, "spec.sandbox.runtime", "give a runtime's name, such as native, gvisor or runc");
         self.resources(&profile.resources);
         for (index, variable) in profile.env.iter().enumerate() {
             let (name, at) = (variable.name.as_str(), format!("spec.env[{index}].name"));

@@ -1,0 +1,87 @@
+//! The first process under gVisor. It forks a PID 1 in a pid namespace of its own, and stays outside of that, unseen,
+//! as the *relay* between it and the server.
+
+mod attend;
+mod network;
+mod redirect;
+mod relay;
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags, openat, statx};
+use rustix::io::{Errno, ioctl_fionbio};
+use rustix::mount::{MountFlags, mount};
+use rustix::process::{Pid, Uid};
+use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout, stdin, stdout};
+use rustix::thread::set_thread_res_uid;
+
+use super::init::{self, Role};
+use super::{exit, zygote};
+use crate::error::{Context, Error, checked};
+use crate::spec::AGENT_ID;
+use crate::wire;
+
+/// gVisor lets a PID 1 be killed. With this as its real and saved id, no command may signal it.
+const KEEPER: u32 = 1;
+/// In memory, and so no part of the sandbox's files.
+const PRELOAD: &str = "/dev/.statx.so";
+
+/// Its standard input and output are the link.
+pub(super) fn run() -> io::Result<()> {
+    zygote::start_afresh();
+    let pipes = [stdin().as_fd().try_clone_to_owned()?, stdout().as_fd().try_clone_to_owned()?];
+    // Polling a pipe of the host's does not survive a checkpoint. A blocked read does.
+    pipes.iter().try_for_each(|pipe| ioctl_fionbio(pipe, false))?;
+    let null = File::options().read(true).write(true).open("/dev/null")?;
+    dup2_stdin(&null).and_then(|()| dup2_stdout(&null))?;
+    let is_early = is_early_release();
+    if is_early {
+        std::fs::write(PRELOAD, include_bytes!(concat!(env!("OUT_DIR"), "/statx.so")))?;
+    }
+    let keeper = Uid::from_raw(KEEPER);
+    set_thread_res_uid(keeper, None, keeper)?;
+
+    let (ours, theirs) = wire::pair()?;
+    let flags = libc::c_long::from(libc::CLONE_NEWPID | libc::SIGCHLD);
+    // SAFETY: without a stack or CLONE_VM this is a fork of a single thread.
+    let pid = checked(unsafe { libc::syscall(libc::SYS_clone, flags, 0usize, 0usize, 0usize, 0usize) })?;
+    let Some(init) = Pid::from_raw(pid.try_into().map_err(io::Error::other)?) else {
+        // A command can open what its PID 1 has open.
+        dup2_stderr(&null)?;
+        drop((pipes, ours, null));
+        init::run_as_guest(&theirs, Role::Gvisor);
+        exit(0);
+    };
+    drop(theirs);
+    relay::serve(&ours, init, is_early, pipes.map(File::from))
+}
+
+/// Releases of 2022, which Debian 12 has, refuse a flag that `ls` and `stat` pass, and their terminals send no signals.
+fn is_early_release() -> bool {
+    matches!(statx(CWD, "/", AtFlags::NO_AUTOMOUNT, StatxFlags::TYPE), Err(Errno::INVAL))
+}
+
+/// Covers `/proc` with one for the caller's pid namespace.
+pub(super) fn mount_proc() -> Result<OwnedFd, Error> {
+    mount("proc", "/proc", "proc", MountFlags::empty(), None)
+        .and_then(|()| rustix::fs::open("/proc", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()))
+        .context("mount the sandbox's /proc")
+}
+
+/// Enters a user namespace in which the owner of the sandbox's files is `agent`.
+pub(super) fn become_agent(proc: &OwnedFd) -> Result<(), Error> {
+    let enter = || {
+        // SAFETY: a new user namespace affects neither memory nor descriptors.
+        checked(unsafe { libc::unshare(libc::CLONE_NEWUSER) })?;
+        let write = |name: &str, text: &str| {
+            let file = openat(proc, format!("self/{name}"), OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
+            File::from(file).write_all(text.as_bytes())
+        };
+        // Only a release that has this file insists on it.
+        let _ = write("setgroups", "deny");
+        ["uid_map", "gid_map"].into_iter().try_for_each(|map| write(map, &format!("{AGENT_ID} 0 1\n")))
+    };
+    enter().context("become the sandbox's user")
+}

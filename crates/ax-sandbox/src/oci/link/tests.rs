@@ -1,0 +1,58 @@
+#![allow(clippy::unwrap_used)]
+
+use tokio::io::{duplex, repeat, split};
+
+use super::*;
+
+/// The server's link, and the lanes that arrive at the guest's.
+fn linked() -> (Arc<Link>, mpsc::UnboundedReceiver<Lane>) {
+    let ((ours, theirs), (arrive, arrived)) = (duplex(4096), mpsc::unbounded_channel());
+    let [server, _] = [(Side::Server, ours), (Side::Guest, theirs)].map(|(side, pipe)| {
+        let ((link, frames), (mut reader, mut writer), arrive) = (Link::new(side), split(pipe), arrive.clone());
+        let accept = move |(), lanes: Vec<Lane>| lanes.into_iter().for_each(|lane| arrive.send(lane).unwrap());
+        let running = link.clone();
+        tokio::spawn(async move { running.run(frames, &mut reader, &mut writer, accept).await });
+        link
+    });
+    (server, arrived)
+}
+
+#[tokio::test]
+async fn a_lane_that_is_not_read_holds_up_no_other_and_buffers_one_window() {
+    let (link, mut arrived) = linked();
+    let [(flood, _), (other, _)] = link.open(&());
+    let flooding = tokio::spawn(async move { flood.carry(&mut repeat(1)).await });
+    tokio::spawn(async move { other.carry(&mut repeat(2).take(4 << 20)).await });
+    let ((_, mut stuck), (_, mut read)) = (arrived.recv().await.unwrap(), arrived.recv().await.unwrap());
+    let mut bytes = Vec::new();
+    read.read_to_end(&mut bytes).await.unwrap();
+    assert!(bytes == vec![2; 4 << 20]);
+    assert!((CHUNK..=5 * CHUNK).contains(&stuck.drain().len()));
+    drop(stuck);
+    flooding.await.unwrap();
+}
+
+#[tokio::test]
+async fn what_was_sent_before_a_goodbye_arrives() {
+    let (link, mut arrived) = linked();
+    let [(sender, _)] = link.open(&());
+    sender.tell(&"last");
+    link.say_goodbye();
+    sender.tell(&"late");
+    link.frames.closed().await;
+    let (_, mut receiver) = arrived.recv().await.unwrap();
+    assert_eq!(receiver.message::<String>().await.as_deref(), Some("last"));
+    assert_eq!(receiver.item().await, None);
+    assert!(matches!(link.ask::<()>(&()).await, Err(Error::Stopped)));
+}
+
+#[tokio::test]
+async fn a_frame_that_is_malformed_or_huge_closes_the_link() {
+    let frame = |kind: u8, length: u32| [&[kind][..], &[0; 8], &length.to_be_bytes()].concat();
+    for bytes in [frame(9, 0), frame(OPEN, 0), frame(CREDIT, 0), frame(ITEM, u32::MAX)] {
+        let (link, frames) = Link::new(Side::Server);
+        let error = link.run(frames, &mut bytes.as_slice(), &mut tokio::io::sink(), |(), _| ()).await.unwrap_err();
+        assert_ne!(error.kind(), io::ErrorKind::UnexpectedEof);
+        assert!(link.lanes().is_none());
+    }
+}

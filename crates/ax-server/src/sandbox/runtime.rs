@@ -1,0 +1,38 @@
+//! Chooses a sandbox's runtime. A run gives only a name: which program that stands for is up to the operator.
+
+use std::path::PathBuf;
+
+use ax_api::config::{NATIVE, RuntimeKind};
+use ax_core::id::Atespace;
+use ax_sandbox::Runtime;
+
+use crate::server::Server;
+
+/// Nothing for the native sandbox. `asked` is empty where the run has no wish.
+pub(super) fn choose(server: &Server, atespace: &Atespace, asked: &str) -> Result<Option<Runtime>, String> {
+    let config = server.config();
+    let name = config.sandbox.runtime_for(atespace, asked)?;
+    if name == NATIVE {
+        return Ok(None);
+    }
+    if !config.sandbox.runtimes.is_empty() && !server.home.confirmed {
+        let fix = "run `ax daemon stop`, and name the file with --config";
+        return Err(format!("sandbox.runtimes is set in an ax.yaml that was only found, not named; {fix}"));
+    }
+    let runtime = config.sandbox.runtime(name).ok_or_else(|| {
+        format!(
+            "there is no runtime {name:?}; use {}, or add it to sandbox.runtimes in ax.yaml",
+            config.sandbox.names()
+        )
+    })?;
+    let program = find(&runtime.program).ok_or_else(|| {
+        format!("the runtime {name:?} needs {:?}, which the server does not have; install it", runtime.program)
+    })?;
+    Ok(Some(Runtime { program, args: runtime.args, is_gvisor: runtime.kind == RuntimeKind::Gvisor }))
+}
+
+fn find(program: &str) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let folders = std::env::split_paths(&path).chain(["/usr/local/bin", "/usr/bin", "/usr/sbin"].map(PathBuf::from));
+    folders.map(|folder| folder.join(program)).find(|path| path.is_absolute() && path.is_file())
+}
