@@ -46,7 +46,9 @@ pub(crate) const TMP: &str = "tmp";
 const NAME: &str = "sandbox";
 /// Beside a checkpoint, what it depends on.
 const MADE_WITH: &str = "made-with";
-const MAX_COMPLAINT: u64 = 2000;
+const MAX_COMPLAINT: u64 = 1 << 20;
+/// Of a long line, this much is kept at each end. gVisor prints whole structures ahead of the cause.
+const ENDS: usize = 120;
 const LONGEST_TO_COMPLAIN: Duration = Duration::from_secs(2);
 
 /// What PID 1 needs beyond a [`Spec`] to set a stage.
@@ -104,8 +106,7 @@ pub(crate) async fn start(
         let Process { stdin, stdout, stderr, .. } =
             stage.spawn(runtime.command(verb, true), false).await.map_err(unusable)?;
         let tunnel = Tunnel::new(stage.clone(), stdin.ok_or(Error::Stopped)?, stdout);
-        let Spec { network, mut limits, replaceable_init, .. } = *spec;
-        limits.pids = Some(limits.pids.unwrap_or(DEFAULT_PIDS).saturating_add(tunnel::PIPE_THREADS.into()));
+        let Spec { network, limits, replaceable_init, .. } = *spec;
         let started = tunnel.start(Spec { network, limits, replaceable_init, ..Spec::default() }).await;
         (started.map(|()| Guest::Far(tunnel, memory)), stderr)
     } else {
@@ -135,7 +136,14 @@ async fn complaint(output: Output, patience: Duration) -> String {
     // Whatever has arrived will do.
     let _ = timeout(patience, output.take(MAX_COMPLAINT).read_to_end(&mut bytes)).await;
     let text = String::from_utf8_lossy(&bytes);
-    let lines: Vec<_> = text.lines().map(str::trim).filter(|line| !line.is_empty()).take(2).collect();
+    let shorten = |line: &str| match line.len() {
+        length if length <= 3 * ENDS => line.to_owned(),
+        length => {
+            format!("{} … {}", &line[..line.floor_char_boundary(ENDS)], &line[line.ceil_char_boundary(length - ENDS)..])
+        }
+    };
+    let lines = text.lines().map(str::trim).filter(|line| !line.is_empty());
+    let lines: Vec<_> = lines.take_while(|line| !line.starts_with("goroutine ")).take(2).map(shorten).collect();
     if lines.is_empty() { "it ended without a word, as it does when memory runs out".into() } else { lines.join("; ") }
 }
 

@@ -26,8 +26,6 @@ use crate::wire::Request;
 
 /// Further ones wait in the guest, so that it cannot use up the server's descriptors.
 pub(crate) const MAX_CONNECTIONS: usize = 512;
-/// The relay's threads that read and write the link. gVisor counts them among the sandbox's processes.
-pub(crate) const PIPE_THREADS: u8 = 2;
 /// How long what a command sent just before its end gets to leave.
 const LAST_WORDS: Duration = Duration::from_secs(1);
 const LONGEST_LOOKUP: Duration = Duration::from_secs(10);

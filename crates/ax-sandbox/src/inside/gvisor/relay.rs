@@ -16,13 +16,16 @@ use super::network::Network;
 use crate::control::Control;
 use crate::error::Error;
 use crate::oci::link::{Lane, Link, Side};
-use crate::oci::tunnel::{Inward, PIPE_THREADS};
+use crate::oci::tunnel::Inward;
 use crate::process::{Parts, Process};
-use crate::spec::{Spec, Stdio};
+use crate::spec::{DEFAULT_PIDS, Spec, Stdio};
 use crate::wire::{Channel, Plan};
 
 /// For the commands that lose their terminals to be told so.
 const LAST_SIGNALS: Duration = Duration::from_millis(10);
+
+/// They read and write the link. Early releases count them among the sandbox's processes.
+const PIPE_THREADS: u8 = 2;
 
 /// What lasts through checkpoints.
 #[derive(Default)]
@@ -130,7 +133,10 @@ impl Relay {
     }
 
     /// A restored guest has its processes, and a new network.
-    async fn start(&self, network: &Arc<Network>, spec: Spec) -> Result<(), Error> {
+    async fn start(&self, network: &Arc<Network>, mut spec: Spec) -> Result<(), Error> {
+        if self.is_early_release {
+            spec.limits.pids = Some(spec.limits.pids.unwrap_or(DEFAULT_PIDS).saturating_add(PIPE_THREADS.into()));
+        }
         if spec.network {
             network.capture().await?;
         }
