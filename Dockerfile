@@ -1,16 +1,17 @@
 # The image for servers and for the command line. Sandboxes without an image of their own see its /usr.
-ARG BASE=docker.io/library/debian:bookworm-slim
+ARG BASE=docker.io/library/debian:trixie-slim
 
-FROM docker.io/library/rust:1.95-bookworm AS build
+FROM docker.io/library/rust:1.95-trixie AS build
 WORKDIR /source
 COPY . .
 RUN --mount=type=cache,target=/usr/local/cargo/registry --mount=type=cache,target=/source/target \
     cargo build --locked --release --bin ax && cp target/release/ax /ax
 
 FROM $BASE
-# git clones Workspaces, and runsc with uidmap is the gVisor runtime. The others are for agents.
-ARG PACKAGES="ca-certificates curl git python3 runsc uidmap"
-RUN apt-get update && apt-get install --yes --no-install-recommends $PACKAGES && rm -rf /var/lib/apt/lists/* \
+# git clones Workspaces, and runsc is the gVisor runtime. The others are for agents.
+ARG PACKAGES="ca-certificates curl git python3 runsc"
+RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends passwd $PACKAGES \
+    && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --user-group --home-dir /var/lib/ax --no-create-home ax \
     && install --directory --owner ax --group ax /var/lib/ax
 COPY --from=build /ax /usr/local/bin/ax
