@@ -197,7 +197,7 @@ impl Files {
     /// Nothing writes until `gate` is dropped. `roots` are spared beside what this server knows of.
     async fn collect_one(
         &self,
-        server: &Server,
+        server: &'static Server,
         atespace: &Atespace,
         mut roots: Vec<SnapshotId>,
         gate: impl Send + 'static,
