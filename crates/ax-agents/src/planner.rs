@@ -30,6 +30,14 @@ pub fn system_prompt(coding: bool) -> &'static str {
     if coding { CODING_PROMPT } else { SYSTEM_PROMPT }
 }
 
+/// For the end of the system prompt, where Workspaces are bound at other paths than the one that it names.
+pub fn workspaces(paths: &[String]) -> String {
+    match paths.first().filter(|_| paths != [ax_core::spec::WORKSPACE]) {
+        Some(first) => format!("\n\nThe files are in {}. Commands start in {first}.", paths.join(" and ")),
+        None => String::new(),
+    }
+}
+
 fn file_tools() -> [Tool; 3] {
     let tool = |name: &str, description: &str, properties: Value, required: &[&str]| Tool {
         name: name.into(),

@@ -29,7 +29,7 @@ pub use quotas::{Quota, Quotas};
 pub use registry::{Protocol, RemoteAgent};
 pub use retention::Retention;
 pub use sandbox::Sandbox;
-pub use skills::{SKILLS_DIR, Skills};
+pub use skills::{SKILLS_DIR, SkillRepository, Skills};
 pub use telemetry::Otlp;
 
 pub use crate::yaml::Error as ConfigError;

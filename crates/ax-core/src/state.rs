@@ -3,12 +3,12 @@
 use crate::Timestamp;
 use crate::conversation::{Conversation, SKILLS};
 use crate::egress::Approvals;
-use crate::event::{Creation, Entry, Event, Files, ModelSettings, Reason};
+use crate::event::{Creation, Entry, Event, Files, ModelSettings, Preparation, Reason};
 use crate::folders::Folders;
 use crate::id::Seq;
 use crate::refusal::Refusal;
 use crate::resource::Kind;
-use crate::spec::Recovery;
+use crate::spec::{Binding, HOME, ROOT, Recovery};
 use crate::summary::{Phase, Summary};
 use crate::task::Task;
 
@@ -126,6 +126,28 @@ impl State {
             return &self.given_files;
         }
         self.task.recording.first_files().filter(|_| self.replays()).unwrap_or(&self.files)
+    }
+
+    /// Gives a sub-agent this conversation's Workspaces as they are now. The events follow its creation.
+    pub fn bind_child(&self, child: &mut Creation) -> Vec<Event> {
+        let summary = &self.summary;
+        if summary.spec.workspaces.is_empty() {
+            return Vec::new();
+        }
+        let paths: Vec<_> = summary.spec.workspaces.iter().map(Binding::effective_path).collect();
+        let set_up = self.first_files.iter().filter(|(path, _)| [HOME, ROOT].contains(&path.as_str()));
+        let bound = self.files.iter().filter(|(path, _)| paths.contains(path));
+        child.files.extend(set_up.chain(bound).map(|(path, files)| (path.clone(), *files)));
+        child.by_owner = summary.by_owner;
+        let preparation = Preparation {
+            files: child.files.clone(),
+            lent: summary.lent.clone(),
+            reach: summary.reach.clone(),
+            names_host: summary.granted,
+            workspaces: self.workspaces.clone(),
+            ..Preparation::default()
+        };
+        preparation.events(self.prepared.as_deref().unwrap_or_default())
     }
 
     pub fn is_terminating(&self) -> bool {

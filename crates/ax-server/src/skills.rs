@@ -4,22 +4,26 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use ax_api::config::SKILLS_DIR;
+use ax_api::config::{SKILLS_DIR, SkillRepository};
 use ax_api::skill::{self, SKILL_FILE};
 use ax_core::conversation::{SKILLS, Skill, SkillList};
 use ax_core::event::Event;
-use ax_core::id::{Seq, SnapshotId};
-use ax_core::manifest::Body;
+use ax_core::id::{RunId, Seq, SnapshotId};
+use ax_core::manifest::{Body, Remote};
+use ax_core::prepare::Terms;
 use ax_core::state::State;
 use ax_snapshot::{Import, Space, empty};
 
 use crate::error::{Error, Result, blocking};
 use crate::keys::NOT_NAMED;
+use crate::prepare::{KEPT, Preparer, Steps};
 use crate::run::Run;
 use crate::sandbox::Plan;
 
 /// Where a project keeps its own.
 const IN_PROJECT: &str = ".agents/skills";
+/// What the steps that clone skills are named after, as others are after their Workspace.
+const STEPS: &str = "ax-skills";
 const LARGEST_FILE: usize = 1 << 20;
 
 /// A folder of the host whose subfolders are skills.
@@ -29,11 +33,13 @@ struct HostFolder {
     fence: Option<PathBuf>,
 }
 
-/// A folder of a run's files whose subfolders are skills.
-struct OwnFolder {
+/// A folder of a run's files, or of a clone, that is a skill or whose subfolders are.
+struct StoredFolder {
     path: PathBuf,
     volume: SnapshotId,
     within: PathBuf,
+    /// Somebody said that skills are there.
+    is_named: bool,
 }
 
 struct Search {
@@ -55,14 +61,23 @@ pub(crate) async fn find(run: &Arc<Run>, turn: Seq) -> Result<()> {
     if is_settled {
         return Ok(());
     }
-    let (own, on_host) = (own_folders(&log), host_folders(run));
+    let (own, on_host, since) = (own_folders(&log), host_folders(run), log.summary.created);
     drop(log);
+    let (mut clones, mut list) = (Vec::new(), SkillList::default());
+    for source in &server.config().skills.git {
+        match check_out(run, source, since).await {
+            Ok(clone) => clones.push(clone),
+            Err(Error::Stopping) => return Err(Error::Stopping),
+            Err(why) => list.problems.push(format!("No skills are read from {}: {why}", source.repository.repo)),
+        }
+    }
     let (space, private_paths) = (server.files.space(atespace), server.private_paths.clone());
     let hold = server.files.hold().await;
     let (list, brought) = blocking(move || {
-        let mut search = Search { space, private_paths, list: SkillList::default(), brought: Vec::new() };
+        let mut search = Search { space, private_paths, list, brought: Vec::new() };
         on_host.iter().for_each(|folder| search.on_host(folder));
-        own.iter().try_for_each(|folder| search.among_own(folder))?;
+        clones.iter().for_each(|(folder, _)| search.among(folder, true));
+        own.iter().for_each(|folder| search.among(folder, false));
         search.finish()
     })
     .await?;
@@ -80,6 +95,31 @@ pub(crate) async fn find(run: &Arc<Run>, turn: Seq) -> Result<()> {
     log.append(vec![Event::FilesChanged { files }, Event::SkillsFound(list)]).await.map(drop)
 }
 
+/// A branch is looked up once for a conversation, and a commit is cloned once for all. The files are kept for as long as
+/// the `Preparer` is.
+async fn check_out(run: &Run, source: &SkillRepository, since: ax_core::Timestamp) -> Result<(StoredFolder, Preparer)> {
+    let (repository, confirmed, atespace) = (&source.repository, run.config_is_confirmed(), &run.name.atespace);
+    if !confirmed && matches!(repository.remote()?, Remote::Local(_)) {
+        return Err(Error::Denied(format!("it is a path of the host, {NOT_NAMED}")));
+    }
+    let mut id = [0; 16];
+    blake3::Hasher::new().update(format!("{STEPS}/{atespace}").as_bytes()).finalize_xof().fill(&mut id);
+    let terms = Terms {
+        workspace: STEPS.into(),
+        workspace_id: RunId(uuid::Uuid::from_bytes(id)),
+        by_owner: confirmed,
+        trusted: confirmed,
+        gateway: source.gateway.clone(),
+        resources: Default::default(),
+        timeout: None,
+    };
+    let (owner, mut preparer) = (terms.workspace_id, Preparer::new(run.server, atespace, terms, since));
+    let volume = preparer.checkout(repository).await?.files;
+    Steps::prune(run.server, owner, KEPT * run.server.config().skills.git.len()).await?;
+    let path = repository.folder().join(&source.path).components().collect();
+    Ok((StoredFolder { path, volume, within: source.path.clone(), is_named: true }, preparer))
+}
+
 fn host_folders(run: &Run) -> Vec<HostFolder> {
     let (server, config) = (run.server, run.server.config());
     let beside_config = server.home.config.as_deref().and_then(Path::parent);
@@ -94,18 +134,22 @@ fn host_folders(run: &Run) -> Vec<HostFolder> {
     folders
 }
 
-fn own_folders(state: &State) -> Vec<OwnFolder> {
-    let cwd = PathBuf::from(Plan::of(state).cwd);
-    let named = state.workspaces.iter().filter_map(|workspace| match &workspace.body {
-        Body::Workspace(spec) if !spec.skills.path.is_empty() => Some(spec.skills.path.as_str()),
+fn own_folders(state: &State) -> Vec<StoredFolder> {
+    let below = |top: String, path: &str| Path::new(&top).join(path).components().collect::<PathBuf>();
+    let bound = state.workspaces.iter().zip(&state.summary.spec.workspaces);
+    let named = bound.filter_map(|(workspace, binding)| match &workspace.body {
+        Body::Workspace(spec) if !spec.skills.path.is_empty() => Some(below(binding.effective_path(), &spec.skills.path)),
         _ => None,
     });
-    let mut paths: Vec<PathBuf> = named.chain([IN_PROJECT]).map(|path| cwd.join(path).components().collect()).collect();
-    paths.dedup();
-    let locate = |path: PathBuf| {
+    let mut paths: Vec<_> = named.map(|path| (path, true)).collect();
+    let usual = below(Plan::of(state).cwd, IN_PROJECT);
+    if paths.iter().all(|(path, _)| *path != usual) {
+        paths.push((usual, false));
+    }
+    let locate = |(path, is_named): (PathBuf, bool)| {
         let mut volumes = state.files.iter().rev();
         let (volume, within) = volumes.find_map(|(at, volume)| Some((*volume, path.strip_prefix(at).ok()?.into())))?;
-        Some(OwnFolder { path, volume, within })
+        Some(StoredFolder { path, volume, within, is_named })
     };
     paths.into_iter().filter_map(locate).collect()
 }
@@ -148,13 +192,26 @@ impl Search {
         }
     }
 
-    fn among_own(&mut self, folder: &OwnFolder) -> Result<()> {
-        for (name, tree) in self.space.subfolders(folder.volume, &folder.within)? {
-            if !is_hidden(name.as_ref()) {
-                self.add(&folder.path.join(name), tree, false);
-            }
+    fn among(&mut self, folder: &StoredFolder, is_brought: bool) {
+        let why = match self.candidates(folder) {
+            Ok(found) if found.is_empty() && folder.is_named => "it is no folder, or holds none".into(),
+            Ok(found) => return found.into_iter().for_each(|(path, tree)| self.add(&path, tree, is_brought)),
+            Err(why) => why.to_string(),
+        };
+        self.list.problems.push(format!("No skills are read from {}: {why}", folder.path.display()));
+    }
+
+    fn candidates(&self, folder: &StoredFolder) -> Result<Vec<(PathBuf, SnapshotId)>> {
+        let StoredFolder { path, volume, within, .. } = folder;
+        if self.space.small_file(*volume, &within.join(SKILL_FILE), LARGEST_FILE)?.is_none() {
+            let shown = self.space.subfolders(*volume, within)?.into_iter().filter(|(name, _)| !is_hidden(name.as_ref()));
+            return Ok(shown.map(|(name, tree)| (path.join(name), tree)).collect());
         }
-        Ok(())
+        let Some((above, own)) = within.parent().zip(within.file_name()) else {
+            return Ok(vec![(path.clone(), *volume)]);
+        };
+        let itself = self.space.subfolders(*volume, above)?.into_iter().filter(|(name, _)| name == own);
+        Ok(itself.map(|(_, tree)| (path.clone(), tree)).collect())
     }
 
     /// `path` is where the user knows the skill's folder to be, which is also where the sandbox has it unless it

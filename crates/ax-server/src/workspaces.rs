@@ -1,11 +1,11 @@
-//! Resolves what a Task names, once, and has it wait for what is not there yet.
+//! Resolves what a Task or a conversation names, once, and has it wait for what is not there yet.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use ax_core::event::{Event, Lent, Outcome, Preparation, Reason};
 use ax_core::id::Atespace;
-use ax_core::manifest::{Body, to_yaml, warnings};
+use ax_core::manifest::{Body, MCP_FILE, Mcp, to_yaml, warnings};
 use ax_core::resource::Kind;
 use ax_core::spec::{Reference, TaskSpec};
 use ax_core::summary::{Condition, Need, WORKSPACE_READY};
@@ -13,19 +13,44 @@ use ax_store::{Filter, Resource};
 use futures::TryStreamExt;
 
 use crate::caller::Caller;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, blocking};
 use crate::run::{Log, Run};
 use crate::server::Server;
 use crate::{prepare, requests, resources};
 
 /// Linux allows a variable 128 KiB.
 const LONGEST_YAML: usize = 127 << 10;
+const LARGEST_MCP_FILE: usize = 1 << 20;
 const WAKES_AT_ONCE: usize = 256;
 
 /// Whether a Task names something that [`prepare`] has yet to resolve.
 pub(crate) fn is_due(log: &Log) -> bool {
     let spec = &log.summary.spec;
-    !log.bound && (!spec.workspaces.is_empty() || spec.profile.gateway.is_some() || named_model(spec).is_some())
+    let names_more = log.summary.kind == Kind::Task && (spec.profile.gateway.is_some() || named_model(spec).is_some());
+    !log.bound && (!spec.workspaces.is_empty() || names_more)
+}
+
+/// Ends a Task, or a conversation's turn. The next turn tries again.
+pub(crate) fn failure(kind: Kind, why: &Error) -> Event {
+    let outcome = Outcome::failed(Reason::WorkspaceFailed, why.to_string());
+    if kind == Kind::Task { Event::Ended(outcome) } else { Event::TurnEnded(outcome) }
+}
+
+/// Lists the MCP servers of all of a Task's Workspaces where its command starts. The caller keeps files from being
+/// collected.
+pub(crate) async fn add_mcp_file(run: &Run, spec: &TaskSpec, preparation: &mut Preparation) -> Result<()> {
+    let servers = Mcp::of(&preparation.workspaces);
+    let first = spec.workspaces.first().filter(|_| run.name.kind == Kind::Task && !servers.servers.is_empty());
+    let Some(files) = first.and_then(|binding| preparation.files.get_mut(&binding.effective_path())) else {
+        return Ok(());
+    };
+    let (space, base) = (run.server.files.space(&run.name.atespace), *files);
+    *files = blocking(move || {
+        let existing = space.small_file(base, MCP_FILE.as_ref(), LARGEST_MCP_FILE)?.unwrap_or_default();
+        Ok::<_, Error>(space.from_files(base, &[(MCP_FILE.into(), servers.file(&existing)?)])?)
+    })
+    .await?;
+    Ok(())
 }
 
 /// The Model that a Task names, unless it has `PROVIDER/NAME`.
@@ -42,8 +67,11 @@ pub(crate) async fn prepare(run: &Arc<Run>, log: Log) -> Result<()> {
             Ok(preparation) if prepare::has_steps(&log.summary.spec.workspaces, &named) => {
                 return prepare::start(run, log, preparation, named).await;
             }
-            Ok(preparation) => Event::Prepared(Box::new(preparation)),
-            Err(why) => Event::Ended(Outcome::failed(Reason::WorkspaceFailed, why.to_string())),
+            Ok(mut preparation) => match add_mcp_file(run, &log.summary.spec, &mut preparation).await {
+                Ok(()) => Event::Prepared(Box::new(preparation)),
+                Err(why) => failure(run.name.kind, &why),
+            },
+            Err(why) => failure(run.name.kind, &why),
         },
         Err((reason, message)) => Event::waiting(reason, message),
     };
@@ -125,7 +153,7 @@ fn preparation(log: &Log, named: Vec<Resource>) -> Result<Preparation> {
     let spec = &log.summary.spec;
     let mut preparation = Preparation { files: log.files.clone(), bound: true, ..Preparation::default() };
     let (mut profile, mut yaml_bytes) = (spec.profile.clone(), 0);
-    let (mut bindings, mut owners_image) = (spec.workspaces.iter(), false);
+    let (mut bindings, mut owners_image, mut others_servers) = (spec.workspaces.iter(), false, None);
     for mut resource in named {
         Caller::owner_if(log.summary.by_owner).may_use(&resource)?;
         preparation.names_host |= resource.manifest.host_key().is_some();
@@ -135,6 +163,9 @@ fn preparation(log: &Log, named: Vec<Resource>) -> Result<Preparation> {
         }
         if let (Body::Workspace(workspace), Some(binding)) = (&mut resource.manifest.body, bindings.next()) {
             preparation.files.insert(binding.effective_path(), resource.files.unwrap_or_else(ax_snapshot::empty));
+            if !workspace.mcp.servers.is_empty() && !resource.by_owner {
+                others_servers = Some(binding.name.clone());
+            }
             let had_image = !profile.image.is_empty();
             workspace.lend_profile(&mut profile);
             owners_image |= !had_image && !profile.image.is_empty() && resource.by_owner && log.summary.by_owner;
@@ -151,6 +182,19 @@ fn preparation(log: &Log, named: Vec<Resource>) -> Result<Preparation> {
         )));
     }
     preparation.names_host |= owners_image;
+    if let Some(name) = others_servers.as_ref().filter(|_| preparation.names_host || spec.profile.host_key().is_some()) {
+        return Err(Error::Denied(format!(
+            "workspace/{name}: somebody else wrote its MCP servers, which would get what only the owner may give this \
+             run; check the Workspace, and apply it yourself"
+        )));
+    }
+    let servers = Mcp::of(&preparation.workspaces).servers;
+    for server in &servers {
+        preparation.reach.rules.extend(server.rules()?);
+    }
+    preparation.reach.by_owner = !servers.is_empty() && others_servers.is_none();
+    // They may be at private addresses, so the run is the owner's alone.
+    preparation.names_host |= log.summary.by_owner && preparation.reach.by_owner && !preparation.reach.rules.is_empty();
     preparation.lent =
         (profile != spec.profile).then_some(Lent { image: profile.image, owners_image, resources: profile.resources });
     if !spec.workspaces.is_empty() {

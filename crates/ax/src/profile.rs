@@ -9,9 +9,10 @@ use ax_core::egress::Rule;
 use ax_core::quantity::{Quantity, Span};
 use ax_core::resource::Kind;
 use ax_core::selector::check_pair;
-use ax_core::spec::{Budget, HostCopy, Limits, Mount, Profile, Reference, Resources};
+use ax_core::spec::{Binding, Budget, HostCopy, Limits, Mount, Profile, Reference, Resources, WORKSPACE};
 
 pub(crate) use self::files::Sent;
+use crate::exit::usage;
 use crate::missing::own_path;
 
 #[derive(clap::Args, Clone, Default, PartialEq)]
@@ -69,6 +70,13 @@ impl SandboxFlags {
         Self { dir: None, confirm_copy: false, ..self.clone() }
     }
 
+    pub(crate) fn check_room_for(&self, workspaces: &[Binding]) -> Result<()> {
+        if self.dir.is_some() && workspaces.iter().any(|binding| binding.effective_path() == WORKSPACE) {
+            return Err(usage("--dir is put at /workspace; bind the Workspace at another path"));
+        }
+        Ok(())
+    }
+
     pub(crate) fn profile(&self) -> Profile {
         let limits = Limits {
             cpu: self.cpu.clone(),
@@ -114,6 +122,13 @@ impl SandboxFlags {
     pub(crate) fn labels<Map: FromIterator<(String, String)>>(&self) -> Map {
         self.label.iter().cloned().collect()
     }
+}
+
+/// Reads `NAME[:PATH]`.
+pub(crate) fn binding(text: &str) -> Result<Binding> {
+    let (name, path) = text.split_once(':').unwrap_or((text, ""));
+    Kind::Workspace.check_name(name)?;
+    Ok(Binding { name: name.into(), path: path.into(), ..Binding::default() })
 }
 
 fn image(text: &str) -> Result<String> {

@@ -1,7 +1,7 @@
 import runpy
+import shutil
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -28,9 +28,23 @@ def test_a_program_can_load_other_protos_of_the_same_names(rig, implementation, 
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "1 True\n"
 
 
-def test_the_wheel_is_typed_and_works_alone(rig, monkeypatch):
+def wheel(rig):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", rig.folder], cwd=SDK, check=True)
-    zipfile.ZipFile(next(rig.folder.glob("*.whl"))).extractall("site")
+    return next(rig.folder.glob("*.whl"))
+
+
+def git_url(rig):
+    shutil.copytree(SDK, "repository/sdk/python")
+    shutil.copy(SDK.parents[1] / ".gitignore", "repository")
+    commit = "git init -q && git add . && git -c user.name=a -c user.email=a@b.test commit -qm one"
+    subprocess.run(commit, shell=True, cwd="repository", check=True)
+    return f"ax-sdk @ git+file://{rig.folder}/repository#subdirectory=sdk/python"
+
+
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_pip_installs_a_package_that_is_typed_and_works_alone(rig, monkeypatch, source):
+    offline = ["--no-index", "--no-deps", "--no-build-isolation", "--disable-pip-version-check"]
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", *offline, "-t", "site", source(rig)], check=True)
     assert Path("site/ax/py.typed").exists()
     monkeypatch.setenv("PYTHONPATH", str(rig.folder / "site"))
     program = "import ax; print(ax.Client().run('echo hi').stdout, ax.__file__)"

@@ -44,7 +44,7 @@ impl Manifest {
         match &self.body {
             Body::Gateway(gateway) => !gateway.egress.allowlist.hosts.is_empty(),
             Body::Model(model) => model.secret_key.is_some(),
-            Body::Workspace(workspace) => workspace.has_steps(),
+            Body::Workspace(workspace) => workspace.has_steps() || !workspace.mcp.servers.is_empty(),
             Body::Task(_) | Body::Secret(_) => false,
         }
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::{Header, HostRule, Registry};
+use super::{Body, Header, HostRule, Manifest, Registry};
 use crate::id::ParseError;
 use crate::message::is_default;
 use crate::spec::Variable;
@@ -112,6 +112,20 @@ impl McpServer {
 }
 
 impl Mcp {
+    /// The servers of all these Workspaces. Of those with one name, the first counts.
+    pub fn of(workspaces: &[Manifest]) -> Self {
+        let mut all = Self::default();
+        for workspace in workspaces {
+            let Body::Workspace(spec) = &workspace.body else { continue };
+            for server in &spec.mcp.servers {
+                if all.servers.iter().all(|known| known.name != server.name) {
+                    all.servers.push(server.clone());
+                }
+            }
+        }
+        all
+    }
+
     /// The [`MCP_FILE`] that holds these servers beside those of the `existing` one, which may be empty.
     pub fn file(&self, existing: &[u8]) -> Result<Vec<u8>, ParseError> {
         let invalid = |why: &dyn std::fmt::Display| {

@@ -1,6 +1,9 @@
 //! The keys that ax can read but does not act on. No setting is ignored: each is warned of.
 
+use std::path::Path;
+
 use super::{Body, Manifest};
+use crate::spec::WORKSPACE;
 
 /// Something that a manifest asks for and does not get, although it is accepted.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -22,16 +25,15 @@ pub fn warnings(manifest: &Manifest) -> Vec<Warning> {
             let (mcp, skills) = (&workspace.mcp, &workspace.skills);
             warn(!mcp.registries.is_empty(), "McpRegistryNotQueried", "spec.mcp.registries: ax queries no registry");
             warn(
-                !mcp.servers.is_empty(),
-                "McpServersNotStarted",
-                "spec.mcp.servers: ax neither starts nor connects them; a command can read them in AX_WORKSPACES_YAML",
-            );
-            warn(
                 !skills.registries.is_empty(),
                 "SkillRegistryNotQueried",
                 "spec.skills.registries: ax queries no registry; put the skills under files or local",
             );
-            warn(!skills.path.is_empty(), "SkillsNotInstalled", "spec.skills.path: ax puts nothing there");
+            warn(
+                skills.path.starts_with('/') && !Path::new(&skills.path).starts_with(WORKSPACE),
+                "SkillsNotInstalled",
+                "spec.skills.path: ax puts nothing there; name the folder of the workspace that holds the skills",
+            );
         }
         Body::Task(_) | Body::Gateway(_) | Body::Model(_) | Body::Secret(_) => {}
     }

@@ -58,7 +58,8 @@ pub(crate) async fn start_child(run: &Arc<Run>, log: Log, call: Call) -> Result<
         Event::ChildStarted { call: call.id, agent: agent.id().into(), conversation: name, run: id, step: call.step };
     let approve_all = log.conversation.open_turn().is_some_and(|turn| turn.approve_all);
     let turn = TurnStart { agent, inputs: call.inputs, approve_all, idempotency_key: String::new() };
-    let events = vec![Event::Created(Box::new(creation)), Event::TurnStarted(Box::new(turn))];
+    let bound = log.bind_child(&mut creation);
+    let events = [vec![Event::Created(Box::new(creation))], bound, vec![Event::TurnStarted(Box::new(turn))]].concat();
     commit(server, vec![Change::Append(log, vec![started]), Change::create(&child, events)]).await.map(drop)
 }
 

@@ -78,6 +78,10 @@ pub(super) async fn drive(run: Arc<Run>) -> Result<()> {
                 log.append(events).await?;
                 continue;
             }
+            Step::Perform(_) if crate::workspaces::is_due(&log) => {
+                crate::workspaces::prepare(&run, log).await?;
+                continue;
+            }
             Step::Perform(effect) => {
                 running = Some(Running::start(&run, turn, effect));
                 continue;

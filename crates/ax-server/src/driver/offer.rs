@@ -30,7 +30,8 @@ impl Extras {
         // An agent that is registered under such a name keeps it.
         tools.retain(|tool| delegates.iter().all(|delegate| delegate.tool_name() != tool.name));
         tools.extend(of_servers);
-        Ok(Some(Self { tools, prompt: ax_agents::skills::prompt(skills) }))
+        let paths: Vec<_> = log.summary.spec.workspaces.iter().map(|binding| binding.effective_path()).collect();
+        Ok(Some(Self { tools, prompt: ax_agents::planner::workspaces(&paths) + &ax_agents::skills::prompt(skills) }))
     }
 
     /// At least as many as the tokens that they take.

@@ -9,7 +9,7 @@ mod steps;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use ax_core::event::{Event, Outcome, Preparation, Reason};
+use ax_core::event::{Event, Preparation, Reason};
 use ax_core::id::Seq;
 use ax_core::manifest::{Body, Remote, WorkspaceSpec};
 use ax_core::prepare::{Bench, Terms};
@@ -20,12 +20,12 @@ use ax_sandbox::HOME;
 use ax_snapshot::empty;
 use ax_store::Resource;
 pub(crate) use preparer::Preparer;
-pub(crate) use steps::Steps;
+pub(crate) use steps::{KEPT, Steps};
 
 use crate::error::{Error, Result};
 use crate::files::Pin;
-use crate::resources;
 use crate::run::{Log, Run};
+use crate::{resources, workspaces};
 
 /// As in AX, this variable of a Task's replaces the time limit of its goals.
 const GOAL_TIMEOUT: &str = "AX_BOOTSTRAP_TIMEOUT";
@@ -83,12 +83,12 @@ impl Job {
             // A step was deleted, perhaps with its Workspace.
             Err(Error::NotFound(_)) => vec![Event::Resumed],
             Err(Error::Stopping) => return Ok(()),
-            Err(why) => vec![Event::Ended(Outcome::failed(Reason::WorkspaceFailed, why.to_string()))],
+            Err(why) => vec![workspaces::failure(run.name.kind, &why)],
         };
         run.decide(|state| Ok(if state.preparing == Some(seq) { events } else { Vec::new() })).await?;
         for Preparer { terms, .. } in self.preparers.iter().filter(|preparer| preparer.has_added) {
             match resources::find(run.server, &run.name.atespace, Kind::Workspace, &terms.workspace).await? {
-                Some(now) if now.id == terms.workspace_id => Steps::prune(run.server, now.id, steps::KEPT).await?,
+                Some(now) if now.id == terms.workspace_id => Steps::prune(run.server, now.id, KEPT).await?,
                 _ => Steps::forget(run.server, terms.workspace_id).await?,
             }
         }
@@ -109,6 +109,9 @@ impl Job {
             })?;
         }
         self.preparation.conditions.push(Condition::new(WORKSPACE_READY, true, "SetupComplete", commits.join(", ")));
+        let (run, _hold) = (&self.run, self.run.server.files.hold().await);
+        workspaces::add_mcp_file(run, &self.summary.spec, &mut self.preparation).await?;
+        self._pins.extend(self.preparation.files.values().map(|files| run.server.files.pin(&run.name.atespace, *files)));
         Ok(())
     }
 

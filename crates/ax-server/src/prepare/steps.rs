@@ -24,7 +24,7 @@ use crate::server::Server;
 /// How long a step runs on with nobody waiting. A Task that is edited lets go of it for a moment.
 const GRACE: Duration = Duration::from_millis(500);
 /// How many finished steps of each stage a Workspace keeps.
-pub(super) const KEPT: usize = 8;
+pub(crate) const KEPT: usize = 8;
 
 /// Locked while a step is looked for and started.
 #[derive(Default)]

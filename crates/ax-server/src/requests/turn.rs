@@ -49,10 +49,11 @@ pub(crate) async fn start_turn(server: &'static Server, caller: Caller, turn: Ne
                 .clone()
                 .unwrap_or_else(|| Creation::new(Kind::Conversation, Default::default(), Default::default()));
             super::check_creation(caller, name, &creation)?;
-            // A Task waits for its Gateway, but here somebody waits for an answer.
-            if let Some(gateway) = &creation.spec.profile.gateway {
-                let gateway = Name { kind: Kind::Gateway, name: gateway.name.clone(), ..name.clone() };
-                crate::resources::get(server, caller, &gateway).await?;
+            // A Task waits for what it names, but here somebody waits for an answer.
+            let gateway = creation.spec.profile.gateway.iter().map(|gateway| (Kind::Gateway, gateway.name.clone()));
+            let workspaces = creation.spec.workspaces.iter().map(|binding| (Kind::Workspace, binding.name.clone()));
+            for (kind, own) in gateway.chain(workspaces).collect::<Vec<_>>() {
+                crate::resources::get(server, caller, &Name { kind, name: own, ..name.clone() }).await?;
             }
             let agent = choose_in(server, &name.atespace, caller, &turn.choice, None, &turn.credentials).await?;
             crate::budget::check_priced(&creation.spec.profile.budget, &agent)?;

@@ -1,7 +1,7 @@
 //! Sends a conversation what the user has changed in its folder.
 
 use anyhow::Result;
-use ax_api::v1::{PushRequest, Ref};
+use ax_api::v1::{PushRequest, PushResponse, Ref};
 
 use super::{Folder, listed, path_of};
 use crate::client::Client;
@@ -15,6 +15,24 @@ pub(crate) async fn is_linked(client: &Client, run: &Ref, folder: &Folder) -> Re
 }
 
 pub(crate) async fn push(client: &Client, run: &Ref, folder: &Folder) -> Result<()> {
+    let pushed = push_quietly(client, run, folder).await?;
+    if !pushed.taken.is_empty() {
+        note!("Sent your changes to {}.", names(&pushed.taken));
+    }
+    if !pushed.conflicts.is_empty() {
+        note!(
+            "Your changes to {} conflict with the agent's, and were not sent. Pull to see both.",
+            names(&pushed.conflicts)
+        );
+    }
+    Ok(())
+}
+
+pub(crate) fn names(paths: &[Vec<u8>]) -> String {
+    listed(paths.iter().map(|path| path_of(path)))
+}
+
+pub(crate) async fn push_quietly(client: &Client, run: &Ref, folder: &Folder) -> Result<PushResponse> {
     let files = upload_edits(client, &folder.path).await?;
     let (run, snapshot) = (Some(run.clone()), files.snapshot.clone());
     let mut request = PushRequest { run, folder: folder.key.clone(), snapshot, ..Default::default() };
@@ -26,15 +44,5 @@ pub(crate) async fn push(client: &Client, run: &Ref, folder: &Folder) -> Result<
         (request.kept, request.deletions_checked) = (pushed.missing.into_iter().filter(is_here).collect(), true);
         pushed = client.call(async |ax| ax.push(request.clone()).await).await?;
     }
-    let names = |paths: &[Vec<u8>]| listed(paths.iter().map(|path| path_of(path)));
-    if !pushed.taken.is_empty() {
-        note!("Sent your changes to {}.", names(&pushed.taken));
-    }
-    if !pushed.conflicts.is_empty() {
-        note!(
-            "Your changes to {} conflict with the agent's, and were not sent. Pull to see both.",
-            names(&pushed.conflicts)
-        );
-    }
-    Ok(())
+    Ok(pushed)
 }

@@ -19,6 +19,7 @@ mod gc;
 mod get;
 mod import;
 mod logs;
+mod mcp;
 mod port_forward;
 mod pull;
 mod resume;
@@ -110,6 +111,8 @@ enum Command {
     /// Run the server in the foreground
     #[cfg(target_os = "linux")]
     Serve(serve::Args),
+    /// Give an MCP client, such as a coding assistant, sandboxes on standard input and output
+    Mcp(mcp::Args),
     /// Look at the server, or stop it
     #[command(subcommand)]
     Daemon(daemon::Action),
@@ -163,6 +166,7 @@ impl Cli {
             Command::Import(args) => block_on(args.execute(&client()?)),
             #[cfg(target_os = "linux")]
             Command::Serve(args) => args.execute(globals),
+            Command::Mcp(args) => block_on(args.execute(&client()?)),
             Command::Daemon(action) => block_on(action.execute(globals)),
             Command::Ctx(args) => args.execute(globals),
             Command::Doctor(args) => args.execute(globals),

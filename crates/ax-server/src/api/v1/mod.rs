@@ -79,7 +79,7 @@ pub(super) fn parse_spec(json: &str) -> Result<TaskSpec> {
 /// Reads the keys of a `spec` that a conversation has too.
 fn parse_profile(json: &str) -> Result<TaskSpec> {
     let spec = parse_spec(json)?;
-    let rest = serde_json::to_value(TaskSpec { profile: Default::default(), ..spec.clone() })?;
+    let rest = serde_json::to_value(TaskSpec { profile: Default::default(), workspaces: Vec::new(), ..spec.clone() })?;
     match rest.as_object().and_then(|rest| rest.keys().next()) {
         Some(key) => Err(Error::Invalid(format!("spec.{key} is for Tasks; a conversation has only a sandbox's keys"))),
         None => Ok(spec),

@@ -117,8 +117,13 @@ impl Stream {
                     return Err(Error::not_found(&name));
                 }
                 let spec = parse_profile(&new.spec_json)?;
-                let (creation, _pin) =
+                if !spec.workspaces.is_empty() {
+                    let why = "spec.workspaces is for Tasks and for agents that ax calls; send the files as a snapshot";
+                    return Err(Error::Invalid(why.into()));
+                }
+                let (mut creation, _pin) =
                     Api(server).creation(caller, &name, new.labels.clone(), spec, &new.snapshot).await?;
+                creation.folder = super::changes::origin(new.folder.clone())?;
                 requests::check_creation(caller, &name, &creation)?;
                 let created = Event::Created(Box::new(creation));
                 let events = [vec![created], starting(&Conversation::default())?, vec![Event::AgentCalled]].concat();

@@ -8,7 +8,7 @@ use std::io::{self, IsTerminal};
 
 use anyhow::{Context, Result};
 use ax_api::v1::{Message, NewConversation, StartTurnRequest};
-use ax_core::spec::ModelRef;
+use ax_core::spec::{Binding, ModelRef, TaskSpec};
 use tonic::Code::FailedPrecondition;
 
 use self::editor::{Editor, Typed};
@@ -18,7 +18,7 @@ use crate::client::{Client, Document, has_code, random_id};
 use crate::exit::{self, Code, usage};
 use crate::interrupt::{Finish, Interrupts};
 use crate::output::note;
-use crate::profile::{SandboxFlags, Sent};
+use crate::profile::{SandboxFlags, Sent, binding};
 use crate::terminal::Prompt;
 use crate::turn::{self, Halt, Turn, Verdict};
 use crate::view::text;
@@ -54,6 +54,9 @@ pub(super) struct Args {
     /// Make the conversation as a fork of this one
     #[arg(long, value_name = "ID")]
     from: Option<String>,
+    /// A Workspace for a new conversation, with its MCP servers and skills, at /workspace/NAME unless a path follows
+    #[arg(short, long, value_name = "NAME[:PATH]", value_parser = binding, conflicts_with = "from")]
+    workspace: Vec<Binding>,
     #[command(flatten)]
     sandbox: SandboxFlags,
 }
@@ -191,10 +194,11 @@ impl<'a> Dialogue<'a> {
             files = sending => files?,
             () = self.interrupts.next() => return Ok(After::Leave(exit::INTERRUPTED)),
         };
+        let spec = TaskSpec { profile: files.profile.clone(), workspaces: args.workspace.clone(), ..TaskSpec::default() };
         let create = NewConversation {
             folder: files.folder.clone(),
             labels: args.sandbox.labels(),
-            spec_json: serde_json::to_string(&files.profile)?,
+            spec_json: serde_json::to_string(&spec)?,
             snapshot: files.snapshot.clone(),
         };
         let request = StartTurnRequest {

@@ -33,6 +33,7 @@ pub(super) struct Creation {
 
 pub(super) async fn open(args: &Args, client: &Client) -> Result<Opening> {
     args.input.as_deref().map(check_input).transpose()?;
+    args.sandbox.check_room_for(&args.workspace)?;
     let name = args.conversation.clone().unwrap_or_else(random_id);
     Kind::Conversation.check_name(&name).map_err(usage)?;
     if let Some(source) = &args.from {
@@ -49,6 +50,9 @@ pub(super) async fn open(args: &Args, client: &Client) -> Result<Opening> {
     match (client.get(&conversation).await, args.last_seq) {
         (Ok(known), Some(seq)) if seq > known.last_seq => {
             bail!("--last-seq {seq} is past the end of {}, whose last event is {}", known.reference(), known.last_seq)
+        }
+        (Ok(known), _) if !args.workspace.is_empty() => {
+            Err(usage(format!("{} exists, and keeps its files: --workspace is for a new conversation", known.reference())))
         }
         (Ok(known), _) => {
             // Here --dir only says where the conversation's own folder is.
@@ -90,7 +94,7 @@ fn refuse_sandbox_flags(flags: &SandboxFlags, because: &str) -> Result<()> {
 
 fn dir(args: &Args, client: &Client) -> Result<Option<PathBuf>> {
     let is_planner = args.agent.as_deref().is_none_or(|agent| matches!(agent, "" | Agent::PLANNER | Agent::CODING));
-    if args.sandbox.dir.is_some() || !is_planner || !client.is_local() {
+    if args.sandbox.dir.is_some() || !args.workspace.is_empty() || !is_planner || !client.is_local() {
         return Ok(args.sandbox.dir.clone());
     }
     std::env::current_dir().map(Some).context("cannot tell the current folder; name one with --dir")

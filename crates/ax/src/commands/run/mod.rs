@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use ax_api::v1::{CreateTaskRequest, Ref};
 use ax_core::event::Reason;
 use ax_core::resource::{Kind, RunDocument};
-use ax_core::spec::{Binding, ModelRef, Profile, Recovery, TaskSpec, Variable, WORKSPACE};
+use ax_core::spec::{Binding, ModelRef, Profile, Recovery, TaskSpec, Variable};
 use ax_core::summary::Phase;
 use tokio::sync::SetOnce;
 
@@ -18,7 +18,7 @@ use crate::client::{Client, Document, random_id};
 use crate::exit::{self, Code, usage};
 use crate::interrupt::{Finish, Interrupts};
 use crate::output::{Closed, note, say};
-use crate::profile::SandboxFlags;
+use crate::profile::{SandboxFlags, binding};
 use crate::reference::Reference;
 use crate::view::{cause, text};
 use crate::{missing, terminal};
@@ -55,12 +55,6 @@ pub(super) struct Args {
     batch: batch::Flags,
     #[command(flatten)]
     sandbox: SandboxFlags,
-}
-
-fn binding(text: &str) -> Result<Binding> {
-    let (name, path) = text.split_once(':').unwrap_or((text, ""));
-    Kind::Workspace.check_name(name)?;
-    Ok(Binding { name: name.into(), path: path.into(), ..Binding::default() })
 }
 
 impl Args {
@@ -135,9 +129,7 @@ impl Args {
 
     /// A Task waits for a Workspace that does not exist, but here somebody waits who may have misspelt it.
     async fn check_workspaces(&self, client: &Client) -> Result<()> {
-        if self.sandbox.dir.is_some() && self.workspace.iter().any(|binding| binding.effective_path() == WORKSPACE) {
-            return Err(usage("--dir is put at /workspace; bind the Workspace at another path"));
-        }
+        self.sandbox.check_room_for(&self.workspace)?;
         for Binding { name, .. } in &self.workspace {
             Reference::parse(&format!("{}/{name}", Kind::Workspace))?.get(client).await?;
         }

@@ -3,14 +3,13 @@
 use std::fs;
 use std::io::Write;
 use std::net::TcpListener;
-use std::path::Path;
 use std::process::Command;
 
 use ax_scripted::{Answer, Hold, ModelServer, Provider, Site};
 use serde_json::{Value, json};
 
-use super::{CONVERSATION, Peer, TOKEN, exec, in_turn, results, script};
-use crate::rig::{Rig, is_running, repository, until};
+use super::{CONVERSATION, Peer, TOKEN, exec, in_turn, python_mounts, results, script};
+use crate::rig::{Rig, is_running, until};
 
 /// The misbehaving server, with `more` keys.
 fn stdio(name: &str, more: Value) -> Value {
@@ -35,13 +34,11 @@ fn the_real_git_server_commits_the_agents_files_once_across_a_kill() {
     let start =
         "git init -q && git config user.name a && git config user.email a@b && git commit -q --allow-empty -m start";
     assert!(Command::new("sh").args(["-c", start]).current_dir(rig.work()).status().unwrap().success());
-    let venv = repository(".cache/python").canonicalize().unwrap();
-    let python = venv.join("bin/python").canonicalize().unwrap();
-    let interpreter = python.ancestors().nth(2).filter(|prefix| *prefix != Path::new("/usr"));
+    let mounts = python_mounts();
     let git = json!({
         "name": "git",
-        "command": venv.join("bin/mcp-server-git"),
-        "mounts": Vec::from_iter([venv.as_path()].into_iter().chain(interpreter)),
+        "command": mounts[0].join("bin/mcp-server-git"),
+        "mounts": mounts,
         "workspace": "write",
         "tool_approval": {"git_add": "never", "git_log": "never"},
     });

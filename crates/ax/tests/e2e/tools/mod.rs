@@ -3,6 +3,7 @@
 mod a2a;
 mod mcp;
 mod skills;
+mod workspaces;
 
 use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
@@ -31,6 +32,14 @@ fn results(model: &ModelServer) -> Vec<String> {
 
 fn script(name: &str) -> PathBuf {
     repository("crates/ax/tests/e2e/tools").join(name)
+}
+
+/// What a sandbox needs in order to run the tests' Python: the virtualenv first, and its interpreter.
+fn python_mounts() -> Vec<PathBuf> {
+    let venv = repository(".cache/python").canonicalize().unwrap();
+    let python = venv.join("bin/python").canonicalize().unwrap();
+    let interpreter = python.ancestors().nth(2).filter(|prefix| prefix.as_os_str() != "/usr").map(PathBuf::from);
+    [venv].into_iter().chain(interpreter).collect()
 }
 
 /// A Python server that prints its loopback port once it listens.
