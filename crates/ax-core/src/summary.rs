@@ -166,8 +166,12 @@ impl Status {
                 self.message = format!("{message}; see `ax logs -f {step}`");
                 Reason::Preparing
             }
-            Event::Ended(Outcome { reason: Some(reason), .. }) | Event::TurnEnded(Outcome { reason: Some(reason), .. })
-                if self.reason == Some(Reason::Preparing) => *reason,
+            Event::Ended(Outcome { reason: Some(reason), .. })
+            | Event::TurnEnded(Outcome { reason: Some(reason), .. })
+                if self.reason == Some(Reason::Preparing) =>
+            {
+                *reason
+            }
             _ => return,
         };
         self.set_condition(Condition::new(WORKSPACE_READY, false, reason, ""), time);

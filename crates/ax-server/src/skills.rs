@@ -138,7 +138,9 @@ fn own_folders(state: &State) -> Vec<StoredFolder> {
     let below = |top: String, path: &str| Path::new(&top).join(path).components().collect::<PathBuf>();
     let bound = state.workspaces.iter().zip(&state.summary.spec.workspaces);
     let named = bound.filter_map(|(workspace, binding)| match &workspace.body {
-        Body::Workspace(spec) if !spec.skills.path.is_empty() => Some(below(binding.effective_path(), &spec.skills.path)),
+        Body::Workspace(spec) if !spec.skills.path.is_empty() => {
+            Some(below(binding.effective_path(), &spec.skills.path))
+        }
         _ => None,
     });
     let mut paths: Vec<_> = named.map(|path| (path, true)).collect();
@@ -204,7 +206,8 @@ impl Search {
     fn candidates(&self, folder: &StoredFolder) -> Result<Vec<(PathBuf, SnapshotId)>> {
         let StoredFolder { path, volume, within, .. } = folder;
         if self.space.small_file(*volume, &within.join(SKILL_FILE), LARGEST_FILE)?.is_none() {
-            let shown = self.space.subfolders(*volume, within)?.into_iter().filter(|(name, _)| !is_hidden(name.as_ref()));
+            let shown =
+                self.space.subfolders(*volume, within)?.into_iter().filter(|(name, _)| !is_hidden(name.as_ref()));
             return Ok(shown.map(|(name, tree)| (path.join(name), tree)).collect());
         }
         let Some((above, own)) = within.parent().zip(within.file_name()) else {

@@ -182,7 +182,8 @@ fn preparation(log: &Log, named: Vec<Resource>) -> Result<Preparation> {
         )));
     }
     preparation.names_host |= owners_image;
-    if let Some(name) = others_servers.as_ref().filter(|_| preparation.names_host || spec.profile.host_key().is_some()) {
+    if let Some(name) = others_servers.as_ref().filter(|_| preparation.names_host || spec.profile.host_key().is_some())
+    {
         return Err(Error::Denied(format!(
             "workspace/{name}: somebody else wrote its MCP servers, which would get what only the owner may give this \
              run; check the Workspace, and apply it yourself"

@@ -111,7 +111,8 @@ impl Job {
         self.preparation.conditions.push(Condition::new(WORKSPACE_READY, true, "SetupComplete", commits.join(", ")));
         let (run, _hold) = (&self.run, self.run.server.files.hold().await);
         workspaces::add_mcp_file(run, &self.summary.spec, &mut self.preparation).await?;
-        self._pins.extend(self.preparation.files.values().map(|files| run.server.files.pin(&run.name.atespace, *files)));
+        self._pins
+            .extend(self.preparation.files.values().map(|files| run.server.files.pin(&run.name.atespace, *files)));
         Ok(())
     }
 

@@ -194,7 +194,8 @@ impl<'a> Dialogue<'a> {
             files = sending => files?,
             () = self.interrupts.next() => return Ok(After::Leave(exit::INTERRUPTED)),
         };
-        let spec = TaskSpec { profile: files.profile.clone(), workspaces: args.workspace.clone(), ..TaskSpec::default() };
+        let spec =
+            TaskSpec { profile: files.profile.clone(), workspaces: args.workspace.clone(), ..TaskSpec::default() };
         let create = NewConversation {
             folder: files.folder.clone(),
             labels: args.sandbox.labels(),

@@ -51,9 +51,10 @@ pub(super) async fn open(args: &Args, client: &Client) -> Result<Opening> {
         (Ok(known), Some(seq)) if seq > known.last_seq => {
             bail!("--last-seq {seq} is past the end of {}, whose last event is {}", known.reference(), known.last_seq)
         }
-        (Ok(known), _) if !args.workspace.is_empty() => {
-            Err(usage(format!("{} exists, and keeps its files: --workspace is for a new conversation", known.reference())))
-        }
+        (Ok(known), _) if !args.workspace.is_empty() => Err(usage(format!(
+            "{} exists, and keeps its files: --workspace is for a new conversation",
+            known.reference()
+        ))),
         (Ok(known), _) => {
             // Here --dir only says where the conversation's own folder is.
             refuse_sandbox_flags(&args.sandbox.without_dir(), &format!("{} exists", known.reference()))?;

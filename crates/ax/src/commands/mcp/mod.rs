@@ -46,7 +46,11 @@ struct Job {
 impl Args {
     pub(super) async fn execute(self, client: &Client) -> Result<Code> {
         let (sandboxes, (jobs, queue)) = (Sandboxes::new(client, &self.sandbox)?, mpsc::unbounded_channel());
-        let handler = Handler { instructions: tools::instructions(&self.sandbox, &sandboxes.prefix), tools: tools::list()?, jobs };
+        let handler = Handler {
+            instructions: tools::instructions(&self.sandbox, &sandboxes.prefix),
+            tools: tools::list()?,
+            jobs,
+        };
         let service = match handler.serve((tokio::io::stdin(), tokio::io::stdout())).await {
             Err(ServerInitializeError::ConnectionClosed(_)) => return Ok(exit::DONE),
             service => service.context("standard input does not speak MCP; have an MCP client start this command")?,

@@ -51,7 +51,8 @@ impl Sandbox {
 
 impl<'a> Sandboxes<'a> {
     pub(super) fn new(client: &'a Client, flags: &'a SandboxFlags) -> Result<Self> {
-        let (folder, prefix) = (flags.dir.as_deref().map(Folder::open).transpose()?, format!("mcp-{}", &random_id()[24..]));
+        let (folder, prefix) =
+            (flags.dir.as_deref().map(Folder::open).transpose()?, format!("mcp-{}", &random_id()[24..]));
         Ok(Self { client, flags, folder, prefix, main: OnceCell::new(), forks: RefCell::default() })
     }
 
@@ -72,7 +73,8 @@ impl<'a> Sandboxes<'a> {
             }
             Action::WriteFile { path, content } => {
                 ensure!(content.len() < LARGEST_TEXT, "the content is over the limit of 16 MiB for one message");
-                let write = Command { stdin: content.into(), ..command(&format!("write {path}"), WRITE, &path, USUAL_TIMEOUT) };
+                let write =
+                    Command { stdin: content.into(), ..command(&format!("write {path}"), WRITE, &path, USUAL_TIMEOUT) };
                 return self.run(&sandbox, &mut steps, write, cancelled).await;
             }
             Action::ReadFile { path, first_line } => page(&self.read(&sandbox, &path).await?, first_line),
@@ -173,7 +175,10 @@ impl<'a> Sandboxes<'a> {
             }
             _ => {
                 let size = usize::try_from(first.position).ok().filter(|size| *size <= LARGEST_TEXT);
-                bytes.resize(size.with_context(|| format!("{path} is over 16 MiB; look at a part of it with `run`"))?, 0);
+                bytes.resize(
+                    size.with_context(|| format!("{path} is over 16 MiB; look at a part of it with `run`"))?,
+                    0,
+                );
                 while let Some(piece) = items.message().await? {
                     let place = bytes.iter_mut().skip(piece.position.try_into()?);
                     place.zip(piece.data).for_each(|(place, byte)| *place = byte);
@@ -194,7 +199,11 @@ impl<'a> Sandboxes<'a> {
         let mut patch = Vec::new();
         diff::patch(self.client, request, |piece| {
             patch.extend_from_slice(piece);
-            ensure!(patch.len() <= LARGEST_TEXT, "the patch is over 16 MiB; `ax pull conversation/{}` takes any size", sandbox.run.name);
+            ensure!(
+                patch.len() <= LARGEST_TEXT,
+                "the patch is over 16 MiB; `ax pull conversation/{}` takes any size",
+                sandbox.run.name
+            );
             Ok(())
         })
         .await?;
@@ -203,7 +212,10 @@ impl<'a> Sandboxes<'a> {
 
     async fn fork(&self, source: &Sandbox, steps: &[u64], name: String, step: Option<usize>) -> Result<String> {
         let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
-        ensure!(is_plain && (1..=LONGEST_NAME).contains(&name.len()), "a name has 1 to {LONGEST_NAME} letters, digits, - and _");
+        ensure!(
+            is_plain && (1..=LONGEST_NAME).contains(&name.len()),
+            "a name has 1 to {LONGEST_NAME} letters, digits, - and _"
+        );
         ensure!(name != MAIN && !self.forks.borrow().contains_key(&name), "there is a sandbox {name:?} already");
         let (latest, step) = (steps.len() - 1, step.unwrap_or(steps.len() - 1));
         let request = ForkRequest {

@@ -72,7 +72,9 @@ pub(super) fn list() -> serde_json::Result<Vec<rmcp::model::Tool>> {
         let schema =
             json!({"type": "object", "properties": properties, "required": required, "additionalProperties": false});
         let hints = json!({"readOnlyHint": matches!(name, "read_file" | "diff"), "destructiveHint": false});
-        serde_json::from_value(json!({"name": name, "description": description, "inputSchema": schema, "annotations": hints}))
+        serde_json::from_value(
+            json!({"name": name, "description": description, "inputSchema": schema, "annotations": hints}),
+        )
     };
     let (path, first_line) = (text("Absolute, or relative to /workspace."), number("Where to start, counted from 1."));
     [
@@ -119,8 +121,14 @@ pub(super) fn ends(text: &str) -> String {
     if text.len() <= SHOWN_BYTES {
         return text.into();
     }
-    let (head, tail) = (text.floor_char_boundary(SHOWN_BYTES / 2), text.ceil_char_boundary(text.len() - SHOWN_BYTES / 2));
-    format!("{}\n[{} bytes are left out. To see all, send the output to a file.]\n{}", &text[..head], tail - head, &text[tail..])
+    let (head, tail) =
+        (text.floor_char_boundary(SHOWN_BYTES / 2), text.ceil_char_boundary(text.len() - SHOWN_BYTES / 2));
+    format!(
+        "{}\n[{} bytes are left out. To see all, send the output to a file.]\n{}",
+        &text[..head],
+        tail - head,
+        &text[tail..]
+    )
 }
 
 /// As much of `text` from that line on as a model is shown at once, and how to get the rest.
@@ -151,7 +159,12 @@ mod tests {
     fn a_page_ends_at_a_line_and_says_where_the_next_begins() {
         let text = format!("a\n{}\nb", "€".repeat(SHOWN_BYTES));
         assert_eq!(page(&text, None), "a\n[There are 3 lines. Go on with first_line 2.]");
-        assert!(page(&text, Some(2)).ends_with("€\n[Line 2 is cut short.]\n[There are 3 lines. Go on with first_line 3.]"));
-        assert_eq!([page(&text, Some(3)), page(&text, Some(4)), page("", Some(0))], ["b", "[There are only 3 lines.]", ""]);
+        assert!(
+            page(&text, Some(2)).ends_with("€\n[Line 2 is cut short.]\n[There are 3 lines. Go on with first_line 3.]")
+        );
+        assert_eq!(
+            [page(&text, Some(3)), page(&text, Some(4)), page("", Some(0))],
+            ["b", "[There are only 3 lines.]", ""]
+        );
     }
 }

@@ -57,7 +57,7 @@ fn a_task_finds_its_servers_in_a_file_and_reaches_them_and_nothing_else() {
     command.extend(mounts.iter().map(String::as_str).chain(["--", python.to_str().unwrap(), "-c", CLIENT]));
     assert!(rig.ax(&command).starts_with("5 for ***"));
     assert!(!rig.ax(&["export", "client"]).contains(TOKEN));
-    for elsewhere in [format!("{}/mcp", other.http_port), format!("{}/admin", peer.port)] {
+    for elsewhere in [format!("{}/mcp", other.port), format!("{}/admin", peer.port)] {
         let url = format!("http://host.ax.internal:{elsewhere}");
         assert!(rig.refused(&["run", "-w", "w", "--", "curl", "-fsS", &url]).contains("403"));
     }
@@ -132,7 +132,7 @@ fn a_conversation_whose_workspace_fails_or_is_cancelled_tries_again_in_its_next_
 #[test]
 fn servers_that_somebody_else_wrote_get_neither_a_private_address_nor_the_owners_mounts() {
     let (rig, site) = (&Rig::new(), Site::start());
-    let (remote, url) = (["--server", &rig.serve()], format!("http://host.ax.internal:{}/", site.http_port));
+    let (remote, url) = (["--server", &rig.serve()], format!("http://host.ax.internal:{}/", site.port));
     site.put("/", "reached");
     let written = [manifest("Workspace", "w", json!({"mcp": {"servers": [{"name": "s", "endpoint": url}]}}))];
     let fetch = ["run", "-w", "w", "--", "curl", "-fsS", &url];
@@ -149,10 +149,13 @@ fn servers_that_somebody_else_wrote_get_neither_a_private_address_nor_the_owners
 
 #[test]
 fn skills_are_cloned_from_git_once_and_a_new_conversation_has_the_latest() {
-    let (mut web, model) = (Web::new(), ModelServer::start(|seen| match seen.replies {
-        0 => Answer::call("activate_skill", json!({"name": "far"})),
-        _ => Answer::text("Hi."),
-    }));
+    let (mut web, model) = (
+        Web::new(),
+        ModelServer::start(|seen| match seen.replies {
+            0 => Answer::call("activate_skill", json!({"name": "far"})),
+            _ => Answer::text("Hi."),
+        }),
+    );
     web.rig.env.extend(model.env(Provider::OpenAi));
     let url = serve_app(&web, "");
     web.rig.write("app/skills/far/SKILL.md", skill("far", "Helps."));
