@@ -207,9 +207,9 @@ def test_a_task_can_be_entered_suspended_and_resumed(client):
     output = task.exec("until [ -s runs ]; do sleep 0.05; done; cat runs; echo oh >&2; exit 2")
     assert output == ax.Output(2, "run\n", "oh\n", False)
     assert task.suspend().phase == "Suspended"
-    with pytest.raises(ax.Conflict):
-        task.exec("true")
     task.resume()
     until(lambda: task.status().phase == "Running")
     task.write("go", "")
     assert task.wait().stdout == "run\nrun\n"
+    with pytest.raises(ax.Conflict):
+        task.exec("true")

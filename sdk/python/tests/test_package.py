@@ -38,7 +38,7 @@ def git_url(rig):
     shutil.copy(SDK.parents[1] / ".gitignore", "repository")
     commit = "git init -q && git add . && git -c user.name=a -c user.email=a@b.test commit -qm one"
     subprocess.run(commit, shell=True, cwd="repository", check=True)
-    return f"ax-sdk @ git+file://{rig.folder}/repository#subdirectory=sdk/python"
+    return f"ax-sdk @ git+file://localhost{rig.folder}/repository#subdirectory=sdk/python"
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])

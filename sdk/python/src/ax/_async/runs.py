@@ -120,6 +120,22 @@ class AsyncRun:
         """The latest /workspace in the log, from which another run can start."""
         return _workspace([event async for event in self.events() if "files" in event.json])
 
+    async def diff(self, to: "AsyncRun | None" = None) -> bytes:
+        """What the run changed in its workspace, or the way from its files to those of `to`, for `git apply`."""
+        request = _proto.DiffRequest(run=(to or self)._ref)
+        if to is not None:
+            getattr(request, "from").CopyFrom(self._ref)
+        patch = bytearray()
+        async with aclosing(self._connection.stream("Diff", lambda: request)) as pieces:
+            async for piece in pieces:
+                if piece is None:
+                    patch.clear()
+                elif piece.too_large:
+                    raise Invalid(f"{os.fsdecode(piece.change.path)} is over 64 MiB, too large for a patch; read it")
+                else:
+                    patch += piece.patch
+        return bytes(patch)
+
     async def fork(self, at: int = 0, *, name: str = "", agent: str = "", model: str = "") -> Self:
         """A new run with this one's events and files up to the event `at`, or up to now."""
         credentials, key = await self._connection.credentials(model), str(uuid.uuid4())
@@ -193,7 +209,7 @@ class AsyncTask(AsyncRun):
         return Status._of(await self._connection.call("Suspend", self._ref))
 
     async def exec(self, command: Command) -> Output:
-        """Runs a command beside that of a running Task with `debug=True`, as `ax ssh` does. It is not logged."""
+        """Runs a command beside that of a Task with `debug=True`, waking it, as `ax ssh` does. It is not logged."""
         request = _proto.ShellRequest(open=_proto.ShellRequest.Open(run=self._ref, command=words(command)))
         # This finds the server. The command itself must not be repeated.
         await self.status()
