@@ -37,8 +37,10 @@ async def trial(client: ax.AsyncClient, model: str, arguments: argparse.Namespac
 
 async def evaluate(arguments: argparse.Namespace) -> None:
     async with ax.AsyncClient() as client:
-        if not arguments.at:
-            arguments.at = (await client.conversation(arguments.conversation).status()).last_seq
+        source = await client.conversation(arguments.conversation).status()
+        if arguments.check and source.document["spec"].get("workspaces"):
+            raise ax.Invalid("--check copies /workspace, so it needs a conversation that binds no Workspace")
+        arguments.at = arguments.at or source.last_seq
         first, second = await asyncio.gather(*(trial(client, model, arguments) for model in arguments.models))
         print("| Model | Outcome | Tokens | Seconds | Conversation |\n|---|---|---|---|---|")
         for model, result in zip(arguments.models, (first, second), strict=True):

@@ -60,8 +60,10 @@ impl Workspace {
         }
         let state = fold(server, record.id, if at == Seq(0) { last_seq } else { at }).await?;
         let plan = Plan::of(&state);
-        let path = if path.is_empty() { plan.cwd } else { format!("/{}", path.trim_matches('/')) };
+        let path = if path.is_empty() { plan.cwd.clone() } else { format!("/{}", path.trim_matches('/')) };
         let mut files = live.unwrap_or(plan.files);
+        // A Workspace that is not bound yet has no changes.
+        files.entry(plan.cwd).or_insert_with(empty);
         // That volume lacks the image's own files, so there is nothing to compare with.
         files.remove(ROOT);
         let holder = files.iter().rfind(|(volume, _)| Path::new(&path).starts_with(volume));

@@ -226,6 +226,21 @@ def test_commands_share_the_conversations_files_and_a_fork_has_them(client, serv
     assert (fork.ask("3").text, chat.ask("2").text) == (first + "13", first + "12")
 
 
+def test_a_sub_agent_gets_a_copy_of_a_bound_workspace_as_it_is_now(client, serve):
+    def parent(ctx):
+        ctx.sandbox("echo parent >> log")
+        return ctx.call("child", "go") + ctx.sandbox("tail -1 log").stdout
+
+    spec = {"setup": {"commands": ["echo setup > log; echo home > ~/log"]}}
+    client.apply({"apiVersion": "ax.io/v1alpha1", "kind": "Workspace", "metadata": {"name": "w"}, "spec": spec})
+    serve(parent=parent, child=lambda ctx: ctx.sandbox("cat log ~/log; echo child >> log; printf $PWD:").stdout)
+    bound = {"workspaces": [{"name": "w"}]}
+    reply = client.conversation(spec=bound).ask("go", agent="parent")
+    assert reply.check().text == "setup\nparent\nhome\n/workspace/w:parent\n"
+    with pytest.raises(ax.Invalid, match="spec.workspaces"), client.durable("job", spec=bound):
+        pass
+
+
 def test_a_commands_failures_and_floods_are_reported(client):
     with client.durable("job") as ctx:
         assert ctx.sandbox("echo a; echo b >&2; exit 4", stdin=bytes(1 << 20)) == ax.Output(4, "a\n", "b\n", False)

@@ -82,9 +82,10 @@ def test_an_assistant_runs_reads_diffs_and_forks_while_its_folder_stays_as_it_is
             assert await it.call("diff", sandbox="start") == "No file differs."
 
             (app / "edit.txt").write_text("from the user\n")
-            assert await it.run("cat edit.txt", sandbox="undo") == "from the user"
+            assert await it.run("cat edit.txt") == "from the user"
+            assert await it.run("ls", sandbox="start") == "a.txt"
+            assert "edit.txt" not in await it.call("diff") and (app / "a.txt").read_text() == "one\n"
             patch = await it.call("diff", sandbox="undo")
-            assert "edit.txt" not in patch and (app / "a.txt").read_text() == "one\n"
             subprocess.run(["git", "apply"], input=patch, text=True, cwd=app, check=True)
             return re.search(r"ax pull (conversation/[\w-]+)", it.client.instructions)[1]
 

@@ -4,12 +4,14 @@ use std::ffi::{OsStr, OsString};
 use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
 use ax_api::v1::write_files_request::Request as Part;
 use ax_api::v1::{FileItem, ReadFilesRequest, UploadRequest, UploadResponse, WriteFilesRequest};
 use ax_core::event::Files;
 use ax_core::id::{Atespace, ObjectId, Seq};
 use ax_core::resource::Kind;
+use ax_core::summary::Phase;
 use ax_snapshot::{Extractor, Item, Space};
 use ax_store::Record;
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
@@ -22,7 +24,7 @@ use crate::caller::Caller;
 use crate::error::{Error, Result, blocking};
 use crate::quota::Storage;
 use crate::requests;
-use crate::run::fold;
+use crate::run::{Run, fold};
 use crate::sandbox::Plan;
 use crate::server::Server;
 
@@ -169,6 +171,7 @@ pub(super) async fn write(
         return Err(Error::Invalid("the first request of a copy has its target".into()));
     };
     let run = requests::open(server, &run_of(server, caller, target.run.as_ref()).await?);
+    until_writable(&run).await?;
     let _workspace = run.workspace.lock().await;
     let plan = Plan::of(&*run.lock().await?);
     let (path, name) = (absolute(&plan.cwd, &target.path), OsString::from_vec(target.name));
@@ -198,6 +201,24 @@ pub(super) async fn write(
         tokio::join!(receiving, sandbox.sandbox.in_root(move |root| extract(root, &path, &name, items)));
     run.save_files(&sandbox).await?;
     received.and(written?)
+}
+
+/// A Task shows as running a moment before it has its sandbox.
+async fn until_writable(run: &Arc<Run>) -> Result<()> {
+    let mut changes = run.changes();
+    loop {
+        changes.mark_unchanged();
+        let log = run.lock().await?;
+        if run.name.kind == Kind::Conversation && crate::workspaces::is_due(&log) {
+            return Err(Error::Conflict(format!("{} has no files until a turn has prepared its Workspaces", run.name)));
+        }
+        let is_running = run.name.kind == Kind::Task && log.summary.status.phase == Phase::Running;
+        if !is_running || run.live_sandbox().is_some() {
+            return Ok(());
+        }
+        drop(log);
+        run.server.draining.run_until_cancelled(changes.changed()).await.ok_or(Error::Stopping)?.ok();
+    }
 }
 
 /// `None` ends the items. A stream that stops without it was cut.

@@ -131,7 +131,8 @@ impl<'a> Sandboxes<'a> {
         let (client, mut notes) = (self.client, String::new());
         // A turn would make a conversation anew that was deleted, without the sandbox of the flags.
         client.get(&sandbox.run).await?;
-        if let Some(folder) = &self.folder {
+        // A fork is meant to be without what came later.
+        if let Some(folder) = self.folder.as_ref().filter(|_| sandbox.run.name == self.prefix) {
             let conflicts = push::push_quietly(client, &sandbox.run, folder).await?.conflicts;
             if !conflicts.is_empty() {
                 let names = push::names(&conflicts);

@@ -82,7 +82,7 @@ pub(super) fn list() -> serde_json::Result<Vec<rmcp::model::Tool>> {
             "run",
             "Runs a shell command in a sandbox, in /workspace, and returns its output and the number of this step. Files \
              last from call to call; the working folder and shell variables do not. Edits of the user's folder are \
-             brought in first.",
+             first brought into main, though not into a fork.",
             json!({"command": text("For sh -c."), "timeout_seconds": number(&format!("By default, {USUAL_TIMEOUT}."))}),
             &["command"],
         ),

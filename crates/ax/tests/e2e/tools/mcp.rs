@@ -61,7 +61,7 @@ fn the_real_git_server_commits_the_agents_files_once_across_a_kill() {
     let asked = rig.run(&["exec", "--conversation", "c", "--resume"]);
     assert!(asked.code == 3 && asked.err.contains(r#"Can I call "git_commit" of MCP server "git"?"#), "{asked:?}");
     assert!(asked.err.contains(r#""message": "Add a note""#), "{asked:?}");
-    rig.ax(&["approve", CONVERSATION]);
+    rig.ax(&["approve", CONVERSATION, "-d"]);
     hold.wait_until_reached();
     rig.crash();
     hold.release();
@@ -80,7 +80,6 @@ fn the_real_git_server_commits_the_agents_files_once_across_a_kill() {
 fn a_server_has_only_the_files_hosts_and_variables_that_it_was_granted() {
     for mut rig in Rig::for_each_user() {
         let (site, other) = (Site::start(), Site::start());
-        site.put("/", "granted");
         let [granted, denied] = [&site, &other].map(|site| format!("host.ax.internal:{}", site.port));
         let program = rig.folder.path().join("server.py");
         fs::copy(script("mcp_stdio.py"), &program).unwrap();
@@ -110,7 +109,7 @@ fn a_server_has_only_the_files_hosts_and_variables_that_it_was_granted() {
             ["cat: file: No such file or directory\n///", "first\nquiet/[redacted]//", "first", "second", "closed"];
         assert_eq!(results[..5], expected);
         assert!(
-            results[5] == "granted" && results[6].contains("403") && results[7].contains("urlopen error"),
+            results[5] == "hello" && results[6].contains("403") && results[7].contains("urlopen error"),
             "{results:?}"
         );
         assert_eq!((site.connections(), other.connections()), (1, 0));
@@ -202,6 +201,24 @@ fn a_server_that_hangs_dies_or_never_starts_costs_only_its_own_calls() {
     assert!(results[0].contains("timeout of 300ms") && results[0].contains("Outcome unknown"), "{results:?}");
     assert!(results[2].contains("exited with code 1, after it wrote: out of luck with [redacted]"), "{results:?}");
     assert_eq!([&results[1], &results[3]], ["The command succeeded, and printed nothing.", "grow again"]);
+}
+
+#[test]
+fn a_call_is_stopped_with_its_turn_and_the_budget_ends_a_loop_of_calls() {
+    let (mut rig, marker) = (Rig::new(), format!("1000.{}", std::process::id()));
+    configure(&mut rig, &[stdio("s", json!({}))]);
+    let sleep = format!("sleep {marker}");
+    let model =
+        ModelServer::start(move |seen| call("s__sh", if seen.user_texts[0] == "loop" { "true" } else { &sleep }));
+    rig.env.extend(model.env(Provider::OpenAi));
+    let client = rig.spawn(&exec("hang"));
+    until(|| is_running(&marker).then_some(()));
+    rig.ax(&["cancel", CONVERSATION]);
+    assert!(crate::rig::finish(client).code == 1 && !is_running(&marker));
+
+    rig.refused(&["exec", "--conversation", "d", "--budget", "modelCalls=2", "--input", "loop"]);
+    assert_eq!(rig.status("conversation/d")["reason"], "BudgetExceeded");
+    assert_eq!(rig.events("conversation/d", "tool_finished").len(), 2);
 }
 
 #[test]

@@ -115,6 +115,7 @@ fn a_conversation_whose_workspace_fails_or_is_cancelled_tries_again_in_its_next_
     workspace(&rig, json!({"setup": {"commands": ["echo no luck; exit 7"]}}));
     assert!(rig.refused(&with_workspace("go")).contains("no luck"));
     assert_eq!(rig.status(CONVERSATION)["reason"], "WorkspaceFailed");
+    assert!(rig.refused(&["cp", ".", "conversation/c:/tmp"]).contains("until a turn has prepared"));
 
     workspace(&rig, json!({"setup": {"commands": ["sleep 1000"]}}));
     let client = rig.spawn(&exec("go"));
@@ -133,7 +134,6 @@ fn a_conversation_whose_workspace_fails_or_is_cancelled_tries_again_in_its_next_
 fn servers_that_somebody_else_wrote_get_neither_a_private_address_nor_the_owners_mounts() {
     let (rig, site) = (&Rig::new(), Site::start());
     let (remote, url) = (["--server", &rig.serve()], format!("http://host.ax.internal:{}/", site.port));
-    site.put("/", "reached");
     let written = [manifest("Workspace", "w", json!({"mcp": {"servers": [{"name": "s", "endpoint": url}]}}))];
     let fetch = ["run", "-w", "w", "--", "curl", "-fsS", &url];
     apply(rig, &remote, &written);
@@ -144,7 +144,7 @@ fn servers_that_somebody_else_wrote_get_neither_a_private_address_nor_the_owners
     apply(rig, &[], &written);
     assert!(rig.refused(&[&remote[..], &fetch].concat()).contains("403"));
     assert!(try_apply(rig, &remote, &[manifest("Workspace", "w", json!({}))]).err.contains("only the server's owner"));
-    assert_eq!((site.connections(), rig.ax(&fetch).as_str()), (0, "reached"));
+    assert_eq!((site.connections(), rig.ax(&fetch).as_str()), (0, "hello"));
 }
 
 #[test]
