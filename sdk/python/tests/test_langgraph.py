@@ -58,7 +58,9 @@ def test_a_fork_at_any_event_runs_and_asks_only_what_its_log_lacks(client, serve
         fork.resume()
         if fork.wait().approval:
             fork.approve()
-        assert fork.wait().check().text.split() == [*NODES, "True-True"], event
+        # Of parallel nodes, one that had finished before the fork is shown first.
+        first, one, other, *rest = fork.wait().check().text.split()
+        assert [first, *sorted([one, other]), *rest] == [*NODES, "True-True"], event
         assert len(effects()) - done == 5 - finished(events[: event.seq]), event
         assert sum(event.type == "approval_decided" for event in fork.events()) == 2, event
 
