@@ -91,6 +91,10 @@ impl Config {
     }
 
     fn read(mut document: Field<'_>, path: &Path) -> Self {
+        if !document.is_mapping() {
+            document.keys(["server", "planner", "registry"]);
+            return Self::default();
+        }
         lacking::refuse(&mut document, lacking::TOP);
         // A home for anchors, as in a Compose file.
         for (key, _) in document.entries().into_iter().filter(|(key, _)| key.starts_with("x-")) {
