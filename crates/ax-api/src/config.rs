@@ -31,7 +31,7 @@ pub use quotas::{Quota, Quotas};
 pub use registry::{Protocol, RemoteAgent};
 pub use retention::Retention;
 pub use sandbox::{NATIVE, Runtime, RuntimeKind, Sandbox};
-pub use skills::{SKILLS_DIR, Skills};
+pub use skills::{SKILLS_DIR, SkillRepository, Skills};
 pub use telemetry::Otlp;
 
 pub use crate::yaml::Error as ConfigError;
@@ -97,6 +97,10 @@ impl Config {
     }
 
     fn read(mut document: Field<'_>, path: &Path) -> Self {
+        if !document.is_mapping() {
+            document.keys(["server", "planner", "registry"]);
+            return Self::default();
+        }
         lacking::refuse(&mut document, lacking::TOP);
         // A home for anchors, as in a Compose file.
         for (key, _) in document.entries().into_iter().filter(|(key, _)| key.starts_with("x-")) {

@@ -19,6 +19,7 @@ mod gc;
 mod get;
 mod import;
 mod logs;
+mod mcp;
 #[cfg(target_os = "linux")]
 mod migrate;
 mod port_forward;
@@ -112,6 +113,8 @@ enum Command {
     /// Run the server in the foreground
     #[cfg(target_os = "linux")]
     Serve(serve::Args),
+    /// Give an MCP client, such as a coding assistant, sandboxes on standard input and output
+    Mcp(mcp::Args),
     /// Copy this machine's runs, files and keys into PostgreSQL and S3
     #[cfg(target_os = "linux")]
     Migrate(migrate::Args),
@@ -168,6 +171,7 @@ impl Cli {
             Command::Import(args) => block_on(args.execute(&client()?)),
             #[cfg(target_os = "linux")]
             Command::Serve(args) => args.execute(globals),
+            Command::Mcp(args) => block_on(args.execute(&client()?)),
             #[cfg(target_os = "linux")]
             Command::Migrate(args) => block_on(args.execute(globals)),
             Command::Daemon(action) => block_on(action.execute(globals)),
