@@ -1,14 +1,15 @@
 //! The small fold over a log that lists and schedulers read. The store keeps it beside the log, as a cache.
 
+mod status;
+
 use serde::{Deserialize, Serialize};
 
+pub use self::status::{Condition, ForkPoint, PendingApproval, Phase, Status};
 use crate::Timestamp;
-use crate::budget::Spend;
-use crate::event::{Agent, Creation, Entry, Event, Lent, Memory, Outcome, Parent, Reason};
+use crate::event::{Agent, Creation, Entry, Event, Lent, Memory, Parent, Reason};
 use crate::id::{RunId, Seq};
 use crate::manifest::Reach;
 use crate::message::is_default;
-use crate::model::{ModelName, Usage};
 use crate::prepare::Step;
 use crate::resource::{Kind, Tags};
 use crate::spec::{Profile, Resources, TaskSpec};
@@ -66,171 +67,6 @@ pub enum Need {
     /// A client to bring a key.
     Key,
     Time(Timestamp),
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Phase {
-    #[default]
-    Pending,
-    Running,
-    Suspended,
-    Completed,
-    Failed,
-    Terminating,
-}
-
-impl Phase {
-    pub fn is_ended(self) -> bool {
-        matches!(self, Self::Completed | Self::Failed)
-    }
-}
-
-impl std::fmt::Display for Phase {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.serialize(f)
-    }
-}
-
-/// For a conversation, the phase, the reason and the times are those of its latest turn.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Status {
-    pub phase: Phase,
-    #[serde(skip_serializing_if = "is_default")]
-    pub exit_code: Option<i32>,
-    #[serde(with = "empty_for_none")]
-    pub reason: Option<Reason>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub message: String,
-    #[serde(skip_serializing_if = "is_default")]
-    pub started_at: Option<Timestamp>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub finished_at: Option<Timestamp>,
-    /// How often a Task's command was started.
-    #[serde(skip_serializing_if = "is_default")]
-    pub attempts: u32,
-    #[serde(skip_serializing_if = "is_default")]
-    pub agent: String,
-    #[serde(skip_serializing_if = "is_default")]
-    pub model: Option<ModelName>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub pending_approval: Option<PendingApproval>,
-    pub usage: Usage,
-    #[serde(skip_serializing_if = "is_default")]
-    pub model_calls: u64,
-    #[serde(rename = "costUSD", skip_serializing_if = "is_default")]
-    pub cost_usd: Option<f64>,
-    /// What the runs have spent that draw on this one's budget.
-    #[serde(skip_serializing_if = "is_default")]
-    pub children_spend: Spend,
-    /// How many child Tasks it has created, or how many cases a batch has.
-    #[serde(skip_serializing_if = "is_default")]
-    pub children: u64,
-    /// The conversation that this one is a sub-agent of, or the Task that this one is a child of.
-    #[serde(skip_serializing_if = "is_default")]
-    pub parent: String,
-    #[serde(skip_serializing_if = "is_default")]
-    pub forked_from: Option<ForkPoint>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub conditions: Vec<Condition>,
-}
-
-impl Status {
-    /// Whether nothing more happens until somebody acts.
-    pub fn is_settled(&self) -> bool {
-        self.phase.is_ended() || (self.phase == Phase::Suspended && self.reason != Some(Reason::Sleeping))
-    }
-
-    /// Why the latest try to suspend the running command failed.
-    pub fn suspend_failure(&self) -> Option<&str> {
-        self.conditions.iter().find(|condition| condition.kind == SUSPENDED).map(|failed| failed.message.as_str())
-    }
-
-    fn enter(&mut self, phase: Phase, reason: Option<Reason>, message: &str) {
-        if self.phase != Phase::Terminating {
-            (self.phase, self.reason, self.message) = (phase, reason, message.into());
-        }
-    }
-
-    fn end(&mut self, outcome: &Outcome, time: Timestamp) {
-        let phase = if outcome.reason.is_some() { Phase::Failed } else { Phase::Completed };
-        self.enter(phase, outcome.reason, &outcome.message);
-        (self.finished_at, self.pending_approval) = (Some(time), None);
-    }
-
-    pub fn set_agent(&mut self, agent: &Agent) {
-        self.agent = agent.id().into();
-        self.model = agent.settings().map(|settings| settings.model.clone());
-    }
-
-    fn note_preparation(&mut self, event: &Event, time: Timestamp) {
-        let reason = match event {
-            Event::Preparing { step, message, .. } => {
-                self.message = format!("{message}; see `ax logs -f {step}`");
-                Reason::Preparing
-            }
-            Event::Ended(Outcome { reason: Some(reason), .. })
-            | Event::TurnEnded(Outcome { reason: Some(reason), .. })
-                if self.reason == Some(Reason::Preparing) =>
-            {
-                *reason
-            }
-            _ => return,
-        };
-        self.set_condition(Condition::new(WORKSPACE_READY, false, reason, ""), time);
-    }
-
-    fn set_condition(&mut self, mut condition: Condition, time: Timestamp) {
-        condition.last_transition_time = Some(time);
-        match self.conditions.iter_mut().find(|known| known.kind == condition.kind) {
-            Some(known) if known.status == condition.status => {
-                *known = Condition { last_transition_time: known.last_transition_time, ..condition };
-            }
-            Some(known) => *known = condition,
-            None => self.conditions.push(condition),
-        }
-    }
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct PendingApproval {
-    pub id: String,
-    pub action: String,
-    pub requested_at: Timestamp,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ForkPoint {
-    pub name: String,
-    pub seq: Seq,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Condition {
-    #[serde(rename = "type")]
-    pub kind: String,
-    /// `True` or `False`.
-    pub status: String,
-    #[serde(skip_serializing_if = "is_default")]
-    pub last_transition_time: Option<Timestamp>,
-    pub reason: String,
-    #[serde(skip_serializing_if = "is_default")]
-    pub message: String,
-}
-
-impl Condition {
-    pub fn new(kind: &str, holds: bool, reason: impl ToString, message: impl Into<String>) -> Self {
-        let status = if holds { "True" } else { "False" }.into();
-        Self {
-            kind: kind.into(),
-            status,
-            last_transition_time: None,
-            reason: reason.to_string(),
-            message: message.into(),
-        }
-    }
 }
 
 /// The condition that says why a Task could not be suspended.

@@ -92,7 +92,7 @@ pub(crate) async fn live(
         steps: Default::default(),
         runs: Default::default(),
         feeds: Default::default(),
-        scheduler: Scheduler::new(config.cluster.as_ref()),
+        scheduler: Scheduler::new(&config),
         timer_set: Default::default(),
         drivers: Default::default(),
         draining: Default::default(),

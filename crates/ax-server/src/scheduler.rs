@@ -139,7 +139,8 @@ impl Amount {
 }
 
 impl Scheduler {
-    pub(crate) fn new(cluster: Option<&ax_api::config::Cluster>) -> Self {
+    pub(crate) fn new(config: &ax_api::config::Config) -> Self {
+        let cluster = config.cluster.as_ref();
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let system = rustix::system::sysinfo();
         let cpu = cluster.and_then(|cluster| Some(cluster.cpu.as_ref()?.millis()));
@@ -148,7 +149,7 @@ impl Scheduler {
             cpu_millis: cpu.unwrap_or(cores as u64 * 1000),
             memory_bytes: memory.unwrap_or(system.totalram * u64::from(system.mem_unit)),
         };
-        let slots = cluster.and_then(|cluster| cluster.tasks).map_or(cores * SLOTS_PER_CORE, |tasks| tasks as usize);
+        let slots = config.sandbox.max_tasks.map_or(cores * SLOTS_PER_CORE, |tasks| tasks as usize);
         Self { capacity, slots, books: Mutex::default(), changed: Notify::new() }
     }
 

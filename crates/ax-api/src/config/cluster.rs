@@ -46,7 +46,6 @@ pub struct Cluster {
     pub address: Option<String>,
     pub role: Option<Role>,
     pub lease: Option<Duration>,
-    pub tasks: Option<u32>,
     pub cpu: Option<Quantity>,
     pub memory: Option<Quantity>,
 }
@@ -96,7 +95,7 @@ impl Cluster {
         if !cluster.is_set() {
             return None;
         }
-        let [tasks, cpu, memory] = capacity.keys(["tasks", "cpu", "memory"]);
+        let [cpu, memory] = capacity.keys(["cpu", "memory"]);
         let length = lease.duration();
         if length.is_some_and(|length| !(SHORTEST_LEASE..=LONGEST_LEASE).contains(&length)) {
             lease.error("must be from 2s to 10m");
@@ -107,7 +106,6 @@ impl Cluster {
                 .parse(r#"":PORT" or "HOST:PORT", such as ":8495""#, |text| split_address(text).map(|_| text.into())),
             role: role.choice(&Role::ALL),
             lease: length,
-            tasks: tasks.integer(1..=100_000),
             cpu: cpu.parse("a number of cores, such as 8 or 500m", |text| text.parse().ok()),
             memory: memory.parse("a size such as 32Gi", |text| text.parse().ok()),
         })

@@ -17,6 +17,8 @@ pub struct Sandbox {
     /// A run goes without a CPU or memory limit that the host cannot enforce, and does not fail.
     pub allow_unenforced_limits: bool,
     pub default_disk_limit: Option<Quantity>,
+    /// How many Tasks run at once.
+    pub max_tasks: Option<u32>,
     /// The registries that everybody may pull from, though they are not public.
     pub open_registries: Vec<String>,
     /// For a run that names none.
@@ -51,9 +53,10 @@ fn usual(name: &str) -> &str {
 
 impl Sandbox {
     pub(super) fn read(sandbox: &Field<'_>) -> Self {
-        let [unenforced, disk, registries, default, required, runtimes] = sandbox.keys([
+        let [unenforced, disk, tasks, registries, default, required, runtimes] = sandbox.keys([
             "allow_unenforced_limits",
             "default_disk_limit",
+            "max_tasks",
             "open_registries",
             "runtime",
             "required_runtimes",
@@ -66,6 +69,7 @@ impl Sandbox {
         let mut read = Self {
             allow_unenforced_limits: unenforced.choice(&[("true", true), ("false", false)]).unwrap_or(false),
             default_disk_limit: disk.parse("a size such as 20Gi", |text| text.parse().ok()),
+            max_tasks: tasks.integer(1..=100_000),
             open_registries: registries.items().iter().filter_map(registry).collect(),
             runtimes: runtimes.entries().into_iter().filter_map(|(name, field)| Runtime::read(name, &field)).collect(),
             ..Self::default()
