@@ -2,6 +2,8 @@
 
 pub mod config;
 pub mod executor;
+#[cfg(test)]
+mod fuzz;
 pub mod guest;
 pub mod home;
 pub mod installed;

@@ -72,6 +72,8 @@ impl Names {
 
 #[cfg(test)]
 mod tests {
+    use ax_scripted::fuzz::{mangled, seeded};
+
     use super::*;
 
     #[test]
@@ -84,5 +86,21 @@ mod tests {
             assert_eq!(names.behind(kept.clone()), used);
         }
         assert_eq!((names.known.len(), names.behind(lost.clone())), (REMEMBERED, lost));
+    }
+
+    proptest::proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn fuzzed_queries_get_no_answer_or_a_made_up_address(
+            query in mangled([b"\x12\x34\x01\0\0\x01\0\0\0\0\0\x01\x01a\x04test\0\0\x01\0\x01\0\0\x29\x04\xd0\0\0\0\0\0\0"]),
+        ) {
+            if let Some(reply) = Names::default().answer(&query) {
+                assert_eq!(reply[..2], query[..2]);
+                for answer in Packet::parse(&reply).unwrap().answers {
+                    assert!(matches!(answer.rdata, RData::A(a) if a.address == FIRST + 1));
+                }
+            }
+        }
     }
 }

@@ -73,6 +73,8 @@ pub(crate) fn proxy_request(bytes: &[u8]) -> Option<ProxyRequest> {
 mod tests {
     use rustls::{ClientConfig, ClientConnection, RootCertStore};
 
+    use ax_scripted::fuzz::{mangled, seeded};
+
     use super::*;
 
     fn hello(fragment: Option<usize>) -> Vec<u8> {
@@ -104,6 +106,25 @@ mod tests {
     fn other_protocols_are_not_kept_waiting() {
         for bytes in ["SSH-2.0-x\r\n", "PING", "GET key\r\n", "\0\0\0\x08", "PRI * HTTP/2.0\r\n"] {
             assert_eq!(opening(bytes.as_bytes()), Some(Opening::Other), "{bytes:?}");
+        }
+    }
+
+    proptest::proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn fuzzed_openings_keep_their_verdict_as_more_arrives(
+            bytes in mangled([hello(None), hello(Some(40)), b"CONNECT a.test:443 HTTP/1.1\r\nHost: a\r\n\r\nrest".into()]),
+            cut: proptest::sample::Index,
+        ) {
+            let start = &bytes[..cut.index(bytes.len() + 1)];
+            if let Some(early @ (Opening::Tls(Some(_)) | Opening::Http)) = opening(start) {
+                assert_eq!(opening(&bytes), Some(early));
+            }
+            if let Some(early) = proxy_request(start) {
+                assert!(!matches!(early, ProxyRequest::Connect { length, .. } if length > start.len()));
+                assert_eq!(proxy_request(&bytes), Some(early));
+            }
         }
     }
 }

@@ -12,6 +12,7 @@
 
 mod answer;
 mod anthropic;
+pub mod fuzz;
 mod git;
 mod google;
 mod hold;

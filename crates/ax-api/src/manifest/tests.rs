@@ -1,7 +1,6 @@
 use ax_core::manifest::{Body, File as WorkspaceFile, WorkspaceSpec};
 use ax_core::spec::{TaskSpec, Variable};
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
 use super::*;
@@ -208,7 +207,7 @@ fn free_json() -> impl Strategy<Value = Value> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(4), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ax_scripted::fuzz::seeded())]
 
     #[test]
     fn what_is_printed_reads_back(text in awkward_text(), config in free_json()) {
@@ -225,7 +224,7 @@ proptest! {
     }
 
     #[test]
-    fn damaged_text_is_read_or_refused_with_a_place(
+    fn fuzzed_text_is_read_or_refused_with_a_place(
         edits in prop::collection::vec((any::<prop::sample::Index>(), 0..40_usize, "[\\[\\]{}:,&*!|\n a-]{0,3}|.{0,3}"), 1..4),
     ) {
         let mut text: Vec<_> = EVERY_KEY.chars().collect();

@@ -163,6 +163,8 @@ pub(super) fn error_body(provider: Provider, rejection: &Rejection) -> Value {
 
 #[cfg(test)]
 mod tests {
+    use ax_scripted::fuzz::{mangled, seeded};
+
     use super::*;
 
     fn post(provider: Provider, path: &str, body: &str) -> Result<Inspected, u16> {
@@ -193,5 +195,22 @@ mod tests {
         assert_eq!(worst(r#"{"model":"m","max_tokens":7,"n":3}"#), Usage { prompt_tokens: 34, completion_tokens: 21 });
         let stored = worst(r#"{"model":"m","previous_response_id":"r"}"#);
         assert_eq!(stored, Usage { prompt_tokens: LONGEST_PROMPT, completion_tokens: LONGEST_ANSWER });
+    }
+
+    proptest::proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn fuzzed_requests_are_refused_or_metered_as_the_provider_would_read_them(
+            body in mangled([r#"{"model":"m","n":2,"max_tokens":9,"stream":true,"stream_options":{"include_usage":false}}"#]),
+        ) {
+            if let Ok(inspected) = inspect(Provider::OpenAi, &Method::POST, "/chat/completions", &body)
+                && let Ok(sent) = serde_json::from_slice::<Value>(inspected.asking_for_usage.as_ref().unwrap_or(&body))
+            {
+                assert_eq!(sent["model"], inspected.model);
+                assert!(inspected.worst.completion_tokens >= sent["max_tokens"].as_u64().unwrap_or(1));
+                assert!(sent["stream"] != true || sent["stream_options"]["include_usage"] == true);
+            }
+        }
     }
 }

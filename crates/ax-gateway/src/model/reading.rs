@@ -171,6 +171,8 @@ fn written(value: &Value) -> u64 {
 
 #[cfg(test)]
 mod tests {
+    use ax_scripted::fuzz::{mangled, seeded};
+
     use super::*;
 
     const TEXT: &str = ": ping\r\n\r\ndata: {\"choices\":[{\"delta\":{\"content\":\"twelve bytes\"}}]}\n\n";
@@ -195,5 +197,24 @@ mod tests {
         reading.finish();
         assert!(reading.flaw().is_some());
         assert_eq!(reading.usage(false, 300), (Usage { prompt_tokens: 100, completion_tokens: 4 }, true));
+    }
+
+    proptest::proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn fuzzed_streams_pass_unchanged_and_count_the_same_in_any_pieces(
+            stream in mangled([[TEXT, USAGE, DONE].concat()]),
+            size in 1..40_usize,
+        ) {
+            let [whole, in_pieces] = [usize::MAX, size].map(|size| {
+                let mut reading = Reading::new(true, false);
+                let mut passed: Vec<u8> = stream.chunks(size).flat_map(|piece| reading.push(piece)).collect();
+                passed.extend(reading.finish());
+                assert_eq!(passed, stream);
+                (reading.usage(true, 300), reading.flaw())
+            });
+            assert_eq!(whole, in_pieces);
+        }
     }
 }

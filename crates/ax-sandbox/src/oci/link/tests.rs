@@ -2,6 +2,8 @@
 
 use tokio::io::{duplex, repeat, split};
 
+use ax_scripted::fuzz::{mangled, seeded};
+
 use super::*;
 
 /// The server's link, and the lanes that arrive at the guest's.
@@ -54,5 +56,28 @@ async fn a_frame_that_is_malformed_or_huge_closes_the_link() {
         let error = link.run(frames, &mut bytes.as_slice(), &mut tokio::io::sink(), |(), _| ()).await.unwrap_err();
         assert_ne!(error.kind(), io::ErrorKind::UnexpectedEof);
         assert!(link.lanes().is_none());
+    }
+}
+
+fn frame(kind: u8, payload: &[u8]) -> Vec<u8> {
+    [&[kind][..], &1_u64.to_be_bytes(), &u32::try_from(payload.len()).unwrap().to_be_bytes(), payload].concat()
+}
+
+fn conversation() -> Vec<u8> {
+    let frames =
+        [(OPEN, &b"\x02null"[..]), (ITEM, b"item"), (CREDIT, &[255; 4]), (ENOUGH, b""), (END, b""), (BYE, b"")];
+    frames.map(|(kind, payload)| frame(kind, payload)).concat()
+}
+
+proptest::proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn fuzzed_frames_end_the_link_and_deliver_only_what_was_sent(bytes in mangled([conversation()])) {
+        let ((link, frames), mut lanes) = (Link::new(Side::Server), Vec::new());
+        let (mut reader, mut writer) = (bytes.as_slice(), tokio::io::sink());
+        let _ = futures::executor::block_on(link.run(frames, &mut reader, &mut writer, |(), new| lanes.extend(new)));
+        assert!(link.lanes().is_none());
+        assert!(lanes.into_iter().map(|(_, mut receiver)| receiver.drain().len()).sum::<usize>() <= bytes.len());
     }
 }
