@@ -24,6 +24,8 @@ pub(crate) struct Rig {
     pub(crate) env: Vec<(&'static str, String)>,
     /// Holds `work`, where commands start, and `home`, which is `AX_HOME`.
     pub(crate) folder: TempDir,
+    /// The bytes of heap and stack that each command may have, and so the server that it starts.
+    pub(crate) memory_cap: Option<u64>,
     program: PathBuf,
     user: Option<u32>,
     config: Option<PathBuf>,
@@ -43,7 +45,7 @@ impl Rig {
         fs::create_dir(folder.path().join("work")).unwrap();
         let home = folder.path().join("home").display().to_string();
         let env = vec![("AX_HOME", home), ("PATH", "/usr/local/bin:/usr/bin:/bin".into())];
-        Self { env, folder, program: env!("CARGO_BIN_EXE_ax").into(), user: None, config: None }
+        Self { env, folder, memory_cap: None, program: env!("CARGO_BIN_EXE_ax").into(), user: None, config: None }
     }
 
     /// A rig for the user who runs the tests and, where that is root, one for an ordinary user too.
@@ -85,6 +87,10 @@ impl Rig {
 
     pub(crate) fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(&self.program);
+        if let Some(cap) = self.memory_cap {
+            command = Command::new("prlimit");
+            command.arg(format!("--data={cap}")).arg(&self.program);
+        }
         if let Some(config) = self.config.as_ref().filter(|_| !arguments.contains(&"--server")) {
             command.arg("--config").arg(config);
         }

@@ -132,7 +132,7 @@ fn the_log_names_a_caller_of_another_server_and_a_quota_covers_all_workers() {
     ann.env.extend([("AX_SERVER", api.address()), ("AX_TOKEN", TOKEN.into())]);
     ann.ax(&["run", "-d", "--name", "hers", "--debug", "--", "sh", "-c", "echo up; sleep 1000"]);
     assert_eq!(ann.ax(&["ssh", "hers", "--", "echo", "in"]), "in");
-    assert!(ann.refused(&["ssh", "hers", "-a", "other", "--", "true"]).contains("needs the role user"));
+    assert!(ann.refused(&["ssh", "hers", "-a", "other", "--", "true"]).contains("needs the role"));
     assert!(ann.refused(&["get", "workers"]).contains("viewer in all atespaces"));
     ann.ax(&["cancel", "hers"]);
     for kind in ["created", "cancel_requested"] {

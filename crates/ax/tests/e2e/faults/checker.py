@@ -97,7 +97,7 @@ def check_corruption(machine, jobs, rng):
     pack.write_bytes(damaged)
     machine.start()
     for job, right in zip(jobs, before, strict=True):
-        if (read := files_of(machine, job)) != right and not (isinstance(read, str) and "corrupt" in read):
+        if (read := files_of(machine, job)) != right and not (isinstance(read, str) and "is damaged" in read):
             yield 1, f"{job.ref}: a corrupt chunk gave {str(read)[:200]}"
     pack.write_bytes(whole)
 
