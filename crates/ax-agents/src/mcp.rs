@@ -14,7 +14,7 @@ use rmcp::model::{CallToolRequestParams, ClientConfig, Implementation, ProtocolV
 use rmcp::service::{
     ClientCacheConfig, ClientLifecycleMode, ClientServiceExt, RoleClient, RunningService, ServiceError,
 };
-use rmcp::transport::streamable_http_client::StreamableHttpClientTransportConfig;
+use rmcp::transport::streamable_http_client::{StreamableHttpClientTransportConfig, StreamableHttpError};
 use rmcp::transport::{IntoTransport, StreamableHttpClientTransport};
 use serde_json::{Map, Value};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -72,7 +72,8 @@ impl Connection {
         }
         let client = client.build().map_err(|error| explain(&error, &secrets))?;
         let config = StreamableHttpClientTransportConfig::with_uri(endpoint.url);
-        Self::open(StreamableHttpClientTransport::with_client(client, config), secrets).await
+        let opened = Self::open(StreamableHttpClientTransport::with_client(client, config), secrets).await;
+        opened.map_err(|why| format!("{}{}: {why}", url.origin().ascii_serialization(), url.path()))
     }
 
     async fn open<E: Error + Send + Sync + 'static, A>(
@@ -86,7 +87,9 @@ impl Connection {
             legacy_version: Some(ProtocolVersion::LATEST_WITH_INITIALIZE),
         };
         let service = config.serve_with_lifecycle(transport, lifecycle).await.map_err(|error| match error {
-            rmcp::service::ClientInitializeError::LegacyFallbackFailed { fallback, .. } => explain(&fallback, &secrets),
+            rmcp::service::ClientInitializeError::LegacyFallbackFailed { fallback, .. } => {
+                explain(&*fallback, &secrets)
+            }
             error => explain(&error, &secrets),
         })?;
         // Lists are asked for anew, since not every server says when they change.
@@ -134,6 +137,10 @@ fn explain(error: &(dyn Error + 'static), secrets: &Secrets) -> String {
         Some(rmcp::service::ClientInitializeError::TransportError { error, .. }) => error,
         _ => error,
     };
-    let cause = std::iter::successors(Some(cause), |cause| (*cause).source()).last().unwrap_or(cause);
+    let cause = std::iter::successors(Some(cause), |cause| match cause.downcast_ref() {
+        Some(StreamableHttpError::<reqwest::Error>::Client(cause)) => Some(cause),
+        _ => (*cause).source(),
+    });
+    let cause = cause.last().unwrap_or(error);
     secrets.redact(&cause.to_string()).chars().take(LONGEST_CAUSE).collect()
 }

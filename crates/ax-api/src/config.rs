@@ -107,15 +107,17 @@ impl Config {
             document.take(key);
         }
         let folder = path.parent().unwrap_or(path);
-        let (mcp, skills) = (mcp::read(&document.take("mcp"), folder), Skills::read(document.take("skills"), folder));
-        let otlp = Otlp::read(&document.take("telemetry"));
-        let sandbox = Sandbox::read(&document.take("sandbox"));
-        let retention = Retention::read(&document.take("retention"), path);
-        let identity = Identity::read(&document.take("identity"));
-        let (auth, quotas) = (document.take("auth"), Quotas::read(&document.take("quotas")));
-        let (snapshots, cluster) = (document.take("snapshots"), document.take("cluster"));
-        let [version, server, eventlog, planner, egress, mut registry] =
-            document.keys(["version", "server", "eventlog", "planner", "egress", "registry"]);
+        #[rustfmt::skip]
+        let [
+            version, server, eventlog, planner, egress, mut registry, mcp, skills, telemetry, sandbox, retention,
+            identity, auth, quotas, snapshots, cluster,
+        ] = document.keys([
+            "version", "server", "eventlog", "planner", "egress", "registry", "mcp", "skills", "telemetry", "sandbox",
+            "retention", "identity", "auth", "quotas", "snapshots", "cluster",
+        ]);
+        let (mcp, skills) = (mcp::read(&mcp, folder), Skills::read(skills, folder));
+        let (otlp, sandbox, quotas) = (Otlp::read(&telemetry), Sandbox::read(&sandbox), Quotas::read(&quotas));
+        let (retention, identity) = (Retention::read(&retention, path), Identity::read(&identity));
         version.choice(&[("v1alpha", ())]);
         let [address, url, tls] = server.keys(["address", "url", "tls"]);
         lacking::refuse(&mut registry, lacking::REGISTRY);

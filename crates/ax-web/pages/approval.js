@@ -29,10 +29,18 @@ export function approval(run, signal, { named } = {}) {
     const { question, tool, by } = asked;
     const verb = tool ? ['wants to call ', h('code', oneLine(tool.name))] : question.asker === 'request' ? 'wants to send a request' : 'asks';
     const who = named || by !== run.ref ? h('a', { href: runLink(by, { step: question.seq }) }, `${by.kind}/${oneLine(by.name)}`) : 'The agent';
+    const answer = h('input', { placeholder: 'Your answer', 'aria-label': 'Answer' });
+    const send = async () => {
+      if (!answer.value.trim()) return answer.focus();
+      await call('StartTurn', { atespace: run.ref.atespace, conversation: run.ref.name, inputs: [{ text: answer.value }] });
+      toast('Answered.');
+      card.inert = true;
+    };
+    const wantsInput = id.split('/').at(-1).startsWith('input:');
     update(card,
       h('header', icon('approval'), h('h2', who, ' ', verb), h('span.muted', named && `${by.atespace} · `, moment(requestedAt))),
       tool ? argumentBlocks(tool, 'code whole') : block('', question.question, 'code whole'),
-      h('.buttons', comment,
+      wantsInput ? h('.buttons', answer, action('button.primary', 'Answer', send)) : h('.buttons', comment,
         action('button', 'Deny', decide(false)),
         tool && by === run.ref && action('button', 'Always allow this tool', decide(true, true)),
         action('button.primary', 'Approve', decide(true))));

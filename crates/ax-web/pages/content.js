@@ -10,7 +10,7 @@ const asText = (value) => (typeof value === 'string' ? value : JSON.stringify(va
 /** Every argument of a tool call, with nothing left out. */
 export function argumentBlocks({ arguments: given }, style) {
   if (given?.constructor !== Object) return block('Arguments', asText(given), style);
-  return Object.entries(given).map(([name, value]) => block(sentence(name).slice(0, 200), asText(value) || '""', style));
+  return Object.entries(given).map(([name, value]) => block(name.slice(0, 200), asText(value) || '""', style));
 }
 
 function messageBlocks(messages, title, brief) {

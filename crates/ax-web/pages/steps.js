@@ -104,6 +104,11 @@ export class Steps {
     this.#note(outcome(event));
   }
 
+  #offer(label, offered = [], problems = []) {
+    const text = (problems.length ? problems : offered.map(({ name }) => name)).join(problems.length ? '; ' : ', ');
+    this.#note({ label, text, state: problems.length ? 'failed' : 'ok' });
+  }
+
   #choose(agent) {
     this.#model = agent.model ?? '';
     this.#agent = agent.id ?? (agent.coding ? 'coding' : agent.kind);
@@ -190,6 +195,8 @@ export class Steps {
       this.#begin('turn', { kind: 'turn', label: 'Turn', text: said(inputs) });
     },
     turn_ended: (event) => this.#conclude(event),
+    tools_listed: ({ tools, problems }) => this.#offer('Tools', tools, problems),
+    skills_found: ({ skills, problems }) => this.#offer('Skills', skills, problems),
     model_called: () => this.#begin('model', { kind: 'model', label: this.#model.replace(/^\w+\//, '') }),
     model_replied: (event) => {
       const calls = callsOf(event.messages);

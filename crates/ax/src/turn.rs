@@ -115,7 +115,7 @@ impl<'a> Turn<'a> {
             }
             Halt::Asks(question) if wants_input(&question.id) => {
                 show_question(question);
-                note!("Answer with: {} TEXT", self.client.hint(&["exec", "--conversation", name, "--input"]));
+                note!("Answer with: {} --input TEXT", self.client.hint(&["exec", "--conversation", name]));
                 exit::AWAITING_APPROVAL
             }
             Halt::Asks(approval) => {

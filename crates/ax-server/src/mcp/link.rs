@@ -13,6 +13,7 @@ use ax_sandbox::{Handle, Output, Process, Stdio};
 use parking_lot::Mutex;
 use tokio::io::AsyncReadExt;
 use tokio::time::timeout;
+use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::sources::Source;
@@ -41,6 +42,8 @@ struct Child {
     sharing: Sharing,
     handle: Handle,
     errors: Arc<Mutex<Vec<u8>>>,
+    /// Set once `errors` has all.
+    is_read: CancellationToken,
     _reading: AbortOnDropHandle<()>,
 }
 
@@ -156,9 +159,17 @@ impl Child {
                 return Err("it was started without its streams".into());
             };
             let errors = Arc::<Mutex<Vec<u8>>>::default();
-            let reading = AbortOnDropHandle::new(tokio::spawn(keep_end(stderr, errors.clone())));
-            let child =
-                Self { sandbox: sandbox.clone(), sharing: program.workspace, handle, errors, _reading: reading };
+            let is_read = CancellationToken::new();
+            let reading = tokio::spawn(keep_end(stderr, errors.clone(), is_read.clone().drop_guard()));
+            let reading = AbortOnDropHandle::new(reading);
+            let child = Self {
+                sandbox: sandbox.clone(),
+                sharing: program.workspace,
+                handle,
+                errors,
+                is_read,
+                _reading: reading,
+            };
             let opening = within(source.server.start_timeout, Connection::over_stdio(stdout, stdin, secrets.clone()));
             Ok((child.watch(opening, secrets).await?, child))
         };
@@ -187,6 +198,7 @@ impl Child {
             Ok(Ok(code)) => format!("it exited with code {code}"),
             _ => why,
         };
+        let _ = timeout(LAST_BREATH, self.is_read.cancelled()).await;
         let errors = secrets.redact(&String::from_utf8_lossy(&self.errors.lock()));
         Err(match errors[errors.ceil_char_boundary(errors.len().saturating_sub(QUOTED_BYTES))..].trim() {
             "" => why,
@@ -195,7 +207,7 @@ impl Child {
     }
 }
 
-async fn keep_end(mut stream: Output, kept: Arc<Mutex<Vec<u8>>>) {
+async fn keep_end(mut stream: Output, kept: Arc<Mutex<Vec<u8>>>, _at_end: DropGuard) {
     let mut buffer = vec![0; 8 << 10];
     while let Ok(count @ 1..) = stream.read(&mut buffer).await {
         let mut kept = kept.lock();

@@ -42,7 +42,7 @@ class TaskOptions(Sandbox, total=False):
 
 def milliseconds(duration: Duration) -> int:
     seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
-    if not 0 <= seconds < 1e12:
+    if not isinstance(seconds, int | float) or not 0 <= seconds < 1e12:
         raise Invalid(f"{duration!r} is not a duration: give seconds or a timedelta, zero or more")
     return max(round(seconds * 1000), seconds > 0)
 
@@ -60,6 +60,9 @@ def spec_json(options: Mapping[str, Any], command: Command | None = None) -> str
     for key in ("mounts", "allow"):
         if isinstance(options.get(key), str | os.PathLike):
             raise TypeError(f"{key} takes a list")
+    for key in ("env", "budget", "labels", "spec"):
+        if isinstance(options.get(key), str):
+            raise TypeError(f"{key} takes a dict")
     budget: dict[str, object] = dict(options.get("budget", {}))
     if "timeout" in options:
         budget["timeout"] = f"{milliseconds(options['timeout'])}ms"

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from contextlib import contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
@@ -137,6 +139,23 @@ def test_the_fleet_is_live_and_tasks_are_controlled(ax, page):
     ax.run("delete", "slow", "-a", "team")
     page.reload()
     expect(page.get_by_role("alert")).to_contain_text("not found")
+
+
+def test_a_question_for_input_is_answered_in_words(ax, page):
+    script = Path(__file__).parents[1] / "tools/a2a_agent.py"
+    with subprocess.Popen([sys.executable, "-B", script, ax.folder], stdout=subprocess.PIPE) as agent:
+        try:
+            address = f"127.0.0.1:{int(agent.stdout.readline())}/stream"
+            ax.configure(registry={"remote_agents": [{"id": "travel", "protocol": "a2a", "address": address}]})
+            ax.restart()
+            assert "ax.yaml --input TEXT" in ax.turn("trip", "book", "--agent", "travel", code=3)
+            page.goto(f"http://{ax.address}/#/inbox")
+            page.get_by_label("Answer").fill("Paris")
+            button(page, "Answer").click()
+            ax.until_status("trip", phase="Completed")
+            assert "Booked Paris." in ax.run("logs", "conversation/trip")
+        finally:
+            agent.kill()
 
 
 def test_what_an_agent_wrote_stays_text(ax, page):

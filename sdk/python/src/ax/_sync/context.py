@@ -194,5 +194,5 @@ def _value(name: str, result: bytes, cause: Exception | None = None) -> Any:
         raise StepFailed(f"step {name!r} failed: {recorded['error']}") from cause
     raise OutcomeUnknown(
         f"step {name!r} was cut off, and may or may not have had its effect; "
-        "pass idempotent=True if it is safe to repeat"
+        "catch OutcomeUnknown and look, or start over (under a new key) with idempotent=True if it is safe to repeat"
     )

@@ -23,6 +23,8 @@ use crate::timers::sleep_until;
 
 /// How much is kept of each of the two streams. However JSON escapes it, a result stays within one message.
 const KEPT_BYTES: usize = 1 << 20;
+/// Of a command that did not end by itself.
+const QUOTED_BYTES: usize = 4096;
 
 impl Stream {
     pub(super) async fn command(&mut self, command: Command) -> Result<Reply> {
@@ -131,6 +133,13 @@ async fn execute(sandbox: &RunSandbox, command: &Command) -> Result<Value, Strin
         }
     };
     let ((stdout, cut_out), (stderr, cut_err)) = (stdout.finish(), stderr.finish());
+    let exit = exit.map_err(|why| match format!("{stdout}{stderr}").trim_end() {
+        "" => why,
+        all => format!(
+            "{why}, and had written: {}",
+            &all[all.ceil_char_boundary(all.len().saturating_sub(QUOTED_BYTES))..]
+        ),
+    });
     Ok(json!({"exitCode": exit?, "stdout": stdout, "stderr": stderr, "truncated": cut_out || cut_err}))
 }
 
