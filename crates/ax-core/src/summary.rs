@@ -319,6 +319,10 @@ impl Summary {
                 self.memory = None;
                 self.status.conditions.retain(|condition| condition.kind != MEMORY_KEPT);
             }
+            // The command starts anew, so what the condition says of an earlier suspension no longer holds.
+            Event::Started if self.memory.is_none() => {
+                self.status.conditions.retain(|condition| condition.kind != MEMORY_KEPT || condition.status != "True");
+            }
             Event::Started | Event::Ended(_) => self.memory = None,
             _ => {}
         }
@@ -364,7 +368,12 @@ impl Summary {
             let reserved = self.resources().reserved();
             let amounts = [("cpu", reserved.cpu), ("memory", reserved.memory)];
             let amounts = amounts.into_iter().filter_map(|(name, amount)| Some(format!(" and {name} {}", amount?)));
-            self.wait(Reason::Queued, &format!("waiting for a free slot{}", amounts.collect::<String>()), None);
+            let amounts: String = amounts.collect();
+            self.wait(
+                Reason::Queued,
+                &format!("waiting for a free slot{amounts}, on the server or under a quota"),
+                None,
+            );
         }
     }
 

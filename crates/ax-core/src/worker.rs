@@ -27,6 +27,8 @@ impl Role {
 #[serde(default, rename_all = "camelCase")]
 pub struct Worker {
     pub name: String,
+    /// As the other servers of a cluster reach it.
+    pub address: String,
     pub role: Role,
     pub draining: bool,
     pub version: String,

@@ -13,7 +13,7 @@ use ax_store::{Member, Postgres, Store};
 
 use crate::cluster::keys::{ClusterKey, SHARED, read_own};
 use crate::error::{Error, blocking};
-use crate::files::{Bucket, Files, bucket};
+use crate::files::{Bucket, Files, bucket, kept_snapshots};
 use crate::lifetime::{instance, lock};
 use crate::storage::{self, Storage};
 
@@ -85,7 +85,7 @@ async fn copy(
     let mut snapshots = 0;
     for atespace in old.atespaces()? {
         let (mut roots, from, into) =
-            (source.store.snapshots(&atespace).await?, old.space(&atespace), shared.space(&atespace));
+            (kept_snapshots(&*source.store, &atespace).await?, old.space(&atespace), shared.space(&atespace));
         roots.sort_unstable();
         roots.dedup();
         snapshots += roots.len();

@@ -114,15 +114,19 @@ impl Server {
 
     /// Every run that `filter` lets through, read a page at a time.
     pub(crate) fn records(&'static self, filter: Filter) -> impl Stream<Item = Result<Record>> + Send + Unpin {
-        let pages = stream::try_unfold(Some(None), move |after: Option<Option<RunId>>| {
-            let filter = filter.clone();
-            async move {
-                let Some(after) = after else { return Ok::<_, Error>(None) };
-                let page = self.store.list(filter, after, PAGE).await?;
-                let next = page.get(PAGE - 1).map(|last| Some(last.id));
-                Ok(Some((stream::iter(page.into_iter().map(Ok)), next)))
-            }
-        });
-        Box::pin(pages.try_flatten())
+        records(&*self.store, filter)
     }
+}
+
+pub(crate) fn records(store: &dyn Store, filter: Filter) -> impl Stream<Item = Result<Record>> + Send + Unpin {
+    let pages = stream::try_unfold(Some(None), move |after: Option<Option<RunId>>| {
+        let filter = filter.clone();
+        async move {
+            let Some(after) = after else { return Ok::<_, Error>(None) };
+            let page = store.list(filter, after, PAGE).await?;
+            let next = page.get(PAGE - 1).map(|last| Some(last.id));
+            Ok(Some((stream::iter(page.into_iter().map(Ok)), next)))
+        }
+    });
+    Box::pin(pages.try_flatten())
 }

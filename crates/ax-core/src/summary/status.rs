@@ -48,6 +48,9 @@ pub struct Status {
     pub started_at: Option<Timestamp>,
     #[serde(skip_serializing_if = "is_default")]
     pub finished_at: Option<Timestamp>,
+    /// The server of a cluster that holds the run. It is not stored: a request for one run looks it up.
+    #[serde(skip_serializing_if = "is_default")]
+    pub worker: String,
     /// How often a Task's command was started.
     #[serde(skip_serializing_if = "is_default")]
     pub attempts: u32,

@@ -57,6 +57,10 @@ pub(crate) fn is_rejoining() -> bool {
 
 /// For a server that has started no process yet. Those of its earlier life are still its children.
 pub(crate) fn reap_orphans() {
+    if is_rejoining() {
+        // It was started as /proc/self/exe, and `ps` would show it as "exe".
+        let _ = std::fs::write("/proc/self/comm", "ax");
+    }
     while is_rejoining() && matches!(wait(WaitOptions::NOHANG), Ok(Some(_))) {}
 }
 

@@ -123,9 +123,12 @@ impl Cluster {
         self.peers.is_some()
     }
 
+    fn address(&self) -> Option<String> {
+        self.peers.as_ref().map(|peers| peers.address.clone())
+    }
+
     fn member(&self, server: &Server) -> Member {
-        let address = self.peers.as_ref().map(|peers| peers.address.clone());
-        Member { id: self.database.id(), address, worker: server.describe() }
+        Member { id: self.database.id(), address: self.address(), worker: server.describe() }
     }
 
     async fn look_at_members(&self) -> Result<()> {
@@ -171,6 +174,13 @@ impl Cluster {
             _ => None,
         })
     }
+
+    /// Empty where no server holds the run.
+    pub(crate) async fn holder_name(&self, run: RunId) -> Result<String> {
+        let Place::Held(holder) = self.database.place(run).await? else { return Ok(String::new()) };
+        let members = self.members.borrow();
+        Ok(members.iter().find(|member| member.id == holder).map(|held| held.worker.name.clone()).unwrap_or_default())
+    }
 }
 
 impl Server {
@@ -192,6 +202,7 @@ impl Server {
         let (capacity, load) = if self.is_api_only() { Default::default() } else { self.scheduler.capacity_and_load() };
         Worker {
             name: self.card.name.clone(),
+            address: self.cluster.as_ref().and_then(Cluster::address).unwrap_or_default(),
             role: self.card.role,
             draining: self.draining.is_cancelled(),
             version: env!("CARGO_PKG_VERSION").into(),

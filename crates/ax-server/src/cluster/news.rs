@@ -1,6 +1,6 @@
 //! Acts on what other servers have done. News only makes things quick: a look at the tables finds the same.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use futures::TryStreamExt;
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{sleep, timeout};
 
-use super::Cluster;
+use super::{Cluster, Errand, ServerId};
 use crate::error::Result;
 use crate::resources::{self, Edit};
 use crate::server::Server;
@@ -83,18 +83,31 @@ async fn hear(
 }
 
 /// Looking also ends the leases that have run out.
-async fn watch_members(cluster: &Cluster, news: Arc<Notify>, waiters: Arc<Notify>) {
-    let ids = || cluster.members.borrow().iter().map(|member| member.id).collect::<HashSet<_>>();
+async fn watch_members(cluster: &'static Cluster, news: Arc<Notify>, waiters: Arc<Notify>) {
+    let mut before = HashMap::new();
     loop {
-        let before = ids();
+        let now: HashMap<_, _> =
+            cluster.members.borrow().iter().map(|member| (member.id, member.worker.name.clone())).collect();
+        for (_, name) in before.iter().filter(|(id, _)| !now.contains_key(*id)) {
+            tracing::info!("the server {name:?} has left, or its lease has ended");
+            cluster.work.notify_one();
+            waiters.notify_one();
+        }
+        for id in now.keys().filter(|id| !before.contains_key(*id) && **id != cluster.database.id()) {
+            tokio::spawn(try_address(cluster, *id));
+        }
+        before = now;
         let _ = timeout(TICK, news.notified()).await;
         if let Err(error) = cluster.look_at_members().await {
             tracing::warn!("cannot list the servers: {error}");
         }
-        if !before.is_subset(&ids()) {
-            cluster.work.notify_one();
-            waiters.notify_one();
-        }
+    }
+}
+
+/// A wrong address would otherwise show only when a request is passed on.
+async fn try_address(cluster: &Cluster, other: ServerId) {
+    if let Err(error) = cluster.connect(other, &Errand::own()).await {
+        tracing::warn!("{error}; unless it has just stopped, check its --advertise");
     }
 }
 

@@ -14,7 +14,7 @@ use ax_core::event::Memory;
 use ax_core::id::{Atespace, SnapshotId};
 use ax_core::resource::Kind;
 use ax_snapshot::{Owner, Snapshots, Space, remove_tree};
-use ax_store::Filter;
+use ax_store::{Filter, Store};
 pub(crate) use bucket::Bucket;
 use futures::TryStreamExt;
 pub(crate) use lowers::Lower;
@@ -23,7 +23,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedRwLockReadGuard, RwLock};
 
 use crate::error::{Error, Result, blocking};
-use crate::server::Server;
+use crate::server::{Server, records};
 
 /// Deletions come in bursts, and one collection serves a whole burst.
 const SETTLE: Duration = Duration::from_millis(200);
@@ -210,7 +210,7 @@ impl Files {
         {
             return Ok(());
         }
-        roots.extend(server.kept_snapshots(atespace).await?);
+        roots.extend(kept_snapshots(&*server.store, atespace).await?);
         self.lowers.retain(atespace, &roots);
         let space = self.space(atespace);
         blocking(move || space.collect(&roots).map(|_| drop(gate))).await
@@ -227,20 +227,12 @@ impl Files {
     }
 }
 
-impl Server {
-    /// What events and resources name, and the memory of suspended Tasks.
-    pub(crate) async fn kept_snapshots(&'static self, atespace: &Atespace) -> Result<Vec<SnapshotId>> {
-        let tasks = self.records(Filter::Kind(Kind::Task, Some(atespace.clone())));
-        let memories: Vec<_> =
-            tasks.try_filter_map(|task| std::future::ready(Ok(task.summary.memory))).try_collect().await?;
-        Ok(self
-            .store
-            .snapshots(atespace)
-            .await?
-            .into_iter()
-            .chain(memories.into_iter().flat_map(Memory::snapshots))
-            .collect())
-    }
+/// What events and resources name, and the memory of suspended Tasks.
+pub(crate) async fn kept_snapshots(store: &dyn Store, atespace: &Atespace) -> Result<Vec<SnapshotId>> {
+    let tasks = records(store, Filter::Kind(Kind::Task, Some(atespace.clone())));
+    let memories: Vec<_> =
+        tasks.try_filter_map(|task| std::future::ready(Ok(task.summary.memory))).try_collect().await?;
+    Ok(store.snapshots(atespace).await?.into_iter().chain(memories.into_iter().flat_map(Memory::snapshots)).collect())
 }
 
 /// Removes a scratch folder. What cannot be removed now is removed at the next start.

@@ -43,7 +43,7 @@ pub(super) fn tell(record: &Record, entry: &Entry) {
     match &entry.event {
         Event::Started | Event::TurnStarted(_) => line!(debug, "started"),
         Event::Waiting { reason, .. } => line!(debug, %reason, "waiting"),
-        Event::Interrupted => line!(info, "recovered"),
+        Event::Interrupted => line!(info, "interrupted; it goes on from its log"),
         Event::Ended(outcome) | Event::TurnEnded(outcome) => match outcome.reason {
             Some(reason) => line!(info, %reason, "failed"),
             None => line!(debug, "completed"),

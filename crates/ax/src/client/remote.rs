@@ -179,6 +179,9 @@ impl Remote {
                 () if cause.contains("UnknownIssuer") => {
                     "name its authority in AX_CA_FILE, or with `ax ctx add --ca-file`"
                 }
+                () if cause.contains("CaUsedAsEndEntity") => {
+                    "it shows an authority's certificate as its own, so make one with basicConstraints=CA:FALSE"
+                }
                 () if cause.contains("certificate") => "use a name that its certificate has, or renew that",
                 () if cause.contains("corrupt message") => "if it has no TLS, leave https:// out",
                 () => "is `ax serve` running there?",

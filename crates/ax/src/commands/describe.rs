@@ -115,6 +115,7 @@ fn status_fields(sheet: &mut Sheet, status: &Status) {
     if status.pending_approval.is_none() {
         sheet.field("Message", &status.message);
     }
+    sheet.field("Worker", &status.worker);
     sheet.field("Exit Code", cell(status.exit_code));
     sheet.field("Started", time(status.started_at));
     sheet.field("Finished", time(status.finished_at));

@@ -6,8 +6,9 @@ use indicatif::BinaryBytes;
 use super::table::{Table, row};
 
 pub(crate) fn table(workers: &[Worker], wide: bool) -> String {
-    let mut rows = vec![row(&["NAME", "ROLE", "STATUS", "RUNS", "TASKS", "CPU", "MEMORY", "VERSION", "STARTED"])];
-    for Worker { name, role, draining, version, started_at, capacity, load, runs } in workers {
+    let mut rows =
+        vec![row(&["NAME", "ROLE", "STATUS", "RUNS", "TASKS", "CPU", "MEMORY", "ADDRESS", "VERSION", "STARTED"])];
+    for Worker { name, address, role, draining, version, started_at, capacity, load, runs } in workers {
         let share = |show: fn(u64) -> String, used, all| match role {
             Role::Api => "-".into(),
             _ => format!("{}/{}", show(used), show(all)),
@@ -24,6 +25,7 @@ pub(crate) fn table(workers: &[Worker], wide: bool) -> String {
                 load.memory_bytes,
                 capacity.memory_bytes,
             ),
+            address.clone(),
             version.clone(),
             format!("{started_at:.0}"),
         ]);

@@ -177,6 +177,11 @@ fn a_counter_in_memory_survives_suspensions_a_collection_and_a_crash_of_the_serv
         rig.ax(&["fork", "task/t", "--name", "copy"]);
         rig.ax(&["resume", "copy"]);
         until(|| (rig.ax(&["logs", "copy"]).matches("started").count() == 2).then_some(()));
+
+        // A crash while it runs loses the memory.
+        assert_eq!(count(&rig), "4");
+        rig.crash();
+        assert_eq!((count(&rig).as_str(), memory_condition(&rig)), ("1", Value::Null));
     }
 }
 

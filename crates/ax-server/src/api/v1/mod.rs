@@ -245,7 +245,13 @@ impl Ax for Api {
         if !name.kind.is_run() {
             return reply(resources::get(self.0, Caller::of(&request), &name, &request.get_ref().uid).await?);
         }
-        reply(resource(&run_of(self.0, Caller::of(&request), Some(request.get_ref())).await?)?)
+        let mut record = run_of(self.0, Caller::of(&request), Some(request.get_ref())).await?;
+        if let Some(cluster) =
+            self.0.peers().filter(|_| record.summary.status.phase == ax_core::summary::Phase::Running)
+        {
+            std::sync::Arc::make_mut(&mut record.summary).status.worker = cluster.holder_name(record.id).await?;
+        }
+        reply(resource(&record)?)
     }
 
     async fn list(&self, request: Request<v1::ListRequest>) -> Answer<v1::ListResponse> {

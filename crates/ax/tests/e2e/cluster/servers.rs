@@ -37,6 +37,7 @@ fn a_task_suspended_on_one_worker_wakes_on_another_with_its_files() {
     assert_eq!(curl(&[&format!("http://{}/readyz", first.address())]), "ok");
     let second = stores.node("second", "both").started();
     until(|| (api.workers()[1]["load"]["tasks"] == 1).then_some(()));
+    assert_eq!(api.status("web")["worker"], "first");
     let table = second.ax(&["get", "workers"]);
     let rows: Vec<Vec<_>> = table.lines().map(|line| line.split_whitespace().take(3).collect()).collect();
     assert_eq!(rows[1..], [["api", "api", "Ready"], ["first", "worker", "Ready"], ["second", "both", "Ready"]]);
