@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
-use granit_parser::{Event, Marker, Parser, ScalarStyle, Span, StrInput, Tag};
+use granit_parser::{ErrorKind, Event, Marker, Parser, ScalarStyle, Span, StrInput, Tag};
 
 use super::{Position, Problem};
 
@@ -89,8 +89,10 @@ impl<'a> Builder<'a> {
             .parser
             .next_event()
             .ok_or_else(|| Problem { at: None, message: "invalid YAML: it ends too early".into() })?
-            .map_err(|error| {
-                problem(position(error.marker()), format!("invalid YAML: {}", printable(&error.info())))
+            .map_err(|error| match error.kind() {
+                // The parser reads ahead, and may meet its own limit before a node meets ours.
+                ErrorKind::RecursionLimitExceeded => too_deep(position(error.marker())),
+                _ => problem(position(error.marker()), format!("invalid YAML: {}", printable(&error.info()))),
             })?;
         let offset = |marker: &Marker| marker.byte_offset().unwrap_or(marker.index());
         match &self.document_start {
@@ -125,7 +127,6 @@ impl<'a> Builder<'a> {
             let message = format!("the tag {:?} is not supported; write the value itself", tag.original());
             self.problems.push(problem(at, message));
         }
-        let too_deep = || problem(at, format!("nesting is over the limit of {MAX_DEPTH} levels"));
         let node = match event {
             Event::Scalar { value, style, tag, .. } => {
                 let is_text = !matches!(style, ScalarStyle::Plain { .. })
@@ -136,7 +137,7 @@ impl<'a> Builder<'a> {
                 Node { at, value, is_text, bytes, depth: 0 }
             }
             Event::Alias { anchor_id, .. } => self.alias(*anchor_id, at)?,
-            _ if depth == MAX_DEPTH => return Err(too_deep()),
+            _ if depth == MAX_DEPTH => return Err(too_deep(at)),
             _ => {
                 let children = self.children(depth + 1)?;
                 let bytes = NODE_BYTES + children.iter().map(|child| child.bytes).sum::<usize>();
@@ -149,7 +150,7 @@ impl<'a> Builder<'a> {
             }
         };
         if depth + node.depth > MAX_DEPTH {
-            return Err(too_deep());
+            return Err(too_deep(at));
         }
         if let Some(anchor) = event.anchor_id() {
             self.anchors.insert(anchor, node.clone());
@@ -210,6 +211,10 @@ fn printable(text: &str) -> String {
 
 fn position(marker: &Marker) -> Position {
     Position { line: marker.line(), column: marker.col() + 1 }
+}
+
+fn too_deep(at: Position) -> Problem {
+    problem(at, format!("nesting is over the limit of {MAX_DEPTH} levels"))
 }
 
 fn problem(at: Position, message: impl Into<String>) -> Problem {

@@ -65,7 +65,7 @@ pub(crate) struct Stage {
 pub(crate) enum Guest {
     /// It takes descriptors, as a native sandbox's PID 1 does, or is that.
     Near(Arc<Control>),
-    Far(Tunnel, Memory),
+    Far(Box<Tunnel>, Memory),
 }
 
 /// What it takes to write a checkpoint.
@@ -108,7 +108,7 @@ pub(crate) async fn start(
         let tunnel = Tunnel::new(stage.clone(), stdin.ok_or(Error::Stopped)?, stdout);
         let Spec { network, limits, replaceable_init, .. } = *spec;
         let started = tunnel.start(Spec { network, limits, replaceable_init, ..Spec::default() }).await;
-        (started.map(|()| Guest::Far(tunnel, memory)), stderr)
+        (started.map(|()| Guest::Far(Box::new(tunnel), memory)), stderr)
     } else {
         let (ours, theirs) = Channel::open()?;
         let command = runtime.command(&["run", "--detach", "--no-new-keyring"], false);

@@ -131,7 +131,7 @@ impl Tunnel {
     }
 
     pub(crate) async fn start(&self, spec: Spec) -> Result<(), Error> {
-        Ok(self.link.ask(&Inward::Start(Box::new(spec))).await?.0)
+        self.link.ask(&Inward::Start(Box::new(spec))).await.map(|((), _)| ())
     }
 
     /// `purpose` is `Spawn` or `Resume`.
@@ -163,7 +163,7 @@ impl Tunnel {
     }
 
     pub(crate) async fn listen(&self, port: u16) -> Result<(), Error> {
-        Ok(self.link.ask(&Inward::Listen(port)).await?.0)
+        self.link.ask(&Inward::Listen(port)).await.map(|((), _)| ())
     }
 
     pub(crate) async fn connect(&self, stage: &Control, port: u16) -> Result<TcpStream, Error> {

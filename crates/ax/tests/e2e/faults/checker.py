@@ -63,7 +63,7 @@ def check_chat(job, log, files, effects):
     if any(f"call-{step}" not in started for step in [*effects, *lines]):
         yield 3, "a tool had an effect, and no intent in the log"
     for event in finished:
-        if event.get("exitCode") == 0 and event["call"].removeprefix("call-") not in [*effects, *lines]:
+        if event["outcome"] == "succeeded" and event["call"].removeprefix("call-") not in [*effects, *lines]:
             yield 1, f"{event['call']} succeeded, and its effect is gone"
 
 
