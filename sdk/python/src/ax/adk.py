@@ -119,7 +119,7 @@ class _Sessions(InMemorySessionService):
             self.this_turn.append(event)
             self._unsaved.append(event)
             if not self._needs_the_next(event):
-                await self.flush()
+                await self.flush(event.branch)
         return event
 
     def _needs_the_next(self, event: Event) -> bool:
@@ -129,8 +129,10 @@ class _Sessions(InMemorySessionService):
             return author is not None and isinstance(author.parent_agent, SequentialAgent | LoopAgent)
         return bool(event.finish_reason) and event.is_final_response()
 
-    async def flush(self) -> None:
-        events, self._unsaved = self._unsaved, []
+    async def flush(self, branch: str | None = None) -> None:
+        """Leaves the events of branches that run beside `branch`, which still wait for their own next."""
+        events = [event for event in self._unsaved if not _are_parallel(event.branch, branch)]
+        self._unsaved = [event for event in self._unsaved if _are_parallel(event.branch, branch)]
         own = [event for event in events if event.author not in (_USER, _OTHER)]
         if events:
             record = {"events": [event.model_dump_json(exclude_none=True, fallback=str) for event in events]}
@@ -194,6 +196,10 @@ def _has_answered(root: BaseNode | None, events: list[Event]) -> bool:
     while isinstance(agent, LlmAgent) and agent is not root and agent.mode in (None, "chat"):
         agent = agent.parent_agent
     return agent is root and said[-1].is_final_response() and not said[-1].actions.transfer_to_agent
+
+
+def _are_parallel(first: str | None, second: str | None) -> bool:
+    return bool(first and second and any(a != b for a, b in zip(first.split("."), second.split("."), strict=False)))
 
 
 def _key(context: ToolContext) -> str:
