@@ -32,7 +32,7 @@ class Local:
 
     def __call__(self, *arguments: str, stdin: bytes = b"") -> str:
         """The output of an ax command that must succeed."""
-        argv = [self.program, *arguments]
+        argv = [self.program, *(["--config=ax.yaml"] if (self.folder / "ax.yaml").exists() else []), *arguments]
         if stdin:
             return subprocess.check_output(argv, env=self.env, cwd=self.folder, input=stdin).decode()
         return subprocess.check_output(argv, env=self.env, cwd=self.folder, stdin=subprocess.DEVNULL).decode()

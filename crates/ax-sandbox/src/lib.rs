@@ -19,9 +19,11 @@ mod load;
 mod oci;
 mod process;
 mod sandbox;
+mod spare;
 mod spec;
 mod stream;
 mod wire;
+mod zygote;
 
 pub use diagnose::{Check, diagnose, diagnose_in};
 pub use egress::{Egress, PROXY};

@@ -27,6 +27,7 @@ use crate::process::{Handle, Process};
 use crate::spec::{Command, Spec};
 use crate::stream::watch;
 use crate::wire::{Channel, Plan, Request};
+use crate::zygote::Forked;
 
 const BACKLOG: u32 = 1024;
 
@@ -57,7 +58,7 @@ struct Accounts {
 }
 
 impl Sandbox {
-    pub(crate) async fn build(control: Channel, pidfd: OwnedFd, cgroups: Cgroups, spec: Spec) -> Result<Self, Error> {
+    pub(crate) async fn build(Forked { control, pidfd }: Forked, cgroups: Cgroups, spec: Spec) -> Result<Self, Error> {
         let init = watch(pidfd, Interest::READABLE).context("watch the sandbox")?;
         let (entrances, control) = (cgroups.entrances()?, Arc::new(Control(control)));
         let (near, accounts) = (Guest::Near(control.clone()), Mutex::new(Accounts { cgroups, oom_killed: false }));

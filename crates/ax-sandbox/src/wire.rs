@@ -28,6 +28,12 @@ const MAX_FDS: usize = 8;
 /// Stands for a message too long for a packet, which is then in the last descriptor.
 const SPILLED: &[u8] = b"@";
 
+/// What a PID 1 is told to get ready, where its plan comes later.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Ahead {
+    pub(crate) network: bool,
+}
+
 /// The first message to a PID 1.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Plan {

@@ -12,17 +12,19 @@ use rustix::io::Errno;
 use rustix::mount::{MountPropagationFlags, mount_change};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket, socket_with};
 use rustix::process::{Pid, WaitOptions, wait};
+use rustix::thread::set_name;
 
 use super::command::{self, Bounds};
 use super::heir::Heir;
+use super::host::System;
 use super::pause::Pauses;
 use super::rename::Renames;
-use super::{capture, census, gvisor, privileges, root, stage};
+use super::{capture, census, gvisor, privileges, root, stage, zygote};
 use crate::diagnose::namespaces_refused;
 use crate::error::{Context, Error, checked};
 use crate::oci::Stage;
 use crate::spec::{Command, Spec};
-use crate::wire::{self, Plan, Request, Signal};
+use crate::wire::{self, Ahead, Plan, Request, Signal};
 
 /// What a PID 1 is the first process of.
 #[derive(Clone, Copy)]
@@ -34,22 +36,27 @@ pub(super) enum Role<'a> {
     Gvisor,
 }
 
-pub(super) fn run(control: &OwnedFd) {
+pub(super) fn run(control: &OwnedFd, ahead: Option<Ahead>) {
+    let _ = ahead.map(|_| set_name(c"ax-spare"));
     // This overlaps with the zygote's writing of the id maps. The server sends the spec only after that.
     let unshared = unshare();
+    let ahead = ahead.filter(|_| unshared.is_ok());
+    let captured = ahead.filter(|ahead| ahead.network).map(|_| capture::start());
+    let system = ahead.map(|_| System::open()).unwrap_or_default();
     let Ok(Some((Plan { spec, stage }, cgroup_entrances))) = wire::receive(control) else { return };
+    let _ = set_name(zygote::NAME);
     let role = stage.as_ref().map_or(Role::Native, Role::Stage);
     let sockets = unshared.and_then(|()| {
         rustix::system::sethostname(spec.hostname.as_bytes()).context("set the host name")?;
-        if spec.network { capture::start() } else { Ok(Vec::new()) }
+        if spec.network { captured.unwrap_or_else(capture::start) } else { Ok(Vec::new()) }
     });
-    serve(control, sockets.and_then(|sockets| Ok((build(control, &spec, cgroup_entrances, role)?, sockets))));
+    serve(control, sockets.and_then(|sockets| Ok((build(control, &spec, cgroup_entrances, role, system)?, sockets))));
 }
 
 /// For a PID 1 whose namespaces and network are made already.
 pub(super) fn run_as_guest(control: &OwnedFd, role: Role<'_>) {
     if let Ok(Some((Plan { spec, .. }, cgroup_entrances))) = wire::receive(control) {
-        serve(control, build(control, &spec, cgroup_entrances, role).map(|init| (init, Vec::new())));
+        serve(control, build(control, &spec, cgroup_entrances, role, System::default()).map(|init| (init, Vec::new())));
     }
 }
 
@@ -79,7 +86,12 @@ fn build<'a>(
     spec: &Spec,
     cgroup_entrances: Vec<OwnedFd>,
     role: Role<'_>,
+    mut system: System,
 ) -> Result<Init<'a>, Error> {
+    // An heir would inherit the descriptors.
+    if spec.replaceable_init {
+        system = System::default();
+    }
     let bounds = Bounds { cgroup_entrances, pids: spec.limits.pids, file_bytes: spec.limits.file_bytes };
     super::start_session().context("leave the server's session")?;
     // gVisor has no detached mounts, so there the heir's must come second, to lie on top.
@@ -88,8 +100,8 @@ fn build<'a>(
     let own_proc = mounted.map_or_else(root::create_proc, Ok)?;
     let (shown, mut tree) = (bequest.as_ref().map_or(&own_proc, |bequest| &bequest.proc), None);
     match role {
-        Role::Native => root::enter(spec, shown)?,
-        Role::Stage(stage) => tree = Some(stage::set(spec, stage, shown)?),
+        Role::Native => root::enter(spec, shown, system)?,
+        Role::Stage(stage) => tree = Some(stage::set(spec, stage, shown, system)?),
         Role::Container => root::enter_built(shown)?,
         Role::Gvisor => gvisor::become_agent(&own_proc)?,
     }

@@ -8,6 +8,7 @@ mod copy_up;
 mod etc;
 mod gvisor;
 mod heir;
+mod host;
 mod init;
 mod mount;
 mod netlink;

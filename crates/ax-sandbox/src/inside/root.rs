@@ -6,7 +6,7 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use rustix::fs::{
     AtFlags, CWD, Mode, OFlags, StatVfsMountFlags, fchmod, fgetxattr, mkdirat, openat, statat, statvfs, symlinkat,
@@ -16,6 +16,7 @@ use rustix::io::Errno;
 use rustix::mount::{MountAttrFlags, MoveMountFlags, UnmountFlags, move_mount, unmount};
 use rustix::process::{chdir, fchdir, pivot_root};
 
+use super::host::{self, BESIDE_USR, Graft, System};
 use super::mount::{self, FOLDER_MODE, READ_ONLY, WRITABLE};
 use super::{etc, privileges};
 use crate::diagnose::{overlay_refused, proc_refused};
@@ -23,8 +24,6 @@ use crate::error::{Context, Error};
 use crate::oci::TREE;
 use crate::spec::{HOME, Spec};
 
-/// Each is a symlink into `/usr` on most hosts, and a folder on older ones.
-const BESIDE_USR: [&str; 6] = ["/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];
 const OWN_FOLDERS: [&str; 3] = ["proc", "dev", "dev/pts"];
 const TMP_MODE: Mode = Mode::from_raw_mode(0o1777);
 const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
@@ -32,49 +31,9 @@ const DEVICE_FLAGS: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID.union(Mou
 const NO_NAMESPACES: (&str, &str) = ("sys/user/max_user_namespaces", "0");
 pub(super) const OPEN_PORTS: (&str, &str) = ("sys/net/ipv4/ip_unprivileged_port_start", "0");
 
-/// A mount that waits for its place in the tree.
-pub(super) struct Graft {
-    path: PathBuf,
-    mount: OwnedFd,
-    /// Folders to cover, relative to the mount.
-    hidden: Vec<PathBuf>,
-}
-
-impl Graft {
-    pub(super) fn new(path: impl Into<PathBuf>, mount: OwnedFd) -> Self {
-        Self { path: path.into(), mount, hidden: Vec::new() }
-    }
-
-    /// Shows a host path read-only. `hidden` holds resolved paths.
-    fn from_host(path: &Path, hidden: &[PathBuf]) -> io::Result<Self> {
-        let real = fs::canonicalize(path)?;
-        if let Some(folder) = hidden.iter().find(|folder| real.starts_with(folder)) {
-            let cause = format!("{folder:?} is ax's own, and no sandbox may see it");
-            return Err(io::Error::new(io::ErrorKind::PermissionDenied, cause));
-        }
-        let mut hidden: Vec<PathBuf> = hidden.iter().filter_map(|f| Some(f.strip_prefix(&real).ok()?.into())).collect();
-        hidden.sort();
-        hidden.dedup_by(|inner, outer| inner.starts_with(outer));
-        Ok(Self { path: path.into(), mount: mount::bind(CWD, real, READ_ONLY)?, hidden })
-    }
-
-    pub(super) fn attach(&self, root: &OwnedFd) -> Result<(), Error> {
-        mount::attach(&self.mount, root, &self.path).map_err(|cause| match cause {
-            Errno::ROFS => Error::bad_path(&self.path, "it would lie in a read-only folder; choose another path"),
-            _ => Error::bad_path(&self.path, cause),
-        })?;
-        for folder in &self.hidden {
-            mount::create("tmpfs", &["mode=0555"], READ_ONLY)
-                .and_then(|cover| mount::attach(&cover, &self.mount, folder))
-                .context(format_args!("hide {:?}", self.path.join(folder)))?;
-        }
-        Ok(())
-    }
-}
-
-pub(super) fn enter(spec: &Spec, proc: &OwnedFd) -> Result<(), Error> {
+pub(super) fn enter(spec: &Spec, proc: &OwnedFd, system: System) -> Result<(), Error> {
     set_sysctl(proc, OPEN_PORTS).context("make the sandbox's /proc")?;
-    switch_to(&build(spec, Vec::new(), Some(proc), lay_over_root)?).context("switch to the sandbox's root")
+    switch_to(&build(spec, system, Vec::new(), Some(proc), lay_over_root)?).context("switch to the sandbox's root")
 }
 
 /// In a container, enters the tree that was built on its stage.
@@ -96,12 +55,13 @@ fn lay_over_root(root: &OwnedFd) -> Result<(), Errno> {
 /// Returns the tree. `place` attaches it somewhere, once every host path is open.
 pub(super) fn build(
     spec: &Spec,
+    system: System,
     mut grafts: Vec<Graft>,
     proc: Option<&OwnedFd>,
     place: impl FnOnce(&OwnedFd) -> Result<(), Errno>,
 ) -> Result<OwnedFd, Error> {
     let scratch = open_folder(&spec.dir)?;
-    grafts.extend(host_grafts(spec)?);
+    grafts.extend(host::grafts(spec, system)?);
     let image = spec.image.as_deref().map(open_folder).transpose()?;
     let image_upper = spec.image_upper.as_deref().map(open_folder).transpose()?;
     let mut overlays = Vec::new();
@@ -164,33 +124,6 @@ fn attach_grafts(mut grafts: Vec<Graft>, root: &OwnedFd) -> Result<(), Error> {
 fn open_folder(path: &Path) -> Result<OwnedFd, Error> {
     rustix::fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
         .context(format_args!("open {path:?}"))
-}
-
-fn host_grafts(spec: &Spec) -> Result<Vec<Graft>, Error> {
-    let mut hidden = Vec::new();
-    for folder in &spec.hidden {
-        match fs::canonicalize(folder) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            other => hidden.push(other.context(format_args!("hide {folder:?}"))?),
-        }
-    }
-    let mut grafts = Vec::new();
-    let folders = BESIDE_USR.into_iter().map(PathBuf::from).filter(|path| !path.is_symlink());
-    let system = spec.image.is_none().then(|| folders.chain(["/usr".into()]).chain(etc::host_paths()));
-    for path in system.into_iter().flatten() {
-        // What the user mounts there takes its place.
-        if spec.mounts.iter().any(|mount| path.starts_with(mount)) {
-            continue;
-        }
-        match Graft::from_host(&path, &hidden) {
-            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied) => {}
-            other => grafts.push(other.map_err(|cause| Error::bad_path(&path, cause))?),
-        }
-    }
-    for path in &spec.mounts {
-        grafts.push(Graft::from_host(path, &hidden).map_err(|cause| Error::bad_path(path, cause))?);
-    }
-    Ok(grafts)
 }
 
 fn make_folder(parent: &OwnedFd, name: &str, mode: Mode) -> Result<OwnedFd, Errno> {

@@ -7,8 +7,9 @@ use rustix::fs::CWD;
 use rustix::mount::{MountAttrFlags, MoveMountFlags, move_mount};
 
 use super::etc;
+use super::host::{Graft, System};
 use super::mount::{self, READ_ONLY, WRITABLE};
-use super::root::{self, Graft};
+use super::root;
 use crate::error::{Context, Error};
 use crate::oci::{BUNDLE, MEMORY, ROOT, Stage, TMP, TREE};
 use crate::spec::{AGENT_ID, Spec, USER};
@@ -16,7 +17,7 @@ use crate::spec::{AGENT_ID, Spec, USER};
 const ACTION: &str = "make the runtime's bundle";
 
 /// Returns the sandbox's tree.
-pub(super) fn set(spec: &Spec, stage: &Stage, proc: &OwnedFd) -> Result<OwnedFd, Error> {
+pub(super) fn set(spec: &Spec, stage: &Stage, proc: &OwnedFd, system: System) -> Result<OwnedFd, Error> {
     let show = |(path, inside): &(_, _)| {
         Ok(Graft::new(inside, mount::bind(CWD, path, READ_ONLY).context(format_args!("open {path:?}"))?))
     };
@@ -31,7 +32,7 @@ pub(super) fn set(spec: &Spec, stage: &Stage, proc: &OwnedFd) -> Result<OwnedFd,
         let path = if stage.is_gvisor { ROOT.into() } else { format!("{ROOT}{TREE}") };
         mount::attach(tree, made.insert(bundle), path)
     };
-    let tree = root::build(spec, in_tree, None, place)?;
+    let tree = root::build(spec, system, in_tree, None, place)?;
     let bundle = made.ok_or(Error::Stopped)?;
     let rootfs = mount::make_path(bundle.as_fd(), Path::new(ROOT), true).context(ACTION)?;
     beside.iter().try_for_each(|graft| graft.attach(&rootfs))?;

@@ -19,6 +19,7 @@ tests![
     dropping_a_sandbox_kills_it,
     killing_the_server_leaves_no_process,
     a_dead_launcher_is_replaced_and_its_sandboxes_live_on,
+    a_spare_is_used_once_and_a_dead_one_is_passed_over,
     diagnosis_passes_here_and_names_an_unusable_folder,
 ];
 
@@ -75,6 +76,12 @@ impl Server {
         }
         found.split_off(1)
     }
+
+    fn spare(&self) -> Option<i32> {
+        let is_spare =
+            |pid: &i32| fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name == "ax-spare\n");
+        self.descendants().into_iter().find(is_spare)
+    }
 }
 
 /// The parent of a process, unless the process has ended.
@@ -130,10 +137,11 @@ async fn killing_the_server_leaves_no_process() {
     let mut server = Server::new(&host);
     server.start_sandbox(1).await;
     server.start_sandbox(2).await;
+    until(async || server.spare().is_some()).await;
     let processes = server.descendants();
     match runtime() {
-        Some(_) => assert!(processes.len() > 6),
-        None => assert_eq!(processes.len(), 6, "the zygote, two of PID 1 and sleep, and one replaced PID 1"),
+        Some(_) => assert!(processes.len() > 7),
+        None => assert_eq!(processes.len(), 7, "the zygote, a spare, two of PID 1 and sleep, and one replaced PID 1"),
     }
     server.0.kill().await.unwrap();
     until(async || processes.iter().all(|pid| live_parent(*pid).is_none())).await;
@@ -145,6 +153,21 @@ async fn a_dead_launcher_is_replaced_and_its_sandboxes_live_on() {
     server.start_sandbox(1).await;
     kill_process(Pid::from_raw(server.descendants()[0]).unwrap(), Signal::KILL).unwrap();
     server.start_sandbox(2).await;
+}
+
+async fn a_spare_is_used_once_and_a_dead_one_is_passed_over() {
+    let host = Host::new();
+    let mut server = Server::new(&host);
+    server.start_sandbox(1).await;
+    until(async || server.spare().is_some()).await;
+    let first = server.spare().unwrap();
+    server.start_sandbox(2).await;
+    until(async || server.spare().is_some_and(|spare| spare != first)).await;
+    assert!(live_parent(first).is_some());
+    let second = server.spare().unwrap();
+    kill_process(Pid::from_raw(second).unwrap(), Signal::KILL).unwrap();
+    until(async || !fs::exists(format!("/proc/{second}")).unwrap()).await;
+    server.start_sandbox(3).await;
 }
 
 async fn diagnosis_passes_here_and_names_an_unusable_folder() {

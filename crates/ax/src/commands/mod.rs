@@ -56,6 +56,7 @@ pub(crate) struct Cli {
 }
 
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Run a command in a sandbox, as a Task
     Run(run::Args),

@@ -1,0 +1,105 @@
+//! The server's side of the zygote, which it starts when there is none.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::process::Stdio;
+use std::sync::Arc;
+
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+use rustix::io::Errno;
+use tokio::sync::Mutex;
+use tokio::task::spawn_blocking;
+
+use crate::error::{Context, Error};
+use crate::identity::host_owner;
+use crate::inside::LAUNCHER_ARGV;
+use crate::wire::{Ahead, Channel};
+
+#[derive(Debug, Default)]
+pub(crate) struct Zygote(Mutex<Option<Arc<Channel>>>);
+
+/// A PID 1 that waits for its plan. It ends when this is dropped.
+#[derive(Debug)]
+pub(crate) struct Forked {
+    pub(crate) control: Channel,
+    pub(crate) pidfd: OwnedFd,
+}
+
+impl Zygote {
+    pub(crate) async fn fork(&self, ahead: Option<Ahead>) -> Result<Forked, Error> {
+        match self.ask(ahead).await {
+            // The zygote had died. It has been forgotten, so this starts another.
+            Err(Error::Stopped) => self.ask(ahead).await,
+            other => other,
+        }
+    }
+
+    async fn ask(&self, ahead: Option<Ahead>) -> Result<Forked, Error> {
+        let zygote = self.channel().await?;
+        let (control, theirs) = Channel::open()?;
+        let forked = async {
+            zygote.send(&ahead, &[theirs.as_fd()]).await?;
+            drop(theirs);
+            tokio::select! {
+                biased;
+                pidfd = control.descriptor() => pidfd,
+                // The zygote says nothing on its own socket, so this ends only with its death.
+                died = zygote.descriptor() => died,
+            }
+        };
+        let pidfd = forked.await;
+        if matches!(pidfd, Err(Error::Stopped)) {
+            self.0.lock().await.take_if(|current| Arc::ptr_eq(current, &zygote));
+        }
+        Ok(Forked { control, pidfd: pidfd? })
+    }
+
+    async fn channel(&self) -> Result<Arc<Channel>, Error> {
+        const ACTION: &str = "start the sandbox launcher";
+        let mut slot = self.0.lock().await;
+        if let Some(zygote) = &*slot {
+            return Ok(zygote.clone());
+        }
+        let (ours, theirs) = Channel::open()?;
+        let program = spawn_blocking(open_program).await.context(ACTION)?.context(ACTION)?;
+        // It exits when its socket closes, and tokio reaps it.
+        tokio::process::Command::new(format!("/proc/self/fd/{}", program.as_raw_fd()))
+            .arg0(LAUNCHER_ARGV[0])
+            .arg(LAUNCHER_ARGV[1])
+            .env_clear()
+            .current_dir("/")
+            .process_group(0)
+            .stdin(theirs)
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()
+            .context(ACTION)?;
+        Ok(slot.insert(Arc::new(ours)).clone())
+    }
+}
+
+/// The program for the zygote. A command whose interpreter is `/proc/self/exe` gets hold of that file, so where the
+/// sandbox's user could change ours, it is a sealed copy.
+fn open_program() -> io::Result<File> {
+    let mut program = File::open("/proc/self/exe")?;
+    let metadata = program.metadata()?;
+    if metadata.uid() != host_owner().0 && metadata.mode() & 0o022 == 0 {
+        return Ok(program);
+    }
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let mut copy = File::from(match memfd_create(LAUNCHER_ARGV[0], flags | MemfdFlags::EXEC) {
+        // Before Linux 6.3 there is no such flag, and no need for it.
+        Err(Errno::INVAL) => memfd_create(LAUNCHER_ARGV[0], flags),
+        Err(Errno::ACCESS) => {
+            return Err(io::Error::other(
+                "vm.memfd_noexec forbids a private copy of ax; install ax as a file of root's",
+            ));
+        }
+        other => other,
+    }?);
+    io::copy(&mut program, &mut copy)?;
+    fcntl_add_seals(&copy, SealFlags::SEAL | SealFlags::SHRINK | SealFlags::GROW | SealFlags::WRITE)?;
+    Ok(copy)
+}
