@@ -32,7 +32,7 @@ export function approval(run, signal, { named } = {}) {
     const answer = h('input', { placeholder: 'Your answer', 'aria-label': 'Answer' });
     const send = async () => {
       if (!answer.value.trim()) return answer.focus();
-      await call('StartTurn', { atespace: run.ref.atespace, conversation: run.ref.name, inputs: [{ text: answer.value }] });
+      await call('Decide', { run: run.ref, id, approved: true, comment: answer.value });
       toast('Answered.');
       card.inert = true;
     };

@@ -92,7 +92,6 @@ async fn dispatch<B: Backend>(backend: &B, name: &str, request: &Parts, body: &[
         "Suspend" => one(&output, &send!(suspend)),
         "Resume" => one(&output, &send!(resume with ResumeRequest)),
         "Decide" => one(&output, &send!(decide with DecideRequest)),
-        "StartTurn" => one(&output, &send!(start_turn with StartTurnRequest)),
         "Fork" => one(&output, &send!(fork with ForkRequest)),
         _ => return Err(unknown()),
     })

@@ -132,8 +132,18 @@ impl Conversation {
             return Ok(vec![ended, started]);
         }
         Err(Refusal::Conflict(match &turn.pending {
+            Some(pending) if wants_input(&pending.id) => {
+                format!(
+                    "a turn is already in flight, and waits for an approval whose comment answers: {}",
+                    pending.question
+                )
+            }
             Some(pending) => {
-                format!("a turn is already in flight, and waits for an approval or a denial: {}", pending.question)
+                format!(
+                    "a turn is already
+ in flight, and waits for an approval or a denial: {}",
+                    pending.question
+                )
             }
             None => "a turn is already in flight; follow it with --resume, or cancel it".into(),
         }))
