@@ -4,6 +4,7 @@
 Usage: bench/time_travel.py PATH_TO_AX. Needs git, gcc and 5 GiB of disk. Exits with 1 if it misses a target.
 """
 
+import os
 import random
 import statistics
 import subprocess
@@ -27,6 +28,7 @@ def median_ms(measure: Callable[[], float], rounds: int = ROUNDS) -> float:
 
 
 def bytes_in(folder: Path) -> int:
+    time.sleep(2)  # A sandbox's scratch folder is removed after its Task has ended.
     return int(subprocess.check_output(["du", "-sB1", folder]).split()[0])
 
 
@@ -37,6 +39,7 @@ def fill(tree: Path) -> None:
         for name in range(FILES_EACH):
             (tree / str(folder) / str(name)).write_bytes(source.randbytes(FILE_BYTES))
     build(tree)
+    os.sync()
 
 
 def git_commit_ms(ax: Local, tree: Path) -> float:
@@ -84,8 +87,8 @@ def measure(ax: Local, tree: Path) -> list[tuple[str, float, str, float, float]]
 
     woken = median_ms(wake)
     running, frozen = median_ms(lambda: after_a_pause("awake")), median_ms(lambda: after_a_pause("dozes"))
-    if ax("events", "dozes").count("thawed") < ROUNDS - 1:
-        raise RuntimeError("the Task was not frozen between requests")
+    if (events := ax("events", "dozes")).count("thawed") < ROUNDS - 1:
+        raise RuntimeError(f"the Task was not frozen between requests:\n{events}")
     copy = median_ms(lambda: ax.seconds(["cp", "-a", str(tree), str(ax.folder / "copy")]), rounds=1)
     return [
         ("snapshot after an edit, ms", snapshot, "git add and commit", git_commit_ms(ax, tree), 1 / 2),
