@@ -20,6 +20,8 @@ use axum::http::{StatusCode, Version};
 use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+use futures::StreamExt;
+use futures::stream::BoxStream;
 use tokio::sync::{broadcast, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
@@ -35,7 +37,7 @@ const SERVICES: [&str; 5] =
     ["ax.v1.Ax", "ax.v1alpha1.AX", "ax.ControllerService", "ax.ExecutionService", "ax.ConversationService"];
 
 type Answer<T> = Result<tonic::Response<T>, Status>;
-type Replies<T> = ReceiverStream<Result<T, Status>>;
+type Replies<T> = BoxStream<'static, Result<T, Status>>;
 
 pub(crate) fn router(server: &'static Server) -> anyhow::Result<axum::Router> {
     Ok(crate::auth::guarded(unguarded(server)?, server))
@@ -107,17 +109,17 @@ async fn only_grpc(request: Request, next: Next) -> Response {
     if is_grpc(&request) { next.run(request).await } else { StatusCode::NOT_FOUND.into_response() }
 }
 
-/// The sending end of a streamed answer.
-struct Outbox<T>(mpsc::Sender<Result<T, Status>>);
+/// The sending end of a streamed answer. Replies are boxed, since even an idle channel has room for 32 of its items.
+struct Outbox<T>(mpsc::Sender<Box<Result<T, Status>>>);
 
 impl<T> Outbox<T> {
     async fn send(&self, reply: T) -> Result<()> {
-        self.0.send(Ok(reply)).await.map_err(|_| Error::Aborted("the client went away".into()))
+        self.0.send(Box::new(Ok(reply))).await.map_err(|_| Error::Aborted("the client went away".into()))
     }
 
     /// For a thread that may block.
     fn send_blocking(&self, reply: T) -> std::io::Result<()> {
-        self.0.blocking_send(Ok(reply)).map_err(|_| std::io::Error::other("the client went away"))
+        self.0.blocking_send(Box::new(Ok(reply))).map_err(|_| std::io::Error::other("the client went away"))
     }
 }
 
@@ -129,17 +131,18 @@ where
     F: Future<Output = Result<(), E>> + Send + 'static,
 {
     let (sender, receiver) = mpsc::channel(4);
-    let producing = crate::auth::actor::inherit(produce(Outbox(sender.clone())));
+    // Unboxed, the task would have room for it twice.
+    let producing = Box::pin(crate::auth::actor::inherit(produce(Outbox(sender.clone()))));
     tokio::spawn(async move {
         let result = tokio::select! {
             result = producing => result,
             () = sender.closed() => return,
         };
         if let Err(error) = result {
-            let _ = sender.send(Err(error.into())).await;
+            let _ = sender.send(Box::new(Err(error.into()))).await;
         }
     });
-    Ok(tonic::Response::new(ReceiverStream::new(receiver)))
+    Ok(tonic::Response::new(ReceiverStream::new(receiver).map(|reply| *reply).boxed()))
 }
 
 /// The next change for a watch.

@@ -9,6 +9,8 @@ use tokio::sync::{Mutex, mpsc, watch};
 /// How long a command's input stays open for a client that has not attached yet.
 const PATIENCE: Duration = Duration::from_secs(5);
 
+type Reply = Box<Result<Update, tonic::Status>>;
+
 pub(crate) enum Input {
     Bytes(Vec<u8>),
     End,
@@ -23,7 +25,7 @@ pub(crate) struct Console {
 
 #[derive(Clone)]
 struct Client {
-    updates: mpsc::WeakSender<Result<Update, tonic::Status>>,
+    updates: mpsc::WeakSender<Reply>,
     /// The last event that it was sent.
     progress: watch::Receiver<Seq>,
 }
@@ -36,7 +38,7 @@ impl Default for Console {
 }
 
 impl Console {
-    pub(crate) fn attach(&self, updates: &mpsc::Sender<Result<Update, tonic::Status>>, progress: watch::Receiver<Seq>) {
+    pub(crate) fn attach(&self, updates: &mpsc::Sender<Reply>, progress: watch::Receiver<Seq>) {
         self.client.send_replace(Some(Client { updates: updates.downgrade(), progress }));
     }
 
@@ -52,7 +54,7 @@ impl Console {
             && let Some(updates) = client.updates.upgrade()
         {
             // A client that has gone away misses nothing that it wants.
-            let _ = updates.send(Ok(Update { update: Some(update::Update::Delta(delta)) })).await;
+            let _ = updates.send(Box::new(Ok(Update { update: Some(update::Update::Delta(delta)) }))).await;
         }
     }
 }
