@@ -14,11 +14,13 @@ from pathlib import Path
 
 import grpc
 from ax import _proto
-from ax._server import CHANNEL_OPTIONS
+from ax._server import PLAIN_OPTIONS
 from local import Local, local, manifest, until
 from report import exit_code, figure, target
 
 SUSPENDED, SANDBOXES, FOLLOWERS = 1_000_000, 1000, 10_000
+# The longest time between two measurements of an idle sandbox's disk.
+QUIET_SECONDS = 160
 
 
 def kib(pid: int, key: str = "Pss") -> int:
@@ -31,7 +33,8 @@ def descendants(pid: int) -> list[int]:
 
 
 def cpu_seconds(pid: int) -> float:
-    return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
+    user, system = Path(f"/proc/{pid}/stat").read_text().split()[13:15]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
 def timings(ax: Local, count: int) -> dict[str, float]:
@@ -43,7 +46,7 @@ def timings(ax: Local, count: int) -> dict[str, float]:
         return 1000 * sum(ax.seconds([ax.program, verb, f"t{number}"]) for verb in ("resume", "wait"))
 
     started = statistics.median(start() for _ in range(15))
-    with grpc.insecure_channel(f"unix:{ax.socket()}", CHANNEL_OPTIONS) as channel:
+    with grpc.insecure_channel(f"unix:{ax.socket()}", PLAIN_OPTIONS) as channel:
         request, pages = _proto.ListRequest(kind="task", page_size=100), []
         for _ in range(31):
             before = time.perf_counter()
@@ -87,8 +90,8 @@ def idle() -> None:
         ours = sum(map(kib, {server, *descendants(server)} - commands())) - before
         target("memory of an idle sandbox, MiB", ours / SANDBOXES / 1024, most=2)
         used = cpu_seconds(server)
-        time.sleep(20)
-        target("the server's CPU, percent of a core", (cpu_seconds(server) - used) / 20 * 100, most=1)
+        time.sleep(QUIET_SECONDS)
+        target("the server's CPU, percent of a core", (cpu_seconds(server) - used) / QUIET_SECONDS * 100, most=1)
         ax("delete", "--all")
 
 
