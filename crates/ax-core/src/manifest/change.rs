@@ -11,7 +11,7 @@ impl TaskSpec {
     pub fn check_change(old: &Self, new: &Self, started: bool) -> Result<(), String> {
         if !started && old.profile.copies != new.profile.copies {
             return Err("spec.copies is read when a Task is created; delete the Task and apply it again".into());
-        } else if !started {
+        } else if !started || *old == (Self { suspend: old.suspend, ..new.clone() }) {
             return Ok(());
         }
         let (before, after) = (json!(old), json!(new));

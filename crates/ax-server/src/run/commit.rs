@@ -187,6 +187,7 @@ fn finish(server: &'static Server, Staged { run, record, entries, after }: Stage
         }
         After::Forget(mut log) => {
             *log.writer = None;
+            server.runs.bookmarks.forget(record.id);
             server.feeds.deleted(&record);
             run.changed.send_modify(|_| {});
         }

@@ -3,6 +3,7 @@
 mod commit;
 mod console;
 mod feed;
+mod fold;
 mod hold;
 mod session;
 
@@ -18,6 +19,7 @@ use ax_store::Record;
 pub(crate) use commit::{Change, commit, commit_with, new_id, now};
 pub(crate) use console::{Console, Input};
 pub(crate) use feed::{Feeds, Follower, Notice, Seen};
+pub(crate) use fold::fold;
 use parking_lot::Mutex;
 pub(crate) use session::{Session, Wait};
 use tokio::sync::{OwnedMutexGuard, watch};
@@ -29,12 +31,15 @@ use crate::scheduler::Permit;
 use crate::server::Server;
 
 #[derive(Default)]
-pub(crate) struct Runs(Mutex<HashMap<RunId, Weak<Run>>>);
+pub(crate) struct Runs {
+    open: Mutex<HashMap<RunId, Weak<Run>>>,
+    bookmarks: fold::Bookmarks,
+}
 
 impl Runs {
     /// The one `Run` with this id. Its log is not read until it is locked.
     pub(crate) fn open(&self, server: &'static Server, id: RunId, name: &Name) -> Arc<Run> {
-        let mut runs = self.0.lock();
+        let mut runs = self.open.lock();
         runs.get(&id).and_then(Weak::upgrade).unwrap_or_else(|| {
             let run = Arc::new(Run::new(server, id, name.clone()));
             runs.insert(id, Arc::downgrade(&run));
@@ -43,7 +48,7 @@ impl Runs {
     }
 
     pub(crate) fn in_memory(&self, id: RunId) -> Option<Arc<Run>> {
-        let weak = self.0.lock().get(&id).cloned();
+        let weak = self.open.lock().get(&id).cloned();
         weak?.upgrade()
     }
 }
@@ -187,7 +192,7 @@ impl Run {
 impl Drop for Parts {
     fn drop(&mut self) {
         self.release();
-        let mut runs = self.server.runs.0.lock();
+        let mut runs = self.server.runs.open.lock();
         if runs.get(&self.id).is_some_and(|run| run.strong_count() == 0) {
             runs.remove(&self.id);
         }
@@ -199,7 +204,7 @@ impl Log {
         let Parts { server, id, changed, .. } = &**self.run;
         let record = server.store.claim(*id).await?;
         self.run.take_up(&record);
-        let state = fold(server, *id, record.last_seq).await?;
+        let state = server.runs.bookmarks.fold(server, &record).await?;
         changed.send_if_modified(|seq| {
             *seq = record.last_seq;
             false
@@ -233,21 +238,4 @@ impl std::ops::Deref for Log {
     fn deref(&self) -> &State {
         &self.writer().state
     }
-}
-
-/// The state of a run after the event `until`.
-pub(crate) async fn fold(server: &Server, run: RunId, until: Seq) -> Result<State> {
-    let (mut state, mut seq) = (None::<State>, Seq(0));
-    while seq < until {
-        let page = server.store.read(run, seq).await?;
-        seq = page.last().ok_or_else(|| Error::Internal(format!("the log of run {run} ends early, at {seq}")))?.seq;
-        for entry in page.iter().take_while(|entry| entry.seq <= until) {
-            match (&mut state, &entry.event) {
-                (Some(state), _) => state.apply(entry),
-                (None, Event::Created(creation)) => state = Some(State::new(creation, entry.time)),
-                (None, _) => {}
-            }
-        }
-    }
-    state.ok_or_else(|| Error::Internal(format!("the log of run {run} does not begin with its creation")))
 }
