@@ -1,13 +1,14 @@
 //! The store, and one atespace's objects in it.
 
 use std::collections::HashSet;
+use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use ax_core::id::{Atespace, ObjectId, SnapshotId};
 
-use crate::error::{Error, Result, malformed};
+use crate::error::{At, Error, Result, malformed};
 use crate::index::{self, Index, Location, SpaceKey};
 use crate::object::{self, Kind, Object};
 use crate::pack::{self, Draft, Packs};
@@ -26,7 +27,12 @@ impl Snapshots {
     /// Opens the store, creating it if need be. This takes the same time however much it holds.
     pub fn open(dir: &Path) -> Result<Self> {
         pack::create_durably(dir)?;
-        Ok(Self { dir: dir.into(), index: Arc::new(Index::open(&dir.join("index.db"))?), shared: None })
+        let index = Arc::new(Index::open(&dir.join("index.db"))?);
+        // A process that was killed before its sync leaves rows that SQLite recovers, and that new snapshots would lean on.
+        for path in [&dir.join("index.db-wal"), dir].into_iter().filter(|path| path.exists()) {
+            File::open(path).and_then(|file| file.sync_all()).at(path)?;
+        }
+        Ok(Self { dir: dir.into(), index, shared: None })
     }
 
     /// `scratch` is a new folder, for the index and for at most `cache_bytes` of packs.

@@ -4,6 +4,7 @@ mod read;
 mod resources;
 mod write;
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, mpsc};
 
@@ -51,6 +52,7 @@ impl Sqlite {
     /// Opens or creates the log at `path`. A file that is not ours, or is newer than we are, is left untouched.
     pub fn open(path: &Path) -> Result<Self, Error> {
         let connection = Arc::new(Mutex::new(prepare(Connection::open(path)?)?));
+        sync_recovered(path).map_err(storage)?;
         Self::start(connection, Readers::File { path: path.into(), idle: Mutex::default() })
     }
 
@@ -97,6 +99,15 @@ impl Sqlite {
         });
         task.await.map_err(storage)?
     }
+}
+
+/// A process that was killed between a write and its sync leaves a commit that SQLite recovers, and that a power cut would
+/// still lose. A checkpoint would sync it too, but fails on a full disk.
+fn sync_recovered(path: &Path) -> std::io::Result<()> {
+    let mut wal = path.canonicalize()?.into_os_string();
+    wal.push("-wal");
+    let (folder, wal) = (Path::new(&wal).with_file_name("."), PathBuf::from(wal));
+    [wal, folder].iter().filter(|path| path.exists()).try_for_each(|path| File::open(path)?.sync_all())
 }
 
 fn prepare(mut connection: Connection) -> Result<Connection, Error> {

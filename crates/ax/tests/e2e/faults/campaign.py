@@ -111,6 +111,7 @@ class Round:
             )
         if not self.found:
             self.found += checker.check_corruption(self.machine, self.jobs[:8], self.rng)
+            self.found += checker.check_unsynced_commit(self.machine)
             self.found += checker.check_server(self.machine, self.jobs)
             done["corrupt_chunk"] += 1
 

@@ -29,8 +29,8 @@ def check_job(machine, world, job):
         yield 1 if job.shown or job.acknowledged else 5, f"there is no such run: {err.strip()}"
         return
     log, files = [json.loads(line) for line in out.splitlines()], files_of(machine, job)
-    if any(event not in log for event in job.shown):
-        yield 1, "an event that a client was shown is not in the log"
+    if lost := [event for event in job.shown if event not in log]:
+        yield 1, f"an event that a client was shown is not in the log: {lost[0]}"
     if isinstance(files, str):
         yield 1, f"the log names files that cannot be read: {files}"
         return
@@ -100,6 +100,24 @@ def check_corruption(machine, jobs, rng):
         if (read := files_of(machine, job)) != right and not (isinstance(read, str) and "is damaged" in read):
             yield 1, f"{job.ref}: a corrupt chunk gave {str(read)[:200]}"
     pack.write_bytes(whole)
+
+
+def check_unsynced_commit(machine):
+    """A server dies between a commit's write and its sync. What the next one shows of it must outlast a power cut."""
+    task = {"apiVersion": "ax.io/v1alpha1", "kind": "Task", "metadata": {"name": "unsynced"}, "spec": {"suspend": True}}
+    (machine.folder / "task.json").write_text(json.dumps(task))
+    machine("run", "--", "true")
+    tracer = machine.inject("fsync,fdatasync", "error=EIO:signal=KILL")
+    with machine.spawn("apply", "-f", "task.json") as client:
+        tracer.communicate()
+        client.kill()
+    machine.kill()
+    machine.start()
+    shown = machine.attempt("events", "unsynced")[1]
+    machine.cut_power()
+    machine.start()
+    if machine.attempt("events", "unsynced")[1] != shown:
+        yield 1, "a commit that was recovered after a kill was shown, and then lost"
 
 
 def check_server(machine, jobs):

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import signal
 import struct
 import subprocess
 import time
@@ -101,6 +102,8 @@ class Machine:
     def cut_power(self):
         """The file system stops at once, and what was not synced never reaches the disk."""
         root = os.open(self.disk, os.O_RDONLY)
+        # As in a real cut, the server does not live to hear how a sync that was under way has ended.
+        self.server.send_signal(signal.SIGSTOP)
         fcntl.ioctl(root, EXT4_IOC_SHUTDOWN, struct.pack("I", WITHOUT_FLUSHING))
         os.close(root)
         self.kill()
