@@ -59,6 +59,8 @@ impl Args {
             let is_shown = !done.runs.is_empty() && !done.archive.is_empty();
             let archive = if is_shown { format!(" The archives are in {}.", done.archive) } else { String::new() };
             note!("Freed {} of files.{archive}", HumanBytes(done.freed_bytes));
+        } else if done.runs.is_empty() {
+            note!("No run would be archived.");
         }
         Ok(exit::DONE)
     }
