@@ -19,7 +19,7 @@ const DEFAULT_LIMIT: u64 = 20 << 30;
 const TICK: Duration = Duration::from_millis(50);
 /// Smaller growth is saved up, so that a busy host does not wake every idle sandbox's guard.
 const STEP: u64 = 1 << 20;
-/// What others delete can hide what a sandbox writes. The wait doubles while its folder stays the same size.
+/// What others delete can hide what a sandbox writes. The wait grows while its folder stays the same size.
 const REMEASURE: Duration = Duration::from_secs(10);
 const REMEASURE_IDLE: Duration = Duration::from_secs(160);
 
@@ -108,7 +108,7 @@ impl Allowance {
                 let (mark, start, allowance) = (*growth.borrow(), Instant::now(), self.clone());
                 let Ok(measured) = tokio::task::spawn_blocking(move || allowance.measure()).await else { return };
                 let Ok(left) = measured else { return sandbox.stop().await };
-                let wait = if left == had { REMEASURE_IDLE.min(patience * 2) } else { REMEASURE };
+                let wait = if left == had { REMEASURE_IDLE.min(patience * 4) } else { REMEASURE };
                 // A large tree is measured less often, so that measuring never takes a whole core.
                 (due, patience, had) = (mark.saturating_add(left), wait.max(start.elapsed() * 50), left);
                 sleep(start.elapsed()).await;
