@@ -63,7 +63,8 @@ pub struct Options {
 pub fn serve(options: Options) -> anyhow::Result<()> {
     lifetime::prepare_process(options.on_demand)?;
     telemetry::logs::start(options.logging);
-    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+    // An unoptimised build of the deepest drivers needs all of the usual 2 MiB.
+    let runtime = tokio::runtime::Builder::new_multi_thread().thread_stack_size(8 << 20).enable_all().build()?;
     let result = runtime.block_on(lifetime::live(options));
     runtime.shutdown_background();
     result

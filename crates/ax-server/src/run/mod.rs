@@ -115,7 +115,8 @@ impl Run {
         let log = Log { run: self.clone(), writer: self.writer.clone().lock_owned().await };
         match self.server.cluster {
             _ if log.writer.is_some() => Ok(log),
-            None => log.load().await,
+            // Boxed, or every future that locks a run would have room for a whole state.
+            None => Box::pin(log.load()).await,
             // In a task of its own, since a claim that nobody knows of would never be released.
             Some(_) => tokio::spawn(log.load()).await?,
         }
