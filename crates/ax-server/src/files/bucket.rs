@@ -45,7 +45,12 @@ impl Bucket {
         let opening = async {
             let store = Arc::new(client(bucket)?);
             let probe = Path::from(format!("{root}/.probe"));
-            tokio::time::timeout(PROBE, store.put(&probe, "ax".into())).await.context("it does not answer")??;
+            let put = |patience| tokio::time::timeout(patience, store.put(&probe, "ax".into()));
+            // One request can hang in a store that is well, as when servers start together.
+            match put(PROBE / 3).await {
+                Ok(answer) => answer?,
+                Err(_) => put(PROBE).await.context("it does not answer")??,
+            };
             anyhow::Ok(store)
         };
         // The library's errors quote their causes already.
