@@ -8,8 +8,8 @@ RUN --mount=type=cache,target=/usr/local/cargo/registry --mount=type=cache,targe
     cargo build --locked --release --bin ax && cp target/release/ax /ax
 
 FROM $BASE
-# git clones Workspaces, and runsc is the gVisor runtime. The others are for agents.
-ARG PACKAGES="ca-certificates curl git python3 runsc"
+# git clones Workspaces, and runsc, which calls newuidmap, is the gVisor runtime. The others are for agents.
+ARG PACKAGES="ca-certificates curl git python3 runsc uidmap"
 RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends passwd $PACKAGES \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --user-group --home-dir /var/lib/ax --no-create-home ax \
