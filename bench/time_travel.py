@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Measures snapshots, forks, wakes and thaws on a workspace of 50,000 files and 1 GiB.
 
-Usage: bench/time_travel.py PATH_TO_AX. Needs git, gcc and 5 GiB of disk. Exits with 1 if it misses a target.
+Usage: bench/time_travel.py PATH_TO_AX [FILES]. Needs git, gcc and 5 GiB of disk. Exits with 1 if it misses a target,
+all of which are set for the default number of files.
 """
 
 import os
@@ -17,7 +18,8 @@ from local import Local, local
 from report import exit_code, figure, target
 from service import build, request
 
-FOLDERS, FILES_EACH, FILE_BYTES = 500, 100, 21_475
+FILES_EACH, FILE_BYTES = 100, 21_475
+FOLDERS = (int(sys.argv[2]) if sys.argv[2:] else 50_000) // FILES_EACH
 ROUNDS = 15
 SNAPSHOTS = f"""for _ in $(seq {ROUNDS}); do echo edit >> 0/0; sleep 0.05
 curl -fsS -o /dev/null -w '%{{time_total}}\\n' -X POST $AX_METADATA_URL/metadata/v1alpha1/ax/snapshot; done"""
