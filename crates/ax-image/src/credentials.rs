@@ -4,7 +4,12 @@ use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
 use docker_credential::{CredentialRetrievalError as Failure, DockerCredential};
-use oci_client::secrets::RegistryAuth;
+
+#[derive(Clone)]
+pub(crate) struct Login {
+    pub(crate) user: String,
+    pub(crate) password: String,
+}
 
 pub(crate) fn config_path() -> Option<PathBuf> {
     let named = env::var_os("DOCKER_CONFIG").filter(|dir| !dir.is_empty()).map(PathBuf::from);
@@ -12,7 +17,7 @@ pub(crate) fn config_path() -> Option<PathBuf> {
 }
 
 /// The login for a registry, or why there is none. That matters only if the registry then asks for one.
-pub(crate) fn find(config: Option<&Path>, registry: &str) -> Result<RegistryAuth, String> {
+pub(crate) fn find(config: Option<&Path>, registry: &str) -> Result<Login, String> {
     let none = || format!("the server has no login for {registry}");
     let path = config.ok_or_else(none)?;
     let unusable = |why: &dyn std::fmt::Display| format!("the login in {} is unusable ({why})", path.display());
@@ -21,7 +26,7 @@ pub(crate) fn find(config: Option<&Path>, registry: &str) -> Result<RegistryAuth
     // `docker login` files Docker Hub under this address, in helpers too.
     let server = if registry == "docker.io" { "https://index.docker.io/v1/" } else { registry };
     match docker_credential::get_credential_from_reader(text.trim_start_matches('\u{feff}').as_bytes(), server) {
-        Ok(DockerCredential::UsernamePassword(user, password)) => Ok(RegistryAuth::Basic(user, password)),
+        Ok(DockerCredential::UsernamePassword(user, password)) => Ok(Login { user, password }),
         Ok(DockerCredential::IdentityToken(_)) => {
             Err(unusable(&"it is an identity token; use a password or access token"))
         }

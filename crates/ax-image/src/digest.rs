@@ -56,6 +56,12 @@ impl TryFrom<String> for Digest {
     }
 }
 
+impl From<Sha256> for Digest {
+    fn from(hasher: Sha256) -> Self {
+        Self(hasher.finalize().into())
+    }
+}
+
 impl From<Digest> for String {
     fn from(digest: Digest) -> Self {
         digest.to_string()
@@ -74,7 +80,7 @@ impl<R> Hashing<R> {
     }
 
     pub(crate) fn finish(self) -> Digest {
-        Digest(self.hasher.finalize().into())
+        self.hasher.into()
     }
 }
 

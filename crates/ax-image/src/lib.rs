@@ -14,6 +14,7 @@ mod reference;
 mod registry;
 #[cfg(test)]
 mod tests;
+mod transport;
 mod tree;
 mod unpack;
 

@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::path::Path;
 
-use oci_client::Reference;
+use oci_spec::distribution::Reference;
 use serde::Deserialize;
 
 use crate::archive::{Archive, Part};

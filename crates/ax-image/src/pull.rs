@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use futures::future::try_join_all;
-use oci_client::Reference;
+use oci_spec::distribution::Reference;
 use tokio::sync::Semaphore;
 
 use crate::archive::Part;
@@ -18,6 +18,7 @@ use crate::layer::{Budget, Layer};
 use crate::manifest::{self, Config, Descriptor, Step};
 use crate::reference::{Local, Source};
 use crate::registry::Registry;
+use crate::transport::{self, Judge};
 use crate::{Image, credentials, local, unpack};
 
 const DOWNLOADS_AT_ONCE: usize = 4;
@@ -26,6 +27,7 @@ const DOWNLOADS_AT_ONCE: usize = 4;
 pub(crate) struct Settings {
     pub(crate) owner: (u32, u32),
     pub(crate) open_registries: Vec<String>,
+    pub(crate) is_private: Judge,
     pub(crate) docker_config: Option<PathBuf>,
     pub(crate) remember_tag: Duration,
     pub(crate) stall: Duration,
@@ -37,6 +39,7 @@ impl Settings {
         Self {
             owner,
             open_registries: Vec::new(),
+            is_private: transport::is_private,
             docker_config: credentials::config_path(),
             remember_tag: Duration::from_secs(60),
             stall: Duration::from_secs(30),

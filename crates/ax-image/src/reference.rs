@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use oci_client::Reference;
+use oci_spec::distribution::Reference;
 
 use crate::digest::Digest;
 use crate::error::{Cause, Error};

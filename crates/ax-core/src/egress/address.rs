@@ -40,7 +40,7 @@ static RANGES: LazyLock<Vec<(IpNet, &str)>> = LazyLock::new(|| {
 
 impl Surroundings {
     /// What kind of address this is, unless it is a public one.
-    pub(super) fn describe(&self, address: IpAddr) -> Option<&'static str> {
+    pub fn describe(&self, address: IpAddr) -> Option<&'static str> {
         let address = carried(address);
         let range = RANGES.iter().find(|(net, _)| net.contains(&address));
         range.map(|(_, kind)| *kind).or_else(|| self.own.contains(&address).then_some("an address of the host"))

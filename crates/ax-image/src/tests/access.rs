@@ -5,7 +5,8 @@ use std::os::unix::fs::PermissionsExt;
 use ax_scripted::registry::{PASSWORD, Registry, USER, digest};
 
 use super::*;
-use crate::registry::{is_loopback, is_private};
+use crate::registry::is_loopback;
+use crate::transport::is_private;
 
 #[tokio::test]
 async fn what_a_login_fetched_stays_with_the_owner_in_that_scope() {

@@ -2,8 +2,10 @@
 
 mod access;
 mod files;
+mod hops;
 mod layers;
 mod registries;
+mod stand_in;
 
 use std::fs;
 use std::path::{Path, PathBuf};

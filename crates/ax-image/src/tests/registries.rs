@@ -1,12 +1,13 @@
 //! Pulls from a real registry, and from servers that misbehave.
 
-use std::sync::Mutex;
+use std::net::Ipv4Addr;
 
 use ax_scripted::registry::{Compression, Registry, digest};
 use futures::future::join_all;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::AsyncReadExt;
 use tokio::net::TcpListener;
 
+use super::stand_in::{StandIn, reply, stored};
 use super::*;
 
 #[tokio::test]
@@ -149,33 +150,25 @@ async fn a_pull_survives_the_caller_who_began_it() {
 }
 
 #[tokio::test]
-async fn a_token_is_fetched_and_a_broken_download_is_tried_again() {
-    let (host, image, server) = (Host::new(), saying("1"), TcpListener::bind("127.0.0.1:0").await.unwrap());
-    let address = server.local_addr().unwrap();
+async fn an_expired_token_is_replaced_and_a_broken_download_is_tried_again() {
+    let (host, image) = (Host::new(), saying("1"));
     image.write_layout(&host.dir, "1");
-    let cut = Mutex::new(false);
-    let answer = |request: &str| {
-        let path = request.split(' ').nth(1).unwrap();
-        let (status, body) = match path.rsplit_once("sha256:") {
-            _ if path.starts_with("/token?") => ("200 OK", br#"{"token": "t"}"#.to_vec()),
-            _ if !request.contains("Bearer t") => ("401 Unauthorized", Vec::new()),
-            Some((_, hex)) => ("200 OK", fs::read(host.dir.join("blobs/sha256").join(hex)).unwrap()),
-            None => ("404 Not Found", Vec::new()),
-        };
-        let promised =
-            body.len() + usize::from(path.contains("/blobs/") && !std::mem::replace(&mut *cut.lock().unwrap(), true));
-        let challenge = format!("WWW-Authenticate: Bearer realm=\"http://{address}/token\",service=\"test\"");
-        [format!("HTTP/1.0 {status}\r\n{challenge}\r\nContent-Length: {promised}\r\n\r\n").into_bytes(), body].concat()
-    };
-    let serve = async {
-        loop {
-            let (mut stream, mut request) = (BufReader::new(server.accept().await.unwrap().0), String::new());
-            while stream.read_line(&mut request).await.unwrap() > 2 {}
-            stream.write_all(&answer(&request)).await.unwrap();
+    let (dir, mut tokens, mut is_cut) = (host.dir.clone(), 0, false);
+    let registry = StandIn::start(Ipv4Addr::LOCALHOST, move |path, head| {
+        let is_blob = path.contains("/blobs/");
+        if path == "/token" {
+            tokens += 1;
+            return reply("200 OK", format!(r#"{{"access_token": "t{tokens}"}}"#).as_bytes());
+        } else if !head.contains(if is_blob { "Bearer t2" } else { "Bearer t1" }) {
+            let own = head.lines().find_map(|line| line.strip_prefix("host: ")).unwrap();
+            return reply(&format!("401 No\r\nWWW-Authenticate: Bearer realm=\"http://{own}/token\""), b"");
         }
-    };
-    let reference = format!("{address}/app@{}", image.digest());
-    let pulled = tokio::select! { pulled = host.pull(&reference) => pulled, () = serve => unreachable!() };
-    assert_eq!(listing(&pulled.root), ["says=1"]);
-    assert!(*cut.lock().unwrap());
+        let mut answer = stored(&dir, path);
+        answer.pop_if(|_| is_blob && !std::mem::replace(&mut is_cut, true));
+        answer
+    })
+    .await;
+    assert_eq!(listing(&host.pull(&format!("{}/app@{}", registry.address, image.digest())).await.root), ["says=1"]);
+    let downloads = registry.heads().iter().filter(|head| head.contains("Bearer t2")).count();
+    assert_eq!(downloads, 3, "the config twice, and the layer");
 }

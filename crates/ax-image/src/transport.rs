@@ -1,0 +1,155 @@
+//! HTTP for a pull. A registry chooses where its redirects and its token service are, so each hop's addresses are
+//! judged, and only those are dialled.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use ax_core::egress::Surroundings;
+use parking_lot::Mutex;
+use reqwest::dns::{Addrs, Name, Resolve, Resolving};
+use reqwest::header::{ACCEPT, LOCATION};
+use reqwest::{Client, Response, Url, redirect};
+use tokio::net::lookup_host;
+use tokio::time::timeout;
+use url::Host;
+
+use crate::credentials::Login;
+use crate::error::Cause;
+use crate::manifest::MEDIA_TYPES;
+
+const MOST_REDIRECTS: usize = 10;
+
+/// Says whether an address is off the public internet.
+pub(crate) type Judge = fn(IpAddr) -> bool;
+
+#[derive(Clone)]
+pub(crate) enum Proof {
+    Login(Login),
+    Token(String),
+}
+
+pub(crate) struct Transport {
+    client: Client,
+    judged: Arc<Judged>,
+    stall: Duration,
+    /// Set where private networks are closed.
+    judge: Option<Judge>,
+}
+
+impl Transport {
+    /// It blocks, to read the host's certificates.
+    pub(crate) fn new(uses_proxy: bool, judge: Option<Judge>, stall: Duration) -> Result<Self, Cause> {
+        // This fails only if a provider is installed already.
+        #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds without cmake")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let judged = Arc::<Judged>::default();
+        let builder = Client::builder()
+            .user_agent(concat!("ax/", env!("CARGO_PKG_VERSION")))
+            .connect_timeout(stall / 3)
+            .redirect(redirect::Policy::none())
+            .dns_resolver(judged.clone());
+        let client = if uses_proxy { builder } else { builder.no_proxy() }.build().map_err(|error| {
+            Cause::Refused(format!("cannot set up TLS: {}; install the host's CA certificates", root_cause(&error)))
+        })?;
+        Ok(Self { client, judged, stall, judge })
+    }
+
+    /// Follows redirects. `proof` goes to no other origin than that of `first`.
+    pub(crate) async fn get(&self, first: &Url, proof: Option<&Proof>) -> Result<Response, Cause> {
+        let mut url = first.clone();
+        for _ in 0..=MOST_REDIRECTS {
+            self.admit(&url).await?;
+            let request = self.client.get(url.clone()).header(ACCEPT, MEDIA_TYPES.join(", ") + ", */*;q=0.1");
+            let request = match proof.filter(|_| url.origin() == first.origin()) {
+                Some(Proof::Login(Login { user, password })) => request.basic_auth(user, Some(password)),
+                Some(Proof::Token(token)) => request.bearer_auth(token),
+                None => request,
+            };
+            let sent = timeout(self.stall, request.send()).await.map_err(|_| self.stalled(&url))?;
+            let response = sent
+                .map_err(|error| Cause::Unavailable(format!("cannot reach {}: {}", site(&url), root_cause(&error))))?;
+            let location = response.headers().get(LOCATION).filter(|_| response.status().is_redirection());
+            match location.and_then(|location| url.join(location.to_str().ok()?).ok()) {
+                Some(next) => url = next,
+                None => return Ok(response),
+            }
+        }
+        Err(Cause::Unavailable(format!("{} redirects more than {MOST_REDIRECTS} times", site(first))))
+    }
+
+    /// The next part of a body.
+    pub(crate) async fn chunk(&self, response: &mut Response) -> Result<Option<bytes::Bytes>, Cause> {
+        let chunk = timeout(self.stall, response.chunk()).await.map_err(|_| self.stalled(response.url()))?;
+        chunk.map_err(|error| {
+            Cause::Unavailable(format!("the download from {} broke off: {}", site(response.url()), root_cause(&error)))
+        })
+    }
+
+    async fn admit(&self, url: &Url) -> Result<(), Cause> {
+        let Some(is_private) = self.judge else { return Ok(()) };
+        let addresses = addresses(url, self.stall).await;
+        if addresses.iter().any(|address| is_private(*address)) {
+            return Err(Cause::Refused(format!(
+                "the registry leads to {}, which is on a private network; if it is trusted, the operator can add it to \
+                 sandbox.open_registries",
+                site(url)
+            )));
+        }
+        self.judged.0.lock().extend(url.domain().map(|name| (name.to_owned(), addresses)));
+        Ok(())
+    }
+
+    fn stalled(&self, url: &Url) -> Cause {
+        Cause::Unavailable(format!("{} stalled for {:?}", site(url), self.stall))
+    }
+}
+
+/// The addresses of each name that was admitted. Where there is a judge, only a proxy's name is not among them.
+#[derive(Default)]
+struct Judged(Mutex<HashMap<String, Vec<IpAddr>>>);
+
+impl Resolve for Judged {
+    fn resolve(&self, name: Name) -> Resolving {
+        let judged = self.0.lock().get(name.as_str()).cloned();
+        Box::pin(async move {
+            let addresses: Vec<SocketAddr> = match judged {
+                Some(addresses) if addresses.is_empty() => return Err("its name does not resolve".into()),
+                Some(addresses) => addresses.into_iter().map(|address| (address, 0).into()).collect(),
+                None => lookup_host((name.as_str(), 0)).await?.collect(),
+            };
+            Ok(Box::new(addresses.into_iter()) as Addrs)
+        })
+    }
+}
+
+/// A name that does not resolve here has none, and can be reached only if a proxy resolves it.
+pub(crate) async fn addresses(url: &Url, patience: Duration) -> Vec<IpAddr> {
+    match url.host() {
+        Some(Host::Ipv4(address)) => vec![address.into()],
+        Some(Host::Ipv6(address)) => vec![address.into()],
+        Some(Host::Domain(name)) => match timeout(patience, lookup_host((name, 0))).await {
+            Ok(Ok(found)) => found.map(|address| address.ip()).collect(),
+            Ok(Err(_)) | Err(_) => Vec::new(),
+        },
+        None => Vec::new(),
+    }
+}
+
+/// As a gateway judges it, so the host's own addresses are private too.
+pub(crate) fn is_private(address: IpAddr) -> bool {
+    let Ok(interfaces) = if_addrs::get_if_addrs() else { return true };
+    let own = interfaces.iter().map(if_addrs::Interface::ip).collect();
+    Surroundings { own, ..Surroundings::default() }.describe(address).is_some()
+}
+
+/// All that a message may tell of a URL, whose query may be signed.
+fn site(url: &Url) -> &str {
+    &url[url::Position::BeforeHost..url::Position::AfterPort]
+}
+
+/// The outer layers of a network error say only that a request failed, and quote its URL.
+fn root_cause(error: &dyn std::error::Error) -> String {
+    error.source().map_or_else(|| error.to_string(), root_cause)
+}
