@@ -2,9 +2,9 @@
 
 pub(crate) mod bucket;
 mod lowers;
+mod pins;
 mod shared;
 
-use std::collections::HashMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -19,7 +19,8 @@ pub(crate) use bucket::Bucket;
 use futures::TryStreamExt;
 pub(crate) use lowers::Lower;
 use lowers::Lowers;
-use parking_lot::Mutex;
+pub(crate) use pins::Pin;
+use pins::Pins;
 use tokio::sync::{Notify, OwnedRwLockReadGuard, RwLock};
 
 use crate::error::{Error, Result, blocking};
@@ -44,23 +45,8 @@ pub(crate) struct Files {
     lowers: Lowers,
     /// Read by whoever writes objects that nothing names yet, and written by the collector.
     gate: Arc<RwLock<()>>,
-    pins: Mutex<HashMap<(Atespace, SnapshotId), usize>>,
+    pins: Pins,
     marked: Notify,
-}
-
-/// Keeps a snapshot from being collected.
-pub(crate) struct Pin(&'static Files, (Atespace, SnapshotId));
-
-impl Drop for Pin {
-    fn drop(&mut self) {
-        let mut pins = self.0.pins.lock();
-        if pins.get_mut(&self.1).is_some_and(|count| {
-            *count -= 1;
-            *count == 0
-        }) {
-            pins.remove(&self.1);
-        }
-    }
 }
 
 impl Files {
@@ -111,11 +97,6 @@ impl Files {
     /// Nothing is collected while this is held.
     pub(crate) async fn hold(&self) -> OwnedRwLockReadGuard<()> {
         self.gate.clone().read_owned().await
-    }
-
-    pub(crate) fn pin(&'static self, atespace: &Atespace, snapshot: SnapshotId) -> Pin {
-        *self.pins.lock().entry((atespace.clone(), snapshot)).or_default() += 1;
-        Pin(self, (atespace.clone(), snapshot))
     }
 
     /// Pins a snapshot that a client says it has uploaded. The empty text stands for the empty tree.
@@ -190,10 +171,6 @@ impl Files {
         Ok(true)
     }
 
-    fn pinned(&self, atespace: &Atespace) -> Vec<SnapshotId> {
-        self.pins.lock().keys().filter(|pin| pin.0 == *atespace).map(|pin| pin.1).collect()
-    }
-
     /// Nothing writes until `gate` is dropped. `roots` are spared beside what this server knows of.
     async fn collect_one(
         &self,
@@ -203,14 +180,16 @@ impl Files {
         gate: impl Send + 'static,
     ) -> Result<()> {
         // Pins are read first: one that is dropped meanwhile has made way for an event.
-        roots.extend(self.pinned(atespace));
+        let pinned = self.pinned(atespace);
         // Another collection may have served it since the folder was read.
         if std::fs::remove_file(self.marks.join(atespace.as_str()))
             .is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
         {
             return Ok(());
         }
-        roots.extend(kept_snapshots(&*server.store, atespace).await?);
+        let named = kept_snapshots(&*server.store, atespace).await?;
+        self.spare(atespace, &pinned, &named)?;
+        roots.extend(pinned.into_iter().chain(named));
         self.lowers.retain(atespace, &roots);
         let space = self.space(atespace);
         blocking(move || space.collect(&roots).map(|_| drop(gate))).await

@@ -1,9 +1,11 @@
 //! `ax gc`, and the policy in ax.yaml.
 
 use std::fs;
+use std::io::Read;
 use std::path::PathBuf;
 
 use super::{last_seq, look};
+use crate::manifests::contents;
 use crate::rig::{Rig, finish, until};
 
 const FILL: [&str; 4] = ["--", "sh", "-c", "head -c 1000000 /dev/urandom > data; sha256sum data > sum"];
@@ -31,6 +33,23 @@ fn gc_archives_old_runs_and_frees_all_but_what_forks_and_live_runs_need() {
     for run in ["live", "lone", "source"] {
         assert_eq!(look(&rig, run, &last_seq(&rig, run), "sha256sum -c sum"), "data: OK");
     }
+}
+
+#[test]
+fn files_that_a_reader_kept_through_a_collection_go_when_it_leaves() {
+    let rig = Rig::new();
+    let fill = "for n in $(seq 40); do head -c 600000 /dev/urandom | base64 > $n; done";
+    rig.ax(&["run", "--name", "t", "--", "sh", "-c", fill]);
+    // Nobody reads on, so the server is held up in the middle.
+    let mut reader = rig.spawn(&["diff", "t"]);
+    reader.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    rig.ax(&["delete", "task/t"]);
+    rig.ax(&["gc", "--older-than", "1h"]);
+    let packs = || contents(&rig.home().join("snapshots/packs"));
+    assert!(!packs().is_empty());
+    reader.kill().unwrap();
+    finish(reader);
+    until(|| packs().is_empty().then_some(()));
 }
 
 #[test]
