@@ -107,6 +107,10 @@ impl Principal {
         self.grants.iter().any(|grant| grant.covers(needed))
     }
 
+    pub fn has_all_of(&self, other: &Self) -> bool {
+        other.grants.iter().all(|grant| self.has(grant))
+    }
+
     pub fn may_read(&self, atespace: &Atespace) -> bool {
         self.grants.iter().any(|grant| grant.atespace.as_ref().is_none_or(|own| own == atespace))
     }

@@ -66,6 +66,7 @@ impl Listeners {
     pub(crate) fn serve(self, server: &'static Server) -> anyhow::Result<TaskTracker> {
         let acceptor = Acceptor { server, router: api::router(server)?, connections: TaskTracker::new() };
         self.announce(server);
+        tokio::spawn(server.gatekeeper.look_for_edits());
         for port in self.ports {
             let only_probes = axum::middleware::from_fn_with_state(server, crate::cluster::routing::only_probes);
             let router = acceptor.router.clone().layer(only_probes);
@@ -136,7 +137,7 @@ impl Acceptor {
             Ok(Ok(stream)) => {
                 let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
                 let subjects = certificate.map(auth::tls::subjects).unwrap_or_default().into();
-                self.converse(stream, Peer { is_owner: false, subjects }).await;
+                self.converse(stream, Peer { subjects, ..Peer::default() }).await;
             }
             Ok(Err(error)) if error.kind() == std::io::ErrorKind::InvalidData => {
                 tracing::info!("a TLS handshake failed: {error}");
@@ -147,6 +148,7 @@ impl Acceptor {
     }
 
     async fn converse(self, stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, peer: Peer) {
+        let stream = peer.standings.watch(stream, &self.server.gatekeeper);
         converse(self.server, stream, axum::Extension(peer).layer(self.router)).await;
     }
 }

@@ -1,5 +1,6 @@
 //! How the server proves who it is, how its callers do, and which roles they have.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use ax_core::access::{Binding, Grant, Role};
@@ -99,7 +100,7 @@ impl Auth {
             field.required().parse(r#"the name of an atespace, or "*" for all"#, parse)
         };
         let atespaces: Vec<_> = atespaces.required().items().iter().filter_map(atespace).collect();
-        let subjects: Vec<_> = subjects.required().items().iter().filter_map(|field| self.subject(field)).collect();
+        let subjects: Vec<_> = subjects.required().items().iter().filter_map(Self::subject).collect();
         let role = role.required().choice(&Role::ALL)?;
         for subject in subjects {
             let grants = atespaces.iter().cloned().map(|atespace| Grant { role, atespace });
@@ -108,21 +109,28 @@ impl Auth {
         Some(())
     }
 
-    /// One that nobody could prove to be is a mistake.
-    fn subject(&self, field: &Field<'_>) -> Option<String> {
-        let (kind, name) = field.required().parse("token:NAME, cert:NAME, oidc:NAME or group:NAME", |text| {
-            text.split_once(':')
-                .filter(|(kind, name)| ["token", "cert", "oidc", "group"].contains(kind) && !name.is_empty())
-        })?;
+    fn subject(field: &Field<'_>) -> Option<String> {
+        field.required().parse("token:NAME, cert:NAME, oidc:NAME or group:NAME", |text| {
+            let (kind, name) = text.split_once(':')?;
+            (["token", "cert", "oidc", "group"].contains(&kind) && !name.is_empty()).then(|| text.to_owned())
+        })
+    }
+
+    /// Describes each subject that has a role and that nobody could prove to be. Reading the file does not refuse
+    /// these, or a token that is struck out while its role is left would go on being admitted.
+    pub fn unprovable(&self) -> BTreeSet<String> {
         let (has_certificates, has_oidc) = (self.client_ca_file.is_some(), self.oidc.is_some());
-        match kind {
-            "token" if self.tokens.iter().all(|(known, _)| known != name) => field.error("is not in auth.tokens"),
-            "cert" if !has_certificates => field.error("needs auth.client_ca_file"),
-            "oidc" if !has_oidc => field.error("needs auth.oidc"),
-            "group" if !has_certificates && !has_oidc => field.error("needs auth.oidc or auth.client_ca_file"),
-            _ => {}
-        }
-        Some(format!("{kind}:{name}"))
+        let describe = |Binding { subject, .. }: &Binding| {
+            let why = match subject.split_once(':')? {
+                ("token", name) if self.tokens.iter().all(|(known, _)| known != name) => "is not in auth.tokens",
+                ("cert", _) if !has_certificates => "needs auth.client_ca_file",
+                ("oidc", _) if !has_oidc => "needs auth.oidc",
+                ("group", _) if !has_certificates && !has_oidc => "needs auth.oidc or auth.client_ca_file",
+                _ => return None,
+            };
+            Some(format!("{subject:?} in auth.roles {why}"))
+        };
+        self.bindings.iter().filter_map(describe).collect()
     }
 
     pub fn token_files(&self) -> impl Iterator<Item = &PathBuf> {

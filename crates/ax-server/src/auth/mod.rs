@@ -5,6 +5,7 @@ mod jwt;
 mod oidc;
 mod policy;
 mod rules;
+mod standing;
 pub(crate) mod tls;
 
 use std::sync::Arc;
@@ -21,8 +22,9 @@ use axum::response::{IntoResponse, Response};
 use bytes::{Bytes, BytesMut};
 use futures::{StreamExt, TryStreamExt, stream};
 pub(crate) use policy::Gatekeeper;
-use policy::Policy;
+use policy::{Policy, Proof};
 use rules::{Reader, Rule};
+use standing::{Standing, Standings};
 use tonic::Status;
 
 use crate::caller::Caller;
@@ -42,6 +44,7 @@ pub(crate) struct Peer {
     pub(crate) is_owner: bool,
     /// Of a client certificate that was verified.
     pub(crate) subjects: Arc<[String]>,
+    pub(crate) standings: Standings,
 }
 
 /// Puts the guard in front of all that `inner` serves, and of all that it does not. A request brings its [`Peer`].
@@ -53,7 +56,7 @@ pub(crate) fn guarded(inner: Router, server: &'static Server) -> Router {
 async fn guard(State(server): State<&'static Server>, mut request: Request, next: Next) -> Response {
     let peer: Peer = request.extensions().get().cloned().unwrap_or_default();
     let policy = server.gatekeeper.policy();
-    if policy.auth.is_none() {
+    if policy.auth.is_none() && (peer.is_owner || peer.standings.record(Standing::Anybody, &server.gatekeeper)) {
         request.headers_mut().remove(OWN_HEADER);
         request.extensions_mut().insert(Caller::owner_if(peer.is_owner));
         return next.run(request).await;
@@ -116,7 +119,7 @@ async fn identify(
     peer: &Peer,
     headers: &mut HeaderMap,
 ) -> Result<Option<Principal>> {
-    let subjects = match take_token(headers, peer)? {
+    let proof = match take_token(headers, peer)? {
         _ if peer.is_owner => return Ok(Some(Principal::owner())),
         // Even where auth.oidc trusts this server's own issuer, a run has no role.
         Some(token)
@@ -125,11 +128,15 @@ async fn identify(
         {
             return Err(crate::api::identity::refusal(&run));
         }
-        Some(token) => policy.subjects(&token).await?,
+        Some(token) => policy.proof(&token).await?,
         None if peer.subjects.is_empty() => return Ok(None),
-        None => peer.subjects.to_vec(),
+        None => Proof::Certificate(peer.subjects.clone()),
     };
-    Ok(policy.auth.as_ref().map(|auth| Principal::new(&subjects, &auth.bindings)))
+    let Some(principal) = policy.principal(&proof) else { return Ok(None) };
+    if !peer.standings.record(Standing::Known(proof, principal.clone()), &server.gatekeeper) {
+        return Err(Error::Unavailable("the caller's roles have just changed; try again".into()));
+    }
+    Ok(Some(principal))
 }
 
 fn take_token(headers: &mut HeaderMap, peer: &Peer) -> Result<Option<String>> {

@@ -8,14 +8,16 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail, ensure};
 use ax_api::config::{Auth, Config, Quotas, Tls, Token};
 use ax_api::home::Home;
+use ax_core::access::Principal;
 use parking_lot::Mutex;
 use ring::digest::{SHA256, digest};
+use tokio::sync::watch;
 
 use super::oidc::Issuer;
 use super::tls::{Identity, read_secret};
 use crate::error::{Error, Result};
 
-/// How long an edit may go unnoticed. Nothing is read while no request comes.
+/// How long an edit may go unnoticed. Nothing is read while nobody is connected.
 const FRESH: Duration = Duration::from_secs(1);
 const SHORTEST_TOKEN: usize = 16;
 
@@ -23,6 +25,19 @@ pub(crate) struct Gatekeeper {
     /// Set where the file may change the policy: the user has named it, and the server has a port.
     path: Option<PathBuf>,
     current: Mutex<(Instant, Arc<Policy>)>,
+    edits: watch::Sender<()>,
+}
+
+/// What a caller has shown.
+#[derive(PartialEq)]
+pub(super) enum Proof {
+    /// Its SHA-256.
+    Token(Vec<u8>),
+    Oidc {
+        issuer: String,
+        subjects: Vec<String>,
+    },
+    Certificate(Arc<[String]>),
 }
 
 #[derive(Default)]
@@ -51,7 +66,22 @@ impl Gatekeeper {
         ensure!(policy.problems.is_empty(), policy.problems.join("\n"));
         let policy = Policy { quotas: config.quotas.clone(), ..policy };
         let path = home.config.clone().filter(|_| home.confirmed && !on_demand);
-        Ok(Self { path, current: Mutex::new((Instant::now(), Arc::new(policy))) })
+        Ok(Self { path, current: Mutex::new((Instant::now(), Arc::new(policy))), edits: watch::Sender::new(()) })
+    }
+
+    /// Tells of each change to who may do what.
+    pub(super) fn edits(&self) -> watch::Receiver<()> {
+        self.edits.subscribe()
+    }
+
+    /// Finds the edits that no request does, for the sake of streams that are open.
+    pub(crate) async fn look_for_edits(&self) {
+        while self.path.is_some() {
+            tokio::time::sleep(FRESH).await;
+            if !self.edits.is_closed() {
+                self.policy();
+            }
+        }
     }
 
     pub(crate) fn policy(&self) -> Arc<Policy> {
@@ -65,6 +95,7 @@ impl Gatekeeper {
         let new = Arc::new(old.read_again(path));
         new.problems.iter().filter(|problem| !old.problems.contains(problem)).for_each(|new| tracing::error!("{new}"));
         self.current.lock().1 = new.clone();
+        self.edits.send_if_modified(|()| new.auth != old.auth || new.tokens != old.tokens);
         new
     }
 }
@@ -88,7 +119,7 @@ impl Policy {
 
     /// A token or an issuer that cannot be read admits nobody. A certificate that cannot is replaced by the last.
     fn followed_by(&self, auth: Option<Auth>, tls: Option<Tls>) -> Self {
-        let mut policy = Self::default();
+        let mut policy = Self { problems: auth.iter().flat_map(Auth::unprovable).collect(), ..Self::default() };
         let mut problem = |error: anyhow::Error| policy.problems.push(format!("{error:#}"));
         for (name, token) in auth.iter().flat_map(|auth| &auth.tokens) {
             match fingerprint(token).with_context(|| format!("token {name:?} cannot be used")) {
@@ -113,12 +144,26 @@ impl Policy {
         Self { auth, tls, ..policy }
     }
 
-    /// Who a bearer token stands for.
-    pub(super) async fn subjects(&self, token: &str) -> Result<Vec<String>> {
-        match (self.tokens.get(digest(&SHA256, token.as_bytes()).as_ref()), &self.issuer) {
-            (Some(name), _) => Ok(vec![format!("token:{name}")]),
-            (None, Some(issuer)) if token.split('.').count() == 3 => issuer.subjects(token).await,
+    /// Checks a bearer token.
+    pub(super) async fn proof(&self, token: &str) -> Result<Proof> {
+        let fingerprint = digest(&SHA256, token.as_bytes()).as_ref().to_vec();
+        match &self.issuer {
+            _ if self.tokens.contains_key(&fingerprint) => Ok(Proof::Token(fingerprint)),
+            Some(issuer) if token.split('.').count() == 3 => {
+                Ok(Proof::Oidc { issuer: issuer.settings.issuer.clone(), subjects: issuer.subjects(token).await? })
+            }
             _ => Err(Error::Unauthenticated("the server does not know this token; ask its operator for one".into())),
+        }
+    }
+
+    /// Nobody, where the proof no longer counts.
+    pub(super) fn principal(&self, proof: &Proof) -> Option<Principal> {
+        let auth = self.auth.as_ref()?;
+        let named = |subjects: &[String]| Principal::new(subjects, &auth.bindings);
+        match proof {
+            Proof::Token(fingerprint) => Some(named(&[format!("token:{}", self.tokens.get(fingerprint)?)])),
+            Proof::Oidc { issuer, subjects } => (auth.oidc.as_ref()?.issuer == *issuer).then(|| named(subjects)),
+            Proof::Certificate(subjects) => auth.client_ca_file.is_some().then(|| named(subjects)),
         }
     }
 }

@@ -1,12 +1,16 @@
 """Tokens, certificates and OIDC; what the server refuses to start with; and the clients."""
 
 import asyncio
+import contextlib
 import json
+import os
 import shutil
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from subprocess import PIPE
 
 import ax
 import grpc
@@ -101,6 +105,32 @@ def test_edits_hold_without_a_restart_and_never_open_the_server(server):
     server.save()
     until(lambda: not is_admitted(AX_TOKEN=token("viewer-a")))
     assert not is_admitted()
+
+
+def test_open_streams_end_with_the_role_or_the_token_and_not_with_other_edits(server):
+    def reaches(shell):
+        """Whether a line that is typed now comes back."""
+        os.write(shell.stdin.fileno(), b"ping\n")
+        return shell.stdout.readline() == b"ping\n"
+
+    server.by("user-a", "run", "-d", "--debug", "--name", "t", "--", "sleep", "1000")
+    with contextlib.ExitStack() as stack:
+        shells = {}
+        for name in ["user-a", "admin-a", "user-all"]:
+            command = [os.environ["AX"], "--server", server.url, "-a", "a", "ssh", "t", "--", "cat"]
+            env = server.env | {"AX_TOKEN": token(name), "AX_CA_FILE": str(server.authority.file)}
+            shells[name] = stack.enter_context(subprocess.Popen(command, env=env, stdin=PIPE, stdout=PIPE))
+            stack.callback(shells[name].kill)
+        assert all(map(reaches, shells.values()))
+
+        auth = server.config["auth"]
+        auth["roles"] = [entry for entry in auth["roles"] if entry["subjects"] != ["token:user-a"]]
+        auth["tokens"] = [entry for entry in auth["tokens"] if entry["name"] != "admin-a"]
+        server.grant("token:user-a", "viewer", "a")
+        server.grant("token:user-all", "admin", "a")
+        server.save()
+        assert [shells[name].wait(PATIENCE) for name in ["user-a", "admin-a"]] == [125, 125]
+        assert reaches(shells["user-all"])
 
 
 def test_client_certificates(unstarted):
