@@ -16,6 +16,7 @@ pub struct Relay {
 struct State {
     is_cut: AtomicBool,
     drops_next_answer: AtomicBool,
+    withholds_next_answer: AtomicBool,
     dropped: AtomicU32,
 }
 
@@ -56,6 +57,11 @@ impl Relay {
         self.state.drops_next_answer.store(true, SeqCst);
     }
 
+    /// Passes nothing more to the client of the next connection on which the target says something, and keeps it open.
+    pub fn withhold_next_answer(&self) {
+        self.state.withholds_next_answer.store(true, SeqCst);
+    }
+
     /// How many connections it has broken.
     pub fn dropped(&self) -> u32 {
         self.state.dropped.load(SeqCst)
@@ -68,6 +74,10 @@ impl State {
         while let Ok(count @ 1..) = from.read(&mut buffer) {
             if self.is_cut.load(SeqCst) || (is_answer && self.drops_next_answer.swap(false, SeqCst)) {
                 self.dropped.fetch_add(1, SeqCst);
+                break;
+            }
+            if is_answer && self.withholds_next_answer.swap(false, SeqCst) {
+                let _ = std::io::copy(&mut from, &mut std::io::sink());
                 break;
             }
             if to.write_all(&buffer[..count]).is_err() {

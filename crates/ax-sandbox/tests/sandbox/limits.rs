@@ -10,6 +10,7 @@ use crate::fixture::{Host, command, finish, is_gvisor, python, sh, until};
 
 tests![
     a_memory_hog_ends_alone,
+    the_memory_of_a_paused_sandbox_is_reclaimed,
     a_cpu_limit_throttles,
     forks_stop_at_the_limit,
     a_sandbox_without_limits_has_no_cgroup_but_a_cap_on_processes,
@@ -62,6 +63,22 @@ async fn a_memory_hog_ends_alone() {
     }
     sandbox.stop().await;
     assert!(sandbox.oom_killed());
+}
+
+async fn the_memory_of_a_paused_sandbox_is_reclaimed() {
+    let host = Host::new();
+    let Some(sandbox) = limited(&host, &host.launcher, MEMORY).await else { return };
+    let counters =
+        cgroups(&host).into_iter().flat_map(|at| ["memory.current", "memory.usage_in_bytes"].map(|f| at.join(f)));
+    let counter = counters.into_iter().find(|path| path.exists()).unwrap();
+    let used = || fs::read_to_string(&counter).unwrap().trim().parse::<u64>().unwrap();
+    let sum = sh(&sandbox, "head -c 40000000 /dev/urandom > file; sync file; cksum file").await;
+    let (pause, before) = (sandbox.pause().await.unwrap(), used());
+    sandbox.reclaim_memory();
+    assert!(used() + 30_000_000 < before, "from {before} to {}", used());
+    drop(pause);
+    assert_eq!(sh(&sandbox, "cksum file").await, sum);
+    sandbox.stop().await;
 }
 
 async fn a_cpu_limit_throttles() {

@@ -87,6 +87,13 @@ fn one_command_moves_a_machines_runs_files_and_secrets_into_a_cluster() {
 }
 
 #[test]
+fn a_server_starts_although_its_first_request_to_the_bucket_hangs() {
+    let stores = Stores::new();
+    stores.to_bucket.withhold_next_answer();
+    assert_eq!(stores.node("node", "both").started().ax(&["run", "--", "sh", "-c", "echo one > f; cat f"]), "one");
+}
+
+#[test]
 fn a_server_that_is_alone_needs_only_a_dsn_and_can_move_its_files_later() {
     let (stores, mut rig) = (Stores::new(), Rig::new());
     rig.env.extend(S3Server::ENV.map(|(name, value)| (name, value.into())));

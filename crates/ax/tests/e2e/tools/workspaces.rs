@@ -148,6 +148,27 @@ fn servers_that_somebody_else_wrote_get_neither_a_private_address_nor_the_owners
 }
 
 #[test]
+fn skills_come_from_a_private_repository_through_the_gateway_that_is_named() {
+    let (mut web, model) = (Web::new(), ModelServer::start(|_| Answer::text("Hi.")));
+    web.rig.env.extend(model.env(Provider::OpenAi));
+    let url = serve_app(&web, &format!("Bearer {TOKEN}"));
+    web.rig.write("app/far/SKILL.md", skill("far", "Helps."));
+    host(&web.rig, "cd app; commit three");
+    let egress = json!({"nameserver": web.nameserver.address.to_string()});
+    web.rig.configure(&json!({"egress": egress, "skills": {"git": [{"repo": url, "gateway": "g"}]}}).to_string());
+    let rig = &web.rig;
+
+    apply(rig, &[], &[manifest("Gateway", "g", json!({}))]);
+    assert!(rig.run(&["exec", "--input", "hi"]).err.contains("No skills are read") && offered(&model).is_empty());
+    let header = json!({"name": "Authorization", "prefix": "Bearer ", "secretKeyRef": {"name": "s", "key": "k"}});
+    let rule = json!({"host": "a.site.test", "port": web.site.port, "headers": [header]});
+    let gateway = manifest("Gateway", "g", json!({"egress": {"allowlist": {"hosts": [rule]}}}));
+    apply(rig, &[], &[gateway, manifest("Secret", "s", json!({"k": TOKEN}))]);
+    rig.ax(&["exec", "--input", "hi"]);
+    assert_eq!(offered(&model), ["far"]);
+}
+
+#[test]
 fn skills_are_cloned_from_git_once_and_a_new_conversation_has_the_latest() {
     let (mut web, model) = (
         Web::new(),
