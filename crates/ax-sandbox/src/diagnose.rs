@@ -2,12 +2,12 @@
 
 use std::os::unix::fs::chown;
 use std::path::Path;
-use std::{env, fs, io, thread};
+use std::{fs, io, thread};
 
 use crate::error::{Context, Error};
 use crate::identity::host_owner;
 use crate::launcher::Launcher;
-use crate::spec::{Spec, Volume};
+use crate::spec::{Runtime, Spec, Volume};
 
 const OLDEST_KERNEL: (u32, u32) = (5, 14);
 
@@ -19,11 +19,6 @@ pub struct Check {
     pub detail: String,
 }
 
-/// [`diagnose_in`] the folder for temporary files.
-pub fn diagnose() -> Vec<Check> {
-    diagnose_in(&env::temp_dir())
-}
-
 /// Checks the host by starting real sandboxes below `folder`. Whether overlays work depends on its file system.
 pub fn diagnose_in(folder: &Path) -> Vec<Check> {
     let check = |name: &str, result: Result<String, Error>| Check {
@@ -31,9 +26,9 @@ pub fn diagnose_in(folder: &Path) -> Vec<Check> {
         ok: result.is_ok(),
         detail: result.unwrap_or_else(|error| error.to_string()),
     };
-    let namespaces = try_sandbox(folder, false).map(|()| "a sandbox starts".into());
+    let namespaces = try_sandbox(folder, false, None).map(|()| "a sandbox starts".into());
     let overlay = match namespaces {
-        Ok(_) => try_sandbox(folder, true).map(|()| format!("works in {}", folder.display())),
+        Ok(_) => try_sandbox(folder, true, None).map(|()| format!("works in {}", folder.display())),
         Err(_) => Err(Error::unavailable("it cannot be tried without a sandbox", "mend user namespaces first")),
     };
     vec![
@@ -44,7 +39,12 @@ pub fn diagnose_in(folder: &Path) -> Vec<Check> {
     ]
 }
 
-fn try_sandbox(folder: &Path, overlay: bool) -> Result<(), Error> {
+/// Starts a sandbox under `runtime` below `folder`, and stops it.
+pub fn try_runtime(folder: &Path, runtime: Runtime) -> Result<(), Error> {
+    try_sandbox(folder, true, Some(runtime))
+}
+
+fn try_sandbox(folder: &Path, overlay: bool, runtime: Option<Runtime>) -> Result<(), Error> {
     let scratch = tempfile::tempdir_in(folder).context(format_args!("make a folder in {folder:?}"))?;
     let [dir, lower, upper] = ["dir", "lower", "upper"].map(|name| scratch.path().join(name));
     let (uid, gid) = host_owner();
@@ -52,7 +52,7 @@ fn try_sandbox(folder: &Path, overlay: bool) -> Result<(), Error> {
         fs::create_dir(path).and_then(|()| chown(path, Some(uid), Some(gid))).context(format_args!("make {path:?}"))?;
     }
     let volume = Volume { path: "/workspace".into(), lower: overlay.then_some(lower), upper };
-    let spec = Spec { dir: dir.clone(), volumes: vec![volume], ..Spec::default() };
+    let spec = Spec { dir: dir.clone(), volumes: vec![volume], runtime, ..Spec::default() };
     // The caller may be on a runtime's thread, where another runtime cannot block.
     let trial = thread::spawn(|| {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().context("start a runtime")?;

@@ -25,7 +25,7 @@ mod stream;
 mod wire;
 mod zygote;
 
-pub use diagnose::{Check, diagnose, diagnose_in};
+pub use diagnose::{Check, diagnose_in, try_runtime};
 pub use egress::{Egress, PROXY};
 pub use error::Error;
 pub use identity::{gain_file_access, host_owner};

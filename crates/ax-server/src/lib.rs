@@ -45,6 +45,7 @@ mod workspaces;
 use ax_api::home::Home;
 pub use cluster::Membership;
 pub use migrate::{Migrated, migrate};
+pub use sandbox::diagnose_runtimes;
 pub use telemetry::logs::Logging;
 
 pub struct Options {

@@ -30,6 +30,7 @@ use self::memory::Keep;
 use self::presence::Presence;
 pub(crate) use self::presence::{Stay, Use};
 pub(crate) use self::provision::Provision;
+pub use self::runtime::diagnose_runtimes;
 use crate::error::{Error, Result, blocking};
 use crate::files::{Lower, Pin};
 use crate::metadata::Endpoint;

@@ -1,10 +1,12 @@
 //! Chooses a sandbox's runtime. A run gives only a name: which program that stands for is up to the operator.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use ax_api::config::{NATIVE, RuntimeKind};
+use ax_api::config::{Config, NATIVE, RuntimeKind};
+use ax_api::home::Home;
 use ax_core::id::Atespace;
-use ax_sandbox::Runtime;
+use ax_sandbox::{Check, Runtime};
 
 use crate::server::Server;
 
@@ -12,10 +14,30 @@ use crate::server::Server;
 pub(super) fn choose(server: &Server, atespace: &Atespace, asked: &str) -> Result<Option<Runtime>, String> {
     let config = server.config();
     let name = config.sandbox.runtime_for(atespace, asked)?;
-    if name == NATIVE {
-        return Ok(None);
-    }
-    if !config.sandbox.runtimes.is_empty() && !server.home.confirmed {
+    (name != NATIVE).then(|| named(&server.home, &config, name)).transpose()
+}
+
+/// Starts a sandbox under each OCI runtime that `config` names.
+pub fn diagnose_runtimes(home: &Home, config: &Config) -> Vec<Check> {
+    let sandbox = &config.sandbox;
+    let names: BTreeSet<_> = sandbox
+        .default_runtime
+        .iter()
+        .chain(sandbox.required_runtimes.values())
+        .chain(sandbox.runtimes.keys())
+        .collect();
+    let check = |name: &String| {
+        let tried = named(home, config, name).and_then(|runtime| {
+            let works = format!("a sandbox starts under {}", runtime.program.display());
+            ax_sandbox::try_runtime(&home.folder, runtime).map(|()| works).map_err(|error| error.to_string())
+        });
+        Check { name: format!("runtime {name}"), ok: tried.is_ok(), detail: tried.unwrap_or_else(|why| why) }
+    };
+    names.into_iter().filter(|name| *name != NATIVE).map(check).collect()
+}
+
+fn named(home: &Home, config: &Config, name: &str) -> Result<Runtime, String> {
+    if !config.sandbox.runtimes.is_empty() && !home.confirmed {
         let fix = "run `ax daemon stop`, and name the file with --config";
         return Err(format!("sandbox.runtimes is set in an ax.yaml that was only found, not named; {fix}"));
     }
@@ -28,7 +50,7 @@ pub(super) fn choose(server: &Server, atespace: &Atespace, asked: &str) -> Resul
     let program = find(&runtime.program).ok_or_else(|| {
         format!("the runtime {name:?} needs {:?}, which the server does not have; install it", runtime.program)
     })?;
-    Ok(Some(Runtime { program, args: runtime.args, is_gvisor: runtime.kind == RuntimeKind::Gvisor }))
+    Ok(Runtime { program, args: runtime.args, is_gvisor: runtime.kind == RuntimeKind::Gvisor })
 }
 
 fn find(program: &str) -> Option<PathBuf> {

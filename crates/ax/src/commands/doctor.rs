@@ -64,7 +64,9 @@ impl Args {
 /// Tried in the server's own folder, because whether overlays work depends on the file system.
 #[cfg(target_os = "linux")]
 fn sandbox(home: &Home) -> Vec<Finding> {
-    let checks = ax_sandbox::diagnose_in(&home.folder).into_iter();
+    // A broken file is a finding of its own.
+    let runtimes = ax_server::diagnose_runtimes(home, &local::config(home).unwrap_or_default());
+    let checks = ax_sandbox::diagnose_in(&home.folder).into_iter().chain(runtimes);
     checks.map(|ax_sandbox::Check { name, ok, detail }| Finding { name, ok, detail }).collect()
 }
 

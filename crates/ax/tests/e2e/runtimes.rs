@@ -66,6 +66,21 @@ fn a_runtime_that_is_unknown_missing_or_not_the_required_one_runs_nothing() {
         assert!(done.code != 0 && done.out.is_empty() && done.err.contains(cause), "{done:?}");
     }
     assert_eq!(rig.ax(&["run", "--runtime", "native", "--", "echo", "ran"]), "ran");
+
+    let done = rig.run(&["doctor"]);
+    let failed: Vec<_> = done.out.lines().filter(|line| line.starts_with("FAILED")).collect();
+    assert_eq!((done.code, failed.len()), (1, 2), "{done:?}");
+    assert!(failed[0].contains("needs \"/no/such\"") && failed[1].contains("with /usr/bin/false"), "{done:?}");
+}
+
+#[test]
+#[ignore = "needs runsc and runc"]
+fn doctor_starts_a_sandbox_under_each_runtime_that_is_named() {
+    for mut rig in Rig::for_each_user() {
+        rig.configure("sandbox: {runtime: runc, required_runtimes: {strict: gvisor, own: native}}");
+        let report = rig.ax(&["doctor"]);
+        assert_eq!(report.matches("a sandbox starts under").count(), 2, "{report}");
+    }
 }
 
 #[test]
@@ -75,6 +90,7 @@ fn an_ax_yaml_that_was_only_found_names_no_program_and_a_misspelt_runtime_is_ref
     assert!(rig.refused(&["run", "--", "true"]).contains("one of native, gvisor, runc"));
     rig.write("ax.yaml", "sandbox: {runtime: own, runtimes: {own: {program: 'true', kind: runc}}}");
     assert!(rig.refused(&["run", "--", "true"]).contains("name the file with --config"));
+    assert!(rig.run(&["doctor"]).out.contains("name the file with --config"));
 }
 
 #[test]
