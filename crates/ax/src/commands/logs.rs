@@ -9,7 +9,7 @@ use ax_core::event::{Entry, Event};
 use ax_core::resource::Kind;
 
 use super::events::Reading;
-use crate::client::Client;
+use crate::client::{Client, Follower, Update};
 use crate::each::Each;
 use crate::exit::{self, Code, usage};
 use crate::output::{self, note, say};
@@ -43,13 +43,7 @@ impl Args {
                 }
             }
         } else if kind == Kind::Task {
-            while let Some((entry, _)) = follower.next_event().await? {
-                match entry.event {
-                    Event::Output { stream, data, .. } => output::relay(stream, data.bytes())?,
-                    Event::OutputDropped { bytes } => note!("[{bytes} bytes of output were past the log's limit]"),
-                    _ => {}
-                }
-            }
+            relay_output(follower.with_deltas()).await?;
         } else {
             let mut transcript = Transcript::new(Style::Record);
             while let Some((entry, _)) = follower.next_event().await? {
@@ -57,6 +51,32 @@ impl Args {
             }
         }
         Ok(exit::DONE)
+    }
+}
+
+/// Past the log's limit output comes as deltas, which do not wait for a reader. So the end that is kept is shown too.
+async fn relay_output(mut follower: Follower<'_>) -> Result<()> {
+    let mut is_live = false;
+    loop {
+        match follower.next().await? {
+            Update::Event { entry, .. } => match entry.event {
+                Event::Output { stream, data, .. } => output::relay(stream, data.bytes())?,
+                Event::OutputDropped { bytes } => {
+                    let repeats = if std::mem::take(&mut is_live) { "; the end that it kept is repeated" } else { "" };
+                    note!("[{bytes} bytes of output were past the log's limit{repeats}]");
+                }
+                _ => {}
+            },
+            Update::Delta(delta) => {
+                let Some(stream) = output::stream_of(&delta) else { continue };
+                if !std::mem::replace(&mut is_live, true) {
+                    note!("[the log is full: output is now shown live, and has gaps if it comes too fast]");
+                }
+                output::relay(stream, &delta.data)?;
+            }
+            Update::Gap => {}
+            Update::End(_) => return Ok(()),
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use ax_api::v1::attach_request::Request;
-use ax_api::v1::{self, AttachRequest, FollowRequest, Ref, delta};
+use ax_api::v1::{self, AttachRequest, FollowRequest, Ref};
 use ax_core::egress::{Verdict, tells_of_no_network};
 use ax_core::event::{Event, Stream};
 use tokio::signal::unix::{SignalKind, signal};
@@ -194,13 +194,9 @@ impl<'a> Screen<'a> {
     }
 
     async fn delta(&mut self, delta: v1::Delta) -> Result<()> {
-        let stream = match delta.kind() {
-            delta::Kind::Stdout => Stream::Stdout,
-            delta::Kind::Stderr => Stream::Stderr,
-            _ => {
-                note!("{}", text::line(String::from_utf8_lossy(&delta.data).trim_end()));
-                return Ok(());
-            }
+        let Some(stream) = output::stream_of(&delta) else {
+            note!("{}", text::line(String::from_utf8_lossy(&delta.data).trim_end()));
+            return Ok(());
         };
         self.overflow = Overflow::Live;
         write(stream, delta.data).await

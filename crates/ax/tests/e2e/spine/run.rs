@@ -117,6 +117,19 @@ fn a_flood_of_output_is_bounded_on_disk_and_in_memory_and_keeps_its_end() {
 }
 
 #[test]
+fn output_past_the_limit_of_the_log_is_followed_live() {
+    let rig = Rig::new();
+    let script = "head -c 34M /dev/zero; while echo; echo still here; do sleep 0.05; done";
+    rig.ax(&["run", "-d", "--name", "long", "--timeout", "100s", "--", "sh", "-c", script]);
+    let mut follower = rig.spawn(&["logs", "-f", "long"]);
+    let mut lines = BufReader::new(follower.stdout.take().unwrap()).lines();
+    assert!(lines.any(|line| line.unwrap() == "still here"));
+    assert_eq!(rig.status("long")["phase"], "Running");
+    drop(lines);
+    assert!(finish(follower).err.contains("shown live"));
+}
+
+#[test]
 fn a_timeout_and_a_missing_command_are_named() {
     let rig = Rig::new();
     rig.refused(&["run", "--name", "slow", "--timeout", "200ms", "--", "sleep", "1000"]);
