@@ -41,6 +41,11 @@ impl Control {
         Ok(self.ask(Request::Measure, &[]).await?.answer().await?.0)
     }
 
+    /// Whether PID 1 was the only process, and so is ending.
+    pub(crate) async fn leave(&self) -> bool {
+        async { self.ask(Request::Leave, &[]).await?.answer::<()>().await }.await.is_ok()
+    }
+
     /// The pause lasts until the channel is dropped.
     pub(crate) async fn pause(&self) -> Result<Channel, Error> {
         let holder = self.ask(Request::Pause, &[]).await?;

@@ -26,6 +26,9 @@ pub enum Error {
     InitNotReplaceable,
     #[error("only a sandbox under gVisor can keep its memory")]
     NoCheckpoints,
+    /// The launcher then takes a new PID 1, so no caller sees this.
+    #[error("what was made ahead does not suit this sandbox")]
+    UnsuitableSpare,
     #[error("the sandbox has stopped")]
     Stopped,
     #[error("cannot {action}: {cause}")]

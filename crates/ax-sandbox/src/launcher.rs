@@ -9,6 +9,7 @@ use crate::identity::{host_owner, owner_is_root};
 use crate::sandbox::Sandbox;
 use crate::spare::Spare;
 use crate::spec::{Limits, Spec};
+use crate::wire::Ahead;
 use crate::zygote::Zygote;
 
 /// Starts sandboxes. The program's `main` must begin with [`become_launcher_if_asked`](crate::become_launcher_if_asked).
@@ -57,14 +58,18 @@ impl Launcher {
         }
         let (uid, gid) = host_owner();
         chown(&spec.dir, Some(uid), Some(gid)).context(format_args!("hand {:?} to the sandbox", spec.dir))?;
-        let cgroups = crate::oci::cgroups(&self.cgroups, &spec)?;
-        let network = spec.network;
-        let init = match self.spare.take(network).await {
-            Some(init) => init,
-            None => self.zygote.fork(None).await?,
-        };
-        let sandbox = Sandbox::build(init, cgroups, spec).await?;
-        self.spare.replace(&self.zygote, network);
-        Ok(sandbox)
+        let ahead = Ahead { network: spec.network, is_plain: spec.is_plain() };
+        let mut spare = self.spare.take(ahead).await;
+        loop {
+            let cgroups = crate::oci::cgroups(&self.cgroups, &spec)?;
+            let init = match spare.take() {
+                Some(init) => init,
+                None => self.zygote.fork(false).await?,
+            };
+            match Sandbox::build(init, cgroups, spec.clone()).await {
+                Err(Error::UnsuitableSpare) => {}
+                built => return built.inspect(|_| self.spare.replace(&self.zygote, ahead)),
+            }
+        }
     }
 }

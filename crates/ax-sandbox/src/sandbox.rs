@@ -12,7 +12,7 @@ use rustix::process::{Signal, pidfd_send_signal};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::oneshot;
+use tokio::sync::{OnceCell, oneshot};
 
 use crate::cgroup::Cgroups;
 use crate::control::Control;
@@ -47,6 +47,7 @@ pub struct Sandbox {
     /// The pidfd of that PID 1, which the kernel lets end only after every other process of the sandbox.
     init: AsyncFd<OwnedFd>,
     egress: Option<Egress>,
+    vacated: OnceCell<()>,
     accounts: Mutex<Accounts>,
 }
 
@@ -62,7 +63,8 @@ impl Sandbox {
         let init = watch(pidfd, Interest::READABLE).context("watch the sandbox")?;
         let (entrances, control) = (cgroups.entrances()?, Arc::new(Control(control)));
         let (near, accounts) = (Guest::Near(control.clone()), Mutex::new(Accounts { cgroups, oom_killed: false }));
-        let mut sandbox = Self { control: control.clone(), guest: near, init, egress: None, accounts };
+        let vacated = OnceCell::new();
+        let mut sandbox = Self { control: control.clone(), guest: near, init, egress: None, vacated, accounts };
         let built = match &spec.runtime {
             Some(runtime) => oci::start(&control, &entrances, runtime, &spec).await,
             None => {
@@ -200,6 +202,15 @@ impl Sandbox {
         result.await.unwrap_or_else(|_| Err(io::Error::other("the thread panicked"))).context(ACTION)
     }
 
+    /// Like [`stop`](Self::stop), but where no command is left it does not wait for the kernel to take the sandbox apart.
+    pub async fn vacate(&self) {
+        let vacate = async || match &self.guest {
+            Guest::Near(init) if init.leave().await => self.close_accounts(),
+            _ => self.stop().await,
+        };
+        self.vacated.get_or_init(vacate).await;
+    }
+
     /// Kills every process, and returns once none is left and the cgroups are removed.
     pub async fn stop(&self) {
         if let Guest::Far(tunnel, _) = &self.guest {
@@ -208,6 +219,10 @@ impl Sandbox {
         self.kill();
         // Fails only while the runtime shuts down.
         let _ = self.init.readable().await;
+        self.close_accounts();
+    }
+
+    fn close_accounts(&self) {
         let mut accounts = self.accounts();
         accounts.oom_killed |= mem::take(&mut accounts.cgroups).oom_killed();
     }

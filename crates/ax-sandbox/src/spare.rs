@@ -1,4 +1,4 @@
-//! One PID 1 that is forked before it is needed. It has its namespaces by then, and has never seen a spec.
+//! One PID 1 that is forked before it is needed. It has its namespaces by then, and what it can build without a spec.
 //!
 //! Its mounts are a copy of the host's, so it is given up when those change: it would show the old ones, and keep an
 //! unmounted disk in use.
@@ -25,24 +25,25 @@ pub(crate) struct Spare(Mutex<Option<Kept>>);
 
 #[derive(Debug)]
 struct Kept {
-    network: bool,
+    ahead: Ahead,
     /// Dropping it makes `keeper` return.
     waiting: oneshot::Sender<()>,
     keeper: JoinHandle<Option<Forked>>,
 }
 
 impl Spare {
-    /// The next sandbox is taken to be like the last, as to whether it has a network.
-    pub(crate) fn replace(&self, zygote: &Arc<Zygote>, network: bool) {
+    /// The next sandbox is taken to be like the last.
+    pub(crate) fn replace(&self, zygote: &Arc<Zygote>, ahead: Ahead) {
         self.slot().get_or_insert_with(|| {
             let (waiting, wanted) = oneshot::channel();
-            Kept { network, waiting, keeper: tokio::spawn(keep(zygote.clone(), Ahead { network }, wanted)) }
+            Kept { ahead, waiting, keeper: tokio::spawn(keep(zygote.clone(), ahead, wanted)) }
         });
     }
 
-    pub(crate) async fn take(&self, network: bool) -> Option<Forked> {
-        // A network can be added, and not taken away.
-        let Kept { waiting, keeper, .. } = self.slot().take().filter(|kept| network || !kept.network)?;
+    pub(crate) async fn take(&self, wanted: Ahead) -> Option<Forked> {
+        // What it lacks can be added, but nothing can be taken away.
+        let suits = |Kept { ahead, .. }: &Kept| wanted.network >= ahead.network && wanted.is_plain >= ahead.is_plain;
+        let Kept { waiting, keeper, .. } = self.slot().take().filter(suits)?;
         drop(waiting);
         keeper.await.ok()?
     }
@@ -58,7 +59,8 @@ async fn keep(zygote: Arc<Zygote>, ahead: Ahead, mut wanted: oneshot::Receiver<(
     // Each descriptor reports a change once, and the runtime may not have passed its report on yet.
     let (mounts, watched) = (File::open(MOUNTS).ok()?, File::open(MOUNTS).ok()?);
     let changes = watch(watched.into(), Interest::PRIORITY).ok()?;
-    let init = zygote.fork(Some(ahead)).await.ok()?;
+    let init = zygote.fork(true).await.ok()?;
+    init.control.send(&ahead, &[]).await.ok()?;
     tokio::select! {
         _ = changes.ready(Interest::PRIORITY) => return None,
         _ = wanted => {}

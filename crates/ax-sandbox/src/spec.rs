@@ -111,6 +111,11 @@ pub enum Stdio {
 }
 
 impl Spec {
+    /// Whether it is a native sandbox on the host's system, with our own PID 1.
+    pub(crate) fn is_plain(&self) -> bool {
+        self.image.is_none() && self.runtime.is_none() && !self.replaceable_init
+    }
+
     /// Refuses what cannot be built, and makes host paths independent of the server's working folder.
     pub(crate) fn checked(mut self) -> Result<Self, Error> {
         let layers = self.volumes.iter_mut().flat_map(|volume| volume.lower.iter_mut().chain([&mut volume.upper]));

@@ -28,13 +28,14 @@ const MAX_FDS: usize = 8;
 /// Stands for a message too long for a packet, which is then in the last descriptor.
 const SPILLED: &[u8] = b"@";
 
-/// What a PID 1 is told to get ready, where its plan comes later.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+/// The first message to a spare, which says what to get ready.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Ahead {
     pub(crate) network: bool,
+    pub(crate) is_plain: bool,
 }
 
-/// The first message to a PID 1.
+/// The next message to a spare, and the first to any other PID 1.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Plan {
     pub(crate) spec: Spec,
@@ -62,6 +63,8 @@ pub(crate) enum Request {
     Measure,
     /// Answered once every other process has stopped. They go on when the socket closes.
     Pause,
+    /// Answered if no other process is left, and then PID 1 ends.
+    Leave,
     /// Not answered. From now on the sandbox ends itself, unless another of these comes within that time.
     Heartbeat(std::time::Duration),
     /// Answered with a descriptor of `/`.

@@ -15,7 +15,7 @@ use tokio::task::spawn_blocking;
 use crate::error::{Context, Error};
 use crate::identity::host_owner;
 use crate::inside::LAUNCHER_ARGV;
-use crate::wire::{Ahead, Channel};
+use crate::wire::Channel;
 
 #[derive(Debug, Default)]
 pub(crate) struct Zygote(Mutex<Option<Arc<Channel>>>);
@@ -28,19 +28,19 @@ pub(crate) struct Forked {
 }
 
 impl Zygote {
-    pub(crate) async fn fork(&self, ahead: Option<Ahead>) -> Result<Forked, Error> {
-        match self.ask(ahead).await {
+    pub(crate) async fn fork(&self, is_spare: bool) -> Result<Forked, Error> {
+        match self.ask(is_spare).await {
             // The zygote had died. It has been forgotten, so this starts another.
-            Err(Error::Stopped) => self.ask(ahead).await,
+            Err(Error::Stopped) => self.ask(is_spare).await,
             other => other,
         }
     }
 
-    async fn ask(&self, ahead: Option<Ahead>) -> Result<Forked, Error> {
+    async fn ask(&self, is_spare: bool) -> Result<Forked, Error> {
         let zygote = self.channel().await?;
         let (control, theirs) = Channel::open()?;
         let forked = async {
-            zygote.send(&ahead, &[theirs.as_fd()]).await?;
+            zygote.send(&is_spare, &[theirs.as_fd()]).await?;
             drop(theirs);
             tokio::select! {
                 biased;

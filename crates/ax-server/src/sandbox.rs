@@ -311,15 +311,22 @@ impl RunSandbox {
         .await
     }
 
-    /// Ends every process, and then the gateway. The caller does not hold the log.
-    pub(crate) async fn stop(&self) {
+    /// Ends every command, and then the gateway. The caller does not hold the log.
+    pub(crate) async fn vacate(&self) {
         self.presence.close();
-        self.sandbox.stop().await;
+        self.sandbox.vacate().await;
         if let Some(network) = &self.network
             && let Err(error) = network.close().await
         {
             tracing::warn!("the count of repeated connections is lost: {error}");
         }
+    }
+
+    /// The same, and nothing of the sandbox is left afterwards.
+    pub(crate) async fn stop(&self) {
+        self.presence.close();
+        self.sandbox.stop().await;
+        self.vacate().await;
     }
 
     /// Ends every process, and removes the folders before it returns.

@@ -48,15 +48,12 @@ pub(super) fn host_paths() -> Vec<PathBuf> {
 }
 
 /// Writes our files. In an image, its accounts and its name service settings stay.
-pub(super) fn write(root: &OwnedFd, hostname: &str) -> io::Result<()> {
+pub(super) fn write(root: &OwnedFd) -> io::Result<()> {
     let etc = make_path(root.as_fd(), Path::new("etc"), true)?;
     let passwd = read(root, "etc/passwd").unwrap_or_else(|| BASE_PASSWD.into());
     let group = read(root, "etc/group").unwrap_or_else(|| BASE_GROUP.into());
-    let hosts = format!("127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.1.1 {hostname}\n");
     replace(&etc, "passwd", &with_agent(&passwd, &format!("{AGENT_ID}:{AGENT_ID}:{USER}:{HOME}:/bin/sh")))?;
     replace(&etc, "group", &with_agent(&group, &format!("{AGENT_ID}:")))?;
-    replace(&etc, "hostname", format!("{hostname}\n").as_bytes())?;
-    replace(&etc, "hosts", hosts.as_bytes())?;
     replace(&etc, "resolv.conf", b"nameserver 127.0.0.1\n")?;
     if read(root, "etc/nsswitch.conf").is_none() {
         replace(&etc, "nsswitch.conf", b"passwd: files\ngroup: files\nhosts: files dns\n")?;
@@ -65,6 +62,13 @@ pub(super) fn write(root: &OwnedFd, hostname: &str) -> io::Result<()> {
         Err(Errno::EXIST) => Ok(()),
         other => Ok(other?),
     }
+}
+
+pub(super) fn name_host(root: &OwnedFd, hostname: &str) -> io::Result<()> {
+    let etc = make_path(root.as_fd(), Path::new("etc"), true)?;
+    let hosts = format!("127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.1.1 {hostname}\n");
+    replace(&etc, "hostname", format!("{hostname}\n").as_bytes())?;
+    replace(&etc, "hosts", hosts.as_bytes())
 }
 
 /// Puts our account first, so that it is the one found for an id which the image also uses.

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use rustix::fs::{CWD, fstat, stat};
+use rustix::fs::{CWD, Stat, fstat, stat};
 use rustix::io::Errno;
 
 use super::etc;
@@ -28,9 +28,11 @@ impl Opened {
     }
 }
 
-/// The parts of the host's system that were opened before the spec was known.
-#[derive(Default)]
-pub(super) struct System(HashMap<PathBuf, Opened>);
+/// The device and the inode.
+type FileId = (u64, u64);
+
+/// The host's system as it was shown before the spec was known: where each part really lies, and which file it is.
+pub(super) struct System(HashMap<PathBuf, (PathBuf, FileId)>);
 
 impl System {
     fn paths() -> impl Iterator<Item = PathBuf> {
@@ -38,18 +40,43 @@ impl System {
         folders.chain(["/usr".into()]).chain(etc::host_paths())
     }
 
-    pub(super) fn open() -> Self {
-        Self(Self::paths().filter_map(|path| Some((path.clone(), Opened::new(&path).ok()?))).collect())
+    pub(super) fn open() -> Result<(Self, Vec<Graft>), Error> {
+        let (mut parts, mut grafts) = (HashMap::new(), Vec::new());
+        for path in Self::paths() {
+            let Opened { real, mount } = match Opened::new(&path) {
+                Err(error) if is_absent(&error) => continue,
+                other => other.map_err(|cause| Error::bad_path(&path, cause))?,
+            };
+            parts.insert(path.clone(), (real, file_id(fstat(&mount).context("examine the host's system")?)));
+            grafts.push(Graft::new(path, mount));
+        }
+        Ok((Self(parts), grafts))
     }
 
-    /// Opens the path anew where another file has taken its place, as after `ldconfig`.
-    fn take(&mut self, path: &Path) -> io::Result<Opened> {
-        let now = stat(path)?;
-        let is_current = |opened: &Opened| {
-            fstat(&opened.mount).is_ok_and(|then| (then.st_dev, then.st_ino) == (now.st_dev, now.st_ino))
+    /// Whether [`grafts`] would show just this for `spec`, with nothing of the spec's beneath it. That is not so once
+    /// another file has taken the place of a part, as after `ldconfig`.
+    pub(super) fn suits(&self, spec: &Spec) -> bool {
+        let Ok(hidden) = resolve_hidden(spec) else { return false };
+        let targets = || spec.volumes.iter().map(|volume| &volume.path).chain(&spec.mounts);
+        let overlap = |a: &Path, b: &Path| a.starts_with(b) || b.starts_with(a);
+        let is_untouched = |(path, (real, _)): (&PathBuf, &(PathBuf, _))| {
+            !targets().any(|target| path.starts_with(target))
+                && !spec.files.iter().any(|(file, _)| overlap(path, file))
+                && !hidden.iter().any(|folder| overlap(real, folder))
         };
-        self.0.remove(path).filter(is_current).map_or_else(|| Opened::new(path), Ok)
+        let now: HashMap<_, _> =
+            Self::paths().filter_map(|path| Some((path.clone(), file_id(stat(&path).ok()?)))).collect();
+        let is_current = now.len() == self.0.len() && self.0.iter().all(|(path, (_, id))| now.get(path) == Some(id));
+        is_current && self.0.iter().all(is_untouched)
     }
+}
+
+fn file_id(stat: Stat) -> FileId {
+    (stat.st_dev, stat.st_ino)
+}
+
+fn is_absent(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied)
 }
 
 /// A mount that waits for its place in the tree.
@@ -91,7 +118,7 @@ impl Graft {
     }
 }
 
-pub(super) fn grafts(spec: &Spec, mut system: System) -> Result<Vec<Graft>, Error> {
+fn resolve_hidden(spec: &Spec) -> Result<Vec<PathBuf>, Error> {
     let mut hidden = Vec::new();
     for folder in &spec.hidden {
         match fs::canonicalize(folder) {
@@ -99,14 +126,18 @@ pub(super) fn grafts(spec: &Spec, mut system: System) -> Result<Vec<Graft>, Erro
             other => hidden.push(other.context(format_args!("hide {folder:?}"))?),
         }
     }
-    let mut grafts = Vec::new();
-    for path in spec.image.is_none().then(System::paths).into_iter().flatten() {
+    Ok(hidden)
+}
+
+pub(super) fn grafts(spec: &Spec, with_system: bool) -> Result<Vec<Graft>, Error> {
+    let (hidden, mut grafts) = (resolve_hidden(spec)?, Vec::new());
+    for path in with_system.then(System::paths).into_iter().flatten() {
         // What the user mounts there takes its place.
         if spec.mounts.iter().any(|mount| path.starts_with(mount)) {
             continue;
         }
-        match system.take(&path).and_then(|opened| Graft::from_host(&path, opened, &hidden)) {
-            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied) => {}
+        match Opened::new(&path).and_then(|opened| Graft::from_host(&path, opened, &hidden)) {
+            Err(error) if is_absent(&error) => {}
             other => grafts.push(other.map_err(|cause| Error::bad_path(&path, cause))?),
         }
     }
@@ -115,4 +146,21 @@ pub(super) fn grafts(spec: &Spec, mut system: System) -> Result<Vec<Graft>, Erro
         grafts.push(graft.map_err(|cause| Error::bad_path(path, cause))?);
     }
     Ok(grafts)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_system_suits_until_a_part_is_replaced_appears_or_is_hidden() {
+        let part = |path: PathBuf| Some((path.clone(), (path.canonicalize().ok()?, file_id(stat(&path).ok()?))));
+        let (mut system, spec) = (System(System::paths().filter_map(part).collect()), Spec::default());
+        assert!(system.suits(&spec));
+        assert!(!system.suits(&Spec { hidden: vec!["/usr/share".into()], ..Spec::default() }));
+        system.0.insert("/usr".into(), ("/usr".into(), (0, 0)));
+        assert!(!system.suits(&spec));
+        system.0.remove(Path::new("/usr"));
+        assert!(!system.suits(&spec));
+    }
 }

@@ -10,13 +10,13 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{CWD, Mode, OFlags, openat};
 use rustix::io::Errno;
 use rustix::mount::{MountPropagationFlags, mount_change};
-use rustix::net::{AddressFamily, SocketFlags, SocketType, socket, socket_with};
+use rustix::net::{AddressFamily, Shutdown, SocketFlags, SocketType, shutdown, socket, socket_with};
 use rustix::process::{Pid, WaitOptions, wait};
 use rustix::thread::set_name;
 
 use super::command::{self, Bounds};
+use super::frame::Frame;
 use super::heir::Heir;
-use super::host::System;
 use super::pause::Pauses;
 use super::rename::Renames;
 use super::{capture, census, gvisor, privileges, root, stage, zygote};
@@ -36,27 +36,35 @@ pub(super) enum Role<'a> {
     Gvisor,
 }
 
-pub(super) fn run(control: &OwnedFd, ahead: Option<Ahead>) {
-    let _ = ahead.map(|_| set_name(c"ax-spare"));
-    // This overlaps with the zygote's writing of the id maps. The server sends the spec only after that.
+pub(super) fn run(control: &OwnedFd, is_spare: bool) {
+    // This overlaps with the zygote's writing of the id maps. The server sends nothing before that is done.
     let unshared = unshare();
-    let ahead = ahead.filter(|_| unshared.is_ok());
-    let captured = ahead.filter(|ahead| ahead.network).map(|_| capture::start());
-    let system = ahead.map(|_| System::open()).unwrap_or_default();
+    let (mut captured, mut frame) = (None, None);
+    if is_spare {
+        let Ok(Some((Ahead { network, is_plain }, _))) = wire::receive(control) else { return };
+        captured = (network && unshared.is_ok()).then(capture::start);
+        frame = (is_plain && unshared.is_ok()).then(Frame::build);
+        let _ = set_name(c"ax-spare");
+    }
     let Ok(Some((Plan { spec, stage }, cgroup_entrances))) = wire::receive(control) else { return };
     let _ = set_name(zygote::NAME);
+    let frame = match frame {
+        Some(Ok(frame)) if spec.is_plain() && frame.system.suits(&spec) => Some(frame),
+        Some(_) => return wire::answer::<()>(control, Err(Error::UnsuitableSpare)),
+        None => None,
+    };
     let role = stage.as_ref().map_or(Role::Native, Role::Stage);
     let sockets = unshared.and_then(|()| {
         rustix::system::sethostname(spec.hostname.as_bytes()).context("set the host name")?;
         if spec.network { captured.unwrap_or_else(capture::start) } else { Ok(Vec::new()) }
     });
-    serve(control, sockets.and_then(|sockets| Ok((build(control, &spec, cgroup_entrances, role, system)?, sockets))));
+    serve(control, sockets.and_then(|sockets| Ok((build(control, &spec, cgroup_entrances, role, frame)?, sockets))));
 }
 
 /// For a PID 1 whose namespaces and network are made already.
 pub(super) fn run_as_guest(control: &OwnedFd, role: Role<'_>) {
     if let Ok(Some((Plan { spec, .. }, cgroup_entrances))) = wire::receive(control) {
-        serve(control, build(control, &spec, cgroup_entrances, role, System::default()).map(|init| (init, Vec::new())));
+        serve(control, build(control, &spec, cgroup_entrances, role, None).map(|init| (init, Vec::new())));
     }
 }
 
@@ -86,22 +94,19 @@ fn build<'a>(
     spec: &Spec,
     cgroup_entrances: Vec<OwnedFd>,
     role: Role<'_>,
-    mut system: System,
+    frame: Option<Frame>,
 ) -> Result<Init<'a>, Error> {
-    // An heir would inherit the descriptors.
-    if spec.replaceable_init {
-        system = System::default();
-    }
     let bounds = Bounds { cgroup_entrances, pids: spec.limits.pids, file_bytes: spec.limits.file_bytes };
     super::start_session().context("leave the server's session")?;
     // gVisor has no detached mounts, so there the heir's must come second, to lie on top.
     let mounted = matches!(role, Role::Gvisor).then(gvisor::mount_proc).transpose()?;
     let (heir, bequest) = spec.replaceable_init.then(|| Heir::fork(spec, &bounds, role)).transpose()?.unzip();
-    let own_proc = mounted.map_or_else(root::create_proc, Ok)?;
+    let framed = frame.as_ref().map(|frame| frame.proc.try_clone()).transpose().context("open /proc")?;
+    let own_proc = mounted.or(framed).map_or_else(root::create_proc, Ok)?;
     let (shown, mut tree) = (bequest.as_ref().map_or(&own_proc, |bequest| &bequest.proc), None);
     match role {
-        Role::Native => root::enter(spec, shown, system)?,
-        Role::Stage(stage) => tree = Some(stage::set(spec, stage, shown, system)?),
+        Role::Native => root::enter(spec, shown, frame)?,
+        Role::Stage(stage) => tree = Some(stage::set(spec, stage, shown)?),
         Role::Container => root::enter_built(shown)?,
         Role::Gvisor => gvisor::become_agent(&own_proc)?,
     }
@@ -140,6 +145,12 @@ pub(super) fn block_only(signals: &[i32]) -> io::Result<libc::sigset_t> {
         checked(libc::sigprocmask(libc::SIG_SETMASK, &raw const set, ptr::null_mut()))?;
         Ok(set)
     }
+}
+
+/// Whether no other process, not even one that has yet to be reaped, is in this pid namespace.
+fn is_alone() -> bool {
+    // SAFETY: `kill` touches no memory, and signal 0 is not sent.
+    checked(unsafe { libc::kill(-1, 0) }).is_err_and(|error| error.raw_os_error() == Some(libc::ESRCH))
 }
 
 fn watch_exits() -> io::Result<OwnedFd> {
@@ -201,6 +212,12 @@ impl Init<'_> {
             }
             if !events[0].is_empty() {
                 match wire::receive(self.control) {
+                    Ok(Some((Request::Leave, mut fds))) if is_alone() => {
+                        // Descriptors close only after the mounts are gone, and nobody is to wait for that.
+                        shutdown(self.control, Shutdown::Both)?;
+                        wire::answer(fds.pop().ok_or(Errno::BADMSG)?, Ok(((), Vec::new())));
+                        return Ok(());
+                    }
                     Ok(Some((request, mut fds))) => self.handle(request, fds.pop().ok_or(Errno::BADMSG)?, fds.pop()),
                     Ok(None) => return Ok(()),
                     // Out of descriptors: that request fails, and the commands that run go on.
@@ -227,6 +244,7 @@ impl Init<'_> {
                 wire::answer(channel, load.map(|load| (load, Vec::new())));
             }
             Request::Pause => self.pauses.add(channel),
+            Request::Leave => {}
             Request::Heartbeat(time) => self.deadline = self.deadline.max(Instant::now().checked_add(time)),
             Request::OpenRoot => {
                 let (from, path) = self.tree.as_ref().map_or((CWD, "/"), |tree| (tree.as_fd(), "."));

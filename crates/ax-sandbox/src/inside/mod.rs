@@ -6,6 +6,7 @@ mod command;
 mod container;
 mod copy_up;
 mod etc;
+mod frame;
 mod gvisor;
 mod heir;
 mod host;

@@ -12,7 +12,7 @@ use rustix::thread::{
 
 use super::seccomp;
 use crate::diagnose::seccomp_refused;
-use crate::error::{Context, Error};
+use crate::error::{Context, Error, checked};
 use crate::spec::{AGENT_ID, Spec};
 
 /// Capabilities stay, because the namespace has no uid 0 to change away from.
@@ -21,6 +21,19 @@ pub(super) fn become_agent() -> Result<(), Error> {
     set_thread_res_gid(gid, gid, gid)
         .and_then(|()| set_thread_res_uid(uid, uid, uid))
         .context("become the sandbox's user")
+}
+
+/// Has what `make` creates belong to the sandbox's user. Host paths are opened with the server's ids again afterwards.
+pub(super) fn with_agents_files<T>(make: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
+    // SAFETY: these calls take no pointers. If they have no effect, `make` fails for want of a mapped owner.
+    unsafe { (libc::setfsgid(AGENT_ID), libc::setfsuid(AGENT_ID)) };
+    let made = make();
+    // A root server's ids have no number in this namespace, but these calls go back to the effective ones.
+    for call in [libc::SYS_setregid, libc::SYS_setreuid] {
+        // SAFETY: as above.
+        checked(unsafe { libc::syscall(call, -1, -1) }).context("become the server's user again")?;
+    }
+    made
 }
 
 /// Where the sandbox has an overlay, returns the descriptor on which renames now wait for an answer.

@@ -16,7 +16,8 @@ use rustix::io::Errno;
 use rustix::mount::{MountAttrFlags, MoveMountFlags, UnmountFlags, move_mount, unmount};
 use rustix::process::{chdir, fchdir, pivot_root};
 
-use super::host::{self, BESIDE_USR, Graft, System};
+use super::frame::Frame;
+use super::host::{self, BESIDE_USR, Graft};
 use super::mount::{self, FOLDER_MODE, READ_ONLY, WRITABLE};
 use super::{etc, privileges};
 use crate::diagnose::{overlay_refused, proc_refused};
@@ -29,11 +30,18 @@ const TMP_MODE: Mode = Mode::from_raw_mode(0o1777);
 const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 const DEVICE_FLAGS: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID.union(MountAttrFlags::MOUNT_ATTR_NOEXEC);
 const NO_NAMESPACES: (&str, &str) = ("sys/user/max_user_namespaces", "0");
-pub(super) const OPEN_PORTS: (&str, &str) = ("sys/net/ipv4/ip_unprivileged_port_start", "0");
+const OPEN_PORTS: (&str, &str) = ("sys/net/ipv4/ip_unprivileged_port_start", "0");
 
-pub(super) fn enter(spec: &Spec, proc: &OwnedFd, system: System) -> Result<(), Error> {
-    set_sysctl(proc, OPEN_PORTS).context("make the sandbox's /proc")?;
-    switch_to(&build(spec, system, Vec::new(), Some(proc), lay_over_root)?).context("switch to the sandbox's root")
+/// `proc` is the frame's, where there is one.
+pub(super) fn enter(spec: &Spec, proc: &OwnedFd, frame: Option<Frame>) -> Result<(), Error> {
+    if frame.is_none() {
+        open_ports(proc)?;
+    }
+    switch_to(&build(spec, frame, Vec::new(), Some(proc), lay_over_root)?).context("switch to the sandbox's root")
+}
+
+pub(super) fn open_ports(proc: &OwnedFd) -> Result<(), Error> {
+    set_sysctl(proc, OPEN_PORTS).context("open the sandbox's low ports")
 }
 
 /// In a container, enters the tree that was built on its stage.
@@ -55,13 +63,13 @@ fn lay_over_root(root: &OwnedFd) -> Result<(), Errno> {
 /// Returns the tree. `place` attaches it somewhere, once every host path is open.
 pub(super) fn build(
     spec: &Spec,
-    system: System,
+    frame: Option<Frame>,
     mut grafts: Vec<Graft>,
     proc: Option<&OwnedFd>,
     place: impl FnOnce(&OwnedFd) -> Result<(), Errno>,
 ) -> Result<OwnedFd, Error> {
     let scratch = open_folder(&spec.dir)?;
-    grafts.extend(host::grafts(spec, system)?);
+    grafts.extend(host::grafts(spec, spec.image.is_none() && frame.is_none())?);
     let image = spec.image.as_deref().map(open_folder).transpose()?;
     let image_upper = spec.image_upper.as_deref().map(open_folder).transpose()?;
     let mut overlays = Vec::new();
@@ -79,27 +87,26 @@ pub(super) fn build(
         let overlay = overlay(lower, upper, &scratch, &format!("work-{index}"));
         grafts.push(Graft::new(&volume.path, overlay.map_err(|cause| overlay_refused(&volume.upper, cause))?));
     }
+    let (root, dev) = frame.map(|frame| (frame.root, frame.dev)).unzip();
     let root = match &image {
         Some(image) => image_upper
             .map_or_else(|| make_folder(&scratch, "root", FOLDER_MODE), Ok)
             .and_then(|upper| overlay(image, &upper, &scratch, "work-root"))
             .map_err(|cause| overlay_refused(&spec.dir, cause))?,
-        None => mount::create("tmpfs", &["mode=0755"], WRITABLE).context("make the sandbox's root")?,
+        None => root.map_or_else(create_empty, Ok)?,
     };
     place(&root).context("mount the sandbox's root")?;
-    if image.is_some() {
-        complete_image(&root).context("add /dev, /proc, /tmp and a home to the image")?;
-    } else {
-        lay_out(&root).context("lay out the sandbox's root")?;
+    if dev.is_none() {
+        furnish(&root, image.is_some())?;
+    }
+    if image.is_none() {
         add_private_folders(&scratch, &mut grafts).context("make the sandbox's /tmp and home")?;
     }
-    etc::write(&root, &spec.hostname).context("write the sandbox's /etc")?;
+    etc::name_host(&root, &spec.hostname).context("write the sandbox's /etc")?;
     for (path, text) in &spec.files {
         etc::put(&root, path, text).map_err(|cause| Error::bad_path(path, cause))?;
     }
-    let dev = attach_dev(&root).context("make the sandbox's /dev")?;
-    mount::make_path(root.as_fd(), Path::new("proc"), true).context("make the sandbox's /proc")?;
-    proc.iter().try_for_each(|proc| attach_proc(proc, &root)).context("make the sandbox's /proc")?;
+    let dev = dev.map_or_else(|| attach_kernel(&root, proc), Ok)?;
     attach_grafts(grafts, &root)?;
     mount::seal(&dev).context("make the sandbox's /dev read-only")?;
     if image.is_none() {
@@ -108,7 +115,29 @@ pub(super) fn build(
     Ok(root)
 }
 
-fn attach_grafts(mut grafts: Vec<Graft>, root: &OwnedFd) -> Result<(), Error> {
+pub(super) fn create_empty() -> Result<OwnedFd, Error> {
+    mount::create("tmpfs", &["mode=0755"], WRITABLE).context("make the sandbox's root")
+}
+
+/// Adds the folders and files that every sandbox has.
+pub(super) fn furnish(root: &OwnedFd, is_image: bool) -> Result<(), Error> {
+    if is_image {
+        complete_image(root).context("add /dev, /proc, /tmp and a home to the image")?;
+    } else {
+        lay_out(root).context("lay out the sandbox's root")?;
+    }
+    etc::write(root).context("write the sandbox's /etc")
+}
+
+/// Adds `/proc` and `/dev`, and returns the latter.
+pub(super) fn attach_kernel(root: &OwnedFd, proc: Option<&OwnedFd>) -> Result<OwnedFd, Error> {
+    let dev = attach_dev(root).context("make the sandbox's /dev")?;
+    mount::make_path(root.as_fd(), Path::new("proc"), true).context("make the sandbox's /proc")?;
+    proc.iter().try_for_each(|proc| attach_proc(proc, root)).context("make the sandbox's /proc")?;
+    Ok(dev)
+}
+
+pub(super) fn attach_grafts(mut grafts: Vec<Graft>, root: &OwnedFd) -> Result<(), Error> {
     // PID 1 opens files in these, and would hang on a FIFO if a symlink had led a volume there.
     let devices = || OWN_FOLDERS.map(|path| statat(root, path, AtFlags::empty()).map(|stat| stat.st_dev));
     let before = devices();
@@ -215,7 +244,7 @@ pub(super) fn create_proc() -> Result<OwnedFd, Error> {
     mount::create("proc", &[], flags).map_err(proc_refused)
 }
 
-pub(super) fn set_sysctl(proc: &OwnedFd, (name, value): (&str, &str)) -> io::Result<()> {
+fn set_sysctl(proc: &OwnedFd, (name, value): (&str, &str)) -> io::Result<()> {
     File::from(openat(proc, name, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?).write_all(value.as_bytes())
 }
 

@@ -7,7 +7,7 @@ use rustix::fs::CWD;
 use rustix::mount::{MountAttrFlags, MoveMountFlags, move_mount};
 
 use super::etc;
-use super::host::{Graft, System};
+use super::host::Graft;
 use super::mount::{self, READ_ONLY, WRITABLE};
 use super::root;
 use crate::error::{Context, Error};
@@ -17,7 +17,7 @@ use crate::spec::{AGENT_ID, Spec, USER};
 const ACTION: &str = "make the runtime's bundle";
 
 /// Returns the sandbox's tree.
-pub(super) fn set(spec: &Spec, stage: &Stage, proc: &OwnedFd, system: System) -> Result<OwnedFd, Error> {
+pub(super) fn set(spec: &Spec, stage: &Stage, proc: &OwnedFd) -> Result<OwnedFd, Error> {
     let show = |(path, inside): &(_, _)| {
         Ok(Graft::new(inside, mount::bind(CWD, path, READ_ONLY).context(format_args!("open {path:?}"))?))
     };
@@ -32,7 +32,7 @@ pub(super) fn set(spec: &Spec, stage: &Stage, proc: &OwnedFd, system: System) ->
         let path = if stage.is_gvisor { ROOT.into() } else { format!("{ROOT}{TREE}") };
         mount::attach(tree, made.insert(bundle), path)
     };
-    let tree = root::build(spec, system, in_tree, None, place)?;
+    let tree = root::build(spec, None, in_tree, None, place)?;
     let bundle = made.ok_or(Error::Stopped)?;
     let rootfs = mount::make_path(bundle.as_fd(), Path::new(ROOT), true).context(ACTION)?;
     beside.iter().try_for_each(|graft| graft.attach(&rootfs))?;
@@ -48,9 +48,9 @@ pub(super) fn set(spec: &Spec, stage: &Stage, proc: &OwnedFd, system: System) ->
         cover("/etc/passwd", &mount::bind(&bundle, "passwd", READ_ONLY)?)?;
         // A runtime makes cgroups where it can, and would leave them behind.
         cover("/sys", &mount::bind(CWD, "/sys", READ_ONLY)?)?;
-        root::set_sysctl(proc, root::OPEN_PORTS)?;
         std::io::Result::Ok(cover("/proc", proc)?)
     };
+    root::open_ports(proc)?;
     furnish().context(ACTION)?;
     Ok(tree)
 }

@@ -14,7 +14,7 @@ use crate::diagnose::{kernel, namespaces_refused};
 use crate::error::{Error, checked};
 use crate::identity::{host_owner, own_ids, write_id_maps};
 use crate::spec::AGENT_ID;
-use crate::wire::{self, Ahead};
+use crate::wire;
 
 pub(super) const NAME: &std::ffi::CStr = c"ax-sandbox";
 const SIGNALS: i32 = 64;
@@ -33,9 +33,9 @@ pub(super) fn run() -> ! {
     on_child_exit(libc::SIG_IGN);
     let owner = host_owner();
     let ready = kernel().and_then(|_| drop_groups(owner));
-    while let Ok(Some((ahead, mut fds))) = wire::receive(stdin()) {
+    while let Ok(Some((is_spare, mut fds))) = wire::receive(stdin()) {
         let Some(control) = fds.pop() else { break };
-        let forked = ready.clone().and_then(|()| fork_init(&control, owner, ahead));
+        let forked = ready.clone().and_then(|()| fork_init(&control, owner, is_spare));
         wire::answer(&control, forked.map(|pidfd| ((), vec![pidfd])));
     }
     exit(0)
@@ -58,7 +58,7 @@ fn ids_refused(cause: io::Error) -> Error {
 
 /// Only the two namespaces that need a parent are made here. The costly ones are left to the child, so that starts
 /// run in parallel.
-fn fork_init(control: &OwnedFd, owner: (u32, u32), ahead: Option<Ahead>) -> Result<OwnedFd, Error> {
+fn fork_init(control: &OwnedFd, owner: (u32, u32), is_spare: bool) -> Result<OwnedFd, Error> {
     let flags = libc::c_long::from(libc::CLONE_NEWUSER | libc::CLONE_NEWPID | libc::CLONE_PIDFD | libc::SIGCHLD);
     let mut pidfd: libc::c_int = -1;
     // SAFETY: without a stack or CLONE_VM this is a fork of a single thread. `pidfd` outlives the call.
@@ -68,7 +68,7 @@ fn fork_init(control: &OwnedFd, owner: (u32, u32), ahead: Option<Ahead>) -> Resu
         on_child_exit(libc::SIG_DFL);
         // Standard output is /dev/null. The zygote's socket must not stay open in a sandbox.
         if dup2_stdin(stdout()).is_ok() {
-            init::run(control, ahead);
+            init::run(control, is_spare);
         }
         exit(0);
     }

@@ -16,6 +16,7 @@ tests![
     many_sandboxes_start_at_once,
     orphans_are_reaped,
     stop_returns_when_no_process_is_left,
+    a_sandbox_is_vacated_with_or_without_processes_left,
     dropping_a_sandbox_kills_it,
     killing_the_server_leaves_no_process,
     a_dead_launcher_is_replaced_and_its_sandboxes_live_on,
@@ -31,8 +32,10 @@ pub(crate) const SERVE_IN: &str = "AX_TEST_SERVE_IN";
 pub(crate) async fn serve(dir: PathBuf) {
     let launcher = Launcher::new();
     let mut sandboxes = Vec::new();
-    for line in std::io::stdin().lines() {
-        let dir = dir.join(line.unwrap());
+    // A read that blocked the runtime would keep the launcher from forking its spare.
+    let mut lines = BufReader::new(tokio::io::stdin()).lines();
+    while let Some(line) = lines.next_line().await.unwrap() {
+        let dir = dir.join(line);
         fs::create_dir(&dir).unwrap();
         let replaceable_init = sandboxes.len() == 1;
         let sandbox =
@@ -123,6 +126,21 @@ async fn stop_returns_when_no_process_is_left() {
     sandbox.stop().await;
 }
 
+async fn a_sandbox_is_vacated_with_or_without_processes_left() {
+    let host = Host::new();
+    for script in ["touch lock; echo held", "setsid flock lock sh -c 'echo held; sleep 1000' &"] {
+        let spec = host.spec();
+        let sandbox = host.start(spec.clone()).await;
+        let mut process = sandbox.spawn(shell(script)).await.unwrap();
+        read_until(&mut process.stdout, "held\n").await;
+        process.handle.wait().await.unwrap();
+        sandbox.vacate().await;
+        fs::File::open(spec.dir.join("home/lock")).unwrap().try_lock().unwrap();
+        assert!(matches!(sandbox.spawn(shell("")).await, Err(Error::Stopped)));
+        sandbox.stop().await;
+    }
+}
+
 async fn dropping_a_sandbox_kills_it() {
     let host = Host::new();
     let sandbox = host.sandbox().await;
@@ -159,15 +177,16 @@ async fn a_spare_is_used_once_and_a_dead_one_is_passed_over() {
     let host = Host::new();
     let mut server = Server::new(&host);
     server.start_sandbox(1).await;
+    server.start_sandbox(2).await;
     until(async || server.spare().is_some()).await;
     let first = server.spare().unwrap();
-    server.start_sandbox(2).await;
+    server.start_sandbox(3).await;
     until(async || server.spare().is_some_and(|spare| spare != first)).await;
     assert!(live_parent(first).is_some());
     let second = server.spare().unwrap();
     kill_process(Pid::from_raw(second).unwrap(), Signal::KILL).unwrap();
     until(async || !fs::exists(format!("/proc/{second}")).unwrap()).await;
-    server.start_sandbox(3).await;
+    server.start_sandbox(4).await;
 }
 
 async fn diagnosis_passes_here_and_names_an_unusable_folder() {

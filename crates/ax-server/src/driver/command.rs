@@ -87,7 +87,11 @@ pub(super) async fn run(run: &Arc<Run>, sandbox: &RunSandbox, permit: &Permit) -
     };
     let watching = async {
         let end = supervise(run, sandbox, permit, &handle, &hurry).await?;
-        sandbox.sandbox.stop().await;
+        if end.stop == Stop::Exited {
+            sandbox.sandbox.vacate().await
+        } else {
+            sandbox.sandbox.stop().await
+        }
         // A slow client may still be taking the last output, which must not keep the Task from being cancelled.
         if let Some(told) = copied.run_until_cancelled(told_to_stop(run)).await {
             told.map(|_| hurry.cancel())?;

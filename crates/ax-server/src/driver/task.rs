@@ -124,7 +124,7 @@ async fn execute(run: &Arc<Run>, log: Log, permit: &Permit) -> Result<()> {
     run.kick();
     let command::End { mut stop, exit_code, mut events, checkpoint } = command::run(run, &sandbox, permit).await?;
 
-    sandbox.stop().await;
+    sandbox.vacate().await;
     // A command that got over the loss of a child has not failed.
     // Under gVisor the whole sandbox is killed.
     let is_lost = matches!(&stop, Stop::Failed(outcome) if outcome.reason == Some(Reason::SandboxFailed));

@@ -5,3 +5,4 @@ mod isolation;
 mod planner;
 mod recovery;
 mod run;
+mod spare;
