@@ -19,6 +19,16 @@ class Trial:
 
 async def trial(client: ax.AsyncClient, model: str, arguments: argparse.Namespace) -> Trial:
     fork = await client.conversation(arguments.conversation).fork(arguments.at, model=model)
+    try:
+        return await judge(client, fork, arguments)
+    except asyncio.CancelledError:
+        # The server would go on with the turn, and spend tokens that nobody counts.
+        await fork.cancel()
+        print(f"Stopped conversation/{fork.name}", file=sys.stderr)
+        raise
+
+
+async def judge(client: ax.AsyncClient, fork: ax.AsyncConversation, arguments: argparse.Namespace) -> Trial:
     started = time.monotonic()
     if arguments.input:
         await fork.send(arguments.input, approve_all=True)
@@ -41,7 +51,10 @@ async def evaluate(arguments: argparse.Namespace) -> None:
         if arguments.check and source.document["spec"].get("workspaces"):
             raise ax.Invalid("--check copies /workspace, so it needs a conversation that binds no Workspace")
         arguments.at = arguments.at or source.last_seq
-        first, second = await asyncio.gather(*(trial(client, model, arguments) for model in arguments.models))
+        # The group lets each trial cancel its fork before the client closes.
+        async with asyncio.TaskGroup() as group:
+            trials = [group.create_task(trial(client, model, arguments)) for model in arguments.models]
+        first, second = (task.result() for task in trials)
         print("| Model | Outcome | Tokens | Seconds | Conversation |\n|---|---|---|---|---|")
         for model, result in zip(arguments.models, (first, second), strict=True):
             print(f"| {model} | {result.outcome} | {result.tokens} | {result.seconds:.1f} | {result.fork.name} |")
@@ -58,8 +71,10 @@ def main() -> None:
     parser.add_argument("--check", metavar="SCRIPT", help="run on each fork's files; exit code 0 is a pass")
     try:
         asyncio.run(evaluate(parser.parse_args()))
-    except ax.Error as error:
-        sys.exit(f"Error: {error}")
+    except* ax.Error as errors:
+        sys.exit(f"Error: {errors.exceptions[0]}")
+    except* KeyboardInterrupt:
+        sys.exit(130)
 
 
 if __name__ == "__main__":

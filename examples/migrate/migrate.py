@@ -1,6 +1,7 @@
 """Runs a command once for each matching file of a repository, each in a Task, and collects one patch for each."""
 
 import argparse
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,9 +10,23 @@ from urllib.parse import quote
 import ax
 
 
+def git(repository: Path, *words: str) -> str:
+    ran = subprocess.run(["git", "-C", repository, *words], capture_output=True, text=True)
+    if ran.returncode:
+        sys.exit(f"Error: {ran.stderr.strip()}")
+    return ran.stdout
+
+
 def tracked(repository: Path, pattern: str) -> list[str]:
-    listed = subprocess.run(["git", "-C", repository, "ls-files", "-z", "--", pattern], stdout=subprocess.PIPE)
-    return [path for path in listed.stdout.decode().split("\0") if path]
+    # git would take the patches' paths from the top, and skip them without a word.
+    if folder := git(repository, "rev-parse", "--show-prefix").strip():
+        sys.exit(f"Error: name the top of the repository, and the folder in the pattern: '{folder}{pattern}'")
+    return [path for path in git(repository, "ls-files", "-z", "--", pattern).split("\0") if path]
+
+
+def patch_name(path: str) -> str:
+    """Never starts with a dot, which `*.patch` would miss."""
+    return re.sub(r"^\.", "%2E", quote(path, safe="")) + ".patch"
 
 
 def migrate(client: ax.Client, arguments: argparse.Namespace, paths: list[str]) -> int:
@@ -30,7 +45,7 @@ def migrate(client: ax.Client, arguments: argparse.Namespace, paths: list[str]) 
     arguments.out.mkdir(parents=True, exist_ok=True)
     failures = 0
     for path, result in results:
-        file = arguments.out / f"{quote(path, safe='')}.patch"
+        file = arguments.out / patch_name(path)
         file.unlink(missing_ok=True)
         if not result.ok:
             failures += 1
@@ -59,11 +74,16 @@ def main() -> None:
         parser.error("--out is within the repository, so patches would be copied into the next run's Tasks")
     if not (paths := tracked(arguments.repository, arguments.pattern)):
         sys.exit(f"Error: git tracks no file in {arguments.repository} that matches {arguments.pattern}")
+    if others := {file.name for file in arguments.out.glob("*.patch")} - set(map(patch_name, paths)):
+        sys.exit(f"Error: {arguments.out} holds patches of another migration, such as {min(others)}")
     try:
         with ax.Client() as client:
             sys.exit(1 if migrate(client, arguments, paths) else 0)
     except ax.Error as error:
         sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        print("The Tasks go on. Run this again to collect their patches.", file=sys.stderr)
+        sys.exit(130)
 
 
 if __name__ == "__main__":

@@ -48,13 +48,16 @@ def findings(answer: str) -> list[dict[str, Any]]:
 
 
 def review(ctx: ax.Context) -> str:
-    if not (named := re.search(r"([\w-]+/[\w.-]+)(?:#|/pull/)(\d+)\W*$", ctx.input)):
+    if not (named := re.search(r"([\w-]+/[\w.-]+)(?:#|/pull/)(\d+)\b", ctx.input)):
         return "Name a pull request, as OWNER/REPO#NUMBER or by its URL."
     pull = f"{named[1]}/pulls/{named[2]}"
     change = ctx.step("fetch", fetch, pull, idempotent=True, retries=2)
     comments, posted = findings(ctx.call("__planner", PROMPT + change["diff"])), 0
     for comment in comments:
         place = f"{comment['path']}:{comment['line']}"
+        if ctx.step("look", find, pull, comment, idempotent=True, retries=2):
+            ctx.say(f"The comment at {place} is already there.")
+            continue
         if not ctx.approve(f"Post on {named[1]}#{named[2]} at {place}?\n{comment['body']}"):
             continue
         comment["commit_id"] = change["commit"]

@@ -2,6 +2,8 @@
 
 import json
 import os
+import sys
+import urllib.error
 import urllib.request
 
 
@@ -12,5 +14,8 @@ def chat(instruction: str, text: str) -> str:
         json.dumps({"model": os.environ["AX_MODEL"], "messages": messages}).encode(),
         {"Authorization": f"Bearer {os.environ['OPENAI_API_KEY']}", "Content-Type": "application/json"},
     )
-    with urllib.request.urlopen(request) as response:
-        return str(json.load(response)["choices"][0]["message"]["content"])
+    try:
+        with urllib.request.urlopen(request) as response:
+            return str(json.load(response)["choices"][0]["message"]["content"])
+    except urllib.error.HTTPError as error:
+        sys.exit(f"The model answered {error.code}: {error.read().decode(errors='replace')}")

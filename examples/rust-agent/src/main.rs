@@ -74,8 +74,8 @@ impl AgentService for FlakeHunter {
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
-    let address = std::env::args().nth(1).unwrap_or_else(|| "127.0.0.1:50051".into());
-    let parsed = address.parse().with_context(|| format!("{address:?} is not IP:PORT"))?;
+    let address = std::env::args().nth(1).unwrap_or_else(|| "127.0.0.1:50052".into());
+    let parsed = address.parse().with_context(|| format!("usage: flake-hunter [IP:PORT], not {address:?}"))?;
     let incoming = TcpIncoming::bind(parsed).with_context(|| format!("cannot listen on {address}"))?;
     eprintln!("Serving on {}", incoming.local_addr()?);
     // Each call brings the whole conversation.

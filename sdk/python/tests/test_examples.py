@@ -1,5 +1,6 @@
 import json
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -43,6 +44,9 @@ def test_research_survives_a_kill_and_no_agent_that_finished_runs_again(rig, cli
     )
     assert start().communicate()[0] == report
     assert (sorted(effects()), len(client.tasks())) == (["Holts", "Holts", "Rafts", "write"], 4)
+    files("birds", **{"owl.md": "Owls."})
+    other = example(rig, "research/research.py", "--corpus", "birds", "--model", "openai/m", "How do otters sleep?")
+    assert other.communicate()[0].startswith("Nothing in the corpus")
 
 
 class GitHub(BaseHTTPRequestHandler):
@@ -99,6 +103,10 @@ def test_the_reviewer_posts_each_approved_comment_once_though_killed_while_posti
         ("three", "abc"),
     ]
     assert [request["messages"][-1]["content"][-9:] for request in model.requests] == ["+the diff"]
+    again = chat.ask("https://github.com/acme/shop/pull/42/files")
+    assert again.approval.question.endswith("two")
+    chat.deny()
+    assert (chat.wait().check().text.count("already there"), len(github.comments)) == (2, 2)
 
 
 @pytest.mark.parametrize("fork", [["--input", "Fix it"], ["--at", "2"]])
@@ -118,9 +126,23 @@ def test_the_evaluation_reports_outcome_tokens_time_and_files_of_both_forks(rig,
     assert client.conversation("bug").read("answer") == b"none\n"
 
 
+def test_an_interrupted_evaluation_stops_both_forks(rig, client, model):
+    model.script = lambda request: "Done." if request["model"] == "base" else effect(request["model"])
+    client.conversation("bug").ask("Look", model="openai/base").check()
+    hold("one")
+    hold("two")
+    program = example(rig, "evaluate/evaluate.py", "bug", "openai/one", "openai/two", "--input", "Fix it")
+    until(lambda: len(effects()) == 2)
+    program.send_signal(signal.SIGINT)
+    assert program.wait() == 130
+    assert sorted(status.reason or "" for status in client.conversations()) == ["", "Cancelled", "Cancelled"]
+    release("one")
+    release("two")
+
+
 def test_the_migration_collects_a_patch_for_each_task_that_git_applies(rig, client):
     sources = {
-        "a.py": "old()\n",
+        ".a.py": "old()\n",
         "-b c.py": "old(); old()\r\n",
         "same.py": "new()\n",
         "bad.py": "old(\n",
@@ -137,10 +159,11 @@ def test_the_migration_collects_a_patch_for_each_task_that_git_applies(rig, clie
             1,
             4,
         )
-    assert Path("shop/a.py").read_text() == "old()\n"
-    subprocess.run(["git", "apply", *Path("patches").resolve().iterdir()], cwd="shop", check=True)
+    assert example(rig, "migrate/migrate.py", "shop", "*.md", "--out", "patches", "--", "true").wait() == 1
+    assert (Path("shop/.a.py").read_text(), len(client.tasks())) == ("old()\n", 4)
+    subprocess.run("git apply ../patches/*.patch", shell=True, cwd="shop", check=True)
     migrated = {name: Path("shop", name).read_bytes().decode() for name in sources}
-    assert migrated == sources | {"a.py": "new()\n", "-b c.py": "new(); new()\r\n"}
+    assert migrated == sources | {".a.py": "new()\n", "-b c.py": "new(); new()\r\n"}
 
 
 def test_the_rust_agent_goes_on_from_the_run_at_which_it_was_killed(rig, client):
