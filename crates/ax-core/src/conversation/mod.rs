@@ -139,11 +139,7 @@ impl Conversation {
                 )
             }
             Some(pending) => {
-                format!(
-                    "a turn is already
- in flight, and waits for an approval or a denial: {}",
-                    pending.question
-                )
+                format!("a turn is already in flight, and waits for an approval or a denial: {}", pending.question)
             }
             None => "a turn is already in flight; follow it with --resume, or cancel it".into(),
         }))

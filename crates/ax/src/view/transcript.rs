@@ -1,6 +1,6 @@
 //! A conversation's events as text to read.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 use ax_api::v1::{self, delta};
@@ -45,12 +45,14 @@ pub(crate) struct Transcript {
     streaming: bool,
     /// By call, the whole of what the model saw shortened.
     long_outputs: HashMap<String, Vec<u8>>,
+    /// The calls of sub-agents whose text has been shown, which is also their result.
+    quoted: HashSet<String>,
 }
 
 impl Transcript {
     pub(crate) fn new(style: Style) -> Self {
-        let (answer, thought, long_outputs) = Default::default();
-        Self { style, open: None, answer, thought, streaming: false, long_outputs }
+        let (answer, thought, long_outputs, quoted) = Default::default();
+        Self { style, open: None, answer, thought, streaming: false, long_outputs, quoted }
     }
 
     pub(crate) fn delta(&mut self, delta: &v1::Delta) -> Result<()> {
@@ -114,13 +116,19 @@ impl Transcript {
                 self.aside(&format!("[always approved from here on: {}]", text::line(&tools.join(", "))))
             }
             Event::ToolFinished { call, outcome, output, exit_code, .. } => {
+                if self.quoted.remove(call) && *outcome == CallOutcome::Succeeded {
+                    return Ok(());
+                }
                 let whole = self.long_outputs.remove(call);
                 self.result(&whole.as_deref().map_or(output.into(), String::from_utf8_lossy), *outcome, *exit_code)
             }
             Event::ToolsListed(ToolList { problems, .. }) | Event::SkillsFound(SkillList { problems, .. }) => {
                 problems.iter().try_for_each(|problem| self.aside(&format!("[{problem}]")))
             }
-            Event::ChildOutput { agent, messages, .. } => self.quote(&format!("[{}] ", text::line(agent)), messages),
+            Event::ChildOutput { call, agent, messages, .. } => {
+                self.quoted.insert(call.clone());
+                self.quote(&format!("[{}] ", text::line(agent)), messages)
+            }
             Event::ApprovalRequested(asked) if record => {
                 self.aside(&format!("Approval needed:\n{}", text::exact(&asked.question).trim_end()))
             }
@@ -132,6 +140,10 @@ impl Transcript {
             }
             Event::Interrupted => self.aside("[the server stopped here, and the turn went on after its restart]"),
             Event::SleepStarted { until, .. } => self.aside(&format!("[sleeping until {until:.0}]")),
+            // Its steps are not shown, so the advice to run it again would be the last line of a turn that completed.
+            Event::Waiting { reason: Reason::AgentDetached, .. } if record => {
+                self.aside("[the program that records its steps was not connected here]")
+            }
             Event::Waiting { reason, message, .. } if record || *reason == Reason::PullingImage => {
                 self.aside(&format!("[{}]", cause(Some(*reason), message)))
             }

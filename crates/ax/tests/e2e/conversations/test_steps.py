@@ -18,6 +18,7 @@ def test_after_a_crash_results_come_from_the_log_and_a_cut_off_step_is_unknown(a
     assert steps.kind(begin={"name": "pay"}) == "unknown"
     steps.send(record={"name": "pay", "result": b"checked"})
     steps.send(finish={})
+    assert ax.run("logs", "conversation/c").strip().endswith("was not connected here]")
     steps.close()
     assert ax.status("c")["phase"] == "Completed"
     assert ax.run("logs", "conversation/c").count("so far") == 1
