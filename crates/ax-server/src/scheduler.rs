@@ -57,6 +57,8 @@ struct Books {
 pub(crate) struct Permit {
     scheduler: &'static Scheduler,
     run: RunId,
+    /// What it reserves. Nothing for a Task that runs in another's room.
+    amount: Option<Amount>,
 }
 
 impl Drop for Permit {
@@ -80,6 +82,11 @@ pub(crate) struct Loan<'a> {
 }
 
 impl Permit {
+    /// A queued Task's request can change after it was admitted: by an update, or by what a Workspace lends it.
+    pub(crate) fn is_for(&self, resources: &Resources) -> bool {
+        self.amount.is_none_or(|amount| amount == resources.into())
+    }
+
     /// Hands the CPU reservation, and perhaps the slot, back to the queue.
     pub(crate) fn lend(&self, slot: bool) -> Loan<'_> {
         let mut books = self.scheduler.books.lock();
@@ -206,7 +213,7 @@ impl Scheduler {
         let mut books = self.books.lock();
         (!books.admitted.contains_key(&run.id)).then(|| {
             books.admitted.insert(run.id, (run.name.atespace.clone(), Amount::default()));
-            Permit { scheduler: self, run: run.id }
+            Permit { scheduler: self, run: run.id, amount: None }
         })
     }
 
@@ -222,7 +229,7 @@ impl Scheduler {
         }
         books.used = used;
         books.admitted.insert(run, (atespace.clone(), wanted));
-        Some(Permit { scheduler: self, run })
+        Some(Permit { scheduler: self, run, amount: Some(wanted) })
     }
 
     pub(crate) async fn admit_forever(&'static self, server: &'static Server) {

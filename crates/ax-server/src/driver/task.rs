@@ -37,6 +37,7 @@ pub(super) async fn drive(run: Arc<Run>) -> Result<()> {
                     log.append(vec![Event::Ended(Outcome::failed(Reason::Unschedulable, why))]).await?;
                     continue;
                 }
+                let permit = permit.filter(|permit| permit.is_for(resources));
                 let Some(permit) = permit.or_else(|| run.server.scheduler.request(&run, resources)) else {
                     return Ok(());
                 };

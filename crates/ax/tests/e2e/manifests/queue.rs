@@ -53,6 +53,28 @@ fn a_queued_task_keeps_the_workspace_that_it_found_until_its_own_spec_changes() 
 }
 
 #[test]
+fn no_task_starts_on_room_that_it_got_before_its_workspace_lent_it_a_request() {
+    let rig = Rig::new();
+    apply(
+        &rig,
+        &[],
+        &[task("hog", "echo up; exec sleep 1000", everything()), manifest("Workspace", "w", everything())],
+    );
+    rig.until_printed("hog", "up");
+    let names: Vec<_> = (0..60).map(|index| format!("t{index}")).collect();
+    let bound = |name: &String| task(name, "true", json!({"workspaces": [{"name": "w"}]}));
+    // Each Task that is turned away has the queue read, while others are being prepared.
+    std::thread::scope(|scope| {
+        for part in names.chunks(15) {
+            scope.spawn(|| part.iter().for_each(|name| drop(apply(&rig, &[], &[bound(name)]))));
+        }
+    });
+    until(|| names.iter().all(|name| !rig.events(name, "prepared").is_empty()).then_some(()));
+    let started = Vec::from_iter(names.iter().filter(|name| !rig.events(name, "started").is_empty()));
+    assert!(started.is_empty(), "{started:?}");
+}
+
+#[test]
 fn a_retry_backs_off_on_the_files_that_were_left_and_gives_up_in_the_end() {
     let rig = Rig::new();
     let retry = |most: u32| json!({"retry": {"maxRetries": most, "initialBackoff": "100ms"}});
