@@ -173,6 +173,7 @@ def test_what_an_agent_wrote_stays_text(ax, page):
         (f"{run}step={step}&pane=files&path={quote(file)}", ".detail pre"),
         (f"{run}tab=output", ".entry.tool pre.output"),
     ]:
+        page.goto("about:blank")  # Otherwise the view before could be judged in this one's place.
         page.goto(f"http://{ax.address}/#/{view}")
         expect(page.locator(place)).to_contain_text(HOSTILE)
         assert page.locator("main img, main script, a[href^='javascript']").count() == 0
