@@ -1,22 +1,20 @@
 #!/usr/bin/env python3
 """Measures what a conversation of 10,000 durable steps stores, and what its first and last steps cost the log.
 
-Usage: bench/log_growth.py PATH_TO_AX [STEPS]. Needs grpcio-tools. Exits with 1 if the log takes more than 1.5 times
+Usage: bench/log_growth.py PATH_TO_AX [STEPS]. Needs the Python SDK. Exits with 1 if the log takes more than 1.5 times
 its content and 512 bytes an event, or if the last steps write over a quarter more than the first.
 """
 
 import base64
-import importlib
 import os
 import queue
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
+import grpc
+from ax._proto import StepReply, StepRequest
 from local import local
 
 # 450 and 2100 fill just over half a page of 1 KiB and of 4 KiB, which is the worst that a row can do.
@@ -24,19 +22,11 @@ SIZES = [100, 450, 1000, 2100, 10_000]
 FACTOR, CONSTANT = 1.5, 512
 
 
-def generate(folder: str) -> tuple[Any, Any]:
-    protos = Path(__file__).parent.parent / "proto"
-    outputs = [f"--python_out={folder}", f"--grpc_python_out={folder}"]
-    subprocess.check_call([sys.executable, "-m", "grpc_tools.protoc", f"-I{protos}", *outputs, "ax/v1/ax.proto"])
-    sys.path.insert(0, folder)
-    return importlib.import_module("ax.v1.ax_pb2"), importlib.import_module("ax.v1.ax_pb2_grpc")
-
-
 def written(pid: int) -> int:
     return int(Path(f"/proc/{pid}/io").read_text().split("wchar:")[1].split()[0])
 
 
-def measure(types: Any, service: Any, steps: int, size: int) -> bool:
+def measure(steps: int, size: int) -> bool:
     """Every other step records a result, and the rest add a message to the conversation."""
     costs: list[tuple[int, float]] = []
     with local() as ax:
@@ -44,22 +34,23 @@ def measure(types: Any, service: Any, steps: int, size: int) -> bool:
         pid, home = ax.json("daemon", "status")["pid"], Path(ax.env["AX_HOME"])
         [socket] = (path for path in home.iterdir() if path.is_socket())
         options = [("grpc.default_authority", "localhost")]
-        with importlib.import_module("grpc").insecure_channel(f"unix://{socket}", options) as channel:
-            requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
-            replies = service.AxStub(channel).Steps(iter(requests.get, None))
-            requests.put(types.StepRequest(open={"conversation": "long"}))
+        with grpc.insecure_channel(f"unix://{socket}", options) as channel:
+            requests: queue.SimpleQueue[StepRequest | None] = queue.SimpleQueue()
+            call = channel.stream_stream("/ax.v1.Ax/Steps", StepRequest.SerializeToString, StepReply.FromString)
+            replies = call(iter(requests.get, None))
+            requests.put(StepRequest(open={"conversation": "long"}))
             next(replies)
             for step in range(steps):
                 name, text = f"step-{step}", base64.b64encode(os.urandom(size))[:size]
-                record = {"record": {"name": name, "result": text}}
-                emit = {"emit": {"name": name, "messages": [{"text": text}]}}
-                request = types.StepRequest(**(emit if step % 2 else record))
+                record = StepRequest(record={"name": name, "result": text})
+                emit = StepRequest(emit={"name": name, "messages": [{"text": text}]})
+                request = emit if step % 2 else record
                 before, start = written(pid), time.perf_counter()
                 requests.put(request)
                 assert next(replies).HasField("done")
                 elapsed = time.perf_counter() - start
                 costs.append((written(pid) - before, elapsed))
-            requests.put(types.StepRequest(finish={}))
+            requests.put(StepRequest(finish={}))
             requests.put(None)
             list(replies)
         ax("daemon", "stop")
@@ -77,11 +68,9 @@ def measure(types: Any, service: Any, steps: int, size: int) -> bool:
 
 def main() -> int:
     steps = int(sys.argv[2]) if len(sys.argv) > 2 else 10_000
-    with tempfile.TemporaryDirectory() as stubs:
-        types, service = generate(stubs)
-        print(f"Bytes a step, over {steps} steps; and the means of the first and the last tenth.")
-        print(f"{'CONTENT':>8}{'STORED':>9}{'ALLOWED':>9}{'WRITTEN, FIRST / LAST':>24}{'MS, FIRST / LAST':>20}")
-        held = [measure(types, service, steps, size) for size in SIZES]
+    print(f"Bytes a step, over {steps} steps; and the means of the first and the last tenth.")
+    print(f"{'CONTENT':>8}{'STORED':>9}{'ALLOWED':>9}{'WRITTEN, FIRST / LAST':>24}{'MS, FIRST / LAST':>20}")
+    held = [measure(steps, size) for size in SIZES]
     return 0 if all(held) else 1
 
 
