@@ -264,7 +264,11 @@ pub enum Event {
         cost_usd: Option<f64>,
     },
     /// The intent to call a remote agent, or a client's arrival as the agent.
-    AgentCalled,
+    AgentCalled {
+        /// The client is the one that was there before, and only lost its connection.
+        #[serde(default, skip_serializing_if = "is_default")]
+        reconnected: bool,
+    },
     AgentOutput {
         messages: Vec<Message>,
         /// Set where the output is a durable step.

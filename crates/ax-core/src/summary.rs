@@ -223,8 +223,12 @@ impl Summary {
                 }
             }
             Event::Waiting { reason, message, until } => self.wait(*reason, message, *until),
-            Event::AgentCalled | Event::Interrupted if status.reason == Some(Reason::Sleeping) => {}
-            Event::Resumed | Event::Interrupted | Event::SleepEnded | Event::ModelCalled | Event::AgentCalled => {
+            Event::AgentCalled { .. } | Event::Interrupted if status.reason == Some(Reason::Sleeping) => {}
+            Event::Resumed
+            | Event::Interrupted
+            | Event::SleepEnded
+            | Event::ModelCalled
+            | Event::AgentCalled { .. } => {
                 self.go_on();
             }
             Event::CancelRequested => self.need = Need::Driver,

@@ -106,6 +106,32 @@ def test_a_plain_program_outlasts_its_own_death_and_the_servers(rig, client):
     assert client.conversation("job").wait().check().text == "halfway"
 
 
+@pytest.mark.parametrize("within", ["a", "between"])
+def test_a_program_that_was_taken_over_stays_so_after_the_server_is_killed(rig, client, within):
+    def program(first):
+        with client.durable("job") as ctx:
+            with contextlib.suppress(ax.OutcomeUnknown):
+                ctx.step("a", effect, "a")
+            if first:
+                effect("between")
+            return ctx.step("b", effect, "b")
+
+    hold(within)
+    hold("b")
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(program, True)
+        until(lambda: within in effects())
+        second = pool.submit(program, False)
+        until(lambda: "b" in effects())
+        rig.kill_server()
+        release(within)
+        refusal = first.exception()
+        release("b")
+        assert isinstance(refusal, ax.Conflict) and "taken over" in str(refusal)
+        assert second.result() == "b"
+    assert effects().count("b") == 1
+
+
 def test_a_bug_leaves_a_plain_programs_turn_open_and_a_failed_step_ends_it(client):
     with pytest.raises(ZeroDivisionError), client.durable("job") as ctx:
         ctx.say(str(len(ctx.step("a", effect, "a")) / 0))

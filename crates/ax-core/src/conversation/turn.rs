@@ -20,6 +20,8 @@ pub struct Turn {
     pub approve_all: bool,
     /// What users have said since the agent last spoke: all that a harness is sent.
     pub unanswered: Vec<Message>,
+    /// Counts the calls of its agent, or the programs that joined it. Only the latest may record steps.
+    pub attempt: u64,
     pub(crate) cancelled: bool,
     pub(super) ended: bool,
     /// It came with a fork or an import, and has not gone on since.
@@ -71,6 +73,7 @@ impl Turn {
             agent: start.agent.clone(),
             approve_all: start.approve_all,
             unanswered: start.inputs.clone(),
+            attempt: 0,
             cancelled: false,
             ended: false,
             inherited: false,
@@ -117,7 +120,8 @@ impl Turn {
             Event::Interrupted => self.in_flight = false,
             Event::ContextExceeded { .. } | Event::Compacted { .. } => (self.in_flight, self.failures) = (false, 0),
             Event::CancelRequested => self.cancelled = true,
-            Event::ModelCalled | Event::AgentCalled => {
+            Event::ModelCalled | Event::AgentCalled { .. } => {
+                self.attempt += u64::from(entry.event == Event::AgentCalled { reconnected: false });
                 (self.in_flight, self.inherited, self.parked, self.retry_at, self.joining) =
                     (true, false, None, None, None);
             }

@@ -27,7 +27,7 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq, agent: RemoteAgent) -> Resul
         }
     };
     let Some(log) = run.lock_turn(turn).await? else { return Ok(None) };
-    log.append(vec![Event::AgentCalled]).await?;
+    log.append(vec![Event::AgentCalled { reconnected: false }]).await?;
     let result = a2a::converse(&call, &|messages| record(run.clone(), turn, messages).boxed()).await;
 
     let Some(log) = run.lock_turn(turn).await? else { return Ok(None) };

@@ -37,7 +37,7 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
     };
     let parent = log.summary.parent.clone().filter(|_| agent.protocol == Protocol::Axp);
     let trace = run.traceparent(&log).map(|context| ("traceparent", context));
-    log.append(vec![Event::AgentCalled]).await?;
+    log.append(vec![Event::AgentCalled { reconnected: false }]).await?;
 
     let mut conversation = run.name.name.clone();
     if let Some(parent) = parent {

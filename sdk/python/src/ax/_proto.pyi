@@ -585,7 +585,7 @@ class ImportRequest(_message.Message):
 class StepRequest(_message.Message):
     __slots__ = ("open", "begin", "record", "sleep", "approve", "call", "join", "emit", "finish", "command", "block")
     class Open(_message.Message):
-        __slots__ = ("token", "atespace", "conversation", "idempotency_key", "create", "turn", "skip", "skip_emitted")
+        __slots__ = ("token", "atespace", "conversation", "idempotency_key", "create", "turn", "skip", "skip_emitted", "attempt")
         token: str
         atespace: str
         conversation: str
@@ -594,7 +594,8 @@ class StepRequest(_message.Message):
         turn: int
         skip: int
         skip_emitted: bool
-        def __init__(self, token: _Optional[str] = ..., atespace: _Optional[str] = ..., conversation: _Optional[str] = ..., idempotency_key: _Optional[str] = ..., create: _Optional[_Union[NewConversation, _Mapping]] = ..., turn: _Optional[int] = ..., skip: _Optional[int] = ..., skip_emitted: _Optional[bool] = ...) -> None: ...
+        attempt: int
+        def __init__(self, token: _Optional[str] = ..., atespace: _Optional[str] = ..., conversation: _Optional[str] = ..., idempotency_key: _Optional[str] = ..., create: _Optional[_Union[NewConversation, _Mapping]] = ..., turn: _Optional[int] = ..., skip: _Optional[int] = ..., skip_emitted: _Optional[bool] = ..., attempt: _Optional[int] = ...) -> None: ...
     class Begin(_message.Message):
         __slots__ = ("name", "idempotent")
         name: str
@@ -662,14 +663,15 @@ class StepReply(_message.Message):
         __slots__ = ()
         def __init__(self) -> None: ...
     class Opened(_message.Message):
-        __slots__ = ("conversation", "recorded", "turn", "skipped", "inputs", "said")
+        __slots__ = ("conversation", "recorded", "turn", "skipped", "inputs", "said", "attempt")
         conversation: str
         recorded: int
         turn: int
         skipped: int
         inputs: int
         said: int
-        def __init__(self, conversation: _Optional[str] = ..., recorded: _Optional[int] = ..., turn: _Optional[int] = ..., skipped: _Optional[int] = ..., inputs: _Optional[int] = ..., said: _Optional[int] = ...) -> None: ...
+        attempt: int
+        def __init__(self, conversation: _Optional[str] = ..., recorded: _Optional[int] = ..., turn: _Optional[int] = ..., skipped: _Optional[int] = ..., inputs: _Optional[int] = ..., said: _Optional[int] = ..., attempt: _Optional[int] = ...) -> None: ...
     class Decision(_message.Message):
         __slots__ = ("approved", "comment")
         approved: bool

@@ -69,6 +69,7 @@ struct Stream {
     run: Arc<Run>,
     number: u64,
     turn: Seq,
+    attempt: u64,
     cursor: usize,
 }
 
@@ -89,8 +90,8 @@ impl Stream {
         let run = Session::run_of(token).and_then(|run| server.runs.in_memory(run)).ok_or_else(expired)?;
         let log = run.lock().await?;
         let mut session = run.session.lock();
-        let turn = log.conversation.open_turn().filter(|_| session.accepts(token)).ok_or_else(expired)?.seq;
-        Ok(Self { run: run.clone(), number: session.open_stream(), turn, cursor: 0 })
+        let turn = log.conversation.open_turn().filter(|_| session.accepts(token)).ok_or_else(expired)?;
+        Ok(Self { run: run.clone(), number: session.open_stream(), turn: turn.seq, attempt: turn.attempt, cursor: 0 })
     }
 
     async fn of_client(server: &'static Server, caller: Caller, open: Open) -> Result<Self> {
@@ -105,12 +106,16 @@ impl Stream {
         let starting = |conversation: &Conversation| {
             conversation.start_turn(start.clone()).map_err(|refusal| Error::refused(&name, refusal))
         };
-        let attach = |run: &Arc<Run>, turn| {
+        let attach = |run: &Arc<Run>, turn, attempt| {
             let mut session = run.session.lock();
             session.attached = true;
-            Self { run: run.clone(), number: session.open_stream(), turn, cursor: 0 }
+            Self { run: run.clone(), number: session.open_stream(), turn, attempt, cursor: 0 }
         };
-        let new = open.create.unwrap_or_default();
+        let (new, reconnected) = (open.create.unwrap_or_default(), open.attempt != 0);
+        if reconnected && open.turn == 0 {
+            return Err(Error::Invalid("`attempt` needs the `turn` that it belongs to".into()));
+        }
+        let arrived = || vec![Event::AgentCalled { reconnected }];
         loop {
             let Some(record) = requests::find(server, caller, &name).await? else {
                 if open.turn != 0 {
@@ -126,8 +131,8 @@ impl Stream {
                 creation.folder = super::changes::origin(new.folder.clone())?;
                 requests::check_creation(caller, &name, &creation)?;
                 let created = Event::Created(Box::new(creation));
-                let events = [vec![created], starting(&Conversation::default())?, vec![Event::AgentCalled]].concat();
-                let stream = attach(&server.runs.open(server, new_id(), &name), Seq(2));
+                let events = [vec![created], starting(&Conversation::default())?, arrived()].concat();
+                let stream = attach(&server.runs.open(server, new_id(), &name), Seq(2), 1);
                 match commit(server, vec![Change::create(&stream.run, events)]).await {
                     Err(Error::Exists(_)) => continue,
                     created => return created.map(|_| stream),
@@ -139,7 +144,8 @@ impl Stream {
             let (conversation, keyed) = (&log.conversation, log.conversation.turn_with_key(&start.idempotency_key));
             let keyed = Some(Seq(open.turn)).filter(|_| open.turn != 0).or(keyed);
             let joinable = conversation.open_turn().filter(|turn| turn.agent == Agent::Client).map(|turn| turn.seq);
-            let (turn, events) = match (keyed, joinable) {
+            let latest = conversation.latest_turn().map_or(0, |turn| turn.attempt);
+            let (turn, attempt, events) = match (keyed, joinable) {
                 (Some(turn), _)
                     if conversation
                         .latest_turn()
@@ -149,14 +155,15 @@ impl Stream {
                         "{name}: the turn with that idempotency key is not its latest"
                     )));
                 }
-                (_, Some(turn)) => (turn, vec![Event::AgentCalled]),
-                (Some(turn), None) => (turn, Vec::new()),
+                _ if reconnected && open.attempt != latest => return Err(taken_over(&run)),
+                (_, Some(turn)) => (turn, latest + u64::from(!reconnected), arrived()),
+                (Some(turn), None) => (turn, latest, Vec::new()),
                 (None, None) => {
                     let events = starting(conversation)?;
-                    (Seq(log.record().last_seq.0 + events.len() as u64), [events, vec![Event::AgentCalled]].concat())
+                    (Seq(log.record().last_seq.0 + events.len() as u64), 1, [events, arrived()].concat())
                 }
             };
-            let stream = attach(&run, turn);
+            let stream = attach(&run, turn, attempt);
             return log.append(events).await.map(|_| stream);
         }
     }
@@ -174,6 +181,7 @@ impl Stream {
             conversation: name.name.clone(),
             recorded: recorded as u64,
             turn: self.turn.0,
+            attempt: self.attempt,
             skipped: self.cursor as u64,
             inputs: inputs as u64,
             said: said as u64,
@@ -187,10 +195,11 @@ impl Stream {
         loop {
             changes.mark_unchanged();
             let log = run.lock().await?;
-            let turn = log.conversation.latest_turn().filter(|turn| turn.seq == self.turn);
+            let turn =
+                log.conversation.latest_turn().filter(|turn| (turn.seq, turn.attempt) == (self.turn, self.attempt));
             let current = run.session.lock().is_current(self.number) || log.conversation.open_turn().is_none();
             let Some(turn) = turn.filter(|_| current) else {
-                return Err(Error::Aborted(format!("{}: another attempt has taken over", run.name)));
+                return Err(taken_over(run));
             };
             // An agent that fails need not have got as far as it did before.
             let decided =
@@ -244,6 +253,10 @@ impl Stream {
             });
         }
     }
+}
+
+fn taken_over(run: &Run) -> Error {
+    Error::Aborted(format!("{}: another attempt has taken over", run.name))
 }
 
 struct Parsed {

@@ -75,8 +75,8 @@ class AsyncContext:
                 result = _UNKNOWN
             else:
                 result, cause = await _attempt(function, arguments, retries)
-            await journal.ask(Request(record=Request.Record(name=name, result=result)))
-            return _value(name, result, cause)  # type: ignore[no-any-return]
+            reply = await journal.ask(Request(record=Request.Record(name=name, result=result)))
+            return _value(name, reply.result or result, cause)  # type: ignore[no-any-return]
         finally:
             self._busy = False
 

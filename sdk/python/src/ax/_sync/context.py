@@ -76,8 +76,8 @@ class Context:
                 result = _UNKNOWN
             else:
                 result, cause = _attempt(function, arguments, retries)
-            journal.ask(Request(record=Request.Record(name=name, result=result)))
-            return _value(name, result, cause)  # type: ignore[no-any-return]
+            reply = journal.ask(Request(record=Request.Record(name=name, result=result)))
+            return _value(name, reply.result or result, cause)  # type: ignore[no-any-return]
         finally:
             self._busy = False
 

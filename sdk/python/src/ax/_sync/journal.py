@@ -38,6 +38,7 @@ class Journal:
         self._opening = Request.Open(token=self._opening.token, atespace=self._opening.atespace)
         if not self.served:
             self._opening.conversation, self._opening.turn = opened.conversation, opened.turn
+            self._opening.attempt = opened.attempt
         self._connection.reached = True
         return opened
 
