@@ -52,7 +52,8 @@ def test_the_questions_of_two_children_come_one_after_the_other(ax):
     results = sorted(event["output"] for event in ax.log("c", "tool_finished"))
     assert results == ["thinking\ngot approval\n", "thinking\ngot decline\n"]
     shown = ax.run("logs", "conversation/c")
-    assert "[original] got approval" in shown and "\n  got approval" not in shown
+    # Either child may ask first.
+    assert shown.count("] got approval") == 1 and "\n  got approval" not in shown
     assert ax.turn("d", plan(("original", "nest 1 ask")), "--yes").endswith("got approval)")
 
 
