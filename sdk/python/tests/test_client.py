@@ -2,7 +2,9 @@ import json
 import re
 import socket
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import ax
 import pytest
@@ -213,3 +215,19 @@ def test_a_task_can_be_entered_suspended_and_resumed(client):
     assert task.wait().stdout == "run\nrun\n"
     with pytest.raises(ax.Conflict):
         task.exec("true")
+
+
+@pytest.mark.parametrize(
+    "use", ["client.durable('job').__enter__()", "list(client._connection.stream('Steps', lambda: iter(())))"]
+)
+def test_no_failed_stream_is_left_for_the_exit_where_finalizing_it_can_hang(tmp_path, use):
+    program = f"""
+import gc, ax, grpc
+gc.disable()
+client = ax.Client("unix:{tmp_path}/none")
+try:
+    {use}
+except ax.Unavailable:
+    print(sum(isinstance(thing, grpc.RpcError) for thing in gc.get_objects()))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=Path(ax.__file__).parent.parent) == b"0\n"

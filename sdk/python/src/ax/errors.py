@@ -69,6 +69,9 @@ _CUT = ("Stream removed", "Socket closed", "RST_STREAM")
 
 
 def translated(error: grpc.RpcError) -> Exception:
+    # A failed stream is its own error, and its traceback makes that a cycle. If it lasts until Python exits, its
+    # finalizer can wait for ever for a lock that one of gRPC's stopped threads holds.
+    error.__traceback__ = None
     details = error.details() or error.code().name
     if error.code() not in _BY_CODE and any(words in details for words in _CUT):
         return Unavailable(details)

@@ -79,10 +79,12 @@ class Connection:
                 return
             except grpc.RpcError as error:
                 # ABORTED is for a reader that fell behind.
-                if error.code() != grpc.StatusCode.ABORTED:
-                    link.recover(translated(error))
+                failure, fell_behind = translated(error), error.code() == grpc.StatusCode.ABORTED
             finally:
                 call.cancel()
+                del call  # An error's traceback must not keep it: see `translated`.
+            if not fell_behind:
+                link.recover(failure)
             yield None
 
     def credentials(self, model: str) -> _proto.Credentials | None:

@@ -7,7 +7,7 @@ from threading import Lock
 from time import sleep
 from typing import Annotated, Any, TypeAlias, TypeVar
 
-from grpc import Channel, insecure_channel, secure_channel
+from grpc import Channel, RpcContext, insecure_channel, secure_channel
 
 __all__ = [
     "Channel",
@@ -52,5 +52,7 @@ class Duplex:
         return next(self._call, None)
 
     def close(self) -> None:
-        self._call.cancel()
+        call, self._call = self._call, iter(())
+        if isinstance(call, RpcContext):
+            call.cancel()
         self._requests.put(None)
