@@ -53,7 +53,7 @@ export async function* stream(method, request, signal) {
 
 async function* lines(reader) {
   let rest = '';
-  for (let chunk; !(chunk = await reader.read()).done; ) {
+  for (let chunk = await reader.read(); !chunk.done; chunk = await reader.read()) {
     const parts = chunk.value.split('\n');
     parts[0] = rest + parts[0];
     rest = parts.pop();

@@ -37,7 +37,7 @@ function file({ change, patch, tooLarge }, index) {
   const element = h('details.file', { open: index < OPENED },
     h('summary', h('code', revealed(decode(change.path))), state && h('span.chip', state),
       h('span.plus', `+${counted('+')}`), h('span.minus', `−${counted('-')}`)));
-  const line = (text) => h('span', { class: { '+': 'plus', '-': 'minus', '@': 'hunk' }[text[0]] }, revealed(text.slice(0, 2000)) + '\n');
+  const line = (text) => h('span', { class: { '+': 'plus', '-': 'minus', '@': 'hunk' }[text[0]] }, `${revealed(text.slice(0, 2000))}\n`);
   const cut = lines.length > MOST_LINES && h('span.hunk', 'The rest is left out; ax diff prints it.');
   const note = tooLarge ? 'Too large to compare.' : 'No lines of text differ.';
   const fill = () => element.append(lines.length ? h('pre.patch', lines.slice(0, MOST_LINES).map(line), cut) : h('p.muted', note));

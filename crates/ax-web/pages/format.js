@@ -54,11 +54,12 @@ export function sentence(name) {
 
 /** Names the characters that would hide or reorder what stands beside them. */
 export function revealed(text) {
-  const hidden = /[\0-\x08\x0b-\x1f\x7f-\x9f\u00ad\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff\u{e0000}-\u{e007f}]/gu;
+  const hidden = /(?![\t\n])[\p{Cc}\u00ad\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff\u{e0000}-\u{e007f}]/gu;
   return text.replace(hidden, (found) => `‹U+${found.codePointAt(0).toString(16).toUpperCase().padStart(4, '0')}›`);
 }
 
 /** A terminal's output, without its colours. */
+// biome-ignore lint/suspicious/noControlCharactersInRegex: a colour code starts with the escape character.
 export const plain = (text) => text.replace(/\x1b\[[0-?]*[ -/]*[@-~]/g, '').replace(/\r+\n?/g, '\n');
 
 export const oneLine = (text = '') => revealed(plain(text.slice(0, 400)).replace(/\s+/g, ' ').trim());

@@ -26,7 +26,7 @@ export function replyText(reply) {
     chunk.delta?.text,
     chunk.type === 'response.output_text.delta' && chunk.delta,
     list(chunk.choices).map((choice) => (choice?.delta ?? choice?.message)?.content),
-    [chunk.content, chunk.candidates?.[0]?.content?.parts, list(chunk.output).map((item) => item?.content).flat()]
+    [chunk.content, chunk.candidates?.[0]?.content?.parts, list(chunk.output).flatMap((item) => item?.content)]
       .flatMap(list).map((part) => part?.text),
   ];
   return chunks.flatMap(parsed).filter(Boolean).map(texts).flat(3).filter((text) => typeof text === 'string').join('');

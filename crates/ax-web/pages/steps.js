@@ -206,7 +206,9 @@ export class Steps {
     },
     compacted: (event) => this.#finish('model', { ...this.#spent(event), label: 'Summary', text: event.summary }),
     context_exceeded: ({ error }) => this.#finish('model', { state: 'failed', text: error }),
-    call_failed: ({ error }) => ['model', 'agent'].forEach((key) => this.#finish(key, { state: 'failed', text: error })),
+    call_failed: ({ error }) => {
+      for (const key of ['model', 'agent']) this.#finish(key, { state: 'failed', text: error });
+    },
     agent_called: () => this.#begin('agent', { kind: 'command', label: agentName(this.#agent) }),
     agent_returned: () => this.#finish('agent'),
     agent_output: ({ messages }) => {
