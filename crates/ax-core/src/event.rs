@@ -116,6 +116,12 @@ pub enum Event {
         folder: String,
         workspace: String,
         base: SnapshotId,
+        /// For a push, what they had in common before it. The difference is the user's edits.
+        #[serde(default, skip_serializing_if = "is_default")]
+        before: Option<SnapshotId>,
+        /// For a pull, the id of the receipt that its client keeps.
+        #[serde(default, skip_serializing_if = "is_default")]
+        receipt: String,
     },
     /// What a Task's command printed; or, with `call`, a tool's output that was too long for the model.
     Output {
@@ -383,8 +389,8 @@ impl Event {
 
     /// Every snapshot that it names, and that therefore has to be kept.
     pub fn snapshots(&self) -> impl Iterator<Item = SnapshotId> {
-        let base = if let Self::Synced { base, .. } = self { Some(base) } else { None };
-        self.files().into_iter().flat_map(Files::values).chain(base).copied()
+        let synced = if let Self::Synced { base, before, .. } = self { [Some(*base), *before] } else { [None; 2] };
+        self.files().into_iter().flat_map(Files::values).copied().chain(synced.into_iter().flatten())
     }
 
     pub fn snapshots_mut(&mut self) -> Vec<&mut SnapshotId> {
@@ -394,7 +400,7 @@ impl Event {
             Self::FilesChanged { files } | Self::ToolFinished { files: Some(files), .. } => {
                 files.values_mut().collect()
             }
-            Self::Synced { base, .. } => vec![base],
+            Self::Synced { base, before, .. } => [base].into_iter().chain(before).collect(),
             _ => Vec::new(),
         }
     }

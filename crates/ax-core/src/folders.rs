@@ -22,7 +22,7 @@ impl Folders {
 
     pub(crate) fn apply(&mut self, event: &Event) {
         match event {
-            Event::Synced { folder, workspace, base } => {
+            Event::Synced { folder, workspace, base, .. } => {
                 self.bases.insert((folder.clone(), workspace.clone()), *base);
                 self.linked.insert(folder.clone());
             }

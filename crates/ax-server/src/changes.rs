@@ -115,7 +115,8 @@ impl Workspace {
         }
         let (space, base, _hold) = (self.space.clone(), self.base, server.files.hold().await);
         let base = blocking(move || space.with_changes(base, &shared)).await?;
-        let synced = Event::Synced { folder: folder.into(), workspace: self.path.clone(), base };
+        let (folder, workspace) = (folder.into(), self.path.clone());
+        let synced = Event::Synced { folder, workspace, base, before: None, receipt: String::new() };
         requests::open(server, record).decide(|state| state.check_alive().map(|()| vec![synced])).await.map(drop)
     }
 }

@@ -50,7 +50,11 @@ impl Space {
         let send = |item| send(item).map_err(Error::Visit);
         changes.sort_by_key(|change| !change.is_deletion());
         changes.iter().try_for_each(|stored| {
-            send(Item::File(File { change: Some(stored.change().into()), base: stored.base(self)? }))?;
+            send(Item::File(File {
+                change: Some(stored.change().into()),
+                base: stored.base(self)?,
+                ..File::default()
+            }))?;
             contents(stored.new.as_ref()).map_or(Ok(()), |new| {
                 content::load(self, new, |offset, bytes| send(Item::Data(Data { offset, bytes })))
             })

@@ -30,7 +30,12 @@ impl Pull<'_> {
     /// Prints what it did. The code says whether all of the run's work is now in place.
     pub(crate) async fn perform(&self, client: &Client) -> Result<Code> {
         let (run, folder) = (Some(self.run.clone()), &self.folder.path);
-        let request = PullRequest { run, folder: self.folder.key.clone(), workspace: self.workspace.into(), scope: 0 };
+        let request = PullRequest {
+            run,
+            folder: self.folder.key.clone(),
+            workspace: self.workspace.into(),
+            ..Default::default()
+        };
         let (start, items) = open(client, &request).await?;
         let known = start.names.iter().filter(|name| folder.join(path_of(name)).symlink_metadata().is_ok()).count();
         if !self.named && (start.foreign || (known * 2 <= start.names.len() && !start.names.is_empty())) {
@@ -52,6 +57,7 @@ impl Pull<'_> {
             workspace: request.workspace.clone(),
             snapshot: start.snapshot,
             left_out: left_out.map(|(change, _)| change.path.clone().into_os_string().into_vec()).collect(),
+            ..Default::default()
         };
         let settled = client.call(async |ax| ax.settle(settle.clone()).await).await;
         let code = report(&fates)?;

@@ -473,15 +473,26 @@ class FileChange(_message.Message):
     new: FileVersion
     def __init__(self, path: _Optional[bytes] = ..., old: _Optional[_Union[FileVersion, _Mapping]] = ..., new: _Optional[_Union[FileVersion, _Mapping]] = ...) -> None: ...
 
+class Receipt(_message.Message):
+    __slots__ = ("id", "workspace", "history", "all_but", "paths")
+    id: str
+    workspace: str
+    history: _containers.RepeatedScalarFieldContainer[int]
+    all_but: bool
+    paths: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, id: _Optional[str] = ..., workspace: _Optional[str] = ..., history: _Optional[_Iterable[int]] = ..., all_but: _Optional[bool] = ..., paths: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
 class DiffRequest(_message.Message):
-    __slots__ = ("run", "at", "from_at", "workspace", "folder", "names_only")
+    __slots__ = ("run", "at", "from_at", "workspace", "folder", "names_only", "receipts", "paths")
     run: Ref
     at: int
     from_at: int
     workspace: str
     folder: str
     names_only: bool
-    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., at: _Optional[int] = ..., from_at: _Optional[int] = ..., workspace: _Optional[str] = ..., folder: _Optional[str] = ..., names_only: _Optional[bool] = ..., **kwargs) -> None: ...
+    receipts: _containers.RepeatedCompositeFieldContainer[Receipt]
+    paths: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., at: _Optional[int] = ..., from_at: _Optional[int] = ..., workspace: _Optional[str] = ..., folder: _Optional[str] = ..., names_only: _Optional[bool] = ..., receipts: _Optional[_Iterable[_Union[Receipt, _Mapping]]] = ..., paths: _Optional[_Iterable[bytes]] = ..., **kwargs) -> None: ...
 
 class DiffResponse(_message.Message):
     __slots__ = ("change", "patch", "too_large")
@@ -491,35 +502,54 @@ class DiffResponse(_message.Message):
     def __init__(self, change: _Optional[_Union[FileChange, _Mapping]] = ..., patch: _Optional[bytes] = ..., too_large: _Optional[bool] = ...) -> None: ...
 
 class PullRequest(_message.Message):
-    __slots__ = ("run", "folder", "workspace", "scope")
+    __slots__ = ("run", "folder", "workspace", "scope", "receipts", "paths", "repository")
     class Scope(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         SCOPE_FILES: _ClassVar[PullRequest.Scope]
         SCOPE_NEW_GIT_OBJECTS: _ClassVar[PullRequest.Scope]
         SCOPE_ALL_GIT_OBJECTS: _ClassVar[PullRequest.Scope]
+        SCOPE_NEW_LFS_OBJECTS: _ClassVar[PullRequest.Scope]
     SCOPE_FILES: PullRequest.Scope
     SCOPE_NEW_GIT_OBJECTS: PullRequest.Scope
     SCOPE_ALL_GIT_OBJECTS: PullRequest.Scope
+    SCOPE_NEW_LFS_OBJECTS: PullRequest.Scope
     run: Ref
     folder: str
     workspace: str
     scope: PullRequest.Scope
-    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., folder: _Optional[str] = ..., workspace: _Optional[str] = ..., scope: _Optional[_Union[PullRequest.Scope, str]] = ...) -> None: ...
+    receipts: _containers.RepeatedCompositeFieldContainer[Receipt]
+    paths: _containers.RepeatedScalarFieldContainer[bytes]
+    repository: bytes
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., folder: _Optional[str] = ..., workspace: _Optional[str] = ..., scope: _Optional[_Union[PullRequest.Scope, str]] = ..., receipts: _Optional[_Iterable[_Union[Receipt, _Mapping]]] = ..., paths: _Optional[_Iterable[bytes]] = ..., repository: _Optional[bytes] = ...) -> None: ...
+
+class GitRef(_message.Message):
+    __slots__ = ("repository", "name", "id")
+    repository: bytes
+    name: str
+    id: str
+    def __init__(self, repository: _Optional[bytes] = ..., name: _Optional[str] = ..., id: _Optional[str] = ...) -> None: ...
 
 class PullResponse(_message.Message):
     __slots__ = ("start", "file", "data")
     class Start(_message.Message):
-        __slots__ = ("snapshot", "foreign", "names", "commit")
+        __slots__ = ("snapshot", "foreign", "names", "commit", "workspace", "history", "refs", "newly_ignored")
         snapshot: str
         foreign: bool
         names: _containers.RepeatedScalarFieldContainer[bytes]
         commit: str
-        def __init__(self, snapshot: _Optional[str] = ..., foreign: _Optional[bool] = ..., names: _Optional[_Iterable[bytes]] = ..., commit: _Optional[str] = ...) -> None: ...
+        workspace: str
+        history: _containers.RepeatedScalarFieldContainer[int]
+        refs: _containers.RepeatedCompositeFieldContainer[GitRef]
+        newly_ignored: _containers.RepeatedScalarFieldContainer[bytes]
+        def __init__(self, snapshot: _Optional[str] = ..., foreign: _Optional[bool] = ..., names: _Optional[_Iterable[bytes]] = ..., commit: _Optional[str] = ..., workspace: _Optional[str] = ..., history: _Optional[_Iterable[int]] = ..., refs: _Optional[_Iterable[_Union[GitRef, _Mapping]]] = ..., newly_ignored: _Optional[_Iterable[bytes]] = ...) -> None: ...
     class File(_message.Message):
-        __slots__ = ("change", "base")
+        __slots__ = ("change", "base", "withheld_modes", "reverts_edit", "database")
         change: FileChange
         base: bytes
-        def __init__(self, change: _Optional[_Union[FileChange, _Mapping]] = ..., base: _Optional[bytes] = ...) -> None: ...
+        withheld_modes: _containers.RepeatedScalarFieldContainer[int]
+        reverts_edit: bool
+        database: _containers.RepeatedCompositeFieldContainer[FileChange]
+        def __init__(self, change: _Optional[_Union[FileChange, _Mapping]] = ..., base: _Optional[bytes] = ..., withheld_modes: _Optional[_Iterable[int]] = ..., reverts_edit: _Optional[bool] = ..., database: _Optional[_Iterable[_Union[FileChange, _Mapping]]] = ...) -> None: ...
     class Data(_message.Message):
         __slots__ = ("offset", "bytes")
         offset: int
@@ -531,34 +561,44 @@ class PullResponse(_message.Message):
     def __init__(self, start: _Optional[_Union[PullResponse.Start, _Mapping]] = ..., file: _Optional[_Union[PullResponse.File, _Mapping]] = ..., data: _Optional[_Union[PullResponse.Data, _Mapping]] = ...) -> None: ...
 
 class SettleRequest(_message.Message):
-    __slots__ = ("run", "folder", "workspace", "snapshot", "left_out")
+    __slots__ = ("run", "folder", "workspace", "snapshot", "left_out", "receipts", "paths", "receipt")
     run: Ref
     folder: str
     workspace: str
     snapshot: str
     left_out: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., folder: _Optional[str] = ..., workspace: _Optional[str] = ..., snapshot: _Optional[str] = ..., left_out: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    receipts: _containers.RepeatedCompositeFieldContainer[Receipt]
+    paths: _containers.RepeatedScalarFieldContainer[bytes]
+    receipt: str
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., folder: _Optional[str] = ..., workspace: _Optional[str] = ..., snapshot: _Optional[str] = ..., left_out: _Optional[_Iterable[bytes]] = ..., receipts: _Optional[_Iterable[_Union[Receipt, _Mapping]]] = ..., paths: _Optional[_Iterable[bytes]] = ..., receipt: _Optional[str] = ...) -> None: ...
 
 class SettleResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class PushRequest(_message.Message):
-    __slots__ = ("run", "folder", "snapshot", "deletions_checked", "kept")
+    __slots__ = ("run", "folder", "snapshot", "deletions_checked", "kept", "receipts", "withheld", "known_commits")
     run: Ref
     folder: str
     snapshot: str
     deletions_checked: bool
     kept: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., folder: _Optional[str] = ..., snapshot: _Optional[str] = ..., deletions_checked: _Optional[bool] = ..., kept: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    receipts: _containers.RepeatedCompositeFieldContainer[Receipt]
+    withheld: _containers.RepeatedScalarFieldContainer[bytes]
+    known_commits: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., folder: _Optional[str] = ..., snapshot: _Optional[str] = ..., deletions_checked: _Optional[bool] = ..., kept: _Optional[_Iterable[bytes]] = ..., receipts: _Optional[_Iterable[_Union[Receipt, _Mapping]]] = ..., withheld: _Optional[_Iterable[bytes]] = ..., known_commits: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PushResponse(_message.Message):
-    __slots__ = ("linked", "missing", "taken", "conflicts")
+    __slots__ = ("linked", "missing", "taken", "conflicts", "never_sent", "refs", "moved", "diverged")
     linked: bool
     missing: _containers.RepeatedScalarFieldContainer[bytes]
     taken: _containers.RepeatedScalarFieldContainer[bytes]
     conflicts: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, linked: _Optional[bool] = ..., missing: _Optional[_Iterable[bytes]] = ..., taken: _Optional[_Iterable[bytes]] = ..., conflicts: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    never_sent: _containers.RepeatedScalarFieldContainer[bytes]
+    refs: _containers.RepeatedCompositeFieldContainer[GitRef]
+    moved: _containers.RepeatedCompositeFieldContainer[GitRef]
+    diverged: _containers.RepeatedCompositeFieldContainer[GitRef]
+    def __init__(self, linked: _Optional[bool] = ..., missing: _Optional[_Iterable[bytes]] = ..., taken: _Optional[_Iterable[bytes]] = ..., conflicts: _Optional[_Iterable[bytes]] = ..., never_sent: _Optional[_Iterable[bytes]] = ..., refs: _Optional[_Iterable[_Union[GitRef, _Mapping]]] = ..., moved: _Optional[_Iterable[_Union[GitRef, _Mapping]]] = ..., diverged: _Optional[_Iterable[_Union[GitRef, _Mapping]]] = ...) -> None: ...
 
 class ExportRequest(_message.Message):
     __slots__ = ("run", "files")

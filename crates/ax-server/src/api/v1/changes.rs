@@ -94,6 +94,7 @@ pub(super) async fn pull(
             foreign: *belongs == Some(false),
             names: to_wire(space.names(*base)?.into_iter().take(if belongs.is_none() { MOST_NAMES } else { 0 })),
             commit: head.filter(|head| Some(head) != first_head.as_ref()).unwrap_or_default(),
+            ..Start::default()
         }))?;
         let changes = match request.scope() {
             Scope::Files => space.changes(*base, *now)?,
