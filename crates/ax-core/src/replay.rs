@@ -4,6 +4,7 @@ mod body;
 mod recording;
 #[cfg(test)]
 mod tests;
+mod volatile;
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -28,7 +29,7 @@ const SHOWN_BEFORE: usize = 30;
 const SHOWN_AFTER: usize = 50;
 
 /// What a request is known again by. Its id is the `seq` of the event that logs it.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Request {
     pub method: String,
     /// Without the query. For a model, it is the path below the base URL.
@@ -37,20 +38,31 @@ pub struct Request {
     #[serde(default, skip_serializing_if = "is_default")]
     pub model: String,
     pub digest: String,
+    /// The digest of a model request without what differs from run to run. Empty where it has nothing of that kind.
+    #[serde(default, rename = "stableDigest", skip_serializing_if = "is_default")]
+    pub stable_digest: String,
 }
 
 impl Request {
     pub fn to_model(method: &str, path: &str, query: &str, model: &str, body: &[u8]) -> Self {
         let head = format!("{method} {}?{query}\n", path.replace(&format!("/{model}:"), "/:"));
-        let digest = blake3::Hasher::new().update(head.as_bytes()).update(&essence(body)).finalize().to_string();
-        Self { method: method.into(), url: path.into(), model: model.into(), digest }
+        let hash = |body: &[u8]| blake3::Hasher::new().update(head.as_bytes()).update(body).finalize().to_string();
+        let body = essence(body);
+        let stable_digest = volatile::mask(&body).map(|masked| hash(&masked)).unwrap_or_default();
+        Self { method: method.into(), url: path.into(), model: model.into(), digest: hash(&body), stable_digest }
+    }
+
+    /// Whether the two ask the same, whichever models they name.
+    fn matches(&self, other: &Self) -> bool {
+        self.digest == other.digest || (!self.stable_digest.is_empty() && self.stable_digest == other.stable_digest)
     }
 
     /// How this request differs from one that was recorded. A body is empty where it is not known.
     pub fn difference(&self, body: &[u8], recorded: &Self, recorded_body: &[u8]) -> String {
         let (line, other) = (format!("{} {}", self.method, self.url), format!("{} {}", recorded.method, recorded.url));
-        let (ours, theirs) = (essence(body), essence(recorded_body));
-        if self.model != recorded.model && self.digest == recorded.digest {
+        let [ours, theirs] =
+            [body, recorded_body].map(essence).map(|body| volatile::mask(&body).map_or(body, Cow::Owned));
+        if self.model != recorded.model && self.matches(recorded) {
             format!("{line} names the model {:?}, where the recording has {:?}", self.model, recorded.model)
         } else if line != other {
             format!("{line} came where the recording has {other}")

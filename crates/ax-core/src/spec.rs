@@ -159,11 +159,15 @@ pub struct Mount {
     pub path: PathBuf,
 }
 
-/// A host path, of which the sandbox gets a copy that it may change.
+/// A host path or a text, of which the sandbox gets a copy that it may change.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct HostCopy {
+    #[serde(skip_serializing_if = "is_default")]
     pub path: PathBuf,
+    /// The file's content, in place of `path`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub text: Option<String>,
     /// Where it is inside the sandbox, below [`HOME`].
     pub to: String,
     /// A folder that holds only what the client uploaded from `path`. A run's own spec is without it.

@@ -18,11 +18,14 @@ pub(crate) async fn seed(server: &'static Server, name: &Name, creation: &mut Cr
     let (mut home, _hold) = (ax_snapshot::empty(), server.files.hold().await);
     for (index, copy) in creation.spec.profile.copies.iter().enumerate() {
         let wrong = |why: &str| Error::Invalid(format!("{name}: spec.copies[{index}]: {why}"));
-        let snapshot =
-            copy.snapshot.ok_or_else(|| wrong("it has no snapshot; `ax apply` and --copy upload the path"))?;
         let to = Path::new(&copy.to).strip_prefix(HOME).map_err(|_| wrong("it is not in the home folder"))?.to_owned();
         let space = server.files.space(&name.atespace);
-        home = blocking(move || space.with_copy(home, &to, snapshot)).await.map_err(|why| wrong(&why.to_string()))?;
+        let added = match (copy.text.clone(), copy.snapshot) {
+            (Some(text), _) => blocking(move || space.from_files(home, &[(to, text.into())])).await,
+            (None, Some(snapshot)) => blocking(move || space.with_copy(home, &to, snapshot)).await,
+            (None, None) => return Err(wrong("it has no snapshot; `ax apply` and --copy upload the path")),
+        };
+        home = added.map_err(|why| wrong(&why.to_string()))?;
     }
     forget_snapshots(&mut creation.spec.profile);
     creation.files.insert(HOME.into(), home);

@@ -19,6 +19,7 @@ spec:
   searchPath: [/opt/tools/bin]
   copies:
     - {path: /opt/rc, to: /home/agent/.rc, snapshot: abababababababababababababababababababababababababababababababab}
+    - {text: "quiet = true", to: /home/agent/.other}
   gateway: {name: pypi}
   allow: ["example.com:443"]
   model: {name: local}

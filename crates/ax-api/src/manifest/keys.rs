@@ -118,8 +118,13 @@ const TASK: Shape = Map(&[
     Key("searchPath", STRINGS, "Folders that come before the rest of PATH."),
     Key(
         "copies",
-        List(&Map(&[Key("path", HostPath, "On the host."), Key("to", Text, "Below /home/agent."), SNAPSHOT])),
-        "Host paths to copy into the sandbox's home folder. Owner only.",
+        List(&Map(&[
+            Key("path", HostPath, "On the host. Owner only."),
+            Key("text", Text, "The content, in place of a path."),
+            Key("to", Text, "Below /home/agent."),
+            SNAPSHOT,
+        ])),
+        "Files to put into the sandbox's home folder.",
     ),
     Key("gateway", REFERENCE, "Without one there is no network."),
     Key("allow", STRINGS, "HOST[:PORT] rules that need no Gateway."),

@@ -19,7 +19,7 @@ impl Profile {
     pub fn host_key(&self) -> Option<&'static str> {
         let keys = [
             (!self.mounts.is_empty(), "spec.mounts"),
-            (!self.copies.is_empty(), "spec.copies"),
+            (self.copies.iter().any(|copy| copy.text.is_none()), "spec.copies"),
             (is_on_host(&self.image), "spec.image"),
         ];
         keys.into_iter().find_map(|(is_set, key)| is_set.then_some(key))

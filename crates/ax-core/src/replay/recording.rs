@@ -115,11 +115,11 @@ impl Recording {
     /// Looks `request` up among what this attempt has not used of `recorded`, which may be this recording itself.
     pub fn cue(&self, recorded: &Self, request: &Request) -> Cue {
         let unused = || recorded.calls.iter().filter(|call| !self.used.contains(&call.seq));
-        let is_same = |call: &&Call| {
-            call.request.digest == request.digest && (call.inherited || call.request.model == request.model)
-        };
+        let is_same =
+            |call: &&Call| call.request.matches(request) && (call.inherited || call.request.model == request.model);
         let same = || unused().filter(is_same);
-        if let Some((request, answer)) = same().find_map(|call| Some((call.seq, call.answer?))) {
+        let identical = same().filter(|call| call.request.digest == request.digest);
+        if let Some((request, answer)) = identical.chain(same()).find_map(|call| Some((call.seq, call.answer?))) {
             return Cue::Answer { request, answer };
         }
         if same().next().is_some() {

@@ -103,7 +103,7 @@ impl Replay {
             return Ok(verdict.map_or_else(Ruling::Deny, |()| Ruling::Send));
         }
         let url = review.url.chars().take_while(|char| *char != '?').take(LONGEST_URL).collect();
-        let request = Request { method: review.method.to_string(), url, model: String::new(), digest };
+        let request = Request { method: review.method.to_string(), url, digest, ..Request::default() };
         let must_ask = match self.consult(&run, &request, &[], false).await? {
             Found::Answer(answer) => return Ok(Ruling::Answer(answer)),
             Found::Absent(why) => return Ok(Ruling::Deny(why)),

@@ -110,7 +110,7 @@ async fn upload_local(client: &Client, manifest: &mut Manifest, dry_run: bool) -
 
 async fn upload_copies(client: &Client, manifest: &mut Manifest) -> Result<Vec<Upload>> {
     let (Body::Task(task), mut uploads) = (&mut manifest.body, Vec::new()) else { return Ok(Vec::new()) };
-    for copy in &mut task.profile.copies {
+    for copy in task.profile.copies.iter_mut().filter(|copy| copy.text.is_none()) {
         let scope = ax_snapshot::Scope { whole: true, most: None };
         let upload = upload::upload_scope(client, manifest.metadata.atespace.to_string(), &copy.path, scope).await?;
         copy.snapshot = Some(upload.snapshot.parse()?);

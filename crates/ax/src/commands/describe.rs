@@ -150,7 +150,11 @@ fn spec_fields(sheet: &mut Sheet, spec: &TaskSpec) {
     // Values are left out, since people pass tokens this way.
     sheet.list("Environment", profile.env.iter().map(|variable| variable.name.clone()));
     sheet.list("Mounts", profile.mounts.iter().map(|mount| mount.path.display().to_string()));
-    sheet.list("Copies", profile.copies.iter().map(|copy| format!("{} at {}", copy.path.display(), copy.to)));
+    let copies = profile.copies.iter().map(|copy| match copy.text {
+        Some(_) => copy.to.clone(),
+        None => format!("{} at {}", copy.path.display(), copy.to),
+    });
+    sheet.list("Copies", copies);
     let amount = |(name, amount): (&str, &Option<_>)| amount.as_ref().map(|amount| format!("{name}={amount}"));
     let (requests, limits) = (&resources.requests, &resources.limits);
     sheet.list("Requests", [("cpu", &requests.cpu), ("memory", &requests.memory)].into_iter().filter_map(amount));

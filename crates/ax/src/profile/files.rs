@@ -101,5 +101,5 @@ pub(super) fn parse_copy(text: &str) -> Result<HostCopy> {
         below.is_relative() && below.iter().all(|name| name != ".."),
         "a copy goes in the sandbox's home folder, {HOME}; --mount shows a path anywhere else"
     );
-    Ok(HostCopy { to: format!("{HOME}/{}", below.display()), path, snapshot: None })
+    Ok(HostCopy { to: format!("{HOME}/{}", below.display()), path, ..HostCopy::default() })
 }

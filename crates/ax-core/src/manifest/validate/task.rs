@@ -115,7 +115,11 @@ impl Check {
             self.target(&format!("spec.mounts[{index}].path"), &mount.path, profile);
         }
         for (index, copy) in profile.copies.iter().enumerate() {
-            self.absolute_path(&format!("spec.copies[{index}].path"), &copy.path);
+            let at = format!("spec.copies[{index}].path");
+            match copy.text {
+                Some(_) => self.that(copy.path.as_os_str().is_empty(), &at, "a copy has a path or a text; remove one"),
+                None => self.absolute_path(&at, &copy.path),
+            };
             let (at, to) = (format!("spec.copies[{index}].to"), Path::new(&copy.to));
             if self.absolute_path(&at, to) {
                 let is_below = to.parent().is_some_and(|parent| parent.starts_with(HOME));
