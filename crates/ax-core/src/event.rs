@@ -111,6 +111,15 @@ pub enum Event {
     FilesChanged {
         files: Files,
     },
+    /// The files at this moment, for readers and forks. A rollback does not return to them, so they may be logged in the
+    /// middle of a tool call. It also ends a `SnapshotFailed`.
+    SnapshotTaken {
+        files: Files,
+    },
+    /// The sandbox's files could not be saved, so the log's latest are older than the sandbox's.
+    SnapshotFailed {
+        message: String,
+    },
     /// After a pull or a push, a user's folder and a workspace have `base` in common.
     Synced {
         folder: String,
@@ -390,16 +399,17 @@ impl Event {
     /// Every snapshot that it names, and that therefore has to be kept.
     pub fn snapshots(&self) -> impl Iterator<Item = SnapshotId> {
         let synced = if let Self::Synced { base, before, .. } = self { [Some(*base), *before] } else { [None; 2] };
-        self.files().into_iter().flat_map(Files::values).copied().chain(synced.into_iter().flatten())
+        let taken = if let Self::SnapshotTaken { files } = self { Some(files) } else { None };
+        self.files().or(taken).into_iter().flat_map(Files::values).copied().chain(synced.into_iter().flatten())
     }
 
     pub fn snapshots_mut(&mut self) -> Vec<&mut SnapshotId> {
         match self {
             Self::Created(creation) => creation.files.values_mut().collect(),
             Self::Prepared(preparation) => preparation.files.values_mut().collect(),
-            Self::FilesChanged { files } | Self::ToolFinished { files: Some(files), .. } => {
-                files.values_mut().collect()
-            }
+            Self::FilesChanged { files }
+            | Self::SnapshotTaken { files }
+            | Self::ToolFinished { files: Some(files), .. } => files.values_mut().collect(),
             Self::Synced { base, before, .. } => [base].into_iter().chain(before).collect(),
             _ => Vec::new(),
         }

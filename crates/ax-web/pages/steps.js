@@ -142,6 +142,8 @@ export class Steps {
       this.#note({ kind: 'recovery', label: 'Recovered', text: 'The server stopped while the run was at work.' });
     },
     files_changed: ({ files }) => this.#note({ kind: 'file', label: 'Files saved', text: Object.keys(files).join(', ') }),
+    snapshot_taken: ({ files }) => this.#note({ kind: 'file', label: 'Snapshot taken', text: Object.keys(files).join(', ') }),
+    snapshot_failed: ({ message }) => this.#note({ kind: 'file', label: 'Files not saved', text: message, state: 'failed' }),
     output: (event) => {
       if (event.call) return this.#attach(`tool ${event.call}`);
       const latest = this.list.at(-1);
