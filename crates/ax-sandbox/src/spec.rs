@@ -30,6 +30,8 @@ pub struct Spec {
     pub hidden: Vec<PathBuf>,
     /// Small text files to put into the root, outside every volume.
     pub files: Vec<(PathBuf, String)>,
+    /// Small text files to show, read-only, in place of files in `mounts`.
+    pub covers: Vec<(PathBuf, String)>,
     /// Sends all TCP and DNS traffic to the sockets of [`Sandbox::take_egress`](crate::Sandbox::take_egress).
     pub network: bool,
     /// An unpacked image that belongs to [`host_owner`](crate::host_owner) and is never written. It takes the place

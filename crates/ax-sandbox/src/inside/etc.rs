@@ -1,9 +1,9 @@
-//! The sandbox's `/etc`: a few files of our own, and the public parts of the host's that programs in `/usr` rely on.
+//! The files of our own in the sandbox's `/etc`.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, openat, openat2, symlinkat, unlinkat};
 use rustix::io::Errno;
@@ -14,38 +14,6 @@ use crate::spec::{AGENT_ID, HOME, USER};
 const BASE_PASSWD: &str = "root:x:0:0:root:/root:/bin/sh\nnobody:x:65534:65534:nobody:/nonexistent:/bin/false\n";
 const BASE_GROUP: &str = "root:x:0:\nnogroup:x:65534:\n";
 const MAX_FILE: u64 = 4 << 20;
-
-/// Nothing here may hold a credential or describe the host's users or network.
-const FROM_HOST: &[&str] = &[
-    "alternatives",
-    "ca-certificates/extracted",
-    "crypto-policies",
-    "debian_version",
-    "fonts",
-    "ld.so.cache",
-    "ld.so.conf",
-    "ld.so.conf.d",
-    "localtime",
-    "mime.types",
-    "os-release",
-    "pki/ca-trust/extracted",
-    "pki/tls/cert.pem",
-    "pki/tls/certs/ca-bundle.crt",
-    "pki/tls/openssl.cnf",
-    "protocols",
-    "services",
-    "ssl/cert.pem",
-    "ssl/certs",
-    "ssl/openssl.cnf",
-];
-
-/// The host paths to show, where they exist.
-pub(super) fn host_paths() -> Vec<PathBuf> {
-    // A JDK in /usr links to its settings in /etc/java or /etc/java-17-openjdk, and does not start without them.
-    let entries = fs::read_dir("/etc").into_iter().flatten().flatten();
-    let java = entries.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"java"));
-    FROM_HOST.iter().map(|name| Path::new("/etc").join(name)).chain(java.map(|entry| entry.path())).collect()
-}
 
 /// Writes our files. In an image, its accounts and its name service settings stay.
 pub(super) fn write(root: &OwnedFd) -> io::Result<()> {

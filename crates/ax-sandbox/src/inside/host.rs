@@ -1,13 +1,17 @@
 //! What a sandbox is shown of the host's files: its system, and the paths that the spec mounts. All are read-only.
 
+mod settings;
+
 use std::collections::HashMap;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 use std::{fs, io};
 
 use rustix::fs::{CWD, Stat, fstat, stat};
 use rustix::io::Errno;
 
+use self::settings::Filtered;
 use super::etc;
 use super::mount::{self, READ_ONLY};
 use crate::error::{Context, Error};
@@ -31,13 +35,17 @@ impl Opened {
 /// The device and the inode.
 type FileId = (u64, u64);
 
-/// The host's system as it was shown before the spec was known: where each part really lies, and which file it is.
-pub(super) struct System(HashMap<PathBuf, (PathBuf, FileId)>);
+/// The host's system as it was shown before the spec was known.
+pub(super) struct System {
+    /// Where each part really lies, and which file it is.
+    parts: HashMap<PathBuf, (PathBuf, FileId)>,
+    filtered_times: Vec<SystemTime>,
+}
 
 impl System {
     fn paths() -> impl Iterator<Item = PathBuf> {
         let folders = BESIDE_USR.into_iter().map(PathBuf::from).filter(|path| !path.is_symlink());
-        folders.chain(["/usr".into()]).chain(etc::host_paths())
+        folders.chain(["/usr".into()]).chain(settings::public_paths())
     }
 
     pub(super) fn open() -> Result<(Self, Vec<Graft>), Error> {
@@ -50,7 +58,7 @@ impl System {
             parts.insert(path.clone(), (real, file_id(fstat(&mount).context("examine the host's system")?)));
             grafts.push(Graft::new(path, mount));
         }
-        Ok((Self(parts), grafts))
+        Ok((Self { parts, filtered_times: filtered().times() }, grafts))
     }
 
     /// Whether [`grafts`] would show just this for `spec`, with nothing of the spec's beneath it. That is not so once
@@ -61,14 +69,19 @@ impl System {
         let overlap = |a: &Path, b: &Path| a.starts_with(b) || b.starts_with(a);
         let is_untouched = |(path, (real, _)): (&PathBuf, &(PathBuf, _))| {
             !targets().any(|target| path.starts_with(target))
-                && !spec.files.iter().any(|(file, _)| overlap(path, file))
+                && !spec.files.iter().chain(&spec.covers).any(|(file, _)| overlap(path, file))
                 && !hidden.iter().any(|folder| overlap(real, folder))
         };
         let now: HashMap<_, _> =
             Self::paths().filter_map(|path| Some((path.clone(), file_id(stat(&path).ok()?)))).collect();
-        let is_current = now.len() == self.0.len() && self.0.iter().all(|(path, (_, id))| now.get(path) == Some(id));
-        is_current && self.0.iter().all(is_untouched)
+        let is_current =
+            now.len() == self.parts.len() && self.parts.iter().all(|(path, (_, id))| now.get(path) == Some(id));
+        is_current && self.parts.iter().all(is_untouched) && self.filtered_times == filtered().times()
     }
+}
+
+pub(super) fn filtered() -> Filtered {
+    Filtered::find(Path::new("/"))
 }
 
 fn file_id(stat: Stat) -> FileId {
@@ -90,6 +103,16 @@ pub(super) struct Graft {
 impl Graft {
     pub(super) fn new(path: impl Into<PathBuf>, mount: OwnedFd) -> Self {
         Self { path: path.into(), mount, hidden: Vec::new() }
+    }
+
+    /// A read-only file that lies over whatever other grafts show at `path`. It is kept in `root`, beneath them.
+    pub(super) fn cover(root: &OwnedFd, (path, text): &(PathBuf, String)) -> Result<Self, Error> {
+        let make = || {
+            etc::put(root, path, text)?;
+            let file = mount::make_path(root.as_fd(), path, false)?;
+            mount::bind(file, "", READ_ONLY)
+        };
+        make().map(|mount| Self::new(path, mount)).map_err(|cause| Error::bad_path(path, cause))
     }
 
     /// `hidden` holds resolved paths.
@@ -155,12 +178,13 @@ mod tests {
     #[test]
     fn a_system_suits_until_a_part_is_replaced_appears_or_is_hidden() {
         let part = |path: PathBuf| Some((path.clone(), (path.canonicalize().ok()?, file_id(stat(&path).ok()?))));
-        let (mut system, spec) = (System(System::paths().filter_map(part).collect()), Spec::default());
+        let parts = System::paths().filter_map(part).collect();
+        let (mut system, spec) = (System { parts, filtered_times: filtered().times() }, Spec::default());
         assert!(system.suits(&spec));
         assert!(!system.suits(&Spec { hidden: vec!["/usr/share".into()], ..Spec::default() }));
-        system.0.insert("/usr".into(), ("/usr".into(), (0, 0)));
+        system.parts.insert("/usr".into(), ("/usr".into(), (0, 0)));
         assert!(!system.suits(&spec));
-        system.0.remove(Path::new("/usr"));
+        system.parts.remove(Path::new("/usr"));
         assert!(!system.suits(&spec));
     }
 }

@@ -43,10 +43,10 @@ pub(super) fn overlay(lower: &OwnedFd, upper: &OwnedFd, work: &OwnedFd) -> Resul
     create("overlay", &[&lower, &upper, &work, "userxattr", "volatile", "index=off"], WRITABLE)
 }
 
-/// A copy of `path` and all mounts below it, with `flags` added to each.
+/// A copy of `path`, or with an empty one of `dir`, and all mounts below it, with `flags` added to each.
 pub(super) fn bind(dir: impl AsFd, path: impl AsRef<Path>, flags: MountAttrFlags) -> io::Result<OwnedFd> {
     let how = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_RECURSIVE;
-    let tree = open_tree(dir, path.as_ref(), how)?;
+    let tree = open_tree(dir, path.as_ref(), how | OpenTreeFlags::AT_EMPTY_PATH)?;
     set_flags(&tree, flags, libc::AT_RECURSIVE)?;
     Ok(tree)
 }

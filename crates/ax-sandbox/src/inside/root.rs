@@ -106,6 +106,12 @@ pub(super) fn build(
     for (path, text) in &spec.files {
         etc::put(&root, path, text).map_err(|cause| Error::bad_path(path, cause))?;
     }
+    let mut filtered = if image.is_none() && dev.is_none() { host::filtered().read() } else { Vec::new() };
+    // What the user mounts there is shown whole.
+    filtered.retain(|(path, _)| !spec.mounts.iter().any(|mount| path.starts_with(mount)));
+    for file in filtered.iter().chain(&spec.covers) {
+        grafts.push(Graft::cover(&root, file)?);
+    }
     let dev = dev.map_or_else(|| attach_kernel(&root, proc), Ok)?;
     attach_grafts(grafts, &root)?;
     mount::seal(&dev).context("make the sandbox's /dev read-only")?;

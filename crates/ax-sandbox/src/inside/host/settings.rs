@@ -1,0 +1,197 @@
+//! The host's files outside `/usr` that programs in `/usr` rely on. None may hold a credential or describe the host's
+//! users or network, so a file in which administrators put such things is either left out or filtered.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+/// Shown as they are. Here and below, a name that ends in `*` stands for all that start so.
+const PUBLIC: &[&str] = &[
+    // The system.
+    "/etc/alternatives",
+    "/etc/debian_version",
+    "/etc/inputrc",
+    "/etc/ld.so.cache",
+    "/etc/ld.so.conf",
+    "/etc/ld.so.conf.d",
+    "/etc/locale.alias",
+    "/etc/localtime",
+    "/etc/manpath.config",
+    "/etc/mime.types",
+    "/etc/os-release",
+    "/etc/protocols",
+    "/etc/services",
+    // TLS.
+    "/etc/ca-certificates/extracted",
+    "/etc/crypto-policies",
+    "/etc/pki/ca-trust/extracted",
+    "/etc/pki/java",
+    "/etc/pki/tls/cert.pem",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/pki/tls/openssl.cnf",
+    "/etc/ssl/cert.pem",
+    "/etc/ssl/certs",
+    "/etc/ssl/openssl.cnf",
+    // Languages and build tools. Maven's settings.xml and R's Rprofile.site are where logins go.
+    "/etc/R/Makeconf",
+    "/etc/R/ldpaths",
+    "/etc/dotnet/install_location",
+    "/etc/java*",
+    "/etc/m2.conf",
+    "/etc/maven/logging",
+    "/etc/maven/m2.conf",
+    "/etc/mono/config",
+    "/var/lib/gems",
+    "/var/lib/ghc",
+    // Documents and pictures.
+    "/etc/ImageMagick-6",
+    "/etc/ImageMagick-7",
+    "/etc/fonts",
+    "/etc/ghostscript",
+    "/etc/groff",
+    "/etc/papersize",
+    "/etc/texlive",
+    "/etc/texmf",
+    "/etc/xml",
+    "/var/lib/ghostscript",
+    "/var/lib/texmf",
+];
+
+/// A file of which the sandbox gets only the lines that `keeps` accepts.
+struct Filter {
+    file: &'static str,
+    /// A folder beside the file, whose files continue it.
+    more: Option<&'static str>,
+    keeps: fn(&str) -> bool,
+}
+
+const FILTERS: &[Filter] = &[
+    Filter { file: "/etc/R/Renviron", more: None, keeps: is_r_setting },
+    Filter { file: "/etc/R/Renviron.site", more: None, keeps: is_r_setting },
+    Filter { file: "/etc/R/repositories", more: None, keeps: has_no_login },
+    Filter { file: "/etc/java*/management/jmxremote.password", more: None, keeps: |_| false },
+    Filter { file: "/etc/java*/management/management.properties", more: None, keeps: has_no_login },
+    Filter { file: "/etc/java*/net.properties", more: None, keeps: has_no_login },
+    Filter { file: "/etc/php.ini", more: Some("php.d"), keeps: is_php_setting },
+    Filter { file: "/etc/php/*/cli/php.ini", more: Some("conf.d"), keeps: is_php_setting },
+    Filter { file: "/etc/php/php.ini", more: Some("conf.d"), keeps: is_php_setting },
+];
+
+const PHP_SETTINGS: [&str; 12] = [
+    "date.timezone",
+    "display_errors",
+    "error_reporting",
+    "extension",
+    "extension_dir",
+    "include_path",
+    "memory_limit",
+    "short_open_tag",
+    "variables_order",
+    "xdebug.mode",
+    "zend.assertions",
+    "zend_extension",
+];
+
+fn key(line: &str) -> &str {
+    line.split('=').next().unwrap_or_default().trim()
+}
+
+fn is_php_setting(line: &str) -> bool {
+    PHP_SETTINGS.contains(&key(line))
+}
+
+/// R's own variables, and the programs that it calls.
+fn is_r_setting(line: &str) -> bool {
+    let is_program = ["EDITOR", "LN_S", "MAKE", "PAGER", "SED", "TAR"].contains(&key(line));
+    (is_program || key(line).trim_start_matches('_').starts_with("R_")) && has_no_login(line)
+}
+
+fn has_no_login(line: &str) -> bool {
+    let name = key(line).to_ascii_lowercase();
+    let is_secret = ["key", "pass", "secret", "token", "proxyuser"].iter().any(|word| name.contains(word));
+    !is_secret && !line.split_once("://").is_some_and(|(_, rest)| rest.contains(['@', '?']))
+}
+
+/// The paths that `pattern` stands for below `root`. They need not exist.
+fn expand(root: &Path, pattern: &str) -> Vec<PathBuf> {
+    let pattern = pattern.trim_start_matches('/');
+    let Some((before, after)) = pattern.split_once('*') else { return vec![root.join(pattern)] };
+    let (folder, start) = before.rsplit_once('/').unwrap_or_default();
+    let matching = entries(&root.join(folder), start).into_iter();
+    matching.map(|path| after.strip_prefix('/').map(|after| path.join(after)).unwrap_or(path)).collect()
+}
+
+/// Sorted, as PHP reads them.
+fn entries(folder: &Path, start: &str) -> Vec<PathBuf> {
+    let all = fs::read_dir(folder).into_iter().flatten().flatten();
+    let matching = all.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(start.as_bytes()));
+    let mut paths: Vec<_> = matching.map(|entry| entry.path()).collect();
+    paths.sort();
+    paths
+}
+
+/// The host paths to show as they are, where they exist.
+pub(super) fn public_paths() -> impl Iterator<Item = PathBuf> {
+    PUBLIC.iter().flat_map(|pattern| expand(Path::new("/"), pattern))
+}
+
+/// The files to filter that a host has.
+pub(in crate::inside) struct Filtered(Vec<(PathBuf, &'static Filter)>);
+
+impl Filtered {
+    pub(super) fn find(root: &Path) -> Self {
+        let files = |filter: &'static Filter| expand(root, filter.file).into_iter().map(move |file| (file, filter));
+        Self(FILTERS.iter().flat_map(files).filter(|(file, _)| file.exists()).collect())
+    }
+
+    /// When the files and the folders that continue them last changed.
+    pub(super) fn times(&self) -> Vec<SystemTime> {
+        let sources = self.0.iter().flat_map(|(file, filter)| {
+            [Some(file.clone()), filter.more.map(|more| file.with_file_name(more))].into_iter().flatten()
+        });
+        sources.filter_map(|path| path.metadata().ok()?.modified().ok()).collect()
+    }
+
+    /// Each file's path and what is kept of it. The caller has the sandbox's user, and so reads no more than that can.
+    pub(in crate::inside) fn read(&self) -> Vec<(PathBuf, String)> {
+        let read = |(file, filter): &(PathBuf, &Filter)| {
+            let more = filter.more.into_iter().flat_map(|more| entries(&file.with_file_name(more), ""));
+            let more = more.filter(|path| path.extension().is_some_and(|extension| extension == "ini"));
+            let mut kept = String::new();
+            for bytes in [file.clone()].into_iter().chain(more).filter_map(|path| fs::read(path).ok()) {
+                let text = String::from_utf8_lossy(&bytes);
+                // A comment may be a setting that is no longer used.
+                let lines = text.lines().filter(|line| !line.trim_start().starts_with('#') && (filter.keeps)(line));
+                kept.extend(lines.flat_map(|line| [line, "\n"]));
+            }
+            (file.clone(), kept)
+        };
+        self.0.iter().map(read).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_settings_of_php_r_and_java_are_shown_without_their_logins() {
+        let root = tempfile::tempdir().unwrap();
+        for (path, text) in [
+            ("etc/php/8.2/cli/php.ini", "[PHP]\nmemory_limit = -1\nmysqli.default_pw = SECRET\n;extension=off\n"),
+            ("etc/php/8.2/cli/conf.d/20-b.ini", "extension=b.so\r\nnewrelic.license=SECRET"),
+            ("etc/php/8.2/cli/conf.d/10-a.ini", "extension=a.so"),
+            ("etc/php/8.2/cli/conf.d/30-c.ini.off", "extension=c.so"),
+            ("etc/R/Renviron", "R_PAPERSIZE=a4\nGITHUB_PAT=SECRET\nR_API_KEY=SECRET\nR_MIRROR=https://u:SECRET@a.test"),
+            ("etc/java-17/net.properties", "#old=SECRET\njava.net.useSystemProxies=false\nhttp.proxyPassword=SECRET"),
+            ("etc/java-17/management/jmxremote.password", "controlRole SECRET"),
+        ] {
+            let path = root.path().join(path);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        let kept: Vec<_> = Filtered::find(root.path()).read().into_iter().map(|(_, text)| text).collect();
+        let php = "memory_limit = -1\nextension=a.so\nextension=b.so\n";
+        assert_eq!(kept, ["R_PAPERSIZE=a4\n", "", "java.net.useSystemProxies=false\n", php]);
+    }
+}
