@@ -8,6 +8,7 @@ mod identity;
 mod lacking;
 mod mcp;
 mod planner;
+mod preset;
 mod quotas;
 mod registry;
 mod retention;
@@ -17,6 +18,7 @@ mod telemetry;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
 use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
 
@@ -27,6 +29,7 @@ pub use egress::Egress;
 pub use identity::Identity;
 pub use mcp::{McpServer, Program, Sharing, Transport};
 pub use planner::Planner;
+pub use preset::Preset;
 pub use quotas::{Quota, Quotas};
 pub use registry::{Protocol, RemoteAgent};
 pub use retention::Retention;
@@ -61,6 +64,8 @@ pub struct Config {
     /// How deep agents may call agents.
     pub max_depth: Option<u32>,
     pub otlp: Option<Otlp>,
+    /// For `ax run --preset`, by name.
+    pub presets: BTreeMap<String, Preset>,
 }
 
 /// Where events are stored.
@@ -110,10 +115,10 @@ impl Config {
         #[rustfmt::skip]
         let [
             version, server, eventlog, planner, egress, mut registry, mcp, skills, telemetry, sandbox, retention,
-            identity, auth, quotas, snapshots, cluster,
+            identity, auth, quotas, snapshots, cluster, presets,
         ] = document.keys([
             "version", "server", "eventlog", "planner", "egress", "registry", "mcp", "skills", "telemetry", "sandbox",
-            "retention", "identity", "auth", "quotas", "snapshots", "cluster",
+            "retention", "identity", "auth", "quotas", "snapshots", "cluster", "presets",
         ]);
         let (mcp, skills) = (mcp::read(&mcp, folder), Skills::read(skills, folder));
         let (otlp, sandbox, quotas) = (Otlp::read(&telemetry), Sandbox::read(&sandbox), Quotas::read(&quotas));
@@ -142,6 +147,7 @@ impl Config {
             agents: registry::read(&agents),
             max_depth: max_depth.integer(0..=u32::MAX),
             otlp,
+            presets: preset::read(&presets, folder),
         }
         .with_cluster(&snapshots, &cluster, folder)
     }

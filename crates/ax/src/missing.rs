@@ -12,7 +12,7 @@ use ax_core::spec::Profile;
 use crate::view::text;
 
 /// How deep `#!` lines are followed, and how much of one is read. Both are as in Linux.
-const MOST_INTERPRETERS: usize = 4;
+pub(crate) const MOST_INTERPRETERS: usize = 4;
 const LONGEST_LINE: u64 = 256;
 
 /// Advice for a command that was not found or could not be executed. In a shell's script, any word may be the program.
@@ -61,14 +61,12 @@ struct Needs<'a> {
 impl Needs<'_> {
     /// As the sandbox would find it, or else as the user's shell would.
     fn find(&mut self, name: &str) -> Option<PathBuf> {
-        let is_program =
-            |path: &PathBuf| path.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0);
         if name.contains('/') {
-            return std::path::absolute(name).ok().filter(is_program);
+            return in_own_path(name);
         }
         let inside = self.profile.search_path.iter().map(String::as_str).chain(SYSTEM_PATH.split(':'));
-        inside.map(|folder| Path::new(folder).join(name)).find(is_program).or_else(|| {
-            let path = own_path().into_iter().map(|folder| folder.join(name)).find(is_program)?;
+        inside.map(|folder| Path::new(folder).join(name)).find(|path| is_program(path)).or_else(|| {
+            let path = in_own_path(name)?;
             // The sandbox may see this folder already, but searches it only if it is mounted.
             if is_system(&path) && self.profile.image.is_empty() {
                 self.folders.extend(path.parent().map(Into::into));
@@ -93,15 +91,42 @@ impl Needs<'_> {
     }
 
     fn interpreter_of(&mut self, script: &Path, depth: usize) {
-        let mut start = Vec::new();
-        let _ = File::open(script).and_then(|file| file.take(LONGEST_LINE).read_to_end(&mut start));
-        let start = String::from_utf8_lossy(start.strip_prefix(b"#!").unwrap_or_default());
-        let mut words = start.lines().next().unwrap_or_default().split_whitespace();
-        let name = words.find(|word| !word.ends_with("/env") && !word.starts_with('-') && !word.contains('='));
-        if let Some(path) = name.filter(|_| depth < MOST_INTERPRETERS).and_then(|name| self.find(name)) {
+        let name = interpreter_name(script);
+        if let Some(path) = name.filter(|_| depth < MOST_INTERPRETERS).and_then(|name| self.find(&name)) {
             self.program(&path, depth + 1);
         }
     }
+}
+
+/// What a script's `#!` line names.
+pub(crate) fn interpreter_name(script: &Path) -> Option<String> {
+    let mut start = Vec::new();
+    File::open(script).and_then(|file| file.take(LONGEST_LINE).read_to_end(&mut start)).ok()?;
+    let start = String::from_utf8_lossy(start.strip_prefix(b"#!")?);
+    let mut words = start.lines().next()?.split_whitespace();
+    words.find(|word| !word.ends_with("/env") && !word.starts_with('-') && !word.contains('=')).map(Into::into)
+}
+
+fn is_program(path: &Path) -> bool {
+    path.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0)
+}
+
+/// The program that the user's shell would run.
+pub(crate) fn in_own_path(name: &str) -> Option<PathBuf> {
+    if name.contains('/') {
+        return std::path::absolute(name).ok().filter(|path| is_program(path));
+    }
+    own_path().into_iter().map(|folder| folder.join(name)).find(|path| is_program(path))
+}
+
+/// Whether a folder holds much besides one program: `~/.local`, and the folders above that.
+pub(crate) fn is_shared(folder: &Path) -> bool {
+    std::env::home_dir().unwrap_or_default().join(".local").starts_with(folder) || folder.parent().is_none()
+}
+
+/// The outermost `node_modules` that a program is in.
+pub(crate) fn packages_around(program: &Path) -> Option<&Path> {
+    program.ancestors().filter(|folder| folder.ends_with("node_modules")).last()
 }
 
 /// The absolute entries of the user's `PATH`.
@@ -111,11 +136,9 @@ pub(crate) fn own_path() -> Vec<PathBuf> {
 
 /// The folder that holds a program and what it is likely to load, and little else.
 fn installation(program: &Path) -> &Path {
-    let (home, folder) = (std::env::home_dir().unwrap_or_default(), program.parent().unwrap_or(program));
-    let is_shared = |folder: &Path| home.join(".local").starts_with(folder) || folder.parent().is_none();
+    let folder = program.parent().unwrap_or(program);
     let has_more_beside =
         |prefix: &&Path| folder.ends_with("shims") || (folder.ends_with("bin") && prefix.join("lib").is_dir());
-    let packages = program.ancestors().filter(|folder| folder.ends_with("node_modules")).last();
-    let choices = [packages, folder.parent().filter(has_more_beside), Some(folder)];
+    let choices = [packages_around(program), folder.parent().filter(has_more_beside), Some(folder)];
     choices.into_iter().flatten().find(|folder| !is_shared(folder)).unwrap_or(program)
 }

@@ -149,6 +149,11 @@ impl Client {
         matches!(self.server, Server::Local(_))
     }
 
+    /// None for a remote server.
+    pub(crate) fn home(&self) -> Option<&Home> {
+        if let Server::Local(home) = &self.server { Some(home) } else { None }
+    }
+
     pub(crate) fn atespace(&self) -> String {
         self.atespace.to_string()
     }

@@ -3,6 +3,8 @@
 mod attach;
 mod batch;
 pub(super) mod input;
+mod installation;
+mod preset;
 
 use anyhow::{Result, bail};
 use ax_api::v1::{CreateTaskRequest, Ref};
@@ -14,6 +16,7 @@ use tokio::sync::SetOnce;
 
 use self::attach::Parting;
 use self::input::Source;
+use self::preset::Chosen;
 use crate::client::{Client, Document, random_id};
 use crate::exit::{self, Code, usage};
 use crate::interrupt::{Finish, Interrupts};
@@ -26,9 +29,12 @@ use crate::{missing, terminal};
 #[derive(clap::Args)]
 #[command(after_help = "Exits with the command's code, or with 125 where ax itself failed.")]
 pub(super) struct Args {
-    /// The command and its arguments, after `--` [default: the image's]
-    #[arg(last = true, required_unless_present = "image", value_name = "CMD")]
+    /// The command and its arguments, after `--`; with --preset, only the arguments [default: the image's]
+    #[arg(last = true, required_unless_present_any = ["image", "preset"], value_name = "CMD")]
     command: Vec<String>,
+    /// Run a coding agent that is installed on this machine: claude, codex, gemini, or one from ax.yaml
+    #[arg(long, value_name = "NAME")]
+    preset: Option<String>,
     /// The Task's name [default: a new one]
     #[arg(long)]
     name: Option<String>,
@@ -58,11 +64,18 @@ pub(super) struct Args {
 }
 
 impl Args {
-    pub(super) async fn execute(self, client: &Client) -> Result<Code> {
+    pub(super) async fn execute(mut self, client: &Client) -> Result<Code> {
         if let Some(name) = &self.name {
             Kind::Task.check_name(name).map_err(usage)?;
         }
         let batch = self.batch.read()?;
+        let preset = match &self.preset {
+            Some(name) => Some(Chosen::find(client, name, &self.sandbox.profile(), self.sandbox.dir.as_deref()).await?),
+            None => None,
+        };
+        if let Some(preset) = preset.as_ref().filter(|_| self.replay.is_none()) {
+            self.model = preset.model(self.model)?;
+        }
         self.check_workspaces(client).await?;
         let source = if self.detach || batch.is_some() { Source::Nothing } else { Source::detect() };
         let replay = self.replay.as_deref().map(Reference::parse).transpose()?;
@@ -70,11 +83,13 @@ impl Args {
             client.lend_variables().await?;
         }
         let files = self.sandbox.send(client, self.sandbox.dir.as_deref()).await?;
+        let mut spec = self.spec(files.profile.clone(), source);
+        preset.iter().for_each(|preset| preset.apply(&mut spec));
         let request = CreateTaskRequest {
             atespace: client.atespace(),
             name: self.name.clone().unwrap_or_default(),
             labels: self.sandbox.labels(),
-            spec_json: serde_json::to_string(&self.spec(files.profile.clone(), source))?,
+            spec_json: serde_json::to_string(&spec)?,
             snapshot: files.snapshot.clone(),
             folder: files.folder.clone(),
             stdin: source != Source::Nothing,
@@ -121,7 +136,8 @@ impl Args {
     /// For a Task that nobody watches fail. What an image holds is not known here.
     fn warn_if_missing(&self, client: &Client) {
         let profile = self.sandbox.profile();
-        let program = self.command.first().filter(|_| client.is_local() && profile.image.is_empty());
+        let program = self.command.first().filter(|_| self.preset.is_none());
+        let program = program.filter(|_| client.is_local() && profile.image.is_empty());
         if let Some(advice) = program.and_then(|program| missing::advice(program, &profile)) {
             note!("Warning: the sandbox lacks the command. {advice}");
         }
