@@ -100,6 +100,7 @@ pub(super) async fn pull(
             Scope::Files => space.changes(*base, *now)?,
             Scope::NewGitObjects => space.git_objects(*first, *now)?,
             Scope::AllGitObjects => space.git_objects(empty(), *now)?,
+            Scope::NewLfsObjects => return Err(Error::Invalid("this server does not send LFS objects".into())),
         };
         Ok::<_, Error>(space.send(changes, send)?)
     })
