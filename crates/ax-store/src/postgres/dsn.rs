@@ -1,5 +1,6 @@
 //! Connection strings as libpq reads them. The driver knows all of that but the keys for TLS.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
 use tokio_postgres::Config;
-use tokio_postgres::config::SslMode;
+use tokio_postgres::config::{Host, SslMode};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 /// A server that has gone silent is given up after about this long.
@@ -51,12 +52,12 @@ pub(super) fn parse(dsn: &str) -> Result<(Config, MakeRustlsConnect), String> {
     if config.get_hosts().is_empty() && config.get_hostaddrs().is_empty() {
         return Err("the DSN names no host; write it as postgres://USER:PASSWORD@HOST:PORT/DATABASE".into());
     }
-    let mode = tls.mode.as_deref().unwrap_or(if tls.root.is_some() { "verify-full" } else { "prefer" });
+    let mode = effective_mode(&tls, is_local(&config));
     config.ssl_mode(match mode {
         "disable" => SslMode::Disable,
         "allow" | "prefer" => SslMode::Prefer,
-        "require" | "verify-ca" | "verify-full" => SslMode::Require,
-        _ => return Err("sslmode must be disable, prefer, require, verify-ca or verify-full".into()),
+        "no-verify" | "require" | "verify-ca" | "verify-full" => SslMode::Require,
+        _ => return Err("sslmode must be disable, prefer, no-verify, require, verify-ca or verify-full".into()),
     });
     if config.get_connect_timeout().is_none() {
         config.connect_timeout(SILENCE / 2);
@@ -68,6 +69,30 @@ pub(super) fn parse(dsn: &str) -> Result<(Config, MakeRustlsConnect), String> {
         config.tcp_user_timeout(SILENCE).keepalives_idle(SILENCE / 2).keepalives_interval(SILENCE / 5);
     }
     Ok((config, MakeRustlsConnect::new(client(&tls, mode)?)))
+}
+
+/// Whether every server that the DSN names is on this machine.
+fn is_local(config: &Config) -> bool {
+    let is_loopback = |host: &Host| match host {
+        Host::Tcp(name) => name == "localhost" || name.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback()),
+        Host::Unix(_) => true,
+    };
+    match config.get_hostaddrs() {
+        [] => config.get_hosts().iter().all(is_loopback),
+        addresses => addresses.iter().all(IpAddr::is_loopback),
+    }
+}
+
+/// Unlike libpq, ax verifies a server on another machine unless the mode is `disable` or `no-verify`.
+fn effective_mode(tls: &Tls, is_local: bool) -> &str {
+    match (tls.mode.as_deref(), tls.root.as_deref()) {
+        (None, None) if is_local => "prefer",
+        (None, _) => "verify-full",
+        // A public authority certifies anybody, so only the name tells the right server from another.
+        (Some("allow" | "prefer" | "require"), None | Some("system")) if !is_local => "verify-full",
+        (Some("allow" | "prefer" | "require"), Some(_)) if !is_local => "verify-ca",
+        (Some(mode), _) => mode,
+    }
 }
 
 fn split(dsn: &str) -> (String, Tls) {
@@ -116,7 +141,7 @@ fn client(tls: &Tls, mode: &str) -> Result<ClientConfig, String> {
         read.map_err(|error| format!("cannot read {key} {path}: {error}"))
     };
     let roots = match tls.root.as_deref() {
-        _ if mode == "disable" => None,
+        _ if matches!(mode, "disable" | "no-verify") => None,
         None if !mode.starts_with("verify") => None,
         None | Some("system") => Some(rustls_native_certs::load_native_certs().certs),
         Some(path) => Some(certificates("sslrootcert", path)?),
@@ -215,6 +240,25 @@ mod tests {
             split(r"host=h sslmode = verify-ca password='x\' sslmode=disable' sslrootcert='/a b/ca.pem' user=u"),
             (r"host=h password='x\' sslmode=disable' user=u".into(), tls())
         );
+    }
+
+    #[test]
+    fn a_server_on_another_machine_is_verified_unless_the_dsn_says_otherwise() {
+        for (dsn, expected) in [
+            ("postgres://u@db.test/d", "verify-full"),
+            ("postgres://u@192.0.2.1/d?sslmode=prefer", "verify-full"),
+            ("postgres://u@db.test/d?sslmode=require", "verify-full"),
+            ("postgres://u@localhost,db.test/d", "verify-full"),
+            ("host=localhost hostaddr=192.0.2.1", "verify-full"),
+            ("host=db.test sslmode=prefer sslrootcert=ca.pem", "verify-ca"),
+            ("host=db.test sslmode=no-verify", "no-verify"),
+            ("host=db.test sslmode=disable", "disable"),
+            ("postgres://u@[::1]/d?sslmode=require", "require"),
+            ("host=/run/postgresql", "prefer"),
+        ] {
+            let (rest, tls) = split(dsn);
+            assert_eq!(effective_mode(&tls, is_local(&rest.parse().unwrap())), expected, "{dsn}");
+        }
     }
 
     #[test]

@@ -109,7 +109,12 @@ impl From<tokio_postgres::Error> for Error {
     fn from(error: tokio_postgres::Error) -> Self {
         let cause = std::error::Error::source(&error);
         let Some(refusal) = error.as_db_error() else {
-            let text = cause.map_or_else(|| error.to_string(), |cause| format!("{error}: {cause}"));
+            let mut text = cause.map_or_else(|| error.to_string(), |cause| format!("{error}: {cause}"));
+            if text.contains("invalid peer certificate") {
+                text += "; name the database's authority with sslrootcert in the DSN, or set sslmode=no-verify";
+            } else if text.contains("does not support TLS") {
+                text += "; turn TLS on there, or set sslmode=disable in the DSN if the network is private";
+            }
             let is_away = error.is_closed() || cause.is_some_and(|cause| cause.is::<std::io::Error>());
             return if is_away { Self::Unreachable(text) } else { Self::Storage(text) };
         };
