@@ -23,6 +23,7 @@ mod mcp;
 #[cfg(target_os = "linux")]
 mod migrate;
 mod port_forward;
+mod profile;
 mod pull;
 mod resume;
 mod run;
@@ -103,6 +104,9 @@ enum Command {
     /// How the Python SDK sends a folder
     #[command(hide = true)]
     Upload(upload::Args),
+    /// How the Python SDK learns what the sandbox flags stand for
+    #[command(hide = true)]
+    Profile(profile::Args),
     /// Branch a run at any event, with its files
     Fork(fork::Args),
     /// Write a run to standard output as NDJSON
@@ -167,6 +171,7 @@ impl Cli {
             Command::Diff(args) => block_on(args.execute(&client()?)),
             Command::Pull(args) => block_on(args.execute(&client()?)),
             Command::Upload(args) => block_on(args.execute(&client()?)),
+            Command::Profile(args) => args.execute(),
             Command::Fork(args) => block_on(args.execute(&client()?)),
             Command::Export(args) => block_on(args.execute(&client()?)),
             Command::Import(args) => block_on(args.execute(&client()?)),

@@ -6,7 +6,7 @@ import re
 import subprocess
 import weakref
 
-from . import _proto
+from . import _cli, _proto
 from ._access import Access
 from .errors import Error, Invalid, Unavailable
 from .options import Path
@@ -63,11 +63,7 @@ class Server:
 
     def run(self, *arguments: str, stdin: bytes = b"") -> bytes:
         """What a command of the CLI prints."""
-        with self._spawn(*arguments) as process:
-            output, errors = process.communicate(stdin)
-        if process.returncode:
-            raise _failure(errors)
-        return output
+        return _cli.output(self._spawn(*arguments), stdin)
 
     def upload(self, folder: Path) -> tuple[str, subprocess.Popen[bytes]]:
         """A snapshot's id, and the process that keeps it from being collected until its input is closed."""
@@ -77,19 +73,13 @@ class Server:
         assert process.stdout
         if snapshot := process.stdout.readline().decode().strip():
             return snapshot, process
-        raise _failure(process.communicate()[1])
+        raise _cli.failure(process.communicate()[1])
 
     def _spawn(self, *arguments: str) -> subprocess.Popen[bytes]:
-        binary = os.environ.get("AX") or "ax"
         flags = {"--server": self.address, "--config": self._config, "--atespace": self.atespace}
-        command = [os.path.abspath(binary) if os.sep in binary else binary, *arguments]
-        command += [f"{flag}={value}" for flag, value in flags.items() if value]
-        pipe, environment = subprocess.PIPE, os.environ | {"AX_SERVER": "", "AX_CONTEXT": "local"}
-        environment |= self.access.variables()
-        try:
-            return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, cwd=self._folder, env=environment)
-        except OSError as error:
-            raise Unavailable(f"cannot run {binary}: {error}; put ax on PATH, or set AX to its path") from None
+        command = [*arguments, *(f"{flag}={value}" for flag, value in flags.items() if value)]
+        environment = os.environ | {"AX_SERVER": "", "AX_CONTEXT": "local"} | self.access.variables()
+        return _cli.spawn(command, folder=self._folder, environment=environment)
 
     def _shortened(self, path: str) -> str:
         """A name for the socket that fits an address, and that gRPC does not take for a URL with escapes."""
@@ -103,10 +93,6 @@ class Server:
             weakref.finalize(self, os.close, folder)
             self._short_paths[path] = f"/proc/self/fd/{folder}/{os.path.basename(path)}"
         return self._short_paths[path]
-
-
-def _failure(errors: bytes) -> Error:
-    return Error(errors.decode(errors="replace").strip().removeprefix("Error: ") or "ax failed without a message")
 
 
 def _parsed(address: str) -> str:

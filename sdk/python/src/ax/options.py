@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any, TypedDict
 
+from . import _cli
 from .errors import Invalid
 from .results import Snapshot
 
@@ -67,10 +68,13 @@ def spec_json(options: Mapping[str, Any], command: Command | None = None) -> str
     if "timeout" in options:
         budget["timeout"] = f"{milliseconds(options['timeout'])}ms"
     limits = {key: str(options[key]) for key in ("cpu", "memory") if key in options}
+    mounts = [os.path.abspath(path) for path in options.get("mounts", ())]
+    has_own_path = "PATH" in options.get("env", {}) or {"searchPath", "search_path"} & options.get("spec", {}).keys()
     spec: dict[str, object] = {
         "command": command is not None and words(command),
         "env": [{"name": name, "value": value} for name, value in options.get("env", {}).items()],
-        "mounts": [{"path": os.path.abspath(path)} for path in options.get("mounts", ())],
+        "mounts": [{"path": path} for path in mounts],
+        "searchPath": not has_own_path and _cli.search_path(mounts),
         "resources": limits and {"limits": limits},
         "budget": budget,
         "sandbox": options.get("runtime") and {"runtime": options["runtime"]},
