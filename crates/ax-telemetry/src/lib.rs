@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod collector;
+mod destination;
 mod metrics;
 mod otlp;
 mod spans;

@@ -15,6 +15,21 @@ pub(crate) struct Export {
     pub(crate) resource_spans: Vec<ResourceSpans>,
 }
 
+/// A collector's answer to an [`Export`].
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct Receipt {
+    #[prost(message, optional, tag = "1")]
+    pub(crate) rejected: Option<Rejected>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct Rejected {
+    #[prost(uint64, tag = "1")]
+    pub(crate) spans: u64,
+    #[prost(string, tag = "2")]
+    pub(crate) message: String,
+}
+
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct ResourceSpans {
     #[prost(message, required, tag = "1")]

@@ -146,9 +146,9 @@ impl Traces {
             if batch.is_empty() {
                 return Ok(());
             }
-            if let Delivery::Refused(why) = self.collector.send(&batch).await? {
-                tracing::warn!("the OTLP collector refused {} spans: {why}", batch.len());
-                server.telemetry.metrics.spans_dropped.inc_by(batch.len() as u64);
+            if let Delivery::Refused(count, why) = self.collector.send(&batch).await? {
+                tracing::warn!("the OTLP collector refused {count} spans: {why}");
+                server.telemetry.metrics.spans_dropped.inc_by(count);
             }
             let (backlog, bytes) = &mut *self.backlog.lock();
             backlog.drain(..batch.len());

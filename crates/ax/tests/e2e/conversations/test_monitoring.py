@@ -34,6 +34,7 @@ class Receiver:
 
     def __init__(self):
         self.spans, self.headers, self.warm = [], {}, False
+        self.path, self.receipt = "/v1/traces", otlp.ExportTraceServiceResponse()
         self.grpc = grpc.server(ThreadPoolExecutor(1))
         add_TraceServiceServicer_to_server(self, self.grpc)
         receiver = self
@@ -43,8 +44,9 @@ class Receiver:
                 request = otlp.ExportTraceServiceRequest.FromString(
                     self.rfile.read(int(self.headers["Content-Length"]))
                 )
-                self.send_response(200 if self.path == "/v1/traces" and receiver.take(request, self.headers) else 503)
+                self.send_response(200 if self.path == receiver.path and receiver.take(request, self.headers) else 503)
                 self.end_headers()
+                self.wfile.write(receiver.receipt.SerializeToString())
 
         self.http = HTTPServer(("127.0.0.1", 0), Handler)
         self.ports = {"grpc": self.grpc.add_insecure_port("127.0.0.1:0"), "http/protobuf": self.http.server_port}
@@ -54,7 +56,7 @@ class Receiver:
     def Export(self, request, context):
         if not self.take(request, dict(context.invocation_metadata())):
             context.abort(grpc.StatusCode.UNAVAILABLE, "not yet")
-        return otlp.ExportTraceServiceResponse()
+        return self.receipt
 
     def take(self, request, headers):
         taken, self.warm, self.headers = self.warm, True, headers
@@ -131,6 +133,21 @@ def test_content_is_sent_when_asked_for_and_a_task_gets_its_context(ax, receiver
     ax.run("daemon", "stop")
     [job] = [span for span in receiver.spans if span.name == "invoke_agent job"]
     assert traceparent(job) in told and attributes(job)["error.type"] == "Error"
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
+def test_the_variables_choose_the_collector_and_what_it_rejects_is_counted(ax, receiver, protocol):
+    receiver.path, receiver.receipt.partial_success.rejected_spans = "/own/path", 1
+    ax.configure(telemetry={"otlp": {"enabled": True}})
+    path = "" if protocol == "grpc" else receiver.path
+    ax.env["OTEL_EXPORTER_OTLP_PROTOCOL"] = protocol
+    ax.env["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"] = f"http://127.0.0.1:{receiver.ports[protocol]}{path}"
+    ax.env["OTEL_EXPORTER_OTLP_TRACES_HEADERS"] = "x-key=traces"
+    ax.restart()
+    ax.run("run", "--name", "job", "--", "true")
+    receiver.named("invoke_agent job")
+    assert receiver.headers["x-key"] == "traces"
+    until(lambda: "\nax_spans_dropped_total 1\n" in get(ax, "/metrics")[1])
 
 
 def test_a_found_configuration_sends_no_traces_off_the_machine(ax):
