@@ -6,9 +6,11 @@ mod schema;
 use std::collections::HashSet;
 use std::error::Error;
 use std::net::SocketAddr;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use ax_api::config::Access;
+use reqwest::Url;
 use reqwest::header::{HeaderName, HeaderValue};
 use rmcp::model::{CallToolRequestParams, ClientConfig, Implementation, ProtocolVersion};
 use rmcp::service::{
@@ -20,6 +22,7 @@ use serde_json::{Map, Value};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 pub use self::answer::Answer;
+use crate::redirects;
 use crate::secrets::Secrets;
 
 const MOST_PAGES: usize = 100;
@@ -47,6 +50,19 @@ pub struct Endpoint<'a> {
     pub addresses: &'a [SocketAddr],
 }
 
+/// Why an endpoint could not be used.
+pub struct Unreached {
+    pub why: String,
+    /// Where it redirected to, if that has another origin.
+    pub moved: Option<Url>,
+}
+
+impl From<String> for Unreached {
+    fn from(why: String) -> Self {
+        Self { why, moved: None }
+    }
+}
+
 impl Connection {
     /// Over a program's standard streams. `secrets` are masked in all that it says.
     pub async fn over_stdio(
@@ -57,7 +73,7 @@ impl Connection {
         Self::open((output, input), secrets).await
     }
 
-    pub async fn over_http(endpoint: Endpoint<'_>, secrets: Secrets) -> Result<Self, String> {
+    pub async fn over_http(endpoint: Endpoint<'_>, secrets: Secrets) -> Result<Self, Unreached> {
         let header = |(name, value): (String, String)| {
             let parsed = HeaderName::try_from(&name).ok().zip(HeaderValue::try_from(value).ok());
             let (name, mut value) = parsed.ok_or_else(|| format!("the value of its header {name} is not one line"))?;
@@ -66,14 +82,20 @@ impl Connection {
         };
         let headers = secrets.headers(endpoint.access).into_iter().map(header).collect::<Result<_, String>>()?;
         let mut client = crate::web::builder().connect_timeout(Duration::from_secs(5)).default_headers(headers);
-        let url = reqwest::Url::parse(endpoint.url).map_err(|error| error.to_string())?;
+        let moved = Arc::new(OnceLock::new());
+        let noted = moved.clone();
+        client = client.redirect(redirects::within_origin(move |to| drop(noted.set(to.clone()))));
+        let url = Url::parse(endpoint.url).map_err(|error| error.to_string())?;
         if !endpoint.addresses.is_empty() {
             client = client.no_proxy().resolve_to_addrs(url.host_str().unwrap_or_default(), endpoint.addresses);
         }
         let client = client.build().map_err(|error| explain(&error, &secrets))?;
         let config = StreamableHttpClientTransportConfig::with_uri(endpoint.url);
         let opened = Self::open(StreamableHttpClientTransport::with_client(client, config), secrets).await;
-        opened.map_err(|why| format!("{}{}: {why}", url.origin().ascii_serialization(), url.path()))
+        opened.map_err(|why| Unreached {
+            why: format!("{}{}: {why}", url.origin().ascii_serialization(), url.path()),
+            moved: moved.get().cloned(),
+        })
     }
 
     async fn open<E: Error + Send + Sync + 'static, A>(

@@ -13,8 +13,9 @@ pub fn builder() -> ClientBuilder {
     Client::builder().redirect(redirect::Policy::none()).user_agent(concat!("ax/", env!("CARGO_PKG_VERSION")))
 }
 
-/// Built once, because loading the system's certificates is slow.
+/// For A2A agents. Built once, because loading the system's certificates is slow.
 pub(crate) async fn shared() -> reqwest::Result<Client> {
     static CLIENT: OnceCell<Client> = OnceCell::const_new();
-    CLIENT.get_or_try_init(|| async { builder().connect_timeout(Duration::from_secs(5)).build() }).await.cloned()
+    let client = || builder().redirect(crate::redirects::within_origin(|_| {}));
+    CLIENT.get_or_try_init(|| async { client().connect_timeout(Duration::from_secs(5)).build() }).await.cloned()
 }

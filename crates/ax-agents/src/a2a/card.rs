@@ -53,9 +53,7 @@ impl Peer {
             (is(interface, TRANSPORT_PROTOCOL_JSONRPC) || is(interface, TRANSPORT_PROTOCOL_HTTP_JSON))
                 && !text_of(&interface["protocolVersion"]).starts_with("0.")
         };
-        let interface = items_of(&card["supportedInterfaces"]).iter().find(usable).ok_or_else(|| {
-            unfit("offers A2A 1.0 over neither JSON-RPC nor HTTP+JSON; serve it with a current A2A SDK".into())
-        })?;
+        let interface = items_of(&card["supportedInterfaces"]).iter().find(usable).ok_or_else(|| unsupported(&card))?;
         let named = text_of(&interface["url"]);
         let address = Url::parse(&agent.address).map_err(|error| unfit(format!("has no valid address: {error}")))?;
         let url = address.join(named).map_err(|_| unfit(format!("names {named:?} in its card, which is no URL")))?;
@@ -111,6 +109,21 @@ impl Peer {
     }
 }
 
+/// Says what a card offers that has no interface which the A2A SDK for Rust speaks.
+fn unsupported(card: &Value) -> Failure {
+    let interfaces = items_of(&card["supportedInterfaces"]);
+    // Before 1.0, a card had one version for all its interfaces.
+    let versions = || interfaces.iter().chain([card]).map(|part| text_of(&part["protocolVersion"]));
+    let has_current = versions().any(|version| !version.is_empty() && !version.starts_with("0."));
+    unfit(match versions().find(|version| version.starts_with("0.")) {
+        Some(old) if !has_current => format!(
+            "speaks A2A {old}, and ax speaks only 1.0, whose messages differ; upgrade the agent's A2A SDK to 1.0 or \
+             later, which can serve both versions"
+        ),
+        _ => "offers A2A 1.0 over neither JSON-RPC nor HTTP+JSON; add one of them to its card".into(),
+    })
+}
+
 async fn client() -> Result<Client, Failure> {
     web::shared().await.map_err(|error| Failure::unreachable(&error))
 }
@@ -128,7 +141,10 @@ fn with_headers(request: RequestBuilder, headers: &ServiceParams) -> RequestBuil
 async fn fetch(client: &Client, agent: &RemoteAgent, headers: &ServiceParams) -> Result<Value, Failure> {
     let base = agent.address.trim_end_matches('/');
     let url = if base.ends_with(".json") { base.into() } else { format!("{base}{WELL_KNOWN}") };
-    let unreachable = |error: reqwest::Error| Failure::unreachable(&error);
+    let unreachable = |error: reqwest::Error| match std::error::Error::source(&error) {
+        Some(why) if error.is_redirect() => unfit(format!("has no agent card at {url}: {why}")),
+        _ => Failure::unreachable(&error),
+    };
     let mut response = with_headers(client.get(&url), headers).send().await.map_err(unreachable)?;
     let (status, mut body) = (response.status(), Vec::new());
     let lacking = |why: &str| unfit(format!("has no agent card at {url} ({why}); check its address and protocol"));

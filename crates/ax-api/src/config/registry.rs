@@ -6,7 +6,7 @@ use std::collections::hash_map::Entry;
 use ax_core::resource::Kind;
 
 use super::access::{Access, Scheme, web_url};
-use super::split_address;
+use super::{is_private_url, split_address};
 use crate::yaml::Field;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -66,8 +66,12 @@ fn read_agent(entry: Field<'_>, tools: &mut HashMap<String, usize>) -> Option<Re
     let access = Access::read(&auth, &headers, &[("bearer", Scheme::Bearer), ("api_key", Scheme::ApiKey)]);
     let [stateless] = a2a.keys(["stateless"]);
     let stateless = stateless.choice(&[("true", true), ("false", false)]).unwrap_or(false);
-    let address = address.required().parse("an http:// or https:// URL without a password", |text| {
+    let (field, has_credentials) = (address.required(), access.variables().next().is_some());
+    let address = field.parse("an http:// or https:// URL without a password", |text| {
         let url = if text.contains("://") { text.into() } else { format!("http://{text}") };
+        if has_credentials && url != text && !is_private_url(&url) {
+            field.error("names no scheme, so its credentials would cross the network unencrypted; start it with https://, or with http:// if that is meant");
+        }
         web_url(&url).filter(|_| !text.starts_with("task/"))
     });
     Some(RemoteAgent { id: id?, name, description, address: address?, task: None, protocol, access, stateless })

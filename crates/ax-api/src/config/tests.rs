@@ -184,15 +184,17 @@ fn a_key_that_only_googles_ax_has_is_named_as_such() {
 fn only_an_a2a_agent_has_credentials_and_they_stay_out_of_the_file() {
     let a2a = |more: &str| agent(&format!("id: a, protocol: A2A, {more}"));
     let config =
-        load(&a2a("address: 'h:1/x', auth: {type: bearer, credential_env: T}, headers: {env: {X-A: B}}")).unwrap();
+        load(&a2a("address: 'localhost:1/x', auth: {type: bearer, credential_env: T}, headers: {env: {X-A: B}}"))
+            .unwrap();
     assert_eq!(
         (config.agents[0].address.as_str(), Vec::from_iter(config.variables())),
-        ("http://h:1/x", vec!["T", "B"])
+        ("http://localhost:1/x", vec!["T", "B"])
     );
     assert_refused(&agent("id: a, address: 'h:1', auth: {type: bearer}"), "auth is only for an agent with");
     assert_refused(&a2a("address: 'https://me:pw@h'"), "URL without a password");
+    assert_refused(&a2a("address: h, auth: {type: bearer, credential_env: T}"), "start it with https://");
     assert_refused(&a2a("address: h, auth: {type: bearer}"), "credential_env is required");
-    assert_refused(&a2a("address: h, headers: {literal: {X-A: b}, env: {x-a: B}}"), "is set twice");
+    assert_refused(&a2a("address: localhost, headers: {literal: {X-A: b}, env: {x-a: B}}"), "is set twice");
 }
 
 #[test]

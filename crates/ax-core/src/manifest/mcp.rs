@@ -98,7 +98,10 @@ impl McpServer {
         let url = url::Url::parse(&self.endpoint).map_err(|_| invalid())?;
         let host = url.host_str().filter(|host| !host.contains('*'));
         let (host, port) = host.zip(url.port_or_known_default()).ok_or_else(invalid)?;
-        let paths = (!self.headers.is_empty()).then(|| url.path().into()).into_iter().collect();
+        // Web frameworks redirect between the spellings with and without a final slash.
+        let bare = url.path().trim_end_matches('/');
+        let spellings = [bare.to_owned(), format!("{bare}/")];
+        let paths = spellings.into_iter().filter(|path| !path.is_empty() && !self.headers.is_empty()).collect();
         Ok(vec![HostRule { paths, headers: self.headers.clone(), ..format!("{host}:{port}").parse()? }])
     }
 

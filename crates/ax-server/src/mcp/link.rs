@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use ax_agents::mcp::{Answer, Connection, Endpoint, Listed};
+use ax_agents::mcp::{Answer, Connection, Endpoint, Listed, Unreached};
+use ax_agents::redirects::{MOST_REDIRECTS, may_move};
 use ax_agents::secrets::Secrets;
 use ax_api::config::{Access, Program, Sharing, Transport};
 use ax_core::conversation::ServerCall;
@@ -15,6 +16,7 @@ use tokio::io::AsyncReadExt;
 use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::AbortOnDropHandle;
+use url::Url;
 
 use super::sources::Source;
 use crate::network::{self, Grant};
@@ -52,7 +54,7 @@ impl Link {
         let limit = source.server.start_timeout;
         let (connection, child) = match &source.server.transport {
             Transport::Http { endpoint, access } => {
-                (within(limit, dial(run, source, endpoint, access.clone(), secrets.clone())).await?, None)
+                (within(limit, dial(run, source, endpoint, access, &secrets)).await?, None)
             }
             Transport::Stdio(program) => {
                 let (connection, child) = Child::start(run, source, program, &secrets).await?;
@@ -107,24 +109,40 @@ async fn within<T>(limit: Duration, work: impl Future<Output = Result<T, String>
     timeout(limit, work).await.unwrap_or_else(|_| Err(format!("it did not answer within {limit:?}")))
 }
 
-async fn dial(
+/// Follows redirects to other origins. Each is checked as the endpoint is, and only the endpoint's own host may be a
+/// private one.
+async fn dial(run: &Run, source: &Source, url: &str, access: &Access, secrets: &Secrets) -> Result<Connection, String> {
+    let named = Url::parse(url).map_err(|error| error.to_string())?;
+    let (mut url, has_credentials) = (named.clone(), !source.headers.is_empty() || *access != Access::default());
+    for _ in 0..=MOST_REDIRECTS {
+        let is_named_host = url.host() == named.host();
+        match connect(run, source, url.as_str(), is_named_host, access.clone(), secrets.clone()).await {
+            Err(Unreached { moved: Some(to), .. }) if may_move(&url, &to, has_credentials) => url = to,
+            other => return other.map_err(|unreached| unreached.why),
+        }
+    }
+    Err(format!("it redirected more than {MOST_REDIRECTS} times"))
+}
+
+async fn connect(
     run: &Run,
     source: &Source,
     url: &str,
+    is_named_host: bool,
     mut access: Access,
     mut secrets: Secrets,
-) -> Result<Connection, String> {
+) -> Result<Connection, Unreached> {
     let outside = network::outside(run.server).await.map_err(|error| error.to_string())?;
-    let addresses =
-        outside.addresses(url, source.private).await.map_err(|why| match source.private || source.is_lent {
-            true => why,
-            false => format!("{why} (an ax.yaml reaches private addresses only if --config names it)"),
-        })?;
+    let addresses = outside.addresses(url, source.private && is_named_host).await.map_err(|why| match () {
+        () if !is_named_host => format!("it redirects to another host, which cannot be used: {why}"),
+        () if source.private || source.is_lent => why,
+        () => format!("{why} (an ax.yaml reaches private addresses only if --config names it)"),
+    })?;
     let is_confidential = url.starts_with("https:")
         || (!addresses.is_empty() && addresses.iter().all(|at: &SocketAddr| at.ip().is_loopback()));
     for (header, key) in source.headers.iter().filter_map(|header| Some((header, header.secret_key_ref.as_ref()?))) {
         if !is_confidential {
-            return Err("a Secret is sent only over https, or to the host's loopback".into());
+            return Err("a Secret is sent only over https, or to the host's loopback".to_owned().into());
         }
         let value = resources::secret(run.server, &run.name.atespace, key).await.map_err(|error| error.to_string())?;
         access.literal.push((header.name.clone(), format!("{}{}", header.prefix, value.expose())));

@@ -130,3 +130,13 @@ fn a_credential_goes_only_where_a_named_file_says_and_is_never_logged() {
     rig.env.extend(model.env(Provider::Google));
     assert_eq!(rig.ax(&["exec", "--input", "hello"]), "Hello.");
 }
+
+#[test]
+fn a_card_that_has_moved_is_found_and_one_of_an_older_version_is_explained() {
+    let mut travel = Travel::new();
+    travel.choose("moved", "");
+    assert_eq!(travel.rig.ax(&ask("moved", "hello")), "1 parts");
+    travel.choose("old", "");
+    let refusal = travel.rig.refused(&ask("old", "hello"));
+    assert!(refusal.contains("speaks A2A 0.3.0, and ax speaks only 1.0") && refusal.contains("upgrade"), "{refusal}");
+}

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import uvicorn
+from a2a.compat.v0_3.conversions import to_compat_agent_card
 from a2a.helpers import new_task_from_user_message
 from a2a.server.agent_execution import AgentExecutor
 from a2a.server.request_handlers import DefaultRequestHandler
@@ -14,7 +15,7 @@ from a2a.server.tasks import InMemoryTaskStore, TaskUpdater
 from a2a.types import AgentCard, Part
 from google.protobuf.json_format import ParseDict
 from starlette.applications import Starlette
-from starlette.responses import PlainTextResponse
+from starlette.responses import JSONResponse, PlainTextResponse, RedirectResponse
 from starlette.routing import Mount
 
 FOLDER = Path(sys.argv[1])
@@ -65,13 +66,13 @@ class Agent(AgentExecutor):
         await TaskUpdater(queue, context.task_id, context.context_id).cancel()
 
 
-def mount(name, binding, streaming):
+def card_for(name, binding, streaming, version="1.0"):
     card = {
         "name": "Travel",
         "description": "Plans trips.",
         "version": "1",
         "supportedInterfaces": [
-            {"url": f"http://127.0.0.1:{PORT}/{name}/rpc", "protocolBinding": binding, "protocolVersion": "1.0"}
+            {"url": f"http://127.0.0.1:{PORT}/{name}/rpc", "protocolBinding": binding, "protocolVersion": version}
         ],
         "capabilities": {"streaming": streaming},
         "securitySchemes": {"key": {"apiKeySecurityScheme": {"location": "header", "name": "X-Key"}}},
@@ -79,13 +80,22 @@ def mount(name, binding, streaming):
         "defaultInputModes": ["text/plain"],
         "defaultOutputModes": ["text/plain"],
     }
-    card = ParseDict(card, AgentCard())
+    return ParseDict(card, AgentCard())
+
+
+def mount(name, binding, streaming):
+    card = card_for(name, binding, streaming)
     handler = DefaultRequestHandler(Agent(), InMemoryTaskStore(), card)
     rpc = create_jsonrpc_routes(handler, "/rpc") + create_rest_routes(handler, path_prefix="/rpc")
     return Mount(f"/{name}", routes=create_agent_card_routes(card) + rpc)
 
 
 async def guarded(scope, receive, send):
+    if scope["path"].startswith("/old/"):
+        card = to_compat_agent_card(card_for("old", "JSONRPC", True, "0.3.0"))
+        return await JSONResponse(card.model_dump(mode="json", exclude_none=True))(scope, receive, send)
+    if scope["path"].startswith("/moved/"):
+        return await RedirectResponse(scope["path"].replace("moved", "stream"), 308)(scope, receive, send)
     values = {(b"authorization", f"Bearer {TOKEN}".encode()), (b"x-key", TOKEN.encode())}
     if scope["path"].startswith("/locked/rpc") and not values & set(scope["headers"]):
         return await PlainTextResponse("who?", 401)(scope, receive, send)

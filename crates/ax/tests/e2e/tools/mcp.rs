@@ -286,3 +286,36 @@ fn an_http_server_gets_its_token_only_from_a_file_that_was_named() {
     }
     rig.configure("");
 }
+
+#[test]
+fn redirects_are_followed_and_a_credential_stays_with_its_origin() {
+    let (mut rig, locked, open) = (Rig::new(), Peer::start("mcp_http.py", TOKEN), Peer::start("mcp_http.py", ""));
+    let (elsewhere, other_port) = (Site::start(), format!("http://127.0.0.1:{}/mcp", open.port));
+    let server = |name: &str, path: &str, has_token: bool| {
+        let auth = has_token.then(|| json!({"type": "bearer", "credential_env": "TOKEN"}));
+        json!({"name": name, "endpoint": format!("http://127.0.0.1:{}{path}", locked.port), "auth": auth})
+    };
+    let followed = [
+        server("slash", "/mcp/", true),
+        server("permanent", "/redirect/308?/mcp", true),
+        server("moved", &format!("/redirect/307?{other_port}"), false),
+    ];
+    let refused = [
+        (server("leaks", &format!("/redirect/307?http://127.0.0.1:{}/", elsewhere.port), true), "another origin"),
+        (server("inward", &format!("/redirect/307?http://localhost:{}/", elsewhere.port), false), "another host"),
+        (server("found", "/redirect/302?/mcp", true), "only 307 and 308"),
+        (server("loop", "/loop", true), "more than 5 times"),
+    ];
+    let add = |name: &str| Answer::call(&format!("{name}__add"), json!({"a": 2, "b": 3}));
+    let model = in_turn(vec![add("slash").then(add("permanent")).then(add("moved")), Answer::text("Done.")]);
+    rig.env.extend(model.env(Provider::Anthropic).into_iter().chain([("TOKEN", TOKEN.into())]));
+    configure(&mut rig, &Vec::from_iter(followed.into_iter().chain(refused.iter().map(|(one, _)| one.clone()))));
+
+    let done = rig.run(&["exec", "--yes", "--input", "add"]);
+    assert_eq!(results(&model), ["5 for [redacted]", "5 for [redacted]", "5 for"], "{done:?}");
+    for (server, why) in refused {
+        let name = server["name"].to_string();
+        assert!(done.err.lines().any(|line| line.contains(&name) && line.contains(why)), "{name}: {}", done.err);
+    }
+    assert_eq!(elsewhere.connections(), 0);
+}

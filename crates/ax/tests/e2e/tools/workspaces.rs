@@ -57,6 +57,9 @@ fn a_task_finds_its_servers_in_a_file_and_reaches_them_and_nothing_else() {
     command.extend(mounts.iter().map(String::as_str).chain(["--", python.to_str().unwrap(), "-c", CLIENT]));
     assert!(rig.ax(&command).starts_with("5 for ***"));
     assert!(!rig.ax(&["export", "client"]).contains(TOKEN));
+    // The server redirects from the path with a final slash, and only after it has checked the credential.
+    let with_slash = format!("http://host.ax.internal:{}/mcp/", peer.port);
+    assert_eq!(rig.ax(&["run", "-w", "w", "--", "curl", "-so/dev/null", "-w%{http_code}", &with_slash]), "307");
     for elsewhere in [format!("{}/mcp", other.port), format!("{}/admin", peer.port)] {
         let url = format!("http://host.ax.internal:{elsewhere}");
         assert!(rig.refused(&["run", "-w", "w", "--", "curl", "-fsS", &url]).contains("403"));
