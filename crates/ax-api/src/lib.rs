@@ -11,6 +11,7 @@ pub mod legacy;
 pub mod manifest;
 pub mod orchestrator;
 pub mod skill;
+pub mod unknown_fields;
 pub mod v1;
 pub mod yaml;
 

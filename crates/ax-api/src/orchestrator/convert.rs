@@ -1,16 +1,17 @@
 //! Messages to and from manifests. A message's JSON form is a manifest, but for the keys that travel in `more`.
 
-use std::sync::LazyLock;
+use std::cell::OnceCell;
 
 use ax_core::id::ParseError;
 use ax_core::manifest::Manifest;
 use ax_core::resource::{Kind, RunDocument};
 use prost::Message;
-use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor};
+use prost_reflect::{DynamicMessage, MessageDescriptor};
 use serde_json::{Map, Value, json};
 
 use super::{Gateway, Model, Task, Workspace};
 use crate::manifest::from_json;
+use crate::unknown_fields::POOL;
 
 const MORE: &str = "more";
 
@@ -64,13 +65,19 @@ pub(super) fn to_manifest(kind: Kind, message: &impl Message) -> Result<Manifest
         dynamic.clear_field_by_name(field);
     }
     let mut document = serde_json::to_value(&dynamic).map_err(|error| invalid(kind, error))?;
+    let twice = OnceCell::new();
     each_message(&mut document, &descriptor, &|object, _| {
         if let Some(Value::Object(more)) = object.shift_remove(MORE) {
             for (key, value) in more {
-                object.entry(key).or_insert(value);
+                if object.insert(key.clone(), value.clone()).is_some_and(|own| own != value) {
+                    twice.get_or_init(|| key);
+                }
             }
         }
     });
+    if let Some(key) = twice.get() {
+        return Err(invalid(kind, format_args!("{key:?} is set both as a field and in `more`; drop one of them")));
+    }
     document["kind"] = json!(kind);
     from_json(&document.to_string())
 }
@@ -113,8 +120,6 @@ fn each_message(
 }
 
 fn descriptor(kind: Kind) -> MessageDescriptor {
-    static POOL: LazyLock<DescriptorPool> =
-        LazyLock::new(|| DescriptorPool::decode(crate::DESCRIPTORS).expect("the build wrote valid descriptors"));
     POOL.get_message_by_name(&format!("ax.v1alpha1.{kind:?}")).expect("only kinds with a message are converted")
 }
 

@@ -8,6 +8,7 @@ mod orchestrator;
 mod pages;
 mod query;
 pub(crate) mod router;
+pub(crate) mod strict;
 mod v1;
 
 use ax_api::executor::controller_service_server::ControllerServiceServer;
@@ -77,7 +78,7 @@ pub(crate) fn unguarded(server: &'static Server) -> anyhow::Result<axum::Router>
         .add_service(guest::Guests::Outside(server).files())
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
-    let mut grpc = grpc.into_axum_router();
+    let mut grpc = grpc.into_axum_router().layer(from_fn(strict::refuse_unknown_fields));
     if server.peers().is_some() {
         grpc = grpc.layer(from_fn_with_state(server, crate::cluster::routing::rpc));
     }

@@ -49,6 +49,7 @@ static ROUTES: LazyLock<Router> = LazyLock::new(|| {
         .route("/metadata/v1alpha1/ax/snapshot", post(control::snapshot))
         .route("/metadata/v1alpha1/ax/sleep", post(control::sleep))
         .route("/ax.v1.Ax/Steps", post(crate::api::steps_from_inside))
+        .layer(axum::middleware::from_fn(crate::api::strict::refuse_unknown_fields))
         .layer(axum::middleware::from_fn(control::count_as_wait))
 });
 

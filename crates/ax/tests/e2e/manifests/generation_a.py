@@ -90,6 +90,15 @@ assert code == grpc.StatusCode.FAILED_PRECONDITION and "spec.command" in why, wh
 code, why = refusal("UpdateTask", task={"metadata": {"name": "bad"}, "spec": {"workspaces": [{"name": "a"}] * 2}})
 assert code == grpc.StatusCode.INVALID_ARGUMENT and why.startswith("spec.workspaces[1]: "), why
 
+# A field that ax does not have is refused, as an unknown key in YAML is. Number 9 once held a Task's policies.
+for kind, sent in {"Task": spec, **specs}.items():
+    newer = type(sent).FromString(sent.SerializeToString() + b"\x4a\x02\x08\x01")
+    code, why = refusal(f"Update{kind}", **{kind.lower(): {"metadata": {"name": "newer"}, "spec": newer}})
+    assert code == grpc.StatusCode.INVALID_ARGUMENT and f"field 9 in Update{kind}Request.{kind.lower()}.spec" in why
+    assert refusal(f"Get{kind}", name="newer")[0] == grpc.StatusCode.NOT_FOUND
+made.status.MergeFromString(b"\x4a\x00")
+assert call("UpdateTask", task=made).metadata.name == "agent"
+
 for number in range(52):
     call("UpdateTask", task={"metadata": {"name": f"t{number}", "atespace": "many"}, "spec": {"suspend": True}})
 assert len(call("ListTasks").tasks) == 50
