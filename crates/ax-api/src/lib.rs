@@ -8,6 +8,7 @@ pub mod guest;
 pub mod home;
 pub mod installed;
 pub mod legacy;
+pub mod loopback;
 pub mod manifest;
 pub mod orchestrator;
 pub mod skill;

@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use ax_api::config::Config;
 use ax_api::home::Home;
+use ax_api::loopback;
 use axum::http::Request;
 use axum::response::Response;
 use hyper::body::Incoming;
@@ -29,6 +30,8 @@ const HANDSHAKE: Duration = Duration::from_secs(10);
 pub(crate) struct Listeners {
     socket: UnixListener,
     ports: Vec<TcpListener>,
+    /// Whether a server without authentication admits everybody who reaches its port.
+    insecure: bool,
 }
 
 impl Listeners {
@@ -55,7 +58,7 @@ impl Listeners {
             .with_socket(|short| UnixListener::bind(short))
             .with_context(|| format!("cannot listen on {}", path.display()))?;
         std::fs::set_permissions(&path, PermissionsExt::from_mode(0o600))?;
-        Ok(Self { socket, ports })
+        Ok(Self { socket, ports, insecure })
     }
 
     pub(crate) fn address(&self) -> Option<String> {
@@ -64,22 +67,26 @@ impl Listeners {
 
     /// Accepts connections from now on, and returns the set of those that are open.
     pub(crate) fn serve(self, server: &'static Server) -> anyhow::Result<TaskTracker> {
-        let acceptor = Acceptor { server, router: api::router(server)?, connections: TaskTracker::new() };
+        let acceptor =
+            Acceptor { server, router: api::router(server)?, is_port: false, connections: TaskTracker::new() };
         self.announce(server);
         tokio::spawn(server.gatekeeper.look_for_edits());
+        let insecure = self.insecure;
         for port in self.ports {
             let only_probes = axum::middleware::from_fn_with_state(server, crate::cluster::routing::only_probes);
             let router = acceptor.router.clone().layer(only_probes);
-            tokio::spawn(Acceptor { router, ..acceptor.clone() }.run(port, async |port| {
-                let (stream, _) = port.accept().await?;
+            tokio::spawn(Acceptor { router, is_port: true, ..acceptor.clone() }.run(port, async move |port| {
+                let (stream, from) = port.accept().await?;
                 stream.set_nodelay(true)?;
-                Ok((stream, None))
+                let is_checked = !insecure && server.gatekeeper.policy().auth.is_none();
+                let is_other_user = is_checked && !loopback::is_own_user(stream.local_addr()?, from)?;
+                Ok((stream, Peer { is_other_user, ..Peer::default() }))
             }));
         }
         tokio::spawn(acceptor.clone().run(self.socket, async |socket| {
             let (stream, _) = socket.accept().await?;
             let is_owner = stream.peer_cred()?.uid() == rustix::process::getuid().as_raw();
-            Ok((stream, Some(Peer { is_owner, ..Peer::default() })))
+            Ok((stream, Peer { is_owner, ..Peer::default() }))
         }));
         Ok(acceptor.connections)
     }
@@ -88,14 +95,14 @@ impl Listeners {
         let Some(address) = self.ports.first().and_then(|port| port.local_addr().ok()) else {
             return tracing::info!("listening on {}", server.home.socket().display());
         };
-        let (config, is_local) = (server.config(), address.ip().is_loopback());
+        let config = server.config();
         let tls = if config.tls.is_some() { "with TLS" } else { "without TLS" };
-        match (&config.auth, is_local) {
-            (None, true) => tracing::info!(
+        match (&config.auth, self.insecure) {
+            (None, false) => tracing::info!(
                 "listening on {address}, on loopback only because no authentication is configured; \
-                 whoever connects there is admitted as an ordinary user"
+                 only this user and root are admitted there, as an ordinary user"
             ),
-            (None, false) => tracing::warn!(
+            (None, true) => tracing::warn!(
                 "listening on {address}, {tls} and without authentication; \
                  whoever connects there is admitted as an ordinary user, and can run commands"
             ),
@@ -108,12 +115,13 @@ impl Listeners {
 struct Acceptor {
     server: &'static Server,
     router: axum::Router,
+    /// Only the port speaks TLS.
+    is_port: bool,
     connections: TaskTracker,
 }
 
 impl Acceptor {
-    /// `accept` gives no peer for a connection to the port, which may have yet to shake hands.
-    async fn run<L, S>(self, listener: L, accept: impl AsyncFn(&L) -> std::io::Result<(S, Option<Peer>)>)
+    async fn run<L, S>(self, listener: L, accept: impl AsyncFn(&L) -> std::io::Result<(S, Peer)>)
     where
         S: AsyncRead + AsyncWrite + Send + Unpin + 'static,
     {
@@ -128,16 +136,16 @@ impl Acceptor {
         }
     }
 
-    async fn greet(self, stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, peer: Option<Peer>) {
+    async fn greet(self, stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, peer: Peer) {
         let identity = self.server.gatekeeper.policy().identity.clone();
-        let Some(identity) = identity.filter(|_| peer.is_none()) else {
-            return self.converse(stream, peer.unwrap_or_default()).await;
+        let Some(identity) = identity.filter(|_| self.is_port) else {
+            return self.converse(stream, peer).await;
         };
         match tokio::time::timeout(HANDSHAKE, identity.acceptor.accept(stream)).await {
             Ok(Ok(stream)) => {
                 let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
                 let subjects = certificate.map(auth::tls::subjects).unwrap_or_default().into();
-                self.converse(stream, Peer { subjects, ..Peer::default() }).await;
+                self.converse(stream, Peer { subjects, ..peer }).await;
             }
             Ok(Err(error)) if error.kind() == std::io::ErrorKind::InvalidData => {
                 tracing::info!("a TLS handshake failed: {error}");

@@ -42,6 +42,8 @@ const SMALL: usize = 16 << 10;
 #[derive(Clone, Default)]
 pub(crate) struct Peer {
     pub(crate) is_owner: bool,
+    /// Another user of this machine, on the port of a server that has no authentication.
+    pub(crate) is_other_user: bool,
     /// Of a client certificate that was verified.
     pub(crate) subjects: Arc<[String]>,
     pub(crate) standings: Standings,
@@ -56,7 +58,9 @@ pub(crate) fn guarded(inner: Router, server: &'static Server) -> Router {
 async fn guard(State(server): State<&'static Server>, mut request: Request, next: Next) -> Response {
     let peer: Peer = request.extensions().get().cloned().unwrap_or_default();
     let policy = server.gatekeeper.policy();
-    if policy.auth.is_none() && (peer.is_owner || peer.standings.record(Standing::Anybody, &server.gatekeeper)) {
+    // The metrics name nobody and nothing, and a scraper mostly has an account of its own.
+    let is_open = policy.auth.is_none() && (!peer.is_other_user || is_metrics(&request));
+    if is_open && (peer.is_owner || peer.standings.record(Standing::Anybody, &server.gatekeeper)) {
         request.headers_mut().remove(OWN_HEADER);
         request.extensions_mut().insert(Caller::owner_if(peer.is_owner));
         return next.run(request).await;
@@ -70,6 +74,10 @@ async fn guard(State(server): State<&'static Server>, mut request: Request, next
         }
         Err(error) => error.into_response(),
     }
+}
+
+fn is_metrics(request: &Request) -> bool {
+    request.uri().path() == "/metrics" && !request.headers().contains_key(crate::api::router::TASK)
 }
 
 async fn admit(
@@ -91,7 +99,7 @@ async fn admit(
     if let Some(principal) = &principal {
         request.extensions_mut().insert(principal.clone());
     }
-    let check = Check { principal: principal.clone(), what };
+    let check = Check { principal: principal.clone(), what, has_auth: policy.auth.is_some() };
     match rule {
         Rule::Public => {}
         Rule::Known => drop(check.principal()?),
@@ -154,11 +162,16 @@ struct Check {
     principal: Option<Arc<Principal>>,
     /// The method and the path.
     what: String,
+    has_auth: bool,
 }
 
 impl Check {
     fn principal(&self) -> Result<&Principal> {
-        let why = "this server needs a token or a client certificate; set AX_TOKEN, or store one with `ax ctx add`";
+        let why = if self.has_auth {
+            "this server needs a token or a client certificate; set AX_TOKEN, or store one with `ax ctx add`"
+        } else {
+            "this server admits only the user who started it; to share it, set auth in its ax.yaml"
+        };
         self.principal.as_deref().ok_or_else(|| Error::Unauthenticated(why.into()))
     }
 

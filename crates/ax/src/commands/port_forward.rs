@@ -3,6 +3,7 @@
 use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result};
+use ax_api::loopback;
 use ax_api::v1::ForwardRequest;
 use ax_api::v1::forward_request::{Open, Request};
 use futures::stream::FuturesUnordered;
@@ -18,7 +19,7 @@ use crate::reference::Reference;
 use crate::view::text;
 
 #[derive(clap::Args)]
-#[command(after_help = "Runs until Ctrl-C. A connection wakes the Task. Any user of this machine can connect.")]
+#[command(after_help = "Runs until Ctrl-C. A connection wakes the Task. Only you and root can connect.")]
 pub(super) struct Args {
     /// task/NAME or a Task's bare name
     #[arg(value_name = "REF")]
@@ -27,6 +28,9 @@ pub(super) struct Args {
     /// a free one if it is empty [default: the first listener, on a free port]
     #[arg(value_name = "[LOCAL:]PORT")]
     ports: Vec<String>,
+    /// Let every user of this machine connect
+    #[arg(long)]
+    any_user: bool,
 }
 
 impl Args {
@@ -48,7 +52,7 @@ impl Args {
             let listener =
                 listener.with_context(|| format!("cannot listen on port {local}; :{port} takes a free one"))?;
             say!("http://{} -> {} {}", listener.local_addr()?, task.reference(), text::line(port))?;
-            serving.push(serve(client, listener, open));
+            serving.push(serve(client, listener, open, self.any_user));
         }
         futures::future::try_join_all(serving).await.map(|_| exit::DONE)
     }
@@ -65,11 +69,19 @@ async fn check(client: &Client, open: &Open) -> Result<()> {
     Ok(())
 }
 
-async fn serve(client: &Client, listener: TcpListener, open: Open) -> Result<()> {
+async fn serve(client: &Client, listener: TcpListener, open: Open, any_user: bool) -> Result<()> {
     let mut connections = FuturesUnordered::new();
     loop {
         tokio::select! {
-            accepted = listener.accept() => connections.push(relay(client, accepted?.0, &open)),
+            accepted = listener.accept() => {
+                let (connection, peer) = accepted?;
+                let is_own = || loopback::is_own_user(connection.local_addr()?, peer);
+                if any_user || is_own().context("cannot tell who connects; --any-user admits everybody")? {
+                    connections.push(relay(client, connection, &open));
+                } else {
+                    note!("Refused a connection that is not yours. --any-user admits every user of this machine.");
+                }
+            }
             Some(ended) = connections.next() => match ended {
                 // A browser hangs up whenever it likes.
                 Err(error) if !error.is::<std::io::Error>() => note!("{}", exit::explain(&error)),

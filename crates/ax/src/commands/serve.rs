@@ -13,7 +13,7 @@ pub(super) struct Args {
     /// The TCP address to listen on, such as :8494 [default: server.address in ax.yaml]
     #[arg(long, value_name = "ADDRESS")]
     addr: Option<String>,
-    /// Listen beyond loopback even without authentication, or without TLS
+    /// Without authentication, admit every user and machine; without TLS, listen beyond loopback anyway
     #[arg(long)]
     insecure: bool,
     /// The form of the server's own log, on standard error

@@ -23,9 +23,11 @@ class StatefulAgent(ABC):
     @abstractmethod
     async def __call__(self, ctx: AsyncContext) -> None: ...
 
-    def serve(self, port: int = 50051, *, host: str = "127.0.0.1", server: str | None = None) -> None:
+    def serve(
+        self, port: int = 50051, *, host: str = "127.0.0.1", server: str | None = None, any_user: bool = False
+    ) -> None:
         """As `ax.serve`."""
-        agent.serve(self, port=port, host=host, server=server)
+        agent.serve(self, port=port, host=host, server=server, any_user=any_user)
 
 
 class Records:

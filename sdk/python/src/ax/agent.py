@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import os
 import signal
 import sys
 import threading
@@ -12,7 +13,7 @@ from typing import Any
 
 import grpc
 
-from . import _proto
+from . import _loopback, _proto
 from ._access import Access
 from ._async.call import AsyncCall
 from ._async.connection import AsyncConnection
@@ -35,11 +36,17 @@ _OPTIONS = [
 
 
 def serve(
-    agent: Agent | Mapping[str, Agent], *, port: int = 50051, host: str = "127.0.0.1", server: str | None = None
+    agent: Agent | Mapping[str, Agent],
+    *,
+    port: int = 50051,
+    host: str = "127.0.0.1",
+    server: str | None = None,
+    any_user: bool = False,
 ) -> None:
     """Serves a function, or several by their ids in ax.yaml, until SIGINT or SIGTERM.
 
     Each call from ax says where to record steps. `server` overrides that, for an agent that reaches ax otherwise.
+    On loopback, only this user and root may call, unless `any_user` is set.
     """
 
     async def until_signalled() -> None:
@@ -47,7 +54,7 @@ def serve(
         signals = [signal.SIGINT, signal.SIGTERM] if threading.current_thread() is threading.main_thread() else []
         for number in signals:
             loop.add_signal_handler(number, stop.set)
-        async with serving(agent, port=port, host=host, server=server) as bound:
+        async with serving(agent, port=port, host=host, server=server, any_user=any_user) as bound:
             print(f"Serving on {host}:{bound}", file=sys.stderr, flush=True)
             await stop.wait()
             # A second signal does not wait for steps.
@@ -60,7 +67,12 @@ def serve(
 
 @contextlib.asynccontextmanager
 async def serving(
-    agent: Agent | Mapping[str, Agent], *, port: int = 50051, host: str = "127.0.0.1", server: str | None = None
+    agent: Agent | Mapping[str, Agent],
+    *,
+    port: int = 50051,
+    host: str = "127.0.0.1",
+    server: str | None = None,
+    any_user: bool = False,
 ) -> AsyncIterator[int]:
     """`serve` for the length of a block, on a running event loop. It gives the port, which helps with `port=0`."""
     service, listener = _Service(agent, server), grpc.aio.server(options=_OPTIONS)
@@ -74,6 +86,9 @@ async def serving(
         bound = listener.add_insecure_port(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
     except RuntimeError:
         raise Error(f"cannot listen on {host}:{port}; is another agent using that port?") from None
+    # A sandbox's loopback is its own, and only ax connects to it.
+    if _loopback.is_loopback(host) and not any_user and sys.platform == "linux" and "AX_METADATA_URL" not in os.environ:
+        service.admits = lambda peer: _loopback.is_own_user(peer, host, bound)
     await listener.start()
     try:
         yield bound
@@ -97,11 +112,15 @@ class _Service:
                     f"an agent is a function of a context, not {type(each).__name__}; see ax.adk and ax.langgraph"
                 )
         self.calls: set[AsyncCall | Call] = set()
+        self.admits: Callable[[str], bool] = lambda _: True
         self._agent, self._server = agent, server
         self._connections: tuple[AsyncConnection, Connection] | None = None
         self._address = ""
 
     async def connect(self, frames: AsyncIterator[Any], rpc: grpc.aio.ServicerContext[Any, Any]) -> Any:
+        if not self.admits(rpc.peer()):
+            why = "this agent serves only the user who started it; pass any_user=True to serve to admit the others"
+            await rpc.abort(grpc.StatusCode.PERMISSION_DENIED, why)
         frame = await anext(aiter(frames), _proto.AgentMessage())
         metadata = {key: str(value) for key, value in rpc.invocation_metadata() or ()}
         token, address = metadata.get("ax-token"), self._server or metadata.get("ax-server")

@@ -15,7 +15,7 @@ use crate::rig::{Rig, repository, until};
 use crate::runner::python;
 
 /// Starts a server with the Task `web`, and returns its address.
-fn serve(rig: &Rig, mut spec: Value) -> String {
+pub(super) fn serve(rig: &Rig, mut spec: Value) -> String {
     let address = rig.serve();
     let listeners = json!([{"name": "http", "port": 8080}, {"name": "rpc", "port": 8081, "protocol": "gRPC"}]);
     (spec["command"], spec["gateway"]) = (json!(["node", "-e", include_str!("service.js")]), json!({"name": "in"}));

@@ -119,10 +119,11 @@ def serve(
     port: int = 50051,
     host: str = "127.0.0.1",
     server: str | None = None,
+    any_user: bool = False,
     **options: Any,
 ) -> None:
     """Serves `GraphAgent(graph, **options)` until SIGINT or SIGTERM."""
-    GraphAgent(graph, **options).serve(port, host=host, server=server)
+    GraphAgent(graph, **options).serve(port, host=host, server=server, any_user=any_user)
 
 
 def _question(value: Any) -> str:
