@@ -1,7 +1,7 @@
 //! Turns a user's folder into objects without writing anything, so that a client can upload those a server lacks.
 
-use std::collections::HashMap;
-use std::ffi::OsString;
+use std::collections::{BTreeSet, HashMap};
+use std::ffi::{OsStr, OsString};
 use std::io::ErrorKind;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -10,14 +10,17 @@ use std::sync::Arc;
 
 use ax_core::id::{ObjectId, SnapshotId};
 use rustix::fs::FileType;
+use tempfile::TempDir;
 
 use crate::content;
-use crate::disk::{self, Opened};
+use crate::disk::{self, Opened, Stat};
 use crate::error::{At, Error, Result};
 use crate::folder::{self, Entry, Folder, FolderRef, Node};
+use crate::git::{Layout, Part};
 use crate::object::{self, Kind, Sink};
-use crate::patterns::Reach;
-use crate::rules::Rules;
+use crate::patterns::{GIT, Reach};
+use crate::rules::{Rules, Withhold};
+use crate::tree::{FIXED_MTIME_NS, ROOT_MODE};
 
 /// A scanned folder. It holds the tree's structure, and reads contents again when they are asked for.
 pub struct Import {
@@ -48,22 +51,37 @@ struct Found {
     origins: HashMap<ObjectId, Origin>,
     skipped: Vec<PathBuf>,
     ignored: Vec<PathBuf>,
+    withheld: Vec<PathBuf>,
+    foreign: Vec<PathBuf>,
+    indirect_rules: BTreeSet<PathBuf>,
+    /// Holds files that were made for this import.
+    scratch: Vec<TempDir>,
     files: u64,
     bytes: u64,
 }
 
 enum Origin {
     Structure(Kind, Vec<u8>),
-    Chunk { file: Arc<Path>, offset: u64, length: usize },
+    /// `file` is relative to the folder, unless it is a part of a git repository.
+    Chunk {
+        file: Arc<Path>,
+        offset: u64,
+        length: usize,
+    },
 }
 
 impl Import {
-    /// Scans `dir`, without what `.gitignore` and `.axignore` files name and without the folders in `exclude`.
+    /// Scans `dir`, without what git and `.axignore` files ignore and without the folders in `exclude`.
     pub fn scan(dir: &Path, exclude: &[PathBuf]) -> Result<Self> {
-        Self::scan_scope(dir, exclude, Scope::default())
+        Self::scan_scope(dir, exclude, Scope::default(), Withhold::default())
     }
 
-    pub fn scan_scope(dir: &Path, exclude: &[PathBuf], Scope { whole, most }: Scope) -> Result<Self> {
+    pub fn scan_scope(
+        dir: &Path,
+        exclude: &[PathBuf],
+        Scope { whole, most }: Scope,
+        mut withhold: Withhold,
+    ) -> Result<Self> {
         let mut path = dir.canonicalize().at(dir)?;
         let is_private =
             exclude.iter().filter_map(|folder| folder.canonicalize().ok()).any(|own| path.starts_with(own));
@@ -82,16 +100,14 @@ impl Import {
         if (whole && is_private) || excluded.contains(&disk::stat_of(&root).at(dir)?.identity) {
             return Err(Error::Invalid(format!("{dir:?} holds the state of ax itself; choose another folder")));
         }
-        let mut scan = Scan { top: &path, excluded, most, file: Path::new("").into(), found: Found::default() };
-        let top = Path::new("");
-        let id = match only {
-            Some(name) => {
-                scan.entries(&root, top, vec![name], &Rules::default().within(&root, &path, Reach::Everything)?)
-            }
-            None => scan.folder(&root, top, &Rules::above(&path)?.within(&root, &path, Reach::Unignored)?),
-        }?
-        .id;
-        let found = scan.found;
+        let held = std::mem::take(&mut withhold.paths);
+        let mut scan = Scan { top: &path, excluded, most, held, file: None, found: Found::default() };
+        let (names, rules) = match only {
+            Some(name) => (vec![name], Filter::everything()),
+            None => (disk::list(&root).at(dir)?, Filter::at(&root, &path, withhold)?),
+        };
+        let id = scan.entries(&root, Path::new(""), names, &rules)?.id;
+        let found = Found { indirect_rules: rules.current.indirect_files(), ..scan.found };
         Ok(Self { dir: root, path, root: id, found })
     }
 
@@ -133,6 +149,21 @@ impl Import {
         &self.found.ignored
     }
 
+    /// What was left out only because of a [`Withhold`], in the same form.
+    pub fn withheld(&self) -> &[PathBuf] {
+        &self.found.withheld
+    }
+
+    /// Each `.git` that was not followed, because it points to a repository which does not point back.
+    pub fn foreign_repositories(&self) -> &[PathBuf] {
+        &self.found.foreign
+    }
+
+    /// The files that ignore rules were read from through a link or a setting, by their real paths.
+    pub fn indirect_rule_files(&self) -> &BTreeSet<PathBuf> {
+        &self.found.indirect_rules
+    }
+
     /// The number of regular files.
     pub fn files(&self) -> u64 {
         self.found.files
@@ -146,7 +177,10 @@ impl Import {
     fn reread(&self, file: &Path, offset: u64, length: usize) -> std::io::Result<Vec<u8>> {
         let mut names: Vec<_> = file.iter().collect();
         let name = names.pop().ok_or(ErrorKind::NotFound)?;
-        let dir = disk::descend(&self.dir, &names)?;
+        let dir = match file.parent().filter(|_| file.is_absolute()) {
+            Some(parent) => disk::open_root(parent)?,
+            None => disk::descend(&self.dir, &names)?,
+        };
         let stat = disk::stat(&dir, name)?.ok_or(ErrorKind::NotFound)?;
         let Some((_, Opened::File(file))) = disk::open(&dir, name, stat)? else {
             return Err(ErrorKind::NotFound.into());
@@ -156,59 +190,131 @@ impl Import {
     }
 }
 
+/// The ignore rules in force in one folder. An entry has to pass both.
+struct Filter {
+    current: Rules,
+    /// As they would be without what agents wrote, if that could differ.
+    users_own: Option<Rules>,
+}
+
+impl Filter {
+    fn everything() -> Self {
+        Self { current: Rules::keeping_everything(), users_own: None }
+    }
+
+    fn at(dir: &OwnedFd, path: &Path, withhold: Withhold) -> Result<Self> {
+        let differs = !withhold.rules.is_empty() || withhold.added.iter().any(|added| added.starts_with(path));
+        let users_own = differs.then(|| Rules::at(dir, path, withhold)).transpose()?;
+        Ok(Self { current: Rules::at(dir, path, Withhold::default())?, users_own })
+    }
+
+    fn within(&self, dir: &OwnedFd, path: &Path, [current, users_own]: [Reach; 2]) -> Result<Self> {
+        let users_own = self.users_own.as_ref().map(|rules| rules.within(dir, path, users_own)).transpose()?;
+        Ok(Self { current: self.current.within(dir, path, current)?, users_own })
+    }
+}
+
 struct Scan<'a> {
     top: &'a Path,
     excluded: Vec<(u64, u64)>,
     most: Option<Bounds>,
-    /// The file that is being read, relative to `top`.
-    file: Arc<Path>,
+    held: BTreeSet<PathBuf>,
+    /// The file that is being read, unless the data is in memory.
+    file: Option<Arc<Path>>,
     found: Found,
 }
 
 impl Scan<'_> {
-    fn folder(&mut self, dir: &OwnedFd, relative: &Path, rules: &Rules) -> Result<FolderRef> {
-        self.entries(dir, relative, disk::list(dir).at(&self.top.join(relative))?, rules)
-    }
-
-    fn entries(&mut self, dir: &OwnedFd, relative: &Path, names: Vec<OsString>, rules: &Rules) -> Result<FolderRef> {
+    fn entries(&mut self, dir: &OwnedFd, relative: &Path, names: Vec<OsString>, rules: &Filter) -> Result<FolderRef> {
         let mut folder = Folder::new();
         for name in names {
-            let relative = relative.join(&name);
-            let path = self.top.join(&relative);
-            let Some(stat) = disk::stat(dir, &name).at(&path)? else { continue };
-            if self.excluded.contains(&stat.identity) {
-                continue;
+            if let Some(entry) = self.entry(dir, &name, relative.join(&name), rules)? {
+                folder.insert(name, entry);
             }
-            let is_folder = stat.kind == FileType::Directory;
-            let Some(reach) = rules.keeps(&path, is_folder) else {
-                self.found.ignored.push(if is_folder { relative.join("") } else { relative });
-                continue;
-            };
-            folder::check_depth(relative.iter().count(), &path)?;
-            let Some((stat, opened)) = disk::open(dir, &name, stat).at(&path)? else { continue };
-            let node = match opened {
-                Opened::Folder(dir) => {
-                    Node::Folder(self.folder(&dir, &relative, &rules.within(&dir, &path, reach)?)?)
-                }
-                Opened::File(file) => {
-                    self.file = relative.into();
-                    self.found.files += 1;
-                    let Found { files, bytes, .. } = self.found;
-                    if self.most.is_some_and(|most| files > most.files || bytes.saturating_add(stat.size) > most.bytes)
-                    {
-                        return Err(Error::OutOfBounds);
-                    }
-                    Node::File(content::store(self, file, stat.size, &path)?)
-                }
-                Opened::Link(target) => Node::Link(target),
-                Opened::Special => {
-                    self.found.skipped.push(relative);
-                    continue;
-                }
-            };
-            folder.insert(name, Entry { mode: stat.mode, mtime_ns: stat.mtime_ns, node });
         }
         folder::store(self, &folder)
+    }
+
+    fn entry(&mut self, dir: &OwnedFd, name: &OsStr, relative: PathBuf, rules: &Filter) -> Result<Option<Entry>> {
+        let path = self.top.join(&relative);
+        let Some(stat) = disk::stat(dir, name).at(&path)?.filter(|stat| !self.excluded.contains(&stat.identity)) else {
+            return Ok(None);
+        };
+        let is_folder = stat.kind == FileType::Directory;
+        let listed = || if is_folder { relative.join("") } else { relative.clone() };
+        let Some(reach) = rules.current.keeps_entry(dir, &path, is_folder) else {
+            self.found.ignored.push(listed());
+            return Ok(None);
+        };
+        let own_reach = rules.users_own.as_ref().map_or(Some(reach), |own| own.keeps_entry(dir, &path, is_folder));
+        let Some(own_reach) = own_reach.filter(|_| !self.held.contains(&path)) else {
+            self.found.withheld.push(listed());
+            return Ok(None);
+        };
+        folder::check_depth(relative.iter().count(), &path)?;
+        if name == GIT
+            && !rules.current.keeps_everything()
+            && let Some(layout) = path.parent().and_then(Layout::of)
+        {
+            // The user vouches for the folder that they named.
+            if relative == Path::new(GIT) || layout.is_vouched_for(self.top) {
+                let parts = layout.parts(&mut self.found.scratch)?;
+                return self.part(parts);
+            }
+            self.found.foreign.push(relative.clone());
+        }
+        let Some((stat, opened)) = disk::open(dir, name, stat).at(&path)? else { return Ok(None) };
+        let node = match opened {
+            Opened::Folder(dir) => {
+                let (names, rules) = (disk::list(&dir).at(&path)?, rules.within(&dir, &path, [reach, own_reach])?);
+                Node::Folder(self.entries(&dir, &relative, names, &rules)?)
+            }
+            Opened::File(file) => {
+                self.file = Some(relative.into());
+                self.count(&stat)?;
+                Node::File(content::store(self, file, stat.size, &path)?)
+            }
+            Opened::Link(target) => Node::Link(target),
+            Opened::Special => {
+                self.found.skipped.push(relative);
+                return Ok(None);
+            }
+        };
+        Ok(Some(Entry { mode: stat.mode, mtime_ns: stat.mtime_ns, node }))
+    }
+
+    fn count(&mut self, file: &Stat) -> Result<()> {
+        self.found.files += 1;
+        let (files, bytes) = (self.found.files, self.found.bytes.saturating_add(file.size));
+        if self.most.is_some_and(|most| files > most.files || bytes > most.bytes) {
+            Err(Error::OutOfBounds)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn part(&mut self, part: Part) -> Result<Option<Entry>> {
+        let (mode, node) = match part {
+            Part::Disk(path) => {
+                let Some((parent, name)) = path.parent().zip(path.file_name()) else { return Ok(None) };
+                return self.entry(&disk::open_root(parent).at(parent)?, name, path.clone(), &Filter::everything());
+            }
+            Part::Scratch(path) => {
+                return Ok(self.part(Part::Disk(path))?.map(|entry| Entry { mtime_ns: FIXED_MTIME_NS, ..entry }));
+            }
+            Part::Bytes(bytes) => {
+                self.file = None;
+                (0o644, Node::File(content::store(self, &bytes[..], bytes.len() as u64, Path::new(GIT))?))
+            }
+            Part::Folder(parts) => {
+                let mut folder = Folder::new();
+                for (name, part) in parts {
+                    folder.extend(self.part(part)?.map(|entry| (name, entry)));
+                }
+                (ROOT_MODE, Node::Folder(folder::store(self, &folder)?))
+            }
+        };
+        Ok(Some(Entry { mode, mtime_ns: FIXED_MTIME_NS, node }))
     }
 }
 
@@ -228,7 +334,8 @@ impl Sink for Scan<'_> {
 
     fn add_chunk(&mut self, offset: u64, bytes: &[u8]) -> Result<ObjectId> {
         self.found.bytes += bytes.len() as u64;
-        let origin = Origin::Chunk { file: self.file.clone(), offset, length: bytes.len() };
+        let Some(file) = self.file.clone() else { return self.add(Kind::Chunk, bytes) };
+        let origin = Origin::Chunk { file, offset, length: bytes.len() };
         Ok(self.found.record(object::id_of(Kind::Chunk, bytes), origin))
     }
 }

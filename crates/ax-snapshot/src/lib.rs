@@ -9,10 +9,12 @@ mod changes;
 mod cleanup;
 mod collect;
 mod content;
+mod database;
 mod disk;
 mod error;
 mod extract;
 mod folder;
+mod git;
 mod import;
 mod index;
 mod item;
@@ -42,6 +44,7 @@ pub use disk::Owner;
 pub use error::Error;
 pub use extract::Extractor;
 pub use folder::{Totals, empty};
+pub use git::{git_in, git_output};
 pub use import::{Bounds, Import, Scope};
 pub use item::{Item, read_items};
 #[cfg(target_os = "linux")]
@@ -50,5 +53,7 @@ pub use layer::Layer;
 pub use materialize::REMOVED;
 #[cfg(target_os = "linux")]
 pub use mirror::{Alteration, alter};
+pub use patterns::FILES as IGNORE_FILES;
 pub use remote::{Listing, Shelf};
+pub use rules::Withhold;
 pub use space::{Snapshots, Space};

@@ -1,44 +1,68 @@
 //! Which entries of a user's folder an import leaves out.
 
-use std::cell::OnceCell;
-use std::collections::BTreeSet;
+use std::cell::{OnceCell, RefCell};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::io::Read;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 use std::rc::Rc;
 
-use rustix::fs::{FileType, Mode, OFlags};
+use rustix::fs::{CWD, FileType, Mode, OFlags};
 use rustix::io::Errno;
 
-use crate::disk;
 use crate::error::{At, Error, Result};
 use crate::patterns::{FILES, GIT, Patterns, Reach};
+use crate::{database, disk, git};
+
+/// Reasons to hold back files that the ignore rules on disk would let through. All paths are absolute and real.
+#[derive(Clone, Default)]
+pub struct Withhold {
+    /// For each ignore file that an agent changed, the user's own version.
+    pub rules: BTreeMap<PathBuf, Vec<u8>>,
+    /// Files that an agent's commit added. That git tracks them is no reason to send them.
+    pub added: BTreeSet<PathBuf>,
+    /// Files and folders to hold back whatever the rules say.
+    pub paths: BTreeSet<PathBuf>,
+}
 
 /// The rules in force in one folder. All paths are absolute.
 #[derive(Clone, Default)]
 pub(crate) struct Rules {
     patterns: Patterns,
     repository: Option<Rc<Repository>>,
+    withhold: Rc<Withhold>,
+    /// The files that rules were read from through a link or a setting.
+    indirect: Rc<RefCell<BTreeSet<PathBuf>>>,
 }
 
 impl Rules {
-    /// The rules that the folders above `root` set, up to the top of its git repository.
-    pub(crate) fn above(root: &Path) -> Result<Self> {
+    pub(crate) fn keeping_everything() -> Self {
+        let mut rules = Self::default();
+        rules.patterns.reach = Reach::Everything;
+        rules
+    }
+
+    /// The rules in force in `root`: its own, and those of the folders above it up to the top of its git repository.
+    pub(crate) fn at(dir: &OwnedFd, root: &Path, withhold: Withhold) -> Result<Self> {
+        let blank = Self { withhold: withhold.into(), ..Self::default() };
         let levels = root.ancestors().position(|dir| dir.join(GIT).exists()).unwrap_or(0);
         let chain: Vec<_> = root.ancestors().take(levels + 1).collect();
-        let mut rules = Self::default();
+        let mut rules = blank.clone();
         for pair in chain.windows(2).rev() {
             let (child, parent) = (pair[0], pair[1]);
             rules = rules.within(&disk::open_root(parent).at(parent)?, parent, Reach::Unignored)?;
             if rules.keeps(child, true) != Some(Reach::Unignored) {
                 // The user named a folder that its repository ignores, so that repository's rules are not meant.
-                return Ok(Self::default());
+                rules = blank;
+                break;
             }
         }
-        Ok(rules)
+        if rules.repository.is_none() && !root.join(GIT).exists() {
+            rules.add_excludes(root)?;
+        }
+        rules.within(dir, root, Reach::Unignored)
     }
 
     /// These rules and those of the subfolder `dir`.
@@ -50,41 +74,89 @@ impl Rules {
         }
         if disk::stat(dir, GIT.as_ref()).at(path)?.is_some() {
             rules.repository = Some(Rc::new(Repository { top: path.into(), tracked: OnceCell::new() }));
+            rules.add_excludes(path)?;
         }
         for name in FILES {
-            if let Some(bytes) = read(dir, path, name)?
+            let file = path.join(name);
+            if let Some(bytes) = self.read(dir, name.as_ref(), &file)?
                 && let Some((number, error)) = rules.patterns.add(path, name, &bytes)
+                // The user cannot mend a line of a version that is no longer on disk.
+                && !self.withhold.rules.contains_key(&file)
             {
-                let path = path.join(name);
-                return Err(Error::Invalid(format!("{path:?}, line {number}: {}", error.to_string().escape_debug())));
+                return Err(Error::Invalid(format!("{file:?}, line {number}: {}", error.to_string().escape_debug())));
             }
         }
         Ok(rules)
     }
 
+    fn add_excludes(&mut self, top: &Path) -> Result<()> {
+        let (files, ignores_case) = git::exclude_files(top);
+        self.patterns.ignores_case = ignores_case;
+        // Git passes over a file that it may not read, too.
+        for file in files.iter().filter(|file| rustix::fs::access(*file, rustix::fs::Access::READ_OK).is_ok()) {
+            if let Some(bytes) = self.read(CWD, file, file)? {
+                self.patterns.add_excludes(top, &bytes);
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the entry of `dir` at `path` is kept. A database's side files go where it goes.
+    pub(crate) fn keeps_entry(&self, dir: &OwnedFd, path: &Path, is_folder: bool) -> Option<Reach> {
+        let name = path.file_name().unwrap_or_default();
+        let Some(main) = database::owner_in(dir, name).filter(|_| !is_folder) else {
+            return self.keeps(path, is_folder);
+        };
+        let reach = self.keeps(&path.with_file_name(main), false)?;
+        let is_needed = || self.patterns.spares_tracked(path, false) && database::is_sqlite_log(dir, name);
+        self.keeps(path, false).or_else(|| is_needed().then_some(reach))
+    }
+
     /// Whether an entry is kept and, for a folder, how much of what is in it.
-    pub(crate) fn keeps(&self, path: &Path, is_folder: bool) -> Option<Reach> {
-        let is_tracked = || self.repository.as_ref().is_some_and(|repository| repository.tracks(path));
+    fn keeps(&self, path: &Path, is_folder: bool) -> Option<Reach> {
+        let is_tracked = || self.repository.as_ref().is_some_and(|found| found.tracks(path, &self.withhold.added));
         self.patterns
             .keeps(path, is_folder)
             .or_else(|| (self.patterns.spares_tracked(path, is_folder) && is_tracked()).then_some(Reach::Tracked))
     }
-}
 
-fn read(dir: &OwnedFd, folder: &Path, name: &str) -> Result<Option<Vec<u8>>> {
-    let path = folder.join(name);
-    // A link is followed here: rules that the user meant must not be lost, and nothing of its target is uploaded.
-    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-    let mut file = match rustix::fs::openat(dir, name, flags, Mode::empty()) {
-        Err(Errno::NOENT) => return Ok(None),
-        result => std::fs::File::from(result.at(&path)?),
-    };
-    if disk::stat_of(&file).at(&path)?.kind != FileType::RegularFile {
-        return Ok(None);
+    pub(crate) fn keeps_everything(&self) -> bool {
+        self.patterns.reach == Reach::Everything
     }
-    let mut bytes = Vec::new();
-    file.read_to_end(&mut bytes).at(&path)?;
-    Ok(Some(bytes))
+
+    pub(crate) fn indirect_files(&self) -> BTreeSet<PathBuf> {
+        self.indirect.take()
+    }
+
+    /// The rules in the file `name` of `dir`, which is at `path`.
+    fn read(&self, dir: impl AsFd, name: &Path, path: &Path) -> Result<Option<Vec<u8>>> {
+        if let Some(own) = self.withhold.rules.get(path) {
+            return Ok(Some(own.clone()));
+        }
+        // A link is followed here: rules that the user meant must not be lost, and nothing of its target is uploaded.
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let mut file = match rustix::fs::openat(dir, name, flags, Mode::empty()) {
+            Err(Errno::NOENT) => {
+                let target = path.read_link().ok().zip(path.parent()).map(|(target, folder)| folder.join(target));
+                let real =
+                    target.and_then(|target| Some(target.parent()?.canonicalize().ok()?.join(target.file_name()?)));
+                return Ok(real.and_then(|real| self.withhold.rules.get(&real).cloned()));
+            }
+            result => std::fs::File::from(result.at(path)?),
+        };
+        if let Some(real) = path.canonicalize().ok().filter(|real| real != path || name.is_absolute()) {
+            if let Some(own) = self.withhold.rules.get(&real) {
+                return Ok(Some(own.clone()));
+            }
+            self.indirect.borrow_mut().insert(real);
+        }
+        if disk::stat_of(&file).at(path)?.kind != FileType::RegularFile {
+            return Ok(None);
+        }
+        let mut bytes = Vec::new();
+        file.read_to_end(&mut bytes).at(path)?;
+        Ok(Some(bytes))
+    }
 }
 
 struct Repository {
@@ -93,26 +165,14 @@ struct Repository {
 }
 
 impl Repository {
-    /// Whether git tracks `path` or anything below it.
-    fn tracks(&self, path: &Path) -> bool {
-        let tracked = self.tracked.get_or_init(|| self.ask_git().unwrap_or_default());
+    /// Whether git tracks `path` or anything below it, other than the files in `except`.
+    fn tracks(&self, path: &Path, except: &BTreeSet<PathBuf>) -> bool {
+        let tracked = self.tracked.get_or_init(|| {
+            // Without a git that will read this repository, ignore rules alone decide.
+            let names = git::git_output(git::reader(&self.top).args(["ls-files", "-z"]), b"").unwrap_or_default();
+            let names = names.split(|byte| *byte == 0).filter(|name| !name.is_empty());
+            names.map(|name| self.top.join(OsStr::from_bytes(name))).filter(|path| !except.contains(path)).collect()
+        });
         tracked.range(path.to_owned()..).next().is_some_and(|next| next.starts_with(path))
-    }
-
-    /// Without a git that will read this repository, ignore rules alone decide.
-    fn ask_git(&self) -> Option<BTreeSet<PathBuf>> {
-        let output = Command::new("git")
-            // Neither a monitor nor a fetch may run a program that the repository's configuration names.
-            .args(["-c", "core.fsmonitor=", "ls-files", "-z"])
-            .env("GIT_ALLOW_PROTOCOL", "")
-            .env_remove("GIT_DIR")
-            .env_remove("GIT_WORK_TREE")
-            .env_remove("GIT_INDEX_FILE")
-            .current_dir(&self.top)
-            .stdin(Stdio::null())
-            .output()
-            .ok()?;
-        let names = output.stdout.split(|byte| *byte == 0).filter(|name| !name.is_empty());
-        Some(names.map(|name| self.top.join(OsStr::from_bytes(name))).collect())
     }
 }

@@ -50,6 +50,12 @@ pub(crate) async fn upload_scope(client: &Client, atespace: String, path: &Path,
     if !ignored.is_empty() {
         note!("Left out as ignored: {}. A line !PATH in .axignore brings one back.", listed(ignored.into_iter()));
     }
+    if !import.foreign_repositories().is_empty() {
+        let stray = listed(import.foreign_repositories().iter().map(PathBuf::as_path));
+        note!(
+            "Git will not work at {stray}: the repository that it names does not name it back. Try `git worktree repair`."
+        );
+    }
     if !import.skipped().is_empty() {
         let skipped = listed(import.skipped().iter().map(PathBuf::as_path));
         note!("Left out {skipped}: sockets, pipes and devices cannot be copied.");
@@ -73,7 +79,8 @@ async fn scan_and_send(
     let bar = ProgressBar::hidden();
     let work = async {
         let path = dir.to_owned();
-        let import = Arc::new(spawn_blocking(move || Import::scan_scope(&path, &exclude, scope)).await??);
+        let import =
+            Arc::new(spawn_blocking(move || Import::scan_scope(&path, &exclude, scope, Default::default())).await??);
         let mut link = Link::new(client);
         loop {
             match send(link.stub().await?, atespace.clone(), &import, &bar).await {

@@ -7,6 +7,7 @@ mod diff;
 mod dir;
 mod own_tools;
 mod pull;
+mod repositories;
 
 use std::fs;
 use std::path::Path;
