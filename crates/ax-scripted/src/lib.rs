@@ -26,6 +26,7 @@ mod s3;
 mod seen;
 mod server;
 mod site;
+pub mod stores;
 mod whole;
 mod wire;
 

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import ax
 import pytest
+import stores
 from scripted import Model
 from waiting import until
 
@@ -26,9 +27,16 @@ class Rig:
     def __init__(self, folder):
         self.folder, self.root, self.binary = folder, ROOT, BINARY
         self.config = folder / "ax.yaml"
-        self.config.write_text("{}")
+        self.stores = stores.sections()
+        self.config.write_text(json.dumps(self.stores))
+        self._start_on_stores()
         self.client = ax.Client()
         self.ports, self._processes = {}, []
+
+    def _start_on_stores(self):
+        """An ax.yaml that is only found cannot name a database. Clients that find it then share this server."""
+        if self.stores:
+            self.ax("--config", self.config, "daemon", "start")
 
     def ax(self, *arguments, check=True):
         return subprocess.run([BINARY, *arguments], capture_output=True, text=True, check=check).stdout
@@ -39,11 +47,12 @@ class Rig:
         signal.pidfd_send_signal(gone, signal.SIGKILL)
         assert select.select([gone], [], [], 60)[0]
         os.close(gone)
+        self._start_on_stores()
 
     def register(self, port, *ids):
         self.ports |= dict.fromkeys(ids, port)
         agents = [{"id": id, "address": f"127.0.0.1:{port}"} for id, port in self.ports.items()]
-        self.config.write_text(json.dumps({"registry": {"remote_agents": agents}}))
+        self.config.write_text(json.dumps({"registry": {"remote_agents": agents}} | self.stores))
 
     def spawn(self, *command, **options):
         process = subprocess.Popen([str(word) for word in command], text=True, **options)

@@ -8,6 +8,8 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
+use ax_scripted::S3Server;
+use ax_scripted::stores::Database;
 use rustix::process::{Pid, Signal, geteuid, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -29,6 +31,8 @@ pub(crate) struct Rig {
     program: PathBuf,
     user: Option<u32>,
     config: Option<PathBuf>,
+    /// Under `scripts/on-postgres`, what holds the log.
+    database: Option<Database>,
 }
 
 /// A command that has ended. The texts lack their trailing white space.
@@ -40,12 +44,25 @@ pub(crate) struct Done {
 }
 
 impl Rig {
+    /// On SQLite and a folder or, under `scripts/on-postgres`, on PostgreSQL and S3.
     pub(crate) fn new() -> Self {
+        let mut rig = Self::on_sqlite();
+        rig.database = Database::create();
+        if rig.database.is_some() {
+            rig.env.extend(S3Server::ENV.map(|(name, value)| (name, value.into())));
+            rig.configure("{}");
+        }
+        rig
+    }
+
+    /// For a test that chooses the stores itself, or that is about an ax.yaml which was only found and so can name none.
+    pub(crate) fn on_sqlite() -> Self {
         let folder = tempfile::tempdir().unwrap();
         fs::create_dir(folder.path().join("work")).unwrap();
         let home = folder.path().join("home").display().to_string();
         let env = vec![("AX_HOME", home), ("PATH", "/usr/local/bin:/usr/bin:/bin".into())];
-        Self { env, folder, memory_cap: None, program: env!("CARGO_BIN_EXE_ax").into(), user: None, config: None }
+        let program = env!("CARGO_BIN_EXE_ax").into();
+        Self { env, folder, memory_cap: None, program, user: None, config: None, database: None }
     }
 
     /// A rig for the user who runs the tests and, where that is root, one for an ordinary user too.
@@ -72,6 +89,22 @@ impl Rig {
         self.folder.path().join("home")
     }
 
+    /// The folder of the server that commands talk to.
+    pub(crate) fn server_folder(&self) -> PathBuf {
+        let Some(config) = &self.config else { return self.home() };
+        let hash = blake3::hash(config.canonicalize().unwrap().as_os_str().as_encoded_bytes());
+        self.home().join("configs").join(&hash.to_hex()[..16])
+    }
+
+    /// Whether any snapshot is stored. A bucket is collected only every few minutes, so there this asks for a collection.
+    pub(crate) fn has_snapshots(&self) -> bool {
+        let Some(database) = &self.database else {
+            return !crate::manifests::contents(&self.server_folder().join("snapshots/packs")).is_empty();
+        };
+        self.ax(&["gc", "-A"]);
+        database.query("SELECT count(*) FROM ax.packs") != "0"
+    }
+
     /// Writes a file below `work`.
     pub(crate) fn write(&self, path: &str, content: impl AsRef<[u8]>) -> PathBuf {
         let path = self.work().join(path);
@@ -82,6 +115,11 @@ impl Rig {
 
     /// Writes the ax.yaml that every later command is given with `--config`.
     pub(crate) fn configure(&mut self, yaml: &str) {
+        let stores = self.database.iter().flat_map(|database| database.sections.as_object().unwrap().clone());
+        let yaml = match serde_json::from_str(yaml) {
+            Ok(Value::Object(own)) => Value::from_iter(stores.chain(own)).to_string(),
+            _ => stores.fold(yaml.to_owned(), |yaml, (key, section)| format!("{yaml}\n{key}: {section}")),
+        };
         fs::write(self.config.insert(self.folder.path().join("ax.yaml")), yaml).unwrap();
     }
 
@@ -91,7 +129,9 @@ impl Rig {
             command = Command::new("prlimit");
             command.arg(format!("--data={cap}")).arg(&self.program);
         }
-        if let Some(config) = self.config.as_ref().filter(|_| !arguments.contains(&"--server")) {
+        if let Some(config) =
+            self.config.as_ref().filter(|_| !arguments.iter().any(|word| ["--server", "--config"].contains(word)))
+        {
             command.arg("--config").arg(config);
         }
         command.args(arguments).current_dir(self.work()).env_clear().envs(self.env.clone());

@@ -16,6 +16,7 @@ from subprocess import DEVNULL
 
 import ax
 import pytest
+import stores
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -74,12 +75,12 @@ class Server:
         self.authority, self.messages = Authority(folder, "ca"), folder / "messages"
         self.authority.certify_server()
         self.env = {"AX_HOME": str(folder / "home"), "PATH": "/usr/bin:/bin"}
-        self.env |= {name: os.environ[name] for name in ["OPENAI_BASE_URL", "OPENAI_API_KEY"]}
+        self.env |= {name: os.environ[name] for name in ["OPENAI_BASE_URL", "OPENAI_API_KEY"]} | stores.KEYS
         digests = {name: hashlib.sha256(token(name).encode()).hexdigest() for name in [*CALLERS, "roleless"]}
         self.config = {
             "server": {"tls": {"cert_file": "server.pem", "key_file": "server.key"}},
             "auth": {"tokens": [{"name": name, "sha256": digest} for name, digest in digests.items()], "roles": []},
-        }
+        } | stores.sections()
         for name in CALLERS:
             self.grant(f"token:{name}", *name.replace("all", "*").split("-"))
 

@@ -18,7 +18,7 @@ fn pytest(file: &str) {
         .args(["-B", "-m", "pytest", "--quiet", "--tb=short", "-p", "no:cacheprovider", file])
         .current_dir(repository("crates/ax/tests/e2e/access"))
         .env("AX", env!("CARGO_BIN_EXE_ax"))
-        .env("PYTHONPATH", repository("sdk/python/src"))
+        .env("PYTHONPATH", std::env::join_paths(["sdk/python/src", "sdk/python/tests"].map(repository)).unwrap())
         .envs(model.env(Provider::OpenAi))
         .status();
     assert!(status.unwrap().success());

@@ -135,7 +135,7 @@ fn endure(runs: usize, at_once: usize, faults: &[Fault]) {
     }));
     stores.query(AUDIT);
     let client = |node: &Node| {
-        let mut rig = Rig::new();
+        let mut rig = Rig::on_sqlite();
         rig.env.extend(node.env.iter().filter(|(name, _)| *name == "AX_SERVER").cloned());
         rig
     };

@@ -106,7 +106,7 @@ impl Deref for Node {
 
 impl Node {
     fn new(name: &str, config: &Value) -> Self {
-        let (mut own, mut client) = (Rig::new(), Rig::new());
+        let (mut own, mut client) = (Rig::on_sqlite(), Rig::on_sqlite());
         own.configure(&config.to_string());
         own.env.extend(S3Server::ENV.map(|(name, value)| (name, value.into())));
         fs::write(own.folder.path().join("key"), KEY).unwrap();

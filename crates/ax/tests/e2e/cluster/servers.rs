@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::process::Command;
 
-use ax_scripted::{Answer, Hold, ModelServer, Provider, S3Server, Site};
+use ax_scripted::{Answer, Hold, ModelServer, Provider, Site};
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -129,7 +129,7 @@ fn the_log_names_a_caller_of_another_server_and_a_quota_covers_all_workers() {
         std::fs::write(node.own.folder.path().join("token"), TOKEN).unwrap();
         node
     }));
-    let mut ann = Rig::new();
+    let mut ann = Rig::on_sqlite();
     ann.env.extend([("AX_SERVER", api.address()), ("AX_TOKEN", TOKEN.into())]);
     ann.ax(&["run", "-d", "--name", "hers", "--debug", "--", "sh", "-c", "echo up; sleep 1000"]);
     assert_eq!(ann.ax(&["ssh", "hers", "--", "echo", "in"]), "in");
@@ -156,10 +156,9 @@ fn the_log_names_a_caller_of_another_server_and_a_quota_covers_all_workers() {
 #[ignore = "takes minutes; scripts/test-cluster runs it"]
 fn the_tests_of_conversations_pass_through_an_api_server() {
     let stores = Stores::new();
-    let mut config = stores.config("");
-    config["eventlog"]["postgres"]["dsn"] = stores.dsn.as_str().into();
-    let ([id, secret], config) = (S3Server::ENV, config.to_string());
-    crate::conversations::pytest_with(&[], &[id, secret, ("AX_TEST_CLUSTER", &config)]);
+    let mut variables = ax_scripted::stores::variables(&stores.postgres, &stores.s3);
+    variables.push(("AX_TEST_CLUSTER", stores.config("")["cluster"].to_string()));
+    crate::conversations::pytest_with(&[], variables);
 }
 
 #[test]

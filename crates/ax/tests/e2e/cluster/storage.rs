@@ -60,7 +60,7 @@ fn a_bucket_gets_few_requests_outlasts_an_outage_and_is_collected() {
 
 #[test]
 fn one_command_moves_a_machines_runs_files_and_secrets_into_a_cluster() {
-    let (stores, site, mut old) = (Stores::new(), Site::start(), Rig::new());
+    let (stores, site, mut old) = (Stores::new(), Site::start(), Rig::on_sqlite());
     old.env.extend(S3Server::ENV.map(|(name, value)| (name, value.into())));
     let header = json!({"name": "Authorization", "secretKeyRef": {"name": "s", "key": "token"}});
     let rule = json!({"host": "host.ax.internal", "port": site.port, "headers": [header]});
@@ -95,7 +95,7 @@ fn a_server_starts_although_its_first_request_to_the_bucket_hangs() {
 
 #[test]
 fn a_server_that_is_alone_needs_only_a_dsn_and_can_move_its_files_later() {
-    let (stores, mut rig) = (Stores::new(), Rig::new());
+    let (stores, mut rig) = (Stores::new(), Rig::on_sqlite());
     rig.env.extend(S3Server::ENV.map(|(name, value)| (name, value.into())));
     let alone = json!({"eventlog": stores.config("node")["eventlog"]}).to_string();
     rig.write("ax.yaml", &alone);

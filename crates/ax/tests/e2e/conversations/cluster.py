@@ -15,21 +15,17 @@ ABOUT_ONE_SERVER += ["a_live_run_is_approved", "other_sites_and_other_users"]
 
 
 class Cluster(Ax):
-    """The variable has the sections of an ax.yaml. Each test makes a database beside the one that they name."""
+    """The variable has the section `cluster` of an ax.yaml."""
 
     def __init__(self, folder, agents):
-        self.shared, name, self.workers = json.loads(os.environ[VARIABLE]), f"d{uuid.uuid4().hex}", []
-        postgres = self.shared["eventlog"]["postgres"]
-        subprocess.run(["psql", "--no-psqlrc", "-qc", f"CREATE DATABASE {name}", postgres["dsn"]], check=True)
-        postgres["dsn"] = f"{postgres['dsn'].rsplit('/', 1)[0]}/{name}"
+        self.workers = []
         (folder / "key").write_text(uuid.uuid4().hex)
         super().__init__(folder, agents)
 
     def configure(self, **keys):
-        super().configure(**self.shared | keys)
+        super().configure(cluster=json.loads(os.environ[VARIABLE]), **keys)
 
     def serve(self):
-        self.env |= {name: os.environ[name] for name in ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"]}
         self.env["AX_ROLE"] = "api"
         super().serve()
         command = [os.environ["AX"], "--config", self.folder / "ax.yaml", "serve", "--addr", "127.0.0.1:0"]

@@ -23,16 +23,17 @@ fn obey(seen: &Seen) -> Answer {
 }
 
 fn pytest(file: &str) {
-    pytest_with(&[file], &[]);
+    pytest_with(&[file], Vec::new());
 }
 
-pub(crate) fn pytest_with(arguments: &[&str], variables: &[(&str, &str)]) {
+pub(crate) fn pytest_with(arguments: &[&str], variables: Vec<(&str, String)>) {
     let model = ModelServer::start(obey);
     let status = Command::new(repository(".cache/python/bin/python"))
         .args(["-B", "-m", "pytest", "--quiet", "--tb=short", "-p", "no:cacheprovider"])
         .args(arguments)
-        .envs(variables.iter().copied())
+        .envs(variables)
         .current_dir(repository("crates/ax/tests/e2e/conversations"))
+        .env("PYTHONPATH", repository("sdk/python/tests"))
         .env("AX", env!("CARGO_BIN_EXE_ax"))
         .envs([Provider::OpenAi, Provider::Google].into_iter().flat_map(|provider| model.env(provider)))
         .status();

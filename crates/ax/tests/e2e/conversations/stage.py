@@ -11,6 +11,7 @@ from subprocess import DEVNULL, PIPE
 import controller_pb2 as executor
 import grpc
 import pytest
+import stores
 from controller_pb2_grpc import ControllerServiceStub, ConversationServiceStub
 from wire import PATIENCE, AxStub, gist, text, until, v1
 
@@ -54,7 +55,8 @@ class Ax:
     def __init__(self, folder, agents):
         self.folder, self.agents, self.address, self.server = folder, agents, ":0", None
         self.env = {"AX_HOME": str(folder / "home"), "PATH": "/usr/bin:/bin"}
-        self.env |= {name: os.environ[name] for name in MODEL_VARIABLES}
+        self.env |= {name: os.environ[name] for name in MODEL_VARIABLES} | stores.KEYS
+        self.stores = stores.sections()
         self.work = folder / "work"
         self.work.mkdir()
         self.configure()
@@ -62,9 +64,8 @@ class Ax:
 
     def configure(self, **keys):
         planner = {"openai": {"model": "first"}}
-        (self.folder / "ax.yaml").write_text(
-            json.dumps({"planner": planner, "registry": self.agents.registry()} | keys)
-        )
+        config = {"planner": planner, "registry": self.agents.registry()} | ({} if "eventlog" in keys else self.stores)
+        (self.folder / "ax.yaml").write_text(json.dumps(config | keys))
 
     def spawn(self, *arguments, config="ax.yaml", **more):
         where = [] if "--server" in arguments else ["--config", self.folder / config]

@@ -128,7 +128,7 @@ def test_the_gemini_agent_takes_its_config_and_keeps_it(ax):
 
 
 def test_a_remote_agent_needs_no_model_key(ax):
-    ax.env = {name: ax.env[name] for name in ["AX_HOME", "PATH"]}
+    ax.env = {name: ax.env[name] for name in ax.env if not name.startswith(("OPENAI_", "GOOGLE_"))}
     ax.restart()
     assert ax.turn("c", "hi", "--agent", "original") == "HI"
     refused("FAILED_PRECONDITION", "no Gemini credentials configured", lambda: ax.exec("c", "hi", agent="gemini"))

@@ -113,7 +113,7 @@ fn a_secret_is_never_printed_or_stored_as_it_is() {
     assert!(apply(&rig, &[], &secret("another")).ends_with("configured"));
 
     rig.crash();
-    fs::remove_file(rig.home().join("secrets.key")).unwrap();
+    fs::remove_file(rig.server_folder().join("secrets.key")).unwrap();
     assert!(apply(&rig, &[], &secret("another")).ends_with("configured"));
 }
 

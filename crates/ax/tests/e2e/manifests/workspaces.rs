@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use super::{apply, contents, manifest, task, try_apply};
+use super::{apply, manifest, task, try_apply};
 use crate::rig::{Rig, is_running, until};
 
 fn workspace(name: &str, content: &str) -> Value {
@@ -83,8 +83,8 @@ fn a_thousand_tasks_reach_their_outcomes_through_a_crash_and_leave_nothing() {
 
     rig.ax(&["delete", "tasks", "--all"]);
     rig.ax(&["delete", "workspace/w"]);
-    until(|| contents(&rig.home().join("snapshots/packs")).is_empty().then_some(()));
-    until(|| (fs::read_dir(rig.home().join("scratch")).unwrap().count() == 0).then_some(()));
-    assert!(!is_running(&marker) && !rig.home().join("scratch.old").exists());
+    until(|| (!rig.has_snapshots()).then_some(()));
+    until(|| (fs::read_dir(rig.server_folder().join("scratch")).unwrap().count() == 0).then_some(()));
+    assert!(!is_running(&marker) && !rig.server_folder().join("scratch.old").exists());
     assert!(!fs::read_to_string("/proc/self/mountinfo").unwrap().contains(rig.home().to_str().unwrap()));
 }

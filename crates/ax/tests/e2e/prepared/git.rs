@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{bound, clones, host, printed, run, serve_app, steps, until_empty, workspace};
+use super::{bound, clones, host, printed, run, serve_app, steps, until_no_snapshots, workspace};
 use crate::egress::web::Web;
 use crate::manifests::{apply, contents, manifest, task, try_apply};
 use crate::rig::{Rig, until};
@@ -50,7 +50,7 @@ fn a_private_repository_is_cloned_once_and_its_credential_is_in_no_sandbox_or_sn
     rig.ax(&["delete", "tasks", "--all"]);
     rig.ax(&["delete", "workspace/w"]);
     assert_eq!(steps(rig, ""), [""; 0]);
-    until_empty(&rig.home().join("snapshots/packs"));
+    until_no_snapshots(rig);
 }
 
 #[test]

@@ -4,7 +4,6 @@ mod git;
 mod goal;
 mod setup;
 
-use std::path::Path;
 use std::process::Command;
 
 use serde_json::{Value, json};
@@ -62,6 +61,6 @@ fn steps(rig: &Rig, stage: &str) -> Vec<String> {
     all.lines().filter(|name| name.contains(&format!(".{stage}"))).map(Into::into).collect()
 }
 
-fn until_empty(folder: &Path) {
-    until(|| crate::manifests::contents(folder).is_empty().then_some(()));
+fn until_no_snapshots(rig: &Rig) {
+    until(|| (!rig.has_snapshots()).then_some(()));
 }

@@ -3,7 +3,7 @@
 use ax_scripted::registry::{Layer, Registry, TestImage};
 use serde_json::json;
 
-use super::{bound, printed, run, steps, until_empty, workspace};
+use super::{bound, printed, run, steps, until_no_snapshots, workspace};
 use crate::egress::web::Web;
 use crate::manifests::{apply, manifest, task};
 use crate::rig::{Rig, finish, is_running, until};
@@ -117,7 +117,7 @@ fn a_step_stops_when_nobody_waits_for_it_or_its_workspace_goes() {
     rig.ax(&["delete", "workspace/w"]);
     until(|| (rig.status("b")["reason"] == "WorkspaceMissing").then_some(()));
     assert!(steps(rig, "").is_empty() && !is_running(&marker));
-    until_empty(&rig.home().join("snapshots/packs"));
+    until_no_snapshots(rig);
     assert!(run(rig, &[], "true").err.contains("workspace \"w\" not found"));
 }
 

@@ -19,7 +19,7 @@ fn has_all_of(now: &Value, then: &Value) -> bool {
 
 #[test]
 fn a_folder_of_format_1_opens_whole_and_its_runs_go_on() {
-    let rig = Rig::new();
+    let rig = Rig::on_sqlite();
     let archive = repository("crates/ax/tests/e2e/stored/format-1.tar.gz");
     let unpacked = Command::new("tar").arg("-xf").arg(archive).current_dir(&rig.folder).status();
     assert!(unpacked.unwrap().success());
