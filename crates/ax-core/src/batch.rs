@@ -7,6 +7,8 @@ use crate::summary::{Phase, Summary};
 
 /// The label of each case. Its value is the batch's name.
 pub const LABEL: &str = "batch";
+/// Takes the place of that label on an earlier try of a case.
+const SUPERSEDED_LABEL: &str = "superseded-in";
 pub const MOST_CASES: usize = 10_000;
 /// Linux takes 128 KiB for a variable and its name.
 pub const LONGEST_INPUT: usize = 120 << 10;
@@ -29,6 +31,13 @@ pub fn check_inputs(inputs: &[String]) -> Result<(), String> {
 
 pub fn case_name(batch: &str, index: usize) -> String {
     format!("{batch}-{index}")
+}
+
+/// The name under which a failed case is kept when it is run again. Only the batch's name is cut to fit a label's length.
+pub fn superseded_name(case: &str, attempt: usize) -> String {
+    let (batch, index) = case.rsplit_once('-').unwrap_or((case, ""));
+    let suffix = format!("-{index}-try{attempt}");
+    format!("{batch:.*}{suffix}", 63_usize.saturating_sub(suffix.len()))
 }
 
 /// The batch itself has no labels, so that a selector finds only cases. Time limits and retries are for each case.
@@ -65,7 +74,10 @@ pub fn outcome(failed: usize, cases: usize) -> Outcome {
 #[derive(Debug, PartialEq, Eq)]
 pub enum Fate {
     Keep,
+    /// It has nothing to show, and is deleted.
     Replace,
+    /// It failed, and is kept under another name.
+    Supersede,
     /// It has work to show for another input.
     Conflict,
 }
@@ -79,11 +91,20 @@ impl Summary {
         self.status.reason == Some(Reason::Batched)
     }
 
+    pub(crate) fn supersede(&mut self) {
+        self.superseded = true;
+        let batch = self.tags.labels.remove(LABEL);
+        self.tags.labels.extend(batch.map(|batch| (SUPERSEDED_LABEL.into(), batch)));
+    }
+
     /// `input` is that of the case's place in the new list, and `key` the digest of the new template.
     pub fn fate(&self, input: Option<&str>, key: &str) -> Fate {
         let own = self.spec.profile.env.iter().find(|variable| variable.name == INPUT);
         let is_same = own.map(|variable| variable.value.as_str()) == input;
         match self.status.phase {
+            Phase::Failed if self.status.attempts > 0 || self.status.reason != Some(Reason::Cancelled) => {
+                Fate::Supersede
+            }
             Phase::Failed | Phase::Terminating => Fate::Replace,
             _ if self.is_held() && !(is_same && self.idempotency_key == key) => Fate::Replace,
             _ if is_same => Fate::Keep,

@@ -19,6 +19,7 @@ use crate::egress::Decision;
 use crate::id::{RunId, Seq, SnapshotId};
 use crate::message::{Media, Message, is_default};
 use crate::model::Usage;
+use crate::output::Chunk;
 use crate::prepare::Stage;
 use crate::replay::{ModelAnswer, Piece, Reply, Request, Source};
 use crate::resource::Tags;
@@ -140,7 +141,15 @@ pub enum Event {
         #[serde(flatten)]
         data: Data,
     },
-    /// Output past the log's limit, which was not kept.
+    /// The same, past what the log itself holds. A follower is shown it as `output`, or as `output_dropped` once it is gone.
+    OutputStored(Box<Chunk>),
+    /// The stored output up to event `through` was given up, since the run has more than its disk limit.
+    OutputReleased {
+        through: Seq,
+        bytes: u64,
+        snapshots: Vec<SnapshotId>,
+    },
+    /// A gap in the output.
     OutputDropped {
         bytes: u64,
     },
@@ -236,6 +245,8 @@ pub enum Event {
         cases: u64,
         parallel: u32,
     },
+    /// The case failed, and another has taken its place in the batch.
+    Superseded,
     /// The children that still ran when the Task ended have been cancelled.
     ChildrenEnded,
     /// The command is about to get input that the log does not hold.
@@ -400,7 +411,14 @@ impl Event {
     pub fn snapshots(&self) -> impl Iterator<Item = SnapshotId> {
         let synced = if let Self::Synced { base, before, .. } = self { [Some(*base), *before] } else { [None; 2] };
         let taken = if let Self::SnapshotTaken { files } = self { Some(files) } else { None };
-        self.files().or(taken).into_iter().flat_map(Files::values).copied().chain(synced.into_iter().flatten())
+        let output = if let Self::OutputStored(chunk) = self { Some(chunk.snapshot) } else { None };
+        let files = self.files().or(taken).into_iter().flat_map(Files::values).copied();
+        files.chain(synced.into_iter().flatten()).chain(output)
+    }
+
+    /// The snapshots that earlier events name, and that need not be kept from now on.
+    pub fn released(&self) -> &[SnapshotId] {
+        if let Self::OutputReleased { snapshots, .. } = self { snapshots } else { &[] }
     }
 
     pub fn snapshots_mut(&mut self) -> Vec<&mut SnapshotId> {
@@ -411,6 +429,7 @@ impl Event {
             | Self::SnapshotTaken { files }
             | Self::ToolFinished { files: Some(files), .. } => files.values_mut().collect(),
             Self::Synced { base, before, .. } => [base].into_iter().chain(before).collect(),
+            Self::OutputStored(chunk) => vec![&mut chunk.snapshot],
             _ => Vec::new(),
         }
     }

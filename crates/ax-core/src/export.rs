@@ -14,7 +14,7 @@ pub struct Header {
     pub name: String,
     /// Shows whether the export is whole.
     pub last_seq: Seq,
-    /// Without them, every snapshot that an event names is imported as an empty one.
+    /// Without them, every snapshot of files is imported as an empty one. Stored output always comes along.
     pub files: bool,
 }
 

@@ -1,15 +1,23 @@
 //! How much of what a command prints is kept, and how much of it a model is shown.
 
-use std::collections::VecDeque;
+use serde::{Deserialize, Serialize};
 
-use crate::event::{Event, Stream};
+use crate::event::{Entry, Event, Stream};
+use crate::id::{Seq, SnapshotId};
+use crate::message::is_default;
 
-/// The most that the log keeps of a Task's output, or of one tool call's, besides the tail.
+/// How much of a Task's output, or of one tool call's, goes into the log itself. The rest is stored in chunks.
 pub const LOGGED_BYTES: u64 = 32 << 20;
 /// What each event counts for beyond its bytes, so that a trickle is bounded as a flood is.
 const EVENT_BYTES: u64 = 128;
-/// How much of the end of longer output is kept too.
-const TAIL_BYTES: usize = 256 << 10;
+/// Even with every byte escaped, a chunk fits the 4 MiB that gRPC clients accept by default.
+pub const CHUNK_BYTES: usize = 512 << 10;
+/// Output that is no longer than a [`Chunk`]'s own event is always logged.
+pub const SHORTEST_CHUNK: usize = 256;
+/// How much is stored with one sync.
+const PENDING_BYTES: usize = 4 << 20;
+/// After this many changes between the two streams, their order is given up until the next write.
+const MOST_PIECES: usize = 32;
 /// The most that a model is shown of one result.
 pub const SHOWN_BYTES: usize = 32 << 10;
 
@@ -21,47 +29,113 @@ pub fn cost(event: &Event) -> u64 {
     }
 }
 
-/// Turns output into events until the limit is reached, and from then on keeps only its end.
-#[derive(Debug)]
-pub struct Recorder {
-    call: Option<String>,
-    used: u64,
-    dropped: u64,
-    tail: VecDeque<(Stream, Vec<u8>)>,
-    tail_bytes: usize,
+/// Output that is kept as a file of a snapshot.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Chunk {
+    pub stream: Stream,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub call: Option<String>,
+    /// Shared by the chunks that were written together.
+    pub snapshot: SnapshotId,
+    /// How many bytes the run had stored before it. This is the name of its file.
+    pub offset: u64,
+    pub bytes: u64,
+    pub newlines: u64,
 }
 
-impl Recorder {
-    pub fn new(call: Option<String>, used: u64) -> Self {
-        Self { call, used, dropped: 0, tail: VecDeque::new(), tail_bytes: 0 }
+pub fn count_newlines(bytes: &[u8]) -> u64 {
+    bytes.iter().filter(|&&byte| byte == b'\n').count() as u64
+}
+
+/// The account of a run's chunks.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Stored {
+    /// The bytes of all chunks so far, before compression.
+    pub written: u64,
+    released: u64,
+    /// The chunks that are kept come after this event.
+    pub kept_after: Seq,
+}
+
+impl Stored {
+    pub(crate) fn apply(&mut self, entry: &Entry) {
+        match &entry.event {
+            Event::OutputStored(chunk) => {
+                if self.written == 0 {
+                    self.kept_after = Seq(entry.seq.0 - 1);
+                }
+                self.written = self.written.saturating_add(chunk.bytes);
+            }
+            Event::OutputReleased { through, bytes, .. } => {
+                (self.kept_after, self.released) = (*through, self.released.saturating_add(*bytes));
+            }
+            _ => {}
+        }
     }
 
-    /// The event to log, or nothing past the limit.
-    pub fn record(&mut self, stream: Stream, bytes: &[u8]) -> Option<Event> {
-        if self.used < LOGGED_BYTES {
-            let event = Event::Output { stream, call: self.call.clone(), data: bytes.to_vec().into() };
-            self.used += cost(&event);
-            return Some(event);
+    /// What to give up before `more` bytes are added, if they would pass `limit`. It takes a little extra, since each
+    /// release leads to a collection.
+    pub fn make_room(&self, more: u64, limit: u64) -> Option<Release> {
+        let over = self.written.saturating_sub(self.released).saturating_add(more).saturating_sub(limit);
+        let wanted = over.saturating_add(limit / 16);
+        (over > 0).then_some(Release { wanted, through: self.kept_after, bytes: 0, snapshots: Vec::new() })
+    }
+}
+
+/// Picks the oldest chunks from the events after [`Stored::kept_after`].
+#[derive(Debug)]
+pub struct Release {
+    wanted: u64,
+    pub through: Seq,
+    bytes: u64,
+    snapshots: Vec<SnapshotId>,
+}
+
+impl Release {
+    /// Returns whether it wants the next event too. The chunks of one snapshot go together.
+    pub fn offer(&mut self, entry: &Entry) -> bool {
+        let Event::OutputStored(chunk) = &entry.event else { return true };
+        if self.snapshots.last() != Some(&chunk.snapshot) {
+            if self.bytes >= self.wanted {
+                return false;
+            }
+            self.snapshots.push(chunk.snapshot);
         }
-        match self.tail.back_mut() {
-            Some((last, held)) if *last == stream && held.len() < 4096 => held.extend_from_slice(bytes),
-            _ => self.tail.push_back((stream, bytes.to_vec())),
-        }
-        self.tail_bytes += bytes.len();
-        while self.tail.len() > 1 && (self.tail_bytes - self.tail[0].1.len() >= TAIL_BYTES || self.tail.len() > 1024) {
-            let oldest = self.tail.pop_front().map_or(0, |(_, bytes)| bytes.len());
-            self.tail_bytes -= oldest;
-            self.dropped += oldest as u64;
-        }
-        None
+        (self.through, self.bytes) = (entry.seq, self.bytes.saturating_add(chunk.bytes));
+        true
     }
 
-    /// The events that say what was dropped, and hold the tail.
-    pub fn finish(self) -> Vec<Event> {
-        let marker = (!self.tail.is_empty()).then_some(Event::OutputDropped { bytes: self.dropped });
-        let output =
-            |(stream, bytes): (Stream, Vec<u8>)| Event::Output { stream, call: self.call.clone(), data: bytes.into() };
-        marker.into_iter().chain(self.tail.into_iter().map(output)).collect()
+    pub fn event(self) -> Option<Event> {
+        let Self { through, bytes, snapshots, .. } = self;
+        (!snapshots.is_empty()).then_some(Event::OutputReleased { through, bytes, snapshots })
+    }
+}
+
+/// Output that waits to be stored, in pieces of one stream each.
+#[derive(Debug, Default)]
+pub struct Pending {
+    pub pieces: Vec<(Stream, Vec<u8>)>,
+    bytes: usize,
+}
+
+impl Pending {
+    pub fn push(&mut self, stream: Stream, mut bytes: &[u8]) {
+        self.bytes += bytes.len();
+        while !bytes.is_empty() {
+            let reach = if self.pieces.len() < MOST_PIECES { 1 } else { self.pieces.len() };
+            match self.pieces.iter_mut().rev().take(reach).find(|(own, _)| *own == stream) {
+                Some((_, piece)) if piece.len() < CHUNK_BYTES => {
+                    let (fits, rest) = bytes.split_at(bytes.len().min(CHUNK_BYTES - piece.len()));
+                    piece.extend_from_slice(fits);
+                    bytes = rest;
+                }
+                _ => self.pieces.push((stream, Vec::new())),
+            }
+        }
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.bytes >= PENDING_BYTES
     }
 }
 
@@ -101,20 +175,44 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_flood_is_bounded_and_keeps_its_end() {
-        let mut recorder = Recorder::new(None, LOGGED_BYTES - 1);
-        let mut events: Vec<Event> =
-            (0..1000).filter_map(|_| recorder.record(Stream::Stdout, &[b'x'; 10_000])).collect();
-        assert_eq!((events.len(), recorder.record(Stream::Stderr, b"the end")), (1, None));
-        events.extend(recorder.finish());
-        let Event::OutputDropped { bytes: dropped } = events[1] else { panic!("{:?}", events[1]) };
-        let kept: u64 = events.iter().map(|event| cost(event).saturating_sub(EVENT_BYTES)).sum();
-        assert_eq!(kept + dropped, 10_000_007);
-        assert!(kept < 300_000);
-        assert_eq!(
-            events.last(),
-            Some(&Event::Output { stream: Stream::Stderr, call: None, data: b"the end".to_vec().into() })
-        );
+    fn each_stream_stays_whole_and_in_order_however_the_two_alternate() {
+        let (mut pending, mut written) = (Pending::default(), [Vec::new(), Vec::new()]);
+        for turn in 0..200_u8 {
+            let stream = if turn % 3 == 0 { Stream::Stderr } else { Stream::Stdout };
+            let bytes = vec![turn; usize::from(turn).pow(3) % 70_001];
+            pending.push(stream, &bytes);
+            written[stream as usize].extend(bytes);
+        }
+        for stream in [Stream::Stdout, Stream::Stderr] {
+            let pieces = pending.pieces.iter().filter(|(own, _)| *own == stream);
+            assert!(pieces.flat_map(|(_, piece)| piece).eq(&written[stream as usize]));
+        }
+        assert!(pending.pieces.len() < 2 * MOST_PIECES);
+        assert!(pending.pieces.iter().all(|(_, piece)| (1..=CHUNK_BYTES).contains(&piece.len())));
+    }
+
+    #[test]
+    fn the_oldest_snapshots_are_released_whole_so_that_the_rest_fits_the_limit() {
+        let (mut stored, mut log) = (Stored::default(), Vec::<Entry>::new());
+        for mark in 0..50 {
+            let mut events = Vec::new();
+            if let Some(mut release) = stored.make_room(30, 100) {
+                log.iter().filter(|entry| entry.seq > stored.kept_after).all(|entry| release.offer(entry));
+                events.extend(release.event());
+            }
+            let (stream, snapshot) = (Stream::Stdout, crate::id::ObjectId([mark; 32]));
+            let chunk = Chunk { stream, call: None, snapshot, offset: 0, bytes: 10, newlines: 0 };
+            events.extend(vec![Event::OutputStored(chunk.into()); 3]);
+            for event in events {
+                let entry =
+                    Entry { seq: Seq(log.len() as u64 + 1), time: crate::Timestamp::UNIX_EPOCH, by: None, event };
+                stored.apply(&entry);
+                log.push(entry);
+            }
+            assert!(stored.written - stored.released <= 100 && stored.released % 30 == 0, "{stored:?}");
+        }
+        let released = Vec::from_iter(log.iter().flat_map(|entry| entry.event.released()).map(|id| id.0[0]));
+        assert_eq!(released, Vec::from_iter(0..47));
     }
 
     #[test]

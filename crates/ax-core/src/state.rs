@@ -6,6 +6,7 @@ use crate::egress::Approvals;
 use crate::event::{Creation, Entry, Event, Files, ModelSettings, Preparation, Reason};
 use crate::folders::Folders;
 use crate::id::Seq;
+use crate::output::Stored;
 use crate::refusal::Refusal;
 use crate::resource::Kind;
 use crate::spec::{Binding, HOME, ROOT, Recovery};
@@ -40,6 +41,7 @@ pub struct State {
     /// Empty for a Task.
     pub conversation: Conversation,
     pub folders: Folders,
+    pub output: Stored,
     pub(crate) approvals: Approvals,
 }
 
@@ -53,6 +55,7 @@ impl State {
             replaced_models: Vec::new(),
             prepared: None,
             folders: Folders::new(creation),
+            output: Stored::default(),
             workspaces: Vec::new(),
             bound: false,
             preparing: None,
@@ -77,6 +80,7 @@ impl State {
         };
         self.approvals.apply(&entry.event);
         self.folders.apply(&entry.event);
+        self.output.apply(entry);
         if let Event::ModelChosen(settings) = &entry.event {
             let replaced = self.model.replace((**settings).clone());
             self.replaced_models.extend(replaced.map(|replaced| replaced.model.name));

@@ -49,6 +49,12 @@ pub struct Summary {
     /// What the next start restores. No other checkpoint is kept from collection.
     #[serde(default, skip_serializing_if = "is_default")]
     pub memory: Option<Memory>,
+    /// The stored output of the events up to this one is gone.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub output_released: Seq,
+    /// It is an earlier try of a batch's case.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub superseded: bool,
     /// Of the request that made the run.
     #[serde(default, skip_serializing_if = "is_default")]
     pub idempotency_key: String,
@@ -93,6 +99,8 @@ impl Summary {
             step: creation.step.clone(),
             parallel: None,
             memory: None,
+            output_released: Seq(0),
+            superseded: false,
             idempotency_key: creation.idempotency_key.clone(),
         };
         if summary.kind == Kind::Task {
@@ -143,6 +151,7 @@ impl Summary {
                 | FilesChanged { .. }
                 | Synced { .. }
                 | Output { .. }
+                | OutputStored(_)
                 | OutputDropped { .. }
                 | StdinUsed
                 | Egress { .. }
@@ -231,6 +240,8 @@ impl Summary {
             | Event::AgentCalled { .. } => {
                 self.go_on();
             }
+            Event::OutputReleased { through, .. } => self.output_released = *through,
+            Event::Superseded => self.supersede(),
             Event::CancelRequested => self.need = Need::Driver,
             Event::DeleteRequested => status.enter(Phase::Terminating, None, ""),
             Event::Prepared(preparation) => {

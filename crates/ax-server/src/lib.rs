@@ -25,6 +25,7 @@ mod metadata;
 mod migrate;
 mod network;
 mod opaque;
+mod output;
 mod prepare;
 mod quota;
 mod requests;

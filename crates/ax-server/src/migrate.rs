@@ -84,8 +84,8 @@ async fn copy(
     let (old, shared) = (Snapshots::open(&source.folder.join("snapshots"))?, Snapshots::on_shelf(shelf, scratch, 0)?);
     let mut snapshots = 0;
     for atespace in old.atespaces()? {
-        let (mut roots, from, into) =
-            (kept_snapshots(&*source.store, &atespace).await?, old.space(&atespace), shared.space(&atespace));
+        let (from, into) = (old.space(&atespace), shared.space(&atespace));
+        let mut roots = kept_snapshots(&*source.store, &atespace, from.clone()).await?;
         roots.sort_unstable();
         roots.dedup();
         snapshots += roots.len();

@@ -49,10 +49,14 @@ pub(crate) async fn sweep_forever(server: &'static Server) {
         let max_age = policy.max_age.map(|age| age.duration());
         if let Some(older_than) = max_age.filter(|_| server.peers().is_none_or(|cluster| cluster.is_oldest(server))) {
             let (caller, selector) = (Caller::Owner, Selector::default());
-            let sweep = Sweep { caller, atespace: None, selector, older_than, files: policy.files, dry_run: false };
+            let sweep =
+                Sweep { caller, atespace: None, selector, older_than, files: !policy.drops_files, dry_run: false };
             if let Err(error) = sweep.run(server).await {
                 tracing::error!("cannot archive old runs: {error}");
             }
+        }
+        if let Err(error) = transfer::discard_abandoned(server).await {
+            tracing::warn!("cannot remove what an import left when it was broken off: {error}");
         }
         tokio::time::sleep(max_age.map_or(PERIOD.1, |age| (age / 10).clamp(PERIOD.0, PERIOD.1))).await;
     }

@@ -23,7 +23,7 @@ use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
 use self::disk::Allowance;
-pub(crate) use self::disk::Gauge;
+pub(crate) use self::disk::{Gauge, disk_limit};
 use self::guests::Guests;
 pub(crate) use self::guests::{Guest, until_exit};
 use self::memory::Keep;

@@ -1,7 +1,10 @@
 //! A run as NDJSON, out and in.
 
+mod staging;
+
 use std::collections::{BTreeSet, HashSet};
 use std::io;
+use std::sync::Arc;
 
 use ax_core::event::{Agent, Asker, Entry, Event, ModelSource};
 use ax_core::export::{FORMAT, Header, Object, line};
@@ -13,20 +16,24 @@ use ax_core::state::State;
 use ax_core::summary::Need;
 use ax_store::Record;
 use futures::StreamExt;
-use tokio::io::AsyncRead;
+use tokio::fs::File;
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncSeekExt, AsyncWriteExt, BufReader, BufWriter};
 use tokio::sync::mpsc;
 use tokio_util::codec::{FramedRead, LinesCodec};
 
+use self::staging::Staging;
+pub(crate) use self::staging::discard_abandoned;
 use crate::caller::Caller;
 use crate::error::{Error, Result, blocking};
 use crate::requests;
 use crate::run::{Change, commit, new_id, now};
 use crate::server::Server;
 
-/// An event holds a message, and escaping can make that six times as long.
-const LONGEST_LINE: usize = 8 * ax_core::message::MAX_MESSAGE_BYTES;
-/// The events of an import are one commit, and are held in memory until then.
-const MOST_EVENT_BYTES: usize = 1 << 30;
+/// An event holds at most a model's answer, which is twice as long as a message, and escaping can make that six times
+/// as long.
+const LONGEST_LINE: usize = 13 * ax_core::message::MAX_MESSAGE_BYTES;
+/// How much of an import's events is held in memory, and goes into one commit.
+const PART_BYTES: usize = 16 << 20;
 
 pub(crate) async fn export(
     server: &'static Server,
@@ -37,25 +44,36 @@ pub(crate) async fn export(
     let gone = || Error::Aborted("the client went away".into());
     let header = Header { format: FORMAT.into(), name: record.name.name.clone(), last_seq: record.last_seq, files };
     lines.send(line(&header)?).await.map_err(|_| gone())?;
-    let (mut after, mut snapshots) = (Seq(0), BTreeSet::new());
+    let (mut after, mut snapshots, mut chunks) = (Seq(0), BTreeSet::new(), BTreeSet::new());
     while after < record.last_seq {
         for entry in
             server.store.read(record.id, after).await?.into_iter().take_while(|entry| entry.seq <= record.last_seq)
         {
-            snapshots.extend(entry.event.snapshots());
+            match &entry.event {
+                Event::OutputStored(chunk) => {
+                    chunks.extend((entry.seq > record.summary.output_released).then_some(chunk.snapshot))
+                }
+                event => snapshots.extend(event.snapshots().filter(|_| files)),
+            }
             lines.send(line(&entry)?).await.map_err(|_| gone())?;
             after = entry.seq;
         }
     }
-    if files {
-        let (space, roots): (_, Vec<SnapshotId>) =
-            (server.files.space(&record.name.atespace), snapshots.into_iter().collect());
-        let send = move |_, object: &[u8]| {
-            lines.blocking_send(line(&Object { object: Some(Blob(object.into())) })?).map_err(io::Error::other)
-        };
-        blocking(move || space.closure(&roots, send)).await?;
-    }
-    Ok(())
+    // Output is part of the log, so it always goes along, unless the run has given it up.
+    let (atespace, chunks) = (&record.name.atespace, Vec::from_iter(chunks));
+    let hold = server.files.hold().await;
+    let _pins = Vec::from_iter(chunks.iter().map(|chunk| server.files.pin(atespace, *chunk)));
+    drop(hold);
+    let send = move |_, object: &[u8]| {
+        lines.blocking_send(line(&Object { object: Some(Blob(object.into())) })?).map_err(io::Error::other)
+    };
+    let space = server.files.space(atespace);
+    blocking(move || {
+        let lost = HashSet::<_>::from_iter(space.missing(&chunks)?);
+        snapshots.extend(chunks.into_iter().filter(|chunk| !lost.contains(chunk)));
+        space.closure(&Vec::from_iter(snapshots), send)
+    })
+    .await
 }
 
 /// An empty `name` keeps the exported one.
@@ -67,51 +85,90 @@ pub(crate) async fn import(
     text: impl AsyncRead + Unpin,
 ) -> Result<Record> {
     let _hold = server.files.hold().await;
+    let mut staging = Staging::new(&*server.store, &atespace);
     let imported = async {
-        let (header, mut entries, brought) = read(server, &atespace, text).await?;
-        let by = crate::auth::actor::within(&atespace);
-        for entry in &mut entries {
-            // Only the owner is believed about who did what elsewhere.
-            if caller != Caller::Owner && (entry.by.is_some() || entry.seq == Seq(1)) {
-                entry.by.clone_from(&by);
-            }
-            admit(caller, entry, &header, &brought)?;
-        }
-        check_whole(server, &atespace, &entries, brought).await?;
-        let Some(Entry { time, event: Event::Created(creation), .. }) = entries.first() else {
-            return Err(Error::Invalid("the first event of an export is `created`".into()));
-        };
-        let name =
-            requests::new_name(atespace.clone(), creation.kind, if name.is_empty() { header.name } else { name }, "")?;
-        let mut state = State::new(creation, *time);
-        entries[1..].iter().for_each(|entry| state.apply(entry));
-        let mut creation = creation.clone();
-        creation.spec.clone_from(&state.summary.spec);
-        requests::check_creation(caller, &name, &creation)?;
-        // An import starts nothing by itself, and brings no sub-agents.
-        let asked_by_child =
-            state.conversation.pending().is_some_and(|question| matches!(question.asker, Asker::Child { .. }));
-        // Nor does it bring memory, or get to name another's.
-        if state.summary.need != Need::Nothing || asked_by_child || state.summary.memory.is_some() {
-            entries.push(Entry { seq: header.last_seq.next(), time: now(), by, event: Event::Imported });
-        }
-        let run = server.runs.open(server, new_id(), &name);
-        match commit(server, vec![Change::Create(run, entries)]).await {
-            Err(Error::Exists(why)) => Err(Error::Exists(format!("{why}; import it under another --name"))),
-            other => Ok(other?.swap_remove(0)),
-        }
+        let export = read(server, &atespace, text).await?;
+        create(server, caller, &atespace, name, export, &mut staging).await
     };
-    imported.await.or_else(|error| server.files.mark_garbage(&atespace).and(Err(error)))
+    let imported = imported.await;
+    staging.discard().await;
+    imported.or_else(|error| server.files.mark_garbage(&atespace).and(Err(error)))
 }
 
-/// Stores the objects, and returns their ids with the header and the events.
-async fn read(
-    server: &Server,
+/// An export that has been read to its end.
+struct Export {
+    header: Header,
+    /// A file of its events, a line each.
+    events: File,
+    /// Its objects, which are stored by now.
+    brought: HashSet<SnapshotId>,
+}
+
+async fn create(
+    server: &'static Server,
+    caller: Caller,
     atespace: &Atespace,
-    text: impl AsyncRead + Unpin,
-) -> Result<(Header, Vec<Entry>, HashSet<SnapshotId>)> {
+    name: String,
+    Export { header, events, brought }: Export,
+    staging: &mut Staging<'_>,
+) -> Result<Record> {
+    let (by, mut lines) = (crate::auth::actor::within(atespace), BufReader::new(events).lines());
+    let (mut run, mut part, mut part_bytes, mut named) = (None, Vec::new(), 0, BTreeSet::new());
+    while let Some(line) = lines.next_line().await? {
+        let mut entry: Entry = serde_json::from_str(&line)?;
+        // Only the owner is believed about who did what elsewhere.
+        if caller != Caller::Owner && (entry.by.is_some() || entry.seq == Seq(1)) {
+            entry.by.clone_from(&by);
+        }
+        admit(caller, &mut entry, &header, &brought)?;
+        named.extend(entry.event.snapshots());
+        let state = match (&mut run, &entry.event) {
+            (Some((_, state)), _) => {
+                State::apply(state, &entry);
+                state
+            }
+            (run @ None, Event::Created(creation)) => {
+                &mut run.insert((creation.clone(), State::new(creation, entry.time))).1
+            }
+            (None, _) => break,
+        };
+        part.push(entry);
+        part_bytes += line.len();
+        if part_bytes > PART_BYTES {
+            staging.add(std::mem::take(&mut part), &state.summary).await?;
+            part_bytes = 0;
+        }
+    }
+    let (mut creation, state) =
+        run.ok_or_else(|| Error::Invalid("the first event of an export is `created`".into()))?;
+    check_whole(server, atespace, named, brought).await?;
+    let name =
+        requests::new_name(atespace.clone(), creation.kind, if name.is_empty() { header.name } else { name }, "")?;
+    creation.spec.clone_from(&state.summary.spec);
+    requests::check_creation(caller, &name, &creation)?;
+    // An import starts nothing by itself, and brings no sub-agents. Nor does it bring memory, or get to name another's.
+    let asked_by_child =
+        state.conversation.pending().is_some_and(|question| matches!(question.asker, Asker::Child { .. }));
+    let is_unfinished = state.summary.need != Need::Nothing || asked_by_child || state.summary.memory.is_some();
+    let (run, ending) = (server.runs.open(server, new_id(), &name), is_unfinished.then_some(Event::Imported));
+    let change = if let Some(log) = staging.log.clone() {
+        staging.add(part, &state.summary).await?;
+        Change::Fork(run, Record { summary: Arc::new(state.summary), ..log }, header.last_seq, Vec::from_iter(ending))
+    } else {
+        part.extend(ending.map(|event| Entry { seq: header.last_seq.next(), time: now(), by, event }));
+        Change::Create(run, part)
+    };
+    match commit(server, vec![change]).await {
+        Err(Error::Exists(why)) => Err(Error::Exists(format!("{why}; import it under another --name"))),
+        other => Ok(other?.swap_remove(0)),
+    }
+}
+
+/// Checks the form of each line, and stores the objects.
+async fn read(server: &Server, atespace: &Atespace, text: impl AsyncRead + Unpin) -> Result<Export> {
+    let mut events = BufWriter::new(File::from_std(tempfile::tempfile_in(&server.files.folder)?));
     let mut lines = FramedRead::new(text, LinesCodec::new_with_max_length(LONGEST_LINE)).enumerate();
-    let (mut header, mut entries, mut brought, mut bytes) = (None::<Header>, Vec::<Entry>::new(), HashSet::new(), 0);
+    let (mut header, mut last, mut brought) = (None::<Header>, Seq(0), HashSet::new());
     let mut batch = server.files.space(atespace).batch();
     let mut storage = crate::quota::Storage::left(server, atespace).await?;
     while let Some((index, line)) = lines.next().await {
@@ -142,37 +199,35 @@ async fn read(
             brought.insert(put.map_err(|error| wrong(&error))?);
         } else {
             let entry: Entry = serde_json::from_str(line).map_err(|error| wrong(&error))?;
-            bytes += line.len();
-            if entry.seq != Seq(entries.len() as u64 + 1) {
-                return Err(wrong(&format!("event {} stands where {} should", entry.seq, entries.len() + 1)));
-            } else if bytes > MOST_EVENT_BYTES {
-                return Err(wrong(&"the events are over the limit of 1 GiB for one import"));
+            last = last.next();
+            if entry.seq != last {
+                return Err(wrong(&format!("event {} stands where {last} should", entry.seq)));
             }
-            entries.push(entry);
+            events.write_all(line.as_bytes()).await?;
+            events.write_u8(b'\n').await?;
         }
     }
     let header = header.ok_or_else(|| Error::Invalid("the export is empty".into()))?;
-    if header.last_seq != Seq(entries.len() as u64) {
+    if header.last_seq != last {
         return Err(Error::Invalid(format!(
-            "the export has {} of its {} events; it was cut short",
-            entries.len(),
+            "the export has {last} of its {} events; it was cut short",
             header.last_seq
         )));
     }
     blocking(move || batch.commit()).await?;
-    Ok((header, entries, brought))
+    events.flush().await?;
+    events.rewind().await?;
+    Ok(Export { header, events: events.into_inner(), brought })
 }
 
 /// A tree that was brought could still name a folder or a chunk that only another run here has.
 async fn check_whole(
     server: &Server,
     atespace: &Atespace,
-    entries: &[Entry],
+    named: BTreeSet<SnapshotId>,
     brought: HashSet<SnapshotId>,
 ) -> Result<()> {
-    let named = entries.iter().filter_map(|entry| entry.event.files()).flat_map(|files| files.values().copied());
-    let roots: BTreeSet<SnapshotId> = named.filter(|snapshot| *snapshot != ax_snapshot::empty()).collect();
-    let (space, roots) = (server.files.space(atespace), Vec::from_iter(roots));
+    let (space, roots) = (server.files.space(atespace), Vec::from_iter(named));
     let lacking = blocking(move || {
         let mut lacking = None;
         let walked = space.closure(&roots, |id, _: &[u8]| {
@@ -191,8 +246,10 @@ async fn check_whole(
 
 /// Takes from an event whatever would reach beyond the import.
 fn admit(caller: Caller, entry: &mut Entry, header: &Header, brought: &HashSet<SnapshotId>) -> Result<()> {
+    let is_output = matches!(entry.event, Event::OutputStored(_));
     for snapshot in entry.event.snapshots_mut() {
-        if !header.files {
+        let is_left_out = if is_output { !brought.contains(snapshot) } else { !header.files };
+        if is_left_out {
             *snapshot = ax_snapshot::empty();
         } else if *snapshot != ax_snapshot::empty() && !brought.contains(snapshot) {
             return Err(Error::Invalid(format!(

@@ -60,7 +60,7 @@ pub trait Store: Send + Sync {
         limit: usize,
     ) -> Result<Vec<Resource>, Error>;
 
-    /// Every snapshot that an event or a Workspace of the atespace names.
+    /// Every snapshot that an event or a Workspace of the atespace names, and that no later event has released.
     async fn snapshots(&self, atespace: &Atespace) -> Result<Vec<SnapshotId>, Error>;
 
     async fn totals(&self) -> Result<Totals, Error>;
@@ -121,6 +121,8 @@ pub enum Write {
     Create { run: RunId, name: Name, fork: Option<(RunId, Seq)>, summary: Arc<Summary> },
     /// `entries` must follow the run's last event. `summary` is set where they change it.
     Append { run: RunId, epoch: Epoch, entries: Arc<[Entry]>, summary: Option<Arc<Summary>> },
+    /// Gives a run another name, which must be free, in the same atespace.
+    Rename { run: RunId, epoch: Epoch, name: Name },
     /// Frees the name, and every event that no fork shares.
     Delete { run: RunId, epoch: Epoch },
     /// Version 1 needs a free name, and any other must replace the version before it.

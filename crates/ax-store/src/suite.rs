@@ -22,6 +22,8 @@ macro_rules! store_suite {
             a_name_is_unique_until_its_run_is_deleted,
             forks_share_events_and_outlive_their_sources,
             lists_filter_and_page,
+            a_case_is_listed_under_its_batch_and_can_be_renamed,
+            every_snapshot_that_an_event_names_is_kept_until_it_is_released,
             a_resource_is_replaced_version_by_version_and_together_with_runs,
             resources_are_listed_in_pages_and_keep_their_snapshots
         );
@@ -197,6 +199,42 @@ pub(crate) async fn lists_filter_and_page(store: &dyn Store) {
         .await
         .unwrap();
     assert_eq!(names(Filter::Needing(Need::Driver, None), None, 9).await, ["root", "child"]);
+}
+
+pub(crate) async fn a_case_is_listed_under_its_batch_and_can_be_renamed(store: &dyn Store) {
+    let batch = create(store, "batch", 1).await;
+    let (run, write) = creation("case", None, Summary { draws_on: Some(batch), ..summary(Need::Nothing) });
+    store.commit(vec![write]).await.unwrap();
+    let rename = |text| store.commit(vec![Write::Rename { run, epoch: FIRST_EPOCH, name: name(text) }]);
+    assert!(matches!(rename("batch").await, Err(Error::Exists(_))));
+    rename("earlier").await.unwrap();
+    create(store, "case", 1).await;
+    let cases = store.list(Filter::ChildrenOf(batch), None, 9).await.unwrap();
+    assert_eq!(Vec::from_iter(cases.into_iter().map(|case| (case.id, case.name))), [(run, name("earlier"))]);
+}
+
+/// The event that says that a folder has the snapshot made of `mark` in common with the run.
+pub(crate) fn synced(seq: u64, mark: u8) -> Entry {
+    let event = Event::Synced {
+        folder: "f".into(),
+        workspace: "/workspace".into(),
+        base: ObjectId([mark; 32]),
+        before: None,
+        receipt: String::new(),
+    };
+    Entry { event, ..entry(seq, mark) }
+}
+
+pub(crate) async fn every_snapshot_that_an_event_names_is_kept_until_it_is_released(store: &dyn Store) {
+    let run = create(store, "a", 1).await;
+    store.commit(vec![append(run, FIRST_EPOCH, [synced(2, 1), entry(3, 2), entry(4, 3)])]).await.unwrap();
+    let fork = creation("fork", Some((run, Seq(3))), summary(Need::Nothing)).1;
+    let snapshots = vec![ObjectId([2; 32]), ObjectId([3; 32])];
+    let release = Entry { event: Event::OutputReleased { through: Seq(4), bytes: 2, snapshots }, ..entry(5, 0) };
+    store.commit(vec![fork, append(run, FIRST_EPOCH, [release])]).await.unwrap();
+    let mut kept = store.snapshots(&Atespace::default()).await.unwrap();
+    kept.sort();
+    assert_eq!(kept, [0, 1, 2].map(|mark| ObjectId([mark; 32])));
 }
 
 /// Names the snapshots made of `mark` and of the number after it.

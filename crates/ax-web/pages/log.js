@@ -3,6 +3,8 @@
 import { call, fromBase64, shown, sleep, stream, toRun } from './api.js';
 import { Steps } from './steps.js';
 
+const FETCHED_EVENTS = 8;
+
 export class Log {
   events = [];
   /** As `toRun` gives it, once it is known. */
@@ -48,6 +50,8 @@ export class Log {
 
   async #read(until, signal) {
     const request = { run: this.ref, after: this.events.length, until, deltas: until !== 'UNTIL_NOW' };
+    // Of output that is too long for the log, only the end is fetched.
+    request.fetchOutputAfter = Math.max(0, (this.run?.lastSeq ?? Number.MAX_SAFE_INTEGER) - FETCHED_EVENTS);
     // The server sends a reply that is under way from its start.
     this.steps.dropDraft();
     for await (const { event, delta, end } of stream('Follow', request, signal)) {

@@ -69,6 +69,13 @@ export class Steps {
     return step;
   }
 
+  /** Output that is not shown is one step, however many events it has. */
+  #leaveOut({ bytes, seq }, label, why) {
+    const step = this.list.at(-1).label === label ? this.list.at(-1) : this.#note({ label, bytes: 0 });
+    step.bytes += bytes;
+    Object.assign(step, { last: seq, text: `${size(step.bytes)} ${why}` });
+  }
+
   #begin(key, fields) {
     this.#cut((open) => open === key);
     this.#open.set(key, this.#note({ state: 'running', end: null, timed: true, ...fields }));
@@ -154,7 +161,9 @@ export class Steps {
       if (latest.text.length < 400) latest.text += textOf(event).slice(0, 400);
       return Object.assign(latest, { last: event.seq, end: Date.parse(event.time) });
     },
-    output_dropped: ({ bytes }) => this.#note({ label: 'Output dropped', text: `${size(bytes)} past the log's limit` }),
+    output_dropped: (event) => this.#leaveOut(event, 'Output dropped', "past the run's limit"),
+    output_stored: (event) => this.#leaveOut(event, 'More output', 'that ax logs shows'),
+    output_released: () => {},
     egress: ({ verdict, method, host, port, path = '', reason, repeats }) => {
       const text = [method, `${host}:${port}${path}`, repeats && `(${repeats} more times)`, reason && `– ${reason}`];
       const state = verdict === 'allowed' ? 'ok' : 'failed';

@@ -3,7 +3,6 @@
 use std::io::{self, Write};
 
 use anyhow::{Context, Result};
-use ax_api::v1::{Delta, delta};
 use ax_core::event::Stream;
 use clap::ValueEnum;
 use serde::Serialize;
@@ -33,15 +32,6 @@ pub(crate) fn relay(stream: Stream, bytes: &[u8]) -> Result<()> {
         Stream::Stderr => stderr(bytes),
     }
     Ok(())
-}
-
-/// Where a delta belongs, if it is a command's output.
-pub(crate) fn stream_of(delta: &Delta) -> Option<Stream> {
-    match delta.kind() {
-        delta::Kind::Stdout => Some(Stream::Stdout),
-        delta::Kind::Stderr => Some(Stream::Stderr),
-        _ => None,
-    }
 }
 
 /// Writes a line of results to standard output.

@@ -11,8 +11,8 @@ pub struct Retention {
     pub max_age: Option<Span>,
     /// An absolute path.
     pub archive: Option<PathBuf>,
-    /// Archives hold the runs' files too.
-    pub files: bool,
+    /// Archives leave out the runs' files, which are then lost.
+    pub drops_files: bool,
 }
 
 impl Retention {
@@ -24,7 +24,7 @@ impl Retention {
         Self {
             max_age: max_age.parse("a duration with a unit, such as 30d", |text| text.parse().ok()),
             archive: archive.parse(r#"the path of a folder ("~" is not expanded)"#, folder),
-            files: files.choice(&[("true", true), ("false", false)]).unwrap_or(false),
+            drops_files: files.choice(&[("true", false), ("false", true)]).unwrap_or(false),
         }
     }
 }

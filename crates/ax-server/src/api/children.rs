@@ -6,7 +6,7 @@ use std::time::Duration;
 use ax_api::v1::ax_server::Ax;
 use ax_api::v1::{ReadFilesRequest, Ref};
 use ax_core::child::Wish;
-use ax_core::event::{Event, Stream};
+use ax_core::event::{Entry, Event, Stream};
 use ax_core::id::Seq;
 use ax_core::quantity::Span;
 use ax_snapshot::Item;
@@ -110,16 +110,12 @@ async fn delete(Inside(run): Inside, Path(name): Path<String>) -> Result<StatusC
     tokio::spawn(deleting).await?.map(|()| StatusCode::NO_CONTENT)
 }
 
-fn events(
-    server: &'static Server,
-    child: &Record,
-    after: Seq,
-) -> impl futures::Stream<Item = Result<(Seq, Event)>> + use<> {
+fn events(server: &'static Server, child: &Record, after: Seq) -> impl futures::Stream<Item = Result<Entry>> + use<> {
     let (id, last) = (child.id, child.last_seq);
     let pages = stream::try_unfold(after, move |after| async move {
         let page = if after < last { server.store.read(id, after).await? } else { Vec::new() };
         let next = page.last().map(|entry| entry.seq);
-        Ok::<_, Error>(next.map(|next| (stream::iter(page).map(|entry| Ok((entry.seq, entry.event))), next)))
+        Ok::<_, Error>(next.map(|next| (stream::iter(page).map(Ok), next)))
     });
     pages.try_flatten()
 }
@@ -128,16 +124,24 @@ fn events(
 async fn output(Inside(run): Inside, Path(name): Path<String>, wanted: Stream) -> Result<Response> {
     let (child, mut start) = (children::get(&run, &name).await?, Seq(0));
     if child.summary.status.attempts > 1 {
-        let latest = |start, (seq, event)| std::future::ready(Ok(if event == Event::Started { seq } else { start }));
+        let latest =
+            |start, Entry { seq, event, .. }| std::future::ready(Ok(if event == Event::Started { seq } else { start }));
         start = events(run.server, &child, start).try_fold(start, latest).await?;
     }
-    let pieces = events(run.server, &child, start).try_filter_map(move |(_, event)| {
-        std::future::ready(match event {
-            Event::Output { stream, data, .. } if stream == wanted => Ok(Some(Bytes::copy_from_slice(data.bytes()))),
-            // The answer breaks off, so that nobody takes it for the whole.
-            Event::OutputDropped { bytes: 1.. } => Err(Error::OutOfRange("output was past the log's limit".into())),
-            _ => Ok(None),
-        })
+    let (server, child) = (run.server, std::sync::Arc::new(child));
+    let pieces = events(server, &child, start).try_filter_map(move |mut entry| {
+        let child = child.clone();
+        async move {
+            crate::output::fetch(&server.files, &child, &mut entry).await?;
+            match entry.event {
+                Event::Output { stream, data, .. } if stream == wanted => {
+                    Ok(Some(Bytes::copy_from_slice(data.bytes())))
+                }
+                // The answer breaks off, so that nobody takes it for the whole.
+                Event::OutputDropped { bytes: 1.. } => Err(Error::OutOfRange("output was past the disk limit".into())),
+                _ => Ok(None),
+            }
+        }
     });
     Ok(([(CONTENT_TYPE, BYTES)], Body::from_stream(pieces)).into_response())
 }

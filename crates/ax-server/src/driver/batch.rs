@@ -34,6 +34,7 @@ pub(super) async fn execute(run: &Arc<Run>, log: Log, permit: Permit, parallel: 
 
 async fn run_cases(run: &Arc<Run>, parallel: usize) -> Result<Stop> {
     let mut cases: Vec<Record> = run.server.records(Filter::ChildrenOf(run.id)).try_collect().await?;
+    cases.retain(|case| !case.summary.superseded);
     // Those that were let go before a crash or a new plan still count against the limit.
     cases.sort_by_key(|case| case.summary.is_held());
     let count = cases.len();

@@ -3,9 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ax_api::v1::{Delta, delta};
 use ax_core::event::{Console, Event, Outcome, Reason, Stream};
-use ax_core::output::Recorder;
 use ax_core::task::{Stop, Task};
 use ax_sandbox::{Handle, Output, Process, Stdio};
 use rustix::process::Signal;
@@ -14,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::error::Result;
 use crate::metadata;
+use crate::output::Recorder;
 use crate::run::{Input, Run};
 use crate::sandbox::RunSandbox;
 use crate::scheduler::Permit;
@@ -26,7 +25,7 @@ const READ_BYTES: usize = 64 << 10;
 pub(super) struct End {
     pub(super) stop: Stop,
     pub(super) exit_code: Option<i32>,
-    /// The end of output that was too long for the log.
+    /// To be logged with the end.
     pub(super) events: Vec<Event>,
     /// How its checkpoint went, if one was tried.
     pub(super) checkpoint: Option<Result<()>>,
@@ -77,11 +76,10 @@ pub(super) async fn run(run: &Arc<Run>, sandbox: &RunSandbox, permit: &Permit) -
         }
     };
 
-    let mut recorder = Recorder::new(None, used);
     let hurry = CancellationToken::new();
     let copied = CancellationToken::new();
     let copying = async {
-        copy_output(run, sandbox, [Some(stdout), stderr], &mut recorder, &hurry).await?;
+        copy_output(sandbox, [Some(stdout), stderr], Recorder::new(run, None, used, hurry.clone())).await?;
         copied.cancel();
         Ok(())
     };
@@ -107,7 +105,7 @@ pub(super) async fn run(run: &Arc<Run>, sandbox: &RunSandbox, permit: &Permit) -
         failed = feeding => failed,
     }
     .map_err(|error: crate::error::Error| error)?;
-    Ok(End { events: recorder.finish(), ..end })
+    Ok(end)
 }
 
 pub(super) fn memory_lost(cause: impl std::fmt::Display) -> Event {
@@ -199,11 +197,9 @@ async fn supervise(
 
 /// Reads only as fast as the log is synced, so that a flood waits in its pipe and not in memory.
 async fn copy_output(
-    run: &Arc<Run>,
     sandbox: &RunSandbox,
     [mut stdout, mut stderr]: [Option<Output>; 2],
-    recorder: &mut Recorder,
-    hurry: &CancellationToken,
+    mut recorder: Recorder,
 ) -> Result<()> {
     async fn read(output: &mut Option<Output>, buffer: &mut Vec<u8>) -> std::io::Result<usize> {
         buffer.clear();
@@ -215,22 +211,18 @@ async fn copy_output(
 
     let (mut out, mut err) = (Vec::with_capacity(READ_BYTES), Vec::with_capacity(READ_BYTES));
     while stdout.is_some() || stderr.is_some() {
-        let (stream, kind, output, bytes) = tokio::select! {
-            read = read(&mut stdout, &mut out) => read.map(|_| (Stream::Stdout, delta::Kind::Stdout, &mut stdout, &out)),
-            read = read(&mut stderr, &mut err) => read.map(|_| (Stream::Stderr, delta::Kind::Stderr, &mut stderr, &err)),
+        let (stream, output, bytes) = tokio::select! {
+            read = read(&mut stdout, &mut out) => read.map(|_| (Stream::Stdout, &mut stdout, &out)),
+            read = read(&mut stderr, &mut err) => read.map(|_| (Stream::Stderr, &mut stderr, &err)),
         }?;
         sandbox.presence.touch();
         if bytes.is_empty() {
             *output = None;
-        } else if let Some(event) = recorder.record(stream, bytes) {
-            run.append(vec![event]).await?;
         } else {
-            run.show(kind, bytes);
-            let delta = Delta { kind: kind.into(), data: bytes.clone() };
-            hurry.run_until_cancelled(run.console.send(run.last_seq(), delta)).await;
+            recorder.record(stream, bytes).await?;
         }
     }
-    Ok(())
+    recorder.finish().await
 }
 
 async fn feed_input(run: &Arc<Run>, console: Console, stdin: Option<ax_sandbox::Input>, handle: &Handle) -> Result<()> {

@@ -6,12 +6,13 @@ use ax_core::conversation::{Script, Tool};
 use ax_core::event::{CallOutcome, Event, Outcome, Stream};
 use ax_core::id::Seq;
 use ax_core::message::Media;
-use ax_core::output::{Excerpt, Recorder};
+use ax_core::output::Excerpt;
 use tokio_util::sync::CancellationToken;
 
 use super::{bash, file_tools, server_tool, skill_tools};
 use crate::error::Result;
 use crate::mcp::{self, Link};
+use crate::output::Recorder;
 use crate::run::Run;
 use crate::sandbox::{RunSandbox, changed};
 
@@ -82,9 +83,10 @@ pub(super) async fn run(
         network.log_repeats().await?;
     }
 
-    let mut capture =
-        Capture { run, excerpt: Excerpt::default(), held: Vec::new(), recorder: Recorder::new(Some(call.clone()), 0) };
+    let recorder = Recorder::new(run, Some(call.clone()), 0, stop.clone());
+    let mut capture = Capture { run, excerpt: Excerpt::default(), held: Vec::new(), recorder };
     let Ending { exit_code, mut trouble, unknown, images } = execute(&sandbox, tool, link, &mut capture, stop).await?;
+    capture.recorder.finish().await?;
     let files = match sandbox.snapshot(run).await {
         Ok(files) => Some(files),
         Err(error) => {
@@ -103,8 +105,7 @@ pub(super) async fn run(
     };
     let log = run.lock().await?;
     let files = files.and_then(|files| changed(&log, files));
-    let mut events = capture.recorder.finish();
-    events.extend((!images.is_empty()).then(|| Event::ToolImages { call: call.clone(), images }));
+    let mut events = Vec::from_iter((!images.is_empty()).then(|| Event::ToolImages { call: call.clone(), images }));
     events.push(Event::ToolFinished { call, name, outcome, output, exit_code, files });
     log.append(events).await?;
     Ok(None)
@@ -123,8 +124,7 @@ impl Capture<'_> {
         self.excerpt.push(bytes);
         self.held.extend_from_slice(bytes);
         if !self.excerpt.is_whole() && !self.held.is_empty() {
-            let event = self.recorder.record(Stream::Stdout, &std::mem::take(&mut self.held));
-            self.run.append(event.into_iter().collect()).await?;
+            self.recorder.record(Stream::Stdout, &std::mem::take(&mut self.held)).await?;
         }
         Ok(())
     }

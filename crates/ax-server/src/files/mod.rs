@@ -187,7 +187,7 @@ impl Files {
         {
             return Ok(());
         }
-        let named = kept_snapshots(&*server.store, atespace).await?;
+        let named = kept_snapshots(&*server.store, atespace, self.space(atespace)).await?;
         self.spare(atespace, &pinned, &named)?;
         roots.extend(pinned.into_iter().chain(named));
         self.lowers.retain(atespace, &roots);
@@ -206,12 +206,20 @@ impl Files {
     }
 }
 
-/// What events and resources name, and the memory of suspended Tasks.
-pub(crate) async fn kept_snapshots(store: &dyn Store, atespace: &Atespace) -> Result<Vec<SnapshotId>> {
+/// What events and resources name, and the memory of suspended Tasks. One that is lost already is left out, or else
+/// nothing could ever be freed again.
+pub(crate) async fn kept_snapshots(store: &dyn Store, atespace: &Atespace, space: Space) -> Result<Vec<SnapshotId>> {
     let tasks = records(store, Filter::Kind(Kind::Task, Some(atespace.clone())));
     let memories: Vec<_> =
         tasks.try_filter_map(|task| std::future::ready(Ok(task.summary.memory))).try_collect().await?;
-    Ok(store.snapshots(atespace).await?.into_iter().chain(memories.into_iter().flat_map(Memory::snapshots)).collect())
+    let mut named = store.snapshots(atespace).await?;
+    named.extend(memories.into_iter().flat_map(Memory::snapshots));
+    let (mut named, lost) = blocking(move || space.missing(&named).map(|lost| (named, lost))).await?;
+    if let Some(first) = lost.first() {
+        tracing::warn!("atespace {atespace} lacks {} snapshots that its runs name, such as {first}", lost.len());
+        named.retain(|snapshot| !lost.contains(snapshot));
+    }
+    Ok(named)
 }
 
 /// Removes a scratch folder. What cannot be removed now is removed at the next start.

@@ -148,7 +148,10 @@ impl Share {
             let page = server.store.read(record.id, after).await?;
             let Some(last) = page.last() else { break };
             after = last.seq;
-            page.iter().for_each(|entry| report.apply(&entry.event));
+            for mut entry in page {
+                crate::output::fetch(&server.files, record, &mut entry).await?;
+                report.apply(&entry.event);
+            }
         }
         let pins = report.files.values().map(|snapshot| server.files.pin(&record.name.atespace, *snapshot)).collect();
         Ok((report, pins))

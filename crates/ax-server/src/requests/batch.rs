@@ -8,17 +8,17 @@ use ax_core::event::{Creation, Event};
 use ax_core::resource::{Kind, Name};
 use ax_core::state::State;
 use ax_core::summary::Phase;
-use ax_store::{Filter, Record};
+use ax_store::{Filter, Record, Write};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::NewTask;
 use crate::caller::Caller;
 use crate::error::{Error, Result};
-use crate::run::{Change, Log, Run, commit, new_id};
+use crate::run::{Change, Log, Run, commit, commit_with, new_id};
 use crate::server::Server;
 use crate::task_model;
 
-const DELETES_AT_ONCE: usize = 64;
+const CLEARED_AT_ONCE: usize = 64;
 
 /// The batch and all of its new cases are one commit.
 pub(crate) async fn start_batch(
@@ -86,15 +86,18 @@ async fn settled_log(run: &Arc<Run>) -> Result<Log> {
     }
 }
 
-/// Deletes the cases that are to be made anew, and returns the names of the others.
+/// Frees the names of the cases that are to be made anew, and returns the names of the others.
 async fn clear_unfinished(run: &Arc<Run>, inputs: &[String], key: &str) -> Result<HashSet<String>> {
     let (mut kept, mut stale) = (HashSet::new(), Vec::new());
     let mut cases = run.server.records(Filter::ChildrenOf(run.id));
     while let Some(case) = cases.try_next().await? {
+        if case.summary.superseded {
+            continue;
+        }
         let index = case.name.name.rsplit('-').next().and_then(|index| index.parse::<usize>().ok());
         match case.summary.fate(index.and_then(|index| inputs.get(index)).map(String::as_str), key) {
             Fate::Keep => _ = kept.insert(case.name.name),
-            Fate::Replace => stale.push(case),
+            fate @ (Fate::Replace | Fate::Supersede) => stale.push((fate, case)),
             Fate::Conflict => {
                 return Err(Error::Conflict(format!(
                     "{} was started for another input than the list now has in its place; add new cases at the end, \
@@ -104,6 +107,23 @@ async fn clear_unfinished(run: &Arc<Run>, inputs: &[String], key: &str) -> Resul
             }
         }
     }
-    let delete = async |case: Record| super::delete(run.server, &case).await;
-    stream::iter(stale).map(Ok).try_for_each_concurrent(DELETES_AT_ONCE, delete).await.map(|()| kept)
+    let clear = async |(fate, case): (Fate, Record)| match fate {
+        Fate::Supersede => supersede(&super::open(run.server, &case)).await,
+        _ => super::delete(run.server, &case).await,
+    };
+    stream::iter(stale).map(Ok).try_for_each_concurrent(CLEARED_AT_ONCE, clear).await.map(|()| kept)
+}
+
+/// Keeps a failed case, with its log, its files and its children, under the first name of an earlier try that is free.
+async fn supersede(case: &Arc<Run>) -> Result<()> {
+    let mut attempt = 1;
+    loop {
+        let (log, name) = (case.lock().await?, batch::superseded_name(&case.name.name, attempt));
+        let rename =
+            Write::Rename { run: case.id, epoch: log.record().epoch, name: Name { name, ..case.name.clone() } };
+        match commit_with(case.server, vec![Change::Append(log, vec![Event::Superseded])], vec![rename]).await {
+            Err(Error::Exists(_)) => attempt += 1,
+            other => return other.map(drop),
+        }
+    }
 }

@@ -104,11 +104,11 @@ pub(crate) async fn commit_with(
 }
 
 fn stage(change: Change, writes: &mut Vec<Write>) -> Result<Staged> {
-    let mut create = |run: Arc<Run>, fork, summary: Summary, entries: Vec<Entry>, state| {
+    let mut create = |run: Arc<Run>, fork: Option<(RunId, Seq)>, summary: Summary, entries: Vec<Entry>, state| {
         let (id, name, summary, entries) = (run.id, run.name.clone(), Arc::new(summary), Arc::<[Entry]>::from(entries));
         writes.push(Write::Create { run: id, name: name.clone(), fork, summary: summary.clone() });
         writes.push(Write::Append { run: id, epoch: FIRST_EPOCH, entries: entries.clone(), summary: None });
-        let last_seq = entries.last().map_or(Seq(0), |entry| entry.seq);
+        let last_seq = entries.last().map(|entry| entry.seq).or(fork.map(|(_, seq)| seq)).unwrap_or_default();
         Staged {
             run,
             record: Record { id, name, epoch: FIRST_EPOCH, last_seq, summary },
@@ -152,7 +152,11 @@ fn finish(server: &'static Server, Staged { run, record, entries, after }: Stage
     let flood = |entry: &Entry| {
         matches!(
             entry.event,
-            Event::Output { .. } | Event::Egress { .. } | Event::StepStarted { .. } | Event::StepFinished { .. }
+            Event::Output { .. }
+                | Event::OutputStored(_)
+                | Event::Egress { .. }
+                | Event::StepStarted { .. }
+                | Event::StepFinished { .. }
         )
     };
     let quiet = !entries.is_empty() && entries.iter().all(flood);
@@ -169,7 +173,7 @@ fn finish(server: &'static Server, Staged { run, record, entries, after }: Stage
             if let (Ok(mut writer), Some(state), None) = (run.writer.try_lock(), state, &server.cluster) {
                 writer.get_or_insert(Writer { epoch: record.epoch, last_seq: record.last_seq, state: *state });
             }
-            server.feeds.appended(&record, entries);
+            server.feeds.appended(&record, entries, true);
             let is_own = server.peers().is_none() || (server.takes_runs() && ax_store::stays(&record.summary));
             if is_own && matches!(record.summary.need, Need::Driver | Need::Room) {
                 run.kick();
@@ -180,7 +184,7 @@ fn finish(server: &'static Server, Staged { run, record, entries, after }: Stage
                 entries.iter().for_each(|entry| writer.state.apply(entry));
                 writer.last_seq = record.last_seq;
             }
-            server.feeds.appended(&record, entries);
+            server.feeds.appended(&record, entries, false);
             if !quiet {
                 run.kick();
             }

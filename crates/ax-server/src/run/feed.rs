@@ -72,10 +72,10 @@ impl Default for Feeds {
 
 // A send fails only where nobody listens.
 impl Feeds {
-    pub(super) fn appended(&self, record: &Record, entries: Arc<[Entry]>) {
+    pub(super) fn appended(&self, record: &Record, entries: Arc<[Entry]>, is_new: bool) {
         self.commits.fetch_add(1, Ordering::Relaxed);
         self.drafts.lock().remove(&record.id);
-        if entries.iter().any(|entry| entry.seq == Seq(1) || Summary::heeds(&entry.event)) {
+        if is_new || entries.iter().any(|entry| Summary::heeds(&entry.event)) {
             self.notify(record.clone(), false);
         }
         let fed = || if entries.iter().all(is_small) { entries } else { Arc::default() };
@@ -257,6 +257,11 @@ impl Follower {
                 }
             }
         }
+    }
+
+    /// The run, no earlier than at the last event that was seen.
+    pub(crate) fn record(&self) -> &Record {
+        &self.record
     }
 
     /// Waits until the run is as `holds` wants it.

@@ -57,6 +57,12 @@ impl Gauge {
     }
 }
 
+/// In bytes, for a run that has `asked` for a limit or not.
+pub(crate) fn disk_limit(server: &Server, asked: Option<&Quantity>) -> u64 {
+    let limit = asked.or(server.config().sandbox.default_disk_limit.as_ref()).map(Quantity::whole);
+    limit.unwrap_or_else(|| DEFAULT_LIMIT.min(server.gauge.free().unwrap_or(u64::MAX) / 2))
+}
+
 pub(super) struct Allowance {
     folder: PathBuf,
     limit: u64,
@@ -65,9 +71,7 @@ pub(super) struct Allowance {
 
 impl Allowance {
     pub(super) fn new(server: &Server, folder: &Path, asked: Option<&Quantity>) -> Self {
-        let limit = asked.or(server.config().sandbox.default_disk_limit.as_ref()).map(Quantity::whole);
-        let limit = limit.unwrap_or_else(|| DEFAULT_LIMIT.min(server.gauge.free().unwrap_or(u64::MAX) / 2));
-        Self { folder: folder.into(), limit, exceeded: CancellationToken::new() }
+        Self { folder: folder.into(), limit: disk_limit(server, asked), exceeded: CancellationToken::new() }
     }
 
     /// The bytes that are left, unless the limit has been passed. It blocks.

@@ -28,7 +28,7 @@ use write::Job;
 use crate::{Error, Filter, PAGE_BYTES, Record, Resource, ServerId, Store, Write, need_columns, storage};
 
 /// One script for each format version, which leads to it from the version before.
-const MIGRATIONS: [&str; 1] = [include_str!("schema.sql")];
+const MIGRATIONS: [&str; 2] = [include_str!("schema.sql"), include_str!("version-2.sql")];
 /// Beside one connection each for writing, for the lease and for news.
 const READERS: usize = 8;
 

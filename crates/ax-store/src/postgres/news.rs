@@ -39,7 +39,10 @@ impl News {
                 vec![Self::Changed(*run), Self::Work]
             }
             Write::Append { run, summary: None, .. } => vec![Self::Appended(*run)],
-            Write::Create { run, .. } | Write::Append { run, .. } | Write::Delete { run, .. } => {
+            Write::Create { run, .. }
+            | Write::Append { run, .. }
+            | Write::Rename { run, .. }
+            | Write::Delete { run, .. } => {
                 vec![Self::Changed(*run)]
             }
             Write::Put(resource) => vec![Self::Edited(resource.id)],

@@ -12,7 +12,7 @@ use futures::future::join_all;
 
 use super::*;
 use crate::FIRST_EPOCH;
-use crate::suite::{append, create, creation, entry, summary};
+use crate::suite::{append, create, creation, entry, summary, synced};
 
 const LONG: Duration = Duration::from_secs(600);
 
@@ -46,6 +46,31 @@ async fn servers_that_start_together_migrate_once_and_a_newer_or_foreign_schema_
     sql(&foreign, "CREATE SCHEMA ax").await;
     sql(&foreign, "CREATE TABLE theirs ()").await;
     assert!(Postgres::connect(&foreign).await.err().unwrap().to_string().contains("another program's"));
+}
+
+#[tokio::test]
+async fn a_database_of_version_1_gets_its_cases_and_the_bases_of_its_pulls_back() {
+    let server = PostgresServer::shared();
+    let dsn = server.database();
+    let (batch, case) = (uuid::Uuid::now_v7(), uuid::Uuid::now_v7());
+    let of_case = Summary { draws_on: Some(RunId(batch)), idempotency_key: "\0".into(), ..summary(Need::Nothing) };
+    let rows = format!(
+        "INSERT INTO runs (key, id, atespace, kind, name, family, fork_seq, last_seq, epoch, need, summary)
+         VALUES (1, '{case}', 'default', 'task', 'b-0', '{batch}', 0, 2, 1, 0, '{}');
+         INSERT INTO events VALUES (1, 1, 0, '{}'), (1, 2, 0, '{}')",
+        serde_json::to_string(&of_case).unwrap(),
+        synced(1, 1).body().unwrap(),
+        synced(2, 2).body().unwrap(),
+    );
+    let start = "CREATE SCHEMA ax; CREATE TABLE ax_format AS SELECT 1::oid AS version;";
+    let old = Database::new(&dsn).unwrap().connect().await.unwrap().0;
+    old.batch_execute(&[start, MIGRATIONS[0], &rows].concat()).await.unwrap();
+
+    let store = joined(&dsn).await;
+    assert_eq!(store.list(Filter::ChildrenOf(RunId(batch)), None, 9).await.unwrap()[0].id.0, case);
+    let mut kept = store.snapshots(&Atespace::default()).await.unwrap();
+    kept.sort();
+    assert_eq!(kept, [ObjectId([1; 32]), ObjectId([2; 32])]);
 }
 
 #[tokio::test]

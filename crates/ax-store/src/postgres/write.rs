@@ -55,7 +55,7 @@ fn encode(write: &Write) -> Result<(String, Option<Name>), Error> {
         Write::Create { run, name, fork, summary } => {
             let write = json!({
                 "do": "create", "run": run, "atespace": name.atespace, "kind": name.kind.name(), "name": name.name,
-                "parent": summary.parent.as_ref().map(|parent| parent.run), "above": crate::above(summary),
+                "parent": summary.belongs_to(), "above": crate::above(summary),
                 "fork": fork.map(|fork| fork.0), "forkSeq": fork.map(|fork| fork.1), "stays": crate::stays(summary),
             });
             (summarize(write, summary)?, Some(name.clone()))
@@ -64,15 +64,19 @@ fn encode(write: &Write) -> Result<(String, Option<Name>), Error> {
             if !entries.is_sorted_by(|earlier, later| earlier.seq.next() == later.seq) {
                 return Err(Error::Stale);
             }
-            let (mut events, mut snapshots) = (Vec::new(), Vec::new());
+            let (mut events, mut snapshots, mut released) = (Vec::new(), Vec::new(), Vec::new());
             for entry in entries.iter() {
                 events.push(json!([entry.seq, entry.time.as_microsecond(), entry.body()?]));
-                let named = entry.event.files().into_iter().flat_map(|files| files.values());
-                snapshots.extend(named.map(|snapshot| json!([snapshot, entry.seq])));
+                snapshots.extend(entry.event.snapshots().map(|snapshot| json!([snapshot, entry.seq])));
+                released.extend(entry.event.released().iter().map(|snapshot| json!(snapshot)));
             }
             let mut write = json!({"do": "append", "run": run, "epoch": epoch.0});
-            (write["events"], write["snapshots"]) = (events.into(), snapshots.into());
+            (write["events"], write["snapshots"], write["released"]) =
+                (events.into(), snapshots.into(), released.into());
             (if let Some(summary) = summary { summarize(write, summary)? } else { write }, None)
+        }
+        Write::Rename { run, epoch, name } => {
+            (json!({"do": "append", "run": run, "epoch": epoch.0, "events": [], "name": name.name}), Some(name.clone()))
         }
         Write::Delete { run, epoch } => (json!({"do": "delete", "run": run, "epoch": epoch.0}), None),
         Write::Put(resource) => {

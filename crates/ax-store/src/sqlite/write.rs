@@ -17,6 +17,7 @@ pub(super) fn apply(connection: &Connection, write: &Write) -> Result<(), Error>
             append(connection, key, last_seq, entries)?;
             summary.as_ref().map_or(Ok(()), |summary| set_summary(connection, key, summary))
         }
+        Write::Rename { run, epoch, name } => rename(connection, owned(connection, *run, *epoch)?.0, name),
         Write::Delete { run, epoch } => delete(connection, owned(connection, *run, *epoch)?.0),
         Write::Put(resource) => super::resources::put(connection, resource),
         Write::Remove { id, version } => super::resources::remove(connection, *id, *version),
@@ -94,7 +95,24 @@ fn append(connection: &Connection, key: i64, mut last_seq: Seq, entries: &[Entry
                 .prepare_cached("INSERT OR IGNORE INTO snapshots (run, snapshot, seq) VALUES (?, ?, ?)")?
                 .execute(params![key, snapshot.0, seq.0])?;
         }
+        // A fork keeps what it shares.
+        for snapshot in event.released() {
+            connection
+                .prepare_cached(
+                    "DELETE FROM snapshots WHERE run = ?1 AND snapshot = ?2
+                     AND seq > (SELECT coalesce(max(fork_seq), 0) FROM runs WHERE fork_key = ?1)",
+                )?
+                .execute(params![key, snapshot.0])?;
+        }
     }
+    Ok(())
+}
+
+fn rename(connection: &Connection, key: i64, name: &Name) -> Result<(), Error> {
+    if read::find(connection, name)?.is_some() {
+        return Err(Error::Exists(name.clone()));
+    }
+    connection.prepare_cached("UPDATE runs SET name = ? WHERE key = ?")?.execute(params![name.name, key])?;
     Ok(())
 }
 

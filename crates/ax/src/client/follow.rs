@@ -44,12 +44,18 @@ pub(crate) struct Follower<'a> {
 
 impl<'a> Follower<'a> {
     pub(crate) fn new(client: &'a Client, run: Ref, after: u64, until: Until) -> Self {
-        let request = FollowRequest { run: Some(run), after, until: until.into(), deltas: false };
+        let request = FollowRequest { run: Some(run), after, until: until.into(), ..FollowRequest::default() };
         Self { link: Link::new(client), request, stream: None }
     }
 
     pub(crate) fn with_deltas(mut self) -> Self {
         self.request.deltas = true;
+        self
+    }
+
+    /// Output that is stored outside the log comes as `output_stored` events, without its data.
+    pub(crate) fn without_stored_output(mut self) -> Self {
+        self.request.fetch_output_after = u64::MAX;
         self
     }
 

@@ -4,10 +4,9 @@ use anyhow::Result;
 use ax_api::v1::follow_request::Until;
 use ax_core::event::Event;
 use ax_core::message::Message;
-use ax_core::resource::Kind;
 use serde_json::{Map, Value};
 
-use crate::client::{Client, Document, Follower};
+use crate::client::{Client, Follower};
 use crate::exit::{self, Code};
 use crate::output::{Lines, say};
 use crate::reference::One;
@@ -26,32 +25,28 @@ pub(super) struct Args {
 #[derive(clap::Args)]
 pub(super) struct Reading {
     #[command(flatten)]
-    run: One,
+    pub(super) run: One,
     /// Go on until the Task ends; a conversation is followed until Ctrl-C
     #[arg(short, long)]
     pub(super) follow: bool,
     /// Start after this event
     #[arg(long, value_name = "SEQ", default_value_t = 0)]
-    after: u64,
+    pub(super) after: u64,
     /// The form of the output; json is one event a line [default: text]
     #[arg(short, long, value_name = "FORMAT")]
     pub(super) output: Option<Lines>,
 }
 
 impl Reading {
-    pub(super) async fn open<'a>(&self, client: &'a Client) -> Result<(Kind, Follower<'a>)> {
-        let run = self.run.parse()?.get_run(client).await?;
-        Ok((run.kind, self.read(client, &run)))
-    }
-
-    pub(super) fn read<'a>(&self, client: &'a Client, run: &Document) -> Follower<'a> {
-        Follower::new(client, run.pinned(), self.after, if self.follow { Until::Ended } else { Until::Now })
+    pub(super) fn until(&self) -> Until {
+        if self.follow { Until::Ended } else { Until::Now }
     }
 }
 
 impl Args {
     pub(super) async fn execute(self, client: &Client) -> Result<Code> {
-        let (_, mut follower) = self.reading.open(client).await?;
+        let run = self.reading.run.parse()?.get_run(client).await?.pinned();
+        let mut follower = Follower::new(client, run, self.reading.after, self.reading.until()).without_stored_output();
         let as_json = self.reading.output.is_some();
         if !as_json {
             print_row("SEQ", "TIME", "TYPE", "DETAIL")?;

@@ -23,9 +23,12 @@ pub(super) struct Args {
     /// In every atespace
     #[arg(short = 'A', long)]
     all_atespaces: bool,
-    /// Put the runs' files into the archives too; otherwise they are lost
+    /// Put the runs' files into the archives, even if retention.files is false
     #[arg(long)]
     files: bool,
+    /// Archive only the logs; the runs' files are then lost
+    #[arg(long, conflicts_with = "files")]
+    drop_files: bool,
     /// Only print which runs would go
     #[arg(long)]
     dry_run: bool,
@@ -39,7 +42,7 @@ impl Args {
             atespace: if self.all_atespaces { "*".into() } else { client.atespace() },
             selector: self.selector.unwrap_or_default(),
             older_than: self.older_than.map(|age| age.to_string()).unwrap_or_default(),
-            files: self.files,
+            files: (self.files || self.drop_files).then_some(self.files),
             dry_run: self.dry_run,
         };
         let done = client.call(async |ax| ax.collect(request.clone()).await).await?;

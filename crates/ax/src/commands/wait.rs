@@ -138,7 +138,8 @@ pub(super) async fn until_ended(
 /// Follows the run's own log, because a watch would first send every other run.
 async fn wait_for_one(client: &Client, run: &mut Run) -> Result<()> {
     let pinned = run.document.pinned();
-    let mut follower = Follower::new(client, pinned.clone(), run.document.last_seq, Until::Ended);
+    let mut follower =
+        Follower::new(client, pinned.clone(), run.document.last_seq, Until::Ended).without_stored_output();
     let follow = async {
         let mut told = None;
         while run.is_open() {

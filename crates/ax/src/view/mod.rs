@@ -18,3 +18,8 @@ pub(crate) fn cause(reason: Option<Reason>, message: &str) -> String {
     let parts = [reason.map(|reason| reason.to_string()).unwrap_or_default(), message.into()];
     parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(": ")
 }
+
+/// Stands where output is missing.
+pub(crate) fn gap(bytes: u64) -> String {
+    format!("{bytes} bytes of output were past the run's limit, and are left out here")
+}

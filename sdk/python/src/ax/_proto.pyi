@@ -198,6 +198,23 @@ class ForkRequest(_message.Message):
     env: _containers.ScalarMap[str, str]
     def __init__(self, source: _Optional[_Union[Ref, _Mapping]] = ..., seq: _Optional[int] = ..., name: _Optional[str] = ..., agent: _Optional[str] = ..., model: _Optional[str] = ..., credentials: _Optional[_Union[Credentials, _Mapping]] = ..., idempotency_key: _Optional[str] = ..., command: _Optional[_Iterable[str]] = ..., env: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
+class SnapshotRequest(_message.Message):
+    __slots__ = ("run", "transient")
+    run: Ref
+    transient: bool
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., transient: _Optional[bool] = ...) -> None: ...
+
+class SnapshotResponse(_message.Message):
+    __slots__ = ("seq", "files")
+    class FilesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    seq: int
+    files: _containers.ScalarMap[str, str]
+    def __init__(self, seq: _Optional[int] = ..., files: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
 class ForwardRequest(_message.Message):
     __slots__ = ("open", "data")
     class Open(_message.Message):
@@ -300,7 +317,7 @@ class ForksResponse(_message.Message):
     def __init__(self, items: _Optional[_Iterable[_Union[Resource, _Mapping]]] = ..., total: _Optional[int] = ...) -> None: ...
 
 class FollowRequest(_message.Message):
-    __slots__ = ("run", "after", "until", "deltas")
+    __slots__ = ("run", "after", "until", "deltas", "fetch_output_after")
     class Until(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         UNTIL_NOW: _ClassVar[FollowRequest.Until]
@@ -313,7 +330,8 @@ class FollowRequest(_message.Message):
     after: int
     until: FollowRequest.Until
     deltas: bool
-    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., after: _Optional[int] = ..., until: _Optional[_Union[FollowRequest.Until, str]] = ..., deltas: _Optional[bool] = ...) -> None: ...
+    fetch_output_after: int
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., after: _Optional[int] = ..., until: _Optional[_Union[FollowRequest.Until, str]] = ..., deltas: _Optional[bool] = ..., fetch_output_after: _Optional[int] = ...) -> None: ...
 
 class Event(_message.Message):
     __slots__ = ("seq", "json")
@@ -328,14 +346,10 @@ class Delta(_message.Message):
         KIND_UNSPECIFIED: _ClassVar[Delta.Kind]
         KIND_TEXT: _ClassVar[Delta.Kind]
         KIND_THOUGHT: _ClassVar[Delta.Kind]
-        KIND_STDOUT: _ClassVar[Delta.Kind]
-        KIND_STDERR: _ClassVar[Delta.Kind]
         KIND_PROGRESS: _ClassVar[Delta.Kind]
     KIND_UNSPECIFIED: Delta.Kind
     KIND_TEXT: Delta.Kind
     KIND_THOUGHT: Delta.Kind
-    KIND_STDOUT: Delta.Kind
-    KIND_STDERR: Delta.Kind
     KIND_PROGRESS: Delta.Kind
     kind: Delta.Kind
     data: bytes

@@ -121,7 +121,7 @@ class Delta:
     """Something live that is not in the log, such as tokens. Some are missed while a stream reconnects."""
 
     kind: str
-    """`text`, `thought`, `stdout`, `stderr` or `progress`."""
+    """`text`, `thought` or `progress`."""
     text: str
 
 

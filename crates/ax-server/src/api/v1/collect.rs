@@ -23,7 +23,7 @@ pub(super) async fn collect(
     };
     let (before, mut response) = (server.files.stored_bytes(&atespaces).await?, CollectResponse::default());
     if let Some(older_than) = older_than.or(policy.max_age).map(|age| age.duration()) {
-        let (files, dry_run) = (request.files || policy.files, request.dry_run);
+        let (files, dry_run) = (request.files.unwrap_or(!policy.drops_files), request.dry_run);
         let gone = Sweep { caller, atespace, selector, older_than, files, dry_run }.run(server).await?;
         response.runs = gone.iter().map(crate::requests::reference).collect();
     }

@@ -16,9 +16,10 @@ use crate::api::Outbox;
 use crate::caller::Caller;
 use crate::cluster::{Cluster, Errand};
 use crate::error::{Error, Result};
-use crate::requests;
+use crate::files::Files;
 use crate::run::{Follower, Input, Seen};
 use crate::server::Server;
+use crate::{output, requests};
 
 /// How soon a follower who wants deltas notices that another server has taken the run.
 const LOOK_AGAIN: Duration = Duration::from_millis(500);
@@ -34,8 +35,8 @@ pub(super) async fn follow(
     let progress = watch::Sender::new(Seq(request.after));
     let here = || async {
         let after = *progress.borrow();
-        relay(Follower::new(server, record.id, after).await?, request.until(), |_| request.deltas, &outbox, &progress)
-            .await
+        let (follower, fetch_after) = (Follower::new(server, record.id, after).await?, Seq(request.fetch_output_after));
+        relay(&server.files, follower, request.until(), fetch_after, |_| request.deltas, &outbox, &progress).await
     };
     let Some(cluster) = server.peers().filter(|_| request.deltas && request.until() != Until::Now) else {
         return here().await;
@@ -95,8 +96,10 @@ async fn relay_from(
 }
 
 async fn relay(
+    files: &Files,
     mut follower: Follower,
     until: Until,
+    fetch_after: Seq,
     wants: impl Fn(&Delta) -> bool,
     outbox: &Outbox<Update>,
     progress: &watch::Sender<Seq>,
@@ -104,7 +107,10 @@ async fn relay(
     let send = |update| outbox.send(Update { update: Some(update) });
     loop {
         match follower.next().await? {
-            Seen::Entry(entry) => {
+            Seen::Entry(mut entry) => {
+                if entry.seq > fetch_after {
+                    output::fetch(files, follower.record(), &mut entry).await?;
+                }
                 send(update::Update::Event(v1::Event { seq: entry.seq.0, json: serde_json::to_string(&entry)? }))
                     .await?;
                 progress.send_replace(entry.seq);
@@ -138,10 +144,11 @@ pub(super) async fn attach(
     let run = requests::open(server, &record);
     let follower = Follower::new(server, record.id, Seq(open.after)).await?;
     let progress = watch::Sender::new(Seq(open.after));
-    run.console.attach(&outbox.0, progress.subscribe());
+    run.console.attach(progress.subscribe());
     // It outlives this function, so that a client that dies still ends the input.
     tokio::spawn(pass_input(requests, run.console.input.clone()));
-    relay(follower, Until::Settled, |delta| delta.kind() == delta::Kind::Progress, &outbox, &progress).await
+    let is_progress = |delta: &Delta| delta.kind() == delta::Kind::Progress;
+    relay(&server.files, follower, Until::Settled, Seq(open.fetch_output_after), is_progress, &outbox, &progress).await
 }
 
 async fn pass_input(mut requests: Streaming<AttachRequest>, console: mpsc::Sender<Input>) -> Option<()> {

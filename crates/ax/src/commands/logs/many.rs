@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use ax_core::event::{Event, Stream};
 
-use super::{Reading, spoken};
+use super::{Reader, Window, spoken};
 use crate::client::{CONCURRENT_CALLS, Client, Document};
 use crate::each::for_each;
 use crate::exit::Code;
@@ -15,20 +15,20 @@ use crate::output::{self, note};
 
 const FOLLOWED_AT_ONCE: usize = 128;
 
-pub(super) async fn show(client: &Client, tasks: &[Document], reading: &Reading, to: Option<&Path>) -> Result<Code> {
+pub(super) async fn show(client: &Client, tasks: &[Document], window: &Window, to: Option<&Path>) -> Result<Code> {
     if let Some(folder) = to {
         fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
     }
     let at_once = match to {
-        _ if reading.follow => FOLLOWED_AT_ONCE,
+        _ if window.reading.follow => FOLLOWED_AT_ONCE,
         Some(_) => CONCURRENT_CALLS,
         None => 1,
     };
-    Ok(for_each(tasks, at_once, async |task| show_one(client, task, reading, to).await).await)
+    Ok(for_each(tasks, at_once, async |task| show_one(client, task, window, to).await).await)
 }
 
-async fn show_one(client: &Client, task: &Document, reading: &Reading, to: Option<&Path>) -> Result<()> {
-    let (name, as_json) = (&task.metadata.name, reading.output.is_some());
+async fn show_one(client: &Client, task: &Document, window: &Window, to: Option<&Path>) -> Result<()> {
+    let (name, as_json) = (&task.metadata.name, window.is_json());
     let mut sink = match to {
         Some(folder) => Sink::files(folder, name, as_json)?,
         None => Sink::Lines {
@@ -36,8 +36,8 @@ async fn show_one(client: &Client, task: &Document, reading: &Reading, to: Optio
             begun: [const { Vec::new() }; 2],
         },
     };
-    let mut follower = reading.read(client, task);
-    while let Some((entry, _)) = follower.next_event().await? {
+    let mut reader = Reader::open(client, task, window).await?;
+    while let Some(entry) = reader.next().await? {
         match &entry.event {
             _ if as_json => {
                 let Some(entry) = spoken(entry) else { continue };
@@ -46,7 +46,7 @@ async fn show_one(client: &Client, task: &Document, reading: &Reading, to: Optio
                 sink.write(Stream::Stdout, format!("{object}\n").as_bytes())?;
             }
             Event::Output { stream, data, .. } => sink.write(*stream, data.bytes())?,
-            Event::OutputDropped { bytes } => note!("[{name}] [{bytes} bytes of output were past the log's limit]"),
+            Event::OutputDropped { bytes } => note!("[{name}] [ax: {}]", crate::view::gap(*bytes)),
             _ => {}
         }
     }

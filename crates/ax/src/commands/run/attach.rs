@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use ax_api::v1::attach_request::Request;
-use ax_api::v1::{self, AttachRequest, FollowRequest, Ref};
+use ax_api::v1::{AttachRequest, FollowRequest, Ref};
 use ax_core::egress::{Verdict, tells_of_no_network};
 use ax_core::event::{Event, Stream};
 use tokio::signal::unix::{SignalKind, signal};
@@ -73,16 +73,6 @@ pub(super) async fn attach(client: &Client, task: &Ref, source: Source) -> Resul
     Ok(Parting::Signalled(kind.as_raw_value()))
 }
 
-/// How far the output has come, relative to the log's limit.
-#[derive(PartialEq)]
-enum Overflow {
-    Below,
-    /// Output has come as deltas.
-    Live,
-    /// The log now repeats the end of those deltas.
-    Repeating,
-}
-
 struct Screen<'a> {
     client: &'a Client,
     task: &'a Ref,
@@ -91,7 +81,6 @@ struct Screen<'a> {
     running: bool,
     /// Only while the command runs: before that, Ctrl-C has to cancel.
     raw: Option<Raw>,
-    overflow: Overflow,
     explain_at: Option<Instant>,
     step: StepView<'a>,
     /// The command has printed what programs print when a name does not resolve.
@@ -101,18 +90,7 @@ struct Screen<'a> {
 impl<'a> Screen<'a> {
     fn new(client: &'a Client, task: &'a Ref, source: Source) -> Self {
         let (explain_at, step) = (Some(Instant::now() + PATIENCE), StepView::new(client));
-        Self {
-            client,
-            task,
-            source,
-            seq: 0,
-            running: false,
-            raw: None,
-            overflow: Overflow::Below,
-            explain_at,
-            step,
-            wanted_network: false,
-        }
+        Self { client, task, source, seq: 0, running: false, raw: None, explain_at, step, wanted_network: false }
     }
 
     /// Shows what comes over one connection. The inner error is what ended that connection.
@@ -142,7 +120,7 @@ impl<'a> Screen<'a> {
                     self.seq = entry.seq.0;
                     self.event(entry.event).await?;
                 }
-                Ok(Update::Delta(delta)) => self.delta(delta).await?,
+                Ok(Update::Delta(delta)) => note!("{}", text::line(String::from_utf8_lossy(&delta.data).trim_end())),
                 Ok(Update::Gap) => {}
                 Ok(Update::End(task)) => return Ok(Ok(task)),
                 Err(status) => return Ok(Err(status)),
@@ -156,16 +134,12 @@ impl<'a> Screen<'a> {
         }
         match event {
             Event::Resumed if !self.running => self.explain_at = Some(Instant::now() + PATIENCE),
-            Event::Output { .. } if self.overflow == Overflow::Repeating => {}
             Event::Output { stream, data, .. } => {
                 let is_for_people = stream == Stream::Stderr || self.source == Source::Terminal;
                 self.wanted_network |= is_for_people && tells_of_no_network(&String::from_utf8_lossy(data.bytes()));
                 write(stream, data.bytes().to_vec()).await?;
             }
-            Event::OutputDropped { bytes } if self.overflow == Overflow::Below => {
-                note!("[{bytes} bytes of output were past the log's limit]");
-            }
-            Event::OutputDropped { .. } => self.overflow = Overflow::Repeating,
+            Event::OutputDropped { bytes } => self.aside(&crate::view::gap(bytes)),
             Event::Egress { decision, repeats: 0 } if decision.verdict != Verdict::Allowed => {
                 self.aside(&decision.to_string())
             }
@@ -176,7 +150,7 @@ impl<'a> Screen<'a> {
                 self.aside(&format!("answer with `{}` or `{}`", hint("approve"), hint("deny")));
             }
             Event::Started => {
-                (self.overflow, self.explain_at) = (Overflow::Below, None);
+                self.explain_at = None;
                 self.set_running(true)?;
             }
             Event::Interrupted => {
@@ -191,15 +165,6 @@ impl<'a> Screen<'a> {
             _ => {}
         }
         Ok(())
-    }
-
-    async fn delta(&mut self, delta: v1::Delta) -> Result<()> {
-        let Some(stream) = output::stream_of(&delta) else {
-            note!("{}", text::line(String::from_utf8_lossy(&delta.data).trim_end()));
-            return Ok(());
-        };
-        self.overflow = Overflow::Live;
-        write(stream, delta.data).await
     }
 
     /// A line of ax's own among the command's output.

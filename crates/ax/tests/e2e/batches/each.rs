@@ -103,3 +103,23 @@ fn the_cases_share_one_budget_and_go_on_when_it_is_raised() {
     assert_eq!(model.requests().len(), 2);
     assert_eq!((run(6).out.as_str(), model.requests().len()), ("6 completed", 6));
 }
+
+#[test]
+fn running_a_batch_again_keeps_its_failed_cases_until_it_is_deleted() {
+    let rig = Rig::new();
+    rig.write("cases", "0\n1\n");
+    let run = |script| rig.run(&["run", "--name", "b", "--each", "cases", "--", "sh", "-c", script]).code;
+    assert_eq!(run("echo first | tee file; exit $AX_INPUT"), 1);
+    assert_eq!(run("echo second; exit $AX_INPUT"), 1);
+    assert_eq!(run("echo third"), 0);
+    assert_eq!(
+        ["b-0", "b-1-try1", "b-1-try2", "b-1"].map(|case| rig.ax(&["logs", case])),
+        ["first", "first", "second", "third"]
+    );
+    assert!(rig.ax(&["diff", "b-1-try1"]).contains("+first"));
+    rig.crash();
+    assert_eq!(rig.ax(&["get", "tasks", "-l", "batch=b", "-o", "name"]), "task/b-0\ntask/b-1");
+    assert_eq!(rig.ax(&["get", "tasks", "-l", "superseded-in=b", "-o", "name"]).lines().count(), 2);
+    rig.ax(&["delete", "b"]);
+    assert_eq!(rig.ax(&["get", "tasks", "-o", "name"]), "");
+}

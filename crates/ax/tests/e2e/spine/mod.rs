@@ -2,6 +2,7 @@
 
 mod daemon;
 mod isolation;
+mod output;
 mod planner;
 mod recovery;
 mod run;

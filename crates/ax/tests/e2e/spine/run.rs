@@ -7,7 +7,7 @@ use std::os::unix::fs::symlink;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::rig::{Rig, finish, is_running, signal, until};
+use crate::rig::{Rig, finish, is_running, signal};
 
 #[test]
 fn a_command_sees_the_folder_and_its_exit_code_is_recorded() {
@@ -99,21 +99,6 @@ fn deleting_a_running_task_leaves_no_process_and_frees_its_name() {
     rig.ax(&["delete", "job"]);
     assert!(!is_running(&marker));
     assert_eq!(rig.ax(&["run", "--name", "job", "--", "echo", "again"]), "again");
-}
-
-#[test]
-fn a_flood_of_output_is_bounded_on_disk_and_in_memory_and_keeps_its_end() {
-    let rig = Rig::new();
-    rig.ax(&["run", "-d", "--name", "flood", "--", "sh", "-c", "yes | head -c 1000000000; echo the end"]);
-    until(|| (rig.status("flood")["phase"] == "Completed").then_some(()));
-    let status = fs::read_to_string(format!("/proc/{}/status", rig.server_pid())).unwrap();
-    let kib =
-        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")?.parse::<u64>().ok());
-    assert!(kib.unwrap() < 200 << 10, "{status}");
-    let stored: u64 = fs::read_dir(rig.home()).unwrap().map(|file| file.unwrap().metadata().unwrap().len()).sum();
-    assert!(stored < 150 << 20, "{stored}");
-    let logs = rig.run(&["logs", "flood"]);
-    assert!(logs.out.ends_with("y\nthe end") && logs.out.len() < 34 << 20 && !logs.err.is_empty(), "{}", logs.err);
 }
 
 #[test]

@@ -5,7 +5,6 @@ use std::io::Read;
 use std::path::PathBuf;
 
 use super::{last_seq, look};
-use crate::manifests::contents;
 use crate::rig::{Rig, finish, until};
 
 const FILL: [&str; 4] = ["--", "sh", "-c", "head -c 1000000 /dev/urandom > data; sha256sum data > sum"];
@@ -24,7 +23,7 @@ fn gc_archives_old_runs_and_frees_all_but_what_forks_and_live_runs_need() {
     rig.ax(&["fork", "source", "--name", "live", "--", "sleep", "1000"]);
     assert_eq!(rig.ax(&["gc", "--older-than", "1h"]), "");
     assert_eq!(rig.ax(&["gc", "--older-than", "0s", "--dry-run"]).lines().count(), 2);
-    let done = rig.json(&["gc", "--older-than", "0s", "--files"]);
+    let done = rig.json(&["gc", "--older-than", "0s"]);
     assert!((900_000..1_100_000).contains(&done["freedBytes"].as_u64().unwrap()), "{done}");
     assert_eq!(rig.ax(&["get", "-o", "name"]), "task/live");
     for archive in archives(done["archive"].as_str().unwrap().into()) {
@@ -45,11 +44,10 @@ fn files_that_a_reader_kept_through_a_collection_go_when_it_leaves() {
     reader.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
     rig.ax(&["delete", "task/t"]);
     rig.ax(&["gc", "--older-than", "1h"]);
-    let packs = || contents(&rig.home().join("snapshots/packs"));
-    assert!(!packs().is_empty());
+    assert!(rig.has_snapshots());
     reader.kill().unwrap();
     finish(reader);
-    until(|| packs().is_empty().then_some(()));
+    until(|| (!rig.has_snapshots()).then_some(()));
 }
 
 #[test]
@@ -60,11 +58,11 @@ fn a_kill_during_gc_loses_no_run() {
     }
     rig.ax(&["wait", "--all"]);
     let client = rig.spawn(&["gc", "--older-than", "0s", "--files"]);
-    until(|| archives(rig.home().join("archive")).pop());
+    until(|| archives(rig.server_folder().join("archive")).pop());
     rig.crash();
     assert_eq!(finish(client).code, 0);
     until(|| rig.ax(&["get", "-o", "name"]).is_empty().then_some(()));
-    for archive in archives(rig.home().join("archive")) {
+    for archive in archives(rig.server_folder().join("archive")) {
         rig.ax(&["import", archive.to_str().unwrap()]);
     }
     assert_eq!(rig.ax(&["get", "-o", "name"]).lines().count(), 40);
@@ -75,7 +73,46 @@ fn a_policy_archives_runs_by_itself() {
     let mut rig = Rig::new();
     rig.configure("retention: {max_age: 1s, archive: old}");
     rig.ax(&["run", "-d", "--name", "live", "--", "sleep", "1000"]);
-    rig.ax(&["run", "--", "echo", "remembered"]);
+    rig.ax(&["run", "--name", "t", "--", "sh", "-c", "echo remembered > file"]);
     until(|| (rig.ax(&["get", "-o", "name"]) == "task/live").then_some(()));
-    assert!(fs::read_to_string(&archives(rig.folder.path().join("old"))[0]).unwrap().contains("remembered"));
+    let other = Rig::new();
+    other.ax(&["import", archives(rig.folder.path().join("old"))[0].to_str().unwrap()]);
+    assert!(other.ax(&["diff", "t"]).contains("+remembered"));
+}
+
+#[test]
+fn files_are_left_out_of_an_archive_only_when_that_is_asked_for() {
+    for (config, flag, is_kept) in [
+        ("{}", "--drop-files", false),
+        ("retention: {files: false}", "-A", false),
+        ("retention: {files: false}", "--files", true),
+    ] {
+        let mut rig = Rig::new();
+        rig.configure(config);
+        rig.ax(&["run", "--name", "t", "--", "sh", "-c", "echo work > file"]);
+        let done = rig.json(&["gc", "--older-than", "0s", flag]);
+        rig.ax(&["import", archives(done["archive"].as_str().unwrap().into())[0].to_str().unwrap()]);
+        assert_eq!(rig.ax(&["diff", "t"]).contains("+work"), is_kept, "{config} {flag}");
+    }
+}
+
+#[test]
+fn every_kind_of_run_that_gc_archives_can_be_imported() {
+    let rig = Rig::new();
+    rig.write("w.yaml", "kind: Workspace\nmetadata: {name: w}\nspec: {setup: {commands: ['echo set > up']}}");
+    rig.ax(&["apply", "-f", "w.yaml"]);
+    rig.write("cases", "true\nfalse\n");
+    for _ in 0..2 {
+        rig.refused(&["run", "--name", "b", "--each", "cases", "-w", "w", "--", "sh", "-c", "$AX_INPUT"]);
+    }
+    rig.ax(&["fork", "b-0", "--name", "fork"]);
+    rig.ax(&["wait", "fork"]);
+    let done = rig.json(&["gc", "--older-than", "0s"]);
+    let imported = archives(done["archive"].as_str().unwrap().into());
+    assert!(imported.len() >= 5 && imported.len() == done["items"].as_array().unwrap().len(), "{done}");
+    let other = Rig::new();
+    for archive in imported {
+        other.ax(&["import", archive.to_str().unwrap()]);
+    }
+    assert_eq!(look(&other, "b-1-try1", &last_seq(&other, "b-1-try1"), "cat up"), "set");
 }
