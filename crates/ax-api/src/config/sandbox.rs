@@ -1,9 +1,10 @@
 //! The operator's settings for every sandbox.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use ax_core::id::Atespace;
-use ax_core::quantity::Quantity;
+use ax_core::quantity::{Quantity, Span};
 
 use crate::yaml::Field;
 
@@ -17,6 +18,9 @@ pub struct Sandbox {
     /// A run goes without a CPU or memory limit that the host cannot enforce, and does not fail.
     pub allow_unenforced_limits: bool,
     pub default_disk_limit: Option<Quantity>,
+    pub default_memory_limit: Option<Quantity>,
+    /// The time between two snapshots of a sandbox whose files keep changing.
+    pub snapshot_interval: Option<Duration>,
     /// How many Tasks run at once.
     pub max_tasks: Option<u32>,
     /// The registries that everybody may pull from, though they are not public.
@@ -53,9 +57,11 @@ fn usual(name: &str) -> &str {
 
 impl Sandbox {
     pub(super) fn read(sandbox: &Field<'_>) -> Self {
-        let [unenforced, disk, tasks, registries, default, required, runtimes] = sandbox.keys([
+        let [unenforced, disk, memory, interval, tasks, registries, default, required, runtimes] = sandbox.keys([
             "allow_unenforced_limits",
             "default_disk_limit",
+            "default_memory_limit",
+            "snapshot_interval",
             "max_tasks",
             "open_registries",
             "runtime",
@@ -69,6 +75,12 @@ impl Sandbox {
         let mut read = Self {
             allow_unenforced_limits: unenforced.choice(&[("true", true), ("false", false)]).unwrap_or(false),
             default_disk_limit: disk.parse("a size such as 20Gi", |text| text.parse().ok()),
+            default_memory_limit: memory.parse("a size above zero, such as 4Gi", |text| {
+                text.parse().ok().filter(|size: &Quantity| size.whole() > 0)
+            }),
+            snapshot_interval: interval.parse("a duration above zero, such as 30s", |text| {
+                text.parse().ok().as_ref().map(Span::duration).filter(|interval| !interval.is_zero())
+            }),
             max_tasks: tasks.integer(1..=100_000),
             open_registries: registries.items().iter().filter_map(registry).collect(),
             runtimes: runtimes.entries().into_iter().filter_map(|(name, field)| Runtime::read(name, &field)).collect(),

@@ -9,6 +9,8 @@ use crate::message::{Content, Media, Message, ToolCall, ToolResult, USER};
 
 pub(super) const UNKNOWN: &str = "Outcome unknown: this call was cut off, and may or may not have had its effect. \
     The files are as they were before it, and no background process is running any more.";
+pub(super) const FORKED: &str = "Outcome unknown: the conversation was forked while this call ran. The files hold what \
+    it had written by then, and no process is running any more.";
 pub(super) const NOT_RUN: &str = "Not run: the turn ended first.";
 
 #[derive(Debug, Clone)]

@@ -30,6 +30,8 @@ pub struct Turn {
     pub(super) pending: Option<Question>,
     /// An intent is logged, and its result is not.
     pub(super) in_flight: bool,
+    /// A snapshot was logged in the middle of the tool call under way.
+    has_snapshot_of_call: bool,
     /// Failed calls in a row, and when to try again.
     pub(super) failures: u32,
     pub(super) retry_at: Option<Timestamp>,
@@ -80,6 +82,7 @@ impl Turn {
             parked: None,
             pending: None,
             in_flight: false,
+            has_snapshot_of_call: false,
             failures: 0,
             retry_at: None,
             replies: 0,
@@ -113,11 +116,16 @@ impl Turn {
     pub(super) fn apply(&mut self, entry: &Entry, history: &mut History) {
         self.journal.apply(&entry.event, self.pending.as_ref());
         match &entry.event {
-            Event::Forked(fork) => self.inherit(Reason::Forked, fork.agent.as_ref()),
+            Event::SnapshotTaken { .. } => self.has_snapshot_of_call = true,
+            Event::Forked(fork) => {
+                let running = self.calls.iter_mut().filter(|call| call.starts > 0 && self.has_snapshot_of_call);
+                running.for_each(|call| call.finish(CallOutcome::Unknown, tools::FORKED));
+                self.inherit(Reason::Forked, fork.agent.as_ref());
+            }
             Event::Imported => self.inherit(Reason::Imported, None),
             Event::Waiting { reason, .. } => self.parked = Some(*reason),
             Event::Resumed => (self.parked, self.inherited) = (None, false),
-            Event::Interrupted => self.in_flight = false,
+            Event::Interrupted => (self.in_flight, self.has_snapshot_of_call) = (false, false),
             Event::ContextExceeded { .. } | Event::Compacted { .. } => (self.in_flight, self.failures) = (false, 0),
             Event::CancelRequested => self.cancelled = true,
             Event::ModelCalled | Event::AgentCalled { .. } => {
@@ -152,7 +160,7 @@ impl Turn {
             }
             Event::ApprovalDecided { approved, comment, .. } => self.decided(*approved, comment, history),
             Event::ToolStarted { call, repeatable } => {
-                self.in_flight = true;
+                (self.in_flight, self.has_snapshot_of_call) = (true, false);
                 if let Some(call) = self.call_mut(call) {
                     (call.starts, call.repeatable) = (call.starts + 1, *repeatable);
                 }

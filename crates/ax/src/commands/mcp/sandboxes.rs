@@ -22,7 +22,7 @@ const LARGEST_TEXT: usize = 16 << 20;
 const LONGEST_STEP_NAME: usize = 200;
 const LONGEST_NAME: usize = 40;
 /// Joins the two streams, so that their lines stay in order.
-const RUN: &str = r#"exec sh -c "$1" 2>&1"#;
+const JOIN: &str = "exec 2>&1;";
 const WRITE: &str = r#"exec 2>&1; mkdir -p -- "$(dirname -- "$1")" && cat > "$1""#;
 
 pub(super) struct Sandboxes<'a> {
@@ -59,9 +59,9 @@ impl<'a> Sandboxes<'a> {
     pub(super) async fn answer(&self, Call { sandbox, action }: Call, cancelled: &CancellationToken) -> Result<Answer> {
         let sandbox = self.find(&sandbox).await?;
         let mut steps = sandbox.steps.lock().await;
-        let command = |name: &str, script: &str, argument: &str, seconds: u64| Command {
+        let command = |name: &str, script: &[&str], seconds: u64| Command {
             name: name.chars().take(LONGEST_STEP_NAME).collect(),
-            argv: ["sh", "-c", script, "sh", argument].map(String::from).into(),
+            argv: ["sh", "-c"].iter().chain(script).map(|word| (*word).into()).collect(),
             timeout_milliseconds: seconds.saturating_mul(1000),
             ..Command::default()
         };
@@ -69,12 +69,16 @@ impl<'a> Sandboxes<'a> {
             Action::Run { command: line, timeout_seconds } => {
                 ensure!(!line.trim().is_empty(), "the command is empty");
                 let seconds = timeout_seconds.filter(|seconds| *seconds > 0).unwrap_or(USUAL_TIMEOUT);
-                return self.run(&sandbox, &mut steps, command(&line, RUN, &line, seconds), cancelled).await;
+                return self
+                    .run(&sandbox, &mut steps, command(&line, &[&format!("{JOIN} {line}")], seconds), cancelled)
+                    .await;
             }
             Action::WriteFile { path, content } => {
                 ensure!(content.len() < LARGEST_TEXT, "the content is over the limit of 16 MiB for one message");
-                let write =
-                    Command { stdin: content.into(), ..command(&format!("write {path}"), WRITE, &path, USUAL_TIMEOUT) };
+                let write = Command {
+                    stdin: content.into(),
+                    ..command(&format!("write {path}"), &[WRITE, "sh", &path], USUAL_TIMEOUT)
+                };
                 return self.run(&sandbox, &mut steps, write, cancelled).await;
             }
             Action::ReadFile { path, first_line } => page(&self.read(&sandbox, &path).await?, first_line),
@@ -154,7 +158,9 @@ impl<'a> Sandboxes<'a> {
             Err(why) => return Ok(Answer::failure(format!("{why}\n[Step {step}.{notes}]"))),
         };
         let (start, code) = (if output.truncated { "[The start is left out.]\n" } else { "" }, output.exit_code);
-        let text = format!("{start}{}\n[Step {step}: exit code {code}.{notes}]", ends(output.stdout.trim_end()));
+        // The shell reports a first line that it cannot parse before it has joined the streams.
+        let printed = output.stdout + &output.stderr;
+        let text = format!("{start}{}\n[Step {step}: exit code {code}.{notes}]", ends(printed.trim_end()));
         Ok(Answer { text: text.trim_start_matches('\n').into(), is_error: code != 0 })
     }
 
@@ -218,10 +224,13 @@ impl<'a> Sandboxes<'a> {
             "a name has 1 to {LONGEST_NAME} letters, digits, - and _"
         );
         ensure!(name != MAIN && !self.forks.borrow().contains_key(&name), "there is a sandbox {name:?} already");
-        let (latest, step) = (steps.len() - 1, step.unwrap_or(steps.len() - 1));
+        let (latest, is_now) = (steps.len() - 1, step.is_none());
+        let step = step.unwrap_or(latest);
+        let seq = *steps.get(step).with_context(|| format!("there is no step {step}; the latest is {latest}"))?;
         let request = ForkRequest {
             source: Some(source.run.clone()),
-            seq: *steps.get(step).with_context(|| format!("there is no step {step}; the latest is {latest}"))?,
+            // Background processes may have written since the latest step.
+            seq: if is_now { 0 } else { seq },
             name: format!("{}-{name}", self.prefix),
             idempotency_key: random_id(),
             ..ForkRequest::default()

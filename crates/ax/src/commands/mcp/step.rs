@@ -19,6 +19,7 @@ const UNKNOWN: &str = "Outcome unknown: the command was cut off, and may have re
 pub(super) struct Output {
     pub(super) exit_code: i32,
     pub(super) stdout: String,
+    pub(super) stderr: String,
     pub(super) truncated: bool,
 }
 
