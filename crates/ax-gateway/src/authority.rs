@@ -22,7 +22,8 @@ pub(crate) struct Authority(CertifiedIssuer<'static, KeyPair>);
 impl Authority {
     pub(crate) fn new() -> Result<Self, rcgen::Error> {
         let mut params = CertificateParams::default();
-        params.distinguished_name.push(DnType::CommonName, "ax gateway");
+        // An image's trust store outlasts the server, and some clients tell authorities apart only by their names.
+        params.distinguished_name.push(DnType::CommonName, format!("ax gateway {}", uuid::Uuid::new_v4().simple()));
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         CertifiedIssuer::self_signed(params, KeyPair::generate()?).map(Self)
@@ -45,7 +46,8 @@ impl Authority {
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_single_cert(chain, PrivateKeyDer::Pkcs8(key.serialize_der().into()))?;
-        config.alpn_protocols = vec![b"http/1.1".into()];
+        // The first that the client offers is chosen. HTTP/2 comes last, since the server may not speak it.
+        config.alpn_protocols = vec![b"http/1.1".into(), b"http/1.0".into(), crate::http2::ALPN.into()];
         config.send_tls13_tickets = 0;
         Ok(config.into())
     }

@@ -1,9 +1,10 @@
 //! Bodies on their way through: held for a review, redacted, or copied for a recorder.
 
+use std::io;
 use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
-use futures::{StreamExt, stream};
+use futures::{StreamExt, TryStreamExt, stream};
 use http::header::{CONTENT_TYPE, TRANSFER_ENCODING};
 use http::{HeaderValue, Response};
 use http_body_util::combinators::UnsyncBoxBody;
@@ -12,12 +13,15 @@ use hyper::body::{Body as _, Frame, Incoming};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::connection::Refusal;
+use crate::encoding::Decoder;
 use crate::overseer::{Answer, Recorder};
 use crate::redact::Redactor;
 
 const MAX_HELD: usize = 16 << 20;
 
 pub(crate) type Body = UnsyncBoxBody<Bytes, hyper::Error>;
+/// A body that may also break off for reasons of the gateway's own.
+pub(crate) type Fallible = UnsyncBoxBody<Bytes, io::Error>;
 
 /// Bytes that count against their gateway's room for as long as they exist.
 pub(crate) struct Held {
@@ -73,9 +77,8 @@ pub(crate) fn whole(bytes: Bytes) -> Body {
     Full::new(bytes).map_err(|never| match never {}).boxed_unsync()
 }
 
-/// For a connection whose other responses may break off for reasons of the gateway's own.
-pub(crate) fn fallible(response: Response<Body>) -> Response<UnsyncBoxBody<Bytes, std::io::Error>> {
-    response.map(|body| body.map_err(std::io::Error::other).boxed_unsync())
+pub(crate) fn fallible(response: Response<Body>) -> Response<Fallible> {
+    response.map(|body| body.map_err(io::Error::other).boxed_unsync())
 }
 
 pub(crate) fn refusal(refusal: Refusal) -> Response<Body> {
@@ -90,28 +93,48 @@ pub(crate) fn answer(mut answer: Answer) -> Response<Body> {
     response
 }
 
-pub(crate) fn redacted(body: Incoming, redactor: Redactor) -> Body {
-    if redactor.is_idle() || body.is_end_stream() {
-        return body.boxed_unsync();
+/// A server's body as the client gets it. With `ends_at_close`, only the end of the connection marks its end.
+pub(crate) fn received(body: Incoming, ends_at_close: bool) -> Fallible {
+    if !ends_at_close {
+        return body.map_err(io::Error::other).boxed_unsync();
     }
-    let pieces = stream::try_unfold(Some((body, redactor)), |state| async {
-        let Some((mut body, mut redactor)) = state else { return Ok(None) };
-        // Trailers end the body, and are left out.
-        let data = body.frame().await.transpose()?.and_then(|frame| frame.into_data().ok());
+    // Many servers close without TLS's close_notify, and clients accept that.
+    let is_close = |error: &hyper::Error| {
+        let cause = std::error::Error::source(error).and_then(|cause| cause.downcast_ref::<io::Error>());
+        cause.is_some_and(|cause| cause.kind() == io::ErrorKind::UnexpectedEof)
+    };
+    let frames =
+        BodyStream::new(body).take_while(move |frame| std::future::ready(!frame.as_ref().is_err_and(is_close)));
+    StreamBody::new(frames.map(|frame| frame.map_err(io::Error::other))).boxed_unsync()
+}
+
+pub(crate) fn redacted(body: Fallible, decoder: Decoder, redactor: Redactor) -> Fallible {
+    if redactor.is_idle() || body.is_end_stream() {
+        return body;
+    }
+    let steps = stream::try_unfold(Some((body, decoder, redactor)), |state| async {
+        let Some((mut body, mut decoder, mut redactor)) = state else { return io::Result::Ok(None) };
+        let (data, mut trailers) = match body.frame().await.transpose()?.map(Frame::into_data) {
+            Some(Ok(data)) => (Some(decoder.push(data)?), None),
+            Some(Err(frame)) => (None, frame.into_trailers().ok()),
+            None => (None, None),
+        };
+        trailers.iter_mut().for_each(|trailers| redactor.headers(trailers));
         let last = data.is_none() || body.is_end_stream();
-        let data = redactor.push(data.unwrap_or_default(), last);
-        Ok(Some((Frame::data(data), (!last).then_some((body, redactor)))))
+        let data = Some(redactor.push(data.unwrap_or_default(), last)).filter(|data| !data.is_empty());
+        let frames = data.map(Frame::data).into_iter().chain(trailers.map(Frame::trailers));
+        Ok(Some((stream::iter(frames.map(io::Result::Ok)), (!last).then_some((body, decoder, redactor)))))
     });
-    StreamBody::new(pieces).boxed_unsync()
+    StreamBody::new(steps.try_flatten()).boxed_unsync()
 }
 
 /// `length` is that of the body, where the client will know it in advance.
 pub(crate) async fn recorded(
-    response: Response<Body>,
+    response: Response<Fallible>,
     length: Option<u64>,
     held: Held,
     recorder: Recorder,
-) -> Response<Body> {
+) -> Response<Fallible> {
     let (parts, body) = response.into_parts();
     let head = Answer { status: parts.status, headers: parts.headers.clone(), body: Bytes::new() };
     if length == Some(0) {

@@ -1,16 +1,20 @@
 //! A connection from the sandbox, whose first bytes can be looked at before they are used.
 
 use std::io;
+use std::os::fd::AsFd;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
+use rustix::net::sockopt::{set_socket_keepalive, set_tcp_keepidle};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
 use crate::activity::{Line, Way};
 
 const MAX_AHEAD: usize = 64 << 10;
+const PROBE_AFTER: Duration = Duration::from_secs(10);
 
 pub(crate) struct Client {
     pub(crate) stream: TcpStream,
@@ -22,6 +26,15 @@ pub(crate) struct Client {
 impl Client {
     pub(crate) fn new(stream: TcpStream, line: Line) -> Self {
         Self { stream, ahead: BytesMut::new(), line }
+    }
+
+    /// Ends once the client's socket has gone. A client that has only stopped sending may still wait for its answer,
+    /// and keepalive probes tell the two apart.
+    pub(crate) fn gone(&self) -> io::Result<impl Future<Output = io::Result<()>> + use<>> {
+        set_socket_keepalive(&self.stream, true)?;
+        set_tcp_keepidle(&self.stream, PROBE_AFTER)?;
+        let socket = TcpStream::from_std(self.stream.as_fd().try_clone_to_owned()?.into())?;
+        Ok(async move { socket.ready(Interest::ERROR).await.map(drop) })
     }
 
     /// Reads ahead until `parse` returns something, or the client has no more to say. Cancel-safe.

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use ax_core::egress::{Attempt, Decision, Denial, Host, Permit, Policy, Surroundings, Target, Verdict};
@@ -17,9 +17,9 @@ use tokio_rustls::TlsAcceptor;
 use crate::client::Client;
 use crate::gateway::{Shared, lock};
 use crate::outside::Route;
-use crate::relay;
 use crate::sniff::{self, Opening, ProxyRequest};
 use crate::web::{self, Origin};
+use crate::{http2, relay};
 
 /// After this a silent client is taken to wait for the server, as in SMTP. What it says later is still checked.
 const SERVER_SPEAKS_FIRST: Duration = Duration::from_millis(100);
@@ -33,6 +33,8 @@ pub(crate) struct Connection {
     around: Surroundings,
     /// What was last allowed, which a new policy must allow too.
     claim: Mutex<Option<Claim>>,
+    /// Under HTTP/2, each request has a claim of its own.
+    streams: Mutex<Vec<Weak<Self>>>,
 }
 
 #[derive(Clone)]
@@ -62,7 +64,22 @@ impl From<Refusal> for io::Error {
 
 impl Connection {
     pub(crate) fn new(shared: Arc<Shared>) -> io::Result<Self> {
-        Ok(Self { around: shared.outside.surroundings()?, shared, claim: None.into() })
+        Ok(Self { around: shared.outside.surroundings()?, shared, claim: None.into(), streams: Mutex::default() })
+    }
+
+    /// For one request of HTTP/2. While it is held, a policy that forbids the request closes this connection.
+    pub(crate) fn open_stream(&self) -> Arc<Self> {
+        let (shared, around) = (self.shared.clone(), self.around.clone());
+        let stream = Arc::new(Self { shared, around, claim: None.into(), streams: Mutex::default() });
+        let mut streams = lock(&self.streams);
+        streams.retain(|stream| stream.strong_count() > 0);
+        streams.push(Arc::downgrade(&stream));
+        stream
+    }
+
+    fn claims(&self) -> Vec<Claim> {
+        let streams: Vec<_> = lock(&self.streams).iter().filter_map(Weak::upgrade).collect();
+        streams.iter().map(|stream| &**stream).chain([self]).filter_map(|one| lock(&one.claim).clone()).collect()
     }
 
     /// Without a `destination` the client came to the proxy's port.
@@ -83,10 +100,9 @@ impl Connection {
                 Ok(()) = policy.changed() => {}
                 result = &mut work => return result,
             }
-            let (policy, claim) = (self.policy(), lock(&self.claim).clone());
-            if let Some(claim) = claim
-                && let Err(denial) = self.judge_by(&policy, &claim)
-            {
+            let policy = self.policy();
+            let forbidden = |claim: Claim| self.judge_by(&policy, &claim).err().map(|denial| (claim, denial));
+            if let Some((claim, denial)) = self.claims().into_iter().find_map(forbidden) {
                 break Decision::new(Verdict::Closed, &claim.attempt, policy.explain(&claim.attempt, &denial));
             }
         };
@@ -96,7 +112,7 @@ impl Connection {
 
     async fn proxy(&self, mut client: Client) -> io::Result<()> {
         let Some(ProxyRequest::Connect { authority, length }) = client.look(sniff::proxy_request).await? else {
-            return web::serve(self, client, None).await;
+            return web::serve(self, client, None, false).await;
         };
         client.ahead.advance(length);
         let checked = async {
@@ -122,7 +138,7 @@ impl Connection {
     /// Serves a client that believes that it is connected to `target`.
     async fn stream(&self, mut client: Client, target: Target, mut route: Option<Route>) -> io::Result<()> {
         let attempt = Attempt::from(target.clone());
-        let inspect = self.policy().judge(&attempt, &self.around).is_ok_and(|permit| permit.inspect);
+        let Permit { inspect, approval, .. } = self.policy().judge(&attempt, &self.around).unwrap_or_default();
         let patience = if inspect || matches!(target.port, 80 | 443) { OPENING_PATIENCE } else { SERVER_SPEAKS_FIRST };
         let mut upstream = None;
         let opening = match timeout(patience, client.look(sniff::opening)).await {
@@ -136,7 +152,20 @@ impl Connection {
         match &opening {
             Opening::Http => {
                 drop(upstream);
-                return web::serve(self, client, Some(Origin { target, secure: false })).await;
+                let origin = Some(Origin { target, secure: false });
+                // A request that may wait for somebody must be withdrawn as soon as its client may have left.
+                if approval || self.shared.overseer.reviews_all() {
+                    return web::serve(self, client, origin, false).await;
+                }
+                let gone = client.gone()?;
+                return tokio::select! {
+                    served = web::serve(self, client, origin, true) => served,
+                    gone = gone => gone,
+                };
+            }
+            Opening::Other if inspect && client.ahead.starts_with(http2::PREFACE) => {
+                drop(upstream);
+                return http2::serve(self, client, Origin { target, secure: false }).await;
             }
             Opening::Tls(name) if inspect && name.as_ref().is_none_or(|name| *name == target.host) => {
                 drop(upstream);
@@ -189,10 +218,14 @@ impl Connection {
         let attempt = Attempt::from(target.clone());
         self.judge(&attempt, false).await?;
         let config = self.shared.outside.authority.stand_in_for(&target.host).map_err(io::Error::other)?;
+        let origin = Origin { target, secure: true };
         match timeout(OPENING_PATIENCE, TlsAcceptor::from(config).accept(client)).await? {
-            Ok(client) => web::serve(self, client, Some(Origin { target, secure: true })).await,
+            Ok(client) if client.get_ref().1.alpn_protocol() == Some(http2::ALPN) => {
+                http2::serve(self, client, origin).await
+            }
+            Ok(client) => web::serve(self, client, Some(origin), false).await,
             Err(cause) => {
-                let advice = format!("the client must speak HTTP/1.1 and trust {}", crate::BUNDLE_PATH);
+                let advice = format!("the client must speak HTTP and trust {}", crate::BUNDLE_PATH);
                 Err(self.fail(&attempt, format!("TLS with the gateway failed ({cause}); {advice}")).await.into())
             }
         }

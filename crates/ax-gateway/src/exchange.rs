@@ -3,7 +3,7 @@
 use std::io;
 
 use ax_core::egress::{Attempt, Denial, Permit, Target};
-use http::header::{HOST, PROXY_AUTHORIZATION, UPGRADE};
+use http::header::{CONTENT_LENGTH, HOST, PROXY_AUTHORIZATION, TRANSFER_ENCODING, UPGRADE};
 use http::request::Parts;
 use http::{HeaderName, HeaderValue, Method, Request, Response, StatusCode, Version};
 use http_body_util::BodyExt;
@@ -15,13 +15,14 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::body::{self, Body, Held, Read};
+use crate::body::{self, Body, Fallible, Held, Read};
 use crate::connection::{Connection, Refusal};
+use crate::encoding::Decoder;
 use crate::gateway::lock;
-use crate::headers;
 use crate::outside::Route;
 use crate::overseer::{Review, Ruling};
-use crate::web::{MAX_BUFFER, Origin, Switch};
+use crate::web::{MAX_BUFFER, MAX_HEADERS, Origin, Switch};
+use crate::{headers, http2};
 
 /// The requests of one connection, which come one at a time.
 pub(crate) struct Exchanges<'a> {
@@ -29,7 +30,11 @@ pub(crate) struct Exchanges<'a> {
     /// What the client connected to, unless that is the proxy.
     origin: Option<Origin>,
     upstream: Option<Upstream>,
+    /// Under HTTP/2 it takes the place of `upstream`, and this serves a single request.
+    multiplexed: Option<&'a http2::Upstream>,
     pub(crate) switch: Option<Switch>,
+    /// The last request failed on a connection to the server that had been used before.
+    pub(crate) failed_on_reuse: bool,
 }
 
 struct Upstream {
@@ -43,10 +48,14 @@ pub(crate) type Link = (SendRequest<Body>, AbortOnDropHandle<hyper::Result<()>>)
 
 impl<'a> Exchanges<'a> {
     pub(crate) fn new(connection: &'a Connection, origin: Option<Origin>) -> Self {
-        Self { connection, origin, upstream: None, switch: None }
+        Self { connection, origin, upstream: None, multiplexed: None, switch: None, failed_on_reuse: false }
     }
 
-    pub(crate) async fn forward(&mut self, request: Request<Incoming>) -> Result<Response<Body>, Refusal> {
+    pub(crate) fn multiplexed(connection: &'a Connection, origin: Origin, upstream: &'a http2::Upstream) -> Self {
+        Self { multiplexed: Some(upstream), ..Self::new(connection, Some(origin)) }
+    }
+
+    pub(crate) async fn forward(&mut self, request: Request<Incoming>) -> Result<Response<Fallible>, Refusal> {
         let connection = self.connection;
         let (mut parts, body) = request.into_parts();
         let (origin, attempt) = self.address(&parts).await?;
@@ -61,17 +70,22 @@ impl<'a> Exchanges<'a> {
         };
         let (body, recorder) = match self.review(&attempt, review, body).await? {
             (body, Ruling::Send) => (body, None),
-            (body, Ruling::Record(recorder)) => (body, Some(recorder)),
+            // A recording has no place for trailers, without which gRPC cannot be replayed.
+            (body, Ruling::Record(recorder)) => (body, self.multiplexed.is_none().then_some(recorder)),
             (_, Ruling::Deny(reason)) => return Err(connection.refuse(&attempt, StatusCode::FORBIDDEN, reason).await),
-            (_, Ruling::Answer(answer)) => return Ok(body::answer(answer)),
+            (_, Ruling::Answer(answer)) => return Ok(body::fallible(body::answer(answer))),
         };
 
+        // A client goes on with HTTP/1 where this offer is not taken up, and its requests can then still be read.
+        if parts.headers.get(UPGRADE).is_some_and(|protocol| protocol == "h2c") {
+            parts.headers.remove(UPGRADE);
+        }
         if parts.headers.contains_key(UPGRADE) {
             connection.admit_unread(&attempt).await?;
         }
         let (route, open) = match self.reusable(&origin).await {
-            Some(upstream) => (upstream.route, Some(upstream.link)),
-            None => (connection.route(&attempt, !origin.secure).await?, None),
+            Some(reusable) => reusable,
+            None => (connection.route(&attempt, !origin.secure && self.multiplexed.is_none()).await?, None),
         };
         // The rules may have changed during the review, and those that match this request may not cover the address.
         let now = connection.judge(&Attempt { address: route.address(), ..attempt.clone() }, false).await?;
@@ -91,40 +105,54 @@ impl<'a> Exchanges<'a> {
         }
         credentials.into_iter().rev().for_each(|(name, value)| drop(parts.headers.insert(name, value)));
         let client = parts.extensions.remove::<OnUpgrade>();
-        aim(&mut parts, &origin, &route, &path)?;
+        if self.multiplexed.is_some() {
+            parts.headers.remove(HOST);
+            parts.uri = format!("{origin}{path}").parse().map_err(bad)?;
+        } else {
+            aim(&mut parts, &origin, &route, &path)?;
+        }
 
         connection.allow(&attempt).await?;
-        let sent = async {
-            let (route, (mut sender, driver)) = match open {
-                Some(open) => (route, open),
-                None => self.connect(&origin, route).await?,
-            };
-            let response = sender.send_request(Request::from_parts(parts, body)).await.map_err(io::Error::other)?;
-            self.upstream = Some(Upstream { origin, route, link: (sender, driver) });
-            io::Result::Ok(response)
-        };
-        let (mut parts, body) = match sent.await {
+        let is_reused = open.is_some();
+        let (mut parts, body) = match self.send(origin, route, open, Request::from_parts(parts, body)).await {
             Ok(response) => response.into_parts(),
-            Err(cause) => return Err(connection.fail(&attempt, cause).await),
-        };
-
-        if !redactor.is_idle() {
-            if !headers::is_plain(&parts.headers) {
-                let cause = "the response is compressed though it was asked not to be, and could hide the credential";
+            Err(cause) => {
+                self.failed_on_reuse = is_reused;
                 return Err(connection.fail(&attempt, cause).await);
             }
-            parts.extensions.remove::<ReasonPhrase>();
+        };
+
+        let mut length = body.size_hint().exact();
+        let ends_at_close =
+            length.is_none() && self.multiplexed.is_none() && !parts.headers.contains_key(TRANSFER_ENCODING);
+        let mut decoder = Decoder::Plain;
+        if !redactor.is_idle() {
+            let taken = if body.is_end_stream() { Ok(decoder) } else { Decoder::take(&mut parts.headers) };
+            let Some(taken) = taken.ok().filter(|_| headers::is_plain(&parts.headers)) else {
+                let cause = "the response is compressed in a way that ax cannot undo, and could hide the credential";
+                return Err(connection.fail(&attempt, cause).await);
+            };
+            decoder = taken;
+            if !matches!(decoder, Decoder::Plain) {
+                parts.headers.remove(CONTENT_LENGTH);
+                length = None;
+            }
+            if let Some(reason) = parts.extensions.remove::<ReasonPhrase>()
+                && let Ok(masked) = ReasonPhrase::try_from(redactor.fresh().push(reason.into(), true))
+            {
+                parts.extensions.insert(masked);
+            }
             redactor.headers(&mut parts.headers);
         }
+        let body = body::received(body, ends_at_close);
         let switches = parts.status == StatusCode::SWITCHING_PROTOCOLS;
         headers::next_hop(&mut parts.headers, |_| switches);
         parts.version = Version::HTTP_11;
         if let (true, Some(client), Some(upstream)) = (switches, client, parts.extensions.remove()) {
             self.switch = Some(Switch { client, upstream, redactor });
-            return Ok(Response::from_parts(parts, body.boxed_unsync()));
+            return Ok(Response::from_parts(parts, body));
         }
-        let length = body.size_hint().exact();
-        let response = Response::from_parts(parts, body::redacted(body, redactor));
+        let response = Response::from_parts(parts, body::redacted(body, decoder, redactor));
         Ok(match recorder {
             Some(recorder) => body::recorded(response, length, Held::new(&connection.shared.room), recorder).await,
             None => response,
@@ -142,7 +170,8 @@ impl<'a> Exchanges<'a> {
         }
         let in_url = match (parts.uri.scheme_str(), parts.uri.authority()) {
             (Some(scheme @ ("http" | "https")), Some(authority)) => {
-                Some(Origin { target: parse(authority.as_str(), scheme == "https")?, secure: scheme == "https" })
+                let without_user = authority.as_str().rsplit('@').next().unwrap_or_default();
+                Some(Origin { target: parse(without_user, scheme == "https")?, secure: scheme == "https" })
             }
             _ => None,
         };
@@ -164,6 +193,10 @@ impl<'a> Exchanges<'a> {
         let (connection, shared) = (self.connection, &self.connection.shared);
         if !review.approval && !shared.overseer.reviews_all() {
             return Ok((body.boxed_unsync(), Ruling::Send));
+        }
+        if !review.approval && self.multiplexed.is_some() {
+            // Its body may be a stream that ends only after the response has begun.
+            return connection.admit_unread(attempt).await.map(|()| (body.boxed_unsync(), Ruling::Send));
         }
         match body::read(body, Held::new(&shared.room)).await.map_err(bad)? {
             Read::Whole(body) => {
@@ -212,16 +245,39 @@ impl<'a> Exchanges<'a> {
         Ok(credentials)
     }
 
-    async fn reusable(&mut self, origin: &Origin) -> Option<Upstream> {
+    /// The route of the connection to `origin` that is still open and, under HTTP/1, that connection.
+    async fn reusable(&mut self, origin: &Origin) -> Option<(Route, Option<Link>)> {
+        if let Some(upstream) = self.multiplexed {
+            return upstream.route().await.map(|route| (route, None));
+        }
         let mut upstream = self.upstream.take().filter(|upstream| upstream.origin == *origin)?;
-        upstream.link.0.ready().await.ok().map(|()| upstream)
+        upstream.link.0.ready().await.ok().map(|()| (upstream.route, Some(upstream.link)))
+    }
+
+    async fn send(
+        &mut self,
+        origin: Origin,
+        route: Route,
+        open: Option<Link>,
+        request: Request<Body>,
+    ) -> io::Result<Response<Incoming>> {
+        let (route, mut link) = match (self.multiplexed, open) {
+            (Some(upstream), _) => {
+                return upstream.send(&self.connection.shared.outside, &origin, route, request).await;
+            }
+            (None, Some(open)) => (route, open),
+            (None, None) => self.connect(&origin, route).await?,
+        };
+        let response = link.0.send_request(request).await.map_err(io::Error::other)?;
+        self.upstream = Some(Upstream { origin, route, link });
+        Ok(response)
     }
 
     /// Returns the route with only the address that answered.
     async fn connect(&mut self, origin: &Origin, route: Route) -> io::Result<(Route, Link)> {
         let Origin { target, secure } = origin;
         let stream = if *secure { route.tunnel(target).await? } else { route.dial(target.port).await? };
-        let route = if route.address().is_some() { Route::Direct(vec![stream.peer_addr()?.ip()]) } else { route };
+        let route = route.taken_by(&stream)?;
         let link = match secure {
             true => handshake(self.connection.shared.outside.secure(stream, &target.host).await?).await,
             false => handshake(stream).await,
@@ -234,7 +290,11 @@ pub(crate) async fn handshake(stream: impl AsyncRead + AsyncWrite + Send + Unpin
     let mut client = http1::Builder::new();
     let (sender, driver) = client
         .max_buf_size(MAX_BUFFER)
+        .max_headers(MAX_HEADERS)
         .preserve_header_case(true)
+        .allow_obsolete_multiline_headers_in_responses(true)
+        .allow_spaces_after_header_name_in_responses(true)
+        .ignore_invalid_headers_in_responses(true)
         .handshake(TokioIo::new(crate::fence::Fenced(stream)))
         .await?;
     Ok((sender, AbortOnDropHandle::new(tokio::spawn(driver.with_upgrades()))))
@@ -243,7 +303,12 @@ pub(crate) async fn handshake(stream: impl AsyncRead + AsyncWrite + Send + Unpin
 /// Sets the request line and the host to what was judged.
 pub(crate) fn aim(parts: &mut Parts, origin: &Origin, route: &Route, path: &str) -> Result<(), Refusal> {
     parts.version = Version::HTTP_11;
-    parts.headers.insert(HOST, origin.authority().try_into().map_err(bad)?);
+    // A signature may cover the client's spelling.
+    let spellings = [origin.authority(), origin.target.to_string()];
+    let is_same =
+        |host: &&HeaderValue| spellings.iter().any(|ours| ours.as_bytes().eq_ignore_ascii_case(host.as_bytes()));
+    let host = parts.headers.get(HOST).filter(is_same).cloned();
+    parts.headers.insert(HOST, host.map_or_else(|| origin.authority().try_into(), Ok).map_err(bad)?);
     parts.uri = match route {
         Route::Proxy(proxy) if !origin.secure => {
             parts.headers.extend(proxy.basic_auth().map(|credentials| (PROXY_AUTHORIZATION, credentials.clone())));

@@ -33,13 +33,16 @@ const MAX_HELD_BYTES: usize = 64 << 20;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 /// The variables that send a sandbox's programs to the proxy at `proxy`, and make them trust the bundle.
-pub fn variables(proxy: SocketAddr) -> Vec<(String, String)> {
+pub fn variables(proxy: SocketAddr, hostname: &str) -> Vec<(String, String)> {
     let url = format!("http://{proxy}");
+    // The proxy is outside, where none of these leads to the sandbox.
+    let own_names = format!("localhost,127.0.0.1,::1,.localhost,0.0.0.0,127.0.0.0/8,{hostname}");
     let trust = "SSL_CERT_FILE REQUESTS_CA_BUNDLE PIP_CERT CURL_CA_BUNDLE GIT_SSL_CAINFO NODE_EXTRA_CA_CERTS \
-                 NPM_CONFIG_CAFILE CARGO_HTTP_CAINFO AWS_CA_BUNDLE DENO_CERT";
+                 NPM_CONFIG_CAFILE CARGO_HTTP_CAINFO AWS_CA_BUNDLE DENO_CERT \
+                 GRPC_DEFAULT_SSL_ROOTS_FILE_PATH PERL_LWP_SSL_CA_FILE HTTPLIB2_CA_CERTS NIX_SSL_CERT_FILE";
     let groups = [
         ("HTTP_PROXY HTTPS_PROXY http_proxy https_proxy", url.as_str()),
-        ("NO_PROXY no_proxy", "localhost,127.0.0.1,::1"),
+        ("NO_PROXY no_proxy", &own_names),
         (trust, BUNDLE_PATH),
     ];
     groups.iter().flat_map(|(names, value)| names.split(' ').map(|name| (name.into(), value.to_string()))).collect()

@@ -1,8 +1,7 @@
 //! What the gateway changes in the headers that pass it.
 
 use http::header::{
-    ACCEPT_ENCODING, CONNECTION, CONTENT_ENCODING, CONTENT_LENGTH, HOST, SEC_WEBSOCKET_EXTENSIONS, TRANSFER_ENCODING,
-    UPGRADE,
+    ACCEPT_ENCODING, CONNECTION, CONTENT_LENGTH, HOST, SEC_WEBSOCKET_EXTENSIONS, TE, TRANSFER_ENCODING, UPGRADE,
 };
 use http::{HeaderMap, HeaderValue};
 
@@ -21,6 +20,9 @@ const OVERRIDES: [&str; 7] = [
 /// Removes what was meant for the last hop alone, but for the wish to switch protocols, if `may_switch` to that one.
 pub(crate) fn next_hop(headers: &mut HeaderMap, may_switch: impl Fn(&HeaderValue) -> bool) {
     let upgrade = headers.get(UPGRADE).filter(|protocol| may_switch(protocol)).cloned();
+    let mut codings =
+        headers.get_all(TE).iter().filter_map(|value| value.to_str().ok()).flat_map(|list| list.split(','));
+    let takes_trailers = codings.any(|coding| coding.trim().eq_ignore_ascii_case("trailers"));
     let lists = headers.get_all(CONNECTION).iter().filter_map(|value| value.to_str().ok());
     let listed: Vec<String> = lists.flat_map(|list| list.split(',')).map(|name| name.trim().to_lowercase()).collect();
     for name in listed.iter().map(String::as_str).chain(ONE_HOP) {
@@ -31,6 +33,9 @@ pub(crate) fn next_hop(headers: &mut HeaderMap, may_switch: impl Fn(&HeaderValue
     // With both, the next hop might end the message elsewhere than this one did.
     if headers.contains_key(TRANSFER_ENCODING) {
         headers.remove(CONTENT_LENGTH);
+    }
+    if takes_trailers {
+        headers.insert(TE, HeaderValue::from_static("trailers"));
     }
     if let Some(protocol) = upgrade {
         headers.insert(UPGRADE, protocol);
@@ -46,11 +51,15 @@ pub(crate) fn remove_overrides(headers: &mut HeaderMap) {
 pub(crate) fn ask_for_plain(headers: &mut HeaderMap) {
     headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
     headers.remove(SEC_WEBSOCKET_EXTENSIONS);
+    if let Some(accepted) = headers.get_mut("grpc-accept-encoding") {
+        *accepted = HeaderValue::from_static("identity");
+    }
 }
 
+/// Whether a response without its `Content-Encoding` can be searched for a credential.
 pub(crate) fn is_plain(headers: &HeaderMap) -> bool {
-    let only = |name, plain: &str| {
+    let only = |name: &str, plain: &str| {
         headers.get_all(name).iter().all(|value| value.as_bytes().eq_ignore_ascii_case(plain.as_bytes()))
     };
-    only(CONTENT_ENCODING, "identity") && only(TRANSFER_ENCODING, "chunked") && only(SEC_WEBSOCKET_EXTENSIONS, "")
+    only("transfer-encoding", "chunked") && only("sec-websocket-extensions", "") && only("grpc-encoding", "identity")
 }

@@ -50,9 +50,11 @@ pub struct Outside {
     pub(crate) authority: Authority,
     bundle: String,
     tls: TlsConnector,
+    tls_for_http2: TlsConnector,
 }
 
 /// A checked way to a target.
+#[derive(Clone)]
 pub(crate) enum Route {
     Direct(Vec<IpAddr>),
     Proxy(Intercept),
@@ -66,13 +68,17 @@ impl Outside {
         let bundle = trusted.map(|der| pem::encode_config(&pem::Pem::new("CERTIFICATE", der.to_vec()), format));
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(settings.roots.iter().cloned());
-        let mut tls = ClientConfig::builder_with_provider(cryptography())
+        let tls = ClientConfig::builder_with_provider(cryptography())
             .with_safe_default_protocol_versions()
             .map_err(io::Error::other)?
             .with_root_certificates(roots)
             .with_no_client_auth();
-        tls.alpn_protocols = vec![b"http/1.1".into()];
-        Ok(Self { bundle: bundle.collect(), settings, authority, tls: Arc::new(tls).into() })
+        let [tls, tls_for_http2] = [b"http/1.1", crate::http2::ALPN].map(|protocol: &[u8]| {
+            let mut tls = tls.clone();
+            tls.alpn_protocols = vec![protocol.into()];
+            Arc::new(tls).into()
+        });
+        Ok(Self { bundle: bundle.collect(), settings, authority, tls, tls_for_http2 })
     }
 
     /// Our authority and the host's roots in PEM, to be put at [`BUNDLE_PATH`](crate::BUNDLE_PATH).
@@ -100,9 +106,17 @@ impl Outside {
     }
 
     pub(crate) async fn secure(&self, stream: TcpStream, host: &Host) -> io::Result<TlsStream<TcpStream>> {
-        let name = ServerName::try_from(host.bare()).map_err(io::Error::other)?;
-        timeout(CONNECT_PATIENCE, self.tls.connect(name, stream)).await?
+        start_tls(&self.tls, stream, host).await
     }
+
+    pub(crate) async fn secure_http2(&self, stream: TcpStream, host: &Host) -> io::Result<TlsStream<TcpStream>> {
+        start_tls(&self.tls_for_http2, stream, host).await
+    }
+}
+
+async fn start_tls(tls: &TlsConnector, stream: TcpStream, host: &Host) -> io::Result<TlsStream<TcpStream>> {
+    let name = ServerName::try_from(host.bare()).map_err(io::Error::other)?;
+    timeout(CONNECT_PATIENCE, tls.connect(name, stream)).await?
 }
 
 impl Route {
@@ -111,6 +125,19 @@ impl Route {
         match self {
             Self::Direct(addresses) => addresses.first().copied(),
             Self::Proxy(_) => None,
+        }
+    }
+
+    /// The route with only the address that answered.
+    pub(crate) fn taken_by(self, stream: &TcpStream) -> io::Result<Self> {
+        Ok(if self.address().is_some() { Self::Direct(vec![stream.peer_addr()?.ip()]) } else { self })
+    }
+
+    /// Whether `other`, a route to the same target, leads nowhere that this one does not.
+    pub(crate) fn includes(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Direct(ours), Self::Direct(theirs)) => theirs.iter().all(|address| ours.contains(address)),
+            (ours, theirs) => ours.address().is_none() && theirs.address().is_none(),
         }
     }
 

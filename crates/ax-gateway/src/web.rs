@@ -1,6 +1,5 @@
 //! Serves a connection that speaks HTTP/1, request by request, and whatever it then switches to.
 
-use std::convert::Infallible;
 use std::fmt;
 use std::io;
 
@@ -20,6 +19,7 @@ use crate::exchange::Exchanges;
 use crate::redact::Redactor;
 
 pub(crate) const MAX_BUFFER: usize = 128 << 10;
+pub(crate) const MAX_HEADERS: usize = 1000;
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Origin {
@@ -52,11 +52,13 @@ pub(crate) struct Switch {
     pub(crate) redactor: Redactor,
 }
 
-/// Without an `origin` the client speaks to a proxy, and each request names its own.
+/// Without an `origin` the client speaks to a proxy, and each request names its own. With `half_close`, a client that
+/// stops sending still gets its answer.
 pub(crate) async fn serve(
     connection: &Connection,
     client: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     origin: Option<Origin>,
+    half_close: bool,
 ) -> io::Result<()> {
     let model = connection.shared.model.get().filter(|_| origin.is_none());
     let exchanges = Mutex::new(Exchanges::new(connection, origin));
@@ -65,12 +67,17 @@ pub(crate) async fn serve(
             if let Some(model) = model.filter(|model| model.takes(request.uri())) {
                 return Ok(model.serve(&connection.shared, request).await);
             }
-            let response = exchanges.lock().await.forward(request).await;
-            Ok::<_, Infallible>(body::fallible(response.unwrap_or_else(body::refusal)))
+            let mut exchanges = exchanges.lock().await;
+            match exchanges.forward(request).await {
+                // A client sends its request again when a connection that it had used before closes on it.
+                Err(refusal) if exchanges.failed_on_reuse => Err(io::Error::from(refusal)),
+                response => Ok(response.unwrap_or_else(|refusal| body::fallible(body::refusal(refusal)))),
+            }
         })
     });
     let mut server = http1::Builder::new();
     server.max_buf_size(MAX_BUFFER).preserve_header_case(true).auto_date_header(false);
+    server.max_headers(MAX_HEADERS).half_close(half_close);
     server.serve_connection(TokioIo::new(client), service).with_upgrades().await.map_err(io::Error::other)?;
     let mut exchanges = exchanges.into_inner();
     let Some(Switch { client, upstream, redactor }) = exchanges.switch.take() else { return Ok(()) };

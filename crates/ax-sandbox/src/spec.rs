@@ -32,6 +32,8 @@ pub struct Spec {
     pub files: Vec<(PathBuf, String)>,
     /// Small text files to show, read-only, in place of files in `mounts`.
     pub covers: Vec<(PathBuf, String)>,
+    /// The one of `files` that has certificates in PEM to add to the trust stores of the system and of Java.
+    pub authorities: Option<PathBuf>,
     /// Sends all TCP and DNS traffic to the sockets of [`Sandbox::take_egress`](crate::Sandbox::take_egress).
     pub network: bool,
     /// An unpacked image that belongs to [`host_owner`](crate::host_owner) and is never written. It takes the place

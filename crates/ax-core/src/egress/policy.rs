@@ -42,8 +42,9 @@ impl From<Target> for Attempt {
 pub struct Permit {
     /// Each request to this target must be judged, so nothing may pass unread.
     pub inspect: bool,
-    /// Where rules restrict paths, the path that was matched. It is the one to send.
+    /// The path to send in place of the client's, where only its normalised form was matched.
     pub path: Option<String>,
+    /// The request must be approved. Without a request, some may have to be.
     pub approval: bool,
     pub headers: Vec<Header>,
 }
@@ -55,16 +56,23 @@ impl Policy {
         if rules.is_empty() {
             return Err(Denial::NoRule);
         }
-        let mut permit = Permit { inspect: rules.iter().any(|rule| rule.inspects()), ..Permit::default() };
-        if let Some((method, path)) = &attempt.request {
-            if rules.iter().any(|rule| !rule.paths.is_empty()) {
-                permit.path = Some(path::normalise(path).map_err(Denial::AmbiguousPath)?);
-            }
-            rules.retain(|rule| rule.takes(method, permit.path.as_ref().unwrap_or(path)));
+        let (inspect, approval) = (rules.iter().any(|rule| rule.inspects()), rules.iter().any(|rule| rule.approval));
+        let mut permit = Permit { inspect, approval, ..Permit::default() };
+        if let Some((method, written)) = &attempt.request {
+            let normal = rules.iter().any(|rule| rule.restricts_paths()).then(|| path::normalise(written));
+            let normal = normal.transpose().map_err(Denial::AmbiguousPath)?;
+            let judged = normal.as_ref().unwrap_or(written);
+            rules.retain(|rule| rule.takes_method(method));
+            permit.approval = rules.iter().filter(|rule| rule.approval).any(|rule| {
+                rule.takes_path(judged, path::may_match) || rule.takes_path(written, path::matches_as_written)
+            });
+            rules.retain(|rule| rule.takes_path(judged, path::matches));
             if rules.is_empty() {
                 return Err(Denial::NoRequestRule);
             }
-            permit.approval = rules.iter().any(|rule| rule.approval);
+            // A signature may cover the path, so it is rewritten only where it would not match otherwise.
+            let fits = |rule: &&Rule| rule.takes_path(written, path::matches_as_written);
+            permit.path = normal.filter(|_| path::has_dot_segment(written) || !rules.iter().all(fits));
             permit.headers = rules.iter().flat_map(|rule| rule.headers.clone()).collect();
         }
         if let Some(address) = attempt.address.or(target.host.address()) {

@@ -20,7 +20,7 @@ pub struct Rule {
     /// Zero for any.
     port: u16,
     methods: Vec<String>,
-    pub(super) paths: Vec<String>,
+    paths: Vec<String>,
     pub(super) approval: bool,
     pub(super) headers: Vec<Header>,
 }
@@ -119,11 +119,17 @@ impl Rule {
         self.has_port(target.port) && self.hosts.includes(&Hosts::just(&target.host))
     }
 
-    /// `path` is normalised.
-    pub(super) fn takes(&self, method: &str, path: &str) -> bool {
+    pub(super) fn takes_method(&self, method: &str) -> bool {
         // Some servers take `delete` for `DELETE`, which would otherwise slip past an approval.
-        (self.methods.is_empty() || self.methods.iter().any(|ours| ours.eq_ignore_ascii_case(method)))
-            && (self.paths.is_empty() || self.paths.iter().any(|pattern| path::matches(pattern, path)))
+        self.methods.is_empty() || self.methods.iter().any(|ours| ours.eq_ignore_ascii_case(method))
+    }
+
+    pub(super) fn takes_path(&self, path: &str, matches: fn(&str, &str) -> bool) -> bool {
+        !self.restricts_paths() || self.paths.iter().any(|pattern| matches(pattern, path))
+    }
+
+    pub(super) fn restricts_paths(&self) -> bool {
+        !self.paths.is_empty() && self.paths.iter().all(|pattern| pattern != "/*")
     }
 
     pub(super) fn inspects(&self) -> bool {

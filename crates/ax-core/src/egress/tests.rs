@@ -105,12 +105,30 @@ fn paths_are_matched_and_forwarded_normalised() {
     for path in ["/repos/acme/../evil/x", "/repos/acme/%2e%2E/evil", "/repos/acmes/x", "/repos/acme"] {
         assert_eq!(post(path), Err(Denial::NoRequestRule), "{path}");
     }
-    for end in ["..%2fevil", "..\\evil", "..;/evil", "%252e%252e/evil", "%zz", "%00", "../../../x"] {
+    for end in ["..%2fevil", "..\\evil", "..;/evil", "%252e%252e/evil", "%zz", "%00", "../../../x", "a%2F..", "%2500"] {
         let attempt = request("api.test", "POST", &format!("/repos/acme/{end}"));
         assert!(matches!(judge(&policy, &attempt), Err(Denial::AmbiguousPath(_))), "{end}");
     }
     assert_eq!(judge(&policy, &request("api.test", "GET", "/repos/acme/x")), Err(Denial::NoRequestRule));
     assert_eq!(judge(&allow(&["npm.test"]), &request("npm.test", "GET", "/@a%2fb")), Ok(Permit::default()));
+}
+
+#[test]
+fn an_escaped_slash_passes_as_written_where_every_reading_of_it_is_allowed() {
+    let held = json!({"host": "a.test", "paths": ["/repos/acme/keys/*"], "approval": "required"});
+    let policy = gateway(&[json!({"host": "a.test", "paths": ["/repos/acme/*", "/@acme%2f*"]}), held]);
+    let get = |path| judge(&policy, &request("a.test", "GET", path)).map(|permit| (permit.path, permit.approval));
+    for path in ["/@acme%2Fpkg", "/repos/acme/a%2fb", "/repos/acme/a%252Fb%5C", "/repos/acme/a//%7e"] {
+        assert_eq!(get(path), Ok((None, false)), "{path}");
+    }
+    for path in ["/repos/acme/keys%2Fa", "/repos/acme/%2Fkeys%5Ca", "/repos/acme/%256Beys/a"] {
+        assert_eq!(get(path), Ok((None, true)), "{path}");
+    }
+    for path in ["/repos/acme%2Fother/x", "/repos%2Facme/x", "/@acme/pkg"] {
+        assert_eq!(get(path), Err(Denial::NoRequestRule), "{path}");
+    }
+    let everything = gateway(&[json!({"host": "a.test", "paths": ["/*"]})]);
+    assert_eq!(judge(&everything, &request("a.test", "GET", "/..%2f%00")).map(|permit| permit.path), Ok(None));
 }
 
 #[test]
@@ -193,7 +211,25 @@ proptest! {
         if let Ok(normal) = path::normalise(&format!("/{raw}")) {
             prop_assert_eq!(path::normalise(&normal), Ok(normal.clone()));
             let decoded = percent_encoding::percent_decode_str(&normal).decode_utf8_lossy();
-            prop_assert!(!decoded.contains("//") && decoded.split('/').all(|part| part != "." && part != ".."));
+            prop_assert!(!normal.contains("//") && decoded.split('/').all(|part| part != "." && part != ".."));
+        }
+    }
+
+    #[test]
+    fn no_server_reads_an_allowed_path_as_one_outside_its_rule(
+        raw in "(/a|/|a|b|\\.|%2e|%2F|%2f|%5C|%25|2e|2F|%61){1,8}",
+        decodings in 0..3,
+        merges_slashes: bool,
+    ) {
+        let (policy, raw) = (gateway(&[json!({"host": "a.test", "paths": ["/a/*"]})]), format!("/a{raw}"));
+        if let Ok(permit) = judge(&policy, &request("a.test", "GET", &raw)) {
+            let decode = |path: String, _| percent_encoding::percent_decode_str(&path).decode_utf8_lossy().into();
+            let read = (0..decodings).fold(permit.path.unwrap_or(raw), decode);
+            let mut segments = Vec::new();
+            for segment in read[1..].split(['/', '\\']).filter(|part| *part != "." && !(merges_slashes && part.is_empty())) {
+                if segment == ".." { segments.pop(); } else { segments.push(segment); }
+            }
+            prop_assert_eq!(segments.first(), Some(&"a"));
         }
     }
 

@@ -113,7 +113,7 @@ impl Rig {
 
     /// `$A` and `$B` are two names of the site, with its port.
     pub(crate) async fn spawn(&self, argv: &[&str]) -> Process {
-        let mut env = variables(PROXY);
+        let mut env = variables(PROXY, "sandbox");
         env.extend(
             ["A", "B"].map(|name| (name.into(), format!("{}.site.test:{}", name.to_lowercase(), self.site.port))),
         );

@@ -34,7 +34,8 @@ async fn a_credential_goes_to_its_own_host_and_never_comes_back() {
         assert_eq!(headers.get_all("authorization").iter().collect::<Vec<_>>(), [&format!("Bearer {SECRET}")]);
         assert_eq!(headers["accept-encoding"], "identity");
     }
-    has(&rig.sh("curl -sS https://$A/gzip").await, "could hide the credential");
+    let undecodable = rig.sh("curl -s https://$A/gzip; echo failed with $?").await;
+    assert!(undecodable.starts_with("failed with") && !undecodable.ends_with(" 0"), "{undecodable}");
     assert_eq!(rig.sh("curl -sS https://$B/echo").await, "");
     has(&rig.sh("curl -sS -H \"Host: $B\" https://$A/echo").await, "asked it for b.site.test");
 }

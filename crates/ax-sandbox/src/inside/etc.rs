@@ -13,7 +13,7 @@ use crate::spec::{AGENT_ID, HOME, USER};
 
 const BASE_PASSWD: &str = "root:x:0:0:root:/root:/bin/sh\nnobody:x:65534:65534:nobody:/nonexistent:/bin/false\n";
 const BASE_GROUP: &str = "root:x:0:\nnogroup:x:65534:\n";
-const MAX_FILE: u64 = 4 << 20;
+pub(super) const MAX_FILE: u64 = 4 << 20;
 
 /// Writes our files. In an image, its accounts and its name service settings stay.
 pub(super) fn write(root: &OwnedFd) -> io::Result<()> {
@@ -47,15 +47,19 @@ fn with_agent(accounts: &[u8], fields: &str) -> Vec<u8> {
 }
 
 /// An image may have anything at the path: a link to a host's file, a FIFO, a huge file.
-fn read(root: &OwnedFd, path: &str) -> Option<Vec<u8>> {
-    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    let file = loop {
-        match openat2(root, path, flags, Mode::empty(), ResolveFlags::IN_ROOT) {
+pub(super) fn open(root: &OwnedFd, path: &Path, flags: OFlags, resolve: ResolveFlags) -> Result<OwnedFd, Errno> {
+    let flags = flags | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    loop {
+        match openat2(root, path, flags, Mode::empty(), resolve | ResolveFlags::IN_ROOT) {
             // A mount or a rename anywhere on the host disturbed the lookup of "..".
             Err(Errno::AGAIN) => {}
-            other => break other.ok()?,
+            other => return other,
         }
-    };
+    }
+}
+
+fn read(root: &OwnedFd, path: &str) -> Option<Vec<u8>> {
+    let file = open(root, Path::new(path), OFlags::RDONLY, ResolveFlags::empty()).ok()?;
     let mut content = Vec::new();
     File::from(file).take(MAX_FILE).read_to_end(&mut content).ok()?;
     Some(content)

@@ -19,6 +19,7 @@ mod rename;
 mod root;
 mod seccomp;
 mod stage;
+mod trust;
 mod zygote;
 
 pub(crate) const LAUNCHER_ARGV: [&str; 2] = ["ax-sandbox", "--internal-launcher"];

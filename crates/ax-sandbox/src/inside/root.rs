@@ -19,6 +19,7 @@ use rustix::process::{chdir, fchdir, pivot_root};
 use super::frame::Frame;
 use super::host::{self, BESIDE_USR, Graft};
 use super::mount::{self, FOLDER_MODE, READ_ONLY, WRITABLE};
+use super::trust::Trust;
 use super::{etc, privileges};
 use crate::diagnose::{overlay_refused, proc_refused};
 use crate::error::{Context, Error};
@@ -113,7 +114,9 @@ pub(super) fn build(
         grafts.push(Graft::cover(&root, file)?);
     }
     let dev = dev.map_or_else(|| attach_kernel(&root, proc), Ok)?;
+    let trust = Trust::prepare(spec, &root).context("add to the sandbox's trust stores")?;
     attach_grafts(grafts, &root)?;
+    trust.map_or(Ok(()), |trust| trust.extend_stores(&root)).context("add to the sandbox's trust stores")?;
     mount::seal(&dev).context("make the sandbox's /dev read-only")?;
     if image.is_none() {
         mount::seal(&root).context("make the sandbox's root read-only")?;

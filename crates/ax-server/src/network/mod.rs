@@ -63,9 +63,9 @@ pub(crate) async fn outside(server: &'static Server) -> Result<Arc<Outside>> {
 impl Network {
     /// Readies a sandbox for a gateway, and returns the variables for its commands.
     pub(crate) async fn prepare(server: &'static Server, spec: &mut Spec) -> Result<Vec<(String, String)>> {
-        spec.network = true;
+        (spec.network, spec.authorities) = (true, Some(BUNDLE_PATH.into()));
         spec.files.push((BUNDLE_PATH.into(), outside(server).await?.bundle().into()));
-        Ok(ax_gateway::variables(ax_sandbox::PROXY))
+        Ok(ax_gateway::variables(ax_sandbox::PROXY, &spec.hostname))
     }
 
     pub(crate) async fn start(run: &Run, grant: Grant, sandbox: &mut Sandbox) -> Result<Self> {

@@ -2,6 +2,7 @@
 
 mod clients;
 mod gateways;
+mod parity;
 pub(crate) mod web;
 
 use std::fs;
