@@ -52,7 +52,7 @@ fn a_server_without_authentication_gives_other_users_only_its_probes() {
     let (url, task) = (|path: &str| format!("http://{address}{path}"), "-Hate-target-actor: default/web");
     assert_answers(&[&url("/"), task], "<200>", "<401>");
     assert_answers(&[&url("/metrics"), task], "<200>", "<401>");
-    assert_answers(&[&url("/ui/api/Get"), "--json", r#"{"kind": "task", "name": "web"}"#], "result", "only the user");
+    assert_answers(&[&url("/ui/api/Overview"), "--json", "{}"], "result", "only the user");
     for probe in ["/healthz", "/readyz", "/metrics"] {
         assert_answers(&[&url(probe)], "<200>", "<200>");
     }
