@@ -28,6 +28,11 @@ impl Hold {
         assert!(timed_out.is_ok_and(|wait| !wait.timed_out()), "no request reached the hold in {PATIENCE:?}");
     }
 
+    /// Whether an answer waits here. One whose client has hung up does not.
+    pub fn is_holding(&self) -> bool {
+        self.released.receiver_count() > 0
+    }
+
     pub fn release(&self) {
         self.released.send_replace(true);
     }

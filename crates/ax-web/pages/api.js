@@ -12,7 +12,7 @@ export class ApiError extends Error {
   }
 }
 
-/** Fires `unauthenticated` with the server's words, and `reachable` with true or false. */
+/** Fires `unauthenticated` with the server's words, and `reachable` with true or with why it is not. */
 export const connection = new EventTarget();
 const tell = (name, detail) => connection.dispatchEvent(new CustomEvent(name, { detail }));
 
@@ -43,7 +43,7 @@ export async function* stream(method, request, signal) {
   } catch (cause) {
     if (signal?.aborted) throw cause;
     const error = cause instanceof ApiError ? cause : new ApiError('Unavailable', 'The server cannot be reached.');
-    tell('reachable', error.code !== 'Unavailable');
+    tell('reachable', error.code !== 'Unavailable' || error.message);
     if (error.code === 'Unauthenticated') tell('unauthenticated', error.message);
     throw error;
   } finally {

@@ -99,7 +99,7 @@ function drawBar() {
       h('a', { href: link([]), 'aria-current': !inInbox && 'page' }, 'Runs'),
       h('a', { href: link(['inbox']), 'aria-current': inInbox && 'page' },
         'Inbox', bar.approvals > 0 && h('span.count.urgent', count(bar.approvals)))),
-    h('span.offline', { role: 'status' }, !bar.reachable && 'No answer from the server. Trying again…'),
+    h('span.offline', { role: 'status' }, bar.reachable !== true && `${capitalised(bar.reachable).replace(/\.$/, '')}. Trying again…`),
     h('button.quiet', { onclick: showKeys, 'aria-label': 'Keys', title: 'Keys' }, '?'),
     h('button.quiet', { onclick: switchTheme, 'aria-label': 'Light or dark', title: 'Light or dark' }, icon('theme')),
     token.get() && h('button.quiet', { onclick: signOut }, 'Sign out'));

@@ -18,7 +18,7 @@ use tokio::io::AsyncReadExt;
 use tokio::process::Command;
 use tokio::time::{sleep, timeout};
 
-use super::{Stub, address, is_broken, is_stopping};
+use super::{Client, Server, Stub, address, is_broken, is_stopping};
 
 pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
 const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
@@ -75,6 +75,25 @@ pub(super) async fn connect(home: &Home) -> Result<Stub> {
         }
     }
     bail!("the local server keeps going away; see {}", home.server_messages().display())
+}
+
+impl Client {
+    /// A connection that has just answered. It starts no server, so what polls with it does not undo `ax daemon stop`.
+    pub(crate) async fn stub_if_running(&self) -> Result<Stub> {
+        let Server::Local(home) = &self.server else {
+            self.call(async |ax| ax.hello(HelloRequest::default()).await).await?;
+            return self.stub().await;
+        };
+        let known = self.stub.lock().await.clone();
+        if let Some(mut stub) = known
+            && stub.hello(HelloRequest::default()).await.is_ok()
+        {
+            return Ok(stub);
+        }
+        let server = greet(home, Some(credentials(home))).await?;
+        let server = server.context("the local server is not running; start it with `ax daemon start`")?;
+        Ok(self.stub.lock().await.insert(server.stub).clone())
+    }
 }
 
 /// `None` if no server runs, or if it is on its way out.

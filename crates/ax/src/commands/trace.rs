@@ -58,7 +58,7 @@ impl Args {
             None if client.atespace() == "default" => "?".into(),
             None => format!("?atespace={}&", client.atespace()),
         };
-        connect(client).await?;
+        client.call(async |ax| ax.hello(HelloRequest::default()).await).await?;
         let address = self.addr.unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
         let listener = TcpListener::bind(address)
             .await
@@ -76,7 +76,8 @@ impl Args {
         let routes =
             ax_web::routes(Relay { authorization: format!("Bearer {key}"), wanted }, ax_web::Hosts::Unforgeable);
         let lending = ReceiverStream::new(wants).for_each_concurrent(CONCURRENT_CALLS, async |reply: Reply| {
-            let _ = reply.send(connect(client).await.map_err(|error| Status::unavailable(exit::explain(&error))));
+            let connected = client.stub_if_running().await.map(|stub| (stub, client.credentials()));
+            let _ = reply.send(connected.map_err(|error| Status::unavailable(exit::explain(&error))));
         });
         tokio::select! {
             served = axum::serve(listener, routes) => served?,
@@ -97,12 +98,6 @@ fn loopback(text: &str) -> Result<SocketAddr> {
         Ok(address) if address.ip().is_loopback() => Ok(address),
         _ => bail!("use :PORT or a loopback address; from another machine, use a tunnel or the pages of `ax serve`"),
     }
-}
-
-/// The greeting finds out whether the connection has broken, and makes a new one.
-async fn connect(client: &Client) -> Result<(Stub, Option<Credentials>)> {
-    client.call(async |ax| ax.hello(HelloRequest::default()).await).await?;
-    Ok((client.stub().await?, client.credentials()))
 }
 
 /// Every user can read a command line, so the browser is given a private file that leads to the link.
