@@ -41,6 +41,9 @@ pub struct Request {
     /// The digest of a model request without what differs from run to run. Empty where it has nothing of that kind.
     #[serde(default, rename = "stableDigest", skip_serializing_if = "is_default")]
     pub stable_digest: String,
+    /// The numbers that the agent made up for its running commands, and that an answer may refer to.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub sessions: Vec<String>,
 }
 
 impl Request {
@@ -48,8 +51,16 @@ impl Request {
         let head = format!("{method} {}?{query}\n", path.replace(&format!("/{model}:"), "/:"));
         let hash = |body: &[u8]| blake3::Hasher::new().update(head.as_bytes()).update(body).finalize().to_string();
         let body = essence(body);
-        let stable_digest = volatile::mask(&body).map(|masked| hash(&masked)).unwrap_or_default();
-        Self { method: method.into(), url: path.into(), model: model.into(), digest: hash(&body), stable_digest }
+        let (stable_digest, sessions) =
+            volatile::mask(&body).map(|masked| (hash(&masked.body), masked.sessions)).unwrap_or_default();
+        Self {
+            method: method.into(),
+            url: path.into(),
+            model: model.into(),
+            digest: hash(&body),
+            stable_digest,
+            sessions,
+        }
     }
 
     /// Whether the two ask the same, whichever models they name.
@@ -60,8 +71,9 @@ impl Request {
     /// How this request differs from one that was recorded. A body is empty where it is not known.
     pub fn difference(&self, body: &[u8], recorded: &Self, recorded_body: &[u8]) -> String {
         let (line, other) = (format!("{} {}", self.method, self.url), format!("{} {}", recorded.method, recorded.url));
-        let [ours, theirs] =
-            [body, recorded_body].map(essence).map(|body| volatile::mask(&body).map_or(body, Cow::Owned));
+        let [ours, theirs] = [body, recorded_body]
+            .map(essence)
+            .map(|body| volatile::mask(&body).map_or(body, |masked| masked.body.into()));
         if self.model != recorded.model && self.matches(recorded) {
             format!("{line} names the model {:?}, where the recording has {:?}", self.model, recorded.model)
         } else if line != other {

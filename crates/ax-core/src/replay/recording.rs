@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::{Request, Source};
+use super::{Request, Source, volatile};
 use crate::event::{Entry, Event, Files, Reason};
 use crate::id::{RunId, Seq};
 
@@ -130,6 +130,13 @@ impl Recording {
             Some(call) if self.difference.is_none() => Cue::Differs { expected: call.seq },
             _ => Cue::New,
         }
+    }
+
+    /// The answer to the request at `seq` as `live` has to get it, where the two number their sessions differently.
+    pub fn renumbered(&self, seq: Seq, live: &Request, answer: &[u8]) -> Option<String> {
+        let recorded = &self.calls.iter().find(|call| call.seq == seq)?.request.sessions;
+        let answer = (*recorded != live.sessions).then(|| str::from_utf8(answer))?.ok()?;
+        Some(volatile::renumber(answer, recorded, &live.sessions))
     }
 
     /// Only what the latest attempt asked, which is what another Task replays.

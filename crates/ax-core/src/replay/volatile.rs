@@ -4,7 +4,7 @@
 use std::borrow::Cow;
 use std::sync::LazyLock;
 
-use regex::Regex;
+use regex::{Captures, Regex};
 use serde_json::Value;
 
 const MASK: &str = "*";
@@ -31,18 +31,46 @@ static IN_RESULTS: LazyLock<Regex> = LazyLock::new(|| {
     ])
 });
 
+/// The number that Codex makes up for a command that outlasts its tool call, by which the model then asks for more.
+static SESSION: LazyLock<Regex> = LazyLock::new(|| any_of(&[r#"(session ID |session_id[\\"]*: ?)([0-9]{1,9})"#]));
+
 fn any_of(patterns: &[&str]) -> Regex {
     Regex::new(&patterns.join("|")).expect("the patterns are valid")
 }
 
-/// A model request's body with those parts masked, or None if it has none or is not JSON.
-pub(super) fn mask(body: &[u8]) -> Option<Vec<u8>> {
+/// A model request without its volatile parts.
+pub(super) struct Masked {
+    pub(super) body: Vec<u8>,
+    /// The session numbers in it, in the order in which they first appear. The body has their places in this list.
+    pub(super) sessions: Vec<String>,
+}
+
+/// None if the body has no volatile parts or is not JSON.
+pub(super) fn mask(body: &[u8]) -> Option<Masked> {
     let mut request: Value = serde_json::from_slice(body).ok()?;
     // The items of the Responses API. One without content refers to a stored item, and its id says which.
     let items = request.get_mut("input").and_then(Value::as_array_mut).into_iter().flatten();
     let items = items.filter(|item| item.as_object().is_some_and(|fields| fields.len() > 2));
     let has_ids = items.fold(false, |masked, item| mask_id(item) | masked);
-    (mask_below(&mut request, false) | has_ids).then(|| request.to_string().into_bytes())
+    let text = (mask_below(&mut request, false) | has_ids).then(|| request.to_string())?;
+    let mut sessions = Vec::new();
+    let body = SESSION.replace_all(&text, |found: &Captures<'_>| {
+        let place = sessions.iter().position(|session| *session == found[2]).unwrap_or_else(|| {
+            sessions.push(found[2].to_owned());
+            sessions.len() - 1
+        });
+        format!("{}#{place}", &found[1])
+    });
+    Some(Masked { body: body.into_owned().into_bytes(), sessions })
+}
+
+/// A recorded answer, with each of the `recorded` session numbers replaced by the one at its place in `live`.
+pub(super) fn renumber(answer: &str, recorded: &[String], live: &[String]) -> String {
+    let renumbered = SESSION.replace_all(answer, |found: &Captures<'_>| {
+        let pair = recorded.iter().zip(live).find(|(old, _)| **old == found[2]);
+        format!("{}{}", &found[1], pair.map_or(&found[2], |(_, new)| new))
+    });
+    renumbered.into_owned()
 }
 
 fn mask_id(item: &mut Value) -> bool {
@@ -125,10 +153,21 @@ mod tests {
             ("[main 10f955a] Fix", "[main 10f955a] Break"),
             ("timeout = 0.5s", "timeout = 0.7s"),
             ("a.py:12:34: unused", "a.py:13:34: unused"),
-            ("Process running with session ID 5", "Process running with session ID 6"),
+            ("Wall time 1\nsession ID 5, session ID 5", "Wall time 1\nsession ID 5, session ID 6"),
         ] {
             assert!(results(one).iter().zip(&results(other)).all(|(one, other)| !is_same(one, other)), "{one}");
         }
+    }
+
+    #[test]
+    fn a_recorded_answer_names_the_sessions_of_the_live_request() {
+        let sessions = |text| mask(results(text)[2].to_string().as_bytes()).unwrap().sessions;
+        let (recorded, live) =
+            ("Wall time 1, session ID 12, session ID 34", "Wall time 2, session ID 34, session ID 9");
+        assert!(is_same(&results(recorded)[2], &results(live)[2]));
+        let answer = r#"{"arguments":"{\"session_id\":12,\"chars\":\"12\"}"} session_id: 34, session_id: 123"#;
+        let expected = r#"{"arguments":"{\"session_id\":34,\"chars\":\"12\"}"} session_id: 9, session_id: 123"#;
+        assert_eq!(renumber(answer, &sessions(recorded), &sessions(live)), expected);
     }
 
     #[test]

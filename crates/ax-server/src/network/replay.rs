@@ -72,7 +72,8 @@ impl Replay {
             let absent = || format!("{} {} has no answer in the recording", request.method, request.url);
             let (expected, difference) = match (own.cue(recorded, request), self.source.is_some()) {
                 (Cue::Answer { request: seq, answer }, _) => {
-                    let answer = read_answer(run.server, holder, answer).await?;
+                    let mut answer = read_answer(run.server, holder, answer).await?;
+                    answer.body = recorded.renumbered(seq, request, &answer.body).map_or(answer.body, Into::into);
                     log.append(vec![Event::Replayed { request: seq, model: request.model.clone() }]).await?;
                     return Ok(Found::Answer(answer));
                 }
