@@ -1,7 +1,7 @@
 //! Drives a conversation. One effect runs at a time, beside a loop that heeds timers, sub-agents and requests.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ax_core::conversation::{Effect, Step};
 use ax_core::event::{Outcome, Reason};
@@ -136,15 +136,21 @@ async fn end(run: &Arc<Run>, turn: Seq, outcome: Outcome) -> Result<()> {
     children::end_turn(run, turn, outcome).await
 }
 
+/// Returns when the sandbox is no longer needed. A shell or a forwarded connection keeps it, and starts the time afresh.
 async fn linger(run: &Run) {
-    let patience = tokio::time::Instant::now() + LINGER_FOR_PROCESSES;
+    let start = Instant::now();
     loop {
         tokio::time::sleep(LINGER).await;
-        let has_processes = match run.live_sandbox() {
+        let live = run.live_sandbox();
+        let has_processes = match &live {
             Some(live) => live.sandbox.process_count().await.is_ok_and(|count| count > 0),
             None => false,
         };
-        if !(has_processes || run.servers.are_in_use()) || tokio::time::Instant::now() >= patience {
+        let usage = live.as_ref().map(|live| live.presence.usage());
+        let since = usage.map_or(start, |usage| usage.last.max(start));
+        let is_busy = (has_processes || run.servers.are_in_use()) && since.elapsed() < LINGER_FOR_PROCESSES;
+        if !is_busy && !usage.is_some_and(|usage| usage.is_visited()) {
+            live.iter().for_each(|live| live.presence.close());
             return;
         }
     }

@@ -1,4 +1,4 @@
-//! `ax ssh`: a shell or a command in a Task's sandbox, or on a copy of any run's past files.
+//! `ax ssh`: a shell or a command in a run's sandbox, or on a copy of any run's past files.
 
 use anyhow::{Context, Result, bail};
 use ax_api::v1::shell_reply::Reply;
@@ -20,7 +20,7 @@ use crate::terminal::{self, Raw};
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Without --at, the Task needs `debug: true`. Exits with the command's code, or with 125 where ax itself failed."
+    after_help = "Without --at, a Task needs `debug: true`. Exits with the command's code, or with 125 where ax itself failed."
 )]
 pub(super) struct Args {
     #[command(flatten)]

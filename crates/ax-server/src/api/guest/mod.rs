@@ -52,7 +52,7 @@ impl Guests {
     }
 }
 
-/// Access to the sandbox of a Task that allows it, or to a copy of any run's past.
+/// Access to the sandbox of a conversation or of a Task that allows it, or to a copy of any run's past.
 pub(super) struct Visit {
     pub(super) sandbox: Arc<RunSandbox>,
     variables: Vec<(String, String)>,
@@ -76,7 +76,7 @@ impl Visit {
         let phase = log.summary.status.phase;
         let past = format!("`ax ssh --at {}` opens a copy of its files", log.record().last_seq);
         if name.kind != Kind::Task {
-            return Err(Error::Invalid(format!("{name} is not a Task; {past}")));
+            return Err(Error::Invalid(format!("{name} is not a Task; `ax ssh` opens its sandbox")));
         } else if phase.is_ended() {
             return Err(Error::Conflict(format!("{name} has ended, as {phase}; {past}")));
         } else if !log.summary.spec.debug {
@@ -86,6 +86,12 @@ impl Visit {
         drop(log);
         let (sandbox, stay) = ingress::wake(run, Use::Session).await?;
         Ok(Self { sandbox, variables: metadata::variables(&run.lock().await?).collect(), stay: Some(stay) })
+    }
+
+    /// It needs no `debug`: whoever may open a shell may also give the conversation a turn, and approve its commands.
+    pub(super) async fn conversation(run: &Arc<Run>) -> Result<Self> {
+        let (sandbox, stay) = ingress::enter_conversation(run).await?;
+        Ok(Self { sandbox, variables: Vec::new(), stay: Some(stay) })
     }
 
     pub(super) async fn past(run: &Arc<Run>, at: Seq) -> Result<Self> {

@@ -1,10 +1,11 @@
-//! `ax ssh`: a command beside a Task's own, which belongs to its client and leaves nothing in the log.
+//! `ax ssh`: a command beside a run's own, which belongs to its client and leaves nothing in the log.
 
 use ax_api::v1::attach_request::Request as Input;
 use ax_api::v1::shell_reply::Reply;
 use ax_api::v1::shell_request::Request as Part;
 use ax_api::v1::{SHELL_WINDOW, ShellReply, ShellRequest};
 use ax_core::id::Seq;
+use ax_core::resource::Kind;
 use ax_sandbox::{Handle, Process, Stdio};
 use rustix::process::Signal;
 use tokio::io::AsyncWriteExt;
@@ -43,7 +44,9 @@ pub(super) async fn serve(
     };
     let record = run_of(server, caller, open.run.as_ref()).await?;
     let run = requests::open(server, &record);
+    let is_conversation = open.at == 0 && run.name.kind == Kind::Conversation;
     let visit = match open.at {
+        0 if is_conversation => Visit::conversation(&run).await?,
         0 => Visit::begin(&run).await?,
         at => Visit::past(&run, requests::seq_in(&record, Seq(at))?).await?,
     };
@@ -91,6 +94,10 @@ pub(super) async fn serve(
         Err(error) = listen(requests, &handle, queue) => return Err(error),
     };
     line.0 = None;
+    // A tool call that is under way saves the files when it ends.
+    if is_conversation && let Ok(_workspace) = run.workspace.try_lock() {
+        run.save_files(&visit.sandbox).await?;
+    }
     send(Reply::ExitCode(code)).await
 }
 

@@ -5,6 +5,7 @@ mod coding_agents;
 mod compaction;
 mod diff;
 mod dir;
+mod live;
 mod own_tools;
 mod pull;
 mod repositories;
