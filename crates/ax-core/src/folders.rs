@@ -1,9 +1,15 @@
 //! The users' folders that a run exchanges files with. A folder is known only by a key that its client makes up.
 
 use std::collections::{HashMap, HashSet};
+use std::path::Path;
 
 use crate::event::{Creation, Event};
 use crate::id::SnapshotId;
+
+/// The key of a folder, from its machine's name and its real path.
+pub fn key(machine: &[u8], path: &Path) -> String {
+    blake3::Hasher::new().update(machine).update(path.as_os_str().as_encoded_bytes()).finalize().to_hex()[..32].into()
+}
 
 #[derive(Debug, Clone, Default)]
 pub struct Folders {
@@ -41,6 +47,11 @@ impl Folders {
     pub fn belong_in(&self, folder: &str) -> Option<bool> {
         let known = self.origin == folder || self.bases.keys().any(|(pulled, _)| pulled == folder);
         (known || !self.origin.is_empty()).then_some(known)
+    }
+
+    /// Whether the run's first files were copied from the folder.
+    pub fn is_origin(&self, folder: &str) -> bool {
+        self.origin == folder
     }
 
     /// Whether this very run was started from the folder, or pulled into it.

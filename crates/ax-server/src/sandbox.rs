@@ -1,6 +1,7 @@
 //! A run's sandbox together with its files. The folders are only a cache: all that counts is in snapshots.
 
 mod disk;
+mod editable;
 mod guests;
 mod memory;
 mod mirror;
@@ -14,6 +15,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use ax_core::event::{Event, Files, Memory, Outcome, Reason};
+use ax_core::folders::Folders;
 use ax_core::resource::Kind;
 use ax_core::spec::{Profile, ROOT, WORKSPACE};
 use ax_core::state::State;
@@ -54,6 +56,7 @@ pub(crate) struct Plan {
     owners_image: bool,
     has_runner: bool,
     program: Option<String>,
+    folders: Folders,
     /// Whether a suspension is to keep its processes, where the runtime can.
     keeps_memory: bool,
     pub(crate) memory: Option<Memory>,
@@ -106,6 +109,7 @@ impl Plan {
             },
             has_runner: !spec.profile.sandbox.runner.is_empty(),
             program: spec.command.first().cloned(),
+            folders: state.folders.clone(),
             keeps_memory: false,
             memory: None,
         }
@@ -209,11 +213,13 @@ impl RunSandbox {
             wanted.into_iter().map(restore).collect::<Result<Vec<_>>>().map(|layers| (folder, layers))
         })
         .await?;
+        let shown = mounts::gather(&plan.profile, plan.program, plan.folders).await?;
         let mut spec = Spec {
             dir: folder.0.clone(),
             hostname: run.name.name.clone(),
             volumes,
-            mounts: mounts::with_interpreters(&plan.profile, plan.program).await?,
+            mounts: shown.paths,
+            covers: shown.covers,
             hidden: server.private_paths.clone(),
             image: image.as_ref().map(|image| image.root.clone()),
             image_upper,

@@ -32,3 +32,12 @@ def test_a_field_that_the_server_does_not_know_is_refused_also_later_in_a_stream
 
         monkeypatch.setattr(stream, "exchange", as_a_newer_client)
         ctx.step("one", int)
+
+
+def test_an_editable_install_imports_the_copy_of_dir(client, rig):
+    (source := rig.folder / "project/src").mkdir(parents=True)
+    (source / "app.py").write_text("print(__file__)")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "venv"], check=True)
+    (next((rig.folder / "venv/lib").glob("*/site-packages")) / "app.pth").write_text(f"{source}\n")
+    done = client.run("python -c 'import app'", dir="project", mounts=["venv"])
+    assert done.check().stdout == "/workspace/src/app.py\n"

@@ -29,10 +29,7 @@ impl Folder {
     pub(crate) fn open(path: &Path) -> Result<Self> {
         let path = path.canonicalize().with_context(|| format!("cannot use the folder {}", path.display()))?;
         ensure!(path.is_dir(), "{} is not a folder", path.display());
-        let machine = rustix::system::uname();
-        let key =
-            blake3::Hasher::new().update(machine.nodename().to_bytes()).update(path.as_os_str().as_bytes()).finalize();
-        Ok(Self { key: key.to_hex()[..32].into(), path })
+        Ok(Self { key: ax_core::folders::key(rustix::system::uname().nodename().to_bytes(), &path), path })
     }
 }
 

@@ -9,6 +9,7 @@ import weakref
 from . import _cli, _proto
 from ._access import Access
 from .errors import Error, Invalid, Unavailable
+from .results import Snapshot
 from .options import Path
 
 _KEYS = ("GOOGLE_API_KEY", "GEMINI_API_KEY", "ANTHROPIC_API_KEY", "OPENAI_API_KEY")
@@ -65,14 +66,14 @@ class Server:
         """What a command of the CLI prints."""
         return _cli.output(self._spawn(*arguments), stdin)
 
-    def upload(self, folder: Path) -> tuple[str, subprocess.Popen[bytes]]:
-        """A snapshot's id, and the process that keeps it from being collected until its input is closed."""
+    def upload(self, folder: Path) -> tuple[Snapshot, subprocess.Popen[bytes]]:
+        """A snapshot, and the process that keeps it from being collected until its input is closed."""
         if not os.path.isdir(folder):
             raise Invalid(f"dir: {os.fspath(folder)} is not a folder")
         process = self._spawn("upload", os.path.abspath(folder))
         assert process.stdout
         if snapshot := process.stdout.readline().decode().strip():
-            return snapshot, process
+            return Snapshot(snapshot, process.stdout.readline().decode().strip()), process
         raise _cli.failure(process.communicate()[1])
 
     def _spawn(self, *arguments: str) -> subprocess.Popen[bytes]:

@@ -16,6 +16,8 @@ class Snapshot:
     """A file tree that the server has. Pass it as `dir`."""
 
     id: str
+    # The key of the folder that it was uploaded from.
+    _folder: str = field(default="", compare=False, repr=False)
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,7 @@ class AsyncClient:
             idempotency_key=key or str(uuid.uuid4()),
         )
         async with self._connection.upload(options.get("dir")) as snapshot:
-            request.snapshot = snapshot
+            request.snapshot, request.folder = snapshot.id, snapshot._folder
             return AsyncTask._of(self._connection, await self._connection.call("CreateTask", request))
 
     async def run(
@@ -95,9 +95,9 @@ class AsyncClient:
         specs = {key: spec_json(options, command) for key, command in commands.items()}
         keys: dict[AsyncTask, Key] = {}
         async with self._connection.upload(options.get("dir")) as snapshot:
-            options["dir"] = Snapshot(snapshot)
+            options["dir"] = snapshot
             for key, command in commands.items():
-                identity = hashlib.sha256(repr((batch, key, specs[key], snapshot)).encode()).hexdigest()
+                identity = hashlib.sha256(repr((batch, key, specs[key], snapshot.id)).encode()).hexdigest()
                 keys[await self.start(command, name="", key=identity, **options)] = key
         async for task in self.as_completed(keys, selector=f"{_BATCH_LABEL}={batch}"):
             yield keys[task], await task.wait()
@@ -163,7 +163,7 @@ class AsyncClient:
     async def upload(self, folder: Path) -> AsyncIterator[Snapshot]:
         """Sends a folder once, for several runs that are created within the block."""
         async with self._connection.upload(folder) as snapshot:
-            yield Snapshot(snapshot)
+            yield snapshot
 
     @asynccontextmanager
     async def durable(self, name: str, *, key: str = "", **sandbox: Unpack[Sandbox]) -> AsyncIterator[AsyncContext]:
@@ -174,7 +174,7 @@ class AsyncClient:
         """
         new = _proto.NewConversation(labels=sandbox.get("labels"), spec_json=spec_json(sandbox))
         async with self._connection.upload(sandbox.get("dir")) as snapshot:
-            new.snapshot = snapshot
+            new.snapshot, new.folder = snapshot.id, snapshot._folder
             opening = _proto.StepRequest.Open(
                 atespace=self._atespace, conversation=name or str(uuid.uuid4()), idempotency_key=key, create=new
             )

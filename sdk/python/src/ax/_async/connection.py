@@ -95,10 +95,10 @@ class AsyncConnection:
         return self.server.credentials()
 
     @asynccontextmanager
-    async def upload(self, folder: Path | Snapshot | None) -> AsyncIterator[str]:
-        """Gives a snapshot's id, which is empty if there is no folder."""
+    async def upload(self, folder: Path | Snapshot | None) -> AsyncIterator[Snapshot]:
+        """Gives a snapshot, whose id is empty if there is no folder."""
         if folder is None or isinstance(folder, Snapshot):
-            yield folder.id if folder else ""
+            yield folder or Snapshot("")
             return
         snapshot, keeper = await io.blocking(self.server.upload, folder)
         try:

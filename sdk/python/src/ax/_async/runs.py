@@ -264,7 +264,8 @@ class AsyncConversation(AsyncRun):
         sandbox = self._sandbox or {}
         async with self._connection.upload(sandbox.get("dir")) as snapshot:
             if sandbox:
-                new = _proto.NewConversation(labels=sandbox.get("labels"), spec_json=self._spec, snapshot=snapshot)
+                new = _proto.NewConversation(labels=sandbox.get("labels"), spec_json=self._spec)
+                new.snapshot, new.folder = snapshot.id, snapshot._folder
                 request.create.CopyFrom(new)
             started: _proto.StartTurnResponse = await self._connection.call("StartTurn", request)
         self._sandbox, self._turn = None, started.seq

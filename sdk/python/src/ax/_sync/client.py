@@ -73,7 +73,7 @@ class Client:
             idempotency_key=key or str(uuid.uuid4()),
         )
         with self._connection.upload(options.get("dir")) as snapshot:
-            request.snapshot = snapshot
+            request.snapshot, request.folder = snapshot.id, snapshot._folder
             return Task._of(self._connection, self._connection.call("CreateTask", request))
 
     def run(
@@ -96,9 +96,9 @@ class Client:
         specs = {key: spec_json(options, command) for key, command in commands.items()}
         keys: dict[Task, Key] = {}
         with self._connection.upload(options.get("dir")) as snapshot:
-            options["dir"] = Snapshot(snapshot)
+            options["dir"] = snapshot
             for key, command in commands.items():
-                identity = hashlib.sha256(repr((batch, key, specs[key], snapshot)).encode()).hexdigest()
+                identity = hashlib.sha256(repr((batch, key, specs[key], snapshot.id)).encode()).hexdigest()
                 keys[self.start(command, name="", key=identity, **options)] = key
         for task in self.as_completed(keys, selector=f"{_BATCH_LABEL}={batch}"):
             yield keys[task], task.wait()
@@ -164,7 +164,7 @@ class Client:
     def upload(self, folder: Path) -> Iterator[Snapshot]:
         """Sends a folder once, for several runs that are created within the block."""
         with self._connection.upload(folder) as snapshot:
-            yield Snapshot(snapshot)
+            yield snapshot
 
     @contextmanager
     def durable(self, name: str, *, key: str = "", **sandbox: Unpack[Sandbox]) -> Iterator[Context]:
@@ -175,7 +175,7 @@ class Client:
         """
         new = _proto.NewConversation(labels=sandbox.get("labels"), spec_json=spec_json(sandbox))
         with self._connection.upload(sandbox.get("dir")) as snapshot:
-            new.snapshot = snapshot
+            new.snapshot, new.folder = snapshot.id, snapshot._folder
             opening = _proto.StepRequest.Open(
                 atespace=self._atespace, conversation=name or str(uuid.uuid4()), idempotency_key=key, create=new
             )

@@ -96,10 +96,10 @@ class Connection:
         return self.server.credentials()
 
     @contextmanager
-    def upload(self, folder: Path | Snapshot | None) -> Iterator[str]:
-        """Gives a snapshot's id, which is empty if there is no folder."""
+    def upload(self, folder: Path | Snapshot | None) -> Iterator[Snapshot]:
+        """Gives a snapshot, whose id is empty if there is no folder."""
         if folder is None or isinstance(folder, Snapshot):
-            yield folder.id if folder else ""
+            yield folder or Snapshot("")
             return
         snapshot, keeper = io.blocking(self.server.upload, folder)
         try:
