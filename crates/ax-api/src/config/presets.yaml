@@ -6,6 +6,7 @@ claude:
   model: anthropic
   env:
     CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC: "1"
+    CLAUDE_CODE_DISABLE_OFFICIAL_MARKETPLACE_AUTOINSTALL: "1"
   files:
     # Claude Code asks before it uses a key from a variable, and remembers a key by its last 20 characters.
     .claude.json: |
@@ -31,6 +32,10 @@ codex:
       analytics.enabled = false
       feedback.enabled = false
       otel.metrics_exporter = "none"
+      # These fetch catalogues and announcements at each start.
+      features.plugins = false
+      features.apps = false
+      tui.show_tooltips = false
 
       [model_providers.ax]
       name = "ax"

@@ -18,7 +18,7 @@ impl<'a> Terminal<'a> {
         terminal
     }
 
-    fn tmux(&self, arguments: &[&str]) -> String {
+    pub(super) fn tmux(&self, arguments: &[&str]) -> String {
         let mut command = Command::new("tmux");
         command.args(["-f", "/dev/null", "-S"]).arg(self.0.folder.path().join("tmux")).args(arguments);
         let output = command.current_dir(self.0.work()).env_clear().envs(self.0.env.clone()).output().unwrap();

@@ -1,5 +1,8 @@
 //! Programs that are installed in the user's home folder, and their configuration.
 
+mod editable;
+mod presets;
+
 use ax_scripted::Answer;
 use serde_json::json;
 
@@ -143,4 +146,21 @@ fn a_manifests_copies_are_read_once_and_are_for_the_owner() {
     rig.ax(&["resume", "t"]);
     rig.ax(&["wait", "t"]);
     assert_eq!(rig.ax(&["logs", "t"]), "first");
+}
+
+#[test]
+fn tools_in_the_hosts_usr_find_their_settings_and_not_the_files_that_hold_logins() {
+    let script = r#"cd /tmp; mvn --batch-mode -v | grep -o 'Apache Maven'
+        Rscript -e 'cat(stats::median(1:5), "\n", sep = "")'
+        php -r 'echo ctype_digit("1") ? "extensions" : "", "\n";'
+        pdflatex -interaction=batchmode '\documentclass{article}\begin{document}x\end{document}' >/dev/null; ls *.pdf
+        test ! -e /etc/maven/settings.xml; test ! -e /etc/R/Rprofile.site
+        ! grep -i 'password\|default_pw' /etc/php/*/cli/php.ini /etc/java*/net.properties"#;
+    for rig in Rig::for_each_user() {
+        // The second sandbox is one that was built ahead.
+        for _ in 0..2 {
+            assert_eq!(rig.ax(&["run", "--", "sh", "-ec", script]), "Apache Maven\n3\nextensions\ntexput.pdf");
+        }
+        rig.ax(&["run", "--mount", "/etc/maven", "--", "test", "-s", "/etc/maven/settings.xml"]);
+    }
 }
