@@ -81,7 +81,11 @@ fn mask_id(item: &mut Value) -> bool {
 fn mask_below(value: &mut Value, in_result: bool) -> bool {
     let in_result = in_result || is_tool_result(value);
     match value {
-        Value::String(text) => replace(text, &TODAY) | (in_result && replace(text, &IN_RESULTS)),
+        Value::String(text) => replace(text, &TODAY) | sort_skills(text) | (in_result && replace(text, &IN_RESULTS)),
+        // Gemini CLI's declaration of this tool repeats the list of skills.
+        Value::Object(tool) if tool.get("name").is_some_and(|name| name == "activate_skill") => {
+            ["description", "parametersJsonSchema"].iter().filter_map(|key| tool.shift_remove(*key)).count() > 0
+        }
         Value::Array(items) => items.iter_mut().fold(false, |masked, item| mask_below(item, in_result) | masked),
         Value::Object(fields) => fields.iter_mut().fold(false, |masked, (key, field)| {
             let has_id = matches!(key.as_str(), "functionCall" | "functionResponse") && mask_id(field);
@@ -89,6 +93,16 @@ fn mask_below(value: &mut Value, in_result: bool) -> bool {
         }),
         _ => false,
     }
+}
+
+/// Gemini CLI lists its skills in the order in which its concurrent reads of them ended.
+fn sort_skills(text: &mut String) -> bool {
+    let Some((before, rest)) = text.split_once("<available_skills>") else { return false };
+    let Some((list, after)) = rest.split_once("</available_skills>") else { return false };
+    let mut skills: Vec<_> = list.split("<skill>").map(str::trim).collect();
+    skills.sort_unstable();
+    *text = [before, &skills.concat(), after].concat();
+    true
 }
 
 fn is_tool_result(value: &Value) -> bool {
@@ -168,6 +182,17 @@ mod tests {
         let answer = r#"{"arguments":"{\"session_id\":12,\"chars\":\"12\"}"} session_id: 34, session_id: 123"#;
         let expected = r#"{"arguments":"{\"session_id\":34,\"chars\":\"12\"}"} session_id: 9, session_id: 123"#;
         assert_eq!(renumber(answer, &sessions(recorded), &sessions(live)), expected);
+    }
+
+    #[test]
+    fn skills_match_in_any_order() {
+        let offering = |names: [&str; 2]| {
+            let list = names.map(|name| format!("\n  <skill>{name}</skill>")).concat();
+            let tool = json!({"name": "activate_skill", "description": names.concat(), "parametersJsonSchema": names});
+            json!({"system": format!("<available_skills>{list}\n</available_skills>"), "tools": [tool]})
+        };
+        assert!(is_same(&offering(["a", "b"]), &offering(["b", "a"])));
+        assert!(!is_same(&offering(["a", "b"]), &offering(["a", "c"])));
     }
 
     #[test]

@@ -3,7 +3,7 @@
 
 use std::path::{Path, PathBuf};
 
-use ax_api::installed::{is_system, links_from, virtualenv_of};
+use ax_api::installed::{interpreter_folders, is_system, links_from, virtualenv_of};
 use ax_core::spec::Profile;
 
 use crate::missing::{MOST_INTERPRETERS, in_own_path, interpreter_name, is_shared, packages_around};
@@ -44,8 +44,13 @@ impl Installation {
 
 /// The program, and what it loads.
 fn code_of(program: &Path) -> Vec<PathBuf> {
-    if let Some(folder) = virtualenv_of(program).or_else(|| packages_around(program)) {
-        return vec![folder.into()];
+    // A virtualenv's folder may also hold a pip.conf, or be a project's own.
+    if let Some(virtualenv) = virtualenv_of(program).filter(|virtualenv| !is_shared(virtualenv)) {
+        let own = ["bin", "lib", "lib64", "pyvenv.cfg"].map(|name| virtualenv.join(name));
+        let all = own.into_iter().chain(interpreter_folders(virtualenv));
+        return all.filter(|path| path.exists() && !is_system(path)).collect();
+    } else if let Some(packages) = packages_around(program) {
+        return vec![packages.into()];
     }
     let prefix = program.parent().filter(|folder| folder.ends_with("bin")).and_then(Path::parent);
     match prefix.filter(|prefix| !is_shared(prefix) && prefix.join("lib").is_dir()) {

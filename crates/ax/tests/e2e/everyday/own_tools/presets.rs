@@ -2,6 +2,7 @@
 
 use ax_scripted::Provider;
 
+use super::OWN_PYTHON;
 use crate::everyday::{give_home, give_model, sh};
 use crate::rig::Rig;
 
@@ -36,6 +37,19 @@ fn a_preset_brings_the_program_and_the_git_identity_and_none_of_the_users_logins
         let expected = format!("Zoë O'Neil <work@example.com> work@example.com\n{}", provider.default_model());
         assert_eq!(rig.ax(&["run", "--dir", ".", "--preset", preset, "--", &script]), expected);
     }
+}
+
+#[test]
+fn a_preset_runs_a_program_from_pipx_with_its_own_python() {
+    let (mut rig, home) = installed();
+    let script = format!(
+        "{OWN_PYTHON}; pythons/3/bin/python3 -m venv --without-pip venv; echo SECRET > venv/pip.conf
+        printf '#!%s/venv/bin/python\\nimport os, sys; print(sys.base_prefix, \"pip.conf\" in os.listdir(sys.prefix))' $PWD \\
+            > venv/bin/agent; chmod +x venv/bin/agent; ln -s $PWD/venv/bin/agent .local/bin"
+    );
+    sh(&rig.work(), &script);
+    rig.configure("presets: {mine: {command: agent}}");
+    assert_eq!(rig.ax(&["run", "--preset", "mine"]), format!("{home}/pythons/3 False"));
 }
 
 #[test]
