@@ -142,8 +142,10 @@ async fn create(
     let (mut creation, state) =
         run.ok_or_else(|| Error::Invalid("the first event of an export is `created`".into()))?;
     check_whole(server, atespace, named, brought).await?;
-    let name =
-        requests::new_name(atespace.clone(), creation.kind, if name.is_empty() { header.name } else { name }, "")?;
+    // A step of a preparation has a name that no Task of a user's can have.
+    let is_step = creation.kind == Kind::Task && header.name.contains('.');
+    let exported = if is_step { step_as_task(&header.name) } else { header.name };
+    let name = requests::new_name(atespace.clone(), creation.kind, if name.is_empty() { exported } else { name }, "")?;
     creation.spec.clone_from(&state.summary.spec);
     requests::check_creation(caller, &name, &creation)?;
     // An import starts nothing by itself, and brings no sub-agents. Nor does it bring memory, or get to name another's.
@@ -162,6 +164,12 @@ async fn create(
         Err(Error::Exists(why)) => Err(Error::Exists(format!("{why}; import it under another --name"))),
         other => Ok(other?.swap_remove(0)),
     }
+}
+
+/// Turns `WORKSPACE.STAGE-HASH` into a valid label. The Workspace's name is cut to make room.
+fn step_as_task(name: &str) -> String {
+    let (workspace, rest) = name.split_once('.').unwrap_or_default();
+    format!("{workspace:.*}-{rest}", 62_usize.saturating_sub(rest.len()))
 }
 
 /// Checks the form of each line, and stores the objects.

@@ -28,9 +28,10 @@ fn long_output_is_whole_while_it_runs_after_a_crash_in_a_fork_and_in_an_import()
     let (rig, (print, printed)) = (Rig::new(), numbered(LINES));
     let script = format!("{print}; echo warning >&2; sleep 1000");
     rig.ax(&["run", "-d", "--name", "t", "--recovery", "manual", "--", "sh", "-c", &script]);
-    let last_two = &printed[printed.len() - 199..];
-    until(|| rig.run(&["logs", "t", "--tail", "3"]).out.ends_with(last_two).then_some(()));
-    until(|| (rig.run(&["logs", "t", "--tail", "3"]).err == "warning").then_some(()));
+    until(|| {
+        let end = rig.run(&["logs", "t", "--tail", "5000"]);
+        (end.out.ends_with(&printed[printed.len() - 99..]) && end.err == "warning").then_some(())
+    });
     assert!(rig.ax(&["logs", "t"]) == printed);
     rig.crash();
     rig.ax(&["fork", "t", "--name", "fork", "--", "true"]);
