@@ -7,6 +7,7 @@ mod egress;
 mod identity;
 mod lacking;
 mod mcp;
+mod models;
 mod planner;
 mod preset;
 mod quotas;
@@ -54,6 +55,7 @@ pub struct Config {
     pub bucket: Option<Bucket>,
     pub cluster: Option<Cluster>,
     pub planner: Planner,
+    pub models: ax_core::catalog::Catalog,
     pub egress: Egress,
     pub identity: Identity,
     pub sandbox: Sandbox,
@@ -115,10 +117,10 @@ impl Config {
         #[rustfmt::skip]
         let [
             version, server, eventlog, planner, egress, mut registry, mcp, skills, telemetry, sandbox, retention,
-            identity, auth, quotas, snapshots, cluster, presets,
+            identity, auth, quotas, snapshots, cluster, models, presets,
         ] = document.keys([
             "version", "server", "eventlog", "planner", "egress", "registry", "mcp", "skills", "telemetry", "sandbox",
-            "retention", "identity", "auth", "quotas", "snapshots", "cluster", "presets",
+            "retention", "identity", "auth", "quotas", "snapshots", "cluster", "models", "presets",
         ]);
         let (mcp, skills) = (mcp::read(&mcp, folder), Skills::read(skills, folder));
         let (otlp, sandbox, quotas) = (Otlp::read(&telemetry), Sandbox::read(&sandbox), Quotas::read(&quotas));
@@ -138,6 +140,7 @@ impl Config {
             bucket: None,
             cluster: None,
             planner: Planner::read(&planner, folder),
+            models: models::read(&models),
             egress: Egress::read(&egress),
             identity,
             sandbox,

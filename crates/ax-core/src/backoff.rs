@@ -15,6 +15,12 @@ pub struct Backoff {
 impl Backoff {
     /// For models and remote agents: about half a minute in all.
     pub const CALLS: Self = Self::doubling(7, Duration::from_millis(250), Duration::from_secs(30));
+    /// For a provider that is down or overloaded: about a day in all.
+    pub const OUTAGE: Self = Self::doubling(1300, Duration::from_millis(250), Duration::from_secs(60));
+    /// For a provider's own failures, which one request may cause each time: about a quarter of an hour in all.
+    pub const SERVER_ERRORS: Self = Self::doubling(20, Duration::from_millis(250), Duration::from_secs(60));
+    /// For replies that were paid for and cannot be used.
+    pub const BAD_REPLIES: Self = Self::doubling(4, Duration::from_millis(100), Duration::from_secs(1));
     /// For posting a Task's outcome: about a day in all.
     pub const NOTIFY: Self = Self::doubling(300, Duration::from_millis(500), Duration::from_secs(300));
 

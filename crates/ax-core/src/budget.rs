@@ -4,11 +4,11 @@ use std::ops::AddAssign;
 
 use serde::{Deserialize, Serialize};
 
-use crate::event::{Agent, Event, ModelSettings, Reason};
+use crate::event::{Agent, Event, Reason};
 use crate::id::ParseError;
-use crate::manifest::Prices;
 use crate::message::is_default;
 use crate::model::Usage;
+use crate::price::{Prices, rounded};
 use crate::refusal::Refusal;
 use crate::resource::Kind;
 use crate::spec::Budget;
@@ -61,18 +61,6 @@ impl AddAssign for Spend {
         self.model_calls = self.model_calls.saturating_add(other.model_calls);
         self.cost_usd = self.cost_usd.into_iter().chain(other.cost_usd).reduce(|one, other| rounded(one + other));
     }
-}
-
-impl Prices {
-    pub fn cost(&self, usage: Usage) -> f64 {
-        let (input, output) = (usage.prompt_tokens as f64, usage.completion_tokens as f64);
-        rounded((input * self.input_per_million + output * self.output_per_million) / 1e6)
-    }
-}
-
-/// Keeps sums of decimal prices decimal, so that ten calls at 0.1 use up a budget of 1.
-fn rounded(dollars: f64) -> f64 {
-    (dollars * 1e10).round() / 1e10
 }
 
 impl Status {
@@ -179,14 +167,9 @@ impl Account<'_> {
 
 pub fn unpriced(model: impl std::fmt::Display) -> String {
     format!(
-        "the budget sets costUSD, and {model} has no prices; use a Model with spec.prices, or limit tokens or modelCalls"
+        "the budget sets costUSD, and {model} has no prices; give them under `models` in ax.yaml or in a Model's \
+         spec.prices, or limit tokens or modelCalls"
     )
-}
-
-impl ModelSettings {
-    pub fn prices(&self) -> Option<&Prices> {
-        self.source.as_ref()?.prices.as_ref()
-    }
 }
 
 impl Summary {
@@ -277,7 +260,7 @@ mod tests {
 
     #[test]
     fn decimal_prices_add_up_exactly() {
-        let prices = Prices { input_per_million: 0.0, output_per_million: 100.0 };
+        let prices = Prices { input_per_million: 0.0, output_per_million: 100.0, ..Prices::default() };
         let mut spend = Spend::default();
         (0..10).for_each(|_| spend += Spend::of_call(tokens(1000).usage, Some(&prices)));
         assert_eq!(Budget::parse("costUSD=1").unwrap().exhausted_by(spend).unwrap(), "1 used of costUSD=1");

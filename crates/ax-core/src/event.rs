@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::creation::{Console, Creation, Fork, Lent, Parent, Preparation};
 pub use self::outcome::{CallOutcome, Outcome, Reason};
-pub use self::turn::{Agent, Asker, Delegate, ModelSettings, ModelSource, Question, TurnStart};
+pub use self::turn::{Agent, Asker, Delegate, ModelSettings, ModelSource, Omission, Question, TurnStart};
 use crate::Timestamp;
 use crate::budget::Spend;
 use crate::conversation::{SkillList, ToolList};
@@ -280,6 +280,12 @@ pub enum Event {
     ContextExceeded {
         error: String,
     },
+    /// The provider refused the call, so it is made again without a part of the history. The model is not shown that
+    /// part any more if a call then succeeds, and is shown it again if the turn ends first.
+    ContextReduced {
+        error: String,
+        omitted: Omission,
+    },
     /// The model's reply was a summary. From here on it is shown that, in place of the history's first `kept_from`
     /// messages other than this turn's inputs.
     Compacted {
@@ -311,6 +317,9 @@ pub enum Event {
     CallFailed {
         error: String,
         retry_at: Timestamp,
+        /// The model's provider is down or overloaded, which is waited out for much longer than other failures.
+        #[serde(default, skip_serializing_if = "is_default")]
+        outage: bool,
     },
     ApprovalRequested(Box<Question>),
     /// The pending question was put again, to a client that came without an answer and perhaps with `inputs`.

@@ -18,7 +18,7 @@ use std::fmt;
 pub use gateway::{Allowlist, Approval, Egress, GatewaySpec, Header, HostRule, Identity, Listener};
 pub use git::{GitRepo, Remote};
 pub use mcp::{Ask, MCP_FILE, Mcp, McpRegistry, McpServer, Reach, ToolApproval};
-pub use model::{ModelSpec, Prices};
+pub use model::{ModelHeader, ModelSpec};
 pub use secret::{SecretData, SecretKeyRef};
 use serde::{Deserialize, Serialize, Serializer};
 pub use warning::{Warning, warnings};

@@ -130,6 +130,16 @@ pub struct Signature {
     /// A provider's name, or `agent` for the bytes that a remote agent sent, in base64.
     pub issuer: String,
     pub data: String,
+    /// A digest of what the signature depends on, such as the server or the conversation before it. A request in
+    /// which that has changed leaves the signature out. Empty if it depends on nothing.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub scope: String,
+}
+
+impl Signature {
+    pub fn new(issuer: &str, data: impl Into<String>) -> Self {
+        Self { issuer: issuer.into(), data: data.into(), scope: String::new() }
+    }
 }
 
 /// Bytes, which JSON holds as base64.

@@ -54,11 +54,7 @@ impl Provider {
     }
 
     pub fn default_model(self) -> &'static str {
-        match self {
-            Self::Google => "gemini-3.5-flash",
-            Self::Anthropic => "claude-opus-5",
-            Self::OpenAi => "gpt-5",
-        }
+        crate::catalog::default_model(self)
     }
 }
 

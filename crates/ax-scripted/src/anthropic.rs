@@ -1,24 +1,26 @@
 //! Anthropic's Messages API.
 
+mod binding;
+
 use std::collections::{HashMap, HashSet};
 
+use ax_core::message::Blob;
 use serde_json::{Value, json};
 
+use self::binding::{Prefix, blocks};
 use crate::wire::{
     Api, Ending, Rejection, USAGE, argument_pieces, event, identifier, invalid, list, optional_list, pieces, require,
-    signature, string,
+    string,
 };
-use crate::{Provider, Seen, SeenResult};
+use crate::{Seen, SeenResult};
 
-/// Starts the id of a call that followed a thought, so that a request which lost the thought can be told.
-const THOUGHTFUL_CALL: &str = "toolu_t";
 const REDACTED: &str = "\0redacted";
 const UNANSWERED: &str = "each tool_use needs a tool_result right after it, at the start of the next message";
 
 #[derive(Default)]
 pub(crate) struct Anthropic {
     blocks: usize,
-    has_thought: bool,
+    prefix: Prefix,
     has_call: bool,
 }
 
@@ -42,27 +44,16 @@ impl Api for Anthropic {
         require(is_known, "anthropic-version is missing or unknown")?;
         seen.model = string(body, "model")?.into();
         require(body["max_tokens"].is_u64(), "max_tokens is required")?;
-        seen.system = body["system"].as_str().unwrap_or_default().into();
+        let is_recent = ["opus-5", "sonnet-5", "haiku-5", "fable"].iter().any(|family| seen.model.contains(family));
+        let has_temperature = body["temperature"].as_f64().is_some_and(|temperature| temperature < 1.0);
+        require(!(is_recent && has_temperature), "`temperature` is deprecated for this model.")?;
+        require(cache_marks(body) <= 4, "A maximum of 4 blocks with cache_control may be provided.")?;
+        seen.system = texts(&body["system"]);
         for tool in optional_list(body, "tools")? {
             require(tool["input_schema"]["type"] == "object", "input_schema must describe an object")?;
             seen.tools.push(identifier(tool, "name")?.into());
         }
-        let messages = list(body, "messages")?;
-        let ends = [&messages[0], &messages[messages.len() - 1]];
-        require(ends.iter().all(|message| message["role"] == "user"), "messages must start and end with the user")?;
-        let mut calls = Calls::default();
-        for message in messages {
-            let blocks = match &message["content"] {
-                Value::String(text) => &[json!({"type": "text", "text": text})],
-                _ => list(message, "content")?,
-            };
-            match string(message, "role")? {
-                "user" => inspect_user(blocks, &mut calls, seen)?,
-                "assistant" => inspect_assistant(blocks, &mut calls, seen)?,
-                _ => return Err(invalid("unknown role")),
-            }
-        }
-        Ok(())
+        inspect_messages(body, seen).map(drop)
     }
 
     fn error_body(&self, status: u16, message: &str) -> Value {
@@ -79,6 +70,9 @@ impl Api for Anthropic {
     }
 
     fn start(&mut self, seen: &Seen) -> String {
+        self.prefix = inspect_messages(&seen.body, &mut seen.clone()).unwrap_or_default();
+        // Nothing is cached unless the request asks for it.
+        let (written, read) = if cache_marks(&seen.body) > 0 { (1, 2) } else { (0, 0) };
         let message = json!({
             "id": "msg_scripted",
             "type": "message",
@@ -88,9 +82,9 @@ impl Api for Anthropic {
             "stop_reason": null,
             "stop_sequence": null,
             "usage": {
-                "input_tokens": USAGE.prompt_tokens - 3,
-                "cache_creation_input_tokens": 1,
-                "cache_read_input_tokens": 2,
+                "input_tokens": USAGE.prompt_tokens - written - read,
+                "cache_creation_input_tokens": written,
+                "cache_read_input_tokens": read,
                 "output_tokens": 1,
             },
         });
@@ -98,25 +92,28 @@ impl Api for Anthropic {
     }
 
     fn text(&mut self, text: &str) -> String {
+        if !text.trim().is_empty() {
+            self.prefix.push(&json!({"type": "text", "text": text}));
+        }
         let deltas = pieces(text).into_iter().map(|piece| json!({"type": "text_delta", "text": piece}));
         self.block(json!({"type": "text", "text": ""}), deltas)
     }
 
     fn thought(&mut self, text: &str) -> String {
-        self.has_thought = true;
         let deltas = pieces(text).into_iter().map(|piece| json!({"type": "thinking_delta", "thinking": piece}));
-        let signed = json!({"type": "signature_delta", "signature": signature(Provider::Anthropic, text)});
+        let signed = json!({"type": "signature_delta", "signature": self.prefix.sign_thought(text)});
         self.block(json!({"type": "thinking", "thinking": "", "signature": ""}), deltas.chain([signed]))
     }
 
     fn redacted_thought(&mut self) -> String {
-        self.has_thought = true;
-        self.block(json!({"type": "redacted_thinking", "data": signature(Provider::Anthropic, REDACTED)}), [])
+        let data = self.prefix.sign_thought(REDACTED);
+        self.block(json!({"type": "redacted_thinking", "data": data}), [])
     }
 
     fn call(&mut self, serial: u64, name: &str, arguments: &Value) -> String {
         self.has_call = true;
-        let id = format!("{}{serial}", if self.has_thought { THOUGHTFUL_CALL } else { "toolu_" });
+        let id = format!("toolu_{serial}");
+        self.prefix.push(&json!({"type": "tool_use", "id": id, "name": name, "input": arguments}));
         let deltas = argument_pieces(arguments).into_iter();
         let deltas = deltas.map(|piece| json!({"type": "input_json_delta", "partial_json": piece}));
         self.block(json!({"type": "tool_use", "id": id, "name": name, "input": {}}), deltas)
@@ -143,61 +140,103 @@ fn named(data: Value) -> String {
     format!("event: {}\n{}", data["type"].as_str().expect("every event has a type"), event(&data))
 }
 
+fn cache_marks(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => items.iter().map(cache_marks).sum(),
+        Value::Object(fields) => {
+            usize::from(fields.contains_key("cache_control")) + fields.values().map(cache_marks).sum::<usize>()
+        }
+        _ => 0,
+    }
+}
+
+fn texts(content: &Value) -> String {
+    blocks(content).iter().filter_map(|block| block["text"].as_str()).collect()
+}
+
+/// What the messages so far have held.
 #[derive(Default)]
-struct Calls {
+struct Walk {
     ids: HashSet<String>,
     /// The tool's name, by the id of each call that has no result yet.
     open: HashMap<String, String>,
+    /// The longer side of each image, in pixels.
+    images: Vec<usize>,
+    prefix: Prefix,
 }
 
-fn inspect_user(blocks: &[Value], calls: &mut Calls, seen: &mut Seen) -> Result<(), Rejection> {
+/// Returns what the reply's thinking is bound to.
+fn inspect_messages(body: &Value, seen: &mut Seen) -> Result<Prefix, Rejection> {
+    let messages = list(body, "messages")?;
+    let roles: Vec<_> = messages.iter().map(|message| &message["role"]).filter(|role| *role != "system").collect();
+    let is_user = |role: Option<&&Value>| role.is_some_and(|role| *role == "user");
+    require(is_user(roles.first()) && is_user(roles.last()), "messages must start and end with the user")?;
+    let mut walk = Walk { prefix: Prefix::new(body), ..Walk::default() };
+    for message in messages {
+        let blocks = blocks(&message["content"]);
+        match string(message, "role")? {
+            "system" => blocks.iter().for_each(|block| walk.prefix.push(block)),
+            _ if blocks.is_empty() => return Err(invalid("a message needs content")),
+            "user" => inspect_user(&blocks, &mut walk, seen)?,
+            "assistant" => inspect_assistant(&blocks, &mut walk, seen)?,
+            _ => return Err(invalid("unknown role")),
+        }
+    }
+    let (most, scope) = if walk.images.len() > 20 { (2000, " for many-image requests") } else { (8000, "") };
+    let too_large = format!("At least one of the image dimensions exceed max allowed size{scope}: {most} pixels");
+    require(walk.images.iter().all(|side| *side <= most), &too_large).map(|()| walk.prefix)
+}
+
+fn inspect_user(blocks: &[Value], walk: &mut Walk, seen: &mut Seen) -> Result<(), Rejection> {
     for block in blocks {
         let kind = string(block, "type")?;
-        require(kind == "tool_result" || calls.open.is_empty(), UNANSWERED)?;
+        require(kind == "tool_result" || walk.open.is_empty(), UNANSWERED)?;
+        walk.prefix.push(block);
         match kind {
             "text" => seen.user_texts.push(text(block)?),
-            "image" | "document" => require(block["source"]["type"].is_string(), "media needs a source")?,
+            "image" | "document" => {
+                require(block["source"]["type"].is_string(), "media needs a source")?;
+                let data = block["source"]["data"].as_str().and_then(|data| data.parse::<Blob>().ok());
+                let size = data.and_then(|Blob(bytes)| imagesize::blob_size(&bytes).ok());
+                walk.images.extend(size.map(|size| size.width.max(size.height)));
+            }
             "tool_result" => {
-                let name = calls.open.remove(string(block, "tool_use_id")?);
+                let name = walk.open.remove(string(block, "tool_use_id")?);
                 let name = name.ok_or_else(|| invalid("a tool_result must answer a tool_use in the message before"))?;
-                let text = string(block, "content")?;
+                let text = texts(&block["content"]);
                 require(block["is_error"] != true || !text.is_empty(), "an error result needs content")?;
-                seen.tool_results.push(SeenResult { name, text: text.into() });
+                seen.tool_results.push(SeenResult { name, text });
             }
             _ => return Err(invalid("a user message cannot hold this type of block")),
         }
     }
-    require(calls.open.is_empty(), UNANSWERED)
+    require(walk.open.is_empty(), UNANSWERED)
 }
 
-fn inspect_assistant(blocks: &[Value], calls: &mut Calls, seen: &mut Seen) -> Result<(), Rejection> {
-    require(calls.open.is_empty(), UNANSWERED)?;
+fn inspect_assistant(blocks: &[Value], walk: &mut Walk, seen: &mut Seen) -> Result<(), Rejection> {
+    require(walk.open.is_empty(), UNANSWERED)?;
     seen.replies += 1;
-    let signatures_before = seen.signatures;
     let mut last_kind = "";
     for block in blocks {
         last_kind = string(block, "type")?;
-        require(last_kind == "tool_use" || calls.open.is_empty(), UNANSWERED)?;
         match last_kind {
             "text" => seen.model_texts.push(text(block)?),
             "thinking" => {
-                let expected = signature(Provider::Anthropic, string(block, "thinking")?);
-                require(block["signature"] == expected, "invalid signature in a thinking block")?;
-                seen.signatures += 1;
+                walk.prefix.check_thought(&seen.model, string(block, "thinking")?, string(block, "signature")?)?;
             }
-            "redacted_thinking" => {
-                require(block["data"] == signature(Provider::Anthropic, REDACTED), "invalid redacted_thinking data")?;
-                seen.signatures += 1;
-            }
+            "redacted_thinking" => walk.prefix.check_thought(&seen.model, REDACTED, string(block, "data")?)?,
             "tool_use" => {
                 let id = identifier(block, "id")?;
-                require(calls.ids.insert(id.into()), "tool_use ids must be unique")?;
+                require(walk.ids.insert(id.into()), "tool_use ids must be unique")?;
                 require(block["input"].is_object(), "input must be an object")?;
-                let thought_lost = id.starts_with(THOUGHTFUL_CALL) && seen.signatures == signatures_before;
-                require(!thought_lost, "the thinking before a tool_use must be sent back")?;
-                calls.open.insert(id.into(), identifier(block, "name")?.into());
+                walk.open.insert(id.into(), identifier(block, "name")?.into());
             }
             _ => return Err(invalid("an assistant message cannot hold this type of block")),
+        }
+        if last_kind.ends_with("thinking") {
+            seen.signatures += 1;
+        } else {
+            walk.prefix.push(block);
         }
     }
     require(!last_kind.ends_with("thinking"), "an assistant message cannot end with thinking")

@@ -1,5 +1,7 @@
 //! The Gemini API's `streamGenerateContent`. Its calls have no ids, which the API leaves optional.
 
+pub(crate) mod interactions;
+
 use serde_json::{Value, json};
 
 use crate::wire::{
@@ -18,8 +20,7 @@ pub(crate) struct Google {
 
 impl Api for Google {
     fn inspect(&self, body: &Value, seen: &mut Seen) -> Result<(), Rejection> {
-        let key = seen.header("x-goog-api-key").ok_or(Rejection { status: 403, message: "no API key".into() })?;
-        seen.key = Some(key.into());
+        seen.key = Some(key(seen)?);
         seen.model =
             match (seen.uri.path().rsplit('/').next().and_then(|last| last.split_once(':')), seen.uri.query()) {
                 (Some((model, "streamGenerateContent")), Some("alt=sse"))
@@ -96,6 +97,10 @@ impl Api for Google {
         }
         chunk(part, Some(reason))
     }
+}
+
+fn key(seen: &Seen) -> Result<String, Rejection> {
+    seen.header("x-goog-api-key").map(Into::into).ok_or(Rejection { status: 403, message: "no API key".into() })
 }
 
 fn chunk(part: Value, finish_reason: Option<&str>) -> String {

@@ -40,4 +40,4 @@ pub use s3::S3Server;
 pub use seen::{Seen, SeenResult};
 pub use server::{KEY, ModelServer};
 pub use site::{Site, Visit};
-pub use wire::USAGE;
+pub use wire::{USAGE, png};

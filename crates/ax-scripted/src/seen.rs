@@ -24,7 +24,7 @@ pub struct Seen {
     pub tools: Vec<String>,
     /// How many turns of the model the history holds. A retry sees the same number.
     pub replies: usize,
-    /// How many of the provider's signatures came back intact.
+    /// How many of the provider's signatures, or pieces of reasoning, came back intact.
     pub signatures: usize,
     /// Why the server refused the request. The script is not asked about such a request.
     pub rejection: Option<String>,

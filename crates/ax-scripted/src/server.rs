@@ -21,6 +21,7 @@ use tokio::sync::oneshot;
 use crate::answer::Step;
 use crate::anthropic::Anthropic;
 use crate::google::Google;
+use crate::google::interactions::Interactions;
 use crate::openai::OpenAi;
 use crate::responses::Responses;
 use crate::wire::{Api, Ending};
@@ -65,6 +66,13 @@ impl ModelServer {
             .route("/v1/messages", route(Provider::Anthropic))
             .route("/v1/chat/completions", route(Provider::OpenAi))
             .route("/v1/responses", route(Provider::OpenAi))
+            .route("/v1beta/interactions", route(Provider::Google))
+            // Vertex AI, Bedrock and Azure.
+            .route("/v1/publishers/google/models/{method}", route(Provider::Google))
+            .route("/anthropic/v1/messages", route(Provider::Anthropic))
+            .route("/openai/deployments/{name}/chat/completions", route(Provider::OpenAi))
+            .route("/openai/v1/chat/completions", route(Provider::OpenAi))
+            .route("/openai/v1/responses", route(Provider::OpenAi))
             .fallback(async |uri: Uri| aside(&uri).unwrap_or_else(|| StatusCode::NOT_FOUND.into_response()))
             .layer(DefaultBodyLimit::disable())
             .with_state(shared.clone());
@@ -89,7 +97,11 @@ impl ModelServer {
 
     /// In the form that the provider's SDK takes.
     pub fn base_url(&self, provider: Provider) -> String {
-        format!("http://{}{}", self.address, if provider == Provider::OpenAi { "/v1" } else { "" })
+        self.url(if provider == Provider::OpenAi { "/v1" } else { "" })
+    }
+
+    pub fn url(&self, path: &str) -> String {
+        format!("http://{}{path}", self.address)
     }
 
     /// The variables that point a client of `provider` at this server.
@@ -129,6 +141,7 @@ async fn respond(
         return response;
     }
     let mut api: Box<dyn Api + Send> = match provider {
+        Provider::Google if uri.path().ends_with("/interactions") => Box::new(Interactions::default()),
         Provider::Google => Box::new(Google::default()),
         Provider::Anthropic => Box::new(Anthropic::default()),
         Provider::OpenAi if uri.path().ends_with("/responses") => Box::new(Responses::default()),

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::answer::Step;
+use crate::google::interactions::interaction;
 use crate::responses::Responses;
 use crate::wire::{Api, USAGE};
 use crate::{Provider, Seen};
@@ -55,6 +56,7 @@ pub(crate) fn answer(seen: &Seen, steps: &[Step]) -> Value {
                 "usage": {"input_tokens": prompt - 2, "cache_read_input_tokens": 2, "output_tokens": completion},
             })
         }
+        Provider::Google if seen.uri.path().ends_with("/interactions") => interaction(Some(&text)),
         Provider::Google => {
             let calls = calls.map(|(_, name, args)| {
                 let mut part = json!({"functionCall": {"name": name, "args": args}});

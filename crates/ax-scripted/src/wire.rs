@@ -90,3 +90,8 @@ pub(crate) fn pieces(text: &str) -> Vec<String> {
 pub(crate) fn argument_pieces(arguments: &Value) -> Vec<String> {
     pieces(&arguments.as_str().map_or_else(|| arguments.to_string(), str::to_owned))
 }
+
+/// The start of a PNG file, as far as its size.
+pub fn png(width: u32, height: u32) -> Vec<u8> {
+    [&b"\x89PNG\r\n\x1a\n\0\0\0\x0dIHDR"[..], &width.to_be_bytes(), &height.to_be_bytes(), &[8, 0, 0, 0, 0]].concat()
+}

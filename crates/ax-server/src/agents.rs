@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ax_api::config::{Config, Planner};
+use ax_core::endpoint;
 use ax_core::event::{Agent, Delegate, ModelSettings, ModelSource};
 use ax_core::id::Atespace;
 use ax_core::message::Blob;
@@ -14,6 +15,7 @@ use crate::caller::Caller;
 use crate::error::{Error, Result};
 use crate::keys::Credentials;
 use crate::resources::models;
+use crate::run::now;
 use crate::server::Server;
 
 const MAX_STEPS: u32 = 50;
@@ -63,23 +65,42 @@ pub(crate) async fn choose_in(
     };
     let Some(name) = name else { return choose(choice, previous, &config, credentials) };
     let resolved = models::resolve(server, atespace, &name, caller, Some(credentials.clone())).await?;
-    check_no_password(resolved.model.provider, &resolved.base_url)?;
+    check_no_secret(resolved.model.provider, &resolved.base_url)?;
     let by_owner = caller == Caller::Owner;
     let (parameters, prices) = (resolved.spec.parameters, resolved.spec.prices);
     let source = ModelSource { name, parameters, by_owner, names_host: resolved.names_host, prices, pinned: false };
+    let keyed = !resolved.access.map_err(Error::Conflict)?.is_empty();
+    let timeout = config.planner.timeout.unwrap_or(SILENCE).into();
     let settings = ModelSettings {
-        model: resolved.model,
-        base_url: resolved.base_url,
-        keyed: resolved.key.map_err(Error::Conflict)?.is_some(),
+        api: resolved.spec.api,
         pinned: pinned.is_some() || !choice.model.is_empty(),
         system_prompt: config.planner.system_prompt.clone(),
-        temperature: None,
-        max_tokens: None,
-        context_tokens: config.planner.context_tokens,
-        timeout: config.planner.timeout.unwrap_or(SILENCE).into(),
         source: Some(source),
+        ..ModelSettings::new(resolved.model, resolved.base_url, keyed, timeout)
     };
-    Ok(planner_with(coding, settings, &config))
+    with_facts(planner_with(coding, settings, &config), &config)
+}
+
+/// Adds what the table of models knows, and refuses a temperature that the model would refuse in every call.
+fn with_facts(mut agent: Agent, config: &Config) -> Result<Agent> {
+    let (Agent::Planner { settings, .. } | Agent::Gemini { settings, .. }) = &mut agent else { return Ok(agent) };
+    let facts = config.models.facts(&settings.model, now());
+    settings.context_tokens = config.planner.context_tokens.or(facts.context_tokens);
+    settings.listed_prices = facts.prices.map(Box::new);
+    let in_parameters = settings.source.as_ref().and_then(|source| {
+        let holder = source.parameters.get("generationConfig").and_then(|config| config.as_object());
+        holder.unwrap_or(&source.parameters).get("temperature")?.as_f64()
+    });
+    // Every provider's default is 1, which these models still take.
+    let differs = |temperature: f64| (temperature - 1.0).abs() > f64::EPSILON;
+    if facts.takes_temperature == Some(false) && in_parameters.or(settings.temperature).is_some_and(differs) {
+        return Err(Error::Invalid(format!(
+            "{} takes no temperature; remove it from ax.yaml, the Model's parameters or the agent's config, or choose \
+             another model",
+            settings.model
+        )));
+    }
+    Ok(agent)
 }
 
 fn agent_id<'a>(choice: &'a Choice, previous: Option<&'a Agent>) -> &'a str {
@@ -96,6 +117,10 @@ pub(crate) fn choose(
     config: &Config,
     credentials: &Credentials,
 ) -> Result<Agent> {
+    with_facts(pick(choice, previous, config, credentials)?, config)
+}
+
+fn pick(choice: &Choice, previous: Option<&Agent>, config: &Config, credentials: &Credentials) -> Result<Agent> {
     let id = agent_id(choice, previous);
     let named: Option<ModelName> = (!choice.model.is_empty()).then(|| choice.model.parse()).transpose()?;
     let last = previous.and_then(Agent::settings);
@@ -205,10 +230,10 @@ fn gemini(named: Option<ModelName>, config: &[u8], planner: &Planner, credential
 }
 
 /// The URL goes into the log, where no secret may.
-pub(crate) fn check_no_password(provider: Provider, base_url: &str) -> Result<()> {
-    if base_url.split('/').nth(2).is_some_and(|authority| authority.contains('@')) {
+pub(crate) fn check_no_secret(provider: Provider, base_url: &str) -> Result<()> {
+    if endpoint::holds_secret(base_url) {
         return Err(Error::Invalid(format!(
-            "the base URL of {provider} holds a password; pass a key in its own variable"
+            "the base URL of {provider} holds a password or a key; pass a key in its own variable or in a Secret"
         )));
     }
     Ok(())
@@ -217,7 +242,7 @@ pub(crate) fn check_no_password(provider: Provider, base_url: &str) -> Result<()
 fn settings(model: ModelName, planner: &Planner, credentials: &Credentials) -> Result<ModelSettings> {
     let provider = model.provider;
     let base_url = credentials.base_url(provider, planner).to_owned();
-    check_no_password(provider, &base_url)?;
+    check_no_secret(provider, &base_url)?;
     let keyed = credentials.key(provider, &base_url, planner).is_some();
     if !keyed && base_url == provider.default_base_url() {
         let name = if provider == Provider::Google { "Gemini" } else { provider.name() };
@@ -226,19 +251,8 @@ fn settings(model: ModelName, planner: &Planner, credentials: &Credentials) -> R
             key_variables(provider)
         )));
     }
-    let (system_prompt, temperature, max_tokens) = Default::default();
-    Ok(ModelSettings {
-        model,
-        base_url,
-        keyed,
-        pinned: false,
-        system_prompt,
-        temperature,
-        max_tokens,
-        context_tokens: planner.context_tokens,
-        timeout: SILENCE.into(),
-        source: None,
-    })
+    let api = planner.api.filter(|_| provider == Provider::OpenAi);
+    Ok(ModelSettings { api, ..ModelSettings::new(model, base_url, keyed, SILENCE.into()) })
 }
 
 pub(crate) fn key_variables(provider: Provider) -> String {

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ax_core::budget::unpriced;
+use ax_core::endpoint::Access;
 use ax_core::event::{Creation, Event, ModelSettings, ModelSource, Outcome, Reason};
 use ax_core::id::Atespace;
-use ax_core::model::Key;
 use ax_core::replay::Source;
 use ax_core::resource::Kind;
 use ax_core::spec::Profile;
@@ -17,8 +17,8 @@ use crate::caller::Caller;
 use crate::driver::how_to_bring_key;
 use crate::error::{Error, Result};
 use crate::keys::Credentials;
-use crate::resources::models::{key_for, resolve};
-use crate::run::{Log, Run, fold};
+use crate::resources::models::{access_for, resolve};
+use crate::run::{Log, Run, fold, now};
 use crate::server::Server;
 
 /// The inner error says which key is missing.
@@ -32,28 +32,17 @@ pub(crate) async fn choose(
     let name = profile.model.as_ref().map(|model| model.name.clone()).unwrap_or_default();
     let resolved = resolve(server, atespace, &name, Caller::owner_if(by_owner), credentials).await?;
     let (model, base_url, spec) = (resolved.model, resolved.base_url, resolved.spec);
-    if profile.budget.cost_usd.is_some() && spec.prices.is_none() {
+    let listed_prices =
+        server.reload_config().unwrap_or_else(|_| server.config()).models.facts(&model, now()).prices.map(Box::new);
+    if profile.budget.cost_usd.is_some() && spec.prices.is_none() && listed_prices.is_none() {
         return Err(Error::Invalid(unpriced(model)));
     }
-    crate::agents::check_no_password(model.provider, &base_url)?;
+    crate::agents::check_no_secret(model.provider, &base_url)?;
     let (prices, pinned, names_host) = (spec.prices, spec.pinned, resolved.names_host);
     let source = Some(ModelSource { name, by_owner, names_host, prices, pinned, ..ModelSource::default() });
-    let (system_prompt, temperature, max_tokens) = Default::default();
-    Ok(resolved.key.map(|key| {
-        let (keyed, timeout) = (key.is_some(), Duration::from_secs(3600).into());
-        let settings = ModelSettings {
-            model,
-            base_url,
-            keyed,
-            pinned: true,
-            system_prompt,
-            temperature,
-            max_tokens,
-            context_tokens: None,
-            timeout,
-            source,
-        };
-        Event::ModelChosen(Box::new(settings))
+    Ok(resolved.access.map(|access| {
+        let settings = ModelSettings::new(model, base_url, !access.is_empty(), Duration::from_secs(3600).into());
+        Event::ModelChosen(Box::new(ModelSettings { pinned: true, listed_prices, source, ..settings }))
     }))
 }
 
@@ -96,24 +85,28 @@ async fn replaying(server: &Server, recorded: &Record) -> Result<Vec<Event>> {
     };
     let model = state.model.map(|settings| {
         let base_url = settings.model.provider.default_base_url().into();
-        Event::ModelChosen(Box::new(ModelSettings { base_url, keyed: false, source: None, ..settings }))
+        Event::ModelChosen(Box::new(ModelSettings {
+            base_url,
+            keyed: false,
+            listed_prices: None,
+            source: None,
+            ..settings
+        }))
     });
     Ok(model.into_iter().chain([Event::RecordingChosen(source)]).collect())
 }
 
-/// Nothing also where none is needed.
-pub(crate) async fn key(run: &Run, settings: &ModelSettings) -> Result<Option<Key>> {
+/// The model's key and headers, or `None` if they are missing.
+pub(crate) async fn access(run: &Run, settings: &ModelSettings) -> Result<Option<Access>> {
     let credentials = run.credentials.lock().clone();
-    if settings.keyed { key_for(run.server, &run.name.atespace, settings, credentials).await } else { Ok(None) }
+    access_for(run.server, &run.name.atespace, settings, credentials).await
 }
 
 /// What has to be logged before the Task may start, if anything.
 pub(crate) async fn obstacle(run: &Run, state: &State) -> Result<Option<Event>> {
     let (summary, missing) = (&state.summary, |why| Event::waiting(Reason::CredentialMissing, why));
     match &state.model {
-        Some(settings) if settings.keyed && key(run, settings).await?.is_none() => {
-            Ok(Some(missing(how_to_bring_key(settings))))
-        }
+        Some(settings) if access(run, settings).await?.is_none() => Ok(Some(missing(how_to_bring_key(settings)))),
         None if summary.spec.profile.model.is_some() => {
             let credentials = run.credentials.lock().clone();
             match choose(run.server, &run.name.atespace, &summary.spec.profile, summary.by_owner, credentials).await {

@@ -127,7 +127,9 @@ impl Tracer {
                     _ => {}
                 }
             }),
-            Event::CallFailed { error, .. } => {
+            Event::CallFailed { error, .. }
+            | Event::ContextExceeded { error }
+            | Event::ContextReduced { error, .. } => {
                 self.end(&Key::Model, |span| span.fail("ModelFailed", told(with_content, error)));
             }
             Event::ToolStarted { call, .. } => {

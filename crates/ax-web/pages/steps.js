@@ -217,6 +217,8 @@ export class Steps {
     },
     compacted: (event) => this.#finish('model', { ...this.#spent(event), label: 'Summary', text: event.summary }),
     context_exceeded: ({ error }) => this.#finish('model', { state: 'failed', text: error }),
+    context_reduced: ({ error, omitted }) =>
+      this.#finish('model', { state: 'failed', text: `${error} (left out next: ${omitted.replace('_', ' ')})` }),
     call_failed: ({ error }) => {
       for (const key of ['model', 'agent']) this.#finish(key, { state: 'failed', text: error });
     },

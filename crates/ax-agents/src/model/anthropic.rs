@@ -9,24 +9,23 @@ use serde_json::{Value, json};
 use super::draft::{Draft, Kind, PartId};
 use super::failure::Fault;
 use super::history::{self, Body, Part, Source};
-use super::{Request, text_of};
+use super::{Prepared, Request, short_digest, text_of};
 
 /// Not the newest: requests of version 2026-10-21 have no `temperature`.
 pub(super) const VERSION: &str = "2023-06-01";
 /// The API demands a limit. Every model since Claude 4 allows this one.
 const DEFAULT_MAX_TOKENS: u32 = 32_000;
-/// Together these make up the prompt: `input_tokens` leaves out what is cached.
-const PROMPT_COUNTS: [&str; 3] = ["input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens"];
+/// The API refuses an image with a longer side, and with it every later request of the conversation.
+const MAX_IMAGE_PIXELS: usize = 8000;
 
-pub(super) fn body(request: &Request<'_>) -> Value {
+pub(super) fn prepare(request: &Request<'_>) -> Prepared {
     let mut body = json!({
         "model": request.model.name,
         "stream": true,
         "max_tokens": request.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS),
-        "messages": messages(request),
     });
     if !request.system.trim().is_empty() {
-        body["system"] = request.system.into();
+        body["system"] = json!([{"type": "text", "text": request.system}]);
     }
     if !request.tools.is_empty() {
         let tools = request.tools.iter();
@@ -37,11 +36,40 @@ pub(super) fn body(request: &Request<'_>) -> Value {
     if let Some(temperature) = request.temperature {
         body["temperature"] = temperature.into();
     }
-    body
+    let mut prefix = blake3::Hasher::new();
+    for field in ["system", "tools"] {
+        prefix.update(request.parameters.get(field).unwrap_or(&body[field]).to_string().as_bytes());
+    }
+    body["messages"] = messages(request, &mut prefix).into();
+    if request.is_continued && !request.parameters.contains_key("cache_control") {
+        mark_for_caching(&mut body);
+    }
+    Prepared { target: "/v1/messages".into(), body, scope: short_digest(&prefix) }
 }
 
-fn messages(request: &Request<'_>) -> Vec<Value> {
+/// Marks the system prompt, which other conversations share, and the ends of this request and of the one before.
+/// The API looks for an earlier entry only within 20 blocks of a mark, and one reply may have more.
+fn mark_for_caching(body: &mut Value) {
+    let mark = |blocks: &mut Value| {
+        if let Some(last) = blocks.as_array_mut().and_then(|blocks| blocks.last_mut()) {
+            last["cache_control"] = json!({"type": "ephemeral"});
+        }
+    };
+    body.get_mut("system").into_iter().for_each(mark);
+    let latest_first = body["messages"].as_array_mut().into_iter().flatten().rev();
+    latest_first.filter(|message| message["role"] == "user").take(2).for_each(|message| mark(&mut message["content"]));
+}
+
+/// Adds each message to `prefix`. A thinking block is valid only after exactly what the model had been sent when it
+/// wrote the block, so one whose scope is another prefix is left out.
+fn messages(request: &Request<'_>, prefix: &mut blake3::Hasher) -> Vec<Value> {
     let mut messages = Vec::new();
+    let mut push = |role: &str, content: Vec<Value>| {
+        let message = json!({"role": role, "content": content});
+        prefix.update(message.to_string().as_bytes());
+        messages.push(message);
+        short_digest(prefix)
+    };
     for mut round in history::rounds(request, |id| id.chars().all(history::is_plain)) {
         let results = round.results.iter().map(|result| {
             json!({
@@ -51,15 +79,17 @@ fn messages(request: &Request<'_>) -> Vec<Value> {
                 "is_error": result.is_error(),
             })
         });
-        let user: Value = results.chain(round.user.iter().filter_map(user_block)).collect();
-        messages.push(json!({"role": "user", "content": user}));
+        let scope = push("user", results.chain(round.user.iter().filter_map(user_block)).collect());
 
-        // Nothing may stand between the calls and their results, and a turn may not end with a thought.
-        round.model.sort_by_key(|part| matches!(part.body, Body::Call(_)));
+        // An older log has no scopes. If the API refuses such a block, the conversation drops its reasoning.
+        for part in round.model.iter_mut().filter(|part| !part.scope.is_empty()) {
+            part.signature = part.signature_within(&scope);
+        }
         let mut model: Vec<Value> = round.model.iter().filter_map(block).collect();
+        // A turn may not end with a thought.
         while model.pop_if(|block| text_of(&block["type"]).ends_with("thinking")).is_some() {}
         if !model.is_empty() {
-            messages.push(json!({"role": "assistant", "content": model}));
+            push("assistant", model);
         }
     }
     messages
@@ -85,10 +115,19 @@ fn block(part: &Part<'_>) -> Option<Value> {
 
 fn media_block(media: &Media) -> Option<Value> {
     let kind = match media.mime_type.as_str() {
-        "image/png" | "image/jpeg" | "image/gif" | "image/webp" => "image",
+        image if history::is_common_image(image) => "image",
         "application/pdf" => "document",
         _ => return None,
     };
+    if let Some(size) = media.data.as_ref().and_then(|data| imagesize::blob_size(&data.0).ok())
+        && size.width.max(size.height) > MAX_IMAGE_PIXELS
+    {
+        let text = format!(
+            "[An image of {} by {} pixels is not shown. The limit is {MAX_IMAGE_PIXELS} on each side.]",
+            size.width, size.height
+        );
+        return Some(json!({"type": "text", "text": text}));
+    }
     let source = match history::source(media)? {
         Source::Base64(data) => json!({"type": "base64", "media_type": media.mime_type, "data": data}),
         Source::Url(url) => json!({"type": "url", "url": url}),
@@ -100,7 +139,6 @@ fn media_block(media: &Media) -> Option<Value> {
 pub(super) struct Reader {
     /// By the stream's index.
     blocks: HashMap<Option<u64>, PartId>,
-    prompt_counts: [u64; PROMPT_COUNTS.len()],
 }
 
 impl Reader {
@@ -109,7 +147,6 @@ impl Reader {
         let index = event["index"].as_u64();
         let delta = &event["delta"];
         match text_of(&event["type"]) {
-            "message_start" => self.read_usage(&event["message"]["usage"], draft),
             "content_block_start" => {
                 let block = &event["content_block"];
                 let kind = match text_of(&block["type"]) {
@@ -128,30 +165,18 @@ impl Reader {
                     read_content(delta, part, draft)?;
                 }
             }
-            "message_delta" => {
-                self.read_usage(&event["usage"], draft);
-                match text_of(&delta["stop_reason"]) {
-                    "max_tokens" | "model_context_window_exceeded" => draft.truncated = true,
-                    reason @ ("refusal" | "schema_enforcement_failed") => {
-                        let explanation = text_of(&delta["stop_details"]["explanation"]);
-                        return Err(Fault::Blocked(format!("{reason} {explanation}")));
-                    }
-                    _ => {}
+            "message_delta" => match text_of(&delta["stop_reason"]) {
+                "max_tokens" | "model_context_window_exceeded" => draft.truncated = true,
+                reason @ ("refusal" | "schema_enforcement_failed") => {
+                    let explanation = text_of(&delta["stop_details"]["explanation"]);
+                    return Err(Fault::Blocked(format!("{reason} {explanation}")));
                 }
-            }
+                _ => {}
+            },
             "message_stop" => return Ok(ControlFlow::Break(())),
             _ => {}
         }
         Ok(ControlFlow::Continue(()))
-    }
-
-    /// Counts are running totals, and an event may leave any of them out.
-    fn read_usage(&mut self, usage: &Value, draft: &mut Draft<'_>) {
-        for (count, field) in self.prompt_counts.iter_mut().zip(PROMPT_COUNTS) {
-            *count = usage[field].as_u64().unwrap_or(*count);
-        }
-        draft.usage.prompt_tokens = self.prompt_counts.into_iter().fold(0, u64::saturating_add);
-        draft.usage.completion_tokens = usage["output_tokens"].as_u64().unwrap_or(draft.usage.completion_tokens);
     }
 }
 

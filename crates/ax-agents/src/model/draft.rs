@@ -2,8 +2,8 @@
 
 use std::collections::HashSet;
 
+use ax_core::bill::Bill;
 use ax_core::message::{Content, MAX_MESSAGE_BYTES, MODEL, Media, Message, Signature, ToolCall};
-use ax_core::model::Usage;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
@@ -41,33 +41,38 @@ struct Part {
 pub(super) struct PartId(usize);
 
 pub(super) struct Draft<'a> {
-    pub(super) usage: Usage,
     pub(super) truncated: bool,
     /// The server has said that the reply is whole.
     pub(super) complete: bool,
     request: &'a Request<'a>,
-    key: Option<&'a str>,
+    secrets: Vec<&'a str>,
+    scope: String,
     parts: Vec<Part>,
     bytes: usize,
     on_delta: &'a mut (dyn FnMut(Delta<'_>) + Send),
-    filter: Filter<'a>,
-    /// Whether the text in `filter` is a thought.
+    /// One for each secret. Text passes through them in order.
+    filters: Vec<Filter<'a>>,
+    /// Whether the text in `filters` is a thought.
     thinking: bool,
 }
 
 impl<'a> Draft<'a> {
-    pub(super) fn new(request: &'a Request<'a>, on_delta: &'a mut (dyn FnMut(Delta<'_>) + Send)) -> Self {
-        let key = request.secret().filter(|key| key.len() >= MIN_SECRET_BYTES);
+    pub(super) fn new(
+        request: &'a Request<'a>,
+        scope: String,
+        on_delta: &'a mut (dyn FnMut(Delta<'_>) + Send),
+    ) -> Self {
+        let secrets: Vec<_> = request.access.secrets().filter(|secret| secret.len() >= MIN_SECRET_BYTES).collect();
         Self {
-            usage: Usage::default(),
             truncated: false,
             complete: false,
             request,
-            key,
+            scope,
             parts: Vec::new(),
             bytes: 0,
             on_delta,
-            filter: Filter::new(key),
+            filters: secrets.iter().map(|secret| Filter::new(Some(*secret))).collect(),
+            secrets,
             thinking: false,
         }
     }
@@ -113,7 +118,7 @@ impl<'a> Draft<'a> {
             self.flush();
             self.thinking = thinking;
         }
-        let safe = self.filter.push(text);
+        let safe = self.filters.iter_mut().fold(text.to_owned(), |text, filter| filter.push(&text));
         self.emit(&safe);
         Ok(())
     }
@@ -124,7 +129,23 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
-    pub(super) fn finish(mut self) -> Result<Reply, Fault> {
+    /// Gives `signature` to every thought so far.
+    pub(super) fn sign_thoughts(&mut self, signature: &str) {
+        for part in self.parts.iter_mut().filter(|part| part.kind == Kind::Thought) {
+            part.signature = signature.into();
+        }
+    }
+
+    /// Whether there is anything but reasoning and white space.
+    pub(super) fn has_substance(&self) -> bool {
+        self.parts.iter().any(|part| match part.kind {
+            Kind::Text => !part.text.trim().is_empty(),
+            Kind::Thought | Kind::Redacted => false,
+            Kind::Call { .. } | Kind::Media(_) => true,
+        })
+    }
+
+    pub(super) fn finish(mut self, bill: Bill) -> Result<Reply, Fault> {
         if !self.complete {
             return Err(Fault::Cut);
         }
@@ -135,17 +156,18 @@ impl<'a> Draft<'a> {
         });
         let mut ids = earlier_ids.collect();
         let issuer = self.request.model.provider.name();
-        let messages = self.parts.into_iter().filter_map(|part| part.into_message(issuer, self.key, &mut ids));
-        Ok(Reply { messages: messages.collect(), usage: self.usage, truncated: self.truncated })
+        let sign = |data| Signature { issuer: issuer.into(), data, scope: self.scope.clone() };
+        let messages = self.parts.into_iter().filter_map(|part| part.into_message(sign, &self.secrets, &mut ids));
+        Ok(Reply { messages: messages.collect(), bill, truncated: self.truncated })
     }
 
-    fn count(&mut self, bytes: usize) -> Result<(), Fault> {
+    pub(super) fn count(&mut self, bytes: usize) -> Result<(), Fault> {
         self.bytes += bytes;
         if self.bytes > MAX_MESSAGE_BYTES { Err(Fault::TooLarge) } else { Ok(()) }
     }
 
     fn flush(&mut self) {
-        let rest = self.filter.flush();
+        let rest = self.filters.iter_mut().fold(String::new(), |text, filter| filter.push(&text) + &filter.flush());
         self.emit(&rest);
     }
 
@@ -157,34 +179,42 @@ impl<'a> Draft<'a> {
 }
 
 impl Part {
-    fn into_message(self, issuer: &str, key: Option<&str>, ids: &mut HashSet<String>) -> Option<Message> {
+    fn into_message(
+        self,
+        sign: impl Fn(String) -> Signature,
+        secrets: &[&str],
+        ids: &mut HashSet<String>,
+    ) -> Option<Message> {
         // A signature does not hold for altered text, and the provider would refuse every later request.
-        let altered = key.is_some_and(|key| self.text.contains(key) || self.signature.contains(key));
+        let altered = secrets.iter().any(|key| self.text.contains(key) || self.signature.contains(key));
         let signed = !self.signature.is_empty() && !altered;
-        let text = redact::text(&self.text, key);
+        let hide = |text: &str| redact::all(text, secrets.iter().copied());
+        let text = hide(&self.text);
         let content = match self.kind {
             Kind::Text | Kind::Thought | Kind::Redacted if text.is_empty() && !signed => return None,
             Kind::Text => Content::Text { text },
             Kind::Thought if text.is_empty() => Content::Thought { summary: Vec::new(), redacted: false },
             Kind::Thought => Content::Thought { summary: vec![text], redacted: false },
             Kind::Redacted => Content::Thought { summary: Vec::new(), redacted: true },
-            Kind::Media(media) => Content::Media(Media { mime_type: redact::text(&media.mime_type, key), ..media }),
+            Kind::Media(media) => Content::Media(Media { mime_type: hide(&media.mime_type), ..media }),
             Kind::Call { id, name } => {
-                let mut id = redact::text(&id, key);
+                let mut id = hide(&id);
                 // Some servers give no ids, and others number each reply's calls from zero.
                 if id.is_empty() || !ids.insert(id.clone()) {
                     id = format!("call_{}", Uuid::new_v4().simple());
                 }
                 let arguments = match serde_json::from_str(&text) {
                     // Escapes may have hidden the key.
-                    Ok(object @ Value::Object(_)) => redact::json(object, key),
+                    Ok(object @ Value::Object(_)) => {
+                        secrets.iter().fold(object, |object, key| redact::json(object, Some(*key)))
+                    }
                     _ if text.trim().is_empty() => json!({}),
                     _ => text.into(),
                 };
-                Content::ToolCall(ToolCall { id, name: redact::text(&name, key), arguments })
+                Content::ToolCall(ToolCall { id, name: hide(&name), arguments })
             }
         };
-        let signature = signed.then(|| Signature { issuer: issuer.into(), data: self.signature });
+        let signature = signed.then(|| sign(self.signature));
         Some(Message { signature, ..Message::new(MODEL, content) })
     }
 }

@@ -1,15 +1,18 @@
-//! Why a call failed, in words for the user, and whether another attempt could succeed.
+//! Why a call failed, in words for the user.
 
 use std::error::Error;
 use std::time::{Duration, SystemTime};
 
+use ax_core::bill::Bill;
+use ax_core::conversation::Diagnosis;
 use ax_core::message::MAX_MESSAGE_BYTES;
 use reqwest::header::{HeaderMap, RETRY_AFTER};
 use reqwest::{Response, StatusCode};
 use serde_json::Value;
 use tokio::time::timeout;
 
-use super::{Request, items_of, redact, text_of};
+use super::diagnosis::seconds;
+use super::{Request, redact};
 
 const MAX_BODY_BYTES: usize = 64 << 10;
 const MAX_QUOTED_CHARS: usize = 1000;
@@ -19,28 +22,11 @@ const MAX_QUOTED_CHARS: usize = 1000;
 pub struct Failure {
     /// One line of bounded length, without the key.
     pub message: String,
-    pub retryable: bool,
-    /// How long the server asked us to wait. It may ask for any length of time.
-    pub retry_after: Option<Duration>,
-}
-
-impl Failure {
-    /// Whether the request did not fit the model's context. No provider has a status for that, only words.
-    pub fn is_too_long(&self) -> bool {
-        const WORDS: [&str; 9] = [
-            "context length",
-            "context_length",
-            "context size",
-            "context window",
-            "context limit",
-            "prompt is too long",
-            "input is too long",
-            "input token count",
-            "http 413",
-        ];
-        let message = self.message.to_ascii_lowercase();
-        !message.contains("http 429") && WORDS.iter().any(|words| message.contains(words))
-    }
+    pub diagnosis: Diagnosis,
+    /// The request did not fit the model's context.
+    pub is_too_long: bool,
+    /// What the provider had counted before the call failed.
+    pub bill: Bill,
 }
 
 /// A failure as it was found. It may hold the key, so it leaves this module only as a [`Failure`].
@@ -61,31 +47,24 @@ pub(super) enum Fault {
     Malformed(String),
     Cut,
     Blocked(String),
+    /// The model wrote nothing usable, and may do better another time.
+    BadReply(String),
     TooLarge,
 }
 
 impl Fault {
     pub(super) async fn from_response(mut response: Response, patience: Duration) -> Self {
-        let mut body = Vec::new();
-        // The status says enough where the body does not arrive.
-        let _ = timeout(patience, async {
-            while body.len() < MAX_BODY_BYTES
-                && let Ok(Some(chunk)) = response.chunk().await
-            {
-                body.extend(chunk);
-            }
-        })
-        .await;
-        let body = String::from_utf8_lossy(&body).into_owned();
+        let body = read_body(&mut response, MAX_BODY_BYTES, patience).await;
         Self::Response { status: response.status(), retry_after: header_delay(response.headers()), body }
     }
 
-    pub(super) fn into_failure(self, request: &Request<'_>) -> Failure {
+    pub(super) fn into_failure(self, request: &Request<'_>, bill: Bill) -> Failure {
         let provider = request.model.provider;
         let key_variables = provider.key_variables().join(" or ");
         let check_url = format!("check the base URL ({})", provider.base_url_variable());
-        let quote = |words: &str| quote(words, request.secret());
-        let (retryable, retry_after) = self.retry();
+        let quote = |words: &str| quote(words, request);
+        let (diagnosis, is_too_long, is_out_of_credit) =
+            (self.diagnose(request), self.is_too_long(), self.is_out_of_credit());
         let cause = match self {
             Self::Client(error) => format!(
                 "cannot set up HTTPS: {}; install ca-certificates or set SSL_CERT_FILE",
@@ -103,6 +82,10 @@ impl Fault {
             Self::Silence => format!("timed out: the server sent nothing for {:?}", request.timeout),
             Self::Response { status, body, .. } => {
                 let advice = match status.as_u16() {
+                    _ if is_out_of_credit => "; waiting will not help, so check the account's credit and limits".into(),
+                    400 | 404 if body.contains("v1/responses") => {
+                        "; set `api: responses` in the Model, or under planner.openai in ax.yaml".into()
+                    }
                     401 | 403 => format!("; check {key_variables}"),
                     // Gemini's answer to a wrong key.
                     400 if body.contains("API_KEY_INVALID") => format!("; check {key_variables}"),
@@ -118,47 +101,29 @@ impl Fault {
             Self::InStream(event) => format!("the reply ended in an error: {}", quote(&explanation(&event))),
             Self::Malformed(data) => format!("the server sent a malformed event: {}", quote(&data)),
             Self::Cut => "the stream was cut before the reply was complete".into(),
-            Self::Blocked(reason) => format!("the model gave no usable reply: {}", quote(&reason)),
+            Self::Blocked(reason) | Self::BadReply(reason) => {
+                format!("the model gave no usable reply: {}", quote(&reason))
+            }
             Self::TooLarge => {
                 format!("the reply is larger than {} MiB; limit its tokens", MAX_MESSAGE_BYTES >> 20)
             }
         };
-        Failure { message: format!("{}: {cause}", request.model), retryable, retry_after }
+        Failure { message: format!("{}: {cause}", request.model), diagnosis, is_too_long, bill }
     }
+}
 
-    fn retry(&self) -> (bool, Option<Duration>) {
-        match self {
-            Self::Unreachable(error) => (!error.is_builder(), None),
-            Self::Silence | Self::Cut => (true, None),
-            Self::Response { status, retry_after, body } if is_transient(status.as_u16().into()) => {
-                (true, retry_after.or_else(|| retry_info(&serde_json::from_str(body).ok()?)))
-            }
-            Self::InStream(event) => {
-                let error = &event["error"];
-                let transient = error["code"].as_u64().map_or_else(|| has_transient_name(error), is_transient);
-                (transient, retry_info(event))
-            }
-            _ => (false, None),
+/// As much of a body as arrives in time, up to about `most` bytes.
+pub(super) async fn read_body(response: &mut Response, most: usize, patience: Duration) -> String {
+    let mut body = Vec::new();
+    let _ = timeout(patience, async {
+        while body.len() < most
+            && let Ok(Some(chunk)) = response.chunk().await
+        {
+            body.extend(chunk);
         }
-    }
-}
-
-fn is_transient(status: u64) -> bool {
-    matches!(status, 408 | 429 | 500..600)
-}
-
-/// In a stream, Anthropic and OpenAI give a name in place of a status.
-fn has_transient_name(error: &Value) -> bool {
-    const NAMES: [&str; 7] = [
-        "api_error",
-        "overloaded_error",
-        "rate_limit_error",
-        "rate_limit_exceeded",
-        "server_error",
-        "server_is_overloaded",
-        "timeout_error",
-    ];
-    NAMES.contains(&text_of(&error["type"])) || NAMES.contains(&text_of(&error["code"]))
+    })
+    .await;
+    String::from_utf8_lossy(&body).into_owned()
 }
 
 fn header_delay(headers: &HeaderMap) -> Option<Duration> {
@@ -170,17 +135,8 @@ fn header_delay(headers: &HeaderMap) -> Option<Duration> {
     })
 }
 
-/// Gemini's `google.rpc.RetryInfo`.
-fn retry_info(body: &Value) -> Option<Duration> {
-    items_of(&body["error"]["details"]).iter().find_map(|item| seconds(text_of(&item["retryDelay"]).strip_suffix('s')?))
-}
-
-fn seconds(text: &str) -> Option<Duration> {
-    Duration::try_from_secs_f64(text.parse().ok()?).ok()
-}
-
 /// The providers put their words in `error.message`; some compatible servers, in `error` or `message`.
-fn explanation(body: &Value) -> String {
+pub(super) fn explanation(body: &Value) -> String {
     let words = [&body["error"]["message"], &body["error"], &body["message"]].into_iter().find_map(Value::as_str);
     words.map_or_else(|| body.to_string(), str::to_owned)
 }
@@ -190,8 +146,8 @@ fn root_cause(error: &(dyn Error + 'static)) -> String {
 }
 
 /// Makes a server's words fit for a log and a terminal.
-fn quote(words: &str, key: Option<&str>) -> String {
-    let words = redact::text(words.trim(), key);
+pub(super) fn quote(words: &str, request: &Request<'_>) -> String {
+    let words = redact::all(words.trim(), request.access.secrets());
     let mut chars = words.chars().map(|char| if char.is_control() { ' ' } else { char });
     let mut quoted: String = chars.by_ref().take(MAX_QUOTED_CHARS).collect();
     quoted.extend(chars.next().map(|_| '…'));

@@ -1,14 +1,13 @@
-//! The Gemini API's `streamGenerateContent`.
+//! The Gemini API's `streamGenerateContent`, which Vertex AI has too.
 
-use ax_core::message::{Media, MediaKind};
-use ax_core::model::Usage;
-use reqwest::Url;
+use ax_core::message::{Blob, Media};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 
 use super::draft::{Draft, Kind};
 use super::failure::Fault;
 use super::history::{self, Body, Part, Source};
-use super::{Request, count_tokens, items_of, text_of};
+use super::{Prepared, Request, items_of, text_of};
 
 /// What Gemini documents as the signature for a call that it did not make.
 const FOREIGN_SIGNATURE: &str = "skip_thought_signature_validator";
@@ -23,16 +22,16 @@ const BUILTIN_TOOLS: [(&str, &str); 4] = [
 const BUILTIN_PARTS: [&str; 4] = ["toolCall", "toolResponse", "executableCode", "codeExecutionResult"];
 const MEDIA_TYPES: [&str; 8] =
     ["image/png", "image/jpeg", "image/webp", "image/heic", "image/heif", "application/pdf", "audio/", "video/"];
+const ESCAPED_IN_NAMES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'@');
 
-pub(super) fn url(request: &Request<'_>) -> Result<Url, Fault> {
+pub(super) fn prepare(request: &Request<'_>) -> Result<Prepared, Fault> {
     let name = &request.model.name;
-    let method = format!("{}:streamGenerateContent", name.strip_prefix("models/").unwrap_or(name));
-    let mut url = request.url(&["v1beta", "models", &method])?;
-    url.query_pairs_mut().append_pair("alt", "sse");
-    Ok(url)
+    let name = utf8_percent_encode(name.strip_prefix("models/").unwrap_or(name), ESCAPED_IN_NAMES);
+    let target = format!("/v1beta/models/{name}:streamGenerateContent?alt=sse");
+    Ok(Prepared { target, body: body(request)?, scope: String::new() })
 }
 
-pub(super) fn body(request: &Request<'_>) -> Result<Value, Fault> {
+fn body(request: &Request<'_>) -> Result<Value, Fault> {
     let mut body = json!({"contents": contents(request)});
     if !request.system.trim().is_empty() {
         body["systemInstruction"] = json!({"parts": [{"text": request.system}]});
@@ -121,23 +120,21 @@ pub(super) fn read(event: &Value, draft: &mut Draft<'_>) -> Result<(), Fault> {
     if let Some(reason) = event["promptFeedback"]["blockReason"].as_str() {
         return Err(Fault::Blocked(format!("the prompt was blocked ({reason})")));
     }
-    let usage = &event["usageMetadata"];
-    if usage.get("promptTokenCount").is_some() {
-        draft.usage = Usage {
-            prompt_tokens: count_tokens(usage, &["promptTokenCount", "toolUsePromptTokenCount"]),
-            completion_tokens: count_tokens(usage, &["candidatesTokenCount", "thoughtsTokenCount"]),
-        };
-    }
     let first = items_of(&event["candidates"]).iter().find(|candidate| candidate["index"].as_u64().unwrap_or(0) == 0);
     let Some(candidate) = first else { return Ok(()) };
     for part in items_of(&candidate["content"]["parts"]) {
         read_part(part, draft)?;
     }
+    let explained = |reason: &str| format!("{reason} {}", text_of(&candidate["finishMessage"]));
     match text_of(&candidate["finishReason"]) {
         "" | "FINISH_REASON_UNSPECIFIED" => return Ok(()),
+        "STOP" if !draft.has_substance() => return Err(Fault::BadReply("it was empty".into())),
         "STOP" => {}
+        reason @ ("MALFORMED_FUNCTION_CALL" | "MALFORMED_RESPONSE" | "UNEXPECTED_TOOL_CALL") => {
+            return Err(Fault::BadReply(explained(reason)));
+        }
         "MAX_TOKENS" | "CONTINUATION" => draft.truncated = true,
-        reason => return Err(Fault::Blocked(format!("{reason} {}", text_of(&candidate["finishMessage"])))),
+        reason => return Err(Fault::Blocked(explained(reason))),
     }
     draft.complete = true;
     Ok(())
@@ -162,13 +159,6 @@ fn read_part(part: &Value, draft: &mut Draft<'_>) -> Result<(), Fault> {
 }
 
 fn read_media(blob: &Value) -> Result<Media, Fault> {
-    let mime_type = text_of(&blob["mimeType"]);
-    let kind = match mime_type.split('/').next() {
-        Some("image") => MediaKind::Image,
-        Some("audio") => MediaKind::Audio,
-        Some("video") => MediaKind::Video,
-        _ => MediaKind::Document,
-    };
-    let data = Some(text_of(&blob["data"]).parse().map_err(|_| Fault::Malformed(blob.to_string()))?);
-    Ok(Media { kind, mime_type: mime_type.into(), data, uri: None, resolution: None, channels: 0, sample_rate: 0 })
+    let Blob(data) = text_of(&blob["data"]).parse().map_err(|_| Fault::Malformed(blob.to_string()))?;
+    Ok(Media::inline(text_of(&blob["mimeType"]), data))
 }

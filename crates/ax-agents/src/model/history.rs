@@ -27,6 +27,8 @@ pub(super) struct Part<'a> {
     pub(super) body: Body<'a>,
     /// Only a signature that the provider being called has issued.
     pub(super) signature: Option<&'a str>,
+    /// The scope of that signature.
+    pub(super) scope: &'a str,
 }
 
 pub(super) enum Body<'a> {
@@ -58,9 +60,13 @@ impl Outcome {
     }
 }
 
-impl Part<'_> {
+impl<'a> Part<'a> {
+    pub(super) fn signature_within(&self, scope: &str) -> Option<&'a str> {
+        self.signature.filter(|_| self.scope == scope)
+    }
+
     fn note(text: String) -> Self {
-        Self { body: Body::Text(text.into()), signature: None }
+        Self { body: Body::Text(text.into()), signature: None, scope: "" }
     }
 
     /// Whether a turn that holds only this part says anything.
@@ -86,6 +92,7 @@ pub(super) fn rounds<'a>(request: &Request<'a>, is_valid_id: fn(&str) -> bool) -
     for (index, message) in messages.iter().enumerate() {
         let signature =
             message.signature.as_ref().filter(|signature| signature.issuer == request.model.provider.name());
+        let scope = signature.map_or("", |signature| signature.scope.as_str());
         let signature = signature.filter(|_| !is_user_side(message)).map(|signature| signature.data.as_str());
         let body = match &message.content {
             Content::Text { text } if text.trim().is_empty() && signature.is_none() => continue,
@@ -113,7 +120,7 @@ pub(super) fn rounds<'a>(request: &Request<'a>, is_valid_id: fn(&str) -> bool) -
                 Some(Body::Text(format!("[Result of the tool {}]\n{text}", result.name).into()))
             }
         };
-        let part = body.map(|body| Part { body, signature });
+        let part = body.map(|body| Part { body, signature, scope });
         if !is_user_side(message) {
             round.model.extend(part);
         } else if part.is_some() || !owed.is_empty() {
@@ -244,4 +251,19 @@ pub(super) enum Source<'a> {
 pub(super) fn source(media: &Media) -> Option<Source<'_>> {
     let data = media.data.as_ref().filter(|data| !data.0.is_empty()).map(|data| Source::Base64(data.to_string()));
     data.or_else(|| media.uri.as_deref().filter(|uri| uri.starts_with("https://")).map(Source::Url))
+}
+
+impl Source<'_> {
+    /// OpenAI takes inline media as a `data:` URL.
+    pub(super) fn into_url(self, mime_type: &str) -> String {
+        match self {
+            Self::Base64(data) => format!("data:{mime_type};base64,{data}"),
+            Self::Url(url) => url.into(),
+        }
+    }
+}
+
+/// Whether every provider takes images of this type.
+pub(super) fn is_common_image(mime_type: &str) -> bool {
+    matches!(mime_type, "image/png" | "image/jpeg" | "image/gif" | "image/webp")
 }

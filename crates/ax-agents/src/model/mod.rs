@@ -1,16 +1,19 @@
-//! One streaming call to a model: Gemini, Anthropic, or any server that speaks OpenAI's Chat Completions.
+//! One streaming call to a model: Gemini, Anthropic, OpenAI, or any server that speaks one of their APIs.
 //!
-//! The three wire formats are written here, not taken from the genai crate. That crate ends a cut Gemini
+//! The wire formats are written here, not taken from the genai crate. That crate ends a cut Gemini
 //! stream as if it were whole, gathers the signatures of text apart from the parts that they sign, and buffers
 //! events and error bodies without a limit.
 
 mod anthropic;
+mod chat;
+mod diagnosis;
 mod draft;
 mod failure;
 mod google;
 mod history;
-mod openai;
+mod listing;
 pub(crate) mod redact;
+mod responses;
 #[cfg(test)]
 mod tests;
 
@@ -19,10 +22,12 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ax_core::bill::{Bill, Meter};
+use ax_core::endpoint::{self, Access, Api};
 use ax_core::message::{MAX_MESSAGE_BYTES, Message};
-use ax_core::model::{Key, ModelName, Provider, Usage};
-use reqwest::header::{ACCEPT, CONTENT_TYPE, HeaderValue};
-use reqwest::{Client, RequestBuilder, Response, Url};
+use ax_core::model::{ModelName, Provider};
+use reqwest::header::{ACCEPT, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
+use reqwest::{Client, Response, Url};
 use serde_json::{Map, Value};
 use sse_core::{SseDecoder, SseEvent};
 use tokio::sync::OnceCell;
@@ -40,11 +45,15 @@ pub struct Request<'a> {
     pub model: &'a ModelName,
     /// As the provider's SDK takes it: OpenAI's includes `/v1`, and the others have no version.
     pub base_url: &'a str,
-    pub key: Option<&'a Key>,
+    /// For `openai`. Without it, the base URL decides.
+    pub api: Option<Api>,
+    pub access: &'a Access,
     /// May be empty.
     pub system: &'a str,
     /// The history, from any mix of providers and agents.
     pub messages: &'a [Message],
+    /// Whether later requests will start as this one does, so that it is worth caching.
+    pub is_continued: bool,
     pub tools: &'a [Tool],
     /// Tools that the provider runs itself. Only Gemini has them.
     pub builtin_tools: &'a [String],
@@ -75,7 +84,7 @@ pub enum Delta<'a> {
 pub struct Reply {
     /// In the model's order; none if it had nothing to say. No call has the id of another, here or in the history.
     pub messages: Vec<Message>,
-    pub usage: Usage,
+    pub bill: Bill,
     /// The model stopped at the output limit.
     pub truncated: bool,
 }
@@ -98,70 +107,100 @@ impl Models {
         request: Request<'_>,
         mut on_delta: impl FnMut(Delta<'_>) + Send,
     ) -> Result<Reply, Failure> {
-        self.attempt(&request, &mut on_delta).await.map_err(|fault| fault.into_failure(&request))
-    }
-
-    async fn attempt(
-        &self,
-        request: &Request<'_>,
-        on_delta: &mut (dyn FnMut(Delta<'_>) + Send),
-    ) -> Result<Reply, Fault> {
-        let client =
-            self.client.get_or_try_init(|| async { crate::web::builder().build() }).await.map_err(Fault::Client)?;
-        let sending = timeout(request.timeout, prepare(client, request)?.send());
-        let response = sending.await.map_err(|_| Fault::Silence)?.map_err(Fault::Unreachable)?;
-        let is_stream = response
-            .headers()
-            .get(CONTENT_TYPE)
-            .is_none_or(|kind| kind.as_bytes().starts_with(EVENT_STREAM.as_bytes()));
-        if !response.status().is_success() || !is_stream {
-            return Err(Fault::from_response(response, request.timeout).await);
+        let mut meter = Meter::default();
+        let building = self.client.get_or_try_init(|| async { crate::web::builder().build() });
+        let client = building.await.map_err(|error| Fault::Client(error).into_failure(&request, Bill::default()))?;
+        let fault = match attempt(client, &request, &mut meter, &mut on_delta).await {
+            Ok(reply) => return Ok(reply),
+            Err(fault) => fault,
+        };
+        let is_gone = fault.is_about_a_missing_model(&request);
+        let mut failure = fault.into_failure(&request, meter.bill());
+        if is_gone && let Some(names) = listing::other_models(client, &request).await {
+            failure.message += &format!("; the provider lists {names}");
         }
-        let mut draft = Draft::new(request, on_delta);
-        read_stream(request, response, &mut draft).await?;
-        draft.finish()
+        Err(failure)
     }
+}
+
+async fn attempt(
+    client: &Client,
+    request: &Request<'_>,
+    meter: &mut Meter,
+    on_delta: &mut (dyn FnMut(Delta<'_>) + Send),
+) -> Result<Reply, Fault> {
+    if let Some(tool) = request.builtin_tools.first().filter(|_| request.model.provider != Provider::Google) {
+        return Err(Fault::Unsupported(format!("the built-in tool {tool:?} needs a google model")));
+    }
+    let (Prepared { target, mut body, scope }, reader) = match request.model.provider {
+        Provider::Google => (google::prepare(request)?, Reader::Google),
+        Provider::Anthropic => (anthropic::prepare(request), Reader::Anthropic(Default::default())),
+        Provider::OpenAi => match request.api.unwrap_or_else(|| Api::usual_at(request.base_url)) {
+            Api::Responses => (responses::prepare(request), Reader::Responses(Default::default())),
+            Api::Chat => (chat::prepare(request), Reader::Chat(Default::default())),
+        },
+    };
+    merge(&mut body, request.parameters);
+    let mut response = open_stream(client, request, &target, &body).await;
+    if let (Reader::Chat(_), Err(fault)) = (&reader, &response)
+        && fault.mentions(chat::REASONING_FIELD)
+        && chat::add_empty_reasoning(&mut body)
+    {
+        response = open_stream(client, request, &target, &body).await;
+    }
+    let mut draft = Draft::new(request, scope, on_delta);
+    read_stream(request, response?, reader, meter, &mut draft).await?;
+    draft.finish(meter.bill())
+}
+
+/// A request in one provider's format.
+struct Prepared {
+    /// The path and the query below the base URL.
+    target: String,
+    body: Value,
+    /// For the signatures in the reply. See [`ax_core::message::Signature::scope`].
+    scope: String,
 }
 
 impl Request<'_> {
-    /// The key, less the line ending that a key read from a file tends to have.
-    fn secret(&self) -> Option<&str> {
-        self.key.map(|key| key.expose().trim()).filter(|key| !key.is_empty())
+    fn url(&self, target: &str) -> Result<Url, Fault> {
+        let base = Url::parse(self.base_url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+        Ok(endpoint::join(&base.ok_or(Fault::BaseUrl)?, target))
     }
 
-    /// The base URL with `segments` added to its path.
-    fn url(&self, segments: &[&str]) -> Result<Url, Fault> {
-        let mut url = Url::parse(self.base_url).map_err(|_| Fault::BaseUrl)?;
-        if !matches!(url.scheme(), "http" | "https") {
-            return Err(Fault::BaseUrl);
+    fn headers(&self) -> Result<HeaderMap, Fault> {
+        let mut headers = HeaderMap::new();
+        if self.model.provider == Provider::Anthropic {
+            headers.insert("anthropic-version", HeaderValue::from_static(anthropic::VERSION));
         }
-        url.path_segments_mut().map_err(|()| Fault::BaseUrl)?.pop_if_empty().extend(segments);
-        Ok(url)
+        for (name, value) in self.access.headers(self.model.provider) {
+            let mut value = HeaderValue::try_from(value).map_err(|_| Fault::Key)?;
+            value.set_sensitive(true);
+            headers.insert(HeaderName::try_from(name).map_err(|_| Fault::Key)?, value);
+        }
+        Ok(headers)
+    }
+
+    /// The scope of reasoning that only this model, at this server and in this API, can take back.
+    fn scope_of_server(&self, api: &str) -> String {
+        short_digest(blake3::Hasher::new().update(format!("{api} {} {}", self.base_url, self.model).as_bytes()))
     }
 }
 
-fn prepare(client: &Client, request: &Request<'_>) -> Result<RequestBuilder, Fault> {
-    let provider = request.model.provider;
-    if let Some(tool) = request.builtin_tools.first().filter(|_| provider != Provider::Google) {
-        return Err(Fault::Unsupported(format!("the built-in tool {tool:?} needs a google model")));
+fn short_digest(hasher: &blake3::Hasher) -> String {
+    hasher.finalize().to_hex()[..16].into()
+}
+
+async fn open_stream(client: &Client, request: &Request<'_>, target: &str, body: &Value) -> Result<Response, Fault> {
+    let http = client.post(request.url(target)?).header(ACCEPT, EVENT_STREAM).headers(request.headers()?).json(body);
+    let sent = timeout(request.timeout, http.send()).await.map_err(|_| Fault::Silence)?;
+    let response = sent.map_err(Fault::Unreachable)?;
+    let is_stream =
+        response.headers().get(CONTENT_TYPE).is_none_or(|kind| kind.as_bytes().starts_with(EVENT_STREAM.as_bytes()));
+    if !response.status().is_success() || !is_stream {
+        return Err(Fault::from_response(response, request.timeout).await);
     }
-    let (mut http, mut body, key_header, scheme) = match provider {
-        Provider::Google => (client.post(google::url(request)?), google::body(request)?, "x-goog-api-key", ""),
-        Provider::Anthropic => {
-            let http = client.post(request.url(&["v1", "messages"])?).header("anthropic-version", anthropic::VERSION);
-            (http, anthropic::body(request), "x-api-key", "")
-        }
-        Provider::OpenAi => {
-            (client.post(request.url(&["chat", "completions"])?), openai::body(request), "authorization", "Bearer ")
-        }
-    };
-    if let Some(key) = request.secret() {
-        let mut value = HeaderValue::try_from(format!("{scheme}{key}")).map_err(|_| Fault::Key)?;
-        value.set_sensitive(true);
-        http = http.header(key_header, value);
-    }
-    merge(&mut body, request.parameters);
-    Ok(http.header(ACCEPT, EVENT_STREAM).json(&body))
+    Ok(response)
 }
 
 fn merge(body: &mut Value, parameters: &Map<String, Value>) {
@@ -173,34 +212,57 @@ fn merge(body: &mut Value, parameters: &Map<String, Value>) {
     }
 }
 
-async fn read_stream(request: &Request<'_>, mut response: Response, draft: &mut Draft<'_>) -> Result<(), Fault> {
-    let mut decoder = SseDecoder::with_limit(MAX_EVENT_BYTES);
-    let mut anthropic = anthropic::Reader::default();
-    let mut openai = openai::Reader::default();
-    loop {
-        let chunk = timeout(request.timeout, response.chunk()).await.map_err(|_| Fault::Silence)?;
-        let Some(mut chunk) = chunk.map_err(|_| Fault::Cut)? else { return Ok(()) };
-        while let Some(event) = decoder.next(&mut chunk) {
-            let SseEvent::Message(event) = event.map_err(|_| Fault::TooLarge)? else { continue };
-            let flow = match (request.model.provider, event.data.trim()) {
-                (_, "") => continue,
-                (Provider::OpenAi, openai::DONE) => ControlFlow::Break(()),
-                (Provider::OpenAi, data) => openai.read(&parse_event(data)?, draft).map(ControlFlow::Continue)?,
-                (Provider::Google, data) => google::read(&parse_event(data)?, draft).map(ControlFlow::Continue)?,
-                (Provider::Anthropic, data) => anthropic.read(&parse_event(data)?, draft)?,
-            };
-            if flow.is_break() {
-                draft.complete = true;
-                return Ok(());
-            }
+enum Reader {
+    Google,
+    Anthropic(anthropic::Reader),
+    Responses(responses::Reader),
+    Chat(chat::Reader),
+}
+
+impl Reader {
+    /// Breaks at the event that ends the reply.
+    fn read(&mut self, data: &str, meter: &mut Meter, draft: &mut Draft<'_>) -> Result<ControlFlow<()>, Fault> {
+        if data == chat::DONE && matches!(self, Self::Chat(_)) {
+            return Ok(ControlFlow::Break(()));
+        }
+        let event: Value = serde_json::from_str(data).map_err(|_| Fault::Malformed(data.into()))?;
+        meter.note(&event);
+        if !event["error"].is_null() {
+            return Err(Fault::InStream(event));
+        }
+        match self {
+            Self::Google => google::read(&event, draft).map(ControlFlow::Continue),
+            Self::Anthropic(reader) => reader.read(&event, draft),
+            Self::Responses(reader) => reader.read(&event, draft),
+            Self::Chat(reader) => reader.read(&event, draft).map(ControlFlow::Continue),
         }
     }
 }
 
-/// All three providers report a failure in mid-stream as an event with an `error`.
-fn parse_event(data: &str) -> Result<Value, Fault> {
-    let event: Value = serde_json::from_str(data).map_err(|_| Fault::Malformed(data.into()))?;
-    if event["error"].is_null() { Ok(event) } else { Err(Fault::InStream(event)) }
+async fn read_stream(
+    request: &Request<'_>,
+    mut response: Response,
+    mut reader: Reader,
+    meter: &mut Meter,
+    draft: &mut Draft<'_>,
+) -> Result<(), Fault> {
+    let mut decoder = SseDecoder::with_limit(MAX_EVENT_BYTES);
+    'stream: loop {
+        let chunk = timeout(request.timeout, response.chunk()).await.map_err(|_| Fault::Silence)?;
+        let Some(mut chunk) = chunk.map_err(|_| Fault::Cut)? else { break };
+        while let Some(event) = decoder.next(&mut chunk) {
+            let SseEvent::Message(event) = event.map_err(|_| Fault::TooLarge)? else { continue };
+            let data = event.data.trim();
+            if !data.is_empty() && reader.read(data, meter, draft)?.is_break() {
+                draft.complete = true;
+                break 'stream;
+            }
+        }
+    }
+    match reader {
+        Reader::Chat(reader) => reader.finish(draft),
+        _ => Ok(()),
+    }
 }
 
 /// The string in a field that may be absent or null.
@@ -211,9 +273,4 @@ pub(crate) fn text_of(value: &Value) -> &str {
 /// The items of a list that may be absent or null.
 pub(crate) fn items_of(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
-}
-
-/// The sum of those of the `fields` of `usage` that are present.
-fn count_tokens(usage: &Value, fields: &[&str]) -> u64 {
-    fields.iter().filter_map(|field| usage[field].as_u64()).fold(0, u64::saturating_add)
 }

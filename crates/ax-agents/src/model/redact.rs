@@ -10,6 +10,10 @@ pub(crate) fn text(text: &str, key: Option<&str>) -> String {
     key.map_or_else(|| text.into(), |key| text.replace(key, MASK))
 }
 
+pub(super) fn all<'a>(words: &str, secrets: impl Iterator<Item = &'a str>) -> String {
+    secrets.fold(words.into(), |words, secret| text(&words, Some(secret)))
+}
+
 pub(crate) fn json(value: Value, key: Option<&str>) -> Value {
     match value {
         Value::String(string) => text(&string, key).into(),

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use ax_core::endpoint::Api;
 use ax_core::model::Provider;
 use tonic::transport::Uri;
 
@@ -14,6 +15,7 @@ pub struct Planner {
     pub provider: Option<Provider>,
     pub model: Option<String>,
     pub base_url: Option<String>,
+    pub api: Option<Api>,
     pub temperature: Option<f64>,
     pub max_tokens: Option<u32>,
     pub timeout: Option<Duration>,
@@ -56,13 +58,25 @@ impl Planner {
     }
 
     fn read_block(block: &Field<'_>, provider: Provider, folder: &Path) -> Self {
-        let [model, base_url, temperature, max_tokens, timeout, system_prompt, skills_dir] =
-            block.keys(["model", "base_url", "temperature", "max_tokens", "timeout", "system_prompt", "skills_dir"]);
+        let [model, base_url, api, temperature, max_tokens, timeout, system_prompt, skills_dir] = block.keys([
+            "model",
+            "base_url",
+            "api",
+            "temperature",
+            "max_tokens",
+            "timeout",
+            "system_prompt",
+            "skills_dir",
+        ]);
+        if api.is_set() && provider != Provider::OpenAi {
+            api.error("is only for openai, which has two APIs; remove it");
+        }
         let hottest = if provider == Provider::Anthropic { 1.0 } else { 2.0 };
         Self {
             model: model.parse("a model's name", |name| Some(name.into())),
             base_url: base_url
                 .parse("a URL that starts with http:// or https://", |url| is_http(url).then(|| url.into())),
+            api: api.choice(&[("responses", Api::Responses), ("chat", Api::Chat)]),
             // AX reads a zero as "not set", and its sample files have them.
             temperature: temperature.number(0.0..=hottest).filter(|value| *value > 0.0 || provider != Provider::Google),
             max_tokens: max_tokens.integer(0..=u32::MAX).filter(|tokens| *tokens > 0),

@@ -70,6 +70,8 @@ fn every_key_is_read() {
     let second =
         RemoteAgent { id: "007".into(), address: "[::1]:50053".into(), protocol: Protocol::Harness, ..first.clone() };
     let expected = Config {
+        presets: Default::default(),
+        models: Default::default(),
         url: None,
         tls: None,
         auth: None,
@@ -92,6 +94,7 @@ fn every_key_is_read() {
             provider: Some(Provider::Google),
             model: Some("gemini-3.5-flash".into()),
             base_url: None,
+            api: None,
             skills_dir: None,
             temperature: Some(0.7),
             max_tokens: Some(8192),

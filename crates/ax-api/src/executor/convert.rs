@@ -33,7 +33,7 @@ impl TryFrom<Message> for log::Message {
         let mut content = message.content.and_then(|content| content.r#type).ok_or(InvalidMessage::NoContent)?;
         let signature = signature_of(&mut content)
             .filter(|bytes| !bytes.is_empty())
-            .map(|bytes| Signature { issuer: AGENT.into(), data: Blob(std::mem::take(bytes)).to_string() });
+            .map(|bytes| Signature::new(AGENT, Blob(std::mem::take(bytes)).to_string()));
         Ok(Self { role: message.role, content: from_wire(content)?, signature, internal_only: message.internal_only })
     }
 }

@@ -159,7 +159,7 @@ fn mime_types_follow_the_names_in_the_schema() {
 #[test]
 fn a_models_malformed_call_goes_out_with_its_text_and_without_its_signature() {
     let content = log::Content::ToolCall(ToolCall { id: "1".into(), name: "f".into(), arguments: json!("{oops") });
-    let signature = Some(Signature { issuer: "google".into(), data: "c2ln".into() });
+    let signature = Some(Signature::new("google", "c2ln"));
     let sent = Message::from(&log::Message { signature, ..log::Message::new("user", content) });
     let arguments = Struct { fields: [("arguments".into(), "{oops".into())].into() };
     assert_eq!(sent, message(call("1".into(), "f".into(), arguments, Vec::new())));

@@ -60,7 +60,7 @@ fn events_get_their_agent_and_times_from_the_execution_log() {
     log.add("a", 1, &json!({"exec_id": "never ran", "state": "STATE_PENDING"}));
 
     let call = Content::ToolCall(ToolCall { id: "1".into(), name: "f".into(), arguments: json!({"n": 3}) });
-    let signature = Some(Signature { issuer: "google".into(), data: "c2ln".into() });
+    let signature = Some(Signature::new("google", "c2ln"));
     let first = Event {
         seq: 1,
         exec_id: "e".into(),

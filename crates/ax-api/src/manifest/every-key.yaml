@@ -88,7 +88,18 @@ spec:
   secretKey: {name: llm, key: token}
   parameters: {temperature: 0.2, max_tokens: 100}
   pinned: true
-  prices: {inputPerMillion: 0.5, outputPerMillion: 1.5}
+  api: responses
+  headers:
+    - {name: X-Title, value: ax}
+    - {name: X-Proxy-Key, prefix: "Bearer ", secretKeyRef: {name: llm, key: token}}
+  prices:
+    inputPerMillion: 0.5
+    outputPerMillion: 1.5
+    cacheReadPerMillion: 0.05
+    cacheWritePerMillion: 0.625
+    longCacheWritePerMillion: 1.25
+    longPrompt: {aboveTokens: 200000, inputFactor: 2.5, outputFactor: 1.5}
+    tierFactors: {fast: 2.5, flex: 0.5, ultrafast: 6.5, us: 1.1}
 ---
 apiVersion: ax.io/v1alpha1
 kind: Secret

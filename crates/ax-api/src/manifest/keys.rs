@@ -267,14 +267,35 @@ const GATEWAY: Shape = Map(&[
 ]);
 
 const OLD_SECRET_KEY: Key = Key("secretKeyRef", Map(SECRET_KEY), "Another spelling of secretKey.");
+const MODEL_HEADER: Shape =
+    Map(&[Key("name", Text, ""), Key("value", Text, ""), PREFIX, Key("secretKeyRef", Map(SECRET_KEY), "")]);
+const PRICES: Shape = Map(&[
+    Key("inputPerMillion", Number, ""),
+    Key("outputPerMillion", Number, ""),
+    Key("cacheReadPerMillion", Number, "The input price by default."),
+    Key("cacheWritePerMillion", Number, "The input price by default."),
+    Key("longCacheWritePerMillion", Number, "For an entry that is kept for an hour or more."),
+    Key(
+        "longPrompt",
+        Map(&[Key("aboveTokens", COUNT, ""), Key("inputFactor", Number, ""), Key("outputFactor", Number, "")]),
+        "A surcharge on the whole of a call with a longer prompt.",
+    ),
+    Key(
+        "tierFactors",
+        Map(&[Key("fast", Number, ""), Key("ultrafast", Number, ""), Key("flex", Number, ""), Key("us", Number, "")]),
+        "What the way in which a call was served multiplies its cost by.",
+    ),
+]);
 const MODEL: Shape = Map(&[
     Key("provider", Choice(&["google", "anthropic", "openai"]), "google by default."),
     Key("model", Text, "The provider's name for it."),
     Key("baseUrl", Text, "By default, the provider's own."),
+    Key("api", Choice(&["responses", "chat"]), "For openai: responses at OpenAI itself, and otherwise chat."),
     Key("secretKey", MapOr(SECRET_KEY, &Text), "Where the key is."),
+    Key("headers", List(&MODEL_HEADER), "Added to every call, outside the sandbox."),
     Key("parameters", Free, "Handed to the provider unchanged."),
     Key("pinned", Flag, "Forbids the provider's other models."),
-    Key("prices", Map(&[Key("inputPerMillion", Number, ""), Key("outputPerMillion", Number, "")]), "In US dollars."),
+    Key("prices", PRICES, "In US dollars. They replace those in the table of models."),
     OLD_SECRET_KEY,
     Key("apiKey", Map(&[OLD_SECRET_KEY]), ""),
 ]);

@@ -1,10 +1,11 @@
 //! When a history no longer fits its model: which part is summarised, and what the model is shown afterwards.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
+use super::recovery::Omissions;
 use super::{Conversation, History};
 use crate::event::{Agent, Event, ModelSettings, Reason};
-use crate::manifest::Prices;
 use crate::message::{Content, Message, USER};
 use crate::model::{Provider, Usage};
 
@@ -38,6 +39,7 @@ pub(super) struct Window {
     answered: bool,
     /// Inputs that the model failed on at once. One that it refuses would otherwise fail every later turn too.
     withdrawn: Vec<Range<usize>>,
+    pub(super) omissions: Omissions,
 }
 
 /// A summary that has to be made before the model is called again.
@@ -52,25 +54,21 @@ pub struct Compaction {
 
 impl Compaction {
     /// The event for the model's `reply`.
-    pub fn done(&self, reply: &[Message], usage: Usage, prices: Option<&Prices>) -> Event {
+    pub fn done(&self, reply: &[Message], usage: Usage, cost_usd: Option<f64>) -> Event {
         let texts = reply.iter().filter_map(|message| match &message.content {
             Content::Text { text } => Some(text.as_str()),
             _ => None,
         });
         let text: String = texts.collect();
         let summary = shorten(if text.trim().is_empty() { &self.transcript } else { text.trim() }, self.longest);
-        Event::Compacted {
-            summary,
-            kept_from: self.kept_from,
-            usage,
-            cost_usd: prices.map(|prices| prices.cost(usage)),
-        }
+        Event::Compacted { summary, kept_from: self.kept_from, usage, cost_usd }
     }
 }
 
 impl Window {
     /// `length` is that of the history before the event.
     pub(super) fn apply(&mut self, event: &Event, length: usize) {
+        self.omissions.apply(event, length);
         match event {
             Event::TurnStarted(start) => {
                 (self.inputs, self.refusals, self.fresh) = (length..length + start.inputs.len(), (0, 0), false);
@@ -97,17 +95,27 @@ impl Window {
         }
     }
 
+    /// The summary, unless the turns that it stands for are left out.
+    pub(super) fn summary(&self) -> Option<&Message> {
+        self.summary.as_ref().filter(|_| !self.omissions.hides_summary(self.from))
+    }
+
+    pub(super) fn has_summary_before(&self, position: usize) -> bool {
+        self.summary().is_some() && self.from <= position
+    }
+
     /// The messages after the summary, with their positions.
-    fn shown<'a>(&self, history: &'a History) -> impl Iterator<Item = (usize, &'a Message)> {
+    pub(super) fn shown<'a>(&self, history: &'a History) -> impl Iterator<Item = (usize, Cow<'a, Message>)> {
         let positions = self.pinned.clone().chain(self.from..history.len());
         let stands = |at: &usize| !self.withdrawn.iter().any(|inputs| inputs.contains(at));
-        positions.filter(stands).filter_map(|at| Some((at, history.public(at)?)))
+        positions.filter(stands).filter_map(|at| Some((at, self.omissions.show(at, history.public(at)?)?)))
     }
 
     fn plan(&self, history: &History, limit: usize, refusals: u32) -> Option<Compaction> {
-        let shown: Vec<_> = self.shown(history).map(|(at, message)| (at, message, size(message))).collect();
+        let messages: Vec<_> = self.shown(history).collect();
+        let shown: Vec<_> = messages.iter().map(|(at, message)| (*at, &**message, size(message))).collect();
         let since = |start: usize| shown.iter().filter(|(at, ..)| *at >= start).map(|(.., size)| size).sum::<usize>();
-        let bytes = since(0) + self.summary.as_ref().map_or(0, size);
+        let bytes = since(0) + self.summary().map_or(0, size);
         let tokens = self
             .counted
             .map_or(bytes / BYTES_PER_TOKEN, |(tokens, at)| tokens.saturating_add(since(at) / BYTES_PER_TOKEN));
@@ -133,13 +141,12 @@ impl Window {
             }
         }
         let older = || shown.iter().filter(|(at, ..)| *at < kept_from);
-        if older().all(|(at, ..)| self.inputs.contains(at)) && (refusals == 0 || self.summary.is_none()) {
+        if older().all(|(at, ..)| self.inputs.contains(at)) && (refusals == 0 || self.summary().is_none()) {
             return None;
         }
         let lines: Vec<_> = older().filter_map(|(_, message, _)| line(message)).collect();
         let (room, longest) = (room.max(LEAST_TRANSCRIPT), (room / 4).clamp(LEAST_SUMMARY, 32 << 10));
-        let earlier =
-            self.summary.as_ref().and_then(line).map(|line| shorten(&line, room / 2) + "\n").unwrap_or_default();
+        let earlier = self.summary().and_then(line).map(|line| shorten(&line, room / 2) + "\n").unwrap_or_default();
         Some(Compaction {
             transcript: earlier.clone() + &fit(&lines, room.saturating_sub(earlier.len())),
             longest,
@@ -151,8 +158,8 @@ impl Window {
 impl Conversation {
     /// The history as the planner's model is shown it.
     pub fn context(&self) -> Vec<Message> {
-        let shown = self.window.shown(&self.history).map(|(_, message)| message);
-        self.window.summary.iter().chain(shown).cloned().collect()
+        let shown = self.window.shown(&self.history).map(|(_, message)| message.into_owned());
+        self.window.summary().cloned().into_iter().chain(shown).collect()
     }
 
     /// The summary that the next model call has to make, in place of a reply.
@@ -172,6 +179,7 @@ impl Conversation {
         else {
             return None;
         };
+        // For a model that is in no table. If it is too much, the provider says so.
         let usual = match model.provider {
             Provider::Google => 1_000_000,
             Provider::Anthropic => 200_000,

@@ -9,6 +9,7 @@ mod next;
 mod offer;
 #[cfg(test)]
 mod properties;
+mod recovery;
 mod toolbox;
 mod tools;
 mod turn;
@@ -25,21 +26,19 @@ pub use next::{Effect, Step};
 pub use offer::{
     ACTIVATE_SKILL, Offer, PACKED, RUN_SKILL_SCRIPT, SKILLS, Script, ServerCall, ServerTool, Skill, SkillList, ToolList,
 };
+pub use recovery::{Diagnosis, Suspect, Transient};
 pub use toolbox::{BASH, Bash, EDIT, READ, Tool, WRITE};
 pub use tools::result_message;
 pub use turn::{Turn, question_in};
 
-use crate::backoff::Backoff;
+use crate::Timestamp;
 use crate::event::{Agent, Asker, Entry, Event, Outcome, Question, Reason, TurnStart};
 use crate::id::Seq;
 use crate::message::{Content, MAX_MESSAGE_BYTES, Message, USER};
 use crate::model::Usage;
 use crate::refusal::Refusal;
-use crate::{Timestamp, later};
 
 const INPUT: &str = "input:";
-/// A server that asks for a longer wait than this is not waited for.
-const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(600);
 
 #[derive(Debug, Clone, Default)]
 pub struct Conversation {
@@ -181,7 +180,13 @@ impl Conversation {
 
     /// The event for a model's reply. Some servers number their calls afresh in each reply, and an approval
     /// must name one call only, so an id that was used before is made unique.
-    pub fn model_replied(&self, mut messages: Vec<Message>, usage: Usage, truncated: bool) -> Event {
+    pub fn model_replied(
+        &self,
+        mut messages: Vec<Message>,
+        usage: Usage,
+        cost_usd: Option<f64>,
+        truncated: bool,
+    ) -> Event {
         let mut fresh = HashSet::new();
         for message in &mut messages {
             if let Content::ToolCall(call) = &mut message.content {
@@ -190,17 +195,12 @@ impl Conversation {
                 }
             }
         }
-        let prices = self.open_turn().and_then(|turn| turn.agent.settings()?.prices());
-        Event::ModelReplied { messages, usage, cost_usd: prices.map(|prices| prices.cost(usage)), truncated }
+        Event::ModelReplied { messages, usage, cost_usd, truncated }
     }
 
-    /// The event that has a failed call of the model or the agent made again, unless it is time to give up.
+    /// The event that has a failed call of a remote agent made again, unless it is time to give up.
     pub fn retry(&self, error: &str, retry_after: Option<Duration>, now: Timestamp) -> Option<Event> {
-        let backoff = Backoff::CALLS.after(self.open_turn()?.failures)?;
-        // Runs that failed together should not all come back together.
-        let jitter = backoff.mul_f64(f64::from(now.subsec_microsecond().rem_euclid(1000)) / 4000.0);
-        let wait = (backoff + jitter).max(retry_after.unwrap_or_default());
-        (wait <= LONGEST_RETRY_AFTER).then(|| Event::CallFailed { error: error.into(), retry_at: later(now, wait) })
+        self.call_again(error, Diagnosis { transient: Some(Transient::BrokenStream), retry_after, suspect: None }, now)
     }
 }
 

@@ -32,8 +32,10 @@ pub struct Turn {
     pub(super) in_flight: bool,
     /// A snapshot was logged in the middle of the tool call under way.
     has_snapshot_of_call: bool,
-    /// Failed calls in a row, and when to try again.
+    /// Failed calls in a row.
     pub(super) failures: u32,
+    /// Those that an outage caused are counted here instead.
+    pub(super) outages: u32,
     pub(super) retry_at: Option<Timestamp>,
     pub(super) replies: u32,
     /// Set by a reply that calls no tool, to whether it was cut short.
@@ -84,6 +86,7 @@ impl Turn {
             in_flight: false,
             has_snapshot_of_call: false,
             failures: 0,
+            outages: 0,
             retry_at: None,
             replies: 0,
             answered: None,
@@ -126,21 +129,25 @@ impl Turn {
             Event::Waiting { reason, .. } => self.parked = Some(*reason),
             Event::Resumed => (self.parked, self.inherited) = (None, false),
             Event::Interrupted => (self.in_flight, self.has_snapshot_of_call) = (false, false),
-            Event::ContextExceeded { .. } | Event::Compacted { .. } => (self.in_flight, self.failures) = (false, 0),
+            Event::ContextExceeded { .. } | Event::Compacted { .. } => {
+                (self.in_flight, self.failures, self.outages) = (false, 0, 0)
+            }
+            Event::ContextReduced { .. } => self.in_flight = false,
             Event::CancelRequested => self.cancelled = true,
             Event::ModelCalled | Event::AgentCalled { .. } => {
                 self.attempt += u64::from(entry.event == Event::AgentCalled { reconnected: false });
                 (self.in_flight, self.inherited, self.parked, self.retry_at, self.joining) =
                     (true, false, None, None, None);
             }
-            Event::CallFailed { retry_at, .. } => {
-                (self.in_flight, self.failures, self.retry_at) = (false, self.failures + 1, Some(*retry_at));
+            Event::CallFailed { retry_at, outage, .. } => {
+                *(if *outage { &mut self.outages } else { &mut self.failures }) += 1;
+                (self.in_flight, self.retry_at) = (false, Some(*retry_at));
             }
             Event::ModelReplied { messages, truncated, .. } => {
                 history.extend(messages, self.agent.id());
                 self.calls = tools::calls(messages).map(Call::new).collect();
                 self.answered = self.calls.is_empty().then_some(*truncated);
-                (self.in_flight, self.failures, self.replies) = (false, 0, self.replies + 1);
+                (self.in_flight, self.failures, self.outages, self.replies) = (false, 0, 0, self.replies + 1);
             }
             Event::AgentOutput { messages, .. } => {
                 history.extend(messages, self.agent.id());
@@ -220,7 +227,7 @@ impl Turn {
             self.agent = agent.clone();
         }
         (self.inherited, self.parked, self.pending, self.cancelled) = (true, Some(reason), None, false);
-        (self.failures, self.retry_at) = (0, None);
+        (self.failures, self.outages, self.retry_at) = (0, 0, None);
     }
 
     fn close_intents(&mut self) {

@@ -3,9 +3,10 @@
 use serde::{Deserialize, Serialize};
 
 use crate::Timestamp;
-use crate::manifest::Prices;
+use crate::endpoint::Api;
 use crate::message::{Blob, Message, is_default};
 use crate::model::ModelName;
+use crate::price::Prices;
 use crate::quantity::Span;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -82,7 +83,10 @@ impl Agent {
 pub struct ModelSettings {
     pub model: ModelName,
     pub base_url: String,
-    /// Whether the turn began with a key, and so cannot go on without one.
+    /// Which of OpenAI's APIs is used. Without it, the base URL decides.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub api: Option<Api>,
+    /// Whether the turn began with a key or a Model's headers, and so cannot go on without them.
     pub keyed: bool,
     /// Whether the user named the model, which then holds for later turns too.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -96,9 +100,62 @@ pub struct ModelSettings {
     /// The size of the model's context. Without it, what is usual for the provider.
     #[serde(default, skip_serializing_if = "is_default")]
     pub context_tokens: Option<u32>,
+    /// From the table of models. Those of the `source` take their place.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub listed_prices: Option<Box<Prices>>,
     pub timeout: Span,
     #[serde(default, skip_serializing_if = "is_default")]
     pub source: Option<ModelSource>,
+}
+
+impl ModelSettings {
+    pub fn new(model: ModelName, base_url: String, keyed: bool, timeout: Span) -> Self {
+        let (api, pinned, system_prompt, temperature, max_tokens, context_tokens, listed_prices, source) =
+            Default::default();
+        Self {
+            model,
+            base_url,
+            api,
+            keyed,
+            pinned,
+            system_prompt,
+            temperature,
+            max_tokens,
+            context_tokens,
+            listed_prices,
+            timeout,
+            source,
+        }
+    }
+
+    pub fn prices(&self) -> Option<&Prices> {
+        self.source.as_ref().and_then(|source| source.prices.as_deref()).or(self.listed_prices.as_deref())
+    }
+}
+
+/// A part of a history that its model is no longer shown. What is new came after the model's latest reply.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Omission {
+    Reasoning,
+    NewMedia,
+    OldMedia,
+    NewResults,
+    Results,
+    EarlierTurns,
+}
+
+impl Omission {
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::Reasoning => "the model's earlier reasoning",
+            Self::NewMedia => "the latest attachments",
+            Self::OldMedia => "the earlier attachments",
+            Self::NewResults => "the latest tool results",
+            Self::Results => "all tool results",
+            Self::EarlierTurns => "the earlier turns",
+        }
+    }
 }
 
 /// The Model that a turn's settings came from. Its key is looked up for each call.
@@ -115,7 +172,7 @@ pub struct ModelSource {
     #[serde(skip_serializing_if = "is_default")]
     pub names_host: bool,
     #[serde(skip_serializing_if = "is_default")]
-    pub prices: Option<Prices>,
+    pub prices: Option<Box<Prices>>,
     /// A sandbox may call none of the provider's other models.
     #[serde(skip_serializing_if = "is_default")]
     pub pinned: bool,

@@ -3,8 +3,10 @@
 use serde::{Deserialize, Serialize};
 
 use super::SecretKeyRef;
+use crate::endpoint::Api;
 use crate::message::is_default;
 use crate::model::Provider;
+use crate::price::Prices;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -17,7 +19,11 @@ pub struct ModelSpec {
     #[serde(skip_serializing_if = "is_default")]
     pub base_url: String,
     #[serde(skip_serializing_if = "is_default")]
+    pub api: Option<Api>,
+    #[serde(skip_serializing_if = "is_default")]
     pub secret_key: Option<SecretKeyRef>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub headers: Vec<ModelHeader>,
     /// Handed to the provider unchanged.
     #[serde(skip_serializing_if = "is_default")]
     pub parameters: serde_json::Map<String, serde_json::Value>,
@@ -25,7 +31,7 @@ pub struct ModelSpec {
     #[serde(skip_serializing_if = "is_default")]
     pub pinned: bool,
     #[serde(skip_serializing_if = "is_default")]
-    pub prices: Option<Prices>,
+    pub prices: Option<Box<Prices>>,
 }
 
 impl Default for ModelSpec {
@@ -34,7 +40,9 @@ impl Default for ModelSpec {
             provider: Provider::Google,
             model: String::new(),
             base_url: String::new(),
+            api: None,
             secret_key: None,
+            headers: Vec::new(),
             parameters: serde_json::Map::new(),
             pinned: false,
             prices: None,
@@ -42,10 +50,15 @@ impl Default for ModelSpec {
     }
 }
 
-/// In US dollars for a million tokens.
+/// Added to every call. A valid one has either `value`, or `secret_key_ref` with any `prefix`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Prices {
-    pub input_per_million: f64,
-    pub output_per_million: f64,
+pub struct ModelHeader {
+    pub name: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub value: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub prefix: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub secret_key_ref: Option<SecretKeyRef>,
 }

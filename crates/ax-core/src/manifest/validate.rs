@@ -1,6 +1,7 @@
 //! The rules that a manifest must keep, whichever way it arrives.
 
 mod mcp;
+mod model;
 mod task;
 
 use std::collections::HashSet;
@@ -10,9 +11,7 @@ use std::path::{Component, Path, PathBuf};
 use serde_json::{Map, Value};
 
 use super::gateway::check_host;
-use super::{
-    Body, GatewaySpec, GitRepo, Header, Manifest, ModelSpec, Problem, Remote, SecretData, SecretKeyRef, WorkspaceSpec,
-};
+use super::{Body, GatewaySpec, GitRepo, Header, Manifest, Problem, Remote, SecretData, SecretKeyRef, WorkspaceSpec};
 use crate::egress::Rule;
 use crate::id::ParseError;
 use crate::quantity::Quantity;
@@ -247,20 +246,6 @@ impl Check {
                 self.that(false, at, "give either secretKeyRef or identity");
             }
         }
-    }
-
-    fn model(&mut self, model: &ModelSpec) {
-        let message = format_args!("{:?} is not a model's name", model.model);
-        self.that(!model.model.contains(|c: char| c.is_whitespace() || c.is_control()), "spec.model", message);
-        if !model.base_url.is_empty() {
-            self.url("spec.baseUrl", &model.base_url);
-        }
-        if let Some(secret) = &model.secret_key {
-            self.secret_key_ref("spec.secretKey", secret);
-        }
-        self.free("spec.parameters", &model.parameters);
-        let mut prices = model.prices.iter().flat_map(|prices| [prices.input_per_million, prices.output_per_million]);
-        self.that(prices.all(|price| price.is_finite() && price >= 0.0), "spec.prices", "a price is zero or more");
     }
 
     /// The name is not held to the rule for names: AX's `secretKey: GEMINI_API_KEY` sets it, and means a variable.

@@ -114,11 +114,12 @@ impl Progress {
         let rest = self.reading.finish();
         let flaw = self.reading.flaw().filter(|_| self.billable.is_some());
         let error = failure.clone().or(flaw.map(Into::into)).unwrap_or_default();
-        let counted = self.billable.map(|length| self.reading.usage(error.is_empty(), length));
-        let (usage, estimated) = counted.unwrap_or_default();
+        let counted = self.billable.map(|length| self.reading.bill(error.is_empty(), length));
+        let (bill, estimated) = counted.unwrap_or_default();
         let reply =
             self.head.take().and_then(|(status, headers)| Reply::new(status.into(), headers, &self.reading.body));
-        let logged = receipt(ModelAnswer { usage, estimated, error, reply, ..ModelAnswer::default() }).await;
+        let logged =
+            receipt(ModelAnswer { usage: bill.usage(), estimated, error, reply, ..ModelAnswer::default() }, bill).await;
         match (logged.err().or(failure), self.client.take(), &self.stream) {
             (None, ..) => self.pass(rest),
             (Some(cause), Some(client), _) => drop(client.send(Err(Rejection::new(StatusCode::BAD_GATEWAY, cause)))),

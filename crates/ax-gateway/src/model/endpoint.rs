@@ -13,7 +13,12 @@ use super::Rejection;
 
 /// What a prompt may grow to that takes in something which the provider stores or fetches.
 const LONGEST_PROMPT: u64 = 1_000_000;
-const REFERENCES: [&str; 12] = [
+const REFERENCES: [&str; 17] = [
+    "\"previous_interaction_id\"",
+    "\"cached_content\"",
+    "\"google_search\"",
+    "\"url_context\"",
+    "\"uri\"",
     "\"previous_response_id\"",
     "\"conversation\":",
     "\"item_reference\"",
@@ -46,6 +51,9 @@ struct Fields {
     stream: Option<bool>,
     stream_options: Option<serde_json::Map<String, Value>>,
     background: Option<bool>,
+    /// One of Google's own agents, which the Interactions API runs in place of a model.
+    #[serde(default)]
+    agent: Value,
     #[serde(default)]
     n: Value,
     #[serde(default)]
@@ -83,7 +91,8 @@ fn endpoint<'a>(provider: Provider, method: &Method, path: &'a str) -> Option<En
         | (Provider::Anthropic, "POST", ["messages", "count_tokens"]) => Endpoint::Free,
         (Provider::OpenAi, "POST", ["chat", "completions"] | ["responses", "compact"])
         | (Provider::OpenAi, "POST", ["responses" | "completions" | "embeddings"])
-        | (Provider::Anthropic, "POST", ["messages"]) => Endpoint::Metered(None),
+        | (Provider::Anthropic, "POST", ["messages"])
+        | (Provider::Google, "POST", ["interactions"]) => Endpoint::Metered(None),
         (Provider::Google, "POST", ["models", call]) => match call.split_once(':')? {
             (_, "countTokens") => Endpoint::Free,
             ("", _) => return None,
@@ -120,12 +129,19 @@ pub(super) fn inspect(provider: Provider, method: &Method, path: &str, body: &[u
     if fields.background == Some(true) {
         return Err(unmetered("a response in the background"));
     }
+    if provider == Provider::Google && !fields.agent.is_null() {
+        return Err(unmetered("an agent that the provider runs"));
+    }
     let model = in_path.map(Into::into).or(fields.model).filter(|model| (1..=256).contains(&model.len()));
     let model = model.ok_or_else(|| invalid("it names no model".into()))?;
 
     let generation = &fields.generation;
     let limits = [&fields.max_tokens, &fields.max_completion_tokens, &fields.max_output_tokens];
-    let limit = limits.into_iter().chain([&generation["maxOutputTokens"]]).filter_map(Value::as_u64).max();
+    let limit = limits
+        .into_iter()
+        .chain([&generation["maxOutputTokens"], &generation["max_output_tokens"]])
+        .filter_map(Value::as_u64)
+        .max();
     let choices = fields.n.as_u64().max(generation["candidateCount"].as_u64()).unwrap_or(1).max(1);
     let refers = REFERENCES.iter().any(|key| memchr::memmem::find(body, key.as_bytes()).is_some());
     let worst = Usage {
@@ -182,10 +198,14 @@ mod tests {
             (Provider::Google, "/v1beta/models/m:batchGenerateContent"),
             (Provider::Google, "/v1beta/models/m%3Apredict%3F:countTokens"),
             (Provider::Google, "/v1beta/cachedContents"),
+            (Provider::Google, "/v1beta/interactions/stored"),
         ] {
             assert_eq!(post(provider, path, r#"{"model":"m"}"#), Err(403), "{path}");
         }
         assert_eq!(post(Provider::OpenAi, "/responses", r#"{"model":"m","background":true}"#), Err(403));
+        for body in [r#"{"model":"m","background":true}"#, r#"{"model":"m","agent":"research"}"#] {
+            assert_eq!(post(Provider::Google, "/v1beta/interactions", body), Err(403), "{body}");
+        }
         assert_eq!(post(Provider::OpenAi, "/responses", r#"{"model":"m","model":"dear"}"#), Err(400));
     }
 

@@ -1,7 +1,7 @@
 //! The model proxy. A sandbox calls it as it would the provider, and it adds the key and reads the usage.
 
 mod call;
-mod encoding;
+pub(crate) mod encoding;
 mod endpoint;
 mod reading;
 mod upstream;
@@ -12,8 +12,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use ax_core::bill::Bill;
 use ax_core::egress::{Attempt, Decision, Verdict};
-use ax_core::model::{Key, ModelName, Usage};
+use ax_core::endpoint::Access;
+use ax_core::model::{ModelName, Provider, Usage};
 use ax_core::replay::{self, ModelAnswer};
 use bytes::Bytes;
 use futures::future::BoxFuture;
@@ -46,7 +48,7 @@ pub struct ModelAccess {
     pub model: ModelName,
     /// The owner chose it, so it may lead to a private address.
     pub base_url: String,
-    pub key: Option<Key>,
+    pub access: Access,
     /// Forbids the provider's other models.
     pub pinned: bool,
     /// A call that names one of these goes to `model`.
@@ -74,7 +76,7 @@ pub enum Admitted {
     Answer(Answer),
 }
 
-pub type Receipt = Box<dyn FnOnce(ModelAnswer) -> BoxFuture<'static, Result<(), String>> + Send>;
+pub type Receipt = Box<dyn FnOnce(ModelAnswer, Bill) -> BoxFuture<'static, Result<(), String>> + Send>;
 
 /// An error of ax's own, which the client gets in the provider's form.
 #[derive(Debug)]
@@ -111,8 +113,8 @@ impl ModelProxy {
         access: ModelAccess,
         accountant: Arc<dyn Accountant>,
     ) -> io::Result<Self> {
-        let ModelAccess { model, base_url, key, pinned, replaces } = access;
-        let upstream = Upstream::new(outside, model.provider, &base_url, key.as_ref())?;
+        let ModelAccess { model, base_url, access, pinned, replaces } = access;
+        let upstream = Upstream::new(outside, model.provider, &base_url, &access)?;
         let (calls, cut) = Default::default();
         Ok(Self { address, model, pinned, replaces, upstream, accountant, room: Semaphore::new(MAX_CALLS), calls, cut })
     }
@@ -122,12 +124,16 @@ impl ModelProxy {
         let (provider, name) = (self.model.provider, self.model.name.clone());
         // Gemini's clients warn where both of its variables are set.
         let key = provider.key_variables().last().copied().unwrap_or_default();
-        vec![
-            (provider.base_url_variable().into(), format!("http://{}{BASE_PATH}", self.address)),
+        let base_url = format!("http://{}{BASE_PATH}", self.address);
+        // LiteLLM has a variable of its own for Gemini, which includes the version.
+        let litellm = (provider == Provider::Google).then(|| ("GEMINI_API_BASE".into(), format!("{base_url}/v1beta")));
+        let variables = [
+            (provider.base_url_variable().into(), base_url),
             (key.into(), PLACEHOLDER_KEY.into()),
             (key.replace("API_KEY", "MODEL"), name.clone()),
             ("AX_MODEL".into(), name),
-        ]
+        ];
+        variables.into_iter().chain(litellm).collect()
     }
 
     /// Returns once every call has had its receipt called.

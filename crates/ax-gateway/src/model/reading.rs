@@ -1,19 +1,10 @@
 //! Reads a model's answer on its way through: its usage, and whether it came to its end.
 
-use std::collections::HashMap;
-
+use ax_core::bill::{Bill, Meter};
 use ax_core::model::Usage;
 use bytes::Bytes;
 use serde_json::Value;
 
-/// The fields that add up to a count, for each API.
-const PROMPT: [&[&str]; 3] = [
-    &["prompt_tokens"],
-    &["input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens"],
-    &["promptTokenCount", "toolUsePromptTokenCount"],
-];
-const COMPLETION: [&[&str]; 3] =
-    [&["completion_tokens"], &["output_tokens"], &["candidatesTokenCount", "thoughtsTokenCount"]];
 /// The keys under which the APIs send what a model wrote.
 const WRITTEN: [&str; 8] =
     ["text", "content", "delta", "thinking", "reasoning", "reasoning_content", "arguments", "partial_json"];
@@ -30,7 +21,7 @@ pub(super) struct Reading {
     /// All that is for the client, and how much of it has been handed out.
     pub(super) body: Vec<u8>,
     released: usize,
-    counts: HashMap<String, u64>,
+    meter: Meter,
     written: u64,
     /// The model has said why it stopped.
     stopped: bool,
@@ -104,23 +95,16 @@ impl Reading {
     }
 
     fn note(&mut self, data: &Value) {
-        let places = [&data["usage"], &data["message"]["usage"], &data["response"]["usage"], &data["usageMetadata"]];
-        for (key, count) in places.into_iter().filter_map(Value::as_object).flatten() {
-            // Counts are cumulative.
-            if let Some(count) =
-                count.as_u64().filter(|_| PROMPT.iter().chain(&COMPLETION).any(|keys| keys.contains(&key.as_str())))
-            {
-                let known = self.counts.entry(key.clone()).or_default();
-                *known = count.max(*known);
-            }
-        }
-        let kind = data["type"].as_str().unwrap_or_default();
+        self.meter.note(data);
+        let kind = data["type"].as_str().or(data["event_type"].as_str()).unwrap_or_default();
         // The other events of a Response repeat its deltas.
         if !kind.starts_with("response.") || kind.ends_with(".delta") {
             self.written += written(data);
         }
-        self.is_over |=
-            matches!(kind, "message_stop" | "response.completed" | "response.incomplete" | "response.failed");
+        self.is_over |= matches!(
+            kind,
+            "message_stop" | "response.completed" | "response.incomplete" | "response.failed" | "interaction.completed"
+        );
         self.failed |= matches!(kind, "error" | "response.failed") || data["error"].is_object();
         let reasons = [
             &data["choices"][0]["finish_reason"],
@@ -139,21 +123,15 @@ impl Reading {
         }
     }
 
-    /// The usage, and whether it is an estimate.
-    pub(super) fn usage(&self, is_whole: bool, request_bytes: usize) -> (Usage, bool) {
-        let count = |apis: [&[&str]; 3]| {
-            let sum = |keys: &[&str]| {
-                keys.iter().filter_map(|key| self.counts.get(*key).copied()).reduce(u64::saturating_add)
-            };
-            apis.into_iter().filter_map(sum).max()
-        };
-        let (prompt, completion) = (count(PROMPT), count(COMPLETION).unwrap_or_default());
-        let is_exact = is_whole && prompt.is_some();
-        let usage = Usage {
-            prompt_tokens: prompt.unwrap_or((request_bytes as u64).div_ceil(BYTES_PER_TOKEN)),
-            completion_tokens: completion.max(if is_exact { 0 } else { self.written.div_ceil(BYTES_PER_TOKEN) }),
-        };
-        (usage, !is_exact)
+    /// What the call used, and whether that is an estimate.
+    pub(super) fn bill(&self, is_whole: bool, request_bytes: usize) -> (Bill, bool) {
+        let (mut bill, has_prompt) = (self.meter.bill(), self.meter.has_prompt());
+        let is_exact = is_whole && has_prompt;
+        bill.raise_to(Usage {
+            prompt_tokens: if has_prompt { 0 } else { (request_bytes as u64).div_ceil(BYTES_PER_TOKEN) },
+            completion_tokens: if is_exact { 0 } else { self.written.div_ceil(BYTES_PER_TOKEN) },
+        });
+        (bill, !is_exact)
     }
 }
 
@@ -186,7 +164,7 @@ mod tests {
             let mut reading = Reading::new(true, true);
             let passed: Vec<u8> = stream.as_bytes().chunks(size).flat_map(|piece| reading.push(piece)).collect();
             assert_eq!((passed, reading.finish()), (TEXT.into(), DONE.into()));
-            assert_eq!(reading.usage(true, 300), (Usage { prompt_tokens: 9, completion_tokens: 2 }, false));
+            assert_eq!(reading.bill(true, 300), (Usage { prompt_tokens: 9, completion_tokens: 2 }.into(), false));
         }
     }
 
@@ -196,7 +174,7 @@ mod tests {
         reading.push(TEXT.as_bytes());
         reading.finish();
         assert!(reading.flaw().is_some());
-        assert_eq!(reading.usage(false, 300), (Usage { prompt_tokens: 100, completion_tokens: 4 }, true));
+        assert_eq!(reading.bill(false, 300), (Usage { prompt_tokens: 100, completion_tokens: 4 }.into(), true));
     }
 
     proptest::proptest! {
@@ -212,7 +190,7 @@ mod tests {
                 let mut passed: Vec<u8> = stream.chunks(size).flat_map(|piece| reading.push(piece)).collect();
                 passed.extend(reading.finish());
                 assert_eq!(passed, stream);
-                (reading.usage(true, 300), reading.flaw())
+                (reading.bill(true, 300), reading.flaw())
             });
             assert_eq!(whole, in_pieces);
         }

@@ -5,11 +5,12 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use ax_core::egress::{Attempt, Policy, Target};
-use ax_core::model::{Key, Provider};
+use ax_core::endpoint::{self, Access, Url};
+use ax_core::model::Provider;
 use bytes::Bytes;
-use http::header::{AUTHORIZATION, CONTENT_LENGTH, EXPECT, TRANSFER_ENCODING};
+use http::header::{CONTENT_LENGTH, EXPECT, TRANSFER_ENCODING};
 use http::request::Parts;
-use http::{HeaderName, HeaderValue, Request, Uri};
+use http::{HeaderMap, HeaderName, HeaderValue, Request, Uri};
 
 use crate::body::{self, Body};
 use crate::exchange::{Link, aim, handshake};
@@ -24,15 +25,17 @@ const KEPT_FOR: Duration = Duration::from_secs(30);
 const MOST_KEPT: usize = 16;
 /// A shorter key is a stand-in for a server that wants none, and masking it would garble answers.
 const SHORTEST_SECRET: usize = 8;
+const FEATURES: &str = "anthropic-beta";
 const KEY_HEADERS: [&str; 4] = ["authorization", "x-api-key", "x-goog-api-key", "api-key"];
 
 pub(super) struct Upstream {
     outside: Arc<Outside>,
     pub(super) origin: Origin,
-    prefix: String,
+    base_url: Url,
     /// Allows the provider's host alone, so that its addresses are checked as any others are.
     policy: Policy,
-    credential: Option<(HeaderName, HeaderValue)>,
+    /// The key, and the Model's own headers.
+    headers: HeaderMap,
     pub(super) redactor: Redactor,
     idle: Mutex<Vec<(Instant, Line)>>,
 }
@@ -44,12 +47,7 @@ pub(super) struct Line {
 }
 
 impl Upstream {
-    pub(super) fn new(
-        outside: Arc<Outside>,
-        provider: Provider,
-        base_url: &str,
-        key: Option<&Key>,
-    ) -> io::Result<Self> {
+    pub(super) fn new(outside: Arc<Outside>, provider: Provider, base_url: &str, access: &Access) -> io::Result<Self> {
         let wrong = || io::Error::other(format!("the base URL {base_url:?} is not an http:// or https:// URL"));
         let url: Uri = base_url.trim().parse().map_err(|_| wrong())?;
         let (Some(scheme @ ("http" | "https")), Some(authority)) = (url.scheme_str(), url.authority()) else {
@@ -58,22 +56,19 @@ impl Upstream {
         let secure = scheme == "https";
         let target = Target::parse(authority.as_str(), Origin::default_port(secure)).map_err(|_| wrong())?;
         let rules = vec![target.to_string().parse().map_err(|_| wrong())?];
-        let key = key.map(|key| key.expose().trim());
-        let credential = key.map(|key| match provider {
-            Provider::OpenAi => (AUTHORIZATION, format!("Bearer {key}")),
-            Provider::Anthropic => (HeaderName::from_static("x-api-key"), key.into()),
-            Provider::Google => (HeaderName::from_static("x-goog-api-key"), key.into()),
-        });
-        let credential = credential.map(|(name, value)| HeaderValue::try_from(value).map(|value| (name, value)));
+        let mut headers = HeaderMap::new();
+        for (name, value) in access.headers(provider) {
+            let value = HeaderValue::try_from(value);
+            let value = value.map_err(|_| io::Error::other(format!("the model's {name} is not one line of text")))?;
+            headers.insert(HeaderName::try_from(name).map_err(io::Error::other)?, value);
+        }
         Ok(Self {
             outside,
             origin: Origin { target, secure },
-            prefix: url.path().trim_end_matches('/').into(),
+            base_url: base_url.trim().parse().map_err(|_| wrong())?,
             policy: Policy { rules, owner: true, ..Policy::default() },
-            credential: credential
-                .transpose()
-                .map_err(|_| io::Error::other("the model's key is not one line of text"))?,
-            redactor: Redactor::new(key.filter(|key| key.len() >= SHORTEST_SECRET)),
+            headers,
+            redactor: Redactor::new(access.secrets().filter(|secret| secret.len() >= SHORTEST_SECRET)),
             idle: Mutex::default(),
         })
     }
@@ -131,8 +126,17 @@ impl Upstream {
         headers::ask_for_plain(&mut parts.headers);
         KEY_HEADERS.into_iter().for_each(|name| drop(parts.headers.remove(name)));
         [CONTENT_LENGTH, TRANSFER_ENCODING, EXPECT].into_iter().for_each(|name| drop(parts.headers.remove(name)));
-        parts.headers.extend(self.credential.clone());
-        aim(&mut parts, &self.origin, &line.route, &format!("{}{target}", self.prefix))?;
+        // An agent may need features of its own beside the Model's.
+        let features: Vec<_> = parts.headers.get_all(FEATURES).iter().cloned().collect();
+        parts.headers.extend(self.headers.clone());
+        if self.headers.contains_key(FEATURES) {
+            for value in features {
+                parts.headers.append(FEATURES, value);
+            }
+        }
+        let url = endpoint::join(&self.base_url, target);
+        let query = url.query().map(|query| format!("?{query}")).unwrap_or_default();
+        aim(&mut parts, &self.origin, &line.route, &format!("{}{query}", url.path()))?;
         Ok(Request::from_parts(parts, body::whole(body)))
     }
 }

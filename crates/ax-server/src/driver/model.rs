@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ax_agents::model::{Delta, Request};
+use ax_agents::model::{Delta, Failure, Request};
 use ax_agents::planner;
 use ax_api::v1::delta;
 use ax_core::budget::{LONGEST_ANSWER, Spend, unpriced};
@@ -17,8 +17,8 @@ use crate::agents::key_variables;
 use crate::budget::{self, Denial};
 use crate::error::Result;
 use crate::keys::configured_url;
-use crate::resources::models;
 use crate::run::{Run, now};
+use crate::task_model::access;
 
 /// The tokens that are set aside for the system prompt and the tools.
 const PREAMBLE: u64 = 32_000;
@@ -43,16 +43,14 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
         Agent::Remote { .. } | Agent::Client => return Ok(None),
     };
     let config = run.server.config();
-    let find_key = || models::key_for(run.server, &run.name.atespace, settings, run.credentials.lock().clone());
-    let key = find_key().await?.filter(|_| settings.keyed);
-    if settings.keyed && key.is_none() {
+    let Some(key_and_headers) = access(run, settings).await? else {
         log.append(vec![Event::waiting(Reason::CredentialMissing, how_to_bring_key(settings))]).await?;
         // A client may have brought it before that event could be seen.
-        if find_key().await?.is_some() {
+        if access(run, settings).await?.is_some() {
             run.decide(|state| state.resume()).await?;
         }
         return Ok(None);
-    }
+    };
     let compaction = log.conversation.compaction();
     let (messages, summary_prompt) = match &compaction {
         Some(due) => (vec![Message::text(USER, &due.transcript)], Some(planner::summary_prompt(due.longest))),
@@ -80,9 +78,11 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
     let request = Request {
         model: &settings.model,
         base_url: &settings.base_url,
-        key: key.as_ref(),
+        api: settings.api,
+        access: &key_and_headers,
         system: &[settings.system_prompt.as_deref().unwrap_or(default_prompt), &extras.prompt].concat(),
         messages: &messages,
+        is_continued: compaction.is_none(),
         tools: &tools,
         builtin_tools,
         temperature: settings.temperature,
@@ -96,47 +96,41 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
         Delta::Text(text) => run.show(delta::Kind::Text, text.as_bytes()),
         Delta::Thought(text) => run.show(delta::Kind::Thought, text.as_bytes()),
     };
-    let result = run.server.models.call(request, show).await;
+    let reply = match run.server.models.call(request, show).await {
+        Ok(reply) => reply,
+        Err(failure) => return recover(run, turn, settings, &failure).await,
+    };
+    let usage = reply.bill.usage();
+    let cost = settings.prices().map(|prices| config.models.cost(&settings.model, prices, &reply.bill, now()));
+    let replied = |state: &State| {
+        is_open(state).then(|| match compaction {
+            Some(compaction) => compaction.done(&reply.messages, usage, cost),
+            None => state.conversation.model_replied(reply.messages, usage, cost, reply.truncated),
+        })
+    };
+    tab.log(replied).await.map(|_| None)
+}
 
-    match result {
-        Ok(reply) => {
-            let replied = |state: &State| {
-                is_open(state).then(|| match compaction {
-                    Some(compaction) => compaction.done(&reply.messages, reply.usage, settings.prices()),
-                    None => state.conversation.model_replied(reply.messages, reply.usage, reply.truncated),
-                })
-            };
-            tab.log(replied).await?;
-        }
-        Err(failure) if failure.is_too_long() => {
-            let Some(log) = run.lock_turn(turn).await? else { return Ok(None) };
-            let Some(exceeded) = log.conversation.context_exceeded(&failure.message) else {
-                let way_out = "a summary cannot mend that, so say less at once, or use a larger model";
-                return Ok(Some(Outcome::failed(Reason::ModelFailed, format!("{}; {way_out}", failure.message))));
-            };
-            log.append(vec![exceeded]).await?;
-        }
-        Err(failure) => {
-            let Some(log) = run.lock_turn(turn).await? else { return Ok(None) };
-            if let Some(events) = offer::without_schemas(&log, &failure) {
-                return log.append(events).await.map(|_| None);
-            }
-            match log.conversation.retry(&failure.message, failure.retry_after, now()).filter(|_| failure.retryable) {
-                Some(retry) => drop(log.append(vec![retry]).await?),
-                None => {
-                    let withheld = !settings.keyed
-                        && configured_url(settings.model.provider, &config.planner) == Some(&settings.base_url);
-                    let hint = if withheld {
-                        " (a key is sent to the base URL in ax.yaml only with --config ax.yaml)"
-                    } else {
-                        ""
-                    };
-                    return Ok(Some(Outcome::failed(Reason::ModelFailed, format!("{}{hint}", failure.message))));
-                }
-            }
-        }
+/// Logs how a failed call is to be made again, or returns the outcome of the turn.
+async fn recover(run: &Arc<Run>, turn: Seq, settings: &ModelSettings, failure: &Failure) -> Result<Option<Outcome>> {
+    let Some(log) = run.lock_turn(turn).await? else { return Ok(None) };
+    let (conversation, error) = (&log.conversation, &failure.message);
+    let compact = || conversation.context_exceeded(error).filter(|_| failure.is_too_long).map(|event| vec![event]);
+    let events = compact()
+        .or_else(|| offer::without_schemas(&log, failure))
+        .or_else(|| conversation.recover(error, failure.diagnosis, now()).map(|event| vec![event]));
+    if let Some(events) = events {
+        return log.append(events).await.map(|_| None);
     }
-    Ok(None)
+    let config = run.server.config();
+    let hint = if failure.is_too_long {
+        "; a summary cannot mend that, so say less at once, or use a larger model"
+    } else if !settings.keyed && configured_url(settings.model.provider, &config.planner) == Some(&settings.base_url) {
+        " (a key is sent to the base URL in ax.yaml only with --config ax.yaml)"
+    } else {
+        ""
+    };
+    Ok(Some(Outcome::failed(Reason::ModelFailed, format!("{error}{hint}"))))
 }
 
 pub(crate) fn how_to_bring_key(settings: &ModelSettings) -> String {

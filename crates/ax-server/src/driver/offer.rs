@@ -46,5 +46,5 @@ pub(super) fn without_schemas(state: &State, failure: &Failure) -> Option<Vec<Ev
     let conversation = Some(&state.conversation).filter(|_| failure.is_about_a_schema())?;
     let list = conversation.offer.tools.without_schemas(&failure.message)?;
     let error = format!("{}; the schema is now given as text", failure.message);
-    Some(vec![Event::ToolsListed(list), Event::CallFailed { error, retry_at: now() }])
+    Some(vec![Event::ToolsListed(list), Event::CallFailed { error, retry_at: now(), outage: false }])
 }

@@ -4,8 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use ax_core::bill::Bill;
 use ax_core::budget::{Spend, unpriced};
 use ax_core::event::{Event, ModelSettings};
+use ax_core::model::ModelName;
 use ax_core::replay::{Chunks, ModelAnswer, Stored};
 use ax_gateway::{Accountant, Admitted, ModelAccess, ModelCall, ModelProxy, Outside, Rejection};
 use axum::http::StatusCode;
@@ -15,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 use super::replay::{Found, Replay};
 use crate::budget::{self, Denial};
 use crate::error::{Error, Result};
-use crate::run::Run;
+use crate::run::{Run, now};
 
 /// A command that is being stopped is not answered at once, lest it take that for the model's failure and act on it.
 const WHILE_STOPPING: Duration = Duration::from_secs(3);
@@ -38,7 +40,7 @@ pub(super) async fn proxy(
         replaces,
         model: settings.model.clone(),
         base_url: settings.base_url.clone(),
-        key: crate::task_model::key(run, &settings).await?,
+        access: crate::task_model::access(run, &settings).await?.unwrap_or_default(),
         pinned: settings.source.as_ref().is_some_and(|source| source.pinned),
     };
     let books = Arc::new(Books { replay, settings, stored: Mutex::default() });
@@ -74,8 +76,10 @@ impl Books {
             Found::Unanswered | Found::New => {}
         }
 
-        // The prices are those of one model.
-        let prices = self.settings.prices().filter(|_| request.model == self.settings.model.name).cloned();
+        let (config, model) =
+            (run.server.config(), ModelName { name: request.model.clone(), ..self.settings.model.clone() });
+        let chosen = self.settings.prices().filter(|_| model == self.settings.model).cloned();
+        let prices = chosen.or_else(|| config.models.facts(&model, now()).prices);
         let mut tab = None;
         if !is_free {
             let reserving = budget::reserve(&run, Spend::of_call(worst, prices.as_ref()));
@@ -98,10 +102,10 @@ impl Books {
         if is_stored {
             self.stored.lock().learn(request, &chunks);
         }
-        Ok(Ok(Admitted::Send(Box::new(move |answer: ModelAnswer| {
+        Ok(Ok(Admitted::Send(Box::new(move |answer: ModelAnswer, bill: Bill| {
             Box::pin(async move {
                 let _stay = stay;
-                let cost_usd = prices.map(|prices| prices.cost(answer.usage));
+                let cost_usd = prices.map(|prices| config.models.cost(&model, &prices, &bill, now()));
                 let result = Event::ModelAnswered(Box::new(ModelAnswer { request, cost_usd, ..answer }));
                 let logged = match &tab {
                     Some(tab) => tab.log(|_| Some(result)).await.map(drop),

@@ -178,9 +178,7 @@ async fn resume_with_key(server: &'static Server, record: &Record) -> Result<()>
     let log = open(server, record).lock().await?;
     let Some(turn) = log.conversation.open_turn().filter(|turn| turn.lacks_key()) else { return Ok(()) };
     let found = match turn.agent.settings() {
-        Some(settings) => {
-            !settings.keyed || models::key_for(server, &record.name.atespace, settings, None).await?.is_some()
-        }
+        Some(settings) => models::access_for(server, &record.name.atespace, settings, None).await?.is_some(),
         None => {
             let config = server.config();
             let agents = config.agents.iter().filter(|agent| agent.id == turn.agent.id());

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use ax_api::config::Planner;
+use ax_core::endpoint::{Access, ExtraHeader};
 use ax_core::event::ModelSettings;
 use ax_core::id::Atespace;
 use ax_core::manifest::{Body, ModelSpec};
-use ax_core::model::{Key, ModelName};
+use ax_core::model::ModelName;
 use ax_core::resource::{Kind, Name};
 
 use crate::caller::Caller;
@@ -21,8 +22,8 @@ const DEFAULTS: [&str; 2] = ["default", "default-model"];
 pub(crate) struct Resolved {
     pub(crate) model: ModelName,
     pub(crate) base_url: String,
-    /// `Ok(None)` where none is needed. The error says which is missing, and how to bring it.
-    pub(crate) key: Result<Option<Key>, String>,
+    /// Empty where nothing is needed. The error says which key is missing, and how to bring it.
+    pub(crate) access: Result<Access, String>,
     /// Has the parameters, the prices and `pinned`. For `PROVIDER/NAME` they are the defaults.
     pub(crate) spec: ModelSpec,
     /// Only the owner could have had this: a base URL of its own, or a key from a variable that it names.
@@ -38,24 +39,30 @@ pub(crate) async fn resolve(
     preferred: Option<Arc<Credentials>>,
 ) -> Result<Resolved> {
     let mut ways = ways(server, atespace, reference, asker, preferred).await?;
-    Ok(ways.swap_remove(ways.iter().position(|way| way.key.is_ok()).unwrap_or(0)))
+    Ok(ways.swap_remove(ways.iter().position(|way| way.access.is_ok()).unwrap_or(0)))
 }
 
-/// The key for a turn's model. It goes to no other URL than the one that the turn began with.
-pub(crate) async fn key_for(
+/// The key and the headers for a turn's model, or `None` if they are missing. They go to no other URL than the one
+/// that the turn began with.
+pub(crate) async fn access_for(
     server: &Server,
     atespace: &Atespace,
     settings: &ModelSettings,
     preferred: Option<Arc<Credentials>>,
-) -> Result<Option<Key>> {
+) -> Result<Option<Access>> {
+    if !settings.keyed {
+        return Ok(Some(Access::default()));
+    }
     let Some(source) = &settings.source else {
-        return Ok(server.keys.find(settings, preferred, &server.config().planner));
+        let key = server.keys.find(settings, preferred, &server.config().planner);
+        return Ok(key.map(|key| Access::with_key(Some(key))));
     };
     let ways = match ways(server, atespace, &source.name, Caller::owner_if(source.by_owner), preferred).await {
         Err(Error::NotFound(_) | Error::Denied(_)) => return Ok(None),
         ways => ways?,
     };
-    Ok(ways.into_iter().filter(|way| way.base_url == settings.base_url).find_map(|way| way.key.ok()?))
+    let found = ways.into_iter().filter(|way| way.base_url == settings.base_url).filter_map(|way| way.access.ok());
+    Ok(found.filter(|access| !access.is_empty()).min_by_key(|access| access.key.is_none()))
 }
 
 /// The Model for a conversation that names none: the one called `default`, or else the only one.
@@ -96,10 +103,11 @@ async fn ways(
         Some(key) => Some((&key.key, super::secret(server, atespace, key).await)),
         None => None,
     };
+    let headers = headers(server, atespace, spec).await?.map_err(|why| format!("{name}: {why}"));
     let way = |environment: &Arc<Credentials>| {
         let mut way = reach(spec, environment, &Planner::default());
-        way.key = match &secret {
-            None => way.key,
+        let key = match &secret {
+            None => way.access.map(|access| access.key),
             Some((_, Ok(key))) => Ok(Some(key.clone())),
             Some((variable, Err(Error::NotFound(why)))) if stored.by_owner && asker == Caller::Owner => {
                 way.names_host = true;
@@ -107,9 +115,27 @@ async fn ways(
             }
             Some((_, Err(why))) => Err(format!("{name}: {why}")),
         };
+        way.access = key.and_then(|key| Ok(Access { key, headers: headers.clone()? }));
         way
     };
     Ok(environments.iter().map(way).collect())
+}
+
+/// The inner error says which Secret is missing.
+async fn headers(server: &Server, atespace: &Atespace, spec: &ModelSpec) -> Result<Result<Vec<ExtraHeader>, String>> {
+    let mut headers = Vec::new();
+    for header in &spec.headers {
+        let secret = match &header.secret_key_ref {
+            Some(key) => match super::secret(server, atespace, key).await {
+                Err(Error::NotFound(why) | Error::Conflict(why)) => return Ok(Err(why)),
+                found => Some(found?),
+            },
+            None => None,
+        };
+        let text = [header.value.as_str(), &header.prefix].concat();
+        headers.push(ExtraHeader { name: header.name.clone(), text, secret });
+    }
+    Ok(Ok(headers))
 }
 
 /// With the provider's usual variables.
@@ -118,11 +144,11 @@ fn reach(spec: &ModelSpec, environment: &Credentials, planner: &Planner) -> Reso
     let name = if spec.model.is_empty() { provider.default_model() } else { &spec.model };
     let model = ModelName { provider, name: name.into() };
     let base_url = if spec.base_url.is_empty() { environment.base_url(provider, planner) } else { &spec.base_url };
-    let key = match environment.key(provider, base_url, planner) {
+    let access = match environment.key(provider, base_url, planner) {
         None if base_url == provider.default_base_url() => {
             Err(format!("there is no key for {model}: set {}", provider.key_variables().join(" or ")))
         }
-        key => Ok(key),
+        key => Ok(Access::with_key(key)),
     };
-    Resolved { model, base_url: base_url.into(), key, spec: spec.clone(), names_host: !spec.base_url.is_empty() }
+    Resolved { model, base_url: base_url.into(), access, spec: spec.clone(), names_host: !spec.base_url.is_empty() }
 }

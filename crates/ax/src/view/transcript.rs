@@ -93,7 +93,7 @@ impl Transcript {
                 Content::Confirmation { .. } => Ok(()),
                 other => self.aside(&describe(other)),
             }),
-            Event::CallFailed { error, retry_at } => {
+            Event::CallFailed { error, retry_at, .. } => {
                 self.streaming = false;
                 let seconds = retry_at.duration_since(entry.time).as_secs_f64().max(0.0);
                 self.aside(&format!("[retrying in {seconds:.1}s: {error}]"))
@@ -106,6 +106,10 @@ impl Transcript {
             Event::ToolFinished { name, outcome: CallOutcome::Succeeded, output, .. } if name == READ && !record => {
                 let count = output.matches('\n').count();
                 self.aside(&format!("  [{count} line{}]", if count == 1 { "" } else { "s" }))
+            }
+            Event::ContextReduced { error, omitted } => {
+                self.streaming = false;
+                self.aside(&format!("[trying again without {}: {error}]", omitted.describe()))
             }
             Event::ContextExceeded { .. } => self.aside("[the history is too long for the model]"),
             Event::Compacted { summary, .. } if record => {

@@ -9,27 +9,34 @@ fn result_texts(seen: &Seen) -> Vec<&str> {
     seen.tool_results.iter().map(|result| result.text.as_str()).collect()
 }
 
-/// A finished turn with `provider`, as it comes back from the log.
-async fn logged_turn(provider: Provider) -> Vec<Message> {
+/// After a finished turn with `provider`.
+async fn after_a_turn(provider: Wire) -> Fixture {
     let thoughts = Answer::thought("Private").then(Answer::redacted_thought());
-    let first = outcome(provider, thoughts.then(Answer::bash("ls")).then(Answer::bash("pwd"))).await.unwrap();
-    let results: Vec<_> = calls(&first).iter().map(|call| result(&call.id, "done")).collect();
-    let second = outcome(provider, Answer::thought("").then(Answer::text("Finished"))).await.unwrap();
-    let history = [vec![user("Go")], first.messages, results, second.messages, vec![user("Thanks")]].concat();
-    serde_json::from_str(&serde_json::to_string(&history).unwrap()).unwrap()
+    let first = thoughts.then(Answer::bash("ls")).then(Answer::bash("pwd"));
+    let answers = vec![first, Answer::thought("").then(Answer::text("Finished")), Answer::text("Fine")];
+    let mut fixture = Fixture::with_server(provider, ModelServer::script(answers));
+    fixture.step().await;
+    fixture.step().await;
+    fixture.messages.push(user("Thanks"));
+    fixture
 }
 
 #[tokio::test]
 async fn signatures_and_thoughts_go_back_to_their_issuer_alone() {
-    for (author, signatures) in Provider::ALL.into_iter().zip([2, 3, 0]) {
-        let history = logged_turn(author).await;
-        for provider in Provider::ALL {
-            let seen = sent(provider, &history).await;
-            let (body, own) = (seen.body.to_string(), provider == author);
+    for (author, signatures) in WIRES.into_iter().zip([2, 3, 1, 2]) {
+        let fixture = after_a_turn(author).await;
+        for provider in WIRES {
+            let own = provider == author;
+            let seen = if own {
+                send(fixture.request()).await.map(|_| fixture.seen()).unwrap()
+            } else {
+                sent(provider, &fixture.messages).await
+            };
+            let (body, is_google) = (seen.body.to_string(), provider.0 == Provider::Google);
             assert_eq!(seen.signatures, if own { signatures } else { 0 }, "{body}");
-            assert_eq!(body.contains("Private"), own && provider == Provider::Anthropic, "{body}");
+            assert_eq!(body.contains("Private"), own && !is_google, "{body}");
             let placeholders = body.matches("skip_thought_signature_validator").count();
-            assert_eq!(placeholders, usize::from(!own && provider == Provider::Google), "{body}");
+            assert_eq!(placeholders, usize::from(!own && is_google), "{body}");
             assert_eq!((seen.replies, result_texts(&seen)), (2, vec!["done"; 2]));
             assert_eq!(seen.model_texts, ["Finished"]);
         }
@@ -37,15 +44,10 @@ async fn signatures_and_thoughts_go_back_to_their_issuer_alone() {
 }
 
 #[tokio::test]
-async fn a_lost_or_altered_signature_is_noticed_by_the_server() {
-    let altered = |message: &mut Message| message.signature.iter_mut().for_each(|signature| signature.data.push('A'));
-    let lost = |message: &mut Message| message.signature = None;
-    let cases: [(_, fn(&mut Message)); 3] =
-        [(Provider::Google, altered), (Provider::Anthropic, altered), (Provider::Anthropic, lost)];
-    for (provider, damage) in cases {
-        let mut fixture = Fixture::new(provider, Answer::text("Hi"));
-        fixture.messages = logged_turn(provider).await;
-        fixture.messages.iter_mut().for_each(damage);
+async fn an_altered_signature_is_noticed_by_the_server() {
+    for provider in [Provider::Google, Provider::Anthropic] {
+        let mut fixture = after_a_turn(provider.into()).await;
+        fixture.messages.iter_mut().flat_map(|message| &mut message.signature).for_each(|signed| signed.data.push('A'));
         assert!(send(fixture.request()).await.unwrap_err().message.contains("HTTP 400"));
     }
 }
@@ -55,7 +57,7 @@ async fn private_messages_and_confirmations_are_not_sent() {
     let question = Content::Confirmation { id: "a".into(), question: "Hidden?".into(), approved: None };
     let private = Message { internal_only: true, ..user("Hidden") };
     let history = [user("Go"), call("a"), Message::new(MODEL, question), private, call("b"), result("a", "1")];
-    for provider in Provider::ALL {
+    for provider in WIRES {
         let seen = sent(provider, &history).await;
         assert!(!seen.body.to_string().contains("Hidden"));
         assert_eq!(seen.replies, 1);
@@ -75,9 +77,9 @@ async fn results_move_up_to_their_calls_and_stray_ones_become_text() {
         result("a", "first"),
         result("stray", "extra"),
     ];
-    for provider in Provider::ALL {
+    for provider in WIRES {
         let seen = sent(provider, &history).await;
-        let empty = if provider == Provider::Google { "" } else { "(no output)" };
+        let empty = if provider.0 == Provider::Google { "" } else { "(no output)" };
         assert_eq!(result_texts(&seen), ["first", empty, "This call has no result. It may or may not have run."]);
         assert_eq!(seen.user_texts, ["Go", "Hurry", "[Result of the tool bash]\nextra"]);
         assert_eq!(seen.model_texts, ["Waiting"]);
@@ -106,11 +108,9 @@ fn any_message(signed: Vec<Message>) -> impl Strategy<Value = Message> {
             Content::ToolResult(ToolResult { call_id: id.into(), name: name.into(), response })
         }),
     ];
-    let foreign =
-        (select(&[USER, MODEL, "agent"]), content, any::<bool>()).prop_map(|(role, content, signed)| Message {
-            signature: signed.then(|| Signature { issuer: "agent".into(), data: "AAAA".into() }),
-            ..Message::new(role, content)
-        });
+    let foreign = (select(&[USER, MODEL, "agent"]), content, any::<bool>()).prop_map(|(role, content, signed)| {
+        Message { signature: signed.then(|| Signature::new("agent", "AAAA")), ..Message::new(role, content) }
+    });
     prop_oneof![3 => foreign, 1 => select(signed)]
 }
 
@@ -118,12 +118,14 @@ fn any_message(signed: Vec<Message>) -> impl Strategy<Value = Message> {
 fn every_provider_accepts_any_history() {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let mut signed = Vec::new();
-    for provider in Provider::ALL {
-        for answer in [Answer::thought("hm").then(Answer::redacted_thought()), Answer::bash("ls")] {
+    for provider in WIRES {
+        for answer in
+            [Answer::thought("hm").then(Answer::redacted_thought()).then(Answer::text("So")), Answer::bash("ls")]
+        {
             signed.extend(runtime.block_on(outcome(provider, answer)).unwrap().messages);
         }
     }
-    let fixtures = Provider::ALL.map(|provider| Fixture::new(provider, Answer::text("Fine")));
+    let fixtures = WIRES.map(|provider| Fixture::new(provider, Answer::text("Fine")));
     let config = ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() };
     let check = |messages: Vec<Message>| {
         for fixture in &fixtures {

@@ -1,42 +1,66 @@
-//! Calls to all three providers, against the scripted server.
+//! Calls in each provider's API, against the scripted server.
 
 mod failures;
 mod histories;
+mod reasoning;
 mod requests;
 mod streams;
 
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use ax_core::endpoint::{Access, Api};
 use ax_core::message::{Content, MODEL, Message, ToolCall, ToolResult, USER};
 use ax_core::model::{Key, ModelName, Provider};
 use ax_scripted::{Answer, KEY, ModelServer, Seen};
 use serde_json::{Map, Value, json};
 
-use super::{Delta, Failure, Models, Reply, Request};
+use super::{Delta, Failure, Models, Reply, Request, Tool};
 
 /// Shared, to load the certificates once. Each server has its own port, so no connection crosses runtimes.
 static MODELS: LazyLock<Models> = LazyLock::new(Models::new);
+
+/// A provider, and which of its APIs.
+#[derive(Debug, Clone, Copy, PartialEq)]
+struct Wire(Provider, Option<Api>);
+
+const RESPONSES: Wire = Wire(Provider::OpenAi, Some(Api::Responses));
+const WIRES: [Wire; 4] =
+    [Wire(Provider::Google, None), Wire(Provider::Anthropic, None), Wire(Provider::OpenAi, None), RESPONSES];
+
+impl From<Provider> for Wire {
+    fn from(provider: Provider) -> Self {
+        Self(provider, None)
+    }
+}
 
 /// A server, and what a request to it borrows.
 struct Fixture {
     server: ModelServer,
     model: ModelName,
     base_url: String,
-    key: Key,
+    api: Option<Api>,
+    access: Access,
+    tools: Vec<Tool>,
     messages: Vec<Message>,
     parameters: Map<String, Value>,
 }
 
 impl Fixture {
     /// The server gives `answer` to every request.
-    fn new(provider: Provider, answer: Answer) -> Self {
-        let server = ModelServer::start(move |_| answer.clone());
+    fn new(wire: impl Into<Wire>, answer: Answer) -> Self {
+        Self::with_server(wire, ModelServer::start(move |_| answer.clone()))
+    }
+
+    fn with_server(wire: impl Into<Wire>, server: ModelServer) -> Self {
+        let Wire(provider, api) = wire.into();
         Self {
             model: ModelName { provider, name: "m".into() },
             base_url: server.base_url(provider),
             server,
-            key: Key::new(KEY),
+            api,
+            access: key(KEY),
+            tools: Vec::new(),
             messages: vec![user("Hello")],
             parameters: Map::new(),
         }
@@ -46,16 +70,27 @@ impl Fixture {
         Request {
             model: &self.model,
             base_url: &self.base_url,
-            key: Some(&self.key),
+            api: self.api,
+            access: &self.access,
             system: "",
             messages: &self.messages,
-            tools: &[],
+            is_continued: false,
+            tools: &self.tools,
             builtin_tools: &[],
             temperature: None,
             max_tokens: None,
             parameters: &self.parameters,
             timeout: Duration::from_secs(60),
         }
+    }
+
+    /// Calls the model, and adds its reply and a result for each call to the history, as the log would give them back.
+    async fn step(&mut self) -> Reply {
+        let reply = send(Request { is_continued: true, ..self.request() }).await.unwrap();
+        let results: Vec<_> = calls(&reply).iter().map(|call| result(&call.id, "done")).collect();
+        let logged: Vec<Message> = serde_json::from_value(json!(reply.messages)).unwrap();
+        self.messages.extend(logged.into_iter().chain(results));
+        reply
     }
 
     fn seen(&self) -> Seen {
@@ -67,19 +102,19 @@ async fn send(request: Request<'_>) -> Result<Reply, Failure> {
     MODELS.call(request, |_| {}).await
 }
 
-async fn outcome(provider: Provider, answer: Answer) -> Result<Reply, Failure> {
+async fn outcome(provider: impl Into<Wire>, answer: Answer) -> Result<Reply, Failure> {
     send(Fixture::new(provider, answer).request()).await
 }
 
 /// The request that `provider` gets, and accepts, for a history.
-async fn sent(provider: Provider, messages: &[Message]) -> Seen {
+async fn sent(provider: impl Into<Wire>, messages: &[Message]) -> Seen {
     let fixture = Fixture::new(provider, Answer::text("Fine"));
     send(Request { messages, ..fixture.request() }).await.unwrap();
     fixture.seen()
 }
 
 /// The reply, then its streamed text and its streamed thoughts.
-async fn streamed(provider: Provider, answer: Answer) -> (Reply, String, String) {
+async fn streamed(provider: impl Into<Wire>, answer: Answer) -> (Reply, String, String) {
     let (fixture, mut text, mut thoughts) = (Fixture::new(provider, answer), String::new(), String::new());
     let reply = MODELS.call(fixture.request(), |delta| match delta {
         Delta::Text(piece) => text.push_str(piece),
@@ -90,6 +125,14 @@ async fn streamed(provider: Provider, answer: Answer) -> (Reply, String, String)
 
 fn events(events: &[Value]) -> Answer {
     Answer::raw(200, events.iter().map(|event| format!("data: {event}\n\n")).collect::<String>())
+}
+
+fn key(text: &str) -> Access {
+    Access::with_key(Some(Key::new(text)))
+}
+
+fn bash() -> [Tool; 1] {
+    [Tool { name: "bash".into(), description: "Runs".into(), parameters: json!({"type": "object"}) }]
 }
 
 fn user(text: &str) -> Message {

@@ -1,11 +1,7 @@
+use ax_core::endpoint::ExtraHeader;
 use ax_core::message::{Blob, Media, MediaKind};
 
 use super::*;
-use crate::model::Tool;
-
-fn bash() -> [Tool; 1] {
-    [Tool { name: "bash".into(), description: "Runs".into(), parameters: json!({"type": "object"}) }]
-}
 
 #[tokio::test]
 async fn every_setting_reaches_the_provider_under_its_own_name() {
@@ -17,7 +13,7 @@ async fn every_setting_reaches_the_provider_under_its_own_name() {
         "generationConfig": {"temperature": 0.5, "maxOutputTokens": 99},
     });
     let anthropic = json!({
-        "model": "m", "stream": true, "system": "Be brief", "temperature": 0.5, "max_tokens": 99,
+        "model": "m", "stream": true, "system": [{"type": "text", "text": "Be brief"}], "temperature": 0.5, "max_tokens": 99,
         "messages": [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}],
         "tools": [{"name": "bash", "description": "Runs", "input_schema": schema}],
     });
@@ -26,10 +22,16 @@ async fn every_setting_reaches_the_provider_under_its_own_name() {
         "messages": [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hello"}],
         "tools": [{"type": "function", "function": {"name": "bash", "description": "Runs", "parameters": schema}}],
     });
-    for (provider, body) in Provider::ALL.into_iter().zip([google, anthropic, openai]) {
+    let responses = json!({
+        "model": "m", "stream": true, "store": false, "include": ["reasoning.encrypted_content"],
+        "instructions": "Be brief", "temperature": 0.5, "max_output_tokens": 99,
+        "input": [{"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Hello"}]}],
+        "tools": [{"type": "function", "name": "bash", "description": "Runs", "parameters": schema, "strict": false}],
+    });
+    for (provider, body) in WIRES.into_iter().zip([google, anthropic, openai, responses]) {
         let mut fixture = Fixture::new(provider, Answer::text("Hi"));
         fixture.base_url.push('/');
-        fixture.key = Key::new(format!("{KEY}\r\n"));
+        fixture.access = key(&format!("{KEY}\r\n"));
         let (system, tools) = ("Be brief", &bash());
         send(Request { system, tools, temperature: Some(0.5), max_tokens: Some(99), ..fixture.request() })
             .await
@@ -43,7 +45,7 @@ async fn every_setting_reaches_the_provider_under_its_own_name() {
 #[tokio::test]
 async fn only_openais_own_models_get_the_newer_name_for_the_token_limit() {
     for (name, field) in
-        [("gpt-5", "max_completion_tokens"), ("o3", "max_completion_tokens"), ("gpt-oss", "max_tokens")]
+        [("gpt-6.2-sol", "max_completion_tokens"), ("o4-mini", "max_completion_tokens"), ("gpt-oss", "max_tokens")]
     {
         let mut fixture = Fixture::new(Provider::OpenAi, Answer::text("Hi"));
         fixture.model.name = name.into();
@@ -63,7 +65,7 @@ async fn parameters_are_merged_into_nested_objects() {
 #[tokio::test]
 async fn a_compatible_server_needs_no_key() {
     let fixture = Fixture::new(Provider::OpenAi, Answer::text("Hi"));
-    send(Request { key: None, ..fixture.request() }).await.unwrap();
+    send(Request { access: &Access::default(), ..fixture.request() }).await.unwrap();
     assert_eq!(fixture.seen().header("authorization"), None);
 }
 
@@ -90,7 +92,7 @@ async fn a_built_in_tool_that_the_provider_lacks_is_refused_before_sending() {
     for (provider, tool) in Provider::ALL.into_iter().zip(["telepathy", "google_search", "url_context"]) {
         let fixture = Fixture::new(provider, Answer::text("Hi"));
         let failure = send(Request { builtin_tools: &[tool.into()], ..fixture.request() }).await.unwrap_err();
-        assert!(!failure.retryable && failure.message.contains(tool), "{failure}");
+        assert!(failure.diagnosis.transient.is_none() && failure.message.contains(tool), "{failure}");
         assert!(fixture.server.requests().is_empty());
     }
 }
@@ -111,11 +113,57 @@ async fn media_is_sent_where_supported_and_described_elsewhere() {
         ("/contents/0/parts/0", json!({"inlineData": {"mimeType": "image/png", "data": "YWJj"}})),
         ("/messages/0/content/0/source", json!({"type": "base64", "media_type": "image/png", "data": "YWJj"})),
         ("/messages/0/content/0/image_url", json!({"url": "data:image/png;base64,YWJj"})),
+        ("/input/0/content/0/image_url", json!("data:image/png;base64,YWJj")),
     ];
     let texts = ["[Attached: document, text/csv]\nabc", "[Attached, but not shown to this model: video, video/mp4]"];
-    for (provider, (pointer, image)) in Provider::ALL.into_iter().zip(images) {
+    for (provider, (pointer, image)) in WIRES.into_iter().zip(images) {
         let seen = sent(provider, &history).await;
         assert_eq!(seen.body.pointer(pointer), Some(&image));
-        assert_eq!(seen.user_texts, texts[..if provider == Provider::Google { 1 } else { 2 }]);
+        assert_eq!(seen.user_texts, texts[..if provider.0 == Provider::Google { 1 } else { 2 }]);
     }
+}
+
+#[tokio::test]
+async fn claude_is_told_of_an_image_that_is_too_large_for_it() {
+    let png = |height| Message::new(USER, Content::Media(Media::inline("image/png", ax_scripted::png(10, height))));
+    let seen = sent(Provider::Anthropic, &[png(8000), png(8001)]).await;
+    assert_eq!(seen.body["messages"][0]["content"][0]["type"], "image");
+    assert!(matches!(&seen.user_texts[..], [note] if note.contains("10 by 8001 pixels")), "{:?}", seen.user_texts);
+}
+
+#[tokio::test]
+async fn claude_is_asked_to_cache_only_what_will_be_sent_again() {
+    let mut fixture = Fixture::new(Provider::Anthropic, Answer::bash("ls"));
+    fixture.step().await;
+    fixture.step().await;
+    let reply = send(Request { system: "Be brief", is_continued: true, ..fixture.request() }).await.unwrap();
+    let body = fixture.seen().body;
+    let is_marked = |blocks: &Value| blocks[0]["cache_control"]["type"] == "ephemeral";
+    let marks: Vec<_> = body["messages"].as_array().unwrap().iter().map(|one| is_marked(&one["content"])).collect();
+    assert!(is_marked(&body["system"]) && marks == [false, false, true, false, true], "{body}");
+    assert_eq!(reply.bill.passes[0].cache_read, 2);
+
+    assert_eq!(send(fixture.request()).await.unwrap().bill.passes[0].cache_read, 0);
+    fixture.parameters.insert("cache_control".into(), json!({"type": "ephemeral", "ttl": "1h"}));
+    fixture.step().await;
+    assert_eq!(fixture.seen().body.to_string().matches("cache_control").count(), 1);
+}
+
+#[tokio::test]
+async fn a_secret_header_is_sent_and_kept_out_of_replies_and_errors() {
+    const SECRET: &str = "another-secret";
+    let echo = format!("{KEY} and {SECRET}");
+    let server = ModelServer::script(vec![Answer::text(&echo), Answer::error(401, &echo)]);
+    let mut fixture = Fixture::with_server(Provider::OpenAi, server);
+    let secret = Some(Key::new(SECRET));
+    fixture.access.headers.push(ExtraHeader { name: "X-Proxy".into(), text: "Token ".into(), secret });
+    let mut streamed = String::new();
+    let reply = MODELS.call(fixture.request(), |delta| {
+        let (Delta::Text(piece) | Delta::Thought(piece)) = delta;
+        streamed += piece;
+    });
+    assert_eq!(reply.await.unwrap().messages, [Message::text(MODEL, "[redacted] and [redacted]")]);
+    assert_eq!(streamed, "[redacted] and [redacted]");
+    assert_eq!(fixture.seen().header("x-proxy"), Some("Token another-secret"));
+    assert!(send(fixture.request()).await.unwrap_err().message.contains(&streamed));
 }

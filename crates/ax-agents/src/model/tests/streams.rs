@@ -10,8 +10,8 @@ fn openai_stream(deltas: &[Value]) -> Answer {
 
 #[tokio::test]
 async fn a_reply_keeps_the_models_order_with_each_signature_on_its_part() {
-    let signed = [[false, false, true, false], [true, false, false, false], [false; 4]];
-    for (provider, signed) in Provider::ALL.into_iter().zip(signed) {
+    let signed = [[false, false, true, false], [true, false, false, false], [true, false, false, false], [true; 4]];
+    for (provider, signed) in WIRES.into_iter().zip(signed) {
         let answer = Answer::thought("Let me see").then(Answer::text("Voilà 🙂, two"));
         let (reply, text, thoughts) =
             streamed(provider, answer.then(Answer::bash("ls")).then(Answer::bash("pwd"))).await;
@@ -22,14 +22,14 @@ async fn a_reply_keeps_the_models_order_with_each_signature_on_its_part() {
         assert_eq!([&calls[0].arguments["command"], &calls[1].arguments["command"]], ["ls", "pwd"]);
         assert!(!calls[0].id.is_empty() && calls[0].id != calls[1].id);
         let issuers: Vec<_> = reply.messages.iter().map(|message| Some(&*message.signature.as_ref()?.issuer)).collect();
-        assert_eq!(issuers, signed.map(|signed| signed.then_some(provider.name())));
-        assert_eq!((reply.usage, reply.truncated), (USAGE, false));
+        assert_eq!(issuers, signed.map(|signed| signed.then_some(provider.0.name())));
+        assert_eq!((reply.bill.usage(), reply.truncated), (USAGE, false));
     }
 }
 
 #[tokio::test]
 async fn text_is_passed_on_before_the_reply_ends() {
-    for provider in Provider::ALL {
+    for provider in WIRES {
         let hold = Hold::new();
         let fixture = Fixture::new(provider, Answer::text("One").then(Answer::hold(&hold)).then(Answer::bash("ls")));
         let reply = MODELS.call(fixture.request(), |_| hold.release()).await.unwrap();
@@ -39,7 +39,7 @@ async fn text_is_passed_on_before_the_reply_ends() {
 
 #[tokio::test]
 async fn the_output_limit_marks_a_reply_as_truncated() {
-    for provider in Provider::ALL {
+    for provider in WIRES {
         let (reply, text, _) = streamed(provider, Answer::text("And so").then(Answer::truncated())).await;
         assert!(reply.truncated);
         assert_eq!(text, "And so");
@@ -58,7 +58,7 @@ async fn arguments_that_are_not_an_object_are_kept_as_written() {
 
 #[tokio::test]
 async fn an_echoed_key_is_redacted_even_when_split_between_events() {
-    for provider in Provider::ALL {
+    for provider in WIRES {
         let answer = Answer::thought(format!("So {KEY}")).then(Answer::text(format!("It is {KEY}, not scripted")));
         let (reply, text, thoughts) = streamed(provider, answer.then(Answer::bash(KEY))).await;
         assert_eq!((text.as_str(), thoughts.as_str()), ("It is [redacted], not scripted", "So [redacted]"));
@@ -70,7 +70,7 @@ async fn an_echoed_key_is_redacted_even_when_split_between_events() {
 #[tokio::test]
 async fn a_stand_in_key_leaves_replies_alone() {
     let mut fixture = Fixture::new(Provider::OpenAi, Answer::text("Run ollama"));
-    fixture.key = Key::new("ollama");
+    fixture.access = key("ollama");
     assert_eq!(send(fixture.request()).await.unwrap().messages, [Message::text(MODEL, "Run ollama")]);
 }
 
@@ -88,7 +88,7 @@ async fn calls_that_share_an_index_or_reuse_an_id_stay_apart() {
 async fn an_openai_refusal_is_reported_in_its_own_words() {
     let answer = openai_stream(&[json!({"refusal": "I will "}), json!({"refusal": "not"})]);
     let failure = outcome(Provider::OpenAi, answer).await.unwrap_err();
-    assert!(!failure.retryable && failure.message.ends_with("I will not"), "{failure}");
+    assert!(failure.diagnosis.transient.is_none() && failure.message.ends_with("I will not"), "{failure}");
 }
 
 #[tokio::test]

@@ -1,7 +1,10 @@
 //! Unmodified agents and their model: the proxy, budgets and replay.
 
 mod budgets;
+mod endpoints;
+mod prices;
 mod proxy;
+mod refusals;
 mod replay;
 
 use std::fs;
@@ -11,6 +14,8 @@ use ax_scripted::{Answer, ModelServer, Provider, Seen};
 use serde_json::{Value, json};
 
 use crate::rig::Rig;
+
+const CONVERSATION: &str = "conversation/c";
 
 /// Defines `ask`, which sends a history to the Chat Completions API and returns the streamed text.
 const ASK: &str = r#"
@@ -58,9 +63,17 @@ pub(crate) fn echo(seen: &Seen) -> Answer {
 }
 
 pub(crate) fn rig_for(model: &ModelServer) -> Rig {
+    rig_with(model, Provider::OpenAi)
+}
+
+fn rig_with(model: &ModelServer, provider: Provider) -> Rig {
     let mut rig = Rig::new();
-    rig.env.extend(model.env(Provider::OpenAi));
+    rig.env.extend(model.env(provider));
     rig
+}
+
+fn exec(input: &str) -> [&str; 6] {
+    ["exec", "--conversation", "c", "--input", input, "--yes"]
 }
 
 fn apply(rig: &Rig, kind: &str, name: &str, spec: Value) {

@@ -46,7 +46,7 @@ fn the_anthropic_sdk_calls_its_model_and_never_sees_the_key() {
 
 #[test]
 fn the_google_sdk_calls_its_model_and_never_sees_the_key() {
-    sdk_calls_its_model_and_never_sees_the_key(Provider::Google, 2);
+    sdk_calls_its_model_and_never_sees_the_key(Provider::Google, 4);
 }
 
 #[test]

@@ -55,6 +55,9 @@ def with_google():
     client = genai.Client()
     print("".join(chunk.text or "" for chunk in client.models.generate_content_stream(model=MODEL, contents="hi")))
     print(client.models.generate_content(model=MODEL, contents="hi").text)
+    print(client.interactions.create(model=MODEL, input="hi").steps[0].content[0].text)
+    events = client.interactions.create(model=MODEL, input="hi", stream=True)
+    print("".join(event.delta.text for event in events if event.event_type == "step.delta"))
     assert [model.name for model in client.models.list()] == ["scripted"]
     assert client.models.count_tokens(model=MODEL, contents="hi").total_tokens == 10
     for call in [

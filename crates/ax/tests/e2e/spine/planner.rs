@@ -33,7 +33,7 @@ fn each_provider_calls_tools_and_gets_its_signatures_back_after_a_restart() {
         let results: Vec<_> = last.tool_results.iter().map(|result| result.text.trim_end()).collect();
         assert!(results[0].contains("notes") && results[1].contains("Exit code 3"), "{provider}: {results:?}");
         assert_eq!((last.key.as_deref(), last.replies), (Some(KEY), 2));
-        assert_eq!(last.signatures > 0, provider != Provider::OpenAi, "{provider}");
+        assert!(last.signatures > 0, "{provider}");
         assert!(!rig.ax(&["export", CONVERSATION, "--files"]).contains(KEY));
     }
 }

@@ -1,27 +1,30 @@
-//! OpenAI's Chat Completions, as OpenAI and compatible servers such as llama.cpp, Ollama and vLLM speak it.
+//! OpenAI's Chat Completions, as servers such as llama.cpp, Ollama, vLLM, DeepSeek and OpenRouter speak it.
 
 use std::collections::HashMap;
 
 use ax_core::message::Media;
-use ax_core::model::{Provider, Usage};
+use ax_core::model::Provider;
 use serde_json::{Value, json};
 
 use super::draft::{Draft, Kind, PartId};
 use super::failure::Fault;
 use super::history::{self, Body, Part, Source};
-use super::{Request, count_tokens, items_of, text_of};
+use super::{Prepared, Request, items_of, text_of};
 
 /// The data of a stream's last event.
 pub(super) const DONE: &str = "[DONE]";
+/// The field in which DeepSeek and others stream reasoning, and want it back. It is the signature of such a thought.
+pub(super) const REASONING_FIELD: &str = "reasoning_content";
 const MAX_ID_BYTES: usize = 40;
 const MAX_REFUSAL_BYTES: usize = 4096;
 
-pub(super) fn body(request: &Request<'_>) -> Value {
+pub(super) fn prepare(request: &Request<'_>) -> Prepared {
+    let scope = request.scope_of_server("chat");
     let mut body = json!({
         "model": request.model.name,
         "stream": true,
         "stream_options": {"include_usage": true},
-        "messages": messages(request),
+        "messages": messages(request, &scope),
     });
     if !request.tools.is_empty() {
         let functions = request.tools.iter();
@@ -37,7 +40,22 @@ pub(super) fn body(request: &Request<'_>) -> Value {
         // OpenAI's reasoning models refuse the older name, and some compatible servers ignore the newer one.
         body[if is_openai_model(request) { "max_completion_tokens" } else { "max_tokens" }] = max_tokens.into();
     }
-    body
+    if items_of(&body["messages"]).iter().any(|message| message.get(REASONING_FIELD).is_some()) {
+        add_empty_reasoning(&mut body);
+    }
+    Prepared { target: "/chat/completions".into(), body, scope }
+}
+
+/// DeepSeek wants the field on every reply, also on one that had no reasoning or that another model wrote. Some
+/// servers refuse it, so it is added only for one that has sent it or asked for it. Returns whether any lacked it.
+pub(super) fn add_empty_reasoning(body: &mut Value) -> bool {
+    let mut lacked = false;
+    for message in body["messages"].as_array_mut().into_iter().flatten() {
+        if message["role"] == "assistant" && message.get(REASONING_FIELD).is_none() {
+            (message[REASONING_FIELD], lacked) = ("".into(), true);
+        }
+    }
+    lacked
 }
 
 /// Whether OpenAI serves the model, directly or through a proxy.
@@ -48,7 +66,7 @@ fn is_openai_model(request: &Request<'_>) -> bool {
     request.base_url.starts_with(Provider::OpenAi.default_base_url()) || numbered("gpt-") || numbered("o")
 }
 
-fn messages(request: &Request<'_>) -> Vec<Value> {
+fn messages(request: &Request<'_>, scope: &str) -> Vec<Value> {
     let mut messages = Vec::new();
     if !request.system.trim().is_empty() {
         messages.push(json!({"role": "system", "content": request.system}));
@@ -61,7 +79,7 @@ fn messages(request: &Request<'_>) -> Vec<Value> {
             messages.push(json!({"role": "user", "content": user_content(&round.user, is_openai_model(request))}));
         }
         if !round.model.is_empty() {
-            messages.push(assistant_message(&round.model));
+            messages.push(assistant_message(&round.model, scope));
         }
     }
     messages
@@ -80,30 +98,39 @@ fn user_content(parts: &[Part<'_>], takes_files: bool) -> Value {
 }
 
 fn media_part(media: &Media, takes_files: bool) -> Option<Value> {
-    let data_url = |data| format!("data:{};base64,{data}", media.mime_type);
     match (media.mime_type.as_str(), history::source(media)?) {
-        ("image/png" | "image/jpeg" | "image/gif" | "image/webp", source) => {
-            let url = match source {
-                Source::Base64(data) => data_url(data),
-                Source::Url(url) => url.into(),
-            };
-            Some(json!({"type": "image_url", "image_url": {"url": url}}))
+        (image, source) if history::is_common_image(image) => {
+            Some(json!({"type": "image_url", "image_url": {"url": source.into_url(image)}}))
         }
-        ("application/pdf", Source::Base64(data)) if takes_files => {
-            Some(json!({"type": "file", "file": {"filename": "document.pdf", "file_data": data_url(data)}}))
+        (pdf @ "application/pdf", source @ Source::Base64(_)) if takes_files => {
+            Some(json!({"type": "file", "file": {"filename": "document.pdf", "file_data": source.into_url(pdf)}}))
         }
         _ => None,
     }
 }
 
-fn assistant_message(parts: &[Part<'_>]) -> Value {
+fn assistant_message(parts: &[Part<'_>], scope: &str) -> Value {
     let mut message = json!({"role": "assistant", "content": joined_text(parts)});
-    let calls = parts.iter().filter_map(|part| {
-        let Body::Call(call) = &part.body else { return None };
-        let function = json!({"name": call.name, "arguments": call.arguments.to_string()});
-        Some(json!({"id": call.id, "type": "function", "function": function}))
-    });
-    let calls: Vec<Value> = calls.collect();
+    let mut calls = Vec::new();
+    for part in parts {
+        let signature = part.signature_within(scope);
+        let kept = || serde_json::from_str::<Value>(signature?).ok();
+        match &part.body {
+            Body::Thought(text) if signature == Some(REASONING_FIELD) => {
+                message[REASONING_FIELD] = [text_of(&message[REASONING_FIELD]), text].concat().into();
+            }
+            Body::Redacted if let Some(details) = kept() => message["reasoning_details"] = details,
+            Body::Call(call) => {
+                let function = json!({"name": call.name, "arguments": call.arguments.to_string()});
+                let mut call = json!({"id": call.id, "type": "function", "function": function});
+                if let Some(extra) = kept() {
+                    call["extra_content"] = extra;
+                }
+                calls.push(call);
+            }
+            _ => {}
+        }
+    }
     if !calls.is_empty() {
         message["tool_calls"] = calls.into();
     }
@@ -127,21 +154,23 @@ pub(super) struct Reader {
     /// The id and the part of the latest call at each of the stream's indexes.
     calls: HashMap<Option<u64>, (String, PartId)>,
     refusal: String,
+    has_reasoning_field: bool,
+    /// OpenRouter's `reasoning_details`, which hold the signatures of the model behind it.
+    details: Vec<Value>,
 }
 
 impl Reader {
     pub(super) fn read(&mut self, event: &Value, draft: &mut Draft<'_>) -> Result<(), Fault> {
-        if let usage @ Value::Object(_) = &event["usage"] {
-            draft.usage = Usage {
-                prompt_tokens: count_tokens(usage, &["prompt_tokens"]),
-                completion_tokens: count_tokens(usage, &["completion_tokens"]),
-            };
-        }
         let first = items_of(&event["choices"]).iter().find(|choice| choice["index"].as_u64().unwrap_or(0) == 0);
         let Some(choice) = first else { return Ok(()) };
         let delta = &choice["delta"];
         // OpenAI streams no reasoning, and the servers that do have two names for it.
-        let thought = delta["reasoning_content"].as_str().unwrap_or(text_of(&delta["reasoning"]));
+        let thought = delta[REASONING_FIELD].as_str().unwrap_or(text_of(&delta["reasoning"]));
+        self.has_reasoning_field |= delta[REASONING_FIELD].is_string();
+        for detail in items_of(&delta["reasoning_details"]).iter().filter(|detail| detail.is_object()) {
+            draft.count(detail.to_string().len())?;
+            self.read_detail(detail);
+        }
         draft.extend(Kind::Thought, thought, "")?;
         draft.extend(Kind::Text, text_of(&delta["content"]), "")?;
         for call in items_of(&delta["tool_calls"]) {
@@ -163,6 +192,34 @@ impl Reader {
         Ok(())
     }
 
+    /// Keeps the reasoning that the server wants back.
+    pub(super) fn finish(self, draft: &mut Draft<'_>) -> Result<(), Fault> {
+        if self.has_reasoning_field {
+            draft.sign_thoughts(REASONING_FIELD);
+        }
+        if self.details.is_empty() {
+            return Ok(());
+        }
+        let part = draft.open(Kind::Redacted)?;
+        draft.sign(part, &Value::from(self.details).to_string())
+    }
+
+    /// A text or a summary arrives in pieces, and its signature holds only for the whole.
+    fn read_detail(&mut self, detail: &Value) {
+        let continues = |last: &&mut Value| {
+            detail["type"] != "reasoning.encrypted"
+                && ["type", "index"].iter().all(|field| last[field] == detail[field])
+                && text_of(&last["signature"]).is_empty()
+        };
+        let Some(last) = self.details.last_mut().filter(continues) else { return self.details.push(detail.clone()) };
+        for (field, value) in detail.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
+            match (&mut last[field], value) {
+                (Value::String(text), Value::String(more)) if field == "text" || field == "summary" => *text += more,
+                (old, new) => *old = new.clone(),
+            }
+        }
+    }
+
     fn read_call(&mut self, call: &Value, draft: &mut Draft<'_>) -> Result<(), Fault> {
         let (index, id, function) = (call["index"].as_u64(), text_of(&call["id"]), &call["function"]);
         let name = text_of(&function["name"]);
@@ -175,6 +232,10 @@ impl Reader {
                 part
             }
         };
+        // Gemini's compatible endpoint puts its signature here.
+        if let extra @ Value::Object(_) = &call["extra_content"] {
+            draft.sign(part, &extra.to_string())?;
+        }
         match &function["arguments"] {
             whole @ Value::Object(_) => draft.append(part, &whole.to_string()),
             piece => draft.append(part, text_of(piece)),

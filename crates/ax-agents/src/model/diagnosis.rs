@@ -1,0 +1,165 @@
+//! What kind of failure a provider reported. Most have no status of their own, so they are known by their words.
+
+use std::time::Duration;
+
+use ax_core::conversation::{Diagnosis, Suspect, Transient};
+use serde_json::Value;
+
+use super::failure::{Fault, explanation};
+use super::{Request, items_of, text_of};
+
+const TOO_LONG: &[&str] = &[
+    "context length",
+    "context_length",
+    "context size",
+    "context window",
+    "context limit",
+    "prompt is too long",
+    "input is too long",
+    "input token count",
+    "input tokens exceed",
+    "maximum prompt length",
+];
+const OUT_OF_CREDIT: &[&str] = &[
+    "insufficient_quota",
+    "credit_balance_exhausted",
+    "credit balance is too low",
+    "spend_limit_exceeded",
+    "spend_limit_reached",
+    "usage_limit_exceeded",
+    // Gemini's quota for a model that the account's tier does not include.
+    "limit: 0,",
+];
+/// Refusals that no change to the history can mend.
+const ABOUT_SETTINGS: &[&str] =
+    &["api key", "temperature", "unknown parameter", "unsupported parameter", "unsupported_parameter", "v1/responses"];
+const ABOUT_REASONING: &[&str] = &["signature", "thinking", "reasoning", "encrypted", "'rs_"];
+const ABOUT_MEDIA: &[&str] = &["image", "pdf", "document", "media_type", "mime", "vision", "multimodal"];
+const ABOUT_QUANTITY: &[&str] = &["many-image", "too many", "too much media", "at most"];
+
+/// An error that the provider sent, as a response or within a stream.
+struct Report {
+    status: u64,
+    /// Its message, type and code, in lower case.
+    words: String,
+    retry_after: Option<Duration>,
+}
+
+impl Report {
+    fn new(status: u64, body: &Value, retry_after: Option<Duration>) -> Self {
+        let error = &body["error"];
+        // A router passes on the error of the provider behind it.
+        let fields = [&error["type"], &error["code"], &error["details"]["error_code"], &error["metadata"]["raw"]];
+        let words = format!("{} {}", explanation(body), fields.map(text_of).join(" ")).to_ascii_lowercase();
+        // Gemini's `google.rpc.RetryInfo`.
+        let delay = |item: &Value| seconds(text_of(&item["retryDelay"]).strip_suffix('s')?);
+        Self { status, words, retry_after: retry_after.or_else(|| items_of(&error["details"]).iter().find_map(delay)) }
+    }
+
+    fn has(&self, phrases: &[&str]) -> bool {
+        phrases.iter().any(|phrase| self.words.contains(phrase))
+    }
+
+    fn is_too_long(&self) -> bool {
+        match self.status {
+            413 => true,
+            // OpenAI's answer to one request that has more tokens than the account may use in a minute.
+            429 => self.has(&["request too large"]),
+            _ => self.has(TOO_LONG),
+        }
+    }
+
+    /// The part of the history that the words blame. A model's name may have such words too.
+    fn blamed(&self, model: &str) -> Option<Suspect> {
+        let words = if model.contains('-') { self.words.replace(model, "") } else { self.words.clone() };
+        let has = |phrases: &[&str]| phrases.iter().any(|phrase| words.contains(phrase));
+        match self.status {
+            413 => Some(Suspect::TooMuchMedia),
+            400 | 404 | 415 | 422 | 500 if has(ABOUT_REASONING) => Some(Suspect::Reasoning),
+            400 | 404 | 415 | 422 | 500 if has(ABOUT_MEDIA) => {
+                Some(if has(ABOUT_QUANTITY) { Suspect::TooMuchMedia } else { Suspect::Media })
+            }
+            _ => None,
+        }
+    }
+
+    fn diagnose(&self, model: &str) -> Diagnosis {
+        let (transient, suspect) = match self.status {
+            _ if self.has(OUT_OF_CREDIT) => return Diagnosis::default(),
+            _ if self.is_too_long() => (None, Some(Suspect::Unknown)),
+            408 | 429 | 502..=504 | 520..600 => (Some(Transient::Outage), None),
+            500..600 => (Some(Transient::ServerError), Some(Suspect::Unknown)),
+            _ if self.has(ABOUT_SETTINGS) => return Diagnosis::default(),
+            400 | 415 | 422 => (None, Some(Suspect::Content)),
+            // OpenRouter's moderation.
+            403 if self.has(&["flagged"]) => (None, Some(Suspect::Content)),
+            _ => (None, None),
+        };
+        Diagnosis { transient, retry_after: self.retry_after, suspect: self.blamed(model).or(suspect) }
+    }
+}
+
+impl Fault {
+    fn report(&self) -> Option<Report> {
+        match self {
+            Self::Response { status, retry_after, body } => {
+                let body = serde_json::from_str(body).unwrap_or_else(|_| body.as_str().into());
+                Some(Report::new(status.as_u16().into(), &body, *retry_after))
+            }
+            Self::InStream(event) => Some(Report::new(status_in_stream(&event["error"]), event, None)),
+            _ => None,
+        }
+    }
+
+    pub(super) fn mentions(&self, phrase: &str) -> bool {
+        self.report().is_some_and(|report| report.has(&[phrase]))
+    }
+
+    pub(super) fn is_too_long(&self) -> bool {
+        self.report().is_some_and(|report| report.is_too_long())
+    }
+
+    pub(super) fn is_out_of_credit(&self) -> bool {
+        self.report().is_some_and(|report| report.has(OUT_OF_CREDIT))
+    }
+
+    pub(super) fn is_about_a_missing_model(&self, request: &Request<'_>) -> bool {
+        self.report().is_some_and(|report| {
+            (matches!(report.status, 404 | 410) || report.has(&["model_not_found", "model_decommissioned"]))
+                && report.blamed(&request.model.name).is_none()
+        })
+    }
+
+    pub(super) fn diagnose(&self, request: &Request<'_>) -> Diagnosis {
+        if let Some(report) = self.report() {
+            let is_gone = self.is_about_a_missing_model(request);
+            return if is_gone { Diagnosis::default() } else { report.diagnose(&request.model.name) };
+        }
+        let (transient, suspect) = match self {
+            Self::Unreachable(error) if !error.is_builder() => (Some(Transient::Connection), None),
+            Self::Silence => (Some(Transient::Connection), None),
+            // The provider has begun to answer, so it is up, and each attempt is paid for.
+            Self::Cut => (Some(Transient::BrokenStream), Some(Suspect::Unknown)),
+            Self::BadReply(_) => (Some(Transient::BadReply), Some(Suspect::Unknown)),
+            Self::Blocked(reason) if reason.contains("SIGNATURE") => (None, Some(Suspect::Reasoning)),
+            Self::Blocked(_) => (None, Some(Suspect::Content)),
+            _ => (None, None),
+        };
+        Diagnosis { transient, retry_after: None, suspect }
+    }
+}
+
+/// In a stream, Anthropic and OpenAI give a name in place of a status.
+fn status_in_stream(error: &Value) -> u64 {
+    let named = |field: &str| match text_of(&error[field]) {
+        "rate_limit_error" | "rate_limit_exceeded" | "slow_down" => Some(429),
+        "overloaded_error" | "server_is_overloaded" | "timeout_error" => Some(503),
+        "api_error" | "server_error" => Some(500),
+        _ => None,
+    };
+    error["code"].as_u64().or_else(|| named("code")).or_else(|| named("type")).unwrap_or(400)
+}
+
+pub(super) fn seconds(text: &str) -> Option<Duration> {
+    Duration::try_from_secs_f64(text.parse().ok()?).ok()
+}

@@ -1,0 +1,44 @@
+//! Asks a provider which models it has, to help a user whose model is gone.
+
+use std::time::Duration;
+
+use ax_core::Timestamp;
+use ax_core::catalog::Catalog;
+use ax_core::model::{ModelName, Provider};
+use reqwest::Client;
+use serde_json::Value;
+
+use super::failure::{quote, read_body};
+use super::{Request, items_of};
+
+const MOST_NAMES: usize = 20;
+const MAX_BYTES: usize = 4 << 20;
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// The names for an error message, or `None` if the provider gives none.
+pub(super) async fn other_models(client: &Client, request: &Request<'_>) -> Option<String> {
+    let provider = request.model.provider;
+    let target = match provider {
+        Provider::Google => "/v1beta/models?pageSize=1000",
+        Provider::Anthropic => "/v1/models?limit=1000",
+        Provider::OpenAi => "/models",
+    };
+    let asking = client.get(request.url(target).ok()?).headers(request.headers().ok()?).timeout(PATIENCE);
+    let mut response = asking.send().await.ok()?.error_for_status().ok()?;
+    let list: Value = serde_json::from_str(&read_body(&mut response, MAX_BYTES, PATIENCE).await).ok()?;
+
+    let now = Timestamp::now();
+    let is_served = |model: &&Value| model["shutdown_date"].as_str().is_none_or(|day| day > now.to_string().as_str());
+    let models = items_of(&list[if provider == Provider::Google { "models" } else { "data" }]).iter().filter(is_served);
+    let names = models.filter_map(|model| model["id"].as_str().or(model["name"].as_str()));
+    let mut names: Vec<_> = names.map(|name| name.strip_prefix("models/").unwrap_or(name)).collect();
+    names.retain(|name| *name != request.model.name);
+    // A provider lists its models for speech and images too, so those that ax knows to write text come first.
+    names.sort_by_cached_key(|name| {
+        let prices = Catalog::default().facts(&ModelName { provider, name: (*name).into() }, now).prices;
+        prices.is_none_or(|prices| prices.output_per_million <= 0.0)
+    });
+    let more = names.split_off(names.len().min(MOST_NAMES)).len();
+    let rest = if more == 0 { String::new() } else { format!(" and {more} more") };
+    (!names.is_empty()).then(|| quote(&names.join(", "), request) + &rest)
+}

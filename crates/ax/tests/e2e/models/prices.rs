@@ -1,0 +1,60 @@
+//! The table of models: prices with no set-up, and what users put in their place.
+
+use ax_scripted::{Answer, ModelServer, Provider};
+use serde_json::json;
+
+use super::{CONVERSATION, agent, echo, exec, rig_for, rig_with, words};
+
+#[test]
+fn each_default_model_has_a_cost_and_a_context_size_with_no_set_up() {
+    // Of Claude's 10 prompt tokens, 1 is written to the cache and 2 are read from it.
+    for (provider, cost) in Provider::ALL.into_iter().zip([0.00006, 0.000_167_25, 0.00007]) {
+        let model = ModelServer::start(echo);
+        let rig = rig_with(&model, provider);
+        rig.ax(&[&exec("go")[..], &["--budget", "costUSD=1"]].concat());
+        assert_eq!(rig.status(CONVERSATION)["costUSD"], cost, "{provider}");
+        assert!(rig.events(CONVERSATION, "turn_started")[0]["agent"]["contextTokens"].as_u64() > Some(900_000));
+    }
+}
+
+#[test]
+fn a_task_pays_each_model_its_own_price_and_cannot_call_one_that_has_none() {
+    let model = ModelServer::start(echo);
+    let mut rig = rig_for(&model);
+    rig.configure("models: {openai/mine: {prices: {input_per_million: 1000, output_per_million: 2000}}}");
+    let calls = "ask('a'); ask('b', model='gpt-6-luna'); ask('c', model='mine'); print(ask('d', model='unknown'))";
+    let refusal = rig.ax(&words(&agent("a", "--model openai/gpt-6.2-sol --budget costUSD=1", calls)));
+    assert!(refusal.starts_with("403") && refusal.contains("unknown has no prices"), "{refusal}");
+    let costs: Vec<_> = rig.events("a", "model_answered").iter().map(|answer| answer["costUSD"].clone()).collect();
+    assert_eq!(costs, [0.00007, 0.000_003_5, 0.02]);
+}
+
+#[test]
+fn the_proxy_counts_claudes_iterations_and_its_cache() {
+    let counts = json!({"input_tokens": 1000, "cache_read_input_tokens": 10_000, "output_tokens": 100});
+    let mut usage = counts.clone();
+    usage["iterations"] = json!([{"type": "compaction", "input_tokens": 100_000, "output_tokens": 1000}, counts]);
+    let model = ModelServer::script(vec![Answer::raw(200, json!({"usage": usage}).to_string())]);
+    let rig = rig_with(&model, Provider::Anthropic);
+    let call = r#"
+import urllib.request
+body = {"model": os.environ["AX_MODEL"], "max_tokens": 9, "messages": [{"role": "user", "content": "hi"}]}
+url, headers = os.environ["ANTHROPIC_BASE_URL"] + "/v1/messages", {"anthropic-version": "2023-06-01"}
+urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), headers)).read()"#;
+    rig.ax(&words(&agent("a", "--model anthropic/claude-opus-5", call)));
+    let status = rig.status("a");
+    assert_eq!(status["usage"], json!({"promptTokens": 111_000, "completionTokens": 1100}));
+    assert_eq!(status["costUSD"], 0.5375);
+}
+
+#[test]
+fn a_mistake_in_the_models_section_is_reported() {
+    let model = ModelServer::start(echo);
+    let mut rig = rig_for(&model);
+    rig.configure("models: {mine: {prices: {input_per_million: -1}}}");
+    let error = rig.refused(&exec("go"));
+    assert!(
+        ["PROVIDER/NAME", "input_per_million", "output_per_million"].iter().all(|word| error.contains(word)),
+        "{error}"
+    );
+}
