@@ -59,6 +59,12 @@ impl Policy {
     }
 }
 
+/// Whether a Task that does nothing will go on by itself, so that a suspension would lose its work. A server's timers do
+/// not count: nearly every server has some, and a request wakes it.
+pub fn has_work_ahead(has_timer: bool, is_server: bool) -> bool {
+    has_timer && !is_server
+}
+
 /// Why a Task gives up its sandbox without having been suspended by anybody.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Rest {

@@ -1,5 +1,8 @@
 //! The whole state of a run. Recovery is [`State::apply`] over the log.
 
+mod saving;
+
+pub use self::saving::Saving;
 use crate::Timestamp;
 use crate::conversation::{Conversation, SKILLS};
 use crate::egress::Approvals;
@@ -18,6 +21,7 @@ pub struct State {
     pub summary: Summary,
     /// The latest files.
     pub files: Files,
+    pub saving: Saving,
     /// The first snapshot of each volume.
     pub first_files: Files,
     /// For a volume that began empty, its snapshot at the latest fork, so that forks share that.
@@ -50,6 +54,7 @@ impl State {
         Self {
             summary: Summary::new(creation, time),
             files: creation.files.clone(),
+            saving: Saving::new(),
             first_files: creation.files.clone(),
             forked_files: Files::new(),
             replaced_models: Vec::new(),
@@ -92,6 +97,11 @@ impl State {
             self.files.clone_from(files);
         }
         if matches!(entry.event, Event::Forked(_)) {
+            // A fork runs a durable step's command again, and so starts on the files from before it.
+            let repeats_step = self.conversation.open_turn().is_some_and(|turn| turn.agent.settings().is_none());
+            if let Some(files) = self.saving.provisional.take().filter(|_| !repeats_step) {
+                self.files = files;
+            }
             self.forked_files = self.files_to_start_on().clone();
         }
         if let Event::Prepared(preparation) = &entry.event {
@@ -107,6 +117,7 @@ impl State {
         if let (Event::SkillsFound(_), Some(skills)) = (&entry.event, self.files.get(SKILLS)) {
             self.first_files.insert(SKILLS.into(), *skills);
         }
+        self.saving.apply(entry);
         match self.summary.kind {
             Kind::Task => self.task.apply(&entry.event),
             _ => self.conversation.apply(entry),

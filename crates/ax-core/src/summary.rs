@@ -77,6 +77,8 @@ pub enum Need {
 
 /// The condition that says why a Task could not be suspended.
 const SUSPENDED: &str = "Suspended";
+/// The condition that says why the latest snapshot failed.
+const FILES_SAVED: &str = "FilesSaved";
 const MEMORY_KEPT: &str = "MemoryKept";
 
 impl Summary {
@@ -182,6 +184,7 @@ impl Summary {
         self.note_memory(&entry.event, entry.time);
         let (status, time) = (&mut self.status, entry.time);
         status.charge(&entry.event);
+        status.note_snapshots(&entry.event, time);
         status.note_preparation(&entry.event, time);
         // A step starts over, with all of its time.
         status

@@ -8,13 +8,19 @@ use std::time::Duration;
 use tokio::net::{TcpSocket, TcpStream};
 
 use crate::error::{Context, Error};
-use crate::load::Load;
+use crate::load::{Load, Waits};
 use crate::process::Process;
 use crate::spec::Command;
 use crate::wire::{Channel, Plan, Request};
 
 /// A process can put off a pause for ever, with a timer that sends it SIGCONT.
-const LONGEST_TO_PAUSE: Duration = Duration::from_secs(2);
+pub(crate) const LONGEST_TO_PAUSE: Duration = Duration::from_secs(2);
+/// Moving the entries of one folder takes far less.
+const LONGEST_TO_END_RENAMES: Duration = Duration::from_secs(10);
+
+pub(crate) fn not_paused(patience: Duration) -> Error {
+    Error::System { action: "pause the sandbox".into(), cause: format!("a process did not stop within {patience:?}") }
+}
 
 #[derive(Debug)]
 pub(crate) struct Control(pub(crate) Channel);
@@ -41,15 +47,25 @@ impl Control {
         Ok(self.ask(Request::Measure, &[]).await?.answer().await?.0)
     }
 
+    pub(crate) async fn waits(&self) -> Result<Waits, Error> {
+        Ok(self.ask(Request::ListWaits, &[]).await?.answer().await?.0)
+    }
+
+    pub(crate) async fn end_renames(&self) {
+        let ending = async { self.ask(Request::EndRenames, &[]).await?.answer::<()>().await };
+        // It fails where PID 1 has ended already.
+        let _ = tokio::time::timeout(LONGEST_TO_END_RENAMES, ending).await;
+    }
+
     /// Whether PID 1 was the only process, and so is ending.
     pub(crate) async fn leave(&self) -> bool {
         async { self.ask(Request::Leave, &[]).await?.answer::<()>().await }.await.is_ok()
     }
 
     /// The pause lasts until the channel is dropped.
-    pub(crate) async fn pause(&self) -> Result<Channel, Error> {
+    pub(crate) async fn pause(&self, patience: Duration) -> Result<Channel, Error> {
         let holder = self.ask(Request::Pause, &[]).await?;
-        tokio::time::timeout(LONGEST_TO_PAUSE, holder.answer::<()>()).await.context("pause the sandbox")??;
+        tokio::time::timeout(patience, holder.answer::<()>()).await.map_err(|_| not_paused(patience))??;
         Ok(holder)
     }
 

@@ -1,7 +1,7 @@
 //! Starts sandboxes, each with a PID 1 that the zygote has forked.
 
 use std::os::unix::fs::chown;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use crate::cgroup::{Cgroups, Names};
 use crate::error::{Context, Error};
@@ -18,6 +18,7 @@ pub struct Launcher {
     zygote: Arc<Zygote>,
     spare: Spare,
     cgroups: Names,
+    limits_memory: OnceLock<bool>,
 }
 
 impl Default for Launcher {
@@ -34,7 +35,12 @@ impl Launcher {
 
     /// `name` is any text that stays the same across restarts of this server and that no other running one has.
     pub fn with_name(name: &str) -> Self {
-        Self { zygote: Arc::default(), spare: Spare::default(), cgroups: Names::new(name) }
+        Self {
+            zygote: Arc::default(),
+            spare: Spare::default(),
+            cgroups: Names::new(name),
+            limits_memory: OnceLock::new(),
+        }
     }
 
     /// Removes the cgroups that earlier launchers of this name left behind. Blocks briefly for their processes to end.
@@ -45,6 +51,12 @@ impl Launcher {
     /// Finds out by making the cgroups that [`start`](Self::start) would, and removing them.
     pub fn can_enforce(&self, limits: &Limits) -> Result<(), Error> {
         Cgroups::create(&self.cgroups, limits)?.entrances().map(drop)
+    }
+
+    /// Whether a memory limit could be enforced when this was first asked.
+    pub fn can_limit_memory(&self) -> bool {
+        let any = Limits { memory_bytes: Some(1 << 30), ..Limits::default() };
+        *self.limits_memory.get_or_init(|| self.can_enforce(&any).is_ok())
     }
 
     /// Returns once the sandbox is ready for commands. Any number of starts may run at once.

@@ -13,6 +13,17 @@ pub struct Load {
     /// A thread runs, or waits for a core or the disk.
     pub(crate) runnable: bool,
     pub(crate) last_pid: u32,
+    /// No thread has gone on since a pause.
+    pub(crate) is_stopped: bool,
+}
+
+/// What would make the processes of a quiet sandbox go on.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Waits {
+    /// The TCP ports on which they listen.
+    pub ports: Vec<u16>,
+    /// A thread sleeps or waits with a timeout, or it cannot be told that none does.
+    pub has_timer: bool,
 }
 
 impl Load {

@@ -174,6 +174,15 @@ impl Handle {
         }
     }
 
+    /// Kills the command and all that it has started, in whatever session, and nothing of other commands.
+    /// [`wait`](Self::wait) then returns only once they are gone, unless the command had exited before.
+    pub fn kill_all(&self) {
+        match &self.0.way {
+            Way::Near { channel, .. } => drop(wire::send(channel, &Signal::KillAll, &[])),
+            Way::Far(remote) => remote.orders.tell(&Order::KillAll),
+        }
+    }
+
     pub(crate) fn signal_foreground(&self, signal: i32) {
         if let Way::Near { channel, terminal: Some(_) } = &self.0.way {
             let _ = wire::send(channel, &Signal::ToForeground(signal), &[]);

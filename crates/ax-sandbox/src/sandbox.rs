@@ -12,14 +12,15 @@ use rustix::process::{Signal, pidfd_send_signal};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{OnceCell, oneshot};
+use tokio::sync::{OnceCell, RwLock, RwLockWriteGuard, oneshot};
+use tokio::time::timeout;
 
 use crate::cgroup::Cgroups;
-use crate::control::Control;
+use crate::control::{Control, LONGEST_TO_PAUSE, not_paused};
 use crate::egress::Egress;
 use crate::error::{Context, Error};
 use crate::identity::act_as_owner;
-use crate::load::Load;
+use crate::load::{Load, Waits};
 use crate::oci::link::Lane;
 use crate::oci::tunnel::Inward;
 use crate::oci::{self, Guest};
@@ -30,12 +31,31 @@ use crate::wire::{Channel, Plan, Request};
 use crate::zygote::Forked;
 
 const BACKLOG: u32 = 1024;
+/// A long write, or the copy of a large folder that is being renamed, has to end first.
+const LONGEST_TO_STAND_STILL: Duration = Duration::from_secs(30);
 
 /// The processes of a sandbox stand still until every one of these is dropped.
 #[derive(Debug)]
 pub struct Pause {
     _near: Option<Channel>,
     _far: Option<Lane>,
+}
+
+/// No process runs and no command starts, so the sandbox's files are those of one moment.
+#[derive(Debug)]
+pub struct Standstill<'a> {
+    sandbox: &'a Sandbox,
+    /// None where the sandbox has ended.
+    pause: Option<Pause>,
+    _no_starts: RwLockWriteGuard<'a, ()>,
+}
+
+impl Standstill<'_> {
+    /// Lets the processes go on, and returns whether all had stayed stopped. A timer that sends SIGCONT can wake one.
+    pub async fn end(self) -> bool {
+        self.pause.is_none()
+            || self.sandbox.load().await.map_or_else(|error| matches!(error, Error::Stopped), |load| load.is_stopped)
+    }
 }
 
 /// A running sandbox. It ends when this value is dropped or the server dies.
@@ -47,6 +67,8 @@ pub struct Sandbox {
     /// The pidfd of that PID 1, which the kernel lets end only after every other process of the sandbox.
     init: AsyncFd<OwnedFd>,
     egress: Option<Egress>,
+    /// Read while a command starts, and written by a [`Standstill`].
+    starts: RwLock<()>,
     vacated: OnceCell<()>,
     accounts: Mutex<Accounts>,
 }
@@ -56,15 +78,18 @@ struct Accounts {
     cgroups: Cgroups,
     /// What the cgroups said before they were removed.
     oom_killed: bool,
+    /// Those of [`Sandbox::listen`].
+    own_ports: Vec<u16>,
 }
 
 impl Sandbox {
     pub(crate) async fn build(Forked { control, pidfd }: Forked, cgroups: Cgroups, spec: Spec) -> Result<Self, Error> {
         let init = watch(pidfd, Interest::READABLE).context("watch the sandbox")?;
         let (entrances, control) = (cgroups.entrances()?, Arc::new(Control(control)));
-        let (near, accounts) = (Guest::Near(control.clone()), Mutex::new(Accounts { cgroups, oom_killed: false }));
-        let vacated = OnceCell::new();
-        let mut sandbox = Self { control: control.clone(), guest: near, init, egress: None, vacated, accounts };
+        let (near, accounts) =
+            (Guest::Near(control.clone()), Mutex::new(Accounts { cgroups, oom_killed: false, own_ports: Vec::new() }));
+        let (starts, vacated) = Default::default();
+        let mut sandbox = Self { control: control.clone(), guest: near, init, egress: None, starts, vacated, accounts };
         let built = match &spec.runtime {
             Some(runtime) => oci::start(&control, &entrances, runtime, &spec).await,
             None => {
@@ -99,6 +124,7 @@ impl Sandbox {
     }
 
     async fn start(&self, command: Command, as_init: bool) -> Result<Process, Error> {
+        let _starting = self.starts.read().await;
         match &self.guest {
             Guest::Near(init) => init.spawn(command, as_init).await,
             Guest::Far(tunnel, _) => tunnel.attach(&Inward::Spawn { command, as_init }).await,
@@ -134,6 +160,7 @@ impl Sandbox {
         if let Guest::Far(tunnel, _) = &self.guest {
             tunnel.listen(port).await?;
         }
+        self.accounts().own_ports.push(port);
         Ok(listener)
     }
 
@@ -164,6 +191,15 @@ impl Sandbox {
         }
     }
 
+    pub async fn waits(&self) -> Result<Waits, Error> {
+        let mut waits = match &self.guest {
+            Guest::Near(init) => init.waits().await,
+            Guest::Far(tunnel, _) => tunnel.waits().await,
+        }?;
+        waits.ports.retain(|port| !self.accounts().own_ports.contains(port));
+        Ok(waits)
+    }
+
     /// Lets the sandbox live for at least `time`. Once it has had a heartbeat, it ends itself for want of the next.
     pub async fn heartbeat(&self, time: Duration) -> Result<(), Error> {
         self.control.ask(Request::Heartbeat(time), &[]).await.map(drop)
@@ -171,9 +207,24 @@ impl Sandbox {
 
     /// Returns once every process has stopped. A command that is spawned later is not held.
     pub async fn pause(&self) -> Result<Pause, Error> {
+        self.pause_within(LONGEST_TO_PAUSE).await
+    }
+
+    /// Like [`pause`](Self::pause), but new commands wait too, and it works on a sandbox that has ended.
+    pub async fn stand_still(&self) -> Result<Standstill<'_>, Error> {
+        let starts = timeout(LONGEST_TO_STAND_STILL, self.starts.write()).await;
+        let _no_starts = starts.map_err(|_| not_paused(LONGEST_TO_STAND_STILL))?;
+        let pause = match self.pause_within(LONGEST_TO_STAND_STILL).await {
+            Err(Error::Stopped) => None,
+            pause => Some(pause?),
+        };
+        Ok(Standstill { sandbox: self, pause, _no_starts })
+    }
+
+    async fn pause_within(&self, patience: Duration) -> Result<Pause, Error> {
         Ok(match &self.guest {
-            Guest::Near(init) => Pause { _near: Some(init.pause().await?), _far: None },
-            Guest::Far(tunnel, _) => Pause { _near: None, _far: Some(tunnel.pause().await?) },
+            Guest::Near(init) => Pause { _near: Some(init.pause(patience).await?), _far: None },
+            Guest::Far(tunnel, _) => Pause { _near: None, _far: Some(tunnel.pause(patience).await?) },
         })
     }
 
@@ -213,8 +264,12 @@ impl Sandbox {
 
     /// Kills every process, and returns once none is left and the cgroups are removed.
     pub async fn stop(&self) {
-        if let Guest::Far(tunnel, _) = &self.guest {
-            tunnel.finish().await;
+        match &self.guest {
+            Guest::Near(init) => init.end_renames().await,
+            Guest::Far(tunnel, _) => {
+                self.control.end_renames().await;
+                tunnel.finish().await;
+            }
         }
         self.kill();
         // Fails only while the runtime shuts down.

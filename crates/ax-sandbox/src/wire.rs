@@ -48,6 +48,8 @@ pub(crate) enum Signal {
     ToGroup(i32),
     /// To the youngest group of the command's session, which stands in for a terminal's foreground.
     ToForeground(i32),
+    /// Kills the command and all that it has started. Its exit is reported once they are gone.
+    KillAll,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -61,6 +63,10 @@ pub(crate) enum Request {
     ReplaceInit(Command),
     /// Answered with a [`Load`](crate::Load).
     Measure,
+    /// Answered with [`Waits`](crate::Waits).
+    ListWaits,
+    /// Answered once no folder is half rebuilt for a rename. No other is begun, so the sandbox may then be killed.
+    EndRenames,
     /// Answered once every other process has stopped. They go on when the socket closes.
     Pause,
     /// Answered if no other process is left, and then PID 1 ends.

@@ -20,6 +20,7 @@ mod ingress;
 mod keys;
 mod lifetime;
 mod listen;
+mod live_files;
 mod mcp;
 mod metadata;
 mod migrate;

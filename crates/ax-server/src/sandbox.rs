@@ -10,11 +10,12 @@ mod presence;
 mod provision;
 pub(crate) mod root;
 mod runtime;
+mod saving;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use ax_core::event::{Event, Files, Memory, Outcome, Reason};
+use ax_core::event::{Files, Memory, Outcome, Reason};
 use ax_core::folders::Folders;
 use ax_core::resource::Kind;
 use ax_core::spec::{Profile, ROOT, WORKSPACE};
@@ -33,8 +34,10 @@ use self::presence::Presence;
 pub(crate) use self::presence::{Stay, Use};
 pub(crate) use self::provision::Provision;
 pub use self::runtime::diagnose_runtimes;
+use self::saving::Volumes;
+pub(crate) use self::saving::{Capture, Logging, changed, snapshot_events};
 use crate::error::{Error, Result, blocking};
-use crate::files::{Lower, Pin};
+use crate::files::Lower;
 use crate::metadata::Endpoint;
 use crate::network::{Grant, Network};
 use crate::run::Run;
@@ -143,16 +146,15 @@ pub(crate) struct RunSandbox {
     _guarding: AbortOnDropHandle<()>,
     guests: Guests,
     volumes: Arc<Mutex<Volumes>>,
+    /// The latest snapshot, unless that failed. The lock is held while one is taken.
+    latest: tokio::sync::Mutex<Option<Files>>,
+    /// Held from a snapshot until it is logged, so that snapshots are logged in their order.
+    saving: tokio::sync::Mutex<()>,
+    _saving_periodically: Option<AbortOnDropHandle<()>>,
     pub(crate) presence: Presence,
     _endpoint: Option<Endpoint>,
     _lowers: Vec<Arc<Lower>>,
     folder: Scratch,
-}
-
-struct Volumes {
-    layers: Vec<(String, Layer)>,
-    /// A layer remembers the objects of its latest snapshot, whether an event names that or not.
-    pins: Vec<Pin>,
 }
 
 /// A folder that goes when this does.
@@ -264,7 +266,8 @@ impl RunSandbox {
         }
         let allowance = Arc::new(Allowance::new(server, &folder.0, plan.profile.resources.limits.disk.as_ref()));
         let guarding = allowance.clone().guard(&server.gauge, sandbox.clone());
-        let volumes = Arc::new(Mutex::new(Volumes { layers, pins: Vec::new() }));
+        let volumes = Arc::new(Mutex::new(Volumes::new(layers)));
+        let interval = server.config().sandbox.snapshot_interval.unwrap_or(saving::DEFAULT_INTERVAL);
         Ok(Self {
             sandbox,
             network,
@@ -277,6 +280,9 @@ impl RunSandbox {
             _guarding: guarding,
             guests: Guests::default(),
             volumes,
+            latest: Default::default(),
+            saving: Default::default(),
+            _saving_periodically: plan.is_own.then(|| saving::keep_saving(&server.runs, run.id, interval)),
             presence: Presence::new(),
             _endpoint: endpoint,
             _lowers: lowers,
@@ -294,27 +300,6 @@ impl RunSandbox {
 
     pub(crate) async fn disk_limit_passed(&self) -> Outcome {
         self.allowance.passed().await
-    }
-
-    /// The files as they are now. They are durable, and safe from collection until the next snapshot. Files that are
-    /// over the disk limit are refused, or they would fill the store in its place.
-    pub(crate) async fn snapshot(&self, run: &Run) -> Result<Files> {
-        let (store, atespace, volumes) = (&run.server.files, run.name.atespace.clone(), self.volumes.clone());
-        let (hold, allowance) = (store.hold().await, self.allowance.clone());
-        // It fails where nothing runs any more, or where a process will not stand still.
-        let pause = self.sandbox.pause().await.ok();
-        blocking(move || {
-            allowance.measure().map_err(|outcome| Error::Conflict(outcome.message))?;
-            let (_hold, _pause, mut volumes) = (hold, pause, volumes.lock());
-            let files: Files = volumes
-                .layers
-                .iter_mut()
-                .map(|(path, layer)| Ok((path.clone(), layer.snapshot()?)))
-                .collect::<Result<_>>()?;
-            volumes.pins = files.values().map(|snapshot| store.pin(&atespace, *snapshot)).collect();
-            Ok::<_, Error>(files)
-        })
-        .await
     }
 
     /// Ends every command, and then the gateway. The caller does not hold the log.
@@ -341,14 +326,6 @@ impl RunSandbox {
         let path = self.folder.0.clone();
         let _ = tokio::task::spawn_blocking(move || crate::files::remove(&path)).await;
     }
-}
-
-/// `files`, unless they are what the log already has. A volume that is absent there is an empty one.
-pub(crate) fn changed(state: &State, files: Files) -> Option<Files> {
-    files
-        .iter()
-        .any(|(path, snapshot)| state.files.get(path).copied().unwrap_or_else(empty) != *snapshot)
-        .then_some(files)
 }
 
 impl Run {
@@ -380,21 +357,16 @@ impl Run {
             .inspect(|started| *self.sandbox.lock() = Some(started.clone())))
     }
 
-    /// Logs the sandbox's files if they have changed. The caller holds `workspace`.
-    pub(crate) async fn save_files(self: &Arc<Self>, sandbox: &RunSandbox) -> Result<()> {
-        let files = sandbox.snapshot(self).await?;
-        self.decide(|state| Ok(changed(state, files).map(|files| Event::FilesChanged { files }).into_iter().collect()))
-            .await?;
-        Ok(())
-    }
-
-    /// Stops the sandbox, and keeps what its background processes wrote. The caller holds `workspace`.
+    /// Stops the sandbox, and keeps what its background processes wrote, or logs why it cannot. The caller holds `workspace`.
     pub(crate) async fn put_sandbox_away(self: &Arc<Self>) -> Result<()> {
         let Some(live) = self.live_sandbox() else { return Ok(()) };
         live.stop().await;
-        let saved = self.save_files(&live).await;
+        let saving = live.saving.lock().await;
+        let snapshot = live.snapshot(self).await;
+        let logged = self.decide(|state| Ok(snapshot_events(state, &snapshot))).await;
+        drop(saving);
         self.discard_sandbox().await;
-        saved
+        logged.map(drop)
     }
 
     /// Whatever changed since the last logged snapshot is rolled back by this.

@@ -73,7 +73,13 @@ impl Source for &[u8] {}
 
 impl Source for File {
     fn skip_holes(&mut self, offset: u64, size: u64) -> io::Result<u64> {
-        let next = match rustix::fs::seek(&*self, SeekFrom::Data(offset)) {
+        (&*self).skip_holes(offset, size)
+    }
+}
+
+impl Source for &File {
+    fn skip_holes(&mut self, offset: u64, size: u64) -> io::Result<u64> {
+        let next = match rustix::fs::seek(*self, SeekFrom::Data(offset)) {
             Ok(data) => data - data % HOLE,
             Err(Errno::NXIO) => size,
             // This file system does not report holes, so they are read.

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
+use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -12,12 +13,21 @@ use rustix::io::Errno;
 
 use crate::content::{self, Content};
 use crate::disk::{self, Opened, Stat};
-use crate::error::{At, Result};
+use crate::error::{At, Error, Result};
 use crate::folder::{self, Entry, Folder, FolderRef, Node};
-use crate::materialize::{ALL_BELOW, Form, OPAQUE, REMOVED, write_difference};
+use crate::materialize::{ALL_BELOW, Form, OPAQUE, REMOVED, marks_removal, write_difference};
 use crate::{Batch, Owner, Space};
 
-/// What changes whenever a file's contents do.
+/// ext4, XFS and Btrfs. Once they have written a page out, the next write to it through a mapping sets the file's times.
+const NOTICES_MAPPED_WRITES: [u32; 3] = [0xef53, 0x5846_5342, 0x9123_683e];
+/// It may never set them for a write through a mapping.
+const TMPFS: u32 = 0x0102_1994;
+
+fn nanoseconds(time: SystemTime) -> i128 {
+    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_nanos().cast_signed()
+}
+
+/// What changes whenever a file's contents do, provided that [`Scan::will_notice_writes`] held when it was read.
 #[derive(PartialEq, Eq, Hash)]
 struct Stamp {
     identity: (u64, u64),
@@ -34,10 +44,13 @@ impl Stamp {
     /// Whether a write from now on must change the stamp. One within the same tick of the file system's clock need
     /// not: that tick is at most 10 ms, or two seconds where times have no fractions.
     fn is_settled(&self) -> bool {
-        let margin = if self.ctime_ns % 1_000_000_000 == 0 { 2_020_000_000 } else { 20_000_000 };
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos().cast_signed();
-        i128::from(self.ctime_ns) + margin < now
+        is_clearly_before(self.ctime_ns, SystemTime::now())
     }
+}
+
+fn is_clearly_before(ctime_ns: i64, time: SystemTime) -> bool {
+    let margin = if ctime_ns % 1_000_000_000 == 0 { 2_020_000_000 } else { 20_000_000 };
+    i128::from(ctime_ns) + margin < nanoseconds(time)
 }
 
 type Known = HashMap<Stamp, Content>;
@@ -50,6 +63,9 @@ pub struct Layer {
     /// The snapshot that holds everything in `known`.
     latest: SnapshotId,
     known: Known,
+    /// The moment of the latest snapshot, if every change after it shows in a change time.
+    watched_since: Option<SystemTime>,
+    may_be_open_for_writing: fn(&File) -> bool,
 }
 
 impl Layer {
@@ -65,14 +81,19 @@ impl Layer {
 
     /// For a folder as it is, which is no overlay's.
     pub fn plain(space: &Space, folder: &Path) -> Self {
-        let empty = crate::empty();
-        Self {
-            space: space.clone(),
-            form: Form::Merged(empty),
-            upper: folder.into(),
-            latest: empty,
-            known: Known::new(),
-        }
+        Self::new(space, Form::Merged(crate::empty()), folder, crate::empty(), Known::new())
+    }
+
+    fn new(space: &Space, form: Form, upper: &Path, latest: SnapshotId, known: Known) -> Self {
+        let (space, upper) = (space.clone(), upper.into());
+        Self { space, form, upper, latest, known, watched_since: None, may_be_open_for_writing: |_| true }
+    }
+
+    /// `probe` may say no only of a file that no process has open or mapped for writing. Without one, snapshots are as
+    /// true, but flush every file that they read.
+    #[must_use]
+    pub fn with_writer_probe(self, probe: fn(&File) -> bool) -> Self {
+        Self { may_be_open_for_writing: probe, ..self }
     }
 
     fn write(space: &Space, form: Form, target: SnapshotId, upper: &Path, owner: Owner) -> Result<Self> {
@@ -81,33 +102,75 @@ impl Layer {
             known.insert(Stamp::of(stat), content.clone());
         })?;
         known.retain(|stamp, _| stamp.is_settled());
-        Ok(Self { space: space.clone(), form, upper: upper.into(), latest: target, known })
+        Ok(Self::new(space, form, upper, target, known))
     }
 
     /// Stores what the overlay shows, durably. If nothing changed, the id is the same and nothing is written.
     pub fn snapshot(&mut self) -> Result<SnapshotId> {
-        if !self.space.contains(self.latest)? {
-            // It was collected, and its chunks may have been too.
+        self.snapshot_of(SystemTime::now())
+    }
+
+    /// The same for a folder that is meant to stand still since `moment`. A later change is [`Error::Changed`].
+    pub fn snapshot_of(&mut self, moment: SystemTime) -> Result<SnapshotId> {
+        self.watched_since = None;
+        let root = disk::open_root(&self.upper).at(&self.upper)?;
+        #[allow(
+            clippy::cast_possible_truncation,
+            clippy::unnecessary_cast,
+            reason = "its type differs between platforms"
+        )]
+        let file_system = rustix::fs::fstatfs(&root).at(&self.upper)?.f_type as u32;
+        // If the latest snapshot was collected, its chunks may have been too.
+        if file_system == TMPFS || !self.space.contains(self.latest)? {
             self.known.clear();
         }
-        let known = Known::with_capacity(self.known.len());
-        let mut scan =
-            Scan { space: &self.space, form: self.form, batch: self.space.batch(), before: &self.known, known };
-        let root = disk::open_root(&self.upper).at(&self.upper)?;
+        let mut scan = Scan {
+            layer: self,
+            batch: self.space.batch(),
+            known: Known::with_capacity(self.known.len()),
+            moment,
+            file_system,
+            notices_all_writes: file_system != TMPFS,
+        };
         let folder = scan.merge(&root, Path::new("."), 1, folder::load_root(&self.space, self.form.base())?)?;
-        let Scan { batch, known, .. } = scan;
+        let Scan { batch, known, notices_all_writes, .. } = scan;
         batch.commit()?;
         (self.latest, self.known) = (folder.id, known);
+        self.watched_since = notices_all_writes.then_some(moment);
         Ok(self.latest)
+    }
+
+    /// False only if nothing has changed since the latest snapshot. It reads no file, and the folder may be in use.
+    pub fn may_have_changed(&self) -> bool {
+        let is_same = |since| is_untouched(&disk::open_root(&self.upper)?, since);
+        !self.watched_since.is_some_and(|since| is_same(since).unwrap_or(false))
     }
 }
 
+/// The recursion ends at the depth of the latest snapshot, since a folder that is new or has moved is not entered.
+fn is_untouched(dir: &OwnedFd, since: SystemTime) -> std::io::Result<bool> {
+    if !is_clearly_before(disk::stat_of(dir)?.ctime_ns, since) {
+        return Ok(false);
+    }
+    for name in disk::list(dir)? {
+        let is_same = match disk::stat(dir, &name)? {
+            Some(stat) if stat.kind == FileType::Directory => is_untouched(&disk::open_folder(dir, &name)?, since)?,
+            stat => stat.is_some_and(|stat| is_clearly_before(stat.ctime_ns, since)),
+        };
+        if !is_same {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
 struct Scan<'a> {
-    space: &'a Space,
-    form: Form,
+    layer: &'a Layer,
     batch: Batch,
-    before: &'a Known,
     known: Known,
+    moment: SystemTime,
+    file_system: u32,
+    notices_all_writes: bool,
 }
 
 impl Scan<'_> {
@@ -121,7 +184,24 @@ impl Scan<'_> {
                 folder.insert(name, entry);
             }
         }
+        self.check_unchanged(&disk::stat_of(dir).at(path)?, path)?;
         folder::store(&mut self.batch, &folder)
+    }
+
+    /// A time in the future is no change, but comes from a clock that was set back.
+    fn check_unchanged(&self, stat: &Stat, path: &Path) -> Result<()> {
+        let ctime = i128::from(stat.ctime_ns);
+        if ctime > nanoseconds(self.moment) && ctime <= nanoseconds(SystemTime::now()) {
+            return Err(Error::Changed(path.into()));
+        }
+        Ok(())
+    }
+
+    /// Whether any later write to `file` will change its times. A write through a shared mapping does so only when it
+    /// faults, and a page that is dirty already takes no fault. Flushing the file makes every page clean.
+    fn will_notice_writes(&self, file: &File) -> bool {
+        !(self.layer.may_be_open_for_writing)(file)
+            || (NOTICES_MAPPED_WRITES.contains(&self.file_system) && file.sync_data().is_ok())
     }
 
     fn entry(
@@ -135,7 +215,7 @@ impl Scan<'_> {
         let Some(stat) = disk::stat(dir, name).at(path)? else { return Ok(None) };
         if stat.kind == FileType::RegularFile
             && let Some(content) =
-                self.before.get(&Stamp::of(&stat)).or_else(|| self.known.get(&Stamp::of(&stat))).cloned()
+                self.layer.known.get(&Stamp::of(&stat)).or_else(|| self.known.get(&Stamp::of(&stat))).cloned()
         {
             self.known.insert(Stamp::of(&stat), content.clone());
             return Ok(Some(Entry { mode: stat.mode, mtime_ns: stat.mtime_ns, node: Node::File(content) }));
@@ -144,23 +224,29 @@ impl Scan<'_> {
         let node = match opened {
             Opened::Folder(dir) => {
                 let hidden = lower.is_some() && is_opaque(&dir).at(path)?;
-                let mut base = folder::load_below(self.space, lower.filter(|_| !hidden))?;
-                if self.form == Form::Changes && is_opaque(&dir).at(path)? {
+                let mut base = folder::load_below(&self.layer.space, lower.filter(|_| !hidden))?;
+                if self.layer.form == Form::Changes && is_opaque(&dir).at(path)? {
                     base.insert(ALL_BELOW.into(), removed());
                 }
                 Node::Folder(self.merge(&dir, path, depth + 1, base)?)
             }
             Opened::File(file) => {
                 let stamp = Stamp::of(&stat);
-                let settled = stamp.is_settled();
-                let content = content::store(&mut self.batch, file, stat.size, path)?;
-                if settled {
+                let (settled, is_watched) = (stamp.is_settled(), self.will_notice_writes(&file));
+                let content = content::store(&mut self.batch, &file, stat.size, path)?;
+                self.check_unchanged(&disk::stat_of(&file).at(path)?, path)?;
+                self.notices_all_writes &= is_watched;
+                if settled && is_watched {
                     self.known.insert(stamp, content.clone());
                 }
                 Node::File(content)
             }
+            // A real link that looks like a whiteout's mark is stored as one nanosecond younger.
+            Opened::Link(target) if self.layer.form == Form::Changes && marks_removal(&target, stat.mtime_ns) => {
+                return Ok(Some(Entry { mode: stat.mode, mtime_ns: 1, node: Node::Link(target) }));
+            }
             Opened::Link(target) => Node::Link(target),
-            Opened::Special if self.form == Form::Changes && stat.kind == FileType::CharacterDevice => {
+            Opened::Special if self.layer.form == Form::Changes && stat.kind == FileType::CharacterDevice => {
                 return Ok(Some(removed()));
             }
             // A whiteout is a device. Like any socket or pipe, it hides what is below and is not kept.

@@ -12,15 +12,27 @@ use crate::disk::{self, Stat};
 use crate::error::{At, Error, Result};
 use crate::folder::{self, Entry, Folder, Node};
 use crate::tree::ROOT_MODE;
-use crate::{Owner, Space, empty};
+use crate::{Item, Owner, Space, empty};
 
 /// Marks a folder in an overlay's upper layer that hides the lower one of its name.
 pub(crate) const OPAQUE: &str = "user.overlay.opaque";
 
-/// In a snapshot of changes, a link to this stands for a whiteout. No path can lie below /dev/null.
+/// In a snapshot of changes, a link to this whose time is zero stands for a whiteout.
 pub const REMOVED: &str = "/dev/null/removed";
 /// Such a link with this name makes its folder opaque.
 pub(crate) const ALL_BELOW: &str = ".wh..wh..opq";
+
+/// Whether a link in a snapshot of changes stands for a whiteout, and not for itself.
+pub(crate) fn marks_removal(target: &Path, mtime_ns: i64) -> bool {
+    mtime_ns == 0 && target == Path::new(REMOVED)
+}
+
+impl Item {
+    /// In a snapshot of changes, whether this stands for something of the lower folder that was removed.
+    pub fn marks_removal(&self) -> bool {
+        matches!(self, Self::Link { target, mtime_ns, .. } if marks_removal(target, *mtime_ns))
+    }
+}
 
 /// What the snapshots of an overlay hold.
 #[derive(Clone, Copy, PartialEq)]
@@ -94,10 +106,12 @@ impl Writer<'_> {
             match &entry.node {
                 Node::Folder(_) => self.write_folder(dir, name, &path, lower, entry)?,
                 Node::File(content) => self.write_file(dir, name, &path, entry, content)?,
-                Node::Link(to) if self.form == Form::Changes && to == Path::new(REMOVED) => match name == ALL_BELOW {
-                    true => fs::fsetxattr(dir, OPAQUE, b"y", XattrFlags::empty()).at(&path)?,
-                    false => white_out(dir, name).at(&path)?,
-                },
+                Node::Link(to) if self.form == Form::Changes && marks_removal(to, entry.mtime_ns) => {
+                    match name == ALL_BELOW {
+                        true => fs::fsetxattr(dir, OPAQUE, b"y", XattrFlags::empty()).at(&path)?,
+                        false => white_out(dir, name).at(&path)?,
+                    }
+                }
                 Node::Link(to) => disk::create_link(dir, name, to, entry.mtime_ns, self.owner).at(&path)?,
             }
         }

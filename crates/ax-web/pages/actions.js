@@ -6,7 +6,7 @@ import { oneLine } from './format.js';
 import { action, dialog, field, toast } from './parts.js';
 import { runLink } from './route.js';
 
-export function runActions({ ref, status, spec, lastSeq }) {
+export function runActions({ ref, status, spec }) {
   const ended = ['Completed', 'Failed', 'Terminating'].includes(status.phase);
   const resumable = status.phase === 'Suspended' && status.reason !== 'AwaitingApproval';
   const resume = () => (status.reason === 'BudgetExceeded' ? raiseBudget(ref, spec.budget) : call('Resume', { run: ref }));
@@ -14,7 +14,7 @@ export function runActions({ ref, status, spec, lastSeq }) {
     resumable && action('button.primary', 'Resume', resume),
     !ended && ref.kind === 'task' && !spec.suspend && action('button', 'Suspend', () => call('Suspend', ref)),
     !ended && action('button', 'Cancel', () => cancel(ref)),
-    action('button', 'Fork', () => fork(ref, lastSeq)),
+    action('button', 'Fork', () => fork(ref, 0)),
   ];
 }
 
@@ -41,11 +41,12 @@ function raiseBudget(run, budget = {}) {
   });
 }
 
+/** A `seq` of zero forks the run with its files as they are now. */
 export function fork(source, seq) {
   const isTask = source.kind === 'task';
   const idempotencyKey = crypto.getRandomValues(new Uint32Array(4)).join('-');
   dialog({
-    title: `Fork ${oneLine(source.name)} after event ${seq}`,
+    title: `Fork ${oneLine(source.name)} ${seq ? `after event ${seq}` : 'as it is now'}`,
     body: [
       h('p.muted', 'The fork shares the log and the files up to there. ', isTask && 'Its command starts at once.'),
       field('Name', { name: 'name', placeholder: 'A new one' }),

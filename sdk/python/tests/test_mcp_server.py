@@ -63,6 +63,20 @@ def site(app):
         server.shutdown()
 
 
+def test_commands_behave_as_in_a_terminal(rig, loop):
+    async def work():
+        async with assistant(rig) as it:
+            await it.run("sleep 2001 >/dev/null &")
+            escapes = "(setsid sleep 1001 &); timeout 60 sleep 1002 | tail"
+            assert "timeout" in await it.call("run", True, command=escapes, timeout_seconds=1)
+            assert await it.run("cat /proc/[0-9]*/cmdline | tr '\\0' '\\n' | grep -x '[12]00.'") == "2001"
+            await it.run("chmod 644 .")
+            assert await it.run(f"chmod 755 .; wc -c <<END\n{'x' * 1_000_000}\nEND") == "1000001"
+            assert "Syntax error" in await it.call("run", True, command="echo (")
+
+    loop(work())
+
+
 @pytest.mark.parametrize("mode", ["auto", "legacy"])
 def test_an_assistant_runs_reads_diffs_and_forks_while_its_folder_stays_as_it_is(rig, client, loop, app, mode):
     async def work():

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{SUSPENDED, WORKSPACE_READY, empty_for_none};
+use super::{FILES_SAVED, SUSPENDED, WORKSPACE_READY, empty_for_none};
 use crate::Timestamp;
 use crate::budget::Spend;
 use crate::event::{Agent, Event, Outcome, Reason};
@@ -89,6 +89,23 @@ impl Status {
     /// Why the latest try to suspend the running command failed.
     pub fn suspend_failure(&self) -> Option<&str> {
         self.conditions.iter().find(|condition| condition.kind == SUSPENDED).map(|failed| failed.message.as_str())
+    }
+
+    /// Why the latest snapshot failed, if the run has not gone on from saved files since.
+    pub fn snapshot_failure(&self) -> Option<&str> {
+        self.conditions.iter().find(|condition| condition.kind == FILES_SAVED).map(|failed| failed.message.as_str())
+    }
+
+    pub(super) fn note_snapshots(&mut self, event: &Event, time: Timestamp) {
+        match event {
+            Event::SnapshotFailed { message } => {
+                self.set_condition(Condition::new(FILES_SAVED, false, Reason::SnapshotFailed, message), time);
+            }
+            Event::SnapshotTaken { .. } | Event::Started | Event::TurnStarted(_) | Event::Forked(_) => {
+                self.conditions.retain(|condition| condition.kind != FILES_SAVED);
+            }
+            _ => {}
+        }
     }
 
     pub(super) fn enter(&mut self, phase: Phase, reason: Option<Reason>, message: &str) {

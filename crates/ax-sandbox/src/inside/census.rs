@@ -1,12 +1,18 @@
 //! The processes of the sandbox, as PID 1 sees them in its `/proc`.
 
+mod waits;
+
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 
 use rustix::fs::{Dir, Mode, OFlags, openat};
 
+pub(super) use self::waits::waits;
 use crate::load::Load;
+
+/// `PF_FORKNOEXEC`.
+const FORKED_WITHOUT_EXEC: u64 = 0x40;
 
 pub(super) struct Process {
     pub(super) pid: i32,
@@ -15,6 +21,8 @@ pub(super) struct Process {
     pub(super) session: i32,
     /// The state letter of each thread that has not ended.
     pub(super) threads: Vec<u8>,
+    /// It may still be the child of a `vfork`, for which its parent waits.
+    pub(super) may_precede_exec: bool,
     ticks: u64,
 }
 
@@ -30,6 +38,7 @@ pub(super) fn load(proc: &OwnedFd) -> io::Result<Load> {
         processes: all.len(),
         ticks: all.iter().map(|process| process.ticks).sum(),
         runnable: all.iter().flat_map(|process| &process.threads).any(|state| b"RD".contains(state)),
+        is_stopped: all.iter().flat_map(|process| &process.threads).all(|state| b"TtD".contains(state)),
         last_pid: read(proc, "loadavg")?.split_whitespace().last().and_then(|pid| pid.parse().ok()).unwrap_or(0),
     })
 }
@@ -47,7 +56,17 @@ fn process(proc: &OwnedFd, pid: i32) -> Option<Process> {
         numbers(proc, &format!("{pid}/task")).ok()?.into_iter().filter_map(of_thread).collect()
     };
     let id = |index: usize| fields.get(index)?.parse().ok();
-    Some(Process { pid, parent: id(1)?, group: id(2)?, session: id(3)?, threads, ticks: number(11)? + number(12)? })
+    // gVisor shows no flags.
+    let may_precede_exec = number(6).is_none_or(|flags| flags == 0 || flags & FORKED_WITHOUT_EXEC != 0);
+    Some(Process {
+        pid,
+        parent: id(1)?,
+        group: id(2)?,
+        session: id(3)?,
+        threads,
+        may_precede_exec,
+        ticks: number(11)? + number(12)?,
+    })
 }
 
 /// A name may hold anything, brackets too.

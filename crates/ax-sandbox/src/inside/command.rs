@@ -1,6 +1,9 @@
 //! Forks and executes a command. Its streams are made here, so that they belong to the sandbox's user and
 //! `/dev/stdout` can be opened again.
 
+pub(super) mod lineage;
+mod script;
+
 use std::convert::Infallible;
 use std::fs::File;
 use std::io;
@@ -8,12 +11,13 @@ use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, chmod, openat2, stat};
 use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Pid, Resource, Rlimit, fchdir, getrlimit, ioctl_tiocsctty, setrlimit};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, ptsname, unlockpt};
 
+use self::lineage::Mark;
 use super::init::block_only;
 use super::{exit, privileges};
 use crate::error::{Context, Error, checked};
@@ -57,16 +61,22 @@ pub(super) fn prepare(stdio: Stdio) -> Result<(Streams, Vec<OwnedFd>), Error> {
     Ok(([report, stdin, stdout, stderr], for_server))
 }
 
-pub(super) fn fork(command: &Command, streams: Streams, bounds: &Bounds) -> Result<Pid, Error> {
+pub(super) fn fork(command: &Command, streams: Streams, bounds: &Bounds, mark: Mark) -> Result<Pid, Error> {
     // SAFETY: PID 1 has one thread, so the child inherits no held lock.
     let pid = checked(unsafe { libc::fork() }).context("start a process in the sandbox")?;
-    Ok(Pid::from_raw(pid).unwrap_or_else(|| become_command(command, streams, bounds)))
+    Ok(Pid::from_raw(pid).unwrap_or_else(|| become_command(command, streams, bounds, Some(mark))))
 }
 
-pub(super) fn become_command(command: &Command, [report, streams @ ..]: Streams, bounds: &Bounds) -> ! {
+pub(super) fn become_command(
+    command: &Command,
+    [report, streams @ ..]: Streams,
+    bounds: &Bounds,
+    mark: Option<Mark>,
+) -> ! {
     wire::answer(&report, Ok((std::process::id(), Vec::new())));
     // Under gVisor, PID 1 has another real id.
     let ready = privileges::become_agent().and_then(|()| bounds.enter().context("apply the sandbox's limits"));
+    let ready = ready.and_then(|()| mark.map_or(Ok(()), Mark::put_on_self).context("mark the command"));
     let Err(error) = ready.and_then(|()| execute(command, streams));
     wire::answer::<()>(report, Err(error));
     exit(127)
@@ -110,6 +120,30 @@ fn open_streams(stdio: Stdio, for_server: &mut Vec<OwnedFd>) -> io::Result<[Owne
     }
 }
 
+fn enter(folder: &Path) -> rustix::io::Result<()> {
+    // An image chooses this folder, and must not reach PID 1's descriptors as /proc/self/fd/N.
+    match openat2(CWD, folder, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_MAGICLINKS) {
+        // gVisor, where PID 1 holds no folder but the sandbox's own.
+        Err(Errno::NOSYS) => rustix::process::chdir(folder),
+        opened => opened.and_then(fchdir),
+    }
+}
+
+/// A shell in a terminal stays in its folder after `chmod -R 644 .`, and can repair that. A new command has to enter it
+/// again, so each folder on the way gets back its owner's right to search it.
+fn enter_or_unlock(folder: &Path) -> rustix::io::Result<()> {
+    match enter(folder) {
+        Err(Errno::ACCESS) => {}
+        other => return other,
+    }
+    for step in folder.ancestors().collect::<Vec<_>>().into_iter().rev() {
+        if enter(step) == Err(Errno::ACCESS) {
+            chmod(step, Mode::from_raw_mode(stat(step)?.st_mode) | Mode::XUSR).map_err(|_| Errno::ACCESS)?;
+        }
+    }
+    enter(folder)
+}
+
 fn execute(command: &Command, [stdin, stdout, stderr]: [OwnedFd; 3]) -> Result<Infallible, Error> {
     let Some((program, arguments)) = command.argv.split_first() else {
         return Err(Error::CommandNotFound { program: String::new() });
@@ -120,13 +154,9 @@ fn execute(command: &Command, [stdin, stdout, stderr]: [OwnedFd; 3]) -> Result<I
     }
     block_only(&[]).context("unblock signals")?;
     super::start_session().context("start a session")?;
-    // An image chooses this folder, and must not reach PID 1's descriptors as /proc/self/fd/N.
-    match openat2(CWD, &command.cwd, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_MAGICLINKS) {
-        // gVisor, where PID 1 holds no folder but the sandbox's own.
-        Err(Errno::NOSYS) => rustix::process::chdir(&command.cwd),
-        opened => opened.and_then(fchdir),
-    }
-    .map_err(|cause| Error::bad_path(&command.cwd, format!("cannot start there: {cause}")))?;
+    enter_or_unlock(&command.cwd)
+        .map_err(|cause| Error::bad_path(&command.cwd, format!("cannot start there: {cause}")))?;
+    let arguments = script::fit(program, arguments).context("pass the script to its shell")?;
     let mut process = std::process::Command::new(program);
     process.env_clear().envs([("PATH", PATH), ("HOME", HOME), ("USER", USER), ("LANG", "C.UTF-8")]);
     if let Stdio::Terminal { .. } = command.stdio {

@@ -11,6 +11,8 @@ use rustix::fs::{
 };
 use rustix::io::{Errno, Result};
 
+use super::init::block_only;
+
 /// Works from the leaves up, and copies a folder's data before it moves any entry. So the tree looks unchanged but
 /// for a moment in each folder, and also after a failure such as a full disk.
 pub(super) fn folder(parent: &OwnedFd, name: &Path) -> Result<()> {
@@ -26,18 +28,27 @@ pub(super) fn folder(parent: &OwnedFd, name: &Path) -> Result<()> {
     let entries = list(&old)?;
     entries.iter().try_for_each(|entry| folder(&old, entry))?;
 
+    // PID 1 ends the work with SIGTERM, which must not leave the entries in two places. Blocking it cannot fail.
+    let _ = block_only(&[libc::SIGTERM]);
+    let replaced = replace(parent, name, &old, &entries, &before);
+    let _ = block_only(&[]);
+    replaced
+}
+
+/// Moves the entries of `old`, which all lie in the upper layer, to a new folder that takes its place.
+fn replace(parent: &OwnedFd, name: &Path, old: &OwnedFd, entries: &[PathBuf], before: &Statx) -> Result<()> {
     let (spare, new) = make_spare(parent)?;
     let replaced = entries
         .iter()
-        .try_for_each(|entry| renameat(&old, entry, &new, entry))
+        .try_for_each(|entry| renameat(old, entry, &new, entry))
         .and_then(|()| renameat(parent, &spare, parent, name));
     if replaced.is_err() {
-        list(&new)?.iter().try_for_each(|entry| renameat(&new, entry, &old, entry))?;
+        list(&new)?.iter().try_for_each(|entry| renameat(&new, entry, old, entry))?;
         unlinkat(parent, &spare, AtFlags::REMOVEDIR)?;
         return replaced;
     }
     fchmod(&new, Mode::from_raw_mode(before.stx_mode.into()))?;
-    futimens(&new, &times(&before))
+    futimens(&new, &times(before))
 }
 
 /// Any change makes the kernel copy an entry up, even one to the times that it has.

@@ -71,6 +71,6 @@ fn await_command(socket: &OwnedFd, spec: &Spec, bounds: &Bounds, role: Role<'_>)
         && let Ok(streams) = Streams::try_from(fds)
     {
         on_child_exit(libc::SIG_DFL);
-        become_command(&command, streams, bounds);
+        become_command(&command, streams, bounds, None);
     }
 }

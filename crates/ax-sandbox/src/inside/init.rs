@@ -1,6 +1,8 @@
 //! A sandbox's PID 1: builds the sandbox, gives up its privileges, then starts and reaps commands until the server's
 //! control socket closes. It never waits for a process of the sandbox, so none can keep it from noticing that.
 
+mod child;
+
 use std::ops::ControlFlow;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::time::{Duration, Instant};
@@ -11,9 +13,11 @@ use rustix::fs::{CWD, Mode, OFlags, openat};
 use rustix::io::Errno;
 use rustix::mount::{MountPropagationFlags, mount_change};
 use rustix::net::{AddressFamily, Shutdown, SocketFlags, SocketType, shutdown, socket, socket_with};
-use rustix::process::{Pid, WaitOptions, wait};
+use rustix::process::{WaitOptions, wait};
 use rustix::thread::set_name;
 
+use self::child::Child;
+use super::command::lineage::Marks;
 use super::command::{self, Bounds};
 use super::frame::Frame;
 use super::heir::Heir;
@@ -24,7 +28,7 @@ use crate::diagnose::namespaces_refused;
 use crate::error::{Context, Error, checked};
 use crate::oci::Stage;
 use crate::spec::{Command, Spec};
-use crate::wire::{self, Ahead, Plan, Request, Signal};
+use crate::wire::{self, Ahead, Plan, Request};
 
 /// What a PID 1 is the first process of.
 #[derive(Clone, Copy)]
@@ -118,7 +122,8 @@ fn build<'a>(
     let renames = Renames::new(listeners.collect(), own_proc.try_clone().context("open /proc")?);
     let exits = watch_exits().context("watch for exits")?;
     let (pauses, children) = Default::default();
-    Ok(Init { control, exits, bounds, heir, renames, proc: own_proc, tree, pauses, children, deadline: None })
+    let marks = Marks::new(matches!(role, Role::Gvisor));
+    Ok(Init { control, exits, bounds, marks, heir, renames, proc: own_proc, tree, pauses, children, deadline: None })
 }
 
 fn raise_loopback() -> io::Result<()> {
@@ -164,6 +169,7 @@ struct Init<'a> {
     /// Readable when a child has exited.
     exits: OwnedFd,
     bounds: Bounds,
+    marks: Marks,
     heir: Option<Heir>,
     renames: Renames,
     /// The `/proc` of our own namespace.
@@ -174,13 +180,6 @@ struct Init<'a> {
     children: Vec<Child>,
     /// When the latest heartbeat runs out.
     deadline: Option<Instant>,
-}
-
-/// A command that the server still has a handle on.
-struct Child {
-    pid: Pid,
-    channel: OwnedFd,
-    exited: bool,
 }
 
 impl Init<'_> {
@@ -203,7 +202,7 @@ impl Init<'_> {
             self.pauses.release(holders.iter().map(|events| !events.is_empty()));
             let mut channels = channels.iter();
             self.children
-                .retain(|child| channels.next().is_none_or(PollFlags::is_empty) || child.pass_signal(&self.proc));
+                .retain_mut(|child| channels.next().is_none_or(PollFlags::is_empty) || child.pass_signal(&self.proc));
             for (listener, _) in listeners.iter().enumerate().filter(|(_, events)| events.contains(PollFlags::IN)) {
                 self.renames.receive(listener, &self.bounds);
             }
@@ -243,6 +242,11 @@ impl Init<'_> {
                 let load = census::load(&self.proc).context("look at the sandbox's processes");
                 wire::answer(channel, load.map(|load| (load, Vec::new())));
             }
+            Request::ListWaits => {
+                let waits = census::waits(&self.proc).context("look at the sandbox's processes");
+                wire::answer(channel, waits.map(|waits| (waits, Vec::new())));
+            }
+            Request::EndRenames => self.renames.end(channel, &self.bounds),
             Request::Pause => self.pauses.add(channel),
             Request::Leave => {}
             Request::Heartbeat(time) => self.deadline = self.deadline.max(Instant::now().checked_add(time)),
@@ -255,19 +259,20 @@ impl Init<'_> {
     }
 
     fn start(&mut self, command: &Command, as_init: bool, channel: OwnedFd, stdin: Option<OwnedFd>) {
+        let mark = self.marks.next();
         let started = command::prepare(command.stdio).and_then(|([report, own_stdin, stdout, stderr], for_server)| {
             let streams = [report, stdin.unwrap_or(own_stdin), stdout, stderr];
             let pid = if as_init {
                 self.heir.as_mut().ok_or(Error::InitNotReplaceable)?.execute(command, &streams)
             } else {
-                command::fork(command, streams, &self.bounds)
+                command::fork(command, streams, &self.bounds, mark)
             };
             Ok((pid?, for_server))
         });
         match started {
             Ok((pid, for_server)) => {
                 wire::answer(&channel, Ok((pid.as_raw_pid(), for_server)));
-                self.children.push(Child { pid, channel, exited: false });
+                self.children.push(Child::new(pid, mark, channel));
             }
             Err(error) => wire::answer::<()>(channel, Err(error)),
         }
@@ -281,33 +286,12 @@ impl Init<'_> {
             let Some(code) = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal)) else {
                 continue;
             };
-            if let Some(child) = self.children.iter_mut().find(|child| child.pid == pid && !child.exited) {
-                child.exited = true;
-                wire::answer(&child.channel, Ok((code, Vec::new())));
-            }
+            self.children.iter_mut().for_each(|child| child.reaped(pid, code));
             if self.heir.as_ref().is_some_and(|heir| heir.pid == pid) {
                 return Ok(ControlFlow::Break(()));
             }
             self.renames.reaped(pid, &self.bounds);
         }
         Ok(ControlFlow::Continue(()))
-    }
-}
-
-impl Child {
-    /// Delivers a signal from the server. Returns false once the server has dropped its handle.
-    fn pass_signal(&self, proc: &OwnedFd) -> bool {
-        let own = self.pid.as_raw_pid();
-        let (group, signal) = match wire::receive(&self.channel) {
-            Ok(Some((Signal::ToGroup(signal), _))) => (own, signal),
-            Ok(Some((Signal::ToForeground(signal), _))) => {
-                let session = census::processes(proc).into_iter().flatten().filter(|process| process.session == own);
-                (session.map(|process| process.group).max().unwrap_or(own), signal)
-            }
-            _ => return false,
-        };
-        // SAFETY: `kill` touches no memory.
-        unsafe { libc::kill(-group, signal) };
-        true
     }
 }

@@ -47,7 +47,11 @@ impl Pauses {
         if self.holders.iter().all(|(_, answered)| *answered) {
             return None;
         }
-        if worker.is_some() || !census::processes(proc).is_ok_and(|all| self.stop(&all)) {
+        let are_at_rest = census::processes(proc).is_ok_and(|mut all| {
+            all.retain(|process| Pid::from_raw(process.pid) != worker);
+            self.stop(&all)
+        });
+        if worker.is_some() || !are_at_rest {
             self.wait = LONGEST_WAIT.min(self.wait * 3 / 2);
             return Some(self.wait);
         }
@@ -73,8 +77,11 @@ impl Pauses {
                 self.stopped.push(process.pid);
             }
         }
-        // A write that is under way gets some rounds to end in.
-        held.values().all(|held| *held) && (self.wait == LONGEST_WAIT || all.iter().all(|one| within(one, b"Tt")))
+        // Any other may be in the middle of a write, which has to end first.
+        let awaits_child = |parent: &Process| {
+            self.wait == LONGEST_WAIT && all.iter().any(|child| child.parent == parent.pid && child.may_precede_exec)
+        };
+        held.values().all(|held| *held) && all.iter().all(|one| within(one, b"Tt") || awaits_child(one))
     }
 }
 

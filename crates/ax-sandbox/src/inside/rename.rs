@@ -15,11 +15,12 @@ use std::{io, mem};
 use libc::{c_long, seccomp_notif, seccomp_notif_resp};
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, ResolveFlags, StatxFlags, fstatfs, openat, openat2, statat, statx};
 use rustix::io::{Errno, pread};
-use rustix::process::Pid;
+use rustix::process::{Pid, Signal, kill_process};
 
 use super::command::Bounds;
 use super::{copy_up, exit};
 use crate::error::checked;
+use crate::wire;
 
 pub(super) const CALLS: &[c_long] = &[
     #[cfg(target_arch = "x86_64")]
@@ -42,6 +43,8 @@ pub(super) struct Renames {
     /// Folders may overlap, so only the first is worked on.
     waiting: VecDeque<(Call, Folder)>,
     worker: Option<Pid>,
+    /// Once the sandbox is about to be killed, those who wait for the worker to end.
+    ending: Option<Vec<OwnedFd>>,
 }
 
 #[derive(Clone, Copy)]
@@ -63,7 +66,7 @@ impl Renames {
             // SAFETY: this request takes its argument by value.
             unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNC_WAKE_UP) };
         }
-        Self { listeners, proc, waiting: VecDeque::new(), worker: None }
+        Self { listeners, proc, waiting: VecDeque::new(), worker: None, ending: None }
     }
 
     pub(super) fn listeners(&self) -> &[OwnedFd] {
@@ -99,12 +102,31 @@ impl Renames {
     /// Whether the worker succeeded or not, the kernel gives the call its result.
     pub(super) fn reaped(&mut self, pid: Pid, bounds: &Bounds) {
         if self.worker.take_if(|worker| *worker == pid).is_some() {
-            self.resume_first();
+            // A program that got EXDEV now would begin to copy the folder itself.
+            if self.ending.is_none() {
+                self.resume_first();
+            }
             self.start_worker(bounds);
         }
     }
 
+    /// Has the worker stop as soon as every entry is in its place, and then answers `asker`.
+    pub(super) fn end(&mut self, asker: OwnedFd, bounds: &Bounds) {
+        self.ending.get_or_insert_default().push(asker);
+        for signal in [Signal::TERM, Signal::CONT] {
+            // It may have ended.
+            let _ = self.worker.map(|worker| kill_process(worker, signal));
+        }
+        self.start_worker(bounds);
+    }
+
     fn start_worker(&mut self, bounds: &Bounds) {
+        if let Some(askers) = &mut self.ending {
+            if self.worker.is_none() {
+                askers.drain(..).for_each(|asker| wire::answer(asker, Ok(((), Vec::new()))));
+            }
+            return;
+        }
         while let (None, Some((_, folder))) = (self.worker, self.waiting.front()) {
             // SAFETY: PID 1 has one thread, so the child inherits no held lock.
             match checked(unsafe { libc::fork() }).map(Pid::from_raw) {

@@ -11,7 +11,7 @@ use rustix::thread::{set_name, set_thread_groups};
 
 use super::{close_inherited, exit, init, on_child_exit};
 use crate::diagnose::{kernel, namespaces_refused};
-use crate::error::{Error, checked};
+use crate::error::{Context, Error, checked};
 use crate::identity::{host_owner, own_ids, write_id_maps};
 use crate::spec::AGENT_ID;
 use crate::wire;
@@ -32,7 +32,9 @@ pub(super) fn run() -> ! {
     // The kernel then reaps each PID 1; the server watches them through pidfds.
     on_child_exit(libc::SIG_IGN);
     let owner = host_owner();
-    let ready = kernel().and_then(|_| drop_groups(owner));
+    // Every sandbox inherits this, so a host that runs out of memory kills their processes first, the largest of them first.
+    let first_victim = || std::fs::write("/proc/self/oom_score_adj", "1000").context("set the sandboxes' OOM score");
+    let ready = kernel().and_then(|_| drop_groups(owner)).and_then(|()| first_victim());
     while let Ok(Some((is_spare, mut fds))) = wire::receive(stdin()) {
         let Some(control) = fds.pop() else { break };
         let forked = ready.clone().and_then(|()| fork_init(&control, owner, is_spare));

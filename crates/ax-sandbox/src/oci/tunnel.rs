@@ -18,7 +18,7 @@ use super::link::{Lane, Link, Receiver, Sender, Side, splice};
 use crate::control::Control;
 use crate::egress::DNS;
 use crate::error::{Context, Error};
-use crate::load::Load;
+use crate::load::{Load, Waits};
 use crate::process::Process;
 use crate::spec::{Command, Spec, Stdio};
 use crate::stream::{Input, Output};
@@ -44,8 +44,9 @@ pub(crate) enum Inward {
     /// Like `Spawn`, for the command that was detached.
     Resume,
     Measure,
-    /// It lasts as long as the lane.
-    Pause,
+    ListWaits,
+    /// It lasts as long as the lane, and is given up if it takes longer than this to begin.
+    Pause(std::time::Duration),
     /// Connections to this port of the guest's loopback are to come out as [`Outward::Dial`].
     Listen(u16),
     Connect(u16),
@@ -64,6 +65,7 @@ pub(crate) enum Outward {
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Order {
     Signal(i32),
+    KillAll,
     Resize {
         rows: u16,
         cols: u16,
@@ -158,8 +160,12 @@ impl Tunnel {
         Ok(self.link.ask(&Inward::Measure).await?.0)
     }
 
-    pub(crate) async fn pause(&self) -> Result<Lane, Error> {
-        Ok(self.link.ask::<()>(&Inward::Pause).await?.1)
+    pub(crate) async fn waits(&self) -> Result<Waits, Error> {
+        Ok(self.link.ask(&Inward::ListWaits).await?.0)
+    }
+
+    pub(crate) async fn pause(&self, patience: std::time::Duration) -> Result<Lane, Error> {
+        Ok(self.link.ask::<()>(&Inward::Pause(patience)).await?.1)
     }
 
     pub(crate) async fn listen(&self, port: u16) -> Result<(), Error> {

@@ -72,6 +72,13 @@ fn broke_off() -> Error {
     Error::Unavailable("the server that held the run has gone; try again".into())
 }
 
+impl Cluster {
+    /// By this time a holder that is dead now has lost its runs.
+    pub(crate) fn patience(&self) -> Instant {
+        Instant::now() + self.lease.length + Duration::from_secs(5)
+    }
+}
+
 /// Waits out a holder that is dead, since its lease ends.
 async fn locate(
     server: &'static Server,
@@ -80,7 +87,7 @@ async fn locate(
     purpose: Purpose,
     errand: &Errand,
 ) -> Result<Site> {
-    let (patience, mut pause) = (Instant::now() + cluster.lease.length + Duration::from_secs(5), PAUSES.0);
+    let (patience, mut pause) = (cluster.patience(), PAUSES.0);
     loop {
         let record = match target {
             Target::Named(name) => server.store.find(name).await?,

@@ -94,6 +94,7 @@ pub(super) fn find(path: &str) -> Option<(Purpose, Reader)> {
 fn own(method: &str) -> Option<(Purpose, Reader)> {
     Some(match method {
         "ReadFiles" => about!(Look, v1::ReadFilesRequest),
+        "Snapshot" => about!(Look, v1::SnapshotRequest),
         "Diff" => about!(Look, v1::DiffRequest),
         "Pull" => about!(Look, v1::PullRequest),
         "Cancel" | "Suspend" | "Delete" => about!(Control, v1::Ref, |reference| run(Some(reference))),

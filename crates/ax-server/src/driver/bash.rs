@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use ax_core::conversation::Bash;
 use ax_sandbox::{Process, Stdio};
-use rustix::process::Signal;
 use tokio::io::AsyncReadExt;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
@@ -15,16 +14,19 @@ use crate::error::Result;
 use crate::run::Run;
 use crate::sandbox::RunSandbox;
 
-/// An image may have no bash.
-const SHELL: &str = r#"if command -v bash >/dev/null; then exec bash -c "$1"; fi; exec sh -c "$1""#;
-
 pub(super) async fn execute(
     sandbox: &RunSandbox,
     bash: &Bash,
     capture: &mut Capture<'_>,
     stop: &CancellationToken,
 ) -> Result<Ending> {
-    run(sandbox, ["sh", "-c", SHELL, "sh", &bash.command].map(String::from).into(), bash.timeout, capture, stop).await
+    let start_with = |shell: &str| start(sandbox, [shell, "-c", &bash.command].map(String::from).into());
+    let started = match start_with("bash").await {
+        // An image may have no bash.
+        Err(error) if error.exit_code().is_some() => start_with("sh").await,
+        started => started,
+    };
+    attend(sandbox, started, bash.timeout, capture, stop).await
 }
 
 pub(super) async fn run(
@@ -34,8 +36,21 @@ pub(super) async fn run(
     capture: &mut Capture<'_>,
     stop: &CancellationToken,
 ) -> Result<Ending> {
-    let command = sandbox.command(argv, Stdio::Pipes { stdin: false, merge_stderr: true });
-    let Process { mut stdout, handle, .. } = match sandbox.sandbox.spawn(command).await {
+    attend(sandbox, start(sandbox, argv).await, limit, capture, stop).await
+}
+
+async fn start(sandbox: &RunSandbox, argv: Vec<String>) -> Result<Process, ax_sandbox::Error> {
+    sandbox.sandbox.spawn(sandbox.command(argv, Stdio::Pipes { stdin: false, merge_stderr: true })).await
+}
+
+async fn attend(
+    sandbox: &RunSandbox,
+    started: Result<Process, ax_sandbox::Error>,
+    limit: Duration,
+    capture: &mut Capture<'_>,
+    stop: &CancellationToken,
+) -> Result<Ending> {
+    let Process { mut stdout, handle, .. } = match started {
         Ok(process) => process,
         Err(error) => return capture.answer(Err(format!("The command could not be started: {error}"))).await,
     };
@@ -55,7 +70,7 @@ pub(super) async fn run(
             () = stop.cancelled(), if trouble.is_none() => "The command was killed, because the turn was stopped.".into(),
         };
         trouble = Some(why);
-        handle.signal(Signal::KILL.as_raw());
+        handle.kill_all();
     };
     capture.push(&stdout.drain()).await?;
     // A background process that still has the pipe would die of writing to a closed one.

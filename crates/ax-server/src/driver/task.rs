@@ -9,7 +9,7 @@ use ax_core::task::{Step, Stop};
 use super::{command, notify};
 use crate::error::Result;
 use crate::run::{Log, Run, now};
-use crate::sandbox::{Plan, Provision, RunSandbox, changed};
+use crate::sandbox::{Plan, Provision, RunSandbox, snapshot_events};
 use crate::scheduler::Permit;
 use crate::{quota, task_model, workspaces};
 
@@ -143,12 +143,10 @@ async fn execute(run: &Arc<Run>, log: Log, permit: &Permit) -> Result<()> {
         events.push(stored.await.unwrap_or_else(command::memory_lost));
     }
     let log = run.lock().await?;
-    match snapshot {
-        Ok(files) => events.extend(changed(&log, files).map(|files| Event::FilesChanged { files })),
-        Err(error) => {
-            let unsaved = || Outcome::failed(Reason::SnapshotFailed, format!("its files could not be saved: {error}"));
-            stop = Stop::Failed(sandbox.over_disk_limit().unwrap_or_else(unsaved));
-        }
+    events.extend(snapshot_events(&log, &snapshot));
+    if let Err(error) = snapshot {
+        let unsaved = || Outcome::failed(Reason::SnapshotFailed, format!("its files could not be saved: {error}"));
+        stop = Stop::Failed(sandbox.over_disk_limit().unwrap_or_else(unsaved));
     }
     events.extend(log.task.stopped(&log.summary, stop, exit_code, now()));
     log.append(events).await?;

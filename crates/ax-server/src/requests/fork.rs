@@ -33,6 +33,9 @@ pub(crate) struct Fork {
 }
 
 pub(crate) async fn fork(server: &'static Server, caller: Caller, mut source: Record, fork: Fork) -> Result<Record> {
+    if fork.seq == Seq(0) {
+        source = crate::live_files::save(server, &source).await?;
+    }
     let seq = super::seq_in(&source, fork.seq)?;
     if source.name.kind == Kind::Task {
         return super::fork_task::fork(server, caller, source, seq, fork).await;
@@ -104,6 +107,8 @@ async fn last_telling_event(server: &Server, source: &Record, mut seq: Seq) -> R
         seq = Seq(seq.0.saturating_sub(1));
         match server.store.read(source.id, seq).await?.into_iter().next().ok_or(ax_store::Error::NotFound)?.event {
             Event::FilesChanged { .. }
+            | Event::SnapshotTaken { .. }
+            | Event::SnapshotFailed { .. }
             | Event::Synced { .. }
             | Event::Egress { .. }
             | Event::Charged { .. }

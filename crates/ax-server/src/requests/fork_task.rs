@@ -35,6 +35,9 @@ pub(super) async fn fork(
         (super::new_name(source.name.atespace.clone(), Kind::Task, fork.name, &fork.idempotency_key)?, &state.summary);
 
     let afresh = !fork.command.is_empty();
+    if afresh || !state.replays() {
+        crate::live_files::check_saved(&source.name, &state)?;
+    }
     let mut spec = TaskSpec { suspend: false, ..summary.spec.clone() };
     spec.profile.set_variables(fork.env);
     spec.profile.budget = budget;

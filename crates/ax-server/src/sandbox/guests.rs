@@ -71,7 +71,7 @@ impl RunSandbox {
         let mut guests = self.guests.0.lock();
         if guests.len() >= REMEMBERED {
             let Some(oldest) = guests.iter().position(|guest| guest.progress.borrow().exit.is_some()) else {
-                guest.handle.signal(Signal::KILL.as_raw());
+                guest.handle.kill_all();
                 return Err(Error::Conflict(format!("{REMEMBERED} processes are running already; end one first")));
             };
             guests.remove(oldest);
@@ -91,7 +91,7 @@ impl Guest {
     async fn attend(self: Arc<Self>, [stdout, stderr]: [Option<Output>; 2], timeout: Option<Duration>) {
         let exit = async {
             if tokio::time::timeout(timeout.unwrap_or(Duration::MAX), self.handle.wait()).await.is_err() {
-                self.handle.signal(Signal::KILL.as_raw());
+                self.handle.kill_all();
             }
             // The end of the sandbox has killed it.
             self.handle.wait().await.unwrap_or(128 + Signal::KILL.as_raw())

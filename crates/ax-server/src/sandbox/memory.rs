@@ -70,7 +70,9 @@ impl RunSandbox {
         let (hold, folders) = (store.hold().await, [keep.checkpoint.0.clone(), keep.tmp.clone()]);
         blocking(move || {
             let (_hold, space) = (hold, store.space(&atespace));
-            let [checkpoint, tmp] = folders.map(|folder| Layer::plain(&space, &folder).snapshot());
+            let [checkpoint, tmp] = folders.map(|folder| {
+                Layer::plain(&space, &folder).with_writer_probe(ax_sandbox::may_be_open_for_writing).snapshot()
+            });
             let memory = Memory { checkpoint: checkpoint?, tmp: tmp? };
             volumes.lock().pins.extend(memory.snapshots().map(|snapshot| store.pin(&atespace, snapshot)));
             Ok::<_, Error>(Event::MemoryKept(memory))

@@ -65,6 +65,12 @@ impl Provision {
     }
 }
 
+/// The memory limit of a sandbox that has no other. It leaves the host and the server a quarter.
+fn most_memory() -> u64 {
+    let system = rustix::system::sysinfo();
+    system.totalram * u64::from(system.mem_unit) / 4 * 3
+}
+
 /// The limits that the host enforces, and why it cannot enforce the others.
 fn limits(server: &Server, asked: &ax_core::spec::Limits) -> Result<(Limits, Vec<String>), Outcome> {
     let mut unenforced = Vec::new();
@@ -74,13 +80,18 @@ fn limits(server: &Server, asked: &ax_core::spec::Limits) -> Result<(Limits, Vec
     let cpu_millis = asked.cpu.as_ref().map(Quantity::millis);
     let [memory_bytes, pids, file_bytes] =
         [&asked.memory, &asked.pids, &asked.disk].map(|limit| limit.as_ref().map(Quantity::whole));
+    let config = server.config();
+    let default_memory = config.sandbox.default_memory_limit.as_ref();
+    // The built-in default gives way where there is no cgroup. One that the operator has set does not.
+    let memory_bytes = memory_bytes.or(default_memory.map(Quantity::whole));
     let limits = Limits {
         cpu_millis: enforceable(cpu_millis, Limits { cpu_millis, ..Limits::default() }),
-        memory_bytes: enforceable(memory_bytes, Limits { memory_bytes, ..Limits::default() }),
+        memory_bytes: enforceable(memory_bytes, Limits { memory_bytes, ..Limits::default() })
+            .or_else(|| server.launcher.can_limit_memory().then(most_memory)),
         pids,
         file_bytes,
     };
-    if unenforced.is_empty() || server.config().sandbox.allow_unenforced_limits {
+    if unenforced.is_empty() || config.sandbox.allow_unenforced_limits {
         return Ok((limits, unenforced));
     }
     let or = "To run without it, set sandbox.allow_unenforced_limits in ax.yaml";

@@ -52,6 +52,21 @@ fn an_unchanged_tree_keeps_its_id_and_writes_nothing() {
 }
 
 #[test]
+fn a_change_after_the_moment_of_a_snapshot_fails_it() {
+    let fixture = Fixture::new();
+    let (mut layer, dir) = fixture.plain_layer();
+    write(&dir, "a/b", "later");
+    let earlier = std::time::SystemTime::now() - std::time::Duration::from_secs(1);
+    assert!(matches!(layer.snapshot_of(earlier), Err(Error::Changed(path)) if path.ends_with("a/b")));
+    assert!(layer.may_have_changed());
+
+    let mut is_quiet = || layer.snapshot().is_ok() && !layer.may_have_changed();
+    assert!((0..100_000).any(|_| is_quiet()));
+    fs::remove_file(dir.join("a/b")).unwrap();
+    assert!(layer.may_have_changed());
+}
+
+#[test]
 fn an_edit_that_keeps_size_and_time_is_seen() {
     let fixture = Fixture::new();
     let (mut layer, dir) = fixture.plain_layer();

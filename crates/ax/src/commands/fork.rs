@@ -1,7 +1,7 @@
 //! `ax fork`.
 
 use anyhow::{Context, Result};
-use ax_api::v1::{ForkRequest, Message, StartTurnRequest};
+use ax_api::v1::{ForkRequest, Message, SnapshotRequest, StartTurnRequest};
 use ax_core::resource::Kind;
 use ax_core::spec::ModelRef;
 use futures::{StreamExt, stream};
@@ -18,7 +18,7 @@ pub(super) struct Args {
     /// The run to fork: task/NAME or conversation/ID
     #[arg(value_name = "REF", required_unless_present = "src_conversation")]
     source: Vec<String>,
-    /// The last event that the fork shares [default: the latest]
+    /// The last event that the fork shares [default: the latest, with the files as they are now]
     #[arg(long, visible_alias = "src-seq", value_name = "SEQ")]
     at: Option<u64>,
     /// The fork's name; with --count, forks are NEW-1, NEW-2 and so on [default: a new one]
@@ -65,11 +65,16 @@ impl Args {
             return Err(usage("--yes is for a conversation's tool calls, and a Task makes none"));
         }
         let variable = self.input.clone().filter(|_| is_task).map(|input| ("AX_INPUT".to_owned(), input));
+        let mut seq = self.at.unwrap_or(0);
+        // Fixed here, so that all forks of a source that is at work start alike.
+        if seq == 0 && self.count.is_some_and(|count| count > 1) {
+            let request = SnapshotRequest { run: Some(source.pinned()), transient: false };
+            seq = client.call(async |ax| ax.snapshot(request.clone()).await).await?.seq;
+        }
         let fork = async |number: u32| {
             let request = ForkRequest {
                 source: Some(source.pinned()),
-                // Fixed here, so that all forks of a source that is at work start alike.
-                seq: self.at.filter(|&seq| seq > 0).unwrap_or(source.last_seq),
+                seq,
                 name: match (&self.name, self.count) {
                     (Some(name), Some(_)) => format!("{name}-{number}"),
                     (name, _) => name.clone().unwrap_or_default(),

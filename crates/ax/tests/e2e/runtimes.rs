@@ -11,7 +11,30 @@ use crate::manifests::{apply, task};
 use crate::rig::{Rig, is_running, until};
 use crate::runner::python;
 
-const RUNTIMES: [&str; 2] = ["gvisor", "runc"];
+/// Makes a module of tests that run `$test` with the name of each runtime.
+macro_rules! on_each_runtime {
+    ($name:ident, $test:expr) => {
+        mod $name {
+            use super::*;
+
+            const TEST: fn(&str) = $test;
+
+            #[test]
+            fn native() {
+                TEST("native");
+            }
+
+            #[test]
+            #[ignore = "needs runsc and runc"]
+            fn other_runtimes() {
+                crate::runtimes::RUNTIMES.into_iter().for_each(TEST);
+            }
+        }
+    };
+}
+pub(crate) use on_each_runtime;
+
+pub(crate) const RUNTIMES: [&str; 2] = ["gvisor", "runc"];
 /// Prints the runtime that it runs under, where that is gVisor.
 const KERNEL: &str = "grep -q ' 9p ' /proc/mounts && echo gvisor || echo host";
 

@@ -8,6 +8,7 @@ use tokio::io::AsyncWriteExt;
 
 use super::network::Network;
 use super::relay::{Kept, Relay};
+use crate::control::LONGEST_TO_PAUSE;
 use crate::error::Context;
 use crate::oci::link::{Lane, Receiver, Sender};
 use crate::oci::tunnel::{End, Order};
@@ -67,6 +68,7 @@ pub(super) async fn attend(relay: &Relay, network: &Network, attached: Attached,
                 }
                 order = orders.message(), if has_orders => match order {
                     Some(Order::Signal(signal)) => handle.signal(signal),
+                    Some(Order::KillAll) => handle.kill_all(),
                     Some(Order::Resize { rows, cols }) => {
                         handle.resize(rows, cols);
                         handle.signal_foreground(libc::SIGWINCH);
@@ -83,7 +85,7 @@ pub(super) async fn attend(relay: &Relay, network: &Network, attached: Attached,
         }
     }
     // A process that will not stand still is kept all the same, and may see its connections break.
-    let pause = relay.init.pause().await.ok();
+    let pause = relay.init.pause(LONGEST_TO_PAUSE).await.ok();
     network.cut().await;
     [&mut out, &mut err].into_iter().for_each(Carried::flush);
     let keep = || {

@@ -94,8 +94,9 @@ impl Relay {
                 Inward::Start(spec) => return sender.tell(&self.start(&network, *spec).await),
                 Inward::Measure => return sender.tell(&self.init.load().await),
                 Inward::Listen(port) => return sender.tell(&network.listen(port).await),
-                Inward::Pause => {
-                    let pause = self.init.pause().await;
+                Inward::ListWaits => return sender.tell(&self.init.waits().await),
+                Inward::Pause(patience) => {
+                    let pause = self.init.pause(patience).await;
                     sender.tell(&pause.as_ref().map(drop));
                     return drop(receiver.item().await);
                 }

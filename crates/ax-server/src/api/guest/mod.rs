@@ -12,15 +12,16 @@ use ax_api::v1::MAX_FRAME_BYTES;
 use ax_core::id::Seq;
 use ax_core::resource::Kind;
 use ax_sandbox::{Command, Stdio};
+use ax_store::Record;
 use tonic::Request;
 
 use crate::caller::Caller;
 use crate::error::{Error, Result};
 use crate::metadata::{self, Inside};
-use crate::run::{Run, fold};
+use crate::run::Run;
 use crate::sandbox::{Plan, Provision, RunSandbox, Stay, Use};
 use crate::server::Server;
-use crate::{ingress, requests};
+use crate::{ingress, live_files, requests};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Guests {
@@ -94,8 +95,10 @@ impl Visit {
         Ok(Self { sandbox, variables: Vec::new(), stay: Some(stay) })
     }
 
-    pub(super) async fn past(run: &Arc<Run>, at: Seq) -> Result<Self> {
-        let plan = Plan::of_past(&fold(run.server, run.id, at).await?);
+    pub(super) async fn past(run: &Arc<Run>, record: &Record, at: Seq) -> Result<Self> {
+        let state = live_files::state_at(run.server, record, at).await?;
+        live_files::check_saved(&run.name, &state)?;
+        let plan = Plan::of_past(&state);
         let starting = async {
             let provision = Provision::gather(run, &plan).await?;
             RunSandbox::start(run, plan, provision).await

@@ -7,10 +7,11 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use ax_api::v1::write_files_request::Request as Part;
-use ax_api::v1::{FileItem, ReadFilesRequest, UploadRequest, UploadResponse, WriteFilesRequest};
+use ax_api::v1::{FileItem, ReadFilesRequest, SnapshotResponse, UploadRequest, UploadResponse, WriteFilesRequest};
 use ax_core::event::Files;
 use ax_core::id::{Atespace, ObjectId, Seq};
 use ax_core::resource::Kind;
+use ax_core::spec::ROOT;
 use ax_core::summary::Phase;
 use ax_snapshot::{Extractor, Item, Space};
 use ax_store::Record;
@@ -23,10 +24,10 @@ use crate::api::Outbox;
 use crate::caller::Caller;
 use crate::error::{Error, Result, blocking};
 use crate::quota::Storage;
-use crate::requests;
-use crate::run::{Run, fold};
-use crate::sandbox::Plan;
+use crate::run::Run;
+use crate::sandbox::{Logging, Plan};
 use crate::server::Server;
+use crate::{live_files, requests};
 
 pub(super) async fn upload(
     server: &'static Server,
@@ -91,28 +92,24 @@ fn volume_of<'a>(files: &Files, path: &'a Path) -> Result<(ObjectId, &'a Path)> 
     )
 }
 
+pub(super) async fn snapshot(server: &'static Server, record: Record, transient: bool) -> Result<SnapshotResponse> {
+    let logging = if transient { Logging::Transient } else { Logging::Logged };
+    let (seq, state) = live_files::state_now(server, &record, logging).await?;
+    live_files::check_saved(&record.name, &state)?;
+    let files = state.files.into_iter().map(|(path, snapshot)| (path, snapshot.to_string())).collect();
+    Ok(SnapshotResponse { seq: seq.0, files })
+}
+
 pub(super) async fn read(
     server: &'static Server,
     record: Record,
     request: ReadFilesRequest,
     outbox: Outbox<FileItem>,
 ) -> Result<()> {
-    let run = requests::open(server, &record);
-    let live = run.live_sandbox().filter(|_| request.at == 0);
-    // A sandbox that stops meanwhile has logged its files by then.
-    let now = match live {
-        Some(live) => live.snapshot(&run).await.ok().filter(|_| run.live_sandbox().is_some()),
-        None => None,
-    };
-    let last_seq = server.store.get(record.id).await?.ok_or_else(|| Error::not_found(&record.name))?.last_seq;
-    if request.at > last_seq.0 {
-        return Err(Error::OutOfRange(format!(
-            "seq {} not found: the log of {} ends at {last_seq}",
-            request.at, record.name
-        )));
-    }
-    let plan = Plan::of(&fold(server, record.id, if request.at == 0 { last_seq } else { Seq(request.at) }).await?);
-    let (files, path) = (now.unwrap_or(plan.files), absolute(&plan.cwd, &request.path));
+    let state = live_files::state_at(server, &record, Seq(request.at)).await?;
+    live_files::check_saved(&record.name, &state)?;
+    let Plan { files, cwd, .. } = Plan::of(&state);
+    let path = absolute(&cwd, &request.path);
     let _pins: Vec<_> = files.values().map(|snapshot| server.files.pin(&record.name.atespace, *snapshot)).collect();
     let (space, shown) = (server.files.space(&record.name.atespace), path.clone());
     match blocking(move || {
@@ -125,14 +122,17 @@ pub(super) async fn read(
     }
 }
 
+/// Whether `item` stands for something of the image that was removed. Only the volume `/` has such marks.
+fn is_removal(item: &Item, path: &Path, within_volume: &Path) -> bool {
+    path == Path::new(ROOT).join(within_volume) && item.marks_removal()
+}
+
 fn list(space: &Space, files: &Files, path: &Path, outbox: &Outbox<FileItem>) -> Result<()> {
     let (snapshot, within) = volume_of(files, path)?;
-    let is_there =
-        |item: &Item| !matches!(item, Item::Link { target, .. } if target == Path::new(ax_snapshot::REMOVED));
     Ok(space
         .list(snapshot, within)?
         .into_iter()
-        .filter(is_there)
+        .filter(|item| !is_removal(item, path, within))
         .try_for_each(|item| outbox.send_blocking(item.into()))?)
 }
 
@@ -140,9 +140,9 @@ fn list(space: &Space, files: &Files, path: &Path, outbox: &Outbox<FileItem>) ->
 fn walk(space: &Space, files: &Files, path: &Path, outbox: &Outbox<FileItem>) -> Result<()> {
     let (snapshot, within) = volume_of(files, path)?;
     let mut is_there = false;
-    space.walk(snapshot, within, |item| match &item {
-        Item::Link { target, .. } if target == Path::new(ax_snapshot::REMOVED) => Ok(()),
-        _ => outbox.send_blocking(item.into()).inspect(|()| is_there = true),
+    space.walk(snapshot, within, |item| match is_removal(&item, path, within) {
+        true => Ok(()),
+        false => outbox.send_blocking(item.into()).inspect(|()| is_there = true),
     })?;
     if !is_there {
         return Err(ax_snapshot::Error::NotFound(path.into()).into());

@@ -356,6 +356,11 @@ impl Ax for Api {
         reply(v1::DeleteResponse {})
     }
 
+    async fn snapshot(&self, request: Request<v1::SnapshotRequest>) -> Answer<v1::SnapshotResponse> {
+        let (caller, request) = split(request);
+        reply(files::snapshot(self.0, run_of(self.0, caller, request.run.as_ref()).await?, request.transient).await?)
+    }
+
     type ReadFilesStream = Replies<v1::FileItem>;
 
     async fn read_files(&self, request: Request<v1::ReadFilesRequest>) -> Answer<Self::ReadFilesStream> {
@@ -401,7 +406,11 @@ impl Ax for Api {
 
     async fn export(&self, request: Request<v1::ExportRequest>) -> Answer<Self::ExportStream> {
         let ((caller, request), server) = (split(request), self.0);
-        let record = run_of(server, caller, request.run.as_ref()).await?;
+        let mut record = run_of(server, caller, request.run.as_ref()).await?;
+        // The log of a run that has ended is its whole history, a snapshot that failed included.
+        if request.files && !(record.name.kind == Kind::Task && record.summary.status.phase.is_ended()) {
+            record = crate::live_files::save(server, &record).await?;
+        }
         stream(move |outbox| async move {
             let (sender, mut lines) = tokio::sync::mpsc::channel::<Vec<u8>>(4);
             let relay = async {

@@ -18,7 +18,7 @@ use crate::api::guest::Visit;
 use crate::caller::Caller;
 use crate::error::{Error, Result};
 use crate::requests;
-use crate::sandbox::until_exit;
+use crate::sandbox::{root, until_exit};
 use crate::server::Server;
 
 /// An image may have no bash.
@@ -48,7 +48,7 @@ pub(super) async fn serve(
     let visit = match open.at {
         0 if is_conversation => Visit::conversation(&run).await?,
         0 => Visit::begin(&run).await?,
-        at => Visit::past(&run, requests::seq_in(&record, Seq(at))?).await?,
+        at => Visit::past(&run, &record, Seq(at)).await?,
     };
     crate::auth::actor::note("opened a shell in", &run.name);
     let stdio = match open.terminal.map(size) {
@@ -59,7 +59,16 @@ pub(super) async fn serve(
     let mut command = visit.command(argv, stdio);
     command.env.extend(open.env);
     let send = |reply| outbox.send(ShellReply { reply: Some(reply) });
-    let Process { mut stdin, stdout, stderr, handle } = match visit.sandbox.sandbox.spawn(command).await {
+    let sandbox = &visit.sandbox.sandbox;
+    let started = match sandbox.spawn(command.clone()).await {
+        // An image's working folder is no mount, so it may have been removed.
+        Err(ax_sandbox::Error::BadPath { path, .. }) => {
+            let _ = sandbox.in_root(move |top| root::make_folders(top, &path)).await?;
+            sandbox.spawn(command).await
+        }
+        started => started,
+    };
+    let Process { mut stdin, stdout, stderr, handle } = match started {
         Ok(process) => process,
         Err(error) => {
             let code = error.exit_code().ok_or_else(|| Error::Conflict(format!("{}: {error}", run.name)))?;

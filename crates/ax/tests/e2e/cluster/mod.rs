@@ -2,6 +2,7 @@
 
 mod checker;
 mod faults;
+mod live_files;
 mod network;
 mod servers;
 mod storage;

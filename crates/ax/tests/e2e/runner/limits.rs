@@ -42,6 +42,35 @@ fn a_memory_hog_a_fork_bomb_and_a_disk_filler_each_end_alone() {
 }
 
 #[test]
+fn a_sandbox_without_a_memory_limit_has_a_default_one_and_is_the_kernels_first_victim() {
+    for rig in Rig::for_each_user() {
+        assert_eq!(rig.ax(&["run", "--", "cat", "/proc/self/oom_score_adj"]), "1000");
+        assert_ne!(std::fs::read_to_string(format!("/proc/{}/oom_score_adj", rig.server_pid())).unwrap(), "1000\n");
+    }
+
+    let mut rig = Rig::new();
+    let marker = format!("unlimited-{}", rig.folder.path().display());
+    rig.ax(&["run", "-d", "--name", "t", "--", "sh", "-c", "echo up; sleep 1000; true", &marker]);
+    rig.until_printed("t", "up");
+    let read = |path: PathBuf| std::fs::read_to_string(path).unwrap_or_default();
+    let mut processes = std::fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path());
+    let memberships = read(processes.find(|pid| read(pid.join("cmdline")).contains(&marker)).unwrap().join("cgroup"));
+    let cgroup = memberships.lines().find(|line| line.contains("/ax-")).unwrap().split_once(":/").unwrap().1;
+    let limit = read(format!("/sys/fs/cgroup/memory/{cgroup}/memory.limit_in_bytes").into())
+        + &read(format!("/sys/fs/cgroup/{cgroup}/memory.max").into());
+    let system = rustix::system::sysinfo();
+    let percent =
+        (limit.trim().parse::<u64>().unwrap() + (1 << 20)) * 100 / (system.totalram * u64::from(system.mem_unit));
+    assert_eq!(percent, 75);
+
+    rig.ax(&["daemon", "stop"]);
+    rig.configure("sandbox: {default_memory_limit: 64Mi}");
+    rig.ax(&["run", "-d", "--name", "hog", "--", "sh", "-c", HOG]);
+    assert_eq!(outcome(&rig, "hog")["reason"], "OOMKilled");
+    rig.ax(&["run", "--memory", "1Gi", "--", "sh", "-c", HOG]);
+}
+
+#[test]
 fn a_conversation_is_told_of_its_limits_and_goes_on() {
     let mut rig = Rig::new();
     rig.configure("sandbox: {default_disk_limit: 16Mi}");

@@ -1,5 +1,6 @@
 //! One Task or one conversation on the local server: the sandbox, the planner and recovery.
 
+mod commands;
 mod daemon;
 mod isolation;
 mod output;

@@ -9,6 +9,31 @@ use super::{last_seq, look, until_reason};
 use crate::manifests::{apply, manifest, task};
 use crate::models::{agent, rig_for};
 use crate::rig::{Rig, is_running, until};
+use crate::runtimes::on_each_runtime;
+
+on_each_runtime!(a_task_that_only_sleeps_is_frozen_but_not_suspended_and_wakes_by_itself, |runtime| {
+    let rig = Rig::new();
+    let spec = json!({"idle": {"freezeAfter": "200ms", "suspendAfter": "500ms"}, "sandbox": {"runtime": runtime}});
+    let sleeps = [
+        ("sleep", "sleep 4"),
+        ("select", "python3 -c 'import select; select.select([], [], [], 4)'"),
+        ("asyncio", "python3 -c 'import asyncio; asyncio.run(asyncio.sleep(4))'"),
+        ("timeout", "timeout 4 sleep infinity"),
+    ];
+    apply(&rig, &[], &sleeps.map(|(name, sleep)| task(name, &format!("{sleep}; echo awake"), spec.clone())));
+    for (name, _) in sleeps {
+        rig.ax(&["wait", name]);
+        assert_eq!((rig.ax(&["logs", name]), rig.events(name, "started").len()), ("awake".into(), 1), "{name}");
+    }
+    assert!(!rig.events("sleep", "frozen").is_empty());
+});
+
+#[test]
+fn a_task_that_would_never_go_on_by_itself_is_suspended() {
+    let rig = Rig::new();
+    apply(&rig, &[], &[task("t", "sleep infinity & wait", json!({"idle": {"suspendAfter": "200ms"}}))]);
+    until_reason(&rig, "t", "Idle");
+}
 
 #[test]
 fn a_suspended_task_holds_nothing_and_resumes_with_its_files_and_its_home() {
@@ -40,7 +65,7 @@ fn a_failed_snapshot_leaves_the_task_running_and_says_why() {
 }
 
 #[test]
-fn a_frozen_task_lends_its_cpu_and_a_busy_or_merely_sleeping_one_is_never_frozen() {
+fn a_frozen_task_lends_its_cpu_and_a_busy_one_is_never_frozen() {
     let rig = Rig::new();
     let idle = json!({"freezeAfter": "300ms", "suspendAfter": "600ms"});
     let all = json!({"requests": {"cpu": std::thread::available_parallelism().unwrap().get()}});
@@ -57,8 +82,8 @@ fn a_frozen_task_lends_its_cpu_and_a_busy_or_merely_sleeping_one_is_never_frozen
         assert_eq!((rig.events(name, "frozen").len(), rig.events(name, "started").len()), (0, 1), "{name}");
     }
     until_reason(&rig, "a", "Frozen");
-    let state = "for _ in $(seq 500); do grep -q '(sleep) T' /proc/[0-9]*/stat || exit 0; sleep 0.01; done; exit 1";
-    rig.ax(&["ssh", "a", "--", "sh", "-c", state]);
+    rig.ax(&["ssh", "a", "--", "true"]);
+    until(|| rig.events("a", "thawed").pop());
     until_reason(&rig, "a", "Frozen");
     rig.ax(&["cancel", "a"]);
     assert_eq!(rig.status("a")["exitCode"], 143);

@@ -6,6 +6,7 @@ mod idleness;
 mod other_users;
 mod retention;
 mod router;
+mod truth;
 
 use serde_json::Value;
 

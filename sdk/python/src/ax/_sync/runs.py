@@ -118,8 +118,9 @@ class Run:
         self._connection.call("WriteFiles", [target, *(request(item=item) for item in items)])
 
     def snapshot(self) -> Snapshot | None:
-        """The latest /workspace in the log, from which another run can start."""
-        return _workspace([event for event in self.events() if "files" in event.json])
+        """Saves /workspace as it is now, so that another run can start from it."""
+        saved = self._connection.call("Snapshot", _proto.SnapshotRequest(run=self._ref))
+        return Snapshot(saved.files["/workspace"]) if "/workspace" in saved.files else None
 
     def diff(self, to: "Run | None" = None) -> bytes:
         """What the run changed in its workspace, or the way from its files to those of `to`, for `git apply`."""
@@ -295,5 +296,9 @@ class Conversation(Run):
 
 
 def _workspace(events: list[Event]) -> Snapshot | None:
+    """The last /workspace that was saved, unless a later one could not be."""
+    saves = [event.type for event in events if event.type == "snapshot_failed" or "files" in event.json]
+    if saves[-1:] == ["snapshot_failed"]:
+        return None
     ids = [id for event in events if (id := event.json.get("files", {}).get("/workspace"))]
     return Snapshot(ids[-1]) if ids else None

@@ -9,7 +9,6 @@ use ax_api::v1::step_request::{Begin, Command, Record, Request as Part};
 use ax_core::conversation::Step;
 use ax_core::id::Seq;
 use ax_sandbox::{Output, Process, Stdio};
-use rustix::process::Signal;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_util::task::AbortOnDropHandle;
@@ -127,7 +126,7 @@ async fn execute(sandbox: &RunSandbox, command: &Command) -> Result<Value, Strin
         exit = handle.wait() => exit.map_err(|error| format!("it was cut off: {error}")),
         never = pipes => never,
         () = tokio::time::sleep(limit), if !limit.is_zero() => {
-            handle.signal(Signal::KILL.as_raw());
+            handle.kill_all();
             let _ = handle.wait().await;
             Err(format!("it was killed after its timeout of {limit:?}"))
         }
