@@ -50,7 +50,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("question")
     parser.add_argument("--corpus", type=Path, required=True, help="a folder of .md, .rst and .txt files")
-    parser.add_argument("--model", default="openai/gpt-5", help="openai/NAME, or a Model of that provider")
+    parser.add_argument("--model", default="openai/gpt-6.2-sol", help="openai/NAME, or a Model of that provider")
     parser.add_argument("--name", default="research", help="run again with the same name to go on after a crash")
     arguments = parser.parse_args()
     if not arguments.corpus.is_dir():
