@@ -51,7 +51,7 @@ pub struct Pull<'a> {
 }
 
 /// An unpacked image.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Image {
     pub digest: String,
     /// All layers flattened. It is shared, so it may only be the lower folder of an overlay.
@@ -81,6 +81,15 @@ impl Images {
     /// Returns the image, fetching what the cache lacks. Callers who ask for the same share one pull, which stops
     /// when the last of them has dropped this future.
     pub async fn pull(&self, request: Pull<'_>, progress: impl Fn(String) + Send + Sync) -> Result<Image, Error> {
+        self.join(request, false, progress).await
+    }
+
+    /// The digest that a pull would give. It downloads no layer from a registry.
+    pub async fn look_up(&self, request: Pull<'_>) -> Result<String, Error> {
+        self.join(request, true, drop).await.map(|image| image.digest)
+    }
+
+    async fn join(&self, request: Pull<'_>, only_digest: bool, progress: impl Fn(String)) -> Result<Image, Error> {
         let failed = |cause| Error::new(request.reference, &cause);
         let source = Source::parse(request.reference).map_err(failed)?;
         let pinned = request.digest.map(str::parse::<Digest>).transpose().map_err(failed)?;
@@ -89,7 +98,7 @@ impl Images {
             // A file is cheap to ask again, and whoever has just rebuilt it expects the new image.
             Source::Local(_) => Duration::ZERO,
         };
-        let job = Job { source, pinned, owner_scope: request.owner.then(|| request.scope.to_owned()) };
+        let job = Job { source, pinned, only_digest, owner_scope: request.owner.then(|| request.scope.to_owned()) };
         let (puller, started) = (self.puller.clone(), job.clone());
         let work = move |report| async move { puller.run(started, report).await };
         self.flights.join(job, remember, work, progress).await.map_err(failed)

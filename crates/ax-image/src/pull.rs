@@ -53,6 +53,8 @@ impl Settings {
 pub(crate) struct Job {
     pub(crate) source: Source,
     pub(crate) pinned: Option<Digest>,
+    /// The outcome needs nothing but its digest.
+    pub(crate) only_digest: bool,
     /// The scope, if it is the owner who asks.
     pub(crate) owner_scope: Option<String>,
 }
@@ -72,6 +74,16 @@ pub(crate) struct Puller {
 impl Puller {
     pub(crate) async fn run(&self, job: Job, report: Report) -> Result<Image, Cause> {
         let record = match &job.source {
+            Source::Registry(reference) if job.only_digest => {
+                let digest = match job.pinned.or(reference.digest().map(str::parse).transpose()?) {
+                    Some(digest) => digest,
+                    None => {
+                        let registry = Registry::new(reference, job.owner_scope.is_some(), &self.settings).await?;
+                        Digest::of(&registry.manifest(None).await?)
+                    }
+                };
+                return Ok(Image { digest: digest.to_string(), ..Image::default() });
+            }
             Source::Registry(reference) => self.pull_remote(&job, reference, &report).await?,
             Source::Local(_) if job.owner_scope.is_none() => {
                 let message = "only the server's owner may name a host path; push the image to a registry";

@@ -15,10 +15,13 @@ use crate::event::{Creation, Event, Files, Preparation};
 use crate::id::RunId;
 use crate::quantity::Span;
 use crate::resource::{Kind, Tags};
-use crate::spec::{Binding, Profile, Reference, Resources, TaskSpec};
+use crate::spec::{Binding, Budget, Profile, Reference, Resources, TaskSpec};
 
 /// Each step has this label, with its Workspace's name. A list shows steps only if its selector names it.
 pub const LABEL: &str = "ax.io/workspace";
+
+/// How the planner starts its answer where it has given a goal up.
+const GOAL_NOT_MET: &str = "Goal not met:";
 
 const SETUP: &str = r#"exec 2>&1
 for command do
@@ -107,13 +110,20 @@ impl Terms {
         self.order(Stage::Setup, "running its setup commands".into(), bench, command.collect(), String::new())
     }
 
-    pub fn goal(&self, bench: &Bench, goal: &str) -> Order {
+    /// The planner gets the limits of `budget`, which are no part of the step's name.
+    pub fn goal(&self, bench: &Bench, goal: &str, budget: &Budget) -> Order {
         let prompt = format!(
             "Set up the workspace in {}, where your commands start, for an agent that comes after you. Files there and \
-             in the home folder are kept; running processes are not. Nobody can answer questions. The goal:\n\n{goal}",
+             in the home folder are kept; running processes are not. Nobody can answer questions. If you cannot meet \
+             the goal, start your last answer with \"{GOAL_NOT_MET}\" and say why. The goal:\n\n{goal}",
             bench.path
         );
-        self.order(Stage::Goal, "working toward its goal".into(), bench, Vec::new(), prompt)
+        let mut order = self.order(Stage::Goal, "working toward its goal".into(), bench, Vec::new(), prompt);
+        if let Some(Event::Created(creation)) = order.events.first_mut() {
+            let limits = &mut creation.spec.profile.budget;
+            *limits = budget.clone().changed(limits);
+        }
+        order
     }
 
     fn order(&self, stage: Stage, activity: String, bench: &Bench, command: Vec<String>, prompt: String) -> Order {

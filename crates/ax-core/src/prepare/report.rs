@@ -1,8 +1,9 @@
 //! What a step came to: a fold over its log.
 
-use super::{Order, Stage};
+use super::{GOAL_NOT_MET, Order, Stage};
 use crate::egress::Verdict;
 use crate::event::{Event, Files, Outcome, Reason};
+use crate::message::Content;
 
 const KEPT_BYTES: usize = 64 << 10;
 const QUOTED_LINES: usize = 12;
@@ -17,8 +18,10 @@ pub struct Report {
     outcome: Outcome,
     /// The end of the last attempt's output.
     printed: Vec<u8>,
-    /// Why connections were denied or failed.
+    /// Why connections or model calls were denied or failed.
     refusals: Vec<String>,
+    /// Why the planner gave its goal up, if its last answer says that it did.
+    unmet: Option<String>,
 }
 
 impl Report {
@@ -38,13 +41,25 @@ impl Report {
             {
                 self.refusals.push(decision.to_string());
             }
+            Event::ModelReplied { messages, .. } => {
+                let texts = messages.iter().filter_map(|message| match &message.content {
+                    Content::Text { text } => Some(text.as_str()),
+                    _ => None,
+                });
+                let answer: String = texts.collect();
+                // Models like to make it bold, or a heading.
+                let is_markup = |c: char| c.is_whitespace() || "*#_".contains(c);
+                let why = answer.trim_start_matches(is_markup).strip_prefix(GOAL_NOT_MET);
+                self.unmet = why.map(|why| why.trim_matches(is_markup).chars().take(LONGEST_LINE).collect());
+            }
+            Event::Waiting { reason: Reason::BudgetExceeded, message, .. } => self.refusals.push(message.clone()),
             Event::Ended(outcome) | Event::TurnEnded(outcome) => self.outcome = outcome.clone(),
             _ => {}
         }
     }
 
     pub fn has_failed(&self) -> bool {
-        self.outcome.reason.is_some()
+        self.outcome.reason.is_some() || self.unmet.is_some()
     }
 
     pub fn printed(&self) -> String {
@@ -56,6 +71,7 @@ impl Report {
         let how = match (self.outcome.reason, self.outcome.message.as_str()) {
             (Some(Reason::Cancelled), _) => "was cancelled".into(),
             (Some(Reason::DeadlineExceeded), why) => format!("failed: {why}; setup.timeout changes that"),
+            (None, _) => format!("failed: the planner says: {}", self.unmet.as_deref().unwrap_or_default()),
             (_, "") => "failed".into(),
             (_, why) => format!("failed: {why}"),
         };

@@ -70,6 +70,15 @@ async fn a_tag_moves_a_digest_does_not_and_both_outlast_the_registry() {
 }
 
 #[tokio::test]
+async fn a_lookup_gives_the_digest_of_a_pull_and_downloads_no_layer() {
+    let (host, registry) = (Host::new(), Registry::start());
+    let reference = registry.push("app:1", &saying("1"));
+    let digest = host.images.look_up(by_owner(&reference)).await.unwrap();
+    assert_eq!(registry.blob_requests(), 0);
+    assert_eq!(digest, host.pull(&reference).await.digest);
+}
+
+#[tokio::test]
 async fn an_index_gives_this_platform_or_lists_the_others() {
     let (host, registry) = (Host::new(), Registry::start());
     let built_for = |os: &str, architecture: &str| {

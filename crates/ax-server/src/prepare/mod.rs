@@ -9,6 +9,7 @@ mod steps;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use ax_api::v1::delta;
 use ax_core::event::{Event, Preparation, Reason};
 use ax_core::id::Seq;
 use ax_core::manifest::{Body, Remote, WorkspaceSpec};
@@ -16,6 +17,7 @@ use ax_core::prepare::{Bench, Terms};
 use ax_core::resource::Kind;
 use ax_core::spec::{Binding, Profile, ROOT};
 use ax_core::summary::{Condition, Summary, WORKSPACE_READY};
+use ax_image::Pull;
 use ax_sandbox::HOME;
 use ax_snapshot::empty;
 use ax_store::Resource;
@@ -161,6 +163,9 @@ impl Job {
         let stored = self.preparation.files.get(&path).copied().unwrap_or_else(empty);
         self.preparation.files.insert(path.clone(), preparer.lay(tree, PathBuf::new(), stored).await?);
 
+        if !(commands.is_empty() && binding.goal.is_empty()) {
+            self.pin_image(preparer.terms.trusted).await?;
+        }
         if !commands.is_empty() {
             let order = preparer.terms.setup(&self.bench(&path, spec), commands);
             self.take(&path, preparer.perform(order).await?);
@@ -170,9 +175,26 @@ impl Job {
                 let parsed = limit.value.parse().map_err(|why| Error::Invalid(format!("{GOAL_TIMEOUT}: {why}")))?;
                 preparer.terms.timeout = Some(parsed);
             }
-            let order = preparer.terms.goal(&self.bench(&path, spec), &binding.goal);
+            let order = preparer.terms.goal(&self.bench(&path, spec), &binding.goal, &self.summary.spec.profile.budget);
             self.take(&path, preparer.perform(order).await?);
         }
+        Ok(())
+    }
+
+    /// Finds the image that its tag names now. A step is named by the digest, so a tag that has moved gets new ones.
+    async fn pin_image(&mut self, owner: bool) -> Result<()> {
+        let (run, image) = (&self.run, self.summary.profile().image);
+        if image.is_empty() || !self.digest.is_empty() {
+            return Ok(());
+        }
+        let pull = Pull { reference: &image, digest: None, scope: run.name.atespace.as_str(), owner };
+        let digest = if run.server.peers().is_some_and(|cluster| cluster.is_api_only()) {
+            run.server.images.look_up(pull).await
+        } else {
+            let tell = |line: String| run.show(delta::Kind::Progress, line.as_bytes());
+            run.server.images.pull(pull, tell).await.map(|image| image.digest)
+        };
+        self.digest = digest.map_err(|error| Error::Conflict(error.to_string()))?;
         Ok(())
     }
 
@@ -183,7 +205,7 @@ impl Job {
 
     /// Of the Task's variables it has only `PATH`, so that Tasks which differ in the others share their setup.
     fn bench(&self, path: &str, spec: &WorkspaceSpec) -> Bench {
-        let Profile { image, mut env, mounts, mut allow, sandbox, .. } = self.summary.profile();
+        let Profile { image, mut env, mounts, search_path, mut allow, sandbox, .. } = self.summary.profile();
         let sandbox = ax_core::spec::SandboxOptions { runtime: sandbox.runtime, ..Default::default() };
         env.retain(|variable| variable.name == "PATH");
         allow.retain(|_| spec.setup.gateway.is_none());
@@ -194,7 +216,7 @@ impl Job {
         let now = |volume: &str| (volume.into(), self.preparation.files.get(volume).copied().unwrap_or_else(empty));
         Bench {
             path: path.into(),
-            profile: Profile { image, env, mounts, allow, sandbox, ..Profile::default() },
+            profile: Profile { image, env, mounts, search_path, allow, sandbox, ..Profile::default() },
             files: self.volumes(path).map(now).collect(),
             digest: self.digest.clone(),
         }

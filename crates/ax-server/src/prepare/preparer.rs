@@ -11,6 +11,7 @@ use ax_core::manifest::{GitRepo, Remote};
 use ax_core::message::{Message, USER};
 use ax_core::prepare::{CLONE, Order, Report, Repository, Stage, Terms};
 use ax_core::spec::{Mount, Profile};
+use ax_core::summary::Phase;
 
 use super::steps::{Share, Steps};
 use crate::agents::{Choice, choose_in};
@@ -89,7 +90,7 @@ impl Preparer {
     }
 
     pub(super) async fn perform(&mut self, order: Order) -> Result<Report> {
-        let since = if order.step.stage == Stage::Resolve { self.since } else { Timestamp::MIN };
+        let mut since = if order.step.stage == Stage::Resolve { self.since } else { Timestamp::MIN };
         self.is_privileged |= order.is_privileged;
         loop {
             let share = match Steps::join(self.server, &self.atespace, &order, since, self.turn(&order)).await {
@@ -106,6 +107,12 @@ impl Preparer {
                 self.announce(&order, &share).await?;
             }
             let report = share.report().await?.clone();
+            // A goal that was not met has completed as a run, and still serves no later Task.
+            let earlier = &share.record.summary;
+            if report.has_failed() && earlier.status.phase == Phase::Completed && earlier.created < self.since {
+                since = self.since;
+                continue;
+            }
             if is_stale && (report.has_failed() || share.record.summary.created < since) {
                 continue;
             }

@@ -136,7 +136,12 @@ impl Share {
         let (server, record) = (self.server, &self.record);
         if !record.summary.status.phase.is_ended() {
             let (run, follower) = (requests::open(server, record), Follower::new(server, record.id, record.last_seq));
-            follower.await?.until(|now| now.summary.status.phase.is_ended()).await?;
+            let is_stuck = |now: &Record| now.summary.status.reason == Some(Reason::BudgetExceeded);
+            let now = follower.await?.until(|now| now.summary.status.phase.is_ended() || is_stuck(now)).await?;
+            if !now.summary.status.phase.is_ended() {
+                // Waiting for a higher budget would hold up every later Task that needs this step.
+                requests::cancel(server, &now).await?;
+            }
             if record.name.kind == Kind::Conversation {
                 // What the planner left running would go on changing its files.
                 let _workspace = run.workspace.lock().await;

@@ -54,3 +54,27 @@ fn a_goal_without_a_model_or_past_its_time_fails_the_task() {
             .contains("not done within its timeout")
     );
 }
+
+#[test]
+fn a_goal_that_the_planner_gives_up_fails_the_task_and_is_tried_again_for_the_next() {
+    let answers =
+        [Answer::text("**Goal not met:** no compiler"), Answer::bash("echo set up > a"), Answer::text("ready")];
+    let (rig, server) = (&Rig::new(), ModelServer::script(answers.into()));
+    workspace(rig, json!({}));
+    apply(rig, &[], &model(&server));
+    assert_eq!(try_apply(rig, &["--wait"], &[with_goal("a", "build", &json!([]))]).code, 1);
+    assert!(rig.status("a")["message"].as_str().unwrap().contains("the planner says: no compiler"));
+    apply(rig, &["--wait"], &[with_goal("b", "build", &json!([]))]);
+    assert_eq!(rig.ax(&["logs", "b"]), "set up");
+}
+
+#[test]
+fn a_goal_stops_at_the_limits_of_its_tasks_budget() {
+    let (rig, server) = (&Rig::new(), ModelServer::start(|_| Answer::bash("true")));
+    workspace(rig, json!({}));
+    apply(rig, &[], &model(&server));
+    let mut limited = with_goal("a", "go on for ever", &json!([]));
+    limited["spec"]["budget"] = json!({"modelCalls": 2});
+    try_apply(rig, &["--wait"], &[limited]);
+    assert_eq!((server.requests().len(), rig.status("a")["reason"].as_str()), (2, Some("WorkspaceFailed")));
+}

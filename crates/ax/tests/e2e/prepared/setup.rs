@@ -122,14 +122,29 @@ fn a_step_stops_when_nobody_waits_for_it_or_its_workspace_goes() {
 }
 
 #[test]
-fn what_setup_installs_in_an_image_stays_with_that_very_image() {
+fn what_setup_installs_in_an_image_stays_with_that_image_and_is_done_again_when_the_tag_moves() {
     let (rig, registry) = (&Rig::new(), Registry::start());
     let edition = |text| TestImage::busybox().layer(Layer::new().file("etc/edition", text));
     let image = registry.push("agent:1", &edition("one"));
-    workspace(rig, json!({"image": image, "setup": {"commands": ["echo installed > /etc/tool"]}}));
-    assert_eq!(printed(rig, "cat /etc/tool /etc/edition; rm /etc/tool"), "installed\none");
+    workspace(
+        rig,
+        json!({"image": image, "setup": {"commands": ["echo installed in $(cat /etc/edition) > /etc/tool"]}}),
+    );
+    assert_eq!(printed(rig, "cat /etc/tool /etc/edition; rm /etc/tool"), "installed in one\none");
+    assert_eq!(printed(rig, "cat /etc/tool"), "installed in one");
     registry.push("agent:1", &edition("two"));
-    assert_eq!(printed(rig, "cat /etc/tool /etc/edition"), "installed\none");
+    // A server remembers a tag for a minute.
+    rig.ax(&["daemon", "stop"]);
+    assert_eq!(printed(rig, "cat /etc/tool /etc/edition"), "installed in two\ntwo");
+    assert_eq!(steps(rig, "setup").len(), 2);
+}
+
+#[test]
+fn setup_finds_the_programs_that_a_mount_puts_on_the_path() {
+    let rig = &Rig::new();
+    super::host(rig, "python3 -m venv --without-pip venv");
+    workspace(rig, json!({"setup": {"commands": ["command -v python > found"]}}));
+    assert!(run(rig, &["--mount", "venv"], "cat found").out.ends_with("/venv/bin/python"));
 }
 
 #[test]
