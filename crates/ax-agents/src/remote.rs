@@ -4,6 +4,7 @@ pub(crate) mod failure;
 mod frames;
 #[cfg(test)]
 mod tests;
+mod tls;
 
 use std::time::Duration;
 
@@ -11,12 +12,15 @@ use ax_api::config::{Protocol, RemoteAgent};
 use ax_api::executor::{self, AgentMessage, AgentStart, HarnessRequest, HarnessStart, agent_message, harness_request};
 use ax_core::message::{MAX_MESSAGE_BYTES, Message};
 use tokio::net::TcpStream;
+use tonic::body::Body;
 use tonic::client::Grpc;
-use tonic::codegen::http::uri::PathAndQuery;
+use tonic::codegen::http::{self, uri::PathAndQuery};
 use tonic::metadata::{MetadataKey, MetadataMap};
 use tonic::transport::{Channel, Endpoint};
-use tonic::{Code, Extensions, Request, Streaming};
+use tonic::{Code, Extensions, Request, Status, Streaming};
 use tonic_prost::ProstCodec;
+use tower::ServiceExt;
+use tower::util::BoxService;
 
 pub use failure::Failure;
 use frames::{AgentReply, Frame, HarnessReply};
@@ -96,8 +100,9 @@ impl Replies {
 async fn open(call: &Call, stream: Option<TcpStream>) -> Result<State, Failure> {
     let metadata = metadata(call)?;
     let channel = match stream {
-        Some(stream) => over(stream).await?,
-        None => dial(&call.agent.address).await?,
+        Some(stream) => boxed(over(stream).await?),
+        None if call.agent.address.starts_with("https://") => tls::connection(&call.agent.address)?,
+        None => boxed(dial(&call.agent.address).await?),
     };
     let (conversation_id, id, config) = (call.conversation.clone(), call.agent.id.clone(), call.config.clone());
     let messages = call.messages.iter().map(executor::Message::from).collect();
@@ -132,6 +137,13 @@ fn metadata(call: &Call) -> Result<MetadataMap, Failure> {
     Ok(map)
 }
 
+/// A way to an agent, with or without TLS.
+type Connection = BoxService<http::Request<Body>, http::Response<Body>, Status>;
+
+fn boxed(channel: Channel) -> Connection {
+    BoxService::new(channel.map_err(|error: tonic::transport::Error| Status::from_error(error.into())))
+}
+
 async fn dial(address: &str) -> Result<Channel, Failure> {
     let endpoint = Endpoint::from_shared(format!("http://{address}"))
         .map_err(|_| Failure::fatal(Code::InvalidArgument, "was not called: its address is not HOST:PORT"))?
@@ -154,7 +166,7 @@ async fn over(stream: TcpStream) -> Result<Channel, Failure> {
 
 /// Sends one frame and half-closes, which suits a server-streaming and a bidirectional method alike.
 async fn send<Start, Reply>(
-    channel: Channel,
+    channel: Connection,
     path: &'static str,
     metadata: MetadataMap,
     frame: Start,

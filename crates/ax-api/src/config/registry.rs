@@ -15,7 +15,7 @@ pub struct RemoteAgent {
     /// Empty where the file gives none, as is `description`.
     pub name: String,
     pub description: String,
-    /// `HOST:PORT` or, for A2A, a URL.
+    /// `HOST:PORT`, `https://HOST[:PORT]` or, for A2A, any URL.
     pub address: String,
     /// The Task that serves it, in the conversation's atespace. `address` is then `task/NAME`.
     pub task: Option<String>,
@@ -56,9 +56,13 @@ fn read_agent(entry: Field<'_>, tools: &mut HashMap<String, usize>) -> Option<Re
         for field in [auth, headers, a2a].iter().filter(|field| !field.is_off()) {
             field.error(r#"is only for an agent with "protocol: a2a"; remove it"#);
         }
-        let what = r#""HOST:PORT" of a gRPC server without TLS, or "task/NAME""#;
+        let what = r#""HOST:PORT" of a gRPC server without TLS, "https://HOST[:PORT]" of one with it, or "task/NAME""#;
         let (address, task) = address.required().parse(what, |text| match text.strip_prefix("task/") {
             Some(task) => Kind::Task.check_name(task).ok().map(|()| (text.into(), Some(task.into()))),
+            None if text.starts_with("https://") => {
+                let origin = text.trim_end_matches('/');
+                Some((web_url(origin).filter(|_| origin.matches('/').count() == 2)?, None))
+            }
             None => Some((dial_address(text)?, None)),
         })?;
         return Some(RemoteAgent { id: id?, name, description, address, task, protocol, ..RemoteAgent::default() });

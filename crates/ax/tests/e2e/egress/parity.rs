@@ -12,7 +12,7 @@ use ax_scripted::registry::{Layer, Registry, TestImage};
 use serde_json::{Value, json};
 
 use crate::manifests::{apply, manifest};
-use crate::rig::{Rig, repository};
+use crate::rig::{Rig, repository, until};
 
 /// The files that `prepare.sh` makes, as a tar.
 static FILES: LazyLock<Vec<u8>> = LazyLock::new(|| {
@@ -155,6 +155,25 @@ fn grpc_gets_its_credential_and_is_held_to_its_paths() {
     assert_eq!(call(), "ONE\nkey=none none\nNOT_FOUND\nUNIMPLEMENTED\nTWO\n".repeat(2));
     stage.allow(json!({"paths": ["/t.T/*"], "headers": credential()}));
     assert_eq!(call(), "ONE\nkey=********** **********\nNOT_FOUND\nPERMISSION_DENIED\nTWO\n".repeat(2));
+
+    stage.rig.ax(&[&["run", "-d", "--name", "held"], &run[1..], &[&ports[0], "hold"]].concat());
+    stage.rig.until_printed("held", "ONE");
+    stage.allow(json!({"paths": ["/t.T/Key"]}));
+    stage.rig.until_printed("held", "UNAVAILABLE");
+}
+
+#[test]
+fn a_remote_agent_is_reached_over_tls_only_under_a_name_that_its_certificate_has() {
+    let mut stage = Stage::new();
+    let port = stage.serve("grpc_peer.py")[0].replace("a.site.test:", "");
+    let agent = |id: &str, host: &str| json!({"id": id, "address": format!("https://{host}:{port}")});
+    let agents = [agent("right", "localhost"), agent("wrong", "127.0.0.1")];
+    stage.rig.configure(&json!({"registry": {"remote_agents": agents}}).to_string());
+    // The server is no agent, which it can say only once TLS is up.
+    assert!(stage.rig.refused(&["exec", "--agent", "right", "--input", "hi"]).contains("does not serve this call"));
+    let mut client = stage.rig.spawn(&["exec", "--conversation", "c", "--agent", "wrong", "--input", "hi"]);
+    until(|| stage.rig.run(&["events", "conversation/c", "-o", "json"]).out.contains("certificate").then_some(()));
+    client.kill().and_then(|()| client.wait()).unwrap();
 }
 
 #[test]

@@ -42,7 +42,18 @@ def call(channel):
     print(b"".join(chat).decode())
 
 
-if sys.argv[1:]:
+def hold(channel):
+    """Keeps a stream open, makes a call beside it, and tells how the stream ends."""
+    words = queue.Queue()
+    words.put(b"one")
+    chat = channel.stream_stream("/t.T/Chat")(iter(words.get, None))
+    print(next(chat).decode(), channel.unary_unary("/t.T/Key")(b"").decode(), flush=True)
+    print(chat.code().name)
+
+
+if sys.argv[2:] == ["hold"]:
+    hold(grpc.secure_channel(sys.argv[1], grpc.ssl_channel_credentials()))
+elif sys.argv[1:]:
     call(grpc.secure_channel(sys.argv[1], grpc.ssl_channel_credentials()))
     call(grpc.insecure_channel(sys.argv[2]))
 else:
