@@ -1,8 +1,11 @@
 //! The users' folders that a run exchanges files with. A folder is known only by a key that its client makes up.
 
+mod history;
+
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
+pub use self::history::{History, Receipt, Step};
 use crate::event::{Creation, Event};
 use crate::id::SnapshotId;
 

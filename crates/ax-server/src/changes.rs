@@ -1,25 +1,25 @@
 //! Compares the workspaces of runs, and keeps a run and a user's folder in step.
 
-use std::collections::HashSet;
-use std::io;
-use std::os::fd::BorrowedFd;
+mod base;
+mod push;
+
 use std::path::{Path, PathBuf};
 
-use ax_api::v1::pull_response::Item;
+use ax_api::v1::Receipt;
 use ax_core::event::Event;
 use ax_core::id::{Seq, SnapshotId};
 use ax_core::resource::Kind;
 use ax_core::spec::ROOT;
-use ax_snapshot::{Fate, Merged, Merger, OnConflict, Space, StoredChange, empty};
+use ax_snapshot::{Comparison, Space, StoredChange, empty};
 use ax_store::Record;
-use rustix::fs::{Mode, OFlags};
-use tokio::sync::mpsc;
 
+use self::base::Place;
+pub(crate) use self::push::{Push, push};
 use crate::error::{Error, Result, blocking};
 use crate::files::Pin;
 use crate::requests;
 use crate::run::fold;
-use crate::sandbox::{Plan, root};
+use crate::sandbox::Plan;
 use crate::server::Server;
 
 /// One workspace of a run, or a folder in one, at one point of its log.
@@ -33,7 +33,13 @@ pub(crate) struct Workspace {
     pub(crate) base: SnapshotId,
     pub(crate) linked: bool,
     pub(crate) belongs: Option<bool>,
+    /// For receipts: one for each snapshot that it has had.
+    pub(crate) marks: Vec<u64>,
+    /// The base before and after each of the folder's pushes.
+    pub(crate) pushes: Vec<(SnapshotId, SnapshotId)>,
+    place: Place,
     _pin: Pin,
+    _base_pin: Option<Pin>,
 }
 
 impl Workspace {
@@ -77,6 +83,7 @@ impl Workspace {
         let (space, _pin) = (server.files.space(&record.name.atespace), server.files.pin(&record.name.atespace, whole));
         let (first, below) =
             (state.first_files.get(volume).copied().unwrap_or_else(empty), path[volume.len()..].to_owned());
+        let place = Place { volume: volume.clone(), below: below.clone(), first, now: whole };
         let reader = space.clone();
         let (first, now) =
             blocking(move || Ok::<_, Error>((part(&reader, first, &below)?, part(&reader, whole, &below)?))).await?;
@@ -89,6 +96,10 @@ impl Workspace {
             base: state.folders.base(folder, &path).unwrap_or(first),
             linked: state.folders.is_linked(folder),
             belongs: state.folders.belong_in(folder),
+            marks: Vec::new(),
+            pushes: Vec::new(),
+            place,
+            _base_pin: None,
             _pin,
             path,
             first,
@@ -96,10 +107,63 @@ impl Workspace {
         })
     }
 
-    /// What leads from `old`, a snapshot of the same atespace, to `new`.
-    pub(crate) async fn changes(&self, old: SnapshotId, new: SnapshotId) -> Result<Vec<StoredChange>> {
-        let space = self.space.clone();
-        blocking(move || space.changes(old, new)).await
+    /// The workspace in which commands start, with the files that were logged last.
+    async fn as_logged(server: &'static Server, record: &Record, folder: &str) -> Result<Self> {
+        let record = server.store.get(record.id).await?.ok_or_else(|| Error::not_found(&record.name))?;
+        Self::of(server, &record, record.last_seq, "", folder).await
+    }
+
+    /// Works out `base` anew, with all that the folder has received from this run and from its relatives.
+    pub(crate) async fn with_receipts(
+        mut self,
+        server: &'static Server,
+        record: &Record,
+        folder: &str,
+        mut receipts: Vec<Receipt>,
+    ) -> Result<Self> {
+        if folder.is_empty() {
+            return Ok(self);
+        }
+        receipts.retain(|receipt| receipt.workspace == self.path);
+        let history = self.place.history(&*server.store, record.id, folder).await?;
+        (self.marks, self.pushes) = (history.marks(), history.pushes());
+        let (place, space, first, _hold) =
+            (self.place.clone(), self.space.clone(), self.first, server.files.hold().await);
+        self.base = blocking(move || place.base(&space, first, &history, &receipts)).await?;
+        self._base_pin = Some(server.files.pin(&record.name.atespace, self.base));
+        Ok(self)
+    }
+
+    /// The snapshot that has the user's git repositories as they were last sent.
+    pub(crate) fn last_sent(&self) -> SnapshotId {
+        self.pushes.last().map_or(self.first, |(_, after)| *after)
+    }
+
+    /// What leads from the base, or from the files of `other`, to `new`. Unless `paths` is empty, only what is within them.
+    pub(crate) async fn changes(
+        &self,
+        other: Option<&Self>,
+        new: SnapshotId,
+        paths: Vec<PathBuf>,
+    ) -> Result<Comparison> {
+        let (space, workspace) = (self.space.clone(), self.path.clone());
+        let (first, old) = other.map_or((self.first, self.base), |other| (other.now, other.now));
+        blocking(move || {
+            for path in &paths {
+                if !(space.has(new, path)? || space.has(old, path)? || space.has(first, path)?) {
+                    return Err(Error::NotFound(format!("{path:?} is not a run, nor a file or folder in {workspace}")));
+                }
+            }
+            let mut found = space.compare(first, old, new)?;
+            if !paths.is_empty() {
+                found.changes.retain(|change| paths.iter().any(|path| change.is_within(path)));
+                found
+                    .newly_ignored
+                    .retain(|ignored| paths.iter().any(|path| ignored.starts_with(path) || path.starts_with(ignored)));
+            }
+            Ok(found)
+        })
+        .await
     }
 
     /// Logs that the folder and the workspace now have `shared` in common too.
@@ -109,6 +173,7 @@ impl Workspace {
         record: &Record,
         folder: &str,
         shared: Vec<StoredChange>,
+        receipt: String,
     ) -> Result<()> {
         if shared.is_empty() && self.linked {
             return Ok(());
@@ -116,7 +181,7 @@ impl Workspace {
         let (space, base, _hold) = (self.space.clone(), self.base, server.files.hold().await);
         let base = blocking(move || space.with_changes(base, &shared)).await?;
         let (folder, workspace) = (folder.into(), self.path.clone());
-        let synced = Event::Synced { folder, workspace, base, before: None, receipt: String::new() };
+        let synced = Event::Synced { folder, workspace, base, before: None, receipt };
         requests::open(server, record).decide(|state| state.check_alive().map(|()| vec![synced])).await.map(drop)
     }
 }
@@ -128,66 +193,4 @@ fn part(space: &Space, whole: SnapshotId, below: &str) -> Result<Option<Snapshot
         return Ok((below == Path::new("")).then_some(whole));
     };
     Ok(space.subfolders(whole, parent)?.into_iter().find(|(found, _)| found == name).map(|(_, folder)| folder))
-}
-
-/// What became of a user's edits.
-#[derive(Default)]
-pub(crate) struct Pushed {
-    pub(crate) taken: Vec<PathBuf>,
-    pub(crate) conflicts: Vec<PathBuf>,
-}
-
-/// Merges what changed in the user's folder, which is now `snapshot`, into a conversation that is between turns. The
-/// paths in `kept` are left alone.
-pub(crate) async fn push(
-    server: &'static Server,
-    record: &Record,
-    folder: &str,
-    snapshot: SnapshotId,
-    kept: &HashSet<PathBuf>,
-) -> Result<Pushed> {
-    let run = requests::open(server, record);
-    let is_busy = async || Ok::<_, Error>(run.lock().await?.conversation.open_turn().is_some());
-    if record.name.kind != Kind::Conversation || is_busy().await? {
-        return Ok(Pushed::default());
-    }
-    let _workspace = run.workspace.lock().await;
-    let workspace = Workspace::of(server, record, Seq(0), "", folder).await?;
-    let mut changes = workspace.changes(workspace.base, snapshot).await?;
-    let is_conflict_note = |path: &Path| path.extension().is_some_and(|extension| extension == "ax-conflict");
-    changes.retain(|change| !kept.contains(&change.path) && !is_conflict_note(&change.path));
-    if changes.is_empty() || is_busy().await? {
-        return Ok(Pushed::default());
-    }
-    // The driver is what stops the sandbox again.
-    let sandbox =
-        run.ensure_sandbox().await.inspect(|_| run.kick())?.map_err(|outcome| Error::Internal(outcome.message))?;
-    // The thread that may write in the sandbox is not one that may read the store.
-    let (sender, items) = mpsc::channel(4);
-    let (space, path, sent) = (workspace.space.clone(), workspace.path.clone(), changes.clone());
-    tokio::task::spawn_blocking(move || {
-        if let Err(error) = space.send(sent, |item| sender.blocking_send(Ok(item)).map_err(io::Error::other)) {
-            let _ = sender.blocking_send(Err(error.into()));
-        }
-    });
-    let fates = sandbox.sandbox.in_root(move |root| merge(root, &path, items)).await?;
-    // If a crash comes between this and the next event, the same edits are pushed again and found to be there.
-    run.save_files(&sandbox).await?;
-    let mut pushed = Pushed::default();
-    for (change, fate) in fates? {
-        match fate {
-            Ok(Merged::Present) => {}
-            Ok(Merged::Taken | Merged::Combined) => pushed.taken.push(change.path),
-            Ok(Merged::Conflict(_)) | Err(_) => pushed.conflicts.push(change.path),
-        }
-    }
-    let conflicts: HashSet<_> = pushed.conflicts.iter().collect();
-    changes.retain(|change| !conflicts.contains(&change.path));
-    workspace.settle(server, record, folder, changes).await?;
-    Ok(pushed)
-}
-
-fn merge(root: BorrowedFd<'_>, path: &str, mut items: mpsc::Receiver<Result<Item>>) -> Result<Vec<Fate>> {
-    let top = root::open(root, path.as_ref(), OFlags::DIRECTORY, Mode::empty())?;
-    Merger::new(top, &[], OnConflict::Skip).merge_all(|| items.blocking_recv().transpose(), |_| true)
 }

@@ -1,6 +1,6 @@
 //! A database and the side files that SQLite or DuckDB keeps beside it are one thing: mixing versions of them loses rows.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::io::Read;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
@@ -20,6 +20,10 @@ pub(crate) fn main_name(name: &OsStr) -> Option<(&OsStr, &'static str)> {
             name.as_bytes().strip_suffix(suffix.as_bytes()).filter(|main| !matches!(*main, b"" | b"." | b".."))?;
         Some((OsStr::from_bytes(main), suffix))
     })
+}
+
+pub(crate) fn side_name(main: &OsStr, suffix: &str) -> OsString {
+    [main, suffix.as_ref()].into_iter().collect()
 }
 
 /// Whether a file that starts with `header` owns the file beside it that has `suffix`. An encrypted database has no

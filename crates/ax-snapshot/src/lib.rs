@@ -37,7 +37,10 @@ mod tree;
 mod wire;
 
 pub use batch::Batch;
-pub use changes::{Change, Fate, LARGEST_IN_PATCH, Merged, Merger, OnConflict, StoredChange, Version};
+pub use changes::{
+    Change, Comparison, Destination, Fate, GitRef, GitUpdate, Journal, LARGEST_IN_PATCH, Merged, Merger, StoredChange,
+    UserEdits, Version, is_conflict_file,
+};
 #[cfg(target_os = "linux")]
 pub use cleanup::{disk_usage, remove_tree};
 pub use disk::Owner;

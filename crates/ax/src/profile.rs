@@ -16,6 +16,7 @@ use ax_core::spec::{
 pub(crate) use self::files::Sent;
 use crate::exit::usage;
 use crate::missing::own_path;
+use crate::upload::Consent;
 
 #[derive(clap::Args, Clone, Default, PartialEq)]
 #[command(next_help_heading = "Sandbox")]
@@ -29,9 +30,8 @@ pub(crate) struct SandboxFlags {
     /// A folder to copy in as /workspace; the folder itself is never written
     #[arg(long, value_name = "PATH", value_parser = folder)]
     pub(crate) dir: Option<PathBuf>,
-    /// Do not ask before copying your home folder, or a huge one
-    #[arg(long)]
-    confirm_copy: bool,
+    #[command(flatten)]
+    pub(crate) consent: Consent,
     /// A host path to show read-only, at the same path. Its entries in your PATH are kept
     #[arg(long, value_name = "PATH", value_parser = mount)]
     mount: Vec<PathBuf>,
@@ -72,7 +72,7 @@ pub(crate) struct SandboxFlags {
 
 impl SandboxFlags {
     pub(crate) fn without_dir(&self) -> Self {
-        Self { dir: None, confirm_copy: false, ..self.clone() }
+        Self { dir: None, consent: Consent::default(), ..self.clone() }
     }
 
     pub(crate) fn check_room_for(&self, workspaces: &[Binding]) -> Result<()> {

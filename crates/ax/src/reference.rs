@@ -47,6 +47,21 @@ impl Reference {
         words.iter().map(|word| Self::parse(word)).collect()
     }
 
+    /// The reference that `words` start with, and the words after it.
+    pub(crate) fn parse_first(words: &[String]) -> Result<(Self, &[String])> {
+        if let [kind, name, rest @ ..] = words
+            && let Ok(kind) = parse_kind(kind)
+        {
+            return Ok((Self { kind: Some(kind), name: name.clone() }, rest));
+        }
+        let (word, rest) = words.split_first().ok_or_else(|| usage("name a run, as task/NAME or conversation/ID"))?;
+        Ok((Self::parse(word)?, rest))
+    }
+
+    pub(crate) fn is_run(&self) -> bool {
+        self.kind.is_none_or(Kind::is_run)
+    }
+
     pub(crate) fn to_ref(&self, client: &Client) -> Ref {
         let kind = self.kind.unwrap_or(Kind::Task).to_string();
         Ref { atespace: client.atespace(), kind, name: self.name.clone(), uid: String::new() }

@@ -1,6 +1,8 @@
 //! Sends `--dir` to the server: only the objects that it lacks.
 
-use std::collections::{HashSet, VecDeque};
+mod consent;
+
+use std::collections::{BTreeSet, HashSet, VecDeque};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,14 +10,15 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use ax_api::v1::{UploadRequest, UploadResponse};
 use ax_core::id::ObjectId;
-use ax_snapshot::{Import, Scope};
+use ax_snapshot::{Import, Scope, Withhold};
 use indicatif::ProgressBar;
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Status, Streaming};
 
-use crate::changes::listed;
+pub(crate) use self::consent::Consent;
+use crate::changes::{Folder, listed, withheld};
 use crate::client::{Client, Link, Stub, cut_short};
 use crate::output::note;
 use crate::view::{progress, text};
@@ -26,25 +29,28 @@ const REQUESTS_IN_FLIGHT: usize = 4;
 const SLOW: Duration = Duration::from_millis(500);
 
 /// A snapshot that the server keeps at least until this is dropped.
-#[derive(Default)]
 pub(crate) struct Upload {
-    /// In hex, and empty where there was no folder.
+    /// In hex.
     pub(crate) snapshot: String,
-    _open: Option<Exchange>,
+    /// What was left out for want of the user's consent.
+    pub(crate) withheld: Vec<PathBuf>,
+    _open: Exchange,
 }
 
-pub(crate) async fn upload(client: &Client, dir: Option<&Path>) -> Result<Upload> {
-    let Some(dir) = dir else { return Ok(Upload::default()) };
-    upload_to(client, client.atespace(), dir).await
-}
-
-pub(crate) async fn upload_to(client: &Client, atespace: String, dir: &Path) -> Result<Upload> {
-    upload_scope(client, atespace, dir, Scope::default()).await
-}
-
-/// Says what it left out.
-pub(crate) async fn upload_scope(client: &Client, atespace: String, path: &Path, scope: Scope) -> Result<Upload> {
-    let (import, upload) = scan_and_send(client, atespace, path, client.private_paths(), scope).await?;
+/// Sends a folder under its ignore rules or, if `whole`, any path with all that it holds. Says what it left out.
+pub(crate) async fn upload(
+    client: &Client,
+    atespace: String,
+    path: &Path,
+    whole: bool,
+    consent: Consent,
+) -> Result<Upload> {
+    let import = consent
+        .within_bounds(path, async |most| match whole {
+            true => scan(client, path, Scope { whole, most }, Withhold::default()).await,
+            false => scan_folder(client, &Folder::open(path)?, Scope { whole, most }, BTreeSet::new(), consent).await,
+        })
+        .await?;
     let mut ignored: Vec<_> = import.ignored().iter().map(PathBuf::as_path).collect();
     ignored.sort_by_key(|path| path.iter().count());
     if !ignored.is_empty() {
@@ -60,41 +66,62 @@ pub(crate) async fn upload_scope(client: &Client, atespace: String, path: &Path,
         let skipped = listed(import.skipped().iter().map(PathBuf::as_path));
         note!("Left out {skipped}: sockets, pipes and devices cannot be copied.");
     }
-    Ok(upload)
+    send_import(client, atespace, path, import).await
 }
 
-/// A folder that was sent before, to be compared with what it was. That never looks in `.git`.
-pub(crate) async fn upload_edits(client: &Client, dir: &Path) -> Result<Upload> {
-    let exclude = [client.private_paths(), vec![dir.join(".git")]].concat();
-    Ok(scan_and_send(client, client.atespace(), dir, exclude, Scope::default()).await?.1)
-}
-
-async fn scan_and_send(
+/// Sends a folder that was sent before, to be compared with what it was. The paths in `never_sent` need consent.
+pub(crate) async fn upload_edits(
     client: &Client,
-    atespace: String,
-    dir: &Path,
-    exclude: Vec<PathBuf>,
+    folder: &Folder,
+    never_sent: BTreeSet<PathBuf>,
+    consent: Consent,
+) -> Result<Upload> {
+    let import = scan_folder(client, folder, Scope::default(), never_sent, consent).await?;
+    send_import(client, client.atespace(), &folder.path, import).await
+}
+
+async fn scan_folder(
+    client: &Client,
+    folder: &Folder,
     scope: Scope,
-) -> Result<(Arc<Import>, Upload)> {
-    let bar = ProgressBar::hidden();
+    never_sent: BTreeSet<PathBuf>,
+    consent: Consent,
+) -> Result<Import> {
+    let withhold = Withhold { paths: never_sent, ..withheld::reasons(folder)? };
+    let mut import = scan(client, &folder.path, scope, withhold).await?;
+    if !import.withheld().is_empty() && consent.to_send_withheld(import.withheld()).await? {
+        withheld::trust(folder)?;
+        import = scan(client, &folder.path, scope, Withhold::default()).await?;
+    }
+    withheld::remember(folder, &import).map(|()| import)
+}
+
+async fn scan(client: &Client, path: &Path, scope: Scope, withhold: Withhold) -> Result<Import> {
+    let (own, exclude) = (path.to_owned(), client.private_paths());
+    let work = async { Ok(spawn_blocking(move || Import::scan_scope(&own, &exclude, scope, withhold)).await??) };
+    copying(path, &ProgressBar::hidden(), work).await
+}
+
+async fn send_import(client: &Client, atespace: String, path: &Path, import: Import) -> Result<Upload> {
+    let (bar, import) = (ProgressBar::hidden(), Arc::new(import));
     let work = async {
-        let path = dir.to_owned();
-        let import =
-            Arc::new(spawn_blocking(move || Import::scan_scope(&path, &exclude, scope, Default::default())).await??);
         let mut link = Link::new(client);
         loop {
             match send(link.stub().await?, atespace.clone(), &import, &bar).await {
-                Ok(exchange) => return anyhow::Ok((import, exchange)),
+                Ok(exchange) => return Ok(exchange),
                 Err(error) => link.recover(error.downcast::<Status>()?).await?,
             }
         }
     };
-    let message = format!("Copying {}", text::line(&dir.to_string_lossy()));
-    let (import, exchange) = progress::when_slow(&bar, SLOW, message, work)
+    let _open = copying(path, &bar, work).await?;
+    Ok(Upload { snapshot: import.root().to_string(), withheld: import.withheld().into(), _open })
+}
+
+async fn copying<T>(path: &Path, bar: &ProgressBar, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let message = format!("Copying {}", text::line(&path.to_string_lossy()));
+    progress::when_slow(bar, SLOW, message, work)
         .await
-        .with_context(|| format!("cannot copy {} into the sandbox", dir.display()))?;
-    let upload = Upload { snapshot: import.root().to_string(), _open: Some(exchange) };
-    Ok((import, upload))
+        .with_context(|| format!("cannot copy {} into the sandbox", path.display()))
 }
 
 async fn send(mut stub: Stub, atespace: String, import: &Arc<Import>, bar: &ProgressBar) -> Result<Exchange> {

@@ -130,9 +130,19 @@ pub(crate) fn snapshot_events(state: &State, snapshot: &Result<Files>) -> Vec<Ev
 impl Run {
     /// Logs the sandbox's files if they have changed, or that they cannot be saved. The caller holds `workspace`.
     pub(crate) async fn save_files(self: &Arc<Self>, sandbox: &RunSandbox) -> Result<()> {
+        self.save_files_with(sandbox, None).await
+    }
+
+    /// If the files are saved, `about_them` is logged in the same commit.
+    pub(crate) async fn save_files_with(
+        self: &Arc<Self>,
+        sandbox: &RunSandbox,
+        about_them: Option<Event>,
+    ) -> Result<()> {
         let _saving = sandbox.saving.lock().await;
         let snapshot = sandbox.snapshot(self).await;
-        self.decide(|state| Ok(snapshot_events(state, &snapshot))).await?;
+        let about_them = about_them.filter(|_| snapshot.is_ok());
+        self.decide(|state| Ok(snapshot_events(state, &snapshot).into_iter().chain(about_them).collect())).await?;
         snapshot.map(drop)
     }
 

@@ -31,7 +31,7 @@ struct Repository {
 
 impl Ignored {
     /// These rules and those of the folder `at`.
-    pub(super) fn within(&self, space: &Space, at: &Path, [old, new]: &[Folder; 2]) -> Result<Self> {
+    pub(super) fn within(&self, space: &Space, at: &Path, [old, new]: [&Folder; 2]) -> Result<Self> {
         let mut rules = self.clone();
         let sides: Vec<_> = [old, new].iter().filter_map(|side| side.get(OsStr::new(GIT)).cloned()).collect();
         if !sides.is_empty() {

@@ -1,21 +1,31 @@
 //! What differs between two snapshots, as git would see it: files and links, without `.git` and what is ignored.
 
+mod compare;
+mod databases;
+mod edits;
 mod ignored;
+mod journal;
 mod merge;
 mod patch;
+mod references;
 mod repository;
+mod target;
 mod wire;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use ax_core::id::{ObjectId, SnapshotId};
+use serde::{Deserialize, Serialize};
 
-use self::ignored::Ignored;
+pub use self::compare::Comparison;
+pub use self::edits::UserEdits;
+pub use self::journal::Journal;
 use self::merge::Emit;
-pub use self::merge::{Merged, Merger, OnConflict};
+pub use self::merge::{Destination, Merged, Merger, is_conflict_file};
 pub use self::patch::LARGEST_IN_PATCH;
+pub use self::references::{GitRef, GitUpdate};
 pub use self::wire::Fate;
 use crate::content::{self, Content};
 use crate::error::Result;
@@ -28,15 +38,16 @@ use crate::{Batch, Space};
 const LARGEST_MERGED: u64 = 4 << 20;
 
 /// What one side has at a path. Equal versions have equal contents.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Version {
     File { executable: bool, size: u64, digest: ObjectId },
-    Link(PathBuf),
+    Link(#[serde(with = "any_path")] PathBuf),
 }
 
 /// A path and its two versions, of which one may be missing.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Change {
+    #[serde(with = "any_path")]
     pub path: PathBuf,
     pub old: Option<Version>,
     pub new: Option<Version>,
@@ -48,6 +59,32 @@ pub struct StoredChange {
     pub path: PathBuf,
     old: Option<Entry>,
     new: Option<Entry>,
+    /// These are passed on to a [`Merger`], and `ax.v1` describes them.
+    withheld_modes: Vec<u32>,
+    reverts_edit: bool,
+    database: Vec<Change>,
+}
+
+/// Serializes a path that may not be UTF-8.
+mod any_path {
+    use std::ffi::OsString;
+    use std::path::{Path, PathBuf};
+
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    pub(super) fn serialize<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
+        path.as_os_str().serialize(serializer)
+    }
+
+    pub(super) fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<PathBuf, D::Error> {
+        OsString::deserialize(deserializer).map(PathBuf::from)
+    }
+}
+
+impl Change {
+    fn reversed(self) -> Self {
+        Self { path: self.path, old: self.new, new: self.old }
+    }
 }
 
 impl Version {
@@ -69,6 +106,32 @@ impl Version {
 }
 
 impl StoredChange {
+    fn new(path: PathBuf, old: Option<Entry>, new: Option<Entry>) -> Self {
+        Self { path, old, new, withheld_modes: Vec::new(), reverts_edit: false, database: Vec::new() }
+    }
+
+    /// Whether git would see a change.
+    pub fn alters_contents(&self) -> bool {
+        Version::of(self.old.as_ref()) != Version::of(self.new.as_ref())
+    }
+
+    fn narrows_permissions(&self) -> bool {
+        self.withheld_modes.last().is_some_and(|bits| *bits != 0)
+    }
+
+    pub fn is_in_database(&self) -> bool {
+        !self.database.is_empty()
+    }
+
+    fn is_side_file(&self) -> bool {
+        self.database.first().is_some_and(|main| main.path != self.path)
+    }
+
+    /// Whether it is at or below `path`. A database's side files count as that database.
+    pub fn is_within(&self, path: &Path) -> bool {
+        self.path.starts_with(path) || self.database.iter().any(|part| part.path == path)
+    }
+
     pub fn change(&self) -> Change {
         Change { path: self.path.clone(), old: Version::of(self.old.as_ref()), new: Version::of(self.new.as_ref()) }
     }
@@ -100,39 +163,11 @@ fn is_git(name: &OsStr) -> bool {
 }
 
 impl Space {
-    /// In the order of their paths. Folders that are the same on both sides are not read.
-    pub fn changes(&self, old: SnapshotId, new: SnapshotId) -> Result<Vec<StoredChange>> {
-        let mut found = Vec::new();
-        if old != new {
-            let sides = [folder::load_root(self, old)?, folder::load_root(self, new)?];
-            self.compare(Path::new(""), &sides, &Ignored::default(), &mut found)?;
-        }
-        Ok(found)
-    }
-
-    fn compare(&self, at: &Path, sides: &[Folder; 2], above: &Ignored, found: &mut Vec<StoredChange>) -> Result<()> {
-        let ignored = above.within(self, at, sides)?;
-        for name in sides.iter().flat_map(Folder::keys).collect::<BTreeSet<_>>() {
-            let [old, new] = sides.each_ref().map(|side| side.get(name));
-            if old == new || is_git(name) {
-                continue;
-            }
-            let path = at.join(name);
-            if old.and_then(Entry::folder) != new.and_then(Entry::folder)
-                && let Some(below) = ignored.enter(self, &path)?
-            {
-                self.compare(&path, &[folder::load_below(self, old)?, folder::load_below(self, new)?], &below, found)?;
-            }
-            if Version::of(old) != Version::of(new) && ignored.keeps_file(self, &path)? {
-                let [old, new] = [old, new].map(|entry| entry.filter(|entry| entry.folder().is_none()).cloned());
-                found.push(StoredChange { path, old, new });
-            }
-        }
-        Ok(())
-    }
-
     /// Stores `base` with the new side of each of `changes`.
     pub fn with_changes(&self, base: SnapshotId, changes: &[StoredChange]) -> Result<SnapshotId> {
+        if changes.is_empty() {
+            return Ok(base);
+        }
         let mut batch = self.batch();
         let edits = changes.iter().map(|change| (change.path.as_path(), change.new.as_ref())).collect();
         let root = self.edit(&mut batch, folder::load_root(self, base)?, edits)?;
@@ -145,7 +180,7 @@ impl Space {
         let (path, mut entries) = (PathBuf::from_iter(folder::names_in(to)?), folder::load_root(self, copy)?);
         let new = entries.pop_first().filter(|_| entries.is_empty() && path.file_name().is_some());
         let (_, new) = new.ok_or_else(|| crate::Error::Invalid("a copy is one file or folder, with a name".into()))?;
-        self.with_changes(base, &[StoredChange { path, old: None, new: Some(new) }])
+        self.with_changes(base, &[StoredChange::new(path, None, Some(new))])
     }
 
     fn edit(&self, batch: &mut Batch, mut folder: Folder, edits: Vec<(&Path, Option<&Entry>)>) -> Result<FolderRef> {
@@ -177,6 +212,20 @@ impl Space {
     /// The names at the top of a snapshot.
     pub fn names(&self, id: SnapshotId) -> Result<Vec<PathBuf>> {
         Ok(folder::load_root(self, id)?.into_keys().map(PathBuf::from).collect())
+    }
+
+    /// Whether a snapshot has a file, a link or a folder at `path`.
+    pub fn has(&self, id: SnapshotId, path: &Path) -> Result<bool> {
+        Ok(path.as_os_str().is_empty() || self.entry(id, path)?.is_some())
+    }
+
+    fn entry(&self, id: SnapshotId, path: &Path) -> Result<Option<Entry>> {
+        let mut names = path.iter();
+        let mut entry = folder::load_root(self, id)?.remove(names.next().unwrap_or_default());
+        for name in names {
+            entry = folder::load_below(self, entry.as_ref())?.remove(name);
+        }
+        Ok(entry)
     }
 
     /// The caller has checked the size.

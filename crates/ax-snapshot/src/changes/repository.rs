@@ -8,48 +8,19 @@ use ax_core::id::SnapshotId;
 
 use super::StoredChange;
 use crate::error::Result;
-use crate::folder::{self, Entry};
+use crate::folder::Entry;
 use crate::{Space, empty};
 
-const LARGEST_REFS: u64 = 64 << 20;
 const LONGEST_PATH: usize = 4096;
 
 impl Space {
-    /// The commit that is checked out at the top of a snapshot, in hex.
-    pub fn git_head(&self, id: SnapshotId) -> Result<Option<String>> {
-        let text = |path: &str| -> Result<String> {
-            let bytes = self.small_entry(self.entry(id, &Path::new(".git").join(path))?.as_ref(), LARGEST_REFS)?;
-            Ok(String::from_utf8_lossy(&bytes.unwrap_or_default()).trim().into())
+    /// The files in `folder` that `new` has and `old` has not, as additions relative to that folder.
+    pub fn new_files(&self, folder: &Path, old: SnapshotId, new: SnapshotId) -> Result<Vec<StoredChange>> {
+        let below = |id| -> Result<SnapshotId> {
+            Ok(self.entry(id, folder)?.as_ref().and_then(Entry::folder).map_or_else(empty, |folder| folder.id))
         };
-        let mut head = text("HEAD")?;
-        if let Some(name) = head.strip_prefix("ref: ").map(str::to_owned) {
-            head = text(&name)?;
-            if head.is_empty() {
-                let packed = text("packed-refs")?;
-                let found = packed.lines().filter_map(|line| line.split_once(' ')).find(|(_, own)| *own == name);
-                head = found.map(|(commit, _)| commit.into()).unwrap_or_default();
-            }
-        }
-        Ok(Some(head).filter(|head| matches!(head.len(), 40 | 64) && head.bytes().all(|byte| byte.is_ascii_hexdigit())))
-    }
-
-    /// The files in `.git/objects` that `new` has and `old` has not, as additions relative to that folder.
-    pub fn git_objects(&self, old: SnapshotId, new: SnapshotId) -> Result<Vec<StoredChange>> {
-        let objects = |id| -> Result<SnapshotId> {
-            let entry = self.entry(id, Path::new(".git/objects"))?;
-            Ok(entry.as_ref().and_then(Entry::folder).map_or_else(empty, |folder| folder.id))
-        };
-        let changes = self.changes(objects(old)?, objects(new)?)?.into_iter();
-        Ok(changes.filter(|change| !change.is_deletion()).map(|change| StoredChange { old: None, ..change }).collect())
-    }
-
-    fn entry(&self, id: SnapshotId, path: &Path) -> Result<Option<Entry>> {
-        let mut names = path.iter();
-        let mut entry = folder::load_root(self, id)?.remove(names.next().unwrap_or_default());
-        for name in names.take(LONGEST_PATH) {
-            entry = folder::load_below(self, entry.as_ref())?.remove(name);
-        }
-        Ok(entry)
+        let added = self.changes(below(old)?, below(new)?)?.into_iter().filter(|change| change.old.is_none());
+        Ok(added.map(|change| StoredChange::new(change.path, None, change.new)).collect())
     }
 }
 

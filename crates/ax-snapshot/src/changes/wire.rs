@@ -8,7 +8,9 @@ use ax_api::v1::pull_response::{Data, File, Item};
 use ax_api::v1::{FileChange, FileVersion};
 use ax_core::id::{ObjectId, ParseError};
 
-use super::{Change, Merged, Merger, StoredChange, Version, contents};
+use super::databases::Verdicts;
+use super::merge::{Emit, Incoming};
+use super::{Change, GitRef, Merged, Merger, StoredChange, Version, contents};
 use crate::{Error, Space, content};
 
 impl From<Change> for FileChange {
@@ -41,6 +43,12 @@ impl TryFrom<FileChange> for Change {
     }
 }
 
+impl From<GitRef> for ax_api::v1::GitRef {
+    fn from(GitRef { repository, name, id }: GitRef) -> Self {
+        Self { repository: repository.into_os_string().into_vec(), name, id }
+    }
+}
+
 /// A change, and what became of it.
 pub type Fate = (Change, Result<Merged, Error>);
 
@@ -48,12 +56,14 @@ impl Space {
     /// Passes on all that [`Merger::merge_all`] needs. Deletions come first, since they make room.
     pub fn send(&self, mut changes: Vec<StoredChange>, send: impl Fn(Item) -> io::Result<()>) -> Result<(), Error> {
         let send = |item| send(item).map_err(Error::Visit);
-        changes.sort_by_key(|change| !change.is_deletion());
+        changes.sort_by_key(|change| !change.is_deletion() || change.is_in_database());
         changes.iter().try_for_each(|stored| {
             send(Item::File(File {
                 change: Some(stored.change().into()),
                 base: stored.base(self)?,
-                ..File::default()
+                withheld_modes: stored.withheld_modes.clone(),
+                reverts_edit: stored.reverts_edit,
+                database: stored.database.iter().cloned().map(Into::into).collect(),
             }))?;
             contents(stored.new.as_ref()).map_or(Ok(()), |new| {
                 content::load(self, new, |offset, bytes| send(Item::Data(Data { offset, bytes })))
@@ -64,25 +74,34 @@ impl Space {
 
 impl Merger {
     /// Merges those of the changes that are `wanted`. If `receive` fails, the file that was cut off stays as it was.
-    pub fn merge_all<E: From<ParseError>>(
+    pub fn merge_all<E: From<ParseError> + From<Error>>(
         &self,
         mut receive: impl FnMut() -> Result<Option<Item>, E>,
-        wanted: fn(&Change) -> bool,
+        mut wanted: impl FnMut(&Change) -> Result<bool, E>,
     ) -> Result<Vec<Fate>, E> {
         // What ended a file's data.
-        let (mut ahead, mut fates) = (None, Vec::new());
+        let (mut ahead, mut fates, mut verdicts) = (None, Vec::new(), Verdicts::default());
         while let Some(item) = ahead.take().unwrap_or_else(&mut receive)? {
             let Item::File(file) = item else { continue };
             let change = Change::try_from(file.change.unwrap_or_default())?;
-            if !wanted(&change) {
+            if !wanted(&change)? {
                 continue;
             }
-            let fate = self.merge(&change, &file.base, |emit| {
+            let incoming = Incoming {
+                change: change.clone(),
+                base: Some(file.base),
+                withheld_modes: file.withheld_modes,
+                attributes: None,
+                reverts_edit: file.reverts_edit,
+                database: file.database.into_iter().map(Change::try_from).collect::<Result<_, _>>()?,
+            };
+            let data = |emit: Emit<'_>| {
                 while let Ok(Some(Item::Data(data))) = ahead.insert(receive()) {
                     emit(data.offset, &data.bytes)?;
                 }
                 if matches!(ahead, Some(Err(_))) { Err(Error::Changed(change.path.clone())) } else { Ok(()) }
-            });
+            };
+            let fate = self.journaled(&change.path, || self.merge_one(incoming, &mut verdicts, data))?;
             fates.push((change, fate));
         }
         Ok(fates)

@@ -1,24 +1,33 @@
 //! Reads a comparison from the server.
 
 use std::io::{self, IsTerminal};
+use std::path::Path;
 
 use anyhow::{Result, ensure};
 use ax_api::v1::DiffRequest;
 use ax_snapshot::{Change, LARGEST_IN_PATCH};
 
+use super::withheld::{self, RuleFiles};
 use super::{listed, path_of};
 use crate::client::Client;
 use crate::output;
 use crate::view::text;
 
-/// Passes the patch to `write`, piece by piece. It fails at the end if a file was too large to be in it.
+/// Passes the patch to `write`, piece by piece. It fails at the end if a file was too large to be in it. `applied_in` is
+/// the folder in which the patch may be applied, whose ignore rules it must not weaken.
 pub(crate) async fn patch(
     client: &Client,
     request: DiffRequest,
+    applied_in: Option<&Path>,
     mut write: impl FnMut(&[u8]) -> Result<()>,
 ) -> Result<()> {
     let (mut pieces, mut left_out) = (client.call(async |ax| ax.diff(request.clone()).await).await?, Vec::new());
+    let rule_files = RuleFiles::load()?;
     while let Some(piece) = pieces.message().await? {
+        let path = applied_in.zip(piece.change.as_ref()).map(|(folder, change)| folder.join(path_of(&change.path)));
+        if let Some(path) = path.filter(|path| rule_files.contains(path)) {
+            withheld::guard(&path)?;
+        }
         write(&piece.patch)?;
         left_out.extend(piece.change.filter(|_| piece.too_large).map(|change| change.path));
     }
@@ -41,7 +50,8 @@ pub(crate) async fn print(client: &Client, request: DiffRequest) -> Result<()> {
             output::stdout(bytes)
         }
     };
-    patch(client, request, write).await
+    let here = std::env::current_dir().ok().filter(|_| !for_terminal);
+    patch(client, request, here.as_deref(), write).await
 }
 
 fn coloured(patch: &str) -> String {

@@ -2,15 +2,22 @@
 
 mod commits;
 pub(crate) mod diff;
+mod guarded;
+mod ledger;
 pub(crate) mod pull;
 pub(crate) mod push;
+pub(crate) mod stat;
+mod state;
+pub(crate) mod withheld;
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use ax_api::v1::DiffRequest;
 
+use self::ledger::Ledger;
 use crate::view::text;
 
 /// How many paths a sentence names.
@@ -31,6 +38,16 @@ impl Folder {
         ensure!(path.is_dir(), "{} is not a folder", path.display());
         Ok(Self { key: ax_core::folders::key(rustix::system::uname().nodename().to_bytes(), &path), path })
     }
+
+    /// A request for the changes that a pull would bring here. The caller names the run.
+    pub(crate) async fn unpulled(&self) -> Result<DiffRequest> {
+        let receipts = Ledger::open(self).await?.receipts()?;
+        Ok(DiffRequest { folder: self.key.clone(), receipts, ..DiffRequest::default() })
+    }
+}
+
+pub(crate) fn bytes_of(path: &Path) -> Vec<u8> {
+    path.as_os_str().as_bytes().into()
 }
 
 fn path_of(bytes: &[u8]) -> &Path {

@@ -15,7 +15,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use crate::client::{CONCURRENT_CALLS, Client};
 use crate::exit::{self, Code, usage};
 use crate::output::{self, note};
-use crate::upload::{self, Upload};
+use crate::upload::{Consent, Upload, upload};
 use crate::view::text;
 
 #[derive(clap::Args)]
@@ -103,7 +103,7 @@ async fn upload_local(client: &Client, manifest: &mut Manifest, dry_run: bool) -
         local.snapshot = Some(import.with_context(|| format!("cannot copy {}", local.path.display()))?.root());
         return Ok(None);
     }
-    let upload = upload::upload_to(client, manifest.metadata.atespace.to_string(), &local.path).await?;
+    let upload = upload(client, manifest.metadata.atespace.to_string(), &local.path, false, Consent::ANY_SIZE).await?;
     local.snapshot = Some(upload.snapshot.parse()?);
     Ok(Some(upload))
 }
@@ -111,8 +111,8 @@ async fn upload_local(client: &Client, manifest: &mut Manifest, dry_run: bool) -
 async fn upload_copies(client: &Client, manifest: &mut Manifest) -> Result<Vec<Upload>> {
     let (Body::Task(task), mut uploads) = (&mut manifest.body, Vec::new()) else { return Ok(Vec::new()) };
     for copy in task.profile.copies.iter_mut().filter(|copy| copy.text.is_none()) {
-        let scope = ax_snapshot::Scope { whole: true, most: None };
-        let upload = upload::upload_scope(client, manifest.metadata.atespace.to_string(), &copy.path, scope).await?;
+        let upload =
+            upload(client, manifest.metadata.atespace.to_string(), &copy.path, true, Consent::ANY_SIZE).await?;
         copy.snapshot = Some(upload.snapshot.parse()?);
         uploads.push(upload);
     }

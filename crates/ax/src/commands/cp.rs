@@ -11,6 +11,7 @@ use ax_api::v1::write_files_request::{Request, Target};
 use ax_api::v1::{ReadFilesRequest, WriteFilesRequest};
 use ax_snapshot::{Extractor, Item};
 
+use crate::changes::withheld::{self, RuleFiles};
 use crate::client::{CONCURRENT_CALLS, Client, Document, send_all};
 use crate::each::{Each, for_each};
 use crate::exit::{self, Code, usage};
@@ -127,11 +128,23 @@ async fn copy_out(client: &Client, request: ReadFilesRequest, name: &OsStr, dest
         }
         _ => (destination, name),
     };
-    let folder = File::open(folder).with_context(|| format!("cannot write in {}", folder.display()))?;
+    let cannot = || format!("cannot write in {}", folder.display());
+    let (top, rule_files) = (folder.canonicalize().with_context(cannot)?.join(name), RuleFiles::load()?);
+    // The user's own ignore rules stay in force when an agent's are copied over them.
+    let guarded = |item: Item| {
+        if let Item::File { path, .. } | Item::Link { path, .. } = &item
+            && let path = top.join(path).components().collect::<PathBuf>()
+            && rule_files.contains(&path)
+        {
+            withheld::guard(&path)?;
+        }
+        anyhow::Ok(item)
+    };
+    let folder = File::open(folder).with_context(cannot)?;
     let mut extractor = Extractor::new(folder.into(), name, None);
-    extractor.push(first)?;
+    extractor.push(guarded(first)?)?;
     while let Some(item) = items.message().await? {
-        extractor.push(item.try_into()?)?;
+        extractor.push(guarded(item.try_into()?)?)?;
     }
     Ok(extractor.finish()?)
 }

@@ -1,21 +1,16 @@
-//! Sends the files that the sandbox flags name, and asks first where that may be far more than was meant.
+//! Sends the files that the sandbox flags name.
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use ax_core::egress::HOST_LOOPBACK;
 use ax_core::spec::{HOME, HostCopy, Profile};
-use ax_snapshot::{Bounds, Scope};
 
 use super::SandboxFlags;
-use crate::changes::{Folder, shown};
+use crate::changes::Folder;
 use crate::client::Client;
-use crate::exit::usage;
 use crate::output::note;
-use crate::terminal::Prompt;
-use crate::upload::{Upload, upload_scope};
-
-const HUGE: Bounds = Bounds { files: 200_000, bytes: 2 << 30 };
+use crate::upload::{Upload, upload};
 
 /// What a new run is made from. The server keeps its files at least until this is dropped.
 #[derive(Default)]
@@ -36,47 +31,16 @@ impl SandboxFlags {
             note!("Warning: inside the sandbox, {rule} is its own. The host's loopback is {HOST_LOOPBACK} there.");
         }
         if let Some(dir) = dir {
-            let upload = self.upload(client, dir, Scope::default()).await?;
+            let upload = upload(client, client.atespace(), dir, false, self.consent).await?;
             (sent.snapshot, sent.folder) = (upload.snapshot.clone(), Folder::open(dir)?.key);
             sent.uploads.push(upload);
         }
         for copy in &mut sent.profile.copies {
-            let upload = self.upload(client, &copy.path, Scope { whole: true, ..Scope::default() }).await?;
+            let upload = upload(client, client.atespace(), &copy.path, true, self.consent).await?;
             copy.snapshot = Some(upload.snapshot.parse()?);
             sent.uploads.push(upload);
         }
         Ok(sent)
-    }
-
-    async fn upload(&self, client: &Client, path: &Path, scope: Scope) -> Result<Upload> {
-        let upload = async |most| upload_scope(client, client.atespace(), path, Scope { most, ..scope }).await;
-        let (real, home) = (path.canonicalize()?, std::env::home_dir().and_then(|home| home.canonicalize().ok()));
-        if self.confirm_copy {
-            return upload(None).await;
-        } else if real.parent().is_none() || home.is_some_and(|home| home.starts_with(&real)) {
-            confirm(path, "which holds your home folder, with its keys and logins").await?;
-        } else {
-            match upload(Some(HUGE)).await {
-                Err(error) if matches!(error.downcast_ref(), Some(ax_snapshot::Error::OutOfBounds)) => {}
-                other => return other,
-            }
-            confirm(path, &format!("which is over {} GiB or {} files", HUGE.bytes >> 30, HUGE.files)).await?;
-        }
-        upload(None).await
-    }
-}
-
-async fn confirm(path: &Path, which: &str) -> Result<()> {
-    let what = format!("the sandbox would get a copy of all of {}, {which}", shown(path));
-    let Some(mut prompt) = Prompt::open() else {
-        return Err(usage(format!(
-            "{what}: name a smaller folder, leave things out in .axignore, or add --confirm-copy if that is meant"
-        )));
-    };
-    prompt.forget_typing()?;
-    match prompt.ask(&format!("Careful: {what}.\nCopy it? [y/n] ")).await? {
-        Some(answer) if matches!(answer.to_ascii_lowercase().as_str(), "y" | "yes") => Ok(()),
-        _ => bail!("nothing was copied; name a smaller folder, or leave things out in .axignore"),
     }
 }
 

@@ -4,13 +4,14 @@ import json
 import os
 import re
 import subprocess
+import warnings
 import weakref
 
 from . import _cli, _proto
 from ._access import Access
 from .errors import Error, Invalid, Unavailable
-from .results import Snapshot
 from .options import Path
+from .results import Snapshot
 
 _KEYS = ("GOOGLE_API_KEY", "GEMINI_API_KEY", "ANTHROPIC_API_KEY", "OPENAI_API_KEY")
 _BASE_URLS = ("GOOGLE_GEMINI_BASE_URL", "ANTHROPIC_BASE_URL", "OPENAI_BASE_URL")
@@ -66,15 +67,20 @@ class Server:
         """What a command of the CLI prints."""
         return _cli.output(self._spawn(*arguments), stdin)
 
-    def upload(self, folder: Path) -> tuple[Snapshot, subprocess.Popen[bytes]]:
+    def upload(self, folder: Path, *flags: str) -> tuple[Snapshot, subprocess.Popen[bytes]]:
         """A snapshot, and the process that keeps it from being collected until its input is closed."""
         if not os.path.isdir(folder):
             raise Invalid(f"dir: {os.fspath(folder)} is not a folder")
-        process = self._spawn("upload", os.path.abspath(folder))
+        process = self._spawn("upload", os.path.abspath(folder), *flags)
         assert process.stdout
         if snapshot := process.stdout.readline().decode().strip():
-            return Snapshot(snapshot, process.stdout.readline().decode().strip()), process
-        raise _cli.failure(process.communicate()[1])
+            key, withheld = (process.stdout.readline().decode().strip() for _ in range(2))
+            if withheld:
+                advice = "client.upload(folder, send_withheld=True) sends them"
+                warnings.warn(f"still left out, though the ignore rules changed: {withheld}; {advice}", stacklevel=2)
+            return Snapshot(snapshot, key), process
+        errors = process.communicate()[1]
+        raise _cli.failure(errors.replace(b"add --confirm-copy", b"use client.upload(folder, confirm_copy=True)"))
 
     def _spawn(self, *arguments: str) -> subprocess.Popen[bytes]:
         flags = {"--server": self.address, "--config": self._config, "--atespace": self.atespace}

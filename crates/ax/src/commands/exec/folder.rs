@@ -12,6 +12,7 @@ use crate::changes::{Folder, diff, listed, push, shown};
 use crate::client::Client;
 use crate::exit::{self, usage};
 use crate::output::note;
+use crate::upload::Consent;
 
 /// A conversation that goes on from an earlier command has a folder only if it knows the current or the `named` one.
 pub(super) async fn find(client: &Client, opening: &Opening, named: Option<&Path>) -> Result<Option<Folder>> {
@@ -30,9 +31,9 @@ pub(super) async fn find(client: &Client, opening: &Opening, named: Option<&Path
 }
 
 /// Only reports a failure, so that what the user has typed is not lost to a folder that cannot be read.
-pub(super) async fn send_edits(client: &Client, run: &Ref, folder: Option<&Folder>) {
+pub(super) async fn send_edits(client: &Client, run: &Ref, folder: Option<&Folder>, consent: Consent) {
     if let Some(folder) = folder
-        && let Err(error) = push::push(client, run, folder).await
+        && let Err(error) = push::push(client, run, folder, consent).await
     {
         note!("Your own changes were not sent: {}", exit::explain(&error));
     }
@@ -43,7 +44,7 @@ impl Dialogue<'_> {
     pub(super) async fn obey(&self, input: &str) -> bool {
         let done = match input {
             "/diff" | "/pull" if self.opening.to_create.is_some() => Err(usage("the agent has not had a turn yet")),
-            "/diff" => diff::print(self.client, self.unpulled()).await,
+            "/diff" => self.show_unpulled().await,
             "/pull" => self.pull().await,
             _ => return false,
         };
@@ -51,14 +52,21 @@ impl Dialogue<'_> {
         true
     }
 
-    fn unpulled(&self) -> DiffRequest {
-        let folder = self.folder.as_ref().map(|folder| folder.key.clone()).unwrap_or_default();
-        DiffRequest { run: Some(self.opening.conversation.clone()), folder, ..Default::default() }
+    async fn unpulled(&self) -> Result<DiffRequest> {
+        let request = match &self.folder {
+            Some(folder) => folder.unpulled().await?,
+            None => DiffRequest::default(),
+        };
+        Ok(DiffRequest { run: Some(self.opening.conversation.clone()), ..request })
+    }
+
+    async fn show_unpulled(&self) -> Result<()> {
+        diff::print(self.client, self.unpulled().await?).await
     }
 
     async fn pull(&self) -> Result<()> {
         let folder = self.folder.as_ref().context("this chat has no folder of yours; name one with `ax pull --dir`")?;
-        Pull { run: &self.opening.conversation, folder, workspace: "", named: true }
+        Pull { run: &self.opening.conversation, folder, workspace: "", named: true, paths: &[] }
             .perform(self.client)
             .await
             .map(drop)
@@ -76,7 +84,7 @@ impl Dialogue<'_> {
     pub(super) async fn offer_pull(&mut self) -> Result<()> {
         let Some(folder) = &self.folder else { return Ok(()) };
         let question = format!("Pull into {}? [y/n/d] ", shown(&folder.path));
-        let changes = diff::list(self.client, self.unpulled()).await?;
+        let changes = diff::list(self.client, self.unpulled().await?).await?;
         if changes.is_empty() {
             return Ok(());
         }
@@ -93,7 +101,7 @@ impl Dialogue<'_> {
             };
             match answer.map(|answer| answer.to_ascii_lowercase()).as_deref() {
                 Some("y" | "yes") => return self.pull().await,
-                Some("d" | "diff") => diff::print(self.client, self.unpulled()).await?,
+                Some("d" | "diff") => self.show_unpulled().await?,
                 None | Some("n" | "no") => break,
                 Some(_) => {
                     note!("Type y to merge the changes into your files, n to leave that for later, or d to see them.")

@@ -187,7 +187,7 @@ impl<'a> Dialogue<'a> {
             if let Some(new) = &new {
                 return args.sandbox.send(client, new.dir.as_deref()).await;
             }
-            folder::send_edits(client, &self.opening.conversation, self.folder.as_ref()).await;
+            folder::send_edits(client, &self.opening.conversation, self.folder.as_ref(), args.sandbox.consent).await;
             Ok(Sent::default())
         };
         let files = tokio::select! {

@@ -17,6 +17,7 @@ use crate::changes::{Folder, diff, push};
 use crate::client::{Client, Document, random_id};
 use crate::profile::SandboxFlags;
 use crate::reference::Reference;
+use crate::upload::Consent;
 
 const LARGEST_TEXT: usize = 16 << 20;
 const LONGEST_STEP_NAME: usize = 200;
@@ -137,10 +138,14 @@ impl<'a> Sandboxes<'a> {
         client.get(&sandbox.run).await?;
         // A fork is meant to be without what came later.
         if let Some(folder) = self.folder.as_ref().filter(|_| sandbox.run.name == self.prefix) {
-            let conflicts = push::push_quietly(client, &sandbox.run, folder).await?.conflicts;
-            if !conflicts.is_empty() {
-                let names = push::names(&conflicts);
+            // A flag that was set once, in the assistant's settings, is no consent to what an agent changes later.
+            let (pushed, withheld) = push::push_quietly(client, &sandbox.run, folder, Consent::default()).await?;
+            if !pushed.conflicts.is_empty() {
+                let names = push::names(&pushed.conflicts);
                 notes = format!(" The user's edits of {names} conflict with the sandbox's, and were left out.");
+            }
+            if !withheld.is_empty() {
+                notes += " Files that were ignored before are still left out, though the ignore rules have changed.";
             }
         }
         sandbox.is_in_turn.set(true);
@@ -197,14 +202,17 @@ impl<'a> Sandboxes<'a> {
     }
 
     async fn diff(&self, sandbox: &Sandbox, against: Option<String>) -> Result<String> {
-        let mut request = DiffRequest { run: Some(sandbox.run.clone()), ..DiffRequest::default() };
-        match against {
-            Some(other) => request.from = Some(self.find(&other).await?.run.clone()),
+        let request = match (against, &self.folder) {
+            (Some(other), _) => {
+                DiffRequest { from: Some(self.find(&other).await?.run.clone()), ..DiffRequest::default() }
+            }
             // Without the edits that came from the folder.
-            None => request.folder = self.folder.as_ref().map(|folder| folder.key.clone()).unwrap_or_default(),
-        }
+            (None, Some(folder)) => folder.unpulled().await?,
+            (None, None) => DiffRequest::default(),
+        };
+        let request = DiffRequest { run: Some(sandbox.run.clone()), ..request };
         let mut patch = Vec::new();
-        diff::patch(self.client, request, |piece| {
+        diff::patch(self.client, request, self.folder.as_ref().map(|folder| folder.path.as_path()), |piece| {
             patch.extend_from_slice(piece);
             ensure!(
                 patch.len() <= LARGEST_TEXT,

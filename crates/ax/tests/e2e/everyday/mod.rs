@@ -5,10 +5,13 @@ mod coding_agents;
 mod compaction;
 mod diff;
 mod dir;
+mod exactly_once;
+mod harmless;
 mod live;
 mod own_tools;
 mod pull;
 mod repositories;
+mod withheld;
 
 use std::fs;
 use std::path::Path;

@@ -91,3 +91,28 @@ fn what_git_ignores_is_left_out_and_nothing_else() {
     }
     assert_eq!(rig.ax(&["run", "--dir", "sub", "--", "sh", "-c", &format!("{GIT}; ls")]), "");
 }
+
+#[test]
+fn commits_come_back_into_a_shallow_clone_and_a_reftable_repository() {
+    for script in [
+        "git -C origin commit -q --allow-empty -m second; git clone -q --depth 1 file://$PWD/origin work",
+        "git clone -q --ref-format=reftable origin work",
+    ] {
+        let rig = derived(script);
+        task(&rig, "t", COMMIT);
+        assert_eq!(rig.ax(&["pull", "t"]), "modified  f\nbranch    ax/t", "{script}");
+    }
+}
+
+#[test]
+fn the_agents_commits_hold_lfs_pointers_and_the_large_files_come_along() {
+    let rig = repository_with("git lfs install --local; git lfs track '*.bin'; seq 1000 | tee old.bin > kept.bin");
+    let script = "git status --short; rm kept.bin; git checkout -q .; wc -l < kept.bin
+        seq 2000 > old.bin; seq 3000 > new.bin; git add -A; git commit -qm second; seq 5 > new.bin";
+    task(&rig, "t", script);
+    assert_eq!(rig.ax(&["logs", "t"]), "1000");
+    assert_eq!(rig.ax(&["pull", "t"]), "added     new.bin\nmodified  old.bin\nbranch    ax/t");
+    assert_eq!(sh(&rig.work(), "git show ax/t:kept.bin ax/t:old.bin ax/t:new.bin | grep -c ^oid"), "3");
+    let check = "git reset -q --hard ax/t; git lfs fsck; git status --short; cat kept.bin old.bin new.bin | wc -l";
+    assert_eq!(sh(&rig.work(), check), "Git LFS fsck OK\n6000");
+}

@@ -160,9 +160,12 @@ class AsyncClient:
         return await self._list(AsyncConversation.KIND, selector)
 
     @asynccontextmanager
-    async def upload(self, folder: Path) -> AsyncIterator[Snapshot]:
-        """Sends a folder once, for several runs that are created within the block."""
-        async with self._connection.upload(folder) as snapshot:
+    async def upload(
+        self, folder: Path, *, confirm_copy: bool = False, send_withheld: bool = False
+    ) -> AsyncIterator[Snapshot]:
+        """Sends a folder once, for several runs that are created within the block. The options are `ax run`'s."""
+        flags = ["--confirm-copy"] * confirm_copy + ["--send-withheld"] * send_withheld
+        async with self._connection.upload(folder, *flags) as snapshot:
             yield snapshot
 
     @asynccontextmanager

@@ -95,12 +95,12 @@ class AsyncConnection:
         return self.server.credentials()
 
     @asynccontextmanager
-    async def upload(self, folder: Path | Snapshot | None) -> AsyncIterator[Snapshot]:
+    async def upload(self, folder: Path | Snapshot | None, *flags: str) -> AsyncIterator[Snapshot]:
         """Gives a snapshot, whose id is empty if there is no folder."""
         if folder is None or isinstance(folder, Snapshot):
             yield folder or Snapshot("")
             return
-        snapshot, keeper = await io.blocking(self.server.upload, folder)
+        snapshot, keeper = await io.blocking(self.server.upload, folder, *flags)
         try:
             yield snapshot
         finally:

@@ -161,9 +161,12 @@ class Client:
         return self._list(Conversation.KIND, selector)
 
     @contextmanager
-    def upload(self, folder: Path) -> Iterator[Snapshot]:
-        """Sends a folder once, for several runs that are created within the block."""
-        with self._connection.upload(folder) as snapshot:
+    def upload(
+        self, folder: Path, *, confirm_copy: bool = False, send_withheld: bool = False
+    ) -> Iterator[Snapshot]:
+        """Sends a folder once, for several runs that are created within the block. The options are `ax run`'s."""
+        flags = ["--confirm-copy"] * confirm_copy + ["--send-withheld"] * send_withheld
+        with self._connection.upload(folder, *flags) as snapshot:
             yield snapshot
 
     @contextmanager

@@ -96,12 +96,12 @@ class Connection:
         return self.server.credentials()
 
     @contextmanager
-    def upload(self, folder: Path | Snapshot | None) -> Iterator[Snapshot]:
+    def upload(self, folder: Path | Snapshot | None, *flags: str) -> Iterator[Snapshot]:
         """Gives a snapshot, whose id is empty if there is no folder."""
         if folder is None or isinstance(folder, Snapshot):
             yield folder or Snapshot("")
             return
-        snapshot, keeper = io.blocking(self.server.upload, folder)
+        snapshot, keeper = io.blocking(self.server.upload, folder, *flags)
         try:
             yield snapshot
         finally:
