@@ -1,60 +1,161 @@
-// A pending approval: exactly what would happen, and the buttons that decide it.
+// A pending approval: exactly what would happen, and the buttons that decide it. A card never changes its size by
+// itself, so that nothing below it moves under the pointer.
 
-import { call, stream, toRun } from './api.js';
-import { argumentBlocks } from './content.js';
-import { h, icon, own, update } from './dom.js';
+import { call, sleep, stream, toRun } from './api.js';
+import { argumentBlocks, requestBlocks } from './content.js';
+import { h, icon, update } from './dom.js';
 import { moment, oneLine } from './format.js';
 import { action, block, failure, toast } from './parts.js';
 import { runLink } from './route.js';
 
 /** How far back the log is read at first. */
 const RECENT = 200;
+/** How long the buttons are off after a card has appeared or moved. A click in that time was aimed at something else. */
+const SETTLING = 700;
+const LONGEST_NAME = 160;
 
-export function approval(run, signal, { named } = {}) {
-  const { id, requestedAt } = run.status.pendingApproval;
-  return own('article.card.question', `${run.ref.uid} ${id} ${requestedAt}`, async (card) => {
-    let asked;
-    try {
-      asked = await findQuestion(run, id, signal);
-    } catch (error) {
-      return update(card, failure(error));
-    }
-    const comment = h('input', { placeholder: 'A note for the agent, if you deny', 'aria-label': 'Note for the agent' });
-    // The id ties the answer to what is shown, whatever the run asks by then.
-    const decide = (approved, always) => async () => {
-      await call('Decide', { run: run.ref, id, approved, always, comment: approved ? '' : comment.value });
-      toast(approved ? 'Approved.' : 'Denied.');
-      card.inert = true;
-    };
-    const { question, tool, by } = asked;
-    const verb = tool ? ['wants to call ', h('code', oneLine(tool.name))] : question.asker === 'request' ? 'wants to send a request' : 'asks';
-    const who = named || by !== run.ref ? h('a', { href: runLink(by, { step: question.seq }) }, `${by.kind}/${oneLine(by.name)}`) : 'The agent';
-    const answer = h('input', { placeholder: 'Your answer', 'aria-label': 'Answer' });
-    const send = async () => {
-      if (!answer.value.trim()) return answer.focus();
-      await call('Decide', { run: run.ref, id, approved: true, comment: answer.value });
-      toast('Answered.');
-      card.inert = true;
-    };
-    const wantsInput = id.split('/').at(-1).startsWith('input:');
-    update(card,
-      h('header', icon('approval'), h('h2', who, ' ', verb), h('span.muted', named && `${by.atespace} · `, moment(requestedAt))),
-      tool ? argumentBlocks(tool, 'code whole') : block('', question.question, 'code whole'),
-      wantsInput ? h('.buttons', answer, action('button.primary', 'Answer', send)) : h('.buttons', comment,
-        action('button', 'Deny', decide(false)),
-        tool && by === run.ref && action('button', 'Always allow this tool', decide(true, true)),
-        action('button.primary', 'Approve', decide(true))));
-  });
+/** Tells one question from every other, even where an agent uses an id twice. */
+export function questionKey({ ref, status: { pendingApproval: pending } }) {
+  return pending && `${ref.uid} ${pending.id} ${pending.requestedAt}`;
 }
 
-/** The event that asks, the tool call that it is about, and the run that it is `by`, which may be a sub-agent. */
+export class ApprovalCard {
+  element = h('article.card.question');
+  /** Whether it can still be answered, and whether it was answered on this card. */
+  open = true;
+  answered = false;
+  #buttons = h('fieldset.buttons');
+  #outcome = h('p.outcome');
+  #client = h('p.client');
+  #timer;
+
+  /** `named` says that the card has to name its run. */
+  static async load(run, signal, { named } = {}) {
+    return new ApprovalCard(run, await findQuestion(run, run.status.pendingApproval.id, signal), named);
+  }
+
+  constructor(run, { question, tool, request, by }, named) {
+    const { id, requestedAt } = run.status.pendingApproval;
+    const name = `${by.kind}/${oneLine(by.name)}`;
+    const what = shortened(request ? `${request.method} ${request.url}` : (tool?.name === 'bash' && tool.arguments.command) || question.question);
+    const wantsInput = id.split('/').at(-1).startsWith('input:');
+    const words = h('input', wantsInput
+      ? { placeholder: 'Your answer', 'aria-label': 'Answer' }
+      : { placeholder: 'A note for the agent, if you deny', 'aria-label': 'Note for the agent' });
+    // The id and the time tie the answer to what is shown, whatever the run asks by then.
+    const decide = (done, answer) => async () => {
+      if (wantsInput && !words.value.trim()) return words.focus();
+      const comment = wantsInput || !answer.approved ? words.value : '';
+      await call('Decide', { run: run.ref, id, requestedAt, comment, ...answer });
+      this.answered = true;
+      this.close(done);
+      toast(`${done} for ${name}: ${what}`);
+    };
+    update(this.#buttons, words, wantsInput ? action('button.primary', 'Answer', decide('Answered', { approved: true })) : [
+      action('button', 'Deny', decide('Denied', { approved: false })),
+      tool && by === run.ref && action('button', 'Always allow this tool', decide('Always allowed', { approved: true, always: true })),
+      action('button.primary', 'Approve', decide('Approved', { approved: true })),
+    ]);
+
+    const isRequest = question.asker === 'request';
+    const verb = tool ? ['wants to call ', h('code', oneLine(tool.name))] : isRequest ? 'wants to send a request' : 'asks';
+    const who = named || by !== run.ref ? h('a', { href: runLink(by, { step: question.seq }) }, name) : 'The agent';
+    update(this.element,
+      h('header', icon('approval'), h('h2', who, ' ', verb), h('span.muted', named && `${by.atespace} · `, moment(requestedAt))),
+      tool ? argumentBlocks(tool, 'code whole exact') : request ? requestBlocks(request) : block('', question.question, 'code whole exact'),
+      isRequest && this.#client,
+      h('footer', this.#buttons, this.#outcome));
+    /** The run that asks, where that is a sub-agent which holds a request. */
+    this.subAgent = isRequest && by !== run.ref && by;
+    this.settle();
+  }
+
+  /** Switches the buttons off for a moment. */
+  settle() {
+    this.#buttons.disabled = true;
+    clearTimeout(this.#timer);
+    this.#timer = setTimeout(() => {
+      this.#buttons.disabled = !this.open;
+    }, SETTLING);
+  }
+
+  /** Says whether the client of a request still waits, according to the run that holds the request. */
+  show({ status: { pendingApproval: pending } }) {
+    if (!this.open || !pending) return;
+    this.#client.classList.toggle('gone', Boolean(pending.clientGone));
+    this.#client.textContent = pending.clientGone
+      ? 'Its client has gone. Your answer applies only if the same request comes again.'
+      : 'Its client is waiting.';
+  }
+
+  /** Puts `outcome` in the place of the buttons. */
+  close(outcome = 'Answered elsewhere, or withdrawn') {
+    this.open = false;
+    this.#buttons.disabled = true;
+    this.element.classList.add('closed');
+    this.#outcome.textContent = `${outcome}.`;
+  }
+}
+
+/** The one card on a run's page. `changed` asks for the page to be drawn again. */
+export class ApprovalSlot {
+  #element = h('.asking', { key: 'approval', 'data-own': true });
+  #key;
+  #card;
+
+  constructor(signal, changed) {
+    Object.assign(this, { signal, changed });
+    this.#element.addEventListener('pointerleave', changed);
+  }
+
+  /** Nothing while the run asks nothing. */
+  draw(run) {
+    const key = questionKey(run);
+    if (key !== this.#key) {
+      // Somebody who is about to answer a question must not find the next one in its place.
+      if (this.#card && !this.#card.answered && this.#element.matches(':hover')) {
+        this.#card.close();
+        return this.#element;
+      }
+      [this.#key, this.#card] = [key, null];
+      this.#element.replaceChildren();
+      if (key) this.#load(run, key);
+    }
+    if (!this.#card?.subAgent) this.#card?.show(run);
+    return key && this.#element;
+  }
+
+  async #load(run, key) {
+    const isCurrent = () => this.#key === key && !this.signal.aborted;
+    const load = async () => {
+      const card = this.#card ?? (await ApprovalCard.load(run, this.signal));
+      if (!isCurrent()) return;
+      if (card !== this.#card) this.#element.replaceChildren(card.element);
+      this.#card = card;
+      if (card.subAgent) card.show(toRun(await call('Get', card.subAgent, this.signal)));
+      this.changed();
+    };
+    do {
+      await load().catch((error) => isCurrent() && !this.#card && this.#element.replaceChildren(failure(error)));
+      await sleep(1000);
+    } while (isCurrent() && (!this.#card || this.#card.subAgent));
+  }
+}
+
+function shortened(text = '') {
+  const line = oneLine(text);
+  return line.length > LONGEST_NAME ? `${line.slice(0, LONGEST_NAME)}…` : line;
+}
+
+/** The event that asks, the tool call or the request that it is about, and the run that it is `by`, which may be a sub-agent. */
 async function findQuestion(run, id, signal) {
-  let question, tool, child;
+  let question, tool, request, child;
   for (const after of new Set([Math.max(0, run.lastSeq - RECENT), 0])) {
     for await (const { event: sent } of stream('Follow', { run: run.ref, after }, signal)) {
       if (!sent || sent.seq > run.lastSeq) continue;
       const event = JSON.parse(sent.json);
       if (event.type === 'approval_requested' && event.id === id) question = event;
+      if (event.seq === run.status.pendingApproval?.requestSeq) request = event;
       if (event.type === 'child_started' && id.startsWith(`${event.call}/`)) child = event;
       if (event.type === 'model_replied') tool = event.messages.find((part) => part.type === 'tool_call' && part.id === id) ?? tool;
     }
@@ -65,5 +166,5 @@ async function findQuestion(run, id, signal) {
     return findQuestion(toRun(await call('Get', ref, signal)), id.slice(child.call.length + 1), signal);
   }
   question ??= { question: run.status.pendingApproval?.action };
-  return { question, tool: question.asker === 'tool' && tool, by: run.ref };
+  return { question, tool: question.asker === 'tool' && tool, request: request?.seq === question.seq + 1 && request, by: run.ref };
 }

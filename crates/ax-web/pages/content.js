@@ -1,6 +1,8 @@
 // What a step said and did, in full.
 
-import { plain, sentence } from './format.js';
+import { fromBase64 } from './api.js';
+import { h } from './dom.js';
+import { plain, sentence, size } from './format.js';
 import { block } from './parts.js';
 import { pretty, replyBody, replyText, requestBody } from './proxied.js';
 import { textOf } from './steps.js';
@@ -11,6 +13,25 @@ const asText = (value) => (typeof value === 'string' ? value : JSON.stringify(va
 export function argumentBlocks({ arguments: given }, style) {
   if (given?.constructor !== Object) return block('Arguments', asText(given), style);
   return Object.entries(given).map(([name, value]) => block(name.slice(0, 200), asText(value) || '""', style));
+}
+
+/** All of a request that the gateway holds. A body that is not text has `\xNN` for each byte that is not printable. */
+export function requestBlocks({ warning, method, url, headers, credentials = [], text, base64 }) {
+  const bytes = text == null ? fromBase64(base64) : new TextEncoder().encode(text);
+  const shown = (byte) => (byte >= 0x20 && byte < 0x7f ? String.fromCharCode(byte) : `\\x${byte.toString(16).padStart(2, '0')}`);
+  let body;
+  try {
+    body = new TextDecoder('utf-8', { fatal: true, ignoreBOM: true }).decode(bytes);
+  } catch {
+    body = Array.from(bytes, shown).join('');
+  }
+  return [
+    warning && h('p.warning', warning),
+    block('', `${method} ${url}`, 'code whole exact'),
+    block('Headers', headers.map(([name, value]) => `${name}: ${value}`).join('\n'), 'code whole exact'),
+    block('Credentials that the gateway adds', credentials.join(', '), 'code whole exact'),
+    block(`Body, ${size(bytes.length)}`, body, 'code exact'),
+  ];
 }
 
 function messageBlocks(messages, title, brief) {
@@ -38,6 +59,7 @@ export function stepBlocks(step, log, brief) {
     if (event.type === 'tool_finished') return !output && block(!brief && 'Output', plain(event.output), 'code output');
     if (event.type === 'step_finished') return block('Result', pretty(textOf(event)));
     if (event.type === 'approval_requested') return block(!brief && 'Question', event.question);
+    if (event.type === 'request_held') return !brief && requestBlocks(event);
     if (event.type === 'approval_decided') return block('Note', event.comment, 'prose');
     if (event.type === 'model_requested') return !brief && block('Request', pretty(requestBody(log.events, event)));
     if (event.reply) return [block(!brief && 'Reply', replyText(event.reply), 'prose'), !brief && replyBlock(event.reply)];

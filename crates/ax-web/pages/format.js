@@ -52,10 +52,20 @@ export function sentence(name) {
   return words.charAt(0).toUpperCase() + words.slice(1);
 }
 
-/** Names the characters that would hide or reorder what stands beside them. */
-export function revealed(text) {
-  const hidden = /(?![\t\n])[\p{Cc}\u00ad\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff\u{e0000}-\u{e007f}]/gu;
-  return text.replace(hidden, (found) => `‹U+${found.codePointAt(0).toString(16).toUpperCase().padStart(4, '0')}›`);
+/** Characters that have no shape, or reorder what stands beside them. */
+const HIDDEN = /(?![\t\n])[\p{Cc}\p{Cf}\p{Zl}\p{Zp}\p{Default_Ignorable_Code_Point}]/gu;
+/** Those, and the ones that pass for a space. */
+const HIDDEN_OR_BLANK = new RegExp(String.raw`${HIDDEN.source}|(?! )[\p{Zs}\u2800]`, 'gu');
+const LETTER = String.raw`(?![\p{ASCII}\p{Default_Ignorable_Code_Point}])[\p{L}\p{M}\p{S}]`;
+/** Persian, the Indic scripts and emoji are spelt with joiners and with the selectors of an emoji's style. */
+const SPELLING = new RegExp(String.raw`(?<=${LETTER})(?:[\u200c\u200d](?=${LETTER})|\ufe0e|\ufe0f)`, 'uy');
+
+/** Names the characters that cannot be seen. `exact` is for what somebody is asked to approve. */
+export function revealed(text, exact) {
+  return text.replace(exact ? HIDDEN_OR_BLANK : HIDDEN, (found, at) => {
+    SPELLING.lastIndex = at;
+    return SPELLING.test(text) ? found : `‹U+${found.codePointAt(0).toString(16).toUpperCase().padStart(4, '0')}›`;
+  });
 }
 
 /** A terminal's output, without its colours. */

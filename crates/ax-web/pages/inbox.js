@@ -1,27 +1,66 @@
-// Every approval that waits.
+// Every approval that waits. Cards are only ever added, at the end. One that is answered keeps its place until the
+// user clears it, so that no button moves under the pointer.
 
 import { call, repeat, toRun } from './api.js';
-import { approval } from './approval.js';
+import { ApprovalCard, questionKey } from './approval.js';
 import { h, update } from './dom.js';
 import { count } from './format.js';
 import { empty, failure, loading } from './parts.js';
 
+const PAGE_SIZE = 50;
+
 export function inbox(root, signal) {
-  const [list, more] = [h('.inbox', loading()), h('p.muted')];
-  root.append(h('.page.narrow', h('h1', 'Inbox'), list, more));
-  // A newcomer goes last, so that no button moves under the pointer.
-  const order = new Map();
+  /** By the key of its question, each card that is shown, with its run. */
+  const shown = new Map();
+  const [list, end] = [h('.inbox'), h('', loading())];
+  const clear = h('button.small', { onclick: clearAnswered, disabled: true }, 'Clear answered');
+  root.append(h('.page.narrow', h('.heading', h('h1', 'Inbox'), clear), list, end));
+
+  function clearAnswered() {
+    for (const { card } of shown.values()) {
+      if (card.open) card.settle();
+      else card.element.remove();
+    }
+    clear.disabled = true;
+  }
+
+  /** A run that is not on the list's first page may still wait behind it. */
+  function lookUp(ref) {
+    return call('Get', ref, signal).then(toRun, (error) => (error.passes ? Promise.reject(error) : null));
+  }
 
   async function refresh() {
-    const { items = [], listed = 0 } = await call('Overview', { atespace: '*', onlyApprovals: true, pageSize: 50 }, signal);
-    const runs = items.map(toRun).filter((run) => run.status.pendingApproval).reverse();
-    const keyOf = (run) => `${run.ref.uid} ${run.status.pendingApproval.id}`;
-    for (const run of runs) order.set(keyOf(run), order.get(keyOf(run)) ?? order.size);
-    runs.sort((a, b) => order.get(keyOf(a)) - order.get(keyOf(b)));
+    const { items = [], listed = 0 } = await call('Overview', { atespace: '*', onlyApprovals: true, pageSize: PAGE_SIZE }, signal);
+    const waiting = new Map(items.map(toRun).filter(questionKey).reverse().map((run) => [questionKey(run), run]));
+    for (const [key, { card, ref }] of shown) {
+      if (!card.open) {
+        if (!card.element.isConnected && !waiting.has(key)) shown.delete(key);
+        continue;
+      }
+      const run = waiting.get(key) ?? (await lookUp(ref));
+      if (run && questionKey(run) === key) card.show(run);
+      else if (card.open) card.close();
+    }
+    for (const [key, run] of waiting) {
+      if (shown.has(key)) continue;
+      // It is whole before it is shown, or it would push down those after it.
+      const card = await ApprovalCard.load(run, signal, { named: true });
+      shown.set(key, { card, ref: run.ref });
+      card.show(run);
+      list.append(card.element);
+    }
+    const cards = [...shown.values()].map(({ card }) => card).filter((card) => card.element.isConnected);
+    const behind = listed - cards.filter((card) => card.open).length;
+    clear.disabled = cards.every((card) => card.open);
     const nothing = empty('Nothing waits for you', 'When an agent asks before it runs a command or sends a request, that shows here.');
-    update(list, runs.length ? runs.map((run) => approval(run, signal, { named: true })) : h('.card', nothing));
-    update(more, listed > items.length && `${count(listed - items.length)} more wait behind these.`);
+    say(listed === 0 ? h('.card', nothing) : listed > items.length && behind > 0 && h('p.muted', `${count(behind)} more wait behind these.`));
   }
-  repeat(1000, signal, refresh, (error) => (error.passes && order.size) || update(list, failure(error)));
+
+  /** The page never gets shorter by itself either, since that would scroll it. */
+  function say(content) {
+    end.style.minHeight = `${end.offsetHeight}px`;
+    update(end, content);
+  }
+  repeat(1000, signal, refresh, (error) => (error.passes && shown.size) || say(failure(error)));
   return {};
 }

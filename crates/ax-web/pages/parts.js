@@ -36,7 +36,7 @@ export function tabs(name, choices, chosen, href) {
 export function block(title, text, style = 'code') {
   if (!text) return null;
   if (text.length <= LONGEST_BLOCK || style.includes('whole')) {
-    return h('section.block', title && h('h3', title), h('pre', { class: style }, revealed(text)));
+    return h('section.block', title && h('h3', title), h('pre', { class: style }, revealed(text, style.includes('exact'))));
   }
   const showAll = ({ target }) => {
     target.parentElement.dataset.own = '';

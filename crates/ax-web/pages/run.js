@@ -1,7 +1,7 @@
 // One run: its status and budget, and below those its timeline, output, forks or spec.
 
 import { runActions } from './actions.js';
-import { approval } from './approval.js';
+import { ApprovalSlot } from './approval.js';
 import { Forks } from './compare.js';
 import { detail, forkAt } from './detail.js';
 import { eachFrame, h, update } from './dom.js';
@@ -21,6 +21,7 @@ export function runPage(root, signal, ref) {
   const changed = eachFrame(draw, signal);
   const log = new Log(ref, signal, changed, { live: true });
   const [timeline, forks] = [new Timeline(log, signal, changed), new Forks(log, signal, changed)];
+  const asking = new ApprovalSlot(signal, changed);
   const filter = h('input', {
     type: 'search', placeholder: 'Filter the steps', 'aria-label': 'Filter the steps', oninput: () => adjust({ filter: filter.value }),
   });
@@ -37,7 +38,7 @@ export function runPage(root, signal, ref) {
     const broken = log.error && !(log.error.passes && log.loaded);
     split.hidden = broken || !log.loaded || tab !== 'timeline';
     other.hidden = !split.hidden;
-    update(top, log.run && !broken && header(log, forks, tab, signal));
+    update(top, log.run && !broken && header(log, forks, tab, asking));
     if (broken) return update(other, failure(log.error), h('p.centre', h('a', { href: link([]) }, 'See all runs')));
     if (!log.loaded) return update(other, loading());
     if (tab === 'forks') return update(other, forks.draw(query));
@@ -60,7 +61,7 @@ export function runPage(root, signal, ref) {
   return { show, keys };
 }
 
-function header({ run }, forks, tab, signal) {
+function header({ run }, forks, tab, asking) {
   const { ref, status, metadata } = run;
   const relative = (words, name, query) => h('span', words, h('a', { href: runLink({ ...ref, name }, query) }, format.oneLine(name)));
   const facts = [
@@ -69,6 +70,7 @@ function header({ run }, forks, tab, signal) {
     h('span', { title: format.moment(metadata.creationTimestamp) }, `created ${format.ago(metadata.creationTimestamp)}`),
     status.parent && relative('below ', status.parent),
     status.forkedFrom && relative('fork of ', status.forkedFrom.name, { step: status.forkedFrom.seq }),
+    status.sharesBudgetWith && relative('on the budget of ', status.sharesBudgetWith.name.replace(/^\w+\//, '')),
   ];
   const views = [
     ['timeline', 'Timeline'],
@@ -83,13 +85,12 @@ function header({ run }, forks, tab, signal) {
         h('.facts', facts), h('.labels', labels(metadata))),
       h('.usage', usage(run)),
       h('.buttons', runActions(run))),
-    status.pendingApproval ? approval(run, signal)
-      : status.reason && h('p.why', { key: 'why', class: status.phase.toLowerCase() }, format.oneLine(why(status))),
+    asking.draw(run) || (status.reason && h('p.why', { key: 'why', class: status.phase.toLowerCase() }, format.oneLine(why(status)))),
     h('', { key: 'tabs' }, tabs('Views of the run', views, tab, (name) => runLink(ref, { tab: name !== 'timeline' && name }))),
   ];
 }
 
-/** What counts against the budget includes what the runs below this one spent. */
+/** What counts against the budget includes what the runs below this one, and its forks, spent. */
 function usage({ ref, status, spec: { budget = {} } }) {
   const below = status.childrenSpend ?? {};
   const gauge = (title, used, limit, shown) =>

@@ -44,7 +44,7 @@ export class Steps {
     const time = Date.parse(event.time);
     if (!this.#section || event.type === 'turn_started' || event.type === 'forked') this.#section = { start: time };
     this.#section.end = time;
-    if (!['charged', 'updated', 'waiting'].includes(event.type)) this.#end('wait');
+    if (!['charged', 'budget_lent', 'budget_shared', 'budget_inherited', 'updated', 'waiting'].includes(event.type)) this.#end('wait');
     if (Object.hasOwn(this.#handlers, event.type)) this.#handlers[event.type](event);
     else this.#note({ label: sentence(event.type), text: fields(event) });
   }
@@ -139,7 +139,13 @@ export class Steps {
     prepared: ({ image }) => this.#note({ label: 'Prepared', text: image ?? '' }),
     updated: () => this.#note({ label: 'Updated' }),
     charged: () => {},
+    budget_lent: () => {},
+    budget_shared: ({ holder }) => holder && this.#note({ label: 'Budget', text: `draws on ${holder.name}` }),
+    budget_inherited: () => this.#note({ label: 'Budget', text: 'takes over the budget that it drew on' }),
     approval_used: () => {},
+    request_held: () => this.list.at(-1).events.push(this.#event),
+    request_waiting: ({ waiting }) => this.#note({ label: waiting ? 'Client is back' : 'Client has gone' }),
+    request_repeated: () => {},
     waiting: ({ reason, message }) => {
       this.#end('wait');
       this.#begin('wait', { kind: 'wait', label: sentence(reason), text: message, state: 'waiting' });
@@ -216,11 +222,14 @@ export class Steps {
       this.#finish('model', { ...this.#spent(event), text });
     },
     compacted: (event) => this.#finish('model', { ...this.#spent(event), label: 'Summary', text: event.summary }),
+    model_cut_off: (event) => this.#finish('model', { ...this.#spent(event), state: 'cut' }),
     context_exceeded: ({ error }) => this.#finish('model', { state: 'failed', text: error }),
     context_reduced: ({ error, omitted }) =>
       this.#finish('model', { state: 'failed', text: `${error} (left out next: ${omitted.replace('_', ' ')})` }),
     call_failed: ({ error }) => {
-      for (const key of ['model', 'agent']) this.#finish(key, { state: 'failed', text: error });
+      const failed = { state: 'failed', text: error };
+      // A call that broke off has already ended, with its charge.
+      if (!this.#finish('model', failed) && !this.#finish('agent', failed)) this.#note({ label: 'Call failed', ...failed });
     },
     agent_called: () => this.#begin('agent', { kind: 'command', label: agentName(this.#agent) }),
     agent_returned: () => this.#finish('agent'),

@@ -11,7 +11,12 @@ from wire import until
 VARIABLE = "AX_TEST_CLUSTER"
 # These look at one server's files, signals, metrics or messages, or start one on demand.
 ABOUT_ONE_SERVER = ["test_monitoring.py", "a_config_that_names_a_log", "two_configs", "a_log_in_memory", "sigterm"]
-ABOUT_ONE_SERVER += ["a_live_run_is_approved", "other_sites_and_other_users"]
+ABOUT_ONE_SERVER += [
+    "a_live_run_is_approved",
+    "other_sites_and_other_users",
+    "a_request_is_shown_whole",
+    "an_open_page",
+]
 
 
 class Cluster(Ax):

@@ -56,6 +56,11 @@ fn a_browser_shows_and_controls_runs() {
 }
 
 #[test]
+fn what_is_approved_in_a_browser_is_what_was_seen() {
+    pytest("test_inbox.py");
+}
+
+#[test]
 fn operators_get_metrics_traces_logs_and_readiness() {
     pytest("test_monitoring.py");
 }

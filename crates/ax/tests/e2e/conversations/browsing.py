@@ -1,0 +1,52 @@
+"""A real Chromium, for the tests of the pages."""
+
+import shutil
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from wire import PATIENCE
+
+expect.set_options(timeout=PATIENCE * 1000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    assert shutil.which("chromium"), "chromium is missing; scripts/test installs what the tests need"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
+
+
+@pytest.fixture
+def page(browser):
+    """A page that may throw nothing, break no policy, open no alert and fetch from nowhere else."""
+    page, faults = browser.new_page(viewport={"width": 1400, "height": 900}), []
+    page.set_default_timeout(PATIENCE * 1000)
+    page.on("pageerror", lambda error: faults.append(error.stack))
+    page.on("dialog", faults.append)
+    page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
+    page.on("request", lambda request: urlsplit(request.url).hostname in ("127.0.0.1", None) or faults.append(request))
+    yield page
+    page.context.close()
+    assert faults == []
+
+
+@contextmanager
+def tracing(ax, *arguments):
+    """`ax trace` with a server that was started on demand. Yields its link."""
+    ax.crash()
+    trace = ax.spawn("trace", *arguments)
+    try:
+        link = trace.stdout.readline().strip()
+        assert link, trace.stderr.read()
+        yield link
+    finally:
+        trace.terminate()
+        trace.communicate()
+        ax.run("daemon", "stop")
+    assert trace.returncode == 0
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
