@@ -1,9 +1,14 @@
 //! What runs spend on models, and whether the next call may start.
 
+mod open_calls;
+mod sharing;
+
 use std::ops::AddAssign;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::open_calls::OpenCalls;
+pub use self::sharing::{Balance, BudgetHolder};
 use crate::event::{Agent, Event, Reason};
 use crate::id::ParseError;
 use crate::message::is_default;
@@ -40,7 +45,9 @@ impl Spend {
         match event {
             Event::ModelCalled => Some(call),
             Event::ModelRequested { request, .. } if !request.model.is_empty() => Some(call),
-            Event::ModelReplied { usage, cost_usd, .. } | Event::Compacted { usage, cost_usd, .. } => {
+            Event::ModelReplied { usage, cost_usd, .. }
+            | Event::Compacted { usage, cost_usd, .. }
+            | Event::ModelCutOff { usage, cost_usd } => {
                 Some(Self { usage: *usage, model_calls: 0, cost_usd: *cost_usd })
             }
             Event::ModelAnswered(answer) => {
@@ -213,7 +220,10 @@ impl State {
         if let Some(problem) = spec.profile.validate().first().filter(|_| *change != Budget::default()) {
             return Err(Refusal::Invalid(problem.to_string()));
         }
-        let mut events = self.resume()?;
+        // A run that has ended still holds the budget of its forks.
+        let status = &self.summary.status;
+        let is_for_forks = status.phase.is_ended() && status.forks_on_budget > 0 && change.limits_calls();
+        let mut events = if is_for_forks { Vec::new() } else { self.resume()? };
         if spec != self.summary.spec {
             // This takes the place of the update by which a resume clears `suspend`.
             events.retain(|event| !matches!(event, Event::Updated { .. }));

@@ -12,8 +12,7 @@ mod target;
 mod tests;
 
 pub use address::Surroundings;
-pub(crate) use approval::is_for_request;
-pub use approval::{Approvals, Hold};
+pub use approval::{Approvals, HeldRequest, Hold, is_for_request};
 pub use decision::{Decision, Tally, Verdict};
 pub use denial::{Denial, tells_of_no_network};
 pub use ipnet::IpNet;

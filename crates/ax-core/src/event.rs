@@ -12,10 +12,10 @@ pub use self::creation::{Console, Creation, Fork, Lent, Parent, Preparation};
 pub use self::outcome::{CallOutcome, Outcome, Reason};
 pub use self::turn::{Agent, Asker, Delegate, ModelSettings, ModelSource, Omission, Question, TurnStart};
 use crate::Timestamp;
-use crate::budget::Spend;
+use crate::budget::{Balance, BudgetHolder, Spend};
 use crate::conversation::{SkillList, ToolList};
 use crate::data::Data;
-use crate::egress::Decision;
+use crate::egress::{Decision, HeldRequest};
 use crate::id::{RunId, Seq, SnapshotId};
 use crate::message::{Media, Message, is_default};
 use crate::model::Usage;
@@ -192,7 +192,13 @@ pub enum Event {
         request: Seq,
         reply: Box<Reply>,
     },
-    /// The same for the first connection of an attempt to `HOST:PORT` that the gateway cannot read.
+    /// Somebody approved sending a request that may repeat the one at that `seq` of the recording.
+    RequestRepeated {
+        request: Seq,
+        /// Whether it has that one's method and URL, and not only its host.
+        same_url: bool,
+    },
+    /// Like `RequestSent`, for the first connection of an attempt to `HOST:PORT` that the gateway cannot read.
     ConnectionOpened {
         target: String,
     },
@@ -218,6 +224,17 @@ pub enum Event {
         #[serde(flatten)]
         spend: Spend,
     },
+    /// From here on the fork draws on the budget of `holder`, or on none.
+    BudgetShared {
+        #[serde(default, skip_serializing_if = "is_default")]
+        holder: Option<BudgetHolder>,
+    },
+    /// From here on the fork `run` draws on this one's budget.
+    BudgetLent {
+        run: RunId,
+    },
+    /// The run takes over the limits of one that it drew on, and what others had spent of them.
+    BudgetInherited(Box<Balance>),
     /// The Task's processes stand still, because it is idle or, with `waiting`, awaits an answer at its gateway.
     Frozen {
         #[serde(default, skip_serializing_if = "is_default")]
@@ -276,6 +293,12 @@ pub enum Event {
         #[serde(default, skip_serializing_if = "is_default")]
         truncated: bool,
     },
+    /// The call was cancelled or broke off, and is charged this much. It is an estimate unless the reply had arrived.
+    ModelCutOff {
+        usage: Usage,
+        #[serde(rename = "costUSD", default, skip_serializing_if = "is_default")]
+        cost_usd: Option<f64>,
+    },
     /// The provider refused the call as too long, so the history is compacted before the next.
     ContextExceeded {
         error: String,
@@ -322,6 +345,12 @@ pub enum Event {
         outage: bool,
     },
     ApprovalRequested(Box<Question>),
+    /// All of the request that the question before this event is about.
+    RequestHeld(Box<HeldRequest>),
+    /// The client of the request that is being asked about has hung up, or is back.
+    RequestWaiting {
+        waiting: bool,
+    },
     /// The pending question was put again, to a client that came without an answer and perhaps with `inputs`.
     AskedAgain {
         id: String,

@@ -34,6 +34,7 @@ pub mod state;
 pub mod summary;
 pub mod task;
 pub mod trace;
+pub mod visible;
 pub mod worker;
 
 pub use jiff::Timestamp;

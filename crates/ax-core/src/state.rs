@@ -4,11 +4,12 @@ mod saving;
 
 pub use self::saving::Saving;
 use crate::Timestamp;
+use crate::budget::OpenCalls;
 use crate::conversation::{Conversation, SKILLS};
 use crate::egress::Approvals;
 use crate::event::{Creation, Entry, Event, Files, ModelSettings, Preparation, Reason};
 use crate::folders::Folders;
-use crate::id::Seq;
+use crate::id::{RunId, Seq};
 use crate::output::Stored;
 use crate::refusal::Refusal;
 use crate::resource::Kind;
@@ -47,6 +48,9 @@ pub struct State {
     pub folders: Folders,
     pub output: Stored,
     pub(crate) approvals: Approvals,
+    pub(crate) open_calls: OpenCalls,
+    /// The forks that were put on its budget. Some may be gone, or have their own by now.
+    pub budget_forks: Vec<RunId>,
 }
 
 impl State {
@@ -67,6 +71,8 @@ impl State {
             given_files: creation.files.clone(),
             model: None,
             approvals: Approvals::default(),
+            open_calls: OpenCalls::default(),
+            budget_forks: Vec::new(),
             task: Task::new(creation.console),
             conversation: Conversation::new(creation.spec.profile.budget.timeout.as_ref().map(|span| span.duration())),
         }
@@ -84,6 +90,12 @@ impl State {
             _ => self.preparing.filter(|_| self.summary.status.reason == Some(Reason::Preparing)),
         };
         self.approvals.apply(&entry.event);
+        self.open_calls.apply(entry);
+        match entry.event {
+            Event::BudgetLent { run } => self.budget_forks.push(run),
+            Event::Forked(_) => self.budget_forks.clear(),
+            _ => {}
+        }
         self.folders.apply(&entry.event);
         self.output.apply(entry);
         if let Event::ModelChosen(settings) = &entry.event {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::status::{Condition, ForkPoint, PendingApproval, Phase, Status};
 use crate::Timestamp;
-use crate::event::{Agent, Creation, Entry, Event, Lent, Memory, Parent, Reason};
+use crate::event::{Agent, Asker, Creation, Entry, Event, Lent, Memory, Parent, Reason};
 use crate::id::{RunId, Seq};
 use crate::manifest::Reach;
 use crate::message::is_default;
@@ -181,9 +181,11 @@ impl Summary {
             return;
         }
         self.note_grants(&entry.event);
+        self.note_sharing(&entry.event);
         self.note_memory(&entry.event, entry.time);
         let (status, time) = (&mut self.status, entry.time);
         status.charge(&entry.event);
+        status.note_approval(self.kind, entry);
         status.note_snapshots(&entry.event, time);
         status.note_preparation(&entry.event, time);
         // A step starts over, with all of its time.
@@ -251,7 +253,7 @@ impl Summary {
                 preparation.conditions.iter().for_each(|condition| status.set_condition(condition.clone(), time));
             }
             Event::Started => {
-                status.enter(Phase::Running, None, "");
+                status.enter_running();
                 status.conditions.retain(|condition| condition.kind != SUSPENDED);
                 status.started_at.get_or_insert(time);
                 (status.attempts, status.exit_code, self.need) = (status.attempts + 1, None, Need::Driver);
@@ -292,13 +294,12 @@ impl Summary {
             Event::CallFailed { error, .. } if status.phase == Phase::Running => {
                 status.enter(Phase::Running, Some(Reason::BackOff), error);
             }
+            Event::ApprovalRequested(_) if self.kind == Kind::Task => status.enter_running(),
             Event::ApprovalRequested(question) => {
-                let action = question.question.clone();
-                status.pending_approval = Some(PendingApproval { id: question.id.clone(), action, requested_at: time });
-                match self.kind {
-                    // Only its request waits. The command runs on.
-                    Kind::Task => status.enter(Phase::Running, Some(Reason::AwaitingApproval), &question.question),
-                    _ => self.wait(Reason::AwaitingApproval, &question.question, None),
+                self.wait(Reason::AwaitingApproval, &question.question, None);
+                // A command waits for the answer, so after a crash a driver has to log that it is gone.
+                if matches!(question.asker, Asker::Request { .. }) {
+                    self.need = Need::Driver;
                 }
             }
             Event::ApprovalDecided { .. } => {

@@ -65,10 +65,12 @@ impl<'a> Exchanges<'a> {
         let review = Review {
             method: parts.method.clone(),
             url: format!("{origin}{path}"),
+            headers: Default::default(),
+            credentials: permit.headers.iter().map(|header| header.name.clone()).collect(),
             body: Default::default(),
             approval: permit.approval,
         };
-        let (body, recorder) = match self.review(&attempt, review, body).await? {
+        let (body, recorder) = match self.review(&attempt, review, &parts, body).await? {
             (body, Ruling::Send) => (body, None),
             // A recording has no place for trailers, without which gRPC cannot be replayed.
             (body, Ruling::Record(recorder)) => (body, self.multiplexed.is_none().then_some(recorder)),
@@ -189,7 +191,13 @@ impl<'a> Exchanges<'a> {
         }
     }
 
-    async fn review(&mut self, attempt: &Attempt, review: Review, body: Incoming) -> Result<(Body, Ruling), Refusal> {
+    async fn review(
+        &mut self,
+        attempt: &Attempt,
+        mut review: Review,
+        parts: &Parts,
+        body: Incoming,
+    ) -> Result<(Body, Ruling), Refusal> {
         let (connection, shared) = (self.connection, &self.connection.shared);
         if !review.approval && !shared.overseer.reviews_all() {
             return Ok((body.boxed_unsync(), Ruling::Send));
@@ -198,6 +206,8 @@ impl<'a> Exchanges<'a> {
             // Its body may be a stream that ends only after the response has begun.
             return connection.admit_unread(attempt).await.map(|()| (body.boxed_unsync(), Ruling::Send));
         }
+        review.headers = parts.headers.clone();
+        headers::next_hop(&mut review.headers, |_| true);
         match body::read(body, Held::new(&shared.room)).await.map_err(bad)? {
             Read::Whole(body) => {
                 Ok((body::whole(body.clone()), shared.overseer.review(&Review { body, ..review }).await))

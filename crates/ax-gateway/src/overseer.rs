@@ -1,8 +1,9 @@
 //! What a gateway tells, and asks of, the run that it belongs to.
 
 use async_trait::async_trait;
-use ax_core::egress::{Decision, Target};
+use ax_core::egress::{Decision, HeldRequest, Target};
 use ax_core::manifest::Header;
+use ax_core::visible;
 use bytes::Bytes;
 use futures::future::BoxFuture;
 use http::{HeaderMap, Method, StatusCode};
@@ -39,6 +40,9 @@ pub trait Overseer: Send + Sync {
 pub struct Review {
     pub method: Method,
     pub url: String,
+    pub headers: HeaderMap,
+    /// The names of the headers that the gateway sets in place of the client's.
+    pub credentials: Vec<String>,
     pub body: Bytes,
     /// Whether a rule says that it must be approved.
     pub approval: bool,
@@ -51,16 +55,43 @@ impl Review {
         blake3::Hasher::new().update(head.as_bytes()).update(&self.body).finalize().to_string()
     }
 
-    /// One line for the person who decides. It says where it leaves something out.
+    /// The same for requests that differ in nothing but the order of their headers. An approval covers this.
+    pub fn exact_digest(&self) -> String {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(self.digest().as_bytes());
+        for (name, value) in self.sent_headers() {
+            hasher.update(name.as_bytes()).update(b":").update(value).update(b"\n");
+        }
+        hasher.finalize().to_string()
+    }
+
+    fn sent_headers(&self) -> Vec<(&str, &[u8])> {
+        let is_replaced = |name: &str| self.credentials.iter().any(|added| added.eq_ignore_ascii_case(name));
+        let headers = self.headers.iter().map(|(name, value)| (name.as_str(), value.as_bytes()));
+        let mut headers: Vec<_> = headers.filter(|(name, _)| !is_replaced(name)).collect();
+        headers.sort_by_key(|(name, _)| *name);
+        headers
+    }
+
+    /// All of it, for the log.
+    pub fn held(&self, warning: &str) -> HeldRequest {
+        let headers = self.sent_headers().into_iter().map(|(name, value)| (name.into(), visible::decoded(value)));
+        HeldRequest {
+            warning: warning.into(),
+            method: self.method.to_string(),
+            url: self.url.clone(),
+            headers: headers.collect(),
+            credentials: self.credentials.clone(),
+            body: self.body.to_vec().into(),
+        }
+    }
+
+    /// One line for lists. It says where it leaves something out.
     pub fn description(&self) -> String {
         let shown = |bytes: &[u8]| {
-            let text = String::from_utf8_lossy(&bytes[..bytes.len().min(SHOWN_BYTES)]);
-            let escape = |c: char| if "\"'\\".contains(c) { c.into() } else { c.escape_debug().to_string() };
-            let text: String = text.chars().map(escape).collect();
-            match bytes.len().saturating_sub(SHOWN_BYTES) {
-                0 => text,
-                more => format!("{text} (and {more} more bytes)"),
-            }
+            let (start, more) = visible::start(bytes, SHOWN_BYTES);
+            let text = visible::spelt_out(&visible::decoded(start));
+            if more == 0 { text } else { format!("{text} (and {more} more bytes)") }
         };
         format!("{} {} {}", self.method, shown(self.url.as_bytes()), shown(&self.body)).trim_end().into()
     }

@@ -42,7 +42,10 @@ pub(crate) async fn export(
     lines: mpsc::Sender<Vec<u8>>,
 ) -> Result<()> {
     let gone = || Error::Aborted("the client went away".into());
-    let header = Header { format: FORMAT.into(), name: record.name.name.clone(), last_seq: record.last_seq, files };
+    let budget = crate::budget::for_export(server, &record).await?;
+    let budget = budget.map(|event| Entry { seq: record.last_seq.next(), time: now(), by: None, event });
+    let last_seq = budget.as_ref().map_or(record.last_seq, |entry| entry.seq);
+    let header = Header { format: FORMAT.into(), name: record.name.name.clone(), last_seq, files };
     lines.send(line(&header)?).await.map_err(|_| gone())?;
     let (mut after, mut snapshots, mut chunks) = (Seq(0), BTreeSet::new(), BTreeSet::new());
     while after < record.last_seq {
@@ -58,6 +61,9 @@ pub(crate) async fn export(
             lines.send(line(&entry)?).await.map_err(|_| gone())?;
             after = entry.seq;
         }
+    }
+    if let Some(entry) = budget {
+        lines.send(line(&entry)?).await.map_err(|_| gone())?;
     }
     // Output is part of the log, so it always goes along, unless the run has given it up.
     let (atespace, chunks) = (&record.name.atespace, Vec::from_iter(chunks));
@@ -274,6 +280,10 @@ fn admit(caller: Caller, entry: &mut Entry, header: &Header, brought: &HashSet<S
             (creation.parent, creation.draws_on, creation.step) = (None, None, None);
             creation.by_owner &= caller == Caller::Owner;
             return caller.may_ask_for(&creation.spec.profile);
+        }
+        Event::BudgetShared { holder } => {
+            *holder = None;
+            None
         }
         Event::Updated { spec, .. } => return caller.may_ask_for(&spec.profile),
         Event::Authored { by_owner, private_network } if *by_owner || *private_network => {

@@ -163,7 +163,7 @@ impl std::fmt::Display for ServerId {
 
 /// The run whose family a new one joins. Runs of a family lock one another, so one server holds them all.
 fn above(summary: &Summary) -> Option<RunId> {
-    summary.parent.as_ref().map(|parent| parent.run).or(summary.draws_on)
+    summary.parent.as_ref().map(|parent| parent.run).or(summary.budget_above())
 }
 
 /// Whether a new run starts on the worker that made it, and not on whichever is first to take it from the queue. The

@@ -13,7 +13,7 @@ use crate::exit::{self, Code};
 use crate::missing;
 use crate::output::note;
 use crate::view::transcript::{Style, Transcript};
-use crate::view::{cause, text};
+use crate::view::{approval, cause, text};
 
 /// Where a turn stopped.
 pub(crate) enum Halt {
@@ -82,7 +82,12 @@ impl<'a> Turn<'a> {
                 Update::End(conversation) => {
                     let mut status = conversation.run()?.status;
                     return Ok(match status.pending_approval.take() {
-                        Some(approval) => Halt::Asks(approval),
+                        Some(asked) => {
+                            let longest = approval::BODY_IN_A_QUESTION;
+                            let action =
+                                approval::in_full(self.client, &conversation.pinned(), &asked, longest).await?;
+                            Halt::Asks(PendingApproval { action, ..asked })
+                        }
                         None if status.phase.is_ended() => {
                             Halt::Ended(Outcome { reason: status.reason, message: status.message, code: 0 })
                         }
@@ -120,7 +125,7 @@ impl<'a> Turn<'a> {
             }
             Halt::Asks(approval) => {
                 show_question(approval);
-                let hint = |verb| self.client.hint(&[verb, &format!("conversation/{name}")]);
+                let hint = |verb| self.client.hint(&[verb, &format!("conversation/{name}"), "--id", &approval.id]);
                 note!("Waiting for approval. Answer with one of:\n  {}\n  {}", hint("approve"), hint("deny"));
                 exit::AWAITING_APPROVAL
             }
@@ -165,8 +170,16 @@ pub(crate) enum Verdict {
     Answer(String),
 }
 
-/// The id makes the request safe to repeat, and keeps it from answering a later question.
-pub(crate) async fn decide(client: &Client, run: &Ref, id: &str, verdict: Verdict) -> Result<DecideResponse> {
+/// The id, and the time of the question that was `seen`, make the request safe to repeat and keep it from answering a
+/// later question.
+pub(crate) async fn decide(
+    client: &Client,
+    run: &Ref,
+    id: &str,
+    seen: Option<&PendingApproval>,
+    verdict: Verdict,
+) -> Result<DecideResponse> {
+    let requested_at = seen.map(|seen| seen.requested_at.to_string()).unwrap_or_default();
     let (run, credentials) = (Some(run.clone()), client.credentials());
     let (approved, always, comment) = match verdict {
         Verdict::Yes => (true, false, String::new()),
@@ -174,6 +187,6 @@ pub(crate) async fn decide(client: &Client, run: &Ref, id: &str, verdict: Verdic
         Verdict::No(comment) => (false, false, comment),
         Verdict::Answer(words) => (true, false, words),
     };
-    let request = DecideRequest { run, id: id.into(), approved, always, comment, credentials };
+    let request = DecideRequest { run, id: id.into(), approved, always, comment, credentials, requested_at };
     client.call(async |ax| ax.decide(request.clone()).await).await
 }

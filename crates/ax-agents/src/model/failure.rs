@@ -27,6 +27,8 @@ pub struct Failure {
     pub is_too_long: bool,
     /// What the provider had counted before the call failed.
     pub bill: Bill,
+    /// The provider had taken the call, and may charge for it.
+    pub is_billed: bool,
 }
 
 /// A failure as it was found. It may hold the key, so it leaves this module only as a [`Failure`].
@@ -59,6 +61,13 @@ impl Fault {
     }
 
     pub(super) fn into_failure(self, request: &Request<'_>, bill: Bill) -> Failure {
+        let is_billed = match &self {
+            Self::Response { status, .. } => status.is_success(),
+            Self::Silence | Self::InStream(_) | Self::Malformed(_) | Self::Cut | Self::Blocked(_) | Self::TooLarge => {
+                true
+            }
+            _ => bill.usage().prompt_tokens > 0,
+        };
         let provider = request.model.provider;
         let key_variables = provider.key_variables().join(" or ");
         let check_url = format!("check the base URL ({})", provider.base_url_variable());
@@ -108,7 +117,7 @@ impl Fault {
                 format!("the reply is larger than {} MiB; limit its tokens", MAX_MESSAGE_BYTES >> 20)
             }
         };
-        Failure { message: format!("{}: {cause}", request.model), diagnosis, is_too_long, bill }
+        Failure { message: format!("{}: {cause}", request.model), diagnosis, is_too_long, bill, is_billed }
     }
 }
 

@@ -11,6 +11,8 @@ use crate::model::{Provider, Usage};
 
 /// For text that no provider has counted yet. Code has fewer than prose.
 const BYTES_PER_TOKEN: usize = 3;
+/// Stands for the system prompt and the tools, until a provider has counted them.
+const PREAMBLE_TOKENS: u64 = 1000;
 /// An image or the like costs far fewer tokens than its bytes suggest.
 const MEDIA_BYTES: usize = 4000;
 /// Each refusal halves what is sent, and this many in a row end the turn.
@@ -111,14 +113,21 @@ impl Window {
         positions.filter(stands).filter_map(|at| Some((at, self.omissions.show(at, history.public(at)?)?)))
     }
 
-    fn plan(&self, history: &History, limit: usize, refusals: u32) -> Option<Compaction> {
-        let messages: Vec<_> = self.shown(history).collect();
-        let shown: Vec<_> = messages.iter().map(|(at, message)| (*at, &**message, size(message))).collect();
-        let since = |start: usize| shown.iter().filter(|(at, ..)| *at >= start).map(|(.., size)| size).sum::<usize>();
+    /// The bytes of what the model is shown, and an estimate of its tokens.
+    fn measure(&self, history: &History) -> (usize, usize) {
+        let since =
+            |start| self.shown(history).filter(|(at, _)| *at >= start).map(|(_, one)| size(&one)).sum::<usize>();
         let bytes = since(0) + self.summary().map_or(0, size);
         let tokens = self
             .counted
             .map_or(bytes / BYTES_PER_TOKEN, |(tokens, at)| tokens.saturating_add(since(at) / BYTES_PER_TOKEN));
+        (bytes, tokens)
+    }
+
+    fn plan(&self, history: &History, limit: usize, refusals: u32) -> Option<Compaction> {
+        let messages: Vec<_> = self.shown(history).collect();
+        let shown: Vec<_> = messages.iter().map(|(at, message)| (*at, &**message, size(message))).collect();
+        let (bytes, tokens) = self.measure(history);
         if refusals == 0 && (self.fresh || tokens < limit / 5 * 4) {
             return None;
         }
@@ -156,6 +165,12 @@ impl Window {
 }
 
 impl Conversation {
+    /// An estimate for the next call, or for the one under way.
+    pub(crate) fn prompt_tokens(&self) -> u64 {
+        let preamble = if self.window.counted.is_some() { 0 } else { PREAMBLE_TOKENS };
+        (self.window.measure(&self.history).1 as u64).saturating_add(preamble)
+    }
+
     /// The history as the planner's model is shown it.
     pub fn context(&self) -> Vec<Message> {
         let shown = self.window.shown(&self.history).map(|(_, message)| message.into_owned());

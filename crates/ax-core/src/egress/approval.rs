@@ -3,13 +3,33 @@
 
 use std::collections::HashMap;
 
+use serde::{Deserialize, Serialize};
+
+use crate::data::Data;
 use crate::event::{Asker, Event, Question};
+use crate::message::is_default;
 use crate::refusal::Refusal;
 use crate::resource::Kind;
 use crate::state::State;
 use crate::summary::Phase;
 
 const ID_PREFIX: &str = "request-";
+
+/// A request as it would be sent, but for the values of the gateway's credentials.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HeldRequest {
+    /// What the person who decides should know first, such as that it may have been sent before.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub warning: String,
+    pub method: String,
+    pub url: String,
+    pub headers: Vec<(String, String)>,
+    /// The names of the headers that the gateway adds.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub credentials: Vec<String>,
+    #[serde(flatten)]
+    pub body: Data,
+}
 
 #[derive(Debug, Clone, Default)]
 pub struct Approvals {
@@ -39,7 +59,7 @@ pub enum Hold {
 }
 
 /// Whether an approval's id, which a parent may have prefixed, is that of a held request.
-pub(crate) fn is_for_request(id: &str) -> bool {
+pub fn is_for_request(id: &str) -> bool {
     id.rsplit('/').next().is_some_and(|id| id.starts_with(ID_PREFIX))
 }
 
@@ -99,12 +119,26 @@ impl State {
             let reason = format!("the user declined it. {comment}").trim_end().into();
             return Hold::Release(vec![Event::ApprovalUsed { id: id.clone() }], approved.then_some(()).ok_or(reason));
         }
-        if self.summary.status.phase != Phase::Running || self.summary.status.pending_approval.is_some() {
+        let pending = self.summary.status.pending_approval.as_ref();
+        if self.asks_about(Some(digest)) && pending.is_some_and(|pending| pending.client_gone) {
+            return Hold::Wait(vec![Event::RequestWaiting { waiting: true }]);
+        }
+        if self.summary.status.phase != Phase::Running || pending.is_some() {
             return Hold::Wait(Vec::new());
         }
         let (id, asker) =
             (format!("{ID_PREFIX}{}", self.approvals.asked + 1), Asker::Request { digest: digest.into() });
         Hold::Wait(vec![Event::ApprovalRequested(Box::new(Question { id, question: description.into(), asker }))])
+    }
+
+    /// The events for a client that has hung up: that of the request with `digest`, or of whichever is pending.
+    pub fn hang_up(&self, digest: Option<&str>) -> Vec<Event> {
+        let seems_live = self.summary.status.pending_approval.as_ref().is_some_and(|pending| !pending.client_gone);
+        Vec::from_iter((seems_live && self.asks_about(digest)).then_some(Event::RequestWaiting { waiting: false }))
+    }
+
+    fn asks_about(&self, digest: Option<&str>) -> bool {
+        self.approvals.pending.as_ref().is_some_and(|(pending, _)| digest.is_none_or(|digest| digest == pending))
     }
 
     pub fn holds_request(&self) -> bool {

@@ -211,6 +211,6 @@ pub enum Asker {
     Step { name: String },
     /// The sub-agent of `call`, which asked at `asked_at`.
     Child { call: String, asked_at: Timestamp },
-    /// The gateway, for the request with this digest of its method, URL and body.
+    /// The gateway, for the request with this digest of its method, URL, headers and body.
     Request { digest: String },
 }

@@ -1,6 +1,6 @@
 //! The fold that knows which requests a Task has made, and which of them its present attempt has come to.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use super::{Request, Source, volatile};
 use crate::event::{Entry, Event, Files, Reason};
@@ -12,6 +12,8 @@ pub struct Recording {
     calls: Vec<Call>,
     /// The requests that this attempt has made, or has been answered with.
     used: HashSet<Seq>,
+    /// The requests of earlier attempts for which this one was allowed to send another, and whether to the same URL.
+    repeated: HashMap<Seq, bool>,
     /// Whether two model calls were ever under way at once.
     concurrent: bool,
     under_way: usize,
@@ -65,6 +67,7 @@ impl Recording {
                     None => *self = Self { files: Some(files.clone()), source: self.source.take(), ..Self::default() },
                 }
                 self.unread_before.extend(self.unread.drain());
+                self.repeated.clear();
                 (self.used, self.under_way, self.difference, self.replayed_calls) = Default::default();
             }
             Event::Waiting { reason: Reason::BackOff | Reason::Idle | Reason::Sleeping, .. } => self.files = None,
@@ -87,6 +90,7 @@ impl Recording {
             }
             Event::RequestSent(request) => self.add(entry.seq, request, true),
             Event::RequestAnswered { request, .. } => self.answered(*request, Some(entry.seq)),
+            Event::RequestRepeated { request, same_url } => drop(self.repeated.insert(*request, *same_url)),
             Event::ConnectionOpened { target } => drop(self.unread.insert(target.clone())),
             Event::Replayed { request, model } => {
                 self.used.insert(*request);
@@ -137,6 +141,18 @@ impl Recording {
         let recorded = &self.calls.iter().find(|call| call.seq == seq)?.request.sessions;
         let answer = (*recorded != live.sessions).then(|| str::from_utf8(answer))?.ok()?;
         Some(volatile::renumber(answer, recorded, &live.sessions))
+    }
+
+    /// If `request`, which is not in the log, may repeat one that an earlier attempt sent to the same host: the event
+    /// to log once somebody has approved that. Each earlier request stands for one new request.
+    pub fn repetition(&self, request: &Request) -> Option<Event> {
+        let earlier = || self.calls.iter().filter(|call| call.writes && !self.used.contains(&call.seq));
+        let has_url = |call: &&Call| (&call.request.method, &call.request.url) == (&request.method, &request.url);
+        let has_host = |call: &&Call| call.request.url.split('/').take(3).eq(request.url.split('/').take(3));
+        let same_url = earlier().filter(has_url).find(|call| self.repeated.get(&call.seq) != Some(&true));
+        let call =
+            same_url.or_else(|| earlier().filter(has_host).find(|call| !self.repeated.contains_key(&call.seq)))?;
+        Some(Event::RequestRepeated { request: call.seq, same_url: same_url.is_some() })
     }
 
     /// Only what the latest attempt asked, which is what another Task replays.

@@ -4,11 +4,12 @@ use serde::{Deserialize, Serialize};
 
 use super::{FILES_SAVED, SUSPENDED, WORKSPACE_READY, empty_for_none};
 use crate::Timestamp;
-use crate::budget::Spend;
-use crate::event::{Agent, Event, Outcome, Reason};
+use crate::budget::{BudgetHolder, Spend};
+use crate::event::{Agent, Entry, Event, Outcome, Reason};
 use crate::id::Seq;
 use crate::message::is_default;
 use crate::model::{ModelName, Usage};
+use crate::resource::Kind;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Phase {
@@ -68,6 +69,12 @@ pub struct Status {
     /// What the runs have spent that draw on this one's budget.
     #[serde(skip_serializing_if = "is_default")]
     pub children_spend: Spend,
+    /// For a fork, the run whose budget it draws on.
+    #[serde(skip_serializing_if = "is_default")]
+    pub shares_budget_with: Option<BudgetHolder>,
+    /// How many forks were put on its budget.
+    #[serde(skip_serializing_if = "is_default")]
+    pub forks_on_budget: u64,
     /// How many child Tasks it has created, or how many cases a batch has.
     #[serde(skip_serializing_if = "is_default")]
     pub children: u64,
@@ -142,6 +149,27 @@ impl Status {
         self.set_condition(Condition::new(WORKSPACE_READY, false, reason, ""), time);
     }
 
+    pub(super) fn note_approval(&mut self, kind: Kind, entry: &Entry) {
+        match (&entry.event, &mut self.pending_approval) {
+            (Event::ApprovalRequested(question), pending) => {
+                let (id, action, requested_at) = (question.id.clone(), question.question.clone(), entry.time);
+                *pending = Some(PendingApproval { id, action, requested_at, request_seq: None, client_gone: false });
+            }
+            (Event::RequestHeld(_), Some(pending)) => pending.request_seq = Some(entry.seq),
+            (Event::RequestWaiting { waiting }, Some(pending)) => pending.client_gone = !waiting,
+            (Event::Interrupted | Event::Started, Some(pending)) if kind == Kind::Task => pending.client_gone = true,
+            _ => {}
+        }
+    }
+
+    /// A Task's command runs on while one of its requests waits, and the reason says that it does.
+    pub(super) fn enter_running(&mut self) {
+        match self.pending_approval.as_ref().map(|pending| pending.action.clone()) {
+            Some(action) => self.enter(Phase::Running, Some(Reason::AwaitingApproval), &action),
+            None => self.enter(Phase::Running, None, ""),
+        }
+    }
+
     pub(super) fn set_condition(&mut self, mut condition: Condition, time: Timestamp) {
         condition.last_transition_time = Some(time);
         match self.conditions.iter_mut().find(|known| known.kind == condition.kind) {
@@ -160,6 +188,12 @@ pub struct PendingApproval {
     pub id: String,
     pub action: String,
     pub requested_at: Timestamp,
+    /// For a request that the gateway holds, the event that has all of it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub request_seq: Option<Seq>,
+    /// The request's client has hung up, so an answer takes effect only if the same request comes again.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub client_gone: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -21,6 +21,7 @@ use bytes::Bytes;
 use futures::future::BoxFuture;
 use http::header::{CONTENT_TYPE, UPGRADE};
 use http::{HeaderValue, Request, Response, StatusCode, Uri};
+use http_body_util::BodyExt;
 use http_body_util::combinators::UnsyncBoxBody;
 use hyper::body::Incoming;
 use tokio::sync::{Semaphore, oneshot};
@@ -42,6 +43,8 @@ const PLACEHOLDER_KEY: &str = "ax-placeholder-key";
 const MAX_CALLS: usize = 256;
 /// How long the calls of a sandbox that has ended get to report their usage.
 const LAST_ANSWERS: Duration = Duration::from_secs(2);
+/// How long a stream is read on after its client has gone. One that was all but done then reports its exact usage.
+const AFTER_HANG_UP: Duration = Duration::from_millis(500);
 
 /// The model that a sandbox was given.
 pub struct ModelAccess {
@@ -210,16 +213,20 @@ impl ModelProxy {
             body: inspected.asking_for_usage.map_or_else(|| body.clone(), Into::into),
         };
         let (gone, (client, answered)) = (self.cut.child_token(), oneshot::channel());
-        let _here = gone.clone().drop_guard();
+        let here = gone.clone().drop_guard();
         self.calls.spawn(self.clone().conduct(
             ModelCall { request, body, worst: inspected.worst },
             outgoing,
             gone,
             client,
         ));
-        answered
-            .await
-            .unwrap_or_else(|_| Err(Rejection::new(StatusCode::SERVICE_UNAVAILABLE, "the gateway is closing")))
+        let closing = |_| Rejection::new(StatusCode::SERVICE_UNAVAILABLE, "the gateway is closing");
+        // The client is here for as long as its connection holds the body.
+        let held = move |frame| {
+            let _here = &here;
+            frame
+        };
+        Ok(answered.await.map_err(closing)??.map(|body| body.map_frame(held).boxed_unsync()))
     }
 
     async fn conduct(
@@ -236,13 +243,28 @@ impl ModelProxy {
             Err(rejection) => return drop(client.send(Err(rejection))),
         };
         let mut progress = Progress::new(client);
-        let failure = match self.cut.run_until_cancelled(progress.make(&self.upstream, outgoing)).await {
-            Some(Ok(())) => None,
-            Some(Err(cause)) => Some(format!("the call to {} failed: {cause}", self.upstream.origin)),
-            None => Some("the sandbox ended before the answer did".into()),
+        let (target, body) = (outgoing.target.clone(), outgoing.body.clone());
+        // An answer that comes in one piece is read to its end: it may be billed in full, and shows nothing to count.
+        let abandoned = async {
+            gone.cancelled().await;
+            tokio::time::sleep(AFTER_HANG_UP).await;
+            asks_for_stream(&target, &body)
+        };
+        let failure = tokio::select! {
+            biased;
+            () = self.cut.cancelled() => Some("the sandbox ended before the answer did".into()),
+            made = progress.make(&self.upstream, outgoing) => {
+                made.err().map(|cause| format!("the call to {} failed: {cause}", self.upstream.origin))
+            }
+            true = abandoned => Some("the client hung up, so the call was cancelled".into()),
         };
         progress.settle(failure, receipt).await;
     }
+}
+
+fn asks_for_stream(target: &str, body: &[u8]) -> bool {
+    target.split('?').next().is_some_and(|path| path.ends_with(":streamGenerateContent"))
+        || serde_json::from_slice::<serde_json::Value>(body).is_ok_and(|body| body["stream"] == true)
 }
 
 fn whole(answer: Answer) -> Response<UnsyncBoxBody<Bytes, io::Error>> {

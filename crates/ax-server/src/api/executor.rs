@@ -79,6 +79,7 @@ impl ConversationService for Executor {
             idempotency_key: String::new(),
             command: Vec::new(),
             env: Default::default(),
+            budget: Default::default(),
         };
         reply(ForkConversationResponse {
             conversation_id: requests::fork(self.0, caller, source, fork).await?.name.name,
@@ -119,7 +120,7 @@ async fn act(server: &'static Server, caller: Caller, request: ExecRequest, last
             let (record, _) = requests::decide(
                 server,
                 &record,
-                Decision { always: false, id, approved, comment: String::new() },
+                Decision { always: false, id, requested_at: None, approved, comment: String::new() },
                 credentials,
             )
             .await?;

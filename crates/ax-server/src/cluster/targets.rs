@@ -87,6 +87,13 @@ pub(super) fn find(path: &str) -> Option<(Purpose, Reader)> {
         ("ax.ControllerService" | "ax.ExecutionService", "Exec") => {
             about!(Work, executor::ExecRequest, |exec| named("", Kind::Conversation, exec.conversation_id))
         }
+        ("ax.ConversationService", "ForkConversation") => {
+            about!(Work, executor::ForkConversationRequest, |fork| named(
+                "",
+                Kind::Conversation,
+                fork.src_conversation_id
+            ))
+        }
         _ => return None,
     })
 }
@@ -99,7 +106,9 @@ fn own(method: &str) -> Option<(Purpose, Reader)> {
         "Pull" => about!(Look, v1::PullRequest),
         "Cancel" | "Suspend" | "Delete" => about!(Control, v1::Ref, |reference| run(Some(reference))),
         "Settle" => about!(Control, v1::SettleRequest),
-        "CreateTask" | "Fork" => (Purpose::Create, (|_| Some(Target::New)) as Reader),
+        // A fork that draws on its source's budget is held by the same server.
+        "Fork" => about!(Work, v1::ForkRequest, |fork| run(fork.source)),
+        "CreateTask" => (Purpose::Create, (|_| Some(Target::New)) as Reader),
         "StartTurn" => about!(Work, v1::StartTurnRequest, |turn| {
             conversation(&turn.atespace, turn.conversation, &turn.idempotency_key)
         }),

@@ -36,7 +36,7 @@ impl Running {
         let stopped = stop.clone();
         let task = tokio::spawn(async move {
             match effect {
-                Effect::Model => stopped.run_until_cancelled(model::call(&run, turn)).await,
+                Effect::Model => Some(model::call(&run, turn, &stopped).await),
                 Effect::Agent => stopped.run_until_cancelled(remote::call(&run, turn)).await,
                 Effect::Tool { call, name, tool } => Some(tool::run(&run, turn, call, name, tool, &stopped).await),
             }
@@ -54,11 +54,19 @@ async fn stop(running: &mut Option<Running>) -> Result<()> {
 
 pub(super) async fn drive(run: Arc<Run>) -> Result<()> {
     let (mut running, mut watch, mut changes) = (None::<Running>, Watch::default(), run.changes());
+    if run.live_sandbox().is_none() {
+        run.decide(|state| Ok(state.hang_up(None))).await?;
+    }
     loop {
         run.forget_kicks();
         changes.mark_unchanged();
         let log = run.lock().await?;
         let turn = log.conversation.open_turn().map(|turn| turn.seq);
+        if running.is_none() && crate::budget::has_lost_calls(&run, &log) {
+            drop(log);
+            crate::budget::charge_lost_call(&run).await?;
+            continue;
+        }
         if log.is_terminating() {
             drop(log);
             stop(&mut running).await?;

@@ -29,8 +29,8 @@ use futures::TryStreamExt;
 pub(crate) use model::how_to_bring_key;
 
 use crate::error::{Error, Result};
-use crate::requests;
-use crate::run::{Change, Run, commit};
+use crate::run::Run;
+use crate::{budget, requests};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
@@ -83,6 +83,5 @@ async fn delete(run: &Arc<Run>) -> Result<()> {
         .await?;
     let _hold = server.files.hold().await;
     server.files.mark_garbage(&run.name.atespace)?;
-    commit(server, vec![Change::Delete(run.lock().await?)]).await?;
-    Ok(())
+    budget::delete(run).await
 }

@@ -1,20 +1,23 @@
 //! One call of a built-in agent's model.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use ax_agents::model::{Delta, Failure, Request};
 use ax_agents::planner;
 use ax_api::v1::delta;
+use ax_core::bill::Bill;
 use ax_core::budget::{LONGEST_ANSWER, Spend, unpriced};
 use ax_core::event::{Agent, Event, ModelSettings, Outcome, Reason};
 use ax_core::id::Seq;
 use ax_core::message::{Message, USER};
 use ax_core::model::Usage;
 use ax_core::state::State;
+use tokio_util::sync::CancellationToken;
 
 use super::offer::{self, Extras};
 use crate::agents::key_variables;
-use crate::budget::{self, Denial};
+use crate::budget::{self, Denial, Reservation};
 use crate::error::Result;
 use crate::keys::configured_url;
 use crate::run::{Run, now};
@@ -23,7 +26,32 @@ use crate::task_model::access;
 /// The tokens that are set aside for the system prompt and the tools.
 const PREAMBLE: u64 = 32_000;
 
-pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
+/// What is known of a call. It outlives the future that makes the call, which may be cancelled.
+#[derive(Default)]
+struct Progress {
+    reservation: Option<Reservation>,
+    /// The bytes of the reply so far.
+    written: AtomicU64,
+}
+
+impl Progress {
+    /// Charges `bill` and an estimate of what it lacks, unless the call has its result or never began.
+    async fn cut_off(&self, run: &Run, bill: Bill) -> Result<()> {
+        let Some(reservation) = &self.reservation else { return Ok(()) };
+        let (written, config) = (self.written.load(Ordering::Relaxed), run.server.config());
+        reservation.log(|state| state.planner_cut_off(bill, written, &config.models, now())).await.map(drop)
+    }
+}
+
+pub(super) async fn call(run: &Arc<Run>, turn: Seq, stop: &CancellationToken) -> Result<Option<Outcome>> {
+    let mut progress = Progress::default();
+    match stop.run_until_cancelled(attempt(run, turn, &mut progress)).await {
+        Some(ended) => ended,
+        None => progress.cut_off(run, Bill::default()).await.map(|()| None),
+    }
+}
+
+async fn attempt(run: &Arc<Run>, turn: Seq, progress: &mut Progress) -> Result<Option<Outcome>> {
     let Some(log) = run.lock_turn(turn).await? else { return Ok(None) };
     let Some(mut agent) = log.conversation.open_turn().map(|turn| turn.agent.clone()) else { return Ok(None) };
     drop(log);
@@ -56,21 +84,21 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
         Some(due) => (vec![Message::text(USER, &due.transcript)], Some(planner::summary_prompt(due.longest))),
         None => (log.conversation.context(), None),
     };
-    // Only a run that shares a budget has other calls beside its own.
-    let prompt_tokens = if log.summary.draws_on.is_some() {
+    // Without a budget, nothing reads the reservation.
+    let prompt_tokens = if log.summary.budget_above().is_some() || log.summary.spec.profile.budget.limits_calls() {
         serde_json::to_vec(&messages)?.len() as u64 + PREAMBLE + extras.bytes()
     } else {
         0
     };
     drop(log);
     let worst = Usage { prompt_tokens, completion_tokens: settings.max_tokens.map_or(LONGEST_ANSWER, u64::from) };
-    let tab = match budget::reserve(run, Spend::of_call(worst, settings.prices())).await? {
-        Ok(tab) => tab,
+    let reservation = match budget::reserve(run, Spend::of_call(worst, settings.prices())).await? {
+        Ok(reservation) => &*progress.reservation.insert(reservation),
         Err(Denial::Exhausted(_)) => return Ok(None),
         Err(Denial::Unpriced) => return Ok(Some(Outcome::failed(Reason::ModelFailed, unpriced(&settings.model)))),
     };
     let is_open = |state: &State| state.conversation.open_turn().is_some_and(|open| open.seq == turn);
-    if tab.log(|state| is_open(state).then_some(Event::ModelCalled)).await?.is_none() {
+    if reservation.log(|state| is_open(state).then_some(Event::ModelCalled)).await?.is_none() {
         return Ok(None);
     }
 
@@ -91,24 +119,34 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
         timeout: settings.timeout.duration(),
     };
     let request = summary_prompt.as_deref().map_or(request, |system| Request { system, tools: &[], ..request });
-    let show = |delta: Delta<'_>| match delta {
-        _ if compaction.is_some() => {}
-        Delta::Text(text) => run.show(delta::Kind::Text, text.as_bytes()),
-        Delta::Thought(text) => run.show(delta::Kind::Thought, text.as_bytes()),
+    let written = &progress.written;
+    let show = |delta: Delta<'_>| {
+        let (kind, text) = match delta {
+            Delta::Text(text) => (delta::Kind::Text, text),
+            Delta::Thought(text) => (delta::Kind::Thought, text),
+        };
+        written.fetch_add(text.len() as u64, Ordering::Relaxed);
+        if compaction.is_none() {
+            run.show(kind, text.as_bytes());
+        }
     };
     let reply = match run.server.models.call(request, show).await {
         Ok(reply) => reply,
-        Err(failure) => return recover(run, turn, settings, &failure).await,
+        Err(failure) => {
+            if failure.is_billed {
+                progress.cut_off(run, failure.bill.clone()).await?;
+            }
+            return recover(run, turn, settings, &failure).await;
+        }
     };
     let usage = reply.bill.usage();
     let cost = settings.prices().map(|prices| config.models.cost(&settings.model, prices, &reply.bill, now()));
-    let replied = |state: &State| {
-        is_open(state).then(|| match compaction {
-            Some(compaction) => compaction.done(&reply.messages, usage, cost),
-            None => state.conversation.model_replied(reply.messages, usage, cost, reply.truncated),
-        })
+    let replied = |state: &State| match compaction {
+        _ if !is_open(state) => Some(Event::ModelCutOff { usage, cost_usd: cost }),
+        Some(compaction) => Some(compaction.done(&reply.messages, usage, cost)),
+        None => Some(state.conversation.model_replied(reply.messages, usage, cost, reply.truncated)),
     };
-    tab.log(replied).await.map(|_| None)
+    reservation.log(replied).await.map(|_| None)
 }
 
 /// Logs how a failed call is to be made again, or returns the outcome of the turn.

@@ -22,6 +22,10 @@ pub(super) async fn drive(run: Arc<Run>) -> Result<()> {
         let permit = run.take_permit();
         let log = run.lock().await?;
         match log.task.next(&log.summary, now()) {
+            _ if crate::budget::has_lost_calls(&run, &log) => {
+                drop(log);
+                crate::budget::charge_lost_call(&run).await?;
+            }
             Step::Log(events) => drop(log.append(events).await?),
             Step::Execute if !run.server.takes_runs() => return Ok(()),
             Step::Notify if run.server.is_api_only() => return Ok(()),

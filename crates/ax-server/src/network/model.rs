@@ -80,11 +80,11 @@ impl Books {
             (run.server.config(), ModelName { name: request.model.clone(), ..self.settings.model.clone() });
         let chosen = self.settings.prices().filter(|_| model == self.settings.model).cloned();
         let prices = chosen.or_else(|| config.models.facts(&model, now()).prices);
-        let mut tab = None;
+        let mut reservation = None;
         if !is_free {
             let reserving = budget::reserve(&run, Spend::of_call(worst, prices.as_ref()));
             match gone.run_until_cancelled(reserving).await.ok_or(Error::Stopping)?? {
-                Ok(reserved) => tab = Some(reserved),
+                Ok(reserved) => reservation = Some(reserved),
                 Err(Denial::Unpriced) => {
                     return Ok(Err(Rejection::new(StatusCode::FORBIDDEN, unpriced(&request.model))));
                 }
@@ -95,8 +95,8 @@ impl Books {
         let chunks = Chunks::of(&body);
         let body = self.stored.lock().pieces(&body, &chunks);
         let (is_stored, intent) = (!body.is_empty(), Event::ModelRequested { request: Box::new(request), body });
-        let request = match &tab {
-            Some(tab) => tab.log(|_| Some(intent)).await?.unwrap_or_default(),
+        let request = match &reservation {
+            Some(reservation) => reservation.log(|_| Some(intent)).await?.unwrap_or_default(),
             None => run.append(vec![intent]).await?.last_seq,
         };
         if is_stored {
@@ -107,8 +107,8 @@ impl Books {
                 let _stay = stay;
                 let cost_usd = prices.map(|prices| config.models.cost(&model, &prices, &bill, now()));
                 let result = Event::ModelAnswered(Box::new(ModelAnswer { request, cost_usd, ..answer }));
-                let logged = match &tab {
-                    Some(tab) => tab.log(|_| Some(result)).await.map(drop),
+                let logged = match &reservation {
+                    Some(reservation) => reservation.log(|_| Some(result)).await.map(drop),
                     None => run.append(vec![result]).await.map(drop),
                 };
                 logged.map_err(|error| format!("the answer cannot be logged: {error}"))

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use ax_core::egress::{Decision, Hold, Tally, Target};
+use ax_core::egress::{Decision, HeldRequest, Hold, Tally, Target};
 use ax_core::event::Event;
 use ax_core::manifest::Header;
 use ax_gateway::{Overseer, Review, Ruling};
@@ -57,14 +57,38 @@ async fn record(run: Arc<Run>, tally: Arc<Mutex<Option<Tally>>>, decision: Decis
     logged.map(drop).inspect_err(|_| *tally = Some(Tally::default()))
 }
 
-/// Waits for an approval. The inner error says why there is none.
-pub(super) async fn hold(run: &Arc<Run>, digest: &str, description: &str) -> Result<Result<(), String>> {
+/// Logs that a held request's client has gone, if it is dropped while the request still waits.
+struct HangUp(Option<(Arc<Run>, String)>);
+
+impl Drop for HangUp {
+    fn drop(&mut self) {
+        if let (Some((run, digest)), Ok(runtime)) = (self.0.take(), tokio::runtime::Handle::try_current()) {
+            // Where this cannot be logged, the run is gone, or finds out when it recovers.
+            runtime.spawn(async move { run.decide(|state| Ok(state.hang_up(Some(&digest)))).await.is_ok() });
+        }
+    }
+}
+
+/// Waits for an approval. `request` is logged with the question. The inner error says why there is no approval.
+pub(super) async fn hold(
+    run: &Arc<Run>,
+    digest: &str,
+    description: &str,
+    request: impl Fn() -> Option<HeldRequest>,
+) -> Result<Result<(), String>> {
     let (mut changes, _stay) = (run.changes(), run.awaits_answer());
+    let mut hang_up = HangUp(Some((run.clone(), digest.into())));
     loop {
         let log = run.lock().await?;
         match log.hold(digest, description) {
-            Hold::Wait(events) => drop(log.append(events).await?),
+            Hold::Wait(mut events) => {
+                if let [Event::ApprovalRequested(_)] = events[..] {
+                    events.extend(request().map(|request| Event::RequestHeld(request.into())));
+                }
+                log.append(events).await?;
+            }
             Hold::Release(events, verdict) => {
+                hang_up.0 = None;
                 log.append(events).await?;
                 return Ok(verdict);
             }
@@ -72,6 +96,12 @@ pub(super) async fn hold(run: &Arc<Run>, digest: &str, description: &str) -> Res
         // The sender is part of the run, so it is never gone.
         let _ = changes.changed().await;
     }
+}
+
+/// Waits for the approval of a request that the gateway has read. `warning` may be empty.
+pub(super) async fn hold_request(run: &Arc<Run>, review: &Review, warning: &str) -> Result<Result<(), String>> {
+    let description = format!("{warning} {}", review.description());
+    hold(run, &review.exact_digest(), description.trim_start(), || Some(review.held(warning))).await
 }
 
 /// What takes the log's lock runs in a task of its own, because a client can stall the task that serves it.

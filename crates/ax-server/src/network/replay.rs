@@ -12,7 +12,7 @@ use ax_gateway::{Answer, Review, Ruling};
 use axum::http::{HeaderName, HeaderValue, StatusCode};
 use tokio::sync::Mutex;
 
-use super::overseer::hold;
+use super::overseer::{hold, hold_request};
 use crate::error::{Error, Result};
 use crate::run::{Run, fold};
 use crate::server::Server;
@@ -20,6 +20,9 @@ use crate::server::Server;
 /// How long a request that is not in the log waits for those that are. One of several threads may merely be ahead.
 const OTHERS_CATCH_UP: Duration = Duration::from_millis(500);
 const LONGEST_URL: usize = 1000;
+const UNANSWERED: &str = "Send this again? An earlier attempt sent it, and its outcome is unknown:";
+const DIFFERENT: &str =
+    "Send this? An earlier attempt sent this host a request that differs from it, and may have done the same:";
 
 pub(super) struct Replay {
     /// The run owns its sandbox, and so this.
@@ -98,27 +101,28 @@ impl Replay {
     }
 
     pub(super) async fn review(self: Arc<Self>, review: Review) -> Result<Ruling> {
-        let (run, digest, mut question) = (self.run()?, review.digest(), review.description());
+        let (run, digest) = (self.run()?, review.digest());
         if !self.is_on || review.method.is_safe() {
-            let verdict = if review.approval { hold(&run, &digest, &question).await? } else { Ok(()) };
+            let verdict = if review.approval { hold_request(&run, &review, "").await? } else { Ok(()) };
             return Ok(verdict.map_or_else(Ruling::Deny, |()| Ruling::Send));
         }
         let url = review.url.chars().take_while(|char| *char != '?').take(LONGEST_URL).collect();
         let request = Request { method: review.method.to_string(), url, digest, ..Request::default() };
-        let must_ask = match self.consult(&run, &request, &[], false).await? {
+        let warning = match self.consult(&run, &request, &[], false).await? {
             Found::Answer(answer) => return Ok(Ruling::Answer(answer)),
             Found::Absent(why) => return Ok(Ruling::Deny(why)),
-            Found::Unanswered => {
-                question =
-                    format!("Send this again? An earlier attempt sent it, and its outcome is unknown: {question}");
-                true
-            }
-            Found::New => review.approval,
+            Found::Unanswered => Some(UNANSWERED),
+            Found::New => None,
         };
-        if must_ask && let Err(why) = hold(&run, &request.digest, &question).await? {
+        let repetition = run.lock().await?.task.recording.repetition(&request);
+        let warning = warning.or(repetition.as_ref().map(|_| DIFFERENT));
+        if (review.approval || warning.is_some())
+            && let Err(why) = hold_request(&run, &review, warning.unwrap_or_default()).await?
+        {
             return Ok(Ruling::Deny(why));
         }
-        let request = run.append(vec![Event::RequestSent(Box::new(request))]).await?.last_seq;
+        let events = repetition.into_iter().chain([Event::RequestSent(Box::new(request))]);
+        let request = run.append(events.collect()).await?.last_seq;
         Ok(Ruling::Record(Box::new(move |Answer { status, headers, body }| {
             let headers = headers
                 .iter()
@@ -148,7 +152,7 @@ impl Replay {
                 "Connect to {target} again? An earlier attempt did, and ax could not read what it sent, so that may \
                  happen twice."
             );
-            *declined = hold(&run, &format!("{target} in attempt {attempt}"), &question).await?.err();
+            *declined = hold(&run, &format!("{target} in attempt {attempt}"), &question, || None).await?.err();
         }
         if let Some(why) = declined.clone() {
             return Ok(Err(why));

@@ -7,13 +7,15 @@ use ax_core::conversation::asked_again;
 use ax_core::event::{self, Agent, Event};
 use ax_core::id::Seq;
 use ax_core::resource::Kind;
+use ax_core::spec::Budget;
 use ax_store::Record;
 
 use crate::agents::{Choice, choose_in};
+use crate::budget::{Funding, check_priced};
 use crate::caller::Caller;
 use crate::error::{Error, Result};
 use crate::keys::Credentials;
-use crate::run::{Change, new_id};
+use crate::run::new_id;
 use crate::server::Server;
 
 /// How far back from the fork's point, in ever longer looks, the start of its turn is searched for.
@@ -30,6 +32,8 @@ pub(crate) struct Fork {
     /// For a Task. Empty keeps the source's.
     pub(crate) command: Vec<String>,
     pub(crate) env: BTreeMap<String, String>,
+    /// With a limit on calls, the fork has its own budget and does not draw on its source's.
+    pub(crate) budget: Budget,
 }
 
 pub(crate) async fn fork(server: &'static Server, caller: Caller, mut source: Record, fork: Fork) -> Result<Record> {
@@ -67,12 +71,15 @@ pub(crate) async fn fork(server: &'static Server, caller: Caller, mut source: Re
     // Stated even where it is the source's, which may have had another budget at `seq`.
     let mut spec = source.summary.spec.clone();
     spec.profile.set_variables(fork.env);
+    let funding = Funding::of(server, caller, &source, &fork.budget).await?;
+    agent.as_ref().or(previous.as_ref()).map(|agent| check_priced(&funding.limits, agent)).transpose()?;
+    spec.profile.budget = funding.own();
     super::check_creation(caller, &name, &event::Creation::new(name.kind, tags.clone(), spec.clone()))?;
     let (from, spec, idempotency_key) = (source.name.name.clone(), Some(spec), key.clone());
     let forked = event::Fork { source: from, mid_turn, tags, agent, spec, afresh: false, idempotency_key };
     let events = [Event::Forked(Box::new(forked))].into_iter().chain(question).collect();
     let run = server.runs.open(server, new_id(), &name);
-    super::create_once(server, &run, Change::Fork(run.clone(), source, seq, events), &key).await
+    super::create_once(server, &run, funding.fork(&run, source, seq, events), &key).await
 }
 
 fn asks_for_tool(event: &Event) -> bool {
@@ -112,6 +119,10 @@ async fn last_telling_event(server: &Server, source: &Record, mut seq: Seq) -> R
             | Event::Synced { .. }
             | Event::Egress { .. }
             | Event::Charged { .. }
+            | Event::BudgetShared { .. }
+            | Event::BudgetLent { .. }
+            | Event::BudgetInherited(_)
+            | Event::RequestWaiting { .. }
             | Event::Updated { .. }
             | Event::AskedAgain { .. }
             | Event::AgentReturned { .. }

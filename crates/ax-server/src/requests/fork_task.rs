@@ -9,9 +9,10 @@ use ax_core::spec::{ModelRef, TaskSpec};
 use ax_store::Record;
 
 use super::Fork;
+use crate::budget::Funding;
 use crate::caller::Caller;
 use crate::error::{Error, Result};
-use crate::run::{Change, fold, new_id};
+use crate::run::{fold, new_id};
 use crate::server::Server;
 use crate::task_model;
 
@@ -28,7 +29,8 @@ pub(super) async fn fork(
     if source.summary.parallel.is_some() {
         return Err(Error::Invalid(format!("{} is a batch; fork one of its cases", source.name)));
     }
-    let (state, budget) = (fold(server, source.id, seq).await?, source.summary.spec.profile.budget.clone());
+    let state = fold(server, source.id, seq).await?;
+    let funding = Funding::of(server, caller, &source, &fork.budget).await?;
     let source = Record { summary: Arc::new(state.summary.clone()), ..source };
     caller.may_touch(&source)?;
     let (name, summary) =
@@ -40,7 +42,7 @@ pub(super) async fn fork(
     }
     let mut spec = TaskSpec { suspend: false, ..summary.spec.clone() };
     spec.profile.set_variables(fork.env);
-    spec.profile.budget = budget;
+    spec.profile.budget = funding.limits.clone();
     let mut tags = summary.tags.clone();
     tags.labels.retain(|key, _| !(summary.is_case() && key == ax_core::batch::LABEL));
     if afresh {
@@ -69,6 +71,7 @@ pub(super) async fn fork(
         chosen = Some(event);
     }
     super::check_creation(caller, &name, &Creation::new(Kind::Task, summary.tags.clone(), spec.clone()))?;
+    spec.profile.budget = funding.own();
 
     let forked = event::Fork {
         source: source.name.name.clone(),
@@ -82,6 +85,6 @@ pub(super) async fn fork(
     let events = [Some(Event::Forked(Box::new(forked))), (by_owner != summary.by_owner).then_some(authored), chosen];
     let run = server.runs.open(server, new_id(), &name);
     *run.credentials.lock() = Some(fork.credentials);
-    let change = Change::Fork(run.clone(), source, seq, events.into_iter().flatten().collect());
-    super::create_once(server, &run, change, &fork.idempotency_key).await
+    let changes = funding.fork(&run, source, seq, events.into_iter().flatten().collect());
+    super::create_once(server, &run, changes, &fork.idempotency_key).await
 }

@@ -90,8 +90,13 @@ pub(crate) fn new_name(atespace: Atespace, kind: Kind, given: String, idempotenc
 }
 
 /// Commits a new run, or returns the one that an earlier try of the same request made.
-async fn create_once(server: &'static Server, run: &Run, change: Change, idempotency_key: &str) -> Result<Record> {
-    match commit(server, vec![change]).await {
+async fn create_once(
+    server: &'static Server,
+    run: &Run,
+    changes: Vec<Change>,
+    idempotency_key: &str,
+) -> Result<Record> {
+    match commit(server, changes).await {
         Err(Error::Exists(why)) => {
             let same =
                 |record: &Record| !idempotency_key.is_empty() && record.summary.idempotency_key == idempotency_key;
@@ -121,7 +126,7 @@ pub(crate) async fn create_task(server: &'static Server, caller: Caller, task: N
     let (run, key) = (server.runs.open(server, new_id(), &name), creation.idempotency_key.clone());
     *run.credentials.lock() = Some(credentials);
     let events = [vec![Event::Created(Box::new(creation))], chosen].concat();
-    create_once(server, &run, Change::create(&run, events), &key).await
+    create_once(server, &run, vec![Change::create(&run, events)], &key).await
 }
 
 /// Holds a new run to the rules of a Task's manifest.
@@ -272,24 +277,27 @@ async fn wait(server: &'static Server, run: RunId, after: Seq, holds: impl Fn(&R
 }
 
 pub(crate) async fn resume(server: &'static Server, record: &Record, credentials: Arc<Credentials>) -> Result<Record> {
-    resume_with(server, record, credentials, &Budget::default()).await
+    resume_with(server, Caller::User, record, credentials, &Budget::default()).await
 }
 
 /// The limits that `change` sets take the place of the run's own.
 pub(crate) async fn resume_with(
     server: &'static Server,
+    caller: Caller,
     record: &Record,
     credentials: Arc<Credentials>,
     change: &Budget,
 ) -> Result<Record> {
     let run = open(server, record);
     run.credentials.lock().get_or_insert(credentials);
-    budget::resume(&run, change).await
+    budget::resume(&run, caller, change).await
 }
 
 pub(crate) struct Decision {
     /// Empty for whichever is pending.
     pub(crate) id: String,
+    /// When the question was put that the caller saw. A remote agent may use one id for several.
+    pub(crate) requested_at: Option<ax_core::Timestamp>,
     pub(crate) approved: bool,
     pub(crate) always: bool,
     pub(crate) comment: String,
@@ -307,6 +315,12 @@ pub(crate) async fn decide(
     let mut asked = String::new();
     let record = run.decide(|state| {
         state.check_alive()?;
+        if let (Some(seen), Some(pending)) = (decision.requested_at, &state.summary.status.pending_approval)
+            && (pending.id == decision.id && pending.requested_at != seen)
+        {
+            let why = "that question has been answered, and another waits under its id; read it first";
+            return Err(ax_core::refusal::Refusal::Conflict(why.into()));
+        }
         let (question, mut events) = state.decide(&decision.id, decision.approved, &decision.comment)?;
         if decision.always && decision.approved && !events.is_empty() {
             events.push(state.conversation.approve_always()?);

@@ -144,6 +144,7 @@ async fn plan(
         return Ok(Step::CreateTask(id, name, Box::new(creation)));
     };
     copies::forget_snapshots(&mut spec.profile);
+    crate::budget::check_may_leave(server, caller, &record, &spec.profile.budget).await?;
     Ok(match update(caller, &record, &manifest)?.is_empty() {
         true => Step::Keep(Applied::Task(Action::Unchanged, Some(record))),
         false => Step::UpdateTask(record, Box::new(manifest)),
@@ -284,10 +285,10 @@ async fn perform(server: &'static Server, caller: Caller, steps: Vec<Step>) -> R
     for (index, applied) in applied.iter().enumerate() {
         if let Applied::Task(Action::Configured, Some(task)) = applied
             && elsewhere.iter().all(|(other, ..)| *other != index)
-            && task.summary.status.children > 0
+            && (task.summary.status.children > 0 || task.summary.status.forks_on_budget > 0)
             && task.summary.status.phase != Phase::Suspended
         {
-            crate::budget::resume_children(server, task.id).await?;
+            crate::budget::resume_dependents(server, task).await?;
         }
     }
     Ok((applied, elsewhere))

@@ -73,6 +73,8 @@ pub(crate) struct Parts {
     pub(crate) servers: crate::mcp::Servers,
     pub(crate) console: Console,
     pub(crate) session: Mutex<Session>,
+    /// The runs whose budgets its last call drew on, so that they are not loaded again for each call.
+    pub(crate) budget_holders: Mutex<Vec<Arc<Run>>>,
     hold: Mutex<hold::Hold>,
 }
 
@@ -106,6 +108,7 @@ impl Run {
             workspace,
             console,
             session,
+            budget_holders: Mutex::default(),
             hold: Mutex::default(),
         })
     }

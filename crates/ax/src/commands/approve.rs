@@ -9,6 +9,7 @@ use crate::interrupt::{Finish, Interrupts};
 use crate::output::{note, say};
 use crate::reference::One;
 use crate::turn::{self, Halt, Turn, Verdict};
+use crate::view::approval::CLIENT_GONE;
 use crate::view::text;
 
 #[derive(clap::Args)]
@@ -58,19 +59,25 @@ impl Answer {
         let approved = !matches!(verdict, Verdict::No(_));
         let document = self.run.parse()?.get_run(client).await?;
         let (run, status) = (document.pinned(), document.run()?.status);
-        let id = self
-            .id
-            .or(status.pending_approval.map(|approval| approval.id))
+        let pending = status.pending_approval.filter(|pending| self.id.as_ref().is_none_or(|id| *id == pending.id));
+        let id = (self.id.or(pending.as_ref().map(|pending| pending.id.clone())))
             .with_context(|| format!("{} has no pending approval: it is {}", document.reference(), status.phase))?;
-        let decided = turn::decide(client, &run, &id, verdict).await?;
+        let decided = turn::decide(client, &run, &id, pending.as_ref(), verdict).await?;
         let done = format!("{} {}", document.title(), if approved { "approved" } else { "denied" });
+        let mut question = text::exact(&decided.question).trim_end_matches('\n').to_owned();
+        if pending.is_some_and(|pending| pending.client_gone) {
+            question = format!("{question}\n{CLIENT_GONE}");
+        }
         if self.detach || document.kind != Kind::Conversation {
             say!("{done}")?;
+            if !decided.question.is_empty() {
+                note!("{question}");
+            }
             return Ok(exit::DONE);
         }
 
         let mut interrupts = Interrupts::catch()?;
-        note!("{done}:\n{}", text::exact(&decided.question).trim_end_matches('\n'));
+        note!("{done}:\n{question}");
         let mut turn = Turn::new(client, run.clone(), document.last_seq, document.last_seq);
         Ok(match interrupts.cancelling(client, async { &run }, turn.follow()).await? {
             Finish::Undisturbed(halt @ Halt::Asks(_)) => {

@@ -70,7 +70,10 @@ async fn describe(client: &Client, document: &Document) -> Result<String> {
     sheet.field("Annotations", labels(&metadata.tags.annotations));
     sheet.field("Created", time(metadata.creation_timestamp));
     if document.kind.is_run() {
-        let RunDocument { spec, status, .. } = document.run()?;
+        let RunDocument { spec, mut status, .. } = document.run()?;
+        if let Some(asked) = &mut status.pending_approval {
+            asked.action = crate::view::approval::in_full(client, &document.pinned(), asked, usize::MAX).await?;
+        }
         status_fields(&mut sheet, &status);
         sheet.field("Last Seq", document.last_seq);
         spec_fields(&mut sheet, &spec);
@@ -134,6 +137,7 @@ fn status_fields(sheet: &mut Sheet, status: &Status) {
             format!("{} calls, {} tokens {}", children.model_calls, children.tokens(), dollars(children.cost_usd));
         sheet.field("Children Spent", spent.trim_end());
     }
+    sheet.field("Budget Of", cell(status.shares_budget_with.as_ref().map(|holder| &holder.name)));
     sheet.field("Parent", &status.parent);
     sheet.field("Forked From", cell(status.forked_from.as_ref().map(|fork| format!("{} at {}", fork.name, fork.seq))));
 }

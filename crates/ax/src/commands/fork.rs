@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use ax_api::v1::{ForkRequest, Message, SnapshotRequest, StartTurnRequest};
 use ax_core::resource::Kind;
-use ax_core::spec::ModelRef;
+use ax_core::spec::{Budget, ModelRef};
 use futures::{StreamExt, stream};
 
 use crate::client::{CONCURRENT_CALLS, Client, Document, random_id};
@@ -42,6 +42,9 @@ pub(super) struct Args {
     /// An environment variable, added to the source's
     #[arg(long, value_name = "K=V", value_parser = crate::profile::pair)]
     env: Vec<(String, String)>,
+    /// A budget of its own for each fork [default: they draw on the source's]
+    #[arg(long, value_name = "K=V", value_parser = Budget::parse, value_delimiter = ',')]
+    budget: Vec<Budget>,
     /// For a Task, the command that takes the place of its own, after `--`
     #[arg(last = true, value_name = "CMD")]
     command: Vec<String>,
@@ -71,6 +74,7 @@ impl Args {
             let request = SnapshotRequest { run: Some(source.pinned()), transient: false };
             seq = client.call(async |ax| ax.snapshot(request.clone()).await).await?.seq;
         }
+        let budget_json = super::resume::budget_json(&self.budget)?;
         let fork = async |number: u32| {
             let request = ForkRequest {
                 source: Some(source.pinned()),
@@ -85,6 +89,7 @@ impl Args {
                 idempotency_key: random_id(),
                 command: self.command.clone(),
                 env: self.env.iter().cloned().chain(variable.clone()).collect(),
+                budget_json: budget_json.clone(),
             };
             let fork = Document::try_from(client.call(async |ax| ax.fork(request.clone()).await).await?)?;
             if let Some(input) = self.input.clone().filter(|_| !is_task) {

@@ -21,8 +21,7 @@ pub(super) struct Args {
 impl Args {
     pub(super) async fn execute(self, client: &Client) -> Result<Code> {
         let selection = self.runs.explicit()?.of_runs()?;
-        let budget = self.budget.iter().fold(Budget::default(), Budget::changed);
-        let budget = if self.budget.is_empty() { String::new() } else { serde_json::to_string(&budget)? };
+        let budget = budget_json(&self.budget)?;
         client.lend_variables().await?;
         super::act_on_each(client, &selection, async |run| {
             let resumed = client.resume_with(&run.pinned(), budget.clone()).await?;
@@ -38,4 +37,10 @@ impl Args {
         })
         .await
     }
+}
+
+/// The values of `--budget` as a request takes them.
+pub(super) fn budget_json(limits: &[Budget]) -> Result<String> {
+    let budget = limits.iter().fold(Budget::default(), Budget::changed);
+    Ok(if limits.is_empty() { String::new() } else { serde_json::to_string(&budget)? })
 }

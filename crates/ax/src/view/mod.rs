@@ -1,5 +1,6 @@
 //! How runs, resources and events are shown to people.
 
+pub(crate) mod approval;
 pub(crate) mod columns;
 mod draft;
 pub(crate) mod progress;

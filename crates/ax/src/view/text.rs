@@ -30,8 +30,7 @@ pub(crate) fn excerpt(text: &str, longest: usize) -> String {
 
 /// For what somebody is asked to approve. All that cannot be seen is spelt out, and each line is marked as quoted.
 pub(crate) fn exact(text: &str) -> String {
-    let unseen = |character: char| !matches!(character, '\\' | '\'' | '"') && character.escape_debug().len() > 1;
-    text.split('\n').map(|line| format!("  | {}\n", escape(line, unseen))).collect()
+    text.split('\n').map(|line| format!("  | {}\n", ax_core::visible::spelt_out(line))).collect()
 }
 
 /// One word of a shell command.

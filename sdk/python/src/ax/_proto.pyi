@@ -181,7 +181,7 @@ class StartTurnResponse(_message.Message):
     def __init__(self, conversation: _Optional[_Union[Resource, _Mapping]] = ..., seq: _Optional[int] = ...) -> None: ...
 
 class ForkRequest(_message.Message):
-    __slots__ = ("source", "seq", "name", "agent", "model", "credentials", "idempotency_key", "command", "env")
+    __slots__ = ("source", "seq", "name", "agent", "model", "credentials", "idempotency_key", "command", "env", "budget_json")
     class EnvEntry(_message.Message):
         __slots__ = ("key", "value")
         key: str
@@ -196,7 +196,8 @@ class ForkRequest(_message.Message):
     idempotency_key: str
     command: _containers.RepeatedScalarFieldContainer[str]
     env: _containers.ScalarMap[str, str]
-    def __init__(self, source: _Optional[_Union[Ref, _Mapping]] = ..., seq: _Optional[int] = ..., name: _Optional[str] = ..., agent: _Optional[str] = ..., model: _Optional[str] = ..., credentials: _Optional[_Union[Credentials, _Mapping]] = ..., idempotency_key: _Optional[str] = ..., command: _Optional[_Iterable[str]] = ..., env: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    budget_json: str
+    def __init__(self, source: _Optional[_Union[Ref, _Mapping]] = ..., seq: _Optional[int] = ..., name: _Optional[str] = ..., agent: _Optional[str] = ..., model: _Optional[str] = ..., credentials: _Optional[_Union[Credentials, _Mapping]] = ..., idempotency_key: _Optional[str] = ..., command: _Optional[_Iterable[str]] = ..., env: _Optional[_Mapping[str, str]] = ..., budget_json: _Optional[str] = ...) -> None: ...
 
 class SnapshotRequest(_message.Message):
     __slots__ = ("run", "transient")
@@ -407,14 +408,15 @@ class ResumeRequest(_message.Message):
     def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., credentials: _Optional[_Union[Credentials, _Mapping]] = ..., budget_json: _Optional[str] = ...) -> None: ...
 
 class DecideRequest(_message.Message):
-    __slots__ = ("run", "id", "approved", "comment", "credentials", "always")
+    __slots__ = ("run", "id", "approved", "comment", "credentials", "always", "requested_at")
     run: Ref
     id: str
     approved: bool
     comment: str
     credentials: Credentials
     always: bool
-    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., id: _Optional[str] = ..., approved: _Optional[bool] = ..., comment: _Optional[str] = ..., credentials: _Optional[_Union[Credentials, _Mapping]] = ..., always: _Optional[bool] = ...) -> None: ...
+    requested_at: str
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., id: _Optional[str] = ..., approved: _Optional[bool] = ..., comment: _Optional[str] = ..., credentials: _Optional[_Union[Credentials, _Mapping]] = ..., always: _Optional[bool] = ..., requested_at: _Optional[str] = ...) -> None: ...
 
 class DecideResponse(_message.Message):
     __slots__ = ("run", "question")

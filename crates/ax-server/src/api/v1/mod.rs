@@ -236,6 +236,7 @@ impl Ax for Api {
             idempotency_key: request.idempotency_key,
             command: request.command,
             env: request.env.into_iter().collect(),
+            budget: parse_budget(&request.budget_json)?,
         };
         reply(resource(&requests::fork(self.0, caller, source, fork).await?)?)
     }
@@ -328,19 +329,18 @@ impl Ax for Api {
         let (caller, request) = split(request);
         let record = run_of(self.0, caller, request.run.as_ref()).await?;
         let credentials = requests::credentials(self.0, caller, request.credentials).await?;
-        let change = match request.budget_json.as_str() {
-            "" => Default::default(),
-            json => parse_spec(&format!(r#"{{"budget":{json}}}"#))?.profile.budget,
-        };
-        reply(resource(&requests::resume_with(self.0, &record, credentials, &change).await?)?)
+        let change = parse_budget(&request.budget_json)?;
+        reply(resource(&requests::resume_with(self.0, caller, &record, credentials, &change).await?)?)
     }
 
     async fn decide(&self, request: Request<v1::DecideRequest>) -> Answer<v1::DecideResponse> {
         let (caller, request) = split(request);
         let record = run_of(self.0, caller, request.run.as_ref()).await?;
         let credentials = requests::credentials(self.0, caller, request.credentials).await?;
-        let decision =
-            Decision { id: request.id, approved: request.approved, always: request.always, comment: request.comment };
+        let v1::DecideRequest { id, approved, always, comment, requested_at, .. } = request;
+        let requested_at = (!requested_at.is_empty()).then(|| requested_at.parse()).transpose();
+        let requested_at = requested_at.map_err(|error| Error::Invalid(format!("requested_at: {error}")))?;
+        let decision = Decision { id, requested_at, approved, always, comment };
         let (record, question) = requests::decide(self.0, &record, decision, credentials).await?;
         reply(v1::DecideResponse { run: Some(resource(&record)?), question })
     }
@@ -447,4 +447,12 @@ impl Ax for Api {
         let caller = (!is_inside).then_some(caller);
         stream(|outbox| steps::serve(self.0, caller, requests, outbox))
     }
+}
+
+fn parse_budget(json: &str) -> Result<ax_core::spec::Budget> {
+    Ok(if json.is_empty() {
+        Default::default()
+    } else {
+        parse_spec(&format!(r#"{{"budget":{json}}}"#))?.profile.budget
+    })
 }

@@ -177,7 +177,7 @@ impl<'a> Dialogue<'a> {
     async fn take_turn(&mut self, input: String) -> Result<After> {
         let (args, client) = (self.args, self.client);
         if let Some((id, seq)) = self.opening.question.take() {
-            turn::decide(client, &self.opening.conversation, &id, Verdict::Answer(input)).await?;
+            turn::decide(client, &self.opening.conversation, &id, None, Verdict::Answer(input)).await?;
             self.announce();
             let after = self.opening.replay_after.take().unwrap_or(seq);
             return self.see_through(Turn::new(client, self.opening.conversation.clone(), after, seq)).await;
@@ -254,7 +254,7 @@ impl<'a> Dialogue<'a> {
                 }
             };
             let Some(verdict) = verdict else { return Ok(After::Leave(turn.report(&halt))) };
-            match turn::decide(client, &conversation, &approval.id, verdict).await {
+            match turn::decide(client, &conversation, &approval.id, Some(approval), verdict).await {
                 // Somebody else has answered or cancelled meanwhile, and the log says how it went on.
                 Err(error) if has_code(&error, FailedPrecondition) => note!("{}", exit::explain(&error)),
                 decided => drop(decided?),

@@ -18,7 +18,7 @@ use crate::client::{Client, Document, Link, Stub, Update};
 use crate::output::{self, note};
 use crate::terminal::Raw;
 use crate::view::step::StepView;
-use crate::view::{cause, text};
+use crate::view::{approval, cause, text};
 
 /// How long a Task may be pending before the user is told why.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -145,10 +145,16 @@ impl<'a> Screen<'a> {
             }
             Event::ReplayDiverged { difference, .. } => self.aside(&format!("the replay ends here: {difference}")),
             Event::ApprovalRequested(asked) => {
-                let hint = |verb| self.client.hint(&[verb, &format!("task/{}", self.task.name)]);
+                let hint = |verb| self.client.hint(&[verb, &format!("task/{}", self.task.name), "--id", &asked.id]);
                 self.aside(&format!("approval needed: {}", asked.question));
                 self.aside(&format!("answer with `{}` or `{}`", hint("approve"), hint("deny")));
             }
+            Event::RequestHeld(held) => {
+                let request = approval::request(self.client, &self.task, &held, approval::BODY_IN_A_QUESTION);
+                let end = if self.raw.is_some() { "\r" } else { "" };
+                text::exact(&request).lines().for_each(|line| note!("{line}{end}"));
+            }
+            Event::RequestWaiting { waiting: false } => self.aside(approval::CLIENT_GONE),
             Event::Started => {
                 self.explain_at = None;
                 self.set_running(true)?;

@@ -11,21 +11,21 @@ use crate::rig::{Done, finish, until};
 const SECRET: &str = "s3cret-token";
 
 impl Web {
-    fn apply(&self, kind: &str, key: &str, content: Value) {
+    pub(super) fn apply(&self, kind: &str, key: &str, content: Value) {
         let manifest = json!({"apiVersion": "ax.io/v1alpha1", "kind": kind, "metadata": {"name": "it"}, key: content});
         let done = self.rig.run_with_input(&["apply", "-f", "-"], manifest.to_string());
         assert_eq!(done.code, 0, "{done:?}");
     }
 
-    fn apply_rules(&self, hosts: Value) {
+    pub(super) fn apply_rules(&self, hosts: Value) {
         self.apply("Gateway", "spec", json!({"egress": {"allowlist": {"hosts": hosts}}}));
     }
 
-    fn script(&self, text: &str) -> String {
+    pub(super) fn script(&self, text: &str) -> String {
         format!("A={} B={}; {text}", self.a, self.b)
     }
 
-    fn question(&self, run: &str) -> String {
+    pub(super) fn question(&self, run: &str) -> String {
         until(|| self.rig.status(run)["pendingApproval"]["action"].as_str().map(String::from))
     }
 

@@ -1,5 +1,6 @@
 //! What runs reach through their gateways.
 
+mod approvals;
 mod clients;
 mod gateways;
 mod parity;

@@ -144,7 +144,9 @@ fn on_the_port_a_token_reaches_its_own_children_and_cannot_approve() {
         assert!(curl(token, "v1/children/c", &[]).starts_with("HTTP/1.1 401"));
     }
     let grpc = ["--http2-prior-knowledge", "-X", "POST", "-H", "Content-Type: application/grpc"];
-    assert!(curl(own, "ax.v1.Ax/Decide", &grpc).contains("grpc-status: 7"));
+    for method in ["Decide", "Fork", "Resume", "Import"] {
+        assert!(curl(own, &format!("ax.v1.Ax/{method}"), &grpc).contains("grpc-status: 7"), "{method}");
+    }
     assert!(!curl("", "ax.v1.Ax/Decide", &grpc).contains("grpc-status: 7"));
     rig.ax(&["cancel", "t"]);
     until(|| curl(own, "v1/children/c", &[]).starts_with("HTTP/1.1 401").then_some(()));

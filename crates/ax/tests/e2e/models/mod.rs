@@ -6,6 +6,7 @@ mod prices;
 mod proxy;
 mod refusals;
 mod replay;
+mod shared_budgets;
 
 use std::fs;
 use std::path::Path;

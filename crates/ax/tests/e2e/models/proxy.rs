@@ -59,9 +59,8 @@ fn a_stream_is_not_buffered_and_is_counted_though_compressed_and_abandoned() {
     rig.ax(&words(&agent("a", "-d --model openai/m", code)));
     rig.until_printed("a", "left");
     assert!(rig.ax(&["logs", "a"]).contains("assistant"));
-    hold.release();
     let answer = until(|| rig.events("a", "model_answered").pop());
-    assert_eq!((&answer["usage"], &answer["estimated"]), (&usage_of_calls(1), &json!(null)));
+    assert!(answer["estimated"] == true && answer["usage"]["completionTokens"].as_u64() > Some(0), "{answer}");
     rig.ax(&["cancel", "a"]);
 }
 

@@ -40,7 +40,10 @@ fn a_killed_agent_finishes_and_no_answered_call_is_paid_for_twice() {
     assert_eq!((done.code, done.out.as_str()), (0, "50"), "{}", done.err);
     assert_eq!(asked(&model), (1..=40).chain(40..=50).map(|n| n.to_string()).collect::<Vec<_>>());
     assert_eq!((rig.events("a", "replayed").len(), rig.events("a", "replay_diverged").len()), (39, 0));
-    assert_eq!(rig.status("a")["usage"], usage_of_calls(50));
+    // The call that the crash cut off is charged an estimate of its prompt.
+    let (usage, answered) = (rig.status("a")["usage"].take(), usage_of_calls(50));
+    assert_eq!(usage["completionTokens"], answered["completionTokens"]);
+    assert!((501..550).contains(&usage["promptTokens"].as_u64().unwrap()), "{usage}");
 }
 
 #[test]

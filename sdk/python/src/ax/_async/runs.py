@@ -4,7 +4,7 @@ import json
 import os
 import time
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing
 from typing import ClassVar, Self
 
@@ -137,11 +137,29 @@ class AsyncRun:
                     patch += piece.patch
         return bytes(patch)
 
-    async def fork(self, at: int = 0, *, name: str = "", agent: str = "", model: str = "") -> Self:
-        """A new run with this one's events and files up to the event `at`, or up to now."""
+    async def fork(
+        self,
+        at: int = 0,
+        *,
+        name: str = "",
+        agent: str = "",
+        model: str = "",
+        budget: Mapping[str, float] | None = None,
+    ) -> Self:
+        """A new run with this one's events and files up to the event `at`, or up to now.
+
+        It draws on this run's budget, unless `budget` gives it its own.
+        """
         credentials, key = await self._connection.credentials(model), str(uuid.uuid4())
         request = _proto.ForkRequest(
-            source=self._ref, seq=at, name=name, agent=agent, model=model, credentials=credentials, idempotency_key=key
+            source=self._ref,
+            seq=at,
+            name=name,
+            agent=agent,
+            model=model,
+            credentials=credentials,
+            idempotency_key=key,
+            budget_json=json.dumps(dict(budget)) if budget else "",
         )
         return self._of(self._connection, await self._connection.call("Fork", request))
 

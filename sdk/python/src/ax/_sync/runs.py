@@ -5,7 +5,7 @@ import json
 import os
 import time
 import uuid
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from typing import ClassVar, Self
 
@@ -138,11 +138,29 @@ class Run:
                     patch += piece.patch
         return bytes(patch)
 
-    def fork(self, at: int = 0, *, name: str = "", agent: str = "", model: str = "") -> Self:
-        """A new run with this one's events and files up to the event `at`, or up to now."""
+    def fork(
+        self,
+        at: int = 0,
+        *,
+        name: str = "",
+        agent: str = "",
+        model: str = "",
+        budget: Mapping[str, float] | None = None,
+    ) -> Self:
+        """A new run with this one's events and files up to the event `at`, or up to now.
+
+        It draws on this run's budget, unless `budget` gives it its own.
+        """
         credentials, key = self._connection.credentials(model), str(uuid.uuid4())
         request = _proto.ForkRequest(
-            source=self._ref, seq=at, name=name, agent=agent, model=model, credentials=credentials, idempotency_key=key
+            source=self._ref,
+            seq=at,
+            name=name,
+            agent=agent,
+            model=model,
+            credentials=credentials,
+            idempotency_key=key,
+            budget_json=json.dumps(dict(budget)) if budget else "",
         )
         return self._of(self._connection, self._connection.call("Fork", request))
 
