@@ -71,10 +71,10 @@ post(b"".join(bomb.compress(bytes(2**20)) for _ in range(1024)) + bomb.flush(), 
     let answers = rig.ax(&words(&agent("requests", "--model openai/m", requests)));
     assert!(answers.lines().count() == 2 && answers.lines().all(|line| line.contains(" MiB")), "{answers}");
 
-    rig.ax(&["run", "-d", "--name", "flood", "--", "sh", "-c", "yes | head -c 1G; echo end"]);
+    rig.ax(&["run", "-d", "--name", "flood", "--disk", "16Mi", "--", "sh", "-c", "yes | head -c 300M; echo end"]);
     rig.ax(&["wait", "flood"]);
     let kept = rig.ax(&["logs", "flood"]);
-    assert!((32 * MIB..33 * MIB).contains(&kept.len()) && kept.ends_with("end"));
+    assert!((32 * MIB..49 * MIB).contains(&kept.len()) && kept.ends_with("end"));
 
     let error = rig.refused(&["run", "--", "mkdir", "-p", &"d/".repeat(257)]);
     assert!(error.contains("256"), "{error:.1000}");

@@ -96,6 +96,13 @@ impl Rig {
         self.home().join("configs").join(&hash.to_hex()[..16])
     }
 
+    /// Whether the server has no sandbox's folder. The cache of a bucket does not count.
+    pub(crate) fn is_scratch_empty(&self) -> bool {
+        fs::read_dir(self.server_folder().join("scratch"))
+            .unwrap()
+            .all(|entry| entry.unwrap().file_name() == "snapshots")
+    }
+
     /// Whether any snapshot is stored. A bucket is collected only every few minutes, so there this asks for a collection.
     pub(crate) fn has_snapshots(&self) -> bool {
         let Some(database) = &self.database else {

@@ -108,7 +108,7 @@ fn doctor_starts_a_sandbox_under_each_runtime_that_is_named() {
 
 #[test]
 fn an_ax_yaml_that_was_only_found_names_no_program_and_a_misspelt_runtime_is_refused() {
-    let rig = Rig::new();
+    let rig = Rig::on_sqlite();
     rig.write("ax.yaml", "sandbox: {required_runtimes: {default: gvsior}}");
     assert!(rig.refused(&["run", "--", "true"]).contains("one of native, gvisor, runc"));
     rig.write("ax.yaml", "sandbox: {runtime: own, runtimes: {own: {program: 'true', kind: runc}}}");

@@ -175,3 +175,16 @@ fn a_server_without_the_clusters_key_neither_joins_nor_is_answered() {
     // A connection that was accepted and then hung up on has no alert.
     assert!(String::from_utf8_lossy(&done.stderr).contains("certificate required"), "{done:?}");
 }
+
+#[test]
+fn a_batch_runs_through_an_api_server_and_its_long_output_is_read_there() {
+    let stores = Stores::new();
+    let [api, _worker] = start([stores.node("api", "api"), stores.node("worker", "worker")]);
+    api.write("cases", "0\n1\n");
+    let run = |script| api.run(&["run", "--name", "b", "--each", "cases", "--", "sh", "-c", script]).code;
+    assert_eq!(run("test $AX_INPUT = 0 || { head -c 34M /dev/zero; echo; echo failed; false; }"), 1);
+    assert_eq!(run("echo mended"), 0);
+    assert_eq!(["b-1-try1", "b-1"].map(|case| api.ax(&["logs", case, "--tail", "1"])), ["failed", "mended"]);
+    api.ax(&["delete", "b"]);
+    assert_eq!(api.ax(&["get", "-o", "name"]), "");
+}

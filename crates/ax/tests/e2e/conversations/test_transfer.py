@@ -139,7 +139,7 @@ def test_a_config_that_names_a_log_of_googles_ax_goes_on_beside_it(ax):
 
 def test_two_configs_share_no_log(ax):
     ax.turn("c", "hi", "--agent", "original")
-    (ax.folder / "other.yaml").write_text((ax.folder / "ax.yaml").read_text())
+    (ax.folder / "other.yaml").write_text(json.dumps({"registry": ax.agents.registry()}))
     try:
         assert ax.run("get", "conversations", "-o", "name", config="other.yaml") == ""
     finally:

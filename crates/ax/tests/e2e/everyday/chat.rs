@@ -155,7 +155,7 @@ fn a_chat_that_goes_on_elsewhere_can_name_its_own_folder_and_no_other() {
     let _model = give_model(&mut rig, vec![Answer::bash("touch made"), Answer::text("one"), Answer::text("two")]);
     let in_project = [&exec("go")[..], &["--dir", "project"]].concat();
     rig.write("project/f", "1");
-    assert!(rig.run(&in_project).err.contains(&format!("--dir {}/project\n", rig.work().display())));
+    assert!(rig.run(&in_project).err.contains(&format!("--dir {}/project", rig.work().display())));
     rig.write("project/f", "2");
     assert!(rig.run(&in_project).err.contains("Sent your changes to f."));
     assert_eq!(rig.run(&[&exec("go")[..], &["--dir", "."]].concat()).code, 2);

@@ -84,7 +84,7 @@ fn a_thousand_tasks_reach_their_outcomes_through_a_crash_and_leave_nothing() {
     rig.ax(&["delete", "tasks", "--all"]);
     rig.ax(&["delete", "workspace/w"]);
     until(|| (!rig.has_snapshots()).then_some(()));
-    until(|| (fs::read_dir(rig.server_folder().join("scratch")).unwrap().count() == 0).then_some(()));
+    until(|| rig.is_scratch_empty().then_some(()));
     assert!(!is_running(&marker) && !rig.server_folder().join("scratch.old").exists());
     assert!(!fs::read_to_string("/proc/self/mountinfo").unwrap().contains(rig.home().to_str().unwrap()));
 }

@@ -124,7 +124,7 @@ fn a_command_runs_against_a_recording_with_no_model_and_fails_where_it_departs()
     let code = "print(ask(ask('one')))";
     assert_eq!(rig.ax(&words(&agent("recorded", "--model openai/m", code))), "re re one");
     drop(model);
-    rig.env.truncate(2);
+    rig.env.retain(|(name, _)| !name.starts_with("OPENAI_"));
     rig.ax(&["daemon", "stop"]);
     assert_eq!(rig.ax(&words(&agent("same", "--replay task/recorded", code))), "re re one");
     assert_eq!(rig.status("same")["usage"], usage_of_calls(0));

@@ -55,7 +55,7 @@ fn a_signal_overtakes_unread_input_and_a_lost_client_hangs_up() {
 fn ssh_gives_a_terminal_that_follows_the_clients() {
     let rig = Rig::new();
     start(&rig);
-    python(&rig, "ssh_terminal.py", &[]);
+    python(&rig, "ssh_terminal.py", &[&format!("unix:{}", rig.server_folder().join("ax.sock").display())]);
 }
 
 #[test]

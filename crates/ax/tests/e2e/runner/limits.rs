@@ -92,8 +92,8 @@ fn a_limit_that_the_host_cannot_enforce_stops_a_task_unless_the_operator_allows_
     assert!(rig.events("t", "started").is_empty());
     rig.ax(&["daemon", "stop"]);
     rig.configure("sandbox: {allow_unenforced_limits: true}");
-    assert_eq!(rig.ax(&["run", "--name", "t", "--memory", "64Mi", "--", "echo", "ran"]), "ran");
-    assert!(rig.status("t")["conditions"].to_string().contains("LimitUnenforceable"));
+    assert_eq!(rig.ax(&["run", "--name", "u", "--memory", "64Mi", "--", "echo", "ran"]), "ran");
+    assert!(rig.status("u")["conditions"].to_string().contains("LimitUnenforceable"));
 }
 
 fn find_folders(below: &Path, name: &str) -> Vec<PathBuf> {

@@ -2,12 +2,13 @@
 
 import os
 import pty
+import sys
 import termios
 
 pid, terminal = pty.fork()
 if pid == 0:
     termios.tcsetwinsize(0, (30, 100))
-    os.execv(os.environ["AX"], ["ax", "ssh", "t"])
+    os.execv(os.environ["AX"], ["ax", "--server", sys.argv[1], "ssh", "t"])
 
 
 def ask(keys: str, expected: str) -> None:

@@ -18,7 +18,7 @@ fn a_port_that_is_not_a_servers_is_told_at_once() {
 
 #[test]
 fn a_remote_command_does_not_copy_the_log_that_the_folders_configuration_names() {
-    let rig = Rig::new();
+    let rig = Rig::on_sqlite();
     rig.write("ax.yaml", "eventlog: {sqlite: {filename: log.sqlite}}");
     assert_eq!(rig.ax(&["--server", &rig.serve(), "run", "--dir", ".", "--", "ls"]), "ax.yaml");
 }
@@ -41,7 +41,7 @@ fn twenty_commands_at_once_share_one_server() {
 
 #[test]
 fn a_stale_socket_in_a_long_home_is_replaced() {
-    let mut rig = Rig::new();
+    let mut rig = Rig::on_sqlite();
     let home = rig.home().join("deep".repeat(40));
     rig.env.push(("AX_HOME", home.display().to_string()));
     rig.ax(&["run", "--name", "before", "--", "true"]);
@@ -56,7 +56,7 @@ fn a_stale_socket_in_a_long_home_is_replaced() {
 
 #[test]
 fn a_server_of_another_version_is_replaced_only_when_it_is_idle() {
-    let rig = Rig::new();
+    let rig = Rig::on_sqlite();
     let (version, other) = (env!("CARGO_PKG_VERSION"), rig.folder.path().join("ax"));
     let nines = version.replace(|c: char| c.is_ascii_digit(), "9");
     let patch = format!(r#"LC_ALL=C sed 's/{}/{nines}/g' "$0" > "$1" && chmod +x "$1""#, version.replace('.', r"\."));

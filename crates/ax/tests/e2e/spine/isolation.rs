@@ -25,7 +25,7 @@ fn the_state_folder_is_empty_even_below_a_mount() {
     let rig = Rig::new();
     let folder = rig.folder.path().display().to_string();
     std::fs::set_permissions(&folder, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
-    let script = format!("ls {folder}; ls -A {folder}/home; true");
+    let script = format!("ls --ignore ax.yaml {folder}; ls -A {folder}/home; true");
     assert_eq!(rig.ax(&["run", "--mount", &folder, "--", "sh", "-c", &script]), "home\nwork");
 }
 

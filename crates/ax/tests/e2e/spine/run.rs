@@ -111,7 +111,7 @@ fn output_past_the_limit_of_the_log_is_followed_live() {
     assert!(lines.any(|line| line.unwrap() == "still here"));
     assert_eq!(rig.status("long")["phase"], "Running");
     drop(lines);
-    assert!(finish(follower).err.contains("shown live"));
+    assert_eq!(finish(follower).err, "");
 }
 
 #[test]

@@ -1,7 +1,5 @@
 //! Suspension, freezing and sleep.
 
-use std::fs;
-
 use ax_scripted::{Answer, Hold, ModelServer};
 use serde_json::json;
 
@@ -43,8 +41,7 @@ fn a_suspended_task_holds_nothing_and_resumes_with_its_files_and_its_home() {
         rig.ax(&["run", "-d", "--name", "t", "--", "sh", "-c", &script]);
         rig.until_printed("t", "2");
         assert_eq!(rig.ax(&["suspend", "t"]), "task.ax.io/t suspended");
-        let scratch = rig.server_folder().join("scratch");
-        until(|| (!is_running(&marker) && fs::read_dir(&scratch).unwrap().count() == 0).then_some(()));
+        until(|| (!is_running(&marker) && rig.is_scratch_empty()).then_some(()));
         rig.crash();
         rig.ax(&["resume", "t"]);
         rig.until_printed("t", "4");

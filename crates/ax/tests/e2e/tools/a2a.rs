@@ -103,9 +103,10 @@ fn a_credential_goes_only_where_a_named_file_says_and_is_never_logged() {
     let mut travel = Travel::new();
     let auth = |kind| format!("auth: {{type: {kind}, credential_env: TRAVEL_TOKEN}}");
     travel.rig.env.push(("TRAVEL_TOKEN", TOKEN.into()));
-    travel.rig.write("ax.yaml", travel.yaml("locked", &auth("bearer")));
-    assert!(travel.rig.refused(&ask("c", "hello")).contains("name it with --config"));
-    travel.rig.ax(&["daemon", "stop"]);
+    let mut found = Rig::on_sqlite();
+    found.env.push(("TRAVEL_TOKEN", TOKEN.into()));
+    found.write("ax.yaml", travel.yaml("locked", &auth("bearer")));
+    assert!(found.refused(&ask("c", "hello")).contains("name it with --config"));
 
     travel.choose("locked", "");
     assert!(travel.rig.refused(&ask("c", "hello")).contains("401 Unauthorized"));

@@ -251,7 +251,7 @@ fn after_a_crash_only_a_tool_that_says_it_is_idempotent_is_called_again() {
 
 #[test]
 fn an_http_server_gets_its_token_only_from_a_file_that_was_named() {
-    let (mut rig, peer) = (Rig::new(), Peer::start("mcp_http.py", TOKEN));
+    let (mut rig, peer) = (Rig::on_sqlite(), Peer::start("mcp_http.py", TOKEN));
     let model = in_turn(vec![Answer::call("sums__add", json!({"a": 2, "b": 3})), Answer::text("Done.")]);
     rig.env.extend(model.env(Provider::Anthropic).into_iter().chain([("TOKEN", TOKEN.into())]));
     let open = json!({"name": "open", "endpoint": format!("http://127.0.0.1:{}/mcp", peer.port)});

@@ -76,7 +76,7 @@ fn a_skill_is_loaded_on_demand_and_its_script_runs_in_the_sandbox_once_approved(
 
 #[test]
 fn skills_come_from_the_variable_the_project_and_the_folders_that_a_file_may_name() {
-    let (mut rig, model) = (Rig::new(), ModelServer::start(|_| Answer::text("Hi.")));
+    let (mut rig, model) = (Rig::on_sqlite(), ModelServer::start(|_| Answer::text("Hi.")));
     rig.env.extend(model.env(Provider::OpenAi));
     rig.ax(&exec("hi"));
     assert!(offered(&model).is_empty() && !model.requests()[0].tools.contains(&"activate_skill".into()));

@@ -203,7 +203,7 @@ fn skills_are_cloned_from_git_once_and_a_new_conversation_has_the_latest() {
     assert_eq!(offered(&model), ["far", "new", "solo"]);
     assert_eq!(rig.json(&["get", "tasks"])["items"], json!([]));
 
-    let mut rig = Rig::new();
+    let mut rig = Rig::on_sqlite();
     rig.env.extend(model.env(Provider::OpenAi));
     rig.write("ax.yaml", json!({"skills": {"git": [{"repo": web.rig.work().join("solo")}]}}).to_string());
     assert!(rig.run(&exec("hi")).err.contains("name it with --config") && offered(&model).is_empty());
