@@ -1,4 +1,4 @@
-//! `ax port-forward`: a port on this machine's loopback that leads to a Task's.
+//! `ax port-forward`: a port on this machine's loopback that leads to a sandbox's.
 
 use std::net::Ipv4Addr;
 
@@ -21,11 +21,11 @@ use crate::view::text;
 #[derive(clap::Args)]
 #[command(after_help = "Runs until Ctrl-C. A connection wakes the Task. Only you and root can connect.")]
 pub(super) struct Args {
-    /// task/NAME or a Task's bare name
+    /// task/NAME, conversation/ID or a Task's bare name
     #[arg(value_name = "REF")]
     task: String,
-    /// PORT is a listener's name or port or, with `debug: true`, any port. LOCAL is the same number by default, and
-    /// a free one if it is empty [default: the first listener, on a free port]
+    /// PORT is a listener's name or port or, for a conversation or with `debug: true`, any port. LOCAL is the same
+    /// number by default, and a free one if it is empty [default: the first listener, on a free port]
     #[arg(value_name = "[LOCAL:]PORT")]
     ports: Vec<String>,
     /// Let every user of this machine connect
