@@ -8,7 +8,6 @@ use std::path::{Path, PathBuf};
 use ax_api::v1::Receipt;
 use ax_core::event::Event;
 use ax_core::id::{Seq, SnapshotId};
-use ax_core::resource::Kind;
 use ax_core::spec::ROOT;
 use ax_snapshot::{Comparison, Space, StoredChange, empty};
 use ax_store::Record;
@@ -17,10 +16,9 @@ use self::base::Place;
 pub(crate) use self::push::{Push, push};
 use crate::error::{Error, Result, blocking};
 use crate::files::Pin;
-use crate::requests;
-use crate::run::fold;
 use crate::sandbox::Plan;
 use crate::server::Server;
+use crate::{live_files, requests};
 
 /// One workspace of a run, or a folder in one, at one point of its log.
 pub(crate) struct Workspace {
@@ -37,6 +35,8 @@ pub(crate) struct Workspace {
     pub(crate) marks: Vec<u64>,
     /// The base before and after each of the folder's pushes.
     pub(crate) pushes: Vec<(SnapshotId, SnapshotId)>,
+    /// An error where a snapshot has failed, so that `now` is older than it should be.
+    pub(crate) saved: Result<()>,
     place: Place,
     _pin: Pin,
     _base_pin: Option<Pin>,
@@ -51,23 +51,10 @@ impl Workspace {
         path: &str,
         folder: &str,
     ) -> Result<Self> {
-        let run = requests::open(server, record);
-        // A conversation logs its files with every step, and a Task only now and then.
-        let live = match run.live_sandbox().filter(|_| at == Seq(0) && record.name.kind == Kind::Task) {
-            Some(live) => live.snapshot(&run).await.ok().filter(|_| run.live_sandbox().is_some()),
-            None => None,
-        };
-        let last_seq = server.store.get(record.id).await?.ok_or_else(|| Error::not_found(&record.name))?.last_seq;
-        if at > last_seq {
-            return Err(Error::OutOfRange(format!(
-                "seq {at} not found: the log of {} ends at {last_seq}",
-                record.name
-            )));
-        }
-        let state = fold(server, record.id, if at == Seq(0) { last_seq } else { at }).await?;
+        let state = live_files::state_at(server, record, at).await?;
         let plan = Plan::of(&state);
         let path = if path.is_empty() { plan.cwd.clone() } else { format!("/{}", path.trim_matches('/')) };
-        let mut files = live.unwrap_or(plan.files);
+        let mut files = plan.files;
         // A Workspace that is not bound yet has no changes.
         files.entry(plan.cwd).or_insert_with(empty);
         // That volume lacks the image's own files, so there is nothing to compare with.
@@ -98,6 +85,7 @@ impl Workspace {
             belongs: state.folders.belong_in(folder),
             marks: Vec::new(),
             pushes: Vec::new(),
+            saved: live_files::check_saved(&record.name, &state),
             place,
             _base_pin: None,
             _pin,

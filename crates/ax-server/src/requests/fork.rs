@@ -108,14 +108,18 @@ async fn agent_at(server: &Server, source: &Record, seq: Seq) -> Result<Option<A
     Ok(None)
 }
 
-/// The event at `seq`, or the nearest before it that says whether a turn is open and what it waits for.
+/// The event at `seq`, or the nearest before it that says whether a turn is open and what it waits for. It fails
+/// where a snapshot has failed since, and none has worked.
 async fn last_telling_event(server: &Server, source: &Record, mut seq: Seq) -> Result<Event> {
+    let mut is_saved = false;
     loop {
         seq = Seq(seq.0.saturating_sub(1));
         match server.store.read(source.id, seq).await?.into_iter().next().ok_or(ax_store::Error::NotFound)?.event {
-            Event::FilesChanged { .. }
-            | Event::SnapshotTaken { .. }
-            | Event::SnapshotFailed { .. }
+            Event::FilesChanged { .. } | Event::SnapshotTaken { .. } => is_saved = true,
+            Event::SnapshotFailed { message } if !is_saved => {
+                return Err(Error::Conflict(format!("{}: {message}", source.name)));
+            }
+            Event::SnapshotFailed { .. }
             | Event::Synced { .. }
             | Event::Egress { .. }
             | Event::Charged { .. }

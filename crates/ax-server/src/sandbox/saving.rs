@@ -156,13 +156,13 @@ impl Run {
         let snapshot = sandbox.snapshot(self).await;
         // A command that has ended meanwhile may have logged a later snapshot, which must stay the last.
         let latest = sandbox.latest.lock().await;
-        let snapshot = latest.clone().map_or(snapshot, Ok);
+        let later_failed = || Error::Conflict("a snapshot right after this one failed".into());
+        let snapshot = latest.clone().ok_or_else(|| snapshot.err().unwrap_or_else(later_failed));
         let log = self.lock().await?;
         if !self.live_sandbox().is_some_and(|live| Arc::ptr_eq(&live, &sandbox)) {
             return Ok(Capture::NoSandbox);
         }
         let events = match &snapshot {
-            Ok(_) if latest.is_none() => Vec::new(),
             Ok(_) if logging == Logging::Transient && log.summary.status.snapshot_failure().is_none() => Vec::new(),
             Ok(files) if is_provisional => log.saved_provisionally(files.clone(), differ(&log, files)),
             Err(_) if is_provisional => Vec::new(),

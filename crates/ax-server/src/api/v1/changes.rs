@@ -79,6 +79,7 @@ pub(super) async fn diff(
         }
         None => None,
     };
+    old.iter().chain([&new]).try_for_each(|workspace| workspace.saved.clone())?;
     let changes = new.changes(old.as_ref(), new.now, selection(request.paths)?).await?.changes;
     let space = new.space.clone();
     blocking(move || {
@@ -101,7 +102,9 @@ pub(super) async fn pull(
     request: PullRequest,
     outbox: Outbox<PullResponse>,
 ) -> Result<()> {
-    let workspace = Workspace::of(server, &record, Seq(0), &request.workspace, key(&request.folder)?).await?;
+    // Logged first, or a crash could take from the run what the folder already has.
+    let record = crate::live_files::save(server, &record).await?;
+    let workspace = Workspace::of(server, &record, record.last_seq, &request.workspace, key(&request.folder)?).await?;
     let (scope, repository) = (request.scope(), PathBuf::from(OsString::from_vec(request.repository)));
     let workspace = workspace.with_receipts(server, &record, &request.folder, request.receipts).await?;
     let mut found = match scope {
