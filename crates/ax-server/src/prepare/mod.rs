@@ -188,7 +188,7 @@ impl Job {
             return Ok(());
         }
         let pull = Pull { reference: &image, digest: None, scope: run.name.atespace.as_str(), owner };
-        let digest = if run.server.peers().is_some_and(|cluster| cluster.is_api_only()) {
+        let digest = if run.server.is_api_only() {
             run.server.images.look_up(pull).await
         } else {
             let tell = |line: String| run.show(delta::Kind::Progress, line.as_bytes());
