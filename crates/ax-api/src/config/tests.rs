@@ -229,7 +229,7 @@ fn a_wrong_value_is_refused_with_what_would_be_right() {
         ("- a", "the document must be a mapping"),
         ("server:\n---\nplanner:", "3:1: the document is not the first"),
         (&agent("id: a"), "3:7: registry.remote_agents[0].address is required"),
-        (&agent("id: a, address: 'https://h:1'"), "without TLS"),
+        (&agent("id: a, address: 'https://h:1/path'"), "without TLS"),
     ] {
         assert_refused(text, expected);
     }
