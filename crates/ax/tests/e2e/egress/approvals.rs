@@ -43,6 +43,7 @@ fn all_of_a_held_request_can_be_read_in_any_script_and_its_credential_cannot() {
     web.rig.write("body", &body);
     let script = web.script("curl -s -H 'X-Account: savings' --data-binary @body https://$A/pay");
     let client = web.rig.spawn(&["run", "--name", "t", "--dir", ".", "--gateway", "it", "--", "sh", "-c", &script]);
+    until(|| (web.rig.run(&["get", "t"]).code == 0).then_some(()));
     assert!(web.question("t").contains("/pay नमस्ते สวัสดี xxx"));
     let described = web.rig.ax(&["describe", "t"]);
     let whole = format!("  | नमस्ते สวัสดี {}\n  | \\u{{202e}}\\u{{1b}}[2J\\xff the end", "x".repeat(20_000));
