@@ -182,7 +182,7 @@ fn a_batch_runs_through_an_api_server_and_its_long_output_is_read_there() {
     let [api, _worker] = start([stores.node("api", "api"), stores.node("worker", "worker")]);
     api.write("cases", "0\n1\n");
     let run = |script| api.run(&["run", "--name", "b", "--each", "cases", "--", "sh", "-c", script]).code;
-    assert_eq!(run("test $AX_INPUT = 0 || { head -c 34M /dev/zero; echo; echo failed; false; }"), 1);
+    assert_eq!(run("test $AX_INPUT = 0 || { seq -f %099.0f 350000; echo failed; false; }"), 1);
     assert_eq!(run("echo mended"), 0);
     assert_eq!(["b-1-try1", "b-1"].map(|case| api.ax(&["logs", case, "--tail", "1"])), ["failed", "mended"]);
     api.ax(&["delete", "b"]);

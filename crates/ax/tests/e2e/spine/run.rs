@@ -104,7 +104,7 @@ fn deleting_a_running_task_leaves_no_process_and_frees_its_name() {
 #[test]
 fn output_past_the_limit_of_the_log_is_followed_live() {
     let rig = Rig::new();
-    let script = "head -c 34M /dev/zero; while echo; echo still here; do sleep 0.05; done";
+    let script = "seq -f %099.0f 350000; while echo; echo still here; do sleep 0.05; done";
     rig.ax(&["run", "-d", "--name", "long", "--timeout", "100s", "--", "sh", "-c", script]);
     let mut follower = rig.spawn(&["logs", "-f", "long"]);
     let mut lines = BufReader::new(follower.stdout.take().unwrap()).lines();
