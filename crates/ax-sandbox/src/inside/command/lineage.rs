@@ -29,8 +29,8 @@ pub(crate) struct Marks(Mark);
 
 impl Marks {
     pub(crate) fn new(is_gvisor: bool) -> Self {
-        // Linux has ignored the limit on locks since 2.4. gVisor does not let that be set, and ignores the other.
-        let resource = if is_gvisor { Resource::Msgqueue } else { Resource::Locks };
+        // Neither limit is enforced. Scripts raise the one on locks less often, but gVisor does not let it be set.
+        let resource = if is_gvisor { Resource::Rss } else { Resource::Locks };
         Self(Mark { resource, value: getrlimit(resource).maximum.unwrap_or(1 << 62) })
     }
 
