@@ -47,6 +47,8 @@ pub struct Bill {
     pub passes: Vec<Pass>,
     /// How the provider says that it served the call. See [`crate::price::TIERS`].
     pub tiers: Vec<String>,
+    /// Searches of the web that the provider made, which have a fee of their own.
+    pub searches: u64,
 }
 
 /// One run of a model.
@@ -85,7 +87,7 @@ impl Bill {
 
 impl From<Usage> for Bill {
     fn from(usage: Usage) -> Self {
-        Self { passes: vec![Pass { usage, ..Pass::default() }], tiers: Vec::new() }
+        Self { passes: vec![Pass { usage, ..Pass::default() }], ..Self::default() }
     }
 }
 
@@ -95,12 +97,14 @@ pub struct Meter {
     counts: Counts,
     iterations: Vec<Pass>,
     tiers: BTreeMap<&'static str, String>,
+    searches: u64,
 }
 
 impl Meter {
     pub fn note(&mut self, event: &Value) {
         for holder in [event, &event["message"], &event["response"], &event["interaction"]] {
             self.note_tiers(holder);
+            self.searches = self.searches.max(searches(holder));
             for usage in [&holder["usage"], &holder["usageMetadata"]].into_iter().filter(|usage| usage.is_object()) {
                 self.note_tiers(usage);
                 self.counts.note(usage);
@@ -129,8 +133,22 @@ impl Meter {
     pub fn bill(&self) -> Bill {
         // The totals leave out compactions and other models' work, while the iterations list everything.
         let passes = if self.iterations.is_empty() { vec![self.counts.pass()] } else { self.iterations.clone() };
-        Bill { passes, tiers: self.tiers.values().cloned().collect() }
+        Bill { passes, tiers: self.tiers.values().cloned().collect(), searches: self.searches }
     }
+}
+
+/// Each API reports its searches so far in a place of its own.
+fn searches(holder: &Value) -> u64 {
+    fn list(value: &Value) -> impl Iterator<Item = &Value> {
+        value.as_array().into_iter().flatten()
+    }
+    let usage = &holder["usage"];
+    let calls =
+        list(&holder["output"]).filter(|item| item["type"] == "web_search_call" && item["action"]["type"] == "search");
+    let queries = list(&holder["candidates"][0]["groundingMetadata"]["webSearchQueries"]);
+    let groundings = list(&usage["grounding_tool_count"]).filter(|tool| tool["type"] == "google_search");
+    let counts = groundings.map(|tool| &tool["count"]).chain([&usage["server_tool_use"]["web_search_requests"]]);
+    counts.filter_map(Value::as_u64).fold((calls.count() + queries.count()) as u64, u64::saturating_add)
 }
 
 fn iteration(usage: &Value) -> Pass {

@@ -26,6 +26,9 @@ pub struct Prices {
     /// For a cache entry that is kept for an hour or more. The price of other cache writes if not set.
     #[serde(skip_serializing_if = "is_default")]
     pub long_cache_write_per_million: Option<f64>,
+    /// The fee for one search of the web by the provider's own tool.
+    #[serde(skip_serializing_if = "is_default")]
+    pub per_search: f64,
     #[serde(skip_serializing_if = "is_default")]
     pub long_prompt: Option<LongPrompt>,
     /// What each of the [`TIERS`] multiplies the cost by.
@@ -62,7 +65,7 @@ impl Prices {
             let factor: f64 = bill.tiers.iter().filter_map(|tier| prices.tier_factors.get(tier)).product();
             prices.cost_of_pass(pass) * factor
         };
-        rounded(bill.passes.iter().map(cost).fold(0.0, |sum, cost| sum + cost))
+        rounded(bill.passes.iter().map(cost).fold(bill.searches as f64 * self.per_search, |sum, cost| sum + cost))
     }
 
     fn cost_of_pass(&self, pass: &Pass) -> f64 {
@@ -84,7 +87,7 @@ impl Prices {
     pub fn is_valid(&self) -> bool {
         let cache = [self.cache_read_per_million, self.cache_write_per_million, self.long_cache_write_per_million];
         let long = self.long_prompt.unwrap_or_default();
-        [self.input_per_million, self.output_per_million, long.input_factor, long.output_factor]
+        [self.input_per_million, self.output_per_million, self.per_search, long.input_factor, long.output_factor]
             .into_iter()
             .chain(cache.into_iter().flatten())
             .chain(self.tier_factors.values().copied())

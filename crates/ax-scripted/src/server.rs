@@ -67,6 +67,7 @@ impl ModelServer {
             .route("/v1/chat/completions", route(Provider::OpenAi))
             .route("/v1/responses", route(Provider::OpenAi))
             .route("/v1beta/interactions", route(Provider::Google))
+            .route("/v1/interactions", route(Provider::Google))
             // Vertex AI, Bedrock and Azure.
             .route("/v1/publishers/google/models/{method}", route(Provider::Google))
             .route("/anthropic/v1/messages", route(Provider::Anthropic))

@@ -23,12 +23,13 @@ pub(super) fn read(section: &Field<'_>) -> Catalog {
 }
 
 fn read_prices(prices: &Field<'_>) -> Prices {
-    let [input, output, cache_read, cache_write, long_cache_write, long_prompt, tier_factors] = prices.keys([
+    let [input, output, cache_read, cache_write, long_cache_write, search, long_prompt, tier_factors] = prices.keys([
         "input_per_million",
         "output_per_million",
         "cache_read_per_million",
         "cache_write_per_million",
         "long_cache_write_per_million",
+        "per_search",
         "long_prompt",
         "tier_factors",
     ]);
@@ -40,6 +41,7 @@ fn read_prices(prices: &Field<'_>) -> Prices {
         cache_read_per_million: amount(&cache_read),
         cache_write_per_million: amount(&cache_write),
         long_cache_write_per_million: amount(&long_cache_write),
+        per_search: amount(&search).unwrap_or_default(),
         long_prompt: long_prompt.is_set().then(|| LongPrompt {
             above_tokens: above.required().integer(0..=u32::MAX).unwrap_or_default().into(),
             input_factor: amount(&input_factor).unwrap_or(1.0),

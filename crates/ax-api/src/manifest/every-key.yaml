@@ -98,6 +98,7 @@ spec:
     cacheReadPerMillion: 0.05
     cacheWritePerMillion: 0.625
     longCacheWritePerMillion: 1.25
+    perSearch: 0.01
     longPrompt: {aboveTokens: 200000, inputFactor: 2.5, outputFactor: 1.5}
     tierFactors: {fast: 2.5, flex: 0.5, ultrafast: 6.5, us: 1.1}
 ---

@@ -275,6 +275,7 @@ const PRICES: Shape = Map(&[
     Key("cacheReadPerMillion", Number, "The input price by default."),
     Key("cacheWritePerMillion", Number, "The input price by default."),
     Key("longCacheWritePerMillion", Number, "For an entry that is kept for an hour or more."),
+    Key("perSearch", Number, "For one search of the web by the provider's own tool."),
     Key(
         "longPrompt",
         Map(&[Key("aboveTokens", COUNT, ""), Key("inputFactor", Number, ""), Key("outputFactor", Number, "")]),

@@ -122,6 +122,7 @@ pub(super) fn facts(provider: Provider, name: &str, now: Timestamp) -> Facts {
             Since(..) => {}
         }
     }
+    prices.per_search = if provider == Provider::Google { 0.014 } else { 0.01 };
     let [input, output, cache @ ..] = dollars;
     (prices.input_per_million, prices.output_per_million) = (input, output);
     [prices.cache_read_per_million, prices.cache_write_per_million, prices.long_cache_write_per_million] =

@@ -102,3 +102,15 @@ fn every_iteration_counts_at_the_price_of_the_model_that_ran_it() {
     let event = json!({"usage": {"input_tokens": 1000, "output_tokens": 100, "iterations": iterations}});
     assert_eq!(cost("anthropic/claude-sonnet-5", &[event]), 0.288);
 }
+
+#[test]
+fn a_search_by_the_provider_has_a_fee() {
+    let search = json!({"type": "web_search_call", "action": {"type": "search"}});
+    for (model, event, fee) in [
+        ("anthropic/claude-opus-5", json!({"usage": {"server_tool_use": {"web_search_requests": 2}}}), 0.02),
+        ("openai/gpt-6.2-sol", json!({"response": {"output": [search, {"type": "message"}]}}), 0.01),
+        ("google/gemini-3.5-flash", json!({"candidates": [{"groundingMetadata": {"webSearchQueries": ["a"]}}]}), 0.014),
+    ] {
+        assert_eq!(cost(model, &[event.clone(), event]), fee, "{model}");
+    }
+}

@@ -196,6 +196,7 @@ fn resource_fields(sheet: &mut Sheet, body: Body) {
             sheet.field("Provider", spec.provider);
             sheet.field("Model", spec.model);
             sheet.field("Base URL", spec.base_url);
+            sheet.list("Headers", spec.headers.iter().map(|header| header.name.clone()));
             sheet.list("Parameters", spec.parameters.iter().map(|(key, value)| format!("{key}={value}")));
             sheet.field("Secret Key", cell(spec.secret_key.map(|secret| format!("{}/{}", secret.name, secret.key))));
         }

@@ -144,9 +144,6 @@ impl Check {
                 self.name("spec.model.name", Kind::Model, &model.name);
             }
         }
-        if let Some(model) = profile.model.as_ref().filter(|_| profile.budget.cost_usd.is_some()) {
-            self.that(!model.name.contains('/'), "spec.budget.costUSD", crate::budget::unpriced(&model.name));
-        }
         let budget = &profile.budget;
         for (key, is_positive) in [
             ("tokens", budget.tokens != Some(0)),
