@@ -109,8 +109,6 @@ fn read_program(fields: [Field<'_>; 10], folder: &Path) -> Program {
     }
     let args = args.items().into_iter().filter_map(|word| word.text().map(String::from));
     let pair = |(name, value): (&str, Field<'_>)| Some(Variable { name: name.into(), value: value.text()?.into() });
-    let rule =
-        |rule: &Field<'_>| rule.parse("HOST or HOST:PORT", |text| text.parse::<Rule>().ok().map(|_| text.into()));
     let reference = |name: &str| Kind::Gateway.check_name(name).ok().map(|()| Reference { name: name.into() });
     let limits = Limits { memory: memory.parse("a size such as 512Mi", |text| text.parse().ok()), ..Limits::default() };
     let profile = Profile {
@@ -129,4 +127,9 @@ fn read_program(fields: [Field<'_>; 10], folder: &Path) -> Program {
         env_from: env_from.items().iter().filter_map(variable).collect(),
         workspace: workspace.choice(&sharing).unwrap_or_default(),
     }
+}
+
+/// An item of an `allow` list.
+pub(super) fn rule(field: &Field<'_>) -> Option<String> {
+    field.parse("HOST or HOST:PORT", |text| text.parse::<Rule>().ok().map(|_| text.into()))
 }

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 
-use ax_core::egress::Rule;
 use ax_core::model::{ModelName, Provider};
 use ax_core::spec::ModelRef;
 
+use super::mcp::rule;
 use super::{ConfigError, host_path};
 use crate::yaml::{Field, File};
 
@@ -48,8 +48,6 @@ impl Preset {
         for (_, file) in files.entries().into_iter().filter(|(path, _)| !is_in_home(path)) {
             file.error("must be relative to the sandbox's home folder, as in .config/agent.toml");
         }
-        let rule =
-            |rule: &Field<'_>| rule.parse("HOST or HOST:PORT", |text| text.parse::<Rule>().ok().map(|_| text.into()));
         Self {
             command: command.required().parse("a name in PATH or an absolute path", program).unwrap_or_default(),
             args: args.items().iter().filter_map(|word| word.text().map(String::from)).collect(),

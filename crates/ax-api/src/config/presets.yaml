@@ -32,10 +32,9 @@ codex:
       analytics.enabled = false
       feedback.enabled = false
       otel.metrics_exporter = "none"
-      # These fetch catalogues and announcements at each start.
+      # These fetch catalogues at each start.
       features.plugins = false
       features.apps = false
-      tui.show_tooltips = false
 
       [model_providers.ax]
       name = "ax"

@@ -9,8 +9,14 @@ use serde_json::Value;
 
 const MASK: &str = "*";
 
-/// How Claude Code, Gemini CLI and Codex tell the model the date.
-static TODAY: LazyLock<Regex> = LazyLock::new(|| any_of(&[r"Today's date is [^.(\n]{1,60}", "<current_date>[0-9-]+<"]));
+static IN_ANY_TEXT: LazyLock<Regex> = LazyLock::new(|| {
+    any_of(&[
+        // How Claude Code, Gemini CLI and Codex tell the model the date.
+        r"Today's date is [^.(\n]{1,60}|<current_date>[0-9-]+<",
+        // Codex's reminder of the session numbers that its tools' results have given.
+        "<command_sessions>[^<]*<",
+    ])
+});
 
 /// Where a result is JSON inside a string, a line starts after a written `\n` or a quotation mark.
 static IN_RESULTS: LazyLock<Regex> = LazyLock::new(|| {
@@ -81,7 +87,9 @@ fn mask_id(item: &mut Value) -> bool {
 fn mask_below(value: &mut Value, in_result: bool) -> bool {
     let in_result = in_result || is_tool_result(value);
     match value {
-        Value::String(text) => replace(text, &TODAY) | sort_skills(text) | (in_result && replace(text, &IN_RESULTS)),
+        Value::String(text) => {
+            replace(text, &IN_ANY_TEXT) | sort_skills(text) | (in_result && replace(text, &IN_RESULTS))
+        }
         // Gemini CLI's declaration of this tool repeats the list of skills.
         Value::Object(tool) if tool.get("name").is_some_and(|name| name == "activate_skill") => {
             ["description", "parametersJsonSchema"].iter().filter_map(|key| tool.shift_remove(*key)).count() > 0

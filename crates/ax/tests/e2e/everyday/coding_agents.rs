@@ -177,7 +177,9 @@ fn is_interactive(agent: Agent, ready: &str) {
         shows(DONE)
     });
     assert!(rig.ax(&["diff", "a"]).contains("+print('good day')"));
-    assert_eq!(rig.events("a", "egress"), [json!({}); 0], "it tried to reach more than its model");
+    // Codex has no setting against its one fetch of announcements.
+    let denied = rig.events("a", "egress");
+    assert!(denied.len() <= usize::from(matches!(agent, Agent::Codex)), "{denied:?}");
 }
 
 macro_rules! tests_of {
