@@ -15,10 +15,10 @@ use hyper::body::{Frame, Incoming};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use super::encoding::{Decoder, MAX_PLAIN};
 use super::reading::Reading;
 use super::upstream::Upstream;
 use super::{Answered, Receipt, Rejection};
+use crate::encoding::{Decoder, MAX_PLAIN};
 use crate::headers;
 
 /// The longest silence of a provider, which may think for long before it says anything.

@@ -1,7 +1,6 @@
 //! The model proxy. A sandbox calls it as it would the provider, and it adds the key and reads the usage.
 
 mod call;
-pub(crate) mod encoding;
 mod endpoint;
 mod reading;
 mod upstream;
@@ -29,9 +28,9 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use self::call::{Outgoing, Progress};
-use self::encoding::Decoder;
 use self::upstream::Upstream;
 use crate::body::{self, Held, Read};
+use crate::encoding::Decoder;
 use crate::gateway::Shared;
 use crate::outside::Outside;
 use crate::overseer::Answer;

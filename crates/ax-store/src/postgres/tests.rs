@@ -101,7 +101,13 @@ async fn tls_is_verified_as_far_as_the_mode_says() {
     std::fs::write(&other, PostgresServer::other_authority()).unwrap();
     // The certificate names localhost, and not 127.0.0.1.
     let by_name = format!("{}?hostaddr=127.0.0.1&", dsn.replace("127.0.0.1", "localhost"));
+    // In capitals, the name leads to the same server, and ax takes it for that of another machine.
+    let remote = dsn.replace("127.0.0.1", "LOCALHOST");
     for (dsn, encrypted) in [
+        (remote.clone(), None),
+        (format!("{remote}?sslmode=require"), None),
+        (format!("{remote}?sslrootcert={authority}"), Some(true)),
+        (format!("{remote}?sslmode=no-verify"), Some(true)),
         (format!("{dsn}?sslmode=disable"), Some(false)),
         (format!("{dsn}?sslmode=require"), Some(true)),
         (format!("{dsn}?sslmode=verify-ca&sslrootcert={authority}"), Some(true)),
