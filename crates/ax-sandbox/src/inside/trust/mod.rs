@@ -115,11 +115,11 @@ impl<'a> Trust<'a> {
     }
 }
 
-/// The whole of a regular file that is not too long to be a store.
+/// The whole of a regular file that could be a store. Those in `/proc`, where an image's link may lead, have no length.
 fn read(root: &OwnedFd, path: impl AsRef<Path>) -> Option<Vec<u8>> {
     let mut file = File::from(etc::open(root, path.as_ref(), OFlags::RDONLY, ResolveFlags::empty()).ok()?);
     let mut content = Vec::new();
-    file.metadata().ok().filter(|about| about.is_file() && about.len() <= MAX_FILE)?;
+    file.metadata().ok().filter(|about| about.is_file() && (1..=MAX_FILE).contains(&about.len()))?;
     file.read_to_end(&mut content).ok().map(|_| content)
 }
 
