@@ -68,6 +68,8 @@ fn is_copied(section: &str, name: &str) -> bool {
         "core" | "extensions" => !has(HOST_KEYS, name),
         "remote" => has(REMOTE_KEYS, name),
         "user" => has("name email", name),
+        // The sandbox has no key to sign with.
+        _ if name == "gpgsign" => false,
         _ => has(WHOLE_SECTIONS, section),
     }
 }

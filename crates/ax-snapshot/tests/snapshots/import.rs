@@ -45,7 +45,7 @@ fn axignore_wins_over_gitignore_which_needs_no_repository() {
 }
 
 #[test]
-fn git_is_kept_whole_unless_axignore_names_it() {
+fn git_is_kept_unless_axignore_names_it() {
     let fixture = Fixture::new();
     let dir = folder_with(&fixture, &[(".gitignore", "*\n"), (".axignore", "logs\n.*\n"), (".git/logs/HEAD", "x")]);
     assert!(fixture.materialize(fixture.upload(&dir)).unwrap().join(".git/logs/HEAD").exists());

@@ -16,13 +16,25 @@ pub(super) fn locate(folder: &Path, name: &str) -> Result<PathBuf> {
     Ok(folder.join(path_of(&ask(folder, &["rev-parse", "--git-path", name])?)))
 }
 
-/// Where git keeps the repository, the hooks and the configuration of `folder`. A setting or a link can put any of
-/// them outside `.git`.
+/// Where git keeps the repository, the hooks and the configuration of `folder` and of its submodules. A setting or a
+/// link can put any of them outside `.git`.
 pub(super) fn own_folders(folder: &Path) -> Vec<PathBuf> {
     let found = [".", "objects/..", "hooks", "config"].into_iter().filter_map(|name| locate(folder, name).ok());
     let hooks = locate(folder, "hooks").into_iter().flat_map(std::fs::read_dir).flatten().flatten();
     let found = found.chain(hooks.map(|hook| hook.path())).chain(included_files(folder));
-    found.map(|path| resolved(&path)).filter(|path| !folder.starts_with(path)).collect()
+    let found = found.map(|path| resolved(&path)).filter(|path| !folder.starts_with(path));
+    found.chain(submodules(folder).iter().flat_map(|top| own_folders(top))).collect()
+}
+
+/// Those that are checked out.
+fn submodules(folder: &Path) -> Vec<PathBuf> {
+    let index = folder.join(".gitmodules").exists().then(|| ask(folder, &["ls-files", "--stage", "-z"]).ok()).flatten();
+    let entries = index.iter().flat_map(|index| index.split(|byte| *byte == 0));
+    let names = entries.filter_map(|entry| entry.strip_prefix(b"160000 ")?.splitn(2, |byte| *byte == b'\t').nth(1));
+    names
+        .map(|name| folder.join(path_of(name)))
+        .filter(|top| resolved(top) == *top && top.join(".git").exists())
+        .collect()
 }
 
 /// The files that the configuration includes, whether they exist yet or not.

@@ -3,6 +3,7 @@
 //! Every change adds one `x` to a row of four, each change in a row of its own. A three-way merge cannot tell that it
 //! already has such a change, so one that is offered twice shows as a sixth `x`.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::process::{Command, Stdio};
 
@@ -57,7 +58,8 @@ fn rows_of_turn(step: usize) -> [Row; 2] {
     [step, step + 1].map(|index| (FILES[index % FILES.len()], step))
 }
 
-fn killed_pull(rig: &Rig, run: &str, call: &str, count: usize) {
+/// Returns whether the pull got as far as that call.
+fn killed_pull(rig: &Rig, run: &str, call: &str, count: usize) -> bool {
     let mut strace = Command::new("strace");
     strace.args(["-f", "-o", "/dev/null", "-e", &format!("inject={call}:signal=KILL:when={count}")]);
     strace.args([env!("CARGO_BIN_EXE_ax"), "pull", run]).current_dir(rig.work()).env_clear().envs(rig.env.clone());
@@ -65,6 +67,7 @@ fn killed_pull(rig: &Rig, run: &str, call: &str, count: usize) {
     let done =
         finish(strace.args(configured.get_args()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap());
     assert!(matches!(done.code, 0 | 137), "{done:?}");
+    done.code == 137
 }
 
 struct World {
@@ -73,6 +76,7 @@ struct World {
     runs: Vec<Vec<(String, BTreeSet<Row>)>>,
     /// The changes that the folder has had, and whether the user has left each in place.
     arrived: BTreeMap<Row, bool>,
+    kills: usize,
 }
 
 impl World {
@@ -135,7 +139,7 @@ impl World {
                 }
             }
             Action::KilledPull(call, count) => {
-                killed_pull(rig, &run, call, count);
+                self.kills += usize::from(killed_pull(rig, &run, call, count));
                 let changed = self.changed_rows();
                 self.receive(changes.intersection(&changed).copied());
             }
@@ -164,6 +168,7 @@ fn each_change_arrives_exactly_once_across_forks_killed_pulls_undos_and_the_user
     let cases = if std::env::var_os("PROPTEST_CASES").is_some() { usual.cases } else { 3 };
     let mut runner =
         TestRunner::new(Config { cases, rng_seed, max_shrink_iters: 0, failure_persistence: None, ..usual });
+    let kills = Cell::new(0);
     let checked = runner.run(&prop::collection::vec((action(), 0..1000_usize), STEPS - 1), |mut plan| {
         plan.insert(0, (Action::Turn, 0));
         let turns = plan.iter().enumerate().filter(|(_, (action, _))| matches!(action, Action::Turn));
@@ -174,13 +179,15 @@ fn each_change_arrives_exactly_once_across_forks_killed_pulls_undos_and_the_user
         for file in FILES {
             rig.write(file, (0..STEPS).map(|row| format!("begin {row}\nx\nx\nx\nx\nend {row}\n")).collect::<String>());
         }
-        let mut world = World { rig, runs: vec![Vec::new()], arrived: BTreeMap::new() };
+        let mut world = World { rig, runs: vec![Vec::new()], arrived: BTreeMap::new(), kills: 0 };
         plan.into_iter().enumerate().for_each(|(step, (action, choice))| world.act(step, action, choice));
         (0..world.runs.len()).for_each(|index| world.act(STEPS, Action::Pull, index));
         assert_eq!(sh(&world.rig.work(), "find . -type f | sort | xargs"), "./a ./b ./sub/c");
+        kills.set(kills.get() + world.kills);
         Ok(())
     });
     checked.unwrap();
+    assert!(kills.get() > 0, "no pull was killed");
 }
 
 #[test]

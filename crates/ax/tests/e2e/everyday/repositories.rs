@@ -19,7 +19,7 @@ fn a_worktree_a_submodule_and_a_shared_clone_have_their_history_and_get_the_agen
     for script in [
         "git -C origin worktree add -q ../work; echo staged > origin/other; git -C origin add other",
         "git clone -q --bare origin bare; git -C bare worktree add -q ../work",
-        "git clone -q --shared origin work",
+        "git clone -q --shared -c commit.gpgSign=true origin work",
         "git clone -q --shared origin middle; git -C origin gc -q; git -C middle worktree add -q --detach ../work",
         "git clone -q --separate-git-dir=store origin work",
         "git init -q super; git -C super -c protocol.file.allow=always submodule -q add ../origin sub; ln -s super/sub work",
@@ -115,4 +115,15 @@ fn the_agents_commits_hold_lfs_pointers_and_the_large_files_come_along() {
     assert_eq!(sh(&rig.work(), "git show ax/t:kept.bin ax/t:old.bin ax/t:new.bin | grep -c ^oid"), "3");
     let check = "git reset -q --hard ax/t; git lfs fsck; git status --short; cat kept.bin old.bin new.bin | wc -l";
     assert_eq!(sh(&rig.work(), check), "Git LFS fsck OK\n6000");
+}
+
+#[test]
+fn a_pull_writes_no_hook_of_a_submodule() {
+    let rig = derived(
+        "git init -q work; cd work; git -c protocol.file.allow=always submodule -q add ../origin sub
+        git -C sub config core.hooksPath hooks",
+    );
+    task(&rig, "t", "mkdir sub/hooks; echo 2 | tee sub/f > sub/hooks/pre-commit");
+    let done = rig.run(&["pull", "t"]);
+    assert!(done.out.starts_with("modified  sub/f\nskipped") && !rig.work().join("sub/hooks").exists(), "{done:?}");
 }
