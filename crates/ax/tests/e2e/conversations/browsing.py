@@ -1,4 +1,4 @@
-"""A real Chromium, for the tests of the pages."""
+"""A real Chromium, for the tests of the pages. They import it before pytest does, hence PYTEST_DONT_REWRITE."""
 
 import shutil
 from contextlib import contextmanager
@@ -29,7 +29,7 @@ def page(browser):
     page.on("request", lambda request: urlsplit(request.url).hostname in ("127.0.0.1", None) or faults.append(request))
     yield page
     page.context.close()
-    assert faults == []
+    assert not faults, faults
 
 
 @contextmanager

@@ -126,7 +126,7 @@ def test_a_request_is_shown_whole_with_its_headers_and_whether_its_client_waits(
         ax.run("apply", "-f", "gateway.json")
         ax.run("run", "-d", "--name", "t", "--debug", "--dir", ".", "--gateway", "it", "--", "sh", "-c", script)
         page.goto(link)
-        page.get_by_role("link", name="Inbox").click()
+        page.get_by_label("Main").get_by_role("link", name="Inbox").click()
         shown = page.locator(".question pre")
         expect(shown).to_contain_text(
             [f"POST {url}", "x-account: savings", f"{HINDI_AND_THAI}‹U+00A0›‹U+E0100› filler"]
