@@ -62,8 +62,8 @@ export class ApprovalCard {
     const who = named || by !== run.ref ? h('a', { href: runLink(by, { step: question.seq }) }, name) : 'The agent';
     update(this.element,
       h('header', icon('approval'), h('h2', who, ' ', verb), h('span.muted', named && `${by.atespace} · `, moment(requestedAt))),
-      tool ? argumentBlocks(tool, 'code whole exact') : request ? requestBlocks(request) : block('', question.question, 'code whole exact'),
       isRequest && this.#client,
+      tool ? argumentBlocks(tool, 'code whole exact') : request ? requestBlocks(request) : block('', question.question, 'code whole exact'),
       h('footer', this.#buttons, this.#outcome));
     /** The run that asks, where that is a sub-agent which holds a request. */
     this.subAgent = isRequest && by !== run.ref && by;

@@ -123,6 +123,15 @@ def test_a_conversation_asks_for_approval_and_forks_with_its_files(client, model
         client.conversation("chat", dir="app").ask("ls")
 
 
+def test_a_fork_draws_on_its_sources_budget_unless_it_gets_its_own(client, model):
+    model.script = lambda request: "hello"
+    chat = client.conversation("chat", budget={"modelCalls": 1})
+    chat.ask("hi").check()
+    assert chat.fork().ask("again").status.reason == "BudgetExceeded"
+    assert chat.fork(budget={"modelCalls": 1}).ask("again").check().text == "hello"
+    assert len(model.requests) == 2
+
+
 def test_a_turn_outlasts_a_killed_server_and_streams_its_tokens(client, model, rig):
     model.script = lambda request: effect("thinking")
     hold("thinking")

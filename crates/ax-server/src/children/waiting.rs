@@ -47,7 +47,8 @@ pub(crate) async fn wait(run: &Arc<Run>, mut child: Record, patience: Duration) 
             if let Some(approval) = &status.pending_approval
                 && told.replace(approval.id.clone()).as_ref() != Some(&approval.id)
             {
-                let line = format!("its child waits for `ax approve {}`: {}", child.name, approval.action);
+                let (id, action) = (&approval.id, &approval.action);
+                let line = format!("its child waits for `ax approve {} --id {id}`: {action}", child.name);
                 run.show(delta::Kind::Progress, line.as_bytes());
             }
         }

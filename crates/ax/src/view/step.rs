@@ -97,7 +97,8 @@ impl Shown<'_> {
                 self.say(&format!("[ax: {decision}]"));
             }
             Event::ApprovalRequested(asked) => {
-                let approve = client.hint(&["approve", &format!("{}/{}", self.step.kind, self.step.name)]);
+                let approve =
+                    client.hint(&["approve", &format!("{}/{}", self.step.kind, self.step.name), "--id", &asked.id]);
                 self.say(&format!("[ax: approval needed: {}; answer with `{approve}`]", asked.question));
             }
             Event::Waiting { message, .. } => self.say(&format!("[ax: {message}]")),

@@ -26,6 +26,7 @@ class Approval:
 
     id: str
     question: str
+    _requested_at: str = field(default="", compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class Status:
             reason=status["reason"],
             message=status.get("message", ""),
             exit_code=status.get("exitCode"),
-            approval=Approval(pending["id"], pending["action"]) if pending else None,
+            approval=Approval(pending["id"], pending["action"], pending["requestedAt"]) if pending else None,
             usage=Usage(usage["promptTokens"], usage["completionTokens"]),
             last_seq=resource.last_seq,
             document=document,

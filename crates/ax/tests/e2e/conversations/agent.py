@@ -86,6 +86,11 @@ def behave(conversation, config, messages, context):
             stream.close()
             if reply.HasField("joined"):
                 yield say(f"({reply.joined.output.strip()})")
+        case ["planner", *_]:
+            stream, inputs = steps(), [{"text": prompt.removeprefix("planner ")}]
+            child = stream.send(call={"name": "inner", "agent": "__planner", "inputs": inputs}).child
+            stream.send(join={"call": child.call})
+            stream.close()
         case ["nap"]:
             stream = steps()
             if stream.kind(begin={"name": "work"}) == "run":

@@ -14,7 +14,7 @@ ABOUT_ONE_SERVER = ["test_monitoring.py", "a_config_that_names_a_log", "two_conf
 ABOUT_ONE_SERVER += [
     "a_live_run_is_approved",
     "other_sites_and_other_users",
-    "a_request_is_shown_whole",
+    "request_is_shown_whole",
     "an_open_page",
 ]
 

@@ -31,6 +31,14 @@ def site():
         server.shutdown()
 
 
+def guard(ax, port):
+    """Applies the Gateway `it`, under which each request to that port of the host needs an approval."""
+    rule = {"host": "host.ax.internal", "port": port, "approval": "required"}
+    gateway = {"apiVersion": "ax.io/v1alpha1", "kind": "Gateway", "metadata": {"name": "it"}}
+    (ax.work / "gateway.json").write_text(json.dumps(gateway | {"spec": {"egress": {"allowlist": {"hosts": [rule]}}}}))
+    ax.run("apply", "-f", "gateway.json")
+
+
 def card(page, text):
     return page.locator(".question").filter(has_text=text)
 
@@ -112,9 +120,6 @@ def test_an_answer_to_an_earlier_question_with_the_same_id_is_refused(ax):
 
 def test_a_request_is_shown_whole_with_its_headers_and_whether_its_client_waits(ax, page, site):
     port, bodies = site
-    rule = {"host": "host.ax.internal", "port": port, "approval": "required"}
-    gateway = {"apiVersion": "ax.io/v1alpha1", "kind": "Gateway", "metadata": {"name": "it"}}
-    (ax.work / "gateway.json").write_text(json.dumps(gateway | {"spec": {"egress": {"allowlist": {"hosts": [rule]}}}}))
     body = f"{HINDI_AND_THAI}\u00a0\U000e0100{' filler' * 3000} the end"
     (ax.work / "body").write_text(body)
     url = f"http://host.ax.internal:{port}/pay"
@@ -123,7 +128,7 @@ def test_a_request_is_shown_whole_with_its_headers_and_whether_its_client_waits(
         f"for n in 1 2; do {pay} & until rm leave; do sleep .05; done; kill $!; until rm back; do sleep .05; done; done"
     )
     with tracing(ax) as link:
-        ax.run("apply", "-f", "gateway.json")
+        guard(ax, port)
         ax.run("run", "-d", "--name", "t", "--debug", "--dir", ".", "--gateway", "it", "--", "sh", "-c", script)
         page.goto(link)
         page.get_by_label("Main").get_by_role("link", name="Inbox").click()
@@ -145,6 +150,23 @@ def test_a_request_is_shown_whole_with_its_headers_and_whether_its_client_waits(
         expect(page.locator(".asking .client")).to_have_text("Its client is waiting.")
         button(page, "Approve").click()
         expect(page.locator("#toast")).to_have_text(f"Approved for task/t: POST {url}")
+        assert until(lambda: bodies) == [body.encode()]
+
+
+def test_a_sub_agents_request_is_shown_whole_where_its_parent_asks(ax, page, site):
+    port, bodies = site
+    body = f"{'x' * 2000}end"
+    command = f"curl -s -H 'X-Account: savings' -d {body} http://host.ax.internal:{port}/pay"
+    with tracing(ax) as link:
+        guard(ax, port)
+        words = f"planner {plan(('bash', command))}"
+        asked = ax.turn("c", words, "--agent", "original", "--gateway", "it", "--yes", code=3)
+        for shown in [asked.split("Approval needed")[-1], ax.run("describe", "conversation/c")]:
+            assert "x-account: savings" in shown and body in shown
+        page.goto(link.replace("#/?", "#/run/default/conversation/c?"))
+        expect(page.locator(".question pre")).to_contain_text(["POST", "x-account: savings", body])
+        expect(page.locator(".client")).to_have_text("Its client is waiting.")
+        button(page, "Approve").click()
         assert until(lambda: bodies) == [body.encode()]
 
 

@@ -51,7 +51,7 @@ fn a_parents_approvals_and_later_edits_bind_its_running_child() {
     apply_rules(rig, "it", json!([]));
     let done = finish(client);
     assert!(done.out.starts_with("hellobegun") && done.out.ends_with("may not do that"), "{done:?}");
-    assert!(done.err.contains(&format!("its child waits for `ax approve task/{child}`")), "{done:?}");
+    assert!(done.err.contains(&format!("its child waits for `ax approve task/{child} --id request-1`")), "{done:?}");
     assert_eq!(site.lines(), ["POST /pay", "GET /endless"]);
 }
 

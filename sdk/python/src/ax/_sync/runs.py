@@ -174,7 +174,12 @@ class Run:
             raise Conflict(f"{self.KIND}/{self.name}: nothing waits for an approval")
         credentials = self._connection.server.credentials()
         request = _proto.DecideRequest(
-            run=self._ref, id=approval.id, approved=approved, comment=comment, credentials=credentials
+            run=self._ref,
+            id=approval.id,
+            approved=approved,
+            comment=comment,
+            credentials=credentials,
+            requested_at=approval._requested_at,
         )
         return Status._of((self._connection.call("Decide", request)).run)
 
