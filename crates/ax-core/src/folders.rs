@@ -25,7 +25,8 @@ pub struct Folders {
 
 impl Folders {
     pub(crate) fn new(creation: &Creation) -> Self {
-        let linked = Some(creation.folder.clone()).filter(|folder| !folder.is_empty());
+        // A child has the folder's files only by way of its parent.
+        let linked = Some(creation.folder.clone()).filter(|folder| !folder.is_empty() && creation.parent.is_none());
         Self { origin: creation.folder.clone(), bases: HashMap::new(), linked: linked.into_iter().collect() }
     }
 
@@ -52,9 +53,9 @@ impl Folders {
         (known || !self.origin.is_empty()).then_some(known)
     }
 
-    /// Whether the run's first files were copied from the folder.
-    pub fn is_origin(&self, folder: &str) -> bool {
-        self.origin == folder
+    /// The folder that the run's first files were copied from, or empty.
+    pub fn origin(&self) -> &str {
+        &self.origin
     }
 
     /// Whether this very run was started from the folder, or pulled into it.

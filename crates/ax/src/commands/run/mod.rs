@@ -69,6 +69,12 @@ impl Args {
             Kind::Task.check_name(name).map_err(usage)?;
         }
         let batch = self.batch.read()?;
+        if self.preset.is_some() && self.command.is_empty() && self.recovery == Some(Recovery::Replay) {
+            return Err(usage(
+                "what you type is not recorded, so a replay would undo the session's work; give the agent its prompt \
+                 after --, or leave out --recovery replay",
+            ));
+        }
         let preset = match &self.preset {
             Some(name) => Some(Chosen::find(client, name, &self.sandbox.profile(), self.sandbox.dir.as_deref()).await?),
             None => None,

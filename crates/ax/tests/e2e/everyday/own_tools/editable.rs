@@ -1,6 +1,7 @@
 //! A virtualenv in which the project is installed with `pip install -e`.
 
 use ax_scripted::Answer;
+use serde_json::json;
 
 use crate::everyday::{exec, give_model, sh};
 use crate::rig::Rig;
@@ -25,6 +26,14 @@ fn an_editable_install_imports_the_sandboxs_copy_of_the_project() {
     let model = give_model(&mut rig, vec![Answer::bash(EDIT_AND_RUN), Answer::text("done")]);
     rig.ax(&[&exec("go")[..], &["--dir", ".", "--mount", ".venv"]].concat());
     assert_eq!(model.requests()[1].tool_results[0].text.trim_end(), edited);
+
+    let venv = rig.work().join(".venv");
+    let child = json!({"command": [venv.join("bin/app")], "mounts": [{"path": venv}]});
+    let script = format!(
+        "{EDIT_AND_RUN}; C=$AX_METADATA_URL/v1/children/c; curl -fsSo /dev/null -d '{child}' $C?wait; curl -fsS $C/stdout"
+    );
+    let by_child = rig.ax(&["run", "--dir", ".", "--mount", ".venv", "--", "sh", "-ec", &script]);
+    assert_eq!(by_child, format!("{edited}\napp of the sandbox"));
 
     // A project that was not copied is still the host's, and so is the virtualenv.
     let beside = ["run", "--dir", ".", "--mount", ".venv", "--mount", "../work-too", "--", "other"];

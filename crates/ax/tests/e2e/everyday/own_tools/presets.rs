@@ -65,6 +65,7 @@ fn flags_win_over_a_preset_and_a_mistake_is_named() {
         ("--preset clod", "use one of claude, codex, gemini"),
         ("--preset gemini", "not installed or not in your PATH"),
         ("--preset claude --model openai/m", "--model anthropic/NAME"),
+        ("--preset claude --recovery replay", "what you type is not recorded"),
         ("--preset codex", "set OPENAI_API_KEY"),
     ] {
         let error = rig.refused(&Vec::from_iter(["run"].into_iter().chain(flags.split(' '))));
