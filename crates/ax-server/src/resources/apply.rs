@@ -1,6 +1,6 @@
 //! Applying manifests: all of them in one commit, or none.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
 use ax_api::v1::ApplyRequest;
@@ -244,8 +244,15 @@ async fn perform(server: &'static Server, caller: Caller, steps: Vec<Step>) -> R
             |step| if let Step::UpdateTask(record, _) = step { Some(requests::open(server, record)) } else { None },
         )
         .collect();
-    let locking = stream::iter(updated).map(|run| async move { run.lock().await });
-    let (mut logs, mut elsewhere) = (locking.buffered(AT_ONCE).collect::<Vec<_>>().await.into_iter(), Vec::new());
+    // They are loaded together, and then locked from the oldest, as a model call locks the runs that share its budget.
+    stream::iter(updated.clone()).for_each_concurrent(AT_ONCE, |run| async move { drop(run.lock().await) }).await;
+    let mut by_age = Vec::from_iter(updated.into_iter().enumerate());
+    by_age.sort_by_key(|(_, run)| run.id);
+    let mut logs = BTreeMap::new();
+    for (index, run) in by_age {
+        logs.insert(index, run.lock().await);
+    }
+    let (mut logs, mut elsewhere) = (logs.into_values(), Vec::new());
 
     let (mut changes, mut edits, mut changed, mut applied) = (Vec::new(), Vec::new(), BTreeSet::new(), Vec::new());
     for (index, step) in steps.into_iter().enumerate() {
