@@ -235,7 +235,7 @@ pub enum Event {
     },
     /// The run takes over the limits of one that it drew on, and what others had spent of them.
     BudgetInherited(Box<Balance>),
-    /// The Task's processes stand still, because it is idle or, with `waiting`, awaits an answer at its gateway.
+    /// The Task lends out what it has reserved, because it is idle or, with `waiting`, awaits an answer at its gateway.
     Frozen {
         #[serde(default, skip_serializing_if = "is_default")]
         waiting: bool,

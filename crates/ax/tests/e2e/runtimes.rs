@@ -160,7 +160,7 @@ fn a_shell_has_a_terminal_and_input_flows_whole() {
         let rig = Rig::new();
         rig.ax(&["run", "-d", "--debug", "--name", "t", "--runtime", runtime, "--", "sh", "-c", "echo up; sleep 1000"]);
         rig.until_printed("t", "up");
-        python(&rig, "ssh_terminal.py", &[]);
+        python(&rig, "ssh_terminal.py", &[&format!("unix:{}", rig.server_folder().join("ax.sock").display())]);
         let input = "0123456789".repeat(300_000);
         assert!(rig.run_with_input(&["ssh", "t", "--", "cat"], input.clone()).out == input);
     }

@@ -206,21 +206,23 @@ fn a_conversation_that_loses_what_a_background_process_wrote_says_so_until_its_n
 
 /// Counts in two files that a scan reaches far apart. At any moment `a` is equal to `z`, or one ahead.
 const COUNTER: &str = "import os
-for n in range(300): open(f'm{n}', 'w').close()
+for n in range(3000): open(f'm{n}', 'w').close()
 a, z = (os.open(name, os.O_CREAT | os.O_WRONLY) for name in 'az')
-print('counting', flush=True)
-for n in range(10**12):
-    os.pwrite(a, b'%12d' % n, 0); os.pwrite(z, b'%12d' % n, 0)";
+for n in range(1, 10**12):
+    os.pwrite(a, b'%12d' % n, 0); os.pwrite(z, b'%12d' % n, 0)
+    if n == 1: print('counting', flush=True)";
 
-/// Whether `ax cp` gave the files. They must then be of one moment.
-fn copy_counts(rig: &Rig, copy: &str) -> bool {
-    let done = rig.run(&["cp", "t:/workspace", copy]);
-    if done.code == 0 {
-        let count = |name| fs::read_to_string(rig.work().join(copy).join(name)).unwrap().trim().parse().unwrap_or(0);
-        let (a, z): (u64, u64) = (count("a"), count("z"));
-        assert!(a == z || a == z + 1, "{a} and {z}");
-    } else {
-        assert!(done.err.contains("could not be saved"), "{done:?}");
+/// Whether `ax diff` showed the files. Each pair that is counted in must then be of one moment.
+fn check_counts(rig: &Rig) -> bool {
+    let done = rig.run(&["diff", "t"]);
+    let count = |name: &str| -> u64 {
+        let patch = done.out.split_once(&format!("+++ b/{name}\n")).map_or("", |(_, patch)| patch);
+        patch.lines().nth(1).map_or(0, |line| line[1..].trim().parse().unwrap())
+    };
+    assert!(done.code == 0 || done.err.contains("could not be saved"), "{done:?}");
+    assert!(done.code != 0 || count("z") > 0, "{done:?}");
+    for (first, second) in [(count("a"), count("z")), (count("b"), count("y"))] {
+        assert!(first == second || first == second + 1, "{first} and {second}");
     }
     done.code == 0
 }
@@ -229,11 +231,12 @@ on_each_runtime!(a_snapshot_is_of_one_moment_while_commands_write_and_start, |ru
     let rig = Rig::new();
     rig.ax(&["run", "-d", "--debug", "--name", "t", "--runtime", runtime, "--", "python3", "-c", COUNTER]);
     rig.until_printed("t", "counting");
-    for round in 0..5 {
-        let shell = rig.spawn(&["ssh", "t", "--", "sh", "-c", "for n in $(seq 20); do echo $n > m$n; done"]);
-        assert!(copy_counts(&rig, &format!("copy-{round}")));
-        assert_eq!(finish(shell).code, 0);
-    }
+    std::thread::scope(|scope| {
+        let reader = scope.spawn(|| (0..8).for_each(|_| assert!(check_counts(&rig))));
+        for count in (1..).take_while(|_| !reader.is_finished()) {
+            inside(&rig, "t", &format!("for name in b y; do echo {count} > next; mv next $name; done"));
+        }
+    });
 });
 
 #[test]
@@ -249,10 +252,10 @@ assert libc.timer_settime(timer, 0, (ctypes.c_long * 4)(0, 3 * 10**6, 0, 3 * 10*
     let rig = Rig::new();
     rig.ax(&["run", "-d", "--name", "t", "--", "python3", "-c", &program]);
     rig.until_printed("t", "counting");
-    copy_counts(&rig, "live");
+    check_counts(&rig);
     // The process may have been stopped for the whole of a quick scan, but its end always gives a snapshot.
     rig.ax(&["cancel", "t"]);
-    assert!(copy_counts(&rig, "ended"));
+    assert!(check_counts(&rig));
 }
 
 on_each_runtime!(neither_a_snapshot_nor_a_kill_catches_a_folder_half_renamed, |runtime| {
@@ -262,10 +265,10 @@ on_each_runtime!(neither_a_snapshot_nor_a_kill_catches_a_folder_half_renamed, |r
         rig.write(&format!("app/{}/{number}", ["a", "b"][number % 2]), "");
     }
     // It ends, and so has its sandbox killed, when it sees the second folder being rebuilt.
-    let script = r#"python3 -c 'import os; os.rename("a", "c"); open("/tmp/second", "w"); os.rename("b", "d")' &
-        until [ -e .ax-rename-0 ] || [ -e c ]; do :; done; $SNAPSHOT
-        until [ -e /tmp/second ] && [ -e .ax-rename-0 ] || [ -e d ]; do :; done"#;
-    let script = script.replace("$SNAPSHOT", SNAPSHOT);
+    let rename = |from: &str, to: &str| {
+        format!("perl -e 'rename q({from}), q({to})' & until [ -e .ax-rename-0 ] || [ -e {to} ]; do :; done")
+    };
+    let script = format!("{}; {SNAPSHOT}; wait; {}", rename("a", "c"), rename("b", "d"));
     let saved = rig.ax(&["run", "--name", "t", "--runtime", runtime, "--dir", "app", "--", "sh", "-c", &script]);
     for at in [serde_json::from_str::<Value>(&saved).unwrap()["seq"].take(), last_seq(&rig, "t")] {
         let counts = look(&rig, "t", &at, "for folder in $(ls -A); do ls $folder | wc -l; done");
