@@ -92,7 +92,7 @@ fn require_run(kind: Kind) -> Result<()> {
     if kind.is_run() { Ok(()) } else { Err(usage(format!("this works on a task or a conversation, not on a {kind}"))) }
 }
 
-/// The arguments of a command that takes one run.
+// The arguments of a command that takes one run.
 #[derive(clap::Args)]
 pub(crate) struct One {
     /// task/NAME, conversation/ID, KIND NAME or a Task's bare name
@@ -112,7 +112,7 @@ impl One {
     }
 }
 
-/// The arguments of a command that takes any number of runs or resources.
+// The arguments of a command that takes any number of runs or resources. A doc comment would open its help.
 #[derive(clap::Args)]
 pub(crate) struct Many {
     /// task/NAME, conversation/ID, KIND NAME… or Tasks' bare names; or a KIND alone [default: tasks]
@@ -186,6 +186,11 @@ impl Many {
         let matching =
             |kind| Ok(Selection::Matching { kind: parse_kind(kind)?, selector: selector.clone(), all_atespaces });
         kinds.split(',').map(matching).collect()
+    }
+
+    /// Like `explicit`, and with -l or --all also takes several kinds.
+    pub(crate) fn explicit_kinds(&self) -> Result<Vec<Selection>> {
+        if self.all || self.selector.is_some() { self.each_kind() } else { Ok(vec![self.explicit()?]) }
     }
 
     /// For commands that act, where everything has to be asked for.

@@ -24,7 +24,11 @@ pub(super) struct Args {
 impl Args {
     pub(super) async fn execute(self, client: &Client, atespace: Option<&Atespace>) -> Result<Code> {
         let selected = if self.file.is_empty() {
-            self.targets.explicit()?.each(client).await?
+            let mut selected = Vec::new();
+            for selection in self.targets.explicit_kinds()? {
+                selected.extend(selection.each(client).await?);
+            }
+            selected
         } else {
             let loaded =
                 manifest::load(super::apply::sources(&self.file)?, atespace).map_err(|all| anyhow!("{all}"))?;

@@ -21,7 +21,7 @@ pub(super) struct Args {
     reading: Reading,
 }
 
-/// The arguments of the commands that read a log.
+// The arguments of the commands that read a log.
 #[derive(clap::Args)]
 pub(super) struct Reading {
     #[command(flatten)]

@@ -1,6 +1,8 @@
 //! Files on their way into and out of runs.
 
 use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
 use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Component, Path, PathBuf};
@@ -15,8 +17,9 @@ use ax_core::spec::ROOT;
 use ax_core::summary::Phase;
 use ax_snapshot::{Extractor, Item, Space};
 use ax_store::Record;
+use prost::Message;
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
-use tokio::sync::mpsc;
+use tokio::io::{AsyncSeekExt, AsyncWriteExt};
 use tonic::Streaming;
 
 use super::{first, run_of};
@@ -25,7 +28,7 @@ use crate::caller::Caller;
 use crate::error::{Error, Result, blocking};
 use crate::quota::Storage;
 use crate::run::Run;
-use crate::sandbox::{Logging, Plan};
+use crate::sandbox::{Logging, Plan, disk_limit};
 use crate::server::Server;
 use crate::{live_files, requests};
 
@@ -172,6 +175,9 @@ pub(super) async fn write(
     };
     let run = requests::open(server, &run_of(server, caller, target.run.as_ref()).await?);
     until_writable(&run).await?;
+    let limit = disk_limit(server, run.lock().await?.summary.profile().resources.limits.disk.as_ref());
+    let items = receive(requests, &server.files.folder, limit).await?;
+    until_writable(&run).await?;
     let _workspace = run.workspace.lock().await;
     let plan = Plan::of(&*run.lock().await?);
     let (path, name) = (absolute(&plan.cwd, &target.path), OsString::from_vec(target.name));
@@ -187,20 +193,25 @@ pub(super) async fn write(
         }
     };
 
-    let (sender, items) = mpsc::channel(4);
-    let receiving = async move {
-        while let Some(WriteFilesRequest { request: Some(Part::Item(item)) }) = requests.message().await? {
-            if sender.send(Some(Item::try_from(item)?)).await.is_err() {
-                break;
-            }
-        }
-        let _ = sender.send(None).await;
-        Ok::<_, Error>(())
-    };
-    let (received, written) =
-        tokio::join!(receiving, sandbox.sandbox.in_root(move |root| extract(root, &path, &name, items)));
+    let written = sandbox.sandbox.in_root(move |root| extract(root, &path, &name, items)).await;
     run.save_files(&sandbox).await?;
-    received.and(written?)
+    written?
+}
+
+/// Keeps the items of a copy in a file until all have come, so that a stalled client holds no lock of the run.
+async fn receive(mut requests: Streaming<WriteFilesRequest>, folder: &Path, mut room: u64) -> Result<File> {
+    let mut file = tokio::io::BufWriter::new(tokio::fs::File::from_std(tempfile::tempfile_in(folder)?));
+    while let Some(WriteFilesRequest { request: Some(Part::Item(item)) }) = requests.message().await? {
+        let bytes = item.encode_to_vec();
+        room = room.checked_sub(bytes.len() as u64).ok_or_else(|| {
+            Error::Conflict("the copy is larger than the run's disk limit; raise resources.limits.disk (--disk)".into())
+        })?;
+        file.write_all(&bytes.len().to_ne_bytes()).await?;
+        file.write_all(&bytes).await?;
+    }
+    file.flush().await?;
+    file.rewind().await?;
+    Ok(file.into_inner().into_std().await)
 }
 
 /// A Task shows as running a moment before it has its sandbox.
@@ -221,8 +232,8 @@ async fn until_writable(run: &Arc<Run>) -> Result<()> {
     }
 }
 
-/// `None` ends the items. A stream that stops without it was cut.
-fn extract(root: BorrowedFd<'_>, path: &Path, name: &OsStr, mut items: mpsc::Receiver<Option<Item>>) -> Result<()> {
+/// `items` is the file that [`receive`] wrote.
+fn extract(root: BorrowedFd<'_>, path: &Path, name: &OsStr, items: File) -> Result<()> {
     let open = |folder: &Path| {
         openat2(
             root,
@@ -239,11 +250,12 @@ fn extract(root: BorrowedFd<'_>, path: &Path, name: &OsStr, mut items: mpsc::Rec
     };
     let parent = parent.map_err(|error| Error::NotFound(format!("cannot write {}: {error}", path.display())))?;
     let mut extractor = Extractor::new(parent, name, None);
-    while let Some(item) = items.blocking_recv() {
-        match item {
-            Some(item) => extractor.push(item)?,
-            None => return Ok(extractor.finish()?),
-        }
+    let (mut items, mut length) = (BufReader::new(items), [0; size_of::<usize>()]);
+    while !items.fill_buf()?.is_empty() {
+        items.read_exact(&mut length)?;
+        let mut bytes = vec![0; usize::from_ne_bytes(length)];
+        items.read_exact(&mut bytes)?;
+        extractor.push(FileItem::decode(&*bytes).map_err(std::io::Error::other)?.try_into()?)?;
     }
-    Ok(())
+    Ok(extractor.finish()?)
 }

@@ -55,6 +55,25 @@ fn the_habits_of_kubectl_work() {
     assert_eq!(rig.run(&["delete", "-f", "all.json", "t"]).code, 2);
     assert_eq!(rig.ax(&["delete", "-f", "all.json"]).lines().count(), 3);
     assert_eq!(rig.ax(&["get", "all", "-A", "-o", "name"]), "");
+    apply(&rig, &["--wait"], &all);
+    assert!(rig.refused(&["delete", "all"]).contains("not found"));
+    assert_eq!(rig.ax(&["delete", "all", "--all"]).lines().count(), 2);
+    assert_eq!(rig.ax(&["get", "all", "-A", "-o", "name"]), "task/u");
+}
+
+#[test]
+fn the_help_of_each_command_opens_with_what_the_command_does() {
+    let rig = Rig::on_sqlite();
+    let help = rig.ax(&["--help"]);
+    let commands = Vec::from_iter(
+        help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty()),
+    );
+    assert!(commands.len() > 30, "{help}");
+    for line in commands.iter().filter(|line| !line.starts_with("   ") && !line.starts_with("  help")) {
+        let (name, about) = line.trim().split_once(' ').unwrap();
+        let own = rig.ax(&[name, "--help"]);
+        assert!(about.trim().starts_with(own.lines().next().unwrap()), "{name}: {own}");
+    }
 }
 
 #[test]

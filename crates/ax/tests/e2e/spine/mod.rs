@@ -8,3 +8,4 @@ mod planner;
 mod recovery;
 mod run;
 mod spare;
+mod stalled;
