@@ -150,7 +150,7 @@ impl<'a> Screen<'a> {
                 self.aside(&format!("answer with `{}` or `{}`", hint("approve"), hint("deny")));
             }
             Event::RequestHeld(held) => {
-                let request = approval::request(self.client, &self.task, &held, approval::BODY_IN_A_QUESTION);
+                let request = approval::request(self.client, self.task, &held, approval::BODY_IN_A_QUESTION);
                 let end = if self.raw.is_some() { "\r" } else { "" };
                 text::exact(&request).lines().for_each(|line| note!("{line}{end}"));
             }
