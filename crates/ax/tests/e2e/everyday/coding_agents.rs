@@ -7,7 +7,7 @@ use std::fs;
 use std::process::{Command, Stdio};
 
 use ax_scripted::{Answer, Hold, KEY, ModelServer, Provider, Seen};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::chat::Terminal;
 use super::{read, repository_with, sh};
@@ -123,7 +123,7 @@ fn crash_and_finish(rig: &Rig, model: &ModelServer, hold: &Hold, meanwhile: impl
     meanwhile();
     hold.release();
     rig.ax(&["wait", "a"]);
-    assert_eq!(rig.events("a", "replay_diverged"), [json!({}); 0]);
+    assert_eq!(rig.events("a", "replay_diverged"), Vec::<Value>::new());
     assert_eq!((rig.events("a", "replayed").len(), model.requests().len()), (calls - 1, calls + 1));
     assert!(rig.ax(&["logs", "a"]).contains(DONE));
 }
@@ -148,7 +148,7 @@ fn edits_and_commits(agent: Agent) {
     assert!(requests.iter().all(|seen| seen.key.as_deref() == Some(KEY)));
     assert_eq!(rig.status("a")["modelCalls"], requests.len());
     assert!(rig.events("a", "model_answered").iter().all(|answer| answer["costUSD"].as_f64() > Some(0.0)));
-    assert_eq!(rig.events("a", "egress"), [json!({}); 0], "it tried to reach more than its model");
+    assert_eq!(rig.events("a", "egress"), Vec::<Value>::new(), "it tried to reach more than its model");
 }
 
 fn goes_on_after_a_crash(agent: Agent) {
