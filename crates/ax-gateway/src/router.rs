@@ -3,7 +3,7 @@
 use std::io;
 
 use bytes::Bytes;
-use http::header::{HOST, TE, UPGRADE};
+use http::header::{HOST, UPGRADE};
 use http::uri::{Authority, Scheme};
 use http::{HeaderValue, Request, Response, StatusCode, Uri, Version};
 use http_body_util::BodyExt;
@@ -61,7 +61,6 @@ where
 
 /// The host that the client named stays as it is, in the place that the version has for it.
 fn convert<B>(request: &mut Request<B>, http2: bool) -> Result<(), http::Error> {
-    let wants_trailers = request.headers().get(TE).is_some_and(|te| te == "trailers");
     // A switch to HTTP/2 would take later requests past the router, whichever Task they name.
     next_hop(request.headers_mut(), |protocol| protocol != "h2c");
     let host = match (request.uri().authority(), request.headers().get(HOST)) {
@@ -72,7 +71,6 @@ fn convert<B>(request: &mut Request<B>, http2: bool) -> Result<(), http::Error> 
     let uri = Uri::builder().path_and_query(request.uri().path_and_query().map_or("/", |path| path.as_str()));
     if http2 {
         request.headers_mut().remove(HOST);
-        request.headers_mut().extend(wants_trailers.then_some((TE, HeaderValue::from_static("trailers"))));
         (*request.uri_mut(), *request.version_mut()) =
             (uri.scheme(Scheme::HTTP).authority(host).build()?, Version::HTTP_2);
     } else {
