@@ -241,19 +241,21 @@ on_each_runtime!(a_snapshot_is_of_one_moment_while_commands_write_and_start, |ru
 
 #[test]
 fn a_process_that_will_not_stay_stopped_gives_no_mixed_snapshot() {
-    // A `sigevent` for SIGCONT, and a timer that sends it every 3 ms.
+    // A `sigevent` for SIGCONT, and timers that send it every 5 ms. SIGSTOP would disarm one that repeats.
     let program = format!(
         "import ctypes, signal
 libc, timer = ctypes.CDLL(None), ctypes.c_void_p()
-assert libc.timer_create(1, (ctypes.c_int * 16)(0, 0, signal.SIGCONT), ctypes.byref(timer)) == 0
-assert libc.timer_settime(timer, 0, (ctypes.c_long * 4)(0, 3 * 10**6, 0, 3 * 10**6), None) == 0
+signal.signal(signal.SIGCONT, lambda *_: None)
+for n in range(1, 4000):
+    assert libc.timer_create(1, (ctypes.c_int * 16)(0, 0, signal.SIGCONT), ctypes.byref(timer)) == 0
+    assert libc.timer_settime(timer, 0, (ctypes.c_long * 4)(0, 0, *divmod(n * 5 * 10**6, 10**9)), None) == 0
 {COUNTER}"
     );
     let rig = Rig::new();
     rig.ax(&["run", "-d", "--name", "t", "--", "python3", "-c", &program]);
     rig.until_printed("t", "counting");
     check_counts(&rig);
-    // The process may have been stopped for the whole of a quick scan, but its end always gives a snapshot.
+    // That may have failed, but the end of the process always gives a snapshot.
     rig.ax(&["cancel", "t"]);
     assert!(check_counts(&rig));
 }
