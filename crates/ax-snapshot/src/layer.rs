@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs::File;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -184,13 +184,25 @@ impl Scan<'_> {
                 folder.insert(name, entry);
             }
         }
-        self.check_unchanged(&disk::stat_of(dir).at(path)?, path)?;
+        self.check_unchanged(dir, path)?;
         folder::store(&mut self.batch, &folder)
     }
 
+    fn read(&mut self, file: &File, stat: &Stat, path: &Path) -> Result<Content> {
+        let stamp = Stamp::of(stat);
+        let (settled, is_watched) = (stamp.is_settled(), self.will_notice_writes(file));
+        let content = content::store(&mut self.batch, file, stat.size, path)?;
+        self.check_unchanged(file, path)?;
+        self.notices_all_writes &= is_watched;
+        if settled && is_watched {
+            self.known.insert(stamp, content.clone());
+        }
+        Ok(content)
+    }
+
     /// A time in the future is no change, but comes from a clock that was set back.
-    fn check_unchanged(&self, stat: &Stat, path: &Path) -> Result<()> {
-        let ctime = i128::from(stat.ctime_ns);
+    fn check_unchanged(&self, opened: impl AsFd, path: &Path) -> Result<()> {
+        let ctime = i128::from(disk::stat_of(opened).at(path)?.ctime_ns);
         if ctime > nanoseconds(self.moment) && ctime <= nanoseconds(SystemTime::now()) {
             return Err(Error::Changed(path.into()));
         }
@@ -230,17 +242,7 @@ impl Scan<'_> {
                 }
                 Node::Folder(self.merge(&dir, path, depth + 1, base)?)
             }
-            Opened::File(file) => {
-                let stamp = Stamp::of(&stat);
-                let (settled, is_watched) = (stamp.is_settled(), self.will_notice_writes(&file));
-                let content = content::store(&mut self.batch, &file, stat.size, path)?;
-                self.check_unchanged(&disk::stat_of(&file).at(path)?, path)?;
-                self.notices_all_writes &= is_watched;
-                if settled && is_watched {
-                    self.known.insert(stamp, content.clone());
-                }
-                Node::File(content)
-            }
+            Opened::File(file) => Node::File(self.read(&file, &stat, path)?),
             // A real link that looks like a whiteout's mark is stored as one nanosecond younger.
             Opened::Link(target) if self.layer.form == Form::Changes && marks_removal(&target, stat.mtime_ns) => {
                 return Ok(Some(Entry { mode: stat.mode, mtime_ns: 1, node: Node::Link(target) }));

@@ -149,7 +149,9 @@ fn entries_that_turn_into_links_during_a_scan_are_not_followed() {
                 rustix::fs::renameat_with(&root, "file", &root, "to-file", swap).unwrap();
             }
         });
-        let ids = (0..2000).map(|_| layer.snapshot()).collect();
+        // With a moment that is still to come, no change cuts a scan short.
+        let later = std::time::SystemTime::now() + std::time::Duration::from_secs(3600);
+        let ids = (0..2000).map(|_| layer.snapshot_of(later)).collect();
         done.store(true, Ordering::Relaxed);
         ids
     });
