@@ -46,6 +46,14 @@ impl Catalog {
         }
     }
 
+    /// A model to which the overrides give other prices than the table has for it.
+    pub fn repriced(&self, now: Timestamp) -> Option<&str> {
+        let is_in_table =
+            |name: &str| name.parse().is_ok_and(|model| Self::default().facts(&model, now).prices.is_some());
+        let priced = self.overrides.iter().filter(|(_, own)| own.prices.is_some());
+        priced.map(|(name, _)| name.as_str()).find(|name| is_in_table(name))
+    }
+
     /// The cost of a call to `model` at `prices`. Another model that the provider ran within it has its own.
     pub fn cost(&self, model: &ModelName, prices: &Prices, bill: &Bill, now: Timestamp) -> f64 {
         prices.cost_of(bill, |name| {

@@ -44,7 +44,7 @@ pub(crate) async fn live(
     Options { home, on_demand, address, insecure, membership, .. }: Options,
 ) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let config = home.config.as_deref().map(Config::load).transpose()?.unwrap_or_default();
+    let config = crate::server::load_config(&home)?;
     let gatekeeper = crate::auth::Gatekeeper::open(&home, &config, on_demand)?;
     let card = Card::new(&config, &membership)?;
     let _lock = lock(&home, on_demand).await?;

@@ -91,7 +91,7 @@ impl Server {
     /// Reads ax.yaml again, so that an edit holds from the next turn on.
     pub(crate) fn reload_config(&self) -> Result<Arc<Config>> {
         let Some(path) = &self.home.config else { return Ok(self.config()) };
-        let config = Arc::new(Config::load(path).map_err(|error| Error::Conflict(error.to_string()))?);
+        let config = Arc::new(load_config(&self.home)?);
         let old = self.config();
         let fixed = [
             ("eventlog", config.log == old.log),
@@ -115,6 +115,19 @@ impl Server {
     /// Every run that `filter` lets through, read a page at a time.
     pub(crate) fn records(&'static self, filter: Filter) -> impl Stream<Item = Result<Record>> + Send + Unpin {
         records(&*self.store, filter)
+    }
+}
+
+/// A file that was only found may have come with a repository, so it cannot make calls look cheaper to a budget.
+pub(crate) fn load_config(home: &Home) -> Result<Config> {
+    let config = home.config.as_deref().map(Config::load).transpose();
+    let config = config.map_err(|error| Error::Conflict(error.to_string()))?.unwrap_or_default();
+    match config.models.repriced(ax_core::Timestamp::now()).filter(|_| !home.confirmed) {
+        Some(model) => Err(Error::Conflict(format!(
+            "an ax.yaml that was only found changes the prices of {model}; if you trust that file, run `ax daemon stop` \
+             and pass --config ax.yaml"
+        ))),
+        None => Ok(config),
     }
 }
 

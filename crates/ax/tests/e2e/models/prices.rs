@@ -58,3 +58,15 @@ fn a_mistake_in_the_models_section_is_reported() {
         "{error}"
     );
 }
+
+#[test]
+fn a_file_that_was_only_found_cannot_make_a_known_model_free() {
+    let rig = crate::rig::Rig::on_sqlite();
+    let free = |model| format!("models: {{{model}: {{prices: {{input_per_million: 0, output_per_million: 0}}}}}}");
+    rig.write("ax.yaml", free("anthropic/claude-opus-5"));
+    assert!(rig.refused(&["get"]).contains("changes the prices of anthropic/claude-opus-5"));
+    rig.ax(&["--config", "ax.yaml", "get"]);
+    rig.ax(&["daemon", "stop"]);
+    rig.write("ax.yaml", free("openai/local"));
+    rig.ax(&["get"]);
+}
