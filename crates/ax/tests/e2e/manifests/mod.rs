@@ -72,7 +72,7 @@ fn the_help_of_each_command_opens_with_what_the_command_does() {
     for line in commands.iter().filter(|line| !line.starts_with("   ") && !line.starts_with("  help")) {
         let (name, about) = line.trim().split_once(' ').unwrap();
         let own = rig.ax(&[name, "--help"]);
-        assert!(own.starts_with(about.trim()), "{name}: {own}");
+        assert!(own.starts_with(about.trim().split(" [").next().unwrap()), "{name}: {own}");
     }
 }
 
