@@ -48,7 +48,7 @@ wget-without-variables env -i wget -qO- --post-data=a=b $URL/echo
 aria2 aria2c -q --no-conf --async-dns=false $URL/files/big; sha256sum big
 git git clone -q $URL/git/repo.git; cd repo; cat README; head -c 1500000 /dev/urandom > big; git add .; git -c user.name=a -c user.email=a@b.test commit -qm big; git push -q origin HEAD:refs/pushed/$RANDOM$RANDOM
 python python3 -c 'import sys, urllib.request as u; print(u.urlopen(sys.argv[1], iter([b"a", b"b"])).read().decode())' $URL/echo
-python-requests python3 -c 'import sys, requests; s = requests.Session(); print(s.put(sys.argv[1], b"a", auth=("me", "pw")).text, s.get(sys.argv[1]).text)' $URL/echo
+python-requests python3 -c 'import sys; from pip._vendor import requests; s = requests.Session(); print(s.put(sys.argv[1], b"a", auth=("me", "pw")).text, s.get(sys.argv[1]).text)' $URL/echo
 node node -e 'fetch(process.argv[1], {method: "POST", body: "a"}).then(r => r.text()).then(console.log)' $URL/echo
 node-websocket node --no-warnings --experimental-websocket -e 's = new WebSocket(process.argv[1]); s.onopen = () => s.send("hi"); s.onmessage = m => { console.log(m.data); process.exit() }; s.onerror = () => process.exit(1)' ws${URL#http}/socket
 perl perl -MHTTP::Tiny -e '$r = HTTP::Tiny->new(verify_SSL => 1)->get(shift); $r->{success} or die $r->{content}; print $r->{content}' $URL/echo
