@@ -23,6 +23,8 @@ pub(super) struct Process {
     pub(super) threads: Vec<u8>,
     /// It may still be the child of a `vfork`, for which its parent waits.
     pub(super) may_precede_exec: bool,
+    /// When it started, in hundredths of a second since the boot. gVisor shows 0.
+    pub(super) started: u64,
     ticks: u64,
 }
 
@@ -65,6 +67,7 @@ fn process(proc: &OwnedFd, pid: i32) -> Option<Process> {
         session: id(3)?,
         threads,
         may_precede_exec,
+        started: number(19).unwrap_or(0),
         ticks: number(11)? + number(12)?,
     })
 }

@@ -9,6 +9,7 @@ use std::{io, ptr, thread};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, setrlimit};
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::error::checked;
 use crate::inside::{census, exit, privileges};
@@ -22,6 +23,8 @@ const PATIENCE: Duration = Duration::from_secs(10);
 pub(crate) struct Mark {
     resource: Resource,
     value: u64,
+    /// When it was handed out, in the unit of a process's start.
+    since: u64,
 }
 
 /// Hands out a new mark for each command.
@@ -31,10 +34,12 @@ impl Marks {
     pub(crate) fn new(is_gvisor: bool) -> Self {
         // Neither limit is enforced. Scripts raise the one on locks less often, but gVisor does not let it be set.
         let resource = if is_gvisor { Resource::Rss } else { Resource::Locks };
-        Self(Mark { resource, value: getrlimit(resource).maximum.unwrap_or(1 << 62) })
+        Self(Mark { resource, value: getrlimit(resource).maximum.unwrap_or(1 << 62), since: 0 })
     }
 
     pub(crate) fn next(&mut self) -> Mark {
+        let now = clock_gettime(ClockId::Boottime);
+        self.0.since = (now.tv_sec * 100 + now.tv_nsec / 10_000_000).unsigned_abs();
         self.0.value = self.0.value.saturating_sub(1);
         self.0
     }
@@ -45,13 +50,15 @@ impl Mark {
         Ok(setrlimit(self.resource, Rlimit { current: Some(self.value), maximum: Some(self.value) })?)
     }
 
-    fn is_on(self, pid: i32) -> bool {
+    /// A process that has lowered the limit has lost its mark, and counts if it started after this one was handed out.
+    fn is_on(self, process: &census::Process) -> bool {
+        let pid = process.pid;
         let mut limits = [0u64; 2];
         // SAFETY: the call sets nothing, and writes the soft and the hard limit.
         let read = unsafe {
             libc::syscall(libc::SYS_prlimit64, pid, self.resource as u32, ptr::null::<u8>(), limits.as_mut_ptr())
         };
-        read == 0 && limits[1] == self.value
+        read == 0 && (limits[1] == self.value || (limits[1] < self.value / 2 && process.started >= self.since))
     }
 
     /// Forks a process that kills all that have this mark, and exits once they are gone. PID 1 must not wait for that
@@ -69,7 +76,7 @@ impl Mark {
         let (deadline, mut clean) = (Instant::now() + PATIENCE, 0);
         while clean < CLEAN_LOOKS && Instant::now() < deadline {
             clean += 1;
-            for process in census::processes(&proc)?.iter().filter(|process| self.is_on(process.pid)) {
+            for process in census::processes(&proc)?.iter().filter(|process| self.is_on(process)) {
                 // It may have ended.
                 let _ = Pid::from_raw(process.pid).map(|pid| kill_process(pid, Signal::KILL));
                 clean = 0;

@@ -18,9 +18,10 @@ fn results(runtime: &str, calls: Vec<Answer>) -> Vec<String> {
 
 on_each_runtime!(a_timeout_ends_all_that_its_command_started_and_nothing_older, |runtime| {
     let escapes = "setsid sleep 1001 & (setsid env -i sh -c 'sleep 1002 &' &); (set -m; sleep 1003 &)
+        (ulimit -x 100 2>/dev/null; setsid sleep 1004 &)
         timeout 60 sh -c 'while :; do echo x >>ticks; sleep .1; done' | tail";
     let calls = vec![
-        Answer::bash("sleep 2001 & setsid sleep 2002 &"),
+        Answer::bash("sleep 2001 & (ulimit -x 100; setsid sleep 2002 &); sleep .1"),
         Answer::call("bash", json!({"command": escapes, "timeout_seconds": 2})),
         Answer::bash(
             "for f in /proc/[0-9]*/cmdline; do tr '\\0' ' ' < $f; echo; done 2>&1 | grep '^sleep\\|^timeout\\|^sh' | sort",
