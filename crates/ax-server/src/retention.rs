@@ -81,6 +81,18 @@ impl Sweep {
         Ok(gone)
     }
 
+    /// A batch has no labels, and goes by those of its cases.
+    async fn selects(&self, server: &'static Server, run: &Record) -> Result<bool> {
+        let mut labels = run.summary.tags.labels.clone();
+        if run.summary.parallel.is_some() {
+            let cases = server.records(Filter::ChildrenOf(run.id));
+            let case = cases.try_filter(|case| std::future::ready(!case.summary.superseded)).try_next().await?;
+            labels.extend(case.into_iter().flat_map(|case| case.summary.tags.labels.clone()));
+            labels.insert(ax_core::batch::LABEL.into(), run.name.name.clone());
+        }
+        Ok(self.selector.matches(&labels))
+    }
+
     /// A run goes together with the runs that it started, and only once all of them are old.
     async fn retire(
         &self,
@@ -89,9 +101,7 @@ impl Sweep {
         cutoff: Timestamp,
         folder: &Path,
     ) -> Result<Vec<Record>> {
-        let mut labels = root.summary.tags.labels.clone();
-        labels.extend(root.summary.parallel.map(|_| (ax_core::batch::LABEL.into(), root.name.name.clone())));
-        if root.summary.parent.is_some() || root.summary.is_case() || !self.selector.matches(&labels) {
+        if root.summary.parent.is_some() || root.summary.is_case() || !self.selects(server, &root).await? {
             return Ok(Vec::new());
         }
         let (mut family, mut index) = (vec![root], 0);

@@ -7,7 +7,7 @@ use ax_core::batch::{self, Fate};
 use ax_core::event::{Creation, Event};
 use ax_core::resource::{Kind, Name};
 use ax_core::state::State;
-use ax_core::summary::Phase;
+use ax_core::summary::{Phase, Summary};
 use ax_store::{Filter, Record, Write};
 use futures::{StreamExt, TryStreamExt, stream};
 
@@ -51,7 +51,7 @@ pub(crate) async fn start_batch(
         Some(record) => {
             let run = super::open(server, &record);
             settled_log(&run).await?;
-            let kept = clear_unfinished(&run, &inputs, &template.idempotency_key).await?;
+            let kept = clear_unfinished(&run, caller, &inputs, &template.idempotency_key).await?;
             let Creation { by_owner, private_network, tags, spec, .. } = head;
             let changed =
                 vec![Event::Authored { by_owner, private_network }, Event::Updated { tags, spec: spec.into() }];
@@ -87,13 +87,10 @@ async fn settled_log(run: &Arc<Run>) -> Result<Log> {
 }
 
 /// Frees the names of the cases that are to be made anew, and returns the names of the others.
-async fn clear_unfinished(run: &Arc<Run>, inputs: &[String], key: &str) -> Result<HashSet<String>> {
+async fn clear_unfinished(run: &Arc<Run>, caller: Caller, inputs: &[String], key: &str) -> Result<HashSet<String>> {
     let (mut kept, mut stale) = (HashSet::new(), Vec::new());
-    let mut cases = run.server.records(Filter::ChildrenOf(run.id));
-    while let Some(case) = cases.try_next().await? {
-        if case.summary.superseded {
-            continue;
-        }
+    for case in cases_of(run, inputs.len()).await? {
+        caller.may_touch(&case)?;
         let index = case.name.name.rsplit('-').next().and_then(|index| index.parse::<usize>().ok());
         match case.summary.fate(index.and_then(|index| inputs.get(index)).map(String::as_str), key) {
             Fate::Keep => _ = kept.insert(case.name.name),
@@ -112,6 +109,19 @@ async fn clear_unfinished(run: &Arc<Run>, inputs: &[String], key: &str) -> Resul
         _ => super::delete(run.server, &case).await,
     };
     stream::iter(stale).map(Ok).try_for_each_concurrent(CLEARED_AT_ONCE, clear).await.map(|()| kept)
+}
+
+/// Its own, and among the first `count` those that ended and were then imported, which belong to no run.
+async fn cases_of(batch: &Arc<Run>, count: usize) -> Result<Vec<Record>> {
+    let mut cases: Vec<Record> = batch.server.records(Filter::ChildrenOf(batch.id)).try_collect().await?;
+    cases.retain(|case| !case.summary.superseded);
+    let own = HashSet::<_>::from_iter(cases.iter().map(|case| case.name.name.clone()));
+    for name in (0..count).map(|index| batch::case_name(&batch.name.name, index)).filter(|name| !own.contains(name)) {
+        let found = batch.server.store.find(&Name { name, ..batch.name.clone() }).await?;
+        let is_case = |summary: &Summary| summary.tags.labels.get(batch::LABEL) == Some(&batch.name.name);
+        cases.extend(found.filter(|case| is_case(&case.summary) && case.summary.status.phase.is_ended()));
+    }
+    Ok(cases)
 }
 
 /// Keeps a failed case, with its log, its files and its children, under the first name of an earlier try that is free.

@@ -116,3 +116,19 @@ fn every_kind_of_run_that_gc_archives_can_be_imported() {
     }
     assert_eq!(look(&other, "b-1-try1", &last_seq(&other, "b-1-try1"), "cat up"), "set");
 }
+
+#[test]
+fn a_batch_that_was_archived_by_its_label_and_imported_goes_on_with_what_failed() {
+    let rig = Rig::new();
+    rig.write("cases", "0\n1\n");
+    let run =
+        |script| rig.run(&["run", "--name", "b", "-l", "team=a", "--each", "cases", "--", "sh", "-c", script]).code;
+    assert_eq!(run("echo first; exit $AX_INPUT"), 1);
+    assert_eq!(rig.ax(&["gc", "--older-than", "0s", "-l", "team!=a"]), "");
+    let done = rig.json(&["gc", "--older-than", "0s", "-l", "team=a"]);
+    for archive in archives(done["archive"].as_str().unwrap().into()) {
+        rig.ax(&["import", archive.to_str().unwrap()]);
+    }
+    assert_eq!(run("echo second"), 0);
+    assert_eq!(["b-0", "b-1-try1", "b-1"].map(|case| rig.ax(&["logs", case])), ["first", "first", "second"]);
+}
