@@ -1,6 +1,7 @@
 //! The journal of an unmodified agent: what its gateway logs of requests, and how they are answered from that again.
 
 mod body;
+mod names;
 mod recording;
 #[cfg(test)]
 mod tests;
@@ -41,7 +42,7 @@ pub struct Request {
     /// The digest of a model request without what differs from run to run. Empty where it has nothing of that kind.
     #[serde(default, rename = "stableDigest", skip_serializing_if = "is_default")]
     pub stable_digest: String,
-    /// The numbers that the agent made up for its running commands, and that an answer may refer to.
+    /// The ids that are new in each attempt and that an answer may refer to, such as those of running commands.
     #[serde(default, skip_serializing_if = "is_default")]
     pub sessions: Vec<String>,
 }

@@ -33,15 +33,15 @@ pub(crate) fn named_in(output: &str) -> Option<&str> {
     line.rsplit(": ").next().filter(|name| !name.contains('/'))
 }
 
-/// Nothing where this machine lacks the program too, or where no mount would help.
+/// Nothing where this machine lacks the program too, or where neither a mount nor its full path would help.
 pub(crate) fn advice(program: &str, profile: &Profile) -> Option<String> {
-    let (mut needs, mut renamed) = (Needs { profile, folders: BTreeSet::new() }, String::new());
+    let (mut needs, mut steps) = (Needs { profile, folders: BTreeSet::new() }, Vec::new());
     let path = needs.find(program)?;
     if !program.contains('/') || program.starts_with('/') {
         needs.program(&path, 0);
     } else if virtualenv_of(&path).is_some() || path.iter().any(|name| name == "node_modules") {
         needs.program(&path, 0);
-        renamed = format!(", and run it as {}", text::word(&path.to_string_lossy()));
+        steps.push(format!("run it as {}", text::word(&path.to_string_lossy())));
     } else {
         // The script itself comes with --dir.
         needs.interpreter_of(&path, 0);
@@ -50,7 +50,10 @@ pub(crate) fn advice(program: &str, profile: &Profile) -> Option<String> {
     folders.dedup_by(|inner, outer| inner.starts_with(outer));
     let flags: String =
         folders.iter().map(|path| format!(" --mount {}", text::word(&path.to_string_lossy()))).collect();
-    (!flags.is_empty()).then(|| format!("To run {} from this machine, add{flags}{renamed}", text::word(program)))
+    if !flags.is_empty() {
+        steps.insert(0, format!("add{flags}"));
+    }
+    (!steps.is_empty()).then(|| format!("To run {} from this machine, {}", text::word(program), steps.join(", and ")))
 }
 
 struct Needs<'a> {
@@ -59,19 +62,37 @@ struct Needs<'a> {
 }
 
 impl Needs<'_> {
-    /// As the sandbox would find it, or else as the user's shell would.
+    /// As the sandbox would find it, or else in the project's virtualenv or as the user's shell would.
     fn find(&mut self, name: &str) -> Option<PathBuf> {
         if name.contains('/') {
             return in_own_path(name);
         }
         let inside = self.profile.search_path.iter().map(String::as_str).chain(SYSTEM_PATH.split(':'));
         inside.map(|folder| Path::new(folder).join(name)).find(|path| is_program(path)).or_else(|| {
-            let path = in_own_path(name)?;
+            let path = in_own_path(name);
+            if path.as_deref().and_then(virtualenv_of).is_none()
+                && let Some(virtualenv) = self.unmounted_virtualenv_with(name)
+            {
+                // Also where a folder above it is mounted, since only its own mount puts it in the sandbox's PATH.
+                self.folders.insert(virtualenv.clone());
+                return Some(virtualenv.join("bin").join(name));
+            }
+            let path = path?;
             // The sandbox may see this folder already, but searches it only if it is mounted.
             if is_system(&path) && self.profile.image.is_empty() {
                 self.folders.extend(path.parent().map(Into::into));
             }
             Some(path)
+        })
+    }
+
+    /// A virtualenv in the current folder or in a mounted one, which the user has not activated.
+    fn unmounted_virtualenv_with(&self, name: &str) -> Option<PathBuf> {
+        let mounts = Vec::from_iter(self.profile.mounts.iter().map(|mount| mount.path.clone()));
+        let projects = std::env::current_dir().into_iter().chain(mounts.clone());
+        projects.flat_map(|project| [".venv", "venv", "env"].map(|folder| project.join(folder))).find(|folder| {
+            let program = folder.join("bin").join(name);
+            is_program(&program) && virtualenv_of(&program) == Some(folder.as_path()) && !mounts.contains(folder)
         })
     }
 

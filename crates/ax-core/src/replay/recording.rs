@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::{Request, Source, volatile};
+use super::{Request, Source, names};
 use crate::event::{Entry, Event, Files, Reason};
 use crate::id::{RunId, Seq};
 
@@ -136,11 +136,11 @@ impl Recording {
         }
     }
 
-    /// The answer to the request at `seq` as `live` has to get it, where the two number their sessions differently.
+    /// The answer to the request at `seq` as `live` has to get it, where the two have other ids for the same things.
     pub fn renumbered(&self, seq: Seq, live: &Request, answer: &[u8]) -> Option<String> {
         let recorded = &self.calls.iter().find(|call| call.seq == seq)?.request.sessions;
         let answer = (*recorded != live.sessions).then(|| str::from_utf8(answer))?.ok()?;
-        Some(volatile::renumber(answer, recorded, &live.sessions))
+        Some(names::rename(answer, recorded, &live.sessions))
     }
 
     /// If `request`, which is not in the log, may repeat one that an earlier attempt sent to the same host: the event

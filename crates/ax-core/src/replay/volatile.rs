@@ -1,11 +1,13 @@
 //! Masks what differs between two runs of the same agent on the same files: ids that it makes up, today's date, and
-//! times, process ids and commit ids in what its tools return.
+//! times and process ids in what its tools return.
 
 use std::borrow::Cow;
 use std::sync::LazyLock;
 
-use regex::{Captures, Regex};
+use regex::Regex;
 use serde_json::Value;
+
+use super::names;
 
 const MASK: &str = "*";
 
@@ -18,7 +20,6 @@ static IN_ANY_TEXT: LazyLock<Regex> = LazyLock::new(|| {
     ])
 });
 
-/// Where a result is JSON inside a string, a line starts after a written `\n` or a quotation mark.
 static IN_RESULTS: LazyLock<Regex> = LazyLock::new(|| {
     any_of(&[
         // Codex's framing of a command's output, as text and as JSON. The token count follows from the output's length.
@@ -26,9 +27,6 @@ static IN_RESULTS: LazyLock<Regex> = LazyLock::new(|| {
         r#""chunk_id":"[0-9a-f]+"|"(wall_time|duration)_seconds":[0-9.e-]+|"original_token_count":[0-9]+"#,
         // Gemini CLI's.
         r"Process Group PGID: [0-9]+",
-        // The ids that `git commit`, `git log` and `git log --oneline` print.
-        r"\[[^ \]\n]+ (\(root-commit\) |HEAD )?[0-9a-f]{7,12}\]|commit [0-9a-f]{40}",
-        r#"(?m:^|\\n|"output":"|Output: )[0-9a-f]{7,12} "#,
         // Times as `git log`, `date`, `ls -l` and logs print them.
         r"((Mon|Tue|Wed|Thu|Fri|Sat|Sun) )?(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec) +[0-9]+ [0-9]{2}:[0-9:]{2,5}",
         r"[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:[0-9]{2}:[0-9]{2}([.,][0-9]+)?",
@@ -37,17 +35,14 @@ static IN_RESULTS: LazyLock<Regex> = LazyLock::new(|| {
     ])
 });
 
-/// The number that Codex makes up for a command that outlasts its tool call, by which the model then asks for more.
-static SESSION: LazyLock<Regex> = LazyLock::new(|| any_of(&[r#"(session ID |session_id[\\"]*: ?)([0-9]{1,9})"#]));
-
-fn any_of(patterns: &[&str]) -> Regex {
+pub(super) fn any_of(patterns: &[&str]) -> Regex {
     Regex::new(&patterns.join("|")).expect("the patterns are valid")
 }
 
 /// A model request without its volatile parts.
 pub(super) struct Masked {
     pub(super) body: Vec<u8>,
-    /// The session numbers in it, in the order in which they first appear. The body has their places in this list.
+    /// The [names] in it, in the order in which they first appear. The body has their places in this list.
     pub(super) sessions: Vec<String>,
 }
 
@@ -58,25 +53,9 @@ pub(super) fn mask(body: &[u8]) -> Option<Masked> {
     let items = request.get_mut("input").and_then(Value::as_array_mut).into_iter().flatten();
     let items = items.filter(|item| item.as_object().is_some_and(|fields| fields.len() > 2));
     let has_ids = items.fold(false, |masked, item| mask_id(item) | masked);
-    let text = (mask_below(&mut request, false) | has_ids).then(|| request.to_string())?;
-    let mut sessions = Vec::new();
-    let body = SESSION.replace_all(&text, |found: &Captures<'_>| {
-        let place = sessions.iter().position(|session| *session == found[2]).unwrap_or_else(|| {
-            sessions.push(found[2].to_owned());
-            sessions.len() - 1
-        });
-        format!("{}#{place}", &found[1])
-    });
-    Some(Masked { body: body.into_owned().into_bytes(), sessions })
-}
-
-/// A recorded answer, with each of the `recorded` session numbers replaced by the one at its place in `live`.
-pub(super) fn renumber(answer: &str, recorded: &[String], live: &[String]) -> String {
-    let renumbered = SESSION.replace_all(answer, |found: &Captures<'_>| {
-        let pair = recorded.iter().zip(live).find(|(old, _)| **old == found[2]);
-        format!("{}{}", &found[1], pair.map_or(&found[2], |(_, new)| new))
-    });
-    renumbered.into_owned()
+    let has_masks = mask_below(&mut request, false) | has_ids;
+    let sessions = names::mask(&mut request);
+    (has_masks || !sessions.is_empty()).then(|| Masked { body: request.to_string().into_bytes(), sessions })
 }
 
 fn mask_id(item: &mut Value) -> bool {
@@ -113,7 +92,7 @@ fn sort_skills(text: &mut String) -> bool {
     true
 }
 
-fn is_tool_result(value: &Value) -> bool {
+pub(super) fn is_tool_result(value: &Value) -> bool {
     let kind = value["type"].as_str().unwrap_or_default();
     value["role"] == "tool" || matches!(kind, "tool_result" | "function_result") || kind.ends_with("_call_output")
 }
@@ -179,17 +158,6 @@ mod tests {
         ] {
             assert!(results(one).iter().zip(&results(other)).all(|(one, other)| !is_same(one, other)), "{one}");
         }
-    }
-
-    #[test]
-    fn a_recorded_answer_names_the_sessions_of_the_live_request() {
-        let sessions = |text| mask(results(text)[2].to_string().as_bytes()).unwrap().sessions;
-        let (recorded, live) =
-            ("Wall time 1, session ID 12, session ID 34", "Wall time 2, session ID 34, session ID 9");
-        assert!(is_same(&results(recorded)[2], &results(live)[2]));
-        let answer = r#"{"arguments":"{\"session_id\":12,\"chars\":\"12\"}"} session_id: 34, session_id: 123"#;
-        let expected = r#"{"arguments":"{\"session_id\":34,\"chars\":\"12\"}"} session_id: 9, session_id: 123"#;
-        assert_eq!(renumber(answer, &sessions(recorded), &sessions(live)), expected);
     }
 
     #[test]

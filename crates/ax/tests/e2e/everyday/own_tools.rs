@@ -78,6 +78,27 @@ fn a_mounted_virtualenv_brings_its_interpreter_and_nothing_else() {
 }
 
 #[test]
+fn the_advice_for_a_projects_virtualenv_names_it_and_works() {
+    let mut rig = Rig::new();
+    let home = give_home(&mut rig, &["shims"]);
+    let script = "/usr/bin/python3 -m venv --without-pip .venv; echo .venv > .gitignore; mkdir -p ../user/shims
+        ln -s python .venv/bin/own-python; cp /bin/true ../user/shims/own-python";
+    sh(&rig.work(), script);
+    let venv = rig.work().join(".venv").display().to_string();
+    let prefix = |flags: &[&str], python: &str| {
+        rig.run(&[&["run"], flags, &["--", python, "-c", "import sys; print(sys.prefix)"]].concat())
+    };
+    let (flags, python) = (["--mount", ".venv", "--dir", "."], format!("{venv}/bin/python"));
+    let advice = prefix(&flags, ".venv/bin/python").err;
+    assert!(advice.ends_with(&format!("from this machine, run it as {python}")), "{advice}");
+    assert_eq!(prefix(&flags, &python).out, venv);
+
+    let advice = prefix(&["--mount", "."], "own-python").err;
+    assert!(advice.ends_with(&format!("add --mount {venv}")) && !advice.contains(&home), "{advice}");
+    assert_eq!(prefix(&["--mount", ".", "--mount", &venv], "own-python").out, venv);
+}
+
+#[test]
 fn a_program_that_is_laid_out_as_pipx_does_it_runs_with_the_mounts_that_are_named() {
     let mut rig = Rig::new();
     let (home, venv) = (give_home(&mut rig, &[".local/bin"]), ".local/share/pipx/venvs/agent");
