@@ -49,6 +49,8 @@ pub struct Bill {
     pub tiers: Vec<String>,
     /// Searches of the web that the provider made, which have a fee of their own.
     pub searches: u64,
+    /// The model that the answer names, which may be a fallback for the one that was called.
+    pub answered_by: Option<String>,
 }
 
 /// One run of a model.
@@ -98,12 +100,16 @@ pub struct Meter {
     iterations: Vec<Pass>,
     tiers: BTreeMap<&'static str, String>,
     searches: u64,
+    answered_by: Option<String>,
 }
 
 impl Meter {
     pub fn note(&mut self, event: &Value) {
         for holder in [event, &event["message"], &event["response"], &event["interaction"]] {
             self.note_tiers(holder);
+            if let Some(model) = holder["model"].as_str().filter(|model| self.answered_by.as_deref() != Some(*model)) {
+                self.answered_by = Some(model.into());
+            }
             self.searches = self.searches.max(searches(holder));
             for usage in [&holder["usage"], &holder["usageMetadata"]].into_iter().filter(|usage| usage.is_object()) {
                 self.note_tiers(usage);
@@ -133,7 +139,12 @@ impl Meter {
     pub fn bill(&self) -> Bill {
         // The totals leave out compactions and other models' work, while the iterations list everything.
         let passes = if self.iterations.is_empty() { vec![self.counts.pass()] } else { self.iterations.clone() };
-        Bill { passes, tiers: self.tiers.values().cloned().collect(), searches: self.searches }
+        Bill {
+            passes,
+            tiers: self.tiers.values().cloned().collect(),
+            searches: self.searches,
+            answered_by: self.answered_by.clone(),
+        }
     }
 }
 

@@ -32,11 +32,14 @@ pub struct Spend {
     /// Of the calls that had a price.
     #[serde(rename = "costUSD", default, skip_serializing_if = "is_default")]
     pub cost_usd: Option<f64>,
+    /// Other calls used tokens too, and had no price.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cost_is_partial: bool,
 }
 
 impl Spend {
     pub fn of_call(usage: Usage, prices: Option<&Prices>) -> Self {
-        Self { usage, model_calls: 1, cost_usd: prices.map(|prices| prices.cost(usage)) }
+        Self { usage, model_calls: 1, cost_usd: prices.map(|prices| prices.cost(usage)), cost_is_partial: false }
     }
 
     /// What a run's own event adds. A call counts from its intent, and its tokens from its result.
@@ -48,10 +51,10 @@ impl Spend {
             Event::ModelReplied { usage, cost_usd, .. }
             | Event::Compacted { usage, cost_usd, .. }
             | Event::ModelCutOff { usage, cost_usd } => {
-                Some(Self { usage: *usage, model_calls: 0, cost_usd: *cost_usd })
+                Some(Self { usage: *usage, cost_usd: *cost_usd, ..Self::default() })
             }
             Event::ModelAnswered(answer) => {
-                Some(Self { usage: answer.usage, model_calls: 0, cost_usd: answer.cost_usd })
+                Some(Self { usage: answer.usage, cost_usd: answer.cost_usd, ..Self::default() })
             }
             _ => None,
         }
@@ -64,6 +67,8 @@ impl Spend {
 
 impl AddAssign for Spend {
     fn add_assign(&mut self, other: Self) {
+        let lacks_price = |spend: &Self| spend.cost_is_partial || (spend.cost_usd.is_none() && spend.tokens() > 0);
+        self.cost_is_partial = self.cost_usd.or(other.cost_usd).is_some() && (lacks_price(self) || lacks_price(&other));
         self.usage += other.usage;
         self.model_calls = self.model_calls.saturating_add(other.model_calls);
         self.cost_usd = self.cost_usd.into_iter().chain(other.cost_usd).reduce(|one, other| rounded(one + other));
@@ -72,7 +77,12 @@ impl AddAssign for Spend {
 
 impl Status {
     pub fn own_spend(&self) -> Spend {
-        Spend { usage: self.usage, model_calls: self.model_calls, cost_usd: self.cost_usd }
+        Spend {
+            usage: self.usage,
+            model_calls: self.model_calls,
+            cost_usd: self.cost_usd,
+            cost_is_partial: self.cost_is_partial,
+        }
     }
 
     /// All that counts against the run's budget.
@@ -88,6 +98,7 @@ impl Status {
         } else if let Some(mut spend) = Spend::of(event) {
             spend += self.own_spend();
             (self.usage, self.model_calls, self.cost_usd) = (spend.usage, spend.model_calls, spend.cost_usd);
+            self.cost_is_partial = spend.cost_is_partial;
         }
     }
 }
@@ -175,7 +186,7 @@ impl Account<'_> {
 pub fn unpriced(model: impl std::fmt::Display) -> String {
     format!(
         "the budget sets costUSD, and {model} has no prices; give them under `models` in ax.yaml or in a Model's \
-         spec.prices, or limit tokens or modelCalls"
+         spec.prices, with both an input and an output price, or limit tokens or modelCalls"
     )
 }
 

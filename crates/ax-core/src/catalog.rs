@@ -1,11 +1,13 @@
 //! What ax knows of models by name: the size of their context, their prices, and whether they take a temperature.
 
+mod call;
 mod table;
 #[cfg(test)]
 mod tests;
 
 use std::collections::HashMap;
 
+pub use self::call::CallPrices;
 pub use self::table::AS_OF;
 pub(crate) use self::table::default_model;
 use crate::Timestamp;

@@ -1,6 +1,7 @@
 //! Where a call to a model is sent, and in which API. The planner and the model proxy share these rules.
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 pub use url::Url;
 
 use crate::model::{Key, Provider};
@@ -100,6 +101,36 @@ pub fn holds_secret(base_url: &str) -> bool {
     let is_key = |name: &str| KEY_PARAMETERS.iter().any(|known| known.eq_ignore_ascii_case(name));
     base_url.split('/').nth(2).is_some_and(|authority| authority.contains('@'))
         || Url::parse(base_url).is_ok_and(|url| url.query_pairs().any(|(name, _)| is_key(&name)))
+}
+
+/// The models that a request names beside its own, given its `tools`, `fallbacks` and `models`. A tool such as Anthropic's
+/// advisor runs one, and the other two are Anthropic's and OpenRouter's lists of fallbacks.
+pub fn other_models<'a>(lists: impl IntoIterator<Item = &'a Value>) -> Vec<String> {
+    let items = lists.into_iter().filter_map(Value::as_array).flatten();
+    let names = items.flat_map(|item| [item, &item["model"], &item["parameters"]["model"]]);
+    names.filter_map(Value::as_str).map(Into::into).collect()
+}
+
+/// The models that a Model's `parameters` name.
+pub fn models_in(parameters: &Map<String, Value>) -> Vec<String> {
+    other_models(["tools", "fallbacks", "models"].into_iter().filter_map(|key| parameters.get(key)))
+}
+
+/// A key of a Model's `parameters` that would undo what ax has to set, and the way out.
+pub fn reserved_parameter(parameters: &Map<String, Value>) -> Option<(&str, &'static str)> {
+    parameters.iter().find_map(|(key, value)| {
+        let why = match key.as_str() {
+            "model" => "ax sets this itself; name the model in spec.model",
+            "messages" | "input" | "contents" => "ax sends the conversation's history there; remove this",
+            "stream" if *value != true => "ax always asks for a stream; remove this",
+            "stream_options" if value.get("include_usage").is_some_and(|asks| *asks != true) => {
+                "ax needs the usage of each call; remove include_usage"
+            }
+            "tools" if !value.is_array() => "give a list, which is added to the agent's own tools",
+            _ => return None,
+        };
+        Some((key.as_str(), why))
+    })
 }
 
 #[cfg(test)]

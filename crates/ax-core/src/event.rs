@@ -292,6 +292,9 @@ pub enum Event {
         /// The reply hit the model's output limit.
         #[serde(default, skip_serializing_if = "is_default")]
         truncated: bool,
+        /// The provider paused in the work of its own tools, so the model is called again.
+        #[serde(default, skip_serializing_if = "is_default")]
+        paused: bool,
     },
     /// The call was cancelled or broke off, and is charged this much. It is an estimate unless the reply had arrived.
     ModelCutOff {
@@ -310,7 +313,7 @@ pub enum Event {
         omitted: Omission,
     },
     /// The model's reply was a summary. From here on it is shown that, in place of the history's first `kept_from`
-    /// messages other than this turn's inputs.
+    /// messages other than this turn's inputs. That is undone if the turn fails on its model before any reply.
     Compacted {
         summary: String,
         kept_from: usize,

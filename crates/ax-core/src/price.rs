@@ -36,6 +36,54 @@ pub struct Prices {
     pub tier_factors: BTreeMap<String, f64>,
 }
 
+/// The prices that a Model gives, which may be only some of them. The fields are those of [`Prices`].
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct GivenPrices {
+    #[serde(skip_serializing_if = "is_default")]
+    pub input_per_million: Option<f64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub output_per_million: Option<f64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub cache_read_per_million: Option<f64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub cache_write_per_million: Option<f64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub long_cache_write_per_million: Option<f64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub per_search: Option<f64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub long_prompt: Option<LongPrompt>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub tier_factors: BTreeMap<String, f64>,
+}
+
+impl GivenPrices {
+    /// With both an input and an output price, these stand alone. Otherwise they amend the `listed` prices, and without
+    /// those the model has none.
+    pub fn complete(&self, listed: Option<&Prices>) -> Option<Prices> {
+        let stands_alone = self.input_per_million.is_some() && self.output_per_million.is_some();
+        Some(self.over(if stands_alone { Prices::default() } else { listed?.clone() }))
+    }
+
+    pub fn is_valid(&self) -> bool {
+        self.over(Prices::default()).is_valid()
+    }
+
+    fn over(&self, base: Prices) -> Prices {
+        Prices {
+            input_per_million: self.input_per_million.unwrap_or(base.input_per_million),
+            output_per_million: self.output_per_million.unwrap_or(base.output_per_million),
+            cache_read_per_million: self.cache_read_per_million.or(base.cache_read_per_million),
+            cache_write_per_million: self.cache_write_per_million.or(base.cache_write_per_million),
+            long_cache_write_per_million: self.long_cache_write_per_million.or(base.long_cache_write_per_million),
+            per_search: self.per_search.unwrap_or(base.per_search),
+            long_prompt: self.long_prompt.or(base.long_prompt),
+            tier_factors: base.tier_factors.into_iter().chain(self.tier_factors.clone()).collect(),
+        }
+    }
+}
+
 /// A surcharge on the whole of a call whose prompt has more than `above_tokens`.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]

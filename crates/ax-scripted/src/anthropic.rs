@@ -231,6 +231,12 @@ fn inspect_assistant(blocks: &[Value], walk: &mut Walk, seen: &mut Seen) -> Resu
                 require(block["input"].is_object(), "input must be an object")?;
                 walk.open.insert(id.into(), identifier(block, "name")?.into());
             }
+            "server_tool_use" => require(block["input"].is_object(), "input must be an object")?,
+            "web_search_tool_result" => {
+                let is_its_call =
+                    |call: &Value| call["type"] == "server_tool_use" && call["id"] == block["tool_use_id"];
+                require(blocks.iter().any(is_its_call), "a search result needs its server_tool_use")?;
+            }
             _ => return Err(invalid("an assistant message cannot hold this type of block")),
         }
         if last_kind.ends_with("thinking") {

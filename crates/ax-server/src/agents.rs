@@ -67,8 +67,16 @@ pub(crate) async fn choose_in(
     let resolved = models::resolve(server, atespace, &name, caller, Some(credentials.clone())).await?;
     check_no_secret(resolved.model.provider, &resolved.base_url)?;
     let by_owner = caller == Caller::Owner;
-    let (parameters, prices) = (resolved.spec.parameters, resolved.spec.prices);
-    let source = ModelSource { name, parameters, by_owner, names_host: resolved.names_host, prices, pinned: false };
+    let listed = config.models.facts(&resolved.model, now()).prices;
+    let source = ModelSource {
+        name,
+        parameters: resolved.spec.parameters,
+        by_owner,
+        names_host: resolved.names_host,
+        has_secret: resolved.spec.secret_key.is_some(),
+        prices: resolved.spec.prices.and_then(|given| given.complete(listed.as_ref())).map(Box::new),
+        pinned: false,
+    };
     let keyed = !resolved.access.map_err(Error::Conflict)?.is_empty();
     let timeout = config.planner.timeout.unwrap_or(SILENCE).into();
     let settings = ModelSettings {

@@ -34,11 +34,12 @@ pub(crate) async fn choose(
     let (model, base_url, spec) = (resolved.model, resolved.base_url, resolved.spec);
     let listed_prices =
         server.reload_config().unwrap_or_else(|_| server.config()).models.facts(&model, now()).prices.map(Box::new);
-    if profile.budget.cost_usd.is_some() && spec.prices.is_none() && listed_prices.is_none() {
+    let prices = spec.prices.and_then(|given| given.complete(listed_prices.as_deref())).map(Box::new);
+    if profile.budget.cost_usd.is_some() && prices.is_none() && listed_prices.is_none() {
         return Err(Error::Invalid(unpriced(model)));
     }
     crate::agents::check_no_secret(model.provider, &base_url)?;
-    let (prices, pinned, names_host) = (spec.prices, spec.pinned, resolved.names_host);
+    let (pinned, names_host) = (spec.pinned, resolved.names_host);
     let source = Some(ModelSource { name, by_owner, names_host, prices, pinned, ..ModelSource::default() });
     Ok(resolved.access.map(|access| {
         let settings = ModelSettings::new(model, base_url, !access.is_empty(), Duration::from_secs(3600).into());

@@ -115,7 +115,7 @@ function drawRow({ ref, metadata, spec, status }, withAtespace) {
       h('span.muted', withAtespace && `${ref.atespace} · `, `${ref.kind}/`), format.oneLine(ref.name))),
     h('td', { title: details }, labels(metadata), h('span', { class: !status.reason && 'muted' }, details)),
     h('td.number', tokens > 0 && format.amount(tokens)),
-    h('td.number', status.costUSD != null && format.dollars(status.costUSD)),
+    h('td.number', status.costUSD != null && format.dollars(status.costUSD) + (status.costIsPartial ? '+' : '')),
     h('td.number', took != null && format.duration(took)),
     h('td.number.muted', { title: format.moment(metadata.creationTimestamp) }, format.ago(metadata.creationTimestamp)));
 }

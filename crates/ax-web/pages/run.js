@@ -99,10 +99,12 @@ function usage({ ref, status, spec: { budget = {} } }) {
       limit > 0 && h('.meter', { class: used >= limit ? 'failed' : used >= 0.8 * limit && 'waiting' },
         h('i', { style: `width:${Math.min(100, (100 * used) / limit)}%` })));
   const cost = (status.costUSD ?? below.costUSD ?? budget.costUSD) == null ? null : (status.costUSD ?? 0) + (below.costUSD ?? 0);
+  const lacksPrice = (spend, usage) => spend.costIsPartial || (spend.costUSD == null && format.tokens(usage) > 0);
+  const isPartial = cost != null && (lacksPrice(status, status.usage) || lacksPrice(below, below));
   return [
     gauge('Tokens', format.tokens(status.usage) + format.tokens(below), budget.tokens, format.amount),
     gauge('Model calls', (status.modelCalls ?? 0) + (below.modelCalls ?? 0), budget.modelCalls, format.count),
-    gauge('Cost', cost, budget.costUSD, format.dollars),
+    gauge(isPartial ? 'Cost of priced calls' : 'Cost', cost, budget.costUSD, format.dollars),
     // A turn's timeout does not count its waits, so it is no measure for this time.
     gauge(ref.kind === 'task' ? 'Time' : 'Latest turn', format.elapsed(status), ref.kind === 'task' && format.milliseconds(budget.timeout), format.duration),
   ];

@@ -139,8 +139,9 @@ impl<'a> Turn<'a> {
             }
         };
         if self.spend.tokens() > 0 {
-            let Spend { usage, cost_usd, .. } = self.spend;
-            let cost = cost_usd.map(|cost| format!(", ${cost:.4}")).unwrap_or_default();
+            let Spend { usage, cost_usd, cost_is_partial, .. } = self.spend;
+            let more = if cost_is_partial { " and calls with no price" } else { "" };
+            let cost = cost_usd.map(|cost| format!(", ${cost:.4}{more}")).unwrap_or_default();
             note!("Tokens: {} in, {} out{cost}", usage.prompt_tokens, usage.completion_tokens);
         }
         note!("seq={}", self.seq);

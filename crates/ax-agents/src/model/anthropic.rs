@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 use std::ops::ControlFlow;
 
-use ax_core::message::Media;
+use ax_core::message::{MODEL, Media};
 use serde_json::{Value, json};
 
 use super::draft::{Draft, Kind, PartId};
 use super::failure::Fault;
-use super::history::{self, Body, Part, Source};
+use super::history::{self, Body, Part, SERVER_BLOCK, Source};
 use super::{Prepared, Request, short_digest, text_of};
 
 /// Not the newest: requests of version 2026-10-21 have no `temperature`.
@@ -37,14 +37,16 @@ pub(super) fn prepare(request: &Request<'_>) -> Prepared {
         body["temperature"] = temperature.into();
     }
     let mut prefix = blake3::Hasher::new();
-    for field in ["system", "tools"] {
-        prefix.update(request.parameters.get(field).unwrap_or(&body[field]).to_string().as_bytes());
+    let system = request.parameters.get("system").unwrap_or(&body["system"]);
+    for part in [system, &body["tools"]].into_iter().chain(request.parameters.get("tools")) {
+        prefix.update(part.to_string().as_bytes());
     }
-    body["messages"] = messages(request, &mut prefix).into();
+    let (messages, scope) = messages(request, &mut prefix);
+    body["messages"] = messages.into();
     if request.is_continued && !request.parameters.contains_key("cache_control") {
         mark_for_caching(&mut body);
     }
-    Prepared { target: "/v1/messages".into(), body, scope: short_digest(&prefix) }
+    Prepared { target: "/v1/messages".into(), body, scope }
 }
 
 /// Marks the system prompt, which other conversations share, and the ends of this request and of the one before.
@@ -61,8 +63,8 @@ fn mark_for_caching(body: &mut Value) {
 }
 
 /// Adds each message to `prefix`. A thinking block is valid only after exactly what the model had been sent when it
-/// wrote the block, so one whose scope is another prefix is left out.
-fn messages(request: &Request<'_>, prefix: &mut blake3::Hasher) -> Vec<Value> {
+/// wrote the block, so one whose scope is another prefix is left out. Also returns the scope of the reply.
+fn messages(request: &Request<'_>, prefix: &mut blake3::Hasher) -> (Vec<Value>, String) {
     let mut messages = Vec::new();
     let mut push = |role: &str, content: Vec<Value>| {
         let message = json!({"role": role, "content": content});
@@ -70,7 +72,10 @@ fn messages(request: &Request<'_>, prefix: &mut blake3::Hasher) -> Vec<Value> {
         messages.push(message);
         short_digest(prefix)
     };
-    for mut round in history::rounds(request, |id| id.chars().all(history::is_plain)) {
+    let rounds = history::rounds(request, |id| id.chars().all(history::is_plain));
+    let ends_with_reply = request.messages.last().is_some_and(|message| message.role == MODEL);
+    let (count, mut scope) = (rounds.len(), String::new());
+    for (index, mut round) in rounds.into_iter().enumerate() {
         let results = round.results.iter().map(|result| {
             json!({
                 "type": "tool_result",
@@ -79,20 +84,40 @@ fn messages(request: &Request<'_>, prefix: &mut blake3::Hasher) -> Vec<Value> {
                 "is_error": result.is_error(),
             })
         });
-        let scope = push("user", results.chain(round.user.iter().filter_map(user_block)).collect());
+        scope = push("user", results.chain(round.user.iter().filter_map(user_block)).collect());
 
         // An older log has no scopes. If the API refuses such a block, the conversation drops its reasoning.
         for part in round.model.iter_mut().filter(|part| !part.scope.is_empty()) {
             part.signature = part.signature_within(&scope);
         }
         let mut model: Vec<Value> = round.model.iter().filter_map(block).collect();
+        let calls_a_tool = model.iter().any(|block| block["type"] == "tool_use");
+        let is_paused = ends_with_reply && index + 2 == count && !calls_a_tool && model.iter().any(is_server_block);
+        if !is_paused && !calls_a_tool {
+            drop_unanswered_server_calls(&mut model);
+        }
         // A turn may not end with a thought.
         while model.pop_if(|block| text_of(&block["type"]).ends_with("thinking")).is_some() {}
         if !model.is_empty() {
             push("assistant", model);
         }
+        // A paused reply goes back with nothing after it. What follows is part of it, and so has its scope.
+        if is_paused {
+            break;
+        }
     }
-    messages
+    (messages, scope)
+}
+
+/// Whether a block is a call or a result of a tool that Anthropic runs itself.
+fn is_server_block(block: &Value) -> bool {
+    ["_tool_use", "_tool_result"].iter().any(|ending| text_of(&block["type"]).ends_with(ending))
+}
+
+/// A turn that ended during a pause leaves such a call, and the API refuses it once the user has spoken again.
+fn drop_unanswered_server_calls(blocks: &mut Vec<Value>) {
+    let answered: Vec<Value> = blocks.iter().filter_map(|block| block.get("tool_use_id").cloned()).collect();
+    blocks.retain(|block| !text_of(&block["type"]).ends_with("_tool_use") || answered.contains(&block["id"]));
 }
 
 fn user_block(part: &Part<'_>) -> Option<Value> {
@@ -107,7 +132,10 @@ fn block(part: &Part<'_>) -> Option<Value> {
         Body::Text(text) if text.trim().is_empty() => return None,
         Body::Text(text) => json!({"type": "text", "text": text}),
         Body::Thought(text) => json!({"type": "thinking", "thinking": text, "signature": part.signature?}),
-        Body::Redacted => json!({"type": "redacted_thinking", "data": part.signature?}),
+        Body::Redacted => match part.signature?.strip_prefix(SERVER_BLOCK) {
+            Some(kept) => serde_json::from_str(kept).ok()?,
+            None => json!({"type": "redacted_thinking", "data": part.signature?}),
+        },
         Body::Call(call) => json!({"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}),
         Body::Media(media) => json!({"type": "text", "text": history::describe(media)}),
     })
@@ -139,6 +167,8 @@ fn media_block(media: &Media) -> Option<Value> {
 pub(super) struct Reader {
     /// By the stream's index.
     blocks: HashMap<Option<u64>, PartId>,
+    /// The blocks of Anthropic's own tools that are still arriving, each with the JSON of its input so far.
+    server_blocks: HashMap<Option<u64>, (PartId, Value, String)>,
 }
 
 impl Reader {
@@ -154,6 +184,10 @@ impl Reader {
                     "thinking" => Kind::Thought,
                     "redacted_thinking" => Kind::Redacted,
                     "tool_use" => Kind::Call { id: text_of(&block["id"]).into(), name: text_of(&block["name"]).into() },
+                    _ if is_server_block(block) => {
+                        self.server_blocks.insert(index, (draft.open(Kind::Redacted)?, block.clone(), String::new()));
+                        return Ok(ControlFlow::Continue(()));
+                    }
                     _ => return Ok(ControlFlow::Continue(())),
                 };
                 let part = draft.open(kind)?;
@@ -163,10 +197,23 @@ impl Reader {
             "content_block_delta" => {
                 if let Some(&part) = self.blocks.get(&index) {
                     read_content(delta, part, draft)?;
+                } else if let Some((_, _, input)) = self.server_blocks.get_mut(&index) {
+                    let piece = text_of(&delta["partial_json"]);
+                    draft.count(piece.len())?;
+                    input.push_str(piece);
+                }
+            }
+            "content_block_stop" => {
+                if let Some((part, mut block, input)) = self.server_blocks.remove(&index) {
+                    if let Ok(input) = serde_json::from_str(&input) {
+                        block["input"] = input;
+                    }
+                    draft.sign(part, &format!("{SERVER_BLOCK}{block}"))?;
                 }
             }
             "message_delta" => match text_of(&delta["stop_reason"]) {
                 "max_tokens" | "model_context_window_exceeded" => draft.truncated = true,
+                "pause_turn" => draft.paused = true,
                 reason @ ("refusal" | "schema_enforcement_failed") => {
                     let explanation = text_of(&delta["stop_details"]["explanation"]);
                     return Err(Fault::Blocked(format!("{reason} {explanation}")));

@@ -185,6 +185,10 @@ impl Reader {
             "content_filter" => return Err(Fault::Blocked("content_filter".into())),
             // What vLLM and routers say when the generation broke off on their side.
             "abort" | "error" => return Err(Fault::Cut),
+            // DeepSeek's way of saying that it is overloaded.
+            reason @ "insufficient_system_resource" => {
+                return Err(Fault::InStream(json!({"error": {"code": 503, "message": reason}})));
+            }
             "length" => draft.truncated = true,
             _ => {}
         }

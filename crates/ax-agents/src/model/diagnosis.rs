@@ -27,12 +27,42 @@ const OUT_OF_CREDIT: &[&str] = &[
     "spend_limit_exceeded",
     "spend_limit_reached",
     "usage_limit_exceeded",
+    "api usage limits",
+    "credits are depleted",
+    "spending cap",
+    "billing_hard_limit",
+    "billing_not_active",
+    "insufficient balance",
+    "insufficient credits",
     // Gemini's quota for a model that the account's tier does not include.
     "limit: 0,",
 ];
 /// Refusals that no change to the history can mend.
 const ABOUT_SETTINGS: &[&str] =
     &["api key", "temperature", "unknown parameter", "unsupported parameter", "unsupported_parameter", "v1/responses"];
+/// Only a refusal with such words is blamed on the history. Any other may be about the account or the service.
+const ABOUT_CONTENT: &[&str] = &[
+    "prompt",
+    "content",
+    "input",
+    "messages.",
+    "messages[",
+    "messages:",
+    "messages with",
+    "message with",
+    "roles",
+    "tool_use",
+    "tool_result",
+    "tool_call",
+    "tool call",
+    "function call",
+    "function response",
+    "function_response",
+    "flagged",
+    "safety",
+    "surrogate",
+    "utf-8",
+];
 const ABOUT_REASONING: &[&str] = &["signature", "thinking", "reasoning", "encrypted", "'rs_"];
 const ABOUT_MEDIA: &[&str] = &["image", "pdf", "document", "media_type", "mime", "vision", "multimodal"];
 const ABOUT_QUANTITY: &[&str] = &["many-image", "too many", "too much media", "at most"];
@@ -60,6 +90,10 @@ impl Report {
         phrases.iter().any(|phrase| self.words.contains(phrase))
     }
 
+    fn is_out_of_credit(&self) -> bool {
+        self.status == 402 || self.has(OUT_OF_CREDIT)
+    }
+
     fn is_too_long(&self) -> bool {
         match self.status {
             413 => true,
@@ -85,12 +119,12 @@ impl Report {
 
     fn diagnose(&self, model: &str) -> Diagnosis {
         let (transient, suspect) = match self.status {
-            _ if self.has(OUT_OF_CREDIT) => return Diagnosis::default(),
+            _ if self.is_out_of_credit() => return Diagnosis::default(),
             _ if self.is_too_long() => (None, Some(Suspect::Unknown)),
             408 | 429 | 502..=504 | 520..600 => (Some(Transient::Outage), None),
-            500..600 => (Some(Transient::ServerError), Some(Suspect::Unknown)),
+            500..600 => (Some(Transient::ServerError), None),
             _ if self.has(ABOUT_SETTINGS) => return Diagnosis::default(),
-            400 | 415 | 422 => (None, Some(Suspect::Content)),
+            400 | 415 | 422 if self.has(ABOUT_CONTENT) => (None, Some(Suspect::Content)),
             // OpenRouter's moderation.
             403 if self.has(&["flagged"]) => (None, Some(Suspect::Content)),
             _ => (None, None),
@@ -120,7 +154,7 @@ impl Fault {
     }
 
     pub(super) fn is_out_of_credit(&self) -> bool {
-        self.report().is_some_and(|report| report.has(OUT_OF_CREDIT))
+        self.report().is_some_and(|report| report.is_out_of_credit())
     }
 
     pub(super) fn is_about_a_missing_model(&self, request: &Request<'_>) -> bool {
@@ -139,7 +173,7 @@ impl Fault {
             Self::Unreachable(error) if !error.is_builder() => (Some(Transient::Connection), None),
             Self::Silence => (Some(Transient::Connection), None),
             // The provider has begun to answer, so it is up, and each attempt is paid for.
-            Self::Cut => (Some(Transient::BrokenStream), Some(Suspect::Unknown)),
+            Self::Cut => (Some(Transient::BrokenStream), None),
             Self::BadReply(_) => (Some(Transient::BadReply), Some(Suspect::Unknown)),
             Self::Blocked(reason) if reason.contains("SIGNATURE") => (None, Some(Suspect::Reasoning)),
             Self::Blocked(_) => (None, Some(Suspect::Content)),

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use ax_core::bill::Bill;
-use ax_core::message::{Content, MAX_MESSAGE_BYTES, MODEL, Media, Message, Signature, ToolCall};
+use ax_core::message::{Content, MAX_MESSAGE_BYTES, MODEL, Media, Message, Signature, ToolCall, USER};
 use serde_json::{Value, json};
 use uuid::Uuid;
 
@@ -42,6 +42,7 @@ pub(super) struct PartId(usize);
 
 pub(super) struct Draft<'a> {
     pub(super) truncated: bool,
+    pub(super) paused: bool,
     /// The server has said that the reply is whole.
     pub(super) complete: bool,
     request: &'a Request<'a>,
@@ -65,6 +66,7 @@ impl<'a> Draft<'a> {
         let secrets: Vec<_> = request.access.secrets().filter(|secret| secret.len() >= MIN_SECRET_BYTES).collect();
         Self {
             truncated: false,
+            paused: false,
             complete: false,
             request,
             scope,
@@ -149,6 +151,9 @@ impl<'a> Draft<'a> {
         if !self.complete {
             return Err(Fault::Cut);
         }
+        if self.owes_an_answer() && !(self.has_substance() || self.truncated || self.paused) {
+            return Err(Fault::BadReply("it was empty".into()));
+        }
         self.flush();
         let earlier_ids = self.request.messages.iter().filter_map(|message| match &message.content {
             Content::ToolCall(call) => Some(call.id.clone()),
@@ -158,7 +163,16 @@ impl<'a> Draft<'a> {
         let issuer = self.request.model.provider.name();
         let sign = |data| Signature { issuer: issuer.into(), data, scope: self.scope.clone() };
         let messages = self.parts.into_iter().filter_map(|part| part.into_message(sign, &self.secrets, &mut ids));
-        Ok(Reply { messages: messages.collect(), bill, truncated: self.truncated })
+        Ok(Reply { messages: messages.collect(), bill, truncated: self.truncated, paused: self.paused })
+    }
+
+    /// Whether the user spoke last. After a tool's result, with any images, a model may have nothing to add.
+    fn owes_an_answer(&self) -> bool {
+        let messages = self.request.messages;
+        let last_words = messages.iter().rfind(|message| !matches!(message.content, Content::Media(_)));
+        self.request.is_continued
+            && messages.last().is_some_and(|message| message.role == USER)
+            && !last_words.is_some_and(|message| matches!(message.content, Content::ToolResult(_)))
     }
 
     pub(super) fn count(&mut self, bytes: usize) -> Result<(), Fault> {

@@ -69,8 +69,15 @@ impl Fault {
             _ => bill.usage().prompt_tokens > 0,
         };
         let provider = request.model.provider;
-        let key_variables = provider.key_variables().join(" or ");
-        let check_url = format!("check the base URL ({})", provider.base_url_variable());
+        let key_place = match request.source.filter(|source| source.has_secret || source.names_host) {
+            Some(source) => format!("the secretKey and headers of model/{}", source.name),
+            None => provider.key_variables().join(" or "),
+        };
+        let url_place = match request.source.filter(|source| source.names_host) {
+            Some(source) => format!("spec.baseUrl of model/{}", source.name),
+            None => provider.base_url_variable().into(),
+        };
+        let check_url = format!("check the base URL ({url_place})");
         let quote = |words: &str| quote(words, request);
         let (diagnosis, is_too_long, is_out_of_credit) =
             (self.diagnose(request), self.is_too_long(), self.is_out_of_credit());
@@ -80,9 +87,9 @@ impl Fault {
                 quote(&root_cause(&error))
             ),
             Self::BaseUrl => {
-                format!("the base URL is not an http or https URL; check {}", provider.base_url_variable())
+                format!("the base URL is not an http or https URL; check {url_place}")
             }
-            Self::Key => format!("the key has characters that a header cannot carry; check {key_variables}"),
+            Self::Key => format!("the key has characters that a header cannot carry; check {key_place}"),
             Self::Unsupported(cause) => cause,
             Self::Unreachable(error) => {
                 let origin = error.url().map_or("the server".into(), |url| url.origin().ascii_serialization());
@@ -95,12 +102,12 @@ impl Fault {
                     400 | 404 if body.contains("v1/responses") => {
                         "; set `api: responses` in the Model, or under planner.openai in ax.yaml".into()
                     }
-                    401 | 403 => format!("; check {key_variables}"),
+                    401 | 403 => format!("; check {key_place}"),
                     // Gemini's answer to a wrong key.
-                    400 if body.contains("API_KEY_INVALID") => format!("; check {key_variables}"),
+                    400 if body.contains("API_KEY_INVALID") => format!("; check {key_place}"),
                     200..300 => format!("; that is not a stream of events, so {check_url}"),
                     300..400 => format!("; ax follows no redirects, so {check_url}"),
-                    404 => format!("; check the model's name and the base URL ({})", provider.base_url_variable()),
+                    404 => format!("; check the model's name and the base URL ({url_place})"),
                     _ => String::new(),
                 };
                 let words = quote(&serde_json::from_str(&body).map_or(body, |json| explanation(&json)));

@@ -38,7 +38,10 @@ fn body(request: &Request<'_>) -> Result<Value, Fault> {
     }
     let mut tools = request.builtin_tools.iter().map(|name| builtin_tool(name)).collect::<Result<Vec<_>, _>>()?;
     if !request.tools.is_empty() {
-        if !tools.is_empty() {
+        let added = request.parameters.get("tools").map(items_of).unwrap_or_default();
+        let is_builtin =
+            |tool: &Value| tool["functionDeclarations"].is_null() && tool["function_declarations"].is_null();
+        if !tools.is_empty() || added.iter().any(is_builtin) {
             // Gemini refuses to mix the two kinds of tool without this.
             body["toolConfig"] = json!({"includeServerSideToolInvocations": true});
         }

@@ -11,6 +11,8 @@ use super::Request;
 /// Stands in for the user where a history starts or ends with the model's side.
 const FILLER: &str = "Continue.";
 const NO_RESULT: &str = "This call has no result. It may or may not have run.";
+/// Starts the signature of a redacted thought that holds, as JSON, a call or a result of a tool that Anthropic ran.
+pub(super) const SERVER_BLOCK: &str = "block:";
 const MAX_NAME_CHARS: usize = 64;
 
 /// What the user said, and then what the model said. Only the last round has nothing from the model.
@@ -73,7 +75,8 @@ impl<'a> Part<'a> {
     fn has_substance(&self) -> bool {
         match &self.body {
             Body::Text(text) => !text.trim().is_empty(),
-            Body::Thought(_) | Body::Redacted => false,
+            Body::Thought(_) => false,
+            Body::Redacted => self.signature.is_some_and(|kept| kept.starts_with(SERVER_BLOCK)),
             Body::Call(_) | Body::Media(_) => true,
         }
     }

@@ -24,6 +24,7 @@ use std::time::Duration;
 
 use ax_core::bill::{Bill, Meter};
 use ax_core::endpoint::{self, Access, Api};
+use ax_core::event::ModelSource;
 use ax_core::message::{MAX_MESSAGE_BYTES, Message};
 use ax_core::model::{ModelName, Provider};
 use reqwest::header::{ACCEPT, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
@@ -38,6 +39,8 @@ pub use self::failure::Failure;
 use self::failure::Fault;
 
 const EVENT_STREAM: &str = "text/event-stream";
+/// Lists that ax needs its own items in, so that parameters only add to them.
+const EXTENDED_LISTS: [&str; 2] = ["tools", "include"];
 const MAX_EVENT_BYTES: NonZeroUsize = NonZeroUsize::new(MAX_MESSAGE_BYTES).expect("the limit is not zero");
 
 #[derive(Debug, Clone, Copy)]
@@ -48,6 +51,8 @@ pub struct Request<'a> {
     /// For `openai`. Without it, the base URL decides.
     pub api: Option<Api>,
     pub access: &'a Access,
+    /// The Model that these settings came from, which errors then point to.
+    pub source: Option<&'a ModelSource>,
     /// May be empty.
     pub system: &'a str,
     /// The history, from any mix of providers and agents.
@@ -59,7 +64,8 @@ pub struct Request<'a> {
     pub builtin_tools: &'a [String],
     pub temperature: Option<f64>,
     pub max_tokens: Option<u32>,
-    /// Merged into the body last: objects key by key, while any other value replaces what was there.
+    /// Merged into the body last: objects key by key, and `tools` and `include` item by item. Any other value
+    /// replaces what was there.
     pub parameters: &'a Map<String, Value>,
     /// The longest silence before or within the stream.
     pub timeout: Duration,
@@ -87,6 +93,8 @@ pub struct Reply {
     pub bill: Bill,
     /// The model stopped at the output limit.
     pub truncated: bool,
+    /// The provider paused in the work of its own tools, and goes on when it is sent this reply.
+    pub paused: bool,
 }
 
 /// Calls models. Clones share their connections.
@@ -131,6 +139,9 @@ async fn attempt(
 ) -> Result<Reply, Fault> {
     if let Some(tool) = request.builtin_tools.first().filter(|_| request.model.provider != Provider::Google) {
         return Err(Fault::Unsupported(format!("the built-in tool {tool:?} needs a google model")));
+    }
+    if let Some((key, why)) = endpoint::reserved_parameter(request.parameters) {
+        return Err(Fault::Unsupported(format!("the Model's spec.parameters.{key}: {why}")));
     }
     let (Prepared { target, mut body, scope }, reader) = match request.model.provider {
         Provider::Google => (google::prepare(request)?, Reader::Google),
@@ -207,6 +218,10 @@ fn merge(body: &mut Value, parameters: &Map<String, Value>) {
     for (name, value) in parameters {
         match (&mut body[name], value) {
             (old @ Value::Object(_), Value::Object(new)) => merge(old, new),
+            (Value::Array(old), Value::Array(new)) if EXTENDED_LISTS.contains(&name.as_str()) => {
+                old.retain(|item| !new.contains(item));
+                old.extend_from_slice(new);
+            }
             (old, new) => *old = new.clone(),
         }
     }

@@ -294,9 +294,9 @@ const MODEL: Shape = Map(&[
     Key("api", Choice(&["responses", "chat"]), "For openai: responses at OpenAI itself, and otherwise chat."),
     Key("secretKey", MapOr(SECRET_KEY, &Text), "Where the key is."),
     Key("headers", List(&MODEL_HEADER), "Added to every call, outside the sandbox."),
-    Key("parameters", Free, "Handed to the provider unchanged."),
+    Key("parameters", Free, "Merged into a conversation's requests."),
     Key("pinned", Flag, "Forbids the provider's other models."),
-    Key("prices", PRICES, "In US dollars. They replace those in the table of models."),
+    Key("prices", PRICES, "In US dollars. Without both an input and an output price, they amend the table of models."),
     OLD_SECRET_KEY,
     Key("apiKey", Map(&[OLD_SECRET_KEY]), ""),
 ]);

@@ -52,14 +52,19 @@ const OPENAI: &[Row] = &[
     Row("gpt-6-astra",   922_000, [10.0, 50.0, 1.0,   12.5,  25.0], &[NoTemperature, GPT_LONG, FAST, FLEX, Tier("ultrafast", 6.0)]),
     Row("gpt-6-sol",     922_000, [2.0,  10.0, 0.2,   2.5,   5.0],  &[GPT_LONG, FAST, FLEX]),
     Row("gpt-6-luna",    922_000, [0.1,  0.5,  0.01,  0.125, 0.25], &[GPT_LONG, FAST, FLEX]),
+    Row("gpt-5.6",       922_000, [5.0,  30.0, 0.5,   6.25,  12.5], &[GPT_LONG, FAST, FLEX]),
     Row("gpt-5.6-sol",   922_000, [5.0,  30.0, 0.5,   6.25,  12.5], &[GPT_LONG, FAST, FLEX]),
     Row("gpt-5.6-terra", 922_000, [2.0,  12.0, 0.2,   2.5,   5.0],  &[GPT_LONG, FAST, FLEX]),
     Row("gpt-5.6-luna",  922_000, [0.2,  1.2,  0.02,  0.25,  0.5],  &[GPT_LONG, FAST, FLEX]),
     Row("gpt-5.5",     1_000_000, [5.0,  30.0, 0.5,   NONE,  NONE], &[GPT_LONG, Tier("fast", 2.5), FLEX]),
+    Row("gpt-5.5-pro", 1_050_000, [30.0, 180.0, NONE, NONE,  NONE], &[GPT_LONG, FLEX]),
     Row("gpt-5.4",     1_050_000, [2.5,  15.0, 0.25,  NONE,  NONE], &[GPT_LONG, FAST, FLEX]),
     Row("gpt-5.4-mini",  272_000, [0.75, 4.5,  0.075, NONE,  NONE], &[FAST, FLEX]),
     Row("gpt-5.4-nano",  272_000, [0.2,  1.25, 0.02,  NONE,  NONE], &[FLEX]),
+    Row("gpt-5.3-codex", 272_000, [1.75, 14.0, 0.175, NONE,  NONE], &[FAST]),
     Row("gpt-5.2",       272_000, [1.75, 14.0, 0.175, NONE,  NONE], &[FAST, FLEX]),
+    Row("gpt-5.1",       272_000, [1.25, 10.0, 0.125, NONE,  NONE], &[FAST, FLEX]),
+    Row("gpt-4o",        128_000, [2.5,  10.0, 1.25,  NONE,  NONE], &[Tier("fast", 1.7)]),
     Row("text-embedding-3-large", 8192, [0.13, 0.0, NONE, NONE, NONE], &[]),
     Row("text-embedding-3-small", 8192, [0.02, 0.0, NONE, NONE, NONE], &[]),
 ];
@@ -98,6 +103,8 @@ const GOOGLE: &[Row] = &[
     Row("gemini-3.1-pro-preview", 1_048_576, [2.0,  12.0, 0.2,   NONE, NONE], &[GEMINI_FAST, FLEX, Long(200_000, 2.0, 1.5)]),
     Row("gemini-3.1-pro-preview-customtools", 1_048_576, [2.0, 12.0, 0.2, NONE, NONE], &[GEMINI_FAST, FLEX, Long(200_000, 2.0, 1.5)]),
     Row("gemini-3-flash-preview", 1_048_576, [0.5,  3.0,  0.05,  NONE, NONE], &[GEMINI_FAST, FLEX]),
+    Row("gemini-flash-latest",    1_048_576, [0.75, 3.75, 0.075, NONE, NONE], &[GEMINI_FAST, FLEX, FLASH_IN_2027]),
+    Row("gemini-embedding-001",        2048, [0.15, 0.0,  NONE,  NONE, NONE], &[]),
 ];
 
 pub(super) fn facts(provider: Provider, name: &str, now: Timestamp) -> Facts {

@@ -31,7 +31,7 @@ fn a_snapshot_is_its_model_but_a_longer_name_is_not() {
     assert_eq!(facts("openai/gpt-5.5-2026-04-23"), facts("openai/gpt-5.5"));
     assert_eq!(facts("anthropic/claude-haiku-4-5-20251001"), facts("anthropic/claude-haiku-4-5"));
     assert_eq!(facts("google/models/gemini-3.5-flash"), facts("google/gemini-3.5-flash"));
-    for unknown in ["openai/gpt-5.5-pro", "anthropic/claude-opus-5-9", "google/gpt-5.5", "openai/ééééééé"] {
+    for unknown in ["openai/gpt-5.5-other", "anthropic/claude-opus-5-9", "google/gpt-5.5", "openai/ééééééé"] {
         assert_eq!(facts(unknown), Facts::default(), "{unknown}");
     }
 }
@@ -112,5 +112,14 @@ fn a_search_by_the_provider_has_a_fee() {
         ("google/gemini-3.5-flash", json!({"candidates": [{"groundingMetadata": {"webSearchQueries": ["a"]}}]}), 0.014),
     ] {
         assert_eq!(cost(model, &[event.clone(), event]), fee, "{model}");
+    }
+}
+
+#[test]
+fn aliases_and_older_models_that_are_still_served_have_prices() {
+    assert_eq!(facts("openai/gpt-5.6"), facts("openai/gpt-5.6-sol"));
+    let openai = ["openai/gpt-5.5-pro", "openai/gpt-5.3-codex", "openai/gpt-5.1", "openai/gpt-4o"];
+    for name in openai.into_iter().chain(["google/gemini-flash-latest", "google/gemini-embedding-001"]) {
+        assert!(facts(name).prices.is_some(), "{name}");
     }
 }

@@ -41,6 +41,8 @@ pub(super) struct Window {
     answered: bool,
     /// Inputs that the model failed on at once. One that it refuses would otherwise fail every later turn too.
     withdrawn: Vec<Range<usize>>,
+    /// The window before the latest turn's summary, until the model replies in that turn.
+    before_summary: Option<Box<Window>>,
     pub(super) omissions: Omissions,
 }
 
@@ -70,6 +72,7 @@ impl Compaction {
 impl Window {
     /// `length` is that of the history before the event.
     pub(super) fn apply(&mut self, event: &Event, length: usize) {
+        self.undo_useless_summary(event);
         self.omissions.apply(event, length);
         match event {
             Event::TurnStarted(start) => {
@@ -93,6 +96,22 @@ impl Window {
                 (self.from, self.pinned) = (*kept_from, self.inputs.start..self.inputs.end.min(*kept_from));
                 (self.counted, self.refusals.1, self.fresh) = (None, 0, true);
             }
+            _ => {}
+        }
+    }
+
+    /// The input of a turn that fails at once is withdrawn, so a summary that made room for it is not needed either.
+    fn undo_useless_summary(&mut self, event: &Event) {
+        match event {
+            Event::Compacted { .. } if !self.answered && self.before_summary.is_none() => {
+                self.before_summary = Some(Box::new(self.clone()));
+            }
+            Event::TurnEnded(outcome) if outcome.reason == Some(Reason::ModelFailed) => {
+                if let Some(before) = self.before_summary.take() {
+                    *self = *before;
+                }
+            }
+            Event::TurnEnded(_) | Event::ModelReplied { .. } => self.before_summary = None,
             _ => {}
         }
     }
@@ -184,6 +203,10 @@ impl Conversation {
 
     /// The event for a provider's saying that a request was too long, unless nothing can be done about that.
     pub fn context_exceeded(&self, error: &str) -> Option<Event> {
+        // What a summary leaves is smaller than the request that made it, but for the inputs. Another would not help.
+        if self.window.fresh {
+            return None;
+        }
         let (in_a_row, since_summary) = self.window.refusals;
         self.window.plan(&self.history, self.context_limit()?, since_summary + 1)?;
         (in_a_row < MOST_REFUSALS).then(|| Event::ContextExceeded { error: error.into() })

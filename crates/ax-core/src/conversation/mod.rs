@@ -186,6 +186,7 @@ impl Conversation {
         usage: Usage,
         cost_usd: Option<f64>,
         truncated: bool,
+        paused: bool,
     ) -> Event {
         let mut fresh = HashSet::new();
         for message in &mut messages {
@@ -195,7 +196,7 @@ impl Conversation {
                 }
             }
         }
-        Event::ModelReplied { messages, usage, cost_usd, truncated }
+        Event::ModelReplied { messages, usage, cost_usd, truncated, paused }
     }
 
     /// The event that has a failed call of a remote agent made again, unless it is time to give up.

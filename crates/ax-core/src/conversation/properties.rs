@@ -132,7 +132,7 @@ impl World {
                 serde_json::from_value(call).unwrap()
             })),
         };
-        self.append(vec![self.state.conversation.model_replied(messages, Default::default(), None, false)]);
+        self.append(vec![self.state.conversation.model_replied(messages, Default::default(), None, false, false)]);
     }
 
     fn call_agent(&mut self) {

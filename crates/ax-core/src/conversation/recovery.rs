@@ -50,9 +50,9 @@ pub enum Suspect {
     Media,
     /// It refuses that many of them.
     TooMuchMedia,
-    /// It refuses the request, and does not say for which part.
+    /// It refuses something in the messages, and does not say which part.
     Content,
-    /// It failed without refusing anything.
+    /// The request was too long, or the model had nothing usable to say to it.
     Unknown,
 }
 

@@ -143,10 +143,10 @@ impl Turn {
                 *(if *outage { &mut self.outages } else { &mut self.failures }) += 1;
                 (self.in_flight, self.retry_at) = (false, Some(*retry_at));
             }
-            Event::ModelReplied { messages, truncated, .. } => {
+            Event::ModelReplied { messages, truncated, paused, .. } => {
                 history.extend(messages, self.agent.id());
                 self.calls = tools::calls(messages).map(Call::new).collect();
-                self.answered = self.calls.is_empty().then_some(*truncated);
+                self.answered = (self.calls.is_empty() && !paused).then_some(*truncated);
                 (self.in_flight, self.failures, self.outages, self.replies) = (false, 0, 0, self.replies + 1);
             }
             Event::AgentOutput { messages, .. } => {

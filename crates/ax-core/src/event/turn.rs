@@ -171,6 +171,9 @@ pub struct ModelSource {
     /// The Model has a base URL, or its key may come from the owner's environment.
     #[serde(skip_serializing_if = "is_default")]
     pub names_host: bool,
+    /// The Model has a `secretKey`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub has_secret: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub prices: Option<Box<Prices>>,
     /// A sandbox may call none of the provider's other models.

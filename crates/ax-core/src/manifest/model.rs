@@ -6,7 +6,7 @@ use super::SecretKeyRef;
 use crate::endpoint::Api;
 use crate::message::is_default;
 use crate::model::Provider;
-use crate::price::Prices;
+use crate::price::GivenPrices;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -24,14 +24,14 @@ pub struct ModelSpec {
     pub secret_key: Option<SecretKeyRef>,
     #[serde(skip_serializing_if = "is_default")]
     pub headers: Vec<ModelHeader>,
-    /// Handed to the provider unchanged.
+    /// Merged into a conversation's requests.
     #[serde(skip_serializing_if = "is_default")]
     pub parameters: serde_json::Map<String, serde_json::Value>,
     /// Forbids the provider's other models.
     #[serde(skip_serializing_if = "is_default")]
     pub pinned: bool,
     #[serde(skip_serializing_if = "is_default")]
-    pub prices: Option<Box<Prices>>,
+    pub prices: Option<Box<GivenPrices>>,
 }
 
 impl Default for ModelSpec {

@@ -66,6 +66,9 @@ pub struct Status {
     pub model_calls: u64,
     #[serde(rename = "costUSD", skip_serializing_if = "is_default")]
     pub cost_usd: Option<f64>,
+    /// The cost leaves out calls that had no price.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cost_is_partial: bool,
     /// What the runs have spent that draw on this one's budget.
     #[serde(skip_serializing_if = "is_default")]
     pub children_spend: Spend,

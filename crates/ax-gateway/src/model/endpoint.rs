@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use ax_core::budget::LONGEST_ANSWER;
+use ax_core::endpoint::other_models;
 use ax_core::model::{Provider, Usage};
 use http::{Method, StatusCode};
 use serde::Deserialize;
@@ -38,6 +39,10 @@ const REFERENCES: [&str; 17] = [
 pub(super) struct Inspected {
     /// Empty where the request is free.
     pub(super) model: String,
+    /// The models that it names in its tools or as fallbacks.
+    pub(super) other_models: Vec<String>,
+    /// It leaves the choice of a fallback to the provider.
+    pub(super) has_unnamed_fallback: bool,
     /// The most that it can use.
     pub(super) worst: Usage,
     /// To be sent instead: the same, but asking for the usage, which its client must then not see.
@@ -54,6 +59,12 @@ struct Fields {
     /// One of Google's own agents, which the Interactions API runs in place of a model.
     #[serde(default)]
     agent: Value,
+    #[serde(default)]
+    tools: Value,
+    #[serde(default)]
+    fallbacks: Value,
+    #[serde(default)]
+    models: Value,
     #[serde(default)]
     n: Value,
     #[serde(default)]
@@ -159,7 +170,8 @@ pub(super) fn inspect(provider: Provider, method: &Method, path: &str, body: &[u
     };
     let must_ask = path.ends_with("/completions") && fields.stream == Some(true) && !asked;
     let asking_for_usage = must_ask.then(with_options).transpose().map_err(|error| invalid(error.to_string()))?;
-    Ok(Inspected { model, worst, asking_for_usage })
+    let other_models = other_models([&fields.tools, &fields.fallbacks, &fields.models]);
+    Ok(Inspected { model, other_models, has_unnamed_fallback: fields.fallbacks.is_string(), worst, asking_for_usage })
 }
 
 /// An error in the form that the provider's clients read.

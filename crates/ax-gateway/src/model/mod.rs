@@ -61,6 +61,8 @@ pub struct ModelAccess {
 pub struct ModelCall {
     pub request: replay::Request,
     pub body: Bytes,
+    /// The models that it names in its tools or as fallbacks.
+    pub other_models: Vec<String>,
     /// The most that it can use.
     pub worst: Usage,
 }
@@ -196,8 +198,12 @@ impl ModelProxy {
         }
         let path = path.as_str();
         let model = &inspected.model;
-        if self.pinned && !model.is_empty() && *model != self.model.name {
-            let message = format!("the Model is pinned to {:?}, so {model:?} cannot be called", self.model.name);
+        let other =
+            inspected.other_models.iter().chain([model]).find(|name| !name.is_empty() && **name != self.model.name);
+        let other = other.map(|name| format!("{name:?}"));
+        let other = other.or_else(|| inspected.has_unnamed_fallback.then(|| "the provider's fallback".into()));
+        if let Some(other) = other.filter(|_| self.pinned) {
+            let message = format!("the Model is pinned to {:?}, so {other} cannot be called", self.model.name);
             return Err(Rejection::new(StatusCode::FORBIDDEN, message));
         }
         // Gemini takes a key in the query too, which would stand against the real one.
@@ -214,7 +220,7 @@ impl ModelProxy {
         let (gone, (client, answered)) = (self.cut.child_token(), oneshot::channel());
         let here = gone.clone().drop_guard();
         self.calls.spawn(self.clone().conduct(
-            ModelCall { request, body, worst: inspected.worst },
+            ModelCall { request, body, other_models: inspected.other_models, worst: inspected.worst },
             outgoing,
             gone,
             client,

@@ -7,7 +7,9 @@ use ax_agents::model::{Delta, Failure, Request};
 use ax_agents::planner;
 use ax_api::v1::delta;
 use ax_core::bill::Bill;
-use ax_core::budget::{LONGEST_ANSWER, Spend, unpriced};
+use ax_core::budget::{LONGEST_ANSWER, unpriced};
+use ax_core::catalog::CallPrices;
+use ax_core::endpoint::models_in;
 use ax_core::event::{Agent, Event, ModelSettings, Outcome, Reason};
 use ax_core::id::Seq;
 use ax_core::message::{Message, USER};
@@ -92,21 +94,23 @@ async fn attempt(run: &Arc<Run>, turn: Seq, progress: &mut Progress) -> Result<O
     };
     drop(log);
     let worst = Usage { prompt_tokens, completion_tokens: settings.max_tokens.map_or(LONGEST_ANSWER, u64::from) };
-    let reservation = match budget::reserve(run, Spend::of_call(worst, settings.prices())).await? {
+    let parameters = settings.source.as_ref().map(|source| source.parameters.clone()).unwrap_or_default();
+    let prices = CallPrices::new(&config.models, settings, &settings.model.name, &models_in(&parameters), now());
+    let reservation = match budget::reserve(run, prices.worst(worst)).await? {
         Ok(reservation) => &*progress.reservation.insert(reservation),
         Err(Denial::Exhausted(_)) => return Ok(None),
-        Err(Denial::Unpriced) => return Ok(Some(Outcome::failed(Reason::ModelFailed, unpriced(&settings.model)))),
+        Err(Denial::Unpriced) => return Ok(Some(Outcome::failed(Reason::ModelFailed, unpriced(prices.unpriced())))),
     };
     let is_open = |state: &State| state.conversation.open_turn().is_some_and(|open| open.seq == turn);
     if reservation.log(|state| is_open(state).then_some(Event::ModelCalled)).await?.is_none() {
         return Ok(None);
     }
 
-    let parameters = settings.source.as_ref().map(|source| source.parameters.clone()).unwrap_or_default();
     let request = Request {
         model: &settings.model,
         base_url: &settings.base_url,
         api: settings.api,
+        source: settings.source.as_ref(),
         access: &key_and_headers,
         system: &[settings.system_prompt.as_deref().unwrap_or(default_prompt), &extras.prompt].concat(),
         messages: &messages,
@@ -140,11 +144,11 @@ async fn attempt(run: &Arc<Run>, turn: Seq, progress: &mut Progress) -> Result<O
         }
     };
     let usage = reply.bill.usage();
-    let cost = settings.prices().map(|prices| config.models.cost(&settings.model, prices, &reply.bill, now()));
+    let cost = prices.cost(&config.models, &reply.bill, now());
     let replied = |state: &State| match compaction {
         _ if !is_open(state) => Some(Event::ModelCutOff { usage, cost_usd: cost }),
         Some(compaction) => Some(compaction.done(&reply.messages, usage, cost)),
-        None => Some(state.conversation.model_replied(reply.messages, usage, cost, reply.truncated)),
+        None => Some(state.conversation.model_replied(reply.messages, usage, cost, reply.truncated, reply.paused)),
     };
     reservation.log(replied).await.map(|_| None)
 }

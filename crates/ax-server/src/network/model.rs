@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use ax_core::bill::Bill;
-use ax_core::budget::{Spend, unpriced};
+use ax_core::budget::unpriced;
+use ax_core::catalog::CallPrices;
 use ax_core::event::{Event, ModelSettings};
-use ax_core::model::ModelName;
 use ax_core::replay::{Chunks, ModelAnswer, Stored};
 use ax_gateway::{Accountant, Admitted, ModelAccess, ModelCall, ModelProxy, Outside, Rejection};
 use axum::http::StatusCode;
@@ -63,7 +63,7 @@ async fn stopping(gone: &CancellationToken, status: StatusCode, why: String) -> 
 
 impl Books {
     async fn open(&self, call: ModelCall, gone: &CancellationToken) -> Result<Result<Admitted, Rejection>> {
-        let (ModelCall { request, body, worst }, run) = (call, self.replay.run()?);
+        let (ModelCall { request, body, other_models, worst }, run) = (call, self.replay.run()?);
         let is_free = request.model.is_empty();
         if !is_free {
             gone.run_until_cancelled(save_files(&run)).await;
@@ -76,17 +76,15 @@ impl Books {
             Found::Unanswered | Found::New => {}
         }
 
-        let (config, model) =
-            (run.server.config(), ModelName { name: request.model.clone(), ..self.settings.model.clone() });
-        let chosen = self.settings.prices().filter(|_| model == self.settings.model).cloned();
-        let prices = chosen.or_else(|| config.models.facts(&model, now()).prices);
+        let config = run.server.config();
+        let prices = CallPrices::new(&config.models, &self.settings, &request.model, &other_models, now());
         let mut reservation = None;
         if !is_free {
-            let reserving = budget::reserve(&run, Spend::of_call(worst, prices.as_ref()));
+            let reserving = budget::reserve(&run, prices.worst(worst));
             match gone.run_until_cancelled(reserving).await.ok_or(Error::Stopping)?? {
                 Ok(reserved) => reservation = Some(reserved),
                 Err(Denial::Unpriced) => {
-                    return Ok(Err(Rejection::new(StatusCode::FORBIDDEN, unpriced(&request.model))));
+                    return Ok(Err(Rejection::new(StatusCode::FORBIDDEN, unpriced(&prices.unpriced().name))));
                 }
                 Err(Denial::Exhausted(why)) => return Ok(Err(stopping(gone, StatusCode::PAYMENT_REQUIRED, why).await)),
             }
@@ -105,7 +103,7 @@ impl Books {
         Ok(Ok(Admitted::Send(Box::new(move |answer: ModelAnswer, bill: Bill| {
             Box::pin(async move {
                 let _stay = stay;
-                let cost_usd = prices.map(|prices| config.models.cost(&model, &prices, &bill, now()));
+                let cost_usd = prices.cost(&config.models, &bill, now());
                 let result = Event::ModelAnswered(Box::new(ModelAnswer { request, cost_usd, ..answer }));
                 let logged = match &reservation {
                     Some(reservation) => reservation.log(|_| Some(result)).await.map(drop),

@@ -130,11 +130,10 @@ fn status_fields(sheet: &mut Sheet, status: &Status) {
         sheet.field("Tokens", format!("{} prompt, {} completion", usage.prompt_tokens, usage.completion_tokens));
     }
     sheet.field("Model Calls", cell(Some(status.model_calls).filter(|calls| *calls > 0)));
-    sheet.field("Cost", dollars(status.cost_usd));
+    sheet.field("Cost", dollars(status.own_spend()));
     let children = status.children_spend;
     if children != Default::default() {
-        let spent =
-            format!("{} calls, {} tokens {}", children.model_calls, children.tokens(), dollars(children.cost_usd));
+        let spent = format!("{} calls, {} tokens {}", children.model_calls, children.tokens(), dollars(children));
         sheet.field("Children Spent", spent.trim_end());
     }
     sheet.field("Budget Of", cell(status.shares_budget_with.as_ref().map(|holder| &holder.name)));

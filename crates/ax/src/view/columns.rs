@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use ax_core::Timestamp;
+use ax_core::budget::Spend;
 use ax_core::manifest::{Body, HostRule, Listener};
 use ax_core::resource::{Kind, RunDocument};
 use ax_core::selector::Labels;
@@ -85,7 +86,7 @@ pub(crate) fn listener(listener: &Listener) -> String {
 
 /// The tokens and the cost, with those of the run's children.
 fn spent(status: &Status) -> [String; 2] {
-    [status.spend().tokens().to_string(), dollars(status.spend().cost_usd)]
+    [status.spend().tokens().to_string(), dollars(status.spend())]
 }
 
 pub(crate) fn headings(kind: Kind, wide: bool) -> Vec<String> {
@@ -121,8 +122,10 @@ pub(crate) fn cell(value: Option<impl ToString>) -> String {
     value.map(|value| value.to_string()).unwrap_or_default()
 }
 
-pub(crate) fn dollars(cost: Option<f64>) -> String {
-    cell(cost.map(|cost| if cost < 1.0 { format!("${cost:.4}") } else { format!("${cost:.2}") }))
+/// A plus sign marks a cost that leaves out calls with no price.
+pub(crate) fn dollars(spend: Spend) -> String {
+    let more = if spend.cost_is_partial { "+" } else { "" };
+    cell(spend.cost_usd.map(|cost| if cost < 1.0 { format!("${cost:.4}{more}") } else { format!("${cost:.2}{more}") }))
 }
 
 pub(crate) fn labels(labels: &Labels) -> String {

@@ -72,6 +72,7 @@ impl Fixture {
             base_url: &self.base_url,
             api: self.api,
             access: &self.access,
+            source: None,
             system: "",
             messages: &self.messages,
             is_continued: false,

@@ -30,7 +30,7 @@ impl Chat {
     }
 
     fn reply(&mut self, messages: Vec<Message>) {
-        self.apply(self.0.model_replied(messages, Default::default(), None, false));
+        self.apply(self.0.model_replied(messages, Default::default(), None, false, false));
     }
 
     /// A signed reply with a call, and the call's result with an image.

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use super::Check;
+use crate::endpoint;
 use crate::manifest::{ModelHeader, ModelSpec};
 use crate::model::Provider;
 
@@ -26,6 +27,8 @@ impl Check {
         self.that(!model.model.contains(|c: char| c.is_whitespace() || c.is_control()), "spec.model", message);
         if !model.base_url.is_empty() {
             self.url("spec.baseUrl", &model.base_url);
+            let message = "a URL goes into the log, so it cannot hold a password or a key; use secretKey or headers";
+            self.that(!endpoint::holds_secret(&model.base_url), "spec.baseUrl", message);
         }
         let message = "only the provider openai has a choice of API";
         self.that(model.api.is_none() || model.provider == Provider::OpenAi, "spec.api", message);
@@ -40,6 +43,9 @@ impl Check {
             self.model_header(&at, header);
         }
         self.free("spec.parameters", &model.parameters);
+        if let Some((key, why)) = endpoint::reserved_parameter(&model.parameters) {
+            self.that(false, format_args!("spec.parameters.{key}"), why);
+        }
         self.that(
             model.prices.as_ref().is_none_or(|prices| prices.is_valid()),
             "spec.prices",

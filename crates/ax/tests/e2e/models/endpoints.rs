@@ -93,9 +93,10 @@ fn a_model_that_takes_tools_only_in_the_responses_api_says_how_to_choose_that() 
 #[test]
 fn a_key_in_a_base_url_a_reserved_header_and_a_headers_missing_secret_are_refused() {
     let model = ModelServer::start(|_| Answer::text("Hello"));
-    let rig = Rig::new();
+    let mut rig = Rig::new();
     let exec = ["exec", "--model", "m", "--input", "hi"];
-    apply(&rig, "Model", "m", json!({"provider": "openai", "baseUrl": model.url("/v1?api-key=hunter2")}));
+    rig.env.push(("OPENAI_BASE_URL", model.url("/v1?api-key=hunter2")));
+    apply(&rig, "Model", "m", json!({"provider": "openai"}));
     assert!(rig.refused(&exec).contains("holds a password or a key"));
 
     let header = json!({"name": "X-Pass", "secretKeyRef": {"name": "absent", "key": "k"}});

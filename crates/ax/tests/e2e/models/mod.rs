@@ -2,11 +2,14 @@
 
 mod budgets;
 mod endpoints;
+mod other_models;
+mod parameters;
 mod prices;
 mod proxy;
 mod refusals;
 mod replay;
 mod shared_budgets;
+mod unfinished;
 
 use std::fs;
 use std::path::Path;

@@ -3,7 +3,7 @@
 use ax_scripted::{Answer, ModelServer, Provider};
 use serde_json::json;
 
-use super::{CONVERSATION, agent, echo, exec, rig_for, rig_with, words};
+use super::{CONVERSATION, agent, apply, echo, exec, rig_for, rig_with, words};
 
 #[test]
 fn each_default_model_has_a_cost_and_a_context_size_with_no_set_up() {
@@ -69,4 +69,38 @@ fn a_file_that_was_only_found_cannot_make_a_known_model_free() {
     rig.ax(&["daemon", "stop"]);
     rig.write("ax.yaml", free("openai/local"));
     rig.ax(&["get"]);
+}
+
+#[test]
+fn prices_that_a_model_leaves_out_come_from_the_table_or_leave_it_unpriced() {
+    let model = ModelServer::start(echo);
+    let rig = rig_for(&model);
+    for (name, model, prices, cost) in [
+        ("cache", "gpt-6.2-sol", json!({"cacheReadPerMillion": 0.1}), Some(0.00007)),
+        ("input", "gpt-6.2-sol", json!({"inputPerMillion": 5}), Some(0.0001)),
+        ("free", "unknown", json!({"inputPerMillion": 0, "outputPerMillion": 0}), Some(0.0)),
+        ("empty", "unknown", json!({}), None),
+        ("half", "unknown", json!({"inputPerMillion": 5}), None),
+    ] {
+        apply(&rig, "Model", name, json!({"provider": "openai", "model": model, "prices": prices}));
+        let turn = ["exec", "--conversation", name, "--model", name, "--budget", "costUSD=1", "--input", "go"];
+        let task = agent(name, &format!("--model {name} --budget costUSD=1"), "ask('a')");
+        for (command, run) in [(turn.to_vec(), format!("conversation/{name}")), (words(&task), name.into())] {
+            if let Some(cost) = cost {
+                rig.ax(&command);
+                assert_eq!(rig.status(&run)["costUSD"], cost, "{run}");
+            } else {
+                assert!(rig.refused(&command).contains("has no prices"), "{run}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_cost_that_leaves_out_unpriced_calls_says_so() {
+    let model = ModelServer::start(echo);
+    let rig = rig_for(&model);
+    rig.ax(&words(&agent("a", "--model openai/gpt-6.2-sol", "ask('a', model='unknown'); ask('b'); ask('c')")));
+    assert_eq!(rig.status("a")["costIsPartial"], true);
+    assert!(rig.ax(&["describe", "task/a"]).contains("$0.0001+"));
 }

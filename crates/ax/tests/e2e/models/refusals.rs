@@ -137,3 +137,38 @@ fn a_model_that_is_gone_or_takes_no_temperature_is_named_with_the_way_out() {
     assert!(rig.refused(&exec("go")).contains("anthropic/claude-opus-5 takes no temperature"));
     assert_eq!(model.requests().len(), 2);
 }
+
+#[test]
+fn a_refusal_that_says_nothing_of_the_content_never_costs_the_history() {
+    for (provider, status, words, is_about_credit) in [
+        (Provider::Google, 429, "Your prepayment credits are depleted. Please go to AI Studio.", true),
+        (Provider::Anthropic, 400, "You have reached your specified API usage limits.", true),
+        (Provider::Anthropic, 400, "This organization has been disabled.", false),
+    ] {
+        let (done, refusal) = (Answer::text("Done."), Answer::error(status, words));
+        let model = ModelServer::script(vec![done.clone(), refusal.clone(), refusal, done]);
+        let rig = rig_with(&model, provider);
+        rig.ax(&exec("first"));
+        for _ in 0..2 {
+            assert_eq!(rig.refused(&exec("refused")).contains("credit and limits"), is_about_credit, "{words}");
+        }
+        rig.ax(&exec("last"));
+        assert_eq!(model.requests()[3].user_texts, ["first", "last"]);
+    }
+}
+
+#[test]
+fn an_oversized_input_pays_for_one_summary_at_most_and_leaves_the_history_whole() {
+    let model = ModelServer::start(|seen| match seen.user_texts.concat().contains("word word") {
+        _ if seen.system.starts_with("Summarise") => Answer::text("A summary."),
+        true => Answer::error(400, "context_length_exceeded"),
+        false => Answer::text("Done."),
+    });
+    let rig = rig_with(&model, Provider::OpenAi);
+    rig.ax(&exec("first"));
+    assert!(rig.refused(&exec(&"word ".repeat(8000))).contains("say less at once"));
+    assert_eq!(rig.events(CONVERSATION, "compacted").len(), 1);
+    rig.crash();
+    rig.ax(&exec("last"));
+    assert_eq!(model.requests().pop().unwrap().user_texts, ["first", "last"]);
+}
