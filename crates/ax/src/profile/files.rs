@@ -35,12 +35,25 @@ impl SandboxFlags {
             (sent.snapshot, sent.folder) = (upload.snapshot.clone(), Folder::open(dir)?.key);
             sent.uploads.push(upload);
         }
-        for copy in &mut sent.profile.copies {
-            let upload = upload(client, client.atespace(), &copy.path, true, self.consent).await?;
-            copy.snapshot = Some(upload.snapshot.parse()?);
-            sent.uploads.push(upload);
+        for copy in std::mem::take(&mut sent.profile.copies) {
+            let path = copy.path.clone();
+            self.send_copy(client, &mut sent, copy, &path).await?;
         }
         Ok(sent)
+    }
+
+    /// Adds a copy that holds what is at `content`.
+    pub(crate) async fn send_copy(
+        &self,
+        client: &Client,
+        sent: &mut Sent,
+        copy: HostCopy,
+        content: &Path,
+    ) -> Result<()> {
+        let upload = upload(client, client.atespace(), content, true, self.consent).await?;
+        sent.profile.copies.push(HostCopy { snapshot: Some(upload.snapshot.parse()?), ..copy });
+        sent.uploads.push(upload);
+        Ok(())
     }
 }
 

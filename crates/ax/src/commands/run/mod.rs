@@ -5,6 +5,7 @@ mod batch;
 pub(super) mod input;
 mod installation;
 mod preset;
+mod settings;
 
 use anyhow::{Result, bail};
 use ax_api::v1::{CreateTaskRequest, Ref};
@@ -88,7 +89,10 @@ impl Args {
         if self.model.as_ref().is_some_and(|model| !model.contains('/')) {
             client.lend_variables().await?;
         }
-        let files = self.sandbox.send(client, self.sandbox.dir.as_deref()).await?;
+        let mut files = self.sandbox.send(client, self.sandbox.dir.as_deref()).await?;
+        if let Some(preset) = &preset {
+            settings::add(client, &self.sandbox, &mut files, preset.files()).await?;
+        }
         let mut spec = self.spec(files.profile.clone(), source);
         preset.iter().for_each(|preset| preset.apply(&mut spec));
         let request = CreateTaskRequest {

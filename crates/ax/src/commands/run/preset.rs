@@ -6,7 +6,7 @@ use std::process::Stdio;
 use anyhow::{Result, bail};
 use ax_api::config::{Config, Preset};
 use ax_core::model::ModelName;
-use ax_core::spec::{HOME, HostCopy, Mount, Profile, TaskSpec};
+use ax_core::spec::{Mount, Profile, TaskSpec};
 
 use super::installation::Installation;
 use crate::client::{Client, local};
@@ -72,19 +72,17 @@ impl Chosen {
         Ok(named.or_else(|| self.preset.model.clone()))
     }
 
-    /// Adds the preset to a spec whose command holds the user's arguments. What the flags have set wins.
+    pub(super) fn files(&self) -> &[(String, String)] {
+        &self.preset.files
+    }
+
+    /// Adds all but the preset's files to a spec whose command holds the user's arguments. What the flags have set wins.
     pub(super) fn apply(&self, spec: &mut TaskSpec) {
         let Self { preset, installation, git_identity } = self;
         spec.command.splice(0..0, command_line(&installation.program, &preset.args));
         let profile = &mut spec.profile;
         let given = std::mem::take(&mut profile.env).into_iter().map(|variable| (variable.name, variable.value));
         profile.set_variables(git_identity.iter().chain(&preset.env).cloned().chain(given));
-        let file = |(path, text): &(String, String)| HostCopy {
-            to: format!("{HOME}/{path}"),
-            text: Some(text.clone()),
-            ..HostCopy::default()
-        };
-        profile.copies.splice(0..0, preset.files.iter().map(file));
         for path in preset.mounts.iter().chain(&installation.mounts) {
             if !profile.mounts.iter().any(|mount| path.starts_with(&mount.path)) {
                 profile.mounts.push(Mount { path: path.clone() });

@@ -1,6 +1,7 @@
 //! Claude Code, Codex and Gemini CLI from npm, and LiteLLM, against scripted models. scripts/test-coding-agents installs
 //! them and runs these tests.
 
+mod obstacles;
 mod worktree;
 
 use std::fs;

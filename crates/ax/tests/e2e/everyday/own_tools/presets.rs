@@ -56,11 +56,10 @@ fn a_preset_runs_a_program_from_pipx_with_its_own_python() {
 fn flags_win_over_a_preset_and_a_mistake_is_named() {
     let (mut rig, _) = installed();
     let _model = give_model(&mut rig, Vec::new());
-    rig.write("mine.json", "mine");
-    let flags = "run --preset claude --model anthropic/other --env GIT_AUTHOR_NAME=me --copy mine.json:.claude.json --";
-    let script = "echo $1 $AX_MODEL $GIT_AUTHOR_NAME $(cat ~/.claude.json)";
+    let flags = "run --preset claude --model anthropic/other --env GIT_AUTHOR_NAME=me --";
+    let script = "echo $1 $AX_MODEL $GIT_AUTHOR_NAME";
     let arguments: Vec<_> = flags.split(' ').chain([script]).collect();
-    assert_eq!(rig.ax(&arguments), "--dangerously-skip-permissions other me mine");
+    assert_eq!(rig.ax(&arguments), "--dangerously-skip-permissions other me");
     for (flags, why) in [
         ("--preset clod", "use one of claude, codex, gemini"),
         ("--preset gemini", "not installed or not in your PATH"),
@@ -71,6 +70,22 @@ fn flags_win_over_a_preset_and_a_mistake_is_named() {
         let error = rig.refused(&Vec::from_iter(["run"].into_iter().chain(flags.split(' '))));
         assert!(error.contains(why), "{error}");
     }
+}
+
+#[test]
+fn what_a_preset_needs_is_added_to_the_settings_that_the_user_copies() {
+    let rig = Rig::new();
+    let files = r#"{c/a.json: '{"x": {"needed": 1}}', c/lacking: preset, c/own: preset, c/link.json: '{}'}"#;
+    rig.configure(&format!("presets: {{mine: {{command: sh, args: [-c], files: {files}}}}}"));
+    rig.write("c/a.json", "\u{feff}{\"x\": {\"needed\": 0, \"url\": \"a://SECRET\"}} // Mine.\r\n");
+    rig.write("c/own", "user");
+    sh(&rig.work(), "echo '{\"key\": 1}' > outside; ln -s ../outside c/link.json");
+    let run =
+        ["run", "--preset", "mine", "--copy", "c:c", "--", "cd ~/c; cat a.json lacking own link.json | tr -d ' \n'"];
+    assert_eq!(rig.ax(&run), r#"{"x":{"needed":1,"url":"a://SECRET"}}presetuser{}"#);
+    assert!(!rig.ax(&["get", "tasks", "-o", "json"]).contains("SECRET"));
+    rig.write("c/a.json", "{");
+    assert!(rig.refused(&run).contains("a.json is not valid JSON"));
 }
 
 #[test]
