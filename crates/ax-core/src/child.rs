@@ -143,7 +143,7 @@ impl State {
         let creation = Creation {
             // Its overlays lie on the folders that its parent's do, so nothing is unpacked for it.
             files: self.first_files.clone().into_iter().filter(|(path, _)| files.contains_key(path)).collect(),
-            folder: if wish.copies_files { self.folders.origin().into() } else { String::new() },
+            folder: if wish.copies_files { self.folders.given().into() } else { String::new() },
             by_owner: summary.by_owner,
             private_network: summary.private_network,
             parent: Some(Parent {

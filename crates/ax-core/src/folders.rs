@@ -16,8 +16,9 @@ pub fn key(machine: &[u8], path: &Path) -> String {
 
 #[derive(Debug, Clone, Default)]
 pub struct Folders {
-    /// The one that the files were copied from, or empty.
-    origin: String,
+    /// The key of the one that the files were copied from, or empty. A folder that was renamed keeps its key, and adds
+    /// that of its present path after a slash.
+    given: String,
     /// By folder and workspace.
     bases: HashMap<(String, String), SnapshotId>,
     linked: HashSet<String>,
@@ -25,9 +26,12 @@ pub struct Folders {
 
 impl Folders {
     pub(crate) fn new(creation: &Creation) -> Self {
+        let mut folders = Self { given: creation.folder.clone(), ..Self::default() };
         // A child has the folder's files only by way of its parent.
-        let linked = Some(creation.folder.clone()).filter(|folder| !folder.is_empty() && creation.parent.is_none());
-        Self { origin: creation.folder.clone(), bases: HashMap::new(), linked: linked.into_iter().collect() }
+        if !folders.given.is_empty() && creation.parent.is_none() {
+            folders.linked.insert(folders.origin().into());
+        }
+        folders
     }
 
     pub(crate) fn apply(&mut self, event: &Event) {
@@ -49,13 +53,23 @@ impl Folders {
 
     /// Whether the run's files belong in the folder, if the log says.
     pub fn belong_in(&self, folder: &str) -> Option<bool> {
-        let known = self.origin == folder || self.bases.keys().any(|(pulled, _)| pulled == folder);
-        (known || !self.origin.is_empty()).then_some(known)
+        let known = self.origin() == folder || self.bases.keys().any(|(pulled, _)| pulled == folder);
+        (known || !self.given.is_empty()).then_some(known)
     }
 
     /// The folder that the run's first files were copied from, or empty.
     pub fn origin(&self) -> &str {
-        &self.origin
+        self.given.split('/').next().unwrap_or_default()
+    }
+
+    /// What the run's children are created with.
+    pub fn given(&self) -> &str {
+        &self.given
+    }
+
+    /// Whether the run's first files were copied from this path.
+    pub fn came_from(&self, machine: &[u8], path: &Path) -> bool {
+        self.given.rsplit('/').next() == Some(key(machine, path).as_str())
     }
 
     /// Whether this very run was started from the folder, or pulled into it.

@@ -9,7 +9,7 @@ use ax_api::v1::Receipt;
 use ax_core::event::Event;
 use ax_core::id::{Seq, SnapshotId};
 use ax_core::spec::ROOT;
-use ax_snapshot::{Comparison, Space, StoredChange, empty};
+use ax_snapshot::{Comparison, Space, StoredChange, UserEdits, empty};
 use ax_store::Record;
 
 use self::base::Place;
@@ -29,6 +29,8 @@ pub(crate) struct Workspace {
     pub(crate) now: SnapshotId,
     /// What it last had in common with the folder that was asked about, and otherwise `first`.
     pub(crate) base: SnapshotId,
+    /// The key of the folder that the run was given, or empty.
+    pub(crate) origin: String,
     pub(crate) linked: bool,
     pub(crate) belongs: Option<bool>,
     /// For receipts: one for each snapshot that it has had.
@@ -81,6 +83,7 @@ impl Workspace {
         Ok(Self {
             space,
             base: state.folders.base(folder, &path).unwrap_or(first),
+            origin: state.folders.origin().into(),
             linked: state.folders.is_linked(folder),
             belongs: state.folders.belong_in(folder),
             marks: Vec::new(),
@@ -125,6 +128,14 @@ impl Workspace {
     /// The snapshot that has the user's git repositories as they were last sent.
     pub(crate) fn last_sent(&self) -> SnapshotId {
         self.pushes.last().map_or(self.first, |(_, after)| *after)
+    }
+
+    /// Marks the changes that would remove the user's own work, from before the run or since.
+    pub(crate) fn protect_users_work(&self, changes: &mut [StoredChange]) -> Result<()> {
+        // The repository may begin above the workspace.
+        let Place { first, now, below, .. } = &self.place;
+        self.space.protect_uncommitted(*first, *now, Path::new(below.trim_start_matches('/')), changes)?;
+        Ok(UserEdits::of(&self.space, &self.pushes)?.protect(&self.space, changes)?)
     }
 
     /// What leads from the base, or from the files of `other`, to `new`. Unless `paths` is empty, only what is within them.

@@ -27,9 +27,12 @@ pub(crate) fn side_name(main: &OsStr, suffix: &str) -> OsString {
 }
 
 /// Whether a file that starts with `header` owns the file beside it that has `suffix`. An encrypted database has no
-/// header to tell it by, but few other files are named like its log.
+/// header to tell it by, but few other files are named like its log. A new database is empty until its first commit.
 pub(crate) fn owns(header: &[u8], suffix: &str) -> bool {
-    matches!(suffix, "-wal" | INDEX) || header.starts_with(b"SQLite format 3\0") || header.get(8..12) == Some(b"DUCK")
+    matches!(suffix, "-wal" | INDEX)
+        || header.is_empty()
+        || header.starts_with(b"SQLite format 3\0")
+        || header.get(8..12) == Some(b"DUCK")
 }
 
 /// The name of the database in `dir` that `name` is a side file of.

@@ -15,7 +15,7 @@ use crate::object::{Fields, Kind, Object, Sink, id_of, length_bytes};
 /// Bounds the stack and the descriptors of everything that recurses over a tree.
 const MAX_DEPTH: u32 = 256;
 const LIMITS: Totals = Totals { entries: 10_000_000, bytes: 1 << 40, listing: 1 << 30, depth: MAX_DEPTH };
-const MAX_NAME: usize = 255;
+pub(crate) const MAX_NAME: usize = 255;
 const MAX_TARGET: usize = 4095;
 /// A folder with more entries is cut into pages, so that changing one entry stores one page.
 const SMALL_FOLDER: usize = 1024;

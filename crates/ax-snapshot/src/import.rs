@@ -16,7 +16,7 @@ use crate::content;
 use crate::disk::{self, Opened, Stat};
 use crate::error::{At, Error, Result};
 use crate::folder::{self, Entry, Folder, FolderRef, Node};
-use crate::git::{Layout, Part};
+use crate::git::{Layout, Part, cleaned_part};
 use crate::object::{self, Kind, Sink};
 use crate::patterns::{GIT, Reach};
 use crate::rules::{Rules, Withhold};
@@ -262,6 +262,11 @@ impl Scan<'_> {
                 return self.part(parts);
             }
             self.found.foreign.push(relative.clone());
+        }
+        if !rules.current.keeps_everything()
+            && let Some(part) = cleaned_part(&path)?
+        {
+            return Ok(self.part(part)?.map(|entry| Entry { mode: stat.mode, ..entry }));
         }
         let Some((stat, opened)) = disk::open(dir, name, stat).at(&path)? else { return Ok(None) };
         let node = match opened {

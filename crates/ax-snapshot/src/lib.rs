@@ -47,7 +47,7 @@ pub use disk::Owner;
 pub use error::Error;
 pub use extract::Extractor;
 pub use folder::{Totals, empty};
-pub use git::{git_in, git_output};
+pub use git::{git_in, git_output, reader as git_reader};
 pub use import::{Bounds, Import, Scope};
 pub use item::{Item, read_items};
 #[cfg(target_os = "linux")]

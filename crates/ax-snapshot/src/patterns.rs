@@ -1,5 +1,7 @@
 //! What `.gitignore` and `.axignore` files say of a path, whether they are on disk or in a snapshot.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
@@ -15,15 +17,25 @@ pub const FILES: [&str; 2] = [".gitignore", AXIGNORE];
 #[derive(Clone, Default)]
 pub(crate) struct Patterns {
     /// Outermost first.
-    ax: Vec<Rc<Gitignore>>,
-    git: Vec<Rc<Gitignore>>,
+    ax: Vec<Rc<Lines>>,
+    git: Vec<Rc<Lines>>,
     /// From git's configuration and `.git/info/exclude`. Any `.gitignore` wins over these.
-    excludes: Vec<Rc<Gitignore>>,
+    excludes: Vec<Rc<Lines>>,
     pub(crate) ignores_case: bool,
     /// The folders on the way to what an `.axignore` brings back.
     ways: Vec<PathBuf>,
     pub(crate) reach: Reach,
 }
+
+/// Consecutive lines of one file.
+struct Lines {
+    rules: Gitignore,
+    /// They are not UTF-8. Git compares bytes and the library takes only text, so they and each path are read as Latin-1.
+    as_bytes: bool,
+}
+
+/// The number of a line that cannot be used, and the cause.
+pub(crate) type BadLine = (usize, String);
 
 /// How much of a folder is kept.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -38,46 +50,58 @@ pub(crate) enum Reach {
 }
 
 impl Patterns {
-    /// Adds one of [`FILES`]. Returns the first line of an `.axignore` that makes no sense, with its number. Git passes
-    /// over such a line, so working repositories have them in a `.gitignore`.
-    pub(crate) fn add(&mut self, folder: &Path, name: &str, bytes: &[u8]) -> Option<(usize, ignore::Error)> {
+    /// Adds one of [`FILES`]. Returns the first line that cannot be used. Git passes over a pattern that makes no sense,
+    /// so working repositories have them in a `.gitignore`, and only those of an `.axignore` count.
+    pub(crate) fn add(&mut self, folder: &Path, name: &str, bytes: &[u8]) -> Option<BadLine> {
         let (rules, bad) = self.read(folder, name == AXIGNORE, bytes);
         if name == AXIGNORE { &mut self.ax } else { &mut self.git }.extend(rules);
         bad
     }
 
     /// Adds rules that git applies to the whole of the repository at `top`.
-    pub(crate) fn add_excludes(&mut self, top: &Path, bytes: &[u8]) {
-        let (rules, _) = self.read(top, false, bytes);
+    pub(crate) fn add_excludes(&mut self, top: &Path, bytes: &[u8]) -> Option<BadLine> {
+        let (rules, bad) = self.read(top, false, bytes);
         self.excludes.extend(rules);
+        bad
     }
 
-    fn read(
-        &mut self,
-        folder: &Path,
-        is_ax: bool,
-        bytes: &[u8],
-    ) -> (Option<Rc<Gitignore>>, Option<(usize, ignore::Error)>) {
-        let (mut builder, mut bad) = (GitignoreBuilder::new(folder), None);
-        let _ = builder.case_insensitive(self.ignores_case);
-        for (number, line) in (1..).zip(String::from_utf8_lossy(bytes).trim_start_matches('\u{feff}').lines()) {
-            let plain = with_plain_braces(line);
-            match (builder.add_line(None, &plain).map(drop), line.strip_prefix('!')) {
-                _ if !is_ax => continue,
-                (Err(error), _) => bad = bad.or(Some((number, error))),
-                (Ok(()), Some(wanted)) => {
-                    let parents = Path::new(wanted.trim_start_matches('/')).parent().unwrap_or(Path::new("")).iter();
+    fn read(&mut self, folder: &Path, is_ax: bool, bytes: &[u8]) -> (Vec<Rc<Lines>>, Option<BadLine>) {
+        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+        let lines = bytes.split(|byte| *byte == b'\n').map(|line| line.strip_suffix(b"\r").unwrap_or(line));
+        let lines: Vec<(usize, &[u8])> = (1..).zip(lines).filter(|(_, line)| !line.starts_with(b"#")).collect();
+        let (mut groups, mut bad) = (Vec::new(), None);
+        let is_text = |line: &[u8]| str::from_utf8(line).is_ok();
+        for group in lines.chunk_by(|a, b| is_text(a.1) == is_text(b.1)) {
+            let as_bytes = !is_text(group[0].1);
+            let mut builder = GitignoreBuilder::new(if as_bytes { latin1_path(folder) } else { folder.into() });
+            let _ = builder.case_insensitive(self.ignores_case);
+            for &(number, raw) in group {
+                let line = if as_bytes { latin1(raw) } else { String::from_utf8_lossy(raw).into() };
+                let plain = with_plain_braces(&line);
+                let cause = match builder.add_line(None, &plain).err() {
+                    _ if raw.contains(&0) => {
+                        Some("it has zero bytes, as UTF-16 text does; save the file as UTF-8".into())
+                    }
+                    _ if as_bytes && line.contains(['?', '[']) => {
+                        Some("a line that is not UTF-8 cannot use ? or [; use * or the whole name".into())
+                    }
+                    error => error.filter(|_| is_ax).map(|error| error.to_string()),
+                };
+                if let Some(cause) = cause {
+                    bad = bad.or(Some((number, cause)));
+                } else if let Some(wanted) = raw.strip_prefix(b"!").filter(|_| is_ax) {
+                    let parents = Path::new(OsStr::from_bytes(wanted)).parent().unwrap_or(Path::new("")).iter();
                     let plain = parents.take_while(|name| !name.to_string_lossy().contains(['*', '?', '[', '\\']));
-                    self.ways.push(folder.iter().chain(plain).collect());
+                    self.ways.push(folder.iter().chain(plain.filter(|name| *name != "/")).collect());
                 }
-                (Ok(()), None) => {}
+                // In an `.axignore`, `*.{pem,key}` is a choice as well.
+                if is_ax && plain != line {
+                    let _ = builder.add_line(None, &line);
+                }
             }
-            // In an `.axignore`, `*.{pem,key}` is a choice as well.
-            if plain != line {
-                let _ = builder.add_line(None, line);
-            }
+            groups.extend(builder.build().ok().map(|rules| Rc::new(Lines { rules, as_bytes })));
         }
-        (builder.build().ok().map(Rc::new), bad)
+        (groups, bad)
     }
 
     /// Whether an entry is kept and, for a folder, how much of what is in it.
@@ -123,6 +147,18 @@ fn with_plain_braces(line: &str) -> String {
     plain
 }
 
-fn innermost<'a>(files: &'a [Rc<Gitignore>], path: &Path, is_folder: bool) -> Match<&'a Glob> {
-    files.iter().rev().map(|file| file.matched(path, is_folder)).find(|found| !found.is_none()).unwrap_or(Match::None)
+fn latin1(bytes: &[u8]) -> String {
+    bytes.iter().copied().map(char::from).collect()
+}
+
+fn latin1_path(path: &Path) -> PathBuf {
+    latin1(path.as_os_str().as_bytes()).into()
+}
+
+fn innermost<'a>(groups: &'a [Rc<Lines>], path: &Path, is_folder: bool) -> Match<&'a Glob> {
+    let matched = |lines: &'a Rc<Lines>| match lines.as_bytes {
+        true => lines.rules.matched(latin1_path(path), is_folder),
+        false => lines.rules.matched(path, is_folder),
+    };
+    groups.iter().rev().map(matched).find(|found| !found.is_none()).unwrap_or(Match::None)
 }

@@ -13,7 +13,7 @@ use rustix::fs::{CWD, FileType, Mode, OFlags};
 use rustix::io::Errno;
 
 use crate::error::{At, Error, Result};
-use crate::patterns::{FILES, GIT, Patterns, Reach};
+use crate::patterns::{BadLine, FILES, GIT, Patterns, Reach};
 use crate::{database, disk, git};
 
 /// Reasons to hold back files that the ignore rules on disk would let through. All paths are absolute and real.
@@ -78,15 +78,17 @@ impl Rules {
         }
         for name in FILES {
             let file = path.join(name);
-            if let Some(bytes) = self.read(dir, name.as_ref(), &file)?
-                && let Some((number, error)) = rules.patterns.add(path, name, &bytes)
-                // The user cannot mend a line of a version that is no longer on disk.
-                && !self.withhold.rules.contains_key(&file)
-            {
-                return Err(Error::Invalid(format!("{file:?}, line {number}: {}", error.to_string().escape_debug())));
+            if let Some(bytes) = self.read(dir, name.as_ref(), &file)? {
+                self.refuse(&file, rules.patterns.add(path, name, &bytes))?;
             }
         }
         Ok(rules)
+    }
+
+    fn refuse(&self, file: &Path, bad: Option<BadLine>) -> Result<()> {
+        // The user cannot mend a line of a version that is no longer on disk.
+        let Some((number, cause)) = bad.filter(|_| !self.withhold.rules.contains_key(file)) else { return Ok(()) };
+        Err(Error::Invalid(format!("{file:?}, line {number}: {}", cause.escape_debug())))
     }
 
     fn add_excludes(&mut self, top: &Path) -> Result<()> {
@@ -95,7 +97,8 @@ impl Rules {
         // Git passes over a file that it may not read, too.
         for file in files.iter().filter(|file| rustix::fs::access(*file, rustix::fs::Access::READ_OK).is_ok()) {
             if let Some(bytes) = self.read(CWD, file, file)? {
-                self.patterns.add_excludes(top, &bytes);
+                let bad = self.patterns.add_excludes(top, &bytes);
+                self.refuse(file, bad)?;
             }
         }
         Ok(())

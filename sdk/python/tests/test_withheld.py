@@ -27,6 +27,17 @@ def test_an_agents_rules_widen_no_upload_until_the_program_agrees(client, rig, a
         assert client.run(LOOK, dir=files).stdout == "./.env\n"
 
 
+@pytest.mark.parametrize("route", ["diff", "read"])
+def test_an_agents_rules_that_the_program_brings_home_widen_no_upload(client, app, route):
+    client.run("echo '# none' > .gitignore", name="t", dir=app)
+    if route == "diff":
+        subprocess.run(["git", "apply"], input=client.task("t").diff(), cwd=app, check=True)
+    else:
+        (app / ".gitignore").write_bytes(client.task("t").read(".gitignore"))
+    with pytest.warns(UserWarning, match=r"still left out.*\.env"):
+        assert client.run(LOOK, dir=app).stdout == "\n"
+
+
 def test_the_home_folder_needs_confirming(client, app, monkeypatch):
     monkeypatch.setenv("HOME", str(app.resolve()))
     with pytest.raises(ax.Error, match="home folder.*confirm_copy=True"):

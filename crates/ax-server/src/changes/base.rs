@@ -51,7 +51,7 @@ impl Place {
             .map(|receipt| Receipt {
                 id: &receipt.id,
                 marks: &receipt.history,
-                is_whole: receipt.all_but && receipt.paths.is_empty(),
+                is_whole: receipt.all_but && receipt.paths.is_empty() && receipt.within.is_empty(),
             })
             .collect();
         history.steps(&summaries).into_iter().try_fold(first, |base, step| {
@@ -64,6 +64,7 @@ impl Place {
                     let paths: HashSet<_> =
                         receipt.paths.iter().map(|path| Path::new(OsStr::from_bytes(path))).collect();
                     let mut changes = space.compare(first, base, files)?.changes;
+                    changes.retain(|change| change.path.starts_with(OsStr::from_bytes(&receipt.within)));
                     changes.retain(|change| paths.contains(change.path.as_path()) != receipt.all_but);
                     space.with_changes(base, &changes)?
                 }

@@ -48,7 +48,7 @@ pub(crate) async fn start_child(run: &Arc<Run>, log: Log, call: Call) -> Result<
     creation.files = log.files.clone().into_iter().filter(|(path, _)| path == WORKSPACE).collect();
     let seeded = log.first_files.get(HOME).filter(|_| !creation.spec.profile.copies.is_empty());
     creation.files.extend(seeded.map(|home| (HOME.into(), *home)));
-    creation.folder = log.folders.origin().into();
+    creation.folder = log.folders.given().into();
     creation.private_network = log.summary.private_network;
     // It has no limits of its own to raise, but for the time of its turn.
     creation.spec.profile.budget = Budget { timeout: creation.spec.profile.budget.timeout.take(), ..Budget::default() };

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use ax_api::installed::{SYSTEM_PATH, interpreter_folders, is_system, links_from, virtualenv_of};
-use ax_core::folders::{self, Folders};
+use ax_core::folders::Folders;
 use ax_core::spec::Profile;
 
 use super::editable;
@@ -42,7 +42,7 @@ pub(super) async fn gather(profile: &Profile, program: Option<String>, known: Fo
         let prefixes = mounts.iter().map(PathBuf::as_path).chain(searched.iter().filter_map(|bin| bin.parent()));
         let environments: BTreeSet<_> = prefixes.filter(|it| is_mounted(it)).chain(virtualenvs.clone()).collect();
         let machine = rustix::system::uname();
-        let is_project = |folder: &Path| known.origin() == folders::key(machine.nodename().to_bytes(), folder);
+        let is_project = |folder: &Path| known.came_from(machine.nodename().to_bytes(), folder);
         let covers = environments.into_iter().flat_map(|found| editable::redirections(found, is_project)).collect();
         let needed = virtualenvs.into_iter().flat_map(interpreter_folders);
         let needed: BTreeSet<_> = needed.filter(|folder| !is_mounted(folder) && !is_system(folder)).collect();

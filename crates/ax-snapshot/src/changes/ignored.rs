@@ -6,14 +6,13 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use super::repository;
+use super::repository::{self, LARGEST_INDEX};
 use crate::Space;
 use crate::error::Result;
 use crate::folder::{self, Entry, Folder};
 use crate::patterns::{FILES, GIT, Patterns, Reach};
 
 const LARGEST_RULES: u64 = 1 << 20;
-const LARGEST_INDEX: u64 = 256 << 20;
 
 /// The rules in force in one folder.
 #[derive(Clone, Default)]
@@ -78,7 +77,7 @@ impl Repository {
         for side in self.sides.iter().filter(|_| self.tracked.get().is_none()) {
             let index =
                 space.small_entry(folder::load_below(space, Some(side))?.get(OsStr::new("index")), LARGEST_INDEX)?;
-            tracked.extend(repository::tracked(&index.unwrap_or_default()).iter().map(|path| self.top.join(path)));
+            tracked.extend(repository::tracked(&index.unwrap_or_default()).iter().map(|(path, _)| self.top.join(path)));
         }
         Ok(self.tracked.get_or_init(|| tracked))
     }

@@ -180,8 +180,10 @@ impl Merger {
     /// A path beside `path` for which each of the files in `parts`, named by its suffix, is missing or already written.
     pub(super) fn conflict_path(&self, path: &Path, parts: &[(&OsStr, Option<&Version>)]) -> Result<Option<PathBuf>> {
         for number in (1..).take_while(|_| self.destination == Destination::User) {
-            let mut beside = OsString::from(path);
-            beside.push(if number == 1 { CONFLICT_SUFFIX.into() } else { format!("{CONFLICT_SUFFIX}-{number}") });
+            let mark = if number == 1 { CONFLICT_SUFFIX.into() } else { format!("{CONFLICT_SUFFIX}-{number}") };
+            let longest = parts.iter().map(|(suffix, _)| suffix.len()).max().unwrap_or(0);
+            let name = shortened(path.file_name().unwrap_or_default(), folder::MAX_NAME - mark.len() - longest);
+            let beside = OsString::from(path.with_file_name(OsString::from_iter([name, OsStr::new(&mark)])));
             let mut is_free = true;
             for (suffix, version) in parts {
                 let taken = Local::find(&self.root, OsString::from_iter([&*beside, *suffix]).as_ref())?;
@@ -214,6 +216,12 @@ impl Merger {
     pub(super) fn folder_of(&self, path: &Path) -> Option<OwnedFd> {
         disk::descend(&self.root, &folder::names_in(path.parent()?).ok()?).ok()
     }
+}
+
+/// At most `most` bytes of `name`, not cut within a character.
+fn shortened(name: &OsStr, most: usize) -> &OsStr {
+    let end = (0..=most.min(name.len())).rfind(|end| name.to_str().is_none_or(|text| text.is_char_boundary(*end)));
+    OsStr::from_bytes(&name.as_bytes()[..end.unwrap_or(0)])
 }
 
 fn is_executable(version: Option<&Version>) -> bool {

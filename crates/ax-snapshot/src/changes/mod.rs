@@ -10,6 +10,7 @@ mod patch;
 mod references;
 mod repository;
 mod target;
+mod uncommitted;
 mod wire;
 
 use std::collections::BTreeMap;

@@ -55,7 +55,9 @@ impl References {
 
 impl Space {
     /// The `HEAD`, branches and stashes of `now` whose commits none of the `known` snapshots names, and its new tags.
+    /// Last come the commits that it left behind on a detached `HEAD`.
     pub fn agents_references(&self, top: &Path, known: [SnapshotId; 2], now: SnapshotId) -> Result<Vec<GitRef>> {
+        let abandoned = self.abandoned_commits(top, known, now)?;
         let (known, now) =
             ([self.references(known[0], top)?, self.references(known[1], top)?], self.references(now, top)?);
         let ids: HashSet<_> = known.iter().flat_map(|known| known.0.values()).collect();
@@ -67,7 +69,29 @@ impl Space {
             };
             is_new.then(|| GitRef { repository: top.into(), name: name.clone(), id: id.clone() })
         };
-        Ok(now.0.keys().filter_map(own).collect())
+        Ok(now.0.keys().filter_map(own).chain(abandoned).collect())
+    }
+
+    /// The commits that were made on a detached `HEAD` which then moved elsewhere, newest first.
+    fn abandoned_commits(&self, top: &Path, known: [SnapshotId; 2], now: SnapshotId) -> Result<Vec<GitRef>> {
+        let log = |id| self.text(self.entry(id, &top.join(GIT).join("logs/HEAD"))?.as_ref(), LARGEST_LIST);
+        let (known, now) = ([log(known[0])?, log(known[1])?], log(now)?);
+        let known: HashSet<_> = known.iter().flat_map(|log| log.lines()).collect();
+        let (mut made, mut left) = (HashSet::new(), Vec::new());
+        for (ids, message) in now.lines().filter(|line| !known.contains(line)).filter_map(|line| line.split_once('\t'))
+        {
+            match message.strip_prefix("checkout: moving from ") {
+                // Git names a branch here if there was one.
+                Some(rest) => left.extend(rest.split(' ').next().filter(|from| made.remove(from))),
+                None if message.starts_with("reset:") => {}
+                None => made.extend(ids.split(' ').nth(1)),
+            }
+        }
+        let reference = |(number, id): (usize, &str)| {
+            let name = if number == 0 { "refs/detached".into() } else { format!("refs/detached-{number}") };
+            GitRef { repository: top.into(), name, id: id.into() }
+        };
+        Ok(left.into_iter().rev().enumerate().map(reference).collect())
     }
 
     /// The references of `new` that are missing from `old`, or are elsewhere there.

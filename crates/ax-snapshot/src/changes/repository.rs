@@ -12,6 +12,7 @@ use crate::folder::Entry;
 use crate::{Space, empty};
 
 const LONGEST_PATH: usize = 4096;
+pub(super) const LARGEST_INDEX: u64 = 256 << 20;
 
 impl Space {
     /// The files in `folder` that `new` has and `old` has not, as additions relative to that folder.
@@ -24,13 +25,13 @@ impl Space {
     }
 }
 
-/// The paths in an index, as gitformat-index(5) describes it. One that cannot be read has none.
-pub(super) fn tracked(index: &[u8]) -> Vec<PathBuf> {
+/// The paths in an index with the ids of their contents, as gitformat-index(5) describes it. One that cannot be read has none.
+pub(super) fn tracked(index: &[u8]) -> Vec<(PathBuf, &[u8])> {
     // Only the configuration says whether ids are SHA-1 or SHA-256, but the wrong length soon fails a check.
     [20, 32].into_iter().find_map(|id_length| paths(index, id_length)).unwrap_or_default()
 }
 
-fn paths(mut rest: &[u8], id_length: usize) -> Option<Vec<PathBuf>> {
+fn paths(mut rest: &[u8], id_length: usize) -> Option<Vec<(PathBuf, &[u8])>> {
     let number = |bytes: &[u8]| bytes.iter().fold(0, |sum, byte| sum << 8 | usize::from(*byte));
     let header = rest.split_off(..12)?.strip_prefix(b"DIRC")?;
     let (version, count) = (number(&header[..4]), number(&header[4..]));
@@ -39,7 +40,8 @@ fn paths(mut rest: &[u8], id_length: usize) -> Option<Vec<PathBuf>> {
     let mut room = rest.len().saturating_mul(8);
     for _ in 0..count {
         let before = rest.len();
-        let flags = number(&rest.split_off(..42 + id_length)?[40 + id_length..]);
+        let (id, flags) = rest.split_off(..42 + id_length)?[40..].split_at(id_length);
+        let flags = number(flags);
         if flags & 0x4000 != 0 {
             rest.split_off(..2)?;
         }
@@ -51,7 +53,7 @@ fn paths(mut rest: &[u8], id_length: usize) -> Option<Vec<PathBuf>> {
         if name.is_empty() || name.len().min(0xfff) != flags & 0xfff {
             return None;
         }
-        paths.push(OsStr::from_bytes(&name).into());
+        paths.push((OsStr::from_bytes(&name).into(), id));
     }
     Some(paths)
 }

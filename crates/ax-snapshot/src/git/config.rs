@@ -62,6 +62,18 @@ pub(super) fn for_sandbox(settings: &Settings, uses_lfs: bool) -> String {
     text
 }
 
+/// What replaces the settings of a repository that is copied in place, unless they can all go as they are.
+pub(super) fn for_copy_in_place(settings: &Settings) -> Option<String> {
+    let is_harmless = |(key, value): &(String, String)| {
+        let (section, name) = (key.split('.').next().unwrap_or(key), key.rsplit('.').next().unwrap_or(key));
+        (key == "core.bare" || is_copied(section, name))
+            && [key, value].iter().all(|text| without_credentials(text) == **text)
+    };
+    let bare = if is_on(settings, "core.bare") { "[core]\n\tbare = true\n" } else { "" };
+    // A file that git could not read gives no settings.
+    (settings.is_empty() || !settings.iter().all(is_harmless)).then(|| for_sandbox(settings, false) + bare)
+}
+
 fn is_copied(section: &str, name: &str) -> bool {
     let has = |list: &str, word| list.split(' ').any(|listed| listed == word);
     match section {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
 
-use super::{Layout, config, git_output, reader};
+use super::{Layout, config, git_output, reader, settings_in};
 use crate::error::{At, Result};
 
 /// Other working trees and submodules get a `.git` of their own, and the rest can hold URLs.
@@ -16,6 +16,10 @@ const FOLDERS_LEFT_OUT: [&str; 5] = ["worktrees", "modules", "remotes", "branche
 /// These hold the state of one working tree.
 const OWN_FOLDERS: [&str; 3] = ["rebase-merge", "rebase-apply", "sequencer"];
 const SHARED_FILES: [&str; 3] = ["packed-refs", "shallow", "description"];
+
+/// A file in the copy with the output of `git diff-index --cached -z HEAD`, if anything is staged. From this and the
+/// index, a pull learns what was committed without reading git's objects.
+pub(crate) const STAGED: &str = "ax-staged";
 
 type Parts = BTreeMap<OsString, Part>;
 
@@ -61,6 +65,8 @@ impl Layout {
                 |name: &str| fs::read_to_string(hooks.join(name)).is_ok_and(|text| text.contains("git lfs post-"));
             parts.insert("hooks".into(), Part::Folder(list(&hooks, |name, _| !is_of_lfs(name))?));
         }
+        let staged = self.ask(&["diff-index", "--cached", "-z", "--no-renames", "--ignore-submodules", "HEAD", "--"]);
+        parts.extend(staged.ok().filter(|list| !list.is_empty()).map(|list| (STAGED.into(), Part::Bytes(list))));
         let settings = self.settings();
         parts.insert("config".into(), Part::Bytes(config::for_sandbox(&settings, uses_lfs).into()));
         if config::last(&settings, "extensions.refstorage") == Some("reftable") {
@@ -125,6 +131,23 @@ impl Layout {
     }
 }
 
+/// What to send in place of `path`, if it can hold the credentials of a repository that is not named `.git`: a bare one,
+/// or one made with `--separate-git-dir`.
+pub(crate) fn cleaned_part(path: &Path) -> Result<Option<Part>> {
+    let Some((folder, name)) = path.parent().zip(path.file_name().and_then(OsStr::to_str)) else { return Ok(None) };
+    let is_in_repository =
+        || folder.join("HEAD").is_file() && (folder.join("objects").is_dir() || folder.join("commondir").is_file());
+    let kind = || path.symlink_metadata().ok().filter(|_| is_in_repository());
+    Ok(match name {
+        "config" | "config.worktree" if kind().is_some_and(|kind| kind.is_file()) => {
+            config::for_copy_in_place(&settings_in(Path::new("/"), path)).map(|text| Part::Bytes(text.into()))
+        }
+        "FETCH_HEAD" if kind().is_some_and(|kind| kind.is_file()) => Some(cleaned_log(path)?),
+        "logs" if kind().is_some_and(|kind| kind.is_dir()) => Some(Part::Folder(cleaned_logs(path)?)),
+        _ => None,
+    })
+}
+
 /// The index, `HEAD`, and files such as `MERGE_MSG`. `FETCH_HEAD` has URLs.
 fn is_state(name: &str) -> bool {
     let is_upper_case = name.bytes().all(|byte| byte.is_ascii_uppercase() || byte == b'_');
@@ -156,12 +179,13 @@ fn cleaned_logs(folder: &Path) -> Result<Parts> {
         let path = folder.join(name);
         match path.symlink_metadata() {
             Ok(found) if found.is_dir() => *part = Part::Folder(cleaned_logs(&path)?),
-            Ok(found) if found.is_file() => {
-                let text = String::from_utf8_lossy(&fs::read(&path).at(&path)?).into_owned();
-                *part = Part::Bytes(config::without_credentials(&text).into());
-            }
+            Ok(found) if found.is_file() => *part = cleaned_log(&path)?,
             _ => {}
         }
     }
     Ok(parts)
+}
+
+fn cleaned_log(path: &Path) -> Result<Part> {
+    Ok(Part::Bytes(config::without_credentials(&String::from_utf8_lossy(&fs::read(path).at(path)?)).into()))
 }

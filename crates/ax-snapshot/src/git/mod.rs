@@ -9,7 +9,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-pub(crate) use self::copy::Part;
+pub(crate) use self::copy::{Part, STAGED, cleaned_part};
 use crate::error::{At, Error, Result};
 use crate::patterns::GIT;
 
@@ -47,7 +47,7 @@ pub fn git_output(command: &mut Command, input: &[u8]) -> Result<Vec<u8>> {
 
 /// A command that only reads, and that runs no program which the repository's configuration names. Such a command is
 /// safe in another user's repository too.
-pub(crate) fn reader(folder: &Path) -> Command {
+pub fn reader(folder: &Path) -> Command {
     let mut command = git_in(folder);
     command.args(["-c", "safe.directory=*"]).env("GIT_ALLOW_PROTOCOL", "");
     command
@@ -95,12 +95,13 @@ impl Layout {
     /// The repository's own settings, without those of the files that it includes.
     fn settings(&self) -> config::Settings {
         let files = [self.common.join("config"), self.own.join("config.worktree")];
-        let list = |file: &PathBuf| {
-            let arguments = ["config", "--null", "--list", "--no-includes", "--file"];
-            config::parse(&git_output(reader(&self.top).args(arguments).arg(file), b"").unwrap_or_default())
-        };
-        files.iter().filter(|file| file.is_file()).flat_map(list).collect()
+        files.iter().filter(|file| file.is_file()).flat_map(|file| settings_in(&self.top, file)).collect()
     }
+}
+
+fn settings_in(folder: &Path, file: &Path) -> config::Settings {
+    let arguments = ["config", "--null", "--list", "--no-includes", "--file"];
+    config::parse(&git_output(reader(folder).args(arguments).arg(file), b"").unwrap_or_default())
 }
 
 /// The real path that a file of one line names after `prefix`.

@@ -174,13 +174,13 @@ impl Repository {
             let names = names.split(|byte| *byte == 0).filter(|name| !name.is_empty());
             anyhow::Ok(names.map(|name| path_of(name).to_owned()).collect::<Vec<_>>())
         };
-        withheld::mark_added(changed("--diff-filter=A")?.iter().map(|path| self.top.join(path)))?;
+        withheld::mark_added(&self.top, &changed("--diff-filter=A")?)?;
         let rule_files = RuleFiles::load()?;
         for path in changed("--diff-filter=ADMT")?.iter().filter(|path| rule_files.contains(&self.top.join(path))) {
             let theirs = self.git(&["cat-file", "blob", &format!("{commit}:{}", path.display())]).unwrap_or_default();
             // The pull has guarded the version that it wrote.
             if theirs.trim_ascii_end() != fs::read(self.top.join(path)).unwrap_or_default().trim_ascii_end() {
-                withheld::guard(&self.top.join(path))?;
+                withheld::guard(&self.top, &self.top.join(path))?;
             }
         }
         Ok(())

@@ -11,7 +11,7 @@ use ax_api::v1::pull_response::Start;
 use ax_snapshot::{Destination, Fate, Journal, Merged, Merger};
 use serde::{Deserialize, Serialize};
 
-use super::{Folder, bytes_of, state};
+use super::{Folder, bytes_of, identity, path_of, state};
 use crate::client::random_id;
 use crate::output::note;
 
@@ -19,6 +19,8 @@ use crate::output::note;
 const UNDOABLE: usize = 10;
 /// Requests carry every receipt. Where an older one has been dropped, the run's own log stands in for it.
 const RECEIPT_BYTES: usize = 1 << 20;
+const MOST_STAMPS: usize = 16;
+const PULLS: &str = "pulls.json";
 
 /// While this is held, no other pull or push works on the folder.
 pub(crate) struct Ledger {
@@ -26,6 +28,8 @@ pub(crate) struct Ledger {
     home: PathBuf,
     /// Oldest first.
     pulls: Vec<Record>,
+    /// Of pulls into the folders above and below this one, with paths as this one sees them.
+    related: Vec<Receipt>,
     _lock: File,
 }
 
@@ -41,6 +45,51 @@ struct Record {
     /// If set, it merged everything except `paths`. Otherwise it merged only those.
     all_but: bool,
     paths: Vec<Vec<u8>>,
+    /// Some of the files that it wrote, by which a copy of the folder is known to have this pull.
+    #[serde(default)]
+    stamps: Vec<(Vec<u8>, u64)>,
+}
+
+impl Record {
+    fn receipt(&self) -> Receipt {
+        Receipt {
+            id: self.id.clone(),
+            workspace: self.workspace.clone(),
+            history: self.history.clone(),
+            all_but: self.all_but,
+            paths: self.paths.clone(),
+            within: Vec::new(),
+        }
+    }
+
+    /// What this pull into `from` says of the folder `to`, which is above or below that.
+    fn receipt_for(&self, from: &Path, to: &Path) -> Option<Receipt> {
+        let (workspace, paths) = (Path::new(&self.workspace), self.paths.iter().map(|path| path_of(path)));
+        if let Ok(down) = to.strip_prefix(from) {
+            let paths = paths.filter_map(|path| path.strip_prefix(down).ok()).map(bytes_of).collect();
+            return Some(Receipt { workspace: workspace.join(down).to_str()?.into(), paths, ..self.receipt() });
+        }
+        let within = from.strip_prefix(to).ok().filter(|within| workspace.ends_with(within))?;
+        Some(Receipt {
+            workspace: workspace.ancestors().nth(within.iter().count())?.to_str()?.into(),
+            paths: paths.map(|path| bytes_of(&within.join(path))).collect(),
+            within: bytes_of(within),
+            ..self.receipt()
+        })
+    }
+}
+
+/// The pulls that `folder` has because it is a copy of another, made after them.
+fn inherited(folder: &Path) -> Result<Vec<Record>> {
+    let is_here = |(path, stamp): &(Vec<u8>, u64)| identity::stamp(folder, path_of(path)) == Some(*stamp);
+    let mut all = Vec::<Record>::new();
+    for other in identity::all()? {
+        let mut pulls: Vec<Record> = state::read(&state::path(&other.key)?.join(PULLS))?;
+        pulls.truncate(pulls.iter().rposition(|pull| pull.stamps.iter().any(is_here)).map_or(0, |last| last + 1));
+        pulls.retain(|pull| all.iter().all(|known| known.id != pull.id));
+        all.extend(pulls.into_iter().map(|pull| Record { stage: Stage::Closed, ..pull }));
+    }
+    Ok(all)
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -56,16 +105,33 @@ enum Stage {
 }
 
 impl Ledger {
-    /// Waits for the folder's lock, and works out how far a pull got that was cut off.
     pub(crate) async fn open(folder: &Folder) -> Result<Self> {
+        let mut related = Vec::new();
+        for other in identity::all()?.iter().filter(|other| other.path != folder.path && other.key != folder.key) {
+            let overlaps = other.path.starts_with(&folder.path) || folder.path.starts_with(&other.path);
+            if overlaps && other.path.is_dir() && state::path(&other.key)?.join(PULLS).exists() {
+                // Only one lock is held at a time, so that two commands cannot wait for each other.
+                let ledger = Self::lock(other).await?;
+                related.extend(ledger.pulls.iter().filter_map(|pull| pull.receipt_for(&other.path, &folder.path)));
+            }
+        }
+        Ok(Self { related, ..Self::lock(folder).await? })
+    }
+
+    /// Waits for the folder's lock, and works out how far a pull got that was cut off.
+    async fn lock(folder: &Folder) -> Result<Self> {
         let home = state::path(&folder.key)?;
         let mut lock = state::lock_file(&home)?;
         if lock.try_lock().is_err() {
             note!("Waiting for another ax command that works on this folder.");
             lock = tokio::task::spawn_blocking(move || lock.lock().map(|()| lock)).await??;
         }
+        let file = home.join(PULLS);
+        if !file.exists() {
+            state::write(&file, &inherited(&folder.path)?)?;
+        }
         let mut ledger =
-            Self { folder: folder.path.clone(), pulls: state::read(&home.join("pulls.json"))?, home, _lock: lock };
+            Self { folder: folder.path.clone(), pulls: state::read(&file)?, related: Vec::new(), home, _lock: lock };
         if ledger.pulls.last().is_some_and(|pull| pull.stage == Stage::Merging) {
             let merged = ledger.journal(ledger.pulls.len() - 1)?.recover(&folder.path)?;
             ledger.finish(false, merged.iter().map(PathBuf::as_path))?;
@@ -77,14 +143,7 @@ impl Ledger {
         if self.pulls.iter().any(|pull| pull.stage == Stage::Undoing) {
             bail!("an undo in {} was cut off; finish it with `ax pull --undo`", self.folder.display());
         }
-        let receipt = |pull: &Record| Receipt {
-            id: pull.id.clone(),
-            workspace: pull.workspace.clone(),
-            history: pull.history.clone(),
-            all_but: pull.all_but,
-            paths: pull.paths.clone(),
-        };
-        Ok(self.pulls.iter().map(receipt).collect())
+        Ok(self.related.iter().cloned().chain(self.pulls.iter().map(Record::receipt)).collect())
     }
 
     /// Starts a pull, and returns the id of its receipt and its journal.
@@ -98,9 +157,18 @@ impl Ledger {
             history,
             all_but: false,
             paths: Vec::new(),
+            stamps: Vec::new(),
         });
         let journal = self.journal(self.pulls.len() - 1)?;
         self.save().map(|()| (id, journal))
+    }
+
+    /// Notes the files that the pull has written.
+    pub(super) fn stamp<'a>(&mut self, written: impl Iterator<Item = &'a Path>) {
+        let stamps = written.filter_map(|path| Some((bytes_of(path), identity::stamp(&self.folder, path)?)));
+        if let Some(pull) = self.pulls.last_mut() {
+            pull.stamps = stamps.take(MOST_STAMPS).collect();
+        }
     }
 
     /// Ends the pull, which merged all but `paths`, or only those.
@@ -166,7 +234,7 @@ impl Ledger {
 
     /// Writes the records, and then removes the journals that none of them needs.
     fn save(&self) -> Result<()> {
-        state::write(&self.home.join("pulls.json"), &self.pulls)?;
+        state::write(&self.home.join(PULLS), &self.pulls)?;
         let is_needed = |pull: &&Record| !matches!(pull.stage, Stage::WroteNothing | Stage::Closed);
         for journal in fs::read_dir(self.home.join("journals"))? {
             let journal = journal?;

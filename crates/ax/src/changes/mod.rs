@@ -3,7 +3,9 @@
 mod commits;
 pub(crate) mod diff;
 mod guarded;
+mod identity;
 mod ledger;
+mod project;
 pub(crate) mod pull;
 pub(crate) mod push;
 pub(crate) mod stat;
@@ -36,7 +38,13 @@ impl Folder {
     pub(crate) fn open(path: &Path) -> Result<Self> {
         let path = path.canonicalize().with_context(|| format!("cannot use the folder {}", path.display()))?;
         ensure!(path.is_dir(), "{} is not a folder", path.display());
-        Ok(Self { key: ax_core::folders::key(rustix::system::uname().nodename().to_bytes(), &path), path })
+        Ok(Self { key: identity::key(&path)?, path })
+    }
+
+    /// What a new run is told of the folder. The server also has to recognise its present path, in a virtualenv.
+    pub(crate) fn as_origin(&self) -> String {
+        let place = identity::key_of_path(&self.path);
+        if place == self.key { place } else { format!("{}/{place}", self.key) }
     }
 
     /// A request for the changes that a pull would bring here. The caller names the run.

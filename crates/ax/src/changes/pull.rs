@@ -41,13 +41,13 @@ struct Wording {
 const PULLING: Wording = Wording {
     beside: "yours is untouched, and the agent's changes are in",
     kept: "the agent deleted it, and yours is kept",
-    after_conflicts: "You and the agent changed the same files. Take what you want from each .ax-conflict file, then delete it.",
+    after_conflicts: "You and the agent changed the same files, or the agent took back your uncommitted work.",
     after_skips: "What was skipped stays in the run: the next pull tries it again, and `ax cp` copies it anywhere.",
 };
 const UNDOING: Wording = Wording {
     beside: "it is untouched, and what you had before the pull is in",
-    kept: "the pull added it, but it is kept",
-    after_conflicts: "You have changed these files since the pull. Take what you want from each .ax-conflict file, then delete it.",
+    kept: "the pull added it, and what you have now is kept",
+    after_conflicts: "You have changed these files since the pull.",
     after_skips: "What was skipped is still saved: `ax pull --undo` tries it again.",
 };
 
@@ -74,6 +74,8 @@ impl Pull<'_> {
         let is_done = |fate: &Result<Merged, _>| {
             fate.as_ref().is_ok_and(|merged| code.is_ok() || !matches!(merged, Merged::Conflict(_)))
         };
+        let written = paths.clone().filter(|(_, fate)| matches!(fate, Ok(Merged::Taken | Merged::Combined)));
+        ledger.stamp(written.map(|(path, _)| path));
         ledger.finish(is_whole, paths.clone().filter(|(_, fate)| is_done(fate) != is_whole).map(|(path, _)| path))?;
 
         let settle = SettleRequest {
@@ -126,7 +128,8 @@ impl Pull<'_> {
         let (rule_files, (sender, guarded)) = (RuleFiles::load()?, mpsc::channel());
         let guard_rules = move |change: &Change| {
             let path = folder.join(&change.path);
-            if rule_files.contains(&path) && withheld::guard(&path)? {
+            if rule_files.contains(&path) {
+                withheld::guard(&folder, &path)?;
                 sender.send(change.path.clone())?;
             }
             Ok(true)
@@ -139,7 +142,7 @@ impl Pull<'_> {
         guarded
             .try_iter()
             .filter(is_settled)
-            .try_for_each(|path| withheld::mark_pulled(&self.folder.path.join(path)))?;
+            .try_for_each(|path| withheld::mark_pulled(&self.folder.path, &self.folder.path.join(path)))?;
         Ok(fates)
     }
 }
@@ -198,10 +201,13 @@ fn report(fates: &[Fate], wording: &Wording) -> Result<Code> {
         (conflicts, skipped) = (conflicts || word == "conflict", skipped || fate.is_err());
         say!("{word:<9} {line}")?;
     }
-    for (_, advice) in
-        [(conflicts, wording.after_conflicts), (skipped, wording.after_skips)].iter().filter(|(any, _)| *any)
-    {
-        note!("{advice}");
+    if conflicts {
+        let has_copies = fates.iter().any(|(_, fate)| matches!(fate, Ok(Merged::Conflict(Some(_)))));
+        let advice = if has_copies { " Take what you want from each .ax-conflict file, then delete it." } else { "" };
+        note!("{}{advice}", wording.after_conflicts);
+    }
+    if skipped {
+        note!("{}", wording.after_skips);
     }
     Ok(if conflicts || skipped { exit::FAILED } else { exit::DONE })
 }

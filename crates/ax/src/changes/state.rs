@@ -20,6 +20,32 @@ pub(super) fn lock_file(folder: &Path) -> Result<File> {
     File::create(folder.join("lock")).with_context(|| format!("cannot write in {}", folder.display()))
 }
 
+/// Whether anything can be remembered. Where `AX_HOME` cannot be made, nothing can be pulled or pushed either.
+pub(super) fn is_writable() -> bool {
+    path("").and_then(|folder| lock_file(&folder)).is_ok()
+}
+
+/// A file that all folders share. Without an `AX_HOME` it is empty.
+pub(super) fn load<T: DeserializeOwned + Default>(name: &str) -> Result<T> {
+    path(name).map_or_else(|_| Ok(T::default()), |path| read(&path))
+}
+
+/// Changes such a file, under a lock.
+pub(super) fn update<T, R>(name: &str, change: impl FnOnce(&mut T) -> R) -> Result<R>
+where
+    T: Serialize + DeserializeOwned + Default + Clone + PartialEq,
+{
+    let lock = lock_file(&path("")?)?;
+    lock.lock()?;
+    let before: T = load(name)?;
+    let mut value = before.clone();
+    let result = change(&mut value);
+    if value != before {
+        write(&path(name)?, &value)?;
+    }
+    Ok(result)
+}
+
 /// A missing file is an empty value.
 pub(super) fn read<T: DeserializeOwned + Default>(path: &Path) -> Result<T> {
     match fs::read(path) {

@@ -1,7 +1,8 @@
 //! Keeps what an agent wrote from widening what a folder sends.
 //!
 //! Before an agent's version of an ignore file can reach the folder, the user's own version is saved here. From then on
-//! a file is sent only if both versions allow it, until the user agrees to the new rules.
+//! a file is sent only if both versions allow it, until the user agrees to the new rules. That holds in every
+//! folder with the same project, since a merge, a patch or a copy can take the agent's version there.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ffi::OsString;
@@ -11,19 +12,27 @@ use anyhow::Result;
 use ax_snapshot::{IGNORE_FILES, Import, Withhold};
 use serde::{Deserialize, Serialize};
 
+use super::project::{self, Project};
 use super::{Folder, state};
 
-const FILE: &str = "rules.json";
+const FILE: &str = "ignore-rules.json";
 
 /// Paths are absolute, so that it also holds for a folder above or below the one that was pulled into.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Memory {
+    /// Oldest first.
     guards: Vec<Guard>,
-    /// Files that an agent's commits added.
-    added: BTreeSet<OsString>,
+    /// Files that an agent's commits added, each with the `clock` of that time.
+    tracked: Vec<(OsString, u64)>,
     /// Files that rules are read from through a link or a setting.
     indirect: BTreeSet<OsString>,
+    /// Those that the guarded and the added files lie in.
+    projects: Vec<Project>,
+    /// Folders in which the user agreed to the rules, each with the `clock` of that time.
+    accepted: Vec<(OsString, u64)>,
+    /// Counts the times that the user agreed.
+    clock: u64,
 }
 
 /// An ignore file that an agent changed.
@@ -31,44 +40,43 @@ struct Memory {
 #[serde(rename_all = "camelCase")]
 struct Guard {
     path: OsString,
-    own: String,
+    own: Vec<u8>,
     /// The file as the pull left it. What differs from this later is the user's own edit. It is unknown where the
     /// agent's version may arrive by another way, such as a patch or a branch.
-    pulled: Option<String>,
+    pulled: Option<Vec<u8>>,
+    clock: u64,
 }
 
 impl Guard {
-    /// The user's rules, with the lines that they have added or removed since.
-    fn users_rules(&self) -> String {
-        let Some(pulled) = &self.pulled else { return self.own.clone() };
-        let now = text_of(self.path.as_ref());
-        let [own, pulled, current] = [&self.own, pulled, &now].map(|text| text.lines().collect::<HashSet<_>>());
-        let kept = self.own.lines().filter(|line| current.contains(line) || !pulled.contains(line));
-        let added = now.lines().filter(|line| !pulled.contains(line) && !own.contains(line));
-        kept.chain(added).flat_map(|line| [line, "\n"]).collect()
+    /// The rules in `now` without the agent's change, but with the lines that the user has added or removed since.
+    fn take_back(&self, now: &[u8]) -> Vec<u8> {
+        let (own, current) = (HashSet::<_>::from_iter(lines(&self.own)), HashSet::<_>::from_iter(lines(now)));
+        let pulled = self.pulled.as_deref().map(|text| HashSet::<_>::from_iter(lines(text)));
+        // Where the agent's version is unknown, only a line that keeps more out is taken for the user's.
+        let kept = lines(&self.own)
+            .filter(|line| current.contains(line) || pulled.as_ref().is_none_or(|pulled| !pulled.contains(line)));
+        let added = lines(now).filter(|line| {
+            !own.contains(line) && pulled.as_ref().map_or(!line.starts_with(b"!"), |pulled| !pulled.contains(line))
+        });
+        kept.chain(added).flat_map(|line| [line, &b"\n"[..]]).flatten().copied().collect()
     }
 }
 
-fn text_of(path: &Path) -> String {
-    let bytes = path.is_file().then(|| std::fs::read(path).ok()).flatten().unwrap_or_default();
-    String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').into()
+fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
+    text.split(|byte| *byte == b'\n').map(|line| line.strip_suffix(b"\r").unwrap_or(line))
 }
 
-/// Without an `AX_HOME` nothing was ever pulled.
+fn text_of(path: &Path) -> Vec<u8> {
+    let bytes = path.is_file().then(|| std::fs::read(path).ok()).flatten().unwrap_or_default();
+    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).into()
+}
+
 fn load() -> Result<Memory> {
-    state::path(FILE).map_or_else(|_| Ok(Memory::default()), |path| state::read(&path))
+    state::load(FILE)
 }
 
 fn update<T>(change: impl FnOnce(&mut Memory) -> T) -> Result<T> {
-    let lock = state::lock_file(&state::path("")?)?;
-    lock.lock()?;
-    let before = load()?;
-    let mut memory = before.clone();
-    let result = change(&mut memory);
-    if memory != before {
-        state::write(&state::path(FILE)?, &memory)?;
-    }
-    Ok(result)
+    state::update(FILE, change)
 }
 
 /// Recognises the files that hold ignore rules.
@@ -91,54 +99,74 @@ fn usual_spelling(path: &Path) -> PathBuf {
     usual.map_or_else(|| path.into(), |name| path.with_file_name(name))
 }
 
-/// Saves the user's version of an ignore file. Returns whether all edits of it so far could be told apart.
-pub(crate) fn guard(path: &Path) -> Result<bool> {
-    let path = usual_spelling(path);
+/// Saves the user's version of an ignore file in `folder`.
+pub(crate) fn guard(folder: &Path, path: &Path) -> Result<()> {
+    let (path, project) = (usual_spelling(path), Project::of(folder, path));
     update(|memory| {
-        let old = memory.guards.iter().position(|guard| guard.path == path).map(|index| memory.guards.remove(index));
-        let own = old.as_ref().map_or_else(|| text_of(&path), Guard::users_rules);
-        memory.guards.push(Guard { path: path.into(), own, pulled: None });
-        old.is_none_or(|old| old.pulled.is_some())
+        project.add_to(&mut memory.projects);
+        let guard = Guard { own: text_of(&path), path: path.into(), pulled: None, clock: memory.clock };
+        // One that is already there stays as it is, even if a pull marks this one.
+        if memory.guards.iter().filter(|old| **old == guard).count() < 2 {
+            memory.guards.push(guard);
+        }
     })
 }
 
-/// Notes that later edits of a guarded file are the user's.
-pub(super) fn mark_pulled(path: &Path) -> Result<()> {
-    let path = usual_spelling(path);
+/// Notes that later edits of a file that was just guarded are the user's.
+pub(super) fn mark_pulled(folder: &Path, path: &Path) -> Result<()> {
+    let (path, project) = (usual_spelling(path), Project::of(folder, path));
     update(|memory| {
-        for guard in memory.guards.iter_mut().filter(|guard| guard.path == path) {
+        project.add_to(&mut memory.projects);
+        if let Some(guard) = memory.guards.iter_mut().rfind(|guard| guard.path == path && guard.pulled.is_none()) {
             guard.pulled = Some(text_of(&path));
         }
     })
 }
 
-pub(super) fn mark_added(paths: impl Iterator<Item = PathBuf>) -> Result<()> {
-    update(|memory| memory.added.extend(paths.map(OsString::from)))
+/// `paths` start from `top`, the top of their repository.
+pub(super) fn mark_added(top: &Path, paths: &[PathBuf]) -> Result<()> {
+    if paths.is_empty() {
+        return Ok(());
+    }
+    let project = Project::of(top, top);
+    update(|memory| {
+        project.add_to(&mut memory.projects);
+        let clock = memory.clock;
+        memory.tracked.extend(paths.iter().map(|path| (top.join(path).into(), clock)));
+    })
 }
 
 /// What an import of `folder` has to hold back.
 pub(crate) fn reasons(folder: &Folder) -> Result<Withhold> {
     let memory = load()?;
-    let applies = |guard: &&Guard| {
-        let path = Path::new(&guard.path);
-        let is_above = path.parent().is_some_and(|parent| folder.path.starts_with(parent));
-        is_above || path.starts_with(&folder.path) || memory.indirect.contains(&guard.path)
+    let copies = project::copies(&memory.projects, &folder.path);
+    // The path itself and the same path in each copy, except where the user has agreed since.
+    let places = |path: &OsString, clock: u64| {
+        let path = Path::new(path);
+        let copied = copies.iter().filter_map(|(top, copy)| Some(copy.join(path.strip_prefix(top).ok()?)));
+        let is_open = |place: &PathBuf| !memory.accepted.iter().any(|(top, at)| *at >= clock && place.starts_with(top));
+        copied.chain([path.to_owned()]).filter(is_open).collect::<BTreeSet<_>>()
     };
-    let rules: BTreeMap<_, _> = memory
-        .guards
-        .iter()
-        .filter(applies)
-        .map(|guard| (guard.path.clone().into(), guard.users_rules().into()))
-        .collect();
-    Ok(Withhold { rules, added: memory.added.into_iter().map(PathBuf::from).collect(), paths: BTreeSet::new() })
+    let mut rules = BTreeMap::<PathBuf, Vec<u8>>::new();
+    for guard in memory.guards.iter().rev() {
+        for path in places(&guard.path, guard.clock) {
+            let is_above = path.parent().is_some_and(|parent| folder.path.starts_with(parent));
+            if is_above || path.starts_with(&folder.path) || memory.indirect.contains(&guard.path) {
+                let text = rules.entry(path).or_insert_with_key(|path| text_of(path));
+                *text = guard.take_back(text);
+            }
+        }
+    }
+    let added = memory.tracked.iter().flat_map(|(path, clock)| places(path, *clock)).collect();
+    Ok(Withhold { rules, added, paths: BTreeSet::new() })
 }
 
 /// The user has agreed to the rules in `folder` as they are.
 pub(crate) fn trust(folder: &Folder) -> Result<()> {
-    let is_elsewhere = |path: &OsString| !Path::new(path).starts_with(&folder.path);
     update(|memory| {
-        memory.guards.retain(|guard| is_elsewhere(&guard.path));
-        memory.added.retain(is_elsewhere);
+        memory.accepted.retain(|(top, _)| *top != folder.path);
+        memory.accepted.push((folder.path.clone().into(), memory.clock));
+        memory.clock += 1;
     })
 }
 
@@ -151,8 +179,7 @@ pub(crate) fn left_out(folder: &Folder) -> Result<BTreeSet<OsString>> {
 
 /// Notes what an import left out, and where it found its rules.
 pub(crate) fn remember(folder: &Folder, import: &Import) -> Result<()> {
-    // Where AX_HOME cannot be made, nothing can be pulled or pushed either.
-    if state::path("").and_then(|path| state::lock_file(&path)).is_err() {
+    if !state::is_writable() {
         return Ok(());
     }
     update(|memory| {

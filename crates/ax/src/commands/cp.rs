@@ -11,6 +11,7 @@ use ax_api::v1::write_files_request::{Request, Target};
 use ax_api::v1::{ReadFilesRequest, WriteFilesRequest};
 use ax_snapshot::{Extractor, Item};
 
+use crate::changes::diff;
 use crate::changes::withheld::{self, RuleFiles};
 use crate::client::{CONCURRENT_CALLS, Client, Document, send_all};
 use crate::each::{Each, for_each};
@@ -129,14 +130,17 @@ async fn copy_out(client: &Client, request: ReadFilesRequest, name: &OsStr, dest
         _ => (destination, name),
     };
     let cannot = || format!("cannot write in {}", folder.display());
-    let (top, rule_files) = (folder.canonicalize().with_context(cannot)?.join(name), RuleFiles::load()?);
+    let (real, rule_files) = (folder.canonicalize().with_context(cannot)?, RuleFiles::load()?);
+    let (top, source) = (real.join(name), Path::new(OsStr::from_bytes(&request.path)));
+    let mut has_rules = rule_files.contains(source);
     // The user's own ignore rules stay in force when an agent's are copied over them.
-    let guarded = |item: Item| {
+    let mut guarded = |item: Item| {
         if let Item::File { path, .. } | Item::Link { path, .. } = &item
             && let path = top.join(path).components().collect::<PathBuf>()
             && rule_files.contains(&path)
         {
-            withheld::guard(&path)?;
+            has_rules = true;
+            withheld::guard(&real, &path)?;
         }
         anyhow::Ok(item)
     };
@@ -145,6 +149,10 @@ async fn copy_out(client: &Client, request: ReadFilesRequest, name: &OsStr, dest
     extractor.push(guarded(first)?)?;
     while let Some(item) = items.message().await? {
         extractor.push(guarded(item.try_into()?)?)?;
+    }
+    // They may go on from here to the folder that the run was given.
+    if let Some(run) = request.run.as_ref().filter(|_| has_rules) {
+        diff::guard_origin(client, run, request.at).await?;
     }
     Ok(extractor.finish()?)
 }

@@ -17,6 +17,7 @@ mod export;
 mod fork;
 mod gc;
 mod get;
+mod guard_rules;
 mod import;
 mod logs;
 mod mcp;
@@ -104,6 +105,9 @@ enum Command {
     /// How the Python SDK sends a folder
     #[command(hide = true)]
     Upload(upload::Args),
+    /// How the Python SDK reports that it has read a run's ignore files
+    #[command(hide = true)]
+    GuardRules(guard_rules::Args),
     /// How the Python SDK learns what the sandbox flags stand for
     #[command(hide = true)]
     Profile(profile::Args),
@@ -171,6 +175,7 @@ impl Cli {
             Command::Diff(args) => block_on(args.execute(&client()?)),
             Command::Pull(args) => block_on(args.execute(&client()?)),
             Command::Upload(args) => block_on(args.execute(&client()?)),
+            Command::GuardRules(args) => block_on(args.execute(&client()?)),
             Command::Profile(args) => args.execute(),
             Command::Fork(args) => block_on(args.execute(&client()?)),
             Command::Export(args) => block_on(args.execute(&client()?)),

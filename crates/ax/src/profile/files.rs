@@ -32,7 +32,7 @@ impl SandboxFlags {
         }
         if let Some(dir) = dir {
             let upload = upload(client, client.atespace(), dir, false, self.consent).await?;
-            (sent.snapshot, sent.folder) = (upload.snapshot.clone(), Folder::open(dir)?.key);
+            (sent.snapshot, sent.folder) = (upload.snapshot.clone(), Folder::open(dir)?.as_origin());
             sent.uploads.push(upload);
         }
         for copy in std::mem::take(&mut sent.profile.copies) {

@@ -490,13 +490,14 @@ class FileChange(_message.Message):
     def __init__(self, path: _Optional[bytes] = ..., old: _Optional[_Union[FileVersion, _Mapping]] = ..., new: _Optional[_Union[FileVersion, _Mapping]] = ...) -> None: ...
 
 class Receipt(_message.Message):
-    __slots__ = ("id", "workspace", "history", "all_but", "paths")
+    __slots__ = ("id", "workspace", "history", "all_but", "paths", "within")
     id: str
     workspace: str
     history: _containers.RepeatedScalarFieldContainer[int]
     all_but: bool
     paths: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, id: _Optional[str] = ..., workspace: _Optional[str] = ..., history: _Optional[_Iterable[int]] = ..., all_but: _Optional[bool] = ..., paths: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    within: bytes
+    def __init__(self, id: _Optional[str] = ..., workspace: _Optional[str] = ..., history: _Optional[_Iterable[int]] = ..., all_but: _Optional[bool] = ..., paths: _Optional[_Iterable[bytes]] = ..., within: _Optional[bytes] = ...) -> None: ...
 
 class DiffRequest(_message.Message):
     __slots__ = ("run", "at", "from_at", "workspace", "folder", "names_only", "receipts", "paths")
@@ -511,11 +512,12 @@ class DiffRequest(_message.Message):
     def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., at: _Optional[int] = ..., from_at: _Optional[int] = ..., workspace: _Optional[str] = ..., folder: _Optional[str] = ..., names_only: _Optional[bool] = ..., receipts: _Optional[_Iterable[_Union[Receipt, _Mapping]]] = ..., paths: _Optional[_Iterable[bytes]] = ..., **kwargs) -> None: ...
 
 class DiffResponse(_message.Message):
-    __slots__ = ("change", "patch", "too_large")
+    __slots__ = ("change", "patch", "too_large", "folder")
     change: FileChange
     patch: bytes
     too_large: bool
-    def __init__(self, change: _Optional[_Union[FileChange, _Mapping]] = ..., patch: _Optional[bytes] = ..., too_large: _Optional[bool] = ...) -> None: ...
+    folder: str
+    def __init__(self, change: _Optional[_Union[FileChange, _Mapping]] = ..., patch: _Optional[bytes] = ..., too_large: _Optional[bool] = ..., folder: _Optional[str] = ...) -> None: ...
 
 class PullRequest(_message.Message):
     __slots__ = ("run", "folder", "workspace", "scope", "receipts", "paths", "repository")

@@ -11,7 +11,7 @@ use ax_api::v1::{
     DiffRequest, DiffResponse, PullRequest, PullResponse, PushRequest, PushResponse, SettleRequest, SettleResponse,
 };
 use ax_core::id::Seq;
-use ax_snapshot::{GitRef, UserEdits, empty};
+use ax_snapshot::{GitRef, empty};
 use ax_store::Record;
 
 use super::run_of;
@@ -81,14 +81,14 @@ pub(super) async fn diff(
     };
     old.iter().chain([&new]).try_for_each(|workspace| workspace.saved.clone())?;
     let changes = new.changes(old.as_ref(), new.now, selection(request.paths)?).await?.changes;
-    let space = new.space.clone();
+    let (space, folder) = (new.space.clone(), new.origin.clone());
     blocking(move || {
         for stored in changes.into_iter().filter(|stored| stored.alters_contents()) {
             let patch = if request.names_only { Some(Vec::new()) } else { stored.patch(&space)? };
             let (too_large, patch) = (patch.is_none(), patch.unwrap_or_default());
             let mut pieces = patch.chunks(PIECE_BYTES).map(Vec::from);
             let (change, patch) = (Some(stored.change().into()), pieces.next().unwrap_or_default());
-            outbox.send_blocking(DiffResponse { change, patch, too_large })?;
+            outbox.send_blocking(DiffResponse { change, patch, too_large, folder: folder.clone() })?;
             pieces.try_for_each(|patch| outbox.send_blocking(DiffResponse { patch, ..Default::default() }))?;
         }
         Ok::<_, Error>(())
@@ -131,7 +131,7 @@ pub(super) async fn pull(
         }))?;
         let changes = match scope {
             Scope::Files => {
-                UserEdits::of(space, &workspace.pushes)?.protect(space, &mut found.changes)?;
+                workspace.protect_users_work(&mut found.changes)?;
                 found.changes
             }
             Scope::NewGitObjects => space.new_files(&repository.join(".git/objects"), *first, *now)?,

@@ -10,10 +10,11 @@ use super::{CONVERSATION, GIT, changed, exec, give_model, read, repository_with,
 use crate::rig::Rig;
 
 /// Inserts a row and dies, which leaves the row in `app.db-wal` alone.
-const INSERT_AND_DIE: &str = r#"python3 -c "import os, sqlite3
+pub(super) const INSERT_AND_DIE: &str = r#"python3 -c "import os, sqlite3
 db = sqlite3.connect('app.db'); db.execute('pragma journal_mode=wal'); db.execute('create table if not exists t(v)')
 db.execute('insert into t values (?)', ['agent']); db.commit(); os._exit(0)""#;
-const CREATE: &str = "sqlite3 app.db \"pragma journal_mode=wal; create table t(v); insert into t values ('first')\"";
+pub(super) const CREATE: &str =
+    "sqlite3 app.db \"pragma journal_mode=wal; create table t(v); insert into t values ('first')\"";
 /// Everything about the files that an undo has to bring back.
 const LISTING: &str = "find . -path ./.git -prune -o -printf '%p %y %m %l\n' | sort; find . -path ./.git -prune -o -type f -exec cksum {} + | sort";
 

@@ -8,9 +8,11 @@ mod dir;
 mod exactly_once;
 mod harmless;
 mod live;
+mod moved;
 mod own_tools;
 mod pull;
 mod repositories;
+mod uncommitted;
 mod withheld;
 
 use std::fs;
@@ -34,6 +36,14 @@ fn sh(folder: &Path, script: &str) -> String {
     let done = finish(command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap());
     assert_eq!(done.code, 0, "{script}: {done:?}");
     done.out
+}
+
+/// Like [`sh`] in `work`, for a script that calls `ax`.
+#[track_caller]
+fn sh_with_ax(rig: &Rig, script: &str) -> String {
+    let flags: String = rig.command(&[]).get_args().map(|flag| format!(" '{}'", flag.display())).collect();
+    let variables: String = rig.env.iter().map(|(name, value)| format!("export {name}='{value}'; ")).collect();
+    sh(&rig.work(), &format!("{variables}ax() {{ '{}'{flags} \"$@\"; }}; {script}", env!("CARGO_BIN_EXE_ax")))
 }
 
 /// A rig whose `work` is a repository with one commit, of what `script` makes.

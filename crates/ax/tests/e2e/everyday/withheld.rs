@@ -2,7 +2,7 @@
 
 use super::chat::Terminal;
 use super::harmless::script_turns;
-use super::{CONVERSATION, exec, repository_with, sh, task};
+use super::{CONVERSATION, exec, repository_with, sh, sh_with_ax, task};
 use crate::rig::Rig;
 
 const SETUP: &str =
@@ -18,7 +18,7 @@ fn secrets_sent(rig: &Rig, flags: &[&str]) -> (String, String) {
 
 #[test]
 fn no_rule_that_an_agent_wrote_sends_an_ignored_file_until_the_user_agrees() {
-    let (pull, linked) = ("\"$AX\" pull t", "rm .gitignore; ln -s rules .gitignore");
+    let (pull, linked) = ("ax pull t", "rm .gitignore; ln -s rules .gitignore");
     for (setup, agent, bring, dir) in [
         ("true", "echo '!.env' > .axignore", pull, "."),
         ("true", ": > .gitignore", pull, "app"),
@@ -27,26 +27,20 @@ fn no_rule_that_an_agent_wrote_sends_an_ignored_file_until_the_user_agrees() {
         ("true", "ln -sf app/f .gitignore", pull, "."),
         ("true", "echo app >> .gitignore", pull, "app"),
         (linked, ": > rules", pull, "."),
-        ("true", ": > .gitignore", "\"$AX\" diff t | git apply", "."),
-        ("true", ": > .gitignore", "\"$AX\" cp t:.gitignore .", "."),
+        ("true", ": > .gitignore", "ax diff t | git apply", "."),
+        ("true", ": > .gitignore", "ax cp t:.gitignore .", "."),
         (
             "true",
             "git switch -qc b; : > .gitignore; git commit -qam b; git switch -q main",
-            "\"$AX\" pull t; git merge -q ax/t-b",
+            "ax pull t; git merge -q ax/t-b",
             ".",
         ),
-        ("true", "touch .env; git add -f .env; git commit -qm b", "\"$AX\" pull t || git reset -q ax/t", "."),
+        ("true", "touch .env; git add -f .env; git commit -qm b", "ax pull t || git reset -q ax/t", "."),
     ] {
         let rig = repository_with(SETUP);
         sh(&rig.work(), setup);
         task(&rig, "t", agent);
-        let configured = rig.command(&[]);
-        let flags: String = configured.get_args().map(|flag| format!(" '{}'", flag.display())).collect();
-        let variables: String = rig.env.iter().map(|(name, value)| format!("export {name}='{value}'; ")).collect();
-        sh(
-            &rig.work(),
-            &format!("{variables}{}", bring.replace("\"$AX\"", &format!("{}{flags}", env!("CARGO_BIN_EXE_ax")))),
-        );
+        sh_with_ax(&rig, bring);
         rig.write("app/later.key", "SECRET");
         let (sent, said) = secrets_sent(&rig, &["--dir", dir]);
         assert!(sent.is_empty() && said.contains(WITHHELD), "{agent}: {sent}, {said}");
@@ -102,4 +96,57 @@ fn a_batch_withholds_the_same() {
     let done =
         rig.run(&["run", "--name", "b", "--each", "../cases", "--dir", ".", "--", "sh", "-c", "! grep -r SECRET ."]);
     assert!(done.code == 0 && done.err.contains(WITHHELD), "{done:?}");
+}
+
+#[test]
+fn an_agents_rules_widen_nothing_in_another_folder_of_the_project() {
+    let (start, commit) =
+        ("ax run --name t --dir . -- sh -c ': > .gitignore", "git -c user.name=n -c user.email=n@n commit");
+    let make = "echo .env > .gitignore; echo SECRET > .env";
+    let repository = "git init -q; git add -A; git commit -qm first";
+    for (setup, route) in [
+        ("true", format!("{start}'; ax pull t; cd ..; mv a b; cd b")),
+        ("true", format!("{start}'; ax pull t; cd ..; cp -a a b; cd b; echo x >> .gitignore")),
+        ("true", format!("{start}'; ax cp t:.gitignore ../rules; mv ../rules .gitignore")),
+        (repository, format!("{start}'; ax pull t; cd ..; cp -r a b; cd b")),
+        (repository, format!("{start}'; (cd ..; ax diff t) | git apply")),
+        (
+            repository,
+            format!(
+                "git worktree add -q ../w; cd ../w; {start}; {commit} -qam x'; ax pull t; cd ../a; git merge -q ax/t"
+            ),
+        ),
+    ] {
+        let (rig, look) = (Rig::new(), "ax run --dir . -- sh -c 'cat .env 2>/dev/null; true' 2>&1");
+        let said = sh_with_ax(&rig, &format!("mkdir a; cd a; {make}; {setup}; {route}; {look}"));
+        assert!(!said.contains("SECRET") && said.contains(&format!("{WITHHELD}: .env.")), "{route}: {said}");
+        let other = format!("mkdir other; cd other; : > .gitignore; echo open > .env; {setup}; {look}");
+        assert_eq!(sh_with_ax(&rig, &other), "open", "{route}");
+    }
+}
+
+#[test]
+fn rules_that_are_not_utf8_match_as_in_git_or_are_refused() {
+    let rig = Rig::new();
+    let files = r#"for f in 'contrase\361a' 'b\351.key' 'c\351.key' 'b\350.key'; do echo > "$(printf "$f")"; done"#;
+    sh(&rig.work(), &format!(r"git init -q; printf 'contrase\361a\n*\351.key\n!c*.key\n' > .gitignore; {files}"));
+    let by_git = sh(&rig.work(), "git ls-files -o --exclude-standard | grep -v gitignore | wc -l");
+    assert_eq!([rig.ax(&["run", "--dir", ".", "--", "sh", "-c", "ls | wc -l"]), by_git], ["2", "2"]);
+
+    rig.write(".axignore", b"\xff\xfe.\0e\0n\0v\0\r\0\n\0");
+    let done = rig.run(&["run", "--dir", ".", "--", "true"]);
+    assert!(done.code != 0 && done.err.contains(".axignore") && done.err.contains("UTF-16"), "{done:?}");
+}
+
+#[test]
+fn neither_an_empty_databases_journal_nor_a_bare_repositorys_token_is_sent() {
+    let rig = Rig::new();
+    sh(
+        &rig.work(),
+        "echo '*.db' > .gitignore; touch a.db; echo SECRET > a.db-journal
+        git init -q --bare m.git; git init -q --separate-git-dir store tree
+        for r in m.git tree; do git -C $r config http.extraheader SECRET; done",
+    );
+    task(&rig, "t", "grep -rl SECRET . || git --git-dir m.git config core.bare");
+    assert_eq!(rig.ax(&["logs", "t"]), "true");
 }

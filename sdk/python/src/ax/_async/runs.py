@@ -4,8 +4,8 @@ import json
 import os
 import time
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
+from contextlib import aclosing, suppress
 from typing import ClassVar, Self
 
 import grpc
@@ -105,6 +105,7 @@ class AsyncRun:
                 content = files[os.fsdecode(item.path)] = bytearray(item.position)
             elif item.kind == _Item.KIND_DATA:
                 content[item.position : item.position + len(item.data)] = item.data
+        await self._guard_ignore_rules([path, *files], at)
         return {name: bytes(content) for name, content in files.items()}
 
     async def write(self, path: str, content: str | bytes, *, mode: int = 0o644) -> None:
@@ -126,7 +127,7 @@ class AsyncRun:
         request = _proto.DiffRequest(run=(to or self)._ref)
         if to is not None:
             getattr(request, "from").CopyFrom(self._ref)
-        patch = bytearray()
+        patch, paths = bytearray(), []
         async with aclosing(self._connection.stream("Diff", lambda: request)) as pieces:
             async for piece in pieces:
                 if piece is None:
@@ -135,7 +136,17 @@ class AsyncRun:
                     raise Invalid(f"{os.fsdecode(piece.change.path)} is over 64 MiB, too large for a patch; read it")
                 else:
                     patch += piece.patch
+                    paths.append(os.fsdecode(piece.change.path))
+        await (to or self)._guard_ignore_rules(paths)
         return bytes(patch)
+
+    async def _guard_ignore_rules(self, paths: Iterable[str], at: int = 0) -> None:
+        """An agent's ignore file that the program puts into the run's folder must not widen what that sends."""
+        if any(os.path.basename(path).lower() in (".gitignore", ".axignore") for path in paths):
+            # Without the binary no folder was sent from here.
+            with suppress(Unavailable):
+                run = f"{self.KIND.lower()}/{self.name}"
+                await io.blocking(self._connection.server.run, "guard-rules", run, f"--at={at}")
 
     async def fork(
         self,

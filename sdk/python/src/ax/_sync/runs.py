@@ -5,8 +5,8 @@ import json
 import os
 import time
 import uuid
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Generator, Iterator, Iterable, Mapping
+from contextlib import closing, suppress
 from typing import ClassVar, Self
 
 import grpc
@@ -106,6 +106,7 @@ class Run:
                 content = files[os.fsdecode(item.path)] = bytearray(item.position)
             elif item.kind == _Item.KIND_DATA:
                 content[item.position : item.position + len(item.data)] = item.data
+        self._guard_ignore_rules([path, *files], at)
         return {name: bytes(content) for name, content in files.items()}
 
     def write(self, path: str, content: str | bytes, *, mode: int = 0o644) -> None:
@@ -127,7 +128,7 @@ class Run:
         request = _proto.DiffRequest(run=(to or self)._ref)
         if to is not None:
             getattr(request, "from").CopyFrom(self._ref)
-        patch = bytearray()
+        patch, paths = bytearray(), []
         with closing(self._connection.stream("Diff", lambda: request)) as pieces:
             for piece in pieces:
                 if piece is None:
@@ -136,7 +137,17 @@ class Run:
                     raise Invalid(f"{os.fsdecode(piece.change.path)} is over 64 MiB, too large for a patch; read it")
                 else:
                     patch += piece.patch
+                    paths.append(os.fsdecode(piece.change.path))
+        (to or self)._guard_ignore_rules(paths)
         return bytes(patch)
+
+    def _guard_ignore_rules(self, paths: Iterable[str], at: int = 0) -> None:
+        """An agent's ignore file that the program puts into the run's folder must not widen what that sends."""
+        if any(os.path.basename(path).lower() in (".gitignore", ".axignore") for path in paths):
+            # Without the binary no folder was sent from here.
+            with suppress(Unavailable):
+                run = f"{self.KIND.lower()}/{self.name}"
+                io.blocking(self._connection.server.run, "guard-rules", run, f"--at={at}")
 
     def fork(
         self,
