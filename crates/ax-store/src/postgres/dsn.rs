@@ -56,8 +56,8 @@ pub(super) fn parse(dsn: &str) -> Result<(Config, MakeRustlsConnect), String> {
     config.ssl_mode(match mode {
         "disable" => SslMode::Disable,
         "allow" | "prefer" => SslMode::Prefer,
-        "no-verify" | "require" | "verify-ca" | "verify-full" => SslMode::Require,
-        _ => return Err("sslmode must be disable, prefer, no-verify, require, verify-ca or verify-full".into()),
+        "require" | "verify-ca" | "verify-full" => SslMode::Require,
+        _ => return Err("sslmode must be disable, prefer, require, verify-ca or verify-full".into()),
     });
     if config.get_connect_timeout().is_none() {
         config.connect_timeout(SILENCE / 2);
@@ -83,16 +83,9 @@ fn is_local(config: &Config) -> bool {
     }
 }
 
-/// Unlike libpq, ax verifies a server on another machine unless the mode is `disable` or `no-verify`.
+/// A mode that is given means what it means to libpq. Unlike libpq, ax verifies a server on another machine by default.
 fn effective_mode(tls: &Tls, is_local: bool) -> &str {
-    match (tls.mode.as_deref(), tls.root.as_deref()) {
-        (None, None) if is_local => "prefer",
-        (None, _) => "verify-full",
-        // A public authority certifies anybody, so only the name tells the right server from another.
-        (Some("allow" | "prefer" | "require"), None | Some("system")) if !is_local => "verify-full",
-        (Some("allow" | "prefer" | "require"), Some(_)) if !is_local => "verify-ca",
-        (Some(mode), _) => mode,
-    }
+    tls.mode.as_deref().unwrap_or(if is_local && tls.root.is_none() { "prefer" } else { "verify-full" })
 }
 
 fn split(dsn: &str) -> (String, Tls) {
@@ -141,7 +134,7 @@ fn client(tls: &Tls, mode: &str) -> Result<ClientConfig, String> {
         read.map_err(|error| format!("cannot read {key} {path}: {error}"))
     };
     let roots = match tls.root.as_deref() {
-        _ if matches!(mode, "disable" | "no-verify") => None,
+        _ if mode == "disable" => None,
         None if !mode.starts_with("verify") => None,
         None | Some("system") => Some(rustls_native_certs::load_native_certs().certs),
         Some(path) => Some(certificates("sslrootcert", path)?),
@@ -246,14 +239,12 @@ mod tests {
     fn a_server_on_another_machine_is_verified_unless_the_dsn_says_otherwise() {
         for (dsn, expected) in [
             ("postgres://u@db.test/d", "verify-full"),
-            ("postgres://u@192.0.2.1/d?sslmode=prefer", "verify-full"),
-            ("postgres://u@db.test/d?sslmode=require", "verify-full"),
+            ("postgres://u@192.0.2.1/d", "verify-full"),
+            ("postgres://u@db.test/d?sslmode=require", "require"),
             ("postgres://u@localhost,db.test/d", "verify-full"),
             ("host=localhost hostaddr=192.0.2.1", "verify-full"),
-            ("host=db.test sslmode=prefer sslrootcert=ca.pem", "verify-ca"),
-            ("host=db.test sslmode=no-verify", "no-verify"),
             ("host=db.test sslmode=disable", "disable"),
-            ("postgres://u@[::1]/d?sslmode=require", "require"),
+            ("postgres://u@[::1]/d", "prefer"),
             ("host=/run/postgresql", "prefer"),
         ] {
             let (rest, tls) = split(dsn);

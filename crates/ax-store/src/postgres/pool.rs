@@ -111,7 +111,7 @@ impl From<tokio_postgres::Error> for Error {
         let Some(refusal) = error.as_db_error() else {
             let mut text = cause.map_or_else(|| error.to_string(), |cause| format!("{error}: {cause}"));
             if text.contains("invalid peer certificate") {
-                text += "; name the database's authority with sslrootcert in the DSN, or set sslmode=no-verify";
+                text += "; name the database's authority with sslrootcert in the DSN, or set sslmode=require to check nothing";
             } else if text.contains("does not support TLS") {
                 text += "; turn TLS on there, or set sslmode=disable in the DSN if the network is private";
             }

@@ -105,9 +105,8 @@ async fn tls_is_verified_as_far_as_the_mode_says() {
     let remote = dsn.replace("127.0.0.1", "LOCALHOST");
     for (dsn, encrypted) in [
         (remote.clone(), None),
-        (format!("{remote}?sslmode=require"), None),
         (format!("{remote}?sslrootcert={authority}"), Some(true)),
-        (format!("{remote}?sslmode=no-verify"), Some(true)),
+        (format!("{remote}?sslmode=require"), Some(true)),
         (format!("{dsn}?sslmode=disable"), Some(false)),
         (format!("{dsn}?sslmode=require"), Some(true)),
         (format!("{dsn}?sslmode=verify-ca&sslrootcert={authority}"), Some(true)),
