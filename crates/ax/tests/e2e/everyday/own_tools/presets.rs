@@ -74,7 +74,7 @@ fn flags_win_over_a_preset_and_a_mistake_is_named() {
 
 #[test]
 fn what_a_preset_needs_is_added_to_the_settings_that_the_user_copies() {
-    let rig = Rig::new();
+    let mut rig = Rig::new();
     let files = r#"{c/a.json: '{"x": {"needed": 1}}', c/lacking: preset, c/own: preset, c/link.json: '{}'}"#;
     rig.configure(&format!("presets: {{mine: {{command: sh, args: [-c], files: {files}}}}}"));
     rig.write("c/a.json", "\u{feff}{\"x\": {\"needed\": 0, \"url\": \"a://SECRET\"}} // Mine.\r\n");
