@@ -170,7 +170,12 @@ fn inspect_messages(body: &Value, seen: &mut Seen) -> Result<Prefix, Rejection> 
     let messages = list(body, "messages")?;
     let roles: Vec<_> = messages.iter().map(|message| &message["role"]).filter(|role| *role != "system").collect();
     let is_user = |role: Option<&&Value>| role.is_some_and(|role| *role == "user");
-    require(is_user(roles.first()) && is_user(roles.last()), "messages must start and end with the user")?;
+    let is_server_call = |block: &Value| block["type"] == "server_tool_use";
+    let is_paused = messages.last().is_some_and(|last| blocks(&last["content"]).iter().any(is_server_call));
+    require(
+        is_user(roles.first()) && (is_user(roles.last()) || is_paused),
+        "messages must start and end with the user",
+    )?;
     let mut walk = Walk { prefix: Prefix::new(body), ..Walk::default() };
     for message in messages {
         let blocks = blocks(&message["content"]);
