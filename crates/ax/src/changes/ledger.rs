@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail};
 use ax_api::home::create_private;
@@ -48,6 +49,7 @@ struct Record {
     /// Some of the files that it wrote, by which a copy of the folder is known to have this pull.
     #[serde(default)]
     stamps: Vec<(Vec<u8>, u64)>,
+    started: Option<SystemTime>,
 }
 
 impl Record {
@@ -79,6 +81,17 @@ impl Record {
     }
 }
 
+/// The folders above and below `folder` that have a ledger.
+fn overlapping(folder: &Path) -> Result<Vec<Folder>> {
+    let mut all = identity::all()?;
+    all.retain(|other| {
+        (other.path.starts_with(folder) != folder.starts_with(&other.path))
+            && other.path.is_dir()
+            && state::path(&other.key).is_ok_and(|home| home.join(PULLS).exists())
+    });
+    Ok(all)
+}
+
 /// The pulls that `folder` has because it is a copy of another, made after them.
 fn inherited(folder: &Path) -> Result<Vec<Record>> {
     let is_here = |(path, stamp): &(Vec<u8>, u64)| identity::stamp(folder, path_of(path)) == Some(*stamp);
@@ -107,13 +120,10 @@ enum Stage {
 impl Ledger {
     pub(crate) async fn open(folder: &Folder) -> Result<Self> {
         let mut related = Vec::new();
-        for other in identity::all()?.iter().filter(|other| other.path != folder.path && other.key != folder.key) {
-            let overlaps = other.path.starts_with(&folder.path) || folder.path.starts_with(&other.path);
-            if overlaps && other.path.is_dir() && state::path(&other.key)?.join(PULLS).exists() {
-                // Only one lock is held at a time, so that two commands cannot wait for each other.
-                let ledger = Self::lock(other).await?;
-                related.extend(ledger.pulls.iter().filter_map(|pull| pull.receipt_for(&other.path, &folder.path)));
-            }
+        for other in overlapping(&folder.path)? {
+            // Only one lock is held at a time, so that two commands cannot wait for each other.
+            let ledger = Self::lock(&other).await?;
+            related.extend(ledger.pulls.iter().filter_map(|pull| pull.receipt_for(&other.path, &folder.path)));
         }
         Ok(Self { related, ..Self::lock(folder).await? })
     }
@@ -158,6 +168,7 @@ impl Ledger {
             all_but: false,
             paths: Vec::new(),
             stamps: Vec::new(),
+            started: Some(SystemTime::now()),
         });
         let journal = self.journal(self.pulls.len() - 1)?;
         self.save().map(|()| (id, journal))
@@ -200,7 +211,7 @@ impl Ledger {
     }
 
     /// Puts back what a pull replaced. The changes that this removes are offered again by the next pull.
-    pub(super) fn undo(&mut self, index: usize) -> Result<Vec<Fate>> {
+    pub(super) async fn undo(mut self, index: usize) -> Result<Vec<Fate>> {
         let root = File::open(&self.folder).with_context(|| format!("cannot write in {}", self.folder.display()))?;
         self.pulls[index].stage = Stage::Undoing;
         self.save()?;
@@ -223,7 +234,28 @@ impl Ledger {
         for pull in later.iter_mut().filter(|pull| pull.stage == Stage::WroteNothing) {
             (pull.stage, pull.history, pull.paths) = (Stage::Closed, Vec::new(), Vec::new());
         }
-        self.save().map(|()| fates)
+        self.save()?;
+        let undone = fates.iter().filter(|(_, fate)| !matches!(fate, Ok(Merged::Conflict(_)) | Err(_)));
+        let undone: Vec<_> = undone.map(|(change, _)| self.folder.join(&change.path)).collect();
+        let (others, started) = (overlapping(&self.folder)?, self.pulls[index].started);
+        drop(self);
+        for other in others {
+            Self::lock(&other).await?.forget(&undone, started)?;
+        }
+        Ok(fates)
+    }
+
+    /// Later pulls into this folder passed over these files only because an overlapping one had them.
+    fn forget(&mut self, undone: &[PathBuf], since: Option<SystemTime>) -> Result<()> {
+        let undone: HashSet<_> =
+            undone.iter().filter_map(|path| path.strip_prefix(&self.folder).ok()).map(bytes_of).collect();
+        for pull in self.pulls.iter_mut().filter(|pull| pull.started > since) {
+            pull.paths.retain(|path| !undone.contains(path));
+            if pull.all_but {
+                pull.paths.extend(undone.iter().cloned());
+            }
+        }
+        state::write(&self.home.join(PULLS), &self.pulls)
     }
 
     fn journal(&self, index: usize) -> Result<Journal> {

@@ -149,7 +149,7 @@ impl Pull<'_> {
 
 /// Takes back the last pull into `folder` that wrote anything. If `run` is given, the pull must have been of that run.
 pub(crate) async fn undo(folder: &Folder, run: Option<&Ref>) -> Result<Code> {
-    let mut ledger = Ledger::open(folder).await?;
+    let ledger = Ledger::open(folder).await?;
     let Some((index, last)) = ledger.last_undoable() else {
         bail!("there is no pull to undo in {}; name another folder with --dir", shown(&folder.path));
     };
@@ -157,7 +157,7 @@ pub(crate) async fn undo(folder: &Folder, run: Option<&Ref>) -> Result<Code> {
     if run.is_some_and(|run| text::line(&name_of(run)) != last) {
         bail!("the last pull into {} was of {last}; `ax pull --undo` takes that one back", shown(&folder.path));
     }
-    let code = report(&ledger.undo(index)?, &UNDOING)?;
+    let code = report(&ledger.undo(index).await?, &UNDOING)?;
     note!("Took back the pull of {last}.");
     Ok(code)
 }

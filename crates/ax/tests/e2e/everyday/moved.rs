@@ -18,6 +18,8 @@ fn a_change_arrives_once_in_a_renamed_folder_a_copy_and_a_subfolder() {
         "cp -a . ../b; ax pull t; cd ../b; ax pull t --dir .".into(),
         format!("{part}; ax pull t"),
         format!("ax pull t; {part}"),
+        format!("ax pull t; {part}; ax pull --undo; ax pull t"),
+        format!("{part}; ax pull t; ax pull --undo --dir s; ax pull t"),
         format!("ax pull t f; {part}; ax pull t"),
     ] {
         let files = sh_with_ax(&Rig::new(), &format!("{START}; {{ {pulls}; }} > /dev/null; xargs < f; xargs < s/f"));
