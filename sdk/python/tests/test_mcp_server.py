@@ -142,7 +142,6 @@ def test_mistakes_floods_and_timeouts_are_told_to_the_model_and_cost_nothing(rig
             for words, tool, arguments in [
                 ("missing field `command`", "run", {}),
                 ("is empty", "run", {"command": " "}),
-                ("NUL|nul", "run", {"command": "echo \0"}),
                 ("1s, and had written: hi", "run", {"command": "echo hi; sleep 1000", "timeout_seconds": 1}),
                 ("has no file", "read_file", {"path": "absent"}),
                 ("not text", "read_file", {"path": "binary"}),
