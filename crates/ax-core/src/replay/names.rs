@@ -13,6 +13,12 @@ const UUID: &str = "[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}";
 /// Gemini CLI names a file by the time of the call and its number.
 const STAMP: &str = "[0-9]{13}_[0-9]+(?:_[0-9a-z]+)?";
 const SHORTEST_COMMIT: usize = 7;
+/// Where the providers have a tool call's arguments, beside its `name`.
+const ARGUMENTS: [&str; 3] = ["input", "arguments", "args"];
+/// What Gemini takes as the signature of a call that it did not write itself.
+const UNSIGNED: &str = "skip_thought_signature_validator";
+
+static FULL_ID: LazyLock<Regex> = LazyLock::new(|| any_of(&["[0-9a-f]{40}"]));
 
 /// In this and the next two, each group is a name. These also come in system prompts and notifications.
 static IN_PATHS: LazyLock<Regex> = LazyLock::new(|| {
@@ -65,81 +71,65 @@ enum Part {
     Result,
 }
 
-#[derive(Default)]
-struct Found {
-    names: Vec<String>,
-    asked_for_id: bool,
-}
-
-/// Replaces each name by its place in the returned list. The list is in the order of first appearance.
+/// Replaces each name by its place in the returned list, which is in the order of first appearance.
 pub(super) fn mask(request: &mut Value) -> Vec<String> {
-    let mut found = Found::default();
-    found.mask(request, Part::Prompt);
-    found.names
-}
-
-impl Found {
-    fn mask(&mut self, value: &mut Value, part: Part) {
-        let part = match part {
-            Part::Call | Part::Result => part,
-            _ if is_tool_result(value) => Part::Result,
-            _ if value["role"] == "assistant" || value["role"] == "model" || value["type"] == "reasoning" => {
-                Part::Prose
-            }
-            _ => part,
-        };
-        match value {
-            Value::String(text) if part != Part::Prose => self.mask_text(text, part),
-            Value::Array(items) => items.iter_mut().for_each(|item| self.mask(item, part)),
-            Value::Object(fields) => {
-                let is_call = has_arguments(fields);
-                for (key, field) in fields {
-                    match key.as_str() {
-                        "functionResponse" => self.mask(field, Part::Result),
-                        "input" | "arguments" | "args" if is_call && part != Part::Result => {
-                            // As text, so that a number comes after its key.
-                            *field = field.as_str().map_or_else(|| field.to_string(), Into::into).into();
-                            self.mask(field, Part::Call);
-                        }
-                        _ => self.mask(field, part),
-                    }
-                }
-            }
-            _ => {}
-        }
-    }
-
-    fn mask_text(&mut self, text: &mut String, part: Part) {
-        self.asked_for_id |= part == Part::Call && ASKS_FOR_ID.is_match(text);
-        let is_result = part == Part::Result;
-        let patterns =
-            [(&IN_PATHS, part != Part::Call), (&IN_RESULTS, is_result), (&ALONE, is_result && self.asked_for_id)];
-        for found in patterns.iter().filter(|(_, applies)| *applies).flat_map(|(it, _)| it.captures_iter(text)) {
-            for name in found.iter().skip(1).flatten().map(|name| name.as_str()) {
-                if !self.names.iter().any(|known| known == name) {
-                    self.names.push(name.into());
-                }
-            }
-        }
-        if self.names.is_empty() {
-            return;
-        }
-        *text = replace(text, |word| {
-            if part == Part::Prompt && is_commit(word) {
-                return None;
-            }
-            let is_longer = |name: &String| is_commit(name) && word.starts_with(name);
-            if is_result && word.len() == 40 && place(&self.names, word).is_none() && self.names.iter().any(is_longer) {
-                self.names.push(word.into());
-            }
-            place(&self.names, word).map(|place| format!("#{place}"))
+    let (mut names, mut asked_for_id) = (Vec::new(), false);
+    // All are found first, since an agent may put a call before the result that it took a name from.
+    visit(request, Part::Prompt, &mut |text, part| {
+        asked_for_id |= part == Part::Call && ASKS_FOR_ID.is_match(text);
+        find(text, part, asked_for_id, &mut names);
+    });
+    if !names.is_empty() {
+        visit(request, Part::Prompt, &mut |text, part| {
+            let counts = |word: &str| part != Part::Prompt || !is_commit(word);
+            *text = replace(text, |word| place(&names, word).filter(|_| counts(word)).map(|place| format!("#{place}")));
         });
     }
+    names
 }
 
-/// Whether this is a tool call, in any provider's form.
-fn has_arguments(fields: &serde_json::Map<String, Value>) -> bool {
-    fields.contains_key("name")
+/// Visits each text that is not the model's prose.
+fn visit(value: &mut Value, part: Part, each: &mut impl FnMut(&mut String, Part)) {
+    let part = match part {
+        Part::Call | Part::Result => part,
+        _ if is_tool_result(value) => Part::Result,
+        _ if value["role"] == "assistant" || value["role"] == "model" || value["type"] == "reasoning" => Part::Prose,
+        _ => part,
+    };
+    match value {
+        Value::String(text) if part != Part::Prose => each(text, part),
+        Value::Array(items) => items.iter_mut().for_each(|item| visit(item, part, each)),
+        Value::Object(fields) => {
+            let is_named = fields.contains_key("name");
+            for (key, field) in fields {
+                if is_named && ARGUMENTS.contains(&key.as_str()) && part != Part::Result {
+                    // As text, so that a number comes after its key.
+                    *field = field.as_str().map_or_else(|| field.to_string(), Into::into).into();
+                    visit(field, Part::Call, each);
+                } else {
+                    visit(field, if key == "functionResponse" { Part::Result } else { part }, each);
+                }
+            }
+        }
+        _ => {}
+    }
+}
+
+fn find(text: &str, part: Part, asked_for_id: bool, names: &mut Vec<String>) {
+    let is_result = part == Part::Result;
+    let patterns = [(&IN_PATHS, part != Part::Call), (&IN_RESULTS, is_result), (&ALONE, is_result && asked_for_id)];
+    for found in patterns.iter().filter(|(_, applies)| *applies).flat_map(|(it, _)| it.captures_iter(text)) {
+        for name in found.iter().skip(1).flatten().map(|name| name.as_str()) {
+            if !names.iter().any(|known| known == name) {
+                names.push(name.into());
+            }
+        }
+    }
+    for id in FULL_ID.find_iter(text).map(|id| id.as_str()).filter(|_| is_result) {
+        if place(names, id).is_none() && names.iter().any(|name| is_commit(name) && id.starts_with(name.as_str())) {
+            names.push(id.into());
+        }
+    }
 }
 
 fn is_commit(word: &str) -> bool {
@@ -213,16 +203,21 @@ fn rename_calls(value: &mut Value, renamed: &impl Fn(&str) -> String) {
     match value {
         Value::Array(items) => items.iter_mut().for_each(|item| rename_calls(item, renamed)),
         Value::Object(fields) => {
-            let is_call = has_arguments(fields);
+            let (is_call, signed) = (fields.contains_key("name"), fields.get("functionCall").cloned());
             // A delta holds pieces, which are renamed already.
             for (key, field) in fields.iter_mut().filter(|(key, _)| *key != "delta") {
-                if !is_call || !matches!(key.as_str(), "input" | "arguments" | "args") {
+                if !is_call || !ARGUMENTS.contains(&key.as_str()) {
                     rename_calls(field, renamed);
                 } else if let Value::String(text) = field {
                     *text = renamed(text);
                 } else if let Ok(new) = serde_json::from_str(&renamed(&field.to_string())) {
                     *field = new;
                 }
+            }
+            if fields.get("functionCall") != signed.as_ref()
+                && let Some(signature) = fields.get_mut("thoughtSignature")
+            {
+                *signature = UNSIGNED.into();
             }
         }
         _ => {}

@@ -76,7 +76,12 @@ fn mask_below(value: &mut Value, in_result: bool) -> bool {
         Value::Array(items) => items.iter_mut().fold(false, |masked, item| mask_below(item, in_result) | masked),
         Value::Object(fields) => fields.iter_mut().fold(false, |masked, (key, field)| {
             let has_id = matches!(key.as_str(), "functionCall" | "functionResponse") && mask_id(field);
-            mask_below(field, in_result || key == "functionResponse") | has_id | masked
+            // A replayed call that got new names has lost its signature.
+            let is_signature = key == "thoughtSignature";
+            if is_signature {
+                *field = MASK.into();
+            }
+            mask_below(field, in_result || key == "functionResponse") | has_id | is_signature | masked
         }),
         _ => false,
     }

@@ -23,6 +23,7 @@ fn replays_and_uses_the_new_name(
     let model = agent.install(&mut rig, &hold, move |step, seen| match step {
         0 => Some(first()),
         1 => Some(agent.shell(&then.replace('@', after(start, seen)?))),
+        2 => Some(agent.shell("true")),
         _ => None,
     });
     agent.start_replayable(&rig);
