@@ -40,7 +40,7 @@ const OUT_OF_CREDIT: &[&str] = &[
 /// Refusals that no change to the history can mend.
 const ABOUT_SETTINGS: &[&str] =
     &["api key", "temperature", "unknown parameter", "unsupported parameter", "unsupported_parameter", "v1/responses"];
-/// Only a refusal with such words is blamed on the history. Any other may be about the account or the service.
+/// Only a refusal with such words is blamed on earlier turns. Any other may be about the account or the service.
 const ABOUT_CONTENT: &[&str] = &[
     "prompt",
     "content",
@@ -122,9 +122,10 @@ impl Report {
             _ if self.is_out_of_credit() => return Diagnosis::default(),
             _ if self.is_too_long() => (None, Some(Suspect::Unknown)),
             408 | 429 | 502..=504 | 520..600 => (Some(Transient::Outage), None),
-            500..600 => (Some(Transient::ServerError), None),
+            500..600 => (Some(Transient::ServerError), Some(Suspect::Unexplained)),
             _ if self.has(ABOUT_SETTINGS) => return Diagnosis::default(),
             400 | 415 | 422 if self.has(ABOUT_CONTENT) => (None, Some(Suspect::Content)),
+            400 | 415 | 422 => (None, Some(Suspect::Unexplained)),
             // OpenRouter's moderation.
             403 if self.has(&["flagged"]) => (None, Some(Suspect::Content)),
             _ => (None, None),

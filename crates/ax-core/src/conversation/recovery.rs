@@ -52,6 +52,8 @@ pub enum Suspect {
     TooMuchMedia,
     /// It refuses something in the messages, and does not say which part.
     Content,
+    /// It refuses the request or fails on it, in words that may as well be about the account or the service.
+    Unexplained,
     /// The request was too long, or the model had nothing usable to say to it.
     Unknown,
 }
@@ -135,6 +137,9 @@ impl Conversation {
         // The rest of the history was accepted before, so it is doubted only once a second turn fails too.
         let guesses: &[Omission] = match diagnosis.suspect {
             None => &[],
+            Some(Suspect::Unexplained) if self.window.omissions.stuck => {
+                &[NewMedia, NewResults, Reasoning, OldMedia, Results]
+            }
             Some(_) if self.window.omissions.stuck => {
                 &[NewMedia, NewResults, Reasoning, OldMedia, Results, EarlierTurns]
             }

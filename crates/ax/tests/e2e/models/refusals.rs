@@ -158,6 +158,17 @@ fn a_refusal_that_says_nothing_of_the_content_never_costs_the_history() {
 }
 
 #[test]
+fn a_tool_result_that_is_refused_without_a_reason_is_left_out() {
+    let model = ModelServer::start(|seen| match seen.tool_results.last() {
+        None => Answer::bash("echo poison"),
+        Some(result) if result.text.contains("poison") => Answer::error(400, "Request contains an invalid argument."),
+        Some(_) => Answer::text("Done."),
+    });
+    let rig = rig_with(&model, Provider::Google);
+    assert_eq!(rig.ax(&exec("go")), "Done.");
+}
+
+#[test]
 fn an_oversized_input_pays_for_one_summary_at_most_and_leaves_the_history_whole() {
     let model = ModelServer::start(|seen| match seen.user_texts.concat().contains("word word") {
         _ if seen.system.starts_with("Summarise") => Answer::text("A summary."),
