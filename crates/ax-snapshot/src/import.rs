@@ -224,6 +224,21 @@ struct Scan<'a> {
     found: Found,
 }
 
+enum Visited {
+    /// None for what is left out.
+    Done(Option<Entry>),
+    Folder(Box<Unread>),
+}
+
+/// A folder whose entries are yet to be read.
+struct Unread {
+    stat: Stat,
+    dir: OwnedFd,
+    relative: PathBuf,
+    names: Vec<OsString>,
+    rules: Filter,
+}
+
 impl Scan<'_> {
     fn entries(&mut self, dir: &OwnedFd, relative: &Path, names: Vec<OsString>, rules: &Filter) -> Result<FolderRef> {
         let mut folder = Folder::new();
@@ -235,21 +250,33 @@ impl Scan<'_> {
         folder::store(self, &folder)
     }
 
+    /// This recurses once for each level of folders, so its frame has to stay small.
     fn entry(&mut self, dir: &OwnedFd, name: &OsStr, relative: PathBuf, rules: &Filter) -> Result<Option<Entry>> {
+        match self.visit(dir, name, relative, rules)? {
+            Visited::Done(entry) => Ok(entry),
+            Visited::Folder(mut unread) => {
+                let names = std::mem::take(&mut unread.names);
+                let node = Node::Folder(self.entries(&unread.dir, &unread.relative, names, &unread.rules)?);
+                Ok(Some(Entry { mode: unread.stat.mode, mtime_ns: unread.stat.mtime_ns, node }))
+            }
+        }
+    }
+
+    fn visit(&mut self, dir: &OwnedFd, name: &OsStr, relative: PathBuf, rules: &Filter) -> Result<Visited> {
         let path = self.top.join(&relative);
         let Some(stat) = disk::stat(dir, name).at(&path)?.filter(|stat| !self.excluded.contains(&stat.identity)) else {
-            return Ok(None);
+            return Ok(Visited::Done(None));
         };
         let is_folder = stat.kind == FileType::Directory;
         let listed = || if is_folder { relative.join("") } else { relative.clone() };
         let Some(reach) = rules.current.keeps_entry(dir, &path, is_folder) else {
             self.found.ignored.push(listed());
-            return Ok(None);
+            return Ok(Visited::Done(None));
         };
         let own_reach = rules.users_own.as_ref().map_or(Some(reach), |own| own.keeps_entry(dir, &path, is_folder));
         let Some(own_reach) = own_reach.filter(|_| !self.held.contains(&path)) else {
             self.found.withheld.push(listed());
-            return Ok(None);
+            return Ok(Visited::Done(None));
         };
         folder::check_depth(relative.iter().count(), &path)?;
         if name == GIT
@@ -259,20 +286,20 @@ impl Scan<'_> {
             // The user vouches for the folder that they named.
             if relative == Path::new(GIT) || layout.is_vouched_for(self.top) {
                 let parts = layout.parts(&mut self.found.scratch)?;
-                return self.part(parts);
+                return self.part(parts).map(Visited::Done);
             }
             self.found.foreign.push(relative.clone());
         }
         if !rules.current.keeps_everything()
             && let Some(part) = cleaned_part(&path)?
         {
-            return Ok(self.part(part)?.map(|entry| Entry { mode: stat.mode, ..entry }));
+            return Ok(Visited::Done(self.part(part)?.map(|entry| Entry { mode: stat.mode, ..entry })));
         }
-        let Some((stat, opened)) = disk::open(dir, name, stat).at(&path)? else { return Ok(None) };
+        let Some((stat, opened)) = disk::open(dir, name, stat).at(&path)? else { return Ok(Visited::Done(None)) };
         let node = match opened {
             Opened::Folder(dir) => {
                 let (names, rules) = (disk::list(&dir).at(&path)?, rules.within(&dir, &path, [reach, own_reach])?);
-                Node::Folder(self.entries(&dir, &relative, names, &rules)?)
+                return Ok(Visited::Folder(Box::new(Unread { stat, dir, relative, names, rules })));
             }
             Opened::File(file) => {
                 self.file = Some(relative.into());
@@ -282,10 +309,10 @@ impl Scan<'_> {
             Opened::Link(target) => Node::Link(target),
             Opened::Special => {
                 self.found.skipped.push(relative);
-                return Ok(None);
+                return Ok(Visited::Done(None));
             }
         };
-        Ok(Some(Entry { mode: stat.mode, mtime_ns: stat.mtime_ns, node }))
+        Ok(Visited::Done(Some(Entry { mode: stat.mode, mtime_ns: stat.mtime_ns, node })))
     }
 
     fn count(&mut self, file: &Stat) -> Result<()> {
