@@ -13,8 +13,13 @@ pub(super) struct Terminal<'a>(&'a Rig);
 
 impl<'a> Terminal<'a> {
     pub(super) fn run(rig: &'a Rig, arguments: &str) -> Self {
-        let (terminal, script) = (Self(rig), format!("trap : INT; \"$0\" {arguments}; echo \"exit $?\"; cat"));
-        terminal.tmux(&["new-session", "-d", "-x", "200", "-y", "200", "sh", "-c", &script, env!("CARGO_BIN_EXE_ax")]);
+        // `$0` is a function, so that each command gets the rig's `--config`.
+        let command = rig.command(&[]);
+        let words = [command.get_program()].into_iter().chain(command.get_args());
+        let ax = Vec::from_iter(words.map(|word| format!("'{}'", word.display()))).join(" ");
+        let script = format!("ax() {{ {ax} \"$@\"; }}; trap : INT; \"$0\" {arguments}; echo \"exit $?\"; cat");
+        let terminal = Self(rig);
+        terminal.tmux(&["new-session", "-d", "-x", "200", "-y", "200", "sh", "-c", &script, "ax"]);
         terminal
     }
 

@@ -17,7 +17,10 @@ const INSTALL: &str = r#"cd ../user; package=.local/lib/node_modules/agent; node
     printf '[user]\nname = "Zoë O'"'"'Neil"\nemail = home@example.com\n[github]\ntoken = SECRET\n' > .gitconfig"#;
 
 fn installed() -> (Rig, String) {
-    let mut rig = Rig::new();
+    install(Rig::new())
+}
+
+fn install(mut rig: Rig) -> (Rig, String) {
     let home = give_home(&mut rig, &[".local/bin", ".nvm/v1/bin", ".codex/bin"]);
     sh(&rig.work(), INSTALL);
     (rig, home)
@@ -90,7 +93,7 @@ fn what_a_preset_needs_is_added_to_the_settings_that_the_user_copies() {
 
 #[test]
 fn a_preset_in_ax_yaml_gets_host_paths_and_a_network_only_if_the_file_is_named() {
-    let (rig, _) = installed();
+    let (rig, _) = install(Rig::on_sqlite());
     rig.write("data/note", "shown");
     let yaml = r#"presets:
       plain:
