@@ -89,6 +89,11 @@ impl Rig {
         self.folder.path().join("home")
     }
 
+    /// What ax adds to each command that it suggests.
+    pub(crate) fn config_flag(&self) -> String {
+        self.config.as_ref().map(|config| format!(" --config {}", config.display())).unwrap_or_default()
+    }
+
     /// The folder of the server that commands talk to.
     pub(crate) fn server_folder(&self) -> PathBuf {
         let Some(config) = &self.config else { return self.home() };

@@ -96,7 +96,7 @@ fn a_chat_in_a_terminal_edits_a_file_pulls_and_survives_a_conflicting_local_edit
     sh(&rig.work(), "echo \"print('good day, howdy')\" > greet.py; rm greet.py.ax-conflict");
     terminal.answer("\n>", &["Look"]);
     assert!(terminal.answer("\n>", &["q"]).contains("Sent your changes to greet.py."));
-    terminal.until("Go on with: ax exec --conversation c\nexit 0");
+    terminal.until(&format!("Go on with: ax exec --conversation c{}\nexit 0", rig.config_flag()));
     let last = model.requests().pop().unwrap();
     assert_eq!(last.user_texts, ["Be polite", "Be polite again", "Look"]);
     assert_eq!(last.tool_results.last().unwrap().text, "print('good day, howdy')\n");
@@ -111,7 +111,7 @@ fn ctrl_c_cancels_only_the_turn_and_the_history_lasts_to_the_next_chat() {
     hold.wait_until_reached();
     terminal.tmux(&["send-keys", "C-c"]);
     terminal.answer("The turn was cancelled.\n>", &["q"]);
-    terminal.answer("--conversation c\n>", &["Up"]);
+    terminal.answer(&format!("--conversation c{}\n>", rig.config_flag()), &["Up"]);
     assert!(terminal.answer("\n>", &["q"]).contains("> Think hard\nConversation: c\nStill here."));
 }
 
