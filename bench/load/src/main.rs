@@ -5,11 +5,11 @@ use std::ops::Range;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use ax_api::v1::ax_client::AxClient;
-use ax_api::v1::follow_request::Until;
-use ax_api::v1::step_request::{Finish, Open, Record, Request};
-use ax_api::v1::update::Update;
-use ax_api::v1::{ApplyRequest, FollowRequest, Ref, StepRequest};
+use ax_proto::v1::ax_client::AxClient;
+use ax_proto::v1::follow_request::Until;
+use ax_proto::v1::step_request::{Finish, Open, Record, Request};
+use ax_proto::v1::update::Update;
+use ax_proto::v1::{ApplyRequest, FollowRequest, Ref, StepRequest};
 use clap::{Parser, Subcommand};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -94,7 +94,7 @@ async fn apply(mut ax: Ax, numbers: Range<usize>) -> Result<()> {
     Ok(())
 }
 
-async fn read_to_end(mut updates: tonic::Streaming<ax_api::v1::Update>) -> Result<()> {
+async fn read_to_end(mut updates: tonic::Streaming<ax_proto::v1::Update>) -> Result<()> {
     let mut last = 0;
     loop {
         match updates.message().await?.and_then(|update| update.update).context("the stream ended early")? {

@@ -12,7 +12,7 @@ use a2a::{
     SendMessageResponse, StreamResponse, SubscribeToTaskRequest, Task, TaskState, error_code,
 };
 use a2a_client::BoxStream;
-use ax_api::config::RemoteAgent;
+use ax_config::RemoteAgent;
 use ax_core::message::Message;
 use futures::StreamExt;
 use futures::future::BoxFuture;

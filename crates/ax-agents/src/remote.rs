@@ -8,9 +8,11 @@ mod tls;
 
 use std::time::Duration;
 
-use ax_api::config::{Protocol, RemoteAgent};
-use ax_api::executor::{self, AgentMessage, AgentStart, HarnessRequest, HarnessStart, agent_message, harness_request};
+use ax_config::{Protocol, RemoteAgent};
 use ax_core::message::{MAX_MESSAGE_BYTES, Message};
+use ax_proto::executor::{
+    self, AgentMessage, AgentStart, HarnessRequest, HarnessStart, agent_message, harness_request,
+};
 use tokio::net::TcpStream;
 use tonic::body::Body;
 use tonic::client::Grpc;

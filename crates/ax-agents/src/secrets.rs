@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use ax_api::config::{Access, Scheme};
+use ax_config::{Access, Scheme};
 use ax_core::model::Key;
 use serde_json::Value;
 

@@ -27,7 +27,7 @@ pub use workspace::{File, Local, Registry, Setup, Skills, WorkspaceSpec};
 use crate::resource::{API_VERSION, Kind, Metadata, Name};
 use crate::spec::TaskSpec;
 
-/// Deserialising skips unknown keys, so it suits what ax itself wrote. `ax_api::manifest` reads what others wrote.
+/// Deserialising skips unknown keys, so it suits what ax itself wrote. `ax_config::manifest` reads what others wrote.
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(from = "Owned")]
 pub struct Manifest {

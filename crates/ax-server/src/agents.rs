@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ax_api::config::{Config, Planner};
+use ax_config::{Config, Planner};
 use ax_core::endpoint;
 use ax_core::event::{Agent, Delegate, ModelSettings, ModelSource};
 use ax_core::id::Atespace;

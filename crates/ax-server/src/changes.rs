@@ -5,10 +5,10 @@ mod push;
 
 use std::path::{Path, PathBuf};
 
-use ax_api::v1::Receipt;
 use ax_core::event::Event;
 use ax_core::id::{Seq, SnapshotId};
 use ax_core::spec::ROOT;
+use ax_proto::v1::Receipt;
 use ax_snapshot::{Comparison, Space, StoredChange, UserEdits, empty};
 use ax_store::Record;
 

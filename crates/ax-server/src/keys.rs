@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use ax_agents::secrets::Secrets;
-use ax_api::config::Planner;
-use ax_api::v1;
+use ax_config::Planner;
 use ax_core::event::{Event, ModelSettings, Reason};
 use ax_core::id::Seq;
 use ax_core::model::{Key, Provider};
+use ax_proto::v1;
 use parking_lot::Mutex;
 
 use crate::run::Run;

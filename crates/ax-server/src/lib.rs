@@ -44,7 +44,7 @@ mod timers;
 mod transfer;
 mod workspaces;
 
-use ax_api::home::Home;
+use ax_config::home::Home;
 pub use cluster::Membership;
 pub use migrate::{Migrated, migrate};
 pub use sandbox::diagnose_runtimes;

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use ax_api::config::{Config, Log};
-use ax_api::home::Home;
+use ax_config::home::Home;
+use ax_config::{Config, Log};
 use ax_store::Filter;
 use futures::TryStreamExt;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};

@@ -6,9 +6,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use ax_api::config::Config;
-use ax_api::home::Home;
-use ax_api::loopback;
+use ax_config::Config;
+use ax_config::home::Home;
+use ax_web::loopback;
 use axum::http::Request;
 use axum::response::Response;
 use hyper::body::Incoming;

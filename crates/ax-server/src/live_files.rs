@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use ax_api::v1::{Ref, SnapshotRequest};
 use ax_core::event::Files;
 use ax_core::id::Seq;
 use ax_core::resource::Name;
 use ax_core::state::State;
+use ax_proto::v1::{Ref, SnapshotRequest};
 use ax_store::{Place, Record};
 use tokio::time::{Instant, sleep};
 

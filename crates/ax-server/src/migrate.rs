@@ -5,8 +5,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use ax_api::config::{Config, Log};
-use ax_api::home::Home;
+use ax_config::home::Home;
+use ax_config::{Config, Log};
 use ax_core::worker::Worker;
 use ax_snapshot::Snapshots;
 use ax_store::{Member, Postgres, Store};

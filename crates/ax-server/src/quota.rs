@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Weak};
 
-use ax_api::config::Quota;
+use ax_config::Quota;
 use ax_core::event::Event;
 use ax_core::id::{Atespace, RunId};
 use ax_core::quantity::Quantity;

@@ -160,7 +160,7 @@ impl Sweep {
 
 fn write(place: &Path, mut lines: tokio::sync::mpsc::Receiver<Vec<u8>>) -> Result<tempfile::NamedTempFile> {
     let failed = |error: std::io::Error| Error::Internal(format!("cannot archive to {}: {error}", place.display()));
-    ax_api::home::create_private(place).map_err(|error| Error::Internal(error.to_string()))?;
+    ax_config::home::create_private(place).map_err(|error| Error::Internal(error.to_string()))?;
     let mut file = BufWriter::new(tempfile::Builder::new().prefix(".unfinished-").tempfile_in(place).map_err(failed)?);
     std::iter::from_fn(|| lines.blocking_recv()).try_for_each(|line| file.write_all(&line)).map_err(failed)?;
     let file = file.into_inner().map_err(|error| failed(error.into()))?;

@@ -146,7 +146,7 @@ impl Amount {
 }
 
 impl Scheduler {
-    pub(crate) fn new(config: &ax_api::config::Config) -> Self {
+    pub(crate) fn new(config: &ax_config::Config) -> Self {
         let cluster = config.cluster.as_ref();
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let system = rustix::system::sysinfo();

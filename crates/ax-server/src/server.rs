@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use ax_agents::model::Models;
-use ax_api::config::Config;
-use ax_api::home::Home;
+use ax_config::Config;
+use ax_config::home::Home;
 use ax_core::id::RunId;
 use ax_sandbox::Launcher;
 use ax_store::{Filter, Record, Store};

@@ -4,8 +4,8 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use ax_api::config::{SKILLS_DIR, SkillRepository};
-use ax_api::skill::{self, SKILL_FILE};
+use ax_config::skill::{self, SKILL_FILE};
+use ax_config::{SKILLS_DIR, SkillRepository};
 use ax_core::conversation::{SKILLS, Skill, SkillList};
 use ax_core::event::Event;
 use ax_core::id::{RunId, Seq, SnapshotId};

@@ -6,9 +6,9 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
-use ax_api::config::{Config, Dsn, Log};
-use ax_api::home::{Home, create_private, log_folder};
-use ax_api::legacy;
+use ax_compat::legacy;
+use ax_config::home::{Home, create_private, log_folder};
+use ax_config::{Config, Dsn, Log};
 use ax_store::{Postgres, Sqlite, Store};
 
 use crate::caller::Caller;

@@ -4,9 +4,9 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
-use ax_api::v1::FileItem;
-use ax_api::v1::file_item::Kind;
 use ax_core::id::ParseError;
+use ax_proto::v1::FileItem;
+use ax_proto::v1::file_item::Kind;
 
 use crate::Item;
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use ax_api::config::Otlp;
+use ax_config::Otlp;
 use http::header::{CONTENT_TYPE, TE};
 use http_body_util::{BodyExt, Limited};
 use prost::Message;

@@ -1,7 +1,7 @@
 //! Where traces go and how, from ax.yaml first and then from OpenTelemetry's variables.
 
 use anyhow::{Context, Result, bail, ensure};
-use ax_api::config::{Otlp, is_private_url};
+use ax_config::{Otlp, is_private_url};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use reqwest::Url;
 

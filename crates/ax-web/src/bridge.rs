@@ -4,8 +4,8 @@
 use std::convert::Infallible;
 use std::sync::LazyLock;
 
-use ax_api::v1::Credentials;
-use ax_api::v1::ax_client::AxClient;
+use ax_proto::v1::Credentials;
+use ax_proto::v1::ax_client::AxClient;
 use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::{Path, State};
 use axum::http::header::CONTENT_TYPE;
@@ -20,7 +20,7 @@ use tonic::client::GrpcService;
 use tonic::codegen::StdError;
 
 static SERVICE: LazyLock<ServiceDescriptor> = LazyLock::new(|| {
-    let pool = DescriptorPool::decode(ax_api::DESCRIPTORS).expect("the build wrote these descriptors");
+    let pool = DescriptorPool::decode(ax_proto::DESCRIPTORS).expect("the build wrote these descriptors");
     pool.get_service_by_name("ax.v1.Ax").expect("ax.proto has this service")
 });
 
@@ -76,7 +76,7 @@ async fn dispatch<B: Backend>(backend: &B, name: &str, request: &Parts, body: &[
     macro_rules! send {
         ($call:ident $(with $keyed:ident)?) => {{
             let request = message.transcode_to().map_err(|error| Status::invalid_argument(error.to_string()))?;
-            $(let request = ax_api::v1::$keyed { credentials, ..request };)?
+            $(let request = ax_proto::v1::$keyed { credentials, ..request };)?
             ax.$call(tonic::Request::new(request)).await?.into_inner()
         }};
     }

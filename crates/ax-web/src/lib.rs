@@ -4,6 +4,7 @@
 
 mod bridge;
 mod guard;
+pub mod loopback;
 mod pages;
 
 use axum::Router;

@@ -1,25 +1,12 @@
-//! The `ax` command: the server, and every client of it.
+//! The `ax` binary: the command line, joined to the server on the systems that can run one.
 
-mod changes;
-mod client;
-mod commands;
-mod each;
-mod exit;
-mod interrupt;
-mod missing;
-mod output;
-mod profile;
-mod reference;
-mod terminal;
-mod turn;
-mod upload;
-mod view;
-
-use clap::Parser;
+#[cfg_attr(target_os = "linux", path = "linux.rs")]
+#[cfg_attr(not(target_os = "linux"), path = "client_only.rs")]
+mod platform;
 
 fn main() {
     #[cfg(target_os = "linux")]
     ax_sandbox::become_launcher_if_asked();
 
-    std::process::exit(commands::Cli::parse().execute());
+    std::process::exit(ax_cli::run(&platform::Platform));
 }

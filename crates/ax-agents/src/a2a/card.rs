@@ -4,7 +4,7 @@ use a2a::{A2AError, TRANSPORT_PROTOCOL_HTTP_JSON, TRANSPORT_PROTOCOL_JSONRPC, er
 use a2a_client::jsonrpc::JsonRpcTransport;
 use a2a_client::rest::RestTransport;
 use a2a_client::{ServiceParams, Transport};
-use ax_api::config::{RemoteAgent, Scheme};
+use ax_config::{RemoteAgent, Scheme};
 use reqwest::{Client, RequestBuilder, StatusCode, Url};
 use serde_json::Value;
 use tonic::Code;

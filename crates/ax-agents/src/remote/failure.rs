@@ -3,7 +3,7 @@
 use std::error::Error;
 use std::fmt::Display;
 
-use ax_api::config::RemoteAgent;
+use ax_config::RemoteAgent;
 use tonic::{Code, Status};
 
 /// How tonic words a stream that stopped without a status. Only the words tell it from a status that the agent sent.

@@ -1,7 +1,7 @@
 //! Reply frames, read so that agents built against any revision of AX's schema are understood.
 
-use ax_api::executor::{AgentEnd, AgentOutputs, Error, HarnessOutputs, State};
 use ax_core::message::Message;
+use ax_proto::executor::{AgentEnd, AgentOutputs, Error, HarnessOutputs, State};
 use prost::Message as _;
 use tonic::Code;
 
@@ -100,7 +100,7 @@ impl HarnessEnd {
     }
 }
 
-fn outputs(messages: Vec<ax_api::executor::Message>) -> Result<Frame, Failure> {
+fn outputs(messages: Vec<ax_proto::executor::Message>) -> Result<Frame, Failure> {
     let messages: Result<_, _> = messages.into_iter().map(Message::try_from).collect();
     messages.map(Frame::Outputs).map_err(Failure::violation)
 }

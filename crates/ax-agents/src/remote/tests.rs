@@ -1,8 +1,8 @@
 use std::pin::Pin;
 
-use ax_api::executor::agent_service_server::{AgentService, AgentServiceServer};
-use ax_api::executor::harness_service_server::{HarnessService, HarnessServiceServer};
-use ax_api::executor::{
+use ax_proto::executor::agent_service_server::{AgentService, AgentServiceServer};
+use ax_proto::executor::harness_service_server::{HarnessService, HarnessServiceServer};
+use ax_proto::executor::{
     AgentEnd, AgentOutputs, HarnessEnd, HarnessOutputs, HarnessResponse, HealthCheckRequest, HealthCheckResponse,
     harness_response,
 };

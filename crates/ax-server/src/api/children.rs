@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ax_api::v1::ax_server::Ax;
-use ax_api::v1::{ReadFilesRequest, Ref};
 use ax_core::child::Wish;
 use ax_core::event::{Entry, Event, Stream};
 use ax_core::id::Seq;
 use ax_core::quantity::Span;
+use ax_proto::v1::ax_server::Ax;
+use ax_proto::v1::{ReadFilesRequest, Ref};
 use ax_snapshot::Item;
 use ax_store::{Filter, Record};
 use axum::Router;

@@ -1,17 +1,17 @@
 //! The protocol of Google's AX executor, as an adapter: whole messages, under our own seq.
 
-use ax_api::executor::controller_service_server::ControllerService;
-use ax_api::executor::conversation_service_server::ConversationService;
-use ax_api::executor::execution_service_server::ExecutionService;
-use ax_api::executor::{
-    DeleteConversationRequest, DeleteConversationResponse, ExecRequest, ExecResponse, ForkConversationRequest,
-    ForkConversationResponse,
-};
 use ax_core::conversation::{check_sizes, question_in, result_message};
 use ax_core::event::{Agent, Asker, Entry, Event, Outcome, Reason};
 use ax_core::id::Seq;
 use ax_core::message::{Content, MODEL, Message};
 use ax_core::resource::{Kind, Name};
+use ax_proto::executor::controller_service_server::ControllerService;
+use ax_proto::executor::conversation_service_server::ConversationService;
+use ax_proto::executor::execution_service_server::ExecutionService;
+use ax_proto::executor::{
+    DeleteConversationRequest, DeleteConversationResponse, ExecRequest, ExecResponse, ForkConversationRequest,
+    ForkConversationResponse,
+};
 use ax_store::Record;
 use tonic::{Code, Request, Status};
 

@@ -11,11 +11,11 @@ pub(crate) mod router;
 pub(crate) mod strict;
 mod v1;
 
-use ax_api::executor::controller_service_server::ControllerServiceServer;
-use ax_api::executor::conversation_service_server::ConversationServiceServer;
-use ax_api::executor::execution_service_server::ExecutionServiceServer;
-use ax_api::v1::MAX_FRAME_BYTES;
-use ax_api::v1::ax_server::AxServer;
+use ax_proto::executor::controller_service_server::ControllerServiceServer;
+use ax_proto::executor::conversation_service_server::ConversationServiceServer;
+use ax_proto::executor::execution_service_server::ExecutionServiceServer;
+use ax_proto::v1::MAX_FRAME_BYTES;
+use ax_proto::v1::ax_server::AxServer;
 use axum::extract::Request;
 use axum::http::{StatusCode, Version};
 use axum::middleware::{Next, from_fn, from_fn_with_state};
@@ -48,7 +48,7 @@ pub(crate) fn router(server: &'static Server) -> anyhow::Result<axum::Router> {
 pub(crate) fn unguarded(server: &'static Server) -> anyhow::Result<axum::Router> {
     let reflection = || {
         let builder = tonic_reflection::server::Builder::configure()
-            .register_encoded_file_descriptor_set(ax_api::DESCRIPTORS)
+            .register_encoded_file_descriptor_set(ax_proto::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET);
         SERVICES
             .into_iter()
@@ -72,7 +72,7 @@ pub(crate) fn unguarded(server: &'static Server) -> anyhow::Result<axum::Router>
         .add_service(ControllerServiceServer::new(executor).max_decoding_message_size(MAX_FRAME_BYTES))
         .add_service(ExecutionServiceServer::new(executor).max_decoding_message_size(MAX_FRAME_BYTES))
         .add_service(ConversationServiceServer::new(executor))
-        .add_service(ax_api::orchestrator::ax_server::AxServer::new(orchestrator::Orchestrator(server)))
+        .add_service(ax_proto::orchestrator::ax_server::AxServer::new(orchestrator::Orchestrator(server)))
         .add_service(health)
         .add_service(guest::Guests::Outside(server).processes())
         .add_service(guest::Guests::Outside(server).files())

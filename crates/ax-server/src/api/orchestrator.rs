@@ -2,12 +2,13 @@
 
 use std::collections::VecDeque;
 
-use ax_api::orchestrator::ax_server::Ax;
-use ax_api::orchestrator::{self as wire, Gateway, Model, Task, Workspace};
+use ax_compat::orchestrator::{self, ManifestMessage};
 use ax_core::id::{Atespace, ParseError};
 use ax_core::manifest::Manifest;
 use ax_core::resource::{Kind, Name};
 use ax_core::summary::Phase;
+use ax_proto::orchestrator::ax_server::Ax;
+use ax_proto::orchestrator::{self as wire, Gateway, Model, Task, Workspace};
 use ax_store::{Filter, Record};
 use futures::TryStreamExt;
 use tonic::Request;
@@ -33,12 +34,8 @@ macro_rules! named {
     }};
 }
 
-/// The message of a Workspace, Gateway or Model.
-trait Message: for<'a> TryFrom<&'a Manifest, Error = ParseError> {}
-impl<M: for<'a> TryFrom<&'a Manifest, Error = ParseError>> Message for M {}
-
 fn task(record: &Record) -> Result<Task> {
-    Ok(Task::try_from(&requests::document(record))?)
+    Ok(orchestrator::task(&requests::document(record))?)
 }
 
 /// In a list, no atespace stands for all.
@@ -52,24 +49,21 @@ impl Orchestrator {
         Ok(resources::apply(self.0, caller, vec![manifest], false).await?.swap_remove(0))
     }
 
-    async fn update<M: Message>(&self, caller: Caller, kind: Kind, sent: Option<M>) -> Result<M>
-    where
-        Manifest: TryFrom<M, Error = ParseError>,
-    {
-        match self.apply(caller, kind, sent.map(<Manifest as TryFrom<M>>::try_from)).await? {
-            Applied::Resource(_, resource) => Ok(M::try_from(&resource.manifest)?),
+    async fn update<M: ManifestMessage>(&self, caller: Caller, kind: Kind, sent: Option<M>) -> Result<M> {
+        match self.apply(caller, kind, sent.map(|sent| sent.to_manifest())).await? {
+            Applied::Resource(_, resource) => Ok(M::from_manifest(&resource.manifest)?),
             Applied::Task(..) => Err(Error::Internal(format!("a {kind} was stored as a Task"))),
         }
     }
 
-    async fn get<M: Message>(&self, (caller, name): (Caller, Name)) -> Result<M> {
-        Ok(M::try_from(&resources::get(self.0, caller, &name).await?.manifest)?)
+    async fn get<M: ManifestMessage>(&self, (caller, name): (Caller, Name)) -> Result<M> {
+        Ok(M::from_manifest(&resources::get(self.0, caller, &name).await?.manifest)?)
     }
 
     /// Newest first.
-    async fn list<M: Message>(&self, caller: Caller, kind: Kind, atespace: &str) -> Result<Vec<M>> {
+    async fn list<M: ManifestMessage>(&self, caller: Caller, kind: Kind, atespace: &str) -> Result<Vec<M>> {
         let all = resources::all(self.0, caller, kind, scope(atespace)?.as_ref()).await?;
-        all.iter().rev().map(|resource| Ok(M::try_from(&resource.manifest)?)).collect()
+        all.iter().rev().map(|resource| Ok(M::from_manifest(&resource.manifest)?)).collect()
     }
 
     /// What is absent counts as deleted.
@@ -142,7 +136,7 @@ impl Ax for Orchestrator {
 
     async fn update_task(&self, request: Request<wire::UpdateTaskRequest>) -> Answer<Task> {
         let (caller, sent) = (Caller::of(&request), request.into_inner().task);
-        match self.apply(caller, Kind::Task, sent.map(Manifest::try_from)).await? {
+        match self.apply(caller, Kind::Task, sent.map(|sent| sent.to_manifest())).await? {
             Applied::Task(_, Some(record)) => reply(task(&record)?),
             _ => Err(Error::Internal("a Task was applied and has no record".into()).into()),
         }

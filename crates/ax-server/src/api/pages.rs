@@ -2,8 +2,8 @@
 
 use std::convert::Infallible;
 
-use ax_api::v1::ax_client::AxClient;
-use ax_api::v1::{Credentials, MAX_FRAME_BYTES};
+use ax_proto::v1::ax_client::AxClient;
+use ax_proto::v1::{Credentials, MAX_FRAME_BYTES};
 use axum::Router;
 use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;

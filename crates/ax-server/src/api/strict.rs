@@ -1,7 +1,7 @@
 //! Refuses a gRPC message with a field that this server does not know, so that no setting is accepted and ignored.
 
-use ax_api::unknown_fields::RequestType;
-use ax_api::v1::MAX_FRAME_BYTES;
+use ax_compat::unknown_fields::RequestType;
+use ax_proto::v1::MAX_FRAME_BYTES;
 use axum::body::Body;
 use axum::extract::Request;
 use axum::middleware::Next;

@@ -10,8 +10,8 @@ pub(crate) mod tls;
 
 use std::sync::Arc;
 
-use ax_api::v1::MAX_FRAME_BYTES;
 use ax_core::access::{Grant, Principal};
+use ax_proto::v1::MAX_FRAME_BYTES;
 use axum::Router;
 use axum::body::Body;
 use axum::extract::{Request, State};

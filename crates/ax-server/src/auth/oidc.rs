@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use ax_api::config::{Oidc, is_private_url};
+use ax_config::{Oidc, is_private_url};
 use ax_core::Timestamp;
 use parking_lot::Mutex;
 use serde_json::{Map, Value};

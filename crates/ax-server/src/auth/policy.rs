@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
-use ax_api::config::{Auth, Config, Quotas, Tls, Token};
-use ax_api::home::Home;
+use ax_config::home::Home;
+use ax_config::{Auth, Config, Quotas, Tls, Token};
 use ax_core::access::Principal;
 use parking_lot::Mutex;
 use ring::digest::{SHA256, digest};

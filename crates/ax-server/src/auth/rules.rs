@@ -1,9 +1,10 @@
 //! What each RPC and route needs. Whatever is not listed here is for the owner alone.
 
-use ax_api::{orchestrator, v1};
+use ax_compat::orchestrator::ManifestMessage;
 use ax_core::access::{Grant, Role};
 use ax_core::manifest::Manifest;
 use ax_core::resource::Kind;
+use ax_proto::{orchestrator, v1};
 use axum::extract::Request;
 use bytes::Bytes;
 
@@ -155,7 +156,7 @@ fn to_write(manifest: &Manifest) -> Grant {
 }
 
 fn apply(bytes: Bytes) -> Result<Vec<Grant>> {
-    let read = |(index, json): (usize, &String)| match ax_api::manifest::from_json(json) {
+    let read = |(index, json): (usize, &String)| match ax_config::manifest::from_json(json) {
         Ok(manifest) => Ok(to_write(&manifest)),
         Err(why) => Err(Error::Invalid(format!("manifests_json[{index}]: {why}"))),
     };
@@ -188,7 +189,7 @@ fn orchestrator(method: &str) -> Option<Rule> {
         ($type:ty, $field:ident) => {
             Rule::Message {
                 least: Some(Role::User),
-                read: |bytes| Ok(vec![to_write(&decode::<$type>(bytes)?.$field.unwrap_or_default().try_into()?)]),
+                read: |bytes| Ok(vec![to_write(&decode::<$type>(bytes)?.$field.unwrap_or_default().to_manifest()?)]),
             }
         };
     }

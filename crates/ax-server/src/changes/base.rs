@@ -5,9 +5,9 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use ax_api::v1;
 use ax_core::folders::{History, Receipt, Step};
 use ax_core::id::{RunId, Seq, SnapshotId};
+use ax_proto::v1;
 use ax_snapshot::{Space, empty};
 use ax_store::Store;
 

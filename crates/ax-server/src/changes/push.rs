@@ -5,11 +5,11 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 
-use ax_api::v1::Receipt;
-use ax_api::v1::pull_response::Item;
 use ax_core::event::Event;
 use ax_core::id::SnapshotId;
 use ax_core::resource::Kind;
+use ax_proto::v1::Receipt;
+use ax_proto::v1::pull_response::Item;
 use ax_snapshot::{Destination, Fate, GitRef, GitUpdate, Merged, Merger, StoredChange, UserEdits, is_conflict_file};
 use ax_store::Record;
 use rustix::fs::{Mode, OFlags};

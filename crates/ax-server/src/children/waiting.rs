@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ax_api::v1::delta;
 use ax_core::event::Reason;
 use ax_core::summary::{Need, Phase};
+use ax_proto::v1::delta;
 use ax_store::Record;
 use tokio::time::timeout;
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::{fs, io};
 
 use anyhow::{Context, bail, ensure};
-use ax_api::home::create_private;
+use ax_config::home::create_private;
 use ax_core::resource::Kind;
 use ax_store::{Postgres, Store};
 use base64::prelude::{BASE64_STANDARD as BASE64, Engine};

@@ -11,7 +11,7 @@ mod targets;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use ax_api::config::Config;
+use ax_config::Config;
 use ax_core::Timestamp;
 use ax_core::id::RunId;
 use ax_core::worker::{Role, Worker};

@@ -9,9 +9,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use ax_api::v1::MAX_FRAME_BYTES;
-use ax_api::v1::ax_client::AxClient;
 use ax_core::access::Principal;
+use ax_proto::v1::MAX_FRAME_BYTES;
+use ax_proto::v1::ax_client::AxClient;
 use axum::Router;
 use axum::extract::{Request, State};
 use axum::http::Extensions;

@@ -4,8 +4,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ax_api::v1::MAX_FRAME_BYTES;
 use ax_core::worker::Role;
+use ax_proto::v1::MAX_FRAME_BYTES;
 use ax_store::{Place, Record};
 use axum::body::Body;
 use axum::extract::{Request, State};

@@ -1,8 +1,8 @@
 //! Which run each RPC is about, and what it needs of the server that answers. Any server answers those not listed.
 
-use ax_api::{executor, orchestrator, v1};
 use ax_core::id::RunId;
 use ax_core::resource::{Kind, Name};
+use ax_proto::{executor, orchestrator, v1};
 use bytes::Bytes;
 
 use crate::run::Session;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ax_agents::a2a::{self, Call};
 use ax_agents::remote::Failure;
-use ax_api::config::{Protocol, RemoteAgent};
+use ax_config::{Protocol, RemoteAgent};
 use ax_core::conversation::check_sizes;
 use ax_core::event::{Event, Outcome, Reason};
 use ax_core::id::Seq;

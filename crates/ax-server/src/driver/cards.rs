@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use ax_api::config::{Protocol, RemoteAgent};
+use ax_config::{Protocol, RemoteAgent};
 use ax_core::event::Delegate;
 use futures::future::join_all;
 use parking_lot::Mutex;

@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use ax_agents::model::{Delta, Failure, Request};
 use ax_agents::planner;
-use ax_api::v1::delta;
 use ax_core::bill::Bill;
 use ax_core::budget::{LONGEST_ANSWER, unpriced};
 use ax_core::catalog::CallPrices;
@@ -15,6 +14,7 @@ use ax_core::id::Seq;
 use ax_core::message::{Message, USER};
 use ax_core::model::Usage;
 use ax_core::state::State;
+use ax_proto::v1::delta;
 use tokio_util::sync::CancellationToken;
 
 use super::offer::{self, Extras};

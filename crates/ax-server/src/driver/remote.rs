@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ax_agents::remote::{Call, Failure, connect_over};
-use ax_api::config::{Protocol, RemoteAgent};
+use ax_config::{Protocol, RemoteAgent};
 use ax_core::conversation::check_sizes;
 use ax_core::event::{Agent, Event, Outcome, Parent, Reason};
 use ax_core::id::Seq;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ax_agents::mcp::Answer;
-use ax_api::config::Sharing;
+use ax_config::Sharing;
 use ax_core::conversation::ServerCall;
 use tokio_util::sync::CancellationToken;
 

@@ -1,6 +1,6 @@
 //! `activate_skill` and `run_skill_script`. Both use the skill as the sandbox has it.
 
-use ax_api::skill::{SKILL_FILE, split};
+use ax_config::skill::{SKILL_FILE, split};
 use ax_core::conversation::{Script, Skill};
 
 use super::file_tools;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use ax_api::config;
+
 use ax_core::id::Atespace;
 use ax_snapshot::{Listing, Shelf};
 use ax_store::Postgres;
@@ -32,13 +32,13 @@ pub(crate) struct Bucket {
 }
 
 /// How the database remembers the place of its snapshots. The endpoint may change.
-pub(crate) fn place(bucket: &config::Bucket) -> String {
+pub(crate) fn place(bucket: &ax_config::Bucket) -> String {
     format!("s3://{}/{}", bucket.name, bucket.prefix)
 }
 
 impl Bucket {
     /// Checks that it can be written to.
-    pub(crate) async fn open(bucket: &config::Bucket, database: &Postgres) -> anyhow::Result<Self> {
+    pub(crate) async fn open(bucket: &ax_config::Bucket, database: &Postgres) -> anyhow::Result<Self> {
         let id = database.agree("id", &uuid::Uuid::new_v4().simple().to_string()).await?;
         let root = Path::from_iter(bucket.prefix.split('/').chain([id.as_str()]));
         let cache_bytes = bucket.cache_size.as_ref().map_or(DEFAULT_CACHE, |size| size.whole());
@@ -79,7 +79,7 @@ impl Bucket {
     }
 }
 
-fn client(bucket: &config::Bucket) -> anyhow::Result<AmazonS3> {
+fn client(bucket: &ax_config::Bucket) -> anyhow::Result<AmazonS3> {
     // This fails only where a provider is installed already.
     #[expect(deprecated, reason = "ring has no post-quantum key exchange, but it builds without cmake")]
     let _ = rustls::crypto::ring::default_provider().install_default();

@@ -65,7 +65,7 @@ impl Files {
 
     pub(crate) fn open(folder: &Path, scratch: PathBuf, bucket: Option<Bucket>) -> anyhow::Result<Self> {
         let marks = folder.join("garbage");
-        [&marks, &scratch].into_iter().try_for_each(|folder| ax_api::home::create_private(folder))?;
+        [&marks, &scratch].into_iter().try_for_each(|folder| ax_config::home::create_private(folder))?;
         let (uid, gid) = ax_sandbox::host_owner();
         let (lowers, gate, pins, marked) = Default::default();
         Ok(Self {

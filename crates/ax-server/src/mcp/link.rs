@@ -8,7 +8,7 @@ use std::time::Duration;
 use ax_agents::mcp::{Answer, Connection, Endpoint, Listed, Unreached};
 use ax_agents::redirects::{MOST_REDIRECTS, may_move};
 use ax_agents::secrets::Secrets;
-use ax_api::config::{Access, Program, Sharing, Transport};
+use ax_config::{Access, Program, Sharing, Transport};
 use ax_core::conversation::ServerCall;
 use ax_sandbox::{Handle, Output, Process, Stdio};
 use parking_lot::Mutex;

@@ -1,6 +1,6 @@
 //! Which MCP servers a conversation has, and on whose word.
 
-use ax_api::config::{Access, McpServer, Program, Sharing, Transport};
+use ax_config::{Access, McpServer, Program, Sharing, Transport};
 use ax_core::manifest::{self, Body, Header};
 use ax_core::spec::Profile;
 use ax_core::state::State;

@@ -9,7 +9,6 @@ mod steps;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use ax_api::v1::delta;
 use ax_core::event::{Event, Preparation, Reason};
 use ax_core::id::Seq;
 use ax_core::manifest::{Body, Remote, WorkspaceSpec};
@@ -18,6 +17,7 @@ use ax_core::resource::Kind;
 use ax_core::spec::{Binding, Profile, ROOT};
 use ax_core::summary::{Condition, Summary, WORKSPACE_READY};
 use ax_image::Pull;
+use ax_proto::v1::delta;
 use ax_sandbox::HOME;
 use ax_snapshot::empty;
 use ax_store::Resource;

@@ -7,7 +7,6 @@ mod turn;
 
 use std::sync::Arc;
 
-use ax_api::v1;
 use ax_core::event::{Creation, Event};
 use ax_core::id::{Atespace, RunId, Seq};
 use ax_core::manifest::{Body, Manifest};
@@ -15,6 +14,7 @@ use ax_core::resource::{API_VERSION, Kind, Metadata, Name, RunDocument};
 use ax_core::spec::Budget;
 use ax_core::summary::{Need, Phase};
 use ax_core::task::Task;
+use ax_proto::v1;
 use ax_store::{Filter, Record};
 pub(crate) use batch::start_batch;
 pub(crate) use fork::{Fork, fork};

@@ -3,8 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
-use ax_api::v1::ApplyRequest;
-use ax_api::v1::applied::Action;
 use ax_core::event::{Creation, Event};
 use ax_core::id::{RunId, SnapshotId};
 use ax_core::manifest::{Body, Manifest, WorkspaceSpec};
@@ -13,6 +11,8 @@ use ax_core::resource::{Kind, Name};
 use ax_core::spec::{Profile, TaskSpec};
 use ax_core::summary::{Phase, Summary};
 use ax_core::task::Task;
+use ax_proto::v1::ApplyRequest;
+use ax_proto::v1::applied::Action;
 use ax_store::{Record, Resource, ServerId, Write};
 use futures::{StreamExt, stream};
 

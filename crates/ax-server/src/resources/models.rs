@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ax_api::config::Planner;
+use ax_config::Planner;
 use ax_core::endpoint::{Access, ExtraHeader};
 use ax_core::event::ModelSettings;
 use ax_core::id::Atespace;

@@ -4,10 +4,10 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use ax_api::v1::{Delta, delta};
 use ax_core::event::{Entry, Event};
 use ax_core::id::{RunId, Seq};
 use ax_core::summary::Summary;
+use ax_proto::v1::{Delta, delta};
 use ax_store::Record;
 use parking_lot::Mutex;
 use tokio::sync::broadcast;

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use ax_api::installed::{SYSTEM_PATH, interpreter_folders, is_system, links_from, virtualenv_of};
+use ax_config::installed::{SYSTEM_PATH, interpreter_folders, is_system, links_from, virtualenv_of};
 use ax_core::folders::Folders;
 use ax_core::spec::Profile;
 

@@ -1,11 +1,11 @@
 //! What must be settled before a sandbox starts: its runtime, its limits and its image.
 
-use ax_api::v1::delta;
 use ax_core::event::{Event, Outcome, Preparation, Reason};
 use ax_core::quantity::Quantity;
 use ax_core::state::State;
 use ax_core::summary::Condition;
 use ax_image::{Image, Pull};
+use ax_proto::v1::delta;
 use ax_sandbox::{Limits, Runtime};
 
 use super::Plan;

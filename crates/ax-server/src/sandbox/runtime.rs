@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use ax_api::config::{Config, NATIVE, RuntimeKind};
-use ax_api::home::Home;
+use ax_config::home::Home;
+use ax_config::{Config, NATIVE, RuntimeKind};
 use ax_core::id::Atespace;
 use ax_sandbox::{Check, Runtime};
 

@@ -7,8 +7,8 @@ mod traces;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ax_api::config::Config;
-use ax_api::home::Home;
+use ax_config::Config;
+use ax_config::home::Home;
 use ax_core::event::Entry;
 use ax_core::trace::Context;
 use ax_store::Record;

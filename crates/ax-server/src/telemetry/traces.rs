@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ax_api::config::Otlp;
+use ax_config::Otlp;
 use ax_core::event::Entry;
 use ax_core::id::{RunId, Seq};
 use ax_core::summary::Need;

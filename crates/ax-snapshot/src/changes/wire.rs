@@ -4,9 +4,9 @@ use std::ffi::OsString;
 use std::io;
 use std::os::unix::ffi::OsStringExt;
 
-use ax_api::v1::pull_response::{Data, File, Item};
-use ax_api::v1::{FileChange, FileVersion};
 use ax_core::id::{ObjectId, ParseError};
+use ax_proto::v1::pull_response::{Data, File, Item};
+use ax_proto::v1::{FileChange, FileVersion};
 
 use super::databases::Verdicts;
 use super::merge::{Emit, Incoming};
@@ -43,7 +43,7 @@ impl TryFrom<FileChange> for Change {
     }
 }
 
-impl From<GitRef> for ax_api::v1::GitRef {
+impl From<GitRef> for ax_proto::v1::GitRef {
     fn from(GitRef { repository, name, id }: GitRef) -> Self {
         Self { repository: repository.into_os_string().into_vec(), name, id }
     }

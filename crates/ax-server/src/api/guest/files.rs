@@ -4,8 +4,8 @@ use std::io::{self, ErrorKind, SeekFrom};
 use std::os::fd::BorrowedFd;
 use std::path::Path;
 
-use ax_api::guest::file_system_service_server::FileSystemService;
-use ax_api::guest::{ReadFileRequest, ReadFileResponse, WriteFileRequest, WriteFileResponse};
+use ax_proto::guest::file_system_service_server::FileSystemService;
+use ax_proto::guest::{ReadFileRequest, ReadFileResponse, WriteFileRequest, WriteFileResponse};
 use rustix::fs::{Mode, OFlags, PROC_SUPER_MAGIC, fchmod, fstatfs};
 use tokio::fs::File;
 use tokio::io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt};

@@ -6,11 +6,11 @@ mod processes;
 
 use std::sync::Arc;
 
-use ax_api::guest::file_system_service_server::FileSystemServiceServer;
-use ax_api::guest::process_service_server::ProcessServiceServer;
-use ax_api::v1::MAX_FRAME_BYTES;
 use ax_core::id::Seq;
 use ax_core::resource::Kind;
+use ax_proto::guest::file_system_service_server::FileSystemServiceServer;
+use ax_proto::guest::process_service_server::ProcessServiceServer;
+use ax_proto::v1::MAX_FRAME_BYTES;
 use ax_sandbox::{Command, Stdio};
 use ax_store::Record;
 use tonic::Request;

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use ax_api::guest::process_output::Output;
-use ax_api::guest::process_service_server::ProcessService;
-use ax_api::guest::{
+use ax_proto::guest::process_output::Output;
+use ax_proto::guest::process_service_server::ProcessService;
+use ax_proto::guest::{
     GetProcessRequest, Process, ProcessOutput, ProcessState, Signal, SignalProcessRequest, StartProcessRequest,
     StreamProcessOutputRequest, WriteProcessInputRequest, WriteProcessInputResponse,
 };

@@ -5,12 +5,12 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Component, Path, PathBuf};
 
-use ax_api::v1::pull_request::Scope;
-use ax_api::v1::pull_response::{Item, Start};
-use ax_api::v1::{
+use ax_core::id::Seq;
+use ax_proto::v1::pull_request::Scope;
+use ax_proto::v1::pull_response::{Item, Start};
+use ax_proto::v1::{
     DiffRequest, DiffResponse, PullRequest, PullResponse, PushRequest, PushResponse, SettleRequest, SettleResponse,
 };
-use ax_core::id::Seq;
 use ax_snapshot::{GitRef, empty};
 use ax_store::Record;
 
@@ -34,7 +34,7 @@ fn from_wire<T: FromIterator<PathBuf>>(paths: Vec<Vec<u8>>) -> T {
     paths.into_iter().map(|path| OsString::from_vec(path).into()).collect()
 }
 
-fn refs_to_wire(refs: Vec<GitRef>) -> Vec<ax_api::v1::GitRef> {
+fn refs_to_wire(refs: Vec<GitRef>) -> Vec<ax_proto::v1::GitRef> {
     refs.into_iter().map(Into::into).collect()
 }
 

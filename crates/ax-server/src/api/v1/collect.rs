@@ -1,8 +1,8 @@
 //! `ax gc`.
 
-use ax_api::v1::{CollectRequest, CollectResponse};
 use ax_core::id::Atespace;
 use ax_core::quantity::Span;
+use ax_proto::v1::{CollectRequest, CollectResponse};
 
 use crate::caller::Caller;
 use crate::error::Result;

@@ -8,13 +8,13 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use ax_api::v1::write_files_request::Request as Part;
-use ax_api::v1::{FileItem, ReadFilesRequest, SnapshotResponse, UploadRequest, UploadResponse, WriteFilesRequest};
 use ax_core::event::Files;
 use ax_core::id::{Atespace, ObjectId, Seq};
 use ax_core::resource::Kind;
 use ax_core::spec::ROOT;
 use ax_core::summary::Phase;
+use ax_proto::v1::write_files_request::Request as Part;
+use ax_proto::v1::{FileItem, ReadFilesRequest, SnapshotResponse, UploadRequest, UploadResponse, WriteFilesRequest};
 use ax_snapshot::{Extractor, Item, Space};
 use ax_store::Record;
 use prost::Message;

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use ax_api::v1::attach_request::Request as Part;
-use ax_api::v1::follow_request::Until;
-use ax_api::v1::{self, AttachRequest, Delta, FollowRequest, Update, delta, update};
 use ax_core::id::Seq;
 use ax_core::resource::Kind;
+use ax_proto::v1::attach_request::Request as Part;
+use ax_proto::v1::follow_request::Until;
+use ax_proto::v1::{self, AttachRequest, Delta, FollowRequest, Update, delta, update};
 use ax_store::{Record, ServerId};
 use tokio::sync::{mpsc, watch};
 use tonic::Streaming;

@@ -1,7 +1,7 @@
 //! `ax port-forward`: one TCP connection to a Task, as a stream of pieces.
 
-use ax_api::v1::forward_request::Request as Part;
-use ax_api::v1::{ForwardRequest, Piece};
+use ax_proto::v1::forward_request::Request as Part;
+use ax_proto::v1::{ForwardRequest, Piece};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tonic::Streaming;
 

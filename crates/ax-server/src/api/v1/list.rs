@@ -1,10 +1,10 @@
 //! Listing and watching runs.
 
-use ax_api::v1::change::Action;
-use ax_api::v1::{Change, ListRequest, ListResponse, Resource};
 use ax_core::id::{Atespace, RunId};
 use ax_core::resource::{Kind, Name, Tags};
 use ax_core::selector::Selector;
+use ax_proto::v1::change::Action;
+use ax_proto::v1::{Change, ListRequest, ListResponse, Resource};
 use ax_store::{Filter, Record};
 use futures::TryStreamExt;
 

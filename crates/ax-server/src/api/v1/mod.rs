@@ -11,14 +11,14 @@ mod resources;
 mod shell;
 mod steps;
 
-use ax_api::v1::ax_server::Ax;
-use ax_api::v1::{self, Ref, Resource};
 use ax_core::event::{Console, Creation};
 use ax_core::id::{Atespace, Seq};
 use ax_core::manifest::Body;
 use ax_core::message::USER;
 use ax_core::resource::{API_VERSION, Kind, Name, Tags};
 use ax_core::spec::{TaskSpec, WORKSPACE};
+use ax_proto::v1::ax_server::Ax;
+use ax_proto::v1::{self, Ref, Resource};
 use ax_store::{Filter, Record};
 use futures::{StreamExt, TryStreamExt};
 use serde_json::value::RawValue;
@@ -69,7 +69,7 @@ pub(super) fn parse_spec(json: &str) -> Result<TaskSpec> {
         .map_err(|error| Error::Invalid(format!("spec_json is not JSON: {error}")))?;
     let document =
         format!(r#"{{"apiVersion":"{API_VERSION}","kind":"Task","metadata":{{"name":"run"}},"spec":{spec}}}"#);
-    match ax_api::manifest::from_json(&document)?.body {
+    match ax_config::manifest::from_json(&document)?.body {
         Body::Task(spec) => Ok(spec),
         _ => Err(Error::Internal("a Task was read as another kind".into())),
     }

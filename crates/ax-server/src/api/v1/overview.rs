@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
-use ax_api::v1::overview_response::Group;
-use ax_api::v1::{ForksResponse, OverviewRequest, OverviewResponse, Resource};
 use ax_core::access::Principal;
 use ax_core::budget::Spend;
 use ax_core::id::{Atespace, RunId};
 use ax_core::resource::Kind;
 use ax_core::selector::Selector;
+use ax_proto::v1::overview_response::Group;
+use ax_proto::v1::{ForksResponse, OverviewRequest, OverviewResponse, Resource};
 use ax_store::Record;
 use serde::de::{DeserializeOwned, IntoDeserializer};
 

@@ -2,12 +2,12 @@
 
 use std::collections::HashMap;
 
-use ax_api::manifest;
-use ax_api::v1::change::Action;
-use ax_api::v1::{self, ApplyRequest, ApplyResponse, Change, ListRequest, ListResponse};
+use ax_config::manifest;
 use ax_core::manifest::warnings;
 use ax_core::resource::Name;
 use ax_core::summary::Condition;
+use ax_proto::v1::change::Action;
+use ax_proto::v1::{self, ApplyRequest, ApplyResponse, Change, ListRequest, ListResponse};
 use ax_store::Resource;
 use serde_json::json;
 

@@ -1,11 +1,11 @@
 //! `ax ssh`: a command beside a run's own, which belongs to its client and leaves nothing in the log.
 
-use ax_api::v1::attach_request::Request as Input;
-use ax_api::v1::shell_reply::Reply;
-use ax_api::v1::shell_request::Request as Part;
-use ax_api::v1::{SHELL_WINDOW, ShellReply, ShellRequest};
 use ax_core::id::Seq;
 use ax_core::resource::Kind;
+use ax_proto::v1::attach_request::Request as Input;
+use ax_proto::v1::shell_reply::Reply;
+use ax_proto::v1::shell_request::Request as Part;
+use ax_proto::v1::{SHELL_WINDOW, ShellReply, ShellRequest};
 use ax_sandbox::{Handle, Process, Stdio};
 use rustix::process::Signal;
 use tokio::io::AsyncWriteExt;

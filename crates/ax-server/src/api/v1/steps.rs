@@ -5,15 +5,15 @@ mod command;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ax_api::v1::step_reply::{self, Empty, Reply};
-use ax_api::v1::step_request::{Open, Request as Part};
-use ax_api::v1::{self};
 use ax_core::conversation::{Conversation, StepReply, StepRequest};
 use ax_core::event::{Agent, Event, Files, Outcome, Reason, TurnStart};
 use ax_core::id::Seq;
 use ax_core::message::{Message, USER};
 use ax_core::refusal::Refusal;
 use ax_core::resource::Kind;
+use ax_proto::v1::step_reply::{self, Empty, Reply};
+use ax_proto::v1::step_request::{Open, Request as Part};
+use ax_proto::v1::{self};
 use tonic::Streaming;
 
 use super::{Api, first, parse_profile};

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ax_api::v1::StepRequest;
-use ax_api::v1::step_reply::Reply;
-use ax_api::v1::step_request::{Begin, Command, Record, Request as Part};
 use ax_core::conversation::Step;
 use ax_core::id::Seq;
+use ax_proto::v1::StepRequest;
+use ax_proto::v1::step_reply::Reply;
+use ax_proto::v1::step_request::{Begin, Command, Record, Request as Part};
 use ax_sandbox::{Output, Process, Stdio};
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};

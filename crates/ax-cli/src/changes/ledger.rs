@@ -1,0 +1,279 @@
+//! The pulls into one folder: what each merged, so that no change comes twice, and what it replaced, for `--undo`.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, bail};
+use ax_config::home::create_private;
+use ax_proto::v1::Receipt;
+use ax_proto::v1::pull_response::Start;
+use ax_snapshot::{Destination, Fate, Journal, Merged, Merger};
+use serde::{Deserialize, Serialize};
+
+use super::{Folder, bytes_of, identity, path_of, state};
+use crate::client::random_id;
+use crate::output::note;
+
+/// How many pulls can be undone, one after the other.
+const UNDOABLE: usize = 10;
+/// Requests carry every receipt. Where an older one has been dropped, the run's own log stands in for it.
+const RECEIPT_BYTES: usize = 1 << 20;
+const MOST_STAMPS: usize = 16;
+const PULLS: &str = "pulls.json";
+
+/// While this is held, no other pull or push works on the folder.
+pub(crate) struct Ledger {
+    folder: PathBuf,
+    home: PathBuf,
+    /// Oldest first.
+    pulls: Vec<Record>,
+    /// Of pulls into the folders above and below this one, with paths as this one sees them.
+    related: Vec<Receipt>,
+    _lock: File,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Record {
+    id: String,
+    /// As `KIND/NAME`.
+    run: String,
+    stage: Stage,
+    workspace: String,
+    history: Vec<u64>,
+    /// If set, it merged everything except `paths`. Otherwise it merged only those.
+    all_but: bool,
+    paths: Vec<Vec<u8>>,
+    /// Some of the files that it wrote, by which a copy of the folder is known to have this pull.
+    #[serde(default)]
+    stamps: Vec<(Vec<u8>, u64)>,
+    started: Option<SystemTime>,
+}
+
+impl Record {
+    fn receipt(&self) -> Receipt {
+        Receipt {
+            id: self.id.clone(),
+            workspace: self.workspace.clone(),
+            history: self.history.clone(),
+            all_but: self.all_but,
+            paths: self.paths.clone(),
+            within: Vec::new(),
+        }
+    }
+
+    /// What this pull into `from` says of the folder `to`, which is above or below that.
+    fn receipt_for(&self, from: &Path, to: &Path) -> Option<Receipt> {
+        let (workspace, paths) = (Path::new(&self.workspace), self.paths.iter().map(|path| path_of(path)));
+        if let Ok(down) = to.strip_prefix(from) {
+            let paths = paths.filter_map(|path| path.strip_prefix(down).ok()).map(bytes_of).collect();
+            return Some(Receipt { workspace: workspace.join(down).to_str()?.into(), paths, ..self.receipt() });
+        }
+        let within = from.strip_prefix(to).ok().filter(|within| workspace.ends_with(within))?;
+        Some(Receipt {
+            workspace: workspace.ancestors().nth(within.iter().count())?.to_str()?.into(),
+            paths: paths.map(|path| bytes_of(&within.join(path))).collect(),
+            within: bytes_of(within),
+            ..self.receipt()
+        })
+    }
+}
+
+/// The folders above and below `folder` that have a ledger.
+fn overlapping(folder: &Path) -> Result<Vec<Folder>> {
+    let mut all = identity::all()?;
+    all.retain(|other| {
+        (other.path.starts_with(folder) != folder.starts_with(&other.path))
+            && other.path.is_dir()
+            && state::path(&other.key).is_ok_and(|home| home.join(PULLS).exists())
+    });
+    Ok(all)
+}
+
+/// The pulls that `folder` has because it is a copy of another, made after them.
+fn inherited(folder: &Path) -> Result<Vec<Record>> {
+    let is_here = |(path, stamp): &(Vec<u8>, u64)| identity::stamp(folder, path_of(path)) == Some(*stamp);
+    let mut all = Vec::<Record>::new();
+    for other in identity::all()? {
+        let mut pulls: Vec<Record> = state::read(&state::path(&other.key)?.join(PULLS))?;
+        pulls.truncate(pulls.iter().rposition(|pull| pull.stamps.iter().any(is_here)).map_or(0, |last| last + 1));
+        pulls.retain(|pull| all.iter().all(|known| known.id != pull.id));
+        all.extend(pulls.into_iter().map(|pull| Record { stage: Stage::Closed, ..pull }));
+    }
+    Ok(all)
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum Stage {
+    Merging,
+    /// It wrote files, and its journal has what they replaced.
+    Undoable,
+    WroteNothing,
+    Undoing,
+    /// It was undone, or is too old to be.
+    Closed,
+}
+
+impl Ledger {
+    pub(crate) async fn open(folder: &Folder) -> Result<Self> {
+        let mut related = Vec::new();
+        for other in overlapping(&folder.path)? {
+            // Only one lock is held at a time, so that two commands cannot wait for each other.
+            let ledger = Self::lock(&other).await?;
+            related.extend(ledger.pulls.iter().filter_map(|pull| pull.receipt_for(&other.path, &folder.path)));
+        }
+        Ok(Self { related, ..Self::lock(folder).await? })
+    }
+
+    /// Waits for the folder's lock, and works out how far a pull got that was cut off.
+    async fn lock(folder: &Folder) -> Result<Self> {
+        let home = state::path(&folder.key)?;
+        let mut lock = state::lock_file(&home)?;
+        if lock.try_lock().is_err() {
+            note!("Waiting for another ax command that works on this folder.");
+            lock = tokio::task::spawn_blocking(move || lock.lock().map(|()| lock)).await??;
+        }
+        let file = home.join(PULLS);
+        if !file.exists() {
+            state::write(&file, &inherited(&folder.path)?)?;
+        }
+        let mut ledger =
+            Self { folder: folder.path.clone(), pulls: state::read(&file)?, related: Vec::new(), home, _lock: lock };
+        if ledger.pulls.last().is_some_and(|pull| pull.stage == Stage::Merging) {
+            let merged = ledger.journal(ledger.pulls.len() - 1)?.recover(&folder.path)?;
+            ledger.finish(false, merged.iter().map(PathBuf::as_path))?;
+        }
+        Ok(ledger)
+    }
+
+    pub(crate) fn receipts(&self) -> Result<Vec<Receipt>> {
+        if self.pulls.iter().any(|pull| pull.stage == Stage::Undoing) {
+            bail!("an undo in {} was cut off; finish it with `ax pull --undo`", self.folder.display());
+        }
+        Ok(self.related.iter().cloned().chain(self.pulls.iter().map(Record::receipt)).collect())
+    }
+
+    /// Starts a pull, and returns the id of its receipt and its journal.
+    pub(super) fn begin(&mut self, run: String, start: &Start) -> Result<(String, Journal)> {
+        let (id, workspace, history) = (random_id(), start.workspace.clone(), start.history.clone());
+        self.pulls.push(Record {
+            id: id.clone(),
+            run,
+            stage: Stage::Merging,
+            workspace,
+            history,
+            all_but: false,
+            paths: Vec::new(),
+            stamps: Vec::new(),
+            started: Some(SystemTime::now()),
+        });
+        let journal = self.journal(self.pulls.len() - 1)?;
+        self.save().map(|()| (id, journal))
+    }
+
+    /// Notes the files that the pull has written.
+    pub(super) fn stamp<'a>(&mut self, written: impl Iterator<Item = &'a Path>) {
+        let stamps = written.filter_map(|path| Some((bytes_of(path), identity::stamp(&self.folder, path)?)));
+        if let Some(pull) = self.pulls.last_mut() {
+            pull.stamps = stamps.take(MOST_STAMPS).collect();
+        }
+    }
+
+    /// Ends the pull, which merged all but `paths`, or only those.
+    pub(super) fn finish<'a>(&mut self, all_but: bool, paths: impl Iterator<Item = &'a Path>) -> Result<()> {
+        let last = self.pulls.len() - 1;
+        let stage = if self.journal(last)?.has_replacements()? { Stage::Undoable } else { Stage::WroteNothing };
+        let pull = &mut self.pulls[last];
+        (pull.stage, pull.all_but, pull.paths) = (stage, all_but, paths.map(bytes_of).collect());
+
+        let (mut undoable, mut bytes) = (0, 0);
+        self.pulls.reverse();
+        self.pulls.retain_mut(|pull| {
+            undoable += usize::from(pull.stage == Stage::Undoable);
+            if undoable > UNDOABLE {
+                pull.stage = Stage::Closed;
+            }
+            bytes += 8 * pull.history.len() + pull.paths.iter().map(Vec::len).sum::<usize>() + pull.id.len();
+            // A receipt without a history is all that says that a logged pull was undone.
+            bytes <= RECEIPT_BYTES || pull.stage == Stage::Undoable || pull.history.is_empty()
+        });
+        self.pulls.reverse();
+        self.save()
+    }
+
+    /// The run whose pull [`Self::undo`] would take back.
+    pub(super) fn last_undoable(&self) -> Option<(usize, &str)> {
+        let index = self.pulls.iter().rposition(|pull| matches!(pull.stage, Stage::Undoable | Stage::Undoing))?;
+        Some((index, &self.pulls[index].run))
+    }
+
+    /// Puts back what a pull replaced. The changes that this removes are offered again by the next pull.
+    pub(super) async fn undo(mut self, index: usize) -> Result<Vec<Fate>> {
+        let root = File::open(&self.folder).with_context(|| format!("cannot write in {}", self.folder.display()))?;
+        self.pulls[index].stage = Stage::Undoing;
+        self.save()?;
+        let fates = self.journal(index)?.undo(&Merger::new(root.into(), &[], Destination::User))?;
+        if fates.iter().any(|(_, fate)| fate.is_err()) {
+            // The saved files are still needed.
+            self.pulls[index].stage = Stage::Undoable;
+        } else {
+            self.pulls[index].stage = Stage::Closed;
+        }
+        let kept = fates.iter().filter(|(_, fate)| matches!(fate, Ok(Merged::Conflict(_)) | Err(_)));
+        let kept: HashSet<_> = kept.map(|(change, _)| bytes_of(&change.path)).collect();
+        let (pull, later) = self.pulls[index..].split_first_mut().context("the pull is not in the ledger")?;
+        pull.paths = kept.into_iter().filter(|path| pull.paths.contains(path) != pull.all_but).collect();
+        pull.all_but = false;
+        if pull.paths.is_empty() {
+            pull.history.clear();
+        }
+        // These found nothing to write only because of the pull that is now undone.
+        for pull in later.iter_mut().filter(|pull| pull.stage == Stage::WroteNothing) {
+            (pull.stage, pull.history, pull.paths) = (Stage::Closed, Vec::new(), Vec::new());
+        }
+        self.save()?;
+        let undone = fates.iter().filter(|(_, fate)| !matches!(fate, Ok(Merged::Conflict(_)) | Err(_)));
+        let undone: Vec<_> = undone.map(|(change, _)| self.folder.join(&change.path)).collect();
+        let (others, started) = (overlapping(&self.folder)?, self.pulls[index].started);
+        drop(self);
+        for other in others {
+            Self::lock(&other).await?.forget(&undone, started)?;
+        }
+        Ok(fates)
+    }
+
+    /// Later pulls into this folder passed over these files only because an overlapping one had them.
+    fn forget(&mut self, undone: &[PathBuf], since: Option<SystemTime>) -> Result<()> {
+        let undone: HashSet<_> =
+            undone.iter().filter_map(|path| path.strip_prefix(&self.folder).ok()).map(bytes_of).collect();
+        for pull in self.pulls.iter_mut().filter(|pull| pull.started > since) {
+            pull.paths.retain(|path| !undone.contains(path));
+            if pull.all_but {
+                pull.paths.extend(undone.iter().cloned());
+            }
+        }
+        state::write(&self.home.join(PULLS), &self.pulls)
+    }
+
+    fn journal(&self, index: usize) -> Result<Journal> {
+        let folder = self.home.join("journals").join(&self.pulls[index].id);
+        create_private(&folder)?;
+        Ok(Journal::open(&folder)?)
+    }
+
+    /// Writes the records, and then removes the journals that none of them needs.
+    fn save(&self) -> Result<()> {
+        state::write(&self.home.join(PULLS), &self.pulls)?;
+        let is_needed = |pull: &&Record| !matches!(pull.stage, Stage::WroteNothing | Stage::Closed);
+        for journal in fs::read_dir(self.home.join("journals"))? {
+            let journal = journal?;
+            if !self.pulls.iter().filter(is_needed).any(|pull| *pull.id == *journal.file_name()) {
+                fs::remove_dir_all(journal.path())?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,368 @@
+//! The client of `ax.v1`. It finds the server, and finds it again when the connection breaks.
+
+mod address;
+pub(crate) mod contexts;
+mod document;
+mod follow;
+pub(crate) mod local;
+mod remote;
+mod send;
+mod watch;
+
+use std::cell::{Cell, RefCell};
+use std::error::Error as _;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use ax_config::home::Home;
+use ax_core::id::Atespace;
+use ax_core::manifest::{Body, Manifest, ModelSpec};
+use ax_core::resource::Kind;
+use ax_proto::v1::ax_client::AxClient;
+use ax_proto::v1::{Credentials, ListRequest, Ref, ResumeRequest};
+use tokio::sync::Mutex;
+use tonic::transport::Channel;
+use tonic::{Code, Response, Status};
+
+pub(crate) use self::address::Address;
+use self::contexts::Contexts;
+pub(crate) use self::document::Document;
+pub(crate) use self::follow::{Follower, Update};
+pub(crate) use self::remote::{Access, Remote};
+pub(crate) use self::send::send_all;
+pub(crate) use self::watch::{Change, watch};
+use crate::exit::usage;
+use crate::view::text;
+
+pub(crate) type Transport = tonic::service::interceptor::InterceptedService<Channel, remote::Bearer>;
+pub(crate) type Stub = AxClient<Transport>;
+
+/// How many requests a command on many runs keeps in flight.
+pub(crate) const CONCURRENT_CALLS: usize = 64;
+/// How a server that was told to stop ends its streams.
+const STOPPING: &str = "the server is stopping";
+const LONGEST_OUTAGE: Duration = Duration::from_secs(60);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+/// How often a remote server may hang up before it has ever answered.
+const FIRST_TRIES: u64 = 3;
+/// A connection that lasted this long ended the outage before it.
+const STEADY: Duration = Duration::from_secs(5);
+
+/// The flags that every command takes.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Global options")]
+pub(crate) struct Globals {
+    /// https://HOST[:PORT], HOST:PORT, :PORT or unix:PATH [env: AX_SERVER] [default: the current context]
+    #[arg(long, global = true, value_name = "ADDRESS")]
+    pub(crate) server: Option<Address>,
+    /// A server that `ax ctx add` stored, or `local` [env: AX_CONTEXT]
+    #[arg(long, global = true, value_name = "NAME", conflicts_with = "server")]
+    pub(crate) context: Option<String>,
+    /// The local server's configuration [default: ./ax.yaml, if there is one]
+    #[arg(long, global = true, value_name = "FILE")]
+    pub(crate) config: Option<PathBuf>,
+    /// The atespace [default: the context's, or default]
+    #[arg(short, long, global = true, value_name = "NAME", short_alias = 'n', alias = "namespace")]
+    pub(crate) atespace: Option<Atespace>,
+}
+
+pub(crate) enum Server {
+    Local(Home),
+    Remote(Box<Remote>),
+}
+
+impl Globals {
+    /// Flags count before variables, and those before the stored choice, which `--config` sets aside.
+    pub(crate) fn server(&self) -> Result<Server> {
+        let named = match (&self.server, &self.context, variable("AX_SERVER")) {
+            (Some(address), ..) => Some(Remote::at(address.clone())),
+            (None, Some(name), _) => Contexts::load()?.find(name)?,
+            (None, None, Some(text)) => {
+                Some(Remote::at(text.parse().map_err(|error| usage(format!("AX_SERVER: {error}")))?))
+            }
+            (None, None, None) if self.config.is_some() => None,
+            (None, None, None) => Contexts::load().and_then(|contexts| contexts.find(&contexts.in_use()))?,
+        };
+        match named {
+            None => Ok(Server::Local(self.home()?)),
+            Some(Remote { server, .. }) if self.config.is_some() => Err(usage(format!(
+                "--config is for the local server, but --server, --context or AX_SERVER names {server}: drop one of them"
+            ))),
+            Some(remote) => Ok(Server::Remote(Box::new(remote))),
+        }
+    }
+
+    pub(crate) fn home(&self) -> Result<Home> {
+        Ok(Home::open(self.config.as_deref())?)
+    }
+
+    /// These flags as they would be typed again, each after a space.
+    fn repeated(&self) -> String {
+        let flags = [
+            ("--server", self.server.as_ref().map(ToString::to_string)),
+            ("--context", self.context.clone()),
+            ("--config", self.config.as_ref().map(|path| path.display().to_string())),
+            ("-a", self.atespace.as_ref().map(ToString::to_string)),
+        ];
+        flags.into_iter().filter_map(|(flag, value)| Some(format!(" {flag} {}", text::word(&value?)))).collect()
+    }
+}
+
+/// Connects with its first request, so that a command can refuse its arguments without starting a server.
+pub(crate) struct Client {
+    server: Server,
+    atespace: Atespace,
+    flags: String,
+    private_paths: Vec<PathBuf>,
+    stub: Mutex<Option<Stub>>,
+    /// Counts the connections that were given up, so that requests which fail together reconnect once.
+    breaks: Cell<u64>,
+    /// A request has had its answer, so the server is one of ax.
+    answered: Cell<bool>,
+    /// The variables that Models name, with their values.
+    lent: RefCell<Vec<(String, String)>>,
+}
+
+impl Client {
+    pub(crate) fn new(globals: &Globals) -> Result<Self> {
+        let server = globals.server()?;
+        let private_paths = match &server {
+            Server::Local(home) => home.private_paths(&local::config(home)?),
+            Server::Remote(_) => Vec::new(),
+        };
+        let usual = if let Server::Remote(remote) = &server { remote.atespace.clone() } else { None };
+        let atespace = globals.atespace.clone().or(usual).unwrap_or_default();
+        Ok(Self {
+            server,
+            atespace,
+            flags: globals.repeated(),
+            private_paths,
+            stub: None.into(),
+            breaks: 0.into(),
+            answered: false.into(),
+            lent: RefCell::default(),
+        })
+    }
+
+    pub(crate) fn is_local(&self) -> bool {
+        matches!(self.server, Server::Local(_))
+    }
+
+    /// None for a remote server.
+    pub(crate) fn home(&self) -> Option<&Home> {
+        if let Server::Local(home) = &self.server { Some(home) } else { None }
+    }
+
+    pub(crate) fn atespace(&self) -> String {
+        self.atespace.to_string()
+    }
+
+    /// What must not be copied into a sandbox.
+    pub(crate) fn private_paths(&self) -> Vec<PathBuf> {
+        match self.server {
+            Server::Local(_) => self.private_paths.clone(),
+            // A machine where AX_HOME cannot be made has none to keep private.
+            // The remote server may be one on this machine, with its log where ./ax.yaml says.
+            Server::Remote(_) => Home::open(None)
+                .map(|home| home.private_paths(&local::config(&home).unwrap_or_default()))
+                .unwrap_or_default(),
+        }
+    }
+
+    /// Keys go to the user's own local server and to no other.
+    pub(crate) fn credentials(&self) -> Option<Credentials> {
+        match &self.server {
+            Server::Local(home) => {
+                let mut credentials = local::credentials(home);
+                credentials.variables.extend(self.lent.borrow().clone());
+                Some(credentials)
+            }
+            Server::Remote(_) => None,
+        }
+    }
+
+    /// Adds to the credentials the variable that stands in for a Model's Secret.
+    pub(crate) fn lend_variable(&self, model: &ModelSpec) {
+        let variable =
+            model.secret_key.as_ref().and_then(|secret| Some((secret.key.clone(), std::env::var(&secret.key).ok()?)));
+        self.lent.borrow_mut().extend(variable);
+    }
+
+    /// Does so for every Model of the atespace.
+    pub(crate) async fn lend_variables(&self) -> Result<()> {
+        if self.is_local() {
+            let models = ListRequest { atespace: self.atespace(), kind: Kind::Model.to_string(), ..Default::default() };
+            for document in self.list(models).await? {
+                if let Manifest { body: Body::Model(model), .. } = document.manifest()? {
+                    self.lend_variable(&model);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// A command line that reaches the same server and atespace as this one.
+    pub(crate) fn hint(&self, words: &[&str]) -> String {
+        format!("ax {}{}", text::command(words), self.flags)
+    }
+
+    /// For a request that cannot be repeated.
+    pub(crate) async fn stub(&self) -> Result<Stub> {
+        let mut stub = self.stub.lock().await;
+        if let Some(stub) = &*stub {
+            return Ok(stub.clone());
+        }
+        let connected = match &self.server {
+            Server::Local(home) => local::connect(home).await?,
+            Server::Remote(address) => address.connect().await?,
+        };
+        Ok(stub.insert(connected).clone())
+    }
+
+    /// Makes a request that is safe to repeat, again and again while the connection breaks.
+    pub(crate) async fn call<T>(&self, send: impl AsyncFn(&mut Stub) -> Result<Response<T>, Status>) -> Result<T> {
+        let mut link = Link::new(self);
+        loop {
+            match send(&mut link.stub().await?).await {
+                Ok(response) => {
+                    self.answered.set(true);
+                    return Ok(response.into_inner());
+                }
+                Err(status) => link.recover(status).await?,
+            }
+        }
+    }
+
+    pub(crate) async fn get(&self, target: &Ref) -> Result<Document> {
+        self.call(async |ax| ax.get(target.clone()).await).await?.try_into()
+    }
+
+    /// Every page of a list.
+    pub(crate) async fn list(&self, mut request: ListRequest) -> Result<Vec<Document>> {
+        let mut documents = Vec::new();
+        request.page_size = 1000;
+        loop {
+            let page = self.call(async |ax| ax.list(request.clone()).await).await?;
+            for item in page.items {
+                documents.push(item.try_into()?);
+            }
+            if page.next_page_token.is_empty() {
+                return Ok(documents);
+            }
+            request.page_token = page.next_page_token;
+        }
+    }
+
+    pub(crate) async fn cancel(&self, run: &Ref) -> Result<Document> {
+        self.call(async |ax| ax.cancel(run.clone()).await).await?.try_into()
+    }
+
+    pub(crate) async fn resume(&self, run: &Ref) -> Result<Document> {
+        self.resume_with(run, String::new()).await
+    }
+
+    pub(crate) async fn resume_with(&self, run: &Ref, budget_json: String) -> Result<Document> {
+        let request = ResumeRequest { run: Some(run.clone()), credentials: self.credentials(), budget_json };
+        self.call(async |ax| ax.resume(request.clone()).await).await?.try_into()
+    }
+}
+
+/// One request's or stream's use of the connection, through whatever breaks it.
+pub(crate) struct Link<'a> {
+    client: &'a Client,
+    /// The client's count of breaks when `stub` last answered.
+    breaks: u64,
+    outage: Option<Outage>,
+}
+
+struct Outage {
+    since: Instant,
+    last_try: Instant,
+    pause: Duration,
+}
+
+impl<'a> Link<'a> {
+    pub(crate) fn new(client: &'a Client) -> Self {
+        Self { client, breaks: 0, outage: None }
+    }
+
+    pub(crate) async fn stub(&mut self) -> Result<Stub> {
+        loop {
+            match self.client.stub().await {
+                Ok(stub) => {
+                    self.breaks = self.client.breaks.get();
+                    return Ok(stub);
+                }
+                // A remote server that was never reached is more likely misspelt than restarting.
+                Err(error) if self.client.is_local() || self.client.breaks.get() == 0 => return Err(error),
+                Err(error) => self.pause(error).await?,
+            }
+        }
+    }
+
+    /// Succeeds if what failed with `status` should be tried again on a new `stub`.
+    pub(crate) async fn recover(&mut self, status: Status) -> Result<()> {
+        if self.client.is_local() && is_stopping(&status) {
+            bail!("{STOPPING}; unfinished runs go on when the next command starts it");
+        }
+        if !is_broken(&status) && status.code() != Code::Unavailable {
+            return Err(status.into());
+        }
+        if is_broken(&status) && !self.client.is_local() && !self.client.answered.get() && self.breaks >= FIRST_TRIES {
+            bail!(
+                "something listens at the server's address, but hangs up on gRPC; check the port, and whether it has TLS"
+            );
+        }
+        let mut stub = self.client.stub.lock().await;
+        if self.breaks == self.client.breaks.get() {
+            self.client.breaks.set(self.breaks + 1);
+            *stub = None;
+        }
+        drop(stub);
+        self.outage.take_if(|outage| outage.last_try.elapsed() > STEADY);
+        self.pause(status.into()).await
+    }
+
+    async fn pause(&mut self, error: anyhow::Error) -> Result<()> {
+        let now = Instant::now();
+        let outage = self.outage.get_or_insert(Outage { since: now, last_try: now, pause: Duration::from_millis(20) });
+        if outage.since.elapsed() > LONGEST_OUTAGE {
+            return Err(error.context("gave up on the server after a minute"));
+        }
+        tokio::time::sleep(outage.pause).await;
+        (outage.last_try, outage.pause) = (Instant::now(), LONGEST_PAUSE.min(outage.pause * 2));
+        Ok(())
+    }
+}
+
+/// Whether `status` came from the connection, and not from the server.
+pub(crate) fn is_broken(status: &Status) -> bool {
+    status.source().is_some()
+}
+
+/// Stands for a stream that ended before its last message.
+pub(crate) fn cut_short() -> Status {
+    Status::from_error(Box::new(std::io::Error::from(std::io::ErrorKind::UnexpectedEof)))
+}
+
+fn is_stopping(status: &Status) -> bool {
+    status.code() == Code::Unavailable && status.message().starts_with(STOPPING)
+}
+
+pub(crate) fn has_code(error: &anyhow::Error, code: Code) -> bool {
+    error.downcast_ref::<Status>().is_some_and(|status| status.code() == code)
+}
+
+pub(crate) fn is_missing(error: &anyhow::Error) -> bool {
+    has_code(error, Code::NotFound)
+}
+
+/// An empty variable counts as one that is not set.
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+pub(crate) fn random_id() -> String {
+    uuid::Uuid::new_v4().to_string()
+}

@@ -1,0 +1,290 @@
+//! `ax exec`: a turn of an agent and, on a terminal, the turns after it.
+
+mod editor;
+mod folder;
+mod opening;
+
+use std::io::{self, IsTerminal};
+
+use anyhow::{Context, Result};
+use ax_core::spec::{Binding, ModelRef, TaskSpec};
+use ax_proto::v1::{Message, NewConversation, StartTurnRequest};
+use tonic::Code::FailedPrecondition;
+
+use self::editor::{Editor, Typed};
+use self::opening::Opening;
+use crate::changes::Folder;
+use crate::client::{Client, Document, has_code, random_id};
+use crate::exit::{self, Code, usage};
+use crate::interrupt::{Finish, Interrupts};
+use crate::output::note;
+use crate::profile::{SandboxFlags, Sent, binding};
+use crate::terminal::Prompt;
+use crate::turn::{self, Halt, Turn, Verdict};
+use crate::view::text;
+
+#[derive(clap::Args)]
+#[command(after_help = "A new conversation of the planner on the local server gets a copy of the current folder. \
+    At the prompt, /diff shows the agent's changes, /pull merges them into that folder, and q quits.")]
+pub(super) struct Args {
+    /// What to tell the agent [default: a prompt on a terminal, or else standard input]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    input: Option<String>,
+    /// The conversation to continue or start [default: a new one]
+    #[arg(long, value_name = "ID")]
+    conversation: Option<String>,
+    /// An agent from ax.yaml, coding or gemini [default: the last turn's, or the planner]
+    #[arg(long, value_name = "ID")]
+    agent: Option<String>,
+    /// Handed to a remote agent as it is
+    #[arg(long, value_name = "TEXT")]
+    agent_config: Option<String>,
+    /// PROVIDER/NAME or a Model, for this and later turns [default: from ax.yaml, the atespace's Model, or by the key that is set]
+    #[arg(long, value_name = "MODEL")]
+    model: Option<ModelRef>,
+    /// Grant every approval that the turn asks for
+    #[arg(short, long)]
+    yes: bool,
+    /// Start no turn: show the open or last one, and let it go on
+    #[arg(long, conflicts_with_all = ["input", "agent_config", "yes"])]
+    resume: bool,
+    /// Show the events after this one first; with --from, the event to fork at
+    #[arg(long, value_name = "SEQ")]
+    last_seq: Option<u64>,
+    /// Make the conversation as a fork of this one
+    #[arg(long, value_name = "ID")]
+    from: Option<String>,
+    /// A Workspace for a new conversation, with its MCP servers and skills, at /workspace/NAME unless a path follows
+    #[arg(short, long, value_name = "NAME[:PATH]", value_parser = binding, conflicts_with = "from")]
+    workspace: Vec<Binding>,
+    #[command(flatten)]
+    sandbox: SandboxFlags,
+}
+
+impl Args {
+    pub(super) async fn execute(self, client: &Client) -> Result<Code> {
+        let opening = opening::open(&self, client).await?;
+        client.lend_variables().await?;
+        let prompt = Prompt::open();
+        let input = match &self.input {
+            None if prompt.is_none() && !opening.resumes => {
+                let text = io::read_to_string(io::stdin()).context("cannot read the input from standard input")?;
+                Some(opening::check_input(text.trim_end_matches(['\r', '\n']))?.to_owned())
+            }
+            input => input.clone(),
+        };
+        let interrupts = Interrupts::catch()?;
+        let editor = prompt.as_ref().and_then(|_| Editor::open());
+        let folder = folder::find(client, &opening, self.sandbox.dir.as_deref()).await?;
+        Dialogue { args: &self, client, opening, prompt, editor, folder, interrupts, announced: false }
+            .hold(input)
+            .await
+    }
+}
+
+struct Dialogue<'a> {
+    args: &'a Args,
+    client: &'a Client,
+    /// Each turn takes from it what applies only once.
+    opening: Opening,
+    prompt: Option<Prompt>,
+    editor: Option<Editor>,
+    /// The user's folder, which the conversation's files are kept in step with.
+    folder: Option<Folder>,
+    interrupts: Interrupts,
+    announced: bool,
+}
+
+/// How a turn left things.
+enum After {
+    /// Another turn may follow.
+    Ended(Code),
+    Leave(Code),
+}
+
+impl<'a> Dialogue<'a> {
+    async fn hold(mut self, mut input: Option<String>) -> Result<Code> {
+        loop {
+            let after = if std::mem::take(&mut self.opening.resumes) {
+                let turn = opening::resume(self.client, &mut self.opening).await?;
+                self.announce();
+                self.see_through(turn).await?
+            } else {
+                let text = match input.take() {
+                    Some(text) => Ok(text),
+                    None => self.ask_for_input().await?,
+                };
+                match text {
+                    Ok(text) if self.is_chat() && self.obey(&text).await => continue,
+                    Ok(text) => self.take_turn(text).await?,
+                    Err(code) => return Ok(self.quit(code)),
+                }
+            };
+            match after {
+                After::Ended(_) if self.is_chat() => {}
+                After::Ended(code) | After::Leave(code) => return Ok(code),
+            }
+        }
+    }
+
+    fn is_chat(&self) -> bool {
+        self.prompt.is_some() && io::stdout().is_terminal()
+    }
+
+    fn announce(&mut self) {
+        if !std::mem::replace(&mut self.announced, true) {
+            note!("Conversation: {}", text::line(&self.opening.conversation.name));
+        }
+    }
+
+    fn quit(&self, code: Code) -> Code {
+        if self.opening.to_create.is_none() {
+            note!(
+                "Go on with: {}",
+                self.hint_with_folder(&["exec", "--conversation", &self.opening.conversation.name])
+            );
+        }
+        code
+    }
+
+    /// The next input, or the code to quit with.
+    async fn ask_for_input(&mut self) -> Result<Result<String, Code>> {
+        let prompt = self.prompt.as_mut().ok_or_else(|| usage("there is no input: give --input"))?;
+        loop {
+            let typed = match &mut self.editor {
+                Some(editor) => editor.read("> ").await?,
+                None => tokio::select! {
+                    answer = prompt.ask("> ") => answer?.map_or(Typed::End, Typed::Line),
+                    () = self.interrupts.next() => {
+                        note!("");
+                        Typed::Interrupt
+                    }
+                },
+            };
+            match typed {
+                Typed::Interrupt => return Ok(Err(exit::INTERRUPTED)),
+                Typed::Line(text) if text.is_empty() => {}
+                Typed::Line(text) if text == "/quit" || text == "/exit" => return Ok(Err(exit::DONE)),
+                Typed::Line(text) if text == "/help" || text == "?" => {
+                    note!("Each line goes to the agent. Ctrl-C cancels its turn, and q or Ctrl-D quits.");
+                }
+                Typed::Line(text) if text != "q" => return Ok(Ok(text)),
+                Typed::Line(_) | Typed::End => return Ok(Err(exit::DONE)),
+            }
+        }
+    }
+
+    async fn take_turn(&mut self, input: String) -> Result<After> {
+        let (args, client) = (self.args, self.client);
+        if let Some((id, seq)) = self.opening.question.take() {
+            turn::decide(client, &self.opening.conversation, &id, None, Verdict::Answer(input)).await?;
+            self.announce();
+            let after = self.opening.replay_after.take().unwrap_or(seq);
+            return self.see_through(Turn::new(client, self.opening.conversation.clone(), after, seq)).await;
+        }
+        let new = self.opening.to_create.take();
+        let sending = async {
+            if let Some(new) = &new {
+                return args.sandbox.send(client, new.dir.as_deref()).await;
+            }
+            folder::send_edits(client, &self.opening.conversation, self.folder.as_ref(), args.sandbox.consent).await;
+            Ok(Sent::default())
+        };
+        let files = tokio::select! {
+            files = sending => files?,
+            () = self.interrupts.next() => return Ok(After::Leave(exit::INTERRUPTED)),
+        };
+        let spec =
+            TaskSpec { profile: files.profile.clone(), workspaces: args.workspace.clone(), ..TaskSpec::default() };
+        let create = NewConversation {
+            folder: files.folder.clone(),
+            labels: args.sandbox.labels(),
+            spec_json: serde_json::to_string(&spec)?,
+            snapshot: files.snapshot.clone(),
+        };
+        let request = StartTurnRequest {
+            atespace: client.atespace(),
+            conversation: self.opening.conversation.name.clone(),
+            inputs: vec![Message::text(input)],
+            agent: args.agent.clone().unwrap_or_default(),
+            agent_config: args.agent_config.clone().unwrap_or_default().into(),
+            model: args.model.as_ref().map(|model| model.name.clone()).unwrap_or_default(),
+            approve_all: args.yes,
+            create: new.map(|_| create),
+            credentials: client.credentials(),
+            idempotency_key: random_id(),
+        };
+        // An interrupt from here on is kept, and cancels the turn once it has started.
+        let started = client.call(async |ax| ax.start_turn(request.clone()).await).await?;
+        drop(files);
+        self.opening.conversation = Document::try_from(started.conversation.unwrap_or_default())?.pinned();
+        self.announce();
+        let seq = started.seq;
+        let after = self.opening.replay_after.take().unwrap_or(seq);
+        self.see_through(Turn::new(client, self.opening.conversation.clone(), after, seq)).await
+    }
+
+    /// Follows the turn, and puts its questions to the user where there is one.
+    async fn see_through(&mut self, mut turn: Turn<'a>) -> Result<After> {
+        let (client, conversation) = (self.client, turn.conversation().clone());
+        loop {
+            let halt = match self.interrupts.cancelling(client, async { &conversation }, turn.follow()).await? {
+                Finish::Undisturbed(halt) => halt,
+                Finish::Cancelled => break,
+                Finish::Abandoned => return Ok(After::Leave(exit::INTERRUPTED)),
+            };
+            let (Halt::Asks(approval), Some(prompt)) = (&halt, &mut self.prompt) else {
+                let offers = turn.changed_files && matches!(halt, Halt::Ended(_));
+                // Without a chat, `seq=` stays the last line.
+                let early = self.is_chat().then(|| turn.report(&halt));
+                if offers && let Err(error) = self.offer_pull().await {
+                    note!("Error: {}", exit::explain(&error));
+                }
+                let code = early.unwrap_or_else(|| turn.report(&halt));
+                return Ok(if matches!(halt, Halt::Ended(_)) { After::Ended(code) } else { After::Leave(code) });
+            };
+            prompt.forget_typing()?;
+            turn::show_question(approval);
+            let verdict = tokio::select! {
+                verdict = ask_for_verdict(prompt, &approval.id) => verdict?,
+                () = self.interrupts.next() => {
+                    note!("");
+                    client.cancel(&conversation).await?;
+                    break;
+                }
+            };
+            let Some(verdict) = verdict else { return Ok(After::Leave(turn.report(&halt))) };
+            match turn::decide(client, &conversation, &approval.id, Some(approval), verdict).await {
+                // Somebody else has answered or cancelled meanwhile, and the log says how it went on.
+                Err(error) if has_code(&error, FailedPrecondition) => note!("{}", exit::explain(&error)),
+                decided => drop(decided?),
+            }
+        }
+        note!("The turn was cancelled.");
+        Ok(After::Ended(exit::INTERRUPTED))
+    }
+}
+
+/// `None` at the end of input.
+async fn ask_for_verdict(prompt: &mut Prompt, question: &str) -> Result<Option<Verdict>> {
+    if ax_core::conversation::wants_input(question) {
+        loop {
+            match prompt.ask("Answer: ").await? {
+                Some(words) if words.is_empty() => {}
+                words => return Ok(words.map(Verdict::Answer)),
+            }
+        }
+    }
+    while let Some(answer) = prompt.ask("Approve? [y/n/a] ").await? {
+        let (word, comment) = answer.split_once([' ', ',']).unwrap_or((&answer, ""));
+        match (word.to_ascii_lowercase().as_str(), comment.trim()) {
+            ("y" | "yes", "") => return Ok(Some(Verdict::Yes)),
+            ("a" | "always", "") => return Ok(Some(Verdict::Always)),
+            ("n" | "no", comment) => return Ok(Some(Verdict::No(comment.into()))),
+            _ => note!(
+                "Type y; a to always allow this tool in this conversation; or n and, if you like, a reason for the agent."
+            ),
+        }
+    }
+    Ok(None)
+}

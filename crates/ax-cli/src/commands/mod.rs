@@ -1,0 +1,235 @@
+//! The command line, and one module for each command.
+
+mod apply;
+mod approve;
+mod cancel;
+mod completion;
+mod cp;
+mod ctx;
+mod daemon;
+mod delete;
+mod describe;
+mod diff;
+mod doctor;
+mod events;
+mod exec;
+mod export;
+mod fork;
+mod gc;
+mod get;
+mod guard_rules;
+mod import;
+mod logs;
+mod mcp;
+mod migrate;
+mod port_forward;
+mod profile;
+mod pull;
+mod resume;
+mod run;
+mod serve;
+mod ssh;
+mod suspend;
+mod trace;
+mod upload;
+mod version;
+mod wait;
+mod watch;
+
+use anyhow::Result;
+use futures::{StreamExt, stream};
+
+use crate::backend::Backend;
+use crate::client::{CONCURRENT_CALLS, Client, Document, Globals};
+use crate::exit::{self, Code};
+use crate::output::say;
+use crate::reference::Selection;
+
+/// Runs AI agents in sandboxes, with a durable log that can be resumed and forked.
+#[derive(clap::Parser)]
+#[command(name = "ax", version, max_term_width = 120)]
+#[command(after_help = "Exit codes: 0 done, 1 failed, 2 usage, 3 waiting for an approval.")]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    globals: Globals,
+}
+
+#[derive(clap::Subcommand)]
+#[command(defer = true)]
+enum Command {
+    /// Run a command in a sandbox, as a Task
+    Run(run::Args),
+    /// Give an agent a turn in a conversation
+    Exec(exec::Args),
+    /// Create or update what manifests describe
+    Apply(apply::Args),
+    /// List runs, resources or workers
+    Get(get::Args),
+    /// Show runs or resources in detail
+    Describe(describe::Args),
+    /// Print a line for each change
+    Watch(watch::Args),
+    /// Wait until runs end
+    Wait(wait::Args),
+    /// Print a Task's output or a conversation's transcript
+    Logs(logs::Args),
+    /// Print a run's log of events
+    Events(events::Args),
+    /// Look at runs in a browser
+    Trace(trace::Args),
+    /// Stop runs, and keep their logs and files
+    Cancel(cancel::Args),
+    /// Stop Tasks until they are resumed
+    Suspend(suspend::Args),
+    /// Let runs that wait go on
+    Resume(resume::Args),
+    /// Grant what a run asks for
+    Approve(approve::Args),
+    /// Refuse what a run asks for
+    Deny(approve::DenyArgs),
+    /// Remove runs or resources, with their logs and files
+    Delete(delete::Args),
+    /// Run a shell or a command in a Task's sandbox, or on any run's past files
+    Ssh(ssh::Args),
+    /// Reach a Task's port from this machine
+    PortForward(port_forward::Args),
+    /// Copy files out of a run, or into it
+    Cp(cp::Args),
+    /// Print what a run changed, as a patch
+    Diff(diff::Args),
+    /// Merge what a run changed into your folder
+    Pull(pull::Args),
+    /// How the Python SDK sends a folder
+    #[command(hide = true)]
+    Upload(upload::Args),
+    /// How the Python SDK reports that it has read a run's ignore files
+    #[command(hide = true)]
+    GuardRules(guard_rules::Args),
+    /// How the Python SDK learns what the sandbox flags stand for
+    #[command(hide = true)]
+    Profile(profile::Args),
+    /// Branch a run at any event, with its files
+    Fork(fork::Args),
+    /// Write a run to standard output as NDJSON
+    Export(export::Args),
+    /// Read an export, or a SQLite log of Google's AX
+    Import(import::Args),
+    /// Archive old runs, and free the files that nothing needs
+    Gc(gc::Args),
+    /// Run the server in the foreground
+    Serve(serve::Args),
+    /// Give an MCP client, such as a coding assistant, sandboxes on standard input and output
+    Mcp(mcp::Args),
+    /// Copy this machine's runs, files and keys into PostgreSQL and S3
+    Migrate(migrate::Args),
+    /// Look at the server, or stop it
+    #[command(subcommand)]
+    Daemon(daemon::Action),
+    /// Store servers, and switch between them
+    #[command(visible_alias = "context")]
+    Ctx(ctx::Args),
+    /// Check that this machine can run sandboxes
+    Doctor(doctor::Args),
+    /// Print the version
+    Version(version::Args),
+    /// Print a shell's completion script
+    Completion(completion::Args),
+}
+
+impl Cli {
+    pub(crate) fn execute(self, backend: &dyn Backend) -> Code {
+        let failure =
+            if matches!(self.command, Command::Run(_) | Command::Ssh(_)) { exit::AX_FAILED } else { exit::FAILED };
+        self.dispatch(backend).unwrap_or_else(|error| exit::report(&error, failure))
+    }
+
+    fn dispatch(self, backend: &dyn Backend) -> Result<Code> {
+        let globals = &self.globals;
+        let client = || Client::new(globals);
+        match self.command {
+            Command::Run(args) => block_on(args.execute(&client()?)),
+            Command::Exec(args) => block_on(args.execute(&client()?)),
+            Command::Apply(args) => block_on(args.execute(&client()?, globals.atespace.as_ref())),
+            Command::Get(args) => block_on(args.execute(&client()?)),
+            Command::Describe(args) => block_on(args.execute(&client()?)),
+            Command::Watch(args) => block_on(args.execute(&client()?)),
+            Command::Wait(args) => block_on(args.execute(&client()?)),
+            Command::Logs(args) => block_on(args.execute(&client()?)),
+            Command::Events(args) => block_on(args.execute(&client()?)),
+            Command::Trace(args) => block_on(args.execute(&client()?)),
+            Command::Cancel(args) => block_on(args.execute(&client()?)),
+            Command::Suspend(args) => block_on(args.execute(&client()?)),
+            Command::Resume(args) => block_on(args.execute(&client()?)),
+            Command::Approve(args) => block_on(args.execute(&client()?)),
+            Command::Deny(args) => block_on(args.execute(&client()?)),
+            Command::Delete(args) => block_on(args.execute(&client()?, globals.atespace.as_ref())),
+            Command::Ssh(args) => block_on(args.execute(&client()?)),
+            Command::PortForward(args) => block_on(args.execute(&client()?)),
+            Command::Gc(args) => block_on(args.execute(&client()?)),
+            Command::Cp(args) => block_on(args.execute(&client()?)),
+            Command::Diff(args) => block_on(args.execute(&client()?)),
+            Command::Pull(args) => block_on(args.execute(&client()?)),
+            Command::Upload(args) => block_on(args.execute(&client()?)),
+            Command::GuardRules(args) => block_on(args.execute(&client()?)),
+            Command::Profile(args) => args.execute(),
+            Command::Fork(args) => block_on(args.execute(&client()?)),
+            Command::Export(args) => block_on(args.execute(&client()?)),
+            Command::Import(args) => block_on(args.execute(&client()?)),
+            Command::Serve(args) => args.execute(globals, backend),
+            Command::Mcp(args) => block_on(args.execute(&client()?)),
+            Command::Migrate(args) => block_on(args.execute(globals, backend)),
+            Command::Daemon(action) => block_on(action.execute(globals)),
+            Command::Ctx(args) => args.execute(globals),
+            Command::Doctor(args) => args.execute(globals, backend),
+            Command::Version(args) => args.execute(),
+            Command::Completion(args) => args.execute(),
+        }
+    }
+}
+
+/// Runs `work` on this thread alone, and does not wait for a read of standard input that it left behind.
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(work);
+    runtime.shutdown_background();
+    result
+}
+
+/// Acts on all that is selected at once, and prints what `act` says became of each. One failure stops no other.
+async fn act_on_each(
+    client: &Client,
+    selection: &Selection,
+    act: impl AsyncFn(&Document) -> Result<String>,
+) -> Result<Code> {
+    act_on(selection.each(client).await?, act).await
+}
+
+async fn act_on(selected: Vec<Result<Document>>, act: impl AsyncFn(&Document) -> Result<String>) -> Result<Code> {
+    if selected.is_empty() {
+        crate::output::note!("Nothing matches.");
+    }
+    let act = async |document: Result<Document>| {
+        let document = document?;
+        anyhow::Ok(format!("{} {}", document.title(), act(&document).await?))
+    };
+    let mut results = std::pin::pin!(stream::iter(selected).map(act).buffered(CONCURRENT_CALLS));
+    let mut code = exit::DONE;
+    while let Some(result) = results.next().await {
+        if let Err(error) = result.and_then(|line| say!("{line}")) {
+            code = exit::report(&error, exit::FAILED);
+        }
+    }
+    Ok(code)
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn no_flags_clash() {
+        super::Cli::command().debug_assert();
+    }
+}

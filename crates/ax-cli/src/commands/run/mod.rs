@@ -1,0 +1,211 @@
+//! `ax run`: a Task without a manifest.
+
+mod attach;
+mod batch;
+pub(super) mod input;
+mod installation;
+mod preset;
+mod settings;
+
+use anyhow::{Result, bail};
+use ax_core::event::Reason;
+use ax_core::resource::{Kind, RunDocument};
+use ax_core::spec::{Binding, ModelRef, Profile, Recovery, TaskSpec, Variable};
+use ax_core::summary::Phase;
+use ax_proto::v1::{CreateTaskRequest, Ref};
+use tokio::sync::SetOnce;
+
+use self::attach::Parting;
+use self::input::Source;
+use self::preset::Chosen;
+use crate::client::{Client, Document, random_id};
+use crate::exit::{self, Code, usage};
+use crate::interrupt::{Finish, Interrupts};
+use crate::output::{Closed, note, say};
+use crate::profile::{SandboxFlags, binding};
+use crate::reference::Reference;
+use crate::view::{cause, text};
+use crate::{missing, terminal};
+
+#[derive(clap::Args)]
+#[command(after_help = "Exits with the command's code, or with 125 where ax itself failed.")]
+pub(super) struct Args {
+    /// The command and its arguments, after `--`; with --preset, only the arguments [default: the image's]
+    #[arg(last = true, required_unless_present_any = ["image", "preset"], value_name = "CMD")]
+    command: Vec<String>,
+    /// Run a coding agent that is installed on this machine: claude, codex, gemini, or one from ax.yaml
+    #[arg(long, value_name = "NAME")]
+    preset: Option<String>,
+    /// The Task's name [default: a new one]
+    #[arg(long)]
+    name: Option<String>,
+    /// Print the Task's name and leave it running
+    #[arg(short, long)]
+    detach: bool,
+    /// A Workspace to bind, at /workspace/NAME unless a path follows; the command starts in the first
+    #[arg(short, long, value_name = "NAME[:PATH]", value_parser = binding)]
+    workspace: Vec<Binding>,
+    /// Allow `ax ssh`
+    #[arg(long)]
+    debug: bool,
+    /// A model to reach through the gateway, which keeps the key: PROVIDER/NAME, or the name of a Model
+    #[arg(long)]
+    model: Option<String>,
+    /// Answer from this Task's recording and call no model; fail if the requests differ
+    #[arg(long, value_name = "task/NAME", conflicts_with = "model")]
+    replay: Option<String>,
+    /// After a crash of the server: restart, replay with answers from the log, or manual to wait for `ax resume`
+    /// [default: restart]
+    #[arg(long, value_name = "POLICY")]
+    recovery: Option<Recovery>,
+    #[command(flatten)]
+    batch: batch::Flags,
+    #[command(flatten)]
+    sandbox: SandboxFlags,
+}
+
+impl Args {
+    pub(super) async fn execute(mut self, client: &Client) -> Result<Code> {
+        if let Some(name) = &self.name {
+            Kind::Task.check_name(name).map_err(usage)?;
+        }
+        let batch = self.batch.read()?;
+        if self.preset.is_some() && self.command.is_empty() && self.recovery == Some(Recovery::Replay) {
+            return Err(usage(
+                "what you type is not recorded, so a replay would undo the session's work; give the agent its prompt \
+                 after --, or leave out --recovery replay",
+            ));
+        }
+        let preset = match &self.preset {
+            Some(name) => Some(Chosen::find(client, name, &self.sandbox.profile(), self.sandbox.dir.as_deref()).await?),
+            None => None,
+        };
+        if let Some(preset) = preset.as_ref().filter(|_| self.replay.is_none()) {
+            self.model = preset.model(self.model)?;
+        }
+        self.check_workspaces(client).await?;
+        let source = if self.detach || batch.is_some() { Source::Nothing } else { Source::detect() };
+        let replay = self.replay.as_deref().map(Reference::parse).transpose()?;
+        if self.model.as_ref().is_some_and(|model| !model.contains('/')) {
+            client.lend_variables().await?;
+        }
+        let mut files = self.sandbox.send(client, self.sandbox.dir.as_deref()).await?;
+        if let Some(preset) = &preset {
+            settings::add(client, &self.sandbox, &mut files, preset.files()).await?;
+        }
+        let mut spec = self.spec(files.profile.clone(), source);
+        preset.iter().for_each(|preset| preset.apply(&mut spec));
+        let request = CreateTaskRequest {
+            atespace: client.atespace(),
+            name: self.name.clone().unwrap_or_default(),
+            labels: self.sandbox.labels(),
+            spec_json: serde_json::to_string(&spec)?,
+            snapshot: files.snapshot.clone(),
+            folder: files.folder.clone(),
+            stdin: source != Source::Nothing,
+            terminal: (source == Source::Terminal).then(terminal::size),
+            idempotency_key: random_id(),
+            credentials: client.credentials(),
+            replay: replay.map(|recorded| recorded.to_ref(client)),
+        };
+        if let Some(batch) = batch {
+            self.warn_if_missing(client);
+            return batch::run(client, batch, request, self.detach).await;
+        }
+        let create = async move {
+            let created = client.call(async |ax| ax.create_task(request.clone()).await).await;
+            drop(files);
+            Document::try_from(created?)
+        };
+        if self.detach {
+            say!("{}", create.await?.metadata.name)?;
+            self.warn_if_missing(client);
+            return Ok(exit::DONE);
+        }
+
+        // Until there is a server to talk to, Ctrl-C has nothing to cancel and should simply end this process.
+        client.stub().await?;
+        let mut interrupts = Interrupts::catch()?;
+        let task: SetOnce<Ref> = SetOnce::new();
+        let work = async {
+            let created = create.await?.pinned();
+            task.set(created.clone())?;
+            match attach::attach(client, &created, source).await {
+                // In a pipeline, a command ends when its reader does.
+                Err(error) if error.is::<Closed>() => client.cancel(&created).await.and(Err(error)),
+                parting => parting,
+            }
+        };
+        match interrupts.cancelling(client, task.wait(), work).await? {
+            Finish::Undisturbed(Parting::Settled(task)) => exit_code(client, &task),
+            Finish::Undisturbed(Parting::Signalled(signal)) => Ok(exit::by_signal(signal)),
+            Finish::Cancelled | Finish::Abandoned => Ok(exit::INTERRUPTED),
+        }
+    }
+
+    /// For a Task that nobody watches fail. What an image holds is not known here.
+    fn warn_if_missing(&self, client: &Client) {
+        let profile = self.sandbox.profile();
+        let program = self.command.first().filter(|_| self.preset.is_none());
+        let program = program.filter(|_| client.is_local() && profile.image.is_empty());
+        if let Some(advice) = program.and_then(|program| missing::advice(program, &profile)) {
+            note!("Warning: the sandbox lacks the command. {advice}");
+        }
+    }
+
+    /// A Task waits for a Workspace that does not exist, but here somebody waits who may have misspelt it.
+    async fn check_workspaces(&self, client: &Client) -> Result<()> {
+        self.sandbox.check_room_for(&self.workspace)?;
+        for Binding { name, .. } in &self.workspace {
+            Reference::parse(&format!("{}/{name}", Kind::Workspace))?.get(client).await?;
+        }
+        Ok(())
+    }
+
+    fn spec(&self, mut profile: Profile, source: Source) -> TaskSpec {
+        profile.model = self.model.clone().map(|name| ModelRef { name });
+        if source == Source::Terminal
+            && let Ok(value) = std::env::var("TERM")
+            && !profile.env.iter().any(|variable| variable.name == "TERM")
+        {
+            profile.env.push(Variable { name: "TERM".into(), value });
+        }
+        let (command, recovery) = (self.command.clone(), self.recovery.unwrap_or_default());
+        TaskSpec {
+            command,
+            profile,
+            recovery,
+            debug: self.debug,
+            workspaces: self.workspace.clone(),
+            ..TaskSpec::default()
+        }
+    }
+}
+
+fn exit_code(client: &Client, task: &Document) -> Result<Code> {
+    let RunDocument { spec, status, .. } = task.run()?;
+    let (reference, why) = (task.reference(), cause(status.reason, &status.message));
+    match (status.phase, status.exit_code) {
+        (Phase::Suspended, _) if status.reason == Some(Reason::BudgetExceeded) => {
+            bail!("{reference} is suspended: {why}")
+        }
+        (Phase::Suspended, _) => {
+            bail!("{reference} is suspended: {why}\nGo on with: {}", client.hint(&["resume", &reference]))
+        }
+        (Phase::Completed, Some(code)) => Ok(code),
+        // Without a bad code of the command's, the failure is ax's own, such as files that could not be saved.
+        (_, None | Some(0)) => bail!("{reference}: {why}"),
+        (_, Some(code)) => {
+            if status.reason != Some(Reason::Error) || !status.message.is_empty() {
+                note!("Error: {reference}: {}", text::prose(&why));
+            }
+            if matches!(code, 126 | 127)
+                && client.is_local()
+                && let Some(advice) = missing::advice_for_command(&spec.command, &spec.profile)
+            {
+                note!("{advice}");
+            }
+            Ok(code)
+        }
+    }
+}

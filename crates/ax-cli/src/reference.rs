@@ -1,0 +1,293 @@
+//! How a command line names runs and resources.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, bail};
+use ax_core::resource::Kind;
+use ax_core::selector::Selector;
+use ax_proto::v1::{ListRequest, Ref};
+use futures::{StreamExt, TryStreamExt, stream};
+
+use crate::client::{CONCURRENT_CALLS, Client, Document, is_missing};
+use crate::exit::usage;
+
+/// A run or resource as the user named it.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Reference {
+    /// `None` for a bare name, which is a Task's.
+    kind: Option<Kind>,
+    name: String,
+}
+
+impl Reference {
+    pub(crate) fn conversation(id: &str) -> Self {
+        Self { kind: Some(Kind::Conversation), name: id.into() }
+    }
+
+    /// `KIND/NAME`, or a bare name.
+    pub(crate) fn parse(word: &str) -> Result<Self> {
+        let (kind, name) = match word.split_once('/') {
+            Some((kind, name)) => (Some(parse_kind(kind)?), name),
+            None => (None, word),
+        };
+        if name.is_empty() {
+            return Err(usage(format!("{word:?} has no name: write task/NAME or conversation/ID")));
+        }
+        Ok(Self { kind, name: name.into() })
+    }
+
+    /// `KIND NAME…`, or any number of single words.
+    pub(crate) fn parse_all(words: &[String]) -> Result<Vec<Self>> {
+        if let [first, names @ ..] = words
+            && !names.is_empty()
+            && let Ok(kind) = parse_kind(first)
+        {
+            return Ok(names.iter().map(|name| Self { kind: Some(kind), name: name.clone() }).collect());
+        }
+        words.iter().map(|word| Self::parse(word)).collect()
+    }
+
+    /// The reference that `words` start with, and the words after it.
+    pub(crate) fn parse_first(words: &[String]) -> Result<(Self, &[String])> {
+        if let [kind, name, rest @ ..] = words
+            && let Ok(kind) = parse_kind(kind)
+        {
+            return Ok((Self { kind: Some(kind), name: name.clone() }, rest));
+        }
+        let (word, rest) = words.split_first().ok_or_else(|| usage("name a run, as task/NAME or conversation/ID"))?;
+        Ok((Self::parse(word)?, rest))
+    }
+
+    pub(crate) fn is_run(&self) -> bool {
+        self.kind.is_none_or(Kind::is_run)
+    }
+
+    pub(crate) fn to_ref(&self, client: &Client) -> Ref {
+        let kind = self.kind.unwrap_or(Kind::Task).to_string();
+        Ref { atespace: client.atespace(), kind, name: self.name.clone(), uid: String::new() }
+    }
+
+    pub(crate) async fn get(&self, client: &Client) -> Result<Document> {
+        let found = client.get(&self.to_ref(client)).await;
+        let conversation = Self::conversation(&self.name).to_ref(client);
+        if self.kind.is_none() && found.as_ref().is_err_and(is_missing) && client.get(&conversation).await.is_ok() {
+            bail!("there is no task {0:?}; for the conversation, write conversation/{0}", self.name);
+        }
+        found
+    }
+
+    /// Like `get`, for what only a run has or does.
+    pub(crate) async fn get_run(&self, client: &Client) -> Result<Document> {
+        self.kind.map_or(Ok(()), require_run)?;
+        self.get(client).await
+    }
+}
+
+/// Also takes the `task.ax.io` that commands print.
+fn parse_kind(text: &str) -> Result<Kind> {
+    text.strip_suffix(".ax.io").unwrap_or(text).parse().map_err(usage)
+}
+
+fn require_run(kind: Kind) -> Result<()> {
+    if kind.is_run() { Ok(()) } else { Err(usage(format!("this works on a task or a conversation, not on a {kind}"))) }
+}
+
+// The arguments of a command that takes one run.
+#[derive(clap::Args)]
+pub(crate) struct One {
+    /// task/NAME, conversation/ID, KIND NAME or a Task's bare name
+    #[arg(value_name = "REF", required = true)]
+    words: Vec<String>,
+}
+
+impl One {
+    pub(crate) fn parse_words(words: &[String]) -> Result<Reference> {
+        let one = <[Reference; 1]>::try_from(Reference::parse_all(words)?);
+        one.map(|[reference]| reference)
+            .map_err(|_| usage("name one run, as task/NAME or conversation/ID; a command goes after --"))
+    }
+
+    pub(crate) fn parse(&self) -> Result<Reference> {
+        Self::parse_words(&self.words)
+    }
+}
+
+// The arguments of a command that takes any number of runs or resources. A doc comment would open its help.
+#[derive(clap::Args)]
+pub(crate) struct Many {
+    /// task/NAME, conversation/ID, KIND NAME… or Tasks' bare names; or a KIND alone [default: tasks]
+    #[arg(value_name = "REF")]
+    words: Vec<String>,
+    /// Only those whose labels match, such as batch=nightly,tier!=slow
+    #[arg(short = 'l', long, value_parser = selector)]
+    selector: Option<String>,
+    /// All of the kind
+    #[arg(long, conflicts_with = "selector")]
+    all: bool,
+    /// In every atespace
+    #[arg(short = 'A', long)]
+    all_atespaces: bool,
+}
+
+/// An empty selector, say from an unset variable, would match everything.
+pub(crate) fn selector(text: &str) -> Result<String> {
+    if text.trim().is_empty() {
+        bail!("it is empty; --all selects everything");
+    }
+    text.parse::<Selector>()?;
+    Ok(text.into())
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Selection {
+    Named(Vec<Reference>),
+    Matching { kind: Kind, selector: String, all_atespaces: bool },
+}
+
+impl Many {
+    /// Servers are no resources, and only `ax get` knows them.
+    pub(crate) fn are_workers(&self) -> Result<bool> {
+        match self.words.as_slice() {
+            [kind, names @ ..] if matches!(kind.as_str(), "workers" | "worker") => match (names, &self.selector) {
+                ([], None) => Ok(true),
+                _ => Err(usage("workers are listed all together, so give neither names nor -l")),
+            },
+            _ => Ok(false),
+        }
+    }
+
+    /// For commands that only read, where naming nothing means everything.
+    pub(crate) fn or_all(&self) -> Result<Selection> {
+        let kind = match self.words.as_slice() {
+            [] => Some(Kind::Task),
+            [word] => parse_kind(word).ok(),
+            _ => None,
+        };
+        match kind {
+            Some(kind) => {
+                let selector = self.selector.clone().unwrap_or_default();
+                Ok(Selection::Matching { kind, selector, all_atespaces: self.all_atespaces })
+            }
+            None if self.all || self.all_atespaces || self.selector.is_some() => {
+                Err(usage("names cannot be combined with -l, --all or -A"))
+            }
+            None => Reference::parse_all(&self.words).map(Selection::Named),
+        }
+    }
+
+    /// Like `or_all`, and also takes several kinds: `all`, or `tasks,workspaces`.
+    pub(crate) fn each_kind(&self) -> Result<Vec<Selection>> {
+        let kinds = match self.words.as_slice() {
+            [word] if word == "all" => "tasks,conversations,workspaces,gateways,models,secrets",
+            [word] if word.contains(',') && !word.contains('/') => word,
+            _ => return Ok(vec![self.or_all()?]),
+        };
+        let (selector, all_atespaces) = (self.selector.clone().unwrap_or_default(), self.all_atespaces);
+        let matching =
+            |kind| Ok(Selection::Matching { kind: parse_kind(kind)?, selector: selector.clone(), all_atespaces });
+        kinds.split(',').map(matching).collect()
+    }
+
+    /// Like `explicit`, and with -l or --all also takes several kinds.
+    pub(crate) fn explicit_kinds(&self) -> Result<Vec<Selection>> {
+        if self.all || self.selector.is_some() { self.each_kind() } else { Ok(vec![self.explicit()?]) }
+    }
+
+    /// For commands that act, where everything has to be asked for.
+    pub(crate) fn explicit(&self) -> Result<Selection> {
+        match self.or_all()? {
+            Selection::Matching { kind, .. } if !self.all && self.selector.is_none() => {
+                Err(usage(format!("say which: {kind}/NAME, -l SELECTOR or --all")))
+            }
+            selection => Ok(selection),
+        }
+    }
+}
+
+impl Selection {
+    pub(crate) fn kinds(&self) -> BTreeSet<Kind> {
+        match self {
+            Self::Named(references) => references.iter().map(|named| named.kind.unwrap_or(Kind::Task)).collect(),
+            Self::Matching { kind, .. } => [*kind].into(),
+        }
+    }
+
+    pub(crate) fn of_runs(self) -> Result<Self> {
+        self.kinds().into_iter().try_for_each(require_run).map(|()| self)
+    }
+
+    /// The lists that hold all that is selected, one for each kind.
+    pub(crate) fn lists(&self, client: &Client) -> Vec<ListRequest> {
+        let mut list = ListRequest { atespace: client.atespace(), ..Default::default() };
+        if let Self::Matching { selector, all_atespaces, .. } = self {
+            list.selector.clone_from(selector);
+            if *all_atespaces {
+                list.atespace = "*".into();
+            }
+        } else {
+            // This holds for everything, and lists the steps of preparations too.
+            list.selector = format!("{}!=-", ax_core::prepare::LABEL);
+        }
+        self.kinds().into_iter().map(|kind| ListRequest { kind: kind.to_string(), ..list.clone() }).collect()
+    }
+
+    /// Each selected thing, or why a name stands for none.
+    pub(crate) async fn each(&self, client: &Client) -> Result<Vec<Result<Document>>> {
+        match self {
+            Self::Named(references) => {
+                Ok(stream::iter(references).map(|named| named.get(client)).buffered(CONCURRENT_CALLS).collect().await)
+            }
+            Self::Matching { .. } => {
+                let lists = stream::iter(self.lists(client)).then(|list| client.list(list));
+                Ok(lists.try_concat().await?.into_iter().map(Ok).collect())
+            }
+        }
+    }
+
+    pub(crate) async fn get(&self, client: &Client) -> Result<Vec<Document>> {
+        self.each(client).await?.into_iter().collect()
+    }
+
+    pub(crate) fn is_single(&self) -> bool {
+        matches!(self, Self::Named(references) if references.len() == 1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn many(line: &str) -> Many {
+        let words = line.split_whitespace().map(String::from).collect();
+        Many { words, selector: None, all: false, all_atespaces: false }
+    }
+
+    fn named(kind: Option<Kind>, name: &str) -> Reference {
+        Reference { kind, name: name.into() }
+    }
+
+    #[test]
+    fn every_spelling_of_a_task_names_it() {
+        for line in ["task/a", "Tasks/a", "task a", "task.ax.io/a"] {
+            assert_eq!(many(line).explicit().unwrap(), Selection::Named(vec![named(Some(Kind::Task), "a")]), "{line}");
+        }
+        assert_eq!(many("a b").explicit().unwrap(), Selection::Named(vec![named(None, "a"), named(None, "b")]));
+    }
+
+    #[test]
+    fn a_conversation_id_may_hold_slashes() {
+        for line in ["conversation/a/b", "conversation a/b"] {
+            assert_eq!(One::parse_words(&many(line).words).unwrap(), Reference::conversation("a/b"));
+        }
+    }
+
+    #[test]
+    fn acting_on_a_whole_kind_has_to_be_asked_for() {
+        assert!(many("tasks").or_all().is_ok());
+        assert!(many("tasks").explicit().is_err());
+        assert!(many("").explicit().is_err());
+        assert!(Many { all: true, ..many("tasks") }.explicit().is_ok());
+        assert!(Many { all: true, ..many("task a") }.explicit().is_err());
+        assert!(selector(" ").is_err());
+    }
+}

@@ -1,0 +1,191 @@
+//! Sends `--dir` to the server: only the objects that it lacks.
+
+mod consent;
+
+use std::collections::{BTreeSet, HashSet, VecDeque};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use ax_core::id::ObjectId;
+use ax_proto::v1::{UploadRequest, UploadResponse};
+use ax_snapshot::{Import, Scope, Withhold};
+use indicatif::ProgressBar;
+use tokio::sync::mpsc;
+use tokio::task::spawn_blocking;
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::{Status, Streaming};
+
+pub(crate) use self::consent::Consent;
+use crate::changes::{Folder, listed, withheld};
+use crate::client::{Client, Link, Stub, cut_short};
+use crate::output::note;
+use crate::view::{progress, text};
+
+const IDS_PER_REQUEST: usize = 16 << 10;
+const BYTES_PER_REQUEST: usize = 1 << 20;
+const REQUESTS_IN_FLIGHT: usize = 4;
+const SLOW: Duration = Duration::from_millis(500);
+
+/// A snapshot that the server keeps at least until this is dropped.
+pub(crate) struct Upload {
+    /// In hex.
+    pub(crate) snapshot: String,
+    /// What was left out for want of the user's consent.
+    pub(crate) withheld: Vec<PathBuf>,
+    _open: Exchange,
+}
+
+/// Sends a folder under its ignore rules or, if `whole`, any path with all that it holds. Says what it left out.
+pub(crate) async fn upload(
+    client: &Client,
+    atespace: String,
+    path: &Path,
+    whole: bool,
+    consent: Consent,
+) -> Result<Upload> {
+    let import = consent
+        .within_bounds(path, async |most| match whole {
+            true => scan(client, path, Scope { whole, most }, Withhold::default()).await,
+            false => scan_folder(client, &Folder::open(path)?, Scope { whole, most }, BTreeSet::new(), consent).await,
+        })
+        .await?;
+    let mut ignored: Vec<_> = import.ignored().iter().map(PathBuf::as_path).collect();
+    ignored.sort_by_key(|path| path.iter().count());
+    if !ignored.is_empty() {
+        note!("Left out as ignored: {}. A line !PATH in .axignore brings one back.", listed(ignored.into_iter()));
+    }
+    if !import.foreign_repositories().is_empty() {
+        let stray = listed(import.foreign_repositories().iter().map(PathBuf::as_path));
+        note!(
+            "Git will not work at {stray}: the repository that it names does not name it back. Try `git worktree repair`."
+        );
+    }
+    if !import.skipped().is_empty() {
+        let skipped = listed(import.skipped().iter().map(PathBuf::as_path));
+        note!("Left out {skipped}: sockets, pipes and devices cannot be copied.");
+    }
+    send_import(client, atespace, path, import).await
+}
+
+/// Sends a folder that was sent before, to be compared with what it was. The paths in `never_sent` need consent.
+pub(crate) async fn upload_edits(
+    client: &Client,
+    folder: &Folder,
+    never_sent: BTreeSet<PathBuf>,
+    consent: Consent,
+) -> Result<Upload> {
+    let import = scan_folder(client, folder, Scope::default(), never_sent, consent).await?;
+    send_import(client, client.atespace(), &folder.path, import).await
+}
+
+async fn scan_folder(
+    client: &Client,
+    folder: &Folder,
+    scope: Scope,
+    never_sent: BTreeSet<PathBuf>,
+    consent: Consent,
+) -> Result<Import> {
+    let withhold = Withhold { paths: never_sent, ..withheld::reasons(folder)? };
+    let mut import = scan(client, &folder.path, scope, withhold).await?;
+    if !import.withheld().is_empty() && consent.to_send_withheld(import.withheld()).await? {
+        withheld::trust(folder)?;
+        import = scan(client, &folder.path, scope, Withhold::default()).await?;
+    }
+    withheld::remember(folder, &import).map(|()| import)
+}
+
+async fn scan(client: &Client, path: &Path, scope: Scope, withhold: Withhold) -> Result<Import> {
+    let (own, exclude) = (path.to_owned(), client.private_paths());
+    let work = async { Ok(spawn_blocking(move || Import::scan_scope(&own, &exclude, scope, withhold)).await??) };
+    copying(path, &ProgressBar::hidden(), work).await
+}
+
+async fn send_import(client: &Client, atespace: String, path: &Path, import: Import) -> Result<Upload> {
+    let (bar, import) = (ProgressBar::hidden(), Arc::new(import));
+    let work = async {
+        let mut link = Link::new(client);
+        loop {
+            match send(link.stub().await?, atespace.clone(), &import, &bar).await {
+                Ok(exchange) => return Ok(exchange),
+                Err(error) => link.recover(error.downcast::<Status>()?).await?,
+            }
+        }
+    };
+    let _open = copying(path, &bar, work).await?;
+    Ok(Upload { snapshot: import.root().to_string(), withheld: import.withheld().into(), _open })
+}
+
+async fn copying<T>(path: &Path, bar: &ProgressBar, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let message = format!("Copying {}", text::line(&path.to_string_lossy()));
+    progress::when_slow(bar, SLOW, message, work)
+        .await
+        .with_context(|| format!("cannot copy {} into the sandbox", path.display()))
+}
+
+async fn send(mut stub: Stub, atespace: String, import: &Arc<Import>, bar: &ProgressBar) -> Result<Exchange> {
+    let blank = UploadRequest { atespace, ..Default::default() };
+    let offer =
+        |ids: &[ObjectId]| UploadRequest { offered: ids.iter().map(|id| id.0.into()).collect(), ..blank.clone() };
+    let (requests, receiver) = mpsc::unbounded_channel();
+    requests.send(offer(&[import.root()]))?;
+    let responses = stub.upload(UnboundedReceiverStream::new(receiver)).await?.into_inner();
+    let mut exchange = Exchange { requests, responses };
+
+    let mut wanted = VecDeque::new();
+    if !exchange.receive().await?.missing.is_empty() {
+        for ids in import.objects().chunks(IDS_PER_REQUEST) {
+            exchange.send(offer(ids));
+            let missing: HashSet<_> = exchange.receive().await?.missing.into_iter().collect();
+            wanted.extend(ids.iter().filter(|id| missing.contains(&id.0[..])));
+        }
+    }
+    progress::count(bar, wanted.len());
+
+    let mut in_flight = VecDeque::new();
+    while !wanted.is_empty() || !in_flight.is_empty() {
+        if wanted.is_empty() || in_flight.len() == REQUESTS_IN_FLIGHT {
+            exchange.receive().await?;
+            bar.inc(in_flight.pop_front().unwrap_or_default());
+            continue;
+        }
+        let import = Arc::clone(import);
+        let objects;
+        (objects, wanted) = spawn_blocking(move || read_batch(&import, wanted)).await??;
+        in_flight.push_back(objects.len() as u64);
+        exchange.send(UploadRequest { objects, ..blank.clone() });
+    }
+    exchange.send(UploadRequest { commit: true, ..blank });
+    exchange.receive().await?;
+    Ok(exchange)
+}
+
+/// A request's worth of objects from the front of `wanted`, and the rest of `wanted`.
+fn read_batch(import: &Import, mut wanted: VecDeque<ObjectId>) -> Result<(Vec<Vec<u8>>, VecDeque<ObjectId>)> {
+    let (mut objects, mut bytes) = (Vec::new(), 0);
+    while bytes < BYTES_PER_REQUEST
+        && let Some(id) = wanted.pop_front()
+    {
+        let object = import.read(id)?;
+        bytes += object.len();
+        objects.push(object);
+    }
+    Ok((objects, wanted))
+}
+
+struct Exchange {
+    requests: mpsc::UnboundedSender<UploadRequest>,
+    responses: Streaming<UploadResponse>,
+}
+
+impl Exchange {
+    /// If the stream has ended, the next `receive` says why.
+    fn send(&self, request: UploadRequest) {
+        let _ = self.requests.send(request);
+    }
+
+    async fn receive(&mut self) -> Result<UploadResponse, Status> {
+        self.responses.message().await?.ok_or_else(cut_short)
+    }
+}

@@ -1,0 +1,136 @@
+//! Shows the step of a Workspace's preparation that a run waits for. All of it goes to standard error.
+
+use anyhow::Result;
+use ax_core::egress::Verdict;
+use ax_core::event::{Entry, Event};
+use ax_core::prepare::Stage;
+use ax_proto::v1::Ref;
+use ax_proto::v1::follow_request::Until;
+use indicatif::ProgressBar;
+
+use super::{text, transcript};
+use crate::client::{Client, Follower, is_missing};
+use crate::output::note;
+
+const LONGEST_LINE: usize = 64 << 10;
+
+pub(crate) struct StepView<'a> {
+    client: &'a Client,
+    shown: Option<Shown<'a>>,
+}
+
+struct Shown<'a> {
+    step: Ref,
+    follower: Follower<'a>,
+    seq: u64,
+    /// The line that is not whole yet.
+    begun: Vec<u8>,
+    /// On a terminal, holds what a progress meter last wrote over that line.
+    meter: ProgressBar,
+    /// Its output is a listing for ax to read.
+    is_quiet: bool,
+}
+
+impl<'a> StepView<'a> {
+    pub(crate) fn new(client: &'a Client) -> Self {
+        Self { client, shown: None }
+    }
+
+    /// Takes an event of the run that waits, and says whether that began a step.
+    pub(crate) async fn event(&mut self, event: &Event) -> Result<bool> {
+        let again = matches!((event, &self.shown), (Event::Preparing { run, .. }, Some(shown)) if shown.step.uid == run.to_string());
+        if again || !matches!(event, Event::Preparing { .. } | Event::Prepared(_) | Event::Ended(_)) {
+            return Ok(again);
+        }
+        if let Some(mut shown) = self.shown.take() {
+            shown.follower = Follower::new(self.client, shown.step.clone(), shown.seq, Until::Now);
+            shown.follow(self.client).await?;
+        }
+        let Event::Preparing { stage, step, run, message } = event else { return Ok(false) };
+        let (kind, name) = step.split_once('/').unwrap_or_default();
+        let step = Ref { atespace: self.client.atespace(), kind: kind.into(), name: name.into(), uid: run.to_string() };
+        let (is_quiet, meter) = (*stage == Stage::Resolve, ProgressBar::new_spinner());
+        if is_quiet {
+            meter.set_message(text::line(message));
+            meter.enable_steady_tick(std::time::Duration::from_millis(100));
+        } else {
+            note!("[ax: {}]", text::line(message));
+        }
+        let follower = Follower::new(self.client, step.clone(), 0, Until::Ended);
+        self.shown = Some(Shown { step, follower, seq: 0, begun: Vec::new(), meter, is_quiet });
+        Ok(true)
+    }
+
+    /// Shows what the step does, and returns only with an error. It may be dropped and called again.
+    pub(crate) async fn follow(&mut self) -> anyhow::Error {
+        if let Some(shown) = &mut self.shown
+            && let Err(error) = shown.follow(self.client).await
+        {
+            return error;
+        }
+        self.shown = None;
+        std::future::pending().await
+    }
+}
+
+impl Shown<'_> {
+    async fn follow(&mut self, client: &Client) -> Result<()> {
+        loop {
+            match self.follower.next_event().await {
+                Ok(Some((entry, _))) => self.show(client, entry),
+                Err(error) if !is_missing(&error) => return Err(error),
+                Ok(None) | Err(_) => break,
+            }
+        }
+        self.print(b"\n");
+        Ok(())
+    }
+
+    fn show(&mut self, client: &Client, entry: Entry) {
+        self.seq = entry.seq.0;
+        match entry.event {
+            Event::Output { data, call: None, .. } if !self.is_quiet => self.print(data.bytes()),
+            Event::ModelReplied { messages, .. } => {
+                transcript::public(&messages).for_each(|message| self.say(&transcript::describe(message)));
+            }
+            Event::Egress { decision, repeats: 0 } if decision.verdict != Verdict::Allowed => {
+                self.say(&format!("[ax: {decision}]"));
+            }
+            Event::ApprovalRequested(asked) => {
+                let approve =
+                    client.hint(&["approve", &format!("{}/{}", self.step.kind, self.step.name), "--id", &asked.id]);
+                self.say(&format!("[ax: approval needed: {}; answer with `{approve}`]", asked.question));
+            }
+            Event::Waiting { message, .. } => self.say(&format!("[ax: {message}]")),
+            Event::Interrupted => self.say("[ax: the server stopped meanwhile]"),
+            _ => {}
+        }
+    }
+
+    fn print(&mut self, bytes: &[u8]) {
+        for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
+            self.begun.extend(piece);
+            let line = String::from_utf8_lossy(&self.begun).into_owned();
+            let last = line.rsplit('\r').map(str::trim_end).find(|part| !part.is_empty()).unwrap_or_default();
+            if piece.ends_with(b"\n") || line.len() > LONGEST_LINE {
+                self.begun.clear();
+                self.meter.set_message("");
+                self.say(last);
+            } else {
+                self.meter.set_message(text::excerpt(last, 100));
+            }
+        }
+    }
+
+    fn say(&self, words: &str) {
+        if !words.is_empty() {
+            self.meter.suspend(|| note!("  {}", text::prose(words)));
+        }
+    }
+}
+
+impl Drop for Shown<'_> {
+    fn drop(&mut self) {
+        self.meter.finish_and_clear();
+    }
+}

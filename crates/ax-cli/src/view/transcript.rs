@@ -1,0 +1,295 @@
+//! A conversation's events as text to read.
+
+use std::collections::{HashMap, HashSet};
+
+use anyhow::Result;
+use ax_core::conversation::{READ, Tool};
+use ax_core::conversation::{SkillList, ToolList};
+use ax_core::egress::Verdict;
+use ax_core::event::{CallOutcome, Entry, Event, Reason};
+use ax_core::message::{Content, Message};
+use ax_proto::v1::{self, delta};
+
+use super::draft::{Addition, Draft};
+use super::{cause, text};
+use crate::output;
+
+/// How much of a tool's result is shown while a turn runs.
+const LIVE_LINES: usize = 20;
+const LIVE_LINE_LENGTH: usize = 300;
+/// How much of a change to a file is shown with its call.
+const GLIMPSE_LINES: usize = 12;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Style {
+    /// The agent's text is the result, on standard output. All else goes to standard error.
+    Live,
+    /// Everything is the result, the user's side too.
+    Record,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Voice {
+    Answer,
+    Thought,
+    Aside,
+}
+
+pub(crate) struct Transcript {
+    style: Style,
+    /// Who wrote a line that has not ended yet.
+    open: Option<Voice>,
+    answer: Draft,
+    thought: Draft,
+    /// Whether tokens belong to a call that was seen from its start.
+    streaming: bool,
+    /// By call, the whole of what the model saw shortened.
+    long_outputs: HashMap<String, Vec<u8>>,
+    /// The calls of sub-agents whose text has been shown, which is also their result.
+    quoted: HashSet<String>,
+}
+
+impl Transcript {
+    pub(crate) fn new(style: Style) -> Self {
+        let (answer, thought, long_outputs, quoted) = Default::default();
+        Self { style, open: None, answer, thought, streaming: false, long_outputs, quoted }
+    }
+
+    pub(crate) fn delta(&mut self, delta: &v1::Delta) -> Result<()> {
+        let piece = String::from_utf8_lossy(&delta.data);
+        match delta.kind() {
+            delta::Kind::Text if self.streaming => {
+                let addition = self.answer.push(&piece);
+                self.add(Voice::Answer, addition)
+            }
+            delta::Kind::Thought if self.streaming => {
+                let addition = self.thought.push(&piece);
+                self.add(Voice::Thought, addition)
+            }
+            delta::Kind::Progress => self.aside(piece.trim_end()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Tokens were missed, so the rest of the reply is taken from the log.
+    pub(crate) fn gap(&mut self) {
+        self.streaming = false;
+    }
+
+    pub(crate) fn event(&mut self, entry: &Entry) -> Result<()> {
+        let record = self.style == Style::Record;
+        match &entry.event {
+            Event::TurnStarted(start) if record => self.quote("> ", &start.inputs),
+            Event::ModelCalled => {
+                self.answer.start_attempt();
+                self.thought.start_attempt();
+                self.streaming = true;
+                Ok(())
+            }
+            Event::ModelReplied { messages, truncated, .. } => self.reply(messages, *truncated),
+            Event::AgentOutput { messages, .. } => public(messages).try_for_each(|content| match content {
+                Content::Text { text } => self.write(Voice::Answer, text).and_then(|()| self.end_line()),
+                // The approval that follows shows the question.
+                Content::Confirmation { .. } => Ok(()),
+                other => self.aside(&describe(other)),
+            }),
+            Event::CallFailed { error, retry_at, .. } => {
+                self.streaming = false;
+                let seconds = retry_at.duration_since(entry.time).as_secs_f64().max(0.0);
+                self.aside(&format!("[retrying in {seconds:.1}s: {error}]"))
+            }
+            Event::Output { call: Some(call), data, .. } if record => {
+                self.long_outputs.entry(call.clone()).or_default().extend(data.bytes());
+                Ok(())
+            }
+            // The user has the file, so its text would only push the conversation off the screen.
+            Event::ToolFinished { name, outcome: CallOutcome::Succeeded, output, .. } if name == READ && !record => {
+                let count = output.matches('\n').count();
+                self.aside(&format!("  [{count} line{}]", if count == 1 { "" } else { "s" }))
+            }
+            Event::ContextReduced { error, omitted } => {
+                self.streaming = false;
+                self.aside(&format!("[trying again without {}: {error}]", omitted.describe()))
+            }
+            Event::ContextExceeded { .. } => self.aside("[the history is too long for the model]"),
+            Event::Compacted { summary, .. } if record => {
+                self.aside(&format!("[the history was compacted to this]\n{summary}"))
+            }
+            Event::Compacted { .. } => self.aside("[the older history was replaced by a summary]"),
+            Event::ApprovedAlways { tools } => {
+                self.aside(&format!("[always approved from here on: {}]", text::line(&tools.join(", "))))
+            }
+            Event::ToolFinished { call, outcome, output, exit_code, .. } => {
+                if self.quoted.remove(call) && *outcome == CallOutcome::Succeeded {
+                    return Ok(());
+                }
+                let whole = self.long_outputs.remove(call);
+                self.result(&whole.as_deref().map_or(output.into(), String::from_utf8_lossy), *outcome, *exit_code)
+            }
+            Event::ToolsListed(ToolList { problems, .. }) | Event::SkillsFound(SkillList { problems, .. }) => {
+                problems.iter().try_for_each(|problem| self.aside(&format!("[{problem}]")))
+            }
+            Event::ChildOutput { call, agent, messages, .. } => {
+                self.quoted.insert(call.clone());
+                self.quote(&format!("[{}] ", text::line(agent)), messages)
+            }
+            Event::ApprovalRequested(asked) if record => {
+                self.aside(&format!("Approval needed:\n{}", text::exact(&asked.question).trim_end()))
+            }
+            Event::ApprovalDecided { approved, comment, .. } if record => {
+                self.aside(format!("[{}] {comment}", if *approved { "approved" } else { "denied" }).trim_end())
+            }
+            Event::Egress { decision, repeats: 0 } if decision.verdict != Verdict::Allowed => {
+                self.aside(&format!("[{}]", text::line(&decision.to_string())))
+            }
+            Event::Interrupted => self.aside("[the server stopped here, and the turn went on after its restart]"),
+            Event::SleepStarted { until, .. } => self.aside(&format!("[sleeping until {until:.0}]")),
+            // Its steps are not shown, so the advice to run it again would be the last line of a turn that completed.
+            Event::Waiting { reason: Reason::AgentDetached, .. } if record => {
+                self.aside("[the program that records its steps was not connected here]")
+            }
+            Event::Waiting { reason, message, .. } if record || *reason == Reason::PullingImage => {
+                self.aside(&format!("[{}]", cause(Some(*reason), message)))
+            }
+            Event::Forked(fork) if record => self.aside(&format!("[forked from {}]", text::line(&fork.source))),
+            Event::TurnEnded(outcome) => {
+                (self.answer, self.thought, self.streaming) = Default::default();
+                match outcome.reason {
+                    Some(_) if record => self.aside(&format!("[failed: {}]", cause(outcome.reason, &outcome.message))),
+                    _ => self.end_line(),
+                }
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn reply(&mut self, messages: &[Message], truncated: bool) -> Result<()> {
+        let (mut thought, mut answer, mut others) = (String::new(), String::new(), Vec::new());
+        for content in public(messages) {
+            match content {
+                Content::Text { text } => answer.push_str(text),
+                Content::Thought { summary, .. } => thought.push_str(&summary.concat()),
+                other => others.push(describe(other)),
+            }
+        }
+        self.streaming = false;
+        // Thoughts are not worth showing twice.
+        if let more @ Addition::More(_) = self.thought.finish(&thought) {
+            self.add(Voice::Thought, more)?;
+        }
+        let addition = self.answer.finish(&answer);
+        self.add(Voice::Answer, addition)?;
+        self.end_line()?;
+        if truncated {
+            others.push("[the reply was cut off at the model's output limit]".into());
+        }
+        others.iter().try_for_each(|line| self.aside(line))
+    }
+
+    fn result(&mut self, output: &str, outcome: CallOutcome, exit_code: Option<i32>) -> Result<()> {
+        let live = self.style == Style::Live;
+        let mut lines = output.lines();
+        for line in lines.by_ref().take(if live { LIVE_LINES } else { usize::MAX }) {
+            match line.char_indices().nth(LIVE_LINE_LENGTH) {
+                Some((end, _)) if live => self.aside(&format!("  {}…", &line[..end]))?,
+                _ => self.aside(&format!("  {line}"))?,
+            }
+        }
+        if let more @ 1.. = lines.count() {
+            self.aside(&format!("  [{more} more lines; `ax logs` has them all]"))?;
+        }
+        match (outcome, exit_code) {
+            (CallOutcome::Denied, _) => self.aside("  [denied]"),
+            (CallOutcome::Unknown, _) => self.aside("  [outcome unknown]"),
+            (_, Some(code @ 1..)) => self.aside(&format!("  [exit {code}]")),
+            (CallOutcome::Failed, _) => self.aside("  [failed]"),
+            (CallOutcome::Succeeded, _) => Ok(()),
+        }
+    }
+
+    fn quote(&mut self, prefix: &str, messages: &[Message]) -> Result<()> {
+        for content in public(messages) {
+            describe(content).lines().try_for_each(|line| self.aside(&format!("{prefix}{line}")))?;
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, voice: Voice, addition: Addition) -> Result<()> {
+        match addition {
+            Addition::More(text) => self.write(voice, &text),
+            Addition::Anew(text) => {
+                self.aside("[the text above was a draft; the reply starts again]")?;
+                self.write(voice, &text)
+            }
+        }
+    }
+
+    fn aside(&mut self, lines: &str) -> Result<()> {
+        if lines.is_empty() { Ok(()) } else { self.write(Voice::Aside, &format!("{lines}\n")) }
+    }
+
+    fn write(&mut self, voice: Voice, text: &str) -> Result<()> {
+        if text.is_empty() {
+            return Ok(());
+        }
+        if self.open != Some(voice) {
+            self.end_line()?;
+            if voice == Voice::Thought {
+                self.put(voice, "Thinking: ")?;
+            }
+        }
+        self.open = (!text.ends_with('\n')).then_some(voice);
+        self.put(voice, &text::prose(text))
+    }
+
+    pub(crate) fn end_line(&mut self) -> Result<()> {
+        self.open.take().map_or(Ok(()), |voice| self.put(voice, "\n"))
+    }
+
+    fn put(&self, voice: Voice, text: &str) -> Result<()> {
+        if voice == Voice::Answer || self.style == Style::Record {
+            return output::stdout(text);
+        }
+        output::stderr(text);
+        Ok(())
+    }
+}
+
+/// The start of a change, indented, to follow the line that names its file.
+fn glimpse(change: &str) -> String {
+    let shown = change
+        .lines()
+        .take(GLIMPSE_LINES)
+        .map(|line| format!("\n  {}", text::excerpt(&line.replace('\t', "    "), LIVE_LINE_LENGTH)));
+    let more = change.lines().count().saturating_sub(GLIMPSE_LINES);
+    shown.chain((more > 0).then(|| format!("\n  [{more} more lines]"))).collect()
+}
+
+/// All but an agent's private state.
+pub(crate) fn public(messages: &[Message]) -> impl Iterator<Item = &Content> {
+    messages.iter().filter(|message| !message.internal_only).map(|message| &message.content)
+}
+
+pub(crate) fn describe(content: &Content) -> String {
+    match content {
+        Content::Text { text } => text.clone(),
+        Content::Thought { summary, .. } if summary.is_empty() => String::new(),
+        Content::Thought { summary, .. } => format!("Thinking: {}", summary.join("\n")),
+        Content::ToolCall(call) => match Tool::parse(call) {
+            Some(Ok(Tool::Bash(bash))) => format!("$ {}", bash.command),
+            Some(Ok(Tool::Read(read))) => format!("read {}", text::line(&read.path)),
+            Some(Ok(Tool::Write(write))) => format!("write {}{}", text::line(&write.path), glimpse(&write.preview())),
+            Some(Ok(Tool::Edit(edit))) => format!("edit {}{}", text::line(&edit.path), glimpse(&edit.preview())),
+            _ => format!("{}({})", call.name, call.arguments),
+        },
+        Content::ToolResult(result) => format!("{} returned {}", result.name, result.response),
+        Content::Confirmation { approved: Some(true), .. } => "[approved]".into(),
+        Content::Confirmation { approved: Some(false), .. } => "[denied]".into(),
+        Content::Confirmation { question, .. } => question.clone(),
+        Content::Media(media) => {
+            let size = media.data.as_ref().map(|data| format!("{} bytes", data.0.len()));
+            let kind = if media.mime_type.is_empty() { "media" } else { &media.mime_type };
+            format!("[{kind}: {}]", size.or_else(|| media.uri.clone()).unwrap_or_default())
+        }
+    }
+}
