@@ -16,13 +16,12 @@ use ax_config::RemoteAgent;
 use ax_core::message::Message;
 use futures::StreamExt;
 use futures::future::BoxFuture;
-use tonic::Code;
 
 use self::card::Peer;
 pub use self::card::describe;
 use self::marker::Memory;
 use self::progress::Progress;
-use crate::remote::Failure;
+use crate::remote::{Code, Failure};
 use crate::secrets::Secrets;
 
 const FIRST_POLL: Duration = Duration::from_millis(250);
@@ -106,7 +105,7 @@ impl Exchange<'_> {
                 return outcome;
             }
             let Some(task) = self.progress.task() else {
-                return Err(Failure::fatal(Code::Internal, "broke the protocol: it sent neither a task nor a message"));
+                return Err(Failure::fatal(Code::INTERNAL, "broke the protocol: it sent neither a task nor a message"));
             };
             tokio::time::sleep(pause).await;
             let task = self.get(&task).await?;
@@ -163,8 +162,8 @@ impl Exchange<'_> {
         let request = SendMessageRequest { message, configuration, metadata: None, tenant: peer.tenant.clone() };
         if peer.streams {
             let events = peer.explained(peer.transport.send_streaming_message(&peer.headers, &request).await).await?;
-            let followed = self.follow(events).await?;
-            return self.peer.explained(followed).await;
+            let rejection = self.follow(events).await?;
+            return self.peer.explained(rejection.map_or(Ok(()), Err)).await;
         }
         let event = match peer.explained(peer.transport.send_message(&peer.headers, &request).await).await? {
             SendMessageResponse::Task(task) => StreamResponse::Task(task),
@@ -189,17 +188,17 @@ impl Exchange<'_> {
     async fn follow(
         &mut self,
         mut events: BoxStream<'static, Result<StreamResponse, A2AError>>,
-    ) -> Result<Result<(), A2AError>, Failure> {
+    ) -> Result<Option<A2AError>, Failure> {
         while self.progress.outcome().is_none() {
             match events.next().await {
                 Some(Ok(event)) => drop(self.heed(event, false).await?),
                 Some(Err(error)) if error.code != error_code::INTERNAL_ERROR || self.progress.task().is_none() => {
-                    return Ok(Err(error));
+                    return Ok(Some(error));
                 }
                 _ => break,
             }
         }
-        Ok(Ok(()))
+        Ok(None)
     }
 
     /// Whether there was anything to log.

@@ -1,6 +1,6 @@
 //! A client of one MCP server, on rmcp. Nothing here has a timeout: dropping a future cancels its request.
 
-mod answer;
+mod output;
 mod schema;
 
 use std::collections::HashSet;
@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use ax_config::Access;
-use reqwest::Url;
+pub use reqwest::Url;
 use reqwest::header::{HeaderName, HeaderValue};
 use rmcp::model::{CallToolRequestParams, ClientConfig, Implementation, ProtocolVersion};
 use rmcp::service::{
@@ -21,7 +21,7 @@ use rmcp::transport::{IntoTransport, StreamableHttpClientTransport};
 use serde_json::{Map, Value};
 use tokio::io::{AsyncRead, AsyncWrite};
 
-pub use self::answer::Answer;
+pub use self::output::ToolOutput;
 use crate::redirects;
 use crate::secrets::Secrets;
 
@@ -35,7 +35,7 @@ pub struct Connection {
 
 /// A tool as its server describes it.
 #[derive(Debug, Clone)]
-pub struct Listed {
+pub struct ListedTool {
     pub name: String,
     pub idempotent: bool,
     description: String,
@@ -51,13 +51,13 @@ pub struct Endpoint<'a> {
 }
 
 /// Why an endpoint could not be used.
-pub struct Unreached {
+pub struct ConnectError {
     pub why: String,
     /// Where it redirected to, if that has another origin.
     pub moved: Option<Url>,
 }
 
-impl From<String> for Unreached {
+impl From<String> for ConnectError {
     fn from(why: String) -> Self {
         Self { why, moved: None }
     }
@@ -73,7 +73,7 @@ impl Connection {
         Self::open((output, input), secrets).await
     }
 
-    pub async fn over_http(endpoint: Endpoint<'_>, secrets: Secrets) -> Result<Self, Unreached> {
+    pub async fn over_http(endpoint: Endpoint<'_>, secrets: Secrets) -> Result<Self, ConnectError> {
         let header = |(name, value): (String, String)| {
             let parsed = HeaderName::try_from(&name).ok().zip(HeaderValue::try_from(value).ok());
             let (name, mut value) = parsed.ok_or_else(|| format!("the value of its header {name} is not one line"))?;
@@ -92,7 +92,7 @@ impl Connection {
         let client = client.build().map_err(|error| explain(&error, &secrets))?;
         let config = StreamableHttpClientTransportConfig::with_uri(endpoint.url);
         let opened = Self::open(StreamableHttpClientTransport::with_client(client, config), secrets).await;
-        opened.map_err(|why| Unreached {
+        opened.map_err(|why| ConnectError {
             why: format!("{}{}: {why}", url.origin().ascii_serialization(), url.path()),
             moved: moved.get().cloned(),
         })
@@ -124,13 +124,13 @@ impl Connection {
     }
 
     /// Every page of the list. Of tools with one name, the first counts.
-    pub async fn tools(&self) -> Result<Vec<Listed>, String> {
+    pub async fn tools(&self) -> Result<Vec<ListedTool>, String> {
         if self.service.peer_info().is_some_and(|info| info.capabilities.tools.is_none()) {
             return Ok(Vec::new());
         }
         let listed = self.service.list_all_tools_with_max_pages(MOST_PAGES).await;
         let (tools, mut names) = (listed.map_err(|error| explain(&error, &self.secrets))?.items, HashSet::new());
-        let describe = |tool: rmcp::model::Tool| Listed {
+        let describe = |tool: rmcp::model::Tool| ListedTool {
             idempotent: tool.annotations.is_some_and(|hints| {
                 hints.read_only_hint.unwrap_or_default() || hints.idempotent_hint.unwrap_or_default()
             }),
@@ -144,10 +144,10 @@ impl Connection {
     }
 
     /// The error is for a call that got no answer, and so may or may not have had its effect.
-    pub async fn call(&self, tool: &str, arguments: Map<String, Value>) -> Result<Answer, String> {
+    pub async fn call(&self, tool: &str, arguments: Map<String, Value>) -> Result<ToolOutput, String> {
         match self.service.call_tool(CallToolRequestParams::new(tool.to_owned()).with_arguments(arguments)).await {
-            Ok(result) => Ok(Answer::of(&serde_json::json!(result), &self.secrets)),
-            Err(ServiceError::McpError(error)) => Ok(Answer::failure(self.secrets.redact(&error.message))),
+            Ok(result) => Ok(ToolOutput::of(&serde_json::json!(result), &self.secrets)),
+            Err(ServiceError::McpError(error)) => Ok(ToolOutput::failure(self.secrets.redact(&error.message))),
             Err(error) => Err(explain(&error, &self.secrets)),
         }
     }

@@ -3,7 +3,7 @@
 use reqwest::redirect::{Attempt, Policy};
 use reqwest::{StatusCode, Url};
 
-pub const MOST_REDIRECTS: usize = 5;
+pub const MAX_REDIRECTS: usize = 5;
 
 /// Follows a 307 or 308, which keep the method and the body, within the origin. `elsewhere` is told where one would
 /// have led that leaves the origin, and the request then fails.
@@ -13,8 +13,8 @@ pub(crate) fn within_origin(elsewhere: impl Fn(&Url) + Send + Sync + 'static) ->
         let place = format!("{}{}", to.origin().ascii_serialization(), to.path());
         if !matches!(status, StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT) {
             attempt.error(format!("it answered {status} for {place}, and only 307 and 308 are followed; use that URL"))
-        } else if attempt.previous().len() > MOST_REDIRECTS {
-            attempt.error(format!("it redirected more than {MOST_REDIRECTS} times"))
+        } else if attempt.previous().len() > MAX_REDIRECTS {
+            attempt.error(format!("it redirected more than {MAX_REDIRECTS} times"))
         } else if attempt.previous().iter().all(|from| from.origin() == to.origin()) {
             attempt.follow()
         } else {
@@ -25,7 +25,7 @@ pub(crate) fn within_origin(elsewhere: impl Fn(&Url) + Send + Sync + 'static) ->
 }
 
 /// Whether a client that was given `from` may start over at `to`, which has another origin.
-pub fn may_move(from: &Url, to: &Url, has_credentials: bool) -> bool {
+pub fn may_follow(from: &Url, to: &Url, has_credentials: bool) -> bool {
     let is_upgrade = from.host() == to.host() && from.port().is_none() && to.port().is_none();
     match (from.scheme(), to.scheme()) {
         ("http", "https") => is_upgrade || !has_credentials,
@@ -48,7 +48,7 @@ mod tests {
             ("http://a.test/mcp", "file:///etc/passwd", false, false),
         ] {
             let (from, to) = (from.parse().unwrap(), to.parse().unwrap());
-            assert_eq!([false, true].map(|credentials| may_move(&from, &to, credentials)), [without, with], "{to}");
+            assert_eq!([false, true].map(|credentials| may_follow(&from, &to, credentials)), [without, with], "{to}");
         }
     }
 }

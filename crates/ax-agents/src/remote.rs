@@ -1,6 +1,6 @@
 //! One call of an agent in another process, over `AgentService` or `HarnessService`. Retrying is up to the caller.
 
-pub(crate) mod failure;
+mod failure;
 mod frames;
 #[cfg(test)]
 mod tests;
@@ -19,12 +19,12 @@ use tonic::client::Grpc;
 use tonic::codegen::http::{self, uri::PathAndQuery};
 use tonic::metadata::{MetadataKey, MetadataMap};
 use tonic::transport::{Channel, Endpoint};
-use tonic::{Code, Extensions, Request, Status, Streaming};
+use tonic::{Extensions, Request, Status, Streaming};
 use tonic_prost::ProstCodec;
 use tower::ServiceExt;
 use tower::util::BoxService;
 
-pub use failure::Failure;
+pub use failure::{Code, Failure};
 use frames::{AgentReply, Frame, HarnessReply};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -81,12 +81,12 @@ impl Replies {
                 State::Agent { stream, renumbered } => match stream.message().await {
                     Ok(Some(reply)) => reply.read(&self.conversation, &self.exec_id, renumbered),
                     Ok(None) => Ok(Frame::End),
-                    Err(status) => Err(status.into()),
+                    Err(status) => Err(Failure::from_status(status)),
                 },
                 State::Harness(stream) => match stream.message().await {
                     Ok(Some(reply)) => reply.read(&self.conversation),
                     Ok(None) => Err(Failure::violation("it closed the stream without an `end` frame")),
-                    Err(status) => Err(status.into()),
+                    Err(status) => Err(Failure::from_status(status)),
                 },
             };
             match frame {
@@ -117,7 +117,7 @@ async fn open(call: &Call, stream: Option<TcpStream>) -> Result<State, Failure> 
                 renumbered: false,
             }
         }
-        Protocol::A2a => return Err(Failure::fatal(Code::InvalidArgument, "is not served over gRPC")),
+        Protocol::A2a => return Err(Failure::fatal(Code::INVALID_ARGUMENT, "is not served over gRPC")),
         Protocol::Harness => {
             let start = harness_request::Type::Start(HarnessStart { harness_config: config, messages });
             let frame = HarnessRequest { conversation_id, harness_id: id, r#type: Some(start) };
@@ -132,7 +132,7 @@ fn metadata(call: &Call) -> Result<MetadataMap, Failure> {
     for (key, value) in [("execution-id", &call.exec_id)].into_iter().chain(extra) {
         let (Ok(name), Ok(value)) = (MetadataKey::from_bytes(key.as_bytes()), value.parse()) else {
             let cause = format!("was not called: the metadata {key:?} is not printable ASCII");
-            return Err(Failure::fatal(Code::InvalidArgument, cause));
+            return Err(Failure::fatal(Code::INVALID_ARGUMENT, cause));
         };
         map.append(name, value);
     }
@@ -148,7 +148,7 @@ fn boxed(channel: Channel) -> Connection {
 
 async fn dial(address: &str) -> Result<Channel, Failure> {
     let endpoint = Endpoint::from_shared(format!("http://{address}"))
-        .map_err(|_| Failure::fatal(Code::InvalidArgument, "was not called: its address is not HOST:PORT"))?
+        .map_err(|_| Failure::fatal(Code::INVALID_ARGUMENT, "was not called: its address is not HOST:PORT"))?
         .tcp_keepalive(Some(KEEPALIVE))
         .tcp_keepalive_interval(Some(KEEPALIVE))
         .tcp_keepalive_retries(Some(KEEPALIVE_PROBES));
@@ -180,5 +180,6 @@ where
     let mut grpc = Grpc::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
     grpc.ready().await.map_err(|error| Failure::unreachable(&error))?;
     let request = Request::from_parts(metadata, Extensions::new(), frame);
-    Ok(grpc.server_streaming(request, PathAndQuery::from_static(path), ProstCodec::default()).await?.into_inner())
+    let response = grpc.server_streaming(request, PathAndQuery::from_static(path), ProstCodec::default()).await;
+    response.map(tonic::Response::into_inner).map_err(Failure::from_status)
 }

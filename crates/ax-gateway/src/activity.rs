@@ -17,7 +17,7 @@ pub struct Activity {
 }
 
 #[derive(Debug)]
-pub struct Meter {
+pub struct ActivityMeter {
     start: Instant,
     last_micros: AtomicU64,
     open: AtomicUsize,
@@ -27,7 +27,7 @@ pub struct Meter {
 
 /// One connection, which counts as open until this is dropped.
 pub(crate) struct Line {
-    meter: Arc<Meter>,
+    meter: Arc<ActivityMeter>,
     unanswered: AtomicBool,
 }
 
@@ -37,7 +37,7 @@ pub(crate) enum Way {
     In,
 }
 
-impl Meter {
+impl ActivityMeter {
     pub(crate) fn new() -> Self {
         let (last_micros, open, unanswered, stirred) = Default::default();
         Self { start: Instant::now(), last_micros, open, unanswered, stirred }

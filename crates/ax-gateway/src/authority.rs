@@ -12,6 +12,9 @@ use rustls::ServerConfig;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
+/// The name of HTTP/2 in a TLS handshake.
+pub(crate) const HTTP2_ALPN: &[u8] = b"h2";
+
 #[expect(deprecated, reason = "ring has no post-quantum key exchange, but it builds without cmake")]
 pub(crate) fn cryptography() -> Arc<CryptoProvider> {
     rustls::crypto::ring::default_provider().into()
@@ -47,7 +50,7 @@ impl Authority {
             .with_no_client_auth()
             .with_single_cert(chain, PrivateKeyDer::Pkcs8(key.serialize_der().into()))?;
         // The first that the client offers is chosen. HTTP/2 comes last, since the server may not speak it.
-        config.alpn_protocols = vec![b"http/1.1".into(), b"http/1.0".into(), crate::http2::ALPN.into()];
+        config.alpn_protocols = vec![b"http/1.1".into(), b"http/1.0".into(), HTTP2_ALPN.into()];
         config.send_tls13_tickets = 0;
         Ok(config.into())
     }

@@ -12,10 +12,10 @@ use http_body_util::{BodyExt, BodyStream, Full, StreamBody};
 use hyper::body::{Body as _, Frame, Incoming};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::connection::Refusal;
 use crate::encoding::Decoder;
-use crate::overseer::{Answer, Recorder};
+use crate::hooks::{BufferedResponse, ResponseRecorder};
 use crate::redact::Redactor;
+use crate::refusal::Refusal;
 
 const MAX_HELD: usize = 16 << 20;
 
@@ -83,10 +83,10 @@ pub(crate) fn fallible(response: Response<Body>) -> Response<Fallible> {
 
 pub(crate) fn refusal(refusal: Refusal) -> Response<Body> {
     let headers = [(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"))].into_iter().collect();
-    answer(Answer { status: refusal.status, headers, body: refusal.text.into() })
+    answer(BufferedResponse { status: refusal.status, headers, body: refusal.text.into() })
 }
 
-pub(crate) fn answer(mut answer: Answer) -> Response<Body> {
+pub(crate) fn answer(mut answer: BufferedResponse) -> Response<Body> {
     answer.headers.remove(TRANSFER_ENCODING);
     let mut response = Response::new(whole(answer.body));
     (*response.status_mut(), *response.headers_mut()) = (answer.status, answer.headers);
@@ -133,10 +133,10 @@ pub(crate) async fn recorded(
     response: Response<Fallible>,
     length: Option<u64>,
     held: Held,
-    recorder: Recorder,
+    recorder: ResponseRecorder,
 ) -> Response<Fallible> {
     let (parts, body) = response.into_parts();
-    let head = Answer { status: parts.status, headers: parts.headers.clone(), body: Bytes::new() };
+    let head = BufferedResponse { status: parts.status, headers: parts.headers.clone(), body: Bytes::new() };
     if length == Some(0) {
         recorder(head).await;
         return Response::from_parts(parts, body);
@@ -147,7 +147,7 @@ pub(crate) async fn recorded(
         copy.take_if(|(_, held, _)| data.is_some_and(|data| !held.push(data)));
         let whole = copy.take_if(|(_, held, _)| data.is_none() || length == Some(held.bytes.len() as u64));
         if let Some((head, held, recorder)) = whole {
-            recorder(Answer { body: Bytes::from_owner(held), ..head }).await;
+            recorder(BufferedResponse { body: Bytes::from_owner(held), ..head }).await;
         }
         Ok(frame.map(|frame| (frame, (body, copy))))
     });

@@ -3,26 +3,31 @@
 use std::io;
 
 use ax_core::egress::{Attempt, Denial, Permit, Target};
-use http::header::{CONTENT_LENGTH, HOST, PROXY_AUTHORIZATION, TRANSFER_ENCODING, UPGRADE};
+use http::header::{CONTENT_LENGTH, HOST, TRANSFER_ENCODING, UPGRADE};
 use http::request::Parts;
 use http::{HeaderName, HeaderValue, Method, Request, Response, StatusCode, Version};
 use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
-use hyper::client::conn::http1::{self, SendRequest};
+
 use hyper::ext::ReasonPhrase;
 use hyper::upgrade::OnUpgrade;
-use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio_util::task::AbortOnDropHandle;
 
 use crate::body::{self, Body, Fallible, Held, Read};
-use crate::connection::{Connection, Refusal};
+use crate::connection::Connection;
 use crate::encoding::Decoder;
-use crate::gateway::lock;
-use crate::outside::Route;
-use crate::overseer::{Review, Ruling};
-use crate::web::{MAX_BUFFER, MAX_HEADERS, Origin, Switch};
-use crate::{headers, http2};
+use crate::headers;
+use crate::hooks::{ReviewDecision, ReviewRequest};
+use crate::host_network::Route;
+use crate::redact::Redactor;
+use crate::refusal::Refusal;
+use crate::upstream::{Http2Upstream, Link, Origin, aim, connect};
+
+/// The two ends of a connection that has switched protocols.
+pub(crate) struct Switch {
+    pub(crate) client: OnUpgrade,
+    pub(crate) upstream: OnUpgrade,
+    pub(crate) redactor: Redactor,
+}
 
 /// The requests of one connection, which come one at a time.
 pub(crate) struct Exchanges<'a> {
@@ -31,7 +36,7 @@ pub(crate) struct Exchanges<'a> {
     origin: Option<Origin>,
     upstream: Option<Upstream>,
     /// Under HTTP/2 it takes the place of `upstream`, and this serves a single request.
-    multiplexed: Option<&'a http2::Upstream>,
+    multiplexed: Option<&'a Http2Upstream>,
     pub(crate) switch: Option<Switch>,
     /// The last request failed on a connection to the server that had been used before.
     pub(crate) failed_on_reuse: bool,
@@ -43,15 +48,12 @@ struct Upstream {
     link: Link,
 }
 
-/// An HTTP connection, and the task that drives it.
-pub(crate) type Link = (SendRequest<Body>, AbortOnDropHandle<hyper::Result<()>>);
-
 impl<'a> Exchanges<'a> {
     pub(crate) fn new(connection: &'a Connection, origin: Option<Origin>) -> Self {
         Self { connection, origin, upstream: None, multiplexed: None, switch: None, failed_on_reuse: false }
     }
 
-    pub(crate) fn multiplexed(connection: &'a Connection, origin: Origin, upstream: &'a http2::Upstream) -> Self {
+    pub(crate) fn multiplexed(connection: &'a Connection, origin: Origin, upstream: &'a Http2Upstream) -> Self {
         Self { multiplexed: Some(upstream), ..Self::new(connection, Some(origin)) }
     }
 
@@ -62,7 +64,7 @@ impl<'a> Exchanges<'a> {
         let permit = connection.judge(&attempt, false).await?;
         let query = parts.uri.query().map(|query| format!("?{query}")).unwrap_or_default();
         let path = format!("{}{query}", permit.path.as_deref().unwrap_or(parts.uri.path()));
-        let review = Review {
+        let review = ReviewRequest {
             method: parts.method.clone(),
             url: format!("{origin}{path}"),
             headers: Default::default(),
@@ -71,11 +73,13 @@ impl<'a> Exchanges<'a> {
             approval: permit.approval,
         };
         let (body, recorder) = match self.review(&attempt, review, &parts, body).await? {
-            (body, Ruling::Send) => (body, None),
+            (body, ReviewDecision::Send) => (body, None),
             // A recording has no place for trailers, without which gRPC cannot be replayed.
-            (body, Ruling::Record(recorder)) => (body, self.multiplexed.is_none().then_some(recorder)),
-            (_, Ruling::Deny(reason)) => return Err(connection.refuse(&attempt, StatusCode::FORBIDDEN, reason).await),
-            (_, Ruling::Answer(answer)) => return Ok(body::fallible(body::answer(answer))),
+            (body, ReviewDecision::Record(recorder)) => (body, self.multiplexed.is_none().then_some(recorder)),
+            (_, ReviewDecision::Deny(reason)) => {
+                return Err(connection.refuse(&attempt, StatusCode::FORBIDDEN, reason).await);
+            }
+            (_, ReviewDecision::Answer(answer)) => return Ok(body::fallible(body::answer(answer))),
         };
 
         // A client goes on with HTTP/1 where this offer is not taken up, and its requests can then still be read.
@@ -83,7 +87,7 @@ impl<'a> Exchanges<'a> {
             parts.headers.remove(UPGRADE);
         }
         if parts.headers.contains_key(UPGRADE) {
-            connection.admit_unread(&attempt).await?;
+            connection.admit_opaque(&attempt).await?;
         }
         let (route, open) = match self.reusable(&origin).await {
             Some(reusable) => reusable,
@@ -96,7 +100,7 @@ impl<'a> Exchanges<'a> {
             return Err(connection.refuse(&attempt, StatusCode::CONFLICT, reason).await);
         }
         let credentials = self.credentials(&attempt, &now, origin.secure || route.is_loopback()).await?;
-        let redactor = lock(&connection.shared.sent).redactor(&origin.target.host);
+        let redactor = connection.shared.sent.lock().redactor(&origin.target.host);
         let unchecked = !now.inspect && redactor.is_idle();
         headers::next_hop(&mut parts.headers, |to| unchecked || to.as_bytes().eq_ignore_ascii_case(b"websocket"));
         if now.inspect {
@@ -109,7 +113,7 @@ impl<'a> Exchanges<'a> {
         let client = parts.extensions.remove::<OnUpgrade>();
         if self.multiplexed.is_some() {
             parts.headers.remove(HOST);
-            parts.uri = format!("{origin}{path}").parse().map_err(bad)?;
+            parts.uri = format!("{origin}{path}").parse().map_err(Refusal::bad_request)?;
         } else {
             aim(&mut parts, &origin, &route, &path)?;
         }
@@ -165,10 +169,12 @@ impl<'a> Exchanges<'a> {
     async fn address(&mut self, parts: &Parts) -> Result<(Origin, Attempt), Refusal> {
         let connection = self.connection;
         let parse = |authority: &str, secure| {
-            Target::parse(authority, Origin::default_port(secure)).map(|target| connection.named(target)).map_err(bad)
+            Target::parse(authority, Origin::default_port(secure))
+                .map(|target| connection.named(target))
+                .map_err(Refusal::bad_request)
         };
         if parts.method == Method::CONNECT {
-            return Err(bad("CONNECT must be the first request on a connection to the proxy"));
+            return Err(Refusal::bad_request("CONNECT must be the first request on a connection to the proxy"));
         }
         let in_url = match (parts.uri.scheme_str(), parts.uri.authority()) {
             (Some(scheme @ ("http" | "https")), Some(authority)) => {
@@ -178,12 +184,14 @@ impl<'a> Exchanges<'a> {
             _ => None,
         };
         let origin = self.origin.as_ref().or(in_url.as_ref());
-        let origin = origin.ok_or_else(|| bad("this is a proxy: ask it for a whole http:// or https:// URL"))?.clone();
+        let origin = origin
+            .ok_or_else(|| Refusal::bad_request("this is a proxy: ask it for a whole http:// or https:// URL"))?
+            .clone();
         let request = Some((parts.method.to_string(), parts.uri.path().into()));
         let attempt = Attempt { target: origin.target.clone(), request, address: None };
         let mut named: Vec<_> = in_url.into_iter().map(|origin| origin.target.host).collect();
         for value in parts.headers.get_all(HOST) {
-            named.push(parse(value.to_str().map_err(bad)?, origin.secure)?.host);
+            named.push(parse(value.to_str().map_err(Refusal::bad_request)?, origin.secure)?.host);
         }
         match named.into_iter().find(|host| *host != origin.target.host) {
             Some(other) => Err(connection.deny(&attempt, &Denial::OtherName(Some(other))).await),
@@ -194,29 +202,29 @@ impl<'a> Exchanges<'a> {
     async fn review(
         &mut self,
         attempt: &Attempt,
-        mut review: Review,
+        mut review: ReviewRequest,
         parts: &Parts,
         body: Incoming,
-    ) -> Result<(Body, Ruling), Refusal> {
+    ) -> Result<(Body, ReviewDecision), Refusal> {
         let (connection, shared) = (self.connection, &self.connection.shared);
         if !review.approval && !shared.overseer.reviews_all() {
-            return Ok((body.boxed_unsync(), Ruling::Send));
+            return Ok((body.boxed_unsync(), ReviewDecision::Send));
         }
         if !review.approval && self.multiplexed.is_some() {
             // Its body may be a stream that ends only after the response has begun.
-            return connection.admit_unread(attempt).await.map(|()| (body.boxed_unsync(), Ruling::Send));
+            return connection.admit_opaque(attempt).await.map(|()| (body.boxed_unsync(), ReviewDecision::Send));
         }
         review.headers = parts.headers.clone();
         headers::next_hop(&mut review.headers, |_| true);
-        match body::read(body, Held::new(&shared.room)).await.map_err(bad)? {
+        match body::read(body, Held::new(&shared.room)).await.map_err(Refusal::bad_request)? {
             Read::Whole(body) => {
-                Ok((body::whole(body.clone()), shared.overseer.review(&Review { body, ..review }).await))
+                Ok((body::whole(body.clone()), shared.overseer.review(&ReviewRequest { body, ..review }).await))
             }
             Read::TooLong(_) if review.approval => {
                 let reason = "a request that needs an approval may have 16 MiB, and all that wait together 64 MiB";
                 Err(connection.refuse(attempt, StatusCode::PAYLOAD_TOO_LARGE, reason.into()).await)
             }
-            Read::TooLong(body) => connection.admit_unread(attempt).await.map(|()| (body, Ruling::Send)),
+            Read::TooLong(body) => connection.admit_opaque(attempt).await.map(|()| (body, ReviewDecision::Send)),
         }
     }
 
@@ -239,7 +247,7 @@ impl<'a> Exchanges<'a> {
                 let credential = HeaderName::try_from(&header.name).ok().zip(value).filter(|_| !secret.is_empty());
                 let credential = credential.ok_or("its value is empty, or is not one line of text")?;
                 for spelling in [secret, &encoded] {
-                    lock(&connection.shared.sent).remember(&attempt.target.host, spelling);
+                    connection.shared.sent.lock().remember(&attempt.target.host, spelling);
                 }
                 Ok(credential)
             });
@@ -276,60 +284,10 @@ impl<'a> Exchanges<'a> {
                 return upstream.send(&self.connection.shared.outside, &origin, route, request).await;
             }
             (None, Some(open)) => (route, open),
-            (None, None) => self.connect(&origin, route).await?,
+            (None, None) => connect(&self.connection.shared.outside, &origin, route).await?,
         };
         let response = link.0.send_request(request).await.map_err(io::Error::other)?;
         self.upstream = Some(Upstream { origin, route, link });
         Ok(response)
     }
-
-    /// Returns the route with only the address that answered.
-    async fn connect(&mut self, origin: &Origin, route: Route) -> io::Result<(Route, Link)> {
-        let Origin { target, secure } = origin;
-        let stream = if *secure { route.tunnel(target).await? } else { route.dial(target.port).await? };
-        let route = route.taken_by(&stream)?;
-        let link = match secure {
-            true => handshake(self.connection.shared.outside.secure(stream, &target.host).await?).await,
-            false => handshake(stream).await,
-        };
-        Ok((route, link.map_err(io::Error::other)?))
-    }
-}
-
-pub(crate) async fn handshake(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> hyper::Result<Link> {
-    let mut client = http1::Builder::new();
-    let (sender, driver) = client
-        .max_buf_size(MAX_BUFFER)
-        .max_headers(MAX_HEADERS)
-        .preserve_header_case(true)
-        .allow_obsolete_multiline_headers_in_responses(true)
-        .allow_spaces_after_header_name_in_responses(true)
-        .ignore_invalid_headers_in_responses(true)
-        .handshake(TokioIo::new(crate::fence::Fenced(stream)))
-        .await?;
-    Ok((sender, AbortOnDropHandle::new(tokio::spawn(driver.with_upgrades()))))
-}
-
-/// Sets the request line and the host to what was judged.
-pub(crate) fn aim(parts: &mut Parts, origin: &Origin, route: &Route, path: &str) -> Result<(), Refusal> {
-    parts.version = Version::HTTP_11;
-    // A signature may cover the client's spelling.
-    let spellings = [origin.authority(), origin.target.to_string()];
-    let is_same =
-        |host: &&HeaderValue| spellings.iter().any(|ours| ours.as_bytes().eq_ignore_ascii_case(host.as_bytes()));
-    let host = parts.headers.get(HOST).filter(is_same).cloned();
-    parts.headers.insert(HOST, host.map_or_else(|| origin.authority().try_into(), Ok).map_err(bad)?);
-    parts.uri = match route {
-        Route::Proxy(proxy) if !origin.secure => {
-            parts.headers.extend(proxy.basic_auth().map(|credentials| (PROXY_AUTHORIZATION, credentials.clone())));
-            format!("{origin}{path}").parse()
-        }
-        _ => path.parse(),
-    }
-    .map_err(bad)?;
-    Ok(())
-}
-
-fn bad(cause: impl std::fmt::Display) -> Refusal {
-    Refusal::new(StatusCode::BAD_REQUEST, cause)
 }

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use ax_core::egress::Policy;
@@ -14,17 +14,15 @@ use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::activity::{Activity, Meter};
+use crate::activity::{Activity, ActivityMeter};
 use crate::client::Client;
-use crate::connection::Connection;
+use crate::connection::{Connection, Shared};
+use crate::dispatch;
 use crate::model::ModelProxy;
-use crate::names::Names;
-use crate::outside::Outside;
-use crate::overseer::Overseer;
-use crate::redact::Sent;
 
-/// Where a sandbox has [`Outside::bundle`].
-pub const BUNDLE_PATH: &str = "/etc/ax/ca-bundle.crt";
+use crate::hooks::EgressHooks;
+use crate::host_network::{BUNDLE_PATH, HostNetwork};
+
 /// More connections wait in the listeners' backlogs.
 const MAX_CONNECTIONS: usize = 256;
 /// For all the bodies that are held for review or recording at one time.
@@ -65,25 +63,13 @@ pub struct Gateway {
     _tasks: [AbortOnDropHandle<()>; 2],
 }
 
-pub(crate) struct Shared {
-    pub(crate) outside: Arc<Outside>,
-    pub(crate) policy: watch::Receiver<Arc<Policy>>,
-    pub(crate) overseer: Arc<dyn Overseer>,
-    pub(crate) names: Mutex<Names>,
-    pub(crate) sent: Mutex<Sent>,
-    pub(crate) model: OnceLock<Arc<ModelProxy>>,
-    pub(crate) meter: Arc<Meter>,
-    /// One permit for each byte of [`MAX_HELD_BYTES`].
-    pub(crate) room: Arc<Semaphore>,
-}
-
 impl Gateway {
     /// A new `policy` holds at once, also for the connections that are open.
     pub fn start(
-        outside: Arc<Outside>,
+        outside: Arc<HostNetwork>,
         listeners: Listeners,
         policy: watch::Receiver<Arc<Policy>>,
-        overseer: Arc<dyn Overseer>,
+        overseer: Arc<dyn EgressHooks>,
     ) -> io::Result<Self> {
         let unblocked = |socket: OwnedFd| rustix::io::ioctl_fionbio(&socket, true).map(|()| socket);
         let dns = UdpSocket::from_std(unblocked(listeners.dns)?.into())?;
@@ -91,7 +77,7 @@ impl Gateway {
         // The host's default may be BBR, whose pacing only slows a link that loses nothing.
         let tcp = tcp.inspect(|socket| _ = set_tcp_congestion(socket, "reno"));
         let tcp = tcp.map(|socket| TcpListener::from_std(unblocked(socket)?.into())).collect::<io::Result<_>>()?;
-        let (meter, room) = (Meter::new().into(), Semaphore::new(MAX_HELD_BYTES).into());
+        let (meter, room) = (ActivityMeter::new().into(), Semaphore::new(MAX_HELD_BYTES).into());
         let (names, sent, model) = Default::default();
         let shared = Arc::new(Shared { outside, policy, overseer, names, sent, model, meter, room });
         let tasks = [tokio::spawn(accept(shared.clone(), tcp)), tokio::spawn(answer_queries(shared.clone(), dns))];
@@ -107,7 +93,7 @@ impl Gateway {
         self.shared.meter.read()
     }
 
-    pub fn meter(&self) -> Arc<Meter> {
+    pub fn meter(&self) -> Arc<ActivityMeter> {
         self.shared.meter.clone()
     }
 }
@@ -129,7 +115,8 @@ async fn accept(shared: Arc<Shared>, listeners: Vec<TcpListener>) {
         connections.spawn(async move {
             let destination = (index > 0).then(|| destination(&stream)).transpose()?;
             stream.set_nodelay(true)?;
-            Connection::new(shared.clone())?.serve(Client::new(stream, shared.meter.open()), destination).await
+            dispatch::serve(Connection::new(shared.clone())?, Client::new(stream, shared.meter.open()), destination)
+                .await
         });
     }
 }
@@ -143,15 +130,10 @@ async fn answer_queries(shared: Arc<Shared>, socket: UdpSocket) {
     let mut query = vec![0; 1500];
     loop {
         let Ok((length, asker)) = socket.recv_from(&mut query).await else { continue };
-        let reply = lock(&shared.names).answer(&query[..length]);
+        let reply = shared.names.lock().answer(&query[..length]);
         if let Some(reply) = reply {
             // An asker that gets no reply asks again.
             let _ = socket.send_to(&reply, asker).await;
         }
     }
-}
-
-/// No lock here guards more than a cache, which a panic leaves usable.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

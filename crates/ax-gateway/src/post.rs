@@ -1,19 +1,16 @@
 //! A request that the server makes to a URL which a user chose. It may reach what a rule of that user's could.
 
-use std::error::Error;
-use std::net::{IpAddr, SocketAddr};
+use std::io;
+use std::net::SocketAddr;
 use std::time::Duration;
 
-use ax_core::egress::{Attempt, Policy, Target};
-use bytes::Bytes;
+use ax_core::egress::Target;
 use http::header::{CONTENT_TYPE, HOST, PROXY_AUTHORIZATION, USER_AGENT};
-use http::{Request, StatusCode, Uri};
-use http_body_util::Full;
-use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio_util::task::AbortOnDropHandle;
+use http::{Request, Uri};
 
-use crate::outside::{Outside, Route};
+use crate::body;
+use crate::host_network::{HostNetwork, Route, RouteError};
+use crate::upstream::{Origin, connect};
 
 const PATIENCE: Duration = Duration::from_secs(20);
 
@@ -45,16 +42,16 @@ fn parse(url: &str) -> Result<(Uri, Target, bool), PostError> {
         return Err(denied("the URL has a user or a password, which ax does not send; put a token in its path"));
     }
     let secure = url.scheme_str() == Some("https");
-    let target = Target::parse(authority, if secure { 443 } else { 80 }).map_err(denied)?;
+    let target = Target::parse(authority, Origin::default_port(secure)).map_err(denied)?;
     Ok((url, target, secure))
 }
 
-impl Outside {
+impl HostNetwork {
     /// The addresses that another client may dial for `url`. There are none where it is to ask the host's proxy.
     pub async fn addresses(&self, url: &str, owner: bool) -> Result<Vec<SocketAddr>, String> {
         let checked = async {
             let (_, target, secure) = parse(url)?;
-            Ok(match self.checked_route(&target, secure, owner).await? {
+            Ok(match self.route_for_user(&target, secure, owner).await? {
                 Route::Direct(addresses) => {
                     addresses.into_iter().map(|address| (address, target.port).into()).collect()
                 }
@@ -75,19 +72,17 @@ impl Outside {
             .header(CONTENT_TYPE, "application/json")
             .header("idempotency-key", post.idempotency_key);
         let exchange = async {
-            let route = self.checked_route(&target, secure, post.owner).await?;
+            let route = self.route_for_user(&target, secure, post.owner).await?;
             if let (Route::Proxy(proxy), false) = (&route, secure) {
                 request = request.uri(url.clone());
                 if let Some(credentials) = proxy.basic_auth() {
                     request = request.header(PROXY_AUTHORIZATION, credentials);
                 }
             }
-            let request = request.body(Full::from(post.json)).map_err(denied)?;
+            let request = request.body(body::whole(post.json.into())).map_err(denied)?;
             let sent = async {
-                match secure {
-                    true => send(self.secure(route.tunnel(&target).await?, &target.host).await?, request).await,
-                    false => send(route.dial(target.port).await?, request).await,
-                }
+                let (_, mut link) = connect(self, &Origin { target: target.clone(), secure }, route).await?;
+                link.0.send_request(request).await.map(|response| response.status()).map_err(io::Error::other)
             };
             sent.await.map_err(|cause| PostError::Failed(format!("cannot post to {target}: {cause}")))
         };
@@ -99,30 +94,10 @@ impl Outside {
         }
     }
 
-    /// Only the addresses that were judged are dialled, so a later answer of the DNS changes nothing.
-    async fn checked_route(&self, target: &Target, secure: bool, owner: bool) -> Result<Route, PostError> {
-        let failed = |cause| PostError::Failed(format!("cannot reach {target}: {cause}"));
-        let policy = Policy { rules: vec![target.to_string().parse().map_err(denied)?], owner, ..Policy::default() };
-        let (addresses, proxy) = match (self.resolve(&target.host).await, self.proxy(target, !secure)) {
-            (Err(_), Some(proxy)) => return Ok(Route::Proxy(proxy)),
-            (addresses, proxy) => (addresses.map_err(failed)?, proxy),
-        };
-        let around = self.surroundings().map_err(failed)?;
-        for address in &addresses {
-            let attempt = Attempt { address: Some(*address), ..target.clone().into() };
-            policy.judge(&attempt, &around).map_err(|denial| denied(policy.explain(&attempt, &denial)))?;
-        }
-        let proxy = proxy.filter(|_| !addresses.iter().any(IpAddr::is_loopback));
-        Ok(proxy.map_or(Route::Direct(addresses), Route::Proxy))
+    async fn route_for_user(&self, target: &Target, secure: bool, owner: bool) -> Result<Route, PostError> {
+        self.checked_route(target, secure, owner).await.map_err(|error| match error {
+            RouteError::Denied(why) => PostError::Denied(why),
+            RouteError::Failed(cause) => PostError::Failed(format!("cannot reach {target}: {cause}")),
+        })
     }
-}
-
-async fn send(
-    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    request: Request<Full<Bytes>>,
-) -> Result<StatusCode, Box<dyn Error + Send + Sync>> {
-    let (mut sender, connection) =
-        hyper::client::conn::http1::handshake(TokioIo::new(crate::fence::Fenced(stream))).await?;
-    let _driving = AbortOnDropHandle::new(tokio::spawn(connection));
-    Ok(sender.send_request(request).await?.status())
 }

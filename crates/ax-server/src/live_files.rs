@@ -7,7 +7,7 @@ use ax_core::id::Seq;
 use ax_core::resource::Name;
 use ax_core::state::State;
 use ax_proto::v1::{Ref, SnapshotRequest};
-use ax_store::{Place, Record};
+use ax_store::{Record, RunLocation};
 use tokio::time::{Instant, sleep};
 
 use crate::caller::Caller;
@@ -40,8 +40,8 @@ async fn capture_elsewhere(cluster: &Cluster, record: &Record, logging: Logging)
         SnapshotRequest { run: Some(Ref { atespace, kind, name, uid }), transient: logging == Logging::Transient };
     let patience = cluster.patience();
     loop {
-        let holder = match cluster.database.place(record.id).await? {
-            Place::Held(holder) if holder != cluster.database.id() => holder,
+        let holder = match cluster.database.locate(record.id).await? {
+            RunLocation::Held(holder) if holder != cluster.database.id() => holder,
             _ => return Ok(Capture::NoSandbox),
         };
         let asking = async {

@@ -103,7 +103,7 @@ async fn open_postgres(home: &Home, config: &Config, dsn: &Dsn, on_demand: bool)
         }
         None => folder_place(&home.folder)?,
     };
-    let known = database.agree(SNAPSHOTS, &own).await?;
+    let known = database.setting_or_insert(SNAPSHOTS, &own).await?;
     ensure!(
         known.split(" (").last() == own.split(" (").last(),
         "this database's snapshots are in {known}, and not in {own}; name that place, or move them with `ax migrate`"

@@ -16,7 +16,7 @@ use ax_core::manifest::{Body, Manifest};
 use ax_core::message::{Blob, is_default};
 use ax_core::resource::{Kind, Name};
 use ax_core::summary::{Need, Summary};
-pub use postgres::{Collection, Fence, Member, News, PackPage, Place, Postgres};
+pub use postgres::{Collection, Fence, Member, Notification, PackPage, Postgres, RunLocation};
 use serde::{Deserialize, Serialize};
 pub use sqlite::Sqlite;
 
@@ -168,7 +168,7 @@ fn above(summary: &Summary) -> Option<RunId> {
 
 /// Whether a new run starts on the worker that made it, and not on whichever is first to take it from the queue. The
 /// key for the model of an owner's Task may be in that worker's memory alone.
-pub fn stays(summary: &Summary) -> bool {
+pub fn starts_on_creator(summary: &Summary) -> bool {
     summary.need != Need::Room || above(summary).is_some() || (summary.by_owner && summary.status.model.is_some())
 }
 

@@ -26,17 +26,17 @@ pub struct Collector {
 
 /// How a request ended that there is no use in repeating.
 pub enum Delivery {
-    Taken,
+    Accepted,
     /// How many of the spans the collector did not take, and why.
-    Refused(u64, String),
+    Rejected(u64, String),
 }
 
 impl Delivery {
     /// A collector that answers with success may still have rejected some spans.
     fn of(receipt: &[u8]) -> Self {
         match Receipt::decode(receipt).ok().and_then(|receipt| receipt.rejected) {
-            Some(rejected) if rejected.spans > 0 => Self::Refused(rejected.spans, rejected.message),
-            _ => Self::Taken,
+            Some(rejected) if rejected.spans > 0 => Self::Rejected(rejected.spans, rejected.message),
+            _ => Self::Accepted,
         }
     }
 }
@@ -75,10 +75,10 @@ impl Collector {
             let (status, body) = (response.status(), http::Response::from(response).into_body());
             ensure!(!matches!(status.as_u16(), 429 | 502..=504), "it answered {status}");
             if !status.is_success() {
-                return Ok(Delivery::Refused(spans.len() as u64, status.to_string()));
+                return Ok(Delivery::Rejected(spans.len() as u64, status.to_string()));
             }
             let receipt = Limited::new(body, LONGEST_ANSWER).collect().await;
-            return Ok(receipt.map_or(Delivery::Taken, |receipt| Delivery::of(&receipt.to_bytes())));
+            return Ok(receipt.map_or(Delivery::Accepted, |receipt| Delivery::of(&receipt.to_bytes())));
         }
         let frame = [&[0][..], &u32::try_from(message.len())?.to_be_bytes(), &message].concat();
         let request = request.header(CONTENT_TYPE, "application/grpc").header(TE, "trailers").body(frame);
@@ -92,7 +92,7 @@ impl Collector {
             Code::Unavailable | Code::DeadlineExceeded | Code::Aborted | Code::Cancelled => {
                 bail!("it answered {answer}")
             }
-            _ => Ok(Delivery::Refused(spans.len() as u64, answer)),
+            _ => Ok(Delivery::Rejected(spans.len() as u64, answer)),
         }
     }
 }

@@ -7,11 +7,10 @@ use a2a_client::{ServiceParams, Transport};
 use ax_config::{RemoteAgent, Scheme};
 use reqwest::{Client, RequestBuilder, StatusCode, Url};
 use serde_json::Value;
-use tonic::Code;
 
 use super::PATIENCE;
 use crate::model::{items_of, text_of};
-use crate::remote::Failure;
+use crate::remote::{Code, Failure};
 use crate::secrets::Secrets;
 use crate::web;
 
@@ -93,7 +92,7 @@ impl Peer {
         let message: String = message.chars().take(500).collect();
         match code {
             error_code::TASK_NOT_FOUND => Err(Failure::fatal(
-                Code::NotFound,
+                Code::NOT_FOUND,
                 "no longer knows its task, whose outcome is unknown; start another turn",
             )),
             error_code::INTERNAL_ERROR => {
@@ -101,7 +100,7 @@ impl Peer {
                 let status = probe.send().await.map_err(|error| Failure::unreachable(&error))?.status();
                 let cut_off = ["HTTP request failed", "SSE stream error", "stream ended with"];
                 let retryable = cut_off.iter().any(|start| message.starts_with(start));
-                let failure = Failure { message: format!("failed: {message:?}"), code: Code::Internal, retryable };
+                let failure = Failure { message: format!("failed: {message:?}"), code: Code::INTERNAL, retryable };
                 Err(refusal(status).unwrap_or(failure))
             }
             _ => Err(unfit(format!("refused the request: {message:?}"))),
@@ -163,16 +162,16 @@ async fn fetch(client: &Client, agent: &RemoteAgent, headers: &ServiceParams) ->
 fn refusal(status: StatusCode) -> Option<Failure> {
     match status.as_u16() {
         401 | 403 => Some(Failure::fatal(
-            Code::Unauthenticated,
+            Code::UNAUTHENTICATED,
             format!("answered {status}; check its auth and headers in ax.yaml"),
         )),
         429 | 502..=504 => {
-            Some(Failure { message: format!("answered {status}"), code: Code::Unavailable, retryable: true })
+            Some(Failure { message: format!("answered {status}"), code: Code::UNAVAILABLE, retryable: true })
         }
         _ => None,
     }
 }
 
 fn unfit(message: String) -> Failure {
-    Failure::fatal(Code::FailedPrecondition, message)
+    Failure::fatal(Code::FAILED_PRECONDITION, message)
 }

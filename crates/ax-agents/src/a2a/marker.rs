@@ -4,10 +4,9 @@ use std::collections::{BTreeMap, HashSet};
 
 use ax_core::message::{Content, Message, is_default};
 use serde::{Deserialize, Serialize};
-use tonic::Code;
 
 use super::Call;
-use crate::remote::Failure;
+use crate::remote::{Code, Failure};
 
 const ROLE: &str = "a2a_bridge";
 
@@ -44,7 +43,7 @@ impl End {
     pub(super) fn outcome(&self) -> Result<(), Failure> {
         match self {
             Self::Completed => Ok(()),
-            Self::Failed(why) => Err(Failure::fatal(Code::Unknown, why)),
+            Self::Failed(why) => Err(Failure::fatal(Code::UNKNOWN, why)),
         }
     }
 }

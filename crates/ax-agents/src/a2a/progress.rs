@@ -6,12 +6,11 @@ use std::mem::take;
 use a2a::{Part, PartContent, Role, StreamResponse, Task, TaskState, TaskStatus};
 use ax_core::conversation::input_question_id;
 use ax_core::message::{Content, MAX_MESSAGE_BYTES, Message};
-use tonic::Code;
 
 use super::marker::{End, Marker, Memory};
 use super::parts::{AGENT, to_messages};
 use super::{Call, is_settled};
-use crate::remote::Failure;
+use crate::remote::{Code, Failure};
 
 pub(super) struct Progress<'a> {
     call: &'a Call,
@@ -139,7 +138,10 @@ impl<'a> Progress<'a> {
     fn hold(&mut self, id: String, parts: Vec<Part>) -> Result<(), Failure> {
         self.held_bytes += parts.iter().map(size).sum::<usize>();
         if self.held_bytes > MAX_MESSAGE_BYTES {
-            return Err(Failure::fatal(Code::ResourceExhausted, "sent an artifact of over 16 MiB; have it send a URL"));
+            return Err(Failure::fatal(
+                Code::RESOURCE_EXHAUSTED,
+                "sent an artifact of over 16 MiB; have it send a URL",
+            ));
         }
         match self.held.iter_mut().find(|(held, _)| *held == id) {
             Some((_, held)) => held.extend(parts),

@@ -3,10 +3,10 @@
 use ax_core::conversation::{PACKED, ServerTool};
 use serde_json::{Map, Value, json};
 
-use super::Listed;
+use super::ListedTool;
 use crate::model::{Failure, Tool, items_of};
 
-impl Listed {
+impl ListedTool {
     /// What the model is told of it.
     pub fn offer(&self, offered: &ServerTool) -> Tool {
         let parameters = if offered.packed {

@@ -4,13 +4,30 @@ use std::error::Error;
 use std::fmt::Display;
 
 use ax_config::RemoteAgent;
-use tonic::{Code, Status};
+use tonic::Status;
 
 /// How tonic words a stream that stopped without a status. Only the words tell it from a status that the agent sent.
 const CUT_SHORT: [&str; 2] = ["missing grpc-status trailer", "Unexpected EOF decoding stream"];
 /// How gRPC in Go and C, in Java and in tonic words a message that is over the receiver's limit.
 const TOO_LARGE: [&str; 3] = ["larger than max", "exceeds maximum size", "message length too large"];
 
+/// The kind of a failure. The numbers are those of gRPC's status codes, which is how the log stores them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Code(pub i32);
+
+impl Code {
+    pub const CANCELLED: Self = Self(1);
+    pub const UNKNOWN: Self = Self(2);
+    pub const INVALID_ARGUMENT: Self = Self(3);
+    pub const NOT_FOUND: Self = Self(5);
+    pub const RESOURCE_EXHAUSTED: Self = Self(8);
+    pub const FAILED_PRECONDITION: Self = Self(9);
+    pub const INTERNAL: Self = Self(13);
+    pub const UNAVAILABLE: Self = Self(14);
+    pub const UNAUTHENTICATED: Self = Self(16);
+}
+
+/// Why a call of a remote agent failed.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct Failure {
@@ -32,7 +49,7 @@ impl Failure {
     }
 
     pub(super) fn violation(cause: impl Display) -> Self {
-        Self::fatal(Code::Internal, format!("broke the protocol: {cause}"))
+        Self::fatal(Code::INTERNAL, format!("broke the protocol: {cause}"))
     }
 
     pub(crate) fn unreachable(error: &dyn Error) -> Self {
@@ -40,12 +57,12 @@ impl Failure {
     }
 
     fn unavailable(message: String) -> Self {
-        Self { message, code: Code::Unavailable, retryable: true }
+        Self { message, code: Code::UNAVAILABLE, retryable: true }
     }
-}
 
-impl From<Status> for Failure {
-    fn from(status: Status) -> Self {
+    pub(super) fn from_status(status: Status) -> Self {
+        use tonic::Code::{Aborted, Internal, OutOfRange, ResourceExhausted, Unavailable, Unimplemented, Unknown};
+
         let (code, text) = (status.code(), status.message());
         let says = |phrases: &[&str]| phrases.iter().any(|phrase| text.contains(phrase));
         // A status that came over the wire has no source.
@@ -53,18 +70,19 @@ impl From<Status> for Failure {
             return Self::unavailable(format!("lost its connection: {}", root_cause(source)));
         }
         match code {
-            Code::Unknown | Code::Internal if says(&CUT_SHORT) => Self::unavailable("stopped in mid-reply".into()),
-            Code::ResourceExhausted | Code::OutOfRange if says(&TOO_LARGE) => Self::fatal(
-                Code::ResourceExhausted,
+            Unknown | Internal if says(&CUT_SHORT) => Self::unavailable("stopped in mid-reply".into()),
+            ResourceExhausted | OutOfRange if says(&TOO_LARGE) => Self::fatal(
+                Code::RESOURCE_EXHAUSTED,
                 format!("met a size limit: {text:?}; keep replies under 16 MiB, or raise the agent's receive limit"),
             ),
-            Code::Unimplemented => {
-                Self::fatal(code, format!("does not serve this call: {text:?}; check its address and protocol"))
-            }
+            Unimplemented => Self::fatal(
+                Code(code.into()),
+                format!("does not serve this call: {text:?}; check its address and protocol"),
+            ),
             _ => Self {
                 message: format!("failed with {code:?}: {text:?}"),
-                code,
-                retryable: matches!(code, Code::Unavailable | Code::Aborted | Code::ResourceExhausted),
+                code: Code(code.into()),
+                retryable: matches!(code, Unavailable | Aborted | ResourceExhausted),
             },
         }
     }

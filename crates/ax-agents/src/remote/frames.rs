@@ -3,9 +3,8 @@
 use ax_core::message::Message;
 use ax_proto::executor::{AgentEnd, AgentOutputs, Error, HarnessOutputs, State};
 use prost::Message as _;
-use tonic::Code;
 
-use super::Failure;
+use super::{Code, Failure};
 
 pub(super) enum Frame {
     Outputs(Vec<Message>),
@@ -77,8 +76,8 @@ impl HarnessReply {
         match (self.outputs, self.end) {
             (Some(batch), None) => outputs(batch.messages),
             (None, Some(end)) => match end.state() {
-                State::Failed => Err(end.failure("failed", Code::Unknown)),
-                State::Canceled => Err(end.failure("cancelled its turn", Code::Cancelled)),
+                State::Failed => Err(end.failure("failed", Code::UNKNOWN)),
+                State::Canceled => Err(end.failure("cancelled its turn", Code::CANCELLED)),
                 _ => Ok(Frame::End),
             },
             _ => Err(neither()),
@@ -92,7 +91,7 @@ impl HarnessEnd {
         let error = Error::decode(&*self.error).ok().filter(|error| error.encoded_len() == self.error.len());
         let Error { code, description } =
             error.unwrap_or_else(|| Error { code: 0, description: String::from_utf8_lossy(&self.error).into() });
-        let code = if code == 0 { default } else { code.into() };
+        let code = if code == 0 { default } else { Code(tonic::Code::from(code).into()) };
         match description.as_str() {
             "" => Failure::fatal(code, format!("{verb} and gave no reason")),
             _ => Failure::fatal(code, format!("{verb}: {description:?}")),

@@ -12,7 +12,7 @@ use prost::Message as _;
 use tokio::net::{TcpListener, TcpStream};
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
-use tonic::{Response, Status};
+use tonic::{Code, Response, Status};
 
 use super::*;
 
@@ -159,7 +159,7 @@ fn harness_end(state: executor::State, error: Option<executor::Error>) -> Harnes
 #[track_caller]
 fn assert_failure<T: std::fmt::Debug>(result: Result<T, Failure>, code: Code, retryable: bool, text: &str) {
     let failure = result.unwrap_err();
-    assert_eq!((failure.code, failure.retryable), (code, retryable), "{failure}");
+    assert_eq!((failure.code, failure.retryable), (super::Code(code.into()), retryable), "{failure}");
     assert!(failure.message.starts_with("agent \"echo\" at 127.0.0.1:") && failure.message.contains(text), "{failure}");
 }
 

@@ -17,7 +17,7 @@ use tokio::time::timeout;
 
 use super::reading::Reading;
 use super::upstream::Upstream;
-use super::{Answered, Receipt, Rejection};
+use super::{Answered, Rejection, UsageRecorder};
 use crate::encoding::{Decoder, MAX_PLAIN};
 use crate::headers;
 
@@ -110,7 +110,7 @@ impl Progress {
     }
 
     /// Has the answer logged, and only then lets the client have its end.
-    pub(super) async fn settle(mut self, failure: Option<String>, receipt: Receipt) {
+    pub(super) async fn settle(mut self, failure: Option<String>, receipt: UsageRecorder) {
         let rest = self.reading.finish();
         let flaw = self.reading.flaw().filter(|_| self.billable.is_some());
         let error = failure.clone().or(flaw.map(Into::into)).unwrap_or_default();

@@ -21,7 +21,7 @@ use futures::future::BoxFuture;
 use http::header::{CONTENT_TYPE, UPGRADE};
 use http::{HeaderValue, Request, Response, StatusCode, Uri};
 use http_body_util::BodyExt;
-use http_body_util::combinators::UnsyncBoxBody;
+
 use hyper::body::Incoming;
 use tokio::sync::{Semaphore, oneshot};
 use tokio_util::sync::CancellationToken;
@@ -29,11 +29,11 @@ use tokio_util::task::TaskTracker;
 
 use self::call::{Outgoing, Progress};
 use self::upstream::Upstream;
-use crate::body::{self, Held, Read};
+use crate::body::{self, Fallible, Held, Read};
 use crate::encoding::Decoder;
-use crate::gateway::Shared;
-use crate::outside::Outside;
-use crate::overseer::Answer;
+
+use crate::hooks::{BufferedResponse, EgressHooks};
+use crate::host_network::HostNetwork;
 
 /// The path of the base URL, on the proxy's port.
 const BASE_PATH: &str = "/model";
@@ -69,18 +69,18 @@ pub struct ModelCall {
 
 /// The run's side of model calls: its log, its budget and its recording.
 #[async_trait]
-pub trait Accountant: Send + Sync {
+pub trait ModelHooks: Send + Sync {
     /// Nothing is sent before this returns. It is never dropped, and should stop waiting once the client is `gone`.
-    async fn admit(&self, call: ModelCall, gone: &CancellationToken) -> Result<Admitted, Rejection>;
+    async fn admit(&self, call: ModelCall, gone: &CancellationToken) -> Result<ModelDecision, Rejection>;
 }
 
-pub enum Admitted {
+pub enum ModelDecision {
     /// The receipt is called exactly once, however the call ends.
-    Send(Receipt),
-    Answer(Answer),
+    Send(UsageRecorder),
+    Answer(BufferedResponse),
 }
 
-pub type Receipt = Box<dyn FnOnce(ModelAnswer, Bill) -> BoxFuture<'static, Result<(), String>> + Send>;
+pub type UsageRecorder = Box<dyn FnOnce(ModelAnswer, Bill) -> BoxFuture<'static, Result<(), String>> + Send>;
 
 /// An error of ax's own, which the client gets in the provider's form.
 #[derive(Debug)]
@@ -95,7 +95,7 @@ impl Rejection {
     }
 }
 
-type Answered = Result<Response<UnsyncBoxBody<Bytes, io::Error>>, Rejection>;
+type Answered = Result<Response<Fallible>, Rejection>;
 
 pub struct ModelProxy {
     /// The proxy's port, as the sandbox sees it.
@@ -104,7 +104,7 @@ pub struct ModelProxy {
     pinned: bool,
     replaces: Vec<String>,
     upstream: Upstream,
-    accountant: Arc<dyn Accountant>,
+    accountant: Arc<dyn ModelHooks>,
     room: Semaphore,
     calls: TaskTracker,
     cut: CancellationToken,
@@ -112,10 +112,10 @@ pub struct ModelProxy {
 
 impl ModelProxy {
     pub fn new(
-        outside: Arc<Outside>,
+        outside: Arc<HostNetwork>,
         address: SocketAddr,
         access: ModelAccess,
-        accountant: Arc<dyn Accountant>,
+        accountant: Arc<dyn ModelHooks>,
     ) -> io::Result<Self> {
         let ModelAccess { model, base_url, access, pinned, replaces } = access;
         let upstream = Upstream::new(outside, model.provider, &base_url, &access)?;
@@ -156,13 +156,14 @@ impl ModelProxy {
 
     pub(crate) async fn serve(
         self: &Arc<Self>,
-        shared: &Shared,
         request: Request<Incoming>,
-    ) -> Response<UnsyncBoxBody<Bytes, io::Error>> {
+        overseer: &dyn EgressHooks,
+        buffer_space: &Arc<Semaphore>,
+    ) -> Response<Fallible> {
         let line = (request.method().to_string(), request.uri().path()[BASE_PATH.len()..].to_owned());
         // Clients probe the base URL, and try a WebSocket before they fall back. Neither is news to the user.
         let is_probe = request.method() == http::Method::HEAD || request.headers().contains_key(UPGRADE);
-        let rejection = match self.answer(shared, request, &line.1).await {
+        let rejection = match self.answer(buffer_space, request, &line.1).await {
             Ok(response) => return response,
             Err(rejection) => rejection,
         };
@@ -170,21 +171,26 @@ impl ModelProxy {
             let verdict = if rejection.status.is_server_error() { Verdict::Failed } else { Verdict::Denied };
             let attempt = Attempt { request: Some(line), ..self.upstream.origin.target.clone().into() };
             // The answer is no, whether or not that can be recorded.
-            let _ = shared.overseer.record(Decision::new(verdict, &attempt, &rejection.message)).await;
+            let _ = overseer.record(Decision::new(verdict, &attempt, &rejection.message)).await;
         }
         let headers = [(CONTENT_TYPE, HeaderValue::from_static("application/json"))].into_iter().collect();
         let body = endpoint::error_body(self.model.provider, &rejection).to_string().into();
-        whole(Answer { status: rejection.status, headers, body })
+        whole(BufferedResponse { status: rejection.status, headers, body })
     }
 
-    async fn answer(self: &Arc<Self>, shared: &Shared, request: Request<Incoming>, path: &str) -> Answered {
+    async fn answer(
+        self: &Arc<Self>,
+        buffer_space: &Arc<Semaphore>,
+        request: Request<Incoming>,
+        path: &str,
+    ) -> Answered {
         let (mut parts, body) = request.into_parts();
         if parts.headers.get(UPGRADE).is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket")) {
             return Err(Rejection::new(StatusCode::UPGRADE_REQUIRED, "ax cannot meter a WebSocket; use HTTP"));
         }
         let unreadable =
             |cause| Rejection::new(StatusCode::BAD_REQUEST, format!("the request cannot be read: {cause}"));
-        let read = body::read(body, Held::new(&shared.room)).await.map_err(io::Error::other).map_err(unreadable)?;
+        let read = body::read(body, Held::new(buffer_space)).await.map_err(io::Error::other).map_err(unreadable)?;
         let Read::Whole(body) = read else {
             let limit = "a request to a model may have 16 MiB, and all that are under way together 64 MiB";
             return Err(Rejection::new(StatusCode::PAYLOAD_TOO_LARGE, limit));
@@ -243,8 +249,8 @@ impl ModelProxy {
     ) {
         let Some(_place) = gone.run_until_cancelled(self.room.acquire()).await else { return };
         let receipt = match self.accountant.admit(call, &gone).await {
-            Ok(Admitted::Send(receipt)) => receipt,
-            Ok(Admitted::Answer(answer)) => return drop(client.send(Ok(whole(answer)))),
+            Ok(ModelDecision::Send(receipt)) => receipt,
+            Ok(ModelDecision::Answer(answer)) => return drop(client.send(Ok(whole(answer)))),
             Err(rejection) => return drop(client.send(Err(rejection))),
         };
         let mut progress = Progress::new(client);
@@ -272,6 +278,6 @@ fn asks_for_stream(target: &str, body: &[u8]) -> bool {
         || serde_json::from_slice::<serde_json::Value>(body).is_ok_and(|body| body["stream"] == true)
 }
 
-fn whole(answer: Answer) -> Response<UnsyncBoxBody<Bytes, io::Error>> {
+fn whole(answer: BufferedResponse) -> Response<Fallible> {
     body::fallible(body::answer(answer))
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use ax_core::egress::{Decision, Policy, Rule, Target, Verdict};
 use ax_core::manifest::{Header, HostRule};
-use ax_gateway::{Gateway, Listeners, Outside, Overseer, Review, Ruling, Settings, variables};
+use ax_gateway::{EgressHooks, Gateway, HostNetwork, Listeners, ReviewDecision, ReviewRequest, Settings, variables};
 use ax_sandbox::{Command, Egress, HOME, Launcher, PROXY, Process, Sandbox, Spec, Stdio};
 use ax_scripted::{Nameserver, Site};
 use hyper_util::client::proxy::matcher::Matcher;
@@ -24,16 +24,16 @@ pub(crate) struct Run(Mutex<Script>);
 #[derive(Default)]
 pub(crate) struct Script {
     pub(crate) decisions: Vec<Decision>,
-    pub(crate) reviews: Vec<Review>,
+    pub(crate) reviews: Vec<ReviewRequest>,
     /// A review waits until there is one.
-    pub(crate) rulings: VecDeque<Ruling>,
+    pub(crate) rulings: VecDeque<ReviewDecision>,
     pub(crate) reviews_all: bool,
     pub(crate) log_is_broken: bool,
     pub(crate) refuses_unread: bool,
 }
 
 #[async_trait]
-impl Overseer for Run {
+impl EgressHooks for Run {
     async fn record(&self, decision: Decision) -> Result<(), String> {
         let mut script = self.0.lock().unwrap();
         script.decisions.push(decision);
@@ -48,12 +48,12 @@ impl Overseer for Run {
         self.0.lock().unwrap().reviews_all
     }
 
-    async fn review(&self, request: &Review) -> Ruling {
+    async fn review(&self, request: &ReviewRequest) -> ReviewDecision {
         self.0.lock().unwrap().reviews.push(request.clone());
         until(|| self.0.lock().unwrap().rulings.pop_front()).await
     }
 
-    async fn admit_unread(&self, target: &Target) -> Result<(), String> {
+    async fn admit_opaque(&self, target: &Target) -> Result<(), String> {
         if self.0.lock().unwrap().refuses_unread { Err(format!("not {target} again")) } else { Ok(()) }
     }
 }
@@ -83,7 +83,7 @@ impl Rig {
             proxies: Matcher::builder().build(),
         };
         change(&mut settings);
-        let outside = Arc::new(Outside::new(settings).unwrap());
+        let outside = Arc::new(HostNetwork::new(settings).unwrap());
         let (launcher, dir) = (Launcher::new(), tempfile::tempdir().unwrap());
         let files = vec![(ax_gateway::BUNDLE_PATH.into(), outside.bundle().into())];
         let spec = Spec { dir: dir.path().into(), network: true, files, ..Spec::default() };

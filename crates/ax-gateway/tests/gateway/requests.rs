@@ -1,7 +1,7 @@
 //! Requests that the gateway reads.
 
 use ax_core::egress::Verdict;
-use ax_gateway::Ruling;
+use ax_gateway::ReviewDecision;
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
@@ -81,7 +81,7 @@ async fn a_held_request_is_sent_only_once_it_is_let_go() {
     let review = until(|| rig.script().reviews.pop()).await;
     assert_eq!(review.description(), format!("POST https://a.site.test:{}/pay pay\\u{{1b}}[2J", rig.site.port));
     assert_eq!(rig.site.connections(), 0);
-    rig.script().rulings.extend([Ruling::Send, Ruling::Deny("not today".into())]);
+    rig.script().rulings.extend([ReviewDecision::Send, ReviewDecision::Deny("not today".into())]);
     assert_eq!(output(client).await, "hello");
     has(&rig.sh("curl -s -w '%{http_code}' -d more https://$A/pay").await, "not today\n403");
     assert_ne!(rig.script().reviews[0].digest(), review.digest());
@@ -104,10 +104,10 @@ async fn a_recorded_answer_can_be_given_again_without_the_server() {
         let (recorder, mut recorded) = oneshot::channel();
         rig.script()
             .rulings
-            .push_back(Ruling::Record(Box::new(|answer| Box::pin(async { recorder.send(answer).unwrap() }))));
+            .push_back(ReviewDecision::Record(Box::new(|answer| Box::pin(async { recorder.send(answer).unwrap() }))));
         let post = format!("curl -sS -d x https://$A/{path}");
         assert_eq!(rig.sh(&post).await, expected);
-        rig.script().rulings.push_back(Ruling::Answer(recorded.try_recv().unwrap()));
+        rig.script().rulings.push_back(ReviewDecision::Answer(recorded.try_recv().unwrap()));
         assert_eq!(rig.sh(&post).await, expected);
     }
     assert_eq!(rig.site.lines(), ["POST /echo", "POST /plain"]);

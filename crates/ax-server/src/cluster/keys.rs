@@ -77,7 +77,7 @@ impl ClusterKey {
                         ),
                         None => random::<32>()?.into(),
                     };
-                    database.agree(name, &self.seal(name, bytes)?).await?
+                    database.setting_or_insert(name, &self.seal(name, bytes)?).await?
                 }
             };
             storage::write_key(&into.join(name), &self.open(name, &sealed)?)?;

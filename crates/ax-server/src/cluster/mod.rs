@@ -15,7 +15,7 @@ use ax_config::Config;
 use ax_core::Timestamp;
 use ax_core::id::RunId;
 use ax_core::worker::{Role, Worker};
-use ax_store::{Member, Place, Postgres, ServerId};
+use ax_store::{Member, Postgres, RunLocation, ServerId};
 pub(crate) use lease::{Lease, is_rejoining, reap_orphans};
 pub(crate) use peers::Errand;
 use peers::Peers;
@@ -169,15 +169,15 @@ impl Cluster {
 
     /// The other server that holds a run.
     pub(crate) async fn holder(&self, run: RunId) -> Result<Option<ServerId>> {
-        Ok(match self.database.place(run).await? {
-            Place::Held(holder) if holder != self.database.id() => Some(holder),
+        Ok(match self.database.locate(run).await? {
+            RunLocation::Held(holder) if holder != self.database.id() => Some(holder),
             _ => None,
         })
     }
 
     /// Empty where no server holds the run.
     pub(crate) async fn holder_name(&self, run: RunId) -> Result<String> {
-        let Place::Held(holder) = self.database.place(run).await? else { return Ok(String::new()) };
+        let RunLocation::Held(holder) = self.database.locate(run).await? else { return Ok(String::new()) };
         let members = self.members.borrow();
         Ok(members.iter().find(|member| member.id == holder).map(|held| held.worker.name.clone()).unwrap_or_default())
     }

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use ax_store::{Filter, News};
+use ax_store::{Filter, Notification};
 use futures::TryStreamExt;
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{sleep, timeout};
@@ -21,7 +21,11 @@ const SETTLE: Duration = Duration::from_millis(10);
 const SWEEP: Duration = Duration::from_secs(30);
 const NEWS_AT_ONCE: usize = 1024;
 
-pub(super) fn start(server: &'static Server, cluster: &'static Cluster, mut news: mpsc::UnboundedReceiver<News>) {
+pub(super) fn start(
+    server: &'static Server,
+    cluster: &'static Cluster,
+    mut news: mpsc::UnboundedReceiver<Notification>,
+) {
     let (waiters, members) = (Arc::new(Notify::new()), Arc::new(Notify::new()));
     tokio::spawn(watch_members(cluster, members.clone(), waiters.clone()));
     tokio::spawn(wake_waiters(server, waiters.clone()));
@@ -40,23 +44,23 @@ pub(super) fn start(server: &'static Server, cluster: &'static Cluster, mut news
 async fn hear(
     server: &'static Server,
     cluster: &Cluster,
-    news: HashSet<News>,
+    news: HashSet<Notification>,
     members: &Notify,
     waiters: &Notify,
 ) -> Result<()> {
     let (mut changed, mut edited, mut missed) = (Vec::new(), Vec::new(), false);
     for one in news {
         match one {
-            News::Appended(run) => server.feeds.moved(run),
-            News::Changed(run) => {
+            Notification::Appended(run) => server.feeds.moved(run),
+            Notification::Changed(run) => {
                 server.feeds.moved(run);
                 changed.push(run);
             }
-            News::Edited(resource) => edited.push(resource),
-            News::Work => cluster.work.notify_one(),
-            News::Servers => members.notify_one(),
-            News::Collection => cluster.collections.notify_one(),
-            News::Missed => missed = true,
+            Notification::Edited(resource) => edited.push(resource),
+            Notification::Work => cluster.work.notify_one(),
+            Notification::Servers => members.notify_one(),
+            Notification::Collection => cluster.collections.notify_one(),
+            Notification::Missed => missed = true,
         }
     }
     if missed {

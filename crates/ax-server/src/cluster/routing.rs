@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ax_core::worker::Role;
 use ax_proto::v1::MAX_FRAME_BYTES;
-use ax_store::{Place, Record};
+use ax_store::{Record, RunLocation};
 use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::http::header::CONTENT_TYPE;
@@ -120,15 +120,15 @@ async fn try_to_locate(
 ) -> Result<Site> {
     let (me, run) = (cluster.database.id(), record.map(|record| requests::open(server, &record)));
     let place = match &run {
-        Some(run) if run.is_claimed() => Place::Held(me),
-        Some(run) => cluster.database.place(run.id).await?,
-        None => Place::Free(None),
+        Some(run) if run.is_claimed() => RunLocation::Held(me),
+        Some(run) => cluster.database.locate(run.id).await?,
+        None => RunLocation::Free(None),
     };
     let chosen = match (place, purpose) {
-        (Place::Held(holder), _) => holder,
-        (Place::Free(_), Purpose::Look | Purpose::Control) => me,
-        (Place::Free(_), _) if server.takes_runs() && (errand.hops > 0 || purpose == Purpose::Create) => me,
-        (Place::Free(prefers), _) => match cluster.choose(server, prefers) {
+        (RunLocation::Held(holder), _) => holder,
+        (RunLocation::Free(_), Purpose::Look | Purpose::Control) => me,
+        (RunLocation::Free(_), _) if server.takes_runs() && (errand.hops > 0 || purpose == Purpose::Create) => me,
+        (RunLocation::Free(prefers), _) => match cluster.choose(server, prefers) {
             Some(worker) => worker,
             None if purpose == Purpose::Presence => return Err(no_worker()),
             None => return Ok(Site::Here(None)),

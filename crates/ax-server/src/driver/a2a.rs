@@ -4,14 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ax_agents::a2a::{self, Call};
-use ax_agents::remote::Failure;
+use ax_agents::remote::{Code, Failure};
 use ax_config::{Protocol, RemoteAgent};
 use ax_core::conversation::check_sizes;
 use ax_core::event::{Event, Outcome, Reason};
 use ax_core::id::Seq;
 use ax_core::message::Message;
 use futures::FutureExt;
-use tonic::Code;
 
 use super::remote::{add_from_parent, exec_id, outside_name};
 use crate::error::Result;
@@ -38,7 +37,7 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq, agent: RemoteAgent) -> Resul
         Ok(()) => return Ok(Some(Outcome::default())),
         Err(Failure { message, code, retryable }) => match log.conversation.retry(&message, None, now()) {
             Some(retry) if retryable => retry,
-            _ => return Ok(Some(Outcome { code: code.into(), ..Outcome::failed(Reason::AgentFailed, message) })),
+            _ => return Ok(Some(Outcome { code: code.0, ..Outcome::failed(Reason::AgentFailed, message) })),
         },
     };
     log.append(vec![event]).await?;
@@ -82,14 +81,14 @@ async fn record(run: Arc<Run>, turn: Seq, messages: Vec<Message>) -> Result<(), 
     let failure = |code, why: String| Failure {
         message: format!("said what cannot be logged: {why}"),
         code,
-        retryable: code == Code::Unavailable,
+        retryable: code == Code::UNAVAILABLE,
     };
-    check_sizes(&messages).map_err(|refusal| failure(Code::ResourceExhausted, refusal.to_string()))?;
+    check_sizes(&messages).map_err(|refusal| failure(Code::RESOURCE_EXHAUSTED, refusal.to_string()))?;
     let logged = async {
         let Some(log) = run.lock_turn(turn).await? else { return Ok(None) };
         log.append(vec![Event::AgentOutput { messages, step: None }]).await.map(Some)
     };
     let logged: Result<_> = logged.await;
-    let logged = logged.map_err(|error| failure(Code::Unavailable, error.to_string()))?;
-    logged.map(drop).ok_or_else(|| failure(Code::Cancelled, "the turn has ended".into()))
+    let logged = logged.map_err(|error| failure(Code::UNAVAILABLE, error.to_string()))?;
+    logged.map(drop).ok_or_else(|| failure(Code::CANCELLED, "the turn has ended".into()))
 }

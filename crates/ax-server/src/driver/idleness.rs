@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use ax_core::event::Event;
 use ax_core::idle::{self, Circumstances, Policy, Rest};
-use ax_gateway::Meter;
+use ax_gateway::ActivityMeter;
 use ax_sandbox::Waits;
 use futures::future::OptionFuture;
 use tokio::sync::watch;
@@ -71,7 +71,7 @@ async fn report(run: &Arc<Run>, mut frozen: watch::Receiver<Option<Circumstances
 struct Watcher<'a> {
     sandbox: &'a RunSandbox,
     permit: &'a Permit,
-    meter: Option<Arc<Meter>>,
+    meter: Option<Arc<ActivityMeter>>,
     has_memory_limit: bool,
     frozen: &'a watch::Sender<Option<Circumstances>>,
 }
@@ -93,7 +93,8 @@ impl Watcher<'_> {
                 freeze = None;
                 usage = presence.until(|usage| !usage.is_visited()).await;
             }
-            let (load, activity) = (self.sandbox.sandbox.load().await.ok()?, self.meter.as_deref().map(Meter::read));
+            let (load, activity) =
+                (self.sandbox.sandbox.load().await.ok()?, self.meter.as_deref().map(ActivityMeter::read));
             now = Circumstances {
                 waiting: usage.is_waiting(),
                 unanswered: activity.is_some_and(|activity| activity.unanswered > 0),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ax_agents::remote::{Call, Failure, connect_over};
+use ax_agents::remote::{Call, Code, Failure, connect_over};
 use ax_config::{Protocol, RemoteAgent};
 use ax_core::conversation::check_sizes;
 use ax_core::event::{Agent, Event, Outcome, Parent, Reason};
@@ -80,7 +80,7 @@ pub(super) async fn call(run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
                 Some(retry) => retry,
                 None => {
                     return Ok(Some(Outcome {
-                        code: failure.code.into(),
+                        code: failure.code.0,
                         ..Outcome::failed(Reason::AgentFailed, failure.message)
                     }));
                 }
@@ -110,7 +110,7 @@ async fn listen(run: &Arc<Run>, turn: Seq, call: Call) -> Result<Result<(), Fail
         Err(error) => {
             let message = format!("agent {:?} cannot be reached: {error}", call.agent.id);
             let retryable = matches!(error, Error::Aborted(_) | Error::Internal(_));
-            return Ok(Err(Failure { message, code: tonic::Code::Unavailable, retryable }));
+            return Ok(Err(Failure { message, code: Code::UNAVAILABLE, retryable }));
         }
     };
     let mut replies = match connect_over(call, stream).await {
@@ -123,11 +123,7 @@ async fn listen(run: &Arc<Run>, turn: Seq, call: Call) -> Result<Result<(), Fail
             ended => return Ok(ended.map(drop)),
         };
         if let Err(refusal) = check_sizes(&messages) {
-            return Ok(Err(Failure {
-                message: refusal.to_string(),
-                code: tonic::Code::ResourceExhausted,
-                retryable: false,
-            }));
+            return Ok(Err(Failure { message: refusal.to_string(), code: Code::RESOURCE_EXHAUSTED, retryable: false }));
         }
         let Some(log) = run.lock_turn(turn).await? else { return Ok(Ok(())) };
         log.append(vec![Event::AgentOutput { messages, step: None }]).await?;

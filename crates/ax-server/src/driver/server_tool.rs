@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ax_agents::mcp::Answer;
+use ax_agents::mcp::ToolOutput;
 use ax_config::Sharing;
 use ax_core::conversation::ServerCall;
 use tokio_util::sync::CancellationToken;
@@ -23,7 +23,7 @@ pub(super) async fn execute(
 ) -> Result<Ending> {
     let (run, server) = (capture.run, &call.tool.server);
     let (trouble, unknown) = match exchange(run, sandbox, link, call, stop).await {
-        Ok(Ok(Answer { text, images, is_error })) => {
+        Ok(Ok(ToolOutput { text, images, is_error })) => {
             capture.push(if text.is_empty() { "The tool returned nothing." } else { &text }.as_bytes()).await?;
             return Ok(Ending { trouble: is_error.then(|| "The tool failed.".into()), images, ..Ending::default() });
         }
@@ -43,7 +43,7 @@ async fn exchange(
     link: &Link,
     call: &ServerCall,
     stop: &CancellationToken,
-) -> Result<Result<Answer, String>> {
+) -> Result<Result<ToolOutput, String>> {
     let mut writer = None;
     if let Some((theirs, sharing)) = link.sandbox() {
         if let Some(network) = &theirs.network {

@@ -39,7 +39,7 @@ pub(crate) fn place(bucket: &ax_config::Bucket) -> String {
 impl Bucket {
     /// Checks that it can be written to.
     pub(crate) async fn open(bucket: &ax_config::Bucket, database: &Postgres) -> anyhow::Result<Self> {
-        let id = database.agree("id", &uuid::Uuid::new_v4().simple().to_string()).await?;
+        let id = database.setting_or_insert("id", &uuid::Uuid::new_v4().simple().to_string()).await?;
         let root = Path::from_iter(bucket.prefix.split('/').chain([id.as_str()]));
         let cache_bytes = bucket.cache_size.as_ref().map_or(DEFAULT_CACHE, |size| size.whole());
         let opening = async {

@@ -135,7 +135,7 @@ impl Files {
     /// Those that have ever stored a file.
     pub(crate) async fn atespaces(&self, server: &Server) -> Result<Vec<Atespace>> {
         Ok(match server.cluster.as_ref().filter(|_| self.is_in_bucket) {
-            Some(cluster) => cluster.database.spaces().await?,
+            Some(cluster) => cluster.database.atespaces_with_packs().await?,
             None => self.snapshots.atespaces()?,
         })
     }

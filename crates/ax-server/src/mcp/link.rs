@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use ax_agents::mcp::{Answer, Connection, Endpoint, Listed, Unreached};
-use ax_agents::redirects::{MOST_REDIRECTS, may_move};
+use ax_agents::mcp::{ConnectError, Connection, Endpoint, ListedTool, ToolOutput};
+use ax_agents::redirects::{MAX_REDIRECTS, may_follow};
 use ax_agents::secrets::Secrets;
 use ax_config::{Access, Program, Sharing, Transport};
 use ax_core::conversation::ServerCall;
@@ -81,12 +81,12 @@ impl Link {
         self.child.as_ref().map(|child| (&*child.sandbox, child.sharing))
     }
 
-    pub(super) async fn tools(&self) -> Result<Vec<Listed>, String> {
+    pub(super) async fn tools(&self) -> Result<Vec<ListedTool>, String> {
         self.explained(within(self.source.server.start_timeout, self.connection.tools())).await
     }
 
     /// It has no timeout. The error is for a call that got no answer.
-    pub(crate) async fn call(&self, call: &ServerCall) -> Result<Answer, String> {
+    pub(crate) async fn call(&self, call: &ServerCall) -> Result<ToolOutput, String> {
         self.used.store(true, Ordering::Relaxed);
         self.explained(self.connection.call(&call.tool.tool, call.arguments.clone())).await
     }
@@ -114,14 +114,14 @@ async fn within<T>(limit: Duration, work: impl Future<Output = Result<T, String>
 async fn dial(run: &Run, source: &Source, url: &str, access: &Access, secrets: &Secrets) -> Result<Connection, String> {
     let named = Url::parse(url).map_err(|error| error.to_string())?;
     let (mut url, has_credentials) = (named.clone(), !source.headers.is_empty() || *access != Access::default());
-    for _ in 0..=MOST_REDIRECTS {
+    for _ in 0..=MAX_REDIRECTS {
         let is_named_host = url.host() == named.host();
         match connect(run, source, url.as_str(), is_named_host, access.clone(), secrets.clone()).await {
-            Err(Unreached { moved: Some(to), .. }) if may_move(&url, &to, has_credentials) => url = to,
+            Err(ConnectError { moved: Some(to), .. }) if may_follow(&url, &to, has_credentials) => url = to,
             other => return other.map_err(|unreached| unreached.why),
         }
     }
-    Err(format!("it redirected more than {MOST_REDIRECTS} times"))
+    Err(format!("it redirected more than {MAX_REDIRECTS} times"))
 }
 
 async fn connect(
@@ -131,7 +131,7 @@ async fn connect(
     is_named_host: bool,
     mut access: Access,
     mut secrets: Secrets,
-) -> Result<Connection, Unreached> {
+) -> Result<Connection, ConnectError> {
     let outside = network::outside(run.server).await.map_err(|error| error.to_string())?;
     let addresses = outside.addresses(url, source.private && is_named_host).await.map_err(|why| match () {
         () if !is_named_host => format!("it redirects to another host, which cannot be used: {why}"),

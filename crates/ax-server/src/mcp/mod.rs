@@ -6,7 +6,7 @@ mod sources;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use ax_agents::mcp::Listed;
+use ax_agents::mcp::ListedTool;
 use ax_agents::model::Tool;
 use ax_agents::secrets::Secrets;
 use ax_core::conversation::{ServerTool, ToolList};
@@ -62,7 +62,13 @@ impl Servers {
         Ok(link)
     }
 
-    async fn list(&self, run: &Arc<Run>, turn: Seq, source: &Source, secrets: Secrets) -> Result<Vec<Listed>, String> {
+    async fn list(
+        &self,
+        run: &Arc<Run>,
+        turn: Seq,
+        source: &Source,
+        secrets: Secrets,
+    ) -> Result<Vec<ListedTool>, String> {
         let name = &source.server.name;
         if let Some((_, why)) = self.down.lock().get(name).filter(|(since, _)| *since == turn) {
             return Err(why.clone());

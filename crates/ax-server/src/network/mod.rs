@@ -8,7 +8,7 @@ mod rules;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ax_gateway::{BUNDLE_PATH, Gateway, Listeners, Meter, ModelProxy, Outside, Settings};
+use ax_gateway::{ActivityMeter, BUNDLE_PATH, Gateway, HostNetwork, Listeners, ModelProxy, Settings};
 use ax_sandbox::{Egress, Sandbox, Spec};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
@@ -32,20 +32,20 @@ const TALLY_PERIOD: Duration = Duration::from_secs(60);
 #[derive(Default)]
 pub(crate) struct Networks {
     /// Made for the first sandbox that needs it, since that reads the host's roots.
-    outside: OnceCell<Arc<Outside>>,
+    outside: OnceCell<Arc<HostNetwork>>,
     rules: rules::Live,
 }
 
 pub(crate) struct Network {
     gateway: Mutex<Option<Gateway>>,
-    pub(crate) meter: Arc<Meter>,
+    pub(crate) meter: Arc<ActivityMeter>,
     journal: Arc<Journal>,
     model: Option<Arc<ModelProxy>>,
     _rules: Arc<Rules>,
     _tallying: AbortOnDropHandle<()>,
 }
 
-pub(crate) async fn outside(server: &'static Server) -> Result<Arc<Outside>> {
+pub(crate) async fn outside(server: &'static Server) -> Result<Arc<HostNetwork>> {
     let make = move || {
         let egress = server.config().egress.clone();
         // Its nameserver could lead an allowed name to a private address.
@@ -55,7 +55,12 @@ pub(crate) async fn outside(server: &'static Server) -> Result<Arc<Outside>> {
         }
         let port = server.address.as_ref().and_then(|address| address.rsplit(':').next()?.parse().ok());
         let (nameserver, opened, server_ports) = (egress.nameserver, egress.private_networks, Vec::from_iter(port));
-        Ok::<_, Error>(Arc::new(Outside::new(Settings { nameserver, opened, server_ports, ..Settings::of_host() })?))
+        Ok::<_, Error>(Arc::new(HostNetwork::new(Settings {
+            nameserver,
+            opened,
+            server_ports,
+            ..Settings::of_host()
+        })?))
     };
     server.networks.outside.get_or_try_init(|| blocking(make)).await.cloned()
 }

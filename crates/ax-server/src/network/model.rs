@@ -9,7 +9,7 @@ use ax_core::budget::unpriced;
 use ax_core::catalog::CallPrices;
 use ax_core::event::{Event, ModelSettings};
 use ax_core::replay::{Chunks, ModelAnswer, Stored};
-use ax_gateway::{Accountant, Admitted, ModelAccess, ModelCall, ModelProxy, Outside, Rejection};
+use ax_gateway::{HostNetwork, ModelAccess, ModelCall, ModelDecision, ModelHooks, ModelProxy, Rejection};
 use axum::http::StatusCode;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
@@ -31,7 +31,7 @@ struct Books {
 /// Nothing for a run whose sandbox has no model.
 pub(super) async fn proxy(
     run: &Arc<Run>,
-    outside: Arc<Outside>,
+    outside: Arc<HostNetwork>,
     replay: Arc<Replay>,
 ) -> Result<Option<Arc<ModelProxy>>> {
     let (settings, replaces) = run.lock().await.map(|log| (log.model.clone(), log.replaced_models.clone()))?;
@@ -62,7 +62,7 @@ async fn stopping(gone: &CancellationToken, status: StatusCode, why: String) -> 
 }
 
 impl Books {
-    async fn open(&self, call: ModelCall, gone: &CancellationToken) -> Result<Result<Admitted, Rejection>> {
+    async fn open(&self, call: ModelCall, gone: &CancellationToken) -> Result<Result<ModelDecision, Rejection>> {
         let (ModelCall { request, body, other_models, worst }, run) = (call, self.replay.run()?);
         let is_free = request.model.is_empty();
         if !is_free {
@@ -70,7 +70,7 @@ impl Books {
         }
         let stay = run.awaits_answer();
         match self.replay.consult(&run, &request, &body, is_free).await? {
-            Found::Answer(answer) => return Ok(Ok(Admitted::Answer(answer))),
+            Found::Answer(answer) => return Ok(Ok(ModelDecision::Answer(answer))),
             Found::Absent(why) if is_free => return Ok(Err(Rejection::new(StatusCode::NOT_FOUND, why))),
             Found::Absent(why) => return Ok(Err(stopping(gone, StatusCode::BAD_REQUEST, why).await)),
             Found::Unanswered | Found::New => {}
@@ -100,7 +100,7 @@ impl Books {
         if is_stored {
             self.stored.lock().learn(request, &chunks);
         }
-        Ok(Ok(Admitted::Send(Box::new(move |answer: ModelAnswer, bill: Bill| {
+        Ok(Ok(ModelDecision::Send(Box::new(move |answer: ModelAnswer, bill: Bill| {
             Box::pin(async move {
                 let _stay = stay;
                 let cost_usd = prices.cost(&config.models, &bill, now());
@@ -116,8 +116,8 @@ impl Books {
 }
 
 #[async_trait]
-impl Accountant for Books {
-    async fn admit(&self, call: ModelCall, gone: &CancellationToken) -> Result<Admitted, Rejection> {
+impl ModelHooks for Books {
+    async fn admit(&self, call: ModelCall, gone: &CancellationToken) -> Result<ModelDecision, Rejection> {
         self.open(call, gone).await.unwrap_or_else(|error| {
             Err(Rejection::new(StatusCode::SERVICE_UNAVAILABLE, format!("the call cannot be logged: {error}")))
         })

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use ax_core::egress::{Decision, HeldRequest, Hold, Tally, Target};
 use ax_core::event::Event;
 use ax_core::manifest::Header;
-use ax_gateway::{Overseer, Review, Ruling};
+use ax_gateway::{EgressHooks, ReviewDecision, ReviewRequest};
 use tokio::sync::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -99,14 +99,14 @@ pub(super) async fn hold(
 }
 
 /// Waits for the approval of a request that the gateway has read. `warning` may be empty.
-pub(super) async fn hold_request(run: &Arc<Run>, review: &Review, warning: &str) -> Result<Result<(), String>> {
+pub(super) async fn hold_request(run: &Arc<Run>, review: &ReviewRequest, warning: &str) -> Result<Result<(), String>> {
     let description = format!("{warning} {}", review.description());
     hold(run, &review.exact_digest(), description.trim_start(), || Some(review.held(warning))).await
 }
 
 /// What takes the log's lock runs in a task of its own, because a client can stall the task that serves it.
 #[async_trait]
-impl Overseer for Journal {
+impl EgressHooks for Journal {
     async fn record(&self, decision: Decision) -> Result<(), String> {
         // It goes on if the client hangs up, since the tally may take it for logged by then.
         let logged = async { tokio::spawn(record(self.run()?, self.tally.clone(), decision)).await? };
@@ -127,17 +127,17 @@ impl Overseer for Journal {
         self.replay.is_on
     }
 
-    async fn review(&self, request: &Review) -> Ruling {
+    async fn review(&self, request: &ReviewRequest) -> ReviewDecision {
         let held = async { AbortOnDropHandle::new(tokio::spawn(self.replay.clone().review(request.clone()))).await? };
-        held.await.unwrap_or_else(|error| Ruling::Deny(error.to_string()))
+        held.await.unwrap_or_else(|error| ReviewDecision::Deny(error.to_string()))
     }
 
-    async fn admit_unread(&self, target: &Target) -> Result<(), String> {
+    async fn admit_opaque(&self, target: &Target) -> Result<(), String> {
         if !self.replay.is_on {
             return Ok(());
         }
         let held =
-            async { AbortOnDropHandle::new(tokio::spawn(self.replay.clone().admit_unread(target.clone()))).await? };
+            async { AbortOnDropHandle::new(tokio::spawn(self.replay.clone().admit_opaque(target.clone()))).await? };
         held.await.map_err(|error| error.to_string())?
     }
 }

@@ -8,7 +8,7 @@ use ax_core::egress::Target;
 use ax_core::event::Event;
 use ax_core::id::{RunId, Seq};
 use ax_core::replay::{Cue, Recording, Reply, Request, restore};
-use ax_gateway::{Answer, Review, Ruling};
+use ax_gateway::{BufferedResponse, ReviewDecision, ReviewRequest};
 use axum::http::{HeaderName, HeaderValue, StatusCode};
 use tokio::sync::Mutex;
 
@@ -36,7 +36,7 @@ pub(super) struct Replay {
 }
 
 pub(super) enum Found {
-    Answer(Answer),
+    Answer(BufferedResponse),
     /// An earlier attempt sent it, and got no answer.
     Unanswered,
     New,
@@ -100,17 +100,17 @@ impl Replay {
         }
     }
 
-    pub(super) async fn review(self: Arc<Self>, review: Review) -> Result<Ruling> {
+    pub(super) async fn review(self: Arc<Self>, review: ReviewRequest) -> Result<ReviewDecision> {
         let (run, digest) = (self.run()?, review.digest());
         if !self.is_on || review.method.is_safe() {
             let verdict = if review.approval { hold_request(&run, &review, "").await? } else { Ok(()) };
-            return Ok(verdict.map_or_else(Ruling::Deny, |()| Ruling::Send));
+            return Ok(verdict.map_or_else(ReviewDecision::Deny, |()| ReviewDecision::Send));
         }
         let url = review.url.chars().take_while(|char| *char != '?').take(LONGEST_URL).collect();
         let request = Request { method: review.method.to_string(), url, digest, ..Request::default() };
         let warning = match self.consult(&run, &request, &[], false).await? {
-            Found::Answer(answer) => return Ok(Ruling::Answer(answer)),
-            Found::Absent(why) => return Ok(Ruling::Deny(why)),
+            Found::Answer(answer) => return Ok(ReviewDecision::Answer(answer)),
+            Found::Absent(why) => return Ok(ReviewDecision::Deny(why)),
             Found::Unanswered => Some(UNANSWERED),
             Found::New => None,
         };
@@ -119,11 +119,11 @@ impl Replay {
         if (review.approval || warning.is_some())
             && let Err(why) = hold_request(&run, &review, warning.unwrap_or_default()).await?
         {
-            return Ok(Ruling::Deny(why));
+            return Ok(ReviewDecision::Deny(why));
         }
         let events = repetition.into_iter().chain([Event::RequestSent(Box::new(request))]);
         let request = run.append(events.collect()).await?.last_seq;
-        Ok(Ruling::Record(Box::new(move |Answer { status, headers, body }| {
+        Ok(ReviewDecision::Record(Box::new(move |BufferedResponse { status, headers, body }| {
             let headers = headers
                 .iter()
                 .map(|(name, value)| (name.to_string(), String::from_utf8_lossy(value.as_bytes()).into()));
@@ -137,7 +137,7 @@ impl Replay {
     }
 
     /// One answer holds for all connections of this attempt to `target`.
-    pub(super) async fn admit_unread(self: Arc<Self>, target: Target) -> Result<Result<(), String>> {
+    pub(super) async fn admit_opaque(self: Arc<Self>, target: Target) -> Result<Result<(), String>> {
         let (run, target) = (self.run()?, target.to_string());
         let declined = self.declined.lock().entry(target.clone()).or_default().clone();
         let mut declined = declined.lock().await;
@@ -161,7 +161,7 @@ impl Replay {
     }
 }
 
-async fn read_answer(server: &Server, run: RunId, seq: Seq) -> Result<Answer> {
+async fn read_answer(server: &Server, run: RunId, seq: Seq) -> Result<BufferedResponse> {
     let wrong = || Error::Internal(format!("event {seq} of the recording is not an answer"));
     let reply = match server.store.read(run, Seq(seq.0 - 1)).await?.into_iter().next().ok_or_else(wrong)?.event {
         Event::ModelAnswered(answer) => answer.reply.ok_or_else(wrong)?,
@@ -171,7 +171,7 @@ async fn read_answer(server: &Server, run: RunId, seq: Seq) -> Result<Answer> {
     let header =
         |(name, value): &(String, String)| HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok());
     let (status, headers) = (StatusCode::from_u16(reply.status).map_err(|_| wrong())?, reply.headers.iter());
-    Ok(Answer { status, headers: headers.filter_map(header).collect(), body: reply.body()?.into() })
+    Ok(BufferedResponse { status, headers: headers.filter_map(header).collect(), body: reply.body()?.into() })
 }
 
 /// Only a model request's body is in the log.

@@ -174,7 +174,8 @@ fn finish(server: &'static Server, Staged { run, record, entries, after }: Stage
                 writer.get_or_insert(Writer { epoch: record.epoch, last_seq: record.last_seq, state: *state });
             }
             server.feeds.appended(&record, entries, true);
-            let is_own = server.peers().is_none() || (server.takes_runs() && ax_store::stays(&record.summary));
+            let is_own =
+                server.peers().is_none() || (server.takes_runs() && ax_store::starts_on_creator(&record.summary));
             if is_own && matches!(record.summary.need, Need::Driver | Need::Room) {
                 run.kick();
             }

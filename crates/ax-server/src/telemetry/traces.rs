@@ -146,7 +146,7 @@ impl Traces {
             if batch.is_empty() {
                 return Ok(());
             }
-            if let Delivery::Refused(count, why) = self.collector.send(&batch).await? {
+            if let Delivery::Rejected(count, why) = self.collector.send(&batch).await? {
                 tracing::warn!("the OTLP collector refused {count} spans: {why}");
                 server.telemetry.metrics.spans_dropped.inc_by(count);
             }

@@ -2,7 +2,7 @@
 
 mod copy;
 mod dsn;
-mod news;
+mod notifications;
 mod packs;
 mod pool;
 mod read;
@@ -17,11 +17,11 @@ use async_trait::async_trait;
 use ax_core::event::Entry;
 use ax_core::id::{Atespace, ObjectId, RunId, Seq, SnapshotId};
 use ax_core::resource::{Kind, Name};
-pub use news::News;
+pub use notifications::Notification;
 pub use packs::{Collection, PackPage};
 pub use pool::Fence;
 use pool::{Database, Pool};
-pub use servers::{Member, Place};
+pub use servers::{Member, RunLocation};
 use tokio::sync::{mpsc, oneshot};
 use write::Job;
 
@@ -57,7 +57,7 @@ impl Postgres {
     }
 
     /// The value of a setting, which is `proposed` unless it had one.
-    pub async fn agree(&self, name: &str, proposed: &str) -> Result<String, Error> {
+    pub async fn setting_or_insert(&self, name: &str, proposed: &str) -> Result<String, Error> {
         let sql = "INSERT INTO settings VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET name = $1 RETURNING value";
         Ok(self.pool.query(sql, &[&name, &proposed]).await?.swap_remove(0).try_get(0)?)
     }
@@ -75,8 +75,8 @@ impl Postgres {
     }
 
     /// All that happens from now on.
-    pub async fn listen(&self) -> Result<mpsc::UnboundedReceiver<News>, Error> {
-        news::listen(self.pool.database.clone(), self.me).await
+    pub async fn listen(&self) -> Result<mpsc::UnboundedReceiver<Notification>, Error> {
+        notifications::listen(self.pool.database.clone(), self.me).await
     }
 }
 

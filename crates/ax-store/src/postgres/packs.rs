@@ -25,7 +25,7 @@ pub struct Collection {
 
 impl Postgres {
     /// Those that have ever had a pack.
-    pub async fn spaces(&self) -> Result<Vec<Atespace>, Error> {
+    pub async fn atespaces_with_packs(&self) -> Result<Vec<Atespace>, Error> {
         self.pool.query("SELECT atespace FROM spaces", &[]).await?.iter().map(|row| read::atespace(row, 0)).collect()
     }
 

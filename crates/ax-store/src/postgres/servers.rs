@@ -20,7 +20,7 @@ pub struct Member {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Place {
+pub enum RunLocation {
     Held(ServerId),
     /// With the worker that last held it.
     Free(Option<ServerId>),
@@ -69,12 +69,12 @@ impl Postgres {
         self.pool.query(sql, &[&self.me.0]).await.map(drop)
     }
 
-    pub async fn place(&self, run: RunId) -> Result<Place, Error> {
+    pub async fn locate(&self, run: RunId) -> Result<RunLocation, Error> {
         let sql = "SELECT (SELECT server FROM leases WHERE leases.family = runs.family LIMIT 1), prefers
                    FROM runs WHERE id = $1 AND name IS NOT NULL";
         let row = self.pool.query(sql, &[&run.0]).await?.pop().ok_or(Error::NotFound)?;
         let server = |column: usize| row.try_get::<_, Option<uuid::Uuid>>(column).map(|id| id.map(ServerId));
-        Ok(server(0)?.map_or(Place::Free(server(1)?), Place::Held))
+        Ok(server(0)?.map_or(RunLocation::Free(server(1)?), RunLocation::Held))
     }
 
     /// Lets go of a run that was claimed in `epoch`, after all commits so far. `idle` says that its driver left

@@ -8,7 +8,7 @@ use ax_core::summary::Summary;
 use serde_json::{Value, json};
 use tokio::sync::{mpsc, oneshot};
 
-use super::news::{self, News};
+use super::notifications::{self, Notification};
 use super::pool::Pool;
 use crate::{Error, ServerId, Write, need_columns};
 
@@ -18,19 +18,19 @@ const LARGEST_GROUP: usize = 8 << 20;
 pub(super) struct Job {
     /// As `commit_group` takes them, each with the name that it needs to be free.
     writes: Vec<(String, Option<Name>)>,
-    news: Vec<News>,
+    notifications: Vec<Notification>,
     done: Option<oneshot::Sender<Result<(), Error>>>,
 }
 
 impl Job {
     pub(super) fn commit(writes: &[Write], done: oneshot::Sender<Result<(), Error>>) -> Result<Self, Error> {
-        let news = writes.iter().flat_map(News::of).collect();
-        Ok(Self { writes: writes.iter().map(encode).collect::<Result<_, _>>()?, news, done: Some(done) })
+        let notifications = writes.iter().flat_map(Notification::of).collect();
+        Ok(Self { writes: writes.iter().map(encode).collect::<Result<_, _>>()?, notifications, done: Some(done) })
     }
 
     pub(super) fn release(run: RunId, epoch: Epoch, idle: bool) -> Self {
         let write = json!({"do": "release", "run": run, "epoch": epoch.0, "idle": idle});
-        Self { writes: vec![(write.to_string(), None)], news: Vec::new(), done: None }
+        Self { writes: vec![(write.to_string(), None)], notifications: Vec::new(), done: None }
     }
 
     fn bytes(&self) -> usize {
@@ -56,7 +56,7 @@ fn encode(write: &Write) -> Result<(String, Option<Name>), Error> {
             let write = json!({
                 "do": "create", "run": run, "atespace": name.atespace, "kind": name.kind.name(), "name": name.name,
                 "parent": summary.belongs_to(), "above": crate::above(summary),
-                "fork": fork.map(|fork| fork.0), "forkSeq": fork.map(|fork| fork.1), "stays": crate::stays(summary),
+                "fork": fork.map(|fork| fork.0), "forkSeq": fork.map(|fork| fork.1), "stays": crate::starts_on_creator(summary),
             });
             (summarize(write, summary)?, Some(name.clone()))
         }
@@ -134,9 +134,9 @@ async fn attempt(pool: &Pool, me: ServerId, number: i64, group: &[Job]) -> Resul
     let writes =
         || group.iter().enumerate().flat_map(|(index, job)| job.writes.iter().map(move |write| (index, write)));
     let text = format!("[{}]", writes().map(|(_, (write, _))| write.as_str()).collect::<Vec<_>>().join(","));
-    let news = news::encode(me, group.iter().flat_map(|job| &job.news));
+    let notifications = notifications::encode(me, group.iter().flat_map(|job| &job.notifications));
     let sql = "SELECT refused, why FROM commit_group($1, $2, $3::text::jsonb, $4)";
-    let receipt = pool.query(sql, &[&me.0, &number, &text, &news]).await?.swap_remove(0);
+    let receipt = pool.query(sql, &[&me.0, &number, &text, &notifications]).await?.swap_remove(0);
     let Some(refused) = receipt.try_get::<_, Option<i32>>(0)? else { return Ok(None) };
     let refused = usize::try_from(refused).ok().and_then(|refused| writes().nth(refused));
     let (index, (_, name)) = refused.ok_or_else(|| crate::storage("it refused a write that was not sent"))?;

@@ -16,7 +16,7 @@ const WORDS_IN_PAYLOAD: usize = 160;
 const RETRY: Duration = Duration::from_millis(200);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum News {
+pub enum Notification {
     /// Another server has logged events of this run.
     Appended(RunId),
     /// It has also made the run, changed its summary or deleted it.
@@ -32,7 +32,7 @@ pub enum News {
     Missed,
 }
 
-impl News {
+impl Notification {
     pub(super) fn of(write: &Write) -> Vec<Self> {
         match write {
             Write::Create { run, summary, .. } if summary.need != Need::Nothing => {
@@ -75,27 +75,37 @@ impl News {
 }
 
 /// Each payload starts with its sender.
-pub(super) fn encode<'a>(me: ServerId, news: impl Iterator<Item = &'a News>) -> Vec<String> {
+pub(super) fn encode<'a>(me: ServerId, notifications: impl Iterator<Item = &'a Notification>) -> Vec<String> {
     let mut seen = HashSet::new();
-    let words: Vec<String> = news.filter(|news| seen.insert(**news)).filter_map(|news| news.word()).collect();
+    let words: Vec<String> = notifications
+        .filter(|notifications| seen.insert(**notifications))
+        .filter_map(|notifications| notifications.word())
+        .collect();
     words.chunks(WORDS_IN_PAYLOAD).map(|words| format!("{me} {}", words.join(" "))).collect()
 }
 
 /// Returns once it listens.
-pub(super) async fn listen(database: Arc<Database>, me: ServerId) -> Result<mpsc::UnboundedReceiver<News>, Error> {
+pub(super) async fn listen(
+    database: Arc<Database>,
+    me: ServerId,
+) -> Result<mpsc::UnboundedReceiver<Notification>, Error> {
     let subscribe = async move |database: &Database| {
         let (client, payloads) = database.connect().await?;
         client.batch_execute("LISTEN ax").await?;
         Ok::<_, Error>((client, payloads))
     };
-    let (mut listening, (sender, news)) = (subscribe(&database).await?, mpsc::unbounded_channel());
+    let (mut listening, (sender, notifications)) = (subscribe(&database).await?, mpsc::unbounded_channel());
     tokio::spawn(async move {
         let me = me.to_string();
         loop {
             while let Some(payload) = listening.1.recv().await {
                 let is_own = payload.starts_with(&me);
-                for news in payload.split(' ').filter_map(News::parse).filter(|news| !is_own || *news == News::Work) {
-                    sender.send(news).ok()?;
+                for notifications in payload
+                    .split(' ')
+                    .filter_map(Notification::parse)
+                    .filter(|notifications| !is_own || *notifications == Notification::Work)
+                {
+                    sender.send(notifications).ok()?;
                 }
             }
             listening = loop {
@@ -105,10 +115,10 @@ pub(super) async fn listen(database: Arc<Database>, me: ServerId) -> Result<mpsc
                     Err(_) => tokio::time::sleep(RETRY).await,
                 }
             };
-            sender.send(News::Missed).ok()?;
+            sender.send(Notification::Missed).ok()?;
         }
     });
-    Ok(news)
+    Ok(notifications)
 }
 
 #[cfg(test)]
@@ -117,12 +127,13 @@ mod tests {
 
     #[test]
     fn much_news_is_cut_into_payloads_that_postgresql_takes() {
-        let news: Vec<News> = (0..1000).map(|_| News::Appended(RunId(uuid::Uuid::now_v7()))).collect();
-        let payloads = encode(ServerId(uuid::Uuid::new_v4()), news.iter().chain(&news));
+        let notifications: Vec<Notification> =
+            (0..1000).map(|_| Notification::Appended(RunId(uuid::Uuid::now_v7()))).collect();
+        let payloads = encode(ServerId(uuid::Uuid::new_v4()), notifications.iter().chain(&notifications));
         assert!(payloads.iter().all(|payload| payload.len() < 8000));
         assert_eq!(
-            Vec::from_iter(payloads.iter().flat_map(|payload| payload.split(' ')).filter_map(News::parse)),
-            news
+            Vec::from_iter(payloads.iter().flat_map(|payload| payload.split(' ')).filter_map(Notification::parse)),
+            notifications
         );
     }
 }

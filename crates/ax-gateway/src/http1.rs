@@ -1,56 +1,21 @@
 //! Serves a connection that speaks HTTP/1, request by request, and whatever it then switches to.
 
-use std::fmt;
 use std::io;
 
-use ax_core::egress::Target;
 use http::Request;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper::upgrade::OnUpgrade;
+
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, copy, split};
 use tokio::sync::Mutex;
 
 use crate::body;
 use crate::connection::Connection;
-use crate::exchange::Exchanges;
+use crate::exchange::{Exchanges, Switch};
 use crate::redact::Redactor;
-
-pub(crate) const MAX_BUFFER: usize = 128 << 10;
-pub(crate) const MAX_HEADERS: usize = 1000;
-
-#[derive(Debug, Clone, PartialEq)]
-pub(crate) struct Origin {
-    pub(crate) target: Target,
-    pub(crate) secure: bool,
-}
-
-impl Origin {
-    pub(crate) fn default_port(secure: bool) -> u16 {
-        if secure { 443 } else { 80 }
-    }
-
-    /// As in a `Host` header.
-    pub(crate) fn authority(&self) -> String {
-        let Target { host, port } = &self.target;
-        if *port == Self::default_port(self.secure) { host.to_string() } else { self.target.to_string() }
-    }
-}
-
-impl fmt::Display for Origin {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}://{}", if self.secure { "https" } else { "http" }, self.authority())
-    }
-}
-
-/// The two ends of a connection that has switched protocols.
-pub(crate) struct Switch {
-    pub(crate) client: OnUpgrade,
-    pub(crate) upstream: OnUpgrade,
-    pub(crate) redactor: Redactor,
-}
+use crate::upstream::{MAX_BUFFER, MAX_HEADERS, Origin};
 
 /// Without an `origin` the client speaks to a proxy, and each request names its own. With `half_close`, a client that
 /// stops sending still gets its answer.
@@ -65,7 +30,7 @@ pub(crate) async fn serve(
     let service = service_fn(|request: Request<Incoming>| {
         Box::pin(async {
             if let Some(model) = model.filter(|model| model.takes(request.uri())) {
-                return Ok(model.serve(&connection.shared, request).await);
+                return Ok(model.serve(request, &*connection.shared.overseer, &connection.shared.room).await);
             }
             let mut exchanges = exchanges.lock().await;
             match exchanges.forward(request).await {

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use ax_core::egress::{Host, IpNet, Surroundings, Target};
+use ax_core::egress::{Attempt, Host, IpNet, Policy, Rule, Surroundings, Target};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
@@ -17,9 +17,11 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use crate::authority::{Authority, cryptography};
+use crate::authority::{Authority, HTTP2_ALPN, cryptography};
 use crate::resolver;
 
+/// Where a sandbox has [`HostNetwork::bundle`].
+pub const BUNDLE_PATH: &str = "/etc/ax/ca-bundle.crt";
 const CONNECT_PATIENCE: Duration = Duration::from_secs(30);
 /// How long one address of a name is tried alone, before the next joins in.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -45,7 +47,7 @@ impl Settings {
 }
 
 /// One serves all the gateways of a server.
-pub struct Outside {
+pub struct HostNetwork {
     settings: Settings,
     pub(crate) authority: Authority,
     bundle: String,
@@ -60,7 +62,14 @@ pub(crate) enum Route {
     Proxy(Intercept),
 }
 
-impl Outside {
+/// Why there is no route to a target.
+pub(crate) enum RouteError {
+    /// One of the target's addresses is not allowed. The text says why.
+    Denied(String),
+    Failed(io::Error),
+}
+
+impl HostNetwork {
     pub fn new(settings: Settings) -> io::Result<Self> {
         let authority = Authority::new().map_err(io::Error::other)?;
         let trusted = [authority.certificate()].into_iter().chain(&settings.roots);
@@ -73,7 +82,7 @@ impl Outside {
             .map_err(io::Error::other)?
             .with_root_certificates(roots)
             .with_no_client_auth();
-        let [tls, tls_for_http2] = [b"http/1.1", crate::http2::ALPN].map(|protocol: &[u8]| {
+        let [tls, tls_for_http2] = [b"http/1.1", HTTP2_ALPN].map(|protocol: &[u8]| {
             let mut tls = tls.clone();
             tls.alpn_protocols = vec![protocol.into()];
             Arc::new(tls).into()
@@ -103,6 +112,24 @@ impl Outside {
     pub(crate) fn proxy(&self, target: &Target, plain_http: bool) -> Option<Intercept> {
         let scheme = if plain_http { "http" } else { "https" };
         self.settings.proxies.intercept(&format!("{scheme}://{target}").parse().ok()?)
+    }
+
+    /// Returns the route for a request of the server's own, which may go wherever a rule that names `target` could.
+    /// Only the addresses that were checked are dialled, so a later DNS answer changes nothing.
+    pub(crate) async fn checked_route(&self, target: &Target, secure: bool, owner: bool) -> Result<Route, RouteError> {
+        let rule = target.to_string().parse::<Rule>().map_err(|why| RouteError::Denied(why.to_string()))?;
+        let policy = Policy { rules: vec![rule], owner, ..Policy::default() };
+        let (addresses, proxy) = match (self.resolve(&target.host).await, self.proxy(target, !secure)) {
+            (Err(_), Some(proxy)) => return Ok(Route::Proxy(proxy)),
+            (addresses, proxy) => (addresses.map_err(RouteError::Failed)?, proxy),
+        };
+        let around = self.surroundings().map_err(RouteError::Failed)?;
+        for address in &addresses {
+            let attempt = Attempt { address: Some(*address), ..target.clone().into() };
+            policy.judge(&attempt, &around).map_err(|denial| RouteError::Denied(policy.explain(&attempt, &denial)))?;
+        }
+        let proxy = proxy.filter(|_| !addresses.iter().any(IpAddr::is_loopback));
+        Ok(proxy.map_or(Route::Direct(addresses), Route::Proxy))
     }
 
     pub(crate) async fn secure(&self, stream: TcpStream, host: &Host) -> io::Result<TlsStream<TcpStream>> {

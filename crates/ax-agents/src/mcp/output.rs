@@ -18,13 +18,13 @@ const IMAGE_TYPES: [(&str, usize, &[u8]); 4] = [
 ];
 
 #[derive(Debug, Default)]
-pub struct Answer {
+pub struct ToolOutput {
     pub text: String,
     pub images: Vec<Media>,
     pub is_error: bool,
 }
 
-impl Answer {
+impl ToolOutput {
     pub(super) fn failure(text: String) -> Self {
         Self { text, images: Vec::new(), is_error: true }
     }

@@ -12,7 +12,7 @@ const SHOWN_BYTES: usize = 1000;
 
 /// Calls come concurrently, and one may be dropped when its client hangs up. An error's text goes to the sandbox.
 #[async_trait]
-pub trait Overseer: Send + Sync {
+pub trait EgressHooks: Send + Sync {
     /// What is allowed is not dialled or sent until this has returned `Ok`.
     async fn record(&self, decision: Decision) -> Result<(), String>;
 
@@ -26,18 +26,18 @@ pub trait Overseer: Send + Sync {
     }
 
     /// May take as long as it likes.
-    async fn review(&self, request: &Review) -> Ruling;
+    async fn review(&self, request: &ReviewRequest) -> ReviewDecision;
 
     /// Comes before a connection that will pass unread, or a request that is too long to review or may switch
     /// protocols. May take as long as it likes.
-    async fn admit_unread(&self, _target: &Target) -> Result<(), String> {
+    async fn admit_opaque(&self, _target: &Target) -> Result<(), String> {
         Ok(())
     }
 }
 
 /// A request as it would be sent, without credentials.
 #[derive(Debug, Clone)]
-pub struct Review {
+pub struct ReviewRequest {
     pub method: Method,
     pub url: String,
     pub headers: HeaderMap,
@@ -48,7 +48,7 @@ pub struct Review {
     pub approval: bool,
 }
 
-impl Review {
+impl ReviewRequest {
     /// The same for the same method, URL and body.
     pub fn digest(&self) -> String {
         let head = format!("{} {}\n", self.method, self.url);
@@ -97,22 +97,22 @@ impl Review {
     }
 }
 
-pub enum Ruling {
+pub enum ReviewDecision {
     Send,
     /// Send it, and pass on the response. The client sees its end only after the recorder has returned. A recorder
     /// is dropped uncalled if the response breaks off, is longer than 16 MiB or switches protocols.
-    Record(Recorder),
+    Record(ResponseRecorder),
     /// Answer 403 with this text.
     Deny(String),
     /// Send nothing, and answer with this.
-    Answer(Answer),
+    Answer(BufferedResponse),
 }
 
-pub type Recorder = Box<dyn FnOnce(Answer) -> BoxFuture<'static, ()> + Send>;
+pub type ResponseRecorder = Box<dyn FnOnce(BufferedResponse) -> BoxFuture<'static, ()> + Send>;
 
 /// A whole response, as the sandbox sees it.
 #[derive(Debug, Clone)]
-pub struct Answer {
+pub struct BufferedResponse {
     pub status: StatusCode,
     pub headers: HeaderMap,
     pub body: Bytes,
