@@ -39,6 +39,8 @@ pub(crate) struct Workspace {
     pub(crate) pushes: Vec<(SnapshotId, SnapshotId)>,
     /// An error where a snapshot has failed, so that `now` is older than it should be.
     pub(crate) saved: Result<()>,
+    /// An error while a replay is redoing earlier work, since a pull would then take that work back.
+    pub(crate) caught_up: Result<()>,
     place: Place,
     _pin: Pin,
     _base_pin: Option<Pin>,
@@ -89,6 +91,13 @@ impl Workspace {
             marks: Vec::new(),
             pushes: Vec::new(),
             saved: live_files::check_saved(&record.name, &state),
+            caught_up: state.task.recording.rolled_back_after().map_or(Ok(()), |seq| {
+                Err(Error::Conflict(format!(
+                    "{}: a replay rolled its files back and has not caught up; pull once it has made a new model call \
+                     or has finished, or get its earlier work from `ax diff --at {seq}`",
+                    record.name
+                )))
+            }),
             place,
             _base_pin: None,
             _pin,

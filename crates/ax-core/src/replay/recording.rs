@@ -24,6 +24,8 @@ pub struct Recording {
     unread: HashSet<String>,
     /// The files that the first attempt began with.
     files: Option<Files>,
+    /// The last event before a replay rolled the files back, until that replay has caught up.
+    rolled_back_after: Option<Seq>,
     source: Option<Source>,
     replayed_calls: u64,
 }
@@ -63,7 +65,11 @@ impl Recording {
             Event::Started => {
                 // An attempt that does not replay, such as a retry, begins a new recording.
                 match self.files.as_ref().filter(|_| replays) {
-                    Some(first) => files.clone_from(first),
+                    Some(first) if first == files => {}
+                    Some(first) => {
+                        self.rolled_back_after.get_or_insert(Seq(entry.seq.0 - 1));
+                        files.clone_from(first);
+                    }
                     None => *self = Self { files: Some(files.clone()), source: self.source.take(), ..Self::default() },
                 }
                 self.unread_before.extend(self.unread.drain());
@@ -71,6 +77,10 @@ impl Recording {
                 (self.used, self.under_way, self.difference, self.replayed_calls) = Default::default();
             }
             Event::Waiting { reason: Reason::BackOff | Reason::Idle | Reason::Sleeping, .. } => self.files = None,
+            // The command has run to its own end.
+            Event::Ended(outcome) if matches!(outcome.reason, None | Some(Reason::Error)) => {
+                self.rolled_back_after = None;
+            }
             Event::Forked(fork) if fork.afresh => *self = Self::default(),
             Event::Forked(_) => {
                 self.calls.retain(|call| self.used.contains(&call.seq));
@@ -106,6 +116,7 @@ impl Recording {
     }
 
     fn add(&mut self, seq: Seq, request: &Request, writes: bool) {
+        self.rolled_back_after = None;
         self.used.insert(seq);
         self.calls.push(Call { seq, request: request.clone(), writes, answer: None, inherited: false });
     }
@@ -177,6 +188,12 @@ impl Recording {
 
     pub fn source(&self) -> Option<&Source> {
         self.source.as_ref()
+    }
+
+    /// While a replay is still redoing earlier work, returns the last event whose files have that work. The replay has
+    /// caught up once it makes a live request or its command ends.
+    pub fn rolled_back_after(&self) -> Option<Seq> {
+        self.rolled_back_after
     }
 
     pub fn has_diverged(&self) -> bool {

@@ -105,6 +105,7 @@ pub(super) async fn pull(
     // Logged first, or a crash could take from the run what the folder already has.
     let record = crate::live_files::save(server, &record).await?;
     let workspace = Workspace::of(server, &record, record.last_seq, &request.workspace, key(&request.folder)?).await?;
+    workspace.caught_up.clone()?;
     let (scope, repository) = (request.scope(), PathBuf::from(OsString::from_vec(request.repository)));
     let workspace = workspace.with_receipts(server, &record, &request.folder, request.receipts).await?;
     let mut found = match scope {

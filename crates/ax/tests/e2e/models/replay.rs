@@ -47,6 +47,32 @@ fn a_killed_agent_finishes_and_no_answered_call_is_paid_for_twice() {
 }
 
 #[test]
+fn a_pull_is_refused_while_a_replay_has_rolled_the_files_back() {
+    let (model, hold) = holding("2");
+    let (rig, gate) = (rig_for(&model), tempfile::tempdir().unwrap());
+    let open = gate.path().join("open");
+    std::fs::set_permissions(gate.path(), std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+    std::fs::write(&open, "").unwrap();
+    let code = format!(
+        "import time\nwhile not os.path.exists({open:?}): time.sleep(.02)
+for n in '12': print(ask(n), file=open('notes', 'a'))"
+    );
+    rig.ax(&words(&agent("a", &format!("{REPLAY} --dir . --mount {}", gate.path().display()), &code)));
+    hold.wait_until_reached();
+    assert_eq!(rig.ax(&["pull", "a"]), "added     notes");
+    std::fs::remove_file(&open).unwrap();
+    crash_at(&rig, &hold);
+    until(|| (rig.events("a", "started").len() == 2).then_some(()));
+
+    let refusal = rig.refused(&["pull", "a"]);
+    let seq = refusal.split_once("--at ").unwrap().1.trim_end_matches('`');
+    assert!(rig.ax(&["diff", "a", "--at", seq]).ends_with("+re 1"));
+    std::fs::write(&open, "").unwrap();
+    rig.ax(&["wait", "a"]);
+    assert_eq!(rig.ax(&["pull", "a"]), "modified  notes");
+}
+
+#[test]
 fn a_raised_budget_starts_a_replaying_task_on_its_first_files() {
     let model = ModelServer::start(echo);
     let rig = rig_for(&model);
