@@ -80,8 +80,9 @@ async fn copy(
     }
     let (named, key) = (new.bucket.as_ref().context("no bucket is named")?, new.cluster.as_ref());
     let key = key.map(|cluster| ClusterKey::read(&cluster.key_file)).transpose()?;
-    let shelf = Box::new(Bucket::open(named, database).await?);
-    let (old, shared) = (Snapshots::open(&source.folder.join("snapshots"))?, Snapshots::on_shelf(shelf, scratch, 0)?);
+    let pack_store = Box::new(Bucket::open(named, database).await?);
+    let (old, shared) =
+        (Snapshots::open(&source.folder.join("snapshots"))?, Snapshots::remote(pack_store, scratch, 0)?);
     let mut snapshots = 0;
     for atespace in old.atespaces()? {
         let (from, into) = (old.space(&atespace), shared.space(&atespace));

@@ -33,7 +33,7 @@ pub enum Error {
     #[error("{0:?} changed while it was being read; try again")]
     Changed(PathBuf),
     #[error("the store of snapshots failed: {0}")]
-    Shelf(io::Error),
+    PackStore(io::Error),
     /// What a caller's `visit` function returned.
     #[error(transparent)]
     Visit(io::Error),

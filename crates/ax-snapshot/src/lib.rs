@@ -57,6 +57,6 @@ pub use materialize::REMOVED;
 #[cfg(target_os = "linux")]
 pub use mirror::{Alteration, alter};
 pub use patterns::FILES as IGNORE_FILES;
-pub use remote::{Listing, Shelf};
+pub use remote::{Listing, PackStore};
 pub use rules::Withhold;
 pub use space::{Snapshots, Space};

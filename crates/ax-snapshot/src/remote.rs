@@ -1,4 +1,4 @@
-//! Packs that servers share. The local index then only mirrors the shelf's list, and can be thrown away.
+//! Packs that servers share. The local index then only mirrors the pack store's list, and can be thrown away.
 
 use std::collections::HashMap;
 use std::io;
@@ -14,7 +14,7 @@ use crate::index::{self, Index, SpaceKey};
 use crate::pack::{self, Draft};
 
 /// An object store with a list of its packs. Its calls block for as long as it is away.
-pub trait Shelf: Send + Sync {
+pub trait PackStore: Send + Sync {
     /// Stores a pack durably, and then lists it with its head, which is its first `head` bytes.
     fn put(&self, atespace: &Atespace, name: &str, pack: Vec<u8>, head: usize) -> io::Result<()>;
 
@@ -37,7 +37,7 @@ pub struct Listing {
 }
 
 pub(crate) struct Shared {
-    shelf: Box<dyn Shelf>,
+    pack_store: Box<dyn PackStore>,
     cache: Cache,
     cursors: Mutex<HashMap<Atespace, Arc<Mutex<Cursor>>>>,
 }
@@ -51,7 +51,7 @@ struct Cursor {
     after: i64,
 }
 
-/// One atespace's part of a shelf.
+/// One atespace's part of a pack store.
 #[derive(Clone)]
 pub(crate) struct Remote {
     shared: Arc<Shared>,
@@ -60,8 +60,8 @@ pub(crate) struct Remote {
 }
 
 impl Shared {
-    pub(crate) fn new(shelf: Box<dyn Shelf>, cache: PathBuf, limit: u64) -> Result<Self> {
-        Ok(Self { shelf, cache: Cache::new(cache, limit)?, cursors: Mutex::default() })
+    pub(crate) fn new(pack_store: Box<dyn PackStore>, cache: PathBuf, limit: u64) -> Result<Self> {
+        Ok(Self { pack_store, cache: Cache::new(cache, limit)?, cursors: Mutex::default() })
     }
 
     pub(crate) fn space(self: &Arc<Self>, atespace: &Atespace) -> Remote {
@@ -87,7 +87,7 @@ impl Remote {
     fn follow(&self, index: &Index, cursor: &mut Cursor) -> Result<()> {
         let (mut generation, mut after, mut packs) = (cursor.generation, cursor.after, Vec::new());
         loop {
-            let page = self.shared.shelf.list(&self.atespace, after).map_err(Error::Shelf)?;
+            let page = self.shared.pack_store.list(&self.atespace, after).map_err(Error::PackStore)?;
             if std::mem::replace(&mut generation, page.generation) != page.generation && after > 0 {
                 (after, packs) = (0, Vec::new());
                 continue;
@@ -118,21 +118,21 @@ impl Remote {
         let (name, head) = draft.seal();
         let pack = [&head, draft.objects()].concat();
         self.shared.cache.add(&name, &pack);
-        self.shared.shelf.put(&self.atespace, &name, pack, head.len()).map_err(Error::Shelf)?;
+        self.shared.pack_store.put(&self.atespace, &name, pack, head.len()).map_err(Error::PackStore)?;
         self.catch_up(index)
     }
 
     pub(crate) fn get_range(&self, name: &str, offset: u64, length: usize) -> Result<Vec<u8>> {
-        let download = || self.shared.shelf.get(&self.atespace, name).map_err(Error::Shelf);
+        let download = || self.shared.pack_store.get(&self.atespace, name).map_err(Error::PackStore);
         self.shared.cache.read(name, offset, length, download)
     }
 
     pub(crate) fn keep(&self, names: Vec<String>) -> Result<()> {
-        self.shared.shelf.keep(&self.atespace, names).map_err(Error::Shelf)
+        self.shared.pack_store.keep(&self.atespace, names).map_err(Error::PackStore)
     }
 
     pub(crate) fn stored_bytes(&self) -> Result<u64> {
-        self.shared.shelf.stored_bytes(&self.atespace).map_err(Error::Shelf)
+        self.shared.pack_store.stored_bytes(&self.atespace).map_err(Error::PackStore)
     }
 }
 

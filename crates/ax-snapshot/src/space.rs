@@ -12,10 +12,10 @@ use crate::error::{At, Error, Result, malformed};
 use crate::index::{self, Index, Location, SpaceKey};
 use crate::object::{self, Kind, Object};
 use crate::pack::{self, Draft, Packs};
-use crate::remote::{Remote, Shared, Shelf};
+use crate::remote::{PackStore, Remote, Shared};
 use crate::{Batch, empty, rebuild};
 
-/// The snapshots of all atespaces, in one folder or on a shelf.
+/// The snapshots of all atespaces, in one folder or in a pack store.
 #[derive(Clone)]
 pub struct Snapshots {
     dir: PathBuf,
@@ -36,8 +36,8 @@ impl Snapshots {
     }
 
     /// `scratch` is a new folder, for the index and for at most `cache_bytes` of packs.
-    pub fn on_shelf(shelf: Box<dyn Shelf>, scratch: &Path, cache_bytes: u64) -> Result<Self> {
-        let shared = Some(Arc::new(Shared::new(shelf, scratch.join("cache"), cache_bytes)?));
+    pub fn remote(pack_store: Box<dyn PackStore>, scratch: &Path, cache_bytes: u64) -> Result<Self> {
+        let shared = Some(Arc::new(Shared::new(pack_store, scratch.join("cache"), cache_bytes)?));
         Ok(Self {
             dir: scratch.into(),
             index: Arc::new(Index::open(&scratch.join("index.db"))?.without_syncs()?),

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 
 use ax_core::id::Atespace;
-use ax_snapshot::{Listing, Shelf};
+use ax_snapshot::{Listing, PackStore};
 use ax_store::Postgres;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -119,7 +119,7 @@ async fn patiently<T, F: Future<Output = object_store::Result<T>>>(request: impl
     }
 }
 
-impl Shelf for Bucket {
+impl PackStore for Bucket {
     fn put(&self, atespace: &Atespace, name: &str, pack: Vec<u8>, head: usize) -> io::Result<()> {
         let (path, name, pack) = (self.path(atespace, name), name.to_owned(), Bytes::from(pack));
         self.wait(atespace, |bucket, atespace| async move {

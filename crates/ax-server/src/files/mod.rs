@@ -72,7 +72,7 @@ impl Files {
             folder: folder.into(),
             is_in_bucket: bucket.is_some(),
             snapshots: match bucket.map(|bucket| (bucket.cache_bytes, Box::new(bucket))) {
-                Some((cache_bytes, bucket)) => Snapshots::on_shelf(bucket, &scratch.join("snapshots"), cache_bytes)?,
+                Some((cache_bytes, bucket)) => Snapshots::remote(bucket, &scratch.join("snapshots"), cache_bytes)?,
                 None => Snapshots::open(&folder.join("snapshots"))?,
             },
             scratch,
