@@ -7,6 +7,7 @@ mod keys;
 mod node;
 #[cfg(test)]
 mod schema;
+mod spec;
 mod spellings;
 #[cfg(test)]
 mod tests;
@@ -23,6 +24,7 @@ use ax_core::resource::{API_VERSION, Kind, Name};
 
 use crate::yaml::{self, Field, File, Position};
 use node::Node;
+pub use spec::{budget, conversation_spec, task_spec};
 
 /// YAML or JSON that holds manifests.
 pub struct Source {
@@ -88,93 +90,70 @@ impl fmt::Display for Location {
 #[error("{}", .0.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n"))]
 pub struct Errors(pub Vec<yaml::Error>);
 
-/// The valid manifests of `sources`, in order. With `atespace`, they may name that one or none.
+/// Returns the manifests in `sources`, in order, if all are valid. With `atespace`, each must name that one or none.
 pub fn load(sources: impl IntoIterator<Item = Source>, atespace: Option<&Atespace>) -> Result<Vec<Loaded>, Errors> {
-    Reader { atespace }.load(sources)
+    let (mut loaded, mut errors, mut seen) = (Vec::new(), Vec::new(), HashMap::<Name, Location>::new());
+    let (mut empty, mut has_documents) = (Vec::new(), false);
+    for Source { name, file, folder } in sources {
+        if file.documents().next().is_some() {
+            has_documents = true;
+        } else {
+            let problem = yaml::Problem { at: None, message: "holds no manifest".into() };
+            empty.push(yaml::Error { file: name.clone(), problems: vec![problem] });
+        }
+        let documents: Vec<_> = file.documents().flat_map(listed).collect();
+        for document in &documents {
+            let Some(manifest) = read(document, atespace, folder.as_deref(), documents.len() == 1) else { continue };
+            let location = Location { file: name.clone(), at: document.position() };
+            match seen.entry(manifest.name()) {
+                Entry::Occupied(first) if !manifest.metadata.name.is_empty() => document.report(format_args!(
+                    "{} {:?} is also defined at {}; rename or remove one",
+                    manifest.kind(),
+                    manifest.metadata.name,
+                    first.get()
+                )),
+                entry => drop(entry.or_insert(location.clone())),
+            }
+            loaded.push(Loaded { warnings: warnings(&manifest), manifest, location });
+        }
+        errors.extend(file.finish(()).err());
+    }
+    // Such as what a failed command left in a pipe.
+    if !has_documents && errors.is_empty() {
+        errors = empty;
+    }
+    if errors.is_empty() { Ok(loaded) } else { Err(Errors(errors)) }
 }
 
-/// One valid manifest from a client, by the same rules as a file's. It must have a name and absolute host paths.
+/// Reads one manifest from a request, by the same rules as a file. It must have a name and absolute host paths.
 pub fn from_json(json: &str) -> Result<Manifest, ParseError> {
-    Reader::REQUESTS.read_json(json)
+    let file = File::read("", json.as_bytes());
+    let manifest = match &file.documents().collect::<Vec<_>>()[..] {
+        [document] => read(document, None, None, false),
+        _ => None,
+    };
+    file.finish(manifest)?.ok_or_else(|| ParseError("send exactly one manifest".into()))
 }
 
-struct Reader<'a> {
-    atespace: Option<&'a Atespace>,
-}
+/// Reads as much of `document` as it can, and records every problem in the document's file.
+fn read(document: &Field<'_>, atespace: Option<&Atespace>, folder: Option<&Path>, is_lone: bool) -> Option<Manifest> {
+    let mut document = document.clone();
+    let (kind, keys) = read_kind(&mut document)?;
+    // What `ax get` adds.
+    document.take("status");
+    let mut node = Node::mapping(document, keys, folder);
+    let atespace = spellings::metadata(&mut node, atespace);
+    spellings::convert(kind, &mut node, &atespace);
 
-impl Reader<'_> {
-    const REQUESTS: Self = Self { atespace: None };
-
-    fn load(&self, sources: impl IntoIterator<Item = Source>) -> Result<Vec<Loaded>, Errors> {
-        let (mut loaded, mut errors, mut seen) = (Vec::new(), Vec::new(), HashMap::<Name, Location>::new());
-        let (mut empty, mut has_documents) = (Vec::new(), false);
-        for Source { name, file, folder } in sources {
-            if file.documents().next().is_some() {
-                has_documents = true;
-            } else {
-                let problem = yaml::Problem { at: None, message: "holds no manifest".into() };
-                empty.push(yaml::Error { file: name.clone(), problems: vec![problem] });
-            }
-            let documents: Vec<_> = file.documents().flat_map(listed).collect();
-            for document in &documents {
-                let Some(manifest) = self.read(document, folder.as_deref(), documents.len() == 1) else { continue };
-                let location = Location { file: name.clone(), at: document.position() };
-                match seen.entry(manifest.name()) {
-                    Entry::Occupied(first) if !manifest.metadata.name.is_empty() => document.report(format_args!(
-                        "{} {:?} is also defined at {}; rename or remove one",
-                        manifest.kind(),
-                        manifest.metadata.name,
-                        first.get()
-                    )),
-                    entry => drop(entry.or_insert(location.clone())),
-                }
-                loaded.push(Loaded { warnings: warnings(&manifest), manifest, location });
-            }
-            errors.extend(file.finish(()).err());
-        }
-        // Such as what a failed command left in a pipe.
-        if !has_documents && errors.is_empty() {
-            errors = empty;
-        }
-        if errors.is_empty() { Ok(loaded) } else { Err(Errors(errors)) }
+    let mut json = node.json();
+    json["kind"] = serde_json::json!(kind);
+    json["metadata"]["atespace"] = atespace.as_str().into();
+    let mut manifest: Manifest = serde_json::from_value(json).map_err(|error| node.field.error(error)).ok()?;
+    if is_lone && manifest.metadata.name.is_empty() {
+        manifest.metadata.name = format!("default-{kind}");
     }
-
-    fn read_json(&self, json: &str) -> Result<Manifest, ParseError> {
-        let file = File::read("", json.as_bytes());
-        let manifest = match &file.documents().collect::<Vec<_>>()[..] {
-            [document] => self.read(document, None, false),
-            _ => None,
-        };
-        let manifest = file.finish(manifest).map_err(|error| {
-            ParseError(error.problems.into_iter().map(|problem| problem.message).collect::<Vec<_>>().join("\n"))
-        });
-        manifest?.ok_or_else(|| ParseError("send exactly one manifest".into()))
-    }
-
-    /// What can be made of `document`, with all that is wrong noted in its file.
-    fn read(&self, document: &Field<'_>, folder: Option<&Path>, is_lone: bool) -> Option<Manifest> {
-        let mut document = document.clone();
-        let (kind, keys) = read_kind(&mut document)?;
-        // What `ax get` adds.
-        document.take("status");
-        let mut node = Node::mapping(document, keys, folder);
-        let atespace = spellings::metadata(&mut node, self.atespace);
-        spellings::convert(kind, &mut node, &atespace);
-
-        let mut json = node.json();
-        json["kind"] = serde_json::json!(kind);
-        json["metadata"]["atespace"] = atespace.as_str().into();
-        let mut manifest: Manifest = serde_json::from_value(json).map_err(|error| node.field.error(error)).ok()?;
-        if is_lone && manifest.metadata.name.is_empty() {
-            manifest.metadata.name = format!("default-{kind}");
-        }
-        for problem in manifest.validate() {
-            if let Some(field) = node.place(&problem.path) {
-                field.report(problem);
-            }
-        }
-        Some(manifest)
-    }
+    node.report("", manifest.validate());
+    Some(manifest)
 }
 
 /// The items of a list of documents, as `ax get` and jq print them, or else the document itself.

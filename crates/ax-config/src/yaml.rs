@@ -12,6 +12,7 @@ use std::fmt;
 use std::io::{self, Read};
 use std::path::Path;
 
+use ax_core::id::ParseError;
 pub use field::Field;
 
 const MAX_FILE_BYTES: usize = 64 << 20;
@@ -51,6 +52,13 @@ impl fmt::Display for Error {
 }
 
 impl std::error::Error for Error {}
+
+/// Keeps only the messages, because the sender of a request has no file in which to look up a line.
+impl From<Error> for ParseError {
+    fn from(error: Error) -> Self {
+        Self(error.problems.into_iter().map(|problem| problem.message).collect::<Vec<_>>().join("\n"))
+    }
+}
 
 /// The documents of a file, and the problems found in them so far.
 pub struct File {

@@ -108,7 +108,14 @@ const BINDING: Shape = Map(&[
     Key("goal", Text, "An instruction for setting it up."),
 ]);
 
-const TASK: Shape = Map(&[
+pub(super) const BUDGET: Shape = Map(&[
+    Key("timeout", SPAN, "From the first start, such as 30m."),
+    Key("tokens", COUNT, ""),
+    Key("modelCalls", COUNT, ""),
+    Key("costUSD", Number, ""),
+]);
+
+pub(super) const TASK: Shape = Map(&[
     Key("command", STRINGS, "A program and its arguments. No shell reads them."),
     IMAGE,
     Key("env", List(&Map(&[Key("name", Text, ""), Key("value", Text, "")])), "Variables for the command."),
@@ -129,16 +136,7 @@ const TASK: Shape = Map(&[
     Key("gateway", REFERENCE, "Without one there is no network."),
     Key("allow", STRINGS, "HOST[:PORT] rules that need no Gateway."),
     Key("model", Map(&[Key("name", Text, "A Model, or PROVIDER/NAME.")]), "Reached through the gateway."),
-    Key(
-        "budget",
-        Map(&[
-            Key("timeout", SPAN, "From the first start, such as 30m."),
-            Key("tokens", COUNT, ""),
-            Key("modelCalls", COUNT, ""),
-            Key("costUSD", Number, ""),
-        ]),
-        "",
-    ),
+    Key("budget", BUDGET, ""),
     Key("suspend", Flag, "Keeps the Task from running."),
     Key("debug", Flag, "Allows `ax ssh`."),
     Key("idle", Map(&[Key("freezeAfter", SPAN, ""), Key("suspendAfter", SPAN, "")]), ""),

@@ -2,6 +2,7 @@
 
 use std::path::{Component, Path, PathBuf};
 
+use ax_core::manifest::Problem;
 use serde_json::Value as Json;
 
 use super::keys::{Key, Shape};
@@ -39,7 +40,7 @@ impl<'a> Node<'a> {
         Self { value: if field.is_mapping() { Value::Map(members) } else { Value::Invalid }, field }
     }
 
-    fn read(field: Field<'a>, shape: &Shape, folder: Option<&Path>) -> Self {
+    pub(super) fn read(field: Field<'a>, shape: &Shape, folder: Option<&Path>) -> Self {
         let leaf = |json: Option<Json>| json.map_or(Value::Invalid, Value::Leaf);
         let value = match shape {
             Shape::Map(keys) => return Self::mapping(field, keys, folder),
@@ -171,8 +172,17 @@ impl<'a> Node<'a> {
         }
     }
 
-    /// Where `path` was written, or else the nearest thing above it. Nothing if it has been reported already.
-    pub(super) fn place(&self, path: &str) -> Option<&Field<'a>> {
+    /// Reports each problem at the place where its value was written. `path` is this node's own path in a manifest.
+    pub(super) fn report(&self, path: &str, problems: Vec<Problem>) {
+        for problem in problems {
+            if let Some(field) = self.place(problem.path.strip_prefix(path).unwrap_or_default()) {
+                field.report(problem);
+            }
+        }
+    }
+
+    /// Returns the field at `path`, or else the nearest one above it. Returns `None` if it was already reported.
+    fn place(&self, path: &str) -> Option<&Field<'a>> {
         let below = match &self.value {
             Value::Invalid => return None,
             Value::Leaf(_) => None,

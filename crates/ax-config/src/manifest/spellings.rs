@@ -45,7 +45,7 @@ pub(super) fn convert(kind: Kind, document: &mut Node<'_>, atespace: &Atespace) 
     }
 }
 
-fn task(spec: &mut Node<'_>) {
+pub(super) fn task(spec: &mut Node<'_>) {
     profile(spec);
     drop_if_empty(spec, "gateway");
     if let Some(commands) = spec.get("commands")

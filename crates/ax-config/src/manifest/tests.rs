@@ -5,14 +5,14 @@ use serde_json::{Value, json};
 
 use super::*;
 
-const EVERY_KEY: &str = include_str!("every-key.yaml");
+pub(super) const EVERY_KEY: &str = include_str!("every-key.yaml");
 
 fn source(text: &str) -> [Source; 1] {
     [Source::stream("f.yaml", text.as_bytes())]
 }
 
-fn read(text: &str) -> Result<Vec<Manifest>, String> {
-    let loaded = Reader::REQUESTS.load(source(text)).map_err(|errors| errors.to_string())?;
+pub(super) fn read(text: &str) -> Result<Vec<Manifest>, String> {
+    let loaded = load(source(text), None).map_err(|errors| errors.to_string())?;
     Ok(loaded.into_iter().map(|loaded| loaded.manifest).collect())
 }
 
@@ -232,7 +232,7 @@ proptest! {
             let start = start.index(text.len());
             text.splice(start..text.len().min(start + length), new.chars());
         }
-        match Reader::REQUESTS.load(source(&String::from_iter(text))) {
+        match load(source(&String::from_iter(text)), None) {
             Ok(loaded) => prop_assert!(loaded.iter().all(|loaded| loaded.manifest.validate().is_empty())),
             Err(Errors(errors)) => prop_assert!(errors[0].problems.iter().all(|problem| problem.at.is_some())),
         }

@@ -8,14 +8,14 @@ use std::collections::HashSet;
 use std::fmt::Display;
 use std::path::{Component, Path, PathBuf};
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::gateway::check_host;
 use super::{Body, GatewaySpec, GitRepo, Header, Manifest, Problem, Remote, SecretData, SecretKeyRef, WorkspaceSpec};
 use crate::egress::Rule;
 use crate::id::ParseError;
 use crate::quantity::Quantity;
-use crate::resource::Kind;
+use crate::resource::{Kind, Tags};
 use crate::selector::check_pair;
 use crate::spec::Resources;
 
@@ -27,17 +27,11 @@ impl Manifest {
     pub fn validate(&self) -> Vec<Problem> {
         let mut check = Check::default();
         check.name("metadata.name", self.kind(), &self.metadata.name);
-        for (key, value) in &self.metadata.tags.labels {
-            check.parsed(format!("metadata.labels.{}", key.escape_debug()), check_pair(key, value));
-        }
-        for key in self.metadata.tags.annotations.keys() {
-            let path = format!("metadata.annotations.{}", key.escape_debug());
-            check.that(check_pair(key, "").is_ok(), path, "an annotation's key has only letters, digits and - _ . /");
-        }
+        check.tags(&self.metadata.tags);
         match &self.body {
             Body::Task(task) => {
                 check.task(task);
-                check.task_size(self);
+                check.task_size(&json!(self));
             }
             Body::Workspace(workspace) => check.workspace(workspace),
             Body::Gateway(gateway) => check.gateway(gateway),
@@ -66,6 +60,16 @@ impl Check {
 
     fn name(&mut self, path: impl Display, kind: Kind, name: &str) -> bool {
         self.that(!name.is_empty(), &path, "name is required") && self.parsed(path, kind.check_name(name))
+    }
+
+    fn tags(&mut self, tags: &Tags) {
+        for (key, value) in &tags.labels {
+            self.parsed(format!("metadata.labels.{}", key.escape_debug()), check_pair(key, value));
+        }
+        for key in tags.annotations.keys() {
+            let path = format!("metadata.annotations.{}", key.escape_debug());
+            self.that(check_pair(key, "").is_ok(), path, "an annotation's key has only letters, digits and - _ . /");
+        }
     }
 
     /// Text that goes to the kernel, where a NUL would end it.

@@ -11,6 +11,11 @@ use crate::yaml::tree::Value;
 const MAX_EXACT: u64 = 1 << 53;
 
 impl<'a> Field<'a> {
+    /// Makes errors name this document as if it were the value at `path` in a larger one.
+    pub(crate) fn at_path(self, path: &str) -> Self {
+        Self { path: path.into(), ..self }
+    }
+
     pub(crate) fn is_list(&self) -> bool {
         matches!(self.value, Value::List(_))
     }

@@ -4,22 +4,33 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::Check;
 use crate::egress::Rule;
-use crate::manifest::{Manifest, Problem, to_yaml};
+use crate::manifest::{Problem, to_yaml};
 use crate::model::ModelName;
 use crate::quantity::Span;
-use crate::resource::Kind;
+use crate::resource::{Kind, Tags};
 use crate::spec::{HOME, Profile, Retry, TaskSpec};
 
 /// Linux allows a variable 128 KiB, and `AX_TASK_YAML` holds the status too.
 const MAX_TASK_BYTES: usize = 120 << 10;
 const OWN_VARIABLES: [&str; 3] = ["AX_TASK_YAML", "AX_WORKSPACES_YAML", "AX_METADATA_URL"];
 
+impl TaskSpec {
+    /// Returns everything that is wrong with a run that has this spec and these tags, by the rules of a manifest.
+    pub fn validate(&self, tags: &Tags) -> Vec<Problem> {
+        let mut check = Check::default();
+        check.tags(tags);
+        check.task(self);
+        check.task_size(&json!({"metadata": tags, "spec": self}));
+        check.0
+    }
+}
+
 impl Profile {
-    /// The rules of [`Manifest::validate`] that apply to a sandbox with no manifest.
+    /// Returns everything that is wrong with these settings of a sandbox.
     pub fn validate(&self) -> Vec<Problem> {
         let mut check = Check::default();
         check.profile(self);
@@ -53,8 +64,8 @@ impl Check {
         }
     }
 
-    pub(super) fn task_size(&mut self, task: &Manifest) {
-        let size = to_yaml(&json!(task)).len();
+    pub(super) fn task_size(&mut self, task: &Value) {
+        let size = to_yaml(task).len();
         let message = format_args!(
             "the Task is {} KiB as YAML, over the limit of {} KiB that AX_TASK_YAML holds; \
              move long text to a Workspace's files",
