@@ -1,7 +1,8 @@
 //! Exit codes, and how errors become a line of text and one of them.
 
 use crate::output::{Closed, note};
-use crate::view::text;
+use crate::status::is_broken;
+use crate::text;
 
 pub(crate) type Code = i32;
 
@@ -46,7 +47,7 @@ pub(crate) fn explain(error: &anyhow::Error) -> String {
             continue;
         };
         parts.push(match status.message() {
-            _ if crate::client::is_broken(status) => "the connection to the server was lost".into(),
+            _ if is_broken(status) => "the connection to the server was lost".into(),
             "" if status.code() == tonic::Code::Unimplemented => "the server does not speak ax.v1".into(),
             "" => status.code().description().into(),
             message => message.into(),

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use ax_config::installed::{SYSTEM_PATH, is_system, links_from, virtualenv_of};
 use ax_core::spec::Profile;
 
-use crate::view::text;
+use crate::text;
 
 /// How deep `#!` lines are followed, and how much of one is read. Both are as in Linux.
 pub(crate) const MOST_INTERPRETERS: usize = 4;

@@ -8,8 +8,9 @@ use ax_core::selector::Selector;
 use ax_proto::v1::{ListRequest, Ref};
 use futures::{StreamExt, TryStreamExt, stream};
 
-use crate::client::{CONCURRENT_CALLS, Client, Document, is_missing};
+use crate::client::{CONCURRENT_CALLS, Client, Document};
 use crate::exit::usage;
+use crate::status::is_missing;
 
 /// A run or resource as the user named it.
 #[derive(Debug, Clone, PartialEq)]

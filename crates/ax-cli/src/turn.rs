@@ -12,8 +12,9 @@ use crate::client::{Client, Follower, Update};
 use crate::exit::{self, Code};
 use crate::missing;
 use crate::output::note;
+use crate::text;
 use crate::view::transcript::{Style, Transcript};
-use crate::view::{approval, cause, text};
+use crate::view::{approval, cause};
 
 /// Where a turn stopped.
 pub(crate) enum Halt {

@@ -19,9 +19,11 @@ use tonic::{Status, Streaming};
 
 pub(crate) use self::consent::Consent;
 use crate::changes::{Folder, listed, withheld};
-use crate::client::{Client, Link, Stub, cut_short};
+use crate::client::{Client, Link, Stub};
 use crate::output::note;
-use crate::view::{progress, text};
+use crate::status::cut_short;
+use crate::text;
+use crate::view::progress;
 
 const IDS_PER_REQUEST: usize = 16 << 10;
 const BYTES_PER_REQUEST: usize = 1 << 20;

@@ -21,7 +21,7 @@ use super::withheld::{self, RuleFiles};
 use super::{guarded, listed, path_of, pull, shown};
 use crate::client::Client;
 use crate::output::{note, say};
-use crate::view::text;
+use crate::text;
 
 /// A repository of the user's.
 pub(super) struct Repository {

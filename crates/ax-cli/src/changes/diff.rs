@@ -12,7 +12,7 @@ use super::withheld::{self, RuleFiles};
 use super::{identity, listed, path_of};
 use crate::client::Client;
 use crate::output;
-use crate::view::text;
+use crate::text;
 
 /// Passes the patch to `write`, piece by piece. It fails at the end if a file was too large to be in it. `applied_in` is
 /// a folder in which the patch may be applied, like the one that the run was given. It must not weaken their ignore rules.

@@ -20,7 +20,7 @@ use anyhow::{Context, Result, ensure};
 use ax_proto::v1::DiffRequest;
 
 use self::ledger::Ledger;
-use crate::view::text;
+use crate::text;
 
 /// How many paths a sentence names.
 const MOST_NAMED: usize = 8;

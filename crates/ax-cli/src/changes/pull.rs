@@ -17,7 +17,7 @@ use super::{Folder, bytes_of, commits, diff, guarded, listed, path_of, shown};
 use crate::client::Client;
 use crate::exit::{self, Code};
 use crate::output::{note, say};
-use crate::view::text;
+use crate::text;
 
 pub(crate) struct Pull<'a> {
     pub(crate) run: &'a Ref,

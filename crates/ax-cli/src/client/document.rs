@@ -7,7 +7,7 @@ use ax_proto::v1::{Ref, Resource};
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::view::text;
+use crate::text;
 
 const UNREADABLE: &str = "cannot read the server's answer; is it a newer version than this command?";
 

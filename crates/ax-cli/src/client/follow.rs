@@ -6,7 +6,8 @@ use ax_proto::v1::follow_request::Until;
 use ax_proto::v1::{self, FollowRequest, Ref};
 use tonic::{Status, Streaming};
 
-use super::{Client, Document, Link, cut_short};
+use super::{Client, Document, Link};
+use crate::status::cut_short;
 
 pub(crate) enum Update {
     Event {

@@ -18,7 +18,8 @@ use tokio::io::AsyncReadExt;
 use tokio::process::Command;
 use tokio::time::{sleep, timeout};
 
-use super::{Client, Server, Stub, address, is_broken, is_stopping};
+use super::{Client, Server, Stub, address};
+use crate::status::{is_broken, is_stopping};
 
 pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
 const HELLO_TIMEOUT: Duration = Duration::from_secs(30);

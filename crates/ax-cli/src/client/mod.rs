@@ -10,7 +10,6 @@ mod send;
 mod watch;
 
 use std::cell::{Cell, RefCell};
-use std::error::Error as _;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -33,15 +32,14 @@ pub(crate) use self::remote::{Access, Remote};
 pub(crate) use self::send::send_all;
 pub(crate) use self::watch::{Change, watch};
 use crate::exit::usage;
-use crate::view::text;
+use crate::status::{STOPPING, is_broken, is_stopping};
+use crate::text;
 
 pub(crate) type Transport = tonic::service::interceptor::InterceptedService<Channel, remote::Bearer>;
 pub(crate) type Stub = AxClient<Transport>;
 
 /// How many requests a command on many runs keeps in flight.
 pub(crate) const CONCURRENT_CALLS: usize = 64;
-/// How a server that was told to stop ends its streams.
-const STOPPING: &str = "the server is stopping";
 const LONGEST_OUTAGE: Duration = Duration::from_secs(60);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 /// How often a remote server may hang up before it has ever answered.
@@ -334,28 +332,6 @@ impl<'a> Link<'a> {
         (outage.last_try, outage.pause) = (Instant::now(), LONGEST_PAUSE.min(outage.pause * 2));
         Ok(())
     }
-}
-
-/// Whether `status` came from the connection, and not from the server.
-pub(crate) fn is_broken(status: &Status) -> bool {
-    status.source().is_some()
-}
-
-/// Stands for a stream that ended before its last message.
-pub(crate) fn cut_short() -> Status {
-    Status::from_error(Box::new(std::io::Error::from(std::io::ErrorKind::UnexpectedEof)))
-}
-
-fn is_stopping(status: &Status) -> bool {
-    status.code() == Code::Unavailable && status.message().starts_with(STOPPING)
-}
-
-pub(crate) fn has_code(error: &anyhow::Error, code: Code) -> bool {
-    error.downcast_ref::<Status>().is_some_and(|status| status.code() == code)
-}
-
-pub(crate) fn is_missing(error: &anyhow::Error) -> bool {
-    has_code(error, Code::NotFound)
 }
 
 /// An empty variable counts as one that is not set.

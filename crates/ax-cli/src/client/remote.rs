@@ -20,8 +20,9 @@ use tonic::metadata::AsciiMetadataValue;
 use tonic::transport::{Channel, Endpoint};
 
 use super::address::{Address, over_socket, stub};
-use super::{Stub, is_broken, variable};
+use super::{Stub, variable};
 use crate::exit::usage;
+use crate::status::is_broken;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How often a quiet TCP connection is checked, so that a follower notices a machine that vanished.

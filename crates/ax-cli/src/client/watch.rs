@@ -8,7 +8,8 @@ use ax_proto::v1::{self, ListRequest, Ref};
 use futures::{Stream, StreamExt, stream};
 use tonic::{Code, Streaming};
 
-use super::{Client, Document, Link, cut_short};
+use super::{Client, Document, Link};
+use crate::status::cut_short;
 
 pub(crate) enum Change {
     /// It is new, or differs from when it was last seen.

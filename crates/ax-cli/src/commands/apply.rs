@@ -15,8 +15,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 use crate::client::{CONCURRENT_CALLS, Client};
 use crate::exit::{self, Code, usage};
 use crate::output::{self, note};
+use crate::text;
 use crate::upload::{Consent, Upload, upload};
-use crate::view::text;
 
 #[derive(clap::Args)]
 #[command(after_help = "Every document is checked first, and then all are applied or none.")]

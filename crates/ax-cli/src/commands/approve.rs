@@ -8,9 +8,9 @@ use crate::exit::{self, Code};
 use crate::interrupt::{Finish, Interrupts};
 use crate::output::{note, say};
 use crate::reference::One;
+use crate::text;
 use crate::turn::{self, Halt, Turn, Verdict};
 use crate::view::approval::CLIENT_GONE;
-use crate::view::text;
 
 #[derive(clap::Args)]
 struct Answer {

@@ -8,9 +8,10 @@ use ax_core::id::Atespace;
 use ax_proto::v1::Ref;
 use futures::{StreamExt, stream};
 
-use crate::client::{CONCURRENT_CALLS, Client, is_missing};
+use crate::client::{CONCURRENT_CALLS, Client};
 use crate::exit::Code;
 use crate::reference::Many;
+use crate::status::is_missing;
 
 #[derive(clap::Args)]
 pub(super) struct Args {

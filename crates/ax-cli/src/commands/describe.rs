@@ -11,9 +11,9 @@ use crate::client::{Client, Document};
 use crate::exit::{self, Code};
 use crate::output::{self, Structured};
 use crate::reference::Many;
+use crate::text;
 use crate::view::columns::{self, cell, dollars, labels};
 use crate::view::table::{self, Table};
-use crate::view::text;
 
 #[derive(clap::Args)]
 pub(super) struct Args {

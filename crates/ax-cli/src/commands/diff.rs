@@ -10,11 +10,12 @@ use serde_json::json;
 use tonic::Code::InvalidArgument;
 
 use crate::changes::{Folder, bytes_of, diff, pull, stat};
-use crate::client::{Client, Document, has_code, is_missing};
+use crate::client::{Client, Document};
 use crate::each::{Each, for_each};
 use crate::exit::{self, Code, usage};
 use crate::output::Structured;
 use crate::reference::Reference;
+use crate::status::{has_code, is_missing};
 
 /// The server holds both sides of a file in memory for each.
 const AT_ONCE: usize = 8;

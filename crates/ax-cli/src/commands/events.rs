@@ -10,8 +10,9 @@ use crate::client::{Client, Follower};
 use crate::exit::{self, Code};
 use crate::output::{Lines, say};
 use crate::reference::One;
+use crate::text;
 use crate::view::columns::cell;
-use crate::view::{cause, text, transcript};
+use crate::view::{cause, transcript};
 
 const LONGEST_DETAIL: usize = 120;
 

@@ -10,7 +10,7 @@ use crate::client::{CONCURRENT_CALLS, Client, Document, random_id};
 use crate::exit::{self, Code, usage};
 use crate::output::say;
 use crate::reference::{One, Reference};
-use crate::view::text;
+use crate::text;
 
 #[derive(clap::Args)]
 #[command(after_help = "Prints the name of each fork. A Task's fork starts at once; a conversation's with --input.")]

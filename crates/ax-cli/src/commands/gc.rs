@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::client::Client;
 use crate::exit::{self, Code};
 use crate::output::{Structured, note, say};
-use crate::view::text;
+use crate::text;
 
 #[derive(clap::Args)]
 #[command(after_help = "Prints each run that it archives. `ax import` brings one back. What a fork needs stays.")]

@@ -10,6 +10,7 @@ use crate::client::{Client, Document};
 use crate::exit::{self, Code};
 use crate::output::{self, Listing, Structured, say};
 use crate::reference::{Many, Selection};
+use crate::text;
 use crate::view::table::Table;
 use crate::view::{self, columns};
 
@@ -55,7 +56,7 @@ async fn workers(client: &Client, form: Option<Listing>) -> Result<()> {
     match form {
         Some(Listing::Json) => Structured::Json.print(&json!({"items": workers})),
         Some(Listing::Yaml) => Structured::Yaml.print(&json!({"items": workers})),
-        Some(Listing::Name) => workers.iter().try_for_each(|worker| say!("worker/{}", view::text::line(&worker.name))),
+        Some(Listing::Name) => workers.iter().try_for_each(|worker| say!("worker/{}", text::line(&worker.name))),
         Some(Listing::Wide) | None => output::stdout(view::workers::table(&workers, form.is_some())),
     }
 }

@@ -9,7 +9,7 @@ use crate::backend::{Backend, Migrated};
 use crate::client::{Globals, local};
 use crate::exit::{self, Code, usage};
 use crate::output::say;
-use crate::view::text;
+use crate::text;
 
 #[derive(clap::Args)]
 #[command(after_help = "Copies what the local server has, which --config chooses. That stays as it is.")]

@@ -16,7 +16,7 @@ use crate::client::Client;
 use crate::exit::{self, Code, usage};
 use crate::output::{note, say};
 use crate::reference::Reference;
-use crate::view::text;
+use crate::text;
 
 #[derive(clap::Args)]
 #[command(after_help = "Runs until Ctrl-C. A connection wakes the Task. Only you and root can connect.")]

@@ -13,11 +13,13 @@ use ax_proto::v1::{ListRequest, Ref};
 use futures::TryStreamExt;
 use indicatif::ProgressBar;
 
-use crate::client::{self, Change, Client, Document, Follower, is_missing};
+use crate::client::{self, Change, Client, Document, Follower};
 use crate::exit::{self, Code};
 use crate::output::{Structured, note, say};
 use crate::reference::{Many, Selection};
-use crate::view::{cause, progress, text};
+use crate::status::is_missing;
+use crate::text;
+use crate::view::{cause, progress};
 
 const SLOW: Duration = Duration::from_millis(200);
 /// How many runs of a group are named.

@@ -8,8 +8,9 @@ use ax_core::resource::{Kind, RunDocument};
 use ax_core::selector::Labels;
 use ax_core::summary::Status;
 
-use super::{table, text};
+use super::table;
 use crate::client::Document;
+use crate::text;
 
 const NONE: &str = "<none>";
 const LONGEST_CELL: usize = 60;

@@ -6,7 +6,6 @@ mod draft;
 pub(crate) mod progress;
 pub(crate) mod step;
 pub(crate) mod table;
-pub(crate) mod text;
 pub(crate) mod transcript;
 pub(crate) mod workers;
 

@@ -8,9 +8,11 @@ use ax_proto::v1::Ref;
 use ax_proto::v1::follow_request::Until;
 use indicatif::ProgressBar;
 
-use super::{text, transcript};
-use crate::client::{Client, Follower, is_missing};
+use super::transcript;
+use crate::client::{Client, Follower};
 use crate::output::note;
+use crate::status::is_missing;
+use crate::text;
 
 const LONGEST_LINE: usize = 64 << 10;
 

@@ -2,7 +2,7 @@
 
 use unicode_width::UnicodeWidthStr;
 
-use super::text;
+use crate::text;
 
 const GAP: usize = 3;
 

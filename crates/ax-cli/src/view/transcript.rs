@@ -10,9 +10,10 @@ use ax_core::event::{CallOutcome, Entry, Event, Reason};
 use ax_core::message::{Content, Message};
 use ax_proto::v1::{self, delta};
 
+use super::cause;
 use super::draft::{Addition, Draft};
-use super::{cause, text};
 use crate::output;
+use crate::text;
 
 /// How much of a tool's result is shown while a turn runs.
 const LIVE_LINES: usize = 20;

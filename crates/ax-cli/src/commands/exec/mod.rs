@@ -14,14 +14,15 @@ use tonic::Code::FailedPrecondition;
 use self::editor::{Editor, Typed};
 use self::opening::Opening;
 use crate::changes::Folder;
-use crate::client::{Client, Document, has_code, random_id};
+use crate::client::{Client, Document, random_id};
 use crate::exit::{self, Code, usage};
 use crate::interrupt::{Finish, Interrupts};
 use crate::output::note;
 use crate::profile::{SandboxFlags, Sent, binding};
+use crate::status::has_code;
 use crate::terminal::Prompt;
+use crate::text;
 use crate::turn::{self, Halt, Turn, Verdict};
-use crate::view::text;
 
 #[derive(clap::Args)]
 #[command(after_help = "A new conversation of the planner on the local server gets a copy of the current folder. \

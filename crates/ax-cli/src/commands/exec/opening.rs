@@ -10,10 +10,11 @@ use ax_proto::v1::follow_request::Until;
 use ax_proto::v1::{ForkRequest, Ref};
 
 use super::Args;
-use crate::client::{Client, Document, Follower, is_missing, random_id};
+use crate::client::{Client, Document, Follower, random_id};
 use crate::exit::usage;
 use crate::profile::SandboxFlags;
 use crate::reference::Reference;
+use crate::status::is_missing;
 use crate::turn::Turn;
 
 pub(super) struct Opening {

@@ -9,7 +9,8 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Status, Streaming};
 
-use crate::client::{Client, Link, Stub, cut_short, random_id};
+use crate::client::{Client, Link, Stub, random_id};
+use crate::status::cut_short;
 
 const UNKNOWN: &str = "Outcome unknown: the command was cut off, and may have reached the network. Its changes to \
     files were undone.";

@@ -17,8 +17,9 @@ use super::input::{Input, Source};
 use crate::client::{Client, Document, Link, Stub, Update};
 use crate::output::{self, note};
 use crate::terminal::Raw;
+use crate::text;
 use crate::view::step::StepView;
-use crate::view::{approval, cause, text};
+use crate::view::{approval, cause};
 
 /// How long a Task may be pending before the user is told why.
 const PATIENCE: Duration = Duration::from_secs(1);

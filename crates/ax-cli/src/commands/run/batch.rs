@@ -20,7 +20,8 @@ use crate::exit::{self, Code, usage};
 use crate::interrupt::{Finish, Interrupts};
 use crate::output::{note, say};
 use crate::reference::Selection;
-use crate::view::{cause, text};
+use crate::text;
+use crate::view::cause;
 
 #[derive(clap::Args)]
 pub(super) struct Flags {

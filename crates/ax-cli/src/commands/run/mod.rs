@@ -24,7 +24,8 @@ use crate::interrupt::{Finish, Interrupts};
 use crate::output::{Closed, note, say};
 use crate::profile::{SandboxFlags, binding};
 use crate::reference::Reference;
-use crate::view::{cause, text};
+use crate::text;
+use crate::view::cause;
 use crate::{missing, terminal};
 
 #[derive(clap::Args)]

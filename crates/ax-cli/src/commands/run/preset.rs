@@ -11,7 +11,7 @@ use ax_core::spec::{Mount, Profile, TaskSpec};
 use super::installation::Installation;
 use crate::client::{Client, local};
 use crate::exit::usage;
-use crate::view::text;
+use crate::text;
 
 /// A preset, and what this machine adds to it.
 pub(super) struct Chosen {

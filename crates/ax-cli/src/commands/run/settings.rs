@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::client::Client;
 use crate::exit::usage;
 use crate::profile::{SandboxFlags, Sent};
-use crate::view::text;
+use crate::text;
 
 /// Where the user's copies have a file too, JSON gets the preset's values, and any other stays as the user has it.
 pub(super) async fn add(
