@@ -258,6 +258,8 @@ pub(crate) fn store(sink: &mut impl Sink, folder: &Folder) -> Result<FolderRef> 
 }
 
 pub(crate) fn load_root(space: &Space, id: SnapshotId) -> Result<Folder> {
+    // The caller may build on this snapshot, so a collection under way has to keep it.
+    space.liveness.reserve(id);
     load_within(space, id, &LIMITS).map(|(folder, _)| folder)
 }
 

@@ -120,13 +120,14 @@ impl Layer {
             reason = "its type differs between platforms"
         )]
         let file_system = rustix::fs::fstatfs(&root).at(&self.upper)?.f_type as u32;
+        let batch = self.space.batch();
         // If the latest snapshot was collected, its chunks may have been too.
-        if file_system == TMPFS || !self.space.contains(self.latest)? {
+        if file_system == TMPFS || !batch.has(self.latest)? {
             self.known.clear();
         }
         let mut scan = Scan {
             layer: self,
-            batch: self.space.batch(),
+            batch,
             known: Known::with_capacity(self.known.len()),
             moment,
             file_system,

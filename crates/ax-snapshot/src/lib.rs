@@ -21,6 +21,7 @@ mod item;
 mod lay;
 #[cfg(target_os = "linux")]
 mod layer;
+mod liveness;
 #[cfg(target_os = "linux")]
 mod materialize;
 #[cfg(target_os = "linux")]
@@ -43,6 +44,7 @@ pub use changes::{
 };
 #[cfg(target_os = "linux")]
 pub use cleanup::{disk_usage, remove_tree};
+pub use collect::{Collected, Collection};
 pub use disk::Owner;
 pub use error::Error;
 pub use extract::Extractor;
@@ -52,6 +54,7 @@ pub use import::{Bounds, Import, Scope};
 pub use item::{Item, read_items};
 #[cfg(target_os = "linux")]
 pub use layer::Layer;
+pub use liveness::{Barrier, Lease};
 #[cfg(target_os = "linux")]
 pub use materialize::REMOVED;
 #[cfg(target_os = "linux")]

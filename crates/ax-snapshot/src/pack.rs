@@ -12,6 +12,8 @@ use crate::object::{Fields, Kind, VERSION, length_bytes};
 
 const MAGIC: &[u8; 7] = b"ax-pack";
 pub(crate) const SUFFIX: &str = ".pack";
+/// Follows the name of a pack until it is complete.
+pub(crate) const PARTIAL: &str = ".partial";
 /// Magic, version, number of objects and the hash of the table.
 const HEADER: usize = 7 + 1 + 4 + 32;
 /// Id, kind and length.
@@ -49,23 +51,29 @@ impl Draft {
         self.table.len() + self.objects.len() >= FULL
     }
 
-    /// A new name for the pack, and all of it that comes before its objects.
-    pub(crate) fn seal(&self) -> (String, Vec<u8>) {
-        let name = format!("{}{SUFFIX}", uuid::Uuid::now_v7().simple());
+    pub(crate) fn ids(&self) -> impl Iterator<Item = ObjectId> {
+        self.table.chunks_exact(ROW).filter_map(|row| row.first_chunk().copied().map(ObjectId))
+    }
+
+    /// All of the pack that comes before its objects.
+    pub(crate) fn head(&self) -> Vec<u8> {
         let count = length_bytes(self.table.len() / ROW);
-        (name, [&MAGIC[..], &[VERSION], &count, blake3::hash(&self.table).as_bytes(), &self.table].concat())
+        [&MAGIC[..], &[VERSION], &count, blake3::hash(&self.table).as_bytes(), &self.table].concat()
     }
 
     pub(crate) fn objects(&self) -> &[u8] {
         &self.objects
     }
 
-    /// Stores the pack durably under a new name.
-    pub(crate) fn write(&self, packs: &Packs) -> Result<(String, Vec<Slot>)> {
-        let (name, head) = self.seal();
-        packs.put(&name, &[&head, &self.objects])?;
-        Ok((name, slots(&self.table)?))
+    /// Stores the pack durably.
+    pub(crate) fn write(&self, packs: &Packs, name: &str) -> Result<Vec<Slot>> {
+        packs.put(name, &[&self.head(), &self.objects])?;
+        slots(&self.table)
     }
+}
+
+pub(crate) fn new_name() -> String {
+    format!("{}{SUFFIX}", uuid::Uuid::now_v7().simple())
 }
 
 fn slots(table: &[u8]) -> Result<Vec<Slot>> {
@@ -99,7 +107,7 @@ pub(crate) struct Packs {
 impl Packs {
     /// Stores the concatenation of `parts`, durably and all at once.
     fn put(&self, name: &str, parts: &[&[u8]]) -> Result<()> {
-        let partial = self.dir.join(format!("{name}.partial"));
+        let partial = self.dir.join(format!("{name}{PARTIAL}"));
         let write = || {
             let mut file = File::create_new(&partial)?;
             parts.iter().try_for_each(|part| file.write_all(part))?;
@@ -124,15 +132,24 @@ impl Packs {
 
     /// Every name with its size, the remains of interrupted writes included.
     pub(crate) fn list(&self) -> Result<impl Iterator<Item = Result<(String, u64)>>> {
-        Ok(fs::read_dir(&self.dir).at(&self.dir)?.map(|entry| {
-            let entry = entry.at(&self.dir)?;
-            Ok((entry.file_name().to_string_lossy().into_owned(), entry.metadata().at(&entry.path())?.len()))
+        Ok(fs::read_dir(&self.dir).at(&self.dir)?.filter_map(|entry| {
+            match entry
+                .and_then(|entry| Ok((entry.file_name().to_string_lossy().into_owned(), entry.metadata()?.len())))
+            {
+                // A writer has just renamed it, or a collection has deleted it.
+                Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+                listed => Some(listed.at(&self.dir)),
+            }
         }))
     }
 
+    /// Deletes a file unless it is gone already.
     pub(crate) fn delete(&self, name: &str) -> Result<()> {
         let path = self.dir.join(name);
-        fs::remove_file(&path).at(&path)
+        match fs::remove_file(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            deleted => deleted.at(&path),
+        }
     }
 }
 

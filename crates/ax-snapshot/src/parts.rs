@@ -68,9 +68,9 @@ impl Space {
 
     /// Stores a folder of this machine.
     pub fn store_import(&self, import: &Import) -> Result<SnapshotId> {
-        if !self.contains(import.root())? {
-            let mut batch = self.batch();
-            self.missing(import.objects())?.into_iter().try_for_each(|id| batch.put(&import.read(id)?).map(drop))?;
+        let mut batch = self.batch();
+        if !batch.missing(&[import.root()])?.is_empty() {
+            batch.missing(import.objects())?.into_iter().try_for_each(|id| batch.put(&import.read(id)?).map(drop))?;
             batch.commit()?;
         }
         Ok(import.root())

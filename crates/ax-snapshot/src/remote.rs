@@ -114,11 +114,11 @@ impl Remote {
         Ok(())
     }
 
-    pub(crate) fn publish(&self, index: &Index, draft: &Draft) -> Result<()> {
-        let (name, head) = draft.seal();
+    pub(crate) fn publish(&self, index: &Index, name: &str, draft: &Draft) -> Result<()> {
+        let head = draft.head();
         let pack = [&head, draft.objects()].concat();
-        self.shared.cache.add(&name, &pack);
-        self.shared.pack_store.put(&self.atespace, &name, pack, head.len()).map_err(Error::PackStore)?;
+        self.shared.cache.add(name, &pack);
+        self.shared.pack_store.put(&self.atespace, name, pack, head.len()).map_err(Error::PackStore)?;
         self.catch_up(index)
     }
 

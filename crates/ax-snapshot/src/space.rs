@@ -1,15 +1,17 @@
 //! The store, and one atespace's objects in it.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use ax_core::id::{Atespace, ObjectId, SnapshotId};
 
+use crate::cache::lock;
 use crate::error::{At, Error, Result, malformed};
 use crate::index::{self, Index, Location, SpaceKey};
+use crate::liveness::{Lease, Liveness};
 use crate::object::{self, Kind, Object};
 use crate::pack::{self, Draft, Packs};
 use crate::remote::{PackStore, Remote, Shared};
@@ -21,28 +23,37 @@ pub struct Snapshots {
     dir: PathBuf,
     index: Arc<Index>,
     shared: Option<Arc<Shared>>,
+    liveness: Arc<Mutex<HashMap<Atespace, Arc<Liveness>>>>,
+    on_garbage: Arc<dyn Fn(&Atespace) + Send + Sync>,
 }
 
 impl Snapshots {
+    fn new(dir: &Path, index: Index, shared: Option<Arc<Shared>>) -> Self {
+        Self { dir: dir.into(), index: index.into(), shared, liveness: Arc::default(), on_garbage: Arc::new(|_| ()) }
+    }
+
     /// Opens the store, creating it if need be. This takes the same time however much it holds.
     pub fn open(dir: &Path) -> Result<Self> {
         pack::create_durably(dir)?;
-        let index = Arc::new(Index::open(&dir.join("index.db"))?);
+        let index = Index::open(&dir.join("index.db"))?;
         // A process that was killed before its sync leaves rows that SQLite recovers, and that new snapshots would lean on.
         for path in [&dir.join("index.db-wal"), dir].into_iter().filter(|path| path.exists()) {
             File::open(path).and_then(|file| file.sync_all()).at(path)?;
         }
-        Ok(Self { dir: dir.into(), index, shared: None })
+        Ok(Self::new(dir, index, None))
     }
 
     /// `scratch` is a new folder, for the index and for at most `cache_bytes` of packs.
     pub fn remote(pack_store: Box<dyn PackStore>, scratch: &Path, cache_bytes: u64) -> Result<Self> {
         let shared = Some(Arc::new(Shared::new(pack_store, scratch.join("cache"), cache_bytes)?));
-        Ok(Self {
-            dir: scratch.into(),
-            index: Arc::new(Index::open(&scratch.join("index.db"))?.without_syncs()?),
-            shared,
-        })
+        Ok(Self::new(scratch, Index::open(&scratch.join("index.db"))?.without_syncs()?, shared))
+    }
+
+    /// Sets the function that is called when something which a collection spared is no longer in use, so that another
+    /// collection is due. It must not block, and must be set before any space is opened.
+    #[must_use]
+    pub fn on_garbage(self, listener: impl Fn(&Atespace) + Send + Sync + 'static) -> Self {
+        Self { on_garbage: Arc::new(listener), ..self }
     }
 
     /// Those that have been used.
@@ -56,7 +67,12 @@ impl Snapshots {
     pub fn space(&self, atespace: &Atespace) -> Space {
         let packs = Packs { dir: self.dir.join("packs").join(atespace.as_str()) };
         let remote = self.shared.as_ref().map(|shared| shared.space(atespace));
-        Space { atespace: atespace.clone(), key: OnceLock::new(), index: self.index.clone(), packs, remote }
+        let new = || {
+            let (listener, atespace) = (self.on_garbage.clone(), atespace.clone());
+            Arc::new(Liveness::new(move || listener(&atespace)))
+        };
+        let liveness = lock(&self.liveness).entry(atespace.clone()).or_insert_with(new).clone();
+        Space { atespace: atespace.clone(), key: OnceLock::new(), index: self.index.clone(), packs, remote, liveness }
     }
 }
 
@@ -69,9 +85,11 @@ pub struct Space {
     pub(crate) packs: Packs,
     /// Takes the place of `packs`.
     pub(crate) remote: Option<Remote>,
+    pub(crate) liveness: Arc<Liveness>,
 }
 
 impl Space {
+    /// Whether an object is stored now. To build on one that may be garbage, use [`Self::lease_if_stored`].
     pub fn contains(&self, id: ObjectId) -> Result<bool> {
         Ok(self.knows(id)? || (self.catch_up()? && self.knows(id)?))
     }
@@ -81,7 +99,7 @@ impl Space {
         Ok(id == empty() || self.locate(id)?.is_some())
     }
 
-    /// Those of `ids` that are not stored, in their order.
+    /// Those of `ids` that are not stored now, in their order. A writer asks [`Batch::missing`] instead.
     pub fn missing(&self, ids: &[ObjectId]) -> Result<Vec<ObjectId>> {
         let mut missing = Vec::new();
         if !ids.is_empty() {
@@ -95,8 +113,15 @@ impl Space {
         Ok(missing)
     }
 
+    /// Starts a batch for short work that a collection waits for.
     pub fn batch(&self) -> Batch {
-        Batch::new(self.clone())
+        Batch::new(self.clone(), None)
+    }
+
+    /// Starts a batch that may take any time. Each object that it stores or finds present joins `lease`, which must be
+    /// a lease of this space.
+    pub fn leased_batch(&self, lease: &Lease) -> Batch {
+        Batch::new(self.clone(), Some(lease.clone()))
     }
 
     /// Visits each object that `roots` reach once, children first, in transfer form.
@@ -187,12 +212,15 @@ impl Space {
     pub(crate) fn publish(&self, draft: &Draft) -> Result<()> {
         if draft.is_empty() {
             return Ok(());
-        } else if let Some(remote) = &self.remote {
-            return remote.publish(&self.index, draft);
         }
-        let key = self.key()?;
-        let (name, slots) = draft.write(&self.packs)?;
-        self.index.write(|db| index::add_pack(db, key, &name, slots.len(), &slots))
+        let name = pack::new_name();
+        self.liveness.write_pack(&name, draft.ids(), || {
+            if let Some(remote) = &self.remote {
+                return remote.publish(&self.index, &name, draft);
+            }
+            let (key, slots) = (self.key()?, draft.write(&self.packs, &name)?);
+            self.index.write(|db| index::add_pack(db, key, &name, slots.len(), &slots))
+        })
     }
 }
 

@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod cleanup;
+mod collection;
 mod copy;
 mod fixture;
 mod import;
