@@ -1,6 +1,10 @@
 //! Which crates a crate must not depend on.
 
+use std::collections::BTreeMap;
 use std::process::Command;
+use std::sync::LazyLock;
+
+use serde_json::Value;
 
 use crate::repository;
 
@@ -8,7 +12,7 @@ use crate::repository;
 enum Reach {
     /// The crate's own Cargo.toml does not name them.
     Direct,
-    /// Nothing that the crate depends on names them either.
+    /// No crate of the workspace that it depends on names them either.
     Transitive,
 }
 
@@ -19,31 +23,41 @@ const FORBIDDEN: &[(&str, Reach, &[&str])] = &[
     ("ax-cli", Reach::Transitive, &["ax-server", "ax-engine", "ax-host", "ax-sandbox", "ax-gateway", "ax-store"]),
 ];
 
-/// Returns those of `names` that `package` depends on, outside its tests and its build script.
-fn dependencies_among<'a>(package: &str, reach: Reach, names: &[&'a str]) -> Vec<&'a str> {
+/// For each crate of the workspace, what it depends on outside its tests and its build script.
+static DEPENDENCIES: LazyLock<BTreeMap<String, Vec<String>>> = LazyLock::new(|| {
     let mut cargo = Command::new(env!("CARGO"));
-    cargo.args(["tree", "--locked", "--offline", "--edges=normal", "--prefix=none", "--package", package]);
     let output =
-        cargo.args((reach == Reach::Direct).then_some("--depth=1")).current_dir(repository()).output().unwrap();
+        cargo.args(["metadata", "--no-deps", "--format-version=1"]).current_dir(repository()).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    let tree = String::from_utf8(output.stdout).unwrap();
-    names.iter().copied().filter(|name| tree.lines().any(|line| line.split(' ').next() == Some(name))).collect()
+    let metadata: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let name = |package: &Value| package["name"].as_str().unwrap().to_owned();
+    let packages = metadata["packages"].as_array().unwrap().iter().map(|package| {
+        let all = package["dependencies"].as_array().unwrap().iter();
+        (name(package), all.filter(|dependency| dependency["kind"].is_null()).map(name).collect())
+    });
+    packages.collect()
+});
+
+/// Returns a chain of dependencies from `package` to `target`, if there is one.
+fn chain(package: &str, reach: Reach, target: &str) -> Option<String> {
+    let rest = DEPENDENCIES[package].iter().find_map(|next| match reach {
+        _ if next == target => Some(next.clone()),
+        Reach::Transitive if DEPENDENCIES.contains_key(next) => chain(next, reach, target),
+        _ => None,
+    });
+    Some(format!("{package} -> {}", rest?))
 }
 
 #[test]
 fn no_crate_depends_on_one_that_it_must_not_know() {
     for (package, reach, forbidden) in FORBIDDEN {
-        let found = dependencies_among(package, *reach, forbidden);
-        assert!(
-            found.is_empty(),
-            "{package} depends on {found:?}; `cargo tree -p {package} -i {}` shows how",
-            found[0]
-        );
+        let chains: Vec<_> = forbidden.iter().filter_map(|target| chain(package, *reach, target)).collect();
+        assert!(chains.is_empty(), "these dependencies are forbidden: {chains:#?}");
     }
 }
 
 #[test]
 fn a_dependency_of_a_dependency_counts_only_as_transitive() {
-    assert_eq!(dependencies_among("ax", Reach::Direct, &["ax-cli", "clap"]), ["ax-cli"]);
-    assert_eq!(dependencies_among("ax", Reach::Transitive, &["ax-cli", "clap"]), ["ax-cli", "clap"]);
+    assert_eq!(chain("ax", Reach::Direct, "clap"), None);
+    assert_eq!(chain("ax", Reach::Transitive, "clap").unwrap(), "ax -> ax-cli -> clap");
 }
