@@ -7,7 +7,7 @@ use ax_config::home::Home;
 use ax_core::worker::Role;
 use futures::future::LocalBoxFuture;
 
-/// The server's code on Linux, and a refusal on any other system.
+/// The binary implements this with the server on Linux, and with refusals on any other system.
 pub trait Backend {
     /// Runs a server until it is told to stop.
     fn serve(&self, options: ServeOptions) -> Result<()>;

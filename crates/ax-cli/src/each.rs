@@ -1,4 +1,4 @@
-//! For commands that work on one run, or with a selector give one result for each Task.
+//! The `-l` flag of commands that otherwise take one run, and how they act on each Task that it selects.
 
 use anyhow::{Context, Result, bail};
 use ax_core::resource::Kind;
@@ -21,7 +21,7 @@ impl Each {
         self.selector.is_some()
     }
 
-    /// Oldest first. A Task's name is safe to use as a file's.
+    /// Returns the matching Tasks, oldest first, after checking that each name is safe to use as a file name.
     pub(crate) async fn tasks(&self, client: &Client) -> Result<Vec<Document>> {
         let selector = self.selector.clone().context("no selector was given")?;
         let selection = Selection::Matching { kind: Kind::Task, selector: selector.clone(), all_atespaces: false };
@@ -29,14 +29,14 @@ impl Each {
         if tasks.is_empty() {
             bail!("no task matches {selector:?}");
         }
-        // The steps of a preparation have a dot in their names.
+        // The Tasks of preparation stages have a dot in their names.
         let mut parts = tasks.iter().flat_map(|task| task.metadata.name.split('.'));
         parts.try_for_each(|part| Kind::Task.check_name(part))?;
         Ok(tasks)
     }
 }
 
-/// Acts on `at_once` Tasks at a time, starting them in order. A failure is reported, and stops no other.
+/// Acts on `at_once` Tasks at a time, starting them in order. A failure is reported and does not stop the others.
 pub(crate) async fn for_each(tasks: &[Document], at_once: usize, act: impl AsyncFn(&Document) -> Result<()>) -> Code {
     let act = async |task| (task, act(task).await);
     let mut results = std::pin::pin!(stream::iter(tasks).map(act).buffer_unordered(at_once));

@@ -1,4 +1,4 @@
-//! Exit codes, and how errors become a line of text and one of them.
+//! Exit codes, and how an error becomes a message and an exit code.
 
 use crate::output::{Closed, note};
 use crate::status::is_broken;
@@ -10,17 +10,17 @@ pub(crate) const DONE: Code = 0;
 pub(crate) const FAILED: Code = 1;
 pub(crate) const USAGE: Code = 2;
 pub(crate) const AWAITING_APPROVAL: Code = 3;
-/// For commands that otherwise exit with the code of what they ran.
+/// The code for a failure of ax itself, in commands that otherwise exit with the code of what they ran.
 pub(crate) const AX_FAILED: Code = 125;
 pub(crate) const INTERRUPTED: Code = by_signal(2);
 pub(crate) const OUTPUT_CLOSED: Code = by_signal(13);
 
-/// What a shell reports for a process that `signal` ended.
+/// Returns the exit code that a shell reports for a process that `signal` ended.
 pub(crate) const fn by_signal(signal: i32) -> Code {
     128 + signal
 }
 
-/// A command line that makes no sense, in a way that its parser cannot see.
+/// A mistake in the command line that clap cannot detect.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub(crate) struct Usage(String);
@@ -29,7 +29,7 @@ pub(crate) fn usage(message: impl ToString) -> anyhow::Error {
     Usage(message.to_string()).into()
 }
 
-/// Prints `error`, and returns its code: `otherwise`, unless it has one of its own.
+/// Prints `error`, and returns its exit code. That is `otherwise`, except for a usage error or a closed output.
 pub(crate) fn report(error: &anyhow::Error, otherwise: Code) -> Code {
     if error.is::<Closed>() {
         return OUTPUT_CLOSED;
@@ -38,7 +38,7 @@ pub(crate) fn report(error: &anyhow::Error, otherwise: Code) -> Code {
     if error.is::<Usage>() { USAGE } else { otherwise }
 }
 
-/// An error and its causes. Of a gRPC status only the message is shown.
+/// Formats an error and its causes as one message. A gRPC status contributes only its message.
 pub(crate) fn explain(error: &anyhow::Error) -> String {
     let mut parts = Vec::new();
     for cause in error.chain() {

@@ -1,4 +1,4 @@
-//! Ctrl-C, for commands that answer it by cancelling their run.
+//! Handles Ctrl-C for the commands that respond to it by cancelling their run.
 
 use std::io::{self, IsTerminal};
 use std::time::Duration;
@@ -10,14 +10,14 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use crate::client::Client;
 use crate::output::note;
 
-/// How long a cancelled run's last output may take to be shown.
-const LAST_WORDS: Duration = Duration::from_secs(2);
+/// How long to wait for a cancelled run's last output.
+const FINAL_OUTPUT_WAIT: Duration = Duration::from_secs(2);
 
-/// From its creation on, SIGINT no longer ends the process.
+/// Catches SIGINT. Once this has been created, SIGINT no longer ends the process.
 pub(crate) struct Interrupts(Signal);
 
 pub(crate) enum Finish<T> {
-    Undisturbed(T),
+    Done(T),
     Cancelled,
     /// A second interrupt came before the run had stopped.
     Abandoned,
@@ -32,7 +32,7 @@ impl Interrupts {
         self.0.recv().await;
     }
 
-    /// Does `work`. An interrupt cancels the run, as soon as `run` says which it is.
+    /// Awaits `work`. On Ctrl-C, it waits for `run` to identify the run, and then cancels that run.
     pub(crate) async fn cancelling<T>(
         &mut self,
         client: &Client,
@@ -41,7 +41,7 @@ impl Interrupts {
     ) -> Result<Finish<T>> {
         tokio::pin!(work, run);
         tokio::select! {
-            result = &mut work => return result.map(Finish::Undisturbed),
+            result = &mut work => return result.map(Finish::Done),
             () = self.next() => {}
         }
         // A terminal has just echoed ^C.
@@ -51,17 +51,18 @@ impl Interrupts {
             let run = tokio::select! {
                 biased;
                 run = &mut run => run,
-                // The work ended before there was a run, so its error is all there is to tell.
+                // The work ended before a run was created, so there is nothing to cancel.
                 result = &mut work => return result.map(|_| Finish::Cancelled),
             };
             let cancel = client.cancel(run);
             tokio::pin!(cancel);
             tokio::select! {
-                // Whatever ended the work, such as a reader that the same Ctrl-C killed, the run must still stop.
+                // The run must still be cancelled if the work ends first, as when the same Ctrl-C kills the reader of a
+                // pipe.
                 _ = &mut work => drop(cancel.await?),
                 cancelled = &mut cancel => {
                     cancelled?;
-                    let _ = tokio::time::timeout(LAST_WORDS, work).await;
+                    let _ = tokio::time::timeout(FINAL_OUTPUT_WAIT, work).await;
                 }
             }
             Ok(Finish::Cancelled)

@@ -7,7 +7,7 @@ mod commands;
 mod each;
 mod exit;
 mod interrupt;
-mod missing;
+mod mount_advice;
 mod output;
 mod profile;
 mod reference;

@@ -1,4 +1,4 @@
-//! Standard output and error. `println!` panics once the reader has gone, so nothing uses it.
+//! Writes to standard output and standard error. Nothing uses `println!`, which panics once the reader has gone.
 
 use std::io::{self, Write};
 
@@ -7,7 +7,7 @@ use ax_core::event::Stream;
 use clap::ValueEnum;
 use serde::Serialize;
 
-/// Nobody reads standard output any more.
+/// The error for a standard output whose reader has gone.
 #[derive(Debug, thiserror::Error)]
 #[error("standard output is closed")]
 pub(crate) struct Closed;
@@ -20,7 +20,7 @@ pub(crate) fn stdout(bytes: impl AsRef<[u8]>) -> Result<()> {
     }
 }
 
-/// A failure is dropped, because there is nowhere left to report it.
+/// Writes to standard error and ignores a failure, because there is nowhere left to report it.
 pub(crate) fn stderr(bytes: impl AsRef<[u8]>) {
     let _ = io::stderr().write_all(bytes.as_ref());
 }

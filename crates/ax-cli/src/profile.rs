@@ -15,7 +15,7 @@ use ax_core::spec::{
 
 pub(crate) use self::files::Sent;
 use crate::exit::usage;
-use crate::missing::own_path;
+use crate::mount_advice::user_path;
 use crate::upload::Consent;
 
 #[derive(clap::Args, Clone, Default, PartialEq)]
@@ -75,7 +75,7 @@ impl SandboxFlags {
         Self { dir: None, consent: Consent::default(), ..self.clone() }
     }
 
-    pub(crate) fn check_room_for(&self, workspaces: &[Binding]) -> Result<()> {
+    pub(crate) fn check_workspace_paths(&self, workspaces: &[Binding]) -> Result<()> {
         if self.dir.is_some() && workspaces.iter().any(|binding| binding.effective_path() == WORKSPACE) {
             return Err(usage("--dir is put at /workspace; bind the Workspace at another path"));
         }
@@ -108,14 +108,15 @@ impl SandboxFlags {
         profile
     }
 
-    /// Mounted virtualenvs, and the entries of the user's `PATH` that are mounted, unless `--env` sets another.
+    /// Returns the folders to add to the sandbox's `PATH`: mounted virtualenvs, and mounted entries of the user's
+    /// `PATH`. There are none if `--env` sets `PATH`.
     fn search_path(&self) -> Vec<String> {
         let shows = |mount: &PathBuf, entry: &PathBuf| {
             entry.starts_with(mount) || (mount.parent() == Some(entry) && mount.is_file())
         };
         let mut kept = Vec::new();
         let virtualenvs = self.mount.iter().filter(|mount| mount.join("pyvenv.cfg").is_file());
-        let mounted = own_path().into_iter().filter(|entry| self.mount.iter().any(|mount| shows(mount, entry)));
+        let mounted = user_path().into_iter().filter(|entry| self.mount.iter().any(|mount| shows(mount, entry)));
         for entry in virtualenvs.map(|virtualenv| virtualenv.join("bin")).chain(mounted) {
             let entry = entry.to_string_lossy().into_owned();
             if !kept.contains(&entry) && !entry.contains("/..") && self.env.iter().all(|(name, _)| name != "PATH") {
@@ -148,7 +149,7 @@ fn folder(text: &str) -> Result<PathBuf> {
     Ok(path)
 }
 
-/// Links stay as the user wrote them, since that is the path that the command will use.
+/// Parses `--mount`. Symbolic links are kept as written, because the command will use that path.
 fn mount(text: &str) -> Result<PathBuf> {
     let real = std::fs::canonicalize(text)?;
     let written: PathBuf = std::path::absolute(text)?.components().collect();

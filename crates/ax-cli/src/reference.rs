@@ -15,7 +15,7 @@ use crate::status::is_missing;
 /// A run or resource as the user named it.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Reference {
-    /// `None` for a bare name, which is a Task's.
+    /// This is `None` for a bare name, which names a Task.
     kind: Option<Kind>,
     name: String,
 }
@@ -25,7 +25,7 @@ impl Reference {
         Self { kind: Some(Kind::Conversation), name: id.into() }
     }
 
-    /// `KIND/NAME`, or a bare name.
+    /// Parses `KIND/NAME` or a bare name.
     pub(crate) fn parse(word: &str) -> Result<Self> {
         let (kind, name) = match word.split_once('/') {
             Some((kind, name)) => (Some(parse_kind(kind)?), name),
@@ -37,7 +37,7 @@ impl Reference {
         Ok(Self { kind, name: name.into() })
     }
 
-    /// `KIND NAME…`, or any number of single words.
+    /// Parses `KIND NAME…`, or else each word as a reference of its own.
     pub(crate) fn parse_all(words: &[String]) -> Result<Vec<Self>> {
         if let [first, names @ ..] = words
             && !names.is_empty()
@@ -48,7 +48,7 @@ impl Reference {
         words.iter().map(|word| Self::parse(word)).collect()
     }
 
-    /// The reference that `words` start with, and the words after it.
+    /// Returns the reference that `words` start with, and the words after it.
     pub(crate) fn parse_first(words: &[String]) -> Result<(Self, &[String])> {
         if let [kind, name, rest @ ..] = words
             && let Ok(kind) = parse_kind(kind)
@@ -77,14 +77,14 @@ impl Reference {
         found
     }
 
-    /// Like `get`, for what only a run has or does.
+    /// Like `get`, but refuses a kind that is not a run.
     pub(crate) async fn get_run(&self, client: &Client) -> Result<Document> {
         self.kind.map_or(Ok(()), require_run)?;
         self.get(client).await
     }
 }
 
-/// Also takes the `task.ax.io` that commands print.
+/// Parses a kind, including the form `task.ax.io` that commands print.
 fn parse_kind(text: &str) -> Result<Kind> {
     text.strip_suffix(".ax.io").unwrap_or(text).parse().map_err(usage)
 }
@@ -93,7 +93,7 @@ fn require_run(kind: Kind) -> Result<()> {
     if kind.is_run() { Ok(()) } else { Err(usage(format!("this works on a task or a conversation, not on a {kind}"))) }
 }
 
-// The arguments of a command that takes one run.
+// The arguments of a command that takes one run. This is no doc comment, because clap would show that as help.
 #[derive(clap::Args)]
 pub(crate) struct One {
     /// task/NAME, conversation/ID, KIND NAME or a Task's bare name
@@ -113,7 +113,8 @@ impl One {
     }
 }
 
-// The arguments of a command that takes any number of runs or resources. A doc comment would open its help.
+// The arguments of a command that takes any number of runs or resources. This is no doc comment, because clap would
+// show that as help.
 #[derive(clap::Args)]
 pub(crate) struct Many {
     /// task/NAME, conversation/ID, KIND NAME… or Tasks' bare names; or a KIND alone [default: tasks]
@@ -130,7 +131,7 @@ pub(crate) struct Many {
     all_atespaces: bool,
 }
 
-/// An empty selector, say from an unset variable, would match everything.
+/// Parses `-l`. An empty selector is refused, because an unset shell variable would otherwise match everything.
 pub(crate) fn selector(text: &str) -> Result<String> {
     if text.trim().is_empty() {
         bail!("it is empty; --all selects everything");
@@ -146,7 +147,7 @@ pub(crate) enum Selection {
 }
 
 impl Many {
-    /// Servers are no resources, and only `ax get` knows them.
+    /// Whether the arguments ask for `workers`, which are not resources and which only `ax get` lists.
     pub(crate) fn are_workers(&self) -> Result<bool> {
         match self.words.as_slice() {
             [kind, names @ ..] if matches!(kind.as_str(), "workers" | "worker") => match (names, &self.selector) {
@@ -157,7 +158,7 @@ impl Many {
         }
     }
 
-    /// For commands that only read, where naming nothing means everything.
+    /// Returns the selection for a command that only reads. With no names, everything of the kind is selected.
     pub(crate) fn or_all(&self) -> Result<Selection> {
         let kind = match self.words.as_slice() {
             [] => Some(Kind::Task),
@@ -176,7 +177,7 @@ impl Many {
         }
     }
 
-    /// Like `or_all`, and also takes several kinds: `all`, or `tasks,workspaces`.
+    /// Like `or_all`, but also accepts several kinds, as in `all` or `tasks,workspaces`.
     pub(crate) fn each_kind(&self) -> Result<Vec<Selection>> {
         let kinds = match self.words.as_slice() {
             [word] if word == "all" => "tasks,conversations,workspaces,gateways,models,secrets",
@@ -189,12 +190,12 @@ impl Many {
         kinds.split(',').map(matching).collect()
     }
 
-    /// Like `explicit`, and with -l or --all also takes several kinds.
+    /// Like `explicit`, but also accepts several kinds together with -l or --all.
     pub(crate) fn explicit_kinds(&self) -> Result<Vec<Selection>> {
         if self.all || self.selector.is_some() { self.each_kind() } else { Ok(vec![self.explicit()?]) }
     }
 
-    /// For commands that act, where everything has to be asked for.
+    /// Returns the selection for a command that changes things. A whole kind is selected only by -l or --all.
     pub(crate) fn explicit(&self) -> Result<Selection> {
         match self.or_all()? {
             Selection::Matching { kind, .. } if !self.all && self.selector.is_none() => {
@@ -217,7 +218,7 @@ impl Selection {
         self.kinds().into_iter().try_for_each(require_run).map(|()| self)
     }
 
-    /// The lists that hold all that is selected, one for each kind.
+    /// Returns one list request for each kind. Together they cover everything that is selected.
     pub(crate) fn lists(&self, client: &Client) -> Vec<ListRequest> {
         let mut list = ListRequest { atespace: client.atespace(), ..Default::default() };
         if let Self::Matching { selector, all_atespaces, .. } = self {
@@ -226,13 +227,13 @@ impl Selection {
                 list.atespace = "*".into();
             }
         } else {
-            // This holds for everything, and lists the steps of preparations too.
+            // This selector matches everything, including the runs of preparation stages, which lists otherwise hide.
             list.selector = format!("{}!=-", ax_core::prepare::LABEL);
         }
         self.kinds().into_iter().map(|kind| ListRequest { kind: kind.to_string(), ..list.clone() }).collect()
     }
 
-    /// Each selected thing, or why a name stands for none.
+    /// Fetches what is selected. A name that cannot be fetched gives an error in its place.
     pub(crate) async fn each(&self, client: &Client) -> Result<Vec<Result<Document>>> {
         match self {
             Self::Named(references) => {

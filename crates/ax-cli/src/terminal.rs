@@ -40,11 +40,11 @@ pub(crate) fn size() -> v1::Terminal {
     }
 }
 
-/// Asks a person for lines.
+/// Asks the user questions on the terminal.
 pub(crate) struct Prompt(());
 
 impl Prompt {
-    /// `None` where there is nobody to ask.
+    /// Returns `None` unless standard input and standard error are both terminals.
     pub(crate) fn open() -> Option<Self> {
         (io::stdin().is_terminal() && io::stderr().is_terminal()).then_some(Self(()))
     }
@@ -54,7 +54,7 @@ impl Prompt {
         termios::tcflush(io::stdin(), QueueSelector::IFlush).context("cannot clear the terminal's input")
     }
 
-    /// The answer without the space around it, or `None` at the end of input. A question that is given up reads nothing.
+    /// Returns the trimmed answer, or `None` at the end of input. If the future is dropped, no input is consumed.
     pub(crate) async fn ask(&mut self, question: &str) -> Result<Option<String>> {
         output::stderr(question);
         // A terminal is readable once it has a whole line, and gives one line to each read.

@@ -8,12 +8,12 @@ fn escape(text: &str, needs_it: impl Fn(char) -> bool) -> String {
     escaped
 }
 
-/// For running text. Lines and tabs stay.
+/// Escapes control characters in running text. Newlines and tabs are kept.
 pub(crate) fn prose(text: &str) -> String {
     escape(&text.replace('\r', ""), |character| character.is_control() && !matches!(character, '\n' | '\t'))
 }
 
-/// For text that shares its line with other text, which it must neither break nor reorder.
+/// Escapes text that shares a line with other text, so that it can neither break nor reorder the line.
 pub(crate) fn line(text: &str) -> String {
     escape(text, |character| {
         character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
@@ -28,12 +28,12 @@ pub(crate) fn excerpt(text: &str, longest: usize) -> String {
     }
 }
 
-/// For what somebody is asked to approve. All that cannot be seen is spelt out, and each line is marked as quoted.
+/// Formats text that the user is asked to approve. Invisible characters are escaped, and each line is marked as quoted.
 pub(crate) fn exact(text: &str) -> String {
     text.split('\n').map(|line| format!("  | {}\n", ax_core::visible::spelt_out(line))).collect()
 }
 
-/// One word of a shell command.
+/// Quotes `text` as one word of a shell command.
 pub(crate) fn word(text: &str) -> String {
     let plain = |character: char| character.is_ascii_alphanumeric() || "-_./:=,@+%".contains(character);
     if !text.is_empty() && text.chars().all(plain) {

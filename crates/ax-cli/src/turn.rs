@@ -10,17 +10,17 @@ use ax_proto::v1::{DecideRequest, DecideResponse, Ref};
 
 use crate::client::{Client, Follower, Update};
 use crate::exit::{self, Code};
-use crate::missing;
+use crate::mount_advice;
 use crate::output::note;
 use crate::text;
 use crate::view::transcript::{Style, Transcript};
 use crate::view::{approval, cause};
 
-/// Where a turn stopped.
-pub(crate) enum Halt {
+/// The point at which following a turn stopped.
+pub(crate) enum TurnStop {
     Ended(Outcome),
     Asks(PendingApproval),
-    /// It waits for something other than an approval.
+    /// The turn waits for something other than an approval.
     Suspended(Box<Status>),
 }
 
@@ -29,31 +29,31 @@ pub(crate) struct Turn<'a> {
     conversation: Ref,
     /// The last event that was shown.
     seq: u64,
-    /// A turn that ends before this event is an earlier one, which is only replayed.
-    own_from: u64,
+    /// A turn that ends before this event is an earlier turn that is only being replayed.
+    first_seq: u64,
     transcript: Transcript,
-    /// Of the events that were shown, like the next field.
+    /// What the events shown so far have cost.
     spend: Spend,
     pub(crate) changed_files: bool,
 }
 
 impl<'a> Turn<'a> {
-    pub(crate) fn new(client: &'a Client, conversation: Ref, after: u64, own_from: u64) -> Self {
+    pub(crate) fn new(client: &'a Client, conversation: Ref, after: u64, first_seq: u64) -> Self {
         let (transcript, spend) = (Transcript::new(Style::Live), Spend::default());
-        Self { client, conversation, seq: after, own_from, transcript, spend, changed_files: false }
+        Self { client, conversation, seq: after, first_seq, transcript, spend, changed_files: false }
     }
 
     pub(crate) fn conversation(&self) -> &Ref {
         &self.conversation
     }
 
-    pub(crate) async fn follow(&mut self) -> Result<Halt> {
-        let halt = self.show().await;
+    pub(crate) async fn follow(&mut self) -> Result<TurnStop> {
+        let stop = self.show().await;
         self.transcript.end_line()?;
-        halt
+        stop
     }
 
-    async fn show(&mut self) -> Result<Halt> {
+    async fn show(&mut self) -> Result<TurnStop> {
         let mut follower =
             Follower::new(self.client, self.conversation.clone(), self.seq, Until::Settled).with_deltas();
         loop {
@@ -75,35 +75,35 @@ impl<'a> Turn<'a> {
                         self.advise(output).await?;
                     }
                     if let Event::TurnEnded(outcome) = entry.event
-                        && self.seq >= self.own_from
+                        && self.seq >= self.first_seq
                     {
-                        return Ok(Halt::Ended(outcome));
+                        return Ok(TurnStop::Ended(outcome));
                     }
                 }
                 Update::End(conversation) => {
                     let mut status = conversation.run()?.status;
                     return Ok(match status.pending_approval.take() {
                         Some(asked) => {
-                            let longest = approval::BODY_IN_A_QUESTION;
+                            let longest = approval::MAX_BODY_BYTES;
                             let action =
                                 approval::in_full(self.client, &conversation.pinned(), &asked, longest).await?;
-                            Halt::Asks(PendingApproval { action, ..asked })
+                            TurnStop::Asks(PendingApproval { action, ..asked })
                         }
                         None if status.phase.is_ended() => {
-                            Halt::Ended(Outcome { reason: status.reason, message: status.message, code: 0 })
+                            TurnStop::Ended(Outcome { reason: status.reason, message: status.message, code: 0 })
                         }
-                        None => Halt::Suspended(status.into()),
+                        None => TurnStop::Suspended(status.into()),
                     });
                 }
             }
         }
     }
 
-    /// Says how the agent could have had the program that its shell did not find.
+    /// If a tool's shell did not find a program, tells the user which mount would provide it.
     async fn advise(&self, output: &str) -> Result<()> {
-        if let Some(program) = missing::named_in(output).filter(|_| self.client.is_local()) {
+        if let Some(program) = mount_advice::named_in(output).filter(|_| self.client.is_local()) {
             let profile = self.client.get(&self.conversation).await?.run()?.spec.profile;
-            if let Some(advice) = missing::advice(program, &profile) {
+            if let Some(advice) = mount_advice::advice(program, &profile) {
                 note!("  [{advice} to a new conversation]");
             }
         }
@@ -111,26 +111,26 @@ impl<'a> Turn<'a> {
     }
 
     /// Tells the user where the turn stopped, and what they can do about it.
-    pub(crate) fn report(&self, halt: &Halt) -> Code {
+    pub(crate) fn report(&self, stop: &TurnStop) -> Code {
         let name = &self.conversation.name;
-        let code = match halt {
-            Halt::Ended(Outcome { reason: None, .. }) => exit::DONE,
-            Halt::Ended(Outcome { reason, message, .. }) => {
+        let code = match stop {
+            TurnStop::Ended(Outcome { reason: None, .. }) => exit::DONE,
+            TurnStop::Ended(Outcome { reason, message, .. }) => {
                 note!("Error: {}", text::prose(&cause(*reason, message)));
                 exit::FAILED
             }
-            Halt::Asks(question) if wants_input(&question.id) => {
+            TurnStop::Asks(question) if wants_input(&question.id) => {
                 show_question(question);
                 note!("Answer with: {} --input TEXT", self.client.hint(&["exec", "--conversation", name]));
                 exit::AWAITING_APPROVAL
             }
-            Halt::Asks(approval) => {
+            TurnStop::Asks(approval) => {
                 show_question(approval);
                 let hint = |verb| self.client.hint(&[verb, &format!("conversation/{name}"), "--id", &approval.id]);
                 note!("Waiting for approval. Answer with one of:\n  {}\n  {}", hint("approve"), hint("deny"));
                 exit::AWAITING_APPROVAL
             }
-            Halt::Suspended(status) => {
+            TurnStop::Suspended(status) => {
                 note!("Error: {}", text::prose(&cause(status.reason, &status.message)));
                 note!(
                     "The turn is kept. Go on with: {}",
@@ -166,14 +166,14 @@ pub(crate) enum Verdict {
     Yes,
     /// Yes to this tool, for the rest of the conversation.
     Always,
-    /// With the reason, which may be empty.
+    /// A refusal with its reason, which may be empty.
     No(String),
-    /// Words, for an agent that asked for them.
+    /// The reply to an agent that asked for text.
     Answer(String),
 }
 
-/// The id, and the time of the question that was `seen`, make the request safe to repeat and keep it from answering a
-/// later question.
+/// Answers the approval `id`. The request carries the id and the time of the `seen` question, so it is safe to repeat
+/// and cannot answer a later question.
 pub(crate) async fn decide(
     client: &Client,
     run: &Ref,

@@ -12,29 +12,30 @@ use ax_core::message::{Blob, Message};
 use ax_core::model::Provider;
 use ax_proto::executor::{ConversationEvent, State};
 use jiff::Timestamp;
-use prost_reflect::{DescriptorPool, DeserializeOptions, DynamicMessage, MessageDescriptor};
+use prost_reflect::{DeserializeOptions, DynamicMessage, MessageDescriptor};
 use rusqlite::Connection;
 use serde_json::Value;
 
 pub use self::export::export;
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Conversation {
-    pub id: String,
-    pub events: Vec<Event>,
+struct Conversation {
+    id: String,
+    events: Vec<Event>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Event {
-    pub seq: u64,
-    pub exec_id: String,
-    /// From the execution log or `harness_id`. Empty where neither names one.
-    pub agent: String,
-    pub config: Vec<u8>,
-    /// Only executions have times: this is the end of its execution for a completed event, else the start.
-    pub time: Option<Timestamp>,
-    pub messages: Vec<Message>,
-    pub completed: bool,
+struct Event {
+    seq: u64,
+    exec_id: String,
+    /// The agent, from the execution log or `harness_id`. It is empty if neither names one.
+    agent: String,
+    config: Vec<u8>,
+    /// The end of the event's execution if the event is completed, and otherwise its start. AX stores no time for an
+    /// event.
+    time: Option<Timestamp>,
+    messages: Vec<Message>,
+    completed: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -60,9 +61,9 @@ pub fn is_legacy(path: &Path) -> bool {
     file::open(path).is_ok_and(|database| has_column(&database, "conversation_log", "payload").unwrap_or(false))
 }
 
-/// Every conversation, in the order of their ids.
-pub fn read(path: &Path) -> Result<Vec<Conversation>, Error> {
-    file::read_at_rest(path, conversations).map_err(|cause| Error { path: path.into(), cause })
+/// Returns every conversation, in the order of their ids.
+fn read(path: &Path) -> Result<Vec<Conversation>, Error> {
+    file::read_unchanged(path, conversations).map_err(|cause| Error { path: path.into(), cause })
 }
 
 fn has_column(database: &Connection, table: &str, column: &str) -> rusqlite::Result<bool> {
@@ -75,8 +76,8 @@ fn conversations(database: &Connection) -> Result<Vec<Conversation>, Cause> {
     }
     let seq = if has_column(database, "conversation_log", "step")? { "step" } else { "seq" };
     let executions = executions(database)?;
-    let pool = DescriptorPool::decode(ax_proto::DESCRIPTORS)?;
-    let schema = pool.get_message_by_name("ax.ConversationEvent").ok_or("ax.ConversationEvent is not built in")?;
+    let schema =
+        crate::POOL.get_message_by_name("ax.ConversationEvent").ok_or("ax.ConversationEvent is not built in")?;
 
     let mut conversations: Vec<Conversation> = Vec::new();
     let query = format!("SELECT conversation_id, {seq}, CAST(payload AS TEXT) FROM conversation_log ORDER BY 1, 2");
@@ -99,8 +100,8 @@ fn conversations(database: &Connection) -> Result<Vec<Conversation>, Cause> {
     Ok(conversations)
 }
 
-/// Each record repeats its conversation's whole history, so SQLite picks out the few fields that matter.
-/// As in AX, an unreadable record is passed over.
+/// Reads the execution log. Each record repeats its conversation's whole history, so SQLite extracts the few fields
+/// that matter. As in AX, an unreadable record is skipped.
 fn executions(database: &Connection) -> rusqlite::Result<HashMap<String, Execution>> {
     let mut executions = HashMap::new();
     if !has_column(database, "execution_log", "payload")? {
@@ -153,7 +154,7 @@ fn event(
     let messages = stored.messages.into_iter().filter(|message| message.content.is_some());
     let mut messages = messages.map(Message::try_from).collect::<Result<Vec<_>, _>>()?;
     if agent == "__planner" {
-        // These are Gemini's own, and it wants them back when the conversation goes on.
+        // The planner's signatures come from Gemini, which needs them back when the conversation continues.
         for signature in messages.iter_mut().filter_map(|message| message.signature.as_mut()) {
             signature.issuer = Provider::Google.name().into();
         }

@@ -1,4 +1,5 @@
-//! Messages to and from manifests. A message's JSON form is a manifest, but for the keys that travel in `more`.
+//! Converts the orchestrator's messages to and from manifests. A message's JSON form is a manifest, except for the keys
+//! in `more`.
 
 #[cfg(test)]
 mod tests;
@@ -66,7 +67,7 @@ fn to_manifest(kind: Kind, message: &impl Message) -> Result<Manifest, ParseErro
     let descriptor = descriptor(kind);
     let mut dynamic = DynamicMessage::new(descriptor.clone());
     dynamic.transcode_from(message).map_err(|error| invalid(kind, error))?;
-    // The RPC says what it is. AX reads neither field.
+    // The RPC determines the kind, and AX reads neither `api_version` nor `kind`.
     for field in ["api_version", "kind", "status"] {
         dynamic.clear_field_by_name(field);
     }
@@ -105,7 +106,7 @@ fn to_message<M: Message + Default>(kind: Kind, mut document: Value) -> Result<M
     dynamic.transcode_to().map_err(|error| invalid(kind, error))
 }
 
-/// Visits the objects in `value` that stand for this package's messages, and not those of maps and `Struct`s.
+/// Visits the objects in `value` that are messages of this package, and not those that are maps or `Struct`s.
 fn each_message(
     value: &mut Value,
     message: &MessageDescriptor,

@@ -5,7 +5,7 @@ use prost_reflect::{DynamicMessage, MessageDescriptor, ReflectMessage, Value};
 
 use crate::POOL;
 
-/// The server alone sets it, so whatever a client sends there is dropped, as in a manifest.
+/// Only the server sets a status, so whatever a client sends in one is dropped, as in a manifest.
 const STATUS: &str = "ax.v1alpha1.TaskStatus";
 
 /// The message type that an RPC takes.
@@ -13,7 +13,7 @@ const STATUS: &str = "ax.v1alpha1.TaskStatus";
 pub struct RequestType(MessageDescriptor);
 
 impl RequestType {
-    /// `path` is `/SERVICE/METHOD`.
+    /// Looks up the RPC at `path`, which is `/SERVICE/METHOD`.
     pub fn of(path: &str) -> Option<Self> {
         let (service, method) = path.strip_prefix('/')?.split_once('/')?;
         let method = POOL.get_service_by_name(service)?.methods().find(|known| known.name() == method)?;
@@ -33,7 +33,7 @@ impl RequestType {
     }
 }
 
-/// The path to the first message that has an unknown field, and that field's number.
+/// Returns the path to the first message that has an unknown field, and that field's number.
 fn find(message: &DynamicMessage) -> Option<(String, u32)> {
     if message.descriptor().full_name() == STATUS {
         return None;

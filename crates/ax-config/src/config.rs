@@ -1,11 +1,10 @@
-//! `ax.yaml`: the server's address, its log, the planner's model and the remote agents.
+//! Reads `ax.yaml`. Each section has a module of its own.
 
 mod access;
 mod auth;
 mod cluster;
 mod egress;
 mod identity;
-mod lacking;
 mod mcp;
 mod models;
 mod planner;
@@ -18,6 +17,7 @@ mod skills;
 mod telemetry;
 #[cfg(test)]
 mod tests;
+mod unsupported;
 
 use std::collections::BTreeMap;
 use std::net::Ipv6Addr;
@@ -25,6 +25,8 @@ use std::path::{Path, PathBuf};
 
 pub use access::{Access, Scheme};
 pub use auth::{Auth, Oidc, Tls, Token, is_private_url};
+use ax_core::resource::Kind;
+use ax_core::spec::Reference;
 pub use cluster::{Bucket, Cluster, Dsn};
 pub use egress::Egress;
 pub use identity::Identity;
@@ -43,9 +45,9 @@ use crate::yaml::{Field, File};
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Config {
-    /// `:PORT` or `HOST:PORT`.
+    /// The address to listen on, as `:PORT` or `HOST:PORT`.
     pub address: Option<String>,
-    /// How the agents that ax calls reach it.
+    /// The URL at which the agents that ax calls reach this server.
     pub url: Option<String>,
     pub tls: Option<Tls>,
     pub auth: Option<Auth>,
@@ -66,7 +68,7 @@ pub struct Config {
     /// How deep agents may call agents.
     pub max_depth: Option<u32>,
     pub otlp: Option<Otlp>,
-    /// For `ax run --preset`, by name.
+    /// The presets of `ax run --preset`, by name.
     pub presets: BTreeMap<String, Preset>,
 }
 
@@ -76,7 +78,7 @@ pub enum Log {
     #[default]
     Default,
     Memory,
-    /// An absolute path.
+    /// A SQLite file, by its absolute path.
     File(PathBuf),
     Postgres(Dsn),
 }
@@ -92,12 +94,12 @@ impl Config {
         file.finish(config)
     }
 
-    /// For sub-agents and for child Tasks.
+    /// Returns how deep sub-agents and child Tasks may nest.
     pub fn depth_limit(&self) -> u32 {
         self.max_depth.unwrap_or(8)
     }
 
-    /// The environment variables that the file names.
+    /// Returns the environment variables that the file names.
     pub fn variables(&self) -> impl Iterator<Item = &str> {
         let of_servers = self.mcp.iter().flat_map(McpServer::variables);
         self.agents.iter().flat_map(|agent| agent.access.variables()).chain(of_servers)
@@ -108,8 +110,8 @@ impl Config {
             document.keys(["server", "planner", "registry"]);
             return Self::default();
         }
-        lacking::refuse(&mut document, lacking::TOP);
-        // A home for anchors, as in a Compose file.
+        unsupported::refuse(&mut document, unsupported::TOP);
+        // Keys that start with `x-` are ignored, so that they can hold YAML anchors as in a Compose file.
         for (key, _) in document.entries().into_iter().filter(|(key, _)| key.starts_with("x-")) {
             document.take(key);
         }
@@ -127,7 +129,7 @@ impl Config {
         let (retention, identity) = (Retention::read(&retention, path), Identity::read(&identity));
         version.choice(&[("v1alpha", ())]);
         let [address, url, tls] = server.keys(["address", "url", "tls"]);
-        lacking::refuse(&mut registry, lacking::REGISTRY);
+        unsupported::refuse(&mut registry, unsupported::REGISTRY);
         let [agents, max_depth] = registry.keys(["remote_agents", "max_depth"]);
         Self {
             address: address
@@ -175,17 +177,23 @@ impl Log {
     }
 }
 
-/// A relative path starts at `folder`.
+/// Reads a path and makes it absolute. A relative one starts at `folder`.
 fn host_path(field: &Field<'_>, folder: &Path) -> Option<PathBuf> {
     let path = field.parse(r#"a path ("~" is not expanded)"#, |text| {
         std::path::absolute(folder.join(text)).ok().filter(|_| !text.starts_with('~'))
     })?;
-    // A sandbox shows a path as it is written, which ".." would make ambiguous.
+    // A sandbox mounts a path as it is written, so one with ".." is resolved first.
     let climbs = path.components().any(|part| part == std::path::Component::ParentDir);
     Some(climbs.then(|| path.canonicalize().ok()).flatten().unwrap_or_else(|| path.components().collect()))
 }
 
-/// The host, which may be empty, and the port.
+fn gateway_reference(field: &Field<'_>) -> Option<Reference> {
+    field.parse("the name of a Gateway", |name| {
+        Kind::Gateway.check_name(name).ok().map(|()| Reference { name: name.into() })
+    })
+}
+
+/// Splits `HOST:PORT`. The host may be empty.
 fn split_address(address: &str) -> Option<(&str, u16)> {
     let (host, port) = address.rsplit_once(':')?;
     let valid = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {

@@ -9,24 +9,24 @@ use std::path::{Path, PathBuf};
 use crate::config::{Config, Dsn, Log};
 
 const SOCKET: &str = "ax.sock";
-/// What `sockaddr_un` holds on every Unix.
-const LONGEST_SOCKET_PATH: usize = 103;
+/// The longest path that `sockaddr_un` holds on every Unix.
+const MAX_SOCKET_PATH: usize = 103;
 
 /// One server's folder. Each ax.yaml has a server of its own, so two files never meet by accident.
 #[derive(Debug, Clone)]
 pub struct Home {
     /// `AX_HOME`.
     pub root: PathBuf,
-    /// `root` itself where there is no ax.yaml.
+    /// This server's folder, which is `root` itself if there is no ax.yaml.
     pub folder: PathBuf,
     /// The ax.yaml, by its real path.
     pub config: Option<PathBuf>,
-    /// Whether the user named `config`, as opposed to its having been found in the current folder.
+    /// Whether the user named `config`. It is false if the file was only found in the current folder.
     pub confirmed: bool,
 }
 
 impl Home {
-    /// `AX_HOME`, which may not exist yet.
+    /// Returns `AX_HOME`, which may not exist yet.
     pub fn root() -> io::Result<PathBuf> {
         let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
         variable("AX_HOME")
@@ -59,24 +59,24 @@ impl Home {
     /// Calls `using` with a path of the socket that is short enough to bind or connect to.
     pub fn with_socket<T>(&self, using: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
         let path = self.socket();
-        if path.as_os_str().len() <= LONGEST_SOCKET_PATH {
+        if path.as_os_str().len() <= MAX_SOCKET_PATH {
             return using(&path);
         }
         let folder = File::open(&self.folder)?;
         using(Path::new(&format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd())))
     }
 
-    /// The server holds a lock on this file for as long as it lives.
+    /// Returns the file that the server keeps locked for as long as it runs.
     pub fn server_lock(&self) -> PathBuf {
         self.folder.join("server.lock")
     }
 
-    /// Where a server that was started on demand writes its messages.
+    /// Returns the file in which a server that was started on demand writes its messages.
     pub fn server_messages(&self) -> PathBuf {
         self.folder.join("server.log")
     }
 
-    /// What no sandbox may be given: `AX_HOME`, and a log, a key or tokens that `config` keeps elsewhere.
+    /// Returns the paths that no sandbox may see: `AX_HOME`, and any log, key or token that `config` keeps elsewhere.
     pub fn private_paths(&self, config: &Config) -> Vec<PathBuf> {
         let mut paths = vec![self.root.clone()];
         if let Log::File(log) = &config.log {
@@ -95,7 +95,7 @@ impl Home {
 
 const LOG_FOLDER_SUFFIX: &str = ".ax";
 
-/// The folder beside a configured log file that holds all else that belongs to it, such as its snapshots.
+/// Returns the folder beside a configured log file that holds the log's other data, such as its snapshots.
 pub fn log_folder(log: &Path) -> PathBuf {
     with_suffix(log, LOG_FOLDER_SUFFIX)
 }
@@ -106,7 +106,7 @@ fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
     path.into()
 }
 
-/// Creates a folder, and those above it, for the user alone.
+/// Creates a folder and its parents, accessible only to the user.
 pub fn create_private(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(|error| explain("cannot create", path, &error))
 }

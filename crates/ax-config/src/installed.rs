@@ -7,15 +7,15 @@ use std::path::{Component, Path, PathBuf};
 pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const VIRTUALENV: &str = "pyvenv.cfg";
 const LIBRARIES: [&str; 2] = ["lib", "lib64"];
-/// As in Linux.
-const MOST_LINKS: usize = 40;
+/// Linux follows at most this many symbolic links.
+const MAX_LINKS: usize = 40;
 
-/// Whether a sandbox has this path of its own, from the host or from its image.
+/// Whether `path` is in a system folder, which a sandbox gets from the host or from its image.
 pub fn is_system(path: &Path) -> bool {
     ["/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc"].iter().any(|own| path.starts_with(own))
 }
 
-/// An absolute path, and each that its link leads to in turn.
+/// Returns the absolute `path`, followed by each target in its chain of symbolic links.
 pub fn links_from(path: &Path) -> Vec<PathBuf> {
     let follow = |link: &PathBuf| {
         let target = link.parent()?.join(fs::read_link(link).ok()?);
@@ -23,7 +23,7 @@ pub fn links_from(path: &Path) -> Vec<PathBuf> {
         for part in target.components() {
             if part == Component::ParentDir { _ = plain.pop() } else { plain.push(part) }
         }
-        // A linked folder on the way makes ".." lead elsewhere.
+        // If a folder on the path is a link, ".." leads elsewhere than the text suggests.
         let folder = target.parent()?.canonicalize().ok()?;
         if plain.parent()?.canonicalize().is_ok_and(|same| same == folder) {
             Some(plain)
@@ -31,30 +31,30 @@ pub fn links_from(path: &Path) -> Vec<PathBuf> {
             Some(folder.join(target.file_name()?))
         }
     };
-    std::iter::successors(Some(path.to_owned()), follow).take(MOST_LINKS).collect()
+    std::iter::successors(Some(path.to_owned()), follow).take(MAX_LINKS).collect()
 }
 
-/// The virtualenv that `path` is, or is in.
+/// Returns the virtualenv that `path` is, or is in.
 pub fn virtualenv_of(path: &Path) -> Option<&Path> {
     path.ancestors().find(|folder| folder.join(VIRTUALENV).is_file())
 }
 
-/// The folders that a virtualenv's interpreter needs. Anybody may have written the virtualenv, so only the `bin` and
-/// `lib` of what really is a Python count, and a `bin` that has a link on the way there.
+/// Returns the folders that a virtualenv's interpreter needs. The virtualenv is untrusted, so these are only the `bin`
+/// and `lib` of a real Python installation, and each `bin` with a link on the way to it.
 pub fn interpreter_folders(virtualenv: &Path) -> Vec<PathBuf> {
     let links = links_from(&virtualenv.join("bin/python"));
     let mut bins: Vec<_> = links.iter().filter_map(|link| link.parent()).filter(|bin| bin.ends_with("bin")).collect();
     if bins.last().is_none_or(|bin| libraries(bin).is_empty()) {
         bins.clear();
     }
-    // A virtualenv that has a copy of the program in place of a link says here where the rest is.
+    // If the virtualenv has a copy of Python in place of a link, its `home` setting names the installation.
     let settings = fs::read_to_string(virtualenv.join(VIRTUALENV)).unwrap_or_default();
     let home = settings.lines().filter_map(|line| line.split_once('=')).find(|(key, _)| key.trim() == "home");
     bins.extend(home.map(|(_, bin)| Path::new(bin.trim())).filter(|bin| !libraries(bin).is_empty()));
     bins.into_iter().flat_map(|bin| libraries(bin).into_iter().chain([bin.into()])).collect()
 }
 
-/// The folders beside `bin` that hold Python's standard library.
+/// Returns the folders beside `bin` that hold Python's standard library.
 fn libraries(bin: &Path) -> Vec<PathBuf> {
     let is_plain = bin.is_absolute() && bin.components().all(|part| part != Component::ParentDir);
     let Some(prefix) = bin.parent().filter(|_| is_plain && bin.ends_with("bin")) else { return Vec::new() };

@@ -30,12 +30,12 @@ pub use spec::{budget, conversation_spec, task_spec};
 pub struct Source {
     name: String,
     file: File,
-    /// What relative host paths start from. Without one they are refused.
+    /// The folder that relative host paths start from. Without one they are refused.
     folder: Option<PathBuf>,
 }
 
 impl Source {
-    /// A file, or the `.yaml`, `.yml` and `.json` files directly in a folder, by name.
+    /// Opens a file, or the `.yaml`, `.yml` and `.json` files directly in a folder, sorted by name.
     pub fn at(path: &Path) -> io::Result<Vec<Self>> {
         if !path.is_dir() {
             return Ok(vec![Self::file(path)]);
@@ -54,7 +54,8 @@ impl Source {
         Ok(paths.iter().map(|path| Self::file(path)).collect())
     }
 
-    /// Such as stdin. `name` stands for it in errors, and host paths start from the current folder.
+    /// Reads a stream such as standard input. `name` identifies it in errors, and host paths start from the current
+    /// folder.
     pub fn stream(name: &str, stream: impl io::Read) -> Self {
         Self { name: name.into(), file: File::read(name, stream), folder: std::env::current_dir().ok() }
     }
@@ -118,7 +119,7 @@ pub fn load(sources: impl IntoIterator<Item = Source>, atespace: Option<&Atespac
         }
         errors.extend(file.finish(()).err());
     }
-    // Such as what a failed command left in a pipe.
+    // Input with no manifest at all is an error, because it may be what a failed command left in a pipe.
     if !has_documents && errors.is_empty() {
         errors = empty;
     }
@@ -139,7 +140,7 @@ pub fn from_json(json: &str) -> Result<Manifest, ParseError> {
 fn read(document: &Field<'_>, atespace: Option<&Atespace>, folder: Option<&Path>, is_lone: bool) -> Option<Manifest> {
     let mut document = document.clone();
     let (kind, keys) = read_kind(&mut document)?;
-    // What `ax get` adds.
+    // `ax get` adds a status, which is ignored here.
     document.take("status");
     let mut node = Node::mapping(document, keys, folder);
     let atespace = spellings::metadata(&mut node, atespace);
@@ -156,7 +157,7 @@ fn read(document: &Field<'_>, atespace: Option<&Atespace>, folder: Option<&Path>
     Some(manifest)
 }
 
-/// The items of a list of documents, as `ax get` and jq print them, or else the document itself.
+/// Returns the items of a list of documents, as `ax get` and jq print them, or else the document itself.
 fn listed(mut document: Field<'_>) -> Vec<Field<'_>> {
     if document.is_list() {
         return document.items();

@@ -3,18 +3,18 @@
 use crate::yaml::{Field, File};
 
 pub const SKILL_FILE: &str = "SKILL.md";
-const LONGEST_NAME: usize = 64;
-const LONGEST_DESCRIPTION: usize = 1024;
+const MAX_NAME_CHARS: usize = 64;
+const MAX_DESCRIPTION_CHARS: usize = 1024;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Head {
     pub name: String,
     pub description: String,
-    /// How it departs from the specification, where that does not keep it from being used.
+    /// The departures from the specification that do not prevent the skill's use.
     pub flaws: Vec<String>,
 }
 
-/// The front matter, with its opening line, and the instructions after it.
+/// Splits a SKILL.md into its front matter, with the opening line, and the instructions after it.
 pub fn split(text: &str) -> Option<(&str, &str)> {
     let text = text.trim_start_matches('\u{feff}');
     let mut lines = text.split_inclusive('\n');
@@ -28,7 +28,7 @@ pub fn split(text: &str) -> Option<(&str, &str)> {
     None
 }
 
-/// `file` stands for the source in errors, and `folder` is the name of the folder that holds it.
+/// Reads the front matter. `file` names the source in errors, and `folder` is the name of the folder that holds it.
 pub fn read(file: &str, folder: &str, bytes: &[u8]) -> Result<Head, String> {
     let text = std::str::from_utf8(bytes).map_err(|error| format!("{file}: {error}; save it as UTF-8"))?;
     let (front, _) = split(text)
@@ -43,16 +43,17 @@ pub fn read(file: &str, folder: &str, bytes: &[u8]) -> Result<Head, String> {
     if name != folder {
         flaws.push(format!("{file}: the name {name:?} should be that of its folder"));
     }
-    if description.chars().count() > LONGEST_DESCRIPTION {
-        flaws.push(format!("{file}: the description is cut to {LONGEST_DESCRIPTION} characters"));
+    if description.chars().count() > MAX_DESCRIPTION_CHARS {
+        flaws.push(format!("{file}: the description is cut to {MAX_DESCRIPTION_CHARS} characters"));
     }
-    Ok(Head { name, description: description.chars().take(LONGEST_DESCRIPTION).collect(), flaws })
+    Ok(Head { name, description: description.chars().take(MAX_DESCRIPTION_CHARS).collect(), flaws })
 }
 
-/// Other keys are for other programs.
+/// Reads `name` and `description`. Other keys are for other programs, and are ignored.
 fn name_and_description(mut front: Field<'_>) -> Option<(String, String)> {
     let is_word = |word: &str| !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() && !c.is_uppercase());
-    let is_name = |name: &str| name.chars().count() <= LONGEST_NAME && name.len() < 255 && name.split('-').all(is_word);
+    let is_name =
+        |name: &str| name.chars().count() <= MAX_NAME_CHARS && name.len() < 255 && name.split('-').all(is_word);
     let what = "up to 64 lower-case letters, digits and single inner hyphens";
     let name = front.take("name").required().parse(what, |name| is_name(name).then(|| name.into()));
     name.zip(front.take("description").required().parse("text", |text| Some(text.into())))

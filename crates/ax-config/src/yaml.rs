@@ -76,7 +76,7 @@ impl File {
         }
     }
 
-    /// `name` stands for the source in errors. After a syntax error, the documents before it are still there.
+    /// Parses a source that `name` identifies in errors. After a syntax error, the documents before it are kept.
     pub fn read(name: &str, source: impl Read) -> Self {
         match read_text(source) {
             Ok(text) => {
@@ -92,12 +92,12 @@ impl File {
         Self { name: name.into(), documents: Vec::new(), problems: vec![problem].into() }
     }
 
-    /// The documents that are not empty.
+    /// Returns the documents that are not empty.
     pub fn documents(&self) -> impl Iterator<Item = Field<'_>> {
         self.documents.iter().map(|node| Field::document(node, &self.problems)).filter(Field::is_set)
     }
 
-    /// Passes on `value`, which was built from this file's fields, if nothing was wrong with them.
+    /// Returns `value`, which was built from this file's fields, or else all the problems that were found in them.
     pub fn finish<T>(self, value: T) -> Result<T, Error> {
         let mut problems = self.problems.into_inner();
         problems.sort_by_key(|problem| problem.at);
@@ -114,7 +114,7 @@ fn read_text(source: impl Read) -> io::Result<String> {
     String::from_utf8(bytes).map_err(|error| io::Error::other(format!("{error}; save it as UTF-8")))
 }
 
-/// JSON is YAML, but for a few characters that only JSON may hold unescaped.
+/// Escapes the few characters that JSON allows unescaped and YAML does not. Text that is not JSON is unchanged.
 fn escape_json(text: String) -> String {
     let is_unprintable = |c| matches!(c, '\u{7f}'..='\u{9f}' | '\u{fffe}' | '\u{ffff}');
     if !text.contains(is_unprintable) || serde_json::from_str::<&serde_json::value::RawValue>(&text).is_err() {

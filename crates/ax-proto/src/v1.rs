@@ -11,10 +11,10 @@ mod generated {
     tonic::include_proto!("ax.v1");
 }
 
-/// The largest gRPC frame: the largest message, however it is encoded, with room for what surrounds it.
+/// The size limit of a gRPC frame. It fits the largest message in any encoding, with room for the fields around it.
 pub const MAX_FRAME_BYTES: usize = 4 * ax_core::message::MAX_MESSAGE_BYTES;
 
-/// How many pieces of a shell's input may be on their way, unanswered.
+/// How many pieces of a shell's input a client may send before the first is acknowledged.
 pub const SHELL_WINDOW: usize = 8;
 
 impl From<&Name> for Ref {
@@ -52,7 +52,7 @@ impl Message {
         Self { content: Some(message::Content::Text(text.into())) }
     }
 
-    /// Plain text is taken to be from `role`.
+    /// Converts this to the core's message. Plain text gets the role `role`.
     pub fn parse(self, role: &str) -> Result<CoreMessage, ParseError> {
         match self.content {
             Some(message::Content::Text(text)) => Ok(CoreMessage::text(role, text)),

@@ -55,7 +55,7 @@ impl fmt::Display for Address {
     }
 }
 
-/// The channel never connects a second time, since a new connection has to begin with its own greeting.
+/// Makes a stub on a connected socket. It never reconnects by itself, because each connection must start with `Hello`.
 pub(super) async fn over_socket(socket: UnixStream) -> Result<Stub> {
     socket.set_nonblocking(true)?;
     let mut socket = Some(TokioIo::new(tokio::net::UnixStream::from_std(socket)?));

@@ -1,4 +1,4 @@
-//! The servers that the user has stored. They lie in `AX_HOME`, which no sandbox is given.
+//! The servers that `ax ctx` has stored. The file is in `AX_HOME`, which no sandbox can see.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -13,14 +13,14 @@ use serde::{Deserialize, Serialize};
 use super::{Access, Remote, variable};
 use crate::exit::usage;
 
-/// Stands for the user's own server.
+/// The name of the context for the user's own server.
 pub(crate) const LOCAL: &str = "local";
 const FILE: &str = "contexts.json";
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Contexts {
-    /// Nothing for the local server.
+    /// The name of the chosen context, or `None` for the local server.
     pub(crate) current: Option<String>,
     pub(crate) contexts: BTreeMap<String, Context>,
 }
@@ -46,7 +46,7 @@ impl Contexts {
         read.with_context(|| format!("cannot read {}", path.display()))
     }
 
-    /// Commands that edit at once take turns, and one that fails leaves the file as it was.
+    /// Changes the stored contexts under a lock. If `change` or the write fails, the file stays as it was.
     pub(crate) fn edit(change: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         let root = Home::root()?;
         create_private(&root)?;
@@ -68,7 +68,7 @@ impl Contexts {
         variable("AX_CONTEXT").or_else(|| self.current.clone()).unwrap_or_else(|| LOCAL.into())
     }
 
-    /// Nothing for the local server.
+    /// Returns the server that the context `name` stands for, or `None` for the local server.
     pub(crate) fn find(&self, name: &str) -> Result<Option<Remote>> {
         let Some(Context { server, atespace, access }) = self.contexts.get(name) else {
             let known = Vec::from_iter([LOCAL].into_iter().chain(self.contexts.keys().map(String::as_str))).join(", ");

@@ -31,7 +31,7 @@ impl TryFrom<Resource> for Document {
 }
 
 impl Document {
-    /// All of it, with the keys that this version does not know.
+    /// Returns the whole document, including keys that this version does not know.
     pub(crate) fn value(&self) -> Result<Value> {
         serde_json::from_str(&self.json).context(UNREADABLE)
     }
@@ -44,7 +44,7 @@ impl Document {
         serde_json::from_str(&self.json).context(UNREADABLE)
     }
 
-    /// Names this very run, and no later one of the same name.
+    /// Returns a reference with the uid, so that it cannot match a later run of the same name.
     pub(crate) fn pinned(&self) -> Ref {
         Ref {
             atespace: self.metadata.atespace.to_string(),
@@ -54,12 +54,12 @@ impl Document {
         }
     }
 
-    /// `task/NAME`, fit to print.
+    /// Returns `task/NAME`, escaped for printing.
     pub(crate) fn reference(&self) -> String {
         format!("{}/{}", self.kind, text::line(&self.metadata.name))
     }
 
-    /// `task.ax.io/NAME`, with which a command reports what it did.
+    /// Returns `task.ax.io/NAME`, the form in which a command reports what it did.
     pub(crate) fn title(&self) -> String {
         format!("{}.ax.io/{}", self.kind, text::line(&self.metadata.name))
     }

@@ -1,4 +1,4 @@
-//! A run's log as one stream: each event once and in order, however often the connection breaks.
+//! Follows a run's log. Each event arrives once and in order, however often the connection breaks.
 
 use anyhow::{Context, Result};
 use ax_core::event::Entry;
@@ -21,20 +21,28 @@ pub(crate) enum Update {
 }
 
 impl Update {
-    /// Takes what a stream of updates gave. The inner error is one from which a [`Link`] may recover.
-    pub(crate) fn read(message: Result<Option<v1::Update>, Status>) -> Result<Result<Self, Status>> {
-        Ok(match message.map(|update| update.and_then(|update| update.update)) {
-            Ok(Some(v1::update::Update::Event(v1::Event { seq, json }))) => {
+    /// Parses the next message of a stream of updates.
+    pub(crate) fn read(message: Result<Option<v1::Update>, Status>) -> Result<Self, StreamError> {
+        Ok(match message?.and_then(|update| update.update).ok_or_else(cut_short)? {
+            v1::update::Update::Event(v1::Event { seq, json }) => {
                 let entry = serde_json::from_str(&json)
                     .with_context(|| format!("cannot read event {seq}; is the server newer than this command?"))?;
-                Ok(Self::Event { entry, json })
+                Self::Event { entry, json }
             }
-            Ok(Some(v1::update::Update::Delta(delta))) => Ok(Self::Delta(delta)),
-            Ok(Some(v1::update::Update::End(run))) => Ok(Self::End(run.try_into()?)),
-            Ok(None) => Err(cut_short()),
-            Err(status) => Err(status),
+            v1::update::Update::Delta(delta) => Self::Delta(delta),
+            v1::update::Update::End(run) => Self::End(run.try_into()?),
         })
     }
+}
+
+/// Why a stream of updates could not be read.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum StreamError {
+    /// The call failed, and a [`Link`] may recover from that.
+    #[error(transparent)]
+    Call(#[from] Status),
+    #[error(transparent)]
+    Fatal(#[from] anyhow::Error),
 }
 
 pub(crate) struct Follower<'a> {
@@ -54,13 +62,13 @@ impl<'a> Follower<'a> {
         self
     }
 
-    /// Output that is stored outside the log comes as `output_stored` events, without its data.
+    /// Asks for `output_stored` events in place of the output that is stored outside the log.
     pub(crate) fn without_stored_output(mut self) -> Self {
         self.request.fetch_output_after = u64::MAX;
         self
     }
 
-    /// Not to be called after [`Update::End`].
+    /// Returns the next update. It must not be called after [`Update::End`].
     pub(crate) async fn next(&mut self) -> Result<Update> {
         let message = match &mut self.stream {
             Some(stream) => stream.message().await,
@@ -69,21 +77,22 @@ impl<'a> Follower<'a> {
                 Err(status) => Err(status),
             },
         };
-        match Update::read(message)? {
+        match Update::read(message) {
             Ok(update) => {
                 if let Update::Event { entry, .. } = &update {
                     self.request.after = entry.seq.0;
                 }
                 Ok(update)
             }
-            Err(status) => {
+            Err(StreamError::Fatal(error)) => Err(error),
+            Err(StreamError::Call(status)) => {
                 self.stream = None;
                 self.link.recover(status).await.map(|()| Update::Gap)
             }
         }
     }
 
-    /// The next event and its JSON, or `None` at the end.
+    /// Returns the next event and its JSON, or `None` at the end.
     pub(crate) async fn next_event(&mut self) -> Result<Option<(Entry, String)>> {
         loop {
             match self.next().await? {

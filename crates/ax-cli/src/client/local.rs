@@ -1,4 +1,4 @@
-//! The user's own server: finding it, starting it on demand and stopping it.
+//! Finds the user's own server, starts it on demand and stops it.
 
 use std::fs::{File, TryLockError};
 use std::io::{self, Seek, SeekFrom};
@@ -23,11 +23,11 @@ use crate::status::{is_broken, is_stopping};
 
 pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
 const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
-/// How many servers may leave or be replaced under one command before it gives up.
-const STARTS: usize = 5;
+/// How many times a command starts or replaces the local server before it gives up.
+const MAX_STARTS: usize = 5;
 
-/// A server that answered.
-pub(crate) struct Greeted {
+/// A local server that has answered `Hello`.
+pub(crate) struct RunningServer {
     stub: Stub,
     pub(crate) hello: HelloResponse,
 }
@@ -37,13 +37,13 @@ pub(crate) fn config(home: &Home) -> Result<Config> {
 }
 
 pub(crate) fn credentials(home: &Home) -> Credentials {
-    // A broken file is reported by whoever needs the rest of it.
+    // An invalid ax.yaml is reported by the code that needs the rest of it.
     let named = if home.confirmed { config(home).unwrap_or_default() } else { Config::default() };
     let names = Provider::ALL
         .into_iter()
         .flat_map(|provider| provider.key_variables().iter().copied().chain([provider.base_url_variable()]));
     let set = |name: &str| Some((name.into(), std::env::var(name).ok().filter(|value| !value.is_empty())?));
-    // The server has another working folder.
+    // The path is made absolute, because the server has another working folder.
     let skills = set(SKILLS_DIR).and_then(|(name, path): (String, String)| {
         Some((name, std::path::absolute(path).ok()?.into_os_string().into_string().ok()?))
     });
@@ -59,12 +59,12 @@ pub(super) async fn connect(home: &Home) -> Result<Stub> {
     }
     let lock = open(&home.folder.join("start.lock"))?;
     let _only_starter = tokio::task::spawn_blocking(move || lock.lock().map(|()| lock)).await??;
-    for _ in 0..STARTS {
+    for _ in 0..MAX_STARTS {
         match greet().await? {
             None => start(home).await?,
             Some(server) if server.hello.version == VERSION => return Ok(server.stub),
             Some(server) if server.hello.on_demand && server.hello.active_runs == 0 => server.stop(home).await?,
-            Some(Greeted { hello, .. }) => {
+            Some(RunningServer { hello, .. }) => {
                 let state = if hello.on_demand { "has runs at work" } else { "was started with `ax serve`" };
                 bail!(
                     "this is ax {VERSION}, but the local server (pid {}) is ax {} and {state}: stop it with \
@@ -79,7 +79,8 @@ pub(super) async fn connect(home: &Home) -> Result<Stub> {
 }
 
 impl Client {
-    /// A connection that has just answered. It starts no server, so what polls with it does not undo `ax daemon stop`.
+    /// Returns a connection that has just answered. It starts no server, so polling with it does not undo `ax daemon
+    /// stop`.
     pub(crate) async fn stub_if_running(&self) -> Result<Stub> {
         let Server::Local(home) = &self.server else {
             self.call(async |ax| ax.hello(HelloRequest::default()).await).await?;
@@ -97,8 +98,8 @@ impl Client {
     }
 }
 
-/// `None` if no server runs, or if it is on its way out.
-pub(crate) async fn greet(home: &Home, credentials: Option<Credentials>) -> Result<Option<Greeted>> {
+/// Sends `Hello` to the local server. Returns `None` if no server runs, or if it is stopping.
+pub(crate) async fn greet(home: &Home, credentials: Option<Credentials>) -> Result<Option<RunningServer>> {
     use io::ErrorKind::{ConnectionRefused, ConnectionReset, NotFound};
     let socket = match home.with_socket(|path| UnixStream::connect(path)) {
         Err(error) if matches!(error.kind(), NotFound | ConnectionRefused | ConnectionReset) => return Ok(None),
@@ -110,14 +111,14 @@ pub(crate) async fn greet(home: &Home, credentials: Option<Credentials>) -> Resu
         .ok()
         .with_context(|| format!("the local server does not answer; see {}", home.server_messages().display()))?;
     match answer {
-        Ok(hello) => Ok(Some(Greeted { stub, hello: hello.into_inner() })),
+        Ok(hello) => Ok(Some(RunningServer { stub, hello: hello.into_inner() })),
         Err(status) if is_broken(&status) || is_stopping(&status) => Ok(None),
         Err(status) => Err(status.into()),
     }
 }
 
-impl Greeted {
-    /// Returns once the server has let go of its folder.
+impl RunningServer {
+    /// Stops the server, and returns once it has released the lock on its folder.
     pub(crate) async fn stop(self, home: &Home) -> Result<()> {
         let Self { mut stub, hello } = self;
         match stub.stop(StopRequest {}).await {
@@ -142,7 +143,8 @@ async fn start(home: &Home) -> Result<()> {
     let earlier = messages.seek(SeekFrom::End(0))?;
     let mut command = Command::new(std::env::current_exe().context("cannot find the ax binary")?);
     command.args(["serve", "--on-demand"]).env("AX_HOME", &home.root);
-    // A file that was merely found must not pass for one that the user named. The server finds it in the same way.
+    // Only a file that the user named is passed, because naming it marks it as trusted. The server finds ./ax.yaml by
+    // itself.
     if let Some(config) = home.config.as_ref().filter(|_| home.confirmed) {
         command.arg("--config").arg(config);
     }
@@ -168,7 +170,7 @@ async fn start(home: &Home) -> Result<()> {
     }
 }
 
-/// Returns if an `ax serve` got there first, for whose lock our own server would wait without end.
+/// Returns once a server other than `ours` answers. Ours would then wait for that server's lock for ever.
 async fn other_server(home: &Home, ours: Option<u32>) {
     loop {
         sleep(Duration::from_millis(250)).await;

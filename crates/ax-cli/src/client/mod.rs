@@ -27,7 +27,7 @@ use tonic::{Code, Response, Status};
 pub(crate) use self::address::Address;
 use self::contexts::Contexts;
 pub(crate) use self::document::Document;
-pub(crate) use self::follow::{Follower, Update};
+pub(crate) use self::follow::{Follower, StreamError, Update};
 pub(crate) use self::remote::{Access, Remote};
 pub(crate) use self::send::send_all;
 pub(crate) use self::watch::{Change, watch};
@@ -40,12 +40,12 @@ pub(crate) type Stub = AxClient<Transport>;
 
 /// How many requests a command on many runs keeps in flight.
 pub(crate) const CONCURRENT_CALLS: usize = 64;
-const LONGEST_OUTAGE: Duration = Duration::from_secs(60);
-const LONGEST_PAUSE: Duration = Duration::from_secs(2);
-/// How often a remote server may hang up before it has ever answered.
-const FIRST_TRIES: u64 = 3;
-/// A connection that lasted this long ended the outage before it.
-const STEADY: Duration = Duration::from_secs(5);
+const MAX_OUTAGE: Duration = Duration::from_secs(60);
+const MAX_PAUSE: Duration = Duration::from_secs(2);
+/// How many times a remote server may close the connection before it has ever answered.
+const MAX_FIRST_TRIES: u64 = 3;
+/// A connection that lasts this long ends an outage.
+const STABLE_AFTER: Duration = Duration::from_secs(5);
 
 /// The flags that every command takes.
 #[derive(clap::Args)]
@@ -71,7 +71,8 @@ pub(crate) enum Server {
 }
 
 impl Globals {
-    /// Flags count before variables, and those before the stored choice, which `--config` sets aside.
+    /// Returns the server to use. Flags take precedence over variables, and variables over the stored context.
+    /// `--config` overrides the stored context too.
     pub(crate) fn server(&self) -> Result<Server> {
         let named = match (&self.server, &self.context, variable("AX_SERVER")) {
             (Some(address), ..) => Some(Remote::at(address.clone())),
@@ -95,7 +96,7 @@ impl Globals {
         Ok(Home::open(self.config.as_deref())?)
     }
 
-    /// These flags as they would be typed again, each after a space.
+    /// Returns these flags as the user would type them, each after a space.
     fn repeated(&self) -> String {
         let flags = [
             ("--server", self.server.as_ref().map(ToString::to_string)),
@@ -107,7 +108,8 @@ impl Globals {
     }
 }
 
-/// Connects with its first request, so that a command can refuse its arguments without starting a server.
+/// A client of one server. It connects on its first request, so a command can refuse its arguments without starting a
+/// server.
 pub(crate) struct Client {
     server: Server,
     atespace: Atespace,
@@ -115,11 +117,11 @@ pub(crate) struct Client {
     private_paths: Vec<PathBuf>,
     stub: Mutex<Option<Stub>>,
     /// Counts the connections that were given up, so that requests which fail together reconnect once.
-    breaks: Cell<u64>,
-    /// A request has had its answer, so the server is one of ax.
+    disconnects: Cell<u64>,
+    /// Whether any request was answered, which shows that the server speaks `ax.v1`.
     answered: Cell<bool>,
-    /// The variables that Models name, with their values.
-    lent: RefCell<Vec<(String, String)>>,
+    /// The environment variables that Models name as their keys, with their values.
+    model_keys: RefCell<Vec<(String, String)>>,
 }
 
 impl Client {
@@ -129,17 +131,17 @@ impl Client {
             Server::Local(home) => home.private_paths(&local::config(home)?),
             Server::Remote(_) => Vec::new(),
         };
-        let usual = if let Server::Remote(remote) = &server { remote.atespace.clone() } else { None };
-        let atespace = globals.atespace.clone().or(usual).unwrap_or_default();
+        let of_context = if let Server::Remote(remote) = &server { remote.atespace.clone() } else { None };
+        let atespace = globals.atespace.clone().or(of_context).unwrap_or_default();
         Ok(Self {
             server,
             atespace,
             flags: globals.repeated(),
             private_paths,
             stub: None.into(),
-            breaks: 0.into(),
+            disconnects: 0.into(),
             answered: false.into(),
-            lent: RefCell::default(),
+            model_keys: RefCell::default(),
         })
     }
 
@@ -147,7 +149,7 @@ impl Client {
         matches!(self.server, Server::Local(_))
     }
 
-    /// None for a remote server.
+    /// Returns the local server's folder, or `None` for a remote server.
     pub(crate) fn home(&self) -> Option<&Home> {
         if let Server::Local(home) = &self.server { Some(home) } else { None }
     }
@@ -156,56 +158,56 @@ impl Client {
         self.atespace.to_string()
     }
 
-    /// What must not be copied into a sandbox.
+    /// Returns the paths that must not be copied into a sandbox.
     pub(crate) fn private_paths(&self) -> Vec<PathBuf> {
         match self.server {
             Server::Local(_) => self.private_paths.clone(),
-            // A machine where AX_HOME cannot be made has none to keep private.
-            // The remote server may be one on this machine, with its log where ./ax.yaml says.
+            // The remote server may run on this machine, with its log where ./ax.yaml says. If AX_HOME cannot be
+            // created, it holds nothing to keep private.
             Server::Remote(_) => Home::open(None)
                 .map(|home| home.private_paths(&local::config(&home).unwrap_or_default()))
                 .unwrap_or_default(),
         }
     }
 
-    /// Keys go to the user's own local server and to no other.
+    /// Returns the keys to send with a request. Only the user's own local server gets any.
     pub(crate) fn credentials(&self) -> Option<Credentials> {
         match &self.server {
             Server::Local(home) => {
                 let mut credentials = local::credentials(home);
-                credentials.variables.extend(self.lent.borrow().clone());
+                credentials.variables.extend(self.model_keys.borrow().clone());
                 Some(credentials)
             }
             Server::Remote(_) => None,
         }
     }
 
-    /// Adds to the credentials the variable that stands in for a Model's Secret.
-    pub(crate) fn lend_variable(&self, model: &ModelSpec) {
+    /// Adds to the credentials the environment variable that is named like the Model's secret key, if it is set.
+    pub(crate) fn add_model_key(&self, model: &ModelSpec) {
         let variable =
             model.secret_key.as_ref().and_then(|secret| Some((secret.key.clone(), std::env::var(&secret.key).ok()?)));
-        self.lent.borrow_mut().extend(variable);
+        self.model_keys.borrow_mut().extend(variable);
     }
 
-    /// Does so for every Model of the atespace.
-    pub(crate) async fn lend_variables(&self) -> Result<()> {
+    /// Calls [`Self::add_model_key`] for every Model in the atespace.
+    pub(crate) async fn add_model_keys(&self) -> Result<()> {
         if self.is_local() {
             let models = ListRequest { atespace: self.atespace(), kind: Kind::Model.to_string(), ..Default::default() };
             for document in self.list(models).await? {
                 if let Manifest { body: Body::Model(model), .. } = document.manifest()? {
-                    self.lend_variable(&model);
+                    self.add_model_key(&model);
                 }
             }
         }
         Ok(())
     }
 
-    /// A command line that reaches the same server and atespace as this one.
+    /// Returns a command line that reaches the same server and atespace as this one.
     pub(crate) fn hint(&self, words: &[&str]) -> String {
         format!("ax {}{}", text::command(words), self.flags)
     }
 
-    /// For a request that cannot be repeated.
+    /// Returns the connection, for a request that is not safe to repeat. Other requests use [`Self::call`].
     pub(crate) async fn stub(&self) -> Result<Stub> {
         let mut stub = self.stub.lock().await;
         if let Some(stub) = &*stub {
@@ -218,7 +220,7 @@ impl Client {
         Ok(stub.insert(connected).clone())
     }
 
-    /// Makes a request that is safe to repeat, again and again while the connection breaks.
+    /// Sends a request that is safe to repeat, and retries it whenever the connection breaks.
     pub(crate) async fn call<T>(&self, send: impl AsyncFn(&mut Stub) -> Result<Response<T>, Status>) -> Result<T> {
         let mut link = Link::new(self);
         loop {
@@ -236,7 +238,7 @@ impl Client {
         self.call(async |ax| ax.get(target.clone()).await).await?.try_into()
     }
 
-    /// Every page of a list.
+    /// Returns the items of all pages of a list.
     pub(crate) async fn list(&self, mut request: ListRequest) -> Result<Vec<Document>> {
         let mut documents = Vec::new();
         request.page_size = 1000;
@@ -266,11 +268,11 @@ impl Client {
     }
 }
 
-/// One request's or stream's use of the connection, through whatever breaks it.
+/// Reconnects for one request or stream, and backs off during an outage.
 pub(crate) struct Link<'a> {
     client: &'a Client,
     /// The client's count of breaks when `stub` last answered.
-    breaks: u64,
+    disconnects: u64,
     outage: Option<Outage>,
 }
 
@@ -282,24 +284,24 @@ struct Outage {
 
 impl<'a> Link<'a> {
     pub(crate) fn new(client: &'a Client) -> Self {
-        Self { client, breaks: 0, outage: None }
+        Self { client, disconnects: 0, outage: None }
     }
 
     pub(crate) async fn stub(&mut self) -> Result<Stub> {
         loop {
             match self.client.stub().await {
                 Ok(stub) => {
-                    self.breaks = self.client.breaks.get();
+                    self.disconnects = self.client.disconnects.get();
                     return Ok(stub);
                 }
-                // A remote server that was never reached is more likely misspelt than restarting.
-                Err(error) if self.client.is_local() || self.client.breaks.get() == 0 => return Err(error),
+                // If a remote server was never reached, its address is more likely wrong than the server restarting.
+                Err(error) if self.client.is_local() || self.client.disconnects.get() == 0 => return Err(error),
                 Err(error) => self.pause(error).await?,
             }
         }
     }
 
-    /// Succeeds if what failed with `status` should be tried again on a new `stub`.
+    /// Returns `Ok`, after a pause, if the request that failed with `status` should be retried on a new `stub`.
     pub(crate) async fn recover(&mut self, status: Status) -> Result<()> {
         if self.client.is_local() && is_stopping(&status) {
             bail!("{STOPPING}; unfinished runs go on when the next command starts it");
@@ -307,34 +309,38 @@ impl<'a> Link<'a> {
         if !is_broken(&status) && status.code() != Code::Unavailable {
             return Err(status.into());
         }
-        if is_broken(&status) && !self.client.is_local() && !self.client.answered.get() && self.breaks >= FIRST_TRIES {
+        if is_broken(&status)
+            && !self.client.is_local()
+            && !self.client.answered.get()
+            && self.disconnects >= MAX_FIRST_TRIES
+        {
             bail!(
                 "something listens at the server's address, but hangs up on gRPC; check the port, and whether it has TLS"
             );
         }
         let mut stub = self.client.stub.lock().await;
-        if self.breaks == self.client.breaks.get() {
-            self.client.breaks.set(self.breaks + 1);
+        if self.disconnects == self.client.disconnects.get() {
+            self.client.disconnects.set(self.disconnects + 1);
             *stub = None;
         }
         drop(stub);
-        self.outage.take_if(|outage| outage.last_try.elapsed() > STEADY);
+        self.outage.take_if(|outage| outage.last_try.elapsed() > STABLE_AFTER);
         self.pause(status.into()).await
     }
 
     async fn pause(&mut self, error: anyhow::Error) -> Result<()> {
         let now = Instant::now();
         let outage = self.outage.get_or_insert(Outage { since: now, last_try: now, pause: Duration::from_millis(20) });
-        if outage.since.elapsed() > LONGEST_OUTAGE {
+        if outage.since.elapsed() > MAX_OUTAGE {
             return Err(error.context("gave up on the server after a minute"));
         }
         tokio::time::sleep(outage.pause).await;
-        (outage.last_try, outage.pause) = (Instant::now(), LONGEST_PAUSE.min(outage.pause * 2));
+        (outage.last_try, outage.pause) = (Instant::now(), MAX_PAUSE.min(outage.pause * 2));
         Ok(())
     }
 }
 
-/// An empty variable counts as one that is not set.
+/// Returns an environment variable. An empty one counts as unset.
 fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }

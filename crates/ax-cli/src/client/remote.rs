@@ -1,4 +1,4 @@
-//! A server that the user named: how it is reached and recognised, and how the user proves who they are.
+//! Connects to a server that the user named, with TLS and the user's token or certificate.
 
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -27,8 +27,8 @@ use crate::status::is_broken;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How often a quiet TCP connection is checked, so that a follower notices a machine that vanished.
 const KEEP_ALIVE: Duration = Duration::from_secs(20);
-/// How long a token from a file or a command is used before that is asked again.
-const TOKEN_FRESH: Duration = Duration::from_secs(30);
+/// How long a token from a file or a command is used before it is read again.
+const TOKEN_CACHE_TIME: Duration = Duration::from_secs(30);
 
 pub(crate) struct Remote {
     pub(crate) server: Address,
@@ -65,7 +65,7 @@ pub(crate) struct Access {
 }
 
 impl Access {
-    /// Variables fill in what is not set.
+    /// Fills in unset fields from `AX_TOKEN`, `AX_CERT_FILE`, `AX_KEY_FILE` and `AX_CA_FILE`.
     pub(super) fn or_variables(mut self) -> Self {
         let path = |name| variable(name).map(PathBuf::from);
         if !self.has_token() {
@@ -82,7 +82,7 @@ impl Access {
         self.token.is_some() || self.token_file.is_some() || self.token_command.is_some()
     }
 
-    /// No error quotes the token.
+    /// Returns the `authorization` header, if there is a token. No error quotes the token.
     fn header(&self) -> Result<Option<AsciiMetadataValue>> {
         let text = match (&self.token, &self.token_file, &self.token_command) {
             (Some(token), ..) => token.clone(),
@@ -146,7 +146,7 @@ impl tonic::service::Interceptor for Bearer {
     fn call(&mut self, mut request: tonic::Request<()>) -> Result<tonic::Request<()>, Status> {
         let Some(shared) = &self.0 else { return Ok(request) };
         let (access, header, fetched) = &mut *shared.lock().unwrap_or_else(PoisonError::into_inner);
-        if fetched.elapsed() > TOKEN_FRESH
+        if fetched.elapsed() > TOKEN_CACHE_TIME
             && let Some(fresh) = access.header().map_err(|error| Status::unauthenticated(format!("{error:#}")))?
         {
             (*header, *fetched) = (fresh, Instant::now());
@@ -161,7 +161,7 @@ impl Remote {
         Self { server, atespace: None, access: Access::default().or_variables() }
     }
 
-    /// Refuses what would be sent in the clear, or not used.
+    /// Refuses to send a token unencrypted to another machine, and checks that the TLS files are usable.
     pub(crate) fn check(&self) -> Result<()> {
         match &self.server {
             Address::Tcp(address) if self.access.has_token() && !is_private_url(&format!("http://{address}")) => {
@@ -204,7 +204,8 @@ impl Remote {
             "check the port, or write https:// for TLS"
         };
         let mut stub = stub(channel(address, tls).await.map_err(unreachable)?, Bearer(token));
-        // Such a server hangs up only now, and would otherwise be taken for one that restarts.
+        // A server that rejects TLS or gRPC closes the connection only at the first request. Later, that would look
+        // like a restart.
         match stub.hello(HelloRequest::default()).await {
             Err(status) if is_broken(&status) => bail!("cannot connect to {server}: it hangs up on gRPC; {advice}"),
             _ => Ok(stub),

@@ -1,4 +1,4 @@
-//! Requests that are streams, read from files.
+//! Sends a stream of requests that a blocking producer reads from files.
 
 use std::io;
 
@@ -19,7 +19,7 @@ pub(crate) async fn send_all<Request: Send + 'static, T>(
     let producer = tokio::task::spawn_blocking(move || {
         let send = |request| sender.blocking_send(request).map_err(|_| io::Error::from(io::ErrorKind::BrokenPipe));
         let produced = produce(&mut |request| send(Some(request))).and_then(|()| Ok(send(None)?));
-        // A server that stopped listening says why in its response.
+        // If the server stopped reading, its response has the reason.
         if sender.is_closed() { Ok(()) } else { produced }
     });
     let requests = stream::unfold(receiver, async |mut receiver| match receiver.recv().await {

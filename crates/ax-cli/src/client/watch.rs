@@ -1,4 +1,4 @@
-//! The changes to lists as one stream, in which a new connection repeats nothing and hides no deletion.
+//! Watches lists of runs and resources. A reconnection repeats no change and misses no deletion.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -12,12 +12,12 @@ use super::{Client, Document, Link};
 use crate::status::cut_short;
 
 pub(crate) enum Change {
-    /// It is new, or differs from when it was last seen.
+    /// The document is new, or has changed since it was last seen.
     Seen(Document),
     Deleted(Document),
 }
 
-/// Watches `lists`. Those of `known` that are in none of them any more are reported as deleted.
+/// Watches `lists`. A document in `known` that is no longer in any list is reported as deleted.
 pub(crate) fn watch<'a>(
     client: &'a Client,
     lists: Vec<ListRequest>,
@@ -42,7 +42,7 @@ struct Watcher<'a> {
     request: ListRequest,
     stream: Option<Streaming<v1::Change>>,
     known: HashMap<Ref, Document>,
-    /// What was known before this stream began, and has not come up in it yet.
+    /// The documents that were known before this stream began, and that it has not sent yet.
     unconfirmed: HashMap<Ref, Document>,
     ready: VecDeque<Change>,
 }

@@ -51,7 +51,7 @@ impl Args {
                 uploads.extend(upload_copies(client, manifest).await.with_context(|| location.to_string())?);
             }
             if let Body::Model(model) = &manifest.body {
-                client.lend_variable(model);
+                client.add_model_key(model);
             }
         }
         let request = ApplyRequest {
@@ -92,7 +92,8 @@ pub(super) fn sources(paths: &[PathBuf]) -> Result<Vec<Source>> {
     Ok(sources)
 }
 
-/// Records what a Workspace's folder holds now. What `ax get` printed keeps its snapshot once the folder is gone.
+/// Uploads a Workspace's local folder and sets its snapshot. If the folder is gone, a manifest that `ax get` printed
+/// keeps the snapshot that it names.
 async fn upload_local(client: &Client, manifest: &mut Manifest, dry_run: bool) -> Result<Option<Upload>> {
     let Body::Workspace(workspace) = &mut manifest.body else { return Ok(None) };
     let Some(local) = workspace.local.as_mut().filter(|local| local.snapshot.is_none() || local.path.exists()) else {

@@ -9,7 +9,7 @@ use crate::interrupt::{Finish, Interrupts};
 use crate::output::{note, say};
 use crate::reference::One;
 use crate::text;
-use crate::turn::{self, Halt, Turn, Verdict};
+use crate::turn::{self, Turn, TurnStop, Verdict};
 use crate::view::approval::CLIENT_GONE;
 
 #[derive(clap::Args)]
@@ -80,12 +80,12 @@ impl Answer {
         note!("{done}:\n{question}");
         let mut turn = Turn::new(client, run.clone(), document.last_seq, document.last_seq);
         Ok(match interrupts.cancelling(client, async { &run }, turn.follow()).await? {
-            Finish::Undisturbed(halt @ Halt::Asks(_)) => {
+            Finish::Done(stop @ TurnStop::Asks(_)) => {
                 note!("The agent asks again.");
-                turn.report(&halt);
+                turn.report(&stop);
                 exit::DONE
             }
-            Finish::Undisturbed(halt) => turn.report(&halt),
+            Finish::Done(stop) => turn.report(&stop),
             Finish::Cancelled | Finish::Abandoned => exit::INTERRUPTED,
         })
     }

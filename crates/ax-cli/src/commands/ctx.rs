@@ -93,7 +93,7 @@ fn add(globals: &Globals, name: String, mut access: Access, token_stdin: bool) -
     say!("context/{name} stored; switch to it with `ax ctx {name}`")
 }
 
-/// Shows no token.
+/// Prints the stored contexts without their tokens.
 fn list(form: Option<Structured>) -> Result<()> {
     let all = Contexts::load()?;
     let stored = all.contexts.iter().map(|(name, Context { server, atespace, access })| {

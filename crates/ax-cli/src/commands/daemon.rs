@@ -56,7 +56,7 @@ async fn status(server: &Server, form: Option<Structured>) -> Result<Code> {
         return Ok(exit::FAILED);
     };
     let mut fields = vec![("Running", "running", json!(true)), ("Version", "version", json!(version))];
-    // A server tells the rest to its owner alone.
+    // A server sends these fields only to its owner.
     if pid != 0 {
         fields.extend([
             ("PID", "pid", json!(pid)),

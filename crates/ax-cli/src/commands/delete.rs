@@ -38,7 +38,8 @@ impl Args {
         };
         super::act_on(selected, async |target| {
             match client.call(async |ax| ax.delete(target.pinned()).await).await {
-                // It was there a moment ago, so it went with its parent or with a request whose answer was lost.
+                // NotFound is a success here. The target was just fetched, so it was deleted with its parent or by a
+                // request whose answer was lost.
                 Err(error) if !is_missing(&error) => Err(error),
                 _ => Ok("deleted".into()),
             }

@@ -64,7 +64,7 @@ fn config(home: &Home) -> Result<String> {
     })
 }
 
-/// Names only.
+/// Lists the names of the model keys that are set, and never their values.
 fn keys(home: &Home) -> String {
     let mut set: Vec<_> = local::credentials(home).variables.into_keys().collect();
     set.sort();

@@ -67,7 +67,7 @@ impl Args {
     }
 }
 
-/// The widths are fixed because rows are printed as they come.
+/// Prints one row. The widths are fixed because rows are printed as they arrive.
 fn print_row(seq: &str, time: &str, kind: &str, detail: &str) -> Result<()> {
     say!("{}", format!("{seq:<5}   {time:<24}   {kind:<18}   {detail}").trim_end())
 }

@@ -56,7 +56,7 @@ pub(super) struct Args {
 impl Args {
     pub(super) async fn execute(self, client: &Client) -> Result<Code> {
         if self.model.is_some() || self.input.is_some() {
-            client.lend_variables().await?;
+            client.add_model_keys().await?;
         }
         let source = match &self.src_conversation {
             Some(id) => Reference::conversation(id),
@@ -69,7 +69,7 @@ impl Args {
         }
         let variable = self.input.clone().filter(|_| is_task).map(|input| ("AX_INPUT".to_owned(), input));
         let mut seq = self.at.unwrap_or(0);
-        // Fixed here, so that all forks of a source that is at work start alike.
+        // The seq is fixed first, so that all forks of a running source start with the same files.
         if seq == 0 && self.count.is_some_and(|count| count > 1) {
             let request = SnapshotRequest { run: Some(source.pinned()), transient: false };
             seq = client.call(async |ax| ax.snapshot(request.clone()).await).await?.seq;

@@ -28,7 +28,7 @@ impl Args {
     pub(super) async fn execute(self, client: &Client) -> Result<Code> {
         if self.file == Path::new("-") {
             self.import(client, io::stdin()).await?;
-        // A look at a pipe would use up its start.
+        // Only a regular file is probed for SQLite, because probing a pipe would consume its first bytes.
         } else if self.file.is_file() && legacy::is_legacy(&self.file) {
             return self.import_legacy(client).await;
         } else {

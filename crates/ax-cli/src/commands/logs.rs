@@ -42,7 +42,7 @@ impl Args {
         while let Some(entry) = reader.next().await? {
             match &entry.event {
                 _ if self.window.is_json() => {
-                    if let Some(entry) = spoken(entry) {
+                    if let Some(entry) = visible_output(entry) {
                         say!("{}", serde_json::to_string(&entry)?)?;
                     }
                 }
@@ -56,8 +56,8 @@ impl Args {
     }
 }
 
-/// The entry without an agent's private state, if it holds something that was said or printed.
-fn spoken(mut entry: Entry) -> Option<Entry> {
+/// Returns the entry without an agent's private state, or `None` if it holds no message or output.
+fn visible_output(mut entry: Entry) -> Option<Entry> {
     let messages = match &mut entry.event {
         Event::Output { .. } | Event::OutputStored(_) | Event::OutputDropped { .. } | Event::ToolFinished { .. } => {
             return Some(entry);

@@ -189,7 +189,7 @@ impl Cli {
     }
 }
 
-/// Runs `work` on this thread alone, and does not wait for a read of standard input that it left behind.
+/// Runs `work` on a single-threaded runtime. It does not wait for a read of standard input that is still blocked.
 fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(work);
@@ -197,7 +197,7 @@ fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     result
 }
 
-/// Acts on all that is selected at once, and prints what `act` says became of each. One failure stops no other.
+/// Calls `act` on everything selected, concurrently, and prints each result. A failure does not stop the others.
 async fn act_on_each(
     client: &Client,
     selection: &Selection,

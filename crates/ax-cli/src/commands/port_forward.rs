@@ -62,7 +62,8 @@ fn first(open: Open) -> impl futures::Stream<Item = ForwardRequest> {
     stream::iter([ForwardRequest { request: Some(Request::Open(open)) }])
 }
 
-/// It also finds the server again after a restart, which a connection that has begun to be read could not.
+/// Checks that the port may be forwarded. This also reconnects after a restart of the server, which the relay cannot do
+/// once it has read from its client.
 async fn check(client: &Client, open: &Open) -> Result<()> {
     let trial = || first(Open { dry_run: true, ..open.clone() });
     client.call(async |ax| ax.forward(trial()).await?.into_inner().message().await.map(tonic::Response::new)).await?;
@@ -83,7 +84,7 @@ async fn serve(client: &Client, listener: TcpListener, open: Open, any_user: boo
                 }
             }
             Some(ended) = connections.next() => match ended {
-                // A browser hangs up whenever it likes.
+                // I/O errors are not reported, because browsers close connections at any time.
                 Err(error) if !error.is::<std::io::Error>() => note!("{}", exit::explain(&error)),
                 _ => {}
             },

@@ -22,7 +22,7 @@ impl Args {
     pub(super) async fn execute(self, client: &Client) -> Result<Code> {
         let selection = self.runs.explicit()?.of_runs()?;
         let budget = budget_json(&self.budget)?;
-        client.lend_variables().await?;
+        client.add_model_keys().await?;
         super::act_on_each(client, &selection, async |run| {
             let resumed = client.resume_with(&run.pinned(), budget.clone()).await?;
             let status = resumed.run()?.status;
@@ -39,7 +39,7 @@ impl Args {
     }
 }
 
-/// The values of `--budget` as a request takes them.
+/// Returns the values of `--budget` as a request's `budget_json`.
 pub(super) fn budget_json(limits: &[Budget]) -> Result<String> {
     let budget = limits.iter().fold(Budget::default(), Budget::changed);
     Ok(if limits.is_empty() { String::new() } else { serde_json::to_string(&budget)? })

@@ -50,7 +50,7 @@ impl Args {
         }
         let home = globals.home()?;
         if !self.on_demand {
-            // A server that cannot start is no reason to stop one that works.
+            // The file is checked first, so that a working server is not stopped for one that cannot start.
             local::config(&home)?;
             super::block_on(take_over(&home))?;
         }

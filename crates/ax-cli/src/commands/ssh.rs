@@ -70,7 +70,7 @@ impl Args {
                 };
                 let request = tokio::select! { signal = signals.next() => signal, input = next_input => input };
                 if requests.send(ShellRequest { request }).await.is_err() {
-                    // The replies say why.
+                    // The stream of replies reports why the request stream closed.
                     return std::future::pending().await;
                 }
             }
@@ -95,7 +95,7 @@ async fn show(mut replies: Streaming<ShellReply>, window: &Semaphore) -> Result<
             }
             None => bail!("the server sent a reply that this version of ax does not know"),
         };
-        // On another thread, so that a slow reader holds back neither input nor signals.
+        // The write is on another thread, so that a slow reader holds back neither input nor signals.
         tokio::task::spawn_blocking(move || output::relay(stream, &bytes)).await??;
     }
 }

@@ -66,7 +66,7 @@ impl Args {
         let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
 
         let key = uuid::Uuid::new_v4().simple().to_string();
-        // A browser sends no server what follows the `#`.
+        // The key follows the `#`, because a browser never sends that part to a server.
         let link = format!("http://{}/#/{view}key={key}", listener.local_addr()?);
         say!("{link}")?;
         note!("Serving the pages until you interrupt this. Whoever has the link acts as you.");
@@ -75,13 +75,13 @@ impl Args {
         let (wanted, wants) = mpsc::channel(CONCURRENT_CALLS);
         let routes =
             ax_web::routes(Relay { authorization: format!("Bearer {key}"), wanted }, ax_web::Hosts::Unforgeable);
-        let lending = ReceiverStream::new(wants).for_each_concurrent(CONCURRENT_CALLS, async |reply: Reply| {
+        let connecting = ReceiverStream::new(wants).for_each_concurrent(CONCURRENT_CALLS, async |reply: Reply| {
             let connected = client.stub_if_running().await.map(|stub| (stub, client.credentials()));
             let _ = reply.send(connected.map_err(|error| Status::unavailable(exit::explain(&error))));
         });
         tokio::select! {
             served = axum::serve(listener, routes) => served?,
-            () = lending => {}
+            () = connecting => {}
             _ = interrupt.recv() => {}
             _ = terminate.recv() => {}
         }
@@ -100,7 +100,8 @@ fn loopback(text: &str) -> Result<SocketAddr> {
     }
 }
 
-/// Every user can read a command line, so the browser is given a private file that leads to the link.
+/// Opens the link in a browser. Every user can read a command line, so the browser gets a private file that redirects
+/// to the link.
 fn open_browser(link: &str) -> Option<NamedTempFile> {
     let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
     let program = match std::env::var("BROWSER") {
@@ -116,7 +117,7 @@ fn open_browser(link: &str) -> Option<NamedTempFile> {
         write!(file, r#"<!doctype html><title>ax</title><meta http-equiv="refresh" content="0;url={link}">"#)?;
         let mut browser = tokio::process::Command::new(&program);
         browser.arg(file.path()).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-        // In a group of its own, it outlives the Ctrl-C that ends this command.
+        // The browser gets its own process group, so that it outlives the Ctrl-C that ends this command.
         browser.process_group(0).spawn().map(|_| file)
     };
     open().inspect_err(|error| note!("Cannot start {program}: {error}. Open the link yourself.")).ok()

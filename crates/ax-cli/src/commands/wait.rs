@@ -22,7 +22,7 @@ use crate::text;
 use crate::view::{cause, progress};
 
 const SLOW: Duration = Duration::from_millis(200);
-/// How many runs of a group are named.
+/// How many runs are listed by name for each outcome.
 const EXAMPLES: usize = 5;
 
 #[derive(clap::Args)]
@@ -39,7 +39,7 @@ pub(super) struct Args {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Standing {
+enum WaitState {
     Completed,
     Failed,
     Deleted,
@@ -47,7 +47,7 @@ enum Standing {
     Unfinished,
 }
 
-impl Standing {
+impl WaitState {
     fn name(self) -> &'static str {
         match self {
             Self::Completed => "completed",
@@ -70,18 +70,18 @@ impl Run {
         Ok(Self { status: document.run()?.status, document, deleted: false })
     }
 
-    fn standing(&self) -> Standing {
+    fn state(&self) -> WaitState {
         match self.status.phase {
-            _ if self.deleted => Standing::Deleted,
-            Phase::Completed => Standing::Completed,
-            Phase::Failed => Standing::Failed,
-            _ if self.status.pending_approval.is_some() => Standing::AwaitingApproval,
-            _ => Standing::Unfinished,
+            _ if self.deleted => WaitState::Deleted,
+            Phase::Completed => WaitState::Completed,
+            Phase::Failed => WaitState::Failed,
+            _ if self.status.pending_approval.is_some() => WaitState::AwaitingApproval,
+            _ => WaitState::Unfinished,
         }
     }
 
     fn is_open(&self) -> bool {
-        self.standing() == Standing::Unfinished
+        self.state() == WaitState::Unfinished
     }
 }
 
@@ -116,8 +116,8 @@ pub(super) async fn until_ended(
             runs => wait_for_many(client, lists, runs, &bar).await,
         }
     };
-    let patience = timeout.as_ref().map_or(Duration::MAX, Span::duration);
-    let waited = progress::when_slow(&bar, SLOW, "Waiting".into(), tokio::time::timeout(patience, waiting)).await;
+    let limit = timeout.as_ref().map_or(Duration::MAX, Span::duration);
+    let waited = progress::when_slow(&bar, SLOW, "Waiting".into(), tokio::time::timeout(limit, waiting)).await;
 
     let timed_out = waited.map_or(Ok(true), |result| result.map(|()| false))?;
     match output {
@@ -130,9 +130,9 @@ pub(super) async fn until_ended(
     if let Some(timeout) = timeout.filter(|_| timed_out) {
         note!("Error: timed out after {timeout}");
     }
-    Ok(match runs.iter().map(Run::standing).collect::<Vec<_>>() {
-        all if all.contains(&Standing::AwaitingApproval) => exit::AWAITING_APPROVAL,
-        all if all.iter().all(|&standing| standing == Standing::Completed) => exit::DONE,
+    Ok(match runs.iter().map(Run::state).collect::<Vec<_>>() {
+        all if all.contains(&WaitState::AwaitingApproval) => exit::AWAITING_APPROVAL,
+        all if all.iter().all(|&state| state == WaitState::Completed) => exit::DONE,
         _ => exit::FAILED,
     })
 }
@@ -143,10 +143,10 @@ async fn wait_for_one(client: &Client, run: &mut Run) -> Result<()> {
     let mut follower =
         Follower::new(client, pinned.clone(), run.document.last_seq, Until::Ended).without_stored_output();
     let follow = async {
-        let mut told = None;
+        let mut reported = None;
         while run.is_open() {
             let Status { phase, reason, message, .. } = &run.status;
-            if run.status.is_settled() && told.replace(*reason) != Some(*reason) {
+            if run.status.is_settled() && reported.replace(*reason) != Some(*reason) {
                 note!("{} is {phase}: {}", run.document.reference(), text::line(&cause(*reason, message)));
             }
             let event = follower.next_event().await?.map(|(entry, _)| entry.event);
@@ -199,18 +199,18 @@ async fn wait_for_many(client: &Client, lists: Vec<ListRequest>, runs: &mut [Run
 }
 
 fn summarise(runs: &[Run]) -> Result<()> {
-    let mut counts = BTreeMap::from([(Standing::Completed, 0)]);
-    let mut groups: BTreeMap<(Standing, Option<Reason>), Vec<&Run>> = BTreeMap::new();
+    let mut counts = BTreeMap::from([(WaitState::Completed, 0)]);
+    let mut groups: BTreeMap<(WaitState, Option<Reason>), Vec<&Run>> = BTreeMap::new();
     for run in runs {
-        *counts.entry(run.standing()).or_default() += 1;
-        if run.standing() != Standing::Completed {
-            groups.entry((run.standing(), run.status.reason.filter(|_| !run.deleted))).or_default().push(run);
+        *counts.entry(run.state()).or_default() += 1;
+        if run.state() != WaitState::Completed {
+            groups.entry((run.state(), run.status.reason.filter(|_| !run.deleted))).or_default().push(run);
         }
     }
-    let counts: Vec<_> = counts.iter().map(|(standing, count)| format!("{count} {}", standing.name())).collect();
+    let counts: Vec<_> = counts.iter().map(|(state, count)| format!("{count} {}", state.name())).collect();
     say!("{}", counts.join(", "))?;
-    for ((standing, reason), group) in groups {
-        say!("{} ({}):", reason.map_or(standing.name().into(), |reason| reason.to_string()), group.len())?;
+    for ((state, reason), group) in groups {
+        say!("{} ({}):", reason.map_or(state.name().into(), |reason| reason.to_string()), group.len())?;
         for Run { document, status, .. } in group.iter().take(EXAMPLES) {
             let detail = match status.exit_code {
                 Some(code) if status.message.is_empty() => format!("exit code {code}"),

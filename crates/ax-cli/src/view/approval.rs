@@ -1,4 +1,4 @@
-//! All that somebody is asked to approve.
+//! Formats everything that the user is asked to approve.
 
 use anyhow::Result;
 use ax_core::egress::{HeldRequest, is_for_request};
@@ -10,12 +10,12 @@ use ax_proto::v1::follow_request::Until;
 
 use crate::client::{Client, Follower};
 
-/// Of a longer body, a question shows the start. `ax describe` shows all.
-pub(crate) const BODY_IN_A_QUESTION: usize = 16 << 10;
+/// How many bytes of a request's body a question shows. `ax describe` shows all of it.
+pub(crate) const MAX_BODY_BYTES: usize = 16 << 10;
 pub(crate) const CLIENT_GONE: &str = "Its client has gone. An answer applies only if the same request comes again.";
 
-/// The question that `run` asks or, where that is about a request, the request with up to `longest` bytes of its body.
-/// It is not yet safe to print.
+/// Returns the question that `run` asks. For a held request, that is the request with up to `longest` bytes of its
+/// body. The text is not yet escaped for printing.
 pub(crate) async fn in_full(client: &Client, run: &Ref, asked: &PendingApproval, longest: usize) -> Result<String> {
     let Some((asker, pending)) = asker(client, run.clone(), asked.clone()).await? else {
         return Ok(asked.action.clone());
@@ -30,7 +30,8 @@ pub(crate) async fn in_full(client: &Client, run: &Ref, asked: &PendingApproval,
     Ok(if pending.client_gone { format!("{CLIENT_GONE}\n{question}") } else { question })
 }
 
-/// The run that asks, which may be a sub-agent whose question `run` has passed on. Nothing if that has moved on.
+/// Returns the run that asks, which is a sub-agent if `run` passed the question on. Returns `None` if that sub-agent no
+/// longer waits for the answer.
 async fn asker(client: &Client, mut run: Ref, mut asked: PendingApproval) -> Result<Option<(Ref, PendingApproval)>> {
     while asked.id.contains('/') && is_for_request(&asked.id) {
         let (mut follower, mut found) = (Follower::new(client, run.clone(), 0, Until::Now), None);
@@ -49,7 +50,7 @@ async fn asker(client: &Client, mut run: Ref, mut asked: PendingApproval) -> Res
     Ok(Some((run, asked)))
 }
 
-/// What ax says comes before the request, where the request cannot imitate it.
+/// Formats a held request. ax's own remarks come first, so that the request cannot imitate them.
 pub(crate) fn request(client: &Client, asker: &Ref, held: &HeldRequest, longest: usize) -> String {
     let (body, more) = visible::start(held.body.bytes(), longest);
     let mut lines = Vec::from_iter((!held.warning.is_empty()).then(|| held.warning.clone()));

@@ -15,7 +15,7 @@ use crate::text;
 const NONE: &str = "<none>";
 const LONGEST_CELL: usize = 60;
 
-/// The headings of a kind's own columns: those before AGE, and those that `-o wide` adds.
+/// Returns the headings that are particular to a kind: those before AGE, and those that `-o wide` adds.
 fn own_headings(kind: Kind) -> (&'static [&'static str], &'static [&'static str]) {
     match kind {
         Kind::Task => (&["PHASE", "EXIT", "REASON", "TOKENS", "COST"], &["DURATION", "ATTEMPTS", "IMAGE", "COMMAND"]),
@@ -27,7 +27,7 @@ fn own_headings(kind: Kind) -> (&'static [&'static str], &'static [&'static str]
     }
 }
 
-/// The cells under [`own_headings`].
+/// Returns the cells under [`own_headings`].
 fn own_cells(document: &Document) -> Result<(Vec<String>, Vec<String>)> {
     Ok(match document.kind {
         Kind::Task => {
@@ -85,7 +85,7 @@ pub(crate) fn listener(listener: &Listener) -> String {
     format!("{}/{}", listener.port, listener.protocol).trim_end_matches('/').into()
 }
 
-/// The tokens and the cost, with those of the run's children.
+/// Returns the cells for tokens and cost, which include the run's children.
 fn spent(status: &Status) -> [String; 2] {
     [status.spend().tokens().to_string(), dollars(status.spend())]
 }
@@ -99,7 +99,7 @@ pub(crate) fn headings(kind: Kind, wide: bool) -> Vec<String> {
     table::row(&headings)
 }
 
-/// Long values of the first columns, for a table that is printed before all its rows are known.
+/// Returns long sample values of the first columns, to size a table that is printed before all its rows are known.
 pub(crate) fn widest(kind: Kind) -> Vec<&'static str> {
     match kind {
         Kind::Task => vec!["run-0123456789", "", "Terminating", NONE, "DeadlineExceeded"],
@@ -123,7 +123,7 @@ pub(crate) fn cell(value: Option<impl ToString>) -> String {
     value.map(|value| value.to_string()).unwrap_or_default()
 }
 
-/// A plus sign marks a cost that leaves out calls with no price.
+/// Formats a cost. A plus sign marks one that leaves out calls with no price.
 pub(crate) fn dollars(spend: Spend) -> String {
     let more = if spend.cost_is_partial { "+" } else { "" };
     cell(spend.cost_usd.map(|cost| if cost < 1.0 { format!("${cost:.4}{more}") } else { format!("${cost:.2}{more}") }))
@@ -133,7 +133,7 @@ pub(crate) fn labels(labels: &Labels) -> String {
     labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(",")
 }
 
-/// In the largest unit that fits, rounded down.
+/// Formats the time between two timestamps in the largest unit that fits, rounded down.
 fn span(from: Timestamp, to: Timestamp) -> String {
     match to.duration_since(from).as_secs().max(0) {
         seconds @ ..60 => format!("{seconds}s"),

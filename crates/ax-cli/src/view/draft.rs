@@ -1,47 +1,47 @@
 //! Reconciles the tokens that were shown as they streamed with later attempts, and with the reply that was logged.
 
-/// What to print.
+/// The text to print next.
 #[derive(Debug, PartialEq)]
 pub(super) enum Addition {
-    /// It goes on from what was shown.
+    /// Text that continues what was shown.
     More(String),
-    /// What was shown does not stand. This is the reply from its start.
-    Anew(String),
+    /// The reply from its start, because it differs from what was shown.
+    Restart(String),
 }
 
 #[derive(Default)]
 pub(super) struct Draft {
     shown: String,
-    /// How much of `shown` the present attempt has said.
-    said: usize,
+    /// How many bytes of `shown` the current attempt has produced.
+    produced: usize,
 }
 
 impl Draft {
     pub(super) fn start_attempt(&mut self) {
-        self.said = 0;
+        self.produced = 0;
     }
 
     pub(super) fn push(&mut self, piece: &str) -> Addition {
-        let ahead = &self.shown[self.said..];
+        let ahead = &self.shown[self.produced..];
         if ahead.starts_with(piece) {
-            self.said += piece.len();
+            self.produced += piece.len();
             return Addition::More(String::new());
         }
         let more = piece.strip_prefix(ahead);
-        self.shown.replace_range(self.said.., piece);
-        self.said = self.shown.len();
-        more.map_or_else(|| Addition::Anew(self.shown.clone()), |more| Addition::More(more.into()))
+        self.shown.replace_range(self.produced.., piece);
+        self.produced = self.shown.len();
+        more.map_or_else(|| Addition::Restart(self.shown.clone()), |more| Addition::More(more.into()))
     }
 
     pub(super) fn finish(&mut self, whole: &str) -> Addition {
         let Self { shown, .. } = std::mem::take(self);
-        whole.strip_prefix(&shown).map_or_else(|| Addition::Anew(whole.into()), |more| Addition::More(more.into()))
+        whole.strip_prefix(&shown).map_or_else(|| Addition::Restart(whole.into()), |more| Addition::More(more.into()))
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::Addition::{Anew, More};
+    use super::Addition::{More, Restart};
     use super::*;
 
     #[test]
@@ -68,7 +68,7 @@ mod tests {
         draft.push("one two");
         draft.start_attempt();
         draft.push("one ");
-        assert_eq!(draft.push("six"), Anew("one six".into()));
-        assert_eq!(draft.finish("one"), Anew("one".into()));
+        assert_eq!(draft.push("six"), Restart("one six".into()));
+        assert_eq!(draft.finish("one"), Restart("one".into()));
     }
 }

@@ -1,4 +1,4 @@
-//! Shows the step of a Workspace's preparation that a run waits for. All of it goes to standard error.
+//! Shows, on standard error, the stage of a Workspace's preparation that a run waits for.
 
 use anyhow::Result;
 use ax_core::egress::Verdict;
@@ -14,43 +14,43 @@ use crate::output::note;
 use crate::status::is_missing;
 use crate::text;
 
-const LONGEST_LINE: usize = 64 << 10;
+const MAX_LINE_BYTES: usize = 64 << 10;
 
-pub(crate) struct StepView<'a> {
+pub(crate) struct PreparationView<'a> {
     client: &'a Client,
-    shown: Option<Shown<'a>>,
+    shown: Option<FollowedStage<'a>>,
 }
 
-struct Shown<'a> {
-    step: Ref,
+struct FollowedStage<'a> {
+    run: Ref,
     follower: Follower<'a>,
     seq: u64,
-    /// The line that is not whole yet.
-    begun: Vec<u8>,
-    /// On a terminal, holds what a progress meter last wrote over that line.
+    /// The start of a line whose end has not arrived.
+    partial_line: Vec<u8>,
+    /// On a terminal, this shows the latest text that a progress meter wrote over that line.
     meter: ProgressBar,
-    /// Its output is a listing for ax to read.
+    /// The stage's output is hidden, because it is a listing for ax to parse.
     is_quiet: bool,
 }
 
-impl<'a> StepView<'a> {
+impl<'a> PreparationView<'a> {
     pub(crate) fn new(client: &'a Client) -> Self {
         Self { client, shown: None }
     }
 
-    /// Takes an event of the run that waits, and says whether that began a step.
+    /// Handles an event of the waiting run, and returns whether that event began a stage.
     pub(crate) async fn event(&mut self, event: &Event) -> Result<bool> {
-        let again = matches!((event, &self.shown), (Event::Preparing { run, .. }, Some(shown)) if shown.step.uid == run.to_string());
+        let again = matches!((event, &self.shown), (Event::Preparing { run, .. }, Some(shown)) if shown.run.uid == run.to_string());
         if again || !matches!(event, Event::Preparing { .. } | Event::Prepared(_) | Event::Ended(_)) {
             return Ok(again);
         }
         if let Some(mut shown) = self.shown.take() {
-            shown.follower = Follower::new(self.client, shown.step.clone(), shown.seq, Until::Now);
+            shown.follower = Follower::new(self.client, shown.run.clone(), shown.seq, Until::Now);
             shown.follow(self.client).await?;
         }
         let Event::Preparing { stage, step, run, message } = event else { return Ok(false) };
         let (kind, name) = step.split_once('/').unwrap_or_default();
-        let step = Ref { atespace: self.client.atespace(), kind: kind.into(), name: name.into(), uid: run.to_string() };
+        let run = Ref { atespace: self.client.atespace(), kind: kind.into(), name: name.into(), uid: run.to_string() };
         let (is_quiet, meter) = (*stage == Stage::Resolve, ProgressBar::new_spinner());
         if is_quiet {
             meter.set_message(text::line(message));
@@ -58,12 +58,12 @@ impl<'a> StepView<'a> {
         } else {
             note!("[ax: {}]", text::line(message));
         }
-        let follower = Follower::new(self.client, step.clone(), 0, Until::Ended);
-        self.shown = Some(Shown { step, follower, seq: 0, begun: Vec::new(), meter, is_quiet });
+        let follower = Follower::new(self.client, run.clone(), 0, Until::Ended);
+        self.shown = Some(FollowedStage { run, follower, seq: 0, partial_line: Vec::new(), meter, is_quiet });
         Ok(true)
     }
 
-    /// Shows what the step does, and returns only with an error. It may be dropped and called again.
+    /// Shows the stage's events, and returns only on an error. The future may be dropped and created again.
     pub(crate) async fn follow(&mut self) -> anyhow::Error {
         if let Some(shown) = &mut self.shown
             && let Err(error) = shown.follow(self.client).await
@@ -75,7 +75,7 @@ impl<'a> StepView<'a> {
     }
 }
 
-impl Shown<'_> {
+impl FollowedStage<'_> {
     async fn follow(&mut self, client: &Client) -> Result<()> {
         loop {
             match self.follower.next_event().await {
@@ -100,7 +100,7 @@ impl Shown<'_> {
             }
             Event::ApprovalRequested(asked) => {
                 let approve =
-                    client.hint(&["approve", &format!("{}/{}", self.step.kind, self.step.name), "--id", &asked.id]);
+                    client.hint(&["approve", &format!("{}/{}", self.run.kind, self.run.name), "--id", &asked.id]);
                 self.say(&format!("[ax: approval needed: {}; answer with `{approve}`]", asked.question));
             }
             Event::Waiting { message, .. } => self.say(&format!("[ax: {message}]")),
@@ -111,11 +111,11 @@ impl Shown<'_> {
 
     fn print(&mut self, bytes: &[u8]) {
         for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
-            self.begun.extend(piece);
-            let line = String::from_utf8_lossy(&self.begun).into_owned();
+            self.partial_line.extend(piece);
+            let line = String::from_utf8_lossy(&self.partial_line).into_owned();
             let last = line.rsplit('\r').map(str::trim_end).find(|part| !part.is_empty()).unwrap_or_default();
-            if piece.ends_with(b"\n") || line.len() > LONGEST_LINE {
-                self.begun.clear();
+            if piece.ends_with(b"\n") || line.len() > MAX_LINE_BYTES {
+                self.partial_line.clear();
                 self.meter.set_message("");
                 self.say(last);
             } else {
@@ -131,7 +131,7 @@ impl Shown<'_> {
     }
 }
 
-impl Drop for Shown<'_> {
+impl Drop for FollowedStage<'_> {
     fn drop(&mut self) {
         self.meter.finish_and_clear();
     }

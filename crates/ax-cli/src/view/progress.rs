@@ -7,17 +7,17 @@ use tokio::time::sleep;
 
 const REDRAW: Duration = Duration::from_millis(100);
 
-/// Does `work`, and shows the hidden `bar` from when it has taken longer than `patience`.
+/// Awaits `work`, and shows the hidden `bar` once that has taken longer than `delay`.
 pub(crate) async fn when_slow<T>(
     bar: &ProgressBar,
-    patience: Duration,
+    delay: Duration,
     message: String,
     work: impl Future<Output = T>,
 ) -> T {
     style(bar, "{spinner} {msg}");
     bar.set_message(message);
     let draw = async {
-        sleep(patience).await;
+        sleep(delay).await;
         bar.set_draw_target(ProgressDrawTarget::stderr());
         loop {
             bar.tick();
@@ -32,7 +32,7 @@ pub(crate) async fn when_slow<T>(
     result
 }
 
-/// Turns the spinner into a bar of `total` steps.
+/// Turns the spinner into a bar that counts to `total`.
 pub(crate) fn count(bar: &ProgressBar, total: usize) {
     style(bar, "{spinner} {msg} {wide_bar} {pos}/{len} {elapsed}");
     bar.set_length(total as u64);

@@ -13,7 +13,7 @@ pub(crate) struct Table {
 }
 
 impl Table {
-    /// Leaves room for `cells`.
+    /// Returns a table whose columns are at least as wide as `cells`.
     pub(crate) fn fitting(cells: &[&str]) -> Self {
         Self { widths: cells.iter().map(|cell| cell.width()).collect() }
     }

@@ -1,4 +1,4 @@
-//! A conversation's events as text to read.
+//! Prints a conversation's events as readable text.
 
 use std::collections::{HashMap, HashSet};
 
@@ -19,34 +19,34 @@ use crate::text;
 const LIVE_LINES: usize = 20;
 const LIVE_LINE_LENGTH: usize = 300;
 /// How much of a change to a file is shown with its call.
-const GLIMPSE_LINES: usize = 12;
+const PREVIEW_LINES: usize = 12;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Style {
-    /// The agent's text is the result, on standard output. All else goes to standard error.
+    /// The agent's text goes to standard output, and everything else to standard error.
     Live,
-    /// Everything is the result, the user's side too.
+    /// Everything goes to standard output, including the user's messages.
     Record,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Voice {
+enum TextKind {
     Answer,
     Thought,
-    Aside,
+    Notice,
 }
 
 pub(crate) struct Transcript {
     style: Style,
-    /// Who wrote a line that has not ended yet.
-    open: Option<Voice>,
+    /// The kind of text on the current line, if that line has not ended.
+    open: Option<TextKind>,
     answer: Draft,
     thought: Draft,
     /// Whether tokens belong to a call that was seen from its start.
     streaming: bool,
-    /// By call, the whole of what the model saw shortened.
+    /// The full output of each tool call whose result was shortened for the model.
     long_outputs: HashMap<String, Vec<u8>>,
-    /// The calls of sub-agents whose text has been shown, which is also their result.
+    /// The sub-agent calls whose text was shown. Their result is the same text, so it is not shown again.
     quoted: HashSet<String>,
 }
 
@@ -61,18 +61,18 @@ impl Transcript {
         match delta.kind() {
             delta::Kind::Text if self.streaming => {
                 let addition = self.answer.push(&piece);
-                self.add(Voice::Answer, addition)
+                self.add(TextKind::Answer, addition)
             }
             delta::Kind::Thought if self.streaming => {
                 let addition = self.thought.push(&piece);
-                self.add(Voice::Thought, addition)
+                self.add(TextKind::Thought, addition)
             }
-            delta::Kind::Progress => self.aside(piece.trim_end()),
+            delta::Kind::Progress => self.notice(piece.trim_end()),
             _ => Ok(()),
         }
     }
 
-    /// Tokens were missed, so the rest of the reply is taken from the log.
+    /// Records that tokens were missed, so that the rest of the reply is taken from the log.
     pub(crate) fn gap(&mut self) {
         self.streaming = false;
     }
@@ -89,15 +89,15 @@ impl Transcript {
             }
             Event::ModelReplied { messages, truncated, .. } => self.reply(messages, *truncated),
             Event::AgentOutput { messages, .. } => public(messages).try_for_each(|content| match content {
-                Content::Text { text } => self.write(Voice::Answer, text).and_then(|()| self.end_line()),
+                Content::Text { text } => self.write(TextKind::Answer, text).and_then(|()| self.end_line()),
                 // The approval that follows shows the question.
                 Content::Confirmation { .. } => Ok(()),
-                other => self.aside(&describe(other)),
+                other => self.notice(&describe(other)),
             }),
             Event::CallFailed { error, retry_at, .. } => {
                 self.streaming = false;
                 let seconds = retry_at.duration_since(entry.time).as_secs_f64().max(0.0);
-                self.aside(&format!("[retrying in {seconds:.1}s: {error}]"))
+                self.notice(&format!("[retrying in {seconds:.1}s: {error}]"))
             }
             Event::Output { call: Some(call), data, .. } if record => {
                 self.long_outputs.entry(call.clone()).or_default().extend(data.bytes());
@@ -106,19 +106,19 @@ impl Transcript {
             // The user has the file, so its text would only push the conversation off the screen.
             Event::ToolFinished { name, outcome: CallOutcome::Succeeded, output, .. } if name == READ && !record => {
                 let count = output.matches('\n').count();
-                self.aside(&format!("  [{count} line{}]", if count == 1 { "" } else { "s" }))
+                self.notice(&format!("  [{count} line{}]", if count == 1 { "" } else { "s" }))
             }
             Event::ContextReduced { error, omitted } => {
                 self.streaming = false;
-                self.aside(&format!("[trying again without {}: {error}]", omitted.describe()))
+                self.notice(&format!("[trying again without {}: {error}]", omitted.describe()))
             }
-            Event::ContextExceeded { .. } => self.aside("[the history is too long for the model]"),
+            Event::ContextExceeded { .. } => self.notice("[the history is too long for the model]"),
             Event::Compacted { summary, .. } if record => {
-                self.aside(&format!("[the history was compacted to this]\n{summary}"))
+                self.notice(&format!("[the history was compacted to this]\n{summary}"))
             }
-            Event::Compacted { .. } => self.aside("[the older history was replaced by a summary]"),
+            Event::Compacted { .. } => self.notice("[the older history was replaced by a summary]"),
             Event::ApprovedAlways { tools } => {
-                self.aside(&format!("[always approved from here on: {}]", text::line(&tools.join(", "))))
+                self.notice(&format!("[always approved from here on: {}]", text::line(&tools.join(", "))))
             }
             Event::ToolFinished { call, outcome, output, exit_code, .. } => {
                 if self.quoted.remove(call) && *outcome == CallOutcome::Succeeded {
@@ -128,35 +128,36 @@ impl Transcript {
                 self.result(&whole.as_deref().map_or(output.into(), String::from_utf8_lossy), *outcome, *exit_code)
             }
             Event::ToolsListed(ToolList { problems, .. }) | Event::SkillsFound(SkillList { problems, .. }) => {
-                problems.iter().try_for_each(|problem| self.aside(&format!("[{problem}]")))
+                problems.iter().try_for_each(|problem| self.notice(&format!("[{problem}]")))
             }
             Event::ChildOutput { call, agent, messages, .. } => {
                 self.quoted.insert(call.clone());
                 self.quote(&format!("[{}] ", text::line(agent)), messages)
             }
             Event::ApprovalRequested(asked) if record => {
-                self.aside(&format!("Approval needed:\n{}", text::exact(&asked.question).trim_end()))
+                self.notice(&format!("Approval needed:\n{}", text::exact(&asked.question).trim_end()))
             }
             Event::ApprovalDecided { approved, comment, .. } if record => {
-                self.aside(format!("[{}] {comment}", if *approved { "approved" } else { "denied" }).trim_end())
+                self.notice(format!("[{}] {comment}", if *approved { "approved" } else { "denied" }).trim_end())
             }
             Event::Egress { decision, repeats: 0 } if decision.verdict != Verdict::Allowed => {
-                self.aside(&format!("[{}]", text::line(&decision.to_string())))
+                self.notice(&format!("[{}]", text::line(&decision.to_string())))
             }
-            Event::Interrupted => self.aside("[the server stopped here, and the turn went on after its restart]"),
-            Event::SleepStarted { until, .. } => self.aside(&format!("[sleeping until {until:.0}]")),
-            // Its steps are not shown, so the advice to run it again would be the last line of a turn that completed.
+            Event::Interrupted => self.notice("[the server stopped here, and the turn went on after its restart]"),
+            Event::SleepStarted { until, .. } => self.notice(&format!("[sleeping until {until:.0}]")),
+            // The agent's steps are not shown, so the event's advice to run it again would be the last line of a
+            // completed turn.
             Event::Waiting { reason: Reason::AgentDetached, .. } if record => {
-                self.aside("[the program that records its steps was not connected here]")
+                self.notice("[the program that records its steps was not connected here]")
             }
             Event::Waiting { reason, message, .. } if record || *reason == Reason::PullingImage => {
-                self.aside(&format!("[{}]", cause(Some(*reason), message)))
+                self.notice(&format!("[{}]", cause(Some(*reason), message)))
             }
-            Event::Forked(fork) if record => self.aside(&format!("[forked from {}]", text::line(&fork.source))),
+            Event::Forked(fork) if record => self.notice(&format!("[forked from {}]", text::line(&fork.source))),
             Event::TurnEnded(outcome) => {
                 (self.answer, self.thought, self.streaming) = Default::default();
                 match outcome.reason {
-                    Some(_) if record => self.aside(&format!("[failed: {}]", cause(outcome.reason, &outcome.message))),
+                    Some(_) if record => self.notice(&format!("[failed: {}]", cause(outcome.reason, &outcome.message))),
                     _ => self.end_line(),
                 }
             }
@@ -176,15 +177,15 @@ impl Transcript {
         self.streaming = false;
         // Thoughts are not worth showing twice.
         if let more @ Addition::More(_) = self.thought.finish(&thought) {
-            self.add(Voice::Thought, more)?;
+            self.add(TextKind::Thought, more)?;
         }
         let addition = self.answer.finish(&answer);
-        self.add(Voice::Answer, addition)?;
+        self.add(TextKind::Answer, addition)?;
         self.end_line()?;
         if truncated {
             others.push("[the reply was cut off at the model's output limit]".into());
         }
-        others.iter().try_for_each(|line| self.aside(line))
+        others.iter().try_for_each(|line| self.notice(line))
     }
 
     fn result(&mut self, output: &str, outcome: CallOutcome, exit_code: Option<i32>) -> Result<()> {
@@ -192,63 +193,63 @@ impl Transcript {
         let mut lines = output.lines();
         for line in lines.by_ref().take(if live { LIVE_LINES } else { usize::MAX }) {
             match line.char_indices().nth(LIVE_LINE_LENGTH) {
-                Some((end, _)) if live => self.aside(&format!("  {}…", &line[..end]))?,
-                _ => self.aside(&format!("  {line}"))?,
+                Some((end, _)) if live => self.notice(&format!("  {}…", &line[..end]))?,
+                _ => self.notice(&format!("  {line}"))?,
             }
         }
         if let more @ 1.. = lines.count() {
-            self.aside(&format!("  [{more} more lines; `ax logs` has them all]"))?;
+            self.notice(&format!("  [{more} more lines; `ax logs` has them all]"))?;
         }
         match (outcome, exit_code) {
-            (CallOutcome::Denied, _) => self.aside("  [denied]"),
-            (CallOutcome::Unknown, _) => self.aside("  [outcome unknown]"),
-            (_, Some(code @ 1..)) => self.aside(&format!("  [exit {code}]")),
-            (CallOutcome::Failed, _) => self.aside("  [failed]"),
+            (CallOutcome::Denied, _) => self.notice("  [denied]"),
+            (CallOutcome::Unknown, _) => self.notice("  [outcome unknown]"),
+            (_, Some(code @ 1..)) => self.notice(&format!("  [exit {code}]")),
+            (CallOutcome::Failed, _) => self.notice("  [failed]"),
             (CallOutcome::Succeeded, _) => Ok(()),
         }
     }
 
     fn quote(&mut self, prefix: &str, messages: &[Message]) -> Result<()> {
         for content in public(messages) {
-            describe(content).lines().try_for_each(|line| self.aside(&format!("{prefix}{line}")))?;
+            describe(content).lines().try_for_each(|line| self.notice(&format!("{prefix}{line}")))?;
         }
         Ok(())
     }
 
-    fn add(&mut self, voice: Voice, addition: Addition) -> Result<()> {
+    fn add(&mut self, kind: TextKind, addition: Addition) -> Result<()> {
         match addition {
-            Addition::More(text) => self.write(voice, &text),
-            Addition::Anew(text) => {
-                self.aside("[the text above was a draft; the reply starts again]")?;
-                self.write(voice, &text)
+            Addition::More(text) => self.write(kind, &text),
+            Addition::Restart(text) => {
+                self.notice("[the text above was a draft; the reply starts again]")?;
+                self.write(kind, &text)
             }
         }
     }
 
-    fn aside(&mut self, lines: &str) -> Result<()> {
-        if lines.is_empty() { Ok(()) } else { self.write(Voice::Aside, &format!("{lines}\n")) }
+    fn notice(&mut self, lines: &str) -> Result<()> {
+        if lines.is_empty() { Ok(()) } else { self.write(TextKind::Notice, &format!("{lines}\n")) }
     }
 
-    fn write(&mut self, voice: Voice, text: &str) -> Result<()> {
+    fn write(&mut self, kind: TextKind, text: &str) -> Result<()> {
         if text.is_empty() {
             return Ok(());
         }
-        if self.open != Some(voice) {
+        if self.open != Some(kind) {
             self.end_line()?;
-            if voice == Voice::Thought {
-                self.put(voice, "Thinking: ")?;
+            if kind == TextKind::Thought {
+                self.put(kind, "Thinking: ")?;
             }
         }
-        self.open = (!text.ends_with('\n')).then_some(voice);
-        self.put(voice, &text::prose(text))
+        self.open = (!text.ends_with('\n')).then_some(kind);
+        self.put(kind, &text::prose(text))
     }
 
     pub(crate) fn end_line(&mut self) -> Result<()> {
-        self.open.take().map_or(Ok(()), |voice| self.put(voice, "\n"))
+        self.open.take().map_or(Ok(()), |kind| self.put(kind, "\n"))
     }
 
-    fn put(&self, voice: Voice, text: &str) -> Result<()> {
-        if voice == Voice::Answer || self.style == Style::Record {
+    fn put(&self, kind: TextKind, text: &str) -> Result<()> {
+        if kind == TextKind::Answer || self.style == Style::Record {
             return output::stdout(text);
         }
         output::stderr(text);
@@ -256,17 +257,17 @@ impl Transcript {
     }
 }
 
-/// The start of a change, indented, to follow the line that names its file.
-fn glimpse(change: &str) -> String {
+/// Returns the first lines of a change, indented to follow the line that names its file.
+fn preview(change: &str) -> String {
     let shown = change
         .lines()
-        .take(GLIMPSE_LINES)
+        .take(PREVIEW_LINES)
         .map(|line| format!("\n  {}", text::excerpt(&line.replace('\t', "    "), LIVE_LINE_LENGTH)));
-    let more = change.lines().count().saturating_sub(GLIMPSE_LINES);
+    let more = change.lines().count().saturating_sub(PREVIEW_LINES);
     shown.chain((more > 0).then(|| format!("\n  [{more} more lines]"))).collect()
 }
 
-/// All but an agent's private state.
+/// Returns the contents of the messages that are not an agent's private state.
 pub(crate) fn public(messages: &[Message]) -> impl Iterator<Item = &Content> {
     messages.iter().filter(|message| !message.internal_only).map(|message| &message.content)
 }
@@ -279,8 +280,8 @@ pub(crate) fn describe(content: &Content) -> String {
         Content::ToolCall(call) => match Tool::parse(call) {
             Some(Ok(Tool::Bash(bash))) => format!("$ {}", bash.command),
             Some(Ok(Tool::Read(read))) => format!("read {}", text::line(&read.path)),
-            Some(Ok(Tool::Write(write))) => format!("write {}{}", text::line(&write.path), glimpse(&write.preview())),
-            Some(Ok(Tool::Edit(edit))) => format!("edit {}{}", text::line(&edit.path), glimpse(&edit.preview())),
+            Some(Ok(Tool::Write(write))) => format!("write {}{}", text::line(&write.path), preview(&write.preview())),
+            Some(Ok(Tool::Edit(edit))) => format!("edit {}{}", text::line(&edit.path), preview(&edit.preview())),
             _ => format!("{}({})", call.name, call.arguments),
         },
         Content::ToolResult(result) => format!("{} returned {}", result.name, result.response),

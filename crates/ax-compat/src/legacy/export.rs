@@ -1,4 +1,4 @@
-//! Retells the conversations of Google's AX as ax's events, in the form of an export.
+//! Converts the conversations of Google's AX into ax's events, in the form of an export.
 
 use std::path::Path;
 
@@ -12,10 +12,10 @@ use ax_core::resource::Kind;
 
 use super::{Conversation, Error, read};
 
-/// The id and the export of each conversation in the log at `path`.
+/// Returns the id and the export of each conversation in the log at `path`.
 pub fn export(path: &Path) -> Result<Vec<(String, Vec<u8>)>, Error> {
     let export = |conversation: Conversation| {
-        let entries = retell(&conversation);
+        let entries = to_entries(&conversation);
         let header =
             Header { format: FORMAT.into(), name: conversation.id, last_seq: Seq(entries.len() as u64), files: false };
         let lines: serde_json::Result<Vec<_>> = [line(&header)].into_iter().chain(entries.iter().map(line)).collect();
@@ -24,7 +24,7 @@ pub fn export(path: &Path) -> Result<Vec<(String, Vec<u8>)>, Error> {
     read(path)?.into_iter().map(export).collect()
 }
 
-fn retell(conversation: &Conversation) -> Vec<Entry> {
+fn to_entries(conversation: &Conversation) -> Vec<Entry> {
     let mut time = conversation.events.iter().find_map(|event| event.time).unwrap_or_else(Timestamp::now);
     let creation = Creation::new(Kind::Conversation, Default::default(), Default::default());
     let mut events = vec![(time, Event::Created(Box::new(creation)))];

@@ -1,4 +1,5 @@
-//! Opens somebody else's SQLite file. Read-only is not enough: in WAL mode, that still creates two files beside it.
+//! Opens another program's SQLite file without changing its folder. Read-only mode is not enough, because in WAL mode
+//! that still creates two files.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -19,8 +20,9 @@ pub(super) fn open(path: &Path) -> Result<Connection, Cause> {
     Ok(Connection::open_with_flags(format!("file:{escaped}?{options}"), flags)?)
 }
 
-/// An immutable file is read without locks, so this refuses one that is half written or that changes meanwhile.
-pub(super) fn read_at_rest<T>(path: &Path, read: impl FnOnce(&Connection) -> Result<T, Cause>) -> Result<T, Cause> {
+/// Opens the file and calls `read`. An immutable file is read without locks, so this refuses one that is half written
+/// or that changes meanwhile.
+pub(super) fn read_unchanged<T>(path: &Path, read: impl FnOnce(&Connection) -> Result<T, Cause>) -> Result<T, Cause> {
     let path = fs::canonicalize(path)?;
     let modified = path.metadata()?.modified()?;
     if has_companion(&path, "-journal") {

@@ -4,10 +4,10 @@ use http::{HeaderName, HeaderValue};
 
 use crate::yaml::Field;
 
-/// Secrets are named here, and stay in the environment.
+/// How ax authenticates to an HTTP server. It holds the names of variables, and never the secrets in them.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Access {
-    /// With the variable that holds the credential.
+    /// The scheme, and the variable that holds the credential.
     pub auth: Option<(Scheme, String)>,
     /// Headers and their values.
     pub literal: Vec<(String, String)>,
@@ -18,7 +18,7 @@ pub struct Access {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Scheme {
     Bearer,
-    /// In the header that an agent's card names.
+    /// The key goes in the header that the agent's card names.
     ApiKey,
 }
 
@@ -54,7 +54,7 @@ fn header_value(field: &Field<'_>) -> Option<String> {
     field.parse("one line of text", |text| text.parse::<HeaderValue>().is_ok().then(|| text.into()))
 }
 
-/// The error does not quote the value, which may be the secret itself.
+/// Reads the name of an environment variable. The error does not quote the value, which may be the secret itself.
 pub(super) fn variable(field: &Field<'_>) -> Option<String> {
     let name = field.string()?;
     if !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
@@ -63,7 +63,7 @@ pub(super) fn variable(field: &Field<'_>) -> Option<String> {
     Some(name)
 }
 
-/// An `http` or `https` URL. One with a password would put that into messages.
+/// Accepts an `http` or `https` URL. One with a password is refused, because URLs appear in messages.
 pub(super) fn web_url(text: &str) -> Option<String> {
     let authority = text.split('/').nth(2)?;
     (super::planner::is_http(text) && !authority.contains('@')).then(|| text.into())

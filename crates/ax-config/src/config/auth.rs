@@ -1,4 +1,4 @@
-//! How the server proves who it is, how its callers do, and which roles they have.
+//! The server's TLS certificate, how callers authenticate, and which roles they have.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -37,14 +37,14 @@ pub struct Oidc {
     pub ca_file: Option<PathBuf>,
 }
 
-/// A relative path starts at the folder of `config`.
+/// Reads a file's path. A relative one starts at the folder of `config`.
 fn path(field: &Field<'_>, config: &Path) -> Option<PathBuf> {
     field.parse(r#"the path of a file ("~" is not expanded)"#, |name| {
         std::path::absolute(config.with_file_name(name)).ok().filter(|_| !name.starts_with("~/"))
     })
 }
 
-/// Whether nobody on the way can read or change what goes to `url`: it has TLS, or is on this machine.
+/// Whether traffic to `url` is safe from the network, because it uses TLS or stays on this machine.
 pub fn is_private_url(url: &str) -> bool {
     let Ok(url) = url.parse::<http::Uri>() else { return false };
     let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
@@ -116,8 +116,8 @@ impl Auth {
         })
     }
 
-    /// Describes each subject that has a role and that nobody could prove to be. Reading the file does not refuse
-    /// these, or a token that is struck out while its role is left would go on being admitted.
+    /// Describes each subject that has a role but no way to authenticate. Such a file is not refused, because a token
+    /// that was removed while its role was left would then stay valid.
     pub fn unprovable(&self) -> BTreeSet<String> {
         let (has_certificates, has_oidc) = (self.client_ca_file.is_some(), self.oidc.is_some());
         let describe = |Binding { subject, .. }: &Binding| {

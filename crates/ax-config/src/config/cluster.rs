@@ -1,4 +1,4 @@
-//! What takes a server beyond one machine: PostgreSQL, a bucket for snapshots, and other servers.
+//! The settings for more than one machine: PostgreSQL, a bucket for snapshots, and the cluster.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -11,8 +11,8 @@ use super::access::web_url;
 use super::{Config, Log, host_path, split_address};
 use crate::yaml::Field;
 
-const SHORTEST_LEASE: Duration = Duration::from_secs(2);
-const LONGEST_LEASE: Duration = Duration::from_secs(600);
+const MIN_LEASE: Duration = Duration::from_secs(2);
+const MAX_LEASE: Duration = Duration::from_secs(600);
 
 /// PostgreSQL's connection string, or where to find it.
 #[derive(Clone, PartialEq, Eq)]
@@ -21,7 +21,7 @@ pub enum Dsn {
     File(PathBuf),
 }
 
-/// It may hold a password.
+/// Hides the connection string, which may hold a password.
 impl fmt::Debug for Dsn {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Dsn")
@@ -34,7 +34,7 @@ pub struct Bucket {
     pub prefix: String,
     pub endpoint: Option<String>,
     pub region: Option<String>,
-    /// Credentials may be asked of the machine's metadata service.
+    /// Whether credentials may come from the machine's metadata service.
     pub instance_role: bool,
     pub cache_size: Option<Quantity>,
 }
@@ -42,7 +42,7 @@ pub struct Bucket {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Cluster {
     pub key_file: PathBuf,
-    /// Where it listens for other servers, as `:PORT` or `HOST:PORT`.
+    /// Where this server listens for other servers, as `:PORT` or `HOST:PORT`.
     pub address: Option<String>,
     pub role: Option<Role>,
     pub lease: Option<Duration>,
@@ -82,7 +82,7 @@ impl Bucket {
             prefix: prefix.parse("a path of letters, digits and \"._-\", such as team/ax", folders).unwrap_or_default(),
             endpoint: endpoint.parse("a URL, such as https://s3.example.com", web_url),
             region: region.string(),
-            instance_role: instance_role.choice(&[("true", true), ("false", false)]).unwrap_or(false),
+            instance_role: instance_role.flag().unwrap_or(false),
             cache_size: cache_size.parse("a size such as 10Gi", |text| text.parse().ok()),
         })
     }
@@ -97,7 +97,7 @@ impl Cluster {
         }
         let [cpu, memory] = capacity.keys(["cpu", "memory"]);
         let length = lease.duration();
-        if length.is_some_and(|length| !(SHORTEST_LEASE..=LONGEST_LEASE).contains(&length)) {
+        if length.is_some_and(|length| !(MIN_LEASE..=MAX_LEASE).contains(&length)) {
             lease.error("must be from 2s to 10m");
         }
         Some(Self {
@@ -113,7 +113,7 @@ impl Cluster {
 }
 
 impl Config {
-    /// Comes last, since these sections need others.
+    /// Reads the `snapshots` and `cluster` sections. This runs last, because they are checked against other sections.
     pub(super) fn with_cluster(mut self, snapshots: &Field<'_>, cluster: &Field<'_>, folder: &Path) -> Self {
         (self.bucket, self.cluster) = (Bucket::read(snapshots), Cluster::read(cluster, folder));
         let has_postgres = matches!(self.log, Log::Postgres(_));

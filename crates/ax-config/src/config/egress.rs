@@ -8,9 +8,9 @@ use crate::yaml::Field;
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Egress {
-    /// Asked in place of the system's resolver.
+    /// The DNS server to use in place of the system's resolver.
     pub nameserver: Option<SocketAddr>,
-    /// The networks that everybody's rules may name, though they are not public.
+    /// The private networks that any user's rules may name.
     pub private_networks: Vec<IpNet>,
 }
 

@@ -1,4 +1,4 @@
-//! The names under which a server vouches for its runs.
+//! The trust domain and the issuer of the identity tokens that a server gives its runs.
 
 use super::planner::is_http;
 use crate::yaml::Field;

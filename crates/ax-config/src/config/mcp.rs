@@ -6,11 +6,10 @@ use std::time::Duration;
 
 use ax_core::egress::Rule;
 use ax_core::manifest::{Ask, ToolApproval};
-use ax_core::resource::Kind;
-use ax_core::spec::{Limits, Mount, Profile, Reference, Resources, Variable, anchor_image};
+use ax_core::spec::{Limits, Mount, Profile, Resources, Variable, anchor_image};
 
 use super::access::{Access, Scheme, variable, web_url};
-use super::host_path;
+use super::{gateway_reference, host_path};
 use crate::yaml::Field;
 
 const TIMEOUT: Duration = Duration::from_secs(120);
@@ -21,9 +20,9 @@ pub struct McpServer {
     pub name: String,
     pub transport: Transport,
     pub approval: ToolApproval,
-    /// Of a call.
+    /// The time limit of one tool call.
     pub timeout: Duration,
-    /// Of starting, and of listing tools.
+    /// The time limit for starting the server and for listing its tools.
     pub start_timeout: Duration,
 }
 
@@ -33,17 +32,17 @@ pub enum Transport {
     Stdio(Box<Program>),
 }
 
-/// A server that ax runs, and all that its sandbox gets.
+/// An MCP server that ax runs itself, and the settings of its sandbox.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Program {
     pub argv: Vec<String>,
     pub profile: Profile,
-    /// Variables of the owner's environment.
+    /// The variables to pass on from the owner's environment.
     pub env_from: Vec<String>,
     pub workspace: Sharing,
 }
 
-/// What a program has of the conversation's workspace.
+/// The access that a program has to the conversation's workspace.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Sharing {
     #[default]
@@ -109,14 +108,13 @@ fn read_program(fields: [Field<'_>; 10], folder: &Path) -> Program {
     }
     let args = args.items().into_iter().filter_map(|word| word.text().map(String::from));
     let pair = |(name, value): (&str, Field<'_>)| Some(Variable { name: name.into(), value: value.text()?.into() });
-    let reference = |name: &str| Kind::Gateway.check_name(name).ok().map(|()| Reference { name: name.into() });
     let limits = Limits { memory: memory.parse("a size such as 512Mi", |text| text.parse().ok()), ..Limits::default() };
     let profile = Profile {
         image: anchor_image(&image.string().unwrap_or_default(), folder),
         mounts: mounts.items().iter().filter_map(|path| host_path(path, folder)).map(|path| Mount { path }).collect(),
         env: env.entries().into_iter().filter_map(pair).collect(),
         allow: allow.items().iter().filter_map(rule).collect(),
-        gateway: gateway.parse("the name of a Gateway", reference),
+        gateway: gateway_reference(&gateway),
         resources: Resources { limits, ..Resources::default() },
         ..Profile::default()
     };
@@ -129,7 +127,7 @@ fn read_program(fields: [Field<'_>; 10], folder: &Path) -> Program {
     }
 }
 
-/// An item of an `allow` list.
+/// Reads an item of an `allow` list.
 pub(super) fn rule(field: &Field<'_>) -> Option<String> {
     field.parse("HOST or HOST:PORT", |text| text.parse::<Rule>().ok().map(|_| text.into()))
 }

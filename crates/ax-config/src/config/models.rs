@@ -14,7 +14,7 @@ pub(super) fn read(section: &Field<'_>) -> Catalog {
         let [context_tokens, takes_temperature, prices] = entry.keys(["context_tokens", "takes_temperature", "prices"]);
         let facts = Facts {
             context_tokens: context_tokens.integer(1000..=u32::MAX),
-            takes_temperature: takes_temperature.choice(&[("true", true), ("false", false)]),
+            takes_temperature: takes_temperature.flag(),
             prices: prices.is_set().then(|| read_prices(&prices)),
         };
         (name.to_owned(), facts)

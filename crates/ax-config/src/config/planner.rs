@@ -71,14 +71,16 @@ impl Planner {
         if api.is_set() && provider != Provider::OpenAi {
             api.error("is only for openai, which has two APIs; remove it");
         }
-        let hottest = if provider == Provider::Anthropic { 1.0 } else { 2.0 };
+        let max_temperature = if provider == Provider::Anthropic { 1.0 } else { 2.0 };
         Self {
             model: model.parse("a model's name", |name| Some(name.into())),
             base_url: base_url
                 .parse("a URL that starts with http:// or https://", |url| is_http(url).then(|| url.into())),
             api: api.choice(&[("responses", Api::Responses), ("chat", Api::Chat)]),
             // AX reads a zero as "not set", and its sample files have them.
-            temperature: temperature.number(0.0..=hottest).filter(|value| *value > 0.0 || provider != Provider::Google),
+            temperature: temperature
+                .number(0.0..=max_temperature)
+                .filter(|value| *value > 0.0 || provider != Provider::Google),
             max_tokens: max_tokens.integer(0..=u32::MAX).filter(|tokens| *tokens > 0),
             timeout: timeout.duration().filter(|timeout| !timeout.is_zero()),
             system_prompt: system_prompt.string(),

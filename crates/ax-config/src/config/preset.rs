@@ -14,7 +14,7 @@ use crate::yaml::{Field, File};
 pub struct Preset {
     /// A name to look for in the user's `PATH`, or an absolute path.
     pub command: String,
-    /// They come before the user's. `${NAME}` in one is a variable of the sandbox.
+    /// The arguments that come before the user's. `${NAME}` in one expands to a variable of the sandbox.
     pub args: Vec<String>,
     /// `PROVIDER/NAME`, or the name of a Model.
     pub model: Option<String>,
@@ -26,7 +26,7 @@ pub struct Preset {
 }
 
 impl Preset {
-    /// By name.
+    /// Returns the built-in presets by name.
     pub fn built_in() -> Result<BTreeMap<String, Self>, ConfigError> {
         let file = File::read("the built-in presets", include_str!("presets.yaml").as_bytes());
         let presets = file.documents().flat_map(|document| read(&document, Path::new("/"))).collect();

@@ -12,17 +12,17 @@ use crate::yaml::Field;
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct RemoteAgent {
     pub id: String,
-    /// Empty where the file gives none, as is `description`.
+    /// This and `description` are empty if the file does not set them.
     pub name: String,
     pub description: String,
     /// `HOST:PORT`, `https://HOST[:PORT]` or, for A2A, any URL.
     pub address: String,
-    /// The Task that serves it, in the conversation's atespace. `address` is then `task/NAME`.
+    /// The Task that serves this agent, in the conversation's atespace. `address` is then `task/NAME`.
     pub task: Option<String>,
     pub protocol: Protocol,
-    /// For A2A only, as is `stateless`.
+    /// This and `stateless` apply only to A2A agents.
     pub access: Access,
-    /// It is sent the whole history in every turn.
+    /// Whether the agent gets the whole history in every turn.
     pub stateless: bool,
 }
 
@@ -41,7 +41,7 @@ pub(super) fn read(list: &Field<'_>) -> Vec<RemoteAgent> {
     list.items().into_iter().filter_map(|entry| read_agent(entry, &mut tools)).collect()
 }
 
-/// `tools` has the line of each id so far, under the name that the planner gives its tool.
+/// Reads one agent. `tools` maps the tool name of each earlier agent to the line of its id, to detect duplicates.
 fn read_agent(entry: Field<'_>, tools: &mut HashMap<String, usize>) -> Option<RemoteAgent> {
     let [id, name, description, address, protocol, metadata, auth, headers, a2a] =
         entry.keys(["id", "name", "description", "address", "protocol", "metadata", "auth", "headers", "a2a"]);
@@ -69,7 +69,7 @@ fn read_agent(entry: Field<'_>, tools: &mut HashMap<String, usize>) -> Option<Re
     }
     let access = Access::read(&auth, &headers, &[("bearer", Scheme::Bearer), ("api_key", Scheme::ApiKey)]);
     let [stateless] = a2a.keys(["stateless"]);
-    let stateless = stateless.choice(&[("true", true), ("false", false)]).unwrap_or(false);
+    let stateless = stateless.flag().unwrap_or(false);
     let (field, has_credentials) = (address.required(), access.variables().next().is_some());
     let address = field.parse("an http:// or https:// URL without a password", |text| {
         let url = if text.contains("://") { text.into() } else { format!("http://{text}") };
@@ -100,7 +100,7 @@ fn read_id(field: &Field<'_>, tools: &mut HashMap<String, usize>) -> Option<Stri
     Some(id.into())
 }
 
-/// Also takes the other ways in which gRPC clients spell a plain TCP target.
+/// Parses a plain TCP target into `HOST:PORT`. It accepts the schemes that gRPC clients use for one.
 fn dial_address(target: &str) -> Option<String> {
     let bare = ["dns:///", "passthrough:///", "http://"].iter().find_map(|scheme| target.strip_prefix(scheme));
     let (host, port) = split_address(bare.unwrap_or(target)).filter(|(_, port)| *port != 0)?;

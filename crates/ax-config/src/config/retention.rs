@@ -9,9 +9,9 @@ use crate::yaml::Field;
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Retention {
     pub max_age: Option<Span>,
-    /// An absolute path.
+    /// The absolute path of the folder for archives.
     pub archive: Option<PathBuf>,
-    /// Archives leave out the runs' files, which are then lost.
+    /// Whether archives leave out the runs' files, which are then lost.
     pub drops_files: bool,
 }
 
@@ -24,7 +24,7 @@ impl Retention {
         Self {
             max_age: max_age.parse("a duration with a unit, such as 30d", |text| text.parse().ok()),
             archive: archive.parse(r#"the path of a folder ("~" is not expanded)"#, folder),
-            drops_files: files.choice(&[("true", false), ("false", true)]).unwrap_or(false),
+            drops_files: files.flag() == Some(false),
         }
     }
 }

@@ -8,14 +8,14 @@ use ax_core::quantity::{Quantity, Span};
 
 use crate::yaml::Field;
 
-/// ax's own sandbox, as a runtime's name.
+/// The name of the runtime that is ax's own sandbox.
 pub const NATIVE: &str = "native";
-/// In `required_runtimes`, every atespace that is not listed.
+/// The key in `required_runtimes` for every atespace that is not listed.
 const OTHERS: &str = "*";
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Sandbox {
-    /// A run goes without a CPU or memory limit that the host cannot enforce, and does not fail.
+    /// Whether a run may start without a CPU or memory limit that the host cannot enforce.
     pub allow_unenforced_limits: bool,
     pub default_disk_limit: Option<Quantity>,
     pub default_memory_limit: Option<Quantity>,
@@ -23,13 +23,13 @@ pub struct Sandbox {
     pub snapshot_interval: Option<Duration>,
     /// How many Tasks run at once.
     pub max_tasks: Option<u32>,
-    /// The registries that everybody may pull from, though they are not public.
+    /// The private registries that any user may pull from.
     pub open_registries: Vec<String>,
-    /// For a run that names none.
+    /// The runtime of a run that names none.
     pub default_runtime: Option<String>,
-    /// By atespace.
+    /// The runtime that each atespace must use.
     pub required_runtimes: BTreeMap<String, String>,
-    /// Beside `gvisor` and `runc`, or in their place.
+    /// The operator's runtimes, which add to or replace the built-in `gvisor` and `runc`.
     pub runtimes: BTreeMap<String, Runtime>,
 }
 
@@ -50,8 +50,8 @@ pub enum RuntimeKind {
 const BUILT_IN: [(&str, &str, RuntimeKind); 2] =
     [("gvisor", "runsc", RuntimeKind::Gvisor), ("runc", "runc", RuntimeKind::Runc)];
 
-/// `runsc` is another name for `gvisor`.
-fn usual(name: &str) -> &str {
+/// Returns the canonical name of a runtime. `runsc` is another name for `gvisor`.
+fn canonical_name(name: &str) -> &str {
     if name == "runsc" { "gvisor" } else { name }
 }
 
@@ -73,7 +73,7 @@ impl Sandbox {
             registry.parse("HOST or HOST:PORT, such as localhost:5000", |text| is_host(text).then(|| text.into()))
         };
         let mut read = Self {
-            allow_unenforced_limits: unenforced.choice(&[("true", true), ("false", false)]).unwrap_or(false),
+            allow_unenforced_limits: unenforced.flag().unwrap_or(false),
             default_disk_limit: disk.parse("a size such as 20Gi", |text| text.parse().ok()),
             default_memory_limit: memory.parse("a size above zero, such as 4Gi", |text| {
                 text.parse().ok().filter(|size: &Quantity| size.whole() > 0)
@@ -89,7 +89,7 @@ impl Sandbox {
         let known = |field: &Field<'_>| {
             let is_known = |name: &str| name == NATIVE || read.runtime(name).is_some();
             field.parse(format_args!("one of {}", read.names()), |name| {
-                is_known(usual(name)).then(|| usual(name).to_owned())
+                is_known(canonical_name(name)).then(|| canonical_name(name).to_owned())
             })
         };
         let requirement = |(atespace, field): (&str, Field<'_>)| {
@@ -103,10 +103,10 @@ impl Sandbox {
         read
     }
 
-    /// The name of the runtime for a run that asks for `asked`, or with an empty one for nothing.
+    /// Returns the runtime for a run that asks for `asked`. An empty `asked` means no preference.
     pub fn runtime_for<'a>(&'a self, atespace: &Atespace, asked: &'a str) -> Result<&'a str, String> {
         let required = self.required_runtimes.get(atespace.as_str()).or_else(|| self.required_runtimes.get(OTHERS));
-        match (required, usual(asked)) {
+        match (required, canonical_name(asked)) {
             (Some(required), asked) if asked.is_empty() || asked == required => Ok(required),
             (Some(required), _) => Err(format!(
                 "atespace \"{atespace}\" requires the runtime {required:?}, not {asked:?}; leave sandbox.runtime out"
@@ -122,7 +122,7 @@ impl Sandbox {
         self.runtimes.get(name).cloned().or(built_in)
     }
 
-    /// For a message.
+    /// Lists the names of all runtimes, for an error message.
     pub fn names(&self) -> String {
         let own = self.runtimes.keys().map(String::as_str).filter(|name| BUILT_IN.iter().all(|known| known.0 != *name));
         [NATIVE].into_iter().chain(BUILT_IN.map(|known| known.0)).chain(own).collect::<Vec<_>>().join(", ")
@@ -139,10 +139,10 @@ impl Runtime {
         let program = program
             .required()
             .parse("an absolute path, or a name in PATH", |text| is_program(text).then(|| text.into()));
-        let built_in = BUILT_IN.into_iter().find(|known| known.0 == usual(name)).map(|known| known.2);
+        let built_in = BUILT_IN.into_iter().find(|known| known.0 == canonical_name(name)).map(|known| known.2);
         let kind = if built_in.is_some() { &kind } else { kind.required() };
         let kind = kind.choice(&[("gvisor", RuntimeKind::Gvisor), ("runc", RuntimeKind::Runc)]).or(built_in);
         let args = args.items().iter().filter_map(Field::string).collect();
-        Some((usual(name).into(), Self { program: program?, args, kind: kind? }))
+        Some((canonical_name(name).into(), Self { program: program?, args, kind: kind? }))
     }
 }

@@ -3,18 +3,17 @@
 use std::path::{Component, Path, PathBuf};
 
 use ax_core::manifest::GitRepo;
-use ax_core::resource::Kind;
 use ax_core::spec::Reference;
 
-use super::{host_path, lacking};
+use super::{gateway_reference, host_path, unsupported};
 use crate::yaml::Field;
 
-/// Names a folder of skills, where ax.yaml has no `skills_dir`.
+/// The variable that names a folder of skills if ax.yaml has no `skills_dir`.
 pub const SKILLS_DIR: &str = "SKILLS_DIR";
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Skills {
-    /// Absolute.
+    /// Absolute paths of folders of skills.
     pub dirs: Vec<PathBuf>,
     pub git: Vec<SkillRepository>,
 }
@@ -22,15 +21,15 @@ pub struct Skills {
 #[derive(Debug, Clone, PartialEq)]
 pub struct SkillRepository {
     pub repository: GitRepo,
-    /// Of a skill, or of a folder of skills, in the repository.
+    /// The path in the repository of a skill, or of a folder of skills.
     pub path: PathBuf,
-    /// Adds the credential of a private repository.
+    /// The Gateway that adds the credential for a private repository.
     pub gateway: Option<Reference>,
 }
 
 impl Skills {
     pub(super) fn read(mut section: Field<'_>, folder: &Path) -> Self {
-        lacking::refuse(&mut section, lacking::SKILLS);
+        unsupported::refuse(&mut section, unsupported::SKILLS);
         let [dirs, git] = section.keys(["dirs", "git"]);
         Self {
             dirs: dirs.items().iter().filter_map(|dir| host_path(dir, folder)).collect(),
@@ -48,8 +47,7 @@ impl SkillRepository {
             let parts = Path::new(text).components().filter(|part| *part != Component::CurDir);
             parts.map(|part| matches!(part, Component::Normal(_)).then_some(part)).collect::<Option<PathBuf>>()
         });
-        let reference = |name: &str| Kind::Gateway.check_name(name).ok().map(|()| Reference { name: name.into() });
-        let gateway = gateway.parse("the name of a Gateway", reference);
+        let gateway = gateway_reference(&gateway);
         let mut url = repo.required().string()?;
         if GitRepo::is_path(&url) {
             url = host_path(&repo, folder)?.to_string_lossy().into();

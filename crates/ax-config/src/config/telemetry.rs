@@ -1,22 +1,20 @@
-//! Where traces go.
+//! The `telemetry` section, which says where traces are sent.
 
 use super::access::web_url;
 use crate::yaml::Field;
 
-const SWITCH: &[(&str, bool)] = &[("true", true), ("false", false)];
-
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Otlp {
-    /// A URL or `HOST:PORT`. Without it, OpenTelemetry's variables decide, as they do without `http`.
+    /// A URL or `HOST:PORT`. If this or `http` is unset, OpenTelemetry's variables decide it.
     pub endpoint: Option<String>,
-    /// `http/protobuf`, in place of `grpc`.
+    /// Whether to use `http/protobuf` in place of `grpc`.
     pub http: Option<bool>,
-    /// Spans hold prompts, replies, and tools' arguments and results.
+    /// Whether spans hold prompts, replies, and the arguments and results of tools.
     pub capture_content: bool,
 }
 
 impl Otlp {
-    /// Nothing unless it is enabled.
+    /// Returns `None` unless tracing is enabled.
     pub(super) fn read(telemetry: &Field<'_>) -> Option<Self> {
         let [otlp] = telemetry.keys(["otlp"]);
         let [enabled, endpoint, protocol, content] = otlp.keys(["enabled", "endpoint", "protocol", "capture_content"]);
@@ -27,8 +25,8 @@ impl Otlp {
         let read = Self {
             endpoint: endpoint.parse("HOST:PORT or a URL, such as https://collector:4317", url),
             http: protocol.choice(&[("grpc", false), ("http/protobuf", true)]),
-            capture_content: content.choice(SWITCH).unwrap_or(false),
+            capture_content: content.flag().unwrap_or(false),
         };
-        enabled.choice(SWITCH)?.then_some(read)
+        enabled.flag()?.then_some(read)
     }
 }

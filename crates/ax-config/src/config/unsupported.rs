@@ -1,4 +1,4 @@
-//! The keys of Google's AX that have no effect here, each with what to do in its place.
+//! The keys of Google's AX that ax does not support, each with advice on what to do instead.
 
 use crate::yaml::Field;
 
@@ -18,12 +18,12 @@ pub(super) const REGISTRY: Keys = &[
     ("substrate_agents", AGENT),
 ];
 
-/// Refuses those of `keys` that ask for something.
+/// Reports each of `keys` that is set to something other than an empty or disabled value.
 pub(super) fn refuse(section: &mut Field<'_>, keys: Keys) {
-    for (key, way_out) in keys {
+    for (key, advice) in keys {
         let field = section.take(key);
         if !field.is_off() {
-            field.error(format_args!("is a key of Google's AX that ax does not support; {way_out}"));
+            field.error(format_args!("is a key of Google's AX that ax does not support; {advice}"));
         }
     }
 }

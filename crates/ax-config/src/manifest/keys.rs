@@ -6,7 +6,7 @@ use ax_core::resource::{API_VERSION, Kind};
 
 use Shape::*;
 
-/// A name, what it takes and what an editor says of it.
+/// A key's name, the shape of its value, and the description that an editor shows.
 pub(super) struct Key(
     pub(super) &'static str,
     pub(super) Shape,
@@ -26,7 +26,7 @@ pub(super) enum Shape {
     Image,
     Choice(&'static [&'static str]),
     Flag,
-    /// From zero to this.
+    /// A whole number from zero to this limit.
     Whole(u64),
     Number,
     List(&'static Shape),
@@ -35,13 +35,13 @@ pub(super) enum Shape {
     MapOr(&'static [Key], &'static Shape),
     /// Any keys, each with text.
     Texts,
-    /// As `Texts`, but no error quotes a value.
+    /// Like `Texts`, but no error quotes a value.
     Secrets,
     /// Any mapping.
     Free,
-    /// What a server adds to a document. It is dropped.
+    /// A key that a server adds to a document. It is dropped.
     Output,
-    /// A key of Google's AX that ax cannot honour, and the way out.
+    /// A key of Google's AX that ax does not support, with advice on what to do instead.
     Refused(&'static str),
 }
 

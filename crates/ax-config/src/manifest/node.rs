@@ -19,7 +19,7 @@ pub(super) struct Node<'a> {
 
 #[derive(Clone)]
 pub(super) enum Value<'a> {
-    /// It has been reported, and nothing more is said of it.
+    /// A value whose error was reported. No further error is reported for it.
     Invalid,
     Leaf(Json),
     List(Vec<Node<'a>>),
@@ -65,7 +65,7 @@ impl<'a> Node<'a> {
             }
             Shape::Flag => leaf(field.choice(&FLAGS).map(Json::from)),
             Shape::Whole(most) => leaf(field.parse(format_args!("a whole number from 0 to {most}"), |text| {
-                // By way of a float, for `1e3` and `1000.0`.
+                // The text is parsed as a float first, so that `1e3` and `1000.0` are accepted.
                 number(text)?.to_string().parse::<u64>().ok().filter(|whole| whole <= most).map(Json::from)
             })),
             Shape::Number => leaf(field.parse("a number", number).map(Json::from)),
@@ -84,8 +84,8 @@ impl<'a> Node<'a> {
                 Value::Map(entries.collect())
             }
             Shape::Free => Value::Leaf(field.entries().into_iter().map(|(key, field)| (key, field.json())).collect()),
-            Shape::Refused(way_out) => {
-                field.error(format_args!("is not supported: {way_out}"));
+            Shape::Refused(advice) => {
+                field.error(format_args!("is not supported: {advice}"));
                 Value::Invalid
             }
             Shape::Output => Value::Invalid,
@@ -101,7 +101,7 @@ impl<'a> Node<'a> {
             } else if item.is_set() {
                 items.push(Self::read(item, shape, folder));
             } else if matches!(shape, Shape::Text) {
-                // To drop the `~` of `[ls, ~]` would run another command.
+                // Dropping the `~` of `[ls, ~]` would run a different command.
                 item.error("is null; if it is meant as text, put it in quotes");
             }
         }
@@ -109,7 +109,7 @@ impl<'a> Node<'a> {
         if field.is_list() { Value::List(items) } else { Value::Invalid }
     }
 
-    /// A new node that is reported at the same place.
+    /// Returns a new node whose errors are reported at the same place.
     pub(super) fn with(&self, value: Value<'a>) -> Self {
         Self { field: self.field.clone(), value }
     }
@@ -153,7 +153,7 @@ impl<'a> Node<'a> {
         }
     }
 
-    /// The mapping under `key`, which is made if it is absent.
+    /// Returns the mapping under `key`, and creates it if it is absent.
     pub(super) fn within(&mut self, key: &'a str) -> Option<&mut Self> {
         if self.get(key).is_none() {
             self.put(key, Some(self.with(Value::Map(Vec::new()))));
@@ -188,7 +188,7 @@ impl<'a> Node<'a> {
             Value::Leaf(_) => None,
             Value::List(items) => (path.strip_prefix('[').and_then(|path| path.split_once(']')))
                 .and_then(|(index, rest)| Some((items.get(index.parse::<usize>().ok()?)?, rest))),
-            // A label's key may hold dots, so the longest key that fits is the one.
+            // A label's key may contain dots, so the longest matching key wins.
             Value::Map(members) => (members.iter())
                 .filter_map(|(key, node)| Some((node, path.strip_prefix('.').unwrap_or(path).strip_prefix(key)?)))
                 .filter(|(_, rest)| rest.is_empty() || rest.starts_with(['.', '[']))

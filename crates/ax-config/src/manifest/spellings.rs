@@ -10,10 +10,10 @@ use base64::prelude::BASE64_STANDARD;
 
 use super::node::{Node, Value};
 
-/// What an `egress` list may multiply out to, in hosts times ports times headers.
+/// The limit on an `egress` list once it is expanded, counted as hosts times ports times headers.
 const MAX_EGRESS_PARTS: usize = 65_536;
 
-/// Leaves `metadata` a mapping, and gives the document's atespace.
+/// Makes sure that the document has a `metadata` mapping, and returns its atespace.
 pub(super) fn metadata(document: &mut Node<'_>, wanted: Option<&Atespace>) -> Atespace {
     let written = document.within("metadata").and_then(|metadata| {
         rename(metadata, "namespace", "atespace");
@@ -97,7 +97,7 @@ fn model(spec: &mut Node<'_>) {
     }
 }
 
-/// As in Kubernetes, `stringData` wins over `data`.
+/// Decodes `data` into `stringData`. As in Kubernetes, a key in `stringData` takes precedence.
 fn secret(document: &mut Node<'_>) {
     let Some(Node { value: Value::Map(data), .. }) = document.take("data") else { return };
     let Some(Node { value: Value::Map(values), .. }) = document.within("stringData") else { return };
@@ -111,7 +111,7 @@ fn secret(document: &mut Node<'_>) {
     }
 }
 
-/// An `egress` list becomes one rule for each host and port.
+/// Expands an `egress` list into one rule for each host and port.
 fn gateway(spec: &mut Node<'_>, atespace: &Atespace) {
     let Some(egress) = spec.get("egress").filter(|egress| matches!(egress.value, Value::List(_))) else { return };
     let (mut hosts, mut parts) = (Vec::new(), 0);
@@ -171,7 +171,7 @@ fn credential(header: &mut Node<'_>, atespace: &Atespace) {
         Some((name, key)) => Value::Map(vec![("name", uri.leaf(name)), ("key", uri.leaf(key))]),
         None => {
             uri.field.error(format_args!("must be {start}SECRET/KEY: a Gateway uses the Secrets of its own atespace"));
-            // A stand-in, so that the header is not also reported for having no secret.
+            // This placeholder keeps the header from also being reported for having no secret.
             Value::Map(vec![("name", uri.with(Value::Invalid)), ("key", uri.with(Value::Invalid))])
         }
     };
@@ -187,7 +187,7 @@ fn under<'a>(key: &'a str, node: Node<'a>) -> Node<'a> {
     Node { field: node.field.clone(), value: Value::Map(vec![(key, node)]) }
 }
 
-/// AX takes a reference with no name for none.
+/// Removes an empty mapping, because AX treats a reference with no name as absent.
 fn drop_if_empty(map: &mut Node<'_>, key: &str) {
     if map.get(key).is_some_and(|node| matches!(&node.value, Value::Map(members) if members.is_empty())) {
         map.take(key);

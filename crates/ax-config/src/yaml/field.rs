@@ -15,9 +15,9 @@ use super::{Position, Problem};
 pub struct Field<'a> {
     value: &'a Value,
     is_text: bool,
-    /// Where the key is; for an absent field, where the mapping that lacks it is.
+    /// The position of the key. For an absent field, it is that of the enclosing mapping.
     at: Position,
-    /// Such as `registry.remote_agents[0].id`. Empty for a document.
+    /// The field's path, such as `registry.remote_agents[0].id`. It is empty for a document.
     path: String,
     /// Keys that [`Field::take`] has handed out.
     taken: Vec<&'a str>,
@@ -44,7 +44,7 @@ impl<'a> Field<'a> {
         !matches!(self.value, Value::Null)
     }
 
-    /// Whether this asks for nothing: it is null, empty or false, has `enabled: false`, or holds only such values.
+    /// Whether this field enables nothing: it is null, empty or false, has `enabled: false`, or holds only such values.
     pub fn is_off(&self) -> bool {
         is_off(self.value)
     }
@@ -62,7 +62,7 @@ impl<'a> Field<'a> {
         self
     }
 
-    /// The fields of a mapping that may have these keys, and no others.
+    /// Returns the fields for the `known` keys of a mapping, and reports any other key.
     pub fn keys<const N: usize>(&self, known: [&str; N]) -> [Self; N] {
         if !matches!(self.value, Value::Map(_)) {
             self.expected_keys(&known);
@@ -76,23 +76,23 @@ impl<'a> Field<'a> {
         known.map(|key| self.get(key))
     }
 
-    /// One field of a mapping, which [`Field::keys`] then neither refuses nor suggests.
+    /// Returns one field of a mapping. [`Field::keys`] then neither refuses nor suggests that key.
     pub fn take(&mut self, key: &'a str) -> Self {
         self.taken.push(key);
         self.get(key)
     }
 
-    /// The fields of a mapping whose keys are free.
+    /// Returns the fields of a mapping that may have any keys.
     pub fn entries(&self) -> Vec<(&'a str, Self)> {
         self.mapping().iter().map(|entry| (&*entry.key, self.child(&entry.key, Some(entry)))).collect()
     }
 
-    /// The items of a list, but for the null ones.
+    /// Returns the items of a list, except null ones.
     pub fn items(&self) -> Vec<Self> {
         self.elements().into_iter().filter(Self::is_set).collect()
     }
 
-    /// All the items of a list.
+    /// Returns all items of a list, including null ones.
     pub fn elements(&self) -> Vec<Self> {
         let Value::List(items) = self.value else {
             self.expected("a list, as in [first, second]");
@@ -103,7 +103,7 @@ impl<'a> Field<'a> {
         items.iter().enumerate().map(item).collect()
     }
 
-    /// Any scalar, as it was written.
+    /// Returns any scalar as it was written.
     pub fn text(&self) -> Option<&'a str> {
         let Value::Scalar(text) = self.value else {
             self.expected("a single value");
@@ -112,12 +112,12 @@ impl<'a> Field<'a> {
         Some(text)
     }
 
-    /// As [`Field::text`], with empty text read as absent.
+    /// Like [`Field::text`], but empty text counts as absent.
     pub fn string(&self) -> Option<String> {
         self.text().filter(|text| !text.is_empty()).map(String::from)
     }
 
-    /// A scalar that `parse` accepts; `what` describes those. Empty text is read as absent.
+    /// Reads a scalar with `parse`. `what` describes valid values in the error. Empty text counts as absent.
     pub fn parse<T>(&self, what: impl Display, parse: impl FnOnce(&'a str) -> Option<T>) -> Option<T> {
         let value = parse(self.text().map(str::trim).filter(|text| !text.is_empty())?);
         if value.is_none() {
@@ -126,7 +126,7 @@ impl<'a> Field<'a> {
         value
     }
 
-    /// The value that goes with one of several names, in any letter case.
+    /// Returns the value for the one of `choices` that the field names, ignoring case.
     pub fn choice<T: Copy>(&self, choices: &[(&str, T)]) -> Option<T> {
         let text = self.parse("a name", Some)?;
         let choice = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
@@ -137,9 +137,14 @@ impl<'a> Field<'a> {
         choice.map(|(_, value)| *value)
     }
 
+    /// Reads `true` or `false`.
+    pub fn flag(&self) -> Option<bool> {
+        self.choice(&[("true", true), ("false", false)])
+    }
+
     pub fn integer(&self, range: RangeInclusive<u32>) -> Option<u32> {
         self.parse(format_args!("a whole number from {} to {}", range.start(), range.end()), |text| {
-            // By way of a float, for `1e3` and `1000.0`.
+            // The text is parsed as a float first, so that `1e3` and `1000.0` are accepted.
             number(text)?.to_string().parse().ok().filter(|number| range.contains(number))
         })
     }
@@ -150,7 +155,7 @@ impl<'a> Field<'a> {
         })
     }
 
-    /// A duration as Go writes it.
+    /// Reads a duration in Go's format.
     pub fn duration(&self) -> Option<Duration> {
         self.parse("a duration with a unit, such as 30s or 1h30m", |text| match text {
             "0" => Some(Duration::ZERO),
@@ -226,7 +231,7 @@ fn is_off(value: &Value) -> bool {
     }
 }
 
-/// The known name that `wrong` is a slip for, or else all of them.
+/// Suggests the known name that `wrong` is probably a typo for, or else lists all of them.
 fn advice(wrong: &str, known: &[&str]) -> String {
     let fold = |name: &str| name.to_lowercase().replace(['_', '-'], "");
     let wrong = fold(wrong);

@@ -11,7 +11,7 @@ const MAX_DOCUMENT_BYTES: usize = 1 << 20;
 const MAX_DEPTH: usize = 64;
 /// How much the aliases of a file may add to it, beyond doubling it.
 const MAX_ALIAS_BYTES: usize = 16 << 20;
-/// What a node counts for beside its text, so that aliases of empty nodes are bounded too.
+/// The size that a node counts for beyond its text, so that aliases of empty nodes are bounded too.
 const NODE_BYTES: usize = 16;
 
 #[derive(Clone)]
@@ -63,7 +63,7 @@ struct Builder<'a> {
     anchors: HashMap<usize, Node>,
     alias_budget: usize,
     document_start: Option<Marker>,
-    /// Within the `items` of a list of documents, each of which has the size limit to itself.
+    /// Whether the parser is in the `items` of a list of documents, where the size limit applies to each item.
     in_items: bool,
     problems: Vec<Problem>,
 }
@@ -103,7 +103,7 @@ impl<'a> Builder<'a> {
         }
     }
 
-    /// The nodes up to the end of the enclosing list, mapping or document, which is `depth` levels deep.
+    /// Reads the nodes up to the end of the enclosing list, mapping or document, which is `depth` levels deep.
     fn children(&mut self, depth: usize) -> Result<Vec<Node>, Problem> {
         let mut nodes: Vec<Node> = Vec::new();
         loop {
@@ -191,12 +191,14 @@ impl<'a> Builder<'a> {
     }
 }
 
-/// Any other tag, such as `!env` or `!!binary`, asks for a value that is not the one written.
+/// Whether a tag only names a plain type. Any other, such as `!env` or `!!binary`, asks for a value that is not the one
+/// written.
 fn is_plain_data(tag: &Tag) -> bool {
     ["str", "int", "float", "bool", "null", "seq", "map"].iter().any(|name| tag.is_yaml_core_schema_tag(name))
 }
 
-/// Text pasted from a web page has these. They cannot be seen, and the parser stumbles only on the next line.
+/// Looks for a no-break space near a syntax error. Text pasted from a web page has them, they are invisible, and the
+/// parser fails only on the next line.
 fn no_break_space(text: &str, failure: Position) -> Option<Problem> {
     (1..=failure.line).zip(text.lines()).skip(failure.line.saturating_sub(2)).find_map(|(line, content)| {
         let column = 1 + content.chars().position(|c| c == '\u{a0}')?;
@@ -204,7 +206,7 @@ fn no_break_space(text: &str, failure: Position) -> Option<Problem> {
     })
 }
 
-/// The parser quotes the character that it stopped at.
+/// Replaces control characters, because the parser's message quotes the character that it stopped at.
 fn printable(text: &str) -> String {
     text.replace(char::is_control, "\u{fffd}")
 }

@@ -1,4 +1,4 @@
-//! Messages between their form on the wire and their form in the log.
+//! Converts messages between their form on the wire and their form in the log.
 
 use ax_core::message::{self as log, Blob, Signature, ToolCall, ToolResult};
 
@@ -38,7 +38,7 @@ impl TryFrom<Message> for log::Message {
     }
 }
 
-/// A model provider's signature stays behind, as it is for that provider alone.
+/// A model provider's signature is left out, because it is meant only for that provider.
 impl From<&log::Message> for Message {
     fn from(message: &log::Message) -> Self {
         let mut content = to_wire(&message.content);

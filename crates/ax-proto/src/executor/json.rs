@@ -1,4 +1,4 @@
-//! `google.protobuf.Struct` to and from JSON.
+//! Converts `google.protobuf.Struct` to and from JSON.
 
 use prost_types::value::Kind;
 use prost_types::{ListValue, Struct};
@@ -21,7 +21,7 @@ fn from_value(value: prost_types::Value) -> Result<Value, InvalidMessage> {
     })
 }
 
-/// A Struct has only doubles, and a tool that takes an integer refuses `3.0`.
+/// Makes a whole number an integer. A `Struct` has only doubles, and a tool that takes an integer refuses `3.0`.
 #[expect(clippy::cast_possible_truncation, reason = "the number is whole and in range")]
 fn from_number(number: f64) -> Option<Number> {
     if number.fract() == 0.0 && number.abs() < i64::MAX as f64 {
@@ -31,7 +31,7 @@ fn from_number(number: f64) -> Option<Number> {
     }
 }
 
-/// A value that is no object becomes the only field of one, under `key`.
+/// Converts an object to a `Struct`. Any other value becomes the only field of one, under `key`.
 pub(super) fn to_struct(value: &Value, key: &str) -> Struct {
     match to_value(value) {
         prost_types::Value { kind: Some(Kind::StructValue(object)) } => object,

@@ -1,4 +1,4 @@
-//! The four media messages of the wire, whose types are enums, to and from the log's one, whose types are text.
+//! Converts between the wire's four media messages, whose types are enums, and the log's one, whose types are text.
 
 use ax_core::message::{Blob, Media, MediaKind};
 
@@ -41,7 +41,7 @@ impl Names {
         }
     }
 
-    /// Unspecified, for a name that the enum lacks.
+    /// Returns the enum's number for `name`, or zero (unspecified) if the enum lacks it.
     fn number(&self, name: &str) -> i32 {
         (0..).zip(self.names).find(|(_, known)| known.eq_ignore_ascii_case(name)).map_or(0, |(number, _)| number)
     }

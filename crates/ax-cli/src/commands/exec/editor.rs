@@ -1,4 +1,4 @@
-//! The prompt for a turn's input, with line editing and a history that lasts.
+//! The prompt for a turn's input, with line editing and a saved history.
 
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
@@ -11,7 +11,7 @@ use rustyline::{Config, DefaultEditor};
 const HISTORY_LINES: usize = 1000;
 
 pub(super) struct Editor {
-    /// Away on another thread while a line is read.
+    /// This is `None` while another thread reads a line with it.
     lines: Option<DefaultEditor>,
     history: Option<PathBuf>,
 }
@@ -23,7 +23,7 @@ pub(super) enum Typed {
 }
 
 impl Editor {
-    /// `None` where the terminal cannot do it.
+    /// Returns `None` if the terminal does not support line editing.
     pub(super) fn open() -> Option<Self> {
         let capable =
             std::env::var("TERM").is_ok_and(|name| !matches!(name.as_str(), "" | "dumb" | "emacs" | "cons25"));
@@ -33,7 +33,7 @@ impl Editor {
         let config = Config::builder().max_history_size(HISTORY_LINES).ok()?.history_ignore_space(true).build();
         let mut lines = DefaultEditor::with_config(config).ok()?;
         let history = Home::open(None).ok().map(|home| home.root.join("history"));
-        // A history that cannot be read or written is no reason not to chat.
+        // The chat works without a history, so errors in reading or writing it are ignored.
         let _ = history.as_ref().map(|path| lines.load_history(path));
         Some(Self { lines: Some(lines), history })
     }

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use ax_proto::v1::{DiffRequest, Ref};
 
-use super::Dialogue;
+use super::Session;
 use super::opening::Opening;
 use crate::changes::pull::Pull;
 use crate::changes::{Folder, diff, listed, push, shown};
@@ -39,9 +39,9 @@ pub(super) async fn send_edits(client: &Client, run: &Ref, folder: Option<&Folde
     }
 }
 
-impl Dialogue<'_> {
+impl Session<'_> {
     /// Does what `input` says, if it is meant for ax and not for the agent.
-    pub(super) async fn obey(&self, input: &str) -> bool {
+    pub(super) async fn run_slash_command(&self, input: &str) -> bool {
         let done = match input {
             "/diff" | "/pull" if self.opening.to_create.is_some() => Err(usage("the agent has not had a turn yet")),
             "/diff" => self.show_unpulled().await,

@@ -22,7 +22,7 @@ use crate::profile::{SandboxFlags, Sent, binding};
 use crate::status::has_code;
 use crate::terminal::Prompt;
 use crate::text;
-use crate::turn::{self, Halt, Turn, Verdict};
+use crate::turn::{self, Turn, TurnStop, Verdict};
 
 #[derive(clap::Args)]
 #[command(after_help = "A new conversation of the planner on the local server gets a copy of the current folder. \
@@ -65,7 +65,7 @@ pub(super) struct Args {
 impl Args {
     pub(super) async fn execute(self, client: &Client) -> Result<Code> {
         let opening = opening::open(&self, client).await?;
-        client.lend_variables().await?;
+        client.add_model_keys().await?;
         let prompt = Prompt::open();
         let input = match &self.input {
             None if prompt.is_none() && !opening.resumes => {
@@ -77,53 +77,52 @@ impl Args {
         let interrupts = Interrupts::catch()?;
         let editor = prompt.as_ref().and_then(|_| Editor::open());
         let folder = folder::find(client, &opening, self.sandbox.dir.as_deref()).await?;
-        Dialogue { args: &self, client, opening, prompt, editor, folder, interrupts, announced: false }
-            .hold(input)
-            .await
+        Session { args: &self, client, opening, prompt, editor, folder, interrupts, announced: false }.run(input).await
     }
 }
 
-struct Dialogue<'a> {
+struct Session<'a> {
     args: &'a Args,
     client: &'a Client,
-    /// Each turn takes from it what applies only once.
+    /// The first turn consumes the fields of this that apply only once.
     opening: Opening,
     prompt: Option<Prompt>,
     editor: Option<Editor>,
-    /// The user's folder, which the conversation's files are kept in step with.
+    /// The user's folder, which is synchronised with the conversation's files.
     folder: Option<Folder>,
     interrupts: Interrupts,
     announced: bool,
 }
 
-/// How a turn left things.
-enum After {
+/// What `ax exec` may do after a turn.
+enum AfterTurn {
     /// Another turn may follow.
     Ended(Code),
     Leave(Code),
 }
 
-impl<'a> Dialogue<'a> {
-    async fn hold(mut self, mut input: Option<String>) -> Result<Code> {
+impl<'a> Session<'a> {
+    async fn run(mut self, mut input: Option<String>) -> Result<Code> {
         loop {
             let after = if std::mem::take(&mut self.opening.resumes) {
                 let turn = opening::resume(self.client, &mut self.opening).await?;
                 self.announce();
-                self.see_through(turn).await?
+                self.follow_turn(turn).await?
             } else {
-                let text = match input.take() {
-                    Some(text) => Ok(text),
+                let typed = match input.take() {
+                    Some(text) => Typed::Line(text),
                     None => self.ask_for_input().await?,
                 };
-                match text {
-                    Ok(text) if self.is_chat() && self.obey(&text).await => continue,
-                    Ok(text) => self.take_turn(text).await?,
-                    Err(code) => return Ok(self.quit(code)),
+                match typed {
+                    Typed::Line(text) if self.is_chat() && self.run_slash_command(&text).await => continue,
+                    Typed::Line(text) => self.take_turn(text).await?,
+                    Typed::End => return Ok(self.quit(exit::DONE)),
+                    Typed::Interrupt => return Ok(self.quit(exit::INTERRUPTED)),
                 }
             };
             match after {
-                After::Ended(_) if self.is_chat() => {}
-                After::Ended(code) | After::Leave(code) => return Ok(code),
+                AfterTurn::Ended(_) if self.is_chat() => {}
+                AfterTurn::Ended(code) | AfterTurn::Leave(code) => return Ok(code),
             }
         }
     }
@@ -148,8 +147,8 @@ impl<'a> Dialogue<'a> {
         code
     }
 
-    /// The next input, or the code to quit with.
-    async fn ask_for_input(&mut self) -> Result<Result<String, Code>> {
+    /// Prompts until the user types something for the agent, or quits.
+    async fn ask_for_input(&mut self) -> Result<Typed> {
         let prompt = self.prompt.as_mut().ok_or_else(|| usage("there is no input: give --input"))?;
         loop {
             let typed = match &mut self.editor {
@@ -163,25 +162,23 @@ impl<'a> Dialogue<'a> {
                 },
             };
             match typed {
-                Typed::Interrupt => return Ok(Err(exit::INTERRUPTED)),
                 Typed::Line(text) if text.is_empty() => {}
-                Typed::Line(text) if text == "/quit" || text == "/exit" => return Ok(Err(exit::DONE)),
+                Typed::Line(text) if matches!(&*text, "q" | "/quit" | "/exit") => return Ok(Typed::End),
                 Typed::Line(text) if text == "/help" || text == "?" => {
                     note!("Each line goes to the agent. Ctrl-C cancels its turn, and q or Ctrl-D quits.");
                 }
-                Typed::Line(text) if text != "q" => return Ok(Ok(text)),
-                Typed::Line(_) | Typed::End => return Ok(Err(exit::DONE)),
+                typed => return Ok(typed),
             }
         }
     }
 
-    async fn take_turn(&mut self, input: String) -> Result<After> {
+    async fn take_turn(&mut self, input: String) -> Result<AfterTurn> {
         let (args, client) = (self.args, self.client);
         if let Some((id, seq)) = self.opening.question.take() {
             turn::decide(client, &self.opening.conversation, &id, None, Verdict::Answer(input)).await?;
             self.announce();
             let after = self.opening.replay_after.take().unwrap_or(seq);
-            return self.see_through(Turn::new(client, self.opening.conversation.clone(), after, seq)).await;
+            return self.follow_turn(Turn::new(client, self.opening.conversation.clone(), after, seq)).await;
         }
         let new = self.opening.to_create.take();
         let sending = async {
@@ -193,7 +190,7 @@ impl<'a> Dialogue<'a> {
         };
         let files = tokio::select! {
             files = sending => files?,
-            () = self.interrupts.next() => return Ok(After::Leave(exit::INTERRUPTED)),
+            () = self.interrupts.next() => return Ok(AfterTurn::Leave(exit::INTERRUPTED)),
         };
         let spec =
             TaskSpec { profile: files.profile.clone(), workspaces: args.workspace.clone(), ..TaskSpec::default() };
@@ -215,34 +212,38 @@ impl<'a> Dialogue<'a> {
             credentials: client.credentials(),
             idempotency_key: random_id(),
         };
-        // An interrupt from here on is kept, and cancels the turn once it has started.
+        // From here on, Ctrl-C is remembered and cancels the turn once it has started.
         let started = client.call(async |ax| ax.start_turn(request.clone()).await).await?;
         drop(files);
         self.opening.conversation = Document::try_from(started.conversation.unwrap_or_default())?.pinned();
         self.announce();
         let seq = started.seq;
         let after = self.opening.replay_after.take().unwrap_or(seq);
-        self.see_through(Turn::new(client, self.opening.conversation.clone(), after, seq)).await
+        self.follow_turn(Turn::new(client, self.opening.conversation.clone(), after, seq)).await
     }
 
-    /// Follows the turn, and puts its questions to the user where there is one.
-    async fn see_through(&mut self, mut turn: Turn<'a>) -> Result<After> {
+    /// Follows the turn, and asks the user its questions if there is a terminal.
+    async fn follow_turn(&mut self, mut turn: Turn<'a>) -> Result<AfterTurn> {
         let (client, conversation) = (self.client, turn.conversation().clone());
         loop {
-            let halt = match self.interrupts.cancelling(client, async { &conversation }, turn.follow()).await? {
-                Finish::Undisturbed(halt) => halt,
+            let stop = match self.interrupts.cancelling(client, async { &conversation }, turn.follow()).await? {
+                Finish::Done(stop) => stop,
                 Finish::Cancelled => break,
-                Finish::Abandoned => return Ok(After::Leave(exit::INTERRUPTED)),
+                Finish::Abandoned => return Ok(AfterTurn::Leave(exit::INTERRUPTED)),
             };
-            let (Halt::Asks(approval), Some(prompt)) = (&halt, &mut self.prompt) else {
-                let offers = turn.changed_files && matches!(halt, Halt::Ended(_));
+            let (TurnStop::Asks(approval), Some(prompt)) = (&stop, &mut self.prompt) else {
+                let offers = turn.changed_files && matches!(stop, TurnStop::Ended(_));
                 // Without a chat, `seq=` stays the last line.
-                let early = self.is_chat().then(|| turn.report(&halt));
+                let early = self.is_chat().then(|| turn.report(&stop));
                 if offers && let Err(error) = self.offer_pull().await {
                     note!("Error: {}", exit::explain(&error));
                 }
-                let code = early.unwrap_or_else(|| turn.report(&halt));
-                return Ok(if matches!(halt, Halt::Ended(_)) { After::Ended(code) } else { After::Leave(code) });
+                let code = early.unwrap_or_else(|| turn.report(&stop));
+                return Ok(if matches!(stop, TurnStop::Ended(_)) {
+                    AfterTurn::Ended(code)
+                } else {
+                    AfterTurn::Leave(code)
+                });
             };
             prompt.forget_typing()?;
             turn::show_question(approval);
@@ -254,19 +255,19 @@ impl<'a> Dialogue<'a> {
                     break;
                 }
             };
-            let Some(verdict) = verdict else { return Ok(After::Leave(turn.report(&halt))) };
+            let Some(verdict) = verdict else { return Ok(AfterTurn::Leave(turn.report(&stop))) };
             match turn::decide(client, &conversation, &approval.id, Some(approval), verdict).await {
-                // Somebody else has answered or cancelled meanwhile, and the log says how it went on.
+                // Another client answered or cancelled in the meantime. Following the log shows the result.
                 Err(error) if has_code(&error, FailedPrecondition) => note!("{}", exit::explain(&error)),
                 decided => drop(decided?),
             }
         }
         note!("The turn was cancelled.");
-        Ok(After::Ended(exit::INTERRUPTED))
+        Ok(AfterTurn::Ended(exit::INTERRUPTED))
     }
 }
 
-/// `None` at the end of input.
+/// Asks for the answer to an approval. Returns `None` at the end of input.
 async fn ask_for_verdict(prompt: &mut Prompt, question: &str) -> Result<Option<Verdict>> {
     if ax_core::conversation::wants_input(question) {
         loop {

@@ -19,7 +19,7 @@ use crate::turn::Turn;
 
 pub(super) struct Opening {
     pub(super) conversation: Ref,
-    /// Set until the conversation exists.
+    /// This is set until the conversation exists.
     pub(super) to_create: Option<Creation>,
     /// Whether to go on with a turn rather than start one.
     pub(super) resumes: bool,
@@ -34,7 +34,7 @@ pub(super) struct Creation {
 
 pub(super) async fn open(args: &Args, client: &Client) -> Result<Opening> {
     args.input.as_deref().map(check_input).transpose()?;
-    args.sandbox.check_room_for(&args.workspace)?;
+    args.sandbox.check_workspace_paths(&args.workspace)?;
     let name = args.conversation.clone().unwrap_or_else(random_id);
     Kind::Conversation.check_name(&name).map_err(usage)?;
     if let Some(source) = &args.from {
@@ -59,7 +59,7 @@ pub(super) async fn open(args: &Args, client: &Client) -> Result<Opening> {
         (Ok(known), _) => {
             // Here --dir only says where the conversation's own folder is.
             refuse_sandbox_flags(&args.sandbox.without_dir(), &format!("{} exists", known.reference()))?;
-            // To AX's command line, zero means that nothing was missed.
+            // In the command line of Google's AX, zero means that no event was missed.
             let replay_after = args.last_seq.filter(|&seq| seq > 0 || args.resume);
             let pending = known.run()?.status.pending_approval.filter(|_| !args.resume);
             let question = pending.filter(|asked| wants_input(&asked.id)).map(|asked| (asked.id, known.last_seq));
@@ -108,7 +108,7 @@ async fn fork(args: &Args, client: &Client, source: &str, name: String) -> Resul
     if resumes && (args.yes || args.agent_config.is_some()) {
         return Err(usage("--yes and --agent-config are for a new turn: add --input"));
     }
-    client.lend_variables().await?;
+    client.add_model_keys().await?;
     let request = ForkRequest {
         source: Some(Reference::conversation(source).to_ref(client)),
         seq: args.last_seq.unwrap_or_default(),
@@ -129,7 +129,7 @@ async fn fork(args: &Args, client: &Client, source: &str, name: String) -> Resul
     })
 }
 
-/// Lets the open turn go on, if there is one, and returns it or the last one to be followed.
+/// Resumes the open turn, if there is one. Returns that turn, or else the last one, for the caller to follow.
 pub(super) async fn resume<'a>(client: &'a Client, opening: &mut Opening) -> Result<Turn<'a>> {
     let conversation = client.resume(&opening.conversation).await?;
     let after = match opening.replay_after.take() {
@@ -139,7 +139,8 @@ pub(super) async fn resume<'a>(client: &'a Client, opening: &mut Opening) -> Res
     Ok(Turn::new(client, conversation.pinned(), after, conversation.last_seq))
 }
 
-/// Searches back from the end, so that the cost follows the turn's length and not the conversation's.
+/// Returns the seq at which the last turn started. It searches back from the end, so the cost depends only on that
+/// turn's length.
 async fn last_turn_start(client: &Client, conversation: &Document) -> Result<u64> {
     let mut reach = 32;
     loop {

@@ -1,4 +1,4 @@
-//! The output of many Tasks: as lines that each name theirs, or as files.
+//! Writes the output of many Tasks, either to files or as lines prefixed with the Task's name.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use ax_core::event::{Event, Stream};
 
-use super::{Reader, Window, spoken};
+use super::{Reader, Window, visible_output};
 use crate::client::{CONCURRENT_CALLS, Client, Document};
 use crate::each::for_each;
 use crate::exit::Code;
@@ -33,14 +33,14 @@ async fn show_one(client: &Client, task: &Document, window: &Window, to: Option<
         Some(folder) => Sink::files(folder, name, as_json)?,
         None => Sink::Lines {
             prefix: if as_json { String::new() } else { format!("[{name}] ") },
-            begun: [const { Vec::new() }; 2],
+            partial_lines: [const { Vec::new() }; 2],
         },
     };
     let mut reader = Reader::open(client, task, window).await?;
     while let Some(entry) = reader.next().await? {
         match &entry.event {
             _ if as_json => {
-                let Some(entry) = spoken(entry) else { continue };
+                let Some(entry) = visible_output(entry) else { continue };
                 let mut object = serde_json::to_value(entry)?;
                 object["task"] = name.as_str().into();
                 sink.write(Stream::Stdout, format!("{object}\n").as_bytes())?;
@@ -55,7 +55,7 @@ async fn show_one(client: &Client, task: &Document, window: &Window, to: Option<
 
 enum Sink {
     /// Only whole lines are printed, so that those of two Tasks never mix.
-    Lines { prefix: String, begun: [Vec<u8>; 2] },
+    Lines { prefix: String, partial_lines: [Vec<u8>; 2] },
     /// The file for standard error is made when there is something for it.
     Files { out: File, err: Option<File>, err_path: Box<Path> },
 }
@@ -64,7 +64,7 @@ impl Sink {
     fn files(folder: &Path, name: &str, as_json: bool) -> Result<Self> {
         let out = create(&folder.join(format!("{name}.{}", if as_json { "jsonl" } else { "out" })))?;
         let err_path = folder.join(format!("{name}.err"));
-        // That of an earlier attempt would pass for this one's.
+        // A file that an earlier attempt left would be mistaken for this attempt's.
         if !as_json
             && let Err(error) = fs::remove_file(&err_path)
             && error.kind() != io::ErrorKind::NotFound
@@ -79,12 +79,12 @@ impl Sink {
             (Self::Files { out, .. }, Stream::Stdout) => out.write_all(bytes)?,
             (Self::Files { err: Some(err), .. }, Stream::Stderr) => err.write_all(bytes)?,
             (Self::Files { err, err_path, .. }, Stream::Stderr) => err.insert(create(err_path)?).write_all(bytes)?,
-            (Self::Lines { prefix, begun }, _) => {
-                let (begun, mut lines) = (&mut begun[stream as usize], Vec::new());
+            (Self::Lines { prefix, partial_lines }, _) => {
+                let (partial_lines, mut lines) = (&mut partial_lines[stream as usize], Vec::new());
                 for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
-                    begun.extend(piece);
+                    partial_lines.extend(piece);
                     if piece.ends_with(b"\n") {
-                        lines.extend(prefix.bytes().chain(begun.drain(..)));
+                        lines.extend(prefix.bytes().chain(partial_lines.drain(..)));
                     }
                 }
                 output::relay(stream, &lines)?;
@@ -95,7 +95,7 @@ impl Sink {
 
     fn finish(mut self) -> Result<()> {
         for stream in [Stream::Stdout, Stream::Stderr] {
-            if matches!(&self, Self::Lines { begun, .. } if !begun[stream as usize].is_empty()) {
+            if matches!(&self, Self::Lines { partial_lines, .. } if !partial_lines[stream as usize].is_empty()) {
                 self.write(stream, b"\n")?;
             }
         }

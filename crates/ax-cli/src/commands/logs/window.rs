@@ -10,7 +10,7 @@ use ax_core::quantity::Span;
 use ax_core::resource::Kind;
 use ax_proto::v1::follow_request::Until;
 
-use super::spoken;
+use super::visible_output;
 use crate::client::{Client, Document, Follower};
 use crate::commands::events::Reading;
 
@@ -39,11 +39,11 @@ impl Window {
     }
 }
 
-/// Gives the events of a window, with each gap in the output as one event.
+/// Reads the events of a window, and merges consecutive gaps in the output into one event.
 pub(super) struct Reader<'a> {
     /// Events that were read ahead.
     ahead: VecDeque<Entry>,
-    /// None once it has ended.
+    /// This is `None` once the log has ended.
     follower: Option<Follower<'a>>,
     since: Option<Timestamp>,
 }
@@ -97,7 +97,7 @@ impl<'a> Reader<'a> {
 async fn find_start(client: &Client, run: &Document, window: &Window, by_lines: bool) -> Result<(u64, u64)> {
     let mut last = window.reading.after;
     let mut follower = Follower::new(client, run.pinned(), last, Until::Now).without_stored_output();
-    // A line starts after the newline before it, so one more of those is needed.
+    // The start of a line is found by the newline before it, so one extra newline is needed.
     let wanted = window.tail.map_or(u64::MAX, |tail| tail.saturating_add((by_lines && tail > 0).into()));
     let (mut kept, mut total) = (VecDeque::<(u64, u64)>::new(), 0);
     while let Some((entry, _)) = follower.next_event().await? {
@@ -107,7 +107,7 @@ async fn find_start(client: &Client, run: &Document, window: &Window, by_lines: 
             Event::Output { data, .. } if by_lines => count_newlines(data.bytes()),
             Event::OutputStored(chunk) if by_lines => chunk.newlines,
             _ if by_lines => 0,
-            _ => spoken(entry).is_some().into(),
+            _ => visible_output(entry).is_some().into(),
         };
         kept.push_back((before, count));
         total += count;

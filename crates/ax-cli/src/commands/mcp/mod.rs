@@ -1,4 +1,5 @@
-//! `ax mcp`: sandboxes as the tools of an MCP server. The flags are all that they get; no tool can ask for more.
+//! `ax mcp`: sandboxes as the tools of an MCP server. The flags set what the sandboxes may reach, and no tool can widen
+//! that.
 
 mod sandboxes;
 mod step;
@@ -30,7 +31,8 @@ pub(super) struct Args {
     sandbox: SandboxFlags,
 }
 
-/// rmcp wants a handler that threads can share, which a [`Client`] is not, so calls are passed to the command's own task.
+/// Passes tool calls to the command's own task. rmcp needs a handler that threads can share, and a [`Client`] is not
+/// one.
 struct Handler {
     instructions: String,
     tools: Vec<rmcp::model::Tool>,
@@ -91,7 +93,7 @@ impl ServerHandler for Handler {
         if self.tools.iter().all(|tool| tool.name != request.name) {
             return Err(ErrorData::invalid_params(format!("there is no tool {:?}", request.name), None));
         }
-        // Wrong arguments are a result and not an error of the protocol, so that the model gets to read why.
+        // Wrong arguments give a tool result and not a protocol error, so that the model can read the reason.
         let Answer { text, is_error } = match Call::parse(&request.name, request.arguments.unwrap_or_default()) {
             Err(why) => Answer::failure(format!("Wrong arguments: {why}")),
             Ok(call) => {

@@ -11,8 +11,8 @@ use ax_proto::v1::{DiffRequest, ForkRequest, NewConversation, ReadFilesRequest, 
 use tokio::sync::{Mutex, OnceCell};
 use tokio_util::sync::CancellationToken;
 
-use super::step;
-use super::tools::{Action, Answer, Call, MAIN, USUAL_TIMEOUT, ends, page};
+use super::step::{self, Recorded};
+use super::tools::{Action, Answer, Call, DEFAULT_TIMEOUT, MAIN, ends, page};
 use crate::changes::{Folder, diff, push};
 use crate::client::{Client, Document, random_id};
 use crate::profile::SandboxFlags;
@@ -22,7 +22,7 @@ use crate::upload::Consent;
 const LARGEST_TEXT: usize = 16 << 20;
 const LONGEST_STEP_NAME: usize = 200;
 const LONGEST_NAME: usize = 40;
-/// Joins the two streams, so that their lines stay in order.
+/// Redirects standard error to standard output, so that their lines stay in order.
 const JOIN: &str = "exec 2>&1;";
 const WRITE: &str = r#"exec 2>&1; mkdir -p -- "$(dirname -- "$1")" && cat > "$1""#;
 
@@ -30,9 +30,9 @@ pub(super) struct Sandboxes<'a> {
     client: &'a Client,
     flags: &'a SandboxFlags,
     folder: Option<Folder>,
-    /// The name of the main sandbox's conversation, with which those of the forks begin.
+    /// The name of the main sandbox's conversation. The names of the forks start with it.
     pub(super) prefix: String,
-    /// Made by the first call, so that an assistant which makes none leaves nothing behind.
+    /// The first call creates this, so an assistant that makes no call leaves nothing behind.
     main: OnceCell<Rc<Sandbox>>,
     forks: RefCell<BTreeMap<String, Rc<Sandbox>>>,
 }
@@ -69,7 +69,7 @@ impl<'a> Sandboxes<'a> {
         let text = match action {
             Action::Run { command: line, timeout_seconds } => {
                 ensure!(!line.trim().is_empty(), "the command is empty");
-                let seconds = timeout_seconds.filter(|seconds| *seconds > 0).unwrap_or(USUAL_TIMEOUT);
+                let seconds = timeout_seconds.filter(|seconds| *seconds > 0).unwrap_or(DEFAULT_TIMEOUT);
                 return self
                     .run(&sandbox, &mut steps, command(&line, &[&format!("{JOIN} {line}")], seconds), cancelled)
                     .await;
@@ -78,7 +78,7 @@ impl<'a> Sandboxes<'a> {
                 ensure!(content.len() < LARGEST_TEXT, "the content is over the limit of 16 MiB for one message");
                 let write = Command {
                     stdin: content.into(),
-                    ..command(&format!("write {path}"), &[WRITE, "sh", &path], USUAL_TIMEOUT)
+                    ..command(&format!("write {path}"), &[WRITE, "sh", &path], DEFAULT_TIMEOUT)
                 };
                 return self.run(&sandbox, &mut steps, write, cancelled).await;
             }
@@ -89,7 +89,7 @@ impl<'a> Sandboxes<'a> {
         Ok(Answer::success(text))
     }
 
-    /// For when the client has gone.
+    /// Cancels the commands that still run. It is called when the MCP client has gone.
     pub(super) async fn stop_commands(&self) -> Result<()> {
         let all: Vec<_> = self.forks.borrow().values().chain(self.main.get()).cloned().collect();
         for sandbox in all.iter().filter(|sandbox| sandbox.is_in_turn.get()) {
@@ -134,11 +134,12 @@ impl<'a> Sandboxes<'a> {
         cancelled: &CancellationToken,
     ) -> Result<Answer> {
         let (client, mut notes) = (self.client, String::new());
-        // A turn would make a conversation anew that was deleted, without the sandbox of the flags.
+        // This fails if the conversation was deleted. A turn would recreate it without the sandbox that the flags
+        // describe.
         client.get(&sandbox.run).await?;
-        // A fork is meant to be without what came later.
+        // Only the main sandbox gets the user's edits, because a fork should keep the files that it started with.
         if let Some(folder) = self.folder.as_ref().filter(|_| sandbox.run.name == self.prefix) {
-            // A flag that was set once, in the assistant's settings, is no consent to what an agent changes later.
+            // A flag that was set once in the assistant's settings is not consent to what an agent changes later.
             let (pushed, withheld) = push::push_quietly(client, &sandbox.run, folder, Consent::default()).await?;
             if !pushed.conflicts.is_empty() {
                 let names = push::names(&pushed.conflicts);
@@ -150,7 +151,8 @@ impl<'a> Sandboxes<'a> {
         }
         sandbox.is_in_turn.set(true);
         let ran = cancelled.run_until_cancelled(step::run(client, self.open(&sandbox.run.name), command)).await;
-        // What is cut off leaves its turn open, and the next command would be taken for a replay.
+        // An interrupted command leaves its turn open. The turn is cancelled, or the next command would count as a
+        // replay.
         let conversation = match &ran {
             Some(Ok(_)) => client.get(&sandbox.run).await,
             _ => client.cancel(&sandbox.run).await,
@@ -159,8 +161,8 @@ impl<'a> Sandboxes<'a> {
         let (ran, step) = (ran.context("the call was cancelled")??, steps.len());
         steps.push(conversation?.last_seq);
         let output = match ran {
-            Ok(output) => output,
-            Err(why) => return Ok(Answer::failure(format!("{why}\n[Step {step}.{notes}]"))),
+            Recorded::Value(output) => output,
+            Recorded::Error(why) => return Ok(Answer::failure(format!("{why}\n[Step {step}.{notes}]"))),
         };
         let (start, code) = (if output.truncated { "[The start is left out.]\n" } else { "" }, output.exit_code);
         // The shell reports a first line that it cannot parse before it has joined the streams.
@@ -206,7 +208,7 @@ impl<'a> Sandboxes<'a> {
             (Some(other), _) => {
                 DiffRequest { from: Some(self.find(&other).await?.run.clone()), ..DiffRequest::default() }
             }
-            // Without the edits that came from the folder.
+            // This leaves out the edits that came from the user's folder.
             (None, Some(folder)) => folder.unpulled().await?,
             (None, None) => DiffRequest::default(),
         };

@@ -1,4 +1,4 @@
-//! One command as a turn of a conversation, so that a crash of the server treats it as it does any durable step.
+//! Runs one command as a durable step in a turn of its own, so that it is recovered after a crash of the server.
 
 use anyhow::{Context, Result, bail};
 use ax_proto::v1::step_reply::Reply;
@@ -26,24 +26,24 @@ pub(super) struct Output {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Recorded {
+pub(super) enum Recorded {
     Value(Output),
     Error(String),
 }
 
-/// A turn with no command only makes the conversation.
+/// Creates the conversation by running a turn with no command.
 pub(super) async fn create(client: &Client, open: Open) -> Result<()> {
     take_turn(client, open, None).await.map(drop)
 }
 
-/// The inner error is the command's own, such as a timeout.
-pub(super) async fn run(client: &Client, open: Open, command: Command) -> Result<Result<Output, String>> {
+/// Runs `command`. A failure of the command itself, such as a timeout, is a [`Recorded::Error`].
+pub(super) async fn run(client: &Client, open: Open, command: Command) -> Result<Recorded> {
     Ok(match take_turn(client, open, Some(command)).await? {
         Reply::Result(json) => match serde_json::from_slice(&json).context("cannot read the command's result")? {
-            Recorded::Value(output) => Ok(output),
-            Recorded::Error(why) => Err(format!("The command failed: {why}")),
+            Recorded::Error(why) => Recorded::Error(format!("The command failed: {why}")),
+            value => value,
         },
-        Reply::Unknown(_) => Err(UNKNOWN.into()),
+        Reply::Unknown(_) => Recorded::Error(UNKNOWN.into()),
         _ => bail!("the server gave no result; is it a newer version than this command?"),
     })
 }

@@ -1,4 +1,4 @@
-//! The tools, as a model is told of them and as it calls them.
+//! The tools' descriptions for the model, and the parsing of its calls.
 
 use std::fmt::Write;
 
@@ -8,9 +8,9 @@ use serde_json::{Map, Value, json};
 
 use crate::profile::SandboxFlags;
 
-/// The sandbox that needs no fork.
+/// The name of the first sandbox, which is not a fork.
 pub(super) const MAIN: &str = "main";
-pub(super) const USUAL_TIMEOUT: u64 = 120;
+pub(super) const DEFAULT_TIMEOUT: u64 = 120;
 
 pub(super) struct Call {
     pub(super) sandbox: String,
@@ -83,7 +83,7 @@ pub(super) fn list() -> serde_json::Result<Vec<rmcp::model::Tool>> {
             "Runs a shell command in a sandbox, in /workspace, and returns its output and the number of this step. Files \
              last from call to call; the working folder and shell variables do not. Edits of the user's folder are \
              first brought into main, though not into a fork.",
-            json!({"command": text("For sh -c."), "timeout_seconds": number(&format!("By default, {USUAL_TIMEOUT}."))}),
+            json!({"command": text("For sh -c."), "timeout_seconds": number(&format!("By default, {DEFAULT_TIMEOUT}."))}),
             &["command"],
         ),
         tool(
@@ -116,7 +116,7 @@ pub(super) fn list() -> serde_json::Result<Vec<rmcp::model::Tool>> {
     .collect()
 }
 
-/// The start and the end of output that is longer than a model is shown.
+/// Returns `text`, or only its start and end if it is longer than a model is shown.
 pub(super) fn ends(text: &str) -> String {
     if text.len() <= SHOWN_BYTES {
         return text.into();
@@ -131,7 +131,7 @@ pub(super) fn ends(text: &str) -> String {
     )
 }
 
-/// As much of `text` from that line on as a model is shown at once, and how to get the rest.
+/// Returns as much of `text` from `first_line` on as a model is shown at once, and says how to get the rest.
 pub(super) fn page(text: &str, first_line: Option<usize>) -> String {
     let (first, count) = (first_line.unwrap_or(1).max(1), text.lines().count());
     if first > count.max(1) {

@@ -1,4 +1,4 @@
-//! Joins this process's standard streams to a Task's, until the Task is settled.
+//! Connects this process's standard streams to a Task's, until the Task ends or is suspended.
 
 use std::time::Duration;
 
@@ -11,26 +11,25 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::Status;
 
 use super::input::{Input, Source};
-use crate::client::{Client, Document, Link, Stub, Update};
+use crate::client::{Client, Document, Link, StreamError, Stub, Update};
 use crate::output::{self, note};
 use crate::terminal::Raw;
 use crate::text;
-use crate::view::step::StepView;
+use crate::view::preparation::PreparationView;
 use crate::view::{approval, cause};
 
 /// How long a Task may be pending before the user is told why.
-const PATIENCE: Duration = Duration::from_secs(1);
+const EXPLAIN_AFTER: Duration = Duration::from_secs(1);
 
-pub(super) enum Parting {
+pub(super) enum AttachEnd {
     Settled(Box<Document>),
-    /// This process was told to end. The Task goes on.
+    /// This process got a signal to end. The Task keeps running.
     Signalled(i32),
 }
 
-pub(super) async fn attach(client: &Client, task: &Ref, source: Source) -> Result<Parting> {
+pub(super) async fn attach(client: &Client, task: &Ref, source: Source) -> Result<AttachEnd> {
     let mut input = Input::open(source)?;
     let mut screen = Screen::new(client, task, source);
     let follow = async {
@@ -41,18 +40,19 @@ pub(super) async fn attach(client: &Client, task: &Ref, source: Source) -> Resul
             requests.try_send(AttachRequest { request: Some(Request::Open(open)) })?;
             let stub = link.stub().await?;
             let shown = tokio::select! {
-                shown = screen.show(stub, receiver) => shown?,
+                shown = screen.show(stub, receiver) => shown,
                 never = input.feed(&requests) => never,
             };
             match shown {
                 Ok(task) => {
-                    // Without rules a sandbox has no gateway that could have said so.
+                    // A sandbox without network rules has no gateway to report a refused connection.
                     if screen.wanted_network && !task.run()?.spec.profile.has_network() {
-                        screen.aside("the sandbox has no network; add --allow HOST for each host that it needs");
+                        screen.notice("the sandbox has no network; add --allow HOST for each host that it needs");
                     }
-                    return Ok(Parting::Settled(task.into()));
+                    return Ok(AttachEnd::Settled(task.into()));
                 }
-                Err(status) => {
+                Err(StreamError::Fatal(error)) => return Err(error),
+                Err(StreamError::Call(status)) => {
                     screen.raw = None;
                     link.recover(status).await?;
                 }
@@ -62,16 +62,16 @@ pub(super) async fn attach(client: &Client, task: &Ref, source: Source) -> Resul
     if source != Source::Terminal {
         return follow.await;
     }
-    // These would otherwise end the process with the terminal still raw.
+    // These signals are caught, because they would end the process with the terminal still raw.
     let kinds = [SignalKind::terminate(), SignalKind::hangup(), SignalKind::quit()];
     let (mut terminate, mut hangup, mut quit) = (signal(kinds[0])?, signal(kinds[1])?, signal(kinds[2])?);
     let kind = tokio::select! {
-        parting = follow => return parting,
+        end = follow => return end,
         _ = terminate.recv() => kinds[0],
         _ = hangup.recv() => kinds[1],
         _ = quit.recv() => kinds[2],
     };
-    Ok(Parting::Signalled(kind.as_raw_value()))
+    Ok(AttachEnd::Signalled(kind.as_raw_value()))
 }
 
 struct Screen<'a> {
@@ -80,82 +80,74 @@ struct Screen<'a> {
     source: Source,
     seq: u64,
     running: bool,
-    /// Only while the command runs: before that, Ctrl-C has to cancel.
+    /// The terminal is raw only while the command runs. Before that, Ctrl-C has to cancel the Task.
     raw: Option<Raw>,
     explain_at: Option<Instant>,
-    step: StepView<'a>,
+    preparation: PreparationView<'a>,
     /// The command has printed what programs print when a name does not resolve.
     wanted_network: bool,
 }
 
 impl<'a> Screen<'a> {
     fn new(client: &'a Client, task: &'a Ref, source: Source) -> Self {
-        let (explain_at, step) = (Some(Instant::now() + PATIENCE), StepView::new(client));
-        Self { client, task, source, seq: 0, running: false, raw: None, explain_at, step, wanted_network: false }
+        let (explain_at, preparation) = (Some(Instant::now() + EXPLAIN_AFTER), PreparationView::new(client));
+        Self { client, task, source, seq: 0, running: false, raw: None, explain_at, preparation, wanted_network: false }
     }
 
-    /// Shows what comes over one connection. The inner error is what ended that connection.
-    async fn show(
-        &mut self,
-        mut stub: Stub,
-        requests: mpsc::Receiver<AttachRequest>,
-    ) -> Result<Result<Document, Status>> {
-        let mut updates = match stub.attach(ReceiverStream::new(requests)).await {
-            Ok(response) => response.into_inner(),
-            Err(status) => return Ok(Err(status)),
-        };
+    /// Shows the updates of one connection, and returns the Task once it is settled.
+    async fn show(&mut self, mut stub: Stub, requests: mpsc::Receiver<AttachRequest>) -> Result<Document, StreamError> {
+        let mut updates = stub.attach(ReceiverStream::new(requests)).await?.into_inner();
         self.set_running(self.running)?;
         loop {
             let explain_at = self.explain_at;
             let message = tokio::select! {
                 biased;
                 message = updates.message() => message,
-                error = self.step.follow() => return Err(error),
+                error = self.preparation.follow() => return Err(error.into()),
                 Some(()) = async { sleep_until(explain_at?).await; Some(()) } => {
                     self.explain().await?;
                     continue;
                 }
             };
             match Update::read(message)? {
-                Ok(Update::Event { entry, .. }) => {
+                Update::Event { entry, .. } => {
                     self.seq = entry.seq.0;
                     self.event(entry.event).await?;
                 }
-                Ok(Update::Delta(delta)) => note!("{}", text::line(String::from_utf8_lossy(&delta.data).trim_end())),
-                Ok(Update::Gap) => {}
-                Ok(Update::End(task)) => return Ok(Ok(task)),
-                Err(status) => return Ok(Err(status)),
+                Update::Delta(delta) => note!("{}", text::line(String::from_utf8_lossy(&delta.data).trim_end())),
+                Update::Gap => {}
+                Update::End(task) => return Ok(task),
             }
         }
     }
 
     async fn event(&mut self, event: Event) -> Result<()> {
-        if self.step.event(&event).await? {
+        if self.preparation.event(&event).await? {
             self.explain_at = None;
         }
         match event {
-            Event::Resumed if !self.running => self.explain_at = Some(Instant::now() + PATIENCE),
+            Event::Resumed if !self.running => self.explain_at = Some(Instant::now() + EXPLAIN_AFTER),
             Event::Output { stream, data, .. } => {
                 let is_for_people = stream == Stream::Stderr || self.source == Source::Terminal;
                 self.wanted_network |= is_for_people && tells_of_no_network(&String::from_utf8_lossy(data.bytes()));
                 write(stream, data.bytes().to_vec()).await?;
             }
-            Event::OutputDropped { bytes } => self.aside(&crate::view::gap(bytes)),
+            Event::OutputDropped { bytes } => self.notice(&crate::view::gap(bytes)),
             Event::Egress { decision, repeats: 0 } if decision.verdict != Verdict::Allowed => {
-                self.aside(&decision.to_string())
+                self.notice(&decision.to_string())
             }
-            Event::ReplayDiverged { difference, .. } => self.aside(&format!("the replay ends here: {difference}")),
+            Event::ReplayDiverged { difference, .. } => self.notice(&format!("the replay ends here: {difference}")),
             Event::ApprovalRequested(asked) => {
                 let hint = |verb| self.client.hint(&[verb, &format!("task/{}", self.task.name), "--id", &asked.id]);
-                self.aside(&format!("approval needed: {}", asked.question));
-                self.aside(&format!("answer with `{}` or `{}`", hint("approve"), hint("deny")));
+                self.notice(&format!("approval needed: {}", asked.question));
+                self.notice(&format!("answer with `{}` or `{}`", hint("approve"), hint("deny")));
             }
             Event::RequestHeld(held) => {
-                let request = approval::request(self.client, self.task, &held, approval::BODY_IN_A_QUESTION);
+                let request = approval::request(self.client, self.task, &held, approval::MAX_BODY_BYTES);
                 let end = if self.raw.is_some() { "\r" } else { "" };
                 text::exact(&request).lines().for_each(|line| note!("{line}{end}"));
             }
-            Event::RequestWaiting { waiting: false } => self.aside(approval::CLIENT_GONE),
+            Event::RequestWaiting { waiting: false } => self.notice(approval::CLIENT_GONE),
             Event::Started => {
                 self.explain_at = None;
                 self.set_running(true)?;
@@ -163,19 +155,19 @@ impl<'a> Screen<'a> {
             Event::Interrupted => {
                 self.set_running(false)?;
                 note!("[the server stopped while task/{} was at work]", self.task.name);
-                self.explain_at = Some(Instant::now() + PATIENCE);
+                self.explain_at = Some(Instant::now() + EXPLAIN_AFTER);
             }
             Event::Waiting { .. } => {
                 self.set_running(false)?;
-                self.explain_at.get_or_insert(Instant::now() + PATIENCE);
+                self.explain_at.get_or_insert(Instant::now() + EXPLAIN_AFTER);
             }
             _ => {}
         }
         Ok(())
     }
 
-    /// A line of ax's own among the command's output.
-    fn aside(&self, line: &str) {
+    /// Prints a line from ax itself among the command's output.
+    fn notice(&self, line: &str) {
         note!("[ax: {}]{}", text::line(line), if self.raw.is_some() { "\r" } else { "" });
     }
 
@@ -200,7 +192,7 @@ impl<'a> Screen<'a> {
     }
 }
 
-/// On another thread, so that a slow reader holds back the command but not its input or Ctrl-C.
+/// Writes on another thread, so that a slow reader holds back the command but not its input or Ctrl-C.
 async fn write(stream: Stream, bytes: Vec<u8>) -> Result<()> {
     tokio::task::spawn_blocking(move || output::relay(stream, &bytes)).await?
 }

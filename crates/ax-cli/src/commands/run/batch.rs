@@ -35,7 +35,7 @@ pub(super) struct Flags {
 }
 
 impl Flags {
-    /// Nothing without `--each`.
+    /// Reads the file of `--each`. Returns `None` if that flag is not set.
     pub(super) fn read(&self) -> Result<Option<StartBatchRequest>> {
         let Some(path) = &self.each else { return Ok(None) };
         let text = read_text(path).with_context(|| format!("cannot read {}", path.display()))?;
@@ -75,7 +75,7 @@ pub(super) async fn run(
         follow(client, &batch).await
     };
     match interrupts.cancelling(client, pinned.wait(), work).await? {
-        Finish::Undisturbed(code) => Ok(code),
+        Finish::Done(code) => Ok(code),
         Finish::Cancelled | Finish::Abandoned => Ok(exit::INTERRUPTED),
     }
 }

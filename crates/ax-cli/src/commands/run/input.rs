@@ -33,7 +33,7 @@ impl Source {
     }
 }
 
-/// Outlives connections, so that what was not yet sent on one goes to the next.
+/// The user's input. It outlives a connection, so that what was not sent on one goes to the next.
 pub(crate) struct Input {
     chunks: Option<mpsc::Receiver<Vec<u8>>>,
     resizes: Option<Signal>,
@@ -45,7 +45,7 @@ impl Input {
         Ok(Self { chunks: (source != Source::Nothing).then(read_stdin), resizes })
     }
 
-    /// Sends all there is to one connection. It never returns, and loses nothing when it is dropped.
+    /// Sends all input to one connection. It never returns, and loses nothing when it is dropped.
     pub(crate) async fn feed<T>(&mut self, requests: &mpsc::Sender<AttachRequest>) -> T {
         let mut chunks = self.chunks.as_mut();
         while let Ok(permit) = requests.reserve().await {
@@ -63,7 +63,7 @@ impl Input {
     }
 }
 
-/// Standard input cannot be made non-blocking without doing so for every process that shares it.
+/// Reads standard input on a thread, because making it non-blocking would affect every process that shares it.
 fn read_stdin() -> mpsc::Receiver<Vec<u8>> {
     let (sender, receiver) = mpsc::channel(1);
     std::thread::spawn(move || {

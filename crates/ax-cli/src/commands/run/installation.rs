@@ -1,27 +1,28 @@
-//! The least of this machine that a sandbox needs in order to run an installed program. Nobody has named these paths,
-//! so they hold only code: never a folder such as `~/.local/bin`, `~/.codex` or npm's prefix, where logins are kept.
+//! Finds the smallest set of host paths that a sandbox needs to run an installed program. The user did not name these
+//! paths, so they must hold only code. Folders that keep logins, such as `~/.local/bin`, `~/.codex` or npm's prefix,
+//! are never among them.
 
 use std::path::{Path, PathBuf};
 
 use ax_config::installed::{interpreter_folders, is_system, links_from, virtualenv_of};
 use ax_core::spec::Profile;
 
-use crate::missing::{MOST_INTERPRETERS, in_own_path, interpreter_name, is_shared, packages_around};
+use crate::mount_advice::{MAX_INTERPRETERS, find_in_user_path, interpreter_name, is_shared, packages_around};
 
 #[derive(Default)]
 pub(super) struct Installation {
-    /// How the sandbox starts it.
+    /// The path by which the sandbox starts the program.
     pub(super) program: String,
     pub(super) mounts: Vec<PathBuf>,
-    /// Where its interpreters are.
+    /// The folders of the program's interpreters.
     pub(super) search_path: Vec<String>,
 }
 
 impl Installation {
-    /// None where the sandbox could not be shown the program. What `flags` mount already is not needed again.
+    /// Returns `None` if the program cannot be mounted. Paths that `flags` already mount are left out.
     pub(super) fn find(command: &str, flags: &Profile) -> Option<Self> {
         let is_mounted = |path: &Path| flags.mounts.iter().any(|mount| path.starts_with(&mount.path));
-        let found = in_own_path(command)?;
+        let found = find_in_user_path(command)?;
         // A version manager's shim must be called by its own name.
         let links = links_from(&found);
         let program = if links.iter().all(|link| is_mounted(link)) { found } else { found.canonicalize().ok()? };
@@ -29,11 +30,13 @@ impl Installation {
             return None;
         }
         let mut installation = Self { program: program.to_str()?.into(), ..Self::default() };
-        // A virtualenv brings its interpreter along.
+        // A virtualenv's interpreter is mounted with the virtualenv.
         let interpreter = |script: &PathBuf| {
-            in_own_path(&interpreter_name(script).filter(|_| virtualenv_of(script).is_none())?)?.canonicalize().ok()
+            find_in_user_path(&interpreter_name(script).filter(|_| virtualenv_of(script).is_none())?)?
+                .canonicalize()
+                .ok()
         };
-        let chain = std::iter::successors(Some(program), interpreter).take(1 + MOST_INTERPRETERS);
+        let chain = std::iter::successors(Some(program), interpreter).take(1 + MAX_INTERPRETERS);
         for (depth, path) in chain.enumerate().filter(|(_, path)| !is_system(path) && !is_mounted(path)) {
             installation.mounts.extend(code_of(&path));
             installation.search_path.extend(path.parent().and_then(Path::to_str).filter(|_| depth > 0).map(Into::into));
@@ -42,9 +45,9 @@ impl Installation {
     }
 }
 
-/// The program, and what it loads.
+/// Returns the paths of the program and of what it loads.
 fn code_of(program: &Path) -> Vec<PathBuf> {
-    // A virtualenv's folder may also hold a pip.conf, or be a project's own.
+    // The virtualenv is not mounted whole, because it may hold a pip.conf or be the project's own folder.
     if let Some(virtualenv) = virtualenv_of(program).filter(|virtualenv| !is_shared(virtualenv)) {
         let own = ["bin", "lib", "lib64", "pyvenv.cfg"].map(|name| virtualenv.join(name));
         let all = own.into_iter().chain(interpreter_folders(virtualenv));

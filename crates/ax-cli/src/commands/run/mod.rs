@@ -15,9 +15,9 @@ use ax_core::summary::Phase;
 use ax_proto::v1::{CreateTaskRequest, Ref};
 use tokio::sync::SetOnce;
 
-use self::attach::Parting;
+use self::attach::AttachEnd;
 use self::input::Source;
-use self::preset::Chosen;
+use self::preset::ResolvedPreset;
 use crate::client::{Client, Document, random_id};
 use crate::exit::{self, Code, usage};
 use crate::interrupt::{Finish, Interrupts};
@@ -26,7 +26,7 @@ use crate::profile::{SandboxFlags, binding};
 use crate::reference::Reference;
 use crate::text;
 use crate::view::cause;
-use crate::{missing, terminal};
+use crate::{mount_advice, terminal};
 
 #[derive(clap::Args)]
 #[command(after_help = "Exits with the command's code, or with 125 where ax itself failed.")]
@@ -78,7 +78,9 @@ impl Args {
             ));
         }
         let preset = match &self.preset {
-            Some(name) => Some(Chosen::find(client, name, &self.sandbox.profile(), self.sandbox.dir.as_deref()).await?),
+            Some(name) => {
+                Some(ResolvedPreset::find(client, name, &self.sandbox.profile(), self.sandbox.dir.as_deref()).await?)
+            }
             None => None,
         };
         if let Some(preset) = preset.as_ref().filter(|_| self.replay.is_none()) {
@@ -88,7 +90,7 @@ impl Args {
         let source = if self.detach || batch.is_some() { Source::Nothing } else { Source::detect() };
         let replay = self.replay.as_deref().map(Reference::parse).transpose()?;
         if self.model.as_ref().is_some_and(|model| !model.contains('/')) {
-            client.lend_variables().await?;
+            client.add_model_keys().await?;
         }
         let mut files = self.sandbox.send(client, self.sandbox.dir.as_deref()).await?;
         if let Some(preset) = &preset {
@@ -134,29 +136,29 @@ impl Args {
             match attach::attach(client, &created, source).await {
                 // In a pipeline, a command ends when its reader does.
                 Err(error) if error.is::<Closed>() => client.cancel(&created).await.and(Err(error)),
-                parting => parting,
+                end => end,
             }
         };
         match interrupts.cancelling(client, task.wait(), work).await? {
-            Finish::Undisturbed(Parting::Settled(task)) => exit_code(client, &task),
-            Finish::Undisturbed(Parting::Signalled(signal)) => Ok(exit::by_signal(signal)),
+            Finish::Done(AttachEnd::Settled(task)) => exit_code(client, &task),
+            Finish::Done(AttachEnd::Signalled(signal)) => Ok(exit::by_signal(signal)),
             Finish::Cancelled | Finish::Abandoned => Ok(exit::INTERRUPTED),
         }
     }
 
-    /// For a Task that nobody watches fail. What an image holds is not known here.
+    /// Warns if the sandbox lacks the command, for a Task whose failure the user would not see. Images are not checked.
     fn warn_if_missing(&self, client: &Client) {
         let profile = self.sandbox.profile();
         let program = self.command.first().filter(|_| self.preset.is_none());
         let program = program.filter(|_| client.is_local() && profile.image.is_empty());
-        if let Some(advice) = program.and_then(|program| missing::advice(program, &profile)) {
+        if let Some(advice) = program.and_then(|program| mount_advice::advice(program, &profile)) {
             note!("Warning: the sandbox lacks the command. {advice}");
         }
     }
 
-    /// A Task waits for a Workspace that does not exist, but here somebody waits who may have misspelt it.
+    /// Refuses a Workspace that does not exist. The Task would wait for it, but here the name is more likely a typo.
     async fn check_workspaces(&self, client: &Client) -> Result<()> {
-        self.sandbox.check_room_for(&self.workspace)?;
+        self.sandbox.check_workspace_paths(&self.workspace)?;
         for Binding { name, .. } in &self.workspace {
             Reference::parse(&format!("{}/{name}", Kind::Workspace))?.get(client).await?;
         }
@@ -194,7 +196,7 @@ fn exit_code(client: &Client, task: &Document) -> Result<Code> {
             bail!("{reference} is suspended: {why}\nGo on with: {}", client.hint(&["resume", &reference]))
         }
         (Phase::Completed, Some(code)) => Ok(code),
-        // Without a bad code of the command's, the failure is ax's own, such as files that could not be saved.
+        // The command did not fail, so the failure is ax's own, such as files that could not be saved.
         (_, None | Some(0)) => bail!("{reference}: {why}"),
         (_, Some(code)) => {
             if status.reason != Some(Reason::Error) || !status.message.is_empty() {
@@ -202,7 +204,7 @@ fn exit_code(client: &Client, task: &Document) -> Result<Code> {
             }
             if matches!(code, 126 | 127)
                 && client.is_local()
-                && let Some(advice) = missing::advice_for_command(&spec.command, &spec.profile)
+                && let Some(advice) = mount_advice::advice_for_command(&spec.command, &spec.profile)
             {
                 note!("{advice}");
             }

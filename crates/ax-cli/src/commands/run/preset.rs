@@ -14,14 +14,15 @@ use crate::exit::usage;
 use crate::text;
 
 /// A preset, and what this machine adds to it.
-pub(super) struct Chosen {
+pub(super) struct ResolvedPreset {
     preset: Preset,
     installation: Installation,
     git_identity: Vec<(String, String)>,
 }
 
-impl Chosen {
-    /// `flags` is the sandbox that the command line describes, and `dir` is the project's folder.
+impl ResolvedPreset {
+    /// Looks up the preset `name` and its installed program. `flags` is the sandbox that the command line describes,
+    /// and `dir` is the project's folder.
     pub(super) async fn find(client: &Client, name: &str, flags: &Profile, dir: Option<&Path>) -> Result<Self> {
         let (config, is_named) = match client.home() {
             Some(home) => (local::config(home)?, home.confirmed),
@@ -39,7 +40,7 @@ impl Chosen {
                 return Err(usage(format!("there is no preset {name:?}; use one of {names}, or add it to ax.yaml")));
             }
         };
-        // Another server has other files, and an image may have the program itself.
+        // A remote server does not have this machine's files, and an image may have the program itself.
         let installation = match client.is_local().then(|| Installation::find(&preset.command, flags)).flatten() {
             Some(installation) => installation,
             None if client.is_local() && flags.image.is_empty() => {
@@ -60,7 +61,7 @@ impl Chosen {
         Ok(Self { preset, installation, git_identity: git_identity(dir.unwrap_or(Path::new("."))).await })
     }
 
-    /// The model to use where `--model` is `named`.
+    /// Returns the model to use, given the value of `--model`. It refuses a provider that the preset cannot call.
     pub(super) fn model(&self, named: Option<String>) -> Result<Option<String>> {
         let provider = |model: &Option<String>| Some(model.as_ref()?.parse::<ModelName>().ok()?.provider);
         if let Some((needed, other)) = provider(&self.preset.model).zip(provider(&named))
@@ -76,7 +77,8 @@ impl Chosen {
         &self.preset.files
     }
 
-    /// Adds all but the preset's files to a spec whose command holds the user's arguments. What the flags have set wins.
+    /// Adds the preset, except for its files, to a spec whose command holds the user's arguments. Flags take
+    /// precedence.
     pub(super) fn apply(&self, spec: &mut TaskSpec) {
         let Self { preset, installation, git_identity } = self;
         spec.command.splice(0..0, command_line(&installation.program, &preset.args));
@@ -93,12 +95,14 @@ impl Chosen {
     }
 }
 
-/// A repository that was cloned may have brought the file.
+/// Returns the error for a preset in an ax.yaml that the user did not name, and that may have come with a cloned
+/// repository.
 fn untrusted(name: &str, what: &str) -> anyhow::Error {
     usage(format!("the preset {name} in ./ax.yaml {what}; if you trust that file, name it with --config ax.yaml"))
 }
 
-/// Only the sandbox knows its variables, so a shell there fills in each `${NAME}`, and reads nothing else.
+/// Returns the command for a preset. If an argument has `${NAME}`, a shell in the sandbox expands that and nothing
+/// else, because only the sandbox knows its variables.
 fn command_line(program: &str, args: &[String]) -> Vec<String> {
     if !args.iter().any(|arg| arg.contains("${")) {
         return [program.to_owned()].into_iter().chain(args.iter().cloned()).collect();
@@ -119,8 +123,8 @@ fn command_line(program: &str, args: &[String]) -> Vec<String> {
     vec!["sh".into(), "-c".into(), script, program.into()]
 }
 
-/// The name and the address that the user's own commits in `dir` get. They go in variables, as a git configuration may
-/// hold tokens, and as Gemini CLI hides it from the commands that it runs.
+/// Returns the git author and committer of the user's commits in `dir`, as variables. The git configuration is not
+/// copied, because it may hold tokens and because Gemini CLI hides it from the commands that it runs.
 async fn git_identity(dir: &Path) -> Vec<(String, String)> {
     let mut variables = Vec::new();
     for role in ["AUTHOR", "COMMITTER"] {

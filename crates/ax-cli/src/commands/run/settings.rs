@@ -1,4 +1,4 @@
-//! Joins a preset's files with the user's own settings that `--copy` brings.
+//! Merges a preset's files with the user's own settings that `--copy` brings.
 
 use std::path::{Path, PathBuf};
 
@@ -11,7 +11,8 @@ use crate::exit::usage;
 use crate::profile::{SandboxFlags, Sent};
 use crate::text;
 
-/// Where the user's copies have a file too, JSON gets the preset's values, and any other stays as the user has it.
+/// Adds a preset's files. If the user copies a file to the same place, a JSON file gets the preset's values merged in,
+/// and any other file is kept as it is.
 pub(super) async fn add(
     client: &Client,
     flags: &SandboxFlags,
@@ -29,7 +30,8 @@ pub(super) async fn add(
                     usage(format!("{name} is not valid JSON ({why}); correct it, or leave it out of --copy"))
                 })?;
                 merge(&mut settings, parse(needed).with_context(|| format!("the preset's {path} is not valid JSON"))?);
-                // It is uploaded, since the user's settings may hold tokens and a text would show in the spec.
+                // The merged file is uploaded, because the user's settings may hold tokens and inline text would show
+                // in the spec.
                 let merged = tempfile::NamedTempFile::new()?;
                 std::fs::write(&merged, format!("{settings:#}\n"))?;
                 let copy = HostCopy { path: own, to, ..HostCopy::default() };
@@ -41,7 +43,7 @@ pub(super) async fn add(
     Ok(())
 }
 
-/// The user's file that would end up at `to`. A link that leads out of a copied folder brings nothing.
+/// Returns the user's file that would be copied to `to`. A link that leads out of a copied folder does not count.
 fn copied_to(copies: &[HostCopy], to: &str) -> Option<PathBuf> {
     let (copy, below) =
         copies.iter().rev().find_map(|copy| Some((copy, Path::new(to).strip_prefix(&copy.to).ok()?)))?;
@@ -50,7 +52,7 @@ fn copied_to(copies: &[HostCopy], to: &str) -> Option<PathBuf> {
     (file.starts_with(&root) && file.is_file()).then_some(file)
 }
 
-/// Settings may have comments, or be empty.
+/// Parses JSON settings, which may have comments or be empty.
 fn parse(text: &str) -> Result<Value> {
     let (mut rest, mut json) = (text.trim_start_matches('\u{feff}'), String::new());
     while let Some(first) = rest.chars().next() {

@@ -1,4 +1,4 @@
-//! Access for a reader that learns only as it goes which keys and types to expect.
+//! Access for a reader whose keys and types come from a table, and are not known at compile time.
 
 use std::fmt::Display;
 
@@ -24,17 +24,18 @@ impl<'a> Field<'a> {
         matches!(self.value, Value::Map(_))
     }
 
-    /// Whether this is text with nothing in it but spaces, or not even those.
+    /// Whether this is a scalar that is empty or only whitespace.
     pub(crate) fn is_blank(&self) -> bool {
         matches!(self.value, Value::Scalar(text) if text.trim().is_empty())
     }
 
-    /// Notes a problem here whose `message` is complete.
+    /// Notes a problem here. Unlike [`Field::error`], it does not put the field's name before `message`.
     pub(crate) fn report(&self, message: impl Display) {
         self.note(self.at, message.to_string());
     }
 
-    /// The fields of a mapping that may have these keys, also in snake_case, each with its index in `known`.
+    /// Returns the fields of a mapping, each with the index of its key in `known`. Keys may also be in snake_case, and
+    /// unknown ones are reported.
     pub(crate) fn members(&self, known: &[&str]) -> Vec<(usize, Field<'a>)> {
         let mut members: Vec<(usize, Self)> = Vec::new();
         if !self.is_mapping() {
@@ -57,7 +58,7 @@ impl<'a> Field<'a> {
         members
     }
 
-    /// Any value, typed by YAML 1.2's rules.
+    /// Returns any value as JSON, typed by the rules of YAML 1.2.
     pub(crate) fn json(&self) -> Json {
         match self.value {
             Value::Null => Json::Null,
@@ -72,7 +73,8 @@ impl<'a> Field<'a> {
         }
     }
 
-    /// A whole number is an integer however it is spelled, as a `Struct` cannot tell `3.0` from `3`.
+    /// Parses a number. A whole number becomes an integer however it is spelled, because a `Struct` cannot tell `3.0`
+    /// from `3`.
     #[expect(clippy::cast_possible_truncation, reason = "the number is whole and in range")]
     fn json_number(&self, text: &str) -> Option<Json> {
         let (digits, radix) = match text.split_at_checked(2) {
