@@ -1,4 +1,4 @@
-//! One call of an A2A agent: it sends a message or rejoins the task that the log names, and follows that task.
+//! Makes one call of an A2A agent: sends a message or rejoins the task that the log names, and follows that task.
 
 mod card;
 mod marker;
@@ -26,7 +26,7 @@ use crate::secrets::Secrets;
 
 const FIRST_POLL: Duration = Duration::from_millis(250);
 const SLOWEST_POLL: Duration = Duration::from_secs(10);
-/// For a request that the agent can answer at once.
+/// The time limit of a request that the agent can answer at once.
 const PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Clone)]
@@ -34,16 +34,16 @@ pub struct Call {
     pub agent: RemoteAgent,
     pub secrets: Secrets,
     pub conversation: String,
-    /// The same for every attempt at a turn.
+    /// Identifies the turn. It is the same in every attempt at that turn.
     pub exec_id: String,
-    /// With the private messages of earlier calls, which say where the task stands.
+    /// The conversation so far, including the private markers of earlier calls, which record the task's state.
     pub history: Vec<Message>,
 }
 
-/// Makes messages durable.
+/// A callback that appends messages to the run's log.
 pub type Log<'a> = &'a (dyn Fn(Vec<Message>) -> BoxFuture<'static, Result<(), Failure>> + Sync);
 
-/// Returns once the task has completed, or the last logged message is its question.
+/// Runs the call. Returns once the task has completed, or has asked a question, which is then the last logged message.
 pub async fn converse(call: &Call, log: Log<'_>) -> Result<(), Failure> {
     let memory = Memory::of(call);
     let attempt = async {
@@ -119,7 +119,7 @@ impl Exchange<'_> {
         self.peer.ask(self.peer.transport.get_task(&self.peer.headers, &request)).await
     }
 
-    /// The task of a message that was sent just before a crash, so that its id never reached the log.
+    /// Finds the task of a message that was sent just before a crash, when the task's id had not reached the log.
     async fn search(&self, message: &str) -> Result<Option<Task>, Failure> {
         let mut page_token = None;
         loop {
@@ -136,7 +136,8 @@ impl Exchange<'_> {
             let page = match self.peer.ask(self.peer.transport.list_tasks(&self.peer.headers, &request)).await {
                 Ok(page) => page,
                 Err(failure) if failure.retryable => return Err(failure),
-                // Not every agent lists its tasks. It can still tell a repeat by the message's id.
+                // Not every agent can list its tasks. The message is then sent again, and the agent can recognise it by
+                // its id.
                 Err(_) => return Ok(None),
             };
             if let Some(task) = page.tasks.iter().find(|task| has_message(task, message)) {
@@ -150,7 +151,7 @@ impl Exchange<'_> {
     }
 
     async fn send(&mut self, message: a2a::Message) -> Result<(), Failure> {
-        // The id of a new task must reach the log before its work is waited for.
+        // The id of a new task must reach the log before ax waits for the task's work.
         let at_once = !self.peer.streams && message.task_id.is_none();
         let configuration = at_once.then_some(SendMessageConfiguration {
             accepted_output_modes: None,
@@ -172,7 +173,8 @@ impl Exchange<'_> {
         self.heed(event, true).await.map(drop)
     }
 
-    /// Whatever goes wrong with a subscription, polling can take over.
+    /// Follows the task's event stream, if the agent has one. A failed subscription is ignored, because polling takes
+    /// over.
     async fn subscribe(&mut self) -> Result<(), Failure> {
         let Some(id) = self.progress.task().filter(|_| self.peer.streams && self.progress.outcome().is_none()) else {
             return Ok(());
@@ -184,7 +186,8 @@ impl Exchange<'_> {
         }
     }
 
-    /// The outer error is the log's. A stream that breaks is no error once the task can be polled.
+    /// Logs `events` until the task settles or the stream ends. Returns the agent's error, if it sent one. A broken
+    /// stream is not an error once the task's id is known, because the task can then be polled.
     async fn follow(
         &mut self,
         mut events: BoxStream<'static, Result<StreamResponse, A2AError>>,
@@ -201,7 +204,7 @@ impl Exchange<'_> {
         Ok(None)
     }
 
-    /// Whether there was anything to log.
+    /// Logs what is new in `event`, and returns whether there was anything.
     async fn heed(&mut self, event: StreamResponse, polled: bool) -> Result<bool, Failure> {
         let messages = self.progress.heed(event, polled)?;
         if messages.is_empty() {

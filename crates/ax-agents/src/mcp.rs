@@ -1,4 +1,4 @@
-//! A client of one MCP server, on rmcp. Nothing here has a timeout: dropping a future cancels its request.
+//! A client of one MCP server, built on rmcp. Nothing here has a timeout: dropping a future cancels its request.
 
 mod output;
 mod schema;
@@ -46,14 +46,14 @@ pub struct ListedTool {
 pub struct Endpoint<'a> {
     pub url: &'a str,
     pub access: &'a Access,
-    /// The only addresses to dial. With none, the host's proxy resolves the name.
+    /// The only addresses that may be dialled. If the list is empty, the host's proxy resolves the name.
     pub addresses: &'a [SocketAddr],
 }
 
 /// Why an endpoint could not be used.
 pub struct ConnectError {
     pub why: String,
-    /// Where it redirected to, if that has another origin.
+    /// The URL that the endpoint redirected to, if that has another origin.
     pub moved: Option<Url>,
 }
 
@@ -64,7 +64,7 @@ impl From<String> for ConnectError {
 }
 
 impl Connection {
-    /// Over a program's standard streams. `secrets` are masked in all that it says.
+    /// Connects over a program's standard streams. `secrets` are masked in everything that the program sends.
     pub async fn over_stdio(
         output: impl AsyncRead + Send + Unpin + 'static,
         input: impl AsyncWrite + Send + Unpin + 'static,
@@ -114,7 +114,7 @@ impl Connection {
             }
             error => explain(&error, &secrets),
         })?;
-        // Lists are asked for anew, since not every server says when they change.
+        // The cache is off, because not every server announces changes to its lists.
         service.set_response_cache_config(ClientCacheConfig::disabled()).await;
         Ok(Self { service, secrets })
     }
@@ -123,7 +123,7 @@ impl Connection {
         self.service.is_transport_closed()
     }
 
-    /// Every page of the list. Of tools with one name, the first counts.
+    /// Lists all of the server's tools. If two have the same name, the first is kept.
     pub async fn tools(&self) -> Result<Vec<ListedTool>, String> {
         if self.service.peer_info().is_some_and(|info| info.capabilities.tools.is_none()) {
             return Ok(Vec::new());
@@ -143,7 +143,7 @@ impl Connection {
         Ok(tools.into_iter().filter(|tool| names.insert(tool.name.clone())).map(describe).collect())
     }
 
-    /// The error is for a call that got no answer, and so may or may not have had its effect.
+    /// Calls a tool. An error means that the call got no response, and so may or may not have had its effect.
     pub async fn call(&self, tool: &str, arguments: Map<String, Value>) -> Result<ToolOutput, String> {
         match self.service.call_tool(CallToolRequestParams::new(tool.to_owned()).with_arguments(arguments)).await {
             Ok(result) => Ok(ToolOutput::of(&serde_json::json!(result), &self.secrets)),
@@ -153,7 +153,7 @@ impl Connection {
     }
 }
 
-/// The innermost cause, since rmcp wraps it in the names of its types.
+/// Returns the error's innermost cause, without secrets. The outer errors only name rmcp's types.
 fn explain(error: &(dyn Error + 'static), secrets: &Secrets) -> String {
     let cause = match error.downcast_ref() {
         Some(rmcp::service::ClientInitializeError::TransportError { error, .. }) => error,

@@ -1,4 +1,4 @@
-//! What the built-in planner tells its model. The words are few, since a small local model must hold them all.
+//! The prompts and the tools of the built-in planner. They are short, because a small local model must hold them all.
 
 use ax_core::conversation::{BASH, EDIT, READ, WRITE};
 use ax_core::event::Delegate;
@@ -16,7 +16,7 @@ const CODING_PROMPT: &str = "You are a careful programmer, at work on a copy of 
     tests that bear on your change. The user may edit files between turns, and takes your changes home with `ax pull`; \
     commit only if asked. End with a short account of what you changed, and of what you could not check.";
 
-/// For the call that compacts a history. `longest` is in bytes.
+/// Returns the prompt of the call that compacts a history. `longest` is the summary's limit in bytes.
 pub fn summary_prompt(longest: usize) -> String {
     format!(
         "Summarise this transcript for the assistant in it, who will go on with nothing else to remember it by. Keep \
@@ -30,7 +30,8 @@ pub fn system_prompt(coding: bool) -> &'static str {
     if coding { CODING_PROMPT } else { SYSTEM_PROMPT }
 }
 
-/// For the end of the system prompt, where Workspaces are bound at other paths than the one that it names.
+/// Returns an addition to the system prompt that says where the Workspaces are. It is empty if the only one is at
+/// `/workspace`.
 pub fn workspaces(paths: &[String]) -> String {
     match paths.first().filter(|_| paths != [ax_core::spec::WORKSPACE]) {
         Some(first) => format!("\n\nThe files are in {}. Commands start in {first}.", paths.join(" and ")),
@@ -82,7 +83,7 @@ pub fn tools(delegates: &[Delegate]) -> Vec<Tool> {
             "required": ["prompt"],
         }),
     };
-    // An agent that is registered under a file tool's name keeps it.
+    // An agent that is registered under the name of a file tool replaces that tool.
     let files = file_tools().into_iter().filter(|tool| delegates.iter().all(|delegate| delegate.id != tool.name));
     [bash].into_iter().chain(files).chain(delegates.iter().map(delegate)).collect()
 }

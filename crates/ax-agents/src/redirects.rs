@@ -5,8 +5,8 @@ use reqwest::{StatusCode, Url};
 
 pub const MAX_REDIRECTS: usize = 5;
 
-/// Follows a 307 or 308, which keep the method and the body, within the origin. `elsewhere` is told where one would
-/// have led that leaves the origin, and the request then fails.
+/// Returns a policy that follows 307 and 308, which keep the method and the body, within the origin. A redirect to
+/// another origin fails the request, and its URL is passed to `elsewhere`.
 pub(crate) fn within_origin(elsewhere: impl Fn(&Url) + Send + Sync + 'static) -> Policy {
     Policy::custom(move |attempt: Attempt<'_>| {
         let (to, status) = (attempt.url().clone(), attempt.status());
@@ -24,7 +24,7 @@ pub(crate) fn within_origin(elsewhere: impl Fn(&Url) + Send + Sync + 'static) ->
     })
 }
 
-/// Whether a client that was given `from` may start over at `to`, which has another origin.
+/// Returns whether a client that was given `from` may connect again at `to`, which has another origin.
 pub fn may_follow(from: &Url, to: &Url, has_credentials: bool) -> bool {
     let is_upgrade = from.host() == to.host() && from.port().is_none() && to.port().is_none();
     match (from.scheme(), to.scheme()) {

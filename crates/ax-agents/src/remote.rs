@@ -28,7 +28,7 @@ pub use failure::{Code, Failure};
 use frames::{AgentReply, Frame, HarnessReply};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// Keepalive is TCP's, not HTTP/2's: by default, gRPC servers hang up on a client that pings them often.
+/// This is TCP's keepalive and not HTTP/2's, because gRPC servers by default hang up on a client that pings often.
 const KEEPALIVE: Duration = Duration::from_secs(15);
 const KEEPALIVE_PROBES: u32 = 3;
 
@@ -43,7 +43,7 @@ pub struct Call {
     pub metadata: Vec<(&'static str, String)>,
 }
 
-/// What an agent says during a call. Dropping this cancels the call.
+/// The stream of an agent's replies during a call. Dropping it cancels the call.
 #[derive(Debug)]
 pub struct Replies {
     agent: RemoteAgent,
@@ -64,7 +64,7 @@ pub async fn connect(call: Call) -> Result<Replies, Failure> {
     connect_over(call, None).await
 }
 
-/// Like [`connect`], where `stream` takes the place of the agent's address.
+/// Starts a call like [`connect`], but over `stream`, if one is given, in place of the agent's address.
 pub async fn connect_over(call: Call, stream: Option<TcpStream>) -> Result<Replies, Failure> {
     match open(&call, stream).await {
         Ok(state) => Ok(Replies { agent: call.agent, conversation: call.conversation, exec_id: call.exec_id, state }),
@@ -73,7 +73,8 @@ pub async fn connect_over(call: Call, stream: Option<TcpStream>) -> Result<Repli
 }
 
 impl Replies {
-    /// The next batch, which is never empty, or `None` once the agent has finished. Cancel-safe.
+    /// Returns the next batch of messages, which is never empty, or `None` once the agent has finished. This is
+    /// cancel-safe.
     pub async fn next(&mut self) -> Result<Option<Vec<Message>>, Failure> {
         loop {
             let frame = match &mut self.state {
@@ -139,7 +140,7 @@ fn metadata(call: &Call) -> Result<MetadataMap, Failure> {
     Ok(map)
 }
 
-/// A way to an agent, with or without TLS.
+/// A connection to an agent, with or without TLS.
 type Connection = BoxService<http::Request<Body>, http::Response<Body>, Status>;
 
 fn boxed(channel: Channel) -> Connection {
@@ -152,7 +153,7 @@ async fn dial(address: &str) -> Result<Channel, Failure> {
         .tcp_keepalive(Some(KEEPALIVE))
         .tcp_keepalive_interval(Some(KEEPALIVE))
         .tcp_keepalive_retries(Some(KEEPALIVE_PROBES));
-    // The endpoint's own timeout would leave out the name lookup.
+    // The endpoint's own timeout would not cover the name lookup.
     match tokio::time::timeout(CONNECT_TIMEOUT, endpoint.connect()).await {
         Ok(connected) => connected.map_err(|error| Failure::unreachable(&error)),
         Err(elapsed) => Err(Failure::unreachable(&elapsed)),

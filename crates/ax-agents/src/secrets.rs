@@ -1,4 +1,4 @@
-//! The credentials that a peer was given, which are kept out of all that it sends back.
+//! The credentials that ax gives to an agent or a tool server, and masks in everything that it sends back.
 
 use std::collections::HashMap;
 
@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::model::redact;
 
-/// By the name of the variable that held them.
+/// Secret values, by the name of the environment variable that held them.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Secrets(pub HashMap<String, Key>);
 
@@ -17,7 +17,8 @@ impl Secrets {
         self.0.get(variable).map_or("", |key| key.expose().trim())
     }
 
-    /// All but an API key, whose header only the peer can name.
+    /// Returns the headers that `access` asks for. An API key is left out, because only the agent's card names its
+    /// header.
     pub(crate) fn headers(&self, access: &Access) -> Vec<(String, String)> {
         let bearer = access.auth.iter().filter(|(scheme, _)| *scheme == Scheme::Bearer);
         let bearer = bearer.map(|(_, variable)| ("authorization".into(), format!("Bearer {}", self.value(variable))));
@@ -25,7 +26,8 @@ impl Secrets {
         access.literal.iter().cloned().chain(bearer).chain(secret).collect()
     }
 
-    /// A value as short as `1` or `true` is a setting, and masking it would garble everything.
+    /// Returns the values to mask. A value as short as `1` or `true` is a setting, and masking it would garble
+    /// everything.
     fn hidden(&self) -> impl Iterator<Item = &str> {
         let values = self.0.values().map(|key| key.expose().trim());
         values.map(|value| value.strip_prefix("Bearer ").unwrap_or(value)).filter(|value| value.len() > 5)
@@ -39,7 +41,7 @@ impl Secrets {
         self.hidden().fold(value, |value, secret| redact::json(value, Some(secret)))
     }
 
-    /// Only text can be searched without harm.
+    /// Masks secrets in `bytes` if they are UTF-8. Binary data is left alone, because masking could corrupt it.
     pub(crate) fn redact_bytes(&self, bytes: Vec<u8>) -> Vec<u8> {
         String::from_utf8(bytes).map_or_else(|error| error.into_bytes(), |text| self.redact(&text).into())
     }

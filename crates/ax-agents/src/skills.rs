@@ -1,11 +1,11 @@
-//! What the planner's model is told of skills. It sees names and descriptions, and asks for the rest.
+//! The planner's prompt and tools for skills. The model sees names and descriptions, and asks for the rest.
 
 use ax_core::conversation::{ACTIVATE_SKILL, RUN_SKILL_SCRIPT, Skill};
 use serde_json::json;
 
 use crate::model::Tool;
 
-/// The end of the system prompt.
+/// Returns the list of skills that ends the system prompt.
 pub fn prompt(skills: &[Skill]) -> String {
     if skills.is_empty() {
         return String::new();

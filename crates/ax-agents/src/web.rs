@@ -6,14 +6,14 @@ use reqwest::{Client, ClientBuilder, redirect};
 use tokio::sync::OnceCell;
 
 pub fn builder() -> ClientBuilder {
-    // This fails only where a provider is installed already.
+    // This fails only if a crypto provider is installed already.
     #[expect(deprecated, reason = "ring has no post-quantum key exchange, but it builds without cmake")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     // A redirect would carry the key to a host that nobody chose.
     Client::builder().redirect(redirect::Policy::none()).user_agent(concat!("ax/", env!("CARGO_PKG_VERSION")))
 }
 
-/// For A2A agents. Built once, because loading the system's certificates is slow.
+/// Returns the client for A2A agents. It is built once, because loading the system's certificates is slow.
 pub(crate) async fn shared() -> reqwest::Result<Client> {
     static CLIENT: OnceCell<Client> = OnceCell::const_new();
     let client = || builder().redirect(crate::redirects::within_origin(|_| {}));

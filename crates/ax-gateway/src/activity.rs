@@ -1,4 +1,4 @@
-//! How busy a gateway is, for whoever decides that its sandbox is idle.
+//! Measures a gateway's traffic, so that the server can tell when its sandbox is idle.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -10,9 +10,9 @@ use tokio::sync::Notify;
 #[derive(Debug, Clone, Copy)]
 pub struct Activity {
     pub open_connections: usize,
-    /// Those on which the sandbox was the last to speak.
+    /// The number of connections on which the sandbox sent last and has had no reply yet.
     pub unanswered: usize,
-    /// When a byte last passed or a connection ended, or else when the gateway started.
+    /// When a byte last passed or a connection last opened or closed. At first it is when the gateway started.
     pub last_traffic: Instant,
 }
 
@@ -25,7 +25,7 @@ pub struct ActivityMeter {
     stirred: Notify,
 }
 
-/// One connection, which counts as open until this is dropped.
+/// Counts one connection as open until it is dropped.
 pub(crate) struct Line {
     meter: Arc<ActivityMeter>,
     unanswered: AtomicBool,

@@ -25,7 +25,8 @@ pub(crate) struct Authority(CertifiedIssuer<'static, KeyPair>);
 impl Authority {
     pub(crate) fn new() -> Result<Self, rcgen::Error> {
         let mut params = CertificateParams::default();
-        // An image's trust store outlasts the server, and some clients tell authorities apart only by their names.
+        // An image's trust store outlives the server, and some clients tell authorities apart only by name, so each
+        // authority gets a unique name.
         params.distinguished_name.push(DnType::CommonName, format!("ax gateway {}", uuid::Uuid::new_v4().simple()));
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
@@ -36,12 +37,12 @@ impl Authority {
         self.0.der()
     }
 
-    /// The settings with which to answer one connection as `host`.
+    /// Returns TLS settings with a new certificate for `host`, signed by this authority.
     pub(crate) fn stand_in_for(&self, host: &Host) -> Result<Arc<ServerConfig>, Box<dyn Error + Send + Sync>> {
         let mut params = CertificateParams::new([host.bare()])?;
         params.distinguished_name.push(DnType::CommonName, "ax gateway for one host");
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-        // Python verifies strictly from 3.13 on, and then demands this.
+        // Python 3.13 and later verify strictly, and reject a certificate without this extension.
         params.use_authority_key_identifier_extension = true;
         let key = KeyPair::generate()?;
         let chain = vec![params.signed_by(&key, &self.0)?.der().clone()];
@@ -49,7 +50,8 @@ impl Authority {
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_single_cert(chain, PrivateKeyDer::Pkcs8(key.serialize_der().into()))?;
-        // The first that the client offers is chosen. HTTP/2 comes last, since the server may not speak it.
+        // rustls picks the first of these that the client offers. HTTP/2 comes last, because the upstream server may
+        // not speak it.
         config.alpn_protocols = vec![b"http/1.1".into(), b"http/1.0".into(), HTTP2_ALPN.into()];
         config.send_tls13_tickets = 0;
         Ok(config.into())

@@ -1,4 +1,4 @@
-//! Bodies on their way through: held for a review, redacted, or copied for a recorder.
+//! Buffers, redacts and records the HTTP bodies that pass through the gateway.
 
 use std::io;
 use std::sync::Arc;
@@ -20,10 +20,10 @@ use crate::refusal::Refusal;
 const MAX_HELD: usize = 16 << 20;
 
 pub(crate) type Body = UnsyncBoxBody<Bytes, hyper::Error>;
-/// A body that may also break off for reasons of the gateway's own.
+/// A body that can fail with an error of the gateway's own, as well as with the peer's.
 pub(crate) type Fallible = UnsyncBoxBody<Bytes, io::Error>;
 
-/// Bytes that count against their gateway's room for as long as they exist.
+/// A buffer whose bytes count against the gateway's memory limit until it is dropped.
 pub(crate) struct Held {
     bytes: BytesMut,
     permit: Option<OwnedSemaphorePermit>,
@@ -35,7 +35,7 @@ impl Held {
         Self { bytes: BytesMut::new(), permit: None, room: room.clone() }
     }
 
-    /// Returns whether there was room.
+    /// Appends `data`, or returns false if that would exceed a limit.
     fn push(&mut self, data: &[u8]) -> bool {
         let length = u32::try_from(data.len()).ok().filter(|_| self.bytes.len() + data.len() <= MAX_HELD);
         let Some(more) = length.and_then(|length| self.room.clone().try_acquire_many_owned(length).ok()) else {
@@ -58,7 +58,7 @@ impl AsRef<[u8]> for Held {
 
 pub(crate) enum Read {
     Whole(Bytes),
-    /// There was no room for it. Nothing of it is lost.
+    /// The body did not fit in the buffer. This streams all of it, including the part that was already read.
     TooLong(Body),
 }
 
@@ -93,7 +93,8 @@ pub(crate) fn answer(mut answer: BufferedResponse) -> Response<Body> {
     response
 }
 
-/// A server's body as the client gets it. With `ends_at_close`, only the end of the connection marks its end.
+/// Converts a server's body for the client. `ends_at_close` says that the body has no length and no chunks, so it ends
+/// when the connection does.
 pub(crate) fn received(body: Incoming, ends_at_close: bool) -> Fallible {
     if !ends_at_close {
         return body.map_err(io::Error::other).boxed_unsync();
@@ -128,7 +129,8 @@ pub(crate) fn redacted(body: Fallible, decoder: Decoder, redactor: Redactor) -> 
     StreamBody::new(steps.try_flatten()).boxed_unsync()
 }
 
-/// `length` is that of the body, where the client will know it in advance.
+/// Passes `response` on, and gives `recorder` a copy before the client sees the end. `length` is the body's length, if
+/// the client is told it in advance.
 pub(crate) async fn recorded(
     response: Response<Fallible>,
     length: Option<u64>,

@@ -1,4 +1,4 @@
-//! A connection from the sandbox, whose first bytes can be looked at before they are used.
+//! A connection from the sandbox, whose first bytes can be inspected without being consumed.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -18,7 +18,7 @@ const PROBE_AFTER: Duration = Duration::from_secs(10);
 
 pub(crate) struct Client {
     pub(crate) stream: TcpStream,
-    /// What has been read and not yet used.
+    /// Bytes that were read from the socket and not yet consumed.
     pub(crate) ahead: BytesMut,
     pub(crate) line: Line,
 }
@@ -28,8 +28,8 @@ impl Client {
         Self { stream, ahead: BytesMut::new(), line }
     }
 
-    /// Ends once the client's socket has gone. A client that has only stopped sending may still wait for its answer,
-    /// and keepalive probes tell the two apart.
+    /// Returns a future that ends once the client has closed its socket entirely. A client that has only stopped
+    /// sending may still wait for a response, and keepalive probes tell the two cases apart.
     pub(crate) fn gone(&self) -> io::Result<impl Future<Output = io::Result<()>> + use<>> {
         set_socket_keepalive(&self.stream, true)?;
         set_tcp_keepidle(&self.stream, PROBE_AFTER)?;
@@ -37,7 +37,8 @@ impl Client {
         Ok(async move { socket.ready(Interest::ERROR).await.map(drop) })
     }
 
-    /// Reads ahead until `parse` returns something, or the client has no more to say. Cancel-safe.
+    /// Buffers input until `parse` recognises it. Returns `None` if the client stops sending first. This is
+    /// cancel-safe.
     pub(crate) async fn look<T>(&mut self, parse: impl Fn(&[u8]) -> Option<T>) -> io::Result<Option<T>> {
         loop {
             if let Some(parsed) = parse(&self.ahead) {

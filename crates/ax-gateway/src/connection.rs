@@ -1,4 +1,4 @@
-//! One connection from the sandbox: where it wants to go, what it speaks, and whether it still may.
+//! Checks what a connection from the sandbox asks for against the policy, and records each decision.
 
 use std::io;
 use std::net::IpAddr;
@@ -27,23 +27,23 @@ pub(crate) struct Shared {
     pub(crate) sent: Mutex<Sent>,
     pub(crate) model: OnceLock<Arc<ModelProxy>>,
     pub(crate) meter: Arc<ActivityMeter>,
-    /// One permit for each byte of [`MAX_HELD_BYTES`].
+    /// Has one permit for each byte of body that the gateway may still buffer.
     pub(crate) room: Arc<Semaphore>,
 }
 
 pub(crate) struct Connection {
     pub(crate) shared: Arc<Shared>,
     around: Surroundings,
-    /// What was last allowed, which a new policy must allow too.
+    /// What the connection was last allowed to do. If a new policy forbids that, the connection is closed.
     claim: Mutex<Option<Claim>>,
-    /// Under HTTP/2, each request has a claim of its own.
+    /// The open HTTP/2 requests of this connection, each of which is checked separately.
     streams: Mutex<Vec<Weak<Self>>>,
 }
 
 #[derive(Clone)]
 struct Claim {
     attempt: Attempt,
-    /// Whether bytes pass that the gateway does not read.
+    /// Whether the gateway relays the bytes without reading them.
     unread: bool,
 }
 
@@ -52,7 +52,8 @@ impl Connection {
         Ok(Self { around: shared.outside.surroundings()?, shared, claim: None.into(), streams: Mutex::default() })
     }
 
-    /// For one request of HTTP/2. While it is held, a policy that forbids the request closes this connection.
+    /// Returns the state for one HTTP/2 request. Until that is dropped, a policy that forbids the request closes this
+    /// whole connection.
     pub(crate) fn open_stream(&self) -> Arc<Self> {
         let (shared, around) = (self.shared.clone(), self.around.clone());
         let stream = Arc::new(Self { shared, around, claim: None.into(), streams: Mutex::default() });
@@ -127,7 +128,7 @@ impl Connection {
         }
     }
 
-    /// Resolves the name of an attempt that was allowed, and keeps the addresses that are allowed too.
+    /// Resolves the host of an allowed attempt, and returns a route to those of its addresses that the policy allows.
     pub(crate) async fn route(&self, attempt: &Attempt, plain_http: bool) -> Result<Route, Refusal> {
         let (outside, policy) = (&self.shared.outside, self.policy());
         let (addresses, proxy) =
@@ -141,7 +142,8 @@ impl Connection {
         let check =
             |address: &IpAddr| policy.judge(&Attempt { address: Some(*address), ..attempt.clone() }, &self.around);
         let allowed: Vec<IpAddr> = addresses.iter().copied().filter(|address| check(address).is_ok()).collect();
-        // A proxy chooses among the addresses itself, so all must be allowed. Its loopback is not the host's.
+        // A proxy picks the address itself, so all of them must be allowed. Loopback addresses bypass the proxy,
+        // because its loopback is not this host's.
         let proxy = proxy.filter(|_| !allowed.iter().any(IpAddr::is_loopback));
         match addresses.iter().find_map(|address| check(address).err()) {
             Some(denial) if allowed.is_empty() || proxy.is_some() => Err(self.deny(attempt, &denial).await),
@@ -149,7 +151,8 @@ impl Connection {
         }
     }
 
-    /// Judges by the present policy, and from now on holds the connection to `attempt` when that changes.
+    /// Checks `attempt` against the current policy. An allowed attempt is remembered, so that a later policy is applied
+    /// to it too.
     pub(crate) async fn judge(&self, attempt: &Attempt, unread: bool) -> Result<Permit, Refusal> {
         let claim = Claim { attempt: attempt.clone(), unread };
         let judged = self.judge_by(&self.policy(), &claim);
@@ -189,12 +192,12 @@ impl Connection {
         let verdict = if status.is_server_error() { Verdict::Failed } else { Verdict::Denied };
         let decision = Decision::new(verdict, attempt, reason);
         let refusal = Refusal::new(status, &decision);
-        // The answer is no, whether or not that can be recorded.
+        // The client is refused even if the refusal cannot be recorded.
         let _ = self.shared.overseer.record(decision).await;
         refusal
     }
 
-    /// Puts the name back where the client used an address from the sandbox's DNS.
+    /// Replaces a placeholder address from the sandbox's DNS with the name that it stands for.
     pub(crate) fn named(&self, target: Target) -> Target {
         Target { host: self.shared.names.lock().behind(target.host), port: target.port }
     }

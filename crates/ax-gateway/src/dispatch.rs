@@ -22,11 +22,12 @@ use crate::sniff::{self, Opening, ProxyRequest};
 use crate::upstream::Origin;
 use crate::{http1, http2, relay};
 
-/// After this a silent client is taken to wait for the server, as in SMTP. What it says later is still checked.
+/// A client that is silent for this long is assumed to wait for the server's greeting, as in SMTP. What it sends later
+/// is still checked.
 const SERVER_SPEAKS_FIRST: Duration = Duration::from_millis(100);
-/// The same where only HTTP or TLS would do, or is to be expected.
+/// The longer wait for a client's first bytes, used where only HTTP or TLS is allowed or expected.
 const OPENING_PATIENCE: Duration = Duration::from_secs(10);
-/// A fatal `access_denied` alert.
+/// A TLS record with the fatal alert `access_denied`.
 const TLS_DENIED: [u8; 7] = [0x15, 3, 3, 0, 2, 2, 49];
 
 /// Serves one connection. `destination` is where a redirected client meant to connect, and `None` on the proxy's port.
@@ -47,7 +48,7 @@ async fn serve_proxy(connection: &Connection, mut client: Client) -> io::Result<
     let checked = async {
         let target = Target::parse(&authority, 443).map_err(Refusal::bad_request)?;
         let attempt = Attempt::from(connection.named(target));
-        // This is the last moment at which a client can be told why, so the address is checked now.
+        // After the reply to CONNECT the client can no longer be given a reason, so the address is checked now.
         let inspect = connection.judge(&attempt, false).await?.inspect;
         let route = if inspect { None } else { Some(connection.route(&attempt, false).await?) };
         Ok((attempt.target, route))
@@ -64,7 +65,8 @@ async fn serve_proxy(connection: &Connection, mut client: Client) -> io::Result<
     }
 }
 
-/// Serves a client that believes that it is connected to `target`.
+/// Serves a client that believes it is connected to `target`. `route` is set if the target's addresses were already
+/// checked.
 async fn serve_target(
     connection: &Connection,
     mut client: Client,
@@ -87,7 +89,8 @@ async fn serve_target(
         Opening::Http => {
             drop(upstream);
             let origin = Some(Origin { target, secure: false });
-            // A request that may wait for somebody must be withdrawn as soon as its client may have left.
+            // A request that may wait for an approval must be withdrawn as soon as its client may have left, so
+            // half-closing is not supported for it.
             if approval || connection.shared.overseer.reviews_all() {
                 return http1::serve(connection, client, origin, false).await;
             }
@@ -132,7 +135,7 @@ async fn serve_target(
     }
 }
 
-/// Passes on what the server says until the client has said enough to tell its protocol.
+/// Relays the server's greeting to the client until the client has sent enough to identify its protocol.
 async fn relay_greeting(client: &mut Client, upstream: &mut TcpStream) -> io::Result<Option<Opening>> {
     let mut greeting = Vec::with_capacity(16 << 10);
     loop {
@@ -165,7 +168,7 @@ async fn terminate_tls(connection: &Connection, client: Client, target: Target) 
     }
 }
 
-/// Makes the close an error for the client, which would take a plain one for the end of the data.
+/// Makes the socket close with a reset. The client would mistake an orderly close for the end of the data.
 fn reset(client: &Client) {
     let _ = rustix::net::sockopt::set_socket_linger(&client.stream, Some(Duration::ZERO));
 }

@@ -1,5 +1,5 @@
-//! The sandbox's DNS. It resolves nothing: each name gets a made-up address, by which the gateway knows the name
-//! again when a connection arrives. So no query leaves the machine, and a denial can name the host and the port.
+//! The sandbox's DNS server. It resolves nothing: each name gets a placeholder address, from which the gateway recovers
+//! the name when a connection arrives. So no query leaves the machine, and a denial can name the host and the port.
 
 use std::collections::VecDeque;
 use std::net::{IpAddr, Ipv4Addr};
@@ -8,13 +8,14 @@ use ax_core::egress::Host;
 use simple_dns::rdata::RData;
 use simple_dns::{CLASS, Packet, PacketFlag, RCODE, ResourceRecord, TYPE};
 
-/// 198.18.0.0/16 is set aside for benchmarks, so it hides no real host.
+/// The first placeholder address. 198.18.0.0/16 is reserved for benchmarks, so it hides no real host.
 const FIRST: u32 = Ipv4Addr::new(198, 18, 0, 0).to_bits();
-/// Far fewer than there are addresses, so that a forgotten one is not soon given to another name.
+/// The number of names that are remembered. It is far below the number of addresses, so an evicted name's address is
+/// not reused soon.
 const REMEMBERED: usize = 4096;
 const TTL_SECONDS: u32 = 60;
 
-/// The most recently used come last.
+/// The names that have a placeholder address, with the most recently used last.
 #[derive(Debug, Default)]
 pub(crate) struct Names {
     known: VecDeque<(Ipv4Addr, Host)>,
@@ -22,13 +23,13 @@ pub(crate) struct Names {
 }
 
 impl Names {
-    /// The name that `host` stands for, if it is one of our addresses; else `host` itself.
+    /// Returns the name that `host` stands for if it is a placeholder address, and otherwise `host` itself.
     pub(crate) fn behind(&mut self, host: Host) -> Host {
         let Host::Ip(IpAddr::V4(address)) = host else { return host };
         self.recall(|known| known.0 == address).map_or(host, |known| known.1)
     }
 
-    /// The reply to a query, unless it is none.
+    /// Returns the reply to a DNS query, or `None` if the bytes are not a query.
     pub(crate) fn answer(&mut self, query: &[u8]) -> Option<Vec<u8>> {
         let query = Packet::parse(query).ok().filter(|query| !query.has_flags(PacketFlag::RESPONSE))?;
         let question = query.questions.first()?;

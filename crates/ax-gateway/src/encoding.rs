@@ -1,4 +1,4 @@
-//! Undoes a body's compression as it arrives, since neither usage nor an echoed key could be seen through it.
+//! Decompresses a body as it arrives, so that the gateway can read token usage and find echoed secrets in it.
 
 use std::io::{self, Write};
 
@@ -7,7 +7,7 @@ use flate2::write::{GzDecoder, ZlibDecoder};
 use http::HeaderMap;
 use http::header::CONTENT_ENCODING;
 
-/// The most that a body may expand to.
+/// The largest size to which a body may decompress.
 pub(crate) const MAX_PLAIN: usize = 32 << 20;
 
 pub(crate) enum Decoder {
@@ -34,7 +34,7 @@ impl Write for Bounded {
 }
 
 impl Decoder {
-    /// Takes the encoding out of `headers`.
+    /// Removes `Content-Encoding` from `headers`, and returns the decoder for that encoding.
     pub(crate) fn take(headers: &mut HeaderMap) -> io::Result<Self> {
         let names: Vec<_> =
             headers.get_all(CONTENT_ENCODING).iter().map(|name| name.as_bytes().to_ascii_lowercase()).collect();

@@ -1,4 +1,5 @@
-//! The way of one request: judged, reviewed, given its credentials, recorded, sent, and its response redacted.
+//! Forwards one HTTP request: checks it, has it reviewed, adds credentials, records it, sends it and redacts the
+//! response.
 
 use std::io;
 
@@ -29,16 +30,17 @@ pub(crate) struct Switch {
     pub(crate) redactor: Redactor,
 }
 
-/// The requests of one connection, which come one at a time.
+/// Forwards the requests of one client connection, one at a time.
 pub(crate) struct Exchanges<'a> {
     connection: &'a Connection,
-    /// What the client connected to, unless that is the proxy.
+    /// The server that the client connected to, or `None` if the client speaks to the proxy.
     origin: Option<Origin>,
     upstream: Option<Upstream>,
-    /// Under HTTP/2 it takes the place of `upstream`, and this serves a single request.
+    /// The shared HTTP/2 connection to the server. If it is set, `upstream` is unused and this value forwards a single
+    /// request.
     multiplexed: Option<&'a Http2Upstream>,
     pub(crate) switch: Option<Switch>,
-    /// The last request failed on a connection to the server that had been used before.
+    /// Whether the last request failed on an upstream connection that had been used before.
     pub(crate) failed_on_reuse: bool,
 }
 
@@ -74,7 +76,8 @@ impl<'a> Exchanges<'a> {
         };
         let (body, recorder) = match self.review(&attempt, review, &parts, body).await? {
             (body, ReviewDecision::Send) => (body, None),
-            // A recording has no place for trailers, without which gRPC cannot be replayed.
+            // A recording does not store trailers, and gRPC cannot be replayed without them, so an HTTP/2 response is
+            // not recorded. Its outcome stays unknown, and a later attempt asks before it sends the request again.
             (body, ReviewDecision::Record(recorder)) => (body, self.multiplexed.is_none().then_some(recorder)),
             (_, ReviewDecision::Deny(reason)) => {
                 return Err(connection.refuse(&attempt, StatusCode::FORBIDDEN, reason).await);
@@ -82,7 +85,8 @@ impl<'a> Exchanges<'a> {
             (_, ReviewDecision::Answer(answer)) => return Ok(body::fallible(body::answer(answer))),
         };
 
-        // A client goes on with HTTP/1 where this offer is not taken up, and its requests can then still be read.
+        // The gateway declines upgrades to HTTP/2. The client then goes on with HTTP/1, whose requests can still be
+        // read.
         if parts.headers.get(UPGRADE).is_some_and(|protocol| protocol == "h2c") {
             parts.headers.remove(UPGRADE);
         }
@@ -93,7 +97,8 @@ impl<'a> Exchanges<'a> {
             Some(reusable) => reusable,
             None => (connection.route(&attempt, !origin.secure && self.multiplexed.is_none()).await?, None),
         };
-        // The rules may have changed during the review, and those that match this request may not cover the address.
+        // The request is checked again, because the policy may have changed during the review, and the rules that match
+        // it may not allow the resolved address.
         let now = connection.judge(&Attempt { address: route.address(), ..attempt.clone() }, false).await?;
         if (now.approval && !permit.approval) || now.path != permit.path {
             let reason = "the rules changed meanwhile; send it again".into();
@@ -165,7 +170,8 @@ impl<'a> Exchanges<'a> {
         })
     }
 
-    /// Where the request goes. Every host that it names must be that one.
+    /// Returns the request's destination. The URL and each `Host` header must name the host that the client connected
+    /// to.
     async fn address(&mut self, parts: &Parts) -> Result<(Origin, Attempt), Refusal> {
         let connection = self.connection;
         let parse = |authority: &str, secure| {
@@ -211,7 +217,8 @@ impl<'a> Exchanges<'a> {
             return Ok((body.boxed_unsync(), ReviewDecision::Send));
         }
         if !review.approval && self.multiplexed.is_some() {
-            // Its body may be a stream that ends only after the response has begun.
+            // An HTTP/2 body may be a stream that ends only after the response has begun, so it cannot be buffered for
+            // a review. The request is admitted like an opaque connection.
             return connection.admit_opaque(attempt).await.map(|()| (body.boxed_unsync(), ReviewDecision::Send));
         }
         review.headers = parts.headers.clone();
@@ -263,7 +270,7 @@ impl<'a> Exchanges<'a> {
         Ok(credentials)
     }
 
-    /// The route of the connection to `origin` that is still open and, under HTTP/1, that connection.
+    /// Returns the route of the open connection to `origin`, if there is one, and under HTTP/1 the connection too.
     async fn reusable(&mut self, origin: &Origin) -> Option<(Route, Option<Link>)> {
         if let Some(upstream) = self.multiplexed {
             return upstream.route().await.map(|route| (route, None));

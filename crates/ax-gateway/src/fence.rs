@@ -1,4 +1,5 @@
-//! Keeps all gateways of this process from sending once its lease has ended, however long it stood still before.
+//! Stops every gateway of this process from sending once the server's lease has ended, even if the process was paused
+//! for a long time.
 
 use std::io;
 use std::pin::Pin;
@@ -9,7 +10,8 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 static HOLDS: OnceLock<Box<dyn Fn() -> bool + Send + Sync>> = OnceLock::new();
 
-/// From now on, `holds` is asked right before each dial and each write to the outside. A process has one lease.
+/// Installs `holds`, which says whether the server's lease is still valid. It is called right before each outbound
+/// connect and write. Only the first call has an effect, because a process has one lease.
 pub fn set_fence(holds: impl Fn() -> bool + Send + Sync + 'static) {
     HOLDS.get_or_init(|| Box::new(holds));
 }
@@ -21,7 +23,7 @@ pub(crate) fn check() -> io::Result<()> {
     }
 }
 
-/// A connection to the outside.
+/// An outbound stream whose writes fail once the lease has ended.
 pub(crate) struct Fenced<S>(pub(crate) S);
 
 impl<S: AsyncRead + Unpin> AsyncRead for Fenced<S> {

@@ -1,4 +1,4 @@
-//! One sandbox's gateway: its listeners, and what its connections share.
+//! Starts one sandbox's gateway, and accepts its connections and DNS queries.
 
 use std::io;
 use std::net::SocketAddr;
@@ -23,17 +23,18 @@ use crate::model::ModelProxy;
 use crate::hooks::EgressHooks;
 use crate::host_network::{BUNDLE_PATH, HostNetwork};
 
-/// More connections wait in the listeners' backlogs.
+/// Connections beyond this number wait in the listeners' backlogs.
 const MAX_CONNECTIONS: usize = 256;
-/// For all the bodies that are held for review or recording at one time.
+/// The limit on all bodies that one gateway buffers for review or recording at a time.
 const MAX_HELD_BYTES: usize = 64 << 20;
 /// The pause after a failed accept, which mostly means that the server is out of descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
-/// The variables that send a sandbox's programs to the proxy at `proxy`, and make them trust the bundle.
+/// Returns the environment variables that point a sandbox's programs at `proxy` and make them trust the gateway's
+/// certificates.
 pub fn variables(proxy: SocketAddr, hostname: &str) -> Vec<(String, String)> {
     let url = format!("http://{proxy}");
-    // The proxy is outside, where none of these leads to the sandbox.
+    // These names mean the sandbox itself, which the proxy cannot reach from outside.
     let own_names = format!("localhost,127.0.0.1,::1,.localhost,0.0.0.0,127.0.0.0/8,{hostname}");
     let trust = "SSL_CERT_FILE REQUESTS_CA_BUNDLE PIP_CERT CURL_CA_BUNDLE GIT_SSL_CAINFO NODE_EXTRA_CA_CERTS \
                  NPM_CONFIG_CAFILE CARGO_HTTP_CAINFO AWS_CA_BUNDLE DENO_CERT \
@@ -49,22 +50,22 @@ pub fn variables(proxy: SocketAddr, hostname: &str) -> Vec<(String, String)> {
 /// Sockets that were bound inside the sandbox.
 #[derive(Debug)]
 pub struct Listeners {
-    /// For clients that honour the proxy variables.
+    /// The proxy's port, for clients that honour the proxy variables.
     pub proxy: OwnedFd,
-    /// Where all other TCP connections are redirected to: one for each IP version.
+    /// The ports to which all other TCP connections are redirected, one for each IP version.
     pub redirected: Vec<OwnedFd>,
-    /// UDP.
+    /// The UDP socket of the sandbox's DNS server.
     pub dns: OwnedFd,
 }
 
-/// Serves until it is dropped, which closes every connection.
+/// One sandbox's gateway. Dropping it closes every connection.
 pub struct Gateway {
     shared: Arc<Shared>,
     _tasks: [AbortOnDropHandle<()>; 2],
 }
 
 impl Gateway {
-    /// A new `policy` holds at once, also for the connections that are open.
+    /// Starts serving on `listeners`. Each change of `policy` applies at once, also to open connections.
     pub fn start(
         outside: Arc<HostNetwork>,
         listeners: Listeners,
@@ -74,7 +75,7 @@ impl Gateway {
         let unblocked = |socket: OwnedFd| rustix::io::ioctl_fionbio(&socket, true).map(|()| socket);
         let dns = UdpSocket::from_std(unblocked(listeners.dns)?.into())?;
         let tcp = [listeners.proxy].into_iter().chain(listeners.redirected);
-        // The host's default may be BBR, whose pacing only slows a link that loses nothing.
+        // The host's default congestion control may be BBR, whose pacing only slows down a link that loses no packets.
         let tcp = tcp.inspect(|socket| _ = set_tcp_congestion(socket, "reno"));
         let tcp = tcp.map(|socket| TcpListener::from_std(unblocked(socket)?.into())).collect::<io::Result<_>>()?;
         let (meter, room) = (ActivityMeter::new().into(), Semaphore::new(MAX_HELD_BYTES).into());
@@ -84,7 +85,7 @@ impl Gateway {
         Ok(Self { shared, _tasks: tasks.map(AbortOnDropHandle::new) })
     }
 
-    /// Serves a model on the proxy's port, whatever the policy says. A gateway has one at most.
+    /// Serves `proxy` on the proxy's port, regardless of the policy. Only the first call has an effect.
     pub fn serve_model(&self, proxy: Arc<ModelProxy>) {
         self.shared.model.get_or_init(|| proxy);
     }
@@ -98,7 +99,7 @@ impl Gateway {
     }
 }
 
-/// The first listener is the proxy's.
+/// Accepts connections for ever. The first listener is the proxy's, and the others get redirected connections.
 async fn accept(shared: Arc<Shared>, listeners: Vec<TcpListener>) {
     let mut connections = JoinSet::new();
     loop {
@@ -121,7 +122,7 @@ async fn accept(shared: Arc<Shared>, listeners: Vec<TcpListener>) {
     }
 }
 
-/// Where a redirected connection was meant to go.
+/// Returns the address that a redirected connection was meant for.
 fn destination(stream: &TcpStream) -> io::Result<SocketAddr> {
     Ok(if stream.local_addr()?.is_ipv4() { ip_original_dst(stream)?.into() } else { ipv6_original_dst(stream)?.into() })
 }
@@ -132,7 +133,7 @@ async fn answer_queries(shared: Arc<Shared>, socket: UdpSocket) {
         let Ok((length, asker)) = socket.recv_from(&mut query).await else { continue };
         let reply = shared.names.lock().answer(&query[..length]);
         if let Some(reply) = reply {
-            // An asker that gets no reply asks again.
+            // A client that gets no reply asks again.
             let _ = socket.send_to(&reply, asker).await;
         }
     }

@@ -1,4 +1,4 @@
-//! What the gateway changes in the headers that pass it.
+//! The changes that the gateway makes to HTTP headers.
 
 use http::header::{
     ACCEPT_ENCODING, CONNECTION, CONTENT_LENGTH, HOST, SEC_WEBSOCKET_EXTENSIONS, TE, TRANSFER_ENCODING, UPGRADE,
@@ -6,7 +6,7 @@ use http::header::{
 use http::{HeaderMap, HeaderValue};
 
 const ONE_HOP: [&str; 6] = ["connection", "keep-alive", "proxy-authorization", "proxy-connection", "te", "upgrade"];
-/// Frameworks let these stand in for the method, the path or the host that a rule matched.
+/// Some web frameworks let these headers override the method, the path or the host, which would get around a rule.
 const OVERRIDES: [&str; 7] = [
     "x-http-method-override",
     "x-http-method",
@@ -17,7 +17,7 @@ const OVERRIDES: [&str; 7] = [
     "forwarded",
 ];
 
-/// Removes what was meant for the last hop alone, but for the wish to switch protocols, if `may_switch` to that one.
+/// Removes the hop-by-hop headers. `Upgrade` is kept if `may_switch` accepts its protocol.
 pub(crate) fn next_hop(headers: &mut HeaderMap, may_switch: impl Fn(&HeaderValue) -> bool) {
     let upgrade = headers.get(UPGRADE).filter(|protocol| may_switch(protocol)).cloned();
     let mut codings =
@@ -30,7 +30,7 @@ pub(crate) fn next_hop(headers: &mut HeaderMap, may_switch: impl Fn(&HeaderValue
             headers.remove(name);
         }
     }
-    // With both, the next hop might end the message elsewhere than this one did.
+    // A message with both headers is ambiguous, and could be used to smuggle a request.
     if headers.contains_key(TRANSFER_ENCODING) {
         headers.remove(CONTENT_LENGTH);
     }
@@ -47,7 +47,7 @@ pub(crate) fn remove_overrides(headers: &mut HeaderMap) {
     OVERRIDES.into_iter().for_each(|name| drop(headers.remove(name)));
 }
 
-/// Compression would hide an echoed credential.
+/// Asks the server not to compress its response, because compression would hide an echoed credential.
 pub(crate) fn ask_for_plain(headers: &mut HeaderMap) {
     headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
     headers.remove(SEC_WEBSOCKET_EXTENSIONS);
@@ -56,7 +56,8 @@ pub(crate) fn ask_for_plain(headers: &mut HeaderMap) {
     }
 }
 
-/// Whether a response without its `Content-Encoding` can be searched for a credential.
+/// Returns whether a response has no compression other than its `Content-Encoding`, and so can be searched for a
+/// credential.
 pub(crate) fn is_plain(headers: &HeaderMap) -> bool {
     let only = |name: &str, plain: &str| {
         headers.get_all(name).iter().all(|value| value.as_bytes().eq_ignore_ascii_case(plain.as_bytes()))

@@ -1,4 +1,4 @@
-//! What a gateway tells, and asks of, the run that it belongs to.
+//! The interface through which a gateway reports to its run, and asks it for credentials and decisions.
 
 use async_trait::async_trait;
 use ax_core::egress::{Decision, HeldRequest, Target};
@@ -10,26 +10,28 @@ use http::{HeaderMap, Method, StatusCode};
 
 const SHOWN_BYTES: usize = 1000;
 
-/// Calls come concurrently, and one may be dropped when its client hangs up. An error's text goes to the sandbox.
+/// What a gateway asks of its run. Calls are concurrent, and a call may be dropped when its client hangs up. The text
+/// of an error is shown to the sandbox.
 #[async_trait]
 pub trait EgressHooks: Send + Sync {
-    /// What is allowed is not dialled or sent until this has returned `Ok`.
+    /// Logs a decision. The gateway does not dial or send what it has allowed until this returns `Ok`.
     async fn record(&self, decision: Decision) -> Result<(), String>;
 
-    /// The secret or token that follows the header's prefix. It is asked for anew with each request.
+    /// Returns the secret or the token that follows the header's prefix. The gateway asks again for each request.
     async fn credential(&self, header: &Header) -> Result<String, String>;
 
-    /// Whether every request that can be read is reviewed, and not only those that need an approval. A reviewed
-    /// request is held in memory whole.
+    /// Returns whether every readable request is reviewed, and not only those that need an approval. A reviewed request
+    /// is buffered whole.
     fn reviews_all(&self) -> bool {
         false
     }
 
-    /// May take as long as it likes.
+    /// Decides what to do with `request`. This may wait for as long as it needs, for example for a person.
     async fn review(&self, request: &ReviewRequest) -> ReviewDecision;
 
-    /// Comes before a connection that will pass unread, or a request that is too long to review or may switch
-    /// protocols. May take as long as it likes.
+    /// Decides whether to allow traffic that cannot be reviewed: a connection that the gateway does not read, or a
+    /// request that is too long, is streamed over HTTP/2 or may switch protocols. This may wait for as long as it
+    /// needs.
     async fn admit_opaque(&self, _target: &Target) -> Result<(), String> {
         Ok(())
     }
@@ -44,18 +46,18 @@ pub struct ReviewRequest {
     /// The names of the headers that the gateway sets in place of the client's.
     pub credentials: Vec<String>,
     pub body: Bytes,
-    /// Whether a rule says that it must be approved.
+    /// Whether a rule requires an approval for this request.
     pub approval: bool,
 }
 
 impl ReviewRequest {
-    /// The same for the same method, URL and body.
+    /// Returns a hash of the method, the URL and the body.
     pub fn digest(&self) -> String {
         let head = format!("{} {}\n", self.method, self.url);
         blake3::Hasher::new().update(head.as_bytes()).update(&self.body).finalize().to_string()
     }
 
-    /// The same for requests that differ in nothing but the order of their headers. An approval covers this.
+    /// Returns a hash that also covers the headers, in any order. An approval applies to the requests with this hash.
     pub fn exact_digest(&self) -> String {
         let mut hasher = blake3::Hasher::new();
         hasher.update(self.digest().as_bytes());
@@ -73,7 +75,7 @@ impl ReviewRequest {
         headers
     }
 
-    /// All of it, for the log.
+    /// Returns the whole request in the form that the log stores.
     pub fn held(&self, warning: &str) -> HeldRequest {
         let headers = self.sent_headers().into_iter().map(|(name, value)| (name.into(), visible::decoded(value)));
         HeldRequest {
@@ -86,7 +88,7 @@ impl ReviewRequest {
         }
     }
 
-    /// One line for lists. It says where it leaves something out.
+    /// Returns a one-line description for lists, which says how much it leaves out.
     pub fn description(&self) -> String {
         let shown = |bytes: &[u8]| {
             let (start, more) = visible::start(bytes, SHOWN_BYTES);
@@ -99,18 +101,19 @@ impl ReviewRequest {
 
 pub enum ReviewDecision {
     Send,
-    /// Send it, and pass on the response. The client sees its end only after the recorder has returned. A recorder
-    /// is dropped uncalled if the response breaks off, is longer than 16 MiB or switches protocols.
+    /// Send the request, and give the recorder a copy of the response. The client sees the end of the response only
+    /// after the recorder has returned. The recorder is not called if the response breaks off, is longer than 16 MiB,
+    /// switches protocols or comes over HTTP/2.
     Record(ResponseRecorder),
     /// Answer 403 with this text.
     Deny(String),
-    /// Send nothing, and answer with this.
+    /// Send nothing, and give the client this response.
     Answer(BufferedResponse),
 }
 
 pub type ResponseRecorder = Box<dyn FnOnce(BufferedResponse) -> BoxFuture<'static, ()> + Send>;
 
-/// A whole response, as the sandbox sees it.
+/// A complete response, as the sandbox sees it.
 #[derive(Debug, Clone)]
 pub struct BufferedResponse {
     pub status: StatusCode,

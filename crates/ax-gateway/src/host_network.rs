@@ -1,4 +1,4 @@
-//! The host's side of every gateway: its resolver, its proxy, the roots that it trusts, and our own authority.
+//! The host's side of every gateway: its resolver, its proxy, its trusted roots, and ax's certificate authority.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -20,33 +20,34 @@ use tokio_rustls::client::TlsStream;
 use crate::authority::{Authority, HTTP2_ALPN, cryptography};
 use crate::resolver;
 
-/// Where a sandbox has [`HostNetwork::bundle`].
+/// The path inside a sandbox of the certificates from [`HostNetwork::bundle`].
 pub const BUNDLE_PATH: &str = "/etc/ax/ca-bundle.crt";
 const CONNECT_PATIENCE: Duration = Duration::from_secs(30);
-/// How long one address of a name is tried alone, before the next joins in.
+/// How long one address is tried alone before the next is tried as well.
 const HEAD_START: Duration = Duration::from_millis(250);
 const MAX_PROXY_HEAD: usize = 16 << 10;
 
 pub struct Settings {
-    /// Asked in place of the system's resolver.
+    /// A DNS server to ask in place of the system's resolver.
     pub nameserver: Option<SocketAddr>,
-    /// Private networks that everybody's rules may name.
+    /// Private networks that any user's rules may name.
     pub opened: Vec<IpNet>,
-    /// Where the server listens, which no sandbox may reach.
+    /// The ports on which the ax server listens. No sandbox may reach them.
     pub server_ports: Vec<u16>,
     pub roots: Vec<CertificateDer<'static>>,
     pub proxies: Matcher,
 }
 
 impl Settings {
-    /// Takes the roots and the proxies from the host and this process's variables. It reads files.
+    /// Loads the trusted roots from the host, and the proxies from this process's environment. This blocks on file
+    /// reads.
     pub fn of_host() -> Self {
         let (roots, proxies) = (rustls_native_certs::load_native_certs().certs, Matcher::from_env());
         Self { nameserver: None, opened: Vec::new(), server_ports: Vec::new(), roots, proxies }
     }
 }
 
-/// One serves all the gateways of a server.
+/// The host's network, which all gateways of a server share.
 pub struct HostNetwork {
     settings: Settings,
     pub(crate) authority: Authority,
@@ -55,7 +56,7 @@ pub struct HostNetwork {
     tls_for_http2: TlsConnector,
 }
 
-/// A checked way to a target.
+/// A way to a target that the policy has allowed.
 #[derive(Clone)]
 pub(crate) enum Route {
     Direct(Vec<IpAddr>),
@@ -90,12 +91,13 @@ impl HostNetwork {
         Ok(Self { bundle: bundle.collect(), settings, authority, tls, tls_for_http2 })
     }
 
-    /// Our authority and the host's roots in PEM, to be put at [`BUNDLE_PATH`](crate::BUNDLE_PATH).
+    /// Returns ax's certificate authority and the host's roots as PEM, to be put at [`BUNDLE_PATH`].
     pub fn bundle(&self) -> &str {
         &self.bundle
     }
 
-    /// Interfaces come and go, so they are listed anew.
+    /// Returns what the policy needs to know of this host. Network interfaces come and go, so they are listed on each
+    /// call.
     pub(crate) fn surroundings(&self) -> io::Result<Surroundings> {
         let own = if_addrs::get_if_addrs()?.iter().map(if_addrs::Interface::ip).collect();
         Ok(Surroundings { own, opened: self.settings.opened.clone(), server_ports: self.settings.server_ports.clone() })
@@ -108,7 +110,7 @@ impl HostNetwork {
         }
     }
 
-    /// The proxy that the host's settings name for `target`.
+    /// Returns the proxy that the host's environment names for `target`, if any.
     pub(crate) fn proxy(&self, target: &Target, plain_http: bool) -> Option<Intercept> {
         let scheme = if plain_http { "http" } else { "https" };
         self.settings.proxies.intercept(&format!("{scheme}://{target}").parse().ok()?)
@@ -147,7 +149,7 @@ async fn start_tls(tls: &TlsConnector, stream: TcpStream, host: &Host) -> io::Re
 }
 
 impl Route {
-    /// The first address to try, unless that is a proxy's choice.
+    /// Returns the first address to try, or `None` if a proxy chooses the address.
     pub(crate) fn address(&self) -> Option<IpAddr> {
         match self {
             Self::Direct(addresses) => addresses.first().copied(),
@@ -155,12 +157,12 @@ impl Route {
         }
     }
 
-    /// The route with only the address that answered.
+    /// Narrows the route to the address that `stream` is connected to.
     pub(crate) fn taken_by(self, stream: &TcpStream) -> io::Result<Self> {
         Ok(if self.address().is_some() { Self::Direct(vec![stream.peer_addr()?.ip()]) } else { self })
     }
 
-    /// Whether `other`, a route to the same target, leads nowhere that this one does not.
+    /// Returns whether every address of `other`, a route to the same target, is also on this route.
     pub(crate) fn includes(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Direct(ours), Self::Direct(theirs)) => theirs.iter().all(|address| ours.contains(address)),
@@ -172,7 +174,7 @@ impl Route {
         matches!(self, Self::Direct(addresses) if addresses.iter().all(IpAddr::is_loopback))
     }
 
-    /// Connects to the target, or to the proxy.
+    /// Connects to the target or, if the route has one, to the proxy.
     pub(crate) async fn dial(&self, port: u16) -> io::Result<TcpStream> {
         crate::fence::check()?;
         let connect = async {
@@ -194,7 +196,7 @@ impl Route {
         Ok(stream)
     }
 
-    /// Returns a stream whose other end is the target.
+    /// Connects to the target, through a CONNECT tunnel if the route has a proxy.
     pub(crate) async fn tunnel(&self, target: &Target) -> io::Result<TcpStream> {
         let mut stream = self.dial(target.port).await?;
         if let Self::Proxy(proxy) = self {
@@ -226,7 +228,7 @@ async fn ask_for_tunnel(stream: &mut TcpStream, proxy: &Intercept, target: &Targ
         request.extend([b"Proxy-Authorization: ", credentials.as_bytes(), b"\r\n"].concat());
     }
     stream.write_all(&[&request, &b"\r\n"[..]].concat()).await?;
-    // Byte by byte, because what follows the head is the target's.
+    // The head is read byte by byte, because the bytes after it come from the target and must stay in the stream.
     let mut head = Vec::new();
     while !head.ends_with(b"\r\n\r\n") && head.len() < MAX_PROXY_HEAD {
         head.push(stream.read_u8().await?);

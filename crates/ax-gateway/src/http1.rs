@@ -1,4 +1,4 @@
-//! Serves a connection that speaks HTTP/1, request by request, and whatever it then switches to.
+//! Serves an HTTP/1 connection request by request, and relays it after a protocol upgrade.
 
 use std::io;
 
@@ -17,8 +17,8 @@ use crate::exchange::{Exchanges, Switch};
 use crate::redact::Redactor;
 use crate::upstream::{MAX_BUFFER, MAX_HEADERS, Origin};
 
-/// Without an `origin` the client speaks to a proxy, and each request names its own. With `half_close`, a client that
-/// stops sending still gets its answer.
+/// Serves `client` until it closes. If `origin` is `None`, the client speaks to the proxy and each request names its
+/// own origin. With `half_close`, a client that has stopped sending still gets its response.
 pub(crate) async fn serve(
     connection: &Connection,
     client: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
@@ -34,7 +34,8 @@ pub(crate) async fn serve(
             }
             let mut exchanges = exchanges.lock().await;
             match exchanges.forward(request).await {
-                // A client sends its request again when a connection that it had used before closes on it.
+                // The server closed a reused connection. Closing the client's too makes it retry, as it would without
+                // the gateway.
                 Err(refusal) if exchanges.failed_on_reuse => Err(io::Error::from(refusal)),
                 response => Ok(response.unwrap_or_else(|refusal| body::fallible(body::refusal(refusal)))),
             }
@@ -61,8 +62,8 @@ pub(crate) async fn serve(
     tokio::try_join!(up, down).map(drop)
 }
 
-/// Copies a server's WebSocket frames, redacted. It follows the framing so that nothing is held back past the end
-/// of a message, and so that a secret is found where it spans two frames of one.
+/// Copies a server's WebSocket frames, and redacts them. It parses the frames so that nothing is held back past the end
+/// of a message, and so that a secret which spans two frames is found.
 async fn copy_frames(
     mut from: impl AsyncRead + Unpin,
     to: &mut (impl AsyncWrite + Unpin),
@@ -94,7 +95,7 @@ async fn copy_frames(
             }
             to.write_all(&[&frame, &payload[..]].concat()).await?;
             to.flush().await?;
-            // What follows continues this frame.
+            // The remaining pieces of this frame are sent as continuation frames.
             kind &= FINAL;
             if left == 0 {
                 break;

@@ -1,4 +1,5 @@
-//! Serves a client that speaks only HTTP/2, as gRPC's do. Its requests come at once, and share a connection upstream.
+//! Serves a client that speaks only HTTP/2, as gRPC clients do. Its requests run concurrently, and share one upstream
+//! connection.
 
 use std::io;
 use std::sync::Arc;
@@ -17,10 +18,10 @@ use crate::connection::Connection;
 use crate::exchange::Exchanges;
 use crate::upstream::{Http2Upstream, Origin};
 
-/// How a connection without TLS starts.
+/// The first bytes of an HTTP/2 connection without TLS.
 pub(crate) const PREFACE: &[u8] = b"PRI * HTTP/2.0";
 
-/// More requests wait in the client.
+/// Requests beyond this number wait in the client.
 const MAX_STREAMS: u32 = 100;
 
 pub(crate) async fn serve(
@@ -34,7 +35,8 @@ pub(crate) async fn serve(
         async move {
             let response = Exchanges::multiplexed(&stream, origin, &upstream).forward(request).await;
             let response = response.unwrap_or_else(|refusal| body::fallible(body::refusal(refusal)));
-            // The stream is held to the rules for as long as its response lasts.
+            // The response's body keeps `stream` alive, so that a new policy applies to the request until the response
+            // ends.
             let keep_stream = move |frame| {
                 let _ = &stream;
                 frame

@@ -1,4 +1,5 @@
-//! A request that the server makes to a URL which a user chose. It may reach what a rule of that user's could.
+//! Requests that the server itself makes to a URL which a user chose. They may reach only what a rule of that user
+//! could.
 
 use std::io;
 use std::net::SocketAddr;
@@ -18,14 +19,14 @@ pub struct Post {
     pub url: String,
     pub json: String,
     pub idempotency_key: String,
-    /// Whether the URL is the owner's, and so may name a private address.
+    /// Whether the server's owner chose the URL, which may then lead to a private address.
     pub owner: bool,
 }
 
-/// Neither quotes the URL's path, which often is the secret of a hook.
+/// Why a POST failed. The text never quotes the URL's path, which is often a webhook's secret.
 #[derive(Debug)]
 pub enum PostError {
-    /// Another try would end the same way.
+    /// The URL is not allowed, so a retry would fail in the same way.
     Denied(String),
     Failed(String),
 }
@@ -34,7 +35,7 @@ fn denied(why: impl ToString) -> PostError {
     PostError::Denied(why.to_string())
 }
 
-/// Also where the URL leads, and whether with TLS.
+/// Returns the parsed URL, its host and port, and whether it uses TLS.
 fn parse(url: &str) -> Result<(Uri, Target, bool), PostError> {
     let url: Uri = url.parse().map_err(denied)?;
     let authority = url.authority().ok_or_else(|| denied("the URL names no host"))?.as_str();
@@ -47,7 +48,8 @@ fn parse(url: &str) -> Result<(Uri, Target, bool), PostError> {
 }
 
 impl HostNetwork {
-    /// The addresses that another client may dial for `url`. There are none where it is to ask the host's proxy.
+    /// Returns the checked addresses that another HTTP client may dial for `url`. The list is empty if that client must
+    /// use the host's proxy.
     pub async fn addresses(&self, url: &str, owner: bool) -> Result<Vec<SocketAddr>, String> {
         let checked = async {
             let (_, target, secure) = parse(url)?;
@@ -61,7 +63,7 @@ impl HostNetwork {
         checked.await.map_err(|(PostError::Denied(why) | PostError::Failed(why))| why)
     }
 
-    /// Succeeds on a status of 2xx. A redirect is not followed.
+    /// Sends the request, and succeeds if the status is 2xx. Redirects are not followed.
     pub async fn post(&self, post: Post) -> Result<(), PostError> {
         let (url, target, secure) = parse(&post.url)?;
         let authority = url.authority().map_or("", |authority| authority.as_str());

@@ -1,4 +1,4 @@
-//! Keeps credentials out of what servers send back. A mask is as long as what it hides, so lengths stay true.
+//! Masks credentials in what servers send back. A mask is as long as what it hides, so `Content-Length` stays correct.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -12,7 +12,8 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 const REMEMBERED: usize = 64;
 const ESCAPED_IN_URLS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
-/// The credentials that a gateway sent last, since a server may echo one in its answer to a later request.
+/// The credentials that a gateway sent most recently. They are kept because a server may echo one in its response to a
+/// later request.
 #[derive(Default)]
 pub(crate) struct Sent(VecDeque<(Host, String)>);
 
@@ -31,7 +32,8 @@ impl Sent {
 /// Redacts a text that arrives in pieces, which may split a secret anywhere.
 pub(crate) struct Redactor {
     spellings: Arc<[String]>,
-    /// The end of the text so far, where a secret starts with it: as it came, and with what is already masked.
+    /// The tail of the input that may be the start of a secret: first as it arrived, and then with complete secrets
+    /// masked.
     held: (Vec<u8>, Vec<u8>),
 }
 
@@ -47,7 +49,7 @@ impl Redactor {
         Self { spellings: spellings.into(), held: Default::default() }
     }
 
-    /// One for the same secrets and another text.
+    /// Returns a redactor with the same secrets, for a new text.
     pub(crate) fn fresh(&self) -> Self {
         Self { spellings: self.spellings.clone(), held: Default::default() }
     }
@@ -56,7 +58,8 @@ impl Redactor {
         self.spellings.is_empty()
     }
 
-    /// Returns as much as is now known to be safe, which after the `last` piece is all.
+    /// Takes the next piece, and returns the masked text that is safe to pass on. After the `last` piece nothing is
+    /// held back.
     pub(crate) fn push(&mut self, piece: Bytes, last: bool) -> Bytes {
         if self.is_idle() {
             return piece;

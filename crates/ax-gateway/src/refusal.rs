@@ -5,7 +5,7 @@ use std::io;
 
 use http::StatusCode;
 
-/// Why the client does not get what it asked for. It has been recorded.
+/// The status and the text that tell a client why it was refused.
 pub(crate) struct Refusal {
     pub(crate) status: StatusCode,
     pub(crate) text: String,

@@ -15,10 +15,11 @@ use crate::fence::{self, Fenced};
 
 const BUFFER: usize = 16 << 10;
 const PIPE: usize = 1 << 20;
-/// Pipes cost descriptors and count against a limit for each user, so one is kept only while much data flows.
+/// How long a pipe is kept without data. Pipes use descriptors and count against a per-user limit, so one is kept only
+/// while much data flows.
 const PIPE_LINGER: Duration = Duration::from_millis(100);
 
-/// Returns once both sides have closed.
+/// Relays in both directions, and returns once both sides have closed.
 pub(crate) async fn both_ways(inside: &mut TcpStream, outside: &mut TcpStream, line: &Line) -> io::Result<()> {
     let ((from_inside, to_inside), (from_outside, to_outside)) = (inside.split(), outside.split());
     let outward = one_way(from_inside, to_outside, || line.passed(Way::Out));
@@ -31,7 +32,8 @@ async fn one_way(from: ReadHalf<'_>, mut to: WriteHalf<'_>, passed: impl Fn()) -
         let mut buffer = Vec::with_capacity(BUFFER);
         match from.try_read_buf(&mut buffer) {
             Ok(0) => {
-                // The other side may be gone already, with its last bytes still to be passed on.
+                // An error is ignored, because the peer may be gone while its last bytes still have to be relayed the
+                // other way.
                 let _ = shutdown(to.as_ref(), Shutdown::Write);
                 passed();
                 return Ok(());
@@ -47,10 +49,10 @@ async fn one_way(from: ReadHalf<'_>, mut to: WriteHalf<'_>, passed: impl Fn()) -
     }
 }
 
-/// Moves data inside the kernel until it pauses or ends.
+/// Moves data with `splice`, inside the kernel, until the data pauses or ends.
 async fn burst(from: &TcpStream, to: &TcpStream, passed: impl Fn()) -> io::Result<()> {
     let (out, into) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
-    // Past the user's limit the pipe stays small, which is only slower.
+    // If the user's limit on pipe memory is reached, the pipe stays small, which is only slower.
     let _ = fcntl_setpipe_size(&into, PIPE);
     let flags = SpliceFlags::MOVE | SpliceFlags::NONBLOCK;
     loop {

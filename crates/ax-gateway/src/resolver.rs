@@ -1,4 +1,4 @@
-//! Finds the addresses of a name that a rule allows.
+//! Resolves the host names that the policy has allowed.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -13,10 +13,10 @@ use tokio::time::timeout;
 const TRIES: usize = 3;
 const PATIENCE: Duration = Duration::from_secs(2);
 
-/// The system's resolver blocks a thread, from a pool that the rest of the server needs too.
+/// Limits concurrent system lookups. Each blocks a thread of the pool that the rest of the server needs too.
 static SYSTEM_LOOKUPS: Semaphore = Semaphore::const_new(64);
 
-/// Asks `nameserver`, or else the system.
+/// Resolves `name` with `nameserver`, or with the system's resolver if that is `None`.
 pub(crate) async fn resolve(name: &str, nameserver: Option<SocketAddr>) -> io::Result<Vec<IpAddr>> {
     let addresses: Vec<IpAddr> = match nameserver {
         Some(server) => {
@@ -25,7 +25,7 @@ pub(crate) async fn resolve(name: &str, nameserver: Option<SocketAddr>) -> io::R
         }
         None => {
             let (permit, name) = (SYSTEM_LOOKUPS.acquire().await.map_err(io::Error::other)?, name.to_owned());
-            // A lookup cannot be cancelled, so it keeps its place also when its client has gone.
+            // A lookup cannot be cancelled, so it keeps its permit even after its client has gone.
             let lookup = tokio::spawn(async move {
                 let _permit = permit;
                 lookup_host((name, 0)).await.map(|found| found.map(|address| address.ip()).collect())

@@ -1,4 +1,4 @@
-//! The way in: passes one HTTP request to a program in a sandbox, and its response back, without holding either.
+//! Forwards an inbound HTTP request to a program in a sandbox, and streams the response back.
 
 use std::io;
 
@@ -15,8 +15,8 @@ use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::headers::next_hop;
 
-/// Sends `request` over `stream`, as HTTP/2 or 1.1, whichever way it came. `guard` is dropped when the response, or
-/// the connection that it switched protocols on, has ended.
+/// Sends `request` over `stream`, as HTTP/2 if `http2` is set and otherwise as HTTP/1.1. `guard` is dropped when the
+/// response has ended or, after a protocol upgrade, when the connection has.
 pub async fn forward<B>(
     mut request: Request<B>,
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
@@ -59,9 +59,10 @@ where
     Ok(response.map(|body| body.map_frame(hold).boxed_unsync()))
 }
 
-/// The host that the client named stays as it is, in the place that the version has for it.
+/// Rewrites the request for the chosen HTTP version. The host that the client named is kept: in the URI for HTTP/2, and
+/// in `Host` for HTTP/1.1.
 fn convert<B>(request: &mut Request<B>, http2: bool) -> Result<(), http::Error> {
-    // A switch to HTTP/2 would take later requests past the router, whichever Task they name.
+    // After an upgrade to HTTP/2, later requests would bypass the router, whichever Task they name.
     next_hop(request.headers_mut(), |protocol| protocol != "h2c");
     let host = match (request.uri().authority(), request.headers().get(HOST)) {
         (Some(authority), _) => authority.clone(),

@@ -1,4 +1,4 @@
-//! Tells from a client's first bytes what it speaks. Each function returns `None` while it needs more bytes.
+//! Detects a client's protocol from its first bytes. Each function returns `None` if it needs more bytes.
 
 use ax_core::egress::Host;
 use rustls::server::Acceptor;
@@ -8,7 +8,7 @@ const METHODS: [&str; 9] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OP
 
 #[derive(Debug, PartialEq)]
 pub(crate) enum Opening {
-    /// With the server name, if the hello has one that can be read.
+    /// TLS, with the server name if the hello has a valid one.
     Tls(Option<Host>),
     Http,
     Other,
@@ -34,7 +34,8 @@ fn server_name(mut bytes: &[u8]) -> Option<Option<Host>> {
     None
 }
 
-/// It waits only for what looks like HTTP so far, since a client of another protocol may be waiting too.
+/// Tells HTTP/1 from other protocols. It asks for more bytes only while the input looks like HTTP, because a client of
+/// another protocol may be waiting for a reply.
 fn text(bytes: &[u8]) -> Option<Opening> {
     if let Some(end) = memchr::memchr(b'\n', bytes) {
         let last_word = bytes[..end].trim_ascii_end().rsplit(u8::is_ascii_whitespace).next()?;
@@ -49,7 +50,7 @@ fn text(bytes: &[u8]) -> Option<Opening> {
 
 #[derive(Debug, PartialEq)]
 pub(crate) enum ProxyRequest {
-    /// With the length of its head.
+    /// A CONNECT request, whose head is `length` bytes long.
     Connect {
         authority: String,
         length: usize,

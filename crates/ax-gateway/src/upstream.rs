@@ -32,7 +32,7 @@ impl Origin {
         if secure { 443 } else { 80 }
     }
 
-    /// As in a `Host` header.
+    /// Returns the host and the port as a `Host` header spells them.
     pub(crate) fn authority(&self) -> String {
         let Target { host, port } = &self.target;
         if *port == Self::default_port(self.secure) { host.to_string() } else { self.target.to_string() }
@@ -45,7 +45,7 @@ impl fmt::Display for Origin {
     }
 }
 
-/// An HTTP connection, and the task that drives it.
+/// An HTTP/1 connection to a server, and the task that drives it.
 pub(crate) type Link = (http1::SendRequest<Body>, AbortOnDropHandle<hyper::Result<()>>);
 
 /// Opens an HTTP/1 connection to `origin`. Also returns `route`, narrowed to the address that answered.
@@ -74,10 +74,10 @@ async fn handshake(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static)
     Ok((sender, AbortOnDropHandle::new(tokio::spawn(driver.with_upgrades()))))
 }
 
-/// Sets the request line and the host to what was judged.
+/// Sets the request's target and `Host` header to the origin and the path that the policy checked.
 pub(crate) fn aim(parts: &mut Parts, origin: &Origin, route: &Route, path: &str) -> Result<(), Refusal> {
     parts.version = Version::HTTP_11;
-    // A signature may cover the client's spelling.
+    // The client's spelling of the host is kept if it is equivalent, because a request signature may cover it.
     let spellings = [origin.authority(), origin.target.to_string()];
     let is_same =
         |host: &&HeaderValue| spellings.iter().any(|ours| ours.as_bytes().eq_ignore_ascii_case(host.as_bytes()));
@@ -94,7 +94,8 @@ pub(crate) fn aim(parts: &mut Parts, origin: &Origin, route: &Route, path: &str)
     Ok(())
 }
 
-/// The connection to the server, with the route that it took. It closes once this and all its streams are dropped.
+/// A shared HTTP/2 connection to a server, with the route that it took. It closes once this value and all its streams
+/// are dropped.
 #[derive(Default)]
 pub(crate) struct Http2Upstream(Mutex<Option<(Route, http2::SendRequest<Body>)>>);
 
@@ -103,7 +104,8 @@ impl Http2Upstream {
         self.0.lock().await.as_ref().filter(|(_, sender)| !sender.is_closed()).map(|(route, _)| route.clone())
     }
 
-    /// Connects, unless the open connection took `route`, which is the one that was judged for this request.
+    /// Sends `request` along `route`, which the policy has allowed for it. The open connection is reused if it lies on
+    /// that route.
     pub(crate) async fn send(
         &self,
         outside: &HostNetwork,

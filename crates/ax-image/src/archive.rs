@@ -1,4 +1,4 @@
-//! Reading files by name from a folder or a tar archive, without unpacking it.
+//! Reads files by name from a folder or a tar archive, without unpacking it.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -10,7 +10,7 @@ use std::sync::Arc;
 const GZIP: &[u8] = &[0x1f, 0x8b];
 const ZSTD: &[u8] = &[0x28, 0xb5, 0x2f, 0xfd];
 
-/// A stretch of an open file.
+/// A range of bytes in an open file.
 #[derive(Clone)]
 pub(crate) struct Part {
     file: Arc<File>,
@@ -39,7 +39,8 @@ impl Read for Part {
     }
 }
 
-/// Docker's archives do not say how a layer is compressed, and manifests often say it wrongly, so the bytes decide.
+/// Decompresses `source` according to its magic bytes. Docker's archives do not say how a layer is compressed, and
+/// manifests often say it wrongly.
 pub(crate) fn decompress<'a>(source: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
     let mut source = BufReader::with_capacity(1 << 16, source);
     Ok(match source.fill_buf()? {
@@ -55,7 +56,8 @@ pub(crate) enum Archive {
 }
 
 impl Archive {
-    /// A compressed archive is first expanded into a nameless file in `work`, of at most `room` bytes.
+    /// Opens a folder or a tar archive. A compressed archive is first expanded into an anonymous file in `work`, of at
+    /// most `room` bytes.
     pub(crate) fn open(path: &Path, work: &Path, room: u64) -> io::Result<Self> {
         if path.is_dir() {
             return Ok(Self::Folder(path.to_owned()));
@@ -102,7 +104,7 @@ impl Archive {
     }
 }
 
-/// Makes a name relative and free of dots. `..` stops at the top.
+/// Makes a path relative, and removes its `.` and `..` parts. A `..` never leads above the root.
 pub(crate) fn normalize(path: &Path) -> PathBuf {
     let mut clean = PathBuf::new();
     for component in path.components() {

@@ -1,4 +1,5 @@
-//! The cache on disk. Everything is made in `work/`, synced, and then renamed onto a shelf, where it never changes.
+//! The image cache on disk. Each entry is built in `work/`, synced, and then renamed into a scope's folder, where it
+//! never changes.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -22,10 +23,10 @@ pub(crate) struct Cache {
     claims: Mutex<HashMap<PathBuf, Weak<tokio::sync::Mutex<()>>>>,
 }
 
-/// The part of the cache that a pull writes to. It may also read the public shelf.
+/// The part of the cache that a pull writes to. A pull may also read the public scope.
 ///
-/// Knowing a digest proves no right to the content: anyone can publish a manifest that lists another's layer. So
-/// even layers and unpacked roots stay on the shelf of whoever could fetch them.
+/// Knowing a digest proves no right to the content, because anyone can publish a manifest that lists another user's
+/// layer. So even layers and unpacked roots stay in the scope of whoever could fetch them.
 #[derive(Clone)]
 pub(crate) struct Shelf(PathBuf);
 
@@ -43,7 +44,7 @@ impl Shelf {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Record {
     pub(crate) digest: Digest,
-    /// Relative to the cache, which may be moved.
+    /// The unpacked root, relative to the cache, so that the cache can be moved.
     root: PathBuf,
     process: Process,
 }
@@ -68,7 +69,7 @@ impl Cache {
         self.dir.join("work")
     }
 
-    /// How many bytes a pull may still write, leaving a tenth of the free space to the rest of the server.
+    /// Returns how many bytes a pull may still write. A tenth of the free space is left to the rest of the server.
     pub(crate) fn room(&self) -> io::Result<u64> {
         let disk = rustix::fs::statvfs(&self.dir)?;
         Ok(disk.f_bavail.saturating_mul(disk.f_frsize) / 10 * 9)
@@ -78,7 +79,8 @@ impl Cache {
         self.claim(shelf.places("blobs", digest)).await
     }
 
-    /// Images that differ only in their config or compression have one root.
+    /// Finds or reserves the unpacked root of these layers. Images that differ only in their config or compression
+    /// share one root.
     pub(crate) async fn claim_root(&self, shelf: &Shelf, diff_ids: &[Digest]) -> Claim {
         self.claim(shelf.places("roots", Digest::of(diff_ids.iter().map(|id| id.hex()).collect::<String>()))).await
     }
@@ -99,7 +101,7 @@ impl Cache {
         }
     }
 
-    /// The latest record of this name whose root still exists.
+    /// Returns the latest record of `name` whose root still exists.
     pub(crate) fn recall(&self, shelf: &Shelf, name: &str) -> Option<Record> {
         let read = |place: PathBuf| {
             let path = self.dir.join(place);
@@ -141,7 +143,7 @@ pub(crate) enum Claim {
     Missing(Vacancy),
 }
 
-/// The sole right to fill a place on a shelf. Others who want that place wait until this is dropped.
+/// The exclusive right to create one cache entry. Other pulls that want the entry wait until this is dropped.
 pub(crate) struct Vacancy {
     place: PathBuf,
     _turn: OwnedMutexGuard<()>,
@@ -172,6 +174,6 @@ fn install_file(file: NamedTempFile, place: &Path) -> io::Result<()> {
 fn install(place: &Path, rename: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
     place.parent().map(fs::create_dir_all).transpose()?;
     rename()?;
-    // The kind's folder, the shelf and the cache itself may all be new.
+    // The folders of the entry's kind, of its scope and of the cache itself may all be new, so each is synced.
     place.ancestors().skip(1).take(4).try_for_each(|folder| File::open(folder)?.sync_all())
 }

@@ -16,14 +16,15 @@ pub(crate) fn config_path() -> Option<PathBuf> {
     Some(named.or_else(|| Some(env::home_dir()?.join(".docker")))?.join("config.json"))
 }
 
-/// The login for a registry, or why there is none. That matters only if the registry then asks for one.
+/// Returns the login for a registry, or the reason why there is none. The reason is shown only if the registry asks for
+/// a login.
 pub(crate) fn find(config: Option<&Path>, registry: &str) -> Result<Login, String> {
     let none = || format!("the server has no login for {registry}");
     let path = config.ok_or_else(none)?;
     let unusable = |why: &dyn std::fmt::Display| format!("the login in {} is unusable ({why})", path.display());
     let text = fs::read_to_string(path)
         .map_err(|error| if error.kind() == io::ErrorKind::NotFound { none() } else { unusable(&error) })?;
-    // `docker login` files Docker Hub under this address, in helpers too.
+    // `docker login` stores Docker Hub's login under this address, also in credential helpers.
     let server = if registry == "docker.io" { "https://index.docker.io/v1/" } else { registry };
     match docker_credential::get_credential_from_reader(text.trim_start_matches('\u{feff}').as_bytes(), server) {
         Ok(DockerCredential::UsernamePassword(user, password)) => Ok(Login { user, password }),
@@ -31,7 +32,7 @@ pub(crate) fn find(config: Option<&Path>, registry: &str) -> Result<Login, Strin
             Err(unusable(&"it is an identity token; use a password or access token"))
         }
         Err(Failure::NoCredentialConfigured) => Err(none()),
-        // What a helper printed could be a secret.
+        // The helper's output is not quoted, because it could contain a secret.
         Err(Failure::HelperFailure { helper, .. }) => Err(format!("{helper} gave no login for {registry}")),
         Err(error) => Err(unusable(&error)),
     }

@@ -4,7 +4,7 @@ use std::io;
 
 const LONGEST: usize = 1000;
 
-/// Names the image, the cause and the way out, on one line that is safe to print.
+/// A failed pull. The message names the image, the cause and the way out, on one line that is safe to print.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("image {reference:?}: {cause}")]
 pub struct Error {
@@ -20,12 +20,12 @@ impl Error {
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub(crate) enum Cause {
-    /// The registry gave no answer on the image, so another try or the cache may help.
+    /// The registry did not answer, so a retry or the cache may help.
     #[error("{0}; check the registry's name and the network, or try again later")]
     Unavailable(String),
     #[error("{0}; rebuild the image, or copy it again from where it was built")]
     Damaged(String),
-    /// The text has its own way out.
+    /// The text already says what to do.
     #[error("{0}")]
     Refused(String),
     #[error("cannot use the image cache: {0}; check the free space and the permissions of the server's state folder")]
@@ -38,7 +38,7 @@ impl From<io::Error> for Cause {
     }
 }
 
-/// Registries and layers choose parts of our messages.
+/// Removes control characters from `text`, and limits its length. Registries and layers control parts of ax's messages.
 pub(crate) fn printable(text: &str) -> String {
     text.chars().map(|c| if c.is_control() { ' ' } else { c }).take(LONGEST).collect()
 }

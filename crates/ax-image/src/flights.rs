@@ -1,4 +1,5 @@
-//! One pull for all who ask for the same at once, with its progress passed to each and its outcome kept a while.
+//! Shares one pull among concurrent callers that want the same image. Each caller gets its progress, and its outcome is
+//! kept for a while.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -18,7 +19,7 @@ const BETWEEN_LINES: Duration = Duration::from_millis(400);
 
 type Outcome = Result<Image, Cause>;
 
-/// Takes the line that says what a pull is doing now.
+/// Publishes a line that says what a pull is doing now.
 #[derive(Clone)]
 pub(crate) struct Report(watch::Sender<String>);
 
@@ -44,8 +45,8 @@ impl<K> Default for Flights<K> {
 }
 
 impl<K: Clone + Eq + Hash + Send + Sync + 'static> Flights<K> {
-    /// Waits for the flight of `key`, which `work` becomes if there is none. Its outcome answers later callers too,
-    /// for at most `remember`.
+    /// Waits for the pull of `key`, and starts `work` if none is running. Later callers get the same outcome for at
+    /// most `remember`.
     pub(crate) async fn join<F: Future<Output = Outcome> + Send + 'static>(
         &self,
         key: K,
@@ -89,7 +90,7 @@ impl<K: Clone + Eq + Hash + Send + Sync + 'static> Flights<K> {
         let abandoned = async {
             loop {
                 flight.outcome.closed().await;
-                // Callers join under this lock, so none can slip in between the count and the removal.
+                // Callers join under this lock, so none can join between the count and the removal.
                 let mut flights = self.lock();
                 if flight.outcome.receiver_count() == 0 {
                     flights.remove(&key);

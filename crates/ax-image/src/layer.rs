@@ -1,4 +1,4 @@
-//! Reading and verifying one layer. File contents go to numbered files, so no name from a layer touches the disk here.
+//! Reads and verifies one layer. File contents go to numbered files, so no name from a layer touches the disk here.
 
 use std::cell::Cell;
 use std::ffi::OsStr;
@@ -14,19 +14,19 @@ use crate::error::Cause;
 use crate::tree::{Attributes, Change, Changes, Leaf, Whiteout};
 use crate::unpack::Staging;
 
-/// The tar reader holds an entry's long names and extended headers in memory.
+/// The limit on an entry's long names and extended headers, which the tar reader holds in memory.
 const LARGEST_HEADER: u64 = 1 << 20;
 const LONGEST_PATH: usize = 4095;
 
 pub(crate) struct Layer {
     pub(crate) content: Part,
-    /// Of the content as it is stored, if the source tells.
+    /// The digest of the content as it is stored, if the source gives one.
     pub(crate) digest: Option<Digest>,
-    /// Of the content once it is decompressed.
+    /// The digest of the decompressed content.
     pub(crate) diff_id: Digest,
 }
 
-/// What the rest of an image may still take. Entries and names bound the memory that its tree needs.
+/// How much more an image may unpack. The limits on entries and names bound the memory that its tree needs.
 #[derive(Clone, Copy)]
 pub(crate) struct Budget {
     pub(crate) bytes: u64,
@@ -50,7 +50,7 @@ impl Budget {
     }
 }
 
-/// Fails once more than the allowance has been read.
+/// A reader that fails once more than `allowance` bytes have been read.
 struct Rationed<'a, R> {
     inner: R,
     allowance: &'a Cell<u64>,
@@ -89,7 +89,7 @@ fn read_tar(source: impl Read, staging: &mut Staging, budget: &mut Budget) -> Re
     let mut changes = Changes::default();
     for entry in archive.entries().map_err(unreadable)? {
         let mut entry = entry.map_err(unreadable)?;
-        // Headers count too, or a layer of nothing else could keep us busy for hours.
+        // Headers count too, or a layer of nothing but headers could keep the server busy for hours.
         budget.spend_bytes(entry.size().saturating_add(LARGEST_HEADER - allowance.get()))?;
         allowance.set(entry.size());
         read_entry(&mut entry, &mut changes, staging, budget)?;
@@ -134,7 +134,7 @@ fn read_entry(
     }
     let header = entry.header();
     let attributes = Attributes {
-        // Without the setuid and setgid bits.
+        // The setuid and setgid bits are dropped.
         mode: header.mode().map_err(unreadable)? & 0o1777,
         mtime: header.mtime().ok().and_then(|seconds| seconds.try_into().ok()).unwrap_or(0),
     };

@@ -42,11 +42,14 @@ pub struct Images {
 #[derive(Clone, Copy, Debug)]
 pub struct Pull<'a> {
     pub reference: &'a str,
-    /// What an earlier pull resolved to. The cache then answers with no network, or exactly that is fetched.
+    /// The digest that an earlier pull resolved to. If it is set, exactly that image is returned, from the cache if
+    /// possible.
     pub digest: Option<&'a str>,
-    /// The atespace. What only the owner could fetch is served only to the owner, and only in the same scope.
+    /// The atespace. An image that only the owner could fetch is served only to the owner, and only in the same
+    /// atespace.
     pub scope: &'a str,
-    /// Only the owner may name host paths and private networks, or use the server's Docker credentials.
+    /// Whether the caller is the server's owner, who alone may name host paths and private networks, or use the
+    /// server's Docker credentials.
     pub owner: bool,
 }
 
@@ -54,7 +57,7 @@ pub struct Pull<'a> {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Image {
     pub digest: String,
-    /// All layers flattened. It is shared, so it may only be the lower folder of an overlay.
+    /// The folder with all layers flattened. It is shared, so it may only be used as the lower folder of an overlay.
     pub root: PathBuf,
     pub env: Vec<(String, String)>,
     pub entrypoint: Vec<String>,
@@ -84,7 +87,7 @@ impl Images {
         self.join(request, false, progress).await
     }
 
-    /// The digest that a pull would give. It downloads no layer from a registry.
+    /// Returns the digest that a pull would give, without downloading any layer from a registry.
     pub async fn look_up(&self, request: Pull<'_>) -> Result<String, Error> {
         self.join(request, true, drop).await.map(|image| image.digest)
     }
@@ -95,7 +98,8 @@ impl Images {
         let pinned = request.digest.map(str::parse::<Digest>).transpose().map_err(failed)?;
         let remember = match source {
             Source::Registry(_) => self.puller.settings.remember_tag,
-            // A file is cheap to ask again, and whoever has just rebuilt it expects the new image.
+            // A local image is not remembered: reading it again is cheap, and whoever has just rebuilt it expects the
+            // new one.
             Source::Local(_) => Duration::ZERO,
         };
         let job = Job { source, pinned, only_digest, owner_scope: request.owner.then(|| request.scope.to_owned()) };

@@ -1,4 +1,4 @@
-//! Finding an image in an OCI layout or in what `docker save` wrote.
+//! Finds an image in an OCI layout or in an archive from `docker save`.
 
 use std::io::Read;
 use std::path::Path;
@@ -73,7 +73,7 @@ fn choose_in_layout(archive: &Archive, tag: Option<&str>) -> Result<Digest, Caus
     entries.retain(|entry| !entry.is_attestation());
     let offered: Vec<String> = entries.iter().flat_map(names).map(str::to_owned).collect();
     entries.retain(|entry| tag.is_none_or(|tag| names(entry).any(|name| same_name(name, tag))));
-    // Several entries are one image if they are its tags, or its platforms.
+    // Several entries count as one image if they are only its different tags or platforms.
     let one_image = |first: &Descriptor| {
         entries.iter().all(|entry| entry.digest == first.digest)
             || entries.iter().all(|entry| entry.platform.is_some() && names(entry).eq(names(first)))
@@ -94,7 +94,8 @@ fn in_docker_archive(archive: &Archive, tag: Option<&str>, pinned: Option<Digest
         layers: Option<Vec<String>>,
     }
     let saved: Vec<Saved> = manifest::parse(&document(archive, "manifest.json")?, "manifest.json")?;
-    // These archives need not hold a manifest, so an image goes by its config's digest, which names that file.
+    // These archives need not hold a manifest, so an image is identified by its config's digest, which is also that
+    // file's name.
     let id = |image: &Saved| {
         let file = image.config.rsplit(['/', ':']).next().unwrap_or_default();
         format!("sha256:{}", file.trim_end_matches(".json")).parse::<Digest>()
@@ -116,7 +117,7 @@ fn in_docker_archive(archive: &Archive, tag: Option<&str>, pinned: Option<Digest
     Ok(Found { digest, layers: layers.collect::<Result<_, Cause>>()?, config })
 }
 
-/// `app:1` is also `docker.io/library/app:1`.
+/// Returns whether two references name the same image, as `app:1` and `docker.io/library/app:1` do.
 fn same_name(one: &str, other: &str) -> bool {
     one == other || one.parse::<Reference>().is_ok_and(|one| other.parse() == Ok(one))
 }

@@ -84,13 +84,13 @@ pub(crate) struct Manifest {
     pub(crate) layers: Vec<Descriptor>,
 }
 
-/// What a manifest or an index means for this host.
+/// What a document holds for this host: an image's manifest, or the digest of the next document to read.
 pub(crate) enum Step {
     Image(Box<Manifest>),
     Follow(Digest),
 }
 
-/// Verifies and reads a document that was reached through `depth` indexes.
+/// Verifies and parses a manifest or an index, which was reached through `depth` other indexes.
 pub(crate) fn step(bytes: &[u8], digest: Digest, depth: usize) -> Result<Step, Cause> {
     #[derive(Deserialize)]
     struct Document {

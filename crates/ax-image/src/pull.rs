@@ -1,4 +1,4 @@
-//! The course of one pull: ask the cache, resolve, download, unpack, record.
+//! Runs one pull: checks the cache, resolves the reference, downloads, unpacks and records the image.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -48,14 +48,14 @@ impl Settings {
     }
 }
 
-/// All that decides the outcome of a pull, so that equal jobs can share one.
+/// Everything that decides the outcome of a pull, so that equal jobs can share one.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Job {
     pub(crate) source: Source,
     pub(crate) pinned: Option<Digest>,
-    /// The outcome needs nothing but its digest.
+    /// Whether the caller wants only the image's digest.
     pub(crate) only_digest: bool,
-    /// The scope, if it is the owner who asks.
+    /// The atespace if the caller is the owner, and otherwise `None`.
     pub(crate) owner_scope: Option<String>,
 }
 
@@ -243,7 +243,7 @@ impl Puller {
     }
 }
 
-/// Runs `work` off the runtime's threads. It runs to its end, cleanup included, even if the pull is dropped.
+/// Runs `work` on the blocking pool. It runs to its end, cleanup included, even if the pull is dropped.
 pub(crate) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Cause> + Send + 'static,
 ) -> Result<T, Cause> {

@@ -1,4 +1,4 @@
-//! Where a reference says that an image is.
+//! Parses an image reference, which names either a registry or a local path.
 
 use std::path::PathBuf;
 
@@ -34,7 +34,7 @@ pub fn check_reference(reference: &str) -> Result<(), Error> {
     Source::parse(reference).map(drop).map_err(|cause| Error::new(reference, &cause))
 }
 
-/// Whether the reference names a file or folder of the host, which only the owner may do.
+/// Returns whether the reference names a file or a folder of the host, which only the owner may do.
 pub fn names_host_path(reference: &str) -> bool {
     TRANSPORTS.iter().any(|(prefix, _)| reference.starts_with(prefix))
 }
@@ -60,7 +60,7 @@ impl Source {
         Ok(Self::Registry(reference))
     }
 
-    /// The name under which the cache knows this source's image with the given digest.
+    /// Returns the name under which the cache stores this source's image with `digest`.
     pub(crate) fn at(&self, digest: Digest) -> String {
         match self {
             Self::Registry(reference) => format!("{}/{}@{digest}", reference.registry(), reference.repository()),

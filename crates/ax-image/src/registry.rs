@@ -1,4 +1,4 @@
-//! Talking to a registry.
+//! A client of one repository in an OCI registry.
 
 use std::net::IpAddr;
 use std::path::Path;
@@ -27,19 +27,19 @@ const RETRY_AFTER: [Duration; 2] = [Duration::from_millis(250), Duration::from_s
 pub(crate) struct Registry {
     transport: Transport,
     reference: Reference,
-    /// Of the repository, ending in a slash.
+    /// The repository's URL, ending in a slash.
     url: Url,
-    /// Or why there is none.
+    /// The login for the registry, or the reason why there is none.
     login: Result<Login, String>,
     owner: bool,
-    /// What met the registry's latest challenge.
+    /// The credential that answered the registry's latest challenge.
     proof: Mutex<Option<Proof>>,
-    /// Whether what comes from here is for the owner alone.
+    /// Whether only the owner could fetch from this registry, so that its content must be cached privately.
     pub(crate) privileged: bool,
 }
 
 impl Registry {
-    /// Decides whether the caller may use the registry, and as whom. It sends nothing to it yet.
+    /// Decides whether the caller may use the registry, and with which login. Nothing is sent to the registry yet.
     pub(crate) async fn new(reference: &Reference, owner: bool, settings: &Arc<Settings>) -> Result<Self, Cause> {
         let (name, site, stall) = (reference.registry().to_owned(), reference.resolve_registry(), settings.stall);
         let loopback = is_loopback(site.split(':').next().unwrap_or_default());
@@ -60,7 +60,7 @@ impl Registry {
             Err("only the server's owner may use its Docker logins".into())
         };
         let privileged = closed || login.is_ok();
-        // What else is pulled is cached for everybody, so nothing of a private network may get into it.
+        // An unprivileged pull is cached for everybody, so it must not fetch anything from a private network.
         let judge = (!open && !privileged).then_some(settings.is_private);
         let transport = blocking(move || Transport::new(!loopback, judge, stall)).await?;
         Ok(Self { transport, reference: reference.clone(), url, login, owner, proof: Mutex::default(), privileged })
@@ -78,7 +78,7 @@ impl Registry {
         self.document(response, "its manifest").await
     }
 
-    /// Downloads a verified blob into `dir`, telling `received` how many bytes have come.
+    /// Downloads a blob into `dir`, and verifies it. `received` is told how many bytes have arrived.
     pub(crate) async fn blob(
         &self,
         blob: &Descriptor,
@@ -119,7 +119,8 @@ impl Registry {
         Ok(file)
     }
 
-    /// Nothing if the repository lacks it. A challenge is met at any request, since a token may expire during a pull.
+    /// Fetches `path` from the repository, and returns `None` on 404. Any request may get an authentication challenge,
+    /// because a token can expire during a pull.
     async fn get(&self, path: &str) -> Result<Option<Response>, Cause> {
         let url = self.url.join(path).map_err(|why| Cause::Refused(format!("cannot ask for {path}: {why}")))?;
         let proof = self.proof.lock().clone();
@@ -184,7 +185,7 @@ impl Registry {
     }
 }
 
-/// Where a `Bearer` challenge says to ask.
+/// Returns the URL of the token service that a `Bearer` challenge names.
 fn token_service(refusal: &Response) -> Option<Url> {
     let headers = refusal.headers().get_all(WWW_AUTHENTICATE).into_iter();
     let mut challenges = headers.filter_map(|value| http_auth::parse_challenges(value.to_str().ok()?).ok()).flatten();

@@ -1,5 +1,5 @@
-//! HTTP for a pull. A registry chooses where its redirects and its token service are, so each hop's addresses are
-//! judged, and only those are dialled.
+//! The HTTP client of a pull. A registry chooses where its redirects and its token service lead, so the addresses of
+//! each hop are checked, and only those are dialled.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
@@ -21,7 +21,7 @@ use crate::manifest::MEDIA_TYPES;
 
 const MOST_REDIRECTS: usize = 10;
 
-/// Says whether an address is off the public internet.
+/// A function that says whether an address is outside the public internet.
 pub(crate) type Judge = fn(IpAddr) -> bool;
 
 #[derive(Clone)]
@@ -34,14 +34,14 @@ pub(crate) struct Transport {
     client: Client,
     judged: Arc<Judged>,
     stall: Duration,
-    /// Set where private networks are closed.
+    /// The check for private addresses, or `None` if this pull may reach them.
     judge: Option<Judge>,
 }
 
 impl Transport {
-    /// It blocks, to read the host's certificates.
+    /// Builds the client. This blocks while it reads the host's certificates.
     pub(crate) fn new(uses_proxy: bool, judge: Option<Judge>, stall: Duration) -> Result<Self, Cause> {
-        // This fails only if a provider is installed already.
+        // This fails only if a crypto provider is installed already.
         #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds without cmake")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let judged = Arc::<Judged>::default();
@@ -56,7 +56,7 @@ impl Transport {
         Ok(Self { client, judged, stall, judge })
     }
 
-    /// Follows redirects. `proof` goes to no other origin than that of `first`.
+    /// Fetches `first`, and follows redirects. `credential` is sent only to the origin of `first`.
     pub(crate) async fn get(&self, first: &Url, proof: Option<&Proof>) -> Result<Response, Cause> {
         let mut url = first.clone();
         for _ in 0..=MOST_REDIRECTS {
@@ -79,7 +79,7 @@ impl Transport {
         Err(Cause::Unavailable(format!("{} redirects more than {MOST_REDIRECTS} times", site(first))))
     }
 
-    /// The next part of a body.
+    /// Returns the next chunk of the response's body.
     pub(crate) async fn chunk(&self, response: &mut Response) -> Result<Option<bytes::Bytes>, Cause> {
         let chunk = timeout(self.stall, response.chunk()).await.map_err(|_| self.stalled(response.url()))?;
         chunk.map_err(|error| {
@@ -106,7 +106,8 @@ impl Transport {
     }
 }
 
-/// The addresses of each name that was admitted. Where there is a judge, only a proxy's name is not among them.
+/// A resolver that returns the checked addresses of each name. If addresses are checked at all, only a proxy's name is
+/// ever looked up here.
 #[derive(Default)]
 struct Judged(Mutex<HashMap<String, Vec<IpAddr>>>);
 
@@ -124,7 +125,8 @@ impl Resolve for Judged {
     }
 }
 
-/// A name that does not resolve here has none, and can be reached only if a proxy resolves it.
+/// Resolves the URL's host. The list is empty if the name does not resolve here, in which case only a proxy can reach
+/// it.
 pub(crate) async fn addresses(url: &Url, patience: Duration) -> Vec<IpAddr> {
     match url.host() {
         Some(Host::Ipv4(address)) => vec![address.into()],
@@ -137,19 +139,19 @@ pub(crate) async fn addresses(url: &Url, patience: Duration) -> Vec<IpAddr> {
     }
 }
 
-/// As a gateway judges it, so the host's own addresses are private too.
+/// Returns whether a gateway would treat `address` as private. The host's own addresses are private too.
 pub(crate) fn is_private(address: IpAddr) -> bool {
     let Ok(interfaces) = if_addrs::get_if_addrs() else { return true };
     let own = interfaces.iter().map(if_addrs::Interface::ip).collect();
     Surroundings { own, ..Surroundings::default() }.describe(address).is_some()
 }
 
-/// All that a message may tell of a URL, whose query may be signed.
+/// Returns the URL's host and port. A message must not quote more, because the query may be signed.
 fn site(url: &Url) -> &str {
     &url[url::Position::BeforeHost..url::Position::AfterPort]
 }
 
-/// The outer layers of a network error say only that a request failed, and quote its URL.
+/// Returns the innermost cause of `error`. The outer errors say only that a request failed, and quote its URL.
 fn root_cause(error: &dyn std::error::Error) -> String {
     error.source().map_or_else(|| error.to_string(), root_cause)
 }

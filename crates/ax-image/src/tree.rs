@@ -1,4 +1,4 @@
-//! The file tree that layers add up to. It is worked out in memory, where no path or link can lead to the host.
+//! The file tree that an image's layers add up to. It is built in memory, where no path or link can lead to the host.
 
 use std::collections::{BTreeMap, HashSet};
 use std::ffi::{OsStr, OsString};
@@ -10,7 +10,7 @@ use crate::layer::Budget;
 
 const DEEPEST: usize = 256;
 const LONGEST_NAME: usize = 255;
-/// As in Linux.
+/// This is Linux's limit too.
 const MOST_SYMLINKS: usize = 40;
 
 #[derive(Clone, Copy)]
@@ -20,7 +20,7 @@ pub(crate) struct Attributes {
 }
 
 impl Default for Attributes {
-    /// Those of a folder that no layer lists.
+    /// Returns the attributes of a folder that no layer lists.
     fn default() -> Self {
         Self { mode: 0o755, mtime: 0 }
     }
@@ -45,11 +45,11 @@ pub(crate) enum Leaf {
         target: Rc<Path>,
         mtime: i64,
     },
-    /// A device or a pipe. It hides what was there, and is not made.
+    /// A device or a pipe. It hides what lower layers had at its path, but is not created.
     Omitted,
 }
 
-/// What one layer does. Its paths are normalized.
+/// The changes that one layer makes. Their paths are normalized.
 #[derive(Default)]
 pub(crate) struct Changes {
     pub(crate) whiteouts: Vec<Whiteout>,
@@ -58,7 +58,7 @@ pub(crate) struct Changes {
 
 pub(crate) struct Whiteout {
     pub(crate) folder: PathBuf,
-    /// `None` hides all that is in the folder.
+    /// The entry to hide, or `None` to hide everything in the folder.
     pub(crate) name: Option<OsString>,
 }
 
@@ -70,12 +70,13 @@ pub(crate) enum Change {
 
 impl Folder {
     pub(crate) fn apply(&mut self, changes: Changes, budget: &mut Budget) -> Result<(), Cause> {
-        // Whiteouts speak of the layers below, wherever they stand in theirs. Going first, they meet nothing else.
+        // Whiteouts apply only to lower layers, wherever they stand in their own, so they are applied before the
+        // layer's entries.
         let Changes { mut whiteouts, entries } = changes;
         whiteouts.sort_by_key(|whiteout| whiteout.folder.iter().count());
         let listed: HashSet<&Path> = entries.iter().map(|(path, _)| path.as_path()).collect();
         for Whiteout { folder, name } in whiteouts {
-            // Where the layer puts a folder in a link's place, what the link pointed to is not meant.
+            // If the layer replaces a link with a folder, a whiteout in that folder must not touch the link's target.
             let is_new = |path: &Path| listed.contains(path) && matches!(self.find(path), Some(Node::Leaf(_)));
             if folder.ancestors().any(is_new) {
                 continue;
@@ -124,7 +125,7 @@ impl Folder {
         Ok(())
     }
 
-    /// Follows every link in `path` as if this folder were `/`. What it leads to need not exist.
+    /// Resolves every link in `path` as if this folder were `/`. The result need not exist.
     fn resolve(&self, path: &Path) -> Result<Vec<OsString>, &'static str> {
         let mut ahead: Vec<Component> = path.components().rev().collect();
         let mut trail: Vec<(&OsStr, Option<&Self>)> = Vec::new();
@@ -156,7 +157,7 @@ impl Folder {
         Ok(trail.into_iter().map(|(name, _)| name.to_owned()).collect())
     }
 
-    /// The node at `path`, following every link but a last one.
+    /// Returns the node at `path`. Links are followed, except in the last component.
     fn find(&self, path: &Path) -> Option<&Node> {
         let place = self.resolve(path.parent()?).ok()?;
         let folder = place.iter().try_fold(self, |folder, name| match folder.children.get(name)? {

@@ -1,4 +1,5 @@
-//! Putting layers on disk as one tree. Each name is made once, in a folder that we made, so no link is ever followed.
+//! Writes layers to disk as one tree. Each name is created once, in a folder that this module made, so no link is ever
+//! followed.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Write};
@@ -12,7 +13,7 @@ use crate::error::Cause;
 use crate::layer::{Budget, Layer, unreadable};
 use crate::tree::{Attributes, Folder, Leaf, Node};
 
-/// Returns the flattened tree, which is inside the empty folder `scratch`.
+/// Unpacks `layers` inside the empty folder `scratch`, and returns the path of the flattened tree.
 pub(crate) fn unpack(
     layers: Vec<Layer>,
     scratch: &Path,
@@ -39,7 +40,7 @@ pub(crate) fn unpack(
 pub(crate) struct Staging {
     dir: PathBuf,
     files: u64,
-    /// `None` if new files belong to the right user anyway.
+    /// The owner to give new files, or `None` if they get the right one anyway.
     owner: Option<(Uid, Gid)>,
     buffer: Vec<u8>,
 }
@@ -48,7 +49,7 @@ impl Staging {
     pub(crate) fn add(&mut self, mut content: impl Read, attributes: Attributes) -> Result<u64, Cause> {
         self.files += 1;
         let mut file = File::create_new(self.path(self.files))?;
-        // Not `io::copy`, which would not tell a damaged layer from a full disk.
+        // `io::copy` is not used, because its error would not tell a damaged layer from a full disk.
         while let count @ 1.. = content.read(&mut self.buffer).map_err(unreadable)? {
             file.write_all(&self.buffer[..count])?;
         }
@@ -81,7 +82,7 @@ impl Staging {
                 Node::Leaf(Leaf::Omitted) => {}
             }
         }
-        // Last, as the folder may be read-only and each new child changes its mtime.
+        // The folder's attributes are set last, because it may be read-only and each new child changes its mtime.
         self.finish(dir, folder.attributes)
     }
 

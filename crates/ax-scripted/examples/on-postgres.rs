@@ -1,4 +1,4 @@
-//! Runs a command of tests beside a PostgreSQL and an S3 server. It is an example so that `cargo test` builds it.
+//! Runs a test command beside a PostgreSQL and an S3 server. It is an example so that `cargo test` builds it.
 
 use std::process::{Command, ExitCode};
 

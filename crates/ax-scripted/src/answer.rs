@@ -4,7 +4,8 @@ use serde_json::{Value, json};
 
 use crate::Hold;
 
-/// Steps, joined with [`Answer::then`]. The stream ends normally unless a step ends it otherwise.
+/// A scripted answer: a list of actions, joined with [`Answer::then`]. The stream ends normally unless an action ends
+/// it otherwise.
 #[derive(Debug, Clone, Default)]
 pub struct Answer {
     pub(crate) steps: Vec<Step>,
@@ -27,22 +28,24 @@ pub(crate) enum Step {
 }
 
 impl Answer {
-    /// Streamed a few characters at a time.
+    /// Sends text, a few characters at a time.
     pub fn text(text: impl Into<String>) -> Self {
         Self::of(Step::Text(text.into()))
     }
 
-    /// Anthropic signs the thought itself. Gemini signs the first call, or else the text, of every reply.
+    /// Sends a thought. Anthropic signs the thought itself. Gemini signs the first call, or else the text, of every
+    /// reply.
     pub fn thought(text: impl Into<String>) -> Self {
         Self::of(Step::Thought(text.into()))
     }
 
-    /// Only Anthropic has these. The others send nothing.
+    /// Sends a redacted thought. Only Anthropic has these, so the other providers send nothing.
     pub fn redacted_thought() -> Self {
         Self::of(Step::RedactedThought)
     }
 
-    /// Where arguments stream as text, a string is sent as it is, and need not be JSON.
+    /// Sends a tool call. If the API streams arguments as text, a string in `arguments` is sent as it is, and need not
+    /// be JSON.
     pub fn call(name: &str, arguments: Value) -> Self {
         Self::of(Step::Call { name: name.into(), arguments })
     }
@@ -51,17 +54,17 @@ impl Answer {
         Self::call("bash", json!({"command": command}))
     }
 
-    /// Waits until `hold` is released. As the first step, it holds back the response's headers too.
+    /// Waits until `hold` is released. As the first action, it holds back the response's headers too.
     pub fn hold(hold: &Hold) -> Self {
         Self::of(Step::Hold(hold.clone()))
     }
 
-    /// An HTTP error in the provider's format or, after some content, an error event in the stream.
+    /// Sends an HTTP error in the provider's format or, after some content, an error event in the stream.
     pub fn error(status: u16, message: impl Into<String>) -> Self {
         Self::of(Step::Error { status, message: message.into() })
     }
 
-    /// Exactly this body: as an event stream for status 200, unless [`Answer::header`] says otherwise.
+    /// Sends exactly this body. With status 200 its type is an event stream, unless [`Answer::header`] says otherwise.
     pub fn raw(status: u16, body: impl Into<String>) -> Self {
         Self::of(Step::Raw { status, body: body.into() })
     }
@@ -76,7 +79,7 @@ impl Answer {
         Self::of(Step::Refusal)
     }
 
-    /// Ends the HTTP response in good order, without the provider's closing events.
+    /// Ends the HTTP response cleanly, but without the provider's closing events.
     pub fn cut() -> Self {
         Self::of(Step::Cut)
     }
@@ -92,7 +95,7 @@ impl Answer {
         self
     }
 
-    /// With `content-encoding: gzip`, the body is compressed too.
+    /// Adds a response header. With `content-encoding: gzip`, the body is compressed too.
     pub fn header(mut self, name: &str, value: &str) -> Self {
         self.headers.push((name.into(), value.into()));
         self

@@ -154,7 +154,7 @@ fn texts(content: &Value) -> String {
     blocks(content).iter().filter_map(|block| block["text"].as_str()).collect()
 }
 
-/// What the messages so far have held.
+/// The state of the check of a history, message by message.
 #[derive(Default)]
 struct Walk {
     ids: HashSet<String>,
@@ -165,7 +165,7 @@ struct Walk {
     prefix: Prefix,
 }
 
-/// Returns what the reply's thinking is bound to.
+/// Checks the request's messages, and returns the prefix to which the reply's thinking is bound.
 fn inspect_messages(body: &Value, seen: &mut Seen) -> Result<Prefix, Rejection> {
     let messages = list(body, "messages")?;
     let roles: Vec<_> = messages.iter().map(|message| &message["role"]).filter(|role| *role != "system").collect();

@@ -1,4 +1,5 @@
-//! Damaged input for parsers. `PROPTEST_CASES` and `PROPTEST_RNG_SEED` make a longer run, and another.
+//! Generates damaged input for parsers. Set `PROPTEST_CASES` for a longer run, and `PROPTEST_RNG_SEED` for a different
+//! one.
 
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -11,7 +12,7 @@ pub fn seeded() -> ProptestConfig {
     ProptestConfig { rng_seed, failure_persistence: None, ..config }
 }
 
-/// One of `samples`, with a few parts cut, repeated or replaced.
+/// Generates one of `samples`, with a few parts cut, repeated or replaced.
 pub fn mangled<S: AsRef<[u8]>>(samples: impl IntoIterator<Item = S>) -> impl Strategy<Value = Vec<u8>> {
     let samples: Vec<_> = samples.into_iter().map(|sample| sample.as_ref().to_vec()).collect();
     let all = samples.concat();

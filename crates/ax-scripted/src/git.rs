@@ -1,4 +1,4 @@
-//! Git's own HTTP server, which is a CGI program.
+//! Serves repositories with git's own HTTP backend, which is a CGI program.
 
 use std::io::{Seek, Write};
 use std::path::Path;

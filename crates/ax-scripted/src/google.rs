@@ -142,7 +142,7 @@ fn inspect_user(parts: &[Value], calls: &[Value], seen: &mut Seen) -> Result<(),
     require(calls.next().is_none(), UNANSWERED)
 }
 
-/// Returns the turn's calls.
+/// Checks a turn of the model, and returns its calls.
 fn inspect_model(parts: &[Value], seen: &mut Seen) -> Result<Vec<Value>, Rejection> {
     seen.replies += 1;
     let mut calls = Vec::new();

@@ -8,7 +8,8 @@ use tokio::sync::watch;
 /// Only a test that has already failed waits this long.
 const PATIENCE: Duration = Duration::from_secs(60);
 
-/// Clones are the same hold. Once released, it stops no answer again.
+/// Pauses an answer until the test releases it. Clones share one hold, and a released hold never pauses an answer
+/// again.
 #[derive(Debug, Clone, Default)]
 pub struct Hold {
     reached: Arc<(Mutex<bool>, Condvar)>,
@@ -28,7 +29,7 @@ impl Hold {
         assert!(timed_out.is_ok_and(|wait| !wait.timed_out()), "no request reached the hold in {PATIENCE:?}");
     }
 
-    /// Whether an answer waits here. One whose client has hung up does not.
+    /// Returns whether an answer waits here. An answer whose client has hung up does not count.
     pub fn is_holding(&self) -> bool {
         self.released.receiver_count() > 0
     }

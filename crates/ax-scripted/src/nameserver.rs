@@ -1,4 +1,4 @@
-//! A DNS server that says 127.0.0.1 to every name outside `.invalid`, and remembers which it was asked for.
+//! A DNS server that resolves every name outside `.invalid` to 127.0.0.1, and records the names that it is asked for.
 
 use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
@@ -34,7 +34,7 @@ impl Nameserver {
         server
     }
 
-    /// Sorted, and each once.
+    /// Returns the names that were asked for, sorted and without duplicates.
     pub fn asked(&self) -> Vec<String> {
         self.asked.lock().expect("no panic").iter().cloned().collect()
     }

@@ -13,7 +13,7 @@ use crate::wire::{
 };
 use crate::{Provider, Seen, SeenResult};
 
-/// Starts the id of a call that followed a thought, so that a request which lost the thought can be told.
+/// The id prefix of a call that followed a thought, by which the server detects a request that lost the thought.
 const THOUGHTFUL_CALL: &str = "call_t";
 const RETIRED: [&str; 4] = ["gpt-5", "gpt-5-mini", "gpt-5-nano", "o3"];
 const UNANSWERED: &str = "each of an assistant message's tool_calls needs a tool message right after it";
@@ -151,7 +151,7 @@ impl Api for OpenAi {
     }
 }
 
-/// The model that a request names, with the checks that both of OpenAI's APIs make.
+/// Returns the model that a request names, after the checks that both of OpenAI's APIs make.
 pub(crate) fn model(body: &Value) -> Result<String, Rejection> {
     let model = string(body, "model")?;
     if RETIRED.contains(&model) {

@@ -27,7 +27,7 @@ pub struct PostgresServer {
 }
 
 impl PostgresServer {
-    /// One server for all tests that run at the same time, and do not stop it.
+    /// Returns a server that concurrent tests share. They must not stop it.
     pub fn shared() -> Arc<Self> {
         static RUNNING: Mutex<Weak<PostgresServer>> = Mutex::new(Weak::new());
         shared(&RUNNING, Self::start)
@@ -65,7 +65,7 @@ impl PostgresServer {
         server
     }
 
-    /// Ends it without a checkpoint, so that it has to recover.
+    /// Stops the server without a checkpoint, so that it has to recover.
     pub fn crash(&self) {
         self.run("pg_ctl", "stop --mode=immediate");
     }
@@ -78,7 +78,7 @@ impl PostgresServer {
         (Ipv4Addr::LOCALHOST, self.port).into()
     }
 
-    /// The DSN of a new, empty database.
+    /// Creates an empty database, and returns its DSN.
     pub fn database(&self) -> String {
         let name = format!("d{}", self.databases.fetch_add(1, Ordering::Relaxed));
         self.run("createdb", &format!("--host=127.0.0.1 --port={} --username=ax {name}", self.port));
@@ -93,12 +93,12 @@ impl PostgresServer {
         String::from_utf8_lossy(&done.stdout).trim_end().into()
     }
 
-    /// The PEM file of the authority behind its certificate, which is for `localhost`.
+    /// Returns the PEM file of the authority that signed the server's certificate, which is for `localhost`.
     pub fn authority(&self) -> PathBuf {
         self.folder.path().join("ca")
     }
 
-    /// The PEM of an authority that has signed nothing.
+    /// Returns the PEM of an authority that has signed nothing.
     pub fn other_authority() -> String {
         authority().pem()
     }
@@ -133,7 +133,7 @@ fn authority() -> CertifiedIssuer<'static, KeyPair> {
     CertifiedIssuer::self_signed(params, KeyPair::generate().expect("a key")).expect("an authority")
 }
 
-/// The server in `running`, which is started if no test has it.
+/// Returns the server in `running`, and starts one if no test holds it.
 pub(crate) fn shared<T>(running: &Mutex<Weak<T>>, start: impl FnOnce() -> T) -> Arc<T> {
     let mut running = running.lock().unwrap_or_else(PoisonError::into_inner);
     let server = running.upgrade().unwrap_or_else(|| Arc::new(start()));

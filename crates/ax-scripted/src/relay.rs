@@ -47,22 +47,22 @@ impl Relay {
         self.address
     }
 
-    /// While it is cut, a connection breaks as soon as it carries anything.
+    /// Cuts or restores the relay. While it is cut, a connection breaks as soon as it carries any data.
     pub fn set_cut(&self, is_cut: bool) {
         self.state.is_cut.store(is_cut, SeqCst);
     }
 
-    /// Breaks the next connection on which the target says something, in place of passing that on.
+    /// Drops the target's next data, and breaks the connection that carried it.
     pub fn drop_next_answer(&self) {
         self.state.drops_next_answer.store(true, SeqCst);
     }
 
-    /// Passes nothing more to the client of the next connection on which the target says something, and keeps it open.
+    /// Discards the target's next data and all that follows on that connection, but keeps the connection open.
     pub fn withhold_next_answer(&self) {
         self.state.withholds_next_answer.store(true, SeqCst);
     }
 
-    /// How many connections it has broken.
+    /// Returns how many connections the relay has broken.
     pub fn dropped(&self) -> u32 {
         self.state.dropped.load(SeqCst)
     }
@@ -88,7 +88,7 @@ impl State {
     }
 }
 
-/// A loopback port that is free now. It lies below those that the kernel hands out, so it stays free over a restart.
+/// Returns a free loopback port. It lies below the kernel's ephemeral range, so it stays free while a server restarts.
 pub fn free_port() -> u16 {
     static TRIED: AtomicU32 = AtomicU32::new(0);
     let next =

@@ -10,7 +10,7 @@ use crate::wire::{
 };
 use crate::{Provider, Seen, SeenResult};
 
-/// Ends the id of an item that followed reasoning, so that a request which lost the reasoning can be told.
+/// The id suffix of an item that followed reasoning, by which the server detects a request that lost the reasoning.
 const THOUGHTFUL: &str = "_t";
 const OF_CHAT_COMPLETIONS: [&str; 4] = ["messages", "max_tokens", "max_completion_tokens", "reasoning_effort"];
 
@@ -48,7 +48,8 @@ impl Responses {
         })
     }
 
-    /// The events of one item, which begins without its `growing` field and gets `steps` on the way.
+    /// Returns the events of one output item. The item starts with an empty `growing` field, and `updates` are sent
+    /// before its end.
     fn item(&mut self, mut item: Value, growing: &str, steps: Vec<(&str, Value)>) -> String {
         let index = self.output.len();
         let prefix = match growing {
@@ -147,12 +148,13 @@ impl Api for Responses {
     }
 }
 
-/// Only the account that got some reasoning can send it back.
+/// Returns the encrypted form of some reasoning. It depends on the key, so only the account that got it can send it
+/// back.
 fn encrypt(key: &str, summary: &str) -> String {
     signature(Provider::OpenAi, &format!("{key} {summary}"))
 }
 
-/// A content or an output is a string, or a list of parts.
+/// Returns the texts of a content or an output, which is a string or a list of parts.
 fn texts(content: &Value) -> Vec<String> {
     let parts = content.as_array().into_iter().flatten().map(|part| &part["text"]);
     parts.chain([content]).filter_map(Value::as_str).map(str::to_owned).collect()

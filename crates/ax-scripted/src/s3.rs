@@ -15,7 +15,7 @@ const PARTS: [&str; 4] = ["s3", "master", "volume", "filer"];
 
 pub struct S3Server {
     process: Child,
-    /// For HTTP and for gRPC, of each part.
+    /// The HTTP port and the gRPC port of each of SeaweedFS's services.
     ports: [(u16, u16); PARTS.len()],
     folder: TempDir,
 }
@@ -24,7 +24,7 @@ impl S3Server {
     pub const BUCKET: &str = "snapshots";
     pub const ENV: [(&str, &str); 2] = [("AWS_ACCESS_KEY_ID", "test-id"), ("AWS_SECRET_ACCESS_KEY", "test-secret")];
 
-    /// One server for all tests that run at the same time. Each keeps to a prefix of its own.
+    /// Returns a server that concurrent tests share. Each test must use a prefix of its own.
     pub fn shared() -> Arc<Self> {
         static RUNNING: Mutex<Weak<S3Server>> = Mutex::new(Weak::new());
         crate::postgres::shared(&RUNNING, Self::start)
@@ -50,7 +50,8 @@ impl S3Server {
         command.stderr(File::create(folder.path().join("log")).expect("a file")).stdout(std::process::Stdio::null());
         let process = command.spawn().expect("SeaweedFS is missing; scripts/test installs it");
         let mut server = Self { process, ports, folder };
-        // It takes a bucket before it has a volume, and the first writes can hang while it makes one.
+        // The server accepts a bucket before it has a volume, and the first writes can hang while it makes one, so a
+        // write is tried too.
         let is_ready = |server: &Self| {
             server.request("", &["-XPUT"]);
             server
@@ -69,7 +70,7 @@ impl S3Server {
         (Ipv4Addr::LOCALHOST, self.ports[0].0).into()
     }
 
-    /// The sizes of the objects whose keys start with `prefix`, which is written as in a URL's query.
+    /// Returns the sizes of the objects whose keys start with `prefix`, which must be URL-encoded.
     pub fn sizes(&self, prefix: &str) -> Vec<u64> {
         let listing = self.request(&format!("?list-type=2&prefix={prefix}"), &[]).expect("a listing");
         listing.split("<Size>").skip(1).filter_map(|rest| rest.split_once('<')?.0.parse().ok()).collect()

@@ -5,18 +5,18 @@ use serde_json::Value;
 
 use crate::Provider;
 
-/// The views are incomplete where there is a `rejection`.
+/// A request that the server received. The parsed fields are incomplete if there is a `rejection`.
 #[derive(Debug, Clone)]
 pub struct Seen {
     pub provider: Provider,
     pub uri: Uri,
     pub headers: HeaderMap,
-    /// Null where the body was not JSON.
+    /// The request's body, or null if it was not JSON.
     pub body: Value,
     pub key: Option<String>,
     pub model: String,
     pub system: String,
-    /// OpenAI gets texts that follow each other as one.
+    /// The user's texts. For OpenAI, consecutive texts arrive as one.
     pub user_texts: Vec<String>,
     pub model_texts: Vec<String>,
     pub tool_results: Vec<SeenResult>,

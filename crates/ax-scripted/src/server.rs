@@ -27,10 +27,10 @@ use crate::responses::Responses;
 use crate::wire::{Api, Ending};
 use crate::{Answer, Hold, Provider, Seen, whole};
 
-/// The key in [`ModelServer::env`]. The server takes any other too.
+/// The key in [`ModelServer::env`]. The server accepts any other key too.
 pub const KEY: &str = "scripted-key-7f3a9c1e";
 
-/// Stops, and drops its connections, when it is dropped.
+/// The scripted model server. Dropping it stops it, and closes its connections.
 pub struct ModelServer {
     address: SocketAddr,
     shared: Arc<Shared>,
@@ -52,7 +52,7 @@ enum Frame {
 }
 
 impl ModelServer {
-    /// `script` must not block: [`Answer::hold`] is the way to wait.
+    /// Starts a server that calls `script` for each request. `script` must not block: use [`Answer::hold`] to wait.
     pub fn start(script: impl FnMut(&Seen) -> Answer + Send + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").expect("a free port");
         listener.set_nonblocking(true).expect("a non-blocking listener");
@@ -68,7 +68,7 @@ impl ModelServer {
             .route("/v1/responses", route(Provider::OpenAi))
             .route("/v1beta/interactions", route(Provider::Google))
             .route("/v1/interactions", route(Provider::Google))
-            // Vertex AI, Bedrock and Azure.
+            // These are the paths of Vertex AI, Bedrock and Azure.
             .route("/v1/publishers/google/models/{method}", route(Provider::Google))
             .route("/anthropic/v1/messages", route(Provider::Anthropic))
             .route("/openai/deployments/{name}/chat/completions", route(Provider::OpenAi))
@@ -90,13 +90,13 @@ impl ModelServer {
         Self { address, shared, running: Some((stop, thread)) }
     }
 
-    /// Gives the answers in order, and HTTP 400 after the last.
+    /// Starts a server that gives the answers in order, and HTTP 400 after the last.
     pub fn script(answers: Vec<Answer>) -> Self {
         let mut answers = answers.into_iter();
         Self::start(move |_| answers.next().unwrap_or_else(|| Answer::error(400, "the script has no more answers")))
     }
 
-    /// In the form that the provider's SDK takes.
+    /// Returns the base URL in the form that the provider's SDK takes.
     pub fn base_url(&self, provider: Provider) -> String {
         self.url(if provider == Provider::OpenAi { "/v1" } else { "" })
     }
@@ -105,12 +105,12 @@ impl ModelServer {
         format!("http://{}{path}", self.address)
     }
 
-    /// The variables that point a client of `provider` at this server.
+    /// Returns the environment variables that point a client of `provider` at this server.
     pub fn env(&self, provider: Provider) -> [(&'static str, String); 2] {
         [(provider.base_url_variable(), self.base_url(provider)), (provider.key_variables()[0], KEY.into())]
     }
 
-    /// Every request so far, including those that were refused or are held.
+    /// Returns every request so far, including those that were refused or are held.
     pub fn requests(&self) -> Vec<Seen> {
         self.shared.requests.lock().expect("no holder of the lock panics").clone()
     }
@@ -125,7 +125,7 @@ impl Drop for ModelServer {
     }
 }
 
-/// These are answered without the script, and are not among the requests.
+/// Answers a request for a token count or a model list. These bypass the script, and are not recorded.
 fn aside(uri: &Uri) -> Option<Response> {
     whole::side_answer(uri.path())
         .map(|answer| ([(CONTENT_TYPE, "application/json")], answer.to_string()).into_response())
@@ -183,7 +183,7 @@ async fn respond(
     response
 }
 
-/// Each frame is flushed, as a server does that compresses a stream.
+/// Compresses `body`. Each frame is flushed, as a real server does when it compresses a stream.
 fn gzipped(body: Body) -> Body {
     let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
     Body::from_stream(body.into_data_stream().map(Some).chain(stream::iter([None])).map(move |frame| {
@@ -224,7 +224,7 @@ fn frames(api: &mut dyn Api, seen: &Seen, steps: &[Step], calls: &AtomicU64) -> 
 
 fn play(frames: Vec<Frame>) -> Body {
     Body::from_stream(stream::iter(frames).then(|frame| async move {
-        // Lets the connection write out the frame before.
+        // Yielding lets the connection write out the previous frame.
         tokio::task::yield_now().await;
         match frame {
             Frame::Events(events) => Ok(events),

@@ -30,7 +30,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio_rustls::TlsAcceptor;
 
-/// Speaks both TLS and plain HTTP on its port.
+/// The site, which speaks both TLS and plain HTTP on one port.
 pub struct Site {
     pub port: u16,
     /// The authority that signed its certificate.
@@ -49,7 +49,7 @@ struct State {
 
 #[derive(Debug, Clone)]
 pub struct Visit {
-    /// Such as `GET /a?b`.
+    /// The method and the target, such as `GET /a?b`.
     pub line: String,
     pub headers: HeaderMap,
     pub body: Vec<u8>,
@@ -72,7 +72,8 @@ impl Site {
         lock(&self.state).files.insert(format!("/files/{path}"), content.into());
     }
 
-    /// Serves the repositories in `folder` to those whose `Authorization` header is this, which is empty for none.
+    /// Serves the repositories in `folder` to clients whose `Authorization` header is `authorization`. An empty one
+    /// means no header.
     pub fn serve_git(&self, folder: PathBuf, authorization: &str) {
         lock(&self.state).git = Some((folder, authorization.into()));
     }

@@ -8,10 +8,10 @@ use serde_json::{Value, json};
 
 use crate::{PostgresServer, S3Server};
 
-/// Holds the sections of an ax.yaml, as JSON.
+/// The environment variable that holds the stores' sections of an ax.yaml, as JSON.
 pub const VARIABLE: &str = "AX_TEST_STORES";
 
-/// The variables that lead tests to these two servers.
+/// Returns the environment variables that point tests at these two servers.
 pub fn variables(postgres: &PostgresServer, s3: &S3Server) -> Vec<(&'static str, String)> {
     let sections = json!({
         "eventlog": {"postgres": {"dsn": postgres.database()}},
@@ -23,7 +23,7 @@ pub fn variables(postgres: &PostgresServer, s3: &S3Server) -> Vec<(&'static str,
 
 /// An empty database, which has a folder of its own in the bucket.
 pub struct Database {
-    /// For an ax.yaml.
+    /// The sections of an ax.yaml that select this database and the bucket.
     pub sections: Value,
     name: String,
     /// The DSN of the database from which this one is made and dropped.
@@ -31,7 +31,7 @@ pub struct Database {
 }
 
 impl Database {
-    /// None unless the switch is on.
+    /// Creates a database, or returns `None` unless the tests run under `scripts/on-postgres`.
     pub fn create() -> Option<Self> {
         let mut sections: Value = serde_json::from_str(&std::env::var(VARIABLE).ok()?).expect("JSON");
         let dsn = &mut sections["eventlog"]["postgres"]["dsn"];
@@ -42,7 +42,7 @@ impl Database {
         Some(Self { sections, name, admin })
     }
 
-    /// The rows of a query, a line each.
+    /// Runs a query, and returns its rows, one on each line.
     pub fn query(&self, sql: &str) -> String {
         psql(self.sections["eventlog"]["postgres"]["dsn"].as_str().expect("a DSN"), sql)
     }

@@ -1,4 +1,4 @@
-//! The answers to requests that do not stream. They have a script's texts and calls, and always end normally.
+//! The answers to requests that do not stream. They have the script's texts and calls, and always end normally.
 
 use serde_json::{Value, json};
 
@@ -73,7 +73,7 @@ pub(crate) fn answer(seen: &Seen, steps: &[Step]) -> Value {
     }
 }
 
-/// A count of tokens, or a list of models, in a form that each provider's clients take.
+/// Returns a token count or a model list, in a form that every provider's clients accept.
 pub(crate) fn side_answer(path: &str) -> Option<Value> {
     if path.ends_with("/models") {
         Some(json!({"data": [{"id": "scripted"}], "has_more": false, "models": [{"name": "scripted"}]}))

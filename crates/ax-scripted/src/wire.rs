@@ -10,9 +10,9 @@ use crate::{Provider, Seen};
 /// What every reply is said to cost. Each provider reports it in its own pieces.
 pub const USAGE: Usage = Usage { prompt_tokens: 10, completion_tokens: 5 };
 
-/// One provider's API. A value of it writes one stream; each method returns the next events.
+/// One provider's API. Each value writes one stream, and each method returns the stream's next events.
 pub(crate) trait Api {
-    /// Checks a request, and fills in its views.
+    /// Checks a request, and fills in the parsed fields of `seen`.
     fn inspect(&self, body: &Value, seen: &mut Seen) -> Result<(), Rejection>;
     fn error_body(&self, status: u16, message: &str) -> Value;
     fn start(&mut self, seen: &Seen) -> String;
@@ -21,7 +21,7 @@ pub(crate) trait Api {
     fn redacted_thought(&mut self) -> String {
         String::new()
     }
-    /// `serial` is unique in the server's life.
+    /// Returns the events of a tool call. `serial` is unique among all calls of this server.
     fn call(&mut self, serial: u64, name: &str, arguments: &Value) -> String;
     fn error(&mut self, status: u16, message: &str) -> String {
         event(&self.error_body(status, message))
@@ -62,18 +62,19 @@ pub(crate) fn optional_list<'a>(object: &'a Value, field: &str) -> Result<&'a [V
     if object[field].is_null() { Ok(&[]) } else { list(object, field) }
 }
 
-/// A tool's name, or one of Anthropic's ids.
+/// Returns a field that must be a valid tool name or Anthropic id.
 pub(crate) fn identifier<'a>(object: &'a Value, field: &str) -> Result<&'a str, Rejection> {
     let text = string(object, field)?;
     let valid = !text.is_empty() && text.chars().all(|char| char.is_ascii_alphanumeric() || "_-".contains(char));
     require(valid, &format!("{field} must match ^[a-zA-Z0-9_-]+$")).map(|()| text)
 }
 
-/// Depends on nothing but its arguments, so one server can check what another has signed.
+/// Returns a fake signature. It depends only on its arguments, so one server can check what another has signed.
 pub(crate) fn signature(provider: Provider, content: &str) -> String {
     let mut hasher = DefaultHasher::new();
     (provider, content).hash(&mut hasher);
-    // Valid in both base64 alphabets: Google's SDK decodes a signature and sends it back in the other.
+    // Hex digits are valid in both base64 alphabets. Google's SDK decodes a signature in one, and sends it back in the
+    // other.
     format!("{:016x}", hasher.finish())
 }
 
@@ -91,7 +92,7 @@ pub(crate) fn argument_pieces(arguments: &Value) -> Vec<String> {
     pieces(&arguments.as_str().map_or_else(|| arguments.to_string(), str::to_owned))
 }
 
-/// The start of a PNG file, as far as its size.
+/// Returns the start of a PNG file, up to and including its dimensions.
 pub fn png(width: u32, height: u32) -> Vec<u8> {
     [&b"\x89PNG\r\n\x1a\n\0\0\0\x0dIHDR"[..], &width.to_be_bytes(), &height.to_be_bytes(), &[8, 0, 0, 0, 0]].concat()
 }

@@ -28,30 +28,30 @@ pub trait Store: Send + Sync {
     /// Makes all of `writes` durable, or none. Commits that arrive together share one sync.
     async fn commit(&self, writes: Vec<Write>) -> Result<(), Error>;
 
-    /// Makes the caller the only writer of a run, by starting a new epoch. Where servers share the store, the run and
-    /// its family are then held until they are released.
+    /// Makes the caller the only writer of a run, by starting a new epoch. If servers share the store, this server then
+    /// holds the run and its family until it releases them.
     async fn claim(&self, run: RunId) -> Result<Record, Error>;
 
     async fn get(&self, run: RunId) -> Result<Option<Record>, Error>;
 
     async fn find(&self, name: &Name) -> Result<Option<Record>, Error>;
 
-    /// Up to `limit` runs after `after`, in the order of their ids, which is that of their creation.
+    /// Returns up to `limit` runs after `after`, ordered by id, which is the order of their creation.
     async fn list(&self, filter: Filter, after: Option<RunId>, limit: usize) -> Result<Vec<Record>, Error>;
 
-    /// How many runs an atespace has.
+    /// Returns how many runs an atespace has.
     async fn count(&self, atespace: &Atespace) -> Result<u64, Error>;
 
-    /// The atespaces that have runs in the queue.
+    /// Returns the atespaces that have runs in the queue.
     async fn queues(&self) -> Result<Vec<Atespace>, Error>;
 
-    /// The next events after `after`, those that a fork shares with its source included. One call returns a bounded
-    /// amount, and nothing only at the end of the log.
+    /// Returns the next page of events after `after`, including those that a fork shares with its source. The page is
+    /// empty only at the end of the log.
     async fn read(&self, run: RunId, after: Seq) -> Result<Vec<Entry>, Error>;
 
     async fn resource(&self, name: &Name) -> Result<Option<Resource>, Error>;
 
-    /// Up to `limit` resources after `after`, in one atespace or in all, in the order of their creation.
+    /// Returns up to `limit` resources after `after`, from one atespace or from all, in the order of their creation.
     async fn resources(
         &self,
         kind: Kind,
@@ -60,7 +60,7 @@ pub trait Store: Send + Sync {
         limit: usize,
     ) -> Result<Vec<Resource>, Error>;
 
-    /// Every snapshot that an event or a Workspace of the atespace names, and that no later event has released.
+    /// Returns every snapshot that an event or a Workspace of the atespace names, and that no later event has released.
     async fn snapshots(&self, atespace: &Atespace) -> Result<Vec<SnapshotId>, Error>;
 
     async fn totals(&self) -> Result<Totals, Error>;
@@ -71,13 +71,13 @@ pub trait Store: Send + Sync {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Totals {
-    /// What the store takes on disk.
+    /// The store's size on disk.
     pub bytes: i64,
-    /// The runs that wait for room.
+    /// The number of runs that wait for capacity.
     pub queued: i64,
 }
 
-/// A run, less its events.
+/// A run's row in the store, without its events.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Record {
     pub id: RunId,
@@ -92,12 +92,12 @@ pub struct Record {
 #[serde(rename_all = "camelCase")]
 pub struct Resource {
     pub id: RunId,
-    /// Counts its writes, from 1.
+    /// How many times the resource has been written. It starts at 1.
     pub version: u64,
-    /// That of a Secret has only its keys.
+    /// The resource's manifest. A Secret's manifest has its keys but not its values.
     pub manifest: Manifest,
     pub by_owner: bool,
-    /// A Workspace's tree.
+    /// The snapshot of a Workspace's files.
     #[serde(default, skip_serializing_if = "is_default")]
     pub files: Option<SnapshotId>,
     /// A Secret's values, encrypted.
@@ -117,15 +117,16 @@ impl Resource {
 
 #[derive(Debug, Clone)]
 pub enum Write {
-    /// A run with no events of its own yet, in [`FIRST_EPOCH`]. A fork shares those of `fork`, up to and including a seq.
+    /// Creates a run in [`FIRST_EPOCH`], with no events of its own. If `fork` is set, the run shares that run's events
+    /// up to and including that seq.
     Create { run: RunId, name: Name, fork: Option<(RunId, Seq)>, summary: Arc<Summary> },
-    /// `entries` must follow the run's last event. `summary` is set where they change it.
+    /// Appends `entries`, which must follow the run's last event. `summary` is set if they change it.
     Append { run: RunId, epoch: Epoch, entries: Arc<[Entry]>, summary: Option<Arc<Summary>> },
     /// Gives a run another name, which must be free, in the same atespace.
     Rename { run: RunId, epoch: Epoch, name: Name },
-    /// Frees the name, and every event that no fork shares.
+    /// Deletes a run. This frees its name, and every event that no fork shares.
     Delete { run: RunId, epoch: Epoch },
-    /// Version 1 needs a free name, and any other must replace the version before it.
+    /// Writes a resource. Version 1 needs a free name, and any later version must replace the one before it.
     Put(Arc<Resource>),
     /// Deletes a resource that is still at `version`.
     Remove { id: RunId, version: u64 },
@@ -135,11 +136,11 @@ pub const FIRST_EPOCH: Epoch = Epoch(1);
 
 #[derive(Debug, Clone)]
 pub enum Filter {
-    /// In one atespace, or in all.
+    /// The runs of one kind, in one atespace or in all.
     Kind(Kind, Option<Atespace>),
-    /// See [`Summary::belongs_to`].
+    /// The runs that belong to this run. See [`Summary::belongs_to`].
     ChildrenOf(RunId),
-    /// Any need but [`Need::Time`].
+    /// The runs with this need, in one atespace or in all. The need must not be [`Need::Time`].
     Needing(Need, Option<Atespace>),
     /// The runs that need room, and that this server may take.
     Queued(Atespace),
@@ -151,7 +152,7 @@ pub enum Filter {
     Timers,
 }
 
-/// One life of one server.
+/// Identifies a server process. A server gets a new id each time it starts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ServerId(pub uuid::Uuid);
 
@@ -161,13 +162,14 @@ impl std::fmt::Display for ServerId {
     }
 }
 
-/// The run whose family a new one joins. Runs of a family lock one another, so one server holds them all.
+/// Returns the run whose family a new run joins: its parent, or the run whose budget it uses. Runs of a family lock one
+/// another, so one server holds them all.
 fn above(summary: &Summary) -> Option<RunId> {
     summary.parent.as_ref().map(|parent| parent.run).or(summary.budget_above())
 }
 
-/// Whether a new run starts on the worker that made it, and not on whichever is first to take it from the queue. The
-/// key for the model of an owner's Task may be in that worker's memory alone.
+/// Returns whether a new run must start on the worker that created it, and not on the first to take it from the queue.
+/// One reason is that the model key of an owner's Task may exist only in that worker's memory.
 pub fn starts_on_creator(summary: &Summary) -> bool {
     summary.need != Need::Room || above(summary).is_some() || (summary.by_owner && summary.status.model.is_some())
 }
@@ -192,7 +194,7 @@ pub enum Error {
     Storage(String),
 }
 
-/// The number under which a need is stored and indexed, and its time.
+/// Returns the values of the `need` and `wake_at` columns for a need.
 fn need_columns(need: Need) -> (u8, Option<Timestamp>) {
     match need {
         Need::Nothing => (0, None),

@@ -1,5 +1,5 @@
-//! What every backend must do. A backend's tests call [`store_suite`] with a future of an empty store and of
-//! what that needs to be kept.
+//! The tests that every backend must pass. A backend calls [`store_suite`] with a future that yields an empty store,
+//! and a value to keep alive during the test.
 
 use std::sync::Arc;
 
@@ -48,7 +48,7 @@ pub(crate) fn summary(need: Need) -> Summary {
     Summary { need, ..Summary::new(&creation, Timestamp::UNIX_EPOCH) }
 }
 
-/// An event that names the snapshot made of `mark`, which tells it from others.
+/// Returns an event that names a snapshot whose id is the byte `mark` repeated.
 pub(crate) fn entry(seq: u64, mark: u8) -> Entry {
     let event = Event::FilesChanged { files: [("/workspace".into(), ObjectId([mark; 32]))].into() };
     let by = (mark % 2 == 1).then(|| "token:odd".into());
@@ -213,7 +213,7 @@ pub(crate) async fn a_case_is_listed_under_its_batch_and_can_be_renamed(store: &
     assert_eq!(Vec::from_iter(cases.into_iter().map(|case| (case.id, case.name))), [(run, name("earlier"))]);
 }
 
-/// The event that says that a folder has the snapshot made of `mark` in common with the run.
+/// Returns an event which says that a folder and the run have the snapshot `mark` in common.
 pub(crate) fn synced(seq: u64, mark: u8) -> Entry {
     let event = Event::Synced {
         folder: "f".into(),
@@ -237,7 +237,7 @@ pub(crate) async fn every_snapshot_that_an_event_names_is_kept_until_it_is_relea
     assert_eq!(kept, [0, 1, 2].map(|mark| ObjectId([mark; 32])));
 }
 
-/// Names the snapshots made of `mark` and of the number after it.
+/// Returns a Workspace that names the snapshots `mark` and `mark + 1`.
 fn workspace(text: &str, mark: u8) -> Resource {
     let Name { atespace, name, .. } = name(text);
     let local = Local { path: "/a".into(), snapshot: Some(ObjectId([mark + 1; 32])) };

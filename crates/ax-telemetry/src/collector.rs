@@ -24,15 +24,15 @@ pub struct Collector {
     resource: Resource,
 }
 
-/// How a request ended that there is no use in repeating.
+/// The final result of an export, which a retry would not change.
 pub enum Delivery {
     Accepted,
-    /// How many of the spans the collector did not take, and why.
+    /// How many of the spans the collector rejected, and why.
     Rejected(u64, String),
 }
 
 impl Delivery {
-    /// A collector that answers with success may still have rejected some spans.
+    /// Reads a successful response, in which a collector may still reject some spans.
     fn of(receipt: &[u8]) -> Self {
         match Receipt::decode(receipt).ok().and_then(|receipt| receipt.rejected) {
             Some(rejected) if rejected.spans > 0 => Self::Rejected(rejected.spans, rejected.message),
@@ -46,7 +46,8 @@ fn variable(name: &str) -> Option<String> {
 }
 
 impl Collector {
-    /// `confirmed` says that the user named the configuration, which may then send traces off this machine.
+    /// Creates the exporter. `confirmed` says that the user named the configuration file, which may then send traces
+    /// off this machine.
     pub fn new(config: &Otlp, confirmed: bool, client: ClientBuilder) -> Result<Self> {
         let destination = Destination::new(config, confirmed, variable)?;
         let client = if destination.is_local() { client.no_proxy() } else { client };
@@ -64,7 +65,7 @@ impl Collector {
         Ok(Self { client, url, http, resource: Resource { attributes } })
     }
 
-    /// After an error, another try may succeed.
+    /// Sends `spans`. An error is transient, so the caller may retry.
     pub async fn send(&self, spans: &[Span]) -> Result<Delivery> {
         let scope = Scope { name: "ax".into(), version: env!("CARGO_PKG_VERSION").into() };
         let scope_spans = vec![ScopeSpans { scope, spans: spans.into() }];

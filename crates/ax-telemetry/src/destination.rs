@@ -1,4 +1,4 @@
-//! Where traces go and how, from ax.yaml first and then from OpenTelemetry's variables.
+//! Works out where and how to send traces, from ax.yaml first and then from OpenTelemetry's environment variables.
 
 use anyhow::{Context, Result, bail, ensure};
 use ax_config::{Otlp, is_private_url};
@@ -11,15 +11,16 @@ const TRACES_ENDPOINT: &str = "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT";
 
 pub(crate) struct Destination {
     pub(crate) url: Url,
-    /// `http/protobuf`, in place of `grpc`.
+    /// Whether the protocol is `http/protobuf` and not `grpc`.
     pub(crate) http: bool,
     pub(crate) headers: HeaderMap,
 }
 
 impl Destination {
-    /// `confirmed` says that the user named the configuration, which may then send traces off this machine.
+    /// Resolves the destination. `confirmed` says that the user named the configuration file, which may then send
+    /// traces off this machine.
     pub(crate) fn new(config: &Otlp, confirmed: bool, variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
-        // The variable for traces wins over the one for all signals. Each comes with its name.
+        // The variable for traces wins over the one for all signals. Its name is returned too, for error messages.
         let setting = |key: &str| {
             let names = [format!("OTEL_EXPORTER_OTLP_TRACES_{key}"), format!("OTEL_EXPORTER_OTLP_{key}")];
             names.into_iter().find_map(|name| variable(&name).map(|value| (name, value)))
@@ -73,7 +74,7 @@ impl Destination {
     }
 }
 
-/// Reads the `KEY=VALUE,…` of the variable `name`. An error does not quote the text, since it may hold a key.
+/// Parses the `KEY=VALUE,…` list in the variable `name`. An error does not quote the text, which may hold a key.
 pub(crate) fn pairs(name: &str, text: &str) -> Result<Vec<(String, String)>> {
     let pair = |text: &str| {
         let (key, value) = text.split_once('=')?;
@@ -87,7 +88,7 @@ pub(crate) fn pairs(name: &str, text: &str) -> Result<Vec<(String, String)>> {
 mod tests {
     use super::*;
 
-    /// `variables` lack the start of their names.
+    /// Returns the destination's URL. The names in `variables` leave out the prefix `OTEL_EXPORTER_OTLP_`.
     fn url(config: &Otlp, variables: &[(&str, &str)]) -> Result<String> {
         let variable = |name: &str| {
             let found = variables.iter().find(|(end, _)| name == format!("OTEL_EXPORTER_OTLP_{end}"));

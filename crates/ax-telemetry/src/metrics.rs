@@ -31,7 +31,7 @@ pub struct Metrics {
     pub spans_dropped: IntCounter,
     queue_wait: Histogram,
     events: IntCounterVec,
-    /// Saves looking up an event's name each time.
+    /// Caches the counter of each kind of event, so that its name is worked out only once.
     by_variant: Mutex<HashMap<Discriminant<Event>, IntCounter>>,
     ended: IntCounterVec,
     model_calls: IntCounterVec,
@@ -83,7 +83,7 @@ impl Metrics {
             denials: counters("denials_total", "What egress rules, people and budgets refused.", &["by"])?,
             registry,
         };
-        // A series that starts at zero shows its first increase.
+        // Each series starts at zero, so that Prometheus sees its first increase.
         for provider in Provider::ALL {
             metrics.spend(provider, Spend::default());
         }
@@ -93,12 +93,12 @@ impl Metrics {
         Ok(metrics)
     }
 
-    /// In Prometheus's text format.
+    /// Returns all metrics in Prometheus's text format.
     pub fn text(&self) -> Result<String> {
         TextEncoder::new().encode_to_string(&self.registry.gather())
     }
 
-    /// Counts an event of the run that `summary` is of.
+    /// Counts an event of the run that `summary` describes.
     pub fn count(&self, summary: &Summary, Entry { event, time, .. }: &Entry) {
         let series = || self.events.with_label_values(&[label(serde_json::to_value(event))]);
         self.by_variant.lock().entry(discriminant(event)).or_insert_with(series).inc();
@@ -119,7 +119,7 @@ impl Metrics {
             Event::Egress { decision, repeats } if decision.verdict == Verdict::Denied => {
                 self.deny("egress", (*repeats).max(1));
             }
-            // A sub-agent's question is put again by every run above it, and counted at the top.
+            // Every run above a sub-agent repeats its question, so a denial is counted only at the top.
             Event::ApprovalDecided { approved: false, .. } if summary.parent.is_none() => self.deny("approval", 1),
             Event::Waiting { reason: Reason::BudgetExceeded, .. } => self.deny("budget", 1),
             _ => {}

@@ -6,7 +6,7 @@ use prost::{Message, Oneof};
 pub(crate) const INTERNAL: i32 = 1;
 pub(crate) const CLIENT: i32 = 3;
 const ERROR: i32 = 2;
-/// Of one attribute. A collector refuses a request of more than a few MiB.
+/// The limit on one attribute's text. A collector rejects a request of more than a few MiB.
 const LONGEST_TEXT: usize = 64 << 10;
 
 #[derive(Clone, PartialEq, Message)]
@@ -87,7 +87,7 @@ pub struct Span {
 }
 
 impl Span {
-    /// About how many bytes it takes to send.
+    /// Returns about how many bytes the span takes on the wire.
     pub fn size(&self) -> usize {
         self.encoded_len()
     }
@@ -103,7 +103,7 @@ impl Span {
     }
 }
 
-/// What OTLP calls an event of a span.
+/// An event within a span.
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct Mark {
     #[prost(fixed64, tag = "1")]

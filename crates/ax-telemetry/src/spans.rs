@@ -17,10 +17,10 @@ use crate::otlp::{Attribute, CLIENT, INTERNAL, Mark, Span, Value, nanoseconds};
 
 const MOST_MARKS: usize = 128;
 
-/// What a later event knows an open span by.
+/// Identifies an open span, so that a later event can end it.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 enum Key {
-    /// The planner's one call at a time.
+    /// The planner's model call. Only one runs at a time.
     Model,
     Request(Seq),
     Tool(String),
@@ -33,16 +33,16 @@ pub struct Tracer {
     run: RunId,
     name: Name,
     with_content: bool,
-    /// Of the latest event, like `now`.
+    /// The seq of the latest event. `now` is that event's time.
     seq: Seq,
     now: u64,
     /// The span of the run that started this one.
     above: Option<Context>,
     model: Option<ModelName>,
-    /// The span of the Task or the turn, and the seq that its id is made of.
+    /// The span of the Task or the turn, and the seq from which its id is derived.
     root: Option<(Seq, Span)>,
     open: HashMap<Key, Span>,
-    /// By call. Only with content.
+    /// The arguments of each open tool call, by call id. They are kept only if content is captured.
     arguments: HashMap<String, String>,
     ended: Vec<Span>,
 }
@@ -57,7 +57,7 @@ impl Tracer {
         self.seq
     }
 
-    /// Returns the spans that end with this event.
+    /// Takes the next event, and returns the spans that end with it.
     pub fn apply(&mut self, entry: &Entry) -> Vec<Span> {
         (self.seq, self.now) = (entry.seq, nanoseconds(entry.time));
         self.follow_run(&entry.event);
@@ -150,7 +150,7 @@ impl Tracer {
                     }
                 });
             }
-            // Any other way for the planner's call to be paid for, such as a summary of its history.
+            // Any other event that charges for the planner's call, such as a summary of its history, ends the call too.
             _ if Spend::of(event).is_some_and(|spend| spend.model_calls == 0) => {
                 self.end(&Key::Model, |span| charge(span, event));
             }
@@ -292,7 +292,7 @@ fn provider_of(model: &ModelName) -> &'static str {
     if model.provider == Provider::Google { "gcp.gemini" } else { model.provider.name() }
 }
 
-/// An error's message may quote a prompt or an output.
+/// Returns `message` only if content is captured, because an error may quote a prompt or an output.
 fn told(with_content: bool, message: &str) -> &str {
     if with_content { message } else { "" }
 }
@@ -304,7 +304,7 @@ fn charge(span: &mut Span, event: &Event) {
     span.attributes.extend(cost_usd.map(|cost| Attribute::new("ax.cost_usd", Value::Real(cost))));
 }
 
-/// As one message of the conventions, with a part for each of `messages` that is neither private nor media.
+/// Returns `messages` as one JSON message in OpenTelemetry's format. Private messages and media are left out.
 fn to_json(messages: &[Message], is_output: bool) -> String {
     let part = |message: &Message| match &message.content {
         _ if message.internal_only => None,

@@ -1,4 +1,4 @@
-// What can be done to a run.
+// The buttons that act on a run: resume, suspend, cancel and fork.
 
 import { call, toRun } from './api.js';
 import { h } from './dom.js';
@@ -41,7 +41,7 @@ function raiseBudget(run, budget = {}) {
   });
 }
 
-/** A `seq` of zero forks the run with its files as they are now. */
+/** Opens the dialog that forks a run after event `seq`. If `seq` is zero, the fork gets the files as they are now. */
 export function fork(source, seq) {
   const isTask = source.kind === 'task';
   const idempotencyKey = crypto.getRandomValues(new Uint32Array(4)).join('-');

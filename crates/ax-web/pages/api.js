@@ -6,13 +6,16 @@ export class ApiError extends Error {
     this.code = code;
   }
 
-  /** Whether the same call may work in a moment. */
+  /** Whether the same call may succeed if it is retried. */
   get passes() {
     return ['Unavailable', 'Aborted', 'Unknown'].includes(this.code);
   }
 }
 
-/** Fires `unauthenticated` with the server's words, and `reachable` with true or with why it is not. */
+/**
+ * Fires `unauthenticated` with the server's message, and `reachable` with true or with the reason why the server is
+ * not.
+ */
 export const connection = new EventTarget();
 const tell = (name, detail) => connection.dispatchEvent(new CustomEvent(name, { detail }));
 
@@ -69,14 +72,14 @@ export async function call(method, request, signal) {
 
 export const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
-/** A browser allows six connections to a host in all, so a hidden tab holds none. */
+/** Waits until the tab is visible. A browser allows only six connections to a host, so a hidden tab must hold none. */
 export async function shown() {
   while (document.hidden) {
     await new Promise((resolve) => document.addEventListener('visibilitychange', resolve, { once: true }));
   }
 }
 
-/** Does `work` again and again, until `signal` says to stop. */
+/** Calls `work` about every `milliseconds`, until `signal` is aborted. */
 export async function repeat(milliseconds, signal, work, onError) {
   while (!signal.aborted) {
     const began = performance.now();
@@ -87,7 +90,7 @@ export async function repeat(milliseconds, signal, work, onError) {
   }
 }
 
-/** A run as `ax get -o json` prints it, with its `ref` and `lastSeq`. */
+/** Returns a run as `ax get -o json` prints it, with its `ref` and `lastSeq`. */
 export function toRun({ json, lastSeq }) {
   const run = JSON.parse(json);
   const { atespace, name, uid } = run.metadata;

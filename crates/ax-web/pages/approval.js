@@ -1,5 +1,5 @@
-// A pending approval: exactly what would happen, and the buttons that decide it. A card never changes its size by
-// itself, so that nothing below it moves under the pointer.
+// The card of a pending approval, which shows exactly what would happen and has the buttons that decide it. A card
+// never changes its size by itself, so that nothing below it moves under the pointer.
 
 import { call, sleep, stream, toRun } from './api.js';
 import { argumentBlocks, requestBlocks } from './content.js';
@@ -8,20 +8,23 @@ import { moment, oneLine } from './format.js';
 import { action, block, failure, toast } from './parts.js';
 import { runLink } from './route.js';
 
-/** How far back the log is read at first. */
+/** How many of the latest events are searched before the whole log is. */
 const RECENT = 200;
-/** How long the buttons are off after a card has appeared or moved. A click in that time was aimed at something else. */
+/**
+ * How many milliseconds the buttons are disabled after a card has appeared or moved. A click in that time was aimed at
+ * something else.
+ */
 const SETTLING = 700;
 const LONGEST_NAME = 160;
 
-/** Tells one question from every other, even where an agent uses an id twice. */
+/** Returns a key that is unique to the run's pending question, even if an agent uses an id twice. */
 export function questionKey({ ref, status: { pendingApproval: pending } }) {
   return pending && `${ref.uid} ${pending.id} ${pending.requestedAt}`;
 }
 
 export class ApprovalCard {
   element = h('article.card.question');
-  /** Whether it can still be answered, and whether it was answered on this card. */
+  /** `open` says whether the question can still be answered, and `answered` whether it was answered on this card. */
   open = true;
   answered = false;
   #buttons = h('fieldset.buttons');
@@ -29,7 +32,7 @@ export class ApprovalCard {
   #client = h('p.client');
   #timer;
 
-  /** `named` says that the card has to name its run. */
+  /** Fetches the run's question, and returns its card. With `named`, the card names its run. */
   static async load(run, signal, { named } = {}) {
     return new ApprovalCard(run, await findQuestion(run, run.status.pendingApproval.id, signal), named);
   }
@@ -42,7 +45,7 @@ export class ApprovalCard {
     const words = h('input', wantsInput
       ? { placeholder: 'Your answer', 'aria-label': 'Answer' }
       : { placeholder: 'A note for the agent, if you deny', 'aria-label': 'Note for the agent' });
-    // The id and the time tie the answer to what is shown, whatever the run asks by then.
+    // The id and the time tie the answer to the question that is shown, even if the run has asked another since.
     const decide = (done, answer) => async () => {
       if (wantsInput && !words.value.trim()) return words.focus();
       const comment = wantsInput || !answer.approved ? words.value : '';
@@ -65,12 +68,12 @@ export class ApprovalCard {
       isRequest && this.#client,
       tool ? argumentBlocks(tool, 'code whole exact') : request ? requestBlocks(request) : block('', question.question, 'code whole exact'),
       h('footer', this.#buttons, this.#outcome));
-    /** The run that asks, where that is a sub-agent which holds a request. */
+    /** The sub-agent that holds the request, if the question is about one. */
     this.subAgent = isRequest && by !== run.ref && by;
     this.settle();
   }
 
-  /** Switches the buttons off for a moment. */
+  /** Disables the buttons for a moment. */
   settle() {
     this.#buttons.disabled = true;
     clearTimeout(this.#timer);
@@ -79,7 +82,7 @@ export class ApprovalCard {
     }, SETTLING);
   }
 
-  /** Says whether the client of a request still waits, according to the run that holds the request. */
+  /** Shows whether the request's client still waits, according to the run that holds the request. */
   show({ status: { pendingApproval: pending } }) {
     if (!this.open || !pending) return;
     this.#client.classList.toggle('gone', Boolean(pending.clientGone));
@@ -88,7 +91,7 @@ export class ApprovalCard {
       : 'Its client is waiting.';
   }
 
-  /** Puts `outcome` in the place of the buttons. */
+  /** Replaces the buttons with `outcome`. */
   close(outcome = 'Answered elsewhere, or withdrawn') {
     this.open = false;
     this.#buttons.disabled = true;
@@ -97,7 +100,7 @@ export class ApprovalCard {
   }
 }
 
-/** The one card on a run's page. `changed` asks for the page to be drawn again. */
+/** Holds the one approval card of a run's page. It calls `changed` when the page must be drawn again. */
 export class ApprovalSlot {
   #element = h('.asking', { key: 'approval', 'data-own': true });
   #key;
@@ -108,11 +111,11 @@ export class ApprovalSlot {
     this.#element.addEventListener('pointerleave', changed);
   }
 
-  /** Nothing while the run asks nothing. */
+  /** Returns the card's element, or nothing while the run has no question. */
   draw(run) {
     const key = questionKey(run);
     if (key !== this.#key) {
-      // Somebody who is about to answer a question must not find the next one in its place.
+      // The old card stays while the pointer is on it, so that a click cannot land on the next question.
       if (this.#card && !this.#card.answered && this.#element.matches(':hover')) {
         this.#card.close();
         return this.#element;
@@ -147,7 +150,10 @@ function shortened(text = '') {
   return line.length > LONGEST_NAME ? `${line.slice(0, LONGEST_NAME)}…` : line;
 }
 
-/** The event that asks, the tool call or the request that it is about, and the run that it is `by`, which may be a sub-agent. */
+/**
+ * Finds the event that asked, the tool call or the request that it is about, and the run that asked (`by`), which may
+ * be a sub-agent.
+ */
 async function findQuestion(run, id, signal) {
   let question, tool, request, child;
   for (const after of new Set([Math.max(0, run.lastSeq - RECENT), 0])) {

@@ -9,14 +9,14 @@ const MOST_FILES = 200;
 const MOST_LINES = 2000;
 const OPENED = 8;
 
-/** `version` changes when the same request would get another answer. */
+/** Returns an element that shows the diff for `request`. It is fetched again when `version` changes. */
 export function changes(request, signal, { nothing = 'No file of the workspace changed.', version } = {}) {
   return own('.changes', JSON.stringify([request, version]), async (element) => {
     update(element, h('p.muted', 'Loading…'));
     try {
       const files = [];
       for await (const { change, patch, tooLarge } of stream('Diff', request, signal)) {
-        // A patch that goes on in further replies is longer than what is shown.
+        // Replies that continue a long patch are skipped, because only its start is shown.
         if (change && files.push({ change, patch, tooLarge }) > MOST_FILES) break;
       }
       const rest = files.length > MOST_FILES && h('p.muted', 'More files changed; ', h('code', 'ax diff'), ' prints them all.');

@@ -1,4 +1,4 @@
-// The tree of a run's forks, and this run beside another from where the two part.
+// The tree of a run's forks, and a comparison of two runs from the event at which they diverge.
 
 import { call, repeat, toRun } from './api.js';
 import { changes } from './changes.js';
@@ -104,7 +104,7 @@ function compare(logs, limit, signal) {
   ];
 }
 
-/** What a run did after the `shared` events, with what the runs below it spent. */
+/** Returns what a run did after its first `shared` events, including what its children spent. */
 function since(log, shared) {
   const events = log.events.slice(shared);
   const sum = (of) => events.reduce((total, event) => total + (of(event) || 0), 0);

@@ -1,4 +1,4 @@
-// What a step said and did, in full.
+// Renders the full content of a row: messages, tool arguments, requests and output.
 
 import { fromBase64 } from './api.js';
 import { h } from './dom.js';
@@ -9,13 +9,15 @@ import { textOf } from './steps.js';
 
 const asText = (value) => (typeof value === 'string' ? value : JSON.stringify(value, null, 2));
 
-/** Every argument of a tool call, with nothing left out. */
+/** Renders every argument of a tool call, with nothing left out. */
 export function argumentBlocks({ arguments: given }, style) {
   if (given?.constructor !== Object) return block('Arguments', asText(given), style);
   return Object.entries(given).map(([name, value]) => block(name.slice(0, 200), asText(value) || '""', style));
 }
 
-/** All of a request that the gateway holds. A body that is not text has `\xNN` for each byte that is not printable. */
+/**
+ * Renders a whole request that the gateway holds. In a body that is not text, each unprintable byte is shown as `\xNN`.
+ */
 export function requestBlocks({ warning, method, url, headers, credentials = [], text, base64 }) {
   const bytes = text == null ? fromBase64(base64) : new TextEncoder().encode(text);
   const shown = (byte) => (byte >= 0x20 && byte < 0x7f ? String.fromCharCode(byte) : `\\x${byte.toString(16).padStart(2, '0')}`);
@@ -50,7 +52,7 @@ function replyBlock(reply) {
   return reply && block(`Response, ${reply.status}`, reply.zstd ? 'It is stored compressed, and cannot be shown here.' : pretty(replyBody(reply)));
 }
 
-/** `brief` leaves out what a transcript does not need. */
+/** Renders a row's content. `brief` leaves out what a transcript does not need. */
 export function stepBlocks(step, log, brief) {
   const output = step.events.filter((event) => event.type === 'output').map(textOf).join('');
   const of = (event) => {

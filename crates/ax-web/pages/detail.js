@@ -1,4 +1,4 @@
-// The selected step: what it said, what it changed, its files and its events.
+// The pane of the selected row: its content, its changes, its files and its events.
 
 import { fork } from './actions.js';
 import { changes } from './changes.js';
@@ -9,7 +9,7 @@ import { count, dollars, duration, moment, oneLine } from './format.js';
 import { action, block, empty, tabs } from './parts.js';
 import { here, runLink } from './route.js';
 
-/** A fork at an approval asks the question again. At any other step it begins after it. */
+/** Forks the run at a row. A fork at an approval asks the question again, and any other begins after the row. */
 export const forkAt = ({ step, log }) => fork(log.ref, step.kind === 'approval' ? step.seq : step.last);
 
 export function detail(row, query, signal) {

@@ -4,7 +4,7 @@ const HANDLERS = ['onclick', 'oninput', 'onchange', 'onsubmit', 'onkeydown', 'on
 const flat = (children) => children.flat(Infinity).filter((child) => child || child === 0);
 const toNode = (child) => (child instanceof Node ? child : document.createTextNode(child));
 
-/** `h('a.link', {href}, 'text')`. Children that are null, false or empty are left out. */
+/** Builds an element, as in `h('a.link', {href}, 'text')`. Children that are null, false or empty are left out. */
 export function h(selector, ...children) {
   const [tag, ...classes] = selector.split('.');
   const element = document.createElement(tag || 'div');
@@ -21,7 +21,10 @@ export function h(selector, ...children) {
   return element;
 }
 
-/** Gives `parent` these children. It keeps the elements that it can, and with them focus, selection and scrolling. */
+/**
+ * Replaces the children of `parent`. Existing elements are reused where possible, which keeps focus, selection and
+ * scrolling.
+ */
 export function update(parent, ...children) {
   const keyOf = (node, index) => `${node.nodeName} ${node.dataset?.key ?? `#${index}`}`;
   const old = new Map([...parent.childNodes].map((node, index) => [keyOf(node, index), node]));
@@ -58,14 +61,17 @@ function morph(old, node) {
   return old;
 }
 
-/** An element that `update` keeps as it is for as long as its key is the same. `fill` runs only if it gets used. */
+/**
+ * Returns an element that `update` leaves alone for as long as its key is the same. `fill` runs only if the element is
+ * put on the page.
+ */
 export function own(selector, key, fill) {
   const element = h(selector, { key, 'data-own': true });
   queueMicrotask(() => element.isConnected && fill(element));
   return element;
 }
 
-/** Calls `draw` at most once a frame, however often the result is called. */
+/** Returns a function that schedules `draw`, which then runs at most once a frame. */
 export function eachFrame(draw, signal) {
   let asked = false;
   return () => {

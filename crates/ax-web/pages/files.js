@@ -9,7 +9,7 @@ import { here } from './route.js';
 const MOST_ENTRIES = 1000;
 const MOST_BYTES = 256 << 10;
 
-/** `query.path` is a folder if it is empty or ends with a slash. */
+/** Renders the file or the folder at `query.path`, which is a folder if it is empty or ends with a slash. */
 export function files(log, at, query, step, signal) {
   const path = query.path ?? '';
   const to = (path) => here({ step, path });

@@ -1,4 +1,4 @@
-// All runs: counts by phase, failures and waits by reason, and a page of the newest.
+// The list of all runs: counts by phase, failures and waits by reason, and a page of the newest.
 
 import { call, repeat, toRun } from './api.js';
 import { h, update } from './dom.js';

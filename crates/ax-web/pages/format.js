@@ -1,4 +1,4 @@
-// Numbers, times and texts, as people read them.
+// Formats numbers, times and texts for people.
 
 const compact = new Intl.NumberFormat('en', { notation: 'compact', maximumFractionDigits: 1 });
 
@@ -27,7 +27,7 @@ export function duration(milliseconds) {
   return `${Math.floor(seconds / large)}${units[0]} ${Math.floor((seconds % large) / small)}${units[1]}`;
 }
 
-/** Of a span such as `1h30m`. */
+/** Returns the milliseconds in a duration such as `1h30m`. */
 export function milliseconds(span = '') {
   const units = { ms: 1, s: 1e3, m: 6e4, h: 36e5, d: 864e5 };
   return [...span.matchAll(/([\d.]+)(ms|[smhd])/g)].reduce((sum, [, number, unit]) => sum + number * units[unit], 0);
@@ -42,7 +42,7 @@ export function ago(time) {
 
 export const moment = (time) => new Date(time).toLocaleString(undefined, { dateStyle: 'medium', timeStyle: 'medium' });
 
-/** How long a Task, or a conversation's latest turn, has taken. */
+/** Returns how long a Task, or a conversation's latest turn, has taken. */
 export function elapsed({ startedAt, finishedAt }) {
   return startedAt ? (finishedAt ? Date.parse(finishedAt) : Date.now()) - Date.parse(startedAt) : null;
 }
@@ -52,15 +52,21 @@ export function sentence(name) {
   return words.charAt(0).toUpperCase() + words.slice(1);
 }
 
-/** Characters that have no shape, or reorder what stands beside them. */
+/** Matches characters that are invisible, or that reorder the text around them. */
 const HIDDEN = /(?![\t\n])[\p{Cc}\p{Cf}\p{Zl}\p{Zp}\p{Default_Ignorable_Code_Point}]/gu;
-/** Those, and the ones that pass for a space. */
+/** Matches the same characters, and also those that look like a space. */
 const HIDDEN_OR_BLANK = new RegExp(String.raw`${HIDDEN.source}|(?! )[\p{Zs}\u2800]`, 'gu');
 const LETTER = String.raw`(?![\p{ASCII}\p{Default_Ignorable_Code_Point}])[\p{L}\p{M}\p{S}]`;
-/** Persian, the Indic scripts and emoji are spelt with joiners and with the selectors of an emoji's style. */
+/**
+ * Matches the invisible characters that belong to a spelling: the joiners of Persian, Indic scripts and emoji, and
+ * emoji variation selectors.
+ */
 const SPELLING = new RegExp(String.raw`(?<=${LETTER})(?:[\u200c\u200d](?=${LETTER})|\ufe0e|\ufe0f)`, 'uy');
 
-/** Names the characters that cannot be seen. `exact` is for what somebody is asked to approve. */
+/**
+ * Replaces invisible characters with their code points. `exact` also replaces those that look like a space, for text
+ * that somebody must approve.
+ */
 export function revealed(text, exact) {
   return text.replace(exact ? HIDDEN_OR_BLANK : HIDDEN, (found, at) => {
     SPELLING.lastIndex = at;
@@ -68,7 +74,7 @@ export function revealed(text, exact) {
   });
 }
 
-/** A terminal's output, without its colours. */
+/** Returns a terminal's output without its colours. */
 // biome-ignore lint/suspicious/noControlCharactersInRegex: a colour code starts with the escape character.
 export const plain = (text) => text.replace(/\x1b\[[0-?]*[ -/]*[@-~]/g, '').replace(/\r+\n?/g, '\n');
 

@@ -1,5 +1,5 @@
-// Every approval that waits. Cards are only ever added, at the end. One that is answered keeps its place until the
-// user clears it, so that no button moves under the pointer.
+// The inbox, which lists every pending approval. Cards are only ever added at the end. An answered card keeps its place
+// until the user clears it, so that no button moves under the pointer.
 
 import { call, repeat, toRun } from './api.js';
 import { ApprovalCard, questionKey } from './approval.js';
@@ -10,7 +10,7 @@ import { empty, failure, loading } from './parts.js';
 const PAGE_SIZE = 50;
 
 export function inbox(root, signal) {
-  /** By the key of its question, each card that is shown, with its run. */
+  /** Each card that is shown, with its run, by the key of its question. */
   const shown = new Map();
   const [list, end] = [h('.inbox'), h('', loading())];
   const clear = h('button.small', { onclick: clearAnswered, disabled: true }, 'Clear answered');
@@ -24,7 +24,7 @@ export function inbox(root, signal) {
     clear.disabled = true;
   }
 
-  /** A run that is not on the list's first page may still wait behind it. */
+  /** Fetches a run that is not on the list's first page, because it may still be waiting. */
   function lookUp(ref) {
     return call('Get', ref, signal).then(toRun, (error) => (error.passes ? Promise.reject(error) : null));
   }
@@ -43,7 +43,7 @@ export function inbox(root, signal) {
     }
     for (const [key, run] of waiting) {
       if (shown.has(key)) continue;
-      // It is whole before it is shown, or it would push down those after it.
+      // The card is loaded before it is shown, or it would grow and push down the cards after it.
       const card = await ApprovalCard.load(run, signal, { named: true });
       shown.set(key, { card, ref: run.ref });
       card.show(run);
@@ -56,7 +56,7 @@ export function inbox(root, signal) {
     say(listed === 0 ? h('.card', nothing) : listed > items.length && behind > 0 && h('p.muted', `${count(behind)} more wait behind these.`));
   }
 
-  /** The page never gets shorter by itself either, since that would scroll it. */
+  /** Shows `content` below the cards. The area never shrinks, because that would scroll the page. */
   function say(content) {
     end.style.minHeight = `${end.offsetHeight}px`;
     update(end, content);

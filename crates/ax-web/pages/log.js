@@ -7,15 +7,15 @@ const FETCHED_EVENTS = 8;
 
 export class Log {
   events = [];
-  /** As `toRun` gives it, once it is known. */
+  /** The run as `toRun` returns it, once it is known. */
   run;
   error;
-  /** The whole log has been read once. */
+  /** Whether the whole log has been read once. */
   loaded = false;
   #decoder = new TextDecoder();
   #stale = false;
 
-  /** A `live` log holds a connection. Any other asks again now and then, until its run has ended. */
+  /** A `live` log keeps a connection open. Any other polls until its run has ended. */
   constructor(ref, signal, changed, { live } = {}) {
     Object.assign(this, { ref, signal, changed, live });
     this.steps = new Steps(ref);
@@ -52,7 +52,7 @@ export class Log {
     const request = { run: this.ref, after: this.events.length, until, deltas: until !== 'UNTIL_NOW' };
     // Of output that is too long for the log, only the end is fetched.
     request.fetchOutputAfter = Math.max(0, (this.run?.lastSeq ?? Number.MAX_SAFE_INTEGER) - FETCHED_EVENTS);
-    // The server sends a reply that is under way from its start.
+    // The server sends an unfinished reply again from its start, so the partial text is dropped.
     this.steps.dropDraft();
     for await (const { event, delta, end } of stream('Follow', request, signal)) {
       if (event) {
@@ -76,7 +76,7 @@ export class Log {
     this.changed();
   }
 
-  /** The status is the server's own fold, so it is asked for rather than worked out again here. */
+  /** Fetches the run's status again. The server derives it from the log, and that logic is not repeated here. */
   async #refresh() {
     if (this.#stale) return;
     this.#stale = true;

@@ -32,7 +32,7 @@ export function tabs(name, choices, chosen, href) {
   return h('nav.tabs', { 'aria-label': name }, choices.map(tab));
 }
 
-/** Text under a title. Of a long one only the start is drawn, until the rest is asked for. */
+/** Renders text under a title. A long text shows only its start, with a button for the rest. */
 export function block(title, text, style = 'code') {
   if (!text) return null;
   if (text.length <= LONGEST_BLOCK || style.includes('whole')) {
@@ -56,7 +56,7 @@ export function toast(text, isError) {
   toastTimer = setTimeout(() => place.replaceChildren(), isError ? 10_000 : 3000);
 }
 
-/** A button that is off while its work is under way, and that shows an error. */
+/** Returns a button that is disabled while `work` runs, and that shows an error from it in a toast. */
 export function action(selector, title, work) {
   const onclick = async ({ currentTarget: button }) => {
     if (button.busy) return;
@@ -71,7 +71,7 @@ export function action(selector, title, work) {
 
 export const field = (title, attributes) => h('label.field', title, h('input', { autocomplete: 'off', ...attributes }));
 
-/** A dialog. `submit` gets the form's values, and the dialog stays open to show its error. */
+/** Opens a dialog. `submit` gets the form's values. If it fails, the dialog stays open and shows the error. */
 export function dialog({ title, body, verb, danger, submit }) {
   const problem = h('p.problem', { role: 'alert' });
   const confirm = verb && h(danger ? 'button.danger' : 'button.primary', verb);

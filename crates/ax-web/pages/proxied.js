@@ -17,7 +17,7 @@ export function pretty(text) {
 
 export const replyBody = (reply) => (!reply || reply.zstd ? '' : reply.text ?? decode(reply.base64));
 
-/** What the model said, whole or streamed, in any provider's format. */
+/** Returns the text of a model's reply, whole or streamed, in any provider's format. */
 export function replyText(reply) {
   const body = replyBody(reply);
   const chunks = /^\s*[[{]/.test(body) ? [body] : body.split('\n').map((line) => line.replace(/^data:/, ''));
@@ -32,7 +32,7 @@ export function replyText(reply) {
   return chunks.flatMap(parsed).filter(Boolean).map(texts).flat(3).filter((text) => typeof text === 'string').join('');
 }
 
-/** A request's body is stored as what was new in it, and as ranges of earlier requests. */
+/** Rebuilds a request's body. The log stores it as new bytes and as ranges of earlier requests. */
 export function requestBody(events, request) {
   const bytesOf = (piece) => (piece.bytes ??= piece.text == null ? fromBase64(piece.base64) : new TextEncoder().encode(piece.text));
   const [decoder, wanted] = [new TextDecoder(), [[request.seq, 0, Infinity]]];
@@ -59,5 +59,5 @@ export function requestBody(events, request) {
   return body;
 }
 
-/** Copies of the log's pieces, which remember their bytes. */
+/** Copies of the log's pieces, which cache their decoded bytes. */
 const pieces = new WeakMap();

@@ -1,4 +1,4 @@
-// Every view is a link: `#/PATH?QUERY`.
+// Routing. Every view has a link of the form `#/PATH?QUERY`.
 
 export function current() {
   const [path, query] = location.hash.replace(/^#\/?/, '').split('?');
@@ -19,11 +19,11 @@ export function link(path, query = {}) {
 
 export const runLink = ({ atespace, kind, name }, query) => link(['run', atespace, kind, name], query);
 
-/** The link to this view, with part of its query changed. */
+/** Returns the link to this view, with part of its query changed. */
 export function here(changes) {
   const { path, query } = current();
   return link(path, { ...query, ...changes });
 }
 
-/** Goes there without a new entry in the history. */
+/** Changes this view's query, without a new entry in the browser's history. */
 export const adjust = (changes) => location.replace(here(changes));

@@ -1,4 +1,4 @@
-// One run: its status and budget, and below those its timeline, output, forks or spec.
+// The page of one run: its status and budget, and below those its timeline, output, forks or spec.
 
 import { runActions } from './actions.js';
 import { ApprovalSlot } from './approval.js';
@@ -45,7 +45,7 @@ export function runPage(root, signal, ref) {
     if (tab === 'output') return update(other, h('.reading', output(log, query)));
     if (tab !== 'timeline') return update(other, h('.reading', spec(log.run)));
     timeline.draw(query.step, query.filter);
-    // A step may hold megabytes, so it is drawn again only when it has changed.
+    // A row may hold megabytes, so it is drawn again only when it has changed.
     const { id, step } = timeline.selected ?? {};
     const state = JSON.stringify([id, step?.events.length, step?.text.length, step?.end, query]);
     if (state !== detailDrawn) update(side, detail(timeline.selected, query, signal));
@@ -90,7 +90,7 @@ function header({ run }, forks, tab, asking) {
   ];
 }
 
-/** What counts against the budget includes what the runs below this one, and its forks, spent. */
+/** Renders the run's spending against its budget, including what its children and its forks spent. */
 function usage({ ref, status, spec: { budget = {} } }) {
   const below = status.childrenSpend ?? {};
   const gauge = (title, used, limit, shown) =>
@@ -105,7 +105,7 @@ function usage({ ref, status, spec: { budget = {} } }) {
     gauge('Tokens', format.tokens(status.usage) + format.tokens(below), budget.tokens, format.amount),
     gauge('Model calls', (status.modelCalls ?? 0) + (below.modelCalls ?? 0), budget.modelCalls, format.count),
     gauge(isPartial ? 'Cost of priced calls' : 'Cost', cost, budget.costUSD, format.dollars),
-    // A turn's timeout does not count its waits, so it is no measure for this time.
+    // A turn's timeout leaves out its waits, so it is not shown as the limit of this time.
     gauge(ref.kind === 'task' ? 'Time' : 'Latest turn', format.elapsed(status), ref.kind === 'task' && format.milliseconds(budget.timeout), format.duration),
   ];
 }

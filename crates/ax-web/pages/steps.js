@@ -1,10 +1,11 @@
-// Folds events into the steps that a person thinks in: an intent and its result are one step.
+// Folds events into the rows of the timeline. An event that starts something and the event with its result make one
+// row.
 
 import { decode } from './api.js';
 import { agentName, commandLine, sentence, size, tokens } from './format.js';
 import { replyText } from './proxied.js';
 
-/** How many events of output one step holds. */
+/** The most output events that one row holds. */
 const LONGEST_OUTPUT = 50;
 
 export const textOf = (data) => data.text ?? decode(data.base64);
@@ -22,8 +23,9 @@ const outcome = ({ reason, message }) =>
   reason ? { kind: 'failed', label: sentence(reason), text: message, state: 'failed' } : { kind: 'done', label: 'Completed' };
 
 /**
- * A step has a `kind`, a `label`, a line of `text`, its `events` from `seq` to `last`, and a `state`: running, waiting,
- * ok, failed or cut. Its `section` is the turn or the Task against whose time its bar is drawn.
+ * The rows of one run. A row has a `kind`, a `label`, a line of `text`, its `events` from `seq` to `last`, and a
+ * `state`: running, waiting, ok, failed or cut. Its `section` is the turn or the Task whose duration is the scale of
+ * its bar.
  */
 export class Steps {
   list = [];
@@ -69,7 +71,7 @@ export class Steps {
     return step;
   }
 
-  /** Output that is not shown is one step, however many events it has. */
+  /** Adds output that is not shown. Consecutive events of it share one row. */
   #leaveOut({ bytes, seq }, label, why) {
     const step = this.list.at(-1).label === label ? this.list.at(-1) : this.#note({ label, bytes: 0 });
     step.bytes += bytes;
@@ -87,7 +89,7 @@ export class Steps {
     return step;
   }
 
-  /** Ends a step with the current event as its result. */
+  /** Ends a row with the current event as its result. */
   #finish(key, fields) {
     const step = this.#attach(key);
     if (step) step.last = this.#event.seq;
@@ -100,7 +102,7 @@ export class Steps {
     return step && Object.assign(step, { state: 'ok', end: Date.parse(this.#event.time), until: this.#event.seq }, fields);
   }
 
-  /** Ends the steps whose result will never come. */
+  /** Ends the rows whose result will never come. */
   #cut(chosen) {
     for (const key of [...this.#open.keys()].filter(chosen)) this.#end(key, { state: 'cut' });
   }
@@ -264,7 +266,7 @@ export class Steps {
   };
 }
 
-/** For an event that has no handler, such as one of a newer server. */
+/** Returns an event's fields as one line, for an event that has no handler, such as one from a newer server. */
 function fields({ seq, time, type, by, ...rest }) {
   const pairs = Object.entries(rest).map(([key, value]) => [key, typeof value === 'string' ? value : JSON.stringify(value)]);
   return pairs.length === 1 ? pairs[0][1] : pairs.map((pair) => pair.join(': ')).join(', ');

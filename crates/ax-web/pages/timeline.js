@@ -1,4 +1,5 @@
-// A run's steps as rows with bars, and its sub-agents' below them. Only the rows in sight are elements.
+// Draws a run's rows with their time bars, and each sub-agent's rows below its call. Only the visible rows are in the
+// DOM.
 
 import { h, icon, update } from './dom.js';
 import { amount, duration, oneLine } from './format.js';
@@ -28,7 +29,10 @@ export class Timeline {
     this.element = h('.rows', attributes, this.sheet);
   }
 
-  /** `chosen` is a step's id: its seq, after those of the steps that it is nested in, as in `7.3`. */
+  /**
+   * Draws the timeline. `chosen` is the selected row's id: its seq, after the seqs of the rows that it is nested in, as
+   * in `7.3`.
+   */
   draw(chosen, filter = '') {
     this.rows = [];
     this.#collect(this.log, '', 0, null, chosen);
@@ -43,7 +47,7 @@ export class Timeline {
     this.element.setAttribute('aria-activedescendant', `step-${this.selected?.id}`);
   }
 
-  /** Any seq within a step will do. */
+  /** Returns the row with this id, or else the row that holds the event with this seq. */
   #find(id) {
     const [, prefix, seq] = id.match(/^(.*?)(\d*)$/s);
     const holds = (row) => row.prefix === prefix && row.step.events.some((event) => event.seq === Number(seq));

@@ -1,4 +1,4 @@
-// Steps as running text, for reading rather than for measuring.
+// Renders rows as running text, for reading.
 
 import { stepBlocks } from './content.js';
 import { h, icon } from './dom.js';
@@ -7,7 +7,7 @@ import { here, runLink } from './route.js';
 
 export const PAGE = 100;
 
-/** `limit` of `steps`: the first or, with `latest`, the last, and a link to more. */
+/** Renders the first `limit` rows or, with `latest`, the last, and a link to more. */
 export function transcript(log, steps, limit, latest) {
   const telling = steps.filter((step) => step.kind !== 'note');
   const hidden = telling.length - limit;

@@ -24,12 +24,12 @@ static SERVICE: LazyLock<ServiceDescriptor> = LazyLock::new(|| {
     pool.get_service_by_name("ax.v1.Ax").expect("ax.proto has this service")
 });
 
-/// The way to a server, for whoever sent a request.
+/// Connects the pages to a server, on behalf of whoever sent a request.
 pub trait Backend: Clone + Send + Sync + 'static {
     type Body: HttpBody<Data = Bytes, Error: Into<StdError> + Send> + Send + 'static;
     type Service: GrpcService<tonic::body::Body, ResponseBody = Self::Body, Future: Send> + Send + 'static;
 
-    /// A client, and the model keys that it brings.
+    /// Returns a client for this request's caller, and the model keys to send with its calls.
     fn connect(
         &self,
         request: &Parts,
@@ -62,7 +62,8 @@ pub(crate) async fn call<B: Backend>(
 }
 
 async fn dispatch<B: Backend>(backend: &B, name: &str, request: &Parts, body: &[u8]) -> Result<Replies, Status> {
-    // No form can send this type, and another site's script needs a permission for it that is never given.
+    // This stops cross-site requests: no form can send this type, and another site's script needs a CORS permission
+    // that is never given.
     if request.headers.get(CONTENT_TYPE).is_none_or(|kind| kind != "application/json") {
         return Err(Status::invalid_argument("the request's Content-Type must be application/json"));
     }

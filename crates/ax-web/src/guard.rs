@@ -21,12 +21,14 @@ const HEADERS: [(&str, &str); 6] = [
     ("x-content-type-options", "nosniff"),
 ];
 
-/// The names under which a browser may ask.
+/// The host names by which a browser may reach the pages.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Hosts {
-    /// Those that no site can point at this machine: addresses, and names without a dot such as `localhost`.
+    /// Only names that no other site can point at this machine: IP addresses, and names without a dot such as
+    /// `localhost`.
     Unforgeable,
-    /// For a server that authenticates every caller, and so gives nothing to a site that borrows its address.
+    /// Any name. This is safe only if the server authenticates every caller, because DNS rebinding then gains a site
+    /// nothing.
     Any,
 }
 

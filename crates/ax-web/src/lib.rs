@@ -1,5 +1,5 @@
-//! The web pages, and the bridge by which they call `ax.v1`. Nothing here decides what a caller may do: each call goes
-//! on, as gRPC, to the service that every other client calls.
+//! The web pages, and the bridge by which they call `ax.v1`. Nothing here decides what a caller may do: each call is
+//! passed on, as gRPC, to the service that every other client calls.
 #![forbid(unsafe_code)]
 
 mod bridge;
@@ -13,7 +13,7 @@ use axum::routing::{get, post};
 pub use bridge::Backend;
 pub use guard::{Hosts, guard};
 
-/// The pages themselves are the same for everybody, and hold no data.
+/// Returns the routes of the pages and of the bridge. The pages are the same for everybody, and hold no data.
 pub fn routes<B: Backend>(backend: B, hosts: Hosts) -> Router {
     Router::new()
         .route("/", get(pages::index))

@@ -1,4 +1,4 @@
-//! An agent's card, and the connection that follows from it.
+//! Fetches an agent's card, and connects to the interface that it offers.
 
 use a2a::{A2AError, TRANSPORT_PROTOCOL_HTTP_JSON, TRANSPORT_PROTOCOL_JSONRPC, error_code};
 use a2a_client::jsonrpc::JsonRpcTransport;
@@ -26,7 +26,8 @@ pub(super) struct Peer {
     url: Url,
 }
 
-/// What the planner is told of an agent: ax.yaml's words where it has any, and the card's skills.
+/// Returns the agent's description for the planner: its name and description, from ax.yaml or else from its card, and
+/// the card's skills.
 pub async fn describe(agent: &RemoteAgent, secrets: &Secrets) -> Result<String, Failure> {
     let card = fetch(&client().await?, agent, &headers(agent, secrets)).await?;
     let either = |ours: &str, key: &str| if ours.is_empty() { text_of(&card[key]) } else { ours }.to_owned();
@@ -83,7 +84,8 @@ impl Peer {
         self.explained(answer).await
     }
 
-    /// The SDK calls every fault of HTTP an internal error and drops the status, so an empty request fetches that.
+    /// Converts the SDK's error to a [`Failure`]. The SDK reports every HTTP error as an internal error without its
+    /// status, so an empty request is sent to learn the status.
     pub(super) async fn explained<T>(&self, result: Result<T, A2AError>) -> Result<T, Failure> {
         let A2AError { code, message, .. } = match result {
             Ok(value) => return Ok(value),
@@ -108,7 +110,7 @@ impl Peer {
     }
 }
 
-/// Says what a card offers that has no interface which the A2A SDK for Rust speaks.
+/// Returns the error for a card that offers no interface which the Rust A2A SDK speaks.
 fn unsupported(card: &Value) -> Failure {
     let interfaces = items_of(&card["supportedInterfaces"]);
     // Before 1.0, a card had one version for all its interfaces.
@@ -136,7 +138,7 @@ fn with_headers(request: RequestBuilder, headers: &ServiceParams) -> RequestBuil
     headers.iter().fold(request.timeout(PATIENCE), |request, (name, values)| request.header(name, values.concat()))
 }
 
-/// As plain JSON, because the SDK's type refuses a card that leaves out an empty list.
+/// Fetches the card as plain JSON, because the SDK's type rejects a card that leaves out an empty list.
 async fn fetch(client: &Client, agent: &RemoteAgent, headers: &ServiceParams) -> Result<Value, Failure> {
     let base = agent.address.trim_end_matches('/');
     let url = if base.ends_with(".json") { base.into() } else { format!("{base}{WELL_KNOWN}") };

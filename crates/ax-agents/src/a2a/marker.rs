@@ -1,4 +1,5 @@
-//! The private messages that say where a remote task stands. Each is logged together with what it accounts for.
+//! Markers are private messages that record the state of a remote task. Each is logged together with the messages that
+//! it covers.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -10,12 +11,12 @@ use crate::remote::{Code, Failure};
 
 const ROLE: &str = "a2a_bridge";
 
-/// Holds only what is new, so that a long task does not log its past again and again.
+/// A change in the task's state. It holds only what is new, so that a long task does not log its past again and again.
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct Marker {
     pub(super) exec: String,
-    /// A message is about to be sent in this context.
+    /// The A2A context in which a message is about to be sent.
     #[serde(skip_serializing_if = "is_default")]
     pub(super) context: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
@@ -25,7 +26,7 @@ pub(super) struct Marker {
     /// How many parts of each artifact are logged.
     #[serde(skip_serializing_if = "is_default")]
     pub(super) artifacts: BTreeMap<String, usize>,
-    /// Identifies the status whose question is logged.
+    /// The identity of the task status whose question is logged.
     #[serde(skip_serializing_if = "is_default")]
     pub(super) asked: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
@@ -62,7 +63,8 @@ impl Marker {
     }
 }
 
-/// The sum of a turn's markers. Those that a fork inherited are of another turn, so it leaves their task alone.
+/// The state that a turn's markers add up to. Markers that a fork inherited belong to another turn, so the fork leaves
+/// their task alone.
 #[derive(Debug, Default)]
 pub(super) struct Memory {
     pub(super) sent: bool,
@@ -72,7 +74,8 @@ pub(super) struct Memory {
     pub(super) asked: Option<String>,
     pub(super) questions: usize,
     pub(super) end: Option<End>,
-    /// The agent heard what came before under another conversation's name.
+    /// Whether the earlier turns were sent under another conversation's name, so that the agent does not know them
+    /// here.
     pub(super) forked: bool,
 }
 
@@ -95,7 +98,8 @@ impl Memory {
         memory
     }
 
-    /// Of the turn's first message, or of the answer to its latest question. It is the same in every attempt.
+    /// Returns the id of the turn's first message, or of the answer to its latest question. The id is the same in every
+    /// attempt.
     pub(super) fn message_id(&self, call: &Call) -> String {
         format!("{}-{}", call.exec_id, self.questions)
     }

@@ -1,4 +1,4 @@
-//! Messages as A2A parts, and back.
+//! Converts between ax's messages and A2A parts.
 
 use a2a::{Part, PartContent};
 use ax_core::message::{Content, Media, Message, USER};
@@ -10,13 +10,14 @@ use crate::secrets::Secrets;
 pub(super) const AGENT: &str = "agent";
 const JSON: &str = "application/json";
 
-/// What the user said last or, for an agent that does not remember the rest, everything.
+/// Returns the parts of a new request: the user's latest messages, or the whole history if the agent does not remember
+/// it.
 pub(super) fn request(call: &Call, memory: &Memory) -> Vec<Part> {
     let said = if call.agent.stateless || memory.forked { public(call) } else { latest(call) };
     said.into_iter().filter_map(to_part).collect()
 }
 
-/// The user's words, or else a bare yes or no.
+/// Returns the parts that answer the agent's question: the user's words, or a bare yes or no.
 pub(super) fn answer(call: &Call) -> Vec<Part> {
     let said = latest(call);
     let denied = said.iter().any(|said| matches!(said.content, Content::Confirmation { approved: Some(false), .. }));
@@ -29,7 +30,8 @@ fn public(call: &Call) -> Vec<&Message> {
     call.history.iter().filter(|message| !message.internal_only).collect()
 }
 
-/// The last run of the user's messages. One of an earlier turn that the agent was sent ends at that turn's marker.
+/// Returns the user's latest consecutive messages. Those of an earlier turn are not included, because that turn's
+/// marker comes between.
 fn latest(call: &Call) -> Vec<&Message> {
     let end = call.history.iter().rposition(|message| message.role == USER).map_or(0, |last| last + 1);
     let start = call.history[..end].iter().rposition(|message| message.role != USER).map_or(0, |other| other + 1);
@@ -51,7 +53,8 @@ fn to_part(message: &Message) -> Option<Part> {
     }
 }
 
-/// Texts that follow each other are the chunks of one. Data becomes JSON text, which people and models can read.
+/// Converts parts to messages. Consecutive text parts are chunks of one text, and are joined. Data becomes JSON text,
+/// which people and models can read.
 pub(super) fn to_messages(parts: &[Part], secrets: &Secrets) -> Vec<Message> {
     let runs = parts.chunk_by(|one, next| one.as_text().is_some() && next.as_text().is_some());
     let content = |run: &[Part]| {

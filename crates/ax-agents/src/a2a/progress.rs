@@ -1,4 +1,5 @@
-//! Turns a task's events and snapshots into messages, each once, however often the task is rejoined.
+//! Turns a task's events and snapshots into messages. Each message is produced once, however often the task is
+//! rejoined.
 
 use std::collections::{BTreeMap, HashSet};
 use std::mem::take;
@@ -18,13 +19,13 @@ pub(super) struct Progress<'a> {
     seen: HashSet<String>,
     /// How many parts of each artifact are logged.
     logged: BTreeMap<String, usize>,
-    /// The parts after those, in the order of arrival, and their size.
+    /// The artifact parts that are not logged yet, in the order of their arrival.
     held: Vec<(String, Vec<Part>)>,
     held_bytes: usize,
     asked: Option<String>,
     question_id: String,
     outcome: Option<End>,
-    /// The batch in the making.
+    /// The messages that will be logged next, together with `marker`.
     messages: Vec<Message>,
     marker: Marker,
 }
@@ -50,22 +51,23 @@ impl<'a> Progress<'a> {
         self.task.clone()
     }
 
-    /// Set once the task has ended or asked.
+    /// Returns the call's result, once the task has ended or has asked a question.
     pub(super) fn outcome(&self) -> Option<Result<(), Failure>> {
         self.outcome.as_ref().map(End::outcome)
     }
 
-    /// Whether the task waits with the question that is logged.
+    /// Returns whether the task still waits on the question that is already logged.
     pub(super) fn still_asks(&self, task: &Task) -> bool {
         task.status.state == TaskState::InputRequired && self.asked == Some(identity(&task.status))
     }
 
-    /// The intent to send a message.
+    /// Returns the marker that is logged before a message is sent.
     pub(super) fn sending(&self) -> Message {
         Marker { context: Some(self.call.conversation.clone()), ..Marker::default() }.into_message(self.call)
     }
 
-    /// The stream that follows an answer starts with the old question. A `polled` one is not taken for old.
+    /// Returns the messages to log for `event`. A stream that follows an answer starts by repeating the old question,
+    /// which is skipped. The question of a `polled` task is never skipped.
     pub(super) fn heed(&mut self, event: StreamResponse, polled: bool) -> Result<Vec<Message>, Failure> {
         match event {
             StreamResponse::Message(message) => {
@@ -94,7 +96,7 @@ impl<'a> Progress<'a> {
             StreamResponse::Task(task) => {
                 let stale = !polled && self.still_asks(&task);
                 self.note_task(task.id);
-                // A snapshot does not say which artifacts are whole, so they are held past its messages.
+                // A snapshot does not say which artifacts are complete, so they are buffered until after its messages.
                 (self.held, self.held_bytes) = Default::default();
                 let settled = is_settled(&task.status.state);
                 let current = task.status.message.as_ref().map(|message| &message.message_id);

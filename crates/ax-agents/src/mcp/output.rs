@@ -1,4 +1,4 @@
-//! A tool's result, as text and images that every provider takes.
+//! Converts a tool's result to text and images that every provider accepts.
 
 use ax_core::message::{Blob, Media};
 use serde_json::Value;
@@ -6,10 +6,11 @@ use serde_json::Value;
 use crate::model::{items_of, text_of};
 use crate::secrets::Secrets;
 
-/// Five megabytes in base64. A provider that refuses one image refuses every later call of the conversation.
+/// This is five megabytes once it is in base64. A provider that rejects one image rejects every later call of the
+/// conversation too.
 const LARGEST_IMAGE: usize = 3_750_000;
 const MOST_IMAGES: usize = 10;
-/// A type, and the bytes that such a file has at an offset.
+/// Each supported image type, with the offset and the value of its magic bytes.
 const IMAGE_TYPES: [(&str, usize, &[u8]); 4] = [
     ("image/png", 0, b"\x89PNG\r\n\x1a\n"),
     ("image/jpeg", 0, b"\xff\xd8\xff"),
@@ -49,14 +50,14 @@ impl ToolOutput {
                 (None, None) => format!("[{}]({})", text_of(&content["name"]), text_of(&content["uri"])),
             });
         }
-        // Servers are meant to repeat it as text.
+        // Servers are meant to repeat structured content as text, so it is used only if there is no text.
         let structured = result.get("structuredContent").filter(|_| !has_text);
         lines.extend(structured.map(|value| secrets.redact_json(value.clone()).to_string()));
         Self { text: secrets.redact(&lines.join("\n")), images, is_error: result["isError"] == true }
     }
 }
 
-/// The type is taken from the bytes, since providers refuse one that is wrong.
+/// Decodes a supported image. Its type is taken from the bytes, because providers reject a wrong one.
 fn image(base64: &str) -> Option<Media> {
     let Blob(bytes) = base64.parse().ok().filter(|Blob(bytes)| bytes.len() <= LARGEST_IMAGE)?;
     let fits =

@@ -1,4 +1,4 @@
-//! MCP allows any JSON Schema, and each provider refuses some.
+//! Adapts the input schemas of tools. MCP allows any JSON Schema, but each provider rejects some.
 
 use ax_core::conversation::{PACKED, ServerTool};
 use serde_json::{Map, Value, json};
@@ -7,7 +7,7 @@ use super::ListedTool;
 use crate::model::{Failure, Tool, items_of};
 
 impl ListedTool {
-    /// What the model is told of it.
+    /// Returns the tool as it is offered to the model.
     pub fn offer(&self, offered: &ServerTool) -> Tool {
         let parameters = if offered.packed {
             let description = format!("A JSON object, as text, that fits this schema: {}", self.schema);
@@ -21,7 +21,8 @@ impl ListedTool {
 }
 
 impl Failure {
-    /// No provider has a status for that, only words.
+    /// Returns whether the provider rejected a tool's schema. No provider has a status for that, so the message is
+    /// searched.
     pub fn is_about_a_schema(&self) -> bool {
         let message = self.message.to_ascii_lowercase();
         let has = |words: &[&str]| words.iter().any(|word| message.contains(word));
@@ -29,8 +30,8 @@ impl Failure {
     }
 }
 
-/// Mends what is commonly refused: a top level that is not a plain object, and a list that does not say of what.
-/// The result may allow more than `schema` does, which the server checks anyway.
+/// Rewrites what providers commonly reject: a top level that is not a plain object, and an array without `items`. The
+/// result may allow more than `schema` does, but the server checks the arguments anyway.
 fn portable(schema: &Value) -> Value {
     let mut top = schema.as_object().cloned().unwrap_or_default();
     let mut properties = top.get("properties").and_then(Value::as_object).cloned().unwrap_or_default();

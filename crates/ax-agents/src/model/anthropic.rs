@@ -11,11 +11,11 @@ use super::failure::Fault;
 use super::history::{self, Body, Part, SERVER_BLOCK, Source};
 use super::{Prepared, Request, short_digest, text_of};
 
-/// Not the newest: requests of version 2026-10-21 have no `temperature`.
+/// This is not the newest version, because requests of version 2026-10-21 have no `temperature`.
 pub(super) const VERSION: &str = "2023-06-01";
 /// The API demands a limit. Every model since Claude 4 allows this one.
 const DEFAULT_MAX_TOKENS: u32 = 32_000;
-/// The API refuses an image with a longer side, and with it every later request of the conversation.
+/// The API rejects an image with a longer side, and then every later request of the conversation too.
 const MAX_IMAGE_PIXELS: usize = 8000;
 
 pub(super) fn prepare(request: &Request<'_>) -> Prepared {
@@ -49,8 +49,8 @@ pub(super) fn prepare(request: &Request<'_>) -> Prepared {
     Prepared { target: "/v1/messages".into(), body, scope }
 }
 
-/// Marks the system prompt, which other conversations share, and the ends of this request and of the one before.
-/// The API looks for an earlier entry only within 20 blocks of a mark, and one reply may have more.
+/// Sets cache breakpoints on the system prompt, which other conversations share, and at the ends of this request and
+/// the one before. The API looks for a cache entry only within 20 blocks of a breakpoint, and one reply may have more.
 fn mark_for_caching(body: &mut Value) {
     let mark = |blocks: &mut Value| {
         if let Some(last) = blocks.as_array_mut().and_then(|blocks| blocks.last_mut()) {
@@ -62,8 +62,9 @@ fn mark_for_caching(body: &mut Value) {
     latest_first.filter(|message| message["role"] == "user").take(2).for_each(|message| mark(&mut message["content"]));
 }
 
-/// Adds each message to `prefix`. A thinking block is valid only after exactly what the model had been sent when it
-/// wrote the block, so one whose scope is another prefix is left out. Also returns the scope of the reply.
+/// Returns the request's messages and the scope of the reply, and hashes each message into `prefix`. A thinking block
+/// is valid only after the exact history that the model had when it wrote the block, so a block with another scope is
+/// left out.
 fn messages(request: &Request<'_>, prefix: &mut blake3::Hasher) -> (Vec<Value>, String) {
     let mut messages = Vec::new();
     let mut push = |role: &str, content: Vec<Value>| {
@@ -86,7 +87,8 @@ fn messages(request: &Request<'_>, prefix: &mut blake3::Hasher) -> (Vec<Value>, 
         });
         scope = push("user", results.chain(round.user.iter().filter_map(user_block)).collect());
 
-        // An older log has no scopes. If the API refuses such a block, the conversation drops its reasoning.
+        // Signatures in an older log have no scope, and are kept. If the API rejects one, the conversation drops its
+        // reasoning.
         for part in round.model.iter_mut().filter(|part| !part.scope.is_empty()) {
             part.signature = part.signature_within(&scope);
         }
@@ -101,7 +103,8 @@ fn messages(request: &Request<'_>, prefix: &mut blake3::Hasher) -> (Vec<Value>, 
         if !model.is_empty() {
             push("assistant", model);
         }
-        // A paused reply goes back with nothing after it. What follows is part of it, and so has its scope.
+        // A paused reply is sent back with nothing after it. The model's next output continues that reply, and so has
+        // the same scope.
         if is_paused {
             break;
         }
@@ -109,12 +112,13 @@ fn messages(request: &Request<'_>, prefix: &mut blake3::Hasher) -> (Vec<Value>, 
     (messages, scope)
 }
 
-/// Whether a block is a call or a result of a tool that Anthropic runs itself.
+/// Returns whether a block is a call or a result of a tool that Anthropic runs itself.
 fn is_server_block(block: &Value) -> bool {
     ["_tool_use", "_tool_result"].iter().any(|ending| text_of(&block["type"]).ends_with(ending))
 }
 
-/// A turn that ended during a pause leaves such a call, and the API refuses it once the user has spoken again.
+/// Removes calls of Anthropic's own tools that have no result. A turn that ended during a pause leaves such a call, and
+/// the API rejects it once the user has spoken again.
 fn drop_unanswered_server_calls(blocks: &mut Vec<Value>) {
     let answered: Vec<Value> = blocks.iter().filter_map(|block| block.get("tool_use_id").cloned()).collect();
     blocks.retain(|block| !text_of(&block["type"]).ends_with("_tool_use") || answered.contains(&block["id"]));
@@ -165,14 +169,15 @@ fn media_block(media: &Media) -> Option<Value> {
 
 #[derive(Default)]
 pub(super) struct Reader {
-    /// By the stream's index.
+    /// The draft's part for each block index of the stream.
     blocks: HashMap<Option<u64>, PartId>,
     /// The blocks of Anthropic's own tools that are still arriving, each with the JSON of its input so far.
     server_blocks: HashMap<Option<u64>, (PartId, Value, String)>,
 }
 
 impl Reader {
-    /// Breaks at the end of the reply. Events and blocks of unknown types are skipped, as the API's versioning asks.
+    /// Applies one event to the draft, and returns `Break` at the end of the reply. Events and blocks of unknown types
+    /// are skipped, as the API's versioning policy asks.
     pub(super) fn read(&mut self, event: &Value, draft: &mut Draft<'_>) -> Result<ControlFlow<()>, Fault> {
         let index = event["index"].as_u64();
         let delta = &event["delta"];
@@ -227,7 +232,7 @@ impl Reader {
     }
 }
 
-/// A block's start and its deltas use the same names for their content.
+/// Adds the content of a block's start or of a delta to the draft. Both use the same field names.
 fn read_content(content: &Value, part: PartId, draft: &mut Draft<'_>) -> Result<(), Fault> {
     let first_of = |fields: &[&str]| fields.iter().find_map(|field| content[field].as_str()).unwrap_or_default();
     draft.append(part, first_of(&["text", "thinking", "partial_json"]))?;

@@ -13,7 +13,8 @@ use super::{Prepared, Request, items_of, text_of};
 
 /// The data of a stream's last event.
 pub(super) const DONE: &str = "[DONE]";
-/// The field in which DeepSeek and others stream reasoning, and want it back. It is the signature of such a thought.
+/// The field in which DeepSeek and others stream reasoning, and in which they expect it back. A thought that came in
+/// this field gets the field's name as its signature.
 pub(super) const REASONING_FIELD: &str = "reasoning_content";
 const MAX_ID_BYTES: usize = 40;
 const MAX_REFUSAL_BYTES: usize = 4096;
@@ -46,8 +47,9 @@ pub(super) fn prepare(request: &Request<'_>) -> Prepared {
     Prepared { target: "/chat/completions".into(), body, scope }
 }
 
-/// DeepSeek wants the field on every reply, also on one that had no reasoning or that another model wrote. Some
-/// servers refuse it, so it is added only for one that has sent it or asked for it. Returns whether any lacked it.
+/// Adds an empty reasoning field to each reply that lacks one, and returns whether any did. DeepSeek requires the field
+/// on every reply, even on one that another model wrote. Other servers reject it, so this is done only for a server
+/// that has sent the field or asked for it.
 pub(super) fn add_empty_reasoning(body: &mut Value) -> bool {
     let mut lacked = false;
     for message in body["messages"].as_array_mut().into_iter().flatten() {
@@ -58,7 +60,7 @@ pub(super) fn add_empty_reasoning(body: &mut Value) -> bool {
     lacked
 }
 
-/// Whether OpenAI serves the model, directly or through a proxy.
+/// Returns whether OpenAI serves the model, directly or through a proxy.
 fn is_openai_model(request: &Request<'_>) -> bool {
     let numbered = |family| {
         request.model.name.strip_prefix(family).is_some_and(|rest| rest.starts_with(|char: char| char.is_ascii_digit()))
@@ -85,7 +87,8 @@ fn messages(request: &Request<'_>, scope: &str) -> Vec<Value> {
     messages
 }
 
-/// A plain string where that is enough, because not every server takes a list.
+/// Returns the content of a user message. It is a plain string unless there is media, because not every server accepts
+/// a list.
 fn user_content(parts: &[Part<'_>], takes_files: bool) -> Value {
     let media = |part: &Part<'_>| match part.body {
         Body::Media(media) => media_part(media, takes_files),
@@ -183,9 +186,9 @@ impl Reader {
             "" => return Ok(()),
             _ if !self.refusal.is_empty() => return Err(Fault::Blocked(format!("refusal {}", self.refusal))),
             "content_filter" => return Err(Fault::Blocked("content_filter".into())),
-            // What vLLM and routers say when the generation broke off on their side.
+            // vLLM and routers give these reasons when the generation broke off on their side.
             "abort" | "error" => return Err(Fault::Cut),
-            // DeepSeek's way of saying that it is overloaded.
+            // DeepSeek gives this reason when it is overloaded.
             reason @ "insufficient_system_resource" => {
                 return Err(Fault::InStream(json!({"error": {"code": 503, "message": reason}})));
             }
@@ -196,7 +199,7 @@ impl Reader {
         Ok(())
     }
 
-    /// Keeps the reasoning that the server wants back.
+    /// Signs the reasoning that the server expects back in later requests.
     pub(super) fn finish(self, draft: &mut Draft<'_>) -> Result<(), Fault> {
         if self.has_reasoning_field {
             draft.sign_thoughts(REASONING_FIELD);
@@ -208,7 +211,8 @@ impl Reader {
         draft.sign(part, &Value::from(self.details).to_string())
     }
 
-    /// A text or a summary arrives in pieces, and its signature holds only for the whole.
+    /// Merges one piece of `reasoning_details` into the last. A text or a summary arrives in pieces, and its signature
+    /// is valid only for the whole.
     fn read_detail(&mut self, detail: &Value) {
         let continues = |last: &&mut Value| {
             detail["type"] != "reasoning.encrypted"

@@ -1,4 +1,5 @@
-//! What kind of failure a provider reported. Most have no status of their own, so they are known by their words.
+//! Classifies the failures that providers report. Most kinds have no status of their own, so they are recognised by
+//! their wording.
 
 use std::time::Duration;
 
@@ -34,13 +35,14 @@ const OUT_OF_CREDIT: &[&str] = &[
     "billing_not_active",
     "insufficient balance",
     "insufficient credits",
-    // Gemini's quota for a model that the account's tier does not include.
+    // Gemini reports this quota for a model that the account's tier does not include.
     "limit: 0,",
 ];
-/// Refusals that no change to the history can mend.
+/// These phrases mark an error that no change to the history can fix.
 const ABOUT_SETTINGS: &[&str] =
     &["api key", "temperature", "unknown parameter", "unsupported parameter", "unsupported_parameter", "v1/responses"];
-/// Only a refusal with such words is blamed on earlier turns. Any other may be about the account or the service.
+/// An error is blamed on earlier turns only if it has one of these phrases. Any other may be about the account or the
+/// service.
 const ABOUT_CONTENT: &[&str] = &[
     "prompt",
     "content",
@@ -70,7 +72,7 @@ const ABOUT_QUANTITY: &[&str] = &["many-image", "too many", "too much media", "a
 /// An error that the provider sent, as a response or within a stream.
 struct Report {
     status: u64,
-    /// Its message, type and code, in lower case.
+    /// The error's message, type and code, in lower case.
     words: String,
     retry_after: Option<Duration>,
 }
@@ -81,7 +83,7 @@ impl Report {
         // A router passes on the error of the provider behind it.
         let fields = [&error["type"], &error["code"], &error["details"]["error_code"], &error["metadata"]["raw"]];
         let words = format!("{} {}", explanation(body), fields.map(text_of).join(" ")).to_ascii_lowercase();
-        // Gemini's `google.rpc.RetryInfo`.
+        // Gemini sends the delay in a `google.rpc.RetryInfo`.
         let delay = |item: &Value| seconds(text_of(&item["retryDelay"]).strip_suffix('s')?);
         Self { status, words, retry_after: retry_after.or_else(|| items_of(&error["details"]).iter().find_map(delay)) }
     }
@@ -97,13 +99,14 @@ impl Report {
     fn is_too_long(&self) -> bool {
         match self.status {
             413 => true,
-            // OpenAI's answer to one request that has more tokens than the account may use in a minute.
+            // OpenAI answers this way to a single request with more tokens than the account may use in a minute.
             429 => self.has(&["request too large"]),
             _ => self.has(TOO_LONG),
         }
     }
 
-    /// The part of the history that the words blame. A model's name may have such words too.
+    /// Returns the part of the history that the error blames. The model's name is ignored, because it may contain one
+    /// of the phrases.
     fn blamed(&self, model: &str) -> Option<Suspect> {
         let words = if model.contains('-') { self.words.replace(model, "") } else { self.words.clone() };
         let has = |phrases: &[&str]| phrases.iter().any(|phrase| words.contains(phrase));
@@ -126,7 +129,7 @@ impl Report {
             _ if self.has(ABOUT_SETTINGS) => return Diagnosis::default(),
             400 | 415 | 422 if self.has(ABOUT_CONTENT) => (None, Some(Suspect::Content)),
             400 | 415 | 422 => (None, Some(Suspect::Unexplained)),
-            // OpenRouter's moderation.
+            // This is how OpenRouter's moderation rejects a request.
             403 if self.has(&["flagged"]) => (None, Some(Suspect::Content)),
             _ => (None, None),
         };
@@ -173,7 +176,7 @@ impl Fault {
         let (transient, suspect) = match self {
             Self::Unreachable(error) if !error.is_builder() => (Some(Transient::Connection), None),
             Self::Silence => (Some(Transient::Connection), None),
-            // The provider has begun to answer, so it is up, and each attempt is paid for.
+            // The provider had begun to answer, so it is up, and each retry costs money.
             Self::Cut => (Some(Transient::BrokenStream), None),
             Self::BadReply(_) => (Some(Transient::BadReply), Some(Suspect::Unknown)),
             Self::Blocked(reason) if reason.contains("SIGNATURE") => (None, Some(Suspect::Reasoning)),
@@ -184,7 +187,7 @@ impl Fault {
     }
 }
 
-/// In a stream, Anthropic and OpenAI give a name in place of a status.
+/// Returns the HTTP status that matches an error within a stream, where Anthropic and OpenAI give only a name.
 fn status_in_stream(error: &Value) -> u64 {
     let named = |field: &str| match text_of(&error[field]) {
         "rate_limit_error" | "rate_limit_exceeded" | "slow_down" => Some(429),

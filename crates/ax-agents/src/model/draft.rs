@@ -1,4 +1,5 @@
-//! A reply while it arrives: gathers its parts within the size limit, and passes text on without the key.
+//! Assembles a reply while it streams in: collects its parts within the size limit, and passes its text on with secrets
+//! masked.
 
 use std::collections::HashSet;
 
@@ -11,16 +12,16 @@ use super::failure::Fault;
 use super::redact::{self, Filter};
 use super::{Delta, Reply, Request};
 
-/// A shorter key is a stand-in for a server that needs none, such as `ollama`. Masking it would corrupt replies.
+/// A shorter key, such as `ollama`, is a placeholder for a server that needs none. Masking it would corrupt replies.
 const MIN_SECRET_BYTES: usize = 8;
-/// Counted for each part, so that a stream of empty parts also reaches the limit.
+/// Each part counts as this many extra bytes, so that a stream of empty parts also reaches the limit.
 const PART_BYTES: usize = 128;
 
 #[derive(PartialEq)]
 pub(super) enum Kind {
     Text,
     Thought,
-    /// Reasoning that only the provider can read. It is all in the signature.
+    /// Reasoning that only the provider can read. The signature holds all of it.
     Redacted,
     Call {
         id: String,
@@ -31,19 +32,19 @@ pub(super) enum Kind {
 
 struct Part {
     kind: Kind,
-    /// For a call, its arguments as JSON.
+    /// The part's text or, for a call, its arguments as JSON.
     text: String,
     signature: String,
 }
 
-/// A part's place in its draft.
+/// The index of a part in its draft.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct PartId(usize);
 
 pub(super) struct Draft<'a> {
     pub(super) truncated: bool,
     pub(super) paused: bool,
-    /// The server has said that the reply is whole.
+    /// Whether the server has said that the reply is complete.
     pub(super) complete: bool,
     request: &'a Request<'a>,
     secrets: Vec<&'a str>,
@@ -51,7 +52,7 @@ pub(super) struct Draft<'a> {
     parts: Vec<Part>,
     bytes: usize,
     on_delta: &'a mut (dyn FnMut(Delta<'_>) + Send),
-    /// One for each secret. Text passes through them in order.
+    /// One filter for each secret. Text passes through them in order.
     filters: Vec<Filter<'a>>,
     /// Whether the text in `filters` is a thought.
     thinking: bool,
@@ -92,8 +93,8 @@ impl<'a> Draft<'a> {
         Ok(PartId(self.parts.len() - 1))
     }
 
-    /// For streams that do not mark where parts begin: a piece continues the last part if that is of the same
-    /// kind, unless each has a signature of its own.
+    /// Adds text from a stream that does not mark where parts begin. The text continues the last part if that has the
+    /// same kind, unless both have a signature.
     pub(super) fn extend(&mut self, kind: Kind, text: &str, signature: &str) -> Result<(), Fault> {
         if text.is_empty() && signature.is_empty() {
             return Ok(());
@@ -138,7 +139,7 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// Whether there is anything but reasoning and white space.
+    /// Returns whether the reply has anything besides reasoning and white space.
     pub(super) fn has_substance(&self) -> bool {
         self.parts.iter().any(|part| match part.kind {
             Kind::Text => !part.text.trim().is_empty(),
@@ -166,7 +167,8 @@ impl<'a> Draft<'a> {
         Ok(Reply { messages: messages.collect(), bill, truncated: self.truncated, paused: self.paused })
     }
 
-    /// Whether the user spoke last. After a tool's result, with any images, a model may have nothing to add.
+    /// Returns whether the user spoke last, so that an empty reply is an error. After a tool's result and its images, a
+    /// model may have nothing to add.
     fn owes_an_answer(&self) -> bool {
         let messages = self.request.messages;
         let last_words = messages.iter().rfind(|message| !matches!(message.content, Content::Media(_)));
@@ -199,7 +201,8 @@ impl Part {
         secrets: &[&str],
         ids: &mut HashSet<String>,
     ) -> Option<Message> {
-        // A signature does not hold for altered text, and the provider would refuse every later request.
+        // Masking a secret invalidates the signature, and the provider would then reject every later request, so the
+        // signature is dropped.
         let altered = secrets.iter().any(|key| self.text.contains(key) || self.signature.contains(key));
         let signed = !self.signature.is_empty() && !altered;
         let hide = |text: &str| redact::all(text, secrets.iter().copied());
@@ -218,7 +221,7 @@ impl Part {
                     id = format!("call_{}", Uuid::new_v4().simple());
                 }
                 let arguments = match serde_json::from_str(&text) {
-                    // Escapes may have hidden the key.
+                    // JSON escapes may have hidden a secret from the first pass.
                     Ok(object @ Value::Object(_)) => {
                         secrets.iter().fold(object, |object, key| redact::json(object, Some(*key)))
                     }

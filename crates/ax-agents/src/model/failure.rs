@@ -1,4 +1,4 @@
-//! Why a call failed, in words for the user.
+//! Explains to the user why a model call failed.
 
 use std::error::Error;
 use std::time::{Duration, SystemTime};
@@ -20,18 +20,18 @@ const MAX_QUOTED_CHARS: usize = 1000;
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct Failure {
-    /// One line of bounded length, without the key.
+    /// One line of bounded length, with secrets masked.
     pub message: String,
     pub diagnosis: Diagnosis,
-    /// The request did not fit the model's context.
+    /// Whether the request was too long for the model's context.
     pub is_too_long: bool,
     /// What the provider had counted before the call failed.
     pub bill: Bill,
-    /// The provider had taken the call, and may charge for it.
+    /// Whether the provider had accepted the call, and so may charge for it.
     pub is_billed: bool,
 }
 
-/// A failure as it was found. It may hold the key, so it leaves this module only as a [`Failure`].
+/// The raw cause of a failure. It may contain the key, so callers only ever get it as a [`Failure`].
 pub(super) enum Fault {
     Client(reqwest::Error),
     BaseUrl,
@@ -39,7 +39,7 @@ pub(super) enum Fault {
     Unsupported(String),
     Unreachable(reqwest::Error),
     Silence,
-    /// An answer that is not a stream of events.
+    /// The provider sent a response that is not an event stream.
     Response {
         status: StatusCode,
         retry_after: Option<Duration>,
@@ -49,7 +49,7 @@ pub(super) enum Fault {
     Malformed(String),
     Cut,
     Blocked(String),
-    /// The model wrote nothing usable, and may do better another time.
+    /// The model wrote nothing usable, and a retry may do better.
     BadReply(String),
     TooLarge,
 }
@@ -103,7 +103,7 @@ impl Fault {
                         "; set `api: responses` in the Model, or under planner.openai in ax.yaml".into()
                     }
                     401 | 403 => format!("; check {key_place}"),
-                    // Gemini's answer to a wrong key.
+                    // Gemini answers a wrong key with 400.
                     400 if body.contains("API_KEY_INVALID") => format!("; check {key_place}"),
                     200..300 => format!("; that is not a stream of events, so {check_url}"),
                     300..400 => format!("; ax follows no redirects, so {check_url}"),
@@ -128,7 +128,7 @@ impl Fault {
     }
 }
 
-/// As much of a body as arrives in time, up to about `most` bytes.
+/// Returns as much of the body as arrives within `time_limit`, up to about `most` bytes.
 pub(super) async fn read_body(response: &mut Response, most: usize, patience: Duration) -> String {
     let mut body = Vec::new();
     let _ = timeout(patience, async {
@@ -151,7 +151,8 @@ fn header_delay(headers: &HeaderMap) -> Option<Duration> {
     })
 }
 
-/// The providers put their words in `error.message`; some compatible servers, in `error` or `message`.
+/// Returns an error body's message. Providers put it in `error.message`, and some compatible servers in `error` or
+/// `message`.
 pub(super) fn explanation(body: &Value) -> String {
     let words = [&body["error"]["message"], &body["error"], &body["message"]].into_iter().find_map(Value::as_str);
     words.map_or_else(|| body.to_string(), str::to_owned)
@@ -161,7 +162,8 @@ fn root_cause(error: &(dyn Error + 'static)) -> String {
     error.source().map_or_else(|| error.to_string(), root_cause)
 }
 
-/// Makes a server's words fit for a log and a terminal.
+/// Makes a server's text safe for a log and a terminal: masks secrets, removes control characters and limits the
+/// length.
 pub(super) fn quote(words: &str, request: &Request<'_>) -> String {
     let words = redact::all(words.trim(), request.access.secrets());
     let mut chars = words.chars().map(|char| if char.is_control() { ' ' } else { char });

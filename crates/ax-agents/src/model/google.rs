@@ -9,7 +9,7 @@ use super::failure::Fault;
 use super::history::{self, Body, Part, Source};
 use super::{Prepared, Request, items_of, text_of};
 
-/// What Gemini documents as the signature for a call that it did not make.
+/// The placeholder signature that Gemini documents for a call which it did not make.
 const FOREIGN_SIGNATURE: &str = "skip_thought_signature_validator";
 const BUILTIN_TOOLS: [(&str, &str); 4] = [
     ("google_search", "googleSearch"),
@@ -78,7 +78,7 @@ fn contents(request: &Request<'_>) -> Vec<Value> {
         );
         let user = round.user.iter().filter_map(part).collect();
         let mut model: Vec<Value> = round.model.iter().filter_map(part).collect();
-        // Gemini signs only the first of the calls in a reply, and checks only that one.
+        // Gemini signs only the first call of a reply, and checks only that one.
         if let Some(call) = model.iter_mut().find(|part| part.get("functionCall").is_some())
             && call.get("thoughtSignature").is_none()
         {

@@ -8,39 +8,40 @@ use serde_json::{Value, json};
 
 use super::Request;
 
-/// Stands in for the user where a history starts or ends with the model's side.
+/// The user message that is inserted where a history starts or ends with the model.
 const FILLER: &str = "Continue.";
 const NO_RESULT: &str = "This call has no result. It may or may not have run.";
-/// Starts the signature of a redacted thought that holds, as JSON, a call or a result of a tool that Anthropic ran.
+/// The prefix of a signature that holds, as JSON, a call or a result of a tool that Anthropic ran. Such a block is
+/// stored as a redacted thought.
 pub(super) const SERVER_BLOCK: &str = "block:";
 const MAX_NAME_CHARS: usize = 64;
 
 /// What the user said, and then what the model said. Only the last round has nothing from the model.
 #[derive(Default)]
 pub(super) struct Round<'a> {
-    /// One for each call of the round before, in the same order. They go before `user`.
+    /// One result for each call of the round before, in the same order. They are sent before `user`.
     pub(super) results: Vec<Outcome>,
-    /// Text and media. Not empty unless there are results.
+    /// The user's text and media. This is empty only if there are results.
     pub(super) user: Vec<Part<'a>>,
     pub(super) model: Vec<Part<'a>>,
 }
 
 pub(super) struct Part<'a> {
     pub(super) body: Body<'a>,
-    /// Only a signature that the provider being called has issued.
+    /// The part's signature, if the provider that is being called issued it.
     pub(super) signature: Option<&'a str>,
     /// The scope of that signature.
     pub(super) scope: &'a str,
 }
 
 pub(super) enum Body<'a> {
-    /// Blank only where it is signed.
+    /// The text is blank only if the part is signed.
     Text(Cow<'a, str>),
-    /// Always signed.
+    /// A thought always has a signature.
     Thought(String),
-    /// Always signed.
+    /// Redacted reasoning always has a signature.
     Redacted,
-    /// Its arguments are an object.
+    /// The call's arguments are always an object.
     Call(ToolCall),
     Media(&'a Media),
 }
@@ -48,7 +49,7 @@ pub(super) enum Body<'a> {
 pub(super) struct Outcome {
     pub(super) call_id: String,
     pub(super) name: String,
-    /// An object.
+    /// The result, which is always an object.
     pub(super) response: Value,
 }
 
@@ -71,7 +72,7 @@ impl<'a> Part<'a> {
         Self { body: Body::Text(text.into()), signature: None, scope: "" }
     }
 
-    /// Whether a turn that holds only this part says anything.
+    /// Returns whether a turn with only this part would say anything.
     fn has_substance(&self) -> bool {
         match &self.body {
             Body::Text(text) => !text.trim().is_empty(),
@@ -82,7 +83,8 @@ impl<'a> Part<'a> {
     }
 }
 
-/// Returns at least one round. Ids that fail `is_valid_id`, or repeat, are replaced.
+/// Groups the request's messages into at least one round. Call ids that fail `is_valid_id`, or that repeat, are
+/// replaced.
 pub(super) fn rounds<'a>(request: &Request<'a>, is_valid_id: fn(&str) -> bool) -> Vec<Round<'a>> {
     let messages: Vec<&Message> = request.messages.iter().filter(|message| is_for_models(message)).collect();
     let results = pair(&messages);
@@ -116,7 +118,7 @@ pub(super) fn rounds<'a>(request: &Request<'a>, is_valid_id: fn(&str) -> bool) -
                 owed.push(Outcome { call_id: id.clone(), name: name.clone(), response });
                 Some(Body::Call(ToolCall { id, name, arguments: as_object(&call.arguments, "arguments") }))
             }
-            // It goes right after its call, but it still ends the model's turn.
+            // The result was already placed right after its call, but it still ends the model's turn here.
             Content::ToolResult(_) if paired.contains(&index) => None,
             Content::ToolResult(result) => {
                 let text = response_text(&result.response);
@@ -182,7 +184,8 @@ fn pair<'a>(messages: &[&'a Message]) -> HashMap<usize, (usize, &'a ToolResult)>
     pairs
 }
 
-/// Replacements are not random, so that a history looks the same to the provider's cache in every request.
+/// Returns `id`, or a replacement if it is invalid or taken. Replacements are not random, so that a history looks the
+/// same to the provider's cache in every request.
 fn unique_id(id: &str, is_valid: fn(&str) -> bool, taken: &mut HashSet<String>) -> String {
     let mut id = id.to_owned();
     let mut number = taken.len();
@@ -193,12 +196,13 @@ fn unique_id(id: &str, is_valid: fn(&str) -> bool, taken: &mut HashSet<String>) 
     id
 }
 
-/// Whether every provider allows `char` in a name or an id.
+/// Returns whether every provider allows `char` in a name or an id.
 pub(super) fn is_plain(char: char) -> bool {
     char.is_ascii_alphanumeric() || matches!(char, '_' | '-')
 }
 
-/// An offered tool keeps its name: a provider that objects to it will refuse the offer too.
+/// Returns a tool name that every provider accepts. A tool that is on offer keeps its name, because a provider that
+/// rejects the name rejects the offer too.
 fn valid_name(name: &str, request: &Request<'_>) -> String {
     if request.tools.iter().any(|tool| tool.name == name) {
         return name.into();
@@ -228,7 +232,7 @@ fn response_text(response: &Value) -> String {
     }
 }
 
-/// What a model reads in place of media that it cannot be sent: a text file's contents, or else a note.
+/// Returns the text that replaces media which a model cannot be sent: the contents of a text file, or else a note.
 pub(super) fn describe(media: &Media) -> String {
     let kind = match media.kind {
         MediaKind::Image => "image",
@@ -257,7 +261,7 @@ pub(super) fn source(media: &Media) -> Option<Source<'_>> {
 }
 
 impl Source<'_> {
-    /// OpenAI takes inline media as a `data:` URL.
+    /// Returns the media as a URL. OpenAI takes inline media as a `data:` URL.
     pub(super) fn into_url(self, mime_type: &str) -> String {
         match self {
             Self::Base64(data) => format!("data:{mime_type};base64,{data}"),
@@ -266,7 +270,7 @@ impl Source<'_> {
     }
 }
 
-/// Whether every provider takes images of this type.
+/// Returns whether every provider accepts images of this type.
 pub(super) fn is_common_image(mime_type: &str) -> bool {
     matches!(mime_type, "image/png" | "image/jpeg" | "image/gif" | "image/webp")
 }

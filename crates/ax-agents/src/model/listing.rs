@@ -15,7 +15,7 @@ const MOST_NAMES: usize = 20;
 const MAX_BYTES: usize = 4 << 20;
 const PATIENCE: Duration = Duration::from_secs(10);
 
-/// The names for an error message, or `None` if the provider gives none.
+/// Returns the names of the provider's models for an error message, or `None` if it lists none.
 pub(super) async fn other_models(client: &Client, request: &Request<'_>) -> Option<String> {
     let provider = request.model.provider;
     let target = match provider {
@@ -36,7 +36,7 @@ fn describe(list: &Value, gone: &ModelName, now: Timestamp) -> Option<String> {
     let names = models.filter_map(|model| model["id"].as_str().or(model["name"].as_str()));
     let mut names: Vec<_> = names.map(|name| name.strip_prefix("models/").unwrap_or(name)).collect();
     names.retain(|name| *name != gone.name);
-    // A provider lists its models for speech and images too, so those that ax knows to write text come first.
+    // Providers list their speech and image models too, so the models that ax knows to write text are put first.
     names.sort_by_cached_key(|name| {
         let prices = Catalog::default().facts(&ModelName { provider, name: (*name).into() }, now).prices;
         prices.is_none_or(|prices| prices.output_per_million <= 0.0)

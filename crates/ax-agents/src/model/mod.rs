@@ -39,21 +39,21 @@ pub use self::failure::Failure;
 use self::failure::Fault;
 
 const EVENT_STREAM: &str = "text/event-stream";
-/// Lists that ax needs its own items in, so that parameters only add to them.
+/// A Model's parameters add to these lists and do not replace them, because ax needs its own items in them.
 const EXTENDED_LISTS: [&str; 2] = ["tools", "include"];
 const MAX_EVENT_BYTES: NonZeroUsize = NonZeroUsize::new(MAX_MESSAGE_BYTES).expect("the limit is not zero");
 
 #[derive(Debug, Clone, Copy)]
 pub struct Request<'a> {
     pub model: &'a ModelName,
-    /// As the provider's SDK takes it: OpenAI's includes `/v1`, and the others have no version.
+    /// The base URL as the provider's SDK takes it: OpenAI's includes `/v1`, and the others have no version.
     pub base_url: &'a str,
-    /// For `openai`. Without it, the base URL decides.
+    /// Which of OpenAI's APIs to use. If this is `None`, the base URL decides.
     pub api: Option<Api>,
     pub access: &'a Access,
     /// The Model that these settings came from, which errors then point to.
     pub source: Option<&'a ModelSource>,
-    /// May be empty.
+    /// The system prompt, which may be empty.
     pub system: &'a str,
     /// The history, from any mix of providers and agents.
     pub messages: &'a [Message],
@@ -64,10 +64,10 @@ pub struct Request<'a> {
     pub builtin_tools: &'a [String],
     pub temperature: Option<f64>,
     pub max_tokens: Option<u32>,
-    /// Merged into the body last: objects key by key, and `tools` and `include` item by item. Any other value
-    /// replaces what was there.
+    /// Extra fields, which are merged into the body last: objects key by key, and `tools` and `include` item by item.
+    /// Any other value replaces what was there.
     pub parameters: &'a Map<String, Value>,
-    /// The longest silence before or within the stream.
+    /// How long the server may stay silent, before or within the stream.
     pub timeout: Duration,
 }
 
@@ -75,7 +75,7 @@ pub struct Request<'a> {
 pub struct Tool {
     pub name: String,
     pub description: String,
-    /// A JSON Schema.
+    /// The JSON Schema of the tool's arguments.
     pub parameters: Value,
 }
 
@@ -88,19 +88,20 @@ pub enum Delta<'a> {
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Reply {
-    /// In the model's order; none if it had nothing to say. No call has the id of another, here or in the history.
+    /// The reply's parts in the model's order, or none if it had nothing to say. Each call's id is unique, also within
+    /// the history.
     pub messages: Vec<Message>,
     pub bill: Bill,
-    /// The model stopped at the output limit.
+    /// Whether the model stopped at the output limit.
     pub truncated: bool,
-    /// The provider paused in the work of its own tools, and goes on when it is sent this reply.
+    /// Whether the provider paused while running its own tools. It continues when it is sent this reply.
     pub paused: bool,
 }
 
 /// Calls models. Clones share their connections.
 #[derive(Debug, Clone, Default)]
 pub struct Models {
-    /// Built by the first call, because loading the system's certificates is slow.
+    /// The first call builds the client, because loading the system's certificates is slow.
     client: Arc<OnceCell<Client>>,
 }
 
@@ -109,7 +110,7 @@ impl Models {
         Self::default()
     }
 
-    /// Makes one attempt. Dropping the future cancels it.
+    /// Calls the model once, without retries. Dropping the future cancels the call.
     pub async fn call(
         &self,
         request: Request<'_>,
@@ -169,7 +170,7 @@ struct Prepared {
     /// The path and the query below the base URL.
     target: String,
     body: Value,
-    /// For the signatures in the reply. See [`ax_core::message::Signature::scope`].
+    /// The scope of the signatures in the reply. See [`ax_core::message::Signature::scope`].
     scope: String,
 }
 
@@ -192,7 +193,7 @@ impl Request<'_> {
         Ok(headers)
     }
 
-    /// The scope of reasoning that only this model, at this server and in this API, can take back.
+    /// Returns the scope for reasoning that can be sent back only to this model, at this server and through this API.
     fn scope_of_server(&self, api: &str) -> String {
         short_digest(blake3::Hasher::new().update(format!("{api} {} {}", self.base_url, self.model).as_bytes()))
     }
@@ -235,7 +236,7 @@ enum Reader {
 }
 
 impl Reader {
-    /// Breaks at the event that ends the reply.
+    /// Applies one event to the draft, and returns `Break` at the event that ends the reply.
     fn read(&mut self, data: &str, meter: &mut Meter, draft: &mut Draft<'_>) -> Result<ControlFlow<()>, Fault> {
         if data == chat::DONE && matches!(self, Self::Chat(_)) {
             return Ok(ControlFlow::Break(()));
@@ -280,12 +281,12 @@ async fn read_stream(
     }
 }
 
-/// The string in a field that may be absent or null.
+/// Returns the string in `value`, or an empty one if the field is absent or null.
 pub(crate) fn text_of(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
-/// The items of a list that may be absent or null.
+/// Returns the items in `value`, or none if the field is absent or null.
 pub(crate) fn items_of(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }

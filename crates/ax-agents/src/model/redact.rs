@@ -1,4 +1,4 @@
-//! Keeps a key out of what a server sends back.
+//! Masks a key in what a server sends back.
 
 use std::mem;
 
@@ -26,7 +26,7 @@ pub(crate) fn json(value: Value, key: Option<&str>) -> Value {
 /// Redacts a text that arrives in pieces, which may split the key anywhere.
 pub(super) struct Filter<'a> {
     key: Option<&'a str>,
-    /// The end of the text so far, where the key starts with it.
+    /// The tail of the input that may be the start of the key.
     held: String,
 }
 
@@ -35,7 +35,7 @@ impl<'a> Filter<'a> {
         Self { key, held: String::new() }
     }
 
-    /// Returns as much text as is now known to be safe.
+    /// Takes the next piece, and returns the masked text that is safe to pass on.
     pub(super) fn push(&mut self, piece: &str) -> String {
         let Some(key) = self.key else { return piece.into() };
         let mut ready = self.flush() + piece;
@@ -47,7 +47,7 @@ impl<'a> Filter<'a> {
         text(&ready, self.key)
     }
 
-    /// Returns the rest of a text that has ended.
+    /// Returns the text that was held back. Call this at the end of the input.
     pub(super) fn flush(&mut self) -> String {
         mem::take(&mut self.held)
     }

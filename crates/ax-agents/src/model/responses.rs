@@ -20,7 +20,7 @@ pub(super) fn prepare(request: &Request<'_>) -> Prepared {
     let scope = request.scope_of_server("responses");
     let mut body =
         json!({"model": request.model.name, "stream": true, "store": false, "input": input(request, &scope)});
-    // The models from before reasoning refuse this.
+    // Models without reasoning reject this field.
     if !request.model.name.trim_start_matches("ft:").starts_with("gpt-4") {
         body["include"] = json!(["reasoning.encrypted_content"]);
     }
@@ -60,7 +60,7 @@ fn input(request: &Request<'_>, scope: &str) -> Vec<Value> {
             items.push(json!({"type": "message", "role": "user", "content": content}));
         }
         items.extend(round.model.iter().filter_map(|part| model_item(part, scope)));
-        // A reasoning item is refused without the item that it led to.
+        // The API rejects a reasoning item without the item that followed it.
         while items.pop_if(|item| item["type"] == "reasoning").is_some() {}
     }
     items
@@ -112,15 +112,16 @@ fn model_item(part: &Part<'_>, scope: &str) -> Option<Value> {
 
 #[derive(Default)]
 pub(super) struct Reader {
-    /// By the stream's index: the part, and whether any of its content has come in pieces.
+    /// For each output index of the stream: the draft's part, and whether any of its content has come as deltas.
     items: HashMap<Option<u64>, (PartId, bool)>,
-    /// Some reasoning cannot be sent back, and the API refuses the id of an item whose reasoning is missing.
+    /// Whether some reasoning came without encrypted content, and so cannot be sent back. The API rejects the id of an
+    /// item whose reasoning is missing.
     lost_reasoning: bool,
     refusal: Option<String>,
 }
 
 impl Reader {
-    /// Breaks at the end of the reply.
+    /// Applies one event to the draft, and returns `Break` at the end of the reply.
     pub(super) fn read(&mut self, event: &Value, draft: &mut Draft<'_>) -> Result<ControlFlow<()>, Fault> {
         let (index, response) = (event["output_index"].as_u64(), &event["response"]);
         let kind = text_of(&event["type"]);

@@ -6,9 +6,10 @@ use std::fmt::Display;
 use ax_config::RemoteAgent;
 use tonic::Status;
 
-/// How tonic words a stream that stopped without a status. Only the words tell it from a status that the agent sent.
+/// tonic's messages for a stream that ended without a status. Only the text tells them from a status that the agent
+/// sent.
 const CUT_SHORT: [&str; 2] = ["missing grpc-status trailer", "Unexpected EOF decoding stream"];
-/// How gRPC in Go and C, in Java and in tonic words a message that is over the receiver's limit.
+/// The messages with which gRPC in Go and C, in Java and in tonic reports a message over the receiver's size limit.
 const TOO_LARGE: [&str; 3] = ["larger than max", "exceeds maximum size", "message length too large"];
 
 /// The kind of a failure. The numbers are those of gRPC's status codes, which is how the log stores them.
@@ -31,14 +32,15 @@ impl Code {
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct Failure {
-    /// Names the agent and its address.
+    /// The message, which names the agent and its address.
     pub message: String,
     pub code: Code,
-    /// The agent was down, busy or cut off, as opposed to having refused, failed or broken the protocol.
+    /// Whether a retry may succeed: the agent was down, busy or cut off, and did not refuse, fail or break the
+    /// protocol.
     pub retryable: bool,
 }
 
-/// The constructors take the rest of a sentence about the agent, and [`Failure::of`] supplies its subject.
+/// The constructors take the rest of a sentence about the agent, and [`Failure::of`] puts the agent's name before it.
 impl Failure {
     pub(super) fn of(self, agent: &RemoteAgent) -> Self {
         Self { message: format!("agent {:?} at {} {}", agent.id, agent.address, self.message), ..self }
@@ -65,7 +67,7 @@ impl Failure {
 
         let (code, text) = (status.code(), status.message());
         let says = |phrases: &[&str]| phrases.iter().any(|phrase| text.contains(phrase));
-        // A status that came over the wire has no source.
+        // Only a local transport error has a source. A status that the agent sent has none.
         if let Some(source) = status.source() {
             return Self::unavailable(format!("lost its connection: {}", root_cause(source)));
         }
@@ -88,7 +90,7 @@ impl Failure {
     }
 }
 
-/// The outer errors only say "transport error".
+/// Returns the innermost cause of `error`. The outer errors only say that a request or a transport failed.
 pub(crate) fn root_cause(error: &dyn Error) -> String {
     error.source().map_or_else(|| error.to_string(), root_cause)
 }

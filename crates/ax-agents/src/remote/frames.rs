@@ -1,4 +1,4 @@
-//! Reply frames, read so that agents built against any revision of AX's schema are understood.
+//! Decodes reply frames so that agents built against any revision of AX's schema are understood.
 
 use ax_core::message::Message;
 use ax_proto::executor::{AgentEnd, AgentOutputs, Error, HarnessOutputs, State};
@@ -11,14 +11,14 @@ pub(super) enum Frame {
     End,
 }
 
-/// AX v0.1.0 replies with `outputs = 4` and `end = 5`. A day later, they were renumbered to 3 and 4.
+/// A reply of `AgentService`. AX v0.1.0 has `outputs = 4` and `end = 5`, and later revisions renumber them to 3 and 4.
 #[derive(prost::Message)]
 pub(super) struct AgentReply {
     #[prost(string, tag = "1")]
     conversation_id: String,
     #[prost(string, tag = "2")]
     exec_id: String,
-    /// Undecoded, because v0.1.0 has `start` here, which deserves a clearer error than the decoder's.
+    /// This field is kept as bytes, because v0.1.0 has `start` here, which deserves a clearer error than the decoder's.
     #[prost(bytes = "vec", optional, tag = "3")]
     renumbered_outputs: Option<Vec<u8>>,
     #[prost(message, optional, tag = "4")]
@@ -28,8 +28,9 @@ pub(super) struct AgentReply {
 }
 
 impl AgentReply {
-    /// `renumbered` remembers that the agent has shown the later layout. Until it has, an empty field 4 could be an
-    /// empty batch as well as the end, and counts as the former: the end of the stream follows a real end anyway.
+    /// Decodes the frame. `renumbered` records that the agent has used the later layout. Before that, an empty field 4
+    /// could be an empty batch or the end. It is read as an empty batch, which is safe because the stream closes after
+    /// a real end.
     pub(super) fn read(self, conversation: &str, exec_id: &str, renumbered: &mut bool) -> Result<Frame, Failure> {
         check_echo("conversation_id", &self.conversation_id, conversation)?;
         check_echo("exec_id", &self.exec_id, exec_id)?;
@@ -62,14 +63,14 @@ pub(super) struct HarnessReply {
 struct HarnessEnd {
     #[prost(enumeration = "State", tag = "1")]
     state: i32,
-    /// An `Error` from AX v0.2.0 on, and a string before.
+    /// This is an encoded `Error` from AX v0.2.0 on, and a string before that.
     #[prost(bytes = "vec", tag = "2")]
     error: Vec<u8>,
 }
 
 impl HarnessReply {
     pub(super) fn read(self, conversation: &str) -> Result<Frame, Failure> {
-        // AX does not make a harness repeat the id.
+        // AX does not require a harness to repeat the id.
         if !self.conversation_id.is_empty() {
             check_echo("conversation_id", &self.conversation_id, conversation)?;
         }
@@ -87,7 +88,8 @@ impl HarnessReply {
 
 impl HarnessEnd {
     fn failure(&self, verb: &str, default: Code) -> Failure {
-        // Some sentences happen to decode, as unknown fields; those do not encode to the same length again.
+        // Some plain strings happen to decode as unknown fields. Those do not encode to the same length again, which
+        // tells them from a real `Error`.
         let error = Error::decode(&*self.error).ok().filter(|error| error.encoded_len() == self.error.len());
         let Error { code, description } =
             error.unwrap_or_else(|| Error { code: 0, description: String::from_utf8_lossy(&self.error).into() });

@@ -18,7 +18,7 @@ use super::*;
 
 type Frames<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 
-/// A call as the server got it, and the way to answer it.
+/// A call as the server received it, and a channel for its replies.
 struct Received<Start, Reply> {
     metadata: MetadataMap,
     frames: Vec<Start>,
@@ -98,7 +98,8 @@ async fn harness_call() -> (Replies, Received<HarnessRequest, HarnessResponse>) 
     (connect(call(&address, Protocol::Harness)).await.unwrap(), calls.next().await.unwrap())
 }
 
-/// Serves `frames` on any path and leaves the stream open; for layouts that the generated servers cannot send.
+/// Starts a call to a server that sends `frames` on any path and leaves the stream open. This covers layouts that the
+/// generated servers cannot send.
 async fn raw_call(protocol: Protocol, frames: &[&[u8]]) -> Replies {
     let framed = |frame: &&[u8]| [&[0][..], &u32::try_from(frame.len()).unwrap().to_be_bytes(), frame].concat();
     let body: Vec<u8> = frames.iter().flat_map(framed).collect();
@@ -109,7 +110,7 @@ async fn raw_call(protocol: Protocol, frames: &[&[u8]]) -> Replies {
     connect(call(&serve(router.into()).await, protocol)).await.unwrap()
 }
 
-/// A length-delimited field.
+/// Encodes a length-delimited protobuf field.
 fn field(number: u32, bytes: &[u8]) -> Vec<u8> {
     let mut encoded = Vec::new();
     prost::encoding::bytes::encode(number, &bytes.to_vec(), &mut encoded);
@@ -232,7 +233,7 @@ async fn only_a_status_that_means_try_again_is_retryable() {
 
 #[tokio::test]
 async fn an_agent_that_is_down_is_retryable() {
-    // Bound but not listening, so that nothing else can have the port.
+    // The socket is bound but does not listen, so connections are refused and nobody else can take the port.
     let socket = tokio::net::TcpSocket::new_v4().unwrap();
     socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let result = connect(call(&socket.local_addr().unwrap().to_string(), Protocol::Axp)).await;
@@ -327,7 +328,7 @@ async fn a_harness_that_ends_in_failure_is_quoted_and_not_retried() {
     harness.send(harness_end(executor::State::Failed, Some(error)));
     assert_failure(replies.next().await, Code::Unavailable, false, r#"failed: "no \u{1b}[1mmodel""#);
 
-    // The second is also a valid encoding of an unknown field.
+    // The second text is also a valid encoding of an unknown field.
     for text in ["out of quota", "hi"] {
         let end = field(3, &[b"\x08\x02".to_vec(), field(2, text.as_bytes())].concat());
         assert_failure(raw_call(Protocol::Harness, &[&end]).await.next().await, Code::Unknown, false, text);

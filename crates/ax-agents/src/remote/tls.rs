@@ -6,7 +6,7 @@ use tonic::codegen::http;
 
 use super::{CONNECT_TIMEOUT, Connection, Failure, KEEPALIVE, KEEPALIVE_PROBES};
 
-/// `origin` is `https://HOST[:PORT]`. It connects at the first request.
+/// Returns a connection to `origin`, which is `https://HOST[:PORT]`. It connects on the first request.
 pub(super) fn connection(origin: &str) -> Result<Connection, Failure> {
     let client = crate::web::builder().http2_prior_knowledge().connect_timeout(CONNECT_TIMEOUT);
     let client =
@@ -24,7 +24,7 @@ pub(super) fn connection(origin: &str) -> Result<Connection, Failure> {
     })))
 }
 
-/// A request of gRPC's has no trailers.
+/// Returns the data frames of `body`. A gRPC request has no trailers, so nothing is lost.
 fn data_of(mut body: Body) -> impl futures::Stream<Item = Result<tonic::codegen::Bytes, Status>> {
     futures::stream::poll_fn(move |context| {
         let frame = tonic::codegen::Body::poll_frame(std::pin::Pin::new(&mut body), context);

@@ -1,5 +1,5 @@
-//! One call on its way to the provider and back. It runs apart from its client, so that one which hangs up is still
-//! charged, and one which does not read holds up nobody.
+//! Relays one model call to the provider and back. The call runs in a task of its own, so a client that hangs up is
+//! still charged, and a client that does not read blocks nothing.
 
 use std::io;
 use std::time::Duration;
@@ -21,9 +21,9 @@ use super::{Answered, Rejection, UsageRecorder};
 use crate::encoding::{Decoder, MAX_PLAIN};
 use crate::headers;
 
-/// The longest silence of a provider, which may think for long before it says anything.
+/// How long a provider may stay silent. A model can think for a long time before it sends anything.
 const SILENCE: Duration = Duration::from_secs(3600);
-/// How long the end of a response may follow its last event.
+/// How long to wait for the end of a response after its last event.
 const AFTER_LAST_EVENT: Duration = Duration::from_millis(250);
 
 pub(super) struct Outgoing {
@@ -35,12 +35,13 @@ pub(super) struct Outgoing {
     pub(super) is_free: bool,
 }
 
-/// What has become of a call so far. It outlives the future that makes the call, which may be cut off.
+/// The state of a call. It is kept outside the future that makes the call, so that a cancelled call can still be
+/// billed.
 pub(super) struct Progress {
-    /// Until the response has begun.
+    /// Takes the response's head, or an error. It is `None` once the response has begun.
     client: Option<oneshot::Sender<Answered>>,
     stream: Option<mpsc::UnboundedSender<io::Result<Frame<Bytes>>>>,
-    /// The length of the request, once it may have reached the provider and so may cost something.
+    /// The request's length in bytes. It is set once the request may have reached the provider, and so may cost money.
     billable: Option<usize>,
     head: Option<(StatusCode, Vec<(String, String)>)>,
     reading: Reading,
@@ -63,7 +64,7 @@ impl Progress {
         let decoder = Decoder::take(&mut parts.headers)?;
         headers::next_hop(&mut parts.headers, |_| false);
         upstream.redactor.headers(&mut parts.headers);
-        // Without a length, the client sees the end only once the answer is logged.
+        // The length is removed so that the client cannot see the end of the response before the answer is logged.
         [CONTENT_LENGTH, TRANSFER_ENCODING, SET_COOKIE].into_iter().for_each(|name| drop(parts.headers.remove(name)));
         let kind = parts.headers.get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok());
         self.reading = Reading::new(kind.is_some_and(|kind| kind.starts_with("text/event-stream")), hides_usage);
@@ -80,7 +81,8 @@ impl Progress {
         Ok(())
     }
 
-    /// Returns whether the response was read to its very end.
+    /// Streams the body to the client. Returns whether the body was read to its end, so that the connection can be
+    /// reused.
     async fn relay(&mut self, upstream: &Upstream, mut body: Incoming, mut decoder: Decoder) -> io::Result<bool> {
         let mut redactor = upstream.redactor.fresh();
         loop {
@@ -109,7 +111,7 @@ impl Progress {
         }
     }
 
-    /// Has the answer logged, and only then lets the client have its end.
+    /// Has the answer logged, and only then sends the client the end of the response.
     pub(super) async fn settle(mut self, failure: Option<String>, receipt: UsageRecorder) {
         let rest = self.reading.finish();
         let flaw = self.reading.flaw().filter(|_| self.billable.is_some());

@@ -1,4 +1,5 @@
-//! Which requests to a provider may pass: those whose cost can be read from the answer, and those that are free.
+//! Decides which requests may go to a provider: those that are free, and those whose cost can be read from the
+//! response.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::Rejection;
 
-/// What a prompt may grow to that takes in something which the provider stores or fetches.
+/// The assumed size, in tokens, of a prompt that refers to content which the provider stores or fetches.
 const LONGEST_PROMPT: u64 = 1_000_000;
 const REFERENCES: [&str; 17] = [
     "\"previous_interaction_id\"",
@@ -37,19 +38,21 @@ const REFERENCES: [&str; 17] = [
 /// What is known of a request before it is sent.
 #[derive(Debug, Default, PartialEq)]
 pub(super) struct Inspected {
-    /// Empty where the request is free.
+    /// The model's name, or empty if the request is free.
     pub(super) model: String,
-    /// The models that it names in its tools or as fallbacks.
+    /// Other models that the request names in its tools or as fallbacks.
     pub(super) other_models: Vec<String>,
-    /// It leaves the choice of a fallback to the provider.
+    /// Whether the request lets the provider choose a fallback model.
     pub(super) has_unnamed_fallback: bool,
-    /// The most that it can use.
+    /// The most tokens that the request can use.
     pub(super) worst: Usage,
-    /// To be sent instead: the same, but asking for the usage, which its client must then not see.
+    /// A replacement body that also asks for the token usage, if the original does not. The client must then not be
+    /// shown the usage.
     pub(super) asking_for_usage: Option<Vec<u8>>,
 }
 
-/// A key that is there twice is an error, since the provider might heed the other one.
+/// The fields that decide a request's cost. A duplicate key is an error, because the provider might use the other
+/// value.
 #[derive(Deserialize)]
 struct Fields {
     model: Option<String>,
@@ -79,7 +82,7 @@ struct Fields {
 
 enum Endpoint<'a> {
     Free,
-    /// With the model, where the path names it.
+    /// The endpoint costs tokens. This holds the model's name if the path contains it.
     Metered(Option<&'a str>),
 }
 
@@ -116,7 +119,7 @@ fn endpoint<'a>(provider: Provider, method: &Method, path: &'a str) -> Option<En
     })
 }
 
-/// The path and the body of the same request to another model.
+/// Returns the path and the body of the request with the model `old` replaced by `new`.
 pub(super) fn rename(path: &str, body: &[u8], old: &str, new: &str) -> std::io::Result<(String, bytes::Bytes)> {
     let mut all: BTreeMap<String, Box<RawValue>> = serde_json::from_slice(body)?;
     if let Some(name) = all.get_mut("model") {
@@ -125,7 +128,7 @@ pub(super) fn rename(path: &str, body: &[u8], old: &str, new: &str) -> std::io::
     Ok((path.replace(&format!("/{old}:"), &format!("/{new}:")), serde_json::to_vec(&all)?.into()))
 }
 
-/// `path` is what follows the base URL.
+/// Checks that the request can be metered, and works out its worst-case cost. `path` is relative to the base URL.
 pub(super) fn inspect(provider: Provider, method: &Method, path: &str, body: &[u8]) -> Result<Inspected, Rejection> {
     let unmetered = |what: &str| {
         let message =
@@ -174,7 +177,7 @@ pub(super) fn inspect(provider: Provider, method: &Method, path: &str, body: &[u
     Ok(Inspected { model, other_models, has_unnamed_fallback: fields.fallbacks.is_string(), worst, asking_for_usage })
 }
 
-/// An error in the form that the provider's clients read.
+/// Returns `rejection` in the JSON format that the provider's clients expect of an error.
 pub(super) fn error_body(provider: Provider, rejection: &Rejection) -> Value {
     let (status, message) = (rejection.status, format!("ax: {}", rejection.message));
     let (kind, name) = match status {

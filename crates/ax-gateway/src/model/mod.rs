@@ -38,51 +38,53 @@ use crate::host_network::HostNetwork;
 /// The path of the base URL, on the proxy's port.
 const BASE_PATH: &str = "/model";
 const PLACEHOLDER_KEY: &str = "ax-placeholder-key";
-/// Calls that their clients have left count too. More wait.
+/// The limit on concurrent calls, including those whose client has hung up. Further calls wait.
 const MAX_CALLS: usize = 256;
-/// How long the calls of a sandbox that has ended get to report their usage.
+/// How long open calls get to report their usage after their sandbox has ended.
 const LAST_ANSWERS: Duration = Duration::from_secs(2);
-/// How long a stream is read on after its client has gone. One that was all but done then reports its exact usage.
+/// How long a stream is still read after its client has gone, so that one which was nearly done reports its exact
+/// usage.
 const AFTER_HANG_UP: Duration = Duration::from_millis(500);
 
 /// The model that a sandbox was given.
 pub struct ModelAccess {
     pub model: ModelName,
-    /// The owner chose it, so it may lead to a private address.
+    /// The provider's base URL. The server's owner chose it, so it may lead to a private address.
     pub base_url: String,
     pub access: Access,
-    /// Forbids the provider's other models.
+    /// Whether calls to the provider's other models are forbidden.
     pub pinned: bool,
-    /// A call that names one of these goes to `model`.
+    /// A call to one of these models is sent to `model` instead.
     pub replaces: Vec<String>,
 }
 
-/// A request that may be passed on, as far as the proxy can tell.
+/// A model request that has passed the proxy's own checks.
 pub struct ModelCall {
     pub request: replay::Request,
     pub body: Bytes,
-    /// The models that it names in its tools or as fallbacks.
+    /// Other models that the request names in its tools or as fallbacks.
     pub other_models: Vec<String>,
-    /// The most that it can use.
+    /// The most tokens that the request can use.
     pub worst: Usage,
 }
 
-/// The run's side of model calls: its log, its budget and its recording.
+/// What the model proxy asks of its run, which owns the log, the budget and the recording.
 #[async_trait]
 pub trait ModelHooks: Send + Sync {
-    /// Nothing is sent before this returns. It is never dropped, and should stop waiting once the client is `gone`.
+    /// Decides whether to send `call`. Nothing is sent before this returns. The future is never dropped, so it should
+    /// stop waiting once `gone` is cancelled.
     async fn admit(&self, call: ModelCall, gone: &CancellationToken) -> Result<ModelDecision, Rejection>;
 }
 
 pub enum ModelDecision {
-    /// The receipt is called exactly once, however the call ends.
+    /// Send the call. The recorder is called exactly once, however the call ends.
     Send(UsageRecorder),
     Answer(BufferedResponse),
 }
 
 pub type UsageRecorder = Box<dyn FnOnce(ModelAnswer, Bill) -> BoxFuture<'static, Result<(), String>> + Send>;
 
-/// An error of ax's own, which the client gets in the provider's form.
+/// An error of ax's own, which the client gets in the provider's error format.
 #[derive(Debug)]
 pub struct Rejection {
     status: StatusCode,
@@ -98,7 +100,7 @@ impl Rejection {
 type Answered = Result<Response<Fallible>, Rejection>;
 
 pub struct ModelProxy {
-    /// The proxy's port, as the sandbox sees it.
+    /// The proxy's address, as the sandbox sees it.
     address: SocketAddr,
     model: ModelName,
     pinned: bool,
@@ -123,10 +125,10 @@ impl ModelProxy {
         Ok(Self { address, model, pinned, replaces, upstream, accountant, room: Semaphore::new(MAX_CALLS), calls, cut })
     }
 
-    /// The variables that send the provider's clients here.
+    /// Returns the environment variables that point the provider's SDKs at this proxy.
     pub fn variables(&self) -> Vec<(String, String)> {
         let (provider, name) = (self.model.provider, self.model.name.clone());
-        // Gemini's clients warn where both of its variables are set.
+        // Only one variable is set, because Gemini's clients warn if both of theirs are.
         let key = provider.key_variables().last().copied().unwrap_or_default();
         let base_url = format!("http://{}{BASE_PATH}", self.address);
         // LiteLLM has a variable of its own for Gemini, which includes the version.
@@ -140,7 +142,7 @@ impl ModelProxy {
         variables.into_iter().chain(litellm).collect()
     }
 
-    /// Returns once every call has had its receipt called.
+    /// Ends the open calls after a short wait, and returns once the usage of each has been recorded.
     pub async fn close(&self) {
         self.calls.close();
         let _ = tokio::time::timeout(LAST_ANSWERS, self.calls.wait()).await;
@@ -148,7 +150,7 @@ impl ModelProxy {
         self.calls.wait().await;
     }
 
-    /// Whether a request to the proxy's port is for the model.
+    /// Returns whether a request to the proxy's port is meant for the model.
     pub(crate) fn takes(&self, uri: &Uri) -> bool {
         let below = uri.path().strip_prefix(BASE_PATH).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'));
         below && uri.authority().is_none_or(|authority| *authority == *self.address.to_string())
@@ -161,7 +163,8 @@ impl ModelProxy {
         buffer_space: &Arc<Semaphore>,
     ) -> Response<Fallible> {
         let line = (request.method().to_string(), request.uri().path()[BASE_PATH.len()..].to_owned());
-        // Clients probe the base URL, and try a WebSocket before they fall back. Neither is news to the user.
+        // Clients probe the base URL, and try a WebSocket before they fall back to HTTP. Those refusals are expected,
+        // so they are not logged.
         let is_probe = request.method() == http::Method::HEAD || request.headers().contains_key(UPGRADE);
         let rejection = match self.answer(buffer_space, request, &line.1).await {
             Ok(response) => return response,
@@ -170,7 +173,7 @@ impl ModelProxy {
         if !is_probe {
             let verdict = if rejection.status.is_server_error() { Verdict::Failed } else { Verdict::Denied };
             let attempt = Attempt { request: Some(line), ..self.upstream.origin.target.clone().into() };
-            // The answer is no, whether or not that can be recorded.
+            // The client is refused even if the refusal cannot be recorded.
             let _ = overseer.record(Decision::new(verdict, &attempt, &rejection.message)).await;
         }
         let headers = [(CONTENT_TYPE, HeaderValue::from_static("application/json"))].into_iter().collect();
@@ -212,7 +215,7 @@ impl ModelProxy {
             let message = format!("the Model is pinned to {:?}, so {other} cannot be called", self.model.name);
             return Err(Rejection::new(StatusCode::FORBIDDEN, message));
         }
-        // Gemini takes a key in the query too, which would stand against the real one.
+        // Gemini also takes a key in the query, where the client's placeholder would conflict with the real key.
         let pairs = parts.uri.query().unwrap_or_default().split('&').filter(|pair| !pair.starts_with("key="));
         let query = pairs.collect::<Vec<_>>().join("&");
         let request = replay::Request::to_model(parts.method.as_str(), path, &query, model, &body);
@@ -232,7 +235,7 @@ impl ModelProxy {
             client,
         ));
         let closing = |_| Rejection::new(StatusCode::SERVICE_UNAVAILABLE, "the gateway is closing");
-        // The client is here for as long as its connection holds the body.
+        // The response's body owns the guard, so `gone` is cancelled when the client's connection drops the body.
         let held = move |frame| {
             let _here = &here;
             frame
@@ -255,7 +258,8 @@ impl ModelProxy {
         };
         let mut progress = Progress::new(client);
         let (target, body) = (outgoing.target.clone(), outgoing.body.clone());
-        // An answer that comes in one piece is read to its end: it may be billed in full, and shows nothing to count.
+        // Only a stream is cancelled when its client leaves. Any other answer is read to its end, because it may be
+        // billed in full and shows no usage before then.
         let abandoned = async {
             gone.cancelled().await;
             tokio::time::sleep(AFTER_HANG_UP).await;

@@ -1,4 +1,4 @@
-//! Reads a model's answer on its way through: its usage, and whether it came to its end.
+//! Reads a model's response as it passes, to find its token usage and whether it is complete.
 
 use ax_core::bill::{Bill, Meter};
 use ax_core::model::Usage;
@@ -8,24 +8,25 @@ use serde_json::Value;
 /// The keys under which the APIs send what a model wrote.
 const WRITTEN: [&str; 8] =
     ["text", "content", "delta", "thinking", "reasoning", "reasoning_content", "arguments", "partial_json"];
-/// Fewer than most text has, so that an estimate errs upwards.
+/// Most text has more bytes per token than this, so an estimate errs on the high side.
 const BYTES_PER_TOKEN: u64 = 3;
 
 #[derive(Default)]
 pub(super) struct Reading {
     is_stream: bool,
     hides_usage: bool,
-    /// The start of the next event, and how much of that is whole lines.
+    /// The incomplete event at the end of the input. Its first `scanned` bytes are complete lines.
     partial: Vec<u8>,
     scanned: usize,
-    /// All that is for the client, and how much of it has been handed out.
+    /// Everything that is meant for the client. Its first `released` bytes have been handed out.
     pub(super) body: Vec<u8>,
     released: usize,
     meter: Meter,
     written: u64,
-    /// The model has said why it stopped.
+    /// Whether the model has given a reason for stopping.
     stopped: bool,
-    /// The event has come at which clients take the answer for complete. It is held back until the answer is logged.
+    /// Whether the final event has arrived. Clients take it as the end of the answer, so it is held back until the
+    /// answer is logged.
     pub(super) is_over: bool,
     failed: bool,
 }
@@ -39,7 +40,7 @@ impl Reading {
         self.body.len() + self.partial.len()
     }
 
-    /// Returns what the client may have now.
+    /// Takes the next bytes of the response, and returns those that may go to the client now.
     pub(super) fn push(&mut self, data: &[u8]) -> Bytes {
         if !self.is_stream {
             self.body.extend(data);
@@ -61,7 +62,7 @@ impl Reading {
         self.release(safe)
     }
 
-    /// Returns the rest for the client.
+    /// Takes the end of the response, and returns the bytes that were held back.
     pub(super) fn finish(&mut self) -> Bytes {
         if self.is_stream {
             let last = std::mem::take(&mut self.partial);
@@ -97,7 +98,7 @@ impl Reading {
     fn note(&mut self, data: &Value) {
         self.meter.note(data);
         let kind = data["type"].as_str().or(data["event_type"].as_str()).unwrap_or_default();
-        // The other events of a Response repeat its deltas.
+        // In the Responses API, the other events repeat the text of the deltas.
         if !kind.starts_with("response.") || kind.ends_with(".delta") {
             self.written += written(data);
         }
@@ -114,7 +115,7 @@ impl Reading {
         self.stopped |= reasons.into_iter().any(Value::is_string);
     }
 
-    /// What is wrong with a successful response that has ended in good order.
+    /// Returns what is wrong with a response whose HTTP status and framing were fine.
     pub(super) fn flaw(&self) -> Option<&'static str> {
         if self.failed {
             Some("the provider sent an error within its answer")
@@ -123,7 +124,7 @@ impl Reading {
         }
     }
 
-    /// What the call used, and whether that is an estimate.
+    /// Returns what the call used, and whether that is an estimate.
     pub(super) fn bill(&self, is_whole: bool, request_bytes: usize) -> (Bill, bool) {
         let (mut bill, has_prompt) = (self.meter.bill(), self.meter.has_prompt());
         let is_exact = is_whole && has_prompt;

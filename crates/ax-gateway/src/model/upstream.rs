@@ -1,4 +1,4 @@
-//! The provider's side: its address, its key, and the connections that are kept open to it.
+//! The model proxy's connections to the provider, with the provider's address and key.
 
 use std::io;
 use std::sync::Arc;
@@ -20,10 +20,11 @@ use crate::host_network::{HostNetwork, Route, RouteError};
 use crate::redact::Redactor;
 use crate::upstream::{Link, Origin, aim, connect};
 
-/// Servers close idle connections, and one that does so just as a request is sent fails it.
+/// How long an idle connection is kept. Servers close idle connections, and a request that is sent at that moment
+/// fails.
 const KEPT_FOR: Duration = Duration::from_secs(30);
 const MOST_KEPT: usize = 16;
-/// A shorter key is a stand-in for a server that wants none, and masking it would garble answers.
+/// A shorter key is a placeholder for a server that needs none, and masking it would garble answers.
 const SHORTEST_SECRET: usize = 8;
 const FEATURES: &str = "anthropic-beta";
 const KEY_HEADERS: [&str; 4] = ["authorization", "x-api-key", "x-goog-api-key", "api-key"];
@@ -32,13 +33,13 @@ pub(super) struct Upstream {
     outside: Arc<HostNetwork>,
     pub(super) origin: Origin,
     base_url: Url,
-    /// The key, and the Model's own headers.
+    /// The header with the key, and the Model's own headers.
     headers: HeaderMap,
     pub(super) redactor: Redactor,
     idle: Mutex<Vec<(Instant, Line)>>,
 }
 
-/// An open connection.
+/// An open connection to the provider, with the route that it took.
 pub(super) struct Line {
     route: Route,
     pub(super) link: Link,
@@ -91,7 +92,7 @@ impl Upstream {
         connect(&self.outside, &self.origin, route).await.map(|(route, link)| Line { route, link })
     }
 
-    /// For a connection whose response has been read to its end.
+    /// Keeps a connection for reuse. Its last response must have been read to the end.
     pub(super) fn keep(&self, line: Line) {
         let mut idle = self.idle.lock();
         idle.retain(|(since, _)| since.elapsed() < KEPT_FOR);
@@ -100,7 +101,7 @@ impl Upstream {
         }
     }
 
-    /// The client's request with the real key. `target` is its path and query below the base URL.
+    /// Returns the client's request with the real key in it. `target` is the path and the query below the base URL.
     pub(super) fn request(
         &self,
         line: &Line,
@@ -113,7 +114,7 @@ impl Upstream {
         headers::ask_for_plain(&mut parts.headers);
         KEY_HEADERS.into_iter().for_each(|name| drop(parts.headers.remove(name)));
         [CONTENT_LENGTH, TRANSFER_ENCODING, EXPECT].into_iter().for_each(|name| drop(parts.headers.remove(name)));
-        // An agent may need features of its own beside the Model's.
+        // The agent's own beta features are kept beside those of the Model.
         let features: Vec<_> = parts.headers.get_all(FEATURES).iter().cloned().collect();
         parts.headers.extend(self.headers.clone());
         if self.headers.contains_key(FEATURES) {

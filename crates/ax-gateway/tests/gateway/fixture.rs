@@ -1,4 +1,4 @@
-//! A sandbox with its gateway, a site to reach, and a run that remembers what it was told.
+//! The test rig: a sandbox with its gateway, a site to reach, and a fake run that records what it is told.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -25,7 +25,7 @@ pub(crate) struct Run(Mutex<Script>);
 pub(crate) struct Script {
     pub(crate) decisions: Vec<Decision>,
     pub(crate) reviews: Vec<ReviewRequest>,
-    /// A review waits until there is one.
+    /// The decisions for the coming reviews. A review waits while this is empty.
     pub(crate) rulings: VecDeque<ReviewDecision>,
     pub(crate) reviews_all: bool,
     pub(crate) log_is_broken: bool,
@@ -111,7 +111,7 @@ impl Rig {
         self.script().decisions.iter().filter(|decision| decision.verdict == verdict).cloned().collect()
     }
 
-    /// `$A` and `$B` are two names of the site, with its port.
+    /// Starts a command in the sandbox. `$A` and `$B` hold two names of the site, each with its port.
     pub(crate) async fn spawn(&self, argv: &[&str]) -> Process {
         let mut env = variables(PROXY, "sandbox");
         env.extend(

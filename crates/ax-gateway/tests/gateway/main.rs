@@ -1,4 +1,4 @@
-//! Tests with real clients in real sandboxes. Every name resolves to loopback, through a nameserver of the test's.
+//! Tests with real clients in real sandboxes. The test's own nameserver resolves every name to loopback.
 #![allow(clippy::unwrap_used)]
 
 /// Lists a module's tests for the harness.
@@ -20,7 +20,7 @@ use libtest_mimic::{Arguments, Trial};
 
 type Test = (&'static str, fn() -> LocalBoxFuture<'static, ()>);
 
-/// Only turns a hang into a failure.
+/// This limit only turns a hang into a failure.
 const PATIENCE: Duration = Duration::from_secs(90);
 
 fn main() -> ExitCode {

@@ -1,4 +1,4 @@
-//! Requests that the gateway reads.
+//! Tests of the requests that the gateway reads.
 
 use ax_core::egress::Verdict;
 use ax_gateway::ReviewDecision;

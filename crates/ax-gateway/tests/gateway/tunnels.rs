@@ -1,4 +1,4 @@
-//! Connections that pass unread.
+//! Tests of the connections that the gateway relays without reading.
 
 use ax_core::egress::Verdict;
 use hyper_util::client::proxy::matcher::Matcher;

@@ -1,4 +1,4 @@
-//! Logins, and who is served what.
+//! Tests of logins, and of which caller gets which image.
 
 use std::os::unix::fs::PermissionsExt;
 

@@ -1,4 +1,4 @@
-//! References, layouts, archives and the cache's folder.
+//! Tests of references, layouts, archives and the cache's folder.
 
 use std::io::Write;
 

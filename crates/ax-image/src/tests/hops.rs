@@ -1,4 +1,4 @@
-//! Where a registry may send a pull, by a redirect or by naming a token service.
+//! Tests of where a registry may send a pull, by a redirect or by naming a token service.
 
 use std::net::Ipv4Addr;
 
@@ -7,7 +7,7 @@ use super::*;
 
 const PUBLIC: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 2);
 
-/// A host that takes one address of the loopback for a public one, and has an image for stand-ins to serve.
+/// Returns a host that treats one loopback address as public, and the digest of an image for fake registries to serve.
 fn host() -> (Host, String) {
     let (mut host, image) = (Host::new(), saying("1"));
     host.settings().is_private = |address| address != PUBLIC;

@@ -1,4 +1,4 @@
-//! What layers add up to, and what they cannot do.
+//! Tests of how layers are flattened, and of what they cannot do.
 
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;

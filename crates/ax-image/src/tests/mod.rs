@@ -30,7 +30,7 @@ impl Host {
         Self { images: open(&dir), dir }
     }
 
-    /// Forgets all that is not on disk.
+    /// Reopens the cache, and so forgets everything that is not on disk.
     fn restart(&mut self) {
         self.images = open(&self.dir);
     }
@@ -82,7 +82,7 @@ fn saying(text: &str) -> TestImage {
     TestImage::scratch().layer(Layer::new().file("says", text))
 }
 
-/// Each entry as `folder/`, `file=content` or `link->target`, in order.
+/// Lists each entry below `root` as `folder/`, `file=content` or `link->target`, in order.
 fn listing(root: &Path) -> Vec<String> {
     let mut lines = Vec::new();
     for entry in fs::read_dir(root).unwrap().map(Result::unwrap) {
@@ -105,7 +105,7 @@ fn assert_says(message: &str, part: &str) {
     assert!(message.contains(part), "{message:?} lacks {part:?}");
 }
 
-/// Runs one test again in a process of its own, for what a thread cannot change.
+/// Runs one test again in a process of its own, to change what a thread cannot, such as its user.
 fn rerun(test: &str, prepare: impl FnOnce(&mut Command) -> &mut Command) {
     let output = prepare(Command::new("/proc/self/exe").args(["--exact", test])).output().unwrap();
     assert_says(&String::from_utf8_lossy(&output.stdout), "ok. 1 passed");

@@ -1,4 +1,4 @@
-//! Pulls from a real registry, and from servers that misbehave.
+//! Tests of pulls from a real registry, and from servers that misbehave.
 
 use std::net::Ipv4Addr;
 
@@ -142,7 +142,7 @@ async fn every_waiter_hears_progress_and_the_last_to_leave_ends_the_pull() {
         silent.accept().await.unwrap().0
     };
     let mut connection = tokio::select! { ended = waiters => panic!("{ended:?}"), connection = listen => connection };
-    // The connection closes, and a new pull is not told of an old one's stall.
+    // The connection must close, and a new pull must not get the old one's timeout as its error.
     let _ = connection.read_to_end(&mut Vec::new()).await;
     drop(silent);
     assert_says(&host.refusal(by_owner(&reference)).await, "cannot reach");

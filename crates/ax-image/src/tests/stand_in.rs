@@ -1,4 +1,4 @@
-//! An HTTP server for what a real registry will not do.
+//! A fake registry, for the misbehaviour that a real one does not show.
 
 use std::fs;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -8,14 +8,14 @@ use std::sync::{Arc, Mutex};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpListener;
 
-/// Serves until the test's runtime ends.
+/// An HTTP server that runs until the test's runtime ends.
 pub(super) struct StandIn {
     pub(super) address: SocketAddr,
     heads: Arc<Mutex<Vec<String>>>,
 }
 
 impl StandIn {
-    /// `answer` gets each request's path and its whole head.
+    /// Starts the server. `answer` gets each request's path and its whole head, and returns the response's bytes.
     pub(super) async fn start(at: Ipv4Addr, mut answer: impl FnMut(&str, &str) -> Vec<u8> + Send + 'static) -> Self {
         let listener = TcpListener::bind((at, 0)).await.unwrap();
         let server = Self { address: listener.local_addr().unwrap(), heads: Arc::default() };
@@ -25,7 +25,7 @@ impl StandIn {
                 let (mut stream, mut head) = (BufReader::new(listener.accept().await.unwrap().0), String::new());
                 while stream.read_line(&mut head).await.unwrap() > 2 {}
                 heads.lock().unwrap().push(head.clone());
-                // The client may have seen enough.
+                // The client may hang up before the end.
                 let _ = stream.write_all(&answer(head.split([' ', '?']).nth(1).unwrap(), &head)).await;
             }
         });
@@ -37,12 +37,13 @@ impl StandIn {
     }
 }
 
-/// `start` is the status, and may go on with headers.
+/// Returns an HTTP response. `start` is the status, and may go on with headers.
 pub(super) fn reply(start: &str, body: &[u8]) -> Vec<u8> {
     [format!("HTTP/1.0 {start}\r\nContent-Length: {}\r\n\r\n", body.len()).as_bytes(), body].concat()
 }
 
-/// The part of the layout in `dir` that the path names by its digest, or else the token `t`.
+/// Returns a response with the blob of the layout in `dir` whose digest is in `path`. Any other path gets the token
+/// `t`.
 pub(super) fn stored(dir: &Path, path: &str) -> Vec<u8> {
     match path.rsplit_once("sha256:") {
         Some((_, hex)) => reply("200 OK", &fs::read(dir.join("blobs/sha256").join(hex)).unwrap()),

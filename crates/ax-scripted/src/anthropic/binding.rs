@@ -8,12 +8,13 @@ use crate::wire::{Rejection, require, signature};
 const LENGTH: usize = 16;
 const UNBOUND: &str = "Invalid `signature` in `thinking` block. The block is bound to a different conversation.";
 
-/// What came before a place in a conversation.
+/// A digest of a conversation up to some point.
 #[derive(Default)]
 pub(super) struct Prefix {
-    /// Of the system prompt, the tools and all blocks other than thinking.
+    /// The digest of the system prompt, the tools and all blocks other than thinking.
     digest: String,
-    /// Of the latest thinking block. Those at the start of a history may be left out, but none between two others.
+    /// The digest of the latest thinking block. A client may leave out thinking at the start of a history, but not
+    /// between two other thinking blocks.
     last_thought: Option<String>,
 }
 
@@ -55,7 +56,7 @@ fn sign(text: &str) -> String {
     signature(Provider::Anthropic, text)
 }
 
-/// A string is short for one text block.
+/// Returns the blocks of `content`. A string is short for one text block.
 pub(super) fn blocks(content: &Value) -> Vec<Value> {
     match content {
         Value::String(text) => vec![json!({"type": "text", "text": text})],

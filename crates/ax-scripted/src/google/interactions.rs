@@ -11,7 +11,7 @@ pub(crate) struct Interactions {
     steps: usize,
 }
 
-/// A finished interaction. The last event of a stream has it without its steps.
+/// Returns a finished interaction. The last event of a stream has one without `text`.
 pub(crate) fn interaction(text: Option<&str>) -> Value {
     let usage = json!({
         "total_input_tokens": USAGE.prompt_tokens,

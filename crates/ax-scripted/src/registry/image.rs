@@ -1,4 +1,4 @@
-//! Describing an image, and writing it as an OCI layout or as `docker save` would.
+//! Builds test images, and writes them as an OCI layout or as `docker save` would.
 
 use std::fs;
 use std::path::Path;
@@ -32,14 +32,14 @@ impl TestImage {
     /// The architecture of this host, as images spell it.
     pub const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
 
-    /// An image for this host with no layers.
+    /// Returns an image for this host with no layers.
     pub fn scratch() -> Self {
         let rootfs = json!({"type": "layers", "diff_ids": []});
         let config = json!({"os": "linux", "architecture": Self::ARCHITECTURE, "config": {}, "rootfs": rootfs});
         Self { layers: Vec::new(), config, docker_types: false }
     }
 
-    /// A static busybox with all its commands in `/bin`, `PATH=/bin` and the command `sh`.
+    /// Returns an image of a static busybox, with all its commands in `/bin`, `PATH=/bin` and the command `sh`.
     pub fn busybox() -> Self {
         let program = tool("busybox");
         let list = Command::new(&program).arg("--list").output().expect("run busybox");
@@ -87,12 +87,12 @@ impl TestImage {
         Self { docker_types: true, ..self }
     }
 
-    /// The digest of the manifest.
+    /// Returns the digest of the manifest.
     pub fn digest(&self) -> String {
         digest(self.manifest().to_string().as_bytes())
     }
 
-    /// The config, then the layers.
+    /// Returns the config, and then the layers.
     pub fn blobs(&self) -> Vec<Vec<u8>> {
         [self.config.to_string().into_bytes()].into_iter().chain(self.layers.iter().map(Layer::blob)).collect()
     }
@@ -118,7 +118,7 @@ impl TestImage {
         })
     }
 
-    /// How an index lists this image.
+    /// Returns this image's entry in an index.
     pub(super) fn index_entry(&self) -> Value {
         let manifest = self.manifest();
         let mut entry = descriptor(manifest["mediaType"].as_str().unwrap_or_default(), manifest.to_string().as_bytes());

@@ -1,4 +1,4 @@
-//! Writing layers entry by entry, including those that no honest tool would write.
+//! Writes layers entry by entry, including entries that no honest tool would write.
 
 use std::io::Write;
 
@@ -79,7 +79,7 @@ impl Layer {
         [&self.entries[..], &[0; 1024]].concat()
     }
 
-    /// The archive as a registry holds it.
+    /// Returns the archive compressed, as a registry stores it.
     pub fn blob(&self) -> Vec<u8> {
         match self.compression {
             Compression::Plain => self.tar(),

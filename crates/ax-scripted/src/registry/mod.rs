@@ -18,7 +18,7 @@ pub use image::{TestImage, digest};
 pub use layer::{Compression, Layer};
 pub use server::{PASSWORD, Registry, USER};
 
-/// A program that `scripts/test-tools/registry` provides.
+/// Returns the path of a program that `scripts/test-tools/registry` installs.
 fn tool(name: &str) -> PathBuf {
     static INSTALL: Once = Once::new();
     let repository = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");

@@ -29,7 +29,7 @@ impl Registry {
         Self::launch(false)
     }
 
-    /// A registry that serves only [`USER`] with [`PASSWORD`].
+    /// Starts a registry that serves only [`USER`] with [`PASSWORD`].
     pub fn start_with_login() -> Self {
         Self::launch(true)
     }
@@ -65,7 +65,7 @@ impl Registry {
         }
     }
 
-    /// `127.0.0.1:PORT`.
+    /// Returns the address as `127.0.0.1:PORT`.
     pub fn address(&self) -> &str {
         &self.address
     }
@@ -91,7 +91,7 @@ impl Registry {
         self.put_manifest(name, &json!({"schemaVersion": 2, "mediaType": media_type, "manifests": manifests}))
     }
 
-    /// How many downloads of a config or a layer have begun.
+    /// Returns how many downloads of a config or a layer have begun.
     pub fn blob_requests(&self) -> usize {
         self.log().matches("msg=GetBlob ").count()
     }
@@ -100,13 +100,13 @@ impl Registry {
         self.log().matches("msg=GetImageManifest ").count()
     }
 
-    /// Where the registry keeps a blob or a manifest, for tests that damage it.
+    /// Returns the file in which the registry keeps a blob or a manifest, for tests that damage it.
     pub fn stored(&self, digest: &str) -> PathBuf {
         let hex = digest.trim_start_matches("sha256:");
         self.dir.path().join(format!("data/docker/registry/v2/blobs/sha256/{}/{hex}/data", &hex[..2]))
     }
 
-    /// The text of a Docker `config.json` that is logged in here.
+    /// Returns the text of a Docker `config.json` that is logged in to this registry.
     pub fn docker_config(&self) -> String {
         json!({"auths": {self.address(): {"auth": basic_login()}}}).to_string()
     }
@@ -144,7 +144,7 @@ fn basic_login() -> String {
 
 impl Drop for Registry {
     fn drop(&mut self) {
-        // Both fail only if it has ended already.
+        // Both calls fail only if the process has ended already.
         let _ = self.process.kill();
         let _ = self.process.wait();
     }

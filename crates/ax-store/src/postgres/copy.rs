@@ -18,7 +18,7 @@ use crate::{Error, storage};
 
 type Cell = Box<dyn ToSql + Send + Sync>;
 
-/// The columns that both databases have. The first in a run's row are its id and its summary.
+/// Each table, with the columns that both databases have. A run's row must start with its id and its summary.
 const TABLES: [(&str, &str); 4] = [
     ("runs", "id, summary, key, atespace, kind, name, parent, fork_key, fork_seq, epoch, need, wake_at"),
     ("events", "run, seq, time, body"),
@@ -62,7 +62,7 @@ impl Postgres {
 }
 
 impl crate::Sqlite {
-    /// Those that have a run or a resource.
+    /// Returns the atespaces that have a run or a resource.
     pub async fn atespaces(&self) -> Result<Vec<Atespace>, Error> {
         self.reading(|connection| {
             let mut statement = connection.prepare("SELECT atespace FROM runs UNION SELECT atespace FROM resources")?;
@@ -80,7 +80,7 @@ fn send_rows(
     rows: &mpsc::Sender<Vec<Cell>>,
 ) -> Result<(), Error> {
     let connection = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
-    // A run comes after the one above it.
+    // In this order, a run comes after the run whose family it joins.
     let order = if table == "runs" { "ORDER BY key" } else { "" };
     let mut statement = connection.prepare(&format!("SELECT {columns} FROM {table} {order}"))?;
     let (mut found, mut families) = (statement.query([])?, HashMap::new());

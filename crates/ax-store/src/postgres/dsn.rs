@@ -1,4 +1,4 @@
-//! Connection strings as libpq reads them. The driver knows all of that but the keys for TLS.
+//! Parses connection strings as libpq does. The driver handles everything but the TLS keys.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use tokio_postgres::Config;
 use tokio_postgres::config::{Host, SslMode};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-/// A server that has gone silent is given up after about this long.
+/// A connection to a server that has gone silent is closed after about this long.
 const SILENCE: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Default, PartialEq)]
@@ -27,7 +27,7 @@ struct Tls {
 }
 
 impl Tls {
-    /// Says whether `key` is one of ours.
+    /// Stores `value` if `key` is a TLS key, and returns whether it is.
     fn take(&mut self, key: &str, value: &str) -> bool {
         let slot = match key {
             "sslmode" => &mut self.mode,
@@ -41,7 +41,7 @@ impl Tls {
     }
 }
 
-/// No error quotes `dsn`, which may hold a password.
+/// Returns the driver's settings and the TLS connector for `dsn`. No error quotes `dsn`, which may hold a password.
 pub(super) fn parse(dsn: &str) -> Result<(Config, MakeRustlsConnect), String> {
     let (rest, tls) = split(dsn.trim());
     let mut config: Config = rest.parse().map_err(|error| {
@@ -71,7 +71,7 @@ pub(super) fn parse(dsn: &str) -> Result<(Config, MakeRustlsConnect), String> {
     Ok((config, MakeRustlsConnect::new(client(&tls, mode)?)))
 }
 
-/// Whether every server that the DSN names is on this machine.
+/// Returns whether every server that the DSN names is on this machine.
 fn is_local(config: &Config) -> bool {
     let is_loopback = |host: &Host| match host {
         Host::Tcp(name) => name == "localhost" || name.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback()),
@@ -83,7 +83,8 @@ fn is_local(config: &Config) -> bool {
     }
 }
 
-/// A mode that is given means what it means to libpq. Unlike libpq, ax verifies a server on another machine by default.
+/// Returns the `sslmode` to use. An explicit mode means what it means to libpq. Unlike libpq, ax verifies a server on
+/// another machine by default.
 fn effective_mode(tls: &Tls, is_local: bool) -> &str {
     tls.mode.as_deref().unwrap_or(if is_local && tls.root.is_none() { "prefer" } else { "verify-full" })
 }
@@ -110,7 +111,7 @@ fn split(dsn: &str) -> (String, Tls) {
     (kept + rest, tls)
 }
 
-/// A value, which may be in single quotes and have backslashes, and what follows it.
+/// Splits a value, which may be in single quotes and have backslash escapes, from the text that follows it.
 fn keyword_value(text: &str) -> (String, &str) {
     let (mut value, quoted) = (String::new(), text.starts_with('\''));
     let mut chars = text[usize::from(quoted)..].chars();
@@ -165,7 +166,7 @@ fn client(tls: &Tls, mode: &str) -> Result<ClientConfig, String> {
     }
 }
 
-/// Verifies as much as the mode asks for: nothing, the chain, or the name too.
+/// Verifies as much as the `sslmode` asks for: nothing, the certificate chain, or the host name too.
 #[derive(Debug)]
 struct Verifier {
     chain: Option<Arc<WebPkiServerVerifier>>,
@@ -185,7 +186,7 @@ impl ServerCertVerifier for Verifier {
         use CertificateError::{NotValidForName, NotValidForNameContext};
         let Some(chain) = &self.chain else { return Ok(ServerCertVerified::assertion()) };
         match chain.verify_server_cert(own, others, name, ocsp, now) {
-            // The name is checked last.
+            // The name is checked last, so this error means that the chain is valid.
             Err(rustls::Error::InvalidCertificate(NotValidForName | NotValidForNameContext { .. }))
                 if !self.checks_name =>
             {

@@ -27,23 +27,24 @@ use write::Job;
 
 use crate::{Error, Filter, PAGE_BYTES, Record, Resource, ServerId, Store, Write, need_columns, storage};
 
-/// One script for each format version, which leads to it from the version before.
+/// One script for each format version, which upgrades the version before it.
 const MIGRATIONS: [&str; 2] = [include_str!("schema.sql"), include_str!("version-2.sql")];
-/// Beside one connection each for writing, for the lease and for news.
+/// The size of the main pool. Writing, the lease and notifications have one more connection each.
 const READERS: usize = 8;
 
-/// One server's way to the database. It can write once it has [joined](Self::join).
+/// One server's handle on the database. It can write once it has [joined](Self::join).
 #[derive(Clone)]
 pub struct Postgres {
     me: ServerId,
     pool: Arc<Pool>,
-    /// A renewal must not wait behind other work.
+    /// The lease has a connection of its own, so that a renewal never waits behind other work.
     lease: Arc<Pool>,
     jobs: mpsc::UnboundedSender<Job>,
 }
 
 impl Postgres {
-    /// Connects, and creates or upgrades the schema `ax`. One that is not ours, or is newer, is left untouched.
+    /// Connects, and creates or upgrades the schema `ax`. A schema that belongs to another program, or is newer, is
+    /// left untouched.
     pub async fn connect(dsn: &str) -> Result<Self, Error> {
         let database = Arc::new(Database::new(dsn)?);
         migrate(&database).await?;
@@ -56,7 +57,7 @@ impl Postgres {
         self.me
     }
 
-    /// The value of a setting, which is `proposed` unless it had one.
+    /// Returns the value of a setting. If it has none yet, `proposed` is stored first.
     pub async fn setting_or_insert(&self, name: &str, proposed: &str) -> Result<String, Error> {
         let sql = "INSERT INTO settings VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET name = $1 RETURNING value";
         Ok(self.pool.query(sql, &[&name, &proposed]).await?.swap_remove(0).try_get(0)?)
@@ -67,23 +68,24 @@ impl Postgres {
         Ok(rows.first().map(|row| row.try_get(0)).transpose()?)
     }
 
-    /// For a server that has joined alone.
+    /// Overwrites a setting. Call this only on a server that has joined alone.
     pub async fn replace_setting(&self, name: &str, value: &str) -> Result<(), Error> {
         let sql =
             "INSERT INTO settings SELECT $2, $3 FROM check_member($1) ON CONFLICT (name) DO UPDATE SET value = $3";
         self.pool.query(sql, &[&self.me.0, &name, &value]).await.map(drop)
     }
 
-    /// All that happens from now on.
+    /// Subscribes to the notifications that servers send from now on.
     pub async fn listen(&self) -> Result<mpsc::UnboundedReceiver<Notification>, Error> {
         notifications::listen(self.pool.database.clone(), self.me).await
     }
 }
 
-/// Servers that start together take turns under a lock, and a migration is one transaction.
+/// Creates or upgrades the schema in one transaction. Servers that start together take turns under a lock.
 async fn migrate(database: &Database) -> Result<(), Error> {
     let (mut client, _) = database.connect().await?;
-    // A session's lock, since only a transaction that begins after it is sure to see the catalog as it now is.
+    // The lock is taken before the transaction, because only a transaction that begins after it is sure to see the
+    // current catalog.
     client.batch_execute("SELECT pg_advisory_lock(1635279224, 1)").await?;
     let transaction = client.transaction().await?;
     let sql = "SELECT to_regnamespace('ax') IS NOT NULL, to_regclass('ax.ax_format') IS NOT NULL,
@@ -160,7 +162,7 @@ impl Store for Postgres {
     }
 
     async fn queues(&self) -> Result<Vec<Atespace>, Error> {
-        // One index lookup for each atespace, however long its queue is.
+        // The query makes one index lookup for each atespace, however long its queue is.
         let next =
             format!("SELECT min(atespace) FROM runs WHERE need = {}", need_columns(ax_core::summary::Need::Room).0);
         let sql = format!(
@@ -206,7 +208,7 @@ impl Store for Postgres {
     }
 }
 
-/// The ids that lie end to end in each row's first column.
+/// Decodes the snapshot ids that are concatenated in the first column of each row.
 fn ids(rows: &[tokio_postgres::Row]) -> Result<Vec<SnapshotId>, Error> {
     let columns: Vec<&[u8]> = rows.iter().map(|row| row.try_get(0)).collect::<Result<_, _>>()?;
     Ok(columns.iter().flat_map(|ids| ids.as_chunks().0).copied().map(ObjectId).collect())

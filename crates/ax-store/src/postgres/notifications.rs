@@ -1,4 +1,5 @@
-//! What servers tell each other through `NOTIFY`. News says only where to look: the tables are the truth.
+//! The notifications that servers send each other through `NOTIFY`. A notification only says where to look: the tables
+//! are the truth.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use tokio::sync::mpsc;
 use super::pool::Database;
 use crate::{Error, ServerId, Write};
 
-/// PostgreSQL takes 8,000 bytes in a payload.
+/// PostgreSQL limits a payload to 8,000 bytes, and this many words stay below that.
 const WORDS_IN_PAYLOAD: usize = 160;
 const RETRY: Duration = Duration::from_millis(200);
 
@@ -19,16 +20,16 @@ const RETRY: Duration = Duration::from_millis(200);
 pub enum Notification {
     /// Another server has logged events of this run.
     Appended(RunId),
-    /// It has also made the run, changed its summary or deleted it.
+    /// Another server has created or deleted this run, or changed its summary.
     Changed(RunId),
     /// Another server has written or deleted this resource.
     Edited(RunId),
-    /// A run may be there for the taking.
+    /// A run may be free for a worker to take.
     Work,
     Servers,
-    /// A collection has begun or ended.
+    /// A garbage collection of snapshots has begun or ended.
     Collection,
-    /// The connection was broken, so anything may have happened.
+    /// The connection was broken, so any notification may have been missed.
     Missed,
 }
 
@@ -74,7 +75,7 @@ impl Notification {
     }
 }
 
-/// Each payload starts with its sender.
+/// Encodes notifications as payloads, without duplicates. Each payload starts with its sender's id.
 pub(super) fn encode<'a>(me: ServerId, notifications: impl Iterator<Item = &'a Notification>) -> Vec<String> {
     let mut seen = HashSet::new();
     let words: Vec<String> = notifications
@@ -84,7 +85,7 @@ pub(super) fn encode<'a>(me: ServerId, notifications: impl Iterator<Item = &'a N
     words.chunks(WORDS_IN_PAYLOAD).map(|words| format!("{me} {}", words.join(" "))).collect()
 }
 
-/// Returns once it listens.
+/// Subscribes to notifications, and returns once the subscription is active. It reconnects by itself.
 pub(super) async fn listen(
     database: Arc<Database>,
     me: ServerId,

@@ -1,4 +1,4 @@
-//! The list of the packs in the bucket, and the pause in which unused ones are collected.
+//! The list of the snapshot packs in the bucket, and the pause during which unused packs are collected.
 
 use ax_core::id::{Atespace, SnapshotId};
 use uuid::Uuid;
@@ -9,9 +9,9 @@ use crate::Error;
 const PACKS_IN_PAGE: usize = 256;
 
 pub struct PackPage {
-    /// Changes when packs are removed.
+    /// A number that changes whenever packs are removed.
     pub generation: i64,
-    /// The number, the name and the head of each. There are none at the end of the list.
+    /// The number, the name and the head of each pack. This is empty at the end of the list.
     pub packs: Vec<(i64, String, Vec<u8>)>,
 }
 
@@ -19,12 +19,12 @@ pub struct PackPage {
 pub struct Collection {
     pub id: Uuid,
     pub atespace: Atespace,
-    /// Whether this server began it.
+    /// Whether this server began the collection.
     pub is_own: bool,
 }
 
 impl Postgres {
-    /// Those that have ever had a pack.
+    /// Returns the atespaces that have ever had a pack.
     pub async fn atespaces_with_packs(&self) -> Result<Vec<Atespace>, Error> {
         self.pool.query("SELECT atespace FROM spaces", &[]).await?.iter().map(|row| read::atespace(row, 0)).collect()
     }
@@ -59,7 +59,7 @@ impl Postgres {
         Ok(page)
     }
 
-    /// Removes all other packs from the list. It succeeds only while this server's collection lasts.
+    /// Removes every pack but those in `kept` from the list. This succeeds only during this server's own collection.
     pub async fn keep_packs(&self, atespace: &Atespace, kept: &[String]) -> Result<(), Error> {
         let sql = "WITH own AS (SELECT atespace FROM collection WHERE server = $1 AND atespace = $2 FOR KEY SHARE),
                         gone AS (
@@ -73,7 +73,8 @@ impl Postgres {
         self.pool.query(sql, &[&self.me.0, &atespace.as_str(), &kept]).await?.pop().map(drop).ok_or(Error::LeaseEnded)
     }
 
-    /// Asks all servers to stop writing snapshots. Gives nothing while another collection lasts.
+    /// Begins a collection, which asks all servers to stop writing snapshots. Returns `None` while another collection
+    /// is under way.
     pub async fn begin_collection(&self, atespace: &Atespace) -> Result<Option<Collection>, Error> {
         let id = Uuid::new_v4();
         let sql = "WITH begun AS (INSERT INTO collection VALUES (true, $1, $2, $3) ON CONFLICT DO NOTHING RETURNING id)
@@ -88,7 +89,8 @@ impl Postgres {
         Ok(Some(Collection { id: row.try_get(0)?, atespace: read::atespace(&row, 1)?, is_own: row.try_get(2)? }))
     }
 
-    /// Promises to write no snapshot until the collection has ended, and names those that it must spare.
+    /// Records that this server writes no snapshot until the collection has ended. `pins` are the snapshots that the
+    /// collection must keep.
     pub async fn pause_for(&self, collection: &Collection, pins: &[SnapshotId]) -> Result<(), Error> {
         let pins: Vec<u8> = pins.iter().flat_map(|pin| pin.0).collect();
         let sql =
@@ -96,7 +98,7 @@ impl Postgres {
         self.pool.query(sql, &[&collection.id, &self.me.0, &pins]).await.map(drop)
     }
 
-    /// What the other servers have pinned, once all of them have paused.
+    /// Returns the snapshots that the other servers have pinned, or `None` until all of them have paused.
     pub async fn paused(&self, collection: &Collection) -> Result<Option<Vec<SnapshotId>>, Error> {
         let sql = "SELECT pins FROM servers LEFT JOIN pauses ON server = id AND collection = $1 WHERE id <> $2";
         let rows = self.pool.query(sql, &[&collection.id, &self.me.0]).await?;

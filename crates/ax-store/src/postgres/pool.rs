@@ -1,4 +1,4 @@
-//! Connections. Every statement is safe to repeat, and is repeated for as long as the database is away.
+//! The connection pool. Every statement is safe to repeat, and is retried for as long as the database is unreachable.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -13,8 +13,8 @@ use crate::{Error, lock};
 
 const PAUSES: (Duration, Duration) = (Duration::from_millis(20), Duration::from_millis(500));
 const HANDSHAKE: Duration = Duration::from_secs(20);
-/// A commit that does not wait for the disk would acknowledge what a crash can lose. A server that was cut off within a
-/// statement must not keep its locks.
+/// The settings of each session. Commits wait for the disk, or they would acknowledge what a crash can lose. Keepalives
+/// free the locks of a server that was cut off within a statement.
 const SESSION: &str = "SET search_path = ax; SET default_transaction_isolation = 'read committed'; SET jit = off;
     SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 2; SET tcp_keepalives_count = 3;
     SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'";
@@ -27,7 +27,7 @@ pub type Fence = Box<dyn Fn() -> bool + Send + Sync>;
 pub(super) struct Database {
     config: Config,
     tls: MakeRustlsConnect,
-    /// Set once the server has joined. Until then a database that is away is an error.
+    /// This is set once the server has joined. Before that, an unreachable database is an error and is not waited for.
     pub(super) fence: OnceLock<Fence>,
 }
 
@@ -37,7 +37,7 @@ impl Database {
         Ok(Self { config, tls, fence: OnceLock::new() })
     }
 
-    /// The receiver has the payloads of notifications, and closes with the connection.
+    /// Opens a connection. The receiver yields the payloads of notifications, and closes with the connection.
     pub(super) async fn connect(&self) -> Result<(Client, mpsc::UnboundedReceiver<String>), Error> {
         let connected = tokio::time::timeout(HANDSHAKE, self.config.connect(self.tls.clone())).await;
         let (client, mut connection) = connected.map_err(|_| Error::Unreachable("it does not answer".into()))??;
@@ -45,7 +45,7 @@ impl Database {
         tokio::spawn(async move {
             while let Some(Ok(message)) = std::future::poll_fn(|context| connection.poll_message(context)).await {
                 if let AsyncMessage::Notification(notification) = message {
-                    // Nobody reads those of a connection that does not listen.
+                    // The receiver is dropped unless the connection is used for `LISTEN`.
                     let _ = sender.send(notification.payload().to_owned());
                 }
             }
@@ -122,7 +122,8 @@ impl From<tokio_postgres::Error> for Error {
         match code {
             "AX001" => Self::NotFound,
             "AX002" => Self::LeaseEnded,
-            // A lost connection, a deadlock, a lack of resources, a shutdown, or a primary that became a standby.
+            // These classes are transient: a lost connection, a deadlock, a lack of resources, a shutdown, or a primary
+            // that became a standby.
             _ if ["08", "40", "53", "57", "25006"].iter().any(|class| code.starts_with(class)) => {
                 Self::Unreachable(message.into())
             }

@@ -16,7 +16,7 @@ use crate::{Error, Filter, Record, Resource, need_columns, storage};
 
 pub(super) const RECORD: &str = "id, atespace, name, epoch, last_seq, summary";
 pub(super) const BY_NAME: &str = "atespace = $1 AND kind = $2 AND name = $3";
-/// How long a run waits for the worker that has its files.
+/// How long a run waits for the worker that has its files, before another worker may take it.
 const PATIENCE: &str = "interval '1s'";
 
 pub(super) fn atespace(row: &Row, column: usize) -> Result<Atespace, Error> {
@@ -43,7 +43,8 @@ pub(super) fn entry(row: &Row) -> Result<Entry, Error> {
     Ok(Entry::from_body(Seq(count(row, 0)?), time, row.try_get(2)?)?)
 }
 
-/// PostgreSQL refuses to look for a NUL, which no stored name has.
+/// Returns the name as a query parameter, or `None` if it has a NUL. PostgreSQL rejects a NUL, and no stored name has
+/// one.
 pub(super) fn searchable(name: &Name) -> Option<&str> {
     Some(name.name.as_str()).filter(|name| !name.contains('\0'))
 }
@@ -52,7 +53,8 @@ pub(super) fn bounds(after: Option<RunId>, limit: usize) -> (Uuid, i64) {
     (after.map_or(Uuid::nil(), |run| run.0), limit.try_into().unwrap_or(i64::MAX))
 }
 
-/// No other server holds the run's family, and none that it prefers has had it to itself only since `since`.
+/// Returns the SQL condition that the server `me` may take a run. No other server may hold the run's family. If the run
+/// prefers another worker, it must have waited for that worker long enough, counted from `since`.
 fn is_open_to(me: &str, since: &str) -> String {
     format!(
         "NOT EXISTS (SELECT FROM leases WHERE leases.family = runs.family AND server <> {me})
@@ -73,7 +75,7 @@ impl Postgres {
         limit: usize,
     ) -> Result<Vec<Record>, Error> {
         let ((after, limit), me) = (bounds(after, limit), self.me.0);
-        // In the text, so that the plan can use the partial index.
+        // The need is written into the SQL and is not a parameter, so that the plan can use the partial index.
         let needing = |need: &Need| format!("need = {}", need_columns(*need).0);
         let own_lease = "EXISTS (SELECT FROM leases WHERE run = runs.id AND server = $3)";
         let (kind, mut params): (&str, Vec<&(dyn tokio_postgres::types::ToSql + Sync)>);
@@ -121,7 +123,7 @@ impl Postgres {
         rows.iter().map(|row| Ok(serde_json::from_str(row.try_get(0)?)?)).collect()
     }
 
-    /// The runs that news has named, each with whether it is deleted.
+    /// Returns the runs that notifications have named, each with whether it has been deleted.
     pub async fn changed_runs(&self, runs: &[RunId]) -> Result<Vec<(Record, bool)>, Error> {
         let sql = format!(
             "SELECT {RECORD}, false FROM runs WHERE name IS NOT NULL AND id = ANY($1)
@@ -131,7 +133,7 @@ impl Postgres {
         rows.iter().map(|row| Ok((record(row)?, row.try_get(6)?))).collect()
     }
 
-    /// The resources that news has named, each with whether it is deleted.
+    /// Returns the resources that notifications have named, each with whether it has been deleted.
     pub async fn edited_resources(&self, resources: &[RunId]) -> Result<Vec<(Resource, bool)>, Error> {
         let sql = "SELECT body, false, id FROM resources WHERE id = ANY($1)
                    UNION ALL SELECT body, true, id FROM removed WHERE id = ANY($1) ORDER BY id";

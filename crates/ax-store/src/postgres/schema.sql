@@ -1,10 +1,11 @@
--- What all servers of this database must agree on. The first to start decides.
+-- The settings on which all servers of this database must agree. The first server to start decides them.
 CREATE TABLE settings (
     name text PRIMARY KEY,
     value text NOT NULL
 );
 
--- A server may write for as long as it has a row. Deleting the row waits for its write under way, and frees its runs.
+-- A server may write for as long as it has a row here. Deleting the row waits for the server's current write, and frees
+-- its runs.
 CREATE TABLE servers (
     id uuid PRIMARY KEY,
     instance text NOT NULL,
@@ -14,7 +15,7 @@ CREATE TABLE servers (
     body text NOT NULL
 );
 
--- What became of each server's latest group of writes, so that it can ask again after a broken connection.
+-- The result of each server's latest group of writes, so that the server can ask again after a broken connection.
 CREATE TABLE receipts (
     server uuid PRIMARY KEY REFERENCES servers ON DELETE CASCADE,
     number bigint NOT NULL DEFAULT 0,
@@ -30,7 +31,7 @@ CREATE TABLE runs (
     -- NULL once the run is deleted, for as long as a fork shares its events.
     name text COLLATE "C",
     parent uuid,
-    -- The run at the top of its parents and budgets. All runs of a family are held by one server at a time.
+    -- The run at the top of this run's chain of parents and budgets. One server at a time holds all runs of a family.
     family uuid NOT NULL,
     -- A fork reads its events up to fork_seq from the run with this key.
     fork_key bigint,
@@ -40,10 +41,10 @@ CREATE TABLE runs (
     need smallint NOT NULL,
     wake_at bigint,
     summary text NOT NULL,
-    -- The worker that last held it, and so has its files, and when it was let go.
+    -- The worker that last held the run, and so has its files, and when that worker released it.
     prefers uuid,
     since timestamptz NOT NULL DEFAULT now(),
-    -- Its driver found nothing to do, and only a request will change that.
+    -- Whether the run's driver found nothing to do. Only a request changes that.
     parked boolean NOT NULL DEFAULT false,
     UNIQUE (atespace, kind, name)
 ) WITH (fillfactor = 70);
@@ -66,7 +67,7 @@ CREATE TABLE events (
     seq bigint NOT NULL,
     -- Microseconds since 1970.
     time bigint NOT NULL,
-    -- Not jsonb, which reorders keys and refuses \u0000.
+    -- This is not jsonb, which reorders keys and rejects \u0000.
     body text NOT NULL,
     PRIMARY KEY (run, seq)
 );
@@ -86,7 +87,7 @@ CREATE TABLE resources (
     kind text COLLATE "C" NOT NULL,
     name text COLLATE "C" NOT NULL,
     version bigint NOT NULL,
-    -- The ids of the snapshots that it names, end to end.
+    -- The concatenated ids of the snapshots that the resource names.
     snapshots bytea NOT NULL,
     body text NOT NULL,
     UNIQUE (atespace, kind, name)
@@ -129,12 +130,13 @@ CREATE TABLE collection (
 CREATE TABLE pauses (
     collection uuid REFERENCES collection (id) ON DELETE CASCADE,
     server uuid,
-    -- The ids of the snapshots that it uses and no event names, end to end.
+    -- The concatenated ids of the snapshots that the server uses and that no event names.
     pins bytea NOT NULL,
     PRIMARY KEY (collection, server)
 );
 
--- A server may have died between a child's last event and the waking of its parent.
+-- Unparks runs when a server leaves, because it may have died between a child's last event and the waking of its
+-- parent.
 CREATE FUNCTION unpark() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE runs SET parked = false WHERE need = 1 AND parked;
@@ -156,7 +158,8 @@ BEGIN
     END IF;
 END $$;
 
--- The run, among `holder` and its sources, that holds event `wanted`, and the last of its events that is shared.
+-- Finds the run that stores event `wanted`, among `holder` and the runs that it was forked from. `shared` is the last
+-- seq of that run which the fork shares.
 CREATE FUNCTION holder_of(INOUT holder bigint, wanted bigint, OUT shared bigint) LANGUAGE plpgsql STABLE AS $$
 DECLARE
     source record;
@@ -197,7 +200,7 @@ BEGIN
     PERFORM check_member(me), pg_advisory_xact_lock(uuid_hash_extended(kin, 0));
     SELECT server INTO holder FROM leases WHERE family = kin AND server <> me LIMIT 1;
     IF holder IS NOT NULL THEN
-        -- The caller may have had a reason to drive it, which now falls to the holder.
+        -- The caller may have had a reason to drive the run, so it is unparked for the holder to drive.
         UPDATE runs SET parked = false WHERE id = wanted AND parked;
         RETURN;
     END IF;
@@ -264,7 +267,7 @@ BEGIN
     END IF;
 END $$;
 
--- Deletes a run, and then whatever was kept of its deleted sources for its sake alone.
+-- Deletes a run, and then the events of its deleted sources that were kept only for this run.
 CREATE FUNCTION delete_run(w jsonb) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     gone runs;
@@ -286,7 +289,7 @@ BEGIN
         DELETE FROM snapshots WHERE run = deleted AND seq > coalesce(shared, 0);
         EXIT WHEN shared IS NOT NULL;
         DELETE FROM runs WHERE key = deleted RETURNING fork_key INTO deleted;
-        -- A source that lives is locked too, or its own deletion could count this fork as still there.
+        -- A source that is not deleted is locked too, or its concurrent deletion could count this fork as still there.
         SELECT CASE WHEN name IS NULL THEN key END INTO deleted FROM runs WHERE key = deleted FOR NO KEY UPDATE;
     END LOOP;
 END $$;
@@ -315,7 +318,7 @@ BEGIN
     END IF;
 END $$;
 
--- Does nothing to a run that has been claimed again since.
+-- Releases a run, unless it has been claimed again since.
 CREATE FUNCTION release_run(w jsonb) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     wants boolean;
@@ -331,8 +334,8 @@ BEGIN
     END IF;
 END $$;
 
--- Makes all of `writes`, or says which one is refused and why. It is one statement, so that a server which stalls
--- holds no lock. Calling it again with the same number changes nothing, and gives the same answer.
+-- Applies all of `writes`, or says which one is refused and why. It is one statement, so a server that stalls holds no
+-- lock. A repeated call with the same number changes nothing, and gives the same answer.
 CREATE FUNCTION commit_group(me uuid, this bigint, writes jsonb, news text[]) RETURNS receipts LANGUAGE plpgsql AS $$
 DECLARE
     receipt receipts;
@@ -365,14 +368,14 @@ BEGIN
     RETURN receipt;
 END $$;
 
--- Returns a server that is in the way, if there is one.
+-- Adds a server, or returns another server that cannot share the database with it.
 CREATE FUNCTION join_servers(me uuid, own text, single boolean, takes boolean, seconds float8, about text) RETURNS text
 LANGUAGE plpgsql AS $$
 DECLARE
     other text;
 BEGIN
     PERFORM pg_advisory_xact_lock(1635279224, 2);
-    -- A server holds the lock of its folder, so whichever had that folder before is dead.
+    -- A server holds the lock of its state folder, so any earlier server with the same instance is dead.
     DELETE FROM servers WHERE id <> me AND (instance = own OR expires < clock_timestamp());
     SELECT body INTO other FROM servers WHERE id <> me AND (alone OR single) LIMIT 1;
     IF other IS NULL THEN

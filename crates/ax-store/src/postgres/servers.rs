@@ -14,7 +14,7 @@ use crate::{Error, ServerId};
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Member {
     pub id: ServerId,
-    /// Where other servers reach it. One that has no address tolerates no other.
+    /// The address at which other servers reach this one. A server without an address must be the only one.
     pub address: Option<String>,
     pub worker: Worker,
 }
@@ -22,13 +22,13 @@ pub struct Member {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum RunLocation {
     Held(ServerId),
-    /// With the worker that last held it.
+    /// No server holds the run. This names the worker that last did.
     Free(Option<ServerId>),
 }
 
 impl Postgres {
-    /// Takes a lease, or returns a server that is in the way. `instance` is the same for a server and for the one
-    /// that it replaces.
+    /// Takes a lease, or returns a server that cannot share the database with this one. `instance` is the same for a
+    /// server and for the one that it replaces.
     pub async fn join(&self, own: &Member, instance: &str, lease: Duration) -> Result<Option<Member>, Error> {
         let (alone, takes_runs, body) = (own.address.is_none(), own.worker.takes_runs(), serde_json::to_string(own)?);
         let sql = "SELECT join_servers($1, $2, $3, $4, $5, $6)";
@@ -37,7 +37,8 @@ impl Postgres {
         Ok(rows[0].try_get::<_, Option<&str>>(0)?.map(serde_json::from_str).transpose()?)
     }
 
-    /// From now on, work waits for a database that is away, and is refused once `fence` says so.
+    /// Installs the check of this server's lease. From now on, queries wait for an unreachable database, and fail once
+    /// `fence` returns false.
     pub fn set_fence(&self, fence: Fence) {
         self.pool.database.fence.get_or_init(|| fence);
     }
@@ -77,8 +78,8 @@ impl Postgres {
         Ok(server(0)?.map_or(RunLocation::Free(server(1)?), RunLocation::Held))
     }
 
-    /// Lets go of a run that was claimed in `epoch`, after all commits so far. `idle` says that its driver left
-    /// because there was nothing to do, so that no other worker need try.
+    /// Releases a run that was claimed in `epoch`, after all commits so far. `idle` says that its driver had nothing to
+    /// do, so that no other worker need try.
     pub fn release(&self, run: RunId, epoch: Epoch, idle: bool) {
         // The writer stops only with the process, whose leases then end.
         let _ = self.jobs.send(Job::release(run, epoch, idle));

@@ -1,4 +1,4 @@
-//! The store suite on a real PostgreSQL, and what only a shared database has to do.
+//! Runs the store suite on a real PostgreSQL, and tests what only a shared database has to do.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -101,7 +101,7 @@ async fn tls_is_verified_as_far_as_the_mode_says() {
     std::fs::write(&other, PostgresServer::other_authority()).unwrap();
     // The certificate names localhost, and not 127.0.0.1.
     let by_name = format!("{}?hostaddr=127.0.0.1&", dsn.replace("127.0.0.1", "localhost"));
-    // In capitals, the name leads to the same server, and ax takes it for that of another machine.
+    // The name in capitals leads to the same server, but ax treats it as another machine's.
     let remote = dsn.replace("127.0.0.1", "LOCALHOST");
     for (dsn, encrypted) in [
         (remote.clone(), None),

@@ -1,17 +1,17 @@
--- Version 1 did not record that a case belongs to its batch, or a step to its Workspace. JSON in PostgreSQL cannot
--- hold a NUL.
+-- Version 1 did not record that a case belongs to its batch, or a preparation stage to its Workspace. NULs are replaced
+-- first, because JSON in PostgreSQL cannot hold one.
 UPDATE runs SET parent = (
     SELECT coalesce(fields->'step'->>'workspace', fields->>'drawsOn')::uuid
     FROM CAST(replace(summary, '\u0000', '\u0020') AS json) fields
 ) WHERE name IS NOT NULL AND parent IS NULL AND (summary LIKE '%"drawsOn":%' OR summary LIKE '%"step":%');
 
--- Nor did it keep from collection the snapshot that a folder and a run have in common after a pull.
+-- Version 1 also did not protect from collection the snapshot that a folder and a run have in common after a pull.
 INSERT INTO snapshots
 SELECT run, decode(substring(body FROM '"base":"([0-9a-f]{64})"}$'), 'hex'), seq FROM events
 WHERE body ~ '^\{("by":"([^"\\]|\\.)*",)?"type":"synced"' ORDER BY run, seq
 ON CONFLICT (run, snapshot) DO NOTHING;
 
--- It can now also rename the run, and let go of the snapshots that hold its oldest output.
+-- `append` can now also rename the run, and release the snapshots that hold its oldest output.
 CREATE OR REPLACE FUNCTION append(w jsonb) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     own bigint;

@@ -1,4 +1,4 @@
-//! Group commit: all that has arrived while one statement ran goes into the next.
+//! Group commit: all commits that arrive while one statement runs go into the next.
 
 use std::collections::VecDeque;
 
@@ -14,9 +14,9 @@ use crate::{Error, ServerId, Write, need_columns};
 
 const LARGEST_GROUP: usize = 8 << 20;
 
-/// One commit.
+/// One commit that waits for the writer.
 pub(super) struct Job {
-    /// As `commit_group` takes them, each with the name that it needs to be free.
+    /// Each write as the JSON that `commit_group` takes, with the name to report if that is taken.
     writes: Vec<(String, Option<Name>)>,
     notifications: Vec<Notification>,
     done: Option<oneshot::Sender<Result<(), Error>>>,
@@ -112,12 +112,13 @@ pub(super) async fn write_forever(pool: Pool, me: ServerId, mut jobs: mpsc::Unbo
                     group.remove(0).answer(Err(refusal));
                     groups.push_front(group);
                 }
-                // The refusal may rest on what came before it in the group, so that is made durable first.
+                // The refusal may depend on earlier jobs of the group, so those are committed first and the job is
+                // tried again.
                 Ok(Some((index, _))) => {
                     groups.push_front(group.split_off(index));
                     groups.push_front(group);
                 }
-                // What the database cannot take must not fail its neighbours.
+                // The group is split, so that a job which the database rejects does not fail the others.
                 Err(Error::Storage(_)) if group.len() > 1 => {
                     groups.push_front(group.split_off(group.len() / 2));
                     groups.push_front(group);

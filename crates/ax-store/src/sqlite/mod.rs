@@ -18,9 +18,9 @@ use tokio::sync::{Semaphore, oneshot};
 pub(crate) use self::read::LAST_SEQ;
 use crate::{Error, Filter, Record, Resource, Store, Write, lock, storage};
 
-/// "ax" twice, which marks a file as ours.
+/// The bytes "axax", which mark a file as ax's.
 const APPLICATION_ID: u32 = 0x6178_6178;
-/// One script for each format version, which leads to it from the version before.
+/// One script for each format version, which upgrades the version before it.
 const MIGRATIONS: [&str; 1] = [include_str!("schema.sql")];
 const READERS: usize = 4;
 const LARGEST_GROUP: usize = 1024;
@@ -49,7 +49,7 @@ struct Job {
 }
 
 impl Sqlite {
-    /// Opens or creates the log at `path`. A file that is not ours, or is newer than we are, is left untouched.
+    /// Opens or creates the log at `path`. A file that belongs to another program, or to a newer ax, is left untouched.
     pub fn open(path: &Path) -> Result<Self, Error> {
         let connection = Arc::new(Mutex::new(prepare(Connection::open(path)?)?));
         sync_recovered(path).map_err(storage)?;
@@ -101,8 +101,9 @@ impl Sqlite {
     }
 }
 
-/// A process that was killed between a write and its sync leaves a commit that SQLite recovers, and that a power cut would
-/// still lose. A checkpoint would sync it too, but fails on a full disk.
+/// Syncs the write-ahead log and its folder. A process that was killed between a write and its sync leaves a commit
+/// that SQLite recovers, and that a power cut would still lose. A checkpoint would sync it too, but fails on a full
+/// disk.
 fn sync_recovered(path: &Path) -> std::io::Result<()> {
     let mut wal = path.canonicalize()?.into_os_string();
     wal.push("-wal");
@@ -135,8 +136,8 @@ fn prepare(mut connection: Connection) -> Result<Connection, Error> {
     Ok(connection)
 }
 
-/// Commits the whole group at once. Jobs seldom fail, so the one that does is refused and the rest are run again,
-/// which is cheaper than a savepoint for each.
+/// Commits the whole group at once. If a job fails, it is refused and the others are run again. Jobs seldom fail, so
+/// that is cheaper than a savepoint for each.
 fn commit_group(connection: &mut Connection, mut group: Vec<Job>) {
     let result = loop {
         let transaction = match connection.transaction_with_behavior(rusqlite::TransactionBehavior::Immediate) {
@@ -146,7 +147,7 @@ fn commit_group(connection: &mut Connection, mut group: Vec<Job>) {
         let failed = group.iter().enumerate().find_map(|(index, job)| Some((index, (job.work)(&transaction).err()?)));
         let Some((index, error)) = failed else { break transaction.commit() };
         drop(transaction);
-        // The refusal may rest on what came before it in the group, so that is made durable first.
+        // The refusal may depend on earlier jobs of the group, so those are made durable before it is reported.
         let rest = group.split_off(index + 1);
         let refused = group.pop();
         if !group.is_empty() {
@@ -169,7 +170,7 @@ impl Store for Sqlite {
     }
 
     async fn claim(&self, run: RunId) -> Result<Record, Error> {
-        // Read in the same transaction, or a second claim could hand both callers its epoch.
+        // The record is read in the same transaction, or two concurrent claims could both return the later epoch.
         let claimed = Arc::new(Mutex::new(None));
         let slot = claimed.clone();
         let claim = move |connection: &Connection| {
@@ -235,7 +236,7 @@ impl Store for Sqlite {
         self.reading(read::totals).await
     }
 
-    /// Leaves the whole log in its one file, so that copying that file is a backup.
+    /// Moves the write-ahead log into the main file, so that a copy of that one file is a backup.
     async fn close(&self) -> Result<(), Error> {
         Ok(lock(&self.writer).execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?)
     }

@@ -1,4 +1,4 @@
-//! The queries.
+//! The queries for runs, events and snapshots.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use rusqlite::{Connection, OptionalExtension, Params, params};
 
 use crate::{Error, Filter, PAGE_BYTES, Record, need_columns, storage};
 
-/// Looked up rather than stored, so that an append need not touch its run's row.
+/// The SQL for a run's last seq. It is looked up and not stored, so that an append need not touch the run's row.
 pub(crate) const LAST_SEQ: &str = "coalesce((SELECT max(seq) FROM events WHERE run = runs.key), fork_seq)";
 
 fn records(connection: &Connection, clauses: &str, params: impl Params) -> Result<Vec<Record>, Error> {
@@ -73,7 +73,7 @@ pub(super) fn list(
 }
 
 pub(super) fn queues(connection: &Connection) -> Result<Vec<Atespace>, Error> {
-    // One index lookup for each atespace, however long its queue is.
+    // The loop makes one index lookup for each atespace, however long its queue is.
     let mut statement =
         connection.prepare_cached("SELECT min(atespace) FROM runs WHERE need > 0 AND need = ? AND atespace > ?")?;
     let mut queues: Vec<Atespace> = Vec::new();
@@ -96,7 +96,8 @@ pub(super) fn totals(connection: &Connection) -> Result<crate::Totals, Error> {
     Ok(connection.query_row(query, [need_columns(Need::Room).0], totals)?)
 }
 
-/// The key of the run, among `key` and its sources, that holds event `seq`, and the last of its events that `key` shares.
+/// Finds the run that stores event `seq`, among `key` and the runs that it was forked from. Returns that run's key, and
+/// its last seq that `key` shares.
 pub(super) fn holder(connection: &Connection, mut key: i64, seq: Seq) -> Result<(i64, i64), Error> {
     let mut statement =
         connection.prepare_cached("SELECT fork_key, fork_seq FROM runs WHERE key = ? AND fork_seq >= ?")?;

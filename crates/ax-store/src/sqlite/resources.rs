@@ -30,7 +30,7 @@ pub(super) fn put(connection: &Connection, resource: &Resource) -> Result<(), Er
     }
 }
 
-/// The ids of its snapshots, end to end.
+/// Returns the concatenated ids of the resource's snapshots.
 fn files(resource: &Resource) -> Vec<u8> {
     resource.snapshots().flat_map(|snapshot| snapshot.0).collect()
 }

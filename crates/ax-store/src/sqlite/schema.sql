@@ -21,7 +21,7 @@ CREATE INDEX runs_by_fork ON runs (fork_key, fork_seq) WHERE fork_key IS NOT NUL
 CREATE INDEX runs_by_need ON runs (need, atespace, id) WHERE need > 0;
 CREATE INDEX runs_by_time ON runs (wake_at) WHERE wake_at IS NOT NULL;
 
--- Rows lie in the order of their writing, so a commit of many runs' events fills neighbouring pages.
+-- Rows are stored in the order of their writing, so a commit of many runs' events fills neighbouring pages.
 CREATE TABLE events (
     run INTEGER NOT NULL,
     seq INTEGER NOT NULL,
@@ -46,7 +46,7 @@ CREATE TABLE resources (
     kind TEXT NOT NULL,
     name TEXT NOT NULL,
     version INTEGER NOT NULL,
-    -- The ids of the snapshots that it names, end to end.
+    -- The concatenated ids of the snapshots that the resource names.
     snapshots BLOB NOT NULL,
     body TEXT NOT NULL,
     UNIQUE (atespace, kind, name)

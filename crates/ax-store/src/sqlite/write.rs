@@ -29,7 +29,7 @@ pub(super) fn start_epoch(connection: &Connection, run: RunId) -> Result<(), Err
     Ok(())
 }
 
-/// The key, the epoch and the last seq of a run.
+/// Returns the key, the epoch and the last seq of a run.
 fn head(connection: &Connection, run: RunId) -> Result<(i64, Epoch, Seq), Error> {
     let mut statement = connection
         .prepare_cached(&format!("SELECT key, epoch, {LAST_SEQ} FROM runs WHERE id = ? AND name IS NOT NULL"))?;
@@ -95,7 +95,7 @@ fn append(connection: &Connection, key: i64, mut last_seq: Seq, entries: &[Entry
                 .prepare_cached("INSERT OR IGNORE INTO snapshots (run, snapshot, seq) VALUES (?, ?, ?)")?
                 .execute(params![key, snapshot.0, seq.0])?;
         }
-        // A fork keeps what it shares.
+        // A released snapshot stays if a fork shares the event that names it.
         for snapshot in event.released() {
             connection
                 .prepare_cached(
@@ -127,7 +127,7 @@ fn set_summary(connection: &Connection, key: i64, summary: &Summary) -> Result<(
     Ok(())
 }
 
-/// Deletes a run, and then whatever was kept of its deleted sources for its sake alone.
+/// Deletes a run, and then the events of its deleted sources that were kept only for this run.
 fn delete(connection: &Connection, key: i64) -> Result<(), Error> {
     connection
         .prepare_cached(

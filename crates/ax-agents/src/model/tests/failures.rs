@@ -62,7 +62,7 @@ async fn silence_before_or_within_the_stream_is_retryable() {
 
 #[tokio::test]
 async fn a_refused_connection_is_is_transientand_names_the_server_without_its_password() {
-    // Bound but not listening, so that nobody else can take the port.
+    // The socket is bound but does not listen, so connections are refused and nobody else can take the port.
     let socket = tokio::net::TcpSocket::new_v4().unwrap();
     socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
     let address = socket.local_addr().unwrap();

@@ -9,7 +9,7 @@ fn result_texts(seen: &Seen) -> Vec<&str> {
     seen.tool_results.iter().map(|result| result.text.as_str()).collect()
 }
 
-/// After a finished turn with `provider`.
+/// Returns a fixture whose history holds a finished turn with `provider`.
 async fn after_a_turn(provider: Wire) -> Fixture {
     let thoughts = Answer::thought("Private").then(Answer::redacted_thought());
     let first = thoughts.then(Answer::bash("ls")).then(Answer::bash("pwd"));

@@ -1,4 +1,4 @@
-//! Calls in each provider's API, against the scripted server.
+//! Tests of calls in each provider's API, against the scripted server.
 
 mod failures;
 mod histories;
@@ -17,10 +17,11 @@ use serde_json::{Map, Value, json};
 
 use super::{Delta, Failure, Models, Reply, Request, Tool};
 
-/// Shared, to load the certificates once. Each server has its own port, so no connection crosses runtimes.
+/// The tests share one client, so that certificates are loaded once. Each server has its own port, so no connection
+/// crosses runtimes.
 static MODELS: LazyLock<Models> = LazyLock::new(Models::new);
 
-/// A provider, and which of its APIs.
+/// A provider, and which of its APIs to use.
 #[derive(Debug, Clone, Copy, PartialEq)]
 struct Wire(Provider, Option<Api>);
 
@@ -34,7 +35,7 @@ impl From<Provider> for Wire {
     }
 }
 
-/// A server, and what a request to it borrows.
+/// A scripted server, and the values that a request to it borrows.
 struct Fixture {
     server: ModelServer,
     model: ModelName,
@@ -47,7 +48,7 @@ struct Fixture {
 }
 
 impl Fixture {
-    /// The server gives `answer` to every request.
+    /// Starts a server that gives `answer` to every request.
     fn new(wire: impl Into<Wire>, answer: Answer) -> Self {
         Self::with_server(wire, ModelServer::start(move |_| answer.clone()))
     }
@@ -107,14 +108,14 @@ async fn outcome(provider: impl Into<Wire>, answer: Answer) -> Result<Reply, Fai
     send(Fixture::new(provider, answer).request()).await
 }
 
-/// The request that `provider` gets, and accepts, for a history.
+/// Sends a history to `provider`, checks that it is accepted, and returns the request as the server saw it.
 async fn sent(provider: impl Into<Wire>, messages: &[Message]) -> Seen {
     let fixture = Fixture::new(provider, Answer::text("Fine"));
     send(Request { messages, ..fixture.request() }).await.unwrap();
     fixture.seen()
 }
 
-/// The reply, then its streamed text and its streamed thoughts.
+/// Returns the reply, its streamed text and its streamed thoughts.
 async fn streamed(provider: impl Into<Wire>, answer: Answer) -> (Reply, String, String) {
     let (fixture, mut text, mut thoughts) = (Fixture::new(provider, answer), String::new(), String::new());
     let reply = MODELS.call(fixture.request(), |delta| match delta {

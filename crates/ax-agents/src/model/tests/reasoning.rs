@@ -72,7 +72,7 @@ async fn deepseek_gets_the_field_of_its_reasoning_on_every_reply() {
         fixture.step().await;
     }
     let requests = fixture.server.requests();
-    // Until it has sent the field, only its refusal tells that it wants it.
+    // Until the server has sent the field, ax learns only from a rejection that the server wants it.
     assert_eq!(requests.iter().map(|seen| seen.rejection.is_some()).collect::<Vec<_>>(), [false, true, false, false]);
     let messages = &requests[3].body["messages"];
     assert_eq!([&messages[1]["reasoning_content"], &messages[3]["reasoning_content"]], ["", "First a listing."]);
