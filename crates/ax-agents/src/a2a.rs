@@ -19,15 +19,15 @@ use futures::future::BoxFuture;
 
 use self::card::Peer;
 pub use self::card::describe;
-use self::marker::Memory;
+use self::marker::LoggedState;
 use self::progress::Progress;
 use crate::remote::{Code, Failure};
 use crate::secrets::Secrets;
 
 const FIRST_POLL: Duration = Duration::from_millis(250);
-const SLOWEST_POLL: Duration = Duration::from_secs(10);
+const MAX_POLL: Duration = Duration::from_secs(10);
 /// The time limit of a request that the agent can answer at once.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Clone)]
 pub struct Call {
@@ -45,25 +45,25 @@ pub type Log<'a> = &'a (dyn Fn(Vec<Message>) -> BoxFuture<'static, Result<(), Fa
 
 /// Runs the call. Returns once the task has completed, or has asked a question, which is then the last logged message.
 pub async fn converse(call: &Call, log: Log<'_>) -> Result<(), Failure> {
-    let memory = Memory::of(call);
+    let logged_state = LoggedState::of(call);
     let attempt = async {
-        if let Some(end) = &memory.end {
+        if let Some(end) = &logged_state.end {
             return end.outcome();
         }
-        let peer = Peer::meet(&call.agent, &call.secrets).await?;
-        Exchange { call, log, peer, progress: Progress::new(call, &memory) }.run(&memory).await
+        let peer = Peer::connect(&call.agent, &call.secrets).await?;
+        Exchange { call, log, peer, progress: Progress::new(call, &logged_state) }.run(&logged_state).await
     };
     attempt.await.map_err(|failure| {
-        let message = format!("agent {:?} at {} {}", call.agent.id, call.agent.address, failure.message);
-        Failure { message: call.secrets.redact(&message), ..failure }
+        let failure = failure.of(&call.agent);
+        Failure { message: call.secrets.redact(&failure.message), ..failure }
     })
 }
 
 /// Asks the agent to stop the turn's task, if it has one.
 pub async fn cancel(call: &Call) -> Result<(), Failure> {
-    let memory = Memory::of(call);
-    let Some(id) = memory.task.filter(|_| memory.end.is_none()) else { return Ok(()) };
-    let peer = Peer::meet(&call.agent, &call.secrets).await?;
+    let logged_state = LoggedState::of(call);
+    let Some(id) = logged_state.task.filter(|_| logged_state.end.is_none()) else { return Ok(()) };
+    let peer = Peer::connect(&call.agent, &call.secrets).await?;
     let request = CancelTaskRequest { id, metadata: None, tenant: peer.tenant.clone() };
     peer.ask(peer.transport.cancel_task(&peer.headers, &request)).await.map(drop)
 }
@@ -76,21 +76,22 @@ struct Exchange<'a> {
 }
 
 impl Exchange<'_> {
-    async fn run(mut self, memory: &Memory) -> Result<(), Failure> {
-        let id = memory.message_id(self.call);
-        let known = match &memory.task {
+    async fn run(mut self, logged_state: &LoggedState) -> Result<(), Failure> {
+        let id = logged_state.message_id(self.call);
+        let known = match &logged_state.task {
             Some(task) => Some(self.get(task).await?),
-            None if memory.sent => self.search(&id).await?,
+            None if logged_state.sent => self.search(&id).await?,
             None => None,
         };
         match known {
-            Some(task) if !self.progress.still_asks(&task) || has_message(&task, &id) => {
-                self.heed(StreamResponse::Task(task), true).await?;
+            Some(task) if !self.progress.waits_on_logged_question(&task) || has_message(&task, &id) => {
+                self.apply_event(StreamResponse::Task(task), true).await?;
                 self.subscribe().await?;
             }
             task => {
                 (self.log)(vec![self.progress.sending()]).await?;
-                let parts = if task.is_some() { parts::answer(self.call) } else { parts::request(self.call, memory) };
+                let parts =
+                    if task.is_some() { parts::answer(self.call) } else { parts::request(self.call, logged_state) };
                 let (context_id, task_id) = match task {
                     Some(task) => (Some(task.context_id), Some(task.id)),
                     None => (Some(self.call.conversation.clone()), None),
@@ -109,8 +110,8 @@ impl Exchange<'_> {
             };
             tokio::time::sleep(pause).await;
             let task = self.get(&task).await?;
-            let news = self.heed(StreamResponse::Task(task), true).await?;
-            pause = if news { FIRST_POLL } else { SLOWEST_POLL.min(pause * 2) };
+            let has_progress = self.apply_event(StreamResponse::Task(task), true).await?;
+            pause = if has_progress { FIRST_POLL } else { MAX_POLL.min(pause * 2) };
         }
     }
 
@@ -162,15 +163,15 @@ impl Exchange<'_> {
         let peer = &self.peer;
         let request = SendMessageRequest { message, configuration, metadata: None, tenant: peer.tenant.clone() };
         if peer.streams {
-            let events = peer.explained(peer.transport.send_streaming_message(&peer.headers, &request).await).await?;
+            let events = peer.to_failure(peer.transport.send_streaming_message(&peer.headers, &request).await).await?;
             let rejection = self.follow(events).await?;
-            return self.peer.explained(rejection.map_or(Ok(()), Err)).await;
+            return self.peer.to_failure(rejection.map_or(Ok(()), Err)).await;
         }
-        let event = match peer.explained(peer.transport.send_message(&peer.headers, &request).await).await? {
+        let event = match peer.to_failure(peer.transport.send_message(&peer.headers, &request).await).await? {
             SendMessageResponse::Task(task) => StreamResponse::Task(task),
             SendMessageResponse::Message(message) => StreamResponse::Message(message),
         };
-        self.heed(event, true).await.map(drop)
+        self.apply_event(event, true).await.map(drop)
     }
 
     /// Follows the task's event stream, if the agent has one. A failed subscription is ignored, because polling takes
@@ -194,7 +195,7 @@ impl Exchange<'_> {
     ) -> Result<Option<A2AError>, Failure> {
         while self.progress.outcome().is_none() {
             match events.next().await {
-                Some(Ok(event)) => drop(self.heed(event, false).await?),
+                Some(Ok(event)) => drop(self.apply_event(event, false).await?),
                 Some(Err(error)) if error.code != error_code::INTERNAL_ERROR || self.progress.task().is_none() => {
                     return Ok(Some(error));
                 }
@@ -205,8 +206,8 @@ impl Exchange<'_> {
     }
 
     /// Logs what is new in `event`, and returns whether there was anything.
-    async fn heed(&mut self, event: StreamResponse, polled: bool) -> Result<bool, Failure> {
-        let messages = self.progress.heed(event, polled)?;
+    async fn apply_event(&mut self, event: StreamResponse, polled: bool) -> Result<bool, Failure> {
+        let messages = self.progress.apply_event(event, polled)?;
         if messages.is_empty() {
             return Ok(false);
         }

@@ -25,8 +25,8 @@ pub use self::output::ToolOutput;
 use crate::redirects;
 use crate::secrets::Secrets;
 
-const MOST_PAGES: usize = 100;
-const LONGEST_CAUSE: usize = 500;
+const MAX_PAGES: usize = 100;
+const MAX_CAUSE_CHARS: usize = 500;
 
 pub struct Connection {
     service: RunningService<RoleClient, ClientConfig>,
@@ -128,7 +128,7 @@ impl Connection {
         if self.service.peer_info().is_some_and(|info| info.capabilities.tools.is_none()) {
             return Ok(Vec::new());
         }
-        let listed = self.service.list_all_tools_with_max_pages(MOST_PAGES).await;
+        let listed = self.service.list_all_tools_with_max_pages(MAX_PAGES).await;
         let (tools, mut names) = (listed.map_err(|error| explain(&error, &self.secrets))?.items, HashSet::new());
         let describe = |tool: rmcp::model::Tool| ListedTool {
             idempotent: tool.annotations.is_some_and(|hints| {
@@ -164,5 +164,5 @@ fn explain(error: &(dyn Error + 'static), secrets: &Secrets) -> String {
         _ => (*cause).source(),
     });
     let cause = cause.last().unwrap_or(error);
-    secrets.redact(&cause.to_string()).chars().take(LONGEST_CAUSE).collect()
+    secrets.redact(&cause.to_string()).chars().take(MAX_CAUSE_CHARS).collect()
 }

@@ -34,11 +34,11 @@ impl Secrets {
     }
 
     pub fn redact(&self, text: &str) -> String {
-        self.hidden().fold(text.into(), |text, secret| redact::text(&text, Some(secret)))
+        self.hidden().fold(text.into(), |text, secret| redact::text(&text, secret))
     }
 
     pub(crate) fn redact_json(&self, value: Value) -> Value {
-        self.hidden().fold(value, |value, secret| redact::json(value, Some(secret)))
+        self.hidden().fold(value, |value, secret| redact::json(value, secret))
     }
 
     /// Masks secrets in `bytes` if they are UTF-8. Binary data is left alone, because masking could corrupt it.

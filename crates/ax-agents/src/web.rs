@@ -1,5 +1,6 @@
 //! HTTP clients for models, agents and tool servers.
 
+use std::error::Error;
 use std::time::Duration;
 
 use reqwest::{Client, ClientBuilder, redirect};
@@ -18,4 +19,9 @@ pub(crate) async fn shared() -> reqwest::Result<Client> {
     static CLIENT: OnceCell<Client> = OnceCell::const_new();
     let client = || builder().redirect(crate::redirects::within_origin(|_| {}));
     CLIENT.get_or_try_init(|| async { client().connect_timeout(Duration::from_secs(5)).build() }).await.cloned()
+}
+
+/// Returns the innermost cause of `error`. The outer errors only say that a request or a transport failed.
+pub(crate) fn root_cause(error: &dyn Error) -> String {
+    error.source().map_or_else(|| error.to_string(), root_cause)
 }

@@ -22,36 +22,36 @@ pub struct ActivityMeter {
     last_micros: AtomicU64,
     open: AtomicUsize,
     unanswered: AtomicUsize,
-    stirred: Notify,
+    traffic: Notify,
 }
 
 /// Counts one connection as open until it is dropped.
-pub(crate) struct Line {
+pub(crate) struct ConnectionGuard {
     meter: Arc<ActivityMeter>,
     unanswered: AtomicBool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Way {
+pub(crate) enum Direction {
     Out,
     In,
 }
 
 impl ActivityMeter {
     pub(crate) fn new() -> Self {
-        let (last_micros, open, unanswered, stirred) = Default::default();
-        Self { start: Instant::now(), last_micros, open, unanswered, stirred }
+        let (last_micros, open, unanswered, traffic) = Default::default();
+        Self { start: Instant::now(), last_micros, open, unanswered, traffic }
     }
 
     fn touch(&self) {
         self.last_micros.store(self.start.elapsed().as_micros().try_into().unwrap_or(u64::MAX), SeqCst);
-        self.stirred.notify_one();
+        self.traffic.notify_one();
     }
 
-    pub(crate) fn open(self: &Arc<Self>) -> Line {
+    pub(crate) fn open(self: &Arc<Self>) -> ConnectionGuard {
         self.open.fetch_add(1, Relaxed);
         self.touch();
-        Line { meter: self.clone(), unanswered: false.into() }
+        ConnectionGuard { meter: self.clone(), unanswered: false.into() }
     }
 
     pub fn read(&self) -> Activity {
@@ -62,25 +62,25 @@ impl ActivityMeter {
     /// Returns once there has been traffic after `time`. Only one caller may wait.
     pub async fn traffic_after(&self, time: Instant) {
         while self.read().last_traffic <= time {
-            self.stirred.notified().await;
+            self.traffic.notified().await;
         }
     }
 }
 
-impl Line {
-    pub(crate) fn passed(&self, way: Way) {
-        match (self.unanswered.swap(way == Way::Out, Relaxed), way) {
-            (false, Way::Out) => drop(self.meter.unanswered.fetch_add(1, Relaxed)),
-            (true, Way::In) => drop(self.meter.unanswered.fetch_sub(1, Relaxed)),
+impl ConnectionGuard {
+    pub(crate) fn note_traffic(&self, direction: Direction) {
+        match (self.unanswered.swap(direction == Direction::Out, Relaxed), direction) {
+            (false, Direction::Out) => drop(self.meter.unanswered.fetch_add(1, Relaxed)),
+            (true, Direction::In) => drop(self.meter.unanswered.fetch_sub(1, Relaxed)),
             _ => {}
         }
         self.meter.touch();
     }
 }
 
-impl Drop for Line {
+impl Drop for ConnectionGuard {
     fn drop(&mut self) {
         self.meter.open.fetch_sub(1, Relaxed);
-        self.passed(Way::In);
+        self.note_traffic(Direction::In);
     }
 }

@@ -16,7 +16,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 pub(crate) const HTTP2_ALPN: &[u8] = b"h2";
 
 #[expect(deprecated, reason = "ring has no post-quantum key exchange, but it builds without cmake")]
-pub(crate) fn cryptography() -> Arc<CryptoProvider> {
+pub(crate) fn crypto_provider() -> Arc<CryptoProvider> {
     rustls::crypto::ring::default_provider().into()
 }
 
@@ -38,7 +38,7 @@ impl Authority {
     }
 
     /// Returns TLS settings with a new certificate for `host`, signed by this authority.
-    pub(crate) fn stand_in_for(&self, host: &Host) -> Result<Arc<ServerConfig>, Box<dyn Error + Send + Sync>> {
+    pub(crate) fn server_config_for(&self, host: &Host) -> Result<Arc<ServerConfig>, Box<dyn Error + Send + Sync>> {
         let mut params = CertificateParams::new([host.bare()])?;
         params.distinguished_name.push(DnType::CommonName, "ax gateway for one host");
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
@@ -46,7 +46,7 @@ impl Authority {
         params.use_authority_key_identifier_extension = true;
         let key = KeyPair::generate()?;
         let chain = vec![params.signed_by(&key, &self.0)?.der().clone()];
-        let mut config = ServerConfig::builder_with_provider(cryptography())
+        let mut config = ServerConfig::builder_with_provider(crypto_provider())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_single_cert(chain, PrivateKeyDer::Pkcs8(key.serialize_der().into()))?;

@@ -17,28 +17,28 @@ use crate::hooks::{BufferedResponse, ResponseRecorder};
 use crate::redact::Redactor;
 use crate::refusal::Refusal;
 
-const MAX_HELD: usize = 16 << 20;
+const MAX_BUFFERED_BODY: usize = 16 << 20;
 
 pub(crate) type Body = UnsyncBoxBody<Bytes, hyper::Error>;
 /// A body that can fail with an error of the gateway's own, as well as with the peer's.
-pub(crate) type Fallible = UnsyncBoxBody<Bytes, io::Error>;
+pub(crate) type FallibleBody = UnsyncBoxBody<Bytes, io::Error>;
 
 /// A buffer whose bytes count against the gateway's memory limit until it is dropped.
-pub(crate) struct Held {
+pub(crate) struct BodyBuffer {
     bytes: BytesMut,
     permit: Option<OwnedSemaphorePermit>,
-    room: Arc<Semaphore>,
+    space: Arc<Semaphore>,
 }
 
-impl Held {
-    pub(crate) fn new(room: &Arc<Semaphore>) -> Self {
-        Self { bytes: BytesMut::new(), permit: None, room: room.clone() }
+impl BodyBuffer {
+    pub(crate) fn new(space: &Arc<Semaphore>) -> Self {
+        Self { bytes: BytesMut::new(), permit: None, space: space.clone() }
     }
 
     /// Appends `data`, or returns false if that would exceed a limit.
     fn push(&mut self, data: &[u8]) -> bool {
-        let length = u32::try_from(data.len()).ok().filter(|_| self.bytes.len() + data.len() <= MAX_HELD);
-        let Some(more) = length.and_then(|length| self.room.clone().try_acquire_many_owned(length).ok()) else {
+        let length = u32::try_from(data.len()).ok().filter(|_| self.bytes.len() + data.len() <= MAX_BUFFERED_BODY);
+        let Some(more) = length.and_then(|length| self.space.clone().try_acquire_many_owned(length).ok()) else {
             return false;
         };
         match &mut self.permit {
@@ -50,7 +50,7 @@ impl Held {
     }
 }
 
-impl AsRef<[u8]> for Held {
+impl AsRef<[u8]> for BodyBuffer {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }
@@ -62,22 +62,22 @@ pub(crate) enum Read {
     TooLong(Body),
 }
 
-pub(crate) async fn read(mut body: Incoming, mut held: Held) -> Result<Read, hyper::Error> {
+pub(crate) async fn read(mut body: Incoming, mut buffer: BodyBuffer) -> Result<Read, hyper::Error> {
     while let Some(frame) = body.frame().await {
         let Ok(data) = frame?.into_data() else { continue };
-        if !held.push(&data) {
-            let start = stream::iter([Bytes::from_owner(held), data].map(|data| Ok(Frame::data(data))));
+        if !buffer.push(&data) {
+            let start = stream::iter([Bytes::from_owner(buffer), data].map(|data| Ok(Frame::data(data))));
             return Ok(Read::TooLong(StreamBody::new(start.chain(BodyStream::new(body))).boxed_unsync()));
         }
     }
-    Ok(Read::Whole(Bytes::from_owner(held)))
+    Ok(Read::Whole(Bytes::from_owner(buffer)))
 }
 
 pub(crate) fn whole(bytes: Bytes) -> Body {
     Full::new(bytes).map_err(|never| match never {}).boxed_unsync()
 }
 
-pub(crate) fn fallible(response: Response<Body>) -> Response<Fallible> {
+pub(crate) fn fallible(response: Response<Body>) -> Response<FallibleBody> {
     response.map(|body| body.map_err(io::Error::other).boxed_unsync())
 }
 
@@ -95,7 +95,7 @@ pub(crate) fn answer(mut answer: BufferedResponse) -> Response<Body> {
 
 /// Converts a server's body for the client. `ends_at_close` says that the body has no length and no chunks, so it ends
 /// when the connection does.
-pub(crate) fn received(body: Incoming, ends_at_close: bool) -> Fallible {
+pub(crate) fn received(body: Incoming, ends_at_close: bool) -> FallibleBody {
     if !ends_at_close {
         return body.map_err(io::Error::other).boxed_unsync();
     }
@@ -109,11 +109,11 @@ pub(crate) fn received(body: Incoming, ends_at_close: bool) -> Fallible {
     StreamBody::new(frames.map(|frame| frame.map_err(io::Error::other))).boxed_unsync()
 }
 
-pub(crate) fn redacted(body: Fallible, decoder: Decoder, redactor: Redactor) -> Fallible {
-    if redactor.is_idle() || body.is_end_stream() {
+pub(crate) fn redacted(body: FallibleBody, decoder: Decoder, redactor: Redactor) -> FallibleBody {
+    if redactor.is_empty() || body.is_end_stream() {
         return body;
     }
-    let steps = stream::try_unfold(Some((body, decoder, redactor)), |state| async {
+    let chunks = stream::try_unfold(Some((body, decoder, redactor)), |state| async {
         let Some((mut body, mut decoder, mut redactor)) = state else { return io::Result::Ok(None) };
         let (data, mut trailers) = match body.frame().await.transpose()?.map(Frame::into_data) {
             Some(Ok(data)) => (Some(decoder.push(data)?), None),
@@ -126,30 +126,30 @@ pub(crate) fn redacted(body: Fallible, decoder: Decoder, redactor: Redactor) -> 
         let frames = data.map(Frame::data).into_iter().chain(trailers.map(Frame::trailers));
         Ok(Some((stream::iter(frames.map(io::Result::Ok)), (!last).then_some((body, decoder, redactor)))))
     });
-    StreamBody::new(steps.try_flatten()).boxed_unsync()
+    StreamBody::new(chunks.try_flatten()).boxed_unsync()
 }
 
 /// Passes `response` on, and gives `recorder` a copy before the client sees the end. `length` is the body's length, if
 /// the client is told it in advance.
 pub(crate) async fn recorded(
-    response: Response<Fallible>,
+    response: Response<FallibleBody>,
     length: Option<u64>,
-    held: Held,
+    buffer: BodyBuffer,
     recorder: ResponseRecorder,
-) -> Response<Fallible> {
+) -> Response<FallibleBody> {
     let (parts, body) = response.into_parts();
     let head = BufferedResponse { status: parts.status, headers: parts.headers.clone(), body: Bytes::new() };
     if length == Some(0) {
         recorder(head).await;
         return Response::from_parts(parts, body);
     }
-    let pieces = stream::try_unfold((body, Some((head, held, recorder))), move |(mut body, mut copy)| async move {
+    let pieces = stream::try_unfold((body, Some((head, buffer, recorder))), move |(mut body, mut copy)| async move {
         let frame = body.frame().await.transpose()?;
         let data = frame.as_ref().and_then(Frame::data_ref);
-        copy.take_if(|(_, held, _)| data.is_some_and(|data| !held.push(data)));
-        let whole = copy.take_if(|(_, held, _)| data.is_none() || length == Some(held.bytes.len() as u64));
-        if let Some((head, held, recorder)) = whole {
-            recorder(BufferedResponse { body: Bytes::from_owner(held), ..head }).await;
+        copy.take_if(|(_, buffer, _)| data.is_some_and(|data| !buffer.push(data)));
+        let whole = copy.take_if(|(_, buffer, _)| data.is_none() || length == Some(buffer.bytes.len() as u64));
+        if let Some((head, buffer, recorder)) = whole {
+            recorder(BufferedResponse { body: Bytes::from_owner(buffer), ..head }).await;
         }
         Ok(frame.map(|frame| (frame, (body, copy))))
     });

@@ -11,21 +11,21 @@ use rustix::net::sockopt::{set_socket_keepalive, set_tcp_keepidle};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
-use crate::activity::{Line, Way};
+use crate::activity::{ConnectionGuard, Direction};
 
-const MAX_AHEAD: usize = 64 << 10;
+const MAX_BUFFERED: usize = 64 << 10;
 const PROBE_AFTER: Duration = Duration::from_secs(10);
 
 pub(crate) struct Client {
     pub(crate) stream: TcpStream,
     /// Bytes that were read from the socket and not yet consumed.
-    pub(crate) ahead: BytesMut,
-    pub(crate) line: Line,
+    pub(crate) buffered: BytesMut,
+    pub(crate) activity: ConnectionGuard,
 }
 
 impl Client {
-    pub(crate) fn new(stream: TcpStream, line: Line) -> Self {
-        Self { stream, ahead: BytesMut::new(), line }
+    pub(crate) fn new(stream: TcpStream, activity: ConnectionGuard) -> Self {
+        Self { stream, buffered: BytesMut::new(), activity }
     }
 
     /// Returns a future that ends once the client has closed its socket entirely. A client that has only stopped
@@ -39,40 +39,40 @@ impl Client {
 
     /// Buffers input until `parse` recognises it. Returns `None` if the client stops sending first. This is
     /// cancel-safe.
-    pub(crate) async fn look<T>(&mut self, parse: impl Fn(&[u8]) -> Option<T>) -> io::Result<Option<T>> {
+    pub(crate) async fn peek<T>(&mut self, parse: impl Fn(&[u8]) -> Option<T>) -> io::Result<Option<T>> {
         loop {
-            if let Some(parsed) = parse(&self.ahead) {
+            if let Some(parsed) = parse(&self.buffered) {
                 return Ok(Some(parsed));
             }
-            if self.ahead.len() >= MAX_AHEAD {
+            if self.buffered.len() >= MAX_BUFFERED {
                 return Err(io::Error::other("the client's opening is too long"));
             }
-            self.ahead.reserve(4096);
-            if self.stream.read_buf(&mut self.ahead).await? == 0 {
+            self.buffered.reserve(4096);
+            if self.stream.read_buf(&mut self.buffered).await? == 0 {
                 return Ok(None);
             }
-            self.line.passed(Way::Out);
+            self.activity.note_traffic(Direction::Out);
         }
     }
 }
 
 impl AsyncRead for Client {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        if self.ahead.is_empty() {
+        if self.buffered.is_empty() {
             ready!(Pin::new(&mut self.stream).poll_read(cx, buf))?;
         } else {
-            let length = self.ahead.len().min(buf.remaining());
-            buf.put_slice(&self.ahead[..length]);
-            self.ahead.advance(length);
+            let length = self.buffered.len().min(buf.remaining());
+            buf.put_slice(&self.buffered[..length]);
+            self.buffered.advance(length);
         }
-        self.line.passed(Way::Out);
+        self.activity.note_traffic(Direction::Out);
         Poll::Ready(Ok(()))
     }
 }
 
 impl AsyncWrite for Client {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
-        self.line.passed(Way::In);
+        self.activity.note_traffic(Direction::In);
         Pin::new(&mut self.stream).poll_write(cx, buf)
     }
 

@@ -15,57 +15,62 @@ use crate::dns::Names;
 use crate::hooks::EgressHooks;
 use crate::host_network::{HostNetwork, Route};
 use crate::model::ModelProxy;
-use crate::redact::Sent;
+use crate::redact::SentSecrets;
 use crate::refusal::Refusal;
 
 /// What all connections of one gateway share.
 pub(crate) struct Shared {
-    pub(crate) outside: Arc<HostNetwork>,
+    pub(crate) network: Arc<HostNetwork>,
     pub(crate) policy: watch::Receiver<Arc<Policy>>,
-    pub(crate) overseer: Arc<dyn EgressHooks>,
+    pub(crate) hooks: Arc<dyn EgressHooks>,
     pub(crate) names: Mutex<Names>,
-    pub(crate) sent: Mutex<Sent>,
+    pub(crate) sent: Mutex<SentSecrets>,
     pub(crate) model: OnceLock<Arc<ModelProxy>>,
     pub(crate) meter: Arc<ActivityMeter>,
     /// Has one permit for each byte of body that the gateway may still buffer.
-    pub(crate) room: Arc<Semaphore>,
+    pub(crate) buffer_space: Arc<Semaphore>,
 }
 
 pub(crate) struct Connection {
     pub(crate) shared: Arc<Shared>,
-    around: Surroundings,
+    surroundings: Surroundings,
     /// What the connection was last allowed to do. If a new policy forbids that, the connection is closed.
-    claim: Mutex<Option<Claim>>,
+    allowed_use: Mutex<Option<AllowedUse>>,
     /// The open HTTP/2 requests of this connection, each of which is checked separately.
     streams: Mutex<Vec<Weak<Self>>>,
 }
 
 #[derive(Clone)]
-struct Claim {
+struct AllowedUse {
     attempt: Attempt,
     /// Whether the gateway relays the bytes without reading them.
-    unread: bool,
+    opaque: bool,
 }
 
 impl Connection {
     pub(crate) fn new(shared: Arc<Shared>) -> io::Result<Self> {
-        Ok(Self { around: shared.outside.surroundings()?, shared, claim: None.into(), streams: Mutex::default() })
+        Ok(Self {
+            surroundings: shared.network.surroundings()?,
+            shared,
+            allowed_use: None.into(),
+            streams: Mutex::default(),
+        })
     }
 
     /// Returns the state for one HTTP/2 request. Until that is dropped, a policy that forbids the request closes this
     /// whole connection.
     pub(crate) fn open_stream(&self) -> Arc<Self> {
-        let (shared, around) = (self.shared.clone(), self.around.clone());
-        let stream = Arc::new(Self { shared, around, claim: None.into(), streams: Mutex::default() });
+        let (shared, surroundings) = (self.shared.clone(), self.surroundings.clone());
+        let stream = Arc::new(Self { shared, surroundings, allowed_use: None.into(), streams: Mutex::default() });
         let mut streams = self.streams.lock();
         streams.retain(|stream| stream.strong_count() > 0);
         streams.push(Arc::downgrade(&stream));
         stream
     }
 
-    fn claims(&self) -> Vec<Claim> {
+    fn allowed_uses(&self) -> Vec<AllowedUse> {
         let streams: Vec<_> = self.streams.lock().iter().filter_map(Weak::upgrade).collect();
-        streams.iter().map(|stream| &**stream).chain([self]).filter_map(|one| one.claim.lock().clone()).collect()
+        streams.iter().map(|stream| &**stream).chain([self]).filter_map(|one| one.allowed_use.lock().clone()).collect()
     }
 
     /// Runs `work` until it ends, or until a new policy forbids what the connection is doing.
@@ -79,18 +84,24 @@ impl Connection {
                 result = &mut work => return result,
             }
             let policy = self.policy();
-            let forbidden = |claim: Claim| self.judge_by(&policy, &claim).err().map(|denial| (claim, denial));
-            if let Some((claim, denial)) = self.claims().into_iter().find_map(forbidden) {
-                break Decision::new(Verdict::Closed, &claim.attempt, policy.explain(&claim.attempt, &denial));
+            let forbidden = |allowed_use: AllowedUse| {
+                self.check_against(&policy, &allowed_use).err().map(|denial| (allowed_use, denial))
+            };
+            if let Some((allowed_use, denial)) = self.allowed_uses().into_iter().find_map(forbidden) {
+                break Decision::new(
+                    Verdict::Closed,
+                    &allowed_use.attempt,
+                    policy.explain(&allowed_use.attempt, &denial),
+                );
             }
         };
         drop(work);
-        self.shared.overseer.record(closed).await.map_err(io::Error::other)
+        self.shared.hooks.record(closed).await.map_err(io::Error::other)
     }
 
     /// Returns what the policy allows for `attempt`, without recording anything. A denial gives the default permit.
     pub(crate) fn preview(&self, attempt: &Attempt) -> Permit {
-        self.policy().judge(attempt, &self.around).unwrap_or_default()
+        self.policy().judge(attempt, &self.surroundings).unwrap_or_default()
     }
 
     /// Checks that the server name in a TLS hello is the host that was allowed.
@@ -101,7 +112,8 @@ impl Connection {
         inspect: bool,
     ) -> Result<(), Refusal> {
         let policy = self.policy();
-        let checked = policy.judge(attempt, &self.around).and_then(|_| policy.check_server_name(&attempt.target, name));
+        let checked =
+            policy.judge(attempt, &self.surroundings).and_then(|_| policy.check_server_name(&attempt.target, name));
         match checked {
             Ok(()) if !inspect => Ok(()),
             other => Err(self.deny(attempt, &other.err().unwrap_or(Denial::OtherName(name.cloned()))).await),
@@ -109,7 +121,7 @@ impl Connection {
     }
 
     /// Checks, records and opens a connection whose bytes the gateway will not read.
-    pub(crate) async fn dial_unread(&self, attempt: &Attempt, route: Option<Route>) -> Result<TcpStream, Refusal> {
+    pub(crate) async fn dial_opaque(&self, attempt: &Attempt, route: Option<Route>) -> Result<TcpStream, Refusal> {
         self.judge(attempt, true).await?;
         self.admit_opaque(attempt).await?;
         let route = match route {
@@ -130,17 +142,18 @@ impl Connection {
 
     /// Resolves the host of an allowed attempt, and returns a route to those of its addresses that the policy allows.
     pub(crate) async fn route(&self, attempt: &Attempt, plain_http: bool) -> Result<Route, Refusal> {
-        let (outside, policy) = (&self.shared.outside, self.policy());
+        let (network, policy) = (&self.shared.network, self.policy());
         let (addresses, proxy) =
-            (outside.resolve(&attempt.target.host).await, outside.proxy(&attempt.target, plain_http));
+            (network.resolve(&attempt.target.host).await, network.proxy(&attempt.target, plain_http));
         let (addresses, proxy) = match (addresses, proxy) {
             (Ok(addresses), proxy) => (addresses, proxy),
             // Behind a proxy, the host often cannot resolve public names at all.
             (Err(_), Some(proxy)) => return Ok(Route::Proxy(proxy)),
             (Err(cause), None) => return Err(self.fail(attempt, cause).await),
         };
-        let check =
-            |address: &IpAddr| policy.judge(&Attempt { address: Some(*address), ..attempt.clone() }, &self.around);
+        let check = |address: &IpAddr| {
+            policy.judge(&Attempt { address: Some(*address), ..attempt.clone() }, &self.surroundings)
+        };
         let allowed: Vec<IpAddr> = addresses.iter().copied().filter(|address| check(address).is_ok()).collect();
         // A proxy picks the address itself, so all of them must be allowed. Loopback addresses bypass the proxy,
         // because its loopback is not this host's.
@@ -153,30 +166,30 @@ impl Connection {
 
     /// Checks `attempt` against the current policy. An allowed attempt is remembered, so that a later policy is applied
     /// to it too.
-    pub(crate) async fn judge(&self, attempt: &Attempt, unread: bool) -> Result<Permit, Refusal> {
-        let claim = Claim { attempt: attempt.clone(), unread };
-        let judged = self.judge_by(&self.policy(), &claim);
-        *self.claim.lock() = judged.is_ok().then_some(claim);
+    pub(crate) async fn judge(&self, attempt: &Attempt, opaque: bool) -> Result<Permit, Refusal> {
+        let allowed_use = AllowedUse { attempt: attempt.clone(), opaque };
+        let judged = self.check_against(&self.policy(), &allowed_use);
+        *self.allowed_use.lock() = judged.is_ok().then_some(allowed_use);
         match judged {
             Ok(permit) => Ok(permit),
             Err(denial) => Err(self.deny(attempt, &denial).await),
         }
     }
 
-    fn judge_by(&self, policy: &Policy, claim: &Claim) -> Result<Permit, Denial> {
-        let permit = policy.judge(&claim.attempt, &self.around)?;
-        if claim.unread && permit.inspect { Err(Denial::Unreadable) } else { Ok(permit) }
+    fn check_against(&self, policy: &Policy, allowed_use: &AllowedUse) -> Result<Permit, Denial> {
+        let permit = policy.judge(&allowed_use.attempt, &self.surroundings)?;
+        if allowed_use.opaque && permit.inspect { Err(Denial::Unreadable) } else { Ok(permit) }
     }
 
     pub(crate) async fn admit_opaque(&self, attempt: &Attempt) -> Result<(), Refusal> {
-        match self.shared.overseer.admit_opaque(&attempt.target).await {
+        match self.shared.hooks.admit_opaque(&attempt.target).await {
             Ok(()) => Ok(()),
             Err(reason) => Err(self.refuse(attempt, StatusCode::FORBIDDEN, reason).await),
         }
     }
 
     pub(crate) async fn allow(&self, attempt: &Attempt) -> Result<(), Refusal> {
-        let recorded = self.shared.overseer.record(Decision::new(Verdict::Allowed, attempt, "")).await;
+        let recorded = self.shared.hooks.record(Decision::new(Verdict::Allowed, attempt, "")).await;
         recorded.map_err(|cause| Refusal::new(StatusCode::SERVICE_UNAVAILABLE, cause))
     }
 
@@ -193,13 +206,13 @@ impl Connection {
         let decision = Decision::new(verdict, attempt, reason);
         let refusal = Refusal::new(status, &decision);
         // The client is refused even if the refusal cannot be recorded.
-        let _ = self.shared.overseer.record(decision).await;
+        let _ = self.shared.hooks.record(decision).await;
         refusal
     }
 
     /// Replaces a placeholder address from the sandbox's DNS with the name that it stands for.
-    pub(crate) fn named(&self, target: Target) -> Target {
-        Target { host: self.shared.names.lock().behind(target.host), port: target.port }
+    pub(crate) fn restore_name(&self, target: Target) -> Target {
+        Target { host: self.shared.names.lock().name_for(target.host), port: target.port }
     }
 
     fn policy(&self) -> Arc<Policy> {

@@ -18,7 +18,7 @@ use crate::connection::Connection;
 use crate::fence::Fenced;
 use crate::host_network::{BUNDLE_PATH, Route};
 use crate::refusal::Refusal;
-use crate::sniff::{self, Opening, ProxyRequest};
+use crate::sniff::{self, Protocol, ProxyRequest};
 use crate::upstream::Origin;
 use crate::{http1, http2, relay};
 
@@ -26,7 +26,7 @@ use crate::{http1, http2, relay};
 /// is still checked.
 const SERVER_SPEAKS_FIRST: Duration = Duration::from_millis(100);
 /// The longer wait for a client's first bytes, used where only HTTP or TLS is allowed or expected.
-const OPENING_PATIENCE: Duration = Duration::from_secs(10);
+const FIRST_BYTES_TIMEOUT: Duration = Duration::from_secs(10);
 /// A TLS record with the fatal alert `access_denied`.
 const TLS_DENIED: [u8; 7] = [0x15, 3, 3, 0, 2, 2, 49];
 
@@ -34,20 +34,20 @@ const TLS_DENIED: [u8; 7] = [0x15, 3, 3, 0, 2, 2, 49];
 pub(crate) async fn serve(connection: Connection, client: Client, destination: Option<SocketAddr>) -> io::Result<()> {
     let work = Box::pin(async {
         let Some(to) = destination else { return serve_proxy(&connection, client).await };
-        let target = connection.named(Target { host: to.ip().into(), port: to.port() });
+        let target = connection.restore_name(Target { host: to.ip().into(), port: to.port() });
         serve_target(&connection, client, target, None).await
     });
     connection.while_allowed(work).await
 }
 
 async fn serve_proxy(connection: &Connection, mut client: Client) -> io::Result<()> {
-    let Some(ProxyRequest::Connect { authority, length }) = client.look(sniff::proxy_request).await? else {
+    let Some(ProxyRequest::Connect { authority, length }) = client.peek(sniff::proxy_request).await? else {
         return http1::serve(connection, client, None, false).await;
     };
-    client.ahead.advance(length);
+    client.buffered.advance(length);
     let checked = async {
         let target = Target::parse(&authority, 443).map_err(Refusal::bad_request)?;
-        let attempt = Attempt::from(connection.named(target));
+        let attempt = Attempt::from(connection.restore_name(target));
         // After the reply to CONNECT the client can no longer be given a reason, so the address is checked now.
         let inspect = connection.judge(&attempt, false).await?.inspect;
         let route = if inspect { None } else { Some(connection.route(&attempt, false).await?) };
@@ -75,23 +75,23 @@ async fn serve_target(
 ) -> io::Result<()> {
     let attempt = Attempt::from(target.clone());
     let Permit { inspect, approval, .. } = connection.preview(&attempt);
-    let patience = if inspect || matches!(target.port, 80 | 443) { OPENING_PATIENCE } else { SERVER_SPEAKS_FIRST };
+    let time_limit = if inspect || matches!(target.port, 80 | 443) { FIRST_BYTES_TIMEOUT } else { SERVER_SPEAKS_FIRST };
     let mut upstream = None;
-    let opening = match timeout(patience, client.look(sniff::opening)).await {
-        Ok(opening) => opening?,
+    let protocol = match timeout(time_limit, client.peek(sniff::protocol)).await {
+        Ok(protocol) => protocol?,
         Err(_) => {
-            let dialled = connection.dial_unread(&attempt, route.take()).await.inspect_err(|_| reset(&client))?;
+            let dialled = connection.dial_opaque(&attempt, route.take()).await.inspect_err(|_| reset(&client))?;
             relay_greeting(&mut client, upstream.insert(dialled)).await?
         }
     };
-    let opening = opening.unwrap_or(Opening::Other);
-    match &opening {
-        Opening::Http => {
+    let protocol = protocol.unwrap_or(Protocol::Other);
+    match &protocol {
+        Protocol::Http => {
             drop(upstream);
             let origin = Some(Origin { target, secure: false });
             // A request that may wait for an approval must be withdrawn as soon as its client may have left, so
             // half-closing is not supported for it.
-            if approval || connection.shared.overseer.reviews_all() {
+            if approval || connection.shared.hooks.reviews_all() {
                 return http1::serve(connection, client, origin, false).await;
             }
             let gone = client.gone()?;
@@ -100,32 +100,32 @@ async fn serve_target(
                 gone = gone => gone,
             };
         }
-        Opening::Other if inspect && client.ahead.starts_with(http2::PREFACE) => {
+        Protocol::Other if inspect && client.buffered.starts_with(http2::PREFACE) => {
             drop(upstream);
             return http2::serve(connection, client, Origin { target, secure: false }).await;
         }
-        Opening::Tls(name) if inspect && name.as_ref().is_none_or(|name| *name == target.host) => {
+        Protocol::Tls(name) if inspect && name.as_ref().is_none_or(|name| *name == target.host) => {
             drop(upstream);
             return terminate_tls(connection, client, target).await;
         }
-        Opening::Tls(_) | Opening::Other => {}
+        Protocol::Tls(_) | Protocol::Other => {}
     }
     let opened = async {
-        if let Opening::Tls(name) = &opening {
+        if let Protocol::Tls(name) = &protocol {
             connection.check_server_name(&attempt, name.as_ref(), inspect).await?;
         }
         match upstream {
             Some(upstream) => Ok(upstream),
-            None => connection.dial_unread(&attempt, route).await,
+            None => connection.dial_opaque(&attempt, route).await,
         }
     };
     match opened.await {
         Ok(mut upstream) => {
-            Fenced(&mut upstream).write_all(&std::mem::take(&mut client.ahead)).await?;
-            let relayed = relay::both_ways(&mut client.stream, &mut upstream, &client.line).await;
+            Fenced(&mut upstream).write_all(&std::mem::take(&mut client.buffered)).await?;
+            let relayed = relay::both_ways(&mut client.stream, &mut upstream, &client.activity).await;
             relayed.inspect_err(|_| reset(&client))
         }
-        Err(refusal) if refusal.status == StatusCode::FORBIDDEN && opening != Opening::Other => {
+        Err(refusal) if refusal.status == StatusCode::FORBIDDEN && protocol != Protocol::Other => {
             client.write_all(&TLS_DENIED).await
         }
         Err(refusal) => {
@@ -136,15 +136,15 @@ async fn serve_target(
 }
 
 /// Relays the server's greeting to the client until the client has sent enough to identify its protocol.
-async fn relay_greeting(client: &mut Client, upstream: &mut TcpStream) -> io::Result<Option<Opening>> {
+async fn relay_greeting(client: &mut Client, upstream: &mut TcpStream) -> io::Result<Option<Protocol>> {
     let mut greeting = Vec::with_capacity(16 << 10);
     loop {
         greeting.clear();
         tokio::select! {
-            opening = client.look(sniff::opening) => return opening,
+            protocol = client.peek(sniff::protocol) => return protocol,
             read = upstream.read_buf(&mut greeting) => if read? == 0 {
                 client.shutdown().await?;
-                return client.look(sniff::opening).await;
+                return client.peek(sniff::protocol).await;
             },
         }
         client.write_all(&greeting).await?;
@@ -154,9 +154,9 @@ async fn relay_greeting(client: &mut Client, upstream: &mut TcpStream) -> io::Re
 async fn terminate_tls(connection: &Connection, client: Client, target: Target) -> io::Result<()> {
     let attempt = Attempt::from(target.clone());
     connection.judge(&attempt, false).await?;
-    let config = connection.shared.outside.authority.stand_in_for(&target.host).map_err(io::Error::other)?;
+    let config = connection.shared.network.authority.server_config_for(&target.host).map_err(io::Error::other)?;
     let origin = Origin { target, secure: true };
-    match timeout(OPENING_PATIENCE, TlsAcceptor::from(config).accept(client)).await? {
+    match timeout(FIRST_BYTES_TIMEOUT, TlsAcceptor::from(config).accept(client)).await? {
         Ok(client) if client.get_ref().1.alpn_protocol() == Some(HTTP2_ALPN) => {
             http2::serve(connection, client, origin).await
         }

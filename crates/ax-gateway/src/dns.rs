@@ -12,7 +12,7 @@ use simple_dns::{CLASS, Packet, PacketFlag, RCODE, ResourceRecord, TYPE};
 const FIRST: u32 = Ipv4Addr::new(198, 18, 0, 0).to_bits();
 /// The number of names that are remembered. It is far below the number of addresses, so an evicted name's address is
 /// not reused soon.
-const REMEMBERED: usize = 4096;
+const MAX_REMEMBERED: usize = 4096;
 const TTL_SECONDS: u32 = 60;
 
 /// The names that have a placeholder address, with the most recently used last.
@@ -24,9 +24,9 @@ pub(crate) struct Names {
 
 impl Names {
     /// Returns the name that `host` stands for if it is a placeholder address, and otherwise `host` itself.
-    pub(crate) fn behind(&mut self, host: Host) -> Host {
+    pub(crate) fn name_for(&mut self, host: Host) -> Host {
         let Host::Ip(IpAddr::V4(address)) = host else { return host };
-        self.recall(|known| known.0 == address).map_or(host, |known| known.1)
+        self.find_and_touch(|known| known.0 == address).map_or(host, |known| known.1)
     }
 
     /// Returns the reply to a DNS query, or `None` if the bytes are not a query.
@@ -48,10 +48,10 @@ impl Names {
     }
 
     fn address_for(&mut self, host: Host) -> Ipv4Addr {
-        if let Some((address, _)) = self.recall(|known| known.1 == host) {
+        if let Some((address, _)) = self.find_and_touch(|known| known.1 == host) {
             return address;
         }
-        if self.known.len() == REMEMBERED {
+        if self.known.len() == MAX_REMEMBERED {
             self.known.pop_front();
         }
         loop {
@@ -64,7 +64,7 @@ impl Names {
         }
     }
 
-    fn recall(&mut self, wanted: impl Fn(&(Ipv4Addr, Host)) -> bool) -> Option<(Ipv4Addr, Host)> {
+    fn find_and_touch(&mut self, wanted: impl Fn(&(Ipv4Addr, Host)) -> bool) -> Option<(Ipv4Addr, Host)> {
         let found = self.known.remove(self.known.iter().rposition(wanted)?)?;
         self.known.push_back(found.clone());
         Some(found)
@@ -82,11 +82,11 @@ mod tests {
         let mut names = Names::default();
         let [used, unused] = ["used.test", "unused.test"].map(|name| Host::Name(name.into()));
         let [kept, lost] = [&used, &unused].map(|host| Host::Ip(names.address_for(host.clone()).into()));
-        for index in 0..REMEMBERED {
+        for index in 0..MAX_REMEMBERED {
             names.address_for(Host::Name(format!("n{index}")));
-            assert_eq!(names.behind(kept.clone()), used);
+            assert_eq!(names.name_for(kept.clone()), used);
         }
-        assert_eq!((names.known.len(), names.behind(lost.clone())), (REMEMBERED, lost));
+        assert_eq!((names.known.len(), names.name_for(lost.clone())), (MAX_REMEMBERED, lost));
     }
 
     proptest::proptest! {

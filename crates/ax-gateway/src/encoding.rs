@@ -8,7 +8,7 @@ use http::HeaderMap;
 use http::header::CONTENT_ENCODING;
 
 /// The largest size to which a body may decompress.
-pub(crate) const MAX_PLAIN: usize = 32 << 20;
+pub(crate) const MAX_DECODED: usize = 32 << 20;
 
 pub(crate) enum Decoder {
     Plain,
@@ -22,7 +22,7 @@ pub(crate) struct Bounded(Vec<u8>);
 
 impl Write for Bounded {
     fn write(&mut self, data: &[u8]) -> io::Result<usize> {
-        if self.0.len() + data.len() > MAX_PLAIN {
+        if self.0.len() + data.len() > MAX_DECODED {
             return Err(io::Error::other("it expands to more than 32 MiB"));
         }
         self.0.write(data)

@@ -13,7 +13,7 @@ use hyper::body::{Body as _, Incoming};
 use hyper::ext::ReasonPhrase;
 use hyper::upgrade::OnUpgrade;
 
-use crate::body::{self, Body, Fallible, Held, Read};
+use crate::body::{self, Body, BodyBuffer, FallibleBody, Read};
 use crate::connection::Connection;
 use crate::encoding::Decoder;
 use crate::headers;
@@ -21,17 +21,17 @@ use crate::hooks::{ReviewDecision, ReviewRequest};
 use crate::host_network::Route;
 use crate::redact::Redactor;
 use crate::refusal::Refusal;
-use crate::upstream::{Http2Upstream, Link, Origin, aim, connect};
+use crate::upstream::{Http1Connection, Http2Upstream, Origin, connect, set_target};
 
 /// The two ends of a connection that has switched protocols.
-pub(crate) struct Switch {
+pub(crate) struct Upgrade {
     pub(crate) client: OnUpgrade,
     pub(crate) upstream: OnUpgrade,
     pub(crate) redactor: Redactor,
 }
 
 /// Forwards the requests of one client connection, one at a time.
-pub(crate) struct Exchanges<'a> {
+pub(crate) struct Forwarder<'a> {
     connection: &'a Connection,
     /// The server that the client connected to, or `None` if the client speaks to the proxy.
     origin: Option<Origin>,
@@ -39,7 +39,7 @@ pub(crate) struct Exchanges<'a> {
     /// The shared HTTP/2 connection to the server. If it is set, `upstream` is unused and this value forwards a single
     /// request.
     multiplexed: Option<&'a Http2Upstream>,
-    pub(crate) switch: Option<Switch>,
+    pub(crate) upgrade: Option<Upgrade>,
     /// Whether the last request failed on an upstream connection that had been used before.
     pub(crate) failed_on_reuse: bool,
 }
@@ -47,19 +47,19 @@ pub(crate) struct Exchanges<'a> {
 struct Upstream {
     origin: Origin,
     route: Route,
-    link: Link,
+    link: Http1Connection,
 }
 
-impl<'a> Exchanges<'a> {
+impl<'a> Forwarder<'a> {
     pub(crate) fn new(connection: &'a Connection, origin: Option<Origin>) -> Self {
-        Self { connection, origin, upstream: None, multiplexed: None, switch: None, failed_on_reuse: false }
+        Self { connection, origin, upstream: None, multiplexed: None, upgrade: None, failed_on_reuse: false }
     }
 
     pub(crate) fn multiplexed(connection: &'a Connection, origin: Origin, upstream: &'a Http2Upstream) -> Self {
         Self { multiplexed: Some(upstream), ..Self::new(connection, Some(origin)) }
     }
 
-    pub(crate) async fn forward(&mut self, request: Request<Incoming>) -> Result<Response<Fallible>, Refusal> {
+    pub(crate) async fn forward(&mut self, request: Request<Incoming>) -> Result<Response<FallibleBody>, Refusal> {
         let connection = self.connection;
         let (mut parts, body) = request.into_parts();
         let (origin, attempt) = self.address(&parts).await?;
@@ -106,13 +106,15 @@ impl<'a> Exchanges<'a> {
         }
         let credentials = self.credentials(&attempt, &now, origin.secure || route.is_loopback()).await?;
         let redactor = connection.shared.sent.lock().redactor(&origin.target.host);
-        let unchecked = !now.inspect && redactor.is_idle();
-        headers::next_hop(&mut parts.headers, |to| unchecked || to.as_bytes().eq_ignore_ascii_case(b"websocket"));
+        let unchecked = !now.inspect && redactor.is_empty();
+        headers::remove_hop_by_hop(&mut parts.headers, |to| {
+            unchecked || to.as_bytes().eq_ignore_ascii_case(b"websocket")
+        });
         if now.inspect {
             headers::remove_overrides(&mut parts.headers);
         }
-        if !redactor.is_idle() {
-            headers::ask_for_plain(&mut parts.headers);
+        if !redactor.is_empty() {
+            headers::ask_for_uncompressed(&mut parts.headers);
         }
         credentials.into_iter().rev().for_each(|(name, value)| drop(parts.headers.insert(name, value)));
         let client = parts.extensions.remove::<OnUpgrade>();
@@ -120,7 +122,7 @@ impl<'a> Exchanges<'a> {
             parts.headers.remove(HOST);
             parts.uri = format!("{origin}{path}").parse().map_err(Refusal::bad_request)?;
         } else {
-            aim(&mut parts, &origin, &route, &path)?;
+            set_target(&mut parts, &origin, &route, &path)?;
         }
 
         connection.allow(&attempt).await?;
@@ -137,9 +139,9 @@ impl<'a> Exchanges<'a> {
         let ends_at_close =
             length.is_none() && self.multiplexed.is_none() && !parts.headers.contains_key(TRANSFER_ENCODING);
         let mut decoder = Decoder::Plain;
-        if !redactor.is_idle() {
+        if !redactor.is_empty() {
             let taken = if body.is_end_stream() { Ok(decoder) } else { Decoder::take(&mut parts.headers) };
-            let Some(taken) = taken.ok().filter(|_| headers::is_plain(&parts.headers)) else {
+            let Some(taken) = taken.ok().filter(|_| headers::is_uncompressed(&parts.headers)) else {
                 let cause = "the response is compressed in a way that ax cannot undo, and could hide the credential";
                 return Err(connection.fail(&attempt, cause).await);
             };
@@ -157,15 +159,17 @@ impl<'a> Exchanges<'a> {
         }
         let body = body::received(body, ends_at_close);
         let switches = parts.status == StatusCode::SWITCHING_PROTOCOLS;
-        headers::next_hop(&mut parts.headers, |_| switches);
+        headers::remove_hop_by_hop(&mut parts.headers, |_| switches);
         parts.version = Version::HTTP_11;
         if let (true, Some(client), Some(upstream)) = (switches, client, parts.extensions.remove()) {
-            self.switch = Some(Switch { client, upstream, redactor });
+            self.upgrade = Some(Upgrade { client, upstream, redactor });
             return Ok(Response::from_parts(parts, body));
         }
         let response = Response::from_parts(parts, body::redacted(body, decoder, redactor));
         Ok(match recorder {
-            Some(recorder) => body::recorded(response, length, Held::new(&connection.shared.room), recorder).await,
+            Some(recorder) => {
+                body::recorded(response, length, BodyBuffer::new(&connection.shared.buffer_space), recorder).await
+            }
             None => response,
         })
     }
@@ -176,7 +180,7 @@ impl<'a> Exchanges<'a> {
         let connection = self.connection;
         let parse = |authority: &str, secure| {
             Target::parse(authority, Origin::default_port(secure))
-                .map(|target| connection.named(target))
+                .map(|target| connection.restore_name(target))
                 .map_err(Refusal::bad_request)
         };
         if parts.method == Method::CONNECT {
@@ -195,11 +199,11 @@ impl<'a> Exchanges<'a> {
             .clone();
         let request = Some((parts.method.to_string(), parts.uri.path().into()));
         let attempt = Attempt { target: origin.target.clone(), request, address: None };
-        let mut named: Vec<_> = in_url.into_iter().map(|origin| origin.target.host).collect();
+        let mut named_hosts: Vec<_> = in_url.into_iter().map(|origin| origin.target.host).collect();
         for value in parts.headers.get_all(HOST) {
-            named.push(parse(value.to_str().map_err(Refusal::bad_request)?, origin.secure)?.host);
+            named_hosts.push(parse(value.to_str().map_err(Refusal::bad_request)?, origin.secure)?.host);
         }
-        match named.into_iter().find(|host| *host != origin.target.host) {
+        match named_hosts.into_iter().find(|host| *host != origin.target.host) {
             Some(other) => Err(connection.deny(&attempt, &Denial::OtherName(Some(other))).await),
             None => Ok((origin, attempt)),
         }
@@ -213,7 +217,7 @@ impl<'a> Exchanges<'a> {
         body: Incoming,
     ) -> Result<(Body, ReviewDecision), Refusal> {
         let (connection, shared) = (self.connection, &self.connection.shared);
-        if !review.approval && !shared.overseer.reviews_all() {
+        if !review.approval && !shared.hooks.reviews_all() {
             return Ok((body.boxed_unsync(), ReviewDecision::Send));
         }
         if !review.approval && self.multiplexed.is_some() {
@@ -222,10 +226,10 @@ impl<'a> Exchanges<'a> {
             return connection.admit_opaque(attempt).await.map(|()| (body.boxed_unsync(), ReviewDecision::Send));
         }
         review.headers = parts.headers.clone();
-        headers::next_hop(&mut review.headers, |_| true);
-        match body::read(body, Held::new(&shared.room)).await.map_err(Refusal::bad_request)? {
+        headers::remove_hop_by_hop(&mut review.headers, |_| true);
+        match body::read(body, BodyBuffer::new(&shared.buffer_space)).await.map_err(Refusal::bad_request)? {
             Read::Whole(body) => {
-                Ok((body::whole(body.clone()), shared.overseer.review(&ReviewRequest { body, ..review }).await))
+                Ok((body::whole(body.clone()), shared.hooks.review(&ReviewRequest { body, ..review }).await))
             }
             Read::TooLong(_) if review.approval => {
                 let reason = "a request that needs an approval may have 16 MiB, and all that wait together 64 MiB";
@@ -246,7 +250,7 @@ impl<'a> Exchanges<'a> {
             if !private {
                 return Err(connection.deny(attempt, &Denial::Cleartext).await);
             }
-            let credential = connection.shared.overseer.credential(header).await.and_then(|secret| {
+            let credential = connection.shared.hooks.credential(header).await.and_then(|secret| {
                 // A token that was saved in a file mostly ends with a newline.
                 let secret = secret.trim();
                 let (prefix, encoded) = header.value(secret);
@@ -271,7 +275,7 @@ impl<'a> Exchanges<'a> {
     }
 
     /// Returns the route of the open connection to `origin`, if there is one, and under HTTP/1 the connection too.
-    async fn reusable(&mut self, origin: &Origin) -> Option<(Route, Option<Link>)> {
+    async fn reusable(&mut self, origin: &Origin) -> Option<(Route, Option<Http1Connection>)> {
         if let Some(upstream) = self.multiplexed {
             return upstream.route().await.map(|route| (route, None));
         }
@@ -283,15 +287,15 @@ impl<'a> Exchanges<'a> {
         &mut self,
         origin: Origin,
         route: Route,
-        open: Option<Link>,
+        open: Option<Http1Connection>,
         request: Request<Body>,
     ) -> io::Result<Response<Incoming>> {
         let (route, mut link) = match (self.multiplexed, open) {
             (Some(upstream), _) => {
-                return upstream.send(&self.connection.shared.outside, &origin, route, request).await;
+                return upstream.send(&self.connection.shared.network, &origin, route, request).await;
             }
             (None, Some(open)) => (route, open),
-            (None, None) => connect(&self.connection.shared.outside, &origin, route).await?,
+            (None, None) => connect(&self.connection.shared.network, &origin, route).await?,
         };
         let response = link.0.send_request(request).await.map_err(io::Error::other)?;
         self.upstream = Some(Upstream { origin, route, link });

@@ -26,7 +26,7 @@ use crate::host_network::{BUNDLE_PATH, HostNetwork};
 /// Connections beyond this number wait in the listeners' backlogs.
 const MAX_CONNECTIONS: usize = 256;
 /// The limit on all bodies that one gateway buffers for review or recording at a time.
-const MAX_HELD_BYTES: usize = 64 << 20;
+const MAX_BUFFERED_BYTES: usize = 64 << 20;
 /// The pause after a failed accept, which mostly means that the server is out of descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
@@ -67,10 +67,10 @@ pub struct Gateway {
 impl Gateway {
     /// Starts serving on `listeners`. Each change of `policy` applies at once, also to open connections.
     pub fn start(
-        outside: Arc<HostNetwork>,
+        network: Arc<HostNetwork>,
         listeners: Listeners,
         policy: watch::Receiver<Arc<Policy>>,
-        overseer: Arc<dyn EgressHooks>,
+        hooks: Arc<dyn EgressHooks>,
     ) -> io::Result<Self> {
         let unblocked = |socket: OwnedFd| rustix::io::ioctl_fionbio(&socket, true).map(|()| socket);
         let dns = UdpSocket::from_std(unblocked(listeners.dns)?.into())?;
@@ -78,9 +78,9 @@ impl Gateway {
         // The host's default congestion control may be BBR, whose pacing only slows down a link that loses no packets.
         let tcp = tcp.inspect(|socket| _ = set_tcp_congestion(socket, "reno"));
         let tcp = tcp.map(|socket| TcpListener::from_std(unblocked(socket)?.into())).collect::<io::Result<_>>()?;
-        let (meter, room) = (ActivityMeter::new().into(), Semaphore::new(MAX_HELD_BYTES).into());
+        let (meter, buffer_space) = (ActivityMeter::new().into(), Semaphore::new(MAX_BUFFERED_BYTES).into());
         let (names, sent, model) = Default::default();
-        let shared = Arc::new(Shared { outside, policy, overseer, names, sent, model, meter, room });
+        let shared = Arc::new(Shared { network, policy, hooks, names, sent, model, meter, buffer_space });
         let tasks = [tokio::spawn(accept(shared.clone(), tcp)), tokio::spawn(answer_queries(shared.clone(), dns))];
         Ok(Self { shared, _tasks: tasks.map(AbortOnDropHandle::new) })
     }

@@ -5,7 +5,7 @@ use http::header::{
 };
 use http::{HeaderMap, HeaderValue};
 
-const ONE_HOP: [&str; 6] = ["connection", "keep-alive", "proxy-authorization", "proxy-connection", "te", "upgrade"];
+const HOP_BY_HOP: [&str; 6] = ["connection", "keep-alive", "proxy-authorization", "proxy-connection", "te", "upgrade"];
 /// Some web frameworks let these headers override the method, the path or the host, which would get around a rule.
 const OVERRIDES: [&str; 7] = [
     "x-http-method-override",
@@ -18,14 +18,14 @@ const OVERRIDES: [&str; 7] = [
 ];
 
 /// Removes the hop-by-hop headers. `Upgrade` is kept if `may_switch` accepts its protocol.
-pub(crate) fn next_hop(headers: &mut HeaderMap, may_switch: impl Fn(&HeaderValue) -> bool) {
+pub(crate) fn remove_hop_by_hop(headers: &mut HeaderMap, may_switch: impl Fn(&HeaderValue) -> bool) {
     let upgrade = headers.get(UPGRADE).filter(|protocol| may_switch(protocol)).cloned();
     let mut codings =
         headers.get_all(TE).iter().filter_map(|value| value.to_str().ok()).flat_map(|list| list.split(','));
     let takes_trailers = codings.any(|coding| coding.trim().eq_ignore_ascii_case("trailers"));
     let lists = headers.get_all(CONNECTION).iter().filter_map(|value| value.to_str().ok());
     let listed: Vec<String> = lists.flat_map(|list| list.split(',')).map(|name| name.trim().to_lowercase()).collect();
-    for name in listed.iter().map(String::as_str).chain(ONE_HOP) {
+    for name in listed.iter().map(String::as_str).chain(HOP_BY_HOP) {
         if name != HOST && name != CONTENT_LENGTH && name != TRANSFER_ENCODING {
             headers.remove(name);
         }
@@ -48,7 +48,7 @@ pub(crate) fn remove_overrides(headers: &mut HeaderMap) {
 }
 
 /// Asks the server not to compress its response, because compression would hide an echoed credential.
-pub(crate) fn ask_for_plain(headers: &mut HeaderMap) {
+pub(crate) fn ask_for_uncompressed(headers: &mut HeaderMap) {
     headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
     headers.remove(SEC_WEBSOCKET_EXTENSIONS);
     if let Some(accepted) = headers.get_mut("grpc-accept-encoding") {
@@ -58,7 +58,7 @@ pub(crate) fn ask_for_plain(headers: &mut HeaderMap) {
 
 /// Returns whether a response has no compression other than its `Content-Encoding`, and so can be searched for a
 /// credential.
-pub(crate) fn is_plain(headers: &HeaderMap) -> bool {
+pub(crate) fn is_uncompressed(headers: &HeaderMap) -> bool {
     let only = |name: &str, plain: &str| {
         headers.get_all(name).iter().all(|value| value.as_bytes().eq_ignore_ascii_case(plain.as_bytes()))
     };

@@ -17,12 +17,12 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use crate::authority::{Authority, HTTP2_ALPN, cryptography};
+use crate::authority::{Authority, HTTP2_ALPN, crypto_provider};
 use crate::resolver;
 
 /// The path inside a sandbox of the certificates from [`HostNetwork::bundle`].
 pub const BUNDLE_PATH: &str = "/etc/ax/ca-bundle.crt";
-const CONNECT_PATIENCE: Duration = Duration::from_secs(30);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long one address is tried alone before the next is tried as well.
 const HEAD_START: Duration = Duration::from_millis(250);
 const MAX_PROXY_HEAD: usize = 16 << 10;
@@ -78,7 +78,7 @@ impl HostNetwork {
         let bundle = trusted.map(|der| pem::encode_config(&pem::Pem::new("CERTIFICATE", der.to_vec()), format));
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(settings.roots.iter().cloned());
-        let tls = ClientConfig::builder_with_provider(cryptography())
+        let tls = ClientConfig::builder_with_provider(crypto_provider())
             .with_safe_default_protocol_versions()
             .map_err(io::Error::other)?
             .with_root_certificates(roots)
@@ -125,10 +125,12 @@ impl HostNetwork {
             (Err(_), Some(proxy)) => return Ok(Route::Proxy(proxy)),
             (addresses, proxy) => (addresses.map_err(RouteError::Failed)?, proxy),
         };
-        let around = self.surroundings().map_err(RouteError::Failed)?;
+        let surroundings = self.surroundings().map_err(RouteError::Failed)?;
         for address in &addresses {
             let attempt = Attempt { address: Some(*address), ..target.clone().into() };
-            policy.judge(&attempt, &around).map_err(|denial| RouteError::Denied(policy.explain(&attempt, &denial)))?;
+            policy
+                .judge(&attempt, &surroundings)
+                .map_err(|denial| RouteError::Denied(policy.explain(&attempt, &denial)))?;
         }
         let proxy = proxy.filter(|_| !addresses.iter().any(IpAddr::is_loopback));
         Ok(proxy.map_or(Route::Direct(addresses), Route::Proxy))
@@ -145,7 +147,7 @@ impl HostNetwork {
 
 async fn start_tls(tls: &TlsConnector, stream: TcpStream, host: &Host) -> io::Result<TlsStream<TcpStream>> {
     let name = ServerName::try_from(host.bare()).map_err(io::Error::other)?;
-    timeout(CONNECT_PATIENCE, tls.connect(name, stream)).await?
+    timeout(CONNECT_TIMEOUT, tls.connect(name, stream)).await?
 }
 
 impl Route {
@@ -158,7 +160,7 @@ impl Route {
     }
 
     /// Narrows the route to the address that `stream` is connected to.
-    pub(crate) fn taken_by(self, stream: &TcpStream) -> io::Result<Self> {
+    pub(crate) fn narrowed_to(self, stream: &TcpStream) -> io::Result<Self> {
         Ok(if self.address().is_some() { Self::Direct(vec![stream.peer_addr()?.ip()]) } else { self })
     }
 
@@ -191,7 +193,7 @@ impl Route {
                 }
             }
         };
-        let stream = timeout(CONNECT_PATIENCE, connect).await??;
+        let stream = timeout(CONNECT_TIMEOUT, connect).await??;
         stream.set_nodelay(true)?;
         Ok(stream)
     }
@@ -200,7 +202,7 @@ impl Route {
     pub(crate) async fn tunnel(&self, target: &Target) -> io::Result<TcpStream> {
         let mut stream = self.dial(target.port).await?;
         if let Self::Proxy(proxy) = self {
-            timeout(CONNECT_PATIENCE, ask_for_tunnel(&mut stream, proxy, target)).await??;
+            timeout(CONNECT_TIMEOUT, ask_for_tunnel(&mut stream, proxy, target)).await??;
         }
         Ok(stream)
     }

@@ -13,7 +13,7 @@ use tokio::sync::Mutex;
 
 use crate::body;
 use crate::connection::Connection;
-use crate::exchange::{Exchanges, Switch};
+use crate::exchange::{Forwarder, Upgrade};
 use crate::redact::Redactor;
 use crate::upstream::{MAX_BUFFER, MAX_HEADERS, Origin};
 
@@ -26,17 +26,17 @@ pub(crate) async fn serve(
     half_close: bool,
 ) -> io::Result<()> {
     let model = connection.shared.model.get().filter(|_| origin.is_none());
-    let exchanges = Mutex::new(Exchanges::new(connection, origin));
+    let forwarder = Mutex::new(Forwarder::new(connection, origin));
     let service = service_fn(|request: Request<Incoming>| {
         Box::pin(async {
             if let Some(model) = model.filter(|model| model.takes(request.uri())) {
-                return Ok(model.serve(request, &*connection.shared.overseer, &connection.shared.room).await);
+                return Ok(model.serve(request, &*connection.shared.hooks, &connection.shared.buffer_space).await);
             }
-            let mut exchanges = exchanges.lock().await;
-            match exchanges.forward(request).await {
+            let mut forwarder = forwarder.lock().await;
+            match forwarder.forward(request).await {
                 // The server closed a reused connection. Closing the client's too makes it retry, as it would without
                 // the gateway.
-                Err(refusal) if exchanges.failed_on_reuse => Err(io::Error::from(refusal)),
+                Err(refusal) if forwarder.failed_on_reuse => Err(io::Error::from(refusal)),
                 response => Ok(response.unwrap_or_else(|refusal| body::fallible(body::refusal(refusal)))),
             }
         })
@@ -45,14 +45,14 @@ pub(crate) async fn serve(
     server.max_buf_size(MAX_BUFFER).preserve_header_case(true).auto_date_header(false);
     server.max_headers(MAX_HEADERS).half_close(half_close);
     server.serve_connection(TokioIo::new(client), service).with_upgrades().await.map_err(io::Error::other)?;
-    let mut exchanges = exchanges.into_inner();
-    let Some(Switch { client, upstream, redactor }) = exchanges.switch.take() else { return Ok(()) };
+    let mut forwarder = forwarder.into_inner();
+    let Some(Upgrade { client, upstream, redactor }) = forwarder.upgrade.take() else { return Ok(()) };
     let (client, upstream) = tokio::try_join!(client, upstream).map_err(io::Error::other)?;
     let (mut from_client, mut to_client) = split(TokioIo::new(client));
     let (mut from_upstream, mut to_upstream) = split(TokioIo::new(upstream));
     let up = async { copy(&mut from_client, &mut to_upstream).await.and(to_upstream.shutdown().await) };
     let down = async {
-        let copied = if redactor.is_idle() {
+        let copied = if redactor.is_empty() {
             copy(&mut from_upstream, &mut to_client).await.map(drop)
         } else {
             copy_frames(BufReader::new(from_upstream), &mut to_client, redactor).await

@@ -15,7 +15,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::body;
 use crate::connection::Connection;
-use crate::exchange::Exchanges;
+use crate::exchange::Forwarder;
 use crate::upstream::{Http2Upstream, Origin};
 
 /// The first bytes of an HTTP/2 connection without TLS.
@@ -33,7 +33,7 @@ pub(crate) async fn serve(
     let service = service_fn(|request: Request<Incoming>| {
         let (stream, origin, upstream) = (connection.open_stream(), origin.clone(), upstream.clone());
         async move {
-            let response = Exchanges::multiplexed(&stream, origin, &upstream).forward(request).await;
+            let response = Forwarder::multiplexed(&stream, origin, &upstream).forward(request).await;
             let response = response.unwrap_or_else(|refusal| body::fallible(body::refusal(refusal)));
             // The response's body keeps `stream` alive, so that a new policy applies to the request until the response
             // ends.

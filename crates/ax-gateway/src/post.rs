@@ -13,7 +13,7 @@ use crate::body;
 use crate::host_network::{HostNetwork, Route, RouteError};
 use crate::upstream::{Origin, connect};
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Post {
     pub url: String,
@@ -88,11 +88,11 @@ impl HostNetwork {
             };
             sent.await.map_err(|cause| PostError::Failed(format!("cannot post to {target}: {cause}")))
         };
-        match tokio::time::timeout(PATIENCE, exchange).await {
+        match tokio::time::timeout(TIMEOUT, exchange).await {
             Ok(Ok(status)) if status.is_success() => Ok(()),
             Ok(Ok(status)) => Err(PostError::Failed(format!("{target} answered {status}"))),
             Ok(Err(error)) => Err(error),
-            Err(_) => Err(PostError::Failed(format!("{target} did not answer within {PATIENCE:?}"))),
+            Err(_) => Err(PostError::Failed(format!("{target} did not answer within {TIMEOUT:?}"))),
         }
     }
 

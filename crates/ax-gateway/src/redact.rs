@@ -9,18 +9,18 @@ use http::{HeaderMap, HeaderValue};
 use memchr::memmem;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-const REMEMBERED: usize = 64;
+const MAX_REMEMBERED: usize = 64;
 const ESCAPED_IN_URLS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 /// The credentials that a gateway sent most recently. They are kept because a server may echo one in its response to a
 /// later request.
 #[derive(Default)]
-pub(crate) struct Sent(VecDeque<(Host, String)>);
+pub(crate) struct SentSecrets(VecDeque<(Host, String)>);
 
-impl Sent {
+impl SentSecrets {
     pub(crate) fn remember(&mut self, host: &Host, secret: &str) {
         self.0.retain(|known| known.0 != *host || known.1 != secret);
-        self.0.truncate(REMEMBERED - 1);
+        self.0.truncate(MAX_REMEMBERED - 1);
         self.0.push_front((host.clone(), secret.into()));
     }
 
@@ -54,14 +54,14 @@ impl Redactor {
         Self { spellings: self.spellings.clone(), held: Default::default() }
     }
 
-    pub(crate) fn is_idle(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.spellings.is_empty()
     }
 
     /// Takes the next piece, and returns the masked text that is safe to pass on. After the `last` piece nothing is
     /// held back.
     pub(crate) fn push(&mut self, piece: Bytes, last: bool) -> Bytes {
-        if self.is_idle() {
+        if self.is_empty() {
             return piece;
         }
         let (mut text, mut masked) = std::mem::take(&mut self.held);
@@ -82,10 +82,10 @@ impl Redactor {
     }
 
     pub(crate) fn headers(&self, headers: &mut HeaderMap) {
-        let tells = |name: &str| self.spellings.iter().any(|secret| name.contains(&secret.to_lowercase()));
-        let telling: Vec<_> = headers.keys().filter(|name| tells(name.as_str())).cloned().collect();
-        telling.into_iter().for_each(|name| drop(headers.remove(name)));
-        for value in headers.values_mut().filter(|_| !self.is_idle()) {
+        let reveals_secret = |name: &str| self.spellings.iter().any(|secret| name.contains(&secret.to_lowercase()));
+        let revealing: Vec<_> = headers.keys().filter(|name| reveals_secret(name.as_str())).cloned().collect();
+        revealing.into_iter().for_each(|name| drop(headers.remove(name)));
+        for value in headers.values_mut().filter(|_| !self.is_empty()) {
             let masked = self.fresh().push(Bytes::copy_from_slice(value.as_bytes()), true);
             *value = HeaderValue::from_maybe_shared(masked).unwrap_or(HeaderValue::from_static("*"));
         }

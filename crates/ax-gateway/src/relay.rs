@@ -10,7 +10,7 @@ use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::time::timeout;
 
-use crate::activity::{Line, Way};
+use crate::activity::{ConnectionGuard, Direction};
 use crate::fence::{self, Fenced};
 
 const BUFFER: usize = 16 << 10;
@@ -20,13 +20,17 @@ const PIPE: usize = 1 << 20;
 const PIPE_LINGER: Duration = Duration::from_millis(100);
 
 /// Relays in both directions, and returns once both sides have closed.
-pub(crate) async fn both_ways(inside: &mut TcpStream, outside: &mut TcpStream, line: &Line) -> io::Result<()> {
+pub(crate) async fn both_ways(
+    inside: &mut TcpStream,
+    outside: &mut TcpStream,
+    activity: &ConnectionGuard,
+) -> io::Result<()> {
     let ((from_inside, to_inside), (from_outside, to_outside)) = (inside.split(), outside.split());
-    let outward = one_way(from_inside, to_outside, || line.passed(Way::Out));
-    tokio::try_join!(outward, one_way(from_outside, to_inside, || line.passed(Way::In))).map(drop)
+    let outward = one_way(from_inside, to_outside, || activity.note_traffic(Direction::Out));
+    tokio::try_join!(outward, one_way(from_outside, to_inside, || activity.note_traffic(Direction::In))).map(drop)
 }
 
-async fn one_way(from: ReadHalf<'_>, mut to: WriteHalf<'_>, passed: impl Fn()) -> io::Result<()> {
+async fn one_way(from: ReadHalf<'_>, mut to: WriteHalf<'_>, note_traffic: impl Fn()) -> io::Result<()> {
     loop {
         from.readable().await?;
         let mut buffer = Vec::with_capacity(BUFFER);
@@ -35,22 +39,22 @@ async fn one_way(from: ReadHalf<'_>, mut to: WriteHalf<'_>, passed: impl Fn()) -
                 // An error is ignored, because the peer may be gone while its last bytes still have to be relayed the
                 // other way.
                 let _ = shutdown(to.as_ref(), Shutdown::Write);
-                passed();
+                note_traffic();
                 return Ok(());
             }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
             other => other?,
         };
-        passed();
+        note_traffic();
         Fenced(&mut to).write_all(&buffer).await?;
         if buffer.len() == BUFFER {
-            burst(from.as_ref(), to.as_ref(), &passed).await?;
+            splice_while_busy(from.as_ref(), to.as_ref(), &note_traffic).await?;
         }
     }
 }
 
 /// Moves data with `splice`, inside the kernel, until the data pauses or ends.
-async fn burst(from: &TcpStream, to: &TcpStream, passed: impl Fn()) -> io::Result<()> {
+async fn splice_while_busy(from: &TcpStream, to: &TcpStream, note_traffic: impl Fn()) -> io::Result<()> {
     let (out, into) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
     // If the user's limit on pipe memory is reached, the pipe stays small, which is only slower.
     let _ = fcntl_setpipe_size(&into, PIPE);
@@ -61,7 +65,7 @@ async fn burst(from: &TcpStream, to: &TcpStream, passed: impl Fn()) -> io::Resul
         if left == 0 {
             return Ok(());
         }
-        passed();
+        note_traffic();
         while left > 0 {
             let drain = || fence::check().and_then(|()| Ok(splice(&out, None, to, None, left, flags)?));
             left -= to.async_io(Interest::WRITABLE, drain).await?;

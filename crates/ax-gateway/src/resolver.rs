@@ -11,7 +11,7 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 const TRIES: usize = 3;
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Limits concurrent system lookups. Each blocks a thread of the pool that the rest of the server needs too.
 static SYSTEM_LOOKUPS: Semaphore = Semaphore::const_new(64);
@@ -47,7 +47,7 @@ async fn ask(server: SocketAddr, name: &str, kind: TYPE) -> io::Result<Vec<IpAdd
     let mut buffer = vec![0; 4096];
     for _ in 0..TRIES {
         socket.send(&query.build_bytes_vec().map_err(io::Error::other)?).await?;
-        if let Ok(length) = timeout(PATIENCE, socket.recv(&mut buffer)).await
+        if let Ok(length) = timeout(TIMEOUT, socket.recv(&mut buffer)).await
             && let Ok(reply) = Packet::parse(&buffer[..length?])
             && reply.id() == query.id()
         {

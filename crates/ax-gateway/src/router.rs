@@ -13,7 +13,7 @@ use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use crate::headers::next_hop;
+use crate::headers::remove_hop_by_hop;
 
 /// Sends `request` over `stream`, as HTTP/2 if `http2` is set and otherwise as HTTP/1.1. `guard` is dropped when the
 /// response has ended or, after a protocol upgrade, when the connection has.
@@ -42,7 +42,7 @@ where
     };
     let mut response = sent.await.map_err(io::Error::other)?;
     let switches = response.status() == StatusCode::SWITCHING_PROTOCOLS;
-    next_hop(response.headers_mut(), |_| switches);
+    remove_hop_by_hop(response.headers_mut(), |_| switches);
     *response.version_mut() = Version::default();
     if switches {
         let server = hyper::upgrade::on(&mut response);
@@ -63,7 +63,7 @@ where
 /// in `Host` for HTTP/1.1.
 fn convert<B>(request: &mut Request<B>, http2: bool) -> Result<(), http::Error> {
     // After an upgrade to HTTP/2, later requests would bypass the router, whichever Task they name.
-    next_hop(request.headers_mut(), |protocol| protocol != "h2c");
+    remove_hop_by_hop(request.headers_mut(), |protocol| protocol != "h2c");
     let host = match (request.uri().authority(), request.headers().get(HOST)) {
         (Some(authority), _) => authority.clone(),
         (None, Some(host)) => Authority::try_from(host.as_bytes())?,

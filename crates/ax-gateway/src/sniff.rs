@@ -7,17 +7,17 @@ const TLS_HANDSHAKE: u8 = 0x16;
 const METHODS: [&str; 9] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "CONNECT"];
 
 #[derive(Debug, PartialEq)]
-pub(crate) enum Opening {
+pub(crate) enum Protocol {
     /// TLS, with the server name if the hello has a valid one.
     Tls(Option<Host>),
     Http,
     Other,
 }
 
-pub(crate) fn opening(bytes: &[u8]) -> Option<Opening> {
+pub(crate) fn protocol(bytes: &[u8]) -> Option<Protocol> {
     match bytes {
         [] | [TLS_HANDSHAKE] => None,
-        [TLS_HANDSHAKE, 3, ..] => server_name(bytes).map(Opening::Tls),
+        [TLS_HANDSHAKE, 3, ..] => server_name(bytes).map(Protocol::Tls),
         _ => text(bytes.trim_ascii_start()),
     }
 }
@@ -36,16 +36,16 @@ fn server_name(mut bytes: &[u8]) -> Option<Option<Host>> {
 
 /// Tells HTTP/1 from other protocols. It asks for more bytes only while the input looks like HTTP, because a client of
 /// another protocol may be waiting for a reply.
-fn text(bytes: &[u8]) -> Option<Opening> {
+fn text(bytes: &[u8]) -> Option<Protocol> {
     if let Some(end) = memchr::memchr(b'\n', bytes) {
         let last_word = bytes[..end].trim_ascii_end().rsplit(u8::is_ascii_whitespace).next()?;
-        return Some(if last_word.starts_with(b"HTTP/1") { Opening::Http } else { Opening::Other });
+        return Some(if last_word.starts_with(b"HTTP/1") { Protocol::Http } else { Protocol::Other });
     }
     let may_be_http = METHODS.iter().any(|method| {
         let starts = [format!("{method} /"), format!("{method} http")];
         starts.iter().any(|start| start.bytes().zip(bytes).all(|(ours, theirs)| ours == *theirs))
     });
-    (!may_be_http).then_some(Opening::Other)
+    (!may_be_http).then_some(Protocol::Other)
 }
 
 #[derive(Debug, PartialEq)]
@@ -79,7 +79,7 @@ mod tests {
     use super::*;
 
     fn hello(fragment: Option<usize>) -> Vec<u8> {
-        let mut config = ClientConfig::builder_with_provider(crate::authority::cryptography())
+        let mut config = ClientConfig::builder_with_provider(crate::authority::crypto_provider())
             .with_safe_default_protocol_versions()
             .unwrap()
             .with_root_certificates(RootCertStore::empty())
@@ -95,18 +95,18 @@ mod tests {
 
     #[test]
     fn an_opening_that_comes_in_pieces_is_not_misjudged() {
-        let named = || Opening::Tls(Some(Host::Name("a.test".into())));
+        let named = || Protocol::Tls(Some(Host::Name("a.test".into())));
         let request = b"\r\nPOST /a HTTP/1.1\r\n".to_vec();
-        for (bytes, expected) in [(hello(None), named()), (hello(Some(40)), named()), (request, Opening::Http)] {
-            assert!((0..bytes.len()).all(|length| opening(&bytes[..length]).is_none()));
-            assert_eq!(opening(&bytes), Some(expected));
+        for (bytes, expected) in [(hello(None), named()), (hello(Some(40)), named()), (request, Protocol::Http)] {
+            assert!((0..bytes.len()).all(|length| protocol(&bytes[..length]).is_none()));
+            assert_eq!(protocol(&bytes), Some(expected));
         }
     }
 
     #[test]
     fn other_protocols_are_not_kept_waiting() {
         for bytes in ["SSH-2.0-x\r\n", "PING", "GET key\r\n", "\0\0\0\x08", "PRI * HTTP/2.0\r\n"] {
-            assert_eq!(opening(bytes.as_bytes()), Some(Opening::Other), "{bytes:?}");
+            assert_eq!(protocol(bytes.as_bytes()), Some(Protocol::Other), "{bytes:?}");
         }
     }
 
@@ -119,8 +119,8 @@ mod tests {
             cut: proptest::sample::Index,
         ) {
             let start = &bytes[..cut.index(bytes.len() + 1)];
-            if let Some(early @ (Opening::Tls(Some(_)) | Opening::Http)) = opening(start) {
-                assert_eq!(opening(&bytes), Some(early));
+            if let Some(early @ (Protocol::Tls(Some(_)) | Protocol::Http)) = protocol(start) {
+                assert_eq!(protocol(&bytes), Some(early));
             }
             if let Some(early) = proxy_request(start) {
                 assert!(!matches!(early, ProxyRequest::Connect { length, .. } if length > start.len()));

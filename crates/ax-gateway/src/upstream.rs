@@ -46,21 +46,25 @@ impl fmt::Display for Origin {
 }
 
 /// An HTTP/1 connection to a server, and the task that drives it.
-pub(crate) type Link = (http1::SendRequest<Body>, AbortOnDropHandle<hyper::Result<()>>);
+pub(crate) type Http1Connection = (http1::SendRequest<Body>, AbortOnDropHandle<hyper::Result<()>>);
 
 /// Opens an HTTP/1 connection to `origin`. Also returns `route`, narrowed to the address that answered.
-pub(crate) async fn connect(outside: &HostNetwork, origin: &Origin, route: Route) -> io::Result<(Route, Link)> {
+pub(crate) async fn connect(
+    network: &HostNetwork,
+    origin: &Origin,
+    route: Route,
+) -> io::Result<(Route, Http1Connection)> {
     let Origin { target, secure } = origin;
     let stream = if *secure { route.tunnel(target).await? } else { route.dial(target.port).await? };
-    let route = route.taken_by(&stream)?;
+    let route = route.narrowed_to(&stream)?;
     let link = match secure {
-        true => handshake(outside.secure(stream, &target.host).await?).await,
+        true => handshake(network.secure(stream, &target.host).await?).await,
         false => handshake(stream).await,
     };
     Ok((route, link.map_err(io::Error::other)?))
 }
 
-async fn handshake(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> hyper::Result<Link> {
+async fn handshake(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> hyper::Result<Http1Connection> {
     let mut client = http1::Builder::new();
     let (sender, driver) = client
         .max_buf_size(MAX_BUFFER)
@@ -75,7 +79,7 @@ async fn handshake(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static)
 }
 
 /// Sets the request's target and `Host` header to the origin and the path that the policy checked.
-pub(crate) fn aim(parts: &mut Parts, origin: &Origin, route: &Route, path: &str) -> Result<(), Refusal> {
+pub(crate) fn set_target(parts: &mut Parts, origin: &Origin, route: &Route, path: &str) -> Result<(), Refusal> {
     parts.version = Version::HTTP_11;
     // The client's spelling of the host is kept if it is equivalent, because a request signature may cover it.
     let spellings = [origin.authority(), origin.target.to_string()];
@@ -108,7 +112,7 @@ impl Http2Upstream {
     /// that route.
     pub(crate) async fn send(
         &self,
-        outside: &HostNetwork,
+        network: &HostNetwork,
         origin: &Origin,
         route: Route,
         request: Request<Body>,
@@ -118,9 +122,9 @@ impl Http2Upstream {
             Some((_, sender)) => sender.clone(),
             None => {
                 let stream = route.tunnel(&origin.target).await?;
-                let route = route.taken_by(&stream)?;
+                let route = route.narrowed_to(&stream)?;
                 let sender = match origin.secure {
-                    true => handshake_http2(outside.secure_http2(stream, &origin.target.host).await?).await,
+                    true => handshake_http2(network.secure_http2(stream, &origin.target.host).await?).await,
                     false => handshake_http2(stream).await,
                 };
                 open.insert((route, sender.map_err(io::Error::other)?)).1.clone()

@@ -12,13 +12,13 @@ const ZSTD: &[u8] = &[0x28, 0xb5, 0x2f, 0xfd];
 
 /// A range of bytes in an open file.
 #[derive(Clone)]
-pub(crate) struct Part {
+pub(crate) struct FileRange {
     file: Arc<File>,
     offset: u64,
     left: u64,
 }
 
-impl Part {
+impl FileRange {
     pub(crate) fn whole(path: &Path) -> io::Result<Self> {
         let metadata = path.metadata()?;
         // Opening a pipe would wait for ever.
@@ -29,7 +29,7 @@ impl Part {
     }
 }
 
-impl Read for Part {
+impl Read for FileRange {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let wanted = buffer.len().min(usize::try_from(self.left).unwrap_or(usize::MAX));
         let count = self.file.read_at(&mut buffer[..wanted], self.offset)?;
@@ -52,23 +52,23 @@ pub(crate) fn decompress<'a>(source: impl Read + 'a) -> io::Result<Box<dyn Read 
 
 pub(crate) enum Archive {
     Folder(PathBuf),
-    Tar(HashMap<PathBuf, Part>),
+    Tar(HashMap<PathBuf, FileRange>),
 }
 
 impl Archive {
     /// Opens a folder or a tar archive. A compressed archive is first expanded into an anonymous file in `work`, of at
     /// most `room` bytes.
-    pub(crate) fn open(path: &Path, work: &Path, room: u64) -> io::Result<Self> {
+    pub(crate) fn open(path: &Path, work: &Path, free_bytes: u64) -> io::Result<Self> {
         if path.is_dir() {
             return Ok(Self::Folder(path.to_owned()));
         }
-        let whole = Part::whole(path)?;
+        let whole = FileRange::whole(path)?;
         let mut start = [0; 4];
         whole.clone().read_exact(&mut start)?;
         let mut file = whole.file.clone();
         if start.starts_with(GZIP) || start == ZSTD {
             file = Arc::new(tempfile::tempfile_in(work)?);
-            if io::copy(&mut decompress(whole)?.take(room), &mut file)? == room {
+            if io::copy(&mut decompress(whole)?.take(free_bytes), &mut file)? == free_bytes {
                 return Err(io::Error::other("it expands to more than an image may take"));
             }
             file.rewind()?;
@@ -84,7 +84,7 @@ impl Archive {
                 }
                 Some(target) => links.push((normalize(&target), name)),
                 None => {
-                    let part = Part { file: file.clone(), offset: entry.raw_file_position(), left: entry.size() };
+                    let part = FileRange { file: file.clone(), offset: entry.raw_file_position(), left: entry.size() };
                     members.insert(name, part);
                 }
             }
@@ -95,10 +95,10 @@ impl Archive {
         Ok(Self::Tar(members))
     }
 
-    pub(crate) fn member(&self, name: &str) -> io::Result<Part> {
+    pub(crate) fn member(&self, name: &str) -> io::Result<FileRange> {
         let name = normalize(Path::new(name));
         match self {
-            Self::Folder(folder) => Part::whole(&folder.join(name)),
+            Self::Folder(folder) => FileRange::whole(&folder.join(name)),
             Self::Tar(members) => members.get(&name).cloned().ok_or_else(|| io::ErrorKind::NotFound.into()),
         }
     }

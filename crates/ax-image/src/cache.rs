@@ -5,8 +5,9 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 use tokio::sync::OwnedMutexGuard;
@@ -28,15 +29,15 @@ pub(crate) struct Cache {
 /// Knowing a digest proves no right to the content, because anyone can publish a manifest that lists another user's
 /// layer. So even layers and unpacked roots stay in the scope of whoever could fetch them.
 #[derive(Clone)]
-pub(crate) struct Shelf(PathBuf);
+pub(crate) struct CacheScope(PathBuf);
 
-impl Shelf {
+impl CacheScope {
     pub(crate) fn new(private_to: Option<&str>) -> Self {
         Self(private_to.map_or(PUBLIC.into(), |scope| Digest::of(scope).hex()).into())
     }
 
-    fn places(&self, kind: &str, key: Digest) -> [PathBuf; 2] {
-        [self.0.as_path(), Path::new(PUBLIC)].map(|shelf| shelf.join(kind).join(key.hex()))
+    fn paths(&self, kind: &str, key: Digest) -> [PathBuf; 2] {
+        [self.0.as_path(), Path::new(PUBLIC)].map(|cache_scope| cache_scope.join(kind).join(key.hex()))
     }
 }
 
@@ -70,45 +71,45 @@ impl Cache {
     }
 
     /// Returns how many bytes a pull may still write. A tenth of the free space is left to the rest of the server.
-    pub(crate) fn room(&self) -> io::Result<u64> {
+    pub(crate) fn free_bytes(&self) -> io::Result<u64> {
         let disk = rustix::fs::statvfs(&self.dir)?;
         Ok(disk.f_bavail.saturating_mul(disk.f_frsize) / 10 * 9)
     }
 
-    pub(crate) async fn claim_blob(&self, shelf: &Shelf, digest: Digest) -> Claim {
-        self.claim(shelf.places("blobs", digest)).await
+    pub(crate) async fn claim_blob(&self, cache_scope: &CacheScope, digest: Digest) -> Claim {
+        self.claim(cache_scope.paths("blobs", digest)).await
     }
 
     /// Finds or reserves the unpacked root of these layers. Images that differ only in their config or compression
     /// share one root.
-    pub(crate) async fn claim_root(&self, shelf: &Shelf, diff_ids: &[Digest]) -> Claim {
-        self.claim(shelf.places("roots", Digest::of(diff_ids.iter().map(|id| id.hex()).collect::<String>()))).await
+    pub(crate) async fn claim_root(&self, cache_scope: &CacheScope, diff_ids: &[Digest]) -> Claim {
+        self.claim(cache_scope.paths("roots", Digest::of(diff_ids.iter().map(|id| id.hex()).collect::<String>()))).await
     }
 
-    async fn claim(&self, places: [PathBuf; 2]) -> Claim {
-        let [own, public] = places.map(|place| self.dir.join(place));
+    async fn claim(&self, paths: [PathBuf; 2]) -> Claim {
+        let [own, public] = paths.map(|path| self.dir.join(path));
         let lock = {
-            let mut claims = self.claims.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut claims = self.claims.lock();
             claims.retain(|_, lock| lock.strong_count() > 0);
             let lock = claims.get(&own).and_then(Weak::upgrade).unwrap_or_default();
             claims.insert(own.clone(), Arc::downgrade(&lock));
             lock
         };
-        let turn = lock.lock_owned().await;
-        match [own.clone(), public].into_iter().find(|place| place.exists()) {
-            Some(place) => Claim::Present(place),
-            None => Claim::Missing(Vacancy { place: own, _turn: turn }),
+        let guard = lock.lock_owned().await;
+        match [own.clone(), public].into_iter().find(|path| path.exists()) {
+            Some(path) => Claim::Present(path),
+            None => Claim::Missing(Reservation { path: own, _guard: guard }),
         }
     }
 
     /// Returns the latest record of `name` whose root still exists.
-    pub(crate) fn recall(&self, shelf: &Shelf, name: &str) -> Option<Record> {
-        let read = |place: PathBuf| {
-            let path = self.dir.join(place);
+    pub(crate) fn find_record(&self, cache_scope: &CacheScope, name: &str) -> Option<Record> {
+        let read = |path: PathBuf| {
+            let path = self.dir.join(path);
             let record: Record = serde_json::from_slice(&fs::read(&path).ok()?).ok()?;
             self.dir.join(&record.root).is_dir().then_some((path.metadata().ok()?.modified().ok()?, record))
         };
-        let found = shelf.places("names", Digest::of(name)).into_iter().filter_map(read);
+        let found = cache_scope.paths("names", Digest::of(name)).into_iter().filter_map(read);
         found.max_by_key(|(written, _)| *written).map(|(_, record)| record)
     }
 
@@ -117,11 +118,11 @@ impl Cache {
         Record { digest, root, process: process.unwrap_or_default() }
     }
 
-    pub(crate) fn remember(&self, shelf: &Shelf, name: &str, record: &Record) -> io::Result<()> {
+    pub(crate) fn save_record(&self, cache_scope: &CacheScope, name: &str, record: &Record) -> io::Result<()> {
         let mut file = NamedTempFile::new_in(self.work())?;
         file.write_all(&serde_json::to_vec(record)?)?;
-        let [place, _] = shelf.places("names", Digest::of(name));
-        install_file(file, &self.dir.join(place))
+        let [path, _] = cache_scope.paths("names", Digest::of(name));
+        install_file(file, &self.dir.join(path))
     }
 
     pub(crate) fn image(&self, record: Record) -> Image {
@@ -140,19 +141,19 @@ impl Cache {
 
 pub(crate) enum Claim {
     Present(PathBuf),
-    Missing(Vacancy),
+    Missing(Reservation),
 }
 
 /// The exclusive right to create one cache entry. Other pulls that want the entry wait until this is dropped.
-pub(crate) struct Vacancy {
-    place: PathBuf,
-    _turn: OwnedMutexGuard<()>,
+pub(crate) struct Reservation {
+    path: PathBuf,
+    _guard: OwnedMutexGuard<()>,
 }
 
-impl Vacancy {
+impl Reservation {
     pub(crate) fn fill_with_file(self, file: NamedTempFile) -> io::Result<PathBuf> {
-        install_file(file, &self.place)?;
-        Ok(self.place)
+        install_file(file, &self.path)?;
+        Ok(self.path)
     }
 
     pub(crate) fn fill_with_tree(self, tree: &Path) -> io::Result<PathBuf> {
@@ -161,19 +162,19 @@ impl Vacancy {
         rustix::fs::syncfs(File::open(tree)?)?;
         #[cfg(not(target_os = "linux"))]
         rustix::fs::sync();
-        install(&self.place, || fs::rename(tree, &self.place))?;
-        Ok(self.place)
+        install(&self.path, || fs::rename(tree, &self.path))?;
+        Ok(self.path)
     }
 }
 
-fn install_file(file: NamedTempFile, place: &Path) -> io::Result<()> {
+fn install_file(file: NamedTempFile, path: &Path) -> io::Result<()> {
     file.as_file().sync_all()?;
-    install(place, || Ok(file.persist(place).map(drop)?))
+    install(path, || Ok(file.persist(path).map(drop)?))
 }
 
-fn install(place: &Path, rename: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
-    place.parent().map(fs::create_dir_all).transpose()?;
+fn install(path: &Path, rename: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+    path.parent().map(fs::create_dir_all).transpose()?;
     rename()?;
     // The folders of the entry's kind, of its scope and of the cache itself may all be new, so each is synced.
-    place.ancestors().skip(1).take(4).try_for_each(|folder| File::open(folder)?.sync_all())
+    path.ancestors().skip(1).take(4).try_for_each(|folder| File::open(folder)?.sync_all())
 }

@@ -2,7 +2,7 @@
 
 use std::io;
 
-const LONGEST: usize = 1000;
+const MAX_MESSAGE_CHARS: usize = 1000;
 
 /// A failed pull. The message names the image, the cause and the way out, on one line that is safe to print.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -14,7 +14,7 @@ pub struct Error {
 
 impl Error {
     pub(crate) fn new(reference: &str, cause: &Cause) -> Self {
-        Self { reference: reference.chars().take(LONGEST).collect(), cause: printable(&cause.to_string()) }
+        Self { reference: reference.chars().take(MAX_MESSAGE_CHARS).collect(), cause: printable(&cause.to_string()) }
     }
 }
 
@@ -40,5 +40,9 @@ impl From<io::Error> for Cause {
 
 /// Removes control characters from `text`, and limits its length. Registries and layers control parts of ax's messages.
 pub(crate) fn printable(text: &str) -> String {
-    text.chars().map(|c| if c.is_control() { ' ' } else { c }).take(LONGEST).collect()
+    text.chars().map(|c| if c.is_control() { ' ' } else { c }).take(MAX_MESSAGE_CHARS).collect()
+}
+
+pub(crate) fn unreadable(error: io::Error) -> Cause {
+    Cause::Damaged(format!("a layer cannot be read: {error}"))
 }

@@ -1,62 +1,40 @@
-//! Reads and verifies one layer. File contents go to numbered files, so no name from a layer touches the disk here.
+//! Reads and verifies layers. File contents go to numbered files, so no name from a layer touches the disk here.
 
 use std::cell::Cell;
 use std::ffi::OsStr;
+use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use tar::{Entry, EntryType};
 
-use crate::archive::{Part, decompress, normalize};
+use crate::archive::{FileRange, decompress, normalize};
+use crate::budget::Budget;
 use crate::digest::{Digest, Hashing};
-use crate::error::Cause;
-use crate::tree::{Attributes, Change, Changes, Leaf, Whiteout};
-use crate::unpack::Staging;
+use crate::error::{Cause, unreadable};
+use crate::staging::Staging;
+use crate::tree::{Attributes, Change, Changes, Folder, Leaf, Whiteout};
 
 /// The limit on an entry's long names and extended headers, which the tar reader holds in memory.
-const LARGEST_HEADER: u64 = 1 << 20;
-const LONGEST_PATH: usize = 4095;
+const MAX_HEADER_BYTES: u64 = 1 << 20;
+const MAX_PATH_BYTES: usize = 4095;
 
 pub(crate) struct Layer {
-    pub(crate) content: Part,
+    pub(crate) content: FileRange,
     /// The digest of the content as it is stored, if the source gives one.
     pub(crate) digest: Option<Digest>,
     /// The digest of the decompressed content.
     pub(crate) diff_id: Digest,
 }
 
-/// How much more an image may unpack. The limits on entries and names bound the memory that its tree needs.
-#[derive(Clone, Copy)]
-pub(crate) struct Budget {
-    pub(crate) bytes: u64,
-    pub(crate) entries: u64,
-    pub(crate) name_bytes: u64,
-}
-
-impl Budget {
-    pub(crate) fn spend_bytes(&mut self, bytes: u64) -> Result<(), Cause> {
-        let too_large = "it is larger than an image may be (64 GiB, or nine tenths of the free space); \
-                         free some space or use a smaller image";
-        self.bytes = self.bytes.checked_sub(bytes).ok_or_else(|| Cause::Refused(too_large.into()))?;
-        Ok(())
-    }
-
-    pub(crate) fn spend_entry(&mut self, name_bytes: usize) -> Result<(), Cause> {
-        let too_many = "it has more files than an image may (2 million, with 512 MiB of names); use a smaller image";
-        let left = self.entries.checked_sub(1).zip(self.name_bytes.checked_sub(name_bytes as u64));
-        (self.entries, self.name_bytes) = left.ok_or_else(|| Cause::Refused(too_many.into()))?;
-        Ok(())
-    }
-}
-
 /// A reader that fails once more than `allowance` bytes have been read.
-struct Rationed<'a, R> {
+struct LimitedReader<'a, R> {
     inner: R,
     allowance: &'a Cell<u64>,
 }
 
-impl<R: Read> Read for Rationed<'_, R> {
+impl<R: Read> Read for LimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.inner.read(buffer)?;
         let left = self.allowance.get().checked_sub(count as u64);
@@ -65,12 +43,30 @@ impl<R: Read> Read for Rationed<'_, R> {
     }
 }
 
-pub(crate) fn unreadable(error: io::Error) -> Cause {
-    Cause::Damaged(format!("a layer cannot be read: {error}"))
+/// Unpacks `layers` inside the empty folder `scratch`, and returns the path of the flattened tree.
+pub(crate) fn unpack(
+    layers: Vec<Layer>,
+    scratch: &Path,
+    owner: (u32, u32),
+    mut budget: Budget,
+    report: impl Fn(&str),
+) -> Result<PathBuf, Cause> {
+    let mut staging = Staging::new(scratch, owner);
+    let (mut tree, count) = (Folder::default(), layers.len());
+    for (index, layer) in layers.into_iter().enumerate() {
+        report(&format!("unpacking layer {} of {count}", index + 1));
+        let changes = layer.read(&mut staging, &mut budget)?;
+        tree.apply(changes, &mut budget)?;
+    }
+    report("saving to disk");
+    let root = scratch.join("root");
+    fs::create_dir(&root)?;
+    staging.write(&tree, &File::open(&root)?)?;
+    Ok(root)
 }
 
 impl Layer {
-    pub(crate) fn read(self, staging: &mut Staging, budget: &mut Budget) -> Result<Changes, Cause> {
+    fn read(self, staging: &mut Staging, budget: &mut Budget) -> Result<Changes, Cause> {
         let mut stored = Hashing::new(self.content);
         let mut plain = Hashing::new(decompress(&mut stored).map_err(unreadable)?);
         let changes = read_tar(&mut plain, staging, budget)?;
@@ -84,17 +80,17 @@ impl Layer {
 }
 
 fn read_tar(source: impl Read, staging: &mut Staging, budget: &mut Budget) -> Result<Changes, Cause> {
-    let allowance = Cell::new(LARGEST_HEADER);
-    let mut archive = tar::Archive::new(Rationed { inner: source, allowance: &allowance });
+    let allowance = Cell::new(MAX_HEADER_BYTES);
+    let mut archive = tar::Archive::new(LimitedReader { inner: source, allowance: &allowance });
     let mut changes = Changes::default();
     for entry in archive.entries().map_err(unreadable)? {
         let mut entry = entry.map_err(unreadable)?;
         // Headers count too, or a layer of nothing but headers could keep the server busy for hours.
-        budget.spend_bytes(entry.size().saturating_add(LARGEST_HEADER - allowance.get()))?;
+        budget.spend_bytes(entry.size().saturating_add(MAX_HEADER_BYTES - allowance.get()))?;
         allowance.set(entry.size());
         read_entry(&mut entry, &mut changes, staging, budget)?;
         io::copy(&mut entry, &mut io::sink()).map_err(unreadable)?;
-        allowance.set(LARGEST_HEADER);
+        allowance.set(MAX_HEADER_BYTES);
     }
     // The digests cover the padding after the last entry.
     io::copy(&mut archive.into_inner(), &mut io::sink()).map_err(unreadable)?;
@@ -110,8 +106,8 @@ fn read_entry(
     let name = entry.path_bytes().into_owned();
     let link = entry.link_name_bytes().unwrap_or_default().into_owned();
     budget.spend_entry(name.len() + link.len())?;
-    if [&name, &link].iter().any(|path| path.len() > LONGEST_PATH || path.contains(&0)) {
-        return Err(Cause::Damaged(format!("a layer has a name with a NUL or over {LONGEST_PATH} bytes")));
+    if [&name, &link].iter().any(|path| path.len() > MAX_PATH_BYTES || path.contains(&0)) {
+        return Err(Cause::Damaged(format!("a layer has a name with a NUL or over {MAX_PATH_BYTES} bytes")));
     }
     let kind = entry.header().entry_type();
     if kind == EntryType::XGlobalHeader {

@@ -1,22 +1,25 @@
 //! Pulls, verifies, unpacks and caches OCI images.
 
 mod archive;
+mod blocking;
+mod budget;
 mod cache;
 mod credentials;
 mod digest;
 mod error;
-mod flights;
 mod layer;
 mod local;
 mod manifest;
 mod pull;
 mod reference;
 mod registry;
+mod settings;
+mod shared_pulls;
+mod staging;
 #[cfg(test)]
 mod tests;
 mod transport;
 mod tree;
-mod unpack;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -26,16 +29,17 @@ use std::time::Duration;
 use crate::cache::Cache;
 use crate::digest::Digest;
 pub use crate::error::Error;
-use crate::flights::Flights;
-use crate::pull::{Job, Puller, Settings};
+use crate::pull::{Job, Puller};
 use crate::reference::Source;
 pub use crate::reference::{check_reference, names_host_path};
+use crate::settings::Settings;
+use crate::shared_pulls::SharedPulls;
 
 /// The images of one server. Clones share the cache and the pulls under way.
 #[derive(Clone)]
 pub struct Images {
     puller: Puller,
-    flights: Flights<Job>,
+    shared_pulls: SharedPulls<Job>,
 }
 
 /// Which image is wanted, and by whom.
@@ -70,7 +74,7 @@ impl Images {
     /// host's user and group `owner`.
     pub fn open(dir: &Path, owner: (u32, u32)) -> io::Result<Self> {
         let puller = Puller { cache: Arc::new(Cache::open(dir)?), settings: Arc::new(Settings::new(owner)) };
-        Ok(Self { puller, flights: Flights::default() })
+        Ok(Self { puller, shared_pulls: SharedPulls::default() })
     }
 
     /// Lets everyone pull from these registries (`HOST[:PORT]`, as references spell them), though they are on
@@ -105,6 +109,6 @@ impl Images {
         let job = Job { source, pinned, only_digest, owner_scope: request.owner.then(|| request.scope.to_owned()) };
         let (puller, started) = (self.puller.clone(), job.clone());
         let work = move |report| async move { puller.run(started, report).await };
-        self.flights.join(job, remember, work, progress).await.map_err(failed)
+        self.shared_pulls.join(job, remember, work, progress).await.map_err(failed)
     }
 }

@@ -6,11 +6,11 @@ use std::path::Path;
 use oci_spec::distribution::Reference;
 use serde::Deserialize;
 
-use crate::archive::{Archive, Part};
+use crate::archive::{Archive, FileRange};
 use crate::digest::Digest;
 use crate::error::Cause;
 use crate::layer::Layer;
-use crate::manifest::{self, Config, Descriptor, LARGEST_DOCUMENT, Step};
+use crate::manifest::{self, Config, Descriptor, MAX_DOCUMENT_BYTES, ManifestNode};
 use crate::reference::{Format, Local};
 
 const NAME_ANNOTATIONS: [&str; 2] = ["org.opencontainers.image.ref.name", "io.containerd.image.name"];
@@ -21,8 +21,8 @@ pub(crate) struct Found {
     pub(crate) layers: Vec<Layer>,
 }
 
-pub(crate) fn find(local: &Local, pinned: Option<Digest>, work: &Path, room: u64) -> Result<Found, Cause> {
-    let archive = Archive::open(&local.path, work, room).map_err(|error| {
+pub(crate) fn find(local: &Local, pinned: Option<Digest>, work: &Path, free_bytes: u64) -> Result<Found, Cause> {
+    let archive = Archive::open(&local.path, work, free_bytes).map_err(|error| {
         Cause::Refused(format!("cannot read it: {error}; name a folder or a tar archive on the server's host"))
     })?;
     let has = |name| archive.member(name).is_ok();
@@ -47,9 +47,9 @@ fn in_layout(archive: &Archive, tag: Option<&str>, pinned: Option<Digest>) -> Re
     };
     let (mut next, mut depth) = (digest, 0);
     let manifest = loop {
-        match manifest::step(&document(archive, &blob(next))?, next, depth)? {
-            Step::Image(manifest) => break manifest,
-            Step::Follow(inner) => (next, depth) = (inner, depth + 1),
+        match manifest::read_node(&document(archive, &blob(next))?, next, depth)? {
+            ManifestNode::Image(manifest) => break manifest,
+            ManifestNode::Follow(inner) => (next, depth) = (inner, depth + 1),
         }
     };
     let config = document(archive, &blob(manifest.config.digest))?;
@@ -134,15 +134,15 @@ fn replaced(digest: Digest) -> Cause {
     Cause::Refused(format!("it no longer holds {digest}, which was used before; put that back, or start a new run"))
 }
 
-fn member(archive: &Archive, name: &str) -> Result<Part, Cause> {
+fn member(archive: &Archive, name: &str) -> Result<FileRange, Cause> {
     archive.member(name).map_err(|error| Cause::Damaged(format!("cannot read {name}: {error}")))
 }
 
 fn document(archive: &Archive, name: &str) -> Result<Vec<u8>, Cause> {
     let mut bytes = Vec::new();
-    match member(archive, name)?.take(LARGEST_DOCUMENT + 1).read_to_end(&mut bytes) {
-        Ok(size) if size as u64 <= LARGEST_DOCUMENT => Ok(bytes),
-        Ok(_) => Err(Cause::Damaged(format!("{name} is larger than {} MiB", LARGEST_DOCUMENT >> 20))),
+    match member(archive, name)?.take(MAX_DOCUMENT_BYTES + 1).read_to_end(&mut bytes) {
+        Ok(size) if size as u64 <= MAX_DOCUMENT_BYTES => Ok(bytes),
+        Ok(_) => Err(Cause::Damaged(format!("{name} is larger than {} MiB", MAX_DOCUMENT_BYTES >> 20))),
         Err(error) => Err(Cause::Damaged(format!("cannot read {name}: {error}"))),
     }
 }

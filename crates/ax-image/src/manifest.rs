@@ -16,9 +16,9 @@ pub(crate) const MEDIA_TYPES: [&str; 4] = [
 ];
 const CONFIG_TYPES: [&str; 2] =
     ["application/vnd.oci.image.config.v1+json", "application/vnd.docker.container.image.v1+json"];
-pub(crate) const LARGEST_DOCUMENT: u64 = 16 << 20;
-const MOST_LAYERS: usize = 256;
-const DEEPEST_INDEX: usize = 4;
+pub(crate) const MAX_DOCUMENT_BYTES: u64 = 16 << 20;
+const MAX_LAYERS: usize = 256;
+const MAX_INDEX_DEPTH: usize = 4;
 
 #[derive(Clone, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -85,13 +85,13 @@ pub(crate) struct Manifest {
 }
 
 /// What a document holds for this host: an image's manifest, or the digest of the next document to read.
-pub(crate) enum Step {
+pub(crate) enum ManifestNode {
     Image(Box<Manifest>),
     Follow(Digest),
 }
 
 /// Verifies and parses a manifest or an index, which was reached through `depth` other indexes.
-pub(crate) fn step(bytes: &[u8], digest: Digest, depth: usize) -> Result<Step, Cause> {
+pub(crate) fn read_node(bytes: &[u8], digest: Digest, depth: usize) -> Result<ManifestNode, Cause> {
     #[derive(Deserialize)]
     struct Document {
         manifests: Option<Vec<Descriptor>>,
@@ -100,10 +100,10 @@ pub(crate) fn step(bytes: &[u8], digest: Digest, depth: usize) -> Result<Step, C
     }
     digest.verify(Digest::of(bytes), "the manifest")?;
     match parse(bytes, "the manifest")? {
-        Document { manifests: Some(_), .. } if depth >= DEEPEST_INDEX => {
-            Err(Cause::Damaged(format!("its indexes are nested more than {DEEPEST_INDEX} deep")))
+        Document { manifests: Some(_), .. } if depth >= MAX_INDEX_DEPTH => {
+            Err(Cause::Damaged(format!("its indexes are nested more than {MAX_INDEX_DEPTH} deep")))
         }
-        Document { manifests: Some(entries), .. } => choose(&entries).map(Step::Follow),
+        Document { manifests: Some(entries), .. } => choose(&entries).map(ManifestNode::Follow),
         Document { config: Some(config), layers, .. } => {
             let layers = layers.unwrap_or_default();
             let is_tar = |kind: &str| {
@@ -114,10 +114,10 @@ pub(crate) fn step(bytes: &[u8], digest: Digest, depth: usize) -> Result<Step, C
                 let kind = &odd.media_type;
                 return Err(Cause::Refused(format!("it holds {kind:?}, which cannot be run; name a container image")));
             }
-            if config.size > LARGEST_DOCUMENT {
-                return Err(Cause::Damaged(format!("its config is larger than {} MiB", LARGEST_DOCUMENT >> 20)));
+            if config.size > MAX_DOCUMENT_BYTES {
+                return Err(Cause::Damaged(format!("its config is larger than {} MiB", MAX_DOCUMENT_BYTES >> 20)));
             }
-            Ok(Step::Image(Box::new(Manifest { config, layers })))
+            Ok(ManifestNode::Image(Box::new(Manifest { config, layers })))
         }
         _ => Err(Cause::Refused("its manifest is not OCI or Docker schema 2; push it with a current tool".into())),
     }
@@ -172,8 +172,8 @@ impl Config {
             Err(wrong_platform(&[config.platform.name()]))
         } else if listed != layers {
             Err(Cause::Damaged(format!("its manifest lists {layers} layers and its config {listed}")))
-        } else if layers > MOST_LAYERS {
-            Err(Cause::Refused(format!("it has {layers} layers; merge them into at most {MOST_LAYERS}")))
+        } else if layers > MAX_LAYERS {
+            Err(Cause::Refused(format!("it has {layers} layers; merge them into at most {MAX_LAYERS}")))
         } else {
             Ok(config)
         }

@@ -3,50 +3,26 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
 
 use futures::future::try_join_all;
 use oci_spec::distribution::Reference;
 use tokio::sync::Semaphore;
 
-use crate::archive::Part;
-use crate::cache::{Cache, Claim, Record, Shelf, Vacancy};
+use crate::archive::FileRange;
+use crate::blocking::blocking;
+use crate::budget::Budget;
+use crate::cache::{Cache, CacheScope, Claim, Record, Reservation};
 use crate::digest::Digest;
 use crate::error::Cause;
-use crate::flights::Report;
-use crate::layer::{Budget, Layer};
-use crate::manifest::{self, Config, Descriptor, Step};
+use crate::layer::{self, Layer};
+use crate::manifest::{self, Config, Descriptor, ManifestNode};
 use crate::reference::{Local, Source};
 use crate::registry::Registry;
-use crate::transport::{self, Judge};
-use crate::{Image, credentials, local, unpack};
+use crate::settings::Settings;
+use crate::shared_pulls::ProgressReporter;
+use crate::{Image, local};
 
-const DOWNLOADS_AT_ONCE: usize = 4;
-
-#[derive(Clone)]
-pub(crate) struct Settings {
-    pub(crate) owner: (u32, u32),
-    pub(crate) open_registries: Vec<String>,
-    pub(crate) is_private: Judge,
-    pub(crate) docker_config: Option<PathBuf>,
-    pub(crate) remember_tag: Duration,
-    pub(crate) stall: Duration,
-    pub(crate) budget: Budget,
-}
-
-impl Settings {
-    pub(crate) fn new(owner: (u32, u32)) -> Self {
-        Self {
-            owner,
-            open_registries: Vec::new(),
-            is_private: transport::is_private,
-            docker_config: credentials::config_path(),
-            remember_tag: Duration::from_secs(60),
-            stall: Duration::from_secs(30),
-            budget: Budget { bytes: 64 << 30, entries: 2_000_000, name_bytes: 512 << 20 },
-        }
-    }
-}
+const MAX_DOWNLOADS: usize = 4;
 
 /// Everything that decides the outcome of a pull, so that equal jobs can share one.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -60,8 +36,8 @@ pub(crate) struct Job {
 }
 
 impl Job {
-    fn readable(&self) -> Shelf {
-        Shelf::new(self.owner_scope.as_deref())
+    fn cache_scope(&self) -> CacheScope {
+        CacheScope::new(self.owner_scope.as_deref())
     }
 }
 
@@ -72,7 +48,7 @@ pub(crate) struct Puller {
 }
 
 impl Puller {
-    pub(crate) async fn run(&self, job: Job, report: Report) -> Result<Image, Cause> {
+    pub(crate) async fn run(&self, job: Job, report: ProgressReporter) -> Result<Image, Cause> {
         let record = match &job.source {
             Source::Registry(reference) if job.only_digest => {
                 let digest = match job.pinned.or(reference.digest().map(str::parse).transpose()?) {
@@ -94,84 +70,87 @@ impl Puller {
         Ok(self.cache.image(record))
     }
 
-    fn recall(&self, job: &Job, digest: Option<Digest>) -> Option<Record> {
-        self.cache.recall(&job.readable(), &job.source.at(digest?))
+    fn find_record(&self, job: &Job, digest: Option<Digest>) -> Option<Record> {
+        self.cache.find_record(&job.cache_scope(), &job.source.at(digest?))
     }
 
-    async fn load_local(&self, job: &Job, local: Local, report: &Report) -> Result<Record, Cause> {
-        if let Some(record) = self.recall(job, job.pinned) {
+    async fn load_local(&self, job: &Job, local: Local, report: &ProgressReporter) -> Result<Record, Cause> {
+        if let Some(record) = self.find_record(job, job.pinned) {
             return Ok(record);
         }
-        let (work, room, pinned) = (self.cache.work(), self.budget()?.bytes, job.pinned);
+        let (work, free_bytes, pinned) = (self.cache.work(), self.budget()?.bytes, job.pinned);
         let local::Found { digest, config, layers } =
-            blocking(move || local::find(&local, pinned, &work, room)).await?;
-        if let Some(record) = self.recall(job, Some(digest)) {
+            blocking(move || local::find(&local, pinned, &work, free_bytes)).await?;
+        if let Some(record) = self.find_record(job, Some(digest)) {
             return Ok(record);
         }
-        let root = match self.cache.claim_root(&job.readable(), &config.rootfs.diff_ids).await {
+        let root = match self.cache.claim_root(&job.cache_scope(), &config.rootfs.diff_ids).await {
             Claim::Present(root) => root,
-            Claim::Missing(vacancy) => self.unpack(vacancy, layers, report).await?,
+            Claim::Missing(reservation) => self.unpack(reservation, layers, report).await?,
         };
-        self.remember(job.readable(), job.source.at(digest), self.cache.record(digest, &root, config.process)).await
+        self.save_record(job.cache_scope(), job.source.at(digest), self.cache.record(digest, &root, config.process))
+            .await
     }
 
-    async fn pull_remote(&self, job: &Job, reference: &Reference, report: &Report) -> Result<Record, Cause> {
+    async fn pull_remote(&self, job: &Job, reference: &Reference, report: &ProgressReporter) -> Result<Record, Cause> {
         let wanted = job.pinned.or(reference.digest().map(str::parse).transpose()?);
-        if let Some(record) = self.recall(job, wanted) {
+        if let Some(record) = self.find_record(job, wanted) {
             return Ok(record);
         }
-        report.say(&format!("asking {} for {}", reference.registry(), reference.repository()));
+        report.publish(&format!("asking {} for {}", reference.registry(), reference.repository()));
         let registry = Registry::new(reference, job.owner_scope.is_some(), &self.settings).await?;
-        let shelf = Shelf::new(job.owner_scope.as_deref().filter(|_| registry.privileged));
+        let cache_scope = CacheScope::new(job.owner_scope.as_deref().filter(|_| registry.privileged));
         let document = match registry.manifest(wanted).await {
             Err(cause @ Cause::Unavailable(_)) if wanted.is_none() => {
-                return self.cache.recall(&job.readable(), &reference.whole()).ok_or(cause);
+                return self.cache.find_record(&job.cache_scope(), &reference.whole()).ok_or(cause);
             }
             other => other?,
         };
         let digest = wanted.unwrap_or_else(|| Digest::of(&document));
-        let record = match self.cache.recall(&shelf, &job.source.at(digest)) {
+        let record = match self.cache.find_record(&cache_scope, &job.source.at(digest)) {
             Some(record) => record,
             None => {
-                let record = self.fetch(&registry, &shelf, document, digest, report).await?;
-                self.remember(shelf.clone(), job.source.at(digest), record).await?
+                let record = self.fetch(&registry, &cache_scope, document, digest, report).await?;
+                self.save_record(cache_scope.clone(), job.source.at(digest), record).await?
             }
         };
         if wanted.is_some() {
             return Ok(record);
         }
-        self.remember(shelf, reference.whole(), record).await
+        self.save_record(cache_scope, reference.whole(), record).await
     }
 
     async fn fetch(
         &self,
         registry: &Registry,
-        shelf: &Shelf,
+        cache_scope: &CacheScope,
         document: Vec<u8>,
         digest: Digest,
-        report: &Report,
+        report: &ProgressReporter,
     ) -> Result<Record, Cause> {
-        let (mut step, mut depth) = (manifest::step(&document, digest, 0)?, 0);
+        let (mut node, mut depth) = (manifest::read_node(&document, digest, 0)?, 0);
         let manifest = loop {
             depth += 1;
-            match step {
-                Step::Image(manifest) => break manifest,
-                Step::Follow(next) => step = manifest::step(&registry.manifest(Some(next)).await?, next, depth)?,
+            match node {
+                ManifestNode::Image(manifest) => break manifest,
+                ManifestNode::Follow(next) => {
+                    node = manifest::read_node(&registry.manifest(Some(next)).await?, next, depth)?
+                }
             }
         };
-        let config = tokio::fs::read(self.blob(registry, shelf, &manifest.config, |_| ()).await?).await?;
+        let config = tokio::fs::read(self.blob(registry, cache_scope, &manifest.config, |_| ()).await?).await?;
         let config = Config::parse(&config, manifest.config.digest, manifest.layers.len())?;
         let diff_ids = &config.rootfs.diff_ids;
-        report.say(&format!("waiting for {} layers", diff_ids.len()));
-        let root = match self.cache.claim_root(shelf, diff_ids).await {
+        report.publish(&format!("waiting for {} layers", diff_ids.len()));
+        let root = match self.cache.claim_root(cache_scope, diff_ids).await {
             Claim::Present(root) => root,
-            Claim::Missing(vacancy) => {
-                let files = self.download(registry, shelf, &manifest.layers, report).await?;
+            Claim::Missing(reservation) => {
+                let files = self.download(registry, cache_scope, &manifest.layers, report).await?;
                 let layers = files.iter().zip(&manifest.layers).zip(diff_ids).map(|((file, blob), &diff_id)| {
-                    Ok(Layer { content: Part::whole(file)?, digest: Some(blob.digest), diff_id })
+                    Ok(Layer { content: FileRange::whole(file)?, digest: Some(blob.digest), diff_id })
                 });
                 let layers = layers.collect::<Result<_, Cause>>()?;
-                self.unpack(vacancy, layers, report).await?
+                self.unpack(reservation, layers, report).await?
             }
         };
         Ok(self.cache.record(digest, &root, config.process))
@@ -180,23 +159,23 @@ impl Puller {
     async fn download(
         &self,
         registry: &Registry,
-        shelf: &Shelf,
+        cache_scope: &CacheScope,
         layers: &[Descriptor],
-        report: &Report,
+        report: &ProgressReporter,
     ) -> Result<Vec<PathBuf>, Cause> {
         let total = layers.iter().fold(0, |sum: u64, layer| sum.saturating_add(layer.size));
         self.budget()?.spend_bytes(total)?;
         let counts: &Vec<_> = &layers.iter().map(|_| AtomicU64::new(0)).collect();
-        let slots = &Semaphore::new(DOWNLOADS_AT_ONCE);
+        let slots = &Semaphore::new(MAX_DOWNLOADS);
         let megabytes = |bytes: u64| format!("{}.{}", bytes / 1_000_000, bytes / 100_000 % 10);
         try_join_all(layers.iter().zip(counts).map(|(layer, count)| async move {
             let received = |bytes| {
                 count.store(bytes, Ordering::Relaxed);
                 let sum = counts.iter().map(|count| count.load(Ordering::Relaxed)).sum();
-                report.say(&format!("downloading: {} of {} MB", megabytes(sum), megabytes(total)));
+                report.publish(&format!("downloading: {} of {} MB", megabytes(sum), megabytes(total)));
             };
             let _slot = slots.acquire().await;
-            let file = self.blob(registry, shelf, layer, received).await?;
+            let file = self.blob(registry, cache_scope, layer, received).await?;
             received(layer.size);
             Ok(file)
         }))
@@ -206,46 +185,44 @@ impl Puller {
     async fn blob(
         &self,
         registry: &Registry,
-        shelf: &Shelf,
+        cache_scope: &CacheScope,
         blob: &Descriptor,
         received: impl Fn(u64),
     ) -> Result<PathBuf, Cause> {
-        match self.cache.claim_blob(shelf, blob.digest).await {
+        match self.cache.claim_blob(cache_scope, blob.digest).await {
             Claim::Present(path) if path.metadata()?.len() == blob.size => Ok(path),
             Claim::Present(_) => Err(Cause::Damaged(format!("the manifest has the wrong size for {}", blob.digest))),
-            Claim::Missing(vacancy) => {
+            Claim::Missing(reservation) => {
                 let file = registry.blob(blob, &self.cache.work(), received).await?;
-                blocking(move || Ok(vacancy.fill_with_file(file)?)).await
+                blocking(move || Ok(reservation.fill_with_file(file)?)).await
             }
         }
     }
 
-    async fn unpack(&self, vacancy: Vacancy, layers: Vec<Layer>, report: &Report) -> Result<PathBuf, Cause> {
+    async fn unpack(
+        &self,
+        reservation: Reservation,
+        layers: Vec<Layer>,
+        report: &ProgressReporter,
+    ) -> Result<PathBuf, Cause> {
         let (work, owner, budget, report) = (self.cache.work(), self.settings.owner, self.budget()?, report.clone());
         blocking(move || {
             let scratch = tempfile::tempdir_in(work)?.keep();
-            let root = unpack::unpack(layers, &scratch, owner, budget, |line| report.say(line));
-            let root = root.and_then(|root| Ok(vacancy.fill_with_tree(&root)?));
+            let root = layer::unpack(layers, &scratch, owner, budget, |line| report.publish(line));
+            let root = root.and_then(|root| Ok(reservation.fill_with_tree(&root)?));
             ax_snapshot::remove_tree(&scratch)?;
             root
         })
         .await
     }
 
-    async fn remember(&self, shelf: Shelf, name: String, record: Record) -> Result<Record, Cause> {
+    async fn save_record(&self, cache_scope: CacheScope, name: String, record: Record) -> Result<Record, Cause> {
         let cache = self.cache.clone();
-        blocking(move || Ok(cache.remember(&shelf, &name, &record).map(|()| record)?)).await
+        blocking(move || Ok(cache.save_record(&cache_scope, &name, &record).map(|()| record)?)).await
     }
 
     fn budget(&self) -> Result<Budget, Cause> {
         let budget = self.settings.budget;
-        Ok(Budget { bytes: budget.bytes.min(self.cache.room()?), ..budget })
+        Ok(Budget { bytes: budget.bytes.min(self.cache.free_bytes()?), ..budget })
     }
-}
-
-/// Runs `work` on the blocking pool. It runs to its end, cleanup included, even if the pull is dropped.
-pub(crate) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, Cause> + Send + 'static,
-) -> Result<T, Cause> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| Cause::Refused(format!("{error}; try again")))?
 }

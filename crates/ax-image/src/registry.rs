@@ -15,12 +15,13 @@ use tempfile::NamedTempFile;
 use tokio::io::AsyncWriteExt;
 use tokio::time::{sleep, timeout};
 
+use crate::blocking::blocking;
 use crate::credentials::{self, Login};
 use crate::digest::Digest;
 use crate::error::Cause;
-use crate::manifest::{Descriptor, LARGEST_DOCUMENT};
-use crate::pull::{Settings, blocking};
-use crate::transport::{self, Proof, Transport};
+use crate::manifest::{Descriptor, MAX_DOCUMENT_BYTES};
+use crate::settings::Settings;
+use crate::transport::{self, Credential, Transport};
 
 const RETRY_AFTER: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(2)];
 
@@ -33,7 +34,7 @@ pub(crate) struct Registry {
     login: Result<Login, String>,
     owner: bool,
     /// The credential that answered the registry's latest challenge.
-    proof: Mutex<Option<Proof>>,
+    credential: Mutex<Option<Credential>>,
     /// Whether only the owner could fetch from this registry, so that its content must be cached privately.
     pub(crate) privileged: bool,
 }
@@ -41,12 +42,13 @@ pub(crate) struct Registry {
 impl Registry {
     /// Decides whether the caller may use the registry, and with which login. Nothing is sent to the registry yet.
     pub(crate) async fn new(reference: &Reference, owner: bool, settings: &Arc<Settings>) -> Result<Self, Cause> {
-        let (name, site, stall) = (reference.registry().to_owned(), reference.resolve_registry(), settings.stall);
+        let (name, site, stall_timeout) =
+            (reference.registry().to_owned(), reference.resolve_registry(), settings.stall_timeout);
         let loopback = is_loopback(site.split(':').next().unwrap_or_default());
         let url = format!("{}://{site}/v2/{}/", if loopback { "http" } else { "https" }, reference.repository());
         let url: Url = url.parse().map_err(|why| Cause::Refused(format!("{name} is no registry's address: {why}")))?;
         let open = settings.open_registries.contains(&name);
-        let closed = !open && transport::addresses(&url, stall).await.into_iter().any(settings.is_private);
+        let closed = !open && transport::addresses(&url, stall_timeout).await.into_iter().any(settings.is_private);
         if closed && !owner {
             return Err(Cause::Refused(format!(
                 "{name} is on a private network, which only the server's owner may name; ask the operator to open it"
@@ -55,15 +57,23 @@ impl Registry {
         let login = if owner {
             let config = settings.docker_config.clone();
             let lookup = blocking(move || Ok(credentials::find(config.as_deref(), &name)));
-            timeout(stall, lookup).await.unwrap_or(Ok(Err("Docker's credential helper hangs".into())))?
+            timeout(stall_timeout, lookup).await.unwrap_or(Ok(Err("Docker's credential helper hangs".into())))?
         } else {
             Err("only the server's owner may use its Docker logins".into())
         };
         let privileged = closed || login.is_ok();
         // An unprivileged pull is cached for everybody, so it must not fetch anything from a private network.
-        let judge = (!open && !privileged).then_some(settings.is_private);
-        let transport = blocking(move || Transport::new(!loopback, judge, stall)).await?;
-        Ok(Self { transport, reference: reference.clone(), url, login, owner, proof: Mutex::default(), privileged })
+        let private_check = (!open && !privileged).then_some(settings.is_private);
+        let transport = blocking(move || Transport::new(!loopback, private_check, stall_timeout)).await?;
+        Ok(Self {
+            transport,
+            reference: reference.clone(),
+            url,
+            login,
+            owner,
+            credential: Mutex::default(),
+            privileged,
+        })
     }
 
     /// Fetches the manifest or index with this digest, or else the one that the reference's tag names.
@@ -123,39 +133,41 @@ impl Registry {
     /// because a token can expire during a pull.
     async fn get(&self, path: &str) -> Result<Option<Response>, Cause> {
         let url = self.url.join(path).map_err(|why| Cause::Refused(format!("cannot ask for {path}: {why}")))?;
-        let proof = self.proof.lock().clone();
-        let mut response = self.transport.get(&url, proof.as_ref()).await?;
+        let credential = self.credential.lock().clone();
+        let mut response = self.transport.get(&url, credential.as_ref()).await?;
         if response.status() == StatusCode::UNAUTHORIZED
             && response.url().origin() == url.origin()
-            && let Some(proof) = self.meet_challenge(&response).await?
+            && let Some(credential) = self.answer_challenge(&response).await?
         {
-            response = self.transport.get(&url, Some(&proof)).await?;
-            *self.proof.lock() = Some(proof);
+            response = self.transport.get(&url, Some(&credential)).await?;
+            *self.credential.lock() = Some(credential);
         }
         if response.status() == StatusCode::NOT_FOUND { Ok(None) } else { self.accepted(response).map(Some) }
     }
 
-    async fn meet_challenge(&self, refusal: &Response) -> Result<Option<Proof>, Cause> {
+    async fn answer_challenge(&self, refusal: &Response) -> Result<Option<Credential>, Cause> {
         #[derive(Deserialize)]
         struct Grant {
             token: Option<String>,
             access_token: Option<String>,
         }
-        let login = self.login.clone().ok().map(Proof::Login);
+        let login = self.login.clone().ok().map(Credential::Login);
         let Some(mut service) = token_service(refusal) else { return Ok(login) };
         service.query_pairs_mut().append_pair("scope", &format!("repository:{}:pull", self.reference.repository()));
         let answer = self.accepted(self.transport.get(&service, login.as_ref()).await?)?;
         let grant = serde_json::from_slice::<Grant>(&self.document(answer, "its token").await?).ok();
         let token = grant.and_then(|grant| grant.token.or(grant.access_token));
-        token.map(|token| Some(Proof::Token(token))).ok_or_else(|| self.strange("its token service gave no token"))
+        token
+            .map(|token| Some(Credential::Token(token)))
+            .ok_or_else(|| self.protocol_error("its token service gave no token"))
     }
 
     async fn document(&self, mut response: Response, what: &str) -> Result<Vec<u8>, Cause> {
         let mut bytes = Vec::new();
         while let Some(chunk) = self.transport.chunk(&mut response).await? {
             bytes.extend_from_slice(&chunk);
-            if bytes.len() as u64 > LARGEST_DOCUMENT {
-                return Err(Cause::Damaged(format!("{what} is larger than {} MiB", LARGEST_DOCUMENT >> 20)));
+            if bytes.len() as u64 > MAX_DOCUMENT_BYTES {
+                return Err(Cause::Damaged(format!("{what} is larger than {} MiB", MAX_DOCUMENT_BYTES >> 20)));
             }
         }
         Ok(bytes)
@@ -175,11 +187,11 @@ impl Registry {
             }
             429 => Cause::Unavailable(format!("{name} limits the rate of pulls, less so after `docker login`")),
             code @ 500.. => Cause::Unavailable(format!("{name} answered with HTTP status {code}")),
-            code => self.strange(&format!("it answered with HTTP status {code}")),
+            code => self.protocol_error(&format!("it answered with HTTP status {code}")),
         })
     }
 
-    fn strange(&self, why: &str) -> Cause {
+    fn protocol_error(&self, why: &str) -> Cause {
         let name = self.reference.registry();
         Cause::Refused(format!("cannot understand {name}: {why}; check that it is an image registry"))
     }

@@ -19,55 +19,59 @@ use crate::credentials::Login;
 use crate::error::Cause;
 use crate::manifest::MEDIA_TYPES;
 
-const MOST_REDIRECTS: usize = 10;
+const MAX_REDIRECTS: usize = 10;
 
 /// A function that says whether an address is outside the public internet.
-pub(crate) type Judge = fn(IpAddr) -> bool;
+pub(crate) type PrivateCheck = fn(IpAddr) -> bool;
 
 #[derive(Clone)]
-pub(crate) enum Proof {
+pub(crate) enum Credential {
     Login(Login),
     Token(String),
 }
 
 pub(crate) struct Transport {
     client: Client,
-    judged: Arc<Judged>,
-    stall: Duration,
+    checked: Arc<CheckedAddresses>,
+    stall_timeout: Duration,
     /// The check for private addresses, or `None` if this pull may reach them.
-    judge: Option<Judge>,
+    private_check: Option<PrivateCheck>,
 }
 
 impl Transport {
     /// Builds the client. This blocks while it reads the host's certificates.
-    pub(crate) fn new(uses_proxy: bool, judge: Option<Judge>, stall: Duration) -> Result<Self, Cause> {
+    pub(crate) fn new(
+        uses_proxy: bool,
+        private_check: Option<PrivateCheck>,
+        stall_timeout: Duration,
+    ) -> Result<Self, Cause> {
         // This fails only if a crypto provider is installed already.
         #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds without cmake")]
         let _ = rustls::crypto::ring::default_provider().install_default();
-        let judged = Arc::<Judged>::default();
+        let checked = Arc::<CheckedAddresses>::default();
         let builder = Client::builder()
             .user_agent(concat!("ax/", env!("CARGO_PKG_VERSION")))
-            .connect_timeout(stall / 3)
+            .connect_timeout(stall_timeout / 3)
             .redirect(redirect::Policy::none())
-            .dns_resolver(judged.clone());
+            .dns_resolver(checked.clone());
         let client = if uses_proxy { builder } else { builder.no_proxy() }.build().map_err(|error| {
             Cause::Refused(format!("cannot set up TLS: {}; install the host's CA certificates", root_cause(&error)))
         })?;
-        Ok(Self { client, judged, stall, judge })
+        Ok(Self { client, checked, stall_timeout, private_check })
     }
 
     /// Fetches `first`, and follows redirects. `credential` is sent only to the origin of `first`.
-    pub(crate) async fn get(&self, first: &Url, proof: Option<&Proof>) -> Result<Response, Cause> {
+    pub(crate) async fn get(&self, first: &Url, credential: Option<&Credential>) -> Result<Response, Cause> {
         let mut url = first.clone();
-        for _ in 0..=MOST_REDIRECTS {
+        for _ in 0..=MAX_REDIRECTS {
             self.admit(&url).await?;
             let request = self.client.get(url.clone()).header(ACCEPT, MEDIA_TYPES.join(", ") + ", */*;q=0.1");
-            let request = match proof.filter(|_| url.origin() == first.origin()) {
-                Some(Proof::Login(Login { user, password })) => request.basic_auth(user, Some(password)),
-                Some(Proof::Token(token)) => request.bearer_auth(token),
+            let request = match credential.filter(|_| url.origin() == first.origin()) {
+                Some(Credential::Login(Login { user, password })) => request.basic_auth(user, Some(password)),
+                Some(Credential::Token(token)) => request.bearer_auth(token),
                 None => request,
             };
-            let sent = timeout(self.stall, request.send()).await.map_err(|_| self.stalled(&url))?;
+            let sent = timeout(self.stall_timeout, request.send()).await.map_err(|_| self.stalled(&url))?;
             let response = sent
                 .map_err(|error| Cause::Unavailable(format!("cannot reach {}: {}", site(&url), root_cause(&error))))?;
             let location = response.headers().get(LOCATION).filter(|_| response.status().is_redirection());
@@ -76,20 +80,20 @@ impl Transport {
                 None => return Ok(response),
             }
         }
-        Err(Cause::Unavailable(format!("{} redirects more than {MOST_REDIRECTS} times", site(first))))
+        Err(Cause::Unavailable(format!("{} redirects more than {MAX_REDIRECTS} times", site(first))))
     }
 
     /// Returns the next chunk of the response's body.
     pub(crate) async fn chunk(&self, response: &mut Response) -> Result<Option<bytes::Bytes>, Cause> {
-        let chunk = timeout(self.stall, response.chunk()).await.map_err(|_| self.stalled(response.url()))?;
+        let chunk = timeout(self.stall_timeout, response.chunk()).await.map_err(|_| self.stalled(response.url()))?;
         chunk.map_err(|error| {
             Cause::Unavailable(format!("the download from {} broke off: {}", site(response.url()), root_cause(&error)))
         })
     }
 
     async fn admit(&self, url: &Url) -> Result<(), Cause> {
-        let Some(is_private) = self.judge else { return Ok(()) };
-        let addresses = addresses(url, self.stall).await;
+        let Some(is_private) = self.private_check else { return Ok(()) };
+        let addresses = addresses(url, self.stall_timeout).await;
         if addresses.iter().any(|address| is_private(*address)) {
             return Err(Cause::Refused(format!(
                 "the registry leads to {}, which is on a private network; if it is trusted, the operator can add it to \
@@ -97,25 +101,25 @@ impl Transport {
                 site(url)
             )));
         }
-        self.judged.0.lock().extend(url.domain().map(|name| (name.to_owned(), addresses)));
+        self.checked.0.lock().extend(url.domain().map(|name| (name.to_owned(), addresses)));
         Ok(())
     }
 
     fn stalled(&self, url: &Url) -> Cause {
-        Cause::Unavailable(format!("{} stalled for {:?}", site(url), self.stall))
+        Cause::Unavailable(format!("{} stalled for {:?}", site(url), self.stall_timeout))
     }
 }
 
 /// A resolver that returns the checked addresses of each name. If addresses are checked at all, only a proxy's name is
 /// ever looked up here.
 #[derive(Default)]
-struct Judged(Mutex<HashMap<String, Vec<IpAddr>>>);
+struct CheckedAddresses(Mutex<HashMap<String, Vec<IpAddr>>>);
 
-impl Resolve for Judged {
+impl Resolve for CheckedAddresses {
     fn resolve(&self, name: Name) -> Resolving {
-        let judged = self.0.lock().get(name.as_str()).cloned();
+        let checked = self.0.lock().get(name.as_str()).cloned();
         Box::pin(async move {
-            let addresses: Vec<SocketAddr> = match judged {
+            let addresses: Vec<SocketAddr> = match checked {
                 Some(addresses) if addresses.is_empty() => return Err("its name does not resolve".into()),
                 Some(addresses) => addresses.into_iter().map(|address| (address, 0).into()).collect(),
                 None => lookup_host((name.as_str(), 0)).await?.collect(),
@@ -127,11 +131,11 @@ impl Resolve for Judged {
 
 /// Resolves the URL's host. The list is empty if the name does not resolve here, in which case only a proxy can reach
 /// it.
-pub(crate) async fn addresses(url: &Url, patience: Duration) -> Vec<IpAddr> {
+pub(crate) async fn addresses(url: &Url, time_limit: Duration) -> Vec<IpAddr> {
     match url.host() {
         Some(Host::Ipv4(address)) => vec![address.into()],
         Some(Host::Ipv6(address)) => vec![address.into()],
-        Some(Host::Domain(name)) => match timeout(patience, lookup_host((name, 0))).await {
+        Some(Host::Domain(name)) => match timeout(time_limit, lookup_host((name, 0))).await {
             Ok(Ok(found)) => found.map(|address| address.ip()).collect(),
             Ok(Err(_)) | Err(_) => Vec::new(),
         },

@@ -5,13 +5,13 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Component, Path, PathBuf};
 use std::rc::Rc;
 
+use crate::budget::Budget;
 use crate::error::Cause;
-use crate::layer::Budget;
 
-const DEEPEST: usize = 256;
-const LONGEST_NAME: usize = 255;
+const MAX_DEPTH: usize = 256;
+const MAX_NAME_BYTES: usize = 255;
 /// This is Linux's limit too.
-const MOST_SYMLINKS: usize = 40;
+const MAX_SYMLINKS: usize = 40;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Attributes {
@@ -105,15 +105,15 @@ impl Folder {
             },
         };
         let place = self.resolve(parent).map_err(bad)?;
-        if place.iter().map(OsString::as_os_str).chain([name]).any(|name| name.len() > LONGEST_NAME) {
+        if place.iter().map(OsString::as_os_str).chain([name]).any(|name| name.len() > MAX_NAME_BYTES) {
             return Err(bad("has a name that is too long"));
         }
         let mut folder = self;
-        for step in place {
-            if !folder.children.contains_key(&step) {
-                budget.spend_entry(step.len())?;
+        for component in place {
+            if !folder.children.contains_key(&component) {
+                budget.spend_entry(component.len())?;
             }
-            folder = match folder.children.entry(step).or_insert_with(|| Node::Folder(Self::default())) {
+            folder = match folder.children.entry(component).or_insert_with(|| Node::Folder(Self::default())) {
                 Node::Folder(inner) => inner,
                 Node::Leaf(_) => return Err(bad("lies below a file")),
             };
@@ -147,10 +147,10 @@ impl Folder {
                 }
                 Component::CurDir | Component::Prefix(_) => {}
             }
-            if links > MOST_SYMLINKS {
+            if links > MAX_SYMLINKS {
                 return Err("lies behind a loop of symbolic links");
             }
-            if trail.len() > DEEPEST {
+            if trail.len() > MAX_DEPTH {
                 return Err("lies too many folders deep");
             }
         }

@@ -8,12 +8,12 @@ use crate::Hold;
 /// it otherwise.
 #[derive(Debug, Clone, Default)]
 pub struct Answer {
-    pub(crate) steps: Vec<Step>,
+    pub(crate) actions: Vec<Action>,
     pub(crate) headers: Vec<(String, String)>,
 }
 
 #[derive(Debug, Clone)]
-pub(crate) enum Step {
+pub(crate) enum Action {
     Text(String),
     Thought(String),
     RedactedThought,
@@ -30,24 +30,24 @@ pub(crate) enum Step {
 impl Answer {
     /// Sends text, a few characters at a time.
     pub fn text(text: impl Into<String>) -> Self {
-        Self::of(Step::Text(text.into()))
+        Self::of(Action::Text(text.into()))
     }
 
     /// Sends a thought. Anthropic signs the thought itself. Gemini signs the first call, or else the text, of every
     /// reply.
     pub fn thought(text: impl Into<String>) -> Self {
-        Self::of(Step::Thought(text.into()))
+        Self::of(Action::Thought(text.into()))
     }
 
     /// Sends a redacted thought. Only Anthropic has these, so the other providers send nothing.
     pub fn redacted_thought() -> Self {
-        Self::of(Step::RedactedThought)
+        Self::of(Action::RedactedThought)
     }
 
     /// Sends a tool call. If the API streams arguments as text, a string in `arguments` is sent as it is, and need not
     /// be JSON.
     pub fn call(name: &str, arguments: Value) -> Self {
-        Self::of(Step::Call { name: name.into(), arguments })
+        Self::of(Action::Call { name: name.into(), arguments })
     }
 
     pub fn bash(command: &str) -> Self {
@@ -56,41 +56,41 @@ impl Answer {
 
     /// Waits until `hold` is released. As the first action, it holds back the response's headers too.
     pub fn hold(hold: &Hold) -> Self {
-        Self::of(Step::Hold(hold.clone()))
+        Self::of(Action::Hold(hold.clone()))
     }
 
     /// Sends an HTTP error in the provider's format or, after some content, an error event in the stream.
     pub fn error(status: u16, message: impl Into<String>) -> Self {
-        Self::of(Step::Error { status, message: message.into() })
+        Self::of(Action::Error { status, message: message.into() })
     }
 
     /// Sends exactly this body. With status 200 its type is an event stream, unless [`Answer::header`] says otherwise.
     pub fn raw(status: u16, body: impl Into<String>) -> Self {
-        Self::of(Step::Raw { status, body: body.into() })
+        Self::of(Action::Raw { status, body: body.into() })
     }
 
     /// Ends at the output limit.
     pub fn truncated() -> Self {
-        Self::of(Step::Truncated)
+        Self::of(Action::Truncated)
     }
 
     /// Ends as blocked by the provider.
     pub fn refusal() -> Self {
-        Self::of(Step::Refusal)
+        Self::of(Action::Refusal)
     }
 
     /// Ends the HTTP response cleanly, but without the provider's closing events.
     pub fn cut() -> Self {
-        Self::of(Step::Cut)
+        Self::of(Action::Cut)
     }
 
     /// Drops the connection in mid-response.
     pub fn reset() -> Self {
-        Self::of(Step::Reset)
+        Self::of(Action::Reset)
     }
 
     pub fn then(mut self, next: Self) -> Self {
-        self.steps.extend(next.steps);
+        self.actions.extend(next.actions);
         self.headers.extend(next.headers);
         self
     }
@@ -101,7 +101,7 @@ impl Answer {
         self
     }
 
-    fn of(step: Step) -> Self {
-        Self { steps: vec![step], headers: Vec::new() }
+    fn of(action: Action) -> Self {
+        Self { actions: vec![action], headers: Vec::new() }
     }
 }

@@ -156,7 +156,7 @@ fn texts(content: &Value) -> String {
 
 /// The state of the check of a history, message by message.
 #[derive(Default)]
-struct Walk {
+struct HistoryCheck {
     ids: HashSet<String>,
     /// The tool's name, by the id of each call that has no result yet.
     open: HashMap<String, String>,
@@ -176,37 +176,37 @@ fn inspect_messages(body: &Value, seen: &mut Seen) -> Result<Prefix, Rejection> 
         is_user(roles.first()) && (is_user(roles.last()) || is_paused),
         "messages must start and end with the user",
     )?;
-    let mut walk = Walk { prefix: Prefix::new(body), ..Walk::default() };
+    let mut check = HistoryCheck { prefix: Prefix::new(body), ..HistoryCheck::default() };
     for message in messages {
         let blocks = blocks(&message["content"]);
         match string(message, "role")? {
-            "system" => blocks.iter().for_each(|block| walk.prefix.push(block)),
+            "system" => blocks.iter().for_each(|block| check.prefix.push(block)),
             _ if blocks.is_empty() => return Err(invalid("a message needs content")),
-            "user" => inspect_user(&blocks, &mut walk, seen)?,
-            "assistant" => inspect_assistant(&blocks, &mut walk, seen)?,
+            "user" => inspect_user(&blocks, &mut check, seen)?,
+            "assistant" => inspect_assistant(&blocks, &mut check, seen)?,
             _ => return Err(invalid("unknown role")),
         }
     }
-    let (most, scope) = if walk.images.len() > 20 { (2000, " for many-image requests") } else { (8000, "") };
+    let (most, scope) = if check.images.len() > 20 { (2000, " for many-image requests") } else { (8000, "") };
     let too_large = format!("At least one of the image dimensions exceed max allowed size{scope}: {most} pixels");
-    require(walk.images.iter().all(|side| *side <= most), &too_large).map(|()| walk.prefix)
+    require(check.images.iter().all(|side| *side <= most), &too_large).map(|()| check.prefix)
 }
 
-fn inspect_user(blocks: &[Value], walk: &mut Walk, seen: &mut Seen) -> Result<(), Rejection> {
+fn inspect_user(blocks: &[Value], check: &mut HistoryCheck, seen: &mut Seen) -> Result<(), Rejection> {
     for block in blocks {
         let kind = string(block, "type")?;
-        require(kind == "tool_result" || walk.open.is_empty(), UNANSWERED)?;
-        walk.prefix.push(block);
+        require(kind == "tool_result" || check.open.is_empty(), UNANSWERED)?;
+        check.prefix.push(block);
         match kind {
             "text" => seen.user_texts.push(text(block)?),
             "image" | "document" => {
                 require(block["source"]["type"].is_string(), "media needs a source")?;
                 let data = block["source"]["data"].as_str().and_then(|data| data.parse::<Blob>().ok());
                 let size = data.and_then(|Blob(bytes)| imagesize::blob_size(&bytes).ok());
-                walk.images.extend(size.map(|size| size.width.max(size.height)));
+                check.images.extend(size.map(|size| size.width.max(size.height)));
             }
             "tool_result" => {
-                let name = walk.open.remove(string(block, "tool_use_id")?);
+                let name = check.open.remove(string(block, "tool_use_id")?);
                 let name = name.ok_or_else(|| invalid("a tool_result must answer a tool_use in the message before"))?;
                 let text = texts(&block["content"]);
                 require(block["is_error"] != true || !text.is_empty(), "an error result needs content")?;
@@ -215,11 +215,11 @@ fn inspect_user(blocks: &[Value], walk: &mut Walk, seen: &mut Seen) -> Result<()
             _ => return Err(invalid("a user message cannot hold this type of block")),
         }
     }
-    require(walk.open.is_empty(), UNANSWERED)
+    require(check.open.is_empty(), UNANSWERED)
 }
 
-fn inspect_assistant(blocks: &[Value], walk: &mut Walk, seen: &mut Seen) -> Result<(), Rejection> {
-    require(walk.open.is_empty(), UNANSWERED)?;
+fn inspect_assistant(blocks: &[Value], check: &mut HistoryCheck, seen: &mut Seen) -> Result<(), Rejection> {
+    require(check.open.is_empty(), UNANSWERED)?;
     seen.replies += 1;
     let mut last_kind = "";
     for block in blocks {
@@ -227,14 +227,14 @@ fn inspect_assistant(blocks: &[Value], walk: &mut Walk, seen: &mut Seen) -> Resu
         match last_kind {
             "text" => seen.model_texts.push(text(block)?),
             "thinking" => {
-                walk.prefix.check_thought(&seen.model, string(block, "thinking")?, string(block, "signature")?)?;
+                check.prefix.check_thought(&seen.model, string(block, "thinking")?, string(block, "signature")?)?;
             }
-            "redacted_thinking" => walk.prefix.check_thought(&seen.model, REDACTED, string(block, "data")?)?,
+            "redacted_thinking" => check.prefix.check_thought(&seen.model, REDACTED, string(block, "data")?)?,
             "tool_use" => {
                 let id = identifier(block, "id")?;
-                require(walk.ids.insert(id.into()), "tool_use ids must be unique")?;
+                require(check.ids.insert(id.into()), "tool_use ids must be unique")?;
                 require(block["input"].is_object(), "input must be an object")?;
-                walk.open.insert(id.into(), identifier(block, "name")?.into());
+                check.open.insert(id.into(), identifier(block, "name")?.into());
             }
             "server_tool_use" => require(block["input"].is_object(), "input must be an object")?,
             "web_search_tool_result" => {
@@ -247,7 +247,7 @@ fn inspect_assistant(blocks: &[Value], walk: &mut Walk, seen: &mut Seen) -> Resu
         if last_kind.ends_with("thinking") {
             seen.signatures += 1;
         } else {
-            walk.prefix.push(block);
+            check.prefix.push(block);
         }
     }
     require(!last_kind.ends_with("thinking"), "an assistant message cannot end with thinking")

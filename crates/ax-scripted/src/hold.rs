@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 
 /// Only a test that has already failed waits this long.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Pauses an answer until the test releases it. Clones share one hold, and a released hold never pauses an answer
 /// again.
@@ -25,8 +25,8 @@ impl Hold {
     pub fn wait_until_reached(&self) {
         let (reached, changed) = &*self.reached;
         let reached = reached.lock().expect("no holder of the lock panics");
-        let timed_out = changed.wait_timeout_while(reached, PATIENCE, |reached| !*reached).map(|(_, wait)| wait);
-        assert!(timed_out.is_ok_and(|wait| !wait.timed_out()), "no request reached the hold in {PATIENCE:?}");
+        let timed_out = changed.wait_timeout_while(reached, TIMEOUT, |reached| !*reached).map(|(_, wait)| wait);
+        assert!(timed_out.is_ok_and(|wait| !wait.timed_out()), "no request reached the hold in {TIMEOUT:?}");
     }
 
     /// Returns whether an answer waits here. An answer whose client has hung up does not count.

@@ -13,7 +13,7 @@
 mod answer;
 mod anthropic;
 pub mod fuzz;
-mod git;
+
 mod google;
 mod hold;
 mod nameserver;

@@ -50,7 +50,7 @@ impl Responses {
 
     /// Returns the events of one output item. The item starts with an empty `growing` field, and `updates` are sent
     /// before its end.
-    fn item(&mut self, mut item: Value, growing: &str, steps: Vec<(&str, Value)>) -> String {
+    fn item(&mut self, mut item: Value, growing: &str, updates: Vec<(&str, Value)>) -> String {
         let index = self.output.len();
         let prefix = match growing {
             "summary" => "rs",
@@ -62,9 +62,9 @@ impl Responses {
         let mut begun = item.clone();
         begun[growing] = if item[growing].is_array() { json!([]) } else { json!("") };
         let mut events = self.named("output_item.added", json!({"output_index": index, "item": begun}));
-        for (kind, mut step) in steps {
-            (step["output_index"], step["item_id"]) = (index.into(), item["id"].clone());
-            events += &self.named(kind, step);
+        for (kind, mut update) in updates {
+            (update["output_index"], update["item_id"]) = (index.into(), item["id"].clone());
+            events += &self.named(kind, update);
         }
         self.output.push(item.clone());
         events + &self.named("output_item.done", json!({"output_index": index, "item": item}))
@@ -102,20 +102,20 @@ impl Api for Responses {
 
     fn text(&mut self, text: &str) -> String {
         let part = |text: &str| json!({"type": "output_text", "text": text, "annotations": []});
-        let mut steps = vec![("content_part.added", json!({"content_index": 0, "part": part("")}))];
+        let mut updates = vec![("content_part.added", json!({"content_index": 0, "part": part("")}))];
         let delta = |piece| ("output_text.delta", json!({"content_index": 0, "delta": piece, "logprobs": []}));
-        steps.extend(pieces(text).into_iter().map(delta));
+        updates.extend(pieces(text).into_iter().map(delta));
         let message = json!({"type": "message", "role": "assistant", "status": "completed", "content": [part(text)], "phase": "final_answer"});
-        self.item(message, "content", steps)
+        self.item(message, "content", updates)
     }
 
     fn thought(&mut self, text: &str) -> String {
         let part = |text: &str| json!({"type": "summary_text", "text": text});
-        let mut steps = vec![("reasoning_summary_part.added", json!({"summary_index": 0, "part": part("")}))];
+        let mut updates = vec![("reasoning_summary_part.added", json!({"summary_index": 0, "part": part("")}))];
         let delta = |piece| ("reasoning_summary_text.delta", json!({"summary_index": 0, "delta": piece}));
-        steps.extend(pieces(text).into_iter().map(delta));
+        updates.extend(pieces(text).into_iter().map(delta));
         let item = json!({"type": "reasoning", "summary": [part(text)], "encrypted_content": encrypt(&self.key, text)});
-        self.item(item, "summary", steps)
+        self.item(item, "summary", updates)
     }
 
     fn call(&mut self, serial: u64, name: &str, arguments: &Value) -> String {

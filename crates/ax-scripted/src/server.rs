@@ -18,7 +18,7 @@ use futures::{StreamExt, stream};
 use serde_json::Value;
 use tokio::sync::oneshot;
 
-use crate::answer::Step;
+use crate::answer::Action;
 use crate::anthropic::Anthropic;
 use crate::google::Google;
 use crate::google::interactions::Interactions;
@@ -74,7 +74,7 @@ impl ModelServer {
             .route("/openai/deployments/{name}/chat/completions", route(Provider::OpenAi))
             .route("/openai/v1/chat/completions", route(Provider::OpenAi))
             .route("/openai/v1/responses", route(Provider::OpenAi))
-            .fallback(async |uri: Uri| aside(&uri).unwrap_or_else(|| StatusCode::NOT_FOUND.into_response()))
+            .fallback(async |uri: Uri| unscripted(&uri).unwrap_or_else(|| StatusCode::NOT_FOUND.into_response()))
             .layer(DefaultBodyLimit::disable())
             .with_state(shared.clone());
         let (stop, stopped) = oneshot::channel();
@@ -126,8 +126,8 @@ impl Drop for ModelServer {
 }
 
 /// Answers a request for a token count or a model list. These bypass the script, and are not recorded.
-fn aside(uri: &Uri) -> Option<Response> {
-    whole::side_answer(uri.path())
+fn unscripted(uri: &Uri) -> Option<Response> {
+    whole::unscripted_answer(uri.path())
         .map(|answer| ([(CONTENT_TYPE, "application/json")], answer.to_string()).into_response())
 }
 
@@ -138,7 +138,7 @@ async fn respond(
     headers: HeaderMap,
     body: Bytes,
 ) -> Response {
-    if let Some(response) = aside(&uri) {
+    if let Some(response) = unscripted(&uri) {
         return response;
     }
     let mut api: Box<dyn Api + Send> = match provider {
@@ -158,17 +158,17 @@ async fn respond(
         None => shared.script.lock().expect("the script panicked")(&seen),
     };
 
-    let mut steps = answer.steps.as_slice();
-    while let [Step::Hold(hold), rest @ ..] = steps {
+    let mut actions = answer.actions.as_slice();
+    while let [Action::Hold(hold), rest @ ..] = actions {
         hold.pass().await;
-        steps = rest;
+        actions = rest;
     }
     let streams = body["stream"] == true || seen.uri.path().ends_with(":streamGenerateContent");
-    let (status, body) = match steps.first() {
-        Some(Step::Error { status, message }) => (*status, api.error_body(*status, message).to_string().into()),
-        Some(Step::Raw { status, body }) => (*status, body.clone().into()),
-        _ if !streams => (200, whole::answer(&seen, steps).to_string().into()),
-        _ => (200, play(frames(&mut *api, &seen, steps, &shared.calls))),
+    let (status, body) = match actions.first() {
+        Some(Action::Error { status, message }) => (*status, api.error_body(*status, message).to_string().into()),
+        Some(Action::Raw { status, body }) => (*status, body.clone().into()),
+        _ if !streams => (200, whole::answer(&seen, actions).to_string().into()),
+        _ => (200, play(frames(&mut *api, &seen, actions, &shared.calls))),
     };
     let content_type = if status == 200 && streams { "text/event-stream" } else { "application/json" };
     let status = StatusCode::from_u16(status).expect("an HTTP status");
@@ -195,23 +195,23 @@ fn gzipped(body: Body) -> Body {
     }))
 }
 
-fn frames(api: &mut dyn Api, seen: &Seen, steps: &[Step], calls: &AtomicU64) -> Vec<Frame> {
+fn frames(api: &mut dyn Api, seen: &Seen, actions: &[Action], calls: &AtomicU64) -> Vec<Frame> {
     let mut frames = vec![Frame::Events(api.start(seen))];
-    for step in steps {
-        let (frame, is_last) = match step {
-            Step::Text(text) => (Frame::Events(api.text(text)), false),
-            Step::Thought(text) => (Frame::Events(api.thought(text)), false),
-            Step::RedactedThought => (Frame::Events(api.redacted_thought()), false),
-            Step::Call { name, arguments } => {
+    for action in actions {
+        let (frame, is_last) = match action {
+            Action::Text(text) => (Frame::Events(api.text(text)), false),
+            Action::Thought(text) => (Frame::Events(api.thought(text)), false),
+            Action::RedactedThought => (Frame::Events(api.redacted_thought()), false),
+            Action::Call { name, arguments } => {
                 (Frame::Events(api.call(calls.fetch_add(1, Ordering::Relaxed), name, arguments)), false)
             }
-            Step::Hold(hold) => (Frame::Hold(hold.clone()), false),
-            Step::Error { status, message } => (Frame::Events(api.error(*status, message)), true),
-            Step::Raw { body, .. } => (Frame::Events(body.clone()), true),
-            Step::Truncated => (Frame::Events(api.finish(Ending::Truncated)), true),
-            Step::Refusal => (Frame::Events(api.finish(Ending::Refusal)), true),
-            Step::Reset => (Frame::Reset, true),
-            Step::Cut => return frames,
+            Action::Hold(hold) => (Frame::Hold(hold.clone()), false),
+            Action::Error { status, message } => (Frame::Events(api.error(*status, message)), true),
+            Action::Raw { body, .. } => (Frame::Events(body.clone()), true),
+            Action::Truncated => (Frame::Events(api.finish(Ending::Truncated)), true),
+            Action::Refusal => (Frame::Events(api.finish(Ending::Refusal)), true),
+            Action::Reset => (Frame::Reset, true),
+            Action::Cut => return frames,
         };
         frames.push(frame);
         if is_last {

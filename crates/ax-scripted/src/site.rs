@@ -10,6 +10,8 @@
 //! | `/git/…` | The repositories of [`Site::serve_git`]. |
 //! | any other | `hello` |
 
+mod git;
+
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::net::{Ipv4Addr, TcpListener};
@@ -162,7 +164,7 @@ async fn respond(mut request: Request<Incoming>, state: &Mutex<State>) -> axum::
             None => response.status(404).body(Body::empty()),
         },
         path if path.starts_with("/git/") => match lock(state).git.clone() {
-            Some((folder, wanted)) if token == wanted.as_bytes() => crate::git::respond(&folder, &visit),
+            Some((folder, wanted)) if token == wanted.as_bytes() => git::respond(&folder, &visit),
             _ => response.status(401).header("www-authenticate", "Basic realm=git").body(Body::empty()),
         },
         _ => response.body("hello".into()),

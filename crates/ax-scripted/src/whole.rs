@@ -2,18 +2,20 @@
 
 use serde_json::{Value, json};
 
-use crate::answer::Step;
+use crate::answer::Action;
 use crate::google::interactions::interaction;
 use crate::responses::Responses;
 use crate::wire::{Api, USAGE};
 use crate::{Provider, Seen};
 
-pub(crate) fn answer(seen: &Seen, steps: &[Step]) -> Value {
+pub(crate) fn answer(seen: &Seen, actions: &[Action]) -> Value {
     let (mut text, mut calls) = (String::new(), Vec::new());
-    for (index, step) in steps.iter().enumerate() {
-        match step {
-            Step::Text(more) => text += more,
-            Step::Call { name, arguments } => calls.push((format!("call_w{}_{index}", seen.replies), name, arguments)),
+    for (index, action) in actions.iter().enumerate() {
+        match action {
+            Action::Text(more) => text += more,
+            Action::Call { name, arguments } => {
+                calls.push((format!("call_w{}_{index}", seen.replies), name, arguments))
+            }
             _ => {}
         }
     }
@@ -74,7 +76,7 @@ pub(crate) fn answer(seen: &Seen, steps: &[Step]) -> Value {
 }
 
 /// Returns a token count or a model list, in a form that every provider's clients accept.
-pub(crate) fn side_answer(path: &str) -> Option<Value> {
+pub(crate) fn unscripted_answer(path: &str) -> Option<Value> {
     if path.ends_with("/models") {
         Some(json!({"data": [{"id": "scripted"}], "has_more": false, "models": [{"name": "scripted"}]}))
     } else {

@@ -6,7 +6,7 @@ mod sqlite;
 #[cfg(test)]
 mod suite;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use ax_core::Timestamp;
@@ -164,14 +164,16 @@ impl std::fmt::Display for ServerId {
 
 /// Returns the run whose family a new run joins: its parent, or the run whose budget it uses. Runs of a family lock one
 /// another, so one server holds them all.
-fn above(summary: &Summary) -> Option<RunId> {
+fn family_parent(summary: &Summary) -> Option<RunId> {
     summary.parent.as_ref().map(|parent| parent.run).or(summary.budget_above())
 }
 
 /// Returns whether a new run must start on the worker that created it, and not on the first to take it from the queue.
 /// One reason is that the model key of an owner's Task may exist only in that worker's memory.
 pub fn starts_on_creator(summary: &Summary) -> bool {
-    summary.need != Need::Room || above(summary).is_some() || (summary.by_owner && summary.status.model.is_some())
+    summary.need != Need::Room
+        || family_parent(summary).is_some()
+        || (summary.by_owner && summary.status.model.is_some())
 }
 
 #[derive(Debug, Clone, thiserror::Error)]
@@ -204,10 +206,6 @@ fn need_columns(need: Need) -> (u8, Option<Timestamp>) {
         Need::Key => (4, None),
         Need::Time(time) => (0, Some(time)),
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn storage(error: impl ToString) -> Error {

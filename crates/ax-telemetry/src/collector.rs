@@ -11,11 +11,11 @@ use reqwest::{Client, ClientBuilder, Url};
 use tonic::Code;
 
 use crate::destination::{Destination, pairs};
-use crate::otlp::{Attribute, Export, Receipt, Resource, ResourceSpans, Scope, ScopeSpans, Span};
+use crate::otlp::{Attribute, Export, ExportResponse, Resource, ResourceSpans, Scope, ScopeSpans, Span};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 const RESOURCE_ATTRIBUTES: &str = "OTEL_RESOURCE_ATTRIBUTES";
-const LONGEST_ANSWER: usize = 1 << 20;
+const MAX_RESPONSE_BYTES: usize = 1 << 20;
 
 pub struct Collector {
     client: Client,
@@ -33,8 +33,8 @@ pub enum Delivery {
 
 impl Delivery {
     /// Reads a successful response, in which a collector may still reject some spans.
-    fn of(receipt: &[u8]) -> Self {
-        match Receipt::decode(receipt).ok().and_then(|receipt| receipt.rejected) {
+    fn of(reply: &[u8]) -> Self {
+        match ExportResponse::decode(reply).ok().and_then(|reply| reply.rejected) {
             Some(rejected) if rejected.spans > 0 => Self::Rejected(rejected.spans, rejected.message),
             _ => Self::Accepted,
         }
@@ -61,7 +61,7 @@ impl Collector {
         attributes.extend(pairs(RESOURCE_ATTRIBUTES, &variable(RESOURCE_ATTRIBUTES).unwrap_or_default())?);
         attributes.extend(variable("OTEL_SERVICE_NAME").map(|name| ("service.name".into(), name)));
         let attributes = attributes.iter().map(|(key, value)| Attribute::new(key, value.as_str())).collect();
-        let client = client.default_headers(headers).timeout(PATIENCE).build()?;
+        let client = client.default_headers(headers).timeout(TIMEOUT).build()?;
         Ok(Self { client, url, http, resource: Resource { attributes } })
     }
 
@@ -78,13 +78,13 @@ impl Collector {
             if !status.is_success() {
                 return Ok(Delivery::Rejected(spans.len() as u64, status.to_string()));
             }
-            let receipt = Limited::new(body, LONGEST_ANSWER).collect().await;
-            return Ok(receipt.map_or(Delivery::Accepted, |receipt| Delivery::of(&receipt.to_bytes())));
+            let reply = Limited::new(body, MAX_RESPONSE_BYTES).collect().await;
+            return Ok(reply.map_or(Delivery::Accepted, |reply| Delivery::of(&reply.to_bytes())));
         }
         let frame = [&[0][..], &u32::try_from(message.len())?.to_be_bytes(), &message].concat();
         let request = request.header(CONTENT_TYPE, "application/grpc").header(TE, "trailers").body(frame);
         let (head, body) = http::Response::from(request.send().await?.error_for_status()?).into_parts();
-        let body = Limited::new(body, LONGEST_ANSWER).collect().await.map_err(anyhow::Error::from_boxed)?;
+        let body = Limited::new(body, MAX_RESPONSE_BYTES).collect().await.map_err(anyhow::Error::from_boxed)?;
         let status = tonic::Status::from_header_map(body.trailers().unwrap_or(&head.headers));
         let status = status.context("it does not speak gRPC; set telemetry.otlp.protocol to http/protobuf")?;
         let answer = format!("{:?}: {}", status.code(), status.message());

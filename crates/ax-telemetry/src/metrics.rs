@@ -17,8 +17,8 @@ use prometheus::{
 
 use crate::label;
 
-const QUICK: &[f64] = &[0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0];
-const SLOW: &[f64] = &[0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0, 300.0, 3600.0];
+const SHORT_BUCKETS: &[f64] = &[0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0];
+const LONG_BUCKETS: &[f64] = &[0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0, 300.0, 3600.0];
 
 pub struct Metrics {
     pub log_write: Histogram,
@@ -60,7 +60,7 @@ impl Metrics {
         let build = add(&registry, IntGaugeVec::new(Opts::new("build_info", "The version of ax."), &["version"]))?;
         build.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(1);
         let metrics = Self {
-            log_write: seconds("log_write_seconds", "How long a commit takes to become durable.", QUICK)?,
+            log_write: seconds("log_write_seconds", "How long a commit takes to become durable.", SHORT_BUCKETS)?,
             log_failures: counter("log_write_failures_total", "Commits that the store failed.")?,
             log_size: gauge("log_size_bytes", "The size of the log's database.")?,
             queue_depth: gauge("queue_depth", "Tasks that wait for room.")?,
@@ -68,11 +68,11 @@ impl Metrics {
             sandbox_start: seconds(
                 "sandbox_start_seconds",
                 "How long a sandbox takes to start, with its files.",
-                SLOW,
+                LONG_BUCKETS,
             )?,
-            wake: seconds("wake_seconds", "How long a request waits for a Task that has no sandbox.", SLOW)?,
+            wake: seconds("wake_seconds", "How long a request waits for a Task that has no sandbox.", LONG_BUCKETS)?,
             spans_dropped: counter("spans_dropped_total", "Spans that the OTLP collector did not get.")?,
-            queue_wait: seconds("queue_wait_seconds", "From a Task's creation to its first start.", SLOW)?,
+            queue_wait: seconds("queue_wait_seconds", "From a Task's creation to its first start.", LONG_BUCKETS)?,
             events: counters("log_events_total", "Events appended to the log.", &["type"])?,
             by_variant: Mutex::default(),
             ended: counters("runs_ended_total", "Tasks and turns that ended.", &["kind", "reason"])?,

@@ -7,7 +7,7 @@ pub(crate) const INTERNAL: i32 = 1;
 pub(crate) const CLIENT: i32 = 3;
 const ERROR: i32 = 2;
 /// The limit on one attribute's text. A collector rejects a request of more than a few MiB.
-const LONGEST_TEXT: usize = 64 << 10;
+const MAX_TEXT_BYTES: usize = 64 << 10;
 
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct Export {
@@ -17,7 +17,7 @@ pub(crate) struct Export {
 
 /// A collector's answer to an [`Export`].
 #[derive(Clone, PartialEq, Message)]
-pub(crate) struct Receipt {
+pub(crate) struct ExportResponse {
     #[prost(message, optional, tag = "1")]
     pub(crate) rejected: Option<Rejected>,
 }
@@ -79,7 +79,7 @@ pub struct Span {
     #[prost(message, repeated, tag = "9")]
     pub(crate) attributes: Vec<Attribute>,
     #[prost(message, repeated, tag = "11")]
-    pub(crate) events: Vec<Mark>,
+    pub(crate) events: Vec<SpanEvent>,
     #[prost(uint32, tag = "12")]
     pub(crate) dropped_events: u32,
     #[prost(message, optional, tag = "15")]
@@ -99,13 +99,13 @@ impl Span {
     }
 
     pub(crate) fn fail(&mut self, kind: &str, message: &str) {
-        self.set("error.type", kind).status = Some(Status { message: cut(message), code: ERROR });
+        self.set("error.type", kind).status = Some(Status { message: truncated(message), code: ERROR });
     }
 }
 
 /// An event within a span.
 #[derive(Clone, PartialEq, Message)]
-pub(crate) struct Mark {
+pub(crate) struct SpanEvent {
     #[prost(fixed64, tag = "1")]
     pub(crate) time: u64,
     #[prost(string, tag = "2")]
@@ -147,27 +147,27 @@ pub(crate) enum Value {
     #[prost(string, tag = "1")]
     Text(String),
     #[prost(bool, tag = "2")]
-    Flag(bool),
+    Bool(bool),
     #[prost(int64, tag = "3")]
-    Whole(i64),
+    Int(i64),
     #[prost(double, tag = "4")]
-    Real(f64),
+    Double(f64),
 }
 
 impl From<&str> for Value {
     fn from(text: &str) -> Self {
-        Self::Text(cut(text))
+        Self::Text(truncated(text))
     }
 }
 
 impl From<u64> for Value {
     fn from(number: u64) -> Self {
-        Self::Whole(number.try_into().unwrap_or(i64::MAX))
+        Self::Int(number.try_into().unwrap_or(i64::MAX))
     }
 }
 
-fn cut(text: &str) -> String {
-    text[..text.floor_char_boundary(LONGEST_TEXT)].into()
+fn truncated(text: &str) -> String {
+    text[..text.floor_char_boundary(MAX_TEXT_BYTES)].into()
 }
 
 pub(crate) fn nanoseconds(time: Timestamp) -> u64 {

@@ -13,9 +13,9 @@ use ax_core::trace::Context;
 use serde_json::json;
 
 use crate::label;
-use crate::otlp::{Attribute, CLIENT, INTERNAL, Mark, Span, Value, nanoseconds};
+use crate::otlp::{Attribute, CLIENT, INTERNAL, Span, SpanEvent, Value, nanoseconds};
 
-const MOST_MARKS: usize = 128;
+const MAX_SPAN_EVENTS: usize = 128;
 
 /// Identifies an open span, so that a later event can end it.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -37,7 +37,7 @@ pub struct Tracer {
     seq: Seq,
     now: u64,
     /// The span of the run that started this one.
-    above: Option<Context>,
+    parent_span: Option<Context>,
     model: Option<ModelName>,
     /// The span of the Task or the turn, and the seq from which its id is derived.
     root: Option<(Seq, Span)>,
@@ -49,8 +49,8 @@ pub struct Tracer {
 
 impl Tracer {
     pub fn new(run: RunId, name: Name, with_content: bool) -> Self {
-        let (seq, now, above, model, root, open, arguments, ended) = Default::default();
-        Self { run, name, with_content, seq, now, above, model, root, open, arguments, ended }
+        let (seq, now, parent_span, model, root, open, arguments, ended) = Default::default();
+        Self { run, name, with_content, seq, now, parent_span, model, root, open, arguments, ended }
     }
 
     pub fn seq(&self) -> Seq {
@@ -69,11 +69,11 @@ impl Tracer {
     fn follow_run(&mut self, event: &Event) {
         match event {
             Event::Created(creation) => {
-                self.above = creation.parent.as_ref().and_then(|parent| parent.trace);
+                self.parent_span = creation.parent.as_ref().and_then(|parent| parent.trace);
                 self.begin_task();
             }
             Event::Forked(fork) => {
-                self.above = None;
+                self.parent_span = None;
                 self.open.clear();
                 self.model = fork.agent.as_ref().map_or(self.model.take(), model_of);
                 // The rest of the turn is the fork's own span, in a trace of its own.
@@ -85,19 +85,22 @@ impl Tracer {
             }
             Event::TurnStarted(start) => self.begin_turn(start),
             Event::ModelChosen(settings) => self.model = Some(settings.model.clone()),
-            Event::Exited { exit_code } => self.describe_root("process.exit.code", Value::Whole((*exit_code).into())),
+            Event::Exited { exit_code } => self.describe_root("process.exit.code", Value::Int((*exit_code).into())),
             Event::AgentOutput { messages, .. } => self.note_output(messages),
             Event::Ended(outcome) | Event::TurnEnded(outcome) => self.end_root(outcome),
             Event::Interrupted => {
                 self.cut_off(|key| !matches!(key, Key::Approval(_) | Key::Sleep));
-                self.mark("ax.interrupted", Vec::new());
+                self.add_span_event("ax.interrupted", Vec::new());
             }
             Event::Waiting { reason, .. } => {
-                self.mark("ax.waiting", vec![Attribute::new("ax.reason", reason.to_string().as_str())]);
+                self.add_span_event("ax.waiting", vec![Attribute::new("ax.reason", reason.to_string().as_str())]);
             }
             Event::Egress { decision, .. } if decision.verdict == Verdict::Denied => {
                 let port = Attribute::new("server.port", u64::from(decision.port));
-                self.mark("ax.egress.denied", vec![Attribute::new("server.address", decision.host.as_str()), port]);
+                self.add_span_event(
+                    "ax.egress.denied",
+                    vec![Attribute::new("server.address", decision.host.as_str()), port],
+                );
             }
             _ => {}
         }
@@ -123,14 +126,14 @@ impl Tracer {
                 charge(span, event);
                 match answer.reply.as_ref().map(|reply| reply.status) {
                     Some(status @ 400..) => span.fail(&status.to_string(), ""),
-                    _ if !answer.error.is_empty() => span.fail("ModelFailed", told(with_content, &answer.error)),
+                    _ if !answer.error.is_empty() => span.fail("ModelFailed", if_captured(with_content, &answer.error)),
                     _ => {}
                 }
             }),
             Event::CallFailed { error, .. }
             | Event::ContextExceeded { error }
             | Event::ContextReduced { error, .. } => {
-                self.end(&Key::Model, |span| span.fail("ModelFailed", told(with_content, error)));
+                self.end(&Key::Model, |span| span.fail("ModelFailed", if_captured(with_content, error)));
             }
             Event::ToolStarted { call, .. } => {
                 self.begin(Key::Tool(call.clone()), "execute_tool".into())
@@ -162,7 +165,7 @@ impl Tracer {
         match event {
             Event::ApprovalRequested(question) => _ = self.begin(Key::Approval(question.id.clone()), "approval".into()),
             Event::ApprovalDecided { id, approved, .. } => {
-                self.end(&Key::Approval(id.clone()), |span| _ = span.set("ax.approved", Value::Flag(*approved)));
+                self.end(&Key::Approval(id.clone()), |span| _ = span.set("ax.approved", Value::Bool(*approved)));
             }
             Event::StepStarted { name } => {
                 _ = self.begin(Key::Step(name.clone()), "step".into()).set("ax.step", name.as_str())
@@ -174,9 +177,9 @@ impl Tracer {
         }
     }
 
-    fn span(&self, seq: Seq, above: Option<Context>, name: String) -> Span {
-        let Context { trace, span } = Context::new(self.run, seq, above);
-        let parent_span_id = above.map(|above| above.span.into()).unwrap_or_default();
+    fn span(&self, seq: Seq, parent_span: Option<Context>, name: String) -> Span {
+        let Context { trace, span } = Context::new(self.run, seq, parent_span);
+        let parent_span_id = parent_span.map(|parent_span| parent_span.span.into()).unwrap_or_default();
         let (trace_id, span_id) = (trace.into(), span.into());
         let mut span =
             Span { trace_id, span_id, parent_span_id, name, kind: INTERNAL, start: self.now, ..Span::default() };
@@ -191,7 +194,7 @@ impl Tracer {
     }
 
     fn begin_root(&mut self, seq: Seq, agent: &str) -> &mut Span {
-        let mut span = self.span(seq, self.above, format!("invoke_agent {agent}"));
+        let mut span = self.span(seq, self.parent_span, format!("invoke_agent {agent}"));
         span.set("gen_ai.operation.name", "invoke_agent").set("gen_ai.agent.name", agent);
         &mut self.root.insert((seq, span)).1
     }
@@ -238,23 +241,23 @@ impl Tracer {
             span.set("gen_ai.request.model", model.name.as_str());
         }
         if let Some(reason) = outcome.reason {
-            span.fail(&reason.to_string(), told(self.with_content, &outcome.message));
+            span.fail(&reason.to_string(), if_captured(self.with_content, &outcome.message));
         }
         self.ended.push(span);
     }
 
-    fn mark(&mut self, name: &str, attributes: Vec<Attribute>) {
+    fn add_span_event(&mut self, name: &str, attributes: Vec<Attribute>) {
         match &mut self.root {
-            Some((_, root)) if root.events.len() >= MOST_MARKS => root.dropped_events += 1,
-            Some((_, root)) => root.events.push(Mark { time: self.now, name: name.into(), attributes }),
+            Some((_, root)) if root.events.len() >= MAX_SPAN_EVENTS => root.dropped_events += 1,
+            Some((_, root)) => root.events.push(SpanEvent { time: self.now, name: name.into(), attributes }),
             None => {}
         }
     }
 
     fn begin(&mut self, key: Key, name: String) -> &mut Span {
         self.cut_off(|open| *open == key);
-        let above = self.root.as_ref().map(|(seq, _)| Context::new(self.run, *seq, self.above));
-        let span = self.span(self.seq, above, name);
+        let parent_span = self.root.as_ref().map(|(seq, _)| Context::new(self.run, *seq, self.parent_span));
+        let span = self.span(self.seq, parent_span, name);
         self.open.entry(key).or_insert(span)
     }
 
@@ -293,7 +296,7 @@ fn provider_of(model: &ModelName) -> &'static str {
 }
 
 /// Returns `message` only if content is captured, because an error may quote a prompt or an output.
-fn told(with_content: bool, message: &str) -> &str {
+fn if_captured(with_content: bool, message: &str) -> &str {
     if with_content { message } else { "" }
 }
 
@@ -301,7 +304,7 @@ fn charge(span: &mut Span, event: &Event) {
     let Spend { usage, cost_usd, .. } = Spend::of(event).unwrap_or_default();
     span.set("gen_ai.usage.input_tokens", usage.prompt_tokens)
         .set("gen_ai.usage.output_tokens", usage.completion_tokens);
-    span.attributes.extend(cost_usd.map(|cost| Attribute::new("ax.cost_usd", Value::Real(cost))));
+    span.attributes.extend(cost_usd.map(|cost| Attribute::new("ax.cost_usd", Value::Double(cost))));
 }
 
 /// Returns `messages` as one JSON message in OpenTelemetry's format. Private messages and media are left out.

@@ -7,7 +7,7 @@ export class ApiError extends Error {
   }
 
   /** Whether the same call may succeed if it is retried. */
-  get passes() {
+  get isTransient() {
     return ['Unavailable', 'Aborted', 'Unknown'].includes(this.code);
   }
 }

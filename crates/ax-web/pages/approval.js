@@ -9,13 +9,13 @@ import { action, block, failure, toast } from './parts.js';
 import { runLink } from './route.js';
 
 /** How many of the latest events are searched before the whole log is. */
-const RECENT = 200;
+const RECENT_EVENTS = 200;
 /**
  * How many milliseconds the buttons are disabled after a card has appeared or moved. A click in that time was aimed at
  * something else.
  */
-const SETTLING = 700;
-const LONGEST_NAME = 160;
+const SETTLE_MILLISECONDS = 700;
+const MAX_NAME_CHARS = 160;
 
 /** Returns a key that is unique to the run's pending question, even if an agent uses an id twice. */
 export function questionKey({ ref, status: { pendingApproval: pending } }) {
@@ -79,7 +79,7 @@ export class ApprovalCard {
     clearTimeout(this.#timer);
     this.#timer = setTimeout(() => {
       this.#buttons.disabled = !this.open;
-    }, SETTLING);
+    }, SETTLE_MILLISECONDS);
   }
 
   /** Shows whether the request's client still waits, according to the run that holds the request. */
@@ -147,7 +147,7 @@ export class ApprovalSlot {
 
 function shortened(text = '') {
   const line = oneLine(text);
-  return line.length > LONGEST_NAME ? `${line.slice(0, LONGEST_NAME)}…` : line;
+  return line.length > MAX_NAME_CHARS ? `${line.slice(0, MAX_NAME_CHARS)}…` : line;
 }
 
 /**
@@ -156,7 +156,7 @@ function shortened(text = '') {
  */
 async function findQuestion(run, id, signal) {
   let question, tool, request, child;
-  for (const after of new Set([Math.max(0, run.lastSeq - RECENT), 0])) {
+  for (const after of new Set([Math.max(0, run.lastSeq - RECENT_EVENTS), 0])) {
     for await (const { event: sent } of stream('Follow', { run: run.ref, after }, signal)) {
       if (!sent || sent.seq > run.lastSeq) continue;
       const event = JSON.parse(sent.json);

@@ -30,7 +30,7 @@ export class Forks {
   draw(query) {
     if (!this.family) return this.error ? failure(this.error) : loading();
     if (this.family.length < 2) {
-      return empty('This run has no forks', 'Select a step in the timeline and fork from there, to try another way from the same files.');
+      return empty('This run has no forks', 'Select a row in the timeline and fork from there, to try another way from the same files.');
     }
     const { ref, status } = this.log.run;
     const others = this.family.filter((run) => run.ref.uid !== ref.uid);
@@ -44,7 +44,7 @@ export class Forks {
     return h('.forks',
       h('nav.family', { 'aria-label': 'Forks' }, tree(this.family, ref, other.ref),
         this.total > this.family.length && h('p.muted', `${format.count(this.total - this.family.length)} more are not shown.`)),
-      h('.comparison', compare([this.log, this.#other.log], Number(query.steps) || PAGE, this.signal)));
+      h('.comparison', compare([this.log, this.#other.log], Number(query.rows) || PAGE, this.signal)));
   }
 }
 
@@ -70,7 +70,7 @@ function tree(family, self, other) {
 }
 
 function compare(logs, limit, signal) {
-  const broken = logs.find((log) => log.error && !log.error.passes);
+  const broken = logs.find((log) => log.error && !log.error.isTransient);
   if (broken) return failure(broken.error);
   if (!logs.every((log) => log.loaded)) return loading();
   const [a, b] = logs;
@@ -97,10 +97,10 @@ function compare(logs, limit, signal) {
         sides.some((side) => side.cost) && measure('Cost', 'cost', format.dollars))),
     h('h2', { key: 'files' }, 'Files, from A to B'),
     changes({ run: b.ref, from: a.ref }, signal, { nothing: 'Their files are the same.', version }),
-    h('h2', { key: 'steps' }, 'Steps since they parted'),
+    h('h2', { key: 'rows' }, 'Rows since they diverged'),
     h('.sides', { key: 'sides' }, logs.map((log, index) =>
       h('section.card', h('h3', title(log, index)),
-        sides[index].steps.length ? transcript(log, sides[index].steps, limit) : h('p.muted', 'Nothing has happened since.')))),
+        sides[index].rows.length ? transcript(log, sides[index].rows, limit) : h('p.muted', 'Nothing has happened since.')))),
   ];
 }
 
@@ -110,7 +110,7 @@ function since(log, shared) {
   const sum = (of) => events.reduce((total, event) => total + (of(event) || 0), 0);
   const isCall = (event) => event.type === 'model_called' || (event.type === 'model_requested' && Boolean(event.model));
   return {
-    steps: log.steps.list.filter((step) => step.last > shared),
+    rows: log.rows.list.filter((row) => row.last > shared),
     time: events.length && Date.parse(events.at(-1).time) - Date.parse(events[0].time),
     tokens: sum((event) => format.tokens(event.type === 'charged' ? event : event.usage)),
     calls: sum((event) => (event.type === 'charged' ? event.modelCalls : isCall(event))),

@@ -5,7 +5,7 @@ import { h } from './dom.js';
 import { plain, sentence, size } from './format.js';
 import { block } from './parts.js';
 import { pretty, replyBody, replyText, requestBody } from './proxied.js';
-import { textOf } from './steps.js';
+import { textOf } from './rows.js';
 
 const asText = (value) => (typeof value === 'string' ? value : JSON.stringify(value, null, 2));
 
@@ -53,8 +53,8 @@ function replyBlock(reply) {
 }
 
 /** Renders a row's content. `brief` leaves out what a transcript does not need. */
-export function stepBlocks(step, log, brief) {
-  const output = step.events.filter((event) => event.type === 'output').map(textOf).join('');
+export function rowBlocks(row, log, brief) {
+  const output = row.events.filter((event) => event.type === 'output').map(textOf).join('');
   const of = (event) => {
     if (event.inputs) return messageBlocks(event.inputs, 'Input', brief);
     if (event.messages) return messageBlocks(event.messages, 'Reply', brief);
@@ -67,8 +67,8 @@ export function stepBlocks(step, log, brief) {
     if (event.reply) return [block(!brief && 'Reply', replyText(event.reply), 'prose'), !brief && replyBlock(event.reply)];
     return block('Error', event.error);
   };
-  const parts = step.kind === 'model' ? step.events.toReversed() : step.events;
-  const blocks = [step.call && argumentBlocks(step.call), parts.map(of), block(step.call && 'Output', plain(output), 'code output')];
+  const parts = row.kind === 'model' ? row.events.toReversed() : row.events;
+  const blocks = [row.call && argumentBlocks(row.call), parts.map(of), block(row.call && 'Output', plain(output), 'code output')];
   const found = blocks.flat(Infinity).filter(Boolean);
-  return found.length ? found : [block('', step.text, step.kind === 'command' ? 'code' : 'prose')];
+  return found.length ? found : [block('', row.text, row.kind === 'command' ? 'code' : 'prose')];
 }

@@ -2,7 +2,7 @@
 
 import { fork } from './actions.js';
 import { changes } from './changes.js';
-import { stepBlocks } from './content.js';
+import { rowBlocks } from './content.js';
 import { h, icon } from './dom.js';
 import { files } from './files.js';
 import { count, dollars, duration, moment, oneLine } from './format.js';
@@ -10,45 +10,45 @@ import { action, block, empty, tabs } from './parts.js';
 import { here, runLink } from './route.js';
 
 /** Forks the run at a row. A fork at an approval asks the question again, and any other begins after the row. */
-export const forkAt = ({ step, log }) => fork(log.ref, step.kind === 'approval' ? step.seq : step.last);
+export const forkAt = ({ row, log }) => fork(log.ref, row.kind === 'approval' ? row.seq : row.last);
 
-export function detail(row, query, signal) {
-  if (!row) return empty('No step is selected');
-  const { step, log, id } = row;
-  const pane = query.pane ?? 'step';
-  const caller = step.events.findLast((event) => event.by)?.by;
+export function detail(item, query, signal) {
+  if (!item) return empty('No row is selected');
+  const { row, log, id } = item;
+  const pane = query.pane ?? 'row';
+  const caller = row.events.findLast((event) => event.by)?.by;
   const facts = [
-    `Event ${step.seq}`,
-    moment(step.start),
+    `Event ${row.seq}`,
+    moment(row.start),
     caller && `by ${oneLine(caller)}`,
-    step.timed && step.end && duration(step.end - step.start),
-    step.usage && `${count(step.usage.promptTokens)} tokens in, ${count(step.usage.completionTokens)} out`,
-    step.costUSD != null && dollars(step.costUSD),
-    step.exitCode != null && `exit ${step.exitCode}`,
+    row.timed && row.end && duration(row.end - row.start),
+    row.usage && `${count(row.usage.promptTokens)} tokens in, ${count(row.usage.completionTokens)} out`,
+    row.costUSD != null && dollars(row.costUSD),
+    row.exitCode != null && `exit ${row.exitCode}`,
   ];
-  const panes = [['step', 'Step'], ['files', 'Files'], ['events', 'Events']];
+  const panes = [['row', 'Details'], ['files', 'Files'], ['events', 'Events']];
   return [
-    h('header', { class: `${step.kind} is-${step.state}` },
-      h('h2', icon(step.kind), h('span', oneLine(step.label))),
-      action('button.small', 'Fork from here', () => forkAt(row)),
+    h('header', { class: `${row.kind} is-${row.state}` },
+      h('h2', icon(row.kind), h('span', oneLine(row.label))),
+      action('button.small', 'Fork from here', () => forkAt(item)),
       h('p.muted', facts.filter(Boolean).join(' · '))),
-    tabs('Parts of the step', panes, pane, (name) => here({ step: id, pane: name !== 'step' && name })),
+    tabs('Parts of the row', panes, pane, (name) => here({ step: id, pane: name !== 'row' && name })),
     h('.body', { key: `${id} ${pane}`, tabindex: 0 },
-      pane === 'files' ? files(log, step.last, query, id, signal)
-        : pane === 'events' ? step.events.map((event) => block(`${event.seq} ${event.type}`, JSON.stringify(event, null, 2)))
-          : content(row, signal)),
+      pane === 'files' ? files(log, row.last, query, id, signal)
+        : pane === 'events' ? row.events.map((event) => block(`${event.seq} ${event.type}`, JSON.stringify(event, null, 2)))
+          : content(item, signal)),
   ];
 }
 
-function content({ step, log }, signal) {
-  const other = step.child ?? step.source;
-  const last = step.until ?? step.last;
-  const changed = step.seq > 1 && log.events.slice(step.seq - 1, last).some((event) => event.files);
+function content({ row, log }, signal) {
+  const other = row.child ?? row.source;
+  const last = row.until ?? row.last;
+  const changed = row.seq > 1 && log.events.slice(row.seq - 1, last).some((event) => event.files);
   return [
     other && h('p', h('a', { href: runLink(other) }, `Open ${other.kind}/${oneLine(other.name)}`)),
     changed && h('section.block', { key: 'changes' }, h('h3', 'Changes'),
-      changes({ run: log.ref, at: last, from: log.ref, fromAt: step.seq - 1 }, signal)),
-    stepBlocks(step, log),
-    !changed && step.kind === 'tool' && step.end && h('p.muted', { key: 'unchanged' }, 'No file changed.'),
+      changes({ run: log.ref, at: last, from: log.ref, fromAt: row.seq - 1 }, signal)),
+    rowBlocks(row, log),
+    !changed && row.kind === 'tool' && row.end && h('p.muted', { key: 'unchanged' }, 'No file changed.'),
   ];
 }

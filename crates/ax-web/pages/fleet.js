@@ -56,7 +56,7 @@ export function fleet(root, signal) {
       update(list, drawList(overview, query));
       update(side, drawSide(overview, query));
     };
-    repeat(1000, stopped, refresh, (error) => (error.passes && list.querySelector('table')) || update(list, failure(error)));
+    repeat(1000, stopped, refresh, (error) => (error.isTransient && list.querySelector('table')) || update(list, failure(error)));
   }
 
   const move = (by) => () => {

@@ -26,7 +26,7 @@ export function inbox(root, signal) {
 
   /** Fetches a run that is not on the list's first page, because it may still be waiting. */
   function lookUp(ref) {
-    return call('Get', ref, signal).then(toRun, (error) => (error.passes ? Promise.reject(error) : null));
+    return call('Get', ref, signal).then(toRun, (error) => (error.isTransient ? Promise.reject(error) : null));
   }
 
   async function refresh() {
@@ -61,6 +61,6 @@ export function inbox(root, signal) {
     end.style.minHeight = `${end.offsetHeight}px`;
     update(end, content);
   }
-  repeat(1000, signal, refresh, (error) => (error.passes && shown.size) || say(failure(error)));
+  repeat(1000, signal, refresh, (error) => (error.isTransient && shown.size) || say(failure(error)));
   return {};
 }

@@ -1,7 +1,7 @@
 // A run's log in the browser, kept up to date.
 
 import { call, fromBase64, shown, sleep, stream, toRun } from './api.js';
-import { Steps } from './steps.js';
+import { Rows } from './rows.js';
 
 const FETCHED_EVENTS = 8;
 
@@ -18,7 +18,7 @@ export class Log {
   /** A `live` log keeps a connection open. Any other polls until its run has ended. */
   constructor(ref, signal, changed, { live } = {}) {
     Object.assign(this, { ref, signal, changed, live });
-    this.steps = new Steps(ref);
+    this.rows = new Rows(ref);
     this.#follow();
   }
 
@@ -32,14 +32,14 @@ export class Log {
       const signal = AbortSignal.any([this.signal, attempt.signal]);
       document.addEventListener('visibilitychange', () => document.hidden && attempt.abort(), { signal });
       try {
-        if (this.live && !this.run) this.#know(await call('Get', this.ref, signal));
+        if (this.live && !this.run) this.#setRun(await call('Get', this.ref, signal));
         await this.#read('UNTIL_NOW', signal);
         if (this.live) await this.#read('UNTIL_ENDED', signal);
         if (this.ended) return;
       } catch (error) {
         if (!signal.aborted) this.error = error;
         this.changed();
-        if (!signal.aborted && !error.passes) return;
+        if (!signal.aborted && !error.isTransient) return;
       } finally {
         attempt.abort();
       }
@@ -53,23 +53,23 @@ export class Log {
     // Of output that is too long for the log, only the end is fetched.
     request.fetchOutputAfter = Math.max(0, (this.run?.lastSeq ?? Number.MAX_SAFE_INTEGER) - FETCHED_EVENTS);
     // The server sends an unfinished reply again from its start, so the partial text is dropped.
-    this.steps.dropDraft();
+    this.rows.dropDraft();
     for await (const { event, delta, end } of stream('Follow', request, signal)) {
       if (event) {
         this.events.push(JSON.parse(event.json));
-        this.steps.add(this.events.at(-1));
+        this.rows.add(this.events.at(-1));
         if (request.deltas) this.#refresh();
       } else if (delta?.kind === 'KIND_TEXT') {
-        this.steps.draft(this.#decoder.decode(fromBase64(delta.data), { stream: true }));
+        this.rows.draft(this.#decoder.decode(fromBase64(delta.data), { stream: true }));
       } else if (end) {
-        this.#know(end);
+        this.#setRun(end);
         this.loaded = true;
       }
       this.changed();
     }
   }
 
-  #know(resource) {
+  #setRun(resource) {
     if (resource.lastSeq < this.run?.lastSeq) return;
     this.run = toRun(resource);
     [this.ref, this.error] = [this.run.ref, null];
@@ -83,7 +83,7 @@ export class Log {
     while (this.run.lastSeq < this.events.length && !this.signal.aborted) {
       await sleep(100);
       try {
-        this.#know(await call('Get', this.ref, this.signal));
+        this.#setRun(await call('Get', this.ref, this.signal));
       } catch {
         break;
       }

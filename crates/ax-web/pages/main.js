@@ -12,10 +12,10 @@ import { runPage } from './run.js';
 const KEYS = [
   ['r', 'Runs'],
   ['i', 'Inbox'],
-  ['/', 'Search the runs, or filter the steps'],
-  ['j  k', 'Next and previous run or step'],
+  ['/', 'Search the runs, or filter the rows'],
+  ['j  k', 'Next and previous run or row'],
   ['←  →', 'Close and open a sub-agent'],
-  ['f', 'Fork from the selected step'],
+  ['f', 'Fork from the selected row'],
   ['?', 'These keys'],
 ];
 

@@ -4,7 +4,7 @@ import { h, update } from './dom.js';
 import { count, revealed, sentence } from './format.js';
 import { link } from './route.js';
 
-const LONGEST_BLOCK = 20_000;
+const MAX_BLOCK_CHARS = 20_000;
 
 export const phase = (name) => h('span.phase', { class: name.toLowerCase() }, name);
 
@@ -35,14 +35,14 @@ export function tabs(name, choices, chosen, href) {
 /** Renders text under a title. A long text shows only its start, with a button for the rest. */
 export function block(title, text, style = 'code') {
   if (!text) return null;
-  if (text.length <= LONGEST_BLOCK || style.includes('whole')) {
+  if (text.length <= MAX_BLOCK_CHARS || style.includes('whole')) {
     return h('section.block', title && h('h3', title), h('pre', { class: style }, revealed(text, style.includes('exact'))));
   }
   const showAll = ({ target }) => {
     target.parentElement.dataset.own = '';
     update(target.parentElement, [...block(title, text, `${style} whole`).childNodes]);
   };
-  const start = block(title, text.slice(0, LONGEST_BLOCK), style);
+  const start = block(title, text.slice(0, MAX_BLOCK_CHARS), style);
   start.append(h('button.small', { onclick: showAll }, `Show all ${count(text.length)} characters`));
   return start;
 }

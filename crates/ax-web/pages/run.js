@@ -9,11 +9,11 @@ import * as format from './format.js';
 import { Log } from './log.js';
 import { block, empty, failure, labels, loading, phase, tabs, why } from './parts.js';
 import { adjust, link, runLink } from './route.js';
-import { textOf } from './steps.js';
+import { textOf } from './rows.js';
 import { Timeline } from './timeline.js';
 import { PAGE, transcript } from './transcript.js';
 
-const LONGEST_OUTPUT = 300_000;
+const MAX_OUTPUT = 300_000;
 
 export function runPage(root, signal, ref) {
   let query = {};
@@ -23,9 +23,9 @@ export function runPage(root, signal, ref) {
   const [timeline, forks] = [new Timeline(log, signal, changed), new Forks(log, signal, changed)];
   const asking = new ApprovalSlot(signal, changed);
   const filter = h('input', {
-    type: 'search', placeholder: 'Filter the steps', 'aria-label': 'Filter the steps', oninput: () => adjust({ filter: filter.value }),
+    type: 'search', placeholder: 'Filter the rows', 'aria-label': 'Filter the rows', oninput: () => adjust({ filter: filter.value }),
   });
-  const [top, side, other] = [h('.top'), h('aside.detail', { 'aria-label': 'Selected step' }), h('.other')];
+  const [top, side, other] = [h('.top'), h('aside.detail', { 'aria-label': 'Selected row' }), h('.other')];
   const head = h('.row.head', h('span.seq', '#'), filter, h('span.number', 'Tokens'), h('span', 'Time'), h('span.number', 'Took'));
   const split = h('.split', h('.timeline', head, timeline.element), side);
   root.append(h('.run', top, split, other));
@@ -35,7 +35,7 @@ export function runPage(root, signal, ref) {
 
   function draw() {
     const tab = query.tab ?? 'timeline';
-    const broken = log.error && !(log.error.passes && log.loaded);
+    const broken = log.error && !(log.error.isTransient && log.loaded);
     split.hidden = broken || !log.loaded || tab !== 'timeline';
     other.hidden = !split.hidden;
     update(top, log.run && !broken && header(log, forks, tab, asking));
@@ -46,8 +46,8 @@ export function runPage(root, signal, ref) {
     if (tab !== 'timeline') return update(other, h('.reading', spec(log.run)));
     timeline.draw(query.step, query.filter);
     // A row may hold megabytes, so it is drawn again only when it has changed.
-    const { id, step } = timeline.selected ?? {};
-    const state = JSON.stringify([id, step?.events.length, step?.text.length, step?.end, query]);
+    const { id, row } = timeline.selected ?? {};
+    const state = JSON.stringify([id, row?.events.length, row?.text.length, row?.end, query]);
     if (state !== detailDrawn) update(side, detail(timeline.selected, query, signal));
     detailDrawn = state;
   }
@@ -111,9 +111,9 @@ function usage({ ref, status, spec: { budget = {} } }) {
 }
 
 function output(log, query) {
-  if (log.ref.kind !== 'task') return transcript(log, log.steps.list, Number(query.steps) || PAGE, true);
+  if (log.ref.kind !== 'task') return transcript(log, log.rows.list, Number(query.rows) || PAGE, true);
   let [text, index] = ['', log.events.length];
-  while (index > 0 && text.length < LONGEST_OUTPUT) {
+  while (index > 0 && text.length < MAX_OUTPUT) {
     const event = log.events[--index];
     if (event.type === 'output') text = textOf(event) + text;
   }

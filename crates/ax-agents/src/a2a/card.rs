@@ -8,14 +8,14 @@ use ax_config::{RemoteAgent, Scheme};
 use reqwest::{Client, RequestBuilder, StatusCode, Url};
 use serde_json::Value;
 
-use super::PATIENCE;
+use super::TIMEOUT;
 use crate::model::{items_of, text_of};
 use crate::remote::{Code, Failure};
 use crate::secrets::Secrets;
 use crate::web;
 
 const WELL_KNOWN: &str = "/.well-known/agent-card.json";
-const LARGEST_CARD: usize = 1 << 20;
+const MAX_CARD_BYTES: usize = 1 << 20;
 
 pub(super) struct Peer {
     pub(super) transport: Box<dyn Transport>,
@@ -45,7 +45,7 @@ pub async fn describe(agent: &RemoteAgent, secrets: &Secrets) -> Result<String, 
 }
 
 impl Peer {
-    pub(super) async fn meet(agent: &RemoteAgent, secrets: &Secrets) -> Result<Self, Failure> {
+    pub(super) async fn connect(agent: &RemoteAgent, secrets: &Secrets) -> Result<Self, Failure> {
         let (client, mut headers) = (client().await?, headers(agent, secrets));
         let card = fetch(&client, agent, &headers).await?;
         let is = |interface: &Value, name| text_of(&interface["protocolBinding"]).eq_ignore_ascii_case(name);
@@ -55,10 +55,12 @@ impl Peer {
         };
         let interface = items_of(&card["supportedInterfaces"]).iter().find(usable).ok_or_else(|| unsupported(&card))?;
         let named = text_of(&interface["url"]);
-        let address = Url::parse(&agent.address).map_err(|error| unfit(format!("has no valid address: {error}")))?;
-        let url = address.join(named).map_err(|_| unfit(format!("names {named:?} in its card, which is no URL")))?;
+        let address =
+            Url::parse(&agent.address).map_err(|error| misconfigured(format!("has no valid address: {error}")))?;
+        let url =
+            address.join(named).map_err(|_| misconfigured(format!("names {named:?} in its card, which is no URL")))?;
         if !secrets.0.is_empty() && url.origin() != address.origin() {
-            return Err(unfit(format!(
+            return Err(misconfigured(format!(
                 "names {url} in its card, and credentials go only to the address in ax.yaml; make the two agree"
             )));
         }
@@ -66,7 +68,9 @@ impl Peer {
             let schemes = card["securitySchemes"].as_object().into_iter().flat_map(|schemes| schemes.values());
             let mut schemes = schemes.map(|scheme| &scheme["apiKeySecurityScheme"]);
             let scheme = schemes.find(|scheme| scheme["location"] == "header").ok_or_else(|| {
-                unfit("names no header for an API key in its card; name one under headers.env in place of auth".into())
+                misconfigured(
+                    "names no header for an API key in its card; name one under headers.env in place of auth".into(),
+                )
             })?;
             headers.insert(text_of(&scheme["name"]).to_ascii_lowercase(), vec![secrets.value(variable).into()]);
         }
@@ -80,13 +84,13 @@ impl Peer {
     }
 
     pub(super) async fn ask<T>(&self, request: impl Future<Output = Result<T, A2AError>>) -> Result<T, Failure> {
-        let answer = tokio::time::timeout(PATIENCE, request).await.map_err(|elapsed| Failure::unreachable(&elapsed))?;
-        self.explained(answer).await
+        let answer = tokio::time::timeout(TIMEOUT, request).await.map_err(|elapsed| Failure::unreachable(&elapsed))?;
+        self.to_failure(answer).await
     }
 
     /// Converts the SDK's error to a [`Failure`]. The SDK reports every HTTP error as an internal error without its
     /// status, so an empty request is sent to learn the status.
-    pub(super) async fn explained<T>(&self, result: Result<T, A2AError>) -> Result<T, Failure> {
+    pub(super) async fn to_failure<T>(&self, result: Result<T, A2AError>) -> Result<T, Failure> {
         let A2AError { code, message, .. } = match result {
             Ok(value) => return Ok(value),
             Err(error) => error,
@@ -105,7 +109,7 @@ impl Peer {
                 let failure = Failure { message: format!("failed: {message:?}"), code: Code::INTERNAL, retryable };
                 Err(refusal(status).unwrap_or(failure))
             }
-            _ => Err(unfit(format!("refused the request: {message:?}"))),
+            _ => Err(misconfigured(format!("refused the request: {message:?}"))),
         }
     }
 }
@@ -116,7 +120,7 @@ fn unsupported(card: &Value) -> Failure {
     // Before 1.0, a card had one version for all its interfaces.
     let versions = || interfaces.iter().chain([card]).map(|part| text_of(&part["protocolVersion"]));
     let has_current = versions().any(|version| !version.is_empty() && !version.starts_with("0."));
-    unfit(match versions().find(|version| version.starts_with("0.")) {
+    misconfigured(match versions().find(|version| version.starts_with("0.")) {
         Some(old) if !has_current => format!(
             "speaks A2A {old}, and ax speaks only 1.0, whose messages differ; upgrade the agent's A2A SDK to 1.0 or \
              later, which can serve both versions"
@@ -135,7 +139,7 @@ fn headers(agent: &RemoteAgent, secrets: &Secrets) -> ServiceParams {
 }
 
 fn with_headers(request: RequestBuilder, headers: &ServiceParams) -> RequestBuilder {
-    headers.iter().fold(request.timeout(PATIENCE), |request, (name, values)| request.header(name, values.concat()))
+    headers.iter().fold(request.timeout(TIMEOUT), |request, (name, values)| request.header(name, values.concat()))
 }
 
 /// Fetches the card as plain JSON, because the SDK's type rejects a card that leaves out an empty list.
@@ -143,18 +147,19 @@ async fn fetch(client: &Client, agent: &RemoteAgent, headers: &ServiceParams) ->
     let base = agent.address.trim_end_matches('/');
     let url = if base.ends_with(".json") { base.into() } else { format!("{base}{WELL_KNOWN}") };
     let unreachable = |error: reqwest::Error| match std::error::Error::source(&error) {
-        Some(why) if error.is_redirect() => unfit(format!("has no agent card at {url}: {why}")),
+        Some(why) if error.is_redirect() => misconfigured(format!("has no agent card at {url}: {why}")),
         _ => Failure::unreachable(&error),
     };
     let mut response = with_headers(client.get(&url), headers).send().await.map_err(unreachable)?;
     let (status, mut body) = (response.status(), Vec::new());
-    let lacking = |why: &str| unfit(format!("has no agent card at {url} ({why}); check its address and protocol"));
+    let lacking =
+        |why: &str| misconfigured(format!("has no agent card at {url} ({why}); check its address and protocol"));
     if !status.is_success() {
         return Err(refusal(status).unwrap_or_else(|| lacking(status.as_str())));
     }
     while let Some(chunk) = response.chunk().await.map_err(unreachable)? {
         body.extend_from_slice(&chunk);
-        if body.len() > LARGEST_CARD {
+        if body.len() > MAX_CARD_BYTES {
             return Err(lacking("it is over 1 MiB"));
         }
     }
@@ -174,6 +179,6 @@ fn refusal(status: StatusCode) -> Option<Failure> {
     }
 }
 
-fn unfit(message: String) -> Failure {
+fn misconfigured(message: String) -> Failure {
     Failure::fatal(Code::FAILED_PRECONDITION, message)
 }

@@ -66,7 +66,7 @@ impl Marker {
 /// The state that a turn's markers add up to. Markers that a fork inherited belong to another turn, so the fork leaves
 /// their task alone.
 #[derive(Debug, Default)]
-pub(super) struct Memory {
+pub(super) struct LoggedState {
     pub(super) sent: bool,
     pub(super) task: Option<String>,
     pub(super) messages: HashSet<String>,
@@ -79,23 +79,24 @@ pub(super) struct Memory {
     pub(super) forked: bool,
 }
 
-impl Memory {
+impl LoggedState {
     pub(super) fn of(call: &Call) -> Self {
-        let mut memory = Self::default();
+        let mut logged_state = Self::default();
         for marker in call.history.iter().filter_map(Marker::read) {
             if marker.exec != call.exec_id {
-                memory.forked = marker.context.map_or(memory.forked, |context| context != call.conversation);
+                logged_state.forked =
+                    marker.context.map_or(logged_state.forked, |context| context != call.conversation);
                 continue;
             }
-            memory.sent |= marker.context.is_some();
-            memory.task = marker.task.or(memory.task);
-            memory.messages.extend(marker.messages);
-            memory.artifacts.extend(marker.artifacts);
-            memory.questions += usize::from(marker.asked.is_some());
-            memory.asked = marker.asked.or(memory.asked);
-            memory.end = marker.end;
+            logged_state.sent |= marker.context.is_some();
+            logged_state.task = marker.task.or(logged_state.task);
+            logged_state.messages.extend(marker.messages);
+            logged_state.artifacts.extend(marker.artifacts);
+            logged_state.questions += usize::from(marker.asked.is_some());
+            logged_state.asked = marker.asked.or(logged_state.asked);
+            logged_state.end = marker.end;
         }
-        memory
+        logged_state
     }
 
     /// Returns the id of the turn's first message, or of the answer to its latest question. The id is the same in every

@@ -4,7 +4,7 @@ use a2a::{Part, PartContent};
 use ax_core::message::{Content, Media, Message, USER};
 
 use super::Call;
-use super::marker::Memory;
+use super::marker::LoggedState;
 use crate::secrets::Secrets;
 
 pub(super) const AGENT: &str = "agent";
@@ -12,8 +12,8 @@ const JSON: &str = "application/json";
 
 /// Returns the parts of a new request: the user's latest messages, or the whole history if the agent does not remember
 /// it.
-pub(super) fn request(call: &Call, memory: &Memory) -> Vec<Part> {
-    let said = if call.agent.stateless || memory.forked { public(call) } else { latest(call) };
+pub(super) fn request(call: &Call, logged_state: &LoggedState) -> Vec<Part> {
+    let said = if call.agent.stateless || logged_state.forked { public(call) } else { latest(call) };
     said.into_iter().filter_map(to_part).collect()
 }
 

@@ -8,7 +8,7 @@ use a2a::{Part, PartContent, Role, StreamResponse, Task, TaskState, TaskStatus};
 use ax_core::conversation::input_question_id;
 use ax_core::message::{Content, MAX_MESSAGE_BYTES, Message};
 
-use super::marker::{End, Marker, Memory};
+use super::marker::{End, LoggedState, Marker};
 use super::parts::{AGENT, to_messages};
 use super::{Call, is_settled};
 use crate::remote::{Code, Failure};
@@ -31,16 +31,16 @@ pub(super) struct Progress<'a> {
 }
 
 impl<'a> Progress<'a> {
-    pub(super) fn new(call: &'a Call, memory: &Memory) -> Self {
+    pub(super) fn new(call: &'a Call, logged_state: &LoggedState) -> Self {
         Self {
             call,
-            task: memory.task.clone(),
-            seen: memory.messages.clone(),
-            logged: memory.artifacts.clone(),
+            task: logged_state.task.clone(),
+            seen: logged_state.messages.clone(),
+            logged: logged_state.artifacts.clone(),
             held: Vec::new(),
             held_bytes: 0,
-            asked: memory.asked.clone(),
-            question_id: input_question_id(&memory.message_id(call)),
+            asked: logged_state.asked.clone(),
+            question_id: input_question_id(&logged_state.message_id(call)),
             outcome: None,
             messages: Vec::new(),
             marker: Marker::default(),
@@ -57,7 +57,7 @@ impl<'a> Progress<'a> {
     }
 
     /// Returns whether the task still waits on the question that is already logged.
-    pub(super) fn still_asks(&self, task: &Task) -> bool {
+    pub(super) fn waits_on_logged_question(&self, task: &Task) -> bool {
         task.status.state == TaskState::InputRequired && self.asked == Some(identity(&task.status))
     }
 
@@ -68,10 +68,10 @@ impl<'a> Progress<'a> {
 
     /// Returns the messages to log for `event`. A stream that follows an answer starts by repeating the old question,
     /// which is skipped. The question of a `polled` task is never skipped.
-    pub(super) fn heed(&mut self, event: StreamResponse, polled: bool) -> Result<Vec<Message>, Failure> {
+    pub(super) fn apply_event(&mut self, event: StreamResponse, polled: bool) -> Result<Vec<Message>, Failure> {
         match event {
             StreamResponse::Message(message) => {
-                self.say(&message);
+                self.push_message(&message);
                 if self.task.is_none() {
                     self.end(End::Completed);
                 }
@@ -94,14 +94,14 @@ impl<'a> Progress<'a> {
                 }
             }
             StreamResponse::Task(task) => {
-                let stale = !polled && self.still_asks(&task);
+                let stale = !polled && self.waits_on_logged_question(&task);
                 self.note_task(task.id);
                 // A snapshot does not say which artifacts are complete, so they are buffered until after its messages.
                 (self.held, self.held_bytes) = Default::default();
                 let settled = is_settled(&task.status.state);
                 let current = task.status.message.as_ref().map(|message| &message.message_id);
                 let past = task.history.iter().flatten().filter(|message| Some(&message.message_id) != current);
-                past.for_each(|message| self.say(message));
+                past.for_each(|message| self.push_message(message));
                 if !settled {
                     self.status(&task.status);
                 }
@@ -130,7 +130,7 @@ impl<'a> Progress<'a> {
         new
     }
 
-    fn say(&mut self, message: &a2a::Message) {
+    fn push_message(&mut self, message: &a2a::Message) {
         if self.is_new(message) {
             self.flush();
             self.messages.extend(to_messages(&message.parts, &self.call.secrets));
@@ -176,7 +176,7 @@ impl<'a> Progress<'a> {
             TaskState::Rejected => self.end(failed("rejected the task")),
             TaskState::AuthRequired => self.end(failed("wants credentials that ax.yaml does not give it")),
             _ => {
-                status.message.iter().for_each(|message| self.say(message));
+                status.message.iter().for_each(|message| self.push_message(message));
                 if status.state == TaskState::Completed {
                     self.end(End::Completed);
                 }

@@ -8,8 +8,8 @@ use crate::secrets::Secrets;
 
 /// This is five megabytes once it is in base64. A provider that rejects one image rejects every later call of the
 /// conversation too.
-const LARGEST_IMAGE: usize = 3_750_000;
-const MOST_IMAGES: usize = 10;
+const MAX_IMAGE_BYTES: usize = 3_750_000;
+const MAX_IMAGES: usize = 10;
 /// Each supported image type, with the offset and the value of its magic bytes.
 const IMAGE_TYPES: [(&str, usize, &[u8]); 4] = [
     ("image/png", 0, b"\x89PNG\r\n\x1a\n"),
@@ -37,7 +37,7 @@ impl ToolOutput {
             has_text |= content["text"].is_string();
             lines.push(match (content["text"].as_str(), content["data"].as_str().or(content["blob"].as_str())) {
                 (Some(text), _) => text.into(),
-                (None, Some(data)) => match image(data).filter(|_| images.len() < MOST_IMAGES) {
+                (None, Some(data)) => match image(data).filter(|_| images.len() < MAX_IMAGES) {
                     Some(image) => {
                         images.push(image);
                         format!("[Image {} follows.]", images.len())
@@ -59,7 +59,7 @@ impl ToolOutput {
 
 /// Decodes a supported image. Its type is taken from the bytes, because providers reject a wrong one.
 fn image(base64: &str) -> Option<Media> {
-    let Blob(bytes) = base64.parse().ok().filter(|Blob(bytes)| bytes.len() <= LARGEST_IMAGE)?;
+    let Blob(bytes) = base64.parse().ok().filter(|Blob(bytes)| bytes.len() <= MAX_IMAGE_BYTES)?;
     let fits =
         |(_, offset, magic): &(&str, usize, &[u8])| bytes.get(*offset..).is_some_and(|rest| rest.starts_with(magic));
     let (kind, ..) = IMAGE_TYPES.into_iter().find(fits)?;

@@ -74,7 +74,7 @@ impl<'a> Draft<'a> {
             parts: Vec::new(),
             bytes: 0,
             on_delta,
-            filters: secrets.iter().map(|secret| Filter::new(Some(*secret))).collect(),
+            filters: secrets.iter().map(|secret| Filter::new(secret)).collect(),
             secrets,
             thinking: false,
         }
@@ -140,7 +140,7 @@ impl<'a> Draft<'a> {
     }
 
     /// Returns whether the reply has anything besides reasoning and white space.
-    pub(super) fn has_substance(&self) -> bool {
+    pub(super) fn has_content(&self) -> bool {
         self.parts.iter().any(|part| match part.kind {
             Kind::Text => !part.text.trim().is_empty(),
             Kind::Thought | Kind::Redacted => false,
@@ -152,7 +152,7 @@ impl<'a> Draft<'a> {
         if !self.complete {
             return Err(Fault::Cut);
         }
-        if self.owes_an_answer() && !(self.has_substance() || self.truncated || self.paused) {
+        if self.must_answer() && !(self.has_content() || self.truncated || self.paused) {
             return Err(Fault::BadReply("it was empty".into()));
         }
         self.flush();
@@ -169,7 +169,7 @@ impl<'a> Draft<'a> {
 
     /// Returns whether the user spoke last, so that an empty reply is an error. After a tool's result and its images, a
     /// model may have nothing to add.
-    fn owes_an_answer(&self) -> bool {
+    fn must_answer(&self) -> bool {
         let messages = self.request.messages;
         let last_words = messages.iter().rfind(|message| !matches!(message.content, Content::Media(_)));
         self.request.is_continued
@@ -223,7 +223,7 @@ impl Part {
                 let arguments = match serde_json::from_str(&text) {
                     // JSON escapes may have hidden a secret from the first pass.
                     Ok(object @ Value::Object(_)) => {
-                        secrets.iter().fold(object, |object, key| redact::json(object, Some(*key)))
+                        secrets.iter().fold(object, |object, key| redact::json(object, key))
                     }
                     _ if text.trim().is_empty() => json!({}),
                     _ => text.into(),

@@ -1,6 +1,5 @@
 //! Explains to the user why a model call failed.
 
-use std::error::Error;
 use std::time::{Duration, SystemTime};
 
 use ax_core::bill::Bill;
@@ -13,6 +12,7 @@ use tokio::time::timeout;
 
 use super::diagnosis::seconds;
 use super::{Request, redact};
+use crate::web::root_cause;
 
 const MAX_BODY_BYTES: usize = 64 << 10;
 const MAX_QUOTED_CHARS: usize = 1000;
@@ -55,8 +55,8 @@ pub(super) enum Fault {
 }
 
 impl Fault {
-    pub(super) async fn from_response(mut response: Response, patience: Duration) -> Self {
-        let body = read_body(&mut response, MAX_BODY_BYTES, patience).await;
+    pub(super) async fn from_response(mut response: Response, time_limit: Duration) -> Self {
+        let body = read_body(&mut response, MAX_BODY_BYTES, time_limit).await;
         Self::Response { status: response.status(), retry_after: header_delay(response.headers()), body }
     }
 
@@ -129,9 +129,9 @@ impl Fault {
 }
 
 /// Returns as much of the body as arrives within `time_limit`, up to about `most` bytes.
-pub(super) async fn read_body(response: &mut Response, most: usize, patience: Duration) -> String {
+pub(super) async fn read_body(response: &mut Response, most: usize, time_limit: Duration) -> String {
     let mut body = Vec::new();
-    let _ = timeout(patience, async {
+    let _ = timeout(time_limit, async {
         while body.len() < most
             && let Ok(Some(chunk)) = response.chunk().await
         {
@@ -156,10 +156,6 @@ fn header_delay(headers: &HeaderMap) -> Option<Duration> {
 pub(super) fn explanation(body: &Value) -> String {
     let words = [&body["error"]["message"], &body["error"], &body["message"]].into_iter().find_map(Value::as_str);
     words.map_or_else(|| body.to_string(), str::to_owned)
-}
-
-fn root_cause(error: &(dyn Error + 'static)) -> String {
-    error.source().map_or_else(|| error.to_string(), root_cause)
 }
 
 /// Makes a server's text safe for a log and a terminal: masks secrets, removes control characters and limits the

@@ -128,16 +128,16 @@ pub(super) fn read(event: &Value, draft: &mut Draft<'_>) -> Result<(), Fault> {
     for part in items_of(&candidate["content"]["parts"]) {
         read_part(part, draft)?;
     }
-    let explained = |reason: &str| format!("{reason} {}", text_of(&candidate["finishMessage"]));
+    let to_failure = |reason: &str| format!("{reason} {}", text_of(&candidate["finishMessage"]));
     match text_of(&candidate["finishReason"]) {
         "" | "FINISH_REASON_UNSPECIFIED" => return Ok(()),
-        "STOP" if !draft.has_substance() => return Err(Fault::BadReply("it was empty".into())),
+        "STOP" if !draft.has_content() => return Err(Fault::BadReply("it was empty".into())),
         "STOP" => {}
         reason @ ("MALFORMED_FUNCTION_CALL" | "MALFORMED_RESPONSE" | "UNEXPECTED_TOOL_CALL") => {
-            return Err(Fault::BadReply(explained(reason)));
+            return Err(Fault::BadReply(to_failure(reason)));
         }
         "MAX_TOKENS" | "CONTINUATION" => draft.truncated = true,
-        reason => return Err(Fault::Blocked(explained(reason))),
+        reason => return Err(Fault::Blocked(to_failure(reason))),
     }
     draft.complete = true;
     Ok(())

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::Request;
 
 /// The user message that is inserted where a history starts or ends with the model.
-const FILLER: &str = "Continue.";
+const CONTINUE_PROMPT: &str = "Continue.";
 const NO_RESULT: &str = "This call has no result. It may or may not have run.";
 /// The prefix of a signature that holds, as JSON, a call or a result of a tool that Anthropic ran. Such a block is
 /// stored as a redacted thought.
@@ -73,7 +73,7 @@ impl<'a> Part<'a> {
     }
 
     /// Returns whether a turn with only this part would say anything.
-    fn has_substance(&self) -> bool {
+    fn has_content(&self) -> bool {
         match &self.body {
             Body::Text(text) => !text.trim().is_empty(),
             Body::Thought(_) => false,
@@ -93,7 +93,7 @@ pub(super) fn rounds<'a>(request: &Request<'a>, is_valid_id: fn(&str) -> bool) -
     let mut rounds = Vec::new();
     let mut round = Round::default();
     // The results of the calls in `round.model`.
-    let mut owed = Vec::new();
+    let mut pending_results = Vec::new();
     for (index, message) in messages.iter().enumerate() {
         let signature =
             message.signature.as_ref().filter(|signature| signature.issuer == request.model.provider.name());
@@ -115,7 +115,7 @@ pub(super) fn rounds<'a>(request: &Request<'a>, is_valid_id: fn(&str) -> bool) -
                 let response = results
                     .get(&index)
                     .map_or_else(|| json!({"error": NO_RESULT}), |(_, result)| as_object(&result.response, "result"));
-                owed.push(Outcome { call_id: id.clone(), name: name.clone(), response });
+                pending_results.push(Outcome { call_id: id.clone(), name: name.clone(), response });
                 Some(Body::Call(ToolCall { id, name, arguments: as_object(&call.arguments, "arguments") }))
             }
             // The result was already placed right after its call, but it still ends the model's turn here.
@@ -128,23 +128,23 @@ pub(super) fn rounds<'a>(request: &Request<'a>, is_valid_id: fn(&str) -> bool) -
         let part = body.map(|body| Part { body, signature, scope });
         if !is_user_side(message) {
             round.model.extend(part);
-        } else if part.is_some() || !owed.is_empty() {
-            end_model_turn(&mut rounds, &mut round, &mut owed);
+        } else if part.is_some() || !pending_results.is_empty() {
+            end_model_turn(&mut rounds, &mut round, &mut pending_results);
             round.user.extend(part);
         }
     }
-    end_model_turn(&mut rounds, &mut round, &mut owed);
+    end_model_turn(&mut rounds, &mut round, &mut pending_results);
     rounds.push(round);
     for round in rounds.iter_mut().filter(|round| round.results.is_empty() && round.user.is_empty()) {
-        round.user.push(Part::note(FILLER.into()));
+        round.user.push(Part::note(CONTINUE_PROMPT.into()));
     }
     rounds
 }
 
-fn end_model_turn<'a>(rounds: &mut Vec<Round<'a>>, round: &mut Round<'a>, owed: &mut Vec<Outcome>) {
-    if round.model.iter().any(Part::has_substance) {
+fn end_model_turn<'a>(rounds: &mut Vec<Round<'a>>, round: &mut Round<'a>, pending_results: &mut Vec<Outcome>) {
+    if round.model.iter().any(Part::has_content) {
         rounds.push(std::mem::take(round));
-        round.results.append(owed);
+        round.results.append(pending_results);
     } else {
         round.model.clear();
     }

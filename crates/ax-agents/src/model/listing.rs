@@ -11,9 +11,9 @@ use serde_json::Value;
 use super::failure::{quote, read_body};
 use super::{Request, items_of};
 
-const MOST_NAMES: usize = 20;
+const MAX_NAMES: usize = 20;
 const MAX_BYTES: usize = 4 << 20;
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Returns the names of the provider's models for an error message, or `None` if it lists none.
 pub(super) async fn other_models(client: &Client, request: &Request<'_>) -> Option<String> {
@@ -23,9 +23,9 @@ pub(super) async fn other_models(client: &Client, request: &Request<'_>) -> Opti
         Provider::Anthropic => "/v1/models?limit=1000",
         Provider::OpenAi => "/models",
     };
-    let asking = client.get(request.url(target).ok()?).headers(request.headers().ok()?).timeout(PATIENCE);
+    let asking = client.get(request.url(target).ok()?).headers(request.headers().ok()?).timeout(TIMEOUT);
     let mut response = asking.send().await.ok()?.error_for_status().ok()?;
-    let list: Value = serde_json::from_str(&read_body(&mut response, MAX_BYTES, PATIENCE).await).ok()?;
+    let list: Value = serde_json::from_str(&read_body(&mut response, MAX_BYTES, TIMEOUT).await).ok()?;
     describe(&list, request.model, Timestamp::now()).map(|names| quote(&names, request))
 }
 
@@ -41,7 +41,7 @@ fn describe(list: &Value, gone: &ModelName, now: Timestamp) -> Option<String> {
         let prices = Catalog::default().facts(&ModelName { provider, name: (*name).into() }, now).prices;
         prices.is_none_or(|prices| prices.output_per_million <= 0.0)
     });
-    let more = names.split_off(names.len().min(MOST_NAMES)).len();
+    let more = names.split_off(names.len().min(MAX_NAMES)).len();
     let rest = if more == 0 { String::new() } else { format!(" and {more} more") };
     (!names.is_empty()).then(|| names.join(", ") + &rest)
 }

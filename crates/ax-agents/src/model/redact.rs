@@ -6,15 +6,15 @@ use serde_json::Value;
 
 const MASK: &str = "[redacted]";
 
-pub(crate) fn text(text: &str, key: Option<&str>) -> String {
-    key.map_or_else(|| text.into(), |key| text.replace(key, MASK))
+pub(crate) fn text(text: &str, key: &str) -> String {
+    text.replace(key, MASK)
 }
 
 pub(super) fn all<'a>(words: &str, secrets: impl Iterator<Item = &'a str>) -> String {
-    secrets.fold(words.into(), |words, secret| text(&words, Some(secret)))
+    secrets.fold(words.into(), |words, secret| text(&words, secret))
 }
 
-pub(crate) fn json(value: Value, key: Option<&str>) -> Value {
+pub(crate) fn json(value: Value, key: &str) -> Value {
     match value {
         Value::String(string) => text(&string, key).into(),
         Value::Array(items) => items.into_iter().map(|item| json(item, key)).collect(),
@@ -25,19 +25,19 @@ pub(crate) fn json(value: Value, key: Option<&str>) -> Value {
 
 /// Redacts a text that arrives in pieces, which may split the key anywhere.
 pub(super) struct Filter<'a> {
-    key: Option<&'a str>,
+    key: &'a str,
     /// The tail of the input that may be the start of the key.
     held: String,
 }
 
 impl<'a> Filter<'a> {
-    pub(super) fn new(key: Option<&'a str>) -> Self {
+    pub(super) fn new(key: &'a str) -> Self {
         Self { key, held: String::new() }
     }
 
     /// Takes the next piece, and returns the masked text that is safe to pass on.
     pub(super) fn push(&mut self, piece: &str) -> String {
-        let Some(key) = self.key else { return piece.into() };
+        let key = self.key;
         let mut ready = self.flush() + piece;
         let after_last_key = ready.match_indices(key).last().map_or(0, |(start, _)| start + key.len());
         let mut starts = after_last_key.max(ready.len().saturating_sub(key.len()))..ready.len();
@@ -72,7 +72,7 @@ mod tests {
             key in "[aé]{1,4}",
             pieces in prop::collection::vec("[aéb]{0,5}", 0..10),
         ) {
-            let mut filter = Filter::new(Some(&key));
+            let mut filter = Filter::new(&key);
             let streamed: String = pieces.iter().map(|piece| filter.push(piece)).collect();
             prop_assert_eq!(streamed + &filter.flush(), pieces.concat().replace(&key, MASK));
         }

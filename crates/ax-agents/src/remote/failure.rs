@@ -6,6 +6,8 @@ use std::fmt::Display;
 use ax_config::RemoteAgent;
 use tonic::Status;
 
+use crate::web::root_cause;
+
 /// tonic's messages for a stream that ended without a status. Only the text tells them from a status that the agent
 /// sent.
 const CUT_SHORT: [&str; 2] = ["missing grpc-status trailer", "Unexpected EOF decoding stream"];
@@ -42,7 +44,7 @@ pub struct Failure {
 
 /// The constructors take the rest of a sentence about the agent, and [`Failure::of`] puts the agent's name before it.
 impl Failure {
-    pub(super) fn of(self, agent: &RemoteAgent) -> Self {
+    pub(crate) fn of(self, agent: &RemoteAgent) -> Self {
         Self { message: format!("agent {:?} at {} {}", agent.id, agent.address, self.message), ..self }
     }
 
@@ -88,9 +90,4 @@ impl Failure {
             },
         }
     }
-}
-
-/// Returns the innermost cause of `error`. The outer errors only say that a request or a transport failed.
-pub(crate) fn root_cause(error: &dyn Error) -> String {
-    error.source().map_or_else(|| error.to_string(), root_cause)
 }

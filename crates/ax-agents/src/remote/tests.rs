@@ -32,9 +32,9 @@ impl<Start, Reply> Received<Start, Reply> {
 }
 
 /// A server that hands each call to the test.
-struct Puppet<Start, Reply>(mpsc::UnboundedSender<Received<Start, Reply>>);
+struct FakeAgent<Start, Reply>(mpsc::UnboundedSender<Received<Start, Reply>>);
 
-impl<Start, Reply: Send + 'static> Puppet<Start, Reply> {
+impl<Start, Reply: Send + 'static> FakeAgent<Start, Reply> {
     async fn hand_over(&self, request: Request<Streaming<Start>>) -> Result<Response<Frames<Reply>>, Status> {
         let (metadata, _, stream) = request.into_parts();
         let frames = futures::TryStreamExt::try_collect(stream).await?;
@@ -45,7 +45,7 @@ impl<Start, Reply: Send + 'static> Puppet<Start, Reply> {
 }
 
 #[tonic::async_trait]
-impl AgentService for Puppet<AgentMessage, AgentMessage> {
+impl AgentService for FakeAgent<AgentMessage, AgentMessage> {
     type ConnectStream = Frames<AgentMessage>;
 
     async fn connect(&self, request: Request<Streaming<AgentMessage>>) -> tonic::Result<Response<Self::ConnectStream>> {
@@ -58,7 +58,7 @@ impl AgentService for Puppet<AgentMessage, AgentMessage> {
 }
 
 #[tonic::async_trait]
-impl HarnessService for Puppet<HarnessRequest, HarnessResponse> {
+impl HarnessService for FakeAgent<HarnessRequest, HarnessResponse> {
     type ConnectStream = Frames<HarnessResponse>;
 
     async fn connect(
@@ -83,7 +83,7 @@ async fn serve(routes: tonic::service::Routes) -> String {
 
 async fn agent(receive_limit: usize) -> (String, mpsc::UnboundedReceiver<Received<AgentMessage, AgentMessage>>) {
     let (sender, calls) = mpsc::unbounded();
-    let service = AgentServiceServer::new(Puppet(sender)).max_decoding_message_size(receive_limit);
+    let service = AgentServiceServer::new(FakeAgent(sender)).max_decoding_message_size(receive_limit);
     (serve(tonic::service::Routes::new(service)).await, calls)
 }
 
@@ -94,7 +94,7 @@ async fn agent_call() -> (Replies, Received<AgentMessage, AgentMessage>) {
 
 async fn harness_call() -> (Replies, Received<HarnessRequest, HarnessResponse>) {
     let (sender, mut calls) = mpsc::unbounded();
-    let address = serve(tonic::service::Routes::new(HarnessServiceServer::new(Puppet(sender)))).await;
+    let address = serve(tonic::service::Routes::new(HarnessServiceServer::new(FakeAgent(sender)))).await;
     (connect(call(&address, Protocol::Harness)).await.unwrap(), calls.next().await.unwrap())
 }
 

@@ -15,14 +15,14 @@ use hyper::body::{Frame, Incoming};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use super::reading::Reading;
+use super::reader::ResponseReader;
 use super::upstream::Upstream;
-use super::{Answered, Rejection, UsageRecorder};
-use crate::encoding::{Decoder, MAX_PLAIN};
+use super::{CallResult, Rejection, UsageRecorder};
+use crate::encoding::{Decoder, MAX_DECODED};
 use crate::headers;
 
 /// How long a provider may stay silent. A model can think for a long time before it sends anything.
-const SILENCE: Duration = Duration::from_secs(3600);
+const MAX_SILENCE: Duration = Duration::from_secs(3600);
 /// How long to wait for the end of a response after its last event.
 const AFTER_LAST_EVENT: Duration = Duration::from_millis(250);
 
@@ -37,37 +37,38 @@ pub(super) struct Outgoing {
 
 /// The state of a call. It is kept outside the future that makes the call, so that a cancelled call can still be
 /// billed.
-pub(super) struct Progress {
+pub(super) struct CallState {
     /// Takes the response's head, or an error. It is `None` once the response has begun.
-    client: Option<oneshot::Sender<Answered>>,
+    client: Option<oneshot::Sender<CallResult>>,
     stream: Option<mpsc::UnboundedSender<io::Result<Frame<Bytes>>>>,
     /// The request's length in bytes. It is set once the request may have reached the provider, and so may cost money.
     billable: Option<usize>,
     head: Option<(StatusCode, Vec<(String, String)>)>,
-    reading: Reading,
+    reader: ResponseReader,
 }
 
-impl Progress {
-    pub(super) fn new(client: oneshot::Sender<Answered>) -> Self {
-        Self { client: Some(client), stream: None, billable: None, head: None, reading: Reading::default() }
+impl CallState {
+    pub(super) fn new(client: oneshot::Sender<CallResult>) -> Self {
+        Self { client: Some(client), stream: None, billable: None, head: None, reader: ResponseReader::default() }
     }
 
     pub(super) async fn make(&mut self, upstream: &Upstream, outgoing: Outgoing) -> io::Result<()> {
         let Outgoing { parts, target, body, hides_usage, is_free } = outgoing;
-        let (mut line, length) = (upstream.connect().await?, body.len());
-        let request = upstream.request(&line, parts, &target, body)?;
+        let (mut connection, length) = (upstream.connect().await?, body.len());
+        let request = upstream.request(&connection, parts, &target, body)?;
         self.billable = (!is_free).then_some(length);
-        let response = timeout(SILENCE, line.link.0.send_request(request)).await?.map_err(io::Error::other)?;
+        let response =
+            timeout(MAX_SILENCE, connection.link.0.send_request(request)).await?.map_err(io::Error::other)?;
         let (mut parts, body) = response.into_parts();
         self.billable = self.billable.filter(|_| parts.status.is_success());
 
         let decoder = Decoder::take(&mut parts.headers)?;
-        headers::next_hop(&mut parts.headers, |_| false);
+        headers::remove_hop_by_hop(&mut parts.headers, |_| false);
         upstream.redactor.headers(&mut parts.headers);
         // The length is removed so that the client cannot see the end of the response before the answer is logged.
         [CONTENT_LENGTH, TRANSFER_ENCODING, SET_COOKIE].into_iter().for_each(|name| drop(parts.headers.remove(name)));
         let kind = parts.headers.get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok());
-        self.reading = Reading::new(kind.is_some_and(|kind| kind.starts_with("text/event-stream")), hides_usage);
+        self.reader = ResponseReader::new(kind.is_some_and(|kind| kind.starts_with("text/event-stream")), hides_usage);
         self.head =
             Some((parts.status, kind.map(|kind| (CONTENT_TYPE.to_string(), kind.into())).into_iter().collect()));
 
@@ -76,7 +77,7 @@ impl Progress {
         (*response.status_mut(), *response.headers_mut(), self.stream) = (parts.status, parts.headers, Some(stream));
         self.client.take().map(|client| client.send(Ok(response)));
         if self.relay(upstream, body, decoder).await? {
-            upstream.keep(line);
+            upstream.keep(connection);
         }
         Ok(())
     }
@@ -86,19 +87,19 @@ impl Progress {
     async fn relay(&mut self, upstream: &Upstream, mut body: Incoming, mut decoder: Decoder) -> io::Result<bool> {
         let mut redactor = upstream.redactor.fresh();
         loop {
-            let is_over = self.reading.is_over;
-            let frame = match timeout(if is_over { AFTER_LAST_EVENT } else { SILENCE }, body.frame()).await {
+            let is_over = self.reader.is_over;
+            let frame = match timeout(if is_over { AFTER_LAST_EVENT } else { MAX_SILENCE }, body.frame()).await {
                 Err(_) | Ok(Some(Err(_))) if is_over => return Ok(false),
                 frame => frame?.transpose().map_err(io::Error::other)?,
             };
             let data = frame.and_then(|frame| frame.into_data().ok());
             let last = data.is_none();
             let plain = data.map(|data| decoder.push(data)).transpose()?.unwrap_or_default();
-            let passed = self.reading.push(&redactor.push(plain, last));
+            let passed = self.reader.push(&redactor.push(plain, last));
             self.pass(passed);
             if last {
                 return Ok(true);
-            } else if self.reading.size() > MAX_PLAIN {
+            } else if self.reader.size() > MAX_DECODED {
                 return Err(io::Error::other("the answer is longer than 32 MiB"));
             }
         }
@@ -112,16 +113,17 @@ impl Progress {
     }
 
     /// Has the answer logged, and only then sends the client the end of the response.
-    pub(super) async fn settle(mut self, failure: Option<String>, receipt: UsageRecorder) {
-        let rest = self.reading.finish();
-        let flaw = self.reading.flaw().filter(|_| self.billable.is_some());
+    pub(super) async fn settle(mut self, failure: Option<String>, record_usage: UsageRecorder) {
+        let rest = self.reader.finish();
+        let flaw = self.reader.flaw().filter(|_| self.billable.is_some());
         let error = failure.clone().or(flaw.map(Into::into)).unwrap_or_default();
-        let counted = self.billable.map(|length| self.reading.bill(error.is_empty(), length));
+        let counted = self.billable.map(|length| self.reader.bill(error.is_empty(), length));
         let (bill, estimated) = counted.unwrap_or_default();
         let reply =
-            self.head.take().and_then(|(status, headers)| Reply::new(status.into(), headers, &self.reading.body));
+            self.head.take().and_then(|(status, headers)| Reply::new(status.into(), headers, &self.reader.body));
         let logged =
-            receipt(ModelAnswer { usage: bill.usage(), estimated, error, reply, ..ModelAnswer::default() }, bill).await;
+            record_usage(ModelAnswer { usage: bill.usage(), estimated, error, reply, ..ModelAnswer::default() }, bill)
+                .await;
         match (logged.err().or(failure), self.client.take(), &self.stream) {
             (None, ..) => self.pass(rest),
             (Some(cause), Some(client), _) => drop(client.send(Err(Rejection::new(StatusCode::BAD_GATEWAY, cause)))),

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use super::Rejection;
 
 /// The assumed size, in tokens, of a prompt that refers to content which the provider stores or fetches.
-const LONGEST_PROMPT: u64 = 1_000_000;
+const MAX_PROMPT_TOKENS: u64 = 1_000_000;
 const REFERENCES: [&str; 17] = [
     "\"previous_interaction_id\"",
     "\"cached_content\"",
@@ -160,7 +160,7 @@ pub(super) fn inspect(provider: Provider, method: &Method, path: &str, body: &[u
     let refers = REFERENCES.iter().any(|key| memchr::memmem::find(body, key.as_bytes()).is_some());
     let worst = Usage {
         // No token is shorter than a byte.
-        prompt_tokens: (body.len() as u64).max(if refers { LONGEST_PROMPT } else { 0 }),
+        prompt_tokens: (body.len() as u64).max(if refers { MAX_PROMPT_TOKENS } else { 0 }),
         completion_tokens: limit.filter(|limit| *limit > 0).unwrap_or(LONGEST_ANSWER).saturating_mul(choices),
     };
 
@@ -229,7 +229,7 @@ mod tests {
         let worst = |body: &str| post(Provider::OpenAi, "/responses", body).unwrap().worst;
         assert_eq!(worst(r#"{"model":"m","max_tokens":7,"n":3}"#), Usage { prompt_tokens: 34, completion_tokens: 21 });
         let stored = worst(r#"{"model":"m","previous_response_id":"r"}"#);
-        assert_eq!(stored, Usage { prompt_tokens: LONGEST_PROMPT, completion_tokens: LONGEST_ANSWER });
+        assert_eq!(stored, Usage { prompt_tokens: MAX_PROMPT_TOKENS, completion_tokens: LONGEST_ANSWER });
     }
 
     proptest::proptest! {

@@ -2,7 +2,7 @@
 
 mod call;
 mod endpoint;
-mod reading;
+mod reader;
 mod upstream;
 
 use std::io;
@@ -27,9 +27,9 @@ use tokio::sync::{Semaphore, oneshot};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use self::call::{Outgoing, Progress};
+use self::call::{CallState, Outgoing};
 use self::upstream::Upstream;
-use crate::body::{self, Fallible, Held, Read};
+use crate::body::{self, BodyBuffer, FallibleBody, Read};
 use crate::encoding::Decoder;
 
 use crate::hooks::{BufferedResponse, EgressHooks};
@@ -41,7 +41,7 @@ const PLACEHOLDER_KEY: &str = "ax-placeholder-key";
 /// The limit on concurrent calls, including those whose client has hung up. Further calls wait.
 const MAX_CALLS: usize = 256;
 /// How long open calls get to report their usage after their sandbox has ended.
-const LAST_ANSWERS: Duration = Duration::from_secs(2);
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 /// How long a stream is still read after its client has gone, so that one which was nearly done reports its exact
 /// usage.
 const AFTER_HANG_UP: Duration = Duration::from_millis(500);
@@ -97,7 +97,7 @@ impl Rejection {
     }
 }
 
-type Answered = Result<Response<Fallible>, Rejection>;
+type CallResult = Result<Response<FallibleBody>, Rejection>;
 
 pub struct ModelProxy {
     /// The proxy's address, as the sandbox sees it.
@@ -106,23 +106,33 @@ pub struct ModelProxy {
     pinned: bool,
     replaces: Vec<String>,
     upstream: Upstream,
-    accountant: Arc<dyn ModelHooks>,
-    room: Semaphore,
+    hooks: Arc<dyn ModelHooks>,
+    call_slots: Semaphore,
     calls: TaskTracker,
-    cut: CancellationToken,
+    shutdown: CancellationToken,
 }
 
 impl ModelProxy {
     pub fn new(
-        outside: Arc<HostNetwork>,
+        network: Arc<HostNetwork>,
         address: SocketAddr,
         access: ModelAccess,
-        accountant: Arc<dyn ModelHooks>,
+        hooks: Arc<dyn ModelHooks>,
     ) -> io::Result<Self> {
         let ModelAccess { model, base_url, access, pinned, replaces } = access;
-        let upstream = Upstream::new(outside, model.provider, &base_url, &access)?;
-        let (calls, cut) = Default::default();
-        Ok(Self { address, model, pinned, replaces, upstream, accountant, room: Semaphore::new(MAX_CALLS), calls, cut })
+        let upstream = Upstream::new(network, model.provider, &base_url, &access)?;
+        let (calls, shutdown) = Default::default();
+        Ok(Self {
+            address,
+            model,
+            pinned,
+            replaces,
+            upstream,
+            hooks,
+            call_slots: Semaphore::new(MAX_CALLS),
+            calls,
+            shutdown,
+        })
     }
 
     /// Returns the environment variables that point the provider's SDKs at this proxy.
@@ -145,8 +155,8 @@ impl ModelProxy {
     /// Ends the open calls after a short wait, and returns once the usage of each has been recorded.
     pub async fn close(&self) {
         self.calls.close();
-        let _ = tokio::time::timeout(LAST_ANSWERS, self.calls.wait()).await;
-        self.cut.cancel();
+        let _ = tokio::time::timeout(SHUTDOWN_GRACE, self.calls.wait()).await;
+        self.shutdown.cancel();
         self.calls.wait().await;
     }
 
@@ -159,22 +169,22 @@ impl ModelProxy {
     pub(crate) async fn serve(
         self: &Arc<Self>,
         request: Request<Incoming>,
-        overseer: &dyn EgressHooks,
+        hooks: &dyn EgressHooks,
         buffer_space: &Arc<Semaphore>,
-    ) -> Response<Fallible> {
-        let line = (request.method().to_string(), request.uri().path()[BASE_PATH.len()..].to_owned());
+    ) -> Response<FallibleBody> {
+        let (method, path) = (request.method().to_string(), request.uri().path()[BASE_PATH.len()..].to_owned());
         // Clients probe the base URL, and try a WebSocket before they fall back to HTTP. Those refusals are expected,
         // so they are not logged.
         let is_probe = request.method() == http::Method::HEAD || request.headers().contains_key(UPGRADE);
-        let rejection = match self.answer(buffer_space, request, &line.1).await {
+        let rejection = match self.answer(buffer_space, request, &path).await {
             Ok(response) => return response,
             Err(rejection) => rejection,
         };
         if !is_probe {
             let verdict = if rejection.status.is_server_error() { Verdict::Failed } else { Verdict::Denied };
-            let attempt = Attempt { request: Some(line), ..self.upstream.origin.target.clone().into() };
+            let attempt = Attempt { request: Some((method, path)), ..self.upstream.origin.target.clone().into() };
             // The client is refused even if the refusal cannot be recorded.
-            let _ = overseer.record(Decision::new(verdict, &attempt, &rejection.message)).await;
+            let _ = hooks.record(Decision::new(verdict, &attempt, &rejection.message)).await;
         }
         let headers = [(CONTENT_TYPE, HeaderValue::from_static("application/json"))].into_iter().collect();
         let body = endpoint::error_body(self.model.provider, &rejection).to_string().into();
@@ -186,14 +196,15 @@ impl ModelProxy {
         buffer_space: &Arc<Semaphore>,
         request: Request<Incoming>,
         path: &str,
-    ) -> Answered {
+    ) -> CallResult {
         let (mut parts, body) = request.into_parts();
         if parts.headers.get(UPGRADE).is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket")) {
             return Err(Rejection::new(StatusCode::UPGRADE_REQUIRED, "ax cannot meter a WebSocket; use HTTP"));
         }
         let unreadable =
             |cause| Rejection::new(StatusCode::BAD_REQUEST, format!("the request cannot be read: {cause}"));
-        let read = body::read(body, Held::new(buffer_space)).await.map_err(io::Error::other).map_err(unreadable)?;
+        let read =
+            body::read(body, BodyBuffer::new(buffer_space)).await.map_err(io::Error::other).map_err(unreadable)?;
         let Read::Whole(body) = read else {
             let limit = "a request to a model may have 16 MiB, and all that are under way together 64 MiB";
             return Err(Rejection::new(StatusCode::PAYLOAD_TOO_LARGE, limit));
@@ -226,9 +237,9 @@ impl ModelProxy {
             hides_usage: inspected.asking_for_usage.is_some(),
             body: inspected.asking_for_usage.map_or_else(|| body.clone(), Into::into),
         };
-        let (gone, (client, answered)) = (self.cut.child_token(), oneshot::channel());
-        let here = gone.clone().drop_guard();
-        self.calls.spawn(self.clone().conduct(
+        let (gone, (client, answered)) = (self.shutdown.child_token(), oneshot::channel());
+        let present = gone.clone().drop_guard();
+        self.calls.spawn(self.clone().run_call(
             ModelCall { request, body, other_models: inspected.other_models, worst: inspected.worst },
             outgoing,
             gone,
@@ -237,26 +248,26 @@ impl ModelProxy {
         let closing = |_| Rejection::new(StatusCode::SERVICE_UNAVAILABLE, "the gateway is closing");
         // The response's body owns the guard, so `gone` is cancelled when the client's connection drops the body.
         let held = move |frame| {
-            let _here = &here;
+            let _present = &present;
             frame
         };
         Ok(answered.await.map_err(closing)??.map(|body| body.map_frame(held).boxed_unsync()))
     }
 
-    async fn conduct(
+    async fn run_call(
         self: Arc<Self>,
         call: ModelCall,
         outgoing: Outgoing,
         gone: CancellationToken,
-        client: oneshot::Sender<Answered>,
+        client: oneshot::Sender<CallResult>,
     ) {
-        let Some(_place) = gone.run_until_cancelled(self.room.acquire()).await else { return };
-        let receipt = match self.accountant.admit(call, &gone).await {
-            Ok(ModelDecision::Send(receipt)) => receipt,
+        let Some(_slot) = gone.run_until_cancelled(self.call_slots.acquire()).await else { return };
+        let record_usage = match self.hooks.admit(call, &gone).await {
+            Ok(ModelDecision::Send(record_usage)) => record_usage,
             Ok(ModelDecision::Answer(answer)) => return drop(client.send(Ok(whole(answer)))),
             Err(rejection) => return drop(client.send(Err(rejection))),
         };
-        let mut progress = Progress::new(client);
+        let mut progress = CallState::new(client);
         let (target, body) = (outgoing.target.clone(), outgoing.body.clone());
         // Only a stream is cancelled when its client leaves. Any other answer is read to its end, because it may be
         // billed in full and shows no usage before then.
@@ -267,13 +278,13 @@ impl ModelProxy {
         };
         let failure = tokio::select! {
             biased;
-            () = self.cut.cancelled() => Some("the sandbox ended before the answer did".into()),
+            () = self.shutdown.cancelled() => Some("the sandbox ended before the answer did".into()),
             made = progress.make(&self.upstream, outgoing) => {
                 made.err().map(|cause| format!("the call to {} failed: {cause}", self.upstream.origin))
             }
             true = abandoned => Some("the client hung up, so the call was cancelled".into()),
         };
-        progress.settle(failure, receipt).await;
+        progress.settle(failure, record_usage).await;
     }
 }
 
@@ -282,6 +293,6 @@ fn asks_for_stream(target: &str, body: &[u8]) -> bool {
         || serde_json::from_slice::<serde_json::Value>(body).is_ok_and(|body| body["stream"] == true)
 }
 
-fn whole(answer: BufferedResponse) -> Response<Fallible> {
+fn whole(answer: BufferedResponse) -> Response<FallibleBody> {
     body::fallible(body::answer(answer))
 }

@@ -29,7 +29,7 @@ pub(crate) struct Script {
     pub(crate) rulings: VecDeque<ReviewDecision>,
     pub(crate) reviews_all: bool,
     pub(crate) log_is_broken: bool,
-    pub(crate) refuses_unread: bool,
+    pub(crate) refuses_opaque: bool,
 }
 
 #[async_trait]
@@ -54,7 +54,7 @@ impl EgressHooks for Run {
     }
 
     async fn admit_opaque(&self, target: &Target) -> Result<(), String> {
-        if self.0.lock().unwrap().refuses_unread { Err(format!("not {target} again")) } else { Ok(()) }
+        if self.0.lock().unwrap().refuses_opaque { Err(format!("not {target} again")) } else { Ok(()) }
     }
 }
 

@@ -21,7 +21,7 @@ use libtest_mimic::{Arguments, Trial};
 type Test = (&'static str, fn() -> LocalBoxFuture<'static, ()>);
 
 /// This limit only turns a hang into a failure.
-const PATIENCE: Duration = Duration::from_secs(90);
+const TIMEOUT: Duration = Duration::from_secs(90);
 
 fn main() -> ExitCode {
     ax_sandbox::become_launcher_if_asked();
@@ -29,7 +29,7 @@ fn main() -> ExitCode {
     let trials = [tunnels::TESTS, requests::TESTS].concat().into_iter().map(|(name, test)| {
         Trial::test(name, move || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            Ok(runtime.block_on(async { tokio::time::timeout(PATIENCE, test()).await })?)
+            Ok(runtime.block_on(async { tokio::time::timeout(TIMEOUT, test()).await })?)
         })
     });
     libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code()

@@ -114,7 +114,7 @@ async fn nothing_is_dialled_that_the_run_did_not_log_or_admit() {
     has(&rig.sh("curl -sS http://$A/").await, "the log is broken");
     assert_eq!(rig.sh("curl -s https://$A/ || echo failed").await, "failed");
     rig.script().log_is_broken = false;
-    rig.script().refuses_unread = true;
+    rig.script().refuses_opaque = true;
     has(&rig.sh("curl -sS https://$A/").await, "access denied");
     assert_eq!(rig.site.connections(), 0);
 }

@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use super::stand_in::{StandIn, reply, stored};
+use super::fake_registry::{FakeRegistry, reply, stored};
 use super::*;
 
 const PUBLIC: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 2);
@@ -20,9 +20,9 @@ async fn a_public_registry_leads_to_no_private_address_unless_it_is_open() {
     for (name, by_challenge) in [("127.0.0.1", false), ("localhost", false), ("0x7f.1", false), ("localhost", true)] {
         let (mut host, digest) = host();
         let (dir, same_dir) = (host.dir.clone(), host.dir.clone());
-        let inner = StandIn::start(Ipv4Addr::LOCALHOST, move |path, _| stored(&dir, path)).await;
+        let inner = FakeRegistry::start(Ipv4Addr::LOCALHOST, move |path, _| stored(&dir, path)).await;
         let site = format!("http://{name}:{}", inner.address.port());
-        let registry = StandIn::start(PUBLIC, move |path, head| match by_challenge {
+        let registry = FakeRegistry::start(PUBLIC, move |path, head| match by_challenge {
             true if head.contains("Bearer t") => stored(&same_dir, path),
             true => reply(&format!("401 No\r\nWWW-Authenticate: Bearer realm=\"{site}/token\""), b""),
             false => reply(&format!("307 There\r\nLocation: {site}{path}?signed"), b""),
@@ -46,10 +46,10 @@ async fn a_public_registry_leads_to_no_private_address_unless_it_is_open() {
 async fn a_token_does_not_follow_a_redirect_to_another_site() {
     let (host, digest) = host();
     let (dir, same_dir) = (host.dir.clone(), host.dir.clone());
-    let storage = StandIn::start(PUBLIC, move |path, _| stored(&dir, path)).await;
-    let tokens = StandIn::start(PUBLIC, move |path, _| stored(&same_dir, path)).await;
+    let storage = FakeRegistry::start(PUBLIC, move |path, _| stored(&dir, path)).await;
+    let tokens = FakeRegistry::start(PUBLIC, move |path, _| stored(&same_dir, path)).await;
     let (there, realm) = (storage.address, tokens.address);
-    let registry = StandIn::start(PUBLIC, move |path, head| match head.contains("Bearer t") {
+    let registry = FakeRegistry::start(PUBLIC, move |path, head| match head.contains("Bearer t") {
         true => reply(&format!("307 There\r\nLocation: http://{there}{path}"), b""),
         false => {
             reply(&format!("401 No\r\nWWW-Authenticate: Bearer realm=\"http://{realm}/token\",service=\"s\""), b"")
@@ -65,7 +65,7 @@ async fn a_token_does_not_follow_a_redirect_to_another_site() {
 
 #[tokio::test]
 async fn endless_redirects_and_a_huge_manifest_are_refused() {
-    let registry = StandIn::start(PUBLIC, |path, _| match path {
+    let registry = FakeRegistry::start(PUBLIC, |path, _| match path {
         "/v2/loop/manifests/latest" => reply("302 Again\r\nLocation: latest", b""),
         _ => reply("200 OK", &vec![b' '; (16 << 20) + 1]),
     })

@@ -1,11 +1,11 @@
 //! Tests that go through `Images::pull`. They are inside the crate so that they can shorten its times and limits.
 
 mod access;
+mod fake_registry;
 mod files;
 mod hops;
 mod layers;
 mod registries;
-mod stand_in;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -16,7 +16,7 @@ use std::time::Duration;
 use ax_scripted::registry::{Layer, TestImage};
 use rustix::process::{getegid, geteuid};
 
-use crate::pull::Settings;
+use crate::settings::Settings;
 use crate::{Error, Image, Images, Pull};
 
 struct Host {

@@ -7,7 +7,7 @@ use futures::future::join_all;
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpListener;
 
-use super::stand_in::{StandIn, reply, stored};
+use super::fake_registry::{FakeRegistry, reply, stored};
 use super::*;
 
 #[tokio::test]
@@ -125,7 +125,7 @@ async fn a_damaged_download_is_refused_and_not_kept() {
 #[tokio::test]
 async fn a_silent_registry_times_out() {
     let (mut host, silent) = (Host::new(), TcpListener::bind("127.0.0.1:0").await.unwrap());
-    host.settings().stall = Duration::from_millis(300);
+    host.settings().stall_timeout = Duration::from_millis(300);
     assert_says(&host.refusal(by_owner(&format!("{}/app", silent.local_addr().unwrap()))).await, "stalled");
 }
 
@@ -163,7 +163,7 @@ async fn an_expired_token_is_replaced_and_a_broken_download_is_tried_again() {
     let (host, image) = (Host::new(), saying("1"));
     image.write_layout(&host.dir, "1");
     let (dir, mut tokens, mut is_cut) = (host.dir.clone(), 0, false);
-    let registry = StandIn::start(Ipv4Addr::LOCALHOST, move |path, head| {
+    let registry = FakeRegistry::start(Ipv4Addr::LOCALHOST, move |path, head| {
         let is_blob = path.contains("/blobs/");
         if path == "/token" {
             tokens += 1;

@@ -89,10 +89,11 @@ fn send_rows(
         let mut cells: Vec<Cell> = cells.collect::<Result<_, Error>>()?;
         if table == "runs" {
             // A run that was deleted has no summary.
-            let above =
-                serde_json::from_str::<Summary>(&row.get::<_, String>(1)?).ok().and_then(|run| crate::above(&run));
+            let family_parent = serde_json::from_str::<Summary>(&row.get::<_, String>(1)?)
+                .ok()
+                .and_then(|run| crate::family_parent(&run));
             let id = Uuid::from_bytes(row.get(0)?);
-            let family = above.and_then(|above| families.get(&above.0).copied()).unwrap_or(id);
+            let family = family_parent.and_then(|family_parent| families.get(&family_parent.0).copied()).unwrap_or(id);
             families.insert(id, family);
             cells[types.len() - 1] = Box::new(family);
         }

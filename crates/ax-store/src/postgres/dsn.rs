@@ -16,7 +16,7 @@ use tokio_postgres::config::{Host, SslMode};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 /// A connection to a server that has gone silent is closed after about this long.
-const SILENCE: Duration = Duration::from_secs(10);
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Default, PartialEq)]
 struct Tls {
@@ -60,13 +60,16 @@ pub(super) fn parse(dsn: &str) -> Result<(Config, MakeRustlsConnect), String> {
         _ => return Err("sslmode must be disable, prefer, require, verify-ca or verify-full".into()),
     });
     if config.get_connect_timeout().is_none() {
-        config.connect_timeout(SILENCE / 2);
+        config.connect_timeout(SILENCE_TIMEOUT / 2);
     }
     if config.get_application_name().is_none() {
         config.application_name("ax");
     }
     if config.get_tcp_user_timeout().is_none() {
-        config.tcp_user_timeout(SILENCE).keepalives_idle(SILENCE / 2).keepalives_interval(SILENCE / 5);
+        config
+            .tcp_user_timeout(SILENCE_TIMEOUT)
+            .keepalives_idle(SILENCE_TIMEOUT / 2)
+            .keepalives_interval(SILENCE_TIMEOUT / 5);
     }
     Ok((config, MakeRustlsConnect::new(client(&tls, mode)?)))
 }

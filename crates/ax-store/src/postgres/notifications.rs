@@ -78,10 +78,7 @@ impl Notification {
 /// Encodes notifications as payloads, without duplicates. Each payload starts with its sender's id.
 pub(super) fn encode<'a>(me: ServerId, notifications: impl Iterator<Item = &'a Notification>) -> Vec<String> {
     let mut seen = HashSet::new();
-    let words: Vec<String> = notifications
-        .filter(|notifications| seen.insert(**notifications))
-        .filter_map(|notifications| notifications.word())
-        .collect();
+    let words: Vec<String> = notifications.filter(|one| seen.insert(**one)).filter_map(|one| one.word()).collect();
     words.chunks(WORDS_IN_PAYLOAD).map(|words| format!("{me} {}", words.join(" "))).collect()
 }
 
@@ -101,12 +98,12 @@ pub(super) async fn listen(
         loop {
             while let Some(payload) = listening.1.recv().await {
                 let is_own = payload.starts_with(&me);
-                for notifications in payload
+                for notification in payload
                     .split(' ')
                     .filter_map(Notification::parse)
-                    .filter(|notifications| !is_own || *notifications == Notification::Work)
+                    .filter(|one| !is_own || *one == Notification::Work)
                 {
-                    sender.send(notifications).ok()?;
+                    sender.send(notification).ok()?;
                 }
             }
             listening = loop {
@@ -127,7 +124,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn much_news_is_cut_into_payloads_that_postgresql_takes() {
+    fn many_notifications_are_cut_into_payloads_that_postgresql_takes() {
         let notifications: Vec<Notification> =
             (0..1000).map(|_| Notification::Appended(RunId(uuid::Uuid::now_v7()))).collect();
         let payloads = encode(ServerId(uuid::Uuid::new_v4()), notifications.iter().chain(&notifications));

@@ -1,18 +1,19 @@
 //! The connection pool. Every statement is safe to repeat, and is retried for as long as the database is unreachable.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc};
 use tokio_postgres::types::ToSql;
 use tokio_postgres::{AsyncMessage, Client, Config, Row, Statement};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-use crate::{Error, lock};
+use crate::Error;
 
-const PAUSES: (Duration, Duration) = (Duration::from_millis(20), Duration::from_millis(500));
-const HANDSHAKE: Duration = Duration::from_secs(20);
+const RETRY_DELAYS: (Duration, Duration) = (Duration::from_millis(20), Duration::from_millis(500));
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 /// The settings of each session. Commits wait for the disk, or they would acknowledge what a crash can lose. Keepalives
 /// free the locks of a server that was cut off within a statement.
 const SESSION: &str = "SET search_path = ax; SET default_transaction_isolation = 'read committed'; SET jit = off;
@@ -39,7 +40,7 @@ impl Database {
 
     /// Opens a connection. The receiver yields the payloads of notifications, and closes with the connection.
     pub(super) async fn connect(&self) -> Result<(Client, mpsc::UnboundedReceiver<String>), Error> {
-        let connected = tokio::time::timeout(HANDSHAKE, self.config.connect(self.tls.clone())).await;
+        let connected = tokio::time::timeout(CONNECT_TIMEOUT, self.config.connect(self.tls.clone())).await;
         let (client, mut connection) = connected.map_err(|_| Error::Unreachable("it does not answer".into()))??;
         let (sender, payloads) = mpsc::unbounded_channel();
         tokio::spawn(async move {
@@ -58,7 +59,7 @@ impl Database {
 pub(super) struct Pool {
     pub(super) database: Arc<Database>,
     idle: Mutex<Vec<Connection>>,
-    room: Semaphore,
+    permits: Semaphore,
 }
 
 struct Connection {
@@ -68,13 +69,13 @@ struct Connection {
 
 impl Pool {
     pub(super) fn new(database: &Arc<Database>, size: usize) -> Self {
-        Self { database: database.clone(), idle: Mutex::default(), room: Semaphore::new(size) }
+        Self { database: database.clone(), idle: Mutex::default(), permits: Semaphore::new(size) }
     }
 
     /// Runs one statement, as a transaction of its own. Nothing is sent once the lease has ended.
     pub(super) async fn query(&self, sql: &str, params: Params<'_>) -> Result<Vec<Row>, Error> {
-        let _room = self.room.acquire().await;
-        let mut pause = PAUSES.0;
+        let _permit = self.permits.acquire().await;
+        let mut pause = RETRY_DELAYS.0;
         loop {
             let holds = self.database.fence.get().map(|holds| holds());
             if holds == Some(false) {
@@ -84,12 +85,12 @@ impl Pool {
                 Err(Error::Unreachable(_)) if holds.is_some() => tokio::time::sleep(pause).await,
                 result => return result,
             }
-            pause = PAUSES.1.min(pause * 2);
+            pause = RETRY_DELAYS.1.min(pause * 2);
         }
     }
 
     async fn attempt(&self, sql: &str, params: Params<'_>) -> Result<Vec<Row>, Error> {
-        let idle = std::iter::from_fn(|| lock(&self.idle).pop()).find(|idle| !idle.client.is_closed());
+        let idle = std::iter::from_fn(|| self.idle.lock().pop()).find(|idle| !idle.client.is_closed());
         let mut connection = match idle {
             Some(connection) => connection,
             None => Connection { client: self.database.connect().await?.0, statements: HashMap::new() },
@@ -99,7 +100,7 @@ impl Pool {
         }
         let result = connection.client.query(&connection.statements[sql], params).await.map_err(Error::from);
         if !matches!(result, Err(Error::Unreachable(_))) {
-            lock(&self.idle).push(connection);
+            self.idle.lock().push(connection);
         }
         result
     }
@@ -115,8 +116,8 @@ impl From<tokio_postgres::Error> for Error {
             } else if text.contains("does not support TLS") {
                 text += "; turn TLS on there, or set sslmode=disable in the DSN if the network is private";
             }
-            let is_away = error.is_closed() || cause.is_some_and(|cause| cause.is::<std::io::Error>());
-            return if is_away { Self::Unreachable(text) } else { Self::Storage(text) };
+            let is_unreachable = error.is_closed() || cause.is_some_and(|cause| cause.is::<std::io::Error>());
+            return if is_unreachable { Self::Unreachable(text) } else { Self::Storage(text) };
         };
         let (code, message) = (refusal.code().code(), refusal.message());
         match code {

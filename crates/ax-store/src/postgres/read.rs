@@ -17,7 +17,7 @@ use crate::{Error, Filter, Record, Resource, need_columns, storage};
 pub(super) const RECORD: &str = "id, atespace, name, epoch, last_seq, summary";
 pub(super) const BY_NAME: &str = "atespace = $1 AND kind = $2 AND name = $3";
 /// How long a run waits for the worker that has its files, before another worker may take it.
-const PATIENCE: &str = "interval '1s'";
+const AFFINITY_WAIT: &str = "interval '1s'";
 
 pub(super) fn atespace(row: &Row, column: usize) -> Result<Atespace, Error> {
     row.try_get::<_, &str>(column)?.parse().map_err(storage)
@@ -58,7 +58,7 @@ pub(super) fn bounds(after: Option<RunId>, limit: usize) -> (Uuid, i64) {
 fn is_open_to(me: &str, since: &str) -> String {
     format!(
         "NOT EXISTS (SELECT FROM leases WHERE leases.family = runs.family AND server <> {me})
-         AND ({since} < now() - {PATIENCE} OR NOT EXISTS (SELECT FROM servers WHERE id = prefers AND id <> {me} AND takes_runs))"
+         AND ({since} < now() - {AFFINITY_WAIT} OR NOT EXISTS (SELECT FROM servers WHERE id = prefers AND id <> {me} AND takes_runs))"
     )
 }
 

@@ -12,7 +12,7 @@ use super::notifications::{self, Notification};
 use super::pool::Pool;
 use crate::{Error, ServerId, Write, need_columns};
 
-const LARGEST_GROUP: usize = 8 << 20;
+const MAX_GROUP: usize = 8 << 20;
 
 /// One commit that waits for the writer.
 pub(super) struct Job {
@@ -55,7 +55,7 @@ fn encode(write: &Write) -> Result<(String, Option<Name>), Error> {
         Write::Create { run, name, fork, summary } => {
             let write = json!({
                 "do": "create", "run": run, "atespace": name.atespace, "kind": name.kind.name(), "name": name.name,
-                "parent": summary.belongs_to(), "above": crate::above(summary),
+                "parent": summary.belongs_to(), "above": crate::family_parent(summary),
                 "fork": fork.map(|fork| fork.0), "forkSeq": fork.map(|fork| fork.1), "stays": crate::starts_on_creator(summary),
             });
             (summarize(write, summary)?, Some(name.clone()))
@@ -97,7 +97,7 @@ pub(super) async fn write_forever(pool: Pool, me: ServerId, mut jobs: mpsc::Unbo
     let mut number = 0_i64;
     while let Some(first) = jobs.recv().await {
         let (mut bytes, mut group) = (first.bytes(), vec![first]);
-        while bytes < LARGEST_GROUP
+        while bytes < MAX_GROUP
             && let Ok(job) = jobs.try_recv()
         {
             bytes += job.bytes();

@@ -6,24 +6,25 @@ mod write;
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, mpsc};
 
 use async_trait::async_trait;
 use ax_core::event::Entry;
 use ax_core::id::{Atespace, RunId, Seq, SnapshotId};
 use ax_core::resource::{Kind, Name};
+use parking_lot::Mutex;
 use rusqlite::Connection;
 use tokio::sync::{Semaphore, oneshot};
 
 pub(crate) use self::read::LAST_SEQ;
-use crate::{Error, Filter, Record, Resource, Store, Write, lock, storage};
+use crate::{Error, Filter, Record, Resource, Store, Write, storage};
 
 /// The bytes "axax", which mark a file as ax's.
 const APPLICATION_ID: u32 = 0x6178_6178;
 /// One script for each format version, which upgrades the version before it.
 const MIGRATIONS: [&str; 1] = [include_str!("schema.sql")];
 const READERS: usize = 4;
-const LARGEST_GROUP: usize = 1024;
+const MAX_GROUP: usize = 1024;
 
 pub struct Sqlite {
     jobs: mpsc::Sender<Job>,
@@ -66,8 +67,8 @@ impl Sqlite {
         let writer = connection.clone();
         let write = move || {
             while let Ok(first) = queue.recv() {
-                let group = [first].into_iter().chain(queue.try_iter().take(LARGEST_GROUP)).collect();
-                commit_group(&mut lock(&connection), group);
+                let group = [first].into_iter().chain(queue.try_iter().take(MAX_GROUP)).collect();
+                commit_group(&mut connection.lock(), group);
             }
         };
         std::thread::Builder::new().name("log".into()).spawn(write).map_err(storage)?;
@@ -88,12 +89,12 @@ impl Sqlite {
         let _permit = self.reading.acquire().await.map_err(storage)?;
         let readers = self.readers.clone();
         let task = tokio::task::spawn_blocking(move || match &*readers {
-            Readers::Memory(connection) => read(&lock(connection)),
+            Readers::Memory(connection) => read(&connection.lock()),
             Readers::File { path, idle } => {
-                let reused = lock(idle).pop();
+                let reused = idle.lock().pop();
                 let mut connection = reused.map_or_else(|| Connection::open(path), Ok)?;
                 let result = read(&*connection.transaction()?);
-                lock(idle).push(connection);
+                idle.lock().push(connection);
                 result
             }
         });
@@ -175,11 +176,11 @@ impl Store for Sqlite {
         let slot = claimed.clone();
         let claim = move |connection: &Connection| {
             write::start_epoch(connection, run)?;
-            *lock(&slot) = read::get(connection, run)?;
+            *slot.lock() = read::get(connection, run)?;
             Ok(())
         };
         self.write(Box::new(claim)).await?;
-        lock(&claimed).take().ok_or(Error::NotFound)
+        claimed.lock().take().ok_or(Error::NotFound)
     }
 
     async fn get(&self, run: RunId) -> Result<Option<Record>, Error> {
@@ -238,7 +239,7 @@ impl Store for Sqlite {
 
     /// Moves the write-ahead log into the main file, so that a copy of that one file is a backup.
     async fn close(&self) -> Result<(), Error> {
-        Ok(lock(&self.writer).execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?)
+        Ok(self.writer.lock().execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?)
     }
 }
 

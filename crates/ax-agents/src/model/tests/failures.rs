@@ -6,7 +6,7 @@ use ax_scripted::Hold;
 
 use super::*;
 
-async fn failure(provider: impl Into<Wire>, answer: Answer) -> Failure {
+async fn failure(provider: impl Into<ProviderApi>, answer: Answer) -> Failure {
     outcome(provider, answer).await.unwrap_err()
 }
 
@@ -29,8 +29,8 @@ async fn only_transient_statuses_are_retryable() {
 }
 
 #[tokio::test]
-async fn an_error_in_the_stream_is_is_transientonly_when_transient() {
-    for provider in WIRES {
+async fn an_error_in_the_stream_is_retryable_only_when_transient() {
+    for provider in APIS {
         for (status, retryable) in [(529, true), (500, true), (429, true), (400, false)] {
             let failure = failure(provider, Answer::text("So").then(Answer::error(status, "no luck"))).await;
             assert!(
@@ -43,7 +43,7 @@ async fn an_error_in_the_stream_is_is_transientonly_when_transient() {
 
 #[tokio::test]
 async fn a_stream_that_ends_early_is_retryable() {
-    for provider in WIRES {
+    for provider in APIS {
         for ending in [Answer::cut(), Answer::reset(), Answer::raw(200, "data: {\"half")] {
             let failure = failure(provider, Answer::bash("ls").then(ending)).await;
             assert!(is_transient(&failure) && failure.message.contains("cut"), "{failure:?}");
@@ -61,7 +61,7 @@ async fn silence_before_or_within_the_stream_is_retryable() {
 }
 
 #[tokio::test]
-async fn a_refused_connection_is_is_transientand_names_the_server_without_its_password() {
+async fn a_refused_connection_is_retryable_and_names_the_server_without_its_password() {
     // The socket is bound but does not listen, so connections are refused and nobody else can take the port.
     let socket = tokio::net::TcpSocket::new_v4().unwrap();
     socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
@@ -107,7 +107,7 @@ async fn a_servers_words_are_bounded_and_lose_the_key_and_escape_sequences() {
 
 #[tokio::test]
 async fn a_blocked_reply_or_prompt_fails_for_good_with_the_reason() {
-    for (provider, reason) in WIRES.into_iter().zip(["SAFETY", "refusal", "content_filter", "content_filter"]) {
+    for (provider, reason) in APIS.into_iter().zip(["SAFETY", "refusal", "content_filter", "content_filter"]) {
         let failure = failure(provider, Answer::text("Well").then(Answer::refusal())).await;
         assert!(!is_transient(&failure) && failure.message.ends_with(reason), "{failure:?}");
     }
@@ -226,7 +226,7 @@ async fn geminis_malformed_and_empty_replies_are_tried_again_and_billed() {
 
 #[tokio::test]
 async fn a_model_that_is_gone_is_answered_with_those_that_the_provider_lists() {
-    for provider in WIRES {
+    for provider in APIS {
         let mut fixture = Fixture::new(provider, Answer::error(404, "old-thinking is no longer available"));
         fixture.model.name = "old-thinking".into();
         let failure = send(fixture.request()).await.unwrap_err();

@@ -10,22 +10,22 @@ fn result_texts(seen: &Seen) -> Vec<&str> {
 }
 
 /// Returns a fixture whose history holds a finished turn with `provider`.
-async fn after_a_turn(provider: Wire) -> Fixture {
+async fn after_a_turn(provider: ProviderApi) -> Fixture {
     let thoughts = Answer::thought("Private").then(Answer::redacted_thought());
     let first = thoughts.then(Answer::bash("ls")).then(Answer::bash("pwd"));
     let answers = vec![first, Answer::thought("").then(Answer::text("Finished")), Answer::text("Fine")];
     let mut fixture = Fixture::with_server(provider, ModelServer::script(answers));
-    fixture.step().await;
-    fixture.step().await;
+    fixture.call_model().await;
+    fixture.call_model().await;
     fixture.messages.push(user("Thanks"));
     fixture
 }
 
 #[tokio::test]
 async fn signatures_and_thoughts_go_back_to_their_issuer_alone() {
-    for (author, signatures) in WIRES.into_iter().zip([2, 3, 1, 2]) {
+    for (author, signatures) in APIS.into_iter().zip([2, 3, 1, 2]) {
         let fixture = after_a_turn(author).await;
-        for provider in WIRES {
+        for provider in APIS {
             let own = provider == author;
             let seen = if own {
                 send(fixture.request()).await.map(|_| fixture.seen()).unwrap()
@@ -57,7 +57,7 @@ async fn private_messages_and_confirmations_are_not_sent() {
     let question = Content::Confirmation { id: "a".into(), question: "Hidden?".into(), approved: None };
     let private = Message { internal_only: true, ..user("Hidden") };
     let history = [user("Go"), call("a"), Message::new(MODEL, question), private, call("b"), result("a", "1")];
-    for provider in WIRES {
+    for provider in APIS {
         let seen = sent(provider, &history).await;
         assert!(!seen.body.to_string().contains("Hidden"));
         assert_eq!(seen.replies, 1);
@@ -77,7 +77,7 @@ async fn results_move_up_to_their_calls_and_stray_ones_become_text() {
         result("a", "first"),
         result("stray", "extra"),
     ];
-    for provider in WIRES {
+    for provider in APIS {
         let seen = sent(provider, &history).await;
         let empty = if provider.0 == Provider::Google { "" } else { "(no output)" };
         assert_eq!(result_texts(&seen), ["first", empty, "This call has no result. It may or may not have run."]);
@@ -118,14 +118,14 @@ fn any_message(signed: Vec<Message>) -> impl Strategy<Value = Message> {
 fn every_provider_accepts_any_history() {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let mut signed = Vec::new();
-    for provider in WIRES {
+    for provider in APIS {
         for answer in
             [Answer::thought("hm").then(Answer::redacted_thought()).then(Answer::text("So")), Answer::bash("ls")]
         {
             signed.extend(runtime.block_on(outcome(provider, answer)).unwrap().messages);
         }
     }
-    let fixtures = WIRES.map(|provider| Fixture::new(provider, Answer::text("Fine")));
+    let fixtures = APIS.map(|provider| Fixture::new(provider, Answer::text("Fine")));
     let config = ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() };
     let check = |messages: Vec<Message>| {
         for fixture in &fixtures {

@@ -23,13 +23,17 @@ static MODELS: LazyLock<Models> = LazyLock::new(Models::new);
 
 /// A provider, and which of its APIs to use.
 #[derive(Debug, Clone, Copy, PartialEq)]
-struct Wire(Provider, Option<Api>);
+struct ProviderApi(Provider, Option<Api>);
 
-const RESPONSES: Wire = Wire(Provider::OpenAi, Some(Api::Responses));
-const WIRES: [Wire; 4] =
-    [Wire(Provider::Google, None), Wire(Provider::Anthropic, None), Wire(Provider::OpenAi, None), RESPONSES];
+const RESPONSES: ProviderApi = ProviderApi(Provider::OpenAi, Some(Api::Responses));
+const APIS: [ProviderApi; 4] = [
+    ProviderApi(Provider::Google, None),
+    ProviderApi(Provider::Anthropic, None),
+    ProviderApi(Provider::OpenAi, None),
+    RESPONSES,
+];
 
-impl From<Provider> for Wire {
+impl From<Provider> for ProviderApi {
     fn from(provider: Provider) -> Self {
         Self(provider, None)
     }
@@ -49,12 +53,12 @@ struct Fixture {
 
 impl Fixture {
     /// Starts a server that gives `answer` to every request.
-    fn new(wire: impl Into<Wire>, answer: Answer) -> Self {
-        Self::with_server(wire, ModelServer::start(move |_| answer.clone()))
+    fn new(provider: impl Into<ProviderApi>, answer: Answer) -> Self {
+        Self::with_server(provider, ModelServer::start(move |_| answer.clone()))
     }
 
-    fn with_server(wire: impl Into<Wire>, server: ModelServer) -> Self {
-        let Wire(provider, api) = wire.into();
+    fn with_server(provider: impl Into<ProviderApi>, server: ModelServer) -> Self {
+        let ProviderApi(provider, api) = provider.into();
         Self {
             model: ModelName { provider, name: "m".into() },
             base_url: server.base_url(provider),
@@ -87,7 +91,7 @@ impl Fixture {
     }
 
     /// Calls the model, and adds its reply and a result for each call to the history, as the log would give them back.
-    async fn step(&mut self) -> Reply {
+    async fn call_model(&mut self) -> Reply {
         let reply = send(Request { is_continued: true, ..self.request() }).await.unwrap();
         let results: Vec<_> = calls(&reply).iter().map(|call| result(&call.id, "done")).collect();
         let logged: Vec<Message> = serde_json::from_value(json!(reply.messages)).unwrap();
@@ -104,19 +108,19 @@ async fn send(request: Request<'_>) -> Result<Reply, Failure> {
     MODELS.call(request, |_| {}).await
 }
 
-async fn outcome(provider: impl Into<Wire>, answer: Answer) -> Result<Reply, Failure> {
+async fn outcome(provider: impl Into<ProviderApi>, answer: Answer) -> Result<Reply, Failure> {
     send(Fixture::new(provider, answer).request()).await
 }
 
 /// Sends a history to `provider`, checks that it is accepted, and returns the request as the server saw it.
-async fn sent(provider: impl Into<Wire>, messages: &[Message]) -> Seen {
+async fn sent(provider: impl Into<ProviderApi>, messages: &[Message]) -> Seen {
     let fixture = Fixture::new(provider, Answer::text("Fine"));
     send(Request { messages, ..fixture.request() }).await.unwrap();
     fixture.seen()
 }
 
 /// Returns the reply, its streamed text and its streamed thoughts.
-async fn streamed(provider: impl Into<Wire>, answer: Answer) -> (Reply, String, String) {
+async fn streamed(provider: impl Into<ProviderApi>, answer: Answer) -> (Reply, String, String) {
     let (fixture, mut text, mut thoughts) = (Fixture::new(provider, answer), String::new(), String::new());
     let reply = MODELS.call(fixture.request(), |delta| match delta {
         Delta::Text(piece) => text.push_str(piece),

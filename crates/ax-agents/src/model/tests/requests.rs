@@ -28,7 +28,7 @@ async fn every_setting_reaches_the_provider_under_its_own_name() {
         "input": [{"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Hello"}]}],
         "tools": [{"type": "function", "name": "bash", "description": "Runs", "parameters": schema, "strict": false}],
     });
-    for (provider, body) in WIRES.into_iter().zip([google, anthropic, openai, responses]) {
+    for (provider, body) in APIS.into_iter().zip([google, anthropic, openai, responses]) {
         let mut fixture = Fixture::new(provider, Answer::text("Hi"));
         fixture.base_url.push('/');
         fixture.access = key(&format!("{KEY}\r\n"));
@@ -116,7 +116,7 @@ async fn media_is_sent_where_supported_and_described_elsewhere() {
         ("/input/0/content/0/image_url", json!("data:image/png;base64,YWJj")),
     ];
     let texts = ["[Attached: document, text/csv]\nabc", "[Attached, but not shown to this model: video, video/mp4]"];
-    for (provider, (pointer, image)) in WIRES.into_iter().zip(images) {
+    for (provider, (pointer, image)) in APIS.into_iter().zip(images) {
         let seen = sent(provider, &history).await;
         assert_eq!(seen.body.pointer(pointer), Some(&image));
         assert_eq!(seen.user_texts, texts[..if provider.0 == Provider::Google { 1 } else { 2 }]);
@@ -134,8 +134,8 @@ async fn claude_is_told_of_an_image_that_is_too_large_for_it() {
 #[tokio::test]
 async fn claude_is_asked_to_cache_only_what_will_be_sent_again() {
     let mut fixture = Fixture::new(Provider::Anthropic, Answer::bash("ls"));
-    fixture.step().await;
-    fixture.step().await;
+    fixture.call_model().await;
+    fixture.call_model().await;
     let reply = send(Request { system: "Be brief", is_continued: true, ..fixture.request() }).await.unwrap();
     let body = fixture.seen().body;
     let is_marked = |blocks: &Value| blocks[0]["cache_control"]["type"] == "ephemeral";
@@ -145,7 +145,7 @@ async fn claude_is_asked_to_cache_only_what_will_be_sent_again() {
 
     assert_eq!(send(fixture.request()).await.unwrap().bill.passes[0].cache_read, 0);
     fixture.parameters.insert("cache_control".into(), json!({"type": "ephemeral", "ttl": "1h"}));
-    fixture.step().await;
+    fixture.call_model().await;
     assert_eq!(fixture.seen().body.to_string().matches("cache_control").count(), 1);
 }
 

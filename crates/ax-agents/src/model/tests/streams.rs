@@ -11,7 +11,7 @@ fn openai_stream(deltas: &[Value]) -> Answer {
 #[tokio::test]
 async fn a_reply_keeps_the_models_order_with_each_signature_on_its_part() {
     let signed = [[false, false, true, false], [true, false, false, false], [true, false, false, false], [true; 4]];
-    for (provider, signed) in WIRES.into_iter().zip(signed) {
+    for (provider, signed) in APIS.into_iter().zip(signed) {
         let answer = Answer::thought("Let me see").then(Answer::text("Voilà 🙂, two"));
         let (reply, text, thoughts) =
             streamed(provider, answer.then(Answer::bash("ls")).then(Answer::bash("pwd"))).await;
@@ -29,7 +29,7 @@ async fn a_reply_keeps_the_models_order_with_each_signature_on_its_part() {
 
 #[tokio::test]
 async fn text_is_passed_on_before_the_reply_ends() {
-    for provider in WIRES {
+    for provider in APIS {
         let hold = Hold::new();
         let fixture = Fixture::new(provider, Answer::text("One").then(Answer::hold(&hold)).then(Answer::bash("ls")));
         let reply = MODELS.call(fixture.request(), |_| hold.release()).await.unwrap();
@@ -39,7 +39,7 @@ async fn text_is_passed_on_before_the_reply_ends() {
 
 #[tokio::test]
 async fn the_output_limit_marks_a_reply_as_truncated() {
-    for provider in WIRES {
+    for provider in APIS {
         let (reply, text, _) = streamed(provider, Answer::text("And so").then(Answer::truncated())).await;
         assert!(reply.truncated);
         assert_eq!(text, "And so");
@@ -58,7 +58,7 @@ async fn arguments_that_are_not_an_object_are_kept_as_written() {
 
 #[tokio::test]
 async fn an_echoed_key_is_redacted_even_when_split_between_events() {
-    for provider in WIRES {
+    for provider in APIS {
         let answer = Answer::thought(format!("So {KEY}")).then(Answer::text(format!("It is {KEY}, not scripted")));
         let (reply, text, thoughts) = streamed(provider, answer.then(Answer::bash(KEY))).await;
         assert_eq!((text.as_str(), thoughts.as_str()), ("It is [redacted], not scripted", "So [redacted]"));

@@ -6,14 +6,14 @@ import { agentName, commandLine, sentence, size, tokens } from './format.js';
 import { replyText } from './proxied.js';
 
 /** The most output events that one row holds. */
-const LONGEST_OUTPUT = 50;
+const MAX_OUTPUT = 50;
 
 export const textOf = (data) => data.text ?? decode(data.base64);
 export const said = (messages = []) =>
   messages.filter((part) => part.type === 'text' && !part.internalOnly).map((part) => part.text).join('\n');
 export const callsOf = (messages = []) => messages.filter((part) => part.type === 'tool_call');
 
-function gist(call) {
+function mainArgument(call) {
   const given = call?.arguments;
   const main = given?.command ?? given?.path ?? given?.prompt;
   return typeof main === 'string' ? main : JSON.stringify(given) ?? '';
@@ -27,7 +27,7 @@ const outcome = ({ reason, message }) =>
  * `state`: running, waiting, ok, failed or cut. Its `section` is the turn or the Task whose duration is the scale of
  * its bar.
  */
-export class Steps {
+export class Rows {
   list = [];
   #open = new Map();
   #calls = new Map();
@@ -52,30 +52,30 @@ export class Steps {
   }
 
   draft(text) {
-    const step = this.#open.get('model');
-    if (step) step.text += text;
+    const row = this.#open.get('model');
+    if (row) row.text += text;
   }
 
   dropDraft() {
-    const step = this.#open.get('model');
-    if (step) step.text = '';
+    const row = this.#open.get('model');
+    if (row) row.text = '';
   }
 
   #note(fields) {
     const { seq, time } = this.#event;
     const start = Date.parse(time);
-    const step = { kind: 'note', state: 'ok', seq, last: seq, start, end: start, events: [this.#event], ...fields };
-    step.section = this.#section;
-    step.text ??= '';
-    this.list.push(step);
-    return step;
+    const row = { kind: 'note', state: 'ok', seq, last: seq, start, end: start, events: [this.#event], ...fields };
+    row.section = this.#section;
+    row.text ??= '';
+    this.list.push(row);
+    return row;
   }
 
   /** Adds output that is not shown. Consecutive events of it share one row. */
   #leaveOut({ bytes, seq }, label, why) {
-    const step = this.list.at(-1).label === label ? this.list.at(-1) : this.#note({ label, bytes: 0 });
-    step.bytes += bytes;
-    Object.assign(step, { last: seq, text: `${size(step.bytes)} ${why}` });
+    const row = this.list.at(-1).label === label ? this.list.at(-1) : this.#note({ label, bytes: 0 });
+    row.bytes += bytes;
+    Object.assign(row, { last: seq, text: `${size(row.bytes)} ${why}` });
   }
 
   #begin(key, fields) {
@@ -84,22 +84,22 @@ export class Steps {
   }
 
   #attach(key) {
-    const step = this.#open.get(key);
-    step?.events.push(this.#event);
-    return step;
+    const row = this.#open.get(key);
+    row?.events.push(this.#event);
+    return row;
   }
 
   /** Ends a row with the current event as its result. */
   #finish(key, fields) {
-    const step = this.#attach(key);
-    if (step) step.last = this.#event.seq;
+    const row = this.#attach(key);
+    if (row) row.last = this.#event.seq;
     return this.#end(key, fields);
   }
 
   #end(key, fields) {
-    const step = this.#open.get(key);
+    const row = this.#open.get(key);
     this.#open.delete(key);
-    return step && Object.assign(step, { state: 'ok', end: Date.parse(this.#event.time), until: this.#event.seq }, fields);
+    return row && Object.assign(row, { state: 'ok', end: Date.parse(this.#event.time), until: this.#event.seq }, fields);
   }
 
   /** Ends the rows whose result will never come. */
@@ -162,7 +162,7 @@ export class Steps {
     output: (event) => {
       if (event.call) return this.#attach(`tool ${event.call}`);
       const latest = this.list.at(-1);
-      if (latest.kind !== 'output' || latest.label !== event.stream || latest.events.length >= LONGEST_OUTPUT) {
+      if (latest.kind !== 'output' || latest.label !== event.stream || latest.events.length >= MAX_OUTPUT) {
         return this.#note({ kind: 'output', label: event.stream, text: textOf(event).slice(0, 400) });
       }
       latest.events.push(event);
@@ -245,18 +245,18 @@ export class Steps {
       this.#finish(`approval ${id}`, approved ? { label: 'Approved' } : { label: 'Denied', state: 'failed' }),
     tool_started: ({ call: id }) => {
       const call = this.#calls.get(id);
-      this.#begin(`tool ${id}`, { kind: 'tool', label: call?.name ?? 'Tool', text: gist(call), call });
+      this.#begin(`tool ${id}`, { kind: 'tool', label: call?.name ?? 'Tool', text: mainArgument(call), call });
     },
     tool_finished: ({ call: id, name, outcome, exitCode }) => {
       const state = { succeeded: exitCode ? 'failed' : 'ok', unknown: 'cut' }[outcome] ?? 'failed';
       const call = this.#calls.get(id);
       this.#finish(`tool ${id}`, { state, exitCode }) ??
         this.#finish(`child ${id}`, { state }) ??
-        this.#note({ kind: 'tool', label: name, text: gist(call), call, state });
+        this.#note({ kind: 'tool', label: name, text: mainArgument(call), call, state });
     },
     child_started: ({ call: id, agent, conversation, run, step }) => {
       const [call, child] = [this.#calls.get(id), { ...this.ref, name: conversation, uid: run }];
-      this.#begin(`child ${id}`, { kind: 'agent', label: agentName(agent), text: step ?? gist(call), call, child });
+      this.#begin(`child ${id}`, { kind: 'agent', label: agentName(agent), text: step ?? mainArgument(call), call, child });
     },
     child_output: () => {},
     step_started: ({ name }) => this.#begin(`step ${name}`, { kind: 'step', label: 'Step', text: name }),

@@ -9,12 +9,12 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpListener;
 
 /// An HTTP server that runs until the test's runtime ends.
-pub(super) struct StandIn {
+pub(super) struct FakeRegistry {
     pub(super) address: SocketAddr,
     heads: Arc<Mutex<Vec<String>>>,
 }
 
-impl StandIn {
+impl FakeRegistry {
     /// Starts the server. `answer` gets each request's path and its whole head, and returns the response's bytes.
     pub(super) async fn start(at: Ipv4Addr, mut answer: impl FnMut(&str, &str) -> Vec<u8> + Send + 'static) -> Self {
         let listener = TcpListener::bind((at, 0)).await.unwrap();

@@ -4,10 +4,11 @@
 use std::collections::HashMap;
 use std::hash::Hash;
 use std::panic::AssertUnwindSafe;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -15,53 +16,56 @@ use crate::Image;
 use crate::error::{Cause, printable};
 
 const REMEMBER_FAILURE: Duration = Duration::from_secs(3);
-const BETWEEN_LINES: Duration = Duration::from_millis(400);
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(400);
 
 type Outcome = Result<Image, Cause>;
 
 /// Publishes a line that says what a pull is doing now.
 #[derive(Clone)]
-pub(crate) struct Report(watch::Sender<String>);
+pub(crate) struct ProgressReporter(watch::Sender<String>);
 
-impl Report {
-    pub(crate) fn say(&self, line: &str) {
+impl ProgressReporter {
+    pub(crate) fn publish(&self, line: &str) {
         self.0.send_replace(printable(line));
     }
 }
 
 #[derive(Clone)]
-struct Flight {
-    report: Report,
+struct SharedPull {
+    report: ProgressReporter,
     outcome: watch::Sender<Option<Outcome>>,
 }
 
 #[derive(Clone)]
-pub(crate) struct Flights<K>(Arc<Mutex<HashMap<K, Flight>>>);
+pub(crate) struct SharedPulls<K>(Arc<Mutex<HashMap<K, SharedPull>>>);
 
-impl<K> Default for Flights<K> {
+impl<K> Default for SharedPulls<K> {
     fn default() -> Self {
         Self(Arc::default())
     }
 }
 
-impl<K: Clone + Eq + Hash + Send + Sync + 'static> Flights<K> {
+impl<K: Clone + Eq + Hash + Send + Sync + 'static> SharedPulls<K> {
     /// Waits for the pull of `key`, and starts `work` if none is running. Later callers get the same outcome for at
     /// most `remember`.
     pub(crate) async fn join<F: Future<Output = Outcome> + Send + 'static>(
         &self,
         key: K,
         remember: Duration,
-        work: impl FnOnce(Report) -> F,
+        work: impl FnOnce(ProgressReporter) -> F,
         progress: impl Fn(String),
     ) -> Outcome {
         let (mut lines, mut outcome) = {
-            let mut flights = self.lock();
-            let flight = flights.entry(key.clone()).or_insert_with(|| {
-                let flight = Flight { report: Report(watch::Sender::default()), outcome: watch::Sender::default() };
-                tokio::spawn(self.clone().fly(key, flight.clone(), remember, work(flight.report.clone())));
-                flight
+            let mut shared_pulls = self.0.lock();
+            let shared_pull = shared_pulls.entry(key.clone()).or_insert_with(|| {
+                let shared_pull = SharedPull {
+                    report: ProgressReporter(watch::Sender::default()),
+                    outcome: watch::Sender::default(),
+                };
+                tokio::spawn(self.clone().drive(key, shared_pull.clone(), remember, work(shared_pull.report.clone())));
+                shared_pull
             });
-            (flight.report.0.subscribe(), flight.outcome.subscribe())
+            (shared_pull.report.0.subscribe(), shared_pull.outcome.subscribe())
         };
         lines.mark_changed();
         let mut quiet_until = Instant::now();
@@ -81,19 +85,19 @@ impl<K: Clone + Eq + Hash + Send + Sync + 'static> Flights<K> {
             let line = lines.borrow_and_update().clone();
             if !line.is_empty() {
                 progress(line);
-                quiet_until = Instant::now() + BETWEEN_LINES;
+                quiet_until = Instant::now() + PROGRESS_INTERVAL;
             }
         }
     }
 
-    async fn fly(self, key: K, flight: Flight, remember: Duration, work: impl Future<Output = Outcome>) {
+    async fn drive(self, key: K, shared_pull: SharedPull, remember: Duration, work: impl Future<Output = Outcome>) {
         let abandoned = async {
             loop {
-                flight.outcome.closed().await;
+                shared_pull.outcome.closed().await;
                 // Callers join under this lock, so none can join between the count and the removal.
-                let mut flights = self.lock();
-                if flight.outcome.receiver_count() == 0 {
-                    flights.remove(&key);
+                let mut shared_pulls = self.0.lock();
+                if shared_pull.outcome.receiver_count() == 0 {
+                    shared_pulls.remove(&key);
                     break;
                 }
             }
@@ -106,16 +110,12 @@ impl<K: Clone + Eq + Hash + Send + Sync + 'static> Flights<K> {
         let outcome = outcome.unwrap_or_else(|_| Err(Cause::Refused("the pull crashed; report this as a bug".into())));
         let keep = if outcome.is_ok() { remember } else { remember.min(REMEMBER_FAILURE) };
         if keep.is_zero() {
-            self.lock().remove(&key);
-            flight.outcome.send_replace(Some(outcome));
+            self.0.lock().remove(&key);
+            shared_pull.outcome.send_replace(Some(outcome));
         } else {
-            flight.outcome.send_replace(Some(outcome));
+            shared_pull.outcome.send_replace(Some(outcome));
             sleep(keep).await;
-            self.lock().remove(&key);
+            self.0.lock().remove(&key);
         }
-    }
-
-    fn lock(&self) -> MutexGuard<'_, HashMap<K, Flight>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -1,7 +1,7 @@
 //! Writes layers to disk as one tree. Each name is created once, in a folder that this module made, so no link is ever
 //! followed.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{File, Permissions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -9,32 +9,9 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, Gid, Mode, OFlags, Timespec, Timestamps, Uid};
 use rustix::process::{getegid, geteuid};
 
-use crate::error::Cause;
-use crate::layer::{Budget, Layer, unreadable};
-use crate::tree::{Attributes, Folder, Leaf, Node};
+use crate::error::{Cause, unreadable};
 
-/// Unpacks `layers` inside the empty folder `scratch`, and returns the path of the flattened tree.
-pub(crate) fn unpack(
-    layers: Vec<Layer>,
-    scratch: &Path,
-    owner: (u32, u32),
-    mut budget: Budget,
-    say: impl Fn(&str),
-) -> Result<PathBuf, Cause> {
-    let owner = Some((Uid::from_raw(owner.0), Gid::from_raw(owner.1))).filter(|ids| *ids != (geteuid(), getegid()));
-    let mut staging = Staging { dir: scratch.to_owned(), files: 0, owner, buffer: vec![0; 1 << 17] };
-    let (mut tree, count) = (Folder::default(), layers.len());
-    for (index, layer) in layers.into_iter().enumerate() {
-        say(&format!("unpacking layer {} of {count}", index + 1));
-        let changes = layer.read(&mut staging, &mut budget)?;
-        tree.apply(changes, &mut budget)?;
-    }
-    say("saving to disk");
-    let root = scratch.join("root");
-    fs::create_dir(&root)?;
-    staging.write(&tree, &File::open(&root)?)?;
-    Ok(root)
-}
+use crate::tree::{Attributes, Folder, Leaf, Node};
 
 /// Holds every layer's files by number until it is known which of them survive, and under which names.
 pub(crate) struct Staging {
@@ -46,6 +23,12 @@ pub(crate) struct Staging {
 }
 
 impl Staging {
+    /// Stages files in the empty folder `dir`. They will belong to the user and the group `owner`.
+    pub(crate) fn new(dir: &Path, owner: (u32, u32)) -> Self {
+        let owner = Some((Uid::from_raw(owner.0), Gid::from_raw(owner.1))).filter(|ids| *ids != (geteuid(), getegid()));
+        Self { dir: dir.to_owned(), files: 0, owner, buffer: vec![0; 1 << 17] }
+    }
+
     pub(crate) fn add(&mut self, mut content: impl Read, attributes: Attributes) -> Result<u64, Cause> {
         self.files += 1;
         let mut file = File::create_new(self.path(self.files))?;
@@ -61,7 +44,8 @@ impl Staging {
         self.dir.join(number.to_string())
     }
 
-    fn write(&self, folder: &Folder, dir: &File) -> io::Result<()> {
+    /// Creates the entries of `folder` in `dir`.
+    pub(crate) fn write(&self, folder: &Folder, dir: &File) -> io::Result<()> {
         for (name, node) in &folder.children {
             match node {
                 Node::Folder(inner) => {

@@ -7,7 +7,7 @@ use std::process::Command;
 use axum::body::Body;
 use axum::http::Response;
 
-use crate::site::Visit;
+use super::Visit;
 
 pub(crate) fn respond(folder: &Path, visit: &Visit) -> axum::http::Result<Response<Body>> {
     let (method, target) = visit.line.split_once(" /git").expect("a request below /git");

@@ -6,13 +6,13 @@ use bytes::Bytes;
 use serde_json::Value;
 
 /// The keys under which the APIs send what a model wrote.
-const WRITTEN: [&str; 8] =
+const OUTPUT_KEYS: [&str; 8] =
     ["text", "content", "delta", "thinking", "reasoning", "reasoning_content", "arguments", "partial_json"];
 /// Most text has more bytes per token than this, so an estimate errs on the high side.
 const BYTES_PER_TOKEN: u64 = 3;
 
 #[derive(Default)]
-pub(super) struct Reading {
+pub(super) struct ResponseReader {
     is_stream: bool,
     hides_usage: bool,
     /// The incomplete event at the end of the input. Its first `scanned` bytes are complete lines.
@@ -31,7 +31,7 @@ pub(super) struct Reading {
     failed: bool,
 }
 
-impl Reading {
+impl ResponseReader {
     pub(super) fn new(is_stream: bool, hides_usage: bool) -> Self {
         Self { is_stream, hides_usage, ..Self::default() }
     }
@@ -138,7 +138,7 @@ impl Reading {
 
 fn written(value: &Value) -> u64 {
     let field = |(key, value): (&String, &Value)| match value {
-        Value::String(text) if WRITTEN.contains(&key.as_str()) => text.len() as u64,
+        Value::String(text) if OUTPUT_KEYS.contains(&key.as_str()) => text.len() as u64,
         other => written(other),
     };
     match value {
@@ -162,20 +162,20 @@ mod tests {
     fn a_stream_in_any_pieces_passes_at_once_but_for_its_end_and_the_usage_that_it_did_not_ask_for() {
         let stream = [TEXT, USAGE, DONE].concat();
         for size in 1..=stream.len() {
-            let mut reading = Reading::new(true, true);
-            let passed: Vec<u8> = stream.as_bytes().chunks(size).flat_map(|piece| reading.push(piece)).collect();
-            assert_eq!((passed, reading.finish()), (TEXT.into(), DONE.into()));
-            assert_eq!(reading.bill(true, 300), (Usage { prompt_tokens: 9, completion_tokens: 2 }.into(), false));
+            let mut reader = ResponseReader::new(true, true);
+            let passed: Vec<u8> = stream.as_bytes().chunks(size).flat_map(|piece| reader.push(piece)).collect();
+            assert_eq!((passed, reader.finish()), (TEXT.into(), DONE.into()));
+            assert_eq!(reader.bill(true, 300), (Usage { prompt_tokens: 9, completion_tokens: 2 }.into(), false));
         }
     }
 
     #[test]
     fn a_stream_that_breaks_off_is_estimated() {
-        let mut reading = Reading::new(true, false);
-        reading.push(TEXT.as_bytes());
-        reading.finish();
-        assert!(reading.flaw().is_some());
-        assert_eq!(reading.bill(false, 300), (Usage { prompt_tokens: 100, completion_tokens: 4 }.into(), true));
+        let mut reader = ResponseReader::new(true, false);
+        reader.push(TEXT.as_bytes());
+        reader.finish();
+        assert!(reader.flaw().is_some());
+        assert_eq!(reader.bill(false, 300), (Usage { prompt_tokens: 100, completion_tokens: 4 }.into(), true));
     }
 
     proptest::proptest! {
@@ -187,11 +187,11 @@ mod tests {
             size in 1..40_usize,
         ) {
             let [whole, in_pieces] = [usize::MAX, size].map(|size| {
-                let mut reading = Reading::new(true, false);
-                let mut passed: Vec<u8> = stream.chunks(size).flat_map(|piece| reading.push(piece)).collect();
-                passed.extend(reading.finish());
+                let mut reader = ResponseReader::new(true, false);
+                let mut passed: Vec<u8> = stream.chunks(size).flat_map(|piece| reader.push(piece)).collect();
+                passed.extend(reader.finish());
                 assert_eq!(passed, stream);
-                (reading.bill(true, 300), reading.flaw())
+                (reader.bill(true, 300), reader.flaw())
             });
             assert_eq!(whole, in_pieces);
         }
