@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::{Request, Source, names};
+use crate::egress::Target;
 use crate::event::{Entry, Event, Files, Reason};
 use crate::id::{RunId, Seq};
 
@@ -19,9 +20,9 @@ pub struct Recording {
     under_way: usize,
     /// The first difference of this attempt.
     difference: Option<String>,
-    /// Where connections went that passed unread, in earlier attempts and in this one.
-    unread_before: HashSet<String>,
-    unread: HashSet<String>,
+    /// Where connections went that passed unread, in earlier attempts and in this one, each with the event that logged it.
+    unread_before: HashMap<String, Seq>,
+    unread: HashMap<String, Seq>,
     /// The files that the first attempt began with.
     files: Option<Files>,
     /// The last event before a replay rolled the files back, until that replay has caught up.
@@ -101,7 +102,7 @@ impl Recording {
             Event::RequestSent(request) => self.add(entry.seq, request, true),
             Event::RequestAnswered { request, .. } => self.answered(*request, Some(entry.seq)),
             Event::RequestRepeated { request, same_url } => drop(self.repeated.insert(*request, *same_url)),
-            Event::ConnectionOpened { target } => drop(self.unread.insert(target.clone())),
+            Event::ConnectionOpened { target } => drop(self.unread.insert(target.clone(), entry.seq)),
             Event::Replayed { request, model } => {
                 self.used.insert(*request);
                 self.replayed_calls += u64::from(!model.is_empty());
@@ -154,16 +155,24 @@ impl Recording {
         Some(names::rename(answer, recorded, &live.sessions))
     }
 
+    /// Returns the requests that changed something in earlier attempts, and that this attempt has not come to.
+    fn earlier_writes(&self) -> impl Iterator<Item = &Call> {
+        self.calls.iter().filter(|call| call.writes && !self.used.contains(&call.seq))
+    }
+
     /// If `request`, which is not in the log, may repeat one that an earlier attempt sent to the same host: the event
-    /// to log once somebody has approved that. Each earlier request stands for one new request.
+    /// to log once somebody has approved that. Each earlier request stands for one new request. So does an earlier
+    /// connection that passed unread, unless this attempt has opened it again.
     pub fn repetition(&self, request: &Request) -> Option<Event> {
-        let earlier = || self.calls.iter().filter(|call| call.writes && !self.used.contains(&call.seq));
+        let earlier = || self.earlier_writes();
         let has_url = |call: &&Call| (&call.request.method, &call.request.url) == (&request.method, &request.url);
         let has_host = |call: &&Call| call.request.url.split('/').take(3).eq(request.url.split('/').take(3));
         let same_url = earlier().filter(has_url).find(|call| self.repeated.get(&call.seq) != Some(&true));
-        let call =
-            same_url.or_else(|| earlier().filter(has_host).find(|call| !self.repeated.contains_key(&call.seq)))?;
-        Some(Event::RequestRepeated { request: call.seq, same_url: same_url.is_some() })
+        let unread = target_of(&request.url).filter(|target| !self.has_opened(target));
+        let unread = unread.and_then(|target| self.unread_before.get(&target).copied());
+        let mut others = earlier().filter(has_host).map(|call| call.seq).chain(unread);
+        let seq = same_url.map(|call| call.seq).or_else(|| others.find(|seq| !self.repeated.contains_key(seq)))?;
+        Some(Event::RequestRepeated { request: seq, same_url: same_url.is_some() })
     }
 
     /// Only what the latest attempt asked, which is what another Task replays.
@@ -206,11 +215,15 @@ impl Recording {
 
     /// Whether this attempt has already opened a connection to `target` that passed unread.
     pub fn has_opened(&self, target: &str) -> bool {
-        self.unread.contains(target)
+        self.unread.contains_key(target)
     }
 
+    /// Returns whether an unread connection to `target` may repeat what an earlier attempt sent there, either unread
+    /// too or as a recorded request that this attempt has not accounted for.
     pub fn opened_before(&self, target: &str) -> bool {
-        self.unread_before.contains(target)
+        let mut pending = self.earlier_writes().filter(|call| !self.repeated.contains_key(&call.seq));
+        self.unread_before.contains_key(target)
+            || pending.any(|call| target_of(&call.request.url).as_deref() == Some(target))
     }
 
     /// Why a Task that runs against another's recording has failed to follow it. `done` says that it exited with 0.
@@ -220,4 +233,11 @@ impl Recording {
         let short = || format!("the command ended after {made} of the {model_calls} model calls that task/{task} made");
         self.difference.clone().or_else(|| (done && made < *model_calls).then(short))
     }
+}
+
+/// Returns the `HOST:PORT` of a recorded URL.
+fn target_of(url: &str) -> Option<String> {
+    let (scheme, rest) = url.split_once("://")?;
+    let target = Target::parse(rest.split('/').next()?, if scheme == "https" { 443 } else { 80 });
+    Some(target.ok()?.to_string())
 }

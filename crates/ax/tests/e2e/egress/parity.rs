@@ -163,6 +163,24 @@ fn grpc_gets_its_credential_and_is_held_to_its_paths() {
 }
 
 #[test]
+fn a_replay_asks_before_it_sends_a_grpc_call_again() {
+    let mut stage = Stage::new();
+    let (ports, venv) = (stage.serve("grpc_peer.py"), repository(".cache/python").canonicalize().unwrap());
+    stage.allow(json!({"paths": ["/t.T/*"]}));
+    let run = ["run", "-d", "--name", "t", "--recovery", "replay", "--dir", ".", "--gateway", "g", "--mount"];
+    let rig = &stage.rig;
+    rig.ax(&[&run[..], &[venv.to_str().unwrap(), "--", "python", "grpc_peer.py", &ports[0], "hold"]].concat());
+    rig.until_printed("t", "ONE");
+    rig.crash();
+    let question = until(|| rig.status("t")["pendingApproval"]["action"].as_str().map(str::to_owned));
+    assert!(question.starts_with(&format!("Connect to {} again?", ports[0])), "{question}");
+    let replies = || rig.ax(&["logs", "t"]).matches("ONE").count();
+    assert_eq!(replies(), 1);
+    rig.ax(&["approve", "t"]);
+    until(|| (replies() == 2).then_some(()));
+}
+
+#[test]
 fn a_remote_agent_is_reached_over_tls_only_under_a_name_that_its_certificate_has() {
     let mut stage = Stage::new();
     let port = stage.serve("grpc_peer.py")[0].replace("a.site.test:", "");

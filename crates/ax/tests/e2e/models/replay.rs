@@ -131,6 +131,25 @@ fn a_request_that_changed_something_is_not_sent_again_and_an_unread_one_needs_an
 }
 
 #[test]
+fn a_request_is_not_sent_twice_unasked_if_only_one_attempt_sends_it_readably() {
+    for (first, second) in [("http", "https"), ("https", "http")] {
+        let Web { rig, site, a, .. } = &Web::new();
+        site.put("scheme", first);
+        let script =
+            format!("curl -s -d 5 $(curl -s http://{a}/files/scheme)://{a}/pay; echo \"{{$?}}\"; sleep infinity");
+        rig.ax(&["run", "-d", "--name", "a", "--recovery", "replay", "--allow", a, "--", "sh", "-c", &script]);
+        rig.until_printed("a", "hello{0}");
+        site.put("scheme", second);
+        rig.crash();
+        let payments = || site.lines().iter().filter(|line| *line == "POST /pay").count();
+        until(|| (rig.status("a")["pendingApproval"].is_object() || payments() > 1).then_some(()));
+        assert_eq!(payments(), 1, "{first}, then {second}");
+        rig.ax(&["approve", "a"]);
+        until(|| (payments() == 2).then_some(()));
+    }
+}
+
+#[test]
 fn a_request_whose_outcome_is_unknown_is_sent_again_only_if_approved() {
     let Web { rig, site, a, .. } = &Web::new();
     let url = format!("http://{a}/endless");
