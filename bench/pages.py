@@ -29,7 +29,7 @@ def measure(page: Page, link: str, conversation: str) -> None:
     target("a search, ms", until_shown(page, "text=1 of 1 run", lambda: search.fill("t54321")), most=1000)
     run = f"{link.partition('#')[0]}#/run/default/{conversation}"
     target("a run of 10,000 events, ms", until_shown(page, ".row.step", lambda: page.goto(run)), most=2000)
-    target("a step of it, ms", until_shown(page, "text=Event 5000", lambda: page.goto(f"{run}?step=5000")), most=200)
+    target("a row of it, ms", until_shown(page, "text=Event 5000", lambda: page.goto(f"{run}?step=5000")), most=200)
 
 
 if __name__ == "__main__":
