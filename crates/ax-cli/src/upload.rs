@@ -89,8 +89,13 @@ async fn scan_folder(
     never_sent: BTreeSet<PathBuf>,
     consent: Consent,
 ) -> Result<Import> {
-    let withhold = Withhold { paths: never_sent, ..withheld::reasons(folder)? };
-    let mut import = scan(client, &folder.path, scope, withhold).await?;
+    let withhold = |reasons: Withhold| Withhold { paths: never_sent.clone(), ..reasons };
+    let known = withheld::reasons(folder, None)?;
+    let mut import = scan(client, &folder.path, scope, withhold(known.clone())).await?;
+    let found = withheld::reasons(folder, Some(&import))?;
+    if found != known {
+        import = scan(client, &folder.path, scope, withhold(found)).await?;
+    }
     if !import.withheld().is_empty() && consent.to_send_withheld(import.withheld()).await? {
         withheld::trust(folder)?;
         import = scan(client, &folder.path, scope, Withhold::default()).await?;

@@ -21,7 +21,7 @@ use crate::error::{Error, Result};
 use crate::index::SpaceKey;
 use crate::object::Kind;
 use crate::pack::{Draft, PARTIAL};
-use crate::{Barrier, Space, empty};
+use crate::{Barrier, Space, empty, validate};
 
 /// How many chunks leave the index in one transaction, which writers wait for.
 const CHUNKS_PER_SWEEP: usize = 1024;
@@ -109,7 +109,7 @@ impl Collection {
                 let location = self.space.find(id)?;
                 found(&location.pack)?;
                 if location.kind != Kind::Chunk {
-                    pending.extend(self.space.read(id)?.0.references()?);
+                    pending.extend(validate::references(&self.space.read(id)?.0)?);
                 }
             }
         }

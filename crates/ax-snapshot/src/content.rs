@@ -10,7 +10,6 @@ use fastcdc::v2020::FastCDC;
 use rustix::fs::SeekFrom;
 use rustix::io::Errno;
 
-use crate::Space;
 use crate::error::{At, Result, malformed};
 use crate::object::{Fields, Kind, Sink, length_bytes};
 
@@ -19,7 +18,7 @@ const AVERAGE_CHUNK: usize = 128 << 10;
 const MAX_CHUNK: usize = 512 << 10;
 /// An aligned block of zeros of this size is a hole, whatever the file system says, so that equal bytes get equal ids.
 const HOLE: u64 = 64 << 10;
-const DISK_BLOCK: usize = 4096;
+pub(crate) const DISK_BLOCK: usize = 4096;
 const EXTENTS_PER_LIST: usize = 1024;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -38,8 +37,8 @@ impl Content {
 }
 
 pub(crate) struct Extent {
-    offset: u64,
-    length: usize,
+    pub(crate) offset: u64,
+    pub(crate) length: usize,
     pub(crate) chunk: ObjectId,
 }
 
@@ -145,33 +144,6 @@ pub(crate) fn store(sink: &mut impl Sink, source: impl Source, size: u64, path: 
         rest => lists.push(sink.add(Kind::Extents, &encode_extents(rest))?),
     }
     Ok(Content::Listed { size, data, lists })
-}
-
-/// Passes each chunk to `emit` with its offset, in order, holding the file to what its entry declares.
-pub(crate) fn load(space: &Space, content: &Content, mut emit: impl FnMut(u64, Vec<u8>) -> Result<()>) -> Result<()> {
-    let chunk = |id, length: u64| match space.body(id, Kind::Chunk)? {
-        bytes if bytes.len() as u64 == length => Ok(bytes),
-        _ => Err(malformed("a chunk does not have its declared length")),
-    };
-    let (size, data, lists) = match content {
-        Content::Whole { size, chunk: id } => return emit(0, chunk(*id, *size)?),
-        Content::Listed { size, data, lists } => (*size, *data, lists),
-    };
-    let (mut end, mut seen, mut count) = (0, 0, 0);
-    for list in lists {
-        for extent in decode_extents(&space.body(*list, Kind::Extents)?)? {
-            let (overlaps, length) = (extent.offset < end, extent.length as u64);
-            end = extent.offset.saturating_add(length);
-            seen += length;
-            count += 1;
-            // Scattered tiny extents would take far more disk than `data` admits to.
-            if overlaps || end > size || seen > data || count > data / DISK_BLOCK as u64 + 2 {
-                return Err(malformed("the extents of a file overlap or exceed what it declares"));
-            }
-            emit(extent.offset, chunk(extent.chunk, length)?)?;
-        }
-    }
-    if seen == data { Ok(()) } else { Err(malformed("a file has less data than it declares")) }
 }
 
 /// Writes into a new file, leaving blocks of zeros unallocated. The caller sets the file's length.

@@ -5,16 +5,15 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use ax_core::id::{ObjectId, SnapshotId};
+use ax_core::id::ObjectId;
 
-use crate::Space;
 use crate::content::Content;
 use crate::error::{Error, Result, malformed};
-use crate::object::{Fields, Kind, Object, Sink, id_of, length_bytes};
+use crate::object::{Fields, Kind, Sink, empty, length_bytes};
 
 /// Bounds the stack and the descriptors of everything that recurses over a tree.
 const MAX_DEPTH: u32 = 256;
-const LIMITS: Totals = Totals { entries: 10_000_000, bytes: 1 << 40, listing: 1 << 30, depth: MAX_DEPTH };
+pub(crate) const LIMITS: Totals = Totals { entries: 10_000_000, bytes: 1 << 40, listing: 1 << 30, depth: MAX_DEPTH };
 pub(crate) const MAX_NAME: usize = 255;
 const MAX_TARGET: usize = 4095;
 /// A folder with more entries is cut into pages, so that changing one entry stores one page.
@@ -25,11 +24,6 @@ const FOLDER: u8 = 0;
 const WHOLE_FILE: u8 = 1;
 const LISTED_FILE: u8 = 2;
 const LINK: u8 = 3;
-
-/// The empty tree, which every space has without storing it.
-pub fn empty() -> SnapshotId {
-    id_of(Kind::Page, &[])
-}
 
 /// What a tree amounts to when it is written out.
 ///
@@ -47,7 +41,7 @@ pub struct Totals {
 }
 
 impl Totals {
-    fn add(&mut self, name: &OsStr, entry: &Entry) {
+    pub(crate) fn add(&mut self, name: &OsStr, entry: &Entry) {
         let none = Self::default();
         let below = match &entry.node {
             Node::Folder(folder) => folder.totals,
@@ -63,7 +57,7 @@ impl Totals {
         self.depth = self.depth.max(below.depth.saturating_add(1));
     }
 
-    fn within(&self, most: &Self) -> bool {
+    pub(crate) fn within(&self, most: &Self) -> bool {
         self.entries <= most.entries
             && self.bytes <= most.bytes
             && self.listing <= most.listing
@@ -86,7 +80,7 @@ impl Totals {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct FolderRef {
     pub(crate) id: ObjectId,
-    totals: Totals,
+    pub(crate) totals: Totals,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -201,7 +195,7 @@ fn decode_entry(f: &mut Fields) -> Result<(OsString, Entry)> {
     Ok((name.into(), Entry { mode, mtime_ns, node }))
 }
 
-fn decode_page(body: &[u8]) -> Result<Vec<(OsString, Entry)>> {
+pub(crate) fn decode_page(body: &[u8]) -> Result<Vec<(OsString, Entry)>> {
     let entries = Fields(body).all(decode_entry)?;
     if !entries.is_sorted_by(|a, b| a.0 < b.0) {
         return Err(malformed("its names repeat or are out of order"));
@@ -255,41 +249,4 @@ pub(crate) fn store(sink: &mut impl Sink, folder: &Folder) -> Result<FolderRef> 
         _ => sink.add(Kind::Pages, &pages.iter().flat_map(|id| id.0).collect::<Vec<_>>())?,
     };
     Ok(FolderRef { id, totals })
-}
-
-pub(crate) fn load_root(space: &Space, id: SnapshotId) -> Result<Folder> {
-    // The caller may build on this snapshot, so a collection under way has to keep it.
-    space.liveness.reserve(id);
-    load_within(space, id, &LIMITS).map(|(folder, _)| folder)
-}
-
-pub(crate) fn load(space: &Space, reference: &FolderRef) -> Result<Folder> {
-    let (folder, totals) = load_within(space, reference.id, &reference.totals)?;
-    if totals == reference.totals { Ok(folder) } else { Err(malformed("a folder holds less than it declares")) }
-}
-
-/// The contents of `entry` if it is a folder, and otherwise nothing.
-pub(crate) fn load_below(space: &Space, entry: Option<&Entry>) -> Result<Folder> {
-    entry.and_then(Entry::folder).map_or_else(|| Ok(Folder::new()), |reference| load(space, reference))
-}
-
-fn load_within(space: &Space, id: ObjectId, most: &Totals) -> Result<(Folder, Totals)> {
-    let (mut entries, mut totals) = (Vec::<(OsString, Entry)>::new(), Totals::default());
-    let mut append = |body: &[u8]| {
-        let page = decode_page(body)?;
-        if entries.last().zip(page.first()).is_some_and(|(last, first)| last.0 >= first.0) {
-            return Err(malformed("its names repeat or are out of order"));
-        }
-        page.iter().for_each(|(name, entry)| totals.add(name, entry));
-        entries.extend(page);
-        if totals.within(most) { Ok(()) } else { Err(malformed("a folder holds more than it declares or may")) }
-    };
-    match space.read(id)?.0 {
-        Object { kind: Kind::Page, body } => append(&body)?,
-        Object { kind: Kind::Pages, body } => {
-            decode_pages(&body)?.into_iter().try_for_each(|page| append(&space.body(page, Kind::Page)?))?;
-        }
-        _ => return Err(Error::Invalid(format!("snapshot object {id} is not a folder"))),
-    }
-    Ok((entries.into_iter().collect(), totals))
 }

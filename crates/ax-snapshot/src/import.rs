@@ -19,7 +19,7 @@ use crate::folder::{self, Entry, Folder, FolderRef, Node};
 use crate::git::{Layout, Part, cleaned_part};
 use crate::object::{self, Kind, Sink};
 use crate::patterns::{GIT, Reach};
-use crate::rules::{Rules, Withhold};
+use crate::rules::{RuleFiles, Rules, Withhold};
 use crate::tree::{FIXED_MTIME_NS, ROOT_MODE};
 
 /// A scanned folder. It holds the tree's structure, and reads contents again when they are asked for.
@@ -53,7 +53,8 @@ struct Found {
     ignored: Vec<PathBuf>,
     withheld: Vec<PathBuf>,
     foreign: Vec<PathBuf>,
-    indirect_rules: BTreeSet<PathBuf>,
+    folders: Vec<PathBuf>,
+    rule_files: RuleFiles,
     /// Holds files that were made for this import.
     scratch: Vec<TempDir>,
     files: u64,
@@ -85,6 +86,7 @@ impl Import {
         let mut path = dir.canonicalize().at(dir)?;
         let is_private =
             exclude.iter().filter_map(|folder| folder.canonicalize().ok()).any(|own| path.starts_with(own));
+        let named = path.clone();
         let only = path.file_name().filter(|_| whole).map(OsString::from);
         if only.is_some() {
             path.pop();
@@ -101,13 +103,13 @@ impl Import {
             return Err(Error::Invalid(format!("{dir:?} holds the state of ax itself; choose another folder")));
         }
         let held = std::mem::take(&mut withhold.paths);
-        let mut scan = Scan { top: &path, excluded, most, held, file: None, found: Found::default() };
+        let mut scan = Scan { top: &path, named: &named, excluded, most, held, file: None, found: Found::default() };
         let (names, rules) = match only {
             Some(name) => (vec![name], Filter::everything()),
             None => (disk::list(&root).at(dir)?, Filter::at(&root, &path, withhold)?),
         };
         let id = scan.entries(&root, Path::new(""), names, &rules)?.id;
-        let found = Found { indirect_rules: rules.current.indirect_files(), ..scan.found };
+        let found = Found { rule_files: rules.current.take_files(), ..scan.found };
         Ok(Self { dir: root, path, root: id, found })
     }
 
@@ -159,9 +161,13 @@ impl Import {
         &self.found.foreign
     }
 
-    /// The files that ignore rules were read from through a link or a setting, by their real paths.
-    pub fn indirect_rule_files(&self) -> &BTreeSet<PathBuf> {
-        &self.found.indirect_rules
+    pub fn rule_files(&self) -> &RuleFiles {
+        &self.found.rule_files
+    }
+
+    /// Returns the absolute paths of the subfolders that were scanned, other than those in a `.git`.
+    pub fn folders(&self) -> &[PathBuf] {
+        &self.found.folders
     }
 
     /// The number of regular files.
@@ -216,6 +222,8 @@ impl Filter {
 
 struct Scan<'a> {
     top: &'a Path,
+    /// The path that the user named. For a whole path, `top` is the folder above it.
+    named: &'a Path,
     excluded: Vec<(u64, u64)>,
     most: Option<Bounds>,
     held: BTreeSet<PathBuf>,
@@ -279,26 +287,27 @@ impl Scan<'_> {
             return Ok(Visited::Done(None));
         };
         folder::check_depth(relative.iter().count(), &path)?;
+        // The parts of a `.git` have absolute paths, and have been cleaned already.
+        let is_git_part = relative.is_absolute();
         if name == GIT
-            && !rules.current.keeps_everything()
+            && !is_git_part
             && let Some(layout) = path.parent().and_then(Layout::of)
         {
-            // The user vouches for the folder that they named.
-            if relative == Path::new(GIT) || layout.is_vouched_for(self.top) {
+            // The `.git` of the folder that the user named is followed wherever it leads.
+            if [self.named, &self.named.join(GIT)].contains(&path.as_path()) || layout.is_vouched_for(self.named) {
                 let parts = layout.parts(&mut self.found.scratch)?;
                 return self.part(parts).map(Visited::Done);
             }
             self.found.foreign.push(relative.clone());
         }
-        if !rules.current.keeps_everything()
-            && let Some(part) = cleaned_part(&path)?
-        {
+        if !is_git_part && let Some(part) = cleaned_part(&path)? {
             return Ok(Visited::Done(self.part(part)?.map(|entry| Entry { mode: stat.mode, ..entry })));
         }
         let Some((stat, opened)) = disk::open(dir, name, stat).at(&path)? else { return Ok(Visited::Done(None)) };
         let node = match opened {
             Opened::Folder(dir) => {
                 let (names, rules) = (disk::list(&dir).at(&path)?, rules.within(&dir, &path, [reach, own_reach])?);
+                self.found.folders.extend((!is_git_part).then_some(path));
                 return Ok(Visited::Folder(Box::new(Unread { stat, dir, relative, names, rules })));
             }
             Opened::File(file) => {

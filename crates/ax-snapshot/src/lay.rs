@@ -7,13 +7,13 @@ use ax_core::id::SnapshotId;
 use crate::error::Result;
 use crate::folder::{self, Entry, Folder, FolderRef, Node};
 use crate::tree::{FIXED_MTIME_NS, ROOT_MODE};
-use crate::{Batch, Space};
+use crate::{Batch, Space, load};
 
 impl Space {
     /// Stores `base` with `top` laid over it at the relative path `at`. Folders are merged, and anything else of
     /// `top`'s replaces what has its name. No link is followed.
     pub fn lay(&self, base: SnapshotId, at: &Path, top: SnapshotId) -> Result<SnapshotId> {
-        let (mut batch, mut top) = (self.batch(), folder::load_root(self, top)?);
+        let (mut batch, mut top) = (self.batch(), load::root(self, top)?);
         for name in folder::names_in(at)?.into_iter().rev() {
             let node = Node::Folder(folder::store(&mut batch, &top)?);
             top = Folder::from([(name.into(), Entry { mode: ROOT_MODE, mtime_ns: FIXED_MTIME_NS, node })]);
@@ -21,7 +21,7 @@ impl Space {
         // The merge may have to read the folders above.
         batch.commit()?;
         let mut batch = self.batch();
-        let root = self.merge_trees(&mut batch, folder::load_root(self, base)?, top)?;
+        let root = self.merge_trees(&mut batch, load::root(self, base)?, top)?;
         batch.commit()?;
         Ok(root.id)
     }
@@ -29,7 +29,7 @@ impl Space {
     fn merge_trees(&self, batch: &mut Batch, mut base: Folder, top: Folder) -> Result<FolderRef> {
         for (name, mut entry) in top {
             if let (Some(below), Some(above)) = (base.get(&name).and_then(Entry::folder), entry.folder()) {
-                let (below, above) = (folder::load(self, below)?, folder::load(self, above)?);
+                let (below, above) = (load::folder(self, below)?, load::folder(self, above)?);
                 entry.node = Node::Folder(self.merge_trees(batch, below, above)?);
             }
             base.insert(name, entry);

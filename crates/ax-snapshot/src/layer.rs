@@ -16,7 +16,7 @@ use crate::disk::{self, Opened, Stat};
 use crate::error::{At, Error, Result};
 use crate::folder::{self, Entry, Folder, FolderRef, Node};
 use crate::materialize::{ALL_BELOW, Form, OPAQUE, REMOVED, marks_removal, write_difference};
-use crate::{Batch, Owner, Space};
+use crate::{Batch, Owner, Space, load};
 
 /// ext4, XFS and Btrfs. Once they have written a page out, the next write to it through a mapping sets the file's times.
 const NOTICES_MAPPED_WRITES: [u32; 3] = [0xef53, 0x5846_5342, 0x9123_683e];
@@ -133,7 +133,7 @@ impl Layer {
             file_system,
             notices_all_writes: file_system != TMPFS,
         };
-        let folder = scan.merge(&root, Path::new("."), 1, folder::load_root(&self.space, self.form.base())?)?;
+        let folder = scan.merge(&root, Path::new("."), 1, load::root(&self.space, self.form.base())?)?;
         let Scan { batch, known, notices_all_writes, .. } = scan;
         batch.commit()?;
         (self.latest, self.known) = (folder.id, known);
@@ -237,7 +237,7 @@ impl Scan<'_> {
         let node = match opened {
             Opened::Folder(dir) => {
                 let hidden = lower.is_some() && is_opaque(&dir).at(path)?;
-                let mut base = folder::load_below(&self.layer.space, lower.filter(|_| !hidden))?;
+                let mut base = load::below(&self.layer.space, lower.filter(|_| !hidden))?;
                 if self.layer.form == Form::Changes && is_opaque(&dir).at(path)? {
                     base.insert(ALL_BELOW.into(), removed());
                 }

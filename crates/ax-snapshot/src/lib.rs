@@ -2,7 +2,6 @@
 //!
 //! Everything here blocks. `docs/snapshots.md` describes the stored format.
 
-mod batch;
 mod cache;
 mod changes;
 #[cfg(target_os = "linux")]
@@ -21,7 +20,7 @@ mod item;
 mod lay;
 #[cfg(target_os = "linux")]
 mod layer;
-mod liveness;
+mod load;
 #[cfg(target_os = "linux")]
 mod materialize;
 #[cfg(target_os = "linux")]
@@ -35,9 +34,9 @@ mod remote;
 mod rules;
 mod space;
 mod tree;
+mod validate;
 mod wire;
 
-pub use batch::Batch;
 pub use changes::{
     Change, Comparison, Destination, Fate, GitRef, GitUpdate, Journal, LARGEST_IN_PATCH, Merged, Merger, StoredChange,
     UserEdits, Version, is_conflict_file,
@@ -48,18 +47,18 @@ pub use collect::{Collected, Collection};
 pub use disk::Owner;
 pub use error::Error;
 pub use extract::Extractor;
-pub use folder::{Totals, empty};
+pub use folder::Totals;
 pub use git::{git_in, git_output, reader as git_reader};
 pub use import::{Bounds, Import, Scope};
 pub use item::{Item, read_items};
 #[cfg(target_os = "linux")]
 pub use layer::Layer;
-pub use liveness::{Barrier, Lease};
 #[cfg(target_os = "linux")]
 pub use materialize::REMOVED;
 #[cfg(target_os = "linux")]
 pub use mirror::{Alteration, alter};
-pub use patterns::FILES as IGNORE_FILES;
+pub use object::empty;
+pub use patterns::{FILES as IGNORE_FILES, lines as ignore_lines};
 pub use remote::{Listing, PackStore};
-pub use rules::Withhold;
-pub use space::{Snapshots, Space};
+pub use rules::{RuleFiles, Withhold};
+pub use space::{Barrier, Batch, Lease, Snapshots, Space};

@@ -10,9 +10,9 @@ use rustix::fs::{self, FileType, Mode, XattrFlags};
 use crate::content::{self, Content};
 use crate::disk::{self, Stat};
 use crate::error::{At, Error, Result};
-use crate::folder::{self, Entry, Folder, Node};
+use crate::folder::{Entry, Folder, Node};
 use crate::tree::ROOT_MODE;
-use crate::{Item, Owner, Space, empty};
+use crate::{Item, Owner, Space, empty, load};
 
 /// Marks a folder in an overlay's upper layer that hides the lower one of its name.
 pub(crate) const OPAQUE: &str = "user.overlay.opaque";
@@ -76,7 +76,7 @@ pub(crate) fn write_difference(
     let base = form.base();
     let mut writer = Writer { space, form, owner: owner.if_foreign(), written };
     if base != target {
-        writer.fill(&root, dest, &folder::load_root(space, base)?, &folder::load_root(space, target)?)?;
+        writer.fill(&root, dest, &load::root(space, base)?, &load::root(space, target)?)?;
     }
     disk::finish(&root, ROOT_MODE, disk::stat_of(&root).at(dest)?.mtime_ns, writer.owner).at(dest)
 }
@@ -128,8 +128,8 @@ impl Writer<'_> {
     ) -> Result<()> {
         fs::mkdirat(dir, name, Mode::RWXU).at(path)?;
         let dir = disk::open_folder(dir, name).at(path)?;
-        let mut base = folder::load_below(self.space, lower)?;
-        let target = folder::load_below(self.space, Some(entry))?;
+        let mut base = load::below(self.space, lower)?;
+        let target = load::below(self.space, Some(entry))?;
         if !base.is_empty() && !target.keys().any(|name| base.contains_key(name)) {
             fs::fsetxattr(&dir, OPAQUE, b"y", XattrFlags::empty()).at(path)?;
             base.clear();
@@ -141,7 +141,7 @@ impl Writer<'_> {
     fn write_file(&mut self, dir: &OwnedFd, name: &OsStr, path: &Path, entry: &Entry, content: &Content) -> Result<()> {
         let file = disk::create_file(dir, name).at(path)?;
         file.set_len(content.size()).at(path)?;
-        content::load(self.space, content, |offset, bytes| content::write_sparse(&file, offset, &bytes).at(path))?;
+        load::content(self.space, content, |offset, bytes| content::write_sparse(&file, offset, &bytes).at(path))?;
         disk::finish(&file, entry.mode, entry.mtime_ns, self.owner).at(path)?;
         (self.written)(&disk::stat_of(&file).at(path)?, content);
         Ok(())

@@ -11,7 +11,7 @@ use ax_core::id::SnapshotId;
 
 use crate::error::{At, Error, Result};
 use crate::folder::{self, Folder};
-use crate::{Extractor, Item, Space, cleanup, disk};
+use crate::{Extractor, Item, Space, cleanup, disk, load};
 
 const OPEN: u32 = 0o700;
 
@@ -33,7 +33,7 @@ impl Space {
         new: SnapshotId,
         mut visit: impl FnMut(Alteration) -> io::Result<()>,
     ) -> Result<()> {
-        let (old, new) = (folder::load_root(self, old)?, folder::load_root(self, new)?);
+        let (old, new) = (load::root(self, old)?, load::root(self, new)?);
         self.alter(&old, &new, Path::new(""), &mut |alteration| visit(alteration).map_err(Error::Visit))
     }
 
@@ -53,7 +53,7 @@ impl Space {
                     visit(Alteration::FolderMode(path.clone(), before.mode | OPEN))?;
                 }
                 if old != new {
-                    self.alter(&folder::load(self, old)?, &folder::load(self, new)?, &path, visit)?;
+                    self.alter(&load::folder(self, old)?, &load::folder(self, new)?, &path, visit)?;
                 }
                 if entry.mode != before.mode | OPEN {
                     visit(Alteration::FolderMode(path, entry.mode))?;

@@ -1,9 +1,8 @@
 //! Objects: their ids, and the transfer form in which they are sent and stored.
 
-use ax_core::id::ObjectId;
+use ax_core::id::{ObjectId, SnapshotId};
 
 use crate::error::{Error, Result, malformed};
-use crate::{content, folder};
 
 pub(crate) const VERSION: u8 = 1;
 const MAX_BODY: usize = 4 << 20;
@@ -43,6 +42,11 @@ pub(crate) trait Sink {
 /// An id does not depend on compression, so that a new zstd does not rename anything.
 pub(crate) fn id_of(kind: Kind, body: &[u8]) -> ObjectId {
     ObjectId(blake3::Hasher::new().update(&[VERSION, kind as u8]).update(body).finalize().into())
+}
+
+/// The empty tree, which every space has without storing it.
+pub fn empty() -> SnapshotId {
+    id_of(Kind::Page, &[])
 }
 
 pub(crate) fn encode(kind: Kind, body: &[u8]) -> Result<Vec<u8>> {
@@ -98,16 +102,6 @@ impl Object {
 
     pub(crate) fn id(&self) -> ObjectId {
         id_of(self.kind, &self.body)
-    }
-
-    /// Validates the body and returns the objects that it refers to.
-    pub(crate) fn references(&self) -> Result<Vec<ObjectId>> {
-        match self.kind {
-            Kind::Chunk => Ok(Vec::new()),
-            Kind::Extents => Ok(content::decode_extents(&self.body)?.iter().map(|extent| extent.chunk).collect()),
-            Kind::Page => folder::page_references(&self.body),
-            Kind::Pages => folder::decode_pages(&self.body),
-        }
     }
 }
 

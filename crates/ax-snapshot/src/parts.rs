@@ -8,11 +8,11 @@ use ax_core::id::SnapshotId;
 use crate::error::{Error, Result};
 use crate::folder::{self, Entry, Folder, Node};
 use crate::tree::{FIXED_MTIME_NS, ROOT_MODE};
-use crate::{Batch, Import, Space, content};
+use crate::{Batch, Import, Space, load};
 
 impl Space {
     fn folder_at(&self, id: SnapshotId, names: &[&OsStr]) -> Result<Folder> {
-        names.iter().try_fold(folder::load_root(self, id)?, |above, name| folder::load_below(self, above.get(*name)))
+        names.iter().try_fold(load::root(self, id)?, |above, name| load::below(self, above.get(*name)))
     }
 
     /// The folders in the one at `path`, each as a snapshot. There are none if that is not a folder.
@@ -30,7 +30,7 @@ impl Space {
         };
         let size = usize::try_from(file.size()).ok().filter(|size| *size <= limit);
         let mut bytes = vec![0; size.ok_or_else(|| Error::Limit(format!("{path:?} is over {} KiB", limit >> 10)))?];
-        content::load(self, &file, |offset, piece| {
+        load::content(self, &file, |offset, piece| {
             let place = bytes.iter_mut().skip(usize::try_from(offset).unwrap_or(usize::MAX));
             place.zip(piece).for_each(|(place, byte)| *place = byte);
             Ok(())
@@ -43,7 +43,7 @@ impl Space {
         let mut id = base;
         for (path, tree) in folders {
             let mut batch = self.batch();
-            id = self.graft(&mut batch, folder::load_root(self, id)?, &folder::names_in(path)?, *tree)?.id;
+            id = self.graft(&mut batch, load::root(self, id)?, &folder::names_in(path)?, *tree)?.id;
             batch.commit()?;
         }
         Ok(id)
@@ -57,11 +57,11 @@ impl Space {
         tree: SnapshotId,
     ) -> Result<folder::FolderRef> {
         let Some((name, rest)) = names.split_first() else {
-            return folder::store(batch, &folder::load_root(self, tree)?);
+            return folder::store(batch, &load::root(self, tree)?);
         };
         let old = here.get(*name).filter(|entry| entry.folder().is_some());
         let (mode, mtime_ns) = old.map_or((ROOT_MODE, FIXED_MTIME_NS), |entry| (entry.mode, entry.mtime_ns));
-        let node = Node::Folder(self.graft(batch, folder::load_below(self, old)?, rest, tree)?);
+        let node = Node::Folder(self.graft(batch, load::below(self, old)?, rest, tree)?);
         here.insert(name.into(), Entry { mode, mtime_ns, node });
         folder::store(batch, &here)
     }

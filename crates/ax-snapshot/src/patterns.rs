@@ -66,9 +66,7 @@ impl Patterns {
     }
 
     fn read(&mut self, folder: &Path, is_ax: bool, bytes: &[u8]) -> (Vec<Rc<Lines>>, Option<BadLine>) {
-        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-        let lines = bytes.split(|byte| *byte == b'\n').map(|line| line.strip_suffix(b"\r").unwrap_or(line));
-        let lines: Vec<(usize, &[u8])> = (1..).zip(lines).filter(|(_, line)| !line.starts_with(b"#")).collect();
+        let lines: Vec<(usize, &[u8])> = (1..).zip(lines(bytes)).filter(|(_, line)| !line.starts_with(b"#")).collect();
         let (mut groups, mut bad) = (Vec::new(), None);
         let is_text = |line: &[u8]| str::from_utf8(line).is_ok();
         for group in lines.chunk_by(|a, b| is_text(a.1) == is_text(b.1)) {
@@ -129,6 +127,21 @@ impl Patterns {
     pub(crate) fn spares_tracked(&self, path: &Path, is_folder: bool) -> bool {
         !innermost(&self.ax, path, is_folder).is_ignore()
     }
+}
+
+/// Splits an ignore file into lines, which may end in LF, CRLF or CR, and drops a byte order mark.
+pub fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
+    text.split(|byte| *byte == b'\n').flat_map(|line| {
+        let mut rest = Some(line.strip_suffix(b"\r").unwrap_or(line));
+        std::iter::from_fn(move || {
+            let line = rest?;
+            // The rules `Icon\r` and `Icon[\r]` name a file that macOS makes, so those carriage returns end no line.
+            let end = line.windows(2).position(|pair| pair[0] == b'\r' && pair[1] != b']');
+            rest = end.map(|end| &line[end + 1..]);
+            Some(&line[..end.unwrap_or(line.len())])
+        })
+    })
 }
 
 /// Git reads braces as plain characters, where the library reads a choice.

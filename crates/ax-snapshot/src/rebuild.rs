@@ -2,11 +2,11 @@
 
 use rusqlite::Connection;
 
-use crate::empty;
 use crate::error::{Error, Result};
 use crate::index::{self, Index, SpaceKey};
-use crate::object::Object;
+use crate::object::{Object, empty};
 use crate::pack::{self, Packs};
+use crate::validate;
 
 /// Verifies every object, and leaves out those that are damaged or lack a descendant. An interrupted collection
 /// leaves the latter in packs.
@@ -49,7 +49,7 @@ fn index_pack(db: &Connection, space: SpaceKey, packs: &Packs, name: &str, size:
     for slot in slots {
         let transfer = bytes.get(slot.offset as usize..).and_then(|rest| rest.get(..slot.length as usize));
         let Some(object) = transfer.and_then(|transfer| Object::verified(slot.id, transfer)) else { continue };
-        for child in object.references()?.into_iter().filter(|child| *child != empty()) {
+        for child in validate::references(&object)?.into_iter().filter(|child| *child != empty()) {
             add_edge.execute([child.0, slot.id.0])?;
         }
         sound.push(slot);

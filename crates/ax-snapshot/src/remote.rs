@@ -7,7 +7,6 @@ use std::sync::{Arc, Mutex};
 
 use ax_core::id::Atespace;
 
-use crate::Space;
 use crate::cache::{Cache, lock};
 use crate::error::{Error, Result};
 use crate::index::{self, Index, SpaceKey};
@@ -80,6 +79,10 @@ impl Remote {
         Ok(cursor.key)
     }
 
+    pub(crate) fn forget_cursor(&self) {
+        *lock(&self.cursor) = Cursor::default();
+    }
+
     pub(crate) fn catch_up(&self, index: &Index) -> Result<()> {
         self.follow(index, &mut lock(&self.cursor))
     }
@@ -133,20 +136,5 @@ impl Remote {
 
     pub(crate) fn stored_bytes(&self) -> Result<u64> {
         self.shared.pack_store.stored_bytes(&self.atespace).map_err(Error::PackStore)
-    }
-}
-
-impl Space {
-    /// To be called after any server's collection of a shared space, even one that failed, and before the next write.
-    /// Otherwise that could leave out an object which is stored no more.
-    pub fn forget_index(&self) {
-        if let Some(remote) = &self.remote {
-            *lock(&remote.cursor) = Cursor::default();
-        }
-    }
-
-    /// Learns of what other servers have stored, and says whether there can be any.
-    pub(crate) fn catch_up(&self) -> Result<bool> {
-        self.remote.as_ref().map_or(Ok(false), |remote| remote.catch_up(&self.index).map(|()| true))
     }
 }

@@ -17,7 +17,7 @@ use crate::patterns::{BadLine, FILES, GIT, Patterns, Reach};
 use crate::{database, disk, git};
 
 /// Reasons to hold back files that the ignore rules on disk would let through. All paths are absolute and real.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Withhold {
     /// For each ignore file that an agent changed, the user's own version.
     pub rules: BTreeMap<PathBuf, Vec<u8>>,
@@ -33,8 +33,15 @@ pub(crate) struct Rules {
     patterns: Patterns,
     repository: Option<Rc<Repository>>,
     withhold: Rc<Withhold>,
-    /// The files that rules were read from through a link or a setting.
-    indirect: Rc<RefCell<BTreeSet<PathBuf>>>,
+    files: Rc<RefCell<RuleFiles>>,
+}
+
+/// The files that an import read ignore rules from. All paths are absolute.
+#[derive(Default)]
+pub struct RuleFiles {
+    pub all: BTreeSet<PathBuf>,
+    /// The real paths of those that a link or a setting led to.
+    pub indirect: BTreeSet<PathBuf>,
 }
 
 impl Rules {
@@ -123,12 +130,9 @@ impl Rules {
             .or_else(|| (self.patterns.spares_tracked(path, is_folder) && is_tracked()).then_some(Reach::Tracked))
     }
 
-    pub(crate) fn keeps_everything(&self) -> bool {
-        self.patterns.reach == Reach::Everything
-    }
-
-    pub(crate) fn indirect_files(&self) -> BTreeSet<PathBuf> {
-        self.indirect.take()
+    /// Returns the files that these rules, and those of all subfolders, were read from.
+    pub(crate) fn take_files(&self) -> RuleFiles {
+        self.files.take()
     }
 
     /// The rules in the file `name` of `dir`, which is at `path`.
@@ -151,8 +155,9 @@ impl Rules {
             if let Some(own) = self.withhold.rules.get(&real) {
                 return Ok(Some(own.clone()));
             }
-            self.indirect.borrow_mut().insert(real);
+            self.files.borrow_mut().indirect.insert(real);
         }
+        self.files.borrow_mut().all.insert(path.into());
         if disk::stat_of(&file).at(path)?.kind != FileType::RegularFile {
             return Ok(None);
         }

@@ -1,5 +1,8 @@
 //! The store, and one atespace's objects in it.
 
+mod batch;
+mod liveness;
+
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
@@ -8,14 +11,16 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use ax_core::id::{Atespace, ObjectId, SnapshotId};
 
+pub use self::batch::Batch;
+use self::liveness::Liveness;
+pub use self::liveness::{Barrier, Lease};
 use crate::cache::lock;
 use crate::error::{At, Error, Result, malformed};
 use crate::index::{self, Index, Location, SpaceKey};
-use crate::liveness::{Lease, Liveness};
-use crate::object::{self, Kind, Object};
+use crate::object::{self, Kind, Object, empty};
 use crate::pack::{self, Draft, Packs};
 use crate::remote::{PackStore, Remote, Shared};
-use crate::{Batch, empty, rebuild};
+use crate::{rebuild, validate};
 
 /// The snapshots of all atespaces, in one folder or in a pack store.
 #[derive(Clone)]
@@ -141,7 +146,7 @@ impl Space {
                 Step::Enter(id) if seen.insert(id) => {
                     let (object, transfer) = self.read(id)?;
                     steps.push(Step::Leave(id, transfer));
-                    steps.extend(object.references()?.into_iter().rev().map(Step::Enter));
+                    steps.extend(validate::references(&object)?.into_iter().rev().map(Step::Enter));
                 }
                 Step::Enter(_) => {}
                 Step::Leave(id, transfer) => visit(id, &transfer).map_err(Error::Visit)?,
@@ -206,6 +211,19 @@ impl Space {
     pub(crate) fn body(&self, id: ObjectId, kind: Kind) -> Result<Vec<u8>> {
         let (object, _) = self.read(id)?;
         if object.kind == kind { Ok(object.body) } else { Err(malformed("it refers to an object of the wrong kind")) }
+    }
+
+    /// To be called after any server's collection of a shared space, even one that failed, and before the next write.
+    /// Otherwise that could leave out an object which is stored no more.
+    pub fn forget_index(&self) {
+        if let Some(remote) = &self.remote {
+            remote.forget_cursor();
+        }
+    }
+
+    /// Learns of what other servers have stored, and says whether there can be any.
+    pub(crate) fn catch_up(&self) -> Result<bool> {
+        self.remote.as_ref().map_or(Ok(false), |remote| remote.catch_up(&self.index).map(|()| true))
     }
 
     /// Makes the objects of `draft` durable and then visible.

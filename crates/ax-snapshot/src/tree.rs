@@ -9,7 +9,7 @@ use ax_core::id::SnapshotId;
 
 use crate::error::{Error, Result};
 use crate::folder::{self, Entry, Folder, FolderRef, Node};
-use crate::{Batch, Item, Space, Totals, content};
+use crate::{Batch, Item, Space, Totals, content, load};
 
 /// A snapshot does not record the mode of its root.
 pub(crate) const ROOT_MODE: u32 = 0o755;
@@ -22,13 +22,13 @@ type NewFile<'a> = (&'a [&'a OsStr], &'a Path, &'a [u8]);
 impl Space {
     /// The size of a snapshot, from its root alone.
     pub fn totals(&self, id: SnapshotId) -> Result<Totals> {
-        Totals::of(&folder::load_root(self, id)?)
+        Totals::of(&load::root(self, id)?)
     }
 
     /// Visits what lies at the relative `path`, or the whole tree if that is empty. Links are not followed.
     pub fn walk(&self, id: SnapshotId, path: &Path, mut visit: impl FnMut(Item) -> io::Result<()>) -> Result<()> {
         let mut visit = |item| visit(item).map_err(Error::Visit);
-        let mut folder = folder::load_root(self, id)?;
+        let mut folder = load::root(self, id)?;
         let names = folder::names_in(path)?;
         let Some((last, parents)) = names.split_last() else {
             let mtime_ns = folder.values().map(|entry| entry.mtime_ns).max().unwrap_or(FIXED_MTIME_NS);
@@ -36,7 +36,7 @@ impl Space {
             return folder.iter().try_for_each(|(name, entry)| self.visit_entry(entry, name.as_ref(), &mut visit));
         };
         for name in parents {
-            folder = folder::load_below(self, folder.get(*name))?;
+            folder = load::below(self, folder.get(*name))?;
         }
         let entry = folder.get(*last).ok_or_else(|| Error::NotFound(path.into()))?;
         self.visit_entry(entry, Path::new(""), &mut visit)
@@ -44,10 +44,10 @@ impl Space {
 
     /// The entries of the folder at the relative `path`, without their data and without what lies below them.
     pub fn list(&self, id: SnapshotId, path: &Path) -> Result<Vec<Item>> {
-        let mut folder = folder::load_root(self, id)?;
+        let mut folder = load::root(self, id)?;
         for name in folder::names_in(path)? {
             let entry = folder.get(name).and_then(Entry::folder).ok_or_else(|| Error::NotFound(path.into()))?;
-            folder = folder::load(self, entry)?;
+            folder = load::folder(self, entry)?;
         }
         let item = |(name, Entry { mode, mtime_ns, node }): (std::ffi::OsString, Entry)| match node {
             Node::Folder(_) => Item::Folder { path: name.into(), mode, mtime_ns },
@@ -67,12 +67,12 @@ impl Space {
         match &entry.node {
             Node::Folder(reference) => {
                 visit(Item::Folder { path: path.into(), mode, mtime_ns })?;
-                let folder = folder::load(self, reference)?;
+                let folder = load::folder(self, reference)?;
                 folder.iter().try_for_each(|(name, entry)| self.visit_entry(entry, &path.join(name), visit))
             }
             Node::File(content) => {
                 visit(Item::File { path: path.into(), mode, mtime_ns, size: content.size() })?;
-                content::load(self, content, |offset, bytes| visit(Item::Data { offset, bytes }))
+                load::content(self, content, |offset, bytes| visit(Item::Data { offset, bytes }))
             }
             Node::Link(target) => visit(Item::Link { path: path.into(), target: target.clone(), mtime_ns }),
         }
@@ -83,7 +83,7 @@ impl Space {
         let names = files.iter().map(|(path, _)| folder::names_in(path)).collect::<Result<Vec<_>>>()?;
         let files = names.iter().zip(files).map(|(names, (path, bytes))| (&names[..], path.as_path(), &bytes[..]));
         let mut batch = self.batch();
-        let root = self.add_files(&mut batch, folder::load_root(self, base)?, files.collect())?;
+        let root = self.add_files(&mut batch, load::root(self, base)?, files.collect())?;
         batch.commit()?;
         Ok(root.id)
     }
@@ -106,7 +106,7 @@ impl Space {
                 return Err(Error::Invalid(format!("cannot add the file {:?}: {name:?} is not a folder", files[0].1)));
             }
             let (mode, mtime_ns) = old.map_or((0o755, FIXED_MTIME_NS), |entry| (entry.mode, entry.mtime_ns));
-            let node = Node::Folder(self.add_files(batch, folder::load_below(self, old)?, files)?);
+            let node = Node::Folder(self.add_files(batch, load::below(self, old)?, files)?);
             folder.insert(name.into(), Entry { mode, mtime_ns, node });
         }
         folder::store(batch, &folder)

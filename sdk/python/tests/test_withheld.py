@@ -38,6 +38,26 @@ def test_an_agents_rules_that_the_program_brings_home_widen_no_upload(client, ap
         assert client.run(LOOK, dir=app).stdout == "\n"
 
 
+def test_an_agents_version_of_a_linked_ignore_file_widens_no_upload(client, app):
+    (app / ".gitignore").rename(app / "rules")
+    (app / ".gitignore").symlink_to("rules")
+    client.run("echo '# none' > rules", name="t", dir=app)
+    (app / "rules").write_bytes(client.task("t").read("rules"))
+    with pytest.warns(UserWarning, match=r"still left out.*\.env"):
+        assert client.run(LOOK, dir=app).stdout == "\n"
+
+
+def test_an_agents_rules_widen_no_upload_of_a_workspaces_folder(client, rig, app):
+    Path("w.yaml").write_text(
+        "apiVersion: ax.io/v1alpha1\nkind: Workspace\nmetadata: {name: w}\nspec: {local: {path: app}}\n"
+    )
+    rig.ax("apply", "-f", "w.yaml")
+    rig.ax("run", "--name", "t", "--workspace", "w", "--", "sh", "-c", "echo '# none' > .gitignore")
+    (app / ".gitignore").write_bytes(client.task("t").read(".gitignore"))
+    with pytest.warns(UserWarning, match=r"still left out.*\.env"):
+        assert client.run(LOOK, dir=app).stdout == "\n"
+
+
 def test_the_home_folder_needs_confirming(client, app, monkeypatch):
     monkeypatch.setenv("HOME", str(app.resolve()))
     with pytest.raises(ax.Error, match="home folder.*confirm_copy=True"):

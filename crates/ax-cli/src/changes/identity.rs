@@ -1,5 +1,6 @@
 //! Gives each of the user's folders a key, which it keeps when it is renamed.
 
+use std::collections::HashMap;
 use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -13,7 +14,7 @@ use super::{Folder, bytes_of, state};
 const FILE: &str = "known.json";
 
 /// An inode's number and its birth time. The number alone is used again, and a device's changes with a reboot.
-type Identity = (u64, Duration);
+pub(super) type Identity = (u64, Duration);
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Known {
@@ -23,18 +24,27 @@ struct Known {
     identity: Option<Identity>,
 }
 
-fn identity_of(path: &Path) -> Option<Identity> {
+pub(super) fn identity_of(path: &Path) -> Option<Identity> {
     let found = path.symlink_metadata().ok()?;
     let born = found.created().ok()?.duration_since(UNIX_EPOCH).ok()?;
     (!born.is_zero()).then_some((found.ino(), born))
 }
 
-impl Known {
-    /// Where the folder is now, if it is still in the same parent.
-    fn find(&self) -> Option<PathBuf> {
-        let (path, identity) = (Path::new(&self.path), self.identity?);
-        let siblings = path.parent()?.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
-        std::iter::once(path.to_owned()).chain(siblings).find(|path| identity_of(path) == Some(identity))
+/// Finds folders that were renamed within their parent. It lists each parent once.
+#[derive(Default)]
+struct Finder(HashMap<PathBuf, HashMap<Identity, PathBuf>>);
+
+impl Finder {
+    fn find(&mut self, known: &Known) -> Option<PathBuf> {
+        let (path, identity) = (Path::new(&known.path), known.identity?);
+        if identity_of(path) == Some(identity) {
+            return Some(path.into());
+        }
+        let siblings = self.0.entry(path.parent()?.into()).or_insert_with_key(|parent| {
+            let paths = parent.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+            paths.filter_map(|path| Some((identity_of(&path)?, path))).collect()
+        });
+        siblings.get(&identity).cloned()
     }
 }
 
@@ -54,7 +64,7 @@ pub(super) fn key(path: &Path) -> Result<String> {
             return all[index].key.clone();
         }
         if let Some(index) = all.iter().position(|known| known.path == path) {
-            let Some(renamed) = all[index].find() else {
+            let Some(renamed) = Finder::default().find(&all[index]) else {
                 // A folder that took the place of one that is gone, such as a restored backup, stands for it.
                 all[index].identity = identity;
                 return all[index].key.clone();
@@ -79,17 +89,18 @@ fn relocate(all: &mut [Known], index: usize, to: &Path) {
     }
 }
 
-/// Every folder that was given a key, with the path at which it was last seen.
-pub(super) fn all() -> Result<Vec<Folder>> {
-    let all: Vec<Known> = state::load(FILE)?;
-    Ok(all.into_iter().map(|known| Folder { path: known.path.into(), key: known.key }).collect())
+/// Returns the key of every folder that was ever given one.
+pub(super) fn keys() -> Result<Vec<String>> {
+    Ok(state::load::<Vec<Known>>(FILE)?.into_iter().map(|known| known.key).collect())
 }
 
-/// Where the folder with this key is, if it is one of this user's.
-pub(super) fn locate(key: &str) -> Result<Option<PathBuf>> {
-    let all: Vec<Known> = state::load(FILE)?;
-    let found = all.into_iter().find(|known| known.key == key);
-    Ok(found.map(|known| known.find().unwrap_or_else(|| known.path.into())).filter(|path| path.is_dir()))
+/// Returns the folders that still exist and that have one of the named state files, each at its present path.
+pub(super) fn folders_with(names: &[&str]) -> Result<Vec<Folder>> {
+    let (mut all, mut finder) = (state::load::<Vec<Known>>(FILE)?, Finder::default());
+    all.retain(|known| state::path(&known.key).is_ok_and(|home| names.iter().any(|name| home.join(name).exists())));
+    let locate =
+        |known: Known| Folder { path: finder.find(&known).unwrap_or_else(|| known.path.into()), key: known.key };
+    Ok(all.into_iter().map(locate).filter(|folder| folder.path.is_dir()).collect())
 }
 
 /// A hash of a file's name and its exact time. `cp -a` and `mv` keep both, so it shows that one folder is a copy of

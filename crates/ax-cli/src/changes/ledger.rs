@@ -10,20 +10,21 @@ use ax_config::home::create_private;
 use ax_proto::v1::Receipt;
 use ax_proto::v1::pull_response::Start;
 use ax_snapshot::{Destination, Fate, Journal, Merged, Merger};
-use serde::{Deserialize, Serialize};
 
+use super::identity::Identity;
+use super::record::{self, JOURNALS, PULLS, Record, Stage};
 use super::{Folder, bytes_of, identity, path_of, state};
 use crate::client::random_id;
-use crate::output::note;
 
 /// How many pulls can be undone, one after the other.
 const UNDOABLE: usize = 10;
 /// Requests carry every receipt. Where an older one has been dropped, the run's own log stands in for it.
 const RECEIPT_BYTES: usize = 1 << 20;
 const MOST_STAMPS: usize = 16;
-const PULLS: &str = "pulls.json";
+/// The file with the identity of the folder that the records describe.
+const IDENTITY: &str = "identity.json";
 
-/// While this is held, no other pull or push works on the folder.
+/// While this is held, no other pull or push works on the folder, or on one above or below it.
 pub(crate) struct Ledger {
     folder: PathBuf,
     home: PathBuf,
@@ -32,116 +33,53 @@ pub(crate) struct Ledger {
     /// Of pulls into the folders above and below this one, with paths as this one sees them.
     related: Vec<Receipt>,
     _lock: File,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Record {
-    id: String,
-    /// As `KIND/NAME`.
-    run: String,
-    stage: Stage,
-    workspace: String,
-    history: Vec<u64>,
-    /// If set, it merged everything except `paths`. Otherwise it merged only those.
-    all_but: bool,
-    paths: Vec<Vec<u8>>,
-    /// Some of the files that it wrote, by which a copy of the folder is known to have this pull.
-    #[serde(default)]
-    stamps: Vec<(Vec<u8>, u64)>,
-    started: Option<SystemTime>,
-}
-
-impl Record {
-    fn receipt(&self) -> Receipt {
-        Receipt {
-            id: self.id.clone(),
-            workspace: self.workspace.clone(),
-            history: self.history.clone(),
-            all_but: self.all_but,
-            paths: self.paths.clone(),
-            within: Vec::new(),
-        }
-    }
-
-    /// What this pull into `from` says of the folder `to`, which is above or below that.
-    fn receipt_for(&self, from: &Path, to: &Path) -> Option<Receipt> {
-        let (workspace, paths) = (Path::new(&self.workspace), self.paths.iter().map(|path| path_of(path)));
-        if let Ok(down) = to.strip_prefix(from) {
-            let paths = paths.filter_map(|path| path.strip_prefix(down).ok()).map(bytes_of).collect();
-            return Some(Receipt { workspace: workspace.join(down).to_str()?.into(), paths, ..self.receipt() });
-        }
-        let within = from.strip_prefix(to).ok().filter(|within| workspace.ends_with(within))?;
-        Some(Receipt {
-            workspace: workspace.ancestors().nth(within.iter().count())?.to_str()?.into(),
-            paths: paths.map(|path| bytes_of(&within.join(path))).collect(),
-            within: bytes_of(within),
-            ..self.receipt()
-        })
-    }
+    tree_locks: Vec<File>,
 }
 
 /// The folders above and below `folder` that have a ledger.
 fn overlapping(folder: &Path) -> Result<Vec<Folder>> {
-    let mut all = identity::all()?;
-    all.retain(|other| {
-        (other.path.starts_with(folder) != folder.starts_with(&other.path))
-            && other.path.is_dir()
-            && state::path(&other.key).is_ok_and(|home| home.join(PULLS).exists())
-    });
+    let mut all = identity::folders_with(&[PULLS])?;
+    all.retain(|other| other.path.starts_with(folder) != folder.starts_with(&other.path));
     Ok(all)
 }
 
-/// The pulls that `folder` has because it is a copy of another, made after them.
-fn inherited(folder: &Path) -> Result<Vec<Record>> {
-    let is_here = |(path, stamp): &(Vec<u8>, u64)| identity::stamp(folder, path_of(path)) == Some(*stamp);
-    let mut all = Vec::<Record>::new();
-    for other in identity::all()? {
-        let mut pulls: Vec<Record> = state::read(&state::path(&other.key)?.join(PULLS))?;
-        pulls.truncate(pulls.iter().rposition(|pull| pull.stamps.iter().any(is_here)).map_or(0, |last| last + 1));
-        pulls.retain(|pull| all.iter().all(|known| known.id != pull.id));
-        all.extend(pulls.into_iter().map(|pull| Record { stage: Stage::Closed, ..pull }));
+/// Takes a shared lock for each folder above `folder`, from the top down, and then an exclusive one for `folder`.
+async fn lock_tree(folder: &Path) -> Result<Vec<File>> {
+    let mut locks = Vec::new();
+    for place in folder.ancestors().collect::<Vec<_>>().into_iter().rev() {
+        locks.push(state::lock(&state::path("locks")?.join(identity::key_of_path(place)), place == folder).await?);
     }
-    Ok(all)
-}
-
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-enum Stage {
-    Merging,
-    /// It wrote files, and its journal has what they replaced.
-    Undoable,
-    WroteNothing,
-    Undoing,
-    /// It was undone, or is too old to be.
-    Closed,
+    Ok(locks)
 }
 
 impl Ledger {
     pub(crate) async fn open(folder: &Folder) -> Result<Self> {
-        let mut related = Vec::new();
+        let (tree_locks, mut related) = (lock_tree(&folder.path).await?, Vec::new());
         for other in overlapping(&folder.path)? {
-            // Only one lock is held at a time, so that two commands cannot wait for each other.
+            // Only one ledger is locked at a time, so that two commands cannot wait for each other.
             let ledger = Self::lock(&other).await?;
             related.extend(ledger.pulls.iter().filter_map(|pull| pull.receipt_for(&other.path, &folder.path)));
         }
-        Ok(Self { related, ..Self::lock(folder).await? })
+        Ok(Self { related, tree_locks, ..Self::lock(folder).await? })
     }
 
     /// Waits for the folder's lock, and works out how far a pull got that was cut off.
     async fn lock(folder: &Folder) -> Result<Self> {
         let home = state::path(&folder.key)?;
-        let mut lock = state::lock_file(&home)?;
-        if lock.try_lock().is_err() {
-            note!("Waiting for another ax command that works on this folder.");
-            lock = tokio::task::spawn_blocking(move || lock.lock().map(|()| lock)).await??;
-        }
-        let file = home.join(PULLS);
+        let (_lock, file) = (state::lock(&home, true).await?, home.join(PULLS));
+        let (recorded, identity) =
+            (state::read::<Option<Identity>>(&home.join(IDENTITY))?, identity::identity_of(&folder.path));
         if !file.exists() {
-            state::write(&file, &inherited(&folder.path)?)?;
+            state::write(&file, &record::inherited(&folder.path)?)?;
+        } else if recorded.is_some() && recorded != identity {
+            // A new clone or a restored backup has taken the folder's place, and may lack what was pulled.
+            state::write(&file, &record::found_in(&folder.path, &home)?)?;
         }
-        let mut ledger =
-            Self { folder: folder.path.clone(), pulls: state::read(&file)?, related: Vec::new(), home, _lock: lock };
+        if recorded != identity {
+            state::write(&home.join(IDENTITY), &identity)?;
+        }
+        let (pulls, related, tree_locks) = (state::read(&file)?, Vec::new(), Vec::new());
+        let mut ledger = Self { folder: folder.path.clone(), pulls, related, home, _lock, tree_locks };
         if ledger.pulls.last().is_some_and(|pull| pull.stage == Stage::Merging) {
             let merged = ledger.journal(ledger.pulls.len() - 1)?.recover(&folder.path)?;
             ledger.finish(false, merged.iter().map(PathBuf::as_path))?;
@@ -156,6 +94,21 @@ impl Ledger {
         Ok(self.related.iter().cloned().chain(self.pulls.iter().map(Record::receipt)).collect())
     }
 
+    /// Returns the paths at which the folder may or may not have had the changes of the run that `start` describes.
+    pub(super) fn uncertain_paths(&self, start: &Start) -> HashSet<PathBuf> {
+        // Runs that share more than their first files are the same run, or forks.
+        let is_related = |pull: &&Record| {
+            pull.workspace == start.workspace
+                && pull.history.get(1).is_some_and(|mark| start.history.get(1) == Some(mark))
+        };
+        let mut paths = HashSet::new();
+        for pull in self.pulls.iter().filter(is_related) {
+            paths.retain(|path| pull.paths.contains(path) == pull.all_but);
+            paths.extend(pull.uncertain.iter().cloned());
+        }
+        paths.iter().map(|path| path_of(path).into()).collect()
+    }
+
     /// Starts a pull, and returns the id of its receipt and its journal.
     pub(super) fn begin(&mut self, run: String, start: &Start) -> Result<(String, Journal)> {
         let (id, workspace, history) = (random_id(), start.workspace.clone(), start.history.clone());
@@ -168,6 +121,7 @@ impl Ledger {
             all_but: false,
             paths: Vec::new(),
             stamps: Vec::new(),
+            uncertain: Vec::new(),
             started: Some(SystemTime::now()),
         });
         let journal = self.journal(self.pulls.len() - 1)?;
@@ -238,6 +192,7 @@ impl Ledger {
         let undone = fates.iter().filter(|(_, fate)| !matches!(fate, Ok(Merged::Conflict(_)) | Err(_)));
         let undone: Vec<_> = undone.map(|(change, _)| self.folder.join(&change.path)).collect();
         let (others, started) = (overlapping(&self.folder)?, self.pulls[index].started);
+        let _tree_locks = std::mem::take(&mut self.tree_locks);
         drop(self);
         for other in others {
             Self::lock(&other).await?.forget(&undone, started)?;
@@ -259,7 +214,7 @@ impl Ledger {
     }
 
     fn journal(&self, index: usize) -> Result<Journal> {
-        let folder = self.home.join("journals").join(&self.pulls[index].id);
+        let folder = self.home.join(JOURNALS).join(&self.pulls[index].id);
         create_private(&folder)?;
         Ok(Journal::open(&folder)?)
     }
@@ -268,7 +223,7 @@ impl Ledger {
     fn save(&self) -> Result<()> {
         state::write(&self.home.join(PULLS), &self.pulls)?;
         let is_needed = |pull: &&Record| !matches!(pull.stage, Stage::WroteNothing | Stage::Closed);
-        for journal in fs::read_dir(self.home.join("journals"))? {
+        for journal in fs::read_dir(self.home.join(JOURNALS))? {
             let journal = journal?;
             if !self.pulls.iter().filter(is_needed).any(|pull| *pull.id == *journal.file_name()) {
                 fs::remove_dir_all(journal.path())?;

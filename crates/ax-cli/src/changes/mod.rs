@@ -8,6 +8,7 @@ mod ledger;
 mod project;
 pub(crate) mod pull;
 pub(crate) mod push;
+mod record;
 pub(crate) mod stat;
 mod state;
 pub(crate) mod withheld;

@@ -1,5 +1,6 @@
 //! Merges into a folder those of a run's changes that it does not have yet, and takes a pull back.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
@@ -65,9 +66,11 @@ impl Pull<'_> {
         };
         let (start, items) = open(client, &request).await?;
         self.check_folder(&start)?;
+        let uncertain = ledger.uncertain_paths(&start);
         let (receipt, journal) = ledger.begin(name_of(self.run), &start)?;
-        let fates = self.merge(client, items, journal).await?;
+        let fates = self.merge(client, items, journal, uncertain.clone()).await?;
         let code = report(&fates, &PULLING);
+        explain_uncertain(&fates, &uncertain);
         let (is_whole, paths) =
             (self.paths.is_empty(), fates.iter().map(|(change, fate)| (change.path.as_path(), fate)));
         // A conflict that could not be printed is offered again.
@@ -118,12 +121,19 @@ impl Pull<'_> {
         Ok(())
     }
 
-    async fn merge(&self, client: &Client, items: Streaming<PullResponse>, journal: Journal) -> Result<Vec<Fate>> {
+    async fn merge(
+        &self,
+        client: &Client,
+        items: Streaming<PullResponse>,
+        journal: Journal,
+        uncertain: HashSet<PathBuf>,
+    ) -> Result<Vec<Fate>> {
         let folder = self.folder.path.clone();
         let closed = guarded::own_folders(&folder).into_iter().chain(client.private_paths());
         let closed: Vec<PathBuf> = closed.filter_map(|path| Some(path.strip_prefix(&folder).ok()?.into())).collect();
         let root = File::open(&folder).with_context(|| format!("cannot write in {}", folder.display()))?;
-        let merger = Merger::new(root.into(), &closed, Destination::User).with_journal(journal);
+        let merger =
+            Merger::new(root.into(), &closed, Destination::User).with_journal(journal).with_uncertain(uncertain);
 
         let (rule_files, (sender, guarded)) = (RuleFiles::load()?, mpsc::channel());
         let guard_rules = move |change: &Change| {
@@ -210,6 +220,18 @@ fn report(fates: &[Fate], wording: &Wording) -> Result<Code> {
         note!("{}", wording.after_skips);
     }
     Ok(if conflicts || skipped { exit::FAILED } else { exit::DONE })
+}
+
+fn explain_uncertain(fates: &[Fate], uncertain: &HashSet<PathBuf>) {
+    let conflicts = fates.iter().filter(|(_, fate)| matches!(fate, Ok(Merged::Conflict(_))));
+    let paths: Vec<_> = conflicts.map(|(change, _)| &*change.path).filter(|path| uncertain.contains(*path)).collect();
+    if !paths.is_empty() {
+        note!(
+            "This folder has some files of an earlier pull, as a copy does. ax cannot tell whether it never had that \
+             pull's changes to {}, or you took them back.",
+            listed(paths.into_iter())
+        );
+    }
 }
 
 /// A path that the user gave, relative to the top of `folder`.

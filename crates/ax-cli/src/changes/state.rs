@@ -9,15 +9,29 @@ use ax_config::home::{Home, create_private};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::output::note;
+
 /// A path below `AX_HOME/folders`, which may not exist.
 pub(super) fn path(name: &str) -> Result<PathBuf> {
     Ok(Home::root()?.join("folders").join(name))
 }
 
 /// The file to lock before the files in `folder` are changed.
-pub(super) fn lock_file(folder: &Path) -> Result<File> {
+fn lock_file(folder: &Path) -> Result<File> {
     create_private(folder)?;
     File::create(folder.join("lock")).with_context(|| format!("cannot write in {}", folder.display()))
+}
+
+/// Locks the lock file in `folder`, and tells the user if that means waiting.
+pub(super) async fn lock(folder: &Path, exclusive: bool) -> Result<File> {
+    let file = lock_file(folder)?;
+    let attempt = if exclusive { file.try_lock() } else { file.try_lock_shared() };
+    if attempt.is_ok() {
+        return Ok(file);
+    }
+    note!("Waiting for another ax command that works on this folder.");
+    let wait = move || if exclusive { file.lock() } else { file.lock_shared() }.map(|()| file);
+    Ok(tokio::task::spawn_blocking(wait).await??)
 }
 
 /// Whether anything can be remembered. Where `AX_HOME` cannot be made, nothing can be pulled or pushed either.

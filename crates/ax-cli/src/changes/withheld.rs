@@ -9,13 +9,16 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use ax_snapshot::{IGNORE_FILES, Import, Withhold};
+use ax_snapshot::{IGNORE_FILES, Import, Withhold, ignore_lines as lines};
 use serde::{Deserialize, Serialize};
 
 use super::project::{self, Project};
-use super::{Folder, state};
+use super::{Folder, identity, state};
 
 const FILE: &str = "ignore-rules.json";
+/// The state files of one folder, with relative paths: what its imports left out, and where they found rules.
+const LEFT_OUT: &str = "left-out.json";
+const RULE_FILES: &str = "rule-files.json";
 
 /// Paths are absolute, so that it also holds for a folder above or below the one that was pulled into.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -35,11 +38,15 @@ struct Memory {
     clock: u64,
 }
 
-/// An ignore file that an agent changed.
+/// An ignore file that an agent's version may have replaced.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Guard {
     path: OsString,
+    /// If set, `path` is a folder, and the guard is for any ignore file that appears in it besides these.
+    #[serde(default)]
+    except: Option<BTreeSet<OsString>>,
+    /// The user's version.
     own: Vec<u8>,
     /// The file as the pull left it. What differs from this later is the user's own edit. It is unknown where the
     /// agent's version may arrive by another way, such as a patch or a branch.
@@ -48,6 +55,17 @@ struct Guard {
 }
 
 impl Guard {
+    /// Saves the file at `path` as it is now. The clock is set when the guard is stored.
+    fn of(path: &Path) -> Self {
+        Self {
+            path: usual_spelling(path).into(),
+            except: None,
+            own: text_of(&usual_spelling(path)),
+            pulled: None,
+            clock: 0,
+        }
+    }
+
     /// The rules in `now` without the agent's change, but with the lines that the user has added or removed since.
     fn take_back(&self, now: &[u8]) -> Vec<u8> {
         let (own, current) = (HashSet::<_>::from_iter(lines(&self.own)), HashSet::<_>::from_iter(lines(now)));
@@ -58,17 +76,18 @@ impl Guard {
         let added = lines(now).filter(|line| {
             !own.contains(line) && pulled.as_ref().map_or(!line.starts_with(b"!"), |pulled| !pulled.contains(line))
         });
-        kept.chain(added).flat_map(|line| [line, &b"\n"[..]]).flatten().copied().collect()
+        // With the line break first, no line can pass for a byte order mark.
+        kept.chain(added).flat_map(|line| [&b"\n"[..], line]).flatten().copied().collect()
     }
 }
 
-fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
-    text.split(|byte| *byte == b'\n').map(|line| line.strip_suffix(b"\r").unwrap_or(line))
+fn text_of(path: &Path) -> Vec<u8> {
+    path.is_file().then(|| std::fs::read(path).ok()).flatten().unwrap_or_default()
 }
 
-fn text_of(path: &Path) -> Vec<u8> {
-    let bytes = path.is_file().then(|| std::fs::read(path).ok()).flatten().unwrap_or_default();
-    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).into()
+fn has_same_rules(a: &[u8], b: &[u8]) -> bool {
+    let is_rule = |line: &&[u8]| !line.is_empty();
+    lines(a).filter(is_rule).eq(lines(b).filter(is_rule))
 }
 
 fn load() -> Result<Memory> {
@@ -99,16 +118,46 @@ fn usual_spelling(path: &Path) -> PathBuf {
     usual.map_or_else(|| path.into(), |name| path.with_file_name(name))
 }
 
-/// Saves the user's version of an ignore file in `folder`.
+/// Saves the user's version of an ignore file in `folder`, just before an agent's version may replace it.
 pub(crate) fn guard(folder: &Path, path: &Path) -> Result<()> {
-    let (path, project) = (usual_spelling(path), Project::of(folder, path));
+    let (guard, project) = (Guard::of(path), Project::of(folder, path));
+    let subfolder = path.parent().filter(|parent| *parent != folder).map(Project::of_subfolder);
     update(|memory| {
-        project.add_to(&mut memory.projects);
-        let guard = Guard { own: text_of(&path), path: path.into(), pulled: None, clock: memory.clock };
-        // One that is already there stays as it is, even if a pull marks this one.
+        subfolder.into_iter().chain([project]).for_each(|project| project.add_to(&mut memory.projects));
+        let guard = Guard { clock: memory.clock, ..guard };
+        // A pull goes on to mark the newest guard, so a second copy is kept for an earlier patch or branch.
         if memory.guards.iter().filter(|old| **old == guard).count() < 2 {
             memory.guards.push(guard);
         }
+    })
+}
+
+/// Saves the user's rules in every folder that has been sent. This is for an agent's ignore file that leaves a run as a
+/// patch, a copy or bytes in a program, since ax does not learn where that goes.
+pub(crate) fn guard_all() -> Result<()> {
+    let memory = load()?;
+    for folder in identity::folders_with(&[RULE_FILES, LEFT_OUT])? {
+        let mut files: BTreeSet<OsString> = state::read(&state::path(&folder.key)?.join(RULE_FILES))?;
+        files.extend(IGNORE_FILES.map(OsString::from));
+        let mut guards: Vec<_> = files.iter().map(|file| Guard::of(&folder.path.join(file))).collect();
+        guards.push(Guard { except: Some(files), ..Guard::of(&folder.path) });
+        add_guards(&memory, &folder.path, guards)?;
+    }
+    Ok(())
+}
+
+/// Stores those of a folder's `guards` that `known` does not have yet.
+fn add_guards(known: &Memory, folder: &Path, mut guards: Vec<Guard>) -> Result<()> {
+    guards.retain(|guard| !known.guards.contains(&Guard { clock: known.clock, ..guard.clone() }));
+    if guards.is_empty() {
+        return Ok(());
+    }
+    let project = Project::of(folder, folder);
+    update(|memory| {
+        project.add_to(&mut memory.projects);
+        memory.guards.retain(|old| !guards.contains(&Guard { clock: 0, ..old.clone() }));
+        let clock = memory.clock;
+        memory.guards.extend(guards.into_iter().map(|guard| Guard { clock, ..guard }));
     })
 }
 
@@ -136,20 +185,30 @@ pub(super) fn mark_added(top: &Path, paths: &[PathBuf]) -> Result<()> {
     })
 }
 
-/// What an import of `folder` has to hold back.
-pub(crate) fn reasons(folder: &Folder) -> Result<Withhold> {
+/// Returns what an import of `folder` has to hold back. Copies of a project in subfolders, and new ignore files, are only
+/// known from an earlier scan, which is `scanned`.
+pub(crate) fn reasons(folder: &Folder, scanned: Option<&Import>) -> Result<Withhold> {
     let memory = load()?;
-    let copies = project::copies(&memory.projects, &folder.path);
-    // The path itself and the same path in each copy, except where the user has agreed since.
-    let places = |path: &OsString, clock: u64| {
+    let subfolders = scanned.into_iter().flat_map(Import::folders).map(PathBuf::as_path);
+    let copies = project::copies(&memory.projects, folder.path.ancestors().chain(subfolders));
+    // A path stands for itself and for the same path in each copy.
+    let places = |path: &OsString| {
         let path = Path::new(path);
         let copied = copies.iter().filter_map(|(top, copy)| Some(copy.join(path.strip_prefix(top).ok()?)));
-        let is_open = |place: &PathBuf| !memory.accepted.iter().any(|(top, at)| *at >= clock && place.starts_with(top));
-        copied.chain([path.to_owned()]).filter(is_open).collect::<BTreeSet<_>>()
+        copied.chain([path.to_owned()]).collect::<BTreeSet<_>>()
     };
+    let is_accepted =
+        |path: &Path, clock: u64| memory.accepted.iter().any(|(top, at)| *at >= clock && path.starts_with(top));
     let mut rules = BTreeMap::<PathBuf, Vec<u8>>::new();
     for guard in memory.guards.iter().rev() {
-        for path in places(&guard.path, guard.clock) {
+        let mut paths = places(&guard.path);
+        if let Some(except) = &guard.except {
+            let is_new = |file: &&PathBuf| {
+                paths.iter().any(|top| file.strip_prefix(top).is_ok_and(|rest| !except.contains(rest.as_os_str())))
+            };
+            paths = scanned.iter().flat_map(|import| &import.rule_files().all).filter(is_new).cloned().collect();
+        }
+        for path in paths.into_iter().filter(|path| !is_accepted(path, guard.clock)) {
             let is_above = path.parent().is_some_and(|parent| folder.path.starts_with(parent));
             if is_above || path.starts_with(&folder.path) || memory.indirect.contains(&guard.path) {
                 let text = rules.entry(path).or_insert_with_key(|path| text_of(path));
@@ -157,7 +216,11 @@ pub(crate) fn reasons(folder: &Folder) -> Result<Withhold> {
             }
         }
     }
-    let added = memory.tracked.iter().flat_map(|(path, clock)| places(path, *clock)).collect();
+    rules.retain(|path, text| !has_same_rules(text, &text_of(path)));
+    let open = |(path, clock): &(OsString, u64)| {
+        Vec::from_iter(places(path).into_iter().filter(|path| !is_accepted(path, *clock)))
+    };
+    let added = memory.tracked.iter().flat_map(open).collect();
     Ok(Withhold { rules, added, paths: BTreeSet::new() })
 }
 
@@ -172,7 +235,7 @@ pub(crate) fn trust(folder: &Folder) -> Result<()> {
 
 /// The files and folders that imports of `folder` have left out and that are still there, relative to it.
 pub(crate) fn left_out(folder: &Folder) -> Result<BTreeSet<OsString>> {
-    let mut paths: BTreeSet<OsString> = state::read(&state::path(&folder.key)?.join("left-out.json"))?;
+    let mut paths: BTreeSet<OsString> = state::read(&state::path(&folder.key)?.join(LEFT_OUT))?;
     paths.retain(|path| folder.path.join(path).symlink_metadata().is_ok());
     Ok(paths)
 }
@@ -182,11 +245,23 @@ pub(crate) fn remember(folder: &Folder, import: &Import) -> Result<()> {
     if !state::is_writable() {
         return Ok(());
     }
+    let (home, files) = (state::path(&folder.key)?, import.rule_files());
     update(|memory| {
-        memory.indirect.extend(import.indirect_rule_files().iter().map(OsString::from));
-        let (mut all, found) = (left_out(folder)?, import.ignored().iter().chain(import.withheld()));
-        let count = all.len();
-        all.extend(found.map(|path| path.components().as_path().as_os_str().to_owned()));
-        if all.len() == count { Ok(()) } else { state::write(&state::path(&folder.key)?.join("left-out.json"), &all) }
-    })?
+        memory.indirect.extend(files.indirect.iter().map(OsString::from));
+        let found = import.ignored().iter().chain(import.withheld()).map(|path| path.components().as_path());
+        add_paths(&home.join(LEFT_OUT), left_out(folder)?, found)?;
+        let own = files.all.iter().filter_map(|file| file.strip_prefix(&folder.path).ok());
+        add_paths(&home.join(RULE_FILES), state::read(&home.join(RULE_FILES))?, own)
+    })??;
+    // The agent gets the target of a link under a name by which nothing knows it for an ignore file when it comes back.
+    let is_sent =
+        |file: &&PathBuf| file.strip_prefix(&folder.path).is_ok_and(|rest| rest.iter().all(|name| name != ".git"));
+    add_guards(&load()?, &folder.path, files.indirect.iter().filter(is_sent).map(|file| Guard::of(file)).collect())
+}
+
+/// Writes `known` and `more` to a state file, unless that file has them all.
+fn add_paths<'a>(file: &Path, mut known: BTreeSet<OsString>, more: impl Iterator<Item = &'a Path>) -> Result<()> {
+    let count = known.len();
+    known.extend(more.map(OsString::from));
+    if known.len() == count { Ok(()) } else { state::write(file, &known) }
 }

@@ -11,7 +11,6 @@ use ax_proto::v1::write_files_request::{Request, Target};
 use ax_proto::v1::{ReadFilesRequest, WriteFilesRequest};
 use ax_snapshot::{Extractor, Item};
 
-use crate::changes::diff;
 use crate::changes::withheld::{self, RuleFiles};
 use crate::client::{CONCURRENT_CALLS, Client, Document, send_all};
 use crate::each::{Each, for_each};
@@ -150,9 +149,9 @@ async fn copy_out(client: &Client, request: ReadFilesRequest, name: &OsStr, dest
     while let Some(item) = items.message().await? {
         extractor.push(guarded(item.try_into()?)?)?;
     }
-    // They may go on from here to the folder that the run was given.
-    if let Some(run) = request.run.as_ref().filter(|_| has_rules) {
-        diff::guard_origin(client, run, request.at).await?;
+    // The user may move the copies on to any other folder.
+    if has_rules {
+        withheld::guard_all()?;
     }
     Ok(extractor.finish()?)
 }

@@ -1,24 +1,17 @@
-//! `ax guard-rules`, for SDKs: keeps the ignore files that a run has changed from widening what its folder sends.
+//! `ax guard-rules`, for SDKs: keeps an ignore file that a program has read from a run from widening what a folder sends.
 
 use anyhow::Result;
 
-use crate::changes::diff;
+use crate::changes::withheld;
 use crate::client::Client;
 use crate::exit::{self, Code};
-use crate::reference::Reference;
 
 #[derive(clap::Args)]
-pub(super) struct Args {
-    /// The run, as KIND/NAME
-    run: String,
-    /// Its files after this event. Zero means now
-    #[arg(long, default_value_t = 0)]
-    at: u64,
-}
+pub(super) struct Args {}
 
 impl Args {
-    pub(super) async fn execute(self, client: &Client) -> Result<Code> {
-        diff::guard_origin(client, &Reference::parse(&self.run)?.to_ref(client), self.at).await?;
+    pub(super) async fn execute(self, _: &Client) -> Result<Code> {
+        withheld::guard_all()?;
         Ok(exit::DONE)
     }
 }

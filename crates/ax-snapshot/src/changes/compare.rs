@@ -10,9 +10,9 @@ use super::ignored::Ignored;
 use super::{StoredChange, Version, contents, is_git};
 use crate::content::Content;
 use crate::error::{Error, Result};
-use crate::folder::{self, Entry, Folder};
+use crate::folder::{Entry, Folder};
 use crate::patterns::GIT;
-use crate::{Space, content, database};
+use crate::{Space, database, load};
 
 #[derive(Default)]
 pub struct Comparison {
@@ -49,8 +49,8 @@ impl Space {
         if old != new {
             let level = Level {
                 at: PathBuf::new(),
-                first: folder::load_root(self, first)?,
-                sides: [folder::load_root(self, old)?, folder::load_root(self, new)?],
+                first: load::root(self, first)?,
+                sides: [load::root(self, old)?, load::root(self, new)?],
                 first_rules: Some(Ignored::default()),
                 rules: Some(Ignored::default()),
                 withheld_modes: Vec::new(),
@@ -102,8 +102,8 @@ impl Level {
         let withheld = new.map_or(0, |new| lost_permissions(0o555, new.mode));
         let below = Self {
             at: at.clone(),
-            first: folder::load_below(space, first)?,
-            sides: [folder::load_below(space, old)?, folder::load_below(space, new)?],
+            first: load::below(space, first)?,
+            sides: [load::below(space, old)?, load::below(space, new)?],
             first_rules,
             rules,
             withheld_modes: [&self.withheld_modes[..], &[withheld]].concat(),
@@ -176,7 +176,7 @@ impl Level {
 /// The first piece of a file's data.
 fn header(space: &Space, file: &Content) -> Result<Vec<u8>> {
     let mut header = Vec::new();
-    let read = content::load(space, file, |_, bytes| {
+    let read = load::content(space, file, |_, bytes| {
         header = bytes;
         Err(Error::OutOfBounds)
     });

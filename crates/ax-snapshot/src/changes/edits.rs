@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use ax_core::id::SnapshotId;
 
-use super::merge::combine;
+use super::lines::combine;
 use super::{LARGEST_MERGED, StoredChange, Version};
 use crate::error::Result;
 use crate::folder::{Entry, Node};

@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use super::repository::{self, LARGEST_INDEX};
-use crate::Space;
 use crate::error::Result;
-use crate::folder::{self, Entry, Folder};
+use crate::folder::{Entry, Folder};
 use crate::patterns::{FILES, GIT, Patterns, Reach};
+use crate::{Space, load};
 
 const LARGEST_RULES: u64 = 1 << 20;
 
@@ -75,8 +75,7 @@ impl Repository {
     fn tracked(&self, space: &Space) -> Result<&BTreeSet<PathBuf>> {
         let mut tracked = BTreeSet::new();
         for side in self.sides.iter().filter(|_| self.tracked.get().is_none()) {
-            let index =
-                space.small_entry(folder::load_below(space, Some(side))?.get(OsStr::new("index")), LARGEST_INDEX)?;
+            let index = space.small_entry(load::below(space, Some(side))?.get(OsStr::new("index")), LARGEST_INDEX)?;
             tracked.extend(repository::tracked(&index.unwrap_or_default()).iter().map(|(path, _)| self.top.join(path)));
         }
         Ok(self.tracked.get_or_init(|| tracked))

@@ -3,6 +3,7 @@
 //! A step is written down before it is taken, so a pull that was killed can be told apart from one that was not run.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -96,9 +97,28 @@ impl Journal {
         Ok(fs::read_to_string(&path).at(&path)?.lines().filter_map(|line| serde_json::from_str(line).ok()).collect())
     }
 
-    /// Whether the pull changed anything in the folder.
+    fn replacements(&self) -> Result<Vec<Replacement>> {
+        let replacement = |step| if let Step::Replacing(replacement) = step { Some(*replacement) } else { None };
+        Ok(self.read()?.into_iter().filter_map(replacement).collect())
+    }
+
+    /// Returns whether the pull changed anything in the folder.
     pub fn has_replacements(&self) -> Result<bool> {
-        Ok(self.read()?.iter().any(|step| matches!(step, Step::Replacing(_))))
+        Ok(!self.replacements()?.is_empty())
+    }
+
+    /// Compares another folder with what the pull wrote. Returns the paths that are exactly as the pull left them, and the
+    /// other paths. Both lists are empty unless the folder has one of the written files.
+    pub fn compare_with(&self, root: &Path) -> Result<[Vec<PathBuf>; 2]> {
+        let written = self.replacements()?.into_iter().map(|replaced| (replaced.change.path, replaced.change.new));
+        let (top, mut same, mut other) = (disk::open_root(root).at(root)?, Vec::new(), Vec::new());
+        let mut has_file = false;
+        for (path, new) in written.collect::<BTreeMap<_, _>>() {
+            let is_same = Local::find(&top, &path).is_ok_and(|local| local.and_then(|local| local.version) == new);
+            has_file |= is_same && new.is_some();
+            if is_same { &mut same } else { &mut other }.push(path);
+        }
+        Ok(if has_file { [same, other] } else { Default::default() })
     }
 
     /// Finds out how far a pull into `root` got that was cut off, and returns the paths whose changes are there.
@@ -127,11 +147,9 @@ impl Journal {
 
     /// Puts back each file that is still as the pull left it, last first. It can be run again if it is cut off.
     pub fn undo(&self, merger: &Merger) -> Result<Vec<Fate>> {
-        let replacement = |step| if let Step::Replacing(replacement) = step { Some(*replacement) } else { None };
-        let replacements: Vec<_> = self.read()?.into_iter().filter_map(replacement).collect();
         let (mut fates, mut verdicts) = (Vec::new(), Verdicts::default());
         for (number, Replacement { change, attributes, mut withheld_modes, database }) in
-            replacements.into_iter().enumerate().rev()
+            self.replacements()?.into_iter().enumerate().rev()
         {
             withheld_modes.push(0);
             let (change, database) = (change.reversed(), database.into_iter().map(Change::reversed).collect());

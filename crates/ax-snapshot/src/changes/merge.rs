@@ -1,15 +1,16 @@
 //! Merges untrusted changes into a folder in which somebody else works too.
 
+use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
-use std::io::{self, Read, Seek};
+use std::io::{Read, Seek};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{self, AtFlags};
-use similar::TextMerge;
 
 use super::journal::Journal;
+use super::lines::combine_once;
 use super::target::{Attributes, Local, Target, describe};
 use super::{Change, LARGEST_MERGED, Version, gather, is_git};
 use crate::error::{At, Error, Result};
@@ -24,6 +25,7 @@ pub(super) type Emit<'a> = &'a mut dyn FnMut(u64, &[u8]) -> Result<()>;
 pub struct Merger {
     pub(super) root: OwnedFd,
     closed: Vec<PathBuf>,
+    uncertain: HashSet<PathBuf>,
     pub(super) destination: Destination,
     pub(super) journal: Option<Journal>,
 }
@@ -70,12 +72,24 @@ pub fn is_conflict_file(path: &Path) -> bool {
 impl Merger {
     /// Nothing is written at or below the paths in `closed`, which are relative to `root`.
     pub fn new(root: OwnedFd, closed: &[PathBuf], destination: Destination) -> Self {
-        Self { root, closed: closed.iter().map(|path| folded(path)).collect(), destination, journal: None }
+        Self {
+            root,
+            closed: closed.iter().map(|path| folded(path)).collect(),
+            uncertain: HashSet::new(),
+            destination,
+            journal: None,
+        }
     }
 
     /// Has each step recorded, and whatever is replaced saved first.
     pub fn with_journal(self, journal: Journal) -> Self {
         Self { journal: Some(journal), ..self }
+    }
+
+    /// Names the paths at which the user may have received the changes and then taken them back. Whatever would be written
+    /// there is a conflict.
+    pub fn with_uncertain(self, uncertain: HashSet<PathBuf>) -> Self {
+        Self { uncertain, ..self }
     }
 
     /// `data` gives the new contents. After an error the path is as it was.
@@ -87,13 +101,14 @@ impl Merger {
             return self.keep_contents(&target, local, is_executable(new.as_ref()));
         }
         self.check_open(path)?;
+        let is_certain = !self.uncertain.contains(path);
         let Some(new) = new else {
-            let is_free = version == *old && !incoming.reverts_edit;
+            let is_free = version == *old && !incoming.reverts_edit && is_certain;
             return if is_free { target.remove().map(|()| Merged::Taken) } else { Ok(Merged::Conflict(None)) };
         };
         // An empty folder is no work of anybody's.
         let vacated = || target.folder().is_ok_and(|dir| fs::unlinkat(dir, target.name(), AtFlags::REMOVEDIR).is_ok());
-        if version == *old && (version.is_some() || local.is_none()) && !incoming.reverts_edit {
+        if version == *old && (version.is_some() || local.is_none()) && !incoming.reverts_edit && is_certain {
             return target.write(new, data).map(|()| Merged::Taken);
         } else if old.is_none() && version.is_none() && local.is_some() && vacated() {
             return self.look(incoming, path)?.0.write(new, data).map(|()| Merged::Taken);
@@ -109,7 +124,7 @@ impl Merger {
         };
         let executable = if theirs == was { mine } else { theirs };
         let (old_id, own_id, new_id) = ((old_size, old_digest), (own_size, own_digest), (size, digest));
-        if own_id == old_id {
+        if own_id == old_id && is_certain {
             return target.write(&Version::File { executable, size, digest }, data).map(|()| Merged::Combined);
         } else if new_id == old_id || new_id == own_id {
             return self.keep_contents(&target, local, executable);
@@ -120,9 +135,9 @@ impl Merger {
         };
         let mut own = Vec::new();
         file.rewind().and_then(|()| file.take(own_size).read_to_end(&mut own)).at(path)?;
-        let (bytes, clean) = combine(base, &own, gather(size, data)?).at(path)?;
+        let (bytes, clean) = combine_once(base, &own, gather(size, data)?).at(path)?;
         let version = describe(executable, &bytes, path)?;
-        if !clean {
+        if !clean || (!is_certain && bytes != own) {
             self.conflict(incoming, &version, |emit| emit(0, &bytes))
         } else if bytes == own {
             self.keep_contents(&target, local, executable)
@@ -226,16 +241,6 @@ fn shortened(name: &OsStr, most: usize) -> &OsStr {
 
 fn is_executable(version: Option<&Version>) -> bool {
     matches!(version, Some(Version::File { executable: true, .. }))
-}
-
-/// The merged text, and whether it is free of conflicts. What is not text does not merge.
-pub(super) fn combine(base: &[u8], own: &[u8], new: Vec<u8>) -> io::Result<(Vec<u8>, bool)> {
-    if [base, own, &new].iter().any(|bytes| bytes.contains(&0)) {
-        return Ok((new, false));
-    }
-    let (mut merge, mut bytes) = (TextMerge::from_lines(base, own, &new[..]), Vec::new());
-    merge.labels("before", "yours", "agent").to_writer(&mut bytes)?;
-    Ok((bytes, !merge.is_conflicted()))
 }
 
 /// Some file systems ignore case.

@@ -5,6 +5,7 @@ mod databases;
 mod edits;
 mod ignored;
 mod journal;
+mod lines;
 mod merge;
 mod patch;
 mod references;
@@ -28,12 +29,12 @@ pub use self::merge::{Destination, Merged, Merger, is_conflict_file};
 pub use self::patch::LARGEST_IN_PATCH;
 pub use self::references::{GitRef, GitUpdate};
 pub use self::wire::Fate;
-use crate::content::{self, Content};
+use crate::content::Content;
 use crate::error::Result;
 use crate::folder::{self, Entry, Folder, FolderRef, Node};
 use crate::object::{Kind, id_of};
 use crate::tree::FIXED_MTIME_NS;
-use crate::{Batch, Space};
+use crate::{Batch, Space, load};
 
 /// Larger files are not merged line by line.
 const LARGEST_MERGED: u64 = 4 << 20;
@@ -171,14 +172,14 @@ impl Space {
         }
         let mut batch = self.batch();
         let edits = changes.iter().map(|change| (change.path.as_path(), change.new.as_ref())).collect();
-        let root = self.edit(&mut batch, folder::load_root(self, base)?, edits)?;
+        let root = self.edit(&mut batch, load::root(self, base)?, edits)?;
         batch.commit()?;
         Ok(root.id)
     }
 
     /// Stores `base` with the one entry of `copy`, an import of a whole path, in the place of whatever is at `to`.
     pub fn with_copy(&self, base: SnapshotId, to: &Path, copy: SnapshotId) -> Result<SnapshotId> {
-        let (path, mut entries) = (PathBuf::from_iter(folder::names_in(to)?), folder::load_root(self, copy)?);
+        let (path, mut entries) = (PathBuf::from_iter(folder::names_in(to)?), load::root(self, copy)?);
         let new = entries.pop_first().filter(|_| entries.is_empty() && path.file_name().is_some());
         let (_, new) = new.ok_or_else(|| crate::Error::Invalid("a copy is one file or folder, with a name".into()))?;
         self.with_changes(base, &[StoredChange::new(path, None, Some(new))])
@@ -194,7 +195,7 @@ impl Space {
             }
         }
         for (name, edits) in deeper {
-            let node = Node::Folder(self.edit(batch, folder::load_below(self, folder.get(name))?, edits)?);
+            let node = Node::Folder(self.edit(batch, load::below(self, folder.get(name))?, edits)?);
             let old = folder.get(name).filter(|old| old.folder().is_some());
             let (mode, mtime_ns) = old.map_or((0o755, FIXED_MTIME_NS), |old| (old.mode, old.mtime_ns));
             folder.insert(name.into(), Entry { mode, mtime_ns, node });
@@ -212,7 +213,7 @@ impl Space {
 
     /// The names at the top of a snapshot.
     pub fn names(&self, id: SnapshotId) -> Result<Vec<PathBuf>> {
-        Ok(folder::load_root(self, id)?.into_keys().map(PathBuf::from).collect())
+        Ok(load::root(self, id)?.into_keys().map(PathBuf::from).collect())
     }
 
     /// Whether a snapshot has a file, a link or a folder at `path`.
@@ -222,16 +223,16 @@ impl Space {
 
     fn entry(&self, id: SnapshotId, path: &Path) -> Result<Option<Entry>> {
         let mut names = path.iter();
-        let mut entry = folder::load_root(self, id)?.remove(names.next().unwrap_or_default());
+        let mut entry = load::root(self, id)?.remove(names.next().unwrap_or_default());
         for name in names {
-            entry = folder::load_below(self, entry.as_ref())?.remove(name);
+            entry = load::below(self, entry.as_ref())?.remove(name);
         }
         Ok(entry)
     }
 
     /// The caller has checked the size.
     fn whole(&self, content: &Content) -> Result<Vec<u8>> {
-        gather(content.size(), |emit| content::load(self, content, |offset, bytes| emit(offset, &bytes)))
+        gather(content.size(), |emit| load::content(self, content, |offset, bytes| emit(offset, &bytes)))
     }
 
     /// A file that git or ax would read, unless it is missing or absurdly large.

@@ -8,10 +8,10 @@ use ax_core::id::SnapshotId;
 
 use super::{StoredChange, Version};
 use crate::error::Result;
-use crate::folder::{self, Entry, Folder, Node};
+use crate::folder::{Entry, Folder, Node};
 use crate::patterns::GIT;
 use crate::tree::FIXED_MTIME_NS;
-use crate::{Space, content};
+use crate::{Space, content, load};
 
 const LARGEST_LIST: u64 = 64 << 20;
 const LARGEST_REFERENCE: u64 = 4096;
@@ -158,7 +158,7 @@ impl Space {
             Ok(())
         };
         let checks_out = next.id(HEAD) != agents.id(HEAD) && next.id(HEAD) == users.id(HEAD);
-        for (name, entry) in folder::load_below(self, self.entry(new, &git)?.as_ref())? {
+        for (name, entry) in load::below(self, self.entry(new, &git)?.as_ref())? {
             let is_index = name == "index" || name.as_encoded_bytes().starts_with(b"sharedindex.");
             if (is_index && checks_out) || name == "shallow" || (name == "config" && agents.0.is_empty()) {
                 replace(&name, Some(entry))?;
@@ -191,7 +191,7 @@ impl Space {
         let packed =
             packed.lines().filter_map(|line| line.split_once(' ')).filter(|(_, name)| name.starts_with("refs/"));
         let mut found = References(packed.map(|(id, name)| (name.into(), id.into())).collect());
-        self.read_loose("refs", &folder::load_below(self, self.entry(id, &git.join("refs"))?.as_ref())?, &mut found)?;
+        self.read_loose("refs", &load::below(self, self.entry(id, &git.join("refs"))?.as_ref())?, &mut found)?;
         // Only the newest stash has a reference of its own.
         let stashes = text("logs/refs/stash")?;
         let older = stashes.lines().rev().filter_map(|line| line.split(' ').nth(1)).enumerate().skip(1);
@@ -204,7 +204,7 @@ impl Space {
         for (name, entry) in folder {
             let name = format!("{prefix}/{}", name.to_string_lossy());
             match entry.folder() {
-                Some(below) => self.read_loose(&name, &folder::load(self, below)?, found)?,
+                Some(below) => self.read_loose(&name, &load::folder(self, below)?, found)?,
                 None => drop(found.0.insert(name, self.text(Some(entry), LARGEST_REFERENCE)?)),
             }
         }

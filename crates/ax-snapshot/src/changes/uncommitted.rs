@@ -11,6 +11,7 @@ use sha2::Sha256;
 
 use super::repository::{self, LARGEST_INDEX};
 use super::{LARGEST_IN_PATCH, StoredChange, contents};
+use crate::content::Content;
 use crate::error::Result;
 use crate::folder::{Entry, Node};
 use crate::git::STAGED;
@@ -39,8 +40,10 @@ impl Space {
             return Ok(());
         }
         let mut discarded = HashSet::new();
-        for (top, changes) in self.by_repository(first, self.changes(first, now)?, |change| change.old.is_some())? {
-            discarded.extend(self.discarded(first, &top, &changes)?);
+        let all = self.changes(first, now)?;
+        let new_contents: Vec<_> = all.iter().filter_map(|change| contents(change.new.as_ref())).cloned().collect();
+        for (top, changes) in self.by_repository(first, all, |change| change.old.is_some())? {
+            discarded.extend(self.discarded(first, &top, &changes, &new_contents)?);
         }
         for change in changes.iter_mut().filter(|change| change.alters_contents()) {
             change.reverts_edit |= discarded.contains(&below.join(&change.path));
@@ -70,11 +73,25 @@ impl Space {
         Ok(groups)
     }
 
-    fn discarded(&self, first: SnapshotId, top: &Path, changes: &[StoredChange]) -> Result<Vec<PathBuf>> {
+    /// Returns the paths in one repository whose uncommitted contents the run threw away.
+    fn discarded(
+        &self,
+        first: SnapshotId,
+        top: &Path,
+        changes: &[StoredChange],
+        new_contents: &[Content],
+    ) -> Result<Vec<PathBuf>> {
         let (committed, uses_lfs) = (self.committed(first, top)?, self.has(first, &top.join(GIT).join("lfs"))?);
-        let (mut reverted, mut removed) = (Vec::new(), Vec::new());
+        let (mut reverted, mut removed, mut renamed) = (Vec::new(), Vec::new(), 0);
         for change in changes.iter().filter(|change| alters_data(change)) {
             match (committed.get(&change.path), &change.new) {
+                // A file that was renamed is not lost.
+                (None, None)
+                    if contents(change.old.as_ref())
+                        .is_some_and(|old| old.size() > 0 && new_contents.contains(old)) =>
+                {
+                    renamed += 1
+                }
                 (None, None) => removed.push(change.path.clone()),
                 (Some(ids), Some(new)) if self.is_one_of(new, ids, uses_lfs)? => {
                     reverted.push(change.path.clone());
@@ -85,10 +102,10 @@ impl Space {
         let is_clean = || -> Result<bool> {
             let all = self.changes(empty(), first)?;
             let untracked = self.by_repository(first, all, |file| !committed.contains_key(&file.path))?;
-            Ok(untracked.get(top).is_none_or(|files| files.len() <= removed.len()))
+            Ok(untracked.get(top).is_none_or(|files| files.len() <= removed.len() + renamed))
         };
-        // One file alone was most likely removed by name.
-        if !reverted.is_empty() || (removed.len() > 1 && is_clean()?) {
+        // The files do not tell `rm` of the only untracked file from `git clean`, so that file is protected too.
+        if !reverted.is_empty() || (!removed.is_empty() && is_clean()?) {
             reverted.append(&mut removed);
         }
         Ok(reverted)

@@ -11,7 +11,7 @@ use ax_proto::v1::{FileChange, FileVersion};
 use super::databases::Verdicts;
 use super::merge::{Emit, Incoming};
 use super::{Change, GitRef, Merged, Merger, StoredChange, Version, contents};
-use crate::{Error, Space, content};
+use crate::{Error, Space, load};
 
 impl From<Change> for FileChange {
     fn from(change: Change) -> Self {
@@ -66,7 +66,7 @@ impl Space {
                 database: stored.database.iter().cloned().map(Into::into).collect(),
             }))?;
             contents(stored.new.as_ref()).map_or(Ok(()), |new| {
-                content::load(self, new, |offset, bytes| send(Item::Data(Data { offset, bytes })))
+                load::content(self, new, |offset, bytes| send(Item::Data(Data { offset, bytes })))
             })
         })
     }

@@ -12,7 +12,8 @@ fn uncommitted_work_that_the_agent_threw_away_is_a_conflict_but_a_plain_deletion
         (dirty, "git clean -fdq", 1, "a mine m n"),
         ("echo mine >> a; echo n > n; git add -A", "git reset -q --hard", 1, "a mine n"),
         (dirty, "rm n; echo agent >> a", 0, "a mine agent m"),
-        ("echo n > n", "rm n", 0, "a"),
+        ("echo n > n", "git clean -fdq", 1, "a n"),
+        ("echo n > n", "mv n m", 0, "a n"),
         ("echo n > n; echo m > m; rm -rf .git", "rm n m", 0, "a"),
     ] {
         let rig = repository_with("echo a > a");

@@ -103,10 +103,16 @@ fn an_agents_rules_widen_nothing_in_another_folder_of_the_project() {
     let (start, commit) =
         ("ax run --name t --dir . -- sh -c ': > .gitignore", "git -c user.name=n -c user.email=n@n commit");
     let make = "echo .env > .gitignore; echo SECRET > .env";
+    let workspace = r"printf '%s\n' 'apiVersion: ax.io/v1alpha1' 'kind: Workspace' 'metadata: {name: w}' \
+            'spec: {local: {path: a}}' > ../w.yaml
+        ax apply -f ../w.yaml; ax run --name t --workspace w -- sh -c ': > .gitignore'";
     let repository = "git init -q; git add -A; git commit -qm first";
     for (setup, route) in [
         ("true", format!("{start}'; ax pull t; cd ..; mv a b; cd b")),
         ("true", format!("{start}'; ax pull t; cd ..; cp -a a b; cd b; echo x >> .gitignore")),
+        ("true", format!("{start}'; ax pull t; cd ..; cp -r a b; cd b; echo x >> .gitignore")),
+        ("true", format!("{start}'; cd ..; mv a b; ax diff t | (cd b; git apply); cd b")),
+        ("true", format!("{workspace}; (cd ..; ax diff t) | git apply")),
         ("true", format!("{start}'; ax cp t:.gitignore ../rules; mv ../rules .gitignore")),
         (repository, format!("{start}'; ax pull t; cd ..; cp -r a b; cd b")),
         (repository, format!("{start}'; (cd ..; ax diff t) | git apply")),
@@ -122,6 +128,57 @@ fn an_agents_rules_widen_nothing_in_another_folder_of_the_project() {
         assert!(!said.contains("SECRET") && said.contains(&format!("{WITHHELD}: .env.")), "{route}: {said}");
         let other = format!("mkdir other; cd other; : > .gitignore; echo open > .env; {setup}; {look}");
         assert_eq!(sh_with_ax(&rig, &other), "open", "{route}");
+    }
+}
+
+#[test]
+fn an_agents_rules_widen_nothing_in_a_copy_at_any_depth() {
+    let start = "mkdir -p a/app all/x/y; cd a; echo .env > app/.gitignore; echo SECRET > app/.env
+        ax run --name t --dir . -- sh -c ': > app/.gitignore'; ax pull t; cd ..";
+    for copy in ["cp -r a all/x/y", "cp -a a all/x/y", "cp -r a/app all/x"] {
+        let rig = Rig::new();
+        sh_with_ax(&rig, &format!("{start}; {copy}"));
+        let (sent, said) = secrets_sent(&rig, &["--dir", "all"]);
+        assert!(sent.is_empty() && said.contains(WITHHELD), "{copy}: {sent}, {said}");
+    }
+}
+
+#[test]
+fn a_patch_that_is_applied_out_of_sight_widens_nothing_with_a_new_ignore_file() {
+    for rules in [r"!.env\n", r"#\r!.env\r", r"\n\357\273\277!.env\n!.env\n"] {
+        let rig = repository_with(SETUP);
+        task(&rig, "t", &format!("printf '{rules}' > app/.axignore"));
+        sh_with_ax(&rig, "(cd ..; ax diff t) | git apply");
+        let (sent, said) = secrets_sent(&rig, &["--dir", "."]);
+        assert!(sent.is_empty() && said.contains(WITHHELD), "{rules}: {sent}, {said}");
+    }
+}
+
+#[test]
+fn the_users_own_rules_count_at_once_while_no_agents_have_left_a_run() {
+    let rig = repository_with(SETUP);
+    task(&rig, "t", "echo 2 > app/f");
+    sh_with_ax(&rig, "ax diff t; ax pull t; echo '!/.env' > .axignore");
+    assert_eq!(secrets_sent(&rig, &["--dir", "."]).0, "./.env");
+}
+
+#[test]
+fn ignore_rules_may_end_in_carriage_returns() {
+    for (file, rules) in [(".axignore", "# keys\ra\rb\rIcon?\r"), (".gitignore", "a\rb\r\nIcon[\r]\n")] {
+        let rig = Rig::new();
+        rig.write(file, rules);
+        sh(&rig.work(), r#"touch a b c "$(printf 'Icon\r')""#);
+        assert_eq!(rig.ax(&["run", "--dir", ".", "--", "ls"]), "c", "{file}");
+    }
+}
+
+#[test]
+fn a_copied_repository_has_no_credentials_and_keeps_its_ignored_files() {
+    let rig = repository_with("echo ignored > .gitignore; echo kept > ignored");
+    sh(&rig.work(), "git config http.extraheader SECRET; git remote add origin https://me:SECRET@host.invalid/r");
+    for (copy, expected) in [(".:r", "first\nkept"), (".git:r/.git", "first")] {
+        let look = "cd ~/r; grep -rl SECRET .; git log --format=%s; cat ignored 2>/dev/null; true";
+        assert_eq!(rig.ax(&["run", "--copy", copy, "--", "sh", "-c", look]), expected);
     }
 }
 

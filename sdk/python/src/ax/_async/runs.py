@@ -105,7 +105,7 @@ class AsyncRun:
                 content = files[os.fsdecode(item.path)] = bytearray(item.position)
             elif item.kind == _Item.KIND_DATA:
                 content[item.position : item.position + len(item.data)] = item.data
-        await self._guard_ignore_rules([path, *files], at)
+        await self._guard_ignore_rules([path, *files])
         return {name: bytes(content) for name, content in files.items()}
 
     async def write(self, path: str, content: str | bytes, *, mode: int = 0o644) -> None:
@@ -137,16 +137,15 @@ class AsyncRun:
                 else:
                     patch += piece.patch
                     paths.append(os.fsdecode(piece.change.path))
-        await (to or self)._guard_ignore_rules(paths)
+        await self._guard_ignore_rules(paths)
         return bytes(patch)
 
-    async def _guard_ignore_rules(self, paths: Iterable[str], at: int = 0) -> None:
-        """An agent's ignore file that the program puts into the run's folder must not widen what that sends."""
-        if any(os.path.basename(path).lower() in (".gitignore", ".axignore") for path in paths):
+    async def _guard_ignore_rules(self, paths: Iterable[str]) -> None:
+        """An agent's ignore file that the program puts into a folder must not widen what that sends."""
+        if any(os.path.basename(path).lower() in (".gitignore", ".axignore", "exclude") for path in paths):
             # Without the binary no folder was sent from here.
             with suppress(Unavailable):
-                run = f"{self.KIND.lower()}/{self.name}"
-                await io.blocking(self._connection.server.run, "guard-rules", run, f"--at={at}")
+                await io.blocking(self._connection.server.run, "guard-rules")
 
     async def fork(
         self,

@@ -106,7 +106,7 @@ class Run:
                 content = files[os.fsdecode(item.path)] = bytearray(item.position)
             elif item.kind == _Item.KIND_DATA:
                 content[item.position : item.position + len(item.data)] = item.data
-        self._guard_ignore_rules([path, *files], at)
+        self._guard_ignore_rules([path, *files])
         return {name: bytes(content) for name, content in files.items()}
 
     def write(self, path: str, content: str | bytes, *, mode: int = 0o644) -> None:
@@ -138,16 +138,15 @@ class Run:
                 else:
                     patch += piece.patch
                     paths.append(os.fsdecode(piece.change.path))
-        (to or self)._guard_ignore_rules(paths)
+        self._guard_ignore_rules(paths)
         return bytes(patch)
 
-    def _guard_ignore_rules(self, paths: Iterable[str], at: int = 0) -> None:
-        """An agent's ignore file that the program puts into the run's folder must not widen what that sends."""
-        if any(os.path.basename(path).lower() in (".gitignore", ".axignore") for path in paths):
+    def _guard_ignore_rules(self, paths: Iterable[str]) -> None:
+        """An agent's ignore file that the program puts into a folder must not widen what that sends."""
+        if any(os.path.basename(path).lower() in (".gitignore", ".axignore", "exclude") for path in paths):
             # Without the binary no folder was sent from here.
             with suppress(Unavailable):
-                run = f"{self.KIND.lower()}/{self.name}"
-                io.blocking(self._connection.server.run, "guard-rules", run, f"--at={at}")
+                io.blocking(self._connection.server.run, "guard-rules")
 
     def fork(
         self,

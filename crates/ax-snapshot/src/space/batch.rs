@@ -7,7 +7,7 @@ use ax_core::id::ObjectId;
 use crate::error::{Error, Result};
 use crate::object::{self, Kind, Object, Sink};
 use crate::pack::Draft;
-use crate::{Lease, Space};
+use crate::{Lease, Space, validate};
 
 /// Objects on their way into a space.
 ///
@@ -39,7 +39,7 @@ impl Batch {
         let object = Object::decode(transfer)?;
         let id = object.id();
         if !self.has(id)? {
-            for child in object.references()? {
+            for child in validate::references(&object)? {
                 if !self.has(child)? {
                     return Err(Error::Missing(child));
                 }
