@@ -101,7 +101,7 @@ mod tests {
             &too_large,
         ];
         for spec in whole.iter().map(String::as_str).chain(others) {
-            assert_eq!(task_spec(spec).map(Body::Task), in_a_manifest(spec), "{spec}");
+            assert_eq!(task_spec(spec).map(Body::Task), in_a_manifest(spec), "{spec:.200}");
         }
     }
 

@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use std::fmt::Display;
 use std::path::{Component, Path, PathBuf};
 
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
 use super::gateway::check_host;
 use super::{Body, GatewaySpec, GitRepo, Header, Manifest, Problem, Remote, SecretData, SecretKeyRef, WorkspaceSpec};
@@ -31,7 +31,7 @@ impl Manifest {
         match &self.body {
             Body::Task(task) => {
                 check.task(task);
-                check.task_size(&json!(self));
+                check.task_size(&self.metadata.tags, task);
             }
             Body::Workspace(workspace) => check.workspace(workspace),
             Body::Gateway(gateway) => check.gateway(gateway),

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::Check;
 use crate::egress::Rule;
@@ -14,7 +14,7 @@ use crate::quantity::Span;
 use crate::resource::{Kind, Tags};
 use crate::spec::{HOME, Profile, Retry, TaskSpec};
 
-/// Linux allows a variable 128 KiB, and `AX_TASK_YAML` holds the status too.
+/// Linux allows a variable 128 KiB, and `AX_TASK_YAML` holds the name and the status too.
 const MAX_TASK_BYTES: usize = 120 << 10;
 const OWN_VARIABLES: [&str; 3] = ["AX_TASK_YAML", "AX_WORKSPACES_YAML", "AX_METADATA_URL"];
 
@@ -24,7 +24,7 @@ impl TaskSpec {
         let mut check = Check::default();
         check.tags(tags);
         check.task(self);
-        check.task_size(&json!({"metadata": tags, "spec": self}));
+        check.task_size(tags, self);
         check.0
     }
 }
@@ -64,8 +64,8 @@ impl Check {
         }
     }
 
-    pub(super) fn task_size(&mut self, task: &Value) {
-        let size = to_yaml(task).len();
+    pub(super) fn task_size(&mut self, tags: &Tags, task: &TaskSpec) {
+        let size = to_yaml(&json!({"metadata": tags, "spec": task})).len();
         let message = format_args!(
             "the Task is {} KiB as YAML, over the limit of {} KiB that AX_TASK_YAML holds; \
              move long text to a Workspace's files",
