@@ -11,9 +11,9 @@ pub(crate) const DNS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOS
 /// Sockets that are bound inside the sandbox, and served from outside.
 #[derive(Debug)]
 pub struct Egress {
-    /// Listens at [`PROXY`].
+    /// This listens at [`PROXY`].
     pub proxy: OwnedFd,
-    /// Gets the UDP packets for port 53.
+    /// This gets the UDP packets for port 53.
     pub dns: OwnedFd,
     /// One listener for each IP version. They get every TCP connection that is not to the sandbox itself, and
     /// `SO_ORIGINAL_DST` tells where it was meant to go.

@@ -26,9 +26,9 @@ pub enum Error {
     InitNotReplaceable,
     #[error("only a sandbox under gVisor can keep its memory")]
     NoCheckpoints,
-    /// The launcher then takes a new PID 1, so no caller sees this.
-    #[error("what was made ahead does not suit this sandbox")]
-    UnsuitableSpare,
+    /// The spare PID 1 was prepared for another sandbox. The launcher then forks a new one, so no caller sees this.
+    #[error("the spare process does not match this sandbox")]
+    SpareMismatch,
     #[error("the sandbox has stopped")]
     Stopped,
     #[error("cannot {action}: {cause}")]
@@ -36,7 +36,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// What a shell would exit with, where the fault is the command's.
+    /// The exit code that a shell would give, if the fault is the command's.
     pub fn exit_code(&self) -> Option<i32> {
         match self {
             Self::CommandNotFound { .. } => Some(127),
@@ -63,9 +63,4 @@ impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
     fn context(self, action: impl Display) -> Result<T, Error> {
         self.map_err(|cause| Error::System { action: action.to_string(), cause: cause.into().to_string() })
     }
-}
-
-/// Turns the -1 of a raw libc call into its error.
-pub(crate) fn checked<T: PartialEq + From<i8>>(result: T) -> io::Result<T> {
-    if result == T::from(-1) { Err(io::Error::last_os_error()) } else { Ok(result) }
 }

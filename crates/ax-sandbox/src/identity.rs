@@ -5,34 +5,34 @@ use std::ops::Range;
 use std::sync::OnceLock;
 use std::{fs, io};
 
-use rustix::process::{Gid, Pid, Uid, WaitOptions, getegid, geteuid, waitpid};
+use rustix::process::{Gid, Uid, WaitOptions, getegid, geteuid, waitpid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
-use crate::error::checked;
+use crate::sys::{checked, exit, fork};
 
 /// Ids that neither `useradd`, its subordinate ranges nor systemd hand out. A container often maps only the second.
-const SPARE_IDS: [Range<u32>; 2] = [1_900_000_000..1_900_000_100, 60_600..61_000];
+const UNUSED_IDS: [Range<u32>; 2] = [1_900_000_000..1_900_000_100, 60_600..61_000];
 
 /// The host uid and gid that own sandboxes' files: our own, or for root an id that no account uses.
 ///
-/// Root must not stand behind a sandbox, which could then read every root-only file that it is shown.
+/// A sandbox must not run as root, because it could then read every root-only file that it is shown.
 pub fn host_owner() -> (u32, u32) {
-    static SPARE: OnceLock<Option<u32>> = OnceLock::new();
-    let spare = if geteuid().is_root() { *SPARE.get_or_init(spare_id) } else { None };
-    spare.map_or_else(own_ids, |id| (id, id))
+    static UNUSED: OnceLock<Option<u32>> = OnceLock::new();
+    let unused = if geteuid().is_root() { *UNUSED.get_or_init(unused_id) } else { None };
+    unused.map_or_else(own_ids, |id| (id, id))
 }
 
 pub(crate) fn own_ids() -> (u32, u32) {
     (geteuid().as_raw(), getegid().as_raw())
 }
 
-fn spare_id() -> Option<u32> {
+fn unused_id() -> Option<u32> {
     let accounts = ["/etc/passwd", "/etc/group"].map(|path| fs::read_to_string(path).unwrap_or_default());
     let taken: HashSet<u32> =
         accounts.iter().flat_map(|text| text.lines()).filter_map(|line| line.split(':').nth(2)?.parse().ok()).collect();
     let maps = ["uid_map", "gid_map"].map(id_map);
     let mapped = |id: u32| maps.iter().all(|map| outer_id(map, id).is_some());
-    SPARE_IDS.into_iter().flatten().chain(1..60_000).find(|id| !taken.contains(id) && mapped(*id))
+    UNUSED_IDS.into_iter().flatten().chain(1..60_000).find(|id| !taken.contains(id) && mapped(*id))
 }
 
 fn id_map(name: &str) -> Vec<u32> {
@@ -47,7 +47,7 @@ fn outer_id(map: &[u32], id: u32) -> Option<u32> {
     })
 }
 
-/// Whether sandboxes would act as root, for want of any other id in our user namespace.
+/// Whether sandboxes would act as root, because our user namespace has no other id.
 pub(crate) fn owner_is_root() -> bool {
     host_owner().0 == 0 && outer_id(&id_map("uid_map"), 0) == Some(0)
 }
@@ -72,12 +72,12 @@ pub fn gain_file_access() {
     let Ok(threads) = fs::read_dir("/proc/self/task") else { return };
     assert_eq!(threads.count(), 1, "gain_file_access must be called before any thread starts");
     // There is no way back out of a namespace, and AppArmor may grant one only to refuse its id maps: try in a child.
-    // SAFETY: the process has one thread, so the child inherits no held lock.
-    let Ok(child) = checked(unsafe { libc::fork() }) else { return };
-    let Some(child) = Pid::from_raw(child) else { crate::inside::exit(enter_own_namespace().is_err().into()) };
+    // SAFETY: the process has one thread, as was checked above.
+    let Ok(child) = (unsafe { fork() }) else { return };
+    let Some(child) = child else { exit(enter_own_namespace().is_err().into()) };
     let status = rustix::io::retry_on_intr(|| waitpid(Some(child), WaitOptions::empty()));
     if matches!(status, Ok(Some((_, status))) if status.exit_status() == Some(0)) {
-        // Should a limit have been reached since, the first sandbox reports it.
+        // This fails only if a limit on namespaces has been reached since, and the first sandbox then reports that.
         let _ = enter_own_namespace();
     }
 }

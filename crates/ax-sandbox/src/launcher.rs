@@ -1,24 +1,29 @@
 //! Starts sandboxes, each with a PID 1 that the zygote has forked.
 
 use std::os::unix::fs::chown;
+use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use crate::cgroup::{Cgroups, Names};
 use crate::error::{Context, Error};
 use crate::identity::{host_owner, owner_is_root};
+use crate::runtime::cgroup_limits;
 use crate::sandbox::Sandbox;
 use crate::spare::Spare;
 use crate::spec::{Limits, Spec};
-use crate::wire::Ahead;
+use crate::sys::blocking;
+use crate::wire::SpareSetup;
 use crate::zygote::Zygote;
+
+const ANY_MEMORY_LIMIT: Limits = Limits { cpu_millis: None, memory_bytes: Some(1 << 30), pids: None, file_bytes: None };
 
 /// Starts sandboxes. The program's `main` must begin with [`become_launcher_if_asked`](crate::become_launcher_if_asked).
 #[derive(Debug)]
 pub struct Launcher {
     zygote: Arc<Zygote>,
     spare: Spare,
-    cgroups: Names,
-    limits_memory: OnceLock<bool>,
+    cgroup_names: Arc<Names>,
+    supports_memory_limit: OnceLock<bool>,
 }
 
 impl Default for Launcher {
@@ -35,53 +40,77 @@ impl Launcher {
 
     /// `name` is any text that stays the same across restarts of this server and that no other running one has.
     pub fn with_name(name: &str) -> Self {
-        Self {
-            zygote: Arc::default(),
-            spare: Spare::default(),
-            cgroups: Names::new(name),
-            limits_memory: OnceLock::new(),
-        }
+        let (zygote, spare, supports_memory_limit) = Default::default();
+        Self { zygote, spare, cgroup_names: Arc::new(Names::new(name)), supports_memory_limit }
     }
 
     /// Removes the cgroups that earlier launchers of this name left behind. Blocks briefly for their processes to end.
     pub fn sweep(&self) -> Result<(), Error> {
-        self.cgroups.sweep()
+        self.cgroup_names.sweep()
     }
 
-    /// Finds out by making the cgroups that [`start`](Self::start) would, and removing them.
+    /// Checks that this host can enforce `limits`, by making their cgroups and removing them.
+    pub async fn check_limits(&self, limits: Limits) -> Result<(), Error> {
+        let names = self.cgroup_names.clone();
+        blocking(move || Cgroups::create(&names, limits).map(|(cgroups, _)| cgroups.remove())).await
+    }
+
+    /// Whether this host can enforce a memory limit. The first answer is remembered.
+    pub async fn supports_memory_limit(&self) -> bool {
+        if let Some(known) = self.supports_memory_limit.get() {
+            return *known;
+        }
+        let is_supported = self.check_limits(ANY_MEMORY_LIMIT).await.is_ok();
+        *self.supports_memory_limit.get_or_init(|| is_supported)
+    }
+
+    /// The blocking form of [`check_limits`](Self::check_limits).
     pub fn can_enforce(&self, limits: &Limits) -> Result<(), Error> {
-        Cgroups::create(&self.cgroups, limits)?.entrances().map(drop)
+        Cgroups::create(&self.cgroup_names, *limits).map(|(cgroups, _)| cgroups.remove())
     }
 
-    /// Whether a memory limit could be enforced when this was first asked.
+    /// The blocking form of [`supports_memory_limit`](Self::supports_memory_limit).
     pub fn can_limit_memory(&self) -> bool {
-        let any = Limits { memory_bytes: Some(1 << 30), ..Limits::default() };
-        *self.limits_memory.get_or_init(|| self.can_enforce(&any).is_ok())
+        *self.supports_memory_limit.get_or_init(|| self.can_enforce(&ANY_MEMORY_LIMIT).is_ok())
     }
 
     /// Returns once the sandbox is ready for commands. Any number of starts may run at once.
     pub async fn start(&self, spec: Spec) -> Result<Sandbox, Error> {
         let spec = spec.checked()?;
-        if owner_is_root() {
-            return Err(Error::unavailable(
-                "ax runs as root in a user namespace that has no other user to run sandboxes as",
-                "map more ids into it, or run ax as an ordinary user",
-            ));
-        }
-        let (uid, gid) = host_owner();
-        chown(&spec.dir, Some(uid), Some(gid)).context(format_args!("hand {:?} to the sandbox", spec.dir))?;
-        let ahead = Ahead { network: spec.network, is_plain: spec.is_plain() };
-        let mut spare = self.spare.take(ahead).await;
+        let setup = SpareSetup { network: spec.network, uses_host_system: spec.uses_host_system() };
+        let limits = cgroup_limits(&spec);
+        let (mut spare, mut spare_cgroups) = self.spare.take(setup).await.unzip();
         loop {
-            let cgroups = crate::oci::cgroups(&self.cgroups, &spec)?;
-            let init = match spare.take() {
-                Some(init) => init,
-                None => self.zygote.fork(false).await?,
+            let (names, folders) = (self.cgroup_names.clone(), [Some(spec.dir.clone()), spec.memory.clone()]);
+            let ready = spare_cgroups.take().filter(|(cgroups, _)| cgroups.limits == limits);
+            let cgroups = blocking(move || {
+                give_to_sandbox(folders.into_iter().flatten())?;
+                ready.map_or_else(|| Cgroups::create(&names, limits), Ok)
+            });
+            let init = async {
+                match spare.take() {
+                    Some(init) => Ok(init),
+                    None => self.zygote.fork(false).await,
+                }
             };
-            match Sandbox::build(init, cgroups, spec.clone()).await {
-                Err(Error::UnsuitableSpare) => {}
-                built => return built.inspect(|_| self.spare.replace(&self.zygote, ahead)),
+            let (cgroups, init) = tokio::join!(cgroups, init);
+            match Sandbox::build(cgroups?, init?, &spec).await {
+                Err(Error::SpareMismatch) => {}
+                built => return built.inspect(|_| self.spare.refill(&self.zygote, &self.cgroup_names, setup, limits)),
             }
         }
     }
+}
+
+/// Makes [`host_owner`] the owner of `folders`.
+fn give_to_sandbox(mut folders: impl Iterator<Item = PathBuf>) -> Result<(), Error> {
+    if owner_is_root() {
+        return Err(Error::unavailable(
+            "ax runs as root in a user namespace that has no other user to run sandboxes as",
+            "map more ids into it, or run ax as an ordinary user",
+        ));
+    }
+    let (uid, gid) = host_owner();
+    folders
+        .try_for_each(|path| chown(&path, Some(uid), Some(gid)).context(format_args!("hand {path:?} to the sandbox")))
 }

@@ -1,12 +1,15 @@
-//! The native sandbox: Linux namespaces, a private file tree and a seccomp filter, with nothing to install. `oci` puts
-//! a runtime such as gVisor into one.
+//! Sandboxes: Linux namespaces, a private file tree and a seccomp filter, with nothing to install. An OCI runtime such
+//! as gVisor can run inside one, and then runs the commands (see `runtime`).
 //!
 //! A server has threads, so it cannot fork safely. It starts its own binary once more as a single-threaded *zygote*,
-//! which forks each sandbox's PID 1. That process builds the sandbox around itself, gives up its privileges and then
-//! forks commands as the server asks. Everything under `inside` runs in those processes; the rest runs in the server.
+//! which forks each sandbox's PID 1. That process builds the sandbox around itself, drops its privileges and then forks
+//! commands as the server asks. Everything under `inside` runs in those processes; the rest runs in the server.
+//!
+//! No `async fn` or `Drop` here touches a file system on the async runtime's threads.
 #![cfg(target_os = "linux")]
 #![allow(unsafe_code)]
 
+mod bundle;
 mod cgroup;
 mod control;
 mod diagnose;
@@ -15,13 +18,16 @@ mod error;
 mod identity;
 mod inside;
 mod launcher;
+mod link;
 mod load;
-mod oci;
 mod process;
+mod requirements;
+mod runtime;
 mod sandbox;
 mod spare;
 mod spec;
 mod stream;
+mod sys;
 mod wire;
 mod writers;
 mod zygote;
@@ -34,7 +40,8 @@ pub use inside::{become_launcher_if_asked, close_inherited};
 pub use launcher::Launcher;
 pub use load::{Load, Waits};
 pub use process::{Handle, Process};
-pub use sandbox::{Pause, Sandbox, Standstill};
+pub use runtime::Pause;
+pub use sandbox::{Sandbox, Standstill};
 pub use spec::{Command, HOME, Limits, Runtime, Spec, Stdio, Volume};
 pub use stream::{Input, Output};
 pub use writers::may_be_open_for_writing;

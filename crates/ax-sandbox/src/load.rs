@@ -1,28 +1,28 @@
-//! What the processes of a sandbox are doing, for whoever decides that it is idle.
+//! What the processes of a sandbox are doing, so that the server can decide whether it is idle.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// PID 1 does not count.
+/// A measurement of a sandbox's processes, without PID 1.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Load {
     pub processes: usize,
     /// CPU time, in hundredths of a second.
     pub(crate) ticks: u64,
-    /// A thread runs, or waits for a core or the disk.
+    /// Whether a thread runs, or waits for a core or the disk.
     pub(crate) runnable: bool,
     pub(crate) last_pid: u32,
-    /// No thread has gone on since a pause.
+    /// Whether every thread is still stopped by a pause.
     pub(crate) is_stopped: bool,
 }
 
-/// What would make the processes of a quiet sandbox go on.
+/// What could wake the processes of a quiet sandbox.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Waits {
     /// The TCP ports on which they listen.
     pub ports: Vec<u16>,
-    /// A thread sleeps or waits with a timeout, or it cannot be told that none does.
+    /// Whether a process sleeps, waits with a timeout or has a timer running. It is also true if that is not known.
     pub has_timer: bool,
 }
 

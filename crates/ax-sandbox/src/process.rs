@@ -1,19 +1,21 @@
-//! The server's hold on one command in a sandbox.
+//! The server's handle on one command in a sandbox.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use rustix::io::Errno;
-use rustix::termios::{Winsize, tcsetwinsize};
-use tokio::sync::OnceCell;
+use tokio::sync::{Mutex, OnceCell};
 
 use crate::error::{Context, Error};
-use crate::oci::link::Receiver;
-use crate::oci::tunnel::{End, Order, Remote};
+use crate::link::messages::{CommandRequest, End};
+use crate::link::{Receiver, Sender, Substream};
 use crate::spec::Stdio;
 use crate::stream::{Input, Output};
+use crate::sys::set_terminal_size;
 use crate::wire::{self, Channel, Signal};
+
+const ACTION: &str = "take over the command's streams";
 
 /// A started command. Dropping it closes its streams and leaves it running.
 #[derive(Debug)]
@@ -42,20 +44,21 @@ pub struct Handle(Arc<Running>);
 #[derive(Debug)]
 struct Running {
     pid: i32,
-    way: Way,
+    transport: Transport,
     end: OnceCell<Result<End, Error>>,
 }
 
 #[derive(Debug)]
-enum Way {
-    Near { channel: Channel, terminal: Option<OwnedFd> },
-    Far(Remote),
+enum Transport {
+    /// A socket to the PID 1 that forked the command.
+    Direct { channel: Channel, terminal: Option<OwnedFd> },
+    /// A substream to the relay in gVisor, which reports the end after all that the command wrote.
+    Relayed { requests: Sender, reports: Mutex<Receiver> },
 }
 
 impl Process {
     /// Reads PID 1's answer to a spawn request.
     pub(crate) async fn started(channel: Channel, stdio: Stdio) -> Result<Self, Error> {
-        const ACTION: &str = "take over the command's streams";
         let (mut pid, fds) = channel.answer().await?;
         let mut fds = fds.into_iter();
         let mut next = || fds.next().ok_or(Errno::BADMSG).context(ACTION);
@@ -87,13 +90,15 @@ impl Process {
             stdin: stdin.map(Input::new).transpose()?,
             stdout: Output::new(stdout)?,
             stderr: stderr.map(Output::new).transpose()?,
-            handle: Handle::new(pid, Way::Near { channel, terminal }),
+            handle: Handle::new(pid, Transport::Direct { channel, terminal }),
         })
     }
 
-    /// For a command of our own PID 1 that has not been seen to exit.
+    /// Copies the descriptors of a command that has a direct transport and whose exit has not been read.
     pub(crate) fn parts(&self) -> io::Result<Parts> {
-        let Way::Near { channel, terminal } = &self.handle.0.way else { return Err(io::ErrorKind::Unsupported.into()) };
+        let Transport::Direct { channel, terminal } = &self.handle.0.transport else {
+            return Err(io::ErrorKind::Unsupported.into());
+        };
         let copy = |fd: Option<BorrowedFd<'_>>| fd.map(|fd| fd.try_clone_to_owned()).transpose();
         let stdout = copy(self.stdout.fd())?.ok_or(io::ErrorKind::Unsupported)?;
         Ok(Parts {
@@ -109,28 +114,35 @@ impl Process {
     }
 
     pub(crate) fn from_parts(Parts { pid, channel, terminal, streams }: Parts) -> Result<Self, Error> {
-        Self::assemble(pid, Channel::new(channel)?, terminal, streams).context("take over the command's streams")
+        Self::assemble(pid, Channel::new(channel)?, terminal, streams).context(ACTION)
     }
 
-    pub(crate) fn remote(
-        pid: i32,
-        remote: Remote,
-        stdin: Option<Input>,
-        stdout: Receiver,
-        stderr: Option<Receiver>,
-    ) -> Self {
-        Self {
-            stdin,
-            stdout: Output::far(stdout),
-            stderr: stderr.map(Output::far),
-            handle: Handle::new(pid, Way::Far(remote)),
-        }
+    /// Reads the relay's answer to a request that spawns or resumes a command.
+    pub(crate) async fn relayed(substreams: [Substream; 3]) -> Result<Self, Error> {
+        let [(requests, mut reports), (input, stdout), (_, stderr)] = substreams;
+        let (pid, stdio) = reports.answer().await?;
+        let (has_stdin, has_stderr) = match stdio {
+            Stdio::Pipes { stdin, merge_stderr } => (stdin, !merge_stderr),
+            Stdio::Terminal { .. } => (true, false),
+        };
+        let open_stdin = || {
+            let (read, write) = io::pipe()?;
+            let mut read = Output::new(read.into())?;
+            tokio::spawn(async move { input.send_from(&mut read).await });
+            Input::new(write.into())
+        };
+        Ok(Self {
+            stdin: has_stdin.then(open_stdin).transpose().context(ACTION)?,
+            stdout: Output::relayed(stdout),
+            stderr: has_stderr.then(|| Output::relayed(stderr)),
+            handle: Handle::new(pid, Transport::Relayed { requests, reports: Mutex::new(reports) }),
+        })
     }
 }
 
 impl Handle {
-    fn new(pid: i32, way: Way) -> Self {
-        Self(Arc::new(Running { pid, way, end: OnceCell::new() }))
+    fn new(pid: i32, transport: Transport) -> Self {
+        Self(Arc::new(Running { pid, transport, end: OnceCell::new() }))
     }
 
     /// The pid inside the sandbox.
@@ -147,16 +159,17 @@ impl Handle {
     }
 
     async fn end(&self) -> Result<End, Error> {
-        let learn = async || match &self.0.way {
-            Way::Near { channel, .. } => Ok(End::Exited(channel.answer().await?.0)),
-            Way::Far(remote) => remote.end().await,
+        let read_end = async || match &self.0.transport {
+            Transport::Direct { channel, .. } => Ok(End::Exited(channel.answer().await?.0)),
+            Transport::Relayed { reports, .. } => reports.lock().await.answer().await,
         };
-        self.0.end.get_or_init(learn).await.clone()
+        self.0.end.get_or_init(read_end).await.clone()
     }
 
+    /// Has the relay keep this command for the link that follows a checkpoint.
     pub(crate) async fn detach(&self) -> Result<(), Error> {
-        let Way::Far(remote) = &self.0.way else { return Err(Error::NoCheckpoints) };
-        remote.orders.tell(&Order::Detach);
+        let Transport::Relayed { requests, .. } = &self.0.transport else { return Err(Error::NoCheckpoints) };
+        requests.send_message(&CommandRequest::Detach);
         match self.end().await? {
             End::Detached => Ok(()),
             End::Exited(_) => {
@@ -167,43 +180,39 @@ impl Handle {
 
     /// Signals the command's process group, also after the command itself has exited.
     pub fn signal(&self, signal: i32) {
-        match &self.0.way {
-            // Fails only where the sandbox has ended, and then nothing is left to signal.
-            Way::Near { channel, .. } => drop(wire::send(channel, &Signal::ToGroup(signal), &[])),
-            Way::Far(remote) => remote.orders.tell(&Order::Signal(signal)),
+        match &self.0.transport {
+            // This fails only if the sandbox has ended, and then nothing is left to signal.
+            Transport::Direct { channel, .. } => drop(wire::send(channel, &Signal::ToGroup(signal), &[])),
+            Transport::Relayed { requests, .. } => requests.send_message(&CommandRequest::Signal(signal)),
         }
     }
 
     /// Kills the command and all that it has started, in whatever session, and nothing of other commands.
     /// [`wait`](Self::wait) then returns only once they are gone, unless the command had exited before.
     pub fn kill_all(&self) {
-        match &self.0.way {
-            Way::Near { channel, .. } => drop(wire::send(channel, &Signal::KillAll, &[])),
-            Way::Far(remote) => remote.orders.tell(&Order::KillAll),
+        match &self.0.transport {
+            Transport::Direct { channel, .. } => drop(wire::send(channel, &Signal::KillAll, &[])),
+            Transport::Relayed { requests, .. } => requests.send_message(&CommandRequest::KillAll),
         }
     }
 
     pub(crate) fn signal_foreground(&self, signal: i32) {
-        if let Way::Near { channel, terminal: Some(_) } = &self.0.way {
+        if let Transport::Direct { channel, terminal: Some(_) } = &self.0.transport {
             let _ = wire::send(channel, &Signal::ToForeground(signal), &[]);
         }
     }
 
     pub(crate) fn terminal(&self) -> Option<&OwnedFd> {
-        if let Way::Near { terminal, .. } = &self.0.way { terminal.as_ref() } else { None }
+        if let Transport::Direct { terminal, .. } = &self.0.transport { terminal.as_ref() } else { None }
     }
 
     /// Resizes the command's terminal, if it has one.
     pub fn resize(&self, rows: u16, cols: u16) {
-        if let Way::Far(remote) = &self.0.way {
-            remote.orders.tell(&Order::Resize { rows, cols });
+        if let Transport::Relayed { requests, .. } = &self.0.transport {
+            requests.send_message(&CommandRequest::Resize { rows, cols });
         } else if let Some(terminal) = self.terminal() {
-            // Fails only on a terminal that has been hung up.
-            let _ = set_size(terminal, rows, cols);
+            // This fails only on a terminal that has been hung up.
+            let _ = set_terminal_size(terminal, rows, cols);
         }
     }
-}
-
-pub(crate) fn set_size(terminal: &OwnedFd, rows: u16, cols: u16) -> rustix::io::Result<()> {
-    tcsetwinsize(terminal, Winsize { ws_row: rows, ws_col: cols, ws_xpixel: 0, ws_ypixel: 0 })
 }

@@ -1,6 +1,7 @@
-//! One PID 1 that is forked before it is needed. It has its namespaces by then, and what it can build without a spec.
+//! Keeps one PID 1, with its cgroups, ready for the next sandbox. It has made its namespaces, and what it can build
+//! without a spec.
 //!
-//! Its mounts are a copy of the host's, so it is given up when those change: it would show the old ones, and keep an
+//! Its mounts are a copy of the host's, so it is discarded when those change: it would show the old ones, and keep an
 //! unmounted disk in use.
 
 use std::fs::File;
@@ -12,59 +13,73 @@ use tokio::io::Interest;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
-use crate::stream::watch;
-use crate::wire::Ahead;
+use crate::cgroup::{Cgroups, JoinFiles, Names};
+use crate::error::Context;
+use crate::spec::Limits;
+use crate::sys::{blocking, watch};
+use crate::wire::SpareSetup;
 use crate::zygote::{Forked, Zygote};
 
-/// The sandbox that has just started gets the cores first. Starts that follow each other faster use no spare.
+/// Leaves the cores to the sandbox that has just started. Starts that follow each other faster use no spare.
 const DELAY: Duration = Duration::from_millis(4);
-const MOUNTS: &str = "/proc/self/mountinfo";
+
+type Prepared = (Forked, (Cgroups, JoinFiles));
 
 #[derive(Debug, Default)]
-pub(crate) struct Spare(Mutex<Option<Kept>>);
+pub(crate) struct Spare(Mutex<Option<Slot>>);
 
 #[derive(Debug)]
-struct Kept {
-    ahead: Ahead,
-    /// Dropping it makes `keeper` return.
+struct Slot {
+    setup: SpareSetup,
+    /// Dropping this makes `task` return.
     waiting: oneshot::Sender<()>,
-    keeper: JoinHandle<Option<Forked>>,
+    task: JoinHandle<Option<Prepared>>,
 }
 
 impl Spare {
-    /// The next sandbox is taken to be like the last.
-    pub(crate) fn replace(&self, zygote: &Arc<Zygote>, ahead: Ahead) {
+    /// Prepares a spare unless there is one. The caller guesses that the next sandbox will be like the last.
+    pub(crate) fn refill(&self, zygote: &Arc<Zygote>, names: &Arc<Names>, setup: SpareSetup, limits: Limits) {
         self.slot().get_or_insert_with(|| {
             let (waiting, wanted) = oneshot::channel();
-            Kept { ahead, waiting, keeper: tokio::spawn(keep(zygote.clone(), ahead, wanted)) }
+            Slot { setup, waiting, task: tokio::spawn(prepare(zygote.clone(), names.clone(), setup, limits, wanted)) }
         });
     }
 
-    pub(crate) async fn take(&self, wanted: Ahead) -> Option<Forked> {
-        // What it lacks can be added, but nothing can be taken away.
-        let suits = |Kept { ahead, .. }: &Kept| wanted.network >= ahead.network && wanted.is_plain >= ahead.is_plain;
-        let Kept { waiting, keeper, .. } = self.slot().take().filter(suits)?;
+    pub(crate) async fn take(&self, wanted: SpareSetup) -> Option<Prepared> {
+        // What a spare lacks can be added, but nothing can be taken away.
+        let fits = |Slot { setup, .. }: &Slot| {
+            wanted.network >= setup.network && wanted.uses_host_system >= setup.uses_host_system
+        };
+        let Slot { waiting, task, .. } = self.slot().take().filter(fits)?;
         drop(waiting);
-        keeper.await.ok()?
+        task.await.ok()?
     }
 
-    fn slot(&self) -> MutexGuard<'_, Option<Kept>> {
+    fn slot(&self) -> MutexGuard<'_, Option<Slot>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-/// Any failure is left for the next start to meet and report.
-async fn keep(zygote: Arc<Zygote>, ahead: Ahead, mut wanted: oneshot::Receiver<()>) -> Option<Forked> {
+/// Makes a spare and holds it until it is `wanted`. A failure is left for the next start to meet and report.
+async fn prepare(
+    zygote: Arc<Zygote>,
+    names: Arc<Names>,
+    setup: SpareSetup,
+    limits: Limits,
+    mut wanted: oneshot::Receiver<()>,
+) -> Option<Prepared> {
     tokio::time::timeout(DELAY, &mut wanted).await.err()?;
-    // Each descriptor reports a change once, and the runtime may not have passed its report on yet.
-    let (mounts, watched) = (File::open(MOUNTS).ok()?, File::open(MOUNTS).ok()?);
+    // Each descriptor reports a change once. The second is for a report that tokio has taken but not yet passed on.
+    let open = || File::open("/proc/self/mountinfo").context("watch the host's mounts");
+    let opened = blocking(move || Ok((open()?, open()?, Cgroups::create(&names, limits)?)));
+    let (watched, mounts, cgroups) = opened.await.ok()?;
     let changes = watch(watched.into(), Interest::PRIORITY).ok()?;
     let init = zygote.fork(true).await.ok()?;
-    init.control.send(&ahead, &[]).await.ok()?;
+    init.control.send(&(setup, cgroups.0.folders()), &[]).await.ok()?;
     tokio::select! {
         _ = changes.ready(Interest::PRIORITY) => return None,
         _ = wanted => {}
     }
     let mut changed_or_dead = [PollFd::new(&mounts, PollFlags::PRI), PollFd::new(&init.pidfd, PollFlags::IN)];
-    (poll(&mut changed_or_dead, Some(&Timespec::default())) == Ok(0)).then_some(init)
+    (poll(&mut changed_or_dead, Some(&Timespec::default())) == Ok(0)).then_some((init, cgroups))
 }

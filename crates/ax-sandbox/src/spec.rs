@@ -11,8 +11,10 @@ pub const HOME: &str = "/home/agent";
 pub(crate) const USER: &str = "agent";
 /// The uid and gid of the sandbox's user, as seen inside.
 pub(crate) const AGENT_ID: u32 = 1000;
-/// Enough for any build, and it makes a fork bomb end alone where there is no cgroup.
+/// This is enough for any build, and it contains a fork bomb where there is no cgroup.
 pub(crate) const DEFAULT_PIDS: u64 = 4096;
+/// Each is a symlink into `/usr` on most hosts, and a folder on older ones.
+pub(crate) const USR_SIBLINGS: [&str; 6] = ["/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];
 const MAX_HOSTNAME: usize = 64;
 
 /// A sandbox. `/tmp` and [`HOME`] are private folders in `dir`, unless a volume has that path.
@@ -21,7 +23,7 @@ pub struct Spec {
     /// An existing scratch folder for this sandbox alone, on the same mount as the volumes' upper folders. It is
     /// handed to [`host_owner`](crate::host_owner). The caller removes it once the sandbox has stopped.
     pub dir: PathBuf,
-    /// Cut to the kernel's 64 bytes. Empty means `sandbox`.
+    /// The name is cut to the kernel's 64 bytes. An empty one means `sandbox`.
     pub hostname: String,
     pub volumes: Vec<Volume>,
     /// Host files or folders, shown read-only at the same path.
@@ -32,23 +34,23 @@ pub struct Spec {
     pub files: Vec<(PathBuf, String)>,
     /// Small text files to show, read-only, in place of files in `mounts`.
     pub covers: Vec<(PathBuf, String)>,
-    /// The one of `files` that has certificates in PEM to add to the trust stores of the system and of Java.
+    /// The path of the entry in `files` whose PEM certificates are added to the trust stores of the system and of Java.
     pub authorities: Option<PathBuf>,
     /// Sends all TCP and DNS traffic to the sockets of [`Sandbox::take_egress`](crate::Sandbox::take_egress).
     pub network: bool,
     /// An unpacked image that belongs to [`host_owner`](crate::host_owner) and is never written. It takes the place
     /// of the host's `/usr`, as the starting content of a writable root.
     pub image: Option<PathBuf>,
-    /// The upper folder of the image's overlay, like a [`Volume`]'s. Without it, a new one in `dir`.
+    /// The upper folder of the image's overlay, like a [`Volume`]'s. The default is a new folder in `dir`.
     pub image_upper: Option<PathBuf>,
     pub limits: Limits,
     /// Prepares for [`Sandbox::replace_init`](crate::Sandbox::replace_init).
     pub replaceable_init: bool,
-    /// Without it, the sandbox is a native one.
+    /// The OCI runtime, or `None` for a native sandbox.
     pub runtime: Option<Runtime>,
     /// An existing folder for [`Sandbox::checkpoint`](crate::Sandbox::checkpoint). It is handed over like `dir`.
     pub memory: Option<PathBuf>,
-    /// Starts from the checkpoint in `memory`. All else must be as it was then, the files too.
+    /// Starts from the checkpoint in `memory`. The rest of the spec, and the files, must be as they were then.
     pub restores: bool,
 }
 
@@ -57,9 +59,9 @@ pub struct Spec {
 pub struct Runtime {
     /// An absolute path outside `/tmp`, which [`host_owner`](crate::host_owner) may execute.
     pub program: PathBuf,
-    /// They come before the verb.
+    /// The flags that come before the verb.
     pub args: Vec<String>,
-    /// Otherwise it has runc's command line, and makes containers on the host's kernel.
+    /// A runtime that is not gVisor has runc's command line, and makes containers on the host's kernel.
     pub is_gvisor: bool,
 }
 
@@ -68,9 +70,9 @@ pub struct Runtime {
 pub struct Limits {
     /// Thousandths of a core.
     pub cpu_millis: Option<u64>,
-    /// Includes swap and `/dev/shm`.
+    /// This includes swap and `/dev/shm`.
     pub memory_bytes: Option<u64>,
-    /// Processes and threads. Without it, 4096.
+    /// The number of processes and threads, which is 4096 by default.
     pub pids: Option<u64>,
     /// The size of any one file. A process that writes past it gets SIGXFSZ.
     pub file_bytes: Option<u64>,
@@ -100,7 +102,7 @@ pub struct Volume {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Command {
     pub argv: Vec<String>,
-    /// Added over the defaults: `PATH`, `HOME`, `USER`, `LANG` and, on a terminal, `TERM`.
+    /// These variables add to or replace the defaults: `PATH`, `HOME`, `USER`, `LANG` and, on a terminal, `TERM`.
     pub env: Vec<(String, String)>,
     pub cwd: PathBuf,
     pub stdio: Stdio,
@@ -116,12 +118,17 @@ pub enum Stdio {
 
 impl Spec {
     /// Whether it is a native sandbox on the host's system, with our own PID 1.
-    pub(crate) fn is_plain(&self) -> bool {
+    pub(crate) fn uses_host_system(&self) -> bool {
         self.image.is_none() && self.runtime.is_none() && !self.replaceable_init
+    }
+
+    pub(crate) fn uses_gvisor(&self) -> bool {
+        self.runtime.as_ref().is_some_and(|runtime| runtime.is_gvisor)
     }
 
     /// Refuses what cannot be built, and makes host paths independent of the server's working folder.
     pub(crate) fn checked(mut self) -> Result<Self, Error> {
+        self.limits.check()?;
         let layers = self.volumes.iter_mut().flat_map(|volume| volume.lower.iter_mut().chain([&mut volume.upper]));
         for path in
             layers.chain(&mut self.hidden).chain(&mut self.image).chain(&mut self.image_upper).chain([&mut self.dir])
@@ -129,7 +136,7 @@ impl Spec {
             *path = absolute(&*path).context(format_args!("use the folder {path:?}"))?;
         }
         self.memory = self.memory.map(absolute).transpose().context("use the folder for checkpoints")?;
-        if self.restores && !self.runtime.as_ref().is_some_and(|runtime| runtime.is_gvisor) {
+        if self.restores && !self.uses_gvisor() {
             return Err(Error::NoCheckpoints);
         }
         self.mounts.sort();

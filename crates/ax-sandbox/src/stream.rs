@@ -5,14 +5,15 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use rustix::io::{Errno, ioctl_fionbio, read, write};
+use rustix::io::{Errno, read, write};
 use rustix::pipe::fcntl_getpipe_size;
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 
-use crate::oci::link::Receiver;
+use crate::link::Receiver;
+use crate::sys::watch;
 
-/// More than the kernel buffers for a terminal.
+/// This is more than the kernel buffers for a terminal.
 const TERMINAL_CAPACITY: usize = 128 * 1024;
 
 /// A command's input. On a pipe, dropping it or shutting it down is the end of file.
@@ -25,15 +26,8 @@ pub struct Output(Source);
 
 #[derive(Debug)]
 enum Source {
-    Near(AsyncFd<OwnedFd>),
-    Far(Receiver),
-}
-
-/// Makes `fd` non-blocking and registers it with the runtime.
-pub(crate) fn watch(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
-    ioctl_fionbio(&fd, true)?;
-    // SAFETY: an `OwnedFd` keeps the same open descriptor for as long as it lives.
-    Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
+    Direct(AsyncFd<OwnedFd>),
+    Relayed(Receiver),
 }
 
 impl Input {
@@ -48,27 +42,28 @@ impl Input {
 
 impl Output {
     pub(crate) fn new(fd: OwnedFd) -> io::Result<Self> {
-        watch(fd, Interest::READABLE).map(Source::Near).map(Self)
+        watch(fd, Interest::READABLE).map(Source::Direct).map(Self)
     }
 
-    pub(crate) fn far(receiver: Receiver) -> Self {
-        Self(Source::Far(receiver))
+    pub(crate) fn relayed(receiver: Receiver) -> Self {
+        Self(Source::Relayed(receiver))
     }
 
+    /// Returns an output that is at its end already.
     pub(crate) fn ended() -> io::Result<Self> {
         io::pipe().and_then(|(read, _)| Self::new(read.into()))
     }
 
     pub(crate) fn fd(&self) -> Option<BorrowedFd<'_>> {
-        if let Source::Near(fd) = &self.0 { Some(fd.as_fd()) } else { None }
+        if let Source::Direct(fd) = &self.0 { Some(fd.as_fd()) } else { None }
     }
 
     /// Takes what is buffered right now, without blocking. It is for after a command's exit, when background
     /// processes may keep the stream open, or keep writing: it returns no more than the buffer can hold.
     pub fn drain(&mut self) -> Vec<u8> {
         let fd = match &mut self.0 {
-            Source::Near(fd) => &*fd,
-            Source::Far(receiver) => return receiver.drain(),
+            Source::Direct(fd) => &*fd,
+            Source::Relayed(receiver) => return receiver.drain(),
         };
         let capacity = fcntl_getpipe_size(fd).unwrap_or(TERMINAL_CAPACITY);
         let mut drained = Vec::new();
@@ -86,8 +81,8 @@ impl Output {
 impl AsyncRead for Output {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let fd = match &mut self.get_mut().0 {
-            Source::Near(fd) => &*fd,
-            Source::Far(receiver) => return Pin::new(receiver).poll_read(cx, buf),
+            Source::Direct(fd) => &*fd,
+            Source::Relayed(receiver) => return Pin::new(receiver).poll_read(cx, buf),
         };
         loop {
             let mut guard = ready!(fd.poll_read_ready(cx))?;

@@ -18,35 +18,38 @@ use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+use crate::bundle::Bundle;
 use crate::error::{Context, Error};
-use crate::oci::Stage;
 use crate::spec::{Command, Spec};
-use crate::stream::watch;
+use crate::sys::watch;
+
+/// The zygote's command line.
+pub(crate) const LAUNCHER_ARGV: [&str; 2] = ["ax-sandbox", "--internal-launcher"];
 
 const MAX_PACKET: usize = 4096;
 const MAX_FDS: usize = 8;
-/// Stands for a message too long for a packet, which is then in the last descriptor.
-const SPILLED: &[u8] = b"@";
+/// This body says that the message was too long for a packet, and is in the last descriptor.
+const IN_MEMFD: &[u8] = b"@";
 
-/// The first message to a spare, which says what to get ready.
+/// What a spare is to prepare. Its first message holds this, and the folders of the cgroups that were made for it.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Ahead {
+pub(crate) struct SpareSetup {
     pub(crate) network: bool,
-    pub(crate) is_plain: bool,
+    pub(crate) uses_host_system: bool,
 }
 
-/// The next message to a spare, and the first to any other PID 1.
+/// The second message to a spare, and the first to any other PID 1.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Plan {
+pub(crate) struct BuildRequest {
     pub(crate) spec: Spec,
-    pub(crate) stage: Option<Stage>,
+    pub(crate) bundle: Option<Bundle>,
 }
 
-/// What a command's socket carries in.
+/// What the server sends on a command's socket.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Signal {
     ToGroup(i32),
-    /// To the youngest group of the command's session, which stands in for a terminal's foreground.
+    /// Signals the youngest group of the command's session, which stands in for a terminal's foreground.
     ToForeground(i32),
     /// Kills the command and all that it has started. Its exit is reported once they are gone.
     KillAll,
@@ -57,20 +60,20 @@ pub(crate) enum Request {
     /// Answered with a pid and descriptors: the report, stdout, then stdin and stderr if there are any. The socket
     /// then carries [`Signal`]s in, and the exit code out. A descriptor ahead of that socket becomes the command's stdin.
     ///
-    /// On the report, the new process tells the pid that it sees, and then an error unless `exec` closes the socket.
-    Spawn(Command),
-    /// Answered like `Spawn`.
-    ReplaceInit(Command),
+    /// On the report, the new process sends its pid, and then an error unless `exec` closes the socket.
+    Spawn { command: Command, as_init: bool },
     /// Answered with a [`Load`](crate::Load).
     Measure,
     /// Answered with [`Waits`](crate::Waits).
     ListWaits,
+    /// Answered with the paths of the files that processes have mapped into memory.
+    ListMappedFiles,
     /// Answered once no folder is half rebuilt for a rename. No other is begun, so the sandbox may then be killed.
     EndRenames,
-    /// Answered once every other process has stopped. They go on when the socket closes.
+    /// Answered once every other process has stopped. They resume when the socket closes.
     Pause,
     /// Answered if no other process is left, and then PID 1 ends.
-    Leave,
+    ExitIfEmpty,
     /// Not answered. From now on the sandbox ends itself, unless another of these comes within that time.
     Heartbeat(std::time::Duration),
     /// Answered with a descriptor of `/`.
@@ -90,10 +93,10 @@ pub(crate) fn send(socket: impl AsFd, message: &impl Serialize, fds: &[BorrowedF
     if body.len() <= MAX_PACKET {
         return send_packet(socket, &body, fds);
     }
-    let mut spill = File::from(memfd_create("message", MemfdFlags::CLOEXEC)?);
-    spill.write_all(&body)?;
-    spill.rewind()?;
-    send_packet(socket, SPILLED, &[fds, &[spill.as_fd()]].concat())
+    let mut memfd = File::from(memfd_create("message", MemfdFlags::CLOEXEC)?);
+    memfd.write_all(&body)?;
+    memfd.rewind()?;
+    send_packet(socket, IN_MEMFD, &[fds, &[memfd.as_fd()]].concat())
 }
 
 fn send_packet(socket: impl AsFd, body: &[u8], fds: &[BorrowedFd<'_>]) -> io::Result<()> {
@@ -104,12 +107,17 @@ fn send_packet(socket: impl AsFd, body: &[u8], fds: &[BorrowedFd<'_>]) -> io::Re
     Ok(())
 }
 
-/// Answers a request. An asker that has gone away needs no answer.
+/// Answers a request. An requester that has gone away needs no answer.
 pub(crate) fn answer<T: Serialize>(socket: impl AsFd, result: Result<(T, Vec<OwnedFd>), Error>) {
     let _ = match result {
         Ok((value, fds)) => send(socket, &Ok::<T, Error>(value), &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>()),
         Err(error) => send(socket, &Err::<T, Error>(error), &[]),
     };
+}
+
+/// Answers a request that gets no descriptors.
+pub(crate) fn answer_value<T: Serialize>(socket: impl AsFd, result: Result<T, Error>) {
+    answer(socket, result.map(|value| (value, Vec::new())));
 }
 
 /// Returns `None` once the other end has closed.
@@ -139,7 +147,7 @@ pub(crate) fn receive<T: DeserializeOwned>(socket: impl AsFd) -> io::Result<Opti
     }
     let message = match &packet[..received.bytes] {
         [] => return Ok(None),
-        SPILLED => {
+        IN_MEMFD => {
             let mut body = Vec::new();
             File::from(fds.pop().ok_or(Errno::BADMSG)?).read_to_end(&mut body)?;
             serde_json::from_slice(&body)?

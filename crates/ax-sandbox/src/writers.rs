@@ -5,7 +5,7 @@ use std::os::fd::AsRawFd;
 
 const F_SETSIG: i32 = 10;
 
-/// False only if no process has the file open or mapped for writing. `file` is open for reading.
+/// Returns false only if no process has the file open or mapped for writing. `file` is open for reading.
 ///
 /// The kernel grants a read lease on just that condition. It also refuses one to a root server without `CAP_LEASE`.
 pub fn may_be_open_for_writing(file: &File) -> bool {

@@ -10,17 +10,16 @@ use std::sync::Arc;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use rustix::io::Errno;
 use tokio::sync::Mutex;
-use tokio::task::spawn_blocking;
 
 use crate::error::{Context, Error};
 use crate::identity::host_owner;
-use crate::inside::LAUNCHER_ARGV;
-use crate::wire::Channel;
+use crate::sys::blocking;
+use crate::wire::{Channel, LAUNCHER_ARGV};
 
 #[derive(Debug, Default)]
 pub(crate) struct Zygote(Mutex<Option<Arc<Channel>>>);
 
-/// A PID 1 that waits for its plan. It ends when this is dropped.
+/// A PID 1 that waits for its build request. It ends when this is dropped.
 #[derive(Debug)]
 pub(crate) struct Forked {
     pub(crate) control: Channel,
@@ -29,14 +28,14 @@ pub(crate) struct Forked {
 
 impl Zygote {
     pub(crate) async fn fork(&self, is_spare: bool) -> Result<Forked, Error> {
-        match self.ask(is_spare).await {
+        match self.try_fork(is_spare).await {
             // The zygote had died. It has been forgotten, so this starts another.
-            Err(Error::Stopped) => self.ask(is_spare).await,
+            Err(Error::Stopped) => self.try_fork(is_spare).await,
             other => other,
         }
     }
 
-    async fn ask(&self, is_spare: bool) -> Result<Forked, Error> {
+    async fn try_fork(&self, is_spare: bool) -> Result<Forked, Error> {
         let zygote = self.channel().await?;
         let (control, theirs) = Channel::open()?;
         let forked = async {
@@ -57,31 +56,34 @@ impl Zygote {
     }
 
     async fn channel(&self) -> Result<Arc<Channel>, Error> {
-        const ACTION: &str = "start the sandbox launcher";
         let mut slot = self.0.lock().await;
         if let Some(zygote) = &*slot {
             return Ok(zygote.clone());
         }
         let (ours, theirs) = Channel::open()?;
-        let program = spawn_blocking(open_program).await.context(ACTION)?.context(ACTION)?;
-        // It exits when its socket closes, and tokio reaps it.
-        tokio::process::Command::new(format!("/proc/self/fd/{}", program.as_raw_fd()))
-            .arg0(LAUNCHER_ARGV[0])
-            .arg(LAUNCHER_ARGV[1])
-            .env_clear()
-            .current_dir("/")
-            .process_group(0)
-            .stdin(theirs)
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn()
-            .context(ACTION)?;
+        blocking(move || spawn(theirs).context("start the sandbox launcher")).await?;
         Ok(slot.insert(Arc::new(ours)).clone())
     }
 }
 
-/// The program for the zygote. A command whose interpreter is `/proc/self/exe` gets hold of that file, so where the
-/// sandbox's user could change ours, it is a sealed copy.
+/// Starts the zygote. It exits when `socket` closes, and tokio reaps it.
+fn spawn(socket: OwnedFd) -> io::Result<()> {
+    let program = open_program()?;
+    tokio::process::Command::new(format!("/proc/self/fd/{}", program.as_raw_fd()))
+        .arg0(LAUNCHER_ARGV[0])
+        .arg(LAUNCHER_ARGV[1])
+        .env_clear()
+        .current_dir("/")
+        .process_group(0)
+        .stdin(socket)
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .spawn()
+        .map(drop)
+}
+
+/// Opens ax's program. A command whose interpreter is `/proc/self/exe` gets hold of that file, so where the
+/// sandbox's user could change ours, this returns a sealed copy.
 fn open_program() -> io::Result<File> {
     let mut program = File::open("/proc/self/exe")?;
     let metadata = program.metadata()?;

@@ -10,12 +10,12 @@ use rustix::fs::{Access, access, getxattr};
 use rustix::process::geteuid;
 
 use crate::error::{Context, Error};
-use crate::inside::LAUNCHER_ARGV;
+use crate::wire::LAUNCHER_ARGV;
 
 const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
 /// A v2 cgroup cannot both hold processes and give controllers to its children, so the server moves into this child.
 const SERVER_LEAF: &str = "ax-server";
-/// Each round moves what was forked during the one before.
+/// Each round moves the processes that were forked during the one before.
 const MOVE_ROUNDS: usize = 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -24,7 +24,7 @@ pub(super) enum Version {
     Two,
 }
 
-/// A place in a mounted hierarchy.
+/// A cgroup in a mounted hierarchy.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Hierarchy {
     pub(super) version: Version,
@@ -36,7 +36,7 @@ pub(super) fn refused(controller: &str, cause: impl Display) -> Error {
     Error::unavailable(
         format!("cannot enforce a {controller} limit: {cause}"),
         format!(
-            "give the server a cgroup of its own: run `ax daemon stop`, then `systemd-run {scope} -p Delegate=yes ax \
+            "ret the server a cgroup of its own: run `ax daemon stop`, then `systemd-run {scope} -p Delegate=yes ax \
              serve` (cgroup v1 needs root, and a container a writable /sys/fs/cgroup)"
         ),
     )
@@ -51,22 +51,22 @@ pub(super) fn write(path: &Path, value: &str) -> io::Result<()> {
         .map_err(|cause| io::Error::new(cause.kind(), format!("cannot write {value:?} to {path:?}: {cause}")))
 }
 
-/// The cgroup whose new children get `controller`.
+/// Returns the cgroup whose new children get `controller`.
 pub(super) fn parent_for(controller: &str) -> Result<Hierarchy, Error> {
     static MOVING: Mutex<()> = Mutex::new(());
-    let _alone = MOVING.lock().unwrap_or_else(PoisonError::into_inner);
+    let _guard = MOVING.lock().unwrap_or_else(PoisonError::into_inner);
     let mut own = locate(controller, &read_proc("cgroup")?, &read_proc("mountinfo")?)
         .ok_or_else(|| refused(controller, "the server's cgroup is not mounted"))?;
     if own.version == Version::Two {
         if own.folder.ends_with(SERVER_LEAF) {
             own.folder.pop();
         }
-        hand_down(&own.folder, controller).map_err(|cause| refused(controller, cause))?;
+        enable_for_children(&own.folder, controller).map_err(|cause| refused(controller, cause))?;
     }
     Ok(own)
 }
 
-/// Where the hierarchies are that may hold our cgroups.
+/// Returns the mount points of the hierarchies that may hold our cgroups.
 pub(super) fn mount_points() -> Result<Vec<PathBuf>, Error> {
     let table = read_proc("mountinfo")?;
     let relevant = |mount: &Mount| mount.version == Version::Two || CONTROLLERS.iter().any(|c| lists(mount.options, c));
@@ -103,7 +103,7 @@ fn mounts(table: &str) -> impl Iterator<Item = Mount<'_>> {
     })
 }
 
-/// The server's own cgroup. A controller belongs to v2 unless a v1 hierarchy has it.
+/// Finds the server's own cgroup. A controller belongs to v2 unless a v1 hierarchy has it.
 fn locate(controller: &str, memberships: &str, mount_table: &str) -> Option<Hierarchy> {
     let memberships = || memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
     let (version, path) = match memberships().find(|(controllers, _)| lists(controllers, controller)) {
@@ -117,7 +117,7 @@ fn locate(controller: &str, memberships: &str, mount_table: &str) -> Option<Hier
 }
 
 /// Makes a v2 cgroup give `controller` to its children.
-fn hand_down(folder: &Path, controller: &str) -> io::Result<()> {
+fn enable_for_children(folder: &Path, controller: &str) -> io::Result<()> {
     let refuse = |cause: &str| Err(io::Error::other(format!("the server's cgroup {folder:?} {cause}")));
     let control = folder.join("cgroup.subtree_control");
     if lists(&fs::read_to_string(&control)?, controller) {
@@ -132,8 +132,8 @@ fn hand_down(folder: &Path, controller: &str) -> io::Result<()> {
     let leaf = folder.join(SERVER_LEAF);
     for _ in 0..MOVE_ROUNDS {
         let members = fs::read_to_string(folder.join("cgroup.procs"))?;
-        if let Some(stranger) = members.lines().find(|pid| is_stranger(pid)) {
-            return refuse(&format!("is shared with process {stranger}"));
+        if let Some(foreign) = members.lines().find(|pid| is_foreign(pid)) {
+            return refuse(&format!("is shared with process {foreign}"));
         }
         fs::create_dir_all(&leaf)?;
         for pid in members.lines() {
@@ -155,8 +155,8 @@ fn is_delegated(folder: &Path) -> bool {
     writable && (marked || !geteuid().is_root() || !Path::new("/run/systemd/system").exists())
 }
 
-/// Ours are the server, the client that started it, and whatever descends from the server or a sandbox's PID 1.
-fn is_stranger(pid: &str) -> bool {
+/// Whether a process is other than the server, an ax client, or a descendant of the server or of a sandbox's PID 1.
+fn is_foreign(pid: &str) -> bool {
     let own = std::process::id().to_string();
     let Some((name, _)) = name_and_parent(pid) else { return pid == "0" };
     if name_and_parent(&own).is_some_and(|(own_name, _)| own_name == name) {

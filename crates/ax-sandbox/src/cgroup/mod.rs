@@ -1,11 +1,14 @@
 //! The cgroups that hold one sandbox's commands to its limits. PID 1 stays outside, so no limit can end it.
+//!
+//! Every function here blocks. Only dropping [`Cgroups`] does not.
 
 mod hierarchy;
 
 use std::fs::{self, File};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::Once;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 use std::{io, thread};
 
@@ -36,7 +39,7 @@ impl Names {
         format!("{}{}", self.instance, self.next.fetch_add(1, Ordering::Relaxed))
     }
 
-    /// Looks through whole hierarchies, because an earlier instance may have been started from another cgroup.
+    /// Removes the cgroups of earlier instances. It searches whole hierarchies, because one may have been started from another cgroup.
     pub(crate) fn sweep(&self) -> Result<(), Error> {
         let mut folders = hierarchy::mount_points()?;
         let mut result = Ok(());
@@ -70,35 +73,44 @@ fn remove_when_empty(folder: &Path) -> Result<(), Error> {
     }
 }
 
-/// One cgroup on v2, up to three on v1, none without limits. Dropping removes them, which needs them empty.
-#[derive(Debug, Default)]
+/// The files to which a process with one thread writes `0` to join a sandbox's cgroups.
+pub(crate) type JoinFiles = Vec<OwnedFd>;
+
+/// One cgroup on v2, up to three on v1, and none without limits. Dropping this removes them in the background.
+#[derive(Debug)]
 pub(crate) struct Cgroups {
+    pub(crate) limits: Limits,
     groups: Vec<Hierarchy>,
-    /// The file that counts the kills for want of memory.
-    oom_counter: Option<PathBuf>,
+    memory: Option<Hierarchy>,
+    /// Keeps the answer of [`oom_killed`](Self::oom_killed) after the removal.
+    oom_killed: AtomicBool,
+    removal: Once,
 }
 
 impl Cgroups {
-    pub(crate) fn create(names: &Names, limits: &Limits) -> Result<Self, Error> {
+    pub(crate) fn create(names: &Names, limits: Limits) -> Result<(Self, JoinFiles), Error> {
         limits.check()?;
         let name = names.next();
-        let mut cgroups = Self::default();
+        let (groups, memory, oom_killed) = Default::default();
+        let mut cgroups = Self { limits, groups, memory, oom_killed, removal: Once::new() };
         if let Some(millis) = limits.cpu_millis {
-            limit_cpu(&cgroups.group("cpu", &name)?, millis).map_err(|cause| refused("cpu", cause))?;
+            limit_cpu(&cgroups.add_group("cpu", &name)?, millis).map_err(|cause| refused("cpu", cause))?;
         }
         if let Some(bytes) = limits.memory_bytes {
-            cgroups.oom_counter = Some(limit_memory(&cgroups.group("memory", &name)?, bytes)?);
+            let group = cgroups.add_group("memory", &name)?;
+            limit_memory(cgroups.memory.insert(group), bytes)?;
         }
         // RLIMIT_NPROC enforces this limit too, so a host without the controller is not refused.
         if let Some(pids) = limits.pids
-            && let Ok(group) = cgroups.group("pids", &name)
+            && let Ok(group) = cgroups.add_group("pids", &name)
         {
             set(&group, "pids.max", pids.min(MAX_PIDS)).map_err(|cause| refused("pids", cause))?;
         }
-        Ok(cgroups)
+        let join_files = cgroups.groups.iter().map(open_join_file).collect::<Result<_, _>>()?;
+        Ok((cgroups, join_files))
     }
 
-    fn group(&mut self, controller: &str, name: &str) -> Result<Hierarchy, Error> {
+    fn add_group(&mut self, controller: &str, name: &str) -> Result<Hierarchy, Error> {
         let parent = hierarchy::parent_for(controller)?;
         let group = Hierarchy { folder: parent.folder.join(name), ..parent };
         // Controllers may share a hierarchy.
@@ -111,41 +123,58 @@ impl Cgroups {
         Ok(group)
     }
 
-    /// The files to which a process with one thread writes `0` to join.
-    pub(crate) fn entrances(&self) -> Result<Vec<OwnedFd>, Error> {
-        let open = |group: &Hierarchy| {
-            // Moving one thread spares v1 a lock on all processes, which takes milliseconds.
-            let path = group.folder.join(if group.version == Version::One { "tasks" } else { "cgroup.procs" });
-            File::options().write(true).open(&path).map(OwnedFd::from).context(format_args!("open {path:?}"))
-        };
-        self.groups.iter().map(open).collect()
+    pub(crate) fn folders(&self) -> Vec<PathBuf> {
+        self.groups.iter().map(|group| group.folder.clone()).collect()
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
-        self.groups.is_empty()
-    }
-
-    /// The file to write, and what, for the kernel to page out all that it can.
-    pub(crate) fn reclaim_request(&self) -> Option<(PathBuf, &'static str)> {
-        let counter = self.oom_counter.as_ref()?;
-        let is_two = counter.ends_with("memory.events");
-        let (file, value) = if is_two { ("memory.reclaim", "1T") } else { ("memory.force_empty", "0") };
-        Some((counter.with_file_name(file), value))
+    /// Has the kernel page out all that it can.
+    pub(crate) fn reclaim_memory(&self) {
+        // The write fails if less than all memory could be reclaimed.
+        let _ = self.memory.as_ref().map(|group| match group.version {
+            Version::One => set(group, "memory.force_empty", 0),
+            Version::Two => set(group, "memory.reclaim", "1T"),
+        });
     }
 
     pub(crate) fn oom_killed(&self) -> bool {
-        let counters = self.oom_counter.as_ref().and_then(|path| fs::read_to_string(path).ok()).unwrap_or_default();
-        counters.lines().filter_map(|line| line.strip_prefix("oom_kill ")).any(|count| count != "0")
+        let Some(group) = &self.memory else { return false };
+        let file = if group.version == Version::One { "memory.oom_control" } else { "memory.events" };
+        let counters = fs::read_to_string(group.folder.join(file)).unwrap_or_default();
+        let killed = counters.lines().filter_map(|line| line.strip_prefix("oom_kill ")).any(|count| count != "0");
+        self.oom_killed.fetch_or(killed, Ordering::SeqCst) || killed
+    }
+
+    /// Removes the cgroups, which must be empty.
+    pub(crate) fn remove(&self) {
+        self.removal.call_once(|| {
+            self.oom_killed();
+            remove_all(&self.folders());
+        });
+    }
+
+    pub(crate) fn are_removed(&self) -> bool {
+        self.groups.is_empty() || self.removal.is_completed()
     }
 }
 
 impl Drop for Cgroups {
     fn drop(&mut self) {
-        for group in &self.groups {
-            // One that cannot be removed now falls to the next sweep.
-            let _ = fs::remove_dir(&group.folder);
+        if !self.are_removed() {
+            let folders = self.folders();
+            let _ = thread::Builder::new().name("cgroup-cleanup".into()).spawn(move || remove_all(&folders));
         }
     }
+}
+
+/// Removes empty cgroups. The next sweep takes any that cannot be removed now.
+pub(crate) fn remove_all(folders: &[PathBuf]) {
+    folders.iter().for_each(|folder| drop(fs::remove_dir(folder)));
+}
+
+fn open_join_file(group: &Hierarchy) -> Result<OwnedFd, Error> {
+    // Moving one thread avoids v1's lock on all processes, which takes milliseconds.
+    let path = group.folder.join(if group.version == Version::One { "tasks" } else { "cgroup.procs" });
+    File::options().write(true).open(&path).map(OwnedFd::from).context(format_args!("open {path:?}"))
 }
 
 /// The kernel's ceiling on process ids.
@@ -156,7 +185,7 @@ fn set(group: &Hierarchy, file: &str, value: impl ToString) -> io::Result<()> {
 }
 
 fn limit_cpu(group: &Hierarchy, millis: u64) -> io::Result<()> {
-    // In microseconds. The kernel takes no quota below a millisecond, so a tiny share needs a long period.
+    // Both values are in microseconds. The kernel takes no quota below a millisecond, so a tiny share needs a long period.
     let period: u64 = if millis < 10 { 1_000_000 } else { 100_000 };
     let quota = millis.saturating_mul(period / 1000);
     if group.version == Version::Two {
@@ -164,23 +193,22 @@ fn limit_cpu(group: &Hierarchy, millis: u64) -> io::Result<()> {
     }
     set(group, "cpu.cfs_period_us", period)?;
     match set(group, "cpu.cfs_quota_us", quota) {
-        // More than a cgroup above allows, whose tighter limit then holds.
+        // A parent cgroup allows less than this, and its tighter limit holds.
         Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(()),
         other => other,
     }
 }
 
-/// Returns the file that counts kills.
-fn limit_memory(group: &Hierarchy, bytes: u64) -> Result<PathBuf, Error> {
-    let (memory, swap, swap_value, counter) = match group.version {
+fn limit_memory(group: &Hierarchy, bytes: u64) -> Result<(), Error> {
+    let (memory, swap, swap_value) = match group.version {
         // The second limit is on memory and swap together.
-        Version::One => ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes", bytes, "memory.oom_control"),
-        Version::Two => ("memory.max", "memory.swap.max", 0, "memory.events"),
+        Version::One => ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes", bytes),
+        Version::Two => ("memory.max", "memory.swap.max", 0),
     };
     set(group, memory, bytes).map_err(|cause| refused("memory", cause))?;
     if group.version == Version::One {
         // A new cgroup inherits its parent's choice to freeze a process instead of killing it.
-        set(group, counter, 0).map_err(|cause| refused("memory", cause))?;
+        set(group, "memory.oom_control", 0).map_err(|cause| refused("memory", cause))?;
     }
     match set(group, swap, swap_value) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
@@ -193,5 +221,5 @@ fn limit_memory(group: &Hierarchy, bytes: u64) -> Result<PathBuf, Error> {
         }
         other => other.map_err(|cause| refused("memory", cause))?,
     }
-    Ok(group.folder.join(counter))
+    Ok(())
 }

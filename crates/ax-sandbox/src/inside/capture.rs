@@ -11,7 +11,7 @@ use super::netlink::{Batch, attribute, nested, text};
 use crate::egress::{DNS, PROXY};
 use crate::error::{Context, Error};
 
-/// Programs ask for IPv4 addresses only where the machine has one besides the loopback's.
+/// The sandbox's own address. Programs ask for IPv4 addresses only where the machine has one besides the loopback's.
 pub(super) const OWN: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 1);
 pub(super) const REDIRECT_PORT: u16 = 15001;
 const DNS_PORT: u16 = DNS.port();
@@ -64,7 +64,7 @@ fn route(families: &[u8]) -> io::Result<()> {
     batch.send(None)
 }
 
-/// The numbers from here on are those of `linux/netfilter/nf_tables.h`.
+// The numbers from here on are those of `linux/netfilter/nf_tables.h`.
 fn redirect(families: &[u8]) -> io::Result<()> {
     const NFTABLES: u8 = 10;
     const BEGIN: u16 = 16;
@@ -75,7 +75,7 @@ fn redirect(families: &[u8]) -> io::Result<()> {
     const OUTPUT_HOOK: u32 = 3;
     const NAT_PRIORITY: i32 = -100;
     let mut batch = Batch::default();
-    batch.mark(BEGIN, &[0, 0, 0, NFTABLES]);
+    batch.push_unacknowledged(BEGIN, &[0, 0, 0, NFTABLES]);
     for family in families {
         let (header, table) = ([*family, 0, 0, 0], text(1, "ax"));
         let hook = nested(4, &[number(1, OUTPUT_HOOK), attribute(2, &NAT_PRIORITY.to_be_bytes())]);
@@ -93,7 +93,7 @@ fn redirect(families: &[u8]) -> io::Result<()> {
             batch.create(NEW_RULE, &header, &[table.clone(), text(2, "out"), nested(4, &rule)]);
         }
     }
-    batch.mark(END, &[0, 0, 0, NFTABLES]);
+    batch.push_unacknowledged(END, &[0, 0, 0, NFTABLES]);
     batch.send(Some(NETFILTER))
 }
 
@@ -106,7 +106,7 @@ fn protocol(protocol: u8) -> Vec<u8> {
     [expression("meta", &[number(1, REGISTER), number(2, TRANSPORT_PROTOCOL)]), compare(EQUAL, &[protocol])].concat()
 }
 
-/// `offset` is that of the destination in the IP header.
+/// Matches packets whose destination, at `offset` in the IP header, does not start with `prefix`.
 fn not_to(offset: u32, prefix: &[u8]) -> Vec<u8> {
     const IP_HEADER: u32 = 1;
     [load(IP_HEADER, offset, prefix), compare(UNEQUAL, prefix)].concat()

@@ -1,7 +1,7 @@
 //! Forks and executes a command. Its streams are made here, so that they belong to the sandbox's user and
 //! `/dev/stdout` can be opened again.
 
-pub(super) mod lineage;
+pub(super) mod descendants;
 mod script;
 
 use std::convert::Infallible;
@@ -17,12 +17,11 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Pid, Resource, Rlimit, fchdir, getrlimit, ioctl_tiocsctty, setrlimit};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, ptsname, unlockpt};
 
-use self::lineage::Mark;
-use super::init::block_only;
-use super::{exit, privileges};
-use crate::error::{Context, Error, checked};
-use crate::process::set_size;
+use self::descendants::Mark;
+use super::{block_only, privileges};
+use crate::error::{Context, Error};
 use crate::spec::{Command, DEFAULT_PIDS, HOME, Stdio, USER};
+use crate::sys::{self, exit, set_terminal_size};
 use crate::wire;
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -31,16 +30,16 @@ const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 pub(super) type Streams = [OwnedFd; 4];
 
 /// The limits that each child of PID 1 puts on itself.
-pub(super) struct Bounds {
-    pub(super) cgroup_entrances: Vec<OwnedFd>,
+pub(super) struct CommandLimits {
+    pub(super) cgroup_files: Vec<OwnedFd>,
     pub(super) pids: Option<u64>,
     pub(super) file_bytes: Option<u64>,
 }
 
-impl Bounds {
+impl CommandLimits {
     pub(super) fn enter(&self) -> io::Result<()> {
-        for entrance in &self.cgroup_entrances {
-            rustix::io::write(entrance, b"0")?;
+        for file in &self.cgroup_files {
+            rustix::io::write(file, b"0")?;
         }
         if let Some(wanted) = self.file_bytes {
             let limit = Some(wanted.min(getrlimit(Resource::Fsize).maximum.unwrap_or(u64::MAX)));
@@ -61,24 +60,24 @@ pub(super) fn prepare(stdio: Stdio) -> Result<(Streams, Vec<OwnedFd>), Error> {
     Ok(([report, stdin, stdout, stderr], for_server))
 }
 
-pub(super) fn fork(command: &Command, streams: Streams, bounds: &Bounds, mark: Mark) -> Result<Pid, Error> {
-    // SAFETY: PID 1 has one thread, so the child inherits no held lock.
-    let pid = checked(unsafe { libc::fork() }).context("start a process in the sandbox")?;
-    Ok(Pid::from_raw(pid).unwrap_or_else(|| become_command(command, streams, bounds, Some(mark))))
+pub(super) fn fork(command: &Command, streams: Streams, limits: &CommandLimits, mark: Mark) -> Result<Pid, Error> {
+    // SAFETY: PID 1 has one thread.
+    let child = unsafe { sys::fork() }.context("start a process in the sandbox")?;
+    Ok(child.unwrap_or_else(|| become_command(command, streams, limits, Some(mark))))
 }
 
 pub(super) fn become_command(
     command: &Command,
     [report, streams @ ..]: Streams,
-    bounds: &Bounds,
+    limits: &CommandLimits,
     mark: Option<Mark>,
 ) -> ! {
-    wire::answer(&report, Ok((std::process::id(), Vec::new())));
+    wire::answer_value(&report, Ok(std::process::id()));
     // Under gVisor, PID 1 has another real id.
-    let ready = privileges::become_agent().and_then(|()| bounds.enter().context("apply the sandbox's limits"));
-    let ready = ready.and_then(|()| mark.map_or(Ok(()), Mark::put_on_self).context("mark the command"));
+    let ready = privileges::become_agent().and_then(|()| limits.enter().context("apply the sandbox's limits"));
+    let ready = ready.and_then(|()| mark.map_or(Ok(()), Mark::apply).context("mark the command"));
     let Err(error) = ready.and_then(|()| execute(command, streams));
-    wire::answer::<()>(report, Err(error));
+    wire::answer_value::<()>(report, Err(error));
     exit(127)
 }
 
@@ -108,7 +107,7 @@ fn open_streams(stdio: Stdio, for_server: &mut Vec<OwnedFd>) -> io::Result<[Owne
             let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
             let master = openpt(flags)?;
             unlockpt(&master)?;
-            set_size(&master, rows, cols)?;
+            set_terminal_size(&master, rows, cols)?;
             let terminal = match ioctl_tiocgptpeer(&master, flags) {
                 // gVisor lacks that request.
                 Err(Errno::NOTTY) => rustix::fs::open(ptsname(&master, Vec::new())?, flags.into(), Mode::empty()),
@@ -123,22 +122,22 @@ fn open_streams(stdio: Stdio, for_server: &mut Vec<OwnedFd>) -> io::Result<[Owne
 fn enter(folder: &Path) -> rustix::io::Result<()> {
     // An image chooses this folder, and must not reach PID 1's descriptors as /proc/self/fd/N.
     match openat2(CWD, folder, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_MAGICLINKS) {
-        // gVisor, where PID 1 holds no folder but the sandbox's own.
+        // gVisor lacks this call. There PID 1 holds no folder but the sandbox's own.
         Err(Errno::NOSYS) => rustix::process::chdir(folder),
         opened => opened.and_then(fchdir),
     }
 }
 
-/// A shell in a terminal stays in its folder after `chmod -R 644 .`, and can repair that. A new command has to enter it
+/// Enters `folder`. A shell in a terminal stays in its folder after `chmod -R 644 .`, and can repair that. A new command has to enter it
 /// again, so each folder on the way gets back its owner's right to search it.
 fn enter_or_unlock(folder: &Path) -> rustix::io::Result<()> {
     match enter(folder) {
         Err(Errno::ACCESS) => {}
         other => return other,
     }
-    for step in folder.ancestors().collect::<Vec<_>>().into_iter().rev() {
-        if enter(step) == Err(Errno::ACCESS) {
-            chmod(step, Mode::from_raw_mode(stat(step)?.st_mode) | Mode::XUSR).map_err(|_| Errno::ACCESS)?;
+    for ancestor in folder.ancestors().collect::<Vec<_>>().into_iter().rev() {
+        if enter(ancestor) == Err(Errno::ACCESS) {
+            chmod(ancestor, Mode::from_raw_mode(stat(ancestor)?.st_mode) | Mode::XUSR).map_err(|_| Errno::ACCESS)?;
         }
     }
     enter(folder)
@@ -156,7 +155,7 @@ fn execute(command: &Command, [stdin, stdout, stderr]: [OwnedFd; 3]) -> Result<I
     super::start_session().context("start a session")?;
     enter_or_unlock(&command.cwd)
         .map_err(|cause| Error::bad_path(&command.cwd, format!("cannot start there: {cause}")))?;
-    let arguments = script::fit(program, arguments).context("pass the script to its shell")?;
+    let arguments = script::arguments_for(program, arguments).context("pass the script to its shell")?;
     let mut process = std::process::Command::new(program);
     process.env_clear().envs([("PATH", PATH), ("HOME", HOME), ("USER", USER), ("LANG", "C.UTF-8")]);
     if let Stdio::Terminal { .. } = command.stdio {

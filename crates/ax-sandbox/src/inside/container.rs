@@ -7,15 +7,15 @@ use std::os::fd::AsFd;
 use rustix::process::{Pid, WaitOptions, waitpid};
 use rustix::stdio::{dup2_stdin, stdin};
 
-use super::init::{self, Role};
-use super::{exit, zygote};
-use crate::error::checked;
+use super::role::Role;
+use super::{init, zygote};
 use crate::identity::{own_ids, write_id_maps};
 use crate::spec::AGENT_ID;
+use crate::sys::{checked, exit};
 
-/// Its standard input is the control socket.
+/// Runs the first process. Its standard input is the control socket.
 pub(super) fn run() -> io::Result<()> {
-    zygote::start_afresh();
+    zygote::reset_process();
     let (control, owner) = (stdin().as_fd().try_clone_to_owned()?, own_ids());
     dup2_stdin(File::open("/dev/null")?)?;
     let flags = libc::c_long::from(libc::CLONE_NEWUSER | libc::CLONE_NEWPID | libc::CLONE_NEWNS | libc::SIGCHLD);

@@ -11,9 +11,9 @@ use rustix::fs::{
 };
 use rustix::io::{Errno, Result};
 
-use super::init::block_only;
+use super::block_only;
 
-/// Works from the leaves up, and copies a folder's data before it moves any entry. So the tree looks unchanged but
+/// Rebuilds the folder `name`. It works from the leaves up, and copies a folder's data before it moves any entry. So the tree looks unchanged but
 /// for a moment in each folder, and also after a failure such as a full disk.
 pub(super) fn folder(parent: &OwnedFd, name: &Path) -> Result<()> {
     let before = copy_entry(parent, name)?;
@@ -37,21 +37,21 @@ pub(super) fn folder(parent: &OwnedFd, name: &Path) -> Result<()> {
 
 /// Moves the entries of `old`, which all lie in the upper layer, to a new folder that takes its place.
 fn replace(parent: &OwnedFd, name: &Path, old: &OwnedFd, entries: &[PathBuf], before: &Statx) -> Result<()> {
-    let (spare, new) = make_spare(parent)?;
+    let (temporary, new) = make_temporary(parent)?;
     let replaced = entries
         .iter()
         .try_for_each(|entry| renameat(old, entry, &new, entry))
-        .and_then(|()| renameat(parent, &spare, parent, name));
+        .and_then(|()| renameat(parent, &temporary, parent, name));
     if replaced.is_err() {
         list(&new)?.iter().try_for_each(|entry| renameat(&new, entry, old, entry))?;
-        unlinkat(parent, &spare, AtFlags::REMOVEDIR)?;
+        unlinkat(parent, &temporary, AtFlags::REMOVEDIR)?;
         return replaced;
     }
     fchmod(&new, Mode::from_raw_mode(before.stx_mode.into()))?;
     futimens(&new, &times(before))
 }
 
-/// Any change makes the kernel copy an entry up, even one to the times that it has.
+/// Has the kernel copy an entry to the upper layer, by setting its times to what they are.
 fn copy_entry(parent: &OwnedFd, name: &Path) -> Result<Statx> {
     let status = statx(parent, name, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::BASIC_STATS)?;
     utimensat(parent, name, &times(&status), AtFlags::SYMLINK_NOFOLLOW)?;
@@ -79,7 +79,7 @@ fn list(folder: &OwnedFd) -> Result<Vec<PathBuf>> {
     Ok(names)
 }
 
-fn make_spare(parent: &OwnedFd) -> Result<(PathBuf, OwnedFd)> {
+fn make_temporary(parent: &OwnedFd) -> Result<(PathBuf, OwnedFd)> {
     let mut number = 0u32;
     loop {
         let name = PathBuf::from(format!(".ax-rename-{number}"));

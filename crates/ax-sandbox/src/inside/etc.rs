@@ -1,4 +1,4 @@
-//! The files of our own in the sandbox's `/etc`.
+//! Writes ax's own files into the sandbox's `/etc`.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -32,7 +32,7 @@ pub(super) fn write(root: &OwnedFd) -> io::Result<()> {
     }
 }
 
-pub(super) fn name_host(root: &OwnedFd, hostname: &str) -> io::Result<()> {
+pub(super) fn write_hostname(root: &OwnedFd, hostname: &str) -> io::Result<()> {
     let etc = make_path(root.as_fd(), Path::new("etc"), true)?;
     let hosts = format!("127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.1.1 {hostname}\n");
     replace(&etc, "hostname", format!("{hostname}\n").as_bytes())?;
@@ -46,7 +46,7 @@ fn with_agent(accounts: &[u8], fields: &str) -> Vec<u8> {
     format!("{own}x:{fields}\n").bytes().chain(others.flatten().copied()).collect()
 }
 
-/// An image may have anything at the path: a link to a host's file, a FIFO, a huge file.
+/// Opens `path` inside `root`. An image may have anything there: a link to a host's file, a FIFO, a huge file.
 pub(super) fn open(root: &OwnedFd, path: &Path, flags: OFlags, resolve: ResolveFlags) -> Result<OwnedFd, Errno> {
     let flags = flags | OFlags::NONBLOCK | OFlags::CLOEXEC;
     loop {

@@ -2,23 +2,19 @@
 
 mod settings;
 
-use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 use std::{fs, io};
 
-use rustix::fs::{CWD, Stat, fstat, stat};
+use rustix::fs::CWD;
 use rustix::io::Errno;
 
 use self::settings::Filtered;
 use super::etc;
 use super::mount::{self, READ_ONLY};
 use crate::error::{Context, Error};
-use crate::spec::Spec;
-
-/// Each is a symlink into `/usr` on most hosts, and a folder on older ones.
-pub(super) const BESIDE_USR: [&str; 6] = ["/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];
+use crate::spec::{Spec, USR_SIBLINGS};
 
 struct Opened {
     real: PathBuf,
@@ -32,51 +28,59 @@ impl Opened {
     }
 }
 
-/// The device and the inode.
-type FileId = (u64, u64);
+/// A file's device, inode and modification time, or `None` if there is no such file.
+type Version = Option<(u64, u64, i64, i64)>;
 
-/// The host's system as it was shown before the spec was known.
+fn version(path: &Path) -> Version {
+    fs::metadata(path).ok().map(|file| (file.dev(), file.ino(), file.mtime(), file.mtime_nsec()))
+}
+
+/// The host's system, as a spare has mounted it.
 pub(super) struct System {
-    /// Where each part really lies, and which file it is.
-    parts: HashMap<PathBuf, (PathBuf, FileId)>,
-    filtered_times: Vec<SystemTime>,
+    /// The path of each mount, and the path that it resolves to.
+    parts: Vec<(PathBuf, PathBuf)>,
+    /// The paths on which the mounts depend. They are listed ahead, so that a start reads no folder.
+    sources: Vec<(PathBuf, Version)>,
 }
 
 impl System {
     fn paths() -> impl Iterator<Item = PathBuf> {
-        let folders = BESIDE_USR.into_iter().map(PathBuf::from).filter(|path| !path.is_symlink());
+        let folders = USR_SIBLINGS.into_iter().map(PathBuf::from).filter(|path| !path.is_symlink());
         folders.chain(["/usr".into()]).chain(settings::public_paths())
     }
 
-    pub(super) fn open() -> Result<(Self, Vec<Graft>), Error> {
-        let (mut parts, mut grafts) = (HashMap::new(), Vec::new());
+    /// Also returns the mounts, and the files to filter.
+    pub(super) fn open() -> Result<(Self, Vec<PendingMount>, Filtered), Error> {
+        // Each version is taken before its file is used, so that no change goes unnoticed.
+        let with_version = |path: PathBuf| (path.clone(), version(&path));
+        let mut sources: Vec<_> = settings::searched_folders().map(with_version).collect();
+        let (mut parts, mut mounts) = (Vec::new(), Vec::new());
         for path in Self::paths() {
+            sources.push(with_version(path.clone()));
             let Opened { real, mount } = match Opened::new(&path) {
                 Err(error) if is_absent(&error) => continue,
                 other => other.map_err(|cause| Error::bad_path(&path, cause))?,
             };
-            parts.insert(path.clone(), (real, file_id(fstat(&mount).context("examine the host's system")?)));
-            grafts.push(Graft::new(path, mount));
+            parts.push((path.clone(), real));
+            mounts.push(PendingMount::new(path, mount));
         }
-        Ok((Self { parts, filtered_times: filtered().times() }, grafts))
+        let filtered = filtered();
+        sources.extend(filtered.sources().map(with_version));
+        Ok((Self { parts, sources }, mounts, filtered))
     }
 
-    /// Whether [`grafts`] would show just this for `spec`, with nothing of the spec's beneath it. That is not so once
-    /// another file has taken the place of a part, as after `ldconfig`.
-    pub(super) fn suits(&self, spec: &Spec) -> bool {
+    /// Whether [`pending_mounts`] would show just this for `spec`, with nothing of the spec's beneath it. That is not
+    /// so once another file has taken the place of a part, as after `ldconfig`.
+    pub(super) fn matches(&self, spec: &Spec) -> bool {
         let Ok(hidden) = resolve_hidden(spec) else { return false };
         let targets = || spec.volumes.iter().map(|volume| &volume.path).chain(&spec.mounts);
         let overlap = |a: &Path, b: &Path| a.starts_with(b) || b.starts_with(a);
-        let is_untouched = |(path, (real, _)): (&PathBuf, &(PathBuf, _))| {
+        let is_untouched = |(path, real): &(PathBuf, PathBuf)| {
             !targets().any(|target| path.starts_with(target))
                 && !spec.files.iter().chain(&spec.covers).any(|(file, _)| overlap(path, file))
                 && !hidden.iter().any(|folder| overlap(real, folder))
         };
-        let now: HashMap<_, _> =
-            Self::paths().filter_map(|path| Some((path.clone(), file_id(stat(&path).ok()?)))).collect();
-        let is_current =
-            now.len() == self.parts.len() && self.parts.iter().all(|(path, (_, id))| now.get(path) == Some(id));
-        is_current && self.parts.iter().all(is_untouched) && self.filtered_times == filtered().times()
+        self.parts.iter().all(is_untouched) && self.sources.iter().all(|(path, before)| version(path) == *before)
     }
 }
 
@@ -84,28 +88,24 @@ pub(super) fn filtered() -> Filtered {
     Filtered::find(Path::new("/"))
 }
 
-fn file_id(stat: Stat) -> FileId {
-    (stat.st_dev, stat.st_ino)
-}
-
 fn is_absent(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied)
 }
 
-/// A mount that waits for its place in the tree.
-pub(super) struct Graft {
+/// A mount that has not been attached to the tree yet.
+pub(super) struct PendingMount {
     pub(super) path: PathBuf,
     mount: OwnedFd,
-    /// Folders to cover, relative to the mount.
+    /// The folders to hide, relative to the mount.
     hidden: Vec<PathBuf>,
 }
 
-impl Graft {
+impl PendingMount {
     pub(super) fn new(path: impl Into<PathBuf>, mount: OwnedFd) -> Self {
         Self { path: path.into(), mount, hidden: Vec::new() }
     }
 
-    /// A read-only file that lies over whatever other grafts show at `path`. It is kept in `root`, beneath them.
+    /// Makes a read-only file that lies over whatever other mounts show at `path`. It is kept in `root`, beneath them.
     pub(super) fn cover(root: &OwnedFd, (path, text): &(PathBuf, String)) -> Result<Self, Error> {
         let make = || {
             etc::put(root, path, text)?;
@@ -152,23 +152,27 @@ fn resolve_hidden(spec: &Spec) -> Result<Vec<PathBuf>, Error> {
     Ok(hidden)
 }
 
-pub(super) fn grafts(spec: &Spec, with_system: bool) -> Result<Vec<Graft>, Error> {
-    let (hidden, mut grafts) = (resolve_hidden(spec)?, Vec::new());
+/// Opens the host paths that `spec` mounts, and `with_system` also the host's system.
+pub(super) fn pending_mounts(spec: &Spec, with_system: bool) -> Result<Vec<PendingMount>, Error> {
+    if !with_system && spec.mounts.is_empty() {
+        return Ok(Vec::new());
+    }
+    let (hidden, mut pending_mounts) = (resolve_hidden(spec)?, Vec::new());
     for path in with_system.then(System::paths).into_iter().flatten() {
         // What the user mounts there takes its place.
         if spec.mounts.iter().any(|mount| path.starts_with(mount)) {
             continue;
         }
-        match Opened::new(&path).and_then(|opened| Graft::from_host(&path, opened, &hidden)) {
+        match Opened::new(&path).and_then(|opened| PendingMount::from_host(&path, opened, &hidden)) {
             Err(error) if is_absent(&error) => {}
-            other => grafts.push(other.map_err(|cause| Error::bad_path(&path, cause))?),
+            other => pending_mounts.push(other.map_err(|cause| Error::bad_path(&path, cause))?),
         }
     }
     for path in &spec.mounts {
-        let graft = Opened::new(path).and_then(|opened| Graft::from_host(path, opened, &hidden));
-        grafts.push(graft.map_err(|cause| Error::bad_path(path, cause))?);
+        let pending = Opened::new(path).and_then(|opened| PendingMount::from_host(path, opened, &hidden));
+        pending_mounts.push(pending.map_err(|cause| Error::bad_path(path, cause))?);
     }
-    Ok(grafts)
+    Ok(pending_mounts)
 }
 
 #[cfg(test)]
@@ -176,15 +180,20 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_system_suits_until_a_part_is_replaced_appears_or_is_hidden() {
-        let part = |path: PathBuf| Some((path.clone(), (path.canonicalize().ok()?, file_id(stat(&path).ok()?))));
-        let parts = System::paths().filter_map(part).collect();
-        let (mut system, spec) = (System { parts, filtered_times: filtered().times() }, Spec::default());
-        assert!(system.suits(&spec));
-        assert!(!system.suits(&Spec { hidden: vec!["/usr/share".into()], ..Spec::default() }));
-        system.parts.insert("/usr".into(), ("/usr".into(), (0, 0)));
-        assert!(!system.suits(&spec));
-        system.parts.remove(Path::new("/usr"));
-        assert!(!system.suits(&spec));
+    fn a_system_matches_until_a_part_is_replaced_appears_or_is_hidden() {
+        let folder = tempfile::tempdir().unwrap();
+        let [old, new] = ["old", "new"].map(|name| folder.path().join(name));
+        let system = || System {
+            parts: vec![("/usr".into(), "/usr".into())],
+            sources: [&old, &new].map(|path| (path.clone(), version(path))).into(),
+        };
+        fs::write(&old, "").unwrap();
+        let (before, spec) = (system(), Spec::default());
+        assert!(before.matches(&spec));
+        assert!(!before.matches(&Spec { hidden: vec!["/usr/share".into()], ..Spec::default() }));
+        fs::write(&new, "").unwrap();
+        assert!(!before.matches(&spec));
+        fs::rename(&new, &old).unwrap();
+        assert!(!before.matches(&spec));
     }
 }

@@ -1,34 +1,36 @@
 //! The zygote and the processes forked from it. Each has a single thread, which is what makes forking sound.
 
+mod alarms;
+mod bundle;
 mod capture;
-mod census;
 mod command;
 mod container;
 mod copy_up;
 mod etc;
-mod frame;
 mod gvisor;
-mod heir;
 mod host;
+mod image_init;
 mod init;
 mod mount;
 mod netlink;
 mod pause;
+mod prepared_root;
 mod privileges;
+mod procfs;
 mod rename;
+mod role;
 mod root;
 mod seccomp;
-mod stage;
 mod trust;
 mod zygote;
 
-pub(crate) const LAUNCHER_ARGV: [&str; 2] = ["ax-sandbox", "--internal-launcher"];
+use std::{io, mem, ptr};
 
-pub(crate) const GUEST_PROGRAM: &str = "/.ax/ax-sandbox";
-pub(crate) const CONTAINER_GUEST: &str = "--internal-container";
-pub(crate) const GVISOR_GUEST: &str = "--internal-gvisor";
+use crate::bundle::{CONTAINER_GUEST, GUEST_PROGRAM, GVISOR_GUEST};
+use crate::sys::{checked, exit};
+use crate::wire::LAUNCHER_ARGV;
 
-/// Must be the first call in `main`. In a process that was started as the launcher or a guest, it never returns.
+/// This must be the first call in `main`. In a process that was started as the launcher or a guest, it never returns.
 pub fn become_launcher_if_asked() {
     if std::env::args_os().eq(LAUNCHER_ARGV) {
         zygote::run();
@@ -46,19 +48,27 @@ pub fn close_inherited() {
     unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
 }
 
-/// Ends a forked process without running the exit handlers of the one it was copied from.
-pub(crate) fn exit(code: i32) -> ! {
-    // SAFETY: `_exit` has no preconditions.
-    unsafe { libc::_exit(code) }
-}
-
-/// gVisor answers with 0, which rustix takes for impossible.
-fn start_session() -> std::io::Result<()> {
+/// Calls `setsid` through libc, because gVisor returns 0, which rustix takes for impossible.
+fn start_session() -> io::Result<()> {
     // SAFETY: `setsid` has no preconditions.
-    crate::error::checked(unsafe { libc::setsid() }).map(drop)
+    checked(unsafe { libc::setsid() }).map(drop)
 }
 
 fn on_child_exit(action: libc::sighandler_t) {
     // SAFETY: callers pass SIG_IGN or SIG_DFL, so no handler is installed.
     unsafe { libc::signal(libc::SIGCHLD, action) };
+}
+
+/// Blocks exactly `signals`, and returns them as a set.
+fn block_only(signals: &[i32]) -> io::Result<libc::sigset_t> {
+    // SAFETY: the set is initialised before use and outlives each call.
+    unsafe {
+        let mut set = mem::zeroed();
+        libc::sigemptyset(&raw mut set);
+        for signal in signals {
+            libc::sigaddset(&raw mut set, *signal);
+        }
+        checked(libc::sigprocmask(libc::SIG_SETMASK, &raw const set, ptr::null_mut()))?;
+        Ok(set)
+    }
 }

@@ -13,7 +13,7 @@ use rustix::mount::{
     fsconfig_set_string, fsmount, fsopen, move_mount, open_tree,
 };
 
-use crate::error::checked;
+use crate::sys::checked;
 
 pub(super) const WRITABLE: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
 pub(super) const READ_ONLY: MountAttrFlags = WRITABLE.union(MountAttrFlags::MOUNT_ATTR_RDONLY);
@@ -21,7 +21,7 @@ pub(super) const FOLDER_MODE: Mode = Mode::from_raw_mode(0o755);
 pub(super) const FILE_MODE: Mode = Mode::from_raw_mode(0o644);
 const MAX_SYMLINKS: usize = 40;
 
-/// A new file system. An option is `name` or `name=value`.
+/// Creates a file system. An option is `name` or `name=value`.
 pub(super) fn create(kind: &str, options: &[&str], flags: MountAttrFlags) -> Result<OwnedFd> {
     let context = fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
     fsconfig_set_string(&context, "source", kind)?;
@@ -35,7 +35,8 @@ pub(super) fn create(kind: &str, options: &[&str], flags: MountAttrFlags) -> Res
     fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags)
 }
 
-/// Layers are named by descriptor: their paths may be long, hold separators, or be closed to the sandbox's user.
+/// Creates an overlay. Its layers are named by descriptor, because their paths may be long, hold separators, or
+/// be closed to the sandbox's user.
 pub(super) fn overlay(lower: &OwnedFd, upper: &OwnedFd, work: &OwnedFd) -> Result<OwnedFd> {
     let [lower, upper, work] = [("lower", lower), ("upper", upper), ("work", work)]
         .map(|(layer, fd)| format!("{layer}dir=/proc/self/fd/{}", fd.as_raw_fd()));
@@ -43,7 +44,7 @@ pub(super) fn overlay(lower: &OwnedFd, upper: &OwnedFd, work: &OwnedFd) -> Resul
     create("overlay", &[&lower, &upper, &work, "userxattr", "volatile", "index=off"], WRITABLE)
 }
 
-/// A copy of `path`, or with an empty one of `dir`, and all mounts below it, with `flags` added to each.
+/// Copies the mounts at and below `path`, or `dir` if `path` is empty, and adds `flags` to each.
 pub(super) fn bind(dir: impl AsFd, path: impl AsRef<Path>, flags: MountAttrFlags) -> io::Result<OwnedFd> {
     let how = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_RECURSIVE;
     let tree = open_tree(dir, path.as_ref(), how | OpenTreeFlags::AT_EMPTY_PATH)?;

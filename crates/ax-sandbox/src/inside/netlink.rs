@@ -38,7 +38,7 @@ impl Batch {
     }
 
     /// Adds a message that the kernel answers only if it fails.
-    pub(super) fn mark(&mut self, kind: u16, header: &[u8]) {
+    pub(super) fn push_unacknowledged(&mut self, kind: u16, header: &[u8]) {
         self.push(kind, REQUEST, header);
     }
 
@@ -47,7 +47,7 @@ impl Batch {
         self.bytes.extend([&kind.to_ne_bytes()[..], &flags.to_ne_bytes(), &[0; 8], body].concat());
     }
 
-    /// Without a protocol it goes to the routing tables.
+    /// Sends the batch and checks the answers. Without a protocol it goes to the routing tables.
     pub(super) fn send(self, protocol: Option<Protocol>) -> io::Result<()> {
         let socket = socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?;
         send(&socket, &self.bytes, SendFlags::empty())?;

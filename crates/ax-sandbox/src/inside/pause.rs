@@ -1,4 +1,4 @@
-//! Stops all other processes for as long as the server asks. It takes signals, as a freezer would need a cgroup.
+//! Stops all other processes for as long as the server asks. It uses signals, because a freezer would need a cgroup.
 //!
 //! A parent is stopped before its children and continued after them. Otherwise a shell would see its job stop, and put
 //! it in the background. A process that was stopped already stays so.
@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::census::{self, Process};
+use super::procfs::{self, Process};
 use crate::wire;
 
 const FIRST_WAIT: Duration = Duration::from_micros(50);
@@ -17,9 +17,9 @@ const LONGEST_WAIT: Duration = Duration::from_millis(20);
 
 #[derive(Default)]
 pub(super) struct Pauses {
-    /// The pause lasts until all of these are closed. Each has whether it was answered.
+    /// The sockets of the requests, each with whether it was answered. The pause lasts until all are closed.
     holders: Vec<(OwnedFd, bool)>,
-    /// In the order of their stopping.
+    /// The processes that we have stopped, in that order.
     stopped: Vec<i32>,
     wait: Duration,
 }
@@ -34,7 +34,7 @@ impl Pauses {
         self.holders.iter().map(|(holder, _)| holder)
     }
 
-    /// `closed` tells of each holder in turn.
+    /// Drops the holders that are `closed`, and resumes the processes after the last one.
     pub(super) fn release(&mut self, mut closed: impl Iterator<Item = bool>) {
         self.holders.retain(|_| closed.next() != Some(true));
         if self.holders.is_empty() {
@@ -42,30 +42,30 @@ impl Pauses {
         }
     }
 
-    /// Does what can be done without waiting, and returns when to call it again. `worker` is let finish.
+    /// Does what can be done without waiting, and returns when to call it again. It lets `worker` finish.
     pub(super) fn advance(&mut self, proc: &OwnedFd, worker: Option<Pid>) -> Option<Duration> {
         if self.holders.iter().all(|(_, answered)| *answered) {
             return None;
         }
-        let are_at_rest = census::processes(proc).is_ok_and(|mut all| {
+        let are_stopped = procfs::processes(proc).is_ok_and(|mut all| {
             all.retain(|process| Pid::from_raw(process.pid) != worker);
             self.stop(&all)
         });
-        if worker.is_some() || !are_at_rest {
+        if worker.is_some() || !are_stopped {
             self.wait = LONGEST_WAIT.min(self.wait * 3 / 2);
             return Some(self.wait);
         }
         for (holder, answered) in self.holders.iter_mut().filter(|(_, answered)| !answered) {
-            wire::answer(holder, Ok(((), Vec::new())));
+            wire::answer_value(holder, Ok(()));
             *answered = true;
         }
         None
     }
 
-    /// Returns whether all are at rest.
+    /// Signals the processes whose turn it is, and returns whether all have stopped.
     fn stop(&mut self, all: &[Process]) -> bool {
         let within = |process: &Process, states: &[u8]| process.threads.iter().all(|state| states.contains(state));
-        // One that cannot be interrupted may be waiting for its child, after a vfork. It stops before it runs again.
+        // A process that cannot be interrupted may be waiting for its child, after a vfork. It stops before it runs again.
         let is_held = |process: &Process| {
             within(process, b"Tt") || (within(process, b"TtD") && self.stopped.contains(&process.pid))
         };
@@ -77,7 +77,7 @@ impl Pauses {
                 self.stopped.push(process.pid);
             }
         }
-        // Any other may be in the middle of a write, which has to end first.
+        // Any other such process may be in the middle of a write, which has to end first.
         let awaits_child = |parent: &Process| {
             self.wait == LONGEST_WAIT && all.iter().any(|child| child.parent == parent.pid && child.may_precede_exec)
         };
@@ -86,6 +86,6 @@ impl Pauses {
 }
 
 fn signal(pid: i32, signal: Signal) {
-    // It may have ended.
+    // The process may have ended.
     let _ = Pid::from_raw(pid).map(|pid| kill_process(pid, signal));
 }

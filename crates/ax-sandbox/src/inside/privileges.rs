@@ -1,4 +1,4 @@
-//! The two steps by which a process in the new namespaces becomes as powerless as a command.
+//! Changes a process in the new namespaces to the sandbox's user, and drops its privileges.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -10,12 +10,14 @@ use rustix::thread::{
     set_thread_res_gid, set_thread_res_uid,
 };
 
+use super::role::Role;
 use super::seccomp;
-use crate::diagnose::seccomp_refused;
-use crate::error::{Context, Error, checked};
+use crate::error::{Context, Error};
+use crate::requirements::seccomp_refused;
 use crate::spec::{AGENT_ID, Spec};
+use crate::sys::checked;
 
-/// Capabilities stay, because the namespace has no uid 0 to change away from.
+/// Takes the ids of the sandbox's user. Capabilities stay, because the namespace has no uid 0 to change away from.
 pub(super) fn become_agent() -> Result<(), Error> {
     let (uid, gid) = (Uid::from_raw(AGENT_ID), Gid::from_raw(AGENT_ID));
     set_thread_res_gid(gid, gid, gid)
@@ -23,9 +25,9 @@ pub(super) fn become_agent() -> Result<(), Error> {
         .context("become the sandbox's user")
 }
 
-/// Has what `make` creates belong to the sandbox's user. Host paths are opened with the server's ids again afterwards.
-pub(super) fn with_agents_files<T>(make: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
-    // SAFETY: these calls take no pointers. If they have no effect, `make` fails for want of a mapped owner.
+/// Runs `make` so that the sandbox's user owns what it creates. Host paths are opened with the server's ids again afterwards.
+pub(super) fn create_as_agent<T>(make: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
+    // SAFETY: these calls take no pointers. If they have no effect, `make` fails, because the owner is not mapped.
     unsafe { (libc::setfsgid(AGENT_ID), libc::setfsuid(AGENT_ID)) };
     let made = make();
     // A root server's ids have no number in this namespace, but these calls go back to the effective ones.
@@ -36,17 +38,18 @@ pub(super) fn with_agents_files<T>(make: impl FnOnce() -> Result<T, Error>) -> R
     made
 }
 
-/// Where the sandbox has an overlay, returns the descriptor on which renames now wait for an answer.
-pub(super) fn give_up(spec: &Spec) -> Result<Option<OwnedFd>, Error> {
+/// Drops every capability and installs the seccomp filter. If the sandbox has an overlay, this returns the descriptor
+/// on which renames now wait for an answer.
+pub(super) fn drop_all(spec: &Spec, role: Role<'_>) -> Result<Option<OwnedFd>, Error> {
     drop_capabilities().context("drop privileges")?;
-    seccomp::install(has_overlay(spec)).map_err(seccomp_refused)
-}
-
-/// The same on a stage, where the runtime needs the calls that make a container. gVisor renames on behalf of its
-/// guest; any other guest holds its own renames.
-pub(super) fn give_up_on_stage(spec: &Spec, is_gvisor: bool) -> Result<Option<OwnedFd>, Error> {
-    drop_capabilities().context("drop privileges")?;
-    if is_gvisor && has_overlay(spec) { seccomp::only_hold_renames().map_err(seccomp_refused) } else { Ok(None) }
+    let listener = match role {
+        // A runtime needs the calls that make a container. gVisor renames on behalf of its guest, so its renames are
+        // held here. Any other guest holds its own.
+        Role::Outer(bundle) if bundle.is_gvisor && has_overlay(spec) => seccomp::only_hold_renames(),
+        Role::Outer(_) => Ok(None),
+        _ => seccomp::install(has_overlay(spec), role.mark_resource()),
+    };
+    listener.map_err(seccomp_refused)
 }
 
 fn has_overlay(spec: &Spec) -> bool {
@@ -58,7 +61,7 @@ fn drop_capabilities() -> io::Result<()> {
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     for bit in 0..u64::BITS {
         match remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit)) {
-            // Past the last capability that this kernel knows.
+            // This is past the last capability that this kernel knows.
             Err(Errno::INVAL) => break,
             other => other?,
         }

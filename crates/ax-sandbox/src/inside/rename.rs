@@ -17,9 +17,9 @@ use rustix::fs::{AtFlags, FileType, Mode, OFlags, ResolveFlags, StatxFlags, fsta
 use rustix::io::{Errno, pread};
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::command::Bounds;
-use super::{copy_up, exit};
-use crate::error::checked;
+use super::command::CommandLimits;
+use super::copy_up;
+use crate::sys::{exit, fork};
 use crate::wire;
 
 pub(super) const CALLS: &[c_long] = &[
@@ -33,7 +33,7 @@ const RENAMEAT: c_long = libc::SYS_renameat;
 #[cfg(target_arch = "aarch64")]
 const RENAMEAT: c_long = 38;
 const PATH_MAX: usize = 4096;
-/// Each holds a descriptor of PID 1's. Renames beyond these go straight to the kernel.
+/// Each waiting rename holds a descriptor of PID 1's. Renames beyond these go straight to the kernel.
 const MAX_WAITING: usize = 128;
 
 pub(super) struct Renames {
@@ -43,7 +43,7 @@ pub(super) struct Renames {
     /// Folders may overlap, so only the first is worked on.
     waiting: VecDeque<(Call, Folder)>,
     worker: Option<Pid>,
-    /// Once the sandbox is about to be killed, those who wait for the worker to end.
+    /// The requests that wait for the worker to end. This is `Some` once the sandbox is about to be killed.
     ending: Option<Vec<OwnedFd>>,
 }
 
@@ -62,7 +62,7 @@ impl Renames {
     pub(super) fn new(listeners: Vec<OwnedFd>, proc: OwnedFd) -> Self {
         const SYNC_WAKE_UP: u64 = 1;
         for listener in &listeners {
-            // Hands the CPU straight to the other side. Linux 6.6 added this; before, renames only wait longer.
+            // This hands the CPU straight to the other side. Linux 6.6 added this; before, renames only wait longer.
             // SAFETY: this request takes its argument by value.
             unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNC_WAKE_UP) };
         }
@@ -78,7 +78,7 @@ impl Renames {
     }
 
     /// Takes one call from a listener that is readable.
-    pub(super) fn receive(&mut self, listener: usize, bounds: &Bounds) {
+    pub(super) fn receive(&mut self, listener: usize, limits: &CommandLimits) {
         // SAFETY: all zeros is a valid notification, and the kernel asks for that.
         let mut notification: seccomp_notif = unsafe { mem::zeroed() };
         let fd = self.listeners[listener].as_raw_fd();
@@ -93,45 +93,45 @@ impl Renames {
             && let Ok(Some(folder)) = self.folder_to_copy(&notification)
         {
             self.waiting.push_back((call, folder));
-            self.start_worker(bounds);
+            self.start_worker(limits);
         } else {
             self.resume(call);
         }
     }
 
-    /// Whether the worker succeeded or not, the kernel gives the call its result.
-    pub(super) fn reaped(&mut self, pid: Pid, bounds: &Bounds) {
+    /// Handles the exit of any process. If it is the worker, the kernel now runs the call, whether the copy worked or not.
+    pub(super) fn reaped(&mut self, pid: Pid, limits: &CommandLimits) {
         if self.worker.take_if(|worker| *worker == pid).is_some() {
             // A program that got EXDEV now would begin to copy the folder itself.
             if self.ending.is_none() {
                 self.resume_first();
             }
-            self.start_worker(bounds);
+            self.start_worker(limits);
         }
     }
 
-    /// Has the worker stop as soon as every entry is in its place, and then answers `asker`.
-    pub(super) fn end(&mut self, asker: OwnedFd, bounds: &Bounds) {
-        self.ending.get_or_insert_default().push(asker);
+    /// Has the worker stop as soon as every entry is in its place, and then answers `requester`.
+    pub(super) fn end(&mut self, requester: OwnedFd, limits: &CommandLimits) {
+        self.ending.get_or_insert_default().push(requester);
         for signal in [Signal::TERM, Signal::CONT] {
-            // It may have ended.
+            // The worker may have ended.
             let _ = self.worker.map(|worker| kill_process(worker, signal));
         }
-        self.start_worker(bounds);
+        self.start_worker(limits);
     }
 
-    fn start_worker(&mut self, bounds: &Bounds) {
-        if let Some(askers) = &mut self.ending {
+    fn start_worker(&mut self, limits: &CommandLimits) {
+        if let Some(requesters) = &mut self.ending {
             if self.worker.is_none() {
-                askers.drain(..).for_each(|asker| wire::answer(asker, Ok(((), Vec::new()))));
+                requesters.drain(..).for_each(|requester| wire::answer_value(requester, Ok(())));
             }
             return;
         }
         while let (None, Some((_, folder))) = (self.worker, self.waiting.front()) {
-            // SAFETY: PID 1 has one thread, so the child inherits no held lock.
-            match checked(unsafe { libc::fork() }).map(Pid::from_raw) {
+            // SAFETY: PID 1 has one thread.
+            match unsafe { fork() } {
                 Ok(None) => {
-                    let copied = bounds.enter().and_then(|()| Ok(copy_up::folder(&folder.parent, &folder.name)?));
+                    let copied = limits.enter().and_then(|()| Ok(copy_up::folder(&folder.parent, &folder.name)?));
                     exit(copied.is_err().into())
                 }
                 Ok(worker) => self.worker = worker,
@@ -154,7 +154,7 @@ impl Renames {
         unsafe { libc::ioctl(fd, libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const response) };
     }
 
-    /// The call's source, if it is a folder that is to move within an overlay.
+    /// Returns the call's source, if it is a folder that is to move within an overlay.
     fn folder_to_copy(&self, notification: &seccomp_notif) -> io::Result<Option<Folder>> {
         let [a, b, c, d, ..] = notification.data.args;
         let cwd = i64::from(libc::AT_FDCWD).cast_unsigned();

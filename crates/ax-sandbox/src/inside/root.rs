@@ -16,15 +16,15 @@ use rustix::io::Errno;
 use rustix::mount::{MountAttrFlags, MoveMountFlags, UnmountFlags, move_mount, unmount};
 use rustix::process::{chdir, fchdir, pivot_root};
 
-use super::frame::Frame;
-use super::host::{self, BESIDE_USR, Graft};
+use super::host::{self, PendingMount};
 use super::mount::{self, FOLDER_MODE, READ_ONLY, WRITABLE};
+use super::prepared_root::PreparedRoot;
 use super::trust::Trust;
 use super::{etc, privileges};
-use crate::diagnose::{overlay_refused, proc_refused};
+use crate::bundle::TREE;
 use crate::error::{Context, Error};
-use crate::oci::TREE;
-use crate::spec::{HOME, Spec};
+use crate::requirements::{overlay_refused, proc_refused};
+use crate::spec::{HOME, Spec, USR_SIBLINGS};
 
 const OWN_FOLDERS: [&str; 3] = ["proc", "dev", "dev/pts"];
 const TMP_MODE: Mode = Mode::from_raw_mode(0o1777);
@@ -33,44 +33,45 @@ const DEVICE_FLAGS: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID.union(Mou
 const NO_NAMESPACES: (&str, &str) = ("sys/user/max_user_namespaces", "0");
 const OPEN_PORTS: (&str, &str) = ("sys/net/ipv4/ip_unprivileged_port_start", "0");
 
-/// `proc` is the frame's, where there is one.
-pub(super) fn enter(spec: &Spec, proc: &OwnedFd, frame: Option<Frame>) -> Result<(), Error> {
-    if frame.is_none() {
+/// Builds the tree and makes it the root. If there is a `prepared` root, `proc` is its `/proc`.
+pub(super) fn enter(spec: &Spec, proc: &OwnedFd, prepared: Option<PreparedRoot>) -> Result<(), Error> {
+    if prepared.is_none() {
         open_ports(proc)?;
     }
-    switch_to(&build(spec, frame, Vec::new(), Some(proc), lay_over_root)?).context("switch to the sandbox's root")
+    switch_to(&build(spec, prepared, Vec::new(), Some(proc), mount_over_root)?).context("switch to the sandbox's root")
 }
 
 pub(super) fn open_ports(proc: &OwnedFd) -> Result<(), Error> {
     set_sysctl(proc, OPEN_PORTS).context("open the sandbox's low ports")
 }
 
-/// In a container, enters the tree that was built on its stage.
+/// In a container, enters the tree that was built in the outer sandbox.
 pub(super) fn enter_built(proc: &OwnedFd) -> Result<(), Error> {
     let enter = || {
         let root = mount::bind(CWD, TREE, MountAttrFlags::empty())?;
-        lay_over_root(&root)?;
+        mount_over_root(&root)?;
         attach_proc(proc, &root)?;
         io::Result::Ok(switch_to(&root)?)
     };
     enter().context("switch to the sandbox's root")
 }
 
-/// Absolute paths still lead into the old tree: a lookup does not enter a mount on top of its starting point.
-fn lay_over_root(root: &OwnedFd) -> Result<(), Errno> {
+/// Mounts `root` on `/`. Absolute paths still lead into the old tree, because a lookup does not enter a mount on top
+/// of its starting point.
+fn mount_over_root(root: &OwnedFd) -> Result<(), Errno> {
     move_mount(root, "", CWD, "/", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
 }
 
-/// Returns the tree. `place` attaches it somewhere, once every host path is open.
+/// Builds and returns the tree. `place` attaches it somewhere, once every host path is open.
 pub(super) fn build(
     spec: &Spec,
-    frame: Option<Frame>,
-    mut grafts: Vec<Graft>,
+    prepared: Option<PreparedRoot>,
+    mut pending_mounts: Vec<PendingMount>,
     proc: Option<&OwnedFd>,
     place: impl FnOnce(&OwnedFd) -> Result<(), Errno>,
 ) -> Result<OwnedFd, Error> {
     let scratch = open_folder(&spec.dir)?;
-    grafts.extend(host::grafts(spec, spec.image.is_none() && frame.is_none())?);
+    pending_mounts.extend(host::pending_mounts(spec, spec.image.is_none() && prepared.is_none())?);
     let image = spec.image.as_deref().map(open_folder).transpose()?;
     let image_upper = spec.image_upper.as_deref().map(open_folder).transpose()?;
     let mut overlays = Vec::new();
@@ -79,16 +80,17 @@ pub(super) fn build(
             overlays.push((volume, open_folder(lower)?, open_folder(&volume.upper)?));
         } else {
             let bound = mount::bind(CWD, &volume.upper, WRITABLE).context(format_args!("open {:?}", volume.upper))?;
-            grafts.push(Graft::new(&volume.path, bound));
+            pending_mounts.push(PendingMount::new(&volume.path, bound));
         }
     }
 
     privileges::become_agent()?;
     for (index, (volume, lower, upper)) in overlays.iter().enumerate() {
         let overlay = overlay(lower, upper, &scratch, &format!("work-{index}"));
-        grafts.push(Graft::new(&volume.path, overlay.map_err(|cause| overlay_refused(&volume.upper, cause))?));
+        pending_mounts
+            .push(PendingMount::new(&volume.path, overlay.map_err(|cause| overlay_refused(&volume.upper, cause))?));
     }
-    let (root, dev) = frame.map(|frame| (frame.root, frame.dev)).unzip();
+    let (root, dev) = prepared.map(|prepared| (prepared.root, prepared.dev)).unzip();
     let root = match &image {
         Some(image) => image_upper
             .map_or_else(|| make_folder(&scratch, "root", FOLDER_MODE), Ok)
@@ -98,12 +100,12 @@ pub(super) fn build(
     };
     place(&root).context("mount the sandbox's root")?;
     if dev.is_none() {
-        furnish(&root, image.is_some())?;
+        populate(&root, image.is_some())?;
     }
     if image.is_none() {
-        add_private_folders(&scratch, &mut grafts).context("make the sandbox's /tmp and home")?;
+        add_private_folders(&scratch, &mut pending_mounts).context("make the sandbox's /tmp and home")?;
     }
-    etc::name_host(&root, &spec.hostname).context("write the sandbox's /etc")?;
+    etc::write_hostname(&root, &spec.hostname).context("write the sandbox's /etc")?;
     for (path, text) in &spec.files {
         etc::put(&root, path, text).map_err(|cause| Error::bad_path(path, cause))?;
     }
@@ -111,11 +113,11 @@ pub(super) fn build(
     // What the user mounts there is shown whole.
     filtered.retain(|(path, _)| !spec.mounts.iter().any(|mount| path.starts_with(mount)));
     for file in filtered.iter().chain(&spec.covers) {
-        grafts.push(Graft::cover(&root, file)?);
+        pending_mounts.push(PendingMount::cover(&root, file)?);
     }
     let dev = dev.map_or_else(|| attach_kernel(&root, proc), Ok)?;
     let trust = Trust::prepare(spec, &root).context("add to the sandbox's trust stores")?;
-    attach_grafts(grafts, &root)?;
+    attach_mounts(pending_mounts, &root)?;
     trust.map_or(Ok(()), |trust| trust.extend_stores(&root)).context("add to the sandbox's trust stores")?;
     mount::seal(&dev).context("make the sandbox's /dev read-only")?;
     if image.is_none() {
@@ -129,7 +131,7 @@ pub(super) fn create_empty() -> Result<OwnedFd, Error> {
 }
 
 /// Adds the folders and files that every sandbox has.
-pub(super) fn furnish(root: &OwnedFd, is_image: bool) -> Result<(), Error> {
+pub(super) fn populate(root: &OwnedFd, is_image: bool) -> Result<(), Error> {
     if is_image {
         complete_image(root).context("add /dev, /proc, /tmp and a home to the image")?;
     } else {
@@ -146,13 +148,13 @@ pub(super) fn attach_kernel(root: &OwnedFd, proc: Option<&OwnedFd>) -> Result<Ow
     Ok(dev)
 }
 
-pub(super) fn attach_grafts(mut grafts: Vec<Graft>, root: &OwnedFd) -> Result<(), Error> {
+pub(super) fn attach_mounts(mut pending_mounts: Vec<PendingMount>, root: &OwnedFd) -> Result<(), Error> {
     // PID 1 opens files in these, and would hang on a FIFO if a symlink had led a volume there.
     let devices = || OWN_FOLDERS.map(|path| statat(root, path, AtFlags::empty()).map(|stat| stat.st_dev));
     let before = devices();
     // Parents sort before their children.
-    grafts.sort_by(|a, b| a.path.cmp(&b.path));
-    grafts.iter().try_for_each(|graft| graft.attach(root))?;
+    pending_mounts.sort_by(|a, b| a.path.cmp(&b.path));
+    pending_mounts.iter().try_for_each(|pending| pending.attach(root))?;
     match OWN_FOLDERS.iter().zip(before.iter().zip(devices())).find(|(_, (before, after))| *before != after) {
         Some((path, _)) => Err(Error::bad_path(&Path::new("/").join(path), "a volume or a mount would cover it")),
         None => Ok(()),
@@ -180,17 +182,17 @@ fn overlay(lower: &OwnedFd, upper: &OwnedFd, scratch: &OwnedFd, work: &str) -> R
     }
 }
 
-fn add_private_folders(scratch: &OwnedFd, grafts: &mut Vec<Graft>) -> io::Result<()> {
+fn add_private_folders(scratch: &OwnedFd, pending_mounts: &mut Vec<PendingMount>) -> io::Result<()> {
     for (path, name, mode) in [("/tmp", "tmp", TMP_MODE), (HOME, "home", Mode::RWXU)] {
-        if !grafts.iter().any(|graft| graft.path == Path::new(path)) {
+        if !pending_mounts.iter().any(|pending| pending.path == Path::new(path)) {
             make_folder(scratch, name, mode)?;
-            grafts.push(Graft::new(path, mount::bind(scratch, name, WRITABLE)?));
+            pending_mounts.push(PendingMount::new(path, mount::bind(scratch, name, WRITABLE)?));
         }
     }
     Ok(())
 }
 
-/// The root is private and on disk already, so what the image has in `/tmp` and the home stays.
+/// Adds the folders that an image lacks. Its root is private and on disk already, so its `/tmp` and home can stay.
 fn complete_image(root: &OwnedFd) -> Result<(), Errno> {
     for name in ["dev", "proc"] {
         // A symlink in their place could later be pointed elsewhere.
@@ -207,7 +209,7 @@ fn complete_image(root: &OwnedFd) -> Result<(), Errno> {
 }
 
 fn lay_out(root: &OwnedFd) -> Result<(), Errno> {
-    for path in BESIDE_USR {
+    for path in USR_SIBLINGS {
         if let Ok(target) = fs::read_link(path) {
             symlinkat(target, root, &path[1..])?;
         }
@@ -238,12 +240,12 @@ fn attach_dev(root: &OwnedFd) -> io::Result<OwnedFd> {
     Ok(dev)
 }
 
-/// A read-only mount protects the node's mode and times. The device can still be written.
+/// Binds a host's device. A read-only mount protects the node's mode and times. The device can still be written.
 fn device(name: &str) -> io::Result<OwnedFd> {
     mount::bind(CWD, Path::new("/dev").join(name), DEVICE_FLAGS | MountAttrFlags::MOUNT_ATTR_RDONLY)
 }
 
-/// A mount of `/proc` for the caller's pid namespace. It must be made while the host's is still in sight.
+/// Creates a `/proc` for the caller's pid namespace. It must be made while the host's is still in sight.
 pub(super) fn create_proc() -> Result<OwnedFd, Error> {
     // The kernel wants the same treatment of access times as on the host's /proc.
     let host = statvfs("/proc").context("examine /proc")?.f_flag;

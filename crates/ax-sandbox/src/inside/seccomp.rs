@@ -9,9 +9,10 @@ use std::os::fd::{FromRawFd, OwnedFd};
 use libc::{
     BPF_ABS, BPF_JEQ, BPF_JGT, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, c_long, c_ulong, seccomp_data, sock_filter,
 };
+use rustix::process::Resource;
 
 use super::rename;
-use crate::error::checked;
+use crate::sys::checked;
 
 #[cfg(target_arch = "x86_64")]
 const AUDIT_ARCH: u32 = 0xc000_003e;
@@ -19,7 +20,7 @@ const AUDIT_ARCH: u32 = 0xc000_003e;
 const AUDIT_ARCH: u32 = 0xc000_00b7;
 
 const OPEN_TREE_ATTR: c_long = 467;
-/// `file_setattr`. Later calls have not been reviewed, and x32's are numbered far above.
+/// This is `file_setattr`. Later calls have not been reviewed, and x32's are numbered far above.
 const LAST_KNOWN: c_long = 469;
 
 const FORBIDDEN: &[c_long] = &[
@@ -83,17 +84,19 @@ const NEW_NAMESPACES: i32 = libc::CLONE_NEWUSER
 /// Other families either ignore network namespaces, as vsock does, or load rarely used kernel modules.
 const SOCKET_FAMILIES: [i32; 4] = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK];
 const ALLOW: u32 = libc::SECCOMP_RET_ALLOW;
+/// A `prlimit64` with this as its unused fifth argument may set a command's mark.
+pub(super) const SET_MARK_KEY: u32 = u32::from_be_bytes(*b"mark");
 
-/// Applies to this process and all that descend from it. With `hold_renames`, each rename waits for an answer on the
-/// returned descriptor.
-pub(super) fn install(hold_renames: bool) -> io::Result<Option<OwnedFd>> {
-    apply(&program, hold_renames)
+/// Filters this process and all that descend from it. With `hold_renames`, each rename waits for an answer on the
+/// returned descriptor. Changes to the limit on `mark` succeed and do nothing.
+pub(super) fn install(hold_renames: bool, mark: Resource) -> io::Result<Option<OwnedFd>> {
+    apply(&|hold_renames| program(hold_renames, mark as u32), hold_renames)
 }
 
 pub(super) fn only_hold_renames() -> io::Result<Option<OwnedFd>> {
     let program = |hold_renames: bool| {
         let hold = if_any(BPF_JEQ, rename::CALLS, if hold_renames { libc::SECCOMP_RET_USER_NOTIF } else { ALLOW });
-        [vec![load(offset_of!(seccomp_data, nr))], hold, vec![give(ALLOW)]].concat()
+        [vec![load(offset_of!(seccomp_data, nr))], hold, vec![ret(ALLOW)]].concat()
     };
     apply(&program, true)
 }
@@ -114,28 +117,27 @@ fn apply(assemble: &dyn Fn(bool) -> Vec<sock_filter>, hold_renames: bool) -> io:
         other => other,
     };
     match listener {
-        // A process can have one listener, and some container runtimes take it. Renames are then as the kernel has them.
+        // A process can have one listener, and some container runtimes take it. Renames are then not held.
         Err(error) if error.raw_os_error() == Some(libc::EBUSY) => apply(assemble, false),
         // SAFETY: the kernel has just made this descriptor for us.
         other => Ok(Some(unsafe { OwnedFd::from_raw_fd(narrow(other?)) })),
     }
 }
 
-fn program(hold_renames: bool) -> Vec<sock_filter> {
+fn program(hold_renames: bool, mark: u32) -> Vec<sock_filter> {
     let (denied, absent) = (fail(libc::EPERM), fail(libc::ENOSYS));
     let mut program = vec![
         load(offset_of!(seccomp_data, arch)),
         jump(BPF_JEQ, AUDIT_ARCH, 1, 0),
-        give(libc::SECCOMP_RET_KILL_PROCESS),
+        ret(libc::SECCOMP_RET_KILL_PROCESS),
         load(offset_of!(seccomp_data, nr)),
     ];
     program.extend(if_any(BPF_JGT, &[LAST_KNOWN], absent));
     let mut by_argument = |call: c_long, argument: usize, test: Vec<sock_filter>, otherwise: u32| {
         program.push(jump(BPF_JEQ, narrow(call), 0, test.len() + 2));
-        // The lower half, which is all that the kernel reads of these arguments.
-        program.push(load(offset_of!(seccomp_data, args) + 8 * argument));
+        program.push(load(lower_half(argument)));
         program.extend(test);
-        program.push(give(otherwise));
+        program.push(ret(otherwise));
     };
     // Typing into a terminal, and the console's paste buffer.
     by_argument(libc::SYS_ioctl, 1, if_any(BPF_JEQ, &[libc::TIOCSTI, libc::TIOCLINUX], denied), ALLOW);
@@ -144,14 +146,25 @@ fn program(hold_renames: bool) -> Vec<sock_filter> {
     for call in [libc::SYS_socket, libc::SYS_socketpair] {
         by_argument(call, 0, if_any(BPF_JEQ, &SOCKET_FAMILIES, ALLOW), fail(libc::EAFNOSUPPORT));
     }
+    // Programs such as PAM reset every limit, and would fail if one were refused. But a call that also asks for the
+    // old value has to fail, because a filter cannot give it.
+    let ignored = fail(0);
+    let on_mark = [
+        if_word(lower_half(4), SET_MARK_KEY, &[ret(ALLOW)]),
+        if_null(2, ALLOW),
+        if_null(3, ignored),
+        vec![ret(denied)],
+    ];
     // A CPU limit would be a way to kill PID 1.
-    by_argument(libc::SYS_prlimit64, 0, if_any(BPF_JEQ, &[1], denied), ALLOW);
+    let on_prlimit = [if_any(BPF_JEQ, &[1], denied), if_word(lower_half(1), mark, &on_mark.concat())];
+    by_argument(libc::SYS_prlimit64, 0, on_prlimit.concat(), ALLOW);
+    by_argument(libc::SYS_setrlimit, 0, if_any(BPF_JEQ, &[mark], ignored), ALLOW);
     program.extend(if_any(BPF_JEQ, FORBIDDEN, denied));
     program.extend(if_any(BPF_JEQ, ABSENT, absent));
     if hold_renames {
         program.extend(if_any(BPF_JEQ, rename::CALLS, libc::SECCOMP_RET_USER_NOTIF));
     }
-    program.push(give(ALLOW));
+    program.push(ret(ALLOW));
     program
 }
 
@@ -159,7 +172,22 @@ fn program(hold_renames: bool) -> Vec<sock_filter> {
 fn if_any<T: Copy + TryInto<u32>>(test: u32, values: &[T], verdict: u32) -> Vec<sock_filter> {
     let last = values.len() - 1;
     let tests = values.iter().enumerate().map(|(i, value)| jump(test, narrow(*value), last - i, (i == last).into()));
-    tests.chain([give(verdict)]).collect()
+    tests.chain([ret(verdict)]).collect()
+}
+
+/// Runs `then` if the word at `offset` equals `value`.
+fn if_word(offset: usize, value: u32, then: &[sock_filter]) -> Vec<sock_filter> {
+    [&[load(offset), jump(BPF_JEQ, value, 0, then.len())], then].concat()
+}
+
+/// Ends with `verdict` if an argument is a null pointer.
+fn if_null(argument: usize, verdict: u32) -> Vec<sock_filter> {
+    if_word(lower_half(argument), 0, &if_word(lower_half(argument) + 4, 0, &[ret(verdict)]))
+}
+
+/// Returns the offset of an argument's lower 32 bits, which are all that the kernel reads of an `int`.
+fn lower_half(argument: usize) -> usize {
+    offset_of!(seccomp_data, args) + 8 * argument
 }
 
 fn fail(errno: i32) -> u32 {
@@ -174,7 +202,7 @@ fn jump(test: u32, value: u32, skip_if_true: usize, skip_if_false: usize) -> soc
     sock_filter { code: narrow(BPF_JMP | test), jt: narrow(skip_if_true), jf: narrow(skip_if_false), k: value }
 }
 
-fn give(verdict: u32) -> sock_filter {
+fn ret(verdict: u32) -> sock_filter {
     sock_filter { code: narrow(BPF_RET), jt: 0, jf: 0, k: verdict }
 }
 

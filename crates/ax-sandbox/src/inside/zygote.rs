@@ -1,5 +1,5 @@
 //! Forks a PID 1 for each control socket that the server sends. It never sees a spec or a command, so no sandbox
-//! inherits memory that tells of another.
+//! inherits another one's data.
 
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::{io, ptr};
@@ -9,18 +9,19 @@ use rustix::process::{Signal, pidfd_send_signal, umask};
 use rustix::stdio::{dup2_stdin, stdin, stdout};
 use rustix::thread::{set_name, set_thread_groups};
 
-use super::{close_inherited, exit, init, on_child_exit};
-use crate::diagnose::{kernel, namespaces_refused};
-use crate::error::{Context, Error, checked};
+use super::{close_inherited, init, on_child_exit};
+use crate::error::{Context, Error};
 use crate::identity::{host_owner, own_ids, write_id_maps};
+use crate::requirements::{kernel, namespaces_refused};
 use crate::spec::AGENT_ID;
+use crate::sys::{checked, exit};
 use crate::wire;
 
 pub(super) const NAME: &std::ffi::CStr = c"ax-sandbox";
 const SIGNALS: i32 = 64;
 
-/// Sheds what this process would otherwise hand on to commands.
-pub(super) fn start_afresh() {
+/// Resets the descriptors, signals and umask that commands would otherwise inherit.
+pub(super) fn reset_process() {
     close_inherited();
     reset_signals();
     umask(Mode::WGRP | Mode::WOTH);
@@ -28,13 +29,13 @@ pub(super) fn start_afresh() {
 }
 
 pub(super) fn run() -> ! {
-    start_afresh();
+    reset_process();
     // The kernel then reaps each PID 1; the server watches them through pidfds.
     on_child_exit(libc::SIG_IGN);
     let owner = host_owner();
     // Every sandbox inherits this, so a host that runs out of memory kills their processes first, the largest of them first.
-    let first_victim = || std::fs::write("/proc/self/oom_score_adj", "1000").context("set the sandboxes' OOM score");
-    let ready = kernel().and_then(|_| drop_groups(owner)).and_then(|()| first_victim());
+    let raise_oom_score = || std::fs::write("/proc/self/oom_score_adj", "1000").context("set the sandboxes' OOM score");
+    let ready = kernel().and_then(|_| drop_groups(owner)).and_then(|()| raise_oom_score());
     while let Ok(Some((is_spare, mut fds))) = wire::receive(stdin()) {
         let Some(control) = fds.pop() else { break };
         let forked = ready.clone().and_then(|()| fork_init(&control, owner, is_spare));
@@ -43,7 +44,7 @@ pub(super) fn run() -> ! {
     exit(0)
 }
 
-/// Only root can shed supplementary groups.
+/// Drops the supplementary groups, which only root can do.
 fn drop_groups(owner: (u32, u32)) -> Result<(), Error> {
     if owner == own_ids() {
         return Ok(());
@@ -58,8 +59,8 @@ fn ids_refused(cause: io::Error) -> Error {
     )
 }
 
-/// Only the two namespaces that need a parent are made here. The costly ones are left to the child, so that starts
-/// run in parallel.
+/// Forks a PID 1 and returns its pidfd. Only the two namespaces that need a parent are made here. The costly ones are
+/// left to the child, so that starts run in parallel.
 fn fork_init(control: &OwnedFd, owner: (u32, u32), is_spare: bool) -> Result<OwnedFd, Error> {
     let flags = libc::c_long::from(libc::CLONE_NEWUSER | libc::CLONE_NEWPID | libc::CLONE_PIDFD | libc::SIGCHLD);
     let mut pidfd: libc::c_int = -1;
@@ -87,8 +88,8 @@ fn fork_init(control: &OwnedFd, owner: (u32, u32), is_spare: bool) -> Result<Own
     Ok(pidfd)
 }
 
-/// Ignored signals survive exec, so they would reach commands. And a PID 1 without handlers is immune to every signal
-/// from its own namespace.
+/// Gives every signal its default action. Ignored signals survive exec, so commands would inherit them. And a PID 1
+/// without handlers is immune to every signal from its own namespace.
 fn reset_signals() {
     let default_action = [0u64; 4];
     for signal in 1..=SIGNALS {

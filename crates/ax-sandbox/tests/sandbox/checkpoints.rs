@@ -13,6 +13,7 @@ tests![
     output_that_nobody_had_read_arrives_once,
     connections_past_the_proxy_do_not_break_a_restore,
     a_checkpoint_of_other_programs_or_a_damaged_one_is_refused,
+    a_checkpoint_is_refused_once_a_program_in_a_mount_has_changed,
 ];
 
 fn spec(host: &Host) -> Spec {
@@ -106,4 +107,24 @@ async fn a_checkpoint_of_other_programs_or_a_damaged_one_is_refused() {
         let restored = host.launcher.start(Spec { restores: true, dir: host.folder(&[]), ..spec.clone() }).await;
         assert!(restored.as_ref().is_err_and(|error| error.to_string().contains(cause)), "{restored:?}");
     }
+}
+
+async fn a_checkpoint_is_refused_once_a_program_in_a_mount_has_changed() {
+    let host = Host::new();
+    let mount = host.folder(&[("unused", "")]);
+    let tool = mount.join("tool");
+    fs::copy("/usr/bin/sleep", &tool).unwrap();
+    let spec = Spec { mounts: vec![mount.clone()], ..spec(&host) };
+    let sandbox = host.start(spec.clone()).await;
+    let process = sandbox.spawn(command(&[tool.to_str().unwrap(), "1000"])).await.unwrap();
+    fs::write(mount.join("unused"), "changed").unwrap();
+    let (sandbox, process, _) = move_on(&host, &spec, sandbox, process).await;
+    sandbox.checkpoint(&process.handle).await.unwrap();
+    sandbox.stop().await;
+    fs::copy("/usr/bin/cat", &tool).unwrap();
+    let restored = host.launcher.start(Spec { restores: true, dir: host.folder(&[]), ..spec }).await;
+    assert!(
+        restored.as_ref().is_err_and(|error| error.to_string().contains("tool\", which a process uses")),
+        "{restored:?}"
+    );
 }

@@ -14,6 +14,7 @@ tests![
     long_arguments_and_variables_arrive_whole,
     commands_run_at_once,
     a_signal_reaches_the_whole_group_and_no_other,
+    kill_all_ends_descendants_that_changed_their_limits_and_no_other,
     drain_returns_while_a_background_process_holds_the_pipe,
     a_terminal_controls_resizes_and_interrupts,
     writing_to_an_abandoned_terminal_fails,
@@ -80,6 +81,33 @@ async fn a_signal_reaches_the_whole_group_and_no_other() {
     assert_eq!(finish(process).await.0, 128 + libc::SIGTERM);
     bystander.handle.signal(libc::SIGKILL);
     assert_eq!(finish(bystander).await.0, 128 + libc::SIGKILL);
+}
+
+async fn kill_all_ends_descendants_that_changed_their_limits_and_no_other() {
+    let host = Host::new();
+    let sandbox = host.sandbox().await;
+    let stdio = Stdio::Pipes { stdin: true, merge_stderr: true };
+    // Each daemon leaves its session and its parent, after it has set both limits as a login would.
+    let daemons = |limits: &str| {
+        let script = format!(
+            "read; for limit in {limits}; do for flag in -m -x; do
+                (ulimit $flag $limit; setsid sleep 1000 &) >/dev/null 2>&1
+            done; done; echo started; exec sleep 1000"
+        );
+        Command { stdio, ..command(&["bash", "-c", &script]) }
+    };
+    let mut older = sandbox.spawn(daemons("100")).await.unwrap();
+    let mut killed = sandbox.spawn(daemons("0 100 unlimited")).await.unwrap();
+    let mut newer = sandbox.spawn(daemons("100")).await.unwrap();
+    for process in [&mut killed, &mut older, &mut newer] {
+        process.stdin.take().unwrap().write_all(b"\n").await.unwrap();
+        read_until(&mut process.stdout, "started\n").await;
+    }
+    assert_eq!(sandbox.process_count().await.unwrap(), 13);
+    killed.handle.kill_all();
+    assert_eq!(killed.handle.wait().await.unwrap(), 128 + libc::SIGKILL);
+    assert_eq!(sandbox.process_count().await.unwrap(), 6);
+    assert_eq!(sh(&sandbox, "bash -ec 'ulimit -m unlimited; ulimit -n 99; ulimit -n'").await, "99");
 }
 
 async fn drain_returns_while_a_background_process_holds_the_pipe() {

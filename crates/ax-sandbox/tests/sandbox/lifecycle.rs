@@ -4,13 +4,14 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::Stdio;
 
-use ax_sandbox::{Error, Launcher, Spec};
+use ax_sandbox::{Error, Launcher, Limits, Spec};
 use futures::future::join_all;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::Child;
 
 use crate::fixture::{Host, command, is_gvisor, read_all, read_until, runtime, sh, shell, until};
+use crate::limits::all_cgroups;
 
 tests![
     many_sandboxes_start_at_once,
@@ -30,7 +31,8 @@ pub(crate) const SERVE_IN: &str = "AX_TEST_SERVE_IN";
 /// A small server. For each line of input it starts a sandbox with a busy tree of processes, and prints how many of
 /// its sandboxes work. The second has its PID 1 replaced.
 pub(crate) async fn serve(dir: PathBuf) {
-    let launcher = Launcher::new();
+    let launcher = Launcher::with_name(dir.to_str().unwrap());
+    let memory_bytes = launcher.supports_memory_limit().await.then_some(1 << 30);
     let mut sandboxes = Vec::new();
     // A read that blocked the runtime would keep the launcher from forking its spare.
     let mut lines = BufReader::new(tokio::io::stdin()).lines();
@@ -38,8 +40,11 @@ pub(crate) async fn serve(dir: PathBuf) {
         let dir = dir.join(line);
         fs::create_dir(&dir).unwrap();
         let replaceable_init = sandboxes.len() == 1;
-        let sandbox =
-            launcher.start(Spec { dir, replaceable_init, runtime: runtime(), ..Spec::default() }).await.unwrap();
+        let limits = Limits { memory_bytes, ..Limits::default() };
+        let sandbox = launcher
+            .start(Spec { dir, limits, replaceable_init, runtime: runtime(), ..Spec::default() })
+            .await
+            .unwrap();
         if replaceable_init {
             sandbox.replace_init(command(&["sleep", "1000"])).await.unwrap();
         }
@@ -50,13 +55,20 @@ pub(crate) async fn serve(dir: PathBuf) {
     std::process::exit(0);
 }
 
-struct Server(Child);
+struct Server(Child, PathBuf);
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.0.start_kill();
+        Launcher::with_name(self.1.to_str().unwrap()).sweep().unwrap();
+    }
+}
 
 impl Server {
     fn new(host: &Host) -> Self {
         let mut command = tokio::process::Command::new("/proc/self/exe");
-        command.env(SERVE_IN, &host.path).stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true);
-        Self(command.spawn().unwrap())
+        command.env(SERVE_IN, &host.path).stdin(Stdio::piped()).stdout(Stdio::piped());
+        Self(command.spawn().unwrap(), host.path.clone())
     }
 
     async fn start_sandbox(&mut self, number: usize) {
@@ -161,8 +173,10 @@ async fn killing_the_server_leaves_no_process() {
         Some(_) => assert!(processes.len() > 7),
         None => assert_eq!(processes.len(), 7, "the zygote, a spare, two of PID 1 and sleep, and one replaced PID 1"),
     }
+    let cgroups = all_cgroups(&host).len();
     server.0.kill().await.unwrap();
     until(async || processes.iter().all(|pid| live_parent(*pid).is_none())).await;
+    assert_eq!(all_cgroups(&host).len(), cgroups.saturating_sub(1), "the spare removes its cgroup");
 }
 
 async fn a_dead_launcher_is_replaced_and_its_sandboxes_live_on() {

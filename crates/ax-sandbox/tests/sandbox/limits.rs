@@ -16,6 +16,7 @@ tests![
     a_sandbox_without_limits_has_no_cgroup_but_a_cap_on_processes,
     a_limit_of_zero_is_refused,
     cgroups_go_with_their_sandbox,
+    a_spares_cgroup_is_used_only_for_the_same_limits,
     a_sweep_removes_only_its_own_servers_leftovers,
 ];
 
@@ -23,8 +24,9 @@ const MEMORY: Limits = Limits { cpu_millis: None, memory_bytes: Some(160 << 20),
 
 /// Root must be able to enforce limits. Another user may lack a cgroup, and must then be refused with the way out.
 async fn limited(host: &Host, launcher: &Launcher, limits: Limits) -> Option<Sandbox> {
-    let (foretold, started) = (launcher.can_enforce(&limits), launcher.start(Spec { limits, ..host.spec() }).await);
-    assert_eq!(foretold.is_ok(), started.is_ok(), "{foretold:?}, {started:?}");
+    let (checked, started) =
+        (launcher.check_limits(limits).await, launcher.start(Spec { limits, ..host.spec() }).await);
+    assert_eq!(checked.is_ok(), started.is_ok(), "{checked:?}, {started:?}");
     if let Err(error) = &started {
         assert!(!rustix::process::geteuid().is_root(), "{error}");
         assert!(matches!(error, Error::Unavailable { fix, .. } if fix.contains("--user --scope -p Delegate=yes")));
@@ -32,8 +34,21 @@ async fn limited(host: &Host, launcher: &Launcher, limits: Limits) -> Option<San
     started.ok()
 }
 
-/// The host's folders of the cgroups that launchers named after `host` have made.
+/// Returns the cgroups of each launcher's oldest sandbox. Younger ones may be a spare's.
 fn cgroups(host: &Host) -> Vec<PathBuf> {
+    let split = |folder: &Path| {
+        let (launcher, number) = folder.file_name().unwrap().to_str().unwrap().rsplit_once('-').unwrap();
+        (launcher.to_owned(), number.parse::<u64>().unwrap())
+    };
+    let all = all_cgroups(host);
+    let is_oldest = |(launcher, number)| {
+        !all.iter().map(|folder| split(folder)).any(|other| other.0 == launcher && other.1 < number)
+    };
+    all.iter().filter(|folder| is_oldest(split(folder))).cloned().collect()
+}
+
+/// Returns the folders of the cgroups that launchers named after `host` have made.
+pub(crate) fn all_cgroups(host: &Host) -> Vec<PathBuf> {
     let prefix = format!("ax-{:.16}-", blake3::hash(host.path.to_str().unwrap().as_bytes()).to_hex());
     let (mut found, mut folders) = (Vec::new(), vec![PathBuf::from("/sys/fs/cgroup")]);
     while let Some(folder) = folders.pop() {
@@ -52,17 +67,17 @@ async fn a_memory_hog_ends_alone() {
     let host = Host::new();
     let Some(sandbox) = limited(&host, &host.launcher, MEMORY).await else { return };
     assert_eq!(python(&sandbox, "print(len(b'x' * (16 << 20)) >> 20)").await, "16");
-    assert!(!sandbox.oom_killed());
+    assert!(!sandbox.was_oom_killed().await);
     let hog = sandbox.spawn(command(&["python3", "-c", "b'x' * (512 << 20)"])).await.unwrap();
     let end = hog.handle.wait().await;
-    assert!(sandbox.oom_killed());
+    assert!(sandbox.was_oom_killed().await);
     // To the host, gVisor and all in it are one process.
     if !is_gvisor() {
         assert_eq!(end.unwrap(), 128 + libc::SIGKILL);
         assert_eq!(sh(&sandbox, "echo alive").await, "alive");
     }
     sandbox.stop().await;
-    assert!(sandbox.oom_killed());
+    assert!(sandbox.was_oom_killed().await);
 }
 
 async fn the_memory_of_a_paused_sandbox_is_reclaimed() {
@@ -141,6 +156,23 @@ async fn cgroups_go_with_their_sandbox() {
     }
 }
 
+async fn a_spares_cgroup_is_used_only_for_the_same_limits() {
+    let host = Host::new();
+    let Some(mut sandbox) = limited(&host, &host.launcher, MEMORY).await else { return };
+    for (bytes, is_used) in [(MEMORY.memory_bytes.unwrap(), true), (200 << 20, false)] {
+        until(async || all_cgroups(&host).len() == 2).await;
+        sandbox.stop().await;
+        let prepared = cgroups(&host).remove(0);
+        sandbox = host.start(Spec { limits: Limits { memory_bytes: Some(bytes), ..MEMORY }, ..host.spec() }).await;
+        sandbox.spawn(command(&["sleep", "1000"])).await.unwrap();
+        until(async || prepared.exists() == is_used).await;
+        let read = |file: &str| fs::read_to_string(cgroups(&host)[0].join(file)).unwrap_or_default();
+        assert_eq!(read("memory.limit_in_bytes") + &read("memory.max"), format!("{bytes}\n"));
+        assert_ne!(read("cgroup.procs"), "");
+    }
+    sandbox.stop().await;
+}
+
 async fn a_sweep_removes_only_its_own_servers_leftovers() {
     let host = Host::new();
     let name = host.path.to_str().unwrap();
@@ -157,11 +189,13 @@ async fn a_sweep_removes_only_its_own_servers_leftovers() {
         kill_members(&leftovers[0]);
     }
     mem::forget(left);
+    drop(earlier);
     other.sweep().unwrap();
     assert!(leftovers[0].exists());
     later.sweep().unwrap();
     assert!(!leftovers[0].exists());
-    assert_eq!((own.len(), cgroups(&host)), (1, own));
+    assert_eq!(own.len(), 1);
+    until(async || cgroups(&host) == own).await;
     current.stop().await;
 }
 

@@ -9,11 +9,13 @@ macro_rules! tests {
     };
 }
 
+mod blocking;
 mod checkpoints;
 mod commands;
 mod confinement;
 mod files;
 mod fixture;
+mod idleness;
 mod images;
 mod lifecycle;
 mod limits;
@@ -31,7 +33,7 @@ use libtest_mimic::{Arguments, Failed, Trial};
 type Test = (&'static str, fn() -> LocalBoxFuture<'static, ()>);
 
 const ORDINARY_USER: u32 = 54_321;
-/// Only turns a hang into a failure.
+/// This only turns a hang into a failure.
 const PATIENCE: Duration = Duration::from_secs(120);
 
 fn main() -> ExitCode {
@@ -40,12 +42,17 @@ fn main() -> ExitCode {
     if let Some(dir) = std::env::var_os(lifecycle::SERVE_IN) {
         block_on(lifecycle::serve(dir.into()));
     }
+    if let Some(dir) = std::env::var_os(blocking::TRACED_IN) {
+        block_on(blocking::use_sandboxes(dir.into()));
+    }
     let mut trials = Vec::new();
     let modules = [
         if fixture::is_gvisor() { checkpoints::TESTS } else { &[] },
+        blocking::TESTS,
         commands::TESTS,
         confinement::TESTS,
         files::TESTS,
+        idleness::TESTS,
         images::TESTS,
         lifecycle::TESTS,
         limits::TESTS,

@@ -11,9 +11,11 @@ use rustix::fs::{MemfdFlags, memfd_create};
 const LONGEST_ARGUMENT: usize = 64 << 10;
 const SHELLS: [&str; 6] = ["sh", "bash", "dash", "ash", "ksh", "zsh"];
 
-/// For `SHELL -c SCRIPT` with such a script, the arguments with which the shell reads it from a descriptor that stays
-/// open across `exec`. NUL characters are left out, as a terminal leaves them out. Other arguments stay as they are.
-pub(super) fn fit(program: &str, arguments: &[String]) -> io::Result<Vec<String>> {
+/// Returns the arguments for `program`. For `SHELL -c SCRIPT` they have the shell read a long script from a descriptor
+/// that stays open across `exec`.
+///
+/// NUL characters are left out, as a terminal leaves them out. Other arguments stay as they are.
+pub(super) fn arguments_for(program: &str, arguments: &[String]) -> io::Result<Vec<String>> {
     let is_shell = Path::new(program).file_name().is_some_and(|name| SHELLS.iter().any(|shell| name == *shell));
     let [flags, script, rest @ ..] = arguments else { return Ok(arguments.into()) };
     if !(is_shell && flags.starts_with('-') && !flags.starts_with("--") && flags.contains('c')) {

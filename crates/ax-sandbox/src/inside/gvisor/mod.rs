@@ -1,7 +1,7 @@
 //! The first process under gVisor. It forks a PID 1 in a pid namespace of its own, and stays outside of that, unseen,
 //! as the *relay* between it and the server.
 
-mod attend;
+mod forward;
 mod network;
 mod redirect;
 mod relay;
@@ -17,20 +17,21 @@ use rustix::process::{Pid, Uid};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout, stdin, stdout};
 use rustix::thread::set_thread_res_uid;
 
-use super::init::{self, Role};
-use super::{exit, zygote};
-use crate::error::{Context, Error, checked};
+use super::role::Role;
+use super::{init, zygote};
+use crate::error::{Context, Error};
 use crate::spec::AGENT_ID;
+use crate::sys::{checked, exit};
 use crate::wire;
 
 /// gVisor lets a PID 1 be killed. With this as its real and saved id, no command may signal it.
-const KEEPER: u32 = 1;
-/// In memory, and so no part of the sandbox's files.
+const INIT_UID: u32 = 1;
+/// Where `statx.c`'s library goes. This folder is in memory, so it is no part of the sandbox's files.
 const PRELOAD: &str = "/dev/.statx.so";
 
-/// Its standard input and output are the link.
+/// Runs the first process. Its standard input and output are the link.
 pub(super) fn run() -> io::Result<()> {
-    zygote::start_afresh();
+    zygote::reset_process();
     let pipes = [stdin().as_fd().try_clone_to_owned()?, stdout().as_fd().try_clone_to_owned()?];
     // Polling a pipe of the host's does not survive a checkpoint. A blocked read does.
     pipes.iter().try_for_each(|pipe| ioctl_fionbio(pipe, false))?;
@@ -40,8 +41,8 @@ pub(super) fn run() -> io::Result<()> {
     if is_early {
         std::fs::write(PRELOAD, include_bytes!(concat!(env!("OUT_DIR"), "/statx.so")))?;
     }
-    let keeper = Uid::from_raw(KEEPER);
-    set_thread_res_uid(keeper, None, keeper)?;
+    let init_uid = Uid::from_raw(INIT_UID);
+    set_thread_res_uid(init_uid, None, init_uid)?;
 
     let (ours, theirs) = wire::pair()?;
     let flags = libc::c_long::from(libc::CLONE_NEWPID | libc::SIGCHLD);
@@ -58,7 +59,8 @@ pub(super) fn run() -> io::Result<()> {
     relay::serve(&ours, init, is_early, pipes.map(File::from))
 }
 
-/// Releases of 2022, which Debian 12 has, refuse a flag that `ls` and `stat` pass, and their terminals send no signals.
+/// Whether this is a release of 2022, as in Debian 12. Those refuse a flag that `ls` and `stat` pass, and their
+/// terminals send no signals.
 fn is_early_release() -> bool {
     matches!(statx(CWD, "/", AtFlags::NO_AUTOMOUNT, StatxFlags::TYPE), Err(Errno::INVAL))
 }

@@ -1,4 +1,4 @@
-//! Listens in the guest's network for what is meant for the server or the gateway, and carries it over the link.
+//! Listens in the guest's network for what is meant for the server or the gateway, and forwards it over the link.
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -14,31 +14,37 @@ use super::redirect;
 use crate::egress::{DNS, PROXY};
 use crate::error::{Context, Error};
 use crate::inside::capture::REDIRECT_PORT;
-use crate::oci::link::{Lane, Link, splice};
-use crate::oci::tunnel::{MAX_CONNECTIONS, Outward};
+use crate::link::messages::{GuestRequest, MAX_CONNECTIONS};
+use crate::link::{Link, Substream, splice};
 
 /// gVisor restores a closed connection that is still in TIME_WAIT before the relay has set the routes again, and
 /// crashes if it led to another address than the loopback's.
 const TIME_WAIT: Duration = Duration::from_secs(61);
-/// For an answer that is on its way in as the connections are cut.
-const LAST_ANSWERS: Duration = Duration::from_millis(50);
+/// How long an answer that is already on its way gets to arrive before the connections are cut.
+const CLOSE_DELAY: Duration = Duration::from_millis(50);
 
-/// It lasts as long as its link.
+/// The guest's network, which lasts as long as its link.
 pub(super) struct Network {
     link: Arc<Link>,
     /// Each task that has a socket holds a receiver.
-    is_cut: watch::Sender<bool>,
+    is_disconnected: watch::Sender<bool>,
     /// Each connection holds a receiver for as long as the guest may send on it.
     sending: watch::Sender<()>,
-    room: Arc<Semaphore>,
-    /// When the latest redirected connection will be forgotten.
-    forgotten: Mutex<Instant>,
+    permits: Arc<Semaphore>,
+    /// The time at which the latest redirected connection leaves TIME_WAIT.
+    time_wait_ends: Mutex<Instant>,
 }
 
 impl Network {
     pub(super) fn new(link: Arc<Link>) -> Arc<Self> {
-        let (room, forgotten) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), Mutex::new(Instant::now()));
-        Arc::new(Self { link, is_cut: watch::Sender::new(false), sending: watch::Sender::new(()), room, forgotten })
+        let (permits, time_wait_ends) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), Mutex::new(Instant::now()));
+        Arc::new(Self {
+            link,
+            is_disconnected: watch::Sender::new(false),
+            sending: watch::Sender::new(()),
+            permits,
+            time_wait_ends,
+        })
     }
 
     /// Sends all TCP and DNS to the gateway.
@@ -69,8 +75,8 @@ impl Network {
         TcpStream::connect(addresses.as_slice()).await.map_err(|_| Error::NotListening { port })
     }
 
-    pub(super) async fn carry(&self, mut stream: TcpStream, lane: Lane) {
-        self.until_cut(async move { splice(&mut stream, lane, ()).await }).await;
+    pub(super) async fn join(&self, mut stream: TcpStream, substream: Substream) {
+        self.until_disconnected(async move { splice(&mut stream, substream, ()).await }).await;
     }
 
     pub(super) async fn all_sent(&self) {
@@ -78,49 +84,49 @@ impl Network {
     }
 
     /// Closes every socket, and returns once the network can be checkpointed.
-    pub(super) async fn cut(&self) {
-        sleep(LAST_ANSWERS).await;
-        self.is_cut.send_replace(true);
-        self.is_cut.closed().await;
-        let forgotten = *self.forgotten.lock().await;
-        sleep_until(forgotten).await;
+    pub(super) async fn disconnect(&self) {
+        sleep(CLOSE_DELAY).await;
+        self.is_disconnected.send_replace(true);
+        self.is_disconnected.closed().await;
+        let time_wait_ends = *self.time_wait_ends.lock().await;
+        sleep_until(time_wait_ends).await;
     }
 
-    async fn until_cut<T>(&self, work: impl Future<Output = T>) -> Option<T> {
-        let mut is_cut = self.is_cut.subscribe();
+    async fn until_disconnected<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        let mut is_disconnected = self.is_disconnected.subscribe();
         tokio::select! {
             biased;
-            () = async { drop(is_cut.wait_for(|is_cut| *is_cut).await) } => None,
+            () = async { drop(is_disconnected.wait_for(|is_disconnected| *is_disconnected).await) } => None,
             result = work => Some(result),
         }
     }
 
     async fn accept(self: Arc<Self>, listener: TcpListener, is_redirected: bool) {
         let accepting = async {
-            while let Ok(place) = self.room.clone().acquire_owned().await {
+            while let Ok(permit) = self.permits.clone().acquire_owned().await {
                 let Ok((stream, _)) = listener.accept().await else {
                     sleep(Duration::from_millis(100)).await;
                     continue;
                 };
                 let (network, sending) = (self.clone(), self.sending.subscribe());
                 tokio::spawn(async move {
-                    network.pass_on(stream, is_redirected, sending).await;
-                    drop(place);
+                    network.forward(stream, is_redirected, sending).await;
+                    drop(permit);
                 });
             }
         };
-        self.until_cut(accepting).await;
+        self.until_disconnected(accepting).await;
     }
 
-    async fn pass_on(&self, mut stream: TcpStream, is_redirected: bool, sending: watch::Receiver<()>) {
+    async fn forward(&self, mut stream: TcpStream, is_redirected: bool, sending: watch::Receiver<()>) {
         let passing = async {
             let address = if is_redirected { destination(&stream) } else { stream.local_addr() };
-            let ((), lane) = self.link.ask(&Outward::Dial(address.ok()?)).await.ok()?;
-            splice(&mut stream, lane, sending).await;
+            let ((), substream) = self.link.request(&GuestRequest::Dial(address.ok()?)).await.ok()?;
+            splice(&mut stream, substream, sending).await;
             Some(())
         };
-        match self.until_cut(passing).await {
-            Some(Some(())) if is_redirected => *self.forgotten.lock().await = Instant::now() + TIME_WAIT,
+        match self.until_disconnected(passing).await {
+            Some(Some(())) if is_redirected => *self.time_wait_ends.lock().await = Instant::now() + TIME_WAIT,
             // A reset leaves nothing in TIME_WAIT.
             _ if is_redirected => drop(set_socket_linger(&stream, Some(Duration::ZERO))),
             _ => {}
@@ -131,15 +137,15 @@ impl Network {
         let mut query = vec![0; 4096];
         let answering = async {
             loop {
-                let Ok((length, asker)) = socket.recv_from(&mut query).await else { continue };
+                let Ok((length, requester)) = socket.recv_from(&mut query).await else { continue };
                 let ([(sender, mut receiver)], network, socket) =
-                    (self.link.open(&Outward::LookUp), self.clone(), socket.clone());
+                    (self.link.open(&GuestRequest::LookUp), self.clone(), socket.clone());
                 sender.send(&query[..length]);
-                let answer = async move { socket.send_to(&receiver.item().await?, asker).await.ok() };
-                tokio::spawn(async move { network.until_cut(answer).await });
+                let answer = async move { socket.send_to(&receiver.item().await?, requester).await.ok() };
+                tokio::spawn(async move { network.until_disconnected(answer).await });
             }
         };
-        self.until_cut::<()>(answering).await;
+        self.until_disconnected::<()>(answering).await;
     }
 }
 

@@ -9,9 +9,9 @@ use rustix::net::netdevice::name_to_index;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, ipproto, socket_with};
 
 use crate::egress::DNS;
-use crate::error::checked;
 use crate::inside::capture::{IPV4, IPV6, OWN, REDIRECT_PORT, TCP, UDP};
 use crate::inside::netlink::{Batch, attribute};
+use crate::sys::checked;
 
 const OWN_IPV6: Ipv6Addr = Ipv6Addr::new(0xfd61, 0x7800, 0, 0, 0, 0, 0, 1);
 
@@ -24,7 +24,7 @@ pub(super) fn start() -> io::Result<()> {
         let header = [[family, 0, 0, 0], name_to_index(&socket, "lo")?.to_ne_bytes()].concat();
         batch.create(libc::RTM_NEWADDR, &header, &[attribute(libc::IFA_LOCAL, own)]);
         match batch.send(None) {
-            // A release that restores its network has it still.
+            // A release that restores its network still has this address.
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
             other => other?,
         }
@@ -44,7 +44,7 @@ const ACCEPT: i32 = -2;
 const NAT_HOOKS: u32 = 0b11011;
 const HAS_PORTS: u32 = 2;
 
-/// An `ipt_replace` for the NAT table, with rules in its output chain only.
+/// Returns an `ipt_replace` for the NAT table, with rules in its output chain only.
 fn table(family: u8) -> Vec<u8> {
     let accept = target("", &ACCEPT.to_ne_bytes());
     let any = |protocol, target: &[u8]| rule(family, &[], protocol, target);
@@ -66,7 +66,7 @@ fn table(family: u8) -> Vec<u8> {
     padded(b"nat", 32).into_iter().chain(numbers.flat_map(u32::to_ne_bytes)).chain(rules).collect()
 }
 
-/// An `ipt_entry` for packets of `protocol`, or of any with 0, whose destination starts with `prefix`.
+/// Returns an `ipt_entry` for packets of `protocol`, or of any with 0, whose destination starts with `prefix`.
 fn rule(family: u8, prefix: &[u8], protocol: u8, target: &[u8]) -> Vec<u8> {
     const INTERFACES: usize = 64;
     let (address, filter, size) = if family == IPV4 { (4, 84, 112) } else { (16, 136, 168) };
@@ -83,7 +83,7 @@ fn send_to(family: u8, port: u16) -> Vec<u8> {
     target("REDIRECT", &[count, &padded(&HAS_PORTS.to_ne_bytes(), 4 + addresses), &port, &port].concat())
 }
 
-/// An `xt_entry_target`.
+/// Returns an `xt_entry_target`.
 fn target(name: &str, data: &[u8]) -> Vec<u8> {
     let body = [padded(name.as_bytes(), 30), padded(data, data.len().next_multiple_of(8))].concat();
     [&(length::<u16>(&body) + 2).to_ne_bytes()[..], &body].concat()

@@ -11,34 +11,35 @@ use rustix::process::{Pid, Signal, kill_process};
 use tokio::io::{AsyncReadExt, BufReader};
 use tokio::sync::Mutex;
 
-use super::attend::{Attached, attend};
+use super::forward::{Attached, forward};
 use super::network::Network;
 use crate::control::Control;
 use crate::error::Error;
-use crate::oci::link::{Lane, Link, Side};
-use crate::oci::tunnel::Inward;
+use crate::link::messages::ServerRequest;
+use crate::link::{Link, Side, Substream};
 use crate::process::{Parts, Process};
+use crate::runtime::Backend;
 use crate::spec::{DEFAULT_PIDS, Spec, Stdio};
-use crate::wire::{Channel, Plan};
+use crate::wire::{BuildRequest, Channel, Request};
 
-/// For the commands that lose their terminals to be told so.
-const LAST_SIGNALS: Duration = Duration::from_millis(10);
+/// How long the commands that lose their terminals get to receive SIGHUP.
+const HANGUP_DELAY: Duration = Duration::from_millis(10);
 
-/// They read and write the link. Early releases count them among the sandbox's processes.
+/// The threads that read and write the link. Early releases count them among the sandbox's processes.
 const PIPE_THREADS: u8 = 2;
 
-/// What lasts through checkpoints.
+/// The relay's state that lasts through checkpoints.
 #[derive(Default)]
-pub(super) struct Lasting {
+pub(super) struct Persistent {
     is_built: AtomicBool,
-    pub(super) kept: Mutex<Option<Kept>>,
+    pub(super) detached: Mutex<Option<Detached>>,
 }
 
 /// The command that was detached.
-pub(super) struct Kept {
+pub(super) struct Detached {
     pub(super) process: Parts,
     pub(super) stdio: Stdio,
-    /// Holds every process until the command is resumed.
+    /// This keeps every process stopped until the command is resumed.
     pub(super) _pause: Option<OwnedFd>,
 }
 
@@ -46,17 +47,18 @@ pub(super) struct Relay {
     pub(super) init: Control,
     pid: Pid,
     pub(super) is_early_release: bool,
-    pub(super) lasting: Arc<Lasting>,
+    pub(super) persistent: Arc<Persistent>,
 }
 
-/// Each link has an event loop of its own, because a restored epoll can report descriptors that were taken out of it.
+/// Serves links until the pipes close. Each has an event loop of its own, because a restored epoll can report
+/// descriptors that were taken out of it.
 pub(super) fn serve(
     control: &OwnedFd,
     pid: Pid,
     is_early_release: bool,
     [input, mut output]: [File; 2],
 ) -> io::Result<()> {
-    let lasting = Arc::new(Lasting::default());
+    let persistent = Arc::new(Persistent::default());
     // The server speaks first. Until then, this is one thread in one read.
     let mut first = [0];
     while Read::read(&mut &input, &mut first)? > 0 {
@@ -65,14 +67,15 @@ pub(super) fn serve(
         let runtime = runtime.build()?;
         let served = runtime.block_on(async {
             let init = Control(Channel::new(control.try_clone()?).map_err(io::Error::other)?);
-            let relay = Arc::new(Relay { init, pid, is_early_release, lasting: lasting.clone() });
+            let relay = Arc::new(Relay { init, pid, is_early_release, persistent: persistent.clone() });
             let [reader, mut writer] = [input.try_clone()?, output.try_clone()?].map(tokio::fs::File::from_std);
             let mut reader = BufReader::with_capacity(64 << 10, AsyncReadExt::chain(&first[..], reader));
             let (link, frames) = Link::new(Side::Guest);
             let network = Network::new(link.clone());
-            let accept = |purpose, lanes| drop(tokio::spawn(relay.clone().handle(network.clone(), purpose, lanes)));
+            let accept =
+                |request, substreams| drop(tokio::spawn(relay.clone().handle(network.clone(), request, substreams)));
             link.run(frames, &mut reader, &mut writer, accept).await?;
-            tokio::time::sleep(LAST_SIGNALS).await;
+            tokio::time::sleep(HANGUP_DELAY).await;
             io::Result::Ok(())
         });
         if served.is_err() {
@@ -87,53 +90,56 @@ pub(super) fn serve(
 }
 
 impl Relay {
-    async fn handle(self: Arc<Self>, network: Arc<Network>, purpose: Inward, mut lanes: Vec<Lane>) {
-        let (sender, mut receiver) = lanes.remove(0);
+    async fn handle(self: Arc<Self>, network: Arc<Network>, request: ServerRequest, mut substreams: Vec<Substream>) {
+        let (sender, mut receiver) = substreams.remove(0);
         let attached =
-            match purpose {
-                Inward::Start(spec) => return sender.tell(&self.start(&network, *spec).await),
-                Inward::Measure => return sender.tell(&self.init.load().await),
-                Inward::Listen(port) => return sender.tell(&network.listen(port).await),
-                Inward::ListWaits => return sender.tell(&self.init.waits().await),
-                Inward::Pause(patience) => {
-                    let pause = self.init.pause(patience).await;
-                    sender.tell(&pause.as_ref().map(drop));
+            match request {
+                ServerRequest::Start(spec) => return sender.send_message(&self.start(&network, *spec).await),
+                ServerRequest::Measure => return sender.send_message(&self.init.load().await),
+                ServerRequest::Listen(port) => return sender.send_message(&network.listen(port).await),
+                ServerRequest::ListWaits => return sender.send_message(&self.init.waits().await),
+                ServerRequest::ListMappedFiles => {
+                    return sender.send_message(&self.init.call::<Vec<String>>(Request::ListMappedFiles).await);
+                }
+                ServerRequest::Pause(timeout) => {
+                    let pause = self.init.pause_processes(timeout).await;
+                    sender.send_message(&pause.as_ref().map(drop));
                     return drop(receiver.item().await);
                 }
-                Inward::Connect(port) => {
+                ServerRequest::Connect(port) => {
                     let connected = network.connect(port).await;
-                    sender.tell(&connected.as_ref().map(drop));
+                    sender.send_message(&connected.as_ref().map(drop));
                     if let Ok(stream) = connected {
-                        network.carry(stream, (sender, receiver)).await;
+                        network.join(stream, (sender, receiver)).await;
                     }
                     return;
                 }
-                Inward::Finish => {
-                    // It may have ended already.
+                ServerRequest::Finish => {
+                    // PID 1 may have ended already.
                     let _ = kill_process(self.pid, Signal::KILL);
                     network.all_sent().await;
-                    return sender.tell(&Ok::<_, Error>(()));
+                    return sender.send_message(&Ok::<_, Error>(()));
                 }
-                Inward::Spawn { mut command, as_init } => {
+                ServerRequest::Spawn { mut command, as_init } => {
                     if self.is_early_release {
                         command.env.insert(0, ("LD_PRELOAD".into(), super::PRELOAD.into()));
                     }
                     let stdio = command.stdio;
                     self.init.spawn(command, as_init).await.map(|process| Attached { process, stdio })
                 }
-                Inward::Resume => {
-                    self.lasting.kept.lock().await.take().ok_or(Error::Stopped).and_then(|kept| {
+                ServerRequest::Resume => {
+                    self.persistent.detached.lock().await.take().ok_or(Error::Stopped).and_then(|kept| {
                         Ok(Attached { process: Process::from_parts(kept.process)?, stdio: kept.stdio })
                     })
                 }
             };
-        sender.tell(&attached.as_ref().map(|attached| (attached.process.handle.pid(), attached.stdio)));
-        if let (Ok(attached), Ok(streams)) = (attached, lanes.try_into()) {
-            attend(&self, &network, attached, (sender, receiver), streams).await;
+        sender.send_message(&attached.as_ref().map(|attached| (attached.process.handle.pid(), attached.stdio)));
+        if let (Ok(attached), Ok(streams)) = (attached, substreams.try_into()) {
+            forward(&self, &network, attached, (sender, receiver), streams).await;
         }
     }
 
-    /// A restored guest has its processes, and a new network.
+    /// Sets up the guest's network and, unless the guest was restored, has its PID 1 build the sandbox.
     async fn start(&self, network: &Arc<Network>, mut spec: Spec) -> Result<(), Error> {
         if self.is_early_release {
             spec.limits.pids = Some(spec.limits.pids.unwrap_or(DEFAULT_PIDS).saturating_add(PIPE_THREADS.into()));
@@ -141,8 +147,8 @@ impl Relay {
         if spec.network {
             network.capture().await?;
         }
-        if !self.lasting.is_built.swap(true, Ordering::Relaxed) {
-            self.init.build(&Plan { spec, stage: None }, &[]).await?;
+        if !self.persistent.is_built.swap(true, Ordering::Relaxed) {
+            self.init.build(&BuildRequest { spec, bundle: None }, &[]).await?;
         }
         Ok(())
     }

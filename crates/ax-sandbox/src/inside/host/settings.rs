@@ -1,11 +1,11 @@
 //! The host's files outside `/usr` that programs in `/usr` rely on. None may hold a credential or describe the host's
 //! users or network, so a file in which administrators put such things is either left out or filtered.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
-/// Shown as they are. Here and below, a name that ends in `*` stands for all that start so.
+/// These are shown as they are. Here and below, a name that ends in `*` stands for all that start so.
 const PUBLIC: &[&str] = &[
     // The system.
     "/etc/alternatives",
@@ -100,7 +100,7 @@ fn is_php_setting(line: &str) -> bool {
     PHP_SETTINGS.contains(&key(line))
 }
 
-/// R's own variables, and the programs that it calls.
+/// Whether a line sets one of R's own variables, or names a program that R calls.
 fn is_r_setting(line: &str) -> bool {
     let is_program = ["EDITOR", "LN_S", "MAKE", "PAGER", "SED", "TAR"].contains(&key(line));
     (is_program || key(line).trim_start_matches('_').starts_with("R_")) && has_no_login(line)
@@ -112,7 +112,7 @@ fn has_no_login(line: &str) -> bool {
     !is_secret && !line.split_once("://").is_some_and(|(_, rest)| rest.contains(['@', '?']))
 }
 
-/// The paths that `pattern` stands for below `root`. They need not exist.
+/// Returns the paths that `pattern` stands for below `root`. They need not exist.
 fn expand(root: &Path, pattern: &str) -> Vec<PathBuf> {
     let pattern = pattern.trim_start_matches('/');
     let Some((before, after)) = pattern.split_once('*') else { return vec![root.join(pattern)] };
@@ -121,7 +121,7 @@ fn expand(root: &Path, pattern: &str) -> Vec<PathBuf> {
     matching.map(|path| after.strip_prefix('/').map(|after| path.join(after)).unwrap_or(path)).collect()
 }
 
-/// Sorted, as PHP reads them.
+/// Returns the entries whose names begin with `start`, sorted as PHP reads them.
 fn entries(folder: &Path, start: &str) -> Vec<PathBuf> {
     let all = fs::read_dir(folder).into_iter().flatten().flatten();
     let matching = all.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(start.as_bytes()));
@@ -130,29 +130,37 @@ fn entries(folder: &Path, start: &str) -> Vec<PathBuf> {
     paths
 }
 
-/// The host paths to show as they are, where they exist.
+/// Returns the host paths to show as they are, where they exist.
 pub(super) fn public_paths() -> impl Iterator<Item = PathBuf> {
     PUBLIC.iter().flat_map(|pattern| expand(Path::new("/"), pattern))
 }
 
-/// The files to filter that a host has.
+/// Returns the host folders in which a pattern's `*` is matched.
+pub(super) fn searched_folders() -> impl Iterator<Item = PathBuf> {
+    let patterns = PUBLIC.iter().copied().chain(FILTERS.iter().map(|filter| filter.file));
+    let folders: BTreeSet<_> =
+        patterns.filter_map(|pattern| Some(pattern.split_once('*')?.0.rsplit_once('/')?.0)).collect();
+    folders.into_iter().map(PathBuf::from)
+}
+
+/// The files to filter. They need not exist.
 pub(in crate::inside) struct Filtered(Vec<(PathBuf, &'static Filter)>);
 
 impl Filtered {
     pub(super) fn find(root: &Path) -> Self {
         let files = |filter: &'static Filter| expand(root, filter.file).into_iter().map(move |file| (file, filter));
-        Self(FILTERS.iter().flat_map(files).filter(|(file, _)| file.exists()).collect())
+        Self(FILTERS.iter().flat_map(files).collect())
     }
 
-    /// When the files and the folders that continue them last changed.
-    pub(super) fn times(&self) -> Vec<SystemTime> {
-        let sources = self.0.iter().flat_map(|(file, filter)| {
-            [Some(file.clone()), filter.more.map(|more| file.with_file_name(more))].into_iter().flatten()
-        });
-        sources.filter_map(|path| path.metadata().ok()?.modified().ok()).collect()
+    /// Returns the files, and the folders that continue them.
+    pub(super) fn sources(&self) -> impl Iterator<Item = PathBuf> {
+        self.0.iter().flat_map(|(file, filter)| {
+            filter.more.map(|more| file.with_file_name(more)).into_iter().chain([file.clone()])
+        })
     }
 
-    /// Each file's path and what is kept of it. The caller has the sandbox's user, and so reads no more than that can.
+    /// Returns each file's path and what is kept of it. The caller acts as the sandbox's user, so that it reads no more
+    /// than that user can.
     pub(in crate::inside) fn read(&self) -> Vec<(PathBuf, String)> {
         let read = |(file, filter): &(PathBuf, &Filter)| {
             let more = filter.more.into_iter().flat_map(|more| entries(&file.with_file_name(more), ""));
@@ -166,7 +174,7 @@ impl Filtered {
             }
             (file.clone(), kept)
         };
-        self.0.iter().map(read).collect()
+        self.0.iter().filter(|(file, _)| file.exists()).map(read).collect()
     }
 }
 

@@ -4,8 +4,8 @@ use std::os::fd::OwnedFd;
 
 use rustix::process::Pid;
 
-use crate::inside::census;
-use crate::inside::command::lineage::Mark;
+use crate::inside::command::descendants::Mark;
+use crate::inside::procfs;
 use crate::wire::{self, Signal};
 
 pub(super) struct Child {
@@ -23,7 +23,7 @@ impl Child {
         Self { pid, mark, channel, exit_code: None, is_reported: false, killer: None }
     }
 
-    /// Is told of every process that has exited.
+    /// Handles the exit of any process, and reports the command's own once its killer, if it has one, is done.
     pub(super) fn reaped(&mut self, pid: Pid, code: i32) {
         self.killer.take_if(|killer| *killer == pid);
         if pid == self.pid {
@@ -31,7 +31,7 @@ impl Child {
         }
         if let (Some(code), None, false) = (self.exit_code, self.killer, self.is_reported) {
             self.is_reported = true;
-            wire::answer(&self.channel, Ok((code, Vec::new())));
+            wire::answer_value(&self.channel, Ok(code));
         }
     }
 
@@ -41,7 +41,7 @@ impl Child {
         let (group, signal) = match wire::receive(&self.channel) {
             Ok(Some((Signal::ToGroup(signal), _))) => (own, signal),
             Ok(Some((Signal::ToForeground(signal), _))) => {
-                let session = census::processes(proc).into_iter().flatten().filter(|process| process.session == own);
+                let session = procfs::processes(proc).into_iter().flatten().filter(|process| process.session == own);
                 (session.map(|process| process.group).max().unwrap_or(own), signal)
             }
             Ok(Some((Signal::KillAll, _))) => {

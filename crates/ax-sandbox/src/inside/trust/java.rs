@@ -17,7 +17,7 @@ const X509_CERTIFICATE: &[u64] = &[1, 2, 840, 113549, 1, 9, 22, 1];
 const TRUSTED_KEY_USAGE: &[u64] = &[2, 16, 840, 1, 113894, 746875, 1, 1];
 const ANY_USAGE: &[u64] = &[2, 5, 29, 37, 0];
 
-/// `store` with the DER `certificates` that it lacks. None if it lacks none, or has another format.
+/// Returns `store` with the DER `certificates` that it lacks, or `None` if it lacks none or has another format.
 pub(super) fn extended(store: &[u8], certificates: &[Vec<u8>]) -> Option<Vec<u8>> {
     let missing: Vec<&[u8]> =
         certificates.iter().map(Vec::as_slice).filter(|one| memchr::memmem::find(store, one).is_none()).collect();
@@ -87,7 +87,7 @@ fn write_bag(bag: DERWriter<'_>, certificate: &[u8]) {
     });
 }
 
-/// Bytes, after the identifier of what they hold.
+/// Writes `bytes`, after the identifier of what they hold.
 fn write_typed(writer: DERWriter<'_>, kind: &[u64], bytes: &[u8]) {
     writer.write_sequence(|pair| {
         pair.next().write_oid(&ObjectIdentifier::from_slice(kind));

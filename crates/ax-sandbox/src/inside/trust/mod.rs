@@ -17,14 +17,14 @@ use crate::spec::Spec;
 
 const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
 const END: &str = "-----END CERTIFICATE-----";
-/// Those of Debian and Alpine, of Red Hat, and of SUSE. Their other names are links.
+/// The stores of Debian and Alpine, of Red Hat, and of SUSE. Their other names are links.
 const PEM_STORES: [&str; 4] = [
     "/etc/ssl/certs/ca-certificates.crt",
     "/etc/pki/tls/certs/ca-bundle.crt",
     "/etc/ssl/ca-bundle.pem",
     "/etc/ssl/cert.pem",
 ];
-/// What `update-ca-certificates` reads when it writes a store anew, as it does when its package is installed.
+/// The file that `update-ca-certificates` reads when it writes a store anew, as it does when its package is installed.
 const LOCAL_AUTHORITY: &str = "/usr/local/share/ca-certificates/ax-gateway.crt";
 /// Folders whose entries may be JDKs.
 const JDK_PARENTS: [&str; 5] = ["/usr/lib/jvm", "/usr/java", "/usr/local", "/opt", "/opt/java"];
@@ -33,13 +33,13 @@ pub(super) struct Trust<'a> {
     spec: &'a Spec,
     bundle_path: &'a Path,
     bundle: &'a str,
-    /// Holds the bundle, and the copies that cover stores which cannot be written.
+    /// The folder that holds the bundle, and the copies that cover stores which cannot be written.
     folder: OwnedFd,
     copies: usize,
 }
 
 impl<'a> Trust<'a> {
-    /// Comes before the root's mounts are attached, which may cover the folders that this writes to.
+    /// This must come before the root's mounts are attached, which may cover the folders that this writes to.
     pub(super) fn prepare(spec: &'a Spec, root: &OwnedFd) -> io::Result<Option<Self>> {
         let file = spec.files.iter().find(|(path, _)| Some(path) == spec.authorities.as_ref());
         let Some((bundle_path, bundle)) = file else { return Ok(None) };
@@ -76,7 +76,7 @@ impl<'a> Trust<'a> {
         Ok(())
     }
 
-    /// Programs that are pointed at the bundle must go on trusting an image's own authorities.
+    /// Adds an image's own authorities to the bundle, so that programs which are pointed at it still trust them.
     fn add_to_bundle(&self, store: &str) -> io::Result<()> {
         let name = self.bundle_path.file_name().and_then(|name| name.to_str());
         match name.filter(|_| self.spec.image.is_some()) {
@@ -85,7 +85,7 @@ impl<'a> Trust<'a> {
         }
     }
 
-    /// One path for each store, however many JDKs link to it.
+    /// Returns one path for each store, however many JDKs link to it.
     fn java_stores(&self, root: &OwnedFd) -> Vec<PathBuf> {
         let entries = |parent: &'static str| {
             let folder = etc::open(root, Path::new(parent), OFlags::DIRECTORY, ResolveFlags::empty());
@@ -103,7 +103,8 @@ impl<'a> Trust<'a> {
         [PathBuf::from("/etc/ssl/certs/java/cacerts")].into_iter().chain(paths).filter(is_new).collect()
     }
 
-    /// An image's store is rewritten, so that its tools can still replace it. The host's, or one in a volume, is covered.
+    /// Rewrites an image's store, so that its tools can still replace it. A store of the host's or in a volume is
+    /// covered with a copy instead.
     fn replace(&mut self, root: &OwnedFd, path: &Path, content: &[u8]) -> io::Result<()> {
         if let Ok(file) = etc::open(root, path, OFlags::WRONLY | OFlags::TRUNC, ResolveFlags::NO_XDEV) {
             return File::from(file).write_all(content);
@@ -115,7 +116,7 @@ impl<'a> Trust<'a> {
     }
 }
 
-/// The whole of a regular file that could be a store. Those in `/proc`, where an image's link may lead, have no length.
+/// Reads a regular file that could be a store. Files in `/proc`, where an image's link may lead, have no length.
 fn read(root: &OwnedFd, path: impl AsRef<Path>) -> Option<Vec<u8>> {
     let mut file = File::from(etc::open(root, path.as_ref(), OFlags::RDONLY, ResolveFlags::empty()).ok()?);
     let mut content = Vec::new();
@@ -123,7 +124,7 @@ fn read(root: &OwnedFd, path: impl AsRef<Path>) -> Option<Vec<u8>> {
     file.read_to_end(&mut content).ok().map(|_| content)
 }
 
-/// Each in PEM, as it is written there.
+/// Returns each PEM certificate in `text`, as it is written there.
 fn certificates(text: &str) -> impl Iterator<Item = &str> {
     memchr::memmem::find_iter(text.as_bytes(), BEGIN).filter_map(|start| {
         let length = memchr::memmem::find(&text.as_bytes()[start..], END.as_bytes())?;

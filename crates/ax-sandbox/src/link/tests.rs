@@ -6,12 +6,14 @@ use ax_scripted::fuzz::{mangled, seeded};
 
 use super::*;
 
-/// The server's link, and the lanes that arrive at the guest's.
-fn linked() -> (Arc<Link>, mpsc::UnboundedReceiver<Lane>) {
+/// The server's link, and the substreams that arrive at the guest's.
+fn linked() -> (Arc<Link>, mpsc::UnboundedReceiver<Substream>) {
     let ((ours, theirs), (arrive, arrived)) = (duplex(4096), mpsc::unbounded_channel());
     let [server, _] = [(Side::Server, ours), (Side::Guest, theirs)].map(|(side, pipe)| {
         let ((link, frames), (mut reader, mut writer), arrive) = (Link::new(side), split(pipe), arrive.clone());
-        let accept = move |(), lanes: Vec<Lane>| lanes.into_iter().for_each(|lane| arrive.send(lane).unwrap());
+        let accept = move |(), substreams: Vec<Substream>| {
+            substreams.into_iter().for_each(|substream| arrive.send(substream).unwrap())
+        };
         let running = link.clone();
         tokio::spawn(async move { running.run(frames, &mut reader, &mut writer, accept).await });
         link
@@ -20,11 +22,11 @@ fn linked() -> (Arc<Link>, mpsc::UnboundedReceiver<Lane>) {
 }
 
 #[tokio::test]
-async fn a_lane_that_is_not_read_holds_up_no_other_and_buffers_one_window() {
+async fn a_substream_that_is_not_read_holds_up_no_other_and_buffers_one_window() {
     let (link, mut arrived) = linked();
     let [(flood, _), (other, _)] = link.open(&());
-    let flooding = tokio::spawn(async move { flood.carry(&mut repeat(1)).await });
-    tokio::spawn(async move { other.carry(&mut repeat(2).take(4 << 20)).await });
+    let flooding = tokio::spawn(async move { flood.send_from(&mut repeat(1)).await });
+    tokio::spawn(async move { other.send_from(&mut repeat(2).take(4 << 20)).await });
     let ((_, mut stuck), (_, mut read)) = (arrived.recv().await.unwrap(), arrived.recv().await.unwrap());
     let mut bytes = Vec::new();
     read.read_to_end(&mut bytes).await.unwrap();
@@ -35,17 +37,17 @@ async fn a_lane_that_is_not_read_holds_up_no_other_and_buffers_one_window() {
 }
 
 #[tokio::test]
-async fn what_was_sent_before_a_goodbye_arrives() {
+async fn what_was_sent_before_a_close_arrives() {
     let (link, mut arrived) = linked();
     let [(sender, _)] = link.open(&());
-    sender.tell(&"last");
-    link.say_goodbye();
-    sender.tell(&"late");
+    sender.send_message(&"last");
+    link.close();
+    sender.send_message(&"late");
     link.frames.closed().await;
     let (_, mut receiver) = arrived.recv().await.unwrap();
     assert_eq!(receiver.message::<String>().await.as_deref(), Some("last"));
     assert_eq!(receiver.item().await, None);
-    assert!(matches!(link.ask::<()>(&()).await, Err(Error::Stopped)));
+    assert!(matches!(link.request::<()>(&()).await, Err(Error::Stopped)));
 }
 
 #[tokio::test]
@@ -55,7 +57,7 @@ async fn a_frame_that_is_malformed_or_huge_closes_the_link() {
         let (link, frames) = Link::new(Side::Server);
         let error = link.run(frames, &mut bytes.as_slice(), &mut tokio::io::sink(), |(), _| ()).await.unwrap_err();
         assert_ne!(error.kind(), io::ErrorKind::UnexpectedEof);
-        assert!(link.lanes().is_none());
+        assert!(link.substreams().is_none());
     }
 }
 
@@ -65,7 +67,7 @@ fn frame(kind: u8, payload: &[u8]) -> Vec<u8> {
 
 fn conversation() -> Vec<u8> {
     let frames =
-        [(OPEN, &b"\x02null"[..]), (ITEM, b"item"), (CREDIT, &[255; 4]), (ENOUGH, b""), (END, b""), (BYE, b"")];
+        [(OPEN, &b"\x02null"[..]), (ITEM, b"item"), (CREDIT, &[255; 4]), (STOP, b""), (END, b""), (CLOSE, b"")];
     frames.map(|(kind, payload)| frame(kind, payload)).concat()
 }
 
@@ -74,10 +76,10 @@ proptest::proptest! {
 
     #[test]
     fn fuzzed_frames_end_the_link_and_deliver_only_what_was_sent(bytes in mangled([conversation()])) {
-        let ((link, frames), mut lanes) = (Link::new(Side::Server), Vec::new());
+        let ((link, frames), mut substreams) = (Link::new(Side::Server), Vec::new());
         let (mut reader, mut writer) = (bytes.as_slice(), tokio::io::sink());
-        let _ = futures::executor::block_on(link.run(frames, &mut reader, &mut writer, |(), new| lanes.extend(new)));
-        assert!(link.lanes().is_none());
-        assert!(lanes.into_iter().map(|(_, mut receiver)| receiver.drain().len()).sum::<usize>() <= bytes.len());
+        let _ = futures::executor::block_on(link.run(frames, &mut reader, &mut writer, |(), new| substreams.extend(new)));
+        assert!(link.substreams().is_none());
+        assert!(substreams.into_iter().map(|(_, mut receiver)| receiver.drain().len()).sum::<usize>() <= bytes.len());
     }
 }

@@ -2,13 +2,14 @@
 
 mod waits;
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 
 use rustix::fs::{Dir, Mode, OFlags, openat};
 
-pub(super) use self::waits::waits;
+pub(super) use self::waits::{listening_ports, shows_timer};
 use crate::load::Load;
 
 /// `PF_FORKNOEXEC`.
@@ -21,14 +22,12 @@ pub(super) struct Process {
     pub(super) session: i32,
     /// The state letter of each thread that has not ended.
     pub(super) threads: Vec<u8>,
-    /// It may still be the child of a `vfork`, for which its parent waits.
+    /// Whether it may still be the child of a `vfork`, for which its parent waits.
     pub(super) may_precede_exec: bool,
-    /// When it started, in hundredths of a second since the boot. gVisor shows 0.
-    pub(super) started: u64,
     ticks: u64,
 }
 
-/// Every live process but PID 1. One that ends meanwhile is left out.
+/// Returns every live process but PID 1. One that ends meanwhile is left out.
 pub(super) fn processes(proc: &OwnedFd) -> io::Result<Vec<Process>> {
     let others = numbers(proc, ".")?.into_iter().filter(|pid| *pid != 1);
     Ok(others.filter_map(|pid| process(proc, pid)).filter(|process| !process.threads.is_empty()).collect())
@@ -43,6 +42,19 @@ pub(super) fn load(proc: &OwnedFd) -> io::Result<Load> {
         is_stopped: all.iter().flat_map(|process| &process.threads).all(|state| b"TtD".contains(state)),
         last_pid: read(proc, "loadavg")?.split_whitespace().last().and_then(|pid| pid.parse().ok()).unwrap_or(0),
     })
+}
+
+/// Returns the paths of the files that any process has mapped into memory.
+pub(super) fn mapped_files(proc: &OwnedFd) -> io::Result<BTreeSet<String>> {
+    let maps: Vec<_> =
+        processes(proc)?.iter().filter_map(|process| read(proc, &format!("{}/maps", process.pid)).ok()).collect();
+    let paths = maps.iter().flat_map(|maps| maps.lines()).filter_map(|line| line.get(line.find('/')?..));
+    Ok(paths.map(|path| path.trim_end_matches(" (deleted)").into()).collect())
+}
+
+pub(super) fn status_field(proc: &OwnedFd, pid: i32, name: &str) -> Option<String> {
+    let status = read(proc, &format!("{pid}/status")).ok()?;
+    status.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim().to_owned()))
 }
 
 fn process(proc: &OwnedFd, pid: i32) -> Option<Process> {
@@ -67,12 +79,11 @@ fn process(proc: &OwnedFd, pid: i32) -> Option<Process> {
         session: id(3)?,
         threads,
         may_precede_exec,
-        started: number(19).unwrap_or(0),
         ticks: number(11)? + number(12)?,
     })
 }
 
-/// A name may hold anything, brackets too.
+/// Returns the fields of a `stat` file that follow the process's name, which may itself hold brackets.
 fn after_name(stat: &str) -> &str {
     stat.rsplit(')').next().unwrap_or_default().trim()
 }

@@ -1,4 +1,4 @@
-//! Carries one command's streams, signals and exit over the link.
+//! Forwards one command's streams, signals and exit over the link.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -7,11 +7,11 @@ use rustix::termios::{LocalModes, SpecialCodeIndex, tcgetattr};
 use tokio::io::AsyncWriteExt;
 
 use super::network::Network;
-use super::relay::{Kept, Relay};
-use crate::control::LONGEST_TO_PAUSE;
+use super::relay::{Detached, Relay};
+use crate::control::PAUSE_TIMEOUT;
 use crate::error::Context;
-use crate::oci::link::{Lane, Receiver, Sender};
-use crate::oci::tunnel::{End, Order};
+use crate::link::messages::{CommandRequest, End};
+use crate::link::{Receiver, Sender, Substream};
 use crate::process::{Handle, Process};
 use crate::spec::Stdio;
 use crate::stream::{Input, Output};
@@ -21,21 +21,21 @@ pub(super) struct Attached {
     pub(super) stdio: Stdio,
 }
 
-/// An output that is not carried any more is closed, as it would be by a reader on the host.
-struct Carried {
+/// An output is closed once it is no longer forwarded, as a reader on the host would close it.
+struct ForwardedOutput {
     output: Option<Output>,
     sender: Option<Sender>,
 }
 
-impl Carried {
-    async fn carry(&mut self) {
+impl ForwardedOutput {
+    async fn forward(&mut self) {
         if let (Some(output), Some(sender)) = (&mut self.output, &self.sender) {
-            sender.carry(output).await;
+            sender.send_from(output).await;
         }
         (self.output, self.sender) = (None, None);
     }
 
-    /// Sends what is in the pipe, so that it arrives ahead of the news of the command's end.
+    /// Sends what is in the pipe, so that it arrives before the report of the command's end.
     fn flush(&mut self) {
         if let (Some(output), Some(sender)) = (&mut self.output, &self.sender) {
             sender.send(&output.drain());
@@ -43,69 +43,75 @@ impl Carried {
     }
 }
 
-pub(super) async fn attend(relay: &Relay, network: &Network, attached: Attached, control: Lane, streams: [Lane; 2]) {
+pub(super) async fn forward(
+    relay: &Relay,
+    network: &Network,
+    attached: Attached,
+    control: Substream,
+    streams: [Substream; 2],
+) {
     let Attached { process: Process { mut stdin, stdout, stderr, handle }, stdio } = attached;
-    let ((reports, mut orders), [(out, input), (err, _)]) = (control, streams);
-    let mut out = Carried { output: Some(stdout), sender: Some(out) };
-    let mut err = Carried { output: stderr, sender: Some(err) };
-    let (mut has_exited, mut has_orders) = (false, true);
+    let ((reports, mut requests), [(out, input), (err, _)]) = (control, streams);
+    let mut out = ForwardedOutput { output: Some(stdout), sender: Some(out) };
+    let mut err = ForwardedOutput { output: stderr, sender: Some(err) };
+    let (mut has_exited, mut has_requests) = (false, true);
     let sends_signals = relay.is_early_release && handle.terminal().is_some();
     {
         let mut feeding = Some(Box::pin(feed(input, &mut stdin, sends_signals.then_some(&handle))));
         loop {
-            let is_carrying = out.sender.is_some() || err.sender.is_some();
+            let is_forwarding = out.sender.is_some() || err.sender.is_some();
             tokio::select! {
                 biased;
-                exit = handle.wait(), if !has_exited && (has_orders || is_carrying) => {
+                exit = handle.wait(), if !has_exited && (has_requests || is_forwarding) => {
                     has_exited = true;
-                    [&mut out, &mut err].into_iter().for_each(Carried::flush);
-                    reports.tell(&exit.map(End::Exited));
+                    [&mut out, &mut err].into_iter().for_each(ForwardedOutput::flush);
+                    reports.send_message(&exit.map(End::Exited));
                     // gVisor's terminals have no end of file.
                     if handle.terminal().is_some() {
-                        out = Carried { output: None, sender: None };
+                        out = ForwardedOutput { output: None, sender: None };
                         feeding = None;
                     }
                 }
-                order = orders.message(), if has_orders => match order {
-                    Some(Order::Signal(signal)) => handle.signal(signal),
-                    Some(Order::KillAll) => handle.kill_all(),
-                    Some(Order::Resize { rows, cols }) => {
+                request = requests.message(), if has_requests => match request {
+                    Some(CommandRequest::Signal(signal)) => handle.signal(signal),
+                    Some(CommandRequest::KillAll) => handle.kill_all(),
+                    Some(CommandRequest::Resize { rows, cols }) => {
                         handle.resize(rows, cols);
                         handle.signal_foreground(libc::SIGWINCH);
                     }
-                    Some(Order::Detach) if !has_exited => break,
-                    Some(Order::Detach) => {}
-                    None => has_orders = false,
+                    Some(CommandRequest::Detach) if !has_exited => break,
+                    Some(CommandRequest::Detach) => {}
+                    None => has_requests = false,
                 },
                 Some(()) = async { feeding.as_mut()?.await; Some(()) } => feeding = None,
-                _ = async { tokio::join!(out.carry(), err.carry()) }, if is_carrying => {}
+                _ = async { tokio::join!(out.forward(), err.forward()) }, if is_forwarding => {}
                 // A terminal that nobody holds has been hung up.
                 else => return handle.signal_foreground(libc::SIGHUP),
             }
         }
     }
-    // A process that will not stand still is kept all the same, and may see its connections break.
-    let pause = relay.init.pause(LONGEST_TO_PAUSE).await.ok();
-    network.cut().await;
-    [&mut out, &mut err].into_iter().for_each(Carried::flush);
+    // A process that does not stop is checkpointed anyway, and may see its connections break.
+    let pause = relay.init.pause_processes(PAUSE_TIMEOUT).await.ok();
+    network.disconnect().await;
+    [&mut out, &mut err].into_iter().for_each(ForwardedOutput::flush);
     let keep = || {
         let stdout = out.output.map_or_else(Output::ended, Ok)?;
         let process = Process { stdin, stdout, stderr: err.output, handle }.parts()?;
-        io::Result::Ok(Kept {
+        io::Result::Ok(Detached {
             process,
             stdio,
             _pause: pause.map(|pause| pause.as_fd().try_clone_to_owned()).transpose()?,
         })
     };
-    let kept = keep().context("keep the command's streams");
-    reports.tell(&kept.as_ref().map(|_| End::Detached));
-    *relay.lasting.kept.lock().await = kept.ok();
+    let detached = keep().context("keep the command's streams");
+    reports.send_message(&detached.as_ref().map(|_| End::Detached));
+    *relay.persistent.detached.lock().await = detached.ok();
 }
 
 async fn feed(mut input: Receiver, stdin: &mut Option<Input>, terminal: Option<&Handle>) {
     let Some(pipe) = stdin else { return };
     while let Some(mut bytes) = input.item().await {
-        terminal.inspect(|handle| take_signals(handle, &mut bytes));
+        terminal.inspect(|handle| turn_keys_into_signals(handle, &mut bytes));
         if pipe.write_all(&bytes).await.is_err() {
             break;
         }
@@ -114,7 +120,7 @@ async fn feed(mut input: Receiver, stdin: &mut Option<Input>, terminal: Option<&
 }
 
 /// Does what a terminal does with Ctrl-C and Ctrl-\.
-fn take_signals(handle: &Handle, bytes: &mut Vec<u8>) {
+fn turn_keys_into_signals(handle: &Handle, bytes: &mut Vec<u8>) {
     let modes = handle.terminal().and_then(|terminal| tcgetattr(terminal).ok());
     let Some(modes) = modes.filter(|modes| modes.local_modes.contains(LocalModes::ISIG)) else { return };
     for (code, signal) in [(SpecialCodeIndex::VINTR, libc::SIGINT), (SpecialCodeIndex::VQUIT, libc::SIGQUIT)] {

@@ -4,13 +4,13 @@ use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use crate::bundle::GUEST_PROGRAM;
 use crate::error::{Context, Error};
-use crate::inside::GUEST_PROGRAM;
 
 const FOLDER: &str = "/.ax";
 
 pub(super) struct Program {
-    /// Paths on the host, each with its place in the guest.
+    /// Paths on the host, each with its path in the guest.
     pub(super) files: Vec<(PathBuf, PathBuf)>,
     pub(super) argv: Vec<String>,
 }
@@ -36,7 +36,7 @@ impl Program {
     }
 }
 
-/// Each with the address that it is loaded at.
+/// Returns this process's shared libraries, each with the address that it is loaded at.
 fn libraries() -> Vec<(u64, PathBuf)> {
     unsafe extern "C" fn note(object: *mut libc::dl_phdr_info, _: usize, found: *mut c_void) -> c_int {
         // SAFETY: the loader passes a valid object with a name, and `found` is the vector below.
@@ -49,6 +49,6 @@ fn libraries() -> Vec<(u64, PathBuf)> {
     let mut found: Vec<(u64, PathBuf)> = Vec::new();
     // SAFETY: the vector outlives the call.
     unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut found).cast()) };
-    // The first is the program, and the kernel's own has no path.
+    // The first object is the program itself, and the vDSO has no path.
     found.into_iter().skip(1).filter(|(_, path)| path.is_absolute()).collect()
 }

@@ -6,39 +6,40 @@ use std::os::fd::OwnedFd;
 use rustix::io::Errno;
 use rustix::process::Pid;
 
-use super::command::{Bounds, Streams, become_command};
-use super::init::Role;
-use super::{exit, gvisor, on_child_exit, privileges, root};
-use crate::diagnose::namespaces_refused;
-use crate::error::{Context, Error, checked};
+use super::command::{CommandLimits, Streams, become_command};
+use super::role::Role;
+use super::{gvisor, on_child_exit, privileges, root};
+use crate::error::{Context, Error};
+use crate::requirements::namespaces_refused;
 use crate::spec::{Command, Spec};
+use crate::sys::{checked, exit, fork};
 use crate::wire;
 
-pub(super) struct Heir {
+pub(super) struct ImageInit {
     pub(super) pid: Pid,
-    /// Until the heir has been given its command.
+    /// `None` once the process has been given its command.
     socket: Option<OwnedFd>,
 }
 
-/// What only the heir can make.
-pub(super) struct Bequest {
+/// The descriptors that only the image's init can make, which it passes to our PID 1.
+pub(super) struct ImageInitFds {
     /// A mount of the inner namespace's `/proc`.
     pub(super) proc: OwnedFd,
     pub(super) rename_listener: Option<OwnedFd>,
 }
 
-impl Heir {
-    /// Must come before any host folder is opened, since the heir keeps the descriptors it is forked with.
-    pub(super) fn fork(spec: &Spec, bounds: &Bounds, role: Role<'_>) -> Result<(Self, Bequest), Error> {
+impl ImageInit {
+    /// This must come before any host folder is opened, since the child keeps the descriptors it is forked with.
+    pub(super) fn fork(spec: &Spec, limits: &CommandLimits, role: Role<'_>) -> Result<(Self, ImageInitFds), Error> {
         const ACTION: &str = "start the image's PID 1";
         let (ours, theirs) = wire::pair().context(ACTION)?;
         // SAFETY: this affects only the pids of later children.
         checked(unsafe { libc::unshare(libc::CLONE_NEWPID) })
             .map_err(|cause| namespaces_refused("create a pid namespace", cause))?;
-        // SAFETY: PID 1 has one thread, so the child inherits no held lock.
-        let Some(pid) = Pid::from_raw(checked(unsafe { libc::fork() }).context(ACTION)?) else {
+        // SAFETY: PID 1 has one thread.
+        let Some(pid) = (unsafe { fork() }).context(ACTION)? else {
             drop(ours);
-            await_command(&theirs, spec, bounds, role);
+            await_command(&theirs, spec, limits, role);
             exit(0);
         };
         drop(theirs);
@@ -46,7 +47,7 @@ impl Heir {
         ready?;
         let mut fds = fds.into_iter();
         let proc = fds.next().ok_or(Errno::BADMSG).context(ACTION)?;
-        Ok((Self { pid, socket: Some(ours) }, Bequest { proc, rename_listener: fds.next() }))
+        Ok((Self { pid, socket: Some(ours) }, ImageInitFds { proc, rename_listener: fds.next() }))
     }
 
     pub(super) fn execute(&mut self, command: &Command, streams: &Streams) -> Result<Pid, Error> {
@@ -56,13 +57,13 @@ impl Heir {
     }
 }
 
-fn await_command(socket: &OwnedFd, spec: &Spec, bounds: &Bounds, role: Role<'_>) {
+fn await_command(socket: &OwnedFd, spec: &Spec, limits: &CommandLimits, role: Role<'_>) {
     let prepare = || {
         let proc = match role {
             Role::Gvisor => gvisor::mount_proc().and_then(|proc| gvisor::become_agent(&proc).map(|()| proc)),
             _ => privileges::become_agent().and_then(|()| root::create_proc()),
         }?;
-        Ok(((), [proc].into_iter().chain(privileges::give_up(spec)?).collect()))
+        Ok(((), [proc].into_iter().chain(privileges::drop_all(spec, role)?).collect()))
     };
     wire::answer(socket, prepare());
     // Orphans of commands that run meanwhile are reaped by the kernel.
@@ -71,6 +72,6 @@ fn await_command(socket: &OwnedFd, spec: &Spec, bounds: &Bounds, role: Role<'_>)
         && let Ok(streams) = Streams::try_from(fds)
     {
         on_child_exit(libc::SIG_DFL);
-        become_command(&command, streams, bounds, None);
+        become_command(&command, streams, limits, None);
     }
 }

@@ -1,40 +1,40 @@
-//! The part of a plain sandbox's tree that no spec affects, which a spare builds while it waits for one.
+//! The part of a sandbox's tree that a spare can build before it has a spec: `/dev`, `/proc` and the host's system.
 
 use std::os::fd::OwnedFd;
 
 use rustix::fs::CWD;
 use rustix::mount::{MoveMountFlags, move_mount};
 
-use super::host::{self, Graft, System};
+use super::host::{PendingMount, System};
 use super::{privileges, root};
 use crate::error::{Context, Error};
 
-/// Only an attached mount takes others, and no spec can name anything here.
+/// Where the root is attached meanwhile, because only an attached mount takes others. No spec can name this path.
 const PARKED_AT: &str = "/proc/fs";
 
-pub(super) struct Frame {
+pub(super) struct PreparedRoot {
     pub(super) root: OwnedFd,
-    /// Still writable.
+    /// This is still writable.
     pub(super) dev: OwnedFd,
     pub(super) proc: OwnedFd,
     pub(super) system: System,
 }
 
-impl Frame {
+impl PreparedRoot {
     pub(super) fn build() -> Result<Self, Error> {
         let proc = root::create_proc()?;
         root::open_ports(&proc)?;
-        let (system, mut grafts) = System::open()?;
-        let (root, dev) = privileges::with_agents_files(|| {
+        let (system, mut pending_mounts, filtered) = System::open()?;
+        let (root, dev) = privileges::create_as_agent(|| {
             let root = root::create_empty()?;
             move_mount(&root, "", CWD, PARKED_AT, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
                 .context("mount the sandbox's root")?;
-            root::furnish(&root, false)?;
+            root::populate(&root, false)?;
             let dev = root::attach_kernel(&root, Some(&proc))?;
-            for file in host::filtered().read() {
-                grafts.push(Graft::cover(&root, &file)?);
+            for file in filtered.read() {
+                pending_mounts.push(PendingMount::cover(&root, &file)?);
             }
-            root::attach_grafts(grafts, &root)?;
+            root::attach_mounts(pending_mounts, &root)?;
             Ok((root, dev))
         })?;
         Ok(Self { root, dev, proc, system })

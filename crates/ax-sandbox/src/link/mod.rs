@@ -1,7 +1,9 @@
 //! Many streams over one pair of pipes, which is all that leads out of gVisor and survives a checkpoint.
 //!
-//! A *lane* carries items both ways. A reader grants credit as it takes items, so a slow lane holds up no other.
+//! A *substream* carries items both ways. A reader grants credit as it takes items, so a slow substream holds up no other.
 //! The far end is not trusted: one that breaks the rules or floods us has its link closed.
+
+pub(crate) mod messages;
 
 use std::collections::HashMap;
 use std::io;
@@ -21,12 +23,12 @@ use crate::error::Error;
 const WINDOW: i64 = 128 << 10;
 const CHUNK: usize = 32 << 10;
 const MAX_FRAME: u32 = 32 << 20;
-/// Of frames to write and items to read, together.
-const MAX_HELD: usize = 256 << 20;
-const MAX_LANES: usize = 1 << 14;
-const HEADER: usize = 13;
+/// The most bytes that unwritten frames and unread items may take together.
+const MAX_BUFFERED: usize = 256 << 20;
+const MAX_SUBSTREAMS: usize = 1 << 14;
+const HEADER_BYTES: usize = 13;
 
-/// The payload is the number of lanes, and then what they are for.
+/// The payload is the number of substreams, and then what they are for.
 const OPEN: u8 = 0;
 const ITEM: u8 = 1;
 /// The payload is the cost of the items that were taken.
@@ -34,11 +36,11 @@ const CREDIT: u8 = 2;
 /// No further item follows.
 const END: u8 = 3;
 /// No further item is wanted.
-const ENOUGH: u8 = 4;
-/// The last frame of a link. It is answered in kind, after which the pipes are free for another link.
-const BYE: u8 = 5;
+const STOP: u8 = 4;
+/// The last frame of a link. The other side sends one too, after which the pipes are free for another link.
+const CLOSE: u8 = 5;
 
-/// Each side numbers the lanes that it opens from here.
+/// Each side numbers the substreams that it opens from here.
 #[derive(Clone, Copy)]
 pub(crate) enum Side {
     Server = 0,
@@ -48,22 +50,22 @@ pub(crate) enum Side {
 #[derive(Debug)]
 pub(crate) struct Link {
     frames: mpsc::UnboundedSender<Vec<u8>>,
-    /// Nothing once the link is closed.
-    lanes: Mutex<Option<Lanes>>,
+    /// `None` once the link is closed.
+    substreams: Mutex<Option<Substreams>>,
     next: AtomicU64,
-    held: AtomicUsize,
+    buffered: AtomicUsize,
 }
 
 #[derive(Debug, Default)]
-struct Lanes {
+struct Substreams {
     inboxes: HashMap<u64, mpsc::UnboundedSender<Vec<u8>>>,
     credits: HashMap<u64, watch::Sender<Option<i64>>>,
 }
 
-/// What [`Link::run`] is to write.
+/// The queue of frames that [`Link::run`] writes.
 pub(crate) struct Frames(mpsc::UnboundedReceiver<Vec<u8>>);
 
-pub(crate) type Lane = (Sender, Receiver);
+pub(crate) type Substream = (Sender, Receiver);
 
 fn cost(bytes: &[u8]) -> usize {
     bytes.len() + 64
@@ -72,57 +74,60 @@ fn cost(bytes: &[u8]) -> usize {
 impl Link {
     pub(crate) fn new(side: Side) -> (Arc<Self>, Frames) {
         let (frames, queued) = mpsc::unbounded_channel();
-        let (lanes, next) = (Mutex::new(Some(Lanes::default())), AtomicU64::new((side as u64) << 32));
-        (Arc::new(Self { frames, lanes, next, held: AtomicUsize::new(0) }), Frames(queued))
+        let (substreams, next) = (Mutex::new(Some(Substreams::default())), AtomicU64::new((side as u64) << 32));
+        (Arc::new(Self { frames, substreams, next, buffered: AtomicUsize::new(0) }), Frames(queued))
     }
 
-    /// Returns once both sides have said goodbye, or a pipe has broken. Either closes every lane.
+    /// Returns once both sides have closed the link, or a pipe has broken. Either closes every substream.
     pub(crate) async fn run<T: DeserializeOwned>(
         self: &Arc<Self>,
         Frames(mut frames): Frames,
         reader: &mut (impl AsyncRead + Unpin),
         writer: &mut (impl AsyncWrite + Unpin),
-        accept: impl FnMut(T, Vec<Lane>),
+        accept: impl FnMut(T, Vec<Substream>),
     ) -> io::Result<()> {
         let writing = async {
             let (mut batch, mut is_last) = (Vec::new(), false);
             while !is_last && frames.recv_many(&mut batch, 32).await > 0 {
-                if let Some(bye) = batch.iter().position(|frame| frame[0] == BYE) {
-                    batch.truncate(bye + 1);
+                if let Some(close) = batch.iter().position(|frame| frame[0] == CLOSE) {
+                    batch.truncate(close + 1);
                     is_last = true;
                 }
                 writer.write_all(&batch.concat()).await?;
                 writer.flush().await?;
-                self.held.fetch_sub(batch.drain(..).map(|frame| cost(&frame)).sum(), Relaxed);
+                self.buffered.fetch_sub(batch.drain(..).map(|frame| cost(&frame)).sum(), Relaxed);
             }
             Ok(())
         };
         let result = tokio::try_join!(self.read(reader, accept), writing);
-        let lanes = self.lanes().take().unwrap_or_default();
-        lanes.credits.values().for_each(|credit| credit.send_modify(|credit| *credit = None));
+        let substreams = self.substreams().take().unwrap_or_default();
+        substreams.credits.values().for_each(|credit| credit.send_modify(|credit| *credit = None));
         result.map(drop)
     }
 
     async fn read<T: DeserializeOwned>(
         self: &Arc<Self>,
         reader: &mut (impl AsyncRead + Unpin),
-        mut accept: impl FnMut(T, Vec<Lane>),
+        mut accept: impl FnMut(T, Vec<Substream>),
     ) -> io::Result<()> {
         loop {
             let (kind, id, length) = (reader.read_u8().await?, reader.read_u64().await?, reader.read_u32().await?);
-            let lanes = self.lanes().as_ref().map_or(0, |lanes| lanes.inboxes.len().max(lanes.credits.len()));
-            if length > MAX_FRAME || lanes > MAX_LANES || self.held.load(Relaxed) > MAX_HELD {
+            let substreams = self
+                .substreams()
+                .as_ref()
+                .map_or(0, |substreams| substreams.inboxes.len().max(substreams.credits.len()));
+            if length > MAX_FRAME || substreams > MAX_SUBSTREAMS || self.buffered.load(Relaxed) > MAX_BUFFERED {
                 return Err(io::ErrorKind::QuotaExceeded.into());
             }
             let mut payload = vec![0; length as usize];
             reader.read_exact(&mut payload).await?;
             match (kind, payload.as_slice()) {
-                (OPEN, [count, purpose @ ..]) => {
-                    let lanes = (0..*count).map(|index| self.lane(id.wrapping_add(index.into()))).collect();
-                    accept(serde_json::from_slice(purpose)?, lanes);
+                (OPEN, [count, request @ ..]) => {
+                    let substreams = (0..*count).map(|index| self.substream(id.wrapping_add(index.into()))).collect();
+                    accept(serde_json::from_slice(request)?, substreams);
                 }
-                (BYE, _) => {
-                    self.say_goodbye();
+                (CLOSE, _) => {
+                    self.close();
                     return Ok(());
                 }
                 _ => self.deliver(kind, id, payload)?,
@@ -131,16 +136,16 @@ impl Link {
     }
 
     fn deliver(&self, kind: u8, id: u64, payload: Vec<u8>) -> io::Result<()> {
-        let mut lanes = self.lanes();
-        let Lanes { inboxes, credits } = lanes.as_mut().ok_or(io::ErrorKind::NotConnected)?;
+        let mut substreams = self.substreams();
+        let Substreams { inboxes, credits } = substreams.as_mut().ok_or(io::ErrorKind::NotConnected)?;
         let change = |to: &dyn Fn(i64) -> Option<i64>| {
             credits.get(&id).inspect(|credit| credit.send_modify(|credit| *credit = credit.and_then(to)));
         };
         match (kind, payload.as_slice()) {
             (ITEM, _) => {
                 if let Some(inbox) = inboxes.get(&id) {
-                    self.held.fetch_add(cost(&payload), Relaxed);
-                    // A receiver takes its inbox out of the table before it goes.
+                    self.buffered.fetch_add(cost(&payload), Relaxed);
+                    // A receiver takes its inbox out of the table before it is dropped.
                     let _ = inbox.send(payload);
                 }
             }
@@ -148,40 +153,40 @@ impl Link {
                 change(&|credit| Some(WINDOW.min(credit + i64::from(u32::from_be_bytes([a, b, c, d])))));
             }
             (END, []) => drop(inboxes.remove(&id)),
-            (ENOUGH, []) => change(&|_| None),
+            (STOP, []) => change(&|_| None),
             _ => return Err(io::ErrorKind::InvalidData.into()),
         }
         Ok(())
     }
 
-    /// On a closed link, the lanes have ended already.
-    pub(crate) fn open<const N: usize>(self: &Arc<Self>, purpose: &impl Serialize) -> [Lane; N] {
+    /// On a closed link, the substreams have ended already.
+    pub(crate) fn open<const N: usize>(self: &Arc<Self>, request: &impl Serialize) -> [Substream; N] {
         let first = self.next.fetch_add(N as u64, Relaxed);
-        let lanes = std::array::from_fn(|index| self.lane(first + index as u64));
-        self.push(OPEN, first, &[vec![u8::try_from(N).expect("a few lanes")], encode(purpose)].concat());
-        lanes
+        let substreams = std::array::from_fn(|index| self.substream(first + index as u64));
+        self.push(OPEN, first, &[vec![u8::try_from(N).expect("a few lanes")], encode(request)].concat());
+        substreams
     }
 
-    /// Opens one lane, and waits for the `Result` that is its first item.
-    pub(crate) async fn ask<T: DeserializeOwned>(
+    /// Opens one substream, and waits for the `Result` that is its first item.
+    pub(crate) async fn request<T: DeserializeOwned>(
         self: &Arc<Self>,
-        purpose: &impl Serialize,
-    ) -> Result<(T, Lane), Error> {
-        let [(sender, mut receiver)] = self.open(purpose);
+        request: &impl Serialize,
+    ) -> Result<(T, Substream), Error> {
+        let [(sender, mut receiver)] = self.open(request);
         Ok((receiver.answer().await?, (sender, receiver)))
     }
 
-    /// Nothing is sent after this.
-    pub(crate) fn say_goodbye(&self) {
-        self.push(BYE, 0, &[]);
+    /// Closes the link once the frames that are queued have been sent.
+    pub(crate) fn close(&self) {
+        self.push(CLOSE, 0, &[]);
     }
 
-    fn lane(self: &Arc<Self>, id: u64) -> Lane {
+    fn substream(self: &Arc<Self>, id: u64) -> Substream {
         let (credit, (inbox, items)) = (watch::Sender::new(None), mpsc::unbounded_channel());
-        if let Some(lanes) = &mut *self.lanes() {
+        if let Some(substreams) = &mut *self.substreams() {
             credit.send_replace(Some(WINDOW));
-            lanes.credits.insert(id, credit.clone());
-            lanes.inboxes.insert(id, inbox);
+            substreams.credits.insert(id, credit.clone());
+            substreams.inboxes.insert(id, inbox);
         }
         let receiver = Receiver { link: self.clone(), id, items, rest: Vec::new(), taken: 0 };
         (Sender { link: self.clone(), id, credit }, receiver)
@@ -189,30 +194,30 @@ impl Link {
 
     fn push(&self, kind: u8, id: u64, payload: &[u8]) {
         let length = u32::try_from(payload.len()).unwrap_or(u32::MAX);
-        let mut frame = Vec::with_capacity(HEADER + payload.len());
+        let mut frame = Vec::with_capacity(HEADER_BYTES + payload.len());
         frame.extend([kind].into_iter().chain(id.to_be_bytes()).chain(length.to_be_bytes()));
         frame.extend_from_slice(payload);
-        self.held.fetch_add(cost(&frame), Relaxed);
-        // A closed link takes nothing, and its lanes say so.
+        self.buffered.fetch_add(cost(&frame), Relaxed);
+        // A closed link takes nothing, and its substreams say so.
         let _ = self.frames.send(frame);
     }
 
-    fn lanes(&self) -> MutexGuard<'_, Option<Lanes>> {
-        self.lanes.lock().unwrap_or_else(PoisonError::into_inner)
+    fn substreams(&self) -> MutexGuard<'_, Option<Substreams>> {
+        self.substreams.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-/// What cannot be written, such as a path that is not UTF-8, becomes `null`, which no reader takes for a message.
+/// A value that JSON cannot hold, such as a path that is not UTF-8, becomes `null`, which no reader takes for a message.
 fn encode(message: &impl Serialize) -> Vec<u8> {
     serde_json::to_vec(message).unwrap_or_else(|_| b"null".into())
 }
 
-/// Dropping it ends the lane in this direction.
+/// The sending half of a substream. Dropping it ends the substream in this direction.
 #[derive(Debug)]
 pub(crate) struct Sender {
     link: Arc<Link>,
     id: u64,
-    /// Nothing once the other side has stopped listening.
+    /// `None` once the other side has stopped reading.
     credit: watch::Sender<Option<i64>>,
 }
 
@@ -224,12 +229,12 @@ impl Sender {
         self.link.push(ITEM, self.id, item);
     }
 
-    pub(crate) fn tell(&self, message: &impl Serialize) {
+    pub(crate) fn send_message(&self, message: &impl Serialize) {
         self.send(&encode(message));
     }
 
     /// Sends all of `source`, or as much as is wanted. Dropping the future loses nothing that it has read.
-    pub(crate) async fn carry(&self, source: &mut (impl AsyncRead + Unpin)) {
+    pub(crate) async fn send_from(&self, source: &mut (impl AsyncRead + Unpin)) {
         let (mut credit, mut chunk) = (self.credit.subscribe(), Vec::with_capacity(CHUNK));
         while credit.wait_for(|left| left.is_none_or(|left| left > 0)).await.is_ok_and(|left| left.is_some()) {
             chunk.clear();
@@ -245,20 +250,20 @@ impl Sender {
 
 impl Drop for Sender {
     fn drop(&mut self) {
-        self.link.lanes().as_mut().map(|lanes| lanes.credits.remove(&self.id));
+        self.link.substreams().as_mut().map(|substreams| substreams.credits.remove(&self.id));
         self.link.push(END, self.id, &[]);
     }
 }
 
-/// It can be read as items or as bytes. Every method is cancel-safe.
+/// The receiving half of a substream, which can be read as items or as bytes. Every method is cancel-safe.
 #[derive(Debug)]
 pub(crate) struct Receiver {
     link: Arc<Link>,
     id: u64,
     items: mpsc::UnboundedReceiver<Vec<u8>>,
-    /// What a read left of an item.
+    /// The unread rest of the latest item.
     rest: Vec<u8>,
-    /// What has not been credited yet.
+    /// The cost of the items that were read and have not been credited yet.
     taken: usize,
 }
 
@@ -275,7 +280,7 @@ impl Receiver {
         self.message().await.unwrap_or(Err(Error::Stopped))
     }
 
-    /// All the bytes that have arrived.
+    /// Returns all the bytes that have arrived.
     pub(crate) fn drain(&mut self) -> Vec<u8> {
         let mut bytes = std::mem::take(&mut self.rest);
         for _ in 0..self.items.len() {
@@ -285,7 +290,7 @@ impl Receiver {
     }
 
     fn credit(&mut self, item: &[u8]) {
-        self.link.held.fetch_sub(cost(item), Relaxed);
+        self.link.buffered.fetch_sub(cost(item), Relaxed);
         self.taken += cost(item);
         if self.taken >= CHUNK {
             let taken = u32::try_from(std::mem::take(&mut self.taken)).unwrap_or(u32::MAX);
@@ -309,37 +314,38 @@ impl AsyncRead for Receiver {
 
 impl Drop for Receiver {
     fn drop(&mut self) {
-        let was_open = self.link.lanes().as_mut().is_some_and(|lanes| lanes.inboxes.remove(&self.id).is_some());
+        let was_open =
+            self.link.substreams().as_mut().is_some_and(|substreams| substreams.inboxes.remove(&self.id).is_some());
         if was_open {
-            self.link.push(ENOUGH, self.id, &[]);
+            self.link.push(STOP, self.id, &[]);
         }
         while let Ok(item) = self.items.try_recv() {
-            self.link.held.fetch_sub(cost(&item), Relaxed);
+            self.link.buffered.fetch_sub(cost(&item), Relaxed);
         }
     }
 }
 
-/// Joins a connection to a lane until both directions have ended. `while_sending` is dropped with the outgoing one.
-pub(crate) async fn splice<T>(stream: &mut TcpStream, (sender, mut receiver): Lane, while_sending: T) {
-    // Only slower without it.
+/// Joins a connection to a substream until both directions have ended. `while_sending` is dropped with the outgoing one.
+pub(crate) async fn splice<T>(stream: &mut TcpStream, (sender, mut receiver): Substream, while_sending: T) {
+    // If this fails, the connection is only slower.
     let _ = stream.set_nodelay(true);
     let (incoming, mut outgoing) = stream.split();
     let sending = async move {
-        sender.carry(&mut Thorough(incoming.as_ref())).await;
+        sender.send_from(&mut ReadUntilBlocked(incoming.as_ref())).await;
         drop(while_sending);
     };
     let receiving = async move {
-        // A connection that broke has nobody to tell.
+        // There is nobody to report a broken connection to.
         let _ = tokio::io::copy(&mut receiver, &mut outgoing).await;
         let _ = outgoing.shutdown().await;
     };
     tokio::join!(sending, receiving);
 }
 
-/// Reads until told to wait. Tokio stops at a short read, and under gVisor then misses an end that had come with it.
-struct Thorough<'a>(&'a TcpStream);
+/// Reads until the socket would block. Tokio stops at a short read, and under gVisor then misses an end that had come with it.
+struct ReadUntilBlocked<'a>(&'a TcpStream);
 
-impl AsyncRead for Thorough<'_> {
+impl AsyncRead for ReadUntilBlocked<'_> {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         loop {
             ready!(self.0.poll_read_ready(cx))?;

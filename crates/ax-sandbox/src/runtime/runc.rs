@@ -1,0 +1,39 @@
+//! Runtimes with runc's command line, whose containers share the host's kernel. The guest gets its control socket as
+//! its standard input, and from then on is used like a native PID 1.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use super::Started;
+use super::oci::{self, Container};
+use super::program::Program;
+use crate::bundle::CONTAINER_GUEST;
+use crate::control::Control;
+use crate::error::Error;
+use crate::process::Process;
+use crate::spec::{Runtime, Spec};
+use crate::sys::blocking;
+use crate::wire::{BuildRequest, Channel, Request};
+
+const CONTAINER: Container =
+    Container { guest_flag: CONTAINER_GUEST, capabilities: &["CAP_SETFCAP"], mounts: Vec::new() };
+
+pub(super) async fn start(
+    outer: &Control,
+    cgroup_files: &[OwnedFd],
+    runtime: &Runtime,
+    spec: &Spec,
+) -> Result<Started, Error> {
+    let program = blocking(Program::own).await?;
+    let sockets = outer.build(&oci::outer_sandbox(spec, program, CONTAINER), &[]).await?;
+    let (guest, theirs) = Channel::open()?;
+    let command = oci::command(runtime, &["run", "--detach", "--no-new-keyring"], false);
+    let stdio = command.stdio;
+    let channel = outer.request(Request::Spawn { command, as_init: false }, &[theirs.as_fd()]).await?;
+    drop(theirs);
+    let process = Process::started(channel, stdio).await.map_err(|error| oci::explain_spawn(runtime, error))?;
+    let guest = Control(guest);
+    let built = guest.build(&BuildRequest { spec: spec.clone(), bundle: None }, cgroup_files).await;
+    oci::check_start(runtime, "start", built.map(drop), process.stderr).await?;
+    Ok((Arc::new(guest), sockets))
+}
