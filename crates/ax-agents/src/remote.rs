@@ -59,12 +59,8 @@ enum State {
     Over(Result<(), Failure>),
 }
 
-/// Starts a call. Many servers send their headers with their first reply, so this can take as long as that does.
-pub async fn connect(call: Call) -> Result<Replies, Failure> {
-    connect_over(call, None).await
-}
-
-/// Starts a call like [`connect`], but over `stream`, if one is given, in place of the agent's address.
+/// Starts a call, over `stream` if one is given and otherwise to the agent's address. Many servers send their headers
+/// with their first reply, so this can take as long as that reply does.
 pub async fn connect_over(call: Call, stream: Option<TcpStream>) -> Result<Replies, Failure> {
     match open(&call, stream).await {
         Ok(state) => Ok(Replies { agent: call.agent, conversation: call.conversation, exec_id: call.exec_id, state }),

@@ -35,7 +35,7 @@ use tokio_rustls::TlsAcceptor;
 /// The site, which speaks both TLS and plain HTTP on one port.
 pub struct Site {
     pub port: u16,
-    /// The authority that signed its certificate.
+    /// The authority that signed the site's certificate.
     pub root: CertificateDer<'static>,
     pub root_pem: String,
     state: Arc<Mutex<State>>,

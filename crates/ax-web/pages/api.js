@@ -1,6 +1,6 @@
 // Calls ax.v1. The token is a header and never a cookie, so no other site can make the browser send it.
 
-export class ApiError extends Error {
+class ApiError extends Error {
   constructor(code, message) {
     super(message);
     this.code = code;

@@ -9,9 +9,9 @@ import { replyText } from './proxied.js';
 const MAX_OUTPUT = 50;
 
 export const textOf = (data) => data.text ?? decode(data.base64);
-export const said = (messages = []) =>
+const textIn = (messages = []) =>
   messages.filter((part) => part.type === 'text' && !part.internalOnly).map((part) => part.text).join('\n');
-export const callsOf = (messages = []) => messages.filter((part) => part.type === 'tool_call');
+const callsOf = (messages = []) => messages.filter((part) => part.type === 'tool_call');
 
 function mainArgument(call) {
   const given = call?.arguments;
@@ -211,7 +211,7 @@ export class Rows {
     turn_started: ({ agent, inputs }) => {
       this.#cut(() => true);
       this.#choose(agent);
-      this.#begin('turn', { kind: 'turn', label: 'Turn', text: said(inputs) });
+      this.#begin('turn', { kind: 'turn', label: 'Turn', text: textIn(inputs) });
     },
     turn_ended: (event) => this.#conclude(event),
     tools_listed: ({ tools, problems }) => this.#offer('Tools', tools, problems),
@@ -220,7 +220,7 @@ export class Rows {
     model_replied: (event) => {
       const calls = callsOf(event.messages);
       for (const call of calls) this.#calls.set(call.id, call);
-      const text = said(event.messages) || (calls.length ? `Calls ${calls.map((call) => call.name).join(', ')}` : '');
+      const text = textIn(event.messages) || (calls.length ? `Calls ${calls.map((call) => call.name).join(', ')}` : '');
       this.#finish('model', { ...this.#spent(event), text });
     },
     compacted: (event) => this.#finish('model', { ...this.#spent(event), label: 'Summary', text: event.summary }),
@@ -237,7 +237,7 @@ export class Rows {
     agent_returned: () => this.#finish('agent'),
     agent_output: ({ messages }) => {
       if (messages.every((part) => part.internalOnly)) return;
-      this.#note({ kind: 'message', label: 'Message', text: said(messages) || messages.map((part) => sentence(part.type)).join(', ') });
+      this.#note({ kind: 'message', label: 'Message', text: textIn(messages) || messages.map((part) => sentence(part.type)).join(', ') });
     },
     approval_requested: ({ id, question }) =>
       this.#begin(`approval ${id}`, { kind: 'approval', label: 'Approval', text: question, state: 'waiting' }),

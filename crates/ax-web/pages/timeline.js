@@ -7,7 +7,7 @@ import { Log } from './log.js';
 import { adjust } from './route.js';
 
 const ROW_HEIGHT = 28;
-/** How many sub-agents open by themselves. */
+/** How many sub-agents are expanded without a click. */
 const OPEN_BY_DEFAULT = 12;
 
 export class Timeline {

@@ -31,7 +31,7 @@ impl<Start, Reply> Received<Start, Reply> {
     }
 }
 
-/// A server that hands each call to the test.
+/// A gRPC server that hands each call to the test.
 struct FakeAgent<Start, Reply>(mpsc::UnboundedSender<Received<Start, Reply>>);
 
 impl<Start, Reply: Send + 'static> FakeAgent<Start, Reply> {
@@ -67,6 +67,10 @@ impl HarnessService for FakeAgent<HarnessRequest, HarnessResponse> {
     ) -> tonic::Result<Response<Self::ConnectStream>> {
         self.hand_over(request).await
     }
+}
+
+async fn connect(call: Call) -> Result<Replies, Failure> {
+    connect_over(call, None).await
 }
 
 async fn listen() -> (TcpListener, String) {
