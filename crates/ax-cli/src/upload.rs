@@ -1,6 +1,7 @@
 //! Sends `--dir` to the server: only the objects that it lacks.
 
 mod consent;
+pub(crate) mod push;
 
 use std::collections::{BTreeSet, HashSet, VecDeque};
 use std::path::{Path, PathBuf};
@@ -32,9 +33,9 @@ const SLOW: Duration = Duration::from_millis(500);
 
 /// A snapshot that the server keeps at least until this is dropped.
 pub(crate) struct Upload {
-    /// In hex.
+    /// The snapshot's id, in hex.
     pub(crate) snapshot: String,
-    /// What was left out for want of the user's consent.
+    /// The paths that were left out because the user has not agreed to send them.
     pub(crate) withheld: Vec<PathBuf>,
     _open: Exchange,
 }
@@ -58,6 +59,10 @@ pub(crate) async fn upload(
     if !ignored.is_empty() {
         note!("Left out as ignored: {}. A line !PATH in .axignore brings one back.", listed(ignored.into_iter()));
     }
+    if !import.ignored_but_tracked().is_empty() {
+        let tracked = listed(import.ignored_but_tracked().iter().map(PathBuf::as_path));
+        note!("Careful: git's history is sent, and it still has {tracked}. A line .git in .axignore keeps it out.");
+    }
     if !import.foreign_repositories().is_empty() {
         let stray = listed(import.foreign_repositories().iter().map(PathBuf::as_path));
         note!(
@@ -72,7 +77,7 @@ pub(crate) async fn upload(
 }
 
 /// Sends a folder that was sent before, to be compared with what it was. The paths in `never_sent` need consent.
-pub(crate) async fn upload_edits(
+async fn upload_edits(
     client: &Client,
     folder: &Folder,
     never_sent: BTreeSet<PathBuf>,
@@ -168,7 +173,7 @@ async fn send(mut stub: Stub, atespace: String, import: &Arc<Import>, bar: &Prog
     Ok(exchange)
 }
 
-/// A request's worth of objects from the front of `wanted`, and the rest of `wanted`.
+/// Reads as many objects from the front of `wanted` as fit in a request. Returns them and the rest of `wanted`.
 fn read_batch(import: &Import, mut wanted: VecDeque<ObjectId>) -> Result<(Vec<Vec<u8>>, VecDeque<ObjectId>)> {
     let (mut objects, mut bytes) = (Vec::new(), 0);
     while bytes < BYTES_PER_REQUEST
@@ -187,7 +192,7 @@ struct Exchange {
 }
 
 impl Exchange {
-    /// If the stream has ended, the next `receive` says why.
+    /// Queues a request. If the stream has ended, the next `receive` says why.
     fn send(&self, request: UploadRequest) {
         let _ = self.requests.send(request);
     }

@@ -16,7 +16,7 @@ pub(crate) struct Cache {
     folder: Packs,
     limit: u64,
     uses: Mutex<Uses>,
-    /// Held for a download, so that readers who lack the same pack share one.
+    /// One of these is held during a download, so that readers who lack the same pack share the download.
     downloads: [Mutex<()>; DOWNLOADS],
     hasher: RandomState,
 }
@@ -45,14 +45,14 @@ impl Uses {
 }
 
 impl Cache {
-    /// The folder is new. Pack names are unique across atespaces.
+    /// Creates a cache in a new folder. One cache serves all atespaces, since pack names are unique across them.
     pub(crate) fn new(dir: PathBuf, limit: u64) -> Result<Self> {
         fs::create_dir_all(&dir).at(&dir)?;
         let (downloads, hasher) = (std::array::from_fn(|_| Mutex::default()), RandomState::new());
         Ok(Self { folder: Packs { dir }, limit, uses: Mutex::default(), downloads, hasher })
     }
 
-    /// A part of a pack, which is downloaded whole if it is not here.
+    /// Returns a part of a pack, which is downloaded whole if it is not here.
     pub(crate) fn read(
         &self,
         name: &str,
@@ -78,13 +78,14 @@ impl Cache {
             return None;
         }
         match self.folder.get_range(name, offset, length) {
-            // It has just made room for another.
+            // The pack was evicted just now.
             Err(Error::Io { cause, .. }) if cause.kind() == io::ErrorKind::NotFound => None,
             read => Some(read),
         }
     }
 
-    /// The latest pack stays even if it is over the limit by itself. A full disk only makes reading slower.
+    /// Adds a pack, which stays even if it is over the limit by itself. Errors are ignored: a full disk only makes
+    /// reading slower.
     pub(crate) fn add(&self, name: &str, pack: &[u8]) {
         if lock(&self.uses).touch(name) {
             return;
@@ -98,7 +99,7 @@ impl Cache {
             && let Some((_, oldest)) = uses.order.pop_first()
         {
             uses.bytes -= uses.packs.remove(&oldest).map_or(0, |(size, _)| size);
-            // What stays behind goes with the folder, at the next start.
+            // A file that cannot be removed goes with the folder, at the next start.
             let _ = self.folder.delete(&oldest);
         }
         uses.bytes += size;

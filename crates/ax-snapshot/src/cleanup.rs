@@ -41,7 +41,7 @@ fn open_for_removal(dir: BorrowedFd, name: &OsStr) -> io::Result<OwnedFd> {
     Ok(disk::open_folder(handle, ".".as_ref())?)
 }
 
-/// The bytes allocated below a folder, counting hard links once. What vanishes or cannot be read is left out.
+/// Returns the bytes allocated below a folder, counting hard links once. What vanishes or cannot be read is left out.
 pub fn disk_usage(path: &Path) -> u64 {
     let (mut total, mut linked) = (0, HashSet::new());
     let enter = |dir: BorrowedFd, name: &OsStr| {
@@ -52,7 +52,7 @@ pub fn disk_usage(path: &Path) -> u64 {
         }
         Ok(is_folder.then(|| disk::open_folder(dir, name).ok()).flatten())
     };
-    // What was counted before a failure is the best answer there is.
+    // After a failure, the bytes counted so far are returned.
     let _ = traverse(CWD, path, enter, |_, _| Ok(()));
     total
 }

@@ -13,7 +13,7 @@ pub(crate) const INDEX: &str = "-shm";
 pub(crate) const LOGS: [&str; 3] = ["-wal", "-journal", ".wal"];
 pub(crate) const HEADER_LENGTH: usize = 16;
 
-/// The name of the database that a side file of this name would belong to, and the suffix.
+/// Returns the name of the database that a side file of this name would belong to, and the suffix.
 pub(crate) fn main_name(name: &OsStr) -> Option<(&OsStr, &'static str)> {
     LOGS.into_iter().chain([INDEX]).find_map(|suffix| {
         let main =
@@ -26,8 +26,9 @@ pub(crate) fn side_name(main: &OsStr, suffix: &str) -> OsString {
     [main, suffix.as_ref()].into_iter().collect()
 }
 
-/// Whether a file that starts with `header` owns the file beside it that has `suffix`. An encrypted database has no
-/// header to tell it by, but few other files are named like its log. A new database is empty until its first commit.
+/// Returns whether a file that starts with `header` owns the file beside it that has `suffix`. An encrypted database
+/// has no header to tell it by, but few other files are named like its log. A new database is empty until its first
+/// commit.
 pub(crate) fn owns(header: &[u8], suffix: &str) -> bool {
     matches!(suffix, "-wal" | INDEX)
         || header.is_empty()
@@ -35,19 +36,19 @@ pub(crate) fn owns(header: &[u8], suffix: &str) -> bool {
         || header.get(8..12) == Some(b"DUCK")
 }
 
-/// The name of the database in `dir` that `name` is a side file of.
+/// Returns the name of the database in `dir` that `name` is a side file of.
 pub(crate) fn owner_in<'a>(dir: &OwnedFd, name: &'a OsStr) -> Option<&'a OsStr> {
     let (main, suffix) = main_name(name)?;
     owns(&header_in(dir, main)?, suffix).then_some(main)
 }
 
-/// Whether a file starts as a log of SQLite does, and so is surely a part of its database.
+/// Returns whether a file starts as a log of SQLite does, and so is surely a part of its database.
 pub(crate) fn is_sqlite_log(dir: &OwnedFd, name: &OsStr) -> bool {
     header_in(dir, name)
         .is_some_and(|header| matches!(header[..], [0x37, 0x7f, 0x06, ..] | [0xd9, 0xd5, 0x05, 0xf9, ..]))
 }
 
-/// The first bytes of a regular file.
+/// Returns the first bytes of a regular file.
 fn header_in(dir: &OwnedFd, name: &OsStr) -> Option<Vec<u8>> {
     let (_, Opened::File(file)) = disk::open(dir, name, disk::stat(dir, name).ok()??).ok()?? else { return None };
     let mut header = Vec::new();

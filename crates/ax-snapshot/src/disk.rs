@@ -23,12 +23,12 @@ pub struct Owner {
 }
 
 impl Owner {
-    /// The owner that this process's new files have anyway.
+    /// Returns the owner that this process's new files have anyway.
     pub fn current() -> Self {
         Self { uid: rustix::process::geteuid().as_raw(), gid: rustix::process::getegid().as_raw() }
     }
 
-    /// This owner, if giving files to it takes a `chown`.
+    /// Returns this owner if giving files to it takes a `chown`.
     pub(crate) fn if_foreign(self) -> Option<Self> {
         (self != Self::current()).then_some(self)
     }
@@ -86,7 +86,7 @@ pub(crate) fn descend(dir: &OwnedFd, names: &[impl AsRef<OsStr>]) -> io::Result<
     names.iter().try_fold(dir.try_clone()?, |dir, name| Ok(open_folder(dir, name.as_ref())?))
 }
 
-/// The names in a folder, sorted.
+/// Returns the names in a folder, sorted.
 pub(crate) fn list(dir: &OwnedFd) -> io::Result<Vec<OsString>> {
     let mut entries = fs::Dir::new(dir.try_clone()?)?;
     entries.rewind();

@@ -34,7 +34,7 @@ pub enum Error {
     Changed(PathBuf),
     #[error("the store of snapshots failed: {0}")]
     PackStore(io::Error),
-    /// What a caller's `visit` function returned.
+    /// The error that a caller's `visit` function returned.
     #[error(transparent)]
     Visit(io::Error),
 }

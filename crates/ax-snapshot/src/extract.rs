@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use crate::error::{At, Error, Result};
 use crate::{Item, Owner, content, disk, folder};
 
-/// Everything but setuid and setgid.
+/// All mode bits except setuid and setgid.
 const SAFE_MODE: u32 = 0o1777;
 
 /// Writes the thing that items describe as `parent/name`, never outside it and never through a link.
@@ -44,11 +44,11 @@ struct OpenFile {
     written_to: u64,
 }
 
-/// Where an item goes.
+/// The place at which an item is written.
 pub(crate) struct Place {
     pub(crate) dir: OwnedFd,
     pub(crate) name: OsString,
-    /// From `parent`.
+    /// The path relative to `parent`.
     pub(crate) path: PathBuf,
 }
 
@@ -75,7 +75,7 @@ impl Drop for Staged {
 }
 
 impl Extractor {
-    /// The name "." merges a folder into `parent`.
+    /// Creates an extractor for `parent/name`. The name "." merges a folder into `parent`.
     pub fn new(parent: OwnedFd, name: &OsStr, owner: Option<Owner>) -> Self {
         let owner = owner.and_then(Owner::if_foreign);
         Self { parent, name: name.into(), owner, started: false, file: None, folders: Vec::new() }
@@ -153,7 +153,7 @@ impl Extractor {
     }
 
     fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
-        // Taken, so that an error discards the file.
+        // The file is taken out of `self`, so that an error discards it.
         let mut open = self.file.take().ok_or_else(|| Error::Invalid("the copy has data outside any file".into()))?;
         let (path, end) = (&open.staged.place.path, offset.saturating_add(bytes.len() as u64));
         if offset < open.written_to || end > open.size {

@@ -119,7 +119,7 @@ pub(crate) fn check_depth(depth: usize, path: &Path) -> Result<()> {
     Err(Error::Limit(format!("folders below {start:?} are nested more than {MAX_DEPTH} deep; flatten or remove them")))
 }
 
-/// The names in a path that stays inside its tree.
+/// Returns the names in a path that stays inside its tree.
 pub(crate) fn names_in(path: &Path) -> Result<Vec<&OsStr>> {
     let names = path.components().filter(|part| *part != Component::CurDir).map(|part| match part {
         Component::Normal(name) if is_name(name) => Ok(name),

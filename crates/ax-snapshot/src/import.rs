@@ -18,7 +18,7 @@ use crate::error::{At, Error, Result};
 use crate::folder::{self, Entry, Folder, FolderRef, Node};
 use crate::git::{Layout, Part, cleaned_part};
 use crate::object::{self, Kind, Sink};
-use crate::patterns::{GIT, Reach};
+use crate::patterns::{GIT, Inclusion};
 use crate::rules::{RuleFiles, Rules, Withhold};
 use crate::tree::{FIXED_MTIME_NS, ROOT_MODE};
 
@@ -30,12 +30,12 @@ pub struct Import {
     found: Found,
 }
 
-/// What an import takes in.
+/// The extent of an import.
 #[derive(Clone, Copy, Default)]
 pub struct Scope {
     /// The path, which may be a file, becomes the one entry of the root, and nothing in it is ignored.
     pub whole: bool,
-    /// Past this the scan stops, with [`Error::OutOfBounds`].
+    /// Past these bounds the scan stops with [`Error::OutOfBounds`].
     pub most: Option<Bounds>,
 }
 
@@ -51,11 +51,12 @@ struct Found {
     origins: HashMap<ObjectId, Origin>,
     skipped: Vec<PathBuf>,
     ignored: Vec<PathBuf>,
+    ignored_but_tracked: Vec<PathBuf>,
     withheld: Vec<PathBuf>,
     foreign: Vec<PathBuf>,
     folders: Vec<PathBuf>,
     rule_files: RuleFiles,
-    /// Holds files that were made for this import.
+    /// Temporary folders with files that were made for this import.
     scratch: Vec<TempDir>,
     files: u64,
     bytes: u64,
@@ -117,12 +118,12 @@ impl Import {
         self.root
     }
 
-    /// Each object once, children first.
+    /// Returns each object once, children first.
     pub fn objects(&self) -> &[ObjectId] {
         &self.found.objects
     }
 
-    /// An object in transfer form.
+    /// Returns an object in transfer form.
     pub fn read(&self, id: ObjectId) -> Result<Vec<u8>> {
         match self.found.origins.get(&id).ok_or(Error::Missing(id))? {
             Origin::Structure(kind, body) => object::encode(*kind, body),
@@ -141,22 +142,28 @@ impl Import {
         }
     }
 
-    /// The sockets, pipes and devices that were left out, relative to the folder.
+    /// Returns the sockets, pipes and devices that were left out, relative to the folder.
     pub fn skipped(&self) -> &[PathBuf] {
         &self.found.skipped
     }
 
-    /// What ignore files left out, relative to the folder. A folder ends with a slash, and stands for all that it holds.
+    /// Returns what ignore files left out, relative to the folder. A folder ends with a slash, and stands for all that
+    /// it holds.
     pub fn ignored(&self) -> &[PathBuf] {
         &self.found.ignored
     }
 
-    /// What was left out only because of a [`Withhold`], in the same form.
+    /// Returns those of [`Self::ignored`] that an imported `.git` still has.
+    pub fn ignored_but_tracked(&self) -> &[PathBuf] {
+        &self.found.ignored_but_tracked
+    }
+
+    /// Returns what was left out only because of a [`Withhold`], in the same form as [`Self::ignored`].
     pub fn withheld(&self) -> &[PathBuf] {
         &self.found.withheld
     }
 
-    /// Each `.git` that was not followed, because it points to a repository which does not point back.
+    /// Returns each `.git` that was not followed, because it points to a repository which does not point back.
     pub fn foreign_repositories(&self) -> &[PathBuf] {
         &self.found.foreign
     }
@@ -170,12 +177,12 @@ impl Import {
         &self.found.folders
     }
 
-    /// The number of regular files.
+    /// Returns the number of regular files.
     pub fn files(&self) -> u64 {
         self.found.files
     }
 
-    /// The size of all files, without holes.
+    /// Returns the size of all files, without holes.
     pub fn bytes(&self) -> u64 {
         self.found.bytes
     }
@@ -199,7 +206,7 @@ impl Import {
 /// The ignore rules in force in one folder. An entry has to pass both.
 struct Filter {
     current: Rules,
-    /// As they would be without what agents wrote, if that could differ.
+    /// The rules as they would be without what agents wrote, if that could differ.
     users_own: Option<Rules>,
 }
 
@@ -214,7 +221,7 @@ impl Filter {
         Ok(Self { current: Rules::at(dir, path, Withhold::default())?, users_own })
     }
 
-    fn within(&self, dir: &OwnedFd, path: &Path, [current, users_own]: [Reach; 2]) -> Result<Self> {
+    fn within(&self, dir: &OwnedFd, path: &Path, [current, users_own]: [Inclusion; 2]) -> Result<Self> {
         let users_own = self.users_own.as_ref().map(|rules| rules.within(dir, path, users_own)).transpose()?;
         Ok(Self { current: self.current.within(dir, path, current)?, users_own })
     }
@@ -233,7 +240,7 @@ struct Scan<'a> {
 }
 
 enum Visited {
-    /// None for what is left out.
+    /// A file or a link, or `None` for an entry that is left out.
     Done(Option<Entry>),
     Folder(Box<Unread>),
 }
@@ -258,7 +265,7 @@ impl Scan<'_> {
         folder::store(self, &folder)
     }
 
-    /// This recurses once for each level of folders, so its frame has to stay small.
+    /// Scans one entry. This recurses once for each level of folders, so its stack frame has to stay small.
     fn entry(&mut self, dir: &OwnedFd, name: &OsStr, relative: PathBuf, rules: &Filter) -> Result<Option<Entry>> {
         match self.visit(dir, name, relative, rules)? {
             Visited::Done(entry) => Ok(entry),
@@ -277,12 +284,14 @@ impl Scan<'_> {
         };
         let is_folder = stat.kind == FileType::Directory;
         let listed = || if is_folder { relative.join("") } else { relative.clone() };
-        let Some(reach) = rules.current.keeps_entry(dir, &path, is_folder) else {
+        let Some(inclusion) = rules.current.keeps_entry(dir, &path, is_folder) else {
+            self.found.ignored_but_tracked.extend(rules.current.is_in_sent_history(&path).then(listed));
             self.found.ignored.push(listed());
             return Ok(Visited::Done(None));
         };
-        let own_reach = rules.users_own.as_ref().map_or(Some(reach), |own| own.keeps_entry(dir, &path, is_folder));
-        let Some(own_reach) = own_reach.filter(|_| !self.held.contains(&path)) else {
+        let own_inclusion =
+            rules.users_own.as_ref().map_or(Some(inclusion), |own| own.keeps_entry(dir, &path, is_folder));
+        let Some(own_inclusion) = own_inclusion.filter(|_| !self.held.contains(&path)) else {
             self.found.withheld.push(listed());
             return Ok(Visited::Done(None));
         };
@@ -294,7 +303,7 @@ impl Scan<'_> {
             && let Some(layout) = path.parent().and_then(Layout::of)
         {
             // The `.git` of the folder that the user named is followed wherever it leads.
-            if [self.named, &self.named.join(GIT)].contains(&path.as_path()) || layout.is_vouched_for(self.named) {
+            if [self.named, &self.named.join(GIT)].contains(&path.as_path()) || layout.belongs_to(self.named) {
                 let parts = layout.parts(&mut self.found.scratch)?;
                 return self.part(parts).map(Visited::Done);
             }
@@ -306,7 +315,8 @@ impl Scan<'_> {
         let Some((stat, opened)) = disk::open(dir, name, stat).at(&path)? else { return Ok(Visited::Done(None)) };
         let node = match opened {
             Opened::Folder(dir) => {
-                let (names, rules) = (disk::list(&dir).at(&path)?, rules.within(&dir, &path, [reach, own_reach])?);
+                let (names, rules) =
+                    (disk::list(&dir).at(&path)?, rules.within(&dir, &path, [inclusion, own_inclusion])?);
                 self.found.folders.extend((!is_git_part).then_some(path));
                 return Ok(Visited::Folder(Box::new(Unread { stat, dir, relative, names, rules })));
             }

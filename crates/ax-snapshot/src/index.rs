@@ -59,13 +59,13 @@ impl Index {
         Ok(Self { path: path.into(), writer: Mutex::new(writer), readers: Mutex::default() })
     }
 
-    /// For an index that does not outlive the process.
+    /// Turns off syncing, for an index that does not outlive the process.
     pub(crate) fn without_syncs(self) -> Result<Self> {
         self.writer.lock().unwrap_or_else(PoisonError::into_inner).execute_batch("PRAGMA synchronous = OFF")?;
         Ok(self)
     }
 
-    /// A connection of the caller's own, whose temporary tables end with it.
+    /// Opens a connection for the caller alone, whose temporary tables end with it.
     pub(crate) fn connect(&self) -> Result<Connection> {
         connect(&self.path)
     }
@@ -87,7 +87,7 @@ impl Index {
         transact(&mut writer, change)
     }
 
-    /// As `write`, on a connection that holds temporary tables.
+    /// Does the same as `write`, on a connection that holds temporary tables.
     pub(crate) fn write_on<T>(&self, own: &mut Connection, change: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
         let _turn = self.writer.lock().unwrap_or_else(PoisonError::into_inner);
         transact(own, change)

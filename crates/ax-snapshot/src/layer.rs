@@ -15,19 +15,20 @@ use crate::content::{self, Content};
 use crate::disk::{self, Opened, Stat};
 use crate::error::{At, Error, Result};
 use crate::folder::{self, Entry, Folder, FolderRef, Node};
-use crate::materialize::{ALL_BELOW, Form, OPAQUE, REMOVED, marks_removal, write_difference};
+use crate::materialize::{Form, OPAQUE, OPAQUE_MARKER, REMOVED, marks_removal, write_difference};
 use crate::{Batch, Owner, Space, load};
 
 /// ext4, XFS and Btrfs. Once they have written a page out, the next write to it through a mapping sets the file's times.
 const NOTICES_MAPPED_WRITES: [u32; 3] = [0xef53, 0x5846_5342, 0x9123_683e];
-/// It may never set them for a write through a mapping.
+/// tmpfs may never set a file's times for a write through a mapping.
 const TMPFS: u32 = 0x0102_1994;
 
 fn nanoseconds(time: SystemTime) -> i128 {
     time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_nanos().cast_signed()
 }
 
-/// What changes whenever a file's contents do, provided that [`Scan::will_notice_writes`] held when it was read.
+/// The metadata that changes whenever a file's contents do, provided that [`Scan::will_notice_writes`] held when it was
+/// read.
 #[derive(PartialEq, Eq, Hash)]
 struct Stamp {
     identity: (u64, u64),
@@ -41,8 +42,8 @@ impl Stamp {
         Self { identity: stat.identity, size: stat.size, mtime_ns: stat.mtime_ns, ctime_ns: stat.ctime_ns }
     }
 
-    /// Whether a write from now on must change the stamp. One within the same tick of the file system's clock need
-    /// not: that tick is at most 10 ms, or two seconds where times have no fractions.
+    /// Returns whether a write from now on must change the stamp. One within the same tick of the file system's clock
+    /// need not: that tick is at most 10 ms, or two seconds where times have no fractions.
     fn is_settled(&self) -> bool {
         is_clearly_before(self.ctime_ns, SystemTime::now())
     }
@@ -74,12 +75,13 @@ impl Layer {
         Self::write(space, Form::Merged(base), target, upper, owner)
     }
 
-    /// For an overlay on a folder that is not in the store, such as an image. Its snapshots hold only the changes.
+    /// Restores the upper folder of an overlay on a folder that is not in the store, such as an image. Its snapshots
+    /// hold only the changes.
     pub fn restore_changes(space: &Space, changes: SnapshotId, upper: &Path, owner: Owner) -> Result<Self> {
         Self::write(space, Form::Changes, changes, upper, owner)
     }
 
-    /// For a folder as it is, which is no overlay's.
+    /// Creates a layer for an ordinary folder that belongs to no overlay.
     pub fn plain(space: &Space, folder: &Path) -> Self {
         Self::new(space, Form::Merged(crate::empty()), folder, crate::empty(), Known::new())
     }
@@ -89,8 +91,8 @@ impl Layer {
         Self { space, form, upper, latest, known, watched_since: None, may_be_open_for_writing: |_| true }
     }
 
-    /// `probe` may say no only of a file that no process has open or mapped for writing. Without one, snapshots are as
-    /// true, but flush every file that they read.
+    /// Sets a function that tells whether a file may have a writer. It may return false only if no process has the file
+    /// open or mapped for writing. Without it, snapshots are just as correct, but flush every file that they read.
     #[must_use]
     pub fn with_writer_probe(self, probe: fn(&File) -> bool) -> Self {
         Self { may_be_open_for_writing: probe, ..self }
@@ -110,7 +112,7 @@ impl Layer {
         self.snapshot_of(SystemTime::now())
     }
 
-    /// The same for a folder that is meant to stand still since `moment`. A later change is [`Error::Changed`].
+    /// Takes a snapshot of a folder that should not have changed since `moment`. A later change is [`Error::Changed`].
     pub fn snapshot_of(&mut self, moment: SystemTime) -> Result<SnapshotId> {
         self.watched_since = None;
         let root = disk::open_root(&self.upper).at(&self.upper)?;
@@ -141,14 +143,16 @@ impl Layer {
         Ok(self.latest)
     }
 
-    /// False only if nothing has changed since the latest snapshot. It reads no file, and the folder may be in use.
+    /// Returns false only if nothing has changed since the latest snapshot. It reads no file, and the folder may be in
+    /// use.
     pub fn may_have_changed(&self) -> bool {
         let is_same = |since| is_untouched(&disk::open_root(&self.upper)?, since);
         !self.watched_since.is_some_and(|since| is_same(since).unwrap_or(false))
     }
 }
 
-/// The recursion ends at the depth of the latest snapshot, since a folder that is new or has moved is not entered.
+/// Returns whether nothing in a folder has changed. The recursion ends at the depth of the latest snapshot, since a
+/// folder that is new or has moved is not entered.
 fn is_untouched(dir: &OwnedFd, since: SystemTime) -> std::io::Result<bool> {
     if !is_clearly_before(disk::stat_of(dir)?.ctime_ns, since) {
         return Ok(false);
@@ -201,7 +205,8 @@ impl Scan<'_> {
         Ok(content)
     }
 
-    /// A time in the future is no change, but comes from a clock that was set back.
+    /// Fails if an entry changed after the snapshot's moment. A time in the future is no change, but comes from a clock
+    /// that was set back.
     fn check_unchanged(&self, opened: impl AsFd, path: &Path) -> Result<()> {
         let ctime = i128::from(disk::stat_of(opened).at(path)?.ctime_ns);
         if ctime > nanoseconds(self.moment) && ctime <= nanoseconds(SystemTime::now()) {
@@ -210,8 +215,8 @@ impl Scan<'_> {
         Ok(())
     }
 
-    /// Whether any later write to `file` will change its times. A write through a shared mapping does so only when it
-    /// faults, and a page that is dirty already takes no fault. Flushing the file makes every page clean.
+    /// Returns whether any later write to `file` will change its times. A write through a shared mapping does so only
+    /// when it faults, and a page that is dirty already takes no fault. Flushing the file makes every page clean.
     fn will_notice_writes(&self, file: &File) -> bool {
         !(self.layer.may_be_open_for_writing)(file)
             || (NOTICES_MAPPED_WRITES.contains(&self.file_system) && file.sync_data().is_ok())
@@ -239,7 +244,7 @@ impl Scan<'_> {
                 let hidden = lower.is_some() && is_opaque(&dir).at(path)?;
                 let mut base = load::below(&self.layer.space, lower.filter(|_| !hidden))?;
                 if self.layer.form == Form::Changes && is_opaque(&dir).at(path)? {
-                    base.insert(ALL_BELOW.into(), removed());
+                    base.insert(OPAQUE_MARKER.into(), removed());
                 }
                 Node::Folder(self.merge(&dir, path, depth + 1, base)?)
             }

@@ -21,7 +21,7 @@ pub(crate) fn folder(space: &Space, reference: &FolderRef) -> Result<Folder> {
     if totals == reference.totals { Ok(folder) } else { Err(malformed("a folder holds less than it declares")) }
 }
 
-/// The contents of `entry` if it is a folder, and otherwise nothing.
+/// Returns the contents of `entry` if it is a folder, and otherwise nothing.
 pub(crate) fn below(space: &Space, entry: Option<&Entry>) -> Result<Folder> {
     entry.and_then(Entry::folder).map_or_else(|| Ok(Folder::new()), |reference| folder(space, reference))
 }

@@ -20,21 +20,22 @@ pub(crate) const OPAQUE: &str = "user.overlay.opaque";
 /// In a snapshot of changes, a link to this whose time is zero stands for a whiteout.
 pub const REMOVED: &str = "/dev/null/removed";
 /// Such a link with this name makes its folder opaque.
-pub(crate) const ALL_BELOW: &str = ".wh..wh..opq";
+pub(crate) const OPAQUE_MARKER: &str = ".wh..wh..opq";
 
-/// Whether a link in a snapshot of changes stands for a whiteout, and not for itself.
+/// Returns whether a link in a snapshot of changes stands for a whiteout, and not for itself.
 pub(crate) fn marks_removal(target: &Path, mtime_ns: i64) -> bool {
     mtime_ns == 0 && target == Path::new(REMOVED)
 }
 
 impl Item {
-    /// In a snapshot of changes, whether this stands for something of the lower folder that was removed.
+    /// Returns whether this item, in a snapshot of changes, stands for something that was removed from the lower
+    /// folder.
     pub fn marks_removal(&self) -> bool {
         matches!(self, Self::Link { target, mtime_ns, .. } if marks_removal(target, *mtime_ns))
     }
 }
 
-/// What the snapshots of an overlay hold.
+/// The part of an overlay that its snapshots hold.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Form {
     /// All that it shows, on a lower folder that is this snapshot.
@@ -107,7 +108,7 @@ impl Writer<'_> {
                 Node::Folder(_) => self.write_folder(dir, name, &path, lower, entry)?,
                 Node::File(content) => self.write_file(dir, name, &path, entry, content)?,
                 Node::Link(to) if self.form == Form::Changes && marks_removal(to, entry.mtime_ns) => {
-                    match name == ALL_BELOW {
+                    match name == OPAQUE_MARKER {
                         true => fs::fsetxattr(dir, OPAQUE, b"y", XattrFlags::empty()).at(&path)?,
                         false => white_out(dir, name).at(&path)?,
                     }

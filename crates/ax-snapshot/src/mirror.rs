@@ -19,7 +19,7 @@ const OPEN: u32 = 0o700;
 #[derive(Debug)]
 pub enum Alteration {
     Remove(PathBuf),
-    /// What the items that follow describe goes there.
+    /// The items that follow are written at this path.
     Put(PathBuf),
     Item(Item),
     FolderMode(PathBuf, u32),

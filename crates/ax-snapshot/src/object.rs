@@ -14,7 +14,7 @@ const ZSTD_LEVEL: i32 = 3;
 pub(crate) enum Kind {
     /// A piece of a file.
     Chunk = 0,
-    /// Where chunks lie in a file.
+    /// The offsets of chunks in a file.
     Extents = 1,
     /// The entries of a folder, or a run of them.
     Page = 2,
@@ -29,7 +29,7 @@ impl Kind {
     }
 }
 
-/// Where the objects of a tree go as it is built, children first.
+/// Receives the objects of a tree as it is built, children first.
 pub(crate) trait Sink {
     fn add(&mut self, kind: Kind, body: &[u8]) -> Result<ObjectId>;
 
@@ -39,12 +39,12 @@ pub(crate) trait Sink {
     }
 }
 
-/// An id does not depend on compression, so that a new zstd does not rename anything.
+/// Returns an object's id. It does not depend on compression, so that a new zstd does not rename anything.
 pub(crate) fn id_of(kind: Kind, body: &[u8]) -> ObjectId {
     ObjectId(blake3::Hasher::new().update(&[VERSION, kind as u8]).update(body).finalize().into())
 }
 
-/// The empty tree, which every space has without storing it.
+/// Returns the empty tree, which every space has without storing it.
 pub fn empty() -> SnapshotId {
     id_of(Kind::Page, &[])
 }
@@ -95,7 +95,7 @@ impl Object {
         Ok(Self { kind, body })
     }
 
-    /// The object, if `transfer` is indeed the one that `id` names.
+    /// Returns the object, if `transfer` is indeed the one that `id` names.
     pub(crate) fn verified(id: ObjectId, transfer: &[u8]) -> Option<Self> {
         Self::decode(transfer).ok().filter(|object| object.id() == id)
     }

@@ -55,7 +55,7 @@ impl Draft {
         self.table.chunks_exact(ROW).filter_map(|row| row.first_chunk().copied().map(ObjectId))
     }
 
-    /// All of the pack that comes before its objects.
+    /// Returns all of the pack that comes before its objects.
     pub(crate) fn head(&self) -> Vec<u8> {
         let count = length_bytes(self.table.len() / ROW);
         [&MAGIC[..], &[VERSION], &count, blake3::hash(&self.table).as_bytes(), &self.table].concat()
@@ -85,7 +85,7 @@ fn slots(table: &[u8]) -> Result<Vec<Slot>> {
     })
 }
 
-/// What a pack says it holds.
+/// Reads the table of a pack's objects.
 pub(crate) fn read_table(name: &str, pack: &[u8]) -> Result<Vec<Slot>> {
     let damaged = || Error::Corrupt(format!("snapshot pack {name}"));
     let (header, rest) =
@@ -130,7 +130,7 @@ impl Packs {
         }
     }
 
-    /// Every name with its size, the remains of interrupted writes included.
+    /// Returns every name with its size, the remains of interrupted writes included.
     pub(crate) fn list(&self) -> Result<impl Iterator<Item = Result<(String, u64)>>> {
         Ok(fs::read_dir(&self.dir).at(&self.dir)?.filter_map(|entry| {
             match entry

@@ -15,13 +15,13 @@ impl Space {
         names.iter().try_fold(load::root(self, id)?, |above, name| load::below(self, above.get(*name)))
     }
 
-    /// The folders in the one at `path`, each as a snapshot. There are none if that is not a folder.
+    /// Returns the folders in the one at `path`, each as a snapshot. There are none if that is not a folder.
     pub fn subfolders(&self, id: SnapshotId, path: &Path) -> Result<Vec<(OsString, SnapshotId)>> {
         let entries = self.folder_at(id, &folder::names_in(path)?)?;
         Ok(entries.iter().filter_map(|(name, entry)| Some((name.clone(), entry.folder()?.id))).collect())
     }
 
-    /// The contents of the file at `path`, unless no regular file is there.
+    /// Returns the contents of the file at `path`, unless no regular file is there.
     pub fn small_file(&self, id: SnapshotId, path: &Path, limit: usize) -> Result<Option<Vec<u8>>> {
         let mut names = folder::names_in(path)?;
         let Some(name) = names.pop() else { return Ok(None) };

@@ -16,21 +16,22 @@ pub const FILES: [&str; 2] = [".gitignore", AXIGNORE];
 /// The patterns in force in one folder. All paths are absolute.
 #[derive(Clone, Default)]
 pub(crate) struct Patterns {
-    /// Outermost first.
+    /// The rules of `.axignore` files, outermost first.
     ax: Vec<Rc<Lines>>,
     git: Vec<Rc<Lines>>,
-    /// From git's configuration and `.git/info/exclude`. Any `.gitignore` wins over these.
+    /// The rules from git's configuration and `.git/info/exclude`. Any `.gitignore` wins over these.
     excludes: Vec<Rc<Lines>>,
     pub(crate) ignores_case: bool,
     /// The folders on the way to what an `.axignore` brings back.
-    ways: Vec<PathBuf>,
-    pub(crate) reach: Reach,
+    restored_parents: Vec<PathBuf>,
+    pub(crate) inclusion: Inclusion,
 }
 
 /// Consecutive lines of one file.
 struct Lines {
     rules: Gitignore,
-    /// They are not UTF-8. Git compares bytes and the library takes only text, so they and each path are read as Latin-1.
+    /// Whether the lines are not UTF-8. Git compares bytes and the library takes only text, so such lines and each path
+    /// are read as Latin-1.
     as_bytes: bool,
 }
 
@@ -39,10 +40,10 @@ pub(crate) type BadLine = (usize, String);
 
 /// How much of a folder is kept.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) enum Reach {
+pub(crate) enum Inclusion {
     #[default]
     Unignored,
-    /// It is ignored, but holds files that git tracks or that an `.axignore` brings back.
+    /// The folder is ignored, but holds files that git tracks or that an `.axignore` brings back.
     Tracked,
     /// An `.axignore` brought it back, so git's patterns are not meant for what is in it.
     Restored,
@@ -90,7 +91,7 @@ impl Patterns {
                 } else if let Some(wanted) = raw.strip_prefix(b"!").filter(|_| is_ax) {
                     let parents = Path::new(OsStr::from_bytes(wanted)).parent().unwrap_or(Path::new("")).iter();
                     let plain = parents.take_while(|name| !name.to_string_lossy().contains(['*', '?', '[', '\\']));
-                    self.ways.push(folder.iter().chain(plain.filter(|name| *name != "/")).collect());
+                    self.restored_parents.push(folder.iter().chain(plain.filter(|name| *name != "/")).collect());
                 }
                 // In an `.axignore`, `*.{pem,key}` is a choice as well.
                 if is_ax && plain != line {
@@ -102,29 +103,30 @@ impl Patterns {
         (groups, bad)
     }
 
-    /// Whether an entry is kept and, for a folder, how much of what is in it.
-    pub(crate) fn keeps(&self, path: &Path, is_folder: bool) -> Option<Reach> {
-        if self.reach == Reach::Everything {
-            return Some(Reach::Everything);
+    /// Returns whether an entry is kept and, for a folder, how much of what is in it.
+    pub(crate) fn keeps(&self, path: &Path, is_folder: bool) -> Option<Inclusion> {
+        if self.inclusion == Inclusion::Everything {
+            return Some(Inclusion::Everything);
         }
         let ax = innermost(&self.ax, path, is_folder);
         if path.ends_with(GIT) {
             let named = matches!(ax, Match::Ignore(rule) if rule.original().trim_end_matches('/').ends_with(GIT));
-            return (!named).then_some(Reach::Everything);
+            return (!named).then_some(Inclusion::Everything);
         }
-        let git_keeps = self.reach == Reach::Unignored
+        let git_keeps = self.inclusion == Inclusion::Unignored
             && !innermost(&self.git, path, is_folder).or(innermost(&self.excludes, path, is_folder)).is_ignore();
         match ax {
             Match::Ignore(_) => None,
-            _ if git_keeps => Some(Reach::Unignored),
-            Match::Whitelist(_) => Some(Reach::Restored),
-            Match::None if self.reach == Reach::Restored => Some(Reach::Restored),
-            Match::None => (is_folder && self.ways.iter().any(|way| way.starts_with(path))).then_some(Reach::Tracked),
+            _ if git_keeps => Some(Inclusion::Unignored),
+            Match::Whitelist(_) => Some(Inclusion::Restored),
+            Match::None if self.inclusion == Inclusion::Restored => Some(Inclusion::Restored),
+            Match::None => (is_folder && self.restored_parents.iter().any(|parent| parent.starts_with(path)))
+                .then_some(Inclusion::Tracked),
         }
     }
 
-    /// Whether an entry that is not kept is kept after all if git tracks it, or something in it.
-    pub(crate) fn spares_tracked(&self, path: &Path, is_folder: bool) -> bool {
+    /// Returns whether an entry that is not kept is kept after all if git tracks it, or something in it.
+    pub(crate) fn keeps_if_tracked(&self, path: &Path, is_folder: bool) -> bool {
         !innermost(&self.ax, path, is_folder).is_ignore()
     }
 }
@@ -144,7 +146,7 @@ pub fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
     })
 }
 
-/// Git reads braces as plain characters, where the library reads a choice.
+/// Escapes braces. Git reads them as plain characters, where the library reads a choice.
 fn with_plain_braces(line: &str) -> String {
     let (mut escaped, mut in_class, mut plain) = (false, false, String::new());
     for c in line.chars() {

@@ -19,17 +19,17 @@ pub trait PackStore: Send + Sync {
 
     fn get(&self, atespace: &Atespace, name: &str) -> io::Result<Vec<u8>>;
 
-    /// The next packs after number `after`. There are none at the end.
+    /// Returns the next packs after number `after`. There are none at the end.
     fn list(&self, atespace: &Atespace, after: i64) -> io::Result<Listing>;
 
-    /// Takes all other packs off the list in one step, and then deletes them.
+    /// Takes all other packs off the list atomically, and then deletes them.
     fn keep(&self, atespace: &Atespace, names: Vec<String>) -> io::Result<()>;
 
     fn stored_bytes(&self, atespace: &Atespace) -> io::Result<u64>;
 }
 
 pub struct Listing {
-    /// Above zero. It changes when packs are taken off the list.
+    /// A number above zero, which changes when packs are taken off the list.
     pub generation: i64,
     /// The number, the name and the head of each.
     pub packs: Vec<(i64, String, Vec<u8>)>,
@@ -45,7 +45,7 @@ pub(crate) struct Shared {
 #[derive(Default)]
 struct Cursor {
     key: SpaceKey,
-    /// Zero where the index is to be made anew before it is used.
+    /// The list's generation, or zero if the index has to be rebuilt before it is used.
     generation: i64,
     after: i64,
 }
@@ -70,7 +70,7 @@ impl Shared {
 }
 
 impl Remote {
-    /// Of an index that names no pack which was collected.
+    /// Returns the space's key in the index. It first rebuilds an index that may name collected packs.
     pub(crate) fn key(&self, index: &Index) -> Result<SpaceKey> {
         let mut cursor = lock(&self.cursor);
         if cursor.generation == 0 {

@@ -13,13 +13,13 @@ use rustix::fs::{CWD, FileType, Mode, OFlags};
 use rustix::io::Errno;
 
 use crate::error::{At, Error, Result};
-use crate::patterns::{BadLine, FILES, GIT, Patterns, Reach};
+use crate::patterns::{BadLine, FILES, GIT, Inclusion, Patterns};
 use crate::{database, disk, git};
 
 /// Reasons to hold back files that the ignore rules on disk would let through. All paths are absolute and real.
 #[derive(Clone, Default, PartialEq)]
 pub struct Withhold {
-    /// For each ignore file that an agent changed, the user's own version.
+    /// The user's own version of each ignore file that an agent changed.
     pub rules: BTreeMap<PathBuf, Vec<u8>>,
     /// Files that an agent's commit added. That git tracks them is no reason to send them.
     pub added: BTreeSet<PathBuf>,
@@ -30,6 +30,8 @@ pub struct Withhold {
 /// The rules in force in one folder. All paths are absolute.
 #[derive(Clone, Default)]
 pub(crate) struct Rules {
+    /// The imported folder.
+    root: Rc<PathBuf>,
     patterns: Patterns,
     repository: Option<Rc<Repository>>,
     withhold: Rc<Withhold>,
@@ -47,20 +49,21 @@ pub struct RuleFiles {
 impl Rules {
     pub(crate) fn keeping_everything() -> Self {
         let mut rules = Self::default();
-        rules.patterns.reach = Reach::Everything;
+        rules.patterns.inclusion = Inclusion::Everything;
         rules
     }
 
-    /// The rules in force in `root`: its own, and those of the folders above it up to the top of its git repository.
+    /// Returns the rules in force in `root`: its own, and those of the folders above it up to the top of its git
+    /// repository.
     pub(crate) fn at(dir: &OwnedFd, root: &Path, withhold: Withhold) -> Result<Self> {
-        let blank = Self { withhold: withhold.into(), ..Self::default() };
+        let blank = Self { root: Rc::new(root.into()), withhold: withhold.into(), ..Self::default() };
         let levels = root.ancestors().position(|dir| dir.join(GIT).exists()).unwrap_or(0);
         let chain: Vec<_> = root.ancestors().take(levels + 1).collect();
         let mut rules = blank.clone();
         for pair in chain.windows(2).rev() {
             let (child, parent) = (pair[0], pair[1]);
-            rules = rules.within(&disk::open_root(parent).at(parent)?, parent, Reach::Unignored)?;
-            if rules.keeps(child, true) != Some(Reach::Unignored) {
+            rules = rules.within(&disk::open_root(parent).at(parent)?, parent, Inclusion::Unignored)?;
+            if rules.keeps(child, true) != Some(Inclusion::Unignored) {
                 // The user named a folder that its repository ignores, so that repository's rules are not meant.
                 rules = blank;
                 break;
@@ -69,18 +72,22 @@ impl Rules {
         if rules.repository.is_none() && !root.join(GIT).exists() {
             rules.add_excludes(root)?;
         }
-        rules.within(dir, root, Reach::Unignored)
+        rules.within(dir, root, Inclusion::Unignored)
     }
 
-    /// These rules and those of the subfolder `dir`.
-    pub(crate) fn within(&self, dir: &OwnedFd, path: &Path, reach: Reach) -> Result<Self> {
+    /// Returns these rules together with those of the subfolder `dir`.
+    pub(crate) fn within(&self, dir: &OwnedFd, path: &Path, inclusion: Inclusion) -> Result<Self> {
         let mut rules = self.clone();
-        rules.patterns.reach = reach;
-        if reach == Reach::Everything {
+        rules.patterns.inclusion = inclusion;
+        if inclusion == Inclusion::Everything {
             return Ok(rules);
         }
         if disk::stat(dir, GIT.as_ref()).at(path)?.is_some() {
-            rules.repository = Some(Rc::new(Repository { top: path.into(), tracked: OnceCell::new() }));
+            rules.repository = Some(Rc::new(Repository {
+                top: path.into(),
+                is_scanned: path.starts_with(&*self.root),
+                tracked: OnceCell::new(),
+            }));
             rules.add_excludes(path)?;
         }
         for name in FILES {
@@ -111,23 +118,31 @@ impl Rules {
         Ok(())
     }
 
-    /// Whether the entry of `dir` at `path` is kept. A database's side files go where it goes.
-    pub(crate) fn keeps_entry(&self, dir: &OwnedFd, path: &Path, is_folder: bool) -> Option<Reach> {
+    /// Returns whether the entry of `dir` at `path` is kept. A database's side files go where it goes.
+    pub(crate) fn keeps_entry(&self, dir: &OwnedFd, path: &Path, is_folder: bool) -> Option<Inclusion> {
         let name = path.file_name().unwrap_or_default();
         let Some(main) = database::owner_in(dir, name).filter(|_| !is_folder) else {
             return self.keeps(path, is_folder);
         };
-        let reach = self.keeps(&path.with_file_name(main), false)?;
-        let is_needed = || self.patterns.spares_tracked(path, false) && database::is_sqlite_log(dir, name);
-        self.keeps(path, false).or_else(|| is_needed().then_some(reach))
+        let inclusion = self.keeps(&path.with_file_name(main), false)?;
+        let is_needed = || self.patterns.keeps_if_tracked(path, false) && database::is_sqlite_log(dir, name);
+        self.keeps(path, false).or_else(|| is_needed().then_some(inclusion))
     }
 
-    /// Whether an entry is kept and, for a folder, how much of what is in it.
-    fn keeps(&self, path: &Path, is_folder: bool) -> Option<Reach> {
+    /// Returns whether an entry is kept and, for a folder, how much of what is in it.
+    fn keeps(&self, path: &Path, is_folder: bool) -> Option<Inclusion> {
         let is_tracked = || self.repository.as_ref().is_some_and(|found| found.tracks(path, &self.withhold.added));
         self.patterns
             .keeps(path, is_folder)
-            .or_else(|| (self.patterns.spares_tracked(path, is_folder) && is_tracked()).then_some(Reach::Tracked))
+            .or_else(|| (self.patterns.keeps_if_tracked(path, is_folder) && is_tracked()).then_some(Inclusion::Tracked))
+    }
+
+    /// Returns whether git tracks `path` or anything below it, in a repository whose `.git` is kept.
+    pub(crate) fn is_in_sent_history(&self, path: &Path) -> bool {
+        let is_sent = |repository: &Repository| self.patterns.keeps(&repository.top.join(GIT), true).is_some();
+        self.repository
+            .as_deref()
+            .is_some_and(|found| found.is_scanned && is_sent(found) && found.tracks(path, &BTreeSet::new()))
     }
 
     /// Returns the files that these rules, and those of all subfolders, were read from.
@@ -135,7 +150,7 @@ impl Rules {
         self.files.take()
     }
 
-    /// The rules in the file `name` of `dir`, which is at `path`.
+    /// Returns the rules in the file `name` of `dir`, which is at `path`.
     fn read(&self, dir: impl AsFd, name: &Path, path: &Path) -> Result<Option<Vec<u8>>> {
         if let Some(own) = self.withhold.rules.get(path) {
             return Ok(Some(own.clone()));
@@ -169,11 +184,13 @@ impl Rules {
 
 struct Repository {
     top: PathBuf,
+    /// False for a repository that begins above the imported folder.
+    is_scanned: bool,
     tracked: OnceCell<BTreeSet<PathBuf>>,
 }
 
 impl Repository {
-    /// Whether git tracks `path` or anything below it, other than the files in `except`.
+    /// Returns whether git tracks `path` or anything below it, other than the files in `except`.
     fn tracks(&self, path: &Path, except: &BTreeSet<PathBuf>) -> bool {
         let tracked = self.tracked.get_or_init(|| {
             // Without a git that will read this repository, ignore rules alone decide.

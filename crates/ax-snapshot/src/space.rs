@@ -41,14 +41,15 @@ impl Snapshots {
     pub fn open(dir: &Path) -> Result<Self> {
         pack::create_durably(dir)?;
         let index = Index::open(&dir.join("index.db"))?;
-        // A process that was killed before its sync leaves rows that SQLite recovers, and that new snapshots would lean on.
+        // A process that was killed before its sync leaves rows that SQLite recovers, and that new snapshots would depend on.
         for path in [&dir.join("index.db-wal"), dir].into_iter().filter(|path| path.exists()) {
             File::open(path).and_then(|file| file.sync_all()).at(path)?;
         }
         Ok(Self::new(dir, index, None))
     }
 
-    /// `scratch` is a new folder, for the index and for at most `cache_bytes` of packs.
+    /// Opens a store whose packs are in `pack_store`. `scratch` is a new folder, for the index and for at most
+    /// `cache_bytes` of packs.
     pub fn remote(pack_store: Box<dyn PackStore>, scratch: &Path, cache_bytes: u64) -> Result<Self> {
         let shared = Some(Arc::new(Shared::new(pack_store, scratch.join("cache"), cache_bytes)?));
         Ok(Self::new(scratch, Index::open(&scratch.join("index.db"))?.without_syncs()?, shared))
@@ -61,7 +62,7 @@ impl Snapshots {
         Self { on_garbage: Arc::new(listener), ..self }
     }
 
-    /// Those that have been used.
+    /// Returns the atespaces that have been used.
     pub fn atespaces(&self) -> Result<Vec<Atespace>> {
         let names: Vec<String> = self.index.read(|db| {
             Ok(db.prepare("SELECT name FROM spaces")?.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?)
@@ -88,23 +89,23 @@ pub struct Space {
     key: OnceLock<SpaceKey>,
     pub(crate) index: Arc<Index>,
     pub(crate) packs: Packs,
-    /// Takes the place of `packs`.
+    /// The shared store, which is used in place of `packs`.
     pub(crate) remote: Option<Remote>,
     pub(crate) liveness: Arc<Liveness>,
 }
 
 impl Space {
-    /// Whether an object is stored now. To build on one that may be garbage, use [`Self::lease_if_stored`].
+    /// Returns whether an object is stored now. To build on one that may be garbage, use [`Self::lease_if_stored`].
     pub fn contains(&self, id: ObjectId) -> Result<bool> {
         Ok(self.knows(id)? || (self.catch_up()? && self.knows(id)?))
     }
 
-    /// It may not know yet of what another server has stored.
+    /// Returns whether the local index has an object. The index may not know yet what another server has stored.
     pub(crate) fn knows(&self, id: ObjectId) -> Result<bool> {
         Ok(id == empty() || self.locate(id)?.is_some())
     }
 
-    /// Those of `ids` that are not stored now, in their order. A writer asks [`Batch::missing`] instead.
+    /// Returns those of `ids` that are not stored now, in their order. A writer asks [`Batch::missing`] instead.
     pub fn missing(&self, ids: &[ObjectId]) -> Result<Vec<ObjectId>> {
         let mut missing = Vec::new();
         if !ids.is_empty() {
@@ -135,21 +136,21 @@ impl Space {
         roots: &[SnapshotId],
         mut visit: impl FnMut(ObjectId, &[u8]) -> io::Result<()>,
     ) -> Result<()> {
-        enum Step {
+        enum Visit {
             Enter(ObjectId),
             Leave(ObjectId, Vec<u8>),
         }
         let mut seen = HashSet::from([empty()]);
-        let mut steps: Vec<_> = roots.iter().rev().copied().map(Step::Enter).collect();
-        while let Some(step) = steps.pop() {
-            match step {
-                Step::Enter(id) if seen.insert(id) => {
+        let mut pending: Vec<_> = roots.iter().rev().copied().map(Visit::Enter).collect();
+        while let Some(next) = pending.pop() {
+            match next {
+                Visit::Enter(id) if seen.insert(id) => {
                     let (object, transfer) = self.read(id)?;
-                    steps.push(Step::Leave(id, transfer));
-                    steps.extend(validate::references(&object)?.into_iter().rev().map(Step::Enter));
+                    pending.push(Visit::Leave(id, transfer));
+                    pending.extend(validate::references(&object)?.into_iter().rev().map(Visit::Enter));
                 }
-                Step::Enter(_) => {}
-                Step::Leave(id, transfer) => visit(id, &transfer).map_err(Error::Visit)?,
+                Visit::Enter(_) => {}
+                Visit::Leave(id, transfer) => visit(id, &transfer).map_err(Error::Visit)?,
             }
         }
         Ok(())
@@ -172,7 +173,7 @@ impl Space {
         self.index.read(|db| index::locate(db, key, id))
     }
 
-    /// For an object that must be there.
+    /// Locates an object, and fails if it is not stored.
     pub(crate) fn find(&self, id: ObjectId) -> Result<Location> {
         match self.locate(id)? {
             None if self.catch_up()? => self.locate(id)?,
@@ -188,7 +189,7 @@ impl Space {
         }
     }
 
-    /// A verified object and its transfer form.
+    /// Reads and verifies an object. Returns it and its transfer form.
     pub(crate) fn read(&self, id: ObjectId) -> Result<(Object, Vec<u8>)> {
         if id == empty() {
             return Ok((Object { kind: Kind::Page, body: Vec::new() }, object::encode(Kind::Page, &[])?));
@@ -213,15 +214,15 @@ impl Space {
         if object.kind == kind { Ok(object.body) } else { Err(malformed("it refers to an object of the wrong kind")) }
     }
 
-    /// To be called after any server's collection of a shared space, even one that failed, and before the next write.
-    /// Otherwise that could leave out an object which is stored no more.
+    /// Marks the local index as stale. Call it after any server's collection of a shared space, even one that failed,
+    /// and before the next write, which could otherwise leave out an object that is no longer stored.
     pub fn forget_index(&self) {
         if let Some(remote) = &self.remote {
             remote.forget_cursor();
         }
     }
 
-    /// Learns of what other servers have stored, and says whether there can be any.
+    /// Indexes what other servers have stored. Returns whether the store is shared.
     pub(crate) fn catch_up(&self) -> Result<bool> {
         self.remote.as_ref().map_or(Ok(false), |remote| remote.catch_up(&self.index).map(|()| true))
     }

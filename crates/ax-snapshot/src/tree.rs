@@ -20,7 +20,7 @@ pub(crate) const FIXED_MTIME_NS: i64 = 946_684_800 * 1_000_000_000;
 type NewFile<'a> = (&'a [&'a OsStr], &'a Path, &'a [u8]);
 
 impl Space {
-    /// The size of a snapshot, from its root alone.
+    /// Returns the size of a snapshot, from its root alone.
     pub fn totals(&self, id: SnapshotId) -> Result<Totals> {
         Totals::of(&load::root(self, id)?)
     }
@@ -42,7 +42,7 @@ impl Space {
         self.visit_entry(entry, Path::new(""), &mut visit)
     }
 
-    /// The entries of the folder at the relative `path`, without their data and without what lies below them.
+    /// Returns the entries of the folder at the relative `path`, without their data and without what lies below them.
     pub fn list(&self, id: SnapshotId, path: &Path) -> Result<Vec<Item>> {
         let mut folder = load::root(self, id)?;
         for name in folder::names_in(path)? {

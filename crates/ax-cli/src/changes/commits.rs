@@ -18,13 +18,13 @@ use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
 use super::withheld::{self, RuleFiles};
-use super::{guarded, listed, path_of, pull, shown};
+use super::{git_paths, listed, path_of, pull, shown};
 use crate::client::Client;
 use crate::output::{note, say};
 use crate::text;
 
 /// A repository of the user's.
-pub(super) struct Repository {
+pub(crate) struct Repository {
     top: PathBuf,
     /// The user and group to act as, where root works in somebody else's folder.
     owner: Option<(u32, u32)>,
@@ -77,8 +77,9 @@ fn is_id(text: &str) -> bool {
 }
 
 impl Repository {
-    /// An agent chose `place`, so no link may lead from there to another repository.
-    pub(super) fn open(folder: &Path, place: &Path) -> Option<Self> {
+    /// Opens the repository at `place` in `folder`. An agent chose `place`, so no link may lead from there to another
+    /// repository.
+    pub(crate) fn open(folder: &Path, place: &Path) -> Option<Self> {
         let top = folder.join(place);
         let top = top.canonicalize().ok().filter(|real| *real == top && real.starts_with(folder))?;
         let found = top.join(".git").metadata().ok()?;
@@ -86,7 +87,7 @@ impl Repository {
         Some(Self { top, owner: is_others.then(|| (found.uid(), found.gid())) })
     }
 
-    pub(super) fn has_commit(&self, id: &str) -> bool {
+    pub(crate) fn has_commit(&self, id: &str) -> bool {
         is_id(id) && self.git(&["cat-file", "-e", id]).is_ok()
     }
 
@@ -125,11 +126,11 @@ impl Repository {
                 let scratch = self.scratch()?;
                 let format = if found.id.len() == 64 { "--object-format=sha256" } else { "--object-format=sha1" };
                 self.git_at(scratch.path(), &["init", "--quiet", "--bare", "--template=", format])?;
-                let (objects, own) = (scratch.path().join("objects"), guarded::locate(&self.top, "objects")?);
+                let (objects, own) = (scratch.path().join("objects"), git_paths::locate(&self.top, "objects")?);
                 fs::write(objects.join("info/alternates"), own.as_os_str().as_bytes())?;
                 self.give_to_owner(&objects.join("info/alternates"))?;
                 // A shallow clone lacks the parents of these commits.
-                if let Ok(shallow) = fs::read(guarded::locate(&self.top, "shallow")?) {
+                if let Ok(shallow) = fs::read(git_paths::locate(&self.top, "shallow")?) {
                     fs::write(scratch.path().join("shallow"), shallow)?;
                     self.give_to_owner(&scratch.path().join("shallow"))?;
                 }
@@ -166,7 +167,7 @@ impl Repository {
         create(branch.clone()).or_else(|_| create(format!("{branch}-{}", &found.id[..7])))
     }
 
-    /// Once the user checks the commit out, its ignore files are in force and its files are tracked.
+    /// Guards against the commit's ignore files and newly tracked files, which take effect once the user checks it out.
     fn guard_ignore_rules(&self, commit: &str) -> Result<()> {
         let changed = |filter: &str| {
             let log = ["log", "--format=", "--name-only", "-z", "-m", "--root", "--no-renames", "--no-show-signature"];
@@ -186,9 +187,9 @@ impl Repository {
         Ok(())
     }
 
-    /// The large files that the agent's commits point to. Each is checked against its name.
+    /// Downloads the large files that the agent's commits point to, and checks each against its hash.
     async fn bring_lfs_objects(&self, client: &Client, request: &PullRequest) -> Result<()> {
-        let (scratch, git) = (self.scratch()?, guarded::locate(&self.top, "objects/..")?);
+        let (scratch, git) = (self.scratch()?, git_paths::locate(&self.top, "objects/..")?);
         for path in download(client, request, Scope::NewLfsObjects, scratch.path(), is_lfs_object).await? {
             let (from, to) = (scratch.path().join(&path), git.join("lfs/objects").join(&path));
             let (mut file, mut hasher, mut buffer) = (File::open(&from)?, Sha256::new(), vec![0; 1 << 16]);
@@ -230,7 +231,8 @@ async fn download(
     fates.into_iter().map(|(change, fate)| Ok(fate.map(|_| change.path)?)).collect()
 }
 
-/// Loose objects and packs. All else in that folder, such as `info/alternates`, could steer git.
+/// Returns whether the file is a loose object or a pack. Any other file there, such as `info/alternates`, could control
+/// git.
 fn is_object(change: &Change) -> bool {
     match change.path.to_str().and_then(|path| path.split_once('/')) {
         Some(("pack", name)) => name.rsplit_once('.').is_some_and(|(stem, kind)| {

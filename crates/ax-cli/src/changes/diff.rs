@@ -44,7 +44,7 @@ pub(crate) async fn patch(
     Ok(())
 }
 
-/// Exact for a program, and harmless for a terminal.
+/// Prints the patch: unchanged for a program, and with control characters escaped for a terminal.
 pub(crate) async fn print(client: &Client, request: DiffRequest) -> Result<()> {
     let for_terminal = io::stdout().is_terminal();
     let write = |bytes: &[u8]| {
@@ -68,7 +68,7 @@ fn coloured(patch: &str) -> String {
     patch.split('\n').map(colour).collect::<Vec<_>>().join("\n")
 }
 
-/// What changed, without contents.
+/// Returns the changes, without their contents.
 pub(crate) async fn list(client: &Client, request: DiffRequest) -> Result<Vec<Change>> {
     let request = DiffRequest { names_only: true, ..request };
     let (mut pieces, mut changes) = (client.call(async |ax| ax.diff(request.clone()).await).await?, Vec::new());

@@ -19,7 +19,7 @@ pub(super) type Identity = (u64, Duration);
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Known {
     key: String,
-    /// Where it was last seen.
+    /// The path at which the folder was last seen.
     path: OsString,
     identity: Option<Identity>,
 }
@@ -52,7 +52,7 @@ pub(super) fn key_of_path(path: &Path) -> String {
     ax_core::folders::key(rustix::system::uname().nodename().to_bytes(), path)
 }
 
-/// `path` is absolute, and without links.
+/// Returns the key of the folder at `path`, which is absolute and has no links. A folder that is new gets one.
 pub(super) fn key(path: &Path) -> Result<String> {
     if !state::is_writable() {
         return Ok(key_of_path(path));
@@ -103,8 +103,8 @@ pub(super) fn folders_with(names: &[&str]) -> Result<Vec<Folder>> {
     Ok(all.into_iter().map(locate).filter(|folder| folder.path.is_dir()).collect())
 }
 
-/// A hash of a file's name and its exact time. `cp -a` and `mv` keep both, so it shows that one folder is a copy of
-/// another. A time in whole seconds shows nothing.
+/// Returns a hash of a file's name and its exact time. `cp -a` and `mv` keep both, so it shows that one folder is a
+/// copy of another. A time in whole seconds gives `None`, since unrelated files can share it.
 pub(super) fn stamp(folder: &Path, name: &Path) -> Option<u64> {
     let found = folder.join(name).symlink_metadata().ok().filter(|found| found.mtime_nsec() != 0)?;
     let time = format!("{}.{} ", found.mtime(), found.mtime_nsec());

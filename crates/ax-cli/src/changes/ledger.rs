@@ -12,7 +12,7 @@ use ax_proto::v1::pull_response::Start;
 use ax_snapshot::{Destination, Fate, Journal, Merged, Merger};
 
 use super::identity::Identity;
-use super::record::{self, JOURNALS, PULLS, Record, Stage};
+use super::record::{self, JOURNALS, PULLS, Record, Status};
 use super::{Folder, bytes_of, identity, path_of, state};
 use crate::client::random_id;
 
@@ -28,15 +28,15 @@ const IDENTITY: &str = "identity.json";
 pub(crate) struct Ledger {
     folder: PathBuf,
     home: PathBuf,
-    /// Oldest first.
+    /// The pulls into this folder, oldest first.
     pulls: Vec<Record>,
-    /// Of pulls into the folders above and below this one, with paths as this one sees them.
+    /// The receipts of pulls into the folders above and below this one, with paths relative to this one.
     related: Vec<Receipt>,
     _lock: File,
     tree_locks: Vec<File>,
 }
 
-/// The folders above and below `folder` that have a ledger.
+/// Returns the folders above and below `folder` that have a ledger.
 fn overlapping(folder: &Path) -> Result<Vec<Folder>> {
     let mut all = identity::folders_with(&[PULLS])?;
     all.retain(|other| other.path.starts_with(folder) != folder.starts_with(&other.path));
@@ -80,7 +80,7 @@ impl Ledger {
         }
         let (pulls, related, tree_locks) = (state::read(&file)?, Vec::new(), Vec::new());
         let mut ledger = Self { folder: folder.path.clone(), pulls, related, home, _lock, tree_locks };
-        if ledger.pulls.last().is_some_and(|pull| pull.stage == Stage::Merging) {
+        if ledger.pulls.last().is_some_and(|pull| pull.status == Status::Merging) {
             let merged = ledger.journal(ledger.pulls.len() - 1)?.recover(&folder.path)?;
             ledger.finish(false, merged.iter().map(PathBuf::as_path))?;
         }
@@ -88,7 +88,7 @@ impl Ledger {
     }
 
     pub(crate) fn receipts(&self) -> Result<Vec<Receipt>> {
-        if self.pulls.iter().any(|pull| pull.stage == Stage::Undoing) {
+        if self.pulls.iter().any(|pull| pull.status == Status::Undoing) {
             bail!("an undo in {} was cut off; finish it with `ax pull --undo`", self.folder.display());
         }
         Ok(self.related.iter().cloned().chain(self.pulls.iter().map(Record::receipt)).collect())
@@ -115,7 +115,7 @@ impl Ledger {
         self.pulls.push(Record {
             id: id.clone(),
             run,
-            stage: Stage::Merging,
+            status: Status::Merging,
             workspace,
             history,
             all_but: false,
@@ -139,42 +139,42 @@ impl Ledger {
     /// Ends the pull, which merged all but `paths`, or only those.
     pub(super) fn finish<'a>(&mut self, all_but: bool, paths: impl Iterator<Item = &'a Path>) -> Result<()> {
         let last = self.pulls.len() - 1;
-        let stage = if self.journal(last)?.has_replacements()? { Stage::Undoable } else { Stage::WroteNothing };
+        let status = if self.journal(last)?.has_replacements()? { Status::Undoable } else { Status::WroteNothing };
         let pull = &mut self.pulls[last];
-        (pull.stage, pull.all_but, pull.paths) = (stage, all_but, paths.map(bytes_of).collect());
+        (pull.status, pull.all_but, pull.paths) = (status, all_but, paths.map(bytes_of).collect());
 
         let (mut undoable, mut bytes) = (0, 0);
         self.pulls.reverse();
         self.pulls.retain_mut(|pull| {
-            undoable += usize::from(pull.stage == Stage::Undoable);
+            undoable += usize::from(pull.status == Status::Undoable);
             if undoable > UNDOABLE {
-                pull.stage = Stage::Closed;
+                pull.status = Status::Closed;
             }
             bytes += 8 * pull.history.len() + pull.paths.iter().map(Vec::len).sum::<usize>() + pull.id.len();
             // A receipt without a history is all that says that a logged pull was undone.
-            bytes <= RECEIPT_BYTES || pull.stage == Stage::Undoable || pull.history.is_empty()
+            bytes <= RECEIPT_BYTES || pull.status == Status::Undoable || pull.history.is_empty()
         });
         self.pulls.reverse();
         self.save()
     }
 
-    /// The run whose pull [`Self::undo`] would take back.
+    /// Returns the index and the run of the pull that [`Self::undo`] would take back.
     pub(super) fn last_undoable(&self) -> Option<(usize, &str)> {
-        let index = self.pulls.iter().rposition(|pull| matches!(pull.stage, Stage::Undoable | Stage::Undoing))?;
+        let index = self.pulls.iter().rposition(|pull| matches!(pull.status, Status::Undoable | Status::Undoing))?;
         Some((index, &self.pulls[index].run))
     }
 
     /// Puts back what a pull replaced. The changes that this removes are offered again by the next pull.
     pub(super) async fn undo(mut self, index: usize) -> Result<Vec<Fate>> {
         let root = File::open(&self.folder).with_context(|| format!("cannot write in {}", self.folder.display()))?;
-        self.pulls[index].stage = Stage::Undoing;
+        self.pulls[index].status = Status::Undoing;
         self.save()?;
         let fates = self.journal(index)?.undo(&Merger::new(root.into(), &[], Destination::User))?;
         if fates.iter().any(|(_, fate)| fate.is_err()) {
             // The saved files are still needed.
-            self.pulls[index].stage = Stage::Undoable;
+            self.pulls[index].status = Status::Undoable;
         } else {
-            self.pulls[index].stage = Stage::Closed;
+            self.pulls[index].status = Status::Closed;
         }
         let kept = fates.iter().filter(|(_, fate)| matches!(fate, Ok(Merged::Conflict(_)) | Err(_)));
         let kept: HashSet<_> = kept.map(|(change, _)| bytes_of(&change.path)).collect();
@@ -185,8 +185,8 @@ impl Ledger {
             pull.history.clear();
         }
         // These found nothing to write only because of the pull that is now undone.
-        for pull in later.iter_mut().filter(|pull| pull.stage == Stage::WroteNothing) {
-            (pull.stage, pull.history, pull.paths) = (Stage::Closed, Vec::new(), Vec::new());
+        for pull in later.iter_mut().filter(|pull| pull.status == Status::WroteNothing) {
+            (pull.status, pull.history, pull.paths) = (Status::Closed, Vec::new(), Vec::new());
         }
         self.save()?;
         let undone = fates.iter().filter(|(_, fate)| !matches!(fate, Ok(Merged::Conflict(_)) | Err(_)));
@@ -200,7 +200,7 @@ impl Ledger {
         Ok(fates)
     }
 
-    /// Later pulls into this folder passed over these files only because an overlapping one had them.
+    /// Removes files from the receipts of later pulls, which skipped them only because an overlapping folder had them.
     fn forget(&mut self, undone: &[PathBuf], since: Option<SystemTime>) -> Result<()> {
         let undone: HashSet<_> =
             undone.iter().filter_map(|path| path.strip_prefix(&self.folder).ok()).map(bytes_of).collect();
@@ -222,7 +222,7 @@ impl Ledger {
     /// Writes the records, and then removes the journals that none of them needs.
     fn save(&self) -> Result<()> {
         state::write(&self.home.join(PULLS), &self.pulls)?;
-        let is_needed = |pull: &&Record| !matches!(pull.stage, Stage::WroteNothing | Stage::Closed);
+        let is_needed = |pull: &&Record| !matches!(pull.status, Status::WroteNothing | Status::Closed);
         for journal in fs::read_dir(self.home.join(JOURNALS))? {
             let journal = journal?;
             if !self.pulls.iter().filter(is_needed).any(|pull| *pull.id == *journal.file_name()) {

@@ -2,12 +2,11 @@
 
 mod commits;
 pub(crate) mod diff;
-mod guarded;
+mod git_paths;
 mod identity;
 mod ledger;
 mod project;
 pub(crate) mod pull;
-pub(crate) mod push;
 mod record;
 pub(crate) mod stat;
 mod state;
@@ -20,7 +19,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use ax_proto::v1::DiffRequest;
 
-use self::ledger::Ledger;
+pub(crate) use self::commits::Repository;
+pub(crate) use self::ledger::Ledger;
 use crate::text;
 
 /// How many paths a sentence names.
@@ -29,9 +29,9 @@ const MOST_NAMED: usize = 8;
 /// A folder on this machine.
 #[derive(Clone)]
 pub(crate) struct Folder {
-    /// Absolute, and without links.
+    /// The absolute path, without links.
     pub(crate) path: PathBuf,
-    /// What the server knows it by. The server never learns the path, and so cannot name one.
+    /// The name by which the server knows the folder. The server never learns the path.
     pub(crate) key: String,
 }
 
@@ -42,13 +42,14 @@ impl Folder {
         Ok(Self { key: identity::key(&path)?, path })
     }
 
-    /// What a new run is told of the folder. The server also has to recognise its present path, in a virtualenv.
+    /// Returns the origin to give a new run: the folder's key and, after a rename, that of its present path. The server
+    /// needs the second to recognise the path in a virtualenv.
     pub(crate) fn as_origin(&self) -> String {
         let place = identity::key_of_path(&self.path);
         if place == self.key { place } else { format!("{}/{place}", self.key) }
     }
 
-    /// A request for the changes that a pull would bring here. The caller names the run.
+    /// Returns a request for the changes that a pull would bring here. The caller names the run.
     pub(crate) async fn unpulled(&self) -> Result<DiffRequest> {
         let receipts = Ledger::open(self).await?.receipts()?;
         Ok(DiffRequest { folder: self.key.clone(), receipts, ..DiffRequest::default() })
@@ -59,16 +60,16 @@ pub(crate) fn bytes_of(path: &Path) -> Vec<u8> {
     path.as_os_str().as_bytes().into()
 }
 
-fn path_of(bytes: &[u8]) -> &Path {
+pub(crate) fn path_of(bytes: &[u8]) -> &Path {
     OsStr::from_bytes(bytes).as_ref()
 }
 
-/// A path that an agent may have chosen, fit to print.
+/// Makes a path that an agent may have chosen safe to print.
 pub(crate) fn shown(path: &Path) -> String {
     text::line(&path.to_string_lossy())
 }
 
-/// `a, b and 3 more`.
+/// Formats paths as `a, b and 3 more`.
 pub(crate) fn listed<'a>(paths: impl ExactSizeIterator<Item = &'a Path>) -> String {
     let more = paths.len().saturating_sub(MOST_NAMED);
     let named = paths.take(MOST_NAMED).map(shown).collect::<Vec<_>>().join(", ");

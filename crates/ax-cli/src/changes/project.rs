@@ -21,7 +21,7 @@ pub(super) struct Project {
     top: OsString,
     /// Its first commit, if it is a git repository.
     root: Option<String>,
-    /// Of the entries at its top.
+    /// The stamps of the entries at its top.
     stamps: BTreeSet<u64>,
     /// The relative paths and the digests of some of the files that are nearest to its top.
     #[serde(default)]
@@ -46,7 +46,7 @@ fn digest(path: &Path) -> Option<String> {
     Some(blake3::hash(&std::fs::read(path).ok()?).to_hex()[..16].into())
 }
 
-/// Ignore files are no samples, since many projects have the same ones.
+/// Picks the files by which a copy is recognised. It skips ignore files, since many projects have the same ones.
 fn samples(top: &Path) -> Vec<(OsString, String)> {
     let (mut pending, mut found) = (VecDeque::from([PathBuf::new()]), Vec::new());
     for _ in 0..MOST_SEARCHED {
@@ -62,7 +62,7 @@ fn samples(top: &Path) -> Vec<(OsString, String)> {
 }
 
 impl Project {
-    /// The repository that `path` lies in, and otherwise `folder`.
+    /// Describes the repository that `path` lies in, or `folder` if there is none.
     pub(super) fn of(folder: &Path, path: &Path) -> Self {
         let repository = path.ancestors().find(|top| is_repository(top));
         let first = ["rev-list", "--first-parent", "--max-parents=0", "HEAD", "--"];

@@ -14,7 +14,7 @@ use tonic::Streaming;
 
 use super::ledger::Ledger;
 use super::withheld::{self, RuleFiles};
-use super::{Folder, bytes_of, commits, diff, guarded, listed, path_of, shown};
+use super::{Folder, bytes_of, commits, diff, git_paths, listed, path_of, shown};
 use crate::client::Client;
 use crate::exit::{self, Code};
 use crate::output::{note, say};
@@ -23,11 +23,11 @@ use crate::text;
 pub(crate) struct Pull<'a> {
     pub(crate) run: &'a Ref,
     pub(crate) folder: &'a Folder,
-    /// Empty for the one in which commands start.
+    /// The workspace's path in the sandbox. An empty one means the workspace in which commands start.
     pub(crate) workspace: &'a str,
     /// The user named the folder, so it need not look like the run's.
     pub(crate) named: bool,
-    /// Only these files and folders, and no commits. Empty means everything.
+    /// If there are any, only these files and folders are pulled, and no commits.
     pub(crate) paths: &'a [PathBuf],
 }
 
@@ -129,11 +129,12 @@ impl Pull<'_> {
         uncertain: HashSet<PathBuf>,
     ) -> Result<Vec<Fate>> {
         let folder = self.folder.path.clone();
-        let closed = guarded::own_folders(&folder).into_iter().chain(client.private_paths());
-        let closed: Vec<PathBuf> = closed.filter_map(|path| Some(path.strip_prefix(&folder).ok()?.into())).collect();
+        let protected = git_paths::own_folders(&folder).into_iter().chain(client.private_paths());
+        let protected: Vec<PathBuf> =
+            protected.filter_map(|path| Some(path.strip_prefix(&folder).ok()?.into())).collect();
         let root = File::open(&folder).with_context(|| format!("cannot write in {}", folder.display()))?;
         let merger =
-            Merger::new(root.into(), &closed, Destination::User).with_journal(journal).with_uncertain(uncertain);
+            Merger::new(root.into(), &protected, Destination::User).with_journal(journal).with_uncertain(uncertain);
 
         let (rule_files, (sender, guarded)) = (RuleFiles::load()?, mpsc::channel());
         let guard_rules = move |change: &Change| {
@@ -234,7 +235,7 @@ fn explain_uncertain(fates: &[Fate], uncertain: &HashSet<PathBuf>) {
     }
 }
 
-/// A path that the user gave, relative to the top of `folder`.
+/// Makes a path that the user gave relative to the top of `folder`.
 pub(crate) fn within(folder: &Path, path: &Path) -> PathBuf {
     path.strip_prefix(folder).unwrap_or(path).into()
 }

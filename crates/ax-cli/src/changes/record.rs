@@ -17,13 +17,13 @@ pub(super) const JOURNALS: &str = "journals";
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) enum Stage {
+pub(super) enum Status {
     Merging,
-    /// It wrote files, and its journal has what they replaced.
+    /// The pull wrote files, and its journal has what they replaced.
     Undoable,
     WroteNothing,
     Undoing,
-    /// It was undone, or is too old to be.
+    /// The pull was undone, or is too old to be undone.
     Closed,
 }
 
@@ -31,13 +31,13 @@ pub(super) enum Stage {
 #[serde(rename_all = "camelCase")]
 pub(super) struct Record {
     pub(super) id: String,
-    /// As `KIND/NAME`.
+    /// The run, as `KIND/NAME`.
     pub(super) run: String,
     #[serde(rename = "stage")]
-    pub(super) stage: Stage,
+    pub(super) status: Status,
     pub(super) workspace: String,
     pub(super) history: Vec<u64>,
-    /// If set, it merged everything except `paths`. Otherwise it merged only those.
+    /// If this is set, the pull merged everything except `paths`. Otherwise it merged only those.
     pub(super) all_but: bool,
     pub(super) paths: Vec<Vec<u8>>,
     /// Some of the files that it wrote, by which a copy of the folder is known to have this pull.
@@ -61,7 +61,7 @@ impl Record {
         }
     }
 
-    /// What this pull into `from` says of the folder `to`, which is above or below that.
+    /// Translates this pull into `from` to a receipt for the folder `to`, which is above or below `from`.
     pub(super) fn receipt_for(&self, from: &Path, to: &Path) -> Option<Receipt> {
         let (workspace, paths) = (Path::new(&self.workspace), self.paths.iter().map(|path| path_of(path)));
         if let Ok(down) = to.strip_prefix(from) {
@@ -105,7 +105,7 @@ pub(super) fn inherited(folder: &Path) -> Result<Vec<Record>> {
     for key in identity::keys()? {
         let mut pulls = found_in(folder, &state::path(&key)?)?;
         pulls.retain(|pull| !pull.history.is_empty() && all.iter().all(|known| known.id != pull.id));
-        all.extend(pulls.into_iter().map(|pull| Record { stage: Stage::Closed, ..pull }));
+        all.extend(pulls.into_iter().map(|pull| Record { status: Status::Closed, ..pull }));
     }
     Ok(all)
 }

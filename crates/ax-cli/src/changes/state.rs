@@ -11,12 +11,12 @@ use serde::de::DeserializeOwned;
 
 use crate::output::note;
 
-/// A path below `AX_HOME/folders`, which may not exist.
+/// Returns a path below `AX_HOME/folders`, which may not exist.
 pub(super) fn path(name: &str) -> Result<PathBuf> {
     Ok(Home::root()?.join("folders").join(name))
 }
 
-/// The file to lock before the files in `folder` are changed.
+/// Opens the file that has to be locked before the files in `folder` are changed.
 fn lock_file(folder: &Path) -> Result<File> {
     create_private(folder)?;
     File::create(folder.join("lock")).with_context(|| format!("cannot write in {}", folder.display()))
@@ -34,12 +34,12 @@ pub(super) async fn lock(folder: &Path, exclusive: bool) -> Result<File> {
     Ok(tokio::task::spawn_blocking(wait).await??)
 }
 
-/// Whether anything can be remembered. Where `AX_HOME` cannot be made, nothing can be pulled or pushed either.
+/// Returns whether anything can be remembered. Where `AX_HOME` cannot be made, nothing can be pulled or pushed either.
 pub(super) fn is_writable() -> bool {
     path("").and_then(|folder| lock_file(&folder)).is_ok()
 }
 
-/// A file that all folders share. Without an `AX_HOME` it is empty.
+/// Reads a state file that all folders share. Without an `AX_HOME`, it returns the empty value.
 pub(super) fn load<T: DeserializeOwned + Default>(name: &str) -> Result<T> {
     path(name).map_or_else(|_| Ok(T::default()), |path| read(&path))
 }
@@ -60,7 +60,7 @@ where
     Ok(result)
 }
 
-/// A missing file is an empty value.
+/// Reads a state file, or returns the empty value if it is missing.
 pub(super) fn read<T: DeserializeOwned + Default>(path: &Path) -> Result<T> {
     match fs::read(path) {
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(T::default()),
@@ -70,7 +70,7 @@ pub(super) fn read<T: DeserializeOwned + Default>(path: &Path) -> Result<T> {
     }
 }
 
-/// Replaces the file in one step.
+/// Replaces the file atomically.
 pub(super) fn write(path: &Path, value: &impl Serialize) -> Result<()> {
     let replace = || {
         let folder = path.parent().unwrap_or(path);

@@ -23,18 +23,18 @@ const RULE_FILES: &str = "rule-files.json";
 /// Paths are absolute, so that it also holds for a folder above or below the one that was pulled into.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Memory {
-    /// Oldest first.
+struct SavedRules {
+    /// The guards, oldest first.
     guards: Vec<Guard>,
     /// Files that an agent's commits added, each with the `clock` of that time.
     tracked: Vec<(OsString, u64)>,
     /// Files that rules are read from through a link or a setting.
     indirect: BTreeSet<OsString>,
-    /// Those that the guarded and the added files lie in.
+    /// The projects that the guarded and the added files lie in.
     projects: Vec<Project>,
     /// Folders in which the user agreed to the rules, each with the `clock` of that time.
     accepted: Vec<(OsString, u64)>,
-    /// Counts the times that the user agreed.
+    /// The number of times that the user has agreed.
     clock: u64,
 }
 
@@ -66,7 +66,8 @@ impl Guard {
         }
     }
 
-    /// The rules in `now` without the agent's change, but with the lines that the user has added or removed since.
+    /// Returns the rules in `now` without the agent's change, but with the lines that the user has added or removed
+    /// since.
     fn take_back(&self, now: &[u8]) -> Vec<u8> {
         let (own, current) = (HashSet::<_>::from_iter(lines(&self.own)), HashSet::<_>::from_iter(lines(now)));
         let pulled = self.pulled.as_deref().map(|text| HashSet::<_>::from_iter(lines(text)));
@@ -90,11 +91,11 @@ fn has_same_rules(a: &[u8], b: &[u8]) -> bool {
     lines(a).filter(is_rule).eq(lines(b).filter(is_rule))
 }
 
-fn load() -> Result<Memory> {
+fn load() -> Result<SavedRules> {
     state::load(FILE)
 }
 
-fn update<T>(change: impl FnOnce(&mut Memory) -> T) -> Result<T> {
+fn update<T>(change: impl FnOnce(&mut SavedRules) -> T) -> Result<T> {
     state::update(FILE, change)
 }
 
@@ -112,7 +113,7 @@ impl RuleFiles {
     }
 }
 
-/// On a file system that ignores case, `.GitIgnore` is the same file as `.gitignore`.
+/// Spells an ignore file's name in lower case. On a file system that ignores case, `.GitIgnore` is `.gitignore`.
 fn usual_spelling(path: &Path) -> PathBuf {
     let usual = IGNORE_FILES.iter().find(|name| path.file_name().is_some_and(|own| own.eq_ignore_ascii_case(name)));
     usual.map_or_else(|| path.into(), |name| path.with_file_name(name))
@@ -122,12 +123,12 @@ fn usual_spelling(path: &Path) -> PathBuf {
 pub(crate) fn guard(folder: &Path, path: &Path) -> Result<()> {
     let (guard, project) = (Guard::of(path), Project::of(folder, path));
     let subfolder = path.parent().filter(|parent| *parent != folder).map(Project::of_subfolder);
-    update(|memory| {
-        subfolder.into_iter().chain([project]).for_each(|project| project.add_to(&mut memory.projects));
-        let guard = Guard { clock: memory.clock, ..guard };
+    update(|saved| {
+        subfolder.into_iter().chain([project]).for_each(|project| project.add_to(&mut saved.projects));
+        let guard = Guard { clock: saved.clock, ..guard };
         // A pull goes on to mark the newest guard, so a second copy is kept for an earlier patch or branch.
-        if memory.guards.iter().filter(|old| **old == guard).count() < 2 {
-            memory.guards.push(guard);
+        if saved.guards.iter().filter(|old| **old == guard).count() < 2 {
+            saved.guards.push(guard);
         }
     })
 }
@@ -135,62 +136,62 @@ pub(crate) fn guard(folder: &Path, path: &Path) -> Result<()> {
 /// Saves the user's rules in every folder that has been sent. This is for an agent's ignore file that leaves a run as a
 /// patch, a copy or bytes in a program, since ax does not learn where that goes.
 pub(crate) fn guard_all() -> Result<()> {
-    let memory = load()?;
+    let saved = load()?;
     for folder in identity::folders_with(&[RULE_FILES, LEFT_OUT])? {
         let mut files: BTreeSet<OsString> = state::read(&state::path(&folder.key)?.join(RULE_FILES))?;
         files.extend(IGNORE_FILES.map(OsString::from));
         let mut guards: Vec<_> = files.iter().map(|file| Guard::of(&folder.path.join(file))).collect();
         guards.push(Guard { except: Some(files), ..Guard::of(&folder.path) });
-        add_guards(&memory, &folder.path, guards)?;
+        add_guards(&saved, &folder.path, guards)?;
     }
     Ok(())
 }
 
 /// Stores those of a folder's `guards` that `known` does not have yet.
-fn add_guards(known: &Memory, folder: &Path, mut guards: Vec<Guard>) -> Result<()> {
+fn add_guards(known: &SavedRules, folder: &Path, mut guards: Vec<Guard>) -> Result<()> {
     guards.retain(|guard| !known.guards.contains(&Guard { clock: known.clock, ..guard.clone() }));
     if guards.is_empty() {
         return Ok(());
     }
     let project = Project::of(folder, folder);
-    update(|memory| {
-        project.add_to(&mut memory.projects);
-        memory.guards.retain(|old| !guards.contains(&Guard { clock: 0, ..old.clone() }));
-        let clock = memory.clock;
-        memory.guards.extend(guards.into_iter().map(|guard| Guard { clock, ..guard }));
+    update(|saved| {
+        project.add_to(&mut saved.projects);
+        saved.guards.retain(|old| !guards.contains(&Guard { clock: 0, ..old.clone() }));
+        let clock = saved.clock;
+        saved.guards.extend(guards.into_iter().map(|guard| Guard { clock, ..guard }));
     })
 }
 
 /// Notes that later edits of a file that was just guarded are the user's.
 pub(super) fn mark_pulled(folder: &Path, path: &Path) -> Result<()> {
     let (path, project) = (usual_spelling(path), Project::of(folder, path));
-    update(|memory| {
-        project.add_to(&mut memory.projects);
-        if let Some(guard) = memory.guards.iter_mut().rfind(|guard| guard.path == path && guard.pulled.is_none()) {
+    update(|saved| {
+        project.add_to(&mut saved.projects);
+        if let Some(guard) = saved.guards.iter_mut().rfind(|guard| guard.path == path && guard.pulled.is_none()) {
             guard.pulled = Some(text_of(&path));
         }
     })
 }
 
-/// `paths` start from `top`, the top of their repository.
+/// Records the files that an agent's commits added. `paths` are relative to `top`, the top of their repository.
 pub(super) fn mark_added(top: &Path, paths: &[PathBuf]) -> Result<()> {
     if paths.is_empty() {
         return Ok(());
     }
     let project = Project::of(top, top);
-    update(|memory| {
-        project.add_to(&mut memory.projects);
-        let clock = memory.clock;
-        memory.tracked.extend(paths.iter().map(|path| (top.join(path).into(), clock)));
+    update(|saved| {
+        project.add_to(&mut saved.projects);
+        let clock = saved.clock;
+        saved.tracked.extend(paths.iter().map(|path| (top.join(path).into(), clock)));
     })
 }
 
 /// Returns what an import of `folder` has to hold back. Copies of a project in subfolders, and new ignore files, are only
 /// known from an earlier scan, which is `scanned`.
 pub(crate) fn reasons(folder: &Folder, scanned: Option<&Import>) -> Result<Withhold> {
-    let memory = load()?;
+    let saved = load()?;
     let subfolders = scanned.into_iter().flat_map(Import::folders).map(PathBuf::as_path);
-    let copies = project::copies(&memory.projects, folder.path.ancestors().chain(subfolders));
+    let copies = project::copies(&saved.projects, folder.path.ancestors().chain(subfolders));
     // A path stands for itself and for the same path in each copy.
     let places = |path: &OsString| {
         let path = Path::new(path);
@@ -198,9 +199,9 @@ pub(crate) fn reasons(folder: &Folder, scanned: Option<&Import>) -> Result<Withh
         copied.chain([path.to_owned()]).collect::<BTreeSet<_>>()
     };
     let is_accepted =
-        |path: &Path, clock: u64| memory.accepted.iter().any(|(top, at)| *at >= clock && path.starts_with(top));
+        |path: &Path, clock: u64| saved.accepted.iter().any(|(top, at)| *at >= clock && path.starts_with(top));
     let mut rules = BTreeMap::<PathBuf, Vec<u8>>::new();
-    for guard in memory.guards.iter().rev() {
+    for guard in saved.guards.iter().rev() {
         let mut paths = places(&guard.path);
         if let Some(except) = &guard.except {
             let is_new = |file: &&PathBuf| {
@@ -210,7 +211,7 @@ pub(crate) fn reasons(folder: &Folder, scanned: Option<&Import>) -> Result<Withh
         }
         for path in paths.into_iter().filter(|path| !is_accepted(path, guard.clock)) {
             let is_above = path.parent().is_some_and(|parent| folder.path.starts_with(parent));
-            if is_above || path.starts_with(&folder.path) || memory.indirect.contains(&guard.path) {
+            if is_above || path.starts_with(&folder.path) || saved.indirect.contains(&guard.path) {
                 let text = rules.entry(path).or_insert_with_key(|path| text_of(path));
                 *text = guard.take_back(text);
             }
@@ -220,20 +221,20 @@ pub(crate) fn reasons(folder: &Folder, scanned: Option<&Import>) -> Result<Withh
     let open = |(path, clock): &(OsString, u64)| {
         Vec::from_iter(places(path).into_iter().filter(|path| !is_accepted(path, *clock)))
     };
-    let added = memory.tracked.iter().flat_map(open).collect();
+    let added = saved.tracked.iter().flat_map(open).collect();
     Ok(Withhold { rules, added, paths: BTreeSet::new() })
 }
 
-/// The user has agreed to the rules in `folder` as they are.
+/// Records that the user has agreed to the rules in `folder` as they are.
 pub(crate) fn trust(folder: &Folder) -> Result<()> {
-    update(|memory| {
-        memory.accepted.retain(|(top, _)| *top != folder.path);
-        memory.accepted.push((folder.path.clone().into(), memory.clock));
-        memory.clock += 1;
+    update(|saved| {
+        saved.accepted.retain(|(top, _)| *top != folder.path);
+        saved.accepted.push((folder.path.clone().into(), saved.clock));
+        saved.clock += 1;
     })
 }
 
-/// The files and folders that imports of `folder` have left out and that are still there, relative to it.
+/// Returns the files and folders that imports of `folder` have left out and that are still there, relative to it.
 pub(crate) fn left_out(folder: &Folder) -> Result<BTreeSet<OsString>> {
     let mut paths: BTreeSet<OsString> = state::read(&state::path(&folder.key)?.join(LEFT_OUT))?;
     paths.retain(|path| folder.path.join(path).symlink_metadata().is_ok());
@@ -246,8 +247,8 @@ pub(crate) fn remember(folder: &Folder, import: &Import) -> Result<()> {
         return Ok(());
     }
     let (home, files) = (state::path(&folder.key)?, import.rule_files());
-    update(|memory| {
-        memory.indirect.extend(files.indirect.iter().map(OsString::from));
+    update(|saved| {
+        saved.indirect.extend(files.indirect.iter().map(OsString::from));
         let found = import.ignored().iter().chain(import.withheld()).map(|path| path.components().as_path());
         add_paths(&home.join(LEFT_OUT), left_out(folder)?, found)?;
         let own = files.all.iter().filter_map(|file| file.strip_prefix(&folder.path).ok());

@@ -17,7 +17,7 @@ use crate::output::Structured;
 use crate::reference::Reference;
 use crate::status::{has_code, is_missing};
 
-/// The server holds both sides of a file in memory for each.
+/// The number of diffs at once. For each, the server holds both sides of a file in memory.
 const AT_ONCE: usize = 8;
 
 #[derive(clap::Args)]
@@ -57,7 +57,7 @@ pub(super) struct Args {
     output: Option<Structured>,
 }
 
-/// Zero stands for now.
+/// Parses a seq. It returns zero for "now".
 fn parse_seq(text: &str) -> Result<u64, &'static str> {
     if text == "now" {
         Ok(0)
@@ -137,7 +137,8 @@ async fn split_words(client: &Client, words: &[String]) -> Result<(Vec<Reference
     Ok((references, rest.iter().map(PathBuf::from).collect()))
 }
 
-/// A Task that changed nothing gets an empty file, and one whose patch is not whole gets none.
+/// Writes a patch file for each Task. A Task that changed nothing gets an empty file, and one whose patch is incomplete
+/// gets none.
 async fn write_each(client: &Client, tasks: &[Document], request: &DiffRequest, folder: &Path) -> Result<Code> {
     fs::create_dir_all(folder).with_context(|| format!("cannot make the folder {}", folder.display()))?;
     let here = std::env::current_dir().ok();

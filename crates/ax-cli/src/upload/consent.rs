@@ -31,7 +31,7 @@ pub(crate) struct Consent {
 }
 
 impl Consent {
-    /// For a path that a manifest names.
+    /// The consent for a path that a manifest names.
     pub(crate) const ANY_SIZE: Self = Self { confirm_copy: true, send_withheld: false };
 
     /// Calls `scan` with the bounds that need no question, and again without any if it exceeds them and the user agrees.
@@ -63,7 +63,7 @@ impl Consent {
         }
     }
 
-    /// Says so if the answer is no.
+    /// Returns whether to send the withheld `paths`. It asks the user, and prints a note if they stay out.
     pub(super) async fn to_send_withheld(self, paths: &[PathBuf]) -> Result<bool> {
         let names = listed(paths.iter().map(PathBuf::as_path));
         let is_new = REFUSED.with_borrow(|refused| paths.iter().any(|path| !refused.contains(path)));
@@ -81,7 +81,7 @@ impl Consent {
     }
 }
 
-/// `None` where there is nobody to ask.
+/// Asks a yes-or-no question, or returns `None` if there is no terminal.
 async fn ask(question: &str) -> Result<Option<bool>> {
     let Some(mut prompt) = Prompt::open() else { return Ok(None) };
     prompt.forget_typing()?;

@@ -16,7 +16,8 @@ use crate::{Space, database, load};
 
 #[derive(Default)]
 pub struct Comparison {
-    /// In the order of their paths. Some change only permissions, and some are the unchanged parts of a database.
+    /// The changes, in the order of their paths. Some change only permissions, and some are the unchanged parts of a
+    /// database.
     pub changes: Vec<StoredChange>,
     /// New files and folders that the first rules would have kept. A folder ends with a slash.
     pub newly_ignored: Vec<PathBuf>,
@@ -32,18 +33,18 @@ struct Level {
     /// `None` where the rules leave out the whole folder.
     first_rules: Option<Ignored>,
     rules: Option<Ignored>,
-    /// For each folder on the way here, the permissions that the new side withholds.
+    /// The permissions that the new side withholds from each folder on the way here.
     withheld_modes: Vec<u32>,
 }
 
 impl Space {
-    /// In the order of their paths. Folders that are the same on both sides are not read.
+    /// Returns the changes in the order of their paths. Folders that are the same on both sides are not read.
     pub fn changes(&self, old: SnapshotId, new: SnapshotId) -> Result<Vec<StoredChange>> {
         Ok(self.compare(old, old, new)?.changes)
     }
 
-    /// `old` descends from `first`. A file that `old` has is compared even if `new` ignores it, unless it is in
-    /// `first` and was ignored there too.
+    /// Compares `old`, which descends from `first`, with `new`. A file that `old` has is compared even if `new` ignores
+    /// it, unless it is in `first` and was ignored there too.
     pub fn compare(&self, first: SnapshotId, old: SnapshotId, new: SnapshotId) -> Result<Comparison> {
         let mut found = Comparison::default();
         if old != new {
@@ -109,7 +110,7 @@ impl Level {
             withheld_modes: [&self.withheld_modes[..], &[withheld]].concat(),
         };
         below.compare(space, found)?;
-        // Such as a cache with a `.gitignore` of its own.
+        // A new folder with only ignored files, such as a cache with its own `.gitignore`, is named as a whole.
         if old_folder.is_none() && found.changes.len() == changes && found.newly_ignored.len() > ignored {
             found.newly_ignored.truncate(ignored);
             found.newly_ignored.push(at.join(""));
@@ -159,7 +160,7 @@ impl Level {
         StoredChange { withheld_modes, ..StoredChange::new(self.at.join(name), old, new) }
     }
 
-    /// Whether either side has a file of this name that belongs to a database beside it.
+    /// Returns whether either side has a file of this name that belongs to a database beside it.
     fn is_side_file(&self, space: &Space, name: &OsStr) -> Result<bool> {
         let exists =
             || self.entries(name).into_iter().any(|entry| matches!(Version::of(entry), Some(Version::File { .. })));
@@ -173,7 +174,7 @@ impl Level {
     }
 }
 
-/// The first piece of a file's data.
+/// Returns the first piece of a file's data.
 fn header(space: &Space, file: &Content) -> Result<Vec<u8>> {
     let mut header = Vec::new();
     let read = load::content(space, file, |_, bytes| {
@@ -186,7 +187,7 @@ fn header(space: &Space, file: &Content) -> Result<Vec<u8>> {
     }
 }
 
-/// The permission bits to clear where the group or others can no longer read, or the owner can no longer write.
+/// Returns the permission bits to clear where the group or others can no longer read, or the owner can no longer write.
 fn lost_permissions(old: u32, new: u32) -> u32 {
     let lost = [(0o040, 0o070), (0o004, 0o007), (0o200, 0o222)].into_iter().filter(|(bit, _)| old & !new & bit != 0);
     lost.fold(0, |all, (_, bits)| all | bits)

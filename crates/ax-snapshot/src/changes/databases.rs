@@ -13,12 +13,12 @@ use super::{Change, Merged, Merger, Version};
 use crate::database::{self, LOGS};
 use crate::error::{Error, Result};
 
-/// What was decided for each database so far, by the path of its main file.
+/// The decision for each database so far, by the path of its main file.
 #[derive(Default)]
-pub(super) struct Verdicts(HashMap<PathBuf, Verdict>);
+pub(super) struct Decisions(HashMap<PathBuf, Decision>);
 
 #[derive(Clone)]
-enum Verdict {
+enum Decision {
     Take,
     /// The main file's copy goes to this path, and the side files go beside that.
     Conflict(Option<PathBuf>),
@@ -30,7 +30,7 @@ impl Merger {
     pub(super) fn merge_one(
         &self,
         mut incoming: Incoming,
-        verdicts: &mut Verdicts,
+        decisions: &mut Decisions,
         data: impl FnOnce(Emit<'_>) -> Result<()>,
     ) -> Result<Merged> {
         if incoming.database.is_empty() {
@@ -39,25 +39,25 @@ impl Merger {
         let Some(main) = incoming.database.first().map(|main| main.path.clone()) else {
             return self.merge(&incoming, data);
         };
-        let verdict = verdicts.0.entry(main.clone()).or_insert_with(|| {
-            self.judge(&incoming, &main).unwrap_or_else(|error| Verdict::Refused(error.to_string()))
+        let decision = decisions.0.entry(main.clone()).or_insert_with(|| {
+            self.decide(&incoming, &main).unwrap_or_else(|error| Decision::Refused(error.to_string()))
         });
         let Change { path, new, .. } = &incoming.change;
-        let merged = match (verdict.clone(), new) {
-            (Verdict::Take, _) => self.take(&incoming, &main, data),
-            (Verdict::Conflict(beside), Some(new)) => {
+        let merged = match (decision.clone(), new) {
+            (Decision::Take, _) => self.take(&incoming, &main, data),
+            (Decision::Conflict(beside), Some(new)) => {
                 let beside = beside.map(|beside| with_suffix(&beside, suffix(path, &main)));
                 self.write_beside(&incoming, beside, new, data)
             }
-            (Verdict::Conflict(_), None) => Ok(Merged::Conflict(None)),
-            (Verdict::Refused(why), _) => return Err(Error::Invalid(why)),
+            (Decision::Conflict(_), None) => Ok(Merged::Conflict(None)),
+            (Decision::Refused(why), _) => return Err(Error::Invalid(why)),
         };
         merged.inspect_err(|_| {
-            *verdict = Verdict::Refused(format!("{main:?}: another part of this database was not written"))
+            *decision = Decision::Refused(format!("{main:?}: another part of this database was not written"))
         })
     }
 
-    /// The database that the file belongs to in the folder, though the sender knows of no other part of it.
+    /// Returns the database that the file belongs to in the folder, though the sender knows of no other part of it.
     fn local_database(&self, change: &Change) -> Vec<Change> {
         let Some((dir, name)) = self.folder_of(&change.path).zip(change.path.file_name()) else { return Vec::new() };
         if let Some(main) = database::owner_in(&dir, name) {
@@ -70,15 +70,15 @@ impl Merger {
         has_log.then(|| change.clone()).into_iter().collect()
     }
 
-    fn judge(&self, incoming: &Incoming, main: &Path) -> Result<Verdict> {
+    fn decide(&self, incoming: &Incoming, main: &Path) -> Result<Decision> {
         let part = |path: &Path| incoming.database.iter().find(|part| part.path == path);
         let (mut is_free, mut is_current, mut is_open) = (!incoming.reverts_edit, true, false);
         let mut copies = Vec::new();
         for suffix in [""].into_iter().chain(LOGS).map(OsStr::new) {
             let path = with_suffix(main, suffix);
-            self.check_open(&path)?;
+            self.check_writable(&path)?;
             let (old, new) = part(&path).map_or((None, None), |part| (part.old.as_ref(), part.new.as_ref()));
-            let local = self.look(incoming, &path)?.1;
+            let local = self.inspect(incoming, &path)?.1;
             let own = local.as_ref().and_then(|local| local.version.as_ref());
             // A log that is missing or empty holds no rows.
             let is_blank = !suffix.is_empty() && matches!(own, None | Some(Version::File { size: 0, .. }));
@@ -88,22 +88,22 @@ impl Merger {
             copies.push((suffix, new));
         }
         Ok(match (is_current, is_free, is_open) {
-            (true, ..) | (_, true, false) => Verdict::Take,
-            (_, true, true) => Verdict::Refused(format!("{main:?}: a program has this database open; close it first")),
-            (_, false, _) => Verdict::Conflict(self.conflict_path(main, &copies)?),
+            (true, ..) | (_, true, false) => Decision::Take,
+            (_, true, true) => Decision::Refused(format!("{main:?}: a program has this database open; close it first")),
+            (_, false, _) => Decision::Conflict(self.conflict_path(main, &copies)?),
         })
     }
 
     fn take(&self, incoming: &Incoming, main: &Path, data: impl FnOnce(Emit<'_>) -> Result<()>) -> Result<Merged> {
         let Change { path, new, .. } = &incoming.change;
-        let (target, local) = self.look(incoming, path)?;
+        let (target, local) = self.inspect(incoming, path)?;
         if local.and_then(|local| local.version) == *new {
             return Ok(Merged::Present);
         }
         // An old log must never lie beside a new main file, not even after a crash.
         for log in LOGS.iter().filter(|_| path == main).map(|suffix| with_suffix(main, suffix.as_ref())) {
             let wanted = incoming.database.iter().find(|part| part.path == log).and_then(|part| part.new.as_ref());
-            if let (stale, Some(local)) = self.look(incoming, &log)?
+            if let (stale, Some(local)) = self.inspect(incoming, &log)?
                 && local.version.as_ref() != wanted
             {
                 stale.remove()?;

@@ -15,7 +15,7 @@ use crate::{Space, content};
 pub struct UserEdits(BTreeMap<PathBuf, Vec<StoredChange>>);
 
 impl UserEdits {
-    /// Each push is what the folder had before it, and after.
+    /// Collects the edits of `pushes`, each of which is the snapshot before a push and the one after it.
     pub fn of(space: &Space, pushes: &[(SnapshotId, SnapshotId)]) -> Result<Self> {
         let mut edits = Self::default();
         for (before, after) in pushes {
@@ -26,7 +26,7 @@ impl UserEdits {
         Ok(edits)
     }
 
-    /// Whether the user pushed anything at or below `path`.
+    /// Returns whether the user pushed anything at or below `path`.
     pub fn touch(&self, path: &Path) -> bool {
         self.0.range(path.to_owned()..).next().is_some_and(|(next, _)| next.starts_with(path))
     }
@@ -46,7 +46,7 @@ impl UserEdits {
     }
 }
 
-/// Whether a version of a file is without an edit. One that rewrote the edited lines is not.
+/// Returns whether a version of a file lacks an edit. A version that rewrote the edited lines does not lack it.
 fn lacks(space: &Space, version: Option<&Entry>, edit: &StoredChange) -> Result<bool> {
     if Version::of(version) == Version::of(edit.old.as_ref()) {
         return Ok(true);
@@ -85,7 +85,7 @@ impl Space {
         self.with_changes(base, &edits)
     }
 
-    /// The contents of three files, if all are small enough to merge.
+    /// Returns the contents of three files, if all are small enough to merge.
     fn texts(&self, entries: [Option<&Entry>; 3]) -> Result<Option<[Vec<u8>; 3]>> {
         let [a, b, c] = entries.map(|entry| self.small_entry(entry, LARGEST_MERGED));
         Ok(a?.zip(b?).zip(c?).map(|((a, b), c)| [a, b, c]))

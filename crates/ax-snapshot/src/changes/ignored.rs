@@ -9,7 +9,7 @@ use std::rc::Rc;
 use super::repository::{self, LARGEST_INDEX};
 use crate::error::Result;
 use crate::folder::{Entry, Folder};
-use crate::patterns::{FILES, GIT, Patterns, Reach};
+use crate::patterns::{FILES, GIT, Inclusion, Patterns};
 use crate::{Space, load};
 
 const LARGEST_RULES: u64 = 1 << 20;
@@ -29,7 +29,7 @@ struct Repository {
 }
 
 impl Ignored {
-    /// These rules and those of the folder `at`.
+    /// Returns these rules together with those of the folder `at`.
     pub(super) fn within(&self, space: &Space, at: &Path, [old, new]: [&Folder; 2]) -> Result<Self> {
         let mut rules = self.clone();
         let sides: Vec<_> = [old, new].iter().filter_map(|side| side.get(OsStr::new(GIT)).cloned()).collect();
@@ -50,23 +50,23 @@ impl Ignored {
         Ok(self.keeps(space, path, false)?.is_some())
     }
 
-    /// The rules to go on with in a subfolder, unless all of it is left out.
+    /// Returns the rules for a subfolder, or `None` if all of it is left out.
     pub(super) fn enter(&self, space: &Space, path: &Path) -> Result<Option<Self>> {
-        Ok(self.keeps(space, path, true)?.map(|reach| {
+        Ok(self.keeps(space, path, true)?.map(|inclusion| {
             let mut rules = self.clone();
-            rules.patterns.reach = reach;
+            rules.patterns.inclusion = inclusion;
             rules
         }))
     }
 
-    fn keeps(&self, space: &Space, path: &Path, is_folder: bool) -> Result<Option<Reach>> {
+    fn keeps(&self, space: &Space, path: &Path, is_folder: bool) -> Result<Option<Inclusion>> {
         let rooted = Path::new("/").join(path);
         match (self.patterns.keeps(&rooted, is_folder), &self.repository) {
-            (None, Some(repository)) if self.patterns.spares_tracked(&rooted, is_folder) => {
+            (None, Some(repository)) if self.patterns.keeps_if_tracked(&rooted, is_folder) => {
                 let next = repository.tracked(space)?.range(path.to_owned()..).next();
-                Ok(next.is_some_and(|next| next.starts_with(path)).then_some(Reach::Tracked))
+                Ok(next.is_some_and(|next| next.starts_with(path)).then_some(Inclusion::Tracked))
             }
-            (reach, _) => Ok(reach),
+            (inclusion, _) => Ok(inclusion),
         }
     }
 }

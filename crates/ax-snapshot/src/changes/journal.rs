@@ -1,6 +1,6 @@
-//! The record of one pull: each step that it took in the user's folder, and each file that it replaced or deleted.
+//! The record of one pull: each change that it made in the user's folder, and each file that it replaced or deleted.
 //!
-//! A step is written down before it is taken, so a pull that was killed can be told apart from one that was not run.
+//! A change is recorded before it is made, so a pull that was killed can be told apart from one that was not run.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, CWD};
 use serde::{Deserialize, Serialize};
 
-use super::databases::Verdicts;
+use super::databases::Decisions;
 use super::merge::{Emit, Incoming};
 use super::target::{Attributes, Local};
 use super::{Change, Fate, Merged, Merger, Version, any_path};
@@ -21,18 +21,18 @@ use crate::content;
 use crate::disk::{self, Opened};
 use crate::error::{At, Error, Result};
 
-const STEPS: &str = "steps";
+const RECORDS: &str = "steps";
 
-/// A folder that holds the steps as lines of JSON, and each saved file under the number of its replacement.
+/// A folder that holds the records as lines of JSON, and each saved file under the number of its replacement.
 pub struct Journal {
     folder: PathBuf,
-    steps: File,
+    records: File,
     replacements: Cell<usize>,
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-enum Step {
+enum Record {
     Begun(#[serde(with = "any_path")] PathBuf),
     Replacing(Box<Replacement>),
     /// Whether the folder now has the change that was begun.
@@ -42,33 +42,33 @@ enum Step {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Replacement {
-    /// From what the folder had to what was written.
+    /// The change from what the folder had to what was written.
     pub(super) change: Change,
     pub(super) attributes: Option<Attributes>,
-    /// For each folder on the path.
+    /// The permission bits that each folder on the path lacks.
     pub(super) withheld_modes: Vec<u32>,
     pub(super) database: Vec<Change>,
 }
 
 impl Journal {
-    /// `folder` exists, and no other journal has its name.
+    /// Opens the journal in `folder`, which exists and has a name that no other journal has.
     pub fn open(folder: &Path) -> Result<Self> {
-        let path = folder.join(STEPS);
-        let steps = File::options().create(true).append(true).open(&path).at(&path)?;
-        Ok(Self { folder: folder.into(), steps, replacements: Cell::new(0) })
+        let path = folder.join(RECORDS);
+        let records = File::options().create(true).append(true).open(&path).at(&path)?;
+        Ok(Self { folder: folder.into(), records, replacements: Cell::new(0) })
     }
 
-    /// The name of a file while it is being written.
+    /// Returns the name of a file while it is being written.
     pub(super) fn staging_name(&self) -> OsString {
         [OsStr::new(".ax-"), self.folder.file_name().unwrap_or_default()].into_iter().collect()
     }
 
     pub(super) fn begin(&self, path: &Path) -> Result<()> {
-        self.append(&Step::Begun(path.into()))
+        self.append(&Record::Begun(path.into()))
     }
 
     pub(super) fn end(&self, is_merged: bool) -> Result<()> {
-        self.append(&Step::Ended(is_merged))
+        self.append(&Record::Ended(is_merged))
     }
 
     /// Keeps the file `name` of `dir`, which is about to be replaced.
@@ -77,7 +77,7 @@ impl Journal {
         if let Some(Version::File { .. }) = replacement.change.old {
             keep(dir, name, &saved).at(&saved)?;
         }
-        self.append(&Step::Replacing(replacement.into()))?;
+        self.append(&Record::Replacing(replacement.into()))?;
         self.replacements.set(self.replacements.get() + 1);
         Ok(())
     }
@@ -86,19 +86,19 @@ impl Journal {
         self.folder.join(number.to_string())
     }
 
-    /// The line break comes first, so that a line which a full disk cut short spoils no other.
-    fn append(&self, step: &Step) -> Result<()> {
-        let line = serde_json::to_string(step).map_err(io::Error::other).at(&self.folder)?;
-        (&self.steps).write_all(format!("\n{line}").as_bytes()).at(&self.folder)
+    /// Appends an entry. The line break comes first, so that a line which a full disk cut short spoils no other.
+    fn append(&self, record: &Record) -> Result<()> {
+        let line = serde_json::to_string(record).map_err(io::Error::other).at(&self.folder)?;
+        (&self.records).write_all(format!("\n{line}").as_bytes()).at(&self.folder)
     }
 
-    fn read(&self) -> Result<Vec<Step>> {
-        let path = self.folder.join(STEPS);
+    fn read(&self) -> Result<Vec<Record>> {
+        let path = self.folder.join(RECORDS);
         Ok(fs::read_to_string(&path).at(&path)?.lines().filter_map(|line| serde_json::from_str(line).ok()).collect())
     }
 
     fn replacements(&self) -> Result<Vec<Replacement>> {
-        let replacement = |step| if let Step::Replacing(replacement) = step { Some(*replacement) } else { None };
+        let replacement = |record| if let Record::Replacing(replacement) = record { Some(*replacement) } else { None };
         Ok(self.read()?.into_iter().filter_map(replacement).collect())
     }
 
@@ -124,16 +124,16 @@ impl Journal {
     /// Finds out how far a pull into `root` got that was cut off, and returns the paths whose changes are there.
     pub fn recover(&self, root: &Path) -> Result<Vec<PathBuf>> {
         let (mut merged, mut open) = (Vec::new(), None);
-        for step in self.read()? {
-            match step {
-                Step::Begun(path) => open = Some((path, None)),
-                Step::Replacing(replacement) => open = open.map(|(path, _)| (path, Some(replacement.change))),
-                Step::Ended(is_merged) => merged.extend(open.take().filter(|_| is_merged).map(|(path, _)| path)),
+        for record in self.read()? {
+            match record {
+                Record::Begun(path) => open = Some((path, None)),
+                Record::Replacing(replacement) => open = open.map(|(path, _)| (path, Some(replacement.change))),
+                Record::Ended(is_merged) => merged.extend(open.take().filter(|_| is_merged).map(|(path, _)| path)),
             }
         }
         let Some((path, replacement)) = open else { return Ok(merged) };
         let (top, staged) = (disk::open_root(root).at(root)?, path.with_file_name(self.staging_name()));
-        // Renaming the staged file is the step that counts, and this holds even if the user has edited the file since.
+        // Renaming the staged file is what makes the change, and this holds even if the user has edited the file since.
         let is_staged = Local::find(&top, &staged)?.is_some();
         let now = Local::find(&top, &path)?.and_then(|local| local.version);
         let is_merged = !is_staged && replacement.is_some_and(|change| change.path == path && change.old != now);
@@ -147,7 +147,7 @@ impl Journal {
 
     /// Puts back each file that is still as the pull left it, last first. It can be run again if it is cut off.
     pub fn undo(&self, merger: &Merger) -> Result<Vec<Fate>> {
-        let (mut fates, mut verdicts) = (Vec::new(), Verdicts::default());
+        let (mut fates, mut decisions) = (Vec::new(), Decisions::default());
         for (number, Replacement { change, attributes, mut withheld_modes, database }) in
             self.replacements()?.into_iter().enumerate().rev()
         {
@@ -171,14 +171,14 @@ impl Journal {
             if let (Some(Version::File { size, .. }), Ok(found)) = (&mut incoming.change.new, saved.metadata()) {
                 *size = found.len();
             }
-            fates.push((change, merger.merge_one(incoming, &mut verdicts, data)));
+            fates.push((change, merger.merge_one(incoming, &mut decisions, data)));
         }
         Ok(fates)
     }
 }
 
 impl Merger {
-    /// Runs one merge as a step of the journal, if there is one. It fails only if the journal does.
+    /// Runs one merge and records it in the journal, if there is one. It fails only if the journal does.
     pub(super) fn journaled(&self, path: &Path, merge: impl FnOnce() -> Result<Merged>) -> Result<Result<Merged>> {
         let Some(journal) = &self.journal else { return Ok(merge()) };
         journal.begin(path)?;
@@ -188,7 +188,7 @@ impl Merger {
     }
 }
 
-/// A hard link costs nothing, but is no copy of a file that has another name.
+/// Saves a file as a hard link, or as a copy if it has another name through which it could still change.
 fn keep(dir: &OwnedFd, name: &OsStr, saved: &Path) -> io::Result<()> {
     let gone = || io::Error::other(Error::Changed(name.into()));
     let Some((stat, Opened::File(mut file))) = disk::open(dir, name, disk::stat(dir, name)?.ok_or_else(gone)?)? else {

@@ -18,13 +18,13 @@ use crate::{content, disk, folder};
 
 const CONFLICT_SUFFIX: &str = ".ax-conflict";
 
-/// Takes a file's data, piece by piece, each with its offset.
+/// A function that takes a file's data piece by piece, each with its offset.
 pub(super) type Emit<'a> = &'a mut dyn FnMut(u64, &[u8]) -> Result<()>;
 
 /// Writes only below its folder, and never through a link. Each file is replaced at once.
 pub struct Merger {
     pub(super) root: OwnedFd,
-    closed: Vec<PathBuf>,
+    protected: Vec<PathBuf>,
     uncertain: HashSet<PathBuf>,
     pub(super) destination: Destination,
     pub(super) journal: Option<Journal>,
@@ -34,11 +34,11 @@ pub struct Merger {
 pub enum Destination {
     /// Nothing is written in a `.git`. What conflicts is written beside the file, under a name that is not taken.
     User,
-    /// What conflicts is skipped.
+    /// A change that conflicts is skipped.
     Sandbox,
 }
 
-/// What became of a change.
+/// The result of merging one change.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Merged {
     /// The folder had it already.
@@ -57,31 +57,31 @@ pub(super) struct Incoming {
     pub(super) base: Option<Vec<u8>>,
     /// The permission bits to withhold from each folder that has to be made, and last from the file.
     pub(super) withheld_modes: Vec<u32>,
-    /// For a file that is being put back.
+    /// The mode and the owner to restore, if an undo is putting the file back.
     pub(super) attributes: Option<Attributes>,
     pub(super) reverts_edit: bool,
     /// All parts of the database that the file belongs to, with the main file first.
     pub(super) database: Vec<Change>,
 }
 
-/// Whether a merge wrote this file to show a conflict.
+/// Returns whether a merge wrote this file to show a conflict.
 pub fn is_conflict_file(path: &Path) -> bool {
     path.file_name().is_some_and(|name| name.to_string_lossy().contains(CONFLICT_SUFFIX))
 }
 
 impl Merger {
-    /// Nothing is written at or below the paths in `closed`, which are relative to `root`.
-    pub fn new(root: OwnedFd, closed: &[PathBuf], destination: Destination) -> Self {
+    /// Creates a merger that writes nothing at or below the paths in `protected`, which are relative to `root`.
+    pub fn new(root: OwnedFd, protected: &[PathBuf], destination: Destination) -> Self {
         Self {
             root,
-            closed: closed.iter().map(|path| folded(path)).collect(),
+            protected: protected.iter().map(|path| folded(path)).collect(),
             uncertain: HashSet::new(),
             destination,
             journal: None,
         }
     }
 
-    /// Has each step recorded, and whatever is replaced saved first.
+    /// Records each merge in `journal`, and saves there whatever is replaced.
     pub fn with_journal(self, journal: Journal) -> Self {
         Self { journal: Some(journal), ..self }
     }
@@ -92,26 +92,26 @@ impl Merger {
         Self { uncertain, ..self }
     }
 
-    /// `data` gives the new contents. After an error the path is as it was.
+    /// Merges one change, whose new contents `data` gives. After an error the path is as it was.
     pub(super) fn merge(&self, incoming: &Incoming, data: impl FnOnce(Emit<'_>) -> Result<()>) -> Result<Merged> {
         let Change { path, old, new } = &incoming.change;
-        let (target, local) = self.look(incoming, path)?;
+        let (target, local) = self.inspect(incoming, path)?;
         let version = local.as_ref().and_then(|local| local.version.clone());
         if version == *new {
             return self.keep_contents(&target, local, is_executable(new.as_ref()));
         }
-        self.check_open(path)?;
+        self.check_writable(path)?;
         let is_certain = !self.uncertain.contains(path);
         let Some(new) = new else {
             let is_free = version == *old && !incoming.reverts_edit && is_certain;
             return if is_free { target.remove().map(|()| Merged::Taken) } else { Ok(Merged::Conflict(None)) };
         };
-        // An empty folder is no work of anybody's.
+        // An empty folder holds no work, so a file may replace it.
         let vacated = || target.folder().is_ok_and(|dir| fs::unlinkat(dir, target.name(), AtFlags::REMOVEDIR).is_ok());
         if version == *old && (version.is_some() || local.is_none()) && !incoming.reverts_edit && is_certain {
             return target.write(new, data).map(|()| Merged::Taken);
         } else if old.is_none() && version.is_none() && local.is_some() && vacated() {
-            return self.look(incoming, path)?.0.write(new, data).map(|()| Merged::Taken);
+            return self.inspect(incoming, path)?.0.write(new, data).map(|()| Merged::Taken);
         }
         let (
             Some(Version::File { executable: was, size: old_size, digest: old_digest }),
@@ -146,8 +146,8 @@ impl Merger {
         }
     }
 
-    /// What the folder has at `path`, and the means to replace just that.
-    pub(super) fn look<'a>(&'a self, incoming: &'a Incoming, path: &Path) -> Result<(Target<'a>, Option<Local>)> {
+    /// Returns a target through which `path` can be replaced, and what the folder has there.
+    pub(super) fn inspect<'a>(&'a self, incoming: &'a Incoming, path: &Path) -> Result<(Target<'a>, Option<Local>)> {
         let names = folder::names_in(path)?;
         if names.is_empty() || (self.destination == Destination::User && names.iter().any(|name| is_git(name))) {
             return Err(Error::Invalid(format!("{path:?} is not a path that may be written")));
@@ -155,18 +155,21 @@ impl Merger {
         let path: PathBuf = names.iter().collect();
         let local = Local::find(&self.root, &path)?;
         let seen = local.as_ref().map(|local| (local.stat, local.version.clone()));
-        Ok((Target { root: &self.root, journal: self.journal.as_ref(), incoming, path, seen, like: None }, local))
+        Ok((
+            Target { root: &self.root, journal: self.journal.as_ref(), incoming, path, seen, original_mode: None },
+            local,
+        ))
     }
 
-    pub(super) fn check_open(&self, path: &Path) -> Result<()> {
+    pub(super) fn check_writable(&self, path: &Path) -> Result<()> {
         let named = folded(&folder::names_in(path)?.iter().collect::<PathBuf>());
-        if self.closed.iter().any(|closed| named.starts_with(closed) || closed.starts_with(&named)) {
+        if self.protected.iter().any(|protected| named.starts_with(protected) || protected.starts_with(&named)) {
             return Err(Error::Invalid(format!("{path:?}: git or ax keeps its own files there")));
         }
         Ok(())
     }
 
-    /// The folder's contents are right, so at most the permissions change.
+    /// Updates only the permissions of a file whose contents are already right.
     fn keep_contents(&self, target: &Target<'_>, local: Option<Local>, executable: bool) -> Result<Merged> {
         let Some(Local { stat, version: Some(Version::File { size, digest, .. }), file: Some(mut file) }) = local
         else {
@@ -175,7 +178,7 @@ impl Merger {
         if target.mode(executable) == stat.mode & 0o777 {
             return Ok(Merged::Present);
         }
-        self.check_open(&target.path)?;
+        self.check_writable(&target.path)?;
         file.rewind().at(&target.path)?;
         let copy = |emit: Emit<'_>| content::split(file, size, &target.path, emit).map(drop);
         target.write(&Version::File { executable, size, digest }, copy).map(|()| Merged::Taken)
@@ -192,7 +195,8 @@ impl Merger {
         self.write_beside(incoming, beside, new, data)
     }
 
-    /// A path beside `path` for which each of the files in `parts`, named by its suffix, is missing or already written.
+    /// Returns a path beside `path` for which each of the files in `parts`, named by its suffix, is missing or already
+    /// written.
     pub(super) fn conflict_path(&self, path: &Path, parts: &[(&OsStr, Option<&Version>)]) -> Result<Option<PathBuf>> {
         for number in (1..).take_while(|_| self.destination == Destination::User) {
             let mark = if number == 1 { CONFLICT_SUFFIX.into() } else { format!("{CONFLICT_SUFFIX}-{number}") };
@@ -219,21 +223,21 @@ impl Merger {
         data: impl FnOnce(Emit<'_>) -> Result<()>,
     ) -> Result<Merged> {
         if let Some(path) = &beside
-            && let (target, None) = self.look(incoming, path)?
+            && let (target, None) = self.inspect(incoming, path)?
         {
             let own = Local::find(&self.root, &incoming.change.path)?.filter(|own| own.file.is_some());
-            Target { like: own.map(|own| own.stat.mode), ..target }.write(new, data)?;
+            Target { original_mode: own.map(|own| own.stat.mode), ..target }.write(new, data)?;
         }
         Ok(Merged::Conflict(beside))
     }
 
-    /// The open folder that holds `path`.
+    /// Opens the folder that holds `path`.
     pub(super) fn folder_of(&self, path: &Path) -> Option<OwnedFd> {
         disk::descend(&self.root, &folder::names_in(path.parent()?).ok()?).ok()
     }
 }
 
-/// At most `most` bytes of `name`, not cut within a character.
+/// Returns at most `most` bytes of `name`, not cut within a character.
 fn shortened(name: &OsStr, most: usize) -> &OsStr {
     let end = (0..=most.min(name.len())).rfind(|end| name.to_str().is_none_or(|text| text.is_char_boundary(*end)));
     OsStr::from_bytes(&name.as_bytes()[..end.unwrap_or(0)])
@@ -243,7 +247,7 @@ fn is_executable(version: Option<&Version>) -> bool {
     matches!(version, Some(Version::File { executable: true, .. }))
 }
 
-/// Some file systems ignore case.
+/// Converts a path to lower case, since some file systems ignore case.
 fn folded(path: &Path) -> PathBuf {
     OsStr::from_bytes(&path.as_os_str().as_bytes().to_ascii_lowercase()).into()
 }

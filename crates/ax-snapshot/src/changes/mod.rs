@@ -39,7 +39,7 @@ use crate::{Batch, Space, load};
 /// Larger files are not merged line by line.
 const LARGEST_MERGED: u64 = 4 << 20;
 
-/// What one side has at a path. Equal versions have equal contents.
+/// The file or link that one side has at a path. Equal versions have equal contents.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Version {
     File { executable: bool, size: u64, digest: ObjectId },
@@ -61,7 +61,7 @@ pub struct StoredChange {
     pub path: PathBuf,
     old: Option<Entry>,
     new: Option<Entry>,
-    /// These are passed on to a [`Merger`], and `ax.v1` describes them.
+    /// This and the next two fields are passed on to a [`Merger`]. `PullResponse.File` in `ax.v1` describes them.
     withheld_modes: Vec<u32>,
     reverts_edit: bool,
     database: Vec<Change>,
@@ -112,7 +112,7 @@ impl StoredChange {
         Self { path, old, new, withheld_modes: Vec::new(), reverts_edit: false, database: Vec::new() }
     }
 
-    /// Whether git would see a change.
+    /// Returns whether git would see a change.
     pub fn alters_contents(&self) -> bool {
         Version::of(self.old.as_ref()) != Version::of(self.new.as_ref())
     }
@@ -129,7 +129,7 @@ impl StoredChange {
         self.database.first().is_some_and(|main| main.path != self.path)
     }
 
-    /// Whether it is at or below `path`. A database's side files count as that database.
+    /// Returns whether it is at or below `path`. A database's side files count as that database.
     pub fn is_within(&self, path: &Path) -> bool {
         self.path.starts_with(path) || self.database.iter().any(|part| part.path == path)
     }
@@ -142,7 +142,7 @@ impl StoredChange {
         self.new.is_none()
     }
 
-    /// The old contents, where a [`Merger`] may need them.
+    /// Returns the old contents, where a [`Merger`] may need them.
     fn base(&self, space: &Space) -> Result<Vec<u8>> {
         match (contents(self.old.as_ref()), contents(self.new.as_ref())) {
             (Some(old), Some(new)) if old.size().max(new.size()) <= LARGEST_MERGED => space.whole(old),
@@ -155,7 +155,7 @@ fn contents(entry: Option<&Entry>) -> Option<&Content> {
     if let Node::File(content) = &entry?.node { Some(content) } else { None }
 }
 
-/// Whether some file system takes `name` for `.git`.
+/// Returns whether some file system takes `name` for `.git`.
 fn is_git(name: &OsStr) -> bool {
     let unseen =
         |c: char| matches!(c, '\u{200c}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{206a}'..='\u{206f}' | '\u{feff}');
@@ -211,12 +211,12 @@ impl Space {
         folder::store(batch, &folder)
     }
 
-    /// The names at the top of a snapshot.
+    /// Returns the names at the top of a snapshot.
     pub fn names(&self, id: SnapshotId) -> Result<Vec<PathBuf>> {
         Ok(load::root(self, id)?.into_keys().map(PathBuf::from).collect())
     }
 
-    /// Whether a snapshot has a file, a link or a folder at `path`.
+    /// Returns whether a snapshot has a file, a link or a folder at `path`.
     pub fn has(&self, id: SnapshotId, path: &Path) -> Result<bool> {
         Ok(path.as_os_str().is_empty() || self.entry(id, path)?.is_some())
     }
@@ -230,12 +230,12 @@ impl Space {
         Ok(entry)
     }
 
-    /// The caller has checked the size.
+    /// Reads a whole file into memory. The caller has checked its size.
     fn whole(&self, content: &Content) -> Result<Vec<u8>> {
         gather(content.size(), |emit| load::content(self, content, |offset, bytes| emit(offset, &bytes)))
     }
 
-    /// A file that git or ax would read, unless it is missing or absurdly large.
+    /// Reads a file, or returns `None` if it is missing or has more than `most` bytes.
     fn small_entry(&self, entry: Option<&Entry>, most: u64) -> Result<Option<Vec<u8>>> {
         contents(entry).filter(|content| content.size() <= most).map(|content| self.whole(content)).transpose()
     }

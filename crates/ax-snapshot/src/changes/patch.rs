@@ -15,11 +15,11 @@ use crate::Space;
 use crate::error::{Error, Result};
 use crate::folder::{Entry, Node};
 
-/// Both sides of a file are in memory while its patch is made.
+/// The size of the largest file in a patch. Both sides of a file are in memory while its patch is made.
 pub const LARGEST_IN_PATCH: u64 = 64 << 20;
 const CONTEXT_LINES: usize = 3;
-/// After this, the rest of a file's patch is still right, but may be longer than it need be.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// The time limit for one file's diff. After it, the patch is still right, but may be longer than it need be.
+const DIFF_TIMEOUT: Duration = Duration::from_secs(5);
 const LINK: u32 = 0o120_000;
 const BASE85: &[u8; 85] = b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz!#$%&()*+-;<=>?@^_`{|}~";
 
@@ -31,7 +31,7 @@ struct Blob {
 }
 
 impl StoredChange {
-    /// `None` where a side is larger than [`LARGEST_IN_PATCH`].
+    /// Returns the change as a patch, or `None` if a side is larger than [`LARGEST_IN_PATCH`].
     pub fn patch(&self, space: &Space) -> Result<Option<Vec<u8>>> {
         let sides = [self.old.as_ref(), self.new.as_ref()];
         if sides.into_iter().filter_map(contents).any(|content| content.size() > LARGEST_IN_PATCH) {
@@ -62,7 +62,7 @@ impl Blob {
         })
     }
 
-    /// git applies a binary patch only to the file with this id.
+    /// Returns git's id for the contents. Git applies a binary patch only to the file with that id.
     fn id(&self) -> String {
         if self.mode == 0 {
             return "0".repeat(40);
@@ -101,10 +101,11 @@ fn write(out: &mut Vec<u8>, path: &Path, old: &Blob, new: &Blob) -> io::Result<(
     hunks(out, &old.bytes, &new.bytes)
 }
 
-/// The library's own printer would also end a line at a lone carriage return, which git does not.
+/// Formats the hunks of a text patch. The library's own printer would also end a line at a lone carriage return, which
+/// git does not.
 fn hunks(out: &mut Vec<u8>, old: &[u8], new: &[u8]) -> io::Result<()> {
     let [old, new] = [old, new].map(|text| text.split_inclusive(|byte| *byte == b'\n').collect::<Vec<_>>());
-    let steps = capture_diff_slices_deadline(Algorithm::Myers, &old, &new, Some(Instant::now() + PATIENCE));
+    let steps = capture_diff_slices_deadline(Algorithm::Myers, &old, &new, Some(Instant::now() + DIFF_TIMEOUT));
     let range = |start: usize, count: usize| match count {
         0 => format!("{start},0"),
         1 => format!("{}", start + 1),

@@ -24,14 +24,14 @@ pub struct GitRef {
     /// The top of its repository.
     pub repository: PathBuf,
     pub name: String,
-    /// In hex.
+    /// The commit's id, in hex.
     pub id: String,
 }
 
-/// What brings the user's commits into a sandbox's repository.
+/// The changes that bring the user's commits into a sandbox's repository.
 #[derive(Default)]
 pub struct GitUpdate {
-    /// In a safe order: objects come before what names them.
+    /// Objects come before the files that name them, so the repository is valid after each change.
     pub changes: Vec<StoredChange>,
     pub moved: Vec<GitRef>,
     /// The names under which the user's branches were stored where the agent's own stay.
@@ -54,8 +54,8 @@ impl References {
 }
 
 impl Space {
-    /// The `HEAD`, branches and stashes of `now` whose commits none of the `known` snapshots names, and its new tags.
-    /// Last come the commits that it left behind on a detached `HEAD`.
+    /// Returns the `HEAD`, branches and stashes of `now` whose commits none of the `known` snapshots names, and its new
+    /// tags. Last come the commits that it left behind on a detached `HEAD`.
     pub fn agents_references(&self, top: &Path, known: [SnapshotId; 2], now: SnapshotId) -> Result<Vec<GitRef>> {
         let abandoned = self.abandoned_commits(top, known, now)?;
         let (known, now) =
@@ -72,7 +72,7 @@ impl Space {
         Ok(now.0.keys().filter_map(own).chain(abandoned).collect())
     }
 
-    /// The commits that were made on a detached `HEAD` which then moved elsewhere, newest first.
+    /// Returns the commits that were made on a detached `HEAD` which then moved elsewhere, newest first.
     fn abandoned_commits(&self, top: &Path, known: [SnapshotId; 2], now: SnapshotId) -> Result<Vec<GitRef>> {
         let log = |id| self.text(self.entry(id, &top.join(GIT).join("logs/HEAD"))?.as_ref(), LARGEST_LIST);
         let (known, now) = ([log(known[0])?, log(known[1])?], log(now)?);
@@ -94,7 +94,7 @@ impl Space {
         Ok(left.into_iter().rev().enumerate().map(reference).collect())
     }
 
-    /// The references of `new` that are missing from `old`, or are elsewhere there.
+    /// Returns the references of `new` that are missing from `old`, or are elsewhere there.
     pub fn references_not_in(&self, top: &Path, old: SnapshotId, new: SnapshotId) -> Result<Vec<GitRef>> {
         let (old, new) = (self.references(old, top)?, self.references(new, top)?);
         let moved = |name: &String| {

@@ -15,7 +15,7 @@ const LONGEST_PATH: usize = 4096;
 pub(super) const LARGEST_INDEX: u64 = 256 << 20;
 
 impl Space {
-    /// The files in `folder` that `new` has and `old` has not, as additions relative to that folder.
+    /// Returns the files in `folder` that `new` has and `old` has not, as additions relative to that folder.
     pub fn new_files(&self, folder: &Path, old: SnapshotId, new: SnapshotId) -> Result<Vec<StoredChange>> {
         let below = |id| -> Result<SnapshotId> {
             Ok(self.entry(id, folder)?.as_ref().and_then(Entry::folder).map_or_else(empty, |folder| folder.id))
@@ -25,7 +25,8 @@ impl Space {
     }
 }
 
-/// The paths in an index with the ids of their contents, as gitformat-index(5) describes it. One that cannot be read has none.
+/// Returns the paths in an index with the ids of their contents, as gitformat-index(5) describes it. One that cannot be
+/// read has none.
 pub(super) fn tracked(index: &[u8]) -> Vec<(PathBuf, &[u8])> {
     // Only the configuration says whether ids are SHA-1 or SHA-256, but the wrong length soon fails a check.
     [20, 32].into_iter().find_map(|id_length| paths(index, id_length)).unwrap_or_default()

@@ -20,7 +20,7 @@ use crate::extract::{Place, Staged};
 use crate::object::{Kind, Sink, id_of};
 use crate::{content, folder};
 
-/// What the folder has at a path.
+/// The entry that the folder has at a path.
 pub(super) struct Local {
     pub(super) stat: Stat,
     /// `None` for a folder, a pipe and the like.
@@ -39,12 +39,12 @@ pub(super) struct Target<'a> {
     pub(super) root: &'a OwnedFd,
     pub(super) journal: Option<&'a Journal>,
     pub(super) incoming: &'a Incoming,
-    /// Relative, and made of plain names.
+    /// The relative path, made of plain names.
     pub(super) path: PathBuf,
-    /// What was there when the decision to write was made.
+    /// The entry that was there when the decision to write was made.
     pub(super) seen: Option<(Stat, Option<Version>)>,
-    /// For a conflict's copy, the mode of the file that it shows.
-    pub(super) like: Option<u32>,
+    /// The mode of the user's file, if this is the copy that shows a conflict in it.
+    pub(super) original_mode: Option<u32>,
 }
 
 struct Hasher;
@@ -91,13 +91,13 @@ impl Attributes {
         Some(Self { mode: Stat::from(stat).mode & 0o777, uid: stat.st_uid, gid: stat.st_gid })
     }
 
-    /// Only root can give a file away, and anybody else can still keep its group.
+    /// Sets the owner and the group. Only root can give a file away, so for anybody else it sets only the group.
     fn give_owner(self, dir: &OwnedFd, name: &OsStr) {
         let give = |uid| fs::chownat(dir, name, uid, Some(Gid::from_raw(self.gid)), AtFlags::SYMLINK_NOFOLLOW);
         let _ = give(Some(Uid::from_raw(self.uid))).or_else(|_| give(None));
     }
 
-    /// What root makes in somebody's folder belongs to them.
+    /// Gives a file that root made to the owner of its folder.
     fn inherit_owner(dir: &OwnedFd, name: &OsStr) {
         if let Some(folder) = rustix::process::geteuid().is_root().then(|| Self::of(dir, ".".as_ref())).flatten() {
             folder.give_owner(dir, name);
@@ -122,9 +122,9 @@ impl Target<'_> {
         self.seen.as_ref().map(|(stat, _)| stat).filter(|stat| stat.kind == FileType::RegularFile)
     }
 
-    /// The mode for the new file. One that was private, on either side, stays private.
+    /// Returns the mode for the new file. One that was private, on either side, stays private.
     pub(super) fn mode(&self, executable: bool) -> u32 {
-        let mode = self.seen_file().map(|seen| seen.mode).or(self.like).unwrap_or(0o666);
+        let mode = self.seen_file().map(|seen| seen.mode).or(self.original_mode).unwrap_or(0o666);
         let mode = match (mode & 0o100 != 0, executable) {
             (false, true) => mode | (mode & 0o444) >> 2 | 0o100,
             (true, false) => mode & 0o666,

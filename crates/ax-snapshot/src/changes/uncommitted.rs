@@ -18,10 +18,10 @@ use crate::git::STAGED;
 use crate::patterns::GIT;
 use crate::{Space, empty};
 
-/// For each committed file, the ids of its staged and its committed contents, in hex.
+/// The ids, in hex, of the staged and the committed contents of each committed file.
 type Committed = HashMap<PathBuf, Vec<String>>;
 
-/// A change of permissions alone loses nothing.
+/// Returns whether a change alters more than permissions.
 fn alters_data(change: &StoredChange) -> bool {
     change.alters_contents()
         && contents(change.old.as_ref()).is_none_or(|old| Some(old) != contents(change.new.as_ref()))
@@ -131,7 +131,8 @@ impl Space {
         Ok(committed)
     }
 
-    /// Whether git would store the file under one of `ids`: as it is, with other line ends, or as an LFS pointer.
+    /// Returns whether git would store the file under one of `ids`: as it is, with other line ends, or as an LFS
+    /// pointer.
     fn is_one_of(&self, file: &Entry, ids: &[String], uses_lfs: bool) -> Result<bool> {
         let bytes = match &file.node {
             Node::Link(target) => Some(target.as_os_str().as_bytes().to_vec()),

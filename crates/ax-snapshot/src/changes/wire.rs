@@ -8,7 +8,7 @@ use ax_core::id::{ObjectId, ParseError};
 use ax_proto::v1::pull_response::{Data, File, Item};
 use ax_proto::v1::{FileChange, FileVersion};
 
-use super::databases::Verdicts;
+use super::databases::Decisions;
 use super::merge::{Emit, Incoming};
 use super::{Change, GitRef, Merged, Merger, StoredChange, Version, contents};
 use crate::{Error, Space, load};
@@ -79,8 +79,8 @@ impl Merger {
         mut receive: impl FnMut() -> Result<Option<Item>, E>,
         mut wanted: impl FnMut(&Change) -> Result<bool, E>,
     ) -> Result<Vec<Fate>, E> {
-        // What ended a file's data.
-        let (mut ahead, mut fates, mut verdicts) = (None, Vec::new(), Verdicts::default());
+        // `ahead` holds the item that ended a file's data.
+        let (mut ahead, mut fates, mut decisions) = (None, Vec::new(), Decisions::default());
         while let Some(item) = ahead.take().unwrap_or_else(&mut receive)? {
             let Item::File(file) = item else { continue };
             let change = Change::try_from(file.change.unwrap_or_default())?;
@@ -101,7 +101,7 @@ impl Merger {
                 }
                 if matches!(ahead, Some(Err(_))) { Err(Error::Changed(change.path.clone())) } else { Ok(()) }
             };
-            let fate = self.journaled(&change.path, || self.merge_one(incoming, &mut verdicts, data))?;
+            let fate = self.journaled(&change.path, || self.merge_one(incoming, &mut decisions, data))?;
             fates.push((change, fate));
         }
         Ok(fates)

@@ -5,11 +5,11 @@ use std::fmt::Write;
 /// Keys as `git config --list` prints them, with their values, in order.
 pub(super) type Settings = Vec<(String, String)>;
 
-/// These say how to read and write the repository, and nothing about how to reach another.
+/// These sections say how to read and write the repository, and nothing about how to reach another.
 const WHOLE_SECTIONS: &str = "am apply author blame branch checkout commit committer diff feature fetch filter gc grep \
     i18n include includeif index init log merge pack pull push rebase rerere status submodule tag";
 const REMOTE_KEYS: &str = "url pushurl fetch push mirror tagopt promisor partialclonefilter";
-/// These describe the host's layout, which the copy does not have, or log in to other machines.
+/// These keys describe the host's layout, which the copy does not have, or log in to other machines.
 const HOST_KEYS: &str =
     "bare worktree fsmonitor sshcommand askpass gitproxy worktreeconfig refstorage relativeworktrees";
 
@@ -41,7 +41,7 @@ pub(super) fn is_on(settings: &Settings, key: &str) -> bool {
     last(settings, key).is_some_and(|value| ["true", "yes", "on", "1"].contains(&value.to_ascii_lowercase().as_str()))
 }
 
-/// The text of the sandbox's `.git/config`.
+/// Returns the text of the sandbox's `.git/config`.
 pub(super) fn for_sandbox(settings: &Settings, uses_lfs: bool) -> String {
     let own = settings.iter().filter(|(key, _)| !(uses_lfs && key.starts_with("filter.lfs.")));
     let lfs = [("filter.lfs.clean", LFS_CLEAN), ("filter.lfs.smudge", LFS_SMUDGE), ("filter.lfs.required", "true")];
@@ -62,7 +62,7 @@ pub(super) fn for_sandbox(settings: &Settings, uses_lfs: bool) -> String {
     text
 }
 
-/// What replaces the settings of a repository that is copied in place, unless they can all go as they are.
+/// Returns the cleaned settings of a repository that is copied in place, or `None` if they can all be sent as they are.
 pub(super) fn for_copy_in_place(settings: &Settings) -> Option<String> {
     let is_harmless = |(key, value): &(String, String)| {
         let (section, name) = (key.split('.').next().unwrap_or(key), key.rsplit('.').next().unwrap_or(key));
@@ -90,7 +90,7 @@ fn quoted(text: &str) -> String {
     format!("\"{}\"", without_credentials(text).replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"))
 }
 
-/// `text` without the login and the query of each URL in it. The user name of an SSH URL stays.
+/// Removes the login and the query of each URL in `text`. The user name of an SSH URL stays.
 pub(super) fn without_credentials(text: &str) -> String {
     let clean = |word: &str| {
         let Some((scheme, rest)) = word.split_once("://") else { return word.to_owned() };

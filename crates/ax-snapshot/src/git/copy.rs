@@ -13,7 +13,7 @@ use crate::error::{At, Result};
 
 /// Other working trees and submodules get a `.git` of their own, and the rest can hold URLs.
 const FOLDERS_LEFT_OUT: [&str; 5] = ["worktrees", "modules", "remotes", "branches", "reftable"];
-/// These hold the state of one working tree.
+/// These folders hold the state of one working tree.
 const OWN_FOLDERS: [&str; 3] = ["rebase-merge", "rebase-apply", "sequencer"];
 const SHARED_FILES: [&str; 3] = ["packed-refs", "shallow", "description"];
 
@@ -25,7 +25,7 @@ type Parts = BTreeMap<OsString, Part>;
 
 /// An entry of a folder that exists nowhere on disk as a whole.
 pub(crate) enum Part {
-    /// Whatever is at this absolute path.
+    /// The file, link or folder at this absolute path.
     Disk(PathBuf),
     /// A file that was written for this import, so that its time means nothing.
     Scratch(PathBuf),
@@ -84,7 +84,7 @@ impl Layout {
         git_output(reader(&self.top).args(arguments), b"")
     }
 
-    /// A pull reads references from files, and so does every version of git.
+    /// Converts a reftable to `HEAD` and `packed-refs`, which a pull and every version of git can read.
     fn references_as_files(&self) -> Result<Parts> {
         let line = |bytes: Vec<u8>| Part::Bytes(if bytes.is_empty() { bytes } else { [&bytes[..], b"\n"].concat() });
         let head = self.ask(&["symbolic-ref", "--quiet", "HEAD"]).map(|name| [b"ref: ", &name[..]].concat());
@@ -95,7 +95,7 @@ impl Layout {
         ]))
     }
 
-    /// The repository's own objects, and a pack of those that it borrows. The lender's other objects stay out.
+    /// Returns the repository's own objects, and a pack of those that it borrows. The lender's other objects stay out.
     fn objects_with_borrowed(&self, scratch: &Path) -> Result<Part> {
         let objects = self.common.join("objects");
         let alternates = objects.join("info/alternates");
@@ -131,8 +131,8 @@ impl Layout {
     }
 }
 
-/// What to send in place of `path`, if it can hold the credentials of a repository that is not named `.git`: a bare one,
-/// or one made with `--separate-git-dir`.
+/// Returns what to send in place of `path`, if it can hold the credentials of a repository that is not named `.git`: a
+/// bare one, or one made with `--separate-git-dir`.
 pub(crate) fn cleaned_part(path: &Path) -> Result<Option<Part>> {
     let Some((folder, name)) = path.parent().zip(path.file_name().and_then(OsStr::to_str)) else { return Ok(None) };
     let is_in_repository =
@@ -148,7 +148,8 @@ pub(crate) fn cleaned_part(path: &Path) -> Result<Option<Part>> {
     })
 }
 
-/// The index, `HEAD`, and files such as `MERGE_MSG`. `FETCH_HEAD` has URLs.
+/// Returns whether `name` is the index, `HEAD` or a file such as `MERGE_MSG`. `FETCH_HEAD` is left out, since it has
+/// URLs.
 fn is_state(name: &str) -> bool {
     let is_upper_case = name.bytes().all(|byte| byte.is_ascii_uppercase() || byte == b'_');
     name == "index" || name.starts_with("sharedindex.") || (is_upper_case && name != "FETCH_HEAD")
@@ -158,7 +159,7 @@ fn lines(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     bytes.split(|byte| *byte == b'\n').filter(|line| !line.is_empty())
 }
 
-/// The entries that are `wanted`, given their names and whether they are folders. A link is not followed.
+/// Returns the entries that are `wanted`, given their names and whether they are folders. A link is not followed.
 fn list(folder: &Path, wanted: impl Fn(&str, bool) -> bool) -> Result<Parts> {
     let mut parts = Parts::new();
     if folder.symlink_metadata().is_ok_and(|found| found.is_dir()) {
@@ -172,7 +173,7 @@ fn list(folder: &Path, wanted: impl Fn(&str, bool) -> bool) -> Result<Parts> {
     Ok(parts)
 }
 
-/// A reflog quotes commands such as `git pull URL`.
+/// Returns the reflogs in `folder` without credentials. A reflog quotes commands such as `git pull URL`.
 fn cleaned_logs(folder: &Path) -> Result<Parts> {
     let mut parts = list(folder, |_, _| true)?;
     for (name, part) in &mut parts {

@@ -13,11 +13,11 @@ pub(crate) use self::copy::{Part, STAGED, cleaned_part};
 use crate::error::{At, Error, Result};
 use crate::patterns::GIT;
 
-/// These would point git at another repository than the one that is meant.
+/// These variables would point git at another repository than the one that is meant.
 const LOCATING: [&str; 6] =
     ["GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_NAMESPACE"];
 
-/// A git command for the repository that holds `folder`, whatever the environment says.
+/// Returns a git command for the repository that holds `folder`, whatever the environment says.
 pub fn git_in(folder: &Path) -> Command {
     let mut command = Command::new("git");
     for name in LOCATING {
@@ -45,15 +45,15 @@ pub fn git_output(command: &mut Command, input: &[u8]) -> Result<Vec<u8>> {
     Ok(output.stdout)
 }
 
-/// A command that only reads, and that runs no program which the repository's configuration names. Such a command is
-/// safe in another user's repository too.
+/// Returns a command that only reads, and that runs no program which the repository's configuration names. Such a
+/// command is safe in another user's repository too.
 pub fn reader(folder: &Path) -> Command {
     let mut command = git_in(folder);
     command.args(["-c", "safe.directory=*"]).env("GIT_ALLOW_PROTOCOL", "");
     command
 }
 
-/// The files of ignore rules that git reads besides `.gitignore`, weakest first, and whether it ignores case.
+/// Returns the files of ignore rules that git reads besides `.gitignore`, weakest first, and whether it ignores case.
 pub(crate) fn exclude_files(folder: &Path) -> (Vec<PathBuf>, bool) {
     let query = ["config", "--null", "--type=path", "--get-regexp", r"^core\.(excludesfile|ignorecase)$"];
     let settings = config::parse(&git_output(reader(folder).args(query), b"").unwrap_or_default());
@@ -64,17 +64,17 @@ pub(crate) fn exclude_files(folder: &Path) -> (Vec<PathBuf>, bool) {
     (global.into_iter().chain(own).collect(), config::is_on(&settings, "core.ignorecase"))
 }
 
-/// Where git keeps the repository of one working tree. All paths are absolute.
+/// The folders in which git keeps the repository of one working tree. All paths are absolute.
 pub(crate) struct Layout {
     top: PathBuf,
-    /// Holds `HEAD` and the index.
+    /// The folder with `HEAD` and the index.
     own: PathBuf,
-    /// Holds the objects, the references and the configuration. It differs from `own` in a linked worktree.
+    /// The folder with the objects, the references and the configuration. It differs from `own` in a linked worktree.
     common: PathBuf,
 }
 
 impl Layout {
-    /// `None` if `top` has no `.git`, or one that leads nowhere.
+    /// Finds the repository of `top`, or returns `None` if that has no `.git`, or one that leads nowhere.
     pub(crate) fn of(top: &Path) -> Option<Self> {
         let entry = top.join(GIT);
         let own = if entry.is_dir() { entry.canonicalize().ok()? } else { pointer(&entry, b"gitdir: ")? };
@@ -83,16 +83,16 @@ impl Layout {
         (layout.own == top.join(GIT) || layout.own.join("HEAD").is_file()).then_some(layout)
     }
 
-    /// Whether the repository lies in `folder`, or itself says that this working tree is its own. A stray `.git` file
-    /// must not bring the history of whichever repository it names.
-    pub(crate) fn is_vouched_for(&self, folder: &Path) -> bool {
+    /// Returns whether the repository lies in `folder`, or itself says that this working tree is its own. A stray
+    /// `.git` file must not bring the history of whichever repository it names.
+    pub(crate) fn belongs_to(&self, folder: &Path) -> bool {
         let named = |tree: &str| self.own.join(tree).canonicalize().is_ok_and(|tree| tree == self.top);
         self.common.starts_with(folder)
             || pointer(&self.own.join("gitdir"), b"") == Some(self.top.join(GIT))
             || config::last(&self.settings(), "core.worktree").is_some_and(named)
     }
 
-    /// The repository's own settings, without those of the files that it includes.
+    /// Returns the repository's own settings, without those of the files that it includes.
     fn settings(&self) -> config::Settings {
         let files = [self.common.join("config"), self.own.join("config.worktree")];
         files.iter().filter(|file| file.is_file()).flat_map(|file| settings_in(&self.top, file)).collect()
@@ -104,7 +104,7 @@ fn settings_in(folder: &Path, file: &Path) -> config::Settings {
     config::parse(&git_output(reader(folder).args(arguments).arg(file), b"").unwrap_or_default())
 }
 
-/// The real path that a file of one line names after `prefix`.
+/// Returns the real path that a file of one line names after `prefix`.
 fn pointer(file: &Path, prefix: &[u8]) -> Option<PathBuf> {
     let bytes = file.is_file().then(|| std::fs::read(file).ok())??;
     file.parent()?.join(OsStr::from_bytes(bytes.strip_prefix(prefix)?.trim_ascii_end())).canonicalize().ok()

@@ -54,7 +54,7 @@ impl Batch {
         self.space.publish(&self.draft)
     }
 
-    /// Whether the batch can refer to an object without storing it.
+    /// Returns whether the batch can refer to an object without storing it.
     pub(crate) fn has(&self, id: ObjectId) -> Result<bool> {
         if id == crate::empty() || self.drafted.contains(&id) {
             return Ok(true);

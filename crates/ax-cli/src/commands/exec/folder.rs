@@ -8,11 +8,11 @@ use ax_proto::v1::{DiffRequest, Ref};
 use super::Session;
 use super::opening::Opening;
 use crate::changes::pull::Pull;
-use crate::changes::{Folder, diff, listed, push, shown};
+use crate::changes::{Folder, diff, listed, shown};
 use crate::client::Client;
 use crate::exit::{self, usage};
 use crate::output::note;
-use crate::upload::Consent;
+use crate::upload::{Consent, push};
 
 /// A conversation that goes on from an earlier command has a folder only if it knows the current or the `named` one.
 pub(super) async fn find(client: &Client, opening: &Opening, named: Option<&Path>) -> Result<Option<Folder>> {

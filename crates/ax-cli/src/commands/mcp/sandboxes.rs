@@ -13,11 +13,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::step::{self, Recorded};
 use super::tools::{Action, Answer, Call, DEFAULT_TIMEOUT, MAIN, ends, page};
-use crate::changes::{Folder, diff, push};
+use crate::changes::{Folder, diff};
 use crate::client::{Client, Document, random_id};
 use crate::profile::SandboxFlags;
 use crate::reference::Reference;
-use crate::upload::Consent;
+use crate::upload::{Consent, push};
 
 const LARGEST_TEXT: usize = 16 << 20;
 const LONGEST_STEP_NAME: usize = 200;

@@ -173,6 +173,16 @@ fn ignore_rules_may_end_in_carriage_returns() {
 }
 
 #[test]
+fn a_file_that_is_left_out_but_is_in_the_sent_history_is_named() {
+    let rig = repository_with(SETUP);
+    for (rules, dir, is_named) in [("f", ".", true), ("f\n.git", ".", false), ("f", "app", false), ("", ".", false)] {
+        rig.write(".axignore", rules);
+        let said = secrets_sent(&rig, &["--dir", dir]).1;
+        assert_eq!([said.contains("history"), said.contains("still has app/f.")], [is_named; 2], "{rules}: {said}");
+    }
+}
+
+#[test]
 fn a_copied_repository_has_no_credentials_and_keeps_its_ignored_files() {
     let rig = repository_with("echo ignored > .gitignore; echo kept > ignored");
     sh(&rig.work(), "git config http.extraheader SECRET; git remote add origin https://me:SECRET@host.invalid/r");

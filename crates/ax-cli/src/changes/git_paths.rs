@@ -7,7 +7,7 @@ use ax_snapshot::{git_in, git_output};
 
 use super::path_of;
 
-/// Asks git something that runs no program, so it is safe in another user's repository too.
+/// Runs a git query. It starts no other program, so it is safe in another user's repository too.
 fn ask(folder: &Path, arguments: &[&str]) -> Result<Vec<u8>> {
     Ok(git_output(git_in(folder).args(["-c", "safe.directory=*"]).args(arguments), b"")?)
 }
@@ -16,8 +16,8 @@ pub(super) fn locate(folder: &Path, name: &str) -> Result<PathBuf> {
     Ok(folder.join(path_of(&ask(folder, &["rev-parse", "--git-path", name])?)))
 }
 
-/// Where git keeps the repository, the hooks and the configuration of `folder` and of its submodules. A setting or a
-/// link can put any of them outside `.git`.
+/// Returns where git keeps the repository, the hooks and the configuration of `folder` and of its submodules. A setting
+/// or a link can put any of them outside `.git`.
 pub(super) fn own_folders(folder: &Path) -> Vec<PathBuf> {
     let found = [".", "objects/..", "hooks", "config"].into_iter().filter_map(|name| locate(folder, name).ok());
     let hooks = locate(folder, "hooks").into_iter().flat_map(std::fs::read_dir).flatten().flatten();
@@ -26,7 +26,7 @@ pub(super) fn own_folders(folder: &Path) -> Vec<PathBuf> {
     found.chain(submodules(folder).iter().flat_map(|top| own_folders(top))).collect()
 }
 
-/// Those that are checked out.
+/// Returns the submodules that are checked out.
 fn submodules(folder: &Path) -> Vec<PathBuf> {
     let index = folder.join(".gitmodules").exists().then(|| ask(folder, &["ls-files", "--stage", "-z"]).ok()).flatten();
     let entries = index.iter().flat_map(|index| index.split(|byte| *byte == 0));
@@ -37,7 +37,7 @@ fn submodules(folder: &Path) -> Vec<PathBuf> {
         .collect()
 }
 
-/// The files that the configuration includes, whether they exist yet or not.
+/// Returns the files that the configuration includes, whether they exist yet or not.
 fn included_files(folder: &Path) -> Vec<PathBuf> {
     let query = ["config", "--null", "--show-origin", "--type=path", "--get-regexp", r"^include(if\..*)?\.path$"];
     let (top, found) = (ask(folder, &["rev-parse", "--show-cdup"]), ask(folder, &query).unwrap_or_default());
@@ -50,7 +50,7 @@ fn included_files(folder: &Path) -> Vec<PathBuf> {
     fields.chunks_exact(2).filter_map(included).collect()
 }
 
-/// Without links and `..`, as far as it exists.
+/// Resolves links and `..` in the part of `path` that exists.
 fn resolved(path: &Path) -> PathBuf {
     path.canonicalize().unwrap_or_else(|_| match path.parent().zip(path.file_name()) {
         Some((parent, name)) => resolved(parent).join(name),

@@ -5,18 +5,16 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use ax_proto::v1::{GitRef, PushRequest, PushResponse, Ref};
 
-use super::commits::Repository;
-use super::ledger::Ledger;
-use super::{Folder, bytes_of, listed, path_of, withheld};
+use super::{Consent, upload_edits};
+use crate::changes::{Folder, Ledger, Repository, bytes_of, listed, path_of, withheld};
 use crate::client::Client;
 use crate::output::note;
-use crate::upload::{Consent, upload_edits};
 
 async fn call(client: &Client, request: &PushRequest) -> Result<PushResponse> {
     client.call(async |ax| ax.push(request.clone()).await).await
 }
 
-/// Whether the conversation was started from `folder`, or pulled into it.
+/// Returns whether the conversation was started from `folder`, or pulled into it.
 pub(crate) async fn is_linked(client: &Client, run: &Ref, folder: &Folder) -> Result<bool> {
     let request = PushRequest { run: Some(run.clone()), folder: folder.key.clone(), ..Default::default() };
     Ok(call(client, &request).await?.linked)
@@ -57,7 +55,8 @@ pub(crate) fn names(paths: &[Vec<u8>]) -> String {
     listed(paths.iter().map(|path| path_of(path)))
 }
 
-/// Also returns what was withheld for want of the user's consent.
+/// Pushes without printing. Returns the server's answer, and the paths that were withheld because the user has not
+/// agreed.
 pub(crate) async fn push_quietly(
     client: &Client,
     run: &Ref,
