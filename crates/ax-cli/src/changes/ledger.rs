@@ -97,12 +97,13 @@ impl Ledger {
     /// Returns the paths at which the folder may or may not have had the changes of the run that `start` describes.
     pub(super) fn uncertain_paths(&self, start: &Start) -> HashSet<PathBuf> {
         // Runs that share more than their first files are the same run, or forks.
-        let is_related = |pull: &&Record| {
-            pull.workspace == start.workspace
-                && pull.history.get(1).is_some_and(|mark| start.history.get(1) == Some(mark))
+        let is_related = |workspace: &str, history: &[u64]| {
+            workspace == start.workspace && history.get(1).is_some_and(|mark| start.history.get(1) == Some(mark))
         };
         let mut paths = HashSet::new();
-        for pull in self.pulls.iter().filter(is_related) {
+        // A pull into a folder above or below this one explains why it has only some of the files.
+        let is_explained = self.related.iter().any(|receipt| is_related(&receipt.workspace, &receipt.history));
+        for pull in self.pulls.iter().filter(|pull| !is_explained && is_related(&pull.workspace, &pull.history)) {
             paths.retain(|path| pull.paths.contains(path) == pull.all_but);
             paths.extend(pull.uncertain.iter().cloned());
         }

@@ -22,18 +22,19 @@ pub(super) fn combine(base: &[u8], own: &[u8], new: Vec<u8>) -> io::Result<(Vec<
 /// Among repeated lines, two diffs can put the same change in different places, and a plain merge then applies it twice.
 pub(super) fn combine_once(base: &[u8], own: &[u8], new: Vec<u8>) -> io::Result<(Vec<u8>, bool)> {
     let (merged, is_clean) = combine(base, own, new.clone())?;
-    if !is_clean {
-        return Ok((merged, false));
+    if merged.contains(&0) || [base, own].iter().any(|bytes| bytes.contains(&0)) {
+        return Ok((merged, is_clean));
     }
-    match without_repeats([base, own, &new]) {
-        None => Ok((new, false)),
-        Some(rest) if rest == new => Ok((merged, true)),
-        Some(rest) => combine(base, own, rest),
+    match without_repeats([base, own, &new], is_clean) {
+        Some(rest) if rest != new => combine(base, own, rest),
+        None if is_clean => Ok((new, false)),
+        _ => Ok((merged, is_clean)),
     }
 }
 
 /// Returns the new text without the changes that the own text has too, or `None` if that has only a part of one.
-fn without_repeats(texts: [&[u8]; 3]) -> Option<Vec<u8>> {
+/// `is_clean` says that a plain merge has no conflict.
+fn without_repeats(texts: [&[u8]; 3], is_clean: bool) -> Option<Vec<u8>> {
     let sides = texts.map(|text| text.split_inclusive(|byte| *byte == b'\n').collect::<Vec<_>>());
     let [base, own, new] = &sides;
     let (counts, in_own, in_new) = (surplus(&[], base), positions(base, own), positions(base, new));
@@ -50,7 +51,11 @@ fn without_repeats(texts: [&[u8]; 3]) -> Option<Vec<u8>> {
         let matters = |line: &&Line| {
             their_change.contains_key(*line) || moved.contains(*line) || counts.get(*line).is_some_and(|n| *n > 1)
         };
-        if mine != before && theirs != before && mine.iter().filter(matters).eq(theirs.iter().filter(matters)) {
+        // Where both sides inserted at one place, the own lines may include the new ones by chance.
+        let is_insertion = |operation: &DiffOp| matches!(operation, DiffOp::Insert { .. });
+        let is_certain = || is_clean || !capture_diff_slices(Algorithm::Myers, theirs, mine).iter().any(is_insertion);
+        let is_same = || mine.iter().filter(matters).eq(theirs.iter().filter(matters));
+        if mine != before && theirs != before && is_same() && is_certain() {
             rest.extend(before.concat());
         } else if shared.iter().any(|line| line.iter().any(|byte| byte.is_ascii_alphanumeric() || !byte.is_ascii())) {
             // Blank lines and brackets do not count, since unrelated changes often share them.
@@ -106,7 +111,12 @@ mod tests {
         assert_eq!(merged("TxxxxE", "MxxxE", "TxxxE").unwrap(), "MxxxE");
         assert_eq!(merged("TxxxxEFxxG", "MxxxxxEFxxG", "TxxxxxEFxxxG").unwrap(), "MxxxxxEFxxxG");
         assert_eq!(merged("TxxExxF", "TxxxExxF", "TxxExxxF").unwrap(), "TxxxExxxF");
+        assert_eq!(merged("TxxxxE", "MxxxxxN", "TxxxxxE").unwrap(), "MxxxxxN");
         assert_eq!(merged("TxxxxE", "MxxxxxE", "TxxxxxxE"), None);
+        assert_eq!(merged("TE", "TarbE", "TrE"), None);
+        assert_eq!(merged("TE", "MN", "TE").unwrap(), "MN");
+        assert_eq!(merged("TaE", "TbE", "TE"), None);
+        assert_eq!(merged("TaE", "TE", "TbE"), None);
     }
 
     proptest! {
