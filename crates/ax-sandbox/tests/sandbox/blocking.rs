@@ -4,6 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use ax_sandbox::{Launcher, Limits, Spec};
+use rustix::fs::{Access, access};
 
 use crate::fixture::{Host, runtime, sh, until};
 
@@ -20,7 +21,7 @@ pub(crate) async fn use_sandboxes(dir: PathBuf) {
     let (launcher, runtime) = (Launcher::new(), runtime());
     // The C library reads some settings of the kernel once, when it first needs them.
     tokio::task::spawn_blocking(|| vec![0u8; 64]).await.unwrap();
-    assert!(!fs::exists(MARKER).unwrap());
+    access(MARKER, Access::EXISTS).unwrap_err();
     for (index, dir) in dirs.into_iter().enumerate() {
         let memory_bytes = launcher.supports_memory_limit().await.then_some((1 + index as u64 / 2) << 30);
         let limits = Limits { memory_bytes, pids: Some(100), ..Limits::default() };
@@ -43,7 +44,7 @@ pub(crate) async fn use_sandboxes(dir: PathBuf) {
         tasks == 0 && !tokio::task::spawn_blocking(is_cleaning).await.unwrap()
     };
     until(has_cleaned_up).await;
-    assert!(!fs::exists(MARKER).unwrap());
+    access(MARKER, Access::EXISTS).unwrap_err();
     std::process::exit(0);
 }
 

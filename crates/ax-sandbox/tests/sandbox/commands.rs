@@ -103,7 +103,7 @@ async fn kill_all_ends_descendants_that_changed_their_limits_and_no_other() {
         process.stdin.take().unwrap().write_all(b"\n").await.unwrap();
         read_until(&mut process.stdout, "started\n").await;
     }
-    assert_eq!(sandbox.process_count().await.unwrap(), 13);
+    until(async || sandbox.process_count().await.unwrap() == 13).await;
     killed.handle.kill_all();
     assert_eq!(killed.handle.wait().await.unwrap(), 128 + libc::SIGKILL);
     assert_eq!(sandbox.process_count().await.unwrap(), 6);
