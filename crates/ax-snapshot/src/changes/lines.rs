@@ -37,9 +37,11 @@ pub(super) fn combine_once(base: &[u8], own: &[u8], new: Vec<u8>) -> io::Result<
 fn without_repeats(texts: [&[u8]; 3], is_clean: bool) -> Option<Vec<u8>> {
     let sides = texts.map(|text| text.split_inclusive(|byte| *byte == b'\n').collect::<Vec<_>>());
     let [base, own, new] = &sides;
-    let (counts, in_own, in_new) = (surplus(&[], base), positions(base, own), positions(base, new));
+    let counts = sides.each_ref().map(|side| surplus(&[], side));
+    let is_repeated = |line: Line| counts.iter().any(|counts| counts.get(line).is_some_and(|count| *count > 1));
+    let (in_own, in_new) = (positions(base, own), positions(base, new));
     // A line that occurs once, and that neither side changed, is at the same place whichever way a diff is made.
-    let unique = (0..base.len()).filter(|index| counts[base[*index]] == 1);
+    let unique = (0..base.len()).filter(|index| !is_repeated(base[*index]));
     let anchors = unique.filter_map(|index| Some([index, in_own[index]?, in_new[index]?]));
     let (mut starts, mut rest) = ([0; 3], Vec::new());
     for ends in anchors.chain([sides.each_ref().map(Vec::len)]) {
@@ -48,11 +50,9 @@ fn without_repeats(texts: [&[u8]; 3], is_clean: bool) -> Option<Vec<u8>> {
         let is_shared = |(line, count): &(&Line, &isize)| my_change.get(*line).is_some_and(|own| own * *count > 0);
         let shared: HashSet<_> = their_change.iter().filter(is_shared).map(|(line, _)| *line).collect();
         let moved: HashSet<_> = (starts[0]..ends[0]).filter(|at| in_new[*at].is_none()).map(|at| base[at]).collect();
-        let matters = |line: &&Line| {
-            their_change.contains_key(*line) || moved.contains(*line) || counts.get(*line).is_some_and(|n| *n > 1)
-        };
+        let matters = |line: &&Line| their_change.contains_key(*line) || moved.contains(*line) || is_repeated(line);
         // Where both sides inserted at one place, the own lines may include the new ones by chance.
-        let is_insertion = |operation: &DiffOp| matches!(operation, DiffOp::Insert { .. });
+        let is_insertion = |operation: &DiffOp| operation.new_range().len() > operation.old_range().len();
         let is_certain = || is_clean || !capture_diff_slices(Algorithm::Myers, theirs, mine).iter().any(is_insertion);
         let is_same = || mine.iter().filter(matters).eq(theirs.iter().filter(matters));
         if mine != before && theirs != before && is_same() && is_certain() {
@@ -116,11 +116,12 @@ mod tests {
         assert_eq!(merged("TE", "TarbE", "TrE"), None);
         assert_eq!(merged("TE", "MN", "TE").unwrap(), "MN");
         assert_eq!(merged("TaE", "TbE", "TE"), None);
+        assert_eq!(merged("TaE", "MbE", "TE"), None);
         assert_eq!(merged("TaE", "TE", "TbE"), None);
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 5000, failure_persistence: None, ..ProptestConfig::default() })]
 
         #[test]
         fn merging_into_an_edited_copy_of_the_result_changes_nothing(
@@ -131,6 +132,16 @@ mod tests {
             let own = format!("{first}{new}{last}");
             let again = merged(&format!("T{old}E"), &own, &format!("T{new}E"));
             prop_assert!(again.as_ref().is_none_or(|again| *again == own), "{again:?}");
+        }
+
+        #[test]
+        fn a_change_that_a_file_lacks_is_never_dropped(
+            old in "[xyab]{0,8}",
+            new in "[xyabz]{0,8}",
+            (first, last) in prop::sample::select(&[("M", "E"), ("T", "N"), ("M", "N"), ("MT", "EN")][..]),
+        ) {
+            let both = merged(&format!("T{old}E"), &format!("{first}{old}{last}"), &format!("T{new}E"));
+            prop_assert!(both.as_ref().is_none_or(|both| *both == format!("{first}{new}{last}")), "{both:?}");
         }
     }
 }
