@@ -10,7 +10,7 @@ use std::{fs, io};
 use rustix::fs::CWD;
 use rustix::io::Errno;
 
-use self::settings::Filtered;
+use self::settings::Settings;
 use super::etc;
 use super::mount::{self, READ_ONLY};
 use crate::error::{Context, Error};
@@ -44,19 +44,13 @@ pub(super) struct System {
 }
 
 impl System {
-    fn paths() -> impl Iterator<Item = PathBuf> {
-        let folders = USR_SIBLINGS.into_iter().map(PathBuf::from).filter(|path| !path.is_symlink());
-        folders.chain(["/usr".into()]).chain(settings::public_paths())
-    }
-
-    /// Also returns the mounts, and the files to filter.
-    pub(super) fn open() -> Result<(Self, Vec<PendingMount>, Filtered), Error> {
+    /// Also returns the mounts, and the settings that have yet to be filtered.
+    pub(super) fn open() -> Result<(Self, Vec<PendingMount>, Settings), Error> {
         // Each version is taken before its file is used, so that no change goes unnoticed.
-        let with_version = |path: PathBuf| (path.clone(), version(&path));
-        let mut sources: Vec<_> = settings::searched_folders().map(with_version).collect();
-        let (mut parts, mut mounts) = (Vec::new(), Vec::new());
-        for path in Self::paths() {
-            sources.push(with_version(path.clone()));
+        let (mut sources, mut parts, mut mounts) = (Vec::new(), Vec::new(), Vec::new());
+        let mut watch = |path: &Path| sources.push_mut((path.to_owned(), version(path))).1.is_some();
+        let settings = Settings::find(Path::new("/"), |folder| _ = watch(folder));
+        for path in system_paths(&settings).filter(|path| watch(path)) {
             let Opened { real, mount } = match Opened::new(&path) {
                 Err(error) if is_absent(&error) => continue,
                 other => other.map_err(|cause| Error::bad_path(&path, cause))?,
@@ -64,9 +58,8 @@ impl System {
             parts.push((path.clone(), real));
             mounts.push(PendingMount::new(path, mount));
         }
-        let filtered = filtered();
-        sources.extend(filtered.sources().map(with_version));
-        Ok((Self { parts, sources }, mounts, filtered))
+        settings.filtered_sources().for_each(|path| _ = watch(&path));
+        Ok((Self { parts, sources }, mounts, settings))
     }
 
     /// Whether [`pending_mounts`] would show just this for `spec`, with nothing of the spec's beneath it. That is not
@@ -76,7 +69,7 @@ impl System {
         let targets = || spec.volumes.iter().map(|volume| &volume.path).chain(&spec.mounts);
         let overlap = |a: &Path, b: &Path| a.starts_with(b) || b.starts_with(a);
         let is_untouched = |(path, real): &(PathBuf, PathBuf)| {
-            !targets().any(|target| path.starts_with(target))
+            !is_below(path, targets())
                 && !spec.files.iter().chain(&spec.covers).any(|(file, _)| overlap(path, file))
                 && !hidden.iter().any(|folder| overlap(real, folder))
         };
@@ -84,8 +77,34 @@ impl System {
     }
 }
 
-pub(super) fn filtered() -> Filtered {
-    Filtered::find(Path::new("/"))
+pub(super) fn settings() -> Settings {
+    Settings::find(Path::new("/"), |_| ())
+}
+
+fn system_paths(settings: &Settings) -> impl Iterator<Item = PathBuf> {
+    let folders = USR_SIBLINGS.into_iter().map(PathBuf::from).filter(|path| !path.is_symlink());
+    folders.chain(["/usr".into()]).chain(settings.public.iter().cloned())
+}
+
+/// Puts the filtered settings into `root`, except below `whole`. One needs a mount only if it lies below another.
+pub(super) fn add_filtered(
+    root: &OwnedFd,
+    settings: &Settings,
+    whole: &[PathBuf],
+    mounts: &mut Vec<PendingMount>,
+) -> Result<(), Error> {
+    for file @ (path, text) in settings.read_filtered().iter().filter(|(path, _)| !is_below(path, whole)) {
+        if is_below(path, mounts.iter().map(|mount| &mount.path)) {
+            mounts.push(PendingMount::cover(root, file)?);
+        } else {
+            etc::put(root, path, text).map_err(|cause| Error::bad_path(path, cause))?;
+        }
+    }
+    Ok(())
+}
+
+fn is_below<'a>(path: &Path, folders: impl IntoIterator<Item = &'a PathBuf>) -> bool {
+    folders.into_iter().any(|folder| path.starts_with(folder))
 }
 
 fn is_absent(error: &io::Error) -> bool {
@@ -152,15 +171,15 @@ fn resolve_hidden(spec: &Spec) -> Result<Vec<PathBuf>, Error> {
     Ok(hidden)
 }
 
-/// Opens the host paths that `spec` mounts, and `with_system` also the host's system.
-pub(super) fn pending_mounts(spec: &Spec, with_system: bool) -> Result<Vec<PendingMount>, Error> {
-    if !with_system && spec.mounts.is_empty() {
+/// Opens the host paths that `spec` mounts, and with `system` also the host's system.
+pub(super) fn pending_mounts(spec: &Spec, system: Option<&Settings>) -> Result<Vec<PendingMount>, Error> {
+    if system.is_none() && spec.mounts.is_empty() {
         return Ok(Vec::new());
     }
     let (hidden, mut pending_mounts) = (resolve_hidden(spec)?, Vec::new());
-    for path in with_system.then(System::paths).into_iter().flatten() {
+    for path in system.into_iter().flat_map(system_paths) {
         // What the user mounts there takes its place.
-        if spec.mounts.iter().any(|mount| path.starts_with(mount)) {
+        if is_below(&path, &spec.mounts) {
             continue;
         }
         match Opened::new(&path).and_then(|opened| PendingMount::from_host(&path, opened, &hidden)) {

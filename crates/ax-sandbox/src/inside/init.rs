@@ -58,7 +58,8 @@ pub(super) fn run(control: &OwnedFd, is_spare: bool) {
 /// Runs a PID 1 under an OCI runtime, which has made the namespaces and the network already.
 pub(super) fn run_as_guest(control: &OwnedFd, role: Role<'_>) {
     if let Ok(Some((BuildRequest { spec, .. }, cgroup_files))) = wire::receive(control) {
-        serve(control, build(&spec, cgroup_files, role, None).map(|init| (init, Vec::new())));
+        let session = super::start_session().context("leave the runtime's session");
+        serve(control, session.and_then(|()| Ok((build(&spec, cgroup_files, role, None)?, Vec::new()))));
     }
 }
 
@@ -73,6 +74,7 @@ fn serve(control: &OwnedFd, built: Result<(Init, Vec<OwnedFd>), Error>) {
     }
 }
 
+/// Makes the namespaces, and does what else needs no spec.
 fn unshare() -> Result<(), Error> {
     let flags =
         libc::CLONE_NEWNS | libc::CLONE_NEWNET | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS | libc::CLONE_NEWCGROUP;
@@ -80,7 +82,9 @@ fn unshare() -> Result<(), Error> {
     checked(unsafe { libc::unshare(flags) }).map_err(|cause| namespaces_refused("create namespaces", cause))?;
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
         .map_err(|cause| namespaces_refused("change mounts", cause))?;
-    raise_loopback().map_err(|cause| namespaces_refused("bring up the sandbox's loopback", cause))
+    raise_loopback().map_err(|cause| namespaces_refused("bring up the sandbox's loopback", cause))?;
+    super::start_session().context("leave the server's session")?;
+    privileges::drop_bounding_set().context("drop privileges")
 }
 
 fn build(
@@ -90,7 +94,6 @@ fn build(
     prepared: Option<PreparedRoot>,
 ) -> Result<Init, Error> {
     let limits = CommandLimits { cgroup_files, pids: spec.limits.pids, file_bytes: spec.limits.file_bytes };
-    super::start_session().context("leave the server's session")?;
     // gVisor has no detached mounts, so there the `/proc` of an image's init must come second, to lie on top of ours.
     let gvisor_proc = matches!(role, Role::Gvisor).then(gvisor::mount_proc).transpose()?;
     let (image_init, fds) = spec.replaceable_init.then(|| ImageInit::fork(spec, &limits, role)).transpose()?.unzip();

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use rustix::fs::CWD;
 use rustix::mount::{MoveMountFlags, move_mount};
 
-use super::host::{PendingMount, System};
+use super::host::{self, System};
 use super::{privileges, root};
 use crate::error::{Context, Error};
 
@@ -24,16 +24,14 @@ impl PreparedRoot {
     pub(super) fn build() -> Result<Self, Error> {
         let proc = root::create_proc()?;
         root::open_ports(&proc)?;
-        let (system, mut pending_mounts, filtered) = System::open()?;
+        let (system, mut pending_mounts, settings) = System::open()?;
         let (root, dev) = privileges::create_as_agent(|| {
             let root = root::create_empty()?;
             move_mount(&root, "", CWD, PARKED_AT, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
                 .context("mount the sandbox's root")?;
             root::populate(&root, false)?;
             let dev = root::attach_kernel(&root, Some(&proc))?;
-            for file in filtered.read() {
-                pending_mounts.push(PendingMount::cover(&root, &file)?);
-            }
+            host::add_filtered(&root, &settings, &[], &mut pending_mounts)?;
             root::attach_mounts(pending_mounts, &root)?;
             Ok((root, dev))
         })?;

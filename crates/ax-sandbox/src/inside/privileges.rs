@@ -41,6 +41,10 @@ pub(super) fn create_as_agent<T>(make: impl FnOnce() -> Result<T, Error>) -> Res
 /// Drops every capability and installs the seccomp filter. If the sandbox has an overlay, this returns the descriptor
 /// on which renames now wait for an answer.
 pub(super) fn drop_all(spec: &Spec, role: Role<'_>) -> Result<Option<OwnedFd>, Error> {
+    // A PID 1 that the zygote has forked did this before it had a spec.
+    if matches!(role, Role::Container | Role::Gvisor) {
+        drop_bounding_set().context("drop privileges")?;
+    }
     drop_capabilities().context("drop privileges")?;
     let listener = match role {
         // A runtime needs the calls that make a container. gVisor renames on behalf of its guest, so its renames are
@@ -59,6 +63,13 @@ fn has_overlay(spec: &Spec) -> bool {
 fn drop_capabilities() -> io::Result<()> {
     // Commands have our uid, so this alone keeps them from tracing us or taking our descriptors.
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    let none = CapabilitySet::empty();
+    set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?;
+    Ok(set_no_new_privs(true)?)
+}
+
+/// Keeps any later `exec` from granting a capability. The process keeps those that it has.
+pub(super) fn drop_bounding_set() -> io::Result<()> {
     for bit in 0..u64::BITS {
         match remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit)) {
             // This is past the last capability that this kernel knows.
@@ -66,7 +77,5 @@ fn drop_capabilities() -> io::Result<()> {
             other => other?,
         }
     }
-    let none = CapabilitySet::empty();
-    set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?;
-    Ok(set_no_new_privs(true)?)
+    Ok(())
 }

@@ -71,7 +71,8 @@ pub(super) fn build(
     place: impl FnOnce(&OwnedFd) -> Result<(), Errno>,
 ) -> Result<OwnedFd, Error> {
     let scratch = open_folder(&spec.dir)?;
-    pending_mounts.extend(host::pending_mounts(spec, spec.image.is_none() && prepared.is_none())?);
+    let system = (spec.image.is_none() && prepared.is_none()).then(host::settings);
+    pending_mounts.extend(host::pending_mounts(spec, system.as_ref())?);
     let image = spec.image.as_deref().map(open_folder).transpose()?;
     let image_upper = spec.image_upper.as_deref().map(open_folder).transpose()?;
     let mut overlays = Vec::new();
@@ -109,10 +110,11 @@ pub(super) fn build(
     for (path, text) in &spec.files {
         etc::put(&root, path, text).map_err(|cause| Error::bad_path(path, cause))?;
     }
-    let mut filtered = if image.is_none() && dev.is_none() { host::filtered().read() } else { Vec::new() };
-    // What the user mounts there is shown whole.
-    filtered.retain(|(path, _)| !spec.mounts.iter().any(|mount| path.starts_with(mount)));
-    for file in filtered.iter().chain(&spec.covers) {
+    if let Some(settings) = &system {
+        // What the user mounts there is shown whole.
+        host::add_filtered(&root, settings, &spec.mounts, &mut pending_mounts)?;
+    }
+    for file in &spec.covers {
         pending_mounts.push(PendingMount::cover(&root, file)?);
     }
     let dev = dev.map_or_else(|| attach_kernel(&root, proc), Ok)?;

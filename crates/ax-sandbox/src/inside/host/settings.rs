@@ -1,7 +1,8 @@
 //! The host's files outside `/usr` that programs in `/usr` rely on. None may hold a credential or describe the host's
 //! users or network, so a file in which administrators put such things is either left out or filtered.
 
-use std::collections::BTreeSet;
+use std::collections::HashMap;
+use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -112,58 +113,54 @@ fn has_no_login(line: &str) -> bool {
     !is_secret && !line.split_once("://").is_some_and(|(_, rest)| rest.contains(['@', '?']))
 }
 
-/// Returns the paths that `pattern` stands for below `root`. They need not exist.
-fn expand(root: &Path, pattern: &str) -> Vec<PathBuf> {
-    let pattern = pattern.trim_start_matches('/');
-    let Some((before, after)) = pattern.split_once('*') else { return vec![root.join(pattern)] };
-    let (folder, start) = before.rsplit_once('/').unwrap_or_default();
-    let matching = entries(&root.join(folder), start).into_iter();
-    matching.map(|path| after.strip_prefix('/').map(|after| path.join(after)).unwrap_or(path)).collect()
+/// Returns the names in a folder, sorted as PHP reads them.
+fn entries(folder: &Path) -> Vec<OsString> {
+    let mut names: Vec<_> =
+        fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.file_name()).collect();
+    names.sort();
+    names
 }
 
-/// Returns the entries whose names begin with `start`, sorted as PHP reads them.
-fn entries(folder: &Path, start: &str) -> Vec<PathBuf> {
-    let all = fs::read_dir(folder).into_iter().flatten().flatten();
-    let matching = all.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(start.as_bytes()));
-    let mut paths: Vec<_> = matching.map(|entry| entry.path()).collect();
-    paths.sort();
-    paths
+/// The paths that the patterns above stand for on one host. They need not exist.
+pub(in crate::inside) struct Settings {
+    pub(super) public: Vec<PathBuf>,
+    filtered: Vec<(PathBuf, &'static Filter)>,
 }
 
-/// Returns the host paths to show as they are, where they exist.
-pub(super) fn public_paths() -> impl Iterator<Item = PathBuf> {
-    PUBLIC.iter().flat_map(|pattern| expand(Path::new("/"), pattern))
-}
-
-/// Returns the host folders in which a pattern's `*` is matched.
-pub(super) fn searched_folders() -> impl Iterator<Item = PathBuf> {
-    let patterns = PUBLIC.iter().copied().chain(FILTERS.iter().map(|filter| filter.file));
-    let folders: BTreeSet<_> =
-        patterns.filter_map(|pattern| Some(pattern.split_once('*')?.0.rsplit_once('/')?.0)).collect();
-    folders.into_iter().map(PathBuf::from)
-}
-
-/// The files to filter. They need not exist.
-pub(in crate::inside) struct Filtered(Vec<(PathBuf, &'static Filter)>);
-
-impl Filtered {
-    pub(super) fn find(root: &Path) -> Self {
-        let files = |filter: &'static Filter| expand(root, filter.file).into_iter().map(move |file| (file, filter));
-        Self(FILTERS.iter().flat_map(files).collect())
+impl Settings {
+    /// Calls `before_listing` for each folder in which a `*` is matched. Each is listed only once, since that is slow.
+    pub(super) fn find(root: &Path, mut before_listing: impl FnMut(&Path)) -> Self {
+        let mut listings = HashMap::new();
+        let mut expand = |pattern: &'static str| {
+            let pattern = pattern.trim_start_matches('/');
+            let Some((before, after)) = pattern.split_once('*') else { return vec![root.join(pattern)] };
+            let (folder, start) = before.rsplit_once('/').unwrap_or_default();
+            let listing = listings.entry(folder).or_insert_with(|| {
+                before_listing(&root.join(folder));
+                entries(&root.join(folder))
+            });
+            let matching = listing.iter().filter(|name| name.as_encoded_bytes().starts_with(start.as_bytes()));
+            let paths = matching.map(|name| root.join(folder).join(name));
+            paths.map(|path| after.strip_prefix('/').map(|after| path.join(after)).unwrap_or(path)).collect()
+        };
+        let public = PUBLIC.iter().flat_map(|pattern| expand(pattern)).collect();
+        let files = |filter: &'static Filter| expand(filter.file).into_iter().map(move |file| (file, filter));
+        Self { public, filtered: FILTERS.iter().flat_map(files).collect() }
     }
 
-    /// Returns the files, and the folders that continue them.
-    pub(super) fn sources(&self) -> impl Iterator<Item = PathBuf> {
-        self.0.iter().flat_map(|(file, filter)| {
+    /// Returns the files to filter, and the folders that continue them.
+    pub(super) fn filtered_sources(&self) -> impl Iterator<Item = PathBuf> {
+        self.filtered.iter().flat_map(|(file, filter)| {
             filter.more.map(|more| file.with_file_name(more)).into_iter().chain([file.clone()])
         })
     }
 
-    /// Returns each file's path and what is kept of it. The caller acts as the sandbox's user, so that it reads no more
+    /// Returns each filtered file's path and what is kept of it. The caller acts as the sandbox's user, so that it reads no more
     /// than that user can.
-    pub(in crate::inside) fn read(&self) -> Vec<(PathBuf, String)> {
+    pub(in crate::inside) fn read_filtered(&self) -> Vec<(PathBuf, String)> {
         let read = |(file, filter): &(PathBuf, &Filter)| {
-            let more = filter.more.into_iter().flat_map(|more| entries(&file.with_file_name(more), ""));
+            let more = filter.more.map(|more| file.with_file_name(more));
+            let more = more.iter().flat_map(|folder| entries(folder).into_iter().map(move |name| folder.join(name)));
             let more = more.filter(|path| path.extension().is_some_and(|extension| extension == "ini"));
             let mut kept = String::new();
             for bytes in [file.clone()].into_iter().chain(more).filter_map(|path| fs::read(path).ok()) {
@@ -174,7 +171,7 @@ impl Filtered {
             }
             (file.clone(), kept)
         };
-        self.0.iter().filter(|(file, _)| file.exists()).map(read).collect()
+        self.filtered.iter().filter(|(file, _)| file.exists()).map(read).collect()
     }
 }
 
@@ -198,7 +195,8 @@ mod tests {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text).unwrap();
         }
-        let kept: Vec<_> = Filtered::find(root.path()).read().into_iter().map(|(_, text)| text).collect();
+        let kept: Vec<_> =
+            Settings::find(root.path(), |_| ()).read_filtered().into_iter().map(|(_, text)| text).collect();
         let php = "memory_limit = -1\nextension=a.so\nextension=b.so\n";
         assert_eq!(kept, ["R_PAPERSIZE=a4\n", "", "java.net.useSystemProxies=false\n", php]);
     }

@@ -17,6 +17,7 @@ on_each_runtime!(a_task_that_only_sleeps_is_frozen_but_not_suspended_and_wakes_b
         ("select", "python3 -c 'import select; select.select([], [], [], 4)'"),
         ("asyncio", "python3 -c 'import asyncio; asyncio.run(asyncio.sleep(4))'"),
         ("timeout", "timeout 4 sleep infinity"),
+        ("alarm", "perl -e '$SIG{ALRM} = sub {}; alarm 4; sleep'"),
     ];
     apply(&rig, &[], &sleeps.map(|(name, sleep)| task(name, &format!("{sleep}; echo awake"), spec.clone())));
     for (name, _) in sleeps {
