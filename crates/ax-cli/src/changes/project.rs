@@ -62,19 +62,17 @@ fn samples(top: &Path) -> Vec<(OsString, String)> {
 }
 
 impl Project {
-    /// Describes the repository that `path` lies in, or `folder` if there is none.
-    pub(super) fn of(folder: &Path, path: &Path) -> Self {
-        let repository = path.ancestors().find(|top| is_repository(top));
+    /// Describes the repository that `inner` lies in, or `folder` if there is none. If `inner` is a subfolder of that, it
+    /// is described too, so that a copy of it alone is recognised.
+    pub(super) fn around(folder: &Path, inner: &Path) -> Vec<Self> {
+        let repository = inner.ancestors().find(|top| is_repository(top));
         let first = ["rev-list", "--first-parent", "--max-parents=0", "HEAD", "--"];
         let root =
             repository.and_then(|top| String::from_utf8(git_output(git_reader(top).args(first), b"").ok()?).ok());
         let top = repository.unwrap_or(folder);
-        Self { top: top.into(), root, stamps: stamps(top, &names_in(top)), samples: samples(top) }
-    }
-
-    /// Describes `folder` by its own files, so that a copy of it is recognised without the project around it.
-    pub(super) fn of_subfolder(folder: &Path) -> Self {
-        Self { top: folder.into(), root: None, stamps: BTreeSet::new(), samples: samples(folder) }
+        let whole = Self { top: top.into(), root, stamps: stamps(top, &names_in(top)), samples: samples(top) };
+        let part = || Self { top: inner.into(), root: None, stamps: BTreeSet::new(), samples: samples(inner) };
+        [whole].into_iter().chain((inner != top).then(part)).collect()
     }
 
     /// Returns whether `place`, whose entries have `names`, has most of the sampled names at its top, and one of the files.

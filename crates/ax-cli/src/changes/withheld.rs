@@ -38,6 +38,12 @@ struct SavedRules {
     clock: u64,
 }
 
+impl SavedRules {
+    fn add_projects(&mut self, projects: Vec<Project>) {
+        projects.into_iter().for_each(|project| project.add_to(&mut self.projects));
+    }
+}
+
 /// An ignore file that an agent's version may have replaced.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -121,10 +127,9 @@ fn usual_spelling(path: &Path) -> PathBuf {
 
 /// Saves the user's version of an ignore file in `folder`, just before an agent's version may replace it.
 pub(crate) fn guard(folder: &Path, path: &Path) -> Result<()> {
-    let (guard, project) = (Guard::of(path), Project::of(folder, path));
-    let subfolder = path.parent().filter(|parent| *parent != folder).map(Project::of_subfolder);
+    let (guard, projects) = (Guard::of(path), Project::around(folder, path.parent().unwrap_or(folder)));
     update(|saved| {
-        subfolder.into_iter().chain([project]).for_each(|project| project.add_to(&mut saved.projects));
+        saved.add_projects(projects);
         let guard = Guard { clock: saved.clock, ..guard };
         // A pull goes on to mark the newest guard, so a second copy is kept for an earlier patch or branch.
         if saved.guards.iter().filter(|old| **old == guard).count() < 2 {
@@ -153,9 +158,9 @@ fn add_guards(known: &SavedRules, folder: &Path, mut guards: Vec<Guard>) -> Resu
     if guards.is_empty() {
         return Ok(());
     }
-    let project = Project::of(folder, folder);
+    let projects = Project::around(folder, folder);
     update(|saved| {
-        project.add_to(&mut saved.projects);
+        saved.add_projects(projects);
         saved.guards.retain(|old| !guards.contains(&Guard { clock: 0, ..old.clone() }));
         let clock = saved.clock;
         saved.guards.extend(guards.into_iter().map(|guard| Guard { clock, ..guard }));
@@ -164,9 +169,9 @@ fn add_guards(known: &SavedRules, folder: &Path, mut guards: Vec<Guard>) -> Resu
 
 /// Notes that later edits of a file that was just guarded are the user's.
 pub(super) fn mark_pulled(folder: &Path, path: &Path) -> Result<()> {
-    let (path, project) = (usual_spelling(path), Project::of(folder, path));
+    let (path, projects) = (usual_spelling(path), Project::around(folder, path.parent().unwrap_or(folder)));
     update(|saved| {
-        project.add_to(&mut saved.projects);
+        saved.add_projects(projects);
         if let Some(guard) = saved.guards.iter_mut().rfind(|guard| guard.path == path && guard.pulled.is_none()) {
             guard.pulled = Some(text_of(&path));
         }
@@ -178,9 +183,9 @@ pub(super) fn mark_added(top: &Path, paths: &[PathBuf]) -> Result<()> {
     if paths.is_empty() {
         return Ok(());
     }
-    let project = Project::of(top, top);
+    let projects = Project::around(top, top);
     update(|saved| {
-        project.add_to(&mut saved.projects);
+        saved.add_projects(projects);
         let clock = saved.clock;
         saved.tracked.extend(paths.iter().map(|path| (top.join(path).into(), clock)));
     })
