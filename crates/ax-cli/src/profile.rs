@@ -13,7 +13,7 @@ use ax_core::spec::{
     Binding, Budget, HostCopy, Limits, Mount, Profile, Reference, Resources, SandboxOptions, WORKSPACE,
 };
 
-pub(crate) use self::files::Sent;
+pub(crate) use self::files::UploadedFiles;
 use crate::exit::usage;
 use crate::mount_advice::user_path;
 use crate::upload::Consent;

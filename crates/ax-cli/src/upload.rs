@@ -20,7 +20,7 @@ use tonic::{Status, Streaming};
 
 pub(crate) use self::consent::Consent;
 use crate::changes::{Folder, listed, withheld};
-use crate::client::{Client, Link, Stub};
+use crate::client::{Client, Reconnector, Stub};
 use crate::output::note;
 use crate::status::cut_short;
 use crate::text;
@@ -117,11 +117,11 @@ async fn scan(client: &Client, path: &Path, scope: Scope, withhold: Withhold) ->
 async fn send_import(client: &Client, atespace: String, path: &Path, import: Import) -> Result<Upload> {
     let (bar, import) = (ProgressBar::hidden(), Arc::new(import));
     let work = async {
-        let mut link = Link::new(client);
+        let mut reconnector = Reconnector::new(client);
         loop {
-            match send(link.stub().await?, atespace.clone(), &import, &bar).await {
+            match send(reconnector.stub().await?, atespace.clone(), &import, &bar).await {
                 Ok(exchange) => return Ok(exchange),
-                Err(error) => link.recover(error.downcast::<Status>()?).await?,
+                Err(error) => reconnector.recover(error.downcast::<Status>()?).await?,
             }
         }
     };

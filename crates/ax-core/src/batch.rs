@@ -1,6 +1,9 @@
-//! A batch is a Task that runs no command. It holds the budget of its cases, and lets a few of them run at a time.
+//! A batch runs no command. It holds the budget of its cases, which are Tasks, and lets a few of them run at a time.
+//! Clients see it as a Task, and so its log begins as one, until `BatchPlanned`.
 
+use crate::Timestamp;
 use crate::event::{Creation, Event, Outcome, Reason};
+use crate::job::{self, Action, Interrupt, Job};
 use crate::resource::Tags;
 use crate::spec::{Budget, Recovery, TaskSpec, Variable};
 use crate::summary::{Phase, Summary};
@@ -15,6 +18,52 @@ pub const LONGEST_INPUT: usize = 120 << 10;
 
 const INPUT: &str = "AX_INPUT";
 const INDEX: &str = "AX_INDEX";
+
+/// What a batch's log says beyond its [`Summary`].
+#[derive(Debug, Clone, Default)]
+pub struct Batch {
+    pub job: Job,
+    /// How many of its cases run at once.
+    pub parallel: u32,
+}
+
+/// Why a batch is no longer letting cases run.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Stop {
+    /// Every case has ended.
+    Finished {
+        cases: usize,
+        failed: usize,
+    },
+    Interrupted(Interrupt),
+}
+
+impl Batch {
+    pub(crate) fn apply(&mut self, event: &Event) {
+        self.job.apply(event);
+        if let Event::BatchPlanned { parallel, .. } = event {
+            self.parallel = *parallel;
+        }
+    }
+
+    /// What to do while it lets no case run. Its cases recover by themselves, so after a crash it simply starts again.
+    pub fn next(&self, summary: &Summary, now: Timestamp) -> Action {
+        self.job.next(summary, now, || vec![Event::Interrupted])
+    }
+
+    /// The event that follows `stop`. There is none if the batch has been planned anew meanwhile.
+    pub fn stopped(&self, summary: &Summary, stop: Stop) -> Option<Event> {
+        (summary.status.phase == Phase::Running).then(|| match stop {
+            Stop::Finished { failed: 0, .. } => Event::Ended(Outcome::default()),
+            Stop::Finished { cases, failed } => {
+                Event::Ended(Outcome::failed(Reason::Error, format!("{failed} of {cases} cases failed")))
+            }
+            Stop::Interrupted(Interrupt::TooLate) => Event::Ended(job::too_late(summary)),
+            Stop::Interrupted(Interrupt::Drained) if !self.job.cancelled => Event::Interrupted,
+            Stop::Interrupted(_) => self.job.stopped_as_asked(summary),
+        })
+    }
+}
 
 pub fn check_inputs(inputs: &[String]) -> Result<(), String> {
     if !(1..=MOST_CASES).contains(&inputs.len()) {
@@ -63,13 +112,6 @@ pub fn hold(batch: &str) -> Event {
     Event::waiting(Reason::Batched, format!("waiting for its turn in task/{batch}"))
 }
 
-pub fn outcome(failed: usize, cases: usize) -> Outcome {
-    match failed {
-        0 => Outcome::default(),
-        _ => Outcome::failed(Reason::Error, format!("{failed} of {cases} cases failed")),
-    }
-}
-
 /// What asking for a batch again does to a case that it already has.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Fate {
@@ -84,7 +126,7 @@ pub enum Fate {
 
 impl Summary {
     pub fn is_case(&self) -> bool {
-        self.draws_on.is_some() && self.parent.is_none()
+        self.draws_on.is_some() && self.parent.is_none() && self.step.is_none()
     }
 
     pub fn is_held(&self) -> bool {

@@ -15,7 +15,6 @@ use crate::message::is_default;
 use crate::model::Usage;
 use crate::price::{Prices, rounded};
 use crate::refusal::Refusal;
-use crate::resource::Kind;
 use crate::spec::Budget;
 use crate::state::State;
 use crate::summary::{Phase, Status, Summary};
@@ -206,16 +205,16 @@ impl State {
     /// The event that stops a run at work, because a budget that it draws on is used up.
     pub fn out_of_budget(&self, message: &str) -> Option<Event> {
         let status = &self.summary.status;
-        match self.summary.kind {
+        match self.job() {
             _ if status.phase != Phase::Running => None,
-            Kind::Task => self.task.over_budget.is_none().then(|| Event::BudgetExhausted { message: message.into() }),
-            _ => Some(Event::waiting(Reason::BudgetExceeded, message)),
+            Some(job) => job.over_budget.is_none().then(|| Event::BudgetExhausted { message: message.into() }),
+            None => Some(Event::waiting(Reason::BudgetExceeded, message)),
         }
     }
 
     /// The events that change the limits which `change` sets, and let the run go on.
     pub fn resume_with(&self, change: &Budget) -> Result<Vec<Event>, Refusal> {
-        let model = self.model.as_ref().or_else(|| self.conversation.agent().and_then(Agent::settings));
+        let model = self.model.as_ref().or_else(|| self.conversation()?.agent().and_then(Agent::settings));
         if let Some(settings) = model.filter(|settings| change.cost_usd.is_some() && settings.prices().is_none()) {
             return Err(Refusal::Invalid(unpriced(&settings.model)));
         }

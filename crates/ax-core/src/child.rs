@@ -7,12 +7,12 @@ use serde_json::{Value, json};
 use crate::Timestamp;
 use crate::event::{Creation, Event, Files, Lent, Parent, Preparation};
 use crate::id::RunId;
+use crate::job;
 use crate::quantity::{Quantity, Span};
 use crate::resource::{Kind, Name, Tags};
 use crate::spec::{Budget, Limits, TaskSpec};
 use crate::state::State;
 use crate::summary::{Phase, Summary};
-use crate::task::Task;
 
 /// The keys of a child's spec that give it nothing, or are held to its parent's. One that is in neither list is
 /// refused, so a new key is closed to children until it is put here.
@@ -69,7 +69,7 @@ impl Summary {
 
 impl State {
     pub fn is_at_work(&self) -> bool {
-        self.summary.status.phase == Phase::Running && !self.task.must_stop(&self.summary)
+        self.summary.status.phase == Phase::Running && !self.must_stop()
     }
 
     /// Says why this Task cannot have that child. Its network is judged apart, since that needs the Gateways.
@@ -99,7 +99,7 @@ impl State {
             let has = own_keys.get(key).map_or("none".into(), Value::to_string);
             return Err(format!("spec.{key}: a child gets no more than its parent, which has {has}"));
         }
-        if self.task.recording.source().is_some() && theirs.has_network() {
+        if self.recording().is_some_and(|recording| recording.source().is_some()) && theirs.has_network() {
             return Err("its parent runs against a recording, so it gets no network".into());
         }
         Ok(())
@@ -121,7 +121,7 @@ impl State {
             disk: limits.disk.take().or(ours.disk),
         };
         // A parent that is suspended does not end at its deadline, so the child keeps to it by itself.
-        let left = Task::deadline(summary).map(|deadline| deadline.duration_since(now).as_secs().max(0).unsigned_abs());
+        let left = job::deadline(summary).map(|deadline| deadline.duration_since(now).as_secs().max(0).unsigned_abs());
         let timeouts = [spec.profile.budget.timeout.take(), left.map(|left| Duration::from_secs(left + 1).into())];
         spec.profile.budget.timeout = timeouts.into_iter().flatten().min_by_key(Span::duration);
 
@@ -196,7 +196,7 @@ mod tests {
     use super::*;
     use crate::event::{Entry, Outcome};
     use crate::id::{Seq, check_label};
-    use crate::task::Step;
+    use crate::job::Action;
 
     const ID: RunId = RunId(uuid::Uuid::nil());
     const START: Timestamp = Timestamp::UNIX_EPOCH;
@@ -258,9 +258,9 @@ mod tests {
         log(&mut parent, Event::ChildCreated { name: "c".into(), task: "p-c".into(), run: ID });
         log(&mut parent, Event::Ended(Outcome::default()));
         assert_eq!(parent.summary.need, crate::summary::Need::Driver);
-        assert_eq!(parent.task.next(&parent.summary, START), Step::EndChildren);
+        assert_eq!(parent.task().unwrap().next(&parent.summary, START), Action::EndChildren);
         log(&mut parent, Event::ChildrenEnded);
-        assert_eq!(parent.task.next(&parent.summary, START), Step::Idle);
+        assert_eq!(parent.task().unwrap().next(&parent.summary, START), Action::Idle);
     }
 
     #[test]

@@ -4,16 +4,20 @@ use std::time::Duration;
 
 use crate::Timestamp;
 use crate::event::{Event, Reason};
+use crate::job;
 use crate::message::is_default;
 use crate::quantity::Span;
 use crate::spec::Idle;
 use crate::summary::Summary;
-use crate::task::Task;
 
 /// How long an empty sandbox is kept for a Task that has no command.
 const WITHOUT_COMMAND: Duration = Duration::from_secs(10);
 /// Long enough to see that a Task which waits at its gateway does nothing else.
 const WHILE_WAITING: Duration = Duration::from_millis(100);
+/// How long a conversation keeps a sandbox that nobody uses.
+pub const LINGER: Duration = Duration::from_secs(5);
+/// The same where the sandbox holds something that the next turn may want.
+const LINGER_WITH_STATE: Duration = Duration::from_secs(600);
 const LOOKS: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(1));
 
 /// What a Task that does nothing may still be in the middle of.
@@ -30,12 +34,18 @@ pub struct Circumstances {
 pub struct Policy {
     idle: Idle,
     has_command: bool,
+    /// The ports of its Gateway's listeners. A request to one of them wakes the Task.
+    listeners: Vec<u16>,
 }
 
 impl Policy {
     /// Nothing for a Task that is never taken for idle.
-    pub fn of(idle: &Idle, has_command: bool) -> Option<Self> {
-        (!is_default(idle) || !has_command).then(|| Self { idle: idle.clone(), has_command })
+    pub fn of(idle: &Idle, has_command: bool, listeners: &[u16]) -> Option<Self> {
+        (!is_default(idle) || !has_command).then(|| Self {
+            idle: idle.clone(),
+            has_command,
+            listeners: listeners.into(),
+        })
     }
 
     /// How long nothing must have happened for the Task to be frozen.
@@ -57,12 +67,18 @@ impl Policy {
         let soonest = self.freeze_after(now).into_iter().chain(self.suspend_after(now)).min();
         soonest.map_or(LOOKS.1, |soonest| (soonest / 4).clamp(LOOKS.0, LOOKS.1))
     }
+
+    /// Whether a Task that does nothing will go on by itself, so that a suspension would lose its work. The timers of a
+    /// server that a request can wake do not count, since nearly every server has some.
+    pub fn has_work_ahead(&self, has_timer: bool, listening_on: &[u16]) -> bool {
+        has_timer && !listening_on.iter().any(|port| self.listeners.contains(port))
+    }
 }
 
-/// Whether a Task that does nothing will go on by itself, so that a suspension would lose its work. A server's timers do
-/// not count: nearly every server has some, and a request wakes it.
-pub fn has_work_ahead(has_timer: bool, is_server: bool) -> bool {
-    has_timer && !is_server
+/// Whether a conversation with nothing to do keeps its sandbox for another [`LINGER`]. It `has_state` while a process
+/// that a tool call started is running, or once an MCP server has been called.
+pub fn conversation_keeps_sandbox(is_visited: bool, has_state: bool, unused_for: Duration) -> bool {
+    is_visited || (has_state && unused_for < LINGER_WITH_STATE)
 }
 
 /// Why a Task gives up its sandbox without having been suspended by anybody.
@@ -83,7 +99,7 @@ impl Rest {
             }
             Self::Until(time) => (Reason::Sleeping, format!("until {time:.0}"), Some(time)),
         };
-        Event::Waiting { reason, message, until: until.into_iter().chain(Task::deadline(summary)).min() }
+        Event::Waiting { reason, message, until: until.into_iter().chain(job::deadline(summary)).min() }
     }
 }
 
@@ -94,7 +110,7 @@ mod tests {
     #[test]
     fn a_task_that_awaits_an_answer_is_frozen_and_never_suspended() {
         let idle = Idle { freeze_after: "5s".parse().ok(), suspend_after: "5m".parse().ok() };
-        let policy = Policy::of(&idle, true).unwrap();
+        let policy = Policy::of(&idle, true, &[]).unwrap();
         let times = |now| (policy.freeze_after(now), policy.suspend_after(now));
         let (quiet, seconds) = (Circumstances::default(), |count| Some(Duration::from_secs(count)));
         assert_eq!(times(quiet), (seconds(5), seconds(300)));
@@ -103,9 +119,16 @@ mod tests {
     }
 
     #[test]
+    fn a_timer_is_work_unless_the_task_listens_where_a_request_would_wake_it() {
+        let policy = Policy::of(&Idle { suspend_after: "5m".parse().ok(), ..Idle::default() }, true, &[8080]).unwrap();
+        assert!(policy.has_work_ahead(true, &[]) && policy.has_work_ahead(true, &[9229]));
+        assert!(!policy.has_work_ahead(true, &[9229, 8080]) && !policy.has_work_ahead(false, &[]));
+    }
+
+    #[test]
     fn by_default_only_an_empty_sandbox_is_given_up() {
-        assert_eq!(Policy::of(&Idle::default(), true), None);
-        let (policy, empty) = (Policy::of(&Idle::default(), false).unwrap(), Circumstances::default());
+        assert_eq!(Policy::of(&Idle::default(), true, &[]), None);
+        let (policy, empty) = (Policy::of(&Idle::default(), false, &[]).unwrap(), Circumstances::default());
         assert_eq!(policy.suspend_after(empty), Some(WITHOUT_COMMAND));
         assert_eq!(policy.suspend_after(Circumstances { has_processes: true, ..empty }), None);
         assert_eq!(policy.freeze_after(Circumstances { waiting: true, ..empty }), None);

@@ -18,6 +18,7 @@ pub mod folders;
 pub mod id;
 pub mod identity;
 pub mod idle;
+pub mod job;
 pub mod manifest;
 pub mod message;
 pub mod model;

@@ -309,3 +309,10 @@ pub struct SandboxOptions {
 pub struct Goal {
     pub text: String,
 }
+
+impl TaskSpec {
+    /// The name of the Model that it uses, unless it has none or names its model as `PROVIDER/NAME`.
+    pub fn model_resource(&self) -> Option<&String> {
+        self.profile.model.as_ref().map(|model| &model.name).filter(|name| !name.contains('/'))
+    }
+}

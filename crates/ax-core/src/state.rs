@@ -1,25 +1,42 @@
 //! The whole state of a run. Recovery is [`State::apply`] over the log.
 
+mod next;
 mod saving;
+mod subagent;
 
+pub use self::next::{Activity, Next};
 pub use self::saving::Saving;
+pub use self::subagent::SubAgent;
 use crate::Timestamp;
+use crate::batch::Batch;
 use crate::budget::OpenCalls;
-use crate::conversation::{Conversation, SKILLS};
+use crate::conversation::{Conversation, SKILLS, Turn};
 use crate::egress::Approvals;
-use crate::event::{Creation, Entry, Event, Files, ModelSettings, Preparation, Reason};
+use crate::event::{Creation, Entry, Event, Files, ModelSettings, Outcome, Reason};
 use crate::folders::Folders;
 use crate::id::{RunId, Seq};
+use crate::job::{self, Job};
 use crate::output::Stored;
 use crate::refusal::Refusal;
+use crate::replay::Recording;
 use crate::resource::Kind;
-use crate::spec::{Binding, HOME, ROOT, Recovery};
+use crate::spec::Recovery;
 use crate::summary::{Phase, Summary};
 use crate::task::Task;
 
+/// The part of a run's state that only its kind has.
+#[derive(Debug, Clone)]
+pub enum KindState {
+    Task(Box<Task>),
+    Batch(Box<Batch>),
+    Conversation(Box<Conversation>),
+}
+
+/// What every kind of run has, and its [`KindState`].
 #[derive(Debug, Clone)]
 pub struct State {
     pub summary: Summary,
+    pub kind: KindState,
     /// The latest files.
     pub files: Files,
     pub saving: Saving,
@@ -41,10 +58,6 @@ pub struct State {
     pub model: Option<ModelSettings>,
     /// The models of a fork's sources, whose place `model` takes.
     pub replaced_models: Vec<String>,
-    /// Empty for a conversation.
-    pub task: Task,
-    /// Empty for a Task.
-    pub conversation: Conversation,
     pub folders: Folders,
     pub output: Stored,
     pub(crate) approvals: Approvals,
@@ -55,6 +68,11 @@ pub struct State {
 
 impl State {
     pub fn new(creation: &Creation, time: Timestamp) -> Self {
+        let timeout = creation.spec.profile.budget.timeout.as_ref().map(|span| span.duration());
+        let kind = match creation.kind {
+            Kind::Task => KindState::Task(Task::new(creation.console).into()),
+            _ => KindState::Conversation(Conversation::new(timeout).into()),
+        };
         Self {
             summary: Summary::new(creation, time),
             files: creation.files.clone(),
@@ -73,8 +91,7 @@ impl State {
             approvals: Approvals::default(),
             open_calls: OpenCalls::default(),
             budget_forks: Vec::new(),
-            task: Task::new(creation.console),
-            conversation: Conversation::new(creation.spec.profile.budget.timeout.as_ref().map(|span| span.duration())),
+            kind,
         }
     }
 
@@ -104,13 +121,15 @@ impl State {
             self.replaced_models.retain(|name| *name != settings.model.name);
         }
         let replays = self.replays();
-        self.task.recording.apply(entry, replays, &mut self.files);
+        if let KindState::Task(task) = &mut self.kind {
+            task.recording.apply(entry, replays, &mut self.files);
+        }
         if let Some(files) = entry.event.files() {
             self.files.clone_from(files);
         }
         if matches!(entry.event, Event::Forked(_)) {
             // A fork runs a durable step's command again, and so starts on the files from before it.
-            let repeats_step = self.conversation.open_turn().is_some_and(|turn| turn.agent.settings().is_none());
+            let repeats_step = self.open_turn().is_some_and(|turn| turn.agent.settings().is_none());
             if let Some(files) = self.saving.provisional.take().filter(|_| !repeats_step) {
                 self.files = files;
             }
@@ -130,15 +149,59 @@ impl State {
             self.first_files.insert(SKILLS.into(), *skills);
         }
         self.saving.apply(entry);
-        match self.summary.kind {
-            Kind::Task => self.task.apply(&entry.event),
-            _ => self.conversation.apply(entry),
+        if let (KindState::Task(_), Event::BatchPlanned { .. }) = (&self.kind, &entry.event) {
+            self.kind = KindState::Batch(Box::default());
+        }
+        match &mut self.kind {
+            KindState::Task(task) => task.apply(&entry.event),
+            KindState::Batch(batch) => batch.apply(&entry.event),
+            KindState::Conversation(conversation) => conversation.apply(entry),
+        }
+    }
+
+    pub fn task(&self) -> Option<&Task> {
+        if let KindState::Task(task) = &self.kind { Some(task) } else { None }
+    }
+
+    pub fn batch(&self) -> Option<&Batch> {
+        if let KindState::Batch(batch) = &self.kind { Some(batch) } else { None }
+    }
+
+    pub fn conversation(&self) -> Option<&Conversation> {
+        if let KindState::Conversation(conversation) = &self.kind { Some(conversation) } else { None }
+    }
+
+    /// What a Task and a batch both have.
+    pub fn job(&self) -> Option<&Job> {
+        self.task().map(|task| &task.job).or(self.batch().map(|batch| &batch.job))
+    }
+
+    pub fn open_turn(&self) -> Option<&Turn> {
+        self.conversation()?.open_turn()
+    }
+
+    /// What a Task has recorded of its requests.
+    pub fn recording(&self) -> Option<&Recording> {
+        self.task().map(|task| &task.recording)
+    }
+
+    /// Whether it has child Tasks or cases that may still run.
+    pub fn has_children(&self) -> bool {
+        self.job().is_some_and(|job| job.has_children)
+    }
+
+    /// Whether the log asks for a Task's command or a batch to stop.
+    pub fn must_stop(&self) -> bool {
+        match &self.kind {
+            KindState::Task(task) => task.must_stop(&self.summary),
+            KindState::Batch(batch) => batch.job.must_stop(&self.summary),
+            KindState::Conversation(_) => false,
         }
     }
 
     /// Whether a new attempt of a Task goes over the earlier ones.
     pub fn replays(&self) -> bool {
-        self.summary.spec.recovery == Recovery::Replay || self.task.recording.source().is_some()
+        self.summary.spec.recovery == Recovery::Replay || self.recording().and_then(Recording::source).is_some()
     }
 
     /// The snapshots that the overlays of its sandboxes lie on.
@@ -152,29 +215,7 @@ impl State {
         if self.summary.step.is_some() && self.summary.kind == Kind::Task {
             return &self.given_files;
         }
-        self.task.recording.first_files().filter(|_| self.replays()).unwrap_or(&self.files)
-    }
-
-    /// Gives a sub-agent this conversation's Workspaces as they are now. The events follow its creation.
-    pub fn bind_child(&self, child: &mut Creation) -> Vec<Event> {
-        let summary = &self.summary;
-        if summary.spec.workspaces.is_empty() {
-            return Vec::new();
-        }
-        let paths: Vec<_> = summary.spec.workspaces.iter().map(Binding::effective_path).collect();
-        let set_up = self.first_files.iter().filter(|(path, _)| [HOME, ROOT].contains(&path.as_str()));
-        let bound = self.files.iter().filter(|(path, _)| paths.contains(path));
-        child.files.extend(set_up.chain(bound).map(|(path, files)| (path.clone(), *files)));
-        child.by_owner = summary.by_owner;
-        let preparation = Preparation {
-            files: child.files.clone(),
-            lent: summary.lent.clone(),
-            reach: summary.reach.clone(),
-            names_host: summary.granted,
-            workspaces: self.workspaces.clone(),
-            ..Preparation::default()
-        };
-        preparation.events(self.prepared.as_deref().unwrap_or_default())
+        self.recording().and_then(Recording::first_files).filter(|_| self.replays()).unwrap_or(&self.files)
     }
 
     pub fn is_terminating(&self) -> bool {
@@ -182,11 +223,20 @@ impl State {
     }
 
     pub fn cancel(&self) -> Vec<Event> {
-        let open = match self.summary.kind {
-            Kind::Task => !self.summary.status.phase.is_ended() && !self.task.cancelled,
-            _ => self.conversation.open_turn().is_some_and(|turn| !turn.cancelled),
+        let open = match self.job() {
+            Some(job) => !self.summary.status.phase.is_ended() && !job.cancelled,
+            None => self.open_turn().is_some_and(|turn| !turn.cancelled),
         };
         open.then_some(Event::CancelRequested).into_iter().collect()
+    }
+
+    /// The event that ends a Task, a batch or a conversation's open turn. There is none where nothing is open.
+    pub fn end(&self, outcome: Outcome) -> Option<Event> {
+        match self.conversation() {
+            _ if self.is_terminating() => None,
+            Some(conversation) => conversation.open_turn().map(|_| Event::TurnEnded(outcome)),
+            None => (!self.summary.status.phase.is_ended()).then_some(Event::Ended(outcome)),
+        }
     }
 
     pub fn delete(&self) -> Vec<Event> {
@@ -195,17 +245,17 @@ impl State {
 
     pub fn resume(&self) -> Result<Vec<Event>, Refusal> {
         self.check_alive()?;
-        match self.summary.kind {
-            Kind::Task => Task::resume(&self.summary),
-            _ => Ok(self.conversation.resume()),
+        match self.conversation() {
+            Some(conversation) => Ok(conversation.resume()),
+            None => job::resume(&self.summary),
         }
     }
 
     /// The question that is answered, and the events that answer it: none if that answer is already logged.
     pub fn decide(&self, id: &str, approved: bool, comment: &str) -> Result<(String, Vec<Event>), Refusal> {
-        match self.summary.kind {
-            Kind::Task => self.approvals.decide(id, approved, comment),
-            _ => self.conversation.decide(id, approved, comment),
+        match self.conversation() {
+            Some(conversation) => conversation.decide(id, approved, comment),
+            None => self.approvals.decide(id, approved, comment),
         }
     }
 

@@ -26,7 +26,7 @@ impl Context {
 
     /// Of the Task, or of the conversation's open turn.
     pub fn of(run: RunId, state: &State) -> Self {
-        let seq = state.conversation.open_turn().map_or(Seq(0), |turn| turn.seq);
+        let seq = state.open_turn().map_or(Seq(0), |turn| turn.seq);
         Self::new(run, seq, state.summary.parent.as_ref().and_then(|parent| parent.trace))
     }
 }

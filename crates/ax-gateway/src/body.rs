@@ -81,6 +81,18 @@ pub(crate) fn fallible(response: Response<Body>) -> Response<FallibleBody> {
     response.map(|body| body.map_err(io::Error::other).boxed_unsync())
 }
 
+/// Makes the body of `response` own `guard`, which is then dropped when the body has been sent or abandoned.
+pub fn with_guard<B>(response: Response<B>, guard: impl Send + 'static) -> Response<UnsyncBoxBody<Bytes, B::Error>>
+where
+    B: hyper::body::Body<Data = Bytes> + Send + 'static,
+{
+    let keep = move |frame| {
+        let _guard = &guard;
+        frame
+    };
+    response.map(|body| body.map_frame(keep).boxed_unsync())
+}
+
 pub(crate) fn refusal(refusal: Refusal) -> Response<Body> {
     let headers = [(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"))].into_iter().collect();
     answer(BufferedResponse { status: refusal.status, headers, body: refusal.text.into() })

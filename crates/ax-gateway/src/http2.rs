@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 
 use http::Request;
-use http_body_util::BodyExt;
+
 use hyper::body::Incoming;
 
 use hyper::server::conn::http2;
@@ -37,11 +37,7 @@ pub(crate) async fn serve(
             let response = response.unwrap_or_else(|refusal| body::fallible(body::refusal(refusal)));
             // The response's body keeps `stream` alive, so that a new policy applies to the request until the response
             // ends.
-            let keep_stream = move |frame| {
-                let _ = &stream;
-                frame
-            };
-            io::Result::Ok(response.map(|body| body.map_frame(keep_stream).boxed_unsync()))
+            io::Result::Ok(body::with_guard(response, stream))
         }
     });
     let mut server = http2::Builder::new(TokioExecutor::new());

@@ -29,6 +29,7 @@ mod sniff;
 mod upstream;
 
 pub use activity::{Activity, ActivityMeter};
+pub use body::with_guard;
 pub use fence::set_fence;
 pub use gateway::{Gateway, Listeners, variables};
 pub use hooks::{BufferedResponse, EgressHooks, ResponseRecorder, ReviewDecision, ReviewRequest};

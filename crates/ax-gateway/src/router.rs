@@ -13,6 +13,7 @@ use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::{AsyncRead, AsyncWrite};
 
+use crate::body::with_guard;
 use crate::headers::remove_hop_by_hop;
 
 /// Sends `request` over `stream`, as HTTP/2 if `http2` is set and otherwise as HTTP/1.1. `guard` is dropped when the
@@ -52,11 +53,7 @@ where
         });
         return Ok(response.map(BodyExt::boxed_unsync));
     }
-    let hold = move |frame| {
-        let _ = &guard;
-        frame
-    };
-    Ok(response.map(|body| body.map_frame(hold).boxed_unsync()))
+    Ok(with_guard(response, guard))
 }
 
 /// Rewrites the request for the chosen HTTP version. The host that the client named is kept: in the URI for HTTP/2, and

@@ -1,32 +1,49 @@
 //! A server from its start, through recovery, to its drain.
 
-use std::fs::{File, TryLockError};
 use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use ax_config::home::Home;
 use ax_config::{Config, Log};
 use ax_store::Filter;
-use futures::TryStreamExt;
+
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 
-use crate::cluster::{self, Card, Cluster};
-use crate::files::Files;
-use crate::keys::Keys;
+use crate::auth::{Gatekeeper, Guard, Policy};
+use crate::cluster::routing::Routing;
+use crate::cluster::{self, Cluster, Membership, Subscribers};
 use crate::listen::Listeners;
-use crate::scheduler::Scheduler;
-use crate::server::Server;
-use crate::{Options, requests, storage, timers};
+use crate::logs::Logging;
+use crate::{api, folder_lock, storage};
+use ax_engine::capacity::Capacity;
+use ax_engine::placement::{Alone, Placement};
+use ax_engine::run::Runs;
+use ax_engine::settings::{Settings, load_config};
+use ax_engine::{Engine, Foundation};
+use ax_host::FileStore;
+use ax_host::backend::Linux;
 
 /// How long a server that was started on demand stays with nothing to do.
 const IDLE: Duration = Duration::from_secs(60);
 /// How long turns get to finish. The first is within the 30 seconds that Kubernetes allows.
 const DRAIN: Duration = Duration::from_secs(25);
 const DRAIN_ON_DEMAND: Duration = Duration::from_secs(3);
+
+pub struct Options {
+    pub home: Home,
+    /// A command started this server: it opens no port, and leaves when there is nothing to do.
+    pub on_demand: bool,
+    /// Takes the place of `server.address`.
+    pub address: Option<String>,
+    pub logging: Logging,
+    /// Allows an address beyond loopback without authentication or TLS.
+    pub insecure: bool,
+    pub membership: Membership,
+}
 
 pub(crate) fn prepare_process(on_demand: bool) -> anyhow::Result<()> {
     if on_demand {
@@ -44,12 +61,13 @@ pub(crate) async fn live(
     Options { home, on_demand, address, insecure, membership, .. }: Options,
 ) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let config = crate::server::load_config(&home)?;
-    let gatekeeper = crate::auth::Gatekeeper::open(&home, &config, on_demand)?;
-    let card = Card::new(&config, &membership)?;
-    let _lock = lock(&home, on_demand).await?;
+    let config = load_config(&home)?;
+    let policy = Policy::at_start(&home, &config, on_demand)?;
+    let (node, capacity) = (Arc::new(membership.node(&config)?), Arc::new(Capacity::new(&config)));
+    // A server that is started on demand waits for one that is leaving.
+    let _lock = folder_lock::lock(&home, if on_demand { 2 * DRAIN } else { Duration::from_secs(1) }).await?;
     let scratch = home.folder.join(storage::SCRATCH);
-    Files::discard_scratch(&scratch).with_context(|| format!("cannot clear {}", scratch.display()))?;
+    FileStore::discard_scratch(&scratch).with_context(|| format!("cannot clear {}", scratch.display()))?;
     let mut signalled = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
     let storage = tokio::select! {
         biased;
@@ -58,7 +76,9 @@ pub(crate) async fn live(
     };
     let _log_lock = storage.lock;
     let cluster = match storage.database {
-        Some(database) => Some(Cluster::new(database, &config, &membership).await?),
+        Some(database) => Some(Arc::new(
+            Cluster::new(database, node.clone(), capacity.clone(), &config, &membership, on_demand).await?,
+        )),
         None => None,
     };
     let address = address.or_else(|| config.address.clone());
@@ -66,48 +86,33 @@ pub(crate) async fn live(
     let listeners = Listeners::bind(&home, address, &config, insecure).await?;
     let images = ax_image::Images::open(&home.folder.join("images"), ax_sandbox::host_owner())
         .context("cannot open the image cache")?;
-    let server: &'static Server = Box::leak(Box::new(Server::from(crate::server::Parts {
-        on_demand,
-        address: listeners.address(),
-        gatekeeper,
-        private_paths: home.private_paths(&config).into_iter().filter(|path| path.is_dir()).collect(),
-        store: storage.store,
-        cluster,
-        card,
-        gauge: crate::sandbox::Gauge::new(&scratch),
-        files: Files::open(&storage.folder, scratch, storage.bucket)?,
-        launcher: ax_sandbox::Launcher::with_name(&launcher_name(&home)?),
+    let leaves_when_idle = on_demand && config.log != Log::Memory;
+    let (engine, sandboxes) = Engine::start(Foundation {
         images: images.with_open_registries(config.sandbox.open_registries.clone()),
-        models: Default::default(),
-        cards: Default::default(),
-        census: Default::default(),
-        telemetry: crate::telemetry::Telemetry::new(&config, &home)?,
-        keys: Keys::from_environment(home.confirmed),
-        identities: crate::identity::Identities::new(&storage.keys),
-        families: Default::default(),
-        quota_locks: Default::default(),
-        reservations: Default::default(),
-        networks: Default::default(),
-        resources: crate::resources::Resources::new(&storage.keys),
-        steps: Default::default(),
-        runs: Default::default(),
-        feeds: Default::default(),
-        scheduler: Scheduler::new(&config),
-        timer_set: Default::default(),
-        drivers: Default::default(),
-        draining: Default::default(),
-        stopping: Default::default(),
-        config: Arc::new(config).into(),
-        home,
-    })));
+        backend: Linux::new(&folder_lock::folder_name(&home)?),
+        settings: Arc::new(Settings::new(home, config, on_demand, listeners.address())),
+        node: node.clone(),
+        capacity,
+        placement: cluster.clone().map_or(Arc::new(Alone) as Arc<dyn Placement>, |cluster| cluster),
+        store: storage.store,
+        folder: storage.folder,
+        bucket: storage.bucket,
+        key_folder: storage.keys,
+        scratch,
+    })?;
     if let Some(old) = storage.legacy {
-        storage::copy_legacy(server, old).await?;
+        storage::copy_legacy(&engine.transfers, old).await?;
     }
-    if let Some(cluster) = &server.cluster {
-        cluster.join(server, &instance(&server.home)?).await?;
-    }
-    recover(server).await?;
-    let connections = listeners.serve(server)?;
+    let Engine { settings, runs, identities, .. } = &engine;
+    let guard =
+        Guard { gatekeeper: Arc::new(Gatekeeper::new(policy, settings.clone())), identities: identities.clone() };
+    let routing = cluster.clone().filter(|cluster| cluster.has_peers());
+    let routing = routing.map(|cluster| Routing { cluster, runs: runs.clone(), identities: identities.clone() });
+    let routers = api::routers(&engine, &guard, routing).await?;
+    tokio::spawn(api::answer_sandboxes(sandboxes, runs.clone(), routers.sandboxes));
+    recover(&engine, cluster.as_ref(), &routers.clients).await?;
+    let connections = listeners.serve(&guard, routers.clients, settings, &node);
+
     if on_demand {
         // Holding the caller's folder would keep its file system busy. The caller may be gone, and is not needed.
         std::env::set_current_dir("/")?;
@@ -116,30 +121,29 @@ pub(crate) async fn live(
 
     tokio::select! {
         () = signalled() => {}
-        () = server.draining.cancelled() => {}
-        () = idle(server, &connections), if on_demand && server.config().log != Log::Memory => {}
+        () = node.draining.cancelled() => {}
+        () = idle(runs, &connections), if leaves_when_idle => {}
     }
     tracing::info!("draining");
-    server.draining.cancel();
+    node.draining.cancel();
     tokio::select! {
         () = signalled() => {}
-        _ = timeout(if on_demand { DRAIN_ON_DEMAND } else { DRAIN }, drained(server)) => {}
+        _ = timeout(if on_demand { DRAIN_ON_DEMAND } else { DRAIN }, drained(runs)) => {}
     }
-    let _ = std::fs::remove_file(server.home.socket());
-    server.stopping.cancel();
-    server.drivers.close();
+    let _ = std::fs::remove_file(settings.home.socket());
+    node.stopping.cancel();
+    node.drivers.close();
     connections.close();
-    let _ = tokio::join!(timeout(DRAIN, server.drivers.wait()), timeout(Duration::from_secs(1), connections.wait()));
-    server.telemetry.flush(server).await;
-    server.files.close(server).await;
-    if let Some(cluster) = &server.cluster {
+    let _ = tokio::join!(timeout(DRAIN, node.drivers.wait()), timeout(Duration::from_secs(1), connections.wait()));
+    engine.close().await;
+    if let Some(cluster) = cluster {
         // A sandbox may still be there, so the lease is left to run out.
-        if !server.drivers.is_empty() {
+        if !node.drivers.is_empty() {
             return Ok(());
         }
         cluster.lease.stop_renewing();
     }
-    Ok(server.store.close().await?)
+    Ok(runs.store.close().await?)
 }
 
 /// A server that has lost its lease waits for the database or the bucket to come back.
@@ -153,78 +157,30 @@ async fn open_storage(home: &Home, config: &Config, on_demand: bool) -> anyhow::
     }
 }
 
-/// The same for a server and for the next that holds its lock, which shows that the first is dead.
-pub(crate) fn instance(home: &Home) -> std::io::Result<String> {
-    Ok(std::fs::read_to_string("/proc/sys/kernel/random/boot_id")? + &launcher_name(home)?)
-}
-
-/// A server that is started on demand waits for one that is leaving.
-pub(crate) async fn lock(home: &Home, on_demand: bool) -> anyhow::Result<File> {
-    let path = home.server_lock();
-    let file = File::create(&path).with_context(|| format!("cannot create {}", path.display()))?;
-    let patience = Instant::now() + if on_demand { 2 * DRAIN } else { Duration::from_secs(1) };
-    loop {
-        match file.try_lock() {
-            Ok(()) => return Ok(file),
-            Err(TryLockError::WouldBlock) if Instant::now() < patience => sleep(Duration::from_millis(10)).await,
-            Err(TryLockError::WouldBlock) => {
-                bail!("another server is using {}; stop it with `ax daemon stop`", home.folder.display())
-            }
-            Err(TryLockError::Error(error)) => {
-                return Err(error).with_context(|| format!("cannot lock {}", path.display()));
-            }
-        }
-    }
-}
-
-/// Containers that share a cgroup hierarchy may each have a folder at the same path, but not the same folder.
-fn launcher_name(home: &Home) -> std::io::Result<String> {
-    use std::os::unix::fs::MetadataExt;
-    let folder = home.folder.metadata()?;
-    Ok(format!("{} {} {}", folder.dev(), folder.ino(), home.folder.display()))
-}
-
-/// Takes up the runs that were at work. Those that wait are not read.
-async fn recover(server: &'static Server) -> anyhow::Result<()> {
-    let mut unfinished = server.records(Filter::Undriven);
-    while server.takes_runs()
-        && let Some(record) = unfinished.try_next().await?
-    {
-        server.runs.open(server, record.id, &record.name).kick();
-    }
-    requests::resume_with_keys(server).await?;
-    // A crash may have come between an apply and the waking of those who waited for it.
-    tokio::spawn(async {
-        if let Err(error) = crate::workspaces::wake(server, None).await {
-            tracing::error!("cannot look at the Tasks that wait for a Workspace or Gateway: {error}");
-        }
-    });
-    if !server.is_api_only() {
-        tokio::spawn(server.scheduler.admit_forever(server));
-        tokio::spawn(timers::wake_forever(server));
-    }
-    tokio::spawn(server.gauge.measure_forever());
-    tokio::spawn(server.census.forget_when_unused());
-    server.telemetry.start(server);
-    tokio::task::spawn_blocking(|| server.launcher.sweep().inspect_err(|error| tracing::warn!("{error}")));
-    tokio::spawn(server.files.collect_forever(server));
-    tokio::spawn(crate::retention::sweep_forever(server));
+/// Joins the other servers, if there are any, and takes up the runs that were at work.
+async fn recover(engine: &Engine, cluster: Option<&Arc<Cluster>>, router: &axum::Router) -> anyhow::Result<()> {
+    let Some(cluster) = cluster else { return Ok(engine.recover().await?) };
+    let notifications = cluster.join(&folder_lock::instance(&engine.settings.home)?).await?;
+    engine.recover().await?;
+    let (runs, applier, collector) = (engine.runs.clone(), engine.applier.clone(), engine.collector.clone());
+    cluster.act_on(notifications, Subscribers { runs, applier, collector });
+    cluster.serve_peers(router.clone());
     Ok(())
 }
 
-async fn idle(server: &'static Server, connections: &tokio_util::task::TaskTracker) {
+async fn idle(runs: &Runs, connections: &tokio_util::task::TaskTracker) {
     loop {
-        let seen = server.feeds.commits();
+        let seen = runs.feeds.commits();
         sleep(IDLE).await;
-        let no_deadline = server.store.list(Filter::Timers, None, 1).await.is_ok_and(|timers| timers.is_empty());
-        if no_deadline && server.drivers.is_empty() && connections.is_empty() && server.feeds.commits() == seen {
+        let no_deadline = runs.store.list(Filter::Timers, None, 1).await.is_ok_and(|timers| timers.is_empty());
+        if no_deadline && runs.node.drivers.is_empty() && connections.is_empty() && runs.feeds.commits() == seen {
             return;
         }
     }
 }
 
-async fn drained(server: &'static Server) {
-    while server.store.list(Filter::Driven, None, 1).await.is_ok_and(|runs| !runs.is_empty()) {
+async fn drained(runs: &Runs) {
+    while runs.store.list(Filter::Driven, None, 1).await.is_ok_and(|runs| !runs.is_empty()) {
         sleep(Duration::from_millis(20)).await;
     }
 }

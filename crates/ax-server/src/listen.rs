@@ -1,28 +1,27 @@
 //! The Unix socket and the port, and who is taken to be calling on each.
 
-use std::convert::Infallible;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::unix::fs::PermissionsExt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
 use ax_config::Config;
 use ax_config::home::Home;
 use ax_web::loopback;
-use axum::http::Request;
-use axum::response::Response;
-use hyper::body::Incoming;
-use hyper_util::rt::{TokioExecutor, TokioIo};
-use hyper_util::server::conn::auto;
-use hyper_util::service::TowerToHyperService;
+
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, UnixListener};
 use tokio_util::task::TaskTracker;
 use tower::Layer;
 
-use crate::api;
-use crate::auth::{self, Peer};
-use crate::server::Server;
+use crate::auth::{self, Gatekeeper, Guard, Peer};
+use crate::cluster::routing::only_probes;
+use crate::connection;
+use ax_core::worker::Role;
+use ax_engine::node::Node;
+use ax_engine::settings::Settings;
+use tokio_util::sync::CancellationToken;
 
 /// A client that has not finished its TLS handshake by then is hung up on.
 const HANDSHAKE: Duration = Duration::from_secs(10);
@@ -66,19 +65,27 @@ impl Listeners {
     }
 
     /// Accepts connections from now on, and returns the set of those that are open.
-    pub(crate) fn serve(self, server: &'static Server) -> anyhow::Result<TaskTracker> {
-        let acceptor =
-            Acceptor { server, router: api::router(server)?, is_port: false, connections: TaskTracker::new() };
-        self.announce(server);
-        tokio::spawn(server.gatekeeper.look_for_edits());
+    pub(crate) fn serve(self, guard: &Guard, api: axum::Router, settings: &Settings, node: &Node) -> TaskTracker {
+        let (gatekeeper, stopping) = (guard.gatekeeper.clone(), node.stopping.clone());
+        let acceptor = Acceptor {
+            gatekeeper,
+            stopping,
+            router: guard.protect(api),
+            is_port: false,
+            connections: TaskTracker::new(),
+        };
+        self.announce(settings);
+        tokio::spawn(guard.gatekeeper.clone().look_for_edits());
         let insecure = self.insecure;
         for port in self.ports {
-            let only_probes = axum::middleware::from_fn_with_state(server, crate::cluster::routing::only_probes);
-            let router = acceptor.router.clone().layer(only_probes);
+            let (mut router, gatekeeper) = (acceptor.router.clone(), guard.gatekeeper.clone());
+            if node.role == Role::Worker {
+                router = router.layer(axum::middleware::from_fn(only_probes));
+            }
             tokio::spawn(Acceptor { router, is_port: true, ..acceptor.clone() }.run(port, async move |port| {
                 let (stream, from) = port.accept().await?;
                 stream.set_nodelay(true)?;
-                let is_checked = !insecure && server.gatekeeper.policy().auth.is_none();
+                let is_checked = !insecure && gatekeeper.policy().auth.is_none();
                 let is_other_user = is_checked && !loopback::is_own_user(stream.local_addr()?, from)?;
                 Ok((stream, Peer { is_other_user, ..Peer::default() }))
             }));
@@ -88,14 +95,14 @@ impl Listeners {
             let is_owner = stream.peer_cred()?.uid() == rustix::process::getuid().as_raw();
             Ok((stream, Peer { is_owner, ..Peer::default() }))
         }));
-        Ok(acceptor.connections)
+        acceptor.connections
     }
 
-    fn announce(&self, server: &Server) {
+    fn announce(&self, settings: &Settings) {
         let Some(address) = self.ports.first().and_then(|port| port.local_addr().ok()) else {
-            return tracing::info!("listening on {}", server.home.socket().display());
+            return tracing::info!("listening on {}", settings.home.socket().display());
         };
-        let config = server.config();
+        let config = settings.config();
         let tls = if config.tls.is_some() { "with TLS" } else { "without TLS" };
         match (&config.auth, self.insecure) {
             (None, false) => tracing::info!(
@@ -113,7 +120,8 @@ impl Listeners {
 
 #[derive(Clone)]
 struct Acceptor {
-    server: &'static Server,
+    gatekeeper: Arc<Gatekeeper>,
+    stopping: CancellationToken,
     router: axum::Router,
     /// Only the port speaks TLS.
     is_port: bool,
@@ -125,7 +133,7 @@ impl Acceptor {
     where
         S: AsyncRead + AsyncWrite + Send + Unpin + 'static,
     {
-        while let Some(accepted) = self.server.stopping.run_until_cancelled(accept(&listener)).await {
+        while let Some(accepted) = self.stopping.run_until_cancelled(accept(&listener)).await {
             match accepted {
                 Ok((stream, peer)) => drop(self.connections.spawn(self.clone().greet(stream, peer))),
                 Err(error) => {
@@ -137,7 +145,7 @@ impl Acceptor {
     }
 
     async fn greet(self, stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, peer: Peer) {
-        let identity = self.server.gatekeeper.policy().identity.clone();
+        let identity = self.gatekeeper.policy().identity.clone();
         let Some(identity) = identity.filter(|_| self.is_port) else {
             return self.converse(stream, peer).await;
         };
@@ -156,35 +164,8 @@ impl Acceptor {
     }
 
     async fn converse(self, stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, peer: Peer) {
-        let stream = peer.standings.watch(stream, &self.server.gatekeeper);
-        converse(self.server, stream, axum::Extension(peer).layer(self.router)).await;
-    }
-}
-
-/// Serves one connection, until it ends or the server stops.
-pub(crate) async fn converse<S>(
-    server: &Server,
-    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    service: S,
-) where
-    S: tower::Service<Request<Incoming>, Response = Response, Error = Infallible, Future: Send>
-        + Clone
-        + Send
-        + 'static,
-{
-    let mut builder = auto::Builder::new(TokioExecutor::new());
-    // Input that a command does not read fills its own stream's window, and must leave room for a cancel.
-    builder
-        .http2()
-        .initial_stream_window_size(1 << 20)
-        .initial_connection_window_size(8 << 20)
-        .max_concurrent_streams(None);
-    let service = TowerToHyperService::new(service);
-    let mut connection = std::pin::pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
-    // How a client hangs up is its own affair.
-    if server.stopping.run_until_cancelled(connection.as_mut()).await.is_none() {
-        connection.as_mut().graceful_shutdown();
-        let _ = connection.await;
+        let stream = peer.standings.watch(stream, self.gatekeeper);
+        connection::serve(&self.stopping, stream, axum::Extension(peer).layer(self.router)).await;
     }
 }
 

@@ -12,15 +12,18 @@ use ax_snapshot::Snapshots;
 use ax_store::{Member, Postgres, Store};
 
 use crate::cluster::keys::{ClusterKey, SHARED, read_own};
-use crate::error::{Error, blocking};
-use crate::files::{Bucket, Files, bucket, kept_snapshots};
-use crate::lifetime::{instance, lock};
+use crate::folder_lock::{instance, lock};
 use crate::storage::{self, Storage};
+use ax_engine::collection::bucket::{self, Bucket};
+use ax_engine::collection::kept_snapshots;
+use ax_engine::error::{Error, blocking};
+use ax_engine::key_files::write_key;
+use ax_host::FileStore;
 
 const LEASE: Duration = Duration::from_secs(30);
 
 pub struct Migrated {
-    /// Nothing where the log was in that PostgreSQL already.
+    /// None if the log was in that PostgreSQL already.
     pub events: Option<u64>,
     pub snapshots: usize,
 }
@@ -40,7 +43,7 @@ pub async fn migrate(from: &Home, to: &Home) -> anyhow::Result<Migrated> {
         }
         Log::Default | Log::File(_) => {}
     }
-    let _lock = lock(from, false).await?;
+    let _lock = lock(from, Duration::from_secs(1)).await?;
     let source = storage::open(from, &old, true).await?;
     ensure!(source.legacy.is_none(), "the log is still that of Google's AX; start ax on it once, and stop it");
     let database = storage::connect(dsn).await?;
@@ -58,12 +61,12 @@ pub async fn migrate(from: &Home, to: &Home) -> anyhow::Result<Migrated> {
         }
     };
     let scratch = from.folder.join(storage::SCRATCH);
-    Files::discard_scratch(&scratch)?;
+    FileStore::discard_scratch(&scratch)?;
     let copied = tokio::select! {
         copied = copy(&source, &new, to, &database, &scratch) => copied,
         error = renewing => Err(error.into()),
     };
-    crate::files::remove(&scratch);
+    ax_host::remove_folder(&scratch);
     let left = database.close().await;
     copied.and_then(|copied| Ok(left.map(|()| copied)?))
 }
@@ -86,7 +89,7 @@ async fn copy(
     let mut snapshots = 0;
     for atespace in old.atespaces()? {
         let (from, into) = (old.space(&atespace), shared.space(&atespace));
-        let mut roots = kept_snapshots(&*source.store, &atespace, from.clone()).await?;
+        let mut roots = kept_snapshots(&source.store, &atespace, from.clone()).await?;
         roots.sort_unstable();
         roots.dedup();
         snapshots += roots.len();
@@ -100,7 +103,7 @@ async fn copy(
     for name in SHARED {
         match (read_own(&source.folder.join(name))?, &key) {
             (Some(bytes), Some(key)) => database.replace_setting(name, &key.seal(name, bytes)?).await?,
-            (Some(bytes), None) => storage::write_key(&to.folder.join(name), &bytes)?,
+            (Some(bytes), None) => write_key(&to.folder.join(name), &bytes)?,
             (None, _) => {}
         }
     }

@@ -1,9 +1,9 @@
 //! Opens the log and the snapshots that a configuration names.
 
 use std::fs::{File, TryLockError};
-use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
 use ax_compat::legacy;
@@ -11,12 +11,12 @@ use ax_config::home::{Home, create_private, log_folder};
 use ax_config::{Config, Dsn, Log};
 use ax_store::{Postgres, Sqlite, Store};
 
-use crate::caller::Caller;
 use crate::cluster::keys::{ClusterKey, read_own};
-use crate::error::{Error, blocking};
-use crate::files::{Bucket, bucket};
-use crate::server::Server;
-use crate::transfer;
+use ax_engine::caller::Caller;
+use ax_engine::collection::bucket::{self, Bucket};
+use ax_engine::error::{Error, blocking};
+use ax_engine::key_files::write_key;
+use ax_engine::transfer::Transfers;
 
 const LOG: &str = "log.sqlite";
 /// The folder, in a server's own, that is emptied at each start.
@@ -25,7 +25,7 @@ pub(crate) const SCRATCH: &str = "scratch";
 pub(crate) const SNAPSHOTS: &str = "snapshots";
 
 pub(crate) struct Storage {
-    pub(crate) store: Box<dyn Store>,
+    pub(crate) store: Arc<dyn Store>,
     /// For snapshots, and all else that must last as long as the log.
     pub(crate) folder: PathBuf,
     /// A log of Google's AX at the configured path, whose conversations are yet to be copied.
@@ -44,7 +44,7 @@ pub(crate) struct Storage {
 impl Storage {
     fn new(store: impl Store + 'static, folder: PathBuf) -> Self {
         let (legacy, lock, file, database, bucket) = Default::default();
-        Self { store: Box::new(store), keys: folder.clone(), folder, legacy, lock, file, database, bucket }
+        Self { store: Arc::new(store), keys: folder.clone(), folder, legacy, lock, file, database, bucket }
     }
 }
 
@@ -156,27 +156,17 @@ fn lock_log(log: &Path) -> anyhow::Result<File> {
     }
 }
 
-/// Writes a file that only the server's user can read. It is durable before anything is signed or encrypted with it.
-pub(crate) fn write_key(path: &Path, key: &[u8]) -> std::io::Result<()> {
-    let draft = path.with_extension("new");
-    let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-    file.write_all(key)?;
-    file.sync_all()?;
-    std::fs::rename(draft, path)?;
-    File::open(path.with_file_name("."))?.sync_all()
-}
-
 fn copied_mark(folder: &Path) -> PathBuf {
     folder.join("copied")
 }
 
 /// Copies the conversations of Google's AX into our log. It can be repeated after a crash.
-pub(crate) async fn copy_legacy(server: &'static Server, old: PathBuf) -> anyhow::Result<()> {
+pub(crate) async fn copy_legacy(transfers: &Transfers, old: PathBuf) -> anyhow::Result<()> {
     let path = old.clone();
     let exports = blocking(move || legacy::export(&path).map_err(|error| Error::Invalid(error.to_string()))).await?;
     let count = exports.len();
     for (id, export) in exports {
-        match transfer::import(server, Caller::Owner, Default::default(), String::new(), export.as_slice()).await {
+        match transfers.import(Caller::Owner, Default::default(), String::new(), export.as_slice()).await {
             Ok(_) | Err(Error::Exists(_)) => {}
             Err(error) => bail!("cannot copy conversation {id:?} from {}: {error}", old.display()),
         }

@@ -6,7 +6,7 @@ use ax_proto::v1::follow_request::Until;
 use ax_proto::v1::{self, FollowRequest, Ref};
 use tonic::{Status, Streaming};
 
-use super::{Client, Document, Link};
+use super::{Client, Document, Reconnector};
 use crate::status::cut_short;
 
 pub(crate) enum Update {
@@ -38,7 +38,7 @@ impl Update {
 /// Why a stream of updates could not be read.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum StreamError {
-    /// The call failed, and a [`Link`] may recover from that.
+    /// The call failed, and a [`Reconnector`] may recover from that.
     #[error(transparent)]
     Call(#[from] Status),
     #[error(transparent)]
@@ -46,7 +46,7 @@ pub(crate) enum StreamError {
 }
 
 pub(crate) struct Follower<'a> {
-    link: Link<'a>,
+    reconnector: Reconnector<'a>,
     request: FollowRequest,
     stream: Option<Streaming<v1::Update>>,
 }
@@ -54,7 +54,7 @@ pub(crate) struct Follower<'a> {
 impl<'a> Follower<'a> {
     pub(crate) fn new(client: &'a Client, run: Ref, after: u64, until: Until) -> Self {
         let request = FollowRequest { run: Some(run), after, until: until.into(), ..FollowRequest::default() };
-        Self { link: Link::new(client), request, stream: None }
+        Self { reconnector: Reconnector::new(client), request, stream: None }
     }
 
     pub(crate) fn with_deltas(mut self) -> Self {
@@ -72,7 +72,7 @@ impl<'a> Follower<'a> {
     pub(crate) async fn next(&mut self) -> Result<Update> {
         let message = match &mut self.stream {
             Some(stream) => stream.message().await,
-            None => match self.link.stub().await?.follow(self.request.clone()).await {
+            None => match self.reconnector.stub().await?.follow(self.request.clone()).await {
                 Ok(response) => self.stream.insert(response.into_inner()).message().await,
                 Err(status) => Err(status),
             },
@@ -87,7 +87,7 @@ impl<'a> Follower<'a> {
             Err(StreamError::Fatal(error)) => Err(error),
             Err(StreamError::Call(status)) => {
                 self.stream = None;
-                self.link.recover(status).await.map(|()| Update::Gap)
+                self.reconnector.recover(status).await.map(|()| Update::Gap)
             }
         }
     }

@@ -53,14 +53,14 @@ pub(crate) fn credentials(home: &Home) -> Credentials {
 
 /// Connects to a server of this version, which it starts if need be.
 pub(super) async fn connect(home: &Home) -> Result<Stub> {
-    let greet = async || greet(home, Some(credentials(home))).await;
-    if let Some(server) = greet().await?.filter(|server| server.hello.version == VERSION) {
+    let say_hello = async || say_hello(home, Some(credentials(home))).await;
+    if let Some(server) = say_hello().await?.filter(|server| server.hello.version == VERSION) {
         return Ok(server.stub);
     }
     let lock = open(&home.folder.join("start.lock"))?;
     let _only_starter = tokio::task::spawn_blocking(move || lock.lock().map(|()| lock)).await??;
     for _ in 0..MAX_STARTS {
-        match greet().await? {
+        match say_hello().await? {
             None => start(home).await?,
             Some(server) if server.hello.version == VERSION => return Ok(server.stub),
             Some(server) if server.hello.on_demand && server.hello.active_runs == 0 => server.stop(home).await?,
@@ -92,14 +92,14 @@ impl Client {
         {
             return Ok(stub);
         }
-        let server = greet(home, Some(credentials(home))).await?;
+        let server = say_hello(home, Some(credentials(home))).await?;
         let server = server.context("the local server is not running; start it with `ax daemon start`")?;
         Ok(self.stub.lock().await.insert(server.stub).clone())
     }
 }
 
 /// Sends `Hello` to the local server. Returns `None` if no server runs, or if it is stopping.
-pub(crate) async fn greet(home: &Home, credentials: Option<Credentials>) -> Result<Option<RunningServer>> {
+pub(crate) async fn say_hello(home: &Home, credentials: Option<Credentials>) -> Result<Option<RunningServer>> {
     use io::ErrorKind::{ConnectionRefused, ConnectionReset, NotFound};
     let socket = match home.with_socket(|path| UnixStream::connect(path)) {
         Err(error) if matches!(error.kind(), NotFound | ConnectionRefused | ConnectionReset) => return Ok(None),
@@ -174,7 +174,7 @@ async fn start(home: &Home) -> Result<()> {
 async fn other_server(home: &Home, ours: Option<u32>) {
     loop {
         sleep(Duration::from_millis(250)).await;
-        if matches!(greet(home, None).await, Ok(Some(server)) if Some(server.hello.pid) != ours) {
+        if matches!(say_hello(home, None).await, Ok(Some(server)) if Some(server.hello.pid) != ours) {
             return;
         }
     }

@@ -222,14 +222,14 @@ impl Client {
 
     /// Sends a request that is safe to repeat, and retries it whenever the connection breaks.
     pub(crate) async fn call<T>(&self, send: impl AsyncFn(&mut Stub) -> Result<Response<T>, Status>) -> Result<T> {
-        let mut link = Link::new(self);
+        let mut reconnector = Reconnector::new(self);
         loop {
-            match send(&mut link.stub().await?).await {
+            match send(&mut reconnector.stub().await?).await {
                 Ok(response) => {
                     self.answered.set(true);
                     return Ok(response.into_inner());
                 }
-                Err(status) => link.recover(status).await?,
+                Err(status) => reconnector.recover(status).await?,
             }
         }
     }
@@ -269,7 +269,7 @@ impl Client {
 }
 
 /// Reconnects for one request or stream, and backs off during an outage.
-pub(crate) struct Link<'a> {
+pub(crate) struct Reconnector<'a> {
     client: &'a Client,
     /// The client's count of breaks when `stub` last answered.
     disconnects: u64,
@@ -282,7 +282,7 @@ struct Outage {
     pause: Duration,
 }
 
-impl<'a> Link<'a> {
+impl<'a> Reconnector<'a> {
     pub(crate) fn new(client: &'a Client) -> Self {
         Self { client, disconnects: 0, outage: None }
     }

@@ -8,7 +8,7 @@ use ax_proto::v1::{self, ListRequest, Ref};
 use futures::{Stream, StreamExt, stream};
 use tonic::{Code, Streaming};
 
-use super::{Client, Document, Link};
+use super::{Client, Document, Reconnector};
 use crate::status::cut_short;
 
 pub(crate) enum Change {
@@ -26,7 +26,7 @@ pub(crate) fn watch<'a>(
     stream::select_all(lists.into_iter().map(|request| {
         let known = known.iter().filter(|document| document.kind.name() == request.kind);
         let watcher = Watcher {
-            link: Link::new(client),
+            reconnector: Reconnector::new(client),
             known: known.map(|document| (document.pinned(), document.clone())).collect(),
             request,
             stream: None,
@@ -38,7 +38,7 @@ pub(crate) fn watch<'a>(
 }
 
 struct Watcher<'a> {
-    link: Link<'a>,
+    reconnector: Reconnector<'a>,
     request: ListRequest,
     stream: Option<Streaming<v1::Change>>,
     known: HashMap<Ref, Document>,
@@ -57,7 +57,7 @@ impl Watcher<'_> {
                 Some(stream) => stream.message().await,
                 None => {
                     self.unconfirmed.extend(self.known.drain());
-                    match self.link.stub().await?.watch(self.request.clone()).await {
+                    match self.reconnector.stub().await?.watch(self.request.clone()).await {
                         Ok(response) => self.stream.insert(response.into_inner()).message().await,
                         Err(status) => Err(status),
                     }
@@ -68,7 +68,7 @@ impl Watcher<'_> {
                 Err(status) => {
                     self.stream = None;
                     if status.code() != Code::Aborted {
-                        self.link.recover(status).await?;
+                        self.reconnector.recover(status).await?;
                     }
                 }
             }

@@ -111,7 +111,7 @@ fn bytes(path: impl AsRef<OsStr>) -> Vec<u8> {
     path.as_ref().as_bytes().into()
 }
 
-/// What a copy of `source` is called in a folder. As with cp, `.` merges it into that folder.
+/// Returns the name that a copy of `source` gets in a folder. As with cp, `.` merges it into that folder.
 fn name_in_folder(source: &Path) -> &OsStr {
     source.file_name().filter(|_| !source.as_os_str().as_bytes().ends_with(b"/.")).unwrap_or(OsStr::new("."))
 }

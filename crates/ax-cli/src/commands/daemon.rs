@@ -44,7 +44,7 @@ impl Action {
 async fn status(server: &Server, form: Option<Structured>) -> Result<Code> {
     let (hello, socket) = match server {
         Server::Local(home) => {
-            let hello = local::greet(home, Some(local::credentials(home))).await?.map(|server| server.hello);
+            let hello = local::say_hello(home, Some(local::credentials(home))).await?.map(|server| server.hello);
             (hello, Some(home.socket().display().to_string()))
         }
         Server::Remote(address) => {
@@ -82,7 +82,7 @@ async fn status(server: &Server, form: Option<Structured>) -> Result<Code> {
 
 async fn stop(server: &Server) -> Result<()> {
     match server {
-        Server::Local(home) => match local::greet(home, None).await? {
+        Server::Local(home) => match local::say_hello(home, None).await? {
             Some(server) => server.stop(home).await.and_then(|()| say!("The server has stopped.")),
             None => say!("No server is running."),
         },

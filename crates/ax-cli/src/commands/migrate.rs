@@ -27,7 +27,7 @@ impl Args {
             ));
         }
         let (from, to) = (globals.home()?, Home::open(Some(&self.to))?);
-        if let Some(server) = local::greet(&from, None).await? {
+        if let Some(server) = local::say_hello(&from, None).await? {
             anyhow::bail!("the server still runs (pid {}); stop it with `ax daemon stop`", server.hello.pid);
         }
         let Migrated { events, snapshots } = backend.migrate(&from, &to).await?;

@@ -72,7 +72,7 @@ impl Args {
 }
 
 async fn take_over(home: &Home) -> Result<()> {
-    match local::greet(home, None).await? {
+    match local::say_hello(home, None).await? {
         None => Ok(()),
         Some(server) if server.hello.on_demand => {
             note!("Taking over from the server that was started on demand (pid {}).", server.hello.pid);

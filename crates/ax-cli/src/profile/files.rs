@@ -12,20 +12,20 @@ use crate::client::Client;
 use crate::output::note;
 use crate::upload::{Upload, upload};
 
-/// What a new run is made from. The server keeps its files at least until this is dropped.
+/// The sandbox settings and the uploaded files of a new run. The server keeps the files at least until this is dropped.
 #[derive(Default)]
-pub(crate) struct Sent {
+pub(crate) struct UploadedFiles {
     pub(crate) profile: Profile,
-    /// Of the folder, in hex. Both are empty where there is none.
+    /// The folder's snapshot in hex. This and `folder` are empty if the run gets no folder.
     pub(crate) snapshot: String,
     pub(crate) folder: String,
     uploads: Vec<Upload>,
 }
 
 impl SandboxFlags {
-    /// `dir` is `--dir`, or what stands in for it.
-    pub(crate) async fn send(&self, client: &Client, dir: Option<&Path>) -> Result<Sent> {
-        let mut sent = Sent { profile: self.profile(), ..Sent::default() };
+    /// Uploads `dir` and the copies. `dir` is `--dir`, or the folder that the command uses by default.
+    pub(crate) async fn send(&self, client: &Client, dir: Option<&Path>) -> Result<UploadedFiles> {
+        let mut sent = UploadedFiles { profile: self.profile(), ..UploadedFiles::default() };
         let is_loopback = |rule: &&String| matches!(rule.split(':').next(), Some("localhost" | "127.0.0.1"));
         if let Some(rule) = sent.profile.allow.iter().find(is_loopback) {
             note!("Warning: inside the sandbox, {rule} is its own. The host's loopback is {HOST_LOOPBACK} there.");
@@ -42,11 +42,11 @@ impl SandboxFlags {
         Ok(sent)
     }
 
-    /// Adds a copy that holds what is at `content`.
+    /// Uploads the path `content`, and adds `copy` with that snapshot.
     pub(crate) async fn send_copy(
         &self,
         client: &Client,
-        sent: &mut Sent,
+        sent: &mut UploadedFiles,
         copy: HostCopy,
         content: &Path,
     ) -> Result<()> {

@@ -54,8 +54,9 @@ impl OpenCalls {
 
 impl State {
     pub fn has_open_calls(&self) -> bool {
-        let has_planner = || self.conversation.latest_turn().is_some_and(|turn| turn.agent.settings().is_some());
-        (self.open_calls.planner && has_planner()) || (!self.open_calls.proxied.is_empty() && self.model.is_some())
+        let planner = || self.conversation()?.latest_turn()?.agent.settings();
+        (self.open_calls.planner && planner().is_some())
+            || (!self.open_calls.proxied.is_empty() && self.model.is_some())
     }
 
     /// The event that charges one of the open calls for its prompt, where nothing else is known of it.
@@ -80,8 +81,9 @@ impl State {
     /// The event that charges a conversation's open call, if it has one. `bill` is what the provider has reported, and
     /// `written` the bytes of the reply that have arrived.
     pub fn planner_cut_off(&self, mut bill: Bill, written: u64, catalog: &Catalog, now: Timestamp) -> Option<Event> {
-        let settings = self.conversation.latest_turn()?.agent.settings().filter(|_| self.open_calls.planner)?;
-        let prompt_tokens = if bill.usage().prompt_tokens == 0 { self.conversation.prompt_tokens() } else { 0 };
+        let conversation = self.conversation()?;
+        let settings = conversation.latest_turn()?.agent.settings().filter(|_| self.open_calls.planner)?;
+        let prompt_tokens = if bill.usage().prompt_tokens == 0 { conversation.prompt_tokens() } else { 0 };
         bill.raise_to(Usage { prompt_tokens, completion_tokens: written.div_ceil(BYTES_PER_TOKEN) });
         let cost_usd = settings.prices().map(|prices| catalog.cost(&settings.model, prices, &bill, now));
         Some(Event::ModelCutOff { usage: bill.usage(), cost_usd })

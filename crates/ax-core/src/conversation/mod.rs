@@ -10,6 +10,7 @@ mod offer;
 #[cfg(test)]
 mod properties;
 mod recovery;
+mod results;
 mod toolbox;
 mod tools;
 mod turn;
@@ -22,11 +23,12 @@ pub use compaction::Compaction;
 pub use editing::{Edit, Read, Write};
 pub use history::History;
 pub use journal::{StepReply, StepRequest};
-pub use next::{Effect, Step};
+pub use next::{Action, Effect};
 pub use offer::{
     ACTIVATE_SKILL, Offer, PACKED, RUN_SKILL_SCRIPT, SKILLS, Script, ServerCall, ServerTool, Skill, SkillList, ToolList,
 };
 pub use recovery::{Diagnosis, Suspect, Transient};
+pub use results::{AfterCall, AgentFailure, ToldToWait, ToolEnd};
 pub use toolbox::{BASH, Bash, EDIT, READ, Tool, WRITE};
 pub use tools::result_message;
 pub use turn::{Turn, question_in};

@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
-use super::{Effect, Step, StepReply, StepRequest};
+use super::{Action, Effect, StepReply, StepRequest};
 use crate::event::{Creation, Entry, Event, Outcome, Reason, TurnStart};
 use crate::id::{RunId, Seq};
 use crate::message::{Content, Message};
@@ -62,7 +62,7 @@ impl World {
 
     fn start(turn: TurnStart, dice: &[u8]) -> Self {
         let mut world = Self::recover(&[], dice);
-        world.append(world.state.conversation.start_turn(turn).unwrap());
+        world.append(world.state.conversation().unwrap().start_turn(turn).unwrap());
         world
     }
 
@@ -89,23 +89,23 @@ impl World {
     /// Does as the driver and the user would, until the turn ends.
     fn play(&mut self) {
         for _ in 0..500 {
-            if self.state.conversation.open_turn().is_none() {
+            if self.state.conversation().unwrap().open_turn().is_none() {
                 return self.check_history();
             }
-            match self.state.conversation.next(self.now, false) {
-                Step::Log(events) => self.append(events),
-                Step::End(outcome) => self.append(vec![Event::TurnEnded(outcome)]),
-                Step::Perform(Effect::Model) => self.call_model(),
-                Step::Perform(Effect::Agent) => self.call_agent(),
-                Step::Perform(Effect::Tool { call, .. }) => self.run_command(&call),
-                Step::Delegate { call, agent, .. } => {
+            match self.state.conversation().unwrap().next(self.now, false) {
+                Action::Log(events) => self.append(events),
+                Action::End(outcome) => self.append(vec![Event::TurnEnded(outcome)]),
+                Action::Perform(Effect::Model) => self.call_model(),
+                Action::Perform(Effect::Agent) => self.call_agent(),
+                Action::Perform(Effect::Tool { call, .. }) => self.run_command(&call),
+                Action::Delegate { call, agent, .. } => {
                     assert_eq!(self.logged("child_started", "call", &call), None);
                     let run = RunId(uuid::Uuid::nil());
                     self.log(
                         json!({"type": "child_started", "call": call, "agent": agent, "conversation": "c", "run": run}),
                     );
                 }
-                Step::Idle { until } => self.end_wait(until),
+                Action::Idle { until } => self.end_wait(until),
             }
         }
         panic!("the turn does not end: {:#?}", self.log);
@@ -113,7 +113,7 @@ impl World {
 
     fn fail_call(&mut self) {
         let failed = || Event::TurnEnded(Outcome::failed(Reason::Error, "down"));
-        self.append(vec![self.state.conversation.retry("down", None, self.now).unwrap_or_else(failed)]);
+        self.append(vec![self.state.conversation().unwrap().retry("down", None, self.now).unwrap_or_else(failed)]);
     }
 
     fn call_model(&mut self) {
@@ -132,11 +132,17 @@ impl World {
                 serde_json::from_value(call).unwrap()
             })),
         };
-        self.append(vec![self.state.conversation.model_replied(messages, Default::default(), None, false, false)]);
+        self.append(vec![self.state.conversation().unwrap().model_replied(
+            messages,
+            Default::default(),
+            None,
+            false,
+            false,
+        )]);
     }
 
     fn call_agent(&mut self) {
-        let last = self.state.conversation.history.seen_by("helper").pop().unwrap();
+        let last = self.state.conversation().unwrap().history.seen_by("helper").pop().unwrap();
         assert_eq!(super::question_in(&last), None, "the agent is called before it has its answer");
         self.log(json!({"type": "agent_called"}));
         self.log(json!({"type": "agent_output", "messages": [Message::text("agent", "working")]}));
@@ -154,7 +160,7 @@ impl World {
     fn run_command(&mut self, call: &str) {
         assert_eq!(self.logged("tool_finished", "call", call), None, "a logged result is computed again");
         let approved = self.logged("approval_decided", "id", call).map(|decided| decided["approved"] == true);
-        assert!(approved.unwrap_or(self.state.conversation.open_turn().unwrap().approve_all));
+        assert!(approved.unwrap_or(self.state.conversation().unwrap().open_turn().unwrap().approve_all));
         assert!(self.logged("tool_started", "call", call).is_none_or(|started| started["repeatable"] == true));
         let repeatable = self.roll(2) == 0;
         self.log(json!({"type": "tool_started", "call": call, "repeatable": repeatable}));
@@ -162,9 +168,9 @@ impl World {
     }
 
     fn end_wait(&mut self, until: Option<Timestamp>) {
-        let (turn, status) = (self.state.conversation.open_turn().unwrap(), &self.state.summary.status);
+        let (turn, status) = (self.state.conversation().unwrap().open_turn().unwrap(), &self.state.summary.status);
         let child = turn.open_children().last().map(|child| child.call.clone());
-        if self.state.conversation.pending().is_some() {
+        if self.state.conversation().unwrap().pending().is_some() {
             assert_eq!(status.reason, Some(Reason::AwaitingApproval));
             let approved = self.roll(3) < 2;
             self.append(self.state.decide("", approved, "").unwrap().1);
@@ -182,7 +188,7 @@ impl World {
     /// Providers refuse a history unless each call has one result, in the order of the calls.
     fn check_history(&self) {
         let (mut calls, mut results) = (Vec::new(), Vec::new());
-        for message in self.state.conversation.history.seen_by("") {
+        for message in self.state.conversation().unwrap().history.seen_by("") {
             match message.content {
                 Content::ToolCall(call) => calls.push(call.id),
                 Content::ToolResult(result) => results.push(result.call_id),
@@ -204,7 +210,7 @@ impl World {
                 _ => StepRequest::Approve { name: name.clone(), question: "May I?".into() },
             };
             loop {
-                let turn = self.state.conversation.open_turn().unwrap();
+                let turn = self.state.conversation().unwrap().open_turn().unwrap();
                 let (events, reply) = turn.step(cursor, &request, self.now).unwrap();
                 self.append(events);
                 match reply {
@@ -214,7 +220,10 @@ impl World {
                     }
                     StepReply::Waiting if kind % 4 == 2 => {
                         self.now = later(self.now, Duration::from_secs(9));
-                        assert_eq!(self.state.conversation.next(self.now, true), Step::Log(vec![Event::SleepEnded]));
+                        assert_eq!(
+                            self.state.conversation().unwrap().next(self.now, true),
+                            Action::Log(vec![Event::SleepEnded])
+                        );
                         self.append(vec![Event::SleepEnded]);
                     }
                     StepReply::Waiting => self.end_wait(None),
@@ -254,7 +263,7 @@ proptest! {
             world.play();
             prop_assert_eq!(world.log.len(), before + 2);
             prop_assert_eq!(world.state.summary.status.reason, Some(Reason::Cancelled));
-            prop_assert!(world.state.conversation.start_turn(turn_of(planner(), false)).is_ok());
+            prop_assert!(world.state.conversation().unwrap().start_turn(turn_of(planner(), false)).is_ok());
         }
     }
 
@@ -263,7 +272,7 @@ proptest! {
         for mut world in crashes(turn, &first, &then) {
             let shared = world.log.clone();
             world.log(json!({"type": "forked", "source": "s", "midTurn": true}));
-            prop_assert_eq!(world.state.conversation.next(world.now, false), Step::Idle { until: None });
+            prop_assert_eq!(world.state.conversation().unwrap().next(world.now, false), Action::Idle { until: None });
             world.play();
             for started in world.log[shared.len()..].iter().filter(|event| event["type"] == "tool_started") {
                 prop_assert!(!shared.iter().any(|event| event["type"] == "tool_started" && event["call"] == started["call"]));
@@ -281,7 +290,7 @@ proptest! {
             let steps = program.iter().enumerate().filter(|(_, kind)| *kind % 4 < 2);
             let left: Vec<String> = steps.map(|(cursor, _)| cursor.to_string()).filter(is_new).collect();
             prop_assert_eq!(world.run_program(&program), left);
-            prop_assert_eq!(world.state.conversation.open_turn().unwrap().recorded_steps(), program.len());
+            prop_assert_eq!(world.state.conversation().unwrap().open_turn().unwrap().recorded_steps(), program.len());
         }
     }
 }

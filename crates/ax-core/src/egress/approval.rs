@@ -107,7 +107,7 @@ impl State {
     pub fn hold(&self, digest: &str, description: &str) -> Hold {
         let at_work = match self.summary.kind {
             Kind::Task => self.summary.status.phase == Phase::Running,
-            _ => self.conversation.open_turn().is_some() && !self.is_terminating(),
+            _ => self.open_turn().is_some() && !self.is_terminating(),
         };
         if !at_work {
             return Hold::Release(

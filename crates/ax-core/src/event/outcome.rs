@@ -54,6 +54,8 @@ pub enum Reason {
     AgentFailed,
     StepLimitExceeded,
     ReplayDiverged,
+    /// ax itself met an error that no retry mends.
+    InternalError,
 
     Queued,
     Preparing,

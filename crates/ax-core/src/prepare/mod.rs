@@ -15,7 +15,8 @@ use crate::event::{Creation, Event, Files, Preparation};
 use crate::id::RunId;
 use crate::quantity::Span;
 use crate::resource::{Kind, Tags};
-use crate::spec::{Binding, Budget, Profile, Reference, Resources, TaskSpec};
+use crate::spec::{Binding, Profile, Reference, Resources, TaskSpec};
+use crate::summary::Summary;
 
 /// Each step has this label, with its Workspace's name. A list shows steps only if its selector names it.
 pub const LABEL: &str = "ax.io/workspace";
@@ -110,8 +111,9 @@ impl Terms {
         self.order(Stage::Setup, "running its setup commands".into(), bench, command.collect(), String::new())
     }
 
-    /// The planner gets the limits of `budget`, which are no part of the step's name.
-    pub fn goal(&self, bench: &Bench, goal: &str, budget: &Budget) -> Order {
+    /// The planner's calls draw on the budget of `waiter`, the run with the id `run`, which is no part of the name. The
+    /// planner also gets a copy of that run's limits, which still holds if the run is deleted while others wait.
+    pub fn goal(&self, bench: &Bench, goal: &str, run: RunId, waiter: &Summary) -> Order {
         let prompt = format!(
             "Set up the workspace in {}, where your commands start, for an agent that comes after you. Files there and \
              in the home folder are kept; running processes are not. Nobody can answer questions. If you cannot meet \
@@ -120,7 +122,8 @@ impl Terms {
         );
         let mut order = self.order(Stage::Goal, "working toward its goal".into(), bench, Vec::new(), prompt);
         if let Some(Event::Created(creation)) = order.events.first_mut() {
-            let limits = &mut creation.spec.profile.budget;
+            let (limits, budget) = (&mut creation.spec.profile.budget, &waiter.spec.profile.budget);
+            creation.draws_on = (budget.limits_calls() || waiter.budget_above().is_some()).then_some(run);
             *limits = budget.clone().changed(limits);
         }
         order

@@ -9,7 +9,7 @@ use super::*;
 use crate::event::{Creation, Entry};
 use crate::id::Seq;
 use crate::resource::{Kind, Tags};
-use crate::spec::Retry;
+use crate::spec::{Retry, TaskSpec};
 use crate::state::State;
 
 #[derive(Debug, Clone, Copy)]
@@ -50,16 +50,18 @@ impl World {
 
     fn stop(&mut self, stop: Stop, code: i32) {
         self.running = false;
-        self.append(self.state.task.stopped(&self.state.summary, stop, Some(code), self.now));
+        self.append(self.state.task().unwrap().stopped(&self.state.summary, stop, Some(code), self.now));
     }
 
     fn undergo(&mut self, happening: Happening) {
-        let State { task, summary, .. } = &self.state;
+        let (task, summary) = (self.state.task().unwrap(), &self.state.summary);
         match happening {
-            Happening::Drive if self.running && task.must_stop(summary) => self.stop(Stop::Asked, 143),
+            Happening::Drive if self.running && task.must_stop(summary) => {
+                self.stop(Stop::Interrupted(Interrupt::Asked), 143)
+            }
             Happening::Drive if !self.running => match task.next(summary, self.now) {
-                Step::Log(events) => self.append(events),
-                Step::Execute => {
+                Action::Log(events) => self.append(events),
+                Action::Start => {
                     self.append(vec![Event::Started]);
                     self.running = true;
                 }
@@ -85,7 +87,7 @@ impl World {
                 (self.state, self.running) = (state, false);
             }
             Happening::Cancel => self.append(self.state.cancel()),
-            Happening::Suspend => self.append(Task::set_suspend(summary, true).unwrap_or_default()),
+            Happening::Suspend => self.append(job::set_suspend(summary, true).unwrap_or_default()),
             Happening::Resume => self.append(self.state.resume().unwrap_or_default()),
             Happening::Hour => self.now = later(self.now, Duration::from_secs(3600)),
         }

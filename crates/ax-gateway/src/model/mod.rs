@@ -20,7 +20,6 @@ use bytes::Bytes;
 use futures::future::BoxFuture;
 use http::header::{CONTENT_TYPE, UPGRADE};
 use http::{HeaderValue, Request, Response, StatusCode, Uri};
-use http_body_util::BodyExt;
 
 use hyper::body::Incoming;
 use tokio::sync::{Semaphore, oneshot};
@@ -247,11 +246,7 @@ impl ModelProxy {
         ));
         let closing = |_| Rejection::new(StatusCode::SERVICE_UNAVAILABLE, "the gateway is closing");
         // The response's body owns the guard, so `gone` is cancelled when the client's connection drops the body.
-        let held = move |frame| {
-            let _present = &present;
-            frame
-        };
-        Ok(answered.await.map_err(closing)??.map(|body| body.map_frame(held).boxed_unsync()))
+        Ok(body::with_guard(answered.await.map_err(closing)??, present))
     }
 
     async fn run_call(

@@ -1,5 +1,7 @@
 //! The protocol of Google's AX executor, as an adapter: whole messages, under our own seq.
 
+use std::sync::Arc;
+
 use ax_core::conversation::{check_sizes, question_in, result_message};
 use ax_core::event::{Agent, Asker, Entry, Event, Outcome, Reason};
 use ax_core::id::Seq;
@@ -13,18 +15,22 @@ use ax_proto::executor::{
     ForkConversationResponse,
 };
 use ax_store::Record;
-use tonic::{Code, Request, Status};
+use tonic::{Code, Request};
 
-use super::{Answer, Outbox, Replies, reply, stream};
-use crate::agents::Choice;
-use crate::caller::Caller;
-use crate::error::{Error, Result};
-use crate::requests::{self, Decision, Fork, NewTurn};
-use crate::run::{Follower, Seen};
-use crate::server::Server;
+use super::split;
+use crate::error::{ApiError, Result, invalid};
+use crate::replies::{Answer, Outbox, Replies, answer, stream};
+use ax_engine::caller::Caller;
+use ax_engine::control;
+use ax_engine::error::Error;
+use ax_engine::models::Choice;
+use ax_engine::requests::{Decision, Fork, NewTurn, Requests};
+use ax_engine::run::{Follower, Seen};
 
-#[derive(Clone, Copy)]
-pub(super) struct Executor(pub(super) &'static Server);
+#[derive(Clone)]
+pub(super) struct Executor {
+    pub(super) requests: Arc<Requests>,
+}
 
 #[tonic::async_trait]
 impl ControllerService for Executor {
@@ -44,13 +50,17 @@ impl ExecutionService for Executor {
     type ExecStream = Replies<ExecResponse>;
 
     async fn exec(&self, request: Request<ExecRequest>) -> Answer<Self::ExecStream> {
-        let (server, caller, request) = (self.0, Caller::of(&request), request.into_inner());
-        let last_seq = u64::try_from(request.last_seq)
-            .map_err(|_| Status::out_of_range(format!("last_seq {} not found", request.last_seq)))?;
-        let spoke = !request.inputs.is_empty();
-        let (record, own) = act(server, caller, request, Seq(last_seq)).await?;
-        let follower = Follower::new(server, record.id, if last_seq == 0 { own } else { Seq(last_seq) }).await?;
-        stream(move |outbox| relay(server, follower, own, spoke, outbox))
+        let ((caller, request), requests) = (split(request), self.requests.clone());
+        answer(async {
+            let last_seq = u64::try_from(request.last_seq)
+                .map_err(|_| Error::OutOfRange(format!("last_seq {} not found", request.last_seq)))?;
+            let spoke = !request.inputs.is_empty();
+            let (record, own) = act(&requests, caller, request, Seq(last_seq)).await?;
+            let follower =
+                Follower::new(&requests.runs, record.id, if last_seq == 0 { own } else { Seq(last_seq) }).await?;
+            Ok(stream(move |outbox| relay(requests, follower, own, spoke, outbox)))
+        })
+        .await
     }
 }
 
@@ -60,85 +70,91 @@ impl ConversationService for Executor {
         &self,
         request: Request<DeleteConversationRequest>,
     ) -> Answer<DeleteConversationResponse> {
-        let name = conversation("conversation_id", &request.get_ref().conversation_id)?;
-        if let Some(record) = requests::find(self.0, Caller::of(&request), &name).await? {
-            requests::delete(self.0, &record).await?;
-        }
-        reply(DeleteConversationResponse {})
+        let (caller, request) = split(request);
+        answer(async {
+            if let Some(record) =
+                self.requests.find(caller, &conversation("conversation_id", &request.conversation_id)?).await?
+            {
+                control::delete(&self.requests.runs, &record).await?;
+            }
+            Ok(DeleteConversationResponse {})
+        })
+        .await
     }
 
     async fn fork_conversation(&self, request: Request<ForkConversationRequest>) -> Answer<ForkConversationResponse> {
-        let (caller, request) = (Caller::of(&request), request.into_inner());
-        let source =
-            requests::get(self.0, caller, &conversation("src_conversation_id", &request.src_conversation_id)?).await?;
+        let (caller, request) = split(request);
         let fork = Fork {
             seq: Seq(request.src_seq.try_into().unwrap_or(0)),
             name: request.dest_conversation_id,
             choice: Choice::default(),
-            credentials: self.0.keys.own.clone(),
+            credentials: self.requests.own_keys(),
             idempotency_key: String::new(),
             command: Vec::new(),
             env: Default::default(),
             budget: Default::default(),
         };
-        reply(ForkConversationResponse {
-            conversation_id: requests::fork(self.0, caller, source, fork).await?.name.name,
+        answer(async {
+            let source =
+                self.requests.get(caller, &conversation("src_conversation_id", &request.src_conversation_id)?).await?;
+            Ok(ForkConversationResponse { conversation_id: self.requests.fork(caller, source, fork).await?.name.name })
         })
+        .await
     }
 }
 
 fn conversation(field: &str, id: &str) -> Result<Name> {
     if id.is_empty() {
-        return Err(Error::Invalid(format!("{field} is required")));
+        return Err(invalid(format!("{field} is required")));
     }
     Kind::Conversation.check_name(id)?;
     Ok(Name { atespace: Default::default(), kind: Kind::Conversation, name: id.into() })
 }
 
 /// Does what an Exec asks for. Returns the conversation, and the seq after which its events answer this request.
-async fn act(server: &'static Server, caller: Caller, request: ExecRequest, last_seq: Seq) -> Result<(Record, Seq)> {
+async fn act(requests: &Requests, caller: Caller, request: ExecRequest, last_seq: Seq) -> Result<(Record, Seq)> {
     let name = conversation("conversation_id", &request.conversation_id)?;
     let inputs = request.inputs.into_iter().map(Message::try_from).collect::<Result<Vec<_>, _>>();
-    let mut inputs = inputs.map_err(|error| Error::Invalid(format!("inputs: {error}")))?;
+    let mut inputs = inputs.map_err(|error| invalid(format!("inputs: {error}")))?;
     check_sizes(&inputs).map_err(|refusal| Error::refused(&name, refusal))?;
-    let record = requests::find(server, caller, &name).await?;
+    let record = requests.find(caller, &name).await?;
     if last_seq > record.as_ref().map_or(Seq(0), |record| record.last_seq) {
         let hint = if record.is_none() { "; to branch a conversation, fork it" } else { "" };
-        return Err(Error::OutOfRange(format!("last_seq {last_seq} not found in {name}{hint}")));
+        return Err(Error::OutOfRange(format!("last_seq {last_seq} not found in {name}{hint}")).into());
     }
-    let credentials = server.keys.own.clone();
+    let credentials = requests.own_keys();
     let (Some(record), last) = (record, inputs.last().map(|input| input.content.clone())) else {
-        return start(server, caller, name, request.agent_id, request.agent_config, inputs).await;
+        return start(requests, caller, name, request.agent_id, request.agent_config, inputs).await;
     };
     let (before, pending) = (record.last_seq, record.summary.status.pending_approval.is_some());
     match last {
         Some(Content::Confirmation { id, approved: Some(approved), .. }) => {
             inputs.pop();
             if !inputs.is_empty() {
-                ask_again(server, &record, inputs).await?;
+                ask_again(requests, &record, inputs).await?;
             }
-            let (record, _) = requests::decide(
-                server,
-                &record,
-                Decision { always: false, id, requested_at: None, approved, comment: String::new() },
-                credentials,
-            )
-            .await?;
+            let (record, _) = requests
+                .decide(
+                    &record,
+                    Decision { always: false, id, requested_at: None, approved, comment: String::new() },
+                    credentials,
+                )
+                .await?;
             let own = record.last_seq;
             Ok((record, own))
         }
         Some(_)
             if pending && record.summary.status.forked_from.as_ref().is_none_or(|fork| before.0 > fork.seq.0 + 2) =>
         {
-            Ok((ask_again(server, &record, inputs).await?, before))
+            Ok((ask_again(requests, &record, inputs).await?, before))
         }
-        Some(_) => start(server, caller, name, request.agent_id, request.agent_config, inputs).await,
-        None => Ok((requests::resume(server, &record, credentials).await?, before)),
+        Some(_) => start(requests, caller, name, request.agent_id, request.agent_config, inputs).await,
+        None => Ok((requests.resume(Caller::User, &record, credentials, &Default::default()).await?, before)),
     }
 }
 
 async fn start(
-    server: &'static Server,
+    requests: &Requests,
     caller: Caller,
     name: Name,
     agent: String,
@@ -146,11 +162,11 @@ async fn start(
     inputs: Vec<Message>,
 ) -> Result<(Record, Seq)> {
     if inputs.is_empty() {
-        return Err(Error::Invalid(format!("no inputs, and {name} does not exist")));
+        return Err(invalid(format!("no inputs, and {name} does not exist")));
     }
     // AX's planner never reads a config, so its clients may send one by habit.
     let config = if agent == Agent::PLANNER { Vec::new() } else { config };
-    let (choice, credentials) = (Choice { agent, config, model: String::new() }, server.keys.own.clone());
+    let (choice, credentials) = (Choice { agent, config, model: String::new() }, requests.own_keys());
     let turn = NewTurn {
         name,
         creation: None,
@@ -160,29 +176,28 @@ async fn start(
         credentials,
         idempotency_key: String::new(),
     };
-    requests::start_turn(server, caller, turn).await
+    Ok(requests.start_turn(caller, turn).await?)
 }
 
 /// AX's clients know that a turn waits only by getting its question, under a seq that they have not seen.
-async fn ask_again(server: &'static Server, record: &Record, inputs: Vec<Message>) -> Result<Record> {
+async fn ask_again(requests: &Requests, record: &Record, inputs: Vec<Message>) -> Result<Record> {
     let again = |pending: &ax_core::event::Question| Event::AskedAgain {
         id: pending.id.clone(),
         question: pending.question.clone(),
         inputs,
     };
-    requests::open(server, record)
-        .decide(|state| Ok(state.conversation.pending().map(again).into_iter().collect()))
-        .await
+    let asked = |state: &ax_core::state::State| state.conversation().and_then(|it| it.pending()).map(again);
+    Ok(requests.runs.open(record).decide(|state| Ok(Vec::from_iter(asked(state)))).await?)
 }
 
 /// Sends the events up to `own` as a replay, and those after it until the turn ends or waits.
 async fn relay(
-    server: &'static Server,
+    requests: Arc<Requests>,
     mut follower: Follower,
     own: Seq,
     spoke: bool,
     outbox: Outbox<ExecResponse>,
-) -> Result<(), Status> {
+) -> Result<()> {
     // `missed` is how the latest turn ended, where that was before this request.
     let (mut asked, mut missed) = (false, Outcome::default());
     loop {
@@ -197,19 +212,18 @@ async fn relay(
                     messages_of(entry.event).into_iter().filter(|message| !message.internal_only).collect();
                 if let Some(last) = messages.last() {
                     asked = question_in(last).is_some();
-                    let seq = entry
-                        .seq
-                        .0
-                        .try_into()
-                        .map_err(|_| Status::out_of_range("the log is too long for this protocol; use ax.v1"))?;
+                    let seq =
+                        entry.seq.0.try_into().map_err(|_| {
+                            Error::OutOfRange("the log is too long for this protocol; use ax.v1".into())
+                        })?;
                     outbox.send(ExecResponse { outputs: messages.iter().map(Into::into).collect(), seq }).await?;
                 }
             }
             Seen::CaughtUp(record) if record.summary.status.is_settled() => {
                 let status = &record.summary.status;
                 match status.reason {
-                    Some(Reason::AwaitingApproval) if !asked => drop(ask_again(server, &record, Vec::new()).await?),
-                    Some(Reason::CredentialMissing) => return Err(Status::failed_precondition(&status.message)),
+                    Some(Reason::AwaitingApproval) if !asked => drop(ask_again(&requests, &record, Vec::new()).await?),
+                    Some(Reason::CredentialMissing) => return Err(Error::KeyMissing(status.message.clone()).into()),
                     _ => return conclude(missed),
                 }
             }
@@ -235,7 +249,7 @@ fn messages_of(event: Event) -> Vec<Message> {
     }
 }
 
-fn conclude(outcome: Outcome) -> Result<(), Status> {
+fn conclude(outcome: Outcome) -> Result<()> {
     let Some(reason) = outcome.reason else { return Ok(()) };
     let code = match reason {
         _ if outcome.code != 0 => Code::from(outcome.code),
@@ -245,5 +259,5 @@ fn conclude(outcome: Outcome) -> Result<(), Status> {
         Reason::SandboxFailed | Reason::ReplayDiverged => Code::FailedPrecondition,
         _ => Code::Unknown,
     };
-    Err(Status::new(code, format!("{reason}: {}", outcome.message)))
+    Err(ApiError { code, message: format!("{reason}: {}", outcome.message) })
 }

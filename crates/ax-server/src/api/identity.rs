@@ -1,22 +1,22 @@
 //! Identity over HTTP: what a sandbox fetches, what others verify that with, and what a token is good for here.
 
-use ax_core::id::RunId;
+use std::sync::Arc;
+
 use axum::Router;
 use axum::extract::{RawQuery, Request, State};
-use axum::http::header::{AUTHORIZATION, CACHE_CONTROL, CONTENT_TYPE, WWW_AUTHENTICATE};
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::StatusCode;
+use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE, WWW_AUTHENTICATE};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use serde_json::json;
-use tonic::Status;
 
+use super::inside::{Inside, Origin};
 use super::query::{json_response, parameters};
-use crate::cluster::routing::{self, Purpose, Target};
-use crate::error::{Error, Result};
-use crate::identity::{self, Claims};
-use crate::metadata::Inside;
-use crate::server::Server;
+use crate::auth::{refuse_run, run_token};
+use crate::error::{Result, invalid};
+use ax_engine::identity::Identities;
+use ax_engine::run::Runs;
 
 const DISCOVERY: &str = "/.well-known/openid-configuration";
 const KEYS: &str = "/.well-known/jwks.json";
@@ -27,28 +27,28 @@ const AUDIENCE: &str = "ax";
 /// For all the audiences of one token, which travels in a header.
 const AUDIENCE_BYTES: usize = 2048;
 
-/// For the port.
-pub(super) fn published(server: &'static Server) -> Router {
-    let route = |router: Router, path| router.route(path, get(move || publication(server, path)));
-    [DISCOVERY, KEYS, BUNDLE].into_iter().fold(Router::new(), route)
+/// What anybody needs to verify a run's token or certificate.
+pub(super) fn published(identities: Arc<Identities>) -> Router {
+    let route =
+        |router: Router<_>, path| router.route(path, get(move |State(identities)| publication(identities, path)));
+    [DISCOVERY, KEYS, BUNDLE].into_iter().fold(Router::new(), route).with_state(identities)
 }
 
-/// For the metadata endpoint. A sandbox cannot reach the port, so it gets the keys here.
-pub(crate) fn routes() -> Router {
-    let route = |router: Router, path| router.route(path, get(move |Inside(run)| publication(run.server, path)));
-    [DISCOVERY, KEYS, BUNDLE]
-        .into_iter()
-        .fold(Router::new(), route)
+/// For the metadata endpoint. A sandbox cannot reach the port, so it gets the keys here too.
+pub(super) fn routes(identities: Arc<Identities>) -> Router {
+    Router::new()
         .route("/v1/identity", get(spiffe_id))
         .route("/v1/identity/jwt", get(token))
         .route("/v1/identity/x509", get(certificate))
+        .with_state(identities.clone())
+        .merge(published(identities))
 }
 
-async fn publication(server: &'static Server, path: &'static str) -> Result<Response> {
-    let issuer = identity::issuer(server);
+async fn publication(identities: Arc<Identities>, path: &'static str) -> Result<Response> {
+    let issuer = identities.issuer();
     Ok(match path {
-        KEYS => json_response(&server.identities.key_set().await?),
-        BUNDLE => ([(CONTENT_TYPE, PEM)], server.identities.bundle().await?).into_response(),
+        KEYS => json_response(&identities.key_set().await?),
+        BUNDLE => ([(CONTENT_TYPE, PEM)], identities.bundle().await?).into_response(),
         _ => json_response(&json!({
             "issuer": issuer,
             "jwks_uri": format!("{}{KEYS}", issuer.trim_end_matches('/')),
@@ -60,65 +60,46 @@ async fn publication(server: &'static Server, path: &'static str) -> Result<Resp
     })
 }
 
-async fn spiffe_id(Inside(run): Inside) -> Result<String> {
-    Ok(identity::subject(&run).await?.spiffe_id + "\n")
+async fn spiffe_id(State(identities): State<Arc<Identities>>, Inside(run): Inside) -> Result<String> {
+    Ok(identities.subject(&run).await?.spiffe_id + "\n")
 }
 
-async fn token(Inside(run): Inside, query: RawQuery) -> Result<Response> {
+async fn token(State(identities): State<Arc<Identities>>, Inside(run): Inside, query: RawQuery) -> Result<Response> {
     let [audiences] = parameters(&query, ["audience"])?;
     if audiences.is_empty() || audiences.iter().any(String::is_empty) {
-        return Err(Error::Invalid("say whom the token is for, as in ?audience=https://api.example.com".into()));
+        return Err(invalid("say whom the token is for, as in ?audience=https://api.example.com"));
     } else if audiences.concat().len() > AUDIENCE_BYTES {
-        return Err(Error::Invalid(format!("the audiences of a token may have {AUDIENCE_BYTES} bytes")));
+        return Err(invalid(format!("the audiences of a token may have {AUDIENCE_BYTES} bytes")));
     }
     let headers = [(CONTENT_TYPE, "application/jwt"), (CACHE_CONTROL, "no-store")];
-    Ok((headers, identity::token(&run, &audiences).await?).into_response())
+    Ok((headers, identities.token(&run, &audiences).await?).into_response())
 }
 
-async fn certificate(Inside(run): Inside) -> Result<Response> {
-    Ok(([(CONTENT_TYPE, PEM), (CACHE_CONTROL, "no-store")], identity::certificate(&run).await?).into_response())
-}
-
-async fn bearer(server: &'static Server, headers: &HeaderMap) -> Result<Option<Claims>> {
-    match headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' ')) {
-        Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => {
-            server.identities.recognise(token.trim()).await
-        }
-        _ => Ok(None),
-    }
+async fn certificate(State(identities): State<Arc<Identities>>, Inside(run): Inside) -> Result<Response> {
+    Ok(([(CONTENT_TYPE, PEM), (CACHE_CONTROL, "no-store")], identities.certificate(&run).await?).into_response())
 }
 
 /// Whoever shows a run's token is that run, and a run may call none of the RPCs. Above all, it cannot approve.
-pub(super) async fn refuse_runs(State(server): State<&'static Server>, request: Request, next: Next) -> Response {
-    let error = match bearer(server, request.headers()).await {
-        Ok(None) => return next.run(request).await,
-        Ok(Some(claims)) => refusal(&claims),
-        Err(error) => error,
-    };
-    Status::from(error).into_http()
-}
-
-pub(crate) fn refusal(run: &Claims) -> Error {
-    Error::Denied(format!("the token of {} is good only for /v1/children", run.subject.spiffe_id))
+pub(super) async fn refuse_runs(State(identities): State<Arc<Identities>>, request: Request, next: Next) -> Response {
+    match run_token(&identities, request.headers()).await {
+        Ok(None) => next.run(request).await,
+        Ok(Some(claims)) => refuse_run(&claims).into_grpc(),
+        Err(error) => error.into_grpc(),
+    }
 }
 
 /// Serves a request with a run's token as one from that run's sandbox, for as long as it has one.
-pub(super) async fn admit_runs(State(server): State<&'static Server>, request: Request, next: Next) -> Response {
-    let refusal = || {
+pub(super) async fn admit_runs(
+    State((identities, runs)): State<(Arc<Identities>, Arc<Runs>)>,
+    mut request: Request,
+    next: Next,
+) -> Result<Response> {
+    let claims = run_token(&identities, request.headers()).await?.filter(|claims| claims.is_good_for(AUDIENCE));
+    let has_sandbox = |run: &_| runs.in_memory(*run).is_some_and(|run| run.host().is_some());
+    let Some(run) = claims.map(|claims| claims.subject.uid).filter(has_sandbox) else {
         let why = format!("this needs a fresh token of a running Task, for the audience {AUDIENCE:?}\n");
-        (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], why).into_response()
+        return Ok((StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], why).into_response());
     };
-    let run: RunId = match bearer(server, request.headers()).await {
-        Ok(Some(claims)) if claims.is_good_for(AUDIENCE) => claims.subject.uid,
-        Ok(_) => return refusal(),
-        Err(error) => return error.into_response(),
-    };
-    let here = move |mut request: Request| async move {
-        if server.runs.in_memory(run).is_none_or(|run| run.live_sandbox().is_none()) {
-            return Ok(refusal());
-        }
-        Inside::mark(request.extensions_mut(), server, run);
-        Ok(next.run(request).await)
-    };
-    routing::answer(server, Target::Id(run), Purpose::Look, request, here).await.into_response()
+    request.extensions_mut().insert(Origin { runs, run });
+    Ok(next.run(request).await)
 }

@@ -1,4 +1,4 @@
-//! The web pages on the server's own port. Their calls enter by the same door as any gRPC client's.
+//! The web pages on the server's own port. Their calls pass the same checks as those of any gRPC client.
 
 use std::convert::Infallible;
 
@@ -8,31 +8,24 @@ use axum::Router;
 use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
 use axum::http::{Request, Version};
-use axum::middleware::from_fn_with_state;
+
 use axum::response::Response;
-use axum::routing::get;
+
 use tonic::Status;
 use tower::ServiceExt;
 use tower::util::BoxService;
 
-use crate::server::Server;
-use crate::{auth, telemetry};
+use crate::auth;
 
-/// Adds the pages, the metrics and the readiness probe to the API.
-pub(super) fn add_to(api: Router, server: &'static Server) -> Router {
-    let hosts = if server.config().auth.is_some() { ax_web::Hosts::Any } else { ax_web::Hosts::Unforgeable };
-    let probes = Router::new()
-        .route("/metrics", get(telemetry::metrics).layer(from_fn_with_state(hosts, ax_web::guard)))
-        .route("/readyz", get(telemetry::readiness));
-    let door = Door(auth::guarded(api.clone(), server));
-    api.merge(ax_web::routes(door, hosts)).merge(probes.with_state(server))
+/// `api` has the gRPC services, behind all their checks.
+pub(super) fn routes(api: Router, hosts: ax_web::Hosts) -> Router {
+    ax_web::routes(InProcess(api), hosts)
 }
 
-/// The gRPC services, behind all their checks.
 #[derive(Clone)]
-struct Door(Router);
+struct InProcess(Router);
 
-impl ax_web::Backend for Door {
+impl ax_web::Backend for InProcess {
     type Body = axum::body::Body;
     type Service = BoxService<Request<tonic::body::Body>, Response, Infallible>;
 

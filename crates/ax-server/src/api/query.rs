@@ -5,13 +5,13 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use serde_json::Value;
 
-use crate::error::{Error, Result};
+use crate::error::{Result, invalid};
 
 /// The values of each of `known`. Any other parameter is refused.
 pub(super) fn parameters<const N: usize>(RawQuery(query): &RawQuery, known: [&str; N]) -> Result<[Vec<String>; N]> {
     let mut values = known.map(|_| Vec::new());
     for (name, value) in url::form_urlencoded::parse(query.as_deref().unwrap_or_default().as_bytes()) {
-        let unknown = || Error::Invalid(format!("unknown parameter {name:?}; this takes {known:?}"));
+        let unknown = || invalid(format!("unknown parameter {name:?}; this takes {known:?}"));
         values[known.iter().position(|known| *known == name).ok_or_else(unknown)?].push(value.into());
     }
     Ok(values)

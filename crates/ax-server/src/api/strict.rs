@@ -1,7 +1,7 @@
 //! Refuses a gRPC message with a field that this server does not know, so that no setting is accepted and ignored.
 
 use ax_compat::unknown_fields::RequestType;
-use ax_proto::v1::MAX_FRAME_BYTES;
+
 use axum::body::Body;
 use axum::extract::Request;
 use axum::middleware::Next;
@@ -12,11 +12,10 @@ use tokio_util::codec::{Decoder, FramedRead};
 use tokio_util::io::StreamReader;
 use tonic::Status;
 
-/// The flag and the length in front of each gRPC message.
-const PREFIX: usize = 5;
+use crate::wire::{PREFIX, message_length};
 
 /// The handler gets the refusal in place of the message, which may come anywhere in a stream.
-pub(crate) async fn refuse_unknown_fields(request: Request, next: Next) -> Response {
+pub(super) async fn refuse_unknown_fields(request: Request, next: Next) -> Response {
     let Some(kind) = RequestType::of(request.uri().path()) else { return next.run(request).await };
     let checked = |body: Body| {
         let bytes = StreamReader::new(body.into_data_stream().map_err(std::io::Error::other));
@@ -43,14 +42,8 @@ impl Decoder for Messages {
     type Error = Refused;
 
     fn decode(&mut self, buffer: &mut BytesMut) -> Result<Option<Bytes>, Refused> {
-        let Some(&[compressed, a, b, c, d]) = buffer.first_chunk::<PREFIX>() else { return Ok(None) };
-        let length = u32::from_be_bytes([a, b, c, d]) as usize;
-        if compressed != 0 {
-            return Err(Refused(Status::unimplemented("this server takes no compressed messages")));
-        } else if length > MAX_FRAME_BYTES {
-            let why = format!("the message has {length} bytes, and the limit is {MAX_FRAME_BYTES}");
-            return Err(Refused(Status::out_of_range(why)));
-        } else if buffer.len() < PREFIX + length {
+        let Some(length) = message_length(buffer).map_err(Refused)? else { return Ok(None) };
+        if buffer.len() < PREFIX + length {
             buffer.reserve(PREFIX + length - buffer.len());
             return Ok(None);
         }

@@ -1,7 +1,5 @@
 //! The one place where a request is let in or refused. It stands in front of every RPC, route and page.
 
-pub(crate) mod actor;
-mod jwt;
 mod oidc;
 mod policy;
 mod rules;
@@ -11,7 +9,7 @@ pub(crate) mod tls;
 use std::sync::Arc;
 
 use ax_core::access::{Grant, Principal};
-use ax_proto::v1::MAX_FRAME_BYTES;
+
 use axum::Router;
 use axum::body::Body;
 use axum::extract::{Request, State};
@@ -19,23 +17,25 @@ use axum::http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
 use axum::http::{HeaderMap, HeaderValue};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
-use bytes::{Bytes, BytesMut};
-use futures::{StreamExt, TryStreamExt, stream};
-pub(crate) use policy::Gatekeeper;
-use policy::{Policy, Proof};
+
+use futures::{TryStreamExt, stream};
+use policy::Proof;
+pub(crate) use policy::{Gatekeeper, Policy};
 use rules::{Reader, Rule};
 use standing::{Standing, Standings};
-use tonic::Status;
+use tonic::{Code, Status};
 
-use crate::caller::Caller;
-use crate::error::{Error, Result, blocking};
-use crate::server::Server;
+use crate::error::{ApiError, Result, blocking, unauthenticated};
+use crate::wire::{self, TASK_HEADER};
+use ax_engine::actor;
+use ax_engine::caller::Caller;
+use ax_engine::error::Error;
+use ax_engine::identity::{Claims, Identities};
 
 /// Takes the place of `Authorization`, which the router then passes on to the Task.
 const OWN_HEADER: &str = "ax-authorization";
-/// The flag and the length in front of each gRPC message.
-const PREFIX: usize = 5;
-/// A message from nobody needs room only for a run's token, and one that is longer is read off the runtime's threads.
+
+/// An unauthenticated caller needs room only for a run's token. A longer message is decoded off the runtime's threads.
 const SMALL: usize = 16 << 10;
 
 /// What a connection says about who is at its other end.
@@ -49,39 +49,56 @@ pub(crate) struct Peer {
     pub(crate) standings: Standings,
 }
 
-/// Puts the guard in front of all that `inner` serves, and of all that it does not. A request brings its [`Peer`].
-pub(crate) fn guarded(inner: Router, server: &'static Server) -> Router {
-    Router::new().fallback_service(inner).layer(from_fn_with_state(server, guard))
+#[derive(Clone)]
+pub(crate) struct Guard {
+    pub(crate) gatekeeper: Arc<Gatekeeper>,
+    pub(crate) identities: Arc<Identities>,
+}
+
+impl Guard {
+    /// Puts the guard in front of every path, also those that `inner` does not serve. Each request must have a [`Peer`].
+    pub(crate) fn protect(&self, inner: Router) -> Router {
+        Router::new().fallback_service(inner).layer(from_fn_with_state(self.clone(), check_request))
+    }
 }
 
 /// Marks the request with its [`Caller`] and, where there is authentication, with an `Arc<Principal>`.
-async fn guard(State(server): State<&'static Server>, mut request: Request, next: Next) -> Response {
+async fn check_request(State(guard): State<Guard>, mut request: Request, next: Next) -> Response {
     let peer: Peer = request.extensions().get().cloned().unwrap_or_default();
-    let policy = server.gatekeeper.policy();
-    // The metrics name nobody and nothing, and a scraper mostly has an account of its own.
+    let policy = guard.gatekeeper.policy();
+    // The metrics name no user and no run, and a scraper mostly has an account of its own.
     let is_open = policy.auth.is_none() && (!peer.is_other_user || is_metrics(&request));
-    if is_open && (peer.is_owner || peer.standings.record(Standing::Anybody, &server.gatekeeper)) {
+    if is_open && (peer.is_owner || peer.standings.record(Standing::Anybody, &guard.gatekeeper)) {
         request.headers_mut().remove(OWN_HEADER);
         request.extensions_mut().insert(Caller::owner_if(peer.is_owner));
         return next.run(request).await;
     }
-    let is_grpc = crate::api::is_grpc(&request);
-    match admit(server, &policy, &peer, request).await {
+    let is_grpc = wire::is_grpc(&request);
+    match admit(&guard, &policy, &peer, request).await {
         Ok((request, principal)) => actor::act_as(principal, next.run(request)).await,
-        Err(error) if is_grpc => Status::from(error).into_http(),
-        Err(error @ Error::Unauthenticated(_)) => {
+        Err(error) if !is_grpc && error.code == Code::Unauthenticated => {
             ([(WWW_AUTHENTICATE, HeaderValue::from_static(r#"Bearer realm="ax""#))], error).into_response()
         }
-        Err(error) => error.into_response(),
+        Err(error) => error.respond(is_grpc),
     }
 }
 
+/// The claims of the request's token, if that is one which this server gave to a run. It may have expired.
+pub(crate) async fn run_token(identities: &Identities, headers: &HeaderMap) -> Result<Option<Claims>> {
+    let Some(token) = headers.get(AUTHORIZATION).and_then(wire::bearer_token) else { return Ok(None) };
+    Ok(identities.recognise(token).await?)
+}
+
+pub(crate) fn refuse_run(run: &Claims) -> ApiError {
+    Error::Denied(format!("the token of {} is good only for /v1/children", run.subject.spiffe_id)).into()
+}
+
 fn is_metrics(request: &Request) -> bool {
-    request.uri().path() == "/metrics" && !request.headers().contains_key(crate::api::router::TASK)
+    request.uri().path() == "/metrics" && !request.headers().contains_key(TASK_HEADER)
 }
 
 async fn admit(
-    server: &'static Server,
+    guard: &Guard,
     policy: &Policy,
     peer: &Peer,
     mut request: Request,
@@ -92,7 +109,7 @@ async fn admit(
         return Ok((request, None));
     }
     let what = format!("{} {}", request.method(), request.uri().path());
-    let principal = identify(server, policy, peer, request.headers_mut()).await;
+    let principal = identify(guard, policy, peer, request.headers_mut()).await;
     let principal = principal.inspect_err(|why| tracing::info!(what, "refused: {why}"))?.map(Arc::new);
     let is_owner = principal.as_ref().is_some_and(|principal| principal.has(&Grant::OWNER));
     request.extensions_mut().insert(Caller::owner_if(is_owner));
@@ -112,7 +129,7 @@ async fn admit(
                 && let principal = check.principal()?
                 && !principal.has_anywhere(role)
             {
-                return Err(check.refuse(Error::Denied(principal.refusal(role))));
+                return Err(check.refuse(principal.refusal(role)));
             }
             request = request.map(|body| checked(body, read, check));
         }
@@ -121,28 +138,23 @@ async fn admit(
 }
 
 /// A token counts before a certificate. It is taken out of the request, so that no Task gets to see it.
-async fn identify(
-    server: &'static Server,
-    policy: &Policy,
-    peer: &Peer,
-    headers: &mut HeaderMap,
-) -> Result<Option<Principal>> {
+async fn identify(guard: &Guard, policy: &Policy, peer: &Peer, headers: &mut HeaderMap) -> Result<Option<Principal>> {
     let proof = match take_token(headers, peer)? {
         _ if peer.is_owner => return Ok(Some(Principal::owner())),
         // Even where auth.oidc trusts this server's own issuer, a run has no role.
         Some(token)
             if token.contains('.')
-                && let Some(run) = server.identities.recognise(&token).await? =>
+                && let Some(run) = guard.identities.recognise(&token).await? =>
         {
-            return Err(crate::api::identity::refusal(&run));
+            return Err(refuse_run(&run));
         }
         Some(token) => policy.proof(&token).await?,
         None if peer.subjects.is_empty() => return Ok(None),
         None => Proof::Certificate(peer.subjects.clone()),
     };
     let Some(principal) = policy.principal(&proof) else { return Ok(None) };
-    if !peer.standings.record(Standing::Known(proof, principal.clone()), &server.gatekeeper) {
-        return Err(Error::Unavailable("the caller's roles have just changed; try again".into()));
+    if !peer.standings.record(Standing::Known(proof, principal.clone()), &guard.gatekeeper) {
+        return Err(Error::Unavailable("the caller's roles have just changed; try again".into()).into());
     }
     Ok(Some(principal))
 }
@@ -152,10 +164,9 @@ fn take_token(headers: &mut HeaderMap, peer: &Peer) -> Result<Option<String>> {
     let Some(value) = own.or_else(|| if peer.is_owner { None } else { headers.remove(AUTHORIZATION) }) else {
         return Ok(None);
     };
-    match value.to_str().ok().and_then(|value| value.split_once(' ')) {
-        Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => Ok(Some(token.trim().into())),
-        _ => Err(Error::Unauthenticated("write the token as `Authorization: Bearer TOKEN`".into())),
-    }
+    let token =
+        wire::bearer_token(&value).ok_or_else(|| unauthenticated("write the token as `Authorization: Bearer TOKEN`"));
+    Ok(Some(token?.into()))
 }
 
 struct Check {
@@ -172,19 +183,19 @@ impl Check {
         } else {
             "this server admits only the user who started it; to share it, set auth in its ax.yaml"
         };
-        self.principal.as_deref().ok_or_else(|| Error::Unauthenticated(why.into()))
+        self.principal.as_deref().ok_or_else(|| unauthenticated(why))
     }
 
-    fn refuse(&self, error: Error) -> Error {
-        tracing::info!(what = self.what, "refused: {error}");
-        error
+    fn refuse(&self, why: String) -> ApiError {
+        tracing::info!(what = self.what, "refused: {why}");
+        Error::Denied(why).into()
     }
 
     fn all(&self, needed: &[Grant]) -> Result<()> {
         for grant in needed {
             let principal = self.principal()?;
             if !principal.has(grant) {
-                return Err(self.refuse(Error::Denied(principal.refusal(grant))));
+                return Err(self.refuse(principal.refusal(grant)));
             }
         }
         Ok(())
@@ -195,31 +206,12 @@ impl Check {
 /// handler, because a client may hold its first message back until the response has begun.
 fn checked(body: Body, read: Reader, check: Check) -> Body {
     let body = async move {
-        let (mut rest, mut head) =
-            (body.into_data_stream().map_err(|error| Status::from_error(error.into())), BytesMut::new());
-        let end = loop {
-            if let Some([compressed, length @ ..]) = head.first_chunk::<PREFIX>() {
-                let length = u32::from_be_bytes(*length) as usize;
-                if length > SMALL {
-                    check.principal()?;
-                }
-                if *compressed != 0 {
-                    return Err(Status::unimplemented("this server takes no compressed messages"));
-                } else if length > MAX_FRAME_BYTES {
-                    return Err(Status::out_of_range(format!("the message has {length} bytes")));
-                } else if head.len() >= PREFIX + length {
-                    break PREFIX + length;
-                }
-            }
-            head.extend_from_slice(
-                &rest.try_next().await?.ok_or_else(|| Status::invalid_argument("the request has no message"))?,
-            );
-        };
-        let head: Bytes = head.freeze();
-        let message = head.slice(PREFIX..end);
-        let needed = if end > SMALL { blocking(move || read(message)).await? } else { read(message)? };
+        let allow = |length| if length > SMALL { check.principal().map(drop) } else { Ok(()) };
+        let (message, body) = wire::first_message(body, allow).await?;
+        let message = message.ok_or_else(|| Status::invalid_argument("the request has no message"))?;
+        let needed = if message.len() > SMALL { blocking(move || read(message)).await? } else { read(message)? };
         check.all(&needed)?;
-        Ok(stream::once(async { Ok(head) }).chain(rest))
+        Ok::<_, Status>(body.into_data_stream().map_err(|error| Status::from_error(error.into())))
     };
     Body::from_stream(stream::once(body).try_flatten())
 }

@@ -5,13 +5,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use ax_config::{Oidc, is_private_url};
-use ax_core::Timestamp;
+use jsonwebtoken::errors::ErrorKind;
+use jsonwebtoken::jwk::{AlgorithmParameters, Jwk, PublicKeyUse};
+use jsonwebtoken::{DecodingKey, Validation};
 use parking_lot::Mutex;
 use serde_json::{Map, Value};
 
-use super::jwt::{Jwt, Key};
 use super::tls;
-use crate::error::{Error, Result};
+use crate::error::{Result, unauthenticated};
 
 /// After this long the keys are fetched again, in the background. While that fails, the old ones serve.
 const FRESH: Duration = Duration::from_secs(300);
@@ -19,13 +20,16 @@ const FRESH: Duration = Duration::from_secs(300);
 const PAUSE: Duration = Duration::from_secs(2);
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// How far the issuer's clock may be from ours, in seconds.
-const SKEW: f64 = 30.0;
+const SKEW: u64 = 30;
 const LARGEST_DOCUMENT: usize = 1 << 20;
+const UNSIGNED: &str = "is not signed by a key of its issuer";
+
+type Claims = Map<String, Value>;
 
 pub(super) struct Issuer {
     pub(super) settings: Oidc,
     client: reqwest::Client,
-    keys: Mutex<Arc<Vec<Key>>>,
+    keys: Mutex<Arc<Vec<Jwk>>>,
     /// When the last fetch ended, and whether it worked. It is held for the length of one.
     fetched: tokio::sync::Mutex<Option<(Instant, bool)>>,
 }
@@ -41,29 +45,58 @@ impl Issuer {
         Ok(Self { settings, client: client.build()?, keys: Mutex::default(), fetched: Default::default() })
     }
 
+    /// Checks a token, and returns its user and their groups.
     pub(super) async fn subjects(self: &Arc<Self>, token: &str) -> Result<Vec<String>> {
-        let refuse = |why: &str| Error::Unauthenticated(format!("the OIDC token {why}"));
-        let token = Jwt::parse(token).ok_or_else(|| refuse("is not a signed JWT"))?;
-        let now = Timestamp::now().as_duration().as_secs_f64();
-        let subjects = subjects(&self.settings, &token.claims, now).map_err(|why| refuse(&why))?;
-        let is_signed = || {
-            let keys = self.keys.lock().clone();
-            keys.iter().any(|key| token.is_signed_by(key))
-        };
-        if is_signed() {
-            if self.fetched.try_lock().is_ok_and(|last| last.is_none_or(|(time, _)| time.elapsed() > FRESH)) {
-                let issuer = self.clone();
-                tokio::spawn(async move { issuer.refresh().await });
+        let refuse = |why: &str| unauthenticated(format!("the OIDC token {why}"));
+        let mut claims = self.verify(token).map_err(|why| refuse(&why))?;
+        if claims.is_none() {
+            let has_current_keys = self.refresh().await;
+            claims = self.verify(token).map_err(|why| refuse(&why))?;
+            if claims.is_none() && !has_current_keys {
+                return Err(refuse(
+                    "cannot be checked, as the server cannot fetch its issuer's keys; see the server's messages",
+                ));
             }
-            return Ok(subjects);
+        } else if self.fetched.try_lock().is_ok_and(|last| last.is_none_or(|(time, _)| time.elapsed() > FRESH)) {
+            let issuer = self.clone();
+            tokio::spawn(async move { issuer.refresh().await });
         }
-        match self.refresh().await {
-            _ if is_signed() => Ok(subjects),
-            true => Err(refuse("is not signed by a key of its issuer")),
-            false => Err(refuse(
-                "cannot be checked, as the server cannot fetch its issuer's keys; see the server's messages",
-            )),
+        subjects(&self.settings, &claims.ok_or_else(|| refuse(UNSIGNED))?).map_err(|why| refuse(&why))
+    }
+
+    /// Returns the token's claims, or None if no known key has signed it. The error says what else is wrong with it.
+    fn verify(&self, token: &str) -> Result<Option<Claims>, String> {
+        let (Oidc { issuer, audience, .. }, keys) = (&self.settings, self.keys.lock().clone());
+        let header = jsonwebtoken::decode_header(token).map_err(|_| UNSIGNED)?;
+        let mut validation = Validation { leeway: SKEW, validate_nbf: true, ..Validation::new(header.alg) };
+        validation.set_required_spec_claims(&["exp", "iss", "aud"]);
+        validation.set_issuer(&[issuer]);
+        validation.set_audience(&[audience]);
+        let fits = |Jwk { common, .. }: &&Jwk| {
+            (header.kid.is_none() || common.key_id.is_none() || header.kid == common.key_id)
+                && common.key_algorithm.is_none_or(|own| own == header.alg.into())
+        };
+        for key in keys.iter().filter(fits).filter_map(|key| DecodingKey::from_jwk(key).ok()) {
+            let error = match jsonwebtoken::decode(token, &key, &validation) {
+                Ok(verified) => return Ok(Some(verified.claims)),
+                Err(error) => error.into_kind(),
+            };
+            let claim = match &error {
+                ErrorKind::MissingRequiredClaim(claim) | ErrorKind::InvalidClaimFormat(claim) => claim,
+                ErrorKind::ExpiredSignature => "exp",
+                ErrorKind::ImmatureSignature => "nbf",
+                ErrorKind::InvalidIssuer => "iss",
+                ErrorKind::InvalidAudience => "aud",
+                _ => continue,
+            };
+            return Err(match claim {
+                "exp" => "has expired; get a new one".into(),
+                "nbf" => "is not valid yet".into(),
+                "iss" => format!("is not from {issuer}"),
+                _ => format!("is not for the audience {audience:?}"),
+            });
         }
+        Ok(None)
     }
 
     /// Says whether the keys are those that the issuer has now.
@@ -79,14 +112,19 @@ impl Issuer {
         fetched.insert((Instant::now(), result.is_ok())).1
     }
 
-    async fn fetch_keys(&self) -> anyhow::Result<Vec<Key>> {
+    async fn fetch_keys(&self) -> anyhow::Result<Vec<Jwk>> {
         let issuer = &self.settings.issuer;
         let discovery = self.get(&format!("{}/.well-known/openid-configuration", issuer.trim_end_matches('/'))).await?;
         ensure!(discovery["issuer"] == **issuer, "it calls itself {}", discovery["issuer"]);
         let url =
             discovery["jwks_uri"].as_str().filter(|url| is_private_url(url)).context("it has no https jwks_uri")?;
         let Value::Array(keys) = self.get(url).await?["keys"].take() else { anyhow::bail!("{url} has no keys") };
-        Ok(keys.into_iter().filter_map(|key| serde_json::from_value(key).ok()).collect())
+        // Anybody could sign with a shared secret that is published.
+        let can_verify = |key: &Jwk| {
+            !matches!(key.algorithm, AlgorithmParameters::OctetKey(_))
+                && key.common.public_key_use.as_ref().is_none_or(|purpose| *purpose == PublicKeyUse::Signature)
+        };
+        Ok(keys.into_iter().filter_map(|key| serde_json::from_value(key).ok()).filter(can_verify).collect())
     }
 
     async fn get(&self, url: &str) -> anyhow::Result<Value> {
@@ -101,21 +139,13 @@ impl Issuer {
 }
 
 /// The user and their groups, or what is wrong with the token.
-fn subjects(settings: &Oidc, claims: &Map<String, Value>, now: f64) -> Result<Vec<String>, String> {
+fn subjects(settings: &Oidc, claims: &Claims) -> Result<Vec<String>, String> {
     let claim = |name: &str| claims.get(name).unwrap_or(&Value::Null);
     let texts = |name: &str| match claim(name) {
         Value::Array(items) => items.iter().filter_map(Value::as_str).collect(),
         one => Vec::from_iter(one.as_str()),
     };
-    if *claim("iss") != *settings.issuer {
-        return Err(format!("is not from {}", settings.issuer));
-    } else if !texts("aud").contains(&settings.audience.as_str()) {
-        return Err(format!("is not for the audience {:?}", settings.audience));
-    } else if claim("exp").as_f64().is_none_or(|end| end + SKEW < now) {
-        return Err("has expired; get a new one".into());
-    } else if !claim("nbf").is_null() && claim("nbf").as_f64().is_none_or(|start| start - SKEW > now) {
-        return Err("is not valid yet".into());
-    } else if settings.user_claim == "email" && !matches!(claim("email_verified"), Value::Null | Value::Bool(true)) {
+    if settings.user_claim == "email" && !matches!(claim("email_verified"), Value::Null | Value::Bool(true)) {
         return Err("has an email address that is not verified".into());
     }
     let user = claim(&settings.user_claim).as_str().filter(|user| !user.is_empty());

@@ -9,19 +9,22 @@ use anyhow::{Context, bail, ensure};
 use ax_config::home::Home;
 use ax_config::{Auth, Config, Quotas, Tls, Token};
 use ax_core::access::Principal;
+use ax_engine::settings::{Settings, Tenancy};
 use parking_lot::Mutex;
 use ring::digest::{SHA256, digest};
 use tokio::sync::watch;
 
 use super::oidc::Issuer;
 use super::tls::{Identity, read_secret};
-use crate::error::{Error, Result};
+use crate::error::{Result, unauthenticated};
 
-/// How long an edit may go unnoticed. Nothing is read while nobody is connected.
+/// How long an edit may go unnoticed.
 const FRESH: Duration = Duration::from_secs(1);
 const SHORTEST_TOKEN: usize = 16;
 
+/// Holds the current policy, and follows the edits to it.
 pub(crate) struct Gatekeeper {
+    settings: Arc<Settings>,
     /// Set where the file may change the policy: the user has named it, and the server has a port.
     path: Option<PathBuf>,
     current: Mutex<(Instant, Arc<Policy>)>,
@@ -43,7 +46,7 @@ pub(super) enum Proof {
 #[derive(Default)]
 pub(crate) struct Policy {
     pub(crate) auth: Option<Auth>,
-    pub(crate) quotas: Quotas,
+    quotas: Quotas,
     tls: Option<Tls>,
     pub(crate) identity: Option<Arc<Identity>>,
     /// By their SHA-256, so that the time of a lookup tells nothing about a token.
@@ -52,8 +55,9 @@ pub(crate) struct Policy {
     problems: Vec<String>,
 }
 
-impl Gatekeeper {
-    pub(crate) fn open(home: &Home, config: &Config, on_demand: bool) -> anyhow::Result<Self> {
+impl Policy {
+    /// The policy of a server that starts. Any problem in it is an error.
+    pub(crate) fn at_start(home: &Home, config: &Config, on_demand: bool) -> anyhow::Result<Self> {
         let (auth, tls) = (config.auth.clone(), config.tls.clone());
         if !on_demand && !home.confirmed && (auth.is_some() || tls.is_some()) {
             bail!("./ax.yaml says who may use this machine, so it must be named: run `ax serve --config ax.yaml`");
@@ -64,9 +68,14 @@ impl Gatekeeper {
             false => Policy::default().followed_by(auth, tls),
         };
         ensure!(policy.problems.is_empty(), policy.problems.join("\n"));
-        let policy = Policy { quotas: config.quotas.clone(), ..policy };
-        let path = home.config.clone().filter(|_| home.confirmed && !on_demand);
-        Ok(Self { path, current: Mutex::new((Instant::now(), Arc::new(policy))), edits: watch::Sender::new(()) })
+        Ok(Self { quotas: config.quotas.clone(), ..policy })
+    }
+}
+
+impl Gatekeeper {
+    pub(crate) fn new(policy: Policy, settings: Arc<Settings>) -> Self {
+        let path = settings.home.config.clone().filter(|_| settings.home.confirmed && !settings.on_demand);
+        Self { settings, path, current: Mutex::new((Instant::now(), Arc::new(policy))), edits: watch::Sender::new(()) }
     }
 
     /// Tells of each change to who may do what.
@@ -74,13 +83,11 @@ impl Gatekeeper {
         self.edits.subscribe()
     }
 
-    /// Finds the edits that no request does, for the sake of streams that are open.
-    pub(crate) async fn look_for_edits(&self) {
+    /// Notices edits while no request comes, for the sake of open streams and of runs that a quota holds back.
+    pub(crate) async fn look_for_edits(self: Arc<Self>) {
         while self.path.is_some() {
             tokio::time::sleep(FRESH).await;
-            if !self.edits.is_closed() {
-                self.policy();
-            }
+            self.policy();
         }
     }
 
@@ -95,6 +102,7 @@ impl Gatekeeper {
         let new = Arc::new(old.read_again(path));
         new.problems.iter().filter(|problem| !old.problems.contains(problem)).for_each(|new| tracing::error!("{new}"));
         self.current.lock().1 = new.clone();
+        self.settings.set_tenancy(Tenancy { has_auth: new.auth.is_some(), quotas: new.quotas.clone() });
         self.edits.send_if_modified(|()| new.auth != old.auth || new.tokens != old.tokens);
         new
     }
@@ -152,7 +160,7 @@ impl Policy {
             Some(issuer) if token.split('.').count() == 3 => {
                 Ok(Proof::Oidc { issuer: issuer.settings.issuer.clone(), subjects: issuer.subjects(token).await? })
             }
-            _ => Err(Error::Unauthenticated("the server does not know this token; ask its operator for one".into())),
+            _ => Err(unauthenticated("the server does not know this token; ask its operator for one")),
         }
     }
 

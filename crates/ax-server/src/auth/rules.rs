@@ -8,8 +8,8 @@ use ax_proto::{orchestrator, v1};
 use axum::extract::Request;
 use bytes::Bytes;
 
-use crate::api::router;
-use crate::error::{Error, Result};
+use crate::error::{Result, invalid};
+use crate::wire::{self, GUEST_SERVICES, TASK_HEADER};
 
 /// Says what a request needs from its first message. It decodes that with the handler's own type.
 pub(super) type Reader = fn(Bytes) -> Result<Vec<Grant>>;
@@ -28,7 +28,7 @@ pub(super) enum Rule {
 }
 
 fn decode<M: prost::Message + Default>(bytes: Bytes) -> Result<M> {
-    M::decode(bytes).map_err(|error| Error::Invalid(format!("the message cannot be read: {error}")))
+    M::decode(bytes).map_err(|error| invalid(format!("the message cannot be read: {error}")))
 }
 
 fn one(role: Role, atespace: &str) -> Result<Grant> {
@@ -58,8 +58,8 @@ fn of(run: Option<v1::Ref>) -> String {
 pub(super) fn find(request: &Request) -> Rule {
     let path = request.uri().path();
     // The router and the guest services.
-    if request.headers().contains_key(router::TASK) || path.starts_with(router::GUEST_SERVICES) {
-        let task = router::target(request.headers());
+    if request.headers().contains_key(TASK_HEADER) || path.starts_with(GUEST_SERVICES) {
+        let task = wire::named_task(request.headers());
         return Rule::Needs(task.map(|task| Grant { role: Role::User, atespace: Some(task.atespace) }));
     }
     let listed = match path.strip_prefix('/').and_then(|path| path.split_once('/')) {
@@ -101,7 +101,7 @@ fn own(method: &str) -> Option<Rule> {
         ($type:ty, $variant:path, |$open:ident| $atespace:expr) => {
             within!(User, $type, |message| match message.request {
                 Some($variant($open)) => $atespace,
-                _ => return Err(Error::Invalid("the first request of this stream must open it".into())),
+                _ => return Err(invalid("the first request of this stream must open it")),
             })
         };
     }
@@ -158,7 +158,7 @@ fn to_write(manifest: &Manifest) -> Grant {
 fn apply(bytes: Bytes) -> Result<Vec<Grant>> {
     let read = |(index, json): (usize, &String)| match ax_config::manifest::from_json(json) {
         Ok(manifest) => Ok(to_write(&manifest)),
-        Err(why) => Err(Error::Invalid(format!("manifests_json[{index}]: {why}"))),
+        Err(why) => Err(invalid(format!("manifests_json[{index}]: {why}"))),
     };
     decode::<v1::ApplyRequest>(bytes)?.manifests_json.iter().enumerate().map(read).collect()
 }
@@ -173,7 +173,7 @@ fn steps(bytes: Bytes) -> Result<Vec<Grant>> {
     match decode::<v1::StepRequest>(bytes)?.request {
         Some(v1::step_request::Request::Open(open)) if !open.token.is_empty() => Ok(Vec::new()),
         Some(v1::step_request::Request::Open(open)) => Ok(vec![one(Role::User, &open.atespace)?]),
-        _ => Err(Error::Invalid("the first request of a stream of steps is `open`".into())),
+        _ => Err(invalid("the first request of a stream of steps is `open`")),
     }
 }
 

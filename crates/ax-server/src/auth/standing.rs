@@ -47,7 +47,7 @@ impl Standings {
     }
 
     /// `stream`, which fails once one of them no longer holds.
-    pub(crate) fn watch<S>(&self, stream: S, gatekeeper: &'static Gatekeeper) -> Watched<S> {
+    pub(crate) fn watch<S>(&self, stream: S, gatekeeper: Arc<Gatekeeper>) -> Watched<S> {
         let (all, mut edits) = (self.0.clone(), gatekeeper.edits());
         let lost = async move {
             while edits.changed().await.is_ok() && all.lock().iter().all(|one| one.holds(&gatekeeper.policy())) {}

@@ -11,8 +11,9 @@ use ax_store::{Postgres, Store};
 use base64::prelude::{BASE64_STANDARD as BASE64, Engine};
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 
-use crate::resources::{SECRETS_KEY, random};
-use crate::{identity, storage};
+use ax_engine::identity;
+use ax_engine::key_files::{random, write_key};
+use ax_engine::resources::SECRETS_KEY;
 
 const SHORTEST: usize = 32;
 pub(crate) const SHARED: [&str; 2] = [SECRETS_KEY, identity::KEYS];
@@ -80,7 +81,7 @@ impl ClusterKey {
                     database.setting_or_insert(name, &self.seal(name, bytes)?).await?
                 }
             };
-            storage::write_key(&into.join(name), &self.open(name, &sealed)?)?;
+            write_key(&into.join(name), &self.open(name, &sealed)?)?;
         }
         Ok(())
     }

@@ -9,16 +9,15 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use ax_sandbox::Sandbox;
+use ax_engine::node::Node;
+use ax_host::Host;
+use ax_store::{Member, Postgres};
 use futures::future::join_all;
 use parking_lot::Mutex;
 use rustix::process::{WaitOptions, wait};
 use rustix::time::{ClockId, clock_gettime};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-
-use super::Cluster;
-use crate::server::Server;
 
 /// Counts the times that this process has started again.
 const REJOINS: &str = "AX_REJOINS";
@@ -29,6 +28,8 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(200);
 
 pub(crate) struct Lease {
     pub(super) length: Duration,
+    /// False for a server that was started on demand, which the next command starts again.
+    may_restart: bool,
     /// By [`clock`], in microseconds.
     until: AtomicU64,
     sandboxes: Mutex<Sandboxes>,
@@ -37,7 +38,7 @@ pub(crate) struct Lease {
 
 #[derive(Default)]
 struct Sandboxes {
-    all: Vec<Weak<Sandbox>>,
+    all: Vec<Weak<Host>>,
     until: Duration,
 }
 
@@ -65,9 +66,9 @@ pub(crate) fn reap_orphans() {
 }
 
 impl Lease {
-    pub(super) fn new(length: Duration) -> Self {
+    pub(super) fn new(length: Duration, may_restart: bool) -> Self {
         let (until, sandboxes, left) = Default::default();
-        Self { length, until, sandboxes, left }
+        Self { length, may_restart, until, sandboxes, left }
     }
 
     fn remaining(&self) -> Duration {
@@ -82,11 +83,20 @@ impl Lease {
         self.until.store((asked + self.length * 8 / 10).as_micros().try_into().unwrap_or(0), SeqCst);
     }
 
-    pub(super) fn begin(&'static self, server: &'static Server, cluster: &'static Cluster, asked: Duration) {
+    /// Keeps a lease that was `asked` for at that time. `member` says what the database is told at each renewal.
+    pub(super) fn begin(
+        self: Arc<Self>,
+        database: Postgres,
+        node: Arc<Node>,
+        member: impl Fn() -> Member + Send + Sync + 'static,
+        asked: Duration,
+    ) {
         self.sandboxes.lock().until = asked + self.length * 9 / 10;
         self.extend(asked);
-        cluster.database.set_fence(Box::new(|| self.holds()));
-        ax_gateway::set_fence(|| self.holds());
+        let lease = self.clone();
+        let holds = move || lease.holds();
+        database.set_fence(Box::new(holds.clone()));
+        ax_gateway::set_fence(holds);
         tokio::spawn(async move {
             let run_out = async {
                 while self.holds() {
@@ -97,9 +107,9 @@ impl Lease {
                 biased;
                 () = self.left.cancelled() => return,
                 () = run_out => {}
-                () = self.renew_forever(server, cluster) => {}
+                () = self.renew_forever(&database, &node, member) => {}
             }
-            start_again(server)
+            start_again(self.may_restart && !node.draining.is_cancelled())
         });
     }
 
@@ -109,12 +119,12 @@ impl Lease {
     }
 
     /// Returns if the database has ended the lease.
-    async fn renew_forever(&self, server: &Server, cluster: &Cluster) {
+    async fn renew_forever(&self, database: &Postgres, node: &Node, member: impl Fn() -> Member) {
         let period = (self.length / 10).min(Duration::from_secs(1));
         loop {
-            let (asked, own) = (clock(), cluster.member(server));
+            let (asked, own) = (clock(), member());
             // A connection that has gone silent is given up in time to try another.
-            match timeout(self.length / 3, cluster.database.renew(&own, self.length)).await {
+            match timeout(self.length / 3, database.renew(&own, self.length)).await {
                 Ok(Ok(())) => self.renewed(asked, period).await,
                 Ok(Err(ax_store::Error::LeaseEnded)) => return,
                 Ok(Err(error)) => tracing::warn!("cannot renew the lease: {error}"),
@@ -122,7 +132,7 @@ impl Lease {
             }
             tokio::select! {
                 () = sleep((asked + period).saturating_sub(clock())) => {}
-                () = server.draining.cancelled(), if !own.worker.draining => {}
+                () = node.draining.cancelled(), if !own.worker.draining => {}
             }
         }
     }
@@ -144,7 +154,7 @@ impl Lease {
     }
 
     /// Makes a sandbox, in which no command runs yet, end with the lease.
-    pub(crate) async fn cover(&self, sandbox: &Arc<Sandbox>) -> Result<(), ax_sandbox::Error> {
+    pub(super) async fn cover(&self, sandbox: &Arc<Host>) -> Result<(), ax_host::Error> {
         let until = {
             let mut sandboxes = self.sandboxes.lock();
             sandboxes.all.push(Arc::downgrade(sandbox));
@@ -155,8 +165,8 @@ impl Lease {
 }
 
 /// As after a crash, all sandboxes and connections end and nothing in memory is trusted. The process keeps its id.
-fn start_again(server: &Server) -> ! {
-    if server.on_demand || server.draining.is_cancelled() || rejoins() >= MOST_REJOINS {
+fn start_again(may_restart: bool) -> ! {
+    if !may_restart || rejoins() >= MOST_REJOINS {
         tracing::error!("the lease has ended, so this server exits; its runs go on from their logs");
         std::process::exit(1);
     }

@@ -28,18 +28,19 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
+use tokio_util::sync::CancellationToken;
 use tonic::transport::{Channel, Endpoint};
 
 use super::keys::ClusterKey;
 use super::{Cluster, ServerId, host_name};
-use crate::auth::actor;
-use crate::caller::Caller;
-use crate::error::{Error, Result};
-use crate::server::Server;
+use crate::{connection, wire};
+use ax_engine::actor;
+use ax_engine::caller::Caller;
+use ax_engine::error::{Error, Result};
 
 const HANDSHAKE: Duration = Duration::from_secs(3);
 const BUFFER: usize = 256 << 10;
-const LONGEST_ERRAND: u64 = 1 << 20;
+const LONGEST_CALLER: u64 = 1 << 20;
 /// What PKCS #8 has in front of the seed of an Ed25519 key.
 const ED25519: [u8; 16] = [0x30, 0x2e, 2, 1, 0, 0x30, 5, 6, 3, 0x2b, 0x65, 0x70, 4, 0x22, 4, 0x20];
 
@@ -53,27 +54,22 @@ pub(super) struct Peers {
 
 /// On whose behalf one server asks another. The first has checked that they may.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Errand {
+pub(crate) struct ForwardedCaller {
     is_owner: bool,
     /// Where there is authentication.
     principal: Option<Arc<Principal>>,
     /// How many servers have passed the request on.
-    pub(crate) hops: u8,
+    pub(super) hops: u8,
 }
 
-impl Errand {
-    /// For what a server does of its own accord.
-    pub(crate) fn own() -> Self {
-        Self::for_caller(Caller::Owner)
-    }
-
-    pub(crate) fn for_caller(caller: Caller) -> Self {
+impl ForwardedCaller {
+    pub(super) fn new(caller: Caller) -> Self {
         Self { is_owner: caller == Caller::Owner, principal: actor::current(), hops: 0 }
     }
 
     pub(crate) fn of(request: &Extensions) -> Self {
         let arrived = request.get::<Self>().cloned();
-        arrived.unwrap_or_else(|| Self::for_caller(request.get().copied().unwrap_or(Caller::User)))
+        arrived.unwrap_or_else(|| Self::new(wire::caller(request)))
     }
 }
 
@@ -105,45 +101,50 @@ impl Peers {
         let (acceptor, connector) = tls(key, me)?;
         Ok(Self { address, listener: Some(listener).into(), acceptor, connector })
     }
+}
 
-    pub(super) fn serve(&'static self, server: &'static Server) -> anyhow::Result<()> {
-        let (listener, router) =
-            (self.listener.lock().take().context("it serves already")?, crate::api::unguarded(server)?);
-        tracing::info!("other servers reach this one at {}", self.address);
+impl Cluster {
+    /// Serves `router` to the other servers, which have checked each request's caller.
+    pub(crate) fn serve_peers(&self, router: Router) {
+        let Some(peers) = &self.peers else { return };
+        let Some(listener) = peers.listener.lock().take() else { return };
+        tracing::info!("other servers reach this one at {}", peers.address);
+        let (acceptor, stopping) = (peers.acceptor.clone(), self.node.stopping.clone());
         tokio::spawn(async move {
-            while let Some(accepted) = server.stopping.run_until_cancelled(listener.accept()).await {
+            while let Some(accepted) = stopping.run_until_cancelled(listener.accept()).await {
                 match accepted {
-                    Ok((stream, _)) => drop(tokio::spawn(self.answer(server, router.clone(), stream))),
+                    Ok((stream, _)) => {
+                        drop(tokio::spawn(answer(acceptor.clone(), stopping.clone(), router.clone(), stream)))
+                    }
                     Err(_) => sleep(Duration::from_millis(100)).await,
                 }
             }
         });
-        Ok(())
-    }
-
-    async fn answer(&self, server: &'static Server, router: Router, stream: TcpStream) {
-        let opening = async {
-            stream.set_nodelay(true)?;
-            let mut stream = self.acceptor.accept(stream).await?;
-            let (length, mut text) = (stream.read_u64().await?, Vec::new());
-            (&mut stream).take(length.min(LONGEST_ERRAND)).read_to_end(&mut text).await?;
-            let errand: Errand = serde_json::from_slice(&text)?;
-            stream.write_u8(0).await?;
-            stream.flush().await?;
-            io::Result::Ok((stream, errand))
-        };
-        // Whoever has no certificate learns no more than that.
-        let Ok(Ok((stream, errand))) = timeout(HANDSHAKE, opening).await else { return };
-        let router = Router::new().fallback_service(router).layer(from_fn_with_state(errand, on_behalf));
-        crate::listen::converse(server, stream, router).await;
     }
 }
 
+async fn answer(acceptor: TlsAcceptor, stopping: CancellationToken, router: Router, stream: TcpStream) {
+    let opening = async {
+        stream.set_nodelay(true)?;
+        let mut stream = acceptor.accept(stream).await?;
+        let (length, mut text) = (stream.read_u64().await?, Vec::new());
+        (&mut stream).take(length.min(LONGEST_CALLER)).read_to_end(&mut text).await?;
+        let caller: ForwardedCaller = serde_json::from_slice(&text)?;
+        stream.write_u8(0).await?;
+        stream.flush().await?;
+        io::Result::Ok((stream, caller))
+    };
+    // A caller without a certificate gets no explanation.
+    let Ok(Ok((stream, caller))) = timeout(HANDSHAKE, opening).await else { return };
+    let router = Router::new().fallback_service(router).layer(from_fn_with_state(caller, on_behalf));
+    connection::serve(&stopping, stream, router).await;
+}
+
 /// Takes the place of the guard, which the request has passed on another server.
-async fn on_behalf(State(errand): State<Errand>, mut request: Request, next: Next) -> Response {
-    let principal = errand.principal.clone();
-    request.extensions_mut().insert(Caller::owner_if(errand.is_owner));
-    request.extensions_mut().insert(errand);
+async fn on_behalf(State(caller): State<ForwardedCaller>, mut request: Request, next: Next) -> Response {
+    let principal = caller.principal.clone();
+    request.extensions_mut().insert(Caller::owner_if(caller.is_owner));
+    request.extensions_mut().insert(caller);
     if let Some(principal) = &principal {
         request.extensions_mut().insert(principal.clone());
     }
@@ -178,15 +179,15 @@ fn tls(key: &ClusterKey, me: ServerId) -> anyhow::Result<(TlsAcceptor, TlsConnec
 
 impl Cluster {
     /// A connection that breaks once the other server has lost its lease.
-    pub(super) async fn connect(&self, other: ServerId, errand: &Errand) -> Result<DuplexStream> {
+    pub(super) async fn connect(&self, other: ServerId, caller: &ForwardedCaller) -> Result<DuplexStream> {
         let find = || self.members.borrow().iter().find(|member| member.id == other).cloned();
         if find().is_none() {
-            self.look_at_members().await?;
+            self.read_members().await?;
         }
         let gone = || Error::Unavailable("the server that held the run has left; try again".into());
         let (member, peers) = (find().ok_or_else(gone)?, self.peers.as_ref().ok_or_else(gone)?);
         let (name, address) = (member.worker.name, member.address.ok_or_else(gone)?);
-        let text = serde_json::to_vec(&Errand { hops: errand.hops.saturating_add(1), ..errand.clone() })?;
+        let text = serde_json::to_vec(&ForwardedCaller { hops: caller.hops.saturating_add(1), ..caller.clone() })?;
         let opening = async {
             let stream = TcpStream::connect(&address).await?;
             stream.set_nodelay(true)?;
@@ -197,7 +198,7 @@ impl Cluster {
             stream.read_u8().await.map(|_| stream)
         };
         let mut stream =
-            timeout(HANDSHAKE, opening).await.map_err(io::Error::from).and_then(|opened| opened).map_err(|why| {
+            timeout(HANDSHAKE, opening).await.map_err(io::Error::from).flatten().map_err(|why| {
                 Error::Unavailable(format!("the server {name:?} cannot be reached at {address}: {why}"))
             })?;
         let ((near, mut far), mut members) = (tokio::io::duplex(BUFFER), self.members.subscribe());
@@ -216,8 +217,8 @@ impl Cluster {
     }
 
     /// A client for one request to another server.
-    pub(crate) async fn ask(&self, other: ServerId, errand: &Errand) -> Result<AxClient<Channel>> {
-        let mut stream = Some(TokioIo::new(self.connect(other, errand).await?));
+    pub(super) async fn client(&self, other: ServerId, caller: &ForwardedCaller) -> Result<AxClient<Channel>> {
+        let mut stream = Some(TokioIo::new(self.connect(other, caller).await?));
         let once =
             move |_| std::future::ready(stream.take().ok_or_else(|| io::Error::from(io::ErrorKind::NotConnected)));
         let channel = Endpoint::from_static("http://localhost").connect_with_connector(tower::service_fn(once)).await;

@@ -4,34 +4,32 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ax_core::worker::Role;
-use ax_proto::v1::MAX_FRAME_BYTES;
 use ax_store::{Record, RunLocation};
+use axum::Router;
 use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::http::header::CONTENT_TYPE;
 use axum::http::{HeaderMap, StatusCode, Version};
-use axum::middleware::Next;
+use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
-use bytes::{Bytes, BytesMut};
-use futures::{StreamExt, TryStreamExt, stream};
-use http_body_util::{BodyExt, BodyStream, StreamBody};
+use bytes::Bytes;
+use futures::{StreamExt, stream};
+use http_body_util::{BodyStream, StreamBody};
 use hyper::body::Frame;
 use tokio::io::DuplexStream;
 use tokio::time::{Instant, sleep};
 use tonic::Status;
 
-use super::targets::{self, Reader};
-pub(crate) use super::targets::{Purpose, Target};
-use super::{Cluster, Errand};
-use crate::api::router;
-use crate::error::{Error, Result};
-use crate::requests;
-use crate::run::Run;
-use crate::server::Server;
+use super::targets::{self, Purpose, Target};
+use super::{Cluster, ForwardedCaller};
+use crate::auth;
+use crate::error::ApiError;
+use crate::wire::{self, TASK_HEADER};
+use ax_engine::actor;
+use ax_engine::error::{Error, Result};
+use ax_engine::identity::Identities;
+use ax_engine::run::{Run, Runs};
 
-/// The flag and the length in front of each gRPC message.
-const PREFIX: usize = 5;
 const MOST_HOPS: u8 = 4;
 const PAUSES: (Duration, Duration) = (Duration::from_millis(10), Duration::from_millis(500));
 const STATUS: &str = "grpc-status";
@@ -42,158 +40,126 @@ enum Site {
     There(DuplexStream),
 }
 
-/// Has `here` answer, or another server.
-pub(crate) async fn answer<F: Future<Output = Result<Response>>>(
-    server: &'static Server,
-    target: Target,
-    purpose: Purpose,
-    request: Request,
-    here: impl FnOnce(Request) -> F,
-) -> Result<Response> {
-    let Some(cluster) = server.peers() else { return here(request).await };
-    let errand = Errand::of(request.extensions());
-    match locate(server, cluster, &target, purpose, &errand).await? {
-        Site::Here(run) => Ok(here(request).await?.map(|body| {
-            Body::new(body.map_frame(move |frame| {
-                let _held = &run;
-                frame
-            }))
-        })),
-        Site::There(stream) => {
-            let (is_grpc, http2) = (crate::api::is_grpc(&request), request.version() == Version::HTTP_2);
-            let response =
-                ax_gateway::forward(request, stream, http2, ()).await.map_err(|_| broke_off())?.map(Body::new);
-            Ok(if is_grpc { with_clear_end(response) } else { response })
-        }
+#[derive(Clone)]
+pub(crate) struct Routing {
+    pub(crate) cluster: Arc<Cluster>,
+    pub(crate) runs: Arc<Runs>,
+    pub(crate) identities: Arc<Identities>,
+}
+
+impl Routing {
+    pub(crate) fn in_front_of(&self, handlers: Router) -> Router {
+        handlers.layer(from_fn_with_state(self.clone(), route))
     }
+
+    /// Has `next` answer, or another server.
+    async fn answer(&self, target: Target, purpose: Purpose, request: Request, next: Next) -> Response {
+        let (is_grpc, http2) = (wire::is_grpc(&request), request.version() == Version::HTTP_2);
+        let answered = match self.locate(&target, purpose, &ForwardedCaller::of(request.extensions())).await {
+            Ok(Site::Here(run)) => Ok(ax_gateway::with_guard(next.run(request).await, run).map(Body::new)),
+            Ok(Site::There(stream)) => match ax_gateway::forward(request, stream, http2, ()).await {
+                Ok(response) if is_grpc => Ok(with_clear_end(response.map(Body::new))),
+                Ok(response) => Ok(response.map(Body::new)),
+                Err(_) => Err(broke_off()),
+            },
+            Err(error) => Err(error),
+        };
+        answered.unwrap_or_else(|error| ApiError::from(error).respond(is_grpc))
+    }
+}
+
+/// A request that names no run, or names it wrongly, goes to this server's handler.
+async fn route(State(routing): State<Routing>, request: Request, next: Next) -> Response {
+    if let Ok(task) = wire::named_task(request.headers()) {
+        return routing.answer(Target::Named(task), Purpose::Live, request, next).await;
+    } else if let Ok(Some(claims)) = auth::run_token(&routing.identities, request.headers()).await {
+        return routing.answer(Target::Id(claims.subject.uid), Purpose::Read, request, next).await;
+    }
+    let rpc = targets::find(request.uri().path()).filter(|_| wire::is_grpc(&request));
+    let Some((purpose, read)) = rpc else { return next.run(request).await };
+    let is_two_way = targets::is_two_way(request.uri().path());
+    let answering = async move {
+        let (parts, body) = request.into_parts();
+        let (target, request) = match wire::first_message(body, |_| Ok(())).await {
+            Ok((message, body)) => (message.and_then(read), Request::from_parts(parts, body)),
+            Err(status) => return status.into_http(),
+        };
+        match target {
+            Some(target) => routing.answer(target, purpose, request, next).await,
+            None => next.run(request).await,
+        }
+    };
+    if is_two_way { at_once(actor::inherit(answering)) } else { answering.await }
 }
 
 fn broke_off() -> Error {
     Error::Unavailable("the server that held the run has gone; try again".into())
 }
 
-impl Cluster {
-    /// By this time a holder that is dead now has lost its runs.
-    pub(crate) fn patience(&self) -> Instant {
-        Instant::now() + self.lease.length + Duration::from_secs(5)
-    }
-}
-
-/// Waits out a holder that is dead, since its lease ends.
-async fn locate(
-    server: &'static Server,
-    cluster: &Cluster,
-    target: &Target,
-    purpose: Purpose,
-    errand: &Errand,
-) -> Result<Site> {
-    let (patience, mut pause) = (cluster.patience(), PAUSES.0);
-    loop {
-        let record = match target {
-            Target::Named(name) => server.store.find(name).await?,
-            Target::Id(run) => server.store.get(*run).await?,
-            Target::New => None,
-        };
-        // A handler that starts nothing says itself that the run is missing.
-        if record.is_none() && (matches!(purpose, Purpose::Look | Purpose::Control) || matches!(target, Target::Id(_)))
-        {
-            return Ok(Site::Here(None));
-        }
-        match try_to_locate(server, cluster, record, purpose, errand).await {
-            Err(Error::Held(_) | Error::NotFound(_) | Error::Unavailable(_))
-                if Instant::now() < patience && !server.stopping.is_cancelled() =>
+impl Routing {
+    /// If the holder is dead, this waits until its lease has ended.
+    async fn locate(&self, target: &Target, purpose: Purpose, caller: &ForwardedCaller) -> Result<Site> {
+        let (patience, mut pause) = (self.cluster.patience(), PAUSES.0);
+        loop {
+            let record = match target {
+                Target::Named(name) => self.runs.store.find(name).await?,
+                Target::Id(run) => self.runs.store.get(*run).await?,
+                Target::New => None,
+            };
+            // A handler that starts nothing says itself that the run is missing.
+            if record.is_none()
+                && (matches!(purpose, Purpose::Read | Purpose::Control) || matches!(target, Target::Id(_)))
             {
-                sleep(pause).await;
+                return Ok(Site::Here(None));
             }
-            found => return found,
+            match self.try_to_locate(record, purpose, caller).await {
+                Err(Error::Held(_) | Error::Deleted(_) | Error::Unavailable(_))
+                    if Instant::now() < patience && !self.runs.node.stopping.is_cancelled() =>
+                {
+                    sleep(pause).await;
+                }
+                found => return found,
+            }
+            pause = PAUSES.1.min(pause * 2);
         }
-        pause = PAUSES.1.min(pause * 2);
     }
-}
 
-async fn try_to_locate(
-    server: &'static Server,
-    cluster: &Cluster,
-    record: Option<Record>,
-    purpose: Purpose,
-    errand: &Errand,
-) -> Result<Site> {
-    let (me, run) = (cluster.database.id(), record.map(|record| requests::open(server, &record)));
-    let place = match &run {
-        Some(run) if run.is_claimed() => RunLocation::Held(me),
-        Some(run) => cluster.database.locate(run.id).await?,
-        None => RunLocation::Free(None),
-    };
-    let chosen = match (place, purpose) {
-        (RunLocation::Held(holder), _) => holder,
-        (RunLocation::Free(_), Purpose::Look | Purpose::Control) => me,
-        (RunLocation::Free(_), _) if server.takes_runs() && (errand.hops > 0 || purpose == Purpose::Create) => me,
-        (RunLocation::Free(prefers), _) => match cluster.choose(server, prefers) {
-            Some(worker) => worker,
-            None if purpose == Purpose::Presence => return Err(no_worker()),
-            None => return Ok(Site::Here(None)),
-        },
-    };
-    if chosen != me {
-        if errand.hops >= MOST_HOPS {
-            return Err(Error::Unavailable("the run keeps moving between servers; try again".into()));
+    async fn try_to_locate(&self, record: Option<Record>, purpose: Purpose, caller: &ForwardedCaller) -> Result<Site> {
+        let (cluster, node) = (&self.cluster, &self.runs.node);
+        let (me, run) = (cluster.database.id(), record.map(|record| self.runs.open(&record)));
+        let place = match &run {
+            Some(run) if run.is_claimed() => RunLocation::Held(me),
+            Some(run) => cluster.database.locate(run.id).await?,
+            None => RunLocation::Free(None),
+        };
+        let chosen = match (place, purpose) {
+            (RunLocation::Held(holder), _) => holder,
+            (RunLocation::Free(_), Purpose::Read | Purpose::Control) => me,
+            (RunLocation::Free(_), _) if node.takes_runs() && (caller.hops > 0 || purpose == Purpose::Create) => me,
+            (RunLocation::Free(prefers), _) => match cluster.choose_worker(prefers) {
+                Some(worker) => worker,
+                None if purpose == Purpose::Live => return Err(no_worker()),
+                None => return Ok(Site::Here(None)),
+            },
+        };
+        if chosen != me {
+            if caller.hops >= MOST_HOPS {
+                return Err(Error::Unavailable("the run keeps moving between servers; try again".into()));
+            }
+            return cluster.connect(chosen, caller).await.map(Site::There);
         }
-        return cluster.connect(chosen, errand).await.map(Site::There);
-    }
-    match (run, purpose) {
-        (None, _) | (_, Purpose::Look) => Ok(Site::Here(None)),
-        // It lets go of the run in a moment.
-        (Some(_), Purpose::Work | Purpose::Presence) if server.is_api_only() => Err(no_worker()),
-        (Some(run), _) if run.is_claimed() => Ok(Site::Here(Some(run))),
-        (Some(run), _) => run.lock().await.map(|_| Site::Here(Some(run.clone()))),
+        match (run, purpose) {
+            (None, _) | (_, Purpose::Read) => Ok(Site::Here(None)),
+            // This server lets go of the run in a moment.
+            (Some(_), Purpose::Work | Purpose::Live) if node.is_api_only() => Err(no_worker()),
+            (Some(run), _) if run.is_claimed() => Ok(Site::Here(Some(run))),
+            (Some(run), _) => run.lock().await.map(|_| Site::Here(Some(run.clone()))),
+        }
     }
 }
 
 fn no_worker() -> Error {
     Error::Unavailable("this needs a worker, and none takes runs just now; see `ax get workers`".into())
-}
-
-/// Stands in front of the gRPC services.
-pub(crate) async fn rpc(State(server): State<&'static Server>, request: Request, next: Next) -> Response {
-    let (path, here) = (request.uri().path().to_owned(), async move |request| Ok(next.run(request).await));
-    let refusal = |error: Error| Status::from(error).into_http();
-    if path.starts_with(router::GUEST_SERVICES)
-        && let Ok(task) = router::target(request.headers())
-    {
-        return answer(server, Target::Named(task), Purpose::Presence, request, here).await.unwrap_or_else(refusal);
-    }
-    let Some((purpose, read)) = targets::find(&path) else { return here(request).await.unwrap_or_else(refusal) };
-    let answering = async move {
-        match peek(request, read).await {
-            Ok((request, Some(target))) => answer(server, target, purpose, request, here).await.unwrap_or_else(refusal),
-            Ok((request, None)) => here(request).await.unwrap_or_else(refusal),
-            Err(status) => status.into_http(),
-        }
-    };
-    if targets::is_two_way(&path) { at_once(crate::auth::actor::inherit(answering)) } else { answering.await }
-}
-
-/// Reads the first message, and puts it back.
-async fn peek(request: Request, read: Reader) -> Result<(Request, Option<Target>), Status> {
-    let (parts, body) = request.into_parts();
-    let (mut rest, mut head) = (body.into_data_stream(), BytesMut::new());
-    let end = loop {
-        if let Some([compressed, length @ ..]) = head.first_chunk::<PREFIX>() {
-            let length = u32::from_be_bytes(*length) as usize;
-            if *compressed != 0 || length > MAX_FRAME_BYTES {
-                break None;
-            } else if head.len() >= PREFIX + length {
-                break Some(PREFIX + length);
-            }
-        }
-        match rest.try_next().await.map_err(|error| Status::from_error(error.into()))? {
-            Some(bytes) => head.extend_from_slice(&bytes),
-            None => return Ok((Request::from_parts(parts, head.freeze().into()), None)),
-        }
-    };
-    let head = head.freeze();
-    let target = end.and_then(|end| read(head.slice(PREFIX..end)));
-    Ok((Request::from_parts(parts, Body::from_stream(stream::iter([Ok(head)]).chain(rest))), target))
 }
 
 /// Begins the response before `answering` has one.
@@ -216,7 +182,7 @@ fn trailers(status: &Status) -> Frame<Bytes> {
 fn with_clear_end(mut response: Response) -> Response {
     let reword = |headers: &mut HeaderMap| {
         if Status::from_header_map(headers).is_some_and(|status| status.message() == Error::Stopping.to_string()) {
-            let _ = Status::from(broke_off()).add_header(headers);
+            let _ = Status::from(ApiError::from(broke_off())).add_header(headers);
         }
     };
     if response.headers().contains_key(STATUS) {
@@ -225,7 +191,7 @@ fn with_clear_end(mut response: Response) -> Response {
     }
     response.map(|body| {
         let frames = BodyStream::new(body).map(move |frame| {
-            let mut frame: Frame<Bytes> = frame.unwrap_or_else(|_| trailers(&broke_off().into()));
+            let mut frame: Frame<Bytes> = frame.unwrap_or_else(|_| trailers(&ApiError::from(broke_off()).into()));
             frame.trailers_mut().into_iter().for_each(reword);
             Ok::<_, axum::Error>(frame)
         });
@@ -234,13 +200,13 @@ fn with_clear_end(mut response: Response) -> Response {
 }
 
 /// For the port of a server that is only a worker. The agents that it calls record their steps there.
-pub(crate) async fn only_probes(State(server): State<&'static Server>, request: Request, next: Next) -> Response {
+pub(crate) async fn only_probes(request: Request, next: Next) -> Response {
     const WHY: &str = "this server is only a worker; talk to one whose role is api or both";
     let is_probe = matches!(request.uri().path(), "/healthz" | "/readyz" | "/metrics" | "/ax.v1.Ax/Steps")
         || request.uri().path().starts_with("/grpc.health.v1.Health/");
-    if server.card.role != Role::Worker || (is_probe && !request.headers().contains_key(router::TASK)) {
+    if is_probe && !request.headers().contains_key(TASK_HEADER) {
         next.run(request).await
-    } else if crate::api::is_grpc(&request) {
+    } else if wire::is_grpc(&request) {
         Status::failed_precondition(WHY).into_http()
     } else {
         (StatusCode::MISDIRECTED_REQUEST, WHY).into_response()

@@ -5,12 +5,12 @@ use ax_core::resource::{Kind, Name};
 use ax_proto::{executor, orchestrator, v1};
 use bytes::Bytes;
 
-use crate::run::Session;
+use ax_engine::run::Session;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Purpose {
+pub(super) enum Purpose {
     /// Reads files, which are more recent in a live sandbox than in the log.
-    Look,
+    Read,
     /// Logs something that needs no worker.
     Control,
     /// Makes a run for the queue. A worker is asked, because it keeps the keys that the request brings.
@@ -18,17 +18,17 @@ pub(crate) enum Purpose {
     /// Sets a run going. Without a worker it is logged all the same, and waits for one.
     Work,
     /// Needs the run's sandbox or its driver.
-    Presence,
+    Live,
 }
 
-pub(crate) enum Target {
+pub(super) enum Target {
     Named(Name),
     Id(RunId),
     /// The run has no name yet.
     New,
 }
 
-/// Nothing where the request is not valid, which its handler then says.
+/// Returns None if the request is not valid. Its handler then says why.
 pub(super) type Reader = fn(Bytes) -> Option<Target>;
 
 /// The client may hold its first message back until the response has begun.
@@ -50,7 +50,7 @@ fn named(atespace: &str, kind: Kind, name: String) -> Option<Target> {
 
 /// One without a name is found by its idempotency key, so that a retry meets its first try.
 fn conversation(atespace: &str, name: String, key: &str) -> Option<Target> {
-    crate::requests::new_name(atespace.parse().ok()?, Kind::Conversation, name, key).ok().map(Target::Named)
+    ax_engine::requests::new_name(atespace.parse().ok()?, Kind::Conversation, name, key).ok().map(Target::Named)
 }
 
 macro_rules! about {
@@ -100,10 +100,10 @@ pub(super) fn find(path: &str) -> Option<(Purpose, Reader)> {
 
 fn own(method: &str) -> Option<(Purpose, Reader)> {
     Some(match method {
-        "ReadFiles" => about!(Look, v1::ReadFilesRequest),
-        "Snapshot" => about!(Look, v1::SnapshotRequest),
-        "Diff" => about!(Look, v1::DiffRequest),
-        "Pull" => about!(Look, v1::PullRequest),
+        "ReadFiles" => about!(Read, v1::ReadFilesRequest),
+        "Snapshot" => about!(Read, v1::SnapshotRequest),
+        "Diff" => about!(Read, v1::DiffRequest),
+        "Pull" => about!(Read, v1::PullRequest),
         "Cancel" | "Suspend" | "Delete" => about!(Control, v1::Ref, |reference| run(Some(reference))),
         "Settle" => about!(Control, v1::SettleRequest),
         // A fork that draws on its source's budget is held by the same server.
@@ -118,11 +118,11 @@ fn own(method: &str) -> Option<(Purpose, Reader)> {
         "Resume" => about!(Work, v1::ResumeRequest),
         "Decide" => about!(Work, v1::DecideRequest),
         "Push" => about!(Work, v1::PushRequest),
-        "Attach" => about!(Presence, v1::AttachRequest, v1::attach_request::Request::Open),
-        "Shell" => about!(Presence, v1::ShellRequest, v1::shell_request::Request::Open),
-        "Forward" => about!(Presence, v1::ForwardRequest, v1::forward_request::Request::Open),
-        "WriteFiles" => about!(Presence, v1::WriteFilesRequest, v1::write_files_request::Request::Target),
-        "Steps" => about!(Presence, v1::StepRequest, |step| match step.request? {
+        "Attach" => about!(Live, v1::AttachRequest, v1::attach_request::Request::Open),
+        "Shell" => about!(Live, v1::ShellRequest, v1::shell_request::Request::Open),
+        "Forward" => about!(Live, v1::ForwardRequest, v1::forward_request::Request::Open),
+        "WriteFiles" => about!(Live, v1::WriteFilesRequest, v1::write_files_request::Request::Target),
+        "Steps" => about!(Live, v1::StepRequest, |step| match step.request? {
             v1::step_request::Request::Open(open) if open.token.is_empty() => {
                 conversation(&open.atespace, open.conversation, &open.idempotency_key)
             }

@@ -1,4 +1,4 @@
-//! Keeps a conversation and the user's folder in step, between turns.
+//! Synchronises a conversation's files with the user's folder between turns.
 
 use std::path::Path;
 
@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use ax_proto::v1::{DiffRequest, Ref};
 
 use super::Session;
-use super::opening::Opening;
+use super::target::Target;
 use crate::changes::pull::Pull;
 use crate::changes::{Folder, diff, listed, shown};
 use crate::client::Client;
@@ -14,23 +14,24 @@ use crate::exit::{self, usage};
 use crate::output::note;
 use crate::upload::{Consent, push};
 
-/// A conversation that goes on from an earlier command has a folder only if it knows the current or the `named` one.
-pub(super) async fn find(client: &Client, opening: &Opening, named: Option<&Path>) -> Result<Option<Folder>> {
-    if let Some(new) = &opening.to_create {
+/// Returns the user's folder for this conversation. An existing conversation has one only if it is linked to the
+/// `named` folder, or else to the current one.
+pub(super) async fn find(client: &Client, target: &Target, named: Option<&Path>) -> Result<Option<Folder>> {
+    if let Some(new) = &target.to_create {
         return new.dir.as_deref().map(Folder::open).transpose();
     }
     let Ok(folder) = Folder::open(named.unwrap_or(Path::new("."))) else { return Ok(None) };
-    match push::is_linked(client, &opening.conversation, &folder).await? {
+    match push::is_linked(client, &target.conversation, &folder).await? {
         false if named.is_some() => Err(usage(format!(
             "conversation/{} exists, and keeps its sandbox: --dir can only name a folder that it was started from or \
              pulled into",
-            opening.conversation.name
+            target.conversation.name
         ))),
         linked => Ok(linked.then_some(folder)),
     }
 }
 
-/// Only reports a failure, so that what the user has typed is not lost to a folder that cannot be read.
+/// Pushes the user's edits. A failure is only reported, so that an unreadable folder does not lose what the user typed.
 pub(super) async fn send_edits(client: &Client, run: &Ref, folder: Option<&Folder>, consent: Consent) {
     if let Some(folder) = folder
         && let Err(error) = push::push(client, run, folder, consent).await
@@ -40,10 +41,10 @@ pub(super) async fn send_edits(client: &Client, run: &Ref, folder: Option<&Folde
 }
 
 impl Session<'_> {
-    /// Does what `input` says, if it is meant for ax and not for the agent.
+    /// Runs `input` if it is `/diff` or `/pull`, and returns whether it was.
     pub(super) async fn run_slash_command(&self, input: &str) -> bool {
         let done = match input {
-            "/diff" | "/pull" if self.opening.to_create.is_some() => Err(usage("the agent has not had a turn yet")),
+            "/diff" | "/pull" if self.target.to_create.is_some() => Err(usage("the agent has not had a turn yet")),
             "/diff" => self.show_unpulled().await,
             "/pull" => self.pull().await,
             _ => return false,
@@ -57,7 +58,7 @@ impl Session<'_> {
             Some(folder) => folder.unpulled().await?,
             None => DiffRequest::default(),
         };
-        Ok(DiffRequest { run: Some(self.opening.conversation.clone()), ..request })
+        Ok(DiffRequest { run: Some(self.target.conversation.clone()), ..request })
     }
 
     async fn show_unpulled(&self) -> Result<()> {
@@ -66,13 +67,13 @@ impl Session<'_> {
 
     async fn pull(&self) -> Result<()> {
         let folder = self.folder.as_ref().context("this chat has no folder of yours; name one with `ax pull --dir`")?;
-        Pull { run: &self.opening.conversation, folder, workspace: "", named: true, paths: &[] }
+        Pull { run: &self.target.conversation, folder, workspace: "", named: true, paths: &[] }
             .perform(self.client)
             .await
             .map(drop)
     }
 
-    /// A command line that finds the same folder.
+    /// Returns a command line that uses the same folder.
     pub(super) fn hint_with_folder(&self, words: &[&str]) -> String {
         match self.folder.as_ref().filter(|folder| std::env::current_dir().is_ok_and(|here| here != folder.path)) {
             Some(folder) => self.client.hint(&[words, &["--dir", &folder.path.to_string_lossy()]].concat()),
@@ -80,7 +81,7 @@ impl Session<'_> {
         }
     }
 
-    /// After a turn that changed files.
+    /// Lists the files that the turn changed and, in a chat, asks whether to pull them.
     pub(super) async fn offer_pull(&mut self) -> Result<()> {
         let Some(folder) = &self.folder else { return Ok(()) };
         let question = format!("Pull into {}? [y/n/d] ", shown(&folder.path));
@@ -108,7 +109,7 @@ impl Session<'_> {
                 }
             }
         }
-        let command = self.hint_with_folder(&["pull", &format!("conversation/{}", self.opening.conversation.name)]);
+        let command = self.hint_with_folder(&["pull", &format!("conversation/{}", self.target.conversation.name)]);
         note!("Bring that home with{}: {command}", if is_chat { " /pull, or" } else { "" });
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 mod editor;
 mod folder;
-mod opening;
+mod target;
 
 use std::io::{self, IsTerminal};
 
@@ -12,13 +12,13 @@ use ax_proto::v1::{Message, NewConversation, StartTurnRequest};
 use tonic::Code::FailedPrecondition;
 
 use self::editor::{Editor, Typed};
-use self::opening::Opening;
+use self::target::Target;
 use crate::changes::Folder;
 use crate::client::{Client, Document, random_id};
 use crate::exit::{self, Code, usage};
 use crate::interrupt::{Finish, Interrupts};
 use crate::output::note;
-use crate::profile::{SandboxFlags, Sent, binding};
+use crate::profile::{SandboxFlags, UploadedFiles, binding};
 use crate::status::has_code;
 use crate::terminal::Prompt;
 use crate::text;
@@ -64,20 +64,20 @@ pub(super) struct Args {
 
 impl Args {
     pub(super) async fn execute(self, client: &Client) -> Result<Code> {
-        let opening = opening::open(&self, client).await?;
+        let target = target::open(&self, client).await?;
         client.add_model_keys().await?;
         let prompt = Prompt::open();
         let input = match &self.input {
-            None if prompt.is_none() && !opening.resumes => {
+            None if prompt.is_none() && !target.resumes => {
                 let text = io::read_to_string(io::stdin()).context("cannot read the input from standard input")?;
-                Some(opening::check_input(text.trim_end_matches(['\r', '\n']))?.to_owned())
+                Some(target::check_input(text.trim_end_matches(['\r', '\n']))?.to_owned())
             }
             input => input.clone(),
         };
         let interrupts = Interrupts::catch()?;
         let editor = prompt.as_ref().and_then(|_| Editor::open());
-        let folder = folder::find(client, &opening, self.sandbox.dir.as_deref()).await?;
-        Session { args: &self, client, opening, prompt, editor, folder, interrupts, announced: false }.run(input).await
+        let folder = folder::find(client, &target, self.sandbox.dir.as_deref()).await?;
+        Session { args: &self, client, target, prompt, editor, folder, interrupts, announced: false }.run(input).await
     }
 }
 
@@ -85,7 +85,7 @@ struct Session<'a> {
     args: &'a Args,
     client: &'a Client,
     /// The first turn consumes the fields of this that apply only once.
-    opening: Opening,
+    target: Target,
     prompt: Option<Prompt>,
     editor: Option<Editor>,
     /// The user's folder, which is synchronised with the conversation's files.
@@ -104,8 +104,8 @@ enum AfterTurn {
 impl<'a> Session<'a> {
     async fn run(mut self, mut input: Option<String>) -> Result<Code> {
         loop {
-            let after = if std::mem::take(&mut self.opening.resumes) {
-                let turn = opening::resume(self.client, &mut self.opening).await?;
+            let after = if std::mem::take(&mut self.target.resumes) {
+                let turn = target::resume(self.client, &mut self.target).await?;
                 self.announce();
                 self.follow_turn(turn).await?
             } else {
@@ -133,16 +133,13 @@ impl<'a> Session<'a> {
 
     fn announce(&mut self) {
         if !std::mem::replace(&mut self.announced, true) {
-            note!("Conversation: {}", text::line(&self.opening.conversation.name));
+            note!("Conversation: {}", text::line(&self.target.conversation.name));
         }
     }
 
     fn quit(&self, code: Code) -> Code {
-        if self.opening.to_create.is_none() {
-            note!(
-                "Go on with: {}",
-                self.hint_with_folder(&["exec", "--conversation", &self.opening.conversation.name])
-            );
+        if self.target.to_create.is_none() {
+            note!("Go on with: {}", self.hint_with_folder(&["exec", "--conversation", &self.target.conversation.name]));
         }
         code
     }
@@ -174,19 +171,19 @@ impl<'a> Session<'a> {
 
     async fn take_turn(&mut self, input: String) -> Result<AfterTurn> {
         let (args, client) = (self.args, self.client);
-        if let Some((id, seq)) = self.opening.question.take() {
-            turn::decide(client, &self.opening.conversation, &id, None, Verdict::Answer(input)).await?;
+        if let Some((id, seq)) = self.target.question.take() {
+            turn::decide(client, &self.target.conversation, &id, None, Verdict::Answer(input)).await?;
             self.announce();
-            let after = self.opening.replay_after.take().unwrap_or(seq);
-            return self.follow_turn(Turn::new(client, self.opening.conversation.clone(), after, seq)).await;
+            let after = self.target.replay_after.take().unwrap_or(seq);
+            return self.follow_turn(Turn::new(client, self.target.conversation.clone(), after, seq)).await;
         }
-        let new = self.opening.to_create.take();
+        let new = self.target.to_create.take();
         let sending = async {
             if let Some(new) = &new {
                 return args.sandbox.send(client, new.dir.as_deref()).await;
             }
-            folder::send_edits(client, &self.opening.conversation, self.folder.as_ref(), args.sandbox.consent).await;
-            Ok(Sent::default())
+            folder::send_edits(client, &self.target.conversation, self.folder.as_ref(), args.sandbox.consent).await;
+            Ok(UploadedFiles::default())
         };
         let files = tokio::select! {
             files = sending => files?,
@@ -202,7 +199,7 @@ impl<'a> Session<'a> {
         };
         let request = StartTurnRequest {
             atespace: client.atespace(),
-            conversation: self.opening.conversation.name.clone(),
+            conversation: self.target.conversation.name.clone(),
             inputs: vec![Message::text(input)],
             agent: args.agent.clone().unwrap_or_default(),
             agent_config: args.agent_config.clone().unwrap_or_default().into(),
@@ -215,11 +212,11 @@ impl<'a> Session<'a> {
         // From here on, Ctrl-C is remembered and cancels the turn once it has started.
         let started = client.call(async |ax| ax.start_turn(request.clone()).await).await?;
         drop(files);
-        self.opening.conversation = Document::try_from(started.conversation.unwrap_or_default())?.pinned();
+        self.target.conversation = Document::try_from(started.conversation.unwrap_or_default())?.pinned();
         self.announce();
         let seq = started.seq;
-        let after = self.opening.replay_after.take().unwrap_or(seq);
-        self.follow_turn(Turn::new(client, self.opening.conversation.clone(), after, seq)).await
+        let after = self.target.replay_after.take().unwrap_or(seq);
+        self.follow_turn(Turn::new(client, self.target.conversation.clone(), after, seq)).await
     }
 
     /// Follows the turn, and asks the user its questions if there is a terminal.

@@ -9,7 +9,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Status, Streaming};
 
-use crate::client::{Client, Link, Stub, random_id};
+use crate::client::{Client, Reconnector, Stub, random_id};
 use crate::status::cut_short;
 
 const UNKNOWN: &str = "Outcome unknown: the command was cut off, and may have reached the network. Its changes to \
@@ -49,11 +49,11 @@ pub(super) async fn run(client: &Client, open: Open, command: Command) -> Result
 }
 
 async fn take_turn(client: &Client, open: Open, command: Option<Command>) -> Result<Reply> {
-    let (open, mut link) = (Open { idempotency_key: random_id(), ..open }, Link::new(client));
+    let (open, mut reconnector) = (Open { idempotency_key: random_id(), ..open }, Reconnector::new(client));
     loop {
-        match attempt(link.stub().await?, open.clone(), command.clone()).await {
+        match attempt(reconnector.stub().await?, open.clone(), command.clone()).await {
             Ok(reply) => return Ok(reply),
-            Err(status) => link.recover(status).await?,
+            Err(status) => reconnector.recover(status).await?,
         }
     }
 }

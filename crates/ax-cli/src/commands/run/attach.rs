@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep_until};
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::input::{Input, Source};
-use crate::client::{Client, Document, Link, StreamError, Stub, Update};
+use crate::client::{Client, Document, Reconnector, StreamError, Stub, Update};
 use crate::output::{self, note};
 use crate::terminal::Raw;
 use crate::text;
@@ -33,12 +33,12 @@ pub(super) async fn attach(client: &Client, task: &Ref, source: Source) -> Resul
     let mut input = Input::open(source)?;
     let mut screen = Screen::new(client, task, source);
     let follow = async {
-        let mut link = Link::new(client);
+        let mut reconnector = Reconnector::new(client);
         loop {
             let (requests, receiver) = mpsc::channel(2);
             let open = FollowRequest { run: Some(task.clone()), after: screen.seq, ..Default::default() };
             requests.try_send(AttachRequest { request: Some(Request::Open(open)) })?;
-            let stub = link.stub().await?;
+            let stub = reconnector.stub().await?;
             let shown = tokio::select! {
                 shown = screen.show(stub, receiver) => shown,
                 never = input.feed(&requests) => never,
@@ -54,7 +54,7 @@ pub(super) async fn attach(client: &Client, task: &Ref, source: Source) -> Resul
                 Err(StreamError::Fatal(error)) => return Err(error),
                 Err(StreamError::Call(status)) => {
                     screen.raw = None;
-                    link.recover(status).await?;
+                    reconnector.recover(status).await?;
                 }
             }
         }

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::client::Client;
 use crate::exit::usage;
-use crate::profile::{SandboxFlags, Sent};
+use crate::profile::{SandboxFlags, UploadedFiles};
 use crate::text;
 
 /// Adds a preset's files. If the user copies a file to the same place, a JSON file gets the preset's values merged in,
@@ -16,7 +16,7 @@ use crate::text;
 pub(super) async fn add(
     client: &Client,
     flags: &SandboxFlags,
-    sent: &mut Sent,
+    sent: &mut UploadedFiles,
     files: &[(String, String)],
 ) -> Result<()> {
     for (path, needed) in files {

@@ -1,37 +1,42 @@
 //! `ateenv.v1alpha.ProcessService`.
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use ax_host::{Spooled, Stdio};
 use ax_proto::guest::process_output::Output;
 use ax_proto::guest::process_service_server::ProcessService;
 use ax_proto::guest::{
     GetProcessRequest, Process, ProcessOutput, ProcessState, Signal, SignalProcessRequest, StartProcessRequest,
     StreamProcessOutputRequest, WriteProcessInputRequest, WriteProcessInputResponse,
 };
-use ax_sandbox::Stdio;
 use tokio::io::AsyncWriteExt;
 use tonic::{Request, Status, Streaming};
 
 use super::Guests;
-use crate::api::{Answer, Outbox, Replies, reply, stream};
-use crate::error::Result;
-use crate::sandbox::Guest;
+use crate::error::{ApiError, Result};
+use crate::replies::{Answer, Outbox, Replies, stream};
+use ax_engine::ingress::Visit;
 
-fn describe(guest: &Guest) -> Process {
-    let exit = guest.progress.borrow().exit;
+fn find(visit: &Visit, id: &str) -> Result<Arc<Spooled>> {
+    Ok(visit.host().spooled(id)?)
+}
+
+fn describe(guest: &Spooled) -> Process {
+    let exit = guest.progress().borrow().exit;
     Process {
-        process_id: guest.id.clone(),
-        command: guest.argv.clone(),
+        process_id: guest.handle.id().into(),
+        command: guest.handle.argv().into(),
         pid: guest.handle.pid(),
         state: if exit.is_some() { ProcessState::Exited } else { ProcessState::Running }.into(),
         exit_code: exit.map_or(0, |(code, _)| code),
-        started_at: Some(guest.started.into()),
+        started_at: Some(guest.handle.started().into()),
         finished_at: exit.map(|(_, time)| time.into()),
     }
 }
 
-async fn replay(guest: &Guest, mut sent: [u64; 2], follow: bool, outbox: Outbox<ProcessOutput>) -> Result<()> {
-    let mut changes = guest.progress.subscribe();
+async fn replay(guest: &Spooled, mut sent: [u64; 2], follow: bool, outbox: Outbox<ProcessOutput>) -> Result<()> {
+    let mut changes = guest.progress();
     loop {
         let progress = *changes.borrow_and_update();
         for (stream, sent) in sent.iter_mut().enumerate() {
@@ -63,12 +68,13 @@ impl ProcessService for Guests {
         let mut command = visit.command(request.command, Stdio::Pipes { stdin: request.stdin, merge_stderr: false });
         command.env.extend(request.env);
         command.cwd.push(request.cwd);
-        reply(describe(&*visit.sandbox.start_guest(command, timeout.filter(|timeout| !timeout.is_zero())).await?))
+        let started = visit.host().spawn_spooled(command, timeout.filter(|timeout| !timeout.is_zero())).await;
+        Ok(describe(&*started.map_err(ApiError::from)?).into())
     }
 
     async fn get_process(&self, request: Request<GetProcessRequest>) -> Answer<Process> {
         let (visit, request) = self.visit(request).await?;
-        reply(describe(&*visit.sandbox.guest(&request.process_id)?))
+        Ok(describe(&*find(&visit, &request.process_id)?).into())
     }
 
     type StreamProcessOutputStream = Replies<ProcessOutput>;
@@ -78,14 +84,15 @@ impl ProcessService for Guests {
         request: Request<StreamProcessOutputRequest>,
     ) -> Answer<Replies<ProcessOutput>> {
         let (visit, request) = self.visit(request).await?;
-        let guest = visit.sandbox.guest(&request.process_id)?;
+        let guest = find(&visit, &request.process_id)?;
         let [Ok(stdout), Ok(stderr)] = [request.stdout_offset, request.stderr_offset].map(u64::try_from) else {
             return Err(Status::invalid_argument("an offset is negative"));
         };
-        stream(|outbox| async move {
+        Ok(stream(|outbox| async move {
             let _visit = visit;
             replay(&guest, [stdout, stderr], request.follow, outbox).await
         })
+        .into())
     }
 
     async fn write_process_input(
@@ -94,7 +101,7 @@ impl ProcessService for Guests {
     ) -> Answer<WriteProcessInputResponse> {
         let (visit, mut requests) = self.visit(request).await?;
         let mut next = requests.message().await?;
-        let guest = visit.sandbox.guest(next.as_ref().map_or("", |first| &first.process_id))?;
+        let guest = find(&visit, next.as_ref().map_or("", |first| &first.process_id))?;
         let closed = || Status::failed_precondition("the process was started without stdin, or its input is closed");
         let mut written = 0;
         while let Some(request) = next {
@@ -105,16 +112,16 @@ impl ProcessService for Guests {
             drop(stdin);
             next = requests.message().await?;
         }
-        reply(WriteProcessInputResponse { bytes_written: written.try_into().unwrap_or(i64::MAX) })
+        Ok(WriteProcessInputResponse { bytes_written: written.try_into().unwrap_or(i64::MAX) }.into())
     }
 
     async fn signal_process(&self, request: Request<SignalProcessRequest>) -> Answer<Process> {
         let (visit, request) = self.visit(request).await?;
-        let guest = visit.sandbox.guest(&request.process_id)?;
+        let guest = find(&visit, &request.process_id)?;
         if request.signal() == Signal::Unspecified {
             return Err(Status::invalid_argument(format!("{} is not a signal", request.signal)));
         }
         guest.handle.signal(request.signal);
-        reply(describe(&guest))
+        Ok(describe(&guest).into())
     }
 }

@@ -1,35 +1,39 @@
 //! `ax port-forward`: one TCP connection to a Task, as a stream of pieces.
 
+use std::sync::Arc;
+
 use ax_proto::v1::forward_request::Request as Part;
 use ax_proto::v1::{ForwardRequest, Piece};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tonic::Streaming;
 
 use super::{first, run_of};
-use crate::api::Outbox;
-use crate::caller::Caller;
-use crate::error::{Error, Result};
-use crate::ingress::Door;
-use crate::sandbox::Use;
-use crate::server::Server;
+use crate::error::{Result, invalid};
+use crate::replies::Outbox;
+use ax_engine::caller::Caller;
+use ax_engine::error::Error;
+use ax_engine::ingress::Ingress;
+use ax_engine::requests::Requests;
+use ax_host::Use;
 
 const PIECE: usize = 64 << 10;
 
 pub(super) async fn serve(
-    server: &'static Server,
+    engine: Arc<Requests>,
+    ingress: Arc<Ingress>,
     caller: Caller,
     mut requests: Streaming<ForwardRequest>,
     outbox: Outbox<Piece>,
 ) -> Result<()> {
     let Some(Part::Open(open)) = first(&mut requests).await?.request else {
-        return Err(Error::Invalid("the first request of a forwarded connection is `open`".into()));
+        return Err(invalid("the first request of a forwarded connection is `open`"));
     };
-    let record = run_of(server, caller, open.run.as_ref()).await?;
-    let door = Door::find(server, caller, &record, &open.port, true).await?;
+    let record = run_of(&engine, caller, open.run.as_ref()).await?;
+    let port = ingress.port(caller, &record, &open.port, true).await?;
     if open.dry_run {
         return Ok(());
     }
-    let (mut stream, _stay) = door.connect(Use::Session).await?;
+    let (mut stream, _in_use) = port.connect(Use::Session).await?;
     let (mut from_task, mut to_task) = stream.split();
     let inward = async {
         while let Some(ForwardRequest { request: Some(Part::Data(data)) }) = requests.message().await? {
@@ -39,7 +43,7 @@ pub(super) async fn serve(
             }
         }
         let _ = to_task.shutdown().await;
-        Ok::<_, Error>(())
+        Result::<()>::Ok(())
     };
     let outward = async {
         loop {
@@ -51,6 +55,6 @@ pub(super) async fn serve(
             }
         }
     };
-    let relayed = server.stopping.run_until_cancelled(futures::future::try_join(inward, outward)).await;
+    let relayed = engine.runs.node.stopping.run_until_cancelled(futures::future::try_join(inward, outward)).await;
     relayed.ok_or(Error::Stopping)?.map(drop)
 }

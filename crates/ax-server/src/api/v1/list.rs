@@ -1,5 +1,7 @@
 //! Listing and watching runs.
 
+use std::sync::Arc;
+
 use ax_core::id::{Atespace, RunId};
 use ax_core::resource::{Kind, Name, Tags};
 use ax_core::selector::Selector;
@@ -8,12 +10,11 @@ use ax_proto::v1::{Change, ListRequest, ListResponse, Resource};
 use ax_store::{Filter, Record};
 use futures::TryStreamExt;
 
-use super::resource;
-use crate::api::{Outbox, next_change};
-use crate::caller::Caller;
-use crate::error::{Error, Result};
-use crate::run::Notice;
-use crate::server::Server;
+use super::{optional, resource, scope};
+use crate::error::{Result, invalid};
+use crate::replies::{Outbox, Replies, next_change, stream};
+use ax_engine::caller::Caller;
+use ax_engine::run::{Notice, Runs};
 
 /// A page ends early once it is this large, to fit the default limit of gRPC clients.
 const PAGE_BYTES: usize = 2 << 20;
@@ -31,8 +32,8 @@ impl Query {
         Ok(Self {
             caller,
             kind: request.kind.parse()?,
-            atespace: (request.atespace != "*").then(|| request.atespace.parse()).transpose()?,
-            parent: (!request.parent_uid.is_empty()).then(|| request.parent_uid.parse()).transpose()?,
+            atespace: scope(&request.atespace)?,
+            parent: optional(&request.parent_uid)?,
             selector: request.selector.parse()?,
         })
     }
@@ -55,21 +56,28 @@ impl Query {
     }
 }
 
-pub(super) async fn list(server: &Server, caller: Caller, request: &ListRequest) -> Result<ListResponse> {
-    let query = Query::new(caller, request)?;
-    if !query.kind.is_run() {
-        return super::resources::list(server, &query, request).await;
+pub(super) struct ListApi {
+    pub(super) runs: Arc<Runs>,
+}
+
+impl ListApi {
+    pub(super) async fn list(&self, caller: Caller, request: ListRequest) -> Result<ListResponse> {
+        let (query, (after, size)) = (Query::new(caller, &request)?, bounds(&request)?);
+        let records = self.runs.store.list(query.filter(), after, size + 1).await?;
+        page(&records, size, |record| record.id, |record| query.matches(record).then(|| resource(record)).transpose())
     }
-    let (after, size) = bounds(request)?;
-    let records = server.store.list(query.filter(), after, size + 1).await?;
-    page(&records, size, |record| record.id, |record| query.matches(record).then(|| resource(record)).transpose())
+
+    pub(super) async fn watch(&self, caller: Caller, request: ListRequest) -> Result<Replies<Change>> {
+        let query = Query::new(caller, &request)?;
+        Ok(stream(|outbox| watch(self.runs.clone(), query, outbox)))
+    }
 }
 
 /// Where a page starts, and its size.
 pub(super) fn bounds(request: &ListRequest) -> Result<(Option<RunId>, usize)> {
     let size = if request.page_size == 0 { 500 } else { request.page_size.min(1000) as usize };
-    let after = (!request.page_token.is_empty()).then(|| request.page_token.parse()).transpose();
-    Ok((after.map_err(|_| Error::Invalid("page_token is not one that List returned".into()))?, size))
+    let after = optional(&request.page_token);
+    Ok((after.map_err(|_| invalid("page_token is not one that List returned"))?, size))
 }
 
 /// `found` has one more than `size` if there is a next page. `show` gives nothing for what does not match.
@@ -93,11 +101,11 @@ pub(super) fn page<T>(
     Ok(response)
 }
 
-pub(super) async fn watch(server: &'static Server, query: Query, outbox: Outbox<Change>) -> Result<()> {
+async fn watch(runs: Arc<Runs>, query: Query, outbox: Outbox<Change>) -> Result<()> {
     let change = |action: Action, record: &Record| {
         resource(record).map(|resource| Change { action: action.into(), resource: Some(resource) })
     };
-    let (mut notices, mut records) = (server.feeds.notices(), server.records(query.filter()));
+    let (mut notices, mut records) = (runs.feeds.notices(), runs.records(query.filter()));
     // What changes while the list is sent may be in it already, and must not be sent again in an older form.
     let mut listed = std::collections::HashMap::new();
     while let Some(record) = records.try_next().await? {
@@ -108,7 +116,7 @@ pub(super) async fn watch(server: &'static Server, query: Query, outbox: Outbox<
     }
     outbox.send(Change { action: Action::Synced.into(), resource: None }).await?;
     loop {
-        let Notice { record, deleted } = next_change(server, &mut notices).await?;
+        let Notice { record, deleted } = next_change(&runs.node, &mut notices).await?;
         let known = listed.get(&record.id).is_some_and(|seq| *seq >= record.last_seq);
         if query.matches(&record) && (deleted || !known) {
             listed.remove(&record.id);

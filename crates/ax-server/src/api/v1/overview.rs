@@ -5,19 +5,19 @@ use std::sync::Arc;
 
 use ax_core::access::Principal;
 use ax_core::budget::Spend;
-use ax_core::id::{Atespace, RunId};
+use ax_core::id::RunId;
 use ax_core::resource::Kind;
 use ax_core::selector::Selector;
 use ax_proto::v1::overview_response::Group;
-use ax_proto::v1::{ForksResponse, OverviewRequest, OverviewResponse, Resource};
-use ax_store::Record;
+use ax_proto::v1::{ForksResponse, OverviewRequest, OverviewResponse, Ref, Resource};
+
 use serde::de::{DeserializeOwned, IntoDeserializer};
 
-use super::resource;
-use crate::caller::Caller;
-use crate::census::{Row, Rows};
-use crate::error::{Error, Result};
-use crate::server::Server;
+use super::census::{Census, Row, Rows};
+use super::{optional, resource, run_of, scope};
+use crate::error::{Result, invalid};
+use ax_engine::caller::Caller;
+use ax_engine::requests::Requests;
 
 const LARGEST_FAMILY: usize = 500;
 
@@ -28,20 +28,20 @@ fn may_see(caller: Caller, row: &Row) -> bool {
 /// A phase or a reason, by the name that it has in JSON.
 fn named<T: DeserializeOwned>(what: &str, name: &str) -> Result<Option<T>> {
     let parsed = (!name.is_empty()).then(|| T::deserialize(name.into_deserializer())).transpose();
-    parsed.map_err(|error: serde::de::value::Error| Error::Invalid(format!("{what}: {error}")))
+    parsed.map_err(|error: serde::de::value::Error| invalid(format!("{what}: {error}")))
 }
 
 pub(super) async fn overview(
-    server: &'static Server,
+    census: &Census,
     caller: Caller,
     principal: Option<Arc<Principal>>,
     request: OverviewRequest,
 ) -> Result<OverviewResponse> {
-    let atespace: Option<Atespace> = (request.atespace != "*").then(|| request.atespace.parse()).transpose()?;
-    let kind: Option<Kind> = (!request.kind.is_empty()).then(|| request.kind.parse()).transpose()?;
+    let atespace = scope(&request.atespace)?;
+    let kind: Option<Kind> = optional(&request.kind)?;
     let selector: Selector = request.selector.parse()?;
     let (phase, reason) = (named("phase", &request.phase)?, named("reason", &request.reason)?);
-    let before: Option<RunId> = (!request.page_token.is_empty()).then(|| request.page_token.parse()).transpose()?;
+    let before: Option<RunId> = optional(&request.page_token)?;
     let size = request.page_size.min(200) as usize;
 
     let count = move |rows: &Rows| {
@@ -85,8 +85,8 @@ pub(super) async fn overview(
         (response.model_calls, response.cost_usd) = (spend.model_calls, spend.cost_usd);
         (response, page)
     };
-    let (response, page) = server.census.read(server, count).await?;
-    Ok(OverviewResponse { items: documents(server, caller, page).await?, ..response })
+    let (response, page) = census.read(count).await?;
+    Ok(OverviewResponse { items: documents(census, caller, page).await?, ..response })
 }
 
 /// The runs whose pending approval only repeats a sub-agent's, whose id it ends with.
@@ -98,7 +98,8 @@ fn relaying(rows: &Rows) -> HashSet<RunId> {
     rows.values().filter_map(repeated).collect()
 }
 
-pub(super) async fn forks(server: &'static Server, caller: Caller, run: Record) -> Result<ForksResponse> {
+pub(super) async fn forks(requests: &Requests, census: &Census, caller: Caller, run: Ref) -> Result<ForksResponse> {
+    let run = run_of(requests, caller, Some(&run)).await?;
     let find = move |rows: &Rows| {
         // A source is older than its fork, so a later run that took its name is not mistaken for it.
         let (mut roots, mut members) = (HashMap::<&str, RunId>::new(), Vec::new());
@@ -114,11 +115,11 @@ pub(super) async fn forks(server: &'static Server, caller: Caller, run: Record) 
         let shown = family.clone().enumerate().filter(|(index, id)| *index < LARGEST_FAMILY || *id == run.id);
         (shown.map(|(_, id)| id).collect(), family.count() as u64)
     };
-    let (shown, total) = server.census.read(server, find).await?;
-    Ok(ForksResponse { items: documents(server, caller, shown).await?, total })
+    let (shown, total) = census.read(find).await?;
+    Ok(ForksResponse { items: documents(census, caller, shown).await?, total })
 }
 
-async fn documents(server: &Server, caller: Caller, runs: Vec<RunId>) -> Result<Vec<Resource>> {
-    let records = futures::future::try_join_all(runs.into_iter().map(|run| server.store.get(run))).await?;
+async fn documents(census: &Census, caller: Caller, runs: Vec<RunId>) -> Result<Vec<Resource>> {
+    let records = futures::future::try_join_all(runs.into_iter().map(|run| census.runs.store.get(run))).await?;
     records.iter().flatten().filter(|record| caller.may_touch(record).is_ok()).map(resource).collect()
 }

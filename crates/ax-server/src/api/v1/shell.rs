@@ -1,56 +1,52 @@
 //! `ax ssh`: a command beside a run's own, which belongs to its client and leaves nothing in the log.
 
+use std::sync::Arc;
+
+use ax_core::event::Stream;
 use ax_core::id::Seq;
-use ax_core::resource::Kind;
+use ax_host::{Handle, Process, SandboxError, Stdio};
 use ax_proto::v1::attach_request::Request as Input;
 use ax_proto::v1::shell_reply::Reply;
 use ax_proto::v1::shell_request::Request as Part;
 use ax_proto::v1::{SHELL_WINDOW, ShellReply, ShellRequest};
-use ax_sandbox::{Handle, Process, Stdio};
 use rustix::process::Signal;
 use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
 use tonic::Streaming;
 
 use super::{first, run_of, size};
-use crate::api::Outbox;
-use crate::api::guest::Visit;
-use crate::caller::Caller;
-use crate::error::{Error, Result};
-use crate::requests;
-use crate::sandbox::{root, until_exit};
-use crate::server::Server;
+use crate::error::{Result, invalid};
+use crate::replies::Outbox;
+use ax_engine::caller::Caller;
+use ax_engine::error::Error;
+use ax_engine::ingress::Ingress;
+use ax_engine::requests::Requests;
 
 /// An image may have no bash.
 const LOGIN: [&str; 3] = ["sh", "-c", "if command -v bash >/dev/null; then exec bash; fi; exec sh"];
 
 /// Hangs up on a command whose client has gone away.
-struct Line(Option<Handle>);
+struct HangUp(Option<Handle>);
 
-impl Drop for Line {
+impl Drop for HangUp {
     fn drop(&mut self) {
         self.0.iter().for_each(|handle| handle.signal(Signal::HUP.as_raw()));
     }
 }
 
 pub(super) async fn serve(
-    server: &'static Server,
+    engine: Arc<Requests>,
+    ingress: Arc<Ingress>,
     caller: Caller,
     mut requests: Streaming<ShellRequest>,
     outbox: Outbox<ShellReply>,
 ) -> Result<()> {
     let Some(Part::Open(open)) = first(&mut requests).await?.request else {
-        return Err(Error::Invalid("the first request of a shell is `open`".into()));
+        return Err(invalid("the first request of a shell is `open`"));
     };
-    let record = run_of(server, caller, open.run.as_ref()).await?;
-    let run = requests::open(server, &record);
-    let is_conversation = open.at == 0 && run.name.kind == Kind::Conversation;
-    let visit = match open.at {
-        0 if is_conversation => Visit::conversation(&run).await?,
-        0 => Visit::begin(&run).await?,
-        at => Visit::past(&run, &record, Seq(at)).await?,
-    };
-    crate::auth::actor::note("opened a shell in", &run.name);
+    let record = run_of(&engine, caller, open.run.as_ref()).await?;
+    let (name, visit) = (&record.name, ingress.visit(&record, Seq(open.at)).await?);
+    ax_engine::actor::note("opened a shell in", name);
     let stdio = match open.terminal.map(size) {
         Some((rows, cols)) => Stdio::Terminal { rows, cols },
         None => Stdio::Pipes { stdin: open.stdin, merge_stderr: false },
@@ -59,25 +55,25 @@ pub(super) async fn serve(
     let mut command = visit.command(argv, stdio);
     command.env.extend(open.env);
     let send = |reply| outbox.send(ShellReply { reply: Some(reply) });
-    let sandbox = &visit.sandbox.sandbox;
-    let started = match sandbox.spawn(command.clone()).await {
+    let host = visit.host();
+    let started = match host.spawn(command.clone()).await {
         // An image's working folder is no mount, so it may have been removed.
-        Err(ax_sandbox::Error::BadPath { path, .. }) => {
-            let _ = sandbox.in_root(move |top| root::make_folders(top, &path)).await?;
-            sandbox.spawn(command).await
+        Err(SandboxError::BadPath { path, .. }) => {
+            let _ = host.files().make_folders(&path).await;
+            host.spawn(command).await
         }
         started => started,
     };
-    let Process { mut stdin, stdout, stderr, handle } = match started {
+    let Process { mut stdin, mut output, handle } = match started {
         Ok(process) => process,
         Err(error) => {
-            let code = error.exit_code().ok_or_else(|| Error::Conflict(format!("{}: {error}", run.name)))?;
+            let code = error.exit_code().ok_or_else(|| Error::Conflict(format!("{name}: {error}")))?;
             let end = if open.terminal.is_some() { "\r\n" } else { "\n" };
             send(Reply::Stderr(format!("{error}{end}").into())).await?;
             return send(Reply::ExitCode(code)).await;
         }
     };
-    let mut line = Line(Some(handle.clone()));
+    let mut hang_up = HangUp(Some(handle.clone()));
 
     let (queue, mut queued) = mpsc::channel(SHELL_WINDOW);
     let writing = async {
@@ -92,21 +88,19 @@ pub(super) async fn serve(
         drop(stdin);
         std::future::pending::<Result<()>>().await
     };
-    let output = futures::future::try_join3(
-        until_exit(&handle, Some(stdout), |bytes| send(Reply::Stdout(bytes))),
-        until_exit(&handle, stderr, |bytes| send(Reply::Stderr(bytes))),
-        async { handle.wait().await.map_err(|_| Error::Conflict(format!("{} has stopped", run.name))) },
-    );
+    let relaying = async {
+        while let Some((stream, bytes)) = output.next().await? {
+            send(if stream == Stream::Stderr { Reply::Stderr(bytes) } else { Reply::Stdout(bytes) }).await?;
+        }
+        Result::<_>::Ok(handle.wait().await.map_err(|_| Error::Conflict(format!("{name} has stopped")))?)
+    };
     let code = tokio::select! {
-        ended = output => ended?.2,
+        code = relaying => code?,
         Err(error) = writing => return Err(error),
         Err(error) = listen(requests, &handle, queue) => return Err(error),
     };
-    line.0 = None;
-    // A tool call that is under way saves the files when it ends.
-    if is_conversation && let Ok(_workspace) = run.workspace.try_lock() {
-        run.save_files(&visit.sandbox).await?;
-    }
+    hang_up.0 = None;
+    visit.save_files().await?;
     send(Reply::ExitCode(code)).await
 }
 

@@ -1,0 +1,376 @@
+//! Applies manifests, all of them in one commit or none, and deletes resources.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::sync::Arc;
+
+use ax_core::event::{Creation, Event};
+use ax_core::id::{RunId, SnapshotId};
+use ax_core::job;
+use ax_core::manifest::{Body, Manifest, WorkspaceSpec};
+use ax_core::message::Blob;
+use ax_core::resource::{Kind, Name};
+use ax_core::spec::{Profile, TaskSpec};
+use ax_core::summary::{Phase, Summary};
+use ax_host::FileStore;
+use ax_store::{Record, Resource, ServerId, Write};
+use futures::{StreamExt, stream};
+
+use crate::caller::Caller;
+use crate::clock::{new_id, now};
+use crate::error::{Error, Result, blocking};
+use crate::network::Networks;
+use crate::placement::Forwarded;
+use crate::prepare::Preparations;
+use crate::requests::{Requests, copies};
+use crate::resources::{Edit, Resources};
+use crate::run::{Change, Runs};
+use crate::{actor, budget};
+
+/// How many Tasks are read, or claimed, at once. Claims that arrive together share a sync.
+const AT_ONCE: usize = 256;
+const RETRIES: usize = 4;
+
+pub struct Applier {
+    pub(crate) runs: Arc<Runs>,
+    pub(crate) resources: Arc<Resources>,
+    pub(crate) files: Arc<FileStore>,
+    pub(crate) networks: Arc<Networks>,
+    pub(crate) preparations: Arc<Preparations>,
+    pub(crate) requests: Arc<Requests>,
+    /// Held from reading what is stored until its replacement is announced.
+    pub(crate) editing: tokio::sync::Mutex<()>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Action {
+    Created,
+    Configured,
+    Unchanged,
+}
+
+/// The Tasks that other servers hold, each with its place among the manifests.
+type Elsewhere = Vec<(usize, ServerId, Box<Manifest>)>;
+
+/// A manifest as it now stands. After a dry run, only a Task that exists has its record.
+pub enum Applied {
+    Task(Action, Option<Record>),
+    Resource(Action, Arc<Resource>),
+}
+
+enum Planned {
+    CreateTask(RunId, Name, Box<Creation>),
+    UpdateTask(Record, Box<Manifest>),
+    Keep(Applied),
+    Put(Arc<Resource>),
+}
+
+impl Applier {
+    /// `manifests` are valid in themselves. Every refusal is reported, a line each.
+    pub async fn apply(
+        self: &Arc<Self>,
+        caller: Caller,
+        manifests: Vec<Manifest>,
+        dry_run: bool,
+    ) -> Result<Vec<Applied>> {
+        let mut names = HashSet::new();
+        if let Some(name) = manifests.iter().map(Manifest::name).find(|name| !names.insert(name.clone())) {
+            return Err(Error::Invalid(format!("{name} is given twice; rename or remove one")));
+        }
+        // In a task of its own, so that those who wait are told even if the client goes away.
+        let this = self.clone();
+        let task = tokio::spawn(actor::inherit(async move {
+            let mut retries = RETRIES;
+            let (mut applied, elsewhere) = loop {
+                match this.apply_here(caller, &manifests, dry_run).await {
+                    // Another server has applied one of them since it was read.
+                    Err(Error::Exists(_) | Error::Unavailable(_)) if retries > 0 => retries -= 1,
+                    done => break done?,
+                }
+            };
+            for (index, holder, manifest) in elsewhere {
+                this.runs.placement.forward(holder, caller, Forwarded::Apply(&manifest)).await?;
+                applied[index] = Applied::Task(Action::Configured, this.runs.store.find(&manifest.name()).await?);
+            }
+            Ok(applied)
+        }));
+        task.await?
+    }
+
+    /// Runs that were prepared from it keep what they got. With `uid`, no later resource of the name will do.
+    pub async fn delete(self: &Arc<Self>, caller: Caller, name: Name, uid: String) -> Result<()> {
+        // In a task of its own, so that running sandboxes hear of it even if the client goes away.
+        let this = self.clone();
+        let task = tokio::spawn(actor::inherit(async move {
+            let _editing = this.editing.lock().await;
+            let resource = this.resources.get(caller, &name).await?;
+            if !uid.is_empty() && uid != resource.id.to_string() {
+                return Err(Error::not_found(&name));
+            }
+            caller.may_edit(&resource)?;
+            // Finished stages go first, so that a crash leaves none without its Workspace. Those under way go afterwards.
+            let (id, stages) = (resource.id, &this.preparations.stages);
+            stages.prune(id, 0).await?;
+            let hold = this.files.hold().await;
+            if resource.files.is_some() {
+                this.files.mark_garbage(&name.atespace)?;
+            }
+            this.runs.store.commit(vec![Write::Remove { id, version: resource.version }]).await?;
+            drop(hold);
+            this.announce(vec![Edit { resource: Arc::new(resource), deleted: true }]).await?;
+            stages.forget(id).await
+        }));
+        task.await?
+    }
+
+    /// Tells watchers and running sandboxes.
+    pub async fn publish(&self, edits: Vec<Edit>) -> Result<()> {
+        for edit in edits {
+            let name = edit.resource.manifest.name();
+            self.resources.publish(edit);
+            if name.kind == Kind::Gateway {
+                self.networks.refresh(&name).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// For a server that may not have heard of other servers' edits.
+    pub async fn after_missed_edits(&self) -> Result<()> {
+        self.resources.missed();
+        self.networks.refresh_all().await
+    }
+
+    /// Looks at all runs that wait for a resource or a key, or whose preparation a server has left unfinished.
+    pub async fn wake_all(&self) -> Result<()> {
+        tokio::try_join!(self.preparations.wake(None), self.requests.resume_with_keys()).map(drop)
+    }
+
+    /// Publishes this server's own edits, and wakes the runs that waited for them.
+    async fn announce(&self, edits: Vec<Edit>) -> Result<()> {
+        let (mut awaited, mut has_keys) = (std::collections::BTreeSet::new(), false);
+        for edit in &edits {
+            let (name, deleted) = (edit.resource.manifest.name(), edit.deleted);
+            actor::note(if deleted { "deleted" } else { "applied" }, &name);
+            has_keys |= !deleted && matches!(name.kind, Kind::Model | Kind::Secret);
+            if !deleted && name.kind != Kind::Secret {
+                awaited.insert(name.atespace);
+            }
+        }
+        self.publish(edits).await?;
+        for atespace in awaited {
+            self.preparations.wake(Some(atespace)).await?;
+        }
+        if has_keys { self.requests.resume_with_keys().await } else { Ok(()) }
+    }
+
+    /// The Tasks that other servers hold are only checked, and are returned with their places among `manifests`.
+    async fn apply_here(
+        &self,
+        caller: Caller,
+        manifests: &[Manifest],
+        dry_run: bool,
+    ) -> Result<(Vec<Applied>, Elsewhere)> {
+        let (_editing, _hold) = (self.editing.lock().await, self.files.hold().await);
+        // Ids are drawn here, so that lists are in the order of the manifests.
+        let planning = stream::iter(0..manifests.len())
+            .map(|index| self.plan(caller, manifests[index].clone(), new_id(), dry_run));
+        let plans = all_or_refusals(planning.buffered(AT_ONCE).collect().await)?;
+        if dry_run {
+            Ok((plans.into_iter().map(foresee).collect(), Vec::new()))
+        } else {
+            self.perform(caller, plans).await
+        }
+    }
+
+    async fn plan(&self, caller: Caller, mut manifest: Manifest, id: RunId, dry_run: bool) -> Result<Planned> {
+        let name = manifest.name();
+        caller.may_write(&manifest)?;
+        if let Body::Task(TaskSpec { profile: Profile { image, .. }, .. })
+        | Body::Workspace(WorkspaceSpec { image, .. }) = &manifest.body
+            && !image.is_empty()
+        {
+            ax_image::check_reference(image).map_err(|why| Error::Invalid(format!("{name}: spec.image: {why}")))?;
+        }
+        let Body::Task(spec) = &mut manifest.body else {
+            return self.plan_resource(caller, manifest, id, dry_run).await;
+        };
+        let Some(record) = self.runs.store.find(&name).await? else {
+            let mut creation = Creation::new(Kind::Task, manifest.metadata.tags, spec.clone());
+            caller.sign(&mut creation);
+            // Nothing is collected during an apply.
+            if !dry_run {
+                copies::seed(&self.files, &name, &mut creation).await?;
+            }
+            return Ok(Planned::CreateTask(id, name, Box::new(creation)));
+        };
+        copies::forget_snapshots(&mut spec.profile);
+        budget::check_may_leave(&self.runs, caller, &record, &spec.profile.budget).await?;
+        Ok(match update(caller, &record, &manifest)?.is_empty() {
+            true => Planned::Keep(Applied::Task(Action::Unchanged, Some(record))),
+            false => Planned::UpdateTask(record, Box::new(manifest)),
+        })
+    }
+
+    async fn plan_resource(&self, caller: Caller, mut manifest: Manifest, id: RunId, dry_run: bool) -> Result<Planned> {
+        let (name, resources) = (manifest.name(), self.resources.clone());
+        let old = self.runs.store.resource(&name).await?;
+        old.iter().try_for_each(|old| caller.may_use(old))?;
+        let (mut values, mut has_new_values) = (None, false);
+        if let Body::Secret(data) = &mut manifest.body {
+            // Values that cannot be decrypted can still be replaced.
+            let stored = old.as_ref().and_then(|old| resources.vault.open(&name, &old.sealed).ok());
+            let whole = data.over(stored.as_ref()).map_err(|why| Error::Invalid(format!("{name}: {why}")))?;
+            has_new_values = stored.as_ref() != Some(&whole);
+            (*data, values) = (whole.redacted(), Some(whole));
+        }
+        let id = old.as_ref().map_or(id, |old| old.id);
+        let created = old.as_ref().and_then(|old| old.manifest.metadata.creation_timestamp).unwrap_or_else(now);
+        (manifest.metadata.uid, manifest.metadata.creation_timestamp) = (Some(id), Some(created));
+        let (by_owner, version) = (caller == Caller::Owner, old.as_ref().map_or(1, |old| old.version + 1));
+        if let Some(old) = old {
+            let is_adopted = by_owner && !old.by_owner && manifest.gains_from_owner();
+            if old.manifest == manifest && !has_new_values && !is_adopted {
+                return Ok(Planned::Keep(Applied::Resource(Action::Unchanged, Arc::new(old))));
+            }
+            caller.may_edit(&old)?;
+        }
+        let files = match &manifest.body {
+            Body::Workspace(spec) if !dry_run => Some(self.store_files(&name, spec).await?),
+            _ => None,
+        };
+        let sealed = match values.filter(|_| !dry_run) {
+            Some(values) => blocking(move || resources.vault.seal(&name, &values)).await?,
+            None => Blob::default(),
+        };
+        Ok(Planned::Put(Arc::new(Resource { id, version, manifest, by_owner, files, sealed })))
+    }
+
+    /// A Workspace's tree is built once, however many Tasks bind it.
+    async fn store_files(&self, name: &Name, spec: &WorkspaceSpec) -> Result<SnapshotId> {
+        let base = match spec.local.as_ref().map(|local| local.snapshot) {
+            None => Ok(ax_snapshot::empty()),
+            Some(Some(snapshot)) => {
+                self.files.pin_uploaded(&name.atespace, snapshot).await.map(|_| snapshot).map_err(Error::from)
+            }
+            Some(None) => Err(Error::Invalid("spec.local has no snapshot; `ax apply` uploads the folder".into())),
+        };
+        // For what this replaces, and for this itself if another manifest is refused.
+        self.files.mark_garbage(&name.atespace)?;
+        let files: Vec<_> =
+            spec.files.iter().map(|file| (file.path.clone().into(), file.content.clone().into())).collect();
+        let space = self.files.space(&name.atespace);
+        let stored = async { blocking(move || Ok::<_, Error>(space.from_files(base?, &files)?)).await };
+        stored.await.map_err(|error| match error {
+            Error::Invalid(why) | Error::Conflict(why) => Error::Invalid(format!("{name}: {why}")),
+            other => other,
+        })
+    }
+
+    async fn perform(&self, caller: Caller, plans: Vec<Planned>) -> Result<(Vec<Applied>, Elsewhere)> {
+        let updated: Vec<_> = plans
+            .iter()
+            .filter_map(
+                |plan| if let Planned::UpdateTask(record, _) = plan { Some(self.runs.open(record)) } else { None },
+            )
+            .collect();
+        // They are loaded together, and then locked from the oldest, as a model call locks the runs that share its budget.
+        stream::iter(updated.clone()).for_each_concurrent(AT_ONCE, |run| async move { drop(run.lock().await) }).await;
+        let mut by_age = Vec::from_iter(updated.into_iter().enumerate());
+        by_age.sort_by_key(|(_, run)| run.id);
+        let mut logs = BTreeMap::new();
+        for (index, run) in by_age {
+            logs.insert(index, run.lock().await);
+        }
+        let (mut logs, mut elsewhere) = (logs.into_values(), Vec::new());
+
+        let (mut changes, mut edits, mut changed, mut applied) = (Vec::new(), Vec::new(), BTreeSet::new(), Vec::new());
+        for (index, plan) in plans.into_iter().enumerate() {
+            match &plan {
+                Planned::CreateTask(id, name, creation) => {
+                    let run = self.runs.open_id(*id, name);
+                    changes.push(Change::create(&run, vec![Event::Created(creation.clone())]));
+                    changed.insert(index);
+                }
+                Planned::UpdateTask(_, manifest) => {
+                    match logs.next().ok_or_else(|| Error::Internal("a Task was not locked".into()))? {
+                        Err(Error::Held(holder)) => elsewhere.push((index, holder, manifest.clone())),
+                        log => {
+                            let log = log?;
+                            // It may have started since it was read.
+                            let events = update(caller, &log.record(), manifest)?;
+                            changes.push(Change::Append(log, events));
+                            changed.insert(index);
+                        }
+                    }
+                }
+                Planned::Put(resource) => edits.push(Edit { resource: resource.clone(), deleted: false }),
+                Planned::Keep(_) => {}
+            }
+            applied.push(foresee(plan));
+        }
+        if changes.is_empty() && edits.is_empty() {
+            return Ok((applied, elsewhere));
+        }
+        let writes = edits.iter().map(|edit| Write::Put(edit.resource.clone())).collect();
+        for (index, record) in changed.into_iter().zip(self.runs.commit_with(changes, writes).await?) {
+            if let Applied::Task(_, slot) = &mut applied[index] {
+                *slot = Some(record);
+            }
+        }
+        self.announce(edits).await?;
+        for (index, applied) in applied.iter().enumerate() {
+            if let Applied::Task(Action::Configured, Some(task)) = applied
+                && elsewhere.iter().all(|(other, ..)| *other != index)
+                && (task.summary.status.children > 0 || task.summary.status.forks_on_budget > 0)
+                && task.summary.status.phase != Phase::Suspended
+            {
+                budget::resume_dependents(&self.runs, task).await?;
+            }
+        }
+        Ok((applied, elsewhere))
+    }
+}
+
+/// The first refusal gives its code to them all.
+fn all_or_refusals(plans: Vec<Result<Planned>>) -> Result<Vec<Planned>> {
+    let mut refusals = plans.iter().filter_map(|plan| plan.as_ref().err());
+    let Some(first) = refusals.next() else { return plans.into_iter().collect() };
+    let lines = || [first].into_iter().chain(refusals.clone().take(19)).map(ToString::to_string);
+    // A status travels in a header, whose size clients limit.
+    let more = Some(refusals.clone().count().saturating_sub(19)).filter(|more| *more > 0);
+    let text = lines().chain(more.map(|more| format!("and {more} more"))).collect::<Vec<_>>().join("\n");
+    Err(match first {
+        Error::Invalid(_) => Error::Invalid(text),
+        Error::Denied(_) => Error::Denied(text),
+        Error::Conflict(_) => Error::Conflict(text),
+        other => other.clone(),
+    })
+}
+
+/// The events that make a Task what `manifest` says.
+fn update(caller: Caller, record: &Record, manifest: &Manifest) -> Result<Vec<Event>> {
+    let Body::Task(spec) = &manifest.body else { return Ok(Vec::new()) };
+    caller.may_touch(record).map_err(|why| Error::Denied(format!("{}: {why}", record.name)))?;
+    let mut events = job::update(&record.summary, &manifest.metadata.tags, spec)
+        .map_err(|refusal| Error::refused(&record.name, refusal))?;
+    events.splice(..0, authorship(caller, &record.summary, spec));
+    Ok(events)
+}
+
+/// Whoever changes the spec becomes its author. The owner's edit to a started Task adopts nothing that another wrote.
+fn authorship(caller: Caller, summary: &Summary, spec: &TaskSpec) -> Option<Event> {
+    let (by_owner, private_network) = (caller == Caller::Owner, caller.grants_private_network(spec));
+    let is_author = summary.spec != *spec && !(by_owner && !summary.by_owner && summary.status.attempts > 0);
+    (is_author && (by_owner, private_network) != (summary.by_owner, summary.private_network))
+        .then_some(Event::Authored { by_owner, private_network })
+}
+
+fn foresee(plan: Planned) -> Applied {
+    match plan {
+        Planned::CreateTask(..) => Applied::Task(Action::Created, None),
+        Planned::UpdateTask(record, _) => Applied::Task(Action::Configured, Some(record)),
+        Planned::Keep(applied) => applied,
+        Planned::Put(resource) if resource.version == 1 => Applied::Resource(Action::Created, resource),
+        Planned::Put(resource) => Applied::Resource(Action::Configured, resource),
+    }
+}

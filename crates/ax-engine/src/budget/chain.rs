@@ -1,0 +1,51 @@
+//! Finds and locks the runs whose budgets a run draws on. Each is older than the next, and they are locked in that order.
+
+use std::sync::Arc;
+
+use ax_core::id::RunId;
+use ax_store::Record;
+
+use crate::error::{Result, unless_deleted};
+use crate::run::{Log, Run, Runs};
+
+/// The run `next` and those above it, from the top.
+pub(super) async fn records(runs: &Runs, mut next: Option<RunId>) -> Result<Vec<Record>> {
+    let mut records = Vec::new();
+    while let Some(id) = next
+        && let Some(record) = runs.store.get(id).await?
+    {
+        next = record.summary.budget_above();
+        records.insert(0, record);
+    }
+    Ok(records)
+}
+
+/// The logs of the runs above `run`, from the top, and then its own. The chain changes when a holder is deleted or a
+/// fork gets its own budget, so it is checked once it is locked.
+pub(super) async fn lock(run: &Arc<Run>) -> Result<Vec<(Arc<Run>, Log)>> {
+    // What the topmost run names above itself is `missing`: nothing, unless that run is gone.
+    let (mut above, mut missing) = (run.budget_holders.lock().clone(), None);
+    loop {
+        let mut logs = Vec::new();
+        for holder in &above {
+            logs.extend(unless_deleted(holder.lock().await)?.map(|log| (holder.clone(), log)));
+        }
+        let own = run.lock().await?;
+        let next = own.summary.budget_above();
+        logs.push((run.clone(), own));
+        let mut expected = missing;
+        if logs.iter().all(|(run, log)| expected.replace(run.id) == log.summary.budget_above()) {
+            *run.budget_holders.lock() = above;
+            return Ok(logs);
+        }
+        drop(logs);
+        let found = records(&run.runs, next).await?;
+        missing = found.first().map_or(next, |top| top.summary.budget_above());
+        above = found.iter().map(|record| run.runs.open(record)).collect();
+    }
+}
+
+/// The run as a command line names it.
+pub(super) fn reference(run: &Run) -> String {
+    format!("{}/{}", run.name.kind.to_string().to_lowercase(), run.name.name)
+}

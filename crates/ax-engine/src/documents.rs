@@ -1,0 +1,46 @@
+//! A run as clients see it, and as its own command does.
+
+use ax_core::manifest::to_yaml;
+use ax_core::resource::{API_VERSION, Kind, Metadata, Name, RunDocument};
+use ax_store::Record;
+use serde_json::json;
+
+use crate::run::Log;
+
+/// Linux refuses to start a program that has a longer `NAME=VALUE`.
+const LONGEST_VARIABLE: usize = (128 << 10) - 1;
+
+pub fn document(record: &Record) -> RunDocument {
+    let (Name { atespace, kind, name }, summary) = (record.name.clone(), &record.summary);
+    let metadata = Metadata {
+        name,
+        atespace,
+        creation_timestamp: Some(summary.created),
+        uid: Some(record.id),
+        tags: summary.tags.clone(),
+    };
+    RunDocument {
+        api_version: API_VERSION.into(),
+        kind,
+        metadata,
+        spec: summary.spec.clone(),
+        status: summary.status.clone(),
+    }
+}
+
+pub fn task_yaml(log: &Log) -> Option<String> {
+    (log.summary.kind == Kind::Task).then(|| to_yaml(&json!(document(&log.record()))))
+}
+
+pub fn workspaces_yaml(log: &Log) -> Option<String> {
+    let documents: Vec<String> = log.workspaces.iter().map(|workspace| to_yaml(&json!(workspace))).collect();
+    (!documents.is_empty()).then(|| documents.join("---\n"))
+}
+
+/// A document that is too long for a variable is left to the endpoint.
+pub(crate) fn variables(log: &Log) -> impl Iterator<Item = (String, String)> + use<> {
+    [("AX_TASK_YAML", task_yaml(log)), ("AX_WORKSPACES_YAML", workspaces_yaml(log))]
+        .into_iter()
+        .filter_map(|(name, yaml)| Some((name.to_owned(), yaml?)))
+        .filter(|(name, yaml)| name.len() + yaml.len() < LONGEST_VARIABLE)
+}

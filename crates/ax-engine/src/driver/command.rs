@@ -1,0 +1,191 @@
+//! A Task's command while it runs: its input, its output, and the ways in which it is stopped.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ax_core::event::{Console, Event, Outcome, Reason};
+use ax_core::job::Interrupt;
+use ax_core::task::Stop;
+use ax_host::{Handle, Output, Process, Stdio};
+use rustix::process::Signal;
+use tokio::io::AsyncWriteExt;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::idleness::until_rest;
+use super::job::interrupt;
+use crate::documents;
+use crate::error::{Error, Result};
+use crate::output::Recorder;
+use crate::run::{Input, Run, RunHost};
+
+/// The time from SIGTERM to SIGKILL.
+const GRACE: Duration = Duration::from_secs(10);
+
+pub(super) struct End {
+    pub(super) stop: Stop,
+    pub(super) exit_code: Option<i32>,
+    /// More events to log with the end.
+    pub(super) events: Vec<Event>,
+    /// How its checkpoint went, if one was tried.
+    pub(super) checkpoint: Option<Result<()>>,
+}
+
+impl End {
+    fn new(stop: Stop, exit_code: Option<i32>) -> Self {
+        Self { stop, exit_code, events: Vec::new(), checkpoint: None }
+    }
+}
+
+/// Runs the command, and returns once no process is left in the host.
+pub(super) async fn run(run: &Arc<Run>, host: &RunHost) -> Result<End> {
+    let log = run.lock().await?;
+    let (spec, task) = (&log.summary.spec, log.task());
+    let (console, logged) = task.map(|task| (task.console, task.output_bytes)).unwrap_or_default();
+    let argv = match (spec.profile.sandbox.runner.as_str(), spec.command.as_slice()) {
+        ("", []) => host.image_command.clone(),
+        ("", command) => command.into(),
+        (runner, _) => vec![runner.into()],
+    };
+    let stdio = match console {
+        Console::Terminal { rows, cols } => Stdio::Terminal { rows, cols },
+        _ => Stdio::Pipes { stdin: console == Console::Pipe, merge_stderr: false },
+    };
+    let mut command = host.command(argv, stdio);
+    command.env.extend(documents::variables(&log).chain(run.traceparent(&log).map(|it| ("TRACEPARENT".into(), it))));
+    drop(log);
+
+    if command.argv.is_empty() {
+        let stop = tokio::select! {
+            stop = until_stop(run, host, false) => stop?,
+            outcome = host.until_over_disk_limit() => Stop::Failed(outcome),
+        };
+        host.kill().await;
+        return Ok(End::new(stop, None));
+    }
+    let Process { stdin, output, handle } = match host.spawn_main(command).await {
+        Ok(process) => process,
+        Err(error) if host.is_restored => {
+            return Ok(End { events: vec![memory_lost(error)], ..End::new(Stop::Interrupted(Interrupt::Asked), None) });
+        }
+        Err(error) => {
+            host.kill().await;
+            let reason = if error.exit_code().is_some() { Reason::Error } else { Reason::SandboxFailed };
+            return Ok(End::new(Stop::Failed(Outcome::failed(reason, error.to_string())), error.exit_code()));
+        }
+    };
+
+    let (hurry, copied) = (CancellationToken::new(), CancellationToken::new());
+    let copying = async {
+        copy_output(host, output.until_closed(), Recorder::new(run, host, None, logged, hurry.clone())).await?;
+        copied.cancel();
+        Ok(())
+    };
+    let watching = async {
+        let end = supervise(run, host, &handle, &hurry).await?;
+        if end.stop == Stop::Exited {
+            host.end_processes().await
+        } else {
+            host.kill().await
+        }
+        // A slow client may still be taking the last output, which must not keep the Task from being cancelled.
+        if let Some(interrupted) = copied.run_until_cancelled(interrupt(run)).await {
+            interrupted.map(|_| hurry.cancel())?;
+        }
+        Ok(end)
+    };
+    tokio::select! {
+        ended = futures::future::try_join(copying, watching) => ended.map(|((), end)| end),
+        Err(error) = feed_input(run, console, stdin, &handle) => Err(error),
+    }
+}
+
+pub(super) fn memory_lost(cause: impl std::fmt::Display) -> Event {
+    Event::MemoryLost { message: format!("only its files were kept, so its command starts anew: {cause}") }
+}
+
+async fn is_suspension(run: &Arc<Run>, stop: &Stop) -> Result<bool> {
+    run.lock().await.map(|log| log.task().is_some_and(|task| task.suspends(&log.summary, stop)))
+}
+
+/// Returns when the command is to be stopped. Before a suspension, requests have ended and the files are in the log.
+async fn until_stop(run: &Arc<Run>, host: &RunHost, has_command: bool) -> Result<Stop> {
+    loop {
+        let stop = tokio::select! {
+            interrupted = interrupt(run) => Stop::Interrupted(interrupted?),
+            rest = until_rest(run, host, has_command) => Stop::Rest(rest?),
+        };
+        if !is_suspension(run, &stop).await? {
+            host.usage.drain(if stop == Stop::Interrupted(Interrupt::Drained) { GRACE } else { Duration::ZERO }).await;
+            return Ok(stop);
+        }
+        host.usage.drain(GRACE).await;
+        let _workspace = run.workspace.lock().await;
+        let Err(error) = run.save_files(host).await else { return Ok(stop) };
+        let message = format!("its files could not be saved, so it runs on: {error}");
+        let log = run.lock().await?;
+        let is_new = log.summary.spec.suspend || log.summary.status.suspend_failure() != Some(&message);
+        log.append(Vec::from_iter(is_new.then_some(Event::SuspendFailed { message }))).await?;
+        host.usage.reopen();
+        run.kick();
+    }
+}
+
+/// Waits for the command to exit, or stops it when that is due: with a checkpoint, or with SIGTERM and then SIGKILL.
+async fn supervise(run: &Arc<Run>, host: &RunHost, handle: &Handle, hurry: &CancellationToken) -> Result<End> {
+    let stop = tokio::select! {
+        biased;
+        exit = handle.wait() => return Ok(match exit {
+            Ok(code) => End::new(Stop::Exited, Some(code)),
+            Err(error) => End::new(Stop::Failed(Outcome::failed(Reason::SandboxFailed, error.to_string())), None),
+        }),
+        stop = until_stop(run, host, true) => stop?,
+    };
+    hurry.cancel();
+    if host.can_keep_memory() && is_suspension(run, &stop).await? {
+        let checkpoint = tokio::select! {
+            checkpoint = host.checkpoint(handle) => Some(checkpoint.map_err(Error::from)),
+            over = run.until(|state| state.job().is_none_or(|job| job.is_over(&state.summary))) => over.map(|()| None)?,
+            () = async { run.runs.node.draining.cancelled().await; sleep(GRACE).await } => Some(Err(Error::Stopping)),
+        };
+        return Ok(End { checkpoint, ..End::new(stop, None) });
+    }
+    handle.signal(Signal::TERM.as_raw());
+    if timeout(GRACE, handle.wait()).await.is_err() {
+        handle.signal(Signal::KILL.as_raw());
+    }
+    Ok(End::new(stop, handle.wait().await.ok()))
+}
+
+async fn copy_output(host: &RunHost, mut output: Output, mut recorder: Recorder) -> Result<()> {
+    while let Some((stream, bytes)) = output.next().await? {
+        host.usage.touch();
+        recorder.record(stream, &bytes).await?;
+    }
+    recorder.finish().await
+}
+
+async fn feed_input(run: &Arc<Run>, console: Console, stdin: Option<ax_host::Input>, handle: &Handle) -> Result<()> {
+    let Some(mut stdin) = stdin else { return Ok(()) };
+    if console == Console::Pipe && !run.console.has_client().await {
+        return Ok(());
+    }
+    let (mut unread, mut noted) = (run.console.unread.lock().await, console != Console::Pipe);
+    while let Some(input) = unread.recv().await {
+        match input {
+            Input::Bytes(bytes) => {
+                if !std::mem::replace(&mut noted, true) {
+                    run.append(vec![Event::StdinUsed]).await?;
+                }
+                // The command is free to close its input.
+                if stdin.write_all(&bytes).await.is_err() {
+                    break;
+                }
+            }
+            Input::Resize { rows, cols } => handle.resize(rows, cols),
+            Input::End if console == Console::Pipe => break,
+            Input::End => {}
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,55 @@
+//! Follows a running Task's idleness: lends its room while it is frozen, logs that, and says when it should rest.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ax_core::event::Event;
+use ax_core::idle::{Circumstances, Policy, Rest};
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+use crate::capacity::Lent;
+use crate::error::{Error, Result};
+use crate::run::{Run, RunHost};
+
+/// A freeze for an answer is logged only if it lasts this long, since a slow stream makes many.
+const WORTH_LOGGING: Duration = Duration::from_secs(1);
+
+/// Returns once the Task should give up its host. Dropping the future thaws the Task.
+pub(super) async fn until_rest(run: &Arc<Run>, host: &RunHost, has_command: bool) -> Result<Rest> {
+    let frozen = watch::Sender::new(None);
+    let on_freeze = |now: Option<Circumstances>| {
+        // A Task that waits for an answer will soon run again, and keeps its slot.
+        host.lend(now.map_or(Lent::Nothing, |now| if now.waiting { Lent::Cpu } else { Lent::CpuAndSlot }));
+        frozen.send_replace(now);
+    };
+    let watching = async {
+        loop {
+            let idle = run.lock().await?.summary.spec.idle.clone();
+            let policy = Policy::of(&idle, has_command, &host.listeners);
+            tokio::select! {
+                Some(time) = async { host.until_idle(policy.as_ref()?, &on_freeze).await } => return Ok(Rest::Idle(time)),
+                changed = run.until(|state| state.summary.spec.idle != idle) => changed?,
+            }
+        }
+    };
+    tokio::select! {
+        rest = watching => rest,
+        Some(time) = async { host.usage.until(|usage| usage.sleep.is_some()).await.sleep } => Ok(Rest::Until(time)),
+        Err(error) = log_freezes(run, frozen.subscribe()) => Err(error),
+    }
+}
+
+/// Has the log follow `frozen` from behind, so that a thaw waits for no sync.
+async fn log_freezes(run: &Arc<Run>, mut frozen: watch::Receiver<Option<Circumstances>>) -> Result<()> {
+    loop {
+        let now = *frozen.borrow_and_update();
+        if now.is_some_and(|now| now.waiting) && timeout(WORTH_LOGGING, frozen.changed()).await.is_ok() {
+            continue;
+        }
+        let event = now.map_or(Event::Thawed, |now| Event::Frozen { waiting: now.waiting });
+        let is_new = |task: &ax_core::task::Task| task.frozen != now.is_some();
+        run.decide(|state| Ok(Vec::from_iter(state.task().is_some_and(is_new).then_some(event)))).await?;
+        frozen.changed().await.map_err(|_| Error::Stopping)?;
+    }
+}

@@ -1,0 +1,121 @@
+//! One attempt of a Task: from the start of its host, through its command, to its last snapshot.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ax_core::event::{Event, Outcome, Reason};
+use ax_core::job::Action;
+use ax_core::state::{Next, State};
+use ax_core::task::Stop;
+use ax_host::{FileStore, Provision};
+
+use super::command::{self, End};
+use super::job::interrupt;
+use crate::capacity::Permit;
+use crate::clock::now;
+use crate::error::Result;
+use crate::hosts::{Hosts, Plan, provision_event};
+use crate::run::{Log, Run, RunHost, snapshot_events};
+
+/// A pull that takes longer shows in the Task's status.
+const QUICK_PULL: Duration = Duration::from_millis(200);
+
+pub(super) async fn execute(hosts: &Hosts, files: &FileStore, run: &Arc<Run>, log: Log, permit: Permit) -> Result<()> {
+    let Some((log, provision)) = provision(hosts, run, log).await? else { return Ok(()) };
+    let intent = provision_event(&provision, &log).into_iter().chain([Event::Started]).collect();
+    let plan = Plan::of_attempt(&run.name, &log);
+    // Once the start is logged, no event names the memory that is being restored.
+    let restoring = if plan.host.memory.is_some() { Some(files.hold().await) } else { None };
+    // An empty host is no effect, nor is a restored one that stands still, so it is built while the intent is synced.
+    let (started, host) = tokio::join!(log.append(intent), hosts.start(run, plan, provision, permit));
+    started?;
+    let restores = restoring.map(drop).is_some();
+    if restores {
+        files.mark_garbage(&run.name.atespace)?;
+    }
+    let host = match host {
+        Ok(host) => host,
+        Err(outcome) if restores => {
+            return run.append(vec![command::memory_lost(outcome.message), Event::Resumed]).await.map(drop);
+        }
+        Err(outcome) => return fail(run.lock().await?, outcome).await,
+    };
+    run.set_host(host.clone());
+    let end = command::run(run, &host).await?;
+    finish(run, &host, end).await
+}
+
+/// Returns None if the Task is no longer to start: it has changed meanwhile, or its failure is logged.
+async fn provision(hosts: &Hosts, run: &Arc<Run>, log: Log) -> Result<Option<(Log, Provision)>> {
+    let plan = Plan::of(&run.name, &log);
+    let (profile, mut gathering) = (&plan.host.profile, std::pin::pin!(hosts.provision(run, &plan)));
+    let lock_if_wanted = async || {
+        let is_wanted = |log: &Log| {
+            log.next(now(), Default::default()) == Next::Job(Action::Start) && log.summary.profile() == *profile
+        };
+        run.lock().await.map(|log| Some(log).filter(is_wanted))
+    };
+    let (gathered, log) = if profile.image.is_empty() {
+        (gathering.await, Some(log))
+    } else {
+        drop(log);
+        let gathered = match tokio::time::timeout(QUICK_PULL, &mut gathering).await {
+            Ok(gathered) => gathered,
+            Err(_) => {
+                let Some(log) = lock_if_wanted().await? else { return Ok(None) };
+                log.append(vec![Event::waiting(Reason::PullingImage, format!("pulling {}", profile.image))]).await?;
+                tokio::select! {
+                    gathered = gathering => gathered,
+                    interrupted = interrupt(run) => return interrupted.map(|_| None),
+                }
+            }
+        };
+        (gathered, lock_if_wanted().await?)
+    };
+    match (log, gathered) {
+        (Some(log), Err(outcome)) => fail(log, outcome).await.map(|()| None),
+        (log, gathered) => Ok(log.zip(gathered.ok())),
+    }
+}
+
+/// Takes the last snapshot, and logs it in one commit with how the attempt ended.
+async fn finish(
+    run: &Arc<Run>,
+    host: &RunHost,
+    End { mut stop, exit_code, mut events, checkpoint }: End,
+) -> Result<()> {
+    host.end_processes().await;
+    host.close_gateway().await;
+    if exit_code != Some(0) && host.oom_killed().await {
+        stop = stop.after_oom_kill(exit_code);
+    }
+    let _workspace = run.workspace.lock().await;
+    let snapshot = host.snapshot().await;
+    if let Some(checkpoint) = checkpoint.filter(|_| snapshot.is_ok()) {
+        let stored: Result<_> = async {
+            checkpoint?;
+            Ok(host.store_memory().await?)
+        }
+        .await;
+        events.push(stored.map_or_else(command::memory_lost, Event::MemoryKept));
+    }
+    let log = run.lock().await?;
+    events.extend(snapshot_events(&log, &snapshot));
+    if let Err(error) = snapshot {
+        let unsaved = || Outcome::failed(Reason::SnapshotFailed, format!("its files could not be saved: {error}"));
+        stop = Stop::Failed(host.over_disk_limit().unwrap_or_else(unsaved));
+    }
+    events.extend(stopped(&log, stop, exit_code));
+    log.append(events).await?;
+    run.discard_host().await;
+    Ok(())
+}
+
+fn stopped(state: &State, stop: Stop, exit_code: Option<i32>) -> Vec<Event> {
+    state.task().map(|task| task.stopped(&state.summary, stop, exit_code, now())).unwrap_or_default()
+}
+
+async fn fail(log: Log, outcome: Outcome) -> Result<()> {
+    let events = stopped(&log, Stop::Failed(outcome), None);
+    log.append(events).await.map(drop)
+}

@@ -1,0 +1,192 @@
+//! Compares the workspaces of runs, and keeps a run and a user's folder in step.
+
+mod base;
+mod push;
+
+use std::path::{Path, PathBuf};
+
+use ax_core::event::Event;
+use ax_core::id::{Seq, SnapshotId};
+use ax_core::spec::ROOT;
+use ax_host::Pin;
+use ax_snapshot::{Comparison, Space, StoredChange, UserEdits, empty};
+use ax_store::Record;
+
+use self::base::Place;
+pub use self::base::Receipt;
+pub use self::push::{Edits, Push, Pushed};
+use super::RunFiles;
+use crate::error::{Error, Result, blocking};
+use crate::hosts::{volumes, working_folder};
+use crate::snapshots;
+
+/// One workspace of a run, or a folder in one, at one point of its log.
+pub struct Workspace {
+    pub space: Space,
+    /// Where it is in the sandbox.
+    pub path: String,
+    pub first: SnapshotId,
+    pub now: SnapshotId,
+    /// What it last had in common with the folder that was asked about, and otherwise `first`.
+    pub base: SnapshotId,
+    /// The key of the folder that the run was given, or empty.
+    pub origin: String,
+    pub linked: bool,
+    pub belongs: Option<bool>,
+    /// For receipts: one for each snapshot that it has had.
+    pub marks: Vec<u64>,
+    /// The base before and after each of the folder's pushes.
+    pub pushes: Vec<(SnapshotId, SnapshotId)>,
+    /// An error where a snapshot has failed, so that `now` is older than it should be.
+    pub saved: Result<()>,
+    /// An error while a replay is redoing earlier work, since a pull would then take that work back.
+    pub caught_up: Result<()>,
+    place: Place,
+    _pin: Pin,
+    _base_pin: Option<Pin>,
+}
+
+impl Workspace {
+    /// `at` is zero for now. An empty `path` means the workspace in which commands start, and `folder` may be empty.
+    pub async fn of(access: &RunFiles, record: &Record, at: Seq, path: &str, folder: &str) -> Result<Self> {
+        let state = snapshots::state_at(&access.runs, record, at).await?;
+        let (mut files, cwd) = (volumes(&state), working_folder(&state));
+        let path = if path.is_empty() { cwd.clone() } else { format!("/{}", path.trim_matches('/')) };
+        // A Workspace that is not bound yet has no changes.
+        files.entry(cwd).or_insert_with(empty);
+        // That volume lacks the image's own files, so there is nothing to compare with.
+        files.remove(ROOT);
+        let holder = files.iter().rfind(|(volume, _)| Path::new(&path).starts_with(volume));
+        let Some((volume, &whole)) = holder else {
+            let known = files.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
+            return Err(Error::NotFound(format!(
+                "{} has no workspace at {path}; its files are in {known}",
+                record.name
+            )));
+        };
+        let (space, _pin) = (access.store.space(&record.name.atespace), access.store.pin(&record.name.atespace, whole));
+        let (first, below) =
+            (state.first_files.get(volume).copied().unwrap_or_else(empty), path[volume.len()..].to_owned());
+        let place = Place { volume: volume.clone(), below: below.clone(), first, now: whole };
+        let reader = space.clone();
+        let (first, now) =
+            blocking(move || Ok::<_, Error>((part(&reader, first, &below)?, part(&reader, whole, &below)?))).await?;
+        if first.is_none() && now.is_none() {
+            return Err(Error::NotFound(format!("{} has no folder {path}", record.name)));
+        }
+        let (first, now) = (first.unwrap_or_else(empty), now.unwrap_or_else(empty));
+        Ok(Self {
+            space,
+            base: state.folders.base(folder, &path).unwrap_or(first),
+            origin: state.folders.origin().into(),
+            linked: state.folders.is_linked(folder),
+            belongs: state.folders.belong_in(folder),
+            marks: Vec::new(),
+            pushes: Vec::new(),
+            saved: snapshots::check_saved(&record.name, &state),
+            caught_up: state.recording().and_then(|recording| recording.rolled_back_after()).map_or(Ok(()), |seq| {
+                Err(Error::Conflict(format!(
+                    "{}: a replay rolled its files back and has not caught up; pull once it has made a new model call \
+                     or has finished, or get its earlier work from `ax diff --at {seq}`",
+                    record.name
+                )))
+            }),
+            place,
+            _base_pin: None,
+            _pin,
+            path,
+            first,
+            now,
+        })
+    }
+
+    /// The workspace in which commands start, with the files that were logged last.
+    async fn as_logged(access: &RunFiles, record: &Record, folder: &str) -> Result<Self> {
+        let record = access.runs.reread(record).await?;
+        Self::of(access, &record, record.last_seq, "", folder).await
+    }
+
+    /// Works out `base` anew, with all that the folder has received from this run and from its relatives.
+    pub async fn with_receipts(
+        mut self,
+        access: &RunFiles,
+        record: &Record,
+        folder: &str,
+        mut receipts: Vec<Receipt>,
+    ) -> Result<Self> {
+        if folder.is_empty() {
+            return Ok(self);
+        }
+        receipts.retain(|receipt| receipt.workspace == self.path);
+        let history = self.place.history(&*access.runs.store, record.id, folder).await?;
+        (self.marks, self.pushes) = (history.marks(), history.pushes());
+        let (place, space, first, _hold) =
+            (self.place.clone(), self.space.clone(), self.first, access.store.hold().await);
+        self.base = blocking(move || place.base(&space, first, &history, &receipts)).await?;
+        self._base_pin = Some(access.store.pin(&record.name.atespace, self.base));
+        Ok(self)
+    }
+
+    /// The snapshot that has the user's git repositories as they were last sent.
+    pub fn last_sent(&self) -> SnapshotId {
+        self.pushes.last().map_or(self.first, |(_, after)| *after)
+    }
+
+    /// Marks the changes that would remove the user's own work, from before the run or since.
+    pub fn protect_users_work(&self, changes: &mut [StoredChange]) -> Result<()> {
+        // The repository may begin above the workspace.
+        let Place { first, now, below, .. } = &self.place;
+        self.space.protect_uncommitted(*first, *now, Path::new(below.trim_start_matches('/')), changes)?;
+        Ok(UserEdits::of(&self.space, &self.pushes)?.protect(&self.space, changes)?)
+    }
+
+    /// What leads from the base, or from the files of `other`, to `new`. Unless `paths` is empty, only what is within them.
+    pub async fn changes(&self, other: Option<&Self>, new: SnapshotId, paths: Vec<PathBuf>) -> Result<Comparison> {
+        let (space, workspace) = (self.space.clone(), self.path.clone());
+        let (first, old) = other.map_or((self.first, self.base), |other| (other.now, other.now));
+        blocking(move || {
+            for path in &paths {
+                if !(space.has(new, path)? || space.has(old, path)? || space.has(first, path)?) {
+                    return Err(Error::NotFound(format!("{path:?} is not a run, nor a file or folder in {workspace}")));
+                }
+            }
+            let mut found = space.compare(first, old, new)?;
+            if !paths.is_empty() {
+                found.changes.retain(|change| paths.iter().any(|path| change.is_within(path)));
+                found
+                    .newly_ignored
+                    .retain(|ignored| paths.iter().any(|path| ignored.starts_with(path) || path.starts_with(ignored)));
+            }
+            Ok(found)
+        })
+        .await
+    }
+
+    /// Logs that the folder and the workspace now have `shared` in common too.
+    pub async fn settle(
+        &self,
+        access: &RunFiles,
+        record: &Record,
+        folder: &str,
+        shared: Vec<StoredChange>,
+        receipt: String,
+    ) -> Result<()> {
+        if shared.is_empty() && self.linked {
+            return Ok(());
+        }
+        let (space, base, _hold) = (self.space.clone(), self.base, access.store.hold().await);
+        let base = blocking(move || space.with_changes(base, &shared)).await?;
+        let (folder, workspace) = (folder.into(), self.path.clone());
+        let synced = Event::Synced { folder, workspace, base, before: None, receipt };
+        access.runs.open(record).decide(|state| state.check_alive().map(|()| vec![synced])).await.map(drop)
+    }
+}
+
+/// The folder at `below` in a snapshot, as a snapshot.
+fn part(space: &Space, whole: SnapshotId, below: &str) -> Result<Option<SnapshotId>> {
+    let below = Path::new(below.trim_start_matches('/'));
+    let (Some(parent), Some(name)) = (below.parent(), below.file_name()) else {
+        return Ok((below == Path::new("")).then_some(whole));
+    };
+    Ok(space.subfolders(whole, parent)?.into_iter().find(|(found, _)| found == name).map(|(_, folder)| folder))
+}

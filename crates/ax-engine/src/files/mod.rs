@@ -1,0 +1,173 @@
+//! Files on their way out of runs and into them.
+
+pub mod changes;
+
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+use ax_core::event::Files;
+use ax_core::id::{ObjectId, Seq};
+use ax_core::resource::Kind;
+use ax_core::spec::ROOT;
+use ax_core::summary::Phase;
+use ax_host::FileStore;
+use ax_snapshot::{Item, Space};
+use ax_store::Record;
+
+use crate::error::{Error, Result, blocking};
+use crate::hosts::{Hosts, volumes, working_folder};
+use crate::run::{Run, Runs};
+use crate::snapshots;
+
+pub struct RunFiles {
+    pub(crate) runs: Arc<Runs>,
+    pub(crate) store: Arc<FileStore>,
+    pub(crate) hosts: Arc<Hosts>,
+}
+
+/// What to read of a run's files.
+pub struct Read {
+    /// Zero for the files of now.
+    pub at: Seq,
+    /// Absolute, or from the folder in which commands start.
+    pub path: Vec<u8>,
+    /// Only the entries of that folder, without their contents.
+    pub listing: bool,
+}
+
+impl RunFiles {
+    /// Calls `send` with each item, on a thread where it may block.
+    pub async fn read(
+        &self,
+        record: &Record,
+        read: Read,
+        send: impl Fn(Item) -> io::Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let state = snapshots::state_at(&self.runs, record, read.at).await?;
+        snapshots::check_saved(&record.name, &state)?;
+        let (files, path) = (volumes(&state), absolute(&working_folder(&state), &read.path));
+        let _pins: Vec<_> = files.values().map(|snapshot| self.store.pin(&record.name.atespace, *snapshot)).collect();
+        let (space, shown) = (self.store.space(&record.name.atespace), path.clone());
+        let reading =
+            move || if read.listing { list(&space, &files, &path, &send) } else { walk(&space, &files, &path, &send) };
+        blocking(reading).await.map_err(|error| match error {
+            Error::NotFound(_) => Error::NotFound(format!("{} has no file {}", record.name, shown.display())),
+            other => other,
+        })
+    }
+
+    /// Waits until the run can be written to, and returns how many bytes its disk limit allows.
+    pub async fn room_to_write(&self, run: &Arc<Run>) -> Result<u64> {
+        until_writable(run).await?;
+        Ok(self.hosts.disk_limit(&*run.lock().await?))
+    }
+
+    /// Copies a tree into a run as `cp -r` would, and logs its files. `items` must not wait for a client, since the
+    /// run's files are locked meanwhile.
+    pub async fn write(
+        &self,
+        run: &Arc<Run>,
+        path: &[u8],
+        name: OsString,
+        items: impl Iterator<Item = Result<Item, ax_host::Error>> + Send + 'static,
+    ) -> Result<()> {
+        until_writable(run).await?;
+        let (files, path) = run.lock().await.map(|log| (volumes(&log), absolute(&working_folder(&log), path)))?;
+        let (_lock, workspace);
+        let host = if run.name.kind == Kind::Task {
+            _lock = run.workspace.lock().await;
+            run.host()
+                .ok_or_else(|| Error::Conflict(format!("{} is not running, so its files cannot change", run.name)))?
+        } else {
+            volume_of(&files, &path)?;
+            workspace = self.hosts.lock_for_client(run).await?;
+            workspace.host.clone()
+        };
+        let written = host.files().extract(&path, name, items).await;
+        run.save_files(&host).await?;
+        Ok(written?)
+    }
+}
+
+/// `path` as the sandbox would take it from `cwd`, without looking at any file.
+fn absolute(cwd: &str, path: &[u8]) -> PathBuf {
+    let mut absolute = PathBuf::new();
+    for part in Path::new(cwd).join(OsStr::from_bytes(path)).components() {
+        match part {
+            Component::ParentDir => drop(absolute.pop()),
+            part => absolute.push(part),
+        }
+    }
+    absolute
+}
+
+/// The innermost volume that holds `path`, and the path within it.
+fn volume_of<'a>(files: &Files, path: &'a Path) -> Result<(ObjectId, &'a Path)> {
+    files.iter().rev().find_map(|(volume, snapshot)| Some((*snapshot, path.strip_prefix(volume).ok()?))).ok_or_else(
+        || {
+            let kept: Vec<&str> = files.keys().map(String::as_str).collect();
+            Error::Invalid(format!(
+                "{} is not among the files that are kept, which are those in {}",
+                path.display(),
+                kept.join(", ")
+            ))
+        },
+    )
+}
+
+/// Whether `item` stands for something of the image that was removed. Only the volume `/` has such marks.
+fn is_removal(item: &Item, path: &Path, within_volume: &Path) -> bool {
+    path == Path::new(ROOT).join(within_volume) && item.marks_removal()
+}
+
+fn list(space: &Space, files: &Files, path: &Path, send: &dyn Fn(Item) -> io::Result<()>) -> Result<()> {
+    let (snapshot, within) = volume_of(files, path)?;
+    Ok(space.list(snapshot, within)?.into_iter().filter(|item| !is_removal(item, path, within)).try_for_each(send)?)
+}
+
+/// Sends the tree at `path`, and then the volumes that are mounted below it.
+fn walk(space: &Space, files: &Files, path: &Path, send: &dyn Fn(Item) -> io::Result<()>) -> Result<()> {
+    let (snapshot, within) = volume_of(files, path)?;
+    let mut is_there = false;
+    space.walk(snapshot, within, |item| match is_removal(&item, path, within) {
+        true => Ok(()),
+        false => send(item).inspect(|()| is_there = true),
+    })?;
+    if !is_there {
+        return Err(ax_snapshot::Error::NotFound(path.into()).into());
+    }
+    for (volume, snapshot) in files {
+        let Some(below) = Path::new(volume).strip_prefix(path).ok().filter(|below| !below.as_os_str().is_empty())
+        else {
+            continue;
+        };
+        space.walk(*snapshot, Path::new(""), |mut item| {
+            if let Item::Folder { path, .. } | Item::File { path, .. } | Item::Link { path, .. } = &mut item {
+                *path = below.components().chain(path.components()).collect();
+            }
+            send(item)
+        })?;
+    }
+    Ok(())
+}
+
+/// A Task shows as running a moment before it has its sandbox.
+async fn until_writable(run: &Arc<Run>) -> Result<()> {
+    let mut changes = run.changes();
+    loop {
+        changes.mark_unchanged();
+        let log = run.lock().await?;
+        if run.name.kind == Kind::Conversation && log.needs_preparation() {
+            return Err(Error::Conflict(format!("{} has no files until a turn has prepared its Workspaces", run.name)));
+        }
+        let is_running = run.name.kind == Kind::Task && log.summary.status.phase == Phase::Running;
+        if !is_running || run.host().is_some() {
+            return Ok(());
+        }
+        drop(log);
+        run.runs.node.draining.run_until_cancelled(changes.changed()).await.ok_or(Error::Stopping)?.ok();
+    }
+}

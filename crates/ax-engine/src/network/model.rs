@@ -1,0 +1,148 @@
+//! A Task as its model proxy sees it: a recording that may have the answer, budgets, and a log.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use ax_core::bill::Bill;
+use ax_core::budget::unpriced;
+use ax_core::catalog::CallPrices;
+use ax_core::event::{Event, ModelSettings};
+use ax_core::replay::{Chunks, ModelAnswer, Stored};
+use ax_gateway::StatusCode;
+use ax_gateway::{HostNetwork, ModelAccess, ModelCall, ModelDecision, ModelHooks, ModelProxy, Rejection};
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use super::Networks;
+use super::replay::{Found, Replay};
+use crate::budget::{Budgets, Reserved};
+use crate::clock::now;
+use crate::error::{Error, Result};
+use crate::run::Run;
+use crate::settings::Settings;
+
+/// A command that is being stopped is not answered at once, lest it take that for the model's failure and act on it.
+const WHILE_STOPPING: Duration = Duration::from_secs(3);
+
+struct ModelLog {
+    budgets: Arc<Budgets>,
+    server: Arc<Settings>,
+    replay: Arc<Replay>,
+    settings: ModelSettings,
+    stored: Mutex<Stored>,
+}
+
+impl Networks {
+    /// Returns None for a run whose sandbox has no model.
+    pub(super) async fn model_proxy(
+        &self,
+        run: &Arc<Run>,
+        outside: Arc<HostNetwork>,
+        replay: Arc<Replay>,
+    ) -> Result<Option<Arc<ModelProxy>>> {
+        let (settings, replaces) = run.lock().await.map(|log| (log.model.clone(), log.replaced_models.clone()))?;
+        let Some(settings) = settings else { return Ok(None) };
+        let access = ModelAccess {
+            replaces,
+            model: settings.model.clone(),
+            base_url: settings.base_url.clone(),
+            access: self.models.access(run, &settings).await?.unwrap_or_default(),
+            pinned: settings.source.as_ref().is_some_and(|source| source.pinned),
+        };
+        let hooks = Arc::new(ModelLog {
+            budgets: self.budgets.clone(),
+            server: self.settings.clone(),
+            replay,
+            settings,
+            stored: Mutex::default(),
+        });
+        Ok(Some(Arc::new(ModelProxy::new(outside, ax_host::PROXY, access, hooks)?)))
+    }
+}
+
+/// Gives the call the files that it was made with. Where they cannot be saved, it is still better made than not.
+async fn save_files(run: &Arc<Run>) {
+    let _workspace = run.workspace.lock().await;
+    let Some(host) = run.host() else { return };
+    if let Err(error) = run.save_files(&host).await {
+        tracing::warn!("{} calls its model with no snapshot: {error}", run.name);
+    }
+}
+
+async fn stopping(gone: &CancellationToken, status: StatusCode, why: String) -> Rejection {
+    gone.run_until_cancelled(tokio::time::sleep(WHILE_STOPPING)).await;
+    Rejection::new(status, why)
+}
+
+/// Why a call is not made.
+struct Refused(Rejection);
+
+impl From<Error> for Refused {
+    fn from(error: Error) -> Self {
+        Self(Rejection::new(StatusCode::SERVICE_UNAVAILABLE, format!("the call cannot be logged: {error}")))
+    }
+}
+
+impl ModelLog {
+    async fn open(&self, call: ModelCall, gone: &CancellationToken) -> Result<ModelDecision, Refused> {
+        let (ModelCall { request, body, other_models, worst }, run) = (call, self.replay.run()?);
+        let is_free = request.model.is_empty();
+        if !is_free {
+            gone.run_until_cancelled(save_files(&run)).await;
+        }
+        let waiting = run.awaits_answer();
+        match self.replay.consult(&run, &request, &body, is_free).await? {
+            Found::Answer(answer) => return Ok(ModelDecision::Answer(answer)),
+            Found::Absent(why) if is_free => return Err(Refused(Rejection::new(StatusCode::NOT_FOUND, why))),
+            Found::Absent(why) => return Err(Refused(stopping(gone, StatusCode::BAD_REQUEST, why).await)),
+            Found::Unanswered | Found::New => {}
+        }
+
+        let config = self.server.config();
+        let prices = CallPrices::new(&config.models, &self.settings, &request.model, &other_models, now());
+        let mut reservation = None;
+        if !is_free {
+            let reserving = self.budgets.reserve(&run, prices.worst(worst));
+            match gone.run_until_cancelled(reserving).await.ok_or(Error::Stopping)?? {
+                Reserved::Granted(reserved) => reservation = Some(reserved),
+                Reserved::Unpriced => {
+                    return Err(Refused(Rejection::new(StatusCode::FORBIDDEN, unpriced(&prices.unpriced().name))));
+                }
+                Reserved::Exhausted(why) => {
+                    return Err(Refused(stopping(gone, StatusCode::PAYMENT_REQUIRED, why).await));
+                }
+            }
+        }
+
+        let chunks = Chunks::of(&body);
+        let body = self.stored.lock().pieces(&body, &chunks);
+        let (is_stored, intent) = (!body.is_empty(), Event::ModelRequested { request: Box::new(request), body });
+        let request = match &reservation {
+            Some(reservation) => reservation.log(|_| Some(intent)).await?.unwrap_or_default(),
+            None => run.append(vec![intent]).await?.last_seq,
+        };
+        if is_stored {
+            self.stored.lock().learn(request, &chunks);
+        }
+        Ok(ModelDecision::Send(Box::new(move |answer: ModelAnswer, bill: Bill| {
+            Box::pin(async move {
+                let _waiting = waiting;
+                let cost_usd = prices.cost(&config.models, &bill, now());
+                let result = Event::ModelAnswered(Box::new(ModelAnswer { request, cost_usd, ..answer }));
+                let logged = match &reservation {
+                    Some(reservation) => reservation.log(|_| Some(result)).await.map(drop),
+                    None => run.append(vec![result]).await.map(drop),
+                };
+                logged.map_err(|error| format!("the answer cannot be logged: {error}"))
+            })
+        })))
+    }
+}
+
+#[async_trait]
+impl ModelHooks for ModelLog {
+    async fn admit(&self, call: ModelCall, gone: &CancellationToken) -> Result<ModelDecision, Rejection> {
+        self.open(call, gone).await.map_err(|Refused(rejection)| rejection)
+    }
+}

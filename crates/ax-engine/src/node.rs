@@ -1,0 +1,50 @@
+//! This server as a process: what it is called, what it is for, and whether it is on its way out.
+
+use ax_core::Timestamp;
+use ax_core::worker::{Role, Room, Worker};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+pub struct Node {
+    pub name: String,
+    pub role: Role,
+    pub started_at: Timestamp,
+    /// The drivers of runs, and other work that a stopping server waits for.
+    pub drivers: TaskTracker,
+    /// No new work starts, and commands are asked to end.
+    pub draining: CancellationToken,
+    /// Whatever still runs is cut off.
+    pub stopping: CancellationToken,
+}
+
+impl Node {
+    pub fn new(name: String, role: Role) -> Self {
+        let (drivers, draining, stopping) = Default::default();
+        Self { name, role, started_at: crate::clock::now(), drivers, draining, stopping }
+    }
+
+    /// Whether it starts no sandbox, and calls no model or agent.
+    pub fn is_api_only(&self) -> bool {
+        self.role == Role::Api
+    }
+
+    pub fn takes_runs(&self) -> bool {
+        !self.is_api_only() && !self.draining.is_cancelled()
+    }
+
+    /// What `ax get workers` shows of it, apart from its address.
+    pub fn describe(&self, capacity_and_load: (Room, Room)) -> Worker {
+        let (capacity, load) = if self.is_api_only() { Default::default() } else { capacity_and_load };
+        Worker {
+            name: self.name.clone(),
+            address: String::new(),
+            role: self.role,
+            draining: self.draining.is_cancelled(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            started_at: self.started_at,
+            capacity,
+            load,
+            runs: self.drivers.len() as u64,
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! Where runs are placed. Only [`Placement`] knows whether there is one server or many.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use ax_core::event::Files;
+use ax_core::id::{Epoch, RunId};
+use ax_core::manifest::Manifest;
+use ax_core::summary::Summary;
+use ax_core::worker::{Room, Worker};
+use ax_host::Host;
+use ax_store::{Record, ServerId};
+
+use crate::caller::Caller;
+use crate::error::{Error, Result};
+
+/// [`Alone`] implements this for a server with a store of its own, and ax-server for those that share a PostgreSQL.
+#[async_trait]
+pub trait Placement: Send + Sync {
+    /// Whether a server holds a run from its first lock until it calls [`Placement::release`].
+    fn holds_runs(&self) -> bool;
+
+    /// Lets other servers take a run. `is_idle` says that its driver found nothing to do.
+    fn release(&self, run: RunId, epoch: Epoch, is_idle: bool);
+
+    /// Whether a run that was just created here also starts here.
+    fn starts_here(&self, run: &Summary) -> bool;
+
+    /// The other server that holds a run, if one does.
+    async fn holder(&self, run: RunId) -> Result<Option<ServerId>>;
+
+    /// The name of the server that holds a run, for its status. It is empty where no name is worth showing.
+    async fn holder_name(&self, run: RunId) -> Result<String>;
+
+    /// Has the holder of a run do what was asked of this server. A run that it does not find is [`Error::Deleted`].
+    async fn forward(&self, holder: ServerId, caller: Caller, request: Forwarded<'_>) -> Result<()>;
+
+    /// Takes a snapshot of a run whose sandbox, if it has one, is not on this server.
+    async fn capture_elsewhere(&self, run: &Record, logging: Logging) -> Result<Capture>;
+
+    /// Whether some other server is large enough for a Task.
+    fn fits_elsewhere(&self, wanted: Room) -> bool;
+
+    /// Whether this server is the one to do work that one server is enough for.
+    fn is_leader(&self) -> bool;
+
+    /// Whether this server's own folder lasts as long as the log does.
+    fn keeps_folder(&self) -> bool;
+
+    /// Makes a host, in which no command runs yet, end before another server may take its run.
+    async fn fence(&self, host: &Arc<Host>) -> Result<()>;
+
+    /// All servers, given what this one says of itself.
+    async fn workers(&self, own: Worker) -> Result<Vec<Worker>>;
+}
+
+pub enum Forwarded<'a> {
+    Cancel(&'a Record),
+    Delete(&'a Record),
+    Apply(&'a Manifest),
+}
+
+/// Whether a snapshot that a reader asks for goes into the log. A failure is logged either way.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Logging {
+    Logged,
+    Transient,
+}
+
+/// What came of a reader's request for a snapshot.
+pub enum Capture {
+    Taken(Files),
+    /// The text is for the reader.
+    Failed(String),
+    /// The run has no sandbox, so its log has all of its files.
+    NoSandbox,
+}
+
+pub struct Alone;
+
+#[async_trait]
+impl Placement for Alone {
+    fn holds_runs(&self) -> bool {
+        false
+    }
+
+    fn release(&self, _: RunId, _: Epoch, _: bool) {}
+
+    fn starts_here(&self, _: &Summary) -> bool {
+        true
+    }
+
+    async fn holder(&self, _: RunId) -> Result<Option<ServerId>> {
+        Ok(None)
+    }
+
+    async fn holder_name(&self, _: RunId) -> Result<String> {
+        Ok(String::new())
+    }
+
+    async fn forward(&self, holder: ServerId, _: Caller, _: Forwarded<'_>) -> Result<()> {
+        Err(Error::Held(holder))
+    }
+
+    async fn capture_elsewhere(&self, _: &Record, _: Logging) -> Result<Capture> {
+        Ok(Capture::NoSandbox)
+    }
+
+    fn fits_elsewhere(&self, _: Room) -> bool {
+        false
+    }
+
+    fn is_leader(&self) -> bool {
+        true
+    }
+
+    fn keeps_folder(&self) -> bool {
+        true
+    }
+
+    async fn fence(&self, _: &Arc<Host>) -> Result<()> {
+        Ok(())
+    }
+
+    async fn workers(&self, own: Worker) -> Result<Vec<Worker>> {
+        Ok(vec![own])
+    }
+}

@@ -1,0 +1,213 @@
+//! Resolves what a Task or a conversation names, once, and has it wait for what is not there yet.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use ax_core::event::{Event, Lent, Outcome, Preparation, Reason};
+use ax_core::id::Atespace;
+use ax_core::manifest::{Body, MCP_FILE, Mcp, to_yaml, warnings};
+use ax_core::resource::Kind;
+use ax_core::spec::{Reference, TaskSpec};
+use ax_core::summary::{Condition, Need, WORKSPACE_READY};
+use ax_store::{Filter, Resource};
+use futures::TryStreamExt;
+
+use super::{Preparations, has_stages};
+use crate::caller::Caller;
+use crate::error::{Error, Result, blocking};
+use crate::run::{Log, Run};
+
+/// Linux allows a variable 128 KiB.
+const LONGEST_YAML: usize = 127 << 10;
+const LARGEST_MCP_FILE: usize = 1 << 20;
+const WAKES_AT_ONCE: usize = 256;
+
+/// What a run's spec names.
+enum Lookup {
+    /// The Workspaces in the order of their bindings, and then the Gateways and the Model.
+    Found(Vec<Resource>),
+    /// The first that is missing.
+    Missing(Reason, String),
+}
+
+impl Preparations {
+    /// Locks a run for its driver, which first takes up a preparation that another server has left unfinished.
+    pub(crate) async fn lock(&self, run: &Arc<Run>) -> Result<Log> {
+        let log = run.lock().await?;
+        if !run.take_orphaned_preparation() {
+            return Ok(log);
+        }
+        drop(log);
+        self.look_again(run).await?;
+        run.lock().await
+    }
+
+    /// Lists the MCP servers of all of a Task's Workspaces where its command starts. The caller keeps files from being
+    /// collected.
+    pub(crate) async fn add_mcp_file(&self, run: &Run, spec: &TaskSpec, preparation: &mut Preparation) -> Result<()> {
+        let servers = Mcp::of(&preparation.workspaces);
+        let first = spec.workspaces.first().filter(|_| run.name.kind == Kind::Task && !servers.servers.is_empty());
+        let Some(files) = first.and_then(|binding| preparation.files.get_mut(&binding.effective_path())) else {
+            return Ok(());
+        };
+        let (space, base) = (self.files.space(&run.name.atespace), *files);
+        *files = blocking(move || {
+            let existing = space.small_file(base, MCP_FILE.as_ref(), LARGEST_MCP_FILE)?.unwrap_or_default();
+            Ok::<_, Error>(space.from_files(base, &[(MCP_FILE.into(), servers.file(&existing)?)])?)
+        })
+        .await?;
+        Ok(())
+    }
+
+    /// Logs what the Task starts from, what it waits for, or why it cannot start.
+    pub(crate) async fn prepare(self: &Arc<Self>, run: &Arc<Run>, log: Log) -> Result<()> {
+        // A Workspace that is deleted meanwhile keeps its files until the event names them.
+        let hold = self.files.hold().await;
+        let event = match self.look_up(&run.name.atespace, &log.summary.spec).await? {
+            Lookup::Found(named) => match preparation(&log, named.clone()) {
+                Ok(preparation) if has_stages(&log.summary.spec.workspaces, &named) => {
+                    return self.start(run, log, preparation, named).await;
+                }
+                Ok(mut preparation) => match self.add_mcp_file(run, &log.summary.spec, &mut preparation).await {
+                    Ok(()) => Event::Prepared(Box::new(preparation)),
+                    Err(why) => failure(run.name.kind, &why),
+                },
+                Err(why) => failure(run.name.kind, &why),
+            },
+            Lookup::Missing(reason, message) => Event::waiting(reason, message),
+        };
+        let record = log.append(vec![event]).await?;
+        drop(hold);
+        // It may have been applied before that event could be seen.
+        if record.summary.need == Need::Resource { self.look_again(run).await } else { Ok(()) }
+    }
+
+    /// Lets the Tasks go on that waited for something which is now there. No atespace stands for a server that starts,
+    /// and takes up the preparations of the one before it too.
+    pub(crate) async fn wake(&self, atespace: Option<Atespace>) -> Result<()> {
+        let is_start = atespace.is_none();
+        let waiting = self.runs.records(Filter::Needing(Need::Resource, atespace));
+        let wake = |record: ax_store::Record| async move {
+            let status = &record.summary.status;
+            let is_under_way = || self.runs.in_memory(record.id).is_some_and(|run| run.is_claimed());
+            if status.reason == Some(Reason::Preparing) && (!is_start || is_under_way()) {
+                return Ok(());
+            }
+            match self.look_up(&record.name.atespace, &record.summary.spec).await? {
+                Lookup::Missing(_, message) if message == status.message => Ok(()),
+                _ => match self.look_again(&self.runs.open(&record)).await {
+                    // Another server holds this run, and gets the same notification.
+                    Err(Error::Deleted(_) | Error::Held(_)) => Ok(()),
+                    other => other,
+                },
+            }
+        };
+        waiting.try_for_each_concurrent(WAKES_AT_ONCE, wake).await
+    }
+
+    pub(crate) async fn look_again(&self, run: &Arc<Run>) -> Result<()> {
+        let log = run.lock().await?;
+        if log.summary.need != Need::Resource {
+            return Ok(());
+        }
+        let event = match self.look_up(&run.name.atespace, &log.summary.spec).await? {
+            Lookup::Missing(_, message) if message == log.summary.status.message => return Ok(()),
+            // If something else is missing now, the driver says so.
+            _ => Event::Resumed,
+        };
+        log.append(vec![event]).await.map(drop)
+    }
+
+    async fn look_up(&self, atespace: &Atespace, spec: &TaskSpec) -> Result<Lookup> {
+        let gateway = |gateway: &Reference| (Kind::Gateway, gateway.name.clone(), Reason::GatewayMissing);
+        let mut names: VecDeque<_> = spec
+            .workspaces
+            .iter()
+            .map(|binding| (Kind::Workspace, binding.name.clone(), Reason::WorkspaceMissing))
+            .collect();
+        names.extend(spec.profile.gateway.as_ref().map(gateway));
+        names.extend(spec.model_resource().map(|name| (Kind::Model, name.clone(), Reason::ModelMissing)));
+        let mut found = Vec::new();
+        while let Some((kind, name, reason)) = names.pop_front() {
+            match self.models.resources.find(atespace, kind, &name).await? {
+                Some(resource) => {
+                    if let Body::Workspace(workspace) = &resource.manifest.body {
+                        names.extend(workspace.setup.gateway.as_ref().map(gateway));
+                    }
+                    found.push(resource);
+                }
+                None => {
+                    return Ok(Lookup::Missing(
+                        reason,
+                        format!("waiting for {kind} {name:?} to be applied in atespace \"{atespace}\""),
+                    ));
+                }
+            }
+        }
+        Ok(Lookup::Found(found))
+    }
+}
+
+/// Ends a Task, or a conversation's turn. The next turn tries again.
+pub(crate) fn failure(kind: Kind, why: &Error) -> Event {
+    let outcome = Outcome::failed(Reason::WorkspaceFailed, why.to_string());
+    if kind == Kind::Task { Event::Ended(outcome) } else { Event::TurnEnded(outcome) }
+}
+
+fn preparation(log: &Log, named: Vec<Resource>) -> Result<Preparation> {
+    let spec = &log.summary.spec;
+    let mut preparation = Preparation { files: log.files.clone(), bound: true, ..Preparation::default() };
+    let (mut profile, mut yaml_bytes) = (spec.profile.clone(), 0);
+    let (mut bindings, mut owners_image, mut others_servers) = (spec.workspaces.iter(), false, None);
+    for mut resource in named {
+        Caller::owner_if(log.summary.by_owner).may_use(&resource)?;
+        preparation.names_host |= resource.manifest.host_key().is_some();
+        for warning in warnings(&resource.manifest) {
+            let message = format!("{}: {}", resource.manifest.name(), warning.message);
+            preparation.conditions.push(Condition::new(warning.reason, true, "Unsupported", message));
+        }
+        if let (Body::Workspace(workspace), Some(binding)) = (&mut resource.manifest.body, bindings.next()) {
+            preparation.files.insert(binding.effective_path(), resource.files.unwrap_or_else(ax_snapshot::empty));
+            if !workspace.mcp.servers.is_empty() && !resource.by_owner {
+                others_servers = Some(binding.name.clone());
+            }
+            let had_image = !profile.image.is_empty();
+            workspace.lend_profile(&mut profile);
+            owners_image |= !had_image && !profile.image.is_empty() && resource.by_owner && log.summary.by_owner;
+            workspace.files.iter_mut().for_each(|file| file.content.clear());
+            yaml_bytes += to_yaml(&serde_json::to_value(&resource.manifest)?).len() + "---\n".len();
+            preparation.workspaces.push(resource.manifest);
+        }
+    }
+    if yaml_bytes > LONGEST_YAML {
+        return Err(Error::Invalid(format!(
+            "its Workspaces are over the {} KiB that AX_WORKSPACES_YAML holds, even without their files' content; \
+             move the files to a `local` folder",
+            LONGEST_YAML >> 10
+        )));
+    }
+    preparation.names_host |= owners_image;
+    if let Some(name) = others_servers.as_ref().filter(|_| preparation.names_host || spec.profile.host_key().is_some())
+    {
+        return Err(Error::Denied(format!(
+            "workspace/{name}: somebody else wrote its MCP servers, which would get what only the owner may give this \
+             run; check the Workspace, and apply it yourself"
+        )));
+    }
+    let servers = Mcp::of(&preparation.workspaces).servers;
+    for server in &servers {
+        preparation.reach.rules.extend(server.rules()?);
+    }
+    preparation.reach.by_owner = !servers.is_empty() && others_servers.is_none();
+    // They may be at private addresses, so the run is the owner's alone.
+    preparation.names_host |= log.summary.by_owner && preparation.reach.by_owner && !preparation.reach.rules.is_empty();
+    preparation.lent =
+        (profile != spec.profile).then_some(Lent { image: profile.image, owners_image, resources: profile.resources });
+    if !spec.workspaces.is_empty() {
+        preparation.conditions.push(Condition::new(WORKSPACE_READY, true, "SetupComplete", ""));
+    }
+    if spec.profile.gateway.is_some() {
+        preparation.conditions.push(Condition::new("GatewayReady", true, "PoliciesApplied", ""));
+    }
+    Ok(preparation)
+}

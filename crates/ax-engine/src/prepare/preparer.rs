@@ -1,0 +1,186 @@
+//! Gets the results of one Workspace's stages: a repository's files, and what setup makes of a tree.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use ax_core::Timestamp;
+use ax_core::conversation::Conversation;
+use ax_core::event::{Agent, Event, Files, TurnStart};
+use ax_core::id::{Atespace, Seq, SnapshotId};
+use ax_core::manifest::{GitRepo, Remote};
+use ax_core::message::{Message, USER};
+use ax_core::prepare::{CLONE, Order, Report, Repository, Stage, Terms};
+use ax_core::spec::{Mount, Profile};
+use ax_core::summary::Phase;
+use ax_host::Pin;
+
+use super::Preparations;
+use super::stages::SharedStage;
+use crate::caller::Caller;
+use crate::error::{Error, Result, blocking};
+use crate::models::Choice;
+use crate::run::Run;
+
+/// A stage that fails is `Conflict`, with its own words, and one that is deleted is `Deleted`. Every snapshot that
+/// this returns is kept until it is dropped. Dropping it also cancels the stages that nobody else waits for.
+pub(crate) struct Preparer {
+    all: Arc<Preparations>,
+    atespace: Atespace,
+    pub(super) terms: Terms,
+    /// A branch is taken as it was at this time, or later.
+    since: Timestamp,
+    /// The run whose log is told of each stage, for as long as it waits as it has since that seq.
+    pub(super) waiter: Option<(Arc<Run>, Seq)>,
+    /// The model for a goal in an atespace that has none.
+    pub(super) fallback_model: String,
+    /// A result came by way of something that only the owner may have.
+    pub is_privileged: bool,
+    /// It waited for a stage whose files take room.
+    pub(super) has_added: bool,
+    shares: Vec<Arc<SharedStage>>,
+    pins: Vec<Pin>,
+}
+
+pub(crate) struct Checkout {
+    pub commit: String,
+    /// The working tree, with `.git`.
+    pub files: SnapshotId,
+}
+
+impl Preparer {
+    pub(crate) fn new(all: &Arc<Preparations>, atespace: &Atespace, terms: Terms, since: Timestamp) -> Self {
+        let (waiter, fallback_model, is_privileged, has_added, shares, pins) = Default::default();
+        let atespace = atespace.clone();
+        Self {
+            all: all.clone(),
+            atespace,
+            terms,
+            since,
+            waiter,
+            fallback_model,
+            is_privileged,
+            has_added,
+            shares,
+            pins,
+        }
+    }
+
+    /// Clones a repository, unless that was done for its commit before.
+    pub(crate) async fn checkout(&mut self, spec: &GitRepo) -> Result<Checkout> {
+        let (url, profile) = match spec.remote()? {
+            Remote::Host(rule) => (spec.repo.clone(), Profile { allow: vec![rule], ..Profile::default() }),
+            Remote::Local(path) => {
+                Caller::owner_if(self.terms.by_owner).require_owner("clone a folder of the host")?;
+                let (own, common) = blocking(move || git_folders(&path)).await?;
+                (own.to_string_lossy().into(), Profile { mounts: vec![Mount { path: common }], ..Profile::default() })
+            }
+        };
+        let repository = Repository { spec, url, profile, files: Files::from([(CLONE.into(), ax_snapshot::empty())]) };
+        let revision = match repository.pinned() {
+            Some(revision) => revision,
+            None => {
+                let listing = self.perform(repository.resolve(&self.terms)).await?.printed();
+                repository.revision(&listing).map_err(Error::Conflict)?
+            }
+        };
+        let report = self.perform(repository.fetch(&self.terms, &revision)).await?;
+        let commit = report.printed().split_whitespace().next_back().unwrap_or_default().into();
+        Ok(Checkout { commit, files: report.files.get(CLONE).copied().unwrap_or_else(ax_snapshot::empty) })
+    }
+
+    /// `base`, with `top` laid over it in the folder `at`.
+    pub(crate) async fn lay(&mut self, base: SnapshotId, at: PathBuf, top: SnapshotId) -> Result<SnapshotId> {
+        if top == ax_snapshot::empty() {
+            return Ok(base);
+        }
+        let (space, _hold) = (self.all.files.space(&self.atespace), self.all.files.hold().await);
+        let laid = blocking(move || space.lay(base, &at, top)).await?;
+        self.pins.push(self.all.files.pin(&self.atespace, laid));
+        Ok(laid)
+    }
+
+    pub(super) async fn perform(&mut self, order: Order) -> Result<Report> {
+        let mut since = if order.step.stage == Stage::Resolve { self.since } else { Timestamp::MIN };
+        self.is_privileged |= order.is_privileged;
+        loop {
+            let share = match self.all.stages.join(&self.atespace, &order, since, self.turn(&order)).await {
+                // Another server is after the same stage.
+                Err(Error::Exists(_) | Error::Held(_) | Error::Unavailable(_)) => {
+                    tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+                    continue;
+                }
+                joined => joined?,
+            };
+            let is_stale = share.was_abandoned || share.record.summary.created < since;
+            if share.is_under_way() && !is_stale {
+                self.has_added |= order.step.stage != Stage::Resolve;
+                self.announce(&order, &share).await?;
+            }
+            let report = share.report().await?.clone();
+            // A goal that was not met has completed as a run, and still serves no later Task.
+            let earlier = &share.record.summary;
+            if report.has_failed() && earlier.status.phase == Phase::Completed && earlier.created < self.since {
+                since = self.since;
+                continue;
+            }
+            // The budget that a goal has used up may have been that of another run which waited for it.
+            if share.is_out_of_budget() && earlier.draws_on != self.waiter.as_ref().map(|(run, _)| run.id) {
+                continue;
+            }
+            if is_stale && (report.has_failed() || share.record.summary.created < since) {
+                continue;
+            }
+            self.shares.push(share);
+            return if report.has_failed() { Err(Error::Conflict(report.failure(&order))) } else { Ok(report) };
+        }
+    }
+
+    async fn announce(&self, order: &Order, share: &SharedStage) -> Result<()> {
+        let Some((run, seq)) = &self.waiter else { return Ok(()) };
+        let event = Event::Preparing {
+            stage: order.step.stage,
+            step: share.record.name.to_string(),
+            run: share.record.id,
+            message: format!("workspace/{}: {}", self.terms.workspace, order.activity),
+        };
+        run.decide(|state| Ok(Vec::from_iter((state.preparing == Some(*seq)).then_some(event)))).await.map(drop)
+    }
+
+    /// The events that set the planner to work on a goal.
+    async fn turn(&self, order: &Order) -> Result<Vec<Event>> {
+        if order.step.stage != Stage::Goal {
+            return Ok(Vec::new());
+        }
+        let (models, caller) = (&self.all.models, Caller::owner_if(self.terms.by_owner));
+        let brought = self.waiter.as_ref().and_then(|(run, _)| run.credentials());
+        let environments = if self.terms.by_owner { models.keys.all(brought) } else { Vec::new() };
+        let credentials = environments.iter().find(|one| one.providers().next().is_some()).unwrap_or(&models.keys.own);
+        let model = models.default_model(&self.atespace, caller).await?.unwrap_or(self.fallback_model.clone());
+        let choice = Choice { model, ..Choice::default() };
+        let mut agent = models
+            .choose_agent(&self.atespace, caller, &choice, None, credentials)
+            .await
+            .map_err(|why| Error::Conflict(format!("its goal needs a model, such as a Model named default: {why}")))?;
+        if let Agent::Planner { delegates, settings, .. } = &mut agent {
+            (*delegates, settings.system_prompt) = Default::default();
+        }
+        let inputs = vec![Message::text(USER, order.prompt.clone())];
+        let start = TurnStart { agent, inputs, approve_all: true, idempotency_key: String::new() };
+        Conversation::default().start_turn(start).map_err(|refusal| Error::Invalid(refusal.to_string()))
+    }
+}
+
+/// The git folder of a repository on the host, and the one that holds it and its objects. They differ for a linked
+/// worktree. The sandbox is shown nothing else, so no file that was not committed.
+fn git_folders(repository: &Path) -> Result<(PathBuf, PathBuf)> {
+    let pointed = |folder: &Path, file: &str| {
+        let text = std::fs::read_to_string(folder.join(file)).ok()?;
+        folder.join(text.trim().trim_start_matches("gitdir: ")).canonicalize().ok()
+    };
+    let candidates = [pointed(repository, ".git"), Some(repository.join(".git")), Some(repository.into())];
+    let own = candidates.into_iter().flatten().find(|folder| folder.join("HEAD").is_file()).ok_or_else(|| {
+        Error::Conflict(format!("{} is not a git repository on the server's machine", repository.display()))
+    })?;
+    let own = own.canonicalize()?;
+    Ok((own.clone(), pointed(&own, "commondir").unwrap_or(own)))
+}

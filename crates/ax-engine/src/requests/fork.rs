@@ -1,0 +1,144 @@
+//! Forking. No event is copied, and of a conversation only a bounded number are read.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use ax_core::conversation::asked_again;
+use ax_core::event::{self, Agent, Event};
+use ax_core::id::Seq;
+use ax_core::resource::Kind;
+use ax_core::spec::Budget;
+use ax_store::Record;
+
+use super::Requests;
+use crate::budget::{Funding, check_priced};
+use crate::caller::Caller;
+use crate::error::{Error, Result};
+use crate::keys::Credentials;
+use crate::models::Choice;
+use crate::run::Runs;
+use crate::snapshots;
+
+/// How far back from the fork's point, in ever longer looks, the start of its turn is searched for.
+const REACHES: [u64; 3] = [16, 128, 1024];
+
+pub struct Fork {
+    /// Zero for the latest.
+    pub seq: Seq,
+    /// Empty lets the server choose.
+    pub name: String,
+    pub choice: Choice,
+    pub credentials: Arc<Credentials>,
+    pub idempotency_key: String,
+    /// For a Task. Empty keeps the source's.
+    pub command: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    /// With a limit on calls, the fork has its own budget and does not draw on its source's.
+    pub budget: Budget,
+}
+
+impl Requests {
+    pub async fn fork(&self, caller: Caller, mut source: Record, fork: Fork) -> Result<Record> {
+        if fork.seq == Seq(0) {
+            source = snapshots::save(&self.runs, &source).await?;
+        }
+        let seq = snapshots::seq_in(&source, fork.seq)?;
+        if source.name.kind == Kind::Task {
+            return self.fork_task(caller, source, seq, fork).await;
+        } else if !fork.command.is_empty() {
+            let way = format!("`ax ssh --at {seq}` runs one on its files");
+            return Err(Error::Invalid(format!("{} has no command to replace; {way}", source.name)));
+        }
+        let name = super::new_name(source.name.atespace.clone(), Kind::Conversation, fork.name, &fork.idempotency_key)?;
+        let replaces = !fork.choice.agent.is_empty() || !fork.choice.model.is_empty();
+        let previous = agent_at(&self.runs, &source, seq).await?;
+        let (choice, credentials) = (&fork.choice, &fork.credentials);
+        let agent = match replaces {
+            true => {
+                Some(self.models.choose_agent(&name.atespace, caller, choice, previous.as_ref(), credentials).await?)
+            }
+            false => None,
+        };
+        if let Some(previous) = &previous {
+            Arc::make_mut(&mut source.summary).status.set_agent(previous);
+        }
+        let last = last_telling_event(&self.runs, &source, seq).await?;
+        let mid_turn = match &last {
+            Event::Forked(earlier) => earlier.mid_turn,
+            Event::Created(_) | Event::TurnEnded(_) => false,
+            _ => true,
+        };
+        // Another agent would not know what the question is about.
+        let question =
+            asked_again(&last).filter(|_| fork.choice.agent.is_empty() && (agent.is_none() || asks_for_tool(&last)));
+        let (tags, key) = (source.summary.tags.clone(), fork.idempotency_key);
+        // Stated even where it is the source's, which may have had another budget at `seq`.
+        let mut spec = source.summary.spec.clone();
+        spec.profile.set_variables(fork.env);
+        let funding = Funding::of(&self.runs, caller, &source, &fork.budget).await?;
+        agent.as_ref().or(previous.as_ref()).map(|agent| check_priced(&funding.limits, agent)).transpose()?;
+        spec.profile.budget = funding.own();
+        super::check_creation(caller, &name, &event::Creation::new(name.kind, tags.clone(), spec.clone()))?;
+        let (from, spec, idempotency_key) = (source.name.name.clone(), Some(spec), key.clone());
+        let forked = event::Fork { source: from, mid_turn, tags, agent, spec, afresh: false, idempotency_key };
+        let events = [Event::Forked(Box::new(forked))].into_iter().chain(question).collect();
+        let run = self.runs.open_new(&name);
+        self.create_once(&run, funding.fork(&run, source, seq, events), &key).await
+    }
+}
+
+fn asks_for_tool(event: &Event) -> bool {
+    matches!(event, Event::ApprovalRequested(question) if question.asker == event::Asker::Tool)
+}
+
+/// Who took the turn that `seq` belongs to, unless that began out of reach.
+async fn agent_at(runs: &Runs, source: &Record, seq: Seq) -> Result<Option<Agent>> {
+    for reach in REACHES {
+        let (mut after, mut found) = (Seq(seq.0.saturating_sub(reach)), None);
+        while after < seq {
+            let page = runs.store.read(source.id, after).await?;
+            after = page.last().ok_or(ax_store::Error::NotFound)?.seq;
+            let agent_of = |event| match event {
+                Event::TurnStarted(start) => Some(start.agent),
+                Event::Forked(fork) => fork.agent,
+                _ => None,
+            };
+            let latest_first = page.into_iter().rev().filter(|entry| entry.seq <= seq);
+            found = latest_first.map(|entry| entry.event).find_map(agent_of).or(found);
+        }
+        if found.is_some() || reach >= seq.0 {
+            return Ok(found);
+        }
+    }
+    Ok(None)
+}
+
+/// The event at `seq`, or the nearest before it that says whether a turn is open and what it waits for. It fails
+/// where a snapshot has failed since, and none has worked.
+async fn last_telling_event(runs: &Runs, source: &Record, mut seq: Seq) -> Result<Event> {
+    let mut is_saved = false;
+    loop {
+        seq = Seq(seq.0.saturating_sub(1));
+        match runs.store.read(source.id, seq).await?.into_iter().next().ok_or(ax_store::Error::NotFound)?.event {
+            Event::FilesChanged { .. } | Event::SnapshotTaken { .. } => is_saved = true,
+            Event::SnapshotFailed { message } if !is_saved => {
+                return Err(Error::Conflict(format!("{}: {message}", source.name)));
+            }
+            Event::SnapshotFailed { .. }
+            | Event::Synced { .. }
+            | Event::Egress { .. }
+            | Event::Charged { .. }
+            | Event::BudgetShared { .. }
+            | Event::BudgetLent { .. }
+            | Event::BudgetInherited(_)
+            | Event::RequestWaiting { .. }
+            | Event::Updated { .. }
+            | Event::AskedAgain { .. }
+            | Event::AgentReturned { .. }
+            | Event::DeleteRequested
+            | Event::Prepared(_)
+                if seq > Seq(0) => {}
+            event => return Ok(event),
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! Forking a Task. The fork starts at once, on the files of that step or, under replay, on the first.
+
+use std::sync::Arc;
+
+use ax_core::event::{self, Creation, Event};
+use ax_core::id::Seq;
+use ax_core::resource::Kind;
+use ax_core::spec::{ModelRef, TaskSpec};
+use ax_store::Record;
+
+use super::{Fork, Requests};
+use crate::budget::Funding;
+use crate::caller::Caller;
+use crate::error::{Error, Result};
+use crate::snapshots;
+
+impl Requests {
+    pub(super) async fn fork_task(&self, caller: Caller, source: Record, seq: Seq, fork: Fork) -> Result<Record> {
+        if !fork.choice.agent.is_empty() {
+            return Err(Error::Invalid(format!("{} has no agent to replace; give it another command", source.name)));
+        }
+        if source.summary.parallel.is_some() {
+            return Err(Error::Invalid(format!("{} is a batch; fork one of its cases", source.name)));
+        }
+        let state = self.runs.fold(source.id, seq).await?;
+        let funding = Funding::of(&self.runs, caller, &source, &fork.budget).await?;
+        let source = Record { summary: Arc::new(state.summary.clone()), ..source };
+        caller.may_touch(&source)?;
+        let (name, summary) = (
+            super::new_name(source.name.atespace.clone(), Kind::Task, fork.name, &fork.idempotency_key)?,
+            &state.summary,
+        );
+
+        let afresh = !fork.command.is_empty();
+        if afresh || !state.replays() {
+            snapshots::check_saved(&source.name, &state)?;
+        }
+        let mut spec = TaskSpec { suspend: false, ..summary.spec.clone() };
+        spec.profile.set_variables(fork.env);
+        spec.profile.budget = funding.limits.clone();
+        let mut tags = summary.tags.clone();
+        tags.labels.retain(|key, _| !(summary.is_case() && key == ax_core::batch::LABEL));
+        if afresh {
+            spec.command = fork.command;
+        }
+        let by_owner = summary.by_owner && caller == Caller::Owner;
+        let authored = Event::Authored { by_owner, private_network: summary.private_network };
+        let mut chosen = None;
+        if !fork.choice.model.is_empty() {
+            if !afresh && state.recording().is_some_and(|recording| recording.source().is_some()) {
+                return Err(Error::Invalid(format!("{} is a replay, which calls no model", source.name)));
+            }
+            spec.profile.model = Some(fork.choice.model.parse::<ModelRef>()?);
+            let choosing =
+                self.models.choose_for_task(&name.atespace, &spec.profile, by_owner, Some(fork.credentials.clone()));
+            let event = choosing.await?;
+            if let (Event::ModelChosen(new), Some(old)) = (&event, &state.model)
+                && (new.model.provider != old.model.provider && state.replays() && !afresh)
+            {
+                let (old, new) = (old.model.provider, &new.model);
+                return Err(Error::Invalid(format!(
+                    "{} recorded calls to the API of {old}, which {new} does not speak; choose a model of {old}",
+                    source.name
+                )));
+            }
+            chosen = Some(event);
+        }
+        super::check_creation(caller, &name, &Creation::new(Kind::Task, summary.tags.clone(), spec.clone()))?;
+        spec.profile.budget = funding.own();
+
+        let forked = event::Fork {
+            source: source.name.name.clone(),
+            mid_turn: false,
+            tags,
+            agent: None,
+            spec: (spec != summary.spec).then_some(spec),
+            afresh,
+            idempotency_key: fork.idempotency_key.clone(),
+        };
+        let events =
+            [Some(Event::Forked(Box::new(forked))), (by_owner != summary.by_owner).then_some(authored), chosen];
+        let run = self.runs.open_new(&name);
+        run.set_credentials(Some(fork.credentials));
+        let changes = funding.fork(&run, source, seq, events.into_iter().flatten().collect());
+        self.create_once(&run, changes, &fork.idempotency_key).await
+    }
+}

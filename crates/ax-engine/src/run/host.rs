@@ -1,0 +1,104 @@
+//! The host of a run, together with the room that it was given.
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use ax_host::{Host, Use, UseGuard};
+use parking_lot::Mutex;
+
+use super::Run;
+use crate::capacity::{Lent, Permit};
+
+pub struct RunHost {
+    host: Arc<Host>,
+    /// The ports of its Gateway's listeners, as they were when it started.
+    pub(crate) listeners: Vec<u16>,
+    room: Mutex<Room>,
+    /// Held from a snapshot until it is logged, so that snapshots are logged in their order.
+    pub(super) saving: tokio::sync::Mutex<()>,
+    /// What has to last as long as the host does, such as its timer for snapshots.
+    _companions: Box<dyn Send + Sync>,
+}
+
+struct Room {
+    /// None once the host is discarded, so that a client which still refers to it holds no room.
+    permit: Option<Permit>,
+    /// How many [`Working`] guards there are.
+    working: usize,
+}
+
+/// Says that work is under way in a host. Once the last of these is dropped, the host lends its room to others.
+pub struct Working(Arc<RunHost>);
+
+impl RunHost {
+    pub(crate) fn new(
+        host: Arc<Host>,
+        permit: Permit,
+        listeners: Vec<u16>,
+        companions: impl Send + Sync + 'static,
+    ) -> Self {
+        let room = Mutex::new(Room { permit: Some(permit), working: 0 });
+        Self { host, listeners, room, saving: Default::default(), _companions: Box::new(companions) }
+    }
+
+    pub(crate) fn lend(&self, lent: Lent) {
+        self.room.lock().permit.iter().for_each(|permit| permit.lend(lent));
+    }
+
+    pub(crate) fn work(self: &Arc<Self>) -> Working {
+        let mut room = self.room.lock();
+        room.working += 1;
+        room.permit.iter().for_each(|permit| permit.lend(Lent::Nothing));
+        Working(self.clone())
+    }
+
+    /// Ends every process, removes the folders, and gives up the room.
+    pub(crate) async fn discard(&self) {
+        self.host.discard().await;
+        self.room.lock().permit = None;
+    }
+}
+
+impl Deref for RunHost {
+    type Target = Host;
+
+    fn deref(&self) -> &Host {
+        &self.host
+    }
+}
+
+impl Drop for Working {
+    fn drop(&mut self) {
+        let mut room = self.0.room.lock();
+        room.working -= 1;
+        room.permit.iter().filter(|_| room.working == 0).for_each(|permit| permit.lend(Lent::CpuAndSlot));
+    }
+}
+
+impl Run {
+    pub fn host(&self) -> Option<Arc<RunHost>> {
+        self.host.lock().clone()
+    }
+
+    /// Also kicks the run: requests may be waiting for the host, and only a driver ever stops one.
+    pub(crate) fn set_host(self: &Arc<Self>, host: Arc<RunHost>) {
+        *self.host.lock() = Some(host);
+        self.kick();
+    }
+
+    pub(crate) fn take_host(&self) -> Option<Arc<RunHost>> {
+        self.host.lock().take()
+    }
+
+    /// Rolls back whatever has changed since the last logged snapshot.
+    pub(crate) async fn discard_host(&self) {
+        if let Some(host) = self.take_host() {
+            host.discard().await;
+        }
+    }
+
+    /// While the result is held, the host counts as waiting at its gateway.
+    pub fn awaits_answer(&self) -> Option<UseGuard> {
+        self.host()?.usage.enter(Use::Wait)
+    }
+}

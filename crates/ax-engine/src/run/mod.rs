@@ -1,0 +1,294 @@
+//! Runs in memory, and the only writer of their logs. A run is in memory only while somebody holds it: its driver, a
+//! request or an attached client.
+
+mod commit;
+mod console;
+mod feed;
+mod fold;
+mod host;
+mod log;
+mod saving;
+mod session;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
+use ax_core::event::{Event, Reason};
+use ax_core::id::{Epoch, RunId, Seq};
+use ax_core::refusal::Refusal;
+use ax_core::resource::Name;
+use ax_core::state::State;
+use ax_core::trace::Context;
+use ax_store::{Filter, Record, Store};
+use futures::stream::BoxStream;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, mpsc, watch};
+use tokio_util::task::task_tracker::TaskTrackerToken;
+
+pub use self::commit::Change;
+pub use self::console::{Console, Input};
+pub use self::feed::{Delta, DeltaKind, Feeds, Follower, Notice, Seen};
+pub use self::host::{RunHost, Working};
+pub use self::log::{Log, TurnLog};
+pub(crate) use self::saving::{changed, keep_saving, snapshot_events};
+pub use self::session::Session;
+use crate::capacity::Permit;
+use crate::clock::new_id;
+use crate::error::{Error, Result};
+use crate::keys::{Credentials, Keys};
+use crate::node::Node;
+use crate::placement::Placement;
+use crate::quota::Quotas;
+use crate::telemetry::Telemetry;
+
+/// A run that needs a driver. The token counts it among the server's drivers from the moment of its kick.
+pub(crate) type Undriven = (Arc<Run>, TaskTrackerToken);
+
+pub struct Runs {
+    pub store: Arc<dyn Store>,
+    pub feeds: Feeds,
+    pub node: Arc<Node>,
+    pub placement: Arc<dyn Placement>,
+    pub telemetry: Arc<Telemetry>,
+    /// A run has begun to wait for a time.
+    pub timer_set: Notify,
+    quotas: Arc<Quotas>,
+    open: Mutex<HashMap<RunId, Weak<Run>>>,
+    folds: fold::FoldCache,
+    undriven: mpsc::UnboundedSender<Undriven>,
+}
+
+impl Runs {
+    /// Also returns the runs that are kicked while they have no driver, for whoever starts drivers.
+    pub(crate) fn new(
+        store: Arc<dyn Store>,
+        node: Arc<Node>,
+        placement: Arc<dyn Placement>,
+        quotas: Arc<Quotas>,
+        telemetry: Arc<Telemetry>,
+    ) -> (Arc<Self>, mpsc::UnboundedReceiver<Undriven>) {
+        let ((undriven, receiver), (feeds, timer_set, open, folds)) = (mpsc::unbounded_channel(), Default::default());
+        let runs = Self { store, feeds, node, placement, telemetry, timer_set, quotas, open, folds, undriven };
+        (Arc::new(runs), receiver)
+    }
+
+    /// The one `Run` for a stored run. Its log is not read until it is locked.
+    pub fn open(self: &Arc<Self>, record: &Record) -> Arc<Run> {
+        self.open_id(record.id, &record.name)
+    }
+
+    /// A run that is yet to be created.
+    pub(crate) fn open_new(self: &Arc<Self>, name: &Name) -> Arc<Run> {
+        self.open_id(new_id(), name)
+    }
+
+    pub(crate) fn open_id(self: &Arc<Self>, id: RunId, name: &Name) -> Arc<Run> {
+        let mut open = self.open.lock();
+        open.get(&id).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let run = Arc::new(Run::new(self.clone(), id, name.clone()));
+            open.insert(id, Arc::downgrade(&run));
+            run
+        })
+    }
+
+    pub fn in_memory(&self, id: RunId) -> Option<Arc<Run>> {
+        let weak = self.open.lock().get(&id).cloned();
+        weak?.upgrade()
+    }
+
+    /// Every run that `filter` lets through.
+    pub fn records(&self, filter: Filter) -> BoxStream<'static, Result<Record>> {
+        crate::paging::records(&self.store, filter)
+    }
+
+    /// The run as it is now.
+    pub(crate) async fn reread(&self, record: &Record) -> Result<Record> {
+        self.store.get(record.id).await?.ok_or_else(|| Error::deleted(&record.name))
+    }
+}
+
+pub struct Run {
+    pub runs: Arc<Runs>,
+    pub id: RunId,
+    pub name: Name,
+    writer: Arc<tokio::sync::Mutex<Option<log::Writer>>>,
+    /// The last seq. Every kick marks it as changed, and events that come in floods do not.
+    changed: watch::Sender<Seq>,
+    driving: Mutex<Driving>,
+    /// The keys of the client that last set the run going.
+    credentials: Mutex<Option<Arc<Credentials>>>,
+    host: Mutex<Option<Arc<RunHost>>>,
+    /// Held by whoever changes the files and logs that, so that they take turns.
+    pub workspace: Arc<tokio::sync::Mutex<()>>,
+    pub console: Console,
+    pub(crate) session: Mutex<Session>,
+    /// The runs whose budgets its last call drew on, kept so that they are not loaded again for each call.
+    pub(crate) budget_holders: Mutex<Vec<Arc<Run>>>,
+}
+
+/// What passes between a run's driver and the rest of the server.
+#[derive(Default)]
+struct Driving {
+    has_driver: bool,
+    /// The run was kicked since its driver last looked.
+    is_kicked: bool,
+    /// Its driver found nothing to do, and nothing has happened since.
+    is_idle: bool,
+    /// The epoch of this server's claim, where servers hold runs.
+    claim: Option<Epoch>,
+    /// Another server held the run, and left its preparation unfinished.
+    has_orphaned_preparation: bool,
+    /// What the scheduler has granted a Task that was in the queue.
+    permit: Option<Permit>,
+}
+
+impl Run {
+    fn new(runs: Arc<Runs>, id: RunId, name: Name) -> Self {
+        let (writer, changed, driving, credentials, host, workspace, console, session, budget_holders) =
+            Default::default();
+        Self {
+            runs,
+            id,
+            name,
+            writer,
+            changed,
+            driving,
+            credentials,
+            host,
+            workspace,
+            console,
+            session,
+            budget_holders,
+        }
+    }
+
+    pub async fn append(self: &Arc<Self>, events: Vec<Event>) -> Result<Record> {
+        self.lock().await?.append(events).await
+    }
+
+    /// Appends the events that `decide` makes of the state.
+    pub async fn decide(
+        self: &Arc<Self>,
+        decide: impl FnOnce(&State) -> Result<Vec<Event>, Refusal>,
+    ) -> Result<Record> {
+        let log = self.lock().await?;
+        let events = decide(&log).map_err(|refusal| Error::refused(&self.name, refusal))?;
+        log.append(events).await
+    }
+
+    /// The sender is part of the run, so waiting for a change never fails while the run is held.
+    pub(crate) fn changes(&self) -> watch::Receiver<Seq> {
+        self.changed.subscribe()
+    }
+
+    pub fn last_seq(&self) -> Seq {
+        *self.changed.borrow()
+    }
+
+    fn set_last_seq(&self, last: Seq) {
+        self.changed.send_if_modified(|seq| {
+            *seq = last;
+            false
+        });
+    }
+
+    /// Waits until `holds` is true of the state.
+    pub(crate) async fn until(self: &Arc<Self>, holds: impl Fn(&State) -> bool) -> Result<()> {
+        let mut changes = self.changes();
+        while !holds(&*self.lock().await?) {
+            let _ = changes.changed().await;
+        }
+        Ok(())
+    }
+
+    /// Has the driver look at the state again, and asks for one if there is none.
+    pub fn kick(self: &Arc<Self>) {
+        let mut driving = self.driving.lock();
+        (driving.is_idle, driving.is_kicked) = (false, true);
+        let needs_driver = !std::mem::replace(&mut driving.has_driver, true);
+        drop(driving);
+        if needs_driver {
+            // Nobody receives only when the runtime is shutting down.
+            let _ = self.runs.undriven.send((self.clone(), self.runs.node.drivers.token()));
+        }
+        self.changed.send_modify(|_| {});
+    }
+
+    /// The driver calls this just before it looks at the state, which serves all kicks so far.
+    pub(crate) fn forget_kicks(&self) {
+        self.driving.lock().is_kicked = false;
+    }
+
+    /// The driver calls this to leave. It returns false, and the driver stays, if the run was kicked meanwhile.
+    pub(crate) fn dismiss_driver(&self, is_idle: bool) -> bool {
+        let mut driving = self.driving.lock();
+        driving.has_driver = std::mem::take(&mut driving.is_kicked);
+        driving.is_idle = is_idle && !driving.has_driver;
+        !driving.has_driver
+    }
+
+    /// Whether this server holds the run. It is always false where servers hold none.
+    pub fn is_claimed(&self) -> bool {
+        self.driving.lock().claim.is_some()
+    }
+
+    pub(crate) fn take_orphaned_preparation(&self) -> bool {
+        std::mem::take(&mut self.driving.lock().has_orphaned_preparation)
+    }
+
+    pub(crate) fn admit(self: &Arc<Self>, permit: Permit) {
+        self.driving.lock().permit = Some(permit);
+        self.kick();
+    }
+
+    pub(crate) fn take_permit(&self) -> Option<Permit> {
+        self.driving.lock().permit.take()
+    }
+
+    pub(crate) fn credentials(&self) -> Option<Arc<Credentials>> {
+        self.credentials.lock().clone()
+    }
+
+    pub(crate) fn set_credentials(&self, credentials: Option<Arc<Credentials>>) {
+        *self.credentials.lock() = credentials;
+    }
+
+    /// Gives the run a client's keys, unless it has some.
+    pub(crate) fn offer_credentials(&self, credentials: Arc<Credentials>) {
+        self.credentials.lock().get_or_insert(credentials);
+    }
+
+    /// Has a turn wait until a client brings the variables `names`.
+    pub(crate) async fn wait_for_variables(
+        self: &Arc<Self>,
+        keys: &Keys,
+        turn: Seq,
+        why: String,
+        names: &[&str],
+    ) -> Result<()> {
+        let Some(log) = self.lock_turn(turn).await? else { return Ok(()) };
+        log.append(vec![Event::waiting(Reason::CredentialMissing, why)]).await?;
+        // A client may have brought them before that event could be seen.
+        if keys.secrets(names, self.credentials()).is_ok() {
+            self.decide(State::resume).await?;
+        }
+        Ok(())
+    }
+
+    /// What an agent is told so that its own spans join the run's trace, if traces are on.
+    pub(crate) fn traceparent(&self, state: &State) -> Option<String> {
+        self.runs.telemetry.has_traces().then(|| Context::of(self.id, state).to_string())
+    }
+}
+
+impl Drop for Run {
+    fn drop(&mut self) {
+        if let Driving { claim: Some(epoch), is_idle, .. } = self.driving.get_mut() {
+            self.runs.placement.release(self.id, *epoch, *is_idle);
+        }
+        let mut open = self.runs.open.lock();
+        if open.get(&self.id).is_some_and(|run| run.strong_count() == 0) {
+            open.remove(&self.id);
+        }
+    }
+}

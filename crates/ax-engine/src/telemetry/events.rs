@@ -1,0 +1,29 @@
+//! The lines that runs' events add to the server's own log.
+
+use ax_core::event::{Entry, Event};
+use ax_store::Record;
+
+/// Tells of the events that an operator looks for. No line has anything that an agent wrote.
+pub(super) fn tell(record: &Record, entry: &Entry) {
+    macro_rules! line {
+        ($level:ident, $($rest:tt)*) => {
+            tracing::$level!(
+                atespace = record.name.atespace.as_str(),
+                run = record.name.to_string(),
+                uid = %record.id,
+                seq = entry.seq.0,
+                $($rest)*
+            )
+        };
+    }
+    match &entry.event {
+        Event::Started | Event::TurnStarted(_) => line!(debug, "started"),
+        Event::Waiting { reason, .. } => line!(debug, %reason, "waiting"),
+        Event::Interrupted => line!(info, "interrupted; it goes on from its log"),
+        Event::Ended(outcome) | Event::TurnEnded(outcome) => match outcome.reason {
+            Some(reason) => line!(info, %reason, "failed"),
+            None => line!(debug, "completed"),
+        },
+        _ => {}
+    }
+}

@@ -1,0 +1,217 @@
+//! What a host needs of the operating system. ax-sandbox provides it, and the engine's tests provide a fake.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+pub use ax_sandbox::{Command, Egress, Error, Limits, Load, Spec, Waits};
+use futures::future::BoxFuture;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
+
+#[async_trait]
+pub trait Backend: Send + Sync {
+    /// Says why these limits cannot be enforced, if they cannot.
+    async fn can_enforce(&self, limits: Limits) -> Result<(), Error>;
+
+    async fn can_limit_memory(&self) -> bool;
+
+    /// Also returns the sockets for a gateway, if `spec` asks for a network.
+    async fn start(&self, spec: Spec) -> Result<(Box<dyn Sandbox>, Option<Egress>), Error>;
+}
+
+/// How a process comes to run.
+pub enum Launch {
+    Spawn(Command),
+    /// The command takes the place of PID 1.
+    AsInit(Command),
+    /// The command of a checkpoint goes on.
+    Resume,
+}
+
+pub type RootWork = Box<dyn FnOnce(BorrowedFd<'_>) + Send>;
+
+/// The methods are those of [`ax_sandbox::Sandbox`].
+#[async_trait]
+pub trait Sandbox: Send + Sync {
+    async fn launch(&self, launch: Launch) -> Result<Child, Error>;
+    async fn listen(&self, port: u16) -> Result<TcpListener, Error>;
+    async fn connect(&self, port: u16) -> Result<TcpStream, Error>;
+    async fn load(&self) -> Result<Load, Error>;
+    async fn waits(&self) -> Result<Waits, Error>;
+    async fn heartbeat(&self, time: Duration) -> Result<(), Error>;
+    async fn in_root(&self, work: RootWork) -> Result<(), Error>;
+    /// The processes stay stopped until the result is dropped.
+    async fn pause(&self) -> Result<Box<dyn Send>, Error>;
+    /// Does `work` while no process runs, and returns whether all of them stayed stopped.
+    async fn while_stopped(&self, work: BoxFuture<'_, ()>) -> Result<bool, Error>;
+    async fn oom_killed(&self) -> bool;
+    async fn reclaim_memory(&self);
+    async fn vacate(&self);
+    async fn stop(&self);
+}
+
+/// A process that has just started.
+pub struct Child {
+    pub control: Box<dyn Control>,
+    pub stdin: Option<Box<dyn AsyncWrite + Send + Unpin>>,
+    pub stdout: Box<dyn Pipe>,
+    pub stderr: Option<Box<dyn Pipe>>,
+}
+
+/// The methods are those of [`ax_sandbox::Handle`].
+#[async_trait]
+pub trait Control: Send + Sync {
+    fn pid(&self) -> i32;
+    async fn wait(&self) -> Result<i32, Error>;
+    fn signal(&self, signal: i32);
+    fn kill_all(&self);
+    fn resize(&self, rows: u16, cols: u16);
+    /// Saves the memory of the whole sandbox, with this process as the command that is to be resumed.
+    async fn checkpoint(&self) -> Result<(), Error>;
+}
+
+pub trait Pipe: AsyncRead + Send + Unpin {
+    /// Returns what the pipe holds now, without waiting for more.
+    fn drain(&mut self) -> Vec<u8>;
+}
+
+impl Pipe for ax_sandbox::Output {
+    fn drain(&mut self) -> Vec<u8> {
+        Self::drain(self)
+    }
+}
+
+/// Real sandboxes.
+pub struct Linux(Arc<ax_sandbox::Launcher>);
+
+impl Linux {
+    /// `name` stays the same across restarts of one server. What an earlier server of that name left is removed.
+    pub fn new(name: &str) -> Self {
+        let launcher = Arc::new(ax_sandbox::Launcher::with_name(name));
+        let sweeper = launcher.clone();
+        tokio::task::spawn_blocking(move || sweeper.sweep().inspect_err(|error| tracing::warn!("{error}")));
+        Self(launcher)
+    }
+}
+
+#[async_trait]
+impl Backend for Linux {
+    async fn can_enforce(&self, limits: Limits) -> Result<(), Error> {
+        self.0.check_limits(limits).await
+    }
+
+    async fn can_limit_memory(&self) -> bool {
+        self.0.supports_memory_limit().await
+    }
+
+    async fn start(&self, spec: Spec) -> Result<(Box<dyn Sandbox>, Option<Egress>), Error> {
+        let mut sandbox = self.0.start(spec).await?;
+        let egress = sandbox.take_egress();
+        Ok((Box::new(LinuxSandbox(Arc::new(sandbox))), egress))
+    }
+}
+
+struct LinuxSandbox(Arc<ax_sandbox::Sandbox>);
+
+#[async_trait]
+impl Sandbox for LinuxSandbox {
+    async fn launch(&self, launch: Launch) -> Result<Child, Error> {
+        let ax_sandbox::Process { stdin, stdout, stderr, handle } = match launch {
+            Launch::Spawn(command) => self.0.spawn(command).await?,
+            Launch::AsInit(command) => self.0.replace_init(command).await?,
+            Launch::Resume => self.0.resume().await?,
+        };
+        Ok(Child {
+            control: Box::new(LinuxProcess { handle, sandbox: Arc::downgrade(&self.0) }),
+            stdin: stdin.map(|stdin| Box::new(stdin) as _),
+            stdout: Box::new(stdout),
+            stderr: stderr.map(|stderr| Box::new(stderr) as _),
+        })
+    }
+
+    async fn listen(&self, port: u16) -> Result<TcpListener, Error> {
+        self.0.listen(port).await
+    }
+
+    async fn connect(&self, port: u16) -> Result<TcpStream, Error> {
+        self.0.connect(port).await
+    }
+
+    async fn load(&self) -> Result<Load, Error> {
+        self.0.load().await
+    }
+
+    async fn waits(&self) -> Result<Waits, Error> {
+        self.0.waits().await
+    }
+
+    async fn heartbeat(&self, time: Duration) -> Result<(), Error> {
+        self.0.heartbeat(time).await
+    }
+
+    async fn in_root(&self, work: RootWork) -> Result<(), Error> {
+        self.0.in_root(work).await
+    }
+
+    async fn pause(&self) -> Result<Box<dyn Send>, Error> {
+        Ok(Box::new(self.0.pause().await?))
+    }
+
+    async fn while_stopped(&self, work: BoxFuture<'_, ()>) -> Result<bool, Error> {
+        let standstill = self.0.stand_still().await?;
+        work.await;
+        Ok(standstill.end().await)
+    }
+
+    async fn oom_killed(&self) -> bool {
+        self.0.was_oom_killed().await
+    }
+
+    async fn reclaim_memory(&self) {
+        let sandbox = self.0.clone();
+        let _ = tokio::task::spawn_blocking(move || sandbox.reclaim_memory()).await;
+    }
+
+    async fn vacate(&self) {
+        self.0.vacate().await;
+    }
+
+    async fn stop(&self) {
+        self.0.stop().await;
+    }
+}
+
+struct LinuxProcess {
+    handle: ax_sandbox::Handle,
+    /// Dropping the sandbox ends its processes, so a process must not keep it.
+    sandbox: std::sync::Weak<ax_sandbox::Sandbox>,
+}
+
+#[async_trait]
+impl Control for LinuxProcess {
+    fn pid(&self) -> i32 {
+        self.handle.pid()
+    }
+
+    async fn wait(&self) -> Result<i32, Error> {
+        self.handle.wait().await
+    }
+
+    fn signal(&self, signal: i32) {
+        self.handle.signal(signal);
+    }
+
+    fn kill_all(&self) {
+        self.handle.kill_all();
+    }
+
+    fn resize(&self, rows: u16, cols: u16) {
+        self.handle.resize(rows, cols);
+    }
+
+    async fn checkpoint(&self) -> Result<(), Error> {
+        self.sandbox.upgrade().ok_or(Error::Stopped)?.checkpoint(&self.handle).await
+    }
+}

@@ -1,0 +1,219 @@
+//! Reads and writes a host's files from outside. The work is done as the sandbox's user and within the sandbox's `/`,
+//! so an image needs no program for it, and no link that an agent made leads out.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use ax_core::id::SnapshotId;
+use ax_snapshot::{Destination, Extractor, Fate, Item, Merger, Space, StoredChange};
+use rustix::fs::{Dir, Mode, OFlags, PROC_SUPER_MAGIC, ResolveFlags, fchmod, fstatfs, mkdirat, openat2};
+use rustix::io::Errno;
+use tokio::sync::{mpsc, oneshot};
+
+use crate::backend::Sandbox;
+use crate::error::{Error, Result, blocking};
+
+#[derive(Clone, Copy)]
+pub enum Access {
+    Read,
+    Write,
+}
+
+/// A relative path starts at the host's working folder. Opening a folder fails with [`ErrorKind::IsADirectory`], and
+/// opening any other file that is not a regular one with [`ErrorKind::Unsupported`].
+pub struct FileApi<'a> {
+    pub(crate) sandbox: &'a dyn Sandbox,
+    pub(crate) space: Space,
+    pub(crate) cwd: &'a Path,
+}
+
+impl FileApi<'_> {
+    /// With a `mode`, a file that is missing is made, along with its folders.
+    pub async fn open(&self, path: &Path, access: Access, mode: Option<u32>) -> io::Result<File> {
+        let flags = if matches!(access, Access::Read) { OFlags::RDONLY } else { OFlags::WRONLY };
+        self.at(path, move |root, path| open_file(root, path, flags, mode)).await
+    }
+
+    /// A file of more than `limit` bytes fails with [`ErrorKind::FileTooLarge`].
+    pub async fn read(&self, path: &Path, limit: usize) -> io::Result<Vec<u8>> {
+        self.at(path, move |root, path| contents(&open_file(root, path, OFlags::RDONLY, None)?, limit)).await
+    }
+
+    /// Makes the file and its folders if they are missing.
+    pub async fn write(&self, path: &Path, bytes: Vec<u8>) -> io::Result<()> {
+        self.at(path, move |root, path| replace(&open_file(root, path, OFlags::WRONLY, Some(0o644))?, &bytes)).await
+    }
+
+    /// Replaces a file's contents with what `change` makes of them.
+    pub async fn edit<T: Send + 'static>(
+        &self,
+        path: &Path,
+        limit: usize,
+        change: impl FnOnce(&[u8]) -> io::Result<(String, T)> + Send + 'static,
+    ) -> io::Result<T> {
+        self.at(path, move |root, path| {
+            let file = open_file(root, path, OFlags::RDWR, None)?;
+            let (text, value) = change(&contents(&file, limit)?)?;
+            replace(&file, text.as_bytes()).map(|()| value)
+        })
+        .await
+    }
+
+    /// Returns the files below a folder that are not hidden, nearest first, from its first `most` entries.
+    pub async fn list(&self, folder: &Path, most: usize) -> io::Result<Vec<PathBuf>> {
+        self.at(folder, move |root, top| {
+            let (mut waiting, mut files) = (VecDeque::from([PathBuf::new()]), Vec::new());
+            for _ in 0..most {
+                let Some(path) = waiting.pop_front() else { break };
+                let Ok(folder) = open_folder(root, &top.join(&path)) else {
+                    files.push(path);
+                    continue;
+                };
+                let names =
+                    Dir::new(folder)?.filter_map(|entry| Some(entry.ok()?.file_name().to_str().ok()?.to_owned()));
+                let names: BTreeSet<_> = names.filter(|name| !name.starts_with('.')).take(most).collect();
+                waiting.extend(names.iter().map(|name| path.join(name)));
+            }
+            Ok(files)
+        })
+        .await
+    }
+
+    /// Like `mkdir -p`.
+    pub async fn make_folders(&self, path: &Path) -> io::Result<()> {
+        self.at(path, |root, path| Ok(make_folders(root, path)?)).await
+    }
+
+    /// Writes a tree as `cp -r` would: as `name` inside `path` if that is a folder, and otherwise as `path` itself.
+    pub async fn extract(
+        &self,
+        path: &Path,
+        name: OsString,
+        items: impl Iterator<Item = Result<Item>> + Send + 'static,
+    ) -> Result<()> {
+        self.at(path, move |root, path| {
+            let (parent, name) = match (open_folder(root, path), path.parent().zip(path.file_name())) {
+                (Err(_), Some((parent, name))) => (open_folder(root, parent), name),
+                (folder, _) => (folder, name.as_os_str()),
+            };
+            let parent =
+                parent.map_err(|error| Error::NotFound(format!("cannot write {}: {error}", path.display())))?;
+            let mut extractor = Extractor::new(parent, name, None);
+            for item in items {
+                extractor.push(item?)?;
+            }
+            Ok(extractor.finish()?)
+        })
+        .await
+    }
+
+    /// Changes in the working folder what differs between two snapshots of it.
+    pub async fn apply_difference(&self, old: SnapshotId, new: SnapshotId) -> Result<()> {
+        if old == new {
+            return Ok(());
+        }
+        // The thread that may write in the sandbox is not one that may read the store.
+        let ((sender, mut alterations), space) = (mpsc::channel(16), self.space.clone());
+        let send = move |alteration| sender.blocking_send(alteration).map_err(|_| ErrorKind::BrokenPipe.into());
+        let writing = self.at(self.cwd, move |root, path| {
+            let folder = open_folder(root, path).map_err(io::Error::from)?;
+            Ok::<_, Error>(ax_snapshot::alter(&folder, std::iter::from_fn(|| alterations.blocking_recv()))?)
+        });
+        let (read, written) = tokio::join!(blocking(move || space.alterations(old, new, send)), writing);
+        written.and(read)
+    }
+
+    /// Merges stored changes into `folder`, and returns what became of each.
+    pub async fn merge(&self, folder: &Path, changes: Vec<StoredChange>) -> Result<Vec<Fate>> {
+        let ((sender, mut items), space) = (mpsc::channel(4), self.space.clone());
+        tokio::task::spawn_blocking(move || {
+            if let Err(error) = space.send(changes, |item| sender.blocking_send(Ok(item)).map_err(io::Error::other)) {
+                let _ = sender.blocking_send(Err(Error::from(error)));
+            }
+        });
+        self.at(folder, move |root, path| {
+            let top = open_folder(root, path).map_err(io::Error::from)?;
+            Merger::new(top, &[], Destination::Sandbox).merge_all(|| items.blocking_recv().transpose(), |_| Ok(true))
+        })
+        .await
+    }
+
+    /// Runs `work` on a thread that acts as the sandbox's user, with the sandbox's `/` and the absolute form of `path`.
+    async fn at<T: Send + 'static, E: From<io::Error> + Send + 'static>(
+        &self,
+        path: &Path,
+        work: impl FnOnce(BorrowedFd<'_>, &Path) -> Result<T, E> + Send + 'static,
+    ) -> Result<T, E> {
+        let (path, (sender, result)) = (self.cwd.join(path), oneshot::channel());
+        let done = self.sandbox.in_root(Box::new(move |root| drop(sender.send(work(root, &path))))).await;
+        done.map_err(io::Error::other)?;
+        result.await.map_err(io::Error::other)?
+    }
+}
+
+fn resolve(root: BorrowedFd<'_>, path: &Path, flags: OFlags, mode: Mode) -> Result<OwnedFd, Errno> {
+    let attempt =
+        || openat2(root, path, flags | OFlags::CLOEXEC, mode, ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS);
+    // The kernel gives up on ".." if anything on the machine is renamed meanwhile.
+    let mut attempts = std::iter::repeat_with(attempt).take(1024);
+    attempts.find(|opened| !matches!(opened, Err(Errno::AGAIN))).unwrap_or(Err(Errno::AGAIN))
+}
+
+fn open_folder(root: BorrowedFd<'_>, path: &Path) -> Result<OwnedFd, Errno> {
+    resolve(root, path, OFlags::DIRECTORY, Mode::empty())
+}
+
+fn open_file(root: BorrowedFd<'_>, path: &Path, access: OFlags, create: Option<u32>) -> io::Result<File> {
+    let flags = access | OFlags::NONBLOCK | OFlags::NOCTTY;
+    // Merely opening a device or a pipe has effects, so what is there is looked at first.
+    match (resolve(root, path, OFlags::PATH, Mode::empty()), create.map(|mode| Mode::from_raw_mode(mode & 0o777))) {
+        (Err(Errno::NOENT), Some(mode)) => {
+            path.parent().map_or(Ok(()), |parent| make_folders(root, parent))?;
+            let made = regular(resolve(root, path, flags | OFlags::CREATE, mode)?)?;
+            fchmod(&made, mode)?;
+            Ok(made)
+        }
+        (found, _) => regular(found?).and_then(|_| regular(resolve(root, path, flags, Mode::empty())?)),
+    }
+}
+
+/// /proc is refused too, because it answers according to who asks, and this thread is outside the sandbox's namespaces.
+fn regular(found: OwnedFd) -> io::Result<File> {
+    let file = File::from(found);
+    match file.metadata()? {
+        kind if kind.is_file() && fstatfs(&file)?.f_type != PROC_SUPER_MAGIC => Ok(file),
+        kind if kind.is_dir() => Err(io::Error::new(ErrorKind::IsADirectory, "it is not a regular file")),
+        _ => Err(io::Error::new(ErrorKind::Unsupported, "it is not a regular file")),
+    }
+}
+
+fn make_folders(root: BorrowedFd<'_>, path: &Path) -> Result<(), Errno> {
+    let folder = |path| resolve(root, path, OFlags::PATH | OFlags::DIRECTORY, Mode::empty());
+    let missing: Vec<_> = path.ancestors().take_while(|path| matches!(folder(path), Err(Errno::NOENT))).collect();
+    for (parent, name) in missing.into_iter().rev().filter_map(|path| path.parent().zip(path.file_name())) {
+        match mkdirat(folder(parent)?, name, Mode::from(0o755)) {
+            Ok(()) | Err(Errno::EXIST) => {}
+            error => return error,
+        }
+    }
+    Ok(())
+}
+
+fn contents(file: &File, limit: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    if file.take(limit as u64 + 1).read_to_end(&mut bytes)? > limit {
+        return Err(ErrorKind::FileTooLarge.into());
+    }
+    Ok(bytes)
+}
+
+/// Writes in place, which keeps the file's mode and its other names. After a crash the host is rolled back anyway.
+fn replace(file: &File, bytes: &[u8]) -> io::Result<()> {
+    file.write_all_at(bytes, 0)?;
+    file.set_len(bytes.len() as u64)
+}

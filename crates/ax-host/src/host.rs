@@ -1,0 +1,246 @@
+//! One live sandbox.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use ax_core::event::{Files, Memory, Outcome};
+use ax_core::id::SnapshotId;
+use ax_core::idle::{Circumstances, Policy};
+use ax_sandbox::{Command, Egress, Error as SandboxError, Stdio};
+use tokio::net::{TcpListener, TcpStream};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::backend::{Launch, Sandbox};
+use crate::disk::DiskLimit;
+use crate::error::{Error, Result};
+use crate::file_store::{FileStore, Pin, remove_folder};
+use crate::files::FileApi;
+use crate::idle::IdleWatcher;
+use crate::memory::MemoryFolders;
+use crate::network::{Network, NetworkSpec};
+use crate::process::{Handle, Process, ProcessTable, Spooled};
+use crate::usage::UseTracker;
+use crate::volumes::Volumes;
+
+/// How long a command that has asked to sleep gets to receive its answer before its checkpoint.
+const LAST_ANSWER: Duration = Duration::from_secs(1);
+
+type Variables = Vec<(String, String)>;
+
+/// The variables of a host's commands. A later group overrides an earlier one.
+#[derive(Default)]
+pub(crate) struct Environment {
+    pub(crate) of_image: Variables,
+    pub(crate) provided: Variables,
+    pub(crate) asked: Variables,
+}
+
+/// Dropping a host ends its processes and removes its folders.
+pub struct Host {
+    pub(crate) sandbox: Arc<dyn Sandbox>,
+    /// The sockets for a gateway, until that starts.
+    pub(crate) egress: Option<Egress>,
+    pub(crate) network: Option<Network>,
+    pub(crate) processes: ProcessTable,
+    pub(crate) env: Environment,
+    pub(crate) cwd: PathBuf,
+    /// The image's `Entrypoint` and `Cmd`.
+    pub image_command: Vec<String>,
+    /// Whether it started from a checkpoint, so that its main command is already there.
+    pub is_restored: bool,
+    pub(crate) has_runner: bool,
+    pub(crate) has_memory_limit: bool,
+    pub(crate) memory: Option<MemoryFolders>,
+    pub(crate) disk: Arc<DiskLimit>,
+    pub(crate) _enforcing: AbortOnDropHandle<()>,
+    pub usage: UseTracker,
+    pub(crate) volumes: Volumes,
+}
+
+impl Host {
+    /// Gives every command one more variable, unless the profile sets it.
+    pub fn provide_variable(&mut self, name: &str, value: String) {
+        self.env.provided.push((name.into(), value));
+    }
+
+    /// A command with the host's variables and working folder.
+    pub fn command(&self, argv: Vec<String>, stdio: Stdio) -> Command {
+        let Environment { of_image, provided, asked } = &self.env;
+        Command { argv, env: [&of_image[..], provided, asked].concat(), cwd: self.cwd.clone(), stdio }
+    }
+
+    pub async fn spawn(&self, command: Command) -> Result<Process, SandboxError> {
+        self.processes.start(&*self.sandbox, Launch::Spawn(command)).await
+    }
+
+    /// Starts the command that the host was made for, or lets the restored one go on.
+    pub async fn spawn_main(&self, command: Command) -> Result<Process, SandboxError> {
+        let launch = match (self.is_restored, self.has_runner) {
+            (true, _) => Launch::Resume,
+            (false, true) => Launch::AsInit(command),
+            (false, false) => Launch::Spawn(command),
+        };
+        self.processes.start(&*self.sandbox, launch).await
+    }
+
+    /// Starts a process that runs on by itself, and that [`Host::spooled`] finds by its id.
+    pub async fn spawn_spooled(&self, command: Command, timeout: Option<Duration>) -> Result<Arc<Spooled>> {
+        match self.spawn(command).await {
+            Ok(process) => self.processes.spool(process, self.volumes.folder(), timeout),
+            Err(error @ SandboxError::System { .. }) => Err(error.into()),
+            Err(error) => Err(Error::Invalid(error.to_string())),
+        }
+    }
+
+    pub fn spooled(&self, id: &str) -> Result<Arc<Spooled>> {
+        self.processes.find(id)
+    }
+
+    /// The number of live processes. It fails once the sandbox has ended.
+    pub async fn process_count(&self) -> Result<usize> {
+        Ok(self.sandbox.load().await?.processes)
+    }
+
+    /// Whether the kernel has killed a process for want of memory.
+    pub async fn oom_killed(&self) -> bool {
+        self.sandbox.oom_killed().await
+    }
+
+    /// Lets the sandbox live for at least `time`. After its first heartbeat, it ends itself for want of the next.
+    pub async fn heartbeat(&self, time: Duration) -> Result<()> {
+        Ok(self.sandbox.heartbeat(time).await?)
+    }
+
+    pub fn files(&self) -> FileApi<'_> {
+        FileApi { sandbox: &*self.sandbox, space: self.volumes.store.space(&self.volumes.atespace), cwd: &self.cwd }
+    }
+
+    /// Returns the files as they are now, all of one moment. They are durable, and safe from collection until the
+    /// next snapshot.
+    pub async fn snapshot(&self) -> Result<Files> {
+        self.volumes.snapshot(&*self.sandbox, &self.disk).await
+    }
+
+    /// Takes a snapshot, and returns that of the volume in which commands start.
+    pub async fn snapshot_workspace(&self) -> Result<(SnapshotId, Pin)> {
+        let files = self.snapshot().await?;
+        let snapshot = files.get(&*self.cwd.to_string_lossy()).copied().unwrap_or_else(ax_snapshot::empty);
+        Ok((snapshot, self.volumes.store.pin(&self.volumes.atespace, snapshot)))
+    }
+
+    /// The latest snapshot, or None if that failed or there is none. No other is taken while the guard is held.
+    pub async fn latest_snapshot(&self) -> impl std::ops::Deref<Target = Option<Files>> + Send + '_ {
+        self.volumes.latest.lock().await
+    }
+
+    /// Whether the files may differ from the latest snapshot. This stops no process.
+    pub async fn may_have_changed(&self) -> bool {
+        self.volumes.may_have_changed().await
+    }
+
+    pub fn file_store(&self) -> &Arc<FileStore> {
+        &self.volumes.store
+    }
+
+    /// In bytes.
+    pub fn disk_limit(&self) -> u64 {
+        self.disk.limit
+    }
+
+    /// The failure to report, if the host has passed its disk limit.
+    pub fn over_disk_limit(&self) -> Option<Outcome> {
+        self.disk.exceeded()
+    }
+
+    pub async fn until_over_disk_limit(&self) -> Outcome {
+        self.disk.until_exceeded().await
+    }
+
+    pub fn can_keep_memory(&self) -> bool {
+        self.memory.is_some()
+    }
+
+    /// Saves the memory of all processes. Unless `main` had ended already, nothing runs afterwards.
+    pub async fn checkpoint(&self, main: &Handle) -> Result<()> {
+        // A command that has asked to sleep finds its answer when it wakes.
+        let pause = self.sandbox.pause().await;
+        if pause.is_ok() && self.usage.answer_sleeper() {
+            let _ = tokio::time::timeout(LAST_ANSWER, self.usage.until(|usage| !usage.is_waiting())).await;
+        }
+        Ok(main.checkpoint().await?)
+    }
+
+    /// Stores the checkpoint. Call it after the last snapshot, since the next one would stop keeping it from collection.
+    pub async fn store_memory(&self) -> Result<Memory> {
+        let memory = self.memory.as_ref().ok_or_else(|| Error::Internal("the sandbox keeps no memory".into()))?;
+        memory.store(&self.volumes).await
+    }
+
+    /// Starts the gateway of a host that was started with a network.
+    pub fn start_gateway(&mut self, spec: NetworkSpec) -> Result<()> {
+        let egress = self.egress.take().ok_or_else(|| Error::Internal("the sandbox has no network".into()))?;
+        self.env.provided.extend(spec.model.iter().flat_map(|model| model.variables()));
+        self.network = Some(Network::start(egress, spec)?);
+        Ok(())
+    }
+
+    pub fn has_network(&self) -> bool {
+        self.network.is_some()
+    }
+
+    /// Has the gateway record its counts of repeats, so that the next connection is recorded before it is dialled.
+    pub async fn flush_connections(&self) -> Result<()> {
+        let Some(network) = &self.network else { return Ok(()) };
+        network.hooks.flush().await.map_err(Error::Io)
+    }
+
+    /// Listens on the sandbox's loopback.
+    pub async fn listen(&self, port: u16) -> Result<TcpListener> {
+        Ok(self.sandbox.listen(port).await?)
+    }
+
+    /// Connects to a port on the sandbox's loopback.
+    pub async fn connect(&self, port: u16) -> Result<TcpStream, SandboxError> {
+        self.sandbox.connect(port).await
+    }
+
+    /// Returns how long the host has been idle, once `policy` says that it should be given up, or None if its sandbox
+    /// has ended. `on_freeze` is called when it freezes, and with None when it thaws. Dropping the future thaws it.
+    pub async fn until_idle(
+        &self,
+        policy: &Policy,
+        on_freeze: &(dyn Fn(Option<Circumstances>) + Sync),
+    ) -> Option<Duration> {
+        let meter = self.network.as_ref().map(|network| &*network.meter);
+        let (sandbox, usage, reclaims_memory) = (&self.sandbox, &self.usage, self.has_memory_limit);
+        IdleWatcher { sandbox, usage, meter, reclaims_memory, on_freeze }.watch(policy).await
+    }
+
+    /// Ends every process. Where none is left, it does not wait for the kernel to take the sandbox apart.
+    pub async fn end_processes(&self) {
+        self.usage.close();
+        self.sandbox.vacate().await;
+    }
+
+    /// Ends every process, and returns once nothing of the sandbox is left. The files stay.
+    pub async fn kill(&self) {
+        self.usage.close();
+        self.sandbox.stop().await;
+    }
+
+    /// Closes the gateway, once the processes have ended. Its hooks may still be called until this returns.
+    pub async fn close_gateway(&self) {
+        if let Some(network) = &self.network {
+            network.close().await;
+        }
+    }
+
+    /// Ends every process and the gateway, and removes the folders before it returns.
+    pub async fn discard(&self) {
+        self.kill().await;
+        self.close_gateway().await;
+        let folder: Box<Path> = self.volumes.folder().into();
+        let _ = tokio::task::spawn_blocking(move || remove_folder(&folder)).await;
+    }
+}

@@ -1,0 +1,127 @@
+//! Starts hosts.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use ax_config::Config;
+use ax_core::event::Outcome;
+use ax_core::quantity::Quantity;
+use ax_gateway::{BUNDLE_PATH, HostNetwork};
+use ax_image::Images;
+use ax_sandbox::Spec;
+
+use crate::backend::{Backend, Sandbox};
+use crate::disk::{DiskLimit, Gauge};
+use crate::error::Result;
+use crate::file_store::FileStore;
+use crate::host::{Environment, Host};
+use crate::memory::MemoryFolders;
+use crate::mounts;
+use crate::provision::Provision;
+use crate::spec::HostSpec;
+use crate::usage::UseTracker;
+use crate::volumes::Volumes;
+
+pub struct Launcher {
+    backend: Box<dyn Backend>,
+    store: Arc<FileStore>,
+    pub images: Images,
+    gauge: Arc<Gauge>,
+    /// What no sandbox may see, even below a mount.
+    hidden: Vec<PathBuf>,
+}
+
+impl Launcher {
+    pub fn new(backend: impl Backend + 'static, store: Arc<FileStore>, images: Images, hidden: Vec<PathBuf>) -> Self {
+        Self { backend: Box::new(backend), gauge: Gauge::start(store.scratch_folder()), store, images, hidden }
+    }
+
+    /// Settles a host's runtime, its limits and its image. `is_confirmed` says whether the owner named the file that
+    /// `config` is from, and `tell` is given lines of progress. Dropping the future gives up its share in a pull.
+    pub async fn provision(
+        &self,
+        host: &HostSpec,
+        config: &Config,
+        is_confirmed: bool,
+        tell: impl Fn(String) + Send + Sync,
+    ) -> Result<Provision, Outcome> {
+        Provision::gather(&*self.backend, &self.images, host, config, is_confirmed, tell).await
+    }
+
+    /// The disk limit in bytes, for a profile that has `asked` for one or not.
+    pub fn disk_limit(&self, config: &Config, asked: Option<&Quantity>) -> u64 {
+        self.gauge.limit(asked.or(config.sandbox.default_disk_limit.as_ref()))
+    }
+
+    /// Returns a host in which no command runs yet. With `outside` it is ready for [`Host::start_gateway`], and
+    /// otherwise it has no network.
+    pub async fn start(
+        &self,
+        host: HostSpec,
+        Provision { image, limits, runtime, .. }: Provision,
+        config: &Config,
+        outside: Option<&HostNetwork>,
+    ) -> Result<Host> {
+        let shown = mounts::gather(&host.profile, host.program.clone(), &host.folders).await?;
+        let mut spec = Spec {
+            hostname: host.hostname.clone(),
+            mounts: shown.paths,
+            covers: shown.covers,
+            hidden: self.hidden.clone(),
+            image: image.as_ref().map(|image| image.root.clone()),
+            limits,
+            replaceable_init: host.has_runner,
+            runtime,
+            ..Spec::default()
+        };
+        let volumes = Volumes::restore(&self.store, &host, &mut spec).await?;
+        let can_keep = host.keeps_memory && spec.runtime.as_ref().is_some_and(|runtime| runtime.is_gvisor);
+        let memory = match can_keep || host.memory.is_some() {
+            true => Some(MemoryFolders::restore(&volumes, host.memory, &mut spec).await?),
+            false => None,
+        };
+        let mut env = Environment::default();
+        if let Some(outside) = outside {
+            (spec.network, spec.authorities) = (true, Some(BUNDLE_PATH.into()));
+            spec.files.push((BUNDLE_PATH.into(), outside.bundle().into()));
+            env.provided = ax_gateway::variables(ax_sandbox::PROXY, &spec.hostname);
+        }
+        let (sandbox, egress) = self.backend.start(spec).await?;
+        if let Some(memory) = &memory {
+            memory.clear().await?;
+        }
+
+        let (mut image_command, mut image_folder) = (Vec::new(), None);
+        if let Some(image) = image {
+            (env.of_image, image_command) = (image.env, [image.entrypoint, image.cmd].concat());
+            image_folder = image.working_dir.filter(|_| host.starts_in_image);
+        }
+        env.asked = host.profile.env.into_iter().map(|variable| (variable.name, variable.value)).collect();
+        env.asked.extend(mounts::search_path(&host.profile.search_path, env.of_image.iter().chain(&env.asked)));
+        let sandbox: Arc<dyn Sandbox> = sandbox.into();
+        let limit = self.disk_limit(config, host.profile.resources.limits.disk.as_ref());
+        let disk = Arc::new(DiskLimit::new(volumes.folder(), limit));
+        let started = Host {
+            _enforcing: disk.clone().enforce(&self.gauge, sandbox.clone()),
+            sandbox,
+            egress,
+            network: None,
+            processes: Default::default(),
+            env,
+            cwd: image_folder.clone().unwrap_or_else(|| host.cwd.into()),
+            image_command,
+            is_restored: host.memory.is_some(),
+            has_runner: host.has_runner,
+            has_memory_limit: host.profile.resources.limits.memory.is_some(),
+            memory,
+            disk,
+            usage: UseTracker::new(),
+            volumes,
+        };
+        if let Some(folder) = image_folder {
+            // Docker makes it too. If that fails, the command's start names the folder.
+            let _ = started.files().make_folders(&folder).await;
+        }
+        Ok(started)
+    }
+}

@@ -1,0 +1,38 @@
+//! A *host* is one live sandbox: its process table, its files and its network. It knows nothing of runs, and its folders
+//! are only a cache of snapshots.
+//!
+//! A [`Launcher`] starts a [`Host`] from a [`HostSpec`]. All hosts of a server share one [`FileStore`].
+#![cfg(target_os = "linux")]
+#![forbid(unsafe_code)]
+
+pub mod backend;
+mod disk;
+mod editable;
+mod error;
+mod file_store;
+mod files;
+mod host;
+mod idle;
+mod launcher;
+mod memory;
+mod mounts;
+mod network;
+mod process;
+mod provision;
+mod runtime;
+mod spec;
+mod usage;
+mod volumes;
+
+pub use ax_sandbox::{Command, Error as SandboxError, PROXY, Stdio};
+pub use error::Error;
+pub use file_store::{FileStore, Pin, remove_folder};
+pub use files::{Access, FileApi};
+pub use host::Host;
+pub use launcher::Launcher;
+pub use network::{GatewayHooks, NetworkSpec};
+pub use process::{Handle, Input, Output, Process, Spooled};
+pub use provision::Provision;
+pub use runtime::diagnose_runtimes;
+pub use spec::HostSpec;
+pub use usage::{Usage, Use, UseGuard, UseTracker};

@@ -1,0 +1,86 @@
+//! What must be settled before a sandbox starts: its runtime, its limits and its image.
+
+use ax_config::Config;
+use ax_core::event::{Outcome, Reason};
+use ax_core::quantity::Quantity;
+use ax_image::{Image, Images, Pull};
+use ax_sandbox::{Limits, Runtime};
+
+use crate::backend::Backend;
+use crate::runtime;
+use crate::spec::HostSpec;
+
+pub struct Provision {
+    pub(crate) image: Option<Image>,
+    pub(crate) limits: Limits,
+    pub(crate) runtime: Option<Runtime>,
+    /// Why the sandbox goes without some of its limits.
+    pub unenforced: Vec<String>,
+}
+
+impl Provision {
+    pub(crate) async fn gather(
+        backend: &dyn Backend,
+        images: &Images,
+        host: &HostSpec,
+        config: &Config,
+        is_confirmed: bool,
+        tell: impl Fn(String) + Send + Sync,
+    ) -> Result<Self, Outcome> {
+        let runtime = runtime::choose(config, is_confirmed, &host.atespace, &host.profile.sandbox.runtime)
+            .map_err(|why| Outcome::failed(Reason::SandboxFailed, why))?;
+        let (limits, unenforced) = limits(backend, config, &host.profile.resources.limits).await?;
+        unenforced.iter().for_each(|why| tell(format!("going without a limit: {why}")));
+        let pull = Pull {
+            reference: &host.profile.image,
+            digest: host.image_digest.as_deref(),
+            scope: host.atespace.as_str(),
+            owner: host.is_owners_image,
+        };
+        let image = if pull.reference.is_empty() { None } else { Some(images.pull(pull, tell).await) };
+        let image = image.transpose().map_err(|error| Outcome::failed(Reason::ImagePullFailed, error.to_string()))?;
+        Ok(Self { image, limits, runtime, unenforced })
+    }
+
+    /// The digest of the image, or the empty text where there is none.
+    pub fn image_digest(&self) -> &str {
+        self.image.as_ref().map_or("", |image| &image.digest)
+    }
+}
+
+/// The memory limit of a sandbox that has no other. It leaves the machine and the server a quarter.
+fn most_memory() -> u64 {
+    let system = rustix::system::sysinfo();
+    system.totalram * u64::from(system.mem_unit) / 4 * 3
+}
+
+/// Returns the limits that this machine enforces, and why it cannot enforce the others.
+async fn limits(
+    backend: &dyn Backend,
+    config: &Config,
+    asked: &ax_core::spec::Limits,
+) -> Result<(Limits, Vec<String>), Outcome> {
+    // The built-in default gives way where there is no cgroup. One that the operator has set does not.
+    let memory = asked.memory.as_ref().or(config.sandbox.default_memory_limit.as_ref());
+    let [mut memory_bytes, pids, file_bytes] =
+        [memory, asked.pids.as_ref(), asked.disk.as_ref()].map(|limit| limit.map(Quantity::whole));
+    let (mut cpu_millis, mut unenforced) = (asked.cpu.as_ref().map(Quantity::millis), Vec::new());
+    let alone = [Limits { cpu_millis, ..Limits::default() }, Limits { memory_bytes, ..Limits::default() }];
+    for (limit, alone) in [&mut cpu_millis, &mut memory_bytes].into_iter().zip(alone) {
+        if limit.is_some()
+            && let Err(why) = backend.can_enforce(alone).await
+        {
+            unenforced.push(why.to_string());
+            *limit = None;
+        }
+    }
+    if memory_bytes.is_none() && backend.can_limit_memory().await {
+        memory_bytes = Some(most_memory());
+    }
+    let limits = Limits { cpu_millis, memory_bytes, pids, file_bytes };
+    if unenforced.is_empty() || config.sandbox.allow_unenforced_limits {
+        return Ok((limits, unenforced));
+    }
+    let or = "To run without it, set sandbox.allow_unenforced_limits in ax.yaml";
+    Err(Outcome::failed(Reason::LimitUnenforceable, format!("{}. {or}", unenforced.join(". "))))
+}

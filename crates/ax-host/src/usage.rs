@@ -1,0 +1,118 @@
+//! Who is using a host from outside, and what it waits for, so that it is not taken for idle meanwhile.
+
+use std::time::Duration;
+
+use ax_core::Timestamp;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+#[derive(Clone)]
+pub struct UseTracker(watch::Sender<Usage>);
+
+#[derive(Clone, Copy)]
+pub struct Usage {
+    counts: [usize; 3],
+    /// The host is about to stop, and admits nobody.
+    closed: bool,
+    /// When a use last began or ended, or the command last printed.
+    pub last: Instant,
+    /// The time that the Task has asked to sleep until.
+    pub sleep: Option<Timestamp>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Use {
+    /// A request that a suspension waits for.
+    Request,
+    /// A shell or a forwarded connection, which a suspension by command cuts off.
+    Session,
+    /// The sandbox awaits an answer of ax's.
+    Wait,
+}
+
+/// A use lasts until this is dropped.
+pub struct UseGuard(UseTracker, Use);
+
+impl Usage {
+    pub fn is_visited(&self) -> bool {
+        self.counts[Use::Request as usize] + self.counts[Use::Session as usize] > 0
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        self.counts[Use::Wait as usize] > 0
+    }
+}
+
+impl UseTracker {
+    pub(crate) fn new() -> Self {
+        Self(watch::Sender::new(Usage { counts: [0; 3], closed: false, last: Instant::now(), sleep: None }))
+    }
+
+    pub fn get(&self) -> Usage {
+        *self.0.borrow()
+    }
+
+    pub async fn until(&self, holds: impl FnMut(&Usage) -> bool) -> Usage {
+        // The sender is `self`, so it is never gone.
+        self.0.subscribe().wait_for(holds).await.map_or_else(|_| self.get(), |usage| *usage)
+    }
+
+    /// Begins a use, or returns None once the host admits nobody.
+    pub fn enter(&self, kind: Use) -> Option<UseGuard> {
+        let admitted = self.0.send_if_modified(|usage| {
+            if !usage.closed {
+                usage.counts[kind as usize] += 1;
+                usage.last = Instant::now();
+            }
+            !usage.closed
+        });
+        admitted.then(|| UseGuard(self.clone(), kind))
+    }
+
+    pub fn touch(&self) {
+        self.0.send_modify(|usage| usage.last = Instant::now());
+    }
+
+    /// Admits nobody any more, unless it has been used after `time`, with no moment between in which a request could slip in.
+    pub fn close_if_unused_since(&self, time: Instant) -> bool {
+        self.0.send_if_modified(|usage| {
+            usage.closed |= usage.last <= time && usage.counts == [0; 3];
+            usage.closed
+        })
+    }
+
+    pub fn close(&self) {
+        self.0.send_modify(|usage| usage.closed = true);
+    }
+
+    /// Admits nobody any more, and gives the requests that are under way some time to end.
+    pub async fn drain(&self, patience: Duration) {
+        self.close();
+        let _ = tokio::time::timeout(patience, self.until(|usage| usage.counts[Use::Request as usize] == 0)).await;
+    }
+
+    /// Calls off a suspension.
+    pub fn reopen(&self) {
+        self.0.send_modify(|usage| (usage.closed, usage.sleep, usage.last) = (false, None, Instant::now()));
+    }
+
+    /// Asks for a suspension until `time`. Returns true if the command's memory is about to be kept, and false if the suspension is called off.
+    pub async fn sleep_until(&self, time: Timestamp) -> bool {
+        self.0.send_modify(|usage| usage.sleep = Some(time));
+        self.until(|usage| usage.sleep.is_none()).await.closed
+    }
+
+    /// Answers a command that has asked to sleep, and returns whether there was one.
+    pub(crate) fn answer_sleeper(&self) -> bool {
+        self.0.send_if_modified(|usage| usage.sleep.take().is_some())
+    }
+}
+
+impl Drop for UseGuard {
+    fn drop(&mut self) {
+        (self.0).0.send_modify(|usage| {
+            usage.counts[self.1 as usize] -= 1;
+            usage.last = Instant::now();
+        });
+    }
+}

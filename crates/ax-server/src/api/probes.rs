@@ -1,0 +1,57 @@
+//! `/metrics` and `/readyz`.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
+use axum::middleware::from_fn_with_state;
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use tokio::time::timeout;
+
+use ax_engine::run::Runs;
+
+const PATIENCE: Duration = Duration::from_secs(2);
+/// A server that is not ready gets no work with which to show that it can write again.
+const DISTRUST: Duration = Duration::from_secs(10);
+
+pub(super) fn routes(runs: Arc<Runs>, hosts: ax_web::Hosts) -> Router {
+    Router::new()
+        .route("/metrics", get(metrics).layer(from_fn_with_state(hosts, ax_web::guard)))
+        .route("/readyz", get(readiness))
+        .with_state(runs)
+}
+
+async fn metrics(State(runs): State<Arc<Runs>>) -> Response {
+    let metrics = &runs.telemetry.metrics;
+    // The rest is wanted most when the store is down.
+    if let Ok(Ok(totals)) = timeout(PATIENCE, runs.store.totals()).await {
+        metrics.log_size.set(totals.bytes);
+        metrics.queue_depth.set(totals.queued);
+    }
+    metrics.active_runs.set(runs.node.drivers.len().try_into().unwrap_or(i64::MAX));
+    match metrics.text() {
+        Ok(text) => ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response(),
+        Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response(),
+    }
+}
+
+/// Anybody may ask, so the cause of a failure goes to the server's log and not into the answer.
+async fn readiness(State(runs): State<Arc<Runs>>) -> (StatusCode, &'static str) {
+    let why = match timeout(PATIENCE, runs.store.commit(Vec::new())).await {
+        _ if runs.node.draining.is_cancelled() => "the server is draining\n",
+        Err(_) => "the store does not answer\n",
+        Ok(Err(error)) => {
+            tracing::warn!("not ready: {error}");
+            "the store cannot be written\n"
+        }
+        Ok(Ok(())) if runs.telemetry.failed_at().is_some_and(|failed| failed.elapsed() < DISTRUST) => {
+            "the store failed the latest write\n"
+        }
+        Ok(Ok(())) => return (StatusCode::OK, "ok\n"),
+    };
+    (StatusCode::SERVICE_UNAVAILABLE, why)
+}
