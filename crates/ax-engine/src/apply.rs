@@ -110,9 +110,9 @@ impl Applier {
             // Finished stages go first, so that a crash leaves none without its Workspace. Those under way go afterwards.
             let (id, stages) = (resource.id, &this.preparations.stages);
             stages.prune(id, 0).await?;
-            let hold = this.files.hold().await;
+            let hold = this.files.hold();
             if resource.files.is_some() {
-                this.files.mark_garbage(&name.atespace)?;
+                this.files.marks.add(&name.atespace)?;
             }
             this.runs.store.commit(vec![Write::Remove { id, version: resource.version }]).await?;
             drop(hold);
@@ -170,7 +170,7 @@ impl Applier {
         manifests: &[Manifest],
         dry_run: bool,
     ) -> Result<(Vec<Applied>, Elsewhere)> {
-        let (_editing, _hold) = (self.editing.lock().await, self.files.hold().await);
+        let (_editing, _hold) = (self.editing.lock().await, self.files.hold());
         // Ids are drawn here, so that lists are in the order of the manifests.
         let planning = stream::iter(0..manifests.len())
             .map(|index| self.plan(caller, manifests[index].clone(), new_id(), dry_run));
@@ -197,7 +197,7 @@ impl Applier {
         let Some(record) = self.runs.store.find(&name).await? else {
             let mut creation = Creation::new(Kind::Task, manifest.metadata.tags, spec.clone());
             caller.sign(&mut creation);
-            // Nothing is collected during an apply.
+            // The hold of the apply keeps the files until they are committed.
             if !dry_run {
                 copies::seed(&self.files, &name, &mut creation).await?;
             }
@@ -255,7 +255,7 @@ impl Applier {
             Some(None) => Err(Error::Invalid("spec.local has no snapshot; `ax apply` uploads the folder".into())),
         };
         // For what this replaces, and for this itself if another manifest is refused.
-        self.files.mark_garbage(&name.atespace)?;
+        self.files.marks.add(&name.atespace)?;
         let files: Vec<_> =
             spec.files.iter().map(|file| (file.path.clone().into(), file.content.clone().into())).collect();
         let space = self.files.space(&name.atespace);

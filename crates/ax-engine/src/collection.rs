@@ -1,4 +1,5 @@
-//! Frees the snapshots that nothing names any more.
+//! Frees the snapshots that nothing names any more, while runs go on taking new ones. ax-snapshot's `collect` module says
+//! why that is safe.
 
 pub mod bucket;
 mod shared;
@@ -10,7 +11,7 @@ use ax_core::event::Memory;
 use ax_core::id::{Atespace, SnapshotId};
 use ax_core::resource::Kind;
 use ax_host::FileStore;
-use ax_snapshot::Space;
+use ax_snapshot::{Barrier, Collection, Space};
 use ax_store::{Filter, Postgres, Store};
 use futures::TryStreamExt;
 use tokio::sync::Notify;
@@ -20,10 +21,13 @@ use crate::paging::records;
 
 /// Deletions come in bursts, and one collection serves a whole burst.
 const SETTLE: Duration = Duration::from_millis(200);
-/// A collection in a bucket holds up the snapshots of all servers.
+/// A collection in a bucket reads and writes whole packs, so it is done less often.
 const SETTLE_IN_BUCKET: Duration = Duration::from_secs(600);
-/// Lets all servers catch up after a collection that did not get its turn.
+/// The pause after a collection that did not get its turn among the servers.
 const RETRY_IN_BUCKET: Duration = Duration::from_secs(3);
+
+/// How long a server that stops may go on collecting.
+const LAST_COLLECTION: Duration = Duration::from_secs(10);
 
 pub struct Collector {
     store: Arc<dyn Store>,
@@ -32,21 +36,23 @@ pub struct Collector {
     pack_list: Option<Postgres>,
     /// Another server's collection may have begun or ended.
     pub changed_elsewhere: Notify,
+    /// Held for the length of a collection.
+    turn: tokio::sync::Mutex<()>,
 }
 
 impl Collector {
     pub(crate) fn new(store: Arc<dyn Store>, files: Arc<FileStore>, pack_list: Option<Postgres>) -> Self {
-        Self { store, files, pack_list, changed_elsewhere: Notify::new() }
+        Self { store, files, pack_list, changed_elsewhere: Notify::new(), turn: Default::default() }
     }
 
     pub(crate) async fn collect_forever(self: Arc<Self>) {
         loop {
-            match self.collect().await {
-                Ok(true) => self.files.marked.notified().await,
+            match self.clone().collect().await {
+                Ok(true) => self.files.marks.added.notified().await,
                 Ok(false) => {}
                 Err(error) => {
                     tracing::error!("cannot free unused snapshots: {error}");
-                    self.files.marked.notified().await;
+                    self.files.marks.added.notified().await;
                 }
             }
             tokio::time::sleep(if self.pack_list.is_some() { SETTLE_IN_BUCKET } else { SETTLE }).await;
@@ -61,40 +67,55 @@ impl Collector {
         })
     }
 
-    /// Returns once the garbage of `atespaces` is gone, also where another collection has taken it on.
+    /// Returns once the garbage of `atespaces` is gone.
     pub async fn collect_now(self: &Arc<Self>, atespaces: &[Atespace]) -> Result<()> {
-        atespaces.iter().try_for_each(|atespace| self.files.mark_garbage(atespace))?;
-        while !self.collect().await? {
-            tokio::time::sleep(if self.pack_list.is_some() { RETRY_IN_BUCKET } else { SETTLE / 10 }).await;
+        atespaces.iter().try_for_each(|atespace| self.files.marks.add(atespace))?;
+        // In a task of its own, since other servers wait for the end of a collection that has begun.
+        while !tokio::spawn(self.clone().collect()).await?? {
+            tokio::time::sleep(RETRY_IN_BUCKET).await;
         }
-        drop(self.files.hold().await);
         Ok(())
     }
 
-    /// Says whether it got its turn. It never queues for the gate, since that would stop all snapshots behind an upload.
-    async fn collect(self: &Arc<Self>) -> Result<bool> {
-        for atespace in self.files.marked_atespaces()? {
-            if let Some(database) = &self.pack_list {
-                if !tokio::spawn(self.clone().collect_shared(database.clone(), atespace)).await?? {
-                    return Ok(false);
+    /// Collects in every atespace that is marked, and returns whether it got its turn among the servers.
+    async fn collect(self: Arc<Self>) -> Result<bool> {
+        let _turn = self.turn.lock().await;
+        for atespace in self.files.marks.claim()? {
+            // Whoever added the mark may still be making the garbage.
+            self.files.until_holds_end().await;
+            match &self.pack_list {
+                Some(database) if !self.collect_shared(database, &atespace).await? => return Ok(false),
+                Some(_) => {}
+                None => {
+                    let barrier = self.open_barrier(&atespace).await?;
+                    let collection = self.mark(&atespace).await?;
+                    self.files.until_holds_end().await;
+                    blocking(move || collection.sweep(barrier)).await?;
                 }
-            } else {
-                let Ok(gate) = self.files.gate.clone().try_write_owned() else { return Ok(false) };
-                self.collect_one(&atespace, Vec::new(), gate).await?;
             }
+            self.files.marks.clear(&atespace)?;
         }
         Ok(true)
     }
 
-    async fn collect_one(&self, atespace: &Atespace, roots: Vec<SnapshotId>, gate: impl Send + 'static) -> Result<()> {
-        let named = kept_snapshots(&self.store, atespace, self.files.space(atespace));
-        self.files.collect(atespace, named, roots, gate).await
+    async fn open_barrier(&self, atespace: &Atespace) -> Result<Barrier> {
+        let space = self.files.space(atespace);
+        Ok(tokio::task::spawn_blocking(move || space.barrier()).await?)
     }
 
-    /// Collects for the last time, for a server that stops.
+    /// Begins a collection, and marks all that the log names.
+    async fn mark(&self, atespace: &Atespace) -> Result<Collection> {
+        let space = self.files.space(atespace);
+        let mut collection = blocking(move || space.begin_collection()).await?;
+        let roots = kept_snapshots(&self.store, atespace, self.files.space(atespace)).await?;
+        self.files.forget_lowers(atespace, &roots);
+        blocking(move || collection.mark(&roots).map(|()| collection)).await
+    }
+
+    /// Collects for the last time, for a server that stops. What is left stays marked for the next.
     pub(crate) async fn close(self: &Arc<Self>) {
         if self.pack_list.is_none()
-            && let Err(error) = self.collect().await
+            && let Ok(Err(error)) = tokio::time::timeout(LAST_COLLECTION, self.clone().collect()).await
         {
             tracing::error!("cannot free unused snapshots: {error}");
         }

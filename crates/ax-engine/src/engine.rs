@@ -108,7 +108,7 @@ impl Engine {
         let collector = Arc::new(Collector::new(store.clone(), files.clone(), pack_list));
         let quotas = Arc::new(Quotas::new(settings.clone(), store.clone(), files.clone()));
         let telemetry = Arc::new(Telemetry::start(&settings.config(), &settings.home, &store)?);
-        let (runs, undriven) = Runs::new(store.clone(), node, placement, quotas.clone(), telemetry);
+        let (runs, undriven) = Runs::new(store.clone(), files.clone(), node, placement, quotas.clone(), telemetry);
 
         let keys = Arc::new(Keys::from_environment(settings.home.confirmed));
         let resources = Arc::new(Resources::new(store, &base.key_folder));
@@ -168,7 +168,7 @@ impl Engine {
     /// server that shares its store has joined the others by now.
     pub async fn recover(&self) -> Result<()> {
         let (runs, preparations) = (&self.runs, self.preparations.clone());
-        self.collector.clone().heed_others().await;
+        self.collector.clone().heed_others().await?;
         let mut unfinished = runs.records(Filter::Undriven);
         while runs.node.takes_runs()
             && let Some(record) = unfinished.try_next().await?

@@ -133,11 +133,11 @@ impl ChunkWriter {
             events.push(Event::OutputStored(chunk.into()));
             offset += bytes;
         }
-        let (space, _hold) = (files.space(atespace), files.hold().await);
+        let (space, _hold) = (files.space(atespace), files.hold());
         let snapshot = blocking(move || space.from_files(ax_snapshot::empty(), &contents)).await?;
         events.iter_mut().flat_map(Event::snapshots_mut).for_each(|named| *named = snapshot);
         if releases {
-            files.mark_garbage(atespace)?;
+            files.marks.add(atespace)?;
         }
         run.append(events).await.map(drop)
     }

@@ -81,7 +81,7 @@ impl Skills {
             }
         }
         let (space, private_paths) = (self.files.space(atespace), self.settings.private_paths.clone());
-        let hold = self.files.hold().await;
+        let hold = self.files.hold();
         let (list, brought) = blocking(move || {
             let mut search = Search { space, private_paths, list, brought: Vec::new() };
             on_host.iter().for_each(|folder| search.on_host(folder));

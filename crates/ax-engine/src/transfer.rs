@@ -14,7 +14,7 @@ use ax_core::resource::Kind;
 use ax_core::spec::Profile;
 use ax_core::state::State;
 use ax_core::summary::Need;
-use ax_host::FileStore;
+use ax_host::{FileStore, Pin};
 use ax_store::Record;
 use futures::{StreamExt, TryStreamExt};
 use tokio::fs::File;
@@ -66,9 +66,7 @@ impl Transfers {
         }
         // Output is part of the log, so it always goes along, unless the run has given it up.
         let (atespace, chunks) = (&record.name.atespace, Vec::from_iter(chunks));
-        let hold = self.files.hold().await;
-        let _pins = Vec::from_iter(chunks.iter().map(|chunk| self.files.pin(atespace, *chunk)));
-        drop(hold);
+        let _pins = self.files.space(atespace).lease(chunks.iter().chain(&snapshots).copied());
         let send = move |_, object: &[u8]| {
             lines.blocking_send(line(&Object { object: Some(Blob(object.into())) })?).map_err(io::Error::other)
         };
@@ -89,15 +87,16 @@ impl Transfers {
         name: String,
         text: impl AsyncRead + Unpin,
     ) -> Result<Record> {
-        let _hold = self.files.hold().await;
+        // The client may take any time, so what it brings is pinned, and holds up no collection.
+        let pin = self.files.space(&atespace).lease([]);
         let mut staging = Staging::new(&*self.runs.store, &atespace);
         let imported = async {
-            let export = self.read(&atespace, text).await?;
+            let export = self.read(&atespace, text, &pin).await?;
             self.create(caller, &atespace, name, export, &mut staging).await
         };
         let imported = imported.await;
         staging.discard().await;
-        imported.or_else(|error| self.files.mark_garbage(&atespace).map_err(Error::from).and(Err(error)))
+        imported.or_else(|error| self.files.marks.add(&atespace).map_err(Error::from).and(Err(error)))
     }
 
     async fn create(
@@ -171,11 +170,11 @@ impl Transfers {
     }
 
     /// Checks the form of each line, and stores the objects.
-    async fn read(&self, atespace: &Atespace, text: impl AsyncRead + Unpin) -> Result<Export> {
+    async fn read(&self, atespace: &Atespace, text: impl AsyncRead + Unpin, pin: &Pin) -> Result<Export> {
         let mut events = BufWriter::new(File::from_std(tempfile::tempfile_in(&self.files.folder)?));
         let mut lines = FramedRead::new(text, LinesCodec::new_with_max_length(LONGEST_LINE)).enumerate();
         let (mut header, mut last, mut brought) = (None::<Header>, Seq(0), HashSet::new());
-        let mut batch = self.files.space(atespace).batch();
+        let mut batch = self.files.space(atespace).leased_batch(pin);
         let mut storage = self.quotas.storage_left(atespace).await?;
         while let Some((index, line)) = lines.next().await {
             let wrong =

@@ -1,7 +1,7 @@
 //! The snapshots of a server, and the scratch folder in which its hosts lie.
 
+mod garbage;
 mod lowers;
-mod pins;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -9,27 +9,25 @@ use std::sync::Arc;
 
 use ax_core::id::{Atespace, SnapshotId};
 use ax_snapshot::{Owner, PackStore, Snapshots, Space, remove_tree};
-use tokio::sync::{Notify, OwnedRwLockReadGuard, RwLock};
 
+use self::garbage::Holds;
+pub use self::garbage::{Hold, Marks};
 pub(crate) use self::lowers::Lower;
 use self::lowers::Lowers;
-pub use self::pins::Pin;
-use self::pins::Pins;
 use crate::error::{Error, Result, blocking};
+
+/// Keeps a snapshot from being collected, for as long as it lives.
+pub type Pin = ax_snapshot::Lease;
 
 pub struct FileStore {
     /// Holds all that must last as long as the log.
     pub folder: PathBuf,
     pub snapshots: Snapshots,
     scratch: PathBuf,
-    /// Holds a file for each atespace that has garbage, so that a crash does not forget it.
-    marks: PathBuf,
+    pub marks: Arc<Marks>,
     pub(crate) owner: Owner,
     lowers: Lowers,
-    /// Read by whoever writes objects that nothing names yet, and written by the collector.
-    pub gate: Arc<RwLock<()>>,
-    pins: Pins,
-    pub marked: Notify,
+    holds: Holds,
 }
 
 /// A path in the scratch folder. What lies there is removed when this is dropped.
@@ -67,27 +65,23 @@ impl FileStore {
 
     /// With `remote`, the packs are kept there, and so many bytes of them in a cache.
     pub fn open(folder: &Path, scratch: PathBuf, remote: Option<(Box<dyn PackStore>, u64)>) -> Result<Self> {
-        let marks = folder.join("garbage");
-        [&marks, &scratch]
+        let marks = Arc::new(Marks { folder: folder.join("garbage"), added: Default::default() });
+        [&marks.folder, &scratch]
             .into_iter()
             .try_for_each(|folder| ax_config::home::create_private(folder))
             .map_err(|error| Error::Io(error.to_string()))?;
         let (uid, gid) = ax_sandbox::host_owner();
-        let (lowers, gate, pins, marked) = Default::default();
-        Ok(Self {
-            folder: folder.into(),
-            snapshots: match remote {
-                Some((packs, cache_bytes)) => Snapshots::remote(packs, &scratch.join("snapshots"), cache_bytes)?,
-                None => Snapshots::open(&folder.join("snapshots"))?,
-            },
-            scratch,
-            marks,
-            owner: Owner { uid, gid },
-            lowers,
-            gate,
-            pins,
-            marked,
-        })
+        let snapshots = match remote {
+            Some((packs, cache_bytes)) => Snapshots::remote(packs, &scratch.join("snapshots"), cache_bytes)?,
+            None => Snapshots::open(&folder.join("snapshots"))?,
+        };
+        let (spared, (lowers, holds)) = (marks.clone(), Default::default());
+        let snapshots = snapshots.on_garbage(move |atespace| {
+            if let Err(error) = spared.add(atespace) {
+                tracing::warn!("an unused snapshot stays until the next collection: {error}");
+            }
+        });
+        Ok(Self { folder: folder.into(), snapshots, scratch, marks, owner: Owner { uid, gid }, lowers, holds })
     }
 
     pub fn space(&self, atespace: &Atespace) -> Space {
@@ -102,30 +96,25 @@ impl FileStore {
         Scratch(self.scratch.join(uuid::Uuid::new_v4().simple().to_string()))
     }
 
-    /// Nothing is collected while this is held.
-    pub async fn hold(&self) -> OwnedRwLockReadGuard<()> {
-        self.gate.clone().read_owned().await
+    pub fn hold(&self) -> Hold {
+        self.holds.take()
+    }
+
+    /// Waits for the holds that exist now, and not for later ones.
+    pub async fn until_holds_end(&self) {
+        self.holds.until_dropped().await;
+    }
+
+    /// Pins a snapshot that is known to be alive: an event names it, or the caller has made it under a [`Hold`].
+    pub fn pin(&self, atespace: &Atespace, snapshot: SnapshotId) -> Pin {
+        self.space(atespace).lease([snapshot])
     }
 
     /// Pins a snapshot that a client says it has uploaded.
-    pub async fn pin_uploaded(self: &Arc<Self>, atespace: &Atespace, snapshot: SnapshotId) -> Result<Pin> {
-        let (space, _hold) = (self.space(atespace), self.hold().await);
-        if !blocking(move || space.contains(snapshot)).await? {
-            return Err(Error::Conflict(format!("the server does not have snapshot {snapshot}; upload it first")));
-        }
-        Ok(self.pin(atespace, snapshot))
-    }
-
-    /// Notes that an atespace has, or is about to have, objects that nothing names.
-    pub fn mark_garbage(&self, atespace: &Atespace) -> Result<()> {
-        std::fs::File::create(self.marks.join(atespace.as_str()))?;
-        self.marked.notify_one();
-        Ok(())
-    }
-
-    pub fn marked_atespaces(&self) -> Result<Vec<Atespace>> {
-        let names = std::fs::read_dir(&self.marks)?.map(|mark| mark.map(|mark| mark.file_name()));
-        Ok(names.collect::<io::Result<Vec<_>>>()?.iter().filter_map(|name| name.to_str()?.parse().ok()).collect())
+    pub async fn pin_uploaded(&self, atespace: &Atespace, snapshot: SnapshotId) -> Result<Pin> {
+        let space = self.space(atespace);
+        let pin = blocking(move || space.lease_if_stored(snapshot)).await?;
+        pin.ok_or_else(|| Error::Conflict(format!("the server does not have snapshot {snapshot}; upload it first")))
     }
 
     pub async fn stored_bytes(&self, atespaces: &[Atespace]) -> Result<u64> {
@@ -133,28 +122,9 @@ impl FileStore {
         blocking(move || spaces.iter().map(Space::stored_bytes).sum::<Result<u64, _>>()).await
     }
 
-    /// Frees all that is neither pinned, `named` nor among `roots`. Nothing writes until `gate` is dropped.
-    pub async fn collect<E: From<Error>>(
-        &self,
-        atespace: &Atespace,
-        named: impl Future<Output = Result<Vec<SnapshotId>, E>>,
-        mut roots: Vec<SnapshotId>,
-        gate: impl Send + 'static,
-    ) -> Result<(), E> {
-        // Pins are read first: one that is dropped meanwhile has made way for an event.
-        let pinned = self.pinned(atespace);
-        // Another collection may have served it since the folder was read.
-        if std::fs::remove_file(self.marks.join(atespace.as_str()))
-            .is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
-        {
-            return Ok(());
-        }
-        let named = named.await?;
-        self.spare(atespace, &pinned, &named)?;
-        roots.extend(pinned.into_iter().chain(named));
-        self.lowers.retain(atespace, &roots);
-        let space = self.space(atespace);
-        Ok(blocking(move || space.collect(&roots).map(|_| drop(gate))).await?)
+    /// Gives up the folders that were made of other snapshots than `named`, once no host lies on them.
+    pub fn forget_lowers(&self, atespace: &Atespace, named: &[SnapshotId]) {
+        self.lowers.retain(atespace, named);
     }
 
     /// Removes the scratch folder, for a server that stops.

@@ -26,7 +26,7 @@ mod volumes;
 
 pub use ax_sandbox::{Command, Error as SandboxError, PROXY, Stdio};
 pub use error::Error;
-pub use file_store::{FileStore, Pin, remove_folder};
+pub use file_store::{FileStore, Hold, Marks, Pin, remove_folder};
 pub use files::{Access, FileApi};
 pub use host::Host;
 pub use launcher::Launcher;

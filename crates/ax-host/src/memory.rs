@@ -44,7 +44,7 @@ impl MemoryFolders {
 
     pub(crate) async fn store(&self, volumes: &Volumes) -> Result<Memory> {
         let (store, atespace) = (volumes.store.clone(), volumes.atespace.clone());
-        let (hold, folders) = (store.hold().await, [self.checkpoint.path().to_owned(), self.tmp.clone()]);
+        let (hold, folders) = (store.hold(), [self.checkpoint.path().to_owned(), self.tmp.clone()]);
         let (memory, pins) = blocking(move || {
             let (_hold, space) = (hold, store.space(&atespace));
             let [checkpoint, tmp] = folders.map(|folder| {

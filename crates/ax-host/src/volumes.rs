@@ -97,7 +97,7 @@ impl Volumes {
 
     async fn scan(&self, sandbox: &dyn Sandbox, limit: Arc<DiskLimit>) -> Result<Scan> {
         let (store, atespace, layers) = (self.store.clone(), self.atespace.clone(), self.layers.clone());
-        let hold = store.hold().await;
+        let hold = store.hold();
         let scan = move || {
             // Files that are over the disk limit would fill the store in its place.
             limit.measure().map_err(|outcome| Error::Conflict(outcome.message))?;

@@ -68,7 +68,7 @@ impl Space {
         )?;
         db.execute("INSERT INTO old SELECT name FROM packs WHERE space = ?", [key])?;
         let stored = match &self.remote {
-            Some(_) => Vec::new(),
+            Some(remote) => remote.stored_names()?,
             None => self.packs.list()?.map(|listed| listed.map(|(name, _)| name)).collect::<Result<_>>()?,
         };
         Ok(Collection { space: self.clone(), key, db, stored, spared: Vec::new() })
@@ -224,10 +224,7 @@ impl Collection {
                 unused.insert(name.clone());
             }
         }
-        let listed: Vec<String> = (self.db.prepare("SELECT name FROM packs WHERE space = ?")?)
-            .query_map([self.key], |row| row.get(0))?
-            .collect::<Result<_, _>>()?;
-        remote.keep(listed.into_iter().filter(|name| !unused.contains(name)).collect())?;
+        remote.remove(unused.into_iter().collect())?;
         Ok(self.finish())
     }
 

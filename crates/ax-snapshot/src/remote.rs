@@ -22,8 +22,11 @@ pub trait PackStore: Send + Sync {
     /// Returns the next packs after number `after`. There are none at the end.
     fn list(&self, atespace: &Atespace, after: i64) -> io::Result<Listing>;
 
-    /// Takes all other packs off the list atomically, and then deletes them.
-    fn keep(&self, atespace: &Atespace, names: Vec<String>) -> io::Result<()>;
+    /// Returns the names of all that is stored, with the packs that a crash kept from being listed.
+    fn stored_names(&self, atespace: &Atespace) -> io::Result<Vec<String>>;
+
+    /// Takes packs off the list atomically, and then deletes them.
+    fn remove(&self, atespace: &Atespace, names: Vec<String>) -> io::Result<()>;
 
     fn stored_bytes(&self, atespace: &Atespace) -> io::Result<u64>;
 }
@@ -130,8 +133,12 @@ impl Remote {
         self.shared.cache.read(name, offset, length, download)
     }
 
-    pub(crate) fn keep(&self, names: Vec<String>) -> Result<()> {
-        self.shared.pack_store.keep(&self.atespace, names).map_err(Error::PackStore)
+    pub(crate) fn stored_names(&self) -> Result<Vec<String>> {
+        self.shared.pack_store.stored_names(&self.atespace).map_err(Error::PackStore)
+    }
+
+    pub(crate) fn remove(&self, names: Vec<String>) -> Result<()> {
+        self.shared.pack_store.remove(&self.atespace, names).map_err(Error::PackStore)
     }
 
     pub(crate) fn stored_bytes(&self) -> Result<u64> {

@@ -216,7 +216,7 @@ impl Space {
 
     /// Marks the local index as stale. Call it after any server's collection of a shared space, even one that failed,
     /// and before the next write, which could otherwise leave out an object that is no longer stored.
-    pub fn forget_index(&self) {
+    pub(crate) fn forget_index(&self) {
         if let Some(remote) = &self.remote {
             remote.forget_cursor();
         }

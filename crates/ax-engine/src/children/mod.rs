@@ -113,7 +113,7 @@ impl Children {
         }
         self.networks.check_within(&parent, &wish.spec.profile).await?;
 
-        let _hold = host.file_store().hold().await;
+        let _hold = host.file_store().hold();
         let files = if wish.copies_files { host.snapshot().await? } else { Files::new() };
         let _growing = self.growing.lock().await;
         if let Some(child) = earlier(run, wish).await? {

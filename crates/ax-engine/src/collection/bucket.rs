@@ -1,6 +1,5 @@
 //! Packs in an S3-compatible bucket, and their list in PostgreSQL. A request is repeated for as long as the store is away.
 
-use std::collections::HashSet;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -60,11 +59,6 @@ impl Bucket {
 
     fn path(&self, atespace: &Atespace, name: &str) -> Path {
         Path::from(format!("{}/{atespace}/{name}", self.root))
-    }
-
-    async fn objects(&self, atespace: &Atespace) -> object_store::Result<Vec<ObjectMeta>> {
-        let folder = self.path(atespace, "");
-        patiently(|| self.store.list(Some(&folder)).try_collect()).await
     }
 
     /// For a thread that may block.
@@ -143,15 +137,19 @@ impl PackStore for Bucket {
         })
     }
 
-    fn keep(&self, atespace: &Atespace, names: Vec<String>) -> io::Result<()> {
+    fn stored_names(&self, atespace: &Atespace) -> io::Result<Vec<String>> {
+        let folder = self.path(atespace, "");
+        self.wait(atespace, |bucket, _| async move {
+            let found: Vec<ObjectMeta> = patiently(|| bucket.store.list(Some(&folder)).try_collect()).await?;
+            Ok(found.iter().filter_map(|object| object.location.filename().map(String::from)).collect())
+        })
+    }
+
+    fn remove(&self, atespace: &Atespace, names: Vec<String>) -> io::Result<()> {
+        let paths = Vec::from_iter(names.iter().map(|name| self.path(atespace, name)));
         self.wait(atespace, |bucket, atespace| async move {
-            // Listed first. The database then confirms that the collection still lasts, so nobody has added any since.
-            let found = bucket.objects(&atespace).await?;
-            bucket.database.keep_packs(&atespace, &names).await?;
-            let kept: HashSet<Path> = names.iter().map(|name| bucket.path(&atespace, name)).collect();
-            let unused: Vec<_> =
-                found.into_iter().map(|object| object.location).filter(|path| !kept.contains(path)).collect();
-            let deleting = bucket.store.delete_stream(stream::iter(unused).map(Ok).boxed());
+            bucket.database.remove_packs(&atespace, &names).await?;
+            let deleting = bucket.store.delete_stream(stream::iter(paths).map(Ok).boxed());
             Ok(deleting.try_for_each(|_| std::future::ready(Ok(()))).await?)
         })
     }

@@ -1,81 +1,134 @@
-//! Collects in a bucket that servers share. A snapshot leaves out what its server believes to be stored, so all of
-//! them stop writing for a collection, and read the list of packs anew afterwards.
+//! Collects in a bucket that servers share. It takes two rounds, and no server stops writing for either.
+//!
+//! First every server opens a barrier, which records the objects that it uses. The collector then marks what the log
+//! names. In the second round every server seals its record and hands it over. Until the collection ends, a server
+//! reuses only the objects in its record, and stores any other again.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use ax_core::id::Atespace;
+use ax_core::id::{Atespace, ObjectId};
+use ax_snapshot::Barrier;
 use ax_store::{Collection, Postgres};
-use tokio::sync::OwnedRwLockWriteGuard;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Collector;
-use crate::error::Result;
+use crate::error::{Result, blocking};
 
-/// How long snapshots are held up for the sake of a collection that may not get its turn.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// How long the collector waits for the answers of one round.
+const PATIENCE: Duration = Duration::from_secs(60);
+const POLL: Duration = Duration::from_millis(50);
 const LOOK_AGAIN: Duration = Duration::from_secs(1);
 
-impl Collector {
-    async fn close_gate(&self) -> Option<OwnedRwLockWriteGuard<()>> {
-        timeout(PATIENCE, self.files.gate.clone().write_owned()).await.ok()
+/// Asks until there is an answer, or returns None if that takes too long.
+async fn round<T, F: Future<Output = Result<Option<T>, ax_store::Error>>>(ask: impl Fn() -> F) -> Result<Option<T>> {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        match ask().await? {
+            None if Instant::now() < deadline => sleep(POLL).await,
+            answer => return Ok(answer),
+        }
     }
+}
 
-    /// Says whether it got its turn. It must not be cancelled, since the other servers wait for its end.
-    pub(super) async fn collect_shared(self: Arc<Self>, database: Postgres, atespace: Atespace) -> Result<bool> {
-        let Some(gate) = self.close_gate().await else { return Ok(false) };
-        let Some(collection) = database.begin_collection(&atespace).await? else { return Ok(false) };
+/// Dropping a sealed barrier reads the list of packs again, which blocks.
+async fn close(barrier: Arc<Barrier>) {
+    let _ = tokio::task::spawn_blocking(move || drop(barrier)).await;
+}
+
+impl Collector {
+    /// Returns whether the collection got its turn, and all servers took part.
+    pub(super) async fn collect_shared(&self, database: &Postgres, atespace: &Atespace) -> Result<bool> {
+        let Some(shared) = database.begin_collection(atespace).await? else { return Ok(false) };
+        let mut opened = None;
         let collected = async {
-            let patience = Instant::now() + PATIENCE;
-            loop {
-                match database.paused(&collection).await? {
-                    Some(pins) => break self.collect_one(&atespace, pins, ()).await.map(|()| true),
-                    None if Instant::now() > patience => break Ok(false),
-                    None => sleep(Duration::from_millis(20)).await,
-                }
+            let barrier = opened.insert(Arc::new(self.open_barrier(atespace).await?));
+            if round(|| async { Ok(database.barriers_are_open(&shared).await?.then_some(())) }).await?.is_none() {
+                return Ok(false);
             }
+            let mut collection = self.mark(atespace).await?;
+            let collection = blocking(move || collection.repack().map(|()| collection)).await?;
+            database.ask_for_records(&shared).await?;
+            let own = self.seal(barrier).await?;
+            let Some(others) = round(|| database.sealed_records(&shared)).await? else { return Ok(false) };
+            blocking(move || collection.remove_shared([own, others].concat())).await.map(|_| true)
         };
         let collected = collected.await;
-        self.forget_index(atespace.clone(), gate).await;
-        database.end_collection(&collection).await?;
+        if let Some(barrier) = opened {
+            close(barrier).await;
+        }
+        while let Err(error) = database.end_collection(&shared).await {
+            tracing::warn!("cannot end a collection of snapshots: {error}");
+            sleep(LOOK_AGAIN).await;
+        }
         collected
     }
 
-    async fn forget_index(&self, atespace: Atespace, gate: OwnedRwLockWriteGuard<()>) {
-        let space = self.files.space(&atespace);
-        let _ = tokio::task::spawn_blocking(move || (space.forget_index(), drop(gate))).await;
+    async fn seal(&self, barrier: &Arc<Barrier>) -> Result<Vec<ObjectId>> {
+        self.files.until_holds_end().await;
+        let barrier = barrier.clone();
+        Ok(tokio::task::spawn_blocking(move || barrier.seal()).await?)
     }
 
-    /// For a server that has just joined, which a collection under way may know nothing of.
-    pub(crate) async fn heed_others(self: Arc<Self>) {
-        let Some(database) = self.pack_list.clone() else { return };
-        let mut gate = Some(self.files.gate.clone().write_owned().await);
-        tokio::spawn(async move {
-            loop {
-                match database.collection().await {
-                    Ok(Some(collection)) if !collection.is_own => {
-                        let closed = if gate.is_some() { gate.take() } else { self.close_gate().await };
-                        if let Some(gate) = closed {
-                            self.stand_by(&database, &collection).await;
-                            self.forget_index(collection.atespace, gate).await;
-                        }
-                        continue;
-                    }
-                    Ok(_) => gate = None,
-                    Err(error) => tracing::warn!("cannot tell whether snapshots are being collected: {error}"),
-                }
-                let _ = timeout(LOOK_AGAIN, self.changed_elsewhere.notified()).await;
-            }
-        });
-    }
-
-    /// Returns once the collection is known to have ended.
-    async fn stand_by(&self, database: &Postgres, collection: &Collection) {
-        if let Err(error) = database.pause_for(collection, &self.files.pinned(&collection.atespace)).await {
-            tracing::warn!("cannot make way for a collection of snapshots: {error}");
+    /// Takes part in other servers' collections from now on. One that is under way may know nothing of this server, so
+    /// this returns only once that can do no harm.
+    pub(crate) async fn heed_others(self: Arc<Self>) -> Result<()> {
+        let Some(database) = self.pack_list.clone() else { return Ok(()) };
+        if let Some(shared) = database.collection().await? {
+            let barrier = Arc::new(self.open_barrier(&shared.atespace).await?);
+            // This server has used nothing yet, so it can answer both rounds at once.
+            database.report_barrier(&shared, Some(&self.seal(&barrier).await?)).await?;
+            let (this, database) = (self.clone(), database.clone());
+            tokio::spawn(async move {
+                this.until(&database, &shared, |_| false).await;
+                close(barrier).await;
+                this.take_part_forever(&database).await;
+            });
+        } else {
+            tokio::spawn(async move { self.take_part_forever(&database).await });
         }
-        while !database.collection().await.is_ok_and(|now| now.as_ref() != Some(collection)) {
-            let _ = timeout(LOOK_AGAIN, self.changed_elsewhere.notified()).await;
+        Ok(())
+    }
+
+    async fn take_part_forever(&self, database: &Postgres) {
+        loop {
+            let taken_part = async {
+                match database.collection().await?.filter(|shared| !shared.is_own) {
+                    Some(shared) => self.take_part(database, &shared).await,
+                    None => timeout(LOOK_AGAIN, self.changed_elsewhere.notified()).await.or(Ok(())),
+                }
+            };
+            if let Err(error) = taken_part.await {
+                tracing::warn!("cannot take part in a collection of snapshots: {error}");
+                sleep(LOOK_AGAIN).await;
+            }
+        }
+    }
+
+    /// Returns once the collection is known to have ended, even after an error: a report may have arrived all the same.
+    async fn take_part(&self, database: &Postgres, shared: &Collection) -> Result<()> {
+        let barrier = Arc::new(self.open_barrier(&shared.atespace).await?);
+        let answering = async {
+            database.report_barrier(shared, None).await?;
+            if self.until(database, shared, |now| now.is_sealing).await {
+                database.report_barrier(shared, Some(&self.seal(&barrier).await?)).await?;
+            }
+            Ok(())
+        };
+        let answered = answering.await;
+        self.until(database, shared, |_| false).await;
+        close(barrier).await;
+        answered
+    }
+
+    /// Returns true once `holds` is true of the collection, or false once it has ended.
+    async fn until(&self, database: &Postgres, shared: &Collection, holds: impl Fn(&Collection) -> bool) -> bool {
+        loop {
+            match database.collection().await.map(|now| now.filter(|now| now.id == shared.id)) {
+                Ok(None) => return false,
+                Ok(Some(now)) if holds(&now) => return true,
+                _ => drop(timeout(LOOK_AGAIN, self.changed_elsewhere.notified()).await),
+            }
         }
     }
 }

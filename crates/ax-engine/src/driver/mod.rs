@@ -109,7 +109,7 @@ async fn delete(run: &Arc<Run>, files: &FileStore, budgets: &Budgets) -> Result<
     let _workspace = run.workspace.lock().await;
     run.discard_host().await;
     control::delete_children(&run.runs, run.id).await?;
-    let _hold = files.hold().await;
-    files.mark_garbage(&run.name.atespace)?;
+    let _hold = files.hold();
+    files.marks.add(&run.name.atespace)?;
     budgets.delete(run).await
 }

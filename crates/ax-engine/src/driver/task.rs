@@ -25,13 +25,13 @@ pub(super) async fn execute(hosts: &Hosts, files: &FileStore, run: &Arc<Run>, lo
     let intent = provision_event(&provision, &log).into_iter().chain([Event::Started]).collect();
     let plan = Plan::of_attempt(&run.name, &log);
     // Once the start is logged, no event names the memory that is being restored.
-    let restoring = if plan.host.memory.is_some() { Some(files.hold().await) } else { None };
+    let restoring = if plan.host.memory.is_some() { Some(files.hold()) } else { None };
     // An empty host is no effect, nor is a restored one that stands still, so it is built while the intent is synced.
     let (started, host) = tokio::join!(log.append(intent), hosts.start(run, plan, provision, permit));
     started?;
     let restores = restoring.map(drop).is_some();
     if restores {
-        files.mark_garbage(&run.name.atespace)?;
+        files.marks.add(&run.name.atespace)?;
     }
     let host = match host {
         Ok(host) => host,

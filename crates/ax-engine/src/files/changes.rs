@@ -120,8 +120,7 @@ impl Workspace {
         receipts.retain(|receipt| receipt.workspace == self.path);
         let history = self.place.history(&*access.runs.store, record.id, folder).await?;
         (self.marks, self.pushes) = (history.marks(), history.pushes());
-        let (place, space, first, _hold) =
-            (self.place.clone(), self.space.clone(), self.first, access.store.hold().await);
+        let (place, space, first, _hold) = (self.place.clone(), self.space.clone(), self.first, access.store.hold());
         self.base = blocking(move || place.base(&space, first, &history, &receipts)).await?;
         self._base_pin = Some(access.store.pin(&record.name.atespace, self.base));
         Ok(self)
@@ -174,7 +173,7 @@ impl Workspace {
         if shared.is_empty() && self.linked {
             return Ok(());
         }
-        let (space, base, _hold) = (self.space.clone(), self.base, access.store.hold().await);
+        let (space, base, _hold) = (self.space.clone(), self.base, access.store.hold());
         let base = blocking(move || space.with_changes(base, &shared)).await?;
         let (folder, workspace) = (folder.into(), self.path.clone());
         let synced = Event::Synced { folder, workspace, base, before: None, receipt };

@@ -62,7 +62,7 @@ impl Preparations {
     /// Logs what the Task starts from, what it waits for, or why it cannot start.
     pub(crate) async fn prepare(self: &Arc<Self>, run: &Arc<Run>, log: Log) -> Result<()> {
         // A Workspace that is deleted meanwhile keeps its files until the event names them.
-        let hold = self.files.hold().await;
+        let hold = self.files.hold();
         let event = match self.look_up(&run.name.atespace, &log.summary.spec).await? {
             Lookup::Found(named) => match preparation(&log, named.clone()) {
                 Ok(preparation) if has_stages(&log.summary.spec.workspaces, &named) => {

@@ -134,7 +134,7 @@ impl Progress {
             })?;
         }
         self.preparation.conditions.push(Condition::new(WORKSPACE_READY, true, "SetupComplete", commits.join(", ")));
-        let (run, _hold) = (&self.run, self.all.files.hold().await);
+        let (run, _hold) = (&self.run, self.all.files.hold());
         self.all.add_mcp_file(run, &self.summary.spec, &mut self.preparation).await?;
         self._pins.extend(self.preparation.files.values().map(|files| self.all.files.pin(&run.name.atespace, *files)));
         Ok(())

@@ -93,7 +93,7 @@ impl Preparer {
         if top == ax_snapshot::empty() {
             return Ok(base);
         }
-        let (space, _hold) = (self.all.files.space(&self.atespace), self.all.files.hold().await);
+        let (space, _hold) = (self.all.files.space(&self.atespace), self.all.files.hold());
         let laid = blocking(move || space.lay(base, &at, top)).await?;
         self.pins.push(self.all.files.pin(&self.atespace, laid));
         Ok(laid)

@@ -124,11 +124,11 @@ fn is_shared(shares: &HashMap<RunId, Weak<SharedStage>>, stage: RunId) -> bool {
 impl Stages {
     /// One commit, so that the name never stands for nothing.
     async fn replace(&self, name: &Name, old: Option<Record>, events: Vec<Event>) -> Result<Record> {
-        let (mut changes, _hold) = (Vec::new(), self.files.hold().await);
+        let (mut changes, _hold) = (Vec::new(), self.files.hold());
         if let Some(old) = old {
             let log = self.runs.open(&old).lock().await?;
             if log.files.values().any(|snapshot| *snapshot != ax_snapshot::empty()) {
-                self.files.mark_garbage(&name.atespace)?;
+                self.files.marks.add(&name.atespace)?;
             }
             changes.push(Change::Delete(log));
         }
@@ -187,7 +187,7 @@ impl SharedStage {
                 run.discard_host().await;
             }
         }
-        let (mut report, _hold) = (Report::default(), files.hold().await);
+        let (mut report, _hold) = (Report::default(), files.hold());
         let mut entries = paging::entries(&runs.store, record.id, Seq(0), runs.reread(&record).await?.last_seq);
         while let Some(mut entry) = entries.try_next().await? {
             output::fetch(files, &record, &mut entry).await?;

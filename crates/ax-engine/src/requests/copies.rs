@@ -15,7 +15,7 @@ pub async fn seed(files: &Arc<FileStore>, name: &Name, creation: &mut Creation) 
     if creation.spec.profile.copies.is_empty() {
         return Ok(None);
     }
-    let (mut home, _hold) = (ax_snapshot::empty(), files.hold().await);
+    let (mut home, _hold) = (ax_snapshot::empty(), files.hold());
     for (index, copy) in creation.spec.profile.copies.iter().enumerate() {
         let wrong = |why: &str| Error::Invalid(format!("{name}: spec.copies[{index}]: {why}"));
         let to = Path::new(&copy.to).strip_prefix(HOME).map_err(|_| wrong("it is not in the home folder"))?.to_owned();

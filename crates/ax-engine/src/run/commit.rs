@@ -7,6 +7,7 @@ use ax_core::id::{RunId, Seq};
 use ax_core::resource::{Kind, Name};
 use ax_core::state::State;
 use ax_core::summary::{Need, Summary};
+use ax_host::Pin;
 use ax_store::{FIRST_EPOCH, Record, Write};
 
 use super::log::Writer;
@@ -72,12 +73,14 @@ impl Runs {
             growth.note(record, matches!(after, After::Install(_)), entries.iter().map(|entry| &entry.event));
         }
         let counted = self.quotas.admit(growth).await?;
+        // A collection that has read the log already must hear of the snapshots that the log is about to name.
+        let pins = self.pin_snapshots(&staged, &writes);
         // In a task of its own, so that memory follows the log even if the caller goes away.
         let runs = self.clone();
         let task = tokio::spawn(async move {
             let began = std::time::Instant::now();
             let committed = runs.store.commit(writes).await;
-            drop(counted);
+            drop((counted, pins));
             runs.telemetry.committed(began, &committed);
             if let Err(error) = committed {
                 for Staged { after, .. } in staged {
@@ -93,6 +96,22 @@ impl Runs {
             Ok(staged.into_iter().map(|staged| runs.finish(staged)).collect())
         });
         task.await?
+    }
+
+    fn pin_snapshots(&self, staged: &[Staged], writes: &[Write]) -> Vec<Pin> {
+        let mut pins = Vec::new();
+        for Staged { record, entries, .. } in staged {
+            let named = entries.iter().flat_map(|entry| entry.event.snapshots());
+            pins.extend(named.map(|snapshot| self.files.pin(&record.name.atespace, snapshot)));
+        }
+        for write in writes {
+            if let Write::Put(resource) = write {
+                pins.extend(
+                    resource.files.map(|snapshot| self.files.pin(&resource.manifest.metadata.atespace, snapshot)),
+                );
+            }
+        }
+        pins
     }
 
     fn finish(self: &Arc<Self>, Staged { run, record, entries, after }: Staged) -> Record {

@@ -19,6 +19,7 @@ use ax_core::refusal::Refusal;
 use ax_core::resource::Name;
 use ax_core::state::State;
 use ax_core::trace::Context;
+use ax_host::FileStore;
 use ax_store::{Filter, Record, Store};
 use futures::stream::BoxStream;
 use parking_lot::Mutex;
@@ -52,6 +53,7 @@ pub struct Runs {
     pub telemetry: Arc<Telemetry>,
     /// A run has begun to wait for a time.
     pub timer_set: Notify,
+    files: Arc<FileStore>,
     quotas: Arc<Quotas>,
     open: Mutex<HashMap<RunId, Weak<Run>>>,
     folds: fold::FoldCache,
@@ -62,13 +64,14 @@ impl Runs {
     /// Also returns the runs that are kicked while they have no driver, for whoever starts drivers.
     pub(crate) fn new(
         store: Arc<dyn Store>,
+        files: Arc<FileStore>,
         node: Arc<Node>,
         placement: Arc<dyn Placement>,
         quotas: Arc<Quotas>,
         telemetry: Arc<Telemetry>,
     ) -> (Arc<Self>, mpsc::UnboundedReceiver<Undriven>) {
         let ((undriven, receiver), (feeds, timer_set, open, folds)) = (mpsc::unbounded_channel(), Default::default());
-        let runs = Self { store, feeds, node, placement, telemetry, timer_set, quotas, open, folds, undriven };
+        let runs = Self { store, feeds, node, placement, telemetry, timer_set, files, quotas, open, folds, undriven };
         (Arc::new(runs), receiver)
     }
 

@@ -71,7 +71,7 @@ impl Transfers {
         while let Some(log) = logs.try_next().await? {
             if log.summary.created + ABANDONED_AFTER < now() {
                 delete(&*self.runs.store, &log).await?;
-                self.files.mark_garbage(&log.name.atespace)?;
+                self.files.marks.add(&log.name.atespace)?;
             }
         }
         Ok(())

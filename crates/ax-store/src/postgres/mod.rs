@@ -28,7 +28,8 @@ use write::Job;
 use crate::{Error, Filter, PAGE_BYTES, Record, Resource, ServerId, Store, Write, need_columns, storage};
 
 /// One script for each format version, which upgrades the version before it.
-const MIGRATIONS: [&str; 2] = [include_str!("schema.sql"), include_str!("version-2.sql")];
+const MIGRATIONS: [&str; 3] =
+    [include_str!("schema.sql"), include_str!("version-2.sql"), include_str!("version-3.sql")];
 /// The size of the main pool. Writing, the lease and notifications have one more connection each.
 const READERS: usize = 8;
 

@@ -1,6 +1,6 @@
-//! The list of the snapshot packs in the bucket, and the pause during which unused packs are collected.
+//! The list of the snapshot packs in the bucket, and the rounds in which the servers agree on what is unused.
 
-use ax_core::id::{Atespace, SnapshotId};
+use ax_core::id::{Atespace, ObjectId};
 use uuid::Uuid;
 
 use super::{Postgres, ids, read};
@@ -21,6 +21,8 @@ pub struct Collection {
     pub atespace: Atespace,
     /// Whether this server began the collection.
     pub is_own: bool,
+    /// Whether the collector has asked for the servers' records.
+    pub is_sealing: bool,
 }
 
 impl Postgres {
@@ -59,21 +61,20 @@ impl Postgres {
         Ok(page)
     }
 
-    /// Removes every pack but those in `kept` from the list. This succeeds only during this server's own collection.
-    pub async fn keep_packs(&self, atespace: &Atespace, kept: &[String]) -> Result<(), Error> {
+    /// Takes packs off the list. This succeeds only during this server's own collection.
+    pub async fn remove_packs(&self, atespace: &Atespace, names: &[String]) -> Result<(), Error> {
         let sql = "WITH own AS (SELECT atespace FROM collection WHERE server = $1 AND atespace = $2 FOR KEY SHARE),
                         gone AS (
-                            DELETE FROM packs WHERE atespace = (SELECT atespace FROM own)
-                            AND NOT EXISTS (SELECT FROM unnest($3::text[]) kept WHERE kept = name) RETURNING name
+                            DELETE FROM packs WHERE atespace = (SELECT atespace FROM own) AND name = ANY($3) RETURNING name
                         ),
                         renewed AS (
                             UPDATE spaces SET generation = generation + 1 WHERE atespace = $2 AND EXISTS (SELECT FROM gone)
                         )
                    SELECT FROM own";
-        self.pool.query(sql, &[&self.me.0, &atespace.as_str(), &kept]).await?.pop().map(drop).ok_or(Error::LeaseEnded)
+        self.pool.query(sql, &[&self.me.0, &atespace.as_str(), &names]).await?.pop().map(drop).ok_or(Error::LeaseEnded)
     }
 
-    /// Begins a collection, which asks all servers to stop writing snapshots. Returns `None` while another collection
+    /// Begins a collection, which asks all servers to record what they use. Returns `None` while another collection
     /// is under way.
     pub async fn begin_collection(&self, atespace: &Atespace) -> Result<Option<Collection>, Error> {
         let id = Uuid::new_v4();
@@ -84,26 +85,41 @@ impl Postgres {
     }
 
     pub async fn collection(&self) -> Result<Option<Collection>, Error> {
-        let sql = "SELECT id, atespace, server = $1 FROM collection";
+        let sql = "SELECT id, atespace, server = $1, is_sealing FROM collection";
         let Some(row) = self.pool.query(sql, &[&self.me.0]).await?.pop() else { return Ok(None) };
-        Ok(Some(Collection { id: row.try_get(0)?, atespace: read::atespace(&row, 1)?, is_own: row.try_get(2)? }))
+        Ok(Some(Collection {
+            id: row.try_get(0)?,
+            atespace: read::atespace(&row, 1)?,
+            is_own: row.try_get(2)?,
+            is_sealing: row.try_get(3)?,
+        }))
     }
 
-    /// Records that this server writes no snapshot until the collection has ended. `pins` are the snapshots that the
-    /// collection must keep.
-    pub async fn pause_for(&self, collection: &Collection, pins: &[SnapshotId]) -> Result<(), Error> {
-        let pins: Vec<u8> = pins.iter().flat_map(|pin| pin.0).collect();
-        let sql =
-            "INSERT INTO pauses SELECT id, $2, $3 FROM collection WHERE id = $1 FOR KEY SHARE ON CONFLICT DO NOTHING";
-        self.pool.query(sql, &[&collection.id, &self.me.0, &pins]).await.map(drop)
+    /// Says that this server records what it uses or, with a `record`, that it has sealed that.
+    pub async fn report_barrier(&self, collection: &Collection, record: Option<&[ObjectId]>) -> Result<(), Error> {
+        let record: Option<Vec<u8>> = record.map(|ids| ids.iter().flat_map(|id| id.0).collect());
+        let sql = "INSERT INTO barriers SELECT id, $2, $3 FROM collection WHERE id = $1 FOR KEY SHARE
+                   ON CONFLICT (collection, server) DO UPDATE SET record = $3";
+        self.pool.query(sql, &[&collection.id, &self.me.0, &record]).await.map(drop)
     }
 
-    /// Returns the snapshots that the other servers have pinned, or `None` until all of them have paused.
-    pub async fn paused(&self, collection: &Collection) -> Result<Option<Vec<SnapshotId>>, Error> {
-        let sql = "SELECT pins FROM servers LEFT JOIN pauses ON server = id AND collection = $1 WHERE id <> $2";
+    /// Whether all other servers record what they use.
+    pub async fn barriers_are_open(&self, collection: &Collection) -> Result<bool, Error> {
+        let sql = "SELECT FROM servers LEFT JOIN barriers ON server = id AND collection = $1 WHERE id <> $2 AND server IS NULL";
+        Ok(self.pool.query(sql, &[&collection.id, &self.me.0]).await?.is_empty())
+    }
+
+    pub async fn ask_for_records(&self, collection: &Collection) -> Result<(), Error> {
+        let sql = "WITH asked AS (UPDATE collection SET is_sealing = true WHERE id = $1) SELECT pg_notify('ax', 'collection')";
+        self.pool.query(sql, &[&collection.id]).await.map(drop)
+    }
+
+    /// Returns the objects that the other servers have used, or `None` until all of them have sealed their records.
+    pub async fn sealed_records(&self, collection: &Collection) -> Result<Option<Vec<ObjectId>>, Error> {
+        let sql = "SELECT record FROM servers LEFT JOIN barriers ON server = id AND collection = $1 WHERE id <> $2";
         let rows = self.pool.query(sql, &[&collection.id, &self.me.0]).await?;
-        let has_paused = |row: &tokio_postgres::Row| matches!(row.try_get::<_, Option<&[u8]>>(0), Ok(Some(_)));
-        rows.iter().all(has_paused).then(|| ids(&rows)).transpose()
+        let is_sealed = |row: &tokio_postgres::Row| matches!(row.try_get::<_, Option<&[u8]>>(0), Ok(Some(_)));
+        rows.iter().all(is_sealed).then(|| ids(&rows)).transpose()
     }
 
     pub async fn end_collection(&self, collection: &Collection) -> Result<(), Error> {

@@ -114,7 +114,7 @@ impl RunFiles {
 
         let (space, before, sides) =
             (workspace.space.clone(), workspace.base, [workspace.last_sent(), snapshot, workspace.now]);
-        let hold = self.store.hold().await;
+        let hold = self.store.hold();
         let (base, update) = blocking(move || {
             let mut update = GitUpdate::default();
             committed.iter().try_for_each(|top| space.plan_git_update(top, sides, &known_commits, &mut update))?;

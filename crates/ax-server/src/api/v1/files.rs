@@ -47,26 +47,29 @@ impl FilesApi {
         let mut request = first(&mut requests).await?;
         let atespace: Atespace = request.atespace.parse()?;
         let (space, mut storage) = (self.file_store.space(&atespace), self.quotas.storage_left(&atespace).await?);
-        let (_hold, mut batch) = (self.file_store.hold().await, space.batch());
+        // The client may take any time, so what it brings is pinned, and holds up no collection.
+        let pin = space.lease([]);
+        let (mut batch, mut uncommitted) = (space.leased_batch(&pin), MarkOnDrop(None));
         loop {
-            if let Err(error) = storage.take(request.objects.iter().map(Vec::len).sum()) {
-                self.file_store.mark_garbage(&atespace)?;
-                return Err(error.into());
+            if !request.objects.is_empty() {
+                uncommitted.0 = Some((self.file_store.clone(), atespace.clone()));
             }
-            let space = space.clone();
+            storage.take(request.objects.iter().map(Vec::len).sum())?;
+            let (space, pin) = (space.clone(), pin.clone());
             let missing;
             (batch, missing) = blocking(move || {
                 request.objects.iter().try_for_each(|object| batch.put(object).map(drop))?;
                 if request.commit {
-                    std::mem::replace(&mut batch, space.batch()).commit()?;
+                    std::mem::replace(&mut batch, space.leased_batch(&pin)).commit()?;
                 }
                 let id = |bytes: &Vec<u8>| {
                     bytes[..].try_into().map(ObjectId).map_err(|_| invalid("an object's id has 32 bytes"))
                 };
                 let offered: Vec<ObjectId> = request.offered.iter().map(id).collect::<Result<_>>()?;
-                Ok((batch, space.missing(&offered)?))
+                Ok(batch.missing(&offered).map(|missing| (batch, missing))?)
             })
             .await?;
+            uncommitted.0.take_if(|_| request.commit);
             outbox.send(UploadResponse { missing: missing.into_iter().map(|id| id.0.into()).collect() }).await?;
             let Some(next) = requests.message().await? else { return Ok(()) };
             request = next;
@@ -105,6 +108,17 @@ impl FilesApi {
         tokio::spawn(actor::inherit(async move { files.write(&run, &target.path, name, read_back(items)).await }))
             .await??;
         Ok(WriteFilesResponse {})
+    }
+}
+
+/// Marks an atespace as having garbage if an upload breaks off before its commit.
+struct MarkOnDrop(Option<(Arc<FileStore>, Atespace)>);
+
+impl Drop for MarkOnDrop {
+    fn drop(&mut self) {
+        if let Some(Err(error)) = self.0.as_ref().map(|(store, atespace)| store.marks.add(atespace)) {
+            tracing::warn!("a broken upload stays until the next collection: {error}");
+        }
     }
 }
 
