@@ -38,7 +38,7 @@ impl Secrets {
     }
 
     pub(crate) fn redact_json(&self, value: Value) -> Value {
-        self.hidden().fold(value, |value, secret| redact::json(value, secret))
+        self.hidden().fold(value, redact::json)
     }
 
     /// Masks secrets in `bytes` if they are UTF-8. Binary data is left alone, because masking could corrupt it.

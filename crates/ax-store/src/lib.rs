@@ -194,6 +194,9 @@ pub enum Error {
     TooNew { found: u32, known: u32 },
     #[error("the log failed: {0}")]
     Storage(String),
+    /// What is stored cannot be decoded, so trying again is of no use.
+    #[error("a stored record cannot be read: {0}")]
+    Corrupt(String),
 }
 
 /// Returns the values of the `need` and `wake_at` columns for a need.
@@ -214,6 +217,6 @@ fn storage(error: impl ToString) -> Error {
 
 impl From<serde_json::Error> for Error {
     fn from(error: serde_json::Error) -> Self {
-        Self::Storage(format!("a record cannot be read: {error}"))
+        Self::Corrupt(error.to_string())
     }
 }

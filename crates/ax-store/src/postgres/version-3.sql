@@ -1,5 +1,4 @@
 -- Servers no longer pause for a collection of snapshots. Each records what it uses meanwhile, and reports that.
--- Without this table, a server of an older version cannot complete a collection beside those that go on writing.
 DROP TABLE pauses;
 
 -- Set once the collector has read the roots, and wants the records.

@@ -59,6 +59,31 @@ fn a_bucket_gets_few_requests_outlasts_an_outage_and_is_collected() {
 }
 
 #[test]
+fn servers_go_on_writing_and_reusing_files_while_either_collects() {
+    let stores = Stores::new();
+    let nodes = start([stores.node("one", "both"), stores.node("two", "both")]);
+    std::thread::scope(|scope| {
+        for (node, own) in nodes.iter().zip(["a", "b"]) {
+            scope.spawn(move || {
+                node.write("project/shared", noise(1, 300_000));
+                // Each round makes garbage of the very files that the other server is about to use.
+                for round in 0..6 {
+                    let name = format!("{own}{round}");
+                    node.ax(&["run", "--name", &name, "--dir", "project", "--", "sh", "-c", "seq 50000 > counted"]);
+                    node.ax(&["gc"]);
+                    node.ax(&["cp", &format!("{name}:/workspace"), &name]);
+                    let read = |file| fs::read(node.own.work().join(&name).join(file)).unwrap();
+                    assert!(read("shared") == noise(1, 300_000) && read("counted").ends_with(b"\n50000\n"));
+                    node.ax(&["delete", &name]);
+                }
+            });
+        }
+    });
+    nodes[0].ax(&["gc"]);
+    assert!(stores.objects().iter().sum::<u64>() < 1000);
+}
+
+#[test]
 fn one_command_moves_a_machines_runs_files_and_secrets_into_a_cluster() {
     let (stores, site, mut old) = (Stores::new(), Site::start(), Rig::on_sqlite());
     old.env.extend(S3Server::ENV.map(|(name, value)| (name, value.into())));

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::workspace;
 use crate::manifests::{apply, manifest, task, try_apply};
-use crate::rig::Rig;
+use crate::rig::{Rig, until};
 
 fn with_goal(name: &str, goal: &str, env: &Value) -> Value {
     task(name, "cat a", json!({"workspaces": [{"name": "w", "goal": goal}], "env": env}))
@@ -77,4 +77,18 @@ fn a_goal_stops_at_the_limits_of_its_tasks_budget() {
     limited["spec"]["budget"] = json!({"modelCalls": 2});
     try_apply(rig, &["--wait"], &[limited]);
     assert_eq!((server.requests().len(), rig.status("a")["reason"].as_str()), (2, Some("WorkspaceFailed")));
+}
+
+#[test]
+fn a_goal_and_its_task_spend_one_budget() {
+    let (rig, server) = (&Rig::new(), ModelServer::script(vec![Answer::bash("echo done > a"), Answer::text("ready")]));
+    workspace(rig, json!({}));
+    apply(rig, &[], &model(&server));
+    let mut limited = with_goal("a", "write a", &json!([]));
+    let call = r#"curl -s "$ANTHROPIC_BASE_URL/v1/messages" -d '{"model": "m", "max_tokens": 9, "messages": []}'"#;
+    limited["spec"]["command"] = json!(["sh", "-c", call]);
+    (limited["spec"]["model"], limited["spec"]["budget"]) = (json!({"name": "default"}), json!({"modelCalls": 2}));
+    apply(rig, &[], &[limited]);
+    until(|| (rig.status("a")["reason"] == "BudgetExceeded").then_some(()));
+    assert_eq!(server.requests().len(), 2);
 }
