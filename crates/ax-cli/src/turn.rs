@@ -3,6 +3,7 @@
 use anyhow::Result;
 use ax_core::budget::Spend;
 use ax_core::conversation::wants_input;
+use ax_core::event::ConversationEvent::{ToolFinished, TurnEnded};
 use ax_core::event::{Event, Outcome};
 use ax_core::summary::{PendingApproval, Status};
 use ax_proto::v1::follow_request::Until;
@@ -71,10 +72,10 @@ impl<'a> Turn<'a> {
                     if let Event::Preparing { step, message, .. } = &entry.event {
                         note!("[ax: {}; see `{}`]", text::line(message), self.client.hint(&["logs", "-f", step]));
                     }
-                    if let Event::ToolFinished { exit_code: Some(127), output, .. } = &entry.event {
+                    if let Event::Conversation(ToolFinished { exit_code: Some(127), output, .. }) = &entry.event {
                         self.advise(output).await?;
                     }
-                    if let Event::TurnEnded(outcome) = entry.event
+                    if let Event::Conversation(TurnEnded(outcome)) = entry.event
                         && self.seq >= self.first_seq
                     {
                         return Ok(TurnStop::Ended(outcome));

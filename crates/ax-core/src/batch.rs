@@ -2,6 +2,8 @@
 //! Clients see it as a Task, and so its log begins as one, until `BatchPlanned`.
 
 use crate::Timestamp;
+use crate::event::BatchEvent::BatchPlanned;
+use crate::event::JobEvent::Ended;
 use crate::event::{Creation, Event, Outcome, Reason};
 use crate::job::{self, Action, Interrupt, Job};
 use crate::resource::Tags;
@@ -41,8 +43,12 @@ pub enum Stop {
 impl Batch {
     pub(crate) fn apply(&mut self, event: &Event) {
         self.job.apply(event);
-        if let Event::BatchPlanned { parallel, .. } = event {
-            self.parallel = *parallel;
+        let Event::Batch(event) = event else { return };
+        match event {
+            BatchPlanned { parallel, .. } => {
+                self.parallel = *parallel;
+                (self.job.has_children, self.job.cancelled, self.job.posts) = (true, false, 0);
+            }
         }
     }
 
@@ -54,11 +60,11 @@ impl Batch {
     /// The event that follows `stop`. There is none if the batch has been planned anew meanwhile.
     pub fn stopped(&self, summary: &Summary, stop: Stop) -> Option<Event> {
         (summary.status.phase == Phase::Running).then(|| match stop {
-            Stop::Finished { failed: 0, .. } => Event::Ended(Outcome::default()),
+            Stop::Finished { failed: 0, .. } => Event::Job(Ended(Outcome::default())),
             Stop::Finished { cases, failed } => {
-                Event::Ended(Outcome::failed(Reason::Error, format!("{failed} of {cases} cases failed")))
+                Event::Job(Ended(Outcome::failed(Reason::Error, format!("{failed} of {cases} cases failed"))))
             }
-            Stop::Interrupted(Interrupt::TooLate) => Event::Ended(job::too_late(summary)),
+            Stop::Interrupted(Interrupt::TooLate) => Event::Job(Ended(job::too_late(summary))),
             Stop::Interrupted(Interrupt::Drained) if !self.job.cancelled => Event::Interrupted,
             Stop::Interrupted(_) => self.job.stopped_as_asked(summary),
         })

@@ -9,6 +9,9 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::open_calls::OpenCalls;
 pub use self::sharing::{Balance, BudgetHolder};
+use crate::event::ConversationEvent::{Compacted, ModelCalled, ModelCutOff, ModelReplied};
+use crate::event::JobEvent::BudgetExhausted;
+use crate::event::TaskEvent::{ModelAnswered, ModelRequested};
 use crate::event::{Agent, Event, Reason};
 use crate::id::ParseError;
 use crate::message::is_default;
@@ -45,14 +48,14 @@ impl Spend {
     pub fn of(event: &Event) -> Option<Self> {
         let call = Self { model_calls: 1, ..Self::default() };
         match event {
-            Event::ModelCalled => Some(call),
-            Event::ModelRequested { request, .. } if !request.model.is_empty() => Some(call),
-            Event::ModelReplied { usage, cost_usd, .. }
-            | Event::Compacted { usage, cost_usd, .. }
-            | Event::ModelCutOff { usage, cost_usd } => {
-                Some(Self { usage: *usage, cost_usd: *cost_usd, ..Self::default() })
-            }
-            Event::ModelAnswered(answer) => {
+            Event::Conversation(ModelCalled) => Some(call),
+            Event::Task(ModelRequested { request, .. }) if !request.model.is_empty() => Some(call),
+            Event::Conversation(
+                ModelReplied { usage, cost_usd, .. }
+                | Compacted { usage, cost_usd, .. }
+                | ModelCutOff { usage, cost_usd },
+            ) => Some(Self { usage: *usage, cost_usd: *cost_usd, ..Self::default() }),
+            Event::Task(ModelAnswered(answer)) => {
                 Some(Self { usage: answer.usage, cost_usd: answer.cost_usd, ..Self::default() })
             }
             _ => None,
@@ -207,7 +210,7 @@ impl State {
         let status = &self.summary.status;
         match self.job() {
             _ if status.phase != Phase::Running => None,
-            Some(job) => job.over_budget.is_none().then(|| Event::BudgetExhausted { message: message.into() }),
+            Some(job) => job.over_budget.is_none().then(|| Event::Job(BudgetExhausted { message: message.into() })),
             None => Some(Event::waiting(Reason::BudgetExceeded, message)),
         }
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use crate::Timestamp;
+use crate::event::JobEvent::ModelChosen;
 use crate::event::{Creation, Event, Files, Lent, Parent, Preparation};
 use crate::id::RunId;
 use crate::job;
@@ -161,7 +162,7 @@ impl State {
         };
         let mut events = vec![Event::Created(Box::new(creation))];
         events.extend([bound].into_iter().chain(pinned).map(|preparation| Event::Prepared(Box::new(preparation))));
-        events.extend(model.map(|settings| Event::ModelChosen(Box::new(settings))));
+        events.extend(model.map(|settings| Event::Job(ModelChosen(Box::new(settings)))));
         events
     }
 }
@@ -194,6 +195,8 @@ fn exceeds_limits(theirs: &Limits, ours: &Limits) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::event::JobEvent::{ChildrenEnded, Ended, Started};
+    use crate::event::TaskEvent::ChildCreated;
     use crate::event::{Entry, Outcome};
     use crate::id::{Seq, check_label};
     use crate::job::Action;
@@ -212,7 +215,7 @@ mod tests {
     fn running(spec: Value) -> State {
         let creation = Creation::new(Kind::Task, Tags::default(), serde_json::from_value(spec).unwrap());
         let mut state = State::new(&creation, START);
-        log(&mut state, Event::Started);
+        log(&mut state, Event::Job(Started));
         state
     }
 
@@ -255,11 +258,11 @@ mod tests {
     #[test]
     fn a_task_that_ends_is_not_at_rest_until_its_children_are() {
         let mut parent = running(json!({}));
-        log(&mut parent, Event::ChildCreated { name: "c".into(), task: "p-c".into(), run: ID });
-        log(&mut parent, Event::Ended(Outcome::default()));
+        log(&mut parent, Event::Task(ChildCreated { name: "c".into(), task: "p-c".into(), run: ID }));
+        log(&mut parent, Event::Job(Ended(Outcome::default())));
         assert_eq!(parent.summary.need, crate::summary::Need::Driver);
         assert_eq!(parent.task().unwrap().next(&parent.summary, START), Action::EndChildren);
-        log(&mut parent, Event::ChildrenEnded);
+        log(&mut parent, Event::Job(ChildrenEnded));
         assert_eq!(parent.task().unwrap().next(&parent.summary, START), Action::Idle);
     }
 

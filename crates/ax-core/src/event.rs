@@ -1,27 +1,33 @@
 //! The events of a run. Their JSON form is both the stored format and the public one, so it may only grow.
 
+mod batch;
+mod conversation;
 mod creation;
+mod job;
+mod json;
 mod outcome;
+mod task;
 mod turn;
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::batch::BatchEvent;
+pub use self::conversation::ConversationEvent;
 pub use self::creation::{Console, Creation, Fork, Lent, Parent, Preparation};
+pub use self::job::JobEvent;
 pub use self::outcome::{CallOutcome, Outcome, Reason};
+pub use self::task::TaskEvent;
 pub use self::turn::{Agent, Asker, Delegate, ModelSettings, ModelSource, Omission, Question, TurnStart};
 use crate::Timestamp;
 use crate::budget::{Balance, BudgetHolder, Spend};
-use crate::conversation::{SkillList, ToolList};
 use crate::data::Data;
 use crate::egress::{Decision, HeldRequest};
 use crate::id::{RunId, Seq, SnapshotId};
-use crate::message::{Media, Message, is_default};
-use crate::model::Usage;
+use crate::message::is_default;
 use crate::output::Chunk;
 use crate::prepare::Stage;
-use crate::replay::{ModelAnswer, Piece, Reply, Request, Source};
 use crate::resource::Tags;
 use crate::spec::TaskSpec;
 
@@ -79,8 +85,12 @@ impl Entry {
     }
 }
 
+/// The events that any kind of run can have, and a variant for the events of each kind.
+///
+/// The derives cover only the former. `remote = "Self"` makes them inherent functions, on which the `json` module builds
+/// `Serialize` and `Deserialize`. Other code must call the traits, and never `Event::deserialize`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(tag = "type", rename_all = "snake_case", rename_all_fields = "camelCase")]
+#[serde(remote = "Self", tag = "type", rename_all = "snake_case", rename_all_fields = "camelCase")]
 pub enum Event {
     /// The first event of every log.
     Created(Box<Creation>),
@@ -171,53 +181,6 @@ pub enum Event {
         #[serde(default, skip_serializing_if = "is_default")]
         repeats: u64,
     },
-
-    /// The intent to start a Task's command.
-    Started,
-    /// Where a Task's model calls go, from now on.
-    ModelChosen(Box<ModelSettings>),
-    /// Another Task's log answers this one's requests, and none is sent.
-    RecordingChosen(Source),
-    /// The intent to pass on a sandbox's request to its model.
-    ModelRequested {
-        #[serde(flatten)]
-        request: Box<Request>,
-        #[serde(default, skip_serializing_if = "is_default")]
-        body: Vec<Piece>,
-    },
-    ModelAnswered(Box<ModelAnswer>),
-    /// The intent to send a request that may change something, in a Task that recovers by replay.
-    RequestSent(Box<Request>),
-    RequestAnswered {
-        request: Seq,
-        reply: Box<Reply>,
-    },
-    /// Somebody approved sending a request that may repeat the one at that `seq` of the recording.
-    RequestRepeated {
-        request: Seq,
-        /// Whether it has that one's method and URL, and not only its host.
-        same_url: bool,
-    },
-    /// Like `RequestSent`, for the first connection of an attempt to `HOST:PORT` that the gateway cannot read.
-    ConnectionOpened {
-        target: String,
-    },
-    /// A request was answered as the one at that `seq` of the recording had been.
-    Replayed {
-        request: Seq,
-        #[serde(default, skip_serializing_if = "is_default")]
-        model: String,
-    },
-    /// The first request of an attempt that is not in the recording, which had `expected` next.
-    ReplayDiverged {
-        #[serde(default, skip_serializing_if = "is_default")]
-        expected: Option<Seq>,
-        difference: String,
-    },
-    /// The command asked for a call that a budget has no room for, and is to be stopped.
-    BudgetExhausted {
-        message: String,
-    },
     /// What another run spent that draws on this one's budget.
     Charged {
         run: RunId,
@@ -235,118 +198,6 @@ pub enum Event {
     },
     /// The run takes over the limits of one that it drew on, and what others had spent of them.
     BudgetInherited(Box<Balance>),
-    /// The Task lends out what it has reserved, because it is idle or, with `waiting`, awaits an answer at its gateway.
-    Frozen {
-        #[serde(default, skip_serializing_if = "is_default")]
-        waiting: bool,
-    },
-    Thawed,
-    /// The Task's files could not be saved, so it was not suspended and runs on.
-    SuspendFailed {
-        message: String,
-    },
-    /// At the next start, the command goes on where it was.
-    MemoryKept(Memory),
-    /// A checkpoint or a restore failed, so the command starts anew on its files.
-    MemoryLost {
-        message: String,
-    },
-    /// A child Task was created, together with this event. The Task calls it `name`, and the atespace `task`.
-    ChildCreated {
-        name: String,
-        task: String,
-        run: RunId,
-    },
-    /// The Task is a batch, which has this many cases and is to run those that have not ended.
-    BatchPlanned {
-        cases: u64,
-        parallel: u32,
-    },
-    /// The case failed, and another has taken its place in the batch.
-    Superseded,
-    /// The children that still ran when the Task ended have been cancelled.
-    ChildrenEnded,
-    /// The command is about to get input that the log does not hold.
-    StdinUsed,
-    Exited {
-        exit_code: i32,
-    },
-    /// The outcome of a Task.
-    Ended(Outcome),
-    /// An attempt to post the outcome. Without `retry_at` it was the last.
-    Notified {
-        #[serde(default, skip_serializing_if = "is_default")]
-        error: Option<String>,
-        #[serde(default, skip_serializing_if = "is_default")]
-        retry_at: Option<Timestamp>,
-    },
-
-    TurnStarted(Box<TurnStart>),
-    /// The intent to call the model.
-    ModelCalled,
-    ModelReplied {
-        messages: Vec<Message>,
-        usage: Usage,
-        #[serde(rename = "costUSD", default, skip_serializing_if = "is_default")]
-        cost_usd: Option<f64>,
-        /// The reply hit the model's output limit.
-        #[serde(default, skip_serializing_if = "is_default")]
-        truncated: bool,
-        /// The provider paused in the work of its own tools, so the model is called again.
-        #[serde(default, skip_serializing_if = "is_default")]
-        paused: bool,
-    },
-    /// The call was cancelled or broke off, and is charged this much. It is an estimate unless the reply had arrived.
-    ModelCutOff {
-        usage: Usage,
-        #[serde(rename = "costUSD", default, skip_serializing_if = "is_default")]
-        cost_usd: Option<f64>,
-    },
-    /// The provider refused the call as too long, so the history is compacted before the next.
-    ContextExceeded {
-        error: String,
-    },
-    /// The provider refused the call, so it is made again without a part of the history. The model is not shown that
-    /// part any more if a call then succeeds, and is shown it again if the turn ends first.
-    ContextReduced {
-        error: String,
-        omitted: Omission,
-    },
-    /// The model's reply was a summary. From here on it is shown that, in place of the history's first `kept_from`
-    /// messages other than this turn's inputs. That is undone if the turn fails on its model before any reply.
-    Compacted {
-        summary: String,
-        kept_from: usize,
-        usage: Usage,
-        #[serde(rename = "costUSD", default, skip_serializing_if = "is_default")]
-        cost_usd: Option<f64>,
-    },
-    /// The intent to call a remote agent, or a client's arrival as the agent.
-    AgentCalled {
-        /// The client is the one that was there before, and only lost its connection.
-        #[serde(default, skip_serializing_if = "is_default")]
-        reconnected: bool,
-    },
-    AgentOutput {
-        messages: Vec<Message>,
-        /// Set where the output is a durable step.
-        #[serde(default, skip_serializing_if = "is_default")]
-        step: Option<String>,
-    },
-    /// The agent let go, with its turn still open.
-    AgentReturned {
-        /// The sub-agent call that it waits for.
-        #[serde(default, skip_serializing_if = "is_default")]
-        joining: Option<String>,
-    },
-    /// A call of the model or the agent failed, and is made again at `retry_at`.
-    CallFailed {
-        error: String,
-        retry_at: Timestamp,
-        /// The model's provider is down or overloaded, which is waited out for much longer than other failures.
-        #[serde(default, skip_serializing_if = "is_default")]
-        outage: bool,
-    },
     ApprovalRequested(Box<Question>),
     /// All of the request that the question before this event is about.
     RequestHeld(Box<HeldRequest>),
@@ -354,86 +205,25 @@ pub enum Event {
     RequestWaiting {
         waiting: bool,
     },
-    /// The pending question was put again, to a client that came without an answer and perhaps with `inputs`.
-    AskedAgain {
-        id: String,
-        question: String,
-        #[serde(default, skip_serializing_if = "is_default")]
-        inputs: Vec<Message>,
-    },
     ApprovalDecided {
         id: String,
         approved: bool,
         #[serde(default, skip_serializing_if = "is_default")]
         comment: String,
     },
-    /// Calls of these tools need no approval in this conversation any more.
-    ApprovedAlways {
-        tools: Vec<String>,
-    },
     /// The intent to send or deny the request that an approval was decided for.
     ApprovalUsed {
         id: String,
     },
-    /// The tools of MCP servers that the model is offered from now on.
-    ToolsListed(ToolList),
-    /// The same for skills.
-    SkillsFound(SkillList),
-    /// Part of the result that follows.
-    ToolImages {
-        call: String,
-        images: Vec<Media>,
-    },
-    /// The intent to run a tool in the sandbox.
-    ToolStarted {
-        call: String,
-        /// Whether rolling the files back undoes all that the call can do.
-        repeatable: bool,
-    },
-    /// The result of a tool or a sub-agent, as the model sees it.
-    ToolFinished {
-        call: String,
-        /// Of the tool or the agent.
-        name: String,
-        outcome: CallOutcome,
-        output: String,
-        #[serde(default, skip_serializing_if = "is_default")]
-        exit_code: Option<i32>,
-        /// Set where the call changed them.
-        #[serde(default, skip_serializing_if = "is_default")]
-        files: Option<Files>,
-    },
-    /// A sub-agent's conversation was created, together with this event.
-    ChildStarted {
-        call: String,
-        agent: String,
-        conversation: String,
-        run: RunId,
-        #[serde(default, skip_serializing_if = "is_default")]
-        step: Option<String>,
-    },
-    /// What a sub-agent said, up to `child_seq` of its own log.
-    ChildOutput {
-        call: String,
-        agent: String,
-        child_seq: Seq,
-        messages: Vec<Message>,
-    },
-    /// The intent to run a durable step that must not run twice.
-    StepStarted {
-        name: String,
-    },
-    StepFinished {
-        name: String,
-        #[serde(flatten)]
-        result: Data,
-    },
-    SleepStarted {
-        name: String,
-        until: Timestamp,
-    },
-    SleepEnded,
-    TurnEnded(Outcome),
+
+    #[serde(skip)]
+    Job(JobEvent),
+    #[serde(skip)]
+    Task(TaskEvent),
+    #[serde(skip)]
+    Batch(BatchEvent),
+    #[serde(skip)]
+    Conversation(ConversationEvent),
 }
 
 impl Event {
@@ -443,7 +233,7 @@ impl Event {
             Self::Created(creation) => Some(&creation.files),
             Self::Prepared(preparation) => Some(&preparation.files),
             Self::FilesChanged { files } => Some(files),
-            Self::ToolFinished { files, .. } => files.as_ref(),
+            Self::Conversation(ConversationEvent::ToolFinished { files, .. }) => files.as_ref(),
             _ => None,
         }
     }
@@ -468,7 +258,9 @@ impl Event {
             Self::Prepared(preparation) => preparation.files.values_mut().collect(),
             Self::FilesChanged { files }
             | Self::SnapshotTaken { files }
-            | Self::ToolFinished { files: Some(files), .. } => files.values_mut().collect(),
+            | Self::Conversation(ConversationEvent::ToolFinished { files: Some(files), .. }) => {
+                files.values_mut().collect()
+            }
             Self::Synced { base, before, .. } => [base].into_iter().chain(before).collect(),
             Self::OutputStored(chunk) => vec![&mut chunk.snapshot],
             _ => Vec::new(),

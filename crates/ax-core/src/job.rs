@@ -2,6 +2,7 @@
 //! children and post to a webhook.
 
 use crate::backoff::Backoff;
+use crate::event::JobEvent::{BudgetExhausted, ChildrenEnded, Ended, ModelChosen, Notified, RecordingChosen, Started};
 use crate::event::{Event, Outcome, Reason};
 use crate::refusal::Refusal;
 use crate::resource::Tags;
@@ -18,7 +19,7 @@ pub struct Job {
     /// Whether it has child Tasks or cases that may still run.
     pub has_children: bool,
     /// How often its webhook has been tried.
-    posts: u32,
+    pub(crate) posts: u32,
 }
 
 /// What the driver of a Task or a batch does next.
@@ -48,18 +49,21 @@ pub enum Interrupt {
 impl Job {
     pub(crate) fn apply(&mut self, event: &Event) {
         self.over_budget = match event {
-            Event::BudgetExhausted { message } => Some(Event::waiting(Reason::BudgetExceeded, message)),
+            Event::Job(BudgetExhausted { message }) => Some(Event::waiting(Reason::BudgetExceeded, message)),
             // The budget may have been raised already, which the next attempt finds out.
             Event::Updated { .. } => self.over_budget.take().map(|_| Event::Resumed),
-            Event::Started => None,
+            Event::Job(Started) => None,
             _ => self.over_budget.take(),
         };
         match event {
+            Event::Job(event) => match event {
+                ChildrenEnded => self.has_children = false,
+                Notified { .. } => self.posts += 1,
+                // The summary, the state or `over_budget` keeps what these say.
+                Started | ModelChosen(_) | RecordingChosen(_) | BudgetExhausted { .. } | Ended(_) => {}
+            },
             Event::CancelRequested => self.cancelled = true,
-            Event::ChildCreated { .. } => self.has_children = true,
-            Event::BatchPlanned { .. } => (self.has_children, self.cancelled, self.posts) = (true, false, 0),
-            Event::ChildrenEnded | Event::Imported => self.has_children = false,
-            Event::Notified { .. } => self.posts += 1,
+            Event::Imported => self.has_children = false,
             _ => {}
         }
     }
@@ -72,11 +76,11 @@ impl Job {
             Phase::Completed | Phase::Failed if self.has_children => Action::EndChildren,
             Phase::Completed | Phase::Failed if due || summary.need == Need::Driver => Action::Notify,
             Phase::Completed | Phase::Failed => Action::Idle,
-            _ if self.cancelled => Action::Log(vec![Event::Ended(cancelled())]),
+            _ if self.cancelled => Action::Log(vec![Event::Job(Ended(cancelled()))]),
             Phase::Running => Action::Log(after_crash()),
             Phase::Pending | Phase::Suspended if due => Action::Log(vec![Event::Resumed]),
             Phase::Pending if summary.need == Need::Room => match deadline(summary) {
-                Some(deadline) if deadline <= now => Action::Log(vec![Event::Ended(too_late(summary))]),
+                Some(deadline) if deadline <= now => Action::Log(vec![Event::Job(Ended(too_late(summary)))]),
                 _ => Action::Start,
             },
             Phase::Pending | Phase::Suspended => Action::Idle,
@@ -97,7 +101,7 @@ impl Job {
     /// The event that follows once work has stopped because the log asked it to.
     pub(crate) fn stopped_as_asked(&self, summary: &Summary) -> Event {
         match &self.over_budget {
-            _ if self.cancelled => Event::Ended(cancelled()),
+            _ if self.cancelled => Event::Job(Ended(cancelled())),
             Some(event) => event.clone(),
             None if summary.spec.suspend => Event::waiting(Reason::TaskSuspended, ""),
             None => Event::Resumed,
@@ -107,7 +111,7 @@ impl Job {
     /// The event for one try of the webhook. After a failure it says when the next try is due, if there is one.
     pub fn notified(&self, error: Option<String>, now: Timestamp) -> Event {
         let wait = error.as_ref().and_then(|_| Backoff::NOTIFY.after(self.posts));
-        Event::Notified { error, retry_at: wait.map(|wait| later(now, wait)) }
+        Event::Job(Notified { error, retry_at: wait.map(|wait| later(now, wait)) })
     }
 }
 

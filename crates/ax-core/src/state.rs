@@ -12,6 +12,9 @@ use crate::batch::Batch;
 use crate::budget::OpenCalls;
 use crate::conversation::{Conversation, SKILLS, Turn};
 use crate::egress::Approvals;
+use crate::event::BatchEvent::BatchPlanned;
+use crate::event::ConversationEvent::{SkillsFound, TurnEnded};
+use crate::event::JobEvent::{Ended, ModelChosen};
 use crate::event::{Creation, Entry, Event, Files, ModelSettings, Outcome, Reason};
 use crate::folders::Folders;
 use crate::id::{RunId, Seq};
@@ -115,7 +118,7 @@ impl State {
         }
         self.folders.apply(&entry.event);
         self.output.apply(entry);
-        if let Event::ModelChosen(settings) = &entry.event {
+        if let Event::Job(ModelChosen(settings)) = &entry.event {
             let replaced = self.model.replace((**settings).clone());
             self.replaced_models.extend(replaced.map(|replaced| replaced.model.name));
             self.replaced_models.retain(|name| *name != settings.model.name);
@@ -145,11 +148,11 @@ impl State {
                 self.first_files.entry(path.clone()).or_insert(*snapshot);
             }
         }
-        if let (Event::SkillsFound(_), Some(skills)) = (&entry.event, self.files.get(SKILLS)) {
+        if let (Event::Conversation(SkillsFound(_)), Some(skills)) = (&entry.event, self.files.get(SKILLS)) {
             self.first_files.insert(SKILLS.into(), *skills);
         }
         self.saving.apply(entry);
-        if let (KindState::Task(_), Event::BatchPlanned { .. }) = (&self.kind, &entry.event) {
+        if let (KindState::Task(_), Event::Batch(BatchPlanned { .. })) = (&self.kind, &entry.event) {
             self.kind = KindState::Batch(Box::default());
         }
         match &mut self.kind {
@@ -234,8 +237,8 @@ impl State {
     pub fn end(&self, outcome: Outcome) -> Option<Event> {
         match self.conversation() {
             _ if self.is_terminating() => None,
-            Some(conversation) => conversation.open_turn().map(|_| Event::TurnEnded(outcome)),
-            None => (!self.summary.status.phase.is_ended()).then_some(Event::Ended(outcome)),
+            Some(conversation) => conversation.open_turn().map(|_| Event::Conversation(TurnEnded(outcome))),
+            None => (!self.summary.status.phase.is_ended()).then_some(Event::Job(Ended(outcome))),
         }
     }
 

@@ -6,6 +6,17 @@ use serde::{Deserialize, Serialize};
 
 pub use self::status::{Condition, ForkPoint, PendingApproval, Phase, Status};
 use crate::Timestamp;
+use crate::event::BatchEvent::BatchPlanned;
+use crate::event::ConversationEvent::{
+    AgentCalled, AgentOutput, AgentReturned, CallFailed, ChildOutput, ChildStarted, ModelCalled, SkillsFound,
+    SleepEnded, SleepStarted, StepFinished, StepStarted, ToolFinished, ToolImages, ToolStarted, ToolsListed, TurnEnded,
+    TurnStarted,
+};
+use crate::event::JobEvent::{ChildrenEnded, Ended, ModelChosen, Notified, Started};
+use crate::event::TaskEvent::{
+    ChildCreated, ConnectionOpened, Exited, Frozen, MemoryKept, MemoryLost, Replayed, RequestAnswered, RequestSent,
+    StdinUsed, Superseded, SuspendFailed, Thawed,
+};
 use crate::event::{Agent, Asker, Creation, Entry, Event, Lent, Memory, Parent, Reason};
 use crate::id::{RunId, Seq};
 use crate::manifest::Reach;
@@ -146,33 +157,32 @@ impl Summary {
 
     /// Whether `event` can change a summary. The events that come in floods cannot.
     pub fn heeds(event: &Event) -> bool {
-        use Event::*;
         !matches!(
             event,
-            Created(_)
-                | FilesChanged { .. }
-                | Synced { .. }
-                | Output { .. }
-                | OutputStored(_)
-                | OutputDropped { .. }
-                | StdinUsed
-                | Egress { .. }
-                | RequestSent(_)
-                | RequestAnswered { .. }
-                | ConnectionOpened { .. }
-                | Replayed { .. }
-                | ApprovalUsed { .. }
-                | AgentOutput { .. }
-                | AgentReturned { .. }
-                | ToolsListed(_)
-                | SkillsFound(_)
-                | ToolImages { .. }
-                | ToolStarted { .. }
-                | ToolFinished { .. }
-                | ChildStarted { .. }
-                | ChildOutput { .. }
-                | StepStarted { .. }
-                | StepFinished { .. }
+            Event::Created(_)
+                | Event::FilesChanged { .. }
+                | Event::Synced { .. }
+                | Event::Output { .. }
+                | Event::OutputStored(_)
+                | Event::OutputDropped { .. }
+                | Event::Egress { .. }
+                | Event::ApprovalUsed { .. }
+                | Event::Task(
+                    StdinUsed | RequestSent(_) | RequestAnswered { .. } | ConnectionOpened { .. } | Replayed { .. }
+                )
+                | Event::Conversation(
+                    AgentOutput { .. }
+                        | AgentReturned { .. }
+                        | ToolsListed(_)
+                        | SkillsFound(_)
+                        | ToolImages { .. }
+                        | ToolStarted { .. }
+                        | ToolFinished { .. }
+                        | ChildStarted { .. }
+                        | ChildOutput { .. }
+                        | StepStarted { .. }
+                        | StepFinished { .. }
+                )
         )
     }
 
@@ -237,61 +247,60 @@ impl Summary {
                 }
             }
             Event::Waiting { reason, message, until } => self.wait(*reason, message, *until),
-            Event::AgentCalled { .. } | Event::Interrupted if status.reason == Some(Reason::Sleeping) => {}
+            Event::Conversation(AgentCalled { .. }) | Event::Interrupted if status.reason == Some(Reason::Sleeping) => {
+            }
             Event::Resumed
             | Event::Interrupted
-            | Event::SleepEnded
-            | Event::ModelCalled
-            | Event::AgentCalled { .. } => {
+            | Event::Conversation(SleepEnded | ModelCalled | AgentCalled { .. }) => {
                 self.go_on();
             }
             Event::OutputReleased { through, .. } => self.output_released = *through,
-            Event::Superseded => self.supersede(),
+            Event::Task(Superseded) => self.supersede(),
             Event::CancelRequested => self.need = Need::Driver,
             Event::DeleteRequested => status.enter(Phase::Terminating, None, ""),
             Event::Prepared(preparation) => {
                 preparation.conditions.iter().for_each(|condition| status.set_condition(condition.clone(), time));
             }
-            Event::Started => {
+            Event::Job(Started) => {
                 status.enter_running();
                 status.conditions.retain(|condition| condition.kind != SUSPENDED);
                 status.started_at.get_or_insert(time);
                 (status.attempts, status.exit_code, self.need) = (status.attempts + 1, None, Need::Driver);
             }
-            Event::Frozen { waiting } if (status.phase, status.reason) == (Phase::Running, None) => {
+            Event::Task(Frozen { waiting }) if (status.phase, status.reason) == (Phase::Running, None) => {
                 let why = if *waiting { "it waits for an answer at its gateway" } else { "it is idle" };
                 status.enter(Phase::Running, Some(Reason::Frozen), why);
             }
-            Event::Thawed if status.reason == Some(Reason::Frozen) => status.enter(Phase::Running, None, ""),
-            Event::SuspendFailed { message } => {
+            Event::Task(Thawed) if status.reason == Some(Reason::Frozen) => status.enter(Phase::Running, None, ""),
+            Event::Task(SuspendFailed { message }) => {
                 status.set_condition(Condition::new(SUSPENDED, false, Reason::SnapshotFailed, message), time);
                 self.spec.suspend = false;
             }
-            Event::Exited { exit_code } => status.exit_code = Some(*exit_code),
-            Event::Ended(outcome) | Event::TurnEnded(outcome) => {
+            Event::Task(Exited { exit_code }) => status.exit_code = Some(*exit_code),
+            Event::Job(Ended(outcome)) | Event::Conversation(TurnEnded(outcome)) => {
                 status.end(outcome, time);
                 self.need =
                     if self.spec.notify.is_some() || status.children > 0 { Need::Driver } else { Need::Nothing };
             }
-            Event::ChildCreated { .. } => status.children += 1,
-            Event::BatchPlanned { cases, parallel } => {
+            Event::Task(ChildCreated { .. }) => status.children += 1,
+            Event::Batch(BatchPlanned { cases, parallel }) => {
                 (status.children, status.finished_at, self.parallel) = (*cases, None, Some(*parallel));
                 self.go_on();
             }
-            Event::ChildrenEnded if self.spec.notify.is_none() => self.need = Need::Nothing,
-            Event::Notified { error, retry_at } => {
+            Event::Job(ChildrenEnded) if self.spec.notify.is_none() => self.need = Need::Nothing,
+            Event::Job(Notified { error, retry_at }) => {
                 let reason = if error.is_some() { "PostFailed" } else { "Posted" };
                 let message = error.clone().unwrap_or_default();
                 status.set_condition(Condition::new("Notified", error.is_none(), reason, message), time);
                 self.need = retry_at.map_or(Need::Nothing, Need::Time);
             }
-            Event::TurnStarted(start) => {
+            Event::Conversation(TurnStarted(start)) => {
                 status.set_agent(&start.agent);
                 (status.started_at, status.finished_at, status.pending_approval) = (Some(time), None, None);
                 self.go_on();
             }
-            Event::ModelChosen(settings) => status.model = Some(settings.model.clone()),
-            Event::CallFailed { error, .. } if status.phase == Phase::Running => {
+            Event::Job(ModelChosen(settings)) => status.model = Some(settings.model.clone()),
+            Event::Conversation(CallFailed { error, .. }) if status.phase == Phase::Running => {
                 status.enter(Phase::Running, Some(Reason::BackOff), error);
             }
             Event::ApprovalRequested(_) if self.kind == Kind::Task => status.enter_running(),
@@ -310,7 +319,7 @@ impl Summary {
                     status.enter(Phase::Running, None, "");
                 }
             }
-            Event::SleepStarted { until, .. } => {
+            Event::Conversation(SleepStarted { until, .. }) => {
                 self.wait(Reason::Sleeping, &format!("until {until:.0}"), Some(*until))
             }
             _ => {}
@@ -326,11 +335,11 @@ impl Summary {
     /// Memory is restored at most once, and only by the run that it came from.
     fn note_memory(&mut self, event: &Event, time: Timestamp) {
         match event {
-            Event::MemoryKept(memory) => {
+            Event::Task(MemoryKept(memory)) => {
                 self.memory = Some(*memory);
                 self.status.set_condition(Condition::new(MEMORY_KEPT, true, "Checkpointed", ""), time);
             }
-            Event::MemoryLost { message } => {
+            Event::Task(MemoryLost { message }) => {
                 self.memory = None;
                 self.status.set_condition(Condition::new(MEMORY_KEPT, false, "FilesOnly", message), time);
             }
@@ -339,10 +348,10 @@ impl Summary {
                 self.status.conditions.retain(|condition| condition.kind != MEMORY_KEPT);
             }
             // The command starts anew, so what the condition says of an earlier suspension no longer holds.
-            Event::Started if self.memory.is_none() => {
+            Event::Job(Started) if self.memory.is_none() => {
                 self.status.conditions.retain(|condition| condition.kind != MEMORY_KEPT || condition.status != "True");
             }
-            Event::Started | Event::Ended(_) => self.memory = None,
+            Event::Job(Started | Ended(_)) => self.memory = None,
             _ => {}
         }
     }
@@ -365,8 +374,10 @@ impl Summary {
                 self.lent.clone_from(&preparation.lent);
                 self.reach.clone_from(&preparation.reach);
             }
-            Event::ModelChosen(model) => self.granted |= model.source.as_ref().is_some_and(|source| source.names_host),
-            Event::TurnStarted(start) => self.granted |= names_host(&start.agent),
+            Event::Job(ModelChosen(model)) => {
+                self.granted |= model.source.as_ref().is_some_and(|source| source.names_host)
+            }
+            Event::Conversation(TurnStarted(start)) => self.granted |= names_host(&start.agent),
             Event::Forked(fork) => self.granted |= fork.agent.as_ref().is_some_and(names_host),
             _ => {}
         }

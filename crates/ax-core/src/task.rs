@@ -1,7 +1,13 @@
 //! The decisions of a Task: when its command runs, and what follows from the way that it stopped.
 
 use crate::backoff::Backoff;
-use crate::event::{Console, Event, Outcome, Reason};
+use crate::event::JobEvent::{Ended, Started};
+use crate::event::TaskEvent::{
+    ChildCreated, ConnectionOpened, Exited, Frozen, MemoryKept, MemoryLost, ModelAnswered, ModelRequested,
+    ReplayDiverged, Replayed, RequestAnswered, RequestRepeated, RequestSent, StdinUsed, Superseded, SuspendFailed,
+    Thawed,
+};
+use crate::event::{Console, Event, Outcome, Reason, TaskEvent};
 use crate::idle::Rest;
 use crate::job::{self, Action, Interrupt, Job, cancelled};
 use crate::refusal::Refusal;
@@ -59,16 +65,34 @@ impl Task {
         self.output_bytes += output::cost(event);
         self.job.apply(event);
         match event {
-            Event::StdinUsed => self.stdin_used = true,
-            Event::Started => {
+            Event::Task(event) => self.apply_own(event),
+            Event::Job(Started) => {
                 (self.stdin_used, self.frozen) = (std::mem::take(&mut self.restores) && self.stdin_used, false)
             }
-            Event::MemoryKept(_) => self.restores = true,
-            Event::Frozen { .. } => self.frozen = true,
-            Event::Thawed => self.frozen = false,
             Event::Forked(_) => *self = Self { recording: std::mem::take(&mut self.recording), ..Self::default() },
             Event::Waiting { reason: Reason::BackOff, .. } => self.retries += 1,
             _ => {}
+        }
+    }
+
+    fn apply_own(&mut self, event: &TaskEvent) {
+        match event {
+            StdinUsed => self.stdin_used = true,
+            MemoryKept(_) => self.restores = true,
+            Frozen { .. } => self.frozen = true,
+            Thawed => self.frozen = false,
+            ChildCreated { .. } => self.job.has_children = true,
+            // The recording keeps what these say.
+            ModelRequested { .. }
+            | ModelAnswered(_)
+            | RequestSent(_)
+            | RequestAnswered { .. }
+            | RequestRepeated { .. }
+            | ConnectionOpened { .. }
+            | Replayed { .. }
+            | ReplayDiverged { .. } => {}
+            // The summary keeps what these say.
+            SuspendFailed { .. } | MemoryLost { .. } | Superseded | Exited { .. } => {}
         }
     }
 
@@ -128,9 +152,9 @@ impl Task {
                 let message = format!("retry {} follows {reason}: {how}", self.retries + 1);
                 Event::Waiting { reason: Reason::BackOff, message, until: Some(later(now, wait)) }
             }
-            None => Event::Ended(outcome),
+            None => Event::Job(Ended(outcome)),
         };
-        exit_code.map(|exit_code| Event::Exited { exit_code }).into_iter().chain([last]).collect()
+        exit_code.map(|exit_code| Event::Task(Exited { exit_code })).into_iter().chain([last]).collect()
     }
 
     fn backoff(&self, summary: &Summary, outcome: &Outcome) -> Option<std::time::Duration> {

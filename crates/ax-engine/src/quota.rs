@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Weak};
 
 use ax_config::Quota;
+use ax_core::event::ConversationEvent::TurnStarted;
 use ax_core::event::Event;
 use ax_core::id::{Atespace, RunId};
 use ax_core::quantity::Quantity;
@@ -109,7 +110,8 @@ fn is_part_of_another(run: &Summary) -> bool {
 impl Growth {
     /// `run` is as `events` leave it.
     pub(crate) fn note<'a>(&mut self, run: &Record, is_new: bool, mut events: impl Iterator<Item = &'a Event>) {
-        let opens_turn = run.summary.need == Need::Driver && events.any(|event| matches!(event, Event::TurnStarted(_)));
+        let opens_turn = run.summary.need == Need::Driver
+            && events.any(|event| matches!(event, Event::Conversation(TurnStarted(_))));
         if (is_new || opens_turn) && !is_part_of_another(&run.summary) {
             let added = self.0.entry(run.name.atespace.clone()).or_default();
             added.runs.extend(is_new.then(|| run.name.clone()));

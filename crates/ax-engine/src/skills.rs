@@ -7,6 +7,7 @@ use std::sync::Arc;
 use ax_config::skill::{self, SKILL_FILE};
 use ax_config::{SKILLS_DIR, SkillRepository};
 use ax_core::conversation::{SKILLS, Skill, SkillList};
+use ax_core::event::ConversationEvent::SkillsFound;
 use ax_core::event::Event;
 use ax_core::id::{RunId, Seq, SnapshotId};
 use ax_core::manifest::{Body, Remote};
@@ -93,7 +94,11 @@ impl Skills {
         let _pin = self.files.pin(atespace, brought);
         drop(hold);
         if list.version == known.version {
-            return if list == known { Ok(()) } else { run.append(vec![Event::SkillsFound(list)]).await.map(drop) };
+            return if list == known {
+                Ok(())
+            } else {
+                run.append(vec![Event::Conversation(SkillsFound(list))]).await.map(drop)
+            };
         }
         // A volume cannot be added to a sandbox that runs.
         let _workspace = run.workspace.lock().await;
@@ -101,7 +106,7 @@ impl Skills {
         let log = run.lock().await?;
         let mut files = log.files.clone();
         files.insert(SKILLS.into(), brought);
-        log.append(vec![Event::FilesChanged { files }, Event::SkillsFound(list)]).await.map(drop)
+        log.append(vec![Event::FilesChanged { files }, Event::Conversation(SkillsFound(list))]).await.map(drop)
     }
 
     /// A branch is looked up once for a conversation, and a commit is cloned once for all. The files are kept for as long as

@@ -5,6 +5,7 @@ mod command;
 use std::sync::Arc;
 
 use ax_core::conversation::{Conversation, StepReply, StepRequest, ToldToWait};
+use ax_core::event::ConversationEvent::AgentCalled;
 use ax_core::event::{Agent, Event, Files, Outcome, Reason, TurnStart};
 use ax_core::id::Seq;
 use ax_core::message::Message;
@@ -134,7 +135,7 @@ impl Steps {
         if reconnected && open.turn == 0 {
             return Err(Error::Invalid("`attempt` needs the `turn` that it belongs to".into()));
         }
-        let arrived = || vec![Event::AgentCalled { reconnected }];
+        let arrived = || vec![Event::Conversation(AgentCalled { reconnected })];
         loop {
             let Some(record) = self.requests.find(caller, &name).await? else {
                 if open.turn != 0 {

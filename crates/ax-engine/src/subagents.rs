@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use ax_core::conversation::{Child, check_sizes};
+use ax_core::event::ConversationEvent::{ChildStarted, ToolFinished, TurnEnded};
 use ax_core::event::{CallOutcome, Event, Outcome};
 use ax_core::id::{RunId, Seq};
 use ax_core::message::{Message, USER};
@@ -54,13 +55,13 @@ impl SubAgents {
         let child = run.runs.open_id(id, &Name { name: name.clone(), ..run.name.clone() });
         child.set_credentials(credentials);
         let delegated = call.step.is_none();
-        let started = Event::ChildStarted {
+        let started = Event::Conversation(ChildStarted {
             call: call.id,
             agent: agent.id().into(),
             conversation: name,
             run: id,
             step: call.step,
-        };
+        });
         let events = log.subagent_events(run.id, &run.name.name, SubAgent { agent, inputs: call.inputs, delegated });
         run.runs.commit(vec![Change::Append(log, vec![started]), Change::create(&child, events)]).await.map(drop)
     }
@@ -78,14 +79,14 @@ impl SubAgents {
         let call = Call { id: id.clone(), step: None, choice, inputs: vec![Message::text(USER, prompt)] };
         match self.start(run, log, call).await {
             Err(Error::Conflict(output) | Error::Invalid(output) | Error::NotFound(output)) => {
-                let finished = Event::ToolFinished {
+                let finished = Event::Conversation(ToolFinished {
                     call: id,
                     name,
                     outcome: CallOutcome::Failed,
                     output,
                     exit_code: None,
                     files: None,
-                };
+                });
                 run.append(vec![finished]).await.map(drop)
             }
             other => other,
@@ -102,7 +103,7 @@ pub(crate) async fn end_turn(run: &Arc<Run>, turn: Seq, outcome: Outcome) -> Res
             open_children(&log).map(|child| child.run).filter(|child| !cancelled.contains(child)).collect();
         if open.is_empty() {
             run.session.lock().end_call();
-            return log.append(vec![Event::TurnEnded(outcome)]).await.map(drop);
+            return log.append(vec![Event::Conversation(TurnEnded(outcome))]).await.map(drop);
         }
         drop(log);
         futures::future::try_join_all(open.iter().map(async |child| match own_child(run, *child).await? {

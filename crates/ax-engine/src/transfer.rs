@@ -6,6 +6,8 @@ use std::collections::{BTreeSet, HashSet};
 use std::io;
 use std::sync::Arc;
 
+use ax_core::event::ConversationEvent::TurnStarted;
+use ax_core::event::JobEvent::ModelChosen;
 use ax_core::event::{Agent, Asker, Entry, Event, ModelSource};
 use ax_core::export::{FORMAT, Header, Object, line};
 use ax_core::id::{Atespace, Seq, SnapshotId};
@@ -306,12 +308,12 @@ fn admit(caller: Caller, entry: &mut Entry, header: &Header, brought: &HashSet<S
                 images.into_iter().flatten().map(|image| Profile { image: image.clone(), ..Profile::default() });
             return profiles.try_for_each(|profile| caller.may_ask_for(&profile));
         }
-        Event::ModelChosen(settings) if caller != Caller::Owner => {
+        Event::Job(ModelChosen(settings)) if caller != Caller::Owner => {
             (settings.keyed, settings.source) =
                 (true, Some(ModelSource { name: settings.model.to_string(), ..Default::default() }));
             None
         }
-        Event::TurnStarted(start) => Some(&mut start.agent),
+        Event::Conversation(TurnStarted(start)) => Some(&mut start.agent),
         Event::Forked(fork) => {
             fork.spec.iter().try_for_each(|spec| caller.may_ask_for(&spec.profile))?;
             fork.agent.as_mut()

@@ -5,6 +5,8 @@ use std::mem::{Discriminant, discriminant};
 
 use ax_core::budget::Spend;
 use ax_core::egress::Verdict;
+use ax_core::event::ConversationEvent::{ToolFinished, TurnEnded};
+use ax_core::event::JobEvent::{Ended, Started};
 use ax_core::event::{Entry, Event, Reason};
 use ax_core::model::Provider;
 use ax_core::summary::Summary;
@@ -106,14 +108,14 @@ impl Metrics {
             self.spend(model.provider, spend);
         }
         match event {
-            Event::Started if summary.status.attempts == 1 => {
+            Event::Job(Started) if summary.status.attempts == 1 => {
                 self.queue_wait.observe(time.duration_since(summary.created).as_secs_f64().max(0.0));
             }
-            Event::Ended(outcome) | Event::TurnEnded(outcome) => {
+            Event::Job(Ended(outcome)) | Event::Conversation(TurnEnded(outcome)) => {
                 let reason = outcome.reason.map_or("Completed".into(), |reason| reason.to_string());
                 self.ended.with_label_values(&[summary.kind.name(), &reason]).inc();
             }
-            Event::ToolFinished { outcome, .. } => {
+            Event::Conversation(ToolFinished { outcome, .. }) => {
                 self.tool_calls.with_label_values(&[label(serde_json::to_value(outcome))]).inc();
             }
             Event::Egress { decision, repeats } if decision.verdict == Verdict::Denied => {

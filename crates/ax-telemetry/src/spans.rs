@@ -4,6 +4,12 @@ use std::collections::HashMap;
 
 use ax_core::budget::Spend;
 use ax_core::egress::Verdict;
+use ax_core::event::ConversationEvent::{
+    AgentOutput, CallFailed, ContextExceeded, ContextReduced, ModelCalled, ModelReplied, SleepEnded, SleepStarted,
+    StepFinished, StepStarted, ToolFinished, ToolStarted, TurnEnded, TurnStarted,
+};
+use ax_core::event::JobEvent::{Ended, ModelChosen};
+use ax_core::event::TaskEvent::{Exited, ModelAnswered, ModelRequested};
 use ax_core::event::{Agent, CallOutcome, Entry, Event, Outcome, TurnStart};
 use ax_core::id::{RunId, Seq};
 use ax_core::message::{Content, Message};
@@ -83,11 +89,13 @@ impl Tracer {
                 }
                 self.begin_task();
             }
-            Event::TurnStarted(start) => self.begin_turn(start),
-            Event::ModelChosen(settings) => self.model = Some(settings.model.clone()),
-            Event::Exited { exit_code } => self.describe_root("process.exit.code", Value::Int((*exit_code).into())),
-            Event::AgentOutput { messages, .. } => self.note_output(messages),
-            Event::Ended(outcome) | Event::TurnEnded(outcome) => self.end_root(outcome),
+            Event::Conversation(TurnStarted(start)) => self.begin_turn(start),
+            Event::Job(ModelChosen(settings)) => self.model = Some(settings.model.clone()),
+            Event::Task(Exited { exit_code }) => {
+                self.describe_root("process.exit.code", Value::Int((*exit_code).into()))
+            }
+            Event::Conversation(AgentOutput { messages, .. }) => self.note_output(messages),
+            Event::Job(Ended(outcome)) | Event::Conversation(TurnEnded(outcome)) => self.end_root(outcome),
             Event::Interrupted => {
                 self.cut_off(|key| !matches!(key, Key::Approval(_) | Key::Sleep));
                 self.add_span_event("ax.interrupted", Vec::new());
@@ -109,11 +117,11 @@ impl Tracer {
     fn follow_calls(&mut self, event: &Event) {
         let with_content = self.with_content;
         match event {
-            Event::ModelCalled => self.begin_chat(Key::Model, None),
-            Event::ModelRequested { request, .. } if !request.model.is_empty() => {
+            Event::Conversation(ModelCalled) => self.begin_chat(Key::Model, None),
+            Event::Task(ModelRequested { request, .. }) if !request.model.is_empty() => {
                 self.begin_chat(Key::Request(self.seq), Some(&request.model));
             }
-            Event::ModelReplied { messages, .. } => {
+            Event::Conversation(ModelReplied { messages, .. }) => {
                 self.note_output(messages);
                 self.end(&Key::Model, |span| {
                     charge(span, event);
@@ -122,7 +130,7 @@ impl Tracer {
                     }
                 });
             }
-            Event::ModelAnswered(answer) => self.end(&Key::Request(answer.request), |span| {
+            Event::Task(ModelAnswered(answer)) => self.end(&Key::Request(answer.request), |span| {
                 charge(span, event);
                 match answer.reply.as_ref().map(|reply| reply.status) {
                     Some(status @ 400..) => span.fail(&status.to_string(), ""),
@@ -130,17 +138,17 @@ impl Tracer {
                     _ => {}
                 }
             }),
-            Event::CallFailed { error, .. }
-            | Event::ContextExceeded { error }
-            | Event::ContextReduced { error, .. } => {
+            Event::Conversation(
+                CallFailed { error, .. } | ContextExceeded { error } | ContextReduced { error, .. },
+            ) => {
                 self.end(&Key::Model, |span| span.fail("ModelFailed", if_captured(with_content, error)));
             }
-            Event::ToolStarted { call, .. } => {
+            Event::Conversation(ToolStarted { call, .. }) => {
                 self.begin(Key::Tool(call.clone()), "execute_tool".into())
                     .set("gen_ai.operation.name", "execute_tool")
                     .set("gen_ai.tool.call.id", call.as_str());
             }
-            Event::ToolFinished { call, name, outcome, output, .. } => {
+            Event::Conversation(ToolFinished { call, name, outcome, output, .. }) => {
                 let arguments = self.arguments.remove(call);
                 self.end(&Key::Tool(call.clone()), |span| {
                     span.set("gen_ai.tool.name", name.as_str()).name = format!("execute_tool {name}");
@@ -167,12 +175,12 @@ impl Tracer {
             Event::ApprovalDecided { id, approved, .. } => {
                 self.end(&Key::Approval(id.clone()), |span| _ = span.set("ax.approved", Value::Bool(*approved)));
             }
-            Event::StepStarted { name } => {
+            Event::Conversation(StepStarted { name }) => {
                 _ = self.begin(Key::Step(name.clone()), "step".into()).set("ax.step", name.as_str())
             }
-            Event::StepFinished { name, .. } => self.end(&Key::Step(name.clone()), |_| {}),
-            Event::SleepStarted { .. } => _ = self.begin(Key::Sleep, "sleep".into()),
-            Event::SleepEnded => self.end(&Key::Sleep, |_| {}),
+            Event::Conversation(StepFinished { name, .. }) => self.end(&Key::Step(name.clone()), |_| {}),
+            Event::Conversation(SleepStarted { .. }) => _ = self.begin(Key::Sleep, "sleep".into()),
+            Event::Conversation(SleepEnded) => self.end(&Key::Sleep, |_| {}),
             _ => {}
         }
     }

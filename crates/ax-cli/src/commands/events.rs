@@ -1,7 +1,10 @@
 //! `ax events`.
 
 use anyhow::Result;
+use ax_core::event::ConversationEvent::{AgentOutput, ChildOutput, ModelReplied, TurnEnded, TurnStarted};
 use ax_core::event::Event;
+use ax_core::event::JobEvent::{Ended, ModelChosen};
+use ax_core::event::TaskEvent::{ModelAnswered, ModelRequested, RequestAnswered, RequestSent};
 use ax_core::message::Message;
 use ax_proto::v1::follow_request::Until;
 use serde_json::{Map, Value};
@@ -79,16 +82,16 @@ fn detail(event: &Event, fields: &Map<String, Value>) -> String {
         Event::Created(creation) => text::command(&creation.spec.command),
         Event::Preparing { step, message, .. } => format!("{step}: {message}"),
         Event::Output { data, .. } => String::from_utf8_lossy(data.bytes()).into(),
-        Event::TurnStarted(start) => format!("{}: {}", start.agent.id(), said(&start.inputs)),
-        Event::ModelReplied { messages, .. } | Event::AgentOutput { messages, .. } => said(messages),
-        Event::ChildOutput { agent, messages, .. } => format!("{agent}: {}", said(messages)),
+        Event::Conversation(TurnStarted(start)) => format!("{}: {}", start.agent.id(), said(&start.inputs)),
+        Event::Conversation(ModelReplied { messages, .. } | AgentOutput { messages, .. }) => said(messages),
+        Event::Conversation(ChildOutput { agent, messages, .. }) => format!("{agent}: {}", said(messages)),
         Event::Egress { decision, repeats: 0 } => decision.to_string(),
         Event::Egress { decision, repeats } => format!("{repeats} more: {decision}"),
-        Event::ModelChosen(settings) => format!("{} at {}", settings.model, settings.base_url),
-        Event::ModelRequested { request, .. } | Event::RequestSent(request) => {
+        Event::Job(ModelChosen(settings)) => format!("{} at {}", settings.model, settings.base_url),
+        Event::Task(ModelRequested { request, .. } | RequestSent(request)) => {
             format!("{} {} {}", request.method, request.url, request.model)
         }
-        Event::ModelAnswered(answer) => {
+        Event::Task(ModelAnswered(answer)) => {
             let (status, usage) = (cell(answer.reply.as_ref().map(|reply| reply.status)), answer.usage);
             let tokens = format!(
                 "{}{}+{}",
@@ -98,11 +101,13 @@ fn detail(event: &Event, fields: &Map<String, Value>) -> String {
             );
             format!("request={} status={status} tokens={tokens} {}", answer.request, answer.error)
         }
-        Event::RequestAnswered { request, reply } => format!("request={request} status={}", reply.status),
+        Event::Task(RequestAnswered { request, reply }) => format!("request={request} status={}", reply.status),
         Event::ApprovalRequested(asked) => asked.question.clone(),
         Event::Waiting { reason, message, .. } => cause(Some(*reason), message),
-        Event::Ended(outcome) | Event::TurnEnded(outcome) if outcome.reason.is_none() => "Completed".into(),
-        Event::Ended(outcome) | Event::TurnEnded(outcome) => cause(outcome.reason, &outcome.message),
+        Event::Job(Ended(outcome)) | Event::Conversation(TurnEnded(outcome)) if outcome.reason.is_none() => {
+            "Completed".into()
+        }
+        Event::Job(Ended(outcome)) | Event::Conversation(TurnEnded(outcome)) => cause(outcome.reason, &outcome.message),
         _ => {
             let own = fields.iter().filter(|(key, _)| !matches!(key.as_str(), "seq" | "time" | "by" | "type"));
             let pair = |(key, value): (&String, &Value)| match value {

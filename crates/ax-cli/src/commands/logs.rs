@@ -6,6 +6,7 @@ mod window;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use ax_core::event::ConversationEvent::{AgentOutput, ChildOutput, ModelReplied, ToolFinished, TurnStarted};
 use ax_core::event::{Entry, Event};
 use ax_core::resource::Kind;
 
@@ -59,13 +60,16 @@ impl Args {
 /// Returns the entry without an agent's private state, or `None` if it holds no message or output.
 fn visible_output(mut entry: Entry) -> Option<Entry> {
     let messages = match &mut entry.event {
-        Event::Output { .. } | Event::OutputStored(_) | Event::OutputDropped { .. } | Event::ToolFinished { .. } => {
+        Event::Output { .. }
+        | Event::OutputStored(_)
+        | Event::OutputDropped { .. }
+        | Event::Conversation(ToolFinished { .. }) => {
             return Some(entry);
         }
-        Event::TurnStarted(start) => &mut start.inputs,
-        Event::ModelReplied { messages, .. }
-        | Event::AgentOutput { messages, .. }
-        | Event::ChildOutput { messages, .. } => messages,
+        Event::Conversation(TurnStarted(start)) => &mut start.inputs,
+        Event::Conversation(
+            ModelReplied { messages, .. } | AgentOutput { messages, .. } | ChildOutput { messages, .. },
+        ) => messages,
         _ => return None,
     };
     messages.retain(|message| !message.internal_only);

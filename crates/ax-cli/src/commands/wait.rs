@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use ax_core::event::ConversationEvent::TurnEnded;
 use ax_core::event::{Event, Reason};
 use ax_core::quantity::Span;
 use ax_core::resource::Kind;
@@ -155,7 +156,7 @@ async fn wait_for_one(client: &Client, run: &mut Run) -> Result<()> {
             }
             match event {
                 // The next turn may have started already.
-                Some(Event::TurnEnded(outcome)) => {
+                Some(Event::Conversation(TurnEnded(outcome))) => {
                     let phase = if outcome.reason.is_some() { Phase::Failed } else { Phase::Completed };
                     run.status =
                         Status { phase, reason: outcome.reason, message: outcome.message, ..Status::default() };

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use ax_core::egress::{HeldRequest, is_for_request};
+use ax_core::event::ConversationEvent::ChildStarted;
 use ax_core::event::Event;
 use ax_core::summary::PendingApproval;
 use ax_core::visible;
@@ -36,7 +37,7 @@ async fn asker(client: &Client, mut run: Ref, mut asked: PendingApproval) -> Res
     while asked.id.contains('/') && is_for_request(&asked.id) {
         let (mut follower, mut found) = (Follower::new(client, run.clone(), 0, Until::Now), None);
         while let Some((entry, _)) = follower.next_event().await? {
-            if let Event::ChildStarted { call, conversation, run: uid, .. } = entry.event
+            if let Event::Conversation(ChildStarted { call, conversation, run: uid, .. }) = entry.event
                 && let Some(own) = asked.id.strip_prefix(&format!("{call}/"))
             {
                 found = Some((Ref { name: conversation, uid: uid.to_string(), ..run.clone() }, own.to_owned()));

@@ -2,6 +2,8 @@
 
 use anyhow::Result;
 use ax_core::egress::Verdict;
+use ax_core::event::ConversationEvent::ModelReplied;
+use ax_core::event::JobEvent::Ended;
 use ax_core::event::{Entry, Event};
 use ax_core::prepare::Stage;
 use ax_proto::v1::Ref;
@@ -41,7 +43,7 @@ impl<'a> PreparationView<'a> {
     /// Handles an event of the waiting run, and returns whether that event began a stage.
     pub(crate) async fn event(&mut self, event: &Event) -> Result<bool> {
         let again = matches!((event, &self.shown), (Event::Preparing { run, .. }, Some(shown)) if shown.run.uid == run.to_string());
-        if again || !matches!(event, Event::Preparing { .. } | Event::Prepared(_) | Event::Ended(_)) {
+        if again || !matches!(event, Event::Preparing { .. } | Event::Prepared(_) | Event::Job(Ended(_))) {
             return Ok(again);
         }
         if let Some(mut shown) = self.shown.take() {
@@ -92,7 +94,7 @@ impl FollowedStage<'_> {
         self.seq = entry.seq.0;
         match entry.event {
             Event::Output { data, call: None, .. } if !self.is_quiet => self.print(data.bytes()),
-            Event::ModelReplied { messages, .. } => {
+            Event::Conversation(ModelReplied { messages, .. }) => {
                 transcript::public(&messages).for_each(|message| self.say(&transcript::describe(message)));
             }
             Event::Egress { decision, repeats: 0 } if decision.verdict != Verdict::Allowed => {

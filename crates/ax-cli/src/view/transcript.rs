@@ -6,6 +6,10 @@ use anyhow::Result;
 use ax_core::conversation::{READ, Tool};
 use ax_core::conversation::{SkillList, ToolList};
 use ax_core::egress::Verdict;
+use ax_core::event::ConversationEvent::{
+    AgentOutput, ApprovedAlways, CallFailed, ChildOutput, Compacted, ContextExceeded, ContextReduced, ModelCalled,
+    ModelReplied, SkillsFound, SleepStarted, ToolFinished, ToolsListed, TurnEnded, TurnStarted,
+};
 use ax_core::event::{CallOutcome, Entry, Event, Reason};
 use ax_core::message::{Content, Message};
 use ax_proto::v1::{self, delta};
@@ -80,21 +84,23 @@ impl Transcript {
     pub(crate) fn event(&mut self, entry: &Entry) -> Result<()> {
         let record = self.style == Style::Record;
         match &entry.event {
-            Event::TurnStarted(start) if record => self.quote("> ", &start.inputs),
-            Event::ModelCalled => {
+            Event::Conversation(TurnStarted(start)) if record => self.quote("> ", &start.inputs),
+            Event::Conversation(ModelCalled) => {
                 self.answer.start_attempt();
                 self.thought.start_attempt();
                 self.streaming = true;
                 Ok(())
             }
-            Event::ModelReplied { messages, truncated, .. } => self.reply(messages, *truncated),
-            Event::AgentOutput { messages, .. } => public(messages).try_for_each(|content| match content {
-                Content::Text { text } => self.write(TextKind::Answer, text).and_then(|()| self.end_line()),
-                // The approval that follows shows the question.
-                Content::Confirmation { .. } => Ok(()),
-                other => self.notice(&describe(other)),
-            }),
-            Event::CallFailed { error, retry_at, .. } => {
+            Event::Conversation(ModelReplied { messages, truncated, .. }) => self.reply(messages, *truncated),
+            Event::Conversation(AgentOutput { messages, .. }) => {
+                public(messages).try_for_each(|content| match content {
+                    Content::Text { text } => self.write(TextKind::Answer, text).and_then(|()| self.end_line()),
+                    // The approval that follows shows the question.
+                    Content::Confirmation { .. } => Ok(()),
+                    other => self.notice(&describe(other)),
+                })
+            }
+            Event::Conversation(CallFailed { error, retry_at, .. }) => {
                 self.streaming = false;
                 let seconds = retry_at.duration_since(entry.time).as_secs_f64().max(0.0);
                 self.notice(&format!("[retrying in {seconds:.1}s: {error}]"))
@@ -104,33 +110,35 @@ impl Transcript {
                 Ok(())
             }
             // The user has the file, so its text would only push the conversation off the screen.
-            Event::ToolFinished { name, outcome: CallOutcome::Succeeded, output, .. } if name == READ && !record => {
+            Event::Conversation(ToolFinished { name, outcome: CallOutcome::Succeeded, output, .. })
+                if name == READ && !record =>
+            {
                 let count = output.matches('\n').count();
                 self.notice(&format!("  [{count} line{}]", if count == 1 { "" } else { "s" }))
             }
-            Event::ContextReduced { error, omitted } => {
+            Event::Conversation(ContextReduced { error, omitted }) => {
                 self.streaming = false;
                 self.notice(&format!("[trying again without {}: {error}]", omitted.describe()))
             }
-            Event::ContextExceeded { .. } => self.notice("[the history is too long for the model]"),
-            Event::Compacted { summary, .. } if record => {
+            Event::Conversation(ContextExceeded { .. }) => self.notice("[the history is too long for the model]"),
+            Event::Conversation(Compacted { summary, .. }) if record => {
                 self.notice(&format!("[the history was compacted to this]\n{summary}"))
             }
-            Event::Compacted { .. } => self.notice("[the older history was replaced by a summary]"),
-            Event::ApprovedAlways { tools } => {
+            Event::Conversation(Compacted { .. }) => self.notice("[the older history was replaced by a summary]"),
+            Event::Conversation(ApprovedAlways { tools }) => {
                 self.notice(&format!("[always approved from here on: {}]", text::line(&tools.join(", "))))
             }
-            Event::ToolFinished { call, outcome, output, exit_code, .. } => {
+            Event::Conversation(ToolFinished { call, outcome, output, exit_code, .. }) => {
                 if self.quoted.remove(call) && *outcome == CallOutcome::Succeeded {
                     return Ok(());
                 }
                 let whole = self.long_outputs.remove(call);
                 self.result(&whole.as_deref().map_or(output.into(), String::from_utf8_lossy), *outcome, *exit_code)
             }
-            Event::ToolsListed(ToolList { problems, .. }) | Event::SkillsFound(SkillList { problems, .. }) => {
+            Event::Conversation(ToolsListed(ToolList { problems, .. }) | SkillsFound(SkillList { problems, .. })) => {
                 problems.iter().try_for_each(|problem| self.notice(&format!("[{problem}]")))
             }
-            Event::ChildOutput { call, agent, messages, .. } => {
+            Event::Conversation(ChildOutput { call, agent, messages, .. }) => {
                 self.quoted.insert(call.clone());
                 self.quote(&format!("[{}] ", text::line(agent)), messages)
             }
@@ -144,7 +152,7 @@ impl Transcript {
                 self.notice(&format!("[{}]", text::line(&decision.to_string())))
             }
             Event::Interrupted => self.notice("[the server stopped here, and the turn went on after its restart]"),
-            Event::SleepStarted { until, .. } => self.notice(&format!("[sleeping until {until:.0}]")),
+            Event::Conversation(SleepStarted { until, .. }) => self.notice(&format!("[sleeping until {until:.0}]")),
             // The agent's steps are not shown, so the event's advice to run it again would be the last line of a
             // completed turn.
             Event::Waiting { reason: Reason::AgentDetached, .. } if record => {
@@ -154,7 +162,7 @@ impl Transcript {
                 self.notice(&format!("[{}]", cause(Some(*reason), message)))
             }
             Event::Forked(fork) if record => self.notice(&format!("[forked from {}]", text::line(&fork.source))),
-            Event::TurnEnded(outcome) => {
+            Event::Conversation(TurnEnded(outcome)) => {
                 (self.answer, self.thought, self.streaming) = Default::default();
                 match outcome.reason {
                     Some(_) if record => self.notice(&format!("[failed: {}]", cause(outcome.reason, &outcome.message))),

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use ax_core::Timestamp;
 use ax_core::conversation::question_in;
+use ax_core::event::ConversationEvent::{AgentOutput, TurnEnded, TurnStarted};
 use ax_core::event::{Agent, Creation, Entry, Event, Outcome, Question, Reason, TurnStart};
 use ax_core::export::{FORMAT, Header, line};
 use ax_core::id::Seq;
@@ -37,26 +38,29 @@ fn to_entries(conversation: &Conversation) -> Vec<Entry> {
         if open.is_none() {
             open = Some(if old.agent.is_empty() { Agent::PLANNER } else { &old.agent });
             let agent = Agent::Remote { id: open.unwrap_or_default().into(), config: Blob(old.config.clone()) };
-            push(Event::TurnStarted(Box::new(TurnStart {
+            push(Event::Conversation(TurnStarted(Box::new(TurnStart {
                 agent,
                 inputs: messages,
                 approve_all: false,
                 idempotency_key: String::new(),
-            })));
+            }))));
         } else if let Some(last) = messages.last() {
             question = question_in(last);
-            push(Event::AgentOutput { messages, step: None });
+            push(Event::Conversation(AgentOutput { messages, step: None }));
         }
         if old.completed {
             (open, question) = (None, None);
-            push(Event::TurnEnded(Outcome::default()));
+            push(Event::Conversation(TurnEnded(Outcome::default())));
         }
     }
     match (open, question) {
         (Some(Agent::PLANNER | Agent::GEMINI), _) => {
             events.push((
                 time,
-                Event::TurnEnded(Outcome::failed(Reason::Interrupted, "Google's AX left this turn unfinished")),
+                Event::Conversation(TurnEnded(Outcome::failed(
+                    Reason::Interrupted,
+                    "Google's AX left this turn unfinished",
+                ))),
             ));
         }
         (Some(_), Some(question)) => events.push((time, Event::ApprovalRequested(Box::new(question)))),

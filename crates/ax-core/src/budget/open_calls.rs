@@ -5,6 +5,11 @@ use std::collections::BTreeMap;
 use crate::Timestamp;
 use crate::bill::Bill;
 use crate::catalog::Catalog;
+use crate::event::ConversationEvent::{
+    CallFailed, Compacted, ContextExceeded, ContextReduced, ModelCalled, ModelCutOff, ModelReplied, TurnEnded,
+};
+use crate::event::JobEvent::Ended;
+use crate::event::TaskEvent::{ModelAnswered, ModelRequested};
 use crate::event::{Entry, Event};
 use crate::id::Seq;
 use crate::model::{ModelName, Usage};
@@ -27,7 +32,7 @@ pub(crate) struct OpenCalls {
 impl OpenCalls {
     pub(crate) fn apply(&mut self, entry: &Entry) {
         match &entry.event {
-            Event::ModelRequested { request, body } if !request.model.is_empty() => {
+            Event::Task(ModelRequested { request, body }) if !request.model.is_empty() => {
                 let length = |piece: &Piece| match piece {
                     Piece::Same { length, .. } => *length,
                     Piece::New(data) => data.bytes().len(),
@@ -35,16 +40,22 @@ impl OpenCalls {
                 let bytes = body.iter().map(length).reduce(usize::saturating_add).unwrap_or(UNLOGGED_BYTES);
                 self.proxied.insert(entry.seq, (request.model.clone(), bytes));
             }
-            Event::ModelAnswered(answer) => drop(self.proxied.remove(&answer.request)),
-            Event::ModelCalled => self.planner = true,
-            Event::ModelReplied { .. }
-            | Event::Compacted { .. }
-            | Event::ModelCutOff { .. }
-            | Event::CallFailed { .. }
-            | Event::ContextReduced { .. }
-            | Event::ContextExceeded { .. } => self.planner = false,
+            Event::Task(ModelAnswered(answer)) => drop(self.proxied.remove(&answer.request)),
+            Event::Conversation(ModelCalled) => self.planner = true,
+            Event::Conversation(
+                ModelReplied { .. }
+                | Compacted { .. }
+                | ModelCutOff { .. }
+                | CallFailed { .. }
+                | ContextReduced { .. }
+                | ContextExceeded { .. },
+            ) => self.planner = false,
             // What was open has been charged before these, or is another run's call.
-            Event::Interrupted | Event::Ended(_) | Event::TurnEnded(_) | Event::Forked(_) | Event::Imported => {
+            Event::Interrupted
+            | Event::Job(Ended(_))
+            | Event::Conversation(TurnEnded(_))
+            | Event::Forked(_)
+            | Event::Imported => {
                 *self = Self::default();
             }
             _ => {}
@@ -68,14 +79,14 @@ impl State {
         let usage = Usage { prompt_tokens: (*bytes as u64).div_ceil(BYTES_PER_TOKEN), completion_tokens: 0 };
         let model = ModelName { name: name.clone(), ..settings.model.clone() };
         let chosen = settings.prices().filter(|_| model == settings.model).cloned();
-        Some(Event::ModelAnswered(Box::new(ModelAnswer {
+        Some(Event::Task(ModelAnswered(Box::new(ModelAnswer {
             request: *request,
             usage,
             estimated: true,
             cost_usd: chosen.or_else(|| catalog.facts(&model, now).prices).map(|prices| prices.cost(usage)),
             error: "the server stopped before the answer did".into(),
             ..ModelAnswer::default()
-        })))
+        }))))
     }
 
     /// The event that charges a conversation's open call, if it has one. `bill` is what the provider has reported, and
@@ -86,6 +97,6 @@ impl State {
         let prompt_tokens = if bill.usage().prompt_tokens == 0 { conversation.prompt_tokens() } else { 0 };
         bill.raise_to(Usage { prompt_tokens, completion_tokens: written.div_ceil(BYTES_PER_TOKEN) });
         let cost_usd = settings.prices().map(|prices| catalog.cost(&settings.model, prices, &bill, now));
-        Some(Event::ModelCutOff { usage: bill.usage(), cost_usd })
+        Some(Event::Conversation(ModelCutOff { usage: bill.usage(), cost_usd }))
     }
 }

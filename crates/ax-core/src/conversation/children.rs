@@ -2,6 +2,7 @@
 
 use super::{History, Turn};
 use crate::Timestamp;
+use crate::event::ConversationEvent::{AgentOutput, ChildOutput, ModelReplied, ToolFinished, TurnEnded};
 use crate::event::{Asker, CallOutcome, Entry, Event, Question};
 use crate::id::{RunId, Seq};
 use crate::message::{Content, Message};
@@ -70,7 +71,7 @@ impl Child {
 
     fn finished(&self, outcome: CallOutcome, output: String) -> Event {
         let (call, name) = (self.call.clone(), self.agent.replace('-', "_"));
-        Event::ToolFinished { call, name, outcome, output, exit_code: None, files: None }
+        Event::Conversation(ToolFinished { call, name, outcome, output, exit_code: None, files: None })
     }
 }
 
@@ -86,25 +87,25 @@ impl Turn {
         text.push(child.text.as_bytes());
         for entry in entries.iter().filter(|entry| entry.seq > child.copied) {
             let keep: fn(&Content) -> bool = match &entry.event {
-                Event::ModelReplied { .. } => |content| matches!(content, Content::Text { .. }),
+                Event::Conversation(ModelReplied { .. }) => |content| matches!(content, Content::Text { .. }),
                 _ => |content| !matches!(content, Content::Confirmation { .. }),
             };
             match &entry.event {
-                Event::AgentOutput { messages, .. } | Event::ModelReplied { messages, .. } => {
+                Event::Conversation(AgentOutput { messages, .. } | ModelReplied { messages, .. }) => {
                     let messages: Vec<Message> =
                         messages.iter().filter(|message| keep(&message.content)).cloned().collect();
                     texts(&messages).for_each(|line| text.push(line.as_bytes()));
                     if !messages.is_empty() {
-                        events.push(Event::ChildOutput {
+                        events.push(Event::Conversation(ChildOutput {
                             call: call.into(),
                             agent: child.agent.clone(),
                             child_seq: entry.seq,
                             messages,
-                        });
+                        }));
                     }
                 }
                 Event::ApprovalDecided { approved: answer, .. } => approved = Some(*answer),
-                Event::TurnEnded(outcome) => {
+                Event::Conversation(TurnEnded(outcome)) => {
                     result = Some(match outcome.reason {
                         None => child.finished(CallOutcome::Succeeded, text.text()),
                         Some(reason) => child.finished(

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::recovery::Omissions;
 use super::{Conversation, History};
+use crate::event::ConversationEvent::{Compacted, ContextExceeded, ModelReplied, TurnEnded, TurnStarted};
 use crate::event::{Agent, Event, ModelSettings, Reason};
 use crate::message::{Content, Message, USER};
 use crate::model::{Provider, Usage};
@@ -65,7 +66,7 @@ impl Compaction {
         });
         let text: String = texts.collect();
         let summary = shorten(if text.trim().is_empty() { &self.transcript } else { text.trim() }, self.longest);
-        Event::Compacted { summary, kept_from: self.kept_from, usage, cost_usd }
+        Event::Conversation(Compacted { summary, kept_from: self.kept_from, usage, cost_usd })
     }
 }
 
@@ -75,21 +76,23 @@ impl Window {
         self.undo_useless_summary(event);
         self.omissions.apply(event, length);
         match event {
-            Event::TurnStarted(start) => {
+            Event::Conversation(TurnStarted(start)) => {
                 (self.inputs, self.refusals, self.fresh) = (length..length + start.inputs.len(), (0, 0), false);
                 self.answered = false;
             }
-            Event::TurnEnded(outcome) if outcome.reason == Some(Reason::ModelFailed) && !self.answered => {
+            Event::Conversation(TurnEnded(outcome))
+                if outcome.reason == Some(Reason::ModelFailed) && !self.answered =>
+            {
                 self.withdrawn.push(self.inputs.clone());
             }
-            Event::ModelReplied { messages, usage, .. } => {
+            Event::Conversation(ModelReplied { messages, usage, .. }) => {
                 let tokens =
                     usage.prompt_tokens.saturating_add(usage.completion_tokens).try_into().unwrap_or(usize::MAX);
                 self.counted = (usage.prompt_tokens > 0).then_some((tokens, length + messages.len()));
                 (self.refusals, self.fresh, self.answered) = ((0, 0), false, true);
             }
-            Event::ContextExceeded { .. } => self.refusals = (self.refusals.0 + 1, self.refusals.1 + 1),
-            Event::Compacted { summary, kept_from, .. } => {
+            Event::Conversation(ContextExceeded { .. }) => self.refusals = (self.refusals.0 + 1, self.refusals.1 + 1),
+            Event::Conversation(Compacted { summary, kept_from, .. }) => {
                 let text =
                     format!("[A summary of the conversation so far, whose start was too long to keep]\n{summary}");
                 self.summary = Some(Message::text(USER, text));
@@ -103,15 +106,15 @@ impl Window {
     /// The input of a turn that fails at once is withdrawn, so a summary that made room for it is not needed either.
     fn undo_useless_summary(&mut self, event: &Event) {
         match event {
-            Event::Compacted { .. } if !self.answered && self.before_summary.is_none() => {
+            Event::Conversation(Compacted { .. }) if !self.answered && self.before_summary.is_none() => {
                 self.before_summary = Some(Box::new(self.clone()));
             }
-            Event::TurnEnded(outcome) if outcome.reason == Some(Reason::ModelFailed) => {
+            Event::Conversation(TurnEnded(outcome)) if outcome.reason == Some(Reason::ModelFailed) => {
                 if let Some(before) = self.before_summary.take() {
                     *self = *before;
                 }
             }
-            Event::TurnEnded(_) | Event::ModelReplied { .. } => self.before_summary = None,
+            Event::Conversation(TurnEnded(_) | ModelReplied { .. }) => self.before_summary = None,
             _ => {}
         }
     }
@@ -209,7 +212,7 @@ impl Conversation {
         }
         let (in_a_row, since_summary) = self.window.refusals;
         self.window.plan(&self.history, self.context_limit()?, since_summary + 1)?;
-        (in_a_row < MOST_REFUSALS).then(|| Event::ContextExceeded { error: error.into() })
+        (in_a_row < MOST_REFUSALS).then(|| Event::Conversation(ContextExceeded { error: error.into() }))
     }
 
     fn context_limit(&self) -> Option<usize> {

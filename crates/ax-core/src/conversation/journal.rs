@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::{Turn, check_size, check_sizes};
 use crate::data::Data;
+use crate::event::ConversationEvent::{AgentOutput, ChildStarted, SleepEnded, SleepStarted, StepFinished, StepStarted};
 use crate::event::{Asker, Event, Question};
 use crate::message::Message;
 use crate::refusal::Refusal;
@@ -74,10 +75,10 @@ impl Journal {
         let answers_step = pending.is_some_and(|pending| matches!(pending.asker, Asker::Step { .. }));
         // A step that waits or is unfinished holds its agent up, so it can only be the last.
         let (name, recorded) = match (event, self.0.last_mut().map(|(_, last)| last)) {
-            (Event::StepFinished { result, .. }, Some(Recorded::Step(open @ None))) => {
+            (Event::Conversation(StepFinished { result, .. }), Some(Recorded::Step(open @ None))) => {
                 return *open = Some(result.clone());
             }
-            (Event::SleepEnded, Some(Recorded::Sleep(until))) => return *until = None,
+            (Event::Conversation(SleepEnded), Some(Recorded::Sleep(until))) => return *until = None,
             (Event::ApprovalDecided { approved, comment, .. }, Some(Recorded::Approval(_, decision)))
                 if answers_step =>
             {
@@ -88,11 +89,13 @@ impl Journal {
                 Asker::Step { name } => (name, Recorded::Approval((**question).clone(), None)),
                 _ => return,
             },
-            (Event::StepStarted { name }, _) => (name, Recorded::Step(None)),
-            (Event::StepFinished { name, result }, _) => (name, Recorded::Step(Some(result.clone()))),
-            (Event::SleepStarted { name, until }, _) => (name, Recorded::Sleep(Some(*until))),
-            (Event::ChildStarted { step: Some(name), call, .. }, _) => (name, Recorded::Call(call.clone())),
-            (Event::AgentOutput { step: Some(name), .. }, _) => (name, Recorded::Emit),
+            (Event::Conversation(StepStarted { name }), _) => (name, Recorded::Step(None)),
+            (Event::Conversation(StepFinished { name, result }), _) => (name, Recorded::Step(Some(result.clone()))),
+            (Event::Conversation(SleepStarted { name, until }), _) => (name, Recorded::Sleep(Some(*until))),
+            (Event::Conversation(ChildStarted { step: Some(name), call, .. }), _) => {
+                (name, Recorded::Call(call.clone()))
+            }
+            (Event::Conversation(AgentOutput { step: Some(name), .. }), _) => (name, Recorded::Emit),
             _ => return,
         };
         self.0.push((name.clone(), recorded));
@@ -214,21 +217,21 @@ impl Turn {
         }
         Ok(match request.clone() {
             StepRequest::Begin { idempotent: true, .. } => (Vec::new(), StepReply::Run),
-            StepRequest::Begin { name, .. } => (vec![Event::StepStarted { name }], StepReply::Run),
+            StepRequest::Begin { name, .. } => (vec![Event::Conversation(StepStarted { name })], StepReply::Run),
             StepRequest::Record { name, result } => {
                 check_size(result.bytes().len())?;
-                (vec![Event::StepFinished { name, result }], StepReply::Done)
+                (vec![Event::Conversation(StepFinished { name, result })], StepReply::Done)
             }
             StepRequest::Emit { name, messages } => {
                 check_sizes(&messages)?;
-                (vec![Event::AgentOutput { messages, step: Some(name) }], StepReply::Done)
+                (vec![Event::Conversation(AgentOutput { messages, step: Some(name) })], StepReply::Done)
             }
             // One thing is waited for at a time, and a sub-agent's question came first.
             StepRequest::Sleep { .. } | StepRequest::Approve { .. } if self.pending.is_some() => {
                 (Vec::new(), StepReply::Waiting)
             }
             StepRequest::Sleep { name, duration } => {
-                (vec![Event::SleepStarted { name, until: later(now, duration) }], StepReply::Again)
+                (vec![Event::Conversation(SleepStarted { name, until: later(now, duration) })], StepReply::Again)
             }
             StepRequest::Approve { name, question } => {
                 check_size(question.len())?;

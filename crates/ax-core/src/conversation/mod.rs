@@ -34,6 +34,7 @@ pub use tools::result_message;
 pub use turn::{Turn, question_in};
 
 use crate::Timestamp;
+use crate::event::ConversationEvent::{AgentOutput, ApprovedAlways, ModelReplied, TurnEnded, TurnStarted};
 use crate::event::{Agent, Asker, Entry, Event, Outcome, Question, Reason, TurnStart};
 use crate::id::Seq;
 use crate::message::{Content, MAX_MESSAGE_BYTES, Message, USER};
@@ -68,7 +69,7 @@ impl Conversation {
     pub(crate) fn apply(&mut self, entry: &Entry) {
         self.window.apply(&entry.event, self.history.len());
         match &entry.event {
-            Event::TurnStarted(start) => {
+            Event::Conversation(TurnStarted(start)) => {
                 self.history.start_turn(&start.inputs, start.agent.id());
                 self.agent = Some(start.agent.clone());
                 self.turn = Some(Turn::new(entry, start, self.timeout));
@@ -84,14 +85,14 @@ impl Conversation {
                 self.agent = fork.agent.clone().or(self.agent.take());
                 self.turns_by_key.clear();
             }
-            Event::ModelReplied { messages, .. } => {
+            Event::Conversation(ModelReplied { messages, .. }) => {
                 self.call_ids.extend(tools::calls(messages).map(|call| call.id.clone()))
             }
             Event::ApprovalDecided { id, approved, .. } => {
                 let question = self.pending().map(|pending| pending.question.clone()).unwrap_or_default();
                 self.decided.insert(id.clone(), (question, *approved));
             }
-            Event::ApprovedAlways { tools } => self.always.extend(tools.iter().cloned()),
+            Event::Conversation(ApprovedAlways { tools }) => self.always.extend(tools.iter().cloned()),
             event => self.offer.apply(event),
         }
         if let Some(turn) = self.turn.as_mut().filter(|turn| !turn.ended) {
@@ -126,10 +127,10 @@ impl Conversation {
             return Err(Refusal::Invalid("no inputs: a turn starts with at least one message".into()));
         }
         check_sizes(&start.inputs)?;
-        let started = Event::TurnStarted(Box::new(start));
+        let started = Event::Conversation(TurnStarted(Box::new(start)));
         let Some(turn) = self.open_turn() else { return Ok(vec![started]) };
         if turn.inherited || turn.parked == Some(Reason::CredentialMissing) {
-            let ended = Event::TurnEnded(Outcome::failed(Reason::Cancelled, "a new turn took its place"));
+            let ended = Event::Conversation(TurnEnded(Outcome::failed(Reason::Cancelled, "a new turn took its place")));
             return Ok(vec![ended, started]);
         }
         Err(Refusal::Conflict(match &turn.pending {
@@ -173,11 +174,12 @@ impl Conversation {
         let call = self
             .open_turn()
             .and_then(|turn| turn.calls.iter().find(|call| Some(&call.call.id) == asked.map(|asked| &asked.id)));
-        call.map(|call| Event::ApprovedAlways { tools: toolbox::approved_with(&call.call.name) }).ok_or_else(|| {
-            Refusal::Conflict(
-                "only a call of a conversation's own tools can be approved always; approve this once".into(),
-            )
-        })
+        call.map(|call| Event::Conversation(ApprovedAlways { tools: toolbox::approved_with(&call.call.name) }))
+            .ok_or_else(|| {
+                Refusal::Conflict(
+                    "only a call of a conversation's own tools can be approved always; approve this once".into(),
+                )
+            })
     }
 
     /// The event for a model's reply. Some servers number their calls afresh in each reply, and an approval
@@ -198,7 +200,7 @@ impl Conversation {
                 }
             }
         }
-        Event::ModelReplied { messages, usage, cost_usd, truncated, paused }
+        Event::Conversation(ModelReplied { messages, usage, cost_usd, truncated, paused })
     }
 
     /// The event that has a failed call of a remote agent made again, unless it is time to give up.
@@ -217,7 +219,7 @@ pub fn asked_again(event: &Event) -> Option<Event> {
             Some(event.clone())
         }
         // This is the seq under which AX's clients see a remote agent's question.
-        Event::AgentOutput { messages, .. } => {
+        Event::Conversation(AgentOutput { messages, .. }) => {
             let last = messages.iter().rfind(|message| !message.internal_only)?;
             Some(Event::ApprovalRequested(Box::new(question_in(last)?)))
         }

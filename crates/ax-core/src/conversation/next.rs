@@ -3,6 +3,7 @@
 use super::tools::{self, Call, Meaning};
 use super::{Conversation, Tool, Turn};
 use crate::Timestamp;
+use crate::event::ConversationEvent::{SleepEnded, ToolFinished};
 use crate::event::{Agent, Asker, CallOutcome, Delegate, Event, Outcome, Question, Reason};
 
 /// A command that is cut off this often may be what brings the server down.
@@ -53,7 +54,7 @@ impl Turn {
         } else if deadline.is_some_and(|time| time <= now) {
             Action::End(Outcome::failed(Reason::DeadlineExceeded, "the turn was not done within its timeout"))
         } else if waking.is_some_and(|time| time <= now) {
-            Action::Log(vec![Event::SleepEnded])
+            Action::Log(vec![Event::Conversation(SleepEnded)])
         } else if busy || self.pending.as_ref().is_some_and(|asked| matches!(asked.asker, Asker::Request { .. })) {
             idle
         } else if self.in_flight {
@@ -132,5 +133,5 @@ impl Turn {
 
 fn finished(call: &Call, outcome: CallOutcome, output: String) -> Action {
     let (call, name) = (call.call.id.clone(), call.call.name.clone());
-    Action::Log(vec![Event::ToolFinished { call, name, outcome, output, exit_code: None, files: None }])
+    Action::Log(vec![Event::Conversation(ToolFinished { call, name, outcome, output, exit_code: None, files: None })])
 }

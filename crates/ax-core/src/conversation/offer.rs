@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::Tool;
+use crate::event::ConversationEvent::{SkillsFound, ToolsListed};
 use crate::event::Event;
 use crate::message::{ToolCall, is_default};
 
@@ -89,8 +90,8 @@ pub struct Script {
 impl Offer {
     pub(super) fn apply(&mut self, event: &Event) {
         match event {
-            Event::ToolsListed(list) => self.tools.clone_from(list),
-            Event::SkillsFound(list) => self.skills.clone_from(list),
+            Event::Conversation(ToolsListed(list)) => self.tools.clone_from(list),
+            Event::Conversation(SkillsFound(list)) => self.skills.clone_from(list),
             _ => {}
         }
     }

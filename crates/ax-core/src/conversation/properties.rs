@@ -7,6 +7,7 @@ use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
 use super::{Action, Effect, StepReply, StepRequest};
+use crate::event::ConversationEvent::{SleepEnded, TurnEnded};
 use crate::event::{Creation, Entry, Event, Outcome, Reason, TurnStart};
 use crate::id::{RunId, Seq};
 use crate::message::{Content, Message};
@@ -94,7 +95,7 @@ impl World {
             }
             match self.state.conversation().unwrap().next(self.now, false) {
                 Action::Log(events) => self.append(events),
-                Action::End(outcome) => self.append(vec![Event::TurnEnded(outcome)]),
+                Action::End(outcome) => self.append(vec![Event::Conversation(TurnEnded(outcome))]),
                 Action::Perform(Effect::Model) => self.call_model(),
                 Action::Perform(Effect::Agent) => self.call_agent(),
                 Action::Perform(Effect::Tool { call, .. }) => self.run_command(&call),
@@ -112,7 +113,7 @@ impl World {
     }
 
     fn fail_call(&mut self) {
-        let failed = || Event::TurnEnded(Outcome::failed(Reason::Error, "down"));
+        let failed = || Event::Conversation(TurnEnded(Outcome::failed(Reason::Error, "down")));
         self.append(vec![self.state.conversation().unwrap().retry("down", None, self.now).unwrap_or_else(failed)]);
     }
 
@@ -147,7 +148,7 @@ impl World {
         self.log(json!({"type": "agent_called"}));
         self.log(json!({"type": "agent_output", "messages": [Message::text("agent", "working")]}));
         match self.roll(3) {
-            0 => self.append(vec![Event::TurnEnded(Outcome::default())]),
+            0 => self.append(vec![Event::Conversation(TurnEnded(Outcome::default()))]),
             1 => self.fail_call(),
             _ => {
                 let question = json!({"role": "agent", "type": "confirmation", "id": "q", "question": "May I?"});
@@ -175,7 +176,12 @@ impl World {
             let approved = self.roll(3) < 2;
             self.append(self.state.decide("", approved, "").unwrap().1);
         } else if let Some(call) = child {
-            let ended = Entry { by: None, seq: Seq(3), time: self.now, event: Event::TurnEnded(Outcome::default()) };
+            let ended = Entry {
+                by: None,
+                seq: Seq(3),
+                time: self.now,
+                event: Event::Conversation(TurnEnded(Outcome::default())),
+            };
             self.append(turn.observe(&call, &[ended], None).events);
         } else if let Some(until) = until {
             self.now = until;
@@ -222,9 +228,9 @@ impl World {
                         self.now = later(self.now, Duration::from_secs(9));
                         assert_eq!(
                             self.state.conversation().unwrap().next(self.now, true),
-                            Action::Log(vec![Event::SleepEnded])
+                            Action::Log(vec![Event::Conversation(SleepEnded)])
                         );
-                        self.append(vec![Event::SleepEnded]);
+                        self.append(vec![Event::Conversation(SleepEnded)]);
                     }
                     StepReply::Waiting => self.end_wait(None),
                     StepReply::Again => {}

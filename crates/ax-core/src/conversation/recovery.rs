@@ -8,6 +8,7 @@ use serde_json::json;
 
 use super::Conversation;
 use crate::backoff::Backoff;
+use crate::event::ConversationEvent::{CallFailed, Compacted, ContextReduced, ModelReplied, TurnEnded, TurnStarted};
 use crate::event::{Event, Omission, Reason};
 use crate::message::{Content, Message, ToolResult};
 use crate::{Timestamp, later};
@@ -76,13 +77,15 @@ impl Omissions {
     /// `length` is that of the history before the event.
     pub(super) fn apply(&mut self, event: &Event, length: usize) {
         match event {
-            Event::TurnStarted(_) => self.turn_start = length,
-            Event::ContextReduced { omitted, .. } => self.made.push((*omitted, self.span(*omitted, length))),
-            Event::ModelReplied { messages, .. } => {
+            Event::Conversation(TurnStarted(_)) => self.turn_start = length,
+            Event::Conversation(ContextReduced { omitted, .. }) => {
+                self.made.push((*omitted, self.span(*omitted, length)))
+            }
+            Event::Conversation(ModelReplied { messages, .. }) => {
                 (self.proven, self.replied_at, self.stuck) = (self.made.len(), length + messages.len(), false);
             }
-            Event::Compacted { .. } => self.proven = self.made.len(),
-            Event::TurnEnded(outcome) => {
+            Event::Conversation(Compacted { .. }) => self.proven = self.made.len(),
+            Event::Conversation(TurnEnded(outcome)) => {
                 self.made.truncate(self.proven);
                 self.stuck |= outcome.reason == Some(Reason::ModelFailed);
             }
@@ -160,7 +163,7 @@ impl Conversation {
             (**omission == Omission::EarlierTurns && self.window.has_summary_before(span.end))
                 || shown.any(|(_, message)| omit(**omission, Cow::Borrowed(&*message)).as_deref() != Some(&*message))
         })?;
-        Some(Event::ContextReduced { error: error.into(), omitted })
+        Some(Event::Conversation(ContextReduced { error: error.into(), omitted }))
     }
 
     pub(super) fn call_again(&self, error: &str, diagnosis: Diagnosis, now: Timestamp) -> Option<Event> {
@@ -175,7 +178,8 @@ impl Conversation {
         };
         let wait = jittered(backoff.after(if outage { turn.outages } else { turn.failures })?, now);
         let wait = wait.max(diagnosis.retry_after.unwrap_or_default());
-        (wait <= LONGEST_WAIT).then(|| Event::CallFailed { error: error.into(), retry_at: later(now, wait), outage })
+        (wait <= LONGEST_WAIT)
+            .then(|| Event::Conversation(CallFailed { error: error.into(), retry_at: later(now, wait), outage }))
     }
 }
 

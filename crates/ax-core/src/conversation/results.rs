@@ -2,6 +2,7 @@
 
 use super::Conversation;
 use crate::Timestamp;
+use crate::event::ConversationEvent::{AgentReturned, ToolFinished, ToolImages};
 use crate::event::{CallOutcome, Event, Files, Outcome, Reason};
 use crate::message::Media;
 
@@ -31,8 +32,11 @@ impl ToolEnd {
             None if text.is_empty() => (CallOutcome::Succeeded, "The command succeeded, and printed nothing.".into()),
             None => (CallOutcome::Succeeded, text),
         };
-        let images = (!images.is_empty()).then(|| Event::ToolImages { call: call.clone(), images });
-        images.into_iter().chain([Event::ToolFinished { call, name, outcome, output, exit_code, files }]).collect()
+        let images = (!images.is_empty()).then(|| Event::Conversation(ToolImages { call: call.clone(), images }));
+        images
+            .into_iter()
+            .chain([Event::Conversation(ToolFinished { call, name, outcome, output, exit_code, files })])
+            .collect()
     }
 }
 
@@ -68,9 +72,9 @@ impl Conversation {
     ) -> AfterCall {
         let event = match (result, told) {
             // However it exits, an agent that was told to wait has not finished.
-            (_, Some(ToldToWait { joining })) => Event::AgentReturned { joining },
+            (_, Some(ToldToWait { joining })) => Event::Conversation(AgentReturned { joining }),
             (Ok(()), None) if self.open_turn().is_some_and(|turn| turn.has_asked()) => {
-                Event::AgentReturned { joining: None }
+                Event::Conversation(AgentReturned { joining: None })
             }
             (Ok(()), None) => return AfterCall::EndTurn(Outcome::default()),
             (Err(AgentFailure { message, code, retryable }), None) => match self.retry(&message, None, now) {

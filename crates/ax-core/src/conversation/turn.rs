@@ -7,7 +7,13 @@ use super::journal::Journal;
 use super::tools::{self, Call};
 use super::{History, decision_message};
 use crate::egress::Verdict;
-use crate::event::{Agent, Asker, CallOutcome, Entry, Event, Question, Reason, TurnStart};
+use crate::event::ConversationEvent::{
+    AgentCalled, AgentOutput, AgentReturned, ApprovedAlways, AskedAgain, CallFailed, ChildOutput, ChildStarted,
+    Compacted, ContextExceeded, ContextReduced, ModelCalled, ModelCutOff, ModelReplied, SkillsFound, SleepEnded,
+    SleepStarted, StepFinished, StepStarted, ToolFinished, ToolImages, ToolStarted, ToolsListed, TurnEnded,
+    TurnStarted,
+};
+use crate::event::{Agent, Asker, CallOutcome, ConversationEvent, Entry, Event, Question, Reason, TurnStart};
 use crate::id::Seq;
 use crate::message::{Content, Message, USER};
 use crate::{Timestamp, later};
@@ -119,6 +125,7 @@ impl Turn {
     pub(super) fn apply(&mut self, entry: &Entry, history: &mut History) {
         self.journal.apply(&entry.event, self.pending.as_ref());
         match &entry.event {
+            Event::Conversation(event) => self.apply_own(event, history),
             Event::SnapshotTaken { .. } => self.has_snapshot_of_call = true,
             Event::Forked(fork) => {
                 let running = self.calls.iter_mut().filter(|call| call.starts > 0 && self.has_snapshot_of_call);
@@ -129,80 +136,12 @@ impl Turn {
             Event::Waiting { reason, .. } => self.parked = Some(*reason),
             Event::Resumed => (self.parked, self.inherited) = (None, false),
             Event::Interrupted => (self.in_flight, self.has_snapshot_of_call) = (false, false),
-            Event::ContextExceeded { .. } | Event::Compacted { .. } => {
-                (self.in_flight, self.failures, self.outages) = (false, 0, 0)
-            }
-            Event::ContextReduced { .. } => self.in_flight = false,
             Event::CancelRequested => self.cancelled = true,
-            Event::ModelCalled | Event::AgentCalled { .. } => {
-                self.attempt += u64::from(entry.event == Event::AgentCalled { reconnected: false });
-                (self.in_flight, self.inherited, self.parked, self.retry_at, self.joining) =
-                    (true, false, None, None, None);
-            }
-            Event::CallFailed { retry_at, outage, .. } => {
-                *(if *outage { &mut self.outages } else { &mut self.failures }) += 1;
-                (self.in_flight, self.retry_at) = (false, Some(*retry_at));
-            }
-            Event::ModelReplied { messages, truncated, paused, .. } => {
-                history.extend(messages, self.agent.id());
-                self.calls = tools::calls(messages).map(Call::new).collect();
-                self.answered = (self.calls.is_empty() && !paused).then_some(*truncated);
-                (self.in_flight, self.failures, self.outages, self.replies) = (false, 0, 0, self.replies + 1);
-            }
-            Event::AgentOutput { messages, .. } => {
-                history.extend(messages, self.agent.id());
-                self.unanswered.clear();
-                if let Some(last) = messages.iter().rfind(|message| !message.internal_only) {
-                    self.question = question_in(last);
-                }
-            }
-            Event::AgentReturned { joining } => {
-                (self.in_flight, self.failures, self.joining) = (false, 0, joining.clone())
-            }
-            Event::StepFinished { .. } => self.failures = 0,
             Event::ApprovalRequested(question) => self.asked(question),
-            Event::AskedAgain { inputs, .. } => {
-                history.extend(inputs, self.agent.id());
-                self.unanswered.extend_from_slice(inputs);
-            }
             Event::ApprovalDecided { approved, comment, .. } => self.decided(*approved, comment, history),
-            Event::ToolStarted { call, repeatable } => {
-                (self.in_flight, self.has_snapshot_of_call) = (true, false);
-                if let Some(call) = self.call_mut(call) {
-                    (call.starts, call.repeatable) = (call.starts + 1, *repeatable);
-                }
-            }
             // What left the sandbox is not undone by rolling its files back.
             Event::Egress { decision, repeats: 0 } if decision.verdict == Verdict::Allowed => {
                 self.calls.iter_mut().for_each(|call| call.repeatable = false);
-            }
-            Event::ToolImages { call, images } => {
-                self.call_mut(call).into_iter().for_each(|call| call.images.clone_from(images))
-            }
-            Event::ToolFinished { call, outcome, output, .. } => {
-                match self.child_mut(call) {
-                    Some(child) => child.finish(*outcome, output, history),
-                    None => self.in_flight = false,
-                }
-                if let Some(call) = self.call_mut(call) {
-                    call.finish(*outcome, output);
-                }
-            }
-            Event::ChildStarted { call, agent, conversation, run, .. } => {
-                self.children.push(Child::new(call, agent, conversation, *run));
-                if let Some(call) = self.call_mut(call) {
-                    call.starts = 1;
-                }
-            }
-            Event::ChildOutput { call, child_seq, messages, .. } => {
-                if let Some(child) = self.child_mut(call) {
-                    child.heard(*child_seq, messages);
-                }
-            }
-            Event::TurnEnded(_) => {
-                self.close_intents();
-                self.calls.iter_mut().for_each(|call| call.finish(CallOutcome::Failed, tools::NOT_RUN));
-                (self.ended, self.pending) = (true, None);
             }
             _ => {}
         }
@@ -215,6 +154,79 @@ impl Turn {
         }
         let waits = self.parked.is_some() || self.pending.is_some() || self.journal.sleeps_until().is_some();
         self.clock.set_running(!waits, entry.time);
+    }
+
+    fn apply_own(&mut self, event: &ConversationEvent, history: &mut History) {
+        match event {
+            ContextExceeded { .. } | Compacted { .. } => (self.in_flight, self.failures, self.outages) = (false, 0, 0),
+            ContextReduced { .. } => self.in_flight = false,
+            ModelCalled | AgentCalled { .. } => {
+                self.attempt += u64::from(*event == AgentCalled { reconnected: false });
+                (self.in_flight, self.inherited, self.parked, self.retry_at, self.joining) =
+                    (true, false, None, None, None);
+            }
+            CallFailed { retry_at, outage, .. } => {
+                *(if *outage { &mut self.outages } else { &mut self.failures }) += 1;
+                (self.in_flight, self.retry_at) = (false, Some(*retry_at));
+            }
+            ModelReplied { messages, truncated, paused, .. } => {
+                history.extend(messages, self.agent.id());
+                self.calls = tools::calls(messages).map(Call::new).collect();
+                self.answered = (self.calls.is_empty() && !paused).then_some(*truncated);
+                (self.in_flight, self.failures, self.outages, self.replies) = (false, 0, 0, self.replies + 1);
+            }
+            AgentOutput { messages, .. } => {
+                history.extend(messages, self.agent.id());
+                self.unanswered.clear();
+                if let Some(last) = messages.iter().rfind(|message| !message.internal_only) {
+                    self.question = question_in(last);
+                }
+            }
+            AgentReturned { joining } => (self.in_flight, self.failures, self.joining) = (false, 0, joining.clone()),
+            StepFinished { .. } => self.failures = 0,
+            AskedAgain { inputs, .. } => {
+                history.extend(inputs, self.agent.id());
+                self.unanswered.extend_from_slice(inputs);
+            }
+            ToolStarted { call, repeatable } => {
+                (self.in_flight, self.has_snapshot_of_call) = (true, false);
+                if let Some(call) = self.call_mut(call) {
+                    (call.starts, call.repeatable) = (call.starts + 1, *repeatable);
+                }
+            }
+            ToolImages { call, images } => {
+                self.call_mut(call).into_iter().for_each(|call| call.images.clone_from(images))
+            }
+            ToolFinished { call, outcome, output, .. } => {
+                match self.child_mut(call) {
+                    Some(child) => child.finish(*outcome, output, history),
+                    None => self.in_flight = false,
+                }
+                if let Some(call) = self.call_mut(call) {
+                    call.finish(*outcome, output);
+                }
+            }
+            ChildStarted { call, agent, conversation, run, .. } => {
+                self.children.push(Child::new(call, agent, conversation, *run));
+                if let Some(call) = self.call_mut(call) {
+                    call.starts = 1;
+                }
+            }
+            ChildOutput { call, child_seq, messages, .. } => {
+                if let Some(child) = self.child_mut(call) {
+                    child.heard(*child_seq, messages);
+                }
+            }
+            TurnEnded(_) => {
+                self.close_intents();
+                self.calls.iter_mut().for_each(|call| call.finish(CallOutcome::Failed, tools::NOT_RUN));
+                (self.ended, self.pending) = (true, None);
+            }
+            // The journal keeps what these say.
+            StepStarted { .. } | SleepStarted { .. } | SleepEnded => {}
+            // These concern the whole conversation or its budget.
+            TurnStarted(_) | ModelCutOff { .. } | ApprovedAlways { .. } | ToolsListed(_) | SkillsFound(_) => {}
+        }
     }
 
     fn inherit(&mut self, reason: Reason, agent: Option<&Agent>) {

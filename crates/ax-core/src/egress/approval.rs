@@ -6,6 +6,8 @@ use std::collections::HashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::data::Data;
+use crate::event::ConversationEvent::TurnEnded;
+use crate::event::JobEvent::Ended;
 use crate::event::{Asker, Event, Question};
 use crate::message::is_default;
 use crate::refusal::Refusal;
@@ -79,7 +81,7 @@ impl Approvals {
                 }
             }
             Event::ApprovalUsed { id } => self.answers.retain(|_, answer| answer.id != *id),
-            Event::Ended(_) | Event::TurnEnded(_) => self.pending = None,
+            Event::Job(Ended(_)) | Event::Conversation(TurnEnded(_)) => self.pending = None,
             // The run that this one is a copy of may use the same answers.
             Event::Forked(_) | Event::Imported => (self.pending, self.answers) = Default::default(),
             _ => {}
@@ -150,6 +152,7 @@ impl State {
 mod tests {
     use super::*;
     use crate::Timestamp;
+    use crate::event::JobEvent::Started;
     use crate::event::{Creation, Entry};
     use crate::id::Seq;
 
@@ -173,14 +176,14 @@ mod tests {
     fn an_approval_survives_a_crash_and_covers_one_request_once() {
         let creation = Creation::new(Kind::Task, Default::default(), Default::default());
         let mut state = State::new(&creation, Timestamp::UNIX_EPOCH);
-        log(&mut state, vec![Event::Started]);
+        log(&mut state, vec![Event::Job(Started)]);
         assert_eq!((send(&mut state, "pay 1"), send(&mut state, "pay 2")), (None, None));
         assert_eq!(state.summary.status.phase, Phase::Running);
         log(&mut state, vec![Event::Interrupted]);
         assert_eq!(state.summary.status.phase, Phase::Pending);
         let (question, approval) = state.decide("", true, "").unwrap();
         assert_eq!(question, "pay 1");
-        log(&mut state, [approval, vec![Event::Started]].concat());
+        log(&mut state, [approval, vec![Event::Job(Started)]].concat());
         assert_eq!(send(&mut state, "pay 2"), None);
         assert_eq!((send(&mut state, "pay 1"), send(&mut state, "pay 1")), (Some(Ok(())), None));
         assert_eq!(state.decide("request-1", true, "").unwrap().1, []);

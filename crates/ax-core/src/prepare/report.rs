@@ -2,6 +2,8 @@
 
 use super::{GOAL_NOT_MET, Order, Stage};
 use crate::egress::Verdict;
+use crate::event::ConversationEvent::{ModelReplied, TurnEnded};
+use crate::event::JobEvent::{Ended, Started};
 use crate::event::{Event, Files, Outcome, Reason};
 use crate::message::Content;
 
@@ -31,7 +33,7 @@ impl Report {
         }
         match event {
             Event::Prepared(preparation) if !preparation.bound => self.digest.clone_from(&preparation.image),
-            Event::Started => (self.printed, self.refusals) = Default::default(),
+            Event::Job(Started) => (self.printed, self.refusals) = Default::default(),
             Event::Output { data, call: None, .. } => {
                 self.printed.extend(data.bytes());
                 self.printed.drain(..self.printed.len().saturating_sub(KEPT_BYTES));
@@ -41,7 +43,7 @@ impl Report {
             {
                 self.refusals.push(decision.to_string());
             }
-            Event::ModelReplied { messages, .. } => {
+            Event::Conversation(ModelReplied { messages, .. }) => {
                 let texts = messages.iter().filter_map(|message| match &message.content {
                     Content::Text { text } => Some(text.as_str()),
                     _ => None,
@@ -53,7 +55,7 @@ impl Report {
                 self.unmet = why.map(|why| why.trim_matches(is_markup).chars().take(LONGEST_LINE).collect());
             }
             Event::Waiting { reason: Reason::BudgetExceeded, message, .. } => self.refusals.push(message.clone()),
-            Event::Ended(outcome) | Event::TurnEnded(outcome) => self.outcome = outcome.clone(),
+            Event::Job(Ended(outcome)) | Event::Conversation(TurnEnded(outcome)) => self.outcome = outcome.clone(),
             _ => {}
         }
     }

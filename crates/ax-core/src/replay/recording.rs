@@ -4,6 +4,11 @@ use std::collections::{HashMap, HashSet};
 
 use super::{Request, Source, names};
 use crate::egress::Target;
+use crate::event::JobEvent::{Ended, RecordingChosen, Started};
+use crate::event::TaskEvent::{
+    ConnectionOpened, ModelAnswered, ModelRequested, ReplayDiverged, Replayed, RequestAnswered, RequestRepeated,
+    RequestSent,
+};
 use crate::event::{Entry, Event, Files, Reason};
 use crate::id::{RunId, Seq};
 
@@ -63,7 +68,7 @@ impl Recording {
     /// `replays` is whether a new attempt goes over the earlier ones, and `files` are the run's latest.
     pub(crate) fn apply(&mut self, entry: &Entry, replays: bool, files: &mut Files) {
         match &entry.event {
-            Event::Started => {
+            Event::Job(Started) => {
                 // An attempt that does not replay, such as a retry, begins a new recording.
                 match self.files.as_ref().filter(|_| replays) {
                     Some(first) if first == files => {}
@@ -79,7 +84,7 @@ impl Recording {
             }
             Event::Waiting { reason: Reason::BackOff | Reason::Idle | Reason::Sleeping, .. } => self.files = None,
             // The command has run to its own end.
-            Event::Ended(outcome) if matches!(outcome.reason, None | Some(Reason::Error)) => {
+            Event::Job(Ended(outcome)) if matches!(outcome.reason, None | Some(Reason::Error)) => {
                 self.rolled_back_after = None;
             }
             Event::Forked(fork) if fork.afresh => *self = Self::default(),
@@ -87,27 +92,27 @@ impl Recording {
                 self.calls.retain(|call| self.used.contains(&call.seq));
                 self.calls.iter_mut().for_each(|call| call.inherited = true);
             }
-            Event::RecordingChosen(source) => self.source = Some(source.clone()),
+            Event::Job(RecordingChosen(source)) => self.source = Some(source.clone()),
             // An imported log could name anybody's run.
             Event::Imported => self.source.iter_mut().for_each(|source| source.run = RunId(uuid::Uuid::nil())),
-            Event::ModelRequested { request, .. } => {
+            Event::Task(ModelRequested { request, .. }) => {
                 self.concurrent |= self.under_way > 0;
                 self.under_way += 1;
                 self.add(entry.seq, request, false);
             }
-            Event::ModelAnswered(answer) => {
+            Event::Task(ModelAnswered(answer)) => {
                 self.under_way = self.under_way.saturating_sub(1);
                 self.answered(answer.request, answer.is_lasting().then_some(entry.seq));
             }
-            Event::RequestSent(request) => self.add(entry.seq, request, true),
-            Event::RequestAnswered { request, .. } => self.answered(*request, Some(entry.seq)),
-            Event::RequestRepeated { request, same_url } => drop(self.repeated.insert(*request, *same_url)),
-            Event::ConnectionOpened { target } => drop(self.unread.insert(target.clone(), entry.seq)),
-            Event::Replayed { request, model } => {
+            Event::Task(RequestSent(request)) => self.add(entry.seq, request, true),
+            Event::Task(RequestAnswered { request, .. }) => self.answered(*request, Some(entry.seq)),
+            Event::Task(RequestRepeated { request, same_url }) => drop(self.repeated.insert(*request, *same_url)),
+            Event::Task(ConnectionOpened { target }) => drop(self.unread.insert(target.clone(), entry.seq)),
+            Event::Task(Replayed { request, model }) => {
                 self.used.insert(*request);
                 self.replayed_calls += u64::from(!model.is_empty());
             }
-            Event::ReplayDiverged { difference, .. } => {
+            Event::Task(ReplayDiverged { difference, .. }) => {
                 self.difference = Some(difference.clone());
                 // Among concurrent calls, one that differs says nothing about the others.
                 self.calls.retain(|call| self.concurrent || call.writes || self.used.contains(&call.seq));
@@ -172,7 +177,7 @@ impl Recording {
         let unread = unread.and_then(|target| self.unread_before.get(&target).copied());
         let mut others = earlier().filter(has_host).map(|call| call.seq).chain(unread);
         let seq = same_url.map(|call| call.seq).or_else(|| others.find(|seq| !self.repeated.contains_key(seq)))?;
-        Some(Event::RequestRepeated { request: seq, same_url: same_url.is_some() })
+        Some(Event::Task(RequestRepeated { request: seq, same_url: same_url.is_some() }))
     }
 
     /// Only what the latest attempt asked, which is what another Task replays.

@@ -5,6 +5,8 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::Timestamp;
+use crate::event::JobEvent::Started;
+use crate::event::TaskEvent::{ModelAnswered, ModelRequested, ReplayDiverged, Replayed};
 use crate::event::{Entry, Event, Files, Reason};
 
 proptest! {
@@ -67,24 +69,24 @@ impl Log {
     }
 
     fn ask(&mut self, text: &str) -> Seq {
-        self.add(Event::ModelRequested { request: request(text).into(), body: Vec::new() })
+        self.add(Event::Task(ModelRequested { request: request(text).into(), body: Vec::new() }))
     }
 
     fn answer(&mut self, request: Seq, status: u16) {
         let reply = Reply::new(status, Vec::new(), b"");
-        self.add(Event::ModelAnswered(ModelAnswer { request, reply, ..ModelAnswer::default() }.into()));
+        self.add(Event::Task(ModelAnswered(ModelAnswer { request, reply, ..ModelAnswer::default() }.into())));
     }
 
     /// Starts an attempt that makes one call after another, and returns those that went to the model.
     fn attempt(&mut self, texts: &str) -> String {
-        self.add(Event::Started);
+        self.add(Event::Job(Started));
         let mut paid = String::new();
         for text in texts.split(' ') {
             match self.0.cue(&self.0, &request(text)) {
-                Cue::Answer { request, .. } => drop(self.add(Event::Replayed { request, model: "m".into() })),
+                Cue::Answer { request, .. } => drop(self.add(Event::Task(Replayed { request, model: "m".into() }))),
                 cue => {
                     if let Cue::Differs { expected } = cue {
-                        self.add(Event::ReplayDiverged { expected: Some(expected), difference: text.into() });
+                        self.add(Event::Task(ReplayDiverged { expected: Some(expected), difference: text.into() }));
                     }
                     let asked = self.ask(text);
                     self.answer(asked, 200);
@@ -110,7 +112,7 @@ fn each_answer_is_used_once_and_none_after_the_first_difference() {
 #[test]
 fn concurrent_calls_match_in_any_order_and_a_passing_failure_is_not_replayed() {
     let mut log = Log::default();
-    log.add(Event::Started);
+    log.add(Event::Job(Started));
     let [a, b, c, _] = ["a", "b", "c", "d"].map(|text| log.ask(text));
     [(b, 200), (a, 200), (c, 429)].into_iter().for_each(|(request, status)| log.answer(request, status));
     assert_eq!((log.attempt("d c b a"), log.0.has_diverged()), ("dc".into(), false));

@@ -1,5 +1,7 @@
 //! How the files in a run's log stand to those in its sandbox, and what to log after a snapshot.
 
+use crate::event::ConversationEvent::{StepFinished, ToolFinished, TurnEnded, TurnStarted};
+use crate::event::JobEvent::Started;
 use crate::event::{Entry, Event, Files};
 use crate::id::Seq;
 use crate::state::State;
@@ -25,12 +27,11 @@ impl Saving {
             Event::SnapshotTaken { files } => (self.failure, self.provisional) = (None, Some(files.clone())),
             // The files were just saved, or the next sandbox starts on those in the log.
             Event::FilesChanged { .. }
-            | Event::ToolFinished { .. }
-            | Event::StepFinished { .. }
-            | Event::Started
-            | Event::TurnStarted(_)
+            | Event::Conversation(ToolFinished { .. } | StepFinished { .. })
+            | Event::Job(Started)
+            | Event::Conversation(TurnStarted(_))
             | Event::Forked(_) => (self.failure, self.provisional) = (None, None),
-            Event::Interrupted | Event::Imported | Event::TurnEnded(_) => self.provisional = None,
+            Event::Interrupted | Event::Imported | Event::Conversation(TurnEnded(_)) => self.provisional = None,
             _ => {}
         }
         if self.failure.is_none() {
@@ -75,6 +76,7 @@ mod tests {
     use super::*;
     use crate::Timestamp;
     use crate::event::Creation;
+    use crate::event::TaskEvent::StdinUsed;
     use crate::id::ObjectId;
     use crate::resource::Kind;
 
@@ -93,12 +95,12 @@ mod tests {
     fn a_failure_is_logged_once_and_lasts_until_a_snapshot_works_even_of_the_same_files() {
         let creation = Creation::new(Kind::Task, Default::default(), Default::default());
         let (mut state, mut seq) = (State::new(&creation, Timestamp::UNIX_EPOCH), Seq(1));
-        log(&mut state, &mut seq, vec![Event::Started, Event::FilesChanged { files: files(1) }]);
+        log(&mut state, &mut seq, vec![Event::Job(Started), Event::FilesChanged { files: files(1) }]);
         assert_eq!(state.saved(files(1), false), []);
 
         let failed = state.not_saved("too deep");
         log(&mut state, &mut seq, failed);
-        log(&mut state, &mut seq, vec![Event::StdinUsed]);
+        log(&mut state, &mut seq, vec![Event::Task(StdinUsed)]);
         assert!(state.summary.status.snapshot_failure().unwrap().contains("too deep; `--at 3`"));
         assert_eq!(state.not_saved("too deep"), []);
 

@@ -1,6 +1,7 @@
 //! The first events of a sub-agent's conversation.
 
 use super::State;
+use crate::event::ConversationEvent::TurnStarted;
 use crate::event::{Agent, Creation, Event, Parent, Preparation, TurnStart};
 use crate::id::RunId;
 use crate::message::Message;
@@ -42,7 +43,7 @@ impl State {
         let bound = self.share_workspaces(&mut child);
         let approve_all = self.open_turn().is_some_and(|turn| turn.approve_all);
         let turn = TurnStart { agent, inputs, approve_all, idempotency_key: String::new() };
-        [vec![Event::Created(Box::new(child))], bound, vec![Event::TurnStarted(Box::new(turn))]].concat()
+        [vec![Event::Created(Box::new(child))], bound, vec![Event::Conversation(TurnStarted(Box::new(turn)))]].concat()
     }
 
     /// Gives `child` this conversation's Workspaces as they are now, and returns the events that follow its creation.

@@ -5,6 +5,8 @@ use serde::{Deserialize, Serialize};
 use super::{FILES_SAVED, SUSPENDED, WORKSPACE_READY, empty_for_none};
 use crate::Timestamp;
 use crate::budget::{BudgetHolder, Spend};
+use crate::event::ConversationEvent::{TurnEnded, TurnStarted};
+use crate::event::JobEvent::{Ended, Started};
 use crate::event::{Agent, Entry, Event, Outcome, Reason};
 use crate::id::Seq;
 use crate::message::is_default;
@@ -111,7 +113,10 @@ impl Status {
             Event::SnapshotFailed { message } => {
                 self.set_condition(Condition::new(FILES_SAVED, false, Reason::SnapshotFailed, message), time);
             }
-            Event::SnapshotTaken { .. } | Event::Started | Event::TurnStarted(_) | Event::Forked(_) => {
+            Event::SnapshotTaken { .. }
+            | Event::Job(Started)
+            | Event::Conversation(TurnStarted(_))
+            | Event::Forked(_) => {
                 self.conditions.retain(|condition| condition.kind != FILES_SAVED);
             }
             _ => {}
@@ -141,8 +146,8 @@ impl Status {
                 self.message = format!("{message}; see `ax logs -f {step}`");
                 Reason::Preparing
             }
-            Event::Ended(Outcome { reason: Some(reason), .. })
-            | Event::TurnEnded(Outcome { reason: Some(reason), .. })
+            Event::Job(Ended(Outcome { reason: Some(reason), .. }))
+            | Event::Conversation(TurnEnded(Outcome { reason: Some(reason), .. }))
                 if self.reason == Some(Reason::Preparing) =>
             {
                 *reason
@@ -160,7 +165,9 @@ impl Status {
             }
             (Event::RequestHeld(_), Some(pending)) => pending.request_seq = Some(entry.seq),
             (Event::RequestWaiting { waiting }, Some(pending)) => pending.client_gone = !waiting,
-            (Event::Interrupted | Event::Started, Some(pending)) if kind == Kind::Task => pending.client_gone = true,
+            (Event::Interrupted | Event::Job(Started), Some(pending)) if kind == Kind::Task => {
+                pending.client_gone = true
+            }
             _ => {}
         }
     }

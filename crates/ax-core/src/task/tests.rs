@@ -6,6 +6,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
+use crate::event::JobEvent::{Ended, Started};
+use crate::event::TaskEvent::Exited;
 use crate::event::{Creation, Entry};
 use crate::id::Seq;
 use crate::resource::{Kind, Tags};
@@ -62,7 +64,7 @@ impl World {
             Happening::Drive if !self.running => match task.next(summary, self.now) {
                 Action::Log(events) => self.append(events),
                 Action::Start => {
-                    self.append(vec![Event::Started]);
+                    self.append(vec![Event::Job(Started)]);
                     self.running = true;
                 }
                 _ => {}
@@ -139,8 +141,8 @@ proptest! {
         }
         [Happening::Cancel, Happening::Drive, Happening::Drive].into_iter().for_each(|happening| world.undergo(happening));
         prop_assert!(world.state.summary.status.phase.is_ended());
-        prop_assert_eq!(world.count(|event| matches!(event, Event::Ended(_))), 1);
-        let successes = world.count(|event| matches!(event, Event::Exited { exit_code: 0 }));
+        prop_assert_eq!(world.count(|event| matches!(event, Event::Job(Ended(_)))), 1);
+        let successes = world.count(|event| matches!(event, Event::Task(Exited { exit_code: 0 })));
         let retries = world.count(|event| matches!(event, Event::Waiting { reason: Reason::BackOff, .. }));
         prop_assert!(successes <= 1 && retries <= max_retries as usize);
     }

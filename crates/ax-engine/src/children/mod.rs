@@ -6,6 +6,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
 use ax_core::child::{Wish, full_name};
+use ax_core::event::TaskEvent::ChildCreated;
 use ax_core::event::{Event, Files};
 use ax_core::id::{RunId, check_label};
 use ax_core::resource::Kind;
@@ -127,7 +128,8 @@ impl Children {
         if let Event::Created(creation) = &mut events[0] {
             files.into_keys().for_each(|path| _ = creation.files.entry(path).or_insert_with(ax_snapshot::empty));
         }
-        let created = Event::ChildCreated { name: wish.name.clone(), task: child.name.name.clone(), run: child.id };
+        let created =
+            Event::Task(ChildCreated { name: wish.name.clone(), task: child.name.name.clone(), run: child.id });
         let changes = vec![Change::create(&child, events), Change::Append(log, vec![created])];
         Ok((runs.commit(changes).await?.swap_remove(0), true))
     }

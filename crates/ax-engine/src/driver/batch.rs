@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use ax_core::batch::Stop;
 use ax_core::event::Event;
+use ax_core::event::JobEvent::Started;
 use ax_core::summary::Phase;
 use ax_store::{Filter, Record};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -14,7 +15,7 @@ use crate::error::{Result, unless_deleted};
 use crate::run::{Log, Run};
 
 pub(super) async fn execute(run: &Arc<Run>, log: Log, permit: Permit, parallel: u32) -> Result<()> {
-    log.append(vec![Event::Started]).await?;
+    log.append(vec![Event::Job(Started)]).await?;
     // Each case asks for room of its own.
     drop(permit);
     let stop = tokio::select! {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use ax_core::event::TaskEvent::{MemoryLost, StdinUsed, SuspendFailed};
 use ax_core::event::{Console, Event, Outcome, Reason};
 use ax_core::job::Interrupt;
 use ax_core::task::Stop;
@@ -101,7 +102,7 @@ pub(super) async fn run(run: &Arc<Run>, host: &RunHost) -> Result<End> {
 }
 
 pub(super) fn memory_lost(cause: impl std::fmt::Display) -> Event {
-    Event::MemoryLost { message: format!("only its files were kept, so its command starts anew: {cause}") }
+    Event::Task(MemoryLost { message: format!("only its files were kept, so its command starts anew: {cause}") })
 }
 
 async fn is_suspension(run: &Arc<Run>, stop: &Stop) -> Result<bool> {
@@ -125,7 +126,7 @@ async fn until_stop(run: &Arc<Run>, host: &RunHost, has_command: bool) -> Result
         let message = format!("its files could not be saved, so it runs on: {error}");
         let log = run.lock().await?;
         let is_new = log.summary.spec.suspend || log.summary.status.suspend_failure() != Some(&message);
-        log.append(Vec::from_iter(is_new.then_some(Event::SuspendFailed { message }))).await?;
+        log.append(Vec::from_iter(is_new.then_some(Event::Task(SuspendFailed { message })))).await?;
         host.usage.reopen();
         run.kick();
     }
@@ -175,7 +176,7 @@ async fn feed_input(run: &Arc<Run>, console: Console, stdin: Option<ax_host::Inp
         match input {
             Input::Bytes(bytes) => {
                 if !std::mem::replace(&mut noted, true) {
-                    run.append(vec![Event::StdinUsed]).await?;
+                    run.append(vec![Event::Task(StdinUsed)]).await?;
                 }
                 // The command is free to close its input.
                 if stdin.write_all(&bytes).await.is_err() {

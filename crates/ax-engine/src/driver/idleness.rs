@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ax_core::event::Event;
+use ax_core::event::TaskEvent::{Frozen, Thawed};
 use ax_core::idle::{Circumstances, Policy, Rest};
 use tokio::sync::watch;
 use tokio::time::timeout;
@@ -47,7 +48,7 @@ async fn log_freezes(run: &Arc<Run>, mut frozen: watch::Receiver<Option<Circumst
         if now.is_some_and(|now| now.waiting) && timeout(WORTH_LOGGING, frozen.changed()).await.is_ok() {
             continue;
         }
-        let event = now.map_or(Event::Thawed, |now| Event::Frozen { waiting: now.waiting });
+        let event = now.map_or(Event::Task(Thawed), |now| Event::Task(Frozen { waiting: now.waiting }));
         let is_new = |task: &ax_core::task::Task| task.frozen != now.is_some();
         run.decide(|state| Ok(Vec::from_iter(state.task().is_some_and(is_new).then_some(event)))).await?;
         frozen.changed().await.map_err(|_| Error::Stopping)?;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use ax_core::event::JobEvent::{ChildrenEnded, Ended};
 use ax_core::event::{Event, Outcome, Reason};
 use ax_core::job::{self, Action, Interrupt};
 use ax_core::state::{Activity, Next};
@@ -58,7 +59,7 @@ impl JobDriver {
                 Next::Job(Action::EndChildren) => {
                     drop(log);
                     control::cancel_children(&run.runs, run.id).await?;
-                    run.append(vec![Event::ChildrenEnded]).await?;
+                    run.append(vec![Event::Job(ChildrenEnded)]).await?;
                 }
                 Next::Job(Action::Notify) => webhook::post(&self.networks, run, log).await?,
                 Next::Job(Action::Idle) | Next::Turn(_) => return Ok(()),
@@ -74,7 +75,10 @@ impl JobDriver {
             return self.models.resume_with_key(run).await.map(|()| true);
         }
         if let Some(why) = self.scheduler.never_fits(&run.name.atespace, &log.summary) {
-            return log.append(vec![Event::Ended(Outcome::failed(Reason::Unschedulable, why))]).await.map(|_| true);
+            return log
+                .append(vec![Event::Job(Ended(Outcome::failed(Reason::Unschedulable, why)))])
+                .await
+                .map(|_| true);
         }
         let resources = log.summary.resources();
         let granted = granted.filter(|permit| permit.is_for(resources));

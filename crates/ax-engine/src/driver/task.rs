@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use ax_core::event::JobEvent::Started;
+use ax_core::event::TaskEvent::MemoryKept;
 use ax_core::event::{Event, Outcome, Reason};
 use ax_core::job::Action;
 use ax_core::state::{Next, State};
@@ -22,7 +24,7 @@ const QUICK_PULL: Duration = Duration::from_millis(200);
 
 pub(super) async fn execute(hosts: &Hosts, files: &FileStore, run: &Arc<Run>, log: Log, permit: Permit) -> Result<()> {
     let Some((log, provision)) = provision(hosts, run, log).await? else { return Ok(()) };
-    let intent = provision_event(&provision, &log).into_iter().chain([Event::Started]).collect();
+    let intent = provision_event(&provision, &log).into_iter().chain([Event::Job(Started)]).collect();
     let plan = Plan::of_attempt(&run.name, &log);
     // Once the start is logged, no event names the memory that is being restored.
     let restoring = if plan.host.memory.is_some() { Some(files.hold()) } else { None };
@@ -97,7 +99,7 @@ async fn finish(
             Ok(host.store_memory().await?)
         }
         .await;
-        events.push(stored.map_or_else(command::memory_lost, Event::MemoryKept));
+        events.push(stored.map_or_else(command::memory_lost, |value| Event::Task(MemoryKept(value))));
     }
     let log = run.lock().await?;
     events.extend(snapshot_events(&log, &snapshot));

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use ax_core::event::Event;
+use ax_core::event::JobEvent::Notified;
 use ax_core::job::Job;
 use ax_core::state::State;
 use ax_gateway::{Post, PostError};
@@ -16,7 +17,7 @@ use crate::run::{Log, Run};
 
 pub(super) async fn post(networks: &Arc<Networks>, run: &Arc<Run>, log: Log) -> Result<()> {
     let Some(url) = log.summary.spec.notify.as_ref().map(|notify| notify.url.clone()) else {
-        return log.append(vec![Event::Notified { error: None, retry_at: None }]).await.map(drop);
+        return log.append(vec![Event::Job(Notified { error: None, retry_at: None })]).await.map(drop);
     };
     let (task, owner) = (documents::document(&log.record()), log.summary.private_network);
     drop(log);
@@ -34,7 +35,7 @@ pub(super) async fn post(networks: &Arc<Networks>, run: &Arc<Run>, log: Log) -> 
     let event = |job: &Job| match posted {
         Ok(()) => job.notified(None, now()),
         Err(PostError::Failed(why)) => job.notified(Some(why), now()),
-        Err(PostError::Denied(why)) => Event::Notified { error: Some(why), retry_at: None },
+        Err(PostError::Denied(why)) => Event::Job(Notified { error: Some(why), retry_at: None }),
     };
     run.decide(|state| Ok(Vec::from_iter(state.job().map(event)))).await.map(drop)
 }

@@ -7,6 +7,7 @@ use ax_agents::a2a::{self, Call};
 use ax_agents::remote::{Code, Failure};
 use ax_config::{Protocol, RemoteAgent};
 use ax_core::conversation::check_sizes;
+use ax_core::event::ConversationEvent::{AgentCalled, AgentOutput};
 use ax_core::event::{Event, Outcome};
 use ax_core::id::Seq;
 use ax_core::message::Message;
@@ -29,7 +30,7 @@ impl RemoteAgents {
             Err(error) => return Err(error),
         };
         let Some(log) = run.lock_turn(turn).await? else { return Ok(None) };
-        log.append(vec![Event::AgentCalled { reconnected: false }]).await?;
+        log.append(vec![Event::Conversation(AgentCalled { reconnected: false })]).await?;
         let result = a2a::converse(&call, &|messages| record(run.clone(), turn, messages).boxed()).await;
 
         let Some(log) = run.lock_turn(turn).await? else { return Ok(None) };
@@ -83,7 +84,7 @@ async fn record(run: Arc<Run>, turn: Seq, messages: Vec<Message>) -> Result<(), 
     check_sizes(&messages).map_err(|refusal| failure(Code::RESOURCE_EXHAUSTED, refusal.to_string()))?;
     let logged = async {
         let Some(log) = run.lock_turn(turn).await? else { return Ok(None) };
-        log.append(vec![Event::AgentOutput { messages, step: None }]).await.map(Some)
+        log.append(vec![Event::Conversation(AgentOutput { messages, step: None })]).await.map(Some)
     };
     let logged: Result<_> = logged.await;
     let logged = logged.map_err(|error| failure(Code::UNAVAILABLE, error.to_string()))?;

@@ -10,6 +10,7 @@ use ax_core::bill::Bill;
 use ax_core::budget::{LONGEST_ANSWER, unpriced};
 use ax_core::catalog::CallPrices;
 use ax_core::endpoint::models_in;
+use ax_core::event::ConversationEvent::{ModelCalled, ModelCutOff};
 use ax_core::event::{Agent, Event, ModelSettings, Outcome, Reason};
 use ax_core::id::Seq;
 use ax_core::message::{Message, USER};
@@ -127,7 +128,7 @@ impl Planner {
             Reserved::Unpriced => return Ok(Some(Outcome::failed(Reason::ModelFailed, unpriced(prices.unpriced())))),
         };
         let is_open = |state: &State| state.open_turn().is_some_and(|open| open.seq == turn);
-        if reservation.log(|state| is_open(state).then_some(Event::ModelCalled)).await?.is_none() {
+        if reservation.log(|state| is_open(state).then_some(Event::Conversation(ModelCalled))).await?.is_none() {
             return Ok(None);
         }
 
@@ -171,7 +172,7 @@ impl Planner {
         let usage = reply.bill.usage();
         let cost = prices.cost(&config.models, &reply.bill, now());
         let replied = |state: &State| match compaction {
-            _ if !is_open(state) => Some(Event::ModelCutOff { usage, cost_usd: cost }),
+            _ if !is_open(state) => Some(Event::Conversation(ModelCutOff { usage, cost_usd: cost })),
             Some(compaction) => Some(compaction.done(&reply.messages, usage, cost)),
             None => state
                 .conversation()

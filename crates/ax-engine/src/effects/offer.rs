@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use ax_agents::model::{Failure, Tool};
+use ax_core::event::ConversationEvent::{CallFailed, ToolsListed};
 use ax_core::event::{Agent, Event};
 use ax_core::id::Seq;
 use ax_core::state::State;
@@ -56,5 +57,8 @@ pub(super) fn without_schemas(state: &State, failure: &Failure) -> Option<Vec<Ev
     let conversation = state.conversation().filter(|_| failure.is_about_a_schema())?;
     let list = conversation.offer.tools.without_schemas(&failure.message)?;
     let error = format!("{}; the schema is now given as text", failure.message);
-    Some(vec![Event::ToolsListed(list), Event::CallFailed { error, retry_at: now(), outage: false }])
+    Some(vec![
+        Event::Conversation(ToolsListed(list)),
+        Event::Conversation(CallFailed { error, retry_at: now(), outage: false }),
+    ])
 }

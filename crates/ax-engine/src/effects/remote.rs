@@ -5,6 +5,7 @@ use std::sync::Arc;
 use ax_agents::remote::{Call, Code, Failure, connect_over};
 use ax_config::{Protocol, RemoteAgent};
 use ax_core::conversation::{AfterCall, AgentFailure, ToldToWait, check_sizes};
+use ax_core::event::ConversationEvent::{AgentCalled, AgentOutput};
 use ax_core::event::{Agent, Event, Outcome, Parent, Reason};
 use ax_core::id::Seq;
 use ax_core::message::{Content, Message};
@@ -44,7 +45,7 @@ impl RemoteAgents {
         };
         let parent = log.summary.parent.clone().filter(|_| agent.protocol == Protocol::Axp);
         let trace = run.traceparent(&log).map(|context| ("traceparent", context));
-        log.append(vec![Event::AgentCalled { reconnected: false }]).await?;
+        log.append(vec![Event::Conversation(AgentCalled { reconnected: false })]).await?;
 
         let mut conversation = run.name.name.clone();
         if let Some(parent) = parent {
@@ -116,7 +117,7 @@ impl RemoteAgents {
                 }));
             }
             let Some(log) = run.lock_turn(turn).await? else { return Ok(None) };
-            log.append(vec![Event::AgentOutput { messages, step: None }]).await?;
+            log.append(vec![Event::Conversation(AgentOutput { messages, step: None })]).await?;
         }
     }
 

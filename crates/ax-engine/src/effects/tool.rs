@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use ax_core::conversation::{Script, Tool, ToolEnd};
+use ax_core::event::ConversationEvent::ToolStarted;
 use ax_core::event::{Event, Stream};
 use ax_core::id::Seq;
 use ax_core::output::Excerpt;
@@ -44,7 +45,7 @@ impl Tools {
         let host = &*workspace.host;
         let repeatable = tool.is_repeatable(host.process_count().await? == 0);
         let Some(log) = run.lock_turn(turn).await? else { return Ok(()) };
-        log.append(vec![Event::ToolStarted { call: call.clone(), repeatable }]).await?;
+        log.append(vec![Event::Conversation(ToolStarted { call: call.clone(), repeatable })]).await?;
         host.flush_connections().await?;
 
         let recorder = Recorder::new(run, host, Some(call.clone()), 0, stop.clone());

@@ -10,6 +10,7 @@ use ax_agents::mcp::ListedTool;
 use ax_agents::model::Tool;
 use ax_agents::secrets::Secrets;
 use ax_core::conversation::{ServerTool, ToolList};
+use ax_core::event::ConversationEvent::ToolsListed;
 use ax_core::event::{Delegate, Event};
 use ax_core::id::Seq;
 use futures::future::join_all;
@@ -178,7 +179,7 @@ impl McpServers {
         let offered = described.iter().zip(&tools).map(|(listed, tool)| listed.offer(tool)).collect();
         let list = ToolList { tools, problems };
         if list != *known {
-            log.append(vec![Event::ToolsListed(list)]).await?;
+            log.append(vec![Event::Conversation(ToolsListed(list))]).await?;
         }
         Ok(Some(offered))
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use ax_core::budget::unpriced;
 use ax_core::endpoint::Access;
+use ax_core::event::JobEvent::{Ended, ModelChosen, RecordingChosen};
 use ax_core::event::{Creation, Event, ModelSettings, ModelSource, Outcome, Reason};
 use ax_core::id::Atespace;
 use ax_core::replay::{Recording, Source};
@@ -50,7 +51,7 @@ impl Models {
         let source = Some(ModelSource { name, by_owner, names_host, prices, pinned, ..ModelSource::default() });
         let keyed = !resolved.access.map_err(Error::KeyMissing)?.is_empty();
         let settings = ModelSettings::new(model, base_url, keyed, Duration::from_secs(3600).into());
-        Ok(Event::ModelChosen(Box::new(ModelSettings { pinned: true, listed_prices, source, ..settings })))
+        Ok(Event::Job(ModelChosen(Box::new(ModelSettings { pinned: true, listed_prices, source, ..settings }))))
     }
 
     /// The events that follow the creation of a Task whose client waits, and is better told at once what is wrong.
@@ -99,7 +100,7 @@ impl Models {
                     Ok(chosen) => Ok(Some(chosen)),
                     Err(Error::KeyMissing(why)) => Ok(Some(missing(why))),
                     Err(Error::Invalid(why) | Error::NotFound(why) | Error::Denied(why)) => {
-                        Ok(Some(Event::Ended(Outcome::failed(Reason::ModelFailed, why))))
+                        Ok(Some(Event::Job(Ended(Outcome::failed(Reason::ModelFailed, why)))))
                     }
                     Err(error) => Err(error),
                 }
@@ -139,13 +140,13 @@ async fn replaying(runs: &Runs, recorded: &Record) -> Result<Vec<Event>> {
     };
     let model = state.model.map(|settings| {
         let base_url = settings.model.provider.default_base_url().into();
-        Event::ModelChosen(Box::new(ModelSettings {
+        Event::Job(ModelChosen(Box::new(ModelSettings {
             base_url,
             keyed: false,
             listed_prices: None,
             source: None,
             ..settings
-        }))
+        })))
     });
-    Ok(model.into_iter().chain([Event::RecordingChosen(source)]).collect())
+    Ok(model.into_iter().chain([Event::Job(RecordingChosen(source))]).collect())
 }

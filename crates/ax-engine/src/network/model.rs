@@ -7,6 +7,7 @@ use async_trait::async_trait;
 use ax_core::bill::Bill;
 use ax_core::budget::unpriced;
 use ax_core::catalog::CallPrices;
+use ax_core::event::TaskEvent::{ModelAnswered, ModelRequested};
 use ax_core::event::{Event, ModelSettings};
 use ax_core::replay::{Chunks, ModelAnswer, Stored};
 use ax_gateway::StatusCode;
@@ -117,7 +118,7 @@ impl ModelLog {
 
         let chunks = Chunks::of(&body);
         let body = self.stored.lock().pieces(&body, &chunks);
-        let (is_stored, intent) = (!body.is_empty(), Event::ModelRequested { request: Box::new(request), body });
+        let (is_stored, intent) = (!body.is_empty(), Event::Task(ModelRequested { request: Box::new(request), body }));
         let request = match &reservation {
             Some(reservation) => reservation.log(|_| Some(intent)).await?.unwrap_or_default(),
             None => run.append(vec![intent]).await?.last_seq,
@@ -129,7 +130,7 @@ impl ModelLog {
             Box::pin(async move {
                 let _waiting = waiting;
                 let cost_usd = prices.cost(&config.models, &bill, now());
-                let result = Event::ModelAnswered(Box::new(ModelAnswer { request, cost_usd, ..answer }));
+                let result = Event::Task(ModelAnswered(Box::new(ModelAnswer { request, cost_usd, ..answer })));
                 let logged = match &reservation {
                     Some(reservation) => reservation.log(|_| Some(result)).await.map(drop),
                     None => run.append(vec![result]).await.map(drop),

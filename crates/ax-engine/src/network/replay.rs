@@ -6,6 +6,9 @@ use std::time::Duration;
 
 use ax_core::egress::Target;
 use ax_core::event::Event;
+use ax_core::event::TaskEvent::{
+    ConnectionOpened, ModelAnswered, ModelRequested, ReplayDiverged, Replayed, RequestAnswered, RequestSent,
+};
 use ax_core::id::{RunId, Seq};
 use ax_core::replay::{Cue, Recording, Reply, Request, restore};
 use ax_gateway::{BufferedResponse, ReviewDecision, ReviewRequest};
@@ -77,7 +80,7 @@ impl Replay {
                 (Cue::Answer { request: seq, answer }, _) => {
                     let mut answer = read_answer(&run.runs, holder, answer).await?;
                     answer.body = recorded.renumbered(seq, request, &answer.body).map_or(answer.body, Into::into);
-                    log.append(vec![Event::Replayed { request: seq, model: request.model.clone() }]).await?;
+                    log.append(vec![Event::Task(Replayed { request: seq, model: request.model.clone() })]).await?;
                     return Ok(Found::Answer(answer));
                 }
                 (_, true) if is_free || own.has_diverged() => return Ok(Found::Absent(absent())),
@@ -95,7 +98,7 @@ impl Replay {
                 }
                 (Cue::Unanswered | Cue::New, true) => (None, absent()),
             };
-            log.append(vec![Event::ReplayDiverged { expected, difference: difference.clone() }]).await?;
+            log.append(vec![Event::Task(ReplayDiverged { expected, difference: difference.clone() })]).await?;
             return Ok(if self.source.is_some() { Found::Absent(difference) } else { Found::New });
         }
     }
@@ -121,14 +124,14 @@ impl Replay {
         if review.approval || warning.is_some() {
             hold_request(&run, &review, warning.unwrap_or_default()).await?;
         }
-        let events = repetition.into_iter().chain([Event::RequestSent(Box::new(request))]);
+        let events = repetition.into_iter().chain([Event::Task(RequestSent(Box::new(request)))]);
         let request = run.append(events.collect()).await?.last_seq;
         Ok(ReviewDecision::Record(Box::new(move |BufferedResponse { status, headers, body }| {
             let headers = headers
                 .iter()
                 .map(|(name, value)| (name.to_string(), String::from_utf8_lossy(value.as_bytes()).into()));
             let reply = Reply::new(status.into(), headers.collect(), &body);
-            let events = reply.map(|reply| Event::RequestAnswered { request, reply: Box::new(reply) });
+            let events = reply.map(|reply| Event::Task(RequestAnswered { request, reply: Box::new(reply) }));
             // Without the event its outcome stays unknown, which is safe.
             Box::pin(
                 async move { drop(tokio::spawn(async move { run.append(events.into_iter().collect()).await }).await) },
@@ -158,15 +161,15 @@ impl Replay {
         if let Some(why) = declined.clone() {
             return Err(Error::Denied(why));
         }
-        run.append(vec![Event::ConnectionOpened { target }]).await.map(drop)
+        run.append(vec![Event::Task(ConnectionOpened { target })]).await.map(drop)
     }
 }
 
 async fn read_answer(runs: &Runs, run: RunId, seq: Seq) -> Result<BufferedResponse> {
     let wrong = || Error::Internal(format!("event {seq} of the recording is not an answer"));
     let reply = match runs.store.read(run, Seq(seq.0 - 1)).await?.into_iter().next().ok_or_else(wrong)?.event {
-        Event::ModelAnswered(answer) => answer.reply.ok_or_else(wrong)?,
-        Event::RequestAnswered { reply, .. } => *reply,
+        Event::Task(ModelAnswered(answer)) => answer.reply.ok_or_else(wrong)?,
+        Event::Task(RequestAnswered { reply, .. }) => *reply,
         _ => return Err(wrong()),
     };
     let header =
@@ -184,13 +187,13 @@ async fn read_request(runs: &Runs, run: RunId, seq: Seq) -> Result<(Request, Vec
             page.last().ok_or_else(|| Error::Internal(format!("event {seq} of the recording is not a request")))?.seq;
         for entry in page {
             match entry.event {
-                Event::ModelRequested { request, body } => {
+                Event::Task(ModelRequested { request, body }) => {
                     bodies.insert(entry.seq, body);
                     if entry.seq == seq {
                         return Ok((*request, restore(&bodies, seq).unwrap_or_default()));
                     }
                 }
-                Event::RequestSent(request) if entry.seq == seq => return Ok((*request, Vec::new())),
+                Event::Task(RequestSent(request)) if entry.seq == seq => return Ok((*request, Vec::new())),
                 _ => {}
             }
         }

@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use ax_core::event::ConversationEvent::TurnEnded;
+use ax_core::event::JobEvent::Ended;
 use ax_core::event::{Event, Lent, Outcome, Preparation, Reason};
 use ax_core::id::Atespace;
 use ax_core::manifest::{Body, MCP_FILE, Mcp, to_yaml, warnings};
@@ -151,7 +153,7 @@ impl Preparations {
 /// Ends a Task, or a conversation's turn. The next turn tries again.
 pub(crate) fn failure(kind: Kind, why: &Error) -> Event {
     let outcome = Outcome::failed(Reason::WorkspaceFailed, why.to_string());
-    if kind == Kind::Task { Event::Ended(outcome) } else { Event::TurnEnded(outcome) }
+    if kind == Kind::Task { Event::Job(Ended(outcome)) } else { Event::Conversation(TurnEnded(outcome)) }
 }
 
 fn preparation(log: &Log, named: Vec<Resource>) -> Result<Preparation> {

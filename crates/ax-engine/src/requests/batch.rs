@@ -4,6 +4,8 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use ax_core::batch::{self, Fate};
+use ax_core::event::BatchEvent::BatchPlanned;
+use ax_core::event::TaskEvent::Superseded;
 use ax_core::event::{Creation, Event};
 use ax_core::resource::{Kind, Name};
 use ax_core::state::State;
@@ -42,7 +44,8 @@ impl Requests {
         let chosen =
             self.models.first_events(&self.runs, &name.atespace, &template, credentials.clone(), recorded).await?;
 
-        let (head, planned) = (batch::head(&template), Event::BatchPlanned { cases: inputs.len() as u64, parallel });
+        let (head, planned) =
+            (batch::head(&template), Event::Batch(BatchPlanned { cases: inputs.len() as u64, parallel }));
         let (run, kept, change) = match self.find(caller, &name).await? {
             None => {
                 let run = self.runs.open_new(&name);
@@ -138,7 +141,7 @@ async fn supersede(case: &Arc<Run>) -> Result<()> {
         let (log, name) = (case.lock().await?, batch::superseded_name(&case.name.name, attempt));
         let rename =
             Write::Rename { run: case.id, epoch: log.record().epoch, name: Name { name, ..case.name.clone() } };
-        match case.runs.commit_with(vec![Change::Append(log, vec![Event::Superseded])], vec![rename]).await {
+        match case.runs.commit_with(vec![Change::Append(log, vec![Event::Task(Superseded)])], vec![rename]).await {
             Err(Error::Exists(_)) => attempt += 1,
             other => return other.map(drop),
         }

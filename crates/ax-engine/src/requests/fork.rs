@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ax_core::conversation::asked_again;
+use ax_core::event::ConversationEvent::{AgentReturned, AskedAgain, TurnEnded, TurnStarted};
 use ax_core::event::{self, Agent, Event};
 use ax_core::id::Seq;
 use ax_core::resource::Kind;
@@ -65,7 +66,7 @@ impl Requests {
         let last = last_telling_event(&self.runs, &source, seq).await?;
         let mid_turn = match &last {
             Event::Forked(earlier) => earlier.mid_turn,
-            Event::Created(_) | Event::TurnEnded(_) => false,
+            Event::Created(_) | Event::Conversation(TurnEnded(_)) => false,
             _ => true,
         };
         // Another agent would not know what the question is about.
@@ -99,7 +100,7 @@ async fn agent_at(runs: &Runs, source: &Record, seq: Seq) -> Result<Option<Agent
             let page = runs.store.read(source.id, after).await?;
             after = page.last().ok_or(ax_store::Error::NotFound)?.seq;
             let agent_of = |event| match event {
-                Event::TurnStarted(start) => Some(start.agent),
+                Event::Conversation(TurnStarted(start)) => Some(start.agent),
                 Event::Forked(fork) => fork.agent,
                 _ => None,
             };
@@ -133,8 +134,7 @@ async fn last_telling_event(runs: &Runs, source: &Record, mut seq: Seq) -> Resul
             | Event::BudgetInherited(_)
             | Event::RequestWaiting { .. }
             | Event::Updated { .. }
-            | Event::AskedAgain { .. }
-            | Event::AgentReturned { .. }
+            | Event::Conversation(AskedAgain { .. } | AgentReturned { .. })
             | Event::DeleteRequested
             | Event::Prepared(_)
                 if seq > Seq(0) => {}

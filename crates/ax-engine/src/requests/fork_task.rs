@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use ax_core::event::JobEvent::ModelChosen;
 use ax_core::event::{self, Creation, Event};
 use ax_core::id::Seq;
 use ax_core::resource::Kind;
@@ -54,7 +55,7 @@ impl Requests {
             let choosing =
                 self.models.choose_for_task(&name.atespace, &spec.profile, by_owner, Some(fork.credentials.clone()));
             let event = choosing.await?;
-            if let (Event::ModelChosen(new), Some(old)) = (&event, &state.model)
+            if let (Event::Job(ModelChosen(new)), Some(old)) = (&event, &state.model)
                 && (new.model.provider != old.model.provider && state.replays() && !afresh)
             {
                 let (old, new) = (old.model.provider, &new.model);

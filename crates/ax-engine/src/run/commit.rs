@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use ax_core::event::ConversationEvent::{StepFinished, StepStarted};
 use ax_core::event::{Entry, Event};
 use ax_core::id::{RunId, Seq};
 use ax_core::resource::{Kind, Name};
@@ -121,8 +122,7 @@ impl Runs {
                 Event::Output { .. }
                     | Event::OutputStored(_)
                     | Event::Egress { .. }
-                    | Event::StepStarted { .. }
-                    | Event::StepFinished { .. }
+                    | Event::Conversation(StepStarted { .. } | StepFinished { .. })
             )
         };
         let quiet = !entries.is_empty() && entries.iter().all(flood);

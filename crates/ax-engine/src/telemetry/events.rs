@@ -1,5 +1,7 @@
 //! The lines that runs' events add to the server's own log.
 
+use ax_core::event::ConversationEvent::{TurnEnded, TurnStarted};
+use ax_core::event::JobEvent::{Ended, Started};
 use ax_core::event::{Entry, Event};
 use ax_store::Record;
 
@@ -17,10 +19,10 @@ pub(super) fn tell(record: &Record, entry: &Entry) {
         };
     }
     match &entry.event {
-        Event::Started | Event::TurnStarted(_) => line!(debug, "started"),
+        Event::Job(Started) | Event::Conversation(TurnStarted(_)) => line!(debug, "started"),
         Event::Waiting { reason, .. } => line!(debug, %reason, "waiting"),
         Event::Interrupted => line!(info, "interrupted; it goes on from its log"),
-        Event::Ended(outcome) | Event::TurnEnded(outcome) => match outcome.reason {
+        Event::Job(Ended(outcome)) | Event::Conversation(TurnEnded(outcome)) => match outcome.reason {
             Some(reason) => line!(info, %reason, "failed"),
             None => line!(debug, "completed"),
         },

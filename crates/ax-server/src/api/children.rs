@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ax_core::child::Wish;
+use ax_core::event::JobEvent::Started;
 use ax_core::event::{Entry, Event, Stream};
 use ax_core::id::Seq;
 use ax_core::quantity::Span;
@@ -139,8 +140,9 @@ async fn output(
 ) -> Result<Response> {
     let (child, mut start) = (children::get(&run, &name).await?, Seq(0));
     if child.summary.status.attempts > 1 {
-        let latest =
-            |start, Entry { seq, event, .. }| std::future::ready(Ok(if event == Event::Started { seq } else { start }));
+        let latest = |start, Entry { seq, event, .. }| {
+            std::future::ready(Ok(if event == Event::Job(Started) { seq } else { start }))
+        };
         start = paging::entries(&run.runs.store, child.id, start, child.last_seq).try_fold(start, latest).await?;
     }
     let child = Arc::new(child);

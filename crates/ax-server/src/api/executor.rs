@@ -3,6 +3,9 @@
 use std::sync::Arc;
 
 use ax_core::conversation::{check_sizes, question_in, result_message};
+use ax_core::event::ConversationEvent::{
+    AgentOutput, AskedAgain, ChildOutput, ModelReplied, ToolFinished, TurnEnded, TurnStarted,
+};
 use ax_core::event::{Agent, Asker, Entry, Event, Outcome, Reason};
 use ax_core::id::Seq;
 use ax_core::message::{Content, MODEL, Message};
@@ -181,10 +184,8 @@ async fn start(
 
 /// AX's clients know that a turn waits only by getting its question, under a seq that they have not seen.
 async fn ask_again(requests: &Requests, record: &Record, inputs: Vec<Message>) -> Result<Record> {
-    let again = |pending: &ax_core::event::Question| Event::AskedAgain {
-        id: pending.id.clone(),
-        question: pending.question.clone(),
-        inputs,
+    let again = |pending: &ax_core::event::Question| {
+        Event::Conversation(AskedAgain { id: pending.id.clone(), question: pending.question.clone(), inputs })
     };
     let asked = |state: &ax_core::state::State| state.conversation().and_then(|it| it.pending()).map(again);
     Ok(requests.runs.open(record).decide(|state| Ok(Vec::from_iter(asked(state)))).await?)
@@ -202,10 +203,14 @@ async fn relay(
     let (mut asked, mut missed) = (false, Outcome::default());
     loop {
         match follower.next().await? {
-            Seen::Entry(Entry { seq, event: Event::TurnEnded(outcome), .. }) if seq > own => return conclude(outcome),
-            Seen::Entry(Entry { seq, event: Event::TurnEnded(outcome), .. }) if seq == own => missed = outcome,
+            Seen::Entry(Entry { seq, event: Event::Conversation(TurnEnded(outcome)), .. }) if seq > own => {
+                return conclude(outcome);
+            }
+            Seen::Entry(Entry { seq, event: Event::Conversation(TurnEnded(outcome)), .. }) if seq == own => {
+                missed = outcome
+            }
             // The client knows what it has just said.
-            Seen::Entry(Entry { seq, event: Event::TurnStarted(_), .. }) if seq == own && spoke => {}
+            Seen::Entry(Entry { seq, event: Event::Conversation(TurnStarted(_)), .. }) if seq == own && spoke => {}
             Seen::Entry(entry) => {
                 asked &= !matches!(entry.event, Event::ApprovalDecided { .. });
                 let messages: Vec<Message> =
@@ -235,16 +240,18 @@ async fn relay(
 fn messages_of(event: Event) -> Vec<Message> {
     let confirmation = |id, question| vec![Message::new(MODEL, Content::Confirmation { id, question, approved: None })];
     match event {
-        Event::TurnStarted(start) => start.inputs,
-        Event::ModelReplied { messages, .. }
-        | Event::AgentOutput { messages, .. }
-        | Event::ChildOutput { messages, .. } => messages,
+        Event::Conversation(TurnStarted(start)) => start.inputs,
+        Event::Conversation(
+            ModelReplied { messages, .. } | AgentOutput { messages, .. } | ChildOutput { messages, .. },
+        ) => messages,
         // A remote agent's question was its own last message.
         Event::ApprovalRequested(question) if question.asker != Asker::Agent => {
             confirmation(question.id, question.question)
         }
-        Event::AskedAgain { id, question, .. } => confirmation(id, question),
-        Event::ToolFinished { call, name, outcome, output, .. } => vec![result_message(&call, &name, outcome, &output)],
+        Event::Conversation(AskedAgain { id, question, .. }) => confirmation(id, question),
+        Event::Conversation(ToolFinished { call, name, outcome, output, .. }) => {
+            vec![result_message(&call, &name, outcome, &output)]
+        }
         _ => Vec::new(),
     }
 }

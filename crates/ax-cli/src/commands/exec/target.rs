@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use ax_core::conversation::wants_input;
+use ax_core::event::ConversationEvent::TurnStarted;
 use ax_core::event::{Agent, Event};
 use ax_core::resource::Kind;
 use ax_proto::v1::follow_request::Until;
@@ -149,7 +150,7 @@ async fn last_turn_start(client: &Client, conversation: &Document) -> Result<u64
         let mut follower = Follower::new(client, conversation.pinned(), after, Until::Now);
         let mut found = None;
         while let Some((entry, _)) = follower.next_event().await? {
-            if matches!(entry.event, Event::TurnStarted(_)) && entry.seq.0 <= conversation.last_seq {
+            if matches!(entry.event, Event::Conversation(TurnStarted(_))) && entry.seq.0 <= conversation.last_seq {
                 found = Some(entry.seq.0);
             }
         }

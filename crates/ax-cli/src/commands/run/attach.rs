@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use ax_core::egress::{Verdict, tells_of_no_network};
+use ax_core::event::JobEvent::Started;
+use ax_core::event::TaskEvent::ReplayDiverged;
 use ax_core::event::{Event, Stream};
 use ax_proto::v1::attach_request::Request;
 use ax_proto::v1::{AttachRequest, FollowRequest, Ref};
@@ -136,7 +138,9 @@ impl<'a> Screen<'a> {
             Event::Egress { decision, repeats: 0 } if decision.verdict != Verdict::Allowed => {
                 self.notice(&decision.to_string())
             }
-            Event::ReplayDiverged { difference, .. } => self.notice(&format!("the replay ends here: {difference}")),
+            Event::Task(ReplayDiverged { difference, .. }) => {
+                self.notice(&format!("the replay ends here: {difference}"))
+            }
             Event::ApprovalRequested(asked) => {
                 let hint = |verb| self.client.hint(&[verb, &format!("task/{}", self.task.name), "--id", &asked.id]);
                 self.notice(&format!("approval needed: {}", asked.question));
@@ -148,7 +152,7 @@ impl<'a> Screen<'a> {
                 text::exact(&request).lines().for_each(|line| note!("{line}{end}"));
             }
             Event::RequestWaiting { waiting: false } => self.notice(approval::CLIENT_GONE),
-            Event::Started => {
+            Event::Job(Started) => {
                 self.explain_at = None;
                 self.set_running(true)?;
             }

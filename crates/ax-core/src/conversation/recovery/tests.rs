@@ -3,6 +3,7 @@ use proptest::test_runner::RngSeed;
 use serde_json::Value;
 
 use super::*;
+use crate::event::ConversationEvent::{CallFailed, Compacted, ToolImages, TurnEnded};
 use crate::event::{Entry, Outcome};
 use crate::id::Seq;
 use crate::message::{MODEL, Media, Signature, USER};
@@ -39,7 +40,7 @@ impl Chat {
         let call = json!({"role": MODEL, "type": "tool_call", "id": id, "name": "bash", "arguments": {"a": arguments}});
         let signature = Some(Signature::new("openai", signature));
         self.reply(vec![Message { signature, ..serde_json::from_value(call).unwrap() }]);
-        self.apply(Event::ToolImages { call: id.clone(), images: vec![Media::inline(image, vec![1])] });
+        self.apply(Event::Conversation(ToolImages { call: id.clone(), images: vec![Media::inline(image, vec![1])] }));
         self.log(
             json!({"type": "tool_finished", "call": id, "name": "bash", "outcome": "succeeded", "output": output}),
         );
@@ -54,12 +55,12 @@ impl Chat {
         for _ in 0..10 {
             if !self.shown().contains(POISON) {
                 self.reply(vec![Message::text(MODEL, "done")]);
-                self.apply(Event::TurnEnded(Outcome::default()));
+                self.apply(Event::Conversation(TurnEnded(Outcome::default())));
                 return true;
             }
             let Some(event) = self.0.recover("no", Diagnosis { suspect: Some(suspect), ..Diagnosis::default() }, NOW)
             else {
-                self.apply(Event::TurnEnded(Outcome::failed(Reason::ModelFailed, "no")));
+                self.apply(Event::Conversation(TurnEnded(Outcome::failed(Reason::ModelFailed, "no"))));
                 return false;
             };
             self.apply(event);
@@ -71,7 +72,9 @@ impl Chat {
     fn patience(&mut self, transient: Transient) -> Duration {
         let (diagnosis, mut waited) =
             (Diagnosis { transient: Some(transient), ..Diagnosis::default() }, Duration::ZERO);
-        while let Some(event @ Event::CallFailed { retry_at, .. }) = self.0.recover("down", diagnosis, NOW) {
+        while let Some(event @ Event::Conversation(CallFailed { retry_at, .. })) =
+            self.0.recover("down", diagnosis, NOW)
+        {
             waited += retry_at.duration_since(NOW).unsigned_abs();
             self.apply(event);
         }
@@ -135,7 +138,7 @@ proptest! {
         steps.iter().for_each(|step| chat.step(*step));
         if let Some(kept_steps) = kept_from {
             let kept_from = chat.0.history.len() - 3 * kept_steps;
-            chat.apply(Event::Compacted { summary: summary.into(), kept_from, usage: Default::default(), cost_usd: None });
+            chat.apply(Event::Conversation(Compacted { summary: summary.into(), kept_from, usage: Default::default(), cost_usd: None }));
         }
         chat.finish(suspect);
         chat.ask("again");
