@@ -12,21 +12,21 @@ use tokio::net::{TcpListener, TcpStream};
 
 #[async_trait]
 pub trait Backend: Send + Sync {
-    /// Says why these limits cannot be enforced, if they cannot.
+    /// Fails with the reason if this machine cannot enforce `limits`.
     async fn can_enforce(&self, limits: Limits) -> Result<(), Error>;
 
     async fn can_limit_memory(&self) -> bool;
 
-    /// Also returns the sockets for a gateway, if `spec` asks for a network.
+    /// Starts a sandbox. Also returns the sockets for a gateway, if `spec` asks for a network.
     async fn start(&self, spec: Spec) -> Result<(Box<dyn Sandbox>, Option<Egress>), Error>;
 }
 
-/// How a process comes to run.
+/// How a process is started.
 pub enum Launch {
     Spawn(Command),
     /// The command takes the place of PID 1.
     AsInit(Command),
-    /// The command of a checkpoint goes on.
+    /// The command that a checkpoint saved is resumed.
     Resume,
 }
 
@@ -87,7 +87,8 @@ impl Pipe for ax_sandbox::Output {
 pub struct Linux(Arc<ax_sandbox::Launcher>);
 
 impl Linux {
-    /// `name` stays the same across restarts of one server. What an earlier server of that name left is removed.
+    /// Creates the backend, and removes what an earlier server called `name` left. A server keeps its `name` across
+    /// restarts.
     pub fn new(name: &str) -> Self {
         let launcher = Arc::new(ax_sandbox::Launcher::with_name(name));
         let sweeper = launcher.clone();

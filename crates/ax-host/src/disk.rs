@@ -1,5 +1,5 @@
-//! Bounds the disk that a sandbox fills. Quotas need root and a file system that was set up for them, so its folder is
-//! measured instead: at once when the whole file system has grown by what the sandbox has left, and otherwise seldom.
+//! Limits a sandbox's disk use. File system quotas need root and special setup, so the sandbox's folder is measured
+//! instead: at once when the whole file system has grown by the sandbox's remaining allowance, and otherwise rarely.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -16,9 +16,11 @@ use crate::backend::Sandbox;
 
 const DEFAULT_LIMIT: u64 = 20 << 30;
 const TICK: Duration = Duration::from_millis(50);
-/// Smaller growth is saved up, so that a busy host does not wake every idle sandbox's guard.
+/// Growth is reported in amounts of at least this size, so that a busy machine does not wake every idle sandbox's
+/// check.
 const GRAIN: u64 = 1 << 20;
-/// What others delete can hide what a sandbox writes. The wait grows while its folder stays the same size.
+/// The time between measurements, which are needed because deletions elsewhere can hide a sandbox's writes. It grows
+/// while the folder stays the same size.
 const REMEASURE: Duration = Duration::from_secs(10);
 const REMEASURE_IDLE: Duration = Duration::from_secs(160);
 
@@ -37,7 +39,7 @@ impl Gauge {
         gauge
     }
 
-    /// The limit in bytes. Without one that was `asked` for, a sandbox may take at most half of the free space.
+    /// Returns the limit in bytes. The default limit is at most half of the free space.
     pub(crate) fn limit(&self, asked: Option<&Quantity>) -> u64 {
         asked.map_or_else(|| DEFAULT_LIMIT.min(self.free().unwrap_or(u64::MAX) / 2), Quantity::whole)
     }

@@ -7,8 +7,8 @@ use ax_core::spec::WORKSPACE;
 
 const LARGEST_FILE: u64 = 1 << 20;
 
-/// The files in `environment` that lead into the project, each with a text that leads to the workspace instead.
-/// `is_project` says whether a host folder, by its real path, is the one that the workspace was copied from.
+/// Returns the files in `environment` that point into the project, each rewritten to point into the workspace.
+/// `is_project` says whether a folder of the machine, by its real path, is the one that the workspace was copied from.
 pub(crate) fn redirections(environment: &Path, is_project: impl Fn(&Path) -> bool) -> Vec<(PathBuf, String)> {
     let Ok(real_environment) = environment.canonicalize() else { return Vec::new() };
     let in_workspace = |path: &str| {

@@ -4,17 +4,17 @@ pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, Clone, thiserror::Error)]
 pub enum Error {
-    /// The request makes no sense.
+    /// The request is malformed.
     #[error("{0}")]
     Invalid(String),
     #[error("{0}")]
     NotFound(String),
-    /// The request cannot be served as things stand.
+    /// The request cannot be served in the current state.
     #[error("{0}")]
     Conflict(String),
     #[error(transparent)]
     Sandbox(#[from] ax_sandbox::Error),
-    /// The disk or the bucket failed, which may pass.
+    /// The disk or the bucket failed. A retry may succeed.
     #[error("{0}")]
     Io(String),
     /// Stored data is damaged, or ax has a bug.
@@ -52,7 +52,7 @@ impl From<tokio::task::JoinError> for Error {
     }
 }
 
-/// Runs work that blocks on a thread where it may.
+/// Runs blocking work on tokio's blocking pool.
 pub(crate) async fn blocking<T: Send + 'static, E: Into<Error> + Send + 'static>(
     work: impl FnOnce() -> Result<T, E> + Send + 'static,
 ) -> Result<T> {

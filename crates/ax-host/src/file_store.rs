@@ -1,4 +1,4 @@
-//! The snapshots of a server, and the scratch folder in which its hosts lie.
+//! A server's snapshots, and the scratch folder that holds its hosts' folders.
 
 mod garbage;
 mod lowers;
@@ -16,7 +16,7 @@ pub(crate) use self::lowers::Lower;
 use self::lowers::Lowers;
 use crate::error::{Error, Result, blocking};
 
-/// Keeps a snapshot from being collected, for as long as it lives.
+/// Keeps a snapshot from being collected until the pin is dropped.
 pub type Pin = ax_snapshot::Lease;
 
 pub struct FileStore {
@@ -30,7 +30,7 @@ pub struct FileStore {
     holds: Holds,
 }
 
-/// A path in the scratch folder. What lies there is removed when this is dropped.
+/// A path in the scratch folder. Its contents are removed when this is dropped.
 pub(crate) struct Scratch(PathBuf);
 
 impl Scratch {
@@ -42,7 +42,7 @@ impl Scratch {
 impl Drop for Scratch {
     fn drop(&mut self) {
         let path = std::mem::take(&mut self.0);
-        // A runtime that is gone has left the folder to the next start.
+        // If the tokio runtime has shut down, the next server start removes the folder.
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
             runtime.spawn_blocking(move || remove_folder(&path));
         }
@@ -63,7 +63,7 @@ impl FileStore {
         Ok(())
     }
 
-    /// With `remote`, the packs are kept there, and so many bytes of them in a cache.
+    /// Opens the store. `remote` is a remote store for the packs, and the size in bytes of their local cache.
     pub fn open(folder: &Path, scratch: PathBuf, remote: Option<(Box<dyn PackStore>, u64)>) -> Result<Self> {
         let marks = Arc::new(Marks { folder: folder.join("garbage"), added: Default::default() });
         [&marks.folder, &scratch]
@@ -122,7 +122,7 @@ impl FileStore {
         blocking(move || spaces.iter().map(Space::stored_bytes).sum::<Result<u64, _>>()).await
     }
 
-    /// Gives up the folders that were made of other snapshots than `named`, once no host lies on them.
+    /// Drops the cached lower folders of all snapshots but `named`. Each is removed once no host uses it.
     pub fn forget_lowers(&self, atespace: &Atespace, named: &[SnapshotId]) {
         self.lowers.retain(atespace, named);
     }

@@ -33,7 +33,7 @@ pub struct FileApi<'a> {
 }
 
 impl FileApi<'_> {
-    /// With a `mode`, a file that is missing is made, along with its folders.
+    /// Opens a file. If `mode` is given, a missing file is created, along with its folders.
     pub async fn open(&self, path: &Path, access: Access, mode: Option<u32>) -> io::Result<File> {
         let flags = if matches!(access, Access::Read) { OFlags::RDONLY } else { OFlags::WRONLY };
         self.at(path, move |root, path| open_file(root, path, flags, mode)).await
@@ -64,7 +64,7 @@ impl FileApi<'_> {
         .await
     }
 
-    /// Returns the files below a folder that are not hidden, nearest first, from its first `most` entries.
+    /// Returns the files below a folder that are not hidden, breadth first. It looks at no more than `most` entries.
     pub async fn list(&self, folder: &Path, most: usize) -> io::Result<Vec<PathBuf>> {
         self.at(folder, move |root, top| {
             let (mut waiting, mut files) = (VecDeque::from([PathBuf::new()]), Vec::new());
@@ -112,12 +112,12 @@ impl FileApi<'_> {
         .await
     }
 
-    /// Changes in the working folder what differs between two snapshots of it.
+    /// Applies the difference between two snapshots to the working folder.
     pub async fn apply_difference(&self, old: SnapshotId, new: SnapshotId) -> Result<()> {
         if old == new {
             return Ok(());
         }
-        // The thread that may write in the sandbox is not one that may read the store.
+        // Two threads are needed, because the one that acts as the sandbox's user cannot read the store.
         let ((sender, mut alterations), space) = (mpsc::channel(16), self.space.clone());
         let send = move |alteration| sender.blocking_send(alteration).map_err(|_| ErrorKind::BrokenPipe.into());
         let writing = self.at(self.cwd, move |root, path| {
@@ -182,7 +182,8 @@ fn open_file(root: BorrowedFd<'_>, path: &Path, access: OFlags, create: Option<u
     }
 }
 
-/// /proc is refused too, because it answers according to who asks, and this thread is outside the sandbox's namespaces.
+/// Fails unless `found` is a regular file. Files in /proc are refused too: their contents depend on the reader, and
+/// this thread is outside the sandbox's namespaces.
 fn regular(found: OwnedFd) -> io::Result<File> {
     let file = File::from(found);
     match file.metadata()? {
@@ -212,7 +213,7 @@ fn contents(file: &File, limit: usize) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Writes in place, which keeps the file's mode and its other names. After a crash the host is rolled back anyway.
+/// Writes in place, which keeps the file's mode and its hard links. After a crash the host is rolled back anyway.
 fn replace(file: &File, bytes: &[u8]) -> io::Result<()> {
     file.write_all_at(bytes, 0)?;
     file.set_len(bytes.len() as u64)

@@ -59,7 +59,7 @@ pub struct Host {
 }
 
 impl Host {
-    /// Gives every command one more variable, unless the profile sets it.
+    /// Sets a variable for every command. The profile's variables override it.
     pub fn provide_variable(&mut self, name: &str, value: String) {
         self.env.provided.push((name.into(), value));
     }
@@ -74,7 +74,7 @@ impl Host {
         self.processes.start(&*self.sandbox, Launch::Spawn(command)).await
     }
 
-    /// Starts the command that the host was made for, or lets the restored one go on.
+    /// Starts the host's main command, or resumes it if the host was restored from a checkpoint.
     pub async fn spawn_main(&self, command: Command) -> Result<Process, SandboxError> {
         let launch = match (self.is_restored, self.has_runner) {
             (true, _) => Launch::Resume,
@@ -84,7 +84,7 @@ impl Host {
         self.processes.start(&*self.sandbox, launch).await
     }
 
-    /// Starts a process that runs on by itself, and that [`Host::spooled`] finds by its id.
+    /// Starts a background process whose output goes to files. [`Host::spooled`] finds it by its id.
     pub async fn spawn_spooled(&self, command: Command, timeout: Option<Duration>) -> Result<Arc<Spooled>> {
         match self.spawn(command).await {
             Ok(process) => self.processes.spool(process, self.volumes.folder(), timeout),
@@ -107,7 +107,8 @@ impl Host {
         self.sandbox.oom_killed().await
     }
 
-    /// Lets the sandbox live for at least `time`. After its first heartbeat, it ends itself for want of the next.
+    /// Lets the sandbox live for at least `time`. After the first heartbeat, the sandbox ends itself if the next is
+    /// late.
     pub async fn heartbeat(&self, time: Duration) -> Result<()> {
         Ok(self.sandbox.heartbeat(time).await?)
     }
@@ -116,8 +117,7 @@ impl Host {
         FileApi { sandbox: &*self.sandbox, space: self.volumes.store.space(&self.volumes.atespace), cwd: &self.cwd }
     }
 
-    /// Returns the files as they are now, all of one moment. They are durable, and safe from collection until the
-    /// next snapshot.
+    /// Takes a consistent snapshot of all volumes. It is durable, and stays pinned until the next snapshot.
     pub async fn snapshot(&self) -> Result<Files> {
         self.volumes.snapshot(&*self.sandbox, &self.disk).await
     }
@@ -143,7 +143,7 @@ impl Host {
         &self.volumes.store
     }
 
-    /// In bytes.
+    /// Returns the disk limit in bytes.
     pub fn disk_limit(&self) -> u64 {
         self.disk.limit
     }
@@ -161,7 +161,7 @@ impl Host {
         self.memory.is_some()
     }
 
-    /// Saves the memory of all processes. Unless `main` had ended already, nothing runs afterwards.
+    /// Saves the memory of all processes. This ends them, unless `main` had already exited.
     pub async fn checkpoint(&self, main: &Handle) -> Result<()> {
         // A command that has asked to sleep finds its answer when it wakes.
         let pause = self.sandbox.pause().await;
@@ -171,7 +171,7 @@ impl Host {
         Ok(main.checkpoint().await?)
     }
 
-    /// Stores the checkpoint. Call it after the last snapshot, since the next one would stop keeping it from collection.
+    /// Stores and pins the checkpoint. Call this after the last snapshot, because a later one would drop the pins.
     pub async fn store_memory(&self) -> Result<Memory> {
         let memory = self.memory.as_ref().ok_or_else(|| Error::Internal("the sandbox keeps no memory".into()))?;
         memory.store(&self.volumes).await
@@ -189,7 +189,8 @@ impl Host {
         self.network.is_some()
     }
 
-    /// Has the gateway record its counts of repeats, so that the next connection is recorded before it is dialled.
+    /// Has the gateway log its counts of repeated connections, so that the next connection is logged before it is
+    /// dialled.
     pub async fn flush_connections(&self) -> Result<()> {
         let Some(network) = &self.network else { return Ok(()) };
         network.hooks.flush().await.map_err(Error::Io)
@@ -205,8 +206,8 @@ impl Host {
         self.sandbox.connect(port).await
     }
 
-    /// Returns how long the host has been idle, once `policy` says that it should be given up, or None if its sandbox
-    /// has ended. `on_freeze` is called when it freezes, and with None when it thaws. Dropping the future thaws it.
+    /// Waits until `policy` says to suspend the host, and returns how long it was idle. Returns None if the sandbox has
+    /// ended. `on_freeze` is called with Some on a freeze and with None on a thaw. Dropping the future thaws the host.
     pub async fn until_idle(
         &self,
         policy: &Policy,
@@ -217,7 +218,7 @@ impl Host {
         IdleWatcher { sandbox, usage, meter, reclaims_memory, on_freeze }.watch(policy).await
     }
 
-    /// Ends every process. Where none is left, it does not wait for the kernel to take the sandbox apart.
+    /// Ends every process. If none is left, this does not wait for the kernel to tear the sandbox down.
     pub async fn end_processes(&self) {
         self.usage.close();
         self.sandbox.vacate().await;

@@ -15,9 +15,9 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::backend::{Sandbox, Waits};
 use crate::usage::UseTracker;
 
-/// Memory that was taken back makes the next answer slow, so a host keeps it through short pauses.
+/// How long a frozen host keeps its memory. Reclaiming it slows the next answer, so short pauses are exempt.
 const KEEPS_MEMORY: Duration = Duration::from_secs(30);
-/// How soon it is noticed that a frozen host has woken by itself.
+/// How often a frozen host is checked for having woken by itself.
 const WHILE_FROZEN: Duration = Duration::from_secs(1);
 
 type OnFreeze<'a> = &'a (dyn Fn(Option<Circumstances>) + Sync);
@@ -70,7 +70,7 @@ impl IdleWatcher<'_> {
             let is_due = |after: &Duration| since.elapsed() >= *after;
             if let Some(after) = policy.suspend_after(now).filter(is_due)
                 && !self.has_work_ahead(policy).await?
-                // It may have woken while it was looked at.
+                // The sandbox may have woken during the check above.
                 && self.sandbox.load().await.ok()?.is_quiet_since(&before, since.elapsed())
                 && !self.had_traffic(since)
                 && self.usage.close_if_unused_since(since)

@@ -27,7 +27,7 @@ pub struct Launcher {
     store: Arc<FileStore>,
     pub images: Images,
     gauge: Arc<Gauge>,
-    /// What no sandbox may see, even below a mount.
+    /// Paths that no sandbox may see, even below a mount.
     hidden: Vec<PathBuf>,
 }
 
@@ -36,8 +36,8 @@ impl Launcher {
         Self { backend: Box::new(backend), gauge: Gauge::start(store.scratch_folder()), store, images, hidden }
     }
 
-    /// Settles a host's runtime, its limits and its image. `is_confirmed` says whether the owner named the file that
-    /// `config` is from, and `tell` is given lines of progress. Dropping the future gives up its share in a pull.
+    /// Resolves a host's runtime, limits and image. `is_confirmed` says whether the owner named the file that `config`
+    /// is from, and `tell` receives lines of progress. Dropping the future stops waiting for the pull.
     pub async fn provision(
         &self,
         host: &HostSpec,
@@ -48,7 +48,7 @@ impl Launcher {
         Provision::gather(&*self.backend, &self.images, host, config, is_confirmed, tell).await
     }
 
-    /// The disk limit in bytes, for a profile that has `asked` for one or not.
+    /// Returns the disk limit in bytes: `asked`, or else the default.
     pub fn disk_limit(&self, config: &Config, asked: Option<&Quantity>) -> u64 {
         self.gauge.limit(asked.or(config.sandbox.default_disk_limit.as_ref()))
     }
@@ -119,7 +119,7 @@ impl Launcher {
             volumes,
         };
         if let Some(folder) = image_folder {
-            // Docker makes it too. If that fails, the command's start names the folder.
+            // Docker also creates a missing working folder. If this fails, the command's start reports the folder.
             let _ = started.files().make_folders(&folder).await;
         }
         Ok(started)

@@ -11,9 +11,9 @@ use crate::file_store::Scratch;
 use crate::volumes::Volumes;
 
 pub(crate) struct MemoryFolders {
-    /// It lies outside the host's folder, since memory does not count towards the disk limit.
+    /// This folder is outside the host's, because memory does not count towards the disk limit.
     checkpoint: Scratch,
-    /// It stays empty where `/tmp` is among the host's volumes, as with an image.
+    /// This folder stays empty if the host's volumes already cover `/tmp`, as with an image.
     tmp: PathBuf,
 }
 
@@ -36,7 +36,7 @@ impl MemoryFolders {
         .await
     }
 
-    /// Removes a checkpoint that has been restored, and now only takes up room.
+    /// Removes the checkpoint's files after a restore, to free the disk space.
     pub(crate) async fn clear(&self) -> Result<()> {
         let folder = self.checkpoint.path().to_owned();
         blocking(move || std::fs::read_dir(folder)?.try_for_each(|entry| std::fs::remove_file(entry?.path()))).await

@@ -11,19 +11,19 @@ use ax_core::spec::Profile;
 use crate::editable;
 use crate::error::{Error, Result, blocking};
 
-/// How much of a folder is searched for virtualenvs.
+/// How many entries of a folder are searched for virtualenvs.
 const MOST_ENTRIES: usize = 1000;
 
-/// What a sandbox is shown of the machine.
+/// The parts of the machine that a sandbox can see.
 #[derive(Default)]
 pub(crate) struct Mounts {
     pub(crate) paths: Vec<PathBuf>,
-    /// Texts to show in place of files in those.
+    /// Files below `paths` whose contents the sandbox sees replaced, each with its new text.
     pub(crate) covers: Vec<(PathBuf, String)>,
 }
 
-/// The profile's mounts, and the interpreter of each virtualenv that is one of them, lies right in one, or is led to by
-/// the search path or by `program`.
+/// Returns the profile's mounts, plus the interpreter of each virtualenv that is a mount, is directly inside one, or is
+/// reached through the search path or `program`.
 pub(crate) async fn gather(profile: &Profile, program: Option<String>, known: &Folders) -> Result<Mounts> {
     let mut mounts: Vec<_> = profile.mounts.iter().map(|mount| mount.path.clone()).collect();
     if mounts.is_empty() {
@@ -53,7 +53,7 @@ pub(crate) async fn gather(profile: &Profile, program: Option<String>, known: &F
     .await
 }
 
-/// The `PATH` that has `folders` before the one that a command would have with `env`. None if there are no folders.
+/// Returns a `PATH` variable with `folders` in front of the `PATH` in `env`, or None if `folders` is empty.
 pub(crate) fn search_path<'a>(
     folders: &[String],
     env: impl DoubleEndedIterator<Item = &'a (String, String)>,

@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::error::Result;
 
-/// How long what a command sent just before its end gets to leave.
+/// How long open connections get to send their last bytes after the command has ended.
 const LAST_BYTES: Duration = Duration::from_millis(500);
 
 /// Where a gateway's decisions go. Repeats of a decision are only counted, until the next flush.

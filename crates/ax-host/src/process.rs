@@ -22,7 +22,8 @@ use crate::backend::{self, Child, Control, Launch, Pipe, Sandbox};
 use crate::error::{Error, Result};
 
 const CHUNK: usize = 64 << 10;
-/// Each spooled process holds descriptors of the server's. The oldest that has exited makes way for a new one.
+/// The limit on spooled processes, each of which holds file descriptors of the server. At the limit, the oldest one
+/// that has exited is dropped.
 const MOST_SPOOLED: usize = 128;
 
 pub type Input = Box<dyn AsyncWrite + Send + Unpin>;
@@ -54,7 +55,7 @@ impl Deref for Handle {
 }
 
 impl Handle {
-    /// Unlike a pid, this is never used again.
+    /// Returns the process's id. Unlike a pid, it is never reused.
     pub fn id(&self) -> &str {
         &self.0.id
     }
@@ -67,8 +68,8 @@ impl Handle {
         self.0.started
     }
 
-    /// Waits for the exit code. If `interrupt` comes first, the process is killed with all that it started, and what
-    /// `interrupt` gave is returned too.
+    /// Waits for the exit code. If `interrupt` finishes first, this kills the process and its descendants, and also
+    /// returns the output of `interrupt`.
     pub async fn wait_or_kill<T>(
         &self,
         interrupt: impl Future<Output = T>,
@@ -92,7 +93,7 @@ pub struct Output {
 }
 
 impl Output {
-    /// Goes on past the exit of the process, for as long as anything that it started has a pipe open.
+    /// Keeps reading after the process has exited, until its descendants have closed the pipes too.
     pub fn until_closed(self) -> Self {
         Self { process: None, ..self }
     }
@@ -126,7 +127,7 @@ impl Output {
     }
 }
 
-/// The pipes take turns, so that a flood in one does not hide the other.
+/// Reads from the pipes in rotation, so that heavy output on one does not starve the other.
 async fn read_any(pipes: &mut VecDeque<(Stream, Box<dyn Pipe>)>) -> io::Result<Option<(Stream, Vec<u8>)>> {
     let mut bytes = Vec::with_capacity(CHUNK);
     poll_fn(|context| {

@@ -14,7 +14,7 @@ pub struct Provision {
     pub(crate) image: Option<Image>,
     pub(crate) limits: Limits,
     pub(crate) runtime: Option<Runtime>,
-    /// Why the sandbox goes without some of its limits.
+    /// The reason for each limit that is not enforced.
     pub unenforced: Vec<String>,
 }
 
@@ -42,13 +42,13 @@ impl Provision {
         Ok(Self { image, limits, runtime, unenforced })
     }
 
-    /// The digest of the image, or the empty text where there is none.
+    /// Returns the image's digest, or an empty string if there is no image.
     pub fn image_digest(&self) -> &str {
         self.image.as_ref().map_or("", |image| &image.digest)
     }
 }
 
-/// The memory limit of a sandbox that has no other. It leaves the machine and the server a quarter.
+/// Returns the default memory limit, which leaves a quarter of the memory to the machine and the server.
 fn most_memory() -> u64 {
     let system = rustix::system::sysinfo();
     system.totalram * u64::from(system.mem_unit) / 4 * 3
@@ -60,7 +60,7 @@ async fn limits(
     config: &Config,
     asked: &ax_core::spec::Limits,
 ) -> Result<(Limits, Vec<String>), Outcome> {
-    // The built-in default gives way where there is no cgroup. One that the operator has set does not.
+    // Without a cgroup the built-in default is skipped silently, but a default that the operator set is not.
     let memory = asked.memory.as_ref().or(config.sandbox.default_memory_limit.as_ref());
     let [mut memory_bytes, pids, file_bytes] =
         [memory, asked.pids.as_ref(), asked.disk.as_ref()].map(|limit| limit.map(Quantity::whole));

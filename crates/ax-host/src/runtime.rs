@@ -8,7 +8,7 @@ use ax_config::{Config, NATIVE, RuntimeKind};
 use ax_core::id::Atespace;
 use ax_sandbox::{Check, Runtime};
 
-/// Returns None for the native sandbox. `asked` is empty where the profile names no runtime.
+/// Returns the OCI runtime, or None for the native sandbox. `asked` is empty if the profile names no runtime.
 pub(crate) fn choose(
     config: &Config,
     is_confirmed: bool,

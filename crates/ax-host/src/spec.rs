@@ -7,12 +7,12 @@ use ax_core::spec::Profile;
 
 pub struct HostSpec {
     pub hostname: String,
-    /// Whose snapshots and images it uses.
+    /// The atespace whose snapshots and images the host uses.
     pub atespace: Atespace,
     pub profile: Profile,
     /// The snapshot that each volume starts with.
     pub files: Files,
-    /// The snapshots that the volumes' overlays lie on. Hosts that name the same one share its folder.
+    /// The snapshots for the lower layers of the volumes' overlays. Hosts that name the same one share its folder.
     pub lower_files: Files,
     pub cwd: String,
     /// Whether an image's `WorkingDir` takes the place of `cwd`.
@@ -27,7 +27,7 @@ pub struct HostSpec {
     pub program: Option<String>,
     /// The user's folders that the files came from.
     pub folders: Folders,
-    /// Whether it is to be able to save its memory, where the runtime can.
+    /// Whether the host should support checkpoints, if its runtime does.
     pub keeps_memory: bool,
     /// The memory to start from.
     pub memory: Option<Memory>,

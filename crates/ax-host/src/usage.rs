@@ -1,4 +1,4 @@
-//! Who is using a host from outside, and what it waits for, so that it is not taken for idle meanwhile.
+//! Tracks a host's outside users and its pending waits, so that a host in use is not treated as idle.
 
 use std::time::Duration;
 
@@ -26,7 +26,7 @@ pub enum Use {
     Request,
     /// A shell or a forwarded connection, which a suspension by command cuts off.
     Session,
-    /// The sandbox awaits an answer of ax's.
+    /// The sandbox is waiting for an answer from ax.
     Wait,
 }
 
@@ -57,7 +57,7 @@ impl UseTracker {
         self.0.subscribe().wait_for(holds).await.map_or_else(|_| self.get(), |usage| *usage)
     }
 
-    /// Begins a use, or returns None once the host admits nobody.
+    /// Begins a use, or returns None if the host is closed to new uses.
     pub fn enter(&self, kind: Use) -> Option<UseGuard> {
         let admitted = self.0.send_if_modified(|usage| {
             if !usage.closed {
@@ -73,7 +73,8 @@ impl UseTracker {
         self.0.send_modify(|usage| usage.last = Instant::now());
     }
 
-    /// Admits nobody any more, unless it has been used after `time`, with no moment between in which a request could slip in.
+    /// Closes the host to new uses unless it was used after `time`, and returns whether it is closed. The check and the
+    /// change are atomic, so no request can start between them.
     pub fn close_if_unused_since(&self, time: Instant) -> bool {
         self.0.send_if_modified(|usage| {
             usage.closed |= usage.last <= time && usage.counts == [0; 3];
@@ -85,7 +86,7 @@ impl UseTracker {
         self.0.send_modify(|usage| usage.closed = true);
     }
 
-    /// Admits nobody any more, and gives the requests that are under way some time to end.
+    /// Closes the host to new uses, and waits at most `patience` for the open requests to end.
     pub async fn drain(&self, patience: Duration) {
         self.close();
         let _ = tokio::time::timeout(patience, self.until(|usage| usage.counts[Use::Request as usize] == 0)).await;

@@ -17,7 +17,7 @@ use crate::error::{Error, Result, blocking};
 use crate::file_store::{FileStore, Lower, Pin, Scratch};
 use crate::spec::HostSpec;
 
-/// The waits before each further try of a snapshot that something disturbed, in milliseconds.
+/// The delays in milliseconds before each retry of a snapshot whose files changed during the scan.
 const RETRIES: [u64; 7] = [0, 10, 40, 150, 400, 800, 1600];
 
 pub(crate) struct Volumes {
@@ -32,13 +32,13 @@ pub(crate) struct Volumes {
 
 struct Layers {
     by_path: Vec<(String, Layer)>,
-    /// A layer remembers the objects of its latest snapshot, so they must stay whether an event names them or not.
+    /// Pins the latest snapshots. A layer reuses their objects, so those must stay even if no event names them.
     pins: Vec<Pin>,
 }
 
 enum Scan {
     Taken(Files),
-    /// Says what changed the files during the scan, so that they may not be of one moment.
+    /// The files changed during the scan, so the snapshot may be inconsistent. The text gives the cause.
     Disturbed(String),
 }
 
@@ -99,7 +99,7 @@ impl Volumes {
         let (store, atespace, layers) = (self.store.clone(), self.atespace.clone(), self.layers.clone());
         let hold = store.hold();
         let scan = move || {
-            // Files that are over the disk limit would fill the store in its place.
+            // Check the disk limit first, or files that exceed it would fill the snapshot store.
             limit.measure().map_err(|outcome| Error::Conflict(outcome.message))?;
             let (_hold, mut layers) = (hold, layers.lock());
             let (moment, mut files) = (SystemTime::now(), Files::new());
@@ -124,7 +124,7 @@ impl Volumes {
         tokio::task::spawn_blocking(looking).await.unwrap_or(true)
     }
 
-    /// Keeps more snapshots from collection, until the next snapshot of the volumes.
+    /// Holds more pins until the next snapshot of the volumes.
     pub(crate) fn keep(&self, pins: impl IntoIterator<Item = Pin>) {
         self.layers.lock().pins.extend(pins);
     }

@@ -1,4 +1,4 @@
-//! What a collection of snapshots needs from those who use them: where there is garbage, and which work is under way.
+//! What garbage collection needs to know from writers: which atespaces have garbage, and which work is under way.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -7,7 +7,7 @@ use std::{fs, io};
 use ax_core::id::Atespace;
 use tokio::sync::{Notify, watch};
 
-/// The ending of a mark that a collection has begun to serve.
+/// The file extension of a mark that a collection has claimed.
 const CLAIMED: &str = "claimed";
 
 /// A file for each atespace that has garbage, so that a crash does not forget it.
@@ -17,7 +17,8 @@ pub struct Marks {
 }
 
 impl Marks {
-    /// Notes that an atespace has objects that nothing names. If it is only about to have them, keep a [`Hold`] until then.
+    /// Records that an atespace has unreferenced objects. A caller that has yet to make the garbage keeps a [`Hold`]
+    /// until it has.
     pub fn add(&self, atespace: &Atespace) -> io::Result<()> {
         fs::File::create(self.folder.join(atespace.as_str()))?;
         self.added.notify_one();
@@ -52,8 +53,9 @@ struct OpenHolds {
     next: u64,
 }
 
-/// A collection that is under way frees nothing until this is dropped, by when its owner has pinned or logged what it
-/// wants kept. Taking one never waits. Work that waits for a client uses pins instead.
+/// Covers work that uses objects without pinning them. Taking a hold never waits, and a collection runs beside it, but
+/// frees nothing until the holds from before its sweep are dropped. The owner pins or logs what it wants kept before
+/// then. Work that waits for a client uses pins instead.
 #[must_use]
 pub struct Hold(watch::Sender<OpenHolds>, u64);
 

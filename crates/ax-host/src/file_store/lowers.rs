@@ -1,4 +1,4 @@
-//! Materialised snapshots. Every sandbox that starts from the same snapshot lies on the same folder.
+//! Snapshots written out as the lower folders of overlays. Sandboxes that start from the same snapshot share one.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use tokio::sync::OnceCell;
 use super::{FileStore, Scratch};
 use crate::error::{Result, blocking};
 
-/// How many are kept for later with no sandbox on them.
+/// How many unused lower folders stay cached.
 const SPARE: usize = 8;
 
 /// Most recently used last.
@@ -63,7 +63,7 @@ impl FileStore {
         let lower = self.lowers.find(self, atespace, snapshot);
         if !lower.written.initialized() {
             let (lower, space, owner) = (lower.clone(), self.space(atespace), self.owner);
-            // In a task of its own, so that a start that is cancelled leaves no half-written folder to the others.
+            // This runs in its own task, so that a cancelled start leaves no half-written folder for other hosts.
             tokio::spawn(async move {
                 let path = lower.path().to_owned();
                 lower.written.get_or_init(|| blocking(move || space.materialize(snapshot, &path, owner))).await;

@@ -1,4 +1,4 @@
-//! A process that runs on by itself. Its output is kept in files, so that any client can read it, and read it again.
+//! A background process. Its output is kept in files, so that any client can read it, any number of times.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -17,7 +17,7 @@ pub struct Spooled {
     pub handle: Handle,
     pub stdin: Mutex<Option<Input>>,
     progress: watch::Sender<Progress>,
-    /// For stdout and stderr. They lie in the host's folder, and so count towards its disk limit.
+    /// The files for stdout and stderr. They are in the host's folder, so they count towards its disk limit.
     files: [Arc<SpoolFile>; 2],
 }
 
@@ -33,7 +33,7 @@ struct SpoolFile(File, PathBuf);
 
 impl Drop for SpoolFile {
     fn drop(&mut self) {
-        // It may have gone with its folder.
+        // The file may have been removed with its folder.
         let _ = std::fs::remove_file(&self.1);
     }
 }
@@ -56,7 +56,7 @@ impl Spooled {
         if let Err(error) = kept {
             tracing::warn!("some output of a guest process is lost: {error}");
         }
-        // Without an exit code, the end of the sandbox has killed it.
+        // A process with no exit code was killed when the sandbox ended.
         let code = exit.unwrap_or(128 + Signal::KILL.as_raw());
         self.progress.send_modify(|progress| progress.exit = Some((code, SystemTime::now())));
     }
