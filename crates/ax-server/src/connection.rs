@@ -31,7 +31,7 @@ pub(crate) async fn serve<S>(
         .max_concurrent_streams(None);
     let service = TowerToHyperService::new(service);
     let mut connection = std::pin::pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
-    // An error here means only that the client hung up rudely.
+    // An error here means only that the client disconnected abruptly.
     if stopping.run_until_cancelled(connection.as_mut()).await.is_none() {
         connection.as_mut().graceful_shutdown();
         let _ = connection.await;

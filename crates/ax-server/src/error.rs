@@ -71,7 +71,7 @@ as_in_the_engine!(
     tokio::task::JoinError
 );
 
-/// The status of a stream of requests that broke, or one of whose messages was refused.
+/// Converts the status of a request stream that broke, or in which a message was refused.
 impl From<Status> for ApiError {
     fn from(status: Status) -> Self {
         let (code, message) = (status.code(), status.message().to_owned());
@@ -105,7 +105,7 @@ impl IntoResponse for ApiError {
     }
 }
 
-/// Runs work that blocks on a thread where it may.
+/// Runs blocking work on tokio's blocking pool.
 pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     tokio::task::spawn_blocking(work).await?
 }

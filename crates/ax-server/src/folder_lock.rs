@@ -26,13 +26,14 @@ pub(crate) async fn lock(home: &Home, patience: Duration) -> anyhow::Result<File
     }
 }
 
-/// Names the folder itself. Containers that share a cgroup hierarchy may each have another one at the same path.
+/// Identifies the server's folder by device, inode and path. The path is not enough, because containers that share a
+/// cgroup hierarchy may each have a different folder there.
 pub(crate) fn folder_name(home: &Home) -> std::io::Result<String> {
     let folder = home.folder.metadata()?;
     Ok(format!("{} {} {}", folder.dev(), folder.ino(), home.folder.display()))
 }
 
-/// This is the same for a server and for the next that holds its lock, which shows that the first is dead.
+/// Returns an id that a server shares with the next one to hold its lock. A match proves that the earlier one is dead.
 pub(crate) fn instance(home: &Home) -> std::io::Result<String> {
     Ok(std::fs::read_to_string("/proc/sys/kernel/random/boot_id")? + &folder_name(home)?)
 }

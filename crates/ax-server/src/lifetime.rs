@@ -29,7 +29,7 @@ use ax_host::backend::Linux;
 
 /// How long a server that was started on demand stays with nothing to do.
 const IDLE: Duration = Duration::from_secs(60);
-/// How long turns get to finish. The first is within the 30 seconds that Kubernetes allows.
+/// How long turns get to finish at shutdown. This is within the 30 seconds that Kubernetes allows.
 const DRAIN: Duration = Duration::from_secs(25);
 const DRAIN_ON_DEMAND: Duration = Duration::from_secs(3);
 
@@ -137,7 +137,7 @@ pub(crate) async fn live(
     let _ = tokio::join!(timeout(DRAIN, node.drivers.wait()), timeout(Duration::from_secs(1), connections.wait()));
     engine.close().await;
     if let Some(cluster) = cluster {
-        // A sandbox may still be there, so the lease is left to run out.
+        // A sandbox may still be running, so the lease is left to expire.
         if !node.drivers.is_empty() {
             return Ok(());
         }

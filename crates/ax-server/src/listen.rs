@@ -1,4 +1,4 @@
-//! The Unix socket and the port, and who is taken to be calling on each.
+//! Listens on the Unix socket and the port, and identifies the peer of each connection.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::unix::fs::PermissionsExt;
@@ -23,7 +23,7 @@ use ax_engine::node::Node;
 use ax_engine::settings::Settings;
 use tokio_util::sync::CancellationToken;
 
-/// A client that has not finished its TLS handshake by then is hung up on.
+/// The time limit for a client's TLS handshake.
 const HANDSHAKE: Duration = Duration::from_secs(10);
 
 pub(crate) struct Listeners {
@@ -158,7 +158,7 @@ impl Acceptor {
             Ok(Err(error)) if error.kind() == std::io::ErrorKind::InvalidData => {
                 tracing::info!("a TLS handshake failed: {error}");
             }
-            // Such as a probe that only connects.
+            // Other failures are not worth logging. A probe that only connects causes one.
             _ => {}
         }
     }
@@ -169,7 +169,7 @@ impl Acceptor {
     }
 }
 
-/// A server that is `lacking` something stays on loopback.
+/// Binds the port. If the server is `lacking` authentication or TLS, only loopback is allowed.
 async fn bind(address: &str, lacking: Option<&str>) -> anyhow::Result<Vec<TcpListener>> {
     let (host, port) = address.rsplit_once(':').context("an address is :PORT or HOST:PORT")?;
     let (host, port) =

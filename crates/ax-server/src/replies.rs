@@ -18,7 +18,7 @@ pub(crate) async fn answer<T>(work: impl Future<Output = Result<T>>) -> Answer<T
     Ok(tonic::Response::new(work.await?))
 }
 
-/// The sending end of a streamed answer. Replies are boxed, since even an idle channel has room for 32 of its items.
+/// The sending end of a streamed answer. Replies are boxed, because even an idle channel allocates 32 slots.
 pub(crate) struct Outbox<T>(mpsc::Sender<Box<Result<T, Status>>>);
 
 impl<T> Outbox<T> {
@@ -26,7 +26,7 @@ impl<T> Outbox<T> {
         Ok(self.0.send(Box::new(Ok(reply))).await.map_err(|_| Error::Aborted("the client went away".into()))?)
     }
 
-    /// For a thread that may block.
+    /// Like [`Outbox::send`], for a blocking thread.
     pub(crate) fn send_blocking(&self, reply: T) -> std::io::Result<()> {
         self.0.blocking_send(Box::new(Ok(reply))).map_err(|_| std::io::Error::other("the client went away"))
     }
@@ -39,7 +39,7 @@ where
     F: Future<Output = Result<()>> + Send + 'static,
 {
     let (sender, receiver) = mpsc::channel(4);
-    // Unboxed, the task would have room for it twice.
+    // Without the box, the task would reserve space for this future twice.
     let producing = Box::pin(actor::inherit(produce(Outbox(sender.clone()))));
     tokio::spawn(async move {
         let result = tokio::select! {

@@ -26,15 +26,15 @@ pub(crate) const SNAPSHOTS: &str = "snapshots";
 
 pub(crate) struct Storage {
     pub(crate) store: Arc<dyn Store>,
-    /// For snapshots, and all else that must last as long as the log.
+    /// The folder for snapshots, and for all else that must last as long as the log.
     pub(crate) folder: PathBuf,
     /// A log of Google's AX at the configured path, whose conversations are yet to be copied.
     pub(crate) legacy: Option<PathBuf>,
     /// Keeps other servers away from a configured log.
     pub(crate) lock: Option<File>,
-    /// Of a log in SQLite.
+    /// The log's file, if the log is in SQLite.
     pub(crate) file: Option<PathBuf>,
-    /// The same as `store`.
+    /// The same database as `store`, if the log is in PostgreSQL.
     pub(crate) database: Option<Postgres>,
     pub(crate) bucket: Option<Bucket>,
     /// Holds the keys for Secrets and identities.
@@ -95,7 +95,7 @@ async fn open_postgres(home: &Home, config: &Config, dsn: &Dsn, on_demand: bool)
     let key = config.cluster.as_ref().map(|cluster| ClusterKey::read(&cluster.key_file)).transpose()?;
     let database = connect(dsn).await?;
     let mut storage = Storage::new(database.clone(), home.folder.clone());
-    // Opened first, so that a name which is misspelt is not remembered.
+    // The bucket is opened first, so that a misspelt name is not saved in the database.
     let own = match &config.bucket {
         Some(named) => {
             storage.bucket = Some(Bucket::open(named, &database).await?);
@@ -115,7 +115,7 @@ async fn open_postgres(home: &Home, config: &Config, dsn: &Dsn, on_demand: bool)
     Ok(Storage { database: Some(database), ..storage })
 }
 
-/// Its id, which comes last, goes with the folder wherever that is moved.
+/// Describes the local snapshot folder. The id at the end stays the same if the folder is moved.
 fn folder_place(folder: &Path) -> anyhow::Result<String> {
     let path = folder.join("snapshots.id");
     if read_own(&path)?.is_none() {
@@ -125,7 +125,7 @@ fn folder_place(folder: &Path) -> anyhow::Result<String> {
     Ok(format!("the folder {} on {} ({id})", folder.display(), crate::cluster::host_name()))
 }
 
-/// An ax.yaml that was merely found may write in its own folder, and nowhere else.
+/// Checks that the log is inside the folder of ax.yaml. A file that was found, not named, may write nowhere else.
 fn check_within_project(home: &Home, log: &Path) -> anyhow::Result<()> {
     let project = home.config.as_deref().and_then(Path::parent).unwrap_or(Path::new("/"));
     let inside = |path: &Path| {

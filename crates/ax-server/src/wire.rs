@@ -44,7 +44,7 @@ pub(crate) fn bearer_token(header: &HeaderValue) -> Option<&str> {
     scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
 }
 
-/// A reference to this run, and to no later one of its name.
+/// Returns a reference with the run's uid, so that it cannot match a later run of the same name.
 pub(crate) fn reference(record: &Record) -> Ref {
     Ref { uid: record.id.to_string(), ..(&record.name).into() }
 }

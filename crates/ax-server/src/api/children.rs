@@ -1,4 +1,4 @@
-//! `/v1/children`: a Task's way to its child Tasks, and to no other run.
+//! `/v1/children`: the routes through which a Task reaches its own child Tasks, and no other run.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -54,14 +54,14 @@ pub(super) fn routes(children: Arc<Children>, files: Arc<RunFiles>, store: Arc<F
         .with_state(Parts { children, files, store })
 }
 
-/// As `ax get` has it, with the name by which its parent knows it.
+/// Returns the child's document as `ax get` shows it, plus the name that its parent gave it.
 fn document(child: &Record) -> Value {
     let mut document = json!(documents::document(child));
     document["name"] = json!(child.summary.parent_task().and_then(|parent| parent.lineage.last()));
     document
 }
 
-/// `wait` alone has no end.
+/// Parses the `wait` parameter. Without a value it means no time limit.
 fn patience(wait: &[String]) -> Result<Option<Duration>> {
     Ok(match wait.last().map(String::as_str) {
         None => None,
@@ -104,7 +104,7 @@ async fn create(
     }
     let wish = Wish { name, spec: ax_config::manifest::task_spec(body)?, copies_files };
     let (patience, children, parent) = (patience(&wait)?, parts.children.clone(), run.clone());
-    // What takes the log's lock runs in a task of its own, because a client can stall the one that serves it.
+    // Work that locks the log runs in its own task, because a client can stall the task that serves it.
     let (child, is_new) = tokio::spawn(async move { children.create(&parent, &wish).await }).await??;
     let status = if is_new { StatusCode::CREATED } else { StatusCode::OK };
     Ok((status, answer(&parts.children, &run, child, patience).await?).into_response())
@@ -154,7 +154,7 @@ async fn output(
                 Event::Output { stream, data, .. } if stream == wanted => {
                     Ok(Some(Bytes::copy_from_slice(data.bytes())))
                 }
-                // The answer breaks off, so that nobody takes it for the whole.
+                // Abort the response, so that the client does not take partial output for all of it.
                 Event::OutputDropped { bytes: 1.. } => Err(Error::OutOfRange("output was past the disk limit".into())),
                 _ => Ok(None),
             }

@@ -1,4 +1,4 @@
-//! The protocol of Google's AX executor, as an adapter: whole messages, under our own seq.
+//! An adapter for the protocol of Google's AX executor. It sends whole messages, numbered with ax's own seq.
 
 use std::sync::Arc;
 
@@ -40,7 +40,7 @@ impl ControllerService for Executor {
     type ExecStream = Replies<ExecResponse>;
 
     async fn exec(&self, mut request: Request<ExecRequest>) -> Answer<Self::ExecStream> {
-        // Under this name no agent means the planner. Under the other it means the conversation's own.
+        // In ControllerService an empty agent means the planner. In ExecutionService it means the conversation's agent.
         if request.get_ref().agent_id.is_empty() {
             request.get_mut().agent_id = Agent::PLANNER.into();
         }
@@ -182,7 +182,7 @@ async fn start(
     Ok(requests.start_turn(caller, turn).await?)
 }
 
-/// AX's clients know that a turn waits only by getting its question, under a seq that they have not seen.
+/// Logs the pending question again. AX's clients notice a waiting turn only by getting its question under a new seq.
 async fn ask_again(requests: &Requests, record: &Record, inputs: Vec<Message>) -> Result<Record> {
     let again = |pending: &ax_core::event::Question| {
         Event::Conversation(AskedAgain { id: pending.id.clone(), question: pending.question.clone(), inputs })
@@ -199,7 +199,7 @@ async fn relay(
     spoke: bool,
     outbox: Outbox<ExecResponse>,
 ) -> Result<()> {
-    // `missed` is how the latest turn ended, where that was before this request.
+    // `missed` is the outcome of the latest turn, if that turn ended before this request.
     let (mut asked, mut missed) = (false, Outcome::default());
     loop {
         match follower.next().await? {
@@ -209,7 +209,7 @@ async fn relay(
             Seen::Entry(Entry { seq, event: Event::Conversation(TurnEnded(outcome)), .. }) if seq == own => {
                 missed = outcome
             }
-            // The client knows what it has just said.
+            // The client's own inputs are not echoed back.
             Seen::Entry(Entry { seq, event: Event::Conversation(TurnStarted(_)), .. }) if seq == own && spoke => {}
             Seen::Entry(entry) => {
                 asked &= !matches!(entry.event, Event::ApprovalDecided { .. });

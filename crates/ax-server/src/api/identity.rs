@@ -1,4 +1,4 @@
-//! Identity over HTTP: what a sandbox fetches, what others verify that with, and what a token is good for here.
+//! Identity over HTTP: the routes that issue and verify runs' credentials, and the checks on requests that carry one.
 
 use std::sync::Arc;
 
@@ -22,19 +22,19 @@ const DISCOVERY: &str = "/.well-known/openid-configuration";
 const KEYS: &str = "/.well-known/jwks.json";
 const BUNDLE: &str = "/.well-known/spiffe-bundle.pem";
 const PEM: &str = "application/x-pem-file";
-/// Of the tokens that this server itself takes.
+/// The audience of the tokens that this server accepts.
 const AUDIENCE: &str = "ax";
-/// For all the audiences of one token, which travels in a header.
+/// The limit on the total size of a token's audiences, because a token travels in a header.
 const AUDIENCE_BYTES: usize = 2048;
 
-/// What anybody needs to verify a run's token or certificate.
+/// Returns the public routes for verifying a run's token or certificate.
 pub(super) fn published(identities: Arc<Identities>) -> Router {
     let route =
         |router: Router<_>, path| router.route(path, get(move |State(identities)| publication(identities, path)));
     [DISCOVERY, KEYS, BUNDLE].into_iter().fold(Router::new(), route).with_state(identities)
 }
 
-/// For the metadata endpoint. A sandbox cannot reach the port, so it gets the keys here too.
+/// Returns the routes for the metadata endpoint. They include the public keys, as a sandbox cannot reach the port.
 pub(super) fn routes(identities: Arc<Identities>) -> Router {
     Router::new()
         .route("/v1/identity", get(spiffe_id))
@@ -79,7 +79,7 @@ async fn certificate(State(identities): State<Arc<Identities>>, Inside(run): Ins
     Ok(([(CONTENT_TYPE, PEM), (CACHE_CONTROL, "no-store")], identities.certificate(&run).await?).into_response())
 }
 
-/// Whoever shows a run's token is that run, and a run may call none of the RPCs. Above all, it cannot approve.
+/// Refuses every RPC that carries a run's token. In particular, a run must not be able to approve a request.
 pub(super) async fn refuse_runs(State(identities): State<Arc<Identities>>, request: Request, next: Next) -> Response {
     match run_token(&identities, request.headers()).await {
         Ok(None) => next.run(request).await,
@@ -88,7 +88,7 @@ pub(super) async fn refuse_runs(State(identities): State<Arc<Identities>>, reque
     }
 }
 
-/// Serves a request with a run's token as one from that run's sandbox, for as long as it has one.
+/// Treats a request with a run's token as coming from that run's sandbox. The run must still have a sandbox.
 pub(super) async fn admit_runs(
     State((identities, runs)): State<(Arc<Identities>, Arc<Runs>)>,
     mut request: Request,

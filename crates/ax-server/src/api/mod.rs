@@ -44,9 +44,9 @@ const SERVICES: [&str; 5] =
     ["ax.v1.Ax", "ax.v1alpha1.AX", "ax.ControllerService", "ax.ExecutionService", "ax.ConversationService"];
 
 pub(crate) struct Routers {
-    /// For clients, once the guard has let them in, and for what other servers pass on.
+    /// Serves clients that the guard has admitted, and requests that other servers forward.
     pub(crate) clients: Router,
-    /// For the metadata endpoints of sandboxes.
+    /// Serves the metadata endpoints of sandboxes.
     pub(crate) sandboxes: Router,
 }
 
@@ -114,7 +114,7 @@ async fn health(node: Arc<Node>) -> HealthServer<impl Health> {
     health
 }
 
-/// A web page can make a browser post to a loopback port, but not over plain HTTP/2.
+/// Refuses all but gRPC. A web page can make a browser post to a loopback port, but not over plain HTTP/2.
 async fn only_grpc(request: Request, next: Next) -> Response {
     if wire::is_grpc(&request) { next.run(request).await } else { StatusCode::NOT_FOUND.into_response() }
 }

@@ -46,7 +46,7 @@ fn task(record: &Record) -> Result<Task> {
     Ok(orchestrator::task(&documents::document(record))?)
 }
 
-/// In a list, no atespace stands for all.
+/// Parses the atespace of a list request. An empty one, or `*`, means all atespaces.
 fn scope(atespace: &str) -> Result<Option<Atespace>> {
     Ok((!matches!(atespace, "" | "*")).then(|| atespace.parse()).transpose()?)
 }
@@ -68,7 +68,7 @@ impl Orchestrator {
         Ok(M::from_manifest(&self.resources.get(caller, &name).await?.manifest)?)
     }
 
-    /// Newest first.
+    /// Lists the resources of a kind, newest first.
     async fn list<M: ManifestMessage>(&self, caller: Caller, kind: Kind, atespace: &str) -> Result<Vec<M>> {
         let all = self.resources.all(caller, kind, scope(atespace)?.as_ref()).await?;
         all.iter().rev().map(|resource| Ok(M::from_manifest(&resource.manifest)?)).collect()
@@ -89,7 +89,7 @@ impl Orchestrator {
         Ok(wire::ListTasksResponse { tasks: newest.iter().skip(offset).map(task).collect::<Result<_>>()? })
     }
 
-    /// What is absent counts as deleted.
+    /// Deletes a resource. It succeeds if the resource does not exist.
     async fn delete(&self, (caller, name): (Caller, Name)) -> Result<()> {
         match self.applier.delete(caller, name, String::new()).await {
             Err(Error::NotFound(_)) => Ok(()),
@@ -98,7 +98,7 @@ impl Orchestrator {
     }
 }
 
-/// As in AX, a change to Running ends the watch. So does a Task that can change no more, where AX would wait for ever.
+/// Streams a Task's changes. As in AX, a change to Running ends the watch. Unlike in AX, so does the Task's end.
 async fn watch(
     requests: Arc<Requests>,
     caller: Caller,

@@ -15,7 +15,8 @@ use tokio::time::timeout;
 use ax_engine::run::Runs;
 
 const PATIENCE: Duration = Duration::from_secs(2);
-/// A server that is not ready gets no work with which to show that it can write again.
+/// How long a failed write makes the server unready. This must expire, because an unready server gets no writes with
+/// which to show that it has recovered.
 const DISTRUST: Duration = Duration::from_secs(10);
 
 pub(super) fn routes(runs: Arc<Runs>, hosts: ax_web::Hosts) -> Router {
@@ -27,7 +28,7 @@ pub(super) fn routes(runs: Arc<Runs>, hosts: ax_web::Hosts) -> Router {
 
 async fn metrics(State(runs): State<Arc<Runs>>) -> Response {
     let metrics = &runs.telemetry.metrics;
-    // The rest is wanted most when the store is down.
+    // The other metrics matter most when the store is down, so a failure here is ignored.
     if let Ok(Ok(totals)) = timeout(PATIENCE, runs.store.totals()).await {
         metrics.log_size.set(totals.bytes);
         metrics.queue_depth.set(totals.queued);

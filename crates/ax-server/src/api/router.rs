@@ -1,4 +1,4 @@
-//! The router: a request that names a Task in a header is that Task's, whatever its path.
+//! The router: it forwards a request that names a Task in a header to that Task, whatever its path.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! The one place where a request is let in or refused. It stands in front of every RPC, route and page.
+//! The one place where a request is admitted or refused. It is in front of every RPC, route and page.
 
 mod oidc;
 mod policy;
@@ -32,10 +32,11 @@ use ax_engine::caller::Caller;
 use ax_engine::error::Error;
 use ax_engine::identity::{Claims, Identities};
 
-/// Takes the place of `Authorization`, which the router then passes on to the Task.
+/// A header that authenticates in place of `Authorization`, which the router then passes on to the Task.
 const OWN_HEADER: &str = "ax-authorization";
 
-/// An unauthenticated caller needs room only for a run's token. A longer message is decoded off the runtime's threads.
+/// The largest first message of an unauthenticated caller, who needs room only for a run's token. Longer messages are
+/// decoded on the blocking pool.
 const SMALL: usize = 16 << 10;
 
 /// What a connection says about who is at its other end.
@@ -44,7 +45,7 @@ pub(crate) struct Peer {
     pub(crate) is_owner: bool,
     /// Another user of this machine, on the port of a server that has no authentication.
     pub(crate) is_other_user: bool,
-    /// Of a client certificate that was verified.
+    /// The subjects of the verified client certificate, if there is one.
     pub(crate) subjects: Arc<[String]>,
     pub(crate) standings: Standings,
 }
@@ -66,7 +67,7 @@ impl Guard {
 async fn check_request(State(guard): State<Guard>, mut request: Request, next: Next) -> Response {
     let peer: Peer = request.extensions().get().cloned().unwrap_or_default();
     let policy = guard.gatekeeper.policy();
-    // The metrics name no user and no run, and a scraper mostly has an account of its own.
+    // The metrics name no user and no run, and a scraper usually runs as another user.
     let is_open = policy.auth.is_none() && (!peer.is_other_user || is_metrics(&request));
     if is_open && (peer.is_owner || peer.standings.record(Standing::Anybody, &guard.gatekeeper)) {
         request.headers_mut().remove(OWN_HEADER);
@@ -137,7 +138,7 @@ async fn admit(
     Ok((request, principal))
 }
 
-/// A token counts before a certificate. It is taken out of the request, so that no Task gets to see it.
+/// Identifies the caller, by token or else by certificate. The token is removed from the request, so no Task sees it.
 async fn identify(guard: &Guard, policy: &Policy, peer: &Peer, headers: &mut HeaderMap) -> Result<Option<Principal>> {
     let proof = match take_token(headers, peer)? {
         _ if peer.is_owner => return Ok(Some(Principal::owner())),

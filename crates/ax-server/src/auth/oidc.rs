@@ -30,7 +30,7 @@ pub(super) struct Issuer {
     pub(super) settings: Oidc,
     client: reqwest::Client,
     keys: Mutex<Arc<Vec<Jwk>>>,
-    /// When the last fetch ended, and whether it worked. It is held for the length of one.
+    /// When the last fetch ended, and whether it succeeded. The lock is held during a fetch.
     fetched: tokio::sync::Mutex<Option<(Instant, bool)>>,
 }
 
@@ -99,7 +99,7 @@ impl Issuer {
         Ok(None)
     }
 
-    /// Says whether the keys are those that the issuer has now.
+    /// Fetches the issuer's keys, unless that was just tried, and returns whether the keys are current.
     async fn refresh(&self) -> bool {
         let mut fetched = self.fetched.lock().await;
         if let Some((_, worked)) = fetched.filter(|(time, _)| time.elapsed() < PAUSE) {

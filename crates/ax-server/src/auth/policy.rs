@@ -1,4 +1,4 @@
-//! Tokens, roles, certificates and quotas, as ax.yaml and the files that it names have them now.
+//! The access policy: tokens, roles, certificates and quotas, kept up to date with ax.yaml and the files that it names.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -25,16 +25,16 @@ const SHORTEST_TOKEN: usize = 16;
 /// Holds the current policy, and follows the edits to it.
 pub(crate) struct Gatekeeper {
     settings: Arc<Settings>,
-    /// Set where the file may change the policy: the user has named it, and the server has a port.
+    /// The ax.yaml to watch for edits. It is set only if the user named the file and the server has a port.
     path: Option<PathBuf>,
     current: Mutex<(Instant, Arc<Policy>)>,
     edits: watch::Sender<()>,
 }
 
-/// What a caller has shown.
+/// The credential that a caller has presented.
 #[derive(PartialEq)]
 pub(super) enum Proof {
-    /// Its SHA-256.
+    /// The token's SHA-256.
     Token(Vec<u8>),
     Oidc {
         issuer: String,
@@ -49,7 +49,7 @@ pub(crate) struct Policy {
     quotas: Quotas,
     tls: Option<Tls>,
     pub(crate) identity: Option<Arc<Identity>>,
-    /// By their SHA-256, so that the time of a lookup tells nothing about a token.
+    /// The names of tokens, keyed by SHA-256 so that the time of a lookup reveals nothing about a token.
     tokens: HashMap<Vec<u8>, String>,
     issuer: Option<Arc<Issuer>>,
     problems: Vec<String>,
@@ -63,7 +63,7 @@ impl Policy {
             bail!("./ax.yaml says who may use this machine, so it must be named: run `ax serve --config ax.yaml`");
         }
         let policy = match on_demand {
-            // It has no port, but its logs name the owner as they do under `ax serve`.
+            // An on-demand server has no port, but its logs name the owner as they do under `ax serve`.
             true => Policy { auth: auth.map(|_| Auth::default()), ..Policy::default() },
             false => Policy::default().followed_by(auth, tls),
         };
@@ -78,7 +78,7 @@ impl Gatekeeper {
         Self { settings, path, current: Mutex::new((Instant::now(), Arc::new(policy))), edits: watch::Sender::new(()) }
     }
 
-    /// Tells of each change to who may do what.
+    /// Subscribes to changes of tokens and roles.
     pub(super) fn edits(&self) -> watch::Receiver<()> {
         self.edits.subscribe()
     }
@@ -109,7 +109,7 @@ impl Gatekeeper {
 }
 
 impl Policy {
-    /// No edit opens a server that was closed, or changes whether it speaks TLS.
+    /// Reloads the policy. An edit can neither turn authentication off nor turn TLS on or off.
     fn read_again(&self, path: &Path) -> Self {
         let config = Config::load(path);
         let quotas = config.as_ref().map_or(&self.quotas, |config| &config.quotas).clone();
@@ -125,7 +125,8 @@ impl Policy {
         Self { quotas, ..policy }
     }
 
-    /// A token or an issuer that cannot be read admits nobody. A certificate that cannot is replaced by the last.
+    /// Builds the next policy. An unreadable token or issuer admits nobody. If the certificate is unreadable, the
+    /// previous one stays in use.
     fn followed_by(&self, auth: Option<Auth>, tls: Option<Tls>) -> Self {
         let mut policy = Self { problems: auth.iter().flat_map(Auth::unprovable).collect(), ..Self::default() };
         let mut problem = |error: anyhow::Error| policy.problems.push(format!("{error:#}"));
@@ -164,7 +165,7 @@ impl Policy {
         }
     }
 
-    /// Nobody, where the proof no longer counts.
+    /// Returns the principal for a proof, or None if the policy no longer accepts the proof.
     pub(super) fn principal(&self, proof: &Proof) -> Option<Principal> {
         let auth = self.auth.as_ref()?;
         let named = |subjects: &[String]| Principal::new(subjects, &auth.bindings);

@@ -15,12 +15,12 @@ use crate::wire::{self, GUEST_SERVICES, TASK_HEADER};
 pub(super) type Reader = fn(Bytes) -> Result<Vec<Grant>>;
 
 pub(super) enum Rule {
-    /// It tells nothing about any atespace, or checks a token of its own.
+    /// The route reveals nothing about any atespace, or checks a token itself.
     Public,
-    /// For any caller who is authenticated.
+    /// Any authenticated caller is admitted.
     Known,
     Needs(Result<Grant>),
-    /// Whoever has `least` in no atespace is refused before anything is read. Without it, the message alone decides.
+    /// The first message decides. A caller who has the role `least` in no atespace is refused before it is read.
     Message {
         least: Option<Role>,
         read: Reader,
@@ -86,9 +86,9 @@ fn route(path: &str) -> Option<Rule> {
             Rule::Public
         }
         "/metrics" => Rule::Needs(one(Role::Viewer, "*")),
-        // The pages hold no data, and each call that they make comes here again as the RPC that it is.
+        // The pages hold no data, and each of their calls is checked here again as an RPC.
         _ if path == "/" || path.starts_with("/ui/") => Rule::Public,
-        // They take a run's token, and no other.
+        // These routes check a run's token themselves, and accept no other.
         _ if path == "/v1/children" || path.starts_with("/v1/children/") => Rule::Public,
         _ => return None,
     })
@@ -179,7 +179,7 @@ fn steps(bytes: Bytes) -> Result<Vec<Grant>> {
 
 fn orchestrator(method: &str) -> Option<Rule> {
     use orchestrator as wire;
-    /// In a list, no atespace stands for all.
+    /// In a list request, an empty atespace means all atespaces.
     macro_rules! list {
         ($type:ty) => {
             within!(Viewer, $type, |message| if message.atespace.is_empty() { "*".into() } else { message.atespace })

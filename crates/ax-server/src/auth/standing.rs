@@ -1,5 +1,5 @@
-//! Ends the connections of callers whom an edit of the policy has taken something from. It cuts the whole connection,
-//! since that also reaches a stream which nobody reads and one which has switched protocols.
+//! Closes the connections of callers who lose a token or a role in an edit of the policy. Closing the whole connection
+//! also ends streams that nobody reads and streams that have switched protocols.
 
 use std::io;
 use std::pin::Pin;
@@ -14,7 +14,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::policy::{Gatekeeper, Policy, Proof};
 
-/// The terms on which a request was let in.
+/// The identity and roles with which a request was admitted.
 #[derive(PartialEq)]
 pub(super) enum Standing {
     /// There was no authentication.
@@ -31,12 +31,12 @@ impl Standing {
     }
 }
 
-/// Of all who have called on one connection.
+/// The standings of all callers on one connection.
 #[derive(Clone, Default)]
 pub(crate) struct Standings(Arc<Mutex<Vec<Standing>>>);
 
 impl Standings {
-    /// Says whether it still holds: an edit may have come while the caller was identified.
+    /// Records a standing, and returns whether it still holds. The policy may have changed during authentication.
     pub(super) fn record(&self, standing: Standing, gatekeeper: &Gatekeeper) -> bool {
         let mut all = self.0.lock();
         let holds = standing.holds(&gatekeeper.policy());
@@ -46,7 +46,7 @@ impl Standings {
         holds
     }
 
-    /// `stream`, which fails once one of them no longer holds.
+    /// Wraps `stream` so that it fails once any recorded standing no longer holds.
     pub(crate) fn watch<S>(&self, stream: S, gatekeeper: Arc<Gatekeeper>) -> Watched<S> {
         let (all, mut edits) = (self.0.clone(), gatekeeper.edits());
         let lost = async move {

@@ -16,7 +16,7 @@ const ORGANIZATION: [u64; 4] = [2, 5, 4, 10];
 
 pub(crate) struct Identity {
     pub(crate) acceptor: TlsAcceptor,
-    /// Of the files that it was made of.
+    /// The hashes of the certificate, key and client CA files.
     digests: [blake3::Hash; 3],
 }
 
@@ -24,7 +24,7 @@ pub(super) fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
     std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// Reads a key or a token, unless it lies in a part of the host that sandboxes are shown.
+/// Reads a key or a token. Fails if the file is in a part of the machine that sandboxes can see.
 pub(super) fn read_secret(path: &Path) -> anyhow::Result<Vec<u8>> {
     let is_shown = |real: PathBuf| ["/usr", "/etc/ssl/certs"].iter().any(|folder| real.starts_with(folder));
     ensure!(!path.canonicalize().is_ok_and(is_shown), "sandboxes can see {}; move it to /etc/ax", path.display());
@@ -53,7 +53,7 @@ impl Identity {
             Some(path) => {
                 let mut roots = RootCertStore::empty();
                 roots.add_parsable_certificates(certificates(&authorities, path)?);
-                // Whoever shows none may still have a token.
+                // A client without a certificate may still have a token.
                 WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone())
                     .allow_unauthenticated()
                     .build()
@@ -74,7 +74,7 @@ impl Identity {
     }
 }
 
-/// The common name, then the URIs such as SPIFFE ids, then the organisations as groups.
+/// Returns a certificate's subjects: the common name, then URIs such as SPIFFE ids, then organisations as groups.
 pub(crate) fn subjects(certificate: &CertificateDer<'_>) -> Vec<String> {
     let Ok(certificate) = webpki::EndEntityCert::try_from(certificate) else { return Vec::new() };
     let mut attributes = Vec::new();
@@ -95,7 +95,7 @@ pub(crate) fn subjects(certificate: &CertificateDer<'_>) -> Vec<String> {
     };
     let names = values(COMMON_NAME).chain(certificate.valid_uri_names()).map(|name| format!("cert:{name}"));
     let names: Vec<_> = names.collect();
-    // The log must be able to say who it was.
+    // A certificate needs a name, so that the log can say who made a request.
     if read.is_err() || names.is_empty() {
         return Vec::new();
     }

@@ -62,7 +62,8 @@ impl ClusterKey {
     /// Writes the shared keys to `into`. The first server brings those in `own`, its folder, or else makes new ones.
     pub(crate) async fn fetch(&self, database: &Postgres, own: &Path, into: &Path) -> anyhow::Result<()> {
         create_private(into)?;
-        // Read first: a Secret that a cluster sealed came after that cluster's key.
+        // Check this before reading the key. A cluster stores its key before any Secret, so Secrets with no key are
+        // from a lone server.
         let has_secrets = !database.resources(Kind::Secret, None, None, 1).await?.is_empty();
         for name in SHARED {
             let sealed = match database.setting(name).await? {

@@ -1,8 +1,8 @@
 //! A server's lease, and what ends with it.
 //!
-//! Each deadline counts from before the database was asked, so it comes no later than the database's own. At eight
-//! tenths of the lease the server stops writing and forwarding, at nine its sandboxes end themselves, and only at ten
-//! may another server take its runs. A server never gets a lease back: it starts again, as a new one.
+//! Each deadline counts from before the database was asked, so it comes no later than the database's own. At 80% of the
+//! lease the server stops writing and forwarding, at 90% its sandboxes end themselves, and only at 100% may another
+//! server take its runs. A server never regains a lost lease: it restarts as a new server.
 
 use std::os::unix::process::CommandExt;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -19,18 +19,18 @@ use rustix::time::{ClockId, clock_gettime};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-/// Counts the times that this process has started again.
+/// The variable that counts how often this process has restarted.
 const REJOINS: &str = "AX_REJOINS";
 /// A server that is not root enters one more user namespace with each start, and Linux nests only 32.
 const MOST_REJOINS: u32 = 20;
-/// Timers stand still while a machine sleeps.
+/// The longest sleep between checks of the lease, because timers stop while the machine is suspended.
 const LONGEST_SLEEP: Duration = Duration::from_millis(200);
 
 pub(crate) struct Lease {
     pub(super) length: Duration,
     /// False for a server that was started on demand, which the next command starts again.
     may_restart: bool,
-    /// By [`clock`], in microseconds.
+    /// When the server must stop writing, in microseconds of [`clock`].
     until: AtomicU64,
     sandboxes: Mutex<Sandboxes>,
     left: CancellationToken,
@@ -42,7 +42,7 @@ struct Sandboxes {
     until: Duration,
 }
 
-/// It also counts the time for which the machine slept.
+/// Returns the time since boot, including time for which the machine was suspended.
 pub(super) fn clock() -> Duration {
     clock_gettime(ClockId::Boottime).try_into().unwrap_or(Duration::MAX)
 }
@@ -51,15 +51,16 @@ fn rejoins() -> u32 {
     std::env::var(REJOINS).ok().and_then(|count| count.parse().ok()).unwrap_or(0)
 }
 
-/// Whether the configuration has worked before, so that what is away now will come back.
+/// Whether this process restarted after losing its lease. Its configuration has then worked before, so a store that is
+/// unreachable is worth waiting for.
 pub(crate) fn is_rejoining() -> bool {
     rejoins() > 0
 }
 
-/// For a server that has started no process yet. Those of its earlier life are still its children.
+/// Reaps the child processes from before a restart. Call this before the server starts any process.
 pub(crate) fn reap_orphans() {
     if is_rejoining() {
-        // It was started as /proc/self/exe, and `ps` would show it as "exe".
+        // The process was restarted as /proc/self/exe, so `ps` would show it as "exe".
         let _ = std::fs::write("/proc/self/comm", "ax");
     }
     while is_rejoining() && matches!(wait(WaitOptions::NOHANG), Ok(Some(_))) {}
@@ -83,7 +84,8 @@ impl Lease {
         self.until.store((asked + self.length * 8 / 10).as_micros().try_into().unwrap_or(0), SeqCst);
     }
 
-    /// Keeps a lease that was `asked` for at that time. `member` says what the database is told at each renewal.
+    /// Starts renewing a lease that was requested at the time `asked`. `member` gives the status to send with each
+    /// renewal.
     pub(super) fn begin(
         self: Arc<Self>,
         database: Postgres,
@@ -113,7 +115,7 @@ impl Lease {
         });
     }
 
-    /// For a server that is about to give its lease back.
+    /// Stops the renewals, before the server gives its lease back.
     pub(crate) fn stop_renewing(&self) {
         self.left.cancel();
     }
@@ -137,7 +139,8 @@ impl Lease {
         }
     }
 
-    /// Sandboxes come first, so that none ends itself while the server could still log that as its failure.
+    /// Extends the sandboxes' deadline and then the server's. In that order, no sandbox ends itself while the server
+    /// could still log that as a failure.
     async fn renewed(&self, asked: Duration, patience: Duration) {
         let until = asked + self.length * 9 / 10;
         let all: Vec<_> = {
@@ -146,7 +149,7 @@ impl Lease {
             sandboxes.all.retain(|sandbox| sandbox.strong_count() > 0);
             sandboxes.all.iter().filter_map(Weak::upgrade).collect()
         };
-        // One that has ended needs no heartbeat.
+        // Errors are ignored, because a sandbox that has ended needs no heartbeat.
         let _ = timeout(patience, join_all(all.iter().map(|one| one.heartbeat(until.saturating_sub(clock()))))).await;
         if self.holds() {
             self.extend(asked);
@@ -164,7 +167,7 @@ impl Lease {
     }
 }
 
-/// As after a crash, all sandboxes and connections end and nothing in memory is trusted. The process keeps its id.
+/// Restarts the server under the same pid. As in a crash, all sandboxes, connections and state in memory are lost.
 fn start_again(may_restart: bool) -> ! {
     if !may_restart || rejoins() >= MOST_REJOINS {
         tracing::error!("the lease has ended, so this server exits; its runs go on from their logs");

@@ -1,6 +1,5 @@
-//! A server's part among those that share a PostgreSQL. The database does the coordinating: it times their leases,
-//! says which of them holds a run, and carries their notifications. A server without a `cluster` section is the only
-//! member.
+//! Membership among the servers that share a PostgreSQL. The database coordinates them: it times their leases, says
+//! which of them holds a run, and carries their notifications. A server without a `cluster` section is the only member.
 
 mod follow;
 pub(crate) mod keys;
@@ -97,7 +96,7 @@ impl Cluster {
         instance: &str,
     ) -> anyhow::Result<mpsc::UnboundedReceiver<Notification>> {
         let notifications = self.database.listen().await?;
-        // A server that is in the way may be dead, with a lease that has yet to run out.
+        // A conflicting server may be dead, with a lease that has not expired yet.
         let (patience, mut has_told) = (Instant::now() + self.lease.length + Duration::from_secs(1), false);
         let asked = loop {
             let asked = lease::clock();
@@ -146,8 +145,8 @@ impl Cluster {
         Instant::now() + self.lease.length + Duration::from_secs(5)
     }
 
-    /// The worker for one more run: the one that has its files, or else the least busy. It is counted as busier at
-    /// once, so that a burst spreads.
+    /// Chooses a worker for a run: the one that has its files, or else the least busy. The choice is counted at once,
+    /// so that a burst of runs spreads over the workers.
     fn choose_worker(&self, prefers: Option<ServerId>) -> Option<ServerId> {
         let (me, mut chosen) = (self.database.id(), None);
         self.members.send_if_modified(|members| {

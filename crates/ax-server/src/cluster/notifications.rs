@@ -1,5 +1,4 @@
-//! Acts on what other servers have done. A notification only makes that quick: a periodic look at the tables finds
-//! the same.
+//! Reacts to what other servers have done. Notifications only make this faster: polling the tables finds the same.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -38,7 +37,7 @@ struct Listener {
     members: Notify,
     /// A run that waits may be able to go on.
     waiters: Notify,
-    /// A run may be there for the taking.
+    /// A run may be free to claim.
     work: Notify,
 }
 
@@ -95,7 +94,7 @@ impl Listener {
         }
         if !changed.is_empty() && runs.feeds.is_watched() {
             for (record, deleted) in database.changed_runs(&changed).await? {
-                // This server may have taken the run since, and told of something later.
+                // This server may have claimed the run since, and already announced a later state.
                 if deleted || runs.in_memory(record.id).is_none_or(|run| run.last_seq() <= record.last_seq) {
                     runs.feeds.notify(record, deleted);
                 }
@@ -144,7 +143,8 @@ impl Listener {
         }
     }
 
-    /// All workers go for the same runs, and the database gives each to one.
+    /// Kicks the runs that have no driver. All workers try the same runs, and the database gives each run to one of
+    /// them.
     async fn take_work(self: Arc<Self>) {
         let runs = &self.engine.runs;
         while runs.node.takes_runs() {

@@ -1,7 +1,7 @@
-//! Connections between servers. Both ends show a certificate of an authority that follows from the cluster's key.
+//! Connections between servers. Both ends present a certificate from a CA that is derived from the cluster's key.
 //!
-//! A connection serves one request, and opens by saying on whose behalf. So no header carries a caller, and a server
-//! that is dead or stands still is found out while the request can still go elsewhere.
+//! A connection serves one request, and starts by naming the caller. So no header carries a caller, and a dead or
+//! stalled server is detected while the request can still be sent elsewhere.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -45,18 +45,18 @@ const LONGEST_CALLER: u64 = 1 << 20;
 const ED25519: [u8; 16] = [0x30, 0x2e, 2, 1, 0, 0x30, 5, 6, 3, 0x2b, 0x65, 0x70, 4, 0x22, 4, 0x20];
 
 pub(super) struct Peers {
-    /// As the others reach it.
+    /// The address at which other servers reach this one.
     pub(super) address: String,
     listener: Mutex<Option<TcpListener>>,
     acceptor: TlsAcceptor,
     connector: TlsConnector,
 }
 
-/// On whose behalf one server asks another. The first has checked that they may.
+/// The caller on whose behalf one server asks another. The first server has already authorized the request.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct ForwardedCaller {
     is_owner: bool,
-    /// Where there is authentication.
+    /// Set if the cluster has authentication.
     principal: Option<Arc<Principal>>,
     /// How many servers have passed the request on.
     pub(super) hops: u8,
@@ -73,7 +73,8 @@ impl ForwardedCaller {
     }
 }
 
-/// Each certificate is for one life of one server, so a request does not reach another that has its address now.
+/// Returns the name in a server's certificate. It changes at each start, so a request cannot reach another server that
+/// has taken over the address.
 fn name_of(server: ServerId) -> String {
     format!("{server}.servers.ax.internal")
 }
@@ -205,7 +206,7 @@ impl Cluster {
         tokio::spawn(async move {
             let has_left = async {
                 let _ = members.wait_for(|members| members.iter().all(|member| member.id != other)).await;
-                // Its last answer may still be on its way.
+                // The other server's last answer may still be in transit.
                 sleep(Duration::from_secs(1)).await;
             };
             tokio::select! {

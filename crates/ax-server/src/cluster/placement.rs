@@ -35,7 +35,7 @@ impl Cluster {
     }
 }
 
-/// The error for what another server answered to a request that named its run by id.
+/// Converts another server's status into an error. The request named its run by id, so NotFound means deleted.
 fn relayed(status: Status) -> Error {
     let message = status.message().into();
     match status.code() {
@@ -123,7 +123,7 @@ impl Placement for Cluster {
         Ok(self.lease.cover(host).await?)
     }
 
-    /// The others are as they were when they last renewed their leases.
+    /// The other servers are listed as of their last lease renewal.
     async fn workers(&self, own: Worker) -> Result<Vec<Worker>> {
         let others = self.database.members().await?.into_iter().filter(|member| member.id != self.database.id());
         let own = Worker { address: self.member().worker.address, ..own };

@@ -1,5 +1,5 @@
-//! Takes a request to the server that holds its run, or else has a fitting server claim the run for as long as the
-//! request lasts. Handlers therefore find their run at home.
+//! Forwards a request to the server that holds its run, or has a suitable server claim the run for the length of the
+//! request. Handlers can therefore assume that their run is local.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -35,7 +35,7 @@ const PAUSES: (Duration, Duration) = (Duration::from_millis(10), Duration::from_
 const STATUS: &str = "grpc-status";
 
 enum Site {
-    /// With the run, if it has been claimed for the request.
+    /// This server answers. The run is set if it was claimed for the request.
     Here(Option<Arc<Run>>),
     There(DuplexStream),
 }
@@ -52,7 +52,7 @@ impl Routing {
         handlers.layer(from_fn_with_state(self.clone(), route))
     }
 
-    /// Has `next` answer, or another server.
+    /// Answers the request through `next`, or forwards it to another server.
     async fn answer(&self, target: Target, purpose: Purpose, request: Request, next: Next) -> Response {
         let (is_grpc, http2) = (wire::is_grpc(&request), request.version() == Version::HTTP_2);
         let answered = match self.locate(&target, purpose, &ForwardedCaller::of(request.extensions())).await {
@@ -106,7 +106,7 @@ impl Routing {
                 Target::Id(run) => self.runs.store.get(*run).await?,
                 Target::New => None,
             };
-            // A handler that starts nothing says itself that the run is missing.
+            // A handler that creates no run reports a missing run itself.
             if record.is_none()
                 && (matches!(purpose, Purpose::Read | Purpose::Control) || matches!(target, Target::Id(_)))
             {
@@ -150,7 +150,7 @@ impl Routing {
         }
         match (run, purpose) {
             (None, _) | (_, Purpose::Read) => Ok(Site::Here(None)),
-            // This server lets go of the run in a moment.
+            // An API-only server holds the run for the moment, and will soon release it.
             (Some(_), Purpose::Work | Purpose::Live) if node.is_api_only() => Err(no_worker()),
             (Some(run), _) if run.is_claimed() => Ok(Site::Here(Some(run))),
             (Some(run), _) => run.lock().await.map(|_| Site::Here(Some(run.clone()))),
@@ -178,7 +178,8 @@ fn trailers(status: &Status) -> Frame<Bytes> {
     Frame::trailers(headers)
 }
 
-/// A client takes a broken stream, or word that the server is stopping, to be about the server that it talks to.
+/// Rewrites a broken stream or a "server is stopping" status from another server. The client would otherwise take it to
+/// be about the server that it is connected to.
 fn with_clear_end(mut response: Response) -> Response {
     let reword = |headers: &mut HeaderMap| {
         if Status::from_header_map(headers).is_some_and(|status| status.message() == Error::Stopping.to_string()) {
@@ -199,7 +200,7 @@ fn with_clear_end(mut response: Response) -> Response {
     })
 }
 
-/// For the port of a server that is only a worker. The agents that it calls record their steps there.
+/// Restricts the port of a worker-only server to probes, and to the Steps RPC for the agents that it calls.
 pub(crate) async fn only_probes(request: Request, next: Next) -> Response {
     const WHY: &str = "this server is only a worker; talk to one whose role is api or both";
     let is_probe = matches!(request.uri().path(), "/healthz" | "/readyz" | "/metrics" | "/ax.v1.Ax/Steps")

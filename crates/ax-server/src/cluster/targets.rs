@@ -15,7 +15,7 @@ pub(super) enum Purpose {
     Control,
     /// Makes a run for the queue. A worker is asked, because it keeps the keys that the request brings.
     Create,
-    /// Sets a run going. Without a worker it is logged all the same, and waits for one.
+    /// Starts or resumes a run. If there is no worker, the request is still logged, and the run waits for one.
     Work,
     /// Needs the run's sandbox or its driver.
     Live,
@@ -31,7 +31,7 @@ pub(super) enum Target {
 /// Returns None if the request is not valid. Its handler then says why.
 pub(super) type Reader = fn(Bytes) -> Option<Target>;
 
-/// The client may hold its first message back until the response has begun.
+/// Whether an RPC streams both ways. Its client may hold the first message back until the response has begun.
 pub(super) fn is_two_way(path: &str) -> bool {
     matches!(path.strip_prefix("/ax.v1.Ax/"), Some("Attach" | "Shell" | "Forward" | "Steps"))
 }
@@ -48,7 +48,7 @@ fn named(atespace: &str, kind: Kind, name: String) -> Option<Target> {
     })
 }
 
-/// One without a name is found by its idempotency key, so that a retry meets its first try.
+/// Returns a conversation's target. An empty name is derived from the idempotency key, so a retry finds the same run.
 fn conversation(atespace: &str, name: String, key: &str) -> Option<Target> {
     ax_engine::requests::new_name(atespace.parse().ok()?, Kind::Conversation, name, key).ok().map(Target::Named)
 }

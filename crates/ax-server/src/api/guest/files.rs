@@ -18,7 +18,7 @@ use ax_host::Access;
 
 const CHUNK: usize = 64 << 10;
 
-/// With a `mode` other than zero, a file that is missing is made.
+/// Opens a file in the sandbox. If `mode` is not zero, a missing file is created.
 async fn open(visit: &Visit, path: &str, access: Access, mode: u32) -> Result<File> {
     let opened = visit.host().files().open(path.as_ref(), access, Some(mode).filter(|mode| *mode != 0)).await;
     opened.map(File::from_std).map_err(|error| {
@@ -67,7 +67,7 @@ async fn write(visit: Visit, mut requests: Streaming<WriteFileRequest>) -> Resul
     file.seek(SeekFrom::Start(offset)).await?;
     let (mut next, mut written) = (Some(first), 0);
     while let Some(request) = next {
-        // The end of the sandbox does not stop the server's writes, so its disk limit has to.
+        // Ending the sandbox does not stop the server's own writes, so the disk limit is checked here.
         if let Some(outcome) = visit.host().over_disk_limit() {
             return Err(Error::Exhausted(outcome.message).into());
         }

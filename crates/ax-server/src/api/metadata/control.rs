@@ -16,7 +16,7 @@ use ax_engine::clock::now;
 use ax_engine::error::Error;
 use ax_engine::run::{Run, RunHost};
 
-/// A sandbox that awaits an answer is thawed by it, and is not suspended before.
+/// Counts a request as a wait of its sandbox, so that the sandbox is not suspended before the answer.
 pub(super) async fn count_as_wait(request: Request, next: Next) -> Response {
     let _waiting = Inside::of(request.extensions()).ok().and_then(|Inside(run)| run.awaits_answer());
     next.run(request).await

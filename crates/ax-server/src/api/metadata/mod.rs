@@ -28,7 +28,7 @@ use super::inside::{Inside, Origin};
 use super::strict;
 use crate::error::Result;
 
-/// Further connections wait in the kernel, so that no sandbox can use up the server's descriptors.
+/// The limit on one sandbox's connections. Further ones wait in the kernel, so they use no file descriptors.
 const CONNECTIONS: usize = 64;
 
 /// Sandboxes share the routes, so that an idle one costs only a socket. A handler takes [`Inside`] to learn its run.
@@ -89,7 +89,7 @@ async fn accept(listener: TcpListener, origin: Origin, routes: Router) {
 
 async fn serve(stream: TcpStream, origin: Origin, routes: Router) {
     let service = TowerToHyperService::new(Extension(origin).layer(routes));
-    // An error here means only that the client hung up rudely.
+    // An error here means only that the client disconnected abruptly.
     let _ = stream.set_nodelay(true);
     let _ = auto::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(stream), service).await;
 }

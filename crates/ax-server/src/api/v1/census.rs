@@ -1,5 +1,5 @@
-//! A small row for every run, so that runs can be counted and searched without reading the store each time. It is built
-//! when somebody first asks, and dropped soon after the last has, so a run that nobody looks at holds no memory.
+//! An in-memory table with a small row for each run, so that counts and searches need not read the store. It is built
+//! on first use, and dropped when it has not been used for a while.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -42,14 +42,14 @@ pub(super) struct Row {
     /// The id of the pending approval.
     pub(super) asks: Option<Box<str>>,
     pub(super) forked_from: Option<Box<str>>,
-    /// It holds a grant of the host.
+    /// Only the owner may see the run, because it was given access to the machine or to private networks.
     pub(super) owners_only: bool,
     last_seq: Seq,
 }
 
 struct Table {
     rows: Rows,
-    /// The runs of a batch share theirs.
+    /// The distinct label sets, which rows share to save memory.
     labels: HashSet<Arc<Labels>>,
     notices: broadcast::Receiver<Notice>,
     used: Instant,
@@ -62,10 +62,10 @@ impl Census {
         census
     }
 
-    /// What `look` makes of all runs as they are now, in the order of their creation.
+    /// Calls `look` with the current rows of all runs, in order of creation.
     pub(super) async fn read<T: Send + 'static>(&self, look: impl FnOnce(&Rows) -> T + Send + 'static) -> Result<T> {
         let (mut slot, runs) = (self.table.clone().lock_owned().await, self.runs.clone());
-        // In a task of its own, so that a caller who gives up does not waste the reading.
+        // This runs in its own task, so that the loaded table is kept even if the caller gives up.
         let reading = tokio::spawn(async move {
             let mut table = match slot.take().and_then(Table::caught_up) {
                 Some(table) => table,

@@ -26,7 +26,7 @@ use ax_engine::{actor, snapshots};
 use ax_host::FileStore;
 
 const PIECE_BYTES: usize = 1 << 20;
-/// Enough to recognise a folder by.
+/// The most names to send, which is enough to recognise a folder.
 const MOST_NAMES: usize = 1000;
 
 #[derive(Clone)]
@@ -110,7 +110,7 @@ impl ChangesApi {
     }
 
     async fn send_pull(self, record: Record, request: PullRequest, outbox: Outbox<PullResponse>) -> Result<()> {
-        // Logged first, or a crash could take from the run what the folder already has.
+        // Log the files first, or a crash could roll the run back behind what the user's folder has received.
         let record = snapshots::save(&self.requests.runs, &record).await?;
         let workspace =
             Workspace::of(&self.files, &record, record.last_seq, &request.workspace, folder_key(&request.folder)?)
@@ -176,7 +176,7 @@ impl ChangesApi {
 
     pub(super) async fn push(&self, caller: Caller, request: PushRequest) -> Result<PushResponse> {
         let record = run_of(&self.requests, caller, request.run.as_ref()).await?;
-        // In a task of its own, so that what was merged is logged even if the client goes away.
+        // This runs in its own task, so that the merge is logged even if the client disconnects.
         tokio::spawn(actor::inherit(self.clone().take_push(record, request))).await?
     }
 

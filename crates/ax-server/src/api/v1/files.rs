@@ -1,4 +1,4 @@
-//! Files on their way into and out of runs.
+//! The RPCs that copy files into and out of runs.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -47,7 +47,7 @@ impl FilesApi {
         let mut request = first(&mut requests).await?;
         let atespace: Atespace = request.atespace.parse()?;
         let (space, mut storage) = (self.file_store.space(&atespace), self.quotas.storage_left(&atespace).await?);
-        // The client may take any time, so what it brings is pinned, and holds up no collection.
+        // A client can be arbitrarily slow, so its objects are pinned. A hold would delay collection.
         let pin = space.lease([]);
         let (mut batch, mut uncommitted) = (space.leased_batch(&pin), MarkOnDrop(None));
         loop {
@@ -104,7 +104,7 @@ impl FilesApi {
         let run = self.requests.runs.open(&run_of(&self.requests, caller, target.run.as_ref()).await?);
         let items = receive(requests, &self.file_store.folder, self.files.room_to_write(&run).await?).await?;
         let (files, name) = (self.files.clone(), OsString::from_vec(target.name));
-        // In a task of its own, so that what was written is logged even if the client goes away.
+        // This runs in its own task, so that the write is logged even if the client disconnects.
         tokio::spawn(actor::inherit(async move { files.write(&run, &target.path, name, read_back(items)).await }))
             .await??;
         Ok(WriteFilesResponse {})

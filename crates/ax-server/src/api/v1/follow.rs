@@ -26,7 +26,7 @@ use ax_host::FileStore;
 pub(super) struct FollowApi {
     pub(super) requests: Arc<Requests>,
     pub(super) file_store: Arc<FileStore>,
-    /// Set where another server may hold a run.
+    /// Set if another server may hold a run.
     pub(super) cluster: Option<Arc<Cluster>>,
 }
 
@@ -48,7 +48,7 @@ impl FollowApi {
                     .await
             };
             match this.cluster.as_ref().filter(|_| request.deltas && request.until() != Until::Now) {
-                // Unboxed, every follower would have room for a relay.
+                // The future is boxed so that followers which never relay do not pay for its size.
                 Some(cluster) => {
                     Box::pin(cluster.follow(runs, &forwarded, (run, &request), (&outbox, &sent), here)).await
                 }

@@ -37,7 +37,7 @@ pub(super) async fn serve(
     let (mut from_task, mut to_task) = stream.split();
     let inward = async {
         while let Some(ForwardRequest { request: Some(Part::Data(data)) }) = requests.message().await? {
-            // A program that has stopped reading may still have something to say.
+            // A program that has stopped reading may still have output to send.
             if to_task.write_all(&data).await.is_err() {
                 break;
             }

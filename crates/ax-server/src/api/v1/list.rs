@@ -73,14 +73,14 @@ impl ListApi {
     }
 }
 
-/// Where a page starts, and its size.
+/// Returns a page's start and its size.
 pub(super) fn bounds(request: &ListRequest) -> Result<(Option<RunId>, usize)> {
     let size = if request.page_size == 0 { 500 } else { request.page_size.min(1000) as usize };
     let after = optional(&request.page_token);
     Ok((after.map_err(|_| invalid("page_token is not one that List returned"))?, size))
 }
 
-/// `found` has one more than `size` if there is a next page. `show` gives nothing for what does not match.
+/// Builds one page. `found` has `size + 1` items if there is a next page. `show` returns None for an item to skip.
 pub(super) fn page<T>(
     found: &[T],
     size: usize,
@@ -106,7 +106,7 @@ async fn watch(runs: Arc<Runs>, query: Query, outbox: Outbox<Change>) -> Result<
         resource(record).map(|resource| Change { action: action.into(), resource: Some(resource) })
     };
     let (mut notices, mut records) = (runs.feeds.notices(), runs.records(query.filter()));
-    // What changes while the list is sent may be in it already, and must not be sent again in an older form.
+    // A change that happens while the list is sent may already be in the list, and must not follow it in an older form.
     let mut listed = std::collections::HashMap::new();
     while let Some(record) = records.try_next().await? {
         if query.matches(&record) {

@@ -53,7 +53,7 @@ async fn first<T>(requests: &mut Streaming<T>) -> Result<T> {
     requests.message().await?.ok_or_else(|| invalid("the stream has no first request"))
 }
 
-/// Parses a field that is empty where it is not set.
+/// Parses an optional field. Returns None if it is empty.
 fn optional<T: std::str::FromStr>(text: &str) -> Result<Option<T>, T::Err> {
     (!text.is_empty()).then(|| text.parse()).transpose()
 }

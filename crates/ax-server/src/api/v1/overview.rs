@@ -89,7 +89,8 @@ pub(super) async fn overview(
     Ok(OverviewResponse { items: documents(census, caller, page).await?, ..response })
 }
 
-/// The runs whose pending approval only repeats a sub-agent's, whose id it ends with.
+/// Returns the runs whose pending approval only relays a sub-agent's. The id of such an approval ends with the
+/// sub-agent's.
 fn relaying(rows: &Rows) -> HashSet<RunId> {
     let repeated = |row: &Row| {
         let (asked, parent) = (row.asks.as_deref()?, row.parent?);

@@ -1,4 +1,4 @@
-//! `ax ssh`: a command beside a run's own, which belongs to its client and leaves nothing in the log.
+//! `ax ssh`: runs a client's command in a run's sandbox. The command and its output are not logged.
 
 use std::sync::Arc;
 
@@ -25,7 +25,7 @@ use ax_engine::requests::Requests;
 /// An image may have no bash.
 const LOGIN: [&str; 3] = ["sh", "-c", "if command -v bash >/dev/null; then exec bash; fi; exec sh"];
 
-/// Hangs up on a command whose client has gone away.
+/// Sends SIGHUP to a command whose client has disconnected.
 struct HangUp(Option<Handle>);
 
 impl Drop for HangUp {
