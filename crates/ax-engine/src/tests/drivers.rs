@@ -40,7 +40,7 @@ async fn a_task_without_a_command_gives_up_its_sandbox_after_ten_seconds() {
 async fn a_conversation_gives_up_its_sandbox_five_seconds_after_its_turn() {
     let rig = Rig::new("").await;
     let (conversation, mut agent) = rig.conversation("c", json!({})).await;
-    agent.command(sleeping(60)).await.unwrap();
+    agent.command(sleeping(1)).await.unwrap();
     agent.answer(StepRequest::Finish.into()).await.unwrap();
     drop(agent);
     assert_eq!(rig.until_ended(&conversation).await.phase, Phase::Completed);

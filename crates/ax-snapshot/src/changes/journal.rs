@@ -179,12 +179,13 @@ impl Journal {
 
 impl Merger {
     /// Runs one merge and records it in the journal, if there is one. It fails only if the journal does.
-    pub(super) fn journaled(&self, path: &Path, merge: impl FnOnce() -> Result<Merged>) -> Result<Result<Merged>> {
-        let Some(journal) = &self.journal else { return Ok(merge()) };
-        journal.begin(path)?;
-        let fate = merge();
+    pub(super) fn journaled(&self, change: Change, merge: impl FnOnce() -> Result<Merged>) -> Result<Fate> {
+        self.journal.iter().try_for_each(|journal| journal.begin(&change.path))?;
+        let merged = merge();
         // The user has not been told of a conflict until the pull has ended.
-        journal.end(matches!(fate, Ok(Merged::Present | Merged::Taken | Merged::Combined))).map(|()| fate)
+        let is_merged = matches!(merged, Ok(Merged::Present | Merged::Taken | Merged::Combined));
+        self.journal.iter().try_for_each(|journal| journal.end(is_merged))?;
+        Ok((change, merged))
     }
 }
 

@@ -101,8 +101,7 @@ impl Merger {
                 }
                 if matches!(ahead, Some(Err(_))) { Err(Error::Changed(change.path.clone())) } else { Ok(()) }
             };
-            let fate = self.journaled(&change.path, || self.merge_one(incoming, &mut decisions, data))?;
-            fates.push((change, fate));
+            fates.push(self.journaled(change.clone(), || self.merge_one(incoming, &mut decisions, data))?);
         }
         Ok(fates)
     }
