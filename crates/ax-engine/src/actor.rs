@@ -1,4 +1,4 @@
-//! Who the events that a request causes are ascribed to. It follows the request's task, so no handler can forget it.
+//! Tracks the principal to whom a request's events are attributed. It is task-local, so no handler can forget it.
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -17,18 +17,19 @@ pub fn current() -> Option<Arc<Principal>> {
     ACTOR.try_with(Clone::clone).ok().flatten()
 }
 
-/// For work that a request spawns.
+/// Wraps work that a request spawns, so that the work keeps the request's principal.
 pub fn inherit<F: Future>(work: F) -> impl Future<Output = F::Output> {
     ACTOR.scope(current(), work)
 }
 
-/// A request may wake runs that waited in other atespaces, whose logs must not tell of its caller.
+/// Returns the principal's name if they are a user of `atespace`. A request may wake runs in other atespaces, whose
+/// logs must not reveal its caller.
 pub fn within(atespace: &Atespace) -> Option<String> {
     let needed = Grant { role: Role::User, atespace: Some(atespace.clone()) };
     ACTOR.try_with(|actor| actor.as_ref().filter(|actor| actor.has(&needed)).map(|actor| actor.name.clone())).ok()?
 }
 
-/// For what leaves no log behind, the server's own messages say who did it.
+/// Writes who did something to the server's own log, for changes that leave no event in a run's log.
 pub fn note(deed: impl Display, name: &Name) {
     if let Some(by) = within(&name.atespace) {
         tracing::info!(by, atespace = %name.atespace, "{deed} {name}");

@@ -20,14 +20,14 @@ use crate::run::{DeltaKind, Run, Runs};
 /// How far past a Task that does not fit the queue is searched for one that does.
 const LOOKAHEAD: usize = 64;
 const PAGE: usize = 8;
-/// How often what a quota holds back is looked at. The quota may be raised, or freed on another server.
+/// How often work that a quota blocks is rechecked. The quota may be raised, or freed on another server.
 const RECOUNT: Duration = Duration::from_secs(1);
 
 pub struct Scheduler {
     capacity: Arc<Capacity>,
     quotas: Arc<Quotas>,
     runs: Arc<Runs>,
-    /// Held from counting what an atespace uses until what is admitted on that count is in the ledger.
+    /// Held from counting an atespace's usage until the admissions based on that count are in the ledger.
     counting: tokio::sync::Mutex<()>,
 }
 
@@ -52,7 +52,7 @@ impl Scheduler {
         Self { capacity, quotas, runs, counting: Default::default() }
     }
 
-    /// Says why a Task could not start even if nothing else ran.
+    /// Returns why a Task could not start even if nothing else ran, or None if it could.
     pub(crate) fn never_fits(&self, atespace: &Atespace, task: &Summary) -> Option<String> {
         self.too_large(task.resources()).or_else(|| quota::never_fits(&self.quotas.of(atespace), task))
     }
@@ -70,12 +70,13 @@ impl Scheduler {
         }
     }
 
-    /// Whether a Task is too large for this server, and not for some other.
+    /// Whether a Task is too large for this server but fits on another.
     fn is_for_others(&self, wanted: Amount) -> bool {
         wanted.at_most(self.capacity.total) != wanted && self.runs.placement.fits_elsewhere(wanted.room(1))
     }
 
-    /// Admits a Task at once if that takes nothing from the queue. Otherwise it is kicked, with a permit, in its turn.
+    /// Admits a Task at once if that delays no queued Task. Otherwise returns None, and the scheduler later kicks the
+    /// Task with a permit.
     pub(crate) fn admit_task(&self, run: &Run, resources: &Resources) -> Option<Permit> {
         let (wanted, atespace) = (Amount::from(resources), &run.name.atespace);
         let must_queue = self.quotas.of(atespace).limits_tasks() || (!wanted.is_zero() && self.capacity.has_queue());
@@ -114,7 +115,7 @@ impl Scheduler {
         }
     }
 
-    /// The conversations above a sub-agent, from its parent up.
+    /// Returns a sub-agent's ancestors, starting with its parent.
     async fn ancestors(&self, mut next: Option<RunId>) -> Result<Vec<RunId>> {
         let mut above = Vec::new();
         while let Some(run) = next {
@@ -155,7 +156,7 @@ impl Scheduler {
             queues.push(Queue { atespace, page: VecDeque::new(), after: None, passed: 0, in_use });
         }
         turns.served.retain(|atespace, _| queues.iter().any(|queue| queue.atespace == *atespace));
-        // Once a Task is passed over, only those that request nothing may go, or a large one would wait for ever.
+        // Once a Task is skipped, only Tasks that request nothing may follow, or a large one would starve.
         let (mut is_blocked, mut is_held) = (false, false);
         while !capacity.is_full() {
             // The atespace with the fewest sandboxes goes first, and among those the one served longest ago.
@@ -182,7 +183,7 @@ impl Scheduler {
                 queue.in_use.iter_mut().for_each(|in_use| in_use.add_task(task.id, wanted));
                 self.runs.open(&task).admit(permit);
             } else if self.never_fits(&queue.atespace, &task.summary).is_some() {
-                // Its driver logs that.
+                // The Task can never fit, so its driver is woken to log the failure.
                 self.runs.open(&task).kick();
             } else if has_quota {
                 is_blocked = true;
@@ -203,13 +204,13 @@ struct Queue {
     after: Option<RunId>,
     /// How many of its Tasks did not fit.
     passed: usize,
-    /// Set where a quota limits its Tasks.
+    /// The atespace's usage, if a quota limits its Tasks.
     in_use: Option<InUse>,
 }
 
 impl Queue {
-    /// Under a quota every server goes through the whole queue, and counts what the others have taken of it, so that all
-    /// agree on where the quota ends.
+    /// Returns the next queued Task. Under a quota every server reads the whole queue and counts the Tasks that other
+    /// servers hold, so that all agree on which Tasks the quota allows.
     async fn next(&mut self, runs: &Runs, quotas: &Quotas) -> Result<Option<Record>> {
         loop {
             if self.page.is_empty() && self.passed < LOOKAHEAD {

@@ -65,7 +65,7 @@ enum Planned {
 }
 
 impl Applier {
-    /// `manifests` are valid in themselves. Every refusal is reported, a line each.
+    /// Applies manifests that have each been validated. The error has one line for each refused manifest.
     pub async fn apply(
         self: &Arc<Self>,
         caller: Caller,
@@ -76,7 +76,7 @@ impl Applier {
         if let Some(name) = manifests.iter().map(Manifest::name).find(|name| !names.insert(name.clone())) {
             return Err(Error::Invalid(format!("{name} is given twice; rename or remove one")));
         }
-        // In a task of its own, so that those who wait are told even if the client goes away.
+        // This runs in its own task, so that waiting runs are woken even if the client disconnects.
         let this = self.clone();
         let task = tokio::spawn(actor::inherit(async move {
             let mut retries = RETRIES;
@@ -96,9 +96,9 @@ impl Applier {
         task.await?
     }
 
-    /// Runs that were prepared from it keep what they got. With `uid`, no later resource of the name will do.
+    /// Deletes a resource. Runs that were prepared from it are not affected. If `uid` is not empty, it must match.
     pub async fn delete(self: &Arc<Self>, caller: Caller, name: Name, uid: String) -> Result<()> {
-        // In a task of its own, so that running sandboxes hear of it even if the client goes away.
+        // This runs in its own task, so that running sandboxes are updated even if the client disconnects.
         let this = self.clone();
         let task = tokio::spawn(actor::inherit(async move {
             let _editing = this.editing.lock().await;
@@ -107,7 +107,7 @@ impl Applier {
                 return Err(Error::not_found(&name));
             }
             caller.may_edit(&resource)?;
-            // Finished stages go first, so that a crash leaves none without its Workspace. Those under way go afterwards.
+            // Finished stages are deleted first, so that a crash orphans none. Running stages are deleted afterwards.
             let (id, stages) = (resource.id, &this.preparations.stages);
             stages.prune(id, 0).await?;
             let hold = this.files.hold();
@@ -122,7 +122,7 @@ impl Applier {
         task.await?
     }
 
-    /// Tells watchers and running sandboxes.
+    /// Sends edits to watchers and to running sandboxes.
     pub async fn publish(&self, edits: Vec<Edit>) -> Result<()> {
         for edit in edits {
             let name = edit.resource.manifest.name();
@@ -134,13 +134,13 @@ impl Applier {
         Ok(())
     }
 
-    /// For a server that may not have heard of other servers' edits.
+    /// Ends the watches and reloads all network rules, after this server may have missed other servers' edits.
     pub async fn after_missed_edits(&self) -> Result<()> {
         self.resources.missed();
         self.networks.refresh_all().await
     }
 
-    /// Looks at all runs that wait for a resource or a key, or whose preparation a server has left unfinished.
+    /// Rechecks all runs that wait for a resource or a key, or whose preparation a server has left unfinished.
     pub async fn wake_all(&self) -> Result<()> {
         tokio::try_join!(self.preparations.wake(None), self.requests.resume_with_keys()).map(drop)
     }
@@ -163,7 +163,8 @@ impl Applier {
         if has_keys { self.requests.resume_with_keys().await } else { Ok(()) }
     }
 
-    /// The Tasks that other servers hold are only checked, and are returned with their places among `manifests`.
+    /// Applies the manifests on this server. Tasks that other servers hold are only checked, and returned for
+    /// forwarding.
     async fn apply_here(
         &self,
         caller: Caller,
@@ -171,7 +172,7 @@ impl Applier {
         dry_run: bool,
     ) -> Result<(Vec<Applied>, Elsewhere)> {
         let (_editing, _hold) = (self.editing.lock().await, self.files.hold());
-        // Ids are drawn here, so that lists are in the order of the manifests.
+        // Ids are generated here, so that lists are in the order of the manifests.
         let planning = stream::iter(0..manifests.len())
             .map(|index| self.plan(caller, manifests[index].clone(), new_id(), dry_run));
         let plans = all_or_refusals(planning.buffered(AT_ONCE).collect().await)?;
@@ -197,7 +198,7 @@ impl Applier {
         let Some(record) = self.runs.store.find(&name).await? else {
             let mut creation = Creation::new(Kind::Task, manifest.metadata.tags, spec.clone());
             caller.sign(&mut creation);
-            // The hold of the apply keeps the files until they are committed.
+            // The pin can be dropped, because the hold in `apply_here` keeps the files until they are committed.
             if !dry_run {
                 copies::seed(&self.files, &name, &mut creation).await?;
             }
@@ -245,7 +246,7 @@ impl Applier {
         Ok(Planned::Put(Arc::new(Resource { id, version, manifest, by_owner, files, sealed })))
     }
 
-    /// A Workspace's tree is built once, however many Tasks bind it.
+    /// Stores a Workspace's files as a snapshot, so that the tree is built once however many Tasks bind it.
     async fn store_files(&self, name: &Name, spec: &WorkspaceSpec) -> Result<SnapshotId> {
         let base = match spec.local.as_ref().map(|local| local.snapshot) {
             None => Ok(ax_snapshot::empty()),
@@ -254,7 +255,7 @@ impl Applier {
             }
             Some(None) => Err(Error::Invalid("spec.local has no snapshot; `ax apply` uploads the folder".into())),
         };
-        // For what this replaces, and for this itself if another manifest is refused.
+        // Either the old tree becomes garbage or, if another manifest is refused, the new one does.
         self.files.marks.add(&name.atespace)?;
         let files: Vec<_> =
             spec.files.iter().map(|file| (file.path.clone().into(), file.content.clone().into())).collect();
@@ -273,7 +274,8 @@ impl Applier {
                 |plan| if let Planned::UpdateTask(record, _) = plan { Some(self.runs.open(record)) } else { None },
             )
             .collect();
-        // They are loaded together, and then locked from the oldest, as a model call locks the runs that share its budget.
+        // Load the runs concurrently, and then lock them oldest first, in the order that budgets use, to avoid
+        // deadlock.
         stream::iter(updated.clone()).for_each_concurrent(AT_ONCE, |run| async move { drop(run.lock().await) }).await;
         let mut by_age = Vec::from_iter(updated.into_iter().enumerate());
         by_age.sort_by_key(|(_, run)| run.id);
@@ -296,7 +298,7 @@ impl Applier {
                         Err(Error::Held(holder)) => elsewhere.push((index, holder, manifest.clone())),
                         log => {
                             let log = log?;
-                            // It may have started since it was read.
+                            // The Task may have started since it was read.
                             let events = update(caller, &log.record(), manifest)?;
                             changes.push(Change::Append(log, events));
                             changed.insert(index);
@@ -331,7 +333,7 @@ impl Applier {
     }
 }
 
-/// The first refusal gives its code to them all.
+/// Returns the plans, or one error that lists the refusals and has the kind of the first.
 fn all_or_refusals(plans: Vec<Result<Planned>>) -> Result<Vec<Planned>> {
     let mut refusals = plans.iter().filter_map(|plan| plan.as_ref().err());
     let Some(first) = refusals.next() else { return plans.into_iter().collect() };
@@ -357,7 +359,8 @@ fn update(caller: Caller, record: &Record, manifest: &Manifest) -> Result<Vec<Ev
     Ok(events)
 }
 
-/// Whoever changes the spec becomes its author. The owner's edit to a started Task adopts nothing that another wrote.
+/// Returns the event that makes the caller the author of a changed spec, if one is needed. The owner does not become
+/// the author of another user's Task that has started.
 fn authorship(caller: Caller, summary: &Summary, spec: &TaskSpec) -> Option<Event> {
     let (by_owner, private_network) = (caller == Caller::Owner, caller.grants_private_network(spec));
     let is_author = summary.spec != *spec && !(by_owner && !summary.by_owner && summary.status.attempts > 0);

@@ -35,7 +35,7 @@ pub struct Budgets {
 
 struct OpenCall {
     caller: RunId,
-    /// The runs whose budgets it is on, the caller among them.
+    /// The runs whose budgets the call draws on, including the caller.
     budgets: Vec<RunId>,
     worst: Spend,
 }
@@ -51,7 +51,7 @@ impl Budgets {
         self.calls.lock().values().any(|call| call.caller == run.id)
     }
 
-    /// What the calls under way may yet cost a budget, or None if there are none.
+    /// Returns the most that the open calls can still cost a run's budget, or None if there are no such calls.
     fn reserved_on(&self, run: RunId) -> Option<Spend> {
         let add = |mut sum: Spend, worst| {
             sum += worst;
@@ -60,7 +60,7 @@ impl Budgets {
         self.calls.lock().values().filter(|call| call.budgets.contains(&run)).map(|call| call.worst).reduce(add)
     }
 
-    /// Puts the calls that are on the budget of `holder` on that of `heir` too.
+    /// Makes the open calls that draw on the budget of `holder` draw on that of `heir` too.
     fn pass_on(&self, holder: RunId, heir: RunId) {
         for call in self.calls.lock().values_mut().filter(|call| call.budgets.contains(&holder)) {
             call.budgets.push(heir);
@@ -68,7 +68,7 @@ impl Budgets {
     }
 }
 
-/// One call's claim on its budgets, which dropping gives up.
+/// One call's reservation on its budgets. Dropping it releases the reservation.
 pub(crate) struct Reservation {
     budgets: Arc<Budgets>,
     caller: Arc<Run>,
@@ -91,8 +91,8 @@ pub(crate) enum Reserved {
 }
 
 impl Budgets {
-    /// Waits until a call that costs at most `worst` may start. Where a budget is used up, `run` is stopped, with the runs
-    /// above it that wait for it. The caller holds no log.
+    /// Waits until a call that costs at most `worst` may start. If a budget is used up, this stops `run` and the
+    /// ancestors that wait for it. The caller must not hold any log's lock.
     pub(crate) async fn reserve(self: &Arc<Self>, run: &Arc<Run>, worst: Spend) -> Result<Reserved> {
         let mut released = self.released.subscribe();
         loop {
@@ -121,14 +121,15 @@ impl Budgets {
         }
     }
 
-    /// Charges an estimate for one of the calls that a crash cut off. The caller holds no log.
+    /// Charges an estimate for one of the calls that a crash cut off. The caller must not hold any log's lock.
     pub(crate) async fn charge_lost_call(&self, run: &Arc<Run>) -> Result<()> {
         let config = self.settings.config();
         charge(run, |state| state.lost_call(&config.models, now()).filter(|_| !self.is_calling(run))).await.map(drop)
     }
 }
 
-/// Stops the runs from `holder` down, and returns why. A source does not wait for its fork, so it is left to go on.
+/// Stops the runs from `holder` down, and returns the reason. A fork's source does not wait for it, so it keeps
+/// running.
 async fn stop(runs: &Arc<Runs>, logs: Vec<(Arc<Run>, Log)>, holder: usize, what: &str) -> Result<String> {
     let resume = |index: usize| format!("`ax resume {} --budget KEY=VALUE`", chain::reference(&logs[index].0));
     let fork = logs.iter().rposition(|(_, log)| log.summary.status.shares_budget_with.is_some());
@@ -147,14 +148,14 @@ impl Reservation {
     /// Logs the call's intent or its result, if `event` makes one.
     pub(crate) async fn log(&self, event: impl FnOnce(&State) -> Option<Event>) -> Result<Option<Seq>> {
         let seq = charge(&self.caller, event).await?;
-        // The call itself is in the logs now.
+        // The logs now count this call, so the reservation must not count it again.
         self.budgets.calls.lock().entry(self.number).and_modify(|call| call.worst.model_calls = 0);
         self.budgets.released.send_replace(());
         Ok(seq)
     }
 }
 
-/// Logs what `event` makes of the run's state, in one commit with what it adds to other budgets.
+/// Logs the event that `event` returns, in one commit with the charges to the other budgets.
 async fn charge(run: &Arc<Run>, event: impl FnOnce(&State) -> Option<Event>) -> Result<Option<Seq>> {
     let mut logs = chain::lock(run).await?;
     let Some((event, own)) = logs.pop().and_then(|(_, own)| Some((event(&own)?, own))) else { return Ok(None) };
@@ -175,7 +176,7 @@ pub(crate) fn check_priced(budget: &Budget, agent: &Agent) -> Result<()> {
     }
 }
 
-/// Changes the limits that `change` sets, and lets the run go on, with those that waited for its budget.
+/// Sets the limits in `change`, and resumes the run and the runs that waited for its budget.
 pub async fn resume(run: &Arc<Run>, caller: Caller, change: &Budget) -> Result<Record> {
     let before = run.lock().await?.record();
     let change = check_may_leave(&run.runs, caller, &before, change).await?.changed(change);

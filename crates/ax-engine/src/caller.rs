@@ -11,12 +11,12 @@ use crate::error::{Error, Result};
 pub enum Caller {
     /// The server's own user on its Unix socket, or an authenticated admin of all atespaces.
     Owner,
-    /// Anyone else whom the server let in. Their role in the request's atespace has been checked.
+    /// Anyone else whom the server admitted. Their role in the request's atespace has been checked.
     User,
 }
 
 impl Caller {
-    /// Who stands behind a run or a turn that says whether it is `by_owner`.
+    /// Converts the `by_owner` flag of a run or a turn into a caller.
     pub fn owner_if(by_owner: bool) -> Self {
         if by_owner { Self::Owner } else { Self::User }
     }

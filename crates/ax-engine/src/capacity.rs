@@ -1,7 +1,7 @@
-//! The room that this server has for sandboxes, and who holds it. No host starts without a [`Permit`].
+//! This server's capacity for sandboxes, and who uses it. No host starts without a [`Permit`].
 //!
-//! A Task that finds no room waits in the store's queue. Any other sandbox has a caller or a turn waiting for it, so it
-//! waits here, and goes first.
+//! A Task that does not fit waits in the store's queue. Any other sandbox has a client or a turn waiting for it, so it
+//! waits here, and is admitted before queued Tasks.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
@@ -51,7 +51,7 @@ impl Amount {
     }
 }
 
-/// How much of its room a sandbox has handed back for now.
+/// How much of its reservation an idle sandbox has lent to others.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Lent {
     Nothing,
@@ -65,22 +65,22 @@ pub(crate) enum Key {
     Other(u64),
 }
 
-/// One sandbox's claim on room.
+/// One sandbox's request for capacity.
 pub(crate) struct Claim {
     pub(crate) atespace: Atespace,
     pub(crate) amount: Amount,
-    /// The run that it works for. A copy of past files works for none.
+    /// The run that the sandbox works for. None for a copy of past files.
     pub(crate) run: Option<RunId>,
     /// The runs that wait for that run, from its parent up.
     pub(crate) above: Vec<RunId>,
-    /// Its atespace has no room for it just now.
+    /// The atespace's quota does not allow the sandbox at the moment.
     pub(crate) is_over_quota: bool,
 }
 
 struct Admitted {
     claim: Claim,
     lent: Lent,
-    /// The run above it in whose place it runs.
+    /// The ancestor whose capacity this sandbox uses.
     stands_in_for: Option<RunId>,
 }
 
@@ -88,7 +88,7 @@ pub struct Capacity {
     pub(crate) total: Amount,
     slots: usize,
     ledger: Mutex<Ledger>,
-    /// Room was freed, or a Task was turned away.
+    /// Notified when capacity is freed or a Task is queued.
     pub(crate) queue_changed: Notify,
     granted: watch::Sender<()>,
 }
@@ -101,7 +101,7 @@ struct Ledger {
     used_slots: usize,
     /// How many sandboxes each run has.
     by_run: HashMap<RunId, usize>,
-    /// The runs in whose place a sandbox runs.
+    /// The runs whose capacity a descendant's sandbox is using.
     replaced: HashSet<RunId>,
     keys: u64,
     /// Counts the Tasks that were turned away. `cleared` is the count as of when the queue was last seen empty.
@@ -168,7 +168,7 @@ impl Capacity {
         self.ledger.lock().turned_away
     }
 
-    /// With a mark, the queue was empty as of that mark. Without one, Tasks are left in it.
+    /// Records the result of reading the queue: the mark at which it was empty, or None if Tasks are left.
     pub(crate) fn note_queue_read(&self, empty_at: Option<u64>) {
         self.ledger.lock().cleared = empty_at;
     }
@@ -189,7 +189,7 @@ impl Capacity {
         self.ledger.lock().admitted.values().filter(|admitted| admitted.claim.atespace == *atespace).count()
     }
 
-    /// What the sandboxes of an atespace hold, or are next in line for.
+    /// Returns what an atespace's sandboxes reserve, including those that wait only for the server's capacity.
     pub(crate) fn held_in(&self, atespace: &Atespace) -> HashMap<Key, Amount> {
         let ledger = self.ledger.lock();
         let waiting = ledger.waiting.iter().filter(|(_, claim)| !claim.is_over_quota).map(|(key, claim)| (key, claim));
@@ -206,8 +206,8 @@ impl Capacity {
                 || ledger.used.memory_bytes.saturating_add(wanted.memory_bytes) <= self.total.memory_bytes)
     }
 
-    /// Admits a Task if it fits and takes nothing from a sandbox that waits here. With no `wanted` amount it runs in
-    /// its parent's place, and always fits. A Task that has a permit gets no second one.
+    /// Admits a Task if it fits and delays no waiting sandbox. If `wanted` is None, the Task uses its parent's capacity
+    /// and always fits. Returns None for a Task that already has a permit.
     pub(crate) fn admit_task(
         self: &Arc<Self>,
         task: RunId,
@@ -225,7 +225,7 @@ impl Capacity {
         Some(Permit { capacity: self.clone(), key, amount: wanted })
     }
 
-    /// Gets in line. The permit counts only once it is [`Permit::granted`].
+    /// Queues a claim. The permit is valid only once [`Permit::granted`] has returned.
     pub(crate) fn request(self: &Arc<Self>, claim: Claim) -> Permit {
         let (mut ledger, amount) = (self.ledger.lock(), Some(claim.amount));
         ledger.keys += 1;
@@ -235,12 +235,12 @@ impl Capacity {
         Permit { capacity: self.clone(), key, amount }
     }
 
-    /// A sandbox must not wait for room that only its own end would free. So one is admitted beyond the capacity if its
-    /// run has another already, and so is one sub-agent at a time in the place of each run above it.
+    /// Admits the waiting claims that fit. To avoid deadlock, it also admits two kinds beyond the capacity: a sandbox
+    /// whose run already has one, and one sub-agent at a time in place of each of its ancestors.
     fn serve_waiting(&self, ledger: &mut Ledger) {
         let (before, mut is_blocked) = (ledger.waiting.len(), false);
         for (key, claim) in std::mem::take(&mut ledger.waiting) {
-            // Once one is passed over, only those that request nothing may go, or a large one would wait for ever.
+            // Once a claim is skipped, only claims for nothing may follow, or a large one would starve.
             let fits =
                 !claim.is_over_quota && (!is_blocked || claim.amount.is_zero()) && self.fits(ledger, claim.amount);
             let goes = fits || claim.run.is_some_and(|run| ledger.by_run.contains_key(&run));
@@ -266,7 +266,7 @@ impl Capacity {
     }
 }
 
-/// A sandbox's room, or its place in line. Dropping it gives that up.
+/// A sandbox's reserved capacity, or its place in the queue. Dropping the permit releases either.
 pub struct Permit {
     capacity: Arc<Capacity>,
     key: Key,
@@ -287,7 +287,7 @@ impl Permit {
         self.capacity.ledger.lock().admitted.contains_key(&self.key)
     }
 
-    /// A queued Task's request can change after it was admitted: by an update, or by what a Workspace lends it.
+    /// Whether the permit matches `resources`. An update or a Workspace can change a Task's request after admission.
     pub(crate) fn is_for(&self, resources: &Resources) -> bool {
         self.amount.is_none_or(|amount| amount == resources.into())
     }

@@ -1,14 +1,14 @@
-//! The time, and ids that follow it.
+//! The clock, and ids that sort by time.
 
 use std::time::Duration;
 
 use ax_core::Timestamp;
 use ax_core::id::RunId;
 
-/// The wall clock may jump, as it does when a laptop wakes, so no sleep for it lasts longer.
+/// The longest single sleep towards a wall-clock time. The wall clock can jump, as it does when a laptop wakes.
 pub(crate) const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 
-/// The time, as exactly as the log keeps it.
+/// Returns the time in whole microseconds, which is the log's precision.
 pub fn now() -> Timestamp {
     let now = wall_clock();
     Timestamp::from_microsecond(now.as_microsecond()).unwrap_or(now)
@@ -26,7 +26,7 @@ fn wall_clock() -> Timestamp {
     START.with(|(time, instant)| *time + instant.elapsed())
 }
 
-/// Ids sort in the order of their making.
+/// Returns a new id. Ids sort by creation time.
 pub(crate) fn new_id() -> RunId {
     RunId(uuid::Uuid::now_v7())
 }

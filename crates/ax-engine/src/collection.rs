@@ -23,7 +23,7 @@ use crate::paging::records;
 const SETTLE: Duration = Duration::from_millis(200);
 /// A collection in a bucket reads and writes whole packs, so it is done less often.
 const SETTLE_IN_BUCKET: Duration = Duration::from_secs(600);
-/// The pause after a collection that did not get its turn among the servers.
+/// The pause before a collection is retried, after another server was collecting or did not answer.
 const RETRY_IN_BUCKET: Duration = Duration::from_secs(3);
 
 /// How long a server that stops may go on collecting.
@@ -70,14 +70,14 @@ impl Collector {
     /// Returns once the garbage of `atespaces` is gone.
     pub async fn collect_now(self: &Arc<Self>, atespaces: &[Atespace]) -> Result<()> {
         atespaces.iter().try_for_each(|atespace| self.files.marks.add(atespace))?;
-        // In a task of its own, since other servers wait for the end of a collection that has begun.
+        // This runs in its own task, because other servers wait for the end of a collection that has begun.
         while !tokio::spawn(self.clone().collect()).await?? {
             tokio::time::sleep(RETRY_IN_BUCKET).await;
         }
         Ok(())
     }
 
-    /// Collects in every atespace that is marked, and returns whether it got its turn among the servers.
+    /// Collects in every marked atespace. Returns false if a collection in a shared bucket must be retried.
     async fn collect(self: Arc<Self>) -> Result<bool> {
         let _turn = self.turn.lock().await;
         for atespace in self.files.marks.claim()? {
@@ -112,7 +112,7 @@ impl Collector {
         blocking(move || collection.mark(&roots).map(|()| collection)).await
     }
 
-    /// Collects for the last time, for a server that stops. What is left stays marked for the next.
+    /// Runs a last collection at shutdown. Garbage that is left stays marked for the next start.
     pub(crate) async fn close(self: &Arc<Self>) {
         if self.pack_list.is_none()
             && let Ok(Err(error)) = tokio::time::timeout(LAST_COLLECTION, self.clone().collect()).await
@@ -123,8 +123,8 @@ impl Collector {
     }
 }
 
-/// The snapshots that events and resources name, and the memory of suspended Tasks. One that is lost already is left
-/// out, or else nothing could ever be freed again.
+/// Returns the snapshots that events and resources name, and the memory of suspended Tasks. Missing snapshots are left
+/// out, because they would make every collection fail.
 pub async fn kept_snapshots(store: &Arc<dyn Store>, atespace: &Atespace, space: Space) -> Result<Vec<SnapshotId>> {
     let tasks = records(store, Filter::Kind(Kind::Task, Some(atespace.clone())));
     let memories: Vec<_> =

@@ -17,7 +17,7 @@ use crate::run::{Follower, Runs};
 const CANCELS_AT_ONCE: usize = 256;
 const DELETIONS_AT_ONCE: usize = 16;
 
-/// Does nothing to a Task that has ended.
+/// Asks a Task to suspend. Does nothing to a Task that has ended.
 pub async fn ask_to_suspend(runs: &Arc<Runs>, record: &Record) -> Result<Record> {
     if record.name.kind != Kind::Task {
         return Err(Error::Invalid(format!("{} holds nothing between turns; to stop a turn, cancel it", record.name)));

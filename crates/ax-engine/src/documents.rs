@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::run::Log;
 
-/// Linux refuses to start a program that has a longer `NAME=VALUE`.
+/// The longest `NAME=VALUE` with which Linux starts a program.
 const LONGEST_VARIABLE: usize = (128 << 10) - 1;
 
 pub fn document(record: &Record) -> RunDocument {
@@ -37,7 +37,7 @@ pub fn workspaces_yaml(log: &Log) -> Option<String> {
     (!documents.is_empty()).then(|| documents.join("---\n"))
 }
 
-/// A document that is too long for a variable is left to the endpoint.
+/// Returns the variables that hold the run's documents. One that is too long is only at the metadata endpoint.
 pub(crate) fn variables(log: &Log) -> impl Iterator<Item = (String, String)> + use<> {
     [("AX_TASK_YAML", task_yaml(log)), ("AX_WORKSPACES_YAML", workspaces_yaml(log))]
         .into_iter()

@@ -94,7 +94,8 @@ macro_rules! part {
 }
 
 impl Engine {
-    /// Runs that are kicked get a driver from now on. The server answers the metadata sockets that this also returns.
+    /// Builds the engine. From now on, a kicked run gets a driver. Also returns the metadata sockets for the server to
+    /// serve.
     pub fn start(
         base: Foundation<impl Backend + 'static>,
     ) -> anyhow::Result<(Self, mpsc::UnboundedReceiver<MetadataSocket>)> {
@@ -164,8 +165,8 @@ impl Engine {
         Ok((engine, sockets))
     }
 
-    /// Takes up the runs that were at work, and starts what works in the background. Runs that wait are not read. A
-    /// server that shares its store has joined the others by now.
+    /// Resumes the runs that were active, and starts the background tasks. Waiting runs are not loaded. A server that
+    /// shares its store must have joined the cluster first.
     pub async fn recover(&self) -> Result<()> {
         let (runs, preparations) = (&self.runs, self.preparations.clone());
         self.collector.clone().heed_others().await?;
@@ -176,7 +177,7 @@ impl Engine {
             runs.open(&record).kick();
         }
         self.requests.resume_with_keys().await?;
-        // A crash may have come between an apply and the waking of those who waited for it.
+        // A crash may have come after an apply, and before the runs that waited for it were woken.
         tokio::spawn(async move {
             if let Err(error) = preparations.wake(None).await {
                 tracing::error!("cannot look at the Tasks that wait for a Workspace or Gateway: {error}");

@@ -19,7 +19,7 @@ pub enum Error {
     Exists(String),
     #[error("{0}")]
     Conflict(String),
-    /// A key or a variable is needed that no client has brought.
+    /// A key or a variable is needed that no client has sent.
     #[error("{0}")]
     KeyMissing(String),
     #[error("{0}")]
@@ -30,7 +30,7 @@ pub enum Error {
     #[error("{0}")]
     Exhausted(String),
 
-    // These may pass.
+    // Transient errors. A retry may succeed.
     /// The caller may try again from the start.
     #[error("{0}")]
     Aborted(String),
@@ -73,7 +73,7 @@ impl Error {
         }
     }
 
-    /// Turns the failure of a run's work into a refusal for a client that asked for that work.
+    /// Turns a run's failure into a refusal for the client that asked for the work.
     pub(crate) fn about(self, name: &Name) -> Self {
         if let Self::Failed(outcome) = self { Self::Conflict(format!("{name}: {}", outcome.message)) } else { self }
     }
@@ -143,7 +143,7 @@ impl From<serde_json::Error> for Error {
     }
 }
 
-/// Runs work that blocks on a thread where it may.
+/// Runs blocking work on tokio's blocking pool.
 pub async fn blocking<T: Send + 'static, E: Into<Error> + Send + 'static>(
     work: impl FnOnce() -> Result<T, E> + Send + 'static,
 ) -> Result<T> {

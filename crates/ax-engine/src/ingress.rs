@@ -35,8 +35,8 @@ pub struct IngressPort {
 }
 
 impl Ingress {
-    /// `wanted` is a listener's name or port, or empty for the first. With `debugging`, a conversation and a Task that allows
-    /// that are open on any port.
+    /// Finds a port that the caller may connect to. `wanted` is a listener's name or port, or empty for the first. With
+    /// `debugging`, any port of a conversation or of a Task with `debug` is allowed.
     pub async fn port(&self, caller: Caller, record: &Record, wanted: &str, debugging: bool) -> Result<IngressPort> {
         let (name, spec) = (&record.name, &record.summary.spec);
         if name.kind == Kind::Conversation && debugging {
@@ -55,7 +55,7 @@ impl Ingress {
             None => None,
         };
         let declared = gateway.as_ref().and_then(|(gateway, _)| gateway.listener(wanted)).cloned();
-        // By declaring a listener, the owner has opened it to all who may use the router.
+        // A listener that the owner declared is open to everyone who may use the router.
         if (declared.is_none() && debugging) || !gateway.is_some_and(|(_, by_owner)| by_owner) {
             caller.may_touch(record)?;
         }
@@ -95,7 +95,8 @@ impl IngressPort {
         }
     }
 
-    /// A new sandbox would be of no use to a conversation, as nothing would start a server in it.
+    /// Begins a use of the sandbox. A Task is woken, but a conversation is not, since nothing would listen in a new
+    /// sandbox.
     async fn enter(&self, kind: Use) -> Result<(Arc<RunHost>, UseGuard)> {
         let name = &self.run.name;
         if name.kind == Kind::Task {
@@ -111,8 +112,8 @@ fn enter_live(run: &Run, kind: Use) -> Option<(Arc<RunHost>, UseGuard)> {
     run.host().and_then(|live| live.usage.enter(kind).map(|in_use| (live, in_use)))
 }
 
-/// The sandbox of a Task, which is resumed if it sleeps or was suspended. Callers that come together cause one wake,
-/// and one that comes during a suspension gets the next sandbox.
+/// Returns a Task's sandbox, and resumes the Task if needed. Concurrent callers cause one wake, and a caller that
+/// arrives during a suspension gets the next sandbox.
 async fn wake(run: &Arc<Run>, kind: Use) -> Result<(Arc<RunHost>, UseGuard)> {
     let mut changes = run.changes();
     let waking = async {

@@ -1,4 +1,4 @@
-//! Model keys. They live in the server's memory only, and each goes to the one URL that it came with.
+//! Model keys. They are kept only in the server's memory, and each is sent only to the URL that it came with.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ pub(crate) const NOT_NAMED: &str = "which an ax.yaml that was only found does no
 pub struct Credentials {
     keys: HashMap<Provider, Key>,
     base_urls: HashMap<Provider, String>,
-    /// All that is set, for the variables that Models and ax.yaml name.
+    /// Every variable that is set, since Models and ax.yaml can name any of them.
     variables: HashMap<String, Key>,
     config_confirmed: bool,
 }
@@ -44,7 +44,8 @@ impl Credentials {
         self.variables.get(name).cloned()
     }
 
-    /// The values of variables that ax.yaml names. The error ends a sentence about what needs them.
+    /// Returns the values of variables that ax.yaml names. The error is a sentence without its subject, which the
+    /// caller adds.
     pub(crate) fn secrets(&self, names: &[&str]) -> Result<Secrets, String> {
         let value = |name: &&str| match self.variables.get(*name) {
             _ if !self.config_confirmed => Err(format!("needs the variable {name}, {NOT_NAMED}")),
@@ -68,7 +69,7 @@ impl Credentials {
         self.base_urls.get(&provider).map_or(provider.default_base_url(), String::as_str)
     }
 
-    /// An ax.yaml that was merely found cannot have a key sent to its base URL.
+    /// Returns the key to send to `base_url`. The URL in ax.yaml gets a key only if the user named that file.
     pub fn key(&self, provider: Provider, base_url: &str, planner: &Planner) -> Option<Key> {
         let confirmed = self.config_confirmed && configured_url(provider, planner) == Some(base_url);
         self.keys.get(&provider).filter(|_| confirmed || base_url == self.own_url(provider)).cloned()
@@ -80,9 +81,9 @@ pub(crate) fn configured_url(provider: Provider, planner: &Planner) -> Option<&s
 }
 
 pub struct Keys {
-    /// Of the server's own environment.
+    /// The credentials in the server's own environment.
     pub own: Arc<Credentials>,
-    /// What the owner's clients have brought, latest first.
+    /// The credentials that the owner's clients have sent, latest first.
     brought: Mutex<Vec<Arc<Credentials>>>,
 }
 

@@ -1,4 +1,4 @@
-//! This server as a process: what it is called, what it is for, and whether it is on its way out.
+//! This server as a process: its name, its role, and whether it is shutting down.
 
 use ax_core::Timestamp;
 use ax_core::worker::{Role, Room, Worker};

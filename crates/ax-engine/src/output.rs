@@ -1,4 +1,4 @@
-//! What commands print. The start goes into the log, and the rest into compressed chunks that the log names.
+//! Records commands' output. The start goes into the log, and the rest into compressed chunks that the log names.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -28,7 +28,7 @@ type Piece = (Stream, Vec<u8>);
 pub(crate) struct Recorder {
     chunks: Arc<ChunkWriter>,
     logged: u64,
-    /// The task that stores chunks, once the log has its share.
+    /// The task that stores chunks. It starts once [`LOGGED_BYTES`] of output are in the log.
     storing: Option<(mpsc::Sender<Piece>, AbortOnDropHandle<Result<()>>)>,
 }
 
@@ -100,7 +100,7 @@ impl ChunkWriter {
         Ok(())
     }
 
-    /// The event that gives up the oldest chunks, if `more` bytes do not fit beside them.
+    /// Returns the event that releases the oldest chunks, if `more` bytes would otherwise exceed the limit.
     async fn make_room(&self, stored: Stored, more: u64) -> Result<Option<Event>> {
         let Self { run, limit, hurry, .. } = self;
         let Some(mut release) = stored.make_room(more, *limit) else { return Ok(None) };
@@ -162,7 +162,7 @@ pub async fn fetch(files: &FileStore, run: &Record, entry: &mut Entry) -> Result
     Ok(())
 }
 
-/// None if the chunk was collected, as happens to a fork that is made after its source gave the chunk up.
+/// Reads a chunk. Returns None if it was collected, as for a fork made after its source released the chunk.
 fn read(space: &ax_snapshot::Space, chunk: &Chunk) -> Result<Option<Vec<u8>>, ax_snapshot::Error> {
     let mut data = Vec::new();
     let walked = space.walk(chunk.snapshot, &path_of(chunk), |item| {

@@ -20,7 +20,7 @@ pub trait Placement: Send + Sync {
     /// Whether a server holds a run from its first lock until it calls [`Placement::release`].
     fn holds_runs(&self) -> bool;
 
-    /// Lets other servers take a run. `is_idle` says that its driver found nothing to do.
+    /// Lets other servers claim a run. `is_idle` says that its driver found nothing to do.
     fn release(&self, run: RunId, epoch: Epoch, is_idle: bool);
 
     /// Whether a run that was just created here also starts here.
@@ -32,7 +32,7 @@ pub trait Placement: Send + Sync {
     /// The name of the server that holds a run, for its status. It is empty where no name is worth showing.
     async fn holder_name(&self, run: RunId) -> Result<String>;
 
-    /// Has the holder of a run do what was asked of this server. A run that it does not find is [`Error::Deleted`].
+    /// Forwards a request to the server that holds its run. Fails with [`Error::Deleted`] if that server finds no run.
     async fn forward(&self, holder: ServerId, caller: Caller, request: Forwarded<'_>) -> Result<()>;
 
     /// Takes a snapshot of a run whose sandbox, if it has one, is not on this server.
@@ -41,7 +41,7 @@ pub trait Placement: Send + Sync {
     /// Whether some other server is large enough for a Task.
     fn fits_elsewhere(&self, wanted: Room) -> bool;
 
-    /// Whether this server is the one to do work that one server is enough for.
+    /// Whether this server does the work that only one server needs to do.
     fn is_leader(&self) -> bool;
 
     /// Whether this server's own folder lasts as long as the log does.
@@ -50,7 +50,7 @@ pub trait Placement: Send + Sync {
     /// Makes a host, in which no command runs yet, end before another server may take its run.
     async fn fence(&self, host: &Arc<Host>) -> Result<()>;
 
-    /// All servers, given what this one says of itself.
+    /// Lists all servers. `own` describes this one.
     async fn workers(&self, own: Worker) -> Result<Vec<Worker>>;
 }
 
@@ -67,10 +67,10 @@ pub enum Logging {
     Transient,
 }
 
-/// What came of a reader's request for a snapshot.
+/// The result of a reader's request for a snapshot.
 pub enum Capture {
     Taken(Files),
-    /// The text is for the reader.
+    /// The snapshot failed, with this message for the reader.
     Failed(String),
     /// The run has no sandbox, so its log has all of its files.
     NoSandbox,

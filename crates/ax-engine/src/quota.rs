@@ -1,4 +1,4 @@
-//! Holds each atespace to its quota. What is in use is read from the store, so it covers all servers that share that.
+//! Enforces each atespace's quota. Usage is read from the store, so it covers all servers that share the store.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Weak};
@@ -25,7 +25,7 @@ pub struct Quotas {
     settings: Arc<Settings>,
     store: Arc<dyn Store>,
     files: Arc<FileStore>,
-    /// Commits that add to an atespace with a quota take turns, so that each is counted before the next is checked.
+    /// Serializes the commits that add to an atespace with a quota, so that each is counted before the next is checked.
     locks: parking_lot::Mutex<HashMap<Atespace, Weak<Mutex<()>>>>,
 }
 
@@ -36,7 +36,7 @@ fn exceeded(atespace: &Atespace, key: &str, limit: impl std::fmt::Display, way_o
 /// Says why a Task could not start even if nothing else ran in its atespace.
 pub(crate) fn never_fits(quota: &Quota, task: &Summary) -> Option<String> {
     let reserved = task.resources().reserved();
-    // ax itself writes the stages that prepare a Workspace.
+    // The stages of a preparation are exempt, because ax writes their specs.
     let unstated = |key: &str, wanted: Option<Quantity>, limit: &Option<Quantity>| {
         let limit = limit.as_ref().filter(|_| wanted.is_none() && task.step.is_none())?;
         Some(format!("its atespace has a quota of {key} {limit}, so it must state its own (--{key})"))
@@ -46,7 +46,7 @@ pub(crate) fn never_fits(quota: &Quota, task: &Summary) -> Option<String> {
         .or_else(|| unstated("memory", reserved.memory, &quota.memory))
 }
 
-/// Says what a sandbox asks for that is more than the whole quota.
+/// Returns a message if a sandbox asks for more than the whole quota.
 pub(crate) fn exceeds(quota: &Quota, resources: &Resources) -> Option<String> {
     let reserved = resources.reserved();
     let against = |key: &str, wanted: Option<Quantity>, limit: &Option<Quantity>| {
@@ -102,13 +102,13 @@ struct Added {
     turns: usize,
 }
 
-/// Sub-agents and the stages of a preparation are part of work that was already let in.
+/// Whether a run is a sub-agent or a stage of a preparation, and so part of work that was already admitted.
 fn is_part_of_another(run: &Summary) -> bool {
     run.step.is_some() || (run.parent.is_some() && run.kind == Kind::Conversation)
 }
 
 impl Growth {
-    /// `run` is as `events` leave it.
+    /// Counts one run's part in the commit. `run` is its record after `events`.
     pub(crate) fn note<'a>(&mut self, run: &Record, is_new: bool, mut events: impl Iterator<Item = &'a Event>) {
         let opens_turn = run.summary.need == Need::Driver
             && events.any(|event| matches!(event, Event::Conversation(TurnStarted(_))));
@@ -163,7 +163,7 @@ impl Quotas {
         Ok(Storage(Some((limit.whole().saturating_sub(stored), error))))
     }
 
-    /// Refuses a commit that would pass a quota. What it returns is to be held until the commit has ended.
+    /// Refuses a commit that would exceed a quota. The caller holds the returned guards until the commit has ended.
     pub(crate) async fn admit(&self, growth: Growth) -> Result<Vec<OwnedMutexGuard<()>>> {
         let mut held = Vec::new();
         for (atespace, added) in growth.0 {
@@ -173,7 +173,7 @@ impl Quotas {
             }
             held.push(self.lock_of(&atespace).lock_owned().await);
             if let Err(error) = self.check(&added, &atespace, &quota).await {
-                // The retry of a request that has succeeded must meet its run, and not the quota which that filled.
+                // A retried request must find the run that it created, even if that run filled the quota.
                 match &added.runs[..] {
                     [only] if self.store.find(only).await?.is_some() => {}
                     _ => return Err(error),

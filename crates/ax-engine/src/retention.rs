@@ -1,4 +1,4 @@
-//! Archives old runs and deletes them. An archive is synced before its run goes, so a kill loses neither.
+//! Archives old runs and deletes them. An archive is synced before its run is deleted, so a crash loses no run.
 
 use std::fs::File;
 use std::io::{BufWriter, Write};
@@ -23,7 +23,7 @@ use crate::settings::Settings;
 use crate::transfer::Transfers;
 
 const PERIOD: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(3600));
-/// Runs that go together share their syncs.
+/// How many runs are deleted concurrently, so that they share disk syncs.
 const AT_ONCE: usize = 16;
 
 pub struct Retention {
@@ -72,10 +72,8 @@ impl Retention {
             tokio::time::sleep(max_age.map_or(PERIOD.1, |age| (age / 10).clamp(PERIOD.0, PERIOD.1))).await;
         }
     }
-}
 
-impl Retention {
-    /// Returns the runs that went.
+    /// Archives and deletes the runs that `sweep` selects, and returns them.
     pub async fn sweep(&self, sweep: &Sweep) -> Result<Vec<Record>> {
         if !self.runs.placement.keeps_folder() && self.settings.config().retention.archive.is_none() && !sweep.dry_run {
             let why = "a server of a cluster may lose its folder; set retention.archive to one that lasts";
@@ -94,7 +92,7 @@ impl Retention {
         Ok(gone)
     }
 
-    /// A batch has no labels, and goes by those of its cases.
+    /// Whether the sweep's selector matches a run. A batch has no labels, so those of its cases are used.
     async fn selects(&self, sweep: &Sweep, run: &Record) -> Result<bool> {
         let mut labels = run.summary.tags.labels.clone();
         if run.summary.parallel.is_some() {
@@ -106,7 +104,7 @@ impl Retention {
         Ok(sweep.selector.matches(&labels))
     }
 
-    /// A run goes together with the runs that it started, and only once all of them are old.
+    /// Archives and deletes a run with its descendants, if all of them have ended and are old enough.
     async fn retire(&self, sweep: &Sweep, root: Record, cutoff: Timestamp, folder: &Path) -> Result<Vec<Record>> {
         if root.summary.parent.is_some() || root.summary.is_case() || !self.selects(sweep, &root).await? {
             return Ok(Vec::new());
@@ -132,7 +130,8 @@ impl Retention {
         }
     }
 
-    /// A conversation that has gone on meanwhile stays. Its archive is then replaced by a later one.
+    /// Returns false, and deletes nothing, if the run has new events since it was read. A later archive replaces this
+    /// one.
     async fn archive_and_delete(&self, sweep: &Sweep, family: &[Record], folder: &Path) -> Result<bool> {
         for record in family {
             let place = folder.join(record.name.atespace.as_str());

@@ -15,14 +15,14 @@ pub struct Settings {
     pub on_demand: bool,
     /// The TCP address, if there is one.
     pub address: Option<String>,
-    /// What no sandbox may see, even below a mount.
+    /// Paths that no sandbox may see, even below a mount.
     pub(crate) private_paths: Vec<PathBuf>,
-    /// As it was last read without an error.
+    /// The last configuration that was read without an error.
     config: Mutex<Arc<Config>>,
     tenancy: Mutex<Arc<Tenancy>>,
 }
 
-/// The part of ax.yaml that holds as soon as it is edited. Whoever watches the file sets it.
+/// The part of ax.yaml that takes effect as soon as it is edited. The server's watcher of the file sets it.
 #[derive(Default)]
 pub struct Tenancy {
     /// Callers authenticate, so atespaces belong to different tenants.
@@ -49,7 +49,7 @@ impl Settings {
         self.config.lock().clone()
     }
 
-    /// Where an agent that ax calls can call back.
+    /// Returns the address at which a remote agent can reach this server, or None if there is no port.
     pub fn url(&self) -> Option<String> {
         let (address, config) = (self.address.as_ref()?.parse::<std::net::SocketAddr>().ok()?, self.config());
         config.url.clone().or(Some(match (&config.tls, address.port()) {
@@ -62,7 +62,7 @@ impl Settings {
         }))
     }
 
-    /// Reads ax.yaml again, so that an edit holds from the next turn on.
+    /// Reads ax.yaml again, so that an edit takes effect from the next turn.
     pub fn reload_config(&self) -> Result<Arc<Config>> {
         let Some(path) = &self.home.config else { return Ok(self.config()) };
         let config = Arc::new(load_config(&self.home)?);
@@ -78,7 +78,8 @@ impl Settings {
                 "the {section} in {path} changed while its server ran; run `ax daemon stop` first"
             )));
         }
-        // Servers are restarted one by one for such an edit, and must take turns until then.
+        // This is only a warning, because servers restart one by one for such an edit, and must keep serving until
+        // then.
         if config.cluster != old.cluster {
             tracing::warn!("the cluster section in {} has changed, and holds from the next start", path.display());
         }
@@ -87,7 +88,7 @@ impl Settings {
     }
 }
 
-/// A file that was only found may have come with a repository, so it cannot make calls look cheaper to a budget.
+/// Loads ax.yaml. A file that was found, not named, may have come with a repository, so it may not change prices.
 pub fn load_config(home: &Home) -> Result<Config> {
     let config = home.config.as_deref().map(Config::load).transpose();
     let config = config.map_err(|error| Error::Conflict(error.to_string()))?.unwrap_or_default();

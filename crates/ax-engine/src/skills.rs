@@ -23,9 +23,9 @@ use crate::prepare::{KEPT, Preparations, Preparer};
 use crate::run::Run;
 use crate::settings::Settings;
 
-/// Where a project keeps its own.
+/// The folder in which a project keeps its skills.
 const IN_PROJECT: &str = ".agents/skills";
-/// What the stages that clone skills are named after, as others are after their Workspace.
+/// The name that stands in for a Workspace's in the stages that clone skills.
 const STAGES: &str = "ax-skills";
 const LARGEST_FILE: usize = 1 << 20;
 
@@ -39,16 +39,16 @@ pub(crate) struct Skills {
 /// A folder of the host whose subfolders are skills.
 struct HostFolder {
     path: PathBuf,
-    /// What it may not lead out of, for an ax.yaml that was only found.
+    /// The folder that `path` must stay within, if ax.yaml was found and not named.
     fence: Option<PathBuf>,
 }
 
-/// A folder of a run's files, or of a clone, that is a skill or whose subfolders are.
+/// A folder in a run's files or in a clone. It is a skill, or its subfolders are.
 struct StoredFolder {
     path: PathBuf,
     volume: SnapshotId,
     within: PathBuf,
-    /// Somebody said that skills are there.
+    /// Whether a spec or ax.yaml names this folder, so that finding no skill in it is a problem.
     is_named: bool,
 }
 
@@ -56,7 +56,7 @@ struct Search {
     space: Space,
     private_paths: Vec<PathBuf>,
     list: SkillList,
-    /// What belongs in [`SKILLS`].
+    /// The skills to copy into [`SKILLS`].
     brought: Vec<(PathBuf, SnapshotId)>,
 }
 
@@ -109,8 +109,8 @@ impl Skills {
         log.append(vec![Event::FilesChanged { files }, Event::Conversation(SkillsFound(list))]).await.map(drop)
     }
 
-    /// A branch is looked up once for a conversation, and a commit is cloned once for all. The files are kept for as long as
-    /// the `Preparer` is.
+    /// Checks out a repository of skills. A branch is looked up once per conversation, and a commit is cloned only
+    /// once. The files stay pinned while the `Preparer` lives.
     async fn check_out(
         &self,
         run: &Run,
@@ -204,7 +204,7 @@ impl Search {
         });
         paths.sort();
         for path in paths {
-            // A folder that is no skill could be of any size.
+            // A folder that is not a skill is not stored, since it could be of any size.
             let stored = fenced(&path).and_then(|real| match real.join(SKILL_FILE).exists() {
                 true => Ok(self.space.store_import(&Import::scan(&real, &self.private_paths)?)?),
                 false => Ok(empty()),
@@ -239,7 +239,7 @@ impl Search {
         Ok(itself.map(|(_, tree)| (path.clone(), tree)).collect())
     }
 
-    /// `path` is where the user knows the skill's folder to be, which is also where the sandbox has it unless it
+    /// Adds a skill. `path` is its folder as the user knows it, and also its place in the sandbox unless it
     /// `is_brought`.
     fn add(&mut self, path: &Path, tree: SnapshotId, is_brought: bool) {
         let (shown, list) = (path.join(SKILL_FILE).display().to_string(), &mut self.list);

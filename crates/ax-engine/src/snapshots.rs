@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 use crate::placement::{Capture, Logging};
 use crate::run::Runs;
 
-/// `seq` if the log is that long, and its last for zero.
+/// Returns `seq`, or the last seq if `seq` is zero. Fails if the log is shorter than that.
 pub(crate) fn seq_in(record: &Record, seq: Seq) -> Result<Seq> {
     let Record { name, last_seq, .. } = record;
     match seq {
@@ -32,13 +32,13 @@ fn refuse(name: &Name, failure: Option<&str>) -> Result<()> {
     failure.map_or(Ok(()), |why| Err(Error::Conflict(format!("{name}: {why}"))))
 }
 
-/// Fails where the files of `state` are older than the run's were at that point, because a snapshot failed.
+/// Fails if the files in `state` are out of date because a snapshot failed.
 pub fn check_saved(name: &Name, state: &State) -> Result<()> {
     refuse(name, state.saving.failure.as_deref())
 }
 
-/// The run after event `at`, with the files that it had then. For zero, it has the files of now, which the caller
-/// pins before it reads them. Whoever shows the files calls [`check_saved`].
+/// Returns the run's state after event `at`. For zero, the state has the current files, which the caller must pin
+/// before reading. A caller that shows the files also calls [`check_saved`].
 pub(crate) async fn state_at(runs: &Runs, record: &Record, at: Seq) -> Result<State> {
     if at == Seq(0) {
         return state_now(runs, record, Logging::Transient).await.map(|(_, state)| state);

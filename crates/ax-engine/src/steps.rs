@@ -79,7 +79,7 @@ pub struct StepStream {
     cursor: usize,
 }
 
-/// A client that goes away leaves its turn open for the next.
+/// A client that disconnects leaves its turn open for the next client.
 impl Drop for StepStream {
     fn drop(&mut self) {
         let mut session = self.run.session.lock();
@@ -188,7 +188,7 @@ impl Steps {
 }
 
 impl StepStream {
-    /// Passes over the first `skip` steps, and with `skip_emitted` over all that only emitted messages.
+    /// Skips the first `skip` steps and, with `skip_emitted`, all those that only emitted messages.
     pub async fn pass_over(&mut self, skip: u64, skip_emitted: bool) -> Result<Opened> {
         let (name, log) = (&self.run.name, self.run.lock().await?);
         let conversation = log.conversation().ok_or_else(|| Error::not_found(name))?;
@@ -231,7 +231,8 @@ impl StepStream {
             let Some(turn) = turn.filter(|_| current) else {
                 return Err(taken_over(run));
             };
-            // An agent that fails need not have got as far as it did before.
+            // An agent that fails may not have replayed all its earlier steps, so the failure is not checked against
+            // them.
             let decided =
                 if error.is_empty() { turn.step(self.cursor, &step, now()) } else { Ok((Vec::new(), StepReply::End)) };
             let (events, reply) = match decided {

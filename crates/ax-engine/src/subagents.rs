@@ -66,7 +66,7 @@ impl SubAgents {
         run.runs.commit(vec![Change::Append(log, vec![started]), Change::create(&child, events)]).await.map(drop)
     }
 
-    /// Starts a sub-agent for the planner, whose model is told if that is refused.
+    /// Starts a sub-agent for the planner. A refusal goes to the planner's model as a failed tool call.
     pub(crate) async fn delegate(
         &self,
         run: &Arc<Run>,
@@ -119,7 +119,7 @@ fn open_children(log: &State) -> impl Iterator<Item = &Child> {
     log.open_turn().into_iter().flat_map(|turn| turn.open_children())
 }
 
-/// An imported log could name any run as its child.
+/// Returns a child only if `run` is really its parent, since an imported log could name any run as its child.
 async fn own_child(run: &Run, child: RunId) -> Result<Option<Record>> {
     Ok(run
         .runs
@@ -165,7 +165,7 @@ async fn look_at(run: &Arc<Run>, turn: Seq, call: &str, child: RunId, read: &mut
         if let Some((id, approved, comment)) = observation.decision {
             let child = run.runs.open(&record);
             child.set_credentials(run.credentials());
-            // Where the child was answered directly meanwhile, that answer stands.
+            // If the child's question was answered directly meanwhile, that answer stands.
             child
                 .decide(|state| Ok(state.decide(&id, approved, &comment).map(|(_, events)| events).unwrap_or_default()))
                 .await?;

@@ -9,7 +9,7 @@ use ax_store::Filter;
 use crate::clock::{LONGEST_SLEEP, now, time_until};
 use crate::run::Runs;
 
-/// Runs that were woken stay due until their drivers have logged that.
+/// The pause after waking runs, which stay due until their drivers have logged the wake.
 const SETTLE: Duration = Duration::from_millis(20);
 
 pub(crate) async fn wake_forever(runs: Arc<Runs>) {

@@ -1,4 +1,4 @@
-//! A run as NDJSON, out and in.
+//! Exports and imports runs as NDJSON.
 
 mod staging;
 
@@ -66,7 +66,7 @@ impl Transfers {
         if let Some(entry) = budget {
             lines.send(line(&entry)?).await.map_err(|_| gone())?;
         }
-        // Output is part of the log, so it always goes along, unless the run has given it up.
+        // Output is part of the log, so it is always exported, unless the run has released it.
         let (atespace, chunks) = (&record.name.atespace, Vec::from_iter(chunks));
         let _pins = self.files.space(atespace).lease(chunks.iter().chain(&snapshots).copied());
         let send = move |_, object: &[u8]| {
@@ -81,7 +81,7 @@ impl Transfers {
         .await
     }
 
-    /// An empty `name` keeps the exported one.
+    /// Imports a run. If `name` is empty, the run keeps its exported name.
     pub async fn import(
         &self,
         caller: Caller,
@@ -89,7 +89,7 @@ impl Transfers {
         name: String,
         text: impl AsyncRead + Unpin,
     ) -> Result<Record> {
-        // The client may take any time, so what it brings is pinned, and holds up no collection.
+        // A client can be arbitrarily slow, so its objects are pinned. A hold would delay collection.
         let pin = self.files.space(&atespace).lease([]);
         let mut staging = Staging::new(&*self.runs.store, &atespace);
         let imported = async {
@@ -113,7 +113,7 @@ impl Transfers {
         let (mut run, mut part, mut part_bytes, mut named) = (None, Vec::new(), 0, BTreeSet::new());
         while let Some(line) = lines.next_line().await? {
             let mut entry: Entry = serde_json::from_str(&line)?;
-            // Only the owner is believed about who did what elsewhere.
+            // Only the owner's imports keep their attribution. Other imports are attributed to the importer.
             if caller != Caller::Owner && (entry.by.is_some() || entry.seq == Seq(1)) {
                 entry.by.clone_from(&by);
             }
@@ -146,7 +146,7 @@ impl Transfers {
             requests::new_name(atespace.clone(), creation.kind, if name.is_empty() { exported } else { name }, "")?;
         creation.spec.clone_from(&state.summary.spec);
         requests::check_creation(caller, &name, &creation)?;
-        // An import starts nothing by itself, and brings no sub-agents. Nor does it bring memory, or get to name another's.
+        // An import must not start by itself, wait for a sub-agent that it lacks, or name another run's saved memory.
         let asked_by_child = state
             .conversation()
             .and_then(|conversation| conversation.pending())
@@ -231,7 +231,7 @@ impl Transfers {
         Ok(Export { header, events: events.into_inner(), brought })
     }
 
-    /// A tree that was brought could still name a folder or a chunk that only another run here has.
+    /// Checks that the export includes every object of its snapshots. Otherwise it could read another run's files.
     async fn check_whole(
         &self,
         atespace: &Atespace,
@@ -271,7 +271,7 @@ fn stage_as_task(name: &str) -> String {
     format!("{workspace:.*}-{rest}", 62_usize.saturating_sub(rest.len()))
 }
 
-/// Takes from an event whatever would reach beyond the import.
+/// Checks an imported event, and strips what would give access to anything outside the import.
 fn admit(caller: Caller, entry: &mut Entry, header: &Header, brought: &HashSet<SnapshotId>) -> Result<()> {
     let is_output = matches!(entry.event, Event::OutputStored(_));
     for snapshot in entry.event.snapshots_mut() {

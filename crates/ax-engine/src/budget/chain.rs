@@ -8,7 +8,7 @@ use ax_store::Record;
 use crate::error::{Result, unless_deleted};
 use crate::run::{Log, Run, Runs};
 
-/// The run `next` and those above it, from the top.
+/// Returns the run `next` and the runs whose budgets it draws on, topmost first.
 pub(super) async fn records(runs: &Runs, mut next: Option<RunId>) -> Result<Vec<Record>> {
     let mut records = Vec::new();
     while let Some(id) = next
@@ -20,10 +20,10 @@ pub(super) async fn records(runs: &Runs, mut next: Option<RunId>) -> Result<Vec<
     Ok(records)
 }
 
-/// The logs of the runs above `run`, from the top, and then its own. The chain changes when a holder is deleted or a
-/// fork gets its own budget, so it is checked once it is locked.
+/// Locks the logs of the runs above `run`, topmost first, and then its own. The chain changes when a holder is deleted
+/// or a fork gets its own budget, so it is checked again once it is locked.
 pub(super) async fn lock(run: &Arc<Run>) -> Result<Vec<(Arc<Run>, Log)>> {
-    // What the topmost run names above itself is `missing`: nothing, unless that run is gone.
+    // `missing` is the holder that the topmost run names. It is None unless that holder was deleted.
     let (mut above, mut missing) = (run.budget_holders.lock().clone(), None);
     loop {
         let mut logs = Vec::new();
@@ -45,7 +45,7 @@ pub(super) async fn lock(run: &Arc<Run>) -> Result<Vec<(Arc<Run>, Log)>> {
     }
 }
 
-/// The run as a command line names it.
+/// Returns the run's name as written on a command line, such as `task/lint`.
 pub(super) fn reference(run: &Run) -> String {
     format!("{}/{}", run.name.kind.to_string().to_lowercase(), run.name.name)
 }

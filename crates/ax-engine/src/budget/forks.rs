@@ -21,8 +21,8 @@ pub(crate) struct Funding {
 }
 
 impl Funding {
-    /// Where `own` limits calls, the fork has a budget of its own, with the source's limits for the other keys.
-    /// Otherwise it draws on the nearest run that has limits, from the source upwards.
+    /// Works out a fork's budget. If `own` limits calls, the fork gets its own budget, with the source's limits for the
+    /// other keys. Otherwise it draws on the nearest run that has limits, from the source upwards.
     pub(crate) async fn of(runs: &Arc<Runs>, caller: Caller, source: &Record, own: &Budget) -> Result<Self> {
         let mut payers = chain::records(runs, source.summary.budget_above()).await?;
         payers.push(source.clone());
@@ -76,7 +76,7 @@ fn may_raise(caller: Caller, payers: &[Record]) -> Result<()> {
     })
 }
 
-/// Where `change` takes a fork off a shared budget, checks that the caller may raise that one, and returns its limits.
+/// If `change` takes a fork off a shared budget, checks that the caller may raise that budget, and returns its limits.
 pub(crate) async fn check_may_leave(runs: &Runs, caller: Caller, fork: &Record, change: &Budget) -> Result<Budget> {
     if !fork.summary.leaves_shared_budget(change) {
         return Ok(Budget::default());
@@ -94,7 +94,7 @@ pub(crate) async fn for_export(runs: &Runs, run: &Record) -> Result<Option<Event
     Ok(limits_of(&above).limits_calls().then(left))
 }
 
-/// Those of `forks` that exist and draw on `holder`, from the oldest.
+/// Returns those of `forks` that exist and draw on `holder`, oldest first.
 pub(super) async fn still_on(runs: &Runs, holder: RunId, mut forks: Vec<RunId>) -> Result<Vec<Record>> {
     forks.sort();
     let mut found = Vec::new();

@@ -1,4 +1,4 @@
-//! Child Tasks: made once for each name, within what their parent has, and ended with it.
+//! Child Tasks. Each is created once per name, gets no more access than its parent has, and ends with its parent.
 
 mod waiting;
 
@@ -22,16 +22,16 @@ use crate::network::Networks;
 use crate::run::{Change, Run, Runs};
 use crate::settings::Settings;
 
-/// Below one Task that has no parent, at all depths together.
+/// The limit on a top-level Task's descendants, at all depths together.
 const MOST_DESCENDANTS: usize = 1000;
-/// A file that is being read holds a thread.
+/// The limit on one parent's concurrent file reads, each of which occupies a thread.
 const READS_AT_ONCE: usize = 2;
 
 pub struct Children {
     settings: Arc<Settings>,
     networks: Arc<Networks>,
     capacity: Arc<Capacity>,
-    /// Only for the parents that have a request under way.
+    /// Has entries only for parents with a request under way.
     by_parent: Mutex<HashMap<RunId, Weak<Family>>>,
     /// Held from counting descendants until the next one is durable.
     growing: tokio::sync::Mutex<()>,
@@ -61,7 +61,7 @@ impl Children {
 }
 
 impl Family {
-    /// Lasts until it is dropped.
+    /// Waits for a slot to read a file. The slot is held until the result is dropped.
     pub async fn turn_to_read(self: Arc<Self>) -> impl Send + 'static {
         (self.reads.clone().acquire_owned().await, self)
     }
@@ -85,7 +85,7 @@ pub async fn get(run: &Run, name: &str) -> Result<Record> {
     find(run, name).await?.ok_or_else(|| Error::NotFound(format!("{} has no child {name:?}", run.name)))
 }
 
-/// The child that an earlier request for the same made.
+/// Returns the child that an identical earlier request created. Fails if the name is in use with another spec.
 async fn earlier(run: &Run, wish: &Wish) -> Result<Option<Record>> {
     match find(run, &wish.name).await? {
         Some(child) if child.summary.idempotency_key != wish.digest() => Err(Error::Exists(format!(
@@ -97,7 +97,8 @@ async fn earlier(run: &Run, wish: &Wish) -> Result<Option<Record>> {
 }
 
 impl Children {
-    /// Also says whether the child is new. It and its parent's event are one commit, so a crash leaves both or neither.
+    /// Creates or finds a child, and also returns whether it is new. The child and its parent's event are one commit,
+    /// so a crash leaves both or neither.
     pub async fn create(&self, run: &Arc<Run>, wish: &Wish) -> Result<(Record, bool)> {
         let runs = &run.runs;
         if let Some(child) = earlier(run, wish).await? {
@@ -135,7 +136,7 @@ impl Children {
     }
 }
 
-/// A Task, and then the Tasks above it. One that is gone ends the list.
+/// Returns a Task followed by its ancestors, up to the first that was deleted.
 async fn with_ancestors(runs: &Runs, task: Record) -> Result<Vec<Record>> {
     let mut line = vec![task];
     while let Some(parent) = line.last().and_then(|last| last.summary.parent_task())

@@ -1,4 +1,4 @@
-//! A Task that waits for its child, which must then not be left waiting for what the Task holds.
+//! Lets a Task wait for its child, without the child waiting for the capacity that the Task holds.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +13,7 @@ use crate::capacity::Capacity;
 use crate::error::Result;
 use crate::run::{DeltaKind, Follower, Run, Seen};
 
-/// A Task that goes back to the queue still has its old room for a moment.
+/// The delay before admission is tried again. A Task that returns to the queue keeps its old permit for a moment.
 const ASK_AGAIN: Duration = Duration::from_secs(1);
 
 impl Children {
@@ -31,7 +31,8 @@ impl Children {
                                     Seen::Entry(_) | Seen::Delta(_) => continue,
                                 },
                                 place = family.place.clone().lock_owned(), if child.summary.need == Need::Room => {
-                                    // It outlasts the request, or a parent could have all its children admitted by hanging up.
+                                    // This task outlives the request. Otherwise a parent could get all its children
+                                    // admitted by disconnecting.
                                     let (held, child) = ((place, family.clone()), runs.open(&child));
                                     let capacity = self.capacity.clone();
                 tokio::spawn(async move { (stand_in(&capacity, &child).await, held) });
@@ -80,7 +81,7 @@ async fn stand_in(capacity: &Arc<Capacity>, child: &Arc<Run>) -> Result<()> {
     Ok(())
 }
 
-/// A child that was still stopping when its parent's budget was raised was not resumed with it.
+/// Resumes a child that missed a raise of its parent's budget because it was still stopping.
 async fn take_along(parent: Arc<Run>, child: Arc<Run>) -> Result<()> {
     if parent.lock().await?.is_at_work() {
         child.decide(|state| Ok(state.resume_for_shared_budget())).await?;

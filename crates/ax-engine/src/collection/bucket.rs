@@ -1,4 +1,4 @@
-//! Packs in an S3-compatible bucket, and their list in PostgreSQL. A request is repeated for as long as the store is away.
+//! Packs in an S3-compatible bucket, and their list in PostgreSQL. Requests are retried until the bucket answers.
 
 use std::io;
 use std::sync::Arc;
@@ -23,20 +23,21 @@ const PROBE: Duration = Duration::from_secs(15);
 #[derive(Clone)]
 pub struct Bucket {
     store: Arc<AmazonS3>,
-    /// Ends in the database's id, so that two logs which name one bucket do not collect each other's packs.
+    /// The prefix of all packs. It ends in the database's id, so two logs in one bucket do not collect each other's
+    /// packs.
     root: Path,
     pub(crate) database: Postgres,
     runtime: Handle,
     pub cache_bytes: u64,
 }
 
-/// How the database remembers the place of its snapshots. The endpoint may change.
+/// Returns the bucket's location as the database records it. The endpoint is left out, because it may change.
 pub fn place(bucket: &ax_config::Bucket) -> String {
     format!("s3://{}/{}", bucket.name, bucket.prefix)
 }
 
 impl Bucket {
-    /// Checks that it can be written to.
+    /// Opens the bucket, and checks that it is writable.
     pub async fn open(bucket: &ax_config::Bucket, database: &Postgres) -> anyhow::Result<Self> {
         let id = database.setting_or_insert("id", &uuid::Uuid::new_v4().simple().to_string()).await?;
         let root = Path::from_iter(bucket.prefix.split('/').chain([id.as_str()]));
@@ -45,7 +46,7 @@ impl Bucket {
             let store = Arc::new(client(bucket)?);
             let probe = Path::from(format!("{root}/.probe"));
             let put = |patience| tokio::time::timeout(patience, store.put(&probe, "ax".into()));
-            // One request can hang in a store that is well, as when servers start together.
+            // A healthy store can hang on one request, as when servers start together, so try twice.
             match put(PROBE / 3).await {
                 Ok(answer) => answer?,
                 Err(_) => put(PROBE).await.context("it does not answer")??,
@@ -61,7 +62,7 @@ impl Bucket {
         Path::from(format!("{}/{atespace}/{name}", self.root))
     }
 
-    /// For a thread that may block.
+    /// Runs `work` on the runtime, and blocks this thread until it has finished.
     fn wait<T, F>(&self, atespace: &Atespace, work: impl FnOnce(Self, Atespace) -> F) -> io::Result<T>
     where
         T: Send + 'static,
@@ -98,7 +99,8 @@ fn client(bucket: &ax_config::Bucket) -> anyhow::Result<AmazonS3> {
     Ok(builder.with_config(Key::Client(ClientConfigKey::Timeout), "120s").build()?)
 }
 
-/// A refusal is waited out too, since it is the operator's to mend and must not fail a run.
+/// Retries a request until it succeeds or finds nothing. Refusals are retried too, because the operator must fix them
+/// and they must not fail a run.
 async fn patiently<T, F: Future<Output = object_store::Result<T>>>(request: impl Fn() -> F) -> object_store::Result<T> {
     let mut pause = PAUSES.0;
     loop {

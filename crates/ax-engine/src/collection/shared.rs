@@ -70,8 +70,8 @@ impl Collector {
         Ok(tokio::task::spawn_blocking(move || barrier.seal()).await?)
     }
 
-    /// Takes part in other servers' collections from now on. One that is under way may know nothing of this server, so
-    /// this returns only once that can do no harm.
+    /// Starts taking part in other servers' collections. One that is under way may not know of this server, so this
+    /// reports to it before returning.
     pub(crate) async fn heed_others(self: Arc<Self>) -> Result<()> {
         let Some(database) = self.pack_list.clone() else { return Ok(()) };
         if let Some(shared) = database.collection().await? {
@@ -105,7 +105,8 @@ impl Collector {
         }
     }
 
-    /// Returns once the collection is known to have ended, even after an error: a report may have arrived all the same.
+    /// Takes part in one collection. It waits for the collection's end even after an error, because a report that
+    /// failed may still have arrived.
     async fn take_part(&self, database: &Postgres, shared: &Collection) -> Result<()> {
         let barrier = Arc::new(self.open_barrier(&shared.atespace).await?);
         let answering = async {

@@ -1,4 +1,4 @@
-//! Drives a batch: it lets its cases go a few at a time, and ends when they all have.
+//! Drives a batch: starts its cases a few at a time, and ends when they have all ended.
 
 use std::sync::Arc;
 
@@ -31,7 +31,7 @@ pub(super) async fn execute(run: &Arc<Run>, log: Log, permit: Permit, parallel: 
 async fn run_cases(run: &Arc<Run>, parallel: usize) -> Result<Stop> {
     let mut cases: Vec<Record> = run.runs.records(Filter::ChildrenOf(run.id)).try_collect().await?;
     cases.retain(|case| !case.summary.superseded);
-    // Those that were let go before a crash or a new plan still count against the limit.
+    // Cases that started before a crash or a new plan come first, because they count against the limit.
     cases.sort_by_key(|case| case.summary.is_held());
     let count = cases.len();
     let outcomes = stream::iter(cases).map(|case| run_case(run.clone(), case)).buffer_unordered(parallel);
@@ -39,7 +39,7 @@ async fn run_cases(run: &Arc<Run>, parallel: usize) -> Result<Stop> {
     Ok(Stop::Finished { cases: count, failed })
 }
 
-/// Lets a case go, and returns whether it failed. One that somebody deleted has not.
+/// Runs a case to its end, and returns whether it failed. A deleted case does not count as failed.
 async fn run_case(batch: Arc<Run>, case: Record) -> Result<bool> {
     if case.summary.status.phase.is_ended() {
         return Ok(case.summary.status.phase == Phase::Failed);

@@ -28,7 +28,7 @@ pub(super) struct End {
     pub(super) exit_code: Option<i32>,
     /// More events to log with the end.
     pub(super) events: Vec<Event>,
-    /// How its checkpoint went, if one was tried.
+    /// The result of the checkpoint, if one was tried.
     pub(super) checkpoint: Option<Result<()>>,
 }
 

@@ -1,4 +1,4 @@
-//! Drives a conversation. One effect runs at a time, beside a loop that heeds timers, sub-agents and requests.
+//! Drives a conversation. One effect runs at a time, beside a loop that handles timers, sub-agents and requests.
 
 use std::sync::Arc;
 
@@ -31,7 +31,7 @@ pub(crate) struct ConversationDriver {
     pub(crate) files: Arc<FileStore>,
 }
 
-/// An effect under way. It returns an outcome if the turn is to end with that.
+/// A running effect. Its task returns an outcome if the turn must end.
 struct Running {
     turn: Seq,
     stop: CancellationToken,
@@ -106,7 +106,8 @@ impl ConversationDriver {
             drop(log);
             watch.look(run, turn).await?;
 
-            // Any other time that the run waits for is in the store, and a sub-agent that moves kicks its parent.
+            // The driver may leave while it waits: other wake-up times are in the store, and sub-agents kick their
+            // parent.
             let (is_free, may_leave) = (running.is_none(), until.is_none() || need != Need::Driver);
             tokio::select! {
                 _ = changes.changed() => {}
@@ -117,7 +118,7 @@ impl ConversationDriver {
                         self.end_turn(run, servers, turn, outcome).await?;
                     }
                 }
-                // A sub-agent may be waiting for the room that the host takes, so that goes even if the driver stays.
+                // Release the host even if the driver stays, because a sub-agent may be waiting for its capacity.
                 () = linger(run, servers), if is_free && (may_leave || run.host().is_some()) => {
                     release_hosts(run, servers).await?;
                     if may_leave {
@@ -146,7 +147,7 @@ impl ConversationDriver {
     }
 }
 
-/// Returns when the host is no longer needed. A shell or a forwarded connection keeps it, and starts the time afresh.
+/// Returns when the host is no longer needed. A shell or a forwarded connection keeps it, and restarts the timer.
 async fn linger(run: &Run, servers: &Connections) {
     let start = Instant::now();
     loop {

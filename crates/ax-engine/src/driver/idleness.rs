@@ -1,4 +1,4 @@
-//! Follows a running Task's idleness: lends its room while it is frozen, logs that, and says when it should rest.
+//! Follows a running Task's idleness: lends its capacity while it is frozen, logs that, and says when to suspend it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +13,7 @@ use crate::capacity::Lent;
 use crate::error::{Error, Result};
 use crate::run::{Run, RunHost};
 
-/// A freeze for an answer is logged only if it lasts this long, since a slow stream makes many.
+/// A freeze while waiting for an answer is logged only if it lasts this long, since a slow stream causes many.
 const WORTH_LOGGING: Duration = Duration::from_secs(1);
 
 /// Returns once the Task should give up its host. Dropping the future thaws the Task.
@@ -41,7 +41,7 @@ pub(super) async fn until_rest(run: &Arc<Run>, host: &RunHost, has_command: bool
     }
 }
 
-/// Has the log follow `frozen` from behind, so that a thaw waits for no sync.
+/// Logs freezes and thaws after they happen, so that a thaw does not wait for a disk sync.
 async fn log_freezes(run: &Arc<Run>, mut frozen: watch::Receiver<Option<Circumstances>>) -> Result<()> {
     loop {
         let now = *frozen.borrow_and_update();

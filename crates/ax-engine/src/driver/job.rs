@@ -67,11 +67,11 @@ impl JobDriver {
         }
     }
 
-    /// Returns false if the run has to wait in the queue. `granted` is what the scheduler gave it there.
+    /// Starts the run, or returns false if it must wait in the queue. `granted` is the scheduler's permit, if any.
     async fn start(&self, run: &Arc<Run>, log: Log, granted: Option<Permit>) -> Result<bool> {
         if let Some(obstacle) = self.models.obstacle(run, &log).await? {
             log.append(vec![obstacle]).await?;
-            // A key may have been brought before that event could be seen.
+            // A client may have sent the key before that event was visible.
             return self.models.resume_with_key(run).await.map(|()| true);
         }
         if let Some(why) = self.scheduler.never_fits(&run.name.atespace, &log.summary) {

@@ -28,7 +28,7 @@ use crate::run::{Run, Undriven};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-/// How often a driver meets an error that is not transient before the run fails. The first may come of a race.
+/// How many permanent errors fail a run. One is not enough, because it may come from a race.
 const MOST_FAULTS: u32 = 3;
 
 pub(crate) struct Supervisor {
@@ -56,9 +56,9 @@ impl Supervisor {
             let is_idle = match ended {
                 Ok(()) => node.takes_runs(),
                 Err(Error::Stopping) => false,
-                // Another server was quicker to claim the run.
+                // Another server claimed the run first.
                 Err(Error::Held(_)) if !run.is_claimed() => false,
-                // The error may be about any other run, so only the store can tell that this one is gone.
+                // The error may be about another run, so ask the store whether this one was deleted.
                 Err(_) if matches!(run.runs.store.get(run.id).await, Ok(None)) => false,
                 Err(error) => {
                     faults += u32::from(!error.is_transient());
@@ -92,7 +92,8 @@ impl Supervisor {
     }
 }
 
-/// Fails the Task or the turn. Where nothing is open, or the log cannot be read, the run is left as it is until its next kick.
+/// Fails the Task or the turn. If neither is open, or the log is unreadable, the run stays as it is until its next
+/// kick.
 async fn give_up(run: &Arc<Run>, error: &Error) -> Result<()> {
     tracing::error!("{} cannot go on: {error}", run.name);
     if run.name.kind == Kind::Conversation

@@ -26,9 +26,9 @@ pub(super) async fn execute(hosts: &Hosts, files: &FileStore, run: &Arc<Run>, lo
     let Some((log, provision)) = provision(hosts, run, log).await? else { return Ok(()) };
     let intent = provision_event(&provision, &log).into_iter().chain([Event::Job(Started)]).collect();
     let plan = Plan::of_attempt(&run.name, &log);
-    // Once the start is logged, no event names the memory that is being restored.
+    // Once the start is logged, no event names the memory being restored, so a hold must keep it from collection.
     let restoring = if plan.host.memory.is_some() { Some(files.hold()) } else { None };
-    // An empty host is no effect, nor is a restored one that stands still, so it is built while the intent is synced.
+    // The host can start while the intent is synced, because nothing runs in it yet, even after a restore.
     let (started, host) = tokio::join!(log.append(intent), hosts.start(run, plan, provision, permit));
     started?;
     let restores = restoring.map(drop).is_some();
@@ -47,7 +47,7 @@ pub(super) async fn execute(hosts: &Hosts, files: &FileStore, run: &Arc<Run>, lo
     finish(run, &host, end).await
 }
 
-/// Returns None if the Task is no longer to start: it has changed meanwhile, or its failure is logged.
+/// Provisions the host. Returns None if the Task should no longer start, because it has changed or has failed.
 async fn provision(hosts: &Hosts, run: &Arc<Run>, log: Log) -> Result<Option<(Log, Provision)>> {
     let plan = Plan::of(&run.name, &log);
     let (profile, mut gathering) = (&plan.host.profile, std::pin::pin!(hosts.provision(run, &plan)));

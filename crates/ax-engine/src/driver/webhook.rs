@@ -21,7 +21,7 @@ pub(super) async fn post(networks: &Arc<Networks>, run: &Arc<Run>, log: Log) -> 
     };
     let (task, owner) = (documents::document(&log.record()), log.summary.private_network);
     drop(log);
-    // The spec stays here, since its variables may hold secrets.
+    // The spec is not sent, because its variables may hold secrets.
     let json =
         json!({"apiVersion": task.api_version, "kind": task.kind, "metadata": task.metadata, "status": task.status});
     let post = Post { url, json: json.to_string(), idempotency_key: run.id.to_string(), owner };

@@ -1,4 +1,4 @@
-//! One call of an A2A agent. What is logged of its task lets a later call rejoin it.
+//! One call of an A2A agent. The agent's task is logged, so that a later call can rejoin it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -37,7 +37,7 @@ impl RemoteAgents {
         log_return(log, result.err(), None).await
     }
 
-    /// Tells the A2A agent of a turn that is cut short, if it has one, to stop too.
+    /// Cancels the remote task of the open turn, if that turn's agent speaks A2A.
     pub(crate) async fn cancel(&self, run: &Arc<Run>) -> Result<()> {
         let open = run.lock().await?.open_turn().map(|turn| (turn.seq, turn.agent.id().to_owned()));
         let (Some((turn, id)), config) = (open, self.settings.config()) else { return Ok(()) };

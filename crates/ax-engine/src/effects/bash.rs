@@ -10,7 +10,7 @@ use super::tool::ToolCall;
 use crate::error::Result;
 use crate::run::Run;
 
-/// What a process that SIGKILL has ended exits with.
+/// The exit code of a process that SIGKILL has ended.
 const KILLED: i32 = 137;
 
 pub(super) async fn execute(call: &mut ToolCall<'_>, bash: &Bash) -> Result<ToolEnd> {
@@ -60,7 +60,7 @@ async fn finish(call: &mut ToolCall<'_>, started: Result<Process, SandboxError>,
     })
 }
 
-/// Returns once `limit` has passed. A person may take long over an approval, so the time starts afresh after each.
+/// Returns once `limit` has passed. The timer restarts after each approval, because a person may be slow to answer.
 pub(super) async fn time_out(run: &Arc<Run>, limit: Duration) -> Result<()> {
     while let Ok(held) = tokio::time::timeout(limit, run.until(|state| state.holds_request())).await {
         held?;

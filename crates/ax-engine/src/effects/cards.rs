@@ -1,4 +1,4 @@
-//! What A2A agents say of themselves, for the planner's model.
+//! Fetches and caches the descriptions in A2A agents' cards, for the planner's model.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ const FRESH: Duration = Duration::from_secs(60);
 pub(crate) struct Cards {
     settings: Arc<Settings>,
     keys: Arc<Keys>,
-    /// By the agent's id.
+    /// The cached descriptions, by agent id.
     known: Mutex<HashMap<String, Asked>>,
 }
 
@@ -31,7 +31,7 @@ impl Cards {
         Self { settings, keys, known: Mutex::default() }
     }
 
-    /// An agent that does not answer keeps the description that it has.
+    /// Updates each delegate's description from its card. An agent that does not answer keeps its old description.
     pub(super) async fn describe(&self, run: &Run, delegates: &mut [Delegate]) {
         let config = self.settings.config();
         let described = delegates.iter_mut().filter_map(|delegate| {

@@ -8,7 +8,7 @@ use ax_core::message::MAX_MESSAGE_BYTES;
 use ax_core::spec::HOME;
 use ax_host::Host;
 
-/// What the model is told, of success or of failure.
+/// The text for the model, on success or on failure.
 type Answer = Result<String, String>;
 
 pub(super) async fn read(host: &Host, read: Read) -> Answer {

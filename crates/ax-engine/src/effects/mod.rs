@@ -34,7 +34,7 @@ pub(crate) struct Effects {
 }
 
 impl Effects {
-    /// Returns an outcome if the turn is to end with that. Cancelling `stop` cuts the effect short.
+    /// Performs an effect, and returns an outcome if the turn must end. Cancelling `stop` interrupts the effect.
     pub(crate) async fn perform(
         self: Arc<Self>,
         run: Arc<Run>,

@@ -43,7 +43,7 @@ pub(crate) struct Planner {
     pub(crate) mcp: Arc<McpServers>,
 }
 
-/// What is known of a call. It outlives the future that makes the call, which may be cancelled.
+/// A call's progress. It is kept outside the call's future, so that a cancelled call can still be charged.
 #[derive(Default)]
 struct Progress {
     reservation: Option<Reservation>,
@@ -52,7 +52,8 @@ struct Progress {
 }
 
 impl Progress {
-    /// Charges `bill` and an estimate of what it lacks, unless the call has its result or never began.
+    /// Charges an interrupted call: `bill`, plus an estimate for what it omits. Does nothing if the call has a result
+    /// or never began.
     async fn cut_off(&self, config: &Config, bill: Bill) -> Result<()> {
         let Some(reservation) = &self.reservation else { return Ok(()) };
         let written = self.written.load(Ordering::Relaxed);
@@ -101,7 +102,7 @@ impl Planner {
         let config = self.settings.config();
         let Some(key_and_headers) = self.models.access(run, settings).await? else {
             log.append(vec![Event::waiting(Reason::CredentialMissing, how_to_bring_key(settings))]).await?;
-            // A client may have brought it before that event could be seen.
+            // A client may have sent the key before that event was visible.
             if self.models.access(run, settings).await?.is_some() {
                 run.decide(|state| state.resume()).await?;
             }
@@ -181,7 +182,7 @@ impl Planner {
         reservation.log(replied).await.map(|_| None)
     }
 
-    /// Logs how a failed call is to be made again, or returns the outcome of the turn.
+    /// Logs how to retry a failed call, or returns the turn's outcome if it cannot be retried.
     async fn recover(
         &self,
         run: &Arc<Run>,

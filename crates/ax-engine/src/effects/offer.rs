@@ -17,7 +17,7 @@ use crate::run::Run;
 #[derive(Default)]
 pub(super) struct Extras {
     pub(super) tools: Vec<Tool>,
-    /// For the end of the system prompt.
+    /// Text to append to the system prompt.
     pub(super) prompt: String,
 }
 
@@ -36,7 +36,7 @@ impl Planner {
         let Some(log) = run.lock_turn(turn).await? else { return Ok(None) };
         let skills = &log.conversation().offer.skills.skills;
         let mut tools = ax_agents::skills::tools(skills);
-        // An agent that is registered under such a name keeps it.
+        // A registered agent takes precedence over a skill tool of the same name.
         tools.retain(|tool| delegates.iter().all(|delegate| delegate.tool_name() != tool.name));
         tools.extend(of_servers);
         let paths: Vec<_> = log.summary.spec.workspaces.iter().map(|binding| binding.effective_path()).collect();
@@ -52,7 +52,7 @@ impl Extras {
     }
 }
 
-/// The events that have the call made again without the schemas that the provider refused, if that is what happened.
+/// If the provider refused a tool's schema, returns the events that retry the call without it.
 pub(super) fn without_schemas(state: &State, failure: &Failure) -> Option<Vec<Event>> {
     let conversation = state.conversation().filter(|_| failure.is_about_a_schema())?;
     let list = conversation.offer.tools.without_schemas(&failure.message)?;

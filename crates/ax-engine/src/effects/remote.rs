@@ -1,4 +1,4 @@
-//! One call of a remote agent. Each output is logged as it comes, so that a later attempt gets it back.
+//! One call of a remote agent. Each output is logged on arrival, so that a later attempt can be sent it.
 
 use std::sync::Arc;
 
@@ -80,7 +80,8 @@ impl RemoteAgents {
         log_return(log, result?, told).await
     }
 
-    /// All tenants share an agent, which may remember a conversation by its id. So theirs must not be able to meet.
+    /// Returns the conversation id to send to an agent. Tenants share agents, which may key state by this id, so with
+    /// authentication it includes the atespace.
     pub(super) fn outside_name(&self, run: &Run, conversation: String) -> String {
         if self.settings.tenancy().has_auth { format!("{}.{conversation}", run.name.atespace) } else { conversation }
     }
@@ -125,7 +126,7 @@ impl RemoteAgents {
     async fn reach(&self, run: &Run, task: &str) -> Result<(TcpStream, UseGuard)> {
         let name = Name { kind: Kind::Task, name: task.into(), ..run.name.clone() };
         let record = run.runs.store.find(&name).await?.ok_or_else(|| Error::not_found(&name))?;
-        // The operator has named it in ax.yaml.
+        // This acts as the owner, because the operator named the Task in ax.yaml.
         self.ingress.port(Caller::Owner, &record, "", false).await?.connect(Use::Request).await
     }
 }
@@ -143,8 +144,8 @@ pub(super) async fn log_return(
     }
 }
 
-/// A sub-agent is told its own private state from earlier calls and, by the planner, what was said so far. Both stay
-/// in the parent's log alone, so that a log does not grow with its history.
+/// Adds a sub-agent's private state from earlier calls and, if the planner called it, the conversation so far. Both are
+/// stored only in the parent's log, so that each sub-agent's log does not repeat the history.
 pub(super) async fn add_from_parent(
     run: &Run,
     parent: &Parent,
@@ -163,7 +164,7 @@ pub(super) async fn add_from_parent(
     Ok(())
 }
 
-/// The same for every attempt at a turn, and shaped as AX's are.
+/// Returns an execution id, which is a UUID as in AX, and is the same for every attempt at a turn.
 pub(super) fn exec_id(run: &Run, turn: Seq) -> String {
     let mut bytes = [0; 16];
     blake3::Hasher::new().update(run.id.0.as_bytes()).update(&turn.0.to_be_bytes()).finalize_xof().fill(&mut bytes);

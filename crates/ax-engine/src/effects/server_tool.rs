@@ -51,8 +51,8 @@ pub(super) async fn execute(
     Ok(ToolEnd { is_unknown, ..ToolEnd::failed(failure) })
 }
 
-/// The server has a host of its own, and sees a copy of the workspace as it is now. What it changes there counts only
-/// once it has answered.
+/// Calls the tool. A server that ax runs has its own host, with a fresh copy of the workspace. Its changes are copied
+/// back only once it has answered.
 async fn exchange(context: &ToolCall<'_>, link: &Link, call: &ServerCall) -> Result<ToolOutput, Failure> {
     let (ours, mut writer) = (context.host, None);
     if let Some((theirs, sharing)) = link.host() {

@@ -10,7 +10,7 @@ use ax_host::Host;
 use super::file_tools::cannot;
 
 const MOST_LISTED: usize = 100;
-/// Folders lose their execute bits on many journeys, and files from Windows end their first line in CR.
+/// The shell script that runs a skill's script. It allows for lost execute bits, and for a `#!` line that ends in CR.
 const RUNNER: &str = r##"cd "$1" || exit; script=scripts/$2; shift 2
 [ -f "$script" ] || { echo "There is no $script. The skill has:" $(ls scripts 2>/dev/null); exit 127; }
 IFS= read -r first < "$script"

@@ -92,7 +92,7 @@ impl ToolCall<'_> {
         Ok(())
     }
 
-    /// Ends a tool whose result, or reason for failing, comes all at once.
+    /// Ends a tool call whose output or error arrives all at once.
     async fn answer(&mut self, result: Result<String, String>) -> Result<ToolEnd> {
         match result {
             Ok(text) => self.print(text.as_bytes()).await.map(|()| ToolEnd::default()),

@@ -1,4 +1,4 @@
-//! Compares the workspaces of runs, and keeps a run and a user's folder in step.
+//! Compares the workspaces of runs, and syncs a run with a user's folder.
 
 mod base;
 mod push;
@@ -23,23 +23,23 @@ use crate::snapshots;
 /// One workspace of a run, or a folder in one, at one point of its log.
 pub struct Workspace {
     pub space: Space,
-    /// Where it is in the sandbox.
+    /// The workspace's path in the sandbox.
     pub path: String,
     pub first: SnapshotId,
     pub now: SnapshotId,
-    /// What it last had in common with the folder that was asked about, and otherwise `first`.
+    /// The last snapshot that it shared with the user's folder, or else `first`.
     pub base: SnapshotId,
     /// The key of the folder that the run was given, or empty.
     pub origin: String,
     pub linked: bool,
     pub belongs: Option<bool>,
-    /// For receipts: one for each snapshot that it has had.
+    /// One hash for each snapshot that the workspace has had, for use in receipts.
     pub marks: Vec<u64>,
     /// The base before and after each of the folder's pushes.
     pub pushes: Vec<(SnapshotId, SnapshotId)>,
-    /// An error where a snapshot has failed, so that `now` is older than it should be.
+    /// An error if a snapshot has failed, which makes `now` out of date.
     pub saved: Result<()>,
-    /// An error while a replay is redoing earlier work, since a pull would then take that work back.
+    /// An error while a replay is redoing earlier work, because a pull would then undo that work in the user's folder.
     pub caught_up: Result<()>,
     place: Place,
     _pin: Pin,
@@ -47,14 +47,15 @@ pub struct Workspace {
 }
 
 impl Workspace {
-    /// `at` is zero for now. An empty `path` means the workspace in which commands start, and `folder` may be empty.
+    /// Loads a workspace after event `at`, or as it is now if `at` is zero. An empty `path` means the workspace in
+    /// which commands start, and `folder` may be empty.
     pub async fn of(access: &RunFiles, record: &Record, at: Seq, path: &str, folder: &str) -> Result<Self> {
         let state = snapshots::state_at(&access.runs, record, at).await?;
         let (mut files, cwd) = (volumes(&state), working_folder(&state));
         let path = if path.is_empty() { cwd.clone() } else { format!("/{}", path.trim_matches('/')) };
         // A Workspace that is not bound yet has no changes.
         files.entry(cwd).or_insert_with(empty);
-        // That volume lacks the image's own files, so there is nothing to compare with.
+        // The root volume lacks the image's own files, so there is nothing to compare it with.
         files.remove(ROOT);
         let holder = files.iter().rfind(|(volume, _)| Path::new(&path).starts_with(volume));
         let Some((volume, &whole)) = holder else {
@@ -106,7 +107,7 @@ impl Workspace {
         Self::of(access, &record, record.last_seq, "", folder).await
     }
 
-    /// Works out `base` anew, with all that the folder has received from this run and from its relatives.
+    /// Recomputes `base` from the receipts of all that the folder has pulled from this run and from related forks.
     pub async fn with_receipts(
         mut self,
         access: &RunFiles,
@@ -139,7 +140,7 @@ impl Workspace {
         Ok(UserEdits::of(&self.space, &self.pushes)?.protect(&self.space, changes)?)
     }
 
-    /// What leads from the base, or from the files of `other`, to `new`. Unless `paths` is empty, only what is within them.
+    /// Returns the changes to `new` from the base, or from `other` if that is given. Any `paths` limit the comparison.
     pub async fn changes(&self, other: Option<&Self>, new: SnapshotId, paths: Vec<PathBuf>) -> Result<Comparison> {
         let (space, workspace) = (self.space.clone(), self.path.clone());
         let (first, old) = other.map_or((self.first, self.base), |other| (other.now, other.now));
@@ -161,7 +162,7 @@ impl Workspace {
         .await
     }
 
-    /// Logs that the folder and the workspace now have `shared` in common too.
+    /// Logs that the changes in `shared` are now in both the user's folder and the workspace.
     pub async fn settle(
         &self,
         access: &RunFiles,

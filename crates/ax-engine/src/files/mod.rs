@@ -1,4 +1,4 @@
-//! Files on their way out of runs and into them.
+//! Reads and writes the files of runs for clients.
 
 pub mod changes;
 
@@ -30,11 +30,11 @@ pub struct RunFiles {
 
 /// What to read of a run's files.
 pub struct Read {
-    /// Zero for the files of now.
+    /// The event after which to read, or zero for the current files.
     pub at: Seq,
-    /// Absolute, or from the folder in which commands start.
+    /// An absolute path, or one relative to the folder in which commands start.
     pub path: Vec<u8>,
-    /// Only the entries of that folder, without their contents.
+    /// Whether to list only the folder's entries, without their contents.
     pub listing: bool,
 }
 
@@ -92,7 +92,7 @@ impl RunFiles {
     }
 }
 
-/// `path` as the sandbox would take it from `cwd`, without looking at any file.
+/// Resolves `path` against `cwd` lexically, without looking at any file.
 fn absolute(cwd: &str, path: &[u8]) -> PathBuf {
     let mut absolute = PathBuf::new();
     for part in Path::new(cwd).join(OsStr::from_bytes(path)).components() {
@@ -118,7 +118,7 @@ fn volume_of<'a>(files: &Files, path: &'a Path) -> Result<(ObjectId, &'a Path)> 
     )
 }
 
-/// Whether `item` stands for something of the image that was removed. Only the volume `/` has such marks.
+/// Whether `item` is a whiteout, which marks a file of the image as removed. Only the volume `/` has them.
 fn is_removal(item: &Item, path: &Path, within_volume: &Path) -> bool {
     path == Path::new(ROOT).join(within_volume) && item.marks_removal()
 }
@@ -154,7 +154,7 @@ fn walk(space: &Space, files: &Files, path: &Path, send: &dyn Fn(Item) -> io::Re
     Ok(())
 }
 
-/// A Task shows as running a moment before it has its sandbox.
+/// Waits until the run's files can be written. A Task shows as running a moment before it has its sandbox.
 async fn until_writable(run: &Arc<Run>) -> Result<()> {
     let mut changes = run.changes();
     loop {

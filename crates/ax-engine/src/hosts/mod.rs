@@ -46,7 +46,7 @@ pub struct Hosts {
     metadata: mpsc::UnboundedSender<MetadataSocket>,
 }
 
-/// A conversation's host, with the sole right to change its files.
+/// A conversation's host, with the lock for changing its files.
 pub(crate) struct Workspace {
     pub(crate) host: Arc<RunHost>,
     _working: Working,
@@ -69,7 +69,7 @@ impl Hosts {
         self.launcher.disk_limit(&self.settings.config(), state.summary.resources().limits.disk.as_ref())
     }
 
-    /// Settles a host's runtime, its limits and its image, which may have to be pulled.
+    /// Resolves a host's runtime, limits and image, and pulls the image if needed.
     pub(crate) async fn provision(&self, run: &Run, plan: &Plan) -> Result<Provision, Outcome> {
         let tell = |line: String| run.show(DeltaKind::Progress, line.as_bytes());
         self.launcher.provision(&plan.host, &self.settings.config(), self.settings.home.confirmed, tell).await
@@ -111,7 +111,7 @@ impl Hosts {
         Ok(RunHost::new(host, permit, listeners, companions))
     }
 
-    /// Waits for room for a host that is not a Task's own, for ever or for at most `patience`.
+    /// Waits for capacity for a host that is not a Task's own. Without `patience`, there is no time limit.
     async fn admit(&self, run: &Run, plan: &Plan, purpose: Purpose, patience: Option<Duration>) -> Result<Permit> {
         if run.runs.node.is_api_only() {
             let why = "it needs a worker, and none takes runs; see `ax get workers`";
@@ -160,7 +160,7 @@ impl Hosts {
         }
     }
 
-    /// [`Hosts::lock_workspace`] for a client, which does not wait for ever and is told of a failure.
+    /// Like [`Hosts::lock_workspace`], but with a time limit, and with errors worded for a client.
     pub(crate) async fn lock_for_client(&self, run: &Arc<Run>) -> Result<Workspace> {
         let log = run.lock().await?;
         if log.is_terminating() {

@@ -21,7 +21,7 @@ pub(crate) struct Plan {
 
 /// The volumes of a run's host, each with its latest snapshot.
 pub(crate) fn volumes(state: &State) -> Files {
-    // A conversation does not know when it gets a new host. A Task's command starts again, as after a reboot.
+    // A conversation keeps `/tmp`, since its host can be replaced without notice. A Task restarts as after a reboot.
     let tmp = (state.summary.kind == Kind::Conversation).then_some("/tmp");
     let root = (!state.summary.profile().image.is_empty()).then_some(ROOT);
     let mut files = state.files.clone();
@@ -63,23 +63,23 @@ impl Plan {
         Self { host, grant: Grant::of(summary), is_own: true }
     }
 
-    /// For a Task's next attempt, which under replay goes back to the files of its first.
+    /// Returns the plan for a Task's next attempt. Under replay, that starts from the files of the first attempt.
     pub(crate) fn of_attempt(name: &Name, state: &State) -> Self {
         let (mut plan, files) = (Self::of(name, state), state.files_to_start_on());
         let host = &mut plan.host;
         host.files.iter_mut().for_each(|(path, snapshot)| *snapshot = files.get(path).copied().unwrap_or_else(empty));
-        // A replay starts over anyway, and so does a stage of a preparation.
+        // Memory is not kept for a replay or for a stage of a preparation, since both start over anyway.
         host.keeps_memory = !host.profile.sandbox.files_only && !state.replays() && state.summary.step.is_none();
         host.memory = state.summary.memory;
         plan
     }
 
-    /// For a copy of past files. Such a host can reach nothing, not even its run.
+    /// Returns the plan for a copy of past files. Such a host has no network and no metadata endpoint.
     pub(crate) fn of_past(name: &Name, state: &State) -> Self {
         Self { host: HostSpec { has_runner: false, ..Self::of(name, state).host }, grant: None, is_own: false }
     }
 
-    /// For another host, which has nothing of this one but, if it `shares` them, a copy of the working folder's files.
+    /// Returns the plan for a second host of the run. If `shares` is set, it gets a copy of the working folder's files.
     pub(crate) fn beside(self, mut profile: Profile, grant: Option<Grant>, shares: bool) -> Self {
         let mut host = self.host;
         profile.sandbox.runtime.clone_from(&host.profile.sandbox.runtime);
@@ -89,8 +89,8 @@ impl Plan {
     }
 }
 
-/// The event for what the log does not say yet of a provision. It pins the image, so that a tag that moves cannot change
-/// a run under way.
+/// Returns the event that logs a provision, or None if the log is up to date. The event pins the image's digest, so
+/// that a moved tag cannot change a run that has started.
 pub(crate) fn provision_event(provision: &Provision, state: &State) -> Option<Event> {
     let condition = match provision.unenforced.join("; ") {
         why if why.is_empty() => Condition::new(LIMITS_ENFORCED, true, "Enforced", ""),

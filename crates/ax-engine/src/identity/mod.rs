@@ -1,4 +1,4 @@
-//! Vouches for runs: their SPIFFE IDs, as short-lived tokens and certificates.
+//! Issues runs' identities: their SPIFFE IDs, as short-lived tokens and certificates.
 
 mod signer;
 
@@ -23,7 +23,7 @@ use crate::settings::Settings;
 
 pub const KEYS: &str = "identity.pem";
 const TRUST_DOMAIN: &str = "ax.local";
-/// Where `ax serve` would publish the keys of a server that has no port now.
+/// The issuer's address for a server that has no port. It is where `ax serve` listens by default.
 const ADDRESS: &str = "127.0.0.1:8494";
 const TOKEN_LIFE: Duration = Duration::from_secs(5 * 60);
 const CERTIFICATE_LIFE: Duration = Duration::from_secs(60 * 60);
@@ -31,7 +31,7 @@ const CERTIFICATE_LIFE: Duration = Duration::from_secs(60 * 60);
 pub struct Identities {
     settings: Arc<Settings>,
     path: PathBuf,
-    /// Read, or made, when it is first needed.
+    /// The keys are read or created on first use.
     signer: OnceCell<Signer>,
 }
 
@@ -78,7 +78,7 @@ impl Identities {
         Ok(self.signer().await?.bundle.clone())
     }
 
-    /// The claims of a token that this server made, even one that has expired.
+    /// Returns a token's claims if this server signed it, even if it has expired.
     pub async fn recognise(&self, token: &str) -> Result<Option<Claims>> {
         Ok(self.signer().await?.read(token))
     }
@@ -90,7 +90,7 @@ impl Identities {
         configured.unwrap_or_else(|| format!("http://{}", self.settings.address.as_deref().unwrap_or(ADDRESS)))
     }
 
-    /// It takes no lock, so a client that stalls holds nothing up.
+    /// Returns a run's identity. This takes no lock, so a stalled client blocks nothing.
     pub async fn subject(&self, run: &Run) -> Result<Subject> {
         let record = run.runs.store.get(run.id).await?.ok_or_else(|| Error::deleted(&run.name))?;
         let config = self.settings.config();

@@ -30,7 +30,8 @@ pub(super) struct Signer {
 }
 
 impl Signer {
-    /// The file has the tokens' key, the authority's key and its certificate. It is made if it is missing.
+    /// Reads the file that holds the token key, the CA's key and the CA's certificate. Creates the file if it is
+    /// missing.
     pub(super) fn open(path: &Path) -> anyhow::Result<Self> {
         let text = match fs::read_to_string(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
@@ -57,13 +58,13 @@ impl Signer {
         jsonwebtoken::encode(&header, claims, &self.tokens)
     }
 
-    /// The claims of a token that this key signed, whatever they say.
+    /// Returns a token's claims if this key signed it. The expiry and the audience are not checked.
     pub(super) fn read<T: DeserializeOwned>(&self, token: &str) -> Option<T> {
         let any_claims = Validation { validate_exp: false, validate_aud: false, ..Validation::new(Algorithm::ES256) };
         Some(jsonwebtoken::decode(token, &DecodingKey::from_jwk(&self.jwk).ok()?, &any_claims).ok()?.claims)
     }
 
-    /// A certificate and then its new key, in PEM.
+    /// Returns a new certificate followed by its private key, in PEM.
     pub(super) fn certify(&self, spiffe_id: &str, now: Timestamp, life: Duration) -> Result<String, rcgen::Error> {
         let now = rcgen::date_time_ymd(1970, 1, 1) + Duration::from_secs(now.as_second().unsigned_abs());
         let mut params = CertificateParams::default();
@@ -80,7 +81,7 @@ impl Signer {
     }
 }
 
-/// As [`Signer::open`] reads them.
+/// Generates the contents of the file that [`Signer::open`] reads.
 pub fn new_keys() -> Result<String, rcgen::Error> {
     let generate = || KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256);
     let (tokens, authority) = (generate()?, generate()?);
@@ -88,7 +89,7 @@ pub fn new_keys() -> Result<String, rcgen::Error> {
     Ok([tokens.serialize_pem(), authority.serialize_pem(), certificate.pem()].concat())
 }
 
-/// Certificates name their issuer by these, so they must stay what a stored authority was made with.
+/// Returns the CA's parameters. They must not change, because certificates name a stored CA by them.
 fn authority_params() -> CertificateParams {
     let mut params = CertificateParams::default();
     params.distinguished_name.push(DnType::CommonName, "ax identity");

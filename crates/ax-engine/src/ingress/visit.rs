@@ -64,7 +64,8 @@ impl Ingress {
         }
     }
 
-    /// It needs no `debug`: whoever may open a shell may also give the conversation a turn, and approve its commands.
+    /// Visits a conversation. This needs no `debug`, because the caller could also start a turn and approve its
+    /// commands.
     async fn visit_conversation(&self, run: Arc<Run>) -> Result<Visit> {
         let until_live = async {
             let mut changes = run.changes();

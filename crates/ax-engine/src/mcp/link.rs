@@ -27,7 +27,7 @@ use crate::run::{Run, RunHost};
 
 /// How much of the end of a program's standard error is quoted when it fails.
 const QUOTED_BYTES: usize = 1000;
-/// Far more is kept, so that a secret is masked before the cut can split it.
+/// How much standard error is kept. It is far more than is quoted, so that secrets are masked before the text is cut.
 const KEPT_BYTES: usize = 64 << 10;
 /// A program's streams close just before its exit is known.
 const EXIT_DELAY: Duration = Duration::from_millis(250);
@@ -45,7 +45,7 @@ struct Child {
     sharing: Sharing,
     handle: Handle,
     errors: Arc<Mutex<Vec<u8>>>,
-    /// Set once `errors` has all.
+    /// Cancelled once standard error has been read to its end.
     is_read: CancellationToken,
     _reading: AbortOnDropHandle<()>,
 }
@@ -82,7 +82,7 @@ impl Link {
         self.source.server.timeout
     }
 
-    /// The host that the server runs in, if ax runs it, and what that has of the workspace.
+    /// Returns the server's host and its access to the workspace, or None if ax does not run the server.
     pub(crate) fn host(&self) -> Option<(&Host, Sharing)> {
         self.child.as_ref().map(|child| (&**child.host, child.sharing))
     }
@@ -91,7 +91,7 @@ impl Link {
         self.explained(within(self.source.server.start_timeout, self.connection.tools())).await
     }
 
-    /// It has no timeout. The error is for a call that got no answer.
+    /// Calls a tool, with no timeout. An error means that the call got no answer.
     pub(crate) async fn call(&self, call: &ServerCall) -> Result<ToolOutput, String> {
         self.used.store(true, Ordering::Relaxed);
         self.explained(self.connection.call(&call.tool.tool, call.arguments.clone())).await
@@ -180,11 +180,11 @@ impl Child {
         let grant = Grant::of_server(&program.profile, source.private);
         plan = plan.beside(program.profile.clone(), grant, program.workspace != Sharing::None);
         if !source.is_lent {
-            // Its image is not the one that the conversation is pinned to.
+            // A server from ax.yaml has its own image, so the conversation's pinned digest does not apply.
             (plan.host.image_digest, plan.host.is_owners_image) = (None, source.private);
         }
         let host = mcp.hosts.start_beside(run, plan, Purpose::Work).await.map_err(|error| error.to_string())?;
-        // It works only during a tool call, for which the conversation's own host holds a slot.
+        // The server works only during a tool call, for which the conversation's own host holds a slot.
         host.lend(Lent::CpuAndSlot);
         let mut command = host.command(program.argv.clone(), Stdio::Pipes { stdin: true, merge_stderr: false });
         command.env.extend(secrets.0.iter().map(|(name, value)| (name.clone(), value.expose().into())));
@@ -211,7 +211,7 @@ impl Child {
         connected
     }
 
-    /// Gives up on `request` when the program exits, and adds the program's last words to a failure.
+    /// Awaits `request`, or fails when the program exits. A failure quotes the end of the program's standard error.
     async fn watch<T>(&self, request: impl Future<Output = Result<T, String>>, secrets: &Secrets) -> Result<T, String> {
         let exited = async {
             drop(self.handle.wait().await);

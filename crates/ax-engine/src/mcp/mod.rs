@@ -38,7 +38,7 @@ pub(crate) struct McpServers {
 pub(crate) enum Readiness {
     Ready(Arc<Link>),
     Down(String),
-    /// The turn now waits for a client to bring variables that the server needs.
+    /// The turn now waits for a client to send variables that the server needs.
     AwaitsVariables,
 }
 
@@ -46,12 +46,12 @@ pub(crate) enum Readiness {
 #[derive(Default)]
 pub(crate) struct Connections {
     links: Mutex<HashMap<String, Arc<Link>>>,
-    /// In which turn each server last failed to list its tools, and why. It is left alone until the next.
+    /// The turn in which each server last failed to list its tools, and why. It is not retried until the next turn.
     down: Mutex<HashMap<String, (Seq, String)>>,
 }
 
 impl Connections {
-    /// Whether one has been called, and so may hold state that the next turn wants.
+    /// Whether any server has been called, and so may hold state that the next turn needs.
     pub(crate) fn are_in_use(&self) -> bool {
         self.links.lock().values().any(|link| link.is_used())
     }
@@ -63,7 +63,7 @@ impl Connections {
         }
     }
 
-    /// Returns once no process of theirs is left. The caller does not hold the log.
+    /// Closes all connections, and waits for the servers' processes to end. The caller must not hold the log's lock.
     pub(crate) async fn close_all(&self) {
         self.close_all_but(&[]).await;
     }

@@ -1,4 +1,4 @@
-//! Which MCP servers a conversation has, and on whose word.
+//! Works out which MCP servers a conversation has, and how far each is trusted.
 
 use ax_config::{Access, Config, McpServer, Program, Sharing, Transport};
 use ax_core::manifest::{self, Body, Header};
@@ -10,15 +10,15 @@ use crate::keys::NOT_NAMED;
 #[derive(Debug, Clone, PartialEq)]
 pub(super) struct Source {
     pub(super) server: McpServer,
-    /// From Secrets.
+    /// The headers whose values come from Secrets.
     pub(super) headers: Vec<Header>,
     /// Whether it may reach, or be at, a private address.
     pub(super) private: bool,
-    /// It is a Workspace's, and runs in the conversation's image.
+    /// Whether the server comes from a Workspace, and so runs in the conversation's image.
     pub(super) is_lent: bool,
 }
 
-/// Those of ax.yaml and then those of the Workspaces, and why others are left out.
+/// Returns the servers of ax.yaml followed by those of the Workspaces, and the reasons why any were left out.
 pub(super) fn of(config: &Config, confirmed: bool, state: &State) -> (Vec<Source>, Vec<String>) {
     let (mut sources, mut problems) = (Vec::<Source>::new(), Vec::new());
     for server in &config.mcp {
@@ -45,7 +45,7 @@ pub(super) fn of(config: &Config, confirmed: bool, state: &State) -> (Vec<Source
     (sources, problems)
 }
 
-/// A Workspace's program finds what it would in a Task: the files, the image and the mounts.
+/// Converts a Workspace's server. Its program gets the same files, image and mounts as it would in a Task.
 fn lent(server: &manifest::McpServer, state: &State) -> Source {
     let transport = if server.command.is_empty() {
         Transport::Http { endpoint: server.endpoint.clone(), access: Access::default() }

@@ -19,7 +19,7 @@ use crate::keys::Credentials;
 
 const MAX_STEPS: u32 = 50;
 const MAX_CODING_STEPS: u32 = 200;
-/// The longest silence of a model.
+/// The default for how long a model may send nothing.
 const SILENCE: Duration = Duration::from_secs(300);
 
 /// What a request says. Empty fields leave the choice to the conversation or to ax.yaml.
@@ -216,7 +216,7 @@ fn planner_with(coding: bool, mut settings: ModelSettings, config: &Config) -> A
     Agent::Planner { settings, max_steps, coding, delegates: delegates.collect() }
 }
 
-/// An ax.yaml that was written for AX may have an agent of its own by this name.
+/// Whether `id` is the built-in coding agent. An ax.yaml written for AX may have its own agent of that name.
 fn is_coding(id: &str, config: &Config) -> bool {
     id == Agent::CODING && config.agents.iter().all(|agent| agent.id != id)
 }
@@ -238,7 +238,7 @@ fn gemini(named: Option<ModelName>, config: &[u8], planner: &Planner, credential
     Ok(Agent::Gemini { settings, tools: config.tools.unwrap_or_default() })
 }
 
-/// The URL goes into the log, where no secret may.
+/// Refuses a base URL that holds a secret, because the URL is written to the log.
 pub(crate) fn check_no_secret(provider: Provider, base_url: &str) -> Result<()> {
     if endpoint::holds_secret(base_url) {
         return Err(Error::Invalid(format!(

@@ -21,7 +21,7 @@ use crate::keys::{Credentials, Keys};
 use crate::resources::Resources;
 use crate::settings::Settings;
 
-/// The names that make a Model its atespace's own. The second is that of a lone manifest with none.
+/// The names that make a Model its atespace's default. The second is given to a lone manifest that has no name.
 const DEFAULTS: [&str; 2] = ["default", "default-model"];
 
 pub struct Models {
@@ -30,20 +30,23 @@ pub struct Models {
     pub(crate) settings: Arc<Settings>,
 }
 
-/// All that a call needs.
+/// Everything that a call to a model needs.
 pub(crate) struct Resolved {
     pub model: ModelName,
     pub base_url: String,
-    /// Empty where nothing is needed. The error says which key is missing, and how to bring it.
+    /// The key and headers, which are empty if none are needed. The error says which key is missing, and how to supply
+    /// it.
     pub access: Result<Access, String>,
     /// Has the parameters, the prices and `pinned`. For `PROVIDER/NAME` they are the defaults.
     pub spec: ModelSpec,
-    /// Only the owner could have had this: a base URL of its own, or a key from a variable that it names.
+    /// Whether the model uses something reserved for the owner: its own base URL, or a key from a variable that it
+    /// names.
     pub names_host: bool,
 }
 
 impl Models {
-    /// `asker` wrote the run, and `preferred` is what its client brought. A Model that is missing is `NotFound`.
+    /// Resolves a model reference. `asker` wrote the run, and `preferred` is what its client sent. Fails with
+    /// `NotFound` if the Model is missing.
     pub(crate) async fn resolve(
         &self,
         atespace: &Atespace,
@@ -81,14 +84,14 @@ impl Models {
     /// The Model for a conversation that names none: the one called `default`, or else the only one.
     pub(crate) async fn default_model(&self, atespace: &Atespace, asker: Caller) -> Result<Option<String>> {
         let mut models = self.resources.all(asker, Kind::Model, Some(atespace)).await?;
-        // Nobody else chooses where the owner's conversations are sent.
+        // The owner's conversations ignore other users' Models, which could send them to any URL.
         models.retain(|model| model.by_owner || asker != Caller::Owner);
         let names: Vec<_> = models.into_iter().map(|model| model.manifest.metadata.name).collect();
         let named = DEFAULTS.into_iter().find(|name| names.iter().any(|known| known == name));
         Ok(named.map(Into::into).or_else(|| <[String; 1]>::try_from(names).ok().map(|[only]| only)))
     }
 
-    /// What `reference` comes to in each environment that `asker` may draw on, of which there is at least one.
+    /// Resolves `reference` in each environment that `asker` may use. The result is never empty.
     async fn ways(
         &self,
         atespace: &Atespace,
@@ -154,7 +157,7 @@ impl Models {
     }
 }
 
-/// With the provider's usual variables.
+/// Resolves a model in one environment, using the provider's standard variables.
 fn reach(spec: &ModelSpec, environment: &Credentials, planner: &Planner) -> Resolved {
     let provider = spec.provider;
     let name = if spec.model.is_empty() { provider.default_model() } else { &spec.model };
@@ -169,7 +172,7 @@ fn reach(spec: &ModelSpec, environment: &Credentials, planner: &Planner) -> Reso
     Resolved { model, base_url: base_url.into(), access, spec: spec.clone(), names_host: !spec.base_url.is_empty() }
 }
 
-/// Tells the user how to bring back the key of a model that has lost it.
+/// Returns the message that tells the user how to supply a model's missing key.
 pub(crate) fn how_to_bring_key(settings: &ModelSettings) -> String {
     if let Some(source) = settings.source.as_ref().filter(|source| !source.name.contains('/')) {
         let fix = "apply the Model and its Secret again, or run `ax resume` with the variable that it names set";

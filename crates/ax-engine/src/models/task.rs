@@ -54,7 +54,8 @@ impl Models {
         Ok(Event::Job(ModelChosen(Box::new(ModelSettings { pinned: true, listed_prices, source, ..settings }))))
     }
 
-    /// The events that follow the creation of a Task whose client waits, and is better told at once what is wrong.
+    /// Returns the events that follow a Task's creation. The model is chosen now, so that the client sees errors at
+    /// once.
     pub(crate) async fn first_events(
         &self,
         runs: &Runs,
@@ -84,7 +85,7 @@ impl Models {
         self.access_for(&run.name.atespace, settings, credentials).await
     }
 
-    /// What has to be logged before the Task may start, if anything.
+    /// Returns the event that must be logged before the Task can start, if there is one.
     pub(crate) async fn obstacle(&self, run: &Run, state: &State) -> Result<Option<Event>> {
         let (summary, missing) = (&state.summary, |why| Event::waiting(Reason::CredentialMissing, why));
         match &state.model {
@@ -109,7 +110,7 @@ impl Models {
         }
     }
 
-    /// Lets a Task go on that waited for a key which the server now has.
+    /// Resumes a Task that waited for a key, if the server now has the key.
     pub(crate) async fn resume_with_key(&self, run: &Arc<Run>) -> Result<()> {
         let log = run.lock().await?;
         if log.summary.status.reason == Some(Reason::CredentialMissing)

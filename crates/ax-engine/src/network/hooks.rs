@@ -1,4 +1,4 @@
-//! A run as its gateway sees it: a log for decisions, Secrets for headers, and somebody to approve requests.
+//! The hooks through which a gateway logs its decisions, reads Secrets for headers, and asks for approvals.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -29,8 +29,8 @@ pub(super) struct RunHooks {
     _rules: Arc<Rules>,
     _tallying: AbortOnDropHandle<()>,
     replay: Arc<Replay>,
-    /// Locked until the event is durable, so that a repeat cannot be dialled before the first is logged. Nothing
-    /// once the gateway has closed.
+    /// The counts of repeated decisions, or None once the gateway has closed. It stays locked until an event is
+    /// durable, so that a repeat cannot be dialled before the first connection is logged.
     tally: Arc<Mutex<Option<Tally>>>,
     tokens: Tokens,
 }
@@ -48,7 +48,7 @@ impl RunHooks {
                 loop {
                     tokio::time::sleep(TALLY_PERIOD).await;
                     let Some(hooks) = hooks.upgrade() else { return };
-                    // A log that cannot be written is the driver's to deal with.
+                    // The driver deals with a log that cannot be written.
                     let _ = hooks.flush().await;
                 }
             }));
@@ -94,13 +94,13 @@ struct HangUp(Option<(Arc<Run>, String)>);
 impl Drop for HangUp {
     fn drop(&mut self) {
         if let (Some((run, digest)), Ok(runtime)) = (self.0.take(), tokio::runtime::Handle::try_current()) {
-            // Where this cannot be logged, the run is gone, or finds out when it recovers.
+            // If this fails, the run was deleted, or it logs the hang-up when it recovers.
             runtime.spawn(async move { run.decide(|state| Ok(state.hang_up(Some(&digest)))).await.is_ok() });
         }
     }
 }
 
-/// Waits for an approval. `request` is logged with the question. Without one, the error is `Denied`.
+/// Waits for an approval, and fails with `Denied` if it is refused. `request` is logged with the question.
 pub(super) async fn hold(
     run: &Arc<Run>,
     digest: &str,
@@ -134,11 +134,11 @@ pub(super) async fn hold_request(run: &Arc<Run>, review: &ReviewRequest, warning
     hold(run, &review.exact_digest(), description.trim_start(), || Some(review.held(warning))).await
 }
 
-/// What takes the log's lock runs in a task of its own, because a client can stall the task that serves it.
+/// Work that locks the log runs in its own task, because a client can stall the task that serves it.
 #[async_trait]
 impl EgressHooks for RunHooks {
     async fn record(&self, decision: Decision) -> Result<(), String> {
-        // It goes on if the client hangs up, since the tally may take it for logged by then.
+        // The task continues if the client disconnects, since the tally may already count the decision as logged.
         let logged = async { tokio::spawn(record(self.run()?, self.tally.clone(), decision)).await? };
         logged.await.map_err(|error| format!("the connection cannot be logged: {error}"))
     }

@@ -28,7 +28,7 @@ pub struct Networks {
     identities: Arc<Identities>,
     models: Arc<Models>,
     budgets: Arc<Budgets>,
-    /// It is made for the first host that needs it, since that reads the machine's root certificates.
+    /// Created for the first host that needs it, because creating it reads the machine's root certificates.
     outside: OnceCell<Arc<HostNetwork>>,
     rules: rules::Live,
 }
@@ -44,7 +44,7 @@ impl Networks {
         let settings = self.settings.clone();
         let make = move || {
             let egress = settings.config().egress.clone();
-            // Its nameserver could lead an allowed name to a private address.
+            // The nameserver in an untrusted ax.yaml could resolve an allowed name to a private address.
             if egress != Default::default() && !settings.home.confirmed {
                 let fix = "run `ax daemon stop`, and name the file with --config";
                 return Err(Error::Denied(format!(

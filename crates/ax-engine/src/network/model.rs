@@ -1,4 +1,4 @@
-//! A Task as its model proxy sees it: a recording that may have the answer, budgets, and a log.
+//! The hooks through which a Task's model proxy replays calls, charges budgets and writes to the log.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,7 +23,7 @@ use crate::error::{Error, Result};
 use crate::run::Run;
 use crate::settings::Settings;
 
-/// A command that is being stopped is not answered at once, lest it take that for the model's failure and act on it.
+/// How long a refusal is delayed for a command that is being stopped, so that it does not react as if the model failed.
 const WHILE_STOPPING: Duration = Duration::from_secs(3);
 
 struct ModelLog {
@@ -62,7 +62,7 @@ impl Networks {
     }
 }
 
-/// Gives the call the files that it was made with. Where they cannot be saved, it is still better made than not.
+/// Logs the files as they are before a model call. If they cannot be saved, the call is made anyway.
 async fn save_files(run: &Arc<Run>) {
     let _workspace = run.workspace.lock().await;
     let Some(host) = run.host() else { return };

@@ -1,4 +1,4 @@
-//! Answers a Task's requests from a log, and logs those that change something so that they can be.
+//! Records a Task's requests that have side effects, and answers repeated requests from that recording.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -19,7 +19,7 @@ use super::hooks::{hold, hold_request};
 use crate::error::{Error, Result};
 use crate::run::{Run, Runs};
 
-/// How long a request that is not in the log waits for those that are. One of several threads may merely be ahead.
+/// How long an unrecorded request waits for the recorded ones. It may come from a thread that is merely ahead.
 const OTHERS_CATCH_UP: Duration = Duration::from_millis(500);
 const LONGEST_URL: usize = 1000;
 const UNANSWERED: &str = "Send this again? An earlier attempt sent it, and its outcome is unknown:";
@@ -27,13 +27,13 @@ const DIFFERENT: &str =
     "Send this? An earlier attempt sent this host a request that differs from it, and may have done the same:";
 
 pub(super) struct Replay {
-    /// The run owns its sandbox, and so this.
+    /// This is weak because the run owns its sandbox, which owns this.
     run: Weak<Run>,
     /// Whether requests other than a model's are recorded and replayed.
     pub(super) is_on: bool,
     /// Another Task's recording, which takes the place of the model.
     source: Option<(RunId, Recording)>,
-    /// By target, why a connection may not be repeated. Each is locked while the user is asked.
+    /// For each target, why the user declined a repeated connection. An entry is locked while the user is asked.
     declined: parking_lot::Mutex<HashMap<String, Arc<Mutex<Option<String>>>>>,
 }
 
@@ -65,7 +65,8 @@ impl Replay {
         self.run.upgrade().ok_or(Error::Stopping)
     }
 
-    /// Logs an answer's use, and the first difference. A request that `is_free` never counts as one.
+    /// Looks a request up in the recording, and logs a replayed answer or the first divergence. A request that
+    /// `is_free` never counts as a divergence.
     pub(super) async fn consult(&self, run: &Arc<Run>, request: &Request, body: &[u8], is_free: bool) -> Result<Found> {
         if !self.is_on {
             return Ok(Found::New);
@@ -132,14 +133,15 @@ impl Replay {
                 .map(|(name, value)| (name.to_string(), String::from_utf8_lossy(value.as_bytes()).into()));
             let reply = Reply::new(status.into(), headers.collect(), &body);
             let events = reply.map(|reply| Event::Task(RequestAnswered { request, reply: Box::new(reply) }));
-            // Without the event its outcome stays unknown, which is safe.
+            // If this append fails, the request's outcome stays unknown, which is safe.
             Box::pin(
                 async move { drop(tokio::spawn(async move { run.append(events.into_iter().collect()).await }).await) },
             )
         })))
     }
 
-    /// One answer holds for all connections of this attempt to `target`.
+    /// Admits a connection that the gateway cannot read. If an earlier attempt made it too, the user is asked, once for
+    /// each target and attempt.
     pub(super) async fn admit_opaque(self: Arc<Self>, target: Target) -> Result<()> {
         let (run, target) = (self.run()?, target.to_string());
         let declined = self.declined.lock().entry(target.clone()).or_default().clone();
@@ -178,7 +180,7 @@ async fn read_answer(runs: &Runs, run: RunId, seq: Seq) -> Result<BufferedRespon
     Ok(BufferedResponse { status, headers: headers.filter_map(header).collect(), body: reply.body()?.into() })
 }
 
-/// Only a model request's body is in the log.
+/// Reads a recorded request and its body. The body is empty unless it is a model request.
 async fn read_request(runs: &Runs, run: RunId, seq: Seq) -> Result<(Request, Vec<u8>)> {
     let (mut bodies, mut after) = (HashMap::new(), Seq(0));
     loop {

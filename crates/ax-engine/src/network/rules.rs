@@ -22,12 +22,12 @@ use crate::run::Run;
 pub(crate) struct Grant {
     allow: Vec<String>,
     gateway: Option<String>,
-    /// For the MCP servers of a Task's Workspaces.
+    /// The rules that the MCP servers of a Task's Workspaces need.
     lent: Vec<HostRule>,
     private: bool,
     /// The Task whose network it may not exceed.
     parent: Option<RunId>,
-    /// A Gateway counts only if the owner wrote it.
+    /// Whether this is for an MCP server, in which case a Gateway counts only if the owner wrote it.
     is_operators: bool,
 }
 
@@ -47,7 +47,7 @@ impl Grant {
         })
     }
 
-    /// For an MCP server. Whoever may write a Gateway must not be able to send its variables elsewhere.
+    /// Returns an MCP server's grant. A user who can write a Gateway must not be able to leak the server's variables.
     pub(crate) fn of_server(profile: &Profile, private: bool) -> Option<Self> {
         let (allow, gateway) = (profile.allow.clone(), profile.gateway.as_ref().map(|gateway| gateway.name.clone()));
         profile.has_network().then(|| Self { allow, gateway, private, is_operators: true, ..Self::default() })
@@ -67,7 +67,7 @@ impl Grant {
         Some(Name { atespace: atespace.clone(), kind: Kind::Gateway, name: self.gateway.clone()? })
     }
 
-    /// With its Gateway as that is now.
+    /// Builds the policy from the current version of the Gateway.
     async fn present_policy(&self, resources: &Resources, atespace: &Atespace) -> Result<Policy> {
         match self.gateway_name(atespace) {
             Some(name) => self.policy(resources.gateway(&name).await?.as_ref()),
@@ -121,7 +121,7 @@ impl Networks {
         }
     }
 
-    /// For a server that may have missed an edit.
+    /// Reloads the Gateways of all running sandboxes, after this server may have missed an edit.
     pub(crate) async fn refresh_all(&self) -> Result<()> {
         let names: BTreeSet<Name> = self.rules.0.lock().await.iter().map(|(name, _)| name.clone()).collect();
         for name in names {
@@ -147,7 +147,7 @@ pub(super) struct Rules {
     policy: watch::Sender<Arc<Policy>>,
 }
 
-/// The rules that come from a Gateway. It is locked while one is read, so that no edit is missed.
+/// The live rules that depend on a Gateway. The lock is held while a Gateway is read, so that no edit is missed.
 #[derive(Default)]
 pub(super) struct Live(Mutex<Vec<(Name, Weak<Rules>)>>);
 

@@ -1,4 +1,4 @@
-//! Resolves what a Task or a conversation names, once, and has it wait for what is not there yet.
+//! Resolves the resources that a Task or a conversation names, once, and makes it wait for any that are missing.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -28,12 +28,12 @@ const WAKES_AT_ONCE: usize = 256;
 enum Lookup {
     /// The Workspaces in the order of their bindings, and then the Gateways and the Model.
     Found(Vec<Resource>),
-    /// The first that is missing.
+    /// The first resource that is missing.
     Missing(Reason, String),
 }
 
 impl Preparations {
-    /// Locks a run for its driver, which first takes up a preparation that another server has left unfinished.
+    /// Locks a run for its driver, after restarting any preparation that another server left unfinished.
     pub(crate) async fn lock(&self, run: &Arc<Run>) -> Result<Log> {
         let log = run.lock().await?;
         if !run.take_orphaned_preparation() {
@@ -44,8 +44,8 @@ impl Preparations {
         run.lock().await
     }
 
-    /// Lists the MCP servers of all of a Task's Workspaces where its command starts. The caller keeps files from being
-    /// collected.
+    /// Writes the file that lists the Workspaces' MCP servers into the Task's working folder. The caller keeps a hold
+    /// on the file store.
     pub(crate) async fn add_mcp_file(&self, run: &Run, spec: &TaskSpec, preparation: &mut Preparation) -> Result<()> {
         let servers = Mcp::of(&preparation.workspaces);
         let first = spec.workspaces.first().filter(|_| run.name.kind == Kind::Task && !servers.servers.is_empty());
@@ -63,7 +63,7 @@ impl Preparations {
 
     /// Logs what the Task starts from, what it waits for, or why it cannot start.
     pub(crate) async fn prepare(self: &Arc<Self>, run: &Arc<Run>, log: Log) -> Result<()> {
-        // A Workspace that is deleted meanwhile keeps its files until the event names them.
+        // The hold keeps the files of a Workspace that is deleted meanwhile, until the event names them.
         let hold = self.files.hold();
         let event = match self.look_up(&run.name.atespace, &log.summary.spec).await? {
             Lookup::Found(named) => match preparation(&log, named.clone()) {
@@ -80,12 +80,12 @@ impl Preparations {
         };
         let record = log.append(vec![event]).await?;
         drop(hold);
-        // It may have been applied before that event could be seen.
+        // The missing resource may have been applied before that event was visible.
         if record.summary.need == Need::Resource { self.look_again(run).await } else { Ok(()) }
     }
 
-    /// Lets the Tasks go on that waited for something which is now there. No atespace stands for a server that starts,
-    /// and takes up the preparations of the one before it too.
+    /// Resumes the runs whose missing resources now exist. With no `atespace`, it covers all of them, and also restarts
+    /// preparations that a server left unfinished.
     pub(crate) async fn wake(&self, atespace: Option<Atespace>) -> Result<()> {
         let is_start = atespace.is_none();
         let waiting = self.runs.records(Filter::Needing(Need::Resource, atespace));
@@ -150,7 +150,7 @@ impl Preparations {
     }
 }
 
-/// Ends a Task, or a conversation's turn. The next turn tries again.
+/// Returns the event that fails a Task or a conversation's turn. The next turn tries the preparation again.
 pub(crate) fn failure(kind: Kind, why: &Error) -> Event {
     let outcome = Outcome::failed(Reason::WorkspaceFailed, why.to_string());
     if kind == Kind::Task { Event::Job(Ended(outcome)) } else { Event::Conversation(TurnEnded(outcome)) }
@@ -201,7 +201,7 @@ fn preparation(log: &Log, named: Vec<Resource>) -> Result<Preparation> {
         preparation.reach.rules.extend(server.rules()?);
     }
     preparation.reach.by_owner = !servers.is_empty() && others_servers.is_none();
-    // They may be at private addresses, so the run is the owner's alone.
+    // The MCP servers may be at private addresses, so only the owner may touch the run.
     preparation.names_host |= log.summary.by_owner && preparation.reach.by_owner && !preparation.reach.rules.is_empty();
     preparation.lent =
         (profile != spec.profile).then_some(Lent { image: profile.image, owners_image, resources: profile.resources });

@@ -53,7 +53,8 @@ impl Preparations {
         Self { stages: Arc::new(Stages::new(runs.clone(), files.clone())), runs, models, files, launcher }
     }
 
-    /// Has the run wait, and later logs `preparation` as the stages change it. The caller keeps files from being collected.
+    /// Marks the run as preparing, runs its stages in the background, and then logs the result. The caller keeps a hold
+    /// on the file store.
     async fn start(
         self: &Arc<Self>,
         run: &Arc<Run>,
@@ -79,15 +80,15 @@ impl Preparations {
     }
 }
 
-/// One run's way through its stages.
+/// One run's progress through its stages.
 struct Progress {
     all: Arc<Preparations>,
     run: Arc<Run>,
-    /// Of the event with which the run began to wait.
+    /// The seq of the event with which the run began to wait.
     seq: Seq,
     summary: Summary,
     preparation: Preparation,
-    /// Of the image that setup ran in.
+    /// The digest of the image that setup ran in.
     digest: String,
     preparers: Vec<Preparer>,
     _pins: Vec<Pin>,
@@ -96,7 +97,7 @@ struct Progress {
 impl Progress {
     async fn finish(mut self, named: Vec<Resource>) -> Result<()> {
         let (run, seq) = (self.run.clone(), self.seq);
-        // In a task of its own, since it takes the log's lock and is not polled while a stage is announced.
+        // This needs its own task, because it takes the log's lock and would not be polled while a stage is announced.
         let watched = run.clone();
         let moved_on = tokio::spawn(async move { watched.until(|state| state.preparing != Some(seq)).await });
         let prepared = tokio::select! {
@@ -203,7 +204,7 @@ impl Progress {
         Ok(())
     }
 
-    /// Finds the image that its tag names now. A stage is named by the digest, so a tag that has moved gets new ones.
+    /// Resolves the image's tag to a digest. Stages are named by the digest, so a moved tag gets new stages.
     async fn pin_image(&mut self, owner: bool) -> Result<()> {
         let (run, image) = (&self.run, self.summary.profile().image);
         if image.is_empty() || !self.digest.is_empty() {
@@ -225,7 +226,8 @@ impl Progress {
         [path, HOME].into_iter().chain((!self.summary.profile().image.is_empty()).then_some(ROOT))
     }
 
-    /// Of the Task's variables it has only `PATH`, so that Tasks which differ in the others share their setup.
+    /// Returns the sandbox for setup. It gets only `PATH` of the Task's variables, so that more Tasks can share a
+    /// setup.
     fn bench(&self, path: &str, spec: &WorkspaceSpec) -> Bench {
         let Profile { image, mut env, mounts, search_path, mut allow, sandbox, .. } = self.summary.profile();
         let sandbox = ax_core::spec::SandboxOptions { runtime: sandbox.runtime, ..Default::default() };

@@ -21,21 +21,21 @@ use crate::error::{Error, Result, blocking};
 use crate::models::Choice;
 use crate::run::Run;
 
-/// A stage that fails is `Conflict`, with its own words, and one that is deleted is `Deleted`. Every snapshot that
-/// this returns is kept until it is dropped. Dropping it also cancels the stages that nobody else waits for.
+/// Runs the stages of one Workspace. A failed stage gives `Conflict`, and a deleted one gives `Deleted`. The snapshots
+/// that it returns stay pinned until it is dropped. Dropping it also cancels stages that no other run waits for.
 pub(crate) struct Preparer {
     all: Arc<Preparations>,
     atespace: Atespace,
     pub(super) terms: Terms,
-    /// A branch is taken as it was at this time, or later.
+    /// A branch's commit must have been looked up at this time or later.
     since: Timestamp,
-    /// The run whose log is told of each stage, for as long as it waits as it has since that seq.
+    /// The run in whose log each stage is announced, and the seq at which that run began to wait.
     pub(super) waiter: Option<(Arc<Run>, Seq)>,
     /// The model for a goal in an atespace that has none.
     pub(super) fallback_model: String,
-    /// A result came by way of something that only the owner may have.
+    /// Whether a result depends on something that only the owner may use.
     pub is_privileged: bool,
-    /// It waited for a stage whose files take room.
+    /// Whether it waited for a stage that stores files, so that old stages should be pruned.
     pub(super) has_added: bool,
     shares: Vec<Arc<SharedStage>>,
     pins: Vec<Pin>,
@@ -104,7 +104,7 @@ impl Preparer {
         self.is_privileged |= order.is_privileged;
         loop {
             let share = match self.all.stages.join(&self.atespace, &order, since, self.turn(&order)).await {
-                // Another server is after the same stage.
+                // Another server is starting the same stage.
                 Err(Error::Exists(_) | Error::Held(_) | Error::Unavailable(_)) => {
                     tokio::time::sleep(std::time::Duration::from_millis(100)).await;
                     continue;
@@ -117,13 +117,13 @@ impl Preparer {
                 self.announce(&order, &share).await?;
             }
             let report = share.report().await?.clone();
-            // A goal that was not met has completed as a run, and still serves no later Task.
+            // A goal that was not met still counts as a completed run, but a later Task must not reuse it.
             let earlier = &share.record.summary;
             if report.has_failed() && earlier.status.phase == Phase::Completed && earlier.created < self.since {
                 since = self.since;
                 continue;
             }
-            // The budget that a goal has used up may have been that of another run which waited for it.
+            // The goal may have used up the budget of another run that waited for it, so try again on this run's.
             if share.is_out_of_budget() && earlier.draws_on != self.waiter.as_ref().map(|(run, _)| run.id) {
                 continue;
             }
@@ -146,7 +146,7 @@ impl Preparer {
         run.decide(|state| Ok(Vec::from_iter((state.preparing == Some(*seq)).then_some(event)))).await.map(drop)
     }
 
-    /// The events that set the planner to work on a goal.
+    /// Returns the events that start the planner on a goal.
     async fn turn(&self, order: &Order) -> Result<Vec<Event>> {
         if order.step.stage != Stage::Goal {
             return Ok(Vec::new());
@@ -170,8 +170,8 @@ impl Preparer {
     }
 }
 
-/// The git folder of a repository on the host, and the one that holds it and its objects. They differ for a linked
-/// worktree. The sandbox is shown nothing else, so no file that was not committed.
+/// Returns a local repository's git folder and its common git folder, which differ for a linked worktree. The sandbox
+/// sees only these, and so no uncommitted file.
 fn git_folders(repository: &Path) -> Result<(PathBuf, PathBuf)> {
     let pointed = |folder: &Path, file: &str| {
         let text = std::fs::read_to_string(folder.join(file)).ok()?;

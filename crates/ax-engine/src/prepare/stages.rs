@@ -1,5 +1,5 @@
-//! Finds, starts and shares the runs that are stages of a preparation. What they came to is in their logs; memory
-//! only knows who waits for which.
+//! Finds, starts and shares the runs that are stages of a preparation. Their results are in their logs, and memory
+//! tracks only who waits for which.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -21,9 +21,9 @@ use crate::error::{Error, Result, unless_deleted};
 use crate::run::{Change, Follower, Runs};
 use crate::{control, output, paging};
 
-/// How long a stage runs on with nobody waiting. A Task that is edited lets go of it for a moment.
+/// How long a stage keeps running with nobody waiting. A Task that is edited stops waiting for a moment.
 const GRACE: Duration = Duration::from_millis(500);
-/// How many finished stages of each stage a Workspace keeps.
+/// How many finished stages of each kind a Workspace keeps.
 pub(crate) const KEPT: usize = 8;
 
 pub(crate) struct Stages {
@@ -33,11 +33,11 @@ pub(crate) struct Stages {
     shares: Mutex<HashMap<RunId, Weak<SharedStage>>>,
 }
 
-/// An interest in a stage. The stage is cancelled once the last is dropped.
+/// A shared handle on a stage. A stage that still runs is cancelled once the last handle is dropped.
 pub(super) struct SharedStage {
     stages: Arc<Stages>,
     pub(super) record: Record,
-    /// It was told to stop before anybody here waited for it, so its failure is nobody's.
+    /// The stage was being cancelled before anybody here waited for it, so its failure calls for a retry.
     pub(super) was_abandoned: bool,
     is_out_of_budget: AtomicBool,
     report: OnceCell<(Report, Vec<Pin>)>,
@@ -48,8 +48,8 @@ impl Stages {
         Self { runs, files, shares: Mutex::default() }
     }
 
-    /// The stage that `order` names. It is started, with what `turn` adds, unless it is under way or has completed
-    /// after a start no earlier than `since`.
+    /// Returns the stage that `order` names. If it is not running, and has no completed run created at or after
+    /// `since`, this starts it, with the events from `turn`.
     pub(super) async fn join(
         self: &Arc<Self>,
         atespace: &Atespace,
@@ -66,7 +66,7 @@ impl Stages {
         let shared = found.as_ref().and_then(|found| shares.get(&found.id)?.upgrade());
         let is_usable = |record: &Record| match record.summary.status.phase {
             Phase::Completed if record.summary.created >= since => true,
-            // Those who wait for it get to read it before it is replaced.
+            // An ended stage is not replaced until those who wait for it have read its result.
             Phase::Completed | Phase::Failed => shared.as_ref().is_some_and(|share| !share.report.initialized()),
             _ => true,
         };
@@ -122,7 +122,7 @@ fn is_shared(shares: &HashMap<RunId, Weak<SharedStage>>, stage: RunId) -> bool {
 }
 
 impl Stages {
-    /// One commit, so that the name never stands for nothing.
+    /// Replaces a stage with a new run in one commit, so that its name always resolves.
     async fn replace(&self, name: &Name, old: Option<Record>, events: Vec<Event>) -> Result<Record> {
         let (mut changes, _hold) = (Vec::new(), self.files.hold());
         if let Some(old) = old {
@@ -136,7 +136,7 @@ impl Stages {
         self.runs.commit(changes).await?.pop().ok_or_else(|| Error::Internal("a stage was not created".into()))
     }
 
-    /// Who waits for which stage on another server is not known, so any Task that is being prepared there may.
+    /// Cancels a stage that nobody here waits for, unless another server is preparing a Task, which might wait for it.
     async fn abandon(&self, stage: &Record) -> Result<()> {
         let mut waiting = self.runs.records(Filter::Needing(Need::Resource, Some(stage.name.atespace.clone())));
         while let Some(task) = waiting.try_next().await? {
@@ -165,7 +165,7 @@ impl SharedStage {
         self.is_out_of_budget.load(Ordering::Relaxed)
     }
 
-    /// Waits until the stage has ended. Its files are kept for as long as this is. `Deleted` if it is deleted.
+    /// Waits until the stage has ended, or fails with `Deleted`. The stage's files stay pinned while this handle lives.
     pub(super) async fn report(&self) -> Result<&Report> {
         Ok(&self.report.get_or_try_init(|| self.read()).await?.0)
     }

@@ -1,4 +1,4 @@
-//! Starts a batch, or has one do what it has not completed.
+//! Starts a batch, or reruns the cases that it has not completed.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -82,7 +82,7 @@ impl Requests {
     }
 }
 
-/// A batch that has ended first cancels the cases that are left, which must not take new ones with them.
+/// Locks a batch once it has finished cancelling its leftover cases, so that new cases are not cancelled with them.
 async fn settled_log(run: &Arc<Run>) -> Result<Log> {
     let is_settled = |state: &State| !(state.summary.status.phase.is_ended() && state.has_children());
     loop {
@@ -121,7 +121,7 @@ async fn clear_unfinished(run: &Arc<Run>, caller: Caller, inputs: &[String], key
     stream::iter(stale).map(Ok).try_for_each_concurrent(CLEARED_AT_ONCE, clear).await.map(|()| kept)
 }
 
-/// Its own, and among the first `count` those that ended and were then imported, which belong to no run.
+/// Returns a batch's cases, including ended ones among the first `count` that were imported and so have no parent.
 async fn cases_of(batch: &Arc<Run>, count: usize) -> Result<Vec<Record>> {
     let mut cases: Vec<Record> = batch.runs.records(Filter::ChildrenOf(batch.id)).try_collect().await?;
     cases.retain(|case| !case.summary.superseded);
@@ -134,7 +134,7 @@ async fn cases_of(batch: &Arc<Run>, count: usize) -> Result<Vec<Record>> {
     Ok(cases)
 }
 
-/// Keeps a failed case, with its log, its files and its children, under the first name of an earlier try that is free.
+/// Renames a failed case to the first free name for an earlier try. It keeps its log, its files and its children.
 async fn supersede(case: &Arc<Run>) -> Result<()> {
     let mut attempt = 1;
     loop {

@@ -10,7 +10,7 @@ use ax_host::{FileStore, Pin};
 
 use crate::error::{Error, Result, blocking};
 
-/// The pin has to last until the run is committed.
+/// Builds the home folder's snapshot. The caller keeps the pin until the run is committed.
 pub async fn seed(files: &Arc<FileStore>, name: &Name, creation: &mut Creation) -> Result<Option<Pin>> {
     if creation.spec.profile.copies.is_empty() {
         return Ok(None);
@@ -32,7 +32,7 @@ pub async fn seed(files: &Arc<FileStore>, name: &Name, creation: &mut Creation) 
     Ok(Some(files.pin(&name.atespace, home)))
 }
 
-/// A run's spec says only what was asked for, so applying it again changes nothing, whatever the paths hold by then.
+/// Removes the snapshots from `copies`, so that applying a spec again changes nothing even if the copied files differ.
 pub(crate) fn forget_snapshots(profile: &mut Profile) {
     profile.copies.iter_mut().for_each(|copy| copy.snapshot = None);
 }

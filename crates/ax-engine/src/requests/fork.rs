@@ -1,4 +1,4 @@
-//! Forking. No event is copied, and of a conversation only a bounded number are read.
+//! Forks runs. No event is copied, and only a bounded number of a conversation's events are read.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,18 +20,18 @@ use crate::models::Choice;
 use crate::run::Runs;
 use crate::snapshots;
 
-/// How far back from the fork's point, in ever longer looks, the start of its turn is searched for.
+/// How many events before the fork point each successive search for the turn's start covers.
 const REACHES: [u64; 3] = [16, 128, 1024];
 
 pub struct Fork {
-    /// Zero for the latest.
+    /// The event to fork after, or zero for the latest.
     pub seq: Seq,
-    /// Empty lets the server choose.
+    /// If this is empty, the server chooses a name.
     pub name: String,
     pub choice: Choice,
     pub credentials: Arc<Credentials>,
     pub idempotency_key: String,
-    /// For a Task. Empty keeps the source's.
+    /// A new command for a Task. If it is empty, the fork keeps the source's.
     pub command: Vec<String>,
     pub env: BTreeMap<String, String>,
     /// With a limit on calls, the fork has its own budget and does not draw on its source's.
@@ -73,7 +73,7 @@ impl Requests {
         let question =
             asked_again(&last).filter(|_| fork.choice.agent.is_empty() && (agent.is_none() || asks_for_tool(&last)));
         let (tags, key) = (source.summary.tags.clone(), fork.idempotency_key);
-        // Stated even where it is the source's, which may have had another budget at `seq`.
+        // The spec is always stated, because the source may have had another budget at `seq`.
         let mut spec = source.summary.spec.clone();
         spec.profile.set_variables(fork.env);
         let funding = Funding::of(&self.runs, caller, &source, &fork.budget).await?;
@@ -92,7 +92,7 @@ fn asks_for_tool(event: &Event) -> bool {
     matches!(event, Event::ApprovalRequested(question) if question.asker == event::Asker::Tool)
 }
 
-/// Who took the turn that `seq` belongs to, unless that began out of reach.
+/// Returns the agent of the turn that `seq` belongs to, or None if no turn began within [`REACHES`].
 async fn agent_at(runs: &Runs, source: &Record, seq: Seq) -> Result<Option<Agent>> {
     for reach in REACHES {
         let (mut after, mut found) = (Seq(seq.0.saturating_sub(reach)), None);
@@ -114,8 +114,8 @@ async fn agent_at(runs: &Runs, source: &Record, seq: Seq) -> Result<Option<Agent
     Ok(None)
 }
 
-/// The event at `seq`, or the nearest before it that says whether a turn is open and what it waits for. It fails
-/// where a snapshot has failed since, and none has worked.
+/// Returns the last event up to `seq` that shows whether a turn is open and what it waits for. Fails if a snapshot
+/// failed after that event and no later one succeeded.
 async fn last_telling_event(runs: &Runs, source: &Record, mut seq: Seq) -> Result<Event> {
     let mut is_saved = false;
     loop {

@@ -1,4 +1,4 @@
-//! Forking a Task. The fork starts at once, on the files of that step or, under replay, on the first.
+//! Forks a Task. The fork starts at once, on the files as of the fork's event or, under replay, on the first files.
 
 use std::sync::Arc;
 

@@ -40,7 +40,7 @@ pub struct NewRun {
     pub spec: TaskSpec,
     /// The uploaded files for its workspace.
     pub snapshot: Option<ax_core::id::SnapshotId>,
-    /// The key of the user's folder that they are from, or empty.
+    /// The key of the user's folder that the files are from, or empty.
     pub folder: String,
 }
 
@@ -63,7 +63,7 @@ impl Requests {
         self.find(caller, name).await?.ok_or_else(|| Error::not_found(name))
     }
 
-    /// The first event of a new run. Its files are kept for as long as the pins are, which must outlast its commit.
+    /// Builds the first event of a new run. The caller keeps the pins on its files until the run is committed.
     pub async fn creation(&self, caller: Caller, name: &Name, new: NewRun) -> Result<(Creation, Vec<Pin>)> {
         let (mut creation, mut pins) =
             (Creation { folder: new.folder, ..Creation::new(name.kind, new.tags, new.spec) }, Vec::new());
@@ -110,7 +110,8 @@ impl Requests {
         self.models.keys.own.clone()
     }
 
-    /// The keys that a request is served with. A client's own come first, and only `ax serve` lends its environment.
+    /// Returns the keys to serve a request with. The client's come first. If it has none, only a server started with
+    /// `ax serve` falls back on its own.
     pub async fn credentials(&self, caller: Caller, sent: Option<SentKeys>) -> Result<Arc<Credentials>> {
         let Some(sent) = sent else { return Ok(self.models.keys.own.clone()) };
         caller.require_owner("send keys or base URLs")?;
@@ -122,7 +123,7 @@ impl Requests {
         Ok(if lent { self.models.keys.own.clone() } else { credentials })
     }
 
-    /// Lets the turns go on that waited for a key which the server now has.
+    /// Resumes the runs that waited for a key which the server now has.
     pub(crate) async fn resume_with_keys(&self) -> Result<()> {
         let mut waiting = self.runs.records(Filter::Needing(Need::Key, None));
         while let Some(record) = waiting.try_next().await? {
@@ -159,7 +160,7 @@ impl Requests {
         Ok(())
     }
 
-    /// The limits that `change` sets take the place of the run's own.
+    /// Resumes a run. The limits that `change` sets replace the run's own.
     pub async fn resume(
         &self,
         caller: Caller,
@@ -172,7 +173,7 @@ impl Requests {
         budget::resume(&run, caller, change).await
     }
 
-    /// Also returns the question that was answered.
+    /// Answers a pending approval. Returns the run and the question that was answered.
     pub async fn decide(
         &self,
         record: &Record,
@@ -203,7 +204,7 @@ impl Requests {
     }
 }
 
-/// The name for a new run. One that the server chooses follows from the idempotency key, so a retry meets its first try.
+/// Returns the name for a new run. A generated name is derived from the idempotency key, so a retry finds the same run.
 pub fn new_name(atespace: Atespace, kind: Kind, given: String, idempotency_key: &str) -> Result<Name> {
     let mut bytes = uuid::Uuid::new_v4().into_bytes();
     if !idempotency_key.is_empty() {
@@ -227,7 +228,7 @@ pub struct NewTask {
     pub recorded: Option<Record>,
 }
 
-/// Holds a new run to the rules of a Task's manifest.
+/// Checks a new run against the rules for a Task's manifest.
 pub(crate) fn check_creation(caller: Caller, name: &Name, creation: &Creation) -> Result<()> {
     let problems: Vec<_> =
         creation.spec.validate(&creation.tags).iter().map(|problem| format!("{name}: {problem}")).collect();
@@ -244,9 +245,9 @@ pub(crate) fn check_creation(caller: Caller, name: &Name, creation: &Creation) -
 }
 
 pub struct Decision {
-    /// Empty for whichever is pending.
+    /// The approval's id, or empty for whichever is pending.
     pub id: String,
-    /// When the question was put that the caller saw. A remote agent may use one id for several.
+    /// When the question that the caller saw was asked. A remote agent may use one id for several questions.
     pub requested_at: Option<ax_core::Timestamp>,
     pub approved: bool,
     pub always: bool,

@@ -50,7 +50,8 @@ impl Requests {
                     .clone()
                     .unwrap_or_else(|| Creation::new(Kind::Conversation, Default::default(), Default::default()));
                 super::check_creation(caller, name, &creation)?;
-                // A Task waits for what it names, but here somebody waits for an answer.
+                // A Task waits for a missing resource, but a turn fails at once, because a client is waiting for its
+                // answer.
                 let gateway = creation.spec.profile.gateway.iter().map(|gateway| (Kind::Gateway, gateway.name.clone()));
                 let workspaces = creation.spec.workspaces.iter().map(|binding| (Kind::Workspace, binding.name.clone()));
                 for (kind, own) in gateway.chain(workspaces).collect::<Vec<_>>() {

@@ -47,14 +47,12 @@ impl Resources {
         let _ = self.edits.lock().send(edit);
     }
 
-    /// Other servers may have edited anything. Watches end, as those do that fall behind.
+    /// Ends all watches, as if they had fallen behind, after this server may have missed other servers' edits.
     pub fn missed(&self) {
         *self.edits.lock() = broadcast::Sender::new(BACKLOG);
     }
-}
 
-impl Resources {
-    /// The resource of that name, whoever asks.
+    /// Returns the resource of that name, without checking access.
     pub async fn find(&self, atespace: &Atespace, kind: Kind, name: &str) -> Result<Option<Resource>> {
         Ok(self.store.resource(&Name { atespace: atespace.clone(), kind, name: name.into() }).await?)
     }
@@ -87,7 +85,7 @@ impl Resources {
         }))
     }
 
-    /// One value of a Secret. The error is `NotFound` only where the whole Secret is missing.
+    /// Returns one value of a Secret. The error is `NotFound` only if the whole Secret is missing.
     pub(crate) async fn secret(&self, atespace: &Atespace, key: &SecretKeyRef) -> Result<Key> {
         let name = Name { atespace: atespace.clone(), kind: Kind::Secret, name: key.name.clone() };
         let stored = self.store.resource(&name).await?.ok_or_else(|| Error::not_found(&name))?;

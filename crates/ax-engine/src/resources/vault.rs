@@ -16,7 +16,7 @@ pub const SECRETS_KEY: &str = "secrets.key";
 
 pub(crate) struct Vault {
     path: PathBuf,
-    /// Read, or made, for the first Secret.
+    /// The key is read or created on first use.
     key: Mutex<Option<LessSafeKey>>,
 }
 
@@ -25,7 +25,7 @@ impl Vault {
         Self { path: folder.join(SECRETS_KEY), key: Mutex::default() }
     }
 
-    /// A nonce, the encrypted values and a tag. The tag covers `name`, so the values open under no other.
+    /// Returns a nonce, the encrypted values and a tag. The tag covers `name`, so they decrypt under no other name.
     pub(crate) fn seal(&self, name: &Name, data: &SecretData) -> Result<Blob> {
         let (nonce, mut bytes) = (random::<NONCE_LEN>()?, serde_json::to_vec(data)?);
         self.key(true)?

@@ -1,4 +1,4 @@
-//! The one way in which anything is written: durably first, and only then applied and shown.
+//! The only write path. A change is made durable first, and only then applied in memory and shown to followers.
 
 use std::sync::Arc;
 
@@ -74,9 +74,9 @@ impl Runs {
             growth.note(record, matches!(after, After::Install(_)), entries.iter().map(|entry| &entry.event));
         }
         let counted = self.quotas.admit(growth).await?;
-        // A collection that has read the log already must hear of the snapshots that the log is about to name.
+        // Pin the snapshots that the log is about to name, because a running collection may have read the log already.
         let pins = self.pin_snapshots(&staged, &writes);
-        // In a task of its own, so that memory follows the log even if the caller goes away.
+        // This runs in its own task, so that memory matches the log even if the caller is cancelled.
         let runs = self.clone();
         let task = tokio::spawn(async move {
             let began = std::time::Instant::now();
@@ -85,7 +85,7 @@ impl Runs {
             runs.telemetry.committed(began, &committed);
             if let Err(error) = committed {
                 for Staged { after, .. } in staged {
-                    // What a failed write left is unknown, so the state is read again.
+                    // A failed write may have been stored anyway, so the state must be read again.
                     if let (After::Apply(mut log) | After::Forget(mut log), false) =
                         (after, matches!(error, ax_store::Error::Exists(_)))
                     {
@@ -131,8 +131,8 @@ impl Runs {
         // The log stays locked until its followers have been told, so that they are told in order.
         match after {
             After::Install(state) => {
-                // Somebody who has already found the run has claimed it, and their epoch stands.
-                // Where servers share the store, only a claim makes a writer.
+                // If another task has already claimed the run, its epoch stands. In a shared store, only a claim
+                // creates a writer.
                 if let (Ok(mut writer), Some(state), false) =
                     (run.writer.try_lock(), state, self.placement.holds_runs())
                 {

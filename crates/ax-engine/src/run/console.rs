@@ -33,7 +33,7 @@ impl Console {
         self.client.send_replace(Some(progress));
     }
 
-    /// Whether a client attaches in time.
+    /// Waits briefly for a client to attach, and returns whether one did.
     pub(crate) async fn has_client(&self) -> bool {
         tokio::time::timeout(PATIENCE, self.client.subscribe().wait_for(Option::is_some)).await.is_ok()
     }

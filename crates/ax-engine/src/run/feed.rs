@@ -1,4 +1,5 @@
-//! Following runs. A follower that falls behind reads the store, so it holds back neither a run nor memory.
+//! Live updates for the followers of runs. A slow follower reads from the store, so it delays no run and uses no extra
+//! memory.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -20,11 +21,11 @@ const LARGEST_FED: usize = 16 << 10;
 const SERVER_BACKLOG: usize = 16384;
 
 pub struct Feeds {
-    /// Only for the runs that somebody follows.
+    /// Has entries only for runs that have a follower.
     runs: Mutex<HashMap<RunId, broadcast::Sender<Item>>>,
     notices: Mutex<broadcast::Sender<Notice>>,
     commits: AtomicU64,
-    /// Only for the runs whose model is replying.
+    /// Has entries only for runs whose model is replying.
     drafts: Mutex<HashMap<RunId, Draft>>,
 }
 
@@ -46,7 +47,7 @@ pub enum DeltaKind {
 /// The kinds of delta that add up to a reply, in the order in which a reply has them.
 const TOKENS: [DeltaKind; 2] = [DeltaKind::Thought, DeltaKind::Text];
 
-/// The tokens since a run's latest event. They are kept so that a follower who comes late gets them from their start.
+/// The tokens since a run's latest event. They are kept so that a late follower gets the whole reply.
 #[derive(Default)]
 struct Draft {
     after: Seq,
@@ -56,7 +57,7 @@ struct Draft {
 #[derive(Clone)]
 enum Item {
     Appended(Arc<Record>, Arc<[Entry]>),
-    /// With the seq that it follows.
+    /// A delta, with the seq of the event that it follows.
     Delta(Seq, Arc<Delta>),
     /// The draft has grown.
     Tokens,
@@ -83,7 +84,7 @@ impl Default for Feeds {
     }
 }
 
-// A send fails only where nobody listens.
+// A send fails only if there is no receiver, so the errors are ignored.
 impl Feeds {
     pub(super) fn appended(&self, record: &Record, entries: Arc<[Entry]>, is_new: bool) {
         self.commits.fetch_add(1, Ordering::Relaxed);
@@ -114,7 +115,7 @@ impl Feeds {
         self.send(run, || Item::Moved);
     }
 
-    /// Other servers may have written to any run. Watches end, as those do that fall behind.
+    /// Ends all watches and has followers reread the store, after this server may have missed other servers' writes.
     pub fn missed(&self) {
         *self.notices.lock() = broadcast::Sender::new(SERVER_BACKLOG);
         self.runs.lock().values().for_each(|feed| _ = feed.send(Item::Moved));
@@ -126,7 +127,7 @@ impl Feeds {
         }
     }
 
-    /// What the draft that follows event `after` has beyond the `seen` bytes of each kind, which it then counts as seen.
+    /// Returns the next unseen part of the draft that follows event `after`, and advances `seen` past it.
     fn unseen_tokens(&self, run: RunId, after: Seq, seen: &mut [usize; TOKENS.len()]) -> Option<Delta> {
         let drafts = self.drafts.lock();
         let draft = drafts.get(&run).filter(|draft| draft.after == after)?;
@@ -145,7 +146,8 @@ impl Feeds {
     }
 }
 
-/// Output comes in floods, and is already cut into pieces.
+/// Whether an entry is small enough to broadcast. Output is not measured, as it is frequent and already cut into
+/// pieces.
 fn is_small(entry: &Entry) -> bool {
     matches!(entry.event, Event::Output { .. }) || serde_json::to_writer(&mut [0; LARGEST_FED][..], entry).is_ok()
 }
@@ -171,7 +173,7 @@ impl Run {
 pub enum Seen {
     Entry(Entry),
     Delta(Delta),
-    /// All events have been seen, up to the run as it is here.
+    /// The follower has seen every event up to this record.
     CaughtUp(Arc<Record>),
 }
 
@@ -193,7 +195,7 @@ struct Subscription {
 impl Drop for Subscription {
     fn drop(&mut self) {
         let mut runs = self.runs.feeds.runs.lock();
-        // Leaving under the lock, so that of two followers who leave together one sees that it is the last.
+        // Unsubscribe under the lock, so that if two followers leave together, one sees that it is the last.
         self.items = broadcast::channel(1).1;
         if runs.get(&self.run).is_some_and(|feed| feed.receiver_count() == 0) {
             runs.remove(&self.run);
@@ -273,7 +275,7 @@ impl Follower {
         &self.record
     }
 
-    /// Waits until the run is as `holds` wants it.
+    /// Waits until `holds` is true of the run.
     pub async fn until(mut self, holds: impl Fn(&Record) -> bool) -> Result<Record> {
         loop {
             if let Seen::CaughtUp(record) = self.next().await?

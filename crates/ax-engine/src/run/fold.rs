@@ -14,11 +14,11 @@ use crate::error::{Error, Result};
 use crate::paging::entries;
 
 const CACHED_STATES: usize = 256;
-/// A shorter log is read in about a millisecond.
+/// The shortest log whose state is cached. A shorter one is read in about a millisecond.
 const WORTH_CACHING: Seq = Seq(64);
 
-/// The states of the latest Tasks to be loaded, so that one that sleeps often does not wake ever more slowly. A log only
-/// grows and an id is never used again, so none goes stale. A conversation's state is too large to keep.
+/// Caches the states of recently loaded Tasks, so that waking does not slow down as a log grows. Logs only grow and ids
+/// are never reused, so no entry goes stale. Conversations' states are too large to cache.
 pub(super) struct FoldCache(Mutex<LruCache<RunId, (Seq, State)>>);
 
 impl Default for FoldCache {

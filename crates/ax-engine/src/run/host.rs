@@ -1,4 +1,4 @@
-//! The host of a run, together with the room that it was given.
+//! The host of a run, together with its permit.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -21,13 +21,13 @@ pub struct RunHost {
 }
 
 struct Room {
-    /// None once the host is discarded, so that a client which still refers to it holds no room.
+    /// None once the host is discarded, so that a client which still refers to the host uses no capacity.
     permit: Option<Permit>,
     /// How many [`Working`] guards there are.
     working: usize,
 }
 
-/// Says that work is under way in a host. Once the last of these is dropped, the host lends its room to others.
+/// A guard for work in a host. Once the last guard is dropped, the host lends its CPU and its slot to others.
 pub struct Working(Arc<RunHost>);
 
 impl RunHost {
@@ -80,7 +80,7 @@ impl Run {
         self.host.lock().clone()
     }
 
-    /// Also kicks the run: requests may be waiting for the host, and only a driver ever stops one.
+    /// Sets the host and kicks the run, because requests may be waiting for the host, and only a driver stops one.
     pub(crate) fn set_host(self: &Arc<Self>, host: Arc<RunHost>) {
         *self.host.lock() = Some(host);
         self.kick();
@@ -90,14 +90,14 @@ impl Run {
         self.host.lock().take()
     }
 
-    /// Rolls back whatever has changed since the last logged snapshot.
+    /// Discards the host, and with it all changes since the last logged snapshot.
     pub(crate) async fn discard_host(&self) {
         if let Some(host) = self.take_host() {
             host.discard().await;
         }
     }
 
-    /// While the result is held, the host counts as waiting at its gateway.
+    /// Marks the host as waiting for an answer, until the guard is dropped.
     pub fn awaits_answer(&self) -> Option<UseGuard> {
         self.host()?.usage.enter(Use::Wait)
     }

@@ -30,16 +30,16 @@ pub struct Log {
 pub struct TurnLog(pub(crate) Log);
 
 impl Run {
-    /// The first lock claims the run and folds its log.
+    /// Locks the run's log. The first lock claims the run and folds its log into a state.
     pub async fn lock(self: &Arc<Self>) -> Result<Log> {
         let log = Log { run: self.clone(), writer: self.writer.clone().lock_owned().await };
         if log.writer.is_some() {
             Ok(log)
         } else if self.runs.placement.holds_runs() {
-            // A claim that nobody knows of would never be released, so the caller must not be able to cancel it.
+            // Load in a separate task, because a claim whose caller was cancelled would never be released.
             tokio::spawn(log.load()).await?
         } else {
-            // Unboxed, every future that locks a run would have room for a whole state.
+            // Without the box, every future that locks a run would be as large as a whole state.
             Box::pin(log.load()).await
         }
     }
@@ -50,7 +50,8 @@ impl Run {
         Ok(log.open_turn().is_some_and(|open| open.seq == turn).then_some(TurnLog(log)))
     }
 
-    /// No other server will look at a run that this one has claimed, so what its last holder left undone falls to this one.
+    /// Records this server's claim, and resumes what the previous holder left unfinished, since no other server now
+    /// will.
     fn take_over(self: &Arc<Self>, record: &Record) {
         let (mut driving, summary) = (self.driving.lock(), &record.summary);
         if driving.claim.replace(record.epoch).is_some() {

@@ -51,7 +51,7 @@ pub struct Runs {
     pub node: Arc<Node>,
     pub placement: Arc<dyn Placement>,
     pub telemetry: Arc<Telemetry>,
-    /// A run has begun to wait for a time.
+    /// Notified when a run begins to wait for a time.
     pub timer_set: Notify,
     files: Arc<FileStore>,
     quotas: Arc<Quotas>,
@@ -61,7 +61,7 @@ pub struct Runs {
 }
 
 impl Runs {
-    /// Also returns the runs that are kicked while they have no driver, for whoever starts drivers.
+    /// Also returns a channel of the runs that are kicked while they have no driver. Its receiver starts the drivers.
     pub(crate) fn new(
         store: Arc<dyn Store>,
         files: Arc<FileStore>,
@@ -115,13 +115,13 @@ pub struct Run {
     pub id: RunId,
     pub name: Name,
     writer: Arc<tokio::sync::Mutex<Option<log::Writer>>>,
-    /// The last seq. Every kick marks it as changed, and events that come in floods do not.
+    /// The last seq. Every kick notifies its receivers, but frequent events such as output do not.
     changed: watch::Sender<Seq>,
     driving: Mutex<Driving>,
-    /// The keys of the client that last set the run going.
+    /// The keys of the client that last started or resumed the run.
     credentials: Mutex<Option<Arc<Credentials>>>,
     host: Mutex<Option<Arc<RunHost>>>,
-    /// Held by whoever changes the files and logs that, so that they take turns.
+    /// Held while the run's files are changed and the change is logged.
     pub workspace: Arc<tokio::sync::Mutex<()>>,
     pub console: Console,
     pub(crate) session: Mutex<Session>,
@@ -137,7 +137,7 @@ struct Driving {
     is_kicked: bool,
     /// Its driver found nothing to do, and nothing has happened since.
     is_idle: bool,
-    /// The epoch of this server's claim, where servers hold runs.
+    /// The epoch of this server's claim, if servers share the store.
     claim: Option<Epoch>,
     /// Another server held the run, and left its preparation unfinished.
     has_orphaned_preparation: bool,
@@ -179,7 +179,7 @@ impl Run {
         log.append(events).await
     }
 
-    /// The sender is part of the run, so waiting for a change never fails while the run is held.
+    /// Subscribes to the run's changes. The run owns the sender, so waiting cannot fail while the run is in memory.
     pub(crate) fn changes(&self) -> watch::Receiver<Seq> {
         self.changed.subscribe()
     }
@@ -204,20 +204,20 @@ impl Run {
         Ok(())
     }
 
-    /// Has the driver look at the state again, and asks for one if there is none.
+    /// Makes the driver look at the state again, and starts a driver if there is none.
     pub fn kick(self: &Arc<Self>) {
         let mut driving = self.driving.lock();
         (driving.is_idle, driving.is_kicked) = (false, true);
         let needs_driver = !std::mem::replace(&mut driving.has_driver, true);
         drop(driving);
         if needs_driver {
-            // Nobody receives only when the runtime is shutting down.
+            // The send fails only when the runtime is shutting down.
             let _ = self.runs.undriven.send((self.clone(), self.runs.node.drivers.token()));
         }
         self.changed.send_modify(|_| {});
     }
 
-    /// The driver calls this just before it looks at the state, which serves all kicks so far.
+    /// Clears the pending kicks. The driver calls this just before it reads the state.
     pub(crate) fn forget_kicks(&self) {
         self.driving.lock().is_kicked = false;
     }
@@ -230,7 +230,7 @@ impl Run {
         !driving.has_driver
     }
 
-    /// Whether this server holds the run. It is always false where servers hold none.
+    /// Whether this server has claimed the run. It is always false if [`Placement::holds_runs`] is.
     pub fn is_claimed(&self) -> bool {
         self.driving.lock().claim.is_some()
     }
@@ -261,7 +261,7 @@ impl Run {
         self.credentials.lock().get_or_insert(credentials);
     }
 
-    /// Has a turn wait until a client brings the variables `names`.
+    /// Makes a turn wait until a client sends the variables `names`.
     pub(crate) async fn wait_for_variables(
         self: &Arc<Self>,
         keys: &Keys,
@@ -271,14 +271,14 @@ impl Run {
     ) -> Result<()> {
         let Some(log) = self.lock_turn(turn).await? else { return Ok(()) };
         log.append(vec![Event::waiting(Reason::CredentialMissing, why)]).await?;
-        // A client may have brought them before that event could be seen.
+        // A client may have sent the variables before that event was visible.
         if keys.secrets(names, self.credentials()).is_ok() {
             self.decide(State::resume).await?;
         }
         Ok(())
     }
 
-    /// What an agent is told so that its own spans join the run's trace, if traces are on.
+    /// Returns the `traceparent` with which an agent's spans join the run's trace, or None if tracing is off.
     pub(crate) fn traceparent(&self, state: &State) -> Option<String> {
         self.runs.telemetry.has_traces().then(|| Context::of(self.id, state).to_string())
     }

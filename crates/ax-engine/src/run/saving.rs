@@ -28,12 +28,12 @@ pub(crate) fn keep_saving(run: &Arc<Run>, interval: Duration) -> AbortOnDropHand
     }))
 }
 
-/// Whether `files` are not what the log has. A volume that is absent there is an empty one.
+/// Whether `files` differ from those in the log. A volume that the log lacks counts as empty.
 fn differ(state: &State, files: &Files) -> bool {
     files.iter().any(|(path, snapshot)| state.files.get(path).copied().unwrap_or_else(empty) != *snapshot)
 }
 
-/// `files`, unless they are what the log already has.
+/// Returns `files`, or None if the log already has them.
 pub(crate) fn changed(state: &State, files: Files) -> Option<Files> {
     differ(state, &files).then_some(files)
 }
@@ -75,11 +75,11 @@ impl Run {
         logged.map(drop)
     }
 
-    /// Takes a snapshot for a reader, who waits for no command and no copy to end.
+    /// Takes a snapshot for a reader, without waiting for a command or a copy to end.
     pub(crate) async fn capture_files(self: &Arc<Self>, logging: Logging) -> Result<Capture> {
         let Some(host) = self.host() else { return Ok(Capture::NoSandbox) };
         let _saving = host.saving.lock().await;
-        // Whoever has a conversation's workspace may yet roll it back.
+        // Whoever holds a conversation's workspace lock may still roll the files back.
         let workspace = self.workspace.try_lock();
         let is_provisional = workspace.is_err() && self.name.kind == Kind::Conversation;
         let snapshot = host.snapshot().await;

@@ -1,4 +1,4 @@
-//! Who may record durable steps in a conversation just now.
+//! Tracks which stream may record durable steps in a conversation.
 
 use ax_core::conversation::ToldToWait;
 use ax_core::id::RunId;
@@ -7,7 +7,7 @@ use ax_core::id::RunId;
 pub struct Session {
     /// The secret of the call to a remote agent that is under way.
     token: Option<String>,
-    /// Counts streams. Only the latest may record, which fences off an attempt that was given up.
+    /// The number of the latest stream. Only that stream may record, which fences off abandoned attempts.
     stream: u64,
     /// Whether a client that is itself the agent is connected.
     pub attached: bool,
@@ -16,7 +16,7 @@ pub struct Session {
 }
 
 impl Session {
-    /// Returns the token for a new call, which is worth nothing once the call is over.
+    /// Returns the token for a new call. It is valid until the call ends.
     pub(crate) fn begin_call(&mut self, run: RunId) -> String {
         self.end_call();
         self.token.insert(format!("{run}.{}", uuid::Uuid::new_v4().simple())).clone()

@@ -43,7 +43,7 @@ impl StepStream {
         }
 
         let run = self.run.clone();
-        // It takes the log's lock and is not always polled, so it has a task of its own.
+        // This future takes the log's lock and is not always polled, so it needs its own task.
         let mut over = AbortOnDropHandle::new(tokio::spawn(until_turn_ends(run.clone(), self.turn)));
         let stopped = || Error::Conflict(format!("{}: the turn was stopped", run.name));
         let workspace = tokio::select! {

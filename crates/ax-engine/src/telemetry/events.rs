@@ -5,7 +5,7 @@ use ax_core::event::JobEvent::{Ended, Started};
 use ax_core::event::{Entry, Event};
 use ax_store::Record;
 
-/// Tells of the events that an operator looks for. No line has anything that an agent wrote.
+/// Logs the events that matter to an operator. No line includes text that an agent wrote.
 pub(super) fn tell(record: &Record, entry: &Entry) {
     macro_rules! line {
         ($level:ident, $($rest:tt)*) => {

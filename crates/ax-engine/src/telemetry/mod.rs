@@ -18,7 +18,7 @@ use self::traces::Traces;
 pub struct Telemetry {
     pub metrics: Arc<Metrics>,
     traces: Option<Arc<Traces>>,
-    /// Set while the latest commit is one that the store failed.
+    /// When the latest commit failed in the store, or None if it succeeded.
     failure: Mutex<Option<Instant>>,
 }
 
@@ -60,9 +60,10 @@ impl Telemetry {
         }
     }
 
-    /// `entries` are durable, and end with the last event of `record`.
+    /// Updates the metrics, the server's log and the traces. `entries` are durable, and end with the last event of
+    /// `record`.
     pub(crate) fn appended(&self, record: &Record, entries: &Arc<[Entry]>) {
-        // The events of a commit share their time, but for those of an import, which did not happen here.
+        // Skip imports, whose events did not happen here. Only in an import do the times within one commit differ.
         if entries.first().zip(entries.last()).is_none_or(|(first, last)| first.time != last.time) {
             return;
         }

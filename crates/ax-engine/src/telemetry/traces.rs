@@ -63,7 +63,7 @@ impl Traces {
         Ok(traces)
     }
 
-    /// What finds no room here is read from the store, with the run's next events.
+    /// Queues events for tracing. If the queue is full, they are read from the store with the run's next events.
     pub(super) fn appended(&self, record: &Record, entries: &Arc<[Entry]>) {
         let _ = self.work.try_send(Work::Fold(record.clone(), entries.clone()));
     }
@@ -76,7 +76,7 @@ impl Traces {
     }
 
     async fn fold_forever(self: Arc<Self>, mut work: mpsc::Receiver<Work>) {
-        // Only for runs that are at work. One that waits is folded again from its log when it goes on.
+        // Only active runs keep a tracer. A waiting run's tracer is rebuilt from its log when it resumes.
         let mut tracers = HashMap::<RunId, Tracer>::new();
         while let Some(next) = work.recv().await {
             match next {
@@ -98,7 +98,7 @@ impl Traces {
         let before = Seq(record.last_seq.0 - entries.len() as u64);
         let mut missed = paging::entries(&self.store, record.id, tracer.seq(), before);
         while let Some(entry) = missed.try_next().await? {
-            // Where the run was not known, these were sent in their time.
+            // If the tracer is being rebuilt, these spans were sent earlier.
             self.keep(Some(tracer.apply(&entry)).filter(|_| is_known).unwrap_or_default());
         }
         entries.iter().for_each(|entry| self.keep(tracer.apply(entry)));

@@ -17,7 +17,7 @@ use crate::error::Result;
 
 /// No run has this kind, so no list, watch or name finds a log that has it.
 const HIDDEN: Kind = Kind::Workspace;
-/// Another server may still be at work on a younger one.
+/// The age at which a hidden log counts as abandoned. Another server may still be writing a younger one.
 const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
 
 pub(super) struct Staging<'a> {
@@ -47,7 +47,7 @@ impl<'a> Staging<'a> {
         Ok(self.store.commit(writes).await?)
     }
 
-    /// The events stay for as long as a run shares them.
+    /// Deletes the hidden log. Its events stay for as long as a run shares them.
     pub(super) async fn discard(self) {
         if let Some(log) = self.log
             && let Err(error) = delete(self.store, &log).await

@@ -33,17 +33,17 @@ pub struct Pushed {
     pub diverged: Vec<GitRef>,
 }
 
-/// What the user has done since the last push.
+/// The user's changes since the last push.
 pub struct Edits {
     pub files: Vec<StoredChange>,
     /// The repositories in which they have committed or moved a reference.
     pub committed: Vec<PathBuf>,
-    /// All whose `.git` differs from the base's.
+    /// The repositories whose `.git` differs from the base's.
     repositories: Vec<PathBuf>,
 }
 
 impl Workspace {
-    /// `snapshot` is the folder as it is now.
+    /// Returns the user's edits. `snapshot` is the user's folder as it is now.
     pub async fn edits(&self, snapshot: SnapshotId) -> Result<Edits> {
         let (space, base, last_sent) = (self.space.clone(), self.base, self.last_sent());
         blocking(move || {
@@ -59,7 +59,7 @@ impl Workspace {
         .await
     }
 
-    /// The references in these repositories that are not where the user last had them.
+    /// Returns the git references in `repositories` that the agent has moved since the user last sent them.
     pub async fn agents_commits(&self, repositories: Vec<PathBuf>) -> Result<Vec<GitRef>> {
         let (space, last_sent, now) = (self.space.clone(), self.last_sent(), self.now);
         blocking(move || {
@@ -131,7 +131,8 @@ impl RunFiles {
         let failed = fates.into_iter().filter(|(_, fate)| matches!(fate, Ok(Merged::Conflict(_)) | Err(_)));
         pushed.conflicts.extend(failed.map(|(change, _)| change.path));
 
-        // One commit holds both events, so that neither a crash nor a fork has the edits without knowing whose they are.
+        // One commit holds both events, so that no crash or fork keeps the edits without the record that the user made
+        // them.
         let synced = Event::Synced {
             folder,
             workspace: workspace.path.clone(),
