@@ -23,7 +23,7 @@ use crate::paging::records;
 const SETTLE: Duration = Duration::from_millis(200);
 /// A collection in a bucket reads and writes whole packs, so it is done less often.
 const SETTLE_IN_BUCKET: Duration = Duration::from_secs(600);
-/// The pause before a collection is retried, after another server was collecting or did not answer.
+/// The pause before `collect_now` tries again, after another server was collecting or did not answer.
 const RETRY_IN_BUCKET: Duration = Duration::from_secs(3);
 
 /// How long a server that stops may go on collecting.

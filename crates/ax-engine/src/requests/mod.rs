@@ -51,6 +51,24 @@ pub struct SentKeys {
     pub config_confirmed: bool,
 }
 
+pub struct NewTask {
+    pub name: Name,
+    pub creation: Creation,
+    pub credentials: Arc<Credentials>,
+    /// The Task whose recording answers in place of a model.
+    pub recorded: Option<Record>,
+}
+
+pub struct Decision {
+    /// The approval's id, or empty for whichever is pending.
+    pub id: String,
+    /// When the question that the caller saw was asked. A remote agent may use one id for several questions.
+    pub requested_at: Option<ax_core::Timestamp>,
+    pub approved: bool,
+    pub always: bool,
+    pub comment: String,
+}
+
 impl Requests {
     /// The run of that name, if the caller may touch it.
     pub async fn find(&self, caller: Caller, name: &Name) -> Result<Option<Record>> {
@@ -220,14 +238,6 @@ pub fn new_name(atespace: Atespace, kind: Kind, given: String, idempotency_key: 
     Ok(Name { atespace, kind, name })
 }
 
-pub struct NewTask {
-    pub name: Name,
-    pub creation: Creation,
-    pub credentials: Arc<Credentials>,
-    /// The Task whose recording answers in place of a model.
-    pub recorded: Option<Record>,
-}
-
 /// Checks a new run against the rules for a Task's manifest.
 pub(crate) fn check_creation(caller: Caller, name: &Name, creation: &Creation) -> Result<()> {
     let problems: Vec<_> =
@@ -242,14 +252,4 @@ pub(crate) fn check_creation(caller: Caller, name: &Name, creation: &Creation) -
         caller.require_owner("give a run private networks")?;
     }
     caller.may_ask_for(&creation.spec.profile)
-}
-
-pub struct Decision {
-    /// The approval's id, or empty for whichever is pending.
-    pub id: String,
-    /// When the question that the caller saw was asked. A remote agent may use one id for several questions.
-    pub requested_at: Option<ax_core::Timestamp>,
-    pub approved: bool,
-    pub always: bool,
-    pub comment: String,
 }
