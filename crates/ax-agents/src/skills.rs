@@ -1,6 +1,7 @@
 //! The planner's prompt and tools for skills. The model sees names and descriptions, and asks for the rest.
 
-use ax_core::conversation::{ACTIVATE_SKILL, RUN_SKILL_SCRIPT, Skill};
+use ax_core::conversation::{ACTIVATE_SKILL, RUN_SKILL_SCRIPT};
+use ax_core::event::Skill;
 use serde_json::json;
 
 use crate::model::Tool;

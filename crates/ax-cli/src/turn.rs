@@ -69,8 +69,8 @@ impl<'a> Turn<'a> {
                         Event::Charged { spend, .. } => *spend,
                         own => Spend::of(own).unwrap_or_default(),
                     };
-                    if let Event::Preparing { step, message, .. } = &entry.event {
-                        note!("[ax: {}; see `{}`]", text::line(message), self.client.hint(&["logs", "-f", step]));
+                    if let Event::Preparing { reference, message, .. } = &entry.event {
+                        note!("[ax: {}; see `{}`]", text::line(message), self.client.hint(&["logs", "-f", reference]));
                     }
                     if let Event::Conversation(ToolFinished { exit_code: Some(127), output, .. }) = &entry.event {
                         self.advise(output).await?;

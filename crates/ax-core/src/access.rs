@@ -9,7 +9,7 @@ use crate::id::Atespace;
 use crate::manifest::{Body, Manifest};
 use crate::resource::Kind;
 
-/// Each includes those before it.
+/// Each role includes the rights of the roles before it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Role {
     Viewer,
@@ -20,12 +20,13 @@ pub enum Role {
 impl Role {
     pub const ALL: [(&str, Self); 3] = [("viewer", Self::Viewer), ("user", Self::User), ("admin", Self::Admin)];
 
-    /// Gateways, Models and Secrets decide where credentials go.
+    /// The role needed to change a resource of this kind. Gateways, Models and Secrets need an admin, because they
+    /// decide where credentials go.
     pub fn to_change(kind: Kind) -> Self {
         if kind.is_run() || kind == Kind::Workspace { Self::User } else { Self::Admin }
     }
 
-    /// So does a Workspace that names a Secret.
+    /// The role needed to apply `manifest`. A Workspace that names a Secret needs an admin too.
     pub fn to_write(manifest: &Manifest) -> Self {
         match &manifest.body {
             Body::Workspace(workspace) if names_secret(&serde_json::json!(workspace)) => Self::Admin,
@@ -84,7 +85,7 @@ pub struct Binding {
 /// A caller who has proved who they are.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Principal {
-    /// Their first subject, which is what the log records.
+    /// The caller's first subject, which is what the log records.
     pub name: String,
     grants: Vec<Grant>,
 }
@@ -119,7 +120,8 @@ impl Principal {
         self.grants.iter().any(|grant| grant.role >= role)
     }
 
-    /// Says what they lack and what they have. It tells nothing about the atespace, not even whether it exists.
+    /// The message for a caller who lacks the role `needed`. It reveals nothing about the atespace, not even whether it
+    /// exists.
     pub fn refusal(&self, needed: impl fmt::Display) -> String {
         let held: Vec<_> = self.grants.iter().map(ToString::to_string).collect();
         let held = if held.is_empty() { "has no role".into() } else { format!("is {}", held.join(", and ")) };

@@ -28,7 +28,7 @@ impl Backoff {
         Self { retries, initial, longest, multiplier: 2.0 }
     }
 
-    /// The wait after a failure that `earlier` others came before, or nothing if it is time to give up.
+    /// How long to wait after a failure that follows `earlier` other failures, or None if it is time to give up.
     pub fn after(self, earlier: u32) -> Option<Duration> {
         let seconds = self.initial.as_secs_f64() * self.multiplier.powf(f64::from(earlier));
         (earlier < self.retries).then(|| Duration::try_from_secs_f64(seconds).unwrap_or(self.longest).min(self.longest))

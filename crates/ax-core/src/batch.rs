@@ -8,12 +8,9 @@ use crate::event::{Creation, Event, Outcome, Reason};
 use crate::job::{self, Action, Interrupt, Job};
 use crate::resource::Tags;
 use crate::spec::{Budget, Recovery, TaskSpec, Variable};
+pub use crate::summary::BATCH_LABEL as LABEL;
 use crate::summary::{Phase, Summary};
 
-/// The label of each case. Its value is the batch's name.
-pub const LABEL: &str = "batch";
-/// Takes the place of that label on an earlier try of a case.
-const SUPERSEDED_LABEL: &str = "superseded-in";
 pub const MOST_CASES: usize = 10_000;
 /// Linux takes 128 KiB for a variable and its name.
 pub const LONGEST_INPUT: usize = 120 << 10;
@@ -64,7 +61,7 @@ impl Batch {
             Stop::Finished { cases, failed } => {
                 Event::Job(Ended(Outcome::failed(Reason::Error, format!("{failed} of {cases} cases failed"))))
             }
-            Stop::Interrupted(Interrupt::TooLate) => Event::Job(Ended(job::too_late(summary))),
+            Stop::Interrupted(Interrupt::DeadlineExceeded) => Event::Job(Ended(job::deadline_exceeded(summary))),
             Stop::Interrupted(Interrupt::Drained) if !self.job.cancelled => Event::Interrupted,
             Stop::Interrupted(_) => self.job.stopped_as_asked(summary),
         })
@@ -118,45 +115,39 @@ pub fn hold(batch: &str) -> Event {
     Event::waiting(Reason::Batched, format!("waiting for its turn in task/{batch}"))
 }
 
-/// What asking for a batch again does to a case that it already has.
+/// What happens to an existing case when its batch is submitted again.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Fate {
+pub enum CaseAction {
     Keep,
-    /// It has nothing to show, and is deleted.
+    /// The case has no results worth keeping, so it is deleted and created again.
     Replace,
-    /// It failed, and is kept under another name.
+    /// The case failed. It is kept under another name, and a new attempt replaces it.
     Supersede,
-    /// It has work to show for another input.
+    /// The case has done work for a different input, so the submission is refused.
     Conflict,
 }
 
 impl Summary {
     pub fn is_case(&self) -> bool {
-        self.draws_on.is_some() && self.parent.is_none() && self.step.is_none()
+        self.draws_on.is_some() && self.parent.is_none() && self.stage.is_none()
     }
 
     pub fn is_held(&self) -> bool {
         self.status.reason == Some(Reason::Batched)
     }
 
-    pub(crate) fn supersede(&mut self) {
-        self.superseded = true;
-        let batch = self.tags.labels.remove(LABEL);
-        self.tags.labels.extend(batch.map(|batch| (SUPERSEDED_LABEL.into(), batch)));
-    }
-
-    /// `input` is that of the case's place in the new list, and `key` the digest of the new template.
-    pub fn fate(&self, input: Option<&str>, key: &str) -> Fate {
+    /// `input` is the input at this case's index in the new list, and `key` is the digest of the new template.
+    pub fn case_action(&self, input: Option<&str>, key: &str) -> CaseAction {
         let own = self.spec.profile.env.iter().find(|variable| variable.name == INPUT);
         let is_same = own.map(|variable| variable.value.as_str()) == input;
         match self.status.phase {
             Phase::Failed if self.status.attempts > 0 || self.status.reason != Some(Reason::Cancelled) => {
-                Fate::Supersede
+                CaseAction::Supersede
             }
-            Phase::Failed | Phase::Terminating => Fate::Replace,
-            _ if self.is_held() && !(is_same && self.idempotency_key == key) => Fate::Replace,
-            _ if is_same => Fate::Keep,
-            _ => Fate::Conflict,
+            Phase::Failed | Phase::Terminating => CaseAction::Replace,
+            _ if self.is_held() && !(is_same && self.idempotency_key == key) => CaseAction::Replace,
+            _ if is_same => CaseAction::Keep,
+            _ => CaseAction::Conflict,
         }
     }
 }

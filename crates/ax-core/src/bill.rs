@@ -43,7 +43,7 @@ const TIER_FIELDS: [&str; 4] = ["service_tier", "serviceTier", "speed", "inferen
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Bill {
-    /// Usually one. Anthropic reports several where it ran a model more than once to answer.
+    /// There is usually one pass. Anthropic reports several if it ran a model more than once to answer.
     pub passes: Vec<Pass>,
     /// How the provider says that it served the call. See [`crate::price::TIERS`].
     pub tiers: Vec<String>,
@@ -56,10 +56,10 @@ pub struct Bill {
 /// One run of a model.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Pass {
-    /// Set where the provider names it, because it may not be the model that was called.
+    /// The model, if the provider names it. It may differ from the model that was called.
     pub model: Option<String>,
     pub usage: Usage,
-    /// Part of the prompt's tokens, as `cache_write` is.
+    /// `cache_read` and `cache_write` are both included in the prompt's tokens.
     pub cache_read: u64,
     pub cache_write: u64,
     /// The part of `cache_write` that is kept for an hour or more.
@@ -73,7 +73,7 @@ impl Bill {
         total
     }
 
-    /// Adds what is missing from `least`, for a call whose provider did not report all that it used.
+    /// Raises the usage to at least `least`, for a call whose provider did not report all that it used.
     pub fn raise_to(&mut self, least: Usage) {
         let known = self.usage();
         let missing = Usage {

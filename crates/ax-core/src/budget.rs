@@ -1,26 +1,17 @@
 //! What runs spend on models, and whether the next call may start.
 
-mod open_calls;
 mod sharing;
 
 use std::ops::AddAssign;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::open_calls::OpenCalls;
 pub use self::sharing::{Balance, BudgetHolder};
-use crate::event::ConversationEvent::{Compacted, ModelCalled, ModelCutOff, ModelReplied};
-use crate::event::JobEvent::BudgetExhausted;
-use crate::event::TaskEvent::{ModelAnswered, ModelRequested};
-use crate::event::{Agent, Event, Reason};
 use crate::id::ParseError;
 use crate::message::is_default;
 use crate::model::Usage;
 use crate::price::{Prices, rounded};
-use crate::refusal::Refusal;
 use crate::spec::Budget;
-use crate::state::State;
-use crate::summary::{Phase, Status, Summary};
 
 /// The length of an answer whose request sets no limit: the most that today's models write.
 pub const LONGEST_ANSWER: u64 = 128_000;
@@ -31,10 +22,10 @@ pub struct Spend {
     #[serde(flatten)]
     pub usage: Usage,
     pub model_calls: u64,
-    /// Of the calls that had a price.
+    /// The cost of those calls that had a price.
     #[serde(rename = "costUSD", default, skip_serializing_if = "is_default")]
     pub cost_usd: Option<f64>,
-    /// Other calls used tokens too, and had no price.
+    /// Some calls used tokens and had no price, so the cost is too low.
     #[serde(default, skip_serializing_if = "is_default")]
     pub cost_is_partial: bool,
 }
@@ -42,24 +33,6 @@ pub struct Spend {
 impl Spend {
     pub fn of_call(usage: Usage, prices: Option<&Prices>) -> Self {
         Self { usage, model_calls: 1, cost_usd: prices.map(|prices| prices.cost(usage)), cost_is_partial: false }
-    }
-
-    /// What a run's own event adds. A call counts from its intent, and its tokens from its result.
-    pub fn of(event: &Event) -> Option<Self> {
-        let call = Self { model_calls: 1, ..Self::default() };
-        match event {
-            Event::Conversation(ModelCalled) => Some(call),
-            Event::Task(ModelRequested { request, .. }) if !request.model.is_empty() => Some(call),
-            Event::Conversation(
-                ModelReplied { usage, cost_usd, .. }
-                | Compacted { usage, cost_usd, .. }
-                | ModelCutOff { usage, cost_usd },
-            ) => Some(Self { usage: *usage, cost_usd: *cost_usd, ..Self::default() }),
-            Event::Task(ModelAnswered(answer)) => {
-                Some(Self { usage: answer.usage, cost_usd: answer.cost_usd, ..Self::default() })
-            }
-            _ => None,
-        }
     }
 
     pub fn tokens(&self) -> u64 {
@@ -77,36 +50,8 @@ impl AddAssign for Spend {
     }
 }
 
-impl Status {
-    pub fn own_spend(&self) -> Spend {
-        Spend {
-            usage: self.usage,
-            model_calls: self.model_calls,
-            cost_usd: self.cost_usd,
-            cost_is_partial: self.cost_is_partial,
-        }
-    }
-
-    /// All that counts against the run's budget.
-    pub fn spend(&self) -> Spend {
-        let mut spend = self.own_spend();
-        spend += self.children_spend;
-        spend
-    }
-
-    pub(crate) fn charge(&mut self, event: &Event) {
-        if let Event::Charged { spend, .. } = event {
-            self.children_spend += *spend;
-        } else if let Some(mut spend) = Spend::of(event) {
-            spend += self.own_spend();
-            (self.usage, self.model_calls, self.cost_usd) = (spend.usage, spend.model_calls, spend.cost_usd);
-            self.cost_is_partial = spend.cost_is_partial;
-        }
-    }
-}
-
 impl Budget {
-    /// Which limit `spend` has reached, in words.
+    /// Describes the limit that `spend` has reached, if it has reached one.
     pub fn exhausted_by(&self, spend: Spend) -> Option<String> {
         let count = |key, used, limit: Option<u64>| {
             limit.filter(|limit| used >= *limit).map(|limit| format!("{used} used of {key}={limit}"))
@@ -163,7 +108,7 @@ pub struct Account<'a> {
 #[derive(Debug, PartialEq)]
 pub enum Admission {
     Go,
-    /// Ask again when a call under way has ended.
+    /// The call must wait until a call in progress has ended, and then ask again.
     Wait,
     Exhausted(String),
     /// The budget is one of cost, and the call has no price.
@@ -171,8 +116,8 @@ pub enum Admission {
 }
 
 impl Account<'_> {
-    /// A call starts only if the budget is not used up even where all that are under way cost their most. So only the
-    /// last call to start can pass the limit.
+    /// Admits a call only if the budget would still have room after every call in progress has cost its maximum. So
+    /// only the last call to start can overshoot the limit.
     pub fn admit(&self, priced: bool) -> Admission {
         let mut worst = self.spent;
         worst += self.reserved.unwrap_or_default();
@@ -192,61 +137,6 @@ pub fn unpriced(model: impl std::fmt::Display) -> String {
     )
 }
 
-impl Summary {
-    pub fn is_out_of_own_budget(&self) -> bool {
-        self.spec.profile.budget.exhausted_by(self.status.spend()).is_some()
-    }
-}
-
-impl State {
-    /// The events that let a run go on which was stopped by the budget of one above it.
-    pub fn resume_for_shared_budget(&self) -> Vec<Event> {
-        let waits = self.summary.status.reason == Some(Reason::BudgetExceeded) && !self.summary.is_out_of_own_budget();
-        if waits { self.resume().unwrap_or_default() } else { Vec::new() }
-    }
-
-    /// The event that stops a run at work, because a budget that it draws on is used up.
-    pub fn out_of_budget(&self, message: &str) -> Option<Event> {
-        let status = &self.summary.status;
-        match self.job() {
-            _ if status.phase != Phase::Running => None,
-            Some(job) => job.over_budget.is_none().then(|| Event::Job(BudgetExhausted { message: message.into() })),
-            None => Some(Event::waiting(Reason::BudgetExceeded, message)),
-        }
-    }
-
-    /// The events that change the limits which `change` sets, and let the run go on.
-    pub fn resume_with(&self, change: &Budget) -> Result<Vec<Event>, Refusal> {
-        let model = self.model.as_ref().or_else(|| self.conversation()?.agent().and_then(Agent::settings));
-        if let Some(settings) = model.filter(|settings| change.cost_usd.is_some() && settings.prices().is_none()) {
-            return Err(Refusal::Invalid(unpriced(&settings.model)));
-        }
-        let mut spec = self.summary.spec.clone();
-        spec.profile.budget = spec.profile.budget.changed(change);
-        if self.summary.status.reason == Some(Reason::BudgetExceeded)
-            && let Some(what) = spec.profile.budget.exhausted_by(self.summary.status.spend())
-        {
-            return Err(Refusal::Conflict(format!(
-                "its budget is used up, with {what}; raise it with `ax resume --budget`"
-            )));
-        }
-        if let Some(problem) = spec.profile.validate().first().filter(|_| *change != Budget::default()) {
-            return Err(Refusal::Invalid(problem.to_string()));
-        }
-        // A run that has ended still holds the budget of its forks.
-        let status = &self.summary.status;
-        let is_for_forks = status.phase.is_ended() && status.forks_on_budget > 0 && change.limits_calls();
-        let mut events = if is_for_forks { Vec::new() } else { self.resume()? };
-        if spec != self.summary.spec {
-            // This takes the place of the update by which a resume clears `suspend`.
-            events.retain(|event| !matches!(event, Event::Updated { .. }));
-            spec.suspend = false;
-            events.insert(0, Event::Updated { tags: self.summary.tags.clone(), spec: Box::new(spec) });
-        }
-        Ok(events)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -261,15 +151,15 @@ mod tests {
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
-        /// Each step starts a call with its true cost and the slack in its reservation, or else ends one.
+        /// Each action starts a call with its true cost and the slack in its reservation, or else ends one.
         #[test]
         fn concurrent_calls_pass_a_limit_by_less_than_one_call(
             limit in 1..500_u64,
-            steps in prop::collection::vec((1..50_u64, 0..50_u64, any::<bool>()), 0..100),
+            actions in prop::collection::vec((1..50_u64, 0..50_u64, any::<bool>()), 0..100),
         ) {
             let budget = Budget { tokens: Some(limit), ..Budget::default() };
             let (mut spent, mut under_way) = (0, Vec::<(u64, u64)>::new());
-            for (cost, slack, starts) in steps {
+            for (cost, slack, starts) in actions {
                 let reserved = under_way.iter().map(|call| call.1).reduce(|one, other| one + other).map(tokens);
                 match (Account { budget: &budget, spent: tokens(spent), reserved }).admit(false) {
                     Admission::Go if starts => under_way.push((cost, cost + slack)),

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 
 pub use self::call::CallPrices;
 pub use self::table::AS_OF;
-pub(crate) use self::table::default_model;
+
 use crate::Timestamp;
 use crate::bill::Bill;
 use crate::model::ModelName;
@@ -23,7 +23,7 @@ pub struct Facts {
     pub prices: Option<Prices>,
 }
 
-/// The built-in table, and over it the entries of `ax.yaml`.
+/// The built-in table of models, with the overrides from `ax.yaml`.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Catalog {
     /// By `PROVIDER/NAME`.
@@ -56,7 +56,8 @@ impl Catalog {
         priced.map(|(name, _)| name.as_str()).find(|name| is_in_table(name))
     }
 
-    /// The cost of a call to `model` at `prices`. Another model that the provider ran within it has its own.
+    /// The cost of a call to `model` at `prices`. If the provider ran other models within the call, their own prices
+    /// apply.
     pub fn cost(&self, model: &ModelName, prices: &Prices, bill: &Bill, now: Timestamp) -> f64 {
         prices.cost_of(bill, |name| {
             let other = ModelName { provider: model.provider, name: name.into() };

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::Timestamp;
 use crate::event::JobEvent::ModelChosen;
-use crate::event::{Creation, Event, Files, Lent, Parent, Preparation};
+use crate::event::{Creation, Event, Files, Parent, Preparation, WorkspaceDefaults};
 use crate::id::RunId;
 use crate::job;
 use crate::quantity::{Quantity, Span};
@@ -15,8 +15,8 @@ use crate::spec::{Budget, Limits, TaskSpec};
 use crate::state::State;
 use crate::summary::{Phase, Summary};
 
-/// The keys of a child's spec that give it nothing, or are held to its parent's. One that is in neither list is
-/// refused, so a new key is closed to children until it is put here.
+/// The keys that a child's spec may set, because they grant nothing or are checked against the parent's. A key that is
+/// in neither this list nor [`INHERITED`] is refused, so children cannot use a new key until it is added here.
 const OWN: [&str; 14] = [
     "command",
     "env",
@@ -33,20 +33,21 @@ const OWN: [&str; 14] = [
     "budget",
     "debug",
 ];
-/// These are the parent's. Another value would have the server fetch or run what the parent was not given.
+/// The keys that a child takes from its parent. Another value would make the server fetch or run something that the
+/// parent was not given.
 const INHERITED: [&str; 3] = ["image", "workspaces", "sandbox"];
 
-/// What a Task asks for.
-pub struct Wish {
-    /// Among the Task's children.
+/// A Task's request to create a child.
+pub struct ChildRequest {
+    /// The child's name, which is unique among the Task's children.
     pub name: String,
     pub spec: TaskSpec,
     /// Whether the child starts on a copy of the Task's files.
     pub copies_files: bool,
 }
 
-impl Wish {
-    /// The same for the same request, so that a Task which starts again finds the child that it had.
+impl ChildRequest {
+    /// Equal requests have equal digests, so a restarted Task finds the child that it created before.
     pub fn digest(&self) -> String {
         let mut request = json!([self.spec, self.copies_files]);
         request.sort_all_objects();
@@ -54,7 +55,8 @@ impl Wish {
     }
 }
 
-/// The name in the atespace of the child that a Task calls `name`. The Task cannot choose it to be another's.
+/// The atespace-wide name of the child that a Task calls `name`. The hash keeps a Task from choosing another run's
+/// name.
 pub fn full_name(parent: &Name, id: RunId, name: &str) -> Name {
     let hash = blake3::hash(format!("{id}/{name}").as_bytes()).to_hex();
     let readable = format!("{:.30}-{name}", parent.name);
@@ -73,7 +75,8 @@ impl State {
         self.summary.status.phase == Phase::Running && !self.must_stop()
     }
 
-    /// Says why this Task cannot have that child. Its network is judged apart, since that needs the Gateways.
+    /// Checks that this Task may create a child with the spec `asked`. Network rules are checked elsewhere, because
+    /// that needs the Gateways.
     pub fn check_child(&self, asked: &TaskSpec, max_depth: u32) -> Result<(), String> {
         if self.summary.parent.as_ref().map_or(0, |parent| parent.depth) >= max_depth {
             return Err(format!("Tasks may nest to a depth of {max_depth}, which registry.max_depth in ax.yaml sets"));
@@ -106,14 +109,21 @@ impl State {
         Ok(())
     }
 
-    /// The first events of a child that was checked. It is prepared as this Task was, and looks nothing up again.
-    /// `files` are this Task's as they are now.
-    pub fn child_events(&self, own: &Name, id: RunId, wish: &Wish, files: Files, now: Timestamp) -> Vec<Event> {
+    /// The first events of a child that passed [`Self::check_child`]. The child reuses this Task's preparation, and
+    /// resolves nothing again. `files` are this Task's current files.
+    pub fn child_events(
+        &self,
+        own: &Name,
+        id: RunId,
+        request: &ChildRequest,
+        files: Files,
+        now: Timestamp,
+    ) -> Vec<Event> {
         let summary = &self.summary;
-        let mut spec = wish.spec.clone();
+        let mut spec = request.spec.clone();
         (spec.profile.image, spec.profile.sandbox) =
             (summary.spec.profile.image.clone(), summary.spec.profile.sandbox.clone());
-        spec.workspaces = if wish.copies_files { summary.spec.workspaces.clone() } else { Vec::new() };
+        spec.workspaces = if request.copies_files { summary.spec.workspaces.clone() } else { Vec::new() };
         let (limits, ours) = (&mut spec.profile.resources.limits, summary.resources().limits.clone());
         *limits = Limits {
             cpu: limits.cpu.take().or(ours.cpu),
@@ -127,24 +137,27 @@ impl State {
         spec.profile.budget.timeout = timeouts.into_iter().flatten().min_by_key(Span::duration);
 
         let mut lineage = summary.parent_task().map_or_else(|| vec![own.name.clone()], |parent| parent.lineage.clone());
-        lineage.push(wish.name.clone());
+        lineage.push(request.name.clone());
         let depth = summary.parent.as_ref().map_or(0, |parent| parent.depth) + 1;
         let (task, conversation) = (own.name.clone(), String::new());
         let bound = Preparation {
             files: files.clone(),
             bound: true,
-            lent: summary.lent.clone().map(|lent| Lent { resources: spec.profile.resources.clone(), ..lent }),
+            defaults: summary
+                .defaults
+                .clone()
+                .map(|defaults| WorkspaceDefaults { resources: spec.profile.resources.clone(), ..defaults }),
             names_host: summary.granted || summary.spec.profile.host_key().is_some(),
-            workspaces: if wish.copies_files { self.workspaces.clone() } else { Vec::new() },
+            workspaces: if request.copies_files { self.workspaces.clone() } else { Vec::new() },
             ..Preparation::default()
         };
         let image = self.prepared.clone().filter(|digest| !digest.is_empty());
         let pinned = image.map(|image| Preparation { files: files.clone(), image, ..Preparation::default() });
         let model = self.model.clone().filter(|_| spec.profile.model.is_some());
         let creation = Creation {
-            // Its overlays lie on the folders that its parent's do, so nothing is unpacked for it.
+            // The child's overlays use the same lower layers as its parent's, so nothing has to be unpacked for it.
             files: self.first_files.clone().into_iter().filter(|(path, _)| files.contains_key(path)).collect(),
-            folder: if wish.copies_files { self.folders.given().into() } else { String::new() },
+            folder: if request.copies_files { self.folders.given().into() } else { String::new() },
             by_owner: summary.by_owner,
             private_network: summary.private_network,
             parent: Some(Parent {
@@ -154,10 +167,10 @@ impl State {
                 lineage,
                 depth,
                 delegated: false,
-                trace: Some(crate::trace::Context::of(id, self)),
+                trace: Some(self.trace_context(id)),
             }),
             draws_on: Some(id),
-            idempotency_key: wish.digest(),
+            idempotency_key: request.digest(),
             ..Creation::new(Kind::Task, Tags::default(), spec)
         };
         let mut events = vec![Event::Created(Box::new(creation))];
@@ -179,7 +192,7 @@ fn exceeds_budget(theirs: &Budget, ours: &Budget) -> bool {
         || exceeds(time(theirs), time(ours))
 }
 
-/// A request stands in for a missing limit, because it must fit under the one that is inherited.
+/// A resource request counts as the limit where none is set, because it must fit under the inherited limit.
 fn as_limits(spec: &TaskSpec) -> Limits {
     let (requests, limits) = (spec.profile.resources.requests.clone(), spec.profile.resources.limits.clone());
     Limits { cpu: limits.cpu.or(requests.cpu), memory: limits.memory.or(requests.memory), ..limits }
@@ -248,8 +261,8 @@ mod tests {
     fn a_child_has_its_parents_image_limits_and_remaining_time() {
         let parent =
             running(json!({"image": "a", "budget": {"timeout": "1m"}, "resources": {"limits": {"pids": "9"}}}));
-        let wish = Wish { name: "c".into(), spec: TaskSpec::default(), copies_files: true };
-        let events = parent.child_events(&name("p"), ID, &wish, Files::new(), START + Duration::from_millis(50_500));
+        let request = ChildRequest { name: "c".into(), spec: TaskSpec::default(), copies_files: true };
+        let events = parent.child_events(&name("p"), ID, &request, Files::new(), START + Duration::from_millis(50_500));
         let Event::Created(creation) = &events[0] else { panic!("{events:?}") };
         let expected = json!({"image": "a", "resources": {"limits": {"pids": "9"}}, "budget": {"timeout": "10s"}});
         assert_eq!(json!(creation.spec), expected);

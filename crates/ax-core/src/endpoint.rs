@@ -30,7 +30,7 @@ impl Api {
     }
 }
 
-/// What a call carries to be let in.
+/// The credentials of a model call.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Access {
     pub key: Option<Key>,
@@ -67,7 +67,7 @@ impl Access {
         key.into_iter().chain(extra).collect()
     }
 
-    /// All that must not be shown to anybody.
+    /// The secret values, which must never be shown or logged.
     pub fn secrets(&self) -> impl Iterator<Item = &str> {
         self.key.iter().chain(self.headers.iter().filter_map(|header| header.secret.as_ref())).filter_map(trimmed)
     }
@@ -116,7 +116,7 @@ pub fn models_in(parameters: &Map<String, Value>) -> Vec<String> {
     other_models(["tools", "fallbacks", "models"].into_iter().filter_map(|key| parameters.get(key)))
 }
 
-/// A key of a Model's `parameters` that would undo what ax has to set, and the way out.
+/// The first key of a Model's `parameters` that would override something that ax must set, with advice for the user.
 pub fn reserved_parameter(parameters: &Map<String, Value>) -> Option<(&str, &'static str)> {
     parameters.iter().find_map(|(key, value)| {
         let why = match key.as_str() {

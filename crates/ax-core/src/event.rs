@@ -5,6 +5,7 @@ mod conversation;
 mod creation;
 mod job;
 mod json;
+mod offer;
 mod outcome;
 mod task;
 mod turn;
@@ -15,8 +16,9 @@ use serde::{Deserialize, Serialize};
 
 pub use self::batch::BatchEvent;
 pub use self::conversation::ConversationEvent;
-pub use self::creation::{Console, Creation, Fork, Lent, Parent, Preparation};
+pub use self::creation::{Console, Creation, Fork, Parent, Preparation, Stage, StageId, WorkspaceDefaults};
 pub use self::job::JobEvent;
+pub use self::offer::{ServerTool, Skill, SkillList, ToolList};
 pub use self::outcome::{CallOutcome, Outcome, Reason};
 pub use self::task::TaskEvent;
 pub use self::turn::{Agent, Asker, Delegate, ModelSettings, ModelSource, Omission, Question, TurnStart};
@@ -26,15 +28,14 @@ use crate::data::Data;
 use crate::egress::{Decision, HeldRequest};
 use crate::id::{RunId, Seq, SnapshotId};
 use crate::message::is_default;
-use crate::output::Chunk;
-use crate::prepare::Stage;
 use crate::resource::Tags;
 use crate::spec::TaskSpec;
 
 /// All the durable files of a sandbox: a snapshot for each path at which it has a volume.
 pub type Files = BTreeMap<String, SnapshotId>;
 
-/// The processes of a suspended Task, and its `/tmp`. Unlike files, they are stored only until it has gone on.
+/// A checkpoint of a suspended Task's processes, and its `/tmp`. Unlike files, these are kept only until the Task
+/// resumes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Memory {
     pub checkpoint: SnapshotId,
@@ -47,7 +48,7 @@ impl Memory {
     }
 }
 
-/// An event at its place in a log.
+/// An event with its position in the log and its time.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
     pub seq: Seq,
@@ -59,7 +60,7 @@ pub struct Entry {
     pub event: Event,
 }
 
-/// What a store keeps of an entry beside its `seq` and its time.
+/// The part of an entry that a store keeps as JSON. The `seq` and the time have columns of their own.
 #[derive(Serialize, Deserialize)]
 struct Body<By, Of> {
     by: By,
@@ -94,7 +95,7 @@ impl Entry {
 pub enum Event {
     /// The first event of every log.
     Created(Box<Creation>),
-    /// From here on this log is a fork's own.
+    /// The earlier events belong to the source run, and the later ones to the fork.
     Forked(Box<Fork>),
     /// The events before this one came from an export, and left the run unfinished.
     Imported,
@@ -103,12 +104,13 @@ pub enum Event {
         tags: Tags,
         spec: Box<TaskSpec>,
     },
-    /// The update that follows is by another author than the spec before it. The fields are as in [`Creation`].
+    /// The `Updated` event that follows has a different author than the spec that it replaces. The fields mean the same
+    /// as in [`Creation`].
     Authored {
         by_owner: bool,
         private_network: bool,
     },
-    /// The run does nothing until `until`, or until something mends `reason`.
+    /// The run is paused until the time `until`, or until the cause given in `reason` is resolved.
     Waiting {
         reason: Reason,
         message: String,
@@ -122,8 +124,8 @@ pub enum Event {
     FilesChanged {
         files: Files,
     },
-    /// The files at this moment, for readers and forks. A rollback does not return to them, so they may be logged in the
-    /// middle of a tool call. It also ends a `SnapshotFailed`.
+    /// A snapshot for readers and forks. A rollback never returns to it, so it may be taken in the middle of a tool
+    /// call. It also clears an earlier `SnapshotFailed`.
     SnapshotTaken {
         files: Files,
     },
@@ -131,12 +133,12 @@ pub enum Event {
     SnapshotFailed {
         message: String,
     },
-    /// After a pull or a push, a user's folder and a workspace have `base` in common.
+    /// A pull or a push finished, and `base` is now the merge base of the user's folder and the workspace.
     Synced {
         folder: String,
         workspace: String,
         base: SnapshotId,
-        /// For a push, what they had in common before it. The difference is the user's edits.
+        /// For a push, the merge base before it. The difference from `base` is the user's edits.
         #[serde(default, skip_serializing_if = "is_default")]
         before: Option<SnapshotId>,
         /// For a pull, the id of the receipt that its client keeps.
@@ -151,9 +153,10 @@ pub enum Event {
         #[serde(flatten)]
         data: Data,
     },
-    /// The same, past what the log itself holds. A follower is shown it as `output`, or as `output_dropped` once it is gone.
+    /// Output beyond the log's size limit, which is stored in a snapshot instead. A client that follows the log gets it
+    /// as `output`, or as `output_dropped` once it has been deleted.
     OutputStored(Box<Chunk>),
-    /// The stored output up to event `through` was given up, since the run has more than its disk limit.
+    /// The stored output up to event `through` was deleted, because the run exceeded its disk limit.
     OutputReleased {
         through: Seq,
         bytes: u64,
@@ -165,43 +168,48 @@ pub enum Event {
     },
     CancelRequested,
     DeleteRequested,
-    /// The run waits for this step of a Workspace's preparation, which is `KIND/NAME`.
+    /// The run waits for a stage of a Workspace's preparation. The stage is a run of its own, and `reference` is its
+    /// `KIND/NAME`.
     Preparing {
         stage: Stage,
-        step: String,
+        #[serde(rename = "step")]
+        reference: String,
         run: RunId,
         message: String,
     },
     /// A Task's workspaces, or a run's image, were resolved, once and for all.
     Prepared(Box<Preparation>),
-    /// What the gateway decided. With `repeats`, it decided the same that many more times since it was logged.
+    /// The gateway allowed or denied a connection or a request. If `repeats` is not zero, this event only counts how
+    /// many more times an already logged decision was made.
     Egress {
         #[serde(flatten)]
         decision: Box<Decision>,
         #[serde(default, skip_serializing_if = "is_default")]
         repeats: u64,
     },
-    /// What another run spent that draws on this one's budget.
+    /// Another run that shares this run's budget has spent this much.
     Charged {
         run: RunId,
         #[serde(flatten)]
         spend: Spend,
     },
-    /// From here on the fork draws on the budget of `holder`, or on none.
+    /// From now on this fork's spending counts against the budget of `holder`, or against no other run's if that is
+    /// None.
     BudgetShared {
         #[serde(default, skip_serializing_if = "is_default")]
         holder: Option<BudgetHolder>,
     },
-    /// From here on the fork `run` draws on this one's budget.
+    /// From now on the spending of the fork `run` counts against this run's budget.
     BudgetLent {
         run: RunId,
     },
-    /// The run takes over the limits of one that it drew on, and what others had spent of them.
+    /// The run whose budget this run shared was deleted. This run takes over its limits, and what others had spent of
+    /// them.
     BudgetInherited(Box<Balance>),
     ApprovalRequested(Box<Question>),
-    /// All of the request that the question before this event is about.
+    /// The full request that the preceding `ApprovalRequested` asks about.
     RequestHeld(Box<HeldRequest>),
-    /// The client of the request that is being asked about has hung up, or is back.
+    /// The client whose request awaits approval has disconnected (false), or has sent the request again (true).
     RequestWaiting {
         waiting: bool,
     },
@@ -211,7 +219,8 @@ pub enum Event {
         #[serde(default, skip_serializing_if = "is_default")]
         comment: String,
     },
-    /// The intent to send or deny the request that an approval was decided for.
+    /// The gateway is about to act on this approval's answer. Each answer covers one request, so it cannot be used
+    /// again.
     ApprovalUsed {
         id: String,
     },
@@ -227,7 +236,7 @@ pub enum Event {
 }
 
 impl Event {
-    /// The run's files after this event, where it sets them.
+    /// The run's files after this event, or None if the event does not change them.
     pub fn files(&self) -> Option<&Files> {
         match self {
             Self::Created(creation) => Some(&creation.files),
@@ -238,7 +247,7 @@ impl Event {
         }
     }
 
-    /// Every snapshot that it names, and that therefore has to be kept.
+    /// The snapshots that the event refers to, which garbage collection must keep.
     pub fn snapshots(&self) -> impl Iterator<Item = SnapshotId> {
         let synced = if let Self::Synced { base, before, .. } = self { [Some(*base), *before] } else { [None; 2] };
         let taken = if let Self::SnapshotTaken { files } = self { Some(files) } else { None };
@@ -277,4 +286,18 @@ impl Event {
 pub enum Stream {
     Stdout,
     Stderr,
+}
+
+/// A piece of output that is stored as a file in a snapshot.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Chunk {
+    pub stream: Stream,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub call: Option<String>,
+    /// Shared by the chunks that were written together.
+    pub snapshot: SnapshotId,
+    /// How many bytes the run had stored before this chunk. The number is also the name of the chunk's file.
+    pub offset: u64,
+    pub bytes: u64,
+    pub newlines: u64,
 }

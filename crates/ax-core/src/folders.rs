@@ -5,7 +5,7 @@ mod history;
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
-pub use self::history::{History, Receipt, Step};
+pub use self::history::{History, Receipt, Transfer};
 use crate::event::{Creation, Event};
 use crate::id::SnapshotId;
 
@@ -16,10 +16,10 @@ pub fn key(machine: &[u8], path: &Path) -> String {
 
 #[derive(Debug, Clone, Default)]
 pub struct Folders {
-    /// The key of the one that the files were copied from, or empty. A folder that was renamed keeps its key, and adds
-    /// that of its present path after a slash.
+    /// The key of the folder that the files were copied from, or empty. A renamed folder keeps its key, followed by a
+    /// slash and the key of its current path.
     given: String,
-    /// By folder and workspace.
+    /// The merge base of each pair of a folder and a workspace.
     bases: HashMap<(String, String), SnapshotId>,
     linked: HashSet<String>,
 }
@@ -27,7 +27,7 @@ pub struct Folders {
 impl Folders {
     pub(crate) fn new(creation: &Creation) -> Self {
         let mut folders = Self { given: creation.folder.clone(), ..Self::default() };
-        // A child has the folder's files only by way of its parent.
+        // A child got the folder's files from its parent, so it is not linked to the folder itself.
         if !folders.given.is_empty() && creation.parent.is_none() {
             folders.linked.insert(folders.origin().into());
         }
@@ -40,7 +40,7 @@ impl Folders {
                 self.bases.insert((folder.clone(), workspace.clone()), *base);
                 self.linked.insert(folder.clone());
             }
-            // The folder may hold its source's later work, which a fork is meant to be without.
+            // The folder may hold the source run's later work, which the fork must not receive.
             Event::Forked(_) => self.linked.clear(),
             _ => {}
         }
@@ -51,7 +51,7 @@ impl Folders {
         self.bases.get(&(folder.into(), workspace.into())).copied()
     }
 
-    /// Whether the run's files belong in the folder, if the log says.
+    /// Whether the run's files came from this folder or were pulled into it. None if the log cannot tell.
     pub fn belong_in(&self, folder: &str) -> Option<bool> {
         let known = self.origin() == folder || self.bases.keys().any(|(pulled, _)| pulled == folder);
         (known || !self.given.is_empty()).then_some(known)
@@ -62,7 +62,7 @@ impl Folders {
         self.given.split('/').next().unwrap_or_default()
     }
 
-    /// What the run's children are created with.
+    /// The folder key that the run's children are created with.
     pub fn given(&self) -> &str {
         &self.given
     }

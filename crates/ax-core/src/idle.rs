@@ -12,17 +12,17 @@ use crate::summary::Summary;
 
 /// How long an empty sandbox is kept for a Task that has no command.
 const WITHOUT_COMMAND: Duration = Duration::from_secs(10);
-/// Long enough to see that a Task which waits at its gateway does nothing else.
+/// This is long enough to tell that a Task which waits at its gateway is doing nothing else.
 const WHILE_WAITING: Duration = Duration::from_millis(100);
 /// How long a conversation keeps a sandbox that nobody uses.
 pub const LINGER: Duration = Duration::from_secs(5);
-/// The same where the sandbox holds something that the next turn may want.
+/// How long the sandbox is kept if it holds state that the next turn may need.
 const LINGER_WITH_STATE: Duration = Duration::from_secs(600);
 const LOOKS: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(1));
 
-/// What a Task that does nothing may still be in the middle of.
+/// What a Task that shows no activity may still be waiting for.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Circumstances {
+pub struct IdleState {
     /// It waits for a model, an approval or another answer of ax's.
     pub waiting: bool,
     /// It has sent something to a host, and heard nothing since.
@@ -39,7 +39,7 @@ pub struct Policy {
 }
 
 impl Policy {
-    /// Nothing for a Task that is never taken for idle.
+    /// Returns None for a Task that is never treated as idle.
     pub fn of(idle: &Idle, has_command: bool, listeners: &[u16]) -> Option<Self> {
         (!is_default(idle) || !has_command).then(|| Self {
             idle: idle.clone(),
@@ -49,21 +49,22 @@ impl Policy {
     }
 
     /// How long nothing must have happened for the Task to be frozen.
-    pub fn freeze_after(&self, now: Circumstances) -> Option<Duration> {
+    pub fn freeze_after(&self, now: IdleState) -> Option<Duration> {
         if now.waiting && !is_default(&self.idle) {
             return Some(WHILE_WAITING);
         }
         self.idle.freeze_after.as_ref().map(Span::duration)
     }
 
-    /// The same for it to be suspended. An answer that is still to come would be lost, and would not wake it.
-    pub fn suspend_after(&self, now: Circumstances) -> Option<Duration> {
+    /// How long nothing must have happened for the Task to be suspended. None while it awaits an answer, which would be
+    /// lost and would not wake it.
+    pub fn suspend_after(&self, now: IdleState) -> Option<Duration> {
         let by_default = (is_default(&self.idle) && !self.has_command && !now.has_processes).then_some(WITHOUT_COMMAND);
         self.idle.suspend_after.as_ref().map(Span::duration).or(by_default).filter(|_| !now.waiting && !now.unanswered)
     }
 
-    /// The time between two looks at its processes.
-    pub fn period(&self, now: Circumstances) -> Duration {
+    /// How often to check the Task's processes for activity.
+    pub fn period(&self, now: IdleState) -> Duration {
         let soonest = self.freeze_after(now).into_iter().chain(self.suspend_after(now)).min();
         soonest.map_or(LOOKS.1, |soonest| (soonest / 4).clamp(LOOKS.0, LOOKS.1))
     }
@@ -83,14 +84,14 @@ pub fn conversation_keeps_sandbox(is_visited: bool, has_state: bool, unused_for:
 
 /// Why a Task gives up its sandbox without having been suspended by anybody.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Rest {
+pub enum AutoSuspend {
     Idle(Duration),
     /// It asked to sleep.
     Until(Timestamp),
 }
 
-impl Rest {
-    /// It is woken at its deadline too, to be ended.
+impl AutoSuspend {
+    /// The event that suspends the Task. The Task also wakes at its deadline, so that it can be ended on time.
     pub(crate) fn event(self, summary: &Summary) -> Event {
         let (reason, message, until) = match self {
             Self::Idle(time) => {
@@ -112,10 +113,10 @@ mod tests {
         let idle = Idle { freeze_after: "5s".parse().ok(), suspend_after: "5m".parse().ok() };
         let policy = Policy::of(&idle, true, &[]).unwrap();
         let times = |now| (policy.freeze_after(now), policy.suspend_after(now));
-        let (quiet, seconds) = (Circumstances::default(), |count| Some(Duration::from_secs(count)));
+        let (quiet, seconds) = (IdleState::default(), |count| Some(Duration::from_secs(count)));
         assert_eq!(times(quiet), (seconds(5), seconds(300)));
-        assert_eq!(times(Circumstances { unanswered: true, ..quiet }), (seconds(5), None));
-        assert_eq!(times(Circumstances { waiting: true, ..quiet }), (Some(WHILE_WAITING), None));
+        assert_eq!(times(IdleState { unanswered: true, ..quiet }), (seconds(5), None));
+        assert_eq!(times(IdleState { waiting: true, ..quiet }), (Some(WHILE_WAITING), None));
     }
 
     #[test]
@@ -128,9 +129,9 @@ mod tests {
     #[test]
     fn by_default_only_an_empty_sandbox_is_given_up() {
         assert_eq!(Policy::of(&Idle::default(), true, &[]), None);
-        let (policy, empty) = (Policy::of(&Idle::default(), false, &[]).unwrap(), Circumstances::default());
+        let (policy, empty) = (Policy::of(&Idle::default(), false, &[]).unwrap(), IdleState::default());
         assert_eq!(policy.suspend_after(empty), Some(WITHOUT_COMMAND));
-        assert_eq!(policy.suspend_after(Circumstances { has_processes: true, ..empty }), None);
-        assert_eq!(policy.freeze_after(Circumstances { waiting: true, ..empty }), None);
+        assert_eq!(policy.suspend_after(IdleState { has_processes: true, ..empty }), None);
+        assert_eq!(policy.freeze_after(IdleState { waiting: true, ..empty }), None);
     }
 }

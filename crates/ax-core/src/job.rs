@@ -14,7 +14,7 @@ use crate::{Timestamp, later};
 #[derive(Debug, Clone, Default)]
 pub struct Job {
     pub(crate) cancelled: bool,
-    /// Set while it has to stop for a budget. It is the event to log once it has stopped.
+    /// Set while the job must stop because a budget is used up. It holds the event to log once the job has stopped.
     pub(crate) over_budget: Option<Event>,
     /// Whether it has child Tasks or cases that may still run.
     pub has_children: bool,
@@ -41,7 +41,7 @@ pub enum Interrupt {
     /// The log says so: it was cancelled, suspended or deleted, or its budget is used up.
     Asked,
     /// Its [`deadline`] has passed.
-    TooLate,
+    DeadlineExceeded,
     /// The server is stopping.
     Drained,
 }
@@ -79,8 +79,8 @@ impl Job {
             _ if self.cancelled => Action::Log(vec![Event::Job(Ended(cancelled()))]),
             Phase::Running => Action::Log(after_crash()),
             Phase::Pending | Phase::Suspended if due => Action::Log(vec![Event::Resumed]),
-            Phase::Pending if summary.need == Need::Room => match deadline(summary) {
-                Some(deadline) if deadline <= now => Action::Log(vec![Event::Job(Ended(too_late(summary)))]),
+            Phase::Pending if summary.need == Need::Admission => match deadline(summary) {
+                Some(deadline) if deadline <= now => Action::Log(vec![Event::Job(Ended(deadline_exceeded(summary)))]),
                 _ => Action::Start,
             },
             Phase::Pending | Phase::Suspended => Action::Idle,
@@ -119,7 +119,7 @@ pub fn deadline(summary: &Summary) -> Option<Timestamp> {
     Some(later(summary.status.started_at?, summary.spec.profile.budget.timeout.as_ref()?.duration()))
 }
 
-pub(crate) fn too_late(summary: &Summary) -> Outcome {
+pub(crate) fn deadline_exceeded(summary: &Summary) -> Outcome {
     let timeout = summary.spec.profile.budget.timeout.as_ref().map(ToString::to_string).unwrap_or_default();
     Outcome::failed(Reason::DeadlineExceeded, format!("still not done after its timeout of {timeout}"))
 }

@@ -15,16 +15,18 @@ mod workspace;
 
 use std::fmt;
 
-pub use gateway::{Allowlist, Approval, Egress, GatewaySpec, Header, HostRule, Identity, Listener};
+pub use gateway::{Allowlist, Egress, GatewaySpec, Listener};
 pub use git::{GitRepo, Remote};
-pub use mcp::{Ask, MCP_FILE, Mcp, McpRegistry, McpServer, Reach, ToolApproval};
+pub use mcp::{Ask, MCP_FILE, Mcp, McpEgress, McpRegistry, McpServer, ToolApproval};
 pub use model::{ModelHeader, ModelSpec};
-pub use secret::{SecretData, SecretKeyRef};
+pub use secret::SecretData;
 use serde::{Deserialize, Serialize, Serializer};
 pub use warning::{Warning, warnings};
 pub use workspace::{File, Local, Registry, Setup, Skills, WorkspaceSpec};
 
+pub use crate::egress::{Approval, Header, HostRule, Identity};
 use crate::resource::{API_VERSION, Kind, Metadata, Name};
+pub use crate::spec::SecretKeyRef;
 use crate::spec::TaskSpec;
 
 /// Deserialising skips unknown keys, so it suits what ax itself wrote. `ax_config::manifest` reads what others wrote.

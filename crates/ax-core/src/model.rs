@@ -52,10 +52,6 @@ impl Provider {
             Self::OpenAi => "https://api.openai.com/v1",
         }
     }
-
-    pub fn default_model(self) -> &'static str {
-        crate::catalog::default_model(self)
-    }
 }
 
 impl fmt::Display for Provider {

@@ -1,22 +1,19 @@
 //! How much of what a command prints is kept, and how much of it a model is shown.
 
-use serde::{Deserialize, Serialize};
-
 use crate::event::{Entry, Event, Stream};
 use crate::id::{Seq, SnapshotId};
-use crate::message::is_default;
 
 /// How much of a Task's output, or of one tool call's, goes into the log itself. The rest is stored in chunks.
 pub const LOGGED_BYTES: u64 = 32 << 20;
-/// What each event counts for beyond its bytes, so that a trickle is bounded as a flood is.
+/// The overhead counted for each event, so that many tiny writes reach the limit just as a few large ones do.
 const EVENT_BYTES: u64 = 128;
 /// Even with every byte escaped, a chunk fits the 4 MiB that gRPC clients accept by default.
 pub const CHUNK_BYTES: usize = 512 << 10;
-/// Output that is no longer than a [`Chunk`]'s own event is always logged.
+/// Output that is no longer than a [`Chunk`](crate::event::Chunk)'s own event is always logged.
 pub const SHORTEST_CHUNK: usize = 256;
 /// How much is stored with one sync.
 const PENDING_BYTES: usize = 4 << 20;
-/// After this many changes between the two streams, their order is given up until the next write.
+/// After this many switches between stdout and stderr, their interleaving is not preserved until the next write.
 const MOST_PIECES: usize = 32;
 /// The most that a model is shown of one result.
 pub const SHOWN_BYTES: usize = 32 << 10;
@@ -29,25 +26,11 @@ pub fn cost(event: &Event) -> u64 {
     }
 }
 
-/// Output that is kept as a file of a snapshot.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Chunk {
-    pub stream: Stream,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub call: Option<String>,
-    /// Shared by the chunks that were written together.
-    pub snapshot: SnapshotId,
-    /// How many bytes the run had stored before it. This is the name of its file.
-    pub offset: u64,
-    pub bytes: u64,
-    pub newlines: u64,
-}
-
 pub fn count_newlines(bytes: &[u8]) -> u64 {
     bytes.iter().filter(|&&byte| byte == b'\n').count() as u64
 }
 
-/// The account of a run's chunks.
+/// How much output a run has stored in chunks.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Stored {
     /// The bytes of all chunks so far, before compression.
@@ -73,8 +56,8 @@ impl Stored {
         }
     }
 
-    /// What to give up before `more` bytes are added, if they would pass `limit`. It takes a little extra, since each
-    /// release leads to a collection.
+    /// Plans which old output to delete if `more` bytes would exceed `limit`. It frees a little extra, since each
+    /// release triggers a garbage collection.
     pub fn make_room(&self, more: u64, limit: u64) -> Option<Release> {
         let over = self.written.saturating_sub(self.released).saturating_add(more).saturating_sub(limit);
         let wanted = over.saturating_add(limit / 16);
@@ -92,7 +75,8 @@ pub struct Release {
 }
 
 impl Release {
-    /// Returns whether it wants the next event too. The chunks of one snapshot go together.
+    /// Adds `entry` if it is a chunk, and returns whether more entries are needed. The chunks of one snapshot are
+    /// released together.
     pub fn offer(&mut self, entry: &Entry) -> bool {
         let Event::OutputStored(chunk) = &entry.event else { return true };
         if self.snapshots.last() != Some(&chunk.snapshot) {
@@ -173,6 +157,7 @@ impl Excerpt {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::event::Chunk;
 
     #[test]
     fn each_stream_stays_whole_and_in_order_however_the_two_alternate() {

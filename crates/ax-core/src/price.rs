@@ -59,8 +59,8 @@ pub struct GivenPrices {
 }
 
 impl GivenPrices {
-    /// With both an input and an output price, these stand alone. Otherwise they amend the `listed` prices, and without
-    /// those the model has none.
+    /// Returns the full prices. If both an input and an output price are given, `listed` is ignored. Otherwise the
+    /// given prices amend `listed`, and without `listed` the model has no prices.
     pub fn complete(&self, listed: Option<&Prices>) -> Option<Prices> {
         let stands_alone = self.input_per_million.is_some() && self.output_per_million.is_some();
         Some(self.over(if stands_alone { Prices::default() } else { listed?.clone() }))

@@ -1,8 +1,7 @@
-//! The journal of an unmodified agent: what its gateway logs of requests, and how they are answered from that again.
+//! What the gateway logs of a Task's requests and their answers, so that a later attempt can be answered from the log.
 
 mod body;
 mod names;
-mod recording;
 #[cfg(test)]
 mod tests;
 mod volatile;
@@ -11,7 +10,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 pub use body::{Chunks, Piece, Stored, restore};
-pub use recording::{Cue, Recording};
+pub(crate) use names::rename;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
@@ -29,7 +28,7 @@ const COMPRESSED_FROM: usize = 16 << 10;
 const SHOWN_BEFORE: usize = 30;
 const SHOWN_AFTER: usize = 50;
 
-/// What a request is known again by. Its id is the `seq` of the event that logs it.
+/// What identifies a request across attempts. Its id is the `seq` of the event that logs it.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Request {
     pub method: String,
@@ -51,7 +50,7 @@ impl Request {
     pub fn to_model(method: &str, path: &str, query: &str, model: &str, body: &[u8]) -> Self {
         let head = format!("{method} {}?{query}\n", path.replace(&format!("/{model}:"), "/:"));
         let hash = |body: &[u8]| blake3::Hasher::new().update(head.as_bytes()).update(body).finalize().to_string();
-        let body = essence(body);
+        let body = significant_part(body);
         let (stable_digest, sessions) =
             volatile::mask(&body).map(|masked| (hash(&masked.body), masked.sessions)).unwrap_or_default();
         Self {
@@ -65,7 +64,7 @@ impl Request {
     }
 
     /// Whether the two ask the same, whichever models they name.
-    fn matches(&self, other: &Self) -> bool {
+    pub(crate) fn matches(&self, other: &Self) -> bool {
         self.digest == other.digest || (!self.stable_digest.is_empty() && self.stable_digest == other.stable_digest)
     }
 
@@ -73,7 +72,7 @@ impl Request {
     pub fn difference(&self, body: &[u8], recorded: &Self, recorded_body: &[u8]) -> String {
         let (line, other) = (format!("{} {}", self.method, self.url), format!("{} {}", recorded.method, recorded.url));
         let [ours, theirs] = [body, recorded_body]
-            .map(essence)
+            .map(significant_part)
             .map(|body| volatile::mask(&body).map_or(body, |masked| masked.body.into()));
         if self.model != recorded.model && self.matches(recorded) {
             format!("{line} names the model {:?}, where the recording has {:?}", self.model, recorded.model)
@@ -93,7 +92,7 @@ impl Request {
 }
 
 /// The part of a model request's body that must match.
-fn essence(body: &[u8]) -> Cow<'_, [u8]> {
+fn significant_part(body: &[u8]) -> Cow<'_, [u8]> {
     let Ok(mut fields) = serde_json::from_slice::<BTreeMap<String, &RawValue>>(body) else { return body.into() };
     fields.retain(|key, _| key != "model" && !INCIDENTAL.contains(&key.as_str()));
     serde_json::to_vec(&fields).map_or(body.into(), Into::into)
@@ -112,7 +111,7 @@ pub struct Reply {
 }
 
 impl Reply {
-    /// Nothing where the body is too long for the log.
+    /// Returns None if the body is too long for the log.
     pub fn new(status: u16, headers: Vec<(String, String)>, body: &[u8]) -> Option<Self> {
         let zstd = body.len() >= COMPRESSED_FROM;
         let body = if zstd { zstd::bulk::compress(body, 3).ok()? } else { body.into() };
@@ -124,7 +123,7 @@ impl Reply {
         if !self.zstd {
             return Ok(self.body.bytes().into());
         }
-        // An imported log may hold anything.
+        // An imported log is untrusted, so the decompressed size is limited.
         let mut body = Vec::new();
         zstd::Decoder::new(self.body.bytes())?.take(8 * MOST_STORED as u64).read_to_end(&mut body).map(|_| body)
     }
@@ -149,8 +148,8 @@ pub struct ModelAnswer {
 }
 
 impl ModelAnswer {
-    /// A failure that another try may not meet is not replayed.
-    fn is_lasting(&self) -> bool {
+    /// Whether the answer is replayed. A failure that a retry might not meet again is not.
+    pub(crate) fn is_lasting(&self) -> bool {
         let lasts = |reply: &Reply| matches!(reply.status, 200..300 | 400 | 404 | 413 | 422);
         self.error.is_empty() && self.reply.as_ref().is_some_and(lasts)
     }
@@ -162,7 +161,7 @@ impl ModelAnswer {
 pub struct Source {
     pub task: String,
     pub run: RunId,
-    /// The last event that counts.
+    /// The last event of that Task's log that belongs to the recording.
     pub until: Seq,
     pub model_calls: u64,
 }

@@ -110,13 +110,29 @@ pub struct Metadata {
     pub tags: Tags,
 }
 
-/// A run as `ax get -o json` prints it. A conversation's `spec` has only the keys of a profile.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct RunDocument {
-    pub api_version: String,
-    pub kind: Kind,
-    pub metadata: Metadata,
-    pub spec: crate::spec::TaskSpec,
-    pub status: crate::summary::Status,
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Condition {
+    #[serde(rename = "type")]
+    pub kind: String,
+    /// `True` or `False`.
+    pub status: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub last_transition_time: Option<Timestamp>,
+    pub reason: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub message: String,
+}
+
+impl Condition {
+    pub fn new(kind: &str, holds: bool, reason: impl ToString, message: impl Into<String>) -> Self {
+        let status = if holds { "True" } else { "False" }.into();
+        Self {
+            kind: kind.into(),
+            status,
+            last_transition_time: None,
+            reason: reason.to_string(),
+            message: message.into(),
+        }
+    }
 }

@@ -62,7 +62,7 @@ pub fn anchor_image(image: &str, folder: &std::path::Path) -> String {
 }
 
 impl Profile {
-    /// A later one takes the place of an earlier one of its name.
+    /// Sets environment variables. A later variable replaces an earlier one with the same name.
     pub fn set_variables(&mut self, variables: impl IntoIterator<Item = (String, String)>) {
         for (name, value) in variables {
             self.env.retain(|earlier| earlier.name != name);
@@ -99,7 +99,7 @@ pub struct TaskSpec {
     /// For the command, which reads it from `AX_TASK_YAML`.
     #[serde(skip_serializing_if = "is_default")]
     pub config: Option<serde_json::Map<String, serde_json::Value>>,
-    /// For the command, like `config`.
+    /// Like `config`, this is only passed on to the command.
     #[serde(skip_serializing_if = "is_default")]
     pub goal: Option<Goal>,
 }
@@ -211,7 +211,8 @@ pub struct Budget {
     pub model_calls: Option<u64>,
     #[serde(rename = "costUSD", skip_serializing_if = "is_default")]
     pub cost_usd: Option<f64>,
-    /// For a Task, from its first start. For a conversation, of each turn, less the time that it waits.
+    /// For a Task, this counts from its first start. For a conversation, it limits each turn, and time spent waiting
+    /// does not count.
     #[serde(skip_serializing_if = "is_default")]
     pub timeout: Option<Span>,
 }
@@ -315,4 +316,12 @@ impl TaskSpec {
     pub fn model_resource(&self) -> Option<&String> {
         self.profile.model.as_ref().map(|model| &model.name).filter(|name| !name.contains('/'))
     }
+}
+
+/// One value of a Secret in the same atespace.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct SecretKeyRef {
+    pub name: String,
+    pub key: String,
 }

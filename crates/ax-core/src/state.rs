@@ -1,17 +1,21 @@
 //! The whole state of a run. Recovery is [`State::apply`] over the log.
 
+mod approval;
+mod budget;
 mod next;
+mod open_calls;
 mod saving;
 mod subagent;
 
+use self::approval::Approvals;
+pub use self::approval::Hold;
 pub use self::next::{Activity, Next};
+use self::open_calls::OpenCalls;
 pub use self::saving::Saving;
 pub use self::subagent::SubAgent;
 use crate::Timestamp;
 use crate::batch::Batch;
-use crate::budget::OpenCalls;
 use crate::conversation::{Conversation, SKILLS, Turn};
-use crate::egress::Approvals;
 use crate::event::BatchEvent::BatchPlanned;
 use crate::event::ConversationEvent::{SkillsFound, TurnEnded};
 use crate::event::JobEvent::{Ended, ModelChosen};
@@ -21,11 +25,11 @@ use crate::id::{RunId, Seq};
 use crate::job::{self, Job};
 use crate::output::Stored;
 use crate::refusal::Refusal;
-use crate::replay::Recording;
 use crate::resource::Kind;
 use crate::spec::Recovery;
 use crate::summary::{Phase, Summary};
-use crate::task::Task;
+use crate::task::{Recording, Task};
+use crate::trace::Context;
 
 /// The part of a run's state that only its kind has.
 #[derive(Debug, Clone)]
@@ -45,27 +49,28 @@ pub struct State {
     pub saving: Saving,
     /// The first snapshot of each volume.
     pub first_files: Files,
-    /// For a volume that began empty, its snapshot at the latest fork, so that forks share that.
+    /// For each volume that began empty, its snapshot at the latest fork. Sibling forks share it as their overlay's
+    /// lower layer.
     forked_files: Files,
     /// The digest of the image, once the run is prepared. Empty for the host's /usr.
     pub prepared: Option<String>,
-    /// As in [`Preparation`](crate::event::Preparation).
+    /// The bound Workspaces, as they were when the run was prepared.
     pub workspaces: Vec<crate::manifest::Manifest>,
     /// Whether a Task's Workspaces and Gateway are resolved.
     pub bound: bool,
-    /// While it waits for steps to prepare them, the event with which it began to.
+    /// While the run waits for its Workspaces to be prepared, the event with which that wait began.
     pub preparing: Option<Seq>,
     /// The files that the run was created with.
     given_files: Files,
     /// Where a Task's model calls go, once that is chosen.
     pub model: Option<ModelSettings>,
-    /// The models of a fork's sources, whose place `model` takes.
+    /// The names of the models that a fork's source runs used, and that `model` replaces.
     pub replaced_models: Vec<String>,
     pub folders: Folders,
     pub output: Stored,
-    pub(crate) approvals: Approvals,
-    pub(crate) open_calls: OpenCalls,
-    /// The forks that were put on its budget. Some may be gone, or have their own by now.
+    approvals: Approvals,
+    open_calls: OpenCalls,
+    /// The forks that were made to share this run's budget. Some may have been deleted since, or been given their own.
     pub budget_forks: Vec<RunId>,
 }
 
@@ -202,12 +207,12 @@ impl State {
         }
     }
 
-    /// Whether a new attempt of a Task goes over the earlier ones.
+    /// Whether a new attempt of a Task replays recorded requests.
     pub fn replays(&self) -> bool {
         self.summary.spec.recovery == Recovery::Replay || self.recording().and_then(Recording::source).is_some()
     }
 
-    /// The snapshots that the overlays of its sandboxes lie on.
+    /// The snapshots that are the lower layers of the run's overlay file systems.
     pub fn lower_files(&self) -> Files {
         self.forked_files.iter().chain(&self.first_files).map(|(path, snapshot)| (path.clone(), *snapshot)).collect()
     }
@@ -215,10 +220,16 @@ impl State {
     /// The files of the next sandbox.
     pub fn files_to_start_on(&self) -> &Files {
         // Setup never runs over what an interrupted attempt left.
-        if self.summary.step.is_some() && self.summary.kind == Kind::Task {
+        if self.summary.stage.is_some() && self.summary.kind == Kind::Task {
             return &self.given_files;
         }
         self.recording().and_then(Recording::first_files).filter(|_| self.replays()).unwrap_or(&self.files)
+    }
+
+    /// The span of the Task, or of the conversation's open turn. `run` is this run's id.
+    pub fn trace_context(&self, run: RunId) -> Context {
+        let seq = self.open_turn().map_or(Seq(0), |turn| turn.seq);
+        Context::new(run, seq, self.summary.parent.as_ref().and_then(|parent| parent.trace))
     }
 
     pub fn is_terminating(&self) -> bool {
@@ -254,7 +265,7 @@ impl State {
         }
     }
 
-    /// The question that is answered, and the events that answer it: none if that answer is already logged.
+    /// Returns the question and the events that answer it. There are no events if that answer is already logged.
     pub fn decide(&self, id: &str, approved: bool, comment: &str) -> Result<(String, Vec<Event>), Refusal> {
         match self.conversation() {
             Some(conversation) => conversation.decide(id, approved, comment),

@@ -1,10 +1,11 @@
 //! The small fold over a log that lists and schedulers read. The store keeps it beside the log, as a cache.
 
+mod budget;
 mod status;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::status::{Condition, ForkPoint, PendingApproval, Phase, Status};
+pub use self::status::{ForkPoint, PendingApproval, Phase, RunDocument, Status};
 use crate::Timestamp;
 use crate::event::BatchEvent::BatchPlanned;
 use crate::event::ConversationEvent::{
@@ -17,14 +18,17 @@ use crate::event::TaskEvent::{
     ChildCreated, ConnectionOpened, Exited, Frozen, MemoryKept, MemoryLost, Replayed, RequestAnswered, RequestSent,
     StdinUsed, Superseded, SuspendFailed, Thawed,
 };
-use crate::event::{Agent, Asker, Creation, Entry, Event, Lent, Memory, Parent, Reason};
+use crate::event::{Agent, Asker, Creation, Entry, Event, Memory, Parent, Reason, StageId, WorkspaceDefaults};
 use crate::id::{RunId, Seq};
-use crate::manifest::Reach;
+use crate::manifest::McpEgress;
 use crate::message::is_default;
-use crate::prepare::Step;
-use crate::resource::{Kind, Tags};
+use crate::resource::{Condition, Kind, Tags};
 use crate::spec::{Profile, Resources, TaskSpec};
 
+/// The label of each case of a batch. Its value is the batch's name.
+pub const BATCH_LABEL: &str = "batch";
+/// The label that replaces [`BATCH_LABEL`] on an earlier attempt at a case.
+const SUPERSEDED_LABEL: &str = "superseded-in";
 pub const WORKSPACE_READY: &str = "WorkspaceReady";
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -36,37 +40,37 @@ pub struct Summary {
     pub spec: TaskSpec,
     pub status: Status,
     pub need: Need,
-    /// As in [`Creation`].
+    /// This and `by_owner` mean the same as in [`Creation`].
     #[serde(default, skip_serializing_if = "is_default")]
     pub private_network: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub by_owner: bool,
-    /// It was given something of the host by way of a Workspace or a Model.
+    /// The run got access to something on the host through a Workspace or a Model.
     #[serde(default, skip_serializing_if = "is_default")]
     pub granted: bool,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub lent: Option<Lent>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub reach: Reach,
+    #[serde(rename = "lent", default, skip_serializing_if = "is_default")]
+    pub defaults: Option<WorkspaceDefaults>,
+    #[serde(rename = "reach", default, skip_serializing_if = "is_default")]
+    pub mcp_egress: McpEgress,
     #[serde(default, skip_serializing_if = "is_default")]
     pub parent: Option<Parent>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub draws_on: Option<RunId>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub step: Option<Step>,
+    #[serde(rename = "step", default, skip_serializing_if = "is_default")]
+    pub stage: Option<StageId>,
     /// For a batch: how many of its cases run at once.
     #[serde(default, skip_serializing_if = "is_default")]
     pub parallel: Option<u32>,
-    /// What the next start restores. No other checkpoint is kept from collection.
+    /// The checkpoint that the next start restores. Garbage collection keeps no other checkpoint.
     #[serde(default, skip_serializing_if = "is_default")]
     pub memory: Option<Memory>,
     /// The stored output of the events up to this one is gone.
     #[serde(default, skip_serializing_if = "is_default")]
     pub output_released: Seq,
-    /// It is an earlier try of a batch's case.
+    /// The run is an earlier attempt at a batch's case.
     #[serde(default, skip_serializing_if = "is_default")]
     pub superseded: bool,
-    /// Of the request that made the run.
+    /// The idempotency key of the request that created the run.
     #[serde(default, skip_serializing_if = "is_default")]
     pub idempotency_key: String,
 }
@@ -77,11 +81,12 @@ pub struct Summary {
 pub enum Need {
     Nothing,
     Driver,
-    /// Admission by the queue.
-    Room,
-    /// A Workspace or Gateway to be applied, or a Workspace to be prepared.
+    /// The run waits in the queue.
+    #[serde(rename = "room")]
+    Admission,
+    /// The run waits for a Workspace or a Gateway to be applied, or for a Workspace to be prepared.
     Resource,
-    /// A client to bring a key.
+    /// The run waits for a client to supply a model's key.
     Key,
     Time(Timestamp),
 }
@@ -105,11 +110,11 @@ impl Summary {
             private_network: creation.private_network,
             by_owner: creation.by_owner,
             granted: false,
-            lent: None,
-            reach: Reach::default(),
+            defaults: None,
+            mcp_egress: McpEgress::default(),
             parent: creation.parent.clone(),
             draws_on: creation.draws_on,
-            step: creation.step.clone(),
+            stage: creation.stage.clone(),
             parallel: None,
             memory: None,
             output_released: Seq(0),
@@ -117,46 +122,47 @@ impl Summary {
             idempotency_key: creation.idempotency_key.clone(),
         };
         if summary.kind == Kind::Task {
-            summary.go_on();
+            summary.proceed();
             summary.set_ready(time);
         }
         summary
     }
 
-    /// The spec's profile, with what a Workspace lent it.
+    /// The spec's profile, with the defaults that a Workspace supplied.
     pub fn profile(&self) -> Profile {
         let mut profile = self.spec.profile.clone();
-        if let Some(lent) = self.lent.clone() {
-            (profile.image, profile.resources) = (lent.image, lent.resources);
+        if let Some(defaults) = self.defaults.clone() {
+            (profile.image, profile.resources) = (defaults.image, defaults.resources);
         }
         profile
     }
 
-    /// What it is deleted with: the run that started it, the Workspace that it prepares, or its batch.
+    /// The owner whose deletion also deletes this run: its parent, the Workspace that it prepares, or its batch.
     pub fn belongs_to(&self) -> Option<RunId> {
         self.parent
             .as_ref()
             .map(|parent| parent.run)
-            .or(self.step.as_ref().map(|step| step.workspace))
+            .or(self.stage.as_ref().map(|stage| stage.workspace))
             .or(self.draws_on)
     }
 
     /// Whether the MCP servers of its Workspaces may be at private addresses.
-    pub fn trusts_lent_rules(&self) -> bool {
-        self.by_owner && self.reach.by_owner
+    pub fn trusts_mcp_egress(&self) -> bool {
+        self.by_owner && self.mcp_egress.by_owner
     }
 
     pub fn resources(&self) -> &Resources {
-        self.lent.as_ref().map_or(&self.spec.profile.resources, |lent| &lent.resources)
+        self.defaults.as_ref().map_or(&self.spec.profile.resources, |defaults| &defaults.resources)
     }
 
-    /// Whether an update to `spec` voids what the Task was prepared with. It can only before the first start.
+    /// Whether an update to `spec` invalidates the Task's preparation. Such an update is accepted only before the first
+    /// start.
     pub(crate) fn is_redefined_by(&self, spec: &TaskSpec) -> bool {
         self.kind == Kind::Task && TaskSpec::check_change(&self.spec, spec, true).is_err()
     }
 
-    /// Whether `event` can change a summary. The events that come in floods cannot.
-    pub fn heeds(event: &Event) -> bool {
+    /// Whether `event` can change a summary. The most frequent events cannot, which spares the store a write for each.
+    pub fn is_affected_by(event: &Event) -> bool {
         !matches!(
             event,
             Event::Created(_)
@@ -187,7 +193,7 @@ impl Summary {
     }
 
     pub fn apply(&mut self, entry: &Entry) {
-        if !Self::heeds(&entry.event) {
+        if !Self::is_affected_by(&entry.event) {
             return;
         }
         self.note_grants(&entry.event);
@@ -198,10 +204,10 @@ impl Summary {
         status.note_approval(self.kind, entry);
         status.note_snapshots(&entry.event, time);
         status.note_preparation(&entry.event, time);
-        // A step starts over, with all of its time.
+        // An interrupted preparation stage starts over with its full timeout.
         status
             .started_at
-            .take_if(|_| self.step.is_some() && self.kind == Kind::Task && entry.event == Event::Interrupted);
+            .take_if(|_| self.stage.is_some() && self.kind == Kind::Task && entry.event == Event::Interrupted);
         match &entry.event {
             Event::Forked(fork) => {
                 let (agent, model, mut conditions) = (status.agent.clone(), status.model.take(), Vec::new());
@@ -216,13 +222,13 @@ impl Summary {
                 }
                 status.enter(Phase::Completed, None, "");
                 (self.created, self.tags, self.parent, self.need) = (time, fork.tags.clone(), None, Need::Nothing);
-                (self.draws_on, self.step, self.parallel) = (None, None, None);
+                (self.draws_on, self.stage, self.parallel) = (None, None, None);
                 self.idempotency_key.clone_from(&fork.idempotency_key);
                 if let Some(spec) = &fork.spec {
                     self.spec.clone_from(spec);
                 }
                 if self.kind == Kind::Task {
-                    self.go_on();
+                    self.proceed();
                 } else if fork.mid_turn {
                     self.wait(Reason::Forked, "forked within a turn; resume it, or start another turn", None);
                 }
@@ -238,11 +244,11 @@ impl Summary {
                     (Phase::Suspended, Some(Reason::BudgetExceeded))
                         if self.kind == Kind::Task && spec.profile.budget.exhausted_by(status.spend()).is_none() =>
                     {
-                        self.go_on();
+                        self.proceed();
                     }
-                    (Phase::Suspended, Some(Reason::Idle | Reason::Sleeping)) if spec.suspend => self.go_on(),
+                    (Phase::Suspended, Some(Reason::Idle | Reason::Sleeping)) if spec.suspend => self.proceed(),
                     (Phase::Pending, Some(Reason::BackOff)) if !spec.suspend => {}
-                    (Phase::Pending, _) | (Phase::Suspended, Some(Reason::TaskSuspended)) => self.go_on(),
+                    (Phase::Pending, _) | (Phase::Suspended, Some(Reason::TaskSuspended)) => self.proceed(),
                     _ => {}
                 }
             }
@@ -252,7 +258,7 @@ impl Summary {
             Event::Resumed
             | Event::Interrupted
             | Event::Conversation(SleepEnded | ModelCalled | AgentCalled { .. }) => {
-                self.go_on();
+                self.proceed();
             }
             Event::OutputReleased { through, .. } => self.output_released = *through,
             Event::Task(Superseded) => self.supersede(),
@@ -285,7 +291,7 @@ impl Summary {
             Event::Task(ChildCreated { .. }) => status.children += 1,
             Event::Batch(BatchPlanned { cases, parallel }) => {
                 (status.children, status.finished_at, self.parallel) = (*cases, None, Some(*parallel));
-                self.go_on();
+                self.proceed();
             }
             Event::Job(ChildrenEnded) if self.spec.notify.is_none() => self.need = Need::Nothing,
             Event::Job(Notified { error, retry_at }) => {
@@ -297,7 +303,7 @@ impl Summary {
             Event::Conversation(TurnStarted(start)) => {
                 status.set_agent(&start.agent);
                 (status.started_at, status.finished_at, status.pending_approval) = (Some(time), None, None);
-                self.go_on();
+                self.proceed();
             }
             Event::Job(ModelChosen(settings)) => status.model = Some(settings.model.clone()),
             Event::Conversation(CallFailed { error, .. }) if status.phase == Phase::Running => {
@@ -314,7 +320,7 @@ impl Summary {
             Event::ApprovalDecided { .. } => {
                 status.pending_approval = None;
                 if self.kind != Kind::Task {
-                    self.go_on();
+                    self.proceed();
                 } else if status.phase == Phase::Running {
                     status.enter(Phase::Running, None, "");
                 }
@@ -347,7 +353,7 @@ impl Summary {
                 self.memory = None;
                 self.status.conditions.retain(|condition| condition.kind != MEMORY_KEPT);
             }
-            // The command starts anew, so what the condition says of an earlier suspension no longer holds.
+            // The command starts from scratch, so the condition about an earlier checkpoint no longer applies.
             Event::Job(Started) if self.memory.is_none() => {
                 self.status.conditions.retain(|condition| condition.kind != MEMORY_KEPT || condition.status != "True");
             }
@@ -366,13 +372,13 @@ impl Summary {
                 (self.by_owner, self.private_network) = (*by_owner, *private_network);
             }
             Event::Updated { spec, .. } if self.is_redefined_by(spec) => {
-                (self.lent, self.reach, self.status.model) = Default::default();
+                (self.defaults, self.mcp_egress, self.status.model) = Default::default();
                 self.status.conditions.retain(|condition| condition.kind == "Ready");
             }
             Event::Prepared(preparation) if preparation.bound => {
                 self.granted |= preparation.names_host;
-                self.lent.clone_from(&preparation.lent);
-                self.reach.clone_from(&preparation.reach);
+                self.defaults.clone_from(&preparation.defaults);
+                self.mcp_egress.clone_from(&preparation.mcp_egress);
             }
             Event::Job(ModelChosen(model)) => {
                 self.granted |= model.source.as_ref().is_some_and(|source| source.names_host)
@@ -384,7 +390,7 @@ impl Summary {
     }
 
     /// Nothing holds the run back any more: a turn runs, and a Task joins the queue.
-    fn go_on(&mut self) {
+    fn proceed(&mut self) {
         if let Some(PendingApproval { action, .. }) = self.status.pending_approval.clone()
             && self.kind != Kind::Task
         {
@@ -409,7 +415,7 @@ impl Summary {
 
     fn wait(&mut self, reason: Reason, message: &str, until: Option<Timestamp>) {
         let (phase, need) = match reason {
-            Reason::Queued | Reason::PullingImage if self.kind == Kind::Task => (Phase::Pending, Need::Room),
+            Reason::Queued | Reason::PullingImage if self.kind == Kind::Task => (Phase::Pending, Need::Admission),
             Reason::PullingImage => (Phase::Running, Need::Driver),
             Reason::Preparing | Reason::WorkspaceMissing | Reason::GatewayMissing | Reason::ModelMissing => {
                 (Phase::Pending, Need::Resource)
@@ -420,6 +426,12 @@ impl Summary {
         };
         self.status.enter(phase, Some(reason), message);
         self.need = until.map_or(need, Need::Time);
+    }
+
+    fn supersede(&mut self) {
+        self.superseded = true;
+        let batch = self.tags.labels.remove(BATCH_LABEL);
+        self.tags.labels.extend(batch.map(|batch| (SUPERSEDED_LABEL.into(), batch)));
     }
 
     fn set_ready(&mut self, time: Timestamp) {

@@ -1,5 +1,8 @@
 //! The decisions of a Task: when its command runs, and what follows from the way that it stopped.
 
+mod recording;
+
+pub use self::recording::{Match, Recording};
 use crate::backoff::Backoff;
 use crate::event::JobEvent::{Ended, Started};
 use crate::event::TaskEvent::{
@@ -8,10 +11,9 @@ use crate::event::TaskEvent::{
     Thawed,
 };
 use crate::event::{Console, Event, Outcome, Reason, TaskEvent};
-use crate::idle::Rest;
+use crate::idle::AutoSuspend;
 use crate::job::{self, Action, Interrupt, Job, cancelled};
 use crate::refusal::Refusal;
-use crate::replay::Recording;
 use crate::spec::Recovery;
 use crate::summary::{Need, Phase, Summary};
 use crate::{Timestamp, later, output};
@@ -39,13 +41,13 @@ pub enum Stop {
     /// It met a limit or a fault.
     Failed(Outcome),
     Interrupted(Interrupt),
-    /// It has nothing to do for now.
-    Rest(Rest),
+    /// The Task is idle or has asked to sleep, so it gives up its sandbox.
+    AutoSuspend(AutoSuspend),
 }
 
 impl Stop {
-    /// Puts the blame on the memory limit, for a sandbox in which the kernel has killed a process. A command that got
-    /// over the loss of a child has not failed. Under gVisor the kernel kills the whole sandbox.
+    /// Attributes the stop to the memory limit, for a sandbox in which the kernel has killed a process. A command that
+    /// still exited with 0 has not failed. Under gVisor the kernel kills the whole sandbox.
     pub fn after_oom_kill(self, exit_code: Option<i32>) -> Self {
         let is_lost = matches!(&self, Self::Failed(outcome) if outcome.reason == Some(Reason::SandboxFailed));
         if !is_lost && (self != Self::Exited || exit_code == Some(0)) {
@@ -107,10 +109,11 @@ impl Task {
         has_diverged || self.job.must_stop(summary)
     }
 
-    /// Whether `stop` is a suspension, which waits for requests and is called off if the files cannot be saved.
+    /// Whether `stop` is a suspension. A suspension lets requests in progress finish, and is abandoned if the files
+    /// cannot be saved.
     pub fn suspends(&self, summary: &Summary, stop: &Stop) -> bool {
         let is_asked = *stop == Stop::Interrupted(Interrupt::Asked) && summary.spec.suspend;
-        !self.job.is_over(summary) && (is_asked || matches!(stop, Stop::Rest(_)))
+        !self.job.is_over(summary) && (is_asked || matches!(stop, Stop::AutoSuspend(_)))
     }
 
     /// The events that get the command running for a request: none if it runs, or soon will.
@@ -138,10 +141,10 @@ impl Task {
             Stop::Exited if exit_code == Some(0) => Outcome::default(),
             Stop::Exited => Outcome::failed(Reason::Error, ""),
             Stop::Failed(outcome) => outcome,
-            Stop::Interrupted(Interrupt::TooLate) => job::too_late(summary),
+            Stop::Interrupted(Interrupt::DeadlineExceeded) => job::deadline_exceeded(summary),
             _ if self.job.cancelled => cancelled(),
-            Stop::Rest(_) if summary.spec.suspend => return vec![Event::waiting(Reason::TaskSuspended, "")],
-            Stop::Rest(rest) => return vec![rest.event(summary)],
+            Stop::AutoSuspend(_) if summary.spec.suspend => return vec![Event::waiting(Reason::TaskSuspended, "")],
+            Stop::AutoSuspend(cause) => return vec![cause.event(summary)],
             Stop::Interrupted(Interrupt::Asked) => return vec![self.job.stopped_as_asked(summary)],
             Stop::Interrupted(Interrupt::Drained) => return self.interrupted(summary),
         };

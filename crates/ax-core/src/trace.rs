@@ -4,7 +4,6 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::id::{ParseError, RunId, Seq, serde_as_text};
-use crate::state::State;
 
 /// A span and its trace. As text it is a W3C `traceparent`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -14,7 +13,7 @@ pub struct Context {
 }
 
 impl Context {
-    /// Of the span that the event at `seq` begins: a turn's at its start, and a Task's at zero.
+    /// The context of the span that begins at `seq`. That is the `TurnStarted` event for a turn, and zero for a Task.
     pub fn new(run: RunId, seq: Seq, above: Option<Self>) -> Self {
         let (mut trace, mut span) = ([0; 16], [0; 8]);
         let mut hash =
@@ -22,12 +21,6 @@ impl Context {
         hash.fill(&mut trace);
         hash.fill(&mut span);
         Self { trace: above.map_or(trace, |above| above.trace), span }
-    }
-
-    /// Of the Task, or of the conversation's open turn.
-    pub fn of(run: RunId, state: &State) -> Self {
-        let seq = state.open_turn().map_or(Seq(0), |turn| turn.seq);
-        Self::new(run, seq, state.summary.parent.as_ref().and_then(|parent| parent.trace))
     }
 }
 

@@ -27,22 +27,22 @@ impl Role {
 #[serde(default, rename_all = "camelCase")]
 pub struct Worker {
     pub name: String,
-    /// As the other servers of a cluster reach it.
+    /// The address at which the other servers of a cluster reach this one.
     pub address: String,
     pub role: Role,
     pub draining: bool,
     pub version: String,
     pub started_at: Timestamp,
-    pub capacity: Room,
+    pub capacity: Allocation,
     /// What its Tasks have reserved.
-    pub load: Room,
+    pub load: Allocation,
     /// The Tasks and conversations that it drives.
     pub runs: u64,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Room {
+pub struct Allocation {
     pub tasks: u64,
     pub cpu_millis: u64,
     pub memory_bytes: u64,
@@ -58,12 +58,12 @@ impl Worker {
     }
 
     /// Whether it would have room for `wanted` if it were idle.
-    pub fn could_fit(&self, wanted: Room) -> bool {
+    pub fn could_fit(&self, wanted: Allocation) -> bool {
         wanted.cpu_millis <= self.capacity.cpu_millis && wanted.memory_bytes <= self.capacity.memory_bytes
     }
 
-    /// Lowest is the best place for one more run.
-    pub fn busyness(&self) -> (bool, u64) {
+    /// A sort key by load. The worker with the lowest key is the best place for one more run.
+    pub fn load_rank(&self) -> (bool, u64) {
         (self.is_full(), self.runs * 1_000_000 / self.capacity.tasks.max(1))
     }
 }

@@ -215,7 +215,7 @@ impl Queue {
         loop {
             if self.page.is_empty() && self.passed < LOOKAHEAD {
                 let filter = match self.in_use {
-                    Some(_) => Filter::Needing(Need::Room, Some(self.atespace.clone())),
+                    Some(_) => Filter::Needing(Need::Admission, Some(self.atespace.clone())),
                     None => Filter::Queued(self.atespace.clone()),
                 };
                 self.page = runs.store.list(filter, self.after, PAGE + self.passed).await?.into();

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use ax_config::Config;
 use ax_core::id::{Atespace, RunId};
 use ax_core::spec::Resources;
-use ax_core::worker::Room;
+use ax_core::worker::Allocation;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
@@ -35,8 +35,8 @@ impl From<&Resources> for Amount {
 }
 
 impl Amount {
-    pub(crate) fn room(self, tasks: usize) -> Room {
-        Room { tasks: tasks as u64, cpu_millis: self.cpu_millis, memory_bytes: self.memory_bytes }
+    pub(crate) fn room(self, tasks: usize) -> Allocation {
+        Allocation { tasks: tasks as u64, cpu_millis: self.cpu_millis, memory_bytes: self.memory_bytes }
     }
 
     pub(crate) fn is_zero(self) -> bool {
@@ -152,7 +152,7 @@ impl Capacity {
         Self { total, slots, ledger: Mutex::default(), queue_changed: Notify::new(), granted: Default::default() }
     }
 
-    pub fn total_and_load(&self) -> (Room, Room) {
+    pub fn total_and_load(&self) -> (Allocation, Allocation) {
         let ledger = self.ledger.lock();
         (self.total.room(self.slots), ledger.used.room(ledger.used_slots))
     }

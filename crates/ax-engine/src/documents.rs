@@ -1,7 +1,8 @@
 //! A run as clients see it, and as its own command does.
 
 use ax_core::manifest::to_yaml;
-use ax_core::resource::{API_VERSION, Kind, Metadata, Name, RunDocument};
+use ax_core::resource::{API_VERSION, Kind, Metadata, Name};
+use ax_core::summary::RunDocument;
 use ax_store::Record;
 use serde_json::json;
 

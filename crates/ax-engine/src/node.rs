@@ -1,7 +1,7 @@
 //! This server as a process: its name, its role, and whether it is shutting down.
 
 use ax_core::Timestamp;
-use ax_core::worker::{Role, Room, Worker};
+use ax_core::worker::{Allocation, Role, Worker};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -33,7 +33,7 @@ impl Node {
     }
 
     /// What `ax get workers` shows of it, apart from its address.
-    pub fn describe(&self, capacity_and_load: (Room, Room)) -> Worker {
+    pub fn describe(&self, capacity_and_load: (Allocation, Allocation)) -> Worker {
         let (capacity, load) = if self.is_api_only() { Default::default() } else { capacity_and_load };
         Worker {
             name: self.name.clone(),

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ax_core::event::{Entry, Event, Stream};
-use ax_core::output::{self, Chunk, LOGGED_BYTES, Pending, SHORTEST_CHUNK, Stored};
+use ax_core::event::{Chunk, Entry, Event, Stream};
+use ax_core::output::{self, LOGGED_BYTES, Pending, SHORTEST_CHUNK, Stored};
 use ax_host::{FileStore, Host};
 use ax_snapshot::Item;
 use ax_store::Record;

@@ -7,7 +7,7 @@ use ax_core::event::Files;
 use ax_core::id::{Epoch, RunId};
 use ax_core::manifest::Manifest;
 use ax_core::summary::Summary;
-use ax_core::worker::{Room, Worker};
+use ax_core::worker::{Allocation, Worker};
 use ax_host::Host;
 use ax_store::{Record, ServerId};
 
@@ -39,7 +39,7 @@ pub trait Placement: Send + Sync {
     async fn capture_elsewhere(&self, run: &Record, logging: Logging) -> Result<Capture>;
 
     /// Whether some other server is large enough for a Task.
-    fn fits_elsewhere(&self, wanted: Room) -> bool;
+    fn fits_elsewhere(&self, wanted: Allocation) -> bool;
 
     /// Whether this server does the work that only one server needs to do.
     fn is_leader(&self) -> bool;
@@ -106,7 +106,7 @@ impl Placement for Alone {
         Ok(Capture::NoSandbox)
     }
 
-    fn fits_elsewhere(&self, _: Room) -> bool {
+    fn fits_elsewhere(&self, _: Allocation) -> bool {
         false
     }
 

@@ -38,7 +38,7 @@ pub(crate) fn never_fits(quota: &Quota, task: &Summary) -> Option<String> {
     let reserved = task.resources().reserved();
     // The stages of a preparation are exempt, because ax writes their specs.
     let unstated = |key: &str, wanted: Option<Quantity>, limit: &Option<Quantity>| {
-        let limit = limit.as_ref().filter(|_| wanted.is_none() && task.step.is_none())?;
+        let limit = limit.as_ref().filter(|_| wanted.is_none() && task.stage.is_none())?;
         Some(format!("its atespace has a quota of {key} {limit}, so it must state its own (--{key})"))
     };
     exceeds(quota, task.resources())
@@ -104,7 +104,7 @@ struct Added {
 
 /// Whether a run is a sub-agent or a stage of a preparation, and so part of work that was already admitted.
 fn is_part_of_another(run: &Summary) -> bool {
-    run.step.is_some() || (run.parent.is_some() && run.kind == Kind::Conversation)
+    run.stage.is_some() || (run.parent.is_some() && run.kind == Kind::Conversation)
 }
 
 impl Growth {

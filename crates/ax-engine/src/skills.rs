@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use ax_config::skill::{self, SKILL_FILE};
 use ax_config::{SKILLS_DIR, SkillRepository};
-use ax_core::conversation::{SKILLS, Skill, SkillList};
+use ax_core::conversation::SKILLS;
 use ax_core::event::ConversationEvent::SkillsFound;
-use ax_core::event::Event;
+use ax_core::event::{Event, Skill, SkillList};
 use ax_core::id::{RunId, Seq, SnapshotId};
 use ax_core::manifest::{Body, Remote};
-use ax_core::prepare::Terms;
+use ax_core::prepare::StageContext;
 use ax_core::state::State;
 use ax_host::FileStore;
 use ax_snapshot::{Import, Space, empty};
@@ -124,7 +124,7 @@ impl Skills {
         }
         let mut id = [0; 16];
         blake3::Hasher::new().update(format!("{STAGES}/{atespace}").as_bytes()).finalize_xof().fill(&mut id);
-        let terms = Terms {
+        let context = StageContext {
             workspace: STAGES.into(),
             workspace_id: RunId(uuid::Uuid::from_bytes(id)),
             by_owner: confirmed,
@@ -133,7 +133,7 @@ impl Skills {
             resources: Default::default(),
             timeout: None,
         };
-        let (owner, mut preparer) = (terms.workspace_id, Preparer::new(&self.preparations, atespace, terms, since));
+        let (owner, mut preparer) = (context.workspace_id, Preparer::new(&self.preparations, atespace, context, since));
         let volume = preparer.checkout(repository).await?.files;
         self.preparations.stages.prune(owner, KEPT * self.settings.config().skills.git.len()).await?;
         let path = repository.folder().join(&source.path).components().collect();

@@ -290,7 +290,7 @@ fn admit(caller: Caller, entry: &mut Entry, header: &Header, brought: &HashSet<S
             return Err(Error::Invalid(format!("a {} has no log", creation.kind)));
         }
         Event::Created(creation) => {
-            (creation.parent, creation.draws_on, creation.step) = (None, None, None);
+            (creation.parent, creation.draws_on, creation.stage) = (None, None, None);
             creation.by_owner &= caller == Caller::Owner;
             return caller.may_ask_for(&creation.spec.profile);
         }
@@ -303,7 +303,7 @@ fn admit(caller: Caller, entry: &mut Entry, header: &Header, brought: &HashSet<S
             return caller.require_owner("import a Task that the owner changed");
         }
         Event::Prepared(preparation) => {
-            let images = [preparation.lent.as_ref().map(|lent| &lent.image), Some(&preparation.image)];
+            let images = [preparation.defaults.as_ref().map(|lent| &lent.image), Some(&preparation.image)];
             let mut profiles =
                 images.into_iter().flatten().map(|image| Profile { image: image.clone(), ..Profile::default() });
             return profiles.try_for_each(|profile| caller.may_ask_for(&profile));

@@ -4,7 +4,7 @@ use std::io;
 use std::net::IpAddr;
 use std::sync::{Arc, OnceLock, Weak};
 
-use ax_core::egress::{Attempt, Decision, Denial, Host, Permit, Policy, Surroundings, Target, Verdict};
+use ax_core::egress::{Attempt, Decision, Denial, Host, LocalNetwork, Permit, Policy, Target, Verdict};
 use http::StatusCode;
 use parking_lot::Mutex;
 use tokio::net::TcpStream;
@@ -33,7 +33,7 @@ pub(crate) struct Shared {
 
 pub(crate) struct Connection {
     pub(crate) shared: Arc<Shared>,
-    surroundings: Surroundings,
+    local_network: LocalNetwork,
     /// What the connection was last allowed to do. If a new policy forbids that, the connection is closed.
     allowed_use: Mutex<Option<AllowedUse>>,
     /// The open HTTP/2 requests of this connection, each of which is checked separately.
@@ -50,7 +50,7 @@ struct AllowedUse {
 impl Connection {
     pub(crate) fn new(shared: Arc<Shared>) -> io::Result<Self> {
         Ok(Self {
-            surroundings: shared.network.surroundings()?,
+            local_network: shared.network.local_network()?,
             shared,
             allowed_use: None.into(),
             streams: Mutex::default(),
@@ -60,8 +60,8 @@ impl Connection {
     /// Returns the state for one HTTP/2 request. Until that is dropped, a policy that forbids the request closes this
     /// whole connection.
     pub(crate) fn open_stream(&self) -> Arc<Self> {
-        let (shared, surroundings) = (self.shared.clone(), self.surroundings.clone());
-        let stream = Arc::new(Self { shared, surroundings, allowed_use: None.into(), streams: Mutex::default() });
+        let (shared, local_network) = (self.shared.clone(), self.local_network.clone());
+        let stream = Arc::new(Self { shared, local_network, allowed_use: None.into(), streams: Mutex::default() });
         let mut streams = self.streams.lock();
         streams.retain(|stream| stream.strong_count() > 0);
         streams.push(Arc::downgrade(&stream));
@@ -101,7 +101,7 @@ impl Connection {
 
     /// Returns what the policy allows for `attempt`, without recording anything. A denial gives the default permit.
     pub(crate) fn preview(&self, attempt: &Attempt) -> Permit {
-        self.policy().judge(attempt, &self.surroundings).unwrap_or_default()
+        self.policy().judge(attempt, &self.local_network).unwrap_or_default()
     }
 
     /// Checks that the server name in a TLS hello is the host that was allowed.
@@ -113,7 +113,7 @@ impl Connection {
     ) -> Result<(), Refusal> {
         let policy = self.policy();
         let checked =
-            policy.judge(attempt, &self.surroundings).and_then(|_| policy.check_server_name(&attempt.target, name));
+            policy.judge(attempt, &self.local_network).and_then(|_| policy.check_server_name(&attempt.target, name));
         match checked {
             Ok(()) if !inspect => Ok(()),
             other => Err(self.deny(attempt, &other.err().unwrap_or(Denial::OtherName(name.cloned()))).await),
@@ -152,7 +152,7 @@ impl Connection {
             (Err(cause), None) => return Err(self.fail(attempt, cause).await),
         };
         let check = |address: &IpAddr| {
-            policy.judge(&Attempt { address: Some(*address), ..attempt.clone() }, &self.surroundings)
+            policy.judge(&Attempt { address: Some(*address), ..attempt.clone() }, &self.local_network)
         };
         let allowed: Vec<IpAddr> = addresses.iter().copied().filter(|address| check(address).is_ok()).collect();
         // A proxy picks the address itself, so all of them must be allowed. Loopback addresses bypass the proxy,
@@ -177,7 +177,7 @@ impl Connection {
     }
 
     fn check_against(&self, policy: &Policy, allowed_use: &AllowedUse) -> Result<Permit, Denial> {
-        let permit = policy.judge(&allowed_use.attempt, &self.surroundings)?;
+        let permit = policy.judge(&allowed_use.attempt, &self.local_network)?;
         if allowed_use.opaque && permit.inspect { Err(Denial::Unreadable) } else { Ok(permit) }
     }
 

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use ax_core::egress::{Attempt, Host, IpNet, Policy, Rule, Surroundings, Target};
+use ax_core::egress::{Attempt, Host, IpNet, LocalNetwork, Policy, Rule, Target};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
@@ -98,9 +98,9 @@ impl HostNetwork {
 
     /// Returns what the policy needs to know of this host. Network interfaces come and go, so they are listed on each
     /// call.
-    pub(crate) fn surroundings(&self) -> io::Result<Surroundings> {
+    pub(crate) fn local_network(&self) -> io::Result<LocalNetwork> {
         let own = if_addrs::get_if_addrs()?.iter().map(if_addrs::Interface::ip).collect();
-        Ok(Surroundings { own, opened: self.settings.opened.clone(), server_ports: self.settings.server_ports.clone() })
+        Ok(LocalNetwork { own, opened: self.settings.opened.clone(), server_ports: self.settings.server_ports.clone() })
     }
 
     pub(crate) async fn resolve(&self, host: &Host) -> io::Result<Vec<IpAddr>> {
@@ -125,11 +125,11 @@ impl HostNetwork {
             (Err(_), Some(proxy)) => return Ok(Route::Proxy(proxy)),
             (addresses, proxy) => (addresses.map_err(RouteError::Failed)?, proxy),
         };
-        let surroundings = self.surroundings().map_err(RouteError::Failed)?;
+        let local_network = self.local_network().map_err(RouteError::Failed)?;
         for address in &addresses {
             let attempt = Attempt { address: Some(*address), ..target.clone().into() };
             policy
-                .judge(&attempt, &surroundings)
+                .judge(&attempt, &local_network)
                 .map_err(|denial| RouteError::Denied(policy.explain(&attempt, &denial)))?;
         }
         let proxy = proxy.filter(|_| !addresses.iter().any(IpAddr::is_loopback));

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ax_core::event::{Files, Memory, Outcome};
 use ax_core::id::SnapshotId;
-use ax_core::idle::{Circumstances, Policy};
+use ax_core::idle::{IdleState, Policy};
 use ax_sandbox::{Command, Egress, Error as SandboxError, Stdio};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::task::AbortOnDropHandle;
@@ -211,7 +211,7 @@ impl Host {
     pub async fn until_idle(
         &self,
         policy: &Policy,
-        on_freeze: &(dyn Fn(Option<Circumstances>) + Sync),
+        on_freeze: &(dyn Fn(Option<IdleState>) + Sync),
     ) -> Option<Duration> {
         let meter = self.network.as_ref().map(|network| &*network.meter);
         let (sandbox, usage, reclaims_memory) = (&self.sandbox, &self.usage, self.has_memory_limit);

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ax_core::idle::{Circumstances, Policy};
+use ax_core::idle::{IdleState, Policy};
 use ax_gateway::ActivityMeter;
 use futures::future::OptionFuture;
 use tokio::time::{Instant, sleep, timeout};
@@ -20,7 +20,7 @@ const KEEPS_MEMORY: Duration = Duration::from_secs(30);
 /// How often a frozen host is checked for having woken by itself.
 const WHILE_FROZEN: Duration = Duration::from_secs(1);
 
-type OnFreeze<'a> = &'a (dyn Fn(Option<Circumstances>) + Sync);
+type OnFreeze<'a> = &'a (dyn Fn(Option<IdleState>) + Sync);
 
 pub(crate) struct IdleWatcher<'a> {
     pub(crate) sandbox: &'a Arc<dyn Sandbox>,
@@ -45,7 +45,7 @@ impl Drop for Freeze<'_> {
 impl IdleWatcher<'_> {
     pub(crate) async fn watch(&self, policy: &Policy) -> Option<Duration> {
         let (mut since, mut before) = (Instant::now(), self.sandbox.load().await.ok()?);
-        let (mut now, mut freeze) = (Circumstances::default(), None);
+        let (mut now, mut freeze) = (IdleState::default(), None);
         loop {
             if freeze.is_none() {
                 let _ = timeout(policy.period(now), self.usage.until(|usage| usage.is_waiting() != now.waiting)).await;
@@ -58,7 +58,7 @@ impl IdleWatcher<'_> {
                 usage = self.usage.until(|usage| !usage.is_visited()).await;
             }
             let load = self.sandbox.load().await.ok()?;
-            now = Circumstances {
+            now = IdleState {
                 waiting: usage.is_waiting(),
                 unanswered: self.meter.is_some_and(|meter| meter.read().unanswered > 0),
                 has_processes: load.processes > 0,
@@ -99,7 +99,7 @@ impl IdleWatcher<'_> {
         }
     }
 
-    fn freeze(&self, now: Circumstances) -> Freeze<'_> {
+    fn freeze(&self, now: IdleState) -> Freeze<'_> {
         let sandbox = self.sandbox.clone();
         let reclaim = async move {
             sleep(KEEPS_MEMORY).await;

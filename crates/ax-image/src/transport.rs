@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use ax_core::egress::Surroundings;
+use ax_core::egress::LocalNetwork;
 use parking_lot::Mutex;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::header::{ACCEPT, LOCATION};
@@ -147,7 +147,7 @@ pub(crate) async fn addresses(url: &Url, time_limit: Duration) -> Vec<IpAddr> {
 pub(crate) fn is_private(address: IpAddr) -> bool {
     let Ok(interfaces) = if_addrs::get_if_addrs() else { return true };
     let own = interfaces.iter().map(if_addrs::Interface::ip).collect();
-    Surroundings { own, ..Surroundings::default() }.describe(address).is_some()
+    LocalNetwork { own, ..LocalNetwork::default() }.describe(address).is_some()
 }
 
 /// Returns the URL's host and port. A message must not quote more, because the query may be signed.

@@ -2,7 +2,8 @@
 
 use ax_core::id::ParseError;
 use ax_core::message::Message as CoreMessage;
-use ax_core::resource::{Name, RunDocument};
+use ax_core::resource::Name;
+use ax_core::summary::RunDocument;
 
 pub use generated::*;
 

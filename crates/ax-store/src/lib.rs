@@ -171,7 +171,7 @@ fn family_parent(summary: &Summary) -> Option<RunId> {
 /// Returns whether a new run must start on the worker that created it, and not on the first to take it from the queue.
 /// One reason is that the model key of an owner's Task may exist only in that worker's memory.
 pub fn starts_on_creator(summary: &Summary) -> bool {
-    summary.need != Need::Room
+    summary.need != Need::Admission
         || family_parent(summary).is_some()
         || (summary.by_owner && summary.status.model.is_some())
 }
@@ -204,7 +204,7 @@ fn need_columns(need: Need) -> (u8, Option<Timestamp>) {
     match need {
         Need::Nothing => (0, None),
         Need::Driver => (1, None),
-        Need::Room => (2, None),
+        Need::Admission => (2, None),
         Need::Resource => (3, None),
         Need::Key => (4, None),
         Need::Time(time) => (0, Some(time)),

@@ -171,8 +171,8 @@ pub(crate) async fn lists_filter_and_page(store: &dyn Store) {
     let runs = [
         ("late", summary(time(9))),
         ("soon", summary(time(2))),
-        ("team/q1", summary(Need::Room)),
-        ("q2", summary(Need::Room)),
+        ("team/q1", summary(Need::Admission)),
+        ("q2", summary(Need::Admission)),
         ("child", Summary { parent, ..summary(Need::Driver) }),
     ];
     store.commit(runs.map(|(text, summary)| creation(text, None, summary).1).into()).await.unwrap();
@@ -185,7 +185,7 @@ pub(crate) async fn lists_filter_and_page(store: &dyn Store) {
     assert!(names(Filter::Kind(Kind::Conversation, None), None, 9).await.is_empty());
     assert_eq!(names(Filter::ChildrenOf(root), None, 9).await, ["child"]);
     assert_eq!(names(Filter::Timers, None, 9).await, ["soon", "late"]);
-    assert_eq!(names(Filter::Needing(Need::Room, Some(Atespace::default())), None, 9).await, ["q2"]);
+    assert_eq!(names(Filter::Needing(Need::Admission, Some(Atespace::default())), None, 9).await, ["q2"]);
     assert_eq!(names(Filter::Queued(Atespace::default()), None, 9).await, ["q2"]);
     assert_eq!(names(Filter::Undriven, None, 9).await, ["child"]);
     for (atespace, runs) in [("default", 5), ("team", 1), ("unused", 0)] {

@@ -1,6 +1,7 @@
 //! Adapts the input schemas of tools. MCP allows any JSON Schema, but each provider rejects some.
 
-use ax_core::conversation::{PACKED, ServerTool};
+use ax_core::conversation::PACKED;
+use ax_core::event::ServerTool;
 use serde_json::{Map, Value, json};
 
 use super::ListedTool;

@@ -2,7 +2,8 @@
 
 use anyhow::{Context, Result};
 use ax_core::manifest::Manifest;
-use ax_core::resource::{Kind, Metadata, RunDocument};
+use ax_core::resource::{Kind, Metadata};
+use ax_core::summary::RunDocument;
 use ax_proto::v1::{Ref, Resource};
 use serde::Deserialize;
 use serde_json::Value;

@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 use ax_core::manifest::{Approval, Body, HostRule, McpServer, Registry};
-use ax_core::resource::{Kind, RunDocument};
+use ax_core::resource::Kind;
 use ax_core::spec::TaskSpec;
-use ax_core::summary::Status;
+use ax_core::summary::{RunDocument, Status};
 use ax_proto::v1::ListRequest;
 
 use crate::client::{Client, Document};

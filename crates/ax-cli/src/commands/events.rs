@@ -80,7 +80,7 @@ fn detail(event: &Event, fields: &Map<String, Value>) -> String {
         |messages: &[Message]| transcript::public(messages).map(transcript::describe).collect::<Vec<_>>().join(" ");
     match event {
         Event::Created(creation) => text::command(&creation.spec.command),
-        Event::Preparing { step, message, .. } => format!("{step}: {message}"),
+        Event::Preparing { reference, message, .. } => format!("{reference}: {message}"),
         Event::Output { data, .. } => String::from_utf8_lossy(data.bytes()).into(),
         Event::Conversation(TurnStarted(start)) => format!("{}: {}", start.agent.id(), said(&start.inputs)),
         Event::Conversation(ModelReplied { messages, .. } | AgentOutput { messages, .. }) => said(messages),

@@ -151,7 +151,7 @@ async fn wait_for_one(client: &Client, run: &mut Run) -> Result<()> {
                 note!("{} is {phase}: {}", run.document.reference(), text::line(&cause(*reason, message)));
             }
             let event = follower.next_event().await?.map(|(entry, _)| entry.event);
-            if event.as_ref().is_none_or(Summary::heeds) {
+            if event.as_ref().is_none_or(Summary::is_affected_by) {
                 *run = Run::new(client.get(&pinned).await?)?;
             }
             match event {

@@ -4,9 +4,9 @@ use anyhow::Result;
 use ax_core::Timestamp;
 use ax_core::budget::Spend;
 use ax_core::manifest::{Body, HostRule, Listener};
-use ax_core::resource::{Kind, RunDocument};
+use ax_core::resource::Kind;
 use ax_core::selector::Labels;
-use ax_core::summary::Status;
+use ax_core::summary::{RunDocument, Status};
 
 use super::table;
 use crate::client::Document;

@@ -4,8 +4,7 @@ use anyhow::Result;
 use ax_core::egress::Verdict;
 use ax_core::event::ConversationEvent::ModelReplied;
 use ax_core::event::JobEvent::Ended;
-use ax_core::event::{Entry, Event};
-use ax_core::prepare::Stage;
+use ax_core::event::{Entry, Event, Stage};
 use ax_proto::v1::Ref;
 use ax_proto::v1::follow_request::Until;
 use indicatif::ProgressBar;
@@ -50,8 +49,8 @@ impl<'a> PreparationView<'a> {
             shown.follower = Follower::new(self.client, shown.run.clone(), shown.seq, Until::Now);
             shown.follow(self.client).await?;
         }
-        let Event::Preparing { stage, step, run, message } = event else { return Ok(false) };
-        let (kind, name) = step.split_once('/').unwrap_or_default();
+        let Event::Preparing { stage, reference, run, message } = event else { return Ok(false) };
+        let (kind, name) = reference.split_once('/').unwrap_or_default();
         let run = Ref { atespace: self.client.atespace(), kind: kind.into(), name: name.into(), uid: run.to_string() };
         let (is_quiet, meter) = (*stage == Stage::Resolve, ProgressBar::new_spinner());
         if is_quiet {

@@ -4,13 +4,12 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 use ax_core::conversation::{READ, Tool};
-use ax_core::conversation::{SkillList, ToolList};
 use ax_core::egress::Verdict;
 use ax_core::event::ConversationEvent::{
     AgentOutput, ApprovedAlways, CallFailed, ChildOutput, Compacted, ContextExceeded, ContextReduced, ModelCalled,
     ModelReplied, SkillsFound, SleepStarted, ToolFinished, ToolsListed, TurnEnded, TurnStarted,
 };
-use ax_core::event::{CallOutcome, Entry, Event, Reason};
+use ax_core::event::{CallOutcome, Entry, Event, Reason, SkillList, ToolList};
 use ax_core::message::{Content, Message};
 use ax_proto::v1::{self, delta};
 

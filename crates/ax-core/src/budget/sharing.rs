@@ -3,16 +3,14 @@
 use serde::{Deserialize, Serialize};
 
 use super::Spend;
-use crate::event::Event;
 use crate::id::RunId;
 use crate::price::rounded;
 use crate::spec::Budget;
-use crate::summary::Summary;
 
 /// The run whose budget a fork draws on.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BudgetHolder {
-    /// As `KIND/NAME`.
+    /// The run's name, as `KIND/NAME`.
     pub name: String,
     pub uid: RunId,
 }
@@ -37,8 +35,8 @@ impl Budget {
 }
 
 impl Balance {
-    /// What a run that has spent `own` must add to that, and which limits it needs, to be left with no more room
-    /// than any of `balances` has. Each of those includes `own`.
+    /// Merges `balances` into one that leaves no more room than any of them. Each includes `own`, the run's own
+    /// spending. The result excludes it, because the run already counts it.
     pub fn tightest(balances: &[Self], own: Spend) -> Self {
         let least_room = |room: fn(&Self) -> Option<f64>| {
             let limited = balances.iter().filter_map(|balance| Some((room(balance)?, balance)));
@@ -66,40 +64,6 @@ impl Balance {
                 spent.cost_usd.map(|cost| rounded(cost - own.cost_usd.unwrap_or_default()).max(0.0));
         }
         tightest
-    }
-}
-
-impl Summary {
-    /// The next run whose budget this one's calls count against: its parent, its batch, or the holder for a fork.
-    pub fn budget_above(&self) -> Option<RunId> {
-        self.draws_on.or(self.status.shares_budget_with.as_ref().map(|holder| holder.uid))
-    }
-
-    pub fn balance(&self) -> Balance {
-        Balance { budget: self.spec.profile.budget.without_timeout(), spent: self.status.spend() }
-    }
-
-    /// Whether a change to `budget` gives a fork limits of its own, in place of those that it shares.
-    pub fn leaves_shared_budget(&self, budget: &Budget) -> bool {
-        self.status.shares_budget_with.is_some()
-            && budget.limits_calls()
-            && budget.without_timeout() != self.spec.profile.budget.without_timeout()
-    }
-
-    /// Comes before the event changes the spec.
-    pub(crate) fn note_sharing(&mut self, event: &Event) {
-        match event {
-            Event::BudgetShared { holder } => self.status.shares_budget_with.clone_from(holder),
-            Event::BudgetLent { .. } => self.status.forks_on_budget += 1,
-            Event::BudgetInherited(inherited) => {
-                self.spec.profile.budget = self.spec.profile.budget.clone().changed(&inherited.budget);
-                self.status.children_spend += inherited.spent;
-            }
-            Event::Updated { spec, .. } if self.leaves_shared_budget(&spec.profile.budget) => {
-                self.status.shares_budget_with = None;
-            }
-            _ => {}
-        }
     }
 }
 

@@ -11,7 +11,7 @@ use crate::price::Prices;
 #[derive(Debug, Clone)]
 pub struct CallPrices {
     called: Named,
-    /// Those that the request names in its tools or as fallbacks.
+    /// The models that the request names in its tools or as fallbacks.
     others: Vec<Named>,
 }
 
@@ -36,7 +36,7 @@ impl CallPrices {
         [&self.called].into_iter().chain(&self.others)
     }
 
-    /// The model to blame where [`Self::worst`] has no cost.
+    /// The model that has no prices, for the error message when [`Self::worst`] has no cost.
     pub fn unpriced(&self) -> &ModelName {
         &self.all().find(|named| named.prices.is_none()).unwrap_or(&self.called).model
     }

@@ -8,11 +8,13 @@ use crate::price::{LongPrompt, Prices};
 /// The day on which the figures were last checked.
 pub const AS_OF: &str = "2026-12-31";
 
-pub(crate) fn default_model(provider: Provider) -> &'static str {
-    match provider {
-        Provider::Google => "gemini-3.5-flash",
-        Provider::Anthropic => "claude-opus-5",
-        Provider::OpenAi => "gpt-6.2-sol",
+impl Provider {
+    pub fn default_model(self) -> &'static str {
+        match self {
+            Self::Google => "gemini-3.5-flash",
+            Self::Anthropic => "claude-opus-5",
+            Self::OpenAi => "gpt-6.2-sol",
+        }
     }
 }
 

@@ -14,22 +14,22 @@ pub struct Child {
     pub call: String,
     pub conversation: String,
     pub run: RunId,
-    /// How far its output has been copied.
+    /// The last event of the child's log whose output has been copied to the parent.
     pub copied: Seq,
     agent: String,
     text: String,
     private: Vec<Message>,
-    /// When it asked the question that was last passed on, and the answer to that.
+    /// When the child asked the question that the parent last passed on. `decision` is the answer to that question.
     pub(super) asked_at: Option<Timestamp>,
     pub(super) decision: Option<(bool, String)>,
     /// Whether it succeeded, and its text or its error.
     pub(super) result: Option<(bool, String)>,
 }
 
-/// What follows from a look at a child's log.
+/// What the parent must do after reading new events from a child's log.
 #[derive(Debug, Default, PartialEq)]
 pub struct Observation {
-    /// For the parent's log.
+    /// The events to append to the parent's log.
     pub events: Vec<Event>,
     /// The id, the answer and the comment to pass down to the child.
     pub decision: Option<(String, bool, String)>,
@@ -52,7 +52,7 @@ impl Child {
         }
     }
 
-    pub(super) fn heard(&mut self, child_seq: Seq, messages: &[Message]) {
+    pub(super) fn record_output(&mut self, child_seq: Seq, messages: &[Message]) {
         self.copied = child_seq;
         self.private.extend(messages.iter().filter(|message| message.internal_only).cloned());
         self.text.extend(texts(messages));
@@ -80,7 +80,8 @@ impl Turn {
         self.children.iter().filter(|child| child.result.is_none())
     }
 
-    /// `entries` are the next of the child's log, and `asking` is what it waits for after the last of them.
+    /// `entries` are the child's new events, and `asking` is the approval that the child waits for after the last of
+    /// them.
     pub fn observe(&self, call: &str, entries: &[Entry], asking: Option<&PendingApproval>) -> Observation {
         let Some(child) = self.open_children().find(|child| child.call == call) else { return Observation::default() };
         let (mut events, mut text, mut result, mut approved) = (Vec::new(), Excerpt::default(), None, None);
@@ -155,7 +156,8 @@ impl Turn {
             .is_some_and(|pending| matches!(&pending.asker, Asker::Child { call, .. } if call == child))
     }
 
-    /// Closes a question that was passed on, once the child itself has had its answer or has ended.
+    /// The event that closes a question which the parent passed on, once the child has been answered directly or has
+    /// ended.
     fn withdraw(&self, approved: Option<bool>) -> Option<Event> {
         let id = self.pending.as_ref()?.id.clone();
         Some(Event::ApprovalDecided {

@@ -10,15 +10,15 @@ use crate::event::{Agent, Event, ModelSettings, Reason};
 use crate::message::{Content, Message, USER};
 use crate::model::{Provider, Usage};
 
-/// For text that no provider has counted yet. Code has fewer than prose.
+/// An estimate for text that no provider has counted yet. Code has fewer bytes per token than prose.
 const BYTES_PER_TOKEN: usize = 3;
-/// Stands for the system prompt and the tools, until a provider has counted them.
+/// An estimate for the system prompt and the tools, until a provider has counted them.
 const PREAMBLE_TOKENS: u64 = 1000;
 /// An image or the like costs far fewer tokens than its bytes suggest.
 const MEDIA_BYTES: usize = 4000;
 /// Each refusal halves what is sent, and this many in a row end the turn.
 const MOST_REFUSALS: u32 = 8;
-/// Below these lengths a text says nothing, however small the model.
+/// Shorter texts than these are useless, however small the model's context is.
 const LEAST_TRANSCRIPT: usize = 1000;
 const LEAST_SUMMARY: usize = 1200;
 const LEAST_MESSAGE: usize = 200;
@@ -27,7 +27,7 @@ const LEAST_MESSAGE: usize = 200;
 #[derive(Debug, Clone, Default)]
 pub(super) struct Window {
     summary: Option<Message>,
-    /// The request of the turn that was compacted, which is never left to a summary.
+    /// The inputs of the turn that was compacted. The model always sees them in full.
     pinned: Range<usize>,
     from: usize,
     /// The inputs of the latest turn.
@@ -40,7 +40,8 @@ pub(super) struct Window {
     fresh: bool,
     /// The model has replied in the latest turn.
     answered: bool,
-    /// Inputs that the model failed on at once. One that it refuses would otherwise fail every later turn too.
+    /// Inputs on which the model failed before any reply. They are hidden, since a refused input would otherwise fail
+    /// every later turn too.
     withdrawn: Vec<Range<usize>>,
     /// The window before the latest turn's summary, until the model replies in that turn.
     before_summary: Option<Box<Window>>,
@@ -204,9 +205,10 @@ impl Conversation {
         self.window.plan(&self.history, self.context_limit()?, self.window.refusals.1)
     }
 
-    /// The event for a provider's saying that a request was too long, unless nothing can be done about that.
+    /// The event to log when the provider says that a request was too long, or None if compaction cannot help.
     pub fn context_exceeded(&self, error: &str) -> Option<Event> {
-        // What a summary leaves is smaller than the request that made it, but for the inputs. Another would not help.
+        // Apart from the inputs, the context is already smaller than the request that made the summary, so another
+        // summary would not help.
         if self.window.fresh {
             return None;
         }
@@ -220,7 +222,8 @@ impl Conversation {
         else {
             return None;
         };
-        // For a model that is in no table. If it is too much, the provider says so.
+        // These defaults are for a model that is not in the catalog. If one is too high, the provider's refusal leads
+        // to a compaction.
         let usual = match model.provider {
             Provider::Google => 1_000_000,
             Provider::Anthropic => 200_000,
@@ -249,7 +252,7 @@ fn line(message: &Message) -> Option<String> {
     }
 }
 
-/// Joins `lines` within `room` bytes. The longest give way first, since they are mostly the output of tools.
+/// Joins `lines` within `room` bytes. The longest lines are shortened first, since they are mostly tool output.
 fn fit(lines: &[String], room: usize) -> String {
     let mut each = room;
     while each > LEAST_MESSAGE && lines.iter().map(|line| line.len().min(each) + 1).sum::<usize>() > room {

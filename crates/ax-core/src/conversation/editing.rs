@@ -1,4 +1,4 @@
-//! What the file tools make of a file's contents. An error is what the model is told.
+//! How the file tools read and change a file's contents. Errors are messages for the model.
 
 use serde::Deserialize;
 

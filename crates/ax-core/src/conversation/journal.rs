@@ -15,9 +15,9 @@ pub(super) struct Journal(Vec<(String, Recorded)>);
 
 #[derive(Debug, Clone)]
 enum Recorded {
-    /// Nothing until it is finished.
+    /// The step's result, or None while the step runs.
     Step(Option<Data>),
-    /// Nothing once it is over.
+    /// When the sleep ends, or None once it has ended.
     Sleep(Option<Timestamp>),
     Approval(Question, Option<(bool, String)>),
     Call(String),

@@ -24,9 +24,7 @@ pub use editing::{Edit, Read, Write};
 pub use history::History;
 pub use journal::{StepReply, StepRequest};
 pub use next::{Action, Effect};
-pub use offer::{
-    ACTIVATE_SKILL, Offer, PACKED, RUN_SKILL_SCRIPT, SKILLS, Script, ServerCall, ServerTool, Skill, SkillList, ToolList,
-};
+pub use offer::{ACTIVATE_SKILL, Offer, PACKED, RUN_SKILL_SCRIPT, SKILLS, Script, ServerCall};
 pub use recovery::{Diagnosis, Suspect, Transient};
 pub use results::{AfterCall, AgentFailure, ToldToWait, ToolEnd};
 pub use toolbox::{BASH, Bash, EDIT, READ, Tool, WRITE};
@@ -49,7 +47,7 @@ pub struct Conversation {
     window: compaction::Window,
     /// The latest turn, which may have ended.
     turn: Option<Turn>,
-    /// Who takes the next turn if it names nobody.
+    /// The agent for the next turn, unless that turn names one.
     agent: Option<Agent>,
     timeout: Option<Duration>,
     turns_by_key: HashMap<String, Seq>,
@@ -152,7 +150,7 @@ impl Conversation {
         parked.map(|_| Event::Resumed).into_iter().collect()
     }
 
-    /// The question that is answered, and the events that answer it: none if that answer is already logged.
+    /// Returns the question and the events that answer it. There are no events if that answer is already logged.
     pub fn decide(&self, id: &str, approved: bool, comment: &str) -> Result<(String, Vec<Event>), Refusal> {
         if let Some(pending) = self.pending().filter(|pending| id.is_empty() || pending.id == id) {
             let decided = Event::ApprovalDecided { id: pending.id.clone(), approved, comment: comment.into() };
@@ -168,7 +166,8 @@ impl Conversation {
         }
     }
 
-    /// The event that goes with a yes to the pending question, where the user never wants it asked again.
+    /// The event to log with an approval of the pending question, when the user never wants to be asked about that tool
+    /// again.
     pub fn approve_always(&self) -> Result<Event, Refusal> {
         let asked = self.pending().filter(|pending| pending.asker == Asker::Tool);
         let call = self
@@ -203,14 +202,14 @@ impl Conversation {
         Event::Conversation(ModelReplied { messages, usage, cost_usd, truncated, paused })
     }
 
-    /// The event that has a failed call of a remote agent made again, unless it is time to give up.
+    /// The event that schedules a retry of a failed call to a remote agent, or None if it is time to give up.
     pub fn retry(&self, error: &str, retry_after: Option<Duration>, now: Timestamp) -> Option<Event> {
         self.call_again(error, Diagnosis { transient: Some(Transient::BrokenStream), retry_after, suspect: None }, now)
     }
 }
 
-/// The event that asks a question again in a fork that was made right after it, unless what asked it is
-/// not in the fork: a sub-agent, or a running command.
+/// For a fork made right after a question, the event that asks it again. None if the asker is a sub-agent or a running
+/// command, because neither exists in the fork.
 pub fn asked_again(event: &Event) -> Option<Event> {
     match event {
         Event::ApprovalRequested(question)
@@ -232,7 +231,7 @@ pub fn input_question_id(unique: &str) -> String {
     format!("{INPUT}{unique}")
 }
 
-/// This also holds for such a question once a parent has passed it on.
+/// Whether the question is answered in words. This also recognises an id that a parent conversation has prefixed.
 pub fn wants_input(question_id: &str) -> bool {
     question_id.rsplit('/').next().is_some_and(|own| own.starts_with(INPUT))
 }

@@ -6,7 +6,7 @@ use crate::Timestamp;
 use crate::event::ConversationEvent::{SleepEnded, ToolFinished};
 use crate::event::{Agent, Asker, CallOutcome, Delegate, Event, Outcome, Question, Reason};
 
-/// A command that is cut off this often may be what brings the server down.
+/// A tool call is not started more often than this, because the call itself may be what crashes the server.
 const MOST_STARTS: u32 = 10;
 
 #[derive(Debug, PartialEq)]
@@ -22,7 +22,7 @@ pub enum Action {
     },
     /// Stop the effect, cancel the open sub-agents, and log `TurnEnded`.
     End(Outcome),
-    /// Nothing, until the log grows or `until` comes.
+    /// Do nothing until the log grows or the time `until` comes.
     Idle {
         until: Option<Timestamp>,
     },

@@ -3,74 +3,28 @@
 
 use std::collections::HashSet;
 
+use serde::Deserialize;
 use serde::de::Error as _;
-use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::Tool;
 use crate::event::ConversationEvent::{SkillsFound, ToolsListed};
-use crate::event::Event;
-use crate::message::{ToolCall, is_default};
+use crate::event::{Event, ServerTool, Skill, SkillList, ToolList};
+use crate::message::ToolCall;
 
 pub const ACTIVATE_SKILL: &str = "activate_skill";
 pub const RUN_SKILL_SCRIPT: &str = "run_skill_script";
 /// Where a sandbox has the skills that are not among its own files.
 pub const SKILLS: &str = "/skills";
-/// The one parameter of a tool that is offered without its schema.
+/// The only parameter of a tool that is offered without its schema. It holds all the arguments as JSON text.
 pub const PACKED: &str = "arguments_json";
-/// What every provider allows a name.
+/// The longest tool name that every provider accepts.
 const LONGEST_NAME: usize = 64;
 
 #[derive(Debug, Clone, Default)]
 pub struct Offer {
     pub tools: ToolList,
     pub skills: SkillList,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct ToolList {
-    pub tools: Vec<ServerTool>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub problems: Vec<String>,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct ServerTool {
-    /// What the model calls it.
-    pub name: String,
-    pub server: String,
-    /// What its server calls it.
-    pub tool: String,
-    #[serde(skip_serializing_if = "is_default")]
-    pub preapproved: bool,
-    /// Its server says that a second call does no harm.
-    #[serde(skip_serializing_if = "is_default")]
-    pub idempotent: bool,
-    /// A provider refused its schema, so the model writes its arguments as one text.
-    #[serde(skip_serializing_if = "is_default")]
-    pub packed: bool,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct SkillList {
-    pub skills: Vec<Skill>,
-    /// Changes when what belongs in [`SKILLS`] does.
-    #[serde(skip_serializing_if = "is_default")]
-    pub version: String,
-    #[serde(skip_serializing_if = "is_default")]
-    pub problems: Vec<String>,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Skill {
-    pub name: String,
-    pub description: String,
-    /// In the sandbox.
-    pub folder: String,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -153,8 +107,9 @@ impl ServerTool {
 }
 
 impl ToolList {
-    /// Names the `tools` that follow this list, with none of the names in `taken`. A name that would not be the
-    /// tool's alone ends in a hash, and a tool keeps its name while it is listed, so no other inherits its approvals.
+    /// Assigns names to `tools`, the list that replaces this one, avoiding the names in `taken`. A name that would
+    /// clash gets a hash as its suffix. A tool keeps its name while it is listed, so that no other tool inherits its
+    /// approvals.
     pub fn name(&self, tools: &mut [ServerTool], taken: impl IntoIterator<Item = String>) {
         let mut taken: HashSet<String> = taken.into_iter().collect();
         for tool in tools.iter_mut() {
@@ -174,8 +129,8 @@ impl ToolList {
         }
     }
 
-    /// The list to try after a provider's `complaint` about a schema, unless nothing is left to pack. Where the
-    /// complaint names no tool, all are packed.
+    /// The list to retry with after a provider's `complaint` about a schema, with the offending tools offered without
+    /// theirs. If the complaint names no tool, that applies to all. None if the list would not change.
     pub fn without_schemas(&self, complaint: &str) -> Option<Self> {
         let words: HashSet<&str> = complaint.split(|c: char| !c.is_ascii_alphanumeric() && !"_-".contains(c)).collect();
         let names_one = self.tools.iter().any(|tool| words.contains(tool.name.as_str()));

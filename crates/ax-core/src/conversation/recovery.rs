@@ -47,13 +47,13 @@ pub enum Transient {
 pub enum Suspect {
     /// The provider does not take back signed or encrypted reasoning.
     Reasoning,
-    /// It refuses an image or a document.
+    /// The provider refuses an image or a document.
     Media,
-    /// It refuses that many of them.
+    /// The provider refuses this many images or documents.
     TooMuchMedia,
-    /// It refuses something in the messages, and does not say which part.
+    /// The provider refuses something in the messages, and does not say which part.
     Content,
-    /// It refuses the request or fails on it, in words that may as well be about the account or the service.
+    /// The provider refuses the request or fails on it, and the error could also be about the account or the service.
     Unexplained,
     /// The request was too long, or the model had nothing usable to say to it.
     Unknown,
@@ -63,7 +63,8 @@ pub enum Suspect {
 #[derive(Debug, Clone, Default)]
 pub(super) struct Omissions {
     made: Vec<(Omission, Range<usize>)>,
-    /// How many of those a successful call has followed. The others did not help, and end with their turn.
+    /// How many entries of `made` were followed by a successful call. The others did not help, and are dropped when
+    /// their turn ends.
     proven: usize,
     /// The length of the history after the model's latest reply.
     replied_at: usize,
@@ -128,7 +129,8 @@ fn omit(omission: Omission, message: Cow<'_, Message>) -> Option<Cow<'_, Message
 }
 
 impl Conversation {
-    /// The event that has a failed model call made again, as it was or with less in it. `None` ends the turn.
+    /// The event that retries a failed model call, either unchanged or with part of the history hidden. None means that
+    /// the turn must end.
     pub fn recover(&self, error: &str, diagnosis: Diagnosis, now: Timestamp) -> Option<Event> {
         use Omission::{EarlierTurns, NewMedia, NewResults, OldMedia, Reasoning, Results};
         let named: &[Omission] = match diagnosis.suspect {
@@ -137,7 +139,7 @@ impl Conversation {
             Some(Suspect::TooMuchMedia) => &[OldMedia, NewMedia],
             _ => &[],
         };
-        // The rest of the history was accepted before, so it is doubted only once a second turn fails too.
+        // The provider accepted the older history before, so it becomes a suspect only once a second turn fails too.
         let guesses: &[Omission] = match diagnosis.suspect {
             None => &[],
             Some(Suspect::Unexplained) if self.window.omissions.stuck => {

@@ -7,7 +7,8 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::editing::{Edit, Read, Write};
-use super::offer::{Script, ServerCall, Skill};
+use super::offer::{Script, ServerCall};
+use crate::event::Skill;
 use crate::message::ToolCall;
 
 pub const BASH: &str = "bash";
@@ -25,7 +26,7 @@ pub enum Tool {
     Read(Read),
     Write(Write),
     Edit(Edit),
-    /// Loads its instructions.
+    /// Loads a skill's instructions.
     Skill(Skill),
     Script(Script),
     Server(ServerCall),
@@ -75,13 +76,14 @@ impl Tool {
         }
     }
 
-    /// Whether it can be made again whatever the first call reached.
+    /// Whether the call is safe to repeat, however far the first attempt got.
     pub(super) fn is_idempotent(&self) -> bool {
         matches!(self, Self::Read(_) | Self::Skill(_)) || matches!(self, Self::Server(call) if call.tool.idempotent)
     }
 }
 
-/// The tools that are approved for good when a call of `name` is. Each way to change a file can do what the other can.
+/// The tools that are approved permanently along with `name`. `write` and `edit` go together, since each can do what
+/// the other can.
 pub(super) fn approved_with(name: &str) -> Vec<String> {
     if matches!(name, WRITE | EDIT) { vec![WRITE.into(), EDIT.into()] } else { vec![name.into()] }
 }

@@ -20,31 +20,31 @@ use crate::{Timestamp, later};
 
 #[derive(Debug, Clone)]
 pub struct Turn {
-    /// Of the event that started it.
+    /// The position of the `TurnStarted` event.
     pub seq: Seq,
     pub agent: Agent,
     pub approve_all: bool,
-    /// What users have said since the agent last spoke: all that a harness is sent.
+    /// The users' messages since the agent last spoke. A harness is sent only these.
     pub unanswered: Vec<Message>,
     /// Counts the calls of its agent, or the programs that joined it. Only the latest may record steps.
     pub attempt: u64,
     pub(crate) cancelled: bool,
     pub(super) ended: bool,
-    /// It came with a fork or an import, and has not gone on since.
+    /// The turn was copied by a fork or an import, and has not been resumed since.
     pub(super) inherited: bool,
     pub(super) parked: Option<Reason>,
     pub(super) pending: Option<Question>,
-    /// An intent is logged, and its result is not.
+    /// The start of a call is logged, and its result is not.
     pub(super) in_flight: bool,
     /// A snapshot was logged in the middle of the tool call under way.
     has_snapshot_of_call: bool,
-    /// Failed calls in a row.
+    /// How many calls in a row have failed, not counting outages.
     pub(super) failures: u32,
-    /// Those that an outage caused are counted here instead.
+    /// How many calls in a row have failed because of an outage.
     pub(super) outages: u32,
     pub(super) retry_at: Option<Timestamp>,
     pub(super) replies: u32,
-    /// Set by a reply that calls no tool, to whether it was cut short.
+    /// Set once a reply calls no tool. The value says whether the reply was truncated.
     pub(super) answered: Option<bool>,
     /// The tool calls of the latest reply, until all have results.
     pub(super) calls: Vec<Call>,
@@ -139,7 +139,7 @@ impl Turn {
             Event::CancelRequested => self.cancelled = true,
             Event::ApprovalRequested(question) => self.asked(question),
             Event::ApprovalDecided { approved, comment, .. } => self.decided(*approved, comment, history),
-            // What left the sandbox is not undone by rolling its files back.
+            // Rolling the files back cannot undo network traffic, so the call is no longer safe to repeat.
             Event::Egress { decision, repeats: 0 } if decision.verdict == Verdict::Allowed => {
                 self.calls.iter_mut().for_each(|call| call.repeatable = false);
             }
@@ -214,7 +214,7 @@ impl Turn {
             }
             ChildOutput { call, child_seq, messages, .. } => {
                 if let Some(child) = self.child_mut(call) {
-                    child.heard(*child_seq, messages);
+                    child.record_output(*child_seq, messages);
                 }
             }
             TurnEnded(_) => {
@@ -280,8 +280,8 @@ impl Turn {
         }
     }
 
-    /// The events that put a question, and that answer it at once where the user has approved everything.
-    /// That does not reach to a request, whose approval a Gateway demands, or to a question that wants words.
+    /// The events that ask a question, and that approve it at once if the user has approved everything. That blanket
+    /// approval covers neither a request that a Gateway holds nor a question that needs an answer in words.
     pub(super) fn ask(&self, question: Question) -> Vec<Event> {
         let at_once =
             self.approve_all && !crate::egress::is_for_request(&question.id) && !super::wants_input(&question.id);

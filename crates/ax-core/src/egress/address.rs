@@ -5,9 +5,9 @@ use std::sync::LazyLock;
 
 use ipnet::IpNet;
 
-/// What a server knows of the machine that it runs on.
+/// The addresses and ports of the machine that the server runs on.
 #[derive(Debug, Clone, Default)]
-pub struct Surroundings {
+pub struct LocalNetwork {
     /// The addresses of the host's interfaces.
     pub own: Vec<IpAddr>,
     /// Private networks that the operator lets everybody's rules name.
@@ -38,7 +38,7 @@ static RANGES: LazyLock<Vec<(IpNet, &str)>> = LazyLock::new(|| {
     ranges.into_iter().flat_map(nets).collect()
 });
 
-impl Surroundings {
+impl LocalNetwork {
     /// What kind of address this is, unless it is a public one.
     pub fn describe(&self, address: IpAddr) -> Option<&'static str> {
         let address = carried(address);

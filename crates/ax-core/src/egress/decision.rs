@@ -63,8 +63,9 @@ impl std::fmt::Display for Decision {
     }
 }
 
-/// Passes on the first decision of each kind and counts the rest. Once it has seen many kinds it drops the request
-/// from new ones, and then the host, so between two drains it yields a bounded number of events.
+/// Limits how many decisions are logged. It passes on the first of each distinct decision and counts the repeats. After
+/// many distinct ones it drops the method and path from new ones, and then the host, so the number of events between
+/// two drains is bounded.
 #[derive(Debug, Default)]
 pub struct Tally {
     repeats: BTreeMap<Decision, u64>,

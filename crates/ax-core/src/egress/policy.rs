@@ -4,12 +4,12 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::address::{LINK_LOCAL, Surroundings};
+use super::address::{LINK_LOCAL, LocalNetwork};
 use super::denial::Denial;
 use super::path;
 use super::rule::Rule;
+use super::spec::Header;
 use super::target::{Host, Target};
-use crate::manifest::Header;
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Policy {
@@ -22,7 +22,7 @@ pub struct Policy {
     pub parent: Option<Arc<Policy>>,
 }
 
-/// As much as is known so far of what a sandbox tries.
+/// What is known so far about a connection or a request that a sandbox attempts.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Attempt {
     pub target: Target,
@@ -50,7 +50,7 @@ pub struct Permit {
 }
 
 impl Policy {
-    pub fn judge(&self, attempt: &Attempt, around: &Surroundings) -> Result<Permit, Denial> {
+    pub fn judge(&self, attempt: &Attempt, around: &LocalNetwork) -> Result<Permit, Denial> {
         let target = &attempt.target;
         let mut rules: Vec<&Rule> = self.rules.iter().filter(|rule| rule.covers(target)).collect();
         if rules.is_empty() {
@@ -96,13 +96,14 @@ impl Policy {
         matched: &[&Rule],
         address: IpAddr,
         port: u16,
-        around: &Surroundings,
+        around: &LocalNetwork,
     ) -> Result<(), Denial> {
         if around.is_server(address, port) {
             return Err(Denial::ServerPort);
         }
         let Some(kind) = around.describe(address) else { return Ok(()) };
-        // A rule for the address that has conditions lends it to no name, since they would not be checked.
+        // A host name may resolve to a private address that another rule allows, but only if that rule has no
+        // conditions, since they would not be checked.
         let mut lenders = matched.iter().copied().chain(self.rules.iter().filter(|rule| !rule.inspects()));
         let by_name = kind != LINK_LOCAL && matched.iter().any(|rule| rule.is_for_one_name());
         if !by_name && !lenders.any(|rule| rule.names(address, port)) {
@@ -122,7 +123,7 @@ impl Policy {
             (Host::Ip(_), None) => true,
             (Host::Ip(_), Some(name)) => {
                 let named = Target { host: name.clone(), port: target.port };
-                self.judge(&named.into(), &Surroundings::default()).is_ok_and(|permit| !permit.inspect)
+                self.judge(&named.into(), &LocalNetwork::default()).is_ok_and(|permit| !permit.inspect)
             }
         };
         fits.then_some(()).ok_or_else(|| Denial::OtherName(name.cloned()))

@@ -6,10 +6,10 @@ use std::str::FromStr;
 
 use ipnet::IpNet;
 
+use super::spec::{Approval, Header, HostRule};
 use super::target::{HOST_LOOPBACK, Host, Target};
 use super::{address, path};
 use crate::id::ParseError;
-use crate::manifest::{Approval, Header, HostRule};
 
 /// These say where a request goes and where it ends, so the gateway alone sets them.
 const FRAMING: [&str; 6] = ["host", "content-length", "transfer-encoding", "connection", "upgrade", "accept-encoding"];
@@ -140,12 +140,12 @@ impl Rule {
         matches!(self.hosts, Hosts::Name(_))
     }
 
-    /// Whether the rule's author meant this address, which is not a public one.
+    /// Whether the rule explicitly names this non-public address, as opposed to covering it with a wildcard.
     pub(super) fn names(&self, address: IpAddr, port: u16) -> bool {
         (self.hosts.is_one_address() || self.hosts.is_private()) && self.covers(&Target { host: address.into(), port })
     }
 
-    /// Whether this rule gives all that `other` does.
+    /// Whether this rule allows everything that `other` allows.
     pub(super) fn includes(&self, other: &Self) -> bool {
         let within = |ours: &[String], theirs: &[String], fits: fn(&str, &str) -> bool| {
             let fits_one = |theirs: &String| ours.iter().any(|ours| fits(ours, theirs));

@@ -6,7 +6,6 @@ use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::manifest::HostRule;
 
 fn allow(flags: &[&str]) -> Policy {
     let rules = flags.iter().map(|flag| flag.parse().unwrap()).collect();
@@ -36,7 +35,7 @@ fn request(target: &str, method: &str, path: &str) -> Attempt {
 
 fn judge(policy: &Policy, attempt: &Attempt) -> Result<Permit, Denial> {
     let (own, opened) = (vec!["203.0.113.9".parse().unwrap()], vec!["10.7.0.0/16".parse().unwrap()]);
-    policy.judge(attempt, &Surroundings { own, opened, server_ports: vec![8494] })
+    policy.judge(attempt, &LocalNetwork { own, opened, server_ports: vec![8494] })
 }
 
 #[test]

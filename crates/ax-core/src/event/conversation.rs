@@ -2,9 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{CallOutcome, Files, Omission, Outcome, TurnStart};
+use super::{CallOutcome, Files, Omission, Outcome, SkillList, ToolList, TurnStart};
 use crate::Timestamp;
-use crate::conversation::{SkillList, ToolList};
 use crate::data::Data;
 use crate::id::{RunId, Seq};
 use crate::message::{Media, Message, is_default};
@@ -14,7 +13,7 @@ use crate::model::Usage;
 #[serde(tag = "type", rename_all = "snake_case", rename_all_fields = "camelCase")]
 pub enum ConversationEvent {
     TurnStarted(Box<TurnStart>),
-    /// The intent to call the model.
+    /// The model is about to be called.
     ModelCalled,
     ModelReplied {
         messages: Vec<Message>,
@@ -28,7 +27,8 @@ pub enum ConversationEvent {
         #[serde(default, skip_serializing_if = "is_default")]
         paused: bool,
     },
-    /// The call was cancelled or broke off, and is charged this much. It is an estimate unless the reply had arrived.
+    /// The model call was cancelled or broke off, and is charged this much. The amount is an estimate unless the whole
+    /// reply had arrived.
     ModelCutOff {
         usage: Usage,
         #[serde(rename = "costUSD", default, skip_serializing_if = "is_default")]
@@ -38,14 +38,14 @@ pub enum ConversationEvent {
     ContextExceeded {
         error: String,
     },
-    /// The provider refused the call, so it is made again without a part of the history. The model is not shown that
-    /// part any more if a call then succeeds, and is shown it again if the turn ends first.
+    /// The provider refused the call, so it is retried with part of the history left out. If a retry succeeds, that
+    /// part stays hidden from the model. If the turn ends first, it is shown again.
     ContextReduced {
         error: String,
         omitted: Omission,
     },
-    /// The model's reply was a summary. From here on it is shown that, in place of the history's first `kept_from`
-    /// messages other than this turn's inputs. That is undone if the turn fails on its model before any reply.
+    /// The model summarised the history. From now on it sees the summary in place of the first `kept_from` messages,
+    /// except for this turn's inputs. This is undone if the turn fails with a model error before any reply.
     Compacted {
         summary: String,
         kept_from: usize,
@@ -53,21 +53,21 @@ pub enum ConversationEvent {
         #[serde(rename = "costUSD", default, skip_serializing_if = "is_default")]
         cost_usd: Option<f64>,
     },
-    /// The intent to call a remote agent, or a client's arrival as the agent.
+    /// A remote agent is about to be called, or a client has connected to act as the agent.
     AgentCalled {
-        /// The client is the one that was there before, and only lost its connection.
+        /// The same client as before has reconnected.
         #[serde(default, skip_serializing_if = "is_default")]
         reconnected: bool,
     },
     AgentOutput {
         messages: Vec<Message>,
-        /// Set where the output is a durable step.
+        /// The name of the durable step, if the output is one.
         #[serde(default, skip_serializing_if = "is_default")]
         step: Option<String>,
     },
-    /// The agent let go, with its turn still open.
+    /// The agent returned without ending its turn.
     AgentReturned {
-        /// The sub-agent call that it waits for.
+        /// The id of the sub-agent call that the agent waits for.
         #[serde(default, skip_serializing_if = "is_default")]
         joining: Option<String>,
     },
@@ -79,7 +79,8 @@ pub enum ConversationEvent {
         #[serde(default, skip_serializing_if = "is_default")]
         outage: bool,
     },
-    /// The pending question was put again, to a client that came without an answer and perhaps with `inputs`.
+    /// The pending question was repeated to a client that connected without an answer. `inputs` are any messages that
+    /// the client brought.
     AskedAgain {
         id: String,
         question: String,
@@ -92,14 +93,14 @@ pub enum ConversationEvent {
     },
     /// The tools of MCP servers that the model is offered from now on.
     ToolsListed(ToolList),
-    /// The same for skills.
+    /// The skills that the model is offered from now on.
     SkillsFound(SkillList),
-    /// Part of the result that follows.
+    /// Images that belong to the result in the `ToolFinished` that follows.
     ToolImages {
         call: String,
         images: Vec<Media>,
     },
-    /// The intent to run a tool in the sandbox.
+    /// A tool is about to run in the sandbox.
     ToolStarted {
         call: String,
         /// Whether rolling the files back undoes all that the call can do.
@@ -108,13 +109,13 @@ pub enum ConversationEvent {
     /// The result of a tool or a sub-agent, as the model sees it.
     ToolFinished {
         call: String,
-        /// Of the tool or the agent.
+        /// The name of the tool or the sub-agent.
         name: String,
         outcome: CallOutcome,
         output: String,
         #[serde(default, skip_serializing_if = "is_default")]
         exit_code: Option<i32>,
-        /// Set where the call changed them.
+        /// The run's files, if the call changed them.
         #[serde(default, skip_serializing_if = "is_default")]
         files: Option<Files>,
     },
@@ -134,7 +135,7 @@ pub enum ConversationEvent {
         child_seq: Seq,
         messages: Vec<Message>,
     },
-    /// The intent to run a durable step that must not run twice.
+    /// A durable step that must not run twice is about to run.
     StepStarted {
         name: String,
     },

@@ -5,10 +5,8 @@ use serde::{Deserialize, Serialize};
 use super::{Agent, Files};
 use crate::id::RunId;
 use crate::message::is_default;
-use crate::prepare::Step;
-use crate::resource::{Kind, Tags};
+use crate::resource::{Condition, Kind, Tags};
 use crate::spec::{Resources, TaskSpec};
-use crate::summary::Condition;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -25,19 +23,20 @@ pub struct Creation {
     pub folder: String,
     #[serde(default, skip_serializing_if = "is_default")]
     pub console: Console,
-    /// The owner wrote its spec, so it may use what only the owner may.
+    /// The server's owner wrote the spec, so the run may use features that only the owner may.
     #[serde(default, skip_serializing_if = "is_default")]
     pub by_owner: bool,
-    /// The owner gave it rules, which may therefore name private addresses.
+    /// The server's owner wrote the run's egress rules, so they may name private addresses.
     #[serde(default, skip_serializing_if = "is_default")]
     pub private_network: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub parent: Option<Parent>,
-    /// The run whose budget its model calls count against too, and so against whatever that draws on.
+    /// The run whose budget this run's model calls also count against. They count against every budget above that one
+    /// too.
     #[serde(default, skip_serializing_if = "is_default")]
     pub draws_on: Option<RunId>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub step: Option<Step>,
+    #[serde(rename = "step", default, skip_serializing_if = "is_default")]
+    pub stage: Option<StageId>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub idempotency_key: String,
 }
@@ -56,7 +55,7 @@ impl Creation {
             private_network,
             parent,
             draws_on: None,
-            step: None,
+            stage: None,
             idempotency_key,
         }
     }
@@ -113,13 +112,13 @@ pub struct Fork {
     pub mid_turn: bool,
     #[serde(flatten)]
     pub tags: Tags,
-    /// Takes the place of the source's agent.
+    /// The agent that replaces the source's agent.
     #[serde(default, skip_serializing_if = "is_default")]
     pub agent: Option<Agent>,
-    /// Takes the place of the source's.
+    /// The spec that replaces the source's spec.
     #[serde(default, skip_serializing_if = "is_default")]
     pub spec: Option<TaskSpec>,
-    /// A Task has another command, which starts on the files as they are here and replays nothing.
+    /// The fork is a Task with a new command, which starts on the files at the fork point and replays nothing.
     #[serde(default, skip_serializing_if = "is_default")]
     pub afresh: bool,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -133,10 +132,10 @@ pub struct Preparation {
     /// The Workspaces and the Gateway that the Task names were all found.
     #[serde(skip_serializing_if = "is_default")]
     pub bound: bool,
-    #[serde(skip_serializing_if = "is_default")]
-    pub lent: Option<Lent>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub reach: crate::manifest::Reach,
+    #[serde(rename = "lent", skip_serializing_if = "is_default")]
+    pub defaults: Option<WorkspaceDefaults>,
+    #[serde(rename = "reach", skip_serializing_if = "is_default")]
+    pub mcp_egress: crate::manifest::McpEgress,
     /// One of the Workspaces names a path of the host.
     #[serde(skip_serializing_if = "is_default")]
     pub names_host: bool,
@@ -150,10 +149,10 @@ pub struct Preparation {
     pub conditions: Vec<Condition>,
 }
 
-/// What a Workspace gives a Task that states neither.
+/// The image and the resources that a Workspace supplies to a Task that sets neither.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Lent {
+pub struct WorkspaceDefaults {
     #[serde(skip_serializing_if = "is_default")]
     pub image: String,
     /// The owner wrote both the Task and the Workspace that names the image, so the pull is the owner's.
@@ -161,4 +160,29 @@ pub struct Lent {
     pub owners_image: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub resources: Resources,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Stage {
+    Resolve,
+    Clone,
+    Setup,
+    Goal,
+}
+
+impl std::fmt::Display for Stage {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// Marks a run as one stage of a Workspace's preparation. Only the server sets it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StageId {
+    /// The `uid` of the Workspace that it belongs to.
+    pub workspace: RunId,
+    pub stage: Stage,
+    /// The hash of all the inputs that determine the stage's result.
+    pub key: String,
 }

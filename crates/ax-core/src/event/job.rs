@@ -10,19 +10,19 @@ use crate::replay::Source;
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case", rename_all_fields = "camelCase")]
 pub enum JobEvent {
-    /// The intent to start a Task's command.
+    /// A Task's command is about to start, or a batch is about to let its cases run.
     Started,
-    /// Where a Task's model calls go, from now on.
+    /// The model that the Task's model calls go to from now on.
     ModelChosen(Box<ModelSettings>),
-    /// Another Task's log answers this one's requests, and none is sent.
+    /// This Task's requests are answered from another Task's log, and none of them is sent.
     RecordingChosen(Source),
-    /// The command asked for a call that a budget has no room for, and is to be stopped.
+    /// A model call was refused because a budget is used up, so the work must stop.
     BudgetExhausted { message: String },
     /// The children that still ran when the Task ended have been cancelled.
     ChildrenEnded,
-    /// The outcome of a Task.
+    /// The Task or the batch has ended.
     Ended(Outcome),
-    /// An attempt to post the outcome. Without `retry_at` it was the last.
+    /// ax tried to post the outcome to the webhook. Without `retry_at` there is no further attempt.
     Notified {
         #[serde(default, skip_serializing_if = "is_default")]
         error: Option<String>,

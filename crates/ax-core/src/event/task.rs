@@ -10,7 +10,7 @@ use crate::replay::{ModelAnswer, Piece, Reply, Request};
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case", rename_all_fields = "camelCase")]
 pub enum TaskEvent {
-    /// The intent to pass on a sandbox's request to its model.
+    /// The gateway is about to forward the sandbox's request to the model.
     ModelRequested {
         #[serde(flatten)]
         request: Box<Request>,
@@ -18,7 +18,8 @@ pub enum TaskEvent {
         body: Vec<Piece>,
     },
     ModelAnswered(Box<ModelAnswer>),
-    /// The intent to send a request that may change something, in a Task that recovers by replay.
+    /// The gateway is about to send a request that may have side effects. Only a Task that recovers by replay logs
+    /// this.
     RequestSent(Box<Request>),
     RequestAnswered {
         request: Seq,
@@ -27,26 +28,28 @@ pub enum TaskEvent {
     /// Somebody approved sending a request that may repeat the one at that `seq` of the recording.
     RequestRepeated {
         request: Seq,
-        /// Whether it has that one's method and URL, and not only its host.
+        /// Whether the new request has the recorded one's method and URL, and not only its host.
         same_url: bool,
     },
     /// Like `RequestSent`, for the first connection of an attempt to `HOST:PORT` that the gateway cannot read.
     ConnectionOpened {
         target: String,
     },
-    /// A request was answered as the one at that `seq` of the recording had been.
+    /// A request got the answer that was recorded for the request at this `seq`.
     Replayed {
         request: Seq,
         #[serde(default, skip_serializing_if = "is_default")]
         model: String,
     },
-    /// The first request of an attempt that is not in the recording, which had `expected` next.
+    /// This attempt made its first request that is not in the recording. `expected` is the recorded request that was
+    /// due.
     ReplayDiverged {
         #[serde(default, skip_serializing_if = "is_default")]
         expected: Option<Seq>,
         difference: String,
     },
-    /// The Task lends out what it has reserved, because it is idle or, with `waiting`, awaits an answer at its gateway.
+    /// The Task's processes were frozen, and other runs may use what it has reserved. The Task is idle or, with
+    /// `waiting`, waits for an answer from its gateway.
     Frozen {
         #[serde(default, skip_serializing_if = "is_default")]
         waiting: bool,
@@ -56,19 +59,20 @@ pub enum TaskEvent {
     SuspendFailed {
         message: String,
     },
-    /// At the next start, the command goes on where it was.
+    /// The command's memory was checkpointed, so the next start continues where the command stopped.
     MemoryKept(Memory),
     /// A checkpoint or a restore failed, so the command starts anew on its files.
     MemoryLost {
         message: String,
     },
-    /// A child Task was created, together with this event. The Task calls it `name`, and the atespace `task`.
+    /// A child Task was created in the same transaction. `name` is the parent's name for it, and `task` is its name in
+    /// the atespace.
     ChildCreated {
         name: String,
         task: String,
         run: RunId,
     },
-    /// The case failed, and another has taken its place in the batch.
+    /// This Task is a failed case of a batch, and a new attempt at the case has replaced it.
     Superseded,
     /// The command is about to get input that the log does not hold.
     StdinUsed,

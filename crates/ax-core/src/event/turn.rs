@@ -77,7 +77,7 @@ impl Agent {
     }
 }
 
-/// All that a model call needs, but for the key.
+/// Everything that a model call needs, except for the key.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ModelSettings {
@@ -100,7 +100,7 @@ pub struct ModelSettings {
     /// The size of the model's context. Without it, what is usual for the provider.
     #[serde(default, skip_serializing_if = "is_default")]
     pub context_tokens: Option<u32>,
-    /// From the table of models. Those of the `source` take their place.
+    /// The prices from the model catalog. Prices in `source` take precedence.
     #[serde(default, skip_serializing_if = "is_default")]
     pub listed_prices: Option<Box<Prices>>,
     pub timeout: Span,
@@ -133,7 +133,7 @@ impl ModelSettings {
     }
 }
 
-/// A part of a history that its model is no longer shown. What is new came after the model's latest reply.
+/// A part of the history that is hidden from the model. "New" means after the model's latest reply.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Omission {

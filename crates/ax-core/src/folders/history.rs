@@ -15,7 +15,7 @@ struct Exchange {
     /// How many snapshots came before it.
     position: usize,
     receipt: String,
-    step: Step,
+    transfer: Transfer,
 }
 
 /// What one pull, of any run, merged into the folder.
@@ -27,10 +27,10 @@ pub struct Receipt<'a> {
     pub is_whole: bool,
 }
 
-/// One step from a run's first files to those that it has in common with the folder.
+/// One pull or push. Applied in order to a run's first files, these give its merge base with the folder.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Step {
-    /// A pull for which there is no receipt left them with this in common.
+pub enum Transfer {
+    /// A pull whose receipt is gone left this snapshot as the merge base.
     Pulled(SnapshotId),
     /// The user's edits led from `before` to `after`.
     Pushed { before: SnapshotId, after: SnapshotId },
@@ -53,8 +53,8 @@ impl History {
         if let Event::Synced { folder: own, workspace: place, base, before, receipt } = event
             && (own.as_str(), place.as_str()) == (folder, workspace)
         {
-            let step = before.map_or(Step::Pulled(*base), |before| Step::Pushed { before, after: *base });
-            self.exchanges.push(Exchange { position: self.snapshots.len(), receipt: receipt.clone(), step });
+            let transfer = before.map_or(Transfer::Pulled(*base), |before| Transfer::Pushed { before, after: *base });
+            self.exchanges.push(Exchange { position: self.snapshots.len(), receipt: receipt.clone(), transfer });
         }
     }
 
@@ -78,14 +78,14 @@ impl History {
 
     /// What the folder and the run had in common before and after each push.
     pub fn pushes(&self) -> Vec<(SnapshotId, SnapshotId)> {
-        let push = |exchange: &Exchange| match exchange.step {
-            Step::Pushed { before, after } => Some((before, after)),
+        let push = |exchange: &Exchange| match exchange.transfer {
+            Transfer::Pushed { before, after } => Some((before, after)),
             _ => None,
         };
         self.exchanges.iter().filter_map(push).collect()
     }
 
-    pub fn steps(&self, receipts: &[Receipt<'_>]) -> Vec<Step> {
+    pub fn transfers(&self, receipts: &[Receipt<'_>]) -> Vec<Transfer> {
         let marks = self.marks();
         let shared = |receipt: &Receipt<'_>| marks.iter().zip(receipt.marks).take_while(|(a, b)| a == b).count();
         // A receipt knows more than the log does: the pull may have been undone.
@@ -93,17 +93,17 @@ impl History {
             |id: &str| receipts.iter().any(|receipt| receipt.id == id && shared(receipt) == receipt.marks.len());
         let logged =
             self.exchanges.iter().filter(|exchange| exchange.receipt.is_empty() || !has_receipt(&exchange.receipt));
-        let mut steps: Vec<_> = logged.map(|exchange| (exchange.position, exchange.step)).collect();
+        let mut transfers: Vec<_> = logged.map(|exchange| (exchange.position, exchange.transfer)).collect();
         for (receipt, position) in receipts.iter().map(shared).enumerate().filter(|(_, position)| *position > 1) {
-            steps.push((position, Step::Received { volume: self.snapshots[position - 1], receipt }));
+            transfers.push((position, Transfer::Received { volume: self.snapshots[position - 1], receipt }));
         }
-        steps.sort_by_key(|(position, _)| *position);
-        let replaces_all = |(_, step): &(usize, Step)| match step {
-            Step::Pulled(_) => true,
-            Step::Pushed { .. } => false,
-            Step::Received { receipt, .. } => receipts[*receipt].is_whole,
+        transfers.sort_by_key(|(position, _)| *position);
+        let replaces_all = |(_, transfer): &(usize, Transfer)| match transfer {
+            Transfer::Pulled(_) => true,
+            Transfer::Pushed { .. } => false,
+            Transfer::Received { receipt, .. } => receipts[*receipt].is_whole,
         };
-        let start = steps.iter().rposition(replaces_all).unwrap_or(0);
-        steps[start..].iter().map(|(_, step)| *step).collect()
+        let start = transfers.iter().rposition(replaces_all).unwrap_or(0);
+        transfers[start..].iter().map(|(_, transfer)| *transfer).collect()
     }
 }

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::spec::TaskSpec;
 
-/// None of these is built into a sandbox or its files.
+/// The keys that may change after a Task has started, because none of them is built into its sandbox or its files.
 const CHANGEABLE: [&str; 6] = ["suspend", "budget", "retry", "notify", "idle", "debug"];
 
 impl TaskSpec {

@@ -39,12 +39,13 @@ impl Manifest {
         }
     }
 
-    /// Whether it gives the owner's runs more if the owner wrote it: private networks, or a variable.
+    /// Whether the manifest grants more if the server's owner wrote it: access to private networks, or to one of the
+    /// owner's environment variables.
     pub fn gains_from_owner(&self) -> bool {
         match &self.body {
             Body::Gateway(gateway) => !gateway.egress.allowlist.hosts.is_empty(),
             Body::Model(model) => model.secret_key.is_some(),
-            Body::Workspace(workspace) => workspace.has_steps() || !workspace.mcp.servers.is_empty(),
+            Body::Workspace(workspace) => workspace.has_stages() || !workspace.mcp.servers.is_empty(),
             Body::Task(_) | Body::Secret(_) => false,
         }
     }

@@ -75,7 +75,7 @@ pub enum Ask {
 /// The hosts that a run's Workspaces need for their MCP servers.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Reach {
+pub struct McpEgress {
     pub rules: Vec<HostRule>,
     /// The owner wrote every Workspace that they come from.
     #[serde(skip_serializing_if = "is_default")]

@@ -43,11 +43,3 @@ impl fmt::Debug for SecretData {
         f.debug_tuple("SecretData").field(&self.redacted().keys).finish()
     }
 }
-
-/// One value of a Secret in the same atespace.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct SecretKeyRef {
-    pub name: String,
-    pub key: String,
-}

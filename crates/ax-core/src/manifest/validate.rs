@@ -10,9 +10,8 @@ use std::path::{Component, Path, PathBuf};
 
 use serde_json::{Map, Value};
 
-use super::gateway::check_host;
 use super::{Body, GatewaySpec, GitRepo, Header, Manifest, Problem, Remote, SecretData, SecretKeyRef, WorkspaceSpec};
-use crate::egress::Rule;
+use crate::egress::{Rule, check_host};
 use crate::id::ParseError;
 use crate::quantity::Quantity;
 use crate::resource::{Kind, Tags};
@@ -46,7 +45,7 @@ impl Manifest {
 struct Check(Vec<Problem>);
 
 impl Check {
-    /// Notes a problem unless `holds`, which it passes on.
+    /// Records a problem unless `holds` is true, and returns `holds`.
     fn that(&mut self, holds: bool, path: impl Display, message: impl Display) -> bool {
         if !holds {
             self.0.push(Problem { path: path.to_string(), message: message.to_string() });

@@ -8,7 +8,7 @@ use crate::spec::WORKSPACE;
 /// Something that a manifest asks for and does not get, although it is accepted.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Warning {
-    /// One word, for a condition.
+    /// The warning in one word, for use as a condition's reason.
     pub reason: &'static str,
     pub message: String,
 }

@@ -26,7 +26,7 @@ pub struct WorkspaceSpec {
     pub mcp: Mcp,
     #[serde(skip_serializing_if = "is_default")]
     pub skills: Skills,
-    /// See [`WorkspaceSpec::lend_profile`].
+    /// See [`WorkspaceSpec::apply_defaults`].
     #[serde(skip_serializing_if = "is_default")]
     pub image: String,
     #[serde(skip_serializing_if = "is_default")]
@@ -35,12 +35,12 @@ pub struct WorkspaceSpec {
 
 impl WorkspaceSpec {
     /// Whether something has to run before a Task can start from it.
-    pub fn has_steps(&self) -> bool {
+    pub fn has_stages(&self) -> bool {
         !self.git.is_empty() || !self.setup.commands.is_empty() || self.setup.gateway.is_some()
     }
 
-    /// Gives this Workspace's image and resources to a run that states neither.
-    pub fn lend_profile(&self, profile: &mut Profile) {
+    /// Applies this Workspace's image and resources to a run that sets neither.
+    pub fn apply_defaults(&self, profile: &mut Profile) {
         if profile.image.is_empty() && is_default(&profile.resources) {
             (profile.image, profile.resources) = (self.image.clone(), self.resources.clone());
         }
@@ -74,7 +74,7 @@ pub struct Setup {
     pub commands: Vec<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub gateway: Option<Reference>,
-    /// Of each step.
+    /// The timeout of each stage of the preparation.
     #[serde(skip_serializing_if = "is_default")]
     pub timeout: Option<Span>,
 }

@@ -1,7 +1,7 @@
-//! The steps that find out which commit a name stands for, and that clone it.
+//! The stages that resolve a branch or a tag to a commit, and that clone it.
 
-use super::{Bench, Order, Stage, Terms};
-use crate::event::Files;
+use super::{StageContext, StagePlan, StageSandbox};
+use crate::event::{Files, Stage};
 use crate::manifest::GitRepo;
 use crate::spec::Profile;
 
@@ -12,12 +12,12 @@ const RESOLVE: &str = concat!(include_str!("git.sh"), r#"exec git ls-remote --sy
 const FETCH: &str = concat!(include_str!("git.sh"), include_str!("clone.sh"));
 const BRANCHES: &str = "refs/heads/";
 
-/// A repository, and the sandbox's way to it.
+/// A repository, and what a sandbox needs in order to reach it.
 pub struct Repository<'a> {
     pub spec: &'a GitRepo,
-    /// As git in the sandbox is given it.
+    /// The URL that git uses inside the sandbox.
     pub url: String,
-    /// With the rule or the mount that it needs.
+    /// The sandbox's profile, including the egress rule or the mount that the URL needs.
     pub profile: Profile,
     /// An empty volume at [`CLONE`].
     pub files: Files,
@@ -48,7 +48,7 @@ impl Repository<'_> {
         (matches!(name.len(), 40 | 64) && is_hex(name)).then(|| Revision::of(name, ""))
     }
 
-    /// The references that may be meant, in the order in which they count.
+    /// The git references that the `branch` field may mean, in order of precedence.
     fn candidates(&self) -> Vec<String> {
         match self.spec.branch.as_str() {
             "" | "HEAD" => vec!["HEAD".into(), format!("{BRANCHES}main")],
@@ -57,8 +57,8 @@ impl Repository<'_> {
         }
     }
 
-    pub fn resolve(&self, terms: &Terms) -> Order {
-        self.order(terms, Stage::Resolve, "looking up", RESOLVE, self.candidates())
+    pub fn resolve(&self, context: &StageContext) -> StagePlan {
+        self.plan(context, Stage::Resolve, "looking up", RESOLVE, self.candidates())
     }
 
     /// Reads what [`Self::resolve`] printed.
@@ -78,22 +78,29 @@ impl Repository<'_> {
         }
     }
 
-    pub fn fetch(&self, terms: &Terms, revision: &Revision) -> Order {
+    pub fn fetch(&self, context: &StageContext, revision: &Revision) -> StagePlan {
         let depth = if self.spec.depth == 0 { String::new() } else { self.spec.depth.to_string() };
         let arguments = vec![revision.object.clone(), revision.reference.clone(), depth];
-        self.order(terms, Stage::Clone, "cloning", FETCH, arguments)
+        self.plan(context, Stage::Clone, "cloning", FETCH, arguments)
     }
 
-    fn order(&self, terms: &Terms, stage: Stage, verb: &str, script: &str, arguments: Vec<String>) -> Order {
+    fn plan(
+        &self,
+        context: &StageContext,
+        stage: Stage,
+        verb: &str,
+        script: &str,
+        arguments: Vec<String>,
+    ) -> StagePlan {
         let command = ["sh", "-c", script, "git", &self.url].map(String::from).into_iter().chain(arguments);
 
-        let bench = Bench {
+        let sandbox = StageSandbox {
             path: CLONE.into(),
             profile: self.profile.clone(),
             files: self.files.clone(),
             digest: String::new(),
         };
-        terms.order(stage, format!("{verb} {}", self.spec.repo), &bench, command.collect(), String::new())
+        context.plan(stage, format!("{verb} {}", self.spec.repo), &sandbox, command.collect(), String::new())
     }
 }
 

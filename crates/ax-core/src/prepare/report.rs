@@ -1,10 +1,10 @@
-//! What a step came to: a fold over its log.
+//! The result of a stage, folded from its log.
 
-use super::{GOAL_NOT_MET, Order, Stage};
+use super::{GOAL_NOT_MET, StagePlan};
 use crate::egress::Verdict;
 use crate::event::ConversationEvent::{ModelReplied, TurnEnded};
 use crate::event::JobEvent::{Ended, Started};
-use crate::event::{Event, Files, Outcome, Reason};
+use crate::event::{Event, Files, Outcome, Reason, Stage};
 use crate::message::Content;
 
 const KEPT_BYTES: usize = 64 << 10;
@@ -15,7 +15,7 @@ const QUOTED_REFUSALS: usize = 3;
 #[derive(Debug, Clone, Default)]
 pub struct Report {
     pub files: Files,
-    /// Of its image.
+    /// The digest of the stage's image.
     pub digest: String,
     outcome: Outcome,
     /// The end of the last attempt's output.
@@ -68,8 +68,8 @@ impl Report {
         String::from_utf8_lossy(&self.printed).into()
     }
 
-    /// Why the step failed, in its own last words.
-    pub fn failure(&self, order: &Order) -> String {
+    /// Explains why the stage failed, quoting the last lines of its output.
+    pub fn failure(&self, plan: &StagePlan) -> String {
         let how = match (self.outcome.reason, self.outcome.message.as_str()) {
             (Some(Reason::Cancelled), _) => "was cancelled".into(),
             (Some(Reason::DeadlineExceeded), why) => format!("failed: {why}; setup.timeout changes that"),
@@ -83,17 +83,16 @@ impl Report {
             printed.lines().filter_map(|line| line.rsplit('\r').map(str::trim_end).find(|part| !part.is_empty()));
         let mut lines: Vec<String> =
             shown.rev().take(QUOTED_LINES).map(|line| line.chars().take(LONGEST_LINE).collect()).collect();
-        lines.push(format!("{} {how}", order.activity));
+        lines.push(format!("{} {how}", plan.activity));
         lines.reverse();
         lines.extend(self.refusals.iter().cloned());
-        if self.refusals.is_empty() && order.step.stage == Stage::Setup && crate::egress::tells_of_no_network(&printed)
-        {
+        if self.refusals.is_empty() && plan.id.stage == Stage::Setup && crate::egress::tells_of_no_network(&printed) {
             lines.push("setup reaches only what its Gateway allows: name one as setup.gateway".into());
         }
-        if matches!(order.step.stage, Stage::Resolve | Stage::Clone) && printed.contains("could not read Username") {
+        if matches!(plan.id.stage, Stage::Resolve | Stage::Clone) && printed.contains("could not read Username") {
             lines.push("the host wants a credential, or refused one: the setup Gateway adds it with `headers`".into());
         }
-        lines.push(format!("see `ax logs {}/{}`", order.kind, order.name));
+        lines.push(format!("see `ax logs {}/{}`", plan.kind, plan.name));
         lines.join("\n  ")
     }
 }

@@ -32,7 +32,7 @@ impl Chunks {
     pub fn of(body: &[u8]) -> Self {
         let (mut chunks, mut start) = (Vec::new(), 0);
         for chunk in FastCDC::new(body, 64, 256, 1024) {
-            // Not within a character, so that text stays text.
+            // The cut moves past any UTF-8 continuation bytes, so that each chunk of a text is valid text.
             let cut = chunk.offset + chunk.length;
             let end = cut + body[cut..].iter().take(3).take_while(|byte| **byte & 0xc0 == 0x80).count();
             if end > start {
@@ -54,7 +54,8 @@ pub struct Stored(HashMap<u128, Place>);
 type Place = (Seq, usize);
 
 impl Stored {
-    /// Empty where too much is new for one event.
+    /// Splits `body` into new bytes and references to earlier requests. The result is empty if too much is new for one
+    /// event.
     pub fn pieces(&self, body: &[u8], chunks: &Chunks) -> Vec<Piece> {
         let mut spans: Vec<(Option<Place>, Range<usize>)> = Vec::new();
         for (hash, range) in &chunks.0 {
@@ -76,7 +77,7 @@ impl Stored {
         spans.into_iter().map(piece).collect()
     }
 
-    /// For a body that is now in the log, at `request`.
+    /// Indexes the chunks of a body that has been logged at `request`.
     pub fn learn(&mut self, request: Seq, chunks: &Chunks) {
         if self.0.len() > MOST_INDEXED {
             self.0.clear();
@@ -85,7 +86,8 @@ impl Stored {
     }
 }
 
-/// The body of `request`, from the pieces of all requests up to it. Nothing where they do not fit together.
+/// Rebuilds the body of `request` from the pieces of all requests up to it. Returns None if the pieces are
+/// inconsistent.
 pub fn restore(requests: &HashMap<Seq, Vec<Piece>>, request: Seq) -> Option<Vec<u8>> {
     let length = |piece: &Piece| match piece {
         Piece::Same { length, .. } => *length,

@@ -1,6 +1,6 @@
-//! Names that are new in each attempt and that a model may use again: the ids of sessions, background commands and
-//! commits, and the files in which an agent keeps long outputs. A request is matched by their order, and the
-//! tool calls of a replayed answer get the present attempt's.
+//! Handles names that differ in each attempt and that a model may refer to: the ids of sessions, background commands
+//! and commits, and the files in which an agent keeps long outputs. Requests are compared with each name replaced by
+//! its position. In a replayed answer, the tool calls get the current attempt's names.
 
 use std::sync::LazyLock;
 
@@ -20,7 +20,8 @@ const UNSIGNED: &str = "skip_thought_signature_validator";
 
 static FULL_ID: LazyLock<Regex> = LazyLock::new(|| any_of(&["[0-9a-f]{40}"]));
 
-/// In this and the next two, each group is a name. These also come in system prompts and notifications.
+/// In this pattern and the next two, each capture group is a name. These paths also appear in system prompts and
+/// notifications.
 static IN_PATHS: LazyLock<Regex> = LazyLock::new(|| {
     any_of(&[
         &format!(r"/({UUID})/(?:tasks/([0-9a-z]{{7,}})\.output|tool-results/(?:([0-9a-z]{{7,}})\.)?|scratchpad)"),
@@ -151,7 +152,7 @@ fn replace(text: &str, mut new: impl FnMut(&str) -> Option<String>) -> String {
 }
 
 /// A recorded answer, in whose tool calls each of the `recorded` names is replaced by the one at its place in `live`.
-pub(super) fn rename(answer: &str, recorded: &[String], live: &[String]) -> String {
+pub(crate) fn rename(answer: &str, recorded: &[String], live: &[String]) -> String {
     let renamed = |text: &str| {
         replace(text, |word| {
             let place = place(recorded, word)?;

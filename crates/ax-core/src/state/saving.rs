@@ -1,4 +1,4 @@
-//! How the files in a run's log stand to those in its sandbox, and what to log after a snapshot.
+//! Tracks whether the files in a run's log are up to date with its sandbox, and decides what to log after a snapshot.
 
 use crate::event::ConversationEvent::{StepFinished, ToolFinished, TurnEnded, TurnStarted};
 use crate::event::JobEvent::Started;
@@ -8,7 +8,7 @@ use crate::state::State;
 
 #[derive(Debug, Clone)]
 pub struct Saving {
-    /// Why the log's files are older than the sandbox's were at this point.
+    /// Why the latest snapshot failed, while the log's files are therefore out of date.
     pub failure: Option<String>,
     /// A snapshot from the middle of a command, until that command ends or is rolled back.
     pub provisional: Option<Files>,
@@ -52,7 +52,7 @@ impl State {
             .collect()
     }
 
-    /// The same for a snapshot from the middle of a command that may yet be rolled back.
+    /// Like [`Self::saved`], for a snapshot from the middle of a command that may yet be rolled back.
     pub fn saved_provisionally(&self, files: Files, differs: bool) -> Vec<Event> {
         let differs = self.saving.provisional.as_ref().map_or(differs, |provisional| *provisional != files);
         Vec::from_iter((differs || self.saving.failure.is_some()).then_some(Event::SnapshotTaken { files }))

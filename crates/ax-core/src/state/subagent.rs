@@ -39,7 +39,7 @@ impl State {
         child.spec.profile.budget = Budget { timeout: child.spec.profile.budget.timeout.take(), ..Budget::default() };
         child.draws_on = Some(run);
         let parent = Parent::conversation(run, name.into(), self.child_depth(), delegated);
-        child.parent = Some(Parent { trace: Some(crate::trace::Context::of(run, self)), ..parent });
+        child.parent = Some(Parent { trace: Some(self.trace_context(run)), ..parent });
         let bound = self.share_workspaces(&mut child);
         let approve_all = self.open_turn().is_some_and(|turn| turn.approve_all);
         let turn = TurnStart { agent, inputs, approve_all, idempotency_key: String::new() };
@@ -59,8 +59,8 @@ impl State {
         child.by_owner = summary.by_owner;
         let preparation = Preparation {
             files: child.files.clone(),
-            lent: summary.lent.clone(),
-            reach: summary.reach.clone(),
+            defaults: summary.defaults.clone(),
+            mcp_egress: summary.mcp_egress.clone(),
             names_host: summary.granted,
             workspaces: self.workspaces.clone(),
             ..Preparation::default()

@@ -11,7 +11,8 @@ use crate::event::{Agent, Entry, Event, Outcome, Reason};
 use crate::id::Seq;
 use crate::message::is_default;
 use crate::model::{ModelName, Usage};
-use crate::resource::Kind;
+use crate::resource::{Condition, Kind, Metadata};
+use crate::spec::TaskSpec;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Phase {
@@ -71,13 +72,13 @@ pub struct Status {
     /// The cost leaves out calls that had no price.
     #[serde(skip_serializing_if = "is_default")]
     pub cost_is_partial: bool,
-    /// What the runs have spent that draw on this one's budget.
+    /// What other runs have spent of this run's budget.
     #[serde(skip_serializing_if = "is_default")]
     pub children_spend: Spend,
     /// For a fork, the run whose budget it draws on.
     #[serde(skip_serializing_if = "is_default")]
     pub shares_budget_with: Option<BudgetHolder>,
-    /// How many forks were put on its budget.
+    /// How many forks were made to share this run's budget.
     #[serde(skip_serializing_if = "is_default")]
     pub forks_on_budget: u64,
     /// How many child Tasks it has created, or how many cases a batch has.
@@ -142,8 +143,8 @@ impl Status {
 
     pub(super) fn note_preparation(&mut self, event: &Event, time: Timestamp) {
         let reason = match event {
-            Event::Preparing { step, message, .. } => {
-                self.message = format!("{message}; see `ax logs -f {step}`");
+            Event::Preparing { reference, message, .. } => {
+                self.message = format!("{message}; see `ax logs -f {reference}`");
                 Reason::Preparing
             }
             Event::Job(Ended(Outcome { reason: Some(reason), .. }))
@@ -198,7 +199,7 @@ pub struct PendingApproval {
     pub id: String,
     pub action: String,
     pub requested_at: Timestamp,
-    /// For a request that the gateway holds, the event that has all of it.
+    /// For a request that the gateway holds, the `RequestHeld` event with the full request.
     #[serde(default, skip_serializing_if = "is_default")]
     pub request_seq: Option<Seq>,
     /// The request's client has hung up, so an answer takes effect only if the same request comes again.
@@ -212,29 +213,13 @@ pub struct ForkPoint {
     pub seq: Seq,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Condition {
-    #[serde(rename = "type")]
-    pub kind: String,
-    /// `True` or `False`.
-    pub status: String,
-    #[serde(skip_serializing_if = "is_default")]
-    pub last_transition_time: Option<Timestamp>,
-    pub reason: String,
-    #[serde(skip_serializing_if = "is_default")]
-    pub message: String,
-}
-
-impl Condition {
-    pub fn new(kind: &str, holds: bool, reason: impl ToString, message: impl Into<String>) -> Self {
-        let status = if holds { "True" } else { "False" }.into();
-        Self {
-            kind: kind.into(),
-            status,
-            last_transition_time: None,
-            reason: reason.to_string(),
-            message: message.into(),
-        }
-    }
+/// A run as `ax get -o json` prints it. A conversation's `spec` has only the keys of a profile.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RunDocument {
+    pub api_version: String,
+    pub kind: Kind,
+    pub metadata: Metadata,
+    pub spec: TaskSpec,
+    pub status: Status,
 }

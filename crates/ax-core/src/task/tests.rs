@@ -23,7 +23,7 @@ enum Happening {
     Suspend,
     Resume,
     Hour,
-    Rest(Rest),
+    AutoSuspend(AutoSuspend),
     Request,
 }
 
@@ -70,8 +70,8 @@ impl World {
                 _ => {}
             },
             Happening::Exit(code) if self.running => self.stop(Stop::Exited, code),
-            Happening::Rest(rest) if self.running => self.stop(Stop::Rest(rest), 143),
-            Happening::Drive | Happening::Exit(_) | Happening::Rest(_) => {}
+            Happening::AutoSuspend(cause) if self.running => self.stop(Stop::AutoSuspend(cause), 143),
+            Happening::Drive | Happening::Exit(_) | Happening::AutoSuspend(_) => {}
             Happening::Request => {
                 if let Ok(events) = Task::wake(summary) {
                     self.append(events);
@@ -115,8 +115,8 @@ fn happening() -> impl Strategy<Value = Happening> {
         Suspend,
         Resume,
         Hour,
-        Rest(crate::idle::Rest::Idle(Duration::from_secs(1))),
-        Rest(crate::idle::Rest::Until(later(Timestamp::UNIX_EPOCH, Duration::from_secs(5000)))),
+        AutoSuspend(crate::idle::AutoSuspend::Idle(Duration::from_secs(1))),
+        AutoSuspend(crate::idle::AutoSuspend::Until(later(Timestamp::UNIX_EPOCH, Duration::from_secs(5000)))),
         Request,
     ])
 }

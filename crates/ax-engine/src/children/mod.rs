@@ -5,7 +5,7 @@ mod waiting;
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
-use ax_core::child::{Wish, full_name};
+use ax_core::child::{ChildRequest, full_name};
 use ax_core::event::TaskEvent::ChildCreated;
 use ax_core::event::{Event, Files};
 use ax_core::id::{RunId, check_label};
@@ -86,11 +86,11 @@ pub async fn get(run: &Run, name: &str) -> Result<Record> {
 }
 
 /// Returns the child that an identical earlier request created. Fails if the name is in use with another spec.
-async fn earlier(run: &Run, wish: &Wish) -> Result<Option<Record>> {
-    match find(run, &wish.name).await? {
-        Some(child) if child.summary.idempotency_key != wish.digest() => Err(Error::Exists(format!(
+async fn earlier(run: &Run, request: &ChildRequest) -> Result<Option<Record>> {
+    match find(run, &request.name).await? {
+        Some(child) if child.summary.idempotency_key != request.digest() => Err(Error::Exists(format!(
             "the child {:?} exists with another spec; choose another name, or delete it",
-            wish.name
+            request.name
         ))),
         found => Ok(found),
     }
@@ -99,38 +99,38 @@ async fn earlier(run: &Run, wish: &Wish) -> Result<Option<Record>> {
 impl Children {
     /// Creates or finds a child, and also returns whether it is new. The child and its parent's event are one commit,
     /// so a crash leaves both or neither.
-    pub async fn create(&self, run: &Arc<Run>, wish: &Wish) -> Result<(Record, bool)> {
+    pub async fn create(&self, run: &Arc<Run>, request: &ChildRequest) -> Result<(Record, bool)> {
         let runs = &run.runs;
-        if let Some(child) = earlier(run, wish).await? {
+        if let Some(child) = earlier(run, request).await? {
             return Ok((child, false));
         }
         let stopping = || Error::Conflict(format!("{} is being stopped, and starts no child", run.name));
         let (parent, host) = {
             let log = run.lock().await?;
-            log.check_child(&wish.spec, self.settings.config().depth_limit()).map_err(Error::Denied)?;
+            log.check_child(&request.spec, self.settings.config().depth_limit()).map_err(Error::Denied)?;
             (log.record(), run.host().ok_or_else(stopping)?)
         };
-        if wish.spec.command.is_empty() && host.image_command.is_empty() {
+        if request.spec.command.is_empty() && host.image_command.is_empty() {
             return Err(Error::Invalid("spec.command: a child needs one".into()));
         }
-        self.networks.check_within(&parent, &wish.spec.profile).await?;
+        self.networks.check_within(&parent, &request.spec.profile).await?;
 
         let _hold = host.file_store().hold();
-        let files = if wish.copies_files { host.snapshot().await? } else { Files::new() };
+        let files = if request.copies_files { host.snapshot().await? } else { Files::new() };
         let _growing = self.growing.lock().await;
-        if let Some(child) = earlier(run, wish).await? {
+        if let Some(child) = earlier(run, request).await? {
             return Ok((child, false));
         }
         check_room(runs, parent).await?;
         let log = Some(run.lock().await?).filter(|log| log.is_at_work()).ok_or_else(stopping)?;
-        let child = runs.open_new(&full_name(&run.name, run.id, &wish.name));
+        let child = runs.open_new(&full_name(&run.name, run.id, &request.name));
         child.set_credentials(run.credentials());
-        let mut events = log.child_events(&run.name, run.id, wish, files.clone(), now());
+        let mut events = log.child_events(&run.name, run.id, request, files.clone(), now());
         if let Event::Created(creation) = &mut events[0] {
             files.into_keys().for_each(|path| _ = creation.files.entry(path).or_insert_with(ax_snapshot::empty));
         }
         let created =
-            Event::Task(ChildCreated { name: wish.name.clone(), task: child.name.name.clone(), run: child.id });
+            Event::Task(ChildCreated { name: request.name.clone(), task: child.name.name.clone(), run: child.id });
         let changes = vec![Change::create(&child, events), Change::Append(log, vec![created])];
         Ok((runs.commit(changes).await?.swap_remove(0), true))
     }

@@ -30,7 +30,7 @@ impl Children {
                                     Seen::CaughtUp(now) => child = Arc::unwrap_or_clone(now),
                                     Seen::Entry(_) | Seen::Delta(_) => continue,
                                 },
-                                place = family.place.clone().lock_owned(), if child.summary.need == Need::Room => {
+                                place = family.place.clone().lock_owned(), if child.summary.need == Need::Admission => {
                                     // This task outlives the request. Otherwise a parent could get all its children
                                     // admitted by disconnecting.
                                     let (held, child) = ((place, family.clone()), runs.open(&child));
@@ -65,15 +65,15 @@ impl Children {
 async fn stand_in(capacity: &Arc<Capacity>, child: &Arc<Run>) -> Result<()> {
     let runs = &child.runs;
     while let Some(now) = runs.store.get(child.id).await?
-        && (now.summary.need == Need::Room || now.summary.status.phase == Phase::Running)
+        && (now.summary.need == Need::Admission || now.summary.status.phase == Phase::Running)
     {
         let follower = Follower::new(runs, child.id, now.last_seq).await?;
-        if now.summary.need == Need::Room {
+        if now.summary.need == Need::Admission {
             capacity
                 .admit_task(child.id, &child.name.atespace, None)
                 .into_iter()
                 .for_each(|permit| child.admit(permit));
-            timeout(ASK_AGAIN, follower.until(|later| later.summary.need != Need::Room)).await.ok().transpose()?;
+            timeout(ASK_AGAIN, follower.until(|later| later.summary.need != Need::Admission)).await.ok().transpose()?;
         } else {
             follower.until(|later| later.summary.status.phase != Phase::Running).await?;
         }

@@ -13,7 +13,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::idleness::until_rest;
+use super::idleness::until_auto_suspend;
 use super::job::interrupt;
 use crate::documents;
 use crate::error::{Error, Result};
@@ -114,7 +114,7 @@ async fn until_stop(run: &Arc<Run>, host: &RunHost, has_command: bool) -> Result
     loop {
         let stop = tokio::select! {
             interrupted = interrupt(run) => Stop::Interrupted(interrupted?),
-            rest = until_rest(run, host, has_command) => Stop::Rest(rest?),
+            cause = until_auto_suspend(run, host, has_command) => Stop::AutoSuspend(cause?),
         };
         if !is_suspension(run, &stop).await? {
             host.usage.drain(if stop == Stop::Interrupted(Interrupt::Drained) { GRACE } else { Duration::ZERO }).await;

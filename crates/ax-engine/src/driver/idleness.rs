@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ax_core::event::Event;
 use ax_core::event::TaskEvent::{Frozen, Thawed};
-use ax_core::idle::{Circumstances, Policy, Rest};
+use ax_core::idle::{AutoSuspend, IdleState, Policy};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
@@ -17,9 +17,9 @@ use crate::run::{Run, RunHost};
 const WORTH_LOGGING: Duration = Duration::from_secs(1);
 
 /// Returns once the Task should give up its host. Dropping the future thaws the Task.
-pub(super) async fn until_rest(run: &Arc<Run>, host: &RunHost, has_command: bool) -> Result<Rest> {
+pub(super) async fn until_auto_suspend(run: &Arc<Run>, host: &RunHost, has_command: bool) -> Result<AutoSuspend> {
     let frozen = watch::Sender::new(None);
-    let on_freeze = |now: Option<Circumstances>| {
+    let on_freeze = |now: Option<IdleState>| {
         // A Task that waits for an answer will soon run again, and keeps its slot.
         host.lend(now.map_or(Lent::Nothing, |now| if now.waiting { Lent::Cpu } else { Lent::CpuAndSlot }));
         frozen.send_replace(now);
@@ -29,20 +29,20 @@ pub(super) async fn until_rest(run: &Arc<Run>, host: &RunHost, has_command: bool
             let idle = run.lock().await?.summary.spec.idle.clone();
             let policy = Policy::of(&idle, has_command, &host.listeners);
             tokio::select! {
-                Some(time) = async { host.until_idle(policy.as_ref()?, &on_freeze).await } => return Ok(Rest::Idle(time)),
+                Some(time) = async { host.until_idle(policy.as_ref()?, &on_freeze).await } => return Ok(AutoSuspend::Idle(time)),
                 changed = run.until(|state| state.summary.spec.idle != idle) => changed?,
             }
         }
     };
     tokio::select! {
         rest = watching => rest,
-        Some(time) = async { host.usage.until(|usage| usage.sleep.is_some()).await.sleep } => Ok(Rest::Until(time)),
+        Some(time) = async { host.usage.until(|usage| usage.sleep.is_some()).await.sleep } => Ok(AutoSuspend::Until(time)),
         Err(error) = log_freezes(run, frozen.subscribe()) => Err(error),
     }
 }
 
 /// Logs freezes and thaws after they happen, so that a thaw does not wait for a disk sync.
-async fn log_freezes(run: &Arc<Run>, mut frozen: watch::Receiver<Option<Circumstances>>) -> Result<()> {
+async fn log_freezes(run: &Arc<Run>, mut frozen: watch::Receiver<Option<IdleState>>) -> Result<()> {
     loop {
         let now = *frozen.borrow_and_update();
         if now.is_some_and(|now| now.waiting) && timeout(WORTH_LOGGING, frozen.changed()).await.is_ok() {

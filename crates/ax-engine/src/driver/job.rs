@@ -103,7 +103,7 @@ pub(super) async fn interrupt(run: &Arc<Run>) -> Result<Interrupt> {
         drop(log);
         tokio::select! {
             _ = changes.changed() => {}
-            () = sleep_until(deadline) => return Ok(Interrupt::TooLate),
+            () = sleep_until(deadline) => return Ok(Interrupt::DeadlineExceeded),
             () = run.runs.node.draining.cancelled() => return Ok(Interrupt::Drained),
         }
     }

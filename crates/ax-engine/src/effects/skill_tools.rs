@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use ax_config::skill::{SKILL_FILE, split};
-use ax_core::conversation::{Script, Skill};
+use ax_core::conversation::Script;
+use ax_core::event::Skill;
 use ax_core::message::MAX_MESSAGE_BYTES;
 use ax_host::Host;
 

@@ -1,10 +1,9 @@
 //! Works out from a run's state what its host is started from.
 
 use ax_core::event::{Event, Files, Preparation, Reason};
-use ax_core::resource::{Kind, Name};
+use ax_core::resource::{Condition, Kind, Name};
 use ax_core::spec::{HOME, Profile, ROOT, WORKSPACE};
 use ax_core::state::State;
-use ax_core::summary::Condition;
 use ax_host::{HostSpec, Provision};
 use ax_snapshot::empty;
 
@@ -50,7 +49,7 @@ impl Plan {
             cwd: working_folder(state),
             starts_in_image: summary.kind == Kind::Task && has_no_files,
             image_digest: state.prepared.clone().filter(|digest| !digest.is_empty()),
-            is_owners_image: match &summary.lent {
+            is_owners_image: match &summary.defaults {
                 Some(lent) if spec.profile.image.is_empty() => lent.owners_image,
                 _ => summary.private_network,
             },
@@ -69,7 +68,7 @@ impl Plan {
         let host = &mut plan.host;
         host.files.iter_mut().for_each(|(path, snapshot)| *snapshot = files.get(path).copied().unwrap_or_else(empty));
         // Memory is not kept for a replay or for a stage of a preparation, since both start over anyway.
-        host.keeps_memory = !host.profile.sandbox.files_only && !state.replays() && state.summary.step.is_none();
+        host.keeps_memory = !host.profile.sandbox.files_only && !state.replays() && state.summary.stage.is_none();
         host.memory = state.summary.memory;
         plan
     }

@@ -62,7 +62,7 @@ fn lent(server: &manifest::McpServer, state: &State) -> Source {
     Source {
         server: McpServer::new(server.name.clone(), transport, server.approval.clone()),
         headers: server.headers.clone(),
-        private: state.summary.trusts_lent_rules(),
+        private: state.summary.trusts_mcp_egress(),
         is_lent: true,
     }
 }

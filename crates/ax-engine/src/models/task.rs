@@ -8,10 +8,11 @@ use ax_core::endpoint::Access;
 use ax_core::event::JobEvent::{Ended, ModelChosen, RecordingChosen};
 use ax_core::event::{Creation, Event, ModelSettings, ModelSource, Outcome, Reason};
 use ax_core::id::Atespace;
-use ax_core::replay::{Recording, Source};
+use ax_core::replay::Source;
 use ax_core::resource::Kind;
 use ax_core::spec::Profile;
 use ax_core::state::State;
+use ax_core::task::Recording;
 use ax_store::Record;
 
 use super::agents::check_no_secret;

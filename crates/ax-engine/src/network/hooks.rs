@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use ax_core::egress::{Decision, HeldRequest, Hold, Tally, Target};
+use ax_core::egress::{Decision, HeldRequest, Tally, Target};
 use ax_core::event::Event;
 use ax_core::manifest::Header;
+use ax_core::state::Hold;
 use ax_gateway::{EgressHooks, ReviewDecision, ReviewRequest};
 use ax_host::GatewayHooks;
 use tokio::sync::Mutex;

@@ -10,7 +10,8 @@ use ax_core::event::TaskEvent::{
     ConnectionOpened, ModelAnswered, ModelRequested, ReplayDiverged, Replayed, RequestAnswered, RequestSent,
 };
 use ax_core::id::{RunId, Seq};
-use ax_core::replay::{Cue, Recording, Reply, Request, restore};
+use ax_core::replay::{Reply, Request, restore};
+use ax_core::task::{Match, Recording};
 use ax_gateway::{BufferedResponse, ReviewDecision, ReviewRequest};
 use ax_gateway::{HeaderName, HeaderValue, StatusCode};
 use tokio::sync::Mutex;
@@ -77,27 +78,27 @@ impl Replay {
             let Some(own) = log.recording() else { return Ok(Found::New) };
             let (holder, recorded) = self.source.as_ref().map_or((run.id, own), |(id, recorded)| (*id, recorded));
             let absent = || format!("{} {} has no answer in the recording", request.method, request.url);
-            let (expected, difference) = match (own.cue(recorded, request), self.source.is_some()) {
-                (Cue::Answer { request: seq, answer }, _) => {
+            let (expected, difference) = match (own.find(recorded, request), self.source.is_some()) {
+                (Match::Answer { request: seq, answer }, _) => {
                     let mut answer = read_answer(&run.runs, holder, answer).await?;
                     answer.body = recorded.renumbered(seq, request, &answer.body).map_or(answer.body, Into::into);
                     log.append(vec![Event::Task(Replayed { request: seq, model: request.model.clone() })]).await?;
                     return Ok(Found::Answer(answer));
                 }
                 (_, true) if is_free || own.has_diverged() => return Ok(Found::Absent(absent())),
-                (Cue::Unanswered, false) => return Ok(Found::Unanswered),
-                (Cue::New, false) => return Ok(Found::New),
-                (Cue::Differs { .. }, false) if is_free => return Ok(Found::New),
-                (Cue::Differs { .. }, false) if progress.replace(own.progress()) != Some(own.progress()) => {
+                (Match::Unanswered, false) => return Ok(Found::Unanswered),
+                (Match::New, false) => return Ok(Found::New),
+                (Match::Differs { .. }, false) if is_free => return Ok(Found::New),
+                (Match::Differs { .. }, false) if progress.replace(own.progress()) != Some(own.progress()) => {
                     drop(log);
                     tokio::time::sleep(OTHERS_CATCH_UP).await;
                     continue;
                 }
-                (Cue::Differs { expected }, _) => {
+                (Match::Differs { expected }, _) => {
                     let (other, other_body) = read_request(&run.runs, holder, expected).await?;
                     (Some(expected), request.difference(body, &other, &other_body))
                 }
-                (Cue::Unanswered | Cue::New, true) => (None, absent()),
+                (Match::Unanswered | Match::New, true) => (None, absent()),
             };
             log.append(vec![Event::Task(ReplayDiverged { expected, difference: difference.clone() })]).await?;
             return Ok(if self.source.is_some() { Found::Absent(difference) } else { Found::New });

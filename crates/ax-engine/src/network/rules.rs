@@ -36,12 +36,12 @@ impl Grant {
         let profile = &summary.spec.profile;
         let gateway = profile.gateway.as_ref().map(|gateway| gateway.name.clone());
         let has_model = summary.kind == Kind::Task && summary.status.model.is_some();
-        let lent = if summary.kind == Kind::Task { summary.reach.rules.clone() } else { Vec::new() };
+        let lent = if summary.kind == Kind::Task { summary.mcp_egress.rules.clone() } else { Vec::new() };
         (profile.has_network() || has_model || !lent.is_empty()).then(|| Self {
             allow: profile.allow.clone(),
             gateway,
             parent: summary.parent_task().map(|parent| parent.run),
-            private: if lent.is_empty() { summary.private_network } else { summary.trusts_lent_rules() },
+            private: if lent.is_empty() { summary.private_network } else { summary.trusts_mcp_egress() },
             lent,
             is_operators: false,
         })

@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use ax_core::event::ConversationEvent::TurnEnded;
 use ax_core::event::JobEvent::Ended;
-use ax_core::event::{Event, Lent, Outcome, Preparation, Reason};
+use ax_core::event::{Event, Outcome, Preparation, Reason, WorkspaceDefaults};
 use ax_core::id::Atespace;
 use ax_core::manifest::{Body, MCP_FILE, Mcp, to_yaml, warnings};
-use ax_core::resource::Kind;
+use ax_core::resource::{Condition, Kind};
 use ax_core::spec::{Reference, TaskSpec};
-use ax_core::summary::{Condition, Need, WORKSPACE_READY};
+use ax_core::summary::{Need, WORKSPACE_READY};
 use ax_store::{Filter, Resource};
 use futures::TryStreamExt;
 
@@ -174,7 +174,7 @@ fn preparation(log: &Log, named: Vec<Resource>) -> Result<Preparation> {
                 others_servers = Some(binding.name.clone());
             }
             let had_image = !profile.image.is_empty();
-            workspace.lend_profile(&mut profile);
+            workspace.apply_defaults(&mut profile);
             owners_image |= !had_image && !profile.image.is_empty() && resource.by_owner && log.summary.by_owner;
             workspace.files.iter_mut().for_each(|file| file.content.clear());
             yaml_bytes += to_yaml(&serde_json::to_value(&resource.manifest)?).len() + "---\n".len();
@@ -198,13 +198,17 @@ fn preparation(log: &Log, named: Vec<Resource>) -> Result<Preparation> {
     }
     let servers = Mcp::of(&preparation.workspaces).servers;
     for server in &servers {
-        preparation.reach.rules.extend(server.rules()?);
+        preparation.mcp_egress.rules.extend(server.rules()?);
     }
-    preparation.reach.by_owner = !servers.is_empty() && others_servers.is_none();
+    preparation.mcp_egress.by_owner = !servers.is_empty() && others_servers.is_none();
     // The MCP servers may be at private addresses, so only the owner may touch the run.
-    preparation.names_host |= log.summary.by_owner && preparation.reach.by_owner && !preparation.reach.rules.is_empty();
-    preparation.lent =
-        (profile != spec.profile).then_some(Lent { image: profile.image, owners_image, resources: profile.resources });
+    preparation.names_host |=
+        log.summary.by_owner && preparation.mcp_egress.by_owner && !preparation.mcp_egress.rules.is_empty();
+    preparation.defaults = (profile != spec.profile).then_some(WorkspaceDefaults {
+        image: profile.image,
+        owners_image,
+        resources: profile.resources,
+    });
     if !spec.workspaces.is_empty() {
         preparation.conditions.push(Condition::new(WORKSPACE_READY, true, "SetupComplete", ""));
     }

@@ -13,10 +13,10 @@ use std::sync::Arc;
 use ax_core::event::{Event, Preparation, Reason};
 use ax_core::id::Seq;
 use ax_core::manifest::{Body, Remote, WorkspaceSpec};
-use ax_core::prepare::{Bench, Terms};
-use ax_core::resource::Kind;
+use ax_core::prepare::{StageContext, StageSandbox};
+use ax_core::resource::{Condition, Kind};
 use ax_core::spec::{Binding, HOME, Profile, ROOT};
-use ax_core::summary::{Condition, Summary, WORKSPACE_READY};
+use ax_core::summary::{Summary, WORKSPACE_READY};
 use ax_host::{FileStore, Launcher, Pin};
 use ax_image::Pull;
 use ax_snapshot::empty;
@@ -44,7 +44,7 @@ pub struct Preparations {
 fn has_stages(bindings: &[Binding], named: &[Resource]) -> bool {
     let mut bound = bindings.iter().zip(named);
     bound.any(|(binding, resource)| {
-        !binding.goal.is_empty() || matches!(&resource.manifest.body, Body::Workspace(spec) if spec.has_steps())
+        !binding.goal.is_empty() || matches!(&resource.manifest.body, Body::Workspace(spec) if spec.has_stages())
     })
 }
 
@@ -64,7 +64,7 @@ impl Preparations {
     ) -> Result<()> {
         let pins = preparation.files.values().map(|files| self.files.pin(&run.name.atespace, *files)).collect();
         let mut summary = log.summary.clone();
-        summary.lent.clone_from(&preparation.lent);
+        summary.defaults.clone_from(&preparation.defaults);
         let seq = log.append(vec![Event::waiting(Reason::Preparing, "preparing its Workspaces")]).await?.last_seq;
         let (digest, preparers) = Default::default();
         let job =
@@ -112,10 +112,10 @@ impl Progress {
             Err(why) => vec![binding::failure(run.name.kind, &why)],
         };
         run.decide(|state| Ok(if state.preparing == Some(seq) { events } else { Vec::new() })).await?;
-        for Preparer { terms, .. } in self.preparers.iter().filter(|preparer| preparer.has_added) {
-            match self.all.models.resources.find(&run.name.atespace, Kind::Workspace, &terms.workspace).await? {
-                Some(now) if now.id == terms.workspace_id => self.all.stages.prune(now.id, KEPT).await?,
-                _ => self.all.stages.forget(terms.workspace_id).await?,
+        for Preparer { context, .. } in self.preparers.iter().filter(|preparer| preparer.has_added) {
+            match self.all.models.resources.find(&run.name.atespace, Kind::Workspace, &context.workspace).await? {
+                Some(now) if now.id == context.workspace_id => self.all.stages.prune(now.id, KEPT).await?,
+                _ => self.all.stages.forget(context.workspace_id).await?,
             }
         }
         Ok(())
@@ -144,18 +144,18 @@ impl Progress {
     fn preparer(&self, resource: &Resource, spec: &WorkspaceSpec) -> Preparer {
         let (summary, own) = (&self.summary, &self.summary.spec.profile);
         let others_image = own.image.is_empty()
-            && summary.lent.as_ref().is_some_and(|lent| !lent.image.is_empty() && !lent.owners_image);
-        let terms = Terms {
+            && summary.defaults.as_ref().is_some_and(|lent| !lent.image.is_empty() && !lent.owners_image);
+        let context = StageContext {
             workspace: resource.manifest.metadata.name.clone(),
             workspace_id: resource.id,
             by_owner: summary.by_owner,
-            trusted: summary.by_owner && (resource.by_owner || !spec.has_steps()) && !others_image,
+            trusted: summary.by_owner && (resource.by_owner || !spec.has_stages()) && !others_image,
             gateway: spec.setup.gateway.clone().or_else(|| own.gateway.clone()),
             resources: spec.resources.clone(),
             timeout: spec.setup.timeout.clone(),
         };
         let since = summary.status.started_at.unwrap_or(summary.created);
-        let mut preparer = Preparer::new(&self.all, &self.run.name.atespace, terms, since);
+        let mut preparer = Preparer::new(&self.all, &self.run.name.atespace, context, since);
         preparer.waiter = Some((self.run.clone(), self.seq));
         preparer.fallback_model = own.model.as_ref().map(|model| model.name.clone()).unwrap_or_default();
         preparer
@@ -170,7 +170,7 @@ impl Progress {
     ) -> Result<()> {
         let (path, commands) = (binding.effective_path(), &spec.setup.commands);
         let has_grants = self.preparation.names_host || self.summary.spec.profile.host_key().is_some();
-        if !(commands.is_empty() && binding.goal.is_empty()) && has_grants && !preparer.terms.trusted {
+        if !(commands.is_empty() && binding.goal.is_empty()) && has_grants && !preparer.context.trusted {
             return Err(Error::Denied(
                 "somebody else wrote its setup or its image, which would get what only the owner may give this Task; \
                  check the Workspace, and apply it yourself"
@@ -187,19 +187,19 @@ impl Progress {
         self.preparation.files.insert(path.clone(), preparer.lay(tree, PathBuf::new(), stored).await?);
 
         if !(commands.is_empty() && binding.goal.is_empty()) {
-            self.pin_image(preparer.terms.trusted).await?;
+            self.pin_image(preparer.context.trusted).await?;
         }
         if !commands.is_empty() {
-            let order = preparer.terms.setup(&self.bench(&path, spec), commands);
-            self.take(&path, preparer.perform(order).await?);
+            let plan = preparer.context.setup(&self.sandbox(&path, spec), commands);
+            self.take(&path, preparer.perform(plan).await?);
         }
         if !binding.goal.is_empty() {
             if let Some(limit) = self.summary.spec.profile.env.iter().rfind(|variable| variable.name == GOAL_TIMEOUT) {
                 let parsed = limit.value.parse().map_err(|why| Error::Invalid(format!("{GOAL_TIMEOUT}: {why}")))?;
-                preparer.terms.timeout = Some(parsed);
+                preparer.context.timeout = Some(parsed);
             }
-            let order = preparer.terms.goal(&self.bench(&path, spec), &binding.goal, self.run.id, &self.summary);
-            self.take(&path, preparer.perform(order).await?);
+            let plan = preparer.context.goal(&self.sandbox(&path, spec), &binding.goal, self.run.id, &self.summary);
+            self.take(&path, preparer.perform(plan).await?);
         }
         Ok(())
     }
@@ -228,7 +228,7 @@ impl Progress {
 
     /// Returns the sandbox for setup. It gets only `PATH` of the Task's variables, so that more Tasks can share a
     /// setup.
-    fn bench(&self, path: &str, spec: &WorkspaceSpec) -> Bench {
+    fn sandbox(&self, path: &str, spec: &WorkspaceSpec) -> StageSandbox {
         let Profile { image, mut env, mounts, search_path, mut allow, sandbox, .. } = self.summary.profile();
         let sandbox = ax_core::spec::SandboxOptions { runtime: sandbox.runtime, ..Default::default() };
         env.retain(|variable| variable.name == "PATH");
@@ -238,7 +238,7 @@ impl Progress {
             _ => None,
         }));
         let now = |volume: &str| (volume.into(), self.preparation.files.get(volume).copied().unwrap_or_else(empty));
-        Bench {
+        StageSandbox {
             path: path.into(),
             profile: Profile { image, env, mounts, search_path, allow, sandbox, ..Profile::default() },
             files: self.volumes(path).map(now).collect(),

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use ax_core::Timestamp;
 use ax_core::conversation::Conversation;
-use ax_core::event::{Agent, Event, Files, TurnStart};
+use ax_core::event::{Agent, Event, Files, Stage, TurnStart};
 use ax_core::id::{Atespace, Seq, SnapshotId};
 use ax_core::manifest::{GitRepo, Remote};
 use ax_core::message::{Message, USER};
-use ax_core::prepare::{CLONE, Order, Report, Repository, Stage, Terms};
+use ax_core::prepare::{CLONE, Report, Repository, StageContext, StagePlan};
 use ax_core::spec::{Mount, Profile};
 use ax_core::summary::Phase;
 use ax_host::Pin;
@@ -26,7 +26,7 @@ use crate::run::Run;
 pub(crate) struct Preparer {
     all: Arc<Preparations>,
     atespace: Atespace,
-    pub(super) terms: Terms,
+    pub(super) context: StageContext,
     /// A branch's commit must have been looked up at this time or later.
     since: Timestamp,
     /// The run in whose log each stage is announced, and the seq at which that run began to wait.
@@ -48,13 +48,13 @@ pub(crate) struct Checkout {
 }
 
 impl Preparer {
-    pub(crate) fn new(all: &Arc<Preparations>, atespace: &Atespace, terms: Terms, since: Timestamp) -> Self {
+    pub(crate) fn new(all: &Arc<Preparations>, atespace: &Atespace, context: StageContext, since: Timestamp) -> Self {
         let (waiter, fallback_model, is_privileged, has_added, shares, pins) = Default::default();
         let atespace = atespace.clone();
         Self {
             all: all.clone(),
             atespace,
-            terms,
+            context,
             since,
             waiter,
             fallback_model,
@@ -70,7 +70,7 @@ impl Preparer {
         let (url, profile) = match spec.remote()? {
             Remote::Host(rule) => (spec.repo.clone(), Profile { allow: vec![rule], ..Profile::default() }),
             Remote::Local(path) => {
-                Caller::owner_if(self.terms.by_owner).require_owner("clone a folder of the host")?;
+                Caller::owner_if(self.context.by_owner).require_owner("clone a folder of the host")?;
                 let (own, common) = blocking(move || git_folders(&path)).await?;
                 (own.to_string_lossy().into(), Profile { mounts: vec![Mount { path: common }], ..Profile::default() })
             }
@@ -79,11 +79,11 @@ impl Preparer {
         let revision = match repository.pinned() {
             Some(revision) => revision,
             None => {
-                let listing = self.perform(repository.resolve(&self.terms)).await?.printed();
+                let listing = self.perform(repository.resolve(&self.context)).await?.printed();
                 repository.revision(&listing).map_err(Error::Conflict)?
             }
         };
-        let report = self.perform(repository.fetch(&self.terms, &revision)).await?;
+        let report = self.perform(repository.fetch(&self.context, &revision)).await?;
         let commit = report.printed().split_whitespace().next_back().unwrap_or_default().into();
         Ok(Checkout { commit, files: report.files.get(CLONE).copied().unwrap_or_else(ax_snapshot::empty) })
     }
@@ -99,11 +99,11 @@ impl Preparer {
         Ok(laid)
     }
 
-    pub(super) async fn perform(&mut self, order: Order) -> Result<Report> {
-        let mut since = if order.step.stage == Stage::Resolve { self.since } else { Timestamp::MIN };
-        self.is_privileged |= order.is_privileged;
+    pub(super) async fn perform(&mut self, plan: StagePlan) -> Result<Report> {
+        let mut since = if plan.id.stage == Stage::Resolve { self.since } else { Timestamp::MIN };
+        self.is_privileged |= plan.is_privileged;
         loop {
-            let share = match self.all.stages.join(&self.atespace, &order, since, self.turn(&order)).await {
+            let share = match self.all.stages.join(&self.atespace, &plan, since, self.turn(&plan)).await {
                 // Another server is starting the same stage.
                 Err(Error::Exists(_) | Error::Held(_) | Error::Unavailable(_)) => {
                     tokio::time::sleep(std::time::Duration::from_millis(100)).await;
@@ -113,8 +113,8 @@ impl Preparer {
             };
             let is_stale = share.was_abandoned || share.record.summary.created < since;
             if share.is_under_way() && !is_stale {
-                self.has_added |= order.step.stage != Stage::Resolve;
-                self.announce(&order, &share).await?;
+                self.has_added |= plan.id.stage != Stage::Resolve;
+                self.announce(&plan, &share).await?;
             }
             let report = share.report().await?.clone();
             // A goal that was not met still counts as a completed run, but a later Task must not reuse it.
@@ -131,29 +131,29 @@ impl Preparer {
                 continue;
             }
             self.shares.push(share);
-            return if report.has_failed() { Err(Error::Conflict(report.failure(&order))) } else { Ok(report) };
+            return if report.has_failed() { Err(Error::Conflict(report.failure(&plan))) } else { Ok(report) };
         }
     }
 
-    async fn announce(&self, order: &Order, share: &SharedStage) -> Result<()> {
+    async fn announce(&self, plan: &StagePlan, share: &SharedStage) -> Result<()> {
         let Some((run, seq)) = &self.waiter else { return Ok(()) };
         let event = Event::Preparing {
-            stage: order.step.stage,
-            step: share.record.name.to_string(),
+            stage: plan.id.stage,
+            reference: share.record.name.to_string(),
             run: share.record.id,
-            message: format!("workspace/{}: {}", self.terms.workspace, order.activity),
+            message: format!("workspace/{}: {}", self.context.workspace, plan.activity),
         };
         run.decide(|state| Ok(Vec::from_iter((state.preparing == Some(*seq)).then_some(event)))).await.map(drop)
     }
 
     /// Returns the events that start the planner on a goal.
-    async fn turn(&self, order: &Order) -> Result<Vec<Event>> {
-        if order.step.stage != Stage::Goal {
+    async fn turn(&self, plan: &StagePlan) -> Result<Vec<Event>> {
+        if plan.id.stage != Stage::Goal {
             return Ok(Vec::new());
         }
-        let (models, caller) = (&self.all.models, Caller::owner_if(self.terms.by_owner));
+        let (models, caller) = (&self.all.models, Caller::owner_if(self.context.by_owner));
         let brought = self.waiter.as_ref().and_then(|(run, _)| run.credentials());
-        let environments = if self.terms.by_owner { models.keys.all(brought) } else { Vec::new() };
+        let environments = if self.context.by_owner { models.keys.all(brought) } else { Vec::new() };
         let credentials = environments.iter().find(|one| one.providers().next().is_some()).unwrap_or(&models.keys.own);
         let model = models.default_model(&self.atespace, caller).await?.unwrap_or(self.fallback_model.clone());
         let choice = Choice { model, ..Choice::default() };
@@ -164,7 +164,7 @@ impl Preparer {
         if let Agent::Planner { delegates, settings, .. } = &mut agent {
             (*delegates, settings.system_prompt) = Default::default();
         }
-        let inputs = vec![Message::text(USER, order.prompt.clone())];
+        let inputs = vec![Message::text(USER, plan.prompt.clone())];
         let start = TurnStart { agent, inputs, approve_all: true, idempotency_key: String::new() };
         Conversation::default().start_turn(start).map_err(|refusal| Error::Invalid(refusal.to_string()))
     }

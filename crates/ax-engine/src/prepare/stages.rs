@@ -9,7 +9,7 @@ use std::time::Duration;
 use ax_core::Timestamp;
 use ax_core::event::{Event, Reason};
 use ax_core::id::{Atespace, RunId, Seq};
-use ax_core::prepare::{Order, Report};
+use ax_core::prepare::{Report, StagePlan};
 use ax_core::resource::{Kind, Name};
 use ax_core::summary::{Need, Phase};
 use ax_host::{FileStore, Pin};
@@ -53,14 +53,14 @@ impl Stages {
     pub(super) async fn join(
         self: &Arc<Self>,
         atespace: &Atespace,
-        order: &Order,
+        plan: &StagePlan,
         since: Timestamp,
         turn: impl Future<Output = Result<Vec<Event>>>,
     ) -> Result<Arc<SharedStage>> {
-        let name = Name { atespace: atespace.clone(), kind: order.kind, name: order.name.clone() };
+        let name = Name { atespace: atespace.clone(), kind: plan.kind, name: plan.name.clone() };
         let mut shares = self.shares.lock().await;
         let found = self.runs.store.find(&name).await?;
-        if found.as_ref().is_some_and(|found| found.summary.step.as_ref() != Some(&order.step)) {
+        if found.as_ref().is_some_and(|found| found.summary.stage.as_ref() != Some(&plan.id)) {
             return Err(Error::Conflict(format!("{name} has the name that a stage needs; delete it")));
         }
         let shared = found.as_ref().and_then(|found| shares.get(&found.id)?.upgrade());
@@ -83,7 +83,7 @@ impl Stages {
                     };
                 (found, is_stopping)
             }
-            old => (self.replace(&name, old, [order.events.clone(), turn.await?].concat()).await?, false),
+            old => (self.replace(&name, old, [plan.events.clone(), turn.await?].concat()).await?, false),
         };
         let share = Arc::new(SharedStage {
             stages: self.clone(),
@@ -102,7 +102,7 @@ impl Stages {
         let stages: Vec<_> = self.runs.records(Filter::ChildrenOf(workspace)).try_collect().await?;
         let mut counts = HashMap::<_, usize>::new();
         for record in stages.iter().rev().filter(|record| record.summary.status.phase.is_ended()) {
-            let count = counts.entry(record.summary.step.as_ref().map(|stage| stage.stage)).or_default();
+            let count = counts.entry(record.summary.stage.as_ref().map(|stage| stage.stage)).or_default();
             *count += 1;
             if *count > kept && !is_shared(&*self.shares.lock().await, record.id) {
                 control::delete(&self.runs, record).await?;

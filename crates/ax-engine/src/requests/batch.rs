@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use ax_core::batch::{self, Fate};
+use ax_core::batch::{self, CaseAction};
 use ax_core::event::BatchEvent::BatchPlanned;
 use ax_core::event::TaskEvent::Superseded;
 use ax_core::event::{Creation, Event};
@@ -102,10 +102,10 @@ async fn clear_unfinished(run: &Arc<Run>, caller: Caller, inputs: &[String], key
     for case in cases_of(run, inputs.len()).await? {
         caller.may_touch(&case)?;
         let index = case.name.name.rsplit('-').next().and_then(|index| index.parse::<usize>().ok());
-        match case.summary.fate(index.and_then(|index| inputs.get(index)).map(String::as_str), key) {
-            Fate::Keep => _ = kept.insert(case.name.name),
-            fate @ (Fate::Replace | Fate::Supersede) => stale.push((fate, case)),
-            Fate::Conflict => {
+        match case.summary.case_action(index.and_then(|index| inputs.get(index)).map(String::as_str), key) {
+            CaseAction::Keep => _ = kept.insert(case.name.name),
+            action @ (CaseAction::Replace | CaseAction::Supersede) => stale.push((action, case)),
+            CaseAction::Conflict => {
                 return Err(Error::Conflict(format!(
                     "{} was started for another input than the list now has in its place; add new cases at the end, \
                      delete that Task, or choose another name for the batch",
@@ -114,8 +114,8 @@ async fn clear_unfinished(run: &Arc<Run>, caller: Caller, inputs: &[String], key
             }
         }
     }
-    let clear = async |(fate, case): (Fate, Record)| match fate {
-        Fate::Supersede => supersede(&run.runs.open(&case)).await,
+    let clear = async |(action, case): (CaseAction, Record)| match action {
+        CaseAction::Supersede => supersede(&run.runs.open(&case)).await,
         _ => control::delete(&run.runs, &case).await,
     };
     stream::iter(stale).map(Ok).try_for_each_concurrent(CLEARED_AT_ONCE, clear).await.map(|()| kept)

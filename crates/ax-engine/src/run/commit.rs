@@ -139,7 +139,7 @@ impl Runs {
                     writer.get_or_insert(Writer { epoch: record.epoch, last_seq: record.last_seq, state: *state });
                 }
                 self.feeds.appended(&record, entries, true);
-                if matches!(record.summary.need, Need::Driver | Need::Room)
+                if matches!(record.summary.need, Need::Driver | Need::Admission)
                     && self.placement.starts_here(&record.summary)
                 {
                     run.kick();
@@ -208,7 +208,7 @@ fn stage(change: Change, writes: &mut Vec<Write>) -> Result<Staged> {
             let mut record = log.record();
             let entries: Arc<[Entry]> = number(&record.name, record.last_seq, events).into();
             record.last_seq = Seq(record.last_seq.0 + entries.len() as u64);
-            let heeded = entries.iter().any(|entry| Summary::heeds(&entry.event));
+            let heeded = entries.iter().any(|entry| Summary::is_affected_by(&entry.event));
             entries.iter().for_each(|entry| Arc::make_mut(&mut record.summary).apply(entry));
             let summary = heeded.then(|| record.summary.clone());
             writes.push(Write::Append { run: record.id, epoch: record.epoch, entries: entries.clone(), summary });

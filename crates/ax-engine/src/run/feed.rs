@@ -89,7 +89,7 @@ impl Feeds {
     pub(super) fn appended(&self, record: &Record, entries: Arc<[Entry]>, is_new: bool) {
         self.commits.fetch_add(1, Ordering::Relaxed);
         self.drafts.lock().remove(&record.id);
-        if is_new || entries.iter().any(|entry| Summary::heeds(&entry.event)) {
+        if is_new || entries.iter().any(|entry| Summary::is_affected_by(&entry.event)) {
             self.notify(record.clone(), false);
         }
         let fed = || if entries.iter().all(is_small) { entries } else { Arc::default() };

@@ -18,7 +18,6 @@ use ax_core::id::{Epoch, RunId, Seq};
 use ax_core::refusal::Refusal;
 use ax_core::resource::Name;
 use ax_core::state::State;
-use ax_core::trace::Context;
 use ax_host::FileStore;
 use ax_store::{Filter, Record, Store};
 use futures::stream::BoxStream;
@@ -280,7 +279,7 @@ impl Run {
 
     /// Returns the `traceparent` with which an agent's spans join the run's trace, or None if tracing is off.
     pub(crate) fn traceparent(&self, state: &State) -> Option<String> {
-        self.runs.telemetry.has_traces().then(|| Context::of(self.id, state).to_string())
+        self.runs.telemetry.has_traces().then(|| state.trace_context(self.id).to_string())
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ax_core::child::Wish;
+use ax_core::child::ChildRequest;
 use ax_core::event::JobEvent::Started;
 use ax_core::event::{Entry, Event, Stream};
 use ax_core::id::Seq;
@@ -102,10 +102,10 @@ async fn create(
     if let Err(error) = serde_json::from_str::<serde_json::Map<String, Value>>(body) {
         return Err(invalid(format!(r#"send a Task's spec in JSON, such as {{"command": ["ls"]}}: {error}"#)));
     }
-    let wish = Wish { name, spec: ax_config::manifest::task_spec(body)?, copies_files };
+    let request = ChildRequest { name, spec: ax_config::manifest::task_spec(body)?, copies_files };
     let (patience, children, parent) = (patience(&wait)?, parts.children.clone(), run.clone());
     // Work that locks the log runs in its own task, because a client can stall the task that serves it.
-    let (child, is_new) = tokio::spawn(async move { children.create(&parent, &wish).await }).await??;
+    let (child, is_new) = tokio::spawn(async move { children.create(&parent, &request).await }).await??;
     let status = if is_new { StatusCode::CREATED } else { StatusCode::OK };
     Ok((status, answer(&parts.children, &run, child, patience).await?).into_response())
 }

@@ -81,7 +81,7 @@ impl Orchestrator {
         let (mut records, mut newest) =
             (self.requests.runs.records(Filter::Kind(Kind::Task, scope(&request.atespace)?)), VecDeque::new());
         while let Some(record) = records.try_next().await? {
-            if caller.may_touch(&record).is_ok() && record.summary.step.is_none() {
+            if caller.may_touch(&record).is_ok() && record.summary.stage.is_none() {
                 newest.push_front(record);
                 newest.truncate(offset.saturating_add(limit));
             }

@@ -155,7 +155,7 @@ impl Cluster {
                 false => member.worker.takes_runs(),
             });
             let best = takers.min_by_key(|Member { id, worker, .. }| {
-                (worker.is_full(), Some(*id) != prefers, worker.busyness(), *id != me)
+                (worker.is_full(), Some(*id) != prefers, worker.load_rank(), *id != me)
             });
             if let Some(member) = best {
                 member.worker.runs += 1;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use ax_core::id::{Epoch, RunId};
 use ax_core::summary::Summary;
-use ax_core::worker::{Room, Worker};
+use ax_core::worker::{Allocation, Worker};
 use ax_engine::caller::Caller;
 use ax_engine::error::{Error, Result};
 use ax_engine::placement::{Capture, Forwarded, Logging, Placement};
@@ -107,7 +107,7 @@ impl Placement for Cluster {
         Ok(Capture::NoSandbox)
     }
 
-    fn fits_elsewhere(&self, wanted: Room) -> bool {
+    fn fits_elsewhere(&self, wanted: Allocation) -> bool {
         self.any_other(|worker| worker.could_fit(wanted))
     }
 

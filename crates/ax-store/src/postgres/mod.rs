@@ -151,7 +151,7 @@ impl Store for Postgres {
             "SELECT pg_database_size(current_database()), count(*) FROM runs WHERE need > 0 AND need = $1::bigint";
         let row = self
             .pool
-            .query(sql, &[&i64::from(crate::need_columns(ax_core::summary::Need::Room).0)])
+            .query(sql, &[&i64::from(crate::need_columns(ax_core::summary::Need::Admission).0)])
             .await?
             .swap_remove(0);
         Ok(crate::Totals { bytes: row.try_get(0)?, queued: row.try_get(1)? })
@@ -164,8 +164,10 @@ impl Store for Postgres {
 
     async fn queues(&self) -> Result<Vec<Atespace>, Error> {
         // The query makes one index lookup for each atespace, however long its queue is.
-        let next =
-            format!("SELECT min(atespace) FROM runs WHERE need = {}", need_columns(ax_core::summary::Need::Room).0);
+        let next = format!(
+            "SELECT min(atespace) FROM runs WHERE need = {}",
+            need_columns(ax_core::summary::Need::Admission).0
+        );
         let sql = format!(
             "WITH RECURSIVE queues (queue) AS (
                  {next} UNION ALL SELECT ({next} AND atespace > queue) FROM queues WHERE queue IS NOT NULL

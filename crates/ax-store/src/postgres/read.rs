@@ -98,7 +98,7 @@ impl Postgres {
             Filter::Needing(need, atespace) => (needing(need), atespace.as_ref()),
             Filter::Queued(atespace) => {
                 params.push(&me);
-                (format!("{} AND {}", needing(&Need::Room), is_open_to("$3", "since")), Some(atespace))
+                (format!("{} AND {}", needing(&Need::Admission), is_open_to("$3", "since")), Some(atespace))
             }
             Filter::Undriven => {
                 params.push(&me);

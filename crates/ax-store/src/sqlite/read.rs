@@ -66,7 +66,7 @@ pub(super) fn list(
         Filter::Kind(kind, None) => page("+kind = ?", params![kind.name()]),
         Filter::ChildrenOf(parent) => page("parent = ?", params![parent.0.as_bytes()]),
         Filter::Needing(need, atespace) => needing(*need, atespace.as_ref()),
-        Filter::Queued(atespace) => needing(Need::Room, Some(atespace)),
+        Filter::Queued(atespace) => needing(Need::Admission, Some(atespace)),
         Filter::Undriven | Filter::Driven => needing(Need::Driver, None),
         Filter::Timers => records(connection, "wake_at IS NOT NULL ORDER BY wake_at LIMIT ?", [limit]),
     }
@@ -78,7 +78,7 @@ pub(super) fn queues(connection: &Connection) -> Result<Vec<Atespace>, Error> {
         connection.prepare_cached("SELECT min(atespace) FROM runs WHERE need > 0 AND need = ? AND atespace > ?")?;
     let mut queues: Vec<Atespace> = Vec::new();
     loop {
-        let params = params![need_columns(Need::Room).0, queues.last().map_or("", Atespace::as_str)];
+        let params = params![need_columns(Need::Admission).0, queues.last().map_or("", Atespace::as_str)];
         let Some(next) = statement.query_row(params, |row| row.get::<_, Option<String>>(0))? else { return Ok(queues) };
         queues.push(next.parse().map_err(storage)?);
     }
@@ -93,7 +93,7 @@ pub(super) fn totals(connection: &Connection) -> Result<crate::Totals, Error> {
     let query = "SELECT page_count * page_size, (SELECT count(*) FROM runs WHERE need > 0 AND need = ?) \
                  FROM pragma_page_count, pragma_page_size";
     let totals = |row: &rusqlite::Row<'_>| Ok(crate::Totals { bytes: row.get(0)?, queued: row.get(1)? });
-    Ok(connection.query_row(query, [need_columns(Need::Room).0], totals)?)
+    Ok(connection.query_row(query, [need_columns(Need::Admission).0], totals)?)
 }
 
 /// Finds the run that stores event `seq`, among `key` and the runs that it was forked from. Returns that run's key, and

@@ -9,9 +9,9 @@ mod settings;
 
 use anyhow::{Result, bail};
 use ax_core::event::Reason;
-use ax_core::resource::{Kind, RunDocument};
+use ax_core::resource::Kind;
 use ax_core::spec::{Binding, ModelRef, Profile, Recovery, TaskSpec, Variable};
-use ax_core::summary::Phase;
+use ax_core::summary::{Phase, RunDocument};
 use ax_proto::v1::{CreateTaskRequest, Ref};
 use tokio::sync::SetOnce;
 

@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use ax_core::folders::{self, History, Step};
+use ax_core::folders::{self, History, Transfer};
 use ax_core::id::{RunId, Seq, SnapshotId};
 use ax_snapshot::{Space, empty};
 use ax_store::Store;
@@ -68,11 +68,11 @@ impl Place {
                 is_whole: receipt.all_but && receipt.paths.is_empty() && receipt.within.is_empty(),
             })
             .collect();
-        history.steps(&summaries).into_iter().try_fold(first, |base, step| {
-            Ok(match step {
-                Step::Pulled(base) => base,
-                Step::Pushed { before, after } => space.with_edits(base, before, after)?,
-                Step::Received { volume, receipt } => {
+        history.transfers(&summaries).into_iter().try_fold(first, |base, transfer| {
+            Ok(match transfer {
+                Transfer::Pulled(base) => base,
+                Transfer::Pushed { before, after } => space.with_edits(base, before, after)?,
+                Transfer::Received { volume, receipt } => {
                     let (receipt, files) =
                         (&receipts[receipt], part(space, volume, &self.below)?.unwrap_or_else(empty));
                     let paths: HashSet<_> =

@@ -51,7 +51,7 @@ impl Query {
     fn matches(&self, record: &Record) -> bool {
         self.covers(&record.name, &record.summary.tags)
             && self.parent.is_none_or(|run| record.summary.belongs_to() == Some(run))
-            && (record.summary.step.is_none() || self.selector.names(ax_core::prepare::LABEL))
+            && (record.summary.stage.is_none() || self.selector.names(ax_core::prepare::LABEL))
             && self.caller.may_touch(record).is_ok()
     }
 }

@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use ax_config::manifest;
 use ax_core::manifest::warnings;
-use ax_core::resource::Name;
-use ax_core::summary::Condition;
+use ax_core::resource::{Condition, Name};
 use ax_proto::v1::change::Action;
 use ax_proto::v1::{self, ApplyRequest, ApplyResponse, Change, ListRequest, ListResponse};
 use ax_store::Resource;

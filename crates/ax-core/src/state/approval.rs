@@ -1,46 +1,25 @@
-//! The requests that a gateway holds for an approval. An answer belongs to a request's digest and not to its
-//! connection, so it outlives a client's timeout and a crash, until the request that it is for uses it up.
+//! Approvals of requests that the gateway holds back. An answer is tied to the request's digest and not to its
+//! connection, so it survives a client's timeout and a crash. The first request with that digest consumes it.
 
 use std::collections::HashMap;
 
-use serde::{Deserialize, Serialize};
-
-use crate::data::Data;
+use super::State;
+use crate::egress::ID_PREFIX;
 use crate::event::ConversationEvent::TurnEnded;
 use crate::event::JobEvent::Ended;
 use crate::event::{Asker, Event, Question};
-use crate::message::is_default;
 use crate::refusal::Refusal;
 use crate::resource::Kind;
-use crate::state::State;
 use crate::summary::Phase;
 
-const ID_PREFIX: &str = "request-";
-
-/// A request as it would be sent, but for the values of the gateway's credentials.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct HeldRequest {
-    /// What the person who decides should know first, such as that it may have been sent before.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub warning: String,
-    pub method: String,
-    pub url: String,
-    pub headers: Vec<(String, String)>,
-    /// The names of the headers that the gateway adds.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub credentials: Vec<String>,
-    #[serde(flatten)]
-    pub body: Data,
-}
-
 #[derive(Debug, Clone, Default)]
-pub struct Approvals {
+pub(crate) struct Approvals {
     asked: u64,
     /// The digest of the request that is being asked about, and the question.
     pending: Option<(String, Question)>,
-    /// By digest, the answers that are not used yet.
+    /// The answers that no request has consumed yet, by the request's digest.
     answers: HashMap<String, Answer>,
-    /// By id, what was decided.
+    /// Every answer so far, by the approval's id.
     decided: HashMap<String, bool>,
 }
 
@@ -60,11 +39,6 @@ pub enum Hold {
     Release(Vec<Event>, Result<(), String>),
 }
 
-/// Whether an approval's id, which a parent may have prefixed, is that of a held request.
-pub fn is_for_request(id: &str) -> bool {
-    id.rsplit('/').next().is_some_and(|id| id.starts_with(ID_PREFIX))
-}
-
 impl Approvals {
     pub(crate) fn apply(&mut self, event: &Event) {
         match event {
@@ -82,7 +56,7 @@ impl Approvals {
             }
             Event::ApprovalUsed { id } => self.answers.retain(|_, answer| answer.id != *id),
             Event::Job(Ended(_)) | Event::Conversation(TurnEnded(_)) => self.pending = None,
-            // The run that this one is a copy of may use the same answers.
+            // The source run may still consume these answers, and each must be used only once.
             Event::Forked(_) | Event::Imported => (self.pending, self.answers) = Default::default(),
             _ => {}
         }
@@ -133,7 +107,8 @@ impl State {
         Hold::Wait(vec![Event::ApprovalRequested(Box::new(Question { id, question: description.into(), asker }))])
     }
 
-    /// The events for a client that has hung up: that of the request with `digest`, or of whichever is pending.
+    /// The events to log when a client disconnects. `digest` identifies its request, and None means whichever is
+    /// pending.
     pub fn hang_up(&self, digest: Option<&str>) -> Vec<Event> {
         let seems_live = self.summary.status.pending_approval.as_ref().is_some_and(|pending| !pending.client_gone);
         Vec::from_iter((seems_live && self.asks_about(digest)).then_some(Event::RequestWaiting { waiting: false }))

@@ -1,4 +1,4 @@
-//! Model calls that have an intent in the log and no result, and what they are charged if they never get one.
+//! Model calls whose start is logged and whose result is not, and what they are charged if the result never comes.
 
 use std::collections::BTreeMap;
 
@@ -16,7 +16,7 @@ use crate::model::{ModelName, Usage};
 use crate::replay::{ModelAnswer, Piece};
 use crate::state::State;
 
-/// Fewer than most text has, so that an estimate errs upwards.
+/// Most text has more bytes per token, so estimates err on the high side.
 const BYTES_PER_TOKEN: u64 = 3;
 /// A request whose body is not in the log had at least this many bytes.
 const UNLOGGED_BYTES: usize = 8 << 20;
@@ -50,7 +50,7 @@ impl OpenCalls {
                 | ContextReduced { .. }
                 | ContextExceeded { .. },
             ) => self.planner = false,
-            // What was open has been charged before these, or is another run's call.
+            // Any open call was charged before one of these events, or belongs to the source run.
             Event::Interrupted
             | Event::Job(Ended(_))
             | Event::Conversation(TurnEnded(_))
@@ -70,7 +70,7 @@ impl State {
             || (!self.open_calls.proxied.is_empty() && self.model.is_some())
     }
 
-    /// The event that charges one of the open calls for its prompt, where nothing else is known of it.
+    /// The event that charges one open call for its estimated prompt, when nothing else is known about the call.
     pub fn lost_call(&self, catalog: &Catalog, now: Timestamp) -> Option<Event> {
         let (Some((request, (name, bytes))), Some(settings)) = (self.open_calls.proxied.first_key_value(), &self.model)
         else {

@@ -1,8 +1,7 @@
-//! The fold that knows which requests a Task has made, and which of them its present attempt has come to.
+//! Tracks which requests a Task has made, and how far its current attempt has replayed them.
 
 use std::collections::{HashMap, HashSet};
 
-use super::{Request, Source, names};
 use crate::egress::Target;
 use crate::event::JobEvent::{Ended, RecordingChosen, Started};
 use crate::event::TaskEvent::{
@@ -11,21 +10,24 @@ use crate::event::TaskEvent::{
 };
 use crate::event::{Entry, Event, Files, Reason};
 use crate::id::{RunId, Seq};
+use crate::replay::{self, Request, Source};
 
-/// It holds no bodies: those stay in the log.
+/// An index of a Task's requests. Their bodies stay in the log.
 #[derive(Debug, Clone, Default)]
 pub struct Recording {
     calls: Vec<Call>,
-    /// The requests that this attempt has made, or has been answered with.
+    /// The requests that this attempt has sent, or whose recorded answers it has received.
     used: HashSet<Seq>,
-    /// The requests of earlier attempts for which this one was allowed to send another, and whether to the same URL.
+    /// Earlier attempts' requests that this attempt was approved to repeat, each with whether the repeat had the same
+    /// URL.
     repeated: HashMap<Seq, bool>,
     /// Whether two model calls were ever under way at once.
     concurrent: bool,
     under_way: usize,
-    /// The first difference of this attempt.
+    /// How this attempt first diverged from the recording.
     difference: Option<String>,
-    /// Where connections went that passed unread, in earlier attempts and in this one, each with the event that logged it.
+    /// The targets of connections that the gateway could not read, each with the event that logged it. This field has
+    /// those of earlier attempts, and `unread` those of the current one.
     unread_before: HashMap<String, Seq>,
     unread: HashMap<String, Seq>,
     /// The files that the first attempt began with.
@@ -40,24 +42,24 @@ pub struct Recording {
 struct Call {
     seq: Seq,
     request: Request,
-    /// It changes something at a host, and is not for a model.
+    /// The request may have side effects, and is not a model call.
     writes: bool,
     answer: Option<Seq>,
-    /// It came with a fork, which may have another model.
+    /// The request was made by the fork's source, which may have used another model.
     inherited: bool,
 }
 
-/// What the log says to a request.
+/// The result of looking a request up in a recording.
 #[derive(Debug, PartialEq)]
-pub enum Cue {
-    /// The events of the same request, and of its answer.
+pub enum Match {
+    /// The request was recorded. These are the positions of the request and of its answer.
     Answer {
         request: Seq,
         answer: Seq,
     },
-    /// It was sent before, and no answer was kept.
+    /// The request was sent before, but no answer was recorded.
     Unanswered,
-    /// It is the first that is not in the log, which has `expected` next.
+    /// This is the attempt's first request that is not in the recording. `expected` is the recorded one that was due.
     Differs {
         expected: Seq,
     },
@@ -65,7 +67,8 @@ pub enum Cue {
 }
 
 impl Recording {
-    /// `replays` is whether a new attempt goes over the earlier ones, and `files` are the run's latest.
+    /// `replays` says whether a new attempt replays the earlier ones. `files` are the run's latest, which a replay
+    /// rolls back.
     pub(crate) fn apply(&mut self, entry: &Entry, replays: bool, files: &mut Files) {
         match &entry.event {
             Event::Job(Started) => {
@@ -134,30 +137,30 @@ impl Recording {
     }
 
     /// Looks `request` up among what this attempt has not used of `recorded`, which may be this recording itself.
-    pub fn cue(&self, recorded: &Self, request: &Request) -> Cue {
+    pub fn find(&self, recorded: &Self, request: &Request) -> Match {
         let unused = || recorded.calls.iter().filter(|call| !self.used.contains(&call.seq));
         let is_same =
             |call: &&Call| call.request.matches(request) && (call.inherited || call.request.model == request.model);
         let same = || unused().filter(is_same);
         let identical = same().filter(|call| call.request.digest == request.digest);
         if let Some((request, answer)) = identical.chain(same()).find_map(|call| Some((call.seq, call.answer?))) {
-            return Cue::Answer { request, answer };
+            return Match::Answer { request, answer };
         }
         if same().next().is_some() {
-            return Cue::Unanswered;
+            return Match::Unanswered;
         }
         let left = || unused().filter(|call| call.answer.is_some() && (call.writes || !call.request.model.is_empty()));
         match left().find(|call| call.request.url == request.url).or_else(|| left().next()) {
-            Some(call) if self.difference.is_none() => Cue::Differs { expected: call.seq },
-            _ => Cue::New,
+            Some(call) if self.difference.is_none() => Match::Differs { expected: call.seq },
+            _ => Match::New,
         }
     }
 
-    /// The answer to the request at `seq` as `live` has to get it, where the two have other ids for the same things.
+    /// The recorded answer to the request at `seq`, rewritten to use the ids in `live`. None if it needs no rewriting.
     pub fn renumbered(&self, seq: Seq, live: &Request, answer: &[u8]) -> Option<String> {
         let recorded = &self.calls.iter().find(|call| call.seq == seq)?.request.sessions;
         let answer = (*recorded != live.sessions).then(|| str::from_utf8(answer))?.ok()?;
-        Some(names::rename(answer, recorded, &live.sessions))
+        Some(replay::rename(answer, recorded, &live.sessions))
     }
 
     /// Returns the requests that changed something in earlier attempts, and that this attempt has not come to.
@@ -165,9 +168,10 @@ impl Recording {
         self.calls.iter().filter(|call| call.writes && !self.used.contains(&call.seq))
     }
 
-    /// If `request`, which is not in the log, may repeat one that an earlier attempt sent to the same host: the event
-    /// to log once somebody has approved that. Each earlier request stands for one new request. So does an earlier
-    /// connection that passed unread, unless this attempt has opened it again.
+    /// Checks whether `request`, which is not in the log, may repeat one that an earlier attempt sent to the same host.
+    /// If so, returns the event to log once somebody has approved the repeat. Each earlier request is matched with one
+    /// new request at most. The same holds for an earlier unreadable connection, unless this attempt has opened it
+    /// again.
     pub fn repetition(&self, request: &Request) -> Option<Event> {
         let earlier = || self.earlier_writes();
         let has_url = |call: &&Call| (&call.request.method, &call.request.url) == (&request.method, &request.url);
@@ -180,7 +184,7 @@ impl Recording {
         Some(Event::Task(RequestRepeated { request: seq, same_url: same_url.is_some() }))
     }
 
-    /// Only what the latest attempt asked, which is what another Task replays.
+    /// Keeps only the requests of the latest attempt, which are the ones that another Task replays.
     #[must_use]
     pub fn of_last_attempt(mut self) -> Self {
         self.calls.retain(|call| self.used.contains(&call.seq));
@@ -195,7 +199,7 @@ impl Recording {
         self.calls.iter().filter(|call| call.answer.is_some() && !call.request.model.is_empty()).count() as u64
     }
 
-    /// Grows whenever the attempt gets further.
+    /// A counter that grows with each request of the current attempt.
     pub fn progress(&self) -> usize {
         self.used.len()
     }
@@ -246,3 +250,6 @@ fn target_of(url: &str) -> Option<String> {
     let target = Target::parse(rest.split('/').next()?, if scheme == "https" { 443 } else { 80 });
     Some(target.ok()?.to_string())
 }
+
+#[cfg(test)]
+mod tests;
