@@ -62,7 +62,7 @@ impl Batch {
                 Event::Job(Ended(Outcome::failed(Reason::Error, format!("{failed} of {cases} cases failed"))))
             }
             Stop::Interrupted(Interrupt::DeadlineExceeded) => Event::Job(Ended(job::deadline_exceeded(summary))),
-            Stop::Interrupted(Interrupt::Drained) if !self.job.cancelled => Event::Interrupted,
+            Stop::Interrupted(Interrupt::Drained | Interrupt::Lost) if !self.job.cancelled => Event::Interrupted,
             Stop::Interrupted(_) => self.job.stopped_as_asked(summary),
         })
     }

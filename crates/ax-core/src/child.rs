@@ -8,7 +8,6 @@ use crate::Timestamp;
 use crate::event::JobEvent::ModelChosen;
 use crate::event::{Creation, Event, Files, Parent, Preparation, WorkspaceDefaults};
 use crate::id::RunId;
-use crate::job;
 use crate::quantity::{Quantity, Span};
 use crate::resource::{Kind, Name, Tags};
 use crate::spec::{Budget, Limits, TaskSpec};
@@ -132,7 +131,7 @@ impl State {
             disk: limits.disk.take().or(ours.disk),
         };
         // A parent that is suspended does not end at its deadline, so the child keeps to it by itself.
-        let left = job::deadline(summary).map(|deadline| deadline.duration_since(now).as_secs().max(0).unsigned_abs());
+        let left = summary.deadline().map(|deadline| deadline.duration_since(now).as_secs().max(0).unsigned_abs());
         let timeouts = [spec.profile.budget.timeout.take(), left.map(|left| Duration::from_secs(left + 1).into())];
         spec.profile.budget.timeout = timeouts.into_iter().flatten().min_by_key(Span::duration);
 

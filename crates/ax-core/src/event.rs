@@ -7,6 +7,7 @@ mod job;
 mod json;
 mod offer;
 mod outcome;
+mod sandbox;
 mod task;
 mod turn;
 
@@ -20,6 +21,7 @@ pub use self::creation::{Console, Creation, Fork, Parent, Preparation, Stage, St
 pub use self::job::JobEvent;
 pub use self::offer::{ServerTool, Skill, SkillList, ToolList};
 pub use self::outcome::{CallOutcome, Outcome, Reason};
+pub use self::sandbox::{Command, CommandEnd, CommandResult, FileAction, FileEdit, Rewind, SandboxEvent};
 pub use self::task::TaskEvent;
 pub use self::turn::{Agent, Asker, Delegate, ModelSettings, ModelSource, Omission, Question, TurnStart};
 use crate::Timestamp;
@@ -230,6 +232,8 @@ pub enum Event {
     #[serde(skip)]
     Task(TaskEvent),
     #[serde(skip)]
+    Sandbox(SandboxEvent),
+    #[serde(skip)]
     Batch(BatchEvent),
     #[serde(skip)]
     Conversation(ConversationEvent),
@@ -242,6 +246,7 @@ impl Event {
             Self::Created(creation) => Some(&creation.files),
             Self::Prepared(preparation) => Some(&preparation.files),
             Self::FilesChanged { files } => Some(files),
+            Self::Sandbox(SandboxEvent::Rewound(rewind)) => Some(&rewind.files),
             Self::Conversation(ConversationEvent::ToolFinished { files, .. }) => files.as_ref(),
             _ => None,
         }
@@ -271,6 +276,9 @@ impl Event {
                 files.values_mut().collect()
             }
             Self::Synced { base, before, .. } => [base].into_iter().chain(before).collect(),
+            Self::Sandbox(SandboxEvent::RewindRequested(rewind) | SandboxEvent::Rewound(rewind)) => {
+                rewind.files.values_mut().collect()
+            }
             Self::OutputStored(chunk) => vec![&mut chunk.snapshot],
             _ => Vec::new(),
         }

@@ -24,7 +24,7 @@ impl Subject {
         let Name { atespace, kind, name } = name.clone();
         let path = match summary.parent_task() {
             Some(parent) => parent.lineage.join("/child/"),
-            None if kind == Kind::Task => name.clone(),
+            None if kind.is_job() => name.clone(),
             // A conversation's id may be any text, which a SPIFFE ID cannot hold.
             None => uid.to_string(),
         };

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::Timestamp;
 use crate::event::{Event, Reason};
-use crate::job;
+
 use crate::message::is_default;
 use crate::quantity::Span;
 use crate::spec::Idle;
@@ -18,6 +18,9 @@ const WHILE_WAITING: Duration = Duration::from_millis(100);
 pub const LINGER: Duration = Duration::from_secs(5);
 /// How long the sandbox is kept if it holds state that the next turn may need.
 const LINGER_WITH_STATE: Duration = Duration::from_secs(600);
+/// The defaults of a Sandbox's `idle`.
+const SANDBOX_FREEZES: Duration = Duration::from_secs(2);
+const SANDBOX_SUSPENDS: Duration = Duration::from_secs(60);
 const LOOKS: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(1));
 
 /// What a Task that shows no activity may still be waiting for.
@@ -36,6 +39,8 @@ pub struct Policy {
     has_command: bool,
     /// The ports of its Gateway's listeners. A request to one of them wakes the Task.
     listeners: Vec<u16>,
+    /// It is not suspended while any process is left.
+    spares_processes: bool,
 }
 
 impl Policy {
@@ -45,7 +50,17 @@ impl Policy {
             idle: idle.clone(),
             has_command,
             listeners: listeners.into(),
+            spares_processes: false,
         })
+    }
+
+    /// A Sandbox always rests when it is idle, and loses no process to that.
+    pub fn of_sandbox(idle: &Idle) -> Self {
+        let idle = Idle {
+            freeze_after: idle.freeze_after.clone().or(Some(SANDBOX_FREEZES.into())),
+            suspend_after: idle.suspend_after.clone().or(Some(SANDBOX_SUSPENDS.into())),
+        };
+        Self { idle, has_command: false, listeners: Vec::new(), spares_processes: true }
     }
 
     /// How long nothing must have happened for the Task to be frozen.
@@ -60,7 +75,12 @@ impl Policy {
     /// lost and would not wake it.
     pub fn suspend_after(&self, now: IdleState) -> Option<Duration> {
         let by_default = (is_default(&self.idle) && !self.has_command && !now.has_processes).then_some(WITHOUT_COMMAND);
-        self.idle.suspend_after.as_ref().map(Span::duration).or(by_default).filter(|_| !now.waiting && !now.unanswered)
+        self.idle
+            .suspend_after
+            .as_ref()
+            .map(Span::duration)
+            .or(by_default)
+            .filter(|_| !(now.waiting || now.unanswered || (self.spares_processes && now.has_processes)))
     }
 
     /// How often to check the Task's processes for activity.
@@ -100,7 +120,7 @@ impl AutoSuspend {
             }
             Self::Until(time) => (Reason::Sleeping, format!("until {time:.0}"), Some(time)),
         };
-        Event::Waiting { reason, message, until: until.into_iter().chain(job::deadline(summary)).min() }
+        Event::Waiting { reason, message, until: until.into_iter().chain(summary.deadline()).min() }
     }
 }
 

@@ -40,10 +40,12 @@ pub enum Action {
 pub enum Interrupt {
     /// The log says so: it was cancelled, suspended or deleted, or its budget is used up.
     Asked,
-    /// Its [`deadline`] has passed.
+    /// Its [`Summary::deadline`] has passed.
     DeadlineExceeded,
     /// The server is stopping.
     Drained,
+    /// Its sandbox has ended by itself, with no command of its own to blame.
+    Lost,
 }
 
 impl Job {
@@ -79,7 +81,7 @@ impl Job {
             _ if self.cancelled => Action::Log(vec![Event::Job(Ended(cancelled()))]),
             Phase::Running => Action::Log(after_crash()),
             Phase::Pending | Phase::Suspended if due => Action::Log(vec![Event::Resumed]),
-            Phase::Pending if summary.need == Need::Admission => match deadline(summary) {
+            Phase::Pending if summary.need == Need::Admission => match summary.deadline() {
                 Some(deadline) if deadline <= now => Action::Log(vec![Event::Job(Ended(deadline_exceeded(summary)))]),
                 _ => Action::Start,
             },
@@ -115,11 +117,10 @@ impl Job {
     }
 }
 
-pub fn deadline(summary: &Summary) -> Option<Timestamp> {
-    Some(later(summary.status.started_at?, summary.spec.profile.budget.timeout.as_ref()?.duration()))
-}
-
 pub(crate) fn deadline_exceeded(summary: &Summary) -> Outcome {
+    if summary.status.expires_at.is_some() && summary.status.expires_at == summary.deadline() {
+        return Outcome { message: "its time to live ran out".into(), ..Outcome::default() };
+    }
     let timeout = summary.spec.profile.budget.timeout.as_ref().map(ToString::to_string).unwrap_or_default();
     Outcome::failed(Reason::DeadlineExceeded, format!("still not done after its timeout of {timeout}"))
 }
@@ -135,6 +136,7 @@ pub(crate) fn resume(summary: &Summary) -> Result<Vec<Event>, Refusal> {
         Some(
             Reason::Interrupted
                 | Reason::Imported
+                | Reason::Forked
                 | Reason::Idle
                 | Reason::Sleeping
                 | Reason::BackOff
@@ -161,7 +163,10 @@ pub fn update(summary: &Summary, tags: &Tags, spec: &TaskSpec) -> Result<Vec<Eve
 
 pub fn set_suspend(summary: &Summary, suspend: bool) -> Result<Vec<Event>, Refusal> {
     if summary.status.phase.is_ended() {
-        return Err(Refusal::Conflict(format!("it has ended, as {}; start a new Task", summary.status.phase)));
+        return Err(Refusal::Conflict(format!(
+            "it has ended, as {}; start a new one, or fork it",
+            summary.status.phase
+        )));
     }
     let spec = Box::new(TaskSpec { suspend, ..summary.spec.clone() });
     let update = Event::Updated { tags: summary.tags.clone(), spec };

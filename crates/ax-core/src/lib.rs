@@ -29,6 +29,7 @@ pub mod quantity;
 pub mod refusal;
 pub mod replay;
 pub mod resource;
+pub mod sandbox;
 pub mod selector;
 pub mod spec;
 pub mod state;

@@ -38,9 +38,9 @@ pub struct Manifest {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-#[expect(clippy::large_enum_variant, reason = "where there are many, they are Tasks, which are the largest")]
 pub enum Body {
     Task(TaskSpec),
+    Sandbox(TaskSpec),
     Workspace(WorkspaceSpec),
     Gateway(GatewaySpec),
     Model(ModelSpec),
@@ -51,6 +51,7 @@ impl Manifest {
     pub fn kind(&self) -> Kind {
         match self.body {
             Body::Task(_) => Kind::Task,
+            Body::Sandbox(_) => Kind::Sandbox,
             Body::Workspace(_) => Kind::Workspace,
             Body::Gateway(_) => Kind::Gateway,
             Body::Model(_) => Kind::Model,
@@ -110,7 +111,7 @@ impl Serialize for Manifest {
         }
 
         let content = match &self.body {
-            Body::Task(spec) => Content::Task { spec },
+            Body::Task(spec) | Body::Sandbox(spec) => Content::Task { spec },
             Body::Workspace(spec) => Content::Workspace { spec },
             Body::Gateway(spec) => Content::Gateway { spec },
             Body::Model(spec) => Content::Model { spec },
@@ -125,6 +126,7 @@ impl Serialize for Manifest {
 #[serde(tag = "kind")]
 enum Owned {
     Task(Box<Specified<TaskSpec>>),
+    Sandbox(Box<Specified<TaskSpec>>),
     Workspace(Box<Specified<WorkspaceSpec>>),
     Gateway(Specified<GatewaySpec>),
     Model(Specified<ModelSpec>),
@@ -146,6 +148,7 @@ impl From<Owned> for Manifest {
     fn from(document: Owned) -> Self {
         let (metadata, body) = match document {
             Owned::Task(task) => (task.metadata, Body::Task(task.spec)),
+            Owned::Sandbox(sandbox) => (sandbox.metadata, Body::Sandbox(sandbox.spec)),
             Owned::Workspace(workspace) => (workspace.metadata, Body::Workspace(workspace.spec)),
             Owned::Gateway(gateway) => (gateway.metadata, Body::Gateway(gateway.spec)),
             Owned::Model(model) => (model.metadata, Body::Model(model.spec)),

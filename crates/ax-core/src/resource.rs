@@ -15,6 +15,7 @@ pub const API_VERSION: &str = "ax.io/v1alpha1";
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Kind {
     Task,
+    Sandbox,
     Conversation,
     Workspace,
     Gateway,
@@ -23,13 +24,16 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub const ALL: [Self; 6] =
-        [Self::Task, Self::Conversation, Self::Workspace, Self::Gateway, Self::Model, Self::Secret];
+    pub const ALL: [Self; 7] =
+        [Self::Task, Self::Sandbox, Self::Conversation, Self::Workspace, Self::Gateway, Self::Model, Self::Secret];
+
+    pub const RUNS: [Self; 3] = [Self::Task, Self::Sandbox, Self::Conversation];
 
     /// In lower case, as in `task/NAME`.
     pub fn name(self) -> &'static str {
         match self {
             Self::Task => "task",
+            Self::Sandbox => "sandbox",
             Self::Conversation => "conversation",
             Self::Workspace => "workspace",
             Self::Gateway => "gateway",
@@ -40,7 +44,12 @@ impl Kind {
 
     /// Whether things of this kind have a log. The others are configuration.
     pub fn is_run(self) -> bool {
-        matches!(self, Self::Task | Self::Conversation)
+        Self::RUNS.contains(&self)
+    }
+
+    /// Whether runs of this kind wait in the queue for a sandbox, and come to one outcome. A conversation has turns instead.
+    pub fn is_job(self) -> bool {
+        matches!(self, Self::Task | Self::Sandbox)
     }
 
     pub fn check_name(self, name: &str) -> Result<(), ParseError> {
@@ -65,7 +74,7 @@ impl FromStr for Kind {
     /// Singular or plural, in any case.
     fn from_str(text: &str) -> Result<Self, ParseError> {
         let lower = text.to_ascii_lowercase();
-        let singular = lower.strip_suffix('s').unwrap_or(&lower);
+        let singular = if lower == "sandboxes" { "sandbox" } else { lower.strip_suffix('s').unwrap_or(&lower) };
         Self::ALL
             .into_iter()
             .find(|kind| kind.name() == singular)

@@ -102,6 +102,9 @@ pub struct TaskSpec {
     /// Like `config`, this is only passed on to the command.
     #[serde(skip_serializing_if = "is_default")]
     pub goal: Option<Goal>,
+    /// How long after its creation a Sandbox ends.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ttl: Option<Span>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -26,6 +26,7 @@ use crate::job::{self, Job};
 use crate::output::Stored;
 use crate::refusal::Refusal;
 use crate::resource::Kind;
+use crate::sandbox::Sandbox;
 use crate::spec::Recovery;
 use crate::summary::{Phase, Summary};
 use crate::task::{Recording, Task};
@@ -35,6 +36,7 @@ use crate::trace::Context;
 #[derive(Debug, Clone)]
 pub enum KindState {
     Task(Box<Task>),
+    Sandbox(Box<Sandbox>),
     Batch(Box<Batch>),
     Conversation(Box<Conversation>),
 }
@@ -79,6 +81,7 @@ impl State {
         let timeout = creation.spec.profile.budget.timeout.as_ref().map(|span| span.duration());
         let kind = match creation.kind {
             Kind::Task => KindState::Task(Task::new(creation.console).into()),
+            Kind::Sandbox => KindState::Sandbox(Box::default()),
             _ => KindState::Conversation(Conversation::new(timeout).into()),
         };
         Self {
@@ -162,13 +165,19 @@ impl State {
         }
         match &mut self.kind {
             KindState::Task(task) => task.apply(&entry.event),
+            KindState::Sandbox(sandbox) => sandbox.apply(entry),
             KindState::Batch(batch) => batch.apply(&entry.event),
             KindState::Conversation(conversation) => conversation.apply(entry),
         }
     }
 
+    /// A Task, or the part of a Sandbox that is like one.
     pub fn task(&self) -> Option<&Task> {
-        if let KindState::Task(task) = &self.kind { Some(task) } else { None }
+        if let KindState::Task(task) = &self.kind { Some(task) } else { self.sandbox().map(|sandbox| &sandbox.task) }
+    }
+
+    pub fn sandbox(&self) -> Option<&Sandbox> {
+        if let KindState::Sandbox(sandbox) = &self.kind { Some(sandbox) } else { None }
     }
 
     pub fn batch(&self) -> Option<&Batch> {
@@ -202,6 +211,7 @@ impl State {
     pub fn must_stop(&self) -> bool {
         match &self.kind {
             KindState::Task(task) => task.must_stop(&self.summary),
+            KindState::Sandbox(sandbox) => sandbox.must_stop(&self.summary),
             KindState::Batch(batch) => batch.job.must_stop(&self.summary),
             KindState::Conversation(_) => false,
         }

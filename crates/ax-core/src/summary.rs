@@ -6,7 +6,6 @@ mod status;
 use serde::{Deserialize, Serialize};
 
 pub use self::status::{ForkPoint, PendingApproval, Phase, RunDocument, Status};
-use crate::Timestamp;
 use crate::event::BatchEvent::BatchPlanned;
 use crate::event::ConversationEvent::{
     AgentCalled, AgentOutput, AgentReturned, CallFailed, ChildOutput, ChildStarted, ModelCalled, SkillsFound,
@@ -14,6 +13,7 @@ use crate::event::ConversationEvent::{
     TurnStarted,
 };
 use crate::event::JobEvent::{ChildrenEnded, Ended, ModelChosen, Notified, Started};
+use crate::event::SandboxEvent::{CommandFinished, CommandStarted, Extended, FilesEdited, ProcessesLost, Rewound};
 use crate::event::TaskEvent::{
     ChildCreated, ConnectionOpened, Exited, Frozen, MemoryKept, MemoryLost, Replayed, RequestAnswered, RequestSent,
     StdinUsed, Superseded, SuspendFailed, Thawed,
@@ -24,6 +24,7 @@ use crate::manifest::McpEgress;
 use crate::message::is_default;
 use crate::resource::{Condition, Kind, Tags};
 use crate::spec::{Profile, Resources, TaskSpec};
+use crate::{Timestamp, later};
 
 /// The label of each case of a batch. Its value is the batch's name.
 pub const BATCH_LABEL: &str = "batch";
@@ -121,7 +122,8 @@ impl Summary {
             superseded: false,
             idempotency_key: creation.idempotency_key.clone(),
         };
-        if summary.kind == Kind::Task {
+        if summary.kind.is_job() {
+            summary.start_ttl();
             summary.proceed();
             summary.set_ready(time);
         }
@@ -158,7 +160,13 @@ impl Summary {
     /// Whether an update to `spec` invalidates the Task's preparation. Such an update is accepted only before the first
     /// start.
     pub(crate) fn is_redefined_by(&self, spec: &TaskSpec) -> bool {
-        self.kind == Kind::Task && TaskSpec::check_change(&self.spec, spec, true).is_err()
+        self.kind.is_job() && TaskSpec::check_change(&self.spec, spec, true).is_err()
+    }
+
+    /// When a job is ended: at its timeout, or when its time to live runs out.
+    pub fn deadline(&self) -> Option<Timestamp> {
+        let timeout = self.status.started_at.zip(self.spec.profile.budget.timeout.as_ref());
+        timeout.map(|(start, timeout)| later(start, timeout.duration())).into_iter().chain(self.status.expires_at).min()
     }
 
     /// Whether `event` can change a summary. The most frequent events cannot, which spares the store a write for each.
@@ -173,6 +181,7 @@ impl Summary {
                 | Event::OutputDropped { .. }
                 | Event::Egress { .. }
                 | Event::ApprovalUsed { .. }
+                | Event::Sandbox(CommandStarted(_) | CommandFinished(_) | FilesEdited(_))
                 | Event::Task(
                     StdinUsed | RequestSent(_) | RequestAnswered { .. } | ConnectionOpened { .. } | Replayed { .. }
                 )
@@ -205,13 +214,11 @@ impl Summary {
         status.note_snapshots(&entry.event, time);
         status.note_preparation(&entry.event, time);
         // An interrupted preparation stage starts over with its full timeout.
-        status
-            .started_at
-            .take_if(|_| self.stage.is_some() && self.kind == Kind::Task && entry.event == Event::Interrupted);
+        status.started_at.take_if(|_| self.stage.is_some() && self.kind.is_job() && entry.event == Event::Interrupted);
         match &entry.event {
             Event::Forked(fork) => {
                 let (agent, model, mut conditions) = (status.agent.clone(), status.model.take(), Vec::new());
-                if self.kind == Kind::Task {
+                if self.kind.is_job() {
                     conditions = std::mem::take(&mut status.conditions);
                     conditions.retain(|condition| condition.kind != "Notified");
                 }
@@ -227,7 +234,10 @@ impl Summary {
                 if let Some(spec) = &fork.spec {
                     self.spec.clone_from(spec);
                 }
-                if self.kind == Kind::Task {
+                self.start_ttl();
+                if self.kind == Kind::Sandbox {
+                    self.wait(Reason::Forked, "its first call starts it", None);
+                } else if self.kind == Kind::Task {
                     self.proceed();
                 } else if fork.mid_turn {
                     self.wait(Reason::Forked, "forked within a turn; resume it, or start another turn", None);
@@ -242,7 +252,7 @@ impl Summary {
                 (self.tags, self.spec) = (tags.clone(), (**spec).clone());
                 match (status.phase, status.reason) {
                     (Phase::Suspended, Some(Reason::BudgetExceeded))
-                        if self.kind == Kind::Task && spec.profile.budget.exhausted_by(status.spend()).is_none() =>
+                        if self.kind.is_job() && spec.profile.budget.exhausted_by(status.spend()).is_none() =>
                     {
                         self.proceed();
                     }
@@ -262,6 +272,13 @@ impl Summary {
             }
             Event::OutputReleased { through, .. } => self.output_released = *through,
             Event::Task(Superseded) => self.supersede(),
+            Event::Sandbox(ProcessesLost) => status.processes_lost_at = entry.seq,
+            Event::Sandbox(Extended { until }) => {
+                status.expires_at = Some(*until);
+                if matches!(self.need, Need::Nothing | Need::Time(_)) {
+                    self.need = self.deadline().map_or(Need::Nothing, Need::Time);
+                }
+            }
             Event::CancelRequested => self.need = Need::Driver,
             Event::DeleteRequested => status.enter(Phase::Terminating, None, ""),
             Event::Prepared(preparation) => {
@@ -309,7 +326,7 @@ impl Summary {
             Event::Conversation(CallFailed { error, .. }) if status.phase == Phase::Running => {
                 status.enter(Phase::Running, Some(Reason::BackOff), error);
             }
-            Event::ApprovalRequested(_) if self.kind == Kind::Task => status.enter_running(),
+            Event::ApprovalRequested(_) if self.kind.is_job() => status.enter_running(),
             Event::ApprovalRequested(question) => {
                 self.wait(Reason::AwaitingApproval, &question.question, None);
                 // A command waits for the answer, so after a crash a driver has to log that it is gone.
@@ -319,7 +336,7 @@ impl Summary {
             }
             Event::ApprovalDecided { .. } => {
                 status.pending_approval = None;
-                if self.kind != Kind::Task {
+                if !self.kind.is_job() {
                     self.proceed();
                 } else if status.phase == Phase::Running {
                     status.enter(Phase::Running, None, "");
@@ -333,7 +350,7 @@ impl Summary {
         if self.status.phase == Phase::Terminating {
             self.need = Need::Driver;
         }
-        if self.kind == Kind::Task {
+        if self.kind.is_job() {
             self.set_ready(time);
         }
     }
@@ -349,7 +366,7 @@ impl Summary {
                 self.memory = None;
                 self.status.set_condition(Condition::new(MEMORY_KEPT, false, "FilesOnly", message), time);
             }
-            Event::Forked(_) | Event::Imported => {
+            Event::Forked(_) | Event::Imported | Event::Sandbox(Rewound(_)) => {
                 self.memory = None;
                 self.status.conditions.retain(|condition| condition.kind != MEMORY_KEPT);
             }
@@ -392,7 +409,7 @@ impl Summary {
     /// Nothing holds the run back any more: a turn runs, and a Task joins the queue.
     fn proceed(&mut self) {
         if let Some(PendingApproval { action, .. }) = self.status.pending_approval.clone()
-            && self.kind != Kind::Task
+            && !self.kind.is_job()
         {
             self.wait(Reason::AwaitingApproval, &action, None);
         } else if self.kind == Kind::Conversation {
@@ -415,7 +432,7 @@ impl Summary {
 
     fn wait(&mut self, reason: Reason, message: &str, until: Option<Timestamp>) {
         let (phase, need) = match reason {
-            Reason::Queued | Reason::PullingImage if self.kind == Kind::Task => (Phase::Pending, Need::Admission),
+            Reason::Queued | Reason::PullingImage if self.kind.is_job() => (Phase::Pending, Need::Admission),
             Reason::PullingImage => (Phase::Running, Need::Driver),
             Reason::Preparing | Reason::WorkspaceMissing | Reason::GatewayMissing | Reason::ModelMissing => {
                 (Phase::Pending, Need::Resource)
@@ -425,7 +442,12 @@ impl Summary {
             _ => (Phase::Suspended, Need::Nothing),
         };
         self.status.enter(phase, Some(reason), message);
-        self.need = until.map_or(need, Need::Time);
+        let expiry = self.status.expires_at.filter(|_| need == Need::Nothing);
+        self.need = until.into_iter().chain(expiry).min().map_or(need, Need::Time);
+    }
+
+    fn start_ttl(&mut self) {
+        self.status.expires_at = self.spec.ttl.as_ref().map(|ttl| later(self.created, ttl.duration()));
     }
 
     fn supersede(&mut self) {

@@ -146,7 +146,7 @@ impl Task {
             Stop::AutoSuspend(_) if summary.spec.suspend => return vec![Event::waiting(Reason::TaskSuspended, "")],
             Stop::AutoSuspend(cause) => return vec![cause.event(summary)],
             Stop::Interrupted(Interrupt::Asked) => return vec![self.job.stopped_as_asked(summary)],
-            Stop::Interrupted(Interrupt::Drained) => return self.interrupted(summary),
+            Stop::Interrupted(Interrupt::Drained | Interrupt::Lost) => return self.interrupted(summary),
         };
         let last = match self.backoff(summary, &outcome) {
             Some(wait) => {

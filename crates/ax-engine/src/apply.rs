@@ -187,16 +187,17 @@ impl Applier {
         let name = manifest.name();
         caller.may_write(&manifest)?;
         if let Body::Task(TaskSpec { profile: Profile { image, .. }, .. })
+        | Body::Sandbox(TaskSpec { profile: Profile { image, .. }, .. })
         | Body::Workspace(WorkspaceSpec { image, .. }) = &manifest.body
             && !image.is_empty()
         {
             ax_image::check_reference(image).map_err(|why| Error::Invalid(format!("{name}: spec.image: {why}")))?;
         }
-        let Body::Task(spec) = &mut manifest.body else {
+        let (Body::Task(spec) | Body::Sandbox(spec)) = &mut manifest.body else {
             return self.plan_resource(caller, manifest, id, dry_run).await;
         };
         let Some(record) = self.runs.store.find(&name).await? else {
-            let mut creation = Creation::new(Kind::Task, manifest.metadata.tags, spec.clone());
+            let mut creation = Creation::new(name.kind, manifest.metadata.tags, spec.clone());
             caller.sign(&mut creation);
             // The pin can be dropped, because the hold in `apply_here` keeps the files until they are committed.
             if !dry_run {
@@ -351,7 +352,7 @@ fn all_or_refusals(plans: Vec<Result<Planned>>) -> Result<Vec<Planned>> {
 
 /// The events that make a Task what `manifest` says.
 fn update(caller: Caller, record: &Record, manifest: &Manifest) -> Result<Vec<Event>> {
-    let Body::Task(spec) = &manifest.body else { return Ok(Vec::new()) };
+    let (Body::Task(spec) | Body::Sandbox(spec)) = &manifest.body else { return Ok(Vec::new()) };
     caller.may_touch(record).map_err(|why| Error::Denied(format!("{}: {why}", record.name)))?;
     let mut events = job::update(&record.summary, &manifest.metadata.tags, spec)
         .map_err(|refusal| Error::refused(&record.name, refusal))?;

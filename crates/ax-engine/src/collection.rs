@@ -126,7 +126,8 @@ impl Collector {
 /// Returns the snapshots that events and resources name, and the memory of suspended Tasks. Missing snapshots are left
 /// out, because they would make every collection fail.
 pub async fn kept_snapshots(store: &Arc<dyn Store>, atespace: &Atespace, space: Space) -> Result<Vec<SnapshotId>> {
-    let tasks = records(store, Filter::Kind(Kind::Task, Some(atespace.clone())));
+    let of_kind = |kind| records(store, Filter::Kind(kind, Some(atespace.clone())));
+    let tasks = futures::StreamExt::chain(of_kind(Kind::Task), of_kind(Kind::Sandbox));
     let memories: Vec<_> =
         tasks.try_filter_map(|task| std::future::ready(Ok(task.summary.memory))).try_collect().await?;
     let mut named = store.snapshots(atespace).await?;

@@ -19,7 +19,7 @@ const DELETIONS_AT_ONCE: usize = 16;
 
 /// Asks a Task to suspend. Does nothing to a Task that has ended.
 pub async fn ask_to_suspend(runs: &Arc<Runs>, record: &Record) -> Result<Record> {
-    if record.name.kind != Kind::Task {
+    if !record.name.kind.is_job() {
         return Err(Error::Invalid(format!("{} holds nothing between turns; to stop a turn, cancel it", record.name)));
     }
     let run = runs.open(record);

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use ax_core::manifest::Listener;
 use ax_core::resource::{Kind, Name};
+use ax_core::sandbox::Sandbox;
 use ax_core::task::Task;
 use ax_host::{SandboxError, Use, UseGuard};
 use ax_store::Record;
@@ -54,18 +55,25 @@ impl Ingress {
             }
             None => None,
         };
+        let is_sandbox = name.kind == Kind::Sandbox;
         let declared = gateway.as_ref().and_then(|(gateway, _)| gateway.listener(wanted)).cloned();
         // A listener that the owner declared is open to everyone who may use the router.
-        if (declared.is_none() && debugging) || !gateway.is_some_and(|(_, by_owner)| by_owner) {
+        if (declared.is_none() && (debugging || is_sandbox)) || !gateway.is_some_and(|(_, by_owner)| by_owner) {
             caller.may_touch(record)?;
         }
-        let any = wanted.parse().ok().filter(|port| *port > 0 && debugging && spec.debug);
+        let any = wanted.parse().ok().filter(|port| *port > 0 && (is_sandbox || (debugging && spec.debug)));
         let listener = declared.or(any.map(|port| Listener { port, ..Listener::default() })).ok_or_else(|| {
             let which = if wanted.is_empty() { String::new() } else { format!(" {wanted:?}") };
-            let or = if debugging { ", or name a port and give the Task `debug: true`" } else { "" };
+            let or = if is_sandbox {
+                ", or name a port by its number"
+            } else if debugging {
+                ", or name a port and give the Task `debug: true`"
+            } else {
+                ""
+            };
             Error::Invalid(format!("{name} has no listener{which}; declare one in its Gateway's spec.listeners{or}"))
         })?;
-        if name.kind != Kind::Task {
+        if !name.kind.is_job() {
             return Err(Error::Invalid(format!("{name} has no listeners; `ax port-forward` reaches its ports")));
         }
         Ok(IngressPort { run: self.runs.open(record), listener })
@@ -99,8 +107,8 @@ impl IngressPort {
     /// sandbox.
     async fn enter(&self, kind: Use) -> Result<(Arc<RunHost>, UseGuard)> {
         let name = &self.run.name;
-        if name.kind == Kind::Task {
-            return wake(&self.run, kind).await;
+        if name.kind.is_job() {
+            return wake(&self.run, kind, PATIENCE).await;
         }
         enter_live(&self.run, kind).ok_or_else(|| {
             Error::Conflict(format!("nothing is running in {name}; start a server there in a turn or with `ax ssh`"))
@@ -114,7 +122,7 @@ fn enter_live(run: &Run, kind: Use) -> Option<(Arc<RunHost>, UseGuard)> {
 
 /// Returns a Task's sandbox, and resumes the Task if needed. Concurrent callers cause one wake, and a caller that
 /// arrives during a suspension gets the next sandbox.
-async fn wake(run: &Arc<Run>, kind: Use) -> Result<(Arc<RunHost>, UseGuard)> {
+pub(crate) async fn wake(run: &Arc<Run>, kind: Use, patience: Duration) -> Result<(Arc<RunHost>, UseGuard)> {
     let mut changes = run.changes();
     let waking = async {
         let mut asleep_at = None;
@@ -129,15 +137,16 @@ async fn wake(run: &Arc<Run>, kind: Use) -> Result<(Arc<RunHost>, UseGuard)> {
                 return Err(Error::Stopping);
             }
             asleep_at.get_or_insert_with(std::time::Instant::now);
-            run.decide(|state| Task::wake(&state.summary)).await?;
+            let wake = if run.name.kind == Kind::Sandbox { Sandbox::wake } else { Task::wake };
+            run.decide(|state| wake(&state.summary)).await?;
             let _ = run.runs.node.draining.run_until_cancelled(changes.changed()).await;
         }
     };
-    match timeout(PATIENCE, waking).await {
+    match timeout(patience, waking).await {
         Ok(woken) => woken,
         Err(_) => {
             let (name, why) = (&run.name, run.lock().await?.summary.status.message.clone());
-            Err(Error::Aborted(format!("{name} has not started within {}s: {why}", PATIENCE.as_secs())))
+            Err(Error::Aborted(format!("{name} has not started within {}s: {why}", patience.as_secs())))
         }
     }
 }

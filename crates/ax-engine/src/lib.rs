@@ -53,6 +53,7 @@ pub mod apply;
 pub mod files;
 pub mod requests;
 pub mod retention;
+pub mod sandboxes;
 pub mod steps;
 pub mod transfer;
 

@@ -91,6 +91,7 @@ impl ChunkWriter {
             {
                 pending.push(stream, &bytes);
             }
+            let _storing = self.run.storing_output.lock().await;
             let stored = self.run.lock().await?.output;
             let more = pending.pieces.iter().map(|(_, bytes)| bytes.len() as u64).sum();
             let release = self.make_room(stored, more).await?;

@@ -149,7 +149,7 @@ impl Quotas {
         let mut driven = records(&self.store, Filter::Needing(Need::Driver, Some(atespace.clone())));
         while let Some(Record { id, summary, .. }) = driven.try_next().await? {
             // A batch holds no room, as each of its cases asks for its own.
-            if summary.kind == Kind::Task && summary.status.phase == Phase::Running && summary.parallel.is_none() {
+            if summary.kind.is_job() && summary.status.phase == Phase::Running && summary.parallel.is_none() {
                 in_use.add_task(id, summary.resources().into());
             }
         }

@@ -81,7 +81,7 @@ impl Retention {
         }
         let (folder, mut gone) = (self.folder()?, Vec::new());
         let cutoff = now().checked_sub(sweep.older_than).unwrap_or(Timestamp::MIN);
-        for kind in [Kind::Task, Kind::Conversation] {
+        for kind in Kind::RUNS {
             let families = self
                 .runs
                 .records(Filter::Kind(kind, sweep.atespace.clone()))

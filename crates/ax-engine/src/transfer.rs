@@ -286,7 +286,7 @@ fn admit(caller: Caller, entry: &mut Entry, header: &Header, brought: &HashSet<S
         }
     }
     let agent = match &mut entry.event {
-        Event::Created(creation) if !matches!(creation.kind, Kind::Task | Kind::Conversation) => {
+        Event::Created(creation) if !creation.kind.is_run() => {
             return Err(Error::Invalid(format!("a {} has no log", creation.kind)));
         }
         Event::Created(creation) => {

@@ -27,7 +27,7 @@ mod volumes;
 pub use ax_sandbox::{Command, Error as SandboxError, PROXY, Stdio};
 pub use error::Error;
 pub use file_store::{FileStore, Hold, Marks, Pin, remove_folder};
-pub use files::{Access, FileApi};
+pub use files::{Access, FileApi, FileInfo, FileKind, expand_home};
 pub use host::Host;
 pub use launcher::Launcher;
 pub use network::{GatewayHooks, NetworkSpec};

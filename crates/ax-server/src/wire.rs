@@ -36,7 +36,8 @@ pub(crate) fn named_task(headers: &HeaderMap) -> Result<Name> {
     let target = headers.get(TASK_HEADER).and_then(|value| value.to_str().ok()?.split_once('/'));
     let (atespace, name) =
         target.ok_or_else(|| invalid(format!("name the Task in the header {TASK_HEADER}: ATESPACE/TASK")))?;
-    Ok(Name { atespace: atespace.parse()?, kind: Kind::Task, name: name.into() })
+    let (kind, name) = name.strip_prefix("sandbox/").map_or((Kind::Task, name), |name| (Kind::Sandbox, name));
+    Ok(Name { atespace: atespace.parse()?, kind, name: name.into() })
 }
 
 pub(crate) fn bearer_token(header: &HeaderValue) -> Option<&str> {

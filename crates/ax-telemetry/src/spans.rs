@@ -208,7 +208,7 @@ impl Tracer {
     }
 
     fn begin_task(&mut self) {
-        if self.name.kind == Kind::Task {
+        if self.name.kind.is_job() {
             self.begin_root(Seq(0), &self.name.name.clone());
         }
     }

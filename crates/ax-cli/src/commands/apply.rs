@@ -110,7 +110,9 @@ async fn upload_local(client: &Client, manifest: &mut Manifest, dry_run: bool) -
 }
 
 async fn upload_copies(client: &Client, manifest: &mut Manifest) -> Result<Vec<Upload>> {
-    let (Body::Task(task), mut uploads) = (&mut manifest.body, Vec::new()) else { return Ok(Vec::new()) };
+    let (Body::Task(task) | Body::Sandbox(task), mut uploads) = (&mut manifest.body, Vec::new()) else {
+        return Ok(Vec::new());
+    };
     for copy in task.profile.copies.iter_mut().filter(|copy| copy.text.is_none()) {
         let upload =
             upload(client, manifest.metadata.atespace.to_string(), &copy.path, true, Consent::ANY_SIZE).await?;

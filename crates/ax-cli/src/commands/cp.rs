@@ -79,8 +79,12 @@ impl Args {
             (Place::Local(source), Place::InRun(run, path)) => {
                 source.symlink_metadata().with_context(|| format!("cannot read {}", source.display()))?;
                 let run = Some(run.get_run(client).await?.pinned());
-                copy_in(client, Target { run, path: bytes(&path), name: bytes(name_in_folder(&source)) }, source)
-                    .await?;
+                copy_in(
+                    client,
+                    Target { run, path: bytes(&path), name: bytes(name_in_folder(&source)), id: String::new() },
+                    source,
+                )
+                .await?;
             }
             _ => {
                 return Err(usage(

@@ -197,7 +197,7 @@ fn resource_fields(out: &mut Description, body: Body) {
             out.field("Secret Key", cell(spec.secret_key.map(|secret| format!("{}/{}", secret.name, secret.key))));
         }
         Body::Secret(data) => out.list("Keys", data.keys),
-        Body::Task(_) => {}
+        Body::Task(_) | Body::Sandbox(_) => {}
     }
 }
 

@@ -71,7 +71,7 @@ impl Args {
         let mut seq = self.at.unwrap_or(0);
         // The seq is fixed first, so that all forks of a running source start with the same files.
         if seq == 0 && self.count.is_some_and(|count| count > 1) {
-            let request = SnapshotRequest { run: Some(source.pinned()), transient: false };
+            let request = SnapshotRequest { run: Some(source.pinned()), transient: false, memory: false };
             seq = client.call(async |ax| ax.snapshot(request.clone()).await).await?.seq;
         }
         let budget_json = super::resume::budget_json(&self.budget)?;
@@ -88,6 +88,9 @@ impl Args {
                 credentials: client.credentials(),
                 idempotency_key: random_id(),
                 command: self.command.clone(),
+                labels: Default::default(),
+                copies_json: String::new(),
+                live: false,
                 env: self.env.iter().cloned().chain(variable.clone()).collect(),
                 budget_json: budget_json.clone(),
             };

@@ -45,6 +45,7 @@ impl Args {
             stdin: source != Source::Nothing,
             terminal,
             at: self.at.unwrap_or_default(),
+            timeout_milliseconds: 0,
         };
         let mut signals = futures::stream::SelectAll::new();
         for kind in [SignalKind::hangup(), SignalKind::interrupt(), SignalKind::quit(), SignalKind::terminate()] {

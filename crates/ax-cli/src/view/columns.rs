@@ -18,7 +18,9 @@ const LONGEST_CELL: usize = 60;
 /// Returns the headings that are particular to a kind: those before AGE, and those that `-o wide` adds.
 fn own_headings(kind: Kind) -> (&'static [&'static str], &'static [&'static str]) {
     match kind {
-        Kind::Task => (&["PHASE", "EXIT", "REASON", "TOKENS", "COST"], &["DURATION", "ATTEMPTS", "IMAGE", "COMMAND"]),
+        Kind::Task | Kind::Sandbox => {
+            (&["PHASE", "EXIT", "REASON", "TOKENS", "COST"], &["DURATION", "ATTEMPTS", "IMAGE", "COMMAND"])
+        }
         Kind::Conversation => (&["PHASE", "AGENT", "REASON", "TOKENS", "COST"], &["SEQ", "MODEL", "PARENT"]),
         Kind::Workspace => (&["GIT-REPOS", "MCP-SERVERS", "FILES"], &["LOCAL", "IMAGE"]),
         Kind::Gateway => (&["LISTENERS", "EGRESS-HOSTS"], &[]),
@@ -69,7 +71,7 @@ fn resource_cells(body: Body) -> (Vec<String>, Vec<String>) {
             (vec![spec.provider.to_string(), model], vec![spec.base_url])
         }
         Body::Secret(data) => (vec![joined(data.keys.into_iter().collect())], Vec::new()),
-        Body::Task(_) => Default::default(),
+        Body::Task(_) | Body::Sandbox(_) => Default::default(),
     }
 }
 

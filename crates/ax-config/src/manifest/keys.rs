@@ -45,8 +45,9 @@ pub(super) enum Shape {
     Refused(&'static str),
 }
 
-pub(super) const KINDS: [(&str, Kind, &[Key]); 5] = [
+pub(super) const KINDS: [(&str, Kind, &[Key]); 6] = [
     ("Task", Kind::Task, &[VERSION, METADATA, Key("spec", TASK, "A command in a sandbox.")]),
+    ("Sandbox", Kind::Sandbox, &[VERSION, METADATA, Key("spec", TASK, "A sandbox that waits for commands.")]),
     ("Workspace", Kind::Workspace, &[VERSION, METADATA, Key("spec", WORKSPACE, "Files that Tasks start from.")]),
     ("Gateway", Kind::Gateway, &[VERSION, METADATA, Key("spec", GATEWAY, "A sandbox's ways in and out.")]),
     ("Model", Kind::Model, &[VERSION, METADATA, Key("spec", MODEL, "A model, and how to reach it.")]),
@@ -151,6 +152,7 @@ pub(super) const TASK: Shape = Map(&[
         ]),
         "Runs a failed command again.",
     ),
+    Key("ttl", SPAN, "For a Sandbox: how long after its creation it ends."),
     Key("notify", Map(&[Key("url", Text, "")]), "Where the outcome is posted."),
     Key(
         "sandbox",

@@ -33,7 +33,7 @@ pub(super) fn convert(kind: Kind, document: &mut Node<'_>, atespace: &Atespace) 
     }
     let Some(spec) = document.get("spec") else { return };
     match kind {
-        Kind::Task => task(spec),
+        Kind::Task | Kind::Sandbox => task(spec),
         Kind::Workspace => workspace(spec),
         Kind::Gateway => gateway(spec, atespace),
         _ => model(spec),

@@ -12,7 +12,7 @@ use serde::de::{DeserializeSeed, Error, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 
-use super::{BatchEvent, ConversationEvent, Event, JobEvent, TaskEvent};
+use super::{BatchEvent, ConversationEvent, Event, JobEvent, SandboxEvent, TaskEvent};
 
 const TYPE: &str = "type";
 
@@ -21,6 +21,7 @@ struct Tags {
     common: &'static [&'static str],
     job: &'static [&'static str],
     task: &'static [&'static str],
+    sandbox: &'static [&'static str],
     batch: &'static [&'static str],
     conversation: &'static [&'static str],
 }
@@ -29,6 +30,7 @@ static TAGS: LazyLock<Tags> = LazyLock::new(|| Tags {
     common: tags_of(Event::deserialize),
     job: tags_of(JobEvent::deserialize),
     task: tags_of(TaskEvent::deserialize),
+    sandbox: tags_of(SandboxEvent::deserialize),
     batch: tags_of(BatchEvent::deserialize),
     conversation: tags_of(ConversationEvent::deserialize),
 });
@@ -38,6 +40,7 @@ impl Serialize for Event {
         match self {
             Self::Job(event) => event.serialize(serializer),
             Self::Task(event) => event.serialize(serializer),
+            Self::Sandbox(event) => event.serialize(serializer),
             Self::Batch(event) => event.serialize(serializer),
             Self::Conversation(event) => event.serialize(serializer),
             common => Self::serialize(common, serializer),
@@ -60,6 +63,7 @@ fn read<'de, A: MapAccess<'de>>(mut fields: A) -> Result<Event, A::Error> {
         _ if tags.common.contains(&tag) => Event::deserialize(object),
         _ if tags.conversation.contains(&tag) => ConversationEvent::deserialize(object).map(Event::Conversation),
         _ if tags.task.contains(&tag) => TaskEvent::deserialize(object).map(Event::Task),
+        _ if tags.sandbox.contains(&tag) => SandboxEvent::deserialize(object).map(Event::Sandbox),
         _ if tags.job.contains(&tag) => JobEvent::deserialize(object).map(Event::Job),
         _ if tags.batch.contains(&tag) => BatchEvent::deserialize(object).map(Event::Batch),
         _ => Err(Error::custom(format_args!("unknown event type `{tag}`"))),

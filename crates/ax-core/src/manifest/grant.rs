@@ -30,7 +30,7 @@ impl Manifest {
     /// The first key that names a path of the host, or an address that the server itself would dial unchecked.
     pub fn host_key(&self) -> Option<&'static str> {
         match &self.body {
-            Body::Task(task) => task.profile.host_key(),
+            Body::Task(task) | Body::Sandbox(task) => task.profile.host_key(),
             Body::Workspace(workspace) if workspace.local.is_some() => Some("spec.local"),
             Body::Workspace(workspace) if workspace.git.iter().any(is_local) => Some("a folder in spec.git"),
             Body::Workspace(workspace) => is_on_host(&workspace.image).then_some("spec.image"),
@@ -46,7 +46,7 @@ impl Manifest {
             Body::Gateway(gateway) => !gateway.egress.allowlist.hosts.is_empty(),
             Body::Model(model) => model.secret_key.is_some(),
             Body::Workspace(workspace) => workspace.has_stages() || !workspace.mcp.servers.is_empty(),
-            Body::Task(_) | Body::Secret(_) => false,
+            Body::Task(_) | Body::Sandbox(_) | Body::Secret(_) => false,
         }
     }
 }

@@ -16,7 +16,7 @@ use crate::id::ParseError;
 use crate::quantity::Quantity;
 use crate::resource::{Kind, Tags};
 use crate::selector::check_pair;
-use crate::spec::Resources;
+use crate::spec::{Recovery, Resources, TaskSpec};
 
 /// Protobuf decoders stop at 100 messages deep, and a `Struct` takes three for each level.
 const MAX_FREE_DEPTH: usize = 24;
@@ -28,8 +28,9 @@ impl Manifest {
         check.name("metadata.name", self.kind(), &self.metadata.name);
         check.tags(&self.metadata.tags);
         match &self.body {
-            Body::Task(task) => {
+            Body::Task(task) | Body::Sandbox(task) => {
                 check.task(task);
+                check.0.extend(task.foreign_keys(self.kind()));
                 check.task_size(&self.metadata.tags, task);
             }
             Body::Workspace(workspace) => check.workspace(workspace),
@@ -37,6 +38,36 @@ impl Manifest {
             Body::Model(model) => check.model(model),
             Body::Secret(secret) => check.secret(secret),
         }
+        check.0
+    }
+}
+
+impl TaskSpec {
+    /// A problem for each key that is set, and that means nothing to a run of this kind.
+    pub fn foreign_keys(&self, kind: Kind) -> Vec<Problem> {
+        let of_tasks = [
+            ("command", !self.command.is_empty()),
+            ("debug", self.debug),
+            ("recovery", self.recovery != Recovery::default()),
+            ("retry", self.retry.is_some()),
+            ("config", self.config.is_some()),
+            ("goal", self.goal.is_some()),
+            ("sandbox.runner", !self.profile.sandbox.runner.is_empty()),
+        ];
+        let mut check = Check::default();
+        for (key, is_set) in of_tasks {
+            check.that(
+                !is_set || kind == Kind::Task,
+                format_args!("spec.{key}"),
+                "only a Task can have this; leave it out",
+            );
+        }
+        check.that(
+            self.ttl.is_none() || kind == Kind::Sandbox,
+            "spec.ttl",
+            "only a Sandbox can have this; use budget.timeout",
+        );
+        check.that(self.ttl.as_ref().is_none_or(|ttl| !ttl.duration().is_zero()), "spec.ttl", "must be above zero");
         check.0
     }
 }

@@ -82,7 +82,7 @@ impl Approvals {
 impl State {
     pub fn hold(&self, digest: &str, description: &str) -> Hold {
         let at_work = match self.summary.kind {
-            Kind::Task => self.summary.status.phase == Phase::Running,
+            Kind::Task | Kind::Sandbox => self.summary.status.phase == Phase::Running,
             _ => self.open_turn().is_some() && !self.is_terminating(),
         };
         if !at_work {

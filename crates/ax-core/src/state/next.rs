@@ -33,6 +33,7 @@ impl State {
         }
         let next = match &self.kind {
             KindState::Task(task) => Next::Job(task.next(&self.summary, now)),
+            KindState::Sandbox(sandbox) => Next::Job(sandbox.next(&self.summary, now)),
             KindState::Batch(batch) => Next::Job(batch.next(&self.summary, now)),
             KindState::Conversation(conversation) => Next::Turn(conversation.next(now, activity.is_busy)),
         };

@@ -2,6 +2,7 @@
 
 use crate::event::ConversationEvent::{StepFinished, ToolFinished, TurnEnded, TurnStarted};
 use crate::event::JobEvent::Started;
+use crate::event::SandboxEvent::Rewound;
 use crate::event::{Entry, Event, Files};
 use crate::id::Seq;
 use crate::state::State;
@@ -30,6 +31,7 @@ impl Saving {
             | Event::Conversation(ToolFinished { .. } | StepFinished { .. })
             | Event::Job(Started)
             | Event::Conversation(TurnStarted(_))
+            | Event::Sandbox(Rewound(_))
             | Event::Forked(_) => (self.failure, self.provisional) = (None, None),
             Event::Interrupted | Event::Imported | Event::Conversation(TurnEnded(_)) => self.provisional = None,
             _ => {}

@@ -7,6 +7,7 @@ use crate::Timestamp;
 use crate::budget::{BudgetHolder, Spend};
 use crate::event::ConversationEvent::{TurnEnded, TurnStarted};
 use crate::event::JobEvent::{Ended, Started};
+use crate::event::SandboxEvent::Rewound;
 use crate::event::{Agent, Entry, Event, Outcome, Reason};
 use crate::id::Seq;
 use crate::message::is_default;
@@ -52,6 +53,12 @@ pub struct Status {
     pub started_at: Option<Timestamp>,
     #[serde(skip_serializing_if = "is_default")]
     pub finished_at: Option<Timestamp>,
+    /// When a Sandbox's time to live runs out.
+    #[serde(skip_serializing_if = "is_default")]
+    pub expires_at: Option<Timestamp>,
+    /// The latest `processes_lost` event of a Sandbox.
+    #[serde(skip_serializing_if = "is_default")]
+    pub processes_lost_at: Seq,
     /// The server of a cluster that holds the run. It is not stored: a request for one run looks it up.
     #[serde(skip_serializing_if = "is_default")]
     pub worker: String,
@@ -117,6 +124,7 @@ impl Status {
             Event::SnapshotTaken { .. }
             | Event::Job(Started)
             | Event::Conversation(TurnStarted(_))
+            | Event::Sandbox(Rewound(_))
             | Event::Forked(_) => {
                 self.conditions.retain(|condition| condition.kind != FILES_SAVED);
             }
@@ -166,9 +174,7 @@ impl Status {
             }
             (Event::RequestHeld(_), Some(pending)) => pending.request_seq = Some(entry.seq),
             (Event::RequestWaiting { waiting }, Some(pending)) => pending.client_gone = !waiting,
-            (Event::Interrupted | Event::Job(Started), Some(pending)) if kind == Kind::Task => {
-                pending.client_gone = true
-            }
+            (Event::Interrupted | Event::Job(Started), Some(pending)) if kind.is_job() => pending.client_gone = true,
             _ => {}
         }
     }

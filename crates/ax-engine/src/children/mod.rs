@@ -70,7 +70,7 @@ impl Family {
 pub fn check_task(run: &Run) -> Result<()> {
     match run.name.kind {
         Kind::Task => Ok(()),
-        _ => Err(Error::Denied("this sandbox is a conversation's, and only a Task has child Tasks".into())),
+        _ => Err(Error::Denied("only a Task has child Tasks".into())),
     }
 }
 

@@ -44,6 +44,7 @@ pub(super) async fn run(run: &Arc<Run>, host: &RunHost) -> Result<End> {
     let (spec, task) = (&log.summary.spec, log.task());
     let (console, logged) = task.map(|task| (task.console, task.output_bytes)).unwrap_or_default();
     let argv = match (spec.profile.sandbox.runner.as_str(), spec.command.as_slice()) {
+        _ if log.sandbox().is_some() => Vec::new(),
         ("", []) => host.image_command.clone(),
         ("", command) => command.into(),
         (runner, _) => vec![runner.into()],
@@ -61,7 +62,7 @@ pub(super) async fn run(run: &Arc<Run>, host: &RunHost) -> Result<End> {
             stop = until_stop(run, host, false) => stop?,
             outcome = host.until_over_disk_limit() => Stop::Failed(outcome),
         };
-        host.kill().await;
+        host.end_commands().await;
         return Ok(End::new(stop, None));
     }
     let Process { stdin, output, handle } = match host.spawn_main(command).await {
@@ -114,7 +115,7 @@ async fn until_stop(run: &Arc<Run>, host: &RunHost, has_command: bool) -> Result
     loop {
         let stop = tokio::select! {
             interrupted = interrupt(run) => Stop::Interrupted(interrupted?),
-            cause = until_auto_suspend(run, host, has_command) => Stop::AutoSuspend(cause?),
+            stop = until_auto_suspend(run, host, has_command) => stop?,
         };
         if !is_suspension(run, &stop).await? {
             host.usage.drain(if stop == Stop::Interrupted(Interrupt::Drained) { GRACE } else { Duration::ZERO }).await;

@@ -6,6 +6,9 @@ use std::time::Duration;
 use ax_core::event::Event;
 use ax_core::event::TaskEvent::{Frozen, Thawed};
 use ax_core::idle::{AutoSuspend, IdleState, Policy};
+use ax_core::job::Interrupt;
+use ax_core::resource::Kind;
+use ax_core::task::Stop;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
@@ -17,7 +20,7 @@ use crate::run::{Run, RunHost};
 const WORTH_LOGGING: Duration = Duration::from_secs(1);
 
 /// Returns once the Task should give up its host. Dropping the future thaws the Task.
-pub(super) async fn until_auto_suspend(run: &Arc<Run>, host: &RunHost, has_command: bool) -> Result<AutoSuspend> {
+pub(super) async fn until_auto_suspend(run: &Arc<Run>, host: &RunHost, has_command: bool) -> Result<Stop> {
     let frozen = watch::Sender::new(None);
     let on_freeze = |now: Option<IdleState>| {
         // A Task that waits for an answer will soon run again, and keeps its slot.
@@ -27,16 +30,23 @@ pub(super) async fn until_auto_suspend(run: &Arc<Run>, host: &RunHost, has_comma
     let watching = async {
         loop {
             let idle = run.lock().await?.summary.spec.idle.clone();
-            let policy = Policy::of(&idle, has_command, &host.listeners);
+            let policy = match run.name.kind {
+                Kind::Sandbox => Some(Policy::of_sandbox(&idle)),
+                _ => Policy::of(&idle, has_command, &host.listeners),
+            };
             tokio::select! {
-                Some(time) = async { host.until_idle(policy.as_ref()?, &on_freeze).await } => return Ok(AutoSuspend::Idle(time)),
+                Some(stop) = async {
+                    let idle_for = host.until_idle(policy.as_ref()?, &on_freeze).await;
+                    // Where there is a command, its end tells of a sandbox that was lost.
+                    idle_for.map(|time| Stop::AutoSuspend(AutoSuspend::Idle(time))).or((!has_command).then_some(Stop::Interrupted(Interrupt::Lost)))
+                } => return Ok(stop),
                 changed = run.until(|state| state.summary.spec.idle != idle) => changed?,
             }
         }
     };
     tokio::select! {
         rest = watching => rest,
-        Some(time) = async { host.usage.until(|usage| usage.sleep.is_some()).await.sleep } => Ok(AutoSuspend::Until(time)),
+        Some(time) = async { host.usage.until(|usage| usage.sleep.is_some()).await.sleep } => Ok(Stop::AutoSuspend(AutoSuspend::Until(time))),
         Err(error) = log_freezes(run, frozen.subscribe()) => Err(error),
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ax_core::event::JobEvent::{ChildrenEnded, Ended};
 use ax_core::event::{Event, Outcome, Reason};
-use ax_core::job::{self, Action, Interrupt};
+use ax_core::job::{Action, Interrupt};
 use ax_core::state::{Activity, Next};
 use ax_host::FileStore;
 
@@ -99,7 +99,7 @@ pub(super) async fn interrupt(run: &Arc<Run>) -> Result<Interrupt> {
         if log.must_stop() {
             return Ok(Interrupt::Asked);
         }
-        let deadline = job::deadline(&log.summary);
+        let deadline = log.summary.deadline();
         drop(log);
         tokio::select! {
             _ = changes.changed() => {}

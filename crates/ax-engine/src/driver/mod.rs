@@ -86,7 +86,7 @@ impl Supervisor {
 
     async fn drive(self: Arc<Self>, run: Arc<Run>, servers: Arc<Connections>) -> Result<()> {
         match run.name.kind {
-            Kind::Task => self.jobs.drive(&run).await,
+            Kind::Task | Kind::Sandbox => self.jobs.drive(&run).await,
             _ => self.conversations.drive(&run, &servers).await,
         }
     }

@@ -7,7 +7,7 @@ use ax_core::event::JobEvent::Started;
 use ax_core::event::TaskEvent::MemoryKept;
 use ax_core::event::{Event, Outcome, Reason};
 use ax_core::job::Action;
-use ax_core::state::{Next, State};
+use ax_core::state::{KindState, Next, State};
 use ax_core::task::Stop;
 use ax_host::{FileStore, Provision};
 
@@ -114,7 +114,11 @@ async fn finish(
 }
 
 fn stopped(state: &State, stop: Stop, exit_code: Option<i32>) -> Vec<Event> {
-    state.task().map(|task| task.stopped(&state.summary, stop, exit_code, now())).unwrap_or_default()
+    match &state.kind {
+        KindState::Task(task) => task.stopped(&state.summary, stop, exit_code, now()),
+        KindState::Sandbox(sandbox) => sandbox.stopped(&state.summary, stop, now()),
+        KindState::Batch(_) | KindState::Conversation(_) => Vec::new(),
+    }
 }
 
 async fn fail(log: Log, outcome: Outcome) -> Result<()> {

@@ -1,42 +1,32 @@
 //! The tools `read`, `write` and `edit`.
 
 use std::io::{self, ErrorKind};
-use std::path::{Path, PathBuf};
 
 use ax_core::conversation::{Edit, Read, Write};
 use ax_core::message::MAX_MESSAGE_BYTES;
-use ax_core::spec::HOME;
 use ax_host::Host;
 
 /// The text for the model, on success or on failure.
 type Answer = Result<String, String>;
 
 pub(super) async fn read(host: &Host, read: Read) -> Answer {
-    let bytes = host.files().read(&expand(&read.path), MAX_MESSAGE_BYTES).await;
+    let bytes = host.files().read(read.path.as_ref(), MAX_MESSAGE_BYTES).await;
     bytes.and_then(|bytes| read.page(&bytes).map_err(io::Error::other)).map_err(|why| cannot("read", &read.path, &why))
 }
 
 pub(super) async fn write(host: &Host, Write { path, content }: Write) -> Answer {
     let answer = format!("Wrote {} bytes.", content.len());
-    host.files()
-        .write(&expand(&path), content.into())
-        .await
-        .map(|()| answer)
-        .map_err(|why| cannot("write", &path, &why))
+    host.files().write(path.as_ref(), content.into()).await.map(|()| answer).map_err(|why| cannot("write", &path, &why))
 }
 
 pub(super) async fn edit(host: &Host, edit: Edit) -> Answer {
     let path = edit.path.clone();
     let change = move |bytes: &[u8]| edit.apply(bytes).map_err(io::Error::other);
-    match host.files().edit(&expand(&path), MAX_MESSAGE_BYTES, change).await {
+    match host.files().edit(path.as_ref(), MAX_MESSAGE_BYTES, change).await {
         Ok(1) => Ok("Edited.".into()),
         Ok(places) => Ok(format!("Edited {places} places.")),
         Err(why) => Err(cannot("edit", &path, &why)),
     }
-}
-
-fn expand(path: &str) -> PathBuf {
-    path.strip_prefix("~/").map_or_else(|| path.into(), |rest| Path::new(HOME).join(rest))
 }
 
 pub(super) fn cannot(verb: &str, path: &str, error: &io::Error) -> String {

@@ -61,7 +61,9 @@ impl RunFiles {
 
     /// Waits until the run can be written to, and returns how many bytes its disk limit allows.
     pub async fn room_to_write(&self, run: &Arc<Run>) -> Result<u64> {
-        until_writable(run).await?;
+        if run.name.kind != Kind::Sandbox {
+            until_writable(run).await?;
+        }
         Ok(self.hosts.disk_limit(&*run.lock().await?))
     }
 
@@ -77,7 +79,7 @@ impl RunFiles {
         until_writable(run).await?;
         let (files, path) = run.lock().await.map(|log| (volumes(&log), absolute(&working_folder(&log), path)))?;
         let (_lock, workspace);
-        let host = if run.name.kind == Kind::Task {
+        let host = if run.name.kind.is_job() {
             _lock = run.workspace.lock().await;
             run.host()
                 .ok_or_else(|| Error::Conflict(format!("{} is not running, so its files cannot change", run.name)))?
@@ -163,7 +165,7 @@ async fn until_writable(run: &Arc<Run>) -> Result<()> {
         if run.name.kind == Kind::Conversation && log.needs_preparation() {
             return Err(Error::Conflict(format!("{} has no files until a turn has prepared its Workspaces", run.name)));
         }
-        let is_running = run.name.kind == Kind::Task && log.summary.status.phase == Phase::Running;
+        let is_running = run.name.kind.is_job() && log.summary.status.phase == Phase::Running;
         if !is_running || run.host().is_some() {
             return Ok(());
         }

@@ -21,7 +21,7 @@ pub(crate) struct Plan {
 /// The volumes of a run's host, each with its latest snapshot.
 pub(crate) fn volumes(state: &State) -> Files {
     // A conversation keeps `/tmp`, since its host can be replaced without notice. A Task restarts as after a reboot.
-    let tmp = (state.summary.kind == Kind::Conversation).then_some("/tmp");
+    let tmp = (state.summary.kind != Kind::Task).then_some("/tmp");
     let root = (!state.summary.profile().image.is_empty()).then_some(ROOT);
     let mut files = state.files.clone();
     for path in [WORKSPACE, HOME].into_iter().chain(tmp).chain(root) {
@@ -47,7 +47,7 @@ impl Plan {
             files: volumes(state),
             lower_files: state.lower_files(),
             cwd: working_folder(state),
-            starts_in_image: summary.kind == Kind::Task && has_no_files,
+            starts_in_image: summary.kind.is_job() && has_no_files,
             image_digest: state.prepared.clone().filter(|digest| !digest.is_empty()),
             is_owners_image: match &summary.defaults {
                 Some(lent) if spec.profile.image.is_empty() => lent.owners_image,
@@ -68,7 +68,10 @@ impl Plan {
         let host = &mut plan.host;
         host.files.iter_mut().for_each(|(path, snapshot)| *snapshot = files.get(path).copied().unwrap_or_else(empty));
         // Memory is not kept for a replay or for a stage of a preparation, since both start over anyway.
-        host.keeps_memory = !host.profile.sandbox.files_only && !state.replays() && state.summary.stage.is_none();
+        host.keeps_memory = name.kind == Kind::Task
+            && !host.profile.sandbox.files_only
+            && !state.replays()
+            && state.summary.stage.is_none();
         host.memory = state.summary.memory;
         plan
     }

@@ -1,6 +1,7 @@
 //! A client's use of a sandbox for commands and files of its own, which leave nothing in the log.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use ax_core::id::Seq;
 use ax_core::resource::Kind;
@@ -11,7 +12,7 @@ use super::{Ingress, enter_live, wake};
 use crate::admission::Purpose;
 use crate::documents;
 use crate::error::{Error, Result};
-use crate::hosts::Plan;
+use crate::hosts::{PATIENCE, Plan};
 use crate::run::{Run, RunHost, Working};
 use crate::snapshots;
 
@@ -50,6 +51,10 @@ impl Ingress {
         let run = self.runs.open(record);
         match at {
             Seq(0) if run.name.kind == Kind::Conversation => self.visit_conversation(run).await,
+            Seq(0) if run.name.kind == Kind::Sandbox => {
+                let (host, _in_use) = wake(&run, Use::Session, Duration::MAX).await?;
+                Ok(Visit { host, variables: Vec::new(), kind: VisitKind::Task { _in_use } })
+            }
             Seq(0) => Visit::of_task(&run).await,
             at => {
                 let state = snapshots::state_at(&self.runs, record, at).await?;
@@ -107,7 +112,7 @@ impl Visit {
             return Err(Error::Conflict(format!("{name} does not allow debugging; {fix}")));
         }
         drop(log);
-        let (host, _in_use) = wake(run, Use::Session).await?;
+        let (host, _in_use) = wake(run, Use::Session, PATIENCE).await?;
         Ok(Self {
             host,
             variables: documents::variables(&run.lock().await?).collect(),

@@ -35,8 +35,8 @@ impl Grant {
     pub(crate) fn of(summary: &Summary) -> Option<Self> {
         let profile = &summary.spec.profile;
         let gateway = profile.gateway.as_ref().map(|gateway| gateway.name.clone());
-        let has_model = summary.kind == Kind::Task && summary.status.model.is_some();
-        let lent = if summary.kind == Kind::Task { summary.mcp_egress.rules.clone() } else { Vec::new() };
+        let has_model = summary.kind.is_job() && summary.status.model.is_some();
+        let lent = if summary.kind.is_job() { summary.mcp_egress.rules.clone() } else { Vec::new() };
         (profile.has_network() || has_model || !lent.is_empty()).then(|| Self {
             allow: profile.allow.clone(),
             gateway,

@@ -48,7 +48,7 @@ impl Preparations {
     /// on the file store.
     pub(crate) async fn add_mcp_file(&self, run: &Run, spec: &TaskSpec, preparation: &mut Preparation) -> Result<()> {
         let servers = Mcp::of(&preparation.workspaces);
-        let first = spec.workspaces.first().filter(|_| run.name.kind == Kind::Task && !servers.servers.is_empty());
+        let first = spec.workspaces.first().filter(|_| run.name.kind.is_job() && !servers.servers.is_empty());
         let Some(files) = first.and_then(|binding| preparation.files.get_mut(&binding.effective_path())) else {
             return Ok(());
         };
@@ -153,7 +153,7 @@ impl Preparations {
 /// Returns the event that fails a Task or a conversation's turn. The next turn tries the preparation again.
 pub(crate) fn failure(kind: Kind, why: &Error) -> Event {
     let outcome = Outcome::failed(Reason::WorkspaceFailed, why.to_string());
-    if kind == Kind::Task { Event::Job(Ended(outcome)) } else { Event::Conversation(TurnEnded(outcome)) }
+    if kind.is_job() { Event::Job(Ended(outcome)) } else { Event::Conversation(TurnEnded(outcome)) }
 }
 
 fn preparation(log: &Log, named: Vec<Resource>) -> Result<Preparation> {

@@ -44,7 +44,7 @@ impl Requests {
             source = snapshots::save(&self.runs, &source).await?;
         }
         let seq = snapshots::seq_in(&source, fork.seq)?;
-        if source.name.kind == Kind::Task {
+        if source.name.kind.is_job() {
             return self.fork_task(caller, source, seq, fork).await;
         } else if !fork.command.is_empty() {
             let way = format!("`ax ssh --at {seq}` runs one on its files");

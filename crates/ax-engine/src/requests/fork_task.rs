@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ax_core::event::JobEvent::ModelChosen;
 use ax_core::event::{self, Creation, Event};
 use ax_core::id::Seq;
-use ax_core::resource::Kind;
+
 use ax_core::spec::{ModelRef, TaskSpec};
 use ax_store::Record;
 
@@ -28,7 +28,7 @@ impl Requests {
         let source = Record { summary: Arc::new(state.summary.clone()), ..source };
         caller.may_touch(&source)?;
         let (name, summary) = (
-            super::new_name(source.name.atespace.clone(), Kind::Task, fork.name, &fork.idempotency_key)?,
+            super::new_name(source.name.atespace.clone(), source.name.kind, fork.name, &fork.idempotency_key)?,
             &state.summary,
         );
 
@@ -66,7 +66,7 @@ impl Requests {
             }
             chosen = Some(event);
         }
-        super::check_creation(caller, &name, &Creation::new(Kind::Task, summary.tags.clone(), spec.clone()))?;
+        super::check_creation(caller, &name, &Creation::new(name.kind, summary.tags.clone(), spec.clone()))?;
         spec.profile.budget = funding.own();
 
         let forked = event::Fork {
@@ -80,9 +80,12 @@ impl Requests {
         };
         let events =
             [Some(Event::Forked(Box::new(forked))), (by_owner != summary.by_owner).then_some(authored), chosen];
+        let cut_off =
+            state.sandbox().map(|sandbox| sandbox.cut_off("it was still running when the Sandbox was forked"));
         let run = self.runs.open_new(&name);
         run.set_credentials(Some(fork.credentials));
-        let changes = funding.fork(&run, source, seq, events.into_iter().flatten().collect());
+        let changes =
+            funding.fork(&run, source, seq, events.into_iter().flatten().chain(cut_off.unwrap_or_default()).collect());
         self.create_once(&run, changes, &fork.idempotency_key).await
     }
 }

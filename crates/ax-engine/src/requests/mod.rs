@@ -155,7 +155,7 @@ impl Requests {
     }
 
     async fn resume_with_key(&self, record: &Record) -> Result<()> {
-        if record.name.kind == Kind::Task {
+        if record.name.kind.is_job() {
             return self.models.resume_with_key(&self.runs.open(record)).await;
         }
         let log = self.runs.open(record).lock().await?;
@@ -232,6 +232,7 @@ pub fn new_name(atespace: Atespace, kind: Kind, given: String, idempotency_key: 
     let name = match kind {
         _ if !given.is_empty() => given,
         Kind::Task => format!("run-{}", &random.simple().to_string()[..10]),
+        Kind::Sandbox => format!("box-{}", &random.simple().to_string()[..10]),
         _ => random.to_string(),
     };
     kind.check_name(&name)?;
@@ -240,14 +241,12 @@ pub fn new_name(atespace: Atespace, kind: Kind, given: String, idempotency_key: 
 
 /// Checks a new run against the rules for a Task's manifest.
 pub(crate) fn check_creation(caller: Caller, name: &Name, creation: &Creation) -> Result<()> {
-    let problems: Vec<_> =
-        creation.spec.validate(&creation.tags).iter().map(|problem| format!("{name}: {problem}")).collect();
+    let problems = [creation.spec.validate(&creation.tags), creation.spec.foreign_keys(creation.kind)].concat();
+    let problems: Vec<_> = problems.iter().map(|problem| format!("{name}: {problem}")).collect();
     if !problems.is_empty() {
         return Err(Error::Invalid(problems.join("\n")));
     }
-    if creation.kind != Kind::Task && !creation.spec.profile.sandbox.runner.is_empty() {
-        return Err(Error::Invalid(format!("{name}: only a Task can have sandbox.runner; leave it out")));
-    }
+
     if creation.private_network {
         caller.require_owner("give a run private networks")?;
     }

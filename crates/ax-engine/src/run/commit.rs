@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use ax_core::event::ConversationEvent::{StepFinished, StepStarted};
+use ax_core::event::SandboxEvent::{CommandFinished, CommandStarted, FilesEdited};
 use ax_core::event::{Entry, Event};
 use ax_core::id::{RunId, Seq};
 use ax_core::resource::{Kind, Name};
@@ -122,6 +123,7 @@ impl Runs {
                 Event::Output { .. }
                     | Event::OutputStored(_)
                     | Event::Egress { .. }
+                    | Event::Sandbox(CommandStarted(_) | CommandFinished(_) | FilesEdited(_))
                     | Event::Conversation(StepStarted { .. } | StepFinished { .. })
             )
         };

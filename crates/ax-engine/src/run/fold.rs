@@ -2,7 +2,6 @@
 
 use ax_core::event::Event;
 use ax_core::id::{RunId, Seq};
-use ax_core::resource::Kind;
 use ax_core::state::State;
 use ax_store::Record;
 use futures::TryStreamExt;
@@ -43,7 +42,7 @@ impl Runs {
     pub(super) async fn fold_latest(&self, record: &Record) -> Result<State> {
         let known = self.folds.0.lock().remove(&record.id).filter(|(seq, _)| *seq <= record.last_seq);
         let state = self.fold_from(record.id, known, record.last_seq).await?;
-        if record.name.kind == Kind::Task && record.last_seq >= WORTH_CACHING {
+        if record.name.kind.is_job() && record.last_seq >= WORTH_CACHING {
             let cached = (record.last_seq, state.clone());
             self.folds.0.lock().insert(record.id, cached);
         }

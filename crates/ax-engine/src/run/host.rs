@@ -7,15 +7,17 @@ use ax_host::{Host, Use, UseGuard};
 use parking_lot::Mutex;
 
 use super::Run;
+use super::commands::Commands;
 use crate::capacity::{Lent, Permit};
 
 pub struct RunHost {
     host: Arc<Host>,
     /// The ports of its Gateway's listeners, as they were when it started.
     pub(crate) listeners: Vec<u16>,
+    pub(crate) commands: Commands,
     room: Mutex<Room>,
     /// Held from a snapshot until it is logged, so that snapshots are logged in their order.
-    pub(super) saving: tokio::sync::Mutex<()>,
+    pub(crate) saving: tokio::sync::Mutex<()>,
     /// What has to last as long as the host does, such as its timer for snapshots.
     _companions: Box<dyn Send + Sync>,
 }
@@ -38,7 +40,22 @@ impl RunHost {
         companions: impl Send + Sync + 'static,
     ) -> Self {
         let room = Mutex::new(Room { permit: Some(permit), working: 0 });
-        Self { host, listeners, room, saving: Default::default(), _companions: Box::new(companions) }
+        Self {
+            host,
+            listeners,
+            commands: Commands::default(),
+            room,
+            saving: Default::default(),
+            _companions: Box::new(companions),
+        }
+    }
+
+    /// Ends every process, and waits until the output of the commands among them is logged.
+    pub(crate) async fn end_commands(&self) {
+        self.commands.stopping.cancel();
+        self.host.kill().await;
+        self.commands.calls.close();
+        self.commands.calls.wait().await;
     }
 
     pub(crate) fn lend(&self, lent: Lent) {
@@ -54,6 +71,7 @@ impl RunHost {
 
     /// Ends every process, removes the folders, and gives up the room.
     pub(crate) async fn discard(&self) {
+        self.commands.stopping.cancel();
         self.host.discard().await;
         self.room.lock().permit = None;
     }
@@ -84,6 +102,10 @@ impl Run {
     pub(crate) fn set_host(self: &Arc<Self>, host: Arc<RunHost>) {
         *self.host.lock() = Some(host);
         self.kick();
+    }
+
+    pub(crate) fn has_host(&self, host: &Arc<RunHost>) -> bool {
+        self.host.lock().as_ref().is_some_and(|own| Arc::ptr_eq(own, host))
     }
 
     pub(crate) fn take_host(&self) -> Option<Arc<RunHost>> {

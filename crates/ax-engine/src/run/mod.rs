@@ -1,6 +1,7 @@
 //! Runs in memory, and the only writer of their logs. A run is in memory only while somebody holds it: its driver, a
 //! request or an attached client.
 
+mod commands;
 mod commit;
 mod console;
 mod feed;
@@ -25,6 +26,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, watch};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
+pub(crate) use self::commands::LiveCommand;
 pub use self::commit::Change;
 pub use self::console::{Console, Input};
 pub use self::feed::{Delta, DeltaKind, Feeds, Follower, Notice, Seen};
@@ -123,6 +125,8 @@ pub struct Run {
     /// Held while the run's files are changed and the change is logged.
     pub workspace: Arc<tokio::sync::Mutex<()>>,
     pub console: Console,
+    /// Held while chunks of output are stored, since several commands may print at once.
+    pub(crate) storing_output: tokio::sync::Mutex<()>,
     pub(crate) session: Mutex<Session>,
     /// The runs whose budgets its last call drew on, kept so that they are not loaded again for each call.
     pub(crate) budget_holders: Mutex<Vec<Arc<Run>>>,
@@ -146,7 +150,7 @@ struct Driving {
 
 impl Run {
     fn new(runs: Arc<Runs>, id: RunId, name: Name) -> Self {
-        let (writer, changed, driving, credentials, host, workspace, console, session, budget_holders) =
+        let (writer, changed, driving, credentials, host, workspace, console, storing_output, session, budget_holders) =
             Default::default();
         Self {
             runs,
@@ -159,6 +163,7 @@ impl Run {
             host,
             workspace,
             console,
+            storing_output,
             session,
             budget_holders,
         }

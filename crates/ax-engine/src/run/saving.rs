@@ -88,7 +88,7 @@ impl Run {
         let later_failed = || ax_host::Error::Conflict("a snapshot right after this one failed".into());
         let snapshot = latest.clone().ok_or_else(|| snapshot.err().unwrap_or_else(later_failed));
         let log = self.lock().await?;
-        if !self.host().is_some_and(|live| Arc::ptr_eq(&live, &host)) {
+        if !self.has_host(&host) {
             return Ok(Capture::NoSandbox);
         }
         let events = match &snapshot {

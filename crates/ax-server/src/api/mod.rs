@@ -24,6 +24,7 @@ use ax_proto::executor::conversation_service_server::ConversationServiceServer;
 use ax_proto::executor::execution_service_server::ExecutionServiceServer;
 use ax_proto::v1::MAX_FRAME_BYTES;
 use ax_proto::v1::ax_server::AxServer;
+use ax_proto::v1::sandboxes_server::SandboxesServer;
 use axum::Router;
 use axum::extract::Request;
 use axum::http::StatusCode;
@@ -40,8 +41,14 @@ use crate::cluster::routing::Routing;
 use crate::wire;
 
 /// What reflection lists and health reports on. The other services in the protos are ones that ax calls.
-const SERVICES: [&str; 5] =
-    ["ax.v1.Ax", "ax.v1alpha1.AX", "ax.ControllerService", "ax.ExecutionService", "ax.ConversationService"];
+const SERVICES: [&str; 6] = [
+    "ax.v1.Ax",
+    "ax.v1.Sandboxes",
+    "ax.v1alpha1.AX",
+    "ax.ControllerService",
+    "ax.ExecutionService",
+    "ax.ConversationService",
+];
 
 pub(crate) struct Routers {
     /// Serves clients that the guard has admitted, and requests that other servers forward.
@@ -55,6 +62,8 @@ pub(crate) async fn routers(engine: &Engine, guard: &Guard, routing: Option<Rout
     let Engine { runs, requests, identities, ingress, .. } = engine;
     let own = v1::Service::new(engine, routing.as_ref().map(|routing| routing.cluster.clone()));
     let own = AxServer::new(own).max_decoding_message_size(MAX_FRAME_BYTES);
+    let (files, file_store) = (engine.files.clone(), engine.file_store.clone());
+    let sandboxes = v1::SandboxesApi { requests: requests.clone(), ingress: ingress.clone(), files, file_store };
     let executor = executor::Executor { requests: requests.clone() };
     let (applier, resources) = (engine.applier.clone(), engine.resources.clone());
     let orchestrator = orchestrator::Orchestrator { requests: requests.clone(), applier, resources };
@@ -70,6 +79,7 @@ pub(crate) async fn routers(engine: &Engine, guard: &Guard, routing: Option<Rout
             .fold(builder, |builder, name| builder.with_service_name(name))
     };
     let grpc = Routes::new(own.clone())
+        .add_service(SandboxesServer::new(sandboxes).max_decoding_message_size(MAX_FRAME_BYTES))
         .add_service(ControllerServiceServer::new(executor.clone()).max_decoding_message_size(MAX_FRAME_BYTES))
         .add_service(ExecutionServiceServer::new(executor.clone()).max_decoding_message_size(MAX_FRAME_BYTES))
         .add_service(ConversationServiceServer::new(executor))

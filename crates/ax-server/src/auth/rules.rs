@@ -51,6 +51,16 @@ macro_rules! within {
     };
 }
 
+/// The first message of a stream, which opens it.
+macro_rules! opening {
+    ($type:ty, $variant:path, |$open:ident| $atespace:expr) => {
+        within!(User, $type, |message| match message.request {
+            Some($variant($open)) => $atespace,
+            _ => return Err(invalid("the first request of this stream must open it")),
+        })
+    };
+}
+
 fn of(run: Option<v1::Ref>) -> String {
     run.unwrap_or_default().atespace
 }
@@ -64,6 +74,7 @@ pub(super) fn find(request: &Request) -> Rule {
     }
     let listed = match path.strip_prefix('/').and_then(|path| path.split_once('/')) {
         Some(("ax.v1.Ax", method)) => own(method),
+        Some(("ax.v1.Sandboxes", method)) => sandboxes(method),
         Some(("ax.v1alpha1.AX", method)) => orchestrator(method),
         // AX's executor knows no atespaces.
         Some(("ax.ControllerService" | "ax.ExecutionService", "Exec"))
@@ -96,15 +107,6 @@ fn route(path: &str) -> Option<Rule> {
 
 fn own(method: &str) -> Option<Rule> {
     use v1::{attach_request, forward_request, import_request, shell_request, write_files_request};
-    /// The first message of a stream, which opens it.
-    macro_rules! opening {
-        ($type:ty, $variant:path, |$open:ident| $atespace:expr) => {
-            within!(User, $type, |message| match message.request {
-                Some($variant($open)) => $atespace,
-                _ => return Err(invalid("the first request of this stream must open it")),
-            })
-        };
-    }
     Some(match method {
         "Hello" => Rule::Known,
         "Workers" => Rule::Needs(one(Role::Viewer, "*")),
@@ -175,6 +177,24 @@ fn steps(bytes: Bytes) -> Result<Vec<Grant>> {
         Some(v1::step_request::Request::Open(open)) => Ok(vec![one(Role::User, &open.atespace)?]),
         _ => Err(invalid("the first request of a stream of steps is `open`")),
     }
+}
+
+fn sandboxes(method: &str) -> Option<Rule> {
+    Some(match method {
+        "Create" => within!(User, v1::CreateTaskRequest),
+        "Extend" => within!(User, v1::ExtendRequest, |message| of(message.run)),
+        "Rewind" => within!(User, v1::RewindRequest, |message| of(message.run)),
+        "Exec" => within!(User, v1::ExecRequest, |message| of(message.run)),
+        "Join" => within!(Viewer, v1::JoinRequest, |message| of(message.run)),
+        "ListCommands" => within!(Viewer, v1::Ref),
+        "Control" => within!(User, v1::ControlRequest, |message| of(message.run)),
+        // These only read, but they start a sandbox to do so.
+        "ReadFile" | "WatchFiles" => within!(User, v1::PathRequest, |message| of(message.run)),
+        "Stat" => within!(User, v1::StatRequest, |message| of(message.run)),
+        "WriteFile" => opening!(v1::WriteFileRequest, v1::write_file_request::Request::Open, |open| of(open.run)),
+        "EditFiles" => within!(User, v1::EditFilesRequest, |message| of(message.run)),
+        _ => return None,
+    })
 }
 
 fn orchestrator(method: &str) -> Option<Rule> {

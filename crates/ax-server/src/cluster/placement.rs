@@ -85,7 +85,8 @@ impl Placement for Cluster {
 
     /// If the holder is dead, this waits until its lease has ended.
     async fn capture_elsewhere(&self, run: &Record, logging: Logging) -> Result<Capture> {
-        let request = SnapshotRequest { run: Some(reference(run)), transient: logging == Logging::Transient };
+        let request =
+            SnapshotRequest { run: Some(reference(run)), transient: logging == Logging::Transient, memory: false };
         let patience = self.patience();
         while let Some(holder) = self.holder(run.id).await? {
             let asking = async {

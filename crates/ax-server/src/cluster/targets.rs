@@ -75,6 +75,7 @@ macro_rules! about {
 pub(super) fn find(path: &str) -> Option<(Purpose, Reader)> {
     Some(match path.strip_prefix('/')?.split_once('/')? {
         ("ax.v1.Ax", method) => own(method)?,
+        ("ax.v1.Sandboxes", method) => sandboxes(method)?,
         ("ax.v1alpha1.AX", "DeleteTask") => {
             about!(Control, orchestrator::DeleteTaskRequest, |task| named(&task.atespace, Kind::Task, task.name))
         }
@@ -94,6 +95,31 @@ pub(super) fn find(path: &str) -> Option<(Purpose, Reader)> {
                 fork.src_conversation_id
             ))
         }
+        _ => return None,
+    })
+}
+
+fn sandboxes(method: &str) -> Option<(Purpose, Reader)> {
+    Some(match method {
+        "Create" => about!(Live, v1::CreateTaskRequest, |new| {
+            let name = ax_engine::requests::new_name(
+                new.atespace.parse().ok()?,
+                Kind::Sandbox,
+                new.name,
+                &new.idempotency_key,
+            );
+            name.ok().map(Target::Named)
+        }),
+        "Extend" => about!(Control, v1::ExtendRequest),
+        "Rewind" => about!(Control, v1::RewindRequest),
+        "Exec" => about!(Live, v1::ExecRequest),
+        "Join" => about!(Control, v1::JoinRequest),
+        "ListCommands" => about!(Control, v1::Ref, |reference| run(Some(reference))),
+        "Control" => about!(Control, v1::ControlRequest),
+        "ReadFile" | "WatchFiles" => about!(Live, v1::PathRequest),
+        "Stat" => about!(Live, v1::StatRequest),
+        "WriteFile" => about!(Live, v1::WriteFileRequest, v1::write_file_request::Request::Open),
+        "EditFiles" => about!(Live, v1::EditFilesRequest),
         _ => return None,
     })
 }

@@ -10,7 +10,7 @@ const SAMPLES: &str = include_str!("samples.jsonl");
 
 #[test]
 fn every_type_of_event_belongs_to_one_enum_and_has_a_sample() {
-    let mut tags = [TAGS.common, TAGS.job, TAGS.task, TAGS.batch, TAGS.conversation].concat();
+    let mut tags = [TAGS.common, TAGS.job, TAGS.task, TAGS.sandbox, TAGS.batch, TAGS.conversation].concat();
     let mut sampled: Vec<_> = SAMPLES.lines().map(|line| line.split('"').nth(3).unwrap()).collect();
     tags.sort_unstable();
     sampled.sort_unstable();

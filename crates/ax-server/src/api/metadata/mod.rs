@@ -48,7 +48,7 @@ pub(super) fn routes(others: Router) -> Router {
 }
 
 async fn task(Inside(run): Inside) -> Result<Response> {
-    yaml(documents::task_yaml(&run.lock().await?), "this sandbox is a conversation's, and has no Task")
+    yaml(documents::task_yaml(&run.lock().await?), "this sandbox is not a Task's")
 }
 
 async fn workspaces(Inside(run): Inside) -> Result<Response> {

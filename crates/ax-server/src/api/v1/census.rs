@@ -89,7 +89,7 @@ impl Table {
     async fn load(runs: &Runs) -> Result<Self> {
         let notices = runs.feeds.notices();
         let mut table = Self { rows: Rows::new(), labels: HashSet::new(), notices, used: Instant::now() };
-        for kind in [Kind::Task, Kind::Conversation] {
+        for kind in Kind::RUNS {
             let mut records = runs.records(Filter::Kind(kind, None));
             while let Some(record) = records.try_next().await? {
                 table.put(&record);

@@ -8,12 +8,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use ax_core::id::{Atespace, ObjectId, Seq};
+use ax_core::resource::Kind;
 use ax_engine::caller::Caller;
 use ax_engine::error::Error;
 use ax_engine::files::{Read, RunFiles};
 use ax_engine::placement::Logging;
 use ax_engine::quota::Quotas;
 use ax_engine::requests::Requests;
+use ax_engine::sandboxes::{self, Edit};
 use ax_engine::{actor, snapshots};
 use ax_host::FileStore;
 use ax_proto::v1::write_files_request::Request as Part;
@@ -26,7 +28,7 @@ use prost::Message;
 use tokio::io::{AsyncSeekExt, AsyncWriteExt};
 use tonic::Streaming;
 
-use super::{first, run_of};
+use super::{first, new_call_id, run_of};
 use crate::error::{Result, blocking, invalid};
 use crate::replies::{Outbox, Replies, stream};
 
@@ -78,6 +80,9 @@ impl FilesApi {
 
     pub(super) async fn snapshot(&self, caller: Caller, request: SnapshotRequest) -> Result<SnapshotResponse> {
         let record = run_of(&self.requests, caller, request.run.as_ref()).await?;
+        if request.memory {
+            return Err(invalid("this server cannot save processes"));
+        }
         let logging = if request.transient { Logging::Transient } else { Logging::Logged };
         let (seq, state) = snapshots::state_now(&self.requests.runs, &record, logging).await?;
         snapshots::check_saved(&record.name, &state)?;
@@ -104,10 +109,19 @@ impl FilesApi {
         let run = self.requests.runs.open(&run_of(&self.requests, caller, target.run.as_ref()).await?);
         let items = receive(requests, &self.file_store.folder, self.files.room_to_write(&run).await?).await?;
         let (files, name) = (self.files.clone(), OsString::from_vec(target.name));
+        if run.name.kind == Kind::Sandbox {
+            let id = if target.id.is_empty() { new_call_id() } else { target.id };
+            let (path, items) = (OsString::from_vec(target.path).into(), Box::new(read_back(items)));
+            return Ok(WriteFilesResponse {
+                seq: sandboxes::edit(&run, id, path, Edit::Copy { name, items }).await?.0,
+            });
+        }
         // This runs in its own task, so that the write is logged even if the client disconnects.
-        tokio::spawn(actor::inherit(async move { files.write(&run, &target.path, name, read_back(items)).await }))
-            .await??;
-        Ok(WriteFilesResponse {})
+        let seq = tokio::spawn(actor::inherit(async move {
+            files.write(&run, &target.path, name, read_back(items)).await.map(|()| run.last_seq())
+        }))
+        .await??;
+        Ok(WriteFilesResponse { seq: seq.0 })
     }
 }
 
@@ -125,17 +139,24 @@ impl Drop for MarkOnDrop {
 /// Keeps the items of a copy in a file until all have come, so that a stalled client holds no lock of the run.
 async fn receive(mut requests: Streaming<WriteFilesRequest>, folder: &Path, mut room: u64) -> Result<File> {
     let mut file = tokio::io::BufWriter::new(tokio::fs::File::from_std(tempfile::tempfile_in(folder)?));
-    while let Some(WriteFilesRequest { request: Some(Part::Item(item)) }) = requests.message().await? {
+    while let Some(request) = requests.message().await? {
+        let Some(Part::Item(item)) = request.request else {
+            return Err(invalid("after its target, each request of a copy has an item"));
+        };
         let bytes = item.encode_to_vec();
-        room = room.checked_sub(bytes.len() as u64).ok_or_else(|| {
-            Error::Conflict("the copy is larger than the run's disk limit; raise resources.limits.disk (--disk)".into())
-        })?;
+        take_room(&mut room, &bytes)?;
         file.write_all(&bytes.len().to_ne_bytes()).await?;
         file.write_all(&bytes).await?;
     }
     file.flush().await?;
     file.rewind().await?;
     Ok(file.into_inner().into_std().await)
+}
+
+pub(super) fn take_room(room: &mut u64, bytes: &[u8]) -> Result<()> {
+    let why = "the copy is larger than the run's disk limit; raise resources.limits.disk (--disk)";
+    *room = room.checked_sub(bytes.len() as u64).ok_or_else(|| Error::Conflict(why.into()))?;
+    Ok(())
 }
 
 /// The items in a file that [`receive`] wrote.

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use ax_core::id::Seq;
-use ax_core::resource::Kind;
 use ax_proto::v1::attach_request::Request as Part;
 use ax_proto::v1::follow_request::Until;
 use ax_proto::v1::{self, AttachRequest, Delta, FollowRequest, Update, delta, update};
@@ -111,7 +110,7 @@ async fn relay(
                 let reached = match until {
                     Until::Now => true,
                     Until::Settled => record.summary.status.is_settled(),
-                    Until::Ended => record.name.kind == Kind::Task && record.summary.status.phase.is_ended(),
+                    Until::Ended => record.name.kind.is_job() && record.summary.status.phase.is_ended(),
                 };
                 if reached {
                     return send(update::Update::End(resource(&record)?)).await;

@@ -9,6 +9,8 @@ mod list;
 mod overview;
 mod resources;
 mod runs;
+mod sandbox_files;
+mod sandboxes;
 mod server;
 mod service;
 mod shell;
@@ -27,6 +29,7 @@ use ax_proto::v1::{self, Ref, Resource};
 use ax_store::Record;
 use tonic::Streaming;
 
+pub(super) use self::sandboxes::SandboxesApi;
 pub(super) use self::service::Service;
 use crate::error::{Result, invalid};
 
@@ -41,7 +44,7 @@ async fn run_of(requests: &Requests, caller: Caller, reference: Option<&Ref>) ->
     let reference = reference.ok_or_else(|| invalid("the request names no run"))?;
     let name = Name::try_from(reference)?;
     if !name.kind.is_run() {
-        return Err(invalid(format!("{name} is configuration; only a task or a conversation will do here")));
+        return Err(invalid(format!("{name} is configuration; only a run will do here")));
     }
     let record = Some(requests.get(caller, &name).await?);
     let is_meant = |record: &Record| reference.uid.is_empty() || reference.uid == record.id.to_string();
@@ -86,4 +89,14 @@ fn new_conversation(new: v1::NewConversation) -> Result<NewRun> {
 
 fn sent_keys(sent: Option<v1::Credentials>) -> Option<SentKeys> {
     sent.map(|sent| SentKeys { variables: sent.variables, config_confirmed: sent.config_confirmed })
+}
+
+/// An id for a call to a Sandbox whose client has given none.
+fn new_call_id() -> String {
+    uuid::Uuid::new_v4().simple().to_string()
+}
+
+/// A time that is zero where there is no limit.
+fn limit(milliseconds: u64) -> Option<std::time::Duration> {
+    (milliseconds > 0).then(|| std::time::Duration::from_millis(milliseconds))
 }

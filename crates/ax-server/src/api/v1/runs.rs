@@ -27,8 +27,13 @@ pub(super) struct RunsApi {
 
 impl RunsApi {
     /// The pins keep the Task's files until it is committed.
-    async fn new_task(&self, caller: Caller, request: CreateTaskRequest) -> Result<(NewTask, Vec<Pin>)> {
-        let name = new_name(request.atespace.parse()?, Kind::Task, request.name, &request.idempotency_key)?;
+    pub(super) async fn new_task(
+        &self,
+        caller: Caller,
+        kind: Kind,
+        request: CreateTaskRequest,
+    ) -> Result<(NewTask, Vec<Pin>)> {
+        let name = new_name(request.atespace.parse()?, kind, request.name, &request.idempotency_key)?;
         let new = new_run(manifest::task_spec(&request.spec_json)?, request.labels, &request.snapshot, request.folder)?;
         let (mut creation, pins) = self.requests.creation(caller, &name, new).await?;
         creation.idempotency_key = request.idempotency_key;
@@ -46,14 +51,14 @@ impl RunsApi {
     }
 
     pub(super) async fn create_task(&self, caller: Caller, request: CreateTaskRequest) -> Result<Resource> {
-        let (task, _pins) = self.new_task(caller, request).await?;
+        let (task, _pins) = self.new_task(caller, Kind::Task, request).await?;
         resource(&self.requests.create_task(caller, task).await?)
     }
 
     pub(super) async fn start_batch(&self, caller: Caller, request: StartBatchRequest) -> Result<Resource> {
         let task = request.task.filter(|task| !task.stdin && task.terminal.is_none());
         let task = task.ok_or_else(|| invalid("a batch needs a task, without stdin or a terminal"))?;
-        let (task, _pins) = self.new_task(caller, task).await?;
+        let (task, _pins) = self.new_task(caller, Kind::Task, task).await?;
         resource(&self.requests.start_batch(caller, task, request.inputs, request.parallel).await?)
     }
 
@@ -79,6 +84,9 @@ impl RunsApi {
 
     pub(super) async fn fork(&self, caller: Caller, request: ForkRequest) -> Result<Resource> {
         let source = run_of(&self.requests, caller, request.source.as_ref()).await?;
+        if request.live {
+            return Err(invalid("this server cannot fork processes"));
+        }
         let fork = Fork {
             seq: Seq(request.seq),
             name: request.name,

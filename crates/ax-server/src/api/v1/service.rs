@@ -184,7 +184,7 @@ impl Ax for Service {
     type ShellStream = Replies<ShellReply>;
 
     async fn shell(&self, request: Request<Streaming<ShellRequest>>) -> Answer<Replies<ShellReply>> {
-        call_streaming!(request, shell::serve, self.runs.requests, self.ingress)
+        call_streaming!(request, shell::serve, self.runs.requests, self.ingress, self.files.file_store)
     }
 
     type ForwardStream = Replies<Piece>;
@@ -205,6 +205,10 @@ impl Ax for Service {
 
     async fn upload(&self, request: Request<Streaming<UploadRequest>>) -> Answer<Replies<UploadResponse>> {
         Ok(stream(|outbox| self.files.clone().upload(request.into_inner(), outbox)).into())
+    }
+
+    async fn name_snapshot(&self, _: Request<NameSnapshotRequest>) -> Answer<Resource> {
+        Err(tonic::Status::unimplemented("this server keeps no named snapshots"))
     }
 
     async fn snapshot(&self, request: Request<SnapshotRequest>) -> Answer<SnapshotResponse> {

@@ -1,10 +1,14 @@
 //! `ax ssh`: runs a client's command in a run's sandbox. The command and its output are not logged.
 
+mod logged;
+
 use std::sync::Arc;
+use std::time::Duration;
 
 use ax_core::event::Stream;
 use ax_core::id::Seq;
-use ax_host::{Handle, Process, SandboxError, Stdio};
+use ax_core::resource::Kind;
+use ax_host::{FileStore, Handle, Process, SandboxError, Stdio};
 use ax_proto::v1::attach_request::Request as Input;
 use ax_proto::v1::shell_reply::Reply;
 use ax_proto::v1::shell_request::Request as Part;
@@ -24,6 +28,8 @@ use ax_engine::requests::Requests;
 
 /// An image may have no bash.
 const LOGIN: [&str; 3] = ["sh", "-c", "if command -v bash >/dev/null; then exec bash; fi; exec sh"];
+/// The exit code that `timeout` gives.
+const TIMED_OUT: i32 = 124;
 
 /// Sends SIGHUP to a command whose client has disconnected.
 struct HangUp(Option<Handle>);
@@ -37,6 +43,7 @@ impl Drop for HangUp {
 pub(super) async fn serve(
     engine: Arc<Requests>,
     ingress: Arc<Ingress>,
+    file_store: Arc<FileStore>,
     caller: Caller,
     mut requests: Streaming<ShellRequest>,
     outbox: Outbox<ShellReply>,
@@ -45,6 +52,9 @@ pub(super) async fn serve(
         return Err(invalid("the first request of a shell is `open`"));
     };
     let record = run_of(&engine, caller, open.run.as_ref()).await?;
+    if record.name.kind == Kind::Sandbox && open.at == 0 {
+        return logged::serve(engine.runs.open(&record), file_store, open, requests, outbox).await;
+    }
     let (name, visit) = (&record.name, ingress.visit(&record, Seq(open.at)).await?);
     ax_engine::actor::note("opened a shell in", name);
     let stdio = match open.terminal.map(size) {
@@ -92,10 +102,16 @@ pub(super) async fn serve(
         while let Some((stream, bytes)) = output.next().await? {
             send(if stream == Stream::Stderr { Reply::Stderr(bytes) } else { Reply::Stdout(bytes) }).await?;
         }
-        Result::<_>::Ok(handle.wait().await.map_err(|_| Error::Conflict(format!("{name} has stopped")))?)
+        Result::<()>::Ok(())
+    };
+    let waiting = async {
+        let timeout = tokio::time::sleep(super::limit(open.timeout_milliseconds).unwrap_or(Duration::MAX));
+        let (exit, timed_out) = handle.wait_or_kill(timeout).await;
+        let code = exit.map_err(|_| Error::Conflict(format!("{name} has stopped")))?;
+        Ok(timed_out.map_or(code, |()| TIMED_OUT))
     };
     let code = tokio::select! {
-        code = relaying => code?,
+        ended = futures::future::try_join(relaying, waiting) => ended?.1,
         Err(error) = writing => return Err(error),
         Err(error) = listen(requests, &handle, queue) => return Err(error),
     };

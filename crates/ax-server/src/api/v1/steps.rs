@@ -71,7 +71,7 @@ async fn answer_next(requests: &mut Streaming<v1::StepRequest>, stream: &mut Ste
     let reply = match requests.message().await? {
         Some(v1::StepRequest { request: Some(Part::Command(command)), .. }) => {
             let v1::step_request::Command { name, argv, stdin, timeout_milliseconds, idempotent } = command;
-            let timeout = (timeout_milliseconds > 0).then(|| Duration::from_millis(timeout_milliseconds));
+            let timeout = super::limit(timeout_milliseconds);
             stream.command(StepCommand { name, argv, stdin, timeout, idempotent }).await?
         }
         Some(request) => stream.answer(parse(request)?).await?,

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use ax_core::resource::Kind;
 use ax_engine::caller::Caller;
 use ax_engine::requests::Requests;
 use ax_engine::snapshots;
@@ -27,7 +26,7 @@ impl TransferApi {
     pub(super) async fn export(&self, caller: Caller, request: ExportRequest) -> Result<Replies<Piece>> {
         let mut record = run_of(&self.requests, caller, request.run.as_ref()).await?;
         // The log of a run that has ended is its whole history, a snapshot that failed included.
-        if request.files && !(record.name.kind == Kind::Task && record.summary.status.phase.is_ended()) {
+        if request.files && !(record.name.kind.is_job() && record.summary.status.phase.is_ended()) {
             record = snapshots::save(&self.requests.runs, &record).await?;
         }
         let transfers = self.transfers.clone();

@@ -1,6 +1,8 @@
 //! Reads and writes a host's files from outside. The work is done as the sandbox's user and within the sandbox's `/`,
 //! so an image needs no program for it, and no link that an agent made leads out.
 
+mod entries;
+
 use std::collections::{BTreeSet, VecDeque};
 use std::ffi::OsString;
 use std::fs::File;
@@ -17,6 +19,8 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::backend::Sandbox;
 use crate::error::{Error, Result, blocking};
+
+pub use self::entries::{FileInfo, FileKind};
 
 #[derive(Clone, Copy)]
 pub enum Access {
@@ -149,11 +153,16 @@ impl FileApi<'_> {
         path: &Path,
         work: impl FnOnce(BorrowedFd<'_>, &Path) -> Result<T, E> + Send + 'static,
     ) -> Result<T, E> {
-        let (path, (sender, result)) = (self.cwd.join(path), oneshot::channel());
+        let (path, (sender, result)) = (self.cwd.join(expand_home(path)), oneshot::channel());
         let done = self.sandbox.in_root(Box::new(move |root| drop(sender.send(work(root, &path))))).await;
         done.map_err(io::Error::other)?;
         result.await.map_err(io::Error::other)?
     }
+}
+
+/// Replaces a leading `~` with the home folder.
+pub fn expand_home(path: &Path) -> PathBuf {
+    path.strip_prefix("~").map_or_else(|_| path.into(), |rest| Path::new(ax_core::spec::HOME).join(rest))
 }
 
 fn resolve(root: BorrowedFd<'_>, path: &Path, flags: OFlags, mode: Mode) -> Result<OwnedFd, Errno> {

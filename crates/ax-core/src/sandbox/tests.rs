@@ -1,0 +1,142 @@
+use proptest::prelude::*;
+
+use super::*;
+use crate::event::JobEvent::Started;
+use crate::event::{Creation, Files};
+use crate::id::ObjectId;
+use crate::idle::AutoSuspend;
+use crate::resource::Kind;
+use crate::state::{Next, State};
+
+const NOW: Timestamp = Timestamp::UNIX_EPOCH;
+
+/// A Sandbox, with a driver that starts a host whenever it is told to.
+struct Driven {
+    state: State,
+    log: Vec<Event>,
+}
+
+impl Driven {
+    fn new(spec: &str) -> Self {
+        let creation = Creation::new(Kind::Sandbox, Default::default(), serde_json::from_str(spec).unwrap());
+        let mut driven = Self { state: State::new(&creation, NOW), log: vec![Event::Created(creation.into())] };
+        driven.drive(NOW);
+        driven
+    }
+
+    fn sandbox(&self) -> &Sandbox {
+        self.state.sandbox().unwrap()
+    }
+
+    fn append(&mut self, events: Vec<Event>) {
+        for event in events {
+            self.log.push(event.clone());
+            self.state.apply(&Entry { seq: Seq(self.log.len() as u64), time: NOW, by: None, event });
+        }
+    }
+
+    /// Goes on as a driver does that has no host, which is also how it recovers from a crash.
+    fn drive(&mut self, now: Timestamp) {
+        for _ in 0..20 {
+            match self.state.next(now, Default::default()) {
+                Next::Job(Action::Log(events)) => self.append(events),
+                Next::Job(Action::Start) => return self.append(vec![Event::Job(Started)]),
+                _ => return,
+            }
+        }
+        panic!("the driver never rests: {:?}", self.log);
+    }
+
+    fn stop(&mut self, stop: Stop) {
+        self.append(self.sandbox().stopped(&self.state.summary, stop, NOW));
+        self.drive(NOW);
+    }
+
+    fn is_running(&self) -> bool {
+        self.state.summary.status.phase == Phase::Running
+    }
+
+    fn start(&mut self, id: &str) {
+        if !self.is_running() {
+            self.append(Sandbox::wake(&self.state.summary).unwrap());
+            self.drive(NOW);
+        }
+        self.append(vec![Event::Sandbox(CommandStarted(Command { id: id.into(), ..Command::default() }.into()))]);
+    }
+
+    fn finish(&mut self, id: &str) {
+        self.append(vec![Event::Sandbox(CommandFinished(CommandResult::new(id, CommandEnd::Exited, 0, "").into()))]);
+    }
+}
+
+#[test]
+fn a_crash_says_that_processes_are_gone_only_if_there_were_any() {
+    let mut driven = Driven::new("{}");
+    driven.start("a");
+    driven.finish("a");
+    driven.drive(NOW);
+    assert_eq!((driven.is_running(), driven.state.summary.status.processes_lost_at), (false, Seq(0)));
+    driven.start("b");
+    driven.drive(NOW);
+    assert!(driven.state.summary.status.processes_lost_at > Seq(0));
+    assert!(driven.sandbox().call("b", CallKind::Command).unwrap().unwrap().last.is_some());
+    assert!(driven.sandbox().call("b", CallKind::Rewind).is_err());
+}
+
+#[test]
+fn a_suspended_sandbox_ends_at_its_time_to_live_as_last_extended() {
+    let after = |seconds| NOW + std::time::Duration::from_secs(seconds);
+    let mut driven = Driven::new(r#"{"ttl": "1m", "suspend": true}"#);
+    assert_eq!(driven.state.summary.need, Need::Time(after(60)));
+    driven.append(vec![Sandbox::extend(&driven.state.summary, after(90)).unwrap()]);
+    driven.drive(after(89));
+    assert_eq!(driven.state.summary.need, Need::Time(after(90)));
+    driven.drive(after(90));
+    assert_eq!(driven.state.summary.status.phase, Phase::Completed);
+    assert!(
+        Sandbox::wake(&driven.state.summary).is_err() && Sandbox::extend(&driven.state.summary, after(99)).is_err()
+    );
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn every_command_gets_one_result_and_every_rewind_its_files(moves in prop::collection::vec(0..7_u8, 0..40)) {
+        let mut driven = Driven::new("{}");
+        for (index, choice) in (0_u8..).zip(moves) {
+            let (id, oldest) = (index.to_string(), driven.sandbox().running.first().map(|(_, command)| command.id.clone()));
+            match (choice, oldest) {
+                (0 | 1, _) => driven.start(&id),
+                (2, Some(oldest)) => driven.finish(&oldest),
+                (3, _) => driven.drive(NOW),
+                (4, None) if driven.is_running() => driven.stop(Stop::AutoSuspend(AutoSuspend::Idle(Default::default()))),
+                (5 | 6, _) => {
+                    let files = Files::from([("/workspace".into(), ObjectId([index; 32]))]);
+                    let rewind = Rewind { id, to: Seq(1), files: files.clone() };
+                    driven.append(vec![driven.sandbox().rewind(&driven.state.summary, rewind).unwrap()]);
+                    if choice == 5 && driven.is_running() {
+                        prop_assert!(driven.state.must_stop());
+                        driven.stop(Stop::Interrupted(Interrupt::Asked));
+                    } else {
+                        driven.drive(NOW);
+                    }
+                    prop_assert!(driven.state.files == files && driven.sandbox().running.is_empty());
+                }
+                _ => {}
+            }
+        }
+        driven.append(driven.state.cancel());
+        driven.drive(NOW);
+        let (mut started, mut finished) = (Vec::new(), Vec::new());
+        for event in &driven.log {
+            match event {
+                Event::Sandbox(CommandStarted(command)) => started.push(&command.id),
+                Event::Sandbox(CommandFinished(result)) => finished.push(&result.id),
+                _ => {}
+            }
+        }
+        prop_assert_eq!(started, finished);
+        prop_assert!(driven.state.summary.status.phase.is_ended());
+    }
+}

@@ -1,0 +1,177 @@
+//! Changes a Sandbox's files for a client, and watches them.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fs::{File, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use ax_core::event::SandboxEvent::FilesEdited;
+use ax_core::event::{Event, FileAction, FileEdit};
+use ax_core::id::Seq;
+use ax_core::sandbox::CallKind;
+use ax_host::{Access, FileInfo, FileKind, Host};
+use ax_snapshot::Item;
+use tokio::time::{Instant, sleep};
+
+use super::{Entered, Entry, earlier, enter};
+use crate::actor;
+use crate::error::{Error, Result, blocking};
+use crate::ingress::Visit;
+use crate::run::{Run, snapshot_events};
+
+const WATCH_PERIOD: Duration = Duration::from_millis(100);
+const MOST_WATCHED: usize = 100_000;
+
+/// None of these may wait for a client, since the Sandbox's snapshots wait for them.
+pub enum Edit {
+    Write {
+        contents: File,
+        mode: Option<u32>,
+    },
+    /// A tree, which is written as `cp -r` would: under `name` if the path is a folder.
+    Copy {
+        name: OsString,
+        items: Box<dyn Iterator<Item = Result<Item, ax_host::Error>> + Send>,
+    },
+    Move {
+        to: PathBuf,
+    },
+    Remove {
+        recursive: bool,
+    },
+    MakeFolder,
+}
+
+/// The error for a client that has asked to `verb` a path.
+pub fn file_error(verb: &str, path: &Path, error: &io::Error) -> Error {
+    let message = format!("cannot {verb} {path:?}: {error}");
+    match error.kind() {
+        ErrorKind::NotFound => Error::NotFound(message),
+        ErrorKind::Other => Error::Aborted(message),
+        _ => Error::Invalid(message),
+    }
+}
+
+/// Makes an edit, unless the log has one with this id, and returns the seq of its event.
+pub async fn edit(run: &Arc<Run>, id: String, path: PathBuf, edit: Edit) -> Result<Seq> {
+    match enter(run, &id, CallKind::FileEdit).await? {
+        Entry::Known(call) => Ok(call.first),
+        Entry::New(entered, log) => {
+            drop(log);
+            // What was changed must be logged even if the client goes away.
+            tokio::spawn(actor::inherit(edit_and_log(run.clone(), entered, id, path, edit))).await?
+        }
+    }
+}
+
+async fn edit_and_log(run: Arc<Run>, entered: Entered, id: String, path: PathBuf, edit: Edit) -> Result<Seq> {
+    // With this lock, no snapshot has the edit without its event. So after a crash the edit can simply be made again.
+    let (host, _saving) = (&entered.host, entered.host.saving.lock().await);
+    if let Some(call) = earlier(&run, &*run.lock().await?, &id, CallKind::FileEdit)? {
+        return Ok(call.first);
+    }
+    let to = if let Edit::Move { to } = &edit { to.to_string_lossy().into() } else { String::new() };
+    let action = apply(host, &path, edit).await?;
+    let (snapshot, log) = (host.snapshot().await, run.lock().await?);
+    if !run.has_host(host) {
+        return Err(Error::Unavailable(format!("{} stopped before the change was saved; try again", run.name)));
+    }
+    let (mut events, unsaved) =
+        (snapshot_events(&log, &snapshot), snapshot.err().map(|error| log.unsaved_message(error)));
+    let edit = FileEdit { id, action, path: path.to_string_lossy().into(), to };
+    events.extend(unsaved.is_none().then(|| Event::Sandbox(FilesEdited(edit.into()))));
+    let seq = log.append(events).await?.last_seq;
+    unsaved.map_or(Ok(seq), |why| Err(Error::Conflict(format!("{}: {why}", run.name))))
+}
+
+async fn apply(host: &Host, path: &Path, edit: Edit) -> Result<FileAction> {
+    let files = host.files();
+    let (action, verb, done) = match edit {
+        Edit::Copy { name, items } => return Ok(files.extract(path, name, items).await.map(|()| FileAction::Copy)?),
+        Edit::Write { mut contents, mode } => {
+            let opened = files.open(path, Access::Write, Some(mode.unwrap_or(0o644))).await;
+            let mut file = opened.map_err(|error| file_error("write", path, &error))?;
+            blocking(move || {
+                file.set_len(0)?;
+                io::copy(&mut contents, &mut file)?;
+                mode.map_or(Ok(()), |mode| file.set_permissions(Permissions::from_mode(mode & 0o777)))
+            })
+            .await?;
+            return Ok(FileAction::Write);
+        }
+        Edit::Move { to } => (FileAction::Move, "move", files.rename(path, &to).await),
+        Edit::Remove { recursive } => (FileAction::Remove, "remove", files.remove(path, recursive).await),
+        Edit::MakeFolder => {
+            // The listing fails where the path is there already, and is no folder.
+            (
+                FileAction::MakeFolder,
+                "make the folder",
+                files.make_folders(path).await.and(files.entries(path).await.map(drop)),
+            )
+        }
+    };
+    done.map(|()| action).map_err(|error| file_error(verb, path, &error))
+}
+
+pub enum Change {
+    Created,
+    Modified,
+    Removed,
+}
+
+/// Compares a tree with itself several times a second. Unlike inotify, that works alike under every runtime.
+pub struct Watcher {
+    path: PathBuf,
+    known: BTreeMap<PathBuf, FileInfo>,
+    pause: Duration,
+}
+
+impl Watcher {
+    pub async fn start(visit: &Visit, path: PathBuf) -> Result<Self> {
+        visit.host().files().stat(&path).await.map_err(|error| file_error("watch", &path, &error))?;
+        let mut watcher = Self { path, known: BTreeMap::new(), pause: WATCH_PERIOD };
+        watcher.look(visit).await.map(|_| watcher)
+    }
+
+    /// Waits for changes. Their paths are relative to the watched one.
+    pub async fn next(&mut self, visit: &Visit) -> Result<Vec<(Change, PathBuf)>> {
+        loop {
+            sleep(self.pause).await;
+            let changes = self.look(visit).await?;
+            if !changes.is_empty() {
+                return Ok(changes);
+            }
+        }
+    }
+
+    async fn look(&mut self, visit: &Visit) -> Result<Vec<(Change, PathBuf)>> {
+        let (began, now) = (Instant::now(), visit.host().files().survey(&self.path, MOST_WATCHED).await);
+        // A host that is being removed would seem to lose its files.
+        visit.host().process_count().await.map_err(|error| Error::Aborted(error.to_string()))?;
+        let now = now.map_err(|error| match error.kind() {
+            ErrorKind::FileTooLarge => Error::Invalid(format!(
+                "cannot watch {:?}: it has over {MOST_WATCHED} entries, or is too deep",
+                self.path
+            )),
+            _ => file_error("watch", &self.path, &error),
+        })?;
+        // A large tree is looked at less often, so that watching takes at most a fifth of a core.
+        self.pause = WATCH_PERIOD.max(began.elapsed() * 4);
+        let mut before = std::mem::replace(&mut self.known, now);
+        let mut changes = Vec::new();
+        for (path, info) in &self.known {
+            match before.remove(path) {
+                None => changes.push((Change::Created, path.clone())),
+                // A folder's times follow its entries, which are reported themselves.
+                Some(old) if old.kind == FileKind::Folder && (&old.kind, old.mode) == (&info.kind, info.mode) => {}
+                Some(old) => changes.extend((old != *info).then(|| (Change::Modified, path.clone()))),
+            }
+        }
+        changes.extend(before.into_keys().map(|path| (Change::Removed, path)));
+        Ok(changes)
+    }
+}
