@@ -72,7 +72,7 @@ fn servers_go_on_writing_and_reusing_files_while_either_collects() {
                     node.ax(&["run", "--name", &name, "--dir", "project", "--", "sh", "-c", "seq 50000 > counted"]);
                     node.ax(&["gc"]);
                     node.ax(&["cp", &format!("{name}:/workspace"), &name]);
-                    let read = |file| fs::read(node.own.work().join(&name).join(file)).unwrap();
+                    let read = |file| fs::read(node.work().join(&name).join(file)).unwrap();
                     assert!(read("shared") == noise(1, 300_000) && read("counted").ends_with(b"\n50000\n"));
                     node.ax(&["delete", &name]);
                 }
