@@ -25,6 +25,8 @@ const SETTLE: Duration = Duration::from_millis(200);
 const SETTLE_IN_BUCKET: Duration = Duration::from_secs(600);
 /// The pause before `collect_now` tries again, after another server was collecting or did not answer.
 const RETRY_IN_BUCKET: Duration = Duration::from_secs(3);
+/// The pause after a collection in the background that failed or did not get its turn.
+const RETRY_LATER: Duration = Duration::from_secs(60);
 
 /// How long a server that stops may go on collecting.
 const LAST_COLLECTION: Duration = Duration::from_secs(10);
@@ -46,16 +48,20 @@ impl Collector {
     }
 
     pub(crate) async fn collect_forever(self: Arc<Self>) {
+        let settle = if self.pack_list.is_some() { SETTLE_IN_BUCKET } else { SETTLE };
         loop {
-            match self.clone().collect().await {
-                Ok(true) => self.files.marks.added.notified().await,
-                Ok(false) => {}
+            let pause = match self.clone().collect().await {
+                Ok(true) => {
+                    self.files.marks.added.notified().await;
+                    settle
+                }
+                Ok(false) => RETRY_LATER,
                 Err(error) => {
                     tracing::error!("cannot free unused snapshots: {error}");
-                    self.files.marks.added.notified().await;
+                    RETRY_LATER
                 }
-            }
-            tokio::time::sleep(if self.pack_list.is_some() { SETTLE_IN_BUCKET } else { SETTLE }).await;
+            };
+            tokio::time::sleep(pause).await;
         }
     }
 

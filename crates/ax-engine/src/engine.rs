@@ -143,7 +143,7 @@ impl Engine {
         let transfers = part!(Transfers { runs, files, quotas });
         let engine = Self {
             children: Arc::new(Children::new(settings.clone(), networks.clone(), capacity.clone())),
-            applier: part!(Applier { runs, resources, files, networks, preparations, requests; editing: Default::default() }),
+            applier: part!(Applier { runs, resources, files, networks, preparations, requests; editing: Default::default(), behind: Default::default() }),
             files: part!(RunFiles { runs, hosts; store: files.clone() }),
             steps: part!(Steps { requests, subagents, hosts }),
             retention: part!(Retention { runs, settings, transfers }),
@@ -187,6 +187,7 @@ impl Engine {
             tokio::spawn(self.scheduler.clone().admit_forever());
             tokio::spawn(timers::wake_forever(runs.clone()));
         }
+        tokio::spawn(self.applier.clone().catch_up_forever());
         tokio::spawn(self.collector.clone().collect_forever());
         tokio::spawn(self.retention.clone().sweep_forever());
         Ok(())

@@ -37,8 +37,8 @@ pub fn check_saved(name: &Name, state: &State) -> Result<()> {
     refuse(name, state.saving.failure.as_deref())
 }
 
-/// Returns the run's state after event `at`. For zero, the state has the current files, which the caller must pin
-/// before reading. A caller that shows the files also calls [`check_saved`].
+/// Returns the run's state after event `at`. For zero, the state has the current files, which no event names: the
+/// caller takes a hold first, and pins them. A caller that shows the files also calls [`check_saved`].
 pub(crate) async fn state_at(runs: &Runs, record: &Record, at: Seq) -> Result<State> {
     if at == Seq(0) {
         return state_now(runs, record, Logging::Transient).await.map(|(_, state)| state);

@@ -50,6 +50,7 @@ impl Workspace {
     /// Loads a workspace after event `at`, or as it is now if `at` is zero. An empty `path` means the workspace in
     /// which commands start, and `folder` may be empty.
     pub async fn of(access: &RunFiles, record: &Record, at: Seq, path: &str, folder: &str) -> Result<Self> {
+        let _hold = access.store.hold();
         let state = snapshots::state_at(&access.runs, record, at).await?;
         let (mut files, cwd) = (volumes(&state), working_folder(&state));
         let path = if path.is_empty() { cwd.clone() } else { format!("/{}", path.trim_matches('/')) };

@@ -46,10 +46,12 @@ impl RunFiles {
         read: Read,
         send: impl Fn(Item) -> io::Result<()> + Send + 'static,
     ) -> Result<()> {
+        let hold = self.store.hold();
         let state = snapshots::state_at(&self.runs, record, read.at).await?;
         snapshots::check_saved(&record.name, &state)?;
         let (files, path) = (volumes(&state), absolute(&working_folder(&state), &read.path));
         let _pins: Vec<_> = files.values().map(|snapshot| self.store.pin(&record.name.atespace, *snapshot)).collect();
+        drop(hold);
         let (space, shown) = (self.store.space(&record.name.atespace), path.clone());
         let reading =
             move || if read.listing { list(&space, &files, &path, &send) } else { walk(&space, &files, &path, &send) };

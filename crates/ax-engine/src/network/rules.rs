@@ -124,21 +124,26 @@ impl Networks {
     /// Reloads the Gateways of all running sandboxes, after this server may have missed an edit.
     pub(crate) async fn refresh_all(&self) -> Result<()> {
         let names: BTreeSet<Name> = self.rules.0.lock().await.iter().map(|(name, _)| name.clone()).collect();
+        let mut result = Ok(());
         for name in names {
-            self.refresh(&name).await?;
+            result = result.and(self.refresh(&name).await);
         }
-        Ok(())
+        result
     }
 
-    /// Brings running sandboxes up to date with a Gateway that was applied or deleted.
+    /// Brings running sandboxes up to date with a Gateway that was applied or deleted. A sandbox whose rules cannot be
+    /// read loses its network until they can, because the edit may have taken a host away.
     pub async fn refresh(&self, name: &Name) -> Result<()> {
         let live = self.rules.0.lock().await;
         let following: Vec<_> =
             live.iter().filter(|(source, _)| source == name).filter_map(|(_, rules)| rules.upgrade()).collect();
+        let mut result = Ok(());
         for rules in following {
-            rules.policy.send_replace(policy(&self.resources, &name.atespace, &rules.grants).await?);
+            let policy = policy(&self.resources, &name.atespace, &rules.grants).await;
+            rules.policy.send_replace(policy.as_ref().cloned().unwrap_or_default());
+            result = result.and(policy.map(drop));
         }
-        Ok(())
+        result
     }
 }
 

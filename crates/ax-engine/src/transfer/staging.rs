@@ -70,8 +70,9 @@ impl Transfers {
         let mut logs = self.runs.records(Filter::Kind(HIDDEN, None));
         while let Some(log) = logs.try_next().await? {
             if log.summary.created + ABANDONED_AFTER < now() {
-                delete(&*self.runs.store, &log).await?;
+                let _hold = self.files.hold();
                 self.files.marks.add(&log.name.atespace)?;
+                delete(&*self.runs.store, &log).await?;
             }
         }
         Ok(())

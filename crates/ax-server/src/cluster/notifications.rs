@@ -55,8 +55,10 @@ impl Cluster {
         tokio::spawn(async move {
             let mut batch = Vec::new();
             while notifications.recv_many(&mut batch, AT_ONCE).await > 0 {
-                let heard = listener.hear(batch.drain(..).collect()).await;
-                heard.unwrap_or_else(|error| tracing::error!("cannot follow the other servers: {error}"));
+                if let Err(error) = listener.hear(batch.drain(..).collect()).await {
+                    tracing::error!("cannot follow the other servers: {error}");
+                    listener.after_missed();
+                }
             }
         });
     }
@@ -72,7 +74,7 @@ impl Cluster {
 impl Listener {
     async fn hear(&self, notifications: HashSet<Notification>) -> Result<()> {
         let (Subscribers { runs, applier, collector }, database) = (&self.engine, &self.cluster.database);
-        let (mut changed, mut edited, mut missed) = (Vec::new(), Vec::new(), false);
+        let (mut changed, mut edited) = (Vec::new(), Vec::new());
         for notification in notifications {
             match notification {
                 Notification::Appended(run) => runs.feeds.moved(run),
@@ -84,14 +86,10 @@ impl Listener {
                 Notification::Work => self.work.notify_one(),
                 Notification::Servers => self.members.notify_one(),
                 Notification::Collection => collector.changed_elsewhere.notify_one(),
-                Notification::Missed => missed = true,
+                Notification::Missed => self.after_missed(),
             }
         }
-        if missed {
-            runs.feeds.missed();
-            self.waiters.notify_one();
-            applier.after_missed_edits().await?;
-        }
+
         if !changed.is_empty() && runs.feeds.is_watched() {
             for (record, deleted) in database.changed_runs(&changed).await? {
                 // This server may have claimed the run since, and already announced a later state.
@@ -104,9 +102,14 @@ impl Listener {
             let found = database.edited_resources(&edited).await?.into_iter();
             let edits = found.map(|(resource, deleted)| Edit { resource: resource.into(), deleted }).collect();
             self.waiters.notify_one();
-            applier.publish(edits).await?;
+            applier.publish(edits).await;
         }
         Ok(())
+    }
+
+    fn after_missed(&self) {
+        self.engine.runs.feeds.missed();
+        self.engine.applier.after_missed_edits();
     }
 
     /// Reading the list of servers also ends the leases that have run out.

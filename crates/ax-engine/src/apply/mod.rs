@@ -1,5 +1,7 @@
 //! Applies manifests, all of them in one commit or none, and deletes resources.
 
+mod announce;
+
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
@@ -8,7 +10,7 @@ use ax_core::id::{RunId, SnapshotId};
 use ax_core::job;
 use ax_core::manifest::{Body, Manifest, WorkspaceSpec};
 use ax_core::message::Blob;
-use ax_core::resource::{Kind, Name};
+use ax_core::resource::Name;
 use ax_core::spec::{Profile, TaskSpec};
 use ax_core::summary::{Phase, Summary};
 use ax_host::FileStore;
@@ -39,6 +41,8 @@ pub struct Applier {
     pub(crate) requests: Arc<Requests>,
     /// Held from reading what is stored until its replacement is announced.
     pub(crate) editing: tokio::sync::Mutex<()>,
+    /// Signalled when an edit may not have reached all that depends on it.
+    pub(crate) behind: tokio::sync::Notify,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -116,51 +120,10 @@ impl Applier {
             }
             this.runs.store.commit(vec![Write::Remove { id, version: resource.version }]).await?;
             drop(hold);
-            this.announce(vec![Edit { resource: Arc::new(resource), deleted: true }]).await?;
+            this.announce(vec![Edit { resource: Arc::new(resource), deleted: true }]).await;
             stages.forget(id).await
         }));
         task.await?
-    }
-
-    /// Sends edits to watchers and to running sandboxes.
-    pub async fn publish(&self, edits: Vec<Edit>) -> Result<()> {
-        for edit in edits {
-            let name = edit.resource.manifest.name();
-            self.resources.publish(edit);
-            if name.kind == Kind::Gateway {
-                self.networks.refresh(&name).await?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Ends the watches and reloads all network rules, after this server may have missed other servers' edits.
-    pub async fn after_missed_edits(&self) -> Result<()> {
-        self.resources.missed();
-        self.networks.refresh_all().await
-    }
-
-    /// Rechecks all runs that wait for a resource or a key, or whose preparation a server has left unfinished.
-    pub async fn wake_all(&self) -> Result<()> {
-        tokio::try_join!(self.preparations.wake(None), self.requests.resume_with_keys()).map(drop)
-    }
-
-    /// Publishes this server's own edits, and wakes the runs that waited for them.
-    async fn announce(&self, edits: Vec<Edit>) -> Result<()> {
-        let (mut awaited, mut has_keys) = (std::collections::BTreeSet::new(), false);
-        for edit in &edits {
-            let (name, deleted) = (edit.resource.manifest.name(), edit.deleted);
-            actor::note(if deleted { "deleted" } else { "applied" }, &name);
-            has_keys |= !deleted && matches!(name.kind, Kind::Model | Kind::Secret);
-            if !deleted && name.kind != Kind::Secret {
-                awaited.insert(name.atespace);
-            }
-        }
-        self.publish(edits).await?;
-        for atespace in awaited {
-            self.preparations.wake(Some(atespace)).await?;
-        }
-        if has_keys { self.requests.resume_with_keys().await } else { Ok(()) }
     }
 
     /// Applies the manifests on this server. Tasks that other servers hold are only checked, and returned for
@@ -320,7 +283,7 @@ impl Applier {
                 *slot = Some(record);
             }
         }
-        self.announce(edits).await?;
+        self.announce(edits).await;
         for (index, applied) in applied.iter().enumerate() {
             if let Applied::Task(Action::Configured, Some(task)) = applied
                 && elsewhere.iter().all(|(other, ..)| *other != index)
