@@ -16,6 +16,7 @@ mod prepared;
 mod rig;
 mod runner;
 mod runtimes;
+mod sandboxes;
 mod spine;
 mod stored;
 mod time_travel;

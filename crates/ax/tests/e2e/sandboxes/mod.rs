@@ -1,0 +1,1 @@
+//! Sandboxes: runs that wait for commands.
