@@ -11,7 +11,7 @@ use crate::reference::{Selection, selector};
 
 #[derive(clap::Args)]
 pub(crate) struct Each {
-    /// Each Task whose labels match, such as batch=nightly, in place of a REF
+    /// In place of a REF, each Task whose labels match, such as batch=nightly; if none does, each such Sandbox
     #[arg(short = 'l', long, value_parser = selector)]
     selector: Option<String>,
 }
@@ -21,13 +21,17 @@ impl Each {
         self.selector.is_some()
     }
 
-    /// Returns the matching Tasks, oldest first, after checking that each name is safe to use as a file name.
+    /// Returns the matching Tasks or else Sandboxes, oldest first, after checking that each name is safe to use as a file
+    /// name. The kinds are not mixed, because a Task and a Sandbox may have the same name.
     pub(crate) async fn tasks(&self, client: &Client) -> Result<Vec<Document>> {
         let selector = self.selector.clone().context("no selector was given")?;
-        let selection = Selection::Matching { kind: Kind::Task, selector: selector.clone(), all_atespaces: false };
-        let tasks = selection.get(client).await?;
+        let matching = |kind| Selection::Matching { kind, selector: selector.clone(), all_atespaces: false };
+        let mut tasks = matching(Kind::Task).get(client).await?;
         if tasks.is_empty() {
-            bail!("no task matches {selector:?}");
+            tasks = matching(Kind::Sandbox).get(client).await?;
+        }
+        if tasks.is_empty() {
+            bail!("no task matches {selector:?}, and no sandbox does");
         }
         // The Tasks of preparation stages have a dot in their names.
         let mut parts = tasks.iter().flat_map(|task| task.metadata.name.split('.'));

@@ -1,4 +1,4 @@
-//! The flags that describe a sandbox, which `run` and `exec` share.
+//! The flags that describe a sandbox, which `run`, `exec`, `create` and `mcp` share.
 
 mod files;
 
@@ -12,8 +12,10 @@ use ax_core::selector::check_pair;
 use ax_core::spec::{
     Binding, Budget, HostCopy, Limits, Mount, Profile, Reference, Resources, SandboxOptions, WORKSPACE,
 };
+use ax_proto::v1::Ref;
 
-pub(crate) use self::files::UploadedFiles;
+pub(crate) use self::files::{UploadedFiles, parse_copy};
+use crate::client::Client;
 use crate::exit::usage;
 use crate::mount_advice::user_path;
 use crate::upload::Consent;
@@ -36,7 +38,7 @@ pub(crate) struct SandboxFlags {
     #[arg(long, value_name = "PATH", value_parser = mount)]
     mount: Vec<PathBuf>,
     /// A file or folder to copy into the sandbox's home folder [default DEST: where it is in yours]
-    #[arg(long, value_name = "SRC[:DEST]", value_parser = files::parse_copy)]
+    #[arg(long, value_name = "SRC[:DEST]", value_parser = parse_copy)]
     copy: Vec<HostCopy>,
     /// An environment variable
     #[arg(long, value_name = "K=V", value_parser = pair)]
@@ -71,6 +73,11 @@ pub(crate) struct SandboxFlags {
 }
 
 impl SandboxFlags {
+    /// Returns flags that ask for nothing but `copy`.
+    pub(crate) fn of_copies(copy: Vec<HostCopy>, consent: Consent) -> Self {
+        Self { copy, consent, ..Self::default() }
+    }
+
     pub(crate) fn without_dir(&self) -> Self {
         Self { dir: None, consent: Consent::default(), ..self.clone() }
     }
@@ -78,6 +85,16 @@ impl SandboxFlags {
     pub(crate) fn check_workspace_paths(&self, workspaces: &[Binding]) -> Result<()> {
         if self.dir.is_some() && workspaces.iter().any(|binding| binding.effective_path() == WORKSPACE) {
             return Err(usage("--dir is put at /workspace; bind the Workspace at another path"));
+        }
+        Ok(())
+    }
+
+    /// Refuses a Workspace that does not exist. The run would wait for it, but here the name is more likely a typo.
+    pub(crate) async fn check_workspaces(&self, client: &Client, workspaces: &[Binding]) -> Result<()> {
+        self.check_workspace_paths(workspaces)?;
+        for Binding { name, .. } in workspaces {
+            let kind = Kind::Workspace.to_string();
+            client.get(&Ref { atespace: client.atespace(), kind, name: name.clone(), ..Ref::default() }).await?;
         }
         Ok(())
     }
@@ -171,7 +188,7 @@ pub(crate) fn pair(text: &str) -> Result<(String, String)> {
     Ok((key.into(), value.into()))
 }
 
-fn label(text: &str) -> Result<(String, String)> {
+pub(crate) fn label(text: &str) -> Result<(String, String)> {
     let (key, value) = pair(text)?;
     check_pair(&key, &value)?;
     Ok((key, value))

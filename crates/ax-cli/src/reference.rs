@@ -15,7 +15,7 @@ use crate::status::is_missing;
 /// A run or resource as the user named it.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Reference {
-    /// This is `None` for a bare name, which names a Task.
+    /// This is `None` for a bare name, which names a Task or, if there is no such Task, a Sandbox.
     kind: Option<Kind>,
     name: String,
 }
@@ -25,6 +25,10 @@ impl Reference {
         Self { kind: Some(Kind::Conversation), name: id.into() }
     }
 
+    pub(crate) fn sandbox(name: &str) -> Self {
+        Self { kind: Some(Kind::Sandbox), name: name.into() }
+    }
+
     /// Parses `KIND/NAME` or a bare name.
     pub(crate) fn parse(word: &str) -> Result<Self> {
         let (kind, name) = match word.split_once('/') {
@@ -32,7 +36,7 @@ impl Reference {
             None => (None, word),
         };
         if name.is_empty() {
-            return Err(usage(format!("{word:?} has no name: write task/NAME or conversation/ID")));
+            return Err(usage(format!("{word:?} has no name: write task/NAME, sandbox/NAME or conversation/ID")));
         }
         Ok(Self { kind, name: name.into() })
     }
@@ -55,7 +59,8 @@ impl Reference {
         {
             return Ok((Self { kind: Some(kind), name: name.clone() }, rest));
         }
-        let (word, rest) = words.split_first().ok_or_else(|| usage("name a run, as task/NAME or conversation/ID"))?;
+        let (word, rest) =
+            words.split_first().ok_or_else(|| usage("name a run, as task/NAME, sandbox/NAME or conversation/ID"))?;
         Ok((Self::parse(word)?, rest))
     }
 
@@ -68,13 +73,40 @@ impl Reference {
         Ref { atespace: client.atespace(), kind, name: self.name.clone(), uid: String::new() }
     }
 
+    /// Fetches what is named. Unlike `get`, it gives no advice, so a missing run is always NOT_FOUND.
+    pub(crate) async fn find(&self, client: &Client) -> Result<Document> {
+        let named = self.to_ref(client);
+        let found = client.get(&named).await;
+        if self.kind.is_none() && found.as_ref().is_err_and(is_missing) {
+            let sandbox = client.get(&Ref { kind: Kind::Sandbox.to_string(), ..named }).await;
+            if !sandbox.as_ref().is_err_and(is_missing) {
+                return sandbox;
+            }
+        }
+        found
+    }
+
     pub(crate) async fn get(&self, client: &Client) -> Result<Document> {
-        let found = client.get(&self.to_ref(client)).await;
+        let found = self.find(client).await;
         let conversation = Self::conversation(&self.name).to_ref(client);
         if self.kind.is_none() && found.as_ref().is_err_and(is_missing) && client.get(&conversation).await.is_ok() {
             bail!("there is no task {0:?}; for the conversation, write conversation/{0}", self.name);
         }
         found
+    }
+
+    /// Like `get`, for a command that works only on Sandboxes. A bare name then names no Task.
+    pub(crate) async fn get_sandbox(&self, client: &Client) -> Result<Document> {
+        match self.kind {
+            None | Some(Kind::Sandbox) => client.get(&Self::sandbox(&self.name).to_ref(client)).await,
+            Some(kind) => Err(usage(format!("this works on a sandbox, not on a {kind}"))),
+        }
+    }
+
+    /// Whether this can name the run that prints as `KIND/NAME`, which need not exist any more.
+    pub(crate) fn matches(&self, run: &str) -> bool {
+        let kinds = self.kind.map_or(vec![Kind::Task, Kind::Sandbox], |kind| vec![kind]);
+        kinds.iter().any(|kind| format!("{kind}/{}", self.name) == run)
     }
 
     /// Like `get`, but refuses a kind that is not a run.
@@ -90,13 +122,17 @@ fn parse_kind(text: &str) -> Result<Kind> {
 }
 
 fn require_run(kind: Kind) -> Result<()> {
-    if kind.is_run() { Ok(()) } else { Err(usage(format!("this works on a task or a conversation, not on a {kind}"))) }
+    if kind.is_run() {
+        Ok(())
+    } else {
+        Err(usage(format!("this works on a task, a sandbox or a conversation, not on a {kind}")))
+    }
 }
 
 // The arguments of a command that takes one run. This is no doc comment, because clap would show that as help.
 #[derive(clap::Args)]
 pub(crate) struct One {
-    /// task/NAME, conversation/ID, KIND NAME or a Task's bare name
+    /// task/NAME, sandbox/NAME, conversation/ID, KIND NAME, or the bare name of a Task or a Sandbox
     #[arg(value_name = "REF", required = true)]
     words: Vec<String>,
 }
@@ -105,7 +141,7 @@ impl One {
     pub(crate) fn parse_words(words: &[String]) -> Result<Reference> {
         let one = <[Reference; 1]>::try_from(Reference::parse_all(words)?);
         one.map(|[reference]| reference)
-            .map_err(|_| usage("name one run, as task/NAME or conversation/ID; a command goes after --"))
+            .map_err(|_| usage("name one run, as task/NAME, sandbox/NAME or conversation/ID; a command goes after --"))
     }
 
     pub(crate) fn parse(&self) -> Result<Reference> {
@@ -117,7 +153,7 @@ impl One {
 // show that as help.
 #[derive(clap::Args)]
 pub(crate) struct Many {
-    /// task/NAME, conversation/ID, KIND NAME… or Tasks' bare names; or a KIND alone [default: tasks]
+    /// task/NAME, sandbox/NAME, conversation/ID, KIND NAME… or bare names; or a KIND alone [default: tasks]
     #[arg(value_name = "REF")]
     words: Vec<String>,
     /// Only those whose labels match, such as batch=nightly,tier!=slow
@@ -180,7 +216,7 @@ impl Many {
     /// Like `or_all`, but also accepts several kinds, as in `all` or `tasks,workspaces`.
     pub(crate) fn each_kind(&self) -> Result<Vec<Selection>> {
         let kinds = match self.words.as_slice() {
-            [word] if word == "all" => "tasks,conversations,workspaces,gateways,models,secrets",
+            [word] if word == "all" => "tasks,sandboxes,conversations,workspaces,gateways,models,secrets",
             [word] if word.contains(',') && !word.contains('/') => word,
             _ => return Ok(vec![self.or_all()?]),
         };
@@ -207,19 +243,22 @@ impl Many {
 }
 
 impl Selection {
-    pub(crate) fn kinds(&self) -> BTreeSet<Kind> {
+    /// Returns the kinds that are selected. A bare name's kind is known only from the documents that were `found`.
+    pub(crate) fn kinds(&self, found: &[Document]) -> BTreeSet<Kind> {
         match self {
-            Self::Named(references) => references.iter().map(|named| named.kind.unwrap_or(Kind::Task)).collect(),
+            Self::Named(references) => {
+                references.iter().filter_map(|named| named.kind).chain(found.iter().map(|one| one.kind)).collect()
+            }
             Self::Matching { kind, .. } => [*kind].into(),
         }
     }
 
     pub(crate) fn of_runs(self) -> Result<Self> {
-        self.kinds().into_iter().try_for_each(require_run).map(|()| self)
+        self.kinds(&[]).into_iter().try_for_each(require_run).map(|()| self)
     }
 
     /// Returns one list request for each kind. Together they cover everything that is selected.
-    pub(crate) fn lists(&self, client: &Client) -> Vec<ListRequest> {
+    pub(crate) fn lists(&self, client: &Client, found: &[Document]) -> Vec<ListRequest> {
         let mut list = ListRequest { atespace: client.atespace(), ..Default::default() };
         if let Self::Matching { selector, all_atespaces, .. } = self {
             list.selector.clone_from(selector);
@@ -230,7 +269,7 @@ impl Selection {
             // This selector matches everything, including the runs of preparation stages, which lists otherwise hide.
             list.selector = format!("{}!=-", ax_core::prepare::LABEL);
         }
-        self.kinds().into_iter().map(|kind| ListRequest { kind: kind.to_string(), ..list.clone() }).collect()
+        self.kinds(found).into_iter().map(|kind| ListRequest { kind: kind.to_string(), ..list.clone() }).collect()
     }
 
     /// Fetches what is selected. A name that cannot be fetched gives an error in its place.
@@ -240,7 +279,7 @@ impl Selection {
                 Ok(stream::iter(references).map(|named| named.get(client)).buffered(CONCURRENT_CALLS).collect().await)
             }
             Self::Matching { .. } => {
-                let lists = stream::iter(self.lists(client)).then(|list| client.list(list));
+                let lists = stream::iter(self.lists(client, &[])).then(|list| client.list(list));
                 Ok(lists.try_concat().await?.into_iter().map(Ok).collect())
             }
         }

@@ -12,7 +12,7 @@ export function runActions({ ref, status, spec }) {
   const resume = () => (status.reason === 'BudgetExceeded' ? raiseBudget(ref, spec.budget) : call('Resume', { run: ref }));
   return [
     resumable && action('button.primary', 'Resume', resume),
-    !ended && ref.kind === 'task' && !spec.suspend && action('button', 'Suspend', () => call('Suspend', ref)),
+    !ended && ref.kind !== 'conversation' && !spec.suspend && action('button', 'Suspend', () => call('Suspend', ref)),
     !ended && action('button', 'Cancel', () => cancel(ref)),
     action('button', 'Fork', () => fork(ref, 0)),
   ];
@@ -51,7 +51,7 @@ export function fork(source, seq) {
       h('p.muted', 'The fork shares the log and the files up to there. ', isTask && 'Its command starts at once.'),
       field('Name', { name: 'name', placeholder: 'A new one' }),
       field('Model', { name: 'model', placeholder: 'The same, or PROVIDER/NAME' }),
-      !isTask && h('label.check', h('input', { type: 'checkbox', name: 'resume', checked: true }), 'Go on with the turn'),
+      source.kind === 'conversation' && h('label.check', h('input', { type: 'checkbox', name: 'resume', checked: true }), 'Go on with the turn'),
     ],
     verb: 'Fork',
     async submit({ name, model, resume }) {

@@ -59,6 +59,7 @@ export function rowBlocks(row, log, brief) {
     if (event.inputs) return messageBlocks(event.inputs, 'Input', brief);
     if (event.messages) return messageBlocks(event.messages, 'Reply', brief);
     if (event.type === 'tool_finished') return !output && block(!brief && 'Output', plain(event.output), 'code output');
+    if (event.type === 'command_finished') return [block('Cause', event.message, 'prose'), block('Files not saved', event.unsaved, 'prose')];
     if (event.type === 'step_finished') return block('Result', pretty(textOf(event)));
     if (event.type === 'approval_requested') return block(!brief && 'Question', event.question);
     if (event.type === 'request_held') return !brief && requestBlocks(event);
@@ -68,7 +69,8 @@ export function rowBlocks(row, log, brief) {
     return block('Error', event.error);
   };
   const parts = row.kind === 'model' ? row.events.toReversed() : row.events;
-  const blocks = [row.call && argumentBlocks(row.call), parts.map(of), block(row.call && 'Output', plain(output), 'code output')];
+  const asked = row.call ? argumentBlocks(row.call) : block('', row.command);
+  const blocks = [asked, parts.map(of), block(asked && 'Output', plain(output), 'code output')];
   const found = blocks.flat(Infinity).filter(Boolean);
   return found.length ? found : [block('', row.text, row.kind === 'command' ? 'code' : 'prose')];
 }

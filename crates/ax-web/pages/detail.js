@@ -49,6 +49,6 @@ function content({ row, log }, signal) {
     changed && h('section.block', { key: 'changes' }, h('h3', 'Changes'),
       changes({ run: log.ref, at: last, from: log.ref, fromAt: row.seq - 1 }, signal)),
     rowBlocks(row, log),
-    !changed && row.kind === 'tool' && row.end && h('p.muted', { key: 'unchanged' }, 'No file changed.'),
+    !changed && (row.kind === 'tool' || row.command) && row.end && h('p.muted', { key: 'unchanged' }, 'No file changed.'),
   ];
 }

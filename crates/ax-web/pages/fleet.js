@@ -33,7 +33,7 @@ export function fleet(root, signal) {
     selector: h('input', { placeholder: 'Labels, such as batch=nightly', 'aria-label': 'Labels', onchange: filter('selector') }),
     atespace: h('select', { 'aria-label': 'Atespace', onchange: filter('atespace') }, option('', 'All atespaces')),
     kind: h('select', { 'aria-label': 'Kind', onchange: filter('kind') },
-      option('', 'All kinds'), option('task', 'Tasks'), option('conversation', 'Conversations')),
+      option('', 'All kinds'), option('task', 'Tasks'), option('sandbox', 'Sandboxes'), option('conversation', 'Conversations')),
   };
   root.append(h('.page', tiles, h('.filters', Object.values(inputs)), h('.columns', list, side)));
 
@@ -105,7 +105,7 @@ function drawList({ items, listed, nextPageToken, atespaces }, query) {
 }
 
 function drawRow({ ref, metadata, spec, status }, withAtespace) {
-  const work = ref.kind === 'task' ? format.commandLine(spec.command) : [format.agentName(status.agent), status.model].filter(Boolean).join(' · ');
+  const work = { task: format.commandLine(spec.command), sandbox: spec.image }[ref.kind] ?? [format.agentName(status.agent), status.model].filter(Boolean).join(' · ');
   const origin = status.forkedFrom ? `fork of ${status.forkedFrom.name}` : status.parent && `below ${status.parent}`;
   const details = format.oneLine(why(status) || [work, origin].filter(Boolean).join(' · '));
   const [took, tokens] = [format.elapsed(status), format.tokens(status.usage)];

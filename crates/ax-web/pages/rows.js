@@ -2,7 +2,7 @@
 // row.
 
 import { decode } from './api.js';
-import { agentName, commandLine, sentence, size, tokens } from './format.js';
+import { agentName, commandLine, moment, sentence, size, tokens } from './format.js';
 import { replyText } from './proxied.js';
 
 /** The most output events that one row holds. */
@@ -31,6 +31,8 @@ export class Rows {
   list = [];
   #open = new Map();
   #calls = new Map();
+  /** The rows of a Sandbox's commands, by id. A background process may print after its command has ended. */
+  #commands = new Map();
   #event;
   #section;
   #model = '';
@@ -113,6 +115,12 @@ export class Rows {
     this.#note(outcome(event));
   }
 
+  /** Removes and returns the row of the files that were saved together with the current event, if there are any. */
+  #takeSaved() {
+    const { events: [{ type }], seq } = this.list.at(-1);
+    return type === 'files_changed' && seq === this.#event.seq - 1 ? this.list.pop() : null;
+  }
+
   #offer(label, offered = [], problems = []) {
     const text = (problems.length ? problems : offered.map(({ name }) => name)).join(problems.length ? '; ' : ', ');
     this.#note({ label, text, state: problems.length ? 'failed' : 'ok' });
@@ -160,6 +168,7 @@ export class Rows {
     snapshot_taken: ({ files }) => this.#note({ kind: 'file', label: 'Snapshot taken', text: Object.keys(files).join(', ') }),
     snapshot_failed: ({ message }) => this.#note({ kind: 'file', label: 'Files not saved', text: message, state: 'failed' }),
     output: (event) => {
+      if (this.#commands.has(event.call)) return this.#commands.get(event.call).events.push(event);
       if (event.call) return this.#attach(`tool ${event.call}`);
       const latest = this.list.at(-1);
       if (latest.kind !== 'output' || latest.label !== event.stream || latest.events.length >= MAX_OUTPUT) {
@@ -179,6 +188,7 @@ export class Rows {
     },
 
     started: () => {
+      if (this.ref.kind === 'sandbox') return void this.#note({ label: 'Started' });
       this.#end('command');
       this.#begin('command', { kind: 'command', label: 'Command', text: this.#command });
     },
@@ -207,6 +217,25 @@ export class Rows {
     request_answered: ({ request }) => this.#finish(`request ${request}`),
     child_created: ({ name, task, run }) =>
       this.#note({ kind: 'agent', label: name, text: `task/${task}`, child: { ...this.ref, kind: 'task', name: task, uid: run } }),
+
+    command_started: ({ id, argv, script, background }) => {
+      const command = script ?? commandLine(argv);
+      this.#begin(`sandbox ${id}`, { kind: 'command', label: background ? 'Background' : 'Command', text: command, command });
+      this.#commands.set(id, this.list.at(-1));
+    },
+    command_finished: ({ id, end, exitCode = 0, unsaved }) => {
+      if (this.#open.has(`sandbox ${id}`)) this.#takeSaved();
+      const state = exitCode || unsaved || end !== 'exited' ? 'failed' : 'ok';
+      this.#finish(`sandbox ${id}`, end === 'interrupted' ? { state: 'cut' } : { state, exitCode });
+    },
+    files_edited: (event) => {
+      const seq = this.#takeSaved()?.seq ?? event.seq;
+      this.#note({ kind: 'file', label: sentence(event.action), text: [event.path, event.to].filter(Boolean).join(' → '), seq });
+    },
+    rewind_requested: ({ id, to }) => this.#begin(`rewind ${id}`, { kind: 'recovery', label: 'Rewind', text: `to event ${to}` }),
+    rewound: ({ id, to }) => this.#finish(`rewind ${id}`) ?? this.#note({ kind: 'recovery', label: 'Rewind', text: `to event ${to}` }),
+    processes_lost: () => this.#note({ kind: 'recovery', label: 'Processes lost', text: 'What ran in the Sandbox is gone. Its files are kept.' }),
+    extended: ({ until }) => this.#note({ label: 'Extended', text: `until ${moment(until)}` }),
 
     turn_started: ({ agent, inputs }) => {
       this.#cut(() => true);

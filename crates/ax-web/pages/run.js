@@ -68,13 +68,14 @@ function header({ run }, forks, tab, asking) {
     h('a', { href: link([], { atespace: ref.atespace }) }, ref.atespace),
     [format.agentName(status.agent), status.model, run.spec.image].filter(Boolean).map((fact) => h('span', fact)),
     h('span', { title: format.moment(metadata.creationTimestamp) }, `created ${format.ago(metadata.creationTimestamp)}`),
+    status.expiresAt && !status.finishedAt && h('span', `ends ${format.moment(status.expiresAt)}`),
     status.parent && relative('below ', status.parent),
     status.forkedFrom && relative('fork of ', status.forkedFrom.name, { step: status.forkedFrom.seq }),
     status.sharesBudgetWith && relative('on the budget of ', status.sharesBudgetWith.name.replace(/^\w+\//, '')),
   ];
   const views = [
     ['timeline', 'Timeline'],
-    ['output', ref.kind === 'task' ? 'Output' : 'Transcript'],
+    ['output', { task: 'Output', sandbox: 'Commands' }[ref.kind] ?? 'Transcript'],
     ['forks', 'Forks', forks.total > 1 && h('span.count', format.count(forks.total - 1))],
     ['spec', 'Spec'],
   ];
@@ -92,7 +93,7 @@ function header({ run }, forks, tab, asking) {
 
 /** Renders the run's spending against its budget, including what its children and its forks spent. */
 function usage({ ref, status, spec: { budget = {} } }) {
-  const below = status.childrenSpend ?? {};
+  const [below, hasTurns] = [status.childrenSpend ?? {}, ref.kind === 'conversation'];
   const gauge = (title, used, limit, shown) =>
     h('.gauge', h('span.muted', title),
       h('span', h('strong', used == null ? '–' : shown(used)), limit > 0 && h('span.muted', ` of ${shown(limit)}`)),
@@ -106,7 +107,7 @@ function usage({ ref, status, spec: { budget = {} } }) {
     gauge('Model calls', (status.modelCalls ?? 0) + (below.modelCalls ?? 0), budget.modelCalls, format.count),
     gauge(isPartial ? 'Cost of priced calls' : 'Cost', cost, budget.costUSD, format.dollars),
     // A turn's timeout leaves out its waits, so it is not shown as the limit of this time.
-    gauge(ref.kind === 'task' ? 'Time' : 'Latest turn', format.elapsed(status), ref.kind === 'task' && format.milliseconds(budget.timeout), format.duration),
+    gauge(hasTurns ? 'Latest turn' : 'Time', format.elapsed(status), !hasTurns && format.milliseconds(budget.timeout), format.duration),
   ];
 }
 

@@ -15,7 +15,7 @@ export function transcript(log, rows, limit, latest) {
   const entry = (row) =>
     h('article.entry', { key: row.seq, class: `${row.kind} is-${row.state}` },
       h('a', { href: runLink(log.ref, { step: row.seq }) }, icon(row.kind), h('strong', oneLine(row.label)),
-        h('span.muted', [row.tokens && `${amount(row.tokens)} tokens`, row.timed && row.end && duration(row.end - row.start)].filter(Boolean).join(' · '))),
+        h('span.muted', [row.tokens && `${amount(row.tokens)} tokens`, row.exitCode && `exit ${row.exitCode}`, row.timed && row.end && duration(row.end - row.start)].filter(Boolean).join(' · '))),
       rowBlocks(row, log, true));
   return latest ? [more, visible.slice(-limit).map(entry)] : [visible.slice(0, limit).map(entry), more];
 }

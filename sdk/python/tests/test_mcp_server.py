@@ -11,7 +11,6 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-import ax
 import mcp
 import pytest
 from waiting import until
@@ -38,14 +37,18 @@ async def assistant(rig, *flags, mode="auto"):
         yield Assistant(client)
 
 
-async def until_made(client, path):
-    def is_made():
-        try:
-            return any(path in client.conversation(status.name).read_tree() for status in client.conversations())
-        except ax.NotFound:
-            return False
+def sandboxes(rig):
+    return json.loads(rig.ax("get", "sandboxes", "-o", "json"))["items"]
 
-    await asyncio.to_thread(until, is_made)
+
+def main_of(rig):
+    return f"sandbox/{sandboxes(rig)[0]['metadata']['name']}"
+
+
+async def until_begun(rig):
+    """Waits for a command that has printed `begun`. It saves the files, so that only an undo can remove them."""
+    await asyncio.to_thread(until, lambda: sandboxes(rig) and "begun" in rig.ax("logs", main_of(rig)))
+    rig.ax("ssh", main_of(rig), "--", "true")
 
 
 @pytest.fixture
@@ -72,18 +75,18 @@ def test_commands_behave_as_in_a_terminal(rig, loop):
             assert await it.run("cat /proc/[0-9]*/cmdline | tr '\\0' '\\n' | grep -x '[12]00.'") == "2001"
             await it.run("chmod 644 .")
             assert await it.run(f"chmod 755 .; wc -c <<END\n{'x' * 1_000_000}\nEND") == "1000001"
-            assert "Syntax error" in await it.call("run", True, command="echo (")
+            assert "syntax error" in (await it.call("run", True, command="echo (")).lower()
 
     loop(work())
 
 
 @pytest.mark.parametrize("mode", ["auto", "legacy"])
-def test_an_assistant_runs_reads_diffs_and_forks_while_its_folder_stays_as_it_is(rig, client, loop, app, mode):
+def test_an_assistant_runs_reads_diffs_and_forks_while_its_folder_stays_as_it_is(rig, loop, app, mode):
     async def work():
         async with assistant(rig, "--dir", "app", mode=mode) as it:
             tools = (await it.client.list_tools()).tools
-            assert [tool.name for tool in tools] == ["run", "read_file", "write_file", "diff", "fork"]
-            assert client.conversations() == []
+            assert [tool.name for tool in tools] == ["run", "read_file", "write_file", "diff", "fork", "rewind"]
+            assert sandboxes(rig) == []
             assert await it.call("run", command="echo two >> a.txt; cat a.txt") == "one\ntwo\n[Step 1: exit code 0.]"
             assert await it.call("run", True, command="rm a.txt; echo oh >&2; exit 3") == "oh\n[Step 2: exit code 3.]"
             await it.call("fork", name="undo", step=1)
@@ -101,11 +104,32 @@ def test_an_assistant_runs_reads_diffs_and_forks_while_its_folder_stays_as_it_is
             assert "edit.txt" not in await it.call("diff") and (app / "a.txt").read_text() == "one\n"
             patch = await it.call("diff", sandbox="undo")
             subprocess.run(["git", "apply"], input=patch, text=True, cwd=app, check=True)
-            return re.search(r"ax pull (conversation/[\w-]+)", it.client.instructions)[1]
+            return re.search(r"ax pull (sandbox/[\w-]+)", it.client.instructions)[1]
 
     main = loop(work())
     assert (app / "a.txt").read_text() == "one\ntwo\n"
     assert "deleted file" in rig.ax("diff", main)
+
+
+def test_a_rewind_undoes_the_assistants_steps_and_not_the_users_edits(rig, loop, app):
+    async def work():
+        async with assistant(rig, "--dir", "app") as it:
+            await it.run("echo two >> a.txt")
+            (app / "edit.txt").write_text("from the user\n")
+            await it.run("rm a.txt")
+            assert "Step 3" in await it.call("rewind", step=1)
+            assert "edit.txt" not in await it.call("diff")
+            assert await it.run("cat a.txt edit.txt") == "one\ntwo\nfrom the user"
+            await it.call("rewind", step=2)
+            assert await it.run("ls") == "edit.txt"
+            for name in ("Try_A", "try-a"):
+                await it.call("fork", name=name)
+            await it.call("rewind", sandbox="Try_A", step=0)
+            assert [await it.run("ls", sandbox=name) for name in ("Try_A", "try-a")] == ["a.txt", "edit.txt"]
+
+    loop(work())
+    rig.ax("pull", main_of(rig), "--dir", app)
+    assert os.listdir(app) == ["edit.txt"]
 
 
 def test_it_grants_only_the_folders_and_hosts_that_it_was_started_with(rig, client, loop, app, site):
@@ -135,18 +159,19 @@ def test_it_grants_only_the_folders_and_hosts_that_it_was_started_with(rig, clie
         loop(work())
 
 
-def test_mistakes_floods_and_timeouts_are_told_to_the_model_and_cost_nothing(rig, client, loop):
+def test_mistakes_floods_and_timeouts_are_told_to_the_model_and_cost_nothing(rig, loop):
     async def work():
         async with assistant(rig) as it:
             await it.run("seq 100000 > long; printf 'a\\0' > binary; truncate -s 1G huge")
             for words, tool, arguments in [
                 ("missing field `command`", "run", {}),
                 ("is empty", "run", {"command": " "}),
-                ("1s, and had written: hi", "run", {"command": "echo hi; sleep 1000", "timeout_seconds": 1}),
+                ("hi\n.*timeout of 1s", "run", {"command": "echo hi; sleep 1000", "timeout_seconds": 1}),
                 ("has no file", "read_file", {"path": "absent"}),
                 ("not text", "read_file", {"path": "binary"}),
                 ("over 16 MiB", "read_file", {"path": "huge"}),
                 ("no step 99", "fork", {"name": "f", "step": 99}),
+                ("no step 99", "rewind", {"step": 99}),
                 ("already", "fork", {"name": "main"}),
                 ("letters", "fork", {"name": "../x"}),
             ]:
@@ -159,20 +184,20 @@ def test_mistakes_floods_and_timeouts_are_told_to_the_model_and_cost_nothing(rig
             assert (await it.call("read_file", path="long", first_line=line)).startswith(f"{line}\n")
             await asyncio.gather(*(it.run("echo >> count") for _ in range(4)))
             assert await it.run("wc -l < count") == "4"
-            client.conversation(client.conversations()[0].name).delete()
+            rig.ax("delete", main_of(rig))
             assert "not found" in await it.call("run", True, command="true")
 
     loop(work())
 
 
 @pytest.mark.parametrize("network", [False, True])
-def test_a_call_outlasts_a_killed_server_and_no_finished_step_is_repeated(rig, client, loop, app, site, network):
+def test_a_call_outlasts_a_killed_server_and_no_finished_step_is_repeated(rig, loop, app, site, network):
     async def work():
         async with assistant(rig, "--mount", "app", *["--allow", site] * network) as it:
             await it.run("echo 1 >> count")
-            slow = f"echo 2 >> count; touch begun; until [ -e {rig.folder}/app/go ]; do sleep 0.05; done"
+            slow = f"echo 2 >> count; echo begun; until [ -e {rig.folder}/app/go ]; do sleep 0.05; done"
             call = asyncio.create_task(it.call("run", network, command=slow))
-            await until_made(client, "begun")
+            await until_begun(rig)
             rig.kill_server()
             (app / "go").touch()
             assert ("Outcome unknown" in await call) == network
@@ -181,27 +206,30 @@ def test_a_call_outlasts_a_killed_server_and_no_finished_step_is_repeated(rig, c
     loop(work())
 
 
-def test_a_cancelled_call_is_stopped_and_undone(rig, client, loop):
+def test_a_cancelled_call_is_stopped_and_undone(rig, loop):
     async def work():
         async with assistant(rig) as it:
-            call = asyncio.create_task(it.run("touch begun; sleep 1000"))
-            await until_made(client, "begun")
+            call = asyncio.create_task(it.run("touch made; echo begun; sleep 1000"))
+            await until_begun(rig)
             call.cancel()
             assert await it.run("ls") == ""
 
     loop(work())
 
 
-def test_a_client_that_leaves_stops_its_command(rig, client, loop):
+@pytest.mark.parametrize("leave", [lambda server: server.stdin.close(), subprocess.Popen.terminate])
+def test_a_client_that_leaves_has_its_command_undone_and_its_sandbox_ended(rig, loop, leave):
     server = rig.spawn(rig.binary, "mcp", stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
     hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
-    call = {"name": "run", "arguments": {"command": "touch begun; sleep 1000"}}
+    call = {"name": "run", "arguments": {"command": "touch made; echo begun; sleep 1000"}}
     for message in [
         {"id": 1, "method": "initialize", "params": hello},
         {"method": "notifications/initialized"},
         {"id": 2, "method": "tools/call", "params": call},
     ]:
         print(json.dumps({"jsonrpc": "2.0"} | message), file=server.stdin, flush=True)
-    loop(until_made(client, "begun"))
-    server.stdin.close()
-    assert (server.wait(60), client.conversations()[0].reason) == (0, "Cancelled")
+    loop(until_begun(rig))
+    leave(server)
+    assert server.wait(60) == 0
+    rig.ax("wait", main_of(rig), "--timeout", "60s")
+    assert rig.ax("diff", main_of(rig)) == ""

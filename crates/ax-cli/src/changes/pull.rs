@@ -18,6 +18,7 @@ use super::{Folder, bytes_of, commits, diff, git_paths, listed, path_of, shown};
 use crate::client::Client;
 use crate::exit::{self, Code};
 use crate::output::{note, say};
+use crate::reference::Reference;
 use crate::text;
 
 pub(crate) struct Pull<'a> {
@@ -159,13 +160,13 @@ impl Pull<'_> {
 }
 
 /// Takes back the last pull into `folder` that wrote anything. If `run` is given, the pull must have been of that run.
-pub(crate) async fn undo(folder: &Folder, run: Option<&Ref>) -> Result<Code> {
+pub(crate) async fn undo(folder: &Folder, run: Option<&Reference>) -> Result<Code> {
     let ledger = Ledger::open(folder).await?;
     let Some((index, last)) = ledger.last_undoable() else {
         bail!("there is no pull to undo in {}; name another folder with --dir", shown(&folder.path));
     };
-    let last = text::line(last);
-    if run.is_some_and(|run| text::line(&name_of(run)) != last) {
+    let (is_other, last) = (run.is_some_and(|run| !run.matches(last)), text::line(last));
+    if is_other {
         bail!("the last pull into {} was of {last}; `ax pull --undo` takes that one back", shown(&folder.path));
     }
     let code = report(&ledger.undo(index).await?, &UNDOING)?;

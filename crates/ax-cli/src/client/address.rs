@@ -6,9 +6,9 @@ use std::str::FromStr;
 use std::{fmt, future, io};
 
 use anyhow::{Context, Result, bail};
-use ax_proto::v1::MAX_FRAME_BYTES;
+
 use hyper_util::rt::TokioIo;
-use tonic::transport::{Channel, Endpoint, Uri};
+use tonic::transport::{Endpoint, Uri};
 
 use super::Stub;
 use super::remote::Bearer;
@@ -61,11 +61,7 @@ pub(super) async fn over_socket(socket: UnixStream) -> Result<Stub> {
     let mut socket = Some(TokioIo::new(tokio::net::UnixStream::from_std(socket)?));
     let once = move |_| future::ready(socket.take().ok_or_else(|| io::Error::from(io::ErrorKind::NotConnected)));
     let channel = Endpoint::from_static("http://localhost").connect_with_connector(tower::service_fn(once)).await;
-    channel.map(|channel| stub(channel, Bearer::default())).context("the server closed the connection")
-}
-
-pub(super) fn stub(channel: Channel, bearer: Bearer) -> Stub {
-    ax_proto::v1::ax_client::AxClient::with_interceptor(channel, bearer).max_decoding_message_size(MAX_FRAME_BYTES)
+    channel.map(|channel| Stub::new(channel, Bearer::default())).context("the server closed the connection")
 }
 
 #[cfg(test)]

@@ -7,6 +7,7 @@ mod follow;
 pub(crate) mod local;
 mod remote;
 mod send;
+mod stub;
 mod watch;
 
 use std::cell::{Cell, RefCell};
@@ -17,11 +18,10 @@ use anyhow::{Result, bail};
 use ax_config::home::Home;
 use ax_core::id::Atespace;
 use ax_core::manifest::{Body, Manifest, ModelSpec};
+use ax_core::quantity::Span;
 use ax_core::resource::Kind;
-use ax_proto::v1::ax_client::AxClient;
-use ax_proto::v1::{Credentials, ListRequest, Ref, ResumeRequest};
+use ax_proto::v1::{Credentials, ExtendRequest, ListRequest, Ref, ResumeRequest, RewindRequest};
 use tokio::sync::Mutex;
-use tonic::transport::Channel;
 use tonic::{Code, Response, Status};
 
 pub(crate) use self::address::Address;
@@ -30,13 +30,11 @@ pub(crate) use self::document::Document;
 pub(crate) use self::follow::{Follower, StreamError, Update};
 pub(crate) use self::remote::{Access, Remote};
 pub(crate) use self::send::send_all;
+pub(crate) use self::stub::{Stub, Transport};
 pub(crate) use self::watch::{Change, watch};
 use crate::exit::usage;
 use crate::status::{STOPPING, is_broken, is_stopping};
 use crate::text;
-
-pub(crate) type Transport = tonic::service::interceptor::InterceptedService<Channel, remote::Bearer>;
-pub(crate) type Stub = AxClient<Transport>;
 
 /// How many requests a command on many runs keeps in flight.
 pub(crate) const CONCURRENT_CALLS: usize = 64;
@@ -258,6 +256,18 @@ impl Client {
         self.call(async |ax| ax.cancel(run.clone()).await).await?.try_into()
     }
 
+    /// Rewinds a Sandbox, and returns the seq of the event that logs it.
+    pub(crate) async fn rewind(&self, sandbox: &Ref, to: u64) -> Result<u64> {
+        let request = RewindRequest { run: Some(sandbox.clone()), id: random_id(), to };
+        Ok(self.call(async |ax| ax.sandboxes.rewind(request.clone()).await).await?.seq)
+    }
+
+    /// Makes a Sandbox end after `ttl` from now.
+    pub(crate) async fn extend(&self, sandbox: &Ref, ttl: &Span) -> Result<Document> {
+        let request = ExtendRequest { run: Some(sandbox.clone()), ttl: ttl.to_string() };
+        self.call(async |ax| ax.sandboxes.extend(request.clone()).await).await?.try_into()
+    }
+
     pub(crate) async fn resume(&self, run: &Ref) -> Result<Document> {
         self.resume_with(run, String::new()).await
     }
@@ -343,6 +353,11 @@ impl<'a> Reconnector<'a> {
 /// Returns an environment variable. An empty one counts as unset.
 fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// Converts a time limit for a request, in which zero would mean no limit.
+pub(crate) fn milliseconds(limit: Duration) -> u64 {
+    limit.as_millis().try_into().unwrap_or(u64::MAX).max(1)
 }
 
 pub(crate) fn random_id() -> String {

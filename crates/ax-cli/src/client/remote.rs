@@ -19,7 +19,7 @@ use tonic::Status;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::transport::{Channel, Endpoint};
 
-use super::address::{Address, over_socket, stub};
+use super::address::{Address, over_socket};
 use super::{Stub, variable};
 use crate::exit::usage;
 use crate::status::is_broken;
@@ -203,7 +203,7 @@ impl Remote {
         } else {
             "check the port, or write https:// for TLS"
         };
-        let mut stub = stub(channel(address, tls).await.map_err(unreachable)?, Bearer(token));
+        let mut stub = Stub::new(channel(address, tls).await.map_err(unreachable)?, Bearer(token));
         // A server that rejects TLS or gRPC closes the connection only at the first request. Later, that would look
         // like a restart.
         match stub.hello(HelloRequest::default()).await {

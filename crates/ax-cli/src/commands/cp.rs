@@ -7,19 +7,20 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use ax_core::spec::HOME;
 use ax_proto::v1::write_files_request::{Request, Target};
 use ax_proto::v1::{ReadFilesRequest, WriteFilesRequest};
 use ax_snapshot::{Extractor, Item};
 
 use crate::changes::withheld::{self, RuleFiles};
-use crate::client::{CONCURRENT_CALLS, Client, Document, send_all};
+use crate::client::{CONCURRENT_CALLS, Client, Document, random_id, send_all};
 use crate::each::{Each, for_each};
 use crate::exit::{self, Code, usage};
 use crate::reference::Reference;
 
 #[derive(clap::Args)]
-#[command(after_help = "A PATH is absolute, or relative to where the command starts. A copy goes into a destination \
-    folder that exists; SOURCE/. copies what a folder holds. Write a local path with a colon as ./PATH.\n\n\
+#[command(after_help = "A PATH is absolute, relative to where the command starts, or below ~. A copy goes into a \
+    destination folder that exists; SOURCE/. copies what a folder holds. Write a local path with a colon as ./PATH.\n\n\
     `ax cp -l batch=x result.json out` writes out/TASK/result.json for each Task that matches.")]
 pub(super) struct Args {
     /// REF:PATH, or a local path; with -l, a path in each Task
@@ -71,7 +72,7 @@ impl Args {
                 let run = Some(run.get_run(client).await?.pinned());
                 let request =
                     ReadFilesRequest { run, path: bytes(&path), at: self.at.unwrap_or_default(), listing: false };
-                copy_out(client, request, name_in_folder(&path), &destination).await?;
+                copy_out(client, request, name_of_copy(&path), &destination).await?;
             }
             (Place::Local(_), Place::InRun(..)) if self.at.is_some() => {
                 return Err(usage("--at is for copying out: the past cannot be written, but `ax fork` can branch it"));
@@ -79,12 +80,8 @@ impl Args {
             (Place::Local(source), Place::InRun(run, path)) => {
                 source.symlink_metadata().with_context(|| format!("cannot read {}", source.display()))?;
                 let run = Some(run.get_run(client).await?.pinned());
-                copy_in(
-                    client,
-                    Target { run, path: bytes(&path), name: bytes(name_in_folder(&source)), id: String::new() },
-                    source,
-                )
-                .await?;
+                let (path, name) = (bytes(&path), bytes(name_in_folder(&source)));
+                copy_in(client, Target { run, path, name, id: random_id() }, source).await?;
             }
             _ => {
                 return Err(usage(
@@ -104,9 +101,7 @@ async fn collect(client: &Client, tasks: &[Document], path: &Path, destination: 
         std::fs::create_dir_all(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
         let request = ReadFilesRequest { run: Some(task.pinned()), path: bytes(path), ..Default::default() };
         // Only an empty folder can be removed, so an earlier copy stays.
-        copy_out(client, request, name_in_folder(path), &folder)
-            .await
-            .inspect_err(|_| drop(std::fs::remove_dir(&folder)))
+        copy_out(client, request, name_of_copy(path), &folder).await.inspect_err(|_| drop(std::fs::remove_dir(&folder)))
     };
     Ok(for_each(tasks, CONCURRENT_CALLS, copy).await)
 }
@@ -118,6 +113,12 @@ fn bytes(path: impl AsRef<OsStr>) -> Vec<u8> {
 /// Returns the name that a copy of `source` gets in a folder. As with cp, `.` merges it into that folder.
 fn name_in_folder(source: &Path) -> &OsStr {
     source.file_name().filter(|_| !source.as_os_str().as_bytes().ends_with(b"/.")).unwrap_or(OsStr::new("."))
+}
+
+/// Like [`name_in_folder`], for a path in a run. A local folder named `~` would be a trap for whoever removes it.
+fn name_of_copy(source: &Path) -> &OsStr {
+    let name = name_in_folder(source);
+    if source == Path::new("~") && name == "~" { name_in_folder(Path::new(HOME)) } else { name }
 }
 
 async fn copy_out(client: &Client, request: ReadFilesRequest, name: &OsStr, destination: &Path) -> Result<()> {

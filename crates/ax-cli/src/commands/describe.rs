@@ -13,7 +13,10 @@ use crate::output::{self, Structured};
 use crate::reference::Many;
 use crate::text;
 use crate::view::columns::{self, cell, dollars, labels};
+use crate::view::sandbox::command_line;
 use crate::view::table::{self, Table};
+
+const LONGEST_COMMAND: usize = 100;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -78,6 +81,9 @@ async fn describe(client: &Client, document: &Document) -> Result<String> {
         out.field("Last Seq", document.last_seq);
         spec_fields(&mut out, &spec);
         status_sections(&mut out, &status);
+        if document.kind == Kind::Sandbox {
+            out.section("Running Commands", &running_commands(client, document).await?);
+        }
         if status.children > 0 {
             out.section("Children", &sub_agents(client, document, "  ").await?);
         }
@@ -93,6 +99,15 @@ async fn describe(client: &Client, document: &Document) -> Result<String> {
         out.section("Preparation", &preparation_stages(client, document).await?);
     }
     Ok(out.0)
+}
+
+async fn running_commands(client: &Client, sandbox: &Document) -> Result<String> {
+    let mut rows = vec![table::row(&["  ID", "STARTED", "COMMAND"])];
+    for command in client.call(async |ax| ax.sandboxes.list_commands(sandbox.pinned()).await).await?.commands {
+        let line = text::excerpt(&command_line(&command.argv, &command.script), LONGEST_COMMAND);
+        rows.push(vec![format!("  {}", command.id), time(command.started_at.parse().ok()), line]);
+    }
+    Ok(if rows.len() > 1 { Table::default().render(&rows) } else { String::new() })
 }
 
 async fn preparation_stages(client: &Client, workspace: &Document) -> Result<String> {
@@ -122,6 +137,7 @@ fn status_fields(out: &mut Description, status: &Status) {
     out.field("Exit Code", cell(status.exit_code));
     out.field("Started", time(status.started_at));
     out.field("Finished", time(status.finished_at));
+    out.field("Expires", time(status.expires_at.filter(|_| !status.phase.is_ended())));
     out.field("Attempts", cell(Some(status.attempts).filter(|&attempts| attempts > 1)));
     out.field("Agent", &status.agent);
     out.field("Model", cell(status.model.as_ref()));
@@ -223,9 +239,10 @@ fn status_sections(out: &mut Description, status: &Status) {
 }
 
 async fn sub_agents(client: &Client, parent: &Document, indent: &str) -> Result<String> {
+    // A Sandbox's children are Tasks.
+    let kind = if parent.kind.is_job() { Kind::Task } else { parent.kind }.to_string();
     let parent = parent.pinned();
-    let list =
-        ListRequest { atespace: parent.atespace, kind: parent.kind, parent_uid: parent.uid, ..Default::default() };
+    let list = ListRequest { atespace: parent.atespace, kind, parent_uid: parent.uid, ..Default::default() };
     let children = client.list(list).await?;
     let mut tree = String::new();
     for (index, child) in children.iter().enumerate() {

@@ -29,7 +29,7 @@ const AT_ONCE: usize = 8;
   ax diff task/fix --stat src docs    how much it changed in two folders
   ax diff -l batch=nightly --to out   out/NAME.patch for each Task")]
 pub(super) struct Args {
-    /// One run, or two to compare: task/NAME, conversation/ID, KIND NAME or a Task's bare name. Paths may follow
+    /// One run, or two to compare: task/NAME, sandbox/NAME, conversation/ID, KIND NAME or a bare name. Paths may follow
     #[arg(value_name = "REF", required_unless_present = "selector", conflicts_with = "selector")]
     words: Vec<String>,
     /// Only these files and folders, relative to the workspace
@@ -123,7 +123,7 @@ async fn split_words(client: &Client, words: &[String]) -> Result<(Vec<Reference
         && let Some(second) = second.last()
         && second.is_run()
     {
-        match client.get(&second.to_ref(client)).await {
+        match second.find(client).await {
             Err(error) if is_missing(&error) || has_code(&error, InvalidArgument) => {}
             found => {
                 references.push(found.map(|_| second.clone())?);

@@ -4,6 +4,7 @@ use anyhow::Result;
 use ax_core::event::ConversationEvent::{AgentOutput, ChildOutput, ModelReplied, TurnEnded, TurnStarted};
 use ax_core::event::Event;
 use ax_core::event::JobEvent::{Ended, ModelChosen};
+use ax_core::event::SandboxEvent::{CommandFinished, CommandStarted, FilesEdited, RewindRequested, Rewound};
 use ax_core::event::TaskEvent::{ModelAnswered, ModelRequested, RequestAnswered, RequestSent};
 use ax_core::message::Message;
 use ax_proto::v1::follow_request::Until;
@@ -15,7 +16,7 @@ use crate::output::{Lines, say};
 use crate::reference::One;
 use crate::text;
 use crate::view::columns::cell;
-use crate::view::{cause, transcript};
+use crate::view::{cause, sandbox, transcript};
 
 const LONGEST_DETAIL: usize = 120;
 
@@ -30,7 +31,7 @@ pub(super) struct Args {
 pub(super) struct Reading {
     #[command(flatten)]
     pub(super) run: One,
-    /// Go on until the Task ends; a conversation is followed until Ctrl-C
+    /// Go on until the Task or the Sandbox ends; a conversation is followed until Ctrl-C
     #[arg(short, long)]
     pub(super) follow: bool,
     /// Start after this event
@@ -102,6 +103,10 @@ fn detail(event: &Event, fields: &Map<String, Value>) -> String {
             format!("request={} status={status} tokens={tokens} {}", answer.request, answer.error)
         }
         Event::Task(RequestAnswered { request, reply }) => format!("request={request} status={}", reply.status),
+        Event::Sandbox(CommandStarted(command)) => sandbox::command_line(&command.argv, &command.script),
+        Event::Sandbox(CommandFinished(result)) => sandbox::outcome(result),
+        Event::Sandbox(FilesEdited(edit)) => sandbox::edit(edit),
+        Event::Sandbox(RewindRequested(rewind) | Rewound(rewind)) => format!("to {}", rewind.to),
         Event::ApprovalRequested(asked) => asked.question.clone(),
         Event::Waiting { reason, message, .. } => cause(Some(*reason), message),
         Event::Job(Ended(outcome)) | Event::Conversation(TurnEnded(outcome)) if outcome.reason.is_none() => {

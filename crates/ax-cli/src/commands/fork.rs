@@ -2,20 +2,23 @@
 
 use anyhow::{Context, Result};
 use ax_core::resource::Kind;
-use ax_core::spec::{Budget, ModelRef};
+use ax_core::spec::{Budget, HostCopy, ModelRef};
 use ax_proto::v1::{ForkRequest, Message, SnapshotRequest, StartTurnRequest};
 use futures::{StreamExt, stream};
 
 use crate::client::{CONCURRENT_CALLS, Client, Document, random_id};
 use crate::exit::{self, Code, usage};
 use crate::output::say;
+use crate::profile::{self, SandboxFlags};
 use crate::reference::{One, Reference};
 use crate::text;
+use crate::upload::Consent;
 
 #[derive(clap::Args)]
-#[command(after_help = "Prints the name of each fork. A Task's fork starts at once; a conversation's with --input.")]
+#[command(after_help = "Prints the name of each fork. A Task's fork starts at once, a Sandbox's with its first \
+    command, and a conversation's with --input.")]
 pub(super) struct Args {
-    /// The run to fork: task/NAME or conversation/ID
+    /// The run to fork: task/NAME, sandbox/NAME or conversation/ID
     #[arg(value_name = "REF", required_unless_present = "src_conversation")]
     source: Vec<String>,
     /// The last event that the fork shares [default: the latest, with the files as they are now]
@@ -27,6 +30,9 @@ pub(super) struct Args {
     /// How many forks to make
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     count: Option<u32>,
+    /// For a Sandbox under gVisor: the forks go on from its running processes
+    #[arg(long, conflicts_with = "at")]
+    live: bool,
     /// The agent that takes the source's place
     #[arg(long, value_name = "ID")]
     agent: Option<String>,
@@ -40,8 +46,16 @@ pub(super) struct Args {
     #[arg(short, long, requires = "input")]
     yes: bool,
     /// An environment variable, added to the source's
-    #[arg(long, value_name = "K=V", value_parser = crate::profile::pair)]
+    #[arg(long, value_name = "K=V", value_parser = profile::pair)]
     env: Vec<(String, String)>,
+    /// A label, added to the source's, or several with commas between them
+    #[arg(short, long, value_name = "K=V", value_parser = profile::label, value_delimiter = ',')]
+    label: Vec<(String, String)>,
+    /// A file or folder to copy into the fork's home folder [default DEST: where it is in yours]
+    #[arg(long, value_name = "SRC[:DEST]", value_parser = profile::parse_copy)]
+    copy: Vec<HostCopy>,
+    #[command(flatten)]
+    consent: Consent,
     /// A budget of its own for each fork [default: they draw on the source's]
     #[arg(long, value_name = "K=V", value_parser = Budget::parse, value_delimiter = ',')]
     budget: Vec<Budget>,
@@ -67,11 +81,21 @@ impl Args {
         if is_task && self.yes {
             return Err(usage("--yes is for a conversation's tool calls, and a Task makes none"));
         }
+        if source.kind == Kind::Sandbox && self.input.is_some() {
+            return Err(usage("a Sandbox takes no --input; send its forks commands with `ax ssh`"));
+        }
+        if source.kind != Kind::Sandbox && self.live {
+            return Err(usage(format!("--live is for a sandbox, not for a {}", source.kind)));
+        }
+        // The server keeps the uploads for as long as `copied` lives.
+        let copied = SandboxFlags::of_copies(self.copy.clone(), self.consent).send(client, None).await?;
+        let copies_json =
+            if self.copy.is_empty() { String::new() } else { serde_json::to_string(&copied.profile.copies)? };
         let variable = self.input.clone().filter(|_| is_task).map(|input| ("AX_INPUT".to_owned(), input));
         let mut seq = self.at.unwrap_or(0);
-        // The seq is fixed first, so that all forks of a running source start with the same files.
+        // The seq is fixed first, so that all forks of a running source start with the same files and memory.
         if seq == 0 && self.count.is_some_and(|count| count > 1) {
-            let request = SnapshotRequest { run: Some(source.pinned()), transient: false, memory: false };
+            let request = SnapshotRequest { run: Some(source.pinned()), transient: false, memory: self.live };
             seq = client.call(async |ax| ax.snapshot(request.clone()).await).await?.seq;
         }
         let budget_json = super::resume::budget_json(&self.budget)?;
@@ -88,9 +112,9 @@ impl Args {
                 credentials: client.credentials(),
                 idempotency_key: random_id(),
                 command: self.command.clone(),
-                labels: Default::default(),
-                copies_json: String::new(),
-                live: false,
+                labels: self.label.iter().cloned().collect(),
+                copies_json: copies_json.clone(),
+                live: self.live,
                 env: self.env.iter().cloned().chain(variable.clone()).collect(),
                 budget_json: budget_json.clone(),
             };

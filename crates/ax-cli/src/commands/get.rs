@@ -40,7 +40,7 @@ impl Args {
                 let is_shown = |kind: &Kind| selections.len() == 1 || documents.iter().any(|one| one.kind == *kind);
                 let tables = selections
                     .iter()
-                    .flat_map(Selection::kinds)
+                    .flat_map(|selection| selection.kinds(&documents))
                     .filter(is_shown)
                     .map(|kind| table(kind, &documents, self.output.is_some()));
                 output::stdout(tables.collect::<Result<Vec<_>>>()?.join("\n"))?;

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use ax_core::event::ConversationEvent::{AgentOutput, ChildOutput, ModelReplied, ToolFinished, TurnStarted};
+use ax_core::event::SandboxEvent::{CommandFinished, CommandStarted, FilesEdited, ProcessesLost, Rewound};
 use ax_core::event::{Entry, Event};
 use ax_core::resource::Kind;
 
@@ -15,6 +16,7 @@ use crate::client::Client;
 use crate::each::Each;
 use crate::exit::{self, Code, usage};
 use crate::output::{self, note, say};
+use crate::view::sandbox::Commentary;
 use crate::view::transcript::{Style, Transcript};
 
 #[derive(clap::Args)]
@@ -40,6 +42,7 @@ impl Args {
         let run = self.window.reading.run.parse()?.get_run(client).await?;
         let (mut reader, mut transcript) =
             (Reader::open(client, &run, &self.window).await?, Transcript::new(Style::Record));
+        let (mut commentary, mut is_mid_line) = (Commentary::default(), false);
         while let Some(entry) = reader.next().await? {
             match &entry.event {
                 _ if self.window.is_json() => {
@@ -48,8 +51,16 @@ impl Args {
                     }
                 }
                 Event::OutputDropped { bytes } => note!("[ax: {}]", crate::view::gap(*bytes)),
-                _ if run.kind != Kind::Task => transcript.event(&entry)?,
-                Event::Output { stream, data, .. } => output::relay(*stream, data.bytes())?,
+                _ if run.kind == Kind::Conversation => transcript.event(&entry)?,
+                Event::Output { stream, data, .. } => {
+                    is_mid_line = !data.bytes().ends_with(b"\n");
+                    output::relay(*stream, data.bytes())?;
+                }
+                Event::Sandbox(event) => {
+                    if let Some(line) = commentary.line(event) {
+                        note!("{}{line}", if std::mem::take(&mut is_mid_line) { "\n" } else { "" });
+                    }
+                }
                 _ => {}
             }
         }
@@ -63,6 +74,7 @@ fn visible_output(mut entry: Entry) -> Option<Entry> {
         Event::Output { .. }
         | Event::OutputStored(_)
         | Event::OutputDropped { .. }
+        | Event::Sandbox(CommandStarted(_) | CommandFinished(_) | FilesEdited(_) | Rewound(_) | ProcessesLost)
         | Event::Conversation(ToolFinished { .. }) => {
             return Some(entry);
         }

@@ -5,6 +5,7 @@ mod approve;
 mod cancel;
 mod completion;
 mod cp;
+mod create;
 mod ctx;
 mod daemon;
 mod delete;
@@ -14,6 +15,7 @@ mod doctor;
 mod events;
 mod exec;
 mod export;
+mod extend;
 mod fork;
 mod gc;
 mod get;
@@ -26,6 +28,7 @@ mod port_forward;
 mod profile;
 mod pull;
 mod resume;
+mod rewind;
 mod run;
 mod serve;
 mod ssh;
@@ -42,7 +45,7 @@ use futures::{StreamExt, stream};
 use crate::backend::Backend;
 use crate::client::{CONCURRENT_CALLS, Client, Document, Globals};
 use crate::exit::{self, Code};
-use crate::output::say;
+use crate::output::{Structured, say};
 use crate::reference::Selection;
 
 /// Runs AI agents in sandboxes, with a durable log that can be resumed and forked.
@@ -63,6 +66,9 @@ enum Command {
     Run(run::Args),
     /// Give an agent a turn in a conversation
     Exec(exec::Args),
+    /// Create a Sandbox, which waits for commands
+    #[command(subcommand)]
+    Create(create::What),
     /// Create or update what manifests describe
     Apply(apply::Args),
     /// List runs, resources or workers
@@ -73,7 +79,7 @@ enum Command {
     Watch(watch::Args),
     /// Wait until runs end
     Wait(wait::Args),
-    /// Print a Task's output or a conversation's transcript
+    /// Print the output of a Task or a Sandbox, or a conversation's transcript
     Logs(logs::Args),
     /// Print a run's log of events
     Events(events::Args),
@@ -81,7 +87,7 @@ enum Command {
     Trace(trace::Args),
     /// Stop runs, and keep their logs and files
     Cancel(cancel::Args),
-    /// Stop Tasks until they are resumed
+    /// Stop Tasks or Sandboxes until they are resumed
     Suspend(suspend::Args),
     /// Let runs that wait go on
     Resume(resume::Args),
@@ -91,9 +97,9 @@ enum Command {
     Deny(approve::DenyArgs),
     /// Remove runs or resources, with their logs and files
     Delete(delete::Args),
-    /// Run a shell or a command in a Task's sandbox, or on any run's past files
+    /// Run a shell or a command in a run's sandbox, or on its past files
     Ssh(ssh::Args),
-    /// Reach a Task's port from this machine
+    /// Reach a run's port from this machine
     PortForward(port_forward::Args),
     /// Copy files out of a run, or into it
     Cp(cp::Args),
@@ -112,6 +118,10 @@ enum Command {
     Profile(profile::Args),
     /// Branch a run at any event, with its files
     Fork(fork::Args),
+    /// Put a Sandbox's earlier files back, and end its processes
+    Rewind(rewind::Args),
+    /// Set the time at which a Sandbox ends
+    Extend(extend::Args),
     /// Write a run to standard output as NDJSON
     Export(export::Args),
     /// Read an export, or a SQLite log of Google's AX
@@ -151,6 +161,7 @@ impl Cli {
         match self.command {
             Command::Run(args) => block_on(args.execute(&client()?)),
             Command::Exec(args) => block_on(args.execute(&client()?)),
+            Command::Create(what) => block_on(what.execute(&client()?)),
             Command::Apply(args) => block_on(args.execute(&client()?, globals.atespace.as_ref())),
             Command::Get(args) => block_on(args.execute(&client()?)),
             Command::Describe(args) => block_on(args.execute(&client()?)),
@@ -175,6 +186,8 @@ impl Cli {
             Command::GuardRules(args) => block_on(args.execute(&client()?)),
             Command::Profile(args) => args.execute(),
             Command::Fork(args) => block_on(args.execute(&client()?)),
+            Command::Rewind(args) => block_on(args.execute(&client()?)),
+            Command::Extend(args) => block_on(args.execute(&client()?)),
             Command::Export(args) => block_on(args.execute(&client()?)),
             Command::Import(args) => block_on(args.execute(&client()?)),
             Command::Serve(args) => args.execute(globals, backend),
@@ -195,6 +208,15 @@ fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let result = runtime.block_on(work);
     runtime.shutdown_background();
     result
+}
+
+/// Prints what was `done` to one run or resource or, in a `form` for programs, its document.
+fn report(document: &Document, done: &str, form: Option<Structured>) -> Result<Code> {
+    match form {
+        Some(form) => form.print(&document.value()?)?,
+        None => say!("{} {done}", document.title())?,
+    }
+    Ok(exit::DONE)
 }
 
 /// Calls `act` on everything selected, concurrently, and prints each result. A failure does not stop the others.

@@ -19,12 +19,12 @@ use crate::reference::Reference;
 use crate::text;
 
 #[derive(clap::Args)]
-#[command(after_help = "Runs until Ctrl-C. A connection wakes the Task. Only you and root can connect.")]
+#[command(after_help = "Runs until Ctrl-C. A connection wakes the run. Only you and root can connect.")]
 pub(super) struct Args {
-    /// task/NAME, conversation/ID or a Task's bare name
+    /// task/NAME, sandbox/NAME, conversation/ID or a bare name
     #[arg(value_name = "REF")]
     task: String,
-    /// PORT is a listener's name or port or, for a conversation or with `debug: true`, any port. LOCAL is the same
+    /// PORT is a listener's name or port or, for a Sandbox, a conversation or with `debug: true`, any port. LOCAL is the same
     /// number by default, and a free one if it is empty [default: the first listener, on a free port]
     #[arg(value_name = "[LOCAL:]PORT")]
     ports: Vec<String>,

@@ -17,7 +17,7 @@ use crate::reference::Reference;
     both sides, and the exit code is 1. The agent's commits become the branch ax/NAME."
 )]
 pub(super) struct Args {
-    /// task/NAME, conversation/ID, KIND NAME or a Task's bare name; then, to pull only those, files and folders
+    /// task/NAME, sandbox/NAME, conversation/ID, KIND NAME or a bare name; then, to pull only those, files and folders
     #[arg(value_name = "REF [PATH]", required_unless_present = "undo")]
     words: Vec<OsString>,
     /// Take back the last pull into the folder, and put back what it replaced or deleted
@@ -42,7 +42,7 @@ impl Args {
         let paths = self.words[words.len() - rest.len()..].iter().map(|path| pull::within(&folder.path, path.as_ref()));
         let (paths, workspace) = (&paths.collect::<Vec<_>>(), &self.workspace.unwrap_or_default());
         match (self.undo, paths.is_empty()) {
-            (true, true) => pull::undo(folder, Some(&run.to_ref(client))).await,
+            (true, true) => pull::undo(folder, Some(&run)).await,
             (true, false) => Err(usage("--undo takes back a whole pull, so it takes no paths")),
             (false, _) => {
                 let run = &run.get_run(client).await?.pinned();

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, bail};
 use ax_core::event::Stream;
+use ax_core::quantity::Span;
 use ax_proto::v1::shell_reply::Reply;
 use ax_proto::v1::shell_request::{Open, Request};
 use ax_proto::v1::{AttachRequest, SHELL_WINDOW, ShellReply, ShellRequest, attach_request};
@@ -12,7 +13,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 
 use super::run::input::{Input, Source};
-use crate::client::Client;
+use crate::client::{Client, milliseconds};
 use crate::exit::Code;
 use crate::output;
 use crate::reference::One;
@@ -20,7 +21,8 @@ use crate::terminal::{self, Raw};
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Without --at, a Task needs `debug: true`. Exits with the command's code, or with 125 where ax itself failed."
+    after_help = "In a Sandbox the command is logged, with its files. Without --at, a Task needs `debug: true`.\n\
+        Exits with the command's code, or with 125 where ax itself failed."
 )]
 pub(super) struct Args {
     #[command(flatten)]
@@ -28,6 +30,9 @@ pub(super) struct Args {
     /// Use a copy of the files as they were after this event, with no network; changes to it are thrown away
     #[arg(long, value_name = "SEQ", value_parser = clap::value_parser!(u64).range(1..))]
     at: Option<u64>,
+    /// Kill the command and all that it started after this long, such as 90s, and exit with 124
+    #[arg(long, value_name = "DURATION")]
+    timeout: Option<Span>,
     /// The command and its arguments, after `--` [default: bash, or else sh]
     #[arg(last = true, value_name = "CMD")]
     command: Vec<String>,
@@ -45,7 +50,7 @@ impl Args {
             stdin: source != Source::Nothing,
             terminal,
             at: self.at.unwrap_or_default(),
-            timeout_milliseconds: 0,
+            timeout_milliseconds: self.timeout.map_or(0, |limit| milliseconds(limit.duration())),
         };
         let mut signals = futures::stream::SelectAll::new();
         for kind in [SignalKind::hangup(), SignalKind::interrupt(), SignalKind::quit(), SignalKind::terminate()] {

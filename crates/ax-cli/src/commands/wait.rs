@@ -97,7 +97,8 @@ impl Args {
             bail!("no {kind} matches {selector:?}");
         }
         let output = self.output.map(|form| (form, &selection));
-        until_ended(client, documents, selection.lists(client), self.timeout, output).await
+        let lists = selection.lists(client, &documents);
+        until_ended(client, documents, lists, self.timeout, output).await
     }
 }
 
@@ -215,6 +216,10 @@ fn summarise(runs: &[Run]) -> Result<()> {
         for Run { document, status, .. } in group.iter().take(EXAMPLES) {
             let detail = match status.exit_code {
                 Some(code) if status.message.is_empty() => format!("exit code {code}"),
+                None if document.kind == Kind::Sandbox && state == WaitState::Unfinished => match status.expires_at {
+                    Some(time) => format!("it ends at {time:.0}"),
+                    None => "it has no ttl, so it never ends by itself".into(),
+                },
                 None if status.phase == Phase::Running && status.message.is_empty() => match document.run()?.spec {
                     spec if document.kind == Kind::Task && spec.command.is_empty() && spec.profile.image.is_empty() => {
                         "it has no command, so it never ends by itself".into()

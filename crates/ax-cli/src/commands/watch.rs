@@ -30,7 +30,7 @@ impl Args {
         let is_named = matches!(selection, Selection::Named(_));
         let first = selection.get(client).await?;
         let mut printer = Printer { output: self.output, tables: HashMap::new() };
-        for kind in selection.kinds() {
+        for kind in selection.kinds(&first) {
             let rows: Vec<_> = first.iter().filter(|document| document.kind == kind).collect();
             printer.print(kind, &rows, false)?;
         }
@@ -41,7 +41,7 @@ impl Args {
                 open.insert(document.pinned());
             }
         }
-        let mut changes = client::watch(client, selection.lists(client), &first);
+        let mut changes = client::watch(client, selection.lists(client, &first), &first);
         while !(is_named && open.is_empty())
             && let Some(change) = changes.try_next().await?
         {

@@ -58,7 +58,7 @@ impl SandboxFlags {
 }
 
 /// Reads `SRC[:DEST]`.
-pub(super) fn parse_copy(text: &str) -> Result<HostCopy> {
+pub(crate) fn parse_copy(text: &str) -> Result<HostCopy> {
     let (source, destination) = match text.rsplit_once(':').filter(|_| !Path::new(text).exists()) {
         Some((source, destination)) => (source, Some(destination)),
         None => (text, None),

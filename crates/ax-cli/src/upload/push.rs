@@ -1,4 +1,4 @@
-//! Sends a conversation what the user has changed and committed in its folder.
+//! Sends a conversation or a Sandbox what the user has changed and committed in its folder.
 
 use std::path::{Path, PathBuf};
 

@@ -18,9 +18,8 @@ const LONGEST_CELL: usize = 60;
 /// Returns the headings that are particular to a kind: those before AGE, and those that `-o wide` adds.
 fn own_headings(kind: Kind) -> (&'static [&'static str], &'static [&'static str]) {
     match kind {
-        Kind::Task | Kind::Sandbox => {
-            (&["PHASE", "EXIT", "REASON", "TOKENS", "COST"], &["DURATION", "ATTEMPTS", "IMAGE", "COMMAND"])
-        }
+        Kind::Task => (&["PHASE", "EXIT", "REASON", "TOKENS", "COST"], &["DURATION", "ATTEMPTS", "IMAGE", "COMMAND"]),
+        Kind::Sandbox => (&["PHASE", "REASON", "EXPIRES", "TOKENS", "COST"], &["SEQ", "IMAGE", "FORKED-FROM"]),
         Kind::Conversation => (&["PHASE", "AGENT", "REASON", "TOKENS", "COST"], &["SEQ", "MODEL", "PARENT"]),
         Kind::Workspace => (&["GIT-REPOS", "MCP-SERVERS", "FILES"], &["LOCAL", "IMAGE"]),
         Kind::Gateway => (&["LISTENERS", "EGRESS-HOSTS"], &[]),
@@ -41,6 +40,16 @@ fn own_cells(document: &Document) -> Result<(Vec<String>, Vec<String>)> {
             (
                 vec![status.phase.to_string(), cell(status.exit_code), cell(status.reason), tokens, cost],
                 vec![cell(duration), status.attempts.to_string(), spec.profile.image, command],
+            )
+        }
+        Kind::Sandbox => {
+            let RunDocument { spec, status, .. } = document.run()?;
+            let [tokens, cost] = spent(&status);
+            let left = status.expires_at.filter(|_| !status.phase.is_ended()).map(|end| span(Timestamp::now(), end));
+            let source = status.forked_from.map(|source| source.name);
+            (
+                vec![status.phase.to_string(), cell(status.reason), cell(left), tokens, cost],
+                vec![document.last_seq.to_string(), spec.profile.image, cell(source)],
             )
         }
         Kind::Conversation => {
@@ -105,6 +114,7 @@ pub(crate) fn headings(kind: Kind, wide: bool) -> Vec<String> {
 pub(crate) fn widest(kind: Kind) -> Vec<&'static str> {
     match kind {
         Kind::Task => vec!["run-0123456789", "", "Terminating", NONE, "DeadlineExceeded"],
+        Kind::Sandbox => vec!["box-0123456789", "", "Terminating", "DeadlineExceeded"],
         Kind::Conversation => vec!["", "", "Terminating", "__planner", "CredentialMissing"],
         _ => Vec::new(),
     }

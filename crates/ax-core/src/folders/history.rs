@@ -2,8 +2,8 @@
 //!
 //! A run and its forks go through the same snapshots up to the fork, so a receipt for one says something of the others.
 
-use crate::event::Event;
-use crate::id::SnapshotId;
+use crate::event::{Entry, Event, SandboxEvent};
+use crate::id::{Seq, SnapshotId};
 
 /// The snapshots that one volume of a run went through, and its exchanges with one folder.
 pub struct History {
@@ -12,6 +12,7 @@ pub struct History {
 }
 
 struct Exchange {
+    seq: Seq,
     /// How many snapshots came before it.
     position: usize,
     receipt: String,
@@ -43,7 +44,8 @@ impl History {
         Self { snapshots: vec![first], exchanges: Vec::new() }
     }
 
-    pub fn apply(&mut self, event: &Event, volume: &str, folder: &str, workspace: &str) {
+    pub fn apply(&mut self, entry: &Entry, volume: &str, folder: &str, workspace: &str) {
+        let (seq, event) = (entry.seq, &entry.event);
         let taken = if let Event::SnapshotTaken { files } = event { Some(files) } else { None };
         if let Some(snapshot) = event.files().or(taken).and_then(|files| files.get(volume))
             && self.snapshots.last() != Some(snapshot)
@@ -54,8 +56,27 @@ impl History {
             && (own.as_str(), place.as_str()) == (folder, workspace)
         {
             let transfer = before.map_or(Transfer::Pulled(*base), |before| Transfer::Pushed { before, after: *base });
-            self.exchanges.push(Exchange { position: self.snapshots.len(), receipt: receipt.clone(), transfer });
+            self.exchanges.push(Exchange { seq, position: self.snapshots.len(), receipt: receipt.clone(), transfer });
         }
+        if let Event::Sandbox(SandboxEvent::Rewound(rewind)) = event {
+            self.take_back_pushes(rewind.to, seq);
+        }
+    }
+
+    /// Reverses the pushes after `to`, whose edits the rewind at `seq` has removed. Otherwise a pull would take that
+    /// for the agent's work and remove the edits from the user's folder too, and no push would send them again.
+    fn take_back_pushes(&mut self, to: Seq, seq: Seq) {
+        let position = self.snapshots.len();
+        let reversed = |exchange: &Exchange| match exchange.transfer {
+            Transfer::Pushed { before, after } if exchange.seq > to => {
+                let transfer = Transfer::Pushed { before: after, after: before };
+                Some(Exchange { seq, position, receipt: String::new(), transfer })
+            }
+            _ => None,
+        };
+        // Earlier reversals count as pushes, so they cancel out against the pushes that they reversed.
+        let reversals: Vec<_> = self.exchanges.iter().rev().filter_map(reversed).collect();
+        self.exchanges.extend(reversals);
     }
 
     /// Makes `now` the last snapshot. The log may have gone on since that was taken.

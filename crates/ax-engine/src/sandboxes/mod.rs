@@ -39,8 +39,8 @@ fn earlier(run: &Run, state: &State, id: &str, kind: CallKind) -> Result<Option<
 }
 
 /// A call's use of a host. The host's driver waits for this to be dropped before it logs that the host has stopped.
-struct Entered {
-    host: Arc<RunHost>,
+pub(crate) struct Entered {
+    pub(crate) host: Arc<RunHost>,
     in_use: UseGuard,
     _counted: TaskTrackerToken,
 }
@@ -76,6 +76,14 @@ async fn enter(run: &Arc<Run>, id: &str, kind: CallKind) -> Result<Entry> {
         // This host is on its way out, and the call gets the next.
         drop((log, host, in_use));
         run.runs.node.draining.run_until_cancelled(changes.changed()).await.ok_or(Error::Stopping)?.ok();
+    }
+}
+
+/// Wakes the Sandbox for a change that has no id, because making it twice does no harm.
+pub(crate) async fn enter_without_id(run: &Arc<Run>) -> Result<Entered> {
+    match enter(run, &uuid::Uuid::new_v4().to_string(), CallKind::FileEdit).await? {
+        Entry::New(entered, _) => Ok(entered),
+        Entry::Known(_) => unreachable!("no earlier call has a random id"),
     }
 }
 

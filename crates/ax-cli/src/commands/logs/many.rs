@@ -42,7 +42,7 @@ async fn show_one(client: &Client, task: &Document, window: &Window, to: Option<
             _ if as_json => {
                 let Some(entry) = visible_output(entry) else { continue };
                 let mut object = serde_json::to_value(entry)?;
-                object["task"] = name.as_str().into();
+                object[task.kind.name()] = name.as_str().into();
                 sink.write(Stream::Stdout, format!("{object}\n").as_bytes())?;
             }
             Event::Output { stream, data, .. } => sink.write(*stream, data.bytes())?,

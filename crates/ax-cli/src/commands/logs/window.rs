@@ -7,7 +7,6 @@ use ax_core::Timestamp;
 use ax_core::event::{Entry, Event};
 use ax_core::output::count_newlines;
 use ax_core::quantity::Span;
-use ax_core::resource::Kind;
 use ax_proto::v1::follow_request::Until;
 
 use super::visible_output;
@@ -18,7 +17,7 @@ use crate::commands::events::Reading;
 pub(super) struct Window {
     #[command(flatten)]
     pub(super) reading: Reading,
-    /// Start with the last N lines of a Task; of a conversation, or with -o json, the last N events that say something
+    /// Start with the last N lines of output; of a conversation, or with -o json, the last N events that say something
     #[arg(long, value_name = "N")]
     tail: Option<u64>,
     /// Leave out what is older than a duration, such as 10m, or a time, such as 2026-01-31T09:00:00Z
@@ -50,7 +49,7 @@ pub(super) struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     pub(super) async fn open(client: &'a Client, run: &Document, window: &Window) -> Result<Self> {
-        let by_lines = run.kind == Kind::Task && !window.is_json();
+        let by_lines = run.kind.is_job() && !window.is_json();
         let (after, last) = match (window.tail, window.since) {
             (None, None) => (window.reading.after, 0),
             _ => find_start(client, run, window, by_lines).await?,

@@ -1,8 +1,8 @@
 //! `ax mcp`: sandboxes as the tools of an MCP server. The flags set what the sandboxes may reach, and no tool can widen
 //! that.
 
+mod command;
 mod sandboxes;
-mod step;
 mod tools;
 
 use anyhow::{Context, Result};
@@ -13,6 +13,7 @@ use rmcp::model::{
 };
 use rmcp::service::{RequestContext, RoleServer, ServerInitializeError};
 use rmcp::{ErrorData, ServerHandler, ServiceExt};
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tokio_util::sync::CancellationToken;
@@ -61,11 +62,15 @@ impl Args {
             let answer = sandboxes.answer(job.call, &job.cancelled).await;
             drop(job.answer.send(answer.unwrap_or_else(|error| Answer::failure(exit::explain(&error)))));
         });
+        // An assistant may stop its servers with a signal in place of closing their input.
+        let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
         tokio::select! {
             () = work => {}
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
             ended = service.waiting() => drop(ended?),
         }
-        sandboxes.stop_commands().await?;
+        sandboxes.end().await?;
         Ok(exit::DONE)
     }
 }

@@ -1,36 +1,42 @@
-//! The sandboxes that one `ax mcp` has made, each a conversation. A call can name no other run.
+//! The Sandboxes that one `ax mcp` has made. A call can name no other run.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use ax_core::quantity::Span;
+use ax_core::resource::Kind;
+use ax_core::spec::Profile;
+use ax_proto::v1::command_result::End;
 use ax_proto::v1::file_item::Kind as Item;
-use ax_proto::v1::step_request::{Command, Open};
-use ax_proto::v1::{DiffRequest, ForkRequest, NewConversation, ReadFilesRequest, Ref};
+use ax_proto::v1::write_file_request::{Open, Request};
+use ax_proto::v1::{CreateTaskRequest, DiffRequest, ExecRequest, ForkRequest, ReadFilesRequest, Ref, WriteFileRequest};
 use tokio::sync::{Mutex, OnceCell};
 use tokio_util::sync::CancellationToken;
 
-use super::step::{self, Recorded};
-use super::tools::{Action, Answer, Call, DEFAULT_TIMEOUT, MAIN, ends, page};
+use super::command::{self, Ran};
+use super::tools::{Action, Answer, Call, DEFAULT_TIMEOUT, MAIN, page};
 use crate::changes::{Folder, diff};
-use crate::client::{Client, Document, random_id};
+use crate::client::{Client, Document, milliseconds, random_id};
 use crate::profile::SandboxFlags;
-use crate::reference::Reference;
+use crate::status::{has_code, is_missing};
 use crate::upload::{Consent, push};
 
 const LARGEST_TEXT: usize = 16 << 20;
-const LONGEST_STEP_NAME: usize = 200;
+const PIECE_BYTES: usize = 1 << 20;
 const LONGEST_NAME: usize = 40;
 /// Redirects standard error to standard output, so that their lines stay in order.
 const JOIN: &str = "exec 2>&1;";
-const WRITE: &str = r#"exec 2>&1; mkdir -p -- "$(dirname -- "$1")" && cat > "$1""#;
+const UNKNOWN: &str = "Outcome unknown: the command was cut off, and may have reached the network. Its changes to \
+    files were undone.";
 
 pub(super) struct Sandboxes<'a> {
     client: &'a Client,
     flags: &'a SandboxFlags,
     folder: Option<Folder>,
-    /// The name of the main sandbox's conversation. The names of the forks start with it.
+    /// The name of the main Sandbox. The names of the forks start with it.
     pub(super) prefix: String,
     /// The first call creates this, so an assistant that makes no call leaves nothing behind.
     main: OnceCell<Rc<Sandbox>>,
@@ -41,12 +47,13 @@ struct Sandbox {
     run: Ref,
     /// The seq at the start, and after each step. A call holds the lock, so calls on one sandbox keep their order.
     steps: Mutex<Vec<u64>>,
-    is_in_turn: Cell<bool>,
+    /// While a command runs, the seq to rewind to in order to undo it.
+    before_command: Cell<Option<u64>>,
 }
 
 impl Sandbox {
-    fn new(conversation: &Document, steps: Vec<u64>) -> Rc<Self> {
-        Rc::new(Self { run: conversation.pinned(), steps: Mutex::new(steps), is_in_turn: false.into() })
+    fn new(document: &Document, steps: Vec<u64>) -> Rc<Self> {
+        Rc::new(Self { run: document.pinned(), steps: Mutex::new(steps), before_command: None.into() })
     }
 }
 
@@ -60,40 +67,45 @@ impl<'a> Sandboxes<'a> {
     pub(super) async fn answer(&self, Call { sandbox, action }: Call, cancelled: &CancellationToken) -> Result<Answer> {
         let sandbox = self.find(&sandbox).await?;
         let mut steps = sandbox.steps.lock().await;
-        let command = |name: &str, script: &[&str], seconds: u64| Command {
-            name: name.chars().take(LONGEST_STEP_NAME).collect(),
-            argv: ["sh", "-c"].iter().chain(script).map(|word| (*word).into()).collect(),
-            timeout_milliseconds: seconds.saturating_mul(1000),
-            ..Command::default()
-        };
+        ensure!(!cancelled.is_cancelled(), "the call was cancelled");
         let text = match action {
             Action::Run { command: line, timeout_seconds } => {
                 ensure!(!line.trim().is_empty(), "the command is empty");
                 let seconds = timeout_seconds.filter(|seconds| *seconds > 0).unwrap_or(DEFAULT_TIMEOUT);
-                return self
-                    .run(&sandbox, &mut steps, command(&line, &[&format!("{JOIN} {line}")], seconds), cancelled)
-                    .await;
+                return self.run(&sandbox, &mut steps, &line, Duration::from_secs(seconds), cancelled).await;
             }
             Action::WriteFile { path, content } => {
                 ensure!(content.len() < LARGEST_TEXT, "the content is over the limit of 16 MiB for one message");
-                let write = Command {
-                    stdin: content.into(),
-                    ..command(&format!("write {path}"), &[WRITE, "sh", &path], DEFAULT_TIMEOUT)
-                };
-                return self.run(&sandbox, &mut steps, write, cancelled).await;
+                let notes = self.push_edits(&sandbox).await?;
+                steps.push(self.write(&sandbox, &path, &content).await?);
+                format!("[Step {}: written.{notes}]", steps.len() - 1)
             }
             Action::ReadFile { path, first_line } => page(&self.read(&sandbox, &path).await?, first_line),
             Action::Diff { against, first_line } => page(&self.diff(&sandbox, against).await?, first_line),
             Action::Fork { name, step } => self.fork(&sandbox, &steps, name, step).await?,
+            Action::Rewind { step } => {
+                let seq = self.client.rewind(&sandbox.run, seq_of(&steps, step)?).await?;
+                steps.push(seq);
+                format!("[Step {}: the files are as after step {step}, and no process runs.]", steps.len() - 1)
+            }
         };
         Ok(Answer::success(text))
     }
 
-    /// Cancels the commands that still run. It is called when the MCP client has gone.
-    pub(super) async fn stop_commands(&self) -> Result<()> {
+    /// Undoes the commands that still run, and ends the Sandboxes, so that no background process outlives the MCP
+    /// client. Their logs and files stay.
+    pub(super) async fn end(&self) -> Result<()> {
         let all: Vec<_> = self.forks.borrow().values().chain(self.main.get()).cloned().collect();
-        for sandbox in all.iter().filter(|sandbox| sandbox.is_in_turn.get()) {
-            self.client.cancel(&sandbox.run).await?;
+        let end = async |sandbox: &Rc<Sandbox>| {
+            self.undo_command(sandbox).await?;
+            self.client.extend(&sandbox.run, &Span::from(Duration::from_millis(1))).await
+        };
+        for ended in futures::future::join_all(all.iter().map(end)).await {
+            match ended {
+                // The user has deleted or cancelled it.
+                Err(error) if is_missing(&error) || has_code(&error, tonic::Code::FailedPrecondition) => {}
+                ended => drop(ended?),
+            }
         }
         Ok(())
     }
@@ -109,38 +121,33 @@ impl<'a> Sandboxes<'a> {
         })
     }
 
-    fn open(&self, conversation: &str) -> Open {
-        Open { atespace: self.client.atespace(), conversation: conversation.into(), ..Open::default() }
-    }
-
     async fn create(&self) -> Result<Rc<Sandbox>> {
-        let files = self.flags.send(self.client, self.flags.dir.as_deref()).await?;
-        let new = NewConversation {
+        let mut files = self.flags.send(self.client, self.flags.dir.as_deref()).await?;
+        // `--timeout` limits each command, and not the Sandbox's life.
+        files.profile.budget.timeout = None;
+        let request = CreateTaskRequest {
+            atespace: self.client.atespace(),
+            name: self.prefix.clone(),
             labels: self.flags.labels(),
             spec_json: serde_json::to_string(&files.profile)?,
             snapshot: files.snapshot.clone(),
             folder: files.folder.clone(),
+            // If the Sandbox cannot start, a later call learns the cause again, and not that the name is taken.
+            idempotency_key: self.prefix.clone(),
+            ..CreateTaskRequest::default()
         };
-        step::create(self.client, Open { create: Some(new), ..self.open(&self.prefix) }).await?;
-        let conversation = Reference::conversation(&self.prefix).get(self.client).await?;
-        Ok(Sandbox::new(&conversation, vec![conversation.last_seq]))
+        let created = self.client.call(async |ax| ax.sandboxes.create(request.clone()).await).await?;
+        let created = Document::try_from(created)?;
+        Ok(Sandbox::new(&created, vec![created.last_seq]))
     }
 
-    async fn run(
-        &self,
-        sandbox: &Sandbox,
-        steps: &mut Vec<u64>,
-        command: Command,
-        cancelled: &CancellationToken,
-    ) -> Result<Answer> {
-        let (client, mut notes) = (self.client, String::new());
-        // This fails if the conversation was deleted. A turn would recreate it without the sandbox that the flags
-        // describe.
-        client.get(&sandbox.run).await?;
+    /// Merges in the edits of the user's folder, and returns what the model should know of that.
+    async fn push_edits(&self, sandbox: &Sandbox) -> Result<String> {
+        let mut notes = String::new();
         // Only the main sandbox gets the user's edits, because a fork should keep the files that it started with.
         if let Some(folder) = self.folder.as_ref().filter(|_| sandbox.run.name == self.prefix) {
             // A flag that was set once in the assistant's settings is not consent to what an agent changes later.
-            let (pushed, withheld) = push::push_quietly(client, &sandbox.run, folder, Consent::default()).await?;
+            let (pushed, withheld) = push::push_quietly(self.client, &sandbox.run, folder, Consent::default()).await?;
             if !pushed.conflicts.is_empty() {
                 let names = push::names(&pushed.conflicts);
                 notes = format!(" The user's edits of {names} conflict with the sandbox's, and were left out.");
@@ -149,26 +156,76 @@ impl<'a> Sandboxes<'a> {
                 notes += " Files that were ignored before are still left out, though the ignore rules have changed.";
             }
         }
-        sandbox.is_in_turn.set(true);
-        let ran = cancelled.run_until_cancelled(step::run(client, self.open(&sandbox.run.name), command)).await;
-        // An interrupted command leaves its turn open. The turn is cancelled, or the next command would count as a
-        // replay.
-        let conversation = match &ran {
-            Some(Ok(_)) => client.get(&sandbox.run).await,
-            _ => client.cancel(&sandbox.run).await,
+        Ok(notes)
+    }
+
+    async fn run(
+        &self,
+        sandbox: &Sandbox,
+        steps: &mut Vec<u64>,
+        line: &str,
+        timeout: Duration,
+        cancelled: &CancellationToken,
+    ) -> Result<Answer> {
+        let Profile { allow, gateway, budget, .. } = self.flags.profile();
+        let timeout = budget.timeout.map_or(timeout, |limit| timeout.min(limit.duration()));
+        let request = ExecRequest {
+            run: Some(sandbox.run.clone()),
+            script: format!("{JOIN} {line}"),
+            timeout_milliseconds: milliseconds(timeout),
+            ..ExecRequest::default()
         };
-        sandbox.is_in_turn.set(false);
-        let (ran, step) = (ran.context("the call was cancelled")??, steps.len());
-        steps.push(conversation?.last_seq);
-        let output = match ran {
-            Recorded::Value(output) => output,
-            Recorded::Error(why) => return Ok(Answer::failure(format!("{why}\n[Step {step}.{notes}]"))),
+        let (mut notes, step) = (self.push_edits(sandbox).await?, steps.len());
+        let Ran { result, seq, printed, .. } = loop {
+            sandbox.before_command.set(Some(self.client.get(&sandbox.run).await?.last_seq));
+            let Some(ran) = cancelled.run_until_cancelled(command::run(self.client, request.clone())).await else {
+                self.undo_command(sandbox).await?;
+                bail!("the call was cancelled");
+            };
+            if !ran.as_ref().is_ok_and(|ran| ran.reconnected && ran.result.end() == End::Interrupted) {
+                sandbox.before_command.set(None);
+                break ran?;
+            }
+            // The server crashed. Without a network, the command's only effects were on files, so it can run again.
+            let undone = self.undo_command(sandbox).await?;
+            notes += " The server restarted, so earlier background processes are gone.";
+            if !allow.is_empty() || gateway.is_some() {
+                steps.extend(undone);
+                return Ok(Answer::failure(format!("{UNKNOWN}\n[Step {step}.{notes}]")));
+            }
         };
-        let (start, code) = (if output.truncated { "[The start is left out.]\n" } else { "" }, output.exit_code);
-        // The shell reports a first line that it cannot parse before it has joined the streams.
-        let printed = output.stdout + &output.stderr;
-        let text = format!("{start}{}\n[Step {step}: exit code {code}.{notes}]", ends(printed.trim_end()));
-        Ok(Answer { text: text.trim_start_matches('\n').into(), is_error: code != 0 })
+        steps.push(seq);
+        if !result.unsaved.is_empty() {
+            notes += &format!(" Its files could not be saved: {}.", result.unsaved);
+        }
+        let end = match result.end() {
+            End::Exited => format!("exit code {}", result.exit_code),
+            End::TimedOut => format!("killed at its timeout of {}", Span::from(timeout)),
+            End::NotStarted | End::Interrupted | End::Unspecified => result.message.clone(),
+        };
+        let text = format!("{}\n[Step {step}: {end}.{notes}]", printed.text().trim_end());
+        let is_error = result.end() != End::Exited || result.exit_code != 0 || !result.unsaved.is_empty();
+        Ok(Answer { text: text.trim_start_matches('\n').into(), is_error })
+    }
+
+    /// Stops and undoes the latest command, if that has not finished. Returns the seq of the rewind.
+    async fn undo_command(&self, sandbox: &Sandbox) -> Result<Option<u64>> {
+        let Some(before) = sandbox.before_command.get() else { return Ok(None) };
+        let undone = self.client.rewind(&sandbox.run, before).await;
+        sandbox.before_command.set(None);
+        undone.map(Some)
+    }
+
+    async fn write(&self, sandbox: &Sandbox, path: &str, content: &str) -> Result<u64> {
+        let open = Request::Open(Open { run: Some(sandbox.run.clone()), id: random_id(), path: path.into(), mode: 0 });
+        let data = content.as_bytes().chunks(PIECE_BYTES).map(|piece| Request::Data(piece.into()));
+        let requests = [open].into_iter().chain(data).chain([Request::End(true)]);
+        let requests: Vec<_> = requests.map(|request| WriteFileRequest { request: Some(request) }).collect();
+        Ok(self
+            .client
+            .call(async |ax| ax.sandboxes.write_file(futures::stream::iter(requests.clone())).await)
+            .await?
+            .seq)
     }
 
     async fn read(&self, sandbox: &Sandbox, path: &str) -> Result<String> {
@@ -218,7 +275,7 @@ impl<'a> Sandboxes<'a> {
             patch.extend_from_slice(piece);
             ensure!(
                 patch.len() <= LARGEST_TEXT,
-                "the patch is over 16 MiB; `ax pull conversation/{}` takes any size",
+                "the patch is over 16 MiB; `ax pull sandbox/{}` takes any size",
                 sandbox.run.name
             );
             Ok(())
@@ -234,19 +291,31 @@ impl<'a> Sandboxes<'a> {
             "a name has 1 to {LONGEST_NAME} letters, digits, - and _"
         );
         ensure!(name != MAIN && !self.forks.borrow().contains_key(&name), "there is a sandbox {name:?} already");
-        let (latest, is_now) = (steps.len() - 1, step.is_none());
-        let step = step.unwrap_or(latest);
-        let seq = *steps.get(step).with_context(|| format!("there is no step {step}; the latest is {latest}"))?;
         let request = ForkRequest {
             source: Some(source.run.clone()),
-            // Background processes may have written since the latest step.
-            seq: if is_now { 0 } else { seq },
-            name: format!("{}-{name}", self.prefix),
+            // Zero means now: background processes may have written since the latest step.
+            seq: step.map_or(Ok(0), |step| seq_of(steps, step))?,
+            name: fork_name(&self.prefix, &name),
             idempotency_key: random_id(),
             ..ForkRequest::default()
         };
         let fork = Document::try_from(self.client.call(async |ax| ax.fork(request.clone()).await).await?)?;
+        let step = step.unwrap_or(steps.len() - 1);
         self.forks.borrow_mut().insert(name.clone(), Sandbox::new(&fork, steps[..=step].into()));
         Ok(format!("The sandbox {name} has the files after step {step}. To ax it is {}.", fork.reference()))
     }
+}
+
+fn seq_of(steps: &[u64], step: usize) -> Result<u64> {
+    steps.get(step).copied().with_context(|| format!("there is no step {step}; the latest is {}", steps.len() - 1))
+}
+
+/// Returns the run's name for a fork. The model may use capitals and `_`, which a Sandbox's name cannot have, so a
+/// hash keeps such names apart.
+fn fork_name(prefix: &str, name: &str) -> String {
+    let plain = format!("{prefix}-{name}");
+    if Kind::Sandbox.check_name(&plain).is_ok() {
+        return plain;
+    }
+    format!("{}-{}", plain.to_ascii_lowercase().replace('_', "-"), &blake3::hash(name.as_bytes()).to_hex()[..5])
 }

@@ -25,6 +25,7 @@ pub(super) enum Action {
     WriteFile { path: String, content: String },
     Diff { against: Option<String>, first_line: Option<usize> },
     Fork { name: String, step: Option<usize> },
+    Rewind { step: usize },
 }
 
 pub(super) struct Answer {
@@ -49,11 +50,11 @@ impl Call {
     }
 }
 
-pub(super) fn instructions(flags: &SandboxFlags, conversation: &str) -> String {
+pub(super) fn instructions(flags: &SandboxFlags, main: &str) -> String {
     let profile = flags.profile();
     let files = match &flags.dir {
         Some(dir) => format!(
-            "/workspace is a copy of {}, which changes only when the user runs `ax pull conversation/{conversation}`",
+            "/workspace is a copy of {}, which changes only when the user runs `ax pull sandbox/{main}`",
             dir.display()
         ),
         None => "/workspace starts empty".into(),
@@ -83,7 +84,7 @@ pub(super) fn list() -> serde_json::Result<Vec<rmcp::model::Tool>> {
             "Runs a shell command in a sandbox, in /workspace, and returns its output and the number of this step. Files \
              last from call to call; the working folder and shell variables do not. Edits of the user's folder are \
              first brought into main, though not into a fork.",
-            json!({"command": text("For sh -c."), "timeout_seconds": number(&format!("By default, {DEFAULT_TIMEOUT}."))}),
+            json!({"command": text("For bash, or for sh where there is none."), "timeout_seconds": number(&format!("By default, {DEFAULT_TIMEOUT}."))}),
             &["command"],
         ),
         tool(
@@ -107,28 +108,20 @@ pub(super) fn list() -> serde_json::Result<Vec<rmcp::model::Tool>> {
         tool(
             "fork",
             "Makes a new sandbox with another's files, as they are or as they were after an earlier step. It copies \
-             nothing, so use it to try alternatives or to undo. Processes are not forked.",
+             nothing, so use it to try alternatives. Processes are not forked.",
             json!({"name": text("The new sandbox's name."), "step": number("By default, the latest. 0 is the start.")}),
             &["name"],
+        ),
+        tool(
+            "rewind",
+            "Undoes: puts back a sandbox's files as they were after an earlier step, and ends its processes. This is a \
+             step too, so the later steps are kept, and another rewind can return to them.",
+            json!({"step": number("0 is the start.")}),
+            &["step"],
         ),
     ]
     .into_iter()
     .collect()
-}
-
-/// Returns `text`, or only its start and end if it is longer than a model is shown.
-pub(super) fn ends(text: &str) -> String {
-    if text.len() <= SHOWN_BYTES {
-        return text.into();
-    }
-    let (head, tail) =
-        (text.floor_char_boundary(SHOWN_BYTES / 2), text.ceil_char_boundary(text.len() - SHOWN_BYTES / 2));
-    format!(
-        "{}\n[{} bytes are left out. To see all, send the output to a file.]\n{}",
-        &text[..head],
-        tail - head,
-        &text[tail..]
-    )
 }
 
 /// Returns as much of `text` from `first_line` on as a model is shown at once, and says how to get the rest.

@@ -102,6 +102,6 @@ async fn follow(client: &Client, batch: &Document) -> Result<Code> {
             _ => bail!("{}: {why}", batch.reference()),
         }
     };
-    let ended = wait::until_ended(client, cases, selection.lists(client), None, None);
+    let ended = wait::until_ended(client, cases, selection.lists(client, &[]), None, None);
     tokio::try_join!(ended, settled).map(|(code, ())| code)
 }

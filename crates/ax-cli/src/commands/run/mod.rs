@@ -86,7 +86,7 @@ impl Args {
         if let Some(preset) = preset.as_ref().filter(|_| self.replay.is_none()) {
             self.model = preset.model(self.model)?;
         }
-        self.check_workspaces(client).await?;
+        self.sandbox.check_workspaces(client, &self.workspace).await?;
         let source = if self.detach || batch.is_some() { Source::Nothing } else { Source::detect() };
         let replay = self.replay.as_deref().map(Reference::parse).transpose()?;
         if self.model.as_ref().is_some_and(|model| !model.contains('/')) {
@@ -154,15 +154,6 @@ impl Args {
         if let Some(advice) = program.and_then(|program| mount_advice::advice(program, &profile)) {
             note!("Warning: the sandbox lacks the command. {advice}");
         }
-    }
-
-    /// Refuses a Workspace that does not exist. The Task would wait for it, but here the name is more likely a typo.
-    async fn check_workspaces(&self, client: &Client) -> Result<()> {
-        self.sandbox.check_workspace_paths(&self.workspace)?;
-        for Binding { name, .. } in &self.workspace {
-            Reference::parse(&format!("{}/{name}", Kind::Workspace))?.get(client).await?;
-        }
-        Ok(())
     }
 
     fn spec(&self, mut profile: Profile, source: Source) -> TaskSpec {

@@ -46,7 +46,7 @@ impl Place {
             let page = store.read(run, seq).await?;
             let Some(last) = page.last() else { break };
             seq = last.seq;
-            page.iter().for_each(|entry| history.apply(&entry.event, &self.volume, folder, &path));
+            page.iter().for_each(|entry| history.apply(entry, &self.volume, folder, &path));
         }
         history.end_at(self.now);
         Ok(history)

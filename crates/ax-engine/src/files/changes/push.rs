@@ -1,4 +1,4 @@
-//! Merges a user's edits and commits into a conversation that is between turns.
+//! Merges a user's edits and commits into a Sandbox, or into a conversation that is between turns.
 
 use std::collections::HashSet;
 use std::path::PathBuf;
@@ -12,6 +12,7 @@ use ax_store::Record;
 use super::{Receipt, Workspace};
 use crate::error::{Error, Result, blocking};
 use crate::files::RunFiles;
+use crate::sandboxes;
 
 pub struct Push {
     pub folder: String,
@@ -90,10 +91,17 @@ impl RunFiles {
         let Push { folder, snapshot, receipts, kept, known_commits } = push;
         let run = self.runs.open(record);
         let is_busy = async || Ok::<_, Error>(run.lock().await?.open_turn().is_some());
-        if record.name.kind != Kind::Conversation || is_busy().await? {
+        if record.name.kind == Kind::Task || is_busy().await? {
             return Ok(Pushed::default());
         }
-        let locked = self.hosts.lock_for_client(&run).await?;
+        let (entered, locked);
+        let host = if record.name.kind == Kind::Sandbox {
+            entered = sandboxes::enter_without_id(&run).await?;
+            &entered.host
+        } else {
+            locked = self.hosts.lock_for_client(&run).await?;
+            &locked.host
+        };
         let workspace =
             Workspace::as_logged(self, record, &folder).await?.with_receipts(self, record, &folder, receipts).await?;
         let Edits { mut files, committed, repositories } = workspace.edits(snapshot).await?;
@@ -102,7 +110,7 @@ impl RunFiles {
             return Ok(Pushed::default());
         }
         let mut pushed = Pushed::default();
-        for (change, fate) in locked.host.files().merge(workspace.path.as_ref(), files.clone()).await? {
+        for (change, fate) in host.files().merge(workspace.path.as_ref(), files.clone()).await? {
             match fate {
                 Ok(Merged::Present) => {}
                 Ok(Merged::Taken | Merged::Combined) => pushed.taken.push(change.path),
@@ -124,7 +132,7 @@ impl RunFiles {
             ))
         })
         .await?;
-        let fates = locked.host.files().merge(workspace.path.as_ref(), update.changes).await?;
+        let fates = host.files().merge(workspace.path.as_ref(), update.changes).await?;
         let _pin = self.store.pin(&record.name.atespace, base);
         drop(hold);
         (pushed.moved, pushed.diverged) = (update.moved, update.diverged);
@@ -140,7 +148,7 @@ impl RunFiles {
             before: Some(before),
             receipt: String::new(),
         };
-        run.save_files_with(&locked.host, Some(synced)).await?;
+        run.save_files_with(host, Some(synced)).await?;
         Ok(pushed)
     }
 }

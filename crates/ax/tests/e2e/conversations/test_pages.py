@@ -70,6 +70,22 @@ def test_a_live_run_is_approved_forked_and_compared(ax, page):
         expect(page.locator(".patch .plus")).to_have_text("+second")
 
 
+def test_a_sandbox_shows_its_commands_their_files_and_its_rewinds(ax, page):
+    ax.run("create", "sandbox", "box")
+    ax.run("ssh", "box", "--", "sh", "-c", 'echo "$0" | tee note; exit 3', HOSTILE, code=3)
+    page.goto(f"http://{ax.address}/#/?kind=sandbox")
+    page.get_by_role("link", name="sandbox/box").click()
+    row(page, "exit 3").click()
+    expect(page.locator(".detail pre.output")).to_have_text(HOSTILE)
+    expect(page.locator(".patch .plus")).to_have_text(f"+{HOSTILE}")
+    ax.run("rewind", "box", "--to", "1")
+    row(page, "to event 1").click()
+    expect(page.locator(".patch .minus")).to_have_text(f"-{HOSTILE}")
+    expect(row(page, "Files saved")).to_have_count(0)
+    page.get_by_role("link", name="Commands").click()
+    expect(page.locator(".entry.command")).to_contain_text(["exit 3"])
+
+
 def test_the_fleet_is_live_and_tasks_are_controlled(ax, page):
     page.goto(f"http://{ax.address}/")
     expect(page.get_by_text("Nothing has run yet")).to_be_visible()

@@ -1,1 +1,3 @@
 //! Sandboxes: runs that wait for commands.
+
+mod cli;
