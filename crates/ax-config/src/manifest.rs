@@ -24,7 +24,7 @@ use ax_core::resource::{API_VERSION, Kind, Name};
 
 use crate::yaml::{self, Field, File, Position};
 use node::Node;
-pub use spec::{budget, conversation_spec, task_spec};
+pub use spec::{budget, conversation_spec, copies, task_spec};
 
 /// YAML or JSON that holds manifests.
 pub struct Source {
@@ -179,6 +179,10 @@ fn read_kind(document: &mut Field<'_>) -> Option<(Kind, &'static [keys::Key])> {
     let kind = document.take("kind");
     if kind.json() == "Conversation" {
         kind.error("cannot be Conversation; start one with `ax exec`, or bring one in with `ax import`");
+        return None;
+    }
+    if kind.json() == "Snapshot" {
+        kind.error("cannot be Snapshot; make one from a run with `ax snapshot`");
         return None;
     }
     kind.required().choice(&keys::KINDS.map(|(name, kind, keys)| (name, (kind, keys))))

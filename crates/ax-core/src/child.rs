@@ -8,6 +8,7 @@ use crate::Timestamp;
 use crate::event::JobEvent::ModelChosen;
 use crate::event::{Creation, Event, Files, Parent, Preparation, WorkspaceDefaults};
 use crate::id::RunId;
+use crate::manifest::SnapshotSettings;
 use crate::quantity::{Quantity, Span};
 use crate::resource::{Kind, Name, Tags};
 use crate::spec::{Budget, Limits, TaskSpec};
@@ -34,7 +35,7 @@ const OWN: [&str; 14] = [
 ];
 /// The keys that a child takes from its parent. Another value would make the server fetch or run something that the
 /// parent was not given.
-const INHERITED: [&str; 3] = ["image", "workspaces", "sandbox"];
+const INHERITED: [&str; 4] = ["image", "snapshot", "workspaces", "sandbox"];
 
 /// A Task's request to create a child.
 pub struct ChildRequest {
@@ -120,6 +121,16 @@ impl State {
     ) -> Vec<Event> {
         let summary = &self.summary;
         let mut spec = request.spec.clone();
+        let (files, has_files) = match (request.copies_files, spec.profile.snapshot.is_empty()) {
+            // The child's command starts anew, and must not meet the temporary files of its parent's.
+            (true, _) => (self.with_first_tmp(files), true),
+            (false, false) => (self.given_files.clone(), true),
+            (false, true) => (files, false),
+        };
+        let snapshot = self.snapshot.clone().map(|snapshot| SnapshotSettings {
+            working_folder: if has_files { snapshot.working_folder } else { String::new() },
+            ..snapshot
+        });
         (spec.profile.image, spec.profile.sandbox) =
             (summary.spec.profile.image.clone(), summary.spec.profile.sandbox.clone());
         spec.workspaces = if request.copies_files { summary.spec.workspaces.clone() } else { Vec::new() };
@@ -169,6 +180,7 @@ impl State {
                 trace: Some(self.trace_context(id)),
             }),
             draws_on: Some(id),
+            snapshot,
             idempotency_key: request.digest(),
             ..Creation::new(Kind::Task, Tags::default(), spec)
         };
@@ -241,6 +253,7 @@ mod tests {
         assert_eq!(check(&json!(parent.summary.spec)), Ok(()));
         for (key, value) in [
             ("image", json!("b")),
+            ("snapshot", json!("s")),
             ("workspaces", json!([{"name": "w"}])),
             ("mounts", json!([{"path": "/opt/link"}])),
             ("copies", json!([{"path": "/opt", "to": "/opt"}])),

@@ -257,8 +257,9 @@ impl Event {
         let synced = if let Self::Synced { base, before, .. } = self { [Some(*base), *before] } else { [None; 2] };
         let taken = if let Self::SnapshotTaken { files } = self { Some(files) } else { None };
         let output = if let Self::OutputStored(chunk) = self { Some(chunk.snapshot) } else { None };
+        let home = if let Self::Forked(fork) = self { fork.home } else { None };
         let files = self.files().or(taken).into_iter().flat_map(Files::values).copied();
-        files.chain(synced.into_iter().flatten()).chain(output)
+        files.chain(synced.into_iter().flatten()).chain(output).chain(home)
     }
 
     /// The snapshots that earlier events name, and that need not be kept from now on.
@@ -280,6 +281,7 @@ impl Event {
                 rewind.files.values_mut().collect()
             }
             Self::OutputStored(chunk) => vec![&mut chunk.snapshot],
+            Self::Forked(fork) => fork.home.iter_mut().collect(),
             _ => Vec::new(),
         }
     }

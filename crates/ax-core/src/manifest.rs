@@ -7,6 +7,7 @@ mod grant;
 mod mcp;
 mod model;
 mod secret;
+mod snapshot;
 #[cfg(test)]
 mod tests;
 mod validate;
@@ -21,6 +22,7 @@ pub use mcp::{Ask, MCP_FILE, Mcp, McpEgress, McpRegistry, McpServer, ToolApprova
 pub use model::{ModelHeader, ModelSpec};
 pub use secret::SecretData;
 use serde::{Deserialize, Serialize, Serializer};
+pub use snapshot::{SnapshotSettings, SnapshotSpec};
 pub use warning::{Warning, warnings};
 pub use workspace::{File, Local, Registry, Setup, Skills, WorkspaceSpec};
 
@@ -45,6 +47,7 @@ pub enum Body {
     Gateway(GatewaySpec),
     Model(ModelSpec),
     Secret(SecretData),
+    Snapshot(SnapshotSpec),
 }
 
 impl Manifest {
@@ -56,6 +59,7 @@ impl Manifest {
             Body::Gateway(_) => Kind::Gateway,
             Body::Model(_) => Kind::Model,
             Body::Secret(_) => Kind::Secret,
+            Body::Snapshot(_) => Kind::Snapshot,
         }
     }
 
@@ -108,6 +112,7 @@ impl Serialize for Manifest {
             Gateway { spec: &'a GatewaySpec },
             Model { spec: &'a ModelSpec },
             Secret(&'a SecretData),
+            Snapshot { spec: &'a SnapshotSpec },
         }
 
         let content = match &self.body {
@@ -116,6 +121,7 @@ impl Serialize for Manifest {
             Body::Gateway(spec) => Content::Gateway { spec },
             Body::Model(spec) => Content::Model { spec },
             Body::Secret(data) => Content::Secret(data),
+            Body::Snapshot(spec) => Content::Snapshot { spec },
         };
         Document { api_version: API_VERSION, kind: self.kind(), metadata: &self.metadata, content }
             .serialize(serializer)
@@ -130,6 +136,7 @@ enum Owned {
     Workspace(Box<Specified<WorkspaceSpec>>),
     Gateway(Specified<GatewaySpec>),
     Model(Specified<ModelSpec>),
+    Snapshot(Specified<SnapshotSpec>),
     Secret {
         metadata: Metadata,
         #[serde(flatten)]
@@ -153,6 +160,7 @@ impl From<Owned> for Manifest {
             Owned::Gateway(gateway) => (gateway.metadata, Body::Gateway(gateway.spec)),
             Owned::Model(model) => (model.metadata, Body::Model(model.spec)),
             Owned::Secret { metadata, data } => (metadata, Body::Secret(data)),
+            Owned::Snapshot(snapshot) => (snapshot.metadata, Body::Snapshot(snapshot.spec)),
         };
         Self { metadata, body }
     }

@@ -21,11 +21,20 @@ pub enum Kind {
     Gateway,
     Model,
     Secret,
+    Snapshot,
 }
 
 impl Kind {
-    pub const ALL: [Self; 7] =
-        [Self::Task, Self::Sandbox, Self::Conversation, Self::Workspace, Self::Gateway, Self::Model, Self::Secret];
+    pub const ALL: [Self; 8] = [
+        Self::Task,
+        Self::Sandbox,
+        Self::Conversation,
+        Self::Workspace,
+        Self::Gateway,
+        Self::Model,
+        Self::Secret,
+        Self::Snapshot,
+    ];
 
     pub const RUNS: [Self; 3] = [Self::Task, Self::Sandbox, Self::Conversation];
 
@@ -39,6 +48,7 @@ impl Kind {
             Self::Gateway => "gateway",
             Self::Model => "model",
             Self::Secret => "secret",
+            Self::Snapshot => "snapshot",
         }
     }
 

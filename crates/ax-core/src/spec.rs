@@ -17,6 +17,9 @@ pub const WORKSPACE: &str = "/workspace";
 /// The home folder of a sandbox's user, where copies are put.
 pub const HOME: &str = "/home/agent";
 
+/// A sandbox's folder for temporary files.
+pub const TMP: &str = "/tmp";
+
 /// Among a run's files, the volume that holds its changes to its image.
 pub const ROOT: &str = "/";
 
@@ -27,6 +30,9 @@ pub struct Profile {
     /// Empty for the host's /usr.
     #[serde(skip_serializing_if = "is_default")]
     pub image: String,
+    /// The name of a Snapshot that has the run's first files and its image, or empty.
+    #[serde(skip_serializing_if = "is_default")]
+    pub snapshot: String,
     #[serde(skip_serializing_if = "is_default")]
     pub env: Vec<Variable>,
     #[serde(skip_serializing_if = "is_default")]
@@ -68,6 +74,11 @@ impl Profile {
             self.env.retain(|earlier| earlier.name != name);
             self.env.push(Variable { name, value });
         }
+    }
+
+    /// Adds copies, without their uploads. Earlier ones stay listed, since a copy from the host makes a run the owner's.
+    pub fn add_copies(&mut self, copies: &[HostCopy]) {
+        self.copies.extend(copies.iter().map(|copy| HostCopy { snapshot: None, ..copy.clone() }));
     }
 
     pub fn has_network(&self) -> bool {

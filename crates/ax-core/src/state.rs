@@ -6,6 +6,7 @@ mod next;
 mod open_calls;
 mod saving;
 mod subagent;
+mod tmp;
 
 use self::approval::Approvals;
 pub use self::approval::Hold;
@@ -18,16 +19,17 @@ use crate::batch::Batch;
 use crate::conversation::{Conversation, SKILLS, Turn};
 use crate::event::BatchEvent::BatchPlanned;
 use crate::event::ConversationEvent::{SkillsFound, TurnEnded};
-use crate::event::JobEvent::{Ended, ModelChosen};
+use crate::event::JobEvent::{Ended, ModelChosen, Started};
 use crate::event::{Creation, Entry, Event, Files, ModelSettings, Outcome, Reason};
 use crate::folders::Folders;
-use crate::id::{RunId, Seq};
+use crate::id::{RunId, Seq, SnapshotId};
 use crate::job::{self, Job};
+use crate::manifest::SnapshotSettings;
 use crate::output::Stored;
 use crate::refusal::Refusal;
 use crate::resource::Kind;
 use crate::sandbox::Sandbox;
-use crate::spec::Recovery;
+use crate::spec::{HOME, Recovery, TMP};
 use crate::summary::{Phase, Summary};
 use crate::task::{Recording, Task};
 use crate::trace::Context;
@@ -63,7 +65,11 @@ pub struct State {
     /// While the run waits for its Workspaces to be prepared, the event with which that wait began.
     pub preparing: Option<Seq>,
     /// The files that the run was created with.
-    given_files: Files,
+    pub(crate) given_files: Files,
+    /// What `/tmp` held when a Task's command first started.
+    first_tmp: Option<SnapshotId>,
+    /// Set if the run has its first files and its image from a Snapshot.
+    pub snapshot: Option<SnapshotSettings>,
     /// Where a Task's model calls go, once that is chosen.
     pub model: Option<ModelSettings>,
     /// The names of the models that a fork's source runs used, and that `model` replaces.
@@ -74,6 +80,10 @@ pub struct State {
     open_calls: OpenCalls,
     /// The forks that were made to share this run's budget. Some may have been deleted since, or been given their own.
     pub budget_forks: Vec<RunId>,
+}
+
+fn pinned_image(snapshot: Option<&SnapshotSettings>) -> Option<String> {
+    snapshot.map(|snapshot| snapshot.image_digest.clone())
 }
 
 impl State {
@@ -91,13 +101,15 @@ impl State {
             first_files: creation.files.clone(),
             forked_files: Files::new(),
             replaced_models: Vec::new(),
-            prepared: None,
+            prepared: pinned_image(creation.snapshot.as_ref()),
             folders: Folders::new(creation),
             output: Stored::default(),
             workspaces: Vec::new(),
             bound: false,
             preparing: None,
             given_files: creation.files.clone(),
+            first_tmp: None,
+            snapshot: creation.snapshot.clone(),
             model: None,
             approvals: Approvals::default(),
             open_calls: OpenCalls::default(),
@@ -110,7 +122,11 @@ impl State {
         if matches!(&entry.event, Event::Updated { spec, .. } if self.summary.is_redefined_by(spec)) {
             self.model = None;
             (self.files, self.first_files) = (self.given_files.clone(), self.given_files.clone());
-            (self.prepared, self.bound, self.workspaces) = (None, false, Vec::new());
+            (self.prepared, self.bound, self.workspaces) = (pinned_image(self.snapshot.as_ref()), false, Vec::new());
+        }
+        let is_start = matches!(entry.event, Event::Job(Started));
+        if is_start && self.starts_over() {
+            self.files = self.with_first_tmp(self.files.clone());
         }
         self.summary.apply(entry);
         self.preparing = match entry.event {
@@ -138,13 +154,17 @@ impl State {
         if let Some(files) = entry.event.files() {
             self.files.clone_from(files);
         }
-        if matches!(entry.event, Event::Forked(_)) {
+        if is_start && self.summary.status.attempts == 1 {
+            self.first_tmp = self.files.get(TMP).copied();
+        }
+        if let Event::Forked(fork) = &entry.event {
             // A fork runs a durable step's command again, and so starts on the files from before it.
             let repeats_step = self.open_turn().is_some_and(|turn| turn.agent.settings().is_none());
             if let Some(files) = self.saving.provisional.take().filter(|_| !repeats_step) {
                 self.files = files;
             }
-            self.forked_files = self.files_to_start_on().clone();
+            self.files.extend(fork.home.map(|home| (HOME.into(), home)));
+            self.forked_files = self.files_to_start_on();
         }
         if let Event::Prepared(preparation) = &entry.event {
             if preparation.bound {
@@ -228,12 +248,16 @@ impl State {
     }
 
     /// The files of the next sandbox.
-    pub fn files_to_start_on(&self) -> &Files {
+    pub fn files_to_start_on(&self) -> Files {
         // Setup never runs over what an interrupted attempt left.
         if self.summary.stage.is_some() && self.summary.kind == Kind::Task {
-            return &self.given_files;
+            return self.given_files.clone();
         }
-        self.recording().and_then(Recording::first_files).filter(|_| self.replays()).unwrap_or(&self.files)
+        match self.recording().and_then(Recording::first_files).filter(|_| self.replays()) {
+            Some(first) => first.clone(),
+            None if self.starts_over() => self.with_first_tmp(self.files.clone()),
+            None => self.files.clone(),
+        }
     }
 
     /// The span of the Task, or of the conversation's open turn. `run` is this run's id.

@@ -110,7 +110,7 @@ impl Summary {
             need: Need::Nothing,
             private_network: creation.private_network,
             by_owner: creation.by_owner,
-            granted: false,
+            granted: creation.snapshot.as_ref().is_some_and(|snapshot| snapshot.owner_only),
             defaults: None,
             mcp_egress: McpEgress::default(),
             parent: creation.parent.clone(),

@@ -292,6 +292,9 @@ fn admit(caller: Caller, entry: &mut Entry, header: &Header, brought: &HashSet<S
         Event::Created(creation) => {
             (creation.parent, creation.draws_on, creation.stage) = (None, None, None);
             creation.by_owner &= caller == Caller::Owner;
+            if creation.snapshot.as_ref().is_some_and(|snapshot| snapshot.owners_image) {
+                caller.require_owner("import a run whose image was pulled for the owner")?;
+            }
             return caller.may_ask_for(&creation.spec.profile);
         }
         Event::BudgetShared { holder } => {

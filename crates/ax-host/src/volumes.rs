@@ -1,12 +1,14 @@
 //! A host's volumes: overlays that are restored from snapshots, and of which new snapshots are taken.
 
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use ax_core::event::Files;
 use ax_core::id::Atespace;
-use ax_core::spec::ROOT;
+use ax_core::spec::{ROOT, TMP};
 use ax_sandbox::{Spec, Volume};
 use ax_snapshot::{Layer, empty};
 use parking_lot::Mutex;
@@ -63,12 +65,16 @@ impl Volumes {
         let (space, owner) = (store.space(&host.atespace), store.owner);
         let (folder, by_path) = blocking(move || {
             std::fs::create_dir(folder.path())?;
-            let restore = |(path, base, snapshot, upper): (_, _, _, PathBuf)| {
+            let restore = |(path, base, snapshot, upper): (String, _, _, PathBuf)| {
                 let layer = match base {
                     Some(base) => Layer::restore(&space, base, snapshot, &upper, owner),
                     None => Layer::restore_changes(&space, snapshot, &upper, owner),
-                };
-                Ok((path, layer?.with_writer_probe(ax_sandbox::may_be_open_for_writing)))
+                }?;
+                // A snapshot does not hold the mode of its root.
+                if path == TMP {
+                    std::fs::set_permissions(&upper, Permissions::from_mode(0o1777))?;
+                }
+                Ok((path, layer.with_writer_probe(ax_sandbox::may_be_open_for_writing)))
             };
             wanted.into_iter().map(restore).collect::<Result<Vec<_>>>().map(|layers| (folder, layers))
         })

@@ -87,7 +87,7 @@ pub struct Record {
     pub summary: Arc<Summary>,
 }
 
-/// A Workspace, Gateway, Model or Secret.
+/// A Workspace, Gateway, Model, Secret or Snapshot.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Resource {
@@ -106,12 +106,14 @@ pub struct Resource {
 }
 
 impl Resource {
-    fn snapshots(&self) -> impl Iterator<Item = SnapshotId> {
+    /// The stored files that it names, and that therefore have to be kept.
+    pub fn snapshots(&self) -> impl Iterator<Item = SnapshotId> {
         let uploaded = match &self.manifest.body {
             Body::Workspace(workspace) => workspace.local.as_ref().and_then(|local| local.snapshot),
             _ => None,
         };
-        self.files.into_iter().chain(uploaded)
+        let named = if let Body::Snapshot(snapshot) = &self.manifest.body { Some(&snapshot.volumes) } else { None };
+        self.files.into_iter().chain(uploaded).chain(named.into_iter().flat_map(|volumes| volumes.values().copied()))
     }
 }
 

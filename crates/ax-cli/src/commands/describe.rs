@@ -161,6 +161,7 @@ fn spec_fields(out: &mut Description, spec: &TaskSpec) {
     let (profile, resources) = (&spec.profile, &spec.profile.resources);
     out.field("Gateway", cell(profile.gateway.as_ref().map(|gateway| &gateway.name)));
     out.list("Workspaces", spec.workspaces.iter().map(|bound| format!("{} at {}", bound.name, bound.effective_path())));
+    out.field("Snapshot", &profile.snapshot);
     out.field("Image", &profile.image);
     out.field("Command", text::command(&spec.command));
     // Values are left out, since people pass tokens this way.
@@ -211,6 +212,14 @@ fn resource_fields(out: &mut Description, body: Body) {
             out.list("Headers", spec.headers.iter().map(|header| header.name.clone()));
             out.list("Parameters", spec.parameters.iter().map(|(key, value)| format!("{key}={value}")));
             out.field("Secret Key", cell(spec.secret_key.map(|secret| format!("{}/{}", secret.name, secret.key))));
+        }
+        Body::Snapshot(spec) => {
+            out.field("Source", format!("{} at {}", spec.source, spec.seq));
+            out.list("Volumes", spec.volumes.into_keys());
+            out.field("Size", columns::size(spec.bytes));
+            out.field("Image", spec.image);
+            out.field("Image Digest", spec.settings.image_digest);
+            out.field("Working Folder", spec.settings.working_folder);
         }
         Body::Secret(data) => out.list("Keys", data.keys),
         Body::Task(_) | Body::Sandbox(_) => {}

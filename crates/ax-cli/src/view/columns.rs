@@ -25,6 +25,7 @@ fn own_headings(kind: Kind) -> (&'static [&'static str], &'static [&'static str]
         Kind::Gateway => (&["LISTENERS", "EGRESS-HOSTS"], &[]),
         Kind::Model => (&["PROVIDER", "MODEL"], &["BASE-URL"]),
         Kind::Secret => (&["KEYS"], &[]),
+        Kind::Snapshot => (&["SOURCE", "SEQ", "SIZE"], &["IMAGE"]),
     }
 }
 
@@ -79,9 +80,17 @@ fn resource_cells(body: Body) -> (Vec<String>, Vec<String>) {
             let model = if spec.model.is_empty() { spec.provider.default_model().into() } else { spec.model };
             (vec![spec.provider.to_string(), model], vec![spec.base_url])
         }
+        Body::Snapshot(spec) => (vec![spec.source, spec.seq.to_string(), size(spec.bytes)], vec![spec.image]),
         Body::Secret(data) => (vec![joined(data.keys.into_iter().collect())], Vec::new()),
         Body::Task(_) | Body::Sandbox(_) => Default::default(),
     }
+}
+
+/// Returns a size in the largest unit of which there are ten, rounded up.
+pub(crate) fn size(bytes: u64) -> String {
+    let unit = [(30, "GiB"), (20, "MiB"), (10, "KiB")].into_iter().find(|(shift, _)| bytes >> shift >= 10);
+    let (shift, unit) = unit.unwrap_or((0, "B"));
+    format!("{} {unit}", bytes.div_ceil(1 << shift))
 }
 
 pub(crate) fn host(rule: &HostRule) -> String {

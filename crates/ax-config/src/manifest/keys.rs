@@ -116,24 +116,23 @@ pub(super) const BUDGET: Shape = Map(&[
     Key("costUSD", Number, ""),
 ]);
 
+pub(super) const COPIES: Shape = List(&Map(&[
+    Key("path", HostPath, "On the host. Owner only."),
+    Key("text", Text, "The content, in place of a path."),
+    Key("to", Text, "Below /home/agent."),
+    SNAPSHOT,
+]));
+
 pub(super) const TASK: Shape = Map(&[
     Key("command", STRINGS, "A program and its arguments. No shell reads them."),
     IMAGE,
+    Key("snapshot", Text, "A Snapshot in the same atespace, which has the first files and the image."),
     Key("env", List(&Map(&[Key("name", Text, ""), Key("value", Text, "")])), "Variables for the command."),
     RESOURCES,
     Key("workspaces", List(&BINDING), "The command starts in the first. A path is /workspace/NAME by default."),
     Key("mounts", List(&Map(&[Key("path", HostPath, "")])), "Host paths, read-only at the same path. Owner only."),
     Key("searchPath", STRINGS, "Folders that come before the rest of PATH."),
-    Key(
-        "copies",
-        List(&Map(&[
-            Key("path", HostPath, "On the host. Owner only."),
-            Key("text", Text, "The content, in place of a path."),
-            Key("to", Text, "Below /home/agent."),
-            SNAPSHOT,
-        ])),
-        "Files to put into the sandbox's home folder.",
-    ),
+    Key("copies", COPIES, "Files to put into the sandbox's home folder."),
     Key("gateway", REFERENCE, "Without one there is no network."),
     Key("allow", STRINGS, "HOST[:PORT] rules that need no Gateway."),
     Key("model", Map(&[Key("name", Text, "A Model, or PROVIDER/NAME.")]), "Reached through the gateway."),

@@ -1,9 +1,9 @@
-//! Reads a `spec`, or its budget, that a request carries on its own. The rules and errors are those of a manifest.
+//! Reads a `spec`, or its budget or copies, that a request carries on its own. The rules and errors are those of a manifest.
 
 use ax_core::id::ParseError;
 use ax_core::manifest::Problem;
 use ax_core::resource::Tags;
-use ax_core::spec::{Budget, Profile, TaskSpec};
+use ax_core::spec::{Budget, HostCopy, Profile, TaskSpec};
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
@@ -32,6 +32,12 @@ pub fn conversation_spec(json: &str) -> Result<TaskSpec, ParseError> {
 pub fn budget(json: &str) -> Result<Budget, ParseError> {
     let part = Part { request_field: "budget_json", path: "spec.budget", shape: &keys::BUDGET, rewrite: |_| {} };
     part.read(json, |budget: &Budget| Profile { budget: budget.clone(), ..Profile::default() }.validate())
+}
+
+/// Reads a `spec.copies` from JSON. Empty text is no copies.
+pub fn copies(json: &str) -> Result<Vec<HostCopy>, ParseError> {
+    let part = Part { request_field: "copies_json", path: "spec.copies", shape: &keys::COPIES, rewrite: |_| {} };
+    part.read(json, |copies: &Vec<HostCopy>| Profile { copies: copies.clone(), ..Profile::default() }.validate())
 }
 
 /// A part of a Task's manifest.

@@ -1,12 +1,15 @@
 //! What a run starts with, and where it comes from.
 
+use std::path::Path;
+
 use serde::{Deserialize, Serialize};
 
 use super::{Agent, Files};
-use crate::id::RunId;
+use crate::id::{RunId, SnapshotId};
+use crate::manifest::{SnapshotSettings, SnapshotSpec};
 use crate::message::is_default;
 use crate::resource::{Condition, Kind, Tags};
-use crate::spec::{Resources, TaskSpec};
+use crate::spec::{Resources, TaskSpec, WORKSPACE};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -37,6 +40,9 @@ pub struct Creation {
     pub draws_on: Option<RunId>,
     #[serde(rename = "step", default, skip_serializing_if = "is_default")]
     pub stage: Option<StageId>,
+    /// Set if the run has its files and its image from a Snapshot.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub snapshot: Option<SnapshotSettings>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub idempotency_key: String,
 }
@@ -56,8 +62,29 @@ impl Creation {
             parent,
             draws_on: None,
             stage: None,
+            snapshot: None,
             idempotency_key,
         }
+    }
+
+    /// Gives a new run the files and the image of `snapshot`. The error names the key that does not go with them.
+    pub fn start_from(&mut self, snapshot: &SnapshotSpec) -> Result<(), String> {
+        let profile = &mut self.spec.profile;
+        let name = format!("snapshot/{}", profile.snapshot);
+        let is_covered = |path: &Path| snapshot.volumes.keys().any(|volume| path == Path::new(volume));
+        if !profile.image.is_empty() && profile.image != snapshot.image {
+            let own = if snapshot.image.is_empty() { "the host's /usr" } else { &snapshot.image };
+            return Err(format!("spec.image: the files of {name} were made on {own}; leave the image out"));
+        } else if self.files.contains_key(WORKSPACE) {
+            return Err(format!("{name} has the files of {WORKSPACE}, so no folder can be sent; leave out --dir"));
+        } else if let Some(mount) = profile.mounts.iter().find(|mount| is_covered(&mount.path)) {
+            return Err(format!("spec.mounts: {name} has its own {}; mount a path below it", mount.path.display()));
+        } else if !profile.sandbox.runner.is_empty() && snapshot.image.is_empty() {
+            return Err(format!("spec.sandbox.runner: a runner is a program in an image, and {name} has none"));
+        }
+        profile.image.clone_from(&snapshot.image);
+        (self.files, self.snapshot) = (snapshot.volumes.clone(), Some(snapshot.settings.clone()));
+        Ok(())
     }
 }
 
@@ -121,6 +148,9 @@ pub struct Fork {
     /// The fork is a Task with a new command, which starts on the files at the fork point and replays nothing.
     #[serde(default, skip_serializing_if = "is_default")]
     pub afresh: bool,
+    /// The home folder that the fork starts on, if it was given copies.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub home: Option<SnapshotId>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub idempotency_key: String,
 }

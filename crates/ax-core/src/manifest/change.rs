@@ -9,7 +9,15 @@ const CHANGEABLE: [&str; 6] = ["suspend", "budget", "retry", "notify", "idle", "
 
 impl TaskSpec {
     pub fn check_change(old: &Self, new: &Self, started: bool) -> Result<(), String> {
-        if !started && old.profile.copies != new.profile.copies {
+        let start = |spec: &Self| {
+            (!spec.profile.snapshot.is_empty()).then(|| (spec.profile.snapshot.clone(), spec.profile.image.clone()))
+        };
+        if !started && start(old) != start(new) {
+            return Err(
+                "spec.snapshot, with its image, is read when a run is created; delete the run and apply it again"
+                    .into(),
+            );
+        } else if !started && old.profile.copies != new.profile.copies {
             return Err("spec.copies is read when a Task is created; delete the Task and apply it again".into());
         } else if !started || *old == (Self { suspend: old.suspend, ..new.clone() }) {
             return Ok(());

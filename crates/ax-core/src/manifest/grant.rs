@@ -35,6 +35,7 @@ impl Manifest {
             Body::Workspace(workspace) if workspace.git.iter().any(is_local) => Some("a folder in spec.git"),
             Body::Workspace(workspace) => is_on_host(&workspace.image).then_some("spec.image"),
             Body::Model(model) => (!model.base_url.is_empty()).then_some("spec.baseUrl"),
+            Body::Snapshot(snapshot) => snapshot.settings.owner_only.then_some("spec.ownerOnly"),
             Body::Gateway(_) | Body::Secret(_) => None,
         }
     }
@@ -46,7 +47,7 @@ impl Manifest {
             Body::Gateway(gateway) => !gateway.egress.allowlist.hosts.is_empty(),
             Body::Model(model) => model.secret_key.is_some(),
             Body::Workspace(workspace) => workspace.has_stages() || !workspace.mcp.servers.is_empty(),
-            Body::Task(_) | Body::Sandbox(_) | Body::Secret(_) => false,
+            Body::Task(_) | Body::Sandbox(_) | Body::Secret(_) | Body::Snapshot(_) => false,
         }
     }
 }

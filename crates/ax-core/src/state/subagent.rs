@@ -6,7 +6,7 @@ use crate::event::{Agent, Creation, Event, Parent, Preparation, TurnStart};
 use crate::id::RunId;
 use crate::message::Message;
 use crate::resource::Kind;
-use crate::spec::{Binding, Budget, HOME, ROOT, WORKSPACE};
+use crate::spec::{Binding, Budget, HOME, ROOT, TMP, WORKSPACE};
 
 pub struct SubAgent {
     pub agent: Agent,
@@ -33,6 +33,14 @@ impl State {
         child.files = self.files.clone().into_iter().filter(|(path, _)| path == WORKSPACE).collect();
         let copied_home = self.first_files.get(HOME).filter(|_| !child.spec.profile.copies.is_empty());
         child.files.extend(copied_home.map(|home| (HOME.into(), *home)));
+        if self.snapshot.is_some() {
+            // It gets the Snapshot's workspaces as they are now, and its other volumes as they were at the start.
+            for (path, &first) in &self.given_files {
+                let now = self.files.get(path).filter(|_| ![HOME, TMP, ROOT].contains(&path.as_str()));
+                child.files.insert(path.clone(), now.copied().unwrap_or(first));
+            }
+            child.snapshot.clone_from(&self.snapshot);
+        }
         child.folder = self.folders.given().into();
         child.private_network = summary.private_network;
         // It draws on this conversation's budget, and has no limit of its own but for the time of its turn.

@@ -11,6 +11,7 @@ use crate::event::TaskEvent::{
 use crate::event::{Entry, Event, Files, Reason};
 use crate::id::{RunId, Seq};
 use crate::replay::{self, Request, Source};
+use crate::spec::HOME;
 
 /// An index of a Task's requests. Their bodies stay in the log.
 #[derive(Debug, Clone, Default)]
@@ -91,7 +92,10 @@ impl Recording {
                 self.rolled_back_after = None;
             }
             Event::Forked(fork) if fork.afresh => *self = Self::default(),
-            Event::Forked(_) => {
+            Event::Forked(fork) => {
+                if let (Some(first), Some(home)) = (&mut self.files, fork.home) {
+                    first.insert(HOME.into(), home);
+                }
                 self.calls.retain(|call| self.used.contains(&call.seq));
                 self.calls.iter_mut().for_each(|call| call.inherited = true);
             }

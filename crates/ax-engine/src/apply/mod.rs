@@ -1,6 +1,7 @@
 //! Applies manifests, all of them in one commit or none, and deletes resources.
 
 mod announce;
+mod snapshot;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
@@ -10,13 +11,14 @@ use ax_core::id::{RunId, SnapshotId};
 use ax_core::job;
 use ax_core::manifest::{Body, Manifest, WorkspaceSpec};
 use ax_core::message::Blob;
-use ax_core::resource::Name;
+use ax_core::resource::{Kind, Name};
 use ax_core::spec::{Profile, TaskSpec};
 use ax_core::summary::{Phase, Summary};
 use ax_host::FileStore;
 use ax_store::{Record, Resource, ServerId, Write};
 use futures::{StreamExt, stream};
 
+pub use self::snapshot::NewSnapshot;
 use crate::caller::Caller;
 use crate::clock::{new_id, now};
 use crate::error::{Error, Result, blocking};
@@ -115,7 +117,7 @@ impl Applier {
             let (id, stages) = (resource.id, &this.preparations.stages);
             stages.prune(id, 0).await?;
             let hold = this.files.hold();
-            if resource.files.is_some() {
+            if resource.snapshots().next().is_some() {
                 this.files.marks.add(&name.atespace)?;
             }
             this.runs.store.commit(vec![Write::Remove { id, version: resource.version }]).await?;
@@ -148,6 +150,9 @@ impl Applier {
 
     async fn plan(&self, caller: Caller, mut manifest: Manifest, id: RunId, dry_run: bool) -> Result<Planned> {
         let name = manifest.name();
+        if name.kind == Kind::Snapshot {
+            return Err(Error::Invalid(format!("{name} cannot be applied; make it from a run with `ax snapshot`")));
+        }
         caller.may_write(&manifest)?;
         if let Body::Task(TaskSpec { profile: Profile { image, .. }, .. })
         | Body::Sandbox(TaskSpec { profile: Profile { image, .. }, .. })
@@ -161,14 +166,19 @@ impl Applier {
         };
         let Some(record) = self.runs.store.find(&name).await? else {
             let mut creation = Creation::new(name.kind, manifest.metadata.tags, spec.clone());
+            self.requests.start_from_snapshot(caller, &name, &mut creation).await?;
             caller.sign(&mut creation);
-            // The pin can be dropped, because the hold in `apply_here` keeps the files until they are committed.
+            // The pins can be dropped, because the hold in `apply_here` keeps the files until they are committed.
             if !dry_run {
                 copies::seed(&self.files, &name, &mut creation).await?;
             }
             return Ok(Planned::CreateTask(id, name, Box::new(creation)));
         };
         copies::forget_snapshots(&mut spec.profile);
+        // The run has its Snapshot's image in its spec, where the manifest need not name it.
+        if !spec.profile.snapshot.is_empty() && spec.profile.image.is_empty() {
+            spec.profile.image.clone_from(&record.summary.spec.profile.image);
+        }
         budget::check_may_leave(&self.runs, caller, &record, &spec.profile.budget).await?;
         Ok(match update(caller, &record, &manifest)?.is_empty() {
             true => Planned::Keep(Applied::Task(Action::Unchanged, Some(record))),

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use ax_core::event::Files;
 use ax_core::id::{ObjectId, Seq};
 use ax_core::resource::Kind;
-use ax_core::spec::ROOT;
+use ax_core::spec::{HOME, ROOT};
 use ax_core::summary::Phase;
 use ax_host::FileStore;
 use ax_snapshot::{Item, Space};
@@ -98,8 +98,9 @@ impl RunFiles {
 
 /// Resolves `path` against `cwd` lexically, without looking at any file.
 fn absolute(cwd: &str, path: &[u8]) -> PathBuf {
-    let mut absolute = PathBuf::new();
-    for part in Path::new(cwd).join(OsStr::from_bytes(path)).components() {
+    let (path, mut absolute) = (Path::new(OsStr::from_bytes(path)), PathBuf::new());
+    let whole = path.strip_prefix("~").map_or_else(|_| Path::new(cwd).join(path), |below| Path::new(HOME).join(below));
+    for part in whole.components() {
         match part {
             Component::ParentDir => drop(absolute.pop()),
             part => absolute.push(part),

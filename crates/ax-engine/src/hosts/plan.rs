@@ -1,8 +1,10 @@
 //! Works out from a run's state what its host is started from.
 
+use std::path::Path;
+
 use ax_core::event::{Event, Files, Preparation, Reason};
 use ax_core::resource::{Condition, Kind, Name};
-use ax_core::spec::{HOME, Profile, ROOT, WORKSPACE};
+use ax_core::spec::{HOME, Profile, ROOT, TMP, WORKSPACE};
 use ax_core::state::State;
 use ax_host::{HostSpec, Provision};
 use ax_snapshot::empty;
@@ -20,8 +22,7 @@ pub(crate) struct Plan {
 
 /// The volumes of a run's host, each with its latest snapshot.
 pub(crate) fn volumes(state: &State) -> Files {
-    // A conversation keeps `/tmp`, since its host can be replaced without notice. A Task restarts as after a reboot.
-    let tmp = (state.summary.kind != Kind::Task).then_some("/tmp");
+    let tmp = has_own_tmp(state).then_some(TMP);
     let root = (!state.summary.profile().image.is_empty()).then_some(ROOT);
     let mut files = state.files.clone();
     for path in [WORKSPACE, HOME].into_iter().chain(tmp).chain(root) {
@@ -30,16 +31,34 @@ pub(crate) fn volumes(state: &State) -> Files {
     files
 }
 
+/// Whether `/tmp` is a volume even where the run's files do not have it yet.
+fn has_own_tmp(state: &State) -> bool {
+    let (summary, profile) = (&state.summary, state.summary.profile());
+    // A Task sees the `/tmp` of its image, and its changes there are among those to the root. A volume would hide them
+    // from a run that starts from its Snapshot.
+    if !profile.image.is_empty() && (summary.kind == Kind::Task || state.snapshot.is_some()) {
+        return false;
+    }
+    // Nobody gets the `/tmp` of a preparation's stage, and a clone may put a whole repository there.
+    let is_stage = summary.kind == Kind::Task && summary.stage.is_some();
+    let is_mounted = summary.kind.is_job() && profile.mounts.iter().any(|mount| mount.path == Path::new(TMP));
+    !is_stage && !is_mounted
+}
+
 /// Where a run's commands start, unless its image says otherwise.
 pub(crate) fn working_folder(state: &State) -> String {
-    state.summary.spec.workspaces.first().map_or(WORKSPACE.into(), |binding| binding.effective_path())
+    let inherited = state.snapshot.as_ref().map(|snapshot| snapshot.working_folder.clone()).filter(|it| !it.is_empty());
+    let bound = state.summary.spec.workspaces.first().map(|binding| binding.effective_path());
+    bound.or(inherited).unwrap_or_else(|| WORKSPACE.into())
 }
 
 impl Plan {
     pub(crate) fn of(name: &Name, state: &State) -> Self {
         let (summary, spec) = (&state.summary, &state.summary.spec);
-        let has_no_files =
-            spec.workspaces.is_empty() && state.first_files.get(WORKSPACE).is_none_or(|it| *it == empty());
+        let leaves_folder_to_image = match &state.snapshot {
+            Some(snapshot) => snapshot.working_folder.is_empty(),
+            None => spec.workspaces.is_empty() && state.first_files.get(WORKSPACE).is_none_or(|it| *it == empty()),
+        };
         let host = HostSpec {
             hostname: name.name.clone(),
             atespace: name.atespace.clone(),
@@ -47,10 +66,11 @@ impl Plan {
             files: volumes(state),
             lower_files: state.lower_files(),
             cwd: working_folder(state),
-            starts_in_image: summary.kind.is_job() && has_no_files,
+            starts_in_image: summary.kind.is_job() && leaves_folder_to_image,
             image_digest: state.prepared.clone().filter(|digest| !digest.is_empty()),
-            is_owners_image: match &summary.defaults {
-                Some(lent) if spec.profile.image.is_empty() => lent.owners_image,
+            is_owners_image: match (&state.snapshot, &summary.defaults) {
+                (Some(snapshot), _) => snapshot.owners_image,
+                (_, Some(lent)) if spec.profile.image.is_empty() => lent.owners_image,
                 _ => summary.private_network,
             },
             has_runner: !spec.profile.sandbox.runner.is_empty(),
@@ -73,6 +93,10 @@ impl Plan {
             && !state.replays()
             && state.summary.stage.is_none();
         host.memory = state.summary.memory;
+        // Earlier versions stored `/tmp` with a Task's memory, and not among its files.
+        if let Some(memory) = host.memory.as_mut().filter(|memory| memory.tmp != empty()) {
+            host.files.insert(TMP.into(), std::mem::replace(&mut memory.tmp, empty()));
+        }
         plan
     }
 

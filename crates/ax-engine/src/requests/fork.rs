@@ -8,7 +8,8 @@ use ax_core::event::ConversationEvent::{AgentReturned, AskedAgain, TurnEnded, Tu
 use ax_core::event::{self, Agent, Event};
 use ax_core::id::Seq;
 use ax_core::resource::Kind;
-use ax_core::spec::Budget;
+use ax_core::selector::Labels;
+use ax_core::spec::{Budget, HostCopy};
 use ax_store::Record;
 
 use super::Requests;
@@ -34,6 +35,10 @@ pub struct Fork {
     /// A new command for a Task. If it is empty, the fork keeps the source's.
     pub command: Vec<String>,
     pub env: BTreeMap<String, String>,
+    /// These are added to the source's labels.
+    pub labels: Labels,
+    /// These are laid over the fork's home folder.
+    pub copies: Vec<HostCopy>,
     /// With a limit on calls, the fork has its own budget and does not draw on its source's.
     pub budget: Budget,
 }
@@ -72,16 +77,20 @@ impl Requests {
         // Another agent would not know what the question is about.
         let question =
             asked_again(&last).filter(|_| fork.choice.agent.is_empty() && (agent.is_none() || asks_for_tool(&last)));
-        let (tags, key) = (source.summary.tags.clone(), fork.idempotency_key);
+        let (mut tags, key) = (source.summary.tags.clone(), fork.idempotency_key);
+        tags.labels.extend(fork.labels);
         // The spec is always stated, because the source may have had another budget at `seq`.
         let mut spec = source.summary.spec.clone();
         spec.profile.set_variables(fork.env);
+        spec.profile.add_copies(&fork.copies);
         let funding = Funding::of(&self.runs, caller, &source, &fork.budget).await?;
         agent.as_ref().or(previous.as_ref()).map(|agent| check_priced(&funding.limits, agent)).transpose()?;
         spec.profile.budget = funding.own();
         super::check_creation(caller, &name, &event::Creation::new(name.kind, tags.clone(), spec.clone()))?;
         let (from, spec, idempotency_key) = (source.name.name.clone(), Some(spec), key.clone());
-        let forked = event::Fork { source: from, mid_turn, tags, agent, spec, afresh: false, idempotency_key };
+        let mut forked =
+            event::Fork { source: from, mid_turn, tags, agent, spec, afresh: false, home: None, idempotency_key };
+        let _pin = self.copy_into_fork(&name, (&source, seq), &mut forked, &fork.copies).await?;
         let events = [Event::Forked(Box::new(forked))].into_iter().chain(question).collect();
         let run = self.runs.open_new(&name);
         self.create_once(&run, funding.fork(&run, source, seq, events), &key).await

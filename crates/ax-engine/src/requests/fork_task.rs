@@ -38,9 +38,11 @@ impl Requests {
         }
         let mut spec = TaskSpec { suspend: false, ..summary.spec.clone() };
         spec.profile.set_variables(fork.env);
+        spec.profile.add_copies(&fork.copies);
         spec.profile.budget = funding.limits.clone();
         let mut tags = summary.tags.clone();
         tags.labels.retain(|key, _| !(summary.is_case() && key == ax_core::batch::LABEL));
+        tags.labels.extend(fork.labels);
         if afresh {
             spec.command = fork.command;
         }
@@ -66,18 +68,20 @@ impl Requests {
             }
             chosen = Some(event);
         }
-        super::check_creation(caller, &name, &Creation::new(name.kind, summary.tags.clone(), spec.clone()))?;
+        super::check_creation(caller, &name, &Creation::new(name.kind, tags.clone(), spec.clone()))?;
         spec.profile.budget = funding.own();
 
-        let forked = event::Fork {
+        let mut forked = event::Fork {
             source: source.name.name.clone(),
             mid_turn: false,
             tags,
             agent: None,
             spec: (spec != summary.spec).then_some(spec),
             afresh,
+            home: None,
             idempotency_key: fork.idempotency_key.clone(),
         };
+        let _pin = self.copy_into_fork(&name, (&source, seq), &mut forked, &fork.copies).await?;
         let events =
             [Some(Event::Forked(Box::new(forked))), (by_owner != summary.by_owner).then_some(authored), chosen];
         let cut_off =

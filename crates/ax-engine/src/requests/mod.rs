@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use ax_core::event::{Creation, Event};
 use ax_core::id::Atespace;
+use ax_core::manifest::Body;
 use ax_core::refusal::Refusal;
 use ax_core::resource::{Kind, Name, Tags};
 use ax_core::spec::{Budget, TaskSpec, WORKSPACE};
@@ -89,10 +90,31 @@ impl Requests {
             pins.push(self.files.pin_uploaded(&name.atespace, snapshot).await?);
             creation.files.insert(WORKSPACE.into(), snapshot);
         }
+        pins.extend(self.start_from_snapshot(caller, name, &mut creation).await?);
         caller.sign(&mut creation);
         caller.may_ask_for(&creation.spec.profile)?;
         pins.extend(copies::seed(&self.files, name, &mut creation).await?);
         Ok((creation, pins))
+    }
+
+    /// Gives a new run the files and the image of the Snapshot that its spec names, if it names one. The pin keeps the
+    /// files if the Snapshot is deleted before the run is committed.
+    pub(crate) async fn start_from_snapshot(
+        &self,
+        caller: Caller,
+        run: &Name,
+        creation: &mut Creation,
+    ) -> Result<Option<Pin>> {
+        if creation.spec.profile.snapshot.is_empty() {
+            return Ok(None);
+        }
+        let name = Name { kind: Kind::Snapshot, name: creation.spec.profile.snapshot.clone(), ..run.clone() };
+        let _hold = self.files.hold();
+        let Body::Snapshot(snapshot) = self.models.resources.get(caller, &name).await?.manifest.body else {
+            return Err(Error::not_found(&name));
+        };
+        creation.start_from(&snapshot).map_err(|why| Error::Invalid(format!("{run}: {why}")))?;
+        Ok(Some(self.files.space(&run.atespace).lease(snapshot.volumes.into_values())))
     }
 
     /// Commits a new run, or returns the one that an earlier try of the same request made.

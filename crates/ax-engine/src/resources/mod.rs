@@ -1,4 +1,4 @@
-//! Workspaces, Gateways, Models and Secrets: the configuration that runs refer to by name.
+//! Workspaces, Gateways, Models, Secrets and Snapshots: the configuration that runs refer to by name.
 
 mod vault;
 

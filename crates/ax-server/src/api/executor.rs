@@ -95,6 +95,8 @@ impl ConversationService for Executor {
             idempotency_key: String::new(),
             command: Vec::new(),
             env: Default::default(),
+            labels: Default::default(),
+            copies: Vec::new(),
             budget: Default::default(),
         };
         answer(async {

@@ -115,6 +115,7 @@ fn own(method: &str) -> Option<Rule> {
         "Diff" => Rule::Message { least: Some(Role::Viewer), read: diff },
         "Pull" => within!(User, v1::PullRequest, |message| of(message.run)),
         "Snapshot" => within!(User, v1::SnapshotRequest, |message| of(message.run)),
+        "NameSnapshot" => within!(User, v1::NameSnapshotRequest, |message| of(message.run)),
         "Settle" => within!(User, v1::SettleRequest, |message| of(message.run)),
         "Push" => within!(User, v1::PushRequest, |message| of(message.run)),
         "List" | "Watch" => within!(Viewer, v1::ListRequest),

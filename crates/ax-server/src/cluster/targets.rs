@@ -128,6 +128,7 @@ fn own(method: &str) -> Option<(Purpose, Reader)> {
     Some(match method {
         "ReadFiles" => about!(Read, v1::ReadFilesRequest),
         "Snapshot" => about!(Read, v1::SnapshotRequest),
+        "NameSnapshot" => about!(Read, v1::NameSnapshotRequest),
         "Diff" => about!(Read, v1::DiffRequest),
         "Pull" => about!(Read, v1::PullRequest),
         "Cancel" | "Suspend" | "Delete" => about!(Control, v1::Ref, |reference| run(Some(reference))),

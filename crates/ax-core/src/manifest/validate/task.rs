@@ -42,6 +42,12 @@ impl Check {
     pub(super) fn task(&mut self, task: &TaskSpec) {
         self.bindings(task);
         self.profile(&task.profile);
+        let has_both = !task.profile.snapshot.is_empty() && !task.workspaces.is_empty();
+        self.that(
+            !has_both,
+            "spec.workspaces",
+            "a run that has its files from spec.snapshot binds no Workspace; leave one out",
+        );
         self.arguments("spec.command", &task.command);
         self.that(task.command.first().is_none_or(|program| !program.is_empty()), "spec.command[0]", "name a program");
         if let Some(retry) = &task.retry {
@@ -57,7 +63,8 @@ impl Check {
         if !task.profile.sandbox.runner.is_empty() {
             let at = "spec.sandbox.runner";
             self.absolute_path(at, Path::new(&task.profile.sandbox.runner));
-            self.that(!task.profile.image.is_empty(), at, "a runner is a program in an image; set spec.image");
+            let may_have_image = !task.profile.image.is_empty() || !task.profile.snapshot.is_empty();
+            self.that(may_have_image, at, "a runner is a program in an image; set spec.image");
         }
         if let Some(config) = &task.config {
             self.free("spec.config", config);
@@ -110,6 +117,9 @@ impl Check {
 
     fn profile(&mut self, profile: &Profile) {
         self.image(&profile.image);
+        if !profile.snapshot.is_empty() {
+            self.name("spec.snapshot", Kind::Snapshot, &profile.snapshot);
+        }
         let is_name = profile.sandbox.runtime.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b));
         self.that(is_name, "spec.sandbox.runtime", "give a runtime's name, such as native, gvisor or runc");
         self.resources(&profile.resources);

@@ -4,18 +4,19 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use ax_config::manifest;
+use ax_core::id::Seq;
 use ax_core::manifest::warnings;
-use ax_core::resource::{Condition, Name};
+use ax_core::resource::{Condition, Name, Tags};
 use ax_proto::v1::change::Action;
-use ax_proto::v1::{self, ApplyRequest, ApplyResponse, Change, ListRequest, ListResponse};
+use ax_proto::v1::{self, ApplyRequest, ApplyResponse, Change, ListRequest, ListResponse, NameSnapshotRequest};
 use ax_store::Resource;
 use serde_json::json;
 
 use super::list::{self, Query};
-use super::sent_keys;
+use super::{run_of, sent_keys};
 use crate::error::{Result, blocking, invalid};
 use crate::replies::{Outbox, Replies, next_change, stream};
-use ax_engine::apply::{self, Applied, Applier};
+use ax_engine::apply::{self, Applied, Applier, NewSnapshot};
 use ax_engine::caller::Caller;
 use ax_engine::error::Error;
 use ax_engine::requests::Requests;
@@ -54,6 +55,13 @@ impl ResourcesApi {
             v1::Applied { r#ref: Some(reference), action: action.into(), warnings }
         });
         Ok(ApplyResponse { items: items.collect() })
+    }
+
+    pub(super) async fn name_snapshot(&self, caller: Caller, request: NameSnapshotRequest) -> Result<v1::Resource> {
+        let source = run_of(&self.requests, caller, request.run.as_ref()).await?;
+        let tags = Tags { labels: request.labels.into_iter().collect(), ..Tags::default() };
+        let new = NewSnapshot { name: request.name, tags, at: Seq(request.at) };
+        Ok(document(&self.applier.name_snapshot(caller, source, new).await?))
     }
 
     pub(super) async fn get(&self, caller: Caller, reference: v1::Ref) -> Result<v1::Resource> {

@@ -95,6 +95,8 @@ impl RunsApi {
             idempotency_key: request.idempotency_key,
             command: request.command,
             env: request.env.into_iter().collect(),
+            labels: request.labels.into_iter().collect(),
+            copies: manifest::copies(&request.copies_json)?,
             budget: manifest::budget(&request.budget_json)?,
         };
         resource(&self.requests.fork(caller, source, fork).await?)

@@ -207,8 +207,8 @@ impl Ax for Service {
         Ok(stream(|outbox| self.files.clone().upload(request.into_inner(), outbox)).into())
     }
 
-    async fn name_snapshot(&self, _: Request<NameSnapshotRequest>) -> Answer<Resource> {
-        Err(tonic::Status::unimplemented("this server keeps no named snapshots"))
+    async fn name_snapshot(&self, request: Request<NameSnapshotRequest>) -> Answer<Resource> {
+        call!(request, self.resources.name_snapshot)
     }
 
     async fn snapshot(&self, request: Request<SnapshotRequest>) -> Answer<SnapshotResponse> {

@@ -1,3 +1,4 @@
 //! Sandboxes: runs that wait for commands.
 
 mod cli;
+mod snapshots;
