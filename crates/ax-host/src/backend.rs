@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-pub use ax_sandbox::{Command, Egress, Error, Limits, Load, Spec, Waits};
+pub use ax_sandbox::{Afterwards, Checkpoint, Command, Egress, Error, Limits, Load, Spec, Waits};
 use futures::future::BoxFuture;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
@@ -26,8 +26,8 @@ pub enum Launch {
     Spawn(Command),
     /// The command takes the place of PID 1.
     AsInit(Command),
-    /// The command that a checkpoint saved is resumed.
-    Resume,
+    /// The command is there already, and a checkpoint has kept it by this name.
+    Reattach(String),
 }
 
 pub type RootWork = Box<dyn FnOnce(BorrowedFd<'_>) + Send>;
@@ -46,6 +46,9 @@ pub trait Sandbox: Send + Sync {
     async fn pause(&self) -> Result<Box<dyn Send>, Error>;
     /// Does `work` while no process runs, and returns whether all of them stayed stopped.
     async fn while_stopped(&self, work: BoxFuture<'_, ()>) -> Result<bool, Error>;
+    fn can_run_on(&self) -> bool;
+    async fn checkpoint(&self, afterwards: Afterwards) -> Result<Checkpoint, Error>;
+    async fn resume(&self) -> Result<(), Error>;
     async fn oom_killed(&self) -> bool;
     async fn reclaim_memory(&self);
     async fn vacate(&self);
@@ -68,8 +71,7 @@ pub trait Control: Send + Sync {
     fn signal(&self, signal: i32);
     fn kill_all(&self);
     fn resize(&self, rows: u16, cols: u16);
-    /// Saves the memory of the whole sandbox, with this process as the command that is to be resumed.
-    async fn checkpoint(&self) -> Result<(), Error>;
+    fn keep_as(&self, name: &str);
 }
 
 pub trait Pipe: AsyncRead + Send + Unpin {
@@ -122,10 +124,10 @@ impl Sandbox for LinuxSandbox {
         let ax_sandbox::Process { stdin, stdout, stderr, handle } = match launch {
             Launch::Spawn(command) => self.0.spawn(command).await?,
             Launch::AsInit(command) => self.0.replace_init(command).await?,
-            Launch::Resume => self.0.resume().await?,
+            Launch::Reattach(name) => self.0.reattach(&name).await?,
         };
         Ok(Child {
-            control: Box::new(LinuxProcess { handle, sandbox: Arc::downgrade(&self.0) }),
+            control: Box::new(LinuxProcess { handle }),
             stdin: stdin.map(|stdin| Box::new(stdin) as _),
             stdout: Box::new(stdout),
             stderr: stderr.map(|stderr| Box::new(stderr) as _),
@@ -166,6 +168,18 @@ impl Sandbox for LinuxSandbox {
         Ok(standstill.end().await)
     }
 
+    fn can_run_on(&self) -> bool {
+        self.0.can_run_on()
+    }
+
+    async fn checkpoint(&self, afterwards: Afterwards) -> Result<Checkpoint, Error> {
+        self.0.checkpoint(afterwards).await
+    }
+
+    async fn resume(&self) -> Result<(), Error> {
+        self.0.resume().await
+    }
+
     async fn oom_killed(&self) -> bool {
         self.0.was_oom_killed().await
     }
@@ -186,8 +200,6 @@ impl Sandbox for LinuxSandbox {
 
 struct LinuxProcess {
     handle: ax_sandbox::Handle,
-    /// Dropping the sandbox ends its processes, so a process must not keep it.
-    sandbox: std::sync::Weak<ax_sandbox::Sandbox>,
 }
 
 #[async_trait]
@@ -212,7 +224,7 @@ impl Control for LinuxProcess {
         self.handle.resize(rows, cols);
     }
 
-    async fn checkpoint(&self) -> Result<(), Error> {
-        self.sandbox.upgrade().ok_or(Error::Stopped)?.checkpoint(&self.handle).await
+    fn keep_as(&self, name: &str) {
+        self.handle.keep_as(name);
     }
 }

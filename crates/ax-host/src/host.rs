@@ -7,7 +7,7 @@ use std::time::Duration;
 use ax_core::event::{Files, Memory, Outcome};
 use ax_core::id::SnapshotId;
 use ax_core::idle::{IdleState, Policy};
-use ax_sandbox::{Command, Egress, Error as SandboxError, Stdio};
+use ax_sandbox::{Afterwards, Checkpoint, Command, Egress, Error as SandboxError, Stdio};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -25,6 +25,9 @@ use crate::volumes::Volumes;
 
 /// How long a command that has asked to sleep gets to receive its answer before its checkpoint.
 const LAST_ANSWER: Duration = Duration::from_secs(1);
+
+/// The name by which a checkpoint keeps the main command.
+const MAIN: &str = "main";
 
 type Variables = Vec<(String, String)>;
 
@@ -47,7 +50,7 @@ pub struct Host {
     pub(crate) cwd: PathBuf,
     /// The image's `Entrypoint` and `Cmd`.
     pub image_command: Vec<String>,
-    /// Whether it started from a checkpoint, so that its main command is already there.
+    /// Whether it started from a checkpoint, so that its processes are already there, and wait for [`Host::resume`].
     pub is_restored: bool,
     pub(crate) has_runner: bool,
     pub(crate) has_memory_limit: bool,
@@ -76,12 +79,22 @@ impl Host {
 
     /// Starts the host's main command, or resumes it if the host was restored from a checkpoint.
     pub async fn spawn_main(&self, command: Command) -> Result<Process, SandboxError> {
-        let launch = match (self.is_restored, self.has_runner) {
-            (true, _) => Launch::Resume,
-            (false, true) => Launch::AsInit(command),
-            (false, false) => Launch::Spawn(command),
-        };
+        if self.is_restored {
+            let main = self.reattach(MAIN).await?;
+            return self.resume().await.map(|()| main);
+        }
+        let launch = if self.has_runner { Launch::AsInit(command) } else { Launch::Spawn(command) };
         self.processes.start(&*self.sandbox, launch).await
+    }
+
+    /// Returns the command that the checkpoint of a restored host has kept as `name`.
+    pub async fn reattach(&self, name: &str) -> Result<Process, SandboxError> {
+        self.processes.start(&*self.sandbox, Launch::Reattach(name.into())).await
+    }
+
+    /// Lets the processes of a restored host go on. A command to which nobody has reattached loses its streams.
+    pub async fn resume(&self) -> Result<(), SandboxError> {
+        self.sandbox.resume().await
     }
 
     /// Starts a background process whose output goes to files. [`Host::spooled`] finds it by its id.
@@ -161,20 +174,37 @@ impl Host {
         self.memory.is_some()
     }
 
-    /// Saves the memory of all processes. This ends them, unless `main` had already exited.
+    /// Saves the memory of all processes. This ends them.
     pub async fn checkpoint(&self, main: &Handle) -> Result<()> {
         // A command that has asked to sleep finds its answer when it wakes.
         let pause = self.sandbox.pause().await;
         if pause.is_ok() && self.usage.answer_sleeper() {
             let _ = tokio::time::timeout(LAST_ANSWER, self.usage.until(|usage| !usage.is_waiting())).await;
         }
-        Ok(main.checkpoint().await?)
+        main.keep_as(MAIN);
+        if self.sandbox.checkpoint(Afterwards::End).await?.commands.is_empty() {
+            return Err(Error::Conflict("the command has ended".into()));
+        }
+        Ok(())
+    }
+
+    /// Whether [`Host::checkpoint_and_run_on`] can work.
+    pub fn can_run_on(&self) -> bool {
+        self.can_keep_memory() && self.sandbox.can_run_on()
+    }
+
+    /// Saves the memory of all processes, which go on once the result is dropped, or if this fails. A host in which
+    /// this future is dropped is good only for stopping.
+    pub async fn checkpoint_and_run_on(&self) -> Result<Checkpoint> {
+        self.memory.as_ref().ok_or(SandboxError::NoCheckpoints)?.clear().await?;
+        Ok(self.sandbox.checkpoint(Afterwards::RunOn).await?)
     }
 
     /// Stores and pins the checkpoint. Call this after the last snapshot, because a later one would drop the pins.
     pub async fn store_memory(&self) -> Result<Memory> {
         let memory = self.memory.as_ref().ok_or_else(|| Error::Internal("the sandbox keeps no memory".into()))?;
-        memory.store(&self.volumes).await
+        let stored = memory.store(&self.volumes).await;
+        memory.clear().await.and(stored)
     }
 
     /// Starts the gateway of a host that was started with a network.

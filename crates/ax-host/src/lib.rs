@@ -24,7 +24,7 @@ mod spec;
 mod usage;
 mod volumes;
 
-pub use ax_sandbox::{Command, Error as SandboxError, PROXY, Stdio};
+pub use ax_sandbox::{Checkpoint, Command, Error as SandboxError, PROXY, Stdio};
 pub use error::Error;
 pub use file_store::{FileStore, Hold, Marks, Pin, remove_folder};
 pub use files::{Access, FileApi, FileInfo, FileKind, expand_home};

@@ -36,7 +36,7 @@ impl MemoryFolders {
         .await
     }
 
-    /// Removes the checkpoint's files after a restore, to free the disk space.
+    /// Removes the checkpoint's files once they are restored or stored, to free the disk space.
     pub(crate) async fn clear(&self) -> Result<()> {
         let folder = self.checkpoint.path().to_owned();
         blocking(move || std::fs::read_dir(folder)?.try_for_each(|entry| std::fs::remove_file(entry?.path()))).await

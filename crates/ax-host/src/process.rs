@@ -156,7 +156,7 @@ impl ProcessTable {
     pub(crate) async fn start(&self, sandbox: &dyn Sandbox, launch: Launch) -> Result<Process, backend::Error> {
         let argv = match &launch {
             Launch::Spawn(command) | Launch::AsInit(command) => command.argv.clone(),
-            Launch::Resume => Vec::new(),
+            Launch::Reattach(_) => Vec::new(),
         };
         let Child { control, stdin, stdout, stderr } = sandbox.launch(launch).await?;
         let (id, started) = (uuid::Uuid::new_v4().to_string(), SystemTime::now());

@@ -26,6 +26,12 @@ pub enum Error {
     InitNotReplaceable,
     #[error("only a sandbox under gVisor can keep its memory")]
     NoCheckpoints,
+    #[error(
+        "this release of runsc cannot run on after a checkpoint; install one of July 2024 or later, as Debian 13 has"
+    )]
+    CannotRunOn,
+    #[error("the checkpoint holds no running command {name:?}")]
+    NotKept { name: String },
     /// The spare PID 1 was prepared for another sandbox. The launcher then forks a new one, so no caller sees this.
     #[error("the spare process does not match this sandbox")]
     SpareMismatch,

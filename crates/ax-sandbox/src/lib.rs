@@ -40,7 +40,7 @@ pub use inside::{become_launcher_if_asked, close_inherited};
 pub use launcher::Launcher;
 pub use load::{Load, Waits};
 pub use process::{Handle, Process};
-pub use runtime::Pause;
+pub use runtime::{Afterwards, Checkpoint, Pause};
 pub use sandbox::{Sandbox, Standstill};
 pub use spec::{Command, HOME, Limits, Runtime, Spec, Stdio, Volume};
 pub use stream::{Input, Output};

@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use tokio::sync::{Mutex, OnceCell};
 
 use crate::error::{Context, Error};
-use crate::link::messages::{CommandRequest, End};
+use crate::link::messages::CommandRequest;
 use crate::link::{Receiver, Sender, Substream};
 use crate::spec::Stdio;
 use crate::stream::{Input, Output};
@@ -45,7 +45,7 @@ pub struct Handle(Arc<Running>);
 struct Running {
     pid: i32,
     transport: Transport,
-    end: OnceCell<Result<End, Error>>,
+    exit: OnceCell<Result<i32, Error>>,
 }
 
 #[derive(Debug)]
@@ -94,7 +94,7 @@ impl Process {
         })
     }
 
-    /// Copies the descriptors of a command that has a direct transport and whose exit has not been read.
+    /// Copies the descriptors of a command that has a direct transport .
     pub(crate) fn parts(&self) -> io::Result<Parts> {
         let Transport::Direct { channel, terminal } = &self.handle.0.transport else {
             return Err(io::ErrorKind::Unsupported.into());
@@ -117,7 +117,7 @@ impl Process {
         Self::assemble(pid, Channel::new(channel)?, terminal, streams).context(ACTION)
     }
 
-    /// Reads the relay's answer to a request that spawns or resumes a command.
+    /// Reads the relay's answer to a request that spawns a command or reattaches to one.
     pub(crate) async fn relayed(substreams: [Substream; 3]) -> Result<Self, Error> {
         let [(requests, mut reports), (input, stdout), (_, stderr)] = substreams;
         let (pid, stdio) = reports.answer().await?;
@@ -142,7 +142,7 @@ impl Process {
 
 impl Handle {
     fn new(pid: i32, transport: Transport) -> Self {
-        Self(Arc::new(Running { pid, transport, end: OnceCell::new() }))
+        Self(Arc::new(Running { pid, transport, exit: OnceCell::new() }))
     }
 
     /// The pid inside the sandbox.
@@ -152,29 +152,18 @@ impl Handle {
 
     /// The exit code, or 128 plus the signal; an error if the sandbox ended first. Cancel-safe and repeatable.
     pub async fn wait(&self) -> Result<i32, Error> {
-        match self.end().await? {
-            End::Exited(code) => Ok(code),
-            End::Detached => Err(Error::Stopped),
-        }
-    }
-
-    async fn end(&self) -> Result<End, Error> {
-        let read_end = async || match &self.0.transport {
-            Transport::Direct { channel, .. } => Ok(End::Exited(channel.answer().await?.0)),
+        let read_exit = async || match &self.0.transport {
+            Transport::Direct { channel, .. } => Ok(channel.answer().await?.0),
             Transport::Relayed { reports, .. } => reports.lock().await.answer().await,
         };
-        self.0.end.get_or_init(read_end).await.clone()
+        self.0.exit.get_or_init(read_exit).await.clone()
     }
 
-    /// Has the relay keep this command for the link that follows a checkpoint.
-    pub(crate) async fn detach(&self) -> Result<(), Error> {
-        let Transport::Relayed { requests, .. } = &self.0.transport else { return Err(Error::NoCheckpoints) };
-        requests.send_message(&CommandRequest::Detach);
-        match self.end().await? {
-            End::Detached => Ok(()),
-            End::Exited(_) => {
-                Err(Error::System { action: "keep its memory".into(), cause: "the command has ended".into() })
-            }
+    /// Names the command, so that a sandbox that is restored from a later checkpoint can
+    /// [`reattach`](crate::Sandbox::reattach) to it.
+    pub fn keep_as(&self, name: &str) {
+        if let Transport::Relayed { requests, .. } = &self.0.transport {
+            requests.send_message(&CommandRequest::KeepAs(name.into()));
         }
     }
 

@@ -21,8 +21,8 @@ use crate::egress::Egress;
 use crate::error::{Context, Error};
 use crate::identity::act_as_owner;
 use crate::load::{Load, Waits};
-use crate::process::{Handle, Process};
-use crate::runtime::{self, Backend, Pause};
+use crate::process::Process;
+use crate::runtime::{self, Afterwards, Backend, Checkpoint, Pause};
 use crate::spec::{Command, Spec};
 use crate::sys::{blocking, watch};
 use crate::wire::Request;
@@ -105,17 +105,29 @@ impl Sandbox {
         self.backend.spawn(command, true).await
     }
 
-    /// Writes the state of every process into the empty folder [`Spec::memory`], which needs gVisor. Connections to
-    /// the outside are cut, and of all commands only `command` keeps its streams. If a process has recently connected
-    /// without the proxy, up to a minute passes first, with the processes stopped.
-    ///
-    /// Nothing runs afterwards, whether it works or not, unless `command` had ended already.
-    pub async fn checkpoint(&self, command: &Handle) -> Result<(), Error> {
-        self.backend.checkpoint(command).await
+    /// Whether [`checkpoint`](Self::checkpoint) works with [`Afterwards::RunOn`].
+    pub fn can_run_on(&self) -> bool {
+        self.backend.can_run_on()
     }
 
-    /// Resumes the processes of a sandbox that [`Spec::restores`], and returns the command of its checkpoint.
-    pub async fn resume(&self) -> Result<Process, Error> {
+    /// Writes the state of every process into the empty folder [`Spec::memory`], which needs gVisor. Connections to
+    /// the outside are cut. If a process has recently connected without the proxy, up to a minute passes first, with
+    /// the processes stopped.
+    ///
+    /// A sandbox in which this future is dropped is good only for stopping.
+    pub async fn checkpoint(&self, afterwards: Afterwards) -> Result<Checkpoint, Error> {
+        let _no_starts = self.starts.write().await;
+        self.backend.checkpoint(afterwards).await
+    }
+
+    /// Returns the command that was [kept](crate::Handle::keep_as) as `name`, in a sandbox that [`Spec::restores`] and
+    /// has not resumed yet.
+    pub async fn reattach(&self, name: &str) -> Result<Process, Error> {
+        self.backend.reattach(name).await
+    }
+
+    /// Lets the processes of a restored sandbox go on. A command to which nobody has reattached loses its streams.
+    pub async fn resume(&self) -> Result<(), Error> {
         self.backend.resume().await
     }
 

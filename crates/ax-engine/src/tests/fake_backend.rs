@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use ax_host::backend::{
-    Backend, Child, Control, Egress, Error, Launch, Limits, Load, Pipe, RootWork, Sandbox, Spec, Waits,
+    Afterwards, Backend, Checkpoint, Child, Control, Egress, Error, Launch, Limits, Load, Pipe, RootWork, Sandbox,
+    Spec, Waits,
 };
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
@@ -129,6 +130,18 @@ impl Sandbox for FakeSandbox {
         Ok(true)
     }
 
+    fn can_run_on(&self) -> bool {
+        false
+    }
+
+    async fn checkpoint(&self, _: Afterwards) -> Result<Checkpoint, Error> {
+        Err(Error::NoCheckpoints)
+    }
+
+    async fn resume(&self) -> Result<(), Error> {
+        Err(Error::NoCheckpoints)
+    }
+
     async fn oom_killed(&self) -> bool {
         false
     }
@@ -181,9 +194,7 @@ impl Control for FakeProcess {
 
     fn resize(&self, _: u16, _: u16) {}
 
-    async fn checkpoint(&self) -> Result<(), Error> {
-        Err(Error::NoCheckpoints)
-    }
+    fn keep_as(&self, _: &str) {}
 }
 
 struct Silence;

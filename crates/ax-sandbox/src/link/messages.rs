@@ -13,15 +13,20 @@ pub(crate) const MAX_CONNECTIONS: usize = 512;
 /// What the server opens substreams for. The first item that comes back is a `Result`.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum ServerRequest {
-    /// The first request on every link.
+    /// The first request whenever a link runs. It is answered with whether the guest can run on after a checkpoint.
     Start(Box<Spec>),
-    /// Has three substreams: [`CommandRequest`]s and the command's [`End`]; stdin and stdout; and stderr. It is
+    /// Has three substreams: [`CommandRequest`]s and the command's exit code; stdin and stdout; and stderr. It is
     /// answered with a pid and the command's `Stdio`.
     Spawn {
         command: Command,
         as_init: bool,
     },
-    /// Like `Spawn`, for the command that was detached.
+    /// Stops every process, cuts every connection, and keeps the commands for after a checkpoint. It is answered with
+    /// the names of those that have not exited.
+    Detach,
+    /// Like `Spawn`, for a command of this name that was detached from another link.
+    Reattach(String),
+    /// Lets the processes go on after `Detach`.
     Resume,
     Measure,
     ListWaits,
@@ -51,12 +56,6 @@ pub(crate) enum CommandRequest {
         rows: u16,
         cols: u16,
     },
-    /// Stops every process, cuts every connection, and keeps this command for the next link.
-    Detach,
-}
-
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) enum End {
-    Exited(i32),
-    Detached,
+    /// Gives the command a name for [`ServerRequest::Reattach`].
+    KeepAs(String),
 }

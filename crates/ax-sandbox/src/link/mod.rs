@@ -8,7 +8,7 @@ pub(crate) mod messages;
 use std::collections::HashMap;
 use std::io;
 use std::pin::Pin;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, ready};
 
@@ -37,8 +37,13 @@ const CREDIT: u8 = 2;
 const END: u8 = 3;
 /// No further item is wanted.
 const STOP: u8 = 4;
-/// The last frame of a link. The other side sends one too, after which the pipes are free for another link.
+/// The other side sends one too, after which the pipes are empty. The link may then run again, or give way to another.
 const CLOSE: u8 = 5;
+
+/// The byte that the server sends before its first frame.
+pub(crate) const NEW_LINK: u8 = 0;
+/// The byte that the server sends when it goes on with the link that it closed for a checkpoint.
+pub(crate) const SAME_LINK: u8 = 1;
 
 /// Each side numbers the substreams that it opens from here.
 #[derive(Clone, Copy)]
@@ -50,10 +55,11 @@ pub(crate) enum Side {
 #[derive(Debug)]
 pub(crate) struct Link {
     frames: mpsc::UnboundedSender<Vec<u8>>,
-    /// `None` once the link is closed.
+    /// `None` once the link has ended.
     substreams: Mutex<Option<Substreams>>,
     next: AtomicU64,
     buffered: AtomicUsize,
+    is_closing: AtomicBool,
 }
 
 #[derive(Debug, Default)]
@@ -63,7 +69,11 @@ struct Substreams {
 }
 
 /// The queue of frames that [`Link::run`] writes.
-pub(crate) struct Frames(mpsc::UnboundedReceiver<Vec<u8>>);
+pub(crate) struct Frames {
+    queue: mpsc::UnboundedReceiver<Vec<u8>>,
+    /// The frames that were taken from the queue, and are not written yet.
+    batch: Vec<Vec<u8>>,
+}
 
 pub(crate) type Substream = (Sender, Receiver);
 
@@ -73,36 +83,43 @@ fn cost(bytes: &[u8]) -> usize {
 
 impl Link {
     pub(crate) fn new(side: Side) -> (Arc<Self>, Frames) {
-        let (frames, queued) = mpsc::unbounded_channel();
+        let (frames, queue) = mpsc::unbounded_channel();
         let (substreams, next) = (Mutex::new(Some(Substreams::default())), AtomicU64::new((side as u64) << 32));
-        (Arc::new(Self { frames, substreams, next, buffered: AtomicUsize::new(0) }), Frames(queued))
+        let (buffered, is_closing) = Default::default();
+        (Arc::new(Self { frames, substreams, next, buffered, is_closing }), Frames { queue, batch: Vec::new() })
     }
 
-    /// Returns once both sides have closed the link, or a pipe has broken. Either closes every substream.
+    /// Returns once both sides have closed the link. Its substreams then wait, and lose nothing if it runs again. An
+    /// error ends the link.
     pub(crate) async fn run<T: DeserializeOwned>(
         self: &Arc<Self>,
-        Frames(mut frames): Frames,
+        Frames { queue, batch }: &mut Frames,
         reader: &mut (impl AsyncRead + Unpin),
         writer: &mut (impl AsyncWrite + Unpin),
         accept: impl FnMut(T, Vec<Substream>),
     ) -> io::Result<()> {
         let writing = async {
-            let (mut batch, mut is_last) = (Vec::new(), false);
-            while !is_last && frames.recv_many(&mut batch, 32).await > 0 {
-                if let Some(close) = batch.iter().position(|frame| frame[0] == CLOSE) {
-                    batch.truncate(close + 1);
-                    is_last = true;
-                }
-                writer.write_all(&batch.concat()).await?;
+            while !batch.is_empty() || queue.recv_many(batch, 32).await > 0 {
+                let close = batch.iter().position(|frame| frame[0] == CLOSE);
+                let count = close.map_or(batch.len(), |close| close + 1);
+                writer.write_all(&batch[..count].concat()).await?;
                 writer.flush().await?;
-                self.buffered.fetch_sub(batch.drain(..).map(|frame| cost(&frame)).sum(), Relaxed);
+                self.buffered.fetch_sub(batch.drain(..count).map(|frame| cost(&frame)).sum(), Relaxed);
+                if close.is_some() {
+                    break;
+                }
             }
             Ok(())
         };
         let result = tokio::try_join!(self.read(reader, accept), writing);
+        self.is_closing.store(false, Relaxed);
+        result.map(drop).inspect_err(|_| self.end())
+    }
+
+    /// Ends every substream, for good.
+    pub(crate) fn end(&self) {
         let substreams = self.substreams().take().unwrap_or_default();
         substreams.credits.values().for_each(|credit| credit.send_modify(|credit| *credit = None));
-        result.map(drop)
     }
 
     async fn read<T: DeserializeOwned>(
@@ -159,7 +176,7 @@ impl Link {
         Ok(())
     }
 
-    /// On a closed link, the substreams have ended already.
+    /// On a link that has ended, the substreams have ended too.
     pub(crate) fn open<const N: usize>(self: &Arc<Self>, request: &impl Serialize) -> [Substream; N] {
         let first = self.next.fetch_add(N as u64, Relaxed);
         let substreams = std::array::from_fn(|index| self.substream(first + index as u64));
@@ -178,7 +195,9 @@ impl Link {
 
     /// Closes the link once the frames that are queued have been sent.
     pub(crate) fn close(&self) {
-        self.push(CLOSE, 0, &[]);
+        if !self.is_closing.swap(true, Relaxed) {
+            self.push(CLOSE, 0, &[]);
+        }
     }
 
     fn substream(self: &Arc<Self>, id: u64) -> Substream {
@@ -198,7 +217,7 @@ impl Link {
         frame.extend([kind].into_iter().chain(id.to_be_bytes()).chain(length.to_be_bytes()));
         frame.extend_from_slice(payload);
         self.buffered.fetch_add(cost(&frame), Relaxed);
-        // A closed link takes nothing, and its substreams say so.
+        // A link that has ended takes nothing, and its substreams say so.
         let _ = self.frames.send(frame);
     }
 
@@ -278,6 +297,11 @@ impl Receiver {
 
     pub(crate) async fn answer<T: DeserializeOwned>(&mut self) -> Result<T, Error> {
         self.message().await.unwrap_or(Err(Error::Stopped))
+    }
+
+    /// Whether no further item can arrive.
+    pub(crate) fn has_ended(&self) -> bool {
+        self.items.is_closed()
     }
 
     /// Returns all the bytes that have arrived.

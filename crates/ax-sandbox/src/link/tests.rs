@@ -10,12 +10,15 @@ use super::*;
 fn linked() -> (Arc<Link>, mpsc::UnboundedReceiver<Substream>) {
     let ((ours, theirs), (arrive, arrived)) = (duplex(4096), mpsc::unbounded_channel());
     let [server, _] = [(Side::Server, ours), (Side::Guest, theirs)].map(|(side, pipe)| {
-        let ((link, frames), (mut reader, mut writer), arrive) = (Link::new(side), split(pipe), arrive.clone());
+        let ((link, mut frames), (mut reader, mut writer), arrive) = (Link::new(side), split(pipe), arrive.clone());
         let accept = move |(), substreams: Vec<Substream>| {
             substreams.into_iter().for_each(|substream| arrive.send(substream).unwrap())
         };
         let running = link.clone();
-        tokio::spawn(async move { running.run(frames, &mut reader, &mut writer, accept).await });
+        tokio::spawn(async move {
+            let _ = running.run(&mut frames, &mut reader, &mut writer, accept).await;
+            running.end();
+        });
         link
     });
     (server, arrived)
@@ -51,11 +54,28 @@ async fn what_was_sent_before_a_close_arrives() {
 }
 
 #[tokio::test]
+async fn a_link_that_runs_again_delivers_what_was_sent_after_its_close() {
+    let [(server, mut ours), (guest, mut theirs)] = [Side::Server, Side::Guest].map(Link::new);
+    let ([(sender, _)], mut arrived) = (server.open(&()), Vec::new());
+    sender.send(b"a");
+    for (late, delivered) in [(b"b", b"a"), (b"c", b"b")] {
+        server.close();
+        sender.send(late);
+        let (near, far) = duplex(4096);
+        let [(mut near_in, mut near_out), (mut far_in, mut far_out)] = [near, far].map(split);
+        let serving = server.run(&mut ours, &mut near_in, &mut near_out, |(), _| ());
+        let relaying = guest.run(&mut theirs, &mut far_in, &mut far_out, |(), new| arrived.extend(new));
+        tokio::try_join!(serving, relaying).unwrap();
+        assert_eq!(arrived[0].1.drain(), delivered);
+    }
+}
+
+#[tokio::test]
 async fn a_frame_that_is_malformed_or_huge_closes_the_link() {
     let frame = |kind: u8, length: u32| [&[kind][..], &[0; 8], &length.to_be_bytes()].concat();
     for bytes in [frame(9, 0), frame(OPEN, 0), frame(CREDIT, 0), frame(ITEM, u32::MAX)] {
-        let (link, frames) = Link::new(Side::Server);
-        let error = link.run(frames, &mut bytes.as_slice(), &mut tokio::io::sink(), |(), _| ()).await.unwrap_err();
+        let (link, mut frames) = Link::new(Side::Server);
+        let error = link.run(&mut frames, &mut bytes.as_slice(), &mut tokio::io::sink(), |(), _| ()).await.unwrap_err();
         assert_ne!(error.kind(), io::ErrorKind::UnexpectedEof);
         assert!(link.substreams().is_none());
     }
@@ -76,10 +96,11 @@ proptest::proptest! {
 
     #[test]
     fn fuzzed_frames_end_the_link_and_deliver_only_what_was_sent(bytes in mangled([conversation()])) {
-        let ((link, frames), mut substreams) = (Link::new(Side::Server), Vec::new());
+        let ((link, mut frames), mut substreams) = (Link::new(Side::Server), Vec::new());
         let (mut reader, mut writer) = (bytes.as_slice(), tokio::io::sink());
-        let _ = futures::executor::block_on(link.run(frames, &mut reader, &mut writer, |(), new| substreams.extend(new)));
-        assert!(link.substreams().is_none());
+        let running = link.run(&mut frames, &mut reader, &mut writer, |(), new| substreams.extend(new));
+        let is_broken = futures::executor::block_on(running).is_err();
+        assert_eq!(link.substreams().is_none(), is_broken);
         assert!(substreams.into_iter().map(|(_, mut receiver)| receiver.drain().len()).sum::<usize>() <= bytes.len());
     }
 }

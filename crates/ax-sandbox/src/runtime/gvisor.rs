@@ -3,7 +3,9 @@
 //! What the guest sends to the network is dialled again in the outer sandbox's network, where the gateway listens as it
 //! does for any sandbox. So the guest reaches nothing that a native sandbox would not.
 
-use std::net::{Ipv4Addr, SocketAddr};
+mod connection;
+
+use std::net::Ipv4Addr;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::Arc;
@@ -12,28 +14,25 @@ use std::time::Duration;
 use async_trait::async_trait;
 use serde::de::DeserializeOwned;
 use serde_json::json;
-use tokio::io::{AsyncReadExt, BufReader};
-use tokio::net::{TcpStream, UdpSocket};
-use tokio::sync::{Mutex, Semaphore};
-use tokio::task::JoinHandle;
+use tokio::net::TcpStream;
+use tokio::sync::RwLock;
 use tokio::time::timeout;
 
+use self::connection::Connection;
 use super::checkpoint::Dependencies;
 use super::oci::{self, Container};
 use super::program::Program;
-use super::{Backend, Pause, Started};
+use super::{Afterwards, Backend, Checkpoint, Pause, Started};
 use crate::bundle::{BUNDLE, GVISOR_GUEST, MEMORY, TMP};
 use crate::control::Control;
-use crate::egress::DNS;
+
 use crate::error::{Context, Error};
-use crate::link::messages::{GuestRequest, MAX_CONNECTIONS, ServerRequest};
-use crate::link::{Link, Side, Substream, splice};
+use crate::link::messages::ServerRequest;
+use crate::link::{Link, Substream, splice};
 use crate::load::{Load, Waits};
-use crate::process::{Handle, Process};
+use crate::process::Process;
 use crate::spec::{Command, Runtime, Spec};
-use crate::stream::{Input, Output};
 use crate::sys::blocking;
-use crate::wire::Request;
 
 /// The tree is shared because the server changes and reads it. The relay needs a raw socket to set its rules.
 const FLAGS: [&str; 5] = ["--network=none", "--ignore-cgroups", "--file-access=shared", "--overlay2=none", "--net-raw"];
@@ -41,22 +40,31 @@ const CAPABILITIES: &[&str] =
     &["CAP_SYS_ADMIN", "CAP_SETUID", "CAP_SETFCAP", "CAP_KILL", "CAP_NET_ADMIN", "CAP_NET_RAW", "CAP_NET_BIND_SERVICE"];
 /// How long a stop waits for what commands have sent to leave the guest.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
-const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long the processes get to stop before a checkpoint after which they run on.
+const STOP_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
 struct Gvisor {
     outer: Arc<Control>,
     runtime: Runtime,
-    link: Arc<Link>,
-    pipes: Mutex<Pipes>,
+    connection: Connection,
+    /// What the guest is told whenever the link begins to run.
+    guest_spec: Spec,
+    /// The ports that the guest forwards. A checkpoint locks this for writing, since it would cut a request off, and
+    /// every request locks it for reading.
+    ports: RwLock<Vec<u16>>,
+    can_run_on: bool,
     dependencies: Option<Arc<Dependencies>>,
 }
 
-/// The standard input and output of `runsc`. They stay open after the link, because the relay would end without them.
+/// Lets the processes go on when it is dropped.
 #[derive(Debug)]
-enum Pipes {
-    InUse(JoinHandle<(Input, BufReader<Output>)>),
-    Idle { _open: (Input, BufReader<Output>) },
+struct Detachment(Arc<Link>);
+
+impl Drop for Detachment {
+    fn drop(&mut self) {
+        let [_unanswered] = self.0.open(&ServerRequest::Resume);
+    }
 }
 
 pub(super) async fn start(
@@ -72,12 +80,14 @@ pub(super) async fn start(
         if spec.restores { ("restore", &["restore", "--image-path", MEMORY][..]) } else { ("start", &["run"][..]) };
     let process = outer.spawn(command(runtime, arguments, true), false).await;
     let Process { stdin, stdout, stderr, .. } = process.map_err(|error| oci::explain_spawn(runtime, error))?;
-    let (link, pipes) = open_link(outer.clone(), stdin.ok_or(Error::Stopped)?, stdout);
-    let gvisor = Gvisor { outer: outer.clone(), runtime: runtime.clone(), link, pipes: pipes.into(), dependencies };
+    let connection = Connection::open(outer.clone(), stdin.ok_or(Error::Stopped)?, stdout);
     let Spec { network, limits, replaceable_init, .. } = *spec;
-    let request = ServerRequest::Start(Box::new(Spec { network, limits, replaceable_init, ..Spec::default() }));
-    oci::check_start(runtime, verb, gvisor.call(request).await, stderr).await?;
-    Ok((Arc::new(gvisor), sockets))
+    let guest_spec = Spec { network, limits, replaceable_init, hostname: spec.hostname.clone(), ..Spec::default() };
+    let answer = call(&connection.link, ServerRequest::Start(Box::new(guest_spec.clone()))).await;
+    let can_run_on = matches!(answer, Ok(true));
+    oci::check_start(runtime, verb, answer.map(drop), stderr).await?;
+    let (outer, runtime, ports) = (outer.clone(), runtime.clone(), RwLock::default());
+    Ok((Arc::new(Gvisor { outer, runtime, connection, guest_spec, ports, can_run_on, dependencies }), sockets))
 }
 
 /// Finds ax's program, and refuses to restore a checkpoint whose files have changed. This blocks.
@@ -104,73 +114,45 @@ fn command(runtime: &Runtime, arguments: &[&str], stdin: bool) -> Command {
     oci::command(runtime, &[&FLAGS, arguments].concat(), stdin)
 }
 
-/// Starts the task that runs the link and serves the guest's requests.
-fn open_link(outer: Arc<Control>, mut input: Input, output: Output) -> (Arc<Link>, Pipes) {
-    let ((link, frames), permits) = (Link::new(Side::Server), Arc::new(Semaphore::new(2 * MAX_CONNECTIONS)));
-    let accept = move |request, mut substreams: Vec<Substream>| {
-        if let (Some(substream), Ok(permit)) = (substreams.pop(), permits.clone().try_acquire_owned()) {
-            let outer = outer.clone();
-            tokio::spawn(async move {
-                match request {
-                    GuestRequest::Dial(address) => dial(&outer, address, substream).await,
-                    GuestRequest::LookUp => drop(timeout(LOOKUP_TIMEOUT, look_up(&outer, substream)).await),
-                }
-                drop(permit);
-            });
-        }
-    };
-    let running = link.clone();
-    let task = tokio::spawn(async move {
-        let mut output = BufReader::new(output);
-        // However the link ends, the sandbox is then seen as stopped.
-        let _ = running.run(frames, &mut output, &mut input, accept).await;
-        (input, output)
-    });
-    (link, Pipes::InUse(task))
-}
-
-async fn dial(outer: &Control, address: SocketAddr, substream: Substream) {
-    let dialled = async { outer.socket(address.is_ipv6()).await?.connect(address).await.context("connect") }.await;
-    substream.0.send_message(&dialled.as_ref().map(drop));
-    if let Ok(mut stream) = dialled {
-        splice(&mut stream, substream, ()).await;
-    }
-}
-
-async fn look_up(outer: &Control, (sender, mut receiver): Substream) -> Option<()> {
-    let socket = UdpSocket::from_std(outer.descriptor(Request::OpenDatagramSocket).await.ok()?.into()).ok()?;
-    socket.send_to(&receiver.item().await?, DNS).await.ok()?;
-    let mut answer = vec![0; 4096];
-    let length = socket.recv(&mut answer).await.ok()?;
-    sender.send(&answer[..length]);
-    Some(())
+async fn call<T: DeserializeOwned>(link: &Arc<Link>, request: ServerRequest) -> Result<T, Error> {
+    Ok(link.request(&request).await?.0)
 }
 
 impl Gvisor {
-    async fn call<T: DeserializeOwned>(&self, request: ServerRequest) -> Result<T, Error> {
-        Ok(self.link.request(&request).await?.0)
+    async fn request<T: DeserializeOwned>(&self, request: ServerRequest) -> Result<(T, Substream), Error> {
+        let _no_checkpoint = self.ports.read().await;
+        self.connection.link.request(&request).await
     }
 
-    /// Closes the link. That leaves the pipes empty, and the relay waiting for another link.
-    async fn close_link(&self) -> Result<(), Error> {
-        self.link.close();
-        let mut pipes = self.pipes.lock().await;
-        let Pipes::InUse(task) = &mut *pipes else { return Err(Error::Stopped) };
-        let (input, mut output) = task.await.map_err(|_| Error::Stopped)?;
-        let acknowledged = output.read_u8().await;
-        *pipes = Pipes::Idle { _open: (input, output) };
-        acknowledged.map(drop).map_err(|_| Error::Stopped)
+    async fn call<T: DeserializeOwned>(&self, request: ServerRequest) -> Result<T, Error> {
+        Ok(self.request(request).await?.0)
+    }
+
+    /// Has `runsc` save the guest, whose link is closed.
+    async fn save(&self, afterwards: Afterwards) -> Result<(), Error> {
+        let mut arguments = vec!["checkpoint", "--image-path", MEMORY];
+        arguments.extend((afterwards == Afterwards::RunOn).then_some("--leave-running"));
+        let command = command(&self.runtime, &arguments, false);
+        let Process { stdout: _open, stderr, handle, .. } = self.outer.spawn(command, false).await?;
+        let mut cause = oci::error_summary(stderr.ok_or(Error::Stopped)?, Duration::MAX).await;
+        if handle.wait().await? == 0 {
+            return Ok(());
+        }
+        if cause.contains("deleted and invalidated dentries") {
+            cause = format!("a process holds a deleted file open; close it, or keep it in /dev/shm ({cause})");
+        }
+        Err(oci::failed(&self.runtime, "checkpoint", cause))
     }
 }
 
 #[async_trait]
 impl Backend for Gvisor {
     async fn spawn(&self, command: Command, as_init: bool) -> Result<Process, Error> {
-        Process::relayed(self.link.open(&ServerRequest::Spawn { command, as_init })).await
+        Process::relayed(self.connection.link.open(&ServerRequest::Spawn { command, as_init })).await
     }
 
     async fn connect(&self, port: u16) -> Result<TcpStream, Error> {
-        let ((), substream) = self.link.request(&ServerRequest::Connect(port)).await?;
+        let ((), substream) = self.request(ServerRequest::Connect(port)).await?;
         // The caller needs a real socket, so it gets one end of a connection whose other end is joined to the link.
         let (client, server) = (self.outer.socket(false).await?, self.outer.socket(false).await?);
         let pair = async {
@@ -185,7 +167,10 @@ impl Backend for Gvisor {
     }
 
     async fn expose_port(&self, port: u16) -> Result<(), Error> {
-        self.call(ServerRequest::Listen(port)).await
+        let mut ports = self.ports.write().await;
+        call::<()>(&self.connection.link, ServerRequest::Listen(port)).await?;
+        ports.push(port);
+        Ok(())
     }
 
     async fn load(&self) -> Result<Load, Error> {
@@ -197,27 +182,46 @@ impl Backend for Gvisor {
     }
 
     async fn pause(&self, timeout: Duration) -> Result<Pause, Error> {
-        let ((), substream) = self.link.request(&ServerRequest::Pause(timeout)).await?;
+        let ((), substream) = self.request(ServerRequest::Pause(timeout)).await?;
         Ok(Pause { _guard: Box::new(substream) })
     }
 
-    async fn checkpoint(&self, kept: &Handle) -> Result<(), Error> {
-        let failed = |cause: &str| oci::failed(&self.runtime, "checkpoint", cause);
-        kept.detach().await?;
-        let mapped = self.call(ServerRequest::ListMappedFiles).await?;
-        self.close_link().await?;
-        let dependencies = self.dependencies.clone().ok_or_else(|| failed("it has no folder for its memory"))?;
-        let command = command(&self.runtime, &["checkpoint", "--image-path", MEMORY], false);
-        let Process { stdout: _open, stderr, handle, .. } = self.outer.spawn(command, false).await?;
-        let cause = oci::error_summary(stderr.ok_or(Error::Stopped)?, Duration::MAX).await;
-        if handle.wait().await? != 0 {
-            return Err(failed(&cause));
-        }
-        blocking(move || dependencies.record(mapped)).await
+    fn can_run_on(&self) -> bool {
+        self.can_run_on
     }
 
-    async fn resume(&self) -> Result<Process, Error> {
-        Process::relayed(self.link.open(&ServerRequest::Resume)).await
+    async fn checkpoint(&self, afterwards: Afterwards) -> Result<Checkpoint, Error> {
+        let no_folder = || oci::failed(&self.runtime, "checkpoint", "it has no folder for its memory");
+        let dependencies = self.dependencies.clone().ok_or_else(no_folder)?;
+        let _pause = match afterwards {
+            Afterwards::RunOn if !self.can_run_on => return Err(Error::CannotRunOn),
+            Afterwards::RunOn => Some(self.pause(STOP_TIMEOUT).await?),
+            Afterwards::End => None,
+        };
+        let (link, ports) = (&self.connection.link, self.ports.write().await);
+        let commands = call(link, ServerRequest::Detach).await?;
+        let detachment = Detachment(link.clone());
+        let mapped = call(link, ServerRequest::ListMappedFiles).await;
+        let closed = self.connection.close().await?;
+        let saved = self.save(afterwards).await;
+        if afterwards == Afterwards::RunOn {
+            closed.reopen();
+            call::<bool>(link, ServerRequest::Start(Box::new(self.guest_spec.clone()))).await?;
+            for port in ports.iter() {
+                call::<()>(link, ServerRequest::Listen(*port)).await?;
+            }
+        }
+        let mapped = saved.and(mapped)?;
+        blocking(move || dependencies.record(mapped)).await?;
+        Ok(Checkpoint { commands, _pause: Pause { _guard: Box::new(detachment) } })
+    }
+
+    async fn reattach(&self, name: &str) -> Result<Process, Error> {
+        Process::relayed(self.connection.link.open(&ServerRequest::Reattach(name.into()))).await
+    }
+
+    async fn resume(&self) -> Result<(), Error> {
+        self.call(ServerRequest::Resume).await
     }
 
     /// gVisor itself always has to be killed.

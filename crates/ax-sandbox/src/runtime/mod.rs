@@ -23,13 +23,31 @@ use tokio::net::TcpStream;
 use crate::control::Control;
 use crate::error::Error;
 use crate::load::{Load, Waits};
-use crate::process::{Handle, Process};
+use crate::process::Process;
 use crate::spec::{Command, Limits, Spec};
 
 /// The processes of a sandbox stay stopped until every one of these is dropped.
 #[derive(Debug)]
 pub struct Pause {
     _guard: Box<dyn Debug + Send + Sync>,
+}
+
+/// What becomes of a sandbox after its checkpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Afterwards {
+    /// Nothing runs any more, whether the checkpoint works or not.
+    End,
+    /// The processes go on, whether the checkpoint works or not, and every command keeps its streams and its handle.
+    RunOn,
+}
+
+/// A checkpoint that has been written. Until this is dropped, the processes stay stopped, and all that their commands
+/// had printed can be read without waiting.
+#[derive(Debug)]
+pub struct Checkpoint {
+    /// The names of the commands that were running.
+    pub commands: Vec<String>,
+    _pause: Pause,
 }
 
 /// What runs a started sandbox's commands. The methods of the same names on [`Sandbox`](crate::Sandbox) say more.
@@ -48,9 +66,13 @@ pub(crate) trait Backend: Debug + Send + Sync {
 
     async fn pause(&self, timeout: Duration) -> Result<Pause, Error>;
 
-    async fn checkpoint(&self, command: &Handle) -> Result<(), Error>;
+    fn can_run_on(&self) -> bool;
 
-    async fn resume(&self) -> Result<Process, Error>;
+    async fn checkpoint(&self, afterwards: Afterwards) -> Result<Checkpoint, Error>;
+
+    async fn reattach(&self, name: &str) -> Result<Process, Error>;
+
+    async fn resume(&self) -> Result<(), Error>;
 
     /// Begins to end the sandbox if it is known that no command is left, and returns whether it did.
     async fn exit_if_empty(&self) -> bool;

@@ -9,11 +9,11 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tokio::net::TcpStream;
 
-use super::{Backend, Pause, Started};
+use super::{Afterwards, Backend, Checkpoint, Pause, Started};
 use crate::control::Control;
 use crate::error::{Context, Error};
 use crate::load::{Load, Waits};
-use crate::process::{Handle, Process};
+use crate::process::Process;
 use crate::spec::{Command, Spec};
 use crate::wire::{BuildRequest, Request};
 
@@ -59,11 +59,19 @@ impl Backend for Control {
         Ok(Pause { _guard: Box::new(self.pause_processes(timeout).await?) })
     }
 
-    async fn checkpoint(&self, _: &Handle) -> Result<(), Error> {
+    fn can_run_on(&self) -> bool {
+        false
+    }
+
+    async fn checkpoint(&self, _: Afterwards) -> Result<Checkpoint, Error> {
         Err(Error::NoCheckpoints)
     }
 
-    async fn resume(&self) -> Result<Process, Error> {
+    async fn reattach(&self, _: &str) -> Result<Process, Error> {
+        Err(Error::NoCheckpoints)
+    }
+
+    async fn resume(&self) -> Result<(), Error> {
         Err(Error::NoCheckpoints)
     }
 

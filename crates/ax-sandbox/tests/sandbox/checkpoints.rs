@@ -3,7 +3,7 @@
 use std::fs;
 use std::net::TcpListener;
 
-use ax_sandbox::{Command, HOME, Process, Sandbox, Spec, Stdio, Volume};
+use ax_sandbox::{Afterwards, Command, HOME, Process, Sandbox, Spec, Stdio, Volume};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::fixture::{Host, command, finish, read_all, read_until, sh};
@@ -14,6 +14,8 @@ tests![
     connections_past_the_proxy_do_not_break_a_restore,
     a_checkpoint_of_other_programs_or_a_damaged_one_is_refused,
     a_checkpoint_is_refused_once_a_program_in_a_mount_has_changed,
+    every_command_goes_on_in_the_sandbox_and_in_a_copy_of_it,
+    a_sandbox_runs_on_after_a_checkpoint_that_failed,
 ];
 
 fn spec(host: &Host) -> Spec {
@@ -27,13 +29,15 @@ fn program(text: &str) -> Command {
 
 /// Returns what the command had written until then, too.
 async fn move_on(host: &Host, spec: &Spec, sandbox: Sandbox, mut process: Process) -> (Sandbox, Process, String) {
-    sandbox.checkpoint(&process.handle).await.unwrap();
+    process.handle.keep_as("main");
+    sandbox.checkpoint(Afterwards::End).await.unwrap();
     sandbox.stop().await;
     let sandbox = host.start(Spec { restores: true, dir: host.folder(&[]), ..spec.clone() }).await;
     for entry in fs::read_dir(spec.memory.as_ref().unwrap()).unwrap() {
         fs::remove_file(entry.unwrap().path()).unwrap();
     }
-    let resumed = sandbox.resume().await.unwrap();
+    let resumed = sandbox.reattach("main").await.unwrap();
+    sandbox.resume().await.unwrap();
     (sandbox, resumed, read_all(&mut process.stdout).await)
 }
 
@@ -100,8 +104,8 @@ async fn a_checkpoint_of_other_programs_or_a_damaged_one_is_refused() {
     let host = Host::new();
     let spec = spec(&host);
     let sandbox = host.start(spec.clone()).await;
-    let process = sandbox.spawn(command(&["sleep", "1000"])).await.unwrap();
-    sandbox.checkpoint(&process.handle).await.unwrap();
+    let _process = sandbox.spawn(command(&["sleep", "1000"])).await.unwrap();
+    sandbox.checkpoint(Afterwards::End).await.unwrap();
     for (file, cause) in [("checkpoint.img", "cannot restore the sandbox"), ("made-with", "have changed")] {
         fs::write(spec.memory.as_ref().unwrap().join(file), "other").unwrap();
         let restored = host.launcher.start(Spec { restores: true, dir: host.folder(&[]), ..spec.clone() }).await;
@@ -118,8 +122,8 @@ async fn a_checkpoint_is_refused_once_a_program_in_a_mount_has_changed() {
     let sandbox = host.start(spec.clone()).await;
     let process = sandbox.spawn(command(&[tool.to_str().unwrap(), "1000"])).await.unwrap();
     fs::write(mount.join("unused"), "changed").unwrap();
-    let (sandbox, process, _) = move_on(&host, &spec, sandbox, process).await;
-    sandbox.checkpoint(&process.handle).await.unwrap();
+    let (sandbox, _process, _) = move_on(&host, &spec, sandbox, process).await;
+    sandbox.checkpoint(Afterwards::End).await.unwrap();
     sandbox.stop().await;
     fs::copy("/usr/bin/cat", &tool).unwrap();
     let restored = host.launcher.start(Spec { restores: true, dir: host.folder(&[]), ..spec }).await;
@@ -127,4 +131,68 @@ async fn a_checkpoint_is_refused_once_a_program_in_a_mount_has_changed() {
         restored.as_ref().is_err_and(|error| error.to_string().contains("tool\", which a process uses")),
         "{restored:?}"
     );
+}
+
+async fn say(process: &mut Process, line: &str, answer: &str) {
+    process.stdin.as_mut().unwrap().write_all(line.as_bytes()).await.unwrap();
+    read_until(&mut process.stdout, answer).await;
+}
+
+async fn every_command_goes_on_in_the_sandbox_and_in_a_copy_of_it() {
+    const NAMES: [&str; 3] = ["piped", "terminal", "unread"];
+    let host = Host::new();
+    let spec = spec(&host);
+    let parent = host.start(spec.clone()).await;
+    let adder = program("total = 0\nwhile True: total += int(input()); print(f'={total};')");
+    let on_terminal = Command { stdio: Stdio::Terminal { rows: 24, cols: 80 }, ..adder.clone() };
+    let late_reader =
+        program("import os, sys, time\nwhile not os.path.exists('go'): time.sleep(0.01)\nprint(len(sys.stdin.read()))");
+    let mut own = Vec::new();
+    for (name, command) in NAMES.into_iter().zip([adder, on_terminal, late_reader]) {
+        own.push(parent.spawn(command).await.unwrap());
+        own.last().unwrap().handle.keep_as(name);
+    }
+    own[2].stdin.take().unwrap().write_all(&vec![b'x'; 100_000]).await.unwrap();
+    // What a command has left behind prints to a pipe that a copy never hears of.
+    let leaver = "(until [ -e go ]; do sleep 0.01; done; echo noise && touch printed) &";
+    let left = parent.spawn(command(&["sh", "-c", leaver])).await.unwrap();
+    left.handle.keep_as("left");
+    assert_eq!(left.handle.wait().await.unwrap(), 0);
+    for adder in &mut own[..2] {
+        say(adder, "5\n", "=5;").await;
+    }
+
+    let mut kept = parent.checkpoint(Afterwards::RunOn).await.unwrap().commands;
+    kept.sort();
+    assert_eq!(kept, NAMES);
+    let copy = Spec { restores: true, memory: spec.memory.clone(), hostname: "copy".into(), ..self::spec(&host) };
+    let (copy, mut copied) = (host.start(copy).await, Vec::new());
+    for name in NAMES {
+        copied.push(copy.reattach(name).await.unwrap());
+    }
+    assert!(copy.reattach("left").await.is_err_and(|error| error.to_string().contains("no running command")));
+    copy.resume().await.unwrap();
+
+    for (sandbox, mut processes, name, line, total) in
+        [(parent, own, "box", "1\n", "=6;"), (copy, copied, "copy", "2\n", "=7;")]
+    {
+        assert_eq!(sh(&sandbox, "ls; touch go; until [ -e printed ]; do sleep 0.01; done; uname -n").await, name);
+        assert_eq!(finish(processes.pop().unwrap()).await, (0, "100000\n".into()));
+        for adder in &mut processes {
+            say(adder, line, total).await;
+            adder.handle.signal(libc::SIGTERM);
+            assert_eq!(adder.handle.wait().await.unwrap(), 128 + libc::SIGTERM);
+        }
+    }
+}
+
+async fn a_sandbox_runs_on_after_a_checkpoint_that_failed() {
+    let host = Host::new();
+    let sandbox = host.start(spec(&host)).await;
+    let holder = "import tempfile\nheld = tempfile.TemporaryFile()\nwhile True: print(input())";
+    let mut process = sandbox.spawn(program(holder)).await.unwrap();
+    say(&mut process, "before\n", "before\n").await;
+    let error = sandbox.checkpoint(Afterwards::RunOn).await.unwrap_err().to_string();
+    assert!(error.contains("holds a deleted file open"), "{error}");
+    say(&mut process, "after\n", "after\n").await;
 }

@@ -23,7 +23,7 @@ const TIME_WAIT: Duration = Duration::from_secs(61);
 /// How long an answer that is already on its way gets to arrive before the connections are cut.
 const CLOSE_DELAY: Duration = Duration::from_millis(50);
 
-/// The guest's network, which lasts as long as its link.
+/// The guest's network, which lasts until its link is closed.
 pub(super) struct Network {
     link: Arc<Link>,
     /// Each task that has a socket holds a receiver.
