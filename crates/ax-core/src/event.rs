@@ -21,7 +21,7 @@ pub use self::creation::{Console, Creation, Fork, Parent, Preparation, Stage, St
 pub use self::job::JobEvent;
 pub use self::offer::{ServerTool, Skill, SkillList, ToolList};
 pub use self::outcome::{CallOutcome, Outcome, Reason};
-pub use self::sandbox::{Command, CommandEnd, CommandResult, FileAction, FileEdit, Rewind, SandboxEvent};
+pub use self::sandbox::{Command, CommandEnd, CommandResult, FileAction, FileEdit, Rewind, SandboxEvent, SavedMemory};
 pub use self::task::TaskEvent;
 pub use self::turn::{Agent, Asker, Delegate, ModelSettings, ModelSource, Omission, Question, TurnStart};
 use crate::Timestamp;
@@ -36,8 +36,8 @@ use crate::spec::TaskSpec;
 /// All the durable files of a sandbox: a snapshot for each path at which it has a volume.
 pub type Files = BTreeMap<String, SnapshotId>;
 
-/// A checkpoint of a suspended Task's processes, and its `/tmp`. Unlike files, these are kept only until the Task
-/// resumes.
+/// A checkpoint of a Task's or a Sandbox's processes, and its `/tmp`. Unlike files, these are kept only while they can
+/// still be restored.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Memory {
     pub checkpoint: SnapshotId,

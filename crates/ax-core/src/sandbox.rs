@@ -6,8 +6,9 @@ use std::collections::{HashMap, VecDeque};
 use crate::Timestamp;
 use crate::event::JobEvent::Ended;
 use crate::event::SandboxEvent::{
-    CommandFinished, CommandStarted, Extended, FilesEdited, ProcessesLost, RewindRequested, Rewound,
+    CommandFinished, CommandStarted, Extended, FilesEdited, MemorySaved, ProcessesLost, RewindRequested, Rewound,
 };
+use crate::event::TaskEvent::{MemoryKept, MemoryLost};
 use crate::event::{Command, CommandEnd, CommandResult, Entry, Event, Reason, Rewind};
 use crate::id::Seq;
 use crate::job::{self, Action, Interrupt};
@@ -87,9 +88,10 @@ impl Sandbox {
                     self.may_have_processes = false;
                 }
                 ProcessesLost => self.may_have_processes = false,
-                // The summary keeps the time.
-                Extended { .. } => {}
+                // The summary keeps what these say.
+                Extended { .. } | MemorySaved(_) => {}
             },
+            Event::Task(MemoryKept(_)) => self.may_have_processes = true,
             Event::Waiting { reason: Reason::Idle, .. } => self.may_have_processes = false,
             // A rewind that was under way belongs to the source.
             Event::Forked(_) => {
@@ -114,8 +116,13 @@ impl Sandbox {
     /// What to do while it has no host.
     pub fn next(&self, summary: &Summary, now: Timestamp) -> Action {
         let is_resting = matches!(summary.status.phase, Phase::Pending | Phase::Suspended);
-        if is_resting && !self.running.is_empty() {
+        let is_kept = summary.memory.is_some();
+        if is_resting && !is_kept && !self.running.is_empty() {
             Action::Log(self.cut_off("the Sandbox was copied while it ran"))
+        } else if is_resting && !self.rewinds.is_empty() && !self.running.is_empty() {
+            Action::Log(self.cut_off("the Sandbox was rewound while it ran"))
+        } else if summary.status.phase.is_ended() && !self.running.is_empty() {
+            Action::Log(self.cut_off("the Sandbox ended while it was suspended"))
         } else if is_resting && let Some(rewind) = self.rewinds.front() {
             Action::Log(vec![Event::Sandbox(Rewound(rewind.clone().into()))])
         } else if is_resting && summary.status.expires_at.is_some_and(|expiry| expiry <= now) {
@@ -191,6 +198,13 @@ impl Sandbox {
         let has_ended = matches!(last.last(), Some(Event::Job(Ended(_))));
         let lost = (self.may_have_processes && !is_expected && !has_ended).then_some(Event::Sandbox(ProcessesLost));
         lost.into_iter().chain(self.cut_off(why)).chain(last).collect()
+    }
+
+    /// The events for a checkpoint that could not be restored.
+    pub fn not_restored(&self, cause: &str) -> Vec<Event> {
+        let message = format!("only its files were kept: {cause}");
+        let cut_off = self.cut_off(&message);
+        [Event::Task(MemoryLost { message }), Event::Sandbox(ProcessesLost)].into_iter().chain(cut_off).collect()
     }
 
     fn interrupted(&self, why: &str) -> Vec<Event> {

@@ -13,12 +13,16 @@ use crate::event::ConversationEvent::{
     TurnStarted,
 };
 use crate::event::JobEvent::{ChildrenEnded, Ended, ModelChosen, Notified, Started};
-use crate::event::SandboxEvent::{CommandFinished, CommandStarted, Extended, FilesEdited, ProcessesLost, Rewound};
+use crate::event::SandboxEvent::{
+    CommandFinished, CommandStarted, Extended, FilesEdited, MemorySaved, ProcessesLost, Rewound,
+};
 use crate::event::TaskEvent::{
     ChildCreated, ConnectionOpened, Exited, Frozen, MemoryKept, MemoryLost, Replayed, RequestAnswered, RequestSent,
     StdinUsed, Superseded, SuspendFailed, Thawed,
 };
-use crate::event::{Agent, Asker, Creation, Entry, Event, Memory, Parent, Reason, StageId, WorkspaceDefaults};
+use crate::event::{
+    Agent, Asker, Creation, Entry, Event, Memory, Parent, Reason, SavedMemory, StageId, WorkspaceDefaults,
+};
 use crate::id::{RunId, Seq};
 use crate::manifest::McpEgress;
 use crate::message::is_default;
@@ -62,9 +66,12 @@ pub struct Summary {
     /// For a batch: how many of its cases run at once.
     #[serde(default, skip_serializing_if = "is_default")]
     pub parallel: Option<u32>,
-    /// The checkpoint that the next start restores. Garbage collection keeps no other checkpoint.
+    /// The checkpoint that the next start restores.
     #[serde(default, skip_serializing_if = "is_default")]
     pub memory: Option<Memory>,
+    /// The checkpoints for live forks, each with the event that it was logged by. Some may have expired.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub saved_memory: Vec<(Seq, SavedMemory)>,
     /// The stored output of the events up to this one is gone.
     #[serde(default, skip_serializing_if = "is_default")]
     pub output_released: Seq,
@@ -118,6 +125,7 @@ impl Summary {
             stage: creation.stage.clone(),
             parallel: None,
             memory: None,
+            saved_memory: Vec::new(),
             output_released: Seq(0),
             superseded: false,
             idempotency_key: creation.idempotency_key.clone(),
@@ -208,6 +216,7 @@ impl Summary {
         self.note_grants(&entry.event);
         self.note_sharing(&entry.event);
         self.note_memory(&entry.event, entry.time);
+        self.note_saved_memory(entry);
         let (status, time) = (&mut self.status, entry.time);
         status.charge(&entry.event);
         status.note_approval(self.kind, entry);
@@ -355,7 +364,27 @@ impl Summary {
         }
     }
 
-    /// Memory is restored at most once, and only by the run that it came from.
+    /// The memory that a live fork at `seq` goes on from, if one can still be made.
+    pub fn memory_saved_at(&self, seq: Seq, now: Timestamp) -> Option<Memory> {
+        self.saved_memory.iter().find(|(at, saved)| *at == seq && now < saved.until).map(|(_, saved)| saved.memory)
+    }
+
+    /// The checkpoints that can still be restored. Garbage collection keeps no others.
+    pub fn needed_memory(&self, now: Timestamp) -> Vec<Memory> {
+        let for_forks = self.saved_memory.iter().filter(|(_, saved)| now < saved.until);
+        for_forks.map(|(_, saved)| saved.memory).chain(self.memory).collect()
+    }
+
+    fn note_saved_memory(&mut self, Entry { seq, time, event, .. }: &Entry) {
+        self.saved_memory.retain(|(_, saved)| *time < saved.until);
+        match event {
+            Event::Sandbox(MemorySaved(saved)) => self.saved_memory.push((*seq, **saved)),
+            Event::Forked(_) | Event::Imported => self.saved_memory.clear(),
+            _ => {}
+        }
+    }
+
+    /// A run restores its memory at most once. A fork inherits none: a live one is given its own.
     fn note_memory(&mut self, event: &Event, time: Timestamp) {
         match event {
             Event::Task(MemoryKept(memory)) => {

@@ -16,6 +16,7 @@ use ax_store::{Filter, Postgres, Store};
 use futures::TryStreamExt;
 use tokio::sync::Notify;
 
+use crate::clock::now;
 use crate::error::{Result, blocking};
 use crate::paging::records;
 
@@ -129,13 +130,12 @@ impl Collector {
     }
 }
 
-/// Returns the snapshots that events and resources name, and the memory of suspended Tasks. Missing snapshots are left
+/// Returns the snapshots that events and resources name, and the memory that can still be restored. Missing snapshots are left
 /// out, because they would make every collection fail.
 pub async fn kept_snapshots(store: &Arc<dyn Store>, atespace: &Atespace, space: Space) -> Result<Vec<SnapshotId>> {
     let of_kind = |kind| records(store, Filter::Kind(kind, Some(atespace.clone())));
     let tasks = futures::StreamExt::chain(of_kind(Kind::Task), of_kind(Kind::Sandbox));
-    let memories: Vec<_> =
-        tasks.try_filter_map(|task| std::future::ready(Ok(task.summary.memory))).try_collect().await?;
+    let memories = tasks.map_ok(|task| task.summary.needed_memory(now())).try_concat().await?;
     let mut named = store.snapshots(atespace).await?;
     named.extend(memories.into_iter().flat_map(Memory::snapshots));
     let (mut named, lost) = blocking(move || space.missing(&named).map(|lost| (named, lost))).await?;

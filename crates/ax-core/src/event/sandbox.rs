@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Files;
+use super::{Files, Memory};
 use crate::Timestamp;
 use crate::id::Seq;
 use crate::message::is_default;
@@ -20,6 +20,8 @@ pub enum SandboxEvent {
     Rewound(Box<Rewind>),
     /// A crash or a suspension has ended processes that may still have been running.
     ProcessesLost,
+    /// The processes were saved for live forks at this event, and the Sandbox runs on.
+    MemorySaved(Box<SavedMemory>),
     /// The time to live now runs out at `until`.
     Extended {
         until: Timestamp,
@@ -107,4 +109,11 @@ pub struct Rewind {
     pub to: Seq,
     /// The files that there were after event `to`.
     pub files: Files,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct SavedMemory {
+    pub memory: Memory,
+    /// Forks can be made until then. Each keeps the memory for itself until it has started.
+    pub until: Timestamp,
 }

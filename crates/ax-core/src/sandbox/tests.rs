@@ -2,7 +2,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::event::JobEvent::Started;
-use crate::event::{Creation, Files};
+use crate::event::{Creation, Files, Memory, SavedMemory};
 use crate::id::ObjectId;
 use crate::idle::AutoSuspend;
 use crate::resource::Kind;
@@ -96,6 +96,52 @@ fn a_suspended_sandbox_ends_at_its_time_to_live_as_last_extended() {
     assert!(
         Sandbox::wake(&driven.state.summary).is_err() && Sandbox::extend(&driven.state.summary, after(99)).is_err()
     );
+}
+
+const MEMORY: Memory = Memory { checkpoint: ObjectId([1; 32]), tmp: ObjectId([2; 32]) };
+
+/// A Sandbox that is suspended with the command `a` in its checkpoint.
+fn suspended_with_memory() -> Driven {
+    let mut driven = Driven::new(r#"{"ttl": "1m"}"#);
+    driven.start("a");
+    driven.append(job::set_suspend(&driven.state.summary, true).unwrap());
+    driven.append(vec![Event::Task(MemoryKept(MEMORY)), Event::waiting(Reason::TaskSuspended, "")]);
+    driven.drive(NOW);
+    assert_eq!((driven.sandbox().running.len(), driven.state.summary.needed_memory(NOW)), (1, vec![MEMORY]));
+    driven
+}
+
+#[test]
+fn a_command_in_a_checkpoint_runs_until_the_checkpoint_is_given_up() {
+    let rewind = Rewind { id: "r".into(), to: Seq(1), files: Files::new() };
+    let woken = [Sandbox::wake(&suspended_with_memory().state.summary).unwrap(), vec![Event::Job(Started)]].concat();
+    let not_restored = [woken.clone(), suspended_with_memory().sandbox().not_restored("why"), vec![Event::Resumed]];
+    for (events, seconds, is_lost) in [
+        (vec![Event::Sandbox(RewindRequested(rewind.into()))], 0, false),
+        (vec![Event::CancelRequested], 0, false),
+        (Vec::new(), 60, false),
+        (woken, 0, true),
+        (not_restored.concat(), 0, true),
+    ] {
+        let mut driven = suspended_with_memory();
+        driven.append(events);
+        driven.drive(NOW + std::time::Duration::from_secs(seconds));
+        let summary = &driven.state.summary;
+        assert!(driven.sandbox().running.is_empty() && summary.needed_memory(NOW).is_empty(), "{:?}", driven.log);
+        assert_eq!(summary.status.processes_lost_at > Seq(0), is_lost, "{:?}", driven.log);
+    }
+}
+
+#[test]
+fn memory_for_forks_is_kept_until_it_expires_and_is_not_imported() {
+    let (mut driven, until) = (Driven::new("{}"), NOW + std::time::Duration::from_secs(1));
+    driven.append(vec![Event::Sandbox(MemorySaved(SavedMemory { memory: MEMORY, until }.into()))]);
+    let (seq, summary) = (Seq(driven.log.len() as u64), &driven.state.summary);
+    assert_eq!((summary.memory_saved_at(seq, NOW), summary.needed_memory(NOW)), (Some(MEMORY), vec![MEMORY]));
+    assert_eq!((summary.memory_saved_at(seq, until), summary.needed_memory(until)), (None, Vec::new()));
+    assert_eq!(summary.memory_saved_at(Seq(1), NOW), None);
+    driven.append(vec![Event::Imported]);
+    assert_eq!(driven.state.summary.memory_saved_at(seq, NOW), None);
 }
 
 proptest! {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use ax_core::event::TaskEvent::{MemoryLost, StdinUsed, SuspendFailed};
 use ax_core::event::{Console, Event, Outcome, Reason};
 use ax_core::job::Interrupt;
+use ax_core::resource::Kind;
 use ax_core::task::Stop;
 use ax_host::{Handle, Output, Process, Stdio};
 use rustix::process::Signal;
@@ -15,10 +16,10 @@ use tokio_util::sync::CancellationToken;
 
 use super::idleness::until_auto_suspend;
 use super::job::interrupt;
-use crate::documents;
 use crate::error::{Error, Result};
 use crate::output::Recorder;
 use crate::run::{Input, Run, RunHost};
+use crate::{documents, sandboxes};
 
 /// The time from SIGTERM to SIGKILL.
 const GRACE: Duration = Duration::from_secs(10);
@@ -62,13 +63,25 @@ pub(super) async fn run(run: &Arc<Run>, host: &RunHost) -> Result<End> {
             stop = until_stop(run, host, false) => stop?,
             outcome = host.until_over_disk_limit() => Stop::Failed(outcome),
         };
+        let has_processes = async || host.process_count().await.is_ok_and(|count| count > 0);
+        let mut checkpoint = None;
+        if run.name.kind == Kind::Sandbox
+            && host.can_run_on()
+            && is_suspension(run, &stop).await?
+            && has_processes().await
+        {
+            checkpoint = unless_over(run, sandboxes::memory::suspend(host)).await?;
+        }
         host.end_commands().await;
-        return Ok(End::new(stop, None));
+        return Ok(End { checkpoint, ..End::new(stop, None) });
     }
     let Process { stdin, output, handle } = match host.spawn_main(command).await {
         Ok(process) => process,
         Err(error) if host.is_restored => {
-            return Ok(End { events: vec![memory_lost(error)], ..End::new(Stop::Interrupted(Interrupt::Asked), None) });
+            return Ok(End {
+                events: vec![memory_lost(run, error)],
+                ..End::new(Stop::Interrupted(Interrupt::Asked), None)
+            });
         }
         Err(error) => {
             host.kill().await;
@@ -102,8 +115,9 @@ pub(super) async fn run(run: &Arc<Run>, host: &RunHost) -> Result<End> {
     }
 }
 
-pub(super) fn memory_lost(cause: impl std::fmt::Display) -> Event {
-    Event::Task(MemoryLost { message: format!("only its files were kept, so its command starts anew: {cause}") })
+pub(super) fn memory_lost(run: &Run, cause: impl std::fmt::Display) -> Event {
+    let effect = if run.name.kind == Kind::Task { ", so its command starts anew" } else { "" };
+    Event::Task(MemoryLost { message: format!("only its files were kept{effect}: {cause}") })
 }
 
 async fn is_suspension(run: &Arc<Run>, stop: &Stop) -> Result<bool> {
@@ -145,11 +159,7 @@ async fn supervise(run: &Arc<Run>, host: &RunHost, handle: &Handle, hurry: &Canc
     };
     hurry.cancel();
     if host.can_keep_memory() && is_suspension(run, &stop).await? {
-        let checkpoint = tokio::select! {
-            checkpoint = host.checkpoint(handle) => Some(checkpoint.map_err(Error::from)),
-            over = run.until(|state| state.job().is_none_or(|job| job.is_over(&state.summary))) => over.map(|()| None)?,
-            () = async { run.runs.node.draining.cancelled().await; sleep(GRACE).await } => Some(Err(Error::Stopping)),
-        };
+        let checkpoint = unless_over(run, async { Ok(host.checkpoint(handle).await?) }).await?;
         return Ok(End { checkpoint, ..End::new(stop, None) });
     }
     handle.signal(Signal::TERM.as_raw());
@@ -157,6 +167,15 @@ async fn supervise(run: &Arc<Run>, host: &RunHost, handle: &Handle, hurry: &Canc
         handle.signal(Signal::KILL.as_raw());
     }
     Ok(End::new(stop, handle.wait().await.ok()))
+}
+
+/// Returns how a checkpoint went, or None if the run no longer needs it.
+async fn unless_over(run: &Arc<Run>, checkpoint: impl Future<Output = Result<()>>) -> Result<Option<Result<()>>> {
+    tokio::select! {
+        checkpoint = checkpoint => Ok(Some(checkpoint)),
+        over = run.until(|state| state.job().is_none_or(|job| job.is_over(&state.summary))) => over.map(|()| None),
+        () = async { run.runs.node.draining.cancelled().await; sleep(GRACE).await } => Ok(Some(Err(Error::Stopping))),
+    }
 }
 
 async fn copy_output(host: &RunHost, mut output: Output, mut recorder: Recorder) -> Result<()> {

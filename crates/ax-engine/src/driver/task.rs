@@ -7,6 +7,7 @@ use ax_core::event::JobEvent::Started;
 use ax_core::event::TaskEvent::MemoryKept;
 use ax_core::event::{Event, Outcome, Reason};
 use ax_core::job::Action;
+use ax_core::resource::Kind;
 use ax_core::state::{KindState, Next, State};
 use ax_core::task::Stop;
 use ax_host::{FileStore, Provision};
@@ -18,6 +19,7 @@ use crate::clock::now;
 use crate::error::Result;
 use crate::hosts::{Hosts, Plan, provision_event};
 use crate::run::{Log, Run, RunHost, snapshot_events};
+use crate::sandboxes;
 
 /// A pull that takes longer shows in the Task's status.
 const QUICK_PULL: Duration = Duration::from_millis(200);
@@ -32,17 +34,19 @@ pub(super) async fn execute(hosts: &Hosts, files: &FileStore, run: &Arc<Run>, lo
     let (started, host) = tokio::join!(log.append(intent), hosts.start(run, plan, provision, permit));
     started?;
     let restores = restoring.map(drop).is_some();
-    if restores {
-        files.marks.add(&run.name.atespace)?;
-    }
     let host = match host {
         Ok(host) => host,
-        Err(outcome) if restores => {
-            return run.append(vec![command::memory_lost(outcome.message), Event::Resumed]).await.map(drop);
-        }
+        Err(outcome) if restores => return not_restored(run, &outcome.message).await,
         Err(outcome) => return fail(run.lock().await?, outcome).await,
     };
-    run.set_host(host.clone());
+    if !(restores && run.name.kind == Kind::Sandbox) {
+        run.set_host(host.clone());
+    } else if let Err(error) = sandboxes::memory::restore(run, &host).await {
+        host.end_commands().await;
+        run.take_host();
+        host.discard().await;
+        return not_restored(run, &error.to_string()).await;
+    }
     let end = command::run(run, &host).await?;
     finish(run, &host, end).await
 }
@@ -93,13 +97,16 @@ async fn finish(
     }
     let _workspace = run.workspace.lock().await;
     let snapshot = host.snapshot().await;
+    let mut is_kept = false;
     if let Some(checkpoint) = checkpoint.filter(|_| snapshot.is_ok()) {
         let stored: Result<_> = async {
             checkpoint?;
             Ok(host.store_memory().await?)
         }
         .await;
-        events.push(stored.map_or_else(command::memory_lost, |value| Event::Task(MemoryKept(value))));
+        is_kept = stored.is_ok();
+        events
+            .push(stored.map_or_else(|error| command::memory_lost(run, error), |value| Event::Task(MemoryKept(value))));
     }
     let log = run.lock().await?;
     events.extend(snapshot_events(&log, &snapshot));
@@ -107,10 +114,23 @@ async fn finish(
         let unsaved = || Outcome::failed(Reason::SnapshotFailed, format!("its files could not be saved: {error}"));
         stop = Stop::Failed(host.over_disk_limit().unwrap_or_else(unsaved));
     }
-    events.extend(stopped(&log, stop, exit_code));
+    events.extend(match log.task().filter(|_| is_kept) {
+        // A Sandbox's commands are in its checkpoint, and so are not cut off.
+        Some(task) => task.stopped(&log.summary, stop, exit_code, now()),
+        None => stopped(&log, stop, exit_code),
+    });
     log.append(events).await?;
     run.discard_host().await;
     Ok(())
+}
+
+/// Logs that the memory is lost, and has the run start again on its files.
+async fn not_restored(run: &Arc<Run>, cause: &str) -> Result<()> {
+    let log = run.lock().await?;
+    let mut events =
+        log.sandbox().map_or_else(|| vec![command::memory_lost(run, cause)], |sandbox| sandbox.not_restored(cause));
+    events.push(Event::Resumed);
+    log.append(events).await.map(drop)
 }
 
 fn stopped(state: &State, stop: Stop, exit_code: Option<i32>) -> Vec<Event> {

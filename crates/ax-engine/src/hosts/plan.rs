@@ -88,10 +88,7 @@ impl Plan {
         let host = &mut plan.host;
         host.files.iter_mut().for_each(|(path, snapshot)| *snapshot = files.get(path).copied().unwrap_or_else(empty));
         // Memory is not kept for a replay or for a stage of a preparation, since both start over anyway.
-        host.keeps_memory = name.kind == Kind::Task
-            && !host.profile.sandbox.files_only
-            && !state.replays()
-            && state.summary.stage.is_none();
+        host.keeps_memory = !host.profile.sandbox.files_only && !state.replays() && state.summary.stage.is_none();
         host.memory = state.summary.memory;
         // Earlier versions stored `/tmp` with a Task's memory, and not among its files.
         if let Some(memory) = host.memory.as_mut().filter(|memory| memory.tmp != empty()) {

@@ -19,7 +19,7 @@ use crate::error::{Error, Result};
 use crate::keys::Credentials;
 use crate::models::Choice;
 use crate::run::Runs;
-use crate::snapshots;
+use crate::{sandboxes, snapshots};
 
 /// How many events before the fork point each successive search for the turn's start covers.
 const REACHES: [u64; 3] = [16, 128, 1024];
@@ -27,6 +27,8 @@ const REACHES: [u64; 3] = [16, 128, 1024];
 pub struct Fork {
     /// The event to fork after, or zero for the latest.
     pub seq: Seq,
+    /// For a Sandbox: the fork goes on from the memory that was saved at `seq`.
+    pub live: bool,
     /// If this is empty, the server chooses a name.
     pub name: String,
     pub choice: Choice,
@@ -44,8 +46,12 @@ pub struct Fork {
 }
 
 impl Requests {
-    pub async fn fork(&self, caller: Caller, mut source: Record, fork: Fork) -> Result<Record> {
-        if fork.seq == Seq(0) {
+    pub async fn fork(&self, caller: Caller, mut source: Record, mut fork: Fork) -> Result<Record> {
+        if fork.live && fork.seq == Seq(0) {
+            (source, fork.seq) = sandboxes::memory::save_memory(&self.runs.open(&source)).await?;
+        } else if fork.live {
+            sandboxes::memory::check_is_sandbox(&source.name)?;
+        } else if fork.seq == Seq(0) {
             source = snapshots::save(&self.runs, &source).await?;
         }
         let seq = snapshots::seq_in(&source, fork.seq)?;

@@ -3,19 +3,37 @@
 use std::sync::Arc;
 
 use ax_core::event::JobEvent::ModelChosen;
-use ax_core::event::{self, Creation, Event};
+use ax_core::event::TaskEvent::MemoryKept;
+use ax_core::event::{self, Creation, Event, Memory};
 use ax_core::id::Seq;
 
 use ax_core::spec::{ModelRef, TaskSpec};
+use ax_host::Pin;
 use ax_store::Record;
 
 use super::{Fork, Requests};
 use crate::budget::Funding;
 use crate::caller::Caller;
+use crate::clock::now;
 use crate::error::{Error, Result};
 use crate::snapshots;
 
 impl Requests {
+    /// The memory that was saved for forks at `seq`. The pins keep it until the fork's own summary does.
+    async fn pin_memory(&self, source: &Record, seq: Seq) -> Result<(Memory, Vec<Pin>)> {
+        let missing = || {
+            Error::Conflict(format!(
+                "{} has no processes saved at seq {seq}; they are saved only under gVisor, and for a few minutes. Leave out the seq to fork those of now, or leave out `--live` to fork the files",
+                source.name
+            ))
+        };
+        let (memory, mut pins) = (source.summary.memory_saved_at(seq, now()).ok_or_else(missing)?, Vec::new());
+        for snapshot in memory.snapshots() {
+            pins.push(self.files.pin_uploaded(&source.name.atespace, snapshot).await?);
+        }
+        Ok((memory, pins))
+    }
+
     pub(super) async fn fork_task(&self, caller: Caller, source: Record, seq: Seq, fork: Fork) -> Result<Record> {
         if !fork.choice.agent.is_empty() {
             return Err(Error::Invalid(format!("{} has no agent to replace; give it another command", source.name)));
@@ -23,6 +41,7 @@ impl Requests {
         if source.summary.parallel.is_some() {
             return Err(Error::Invalid(format!("{} is a batch; fork one of its cases", source.name)));
         }
+        let live = if fork.live { Some(self.pin_memory(&source, seq).await?) } else { None };
         let state = self.runs.fold(source.id, seq).await?;
         let funding = Funding::of(&self.runs, caller, &source, &fork.budget).await?;
         let source = Record { summary: Arc::new(state.summary.clone()), ..source };
@@ -84,12 +103,18 @@ impl Requests {
         let _pin = self.copy_into_fork(&name, (&source, seq), &mut forked, &fork.copies).await?;
         let events =
             [Some(Event::Forked(Box::new(forked))), (by_owner != summary.by_owner).then_some(authored), chosen];
-        let cut_off =
-            state.sandbox().map(|sandbox| sandbox.cut_off("it was still running when the Sandbox was forked"));
+        let processes = match &live {
+            Some((memory, _pins)) => Some(vec![Event::Task(MemoryKept(*memory)), Event::Resumed]),
+            None => state.sandbox().map(|sandbox| sandbox.cut_off("it was still running when the Sandbox was forked")),
+        };
         let run = self.runs.open_new(&name);
         run.set_credentials(Some(fork.credentials));
-        let changes =
-            funding.fork(&run, source, seq, events.into_iter().flatten().chain(cut_off.unwrap_or_default()).collect());
+        let changes = funding.fork(
+            &run,
+            source,
+            seq,
+            events.into_iter().flatten().chain(processes.unwrap_or_default()).collect(),
+        );
         self.create_once(&run, changes, &fork.idempotency_key).await
     }
 }

@@ -149,7 +149,14 @@ impl Runs {
             }
             After::Apply(mut log) => {
                 if let Some(writer) = log.writer.as_mut() {
+                    let had_memory = writer.state.summary.memory.is_some();
                     entries.iter().for_each(|entry| writer.state.apply(entry));
+                    if had_memory
+                        && record.summary.memory.is_none()
+                        && let Err(error) = self.files.marks.add(&record.name.atespace)
+                    {
+                        tracing::warn!("the memory of {} stays until the next collection: {error}", record.name);
+                    }
                     writer.last_seq = record.last_seq;
                 }
                 self.feeds.appended(&record, entries, false);

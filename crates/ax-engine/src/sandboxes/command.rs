@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ax_core::Timestamp;
 use ax_core::event::SandboxEvent::{CommandFinished, CommandStarted};
 use ax_core::event::{Command, CommandEnd, CommandResult, Event};
 use ax_core::sandbox::{CallKind, check_id};
@@ -13,7 +14,8 @@ use tokio::io::AsyncWriteExt;
 use tokio::sync::OwnedMutexGuard;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Entered, Entry, earlier, enter, shell};
+use super::{Entered, Entry, earlier, enter, shell, wake_for};
+use crate::clock::time_until;
 use crate::error::{Error, Result};
 use crate::output::Recorder;
 use crate::run::{LiveCommand, Log, Run, RunHost, snapshot_events};
@@ -94,19 +96,41 @@ async fn start(run: Arc<Run>, entered: Entered, log: Log, exec: Exec) -> Result<
             return command.or_stop_host(command.log_result(result).await).await;
         }
     };
+    handle.keep_as(&command.id);
     let _ = command.live.handle.set(Some(handle.clone()));
     let Exec { command: Command { timeout, background, .. }, input: first, keeps_input_open, terminal, .. } = exec;
     let feeding = feed(input, stdin, first, keeps_input_open || terminal.is_some());
     // A command in the background lets its Sandbox be frozen.
     let Entered { in_use, _counted, .. } = entered;
     let held = (_counted, Some(in_use).filter(|_| !background), AbortOnDropHandle::new(tokio::spawn(feeding)));
-    tokio::spawn(async move {
-        let followed = command.follow(&handle, output, logged, timeout.map(|span| span.duration())).await;
-        if let Err(error) = command.or_stop_host(followed).await {
-            tracing::warn!("cannot log a command of {}: {error}", command.run.name);
-        }
-        drop(held);
-    });
+    let timeout = timeout.map_or(Duration::MAX, |span| span.duration());
+    command.follow_in_background(handle, output, logged, (timeout, timeout), held);
+    Ok(())
+}
+
+/// Takes up a command of a host that was restored and has not resumed yet. Its timeout counts from its first start.
+pub(super) async fn reattach(
+    run: &Arc<Run>,
+    host: &Arc<RunHost>,
+    started: Timestamp,
+    command: Command,
+    logged: u64,
+) -> Result<()> {
+    let Process { handle, stdin, output } = host.reattach(&command.id).await.map_err(ax_host::Error::from)?;
+    let (input, is_terminal) = (Arc::new(stdin.into()), command.terminal);
+    let live = Arc::new(LiveCommand { input, is_terminal, ..LiveCommand::default() });
+    let _ = live.handle.set(Some(handle.clone()));
+    host.commands.running.lock().insert(command.id.clone(), live.clone());
+    let timeout = command.timeout.map(|span| span.duration());
+    let left = timeout.map_or(Duration::MAX, |timeout| time_until(ax_core::later(started, timeout)));
+    let running = Running { run: run.clone(), host: host.clone(), live, id: command.id };
+    running.follow_in_background(
+        handle,
+        output,
+        logged,
+        (timeout.unwrap_or(Duration::MAX), left),
+        host.commands.calls.token(),
+    );
     Ok(())
 }
 
@@ -158,23 +182,56 @@ impl Drop for Running {
     fn drop(&mut self) {
         let _ = self.live.handle.set(None);
         self.host.commands.running.lock().remove(&self.id);
+        self.live.gone.cancel();
     }
 }
 
 impl Running {
-    async fn follow(&self, handle: &Handle, mut output: Output, logged: u64, timeout: Option<Duration>) -> Result<()> {
+    /// `timeout` is the command's time limit, and how much of it is left. `held` is dropped once the result is logged.
+    fn follow_in_background(
+        self,
+        handle: Handle,
+        output: Output,
+        logged: u64,
+        timeout: (Duration, Duration),
+        held: impl Send + 'static,
+    ) {
+        tokio::spawn(async move {
+            let followed = self.follow(&handle, output, logged, timeout).await;
+            if let Err(error) = self.or_stop_host(followed).await {
+                tracing::warn!("cannot log a command of {}: {error}", self.run.name);
+            }
+            drop(held);
+        });
+    }
+
+    async fn follow(
+        &self,
+        handle: &Handle,
+        mut output: Output,
+        logged: u64,
+        (limit, left): (Duration, Duration),
+    ) -> Result<()> {
         let mut recorder =
             Recorder::new(&self.run, &self.host, Some(self.id.clone()), logged, self.host.commands.stopping.clone());
         let copying = async {
-            while let Some((stream, bytes)) = output.next().await? {
-                self.host.usage.touch();
-                recorder.record(stream, &bytes).await?;
+            loop {
+                tokio::select! {
+                    biased;
+                    piece = output.next() => {
+                        let Some((stream, bytes)) = piece? else { return recorder.finish().await };
+                        self.host.usage.touch();
+                        recorder.record(stream, &bytes).await?;
+                    }
+                    () = self.live.flush.notified() => {
+                        recorder.finish().await?;
+                        self.live.flushed.notify_one();
+                    }
+                }
             }
-            recorder.finish().await
         };
-        let limit = timeout.unwrap_or(Duration::MAX);
         let ((exit, timed_out), ()) =
-            tokio::try_join!(async { Ok(handle.wait_or_kill(tokio::time::sleep(limit)).await) }, copying)?;
+            tokio::try_join!(async { Ok(handle.wait_or_kill(tokio::time::sleep(left)).await) }, copying)?;
         let (end, code, message) = match exit? {
             _ if timed_out.is_some() => {
                 (CommandEnd::TimedOut, TIMED_OUT, format!("it was killed after its timeout of {limit:?}"))
@@ -224,6 +281,7 @@ pub async fn control(run: &Arc<Run>, command: &str, id: String, action: Control)
     if earlier(run, &*run.lock().await?, command, CallKind::Command)?.is_none() {
         return Err(Error::NotFound(format!("{} has no command {command:?}", run.name)));
     }
+    let _awake = wake_for(run, command).await?;
     let host = run.host();
     let live = host.as_ref().and_then(|host| host.commands.running.lock().get(command).cloned());
     host.iter().for_each(|host| host.usage.touch());

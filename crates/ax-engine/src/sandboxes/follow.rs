@@ -9,7 +9,7 @@ use ax_core::id::Seq;
 use ax_core::sandbox::CallKind;
 use ax_host::FileStore;
 
-use super::earlier;
+use super::{earlier, wake_for};
 use crate::error::{Error, Result};
 use crate::output;
 use crate::run::{Follower, Run, Seen};
@@ -39,6 +39,7 @@ impl CommandFollower {
         if call.last.is_none() && run.host().is_none() {
             // The driver logs the results of commands that no longer run.
             run.kick();
+            wake_for(run, id).await?;
         }
         let after = after.0.max(call.first.0 - 1).min(call.last.map_or(u64::MAX, |last| last.0 - 1));
         let follower = Follower::new(&run.runs, run.id, Seq(after)).await?;

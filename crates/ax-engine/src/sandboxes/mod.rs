@@ -5,6 +5,7 @@
 mod command;
 mod files;
 mod follow;
+pub(crate) mod memory;
 mod shell;
 
 use std::sync::Arc;
@@ -18,11 +19,13 @@ use ax_core::state::State;
 use ax_core::summary::Phase;
 use ax_host::{Use, UseGuard};
 use ax_store::Record;
+use tokio::sync::OwnedRwLockReadGuard;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 pub use self::command::{Control, Exec, control, exec};
 pub use self::files::{Change, Edit, Watcher, edit, file_error};
 pub use self::follow::{CommandFollower, Update};
+pub use self::memory::state_with_memory;
 use crate::clock::now;
 use crate::error::{Error, Result};
 use crate::ingress::wake;
@@ -43,6 +46,7 @@ pub(crate) struct Entered {
     pub(crate) host: Arc<RunHost>,
     in_use: UseGuard,
     _counted: TaskTrackerToken,
+    _no_checkpoint: OwnedRwLockReadGuard<()>,
 }
 
 enum Entry {
@@ -53,16 +57,18 @@ enum Entry {
 
 /// Wakes the Sandbox for a call, unless the log has that call already.
 async fn enter(run: &Arc<Run>, id: &str, kind: CallKind) -> Result<Entry> {
-    let (mut changes, mut woken) = (run.changes(), None::<(Arc<RunHost>, UseGuard)>);
+    let (mut changes, mut woken) = (run.changes(), None);
     loop {
         changes.mark_unchanged();
         let log = run.lock().await?;
         if let Some(call) = earlier(run, &log, id, kind)? {
             return Ok(Entry::Known(call));
         }
-        let Some((host, in_use)) = woken.take() else {
+        let Some((host, in_use, _no_checkpoint)) = woken.take() else {
             drop(log);
-            woken = Some(wake(run, Use::Request, Duration::MAX).await?);
+            let (host, in_use) = wake(run, Use::Request, Duration::MAX).await?;
+            let no_checkpoint = host.commands.starts.clone().read_owned().await;
+            woken = Some((host, in_use, no_checkpoint));
             continue;
         };
         if !run.has_host(&host) {
@@ -71,10 +77,13 @@ async fn enter(run: &Arc<Run>, id: &str, kind: CallKind) -> Result<Entry> {
             && !log.must_stop()
             && !host.commands.stopping.is_cancelled()
         {
-            return Ok(Entry::New(Entered { _counted: host.commands.calls.token(), host, in_use }, log));
+            return Ok(Entry::New(
+                Entered { _counted: host.commands.calls.token(), host, in_use, _no_checkpoint },
+                log,
+            ));
         }
         // This host is on its way out, and the call gets the next.
-        drop((log, host, in_use));
+        drop((log, host, in_use, _no_checkpoint));
         run.runs.node.draining.run_until_cancelled(changes.changed()).await.ok_or(Error::Stopping)?.ok();
     }
 }
@@ -85,6 +94,22 @@ pub(crate) async fn enter_without_id(run: &Arc<Run>) -> Result<Entered> {
         Entry::New(entered, _) => Ok(entered),
         Entry::Known(_) => unreachable!("no earlier call has a random id"),
     }
+}
+
+/// Wakes a Sandbox whose checkpoint holds the command `id`, or may be about to. It stays awake until the result is
+/// dropped.
+async fn wake_for(run: &Arc<Run>, id: &str) -> Result<Option<UseGuard>> {
+    let log = run.lock().await?;
+    let is_running = state_of(run, &log)?.running.iter().any(|(_, command)| command.id == id);
+    let may_be_kept = match run.host() {
+        Some(host) => host.can_run_on(),
+        None => log.summary.memory.is_some() || log.summary.status.phase == Phase::Running,
+    };
+    drop(log);
+    if !(is_running && may_be_kept) {
+        return Ok(None);
+    }
+    Ok(Some(wake(run, Use::Request, Duration::MAX).await?.1))
 }
 
 /// Waits until a Sandbox that has just been created can run commands.

@@ -88,6 +88,7 @@ impl ConversationService for Executor {
     async fn fork_conversation(&self, request: Request<ForkConversationRequest>) -> Answer<ForkConversationResponse> {
         let (caller, request) = split(request);
         let fork = Fork {
+            live: false,
             seq: Seq(request.src_seq.try_into().unwrap_or(0)),
             name: request.dest_conversation_id,
             choice: Choice::default(),

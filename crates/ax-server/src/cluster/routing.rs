@@ -80,8 +80,12 @@ async fn route(State(routing): State<Routing>, request: Request, next: Next) -> 
     let is_two_way = targets::is_two_way(request.uri().path());
     let answering = async move {
         let (parts, body) = request.into_parts();
-        let (target, request) = match wire::first_message(body, |_| Ok(())).await {
-            Ok((message, body)) => (message.and_then(read), Request::from_parts(parts, body)),
+        let (purpose, target, request) = match wire::first_message(body, |_| Ok(())).await {
+            Ok((message, body)) => {
+                let purpose =
+                    if targets::saves_memory(parts.uri.path(), message.as_ref()) { Purpose::Live } else { purpose };
+                (purpose, message.and_then(read), Request::from_parts(parts, body))
+            }
             Err(status) => return status.into_http(),
         };
         match target {

@@ -99,6 +99,12 @@ pub(super) fn find(path: &str) -> Option<(Purpose, Reader)> {
     })
 }
 
+/// Whether the request is one to save a Sandbox's memory, which unlike other snapshots has to wake it.
+pub(super) fn saves_memory(path: &str, message: Option<&Bytes>) -> bool {
+    let decode = |bytes: &Bytes| <v1::SnapshotRequest as prost::Message>::decode(bytes.clone()).ok();
+    path == "/ax.v1.Ax/Snapshot" && message.and_then(decode).is_some_and(|request| request.memory)
+}
+
 fn sandboxes(method: &str) -> Option<(Purpose, Reader)> {
     Some(match method {
         "Create" => about!(Live, v1::CreateTaskRequest, |new| {

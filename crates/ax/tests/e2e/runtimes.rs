@@ -1,5 +1,7 @@
 //! Runs under gVisor and runc. `scripts/test-runtimes` runs the tests that need those programs.
 
+mod live;
+
 use std::fs;
 
 use ax_scripted::registry::{Registry, TestImage};

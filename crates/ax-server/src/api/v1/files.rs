@@ -80,11 +80,14 @@ impl FilesApi {
 
     pub(super) async fn snapshot(&self, caller: Caller, request: SnapshotRequest) -> Result<SnapshotResponse> {
         let record = run_of(&self.requests, caller, request.run.as_ref()).await?;
-        if request.memory {
-            return Err(invalid("this server cannot save processes"));
-        }
+
         let logging = if request.transient { Logging::Transient } else { Logging::Logged };
-        let (seq, state) = snapshots::state_now(&self.requests.runs, &record, logging).await?;
+        let runs = &self.requests.runs;
+        let (seq, state) = if request.memory {
+            ax_engine::sandboxes::state_with_memory(&runs.open(&record)).await?
+        } else {
+            snapshots::state_now(runs, &record, logging).await?
+        };
         snapshots::check_saved(&record.name, &state)?;
         let files = state.files.into_iter().map(|(path, snapshot)| (path, snapshot.to_string())).collect();
         Ok(SnapshotResponse { seq: seq.0, files })

@@ -84,11 +84,10 @@ impl RunsApi {
 
     pub(super) async fn fork(&self, caller: Caller, request: ForkRequest) -> Result<Resource> {
         let source = run_of(&self.requests, caller, request.source.as_ref()).await?;
-        if request.live {
-            return Err(invalid("this server cannot fork processes"));
-        }
+
         let fork = Fork {
             seq: Seq(request.seq),
+            live: request.live,
             name: request.name,
             choice: Choice { agent: request.agent, config: Vec::new(), model: request.model },
             credentials: self.requests.credentials(caller, sent_keys(request.credentials)).await?,
