@@ -26,6 +26,9 @@ pub(crate) struct SandboxFlags {
     /// The OCI image to run in [default: the host's /usr, read-only]
     #[arg(long, value_parser = image)]
     image: Option<String>,
+    /// A Snapshot whose files and image to start from
+    #[arg(long, value_name = "NAME", value_parser = snapshot)]
+    pub(crate) snapshot: Option<String>,
     /// The sandbox's runtime: native, gvisor, runc, or one that the operator has added [default: the server's]
     #[arg(long, value_name = "NAME")]
     runtime: Option<String>,
@@ -108,6 +111,7 @@ impl SandboxFlags {
         };
         let mut profile = Profile {
             image: self.image.clone().unwrap_or_default(),
+            snapshot: self.snapshot.clone().unwrap_or_default(),
             resources: Resources { limits, ..Resources::default() },
             mounts: self.mount.iter().map(|path| Mount { path: path.clone() }).collect(),
             search_path: self.search_path(),
@@ -175,6 +179,11 @@ fn mount(text: &str) -> Result<PathBuf> {
 
 fn rule(text: &str) -> Result<String> {
     text.parse::<Rule>()?;
+    Ok(text.into())
+}
+
+fn snapshot(text: &str) -> Result<String> {
+    Kind::Snapshot.check_name(text)?;
     Ok(text.into())
 }
 

@@ -216,7 +216,7 @@ impl Many {
     /// Like `or_all`, but also accepts several kinds, as in `all` or `tasks,workspaces`.
     pub(crate) fn each_kind(&self) -> Result<Vec<Selection>> {
         let kinds = match self.words.as_slice() {
-            [word] if word == "all" => "tasks,sandboxes,conversations,workspaces,gateways,models,secrets",
+            [word] if word == "all" => "tasks,sandboxes,conversations,workspaces,gateways,models,secrets,snapshots",
             [word] if word.contains(',') && !word.contains('/') => word,
             _ => return Ok(vec![self.or_all()?]),
         };

@@ -151,7 +151,8 @@ def test_it_grants_only_the_folders_and_hosts_that_it_was_started_with(rig, clie
         async with assistant(rig, "--allow", site, "--mount", "app") as it:
             await it.call("fork", name="f")
             assert await it.run(f"{fetch}; cat {rig.folder}/app/a.txt", sandbox="f") == "one\none"
-            assert "Read-only" in await it.call("write_file", True, path=f"{rig.folder}/app/a.txt", content="")
+            assert "cannot write" in await it.call("write_file", True, path=f"{rig.folder}/app/a.txt", content="")
+            assert (app / "a.txt").read_text() == "one\n"
             assert "403" in await it.call("run", True, command=f"curl -fsS http://{elsewhere}/")
 
     with ThreadingHTTPServer(("127.0.0.1", 0), SimpleHTTPRequestHandler) as denied:

@@ -31,6 +31,7 @@ mod resume;
 mod rewind;
 mod run;
 mod serve;
+mod snapshot;
 mod ssh;
 mod suspend;
 mod trace;
@@ -118,6 +119,8 @@ enum Command {
     Profile(profile::Args),
     /// Branch a run at any event, with its files
     Fork(fork::Args),
+    /// Keep a run's files and image under a name
+    Snapshot(snapshot::Args),
     /// Put a Sandbox's earlier files back, and end its processes
     Rewind(rewind::Args),
     /// Set the time at which a Sandbox ends
@@ -186,6 +189,7 @@ impl Cli {
             Command::GuardRules(args) => block_on(args.execute(&client()?)),
             Command::Profile(args) => args.execute(),
             Command::Fork(args) => block_on(args.execute(&client()?)),
+            Command::Snapshot(args) => block_on(args.execute(&client()?)),
             Command::Rewind(args) => block_on(args.execute(&client()?)),
             Command::Extend(args) => block_on(args.execute(&client()?)),
             Command::Export(args) => block_on(args.execute(&client()?)),

@@ -98,7 +98,8 @@ fn refuse_sandbox_flags(flags: &SandboxFlags, because: &str) -> Result<()> {
 
 fn dir(args: &Args, client: &Client) -> Result<Option<PathBuf>> {
     let is_planner = args.agent.as_deref().is_none_or(|agent| matches!(agent, "" | Agent::PLANNER | Agent::CODING));
-    if args.sandbox.dir.is_some() || !args.workspace.is_empty() || !is_planner || !client.is_local() {
+    let has_files = args.sandbox.dir.is_some() || args.sandbox.snapshot.is_some() || !args.workspace.is_empty();
+    if has_files || !is_planner || !client.is_local() {
         return Ok(args.sandbox.dir.clone());
     }
     std::env::current_dir().map(Some).context("cannot tell the current folder; name one with --dir")

@@ -8,7 +8,6 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use ax_core::quantity::Span;
 use ax_core::resource::Kind;
-use ax_core::spec::Profile;
 use ax_proto::v1::command_result::End;
 use ax_proto::v1::file_item::Kind as Item;
 use ax_proto::v1::write_file_request::{Open, Request};
@@ -167,8 +166,8 @@ impl<'a> Sandboxes<'a> {
         timeout: Duration,
         cancelled: &CancellationToken,
     ) -> Result<Answer> {
-        let Profile { allow, gateway, budget, .. } = self.flags.profile();
-        let timeout = budget.timeout.map_or(timeout, |limit| timeout.min(limit.duration()));
+        let profile = self.flags.profile();
+        let timeout = profile.budget.timeout.as_ref().map_or(timeout, |limit| timeout.min(limit.duration()));
         let request = ExecRequest {
             run: Some(sandbox.run.clone()),
             script: format!("{JOIN} {line}"),
@@ -189,7 +188,7 @@ impl<'a> Sandboxes<'a> {
             // The server crashed. Without a network, the command's only effects were on files, so it can run again.
             let undone = self.undo_command(sandbox).await?;
             notes += " The server restarted, so earlier background processes are gone.";
-            if !allow.is_empty() || gateway.is_some() {
+            if profile.has_network() {
                 steps.extend(undone);
                 return Ok(Answer::failure(format!("{UNKNOWN}\n[Step {step}.{notes}]")));
             }

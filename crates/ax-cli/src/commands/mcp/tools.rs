@@ -57,6 +57,7 @@ pub(super) fn instructions(flags: &SandboxFlags, main: &str) -> String {
             "/workspace is a copy of {}, which changes only when the user runs `ax pull sandbox/{main}`",
             dir.display()
         ),
+        None if flags.snapshot.is_some() => "/workspace starts with the files of a snapshot".into(),
         None => "/workspace starts empty".into(),
     };
     let mut hosts = profile.allow;

@@ -82,7 +82,7 @@ fn files_go_in_and_out_and_into_forks_and_exports() {
 fn a_sandbox_is_listed_controlled_and_awaited_like_other_runs() {
     let rig = Rig::new();
     rig.write("note", "mine\n");
-    let spec = json!({"ttl": "1h", "copies": [{"path": "note", "to": "~/note"}]});
+    let spec = json!({"ttl": "1h", "copies": [{"path": "note", "to": "/home/agent/note"}]});
     let manifest =
         json!({"apiVersion": "ax.io/v1alpha1", "kind": "Sandbox", "metadata": {"name": "box"}, "spec": spec});
     rig.write("box.json", manifest.to_string());
@@ -129,4 +129,21 @@ fn a_server_that_a_command_left_running_is_reached_through_a_forwarded_port() {
     });
     forward.kill().unwrap();
     forward.wait().unwrap();
+}
+
+#[test]
+fn a_named_snapshot_outlives_its_sandbox_and_starts_other_runs() {
+    let rig = Rig::new();
+    rig.ax(&["create", "sandbox", "box"]);
+    sh(&rig, "box", "echo one > file");
+    let first = last_command(&rig, "box");
+    sh(&rig, "box", "echo two > file");
+    assert_eq!(rig.ax(&["snapshot", "box", "early", "--at", &first]), "snapshot.ax.io/early created");
+    assert_eq!(rig.json(&["snapshot", "sandbox", "box", "late", "-l", "a=b"])["metadata"]["labels"]["a"], "b");
+    rig.ax(&["delete", "box"]);
+    assert_eq!(rig.ax(&["get", "all", "-o", "name"]), "snapshot/early\nsnapshot/late");
+    assert_eq!(rig.ax(&["run", "--snapshot", "early", "--", "cat", "file"]), "one");
+    rig.ax(&["create", "sandbox", "next", "--snapshot", "late"]);
+    assert_eq!(sh(&rig, "next", "cat file"), "two");
+    assert!(rig.refused(&["create", "sandbox", "none", "--snapshot", "absent"]).contains("absent"));
 }
