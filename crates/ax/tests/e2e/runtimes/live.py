@@ -35,7 +35,8 @@ BALLAST = 16 << 20
 
 
 def channel() -> Any:
-    return grpc.insecure_channel(f"unix:{folder}/ax.sock", [("grpc.use_local_subchannel_pool", 1)])
+    options = [("grpc.use_local_subchannel_pool", 1), ("grpc.default_authority", "localhost")]
+    return grpc.insecure_channel(f"unix:{folder}/ax.sock", options)
 
 
 def runs() -> Any:
