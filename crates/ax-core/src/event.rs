@@ -36,11 +36,12 @@ use crate::spec::TaskSpec;
 /// All the durable files of a sandbox: a snapshot for each path at which it has a volume.
 pub type Files = BTreeMap<String, SnapshotId>;
 
-/// A checkpoint of a Task's or a Sandbox's processes, and its `/tmp`. Unlike files, these are kept only while they can
+/// A checkpoint of a Task's or a Sandbox's processes. Unlike files, these are kept only while they can
 /// still be restored.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Memory {
     pub checkpoint: SnapshotId,
+    /// Empty, except in logs from before `/tmp` was among a Task's files.
     pub tmp: SnapshotId,
 }
 

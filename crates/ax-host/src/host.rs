@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 use crate::file_store::{FileStore, Pin, remove_folder};
 use crate::files::FileApi;
 use crate::idle::IdleWatcher;
-use crate::memory::MemoryFolders;
+use crate::memory::MemoryFolder;
 use crate::network::{Network, NetworkSpec};
 use crate::process::{Handle, Process, ProcessTable, Spooled};
 use crate::usage::UseTracker;
@@ -54,7 +54,7 @@ pub struct Host {
     pub is_restored: bool,
     pub(crate) has_runner: bool,
     pub(crate) has_memory_limit: bool,
-    pub(crate) memory: Option<MemoryFolders>,
+    pub(crate) memory: Option<MemoryFolder>,
     pub(crate) disk: Arc<DiskLimit>,
     pub(crate) _enforcing: AbortOnDropHandle<()>,
     pub usage: UseTracker,

@@ -15,7 +15,7 @@ use crate::disk::{DiskLimit, Gauge};
 use crate::error::Result;
 use crate::file_store::FileStore;
 use crate::host::{Environment, Host};
-use crate::memory::MemoryFolders;
+use crate::memory::MemoryFolder;
 use crate::mounts;
 use crate::provision::Provision;
 use crate::spec::HostSpec;
@@ -77,7 +77,7 @@ impl Launcher {
         let volumes = Volumes::restore(&self.store, &host, &mut spec).await?;
         let can_keep = host.keeps_memory && spec.runtime.as_ref().is_some_and(|runtime| runtime.is_gvisor);
         let memory = match can_keep || host.memory.is_some() {
-            true => Some(MemoryFolders::restore(&volumes, host.memory, &mut spec).await?),
+            true => Some(MemoryFolder::restore(&volumes, host.memory, &mut spec).await?),
             false => None,
         };
         let mut env = Environment::default();

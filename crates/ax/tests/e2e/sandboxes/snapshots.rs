@@ -98,7 +98,7 @@ fn a_name_is_given_once_and_deleting_it_frees_the_files() {
 
     rig.write("copy.json", ax(&rig, "get snapshot/base -o json").replace("\"base\"", "\"copy\""));
     assert_refused(&rig, "apply -f copy.json", "ax snapshot");
-    assert_refused(&rig, "run --snapshot missing -- true", "snapshot/missing");
+    assert_refused(&rig, "run --snapshot missing -- true", r#"snapshot "missing" not found"#);
     assert_refused(&rig, "run --snapshot base --image busybox -- true", "leave the image out");
     assert_refused(&rig, "run --snapshot base --dir . -- true", "--dir");
     write_manifest(&rig, "Task", "bound", json!({"snapshot": "base", "workspaces": [{"name": "w"}]}));
