@@ -41,6 +41,9 @@ class Rig:
     def ax(self, *arguments, check=True):
         return subprocess.run([BINARY, *arguments], capture_output=True, text=True, check=check).stdout
 
+    def socket(self):
+        return json.loads(self.ax("daemon", "start", "-o", "json"))["socket"]
+
     def kill_server(self):
         pid = json.loads(self.ax("daemon", "status", "-o", "json"))["pid"]
         gone = os.pidfd_open(pid)
@@ -101,6 +104,11 @@ def rig(monkeypatch):
 @pytest.fixture
 def client(rig):
     return rig.client
+
+
+@pytest.fixture
+def box(client):
+    return client.sandbox()
 
 
 @pytest.fixture

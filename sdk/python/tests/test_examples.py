@@ -1,5 +1,7 @@
+import importlib.util
 import json
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -184,3 +186,25 @@ def test_the_rust_agent_goes_on_from_the_run_at_which_it_was_killed(rig, client)
     start()
     assert chat.wait().check().text == "2 of 5 runs failed. Run 2 exited with 1:\nrun 2\n"
     assert chat.read("runs") == b"\n" * 5
+
+
+def test_the_rollouts_find_the_two_patches_that_mend_a_real_package_though_the_server_is_killed(rig, client):
+    here, released = rig.root / "examples/rollouts", Path(importlib.util.find_spec("smmap").origin).parent
+    shutil.copytree(released, "smmap/smmap", ignore=shutil.ignore_patterns("__pycache__"))
+    subprocess.run(["git", "apply", here / "bugs.patch"], cwd="smmap", check=True)
+    # In place of pip, which would need an index. It counts its runs, and no test passes without it.
+    setup = (
+        "echo >> ~/setups; mkdir -p $(python3 -m site --user-site) && pwd > $(python3 -m site --user-site)/smmap.pth"
+    )
+    tests = "cd / && test $(wc -l < ~/setups) = 1 && python3 -m unittest -v smmap.test.test_util"
+    arguments = ["smmap", here / "candidates", "--setup", setup, "--test", tests, "--out", "best.patch"]
+    program, lines = example(rig, "rollouts/rollouts.py", *arguments), []
+    for line in program.stdout:
+        lines.append(line.strip())
+        if len(lines) in (1, 2, 4, 7):
+            rig.kill_server()
+    assert (program.wait(), lines[-1]) == (0, "Best: round-up + window-end, with all 4 tests passing. See best.patch.")
+    assert {"round-up: 2 passed", "no-rounding: 1 passed, rewound", "stale: does not apply"} <= set(lines), lines
+    subprocess.run(["git", "apply", "../best.patch"], cwd="smmap", check=True)
+    assert Path("smmap/smmap/util.py").read_text() == (released / "util.py").read_text()
+    assert client.sandboxes() == []

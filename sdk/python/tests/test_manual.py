@@ -8,13 +8,19 @@ from pathlib import Path
 import pytest
 
 MANUAL = Path(__file__).resolve().parents[3] / "docs/python.md"
-TASKS, CHAT, FUNCTION, DURABLE, ADK, GRAPH = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+PROGRAMS = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+SANDBOX, BACKGROUND, TASKS, CHAT, FUNCTION, DURABLE, ADK, GRAPH = PROGRAMS
 
 
 @pytest.mark.parametrize(
     ("program", "lines"),
-    [(TASKS, ["1 a.py", "TODO 0", "FIXME 1"]), (CHAT, ['Can I run "ls"?', "None."]), (DURABLE, ["2"])],
-    ids=["tasks", "chat", "durable"],
+    [
+        (TASKS, ["1 a.py", "TODO 0", "FIXME 1"]),
+        (CHAT, ['Can I run "ls"?', "None."]),
+        (DURABLE, ["2"]),
+        (BACKGROUND, ["b'42\\n'", "0"]),
+    ],
+    ids=["tasks", "chat", "durable", "background"],
 )
 def test_a_program_runs(rig, model, program, lines):
     model.script = lambda request: "None." if request["messages"][-1]["role"] == "tool" else {"command": "ls"}

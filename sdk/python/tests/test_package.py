@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from test_manual import SANDBOX
 
 SDK = Path(__file__).resolve().parents[1]
 
@@ -42,13 +43,13 @@ def git_url(rig):
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
-def test_pip_installs_a_package_that_is_typed_and_works_alone(rig, monkeypatch, source):
+def test_pip_installs_a_package_that_is_typed_and_runs_the_manuals_first_example(rig, monkeypatch, source):
     offline = ["--no-index", "--no-deps", "--no-build-isolation", "--disable-pip-version-check"]
     subprocess.run([sys.executable, "-m", "pip", "install", "-q", *offline, "-t", "site", source(rig)], check=True)
     assert Path("site/ax/py.typed").exists()
     monkeypatch.setenv("PYTHONPATH", str(rig.folder / "site"))
-    program = "import ax; print(ax.Client().run('echo hi').stdout, ax.__file__)"
+    program = f"{SANDBOX}print(ax.__file__)"
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == [
-        "hi",
+        *["one", "two", "one", "two", "one"],
         str(rig.folder / "site/ax/__init__.py"),
     ]

@@ -19,6 +19,8 @@ def _class_of(descriptor):
     return made
 
 
-DESCRIPTOR = _POOL.FindFileByName("ax/v1/ax.proto")
+_SERVICES = [_POOL.FindServiceByName(name) for name in ("ax.v1.Ax", "ax.v1.Sandboxes")]
+METHODS = {method.name: method for service in _SERVICES for method in service.methods}
 AgentMessage = _class_of(_POOL.FindMessageTypeByName("ax.AgentMessage"))
-globals().update({name: _class_of(message) for name, message in DESCRIPTOR.message_types_by_name.items()})
+for _service in _SERVICES:
+    globals().update({name: _class_of(message) for name, message in _service.file.message_types_by_name.items()})

@@ -181,8 +181,13 @@ class StartTurnResponse(_message.Message):
     def __init__(self, conversation: _Optional[_Union[Resource, _Mapping]] = ..., seq: _Optional[int] = ...) -> None: ...
 
 class ForkRequest(_message.Message):
-    __slots__ = ("source", "seq", "name", "agent", "model", "credentials", "idempotency_key", "command", "env", "budget_json")
+    __slots__ = ("source", "seq", "name", "agent", "model", "credentials", "idempotency_key", "command", "env", "budget_json", "labels", "copies_json", "live")
     class EnvEntry(_message.Message):
+        __slots__ = ("key", "value")
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         key: str
         value: str
@@ -197,13 +202,30 @@ class ForkRequest(_message.Message):
     command: _containers.RepeatedScalarFieldContainer[str]
     env: _containers.ScalarMap[str, str]
     budget_json: str
-    def __init__(self, source: _Optional[_Union[Ref, _Mapping]] = ..., seq: _Optional[int] = ..., name: _Optional[str] = ..., agent: _Optional[str] = ..., model: _Optional[str] = ..., credentials: _Optional[_Union[Credentials, _Mapping]] = ..., idempotency_key: _Optional[str] = ..., command: _Optional[_Iterable[str]] = ..., env: _Optional[_Mapping[str, str]] = ..., budget_json: _Optional[str] = ...) -> None: ...
+    labels: _containers.ScalarMap[str, str]
+    copies_json: str
+    live: bool
+    def __init__(self, source: _Optional[_Union[Ref, _Mapping]] = ..., seq: _Optional[int] = ..., name: _Optional[str] = ..., agent: _Optional[str] = ..., model: _Optional[str] = ..., credentials: _Optional[_Union[Credentials, _Mapping]] = ..., idempotency_key: _Optional[str] = ..., command: _Optional[_Iterable[str]] = ..., env: _Optional[_Mapping[str, str]] = ..., budget_json: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., copies_json: _Optional[str] = ..., live: _Optional[bool] = ...) -> None: ...
 
 class SnapshotRequest(_message.Message):
-    __slots__ = ("run", "transient")
+    __slots__ = ("run", "transient", "memory")
     run: Ref
     transient: bool
-    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., transient: _Optional[bool] = ...) -> None: ...
+    memory: bool
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., transient: _Optional[bool] = ..., memory: _Optional[bool] = ...) -> None: ...
+
+class NameSnapshotRequest(_message.Message):
+    __slots__ = ("run", "at", "name", "labels")
+    class LabelsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    run: Ref
+    at: int
+    name: str
+    labels: _containers.ScalarMap[str, str]
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., at: _Optional[int] = ..., name: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class SnapshotResponse(_message.Message):
     __slots__ = ("seq", "files")
@@ -374,7 +396,7 @@ class AttachRequest(_message.Message):
 class ShellRequest(_message.Message):
     __slots__ = ("open", "input", "signal")
     class Open(_message.Message):
-        __slots__ = ("run", "command", "env", "stdin", "terminal", "at")
+        __slots__ = ("run", "command", "env", "stdin", "terminal", "at", "timeout_milliseconds")
         class EnvEntry(_message.Message):
             __slots__ = ("key", "value")
             key: str
@@ -386,7 +408,8 @@ class ShellRequest(_message.Message):
         stdin: bool
         terminal: Terminal
         at: int
-        def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., command: _Optional[_Iterable[str]] = ..., env: _Optional[_Mapping[str, str]] = ..., stdin: _Optional[bool] = ..., terminal: _Optional[_Union[Terminal, _Mapping]] = ..., at: _Optional[int] = ...) -> None: ...
+        timeout_milliseconds: int
+        def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., command: _Optional[_Iterable[str]] = ..., env: _Optional[_Mapping[str, str]] = ..., stdin: _Optional[bool] = ..., terminal: _Optional[_Union[Terminal, _Mapping]] = ..., at: _Optional[int] = ..., timeout_milliseconds: _Optional[int] = ...) -> None: ...
     open: ShellRequest.Open
     input: AttachRequest
     signal: int
@@ -461,18 +484,20 @@ class FileItem(_message.Message):
 class WriteFilesRequest(_message.Message):
     __slots__ = ("target", "item")
     class Target(_message.Message):
-        __slots__ = ("run", "path", "name")
+        __slots__ = ("run", "path", "name", "id")
         run: Ref
         path: bytes
         name: bytes
-        def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., path: _Optional[bytes] = ..., name: _Optional[bytes] = ...) -> None: ...
+        id: str
+        def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., path: _Optional[bytes] = ..., name: _Optional[bytes] = ..., id: _Optional[str] = ...) -> None: ...
     target: WriteFilesRequest.Target
     item: FileItem
     def __init__(self, target: _Optional[_Union[WriteFilesRequest.Target, _Mapping]] = ..., item: _Optional[_Union[FileItem, _Mapping]] = ...) -> None: ...
 
 class WriteFilesResponse(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("seq",)
+    seq: int
+    def __init__(self, seq: _Optional[int] = ...) -> None: ...
 
 class FileVersion(_message.Message):
     __slots__ = ("executable", "size", "digest", "target")
@@ -755,5 +780,222 @@ class StepReply(_message.Message):
     child: StepReply.Child
     joined: StepReply.Joined
     def __init__(self, opened: _Optional[_Union[StepReply.Opened, _Mapping]] = ..., result: _Optional[bytes] = ..., run: _Optional[_Union[StepReply.Empty, _Mapping]] = ..., unknown: _Optional[_Union[StepReply.Empty, _Mapping]] = ..., done: _Optional[_Union[StepReply.Empty, _Mapping]] = ..., waiting: _Optional[_Union[StepReply.Empty, _Mapping]] = ..., decision: _Optional[_Union[StepReply.Decision, _Mapping]] = ..., child: _Optional[_Union[StepReply.Child, _Mapping]] = ..., joined: _Optional[_Union[StepReply.Joined, _Mapping]] = ...) -> None: ...
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Done(_message.Message):
+    __slots__ = ("seq", "processes_lost_at")
+    seq: int
+    processes_lost_at: int
+    def __init__(self, seq: _Optional[int] = ..., processes_lost_at: _Optional[int] = ...) -> None: ...
+
+class ExtendRequest(_message.Message):
+    __slots__ = ("run", "ttl")
+    run: Ref
+    ttl: str
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., ttl: _Optional[str] = ...) -> None: ...
+
+class RewindRequest(_message.Message):
+    __slots__ = ("run", "id", "to")
+    run: Ref
+    id: str
+    to: int
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., id: _Optional[str] = ..., to: _Optional[int] = ...) -> None: ...
+
+class ExecRequest(_message.Message):
+    __slots__ = ("run", "id", "argv", "script", "session", "cwd", "env", "input", "open_input", "timeout_milliseconds", "terminal", "background", "after")
+    class EnvEntry(_message.Message):
+        __slots__ = ("key", "value")
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    run: Ref
+    id: str
+    argv: _containers.RepeatedScalarFieldContainer[str]
+    script: str
+    session: str
+    cwd: str
+    env: _containers.ScalarMap[str, str]
+    input: bytes
+    open_input: bool
+    timeout_milliseconds: int
+    terminal: Terminal
+    background: bool
+    after: int
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., id: _Optional[str] = ..., argv: _Optional[_Iterable[str]] = ..., script: _Optional[str] = ..., session: _Optional[str] = ..., cwd: _Optional[str] = ..., env: _Optional[_Mapping[str, str]] = ..., input: _Optional[bytes] = ..., open_input: _Optional[bool] = ..., timeout_milliseconds: _Optional[int] = ..., terminal: _Optional[_Union[Terminal, _Mapping]] = ..., background: _Optional[bool] = ..., after: _Optional[int] = ...) -> None: ...
+
+class JoinRequest(_message.Message):
+    __slots__ = ("run", "id", "after")
+    run: Ref
+    id: str
+    after: int
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., id: _Optional[str] = ..., after: _Optional[int] = ...) -> None: ...
+
+class CommandUpdate(_message.Message):
+    __slots__ = ("seq", "started", "stdout", "stderr", "dropped", "result")
+    seq: int
+    started: Command
+    stdout: bytes
+    stderr: bytes
+    dropped: int
+    result: CommandResult
+    def __init__(self, seq: _Optional[int] = ..., started: _Optional[_Union[Command, _Mapping]] = ..., stdout: _Optional[bytes] = ..., stderr: _Optional[bytes] = ..., dropped: _Optional[int] = ..., result: _Optional[_Union[CommandResult, _Mapping]] = ...) -> None: ...
+
+class Command(_message.Message):
+    __slots__ = ("id", "argv", "script", "session", "background", "terminal", "started_at", "processes_lost_at")
+    id: str
+    argv: _containers.RepeatedScalarFieldContainer[str]
+    script: str
+    session: str
+    background: bool
+    terminal: bool
+    started_at: str
+    processes_lost_at: int
+    def __init__(self, id: _Optional[str] = ..., argv: _Optional[_Iterable[str]] = ..., script: _Optional[str] = ..., session: _Optional[str] = ..., background: _Optional[bool] = ..., terminal: _Optional[bool] = ..., started_at: _Optional[str] = ..., processes_lost_at: _Optional[int] = ...) -> None: ...
+
+class CommandResult(_message.Message):
+    __slots__ = ("end", "exit_code", "message", "unsaved", "processes_lost_at")
+    class End(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        END_UNSPECIFIED: _ClassVar[CommandResult.End]
+        END_EXITED: _ClassVar[CommandResult.End]
+        END_TIMED_OUT: _ClassVar[CommandResult.End]
+        END_NOT_STARTED: _ClassVar[CommandResult.End]
+        END_INTERRUPTED: _ClassVar[CommandResult.End]
+    END_UNSPECIFIED: CommandResult.End
+    END_EXITED: CommandResult.End
+    END_TIMED_OUT: CommandResult.End
+    END_NOT_STARTED: CommandResult.End
+    END_INTERRUPTED: CommandResult.End
+    end: CommandResult.End
+    exit_code: int
+    message: str
+    unsaved: str
+    processes_lost_at: int
+    def __init__(self, end: _Optional[_Union[CommandResult.End, str]] = ..., exit_code: _Optional[int] = ..., message: _Optional[str] = ..., unsaved: _Optional[str] = ..., processes_lost_at: _Optional[int] = ...) -> None: ...
+
+class ListCommandsResponse(_message.Message):
+    __slots__ = ("commands",)
+    commands: _containers.RepeatedCompositeFieldContainer[Command]
+    def __init__(self, commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ...) -> None: ...
+
+class ControlRequest(_message.Message):
+    __slots__ = ("run", "command", "id", "input", "signal", "resize")
+    class Input(_message.Message):
+        __slots__ = ("data", "close")
+        data: bytes
+        close: bool
+        def __init__(self, data: _Optional[bytes] = ..., close: _Optional[bool] = ...) -> None: ...
+    run: Ref
+    command: str
+    id: str
+    input: ControlRequest.Input
+    signal: int
+    resize: Terminal
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., command: _Optional[str] = ..., id: _Optional[str] = ..., input: _Optional[_Union[ControlRequest.Input, _Mapping]] = ..., signal: _Optional[int] = ..., resize: _Optional[_Union[Terminal, _Mapping]] = ...) -> None: ...
+
+class ControlResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class PathRequest(_message.Message):
+    __slots__ = ("run", "path", "at")
+    run: Ref
+    path: bytes
+    at: int
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., path: _Optional[bytes] = ..., at: _Optional[int] = ...) -> None: ...
+
+class StatRequest(_message.Message):
+    __slots__ = ("run", "path", "at", "list")
+    run: Ref
+    path: bytes
+    at: int
+    list: bool
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., path: _Optional[bytes] = ..., at: _Optional[int] = ..., list: _Optional[bool] = ...) -> None: ...
+
+class FileInfo(_message.Message):
+    __slots__ = ("name", "kind", "size", "mode", "mtime_ns", "target")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        KIND_UNSPECIFIED: _ClassVar[FileInfo.Kind]
+        KIND_FILE: _ClassVar[FileInfo.Kind]
+        KIND_FOLDER: _ClassVar[FileInfo.Kind]
+        KIND_LINK: _ClassVar[FileInfo.Kind]
+        KIND_OTHER: _ClassVar[FileInfo.Kind]
+    KIND_UNSPECIFIED: FileInfo.Kind
+    KIND_FILE: FileInfo.Kind
+    KIND_FOLDER: FileInfo.Kind
+    KIND_LINK: FileInfo.Kind
+    KIND_OTHER: FileInfo.Kind
+    name: bytes
+    kind: FileInfo.Kind
+    size: int
+    mode: int
+    mtime_ns: int
+    target: bytes
+    def __init__(self, name: _Optional[bytes] = ..., kind: _Optional[_Union[FileInfo.Kind, str]] = ..., size: _Optional[int] = ..., mode: _Optional[int] = ..., mtime_ns: _Optional[int] = ..., target: _Optional[bytes] = ...) -> None: ...
+
+class StatResponse(_message.Message):
+    __slots__ = ("files",)
+    files: _containers.RepeatedCompositeFieldContainer[FileInfo]
+    def __init__(self, files: _Optional[_Iterable[_Union[FileInfo, _Mapping]]] = ...) -> None: ...
+
+class WriteFileRequest(_message.Message):
+    __slots__ = ("open", "data", "end")
+    class Open(_message.Message):
+        __slots__ = ("run", "id", "path", "mode")
+        run: Ref
+        id: str
+        path: bytes
+        mode: int
+        def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., id: _Optional[str] = ..., path: _Optional[bytes] = ..., mode: _Optional[int] = ...) -> None: ...
+    open: WriteFileRequest.Open
+    data: bytes
+    end: bool
+    def __init__(self, open: _Optional[_Union[WriteFileRequest.Open, _Mapping]] = ..., data: _Optional[bytes] = ..., end: _Optional[bool] = ...) -> None: ...
+
+class EditFilesRequest(_message.Message):
+    __slots__ = ("run", "id", "path", "move_to", "remove", "make_folder")
+    class Remove(_message.Message):
+        __slots__ = ("recursive",)
+        recursive: bool
+        def __init__(self, recursive: _Optional[bool] = ...) -> None: ...
+    class MakeFolder(_message.Message):
+        __slots__ = ()
+        def __init__(self) -> None: ...
+    run: Ref
+    id: str
+    path: bytes
+    move_to: bytes
+    remove: EditFilesRequest.Remove
+    make_folder: EditFilesRequest.MakeFolder
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., id: _Optional[str] = ..., path: _Optional[bytes] = ..., move_to: _Optional[bytes] = ..., remove: _Optional[_Union[EditFilesRequest.Remove, _Mapping]] = ..., make_folder: _Optional[_Union[EditFilesRequest.MakeFolder, _Mapping]] = ...) -> None: ...
+
+class FileChanges(_message.Message):
+    __slots__ = ("changes",)
+    class Change(_message.Message):
+        __slots__ = ("kind", "path")
+        class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+            __slots__ = ()
+            KIND_UNSPECIFIED: _ClassVar[FileChanges.Change.Kind]
+            KIND_CREATED: _ClassVar[FileChanges.Change.Kind]
+            KIND_MODIFIED: _ClassVar[FileChanges.Change.Kind]
+            KIND_REMOVED: _ClassVar[FileChanges.Change.Kind]
+        KIND_UNSPECIFIED: FileChanges.Change.Kind
+        KIND_CREATED: FileChanges.Change.Kind
+        KIND_MODIFIED: FileChanges.Change.Kind
+        KIND_REMOVED: FileChanges.Change.Kind
+        kind: FileChanges.Change.Kind
+        path: bytes
+        def __init__(self, kind: _Optional[_Union[FileChanges.Change.Kind, str]] = ..., path: _Optional[bytes] = ...) -> None: ...
+    changes: _containers.RepeatedCompositeFieldContainer[FileChanges.Change]
+    def __init__(self, changes: _Optional[_Iterable[_Union[FileChanges.Change, _Mapping]]] = ...) -> None: ...
 
 AgentMessage: Any
+METHODS: dict[str, Any]

@@ -6,6 +6,7 @@ import re
 import subprocess
 import warnings
 import weakref
+from typing import Any
 
 from . import _cli, _proto
 from ._access import Access
@@ -76,11 +77,18 @@ class Server:
         if snapshot := process.stdout.readline().decode().strip():
             key, withheld = (process.stdout.readline().decode().strip() for _ in range(2))
             if withheld:
-                advice = "client.upload(folder, send_withheld=True) sends them"
+                advice = "send_withheld=True sends them"
                 warnings.warn(f"still left out, though the ignore rules changed: {withheld}; {advice}", stacklevel=2)
             return Snapshot(snapshot, key), process
-        errors = process.communicate()[1]
-        raise _cli.failure(errors.replace(b"add --confirm-copy", b"use client.upload(folder, confirm_copy=True)"))
+        raise _upload_failure(process)
+
+    def upload_copies(self, *flags: str) -> tuple[list[Any], subprocess.Popen[bytes]]:
+        """The `spec.copies` for some `--copy` flags, and the process that keeps their snapshots."""
+        process = self._spawn("upload", *flags)
+        assert process.stdout
+        if copies := process.stdout.readline():
+            return json.loads(copies), process
+        raise _upload_failure(process)
 
     def _spawn(self, *arguments: str) -> subprocess.Popen[bytes]:
         flags = {"--server": self.address, "--config": self._config, "--atespace": self.atespace}
@@ -100,6 +108,10 @@ class Server:
             weakref.finalize(self, os.close, folder)
             self._short_paths[path] = f"/proc/self/fd/{folder}/{os.path.basename(path)}"
         return self._short_paths[path]
+
+
+def _upload_failure(process: subprocess.Popen[bytes]) -> Error:
+    return _cli.failure(process.communicate()[1].replace(b"add --confirm-copy", b"pass confirm_copy=True"))
 
 
 def _parsed(address: str) -> str:

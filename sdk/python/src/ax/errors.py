@@ -1,6 +1,11 @@
 """What the SDK raises."""
 
+from typing import TYPE_CHECKING
+
 import grpc
+
+if TYPE_CHECKING:
+    from .commands import CommandResult
 
 
 class Error(Exception):
@@ -37,6 +42,28 @@ class Unavailable(Error):
 
 class RunFailed(Error):
     """What `check()` raises for a Task, a turn or a command that did not succeed."""
+
+
+class CommandError(Error):
+    """A Sandbox's command has no outcome to rely on. `result` has its `seq`, and what it printed."""
+
+    result: "CommandResult"
+
+
+class NotStarted(CommandError):
+    """The command could not be started, as when its program or its working folder does not exist."""
+
+
+class Interrupted(CommandError):
+    """The Sandbox crashed, was stopped or was rewound while the command ran. It may have done part of its work."""
+
+
+class Unsaved(CommandError):
+    """The command has ended, but the files that it left could not be saved."""
+
+
+class ProcessesLost(UserWarning):
+    """A Sandbox has lost its running processes to a crash or a suspension. It still has its files."""
 
 
 class StepFailed(Error):

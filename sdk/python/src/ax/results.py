@@ -4,6 +4,7 @@ import json
 from base64 import b64decode
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, Self
 
 from . import _proto
@@ -90,6 +91,12 @@ class Status:
     def settled(self) -> bool:
         """Whether nothing more happens until somebody acts."""
         return self.phase in ("Completed", "Failed") or (self.phase == "Suspended" and self.reason != "Sleeping")
+
+    @property
+    def expires_at(self) -> datetime | None:
+        """When a Sandbox's `ttl` ends it."""
+        time = self.document["status"].get("expiresAt")
+        return datetime.fromisoformat(time) if time else None
 
     def __str__(self) -> str:
         code = f"exit code {self.exit_code}" if self.exit_code else ""

@@ -56,7 +56,14 @@ impl SandboxesApi {
             record = snapshots::save(&self.requests.runs, &record).await?;
             at = record.last_seq;
         }
-        Ok(self.ingress.visit(&record, at).await?)
+        match self.ingress.visit(&record, at).await {
+            // A Sandbox that has ended, or is out of budget, cannot be woken. It still has its last files.
+            Err(Error::Conflict(_)) if at == Seq(0) => {
+                let record = run_of(&self.requests, caller, run).await?;
+                Ok(self.ingress.visit(&record, record.last_seq).await?)
+            }
+            visit => Ok(visit?),
+        }
     }
 
     pub(super) async fn read_file(&self, caller: Caller, request: PathRequest) -> Result<Replies<Piece>> {

@@ -16,7 +16,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import checker
-from jobs import Chat, Program, Script
+from jobs import Box, Chat, Program, Script
 from machine import Machine, descendants, until
 from world import World
 
@@ -30,7 +30,7 @@ class Round:
 
     def __init__(self, machine, world, rng):
         self.machine, self.world, self.rng, self.jobs, self.found = machine, world, rng, [], []
-        self.kinds = itertools.cycle([Chat, Script, Program, Chat])
+        self.kinds = itertools.cycle([Chat, Script, Program, Box, Chat])
 
     def at_work(self, kind=object):
         return [job for job in self.jobs if isinstance(job, kind) and not job.is_done()]
@@ -109,6 +109,7 @@ class Round:
             done["runs that completed"] += any(
                 "reason" not in event for event in checker.of(job.shown, "ended", "turn_ended")
             )
+            done["acknowledged commands"] += len(set(map(tuple, job.results))) if isinstance(job, Box) else 0
         if not self.found:
             self.found += checker.check_corruption(self.machine, self.jobs[:8], self.rng)
             self.found += checker.check_unsynced_commit(self.machine)

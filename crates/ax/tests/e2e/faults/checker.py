@@ -4,7 +4,7 @@ import json
 import shutil
 from collections import Counter
 
-from jobs import Chat, Program, Script
+from jobs import Box, Chat, Program, Script
 from machine import descendants, until
 from world import KEY, STEPS
 
@@ -43,7 +43,8 @@ def check_job(machine, world, job):
     effects = Counter({path.rpartition("/")[2]: n for path, n in world.effects.items() if f"/{job.name}/" in path})
     if any(count > 1 for count in effects.values()):
         yield 3, f"an effect happened twice: {effects}"
-    yield from {Chat: check_chat, Script: check_script, Program: check_program}[type(job)](job, log, files, effects)
+    check = {Chat: check_chat, Script: check_script, Program: check_program, Box: check_box}[type(job)]
+    yield from check(job, log, files, effects)
     if not of(log, "ended", "turn_ended"):
         yield 5, f"the run has not ended: {log[-3:]}"
     everything = out.encode() + b"".join(files.values())
@@ -84,6 +85,36 @@ def check_program(job, log, files, effects):
         yield 1, "an acknowledged result is not in the log"
     if {f"step-{step}" for step in effects} - {event["name"] for event in of(log, "step_started")}:
         yield 3, "a step had an effect, and no intent in the log"
+
+
+def numbers_in(job, path, *flags):
+    """The numbers that a Sandbox's commands have written to a file. There are none if it cannot be read."""
+    out = job.machine.folder / "numbers"
+    code = job.machine.attempt("cp", f"{job.ref}:{path}", out, *flags)[0]
+    return [] if code else out.read_text().split()
+
+
+def check_box(job, log, files, effects):
+    started = Counter(event["id"].removeprefix("command-") for event in of(log, "command_started"))
+    finished = {event["seq"]: event for event in of(log, "command_finished")}
+    if any(count > 1 for count in started.values()) or len(finished) != len(started):
+        yield 3, f"a command did not start once and end once: {started}"
+    for number, seq, code in job.results:
+        event = finished.get(int(seq), {})
+        if (event.get("id"), event.get("exitCode")) != (f"command-{number}", int(code)):
+            yield 1, f"the acknowledged result of command {number} is not in the log"
+    succeeded = {number: int(seq) for number, seq, code in job.results if code == "0"}
+    for path in ("f", "~/f", "/tmp/f"):
+        numbers = numbers_in(job, path)
+        if len(set(numbers)) < len(numbers):
+            yield 3, f"a command ran twice: {path} has {numbers}"
+        if {*numbers, *effects} - started.keys():
+            yield 3, "a command had an effect, and no intent in the log"
+        if lost := succeeded.keys() - set(numbers):
+            yield 1, f"{path} lacks what the acknowledged commands {sorted(lost)} wrote"
+    for number, seq in list(succeeded.items())[::4]:
+        if numbers_in(job, "f", "--at", seq)[-1:] != [number]:
+            yield 1, f"event {seq} does not have the files that command {number} left"
 
 
 def check_corruption(machine, jobs, rng):
@@ -135,7 +166,7 @@ def check_server(machine, jobs):
         until("", lambda: not descendants(machine.server.pid))
     except TimeoutError:
         yield 9, "every run has ended, and the server still holds processes"
-    for kind in ("tasks", "conversations"):
+    for kind in ("tasks", "conversations", "sandboxes"):
         machine("delete", kind, "--all")
     machine("gc")
 

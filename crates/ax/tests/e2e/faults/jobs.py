@@ -82,14 +82,17 @@ class Script(Job):
 class Program(Job):
     """Durable steps from another process."""
 
+    source = "agent.py"
+
     def __init__(self, *arguments):
         self.results = []
         super().__init__(*arguments)
 
     def run_agent(self):
-        argv = [sys.executable, "-B", HERE / "agent.py", self.name, str(self.world.port)]
+        argv = [sys.executable, "-B", HERE / self.source, self.name, str(self.world.port)]
         env = self.machine.env | {"PYTHONPATH": str(SDK)}
-        agent = subprocess.Popen(argv, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        agent = subprocess.Popen(argv, env=env, cwd=self.machine.folder, text=True, **streams)
         self.agents.append(agent)
         self.results += [line.split() for line in agent.stdout if line.endswith("\n")]
         return agent.wait() == 0
@@ -101,3 +104,13 @@ class Program(Job):
     def start_twin(self):
         self.threads.append(threading.Thread(target=self.run_agent, daemon=True))
         self.threads[-1].start()
+
+
+class Box(Program):
+    """Commands that another process sends to a Sandbox."""
+
+    kind, source = "sandbox", "driver.py"
+
+    def start(self):
+        while not (self.abandoned or self.acknowledged or self.has_ended()):
+            self.acknowledged = self.run_agent()

@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 KEY = "sk-campaign-4f1c9a7be2d0"
 STEPS = 8
+COMMANDS = 16
 
 
 class World:

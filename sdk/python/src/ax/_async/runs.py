@@ -6,24 +6,24 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
 from contextlib import aclosing, suppress
-from typing import ClassVar, Self
+from typing import ClassVar, Self, Unpack, overload
 
 import grpc
 
 from .. import _proto
 from ..errors import Conflict, Error, Invalid, NotFound, Unavailable, translated
 from ..messages import Input, Message, to_request
-from ..options import Command, Sandbox, spec_json, words
+from ..options import Command, ForkOptions, RunOptions, check, words
 from ..results import Approval, Delta, Event, Output, Reply, Snapshot, Status, TaskResult
 from . import io
-from .connection import AsyncConnection, AsyncLink
+from .connection import AsyncConnection, AsyncLink, described
 
 _PIECE = 1 << 20
 _Follow, _Item = _proto.FollowRequest, _proto.FileItem
 
 
 class AsyncRun:
-    """What Tasks and conversations have in common."""
+    """What Sandboxes, Tasks and conversations have in common."""
 
     KIND: ClassVar[str]
 
@@ -108,14 +108,16 @@ class AsyncRun:
         await self._guard_ignore_rules([path, *files])
         return {name: bytes(content) for name, content in files.items()}
 
-    async def write(self, path: str, content: str | bytes, *, mode: int = 0o644) -> None:
-        """Writes a file into a conversation or a running Task. Its folder must exist."""
+    async def write(self, path: str, content: str | bytes, *, mode: int = 0o644) -> int:
+        """Writes a file into a conversation or a running Task, and returns a `seq` with it. Its folder must exist."""
         data, request = content.encode() if isinstance(content, str) else content, _proto.WriteFilesRequest
         items = [_Item(kind=_Item.KIND_FILE, mode=mode, position=len(data), mtime_ns=time.time_ns())]
         for start in range(0, len(data), _PIECE):
             items.append(_Item(kind=_Item.KIND_DATA, position=start, data=data[start : start + _PIECE]))
         target = request(target=request.Target(run=self._ref, path=os.fsencode(path)))
-        await self._connection.call("WriteFiles", [target, *(request(item=item) for item in items)])
+        requests = [target, *(request(item=item) for item in items)]
+        written: _proto.WriteFilesResponse = await self._connection.call("WriteFiles", lambda: requests)
+        return written.seq
 
     async def snapshot(self) -> Snapshot | None:
         """Saves /workspace as it is now, so that another run can start from it."""
@@ -147,31 +149,56 @@ class AsyncRun:
             with suppress(Unavailable):
                 await io.blocking(self._connection.server.run, "guard-rules")
 
-    async def fork(
-        self,
-        at: int = 0,
-        *,
-        name: str = "",
-        agent: str = "",
-        model: str = "",
-        budget: Mapping[str, float] | None = None,
-    ) -> Self:
-        """A new run with this one's events and files up to the event `at`, or up to now.
+    async def save(self, name: str, *, at: int = 0, labels: Mapping[str, str] | None = None) -> None:
+        """Keeps the files and the image under a name, which outlives the run. `snapshot=name` starts a run from it."""
+        request = _proto.NameSnapshotRequest(run=self._ref, at=at, name=name, labels=labels)
+        await self._connection.call("NameSnapshot", request)
 
-        It draws on this run's budget, unless `budget` gives it its own.
+    @overload
+    async def fork(self, at: int = 0, *, count: None = None, **options: Unpack[ForkOptions]) -> Self: ...
+
+    @overload
+    async def fork(self, at: int = 0, *, count: int, **options: Unpack[ForkOptions]) -> list[Self]: ...
+
+    async def fork(self, at: int = 0, *, count: int | None = None, **options: Unpack[ForkOptions]) -> Self | list[Self]:
+        """A new run with this one's events and files up to the event `at`, or up to now. With `count`, a list of them.
+
+        It draws on this run's budget, unless `budget` gives it its own. If one fork cannot be made, none is left.
         """
-        credentials, key = await self._connection.credentials(model), str(uuid.uuid4())
-        request = _proto.ForkRequest(
-            source=self._ref,
-            seq=at,
-            name=name,
-            agent=agent,
-            model=model,
-            credentials=credentials,
-            idempotency_key=key,
-            budget_json=json.dumps(dict(budget)) if budget else "",
-        )
-        return self._of(self._connection, await self._connection.call("Fork", request))
+        check(options, ForkOptions)
+        name, live, budget = options.get("name", ""), options.get("live", False), options.get("budget")
+        if count is not None and count < 1:
+            raise Invalid(f"count is {count}; ask for one fork or more")
+        if live and at:
+            raise Invalid("a live fork goes on from the processes as they are now; drop at or live")
+        forks: list[Self] = []
+        async with self._connection.copies(options.get("copy", ())) as copies:
+            # Forks that are made together start from the same moment.
+            if not at and count is not None and count > 1:
+                at = (await self._connection.call("Snapshot", _proto.SnapshotRequest(run=self._ref, memory=live))).seq
+            request = _proto.ForkRequest(
+                source=self._ref,
+                seq=at,
+                live=live,
+                agent=options.get("agent"),
+                model=options.get("model"),
+                env=options.get("env"),
+                labels=options.get("labels"),
+                credentials=await self._connection.credentials(options.get("model", "")),
+                budget_json=json.dumps(dict(budget)) if budget else "",
+                copies_json=json.dumps(copies) if copies else "",
+            )
+            try:
+                for number in range(1, (count or 1) + 1):
+                    request.name = f"{name}-{number}" if name and count else name
+                    request.idempotency_key = str(uuid.uuid4())
+                    forks.append(self._of(self._connection, await self._connection.call("Fork", request)))
+            except Error as error:
+                if not isinstance(error, Unavailable):
+                    for fork in forks:
+                        await fork.delete()
+                raise
+        return forks if count else forks[0]
 
     def _start(self) -> int:
         return 0
@@ -268,9 +295,10 @@ class AsyncConversation(AsyncRun):
 
     KIND = "conversation"
 
-    def __init__(self, connection: AsyncConnection, name: str, sandbox: Sandbox | None = None) -> None:
+    def __init__(self, connection: AsyncConnection, name: str, sandbox: RunOptions | None = None) -> None:
         super().__init__(connection, name)
-        self._sandbox, self._spec = sandbox, spec_json(sandbox or {})
+        check(sandbox or {}, RunOptions)
+        self._sandbox = sandbox
         self._turn = 1
 
     async def send(
@@ -295,12 +323,9 @@ class AsyncConversation(AsyncRun):
             credentials=await self._connection.credentials(model),
             idempotency_key=key or str(uuid.uuid4()),
         )
-        sandbox = self._sandbox or {}
-        async with self._connection.upload(sandbox.get("dir")) as snapshot:
-            if sandbox:
-                new = _proto.NewConversation(labels=sandbox.get("labels"), spec_json=self._spec)
-                new.snapshot, new.folder = snapshot.id, snapshot._folder
-                request.create.CopyFrom(new)
+        async with self._connection.sent(self._sandbox or {}, RunOptions) as sent:
+            if self._sandbox:
+                request.create.CopyFrom(_proto.NewConversation(**described(sent)))
             started: _proto.StartTurnResponse = await self._connection.call("StartTurn", request)
         self._sandbox, self._turn = None, started.seq
         self._ref.uid = json.loads(started.conversation.json)["metadata"]["uid"]

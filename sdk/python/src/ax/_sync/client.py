@@ -1,5 +1,5 @@
 # Written by sdk/python/generate.py from _async/client.py. Do not edit.
-"""The client: Tasks, conversations and durable programs on one server."""
+"""The client: Sandboxes, Tasks, conversations and durable programs on one server."""
 
 import functools
 import hashlib
@@ -7,20 +7,21 @@ import json
 import os
 import uuid
 from collections.abc import Iterator, Iterable, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any, Self, TypeVar, Unpack
 
 from .. import _proto
 from .._access import Access, Token
 from .._server import Server
 from ..errors import Invalid, NotFound, StepFailed
-from ..options import Command, Path, Sandbox, TaskOptions, spec_json
+from ..options import Command, Path, RunOptions, SandboxOptions, TaskOptions, consent_flags, spec_json
 from ..results import Snapshot, Status, TaskResult
 from . import io
-from .connection import Connection
+from .connection import Connection, described
 from .context import Context
 from .journal import Journal
 from .runs import Conversation, Run, Task
+from .sandbox import Sandbox
 
 Key = TypeVar("Key")
 SomeRun = TypeVar("SomeRun", bound=Run)
@@ -61,19 +62,32 @@ class Client:
         """Closes the connection. Runs go on."""
         self._connection.close()
 
+    @io.enterable
+    def sandbox(self, *, name: str = "", key: str = "", **options: Unpack[SandboxOptions]) -> Sandbox:
+        """Creates a Sandbox, and returns it once it can run commands. A `with` block deletes it at its end.
+
+        With the `key` of an earlier call, it returns the Sandbox that that one made.
+        """
+        with self._connection.sent(options, SandboxOptions) as sent:
+            request = self._creation(name, key, described(sent))
+            if credentials := self._connection.credentials(options.get("model", "")):
+                request.credentials.CopyFrom(credentials)
+            return Sandbox._of(self._connection, self._connection.call("Create", request))
+
+    @io.enterable
+    def get_sandbox(self, name: str) -> Sandbox:
+        """The Sandbox of that name, which any client may have created. A `with` block does not delete it."""
+        ref = _proto.Ref(atespace=self._atespace, kind=Sandbox.KIND, name=name)
+        box = Sandbox._of(self._connection, self._connection.call("Get", ref))
+        box._owned = False
+        return box
+
     def start(
         self, command: Command, *, name: str = "", key: str = "", **options: Unpack[TaskOptions]
     ) -> Task:
         """Creates a Task. With the `key` of an earlier call, it returns the Task that that one made."""
-        request = _proto.CreateTaskRequest(
-            atespace=self._atespace,
-            name=name,
-            labels=options.get("labels"),
-            spec_json=spec_json(options, command),
-            idempotency_key=key or str(uuid.uuid4()),
-        )
-        with self._connection.upload(options.get("dir")) as snapshot:
-            request.snapshot, request.folder = snapshot.id, snapshot._folder
+        with self._connection.sent(options, TaskOptions) as sent:
+            request = self._creation(name, key, described(sent, command))
             return Task._of(self._connection, self._connection.call("CreateTask", request))
 
     def run(
@@ -93,13 +107,12 @@ class Client:
         """
         batch = batch or uuid.uuid4().hex[:12]
         options["labels"] = {**options.get("labels", {}), _BATCH_LABEL: batch}
-        specs = {key: spec_json(options, command) for key, command in commands.items()}
         keys: dict[Task, Key] = {}
-        with self._connection.upload(options.get("dir")) as snapshot:
-            options["dir"] = snapshot
+        with self._connection.sent(options, TaskOptions) as sent:
+            specs = {key: spec_json(sent, command) for key, command in commands.items()}
             for key, command in commands.items():
-                identity = hashlib.sha256(repr((batch, key, specs[key], snapshot.id)).encode()).hexdigest()
-                keys[self.start(command, name="", key=identity, **options)] = key
+                identity = hashlib.sha256(repr((batch, key, specs[key], sent["dir"].id)).encode()).hexdigest()
+                keys[self.start(command, name="", key=identity, **sent)] = key
         for task in self.as_completed(keys, selector=f"{_BATCH_LABEL}={batch}"):
             yield keys[task], task.wait()
 
@@ -115,7 +128,7 @@ class Client:
             return
         kind, *others = {run.KIND for run in waiting.values()}
         if others:
-            raise Invalid("as_completed takes Tasks or conversations, not both")
+            raise Invalid("as_completed takes runs of one kind")
         request = _proto.ListRequest(atespace=self._atespace, kind=kind, selector=selector)
         unseen = set(waiting)
         with closing(self._connection.stream("Watch", lambda: request, timeout)) as changes:
@@ -149,36 +162,47 @@ class Client:
     def task(self, name: str) -> Task:
         return Task(self._connection, name)
 
-    def conversation(self, name: str = "", **sandbox: Unpack[Sandbox]) -> Conversation:
+    def conversation(self, name: str = "", **sandbox: Unpack[RunOptions]) -> Conversation:
         """The conversation of that name, or a new one. Only one that does not exist yet takes `sandbox`."""
         return Conversation(self._connection, name or str(uuid.uuid4()), sandbox)
 
     def tasks(self, selector: str = "") -> list[Status]:
         """Oldest first. `selector` is as in `ax get -l`."""
-        return self._list(Task.KIND, selector)
+        return [Status._of(found) for found in self._list(Task.KIND, selector)]
 
     def conversations(self, selector: str = "") -> list[Status]:
-        return self._list(Conversation.KIND, selector)
+        return [Status._of(found) for found in self._list(Conversation.KIND, selector)]
+
+    def sandboxes(self, selector: str = "") -> list[Status]:
+        return [Status._of(found) for found in self._list(Sandbox.KIND, selector)]
+
+    def snapshots(self, selector: str = "") -> list[str]:
+        """The names of the snapshots that `save` has kept."""
+        return [json.loads(found.json)["metadata"]["name"] for found in self._list("snapshot", selector)]
+
+    def delete_snapshot(self, name: str) -> None:
+        """Removes a named snapshot, if it exists. Runs that started from it keep their files."""
+        with suppress(NotFound):
+            self._connection.call("Delete", _proto.Ref(atespace=self._atespace, kind="snapshot", name=name))
 
     @contextmanager
     def upload(
         self, folder: Path, *, confirm_copy: bool = False, send_withheld: bool = False
     ) -> Iterator[Snapshot]:
         """Sends a folder once, for several runs that are created within the block. The options are `ax run`'s."""
-        flags = ["--confirm-copy"] * confirm_copy + ["--send-withheld"] * send_withheld
+        flags = consent_flags({"confirm_copy": confirm_copy, "send_withheld": send_withheld})
         with self._connection.upload(folder, *flags) as snapshot:
             yield snapshot
 
     @contextmanager
-    def durable(self, name: str, *, key: str = "", **sandbox: Unpack[Sandbox]) -> Iterator[Context]:
+    def durable(self, name: str, *, key: str = "", **sandbox: Unpack[RunOptions]) -> Iterator[Context]:
         """Makes the block a turn of the conversation `name`, which gets `sandbox` if it is new.
 
         If the program dies, or leaves by anything but a StepFailed, the turn stays open and the next run replays it.
         Once it has ended the next run starts afresh, unless it has the same `key`.
         """
-        new = _proto.NewConversation(labels=sandbox.get("labels"), spec_json=spec_json(sandbox))
-        with self._connection.upload(sandbox.get("dir")) as snapshot:
-            new.snapshot, new.folder = snapshot.id, snapshot._folder
+        with self._connection.sent(sandbox, RunOptions) as sent:
+            new = _proto.NewConversation(**described(sent))
             opening = _proto.StepRequest.Open(
                 atespace=self._atespace, conversation=name or str(uuid.uuid4()), idempotency_key=key, create=new
             )
@@ -194,12 +218,16 @@ class Client:
         finally:
             journal.close()
 
-    def _list(self, kind: str, selector: str) -> list[Status]:
+    def _creation(self, name: str, key: str, fields: Mapping[str, Any]) -> _proto.CreateTaskRequest:
+        key = key or str(uuid.uuid4())
+        return _proto.CreateTaskRequest(atespace=self._atespace, name=name, idempotency_key=key, **fields)
+
+    def _list(self, kind: str, selector: str) -> list[_proto.Resource]:
         request = _proto.ListRequest(atespace=self._atespace, kind=kind, selector=selector, page_size=1000)
-        found: list[Status] = []
+        found: list[_proto.Resource] = []
         while True:
             page = self._connection.call("List", request)
-            found += map(Status._of, page.items)
+            found += page.items
             if not page.next_page_token:
                 return found
             request.page_token = page.next_page_token

@@ -3,8 +3,9 @@
 
 import functools
 import json
+import subprocess
 import time
-from collections.abc import Generator, Iterator, Callable
+from collections.abc import Generator, Iterator, Callable, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -13,11 +14,10 @@ import grpc
 from .. import _proto
 from .._server import CHANNEL_OPTIONS, PLAIN_OPTIONS, Server
 from ..errors import NotFound, Unavailable, translated
-from ..options import Path
+from ..options import Command, Copies, Path, bindings, check, consent_flags, copy_flags, spec_json
 from ..results import Snapshot
 from . import io
 
-_METHODS = _proto.DESCRIPTOR.services_by_name["Ax"].methods_by_name
 _STOPPING = "the server is stopping"
 _LONGEST_OUTAGE = 60
 _LONGEST_PAUSE = 2
@@ -54,11 +54,11 @@ class Connection:
             channel.close()
 
     def call(self, name: str, request: Any) -> Any:
-        """Makes a request that is safe to repeat. A list is sent as a stream."""
+        """Makes a request that is safe to repeat. For a stream, `request` is a function that gives its messages."""
         link = Link(self)
         while True:
             try:
-                reply = (link.method(name))(iter(request) if isinstance(request, list) else request)
+                reply = (link.method(name))(iter(request()) if callable(request) else request)
             except grpc.RpcError as error:
                 link.recover(translated(error))
             else:
@@ -105,8 +105,49 @@ class Connection:
         try:
             yield snapshot
         finally:
-            keeper.kill()
-            io.blocking(keeper.communicate)
+            _dismiss(keeper)
+
+    @contextmanager
+    def copies(self, copy: Copies, *flags: str) -> Iterator[list[Any]]:
+        """Gives the `spec.copies` for the option `copy`."""
+        if not copy:
+            yield []
+            return
+        copies, keeper = io.blocking(self.server.upload_copies, *copy_flags(copy), *flags)
+        try:
+            yield copies
+        finally:
+            _dismiss(keeper)
+
+    @contextmanager
+    def sent(self, options: Mapping[str, Any], kind: type) -> Iterator[dict[str, Any]]:
+        """Checks a new run's options against the TypedDict `kind`, and uploads the files that they name.
+
+        It gives the same options with a Snapshot as `dir`, and with `copy` moved into `spec`. The server keeps those
+        files until the block ends.
+        """
+        check(options, kind)
+        # The run would wait for a Workspace that does not exist, but here the name is more likely a typo.
+        for binding in bindings(options):
+            self.call("Get", _proto.Ref(atespace=self.server.atespace, kind="workspace", name=binding["name"]))
+        flags = consent_flags(options)
+        with (
+            self.upload(options.get("dir"), *flags) as snapshot,
+            self.copies(options.get("copy", ()), *flags) as copies,
+        ):
+            spec = {**options.get("spec", {}), **({"copies": copies} if copies else {})}
+            yield {**options, "dir": snapshot, "copy": (), "spec": spec}
+
+
+def _dismiss(keeper: subprocess.Popen[bytes]) -> None:
+    keeper.kill()
+    io.blocking(keeper.communicate)
+
+
+def described(options: Mapping[str, Any], command: Command | None = None) -> dict[str, Any]:
+    """The fields that all requests for a new run have, from the options that `sent` gave."""
+    snapshot, spec = options["dir"], spec_json(options, command)
+    return {"labels": options.get("labels"), "spec_json": spec, "snapshot": snapshot.id, "folder": snapshot._folder}
 
 
 class Link:
@@ -123,10 +164,11 @@ class Link:
         return None if self._deadline is None else max(self._deadline - time.monotonic(), 0.001)
 
     def method(self, name: str) -> Any:
-        self._channel, method = self._connection.channel(), _METHODS[name]
+        self._channel, method = self._connection.channel(), _proto.METHODS[name]
         shape = "_".join("stream" if many else "unary" for many in (method.client_streaming, method.server_streaming))
         request, reply = getattr(_proto, method.input_type.name), getattr(_proto, method.output_type.name)
-        call = getattr(self._channel, shape)(f"/ax.v1.Ax/{name}", request.SerializeToString, reply.FromString)
+        path = f"/{method.containing_service.full_name}/{name}"
+        call = getattr(self._channel, shape)(path, request.SerializeToString, reply.FromString)
         access = self._connection.server.access
         token = io.blocking(access.current_token) if callable(access.token) else access.current_token()
         return functools.partial(call, metadata=(("authorization", f"Bearer {token}"),)) if token else call

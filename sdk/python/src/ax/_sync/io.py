@@ -15,6 +15,7 @@ __all__ = [
     "Lock",
     "Returned",
     "blocking",
+    "enterable",
     "insecure_channel",
     "resolve",
     "secure_channel",
@@ -34,6 +35,11 @@ def resolve(value: T) -> T:
 
 def blocking(function: Callable[..., T], *arguments: Any) -> T:
     return function(*arguments)
+
+
+def enterable(function: T) -> T:
+    """Without coroutines, `with` takes what the function returns as it is."""
+    return function
 
 
 class Duplex:

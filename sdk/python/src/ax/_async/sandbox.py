@@ -1,0 +1,263 @@
+"""The handle of a Sandbox: its commands, its files, its history and its life."""
+
+import hashlib
+import json
+import os
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from contextlib import aclosing, asynccontextmanager, closing, suppress
+from typing import Any, Self, Unpack
+
+from .. import _proto
+from ..commands import CommandOptions, CommandResult, Losses, exec_request, new_id
+from ..errors import Conflict, Error, Invalid, NotFound
+from ..files import Content, FileChange, FileInfo, Spool, copy_requests, file_requests
+from ..options import Command, Duration, Path, span
+from ..results import Status
+from . import io
+from .connection import AsyncConnection
+from .process import AsyncProcess, Listener
+from .runs import AsyncRun
+
+_Edit = _proto.EditFilesRequest
+_DOWNLOAD_TRIES = 3
+_RESULT_WAIT = 10
+
+
+class AsyncSandbox(AsyncRun):
+    """A run that waits for commands. Each command and each change to its files is an event of its log.
+
+    A path is absolute, or starts with `~` for the home folder, or is relative to where commands start. A method that
+    changes files returns the `seq` that has them, once they are durable. `at` reads the files as they were at a `seq`.
+    """
+
+    KIND = "sandbox"
+
+    def __init__(self, connection: AsyncConnection, name: str) -> None:
+        super().__init__(connection, name)
+        self._losses, self._owned = Losses(name), True
+
+    @classmethod
+    def _of(cls, connection: AsyncConnection, resource: _proto.Resource) -> Self:
+        box = super()._of(connection, resource)
+        box._losses = Losses(box.name, json.loads(resource.json)["status"].get("processesLostAt", 0))
+        return box
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._owned:
+            await self.delete()
+
+    @property
+    def processes_lost_at(self) -> int:
+        """The `seq` of the latest loss of running processes that this handle has learnt of, or zero."""
+        return self._losses.latest
+
+    async def exec(
+        self,
+        command: Command,
+        *,
+        on_stdout: Listener | None = None,
+        on_stderr: Listener | None = None,
+        **options: Unpack[CommandOptions],
+    ) -> CommandResult:
+        """Runs a script, or a program with its arguments, and returns once it has ended and its files are durable.
+
+        `on_stdout` and `on_stderr` get its output as it comes. A command that fails or times out raises only in
+        `check()`. One that has no outcome raises NotStarted, Interrupted or Unsaved.
+        """
+        request, more_input = exec_request(self._ref, command, options)
+        process = self._process(request.id)
+        return await process._collect(process._launch(request, more_input), on_stdout, on_stderr)
+
+    async def start(
+        self, command: Command, *, open_stdin: bool = False, **options: Unpack[CommandOptions]
+    ) -> AsyncProcess:
+        """Starts a command in the background. `open_stdin` keeps its input open for `send`."""
+        request, more_input = exec_request(self._ref, command, options)
+        request.background, request.open_input = True, request.open_input or open_stdin
+        process = self._process(request.id)
+        try:
+            async for _ in process._launch(request, more_input, open_stdin):
+                pass
+        except Invalid:
+            # A command that could not be started is refused too. Its result in the log raises NotStarted.
+            with suppress(Invalid, NotFound, TimeoutError):
+                await process.wait(_RESULT_WAIT)
+            raise
+        return process
+
+    async def processes(self) -> list[AsyncProcess]:
+        """The commands that are running, oldest first."""
+        found = []
+        for command in (await self._connection.call("ListCommands", self._ref)).commands:
+            found.append(self._process(command.id))
+            found[-1]._describe(command)
+        return found
+
+    async def attach(self, id: str) -> AsyncProcess:
+        """The command with this id, whoever started it and whether or not it has ended."""
+        process = self._process(id)
+        async with aclosing(process._join(0)) as updates:
+            await anext(updates)
+        return process
+
+    async def read(self, path: Path, *, at: int = 0) -> bytes:
+        """A file's contents, following links."""
+        request, content = self._path(path, at), bytearray()
+        async with aclosing(self._connection.stream("ReadFile", lambda: request)) as pieces:
+            async for piece in pieces:
+                if piece is None:
+                    content.clear()
+                else:
+                    content += piece.data
+        await self._guard_ignore_rules([os.fspath(path)])
+        return bytes(content)
+
+    async def read_stream(self, path: Path, *, at: int = 0) -> AsyncIterator[bytes]:
+        """A file's contents in pieces, for one that should not be in memory all at once."""
+        request = self._path(path, at)
+        await self._guard_ignore_rules([os.fspath(path)])
+        # After a break the file is read again from its start, and must begin with what the caller already has.
+        given, size, again, repeated = hashlib.sha256(), 0, hashlib.sha256(), 0
+        async with aclosing(self._connection.stream("ReadFile", lambda: request)) as pieces:
+            async for piece in pieces:
+                if piece is None:
+                    again, repeated = hashlib.sha256(), size
+                    continue
+                old, new = piece.data[:repeated], piece.data[repeated:]
+                again.update(old)
+                repeated -= len(old)
+                if old and not repeated and again.digest() != given.digest():
+                    break
+                if new:
+                    given.update(new)
+                    size += len(new)
+                    yield new
+            else:
+                if not repeated:
+                    return
+        raise Conflict(f"{os.fspath(path)} changed while the connection was broken; read it again")
+
+    async def write(self, path: Path, content: Content, *, mode: int = 0) -> int:
+        """Replaces a file with a text, bytes or what an open file holds, and makes the folders that are missing.
+
+        Without `mode`, a file that exists keeps its own, and a new one gets 0o644.
+        """
+        opening = _proto.WriteFileRequest.Open(run=self._ref, id=new_id(), path=os.fsencode(path), mode=mode)
+        return self._done(await self._send("WriteFile", file_requests(opening, content)))
+
+    async def stat(self, path: Path, *, at: int = 0) -> FileInfo:
+        """Describes a path, without following a link at its end."""
+        return (await self._stat(path, at, False))[0]
+
+    async def listdir(self, path: Path = ".", *, at: int = 0) -> list[FileInfo]:
+        """Describes the entries of a folder, sorted by name."""
+        return await self._stat(path, at, True)
+
+    async def mkdir(self, path: Path) -> int:
+        """Makes a folder and those above it, unless they exist."""
+        return await self._edit(path, make_folder=_Edit.MakeFolder())
+
+    async def move(self, path: Path, to: Path) -> int:
+        """Renames a file or a folder, and replaces what is at `to`."""
+        return await self._edit(path, move_to=os.fsencode(to))
+
+    async def remove(self, path: Path, *, recursive: bool = False) -> int:
+        return await self._edit(path, remove=_Edit.Remove(recursive=recursive))
+
+    async def upload(self, source: Path, path: Path = ".") -> int:
+        """Copies all that a local folder holds into the folder `path`, or a local file as `cp` would."""
+        name = b"." if os.path.isdir(source) else os.fsencode(os.path.basename(source))
+        target = _proto.WriteFilesRequest.Target(run=self._ref, id=new_id(), path=os.fsencode(path), name=name)
+        written: _proto.WriteFilesResponse = await self._send("WriteFiles", copy_requests(target, source))
+        return written.seq
+
+    async def download(self, path: Path, destination: Path, *, at: int = 0) -> None:
+        """Copies all that the folder `path` holds into a local folder, or a file as `cp` would."""
+        # The binary writes the files, because it knows how to keep a sandbox's links from leading out of the folder.
+        for tries_left in reversed(range(_DOWNLOAD_TRIES)):
+            source = f"{self.KIND}/{self.name}:{os.fspath(path)}"
+            if (await self.stat(path, at=at)).kind == "folder":
+                os.makedirs(destination, exist_ok=True)
+                source += "/."
+            flags = [f"--at={at}"] if at else []
+            try:
+                await io.blocking(self._connection.server.run, "cp", source, os.path.abspath(destination), *flags)
+                return
+            except Error:
+                if not tries_left:
+                    raise
+
+    @asynccontextmanager
+    async def watch(
+        self, path: Path = ".", *, timeout: float | None = None
+    ) -> AsyncIterator[AsyncIterator[FileChange]]:
+        """Gives an iterator of what changes at or below a path, from the start of the `with` block on.
+
+        The iterator raises TimeoutError once `timeout` seconds have passed since that start.
+        """
+        request = self._path(path, 0)
+        async with aclosing(self._connection.stream("WatchFiles", lambda: request, timeout)) as batches:
+            while await anext(batches) is None:
+                pass
+            async with aclosing(_changes(batches)) as changes:
+                yield changes
+
+    async def rewind(self, to: int) -> int:
+        """Ends all processes, and puts back the files of an earlier `seq`. The log keeps what came between."""
+        if to < 1:
+            raise Invalid(f"{to} is not a seq; the first event is 1")
+        return self._done(
+            await self._connection.call("Rewind", _proto.RewindRequest(run=self._ref, id=new_id(), to=to))
+        )
+
+    async def extend(self, ttl: Duration) -> Status:
+        """Makes the Sandbox end after this time from now."""
+        return Status._of(await self._connection.call("Extend", _proto.ExtendRequest(run=self._ref, ttl=span(ttl))))
+
+    async def suspend(self) -> Status:
+        """Gives up its host and keeps its files. The next call wakes it."""
+        return Status._of(await self._connection.call("Suspend", self._ref))
+
+    def router_headers(self, port: int | str = "") -> dict[str, str]:
+        """The headers that lead a request to the server on to a port of this Sandbox, or to its first listener."""
+        headers = {"ate-target-actor": f"{self._ref.atespace}/{self.KIND}/{self.name}"}
+        return headers | {"ax-target-port": str(port)} if port else headers
+
+    def _process(self, id: str) -> AsyncProcess:
+        return AsyncProcess(self._connection, self._ref, self._losses, id)
+
+    def _path(self, path: Path, at: int) -> _proto.PathRequest:
+        return _proto.PathRequest(run=self._ref, path=os.fsencode(path), at=at)
+
+    def _done(self, done: _proto.Done) -> int:
+        self._losses.note(done.processes_lost_at)
+        return done.seq
+
+    async def _stat(self, path: Path, at: int, entries: bool) -> list[FileInfo]:
+        request = _proto.StatRequest(run=self._ref, path=os.fsencode(path), at=at, list=entries)
+        return [FileInfo._of(info) for info in (await self._connection.call("Stat", request)).files]
+
+    async def _edit(self, path: Path, **edit: Any) -> int:
+        request = _Edit(run=self._ref, id=new_id(), path=os.fsencode(path), **edit)
+        return self._done(await self._connection.call("EditFiles", request))
+
+    async def _send(self, method: str, requests: Iterable[Any]) -> Any:
+        with closing(await io.blocking(Spool, requests)) as spool:
+            return await self._connection.call(method, spool.requests)
+
+
+async def _changes(batches: AsyncIterator[Any]) -> AsyncGenerator[FileChange, None]:
+    is_broken = False
+    async for batch in batches:
+        if batch is None:
+            is_broken = True
+            continue
+        # This is said once the watch stands again, so that a caller who then looks at the files misses nothing more.
+        if is_broken:
+            is_broken = False
+            yield FileChange("missed", "")
+        for change in batch.changes:
+            yield FileChange(change.Kind.Name(change.kind).removeprefix("KIND_").lower(), os.fsdecode(change.path))
