@@ -2,6 +2,7 @@ import assert from "node:assert/strict";
 import { randomBytes } from "node:crypto";
 import { chmodSync, createReadStream, readFileSync, readlinkSync, symlinkSync } from "node:fs";
 import { Interrupted, Invalid, NotFound } from "../dist/index.js";
+import { relay } from "./peers.js";
 import { all, files, test } from "./rig.js";
 
 test("files are written, listed, moved and removed, and read as they were", async ({ client }) => {
@@ -27,8 +28,9 @@ test("files are written, listed, moved and removed, and read as they were", asyn
   assert.ok(Buffer.concat(await all(box.readStream("large"))).equals(large));
 });
 
-test("a write or an upload that breaks off changes nothing", async ({ client }) => {
-  const box = await client.sandbox();
+test("a write or an upload that breaks off changes nothing", async ({ newClient, after }) => {
+  const link = await relay(after);
+  const box = await newClient({ server: link.address }).sandbox();
   await box.write("note", "whole");
   function* failing() {
     yield "part";
@@ -37,8 +39,15 @@ test("a write or an upload that breaks off changes nothing", async ({ client }) 
   await assert.rejects(box.write("note", failing), /the source failed/);
   await assert.rejects(box.write("note", failing()), Invalid);
 
-  files(Object.fromEntries(Array.from({ length: 500 }, (_, n) => [`many/${n}`, "x"])));
-  await assert.rejects(box.upload("many", "many", { signal: AbortSignal.timeout(20) }), { name: "TimeoutError" });
+  files(Object.fromEntries(Array.from({ length: 100 }, (_, n) => [`many/${n}`, Buffer.alloc(10_000)])));
+  const midway = new AbortController();
+  let sent = 0;
+  link.onRequest = (data) => {
+    sent += data.length;
+    if (sent > 100_000) midway.abort();
+  };
+  await assert.rejects(box.upload("many", "many", midway), { name: "AbortError" });
+  await box.mkdir("/tmp/later");
   assert.equal((await box.exec("ls; cat note")).stdout, "note\nwhole");
 });
 

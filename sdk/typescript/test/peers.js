@@ -28,13 +28,13 @@ export async function scriptedModel(after, script) {
 /** Starts a relay to the local server. It breaks the connection in place of passing on bytes that `cutAt` accepts. */
 export async function relay(after) {
   const path = JSON.parse(await ax("daemon", "start", "-o", "json")).socket;
-  const state = { cutAt: undefined, cuts: 0 };
+  const state = { cutAt: undefined, cuts: 0, onRequest: undefined };
   const server = createServer((client) => {
     const upstream = connect(path);
     for (const end of [client, upstream]) {
       end.on("error", () => {}).on("close", () => [client.destroy(), upstream.destroy()]);
     }
-    client.pipe(upstream);
+    client.on("data", (data) => state.onRequest?.(data)).pipe(upstream);
     upstream.on("data", (data) => {
       if (!state.cutAt?.(data)) return client.write(data);
       state.cutAt = undefined;
