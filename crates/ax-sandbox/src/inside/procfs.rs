@@ -7,13 +7,14 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 
-use rustix::fs::{Dir, Mode, OFlags, openat};
+use rustix::fs::{Mode, OFlags, RawDir, openat};
 
 pub(super) use self::waits::{listening_ports, shows_timer};
 use crate::load::Load;
 
 /// `PF_FORKNOEXEC`.
 const FORKED_WITHOUT_EXEC: u64 = 0x40;
+const LISTING_BYTES: usize = 64 << 10;
 
 pub(super) struct Process {
     pub(super) pid: i32,
@@ -88,9 +89,16 @@ fn after_name(stat: &str) -> &str {
     stat.rsplit(')').next().unwrap_or_default().trim()
 }
 
-fn numbers(proc: &OwnedFd, folder: &str) -> io::Result<Vec<i32>> {
-    let entries = Dir::new(openat(proc, folder, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)?;
-    Ok(entries.map_while(Result::ok).filter_map(|entry| entry.file_name().to_str().ok()?.parse().ok()).collect())
+/// When a listing of gVisor's `/proc` takes more than one read, entries come twice. So this reads much at once, and drops
+/// repeats.
+fn numbers(proc: &OwnedFd, folder: &str) -> io::Result<BTreeSet<i32>> {
+    let folder = openat(proc, folder, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+    let (mut buffer, mut numbers) = (Vec::<u8>::with_capacity(LISTING_BYTES), BTreeSet::new());
+    let mut entries = RawDir::new(folder, buffer.spare_capacity_mut());
+    while let Some(Ok(entry)) = entries.next() {
+        numbers.extend(entry.file_name().to_str().ok().and_then(|name| name.parse::<i32>().ok()));
+    }
+    Ok(numbers)
 }
 
 fn read(proc: &OwnedFd, path: &str) -> io::Result<String> {

@@ -22,7 +22,7 @@ use crate::runtime::Backend;
 use crate::spec::{Command, DEFAULT_PIDS, Spec};
 use crate::wire::{BuildRequest, Channel, Request};
 
-/// The threads that read and write the link. Early releases count them among the sandbox's processes.
+/// The threads that read and write the link. gVisor counts them among the sandbox's processes.
 const PIPE_THREADS: u8 = 2;
 
 /// The relay's state that lasts through checkpoints.
@@ -192,9 +192,7 @@ impl Relay {
 
     /// Sets up the guest's network and, unless the guest was restored, has its PID 1 build the sandbox.
     async fn start(&self, network: &Arc<Network>, mut spec: Spec) -> Result<(), Error> {
-        if self.is_early_release {
-            spec.limits.pids = Some(spec.limits.pids.unwrap_or(DEFAULT_PIDS).saturating_add(PIPE_THREADS.into()));
-        }
+        spec.limits.pids = Some(spec.limits.pids.unwrap_or(DEFAULT_PIDS).saturating_add(PIPE_THREADS.into()));
         if spec.network {
             network.capture().await?;
         }
