@@ -2,14 +2,16 @@
 
 import { onAbort, Scope } from "./abort.js";
 import { type Data, PIECE_BYTES, toBytes } from "./content.js";
+import { Invalid } from "./errors.js";
 import type { CommandUpdate } from "./gen/ax/v1/sandboxes_pb.js";
 import { type CommandLine, checkCommand, checkOptions, type Duration, milliseconds } from "./options.js";
-import type { CommandResult } from "./outcome.js";
+import { type CommandResult, NotStarted } from "./outcome.js";
 import { type Chunk, chunkOf, type Process, type Terminal, unlessEnded } from "./process.js";
 import type { ChangeOptions } from "./run.js";
 
 /** How long an aborted call tries to kill its command before it rejects. */
 const KILL_GRACE_MS = 5_000;
+const RESULT_WAIT_MS = 5_000;
 const OPTIONS = ["cwd", "env", "stdin", "timeout", "terminal", "session", "id", "signal"];
 
 export interface CommandOptions extends ChangeOptions {
@@ -39,8 +41,13 @@ export interface StartOptions extends CommandOptions {
 export async function start(process: Process, command: CommandLine, options: StartOptions): Promise<Process> {
   checkOptions(options, [...OPTIONS, "openStdin"]);
   const { request, rest, close } = requestOf(command, options);
-  for await (const update of process.updates(0n, options.signal, { ...request, background: true })) {
-    process.throwIfFailed(update);
+  try {
+    for await (const _started of process.updates(0n, options.signal, { ...request, background: true })) break;
+  } catch (error) {
+    if (!(error instanceof Invalid)) throw error;
+    // The server also refuses a command that could not be started. Its result in the log tells the two apart.
+    const logged = await process.wait({ signal: AbortSignal.timeout(RESULT_WAIT_MS) }).catch((cause) => cause);
+    throw logged instanceof NotStarted ? logged : error;
   }
   process.owned = true;
   // A command whose input was cut short must not take the part for the whole.

@@ -73,7 +73,7 @@ export class Process implements AsyncIterable<Chunk>, AsyncDisposable {
     for await (const update of this.updates(wireSeq(after), signal)) {
       const chunk = chunkOf(update);
       if (chunk) yield chunk;
-      else this.throwIfFailed(update);
+      else this.#throwIfFailed(update);
     }
   }
 
@@ -148,8 +148,8 @@ export class Process implements AsyncIterable<Chunk>, AsyncDisposable {
     throw new AxError(`sandbox/${this.#run.name}: the server ended the stream before the command's result`);
   }
 
-  /** @internal Throws the `CommandError` that a result stands for, if any. */
-  throwIfFailed({ update, seq }: CommandUpdate): void {
+  /** Throws the `CommandError` that a result stands for, if any. */
+  #throwIfFailed({ update, seq }: CommandUpdate): void {
     if (update.case !== "result") return;
     outcomeOf(this.#run, update.value, seq, { stdout: [], stderr: [], truncated: false }, this.#losses.isUnreported);
   }
