@@ -162,8 +162,20 @@ def test_a_named_snapshot_outlives_its_run_and_starts_any_kind_of_run(rig, clien
         client.sandbox(snapshot="old")
 
 
-def test_a_command_whose_files_cannot_be_saved_is_not_acknowledged(box):
+def test_a_command_whose_files_cannot_be_saved_is_not_acknowledged_and_does_not_end_the_sandbox(rig, box):
+    too_deep = "mkdir -p $(printf 'd/%.0s' $(seq 300))"
     with pytest.raises(ax.Unsaved, match="nested more than 256 deep") as raised:
-        box.exec("mkdir -p $(printf 'd/%.0s' $(seq 300))")
+        box.exec(too_deep)
     assert raised.value.result.exit_code == 0
-    assert box.exec("rm -r d").ok
+    assert box.exec("rm -r d; touch saved").ok
+    with pytest.raises(ax.Unsaved):
+        box.exec(too_deep)
+    rig.ax("daemon", "stop")
+    assert box.exec("ls").stdout == "saved\n"
+
+
+def test_a_server_that_is_killed_just_as_it_has_started_is_started_again(rig, monkeypatch):
+    Path("ax").write_text(f'#!/bin/sh\n[ -e tried ] && exec {rig.binary} "$@"\ntouch tried; exit 1')
+    Path("ax").chmod(0o755)
+    monkeypatch.setenv("AX", "./ax")
+    assert (rig.client.sandboxes(), Path("tried").exists()) == ([], True)

@@ -6,7 +6,7 @@ use std::time::Duration;
 use ax_core::event::JobEvent::Started;
 use ax_core::event::TaskEvent::MemoryKept;
 use ax_core::event::{Event, Outcome, Reason};
-use ax_core::job::Action;
+use ax_core::job::{Action, Interrupt};
 use ax_core::resource::Kind;
 use ax_core::state::{KindState, Next, State};
 use ax_core::task::Stop;
@@ -110,7 +110,11 @@ async fn finish(
     }
     let log = run.lock().await?;
     events.extend(snapshot_events(&log, &snapshot));
-    if let Err(error) = snapshot {
+    // All that a Sandbox has acknowledged is saved already, so it goes on from there as it does after a crash.
+    let goes_on = run.name.kind == Kind::Sandbox
+        && matches!(stop, Stop::Interrupted(Interrupt::Lost | Interrupt::Drained))
+        && host.over_disk_limit().is_none();
+    if !goes_on && let Err(error) = snapshot {
         let unsaved = || Outcome::failed(Reason::SnapshotFailed, format!("its files could not be saved: {error}"));
         stop = Stop::Failed(host.over_disk_limit().unwrap_or_else(unsaved));
     }

@@ -17,6 +17,7 @@ from .results import Snapshot
 _KEYS = ("GOOGLE_API_KEY", "GEMINI_API_KEY", "ANTHROPIC_API_KEY", "OPENAI_API_KEY")
 _BASE_URLS = ("GOOGLE_GEMINI_BASE_URL", "ANTHROPIC_BASE_URL", "OPENAI_BASE_URL")
 _LONGEST_SOCKET_PATH = 103
+_MOST_STARTS = 5
 
 CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
@@ -55,13 +56,7 @@ class Server:
 
     def target(self) -> str:
         """Where to connect. The local server runs once this returns."""
-        address = self.address
-        if not address:
-            try:
-                status = self.run("daemon", "start", "-o", "json")
-            except Error as error:
-                raise Unavailable(str(error)) from None
-            address = f"unix:{json.loads(status)['socket']}"
+        address = self.address or f"unix:{self._start()}"
         return f"unix:{self._shortened(address[5:])}" if address.startswith("unix:") else address
 
     def run(self, *arguments: str, stdin: bytes = b"") -> bytes:
@@ -89,6 +84,15 @@ class Server:
         if copies := process.stdout.readline():
             return json.loads(copies), process
         raise _upload_failure(process)
+
+    def _start(self) -> str:
+        """Returns the local server's socket. The command fails if the server is killed just as it has started."""
+        for _ in range(_MOST_STARTS):
+            try:
+                return str(json.loads(self.run("daemon", "start", "-o", "json"))["socket"])
+            except Error as error:
+                cause = str(error)
+        raise Unavailable(cause)
 
     def _spawn(self, *arguments: str) -> subprocess.Popen[bytes]:
         flags = {"--server": self.address, "--config": self._config, "--atespace": self.atespace}

@@ -1,6 +1,7 @@
 """Holds the logs, the files and the counts outside ax to the nine guarantees. Each function yields what it finds."""
 
 import json
+import re
 import shutil
 from collections import Counter
 
@@ -15,12 +16,19 @@ def of(log, *kinds):
     return [event for event in log if event["type"] in kinds]
 
 
+def copy_out(machine, job, path, out, *flags):
+    """Returns the error, if there is one. A Sandbox whose last snapshot failed is read where ax says that it can be."""
+    code, _, err = machine.attempt("cp", f"{job.ref}:{path}", out, *flags)
+    if code and isinstance(job, Box) and not flags and (saved := re.search(r"`--at (\d+)` gives the last", err)):
+        return copy_out(machine, job, path, out, "--at", saved[1])
+    return err if code else None
+
+
 def files_of(machine, job):
     """The workspace's files by name, or the error."""
     out = machine.folder / "out"
     shutil.rmtree(out, ignore_errors=True)
-    code, _, err = machine.attempt("cp", f"{job.ref}:/workspace", out)
-    return err if code else {path.name: path.read_bytes() for path in out.iterdir()}
+    return copy_out(machine, job, "/workspace", out) or {path.name: path.read_bytes() for path in out.iterdir()}
 
 
 def check_job(machine, world, job):
@@ -90,8 +98,7 @@ def check_program(job, log, files, effects):
 def numbers_in(job, path, *flags):
     """The numbers that a Sandbox's commands have written to a file. There are none if it cannot be read."""
     out = job.machine.folder / "numbers"
-    code = job.machine.attempt("cp", f"{job.ref}:{path}", out, *flags)[0]
-    return [] if code else out.read_text().split()
+    return [] if copy_out(job.machine, job, path, out, *flags) else out.read_text().split()
 
 
 def check_box(job, log, files, effects):
