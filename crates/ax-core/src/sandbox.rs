@@ -175,6 +175,12 @@ impl Sandbox {
         Self::check_not_ended(summary).map(|()| Event::Sandbox(Extended { until }))
     }
 
+    /// The event that lets a fork live as long as its source, where that was extended past the fork's own `ttl`.
+    pub fn extend_fork(source: &Summary, now: Timestamp) -> Option<Event> {
+        let own = crate::later(now, source.spec.ttl.as_ref()?.duration());
+        source.status.expires_at.filter(|until| *until > own).map(|until| Event::Sandbox(Extended { until }))
+    }
+
     fn check_not_ended(summary: &Summary) -> Result<(), Refusal> {
         let is_over = summary.status.phase.is_ended() || summary.status.phase == Phase::Terminating;
         if is_over { Self::wake(summary).map(drop) } else { Ok(()) }
@@ -190,6 +196,9 @@ impl Sandbox {
             }
             Stop::Interrupted(Interrupt::Drained | Interrupt::Lost) if !self.task.job.cancelled => {
                 return self.interrupted(LOST);
+            }
+            stop if summary.status.expires_at.is_some_and(|expiry| expiry <= now) => {
+                ("the Sandbox's time to live ran out", stop)
             }
             stop => ("the Sandbox was stopped while it ran", stop),
         };

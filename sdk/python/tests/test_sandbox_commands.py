@@ -101,6 +101,19 @@ def test_a_session_keeps_its_folder_variables_and_functions_also_in_a_fork_and_a
     assert box.exec("f", session="s").stdout == "f1\n"
 
 
+def test_a_session_takes_cwd_as_any_command_does_and_runs_nothing_once_its_folder_is_gone(box):
+    box.exec("mkdir sub; touch precious").check()
+    assert [box.exec("pwd", cwd="sub", session="s").stdout for _ in range(2)] == ["/workspace/sub\n"] * 2
+    with pytest.raises(ax.NotStarted, match="absent"):
+        box.exec("true", cwd="absent", session="s")
+    box.remove("sub")
+    refused = box.exec("rm -f *", session="s")
+    assert refused.exit_code == 126 and "cannot enter /workspace/sub" in refused.stderr
+    assert box.exec("ls", session="s").stdout == "precious\n"
+    with pytest.raises(TypeError, match="variable A must be a str"):
+        box.exec("true", env={"A": 1})
+
+
 def test_a_timeout_or_a_kill_ends_all_that_the_command_started_and_nothing_else(box):
     bystander = box.start(["sleep", "1001"])
     box.exec("sleep 1002 >/dev/null 2>&1 &").check()

@@ -113,3 +113,10 @@ def test_a_watch_reports_changes_below_a_folder_and_says_when_it_missed_some(rig
         assert ax.FileChange("missed", "") in changes
         box.exec("touch d/after")
         assert next(changes) == ax.FileChange("created", "after")
+
+
+def test_copies_in_and_out_make_missing_folders(box, tmp_path):
+    (tmp_path / "f").write_text("one")
+    box.upload(tmp_path / "f", "p/q/f")
+    box.download("p/q/f", tmp_path / "r/s/f")
+    assert (tmp_path / "r/s/f").read_text() == "one"

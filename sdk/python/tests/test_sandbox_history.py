@@ -41,6 +41,7 @@ def test_a_command_that_a_kill_cuts_off_is_interrupted_and_does_not_run_again(ri
         box.exec("echo once; sleep 1000", on_stdout=lambda _: rig.kill_server())
     assert raised.value.result.stdout == "once\n"
     assert [event.type for event in box.events()].count("command_started") == 1
+    assert [box.exec("true").processes_lost for _ in range(2)] == [True, False]
 
 
 def test_a_call_with_an_earlier_id_gets_the_earlier_answer_also_from_a_new_server(rig, box):

@@ -74,12 +74,14 @@ def test_a_ttl_ends_a_sandbox_unless_it_is_extended_and_its_files_stay(client):
     extended = client.sandbox(ttl=2)
     first_end = extended.status().expires_at
     assert extended.extend(timedelta(hours=1)).expires_at > first_end + timedelta(minutes=59)
+    heir = extended.fork()
+    assert heir.status().expires_at == extended.status().expires_at
     box, asleep = client.sandbox(ttl=3600), client.sandbox(ttl=3600)
     seq, process = box.write("f", "kept"), box.start(["sleep", "1000"])
     asleep.suspend()
     for short in (box, asleep):
         short.extend(0.2)
-    with pytest.raises(ax.Interrupted):
+    with pytest.raises(ax.Interrupted, match="time to live"):
         process.wait(20)
     until(lambda: [short.status().phase for short in (box, asleep)] == ["Completed"] * 2)
     for call in (lambda: box.exec("true"), lambda: box.write("f", ""), lambda: box.rewind(seq), lambda: box.extend(9)):

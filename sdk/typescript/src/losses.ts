@@ -22,10 +22,7 @@ export class Losses {
     return this.latest > this.#reported;
   }
 
-  /** Returns `isUnreported` for a result, and clears it. */
-  report(): boolean {
-    const isNew = this.isUnreported;
+  markReported(): void {
     this.#reported = this.latest;
-    return isNew;
   }
 }

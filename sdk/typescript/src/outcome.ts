@@ -11,7 +11,7 @@ export class CommandResult extends Output {
   readonly timedOut: boolean;
   /** The event that logs its end. A fork or a rewind at this `seq` has the files that it left. */
   readonly seq: number;
-  /** Whether the Sandbox has lost running processes since the last result that this handle got. */
+  /** Whether the Sandbox has lost running processes since the last result that this handle returned. */
   readonly processesLost: boolean;
 
   /** @internal */

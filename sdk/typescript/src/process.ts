@@ -143,7 +143,11 @@ export class Process implements AsyncIterable<Chunk>, AsyncDisposable {
       const { update, seq } = reply;
       if (update.case === "stdout" || update.case === "stderr") printed[update.case].push(update.value);
       if (update.case === "dropped") printed.truncated = true;
-      if (update.case === "result") return outcomeOf(this.#run, update.value, seq, printed, this.#losses.report());
+      if (update.case === "result") {
+        const result = outcomeOf(this.#run, update.value, seq, printed, this.#losses.isUnreported);
+        this.#losses.markReported();
+        return result;
+      }
     }
     throw new AxError(`sandbox/${this.#run.name}: the server ended the stream before the command's result`);
   }

@@ -37,6 +37,7 @@ test("calls under way outlast kill -9, and the command that it cut off does not 
   const error = await cutOff;
   assert.ok(error instanceof Interrupted);
   assert.deepEqual([error.result.stdout, error.result.processesLost], ["up\n", true]);
+  assert.equal((await box.exec("true")).processesLost, true);
   for await (const change of watcher) if (change.kind === "missed") break;
   await box.cancel();
   const log = await events;

@@ -27,6 +27,7 @@ pub(super) enum What {
 #[derive(clap::Args)]
 #[command(after_help = "`ax ssh NAME -- CMD` then runs a command in it.")]
 pub(super) struct Sandbox {
+    /// Its name, which other commands take as sandbox/NAME
     name: String,
     /// End it after this long, such as 30m [default: it lives until it is deleted]
     #[arg(long, value_name = "DURATION")]

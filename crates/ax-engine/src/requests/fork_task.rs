@@ -6,7 +6,8 @@ use ax_core::event::JobEvent::ModelChosen;
 use ax_core::event::TaskEvent::MemoryKept;
 use ax_core::event::{self, Creation, Event, Memory};
 use ax_core::id::Seq;
-
+use ax_core::resource::Kind;
+use ax_core::sandbox::Sandbox;
 use ax_core::spec::{ModelRef, TaskSpec};
 use ax_host::Pin;
 use ax_store::Record;
@@ -35,6 +36,12 @@ impl Requests {
     }
 
     pub(super) async fn fork_task(&self, caller: Caller, source: Record, seq: Seq, fork: Fork) -> Result<Record> {
+        if source.name.kind == Kind::Sandbox && !fork.command.is_empty() {
+            return Err(Error::Invalid(format!(
+                "{} has no command to replace; fork it, and then use `ax ssh`",
+                source.name
+            )));
+        }
         if !fork.choice.agent.is_empty() {
             return Err(Error::Invalid(format!("{} has no agent to replace; give it another command", source.name)));
         }
@@ -44,6 +51,7 @@ impl Requests {
         let live = if fork.live { Some(self.pin_memory(&source, seq).await?) } else { None };
         let state = self.runs.fold(source.id, seq).await?;
         let funding = Funding::of(&self.runs, caller, &source, &fork.budget).await?;
+        let extended = Sandbox::extend_fork(&source.summary, now());
         let source = Record { summary: Arc::new(state.summary.clone()), ..source };
         caller.may_touch(&source)?;
         let (name, summary) = (
@@ -101,8 +109,12 @@ impl Requests {
             idempotency_key: fork.idempotency_key.clone(),
         };
         let _pin = self.copy_into_fork(&name, (&source, seq), &mut forked, &fork.copies).await?;
-        let events =
-            [Some(Event::Forked(Box::new(forked))), (by_owner != summary.by_owner).then_some(authored), chosen];
+        let events = [
+            Some(Event::Forked(Box::new(forked))),
+            (by_owner != summary.by_owner).then_some(authored),
+            chosen,
+            extended,
+        ];
         let processes = match &live {
             Some((memory, _pins)) => Some(vec![Event::Task(MemoryKept(*memory)), Event::Resumed]),
             None => state.sandbox().map(|sandbox| sandbox.cut_off("it was still running when the Sandbox was forked")),

@@ -142,7 +142,8 @@ async fn spawn(host: &RunHost, exec: &Exec, variables: Vec<(String, String)>) ->
     };
     let (mut command, cwd) = (host.command(argv.clone(), stdio), expand_home(cwd.as_ref()));
     command.env.extend(variables.into_iter().chain(exec.env.clone()));
-    if session.is_empty() && !cwd.as_os_str().is_empty() {
+    let has_cwd = !cwd.as_os_str().is_empty();
+    if has_cwd {
         command.cwd.push(&cwd);
     }
     if script.is_empty() {
@@ -151,7 +152,7 @@ async fn spawn(host: &RunHost, exec: &Exec, variables: Vec<(String, String)>) ->
     let with = |shell| {
         let argv = match session.as_str() {
             "" => shell::plain(shell, script),
-            session => shell::in_session(shell, script, session, &cwd.to_string_lossy(), &exec.env),
+            session => shell::in_session(shell, script, session, has_cwd, &exec.env),
         };
         host.spawn(ax_host::Command { argv, ..command.clone() })
     };

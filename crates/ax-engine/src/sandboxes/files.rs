@@ -91,7 +91,12 @@ async fn edit_and_log(run: Arc<Run>, entered: Entered, id: String, path: PathBuf
 async fn apply(host: &Host, path: &Path, edit: Edit) -> Result<FileAction> {
     let files = host.files();
     let (action, verb, done) = match edit {
-        Edit::Copy { name, items } => return Ok(files.extract(path, name, items).await.map(|()| FileAction::Copy)?),
+        Edit::Copy { name, items } => {
+            if let Some(parent) = path.parent() {
+                files.make_folders(parent).await.map_err(|error| file_error("write", path, &error))?;
+            }
+            return Ok(files.extract(path, name, items).await.map(|()| FileAction::Copy)?);
+        }
         Edit::Write { mut contents, mode } => {
             let opened = files.open(path, Access::Write, Some(mode.unwrap_or(0o644))).await;
             let mut file = opened.map_err(|error| file_error("write", path, &error))?;

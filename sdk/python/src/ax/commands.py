@@ -48,7 +48,7 @@ class CommandResult(Output):
     """The event that logs its end. A fork or a rewind at this `seq` has the files that it left."""
     timed_out: bool
     processes_lost: bool
-    """Whether the Sandbox has lost running processes since the last result that this handle got."""
+    """Whether the Sandbox has lost running processes since the last result that this handle returned."""
     stdout_bytes: bytes = field(repr=False)
     stderr_bytes: bytes = field(repr=False)
 
@@ -73,10 +73,12 @@ class Losses:
             message = f"sandbox/{self._name} lost its running processes before event {seq}; its files are kept"
             warnings.warn(message, ProcessesLost, stacklevel=4)
 
-    def report(self) -> bool:
-        """Returns whether there is a loss that no result has reported yet."""
-        is_new, self._reported = self.latest > self._reported, self.latest
-        return is_new
+    @property
+    def is_unreported(self) -> bool:
+        return self.latest > self._reported
+
+    def mark_reported(self) -> None:
+        self._reported = self.latest
 
 
 def new_id() -> str:
@@ -91,6 +93,9 @@ def exec_request(run: _proto.Ref, command: Command, options: CommandOptions) -> 
     """The request for a command, and the rest of its input where that is too large for one request."""
     check(options, CommandOptions)
     argv, stdin, timeout = words(command), encoded(options.get("stdin", b"")), options.get("timeout")
+    for name, value in options.get("env", {}).items():
+        if not isinstance(value, str):
+            raise TypeError(f"the variable {name} must be a str, not {type(value).__name__}")
     request = _proto.ExecRequest(
         run=run,
         id=options.get("id") or new_id(),

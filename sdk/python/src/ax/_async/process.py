@@ -146,10 +146,11 @@ class AsyncProcess:
             truncated=truncated,
             seq=update.seq,
             timed_out=ended.end == ended.END_TIMED_OUT,
-            processes_lost=self._losses.report(),
+            processes_lost=self._losses.is_unreported,
             stdout_bytes=stdout,
             stderr_bytes=stderr,
         )
         if failure := failure_of(ended, result, self._run.name):
             raise failure
+        self._losses.mark_reported()
         return result

@@ -183,6 +183,8 @@ class Sandbox(Run):
             if (self.stat(path, at=at)).kind == "folder":
                 os.makedirs(destination, exist_ok=True)
                 source += "/."
+            else:
+                os.makedirs(os.path.dirname(os.path.abspath(destination)), exist_ok=True)
             flags = [f"--at={at}"] if at else []
             try:
                 io.blocking(self._connection.server.run, "cp", source, os.path.abspath(destination), *flags)
