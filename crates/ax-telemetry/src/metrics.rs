@@ -7,7 +7,7 @@ use ax_core::budget::Spend;
 use ax_core::egress::Verdict;
 use ax_core::event::ConversationEvent::{ToolFinished, TurnEnded};
 use ax_core::event::JobEvent::{Ended, Started};
-use ax_core::event::{Entry, Event, Reason};
+use ax_core::event::{BatchEvent, ConversationEvent, Entry, Event, JobEvent, Reason, SandboxEvent, TaskEvent};
 use ax_core::model::Provider;
 use ax_core::summary::Summary;
 use parking_lot::Mutex;
@@ -22,6 +22,30 @@ use crate::label;
 const SHORT_BUCKETS: &[f64] = &[0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0];
 const LONG_BUCKETS: &[f64] = &[0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0, 300.0, 3600.0];
 
+/// An event's type, which is cheaper to find than its name.
+#[derive(PartialEq, Eq, Hash)]
+enum Variant {
+    Common(Discriminant<Event>),
+    Job(Discriminant<JobEvent>),
+    Task(Discriminant<TaskEvent>),
+    Sandbox(Discriminant<SandboxEvent>),
+    Batch(Discriminant<BatchEvent>),
+    Conversation(Discriminant<ConversationEvent>),
+}
+
+impl Variant {
+    fn of(event: &Event) -> Self {
+        match event {
+            Event::Job(event) => Self::Job(discriminant(event)),
+            Event::Task(event) => Self::Task(discriminant(event)),
+            Event::Sandbox(event) => Self::Sandbox(discriminant(event)),
+            Event::Batch(event) => Self::Batch(discriminant(event)),
+            Event::Conversation(event) => Self::Conversation(discriminant(event)),
+            event => Self::Common(discriminant(event)),
+        }
+    }
+}
+
 pub struct Metrics {
     pub log_write: Histogram,
     pub log_failures: IntCounter,
@@ -34,7 +58,7 @@ pub struct Metrics {
     queue_wait: Histogram,
     events: IntCounterVec,
     /// Caches the counter of each kind of event, so that its name is worked out only once.
-    by_variant: Mutex<HashMap<Discriminant<Event>, IntCounter>>,
+    by_variant: Mutex<HashMap<Variant, IntCounter>>,
     ended: IntCounterVec,
     model_calls: IntCounterVec,
     tokens: IntCounterVec,
@@ -103,7 +127,7 @@ impl Metrics {
     /// Counts an event of the run that `summary` describes.
     pub fn count(&self, summary: &Summary, Entry { event, time, .. }: &Entry) {
         let series = || self.events.with_label_values(&[label(serde_json::to_value(event))]);
-        self.by_variant.lock().entry(discriminant(event)).or_insert_with(series).inc();
+        self.by_variant.lock().entry(Variant::of(event)).or_insert_with(series).inc();
         if let (Some(spend), Some(model)) = (Spend::of(event), &summary.status.model) {
             self.spend(model.provider, spend);
         }
