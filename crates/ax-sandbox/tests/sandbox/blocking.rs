@@ -52,7 +52,9 @@ pub(crate) async fn use_sandboxes(dir: PathBuf) {
 async fn the_async_thread_names_no_path_in_a_system_call() {
     let host = Host::new();
     let mut strace = tokio::process::Command::new("strace");
-    strace.args(["-e", "trace=%file", "-e", "signal=none"]).arg(format!("/proc/{}/exe", std::process::id()));
+    // An ordinary user may be unable to reach this program by its path, or through another process's entry in /proc.
+    strace.args(["-e", "trace=%file", "-e", "signal=none", "/proc/self/fd/0"]);
+    strace.stdin(fs::File::open("/proc/self/exe").unwrap());
     let output = strace.env(TRACED_IN, &host.path).output().await.unwrap();
     let trace = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success(), "{trace}");
