@@ -21,6 +21,8 @@ from waiting import until
 
 ROOT = Path(__file__).resolve().parents[3]
 BINARY = os.path.abspath(os.environ.get("AX", ROOT / "target/debug/ax"))
+# A shell starts a background job with SIGINT ignored, and the programs that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 class Rig:
