@@ -17,9 +17,9 @@ def of(log, *kinds):
 
 
 def copy_out(machine, job, path, out, *flags):
-    """Returns the error, if there is one. A Sandbox whose last snapshot failed is read where ax says that it can be."""
+    """Returns the error, if there is one. A run whose last snapshot failed is read where ax says that it can be."""
     code, _, err = machine.attempt("cp", f"{job.ref}:{path}", out, *flags)
-    if code and isinstance(job, Box) and not flags and (saved := re.search(r"`--at (\d+)` gives the last", err)):
+    if code and not flags and (saved := re.search(r"`--at (\d+)` gives the last", err)):
         return copy_out(machine, job, path, out, "--at", saved[1])
     return err if code else None
 
