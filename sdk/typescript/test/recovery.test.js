@@ -45,7 +45,7 @@ test("calls under way outlast kill -9, and the command that it cut off does not 
     log.map(({ seq }) => seq),
     Array.from(log, (_, index) => index + 1),
   );
-  assert.equal(log.filter(({ type }) => type === "command_started").length, 1);
+  assert.equal(log.filter(({ script }) => script?.startsWith("echo up")).length, 1);
 });
 
 test("a call whose answer is lost is sent again, and is done once", async ({ newClient, after }) => {
