@@ -87,6 +87,12 @@ class Rig:
 
 
 @pytest.fixture
+def on_sqlite(monkeypatch):
+    """For a test whose client starts the server, since an ax.yaml that is only found cannot name a database."""
+    monkeypatch.setattr(stores, "sections", dict)
+
+
+@pytest.fixture
 def rig(monkeypatch):
     with tempfile.TemporaryDirectory(prefix="ax-python-") as name:
         for variable in list(os.environ):

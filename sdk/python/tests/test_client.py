@@ -75,6 +75,7 @@ def test_a_stream_goes_on_across_a_killed_server_with_each_event_once(client, ri
     assert task.status().ok
 
 
+@pytest.mark.usefixtures("on_sqlite")
 def test_a_stopped_local_server_is_not_started_again_behind_the_users_back(client, rig):
     events = client.start(UNTIL_GO).events(follow=True)
     next(events)
@@ -186,6 +187,7 @@ def test_an_address_where_nothing_listens_fails_at_once(rig):
             ax.Client(f":{unused.getsockname()[1]}").tasks()
 
 
+@pytest.mark.usefixtures("on_sqlite")
 def test_threads_share_a_client_whose_socket_has_a_long_and_odd_path(rig, monkeypatch):
     monkeypatch.setenv("AX_HOME", str(rig.folder / ("é %41?" + "x" * 120)))
     with ax.Client() as client, ThreadPoolExecutor() as pool:
