@@ -54,6 +54,10 @@ class Rig:
         os.close(gone)
         self._start_on_stores()
 
+    def stop_server(self):
+        self.ax("daemon", "stop")
+        self._start_on_stores()
+
     def register(self, port, *ids):
         self.ports |= dict.fromkeys(ids, port)
         agents = [{"id": id, "address": f"127.0.0.1:{port}"} for id, port in self.ports.items()]

@@ -171,7 +171,7 @@ def test_a_command_whose_files_cannot_be_saved_is_not_acknowledged_and_does_not_
     assert box.exec("rm -r d; touch saved").ok
     with pytest.raises(ax.Unsaved):
         box.exec(too_deep)
-    rig.ax("daemon", "stop")
+    rig.stop_server()
     assert box.exec("ls").stdout == "saved\n"
 
 
