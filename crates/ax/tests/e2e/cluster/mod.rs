@@ -5,6 +5,7 @@ mod checker;
 mod faults;
 mod live_files;
 mod network;
+mod sandboxes;
 mod servers;
 mod storage;
 
