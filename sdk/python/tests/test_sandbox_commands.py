@@ -194,3 +194,11 @@ def test_the_async_client_does_the_same(rig, loop):
             assert box.name not in [status.name for status in await client.sandboxes()]
 
     loop(work())
+
+
+def test_the_variables_of_one_call_are_not_kept_in_its_session_or_in_the_files(box):
+    box.exec("export OLD='was  so'", session="s").check()
+    env = {"OLD": "s3cret", "NEW": "s3cret"}
+    assert box.exec("printenv OLD NEW", env=env, session="s").stdout == "s3cret\ns3cret\n"
+    assert b"s3cret" not in box.read("/tmp/.ax-session-s")
+    assert box.exec('echo "$OLD ${NEW-unset}"', session="s").stdout == "was  so unset\n"

@@ -59,6 +59,8 @@ impl Exec {
             Err(format!("{name:?} is not the name of a variable"))
         } else if session.is_empty() {
             Ok(())
+        } else if let Some(name) = self.env.keys().find(|name| !shell::is_variable(name)) {
+            Err(format!("{name:?} is not the name of a shell's variable, so a session cannot take it"))
         } else {
             check_id("the name of a session", session).map_err(|refusal| refusal.to_string())
         }
@@ -141,7 +143,10 @@ async fn spawn(host: &RunHost, exec: &Exec, variables: Vec<(String, String)>) ->
         None => Stdio::Pipes { stdin: exec.keeps_input_open || !exec.input.is_empty(), merge_stderr: false },
     };
     let (mut command, cwd) = (host.command(argv.clone(), stdio), expand_home(cwd.as_ref()));
-    command.env.extend(variables.into_iter().chain(exec.env.clone()));
+    command.env.extend(variables);
+    if session.is_empty() {
+        command.env.extend(exec.env.clone());
+    }
     let has_cwd = !cwd.as_os_str().is_empty();
     if has_cwd {
         command.cwd.push(&cwd);
