@@ -48,6 +48,16 @@ export class Cli {
     return abortable(printed, signal);
   }
 
+  /** Yields each line as it is printed, and then throws if the command has failed. */
+  async *eachLine(signal?: AbortSignal): AsyncGenerator<string> {
+    const lines = createInterface(this.#child.stdout)[Symbol.asyncIterator]();
+    for (let next = await abortable(lines.next(), signal); !next.done; next = await abortable(lines.next(), signal)) {
+      yield next.value;
+    }
+    const failure = await this.#failure;
+    if (failure) throw failure;
+  }
+
   [Symbol.dispose](): void {
     if (this.#child.pid) this.#child.kill("SIGKILL");
   }

@@ -4,6 +4,7 @@ import { randomUUID } from "node:crypto";
 import { resolve } from "node:path";
 import { create } from "@bufbuild/protobuf";
 import type { Abortable } from "./abort.js";
+import { type BuildOptions, type BuiltImage, build } from "./build.js";
 import { Connection } from "./connection.js";
 import { Conversation } from "./conversation.js";
 import { NotFound } from "./errors.js";
@@ -156,6 +157,11 @@ export class Client implements Disposable, AsyncDisposable {
     const files = [...paths, ...(input ? ["-"] : [])].flatMap((path) => ["-f", path]);
     const args = ["apply", ...files, ...(options.dryRun ? ["--dry-run"] : [])];
     return (await this.#connection.server.run(args, { input, signal: options.signal })).split("\n").filter(Boolean);
+  }
+
+  /** Builds the folder's Dockerfile as `ax build` does, or throws `BuildFailed`. */
+  build(context: string, options: BuildOptions): Promise<BuiltImage> {
+    return build(this.#connection.server, context, options);
   }
 
   /** Sends a folder once, to be the `dir` of several runs. Dispose of the result once they exist. */

@@ -1,6 +1,7 @@
 // The TypeScript SDK of ax. docs/typescript.md is its manual.
 
 export type { Abortable } from "./abort.js";
+export { BuildFailed, type BuildOptions, type BuiltImage } from "./build.js";
 export { type BatchOptions, Client } from "./client.js";
 export type { Content, Data } from "./content.js";
 export type { Conversation, Input, TurnOptions } from "./conversation.js";

@@ -14,6 +14,7 @@ from ._sync.process import Process
 from ._sync.runs import Conversation, Task
 from ._sync.sandbox import Sandbox
 from .agent import serve, serving
+from .builds import BuildFailed, BuiltImage
 from .commands import Chunk, CommandResult
 from .errors import (
     AlreadyExists,
@@ -48,6 +49,8 @@ __all__ = [
     "AsyncProcess",
     "AsyncSandbox",
     "AsyncTask",
+    "BuildFailed",
+    "BuiltImage",
     "Child",
     "Chunk",
     "Client",

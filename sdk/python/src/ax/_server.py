@@ -61,13 +61,13 @@ class Server:
 
     def run(self, *arguments: str, stdin: bytes = b"") -> bytes:
         """What a command of the CLI prints."""
-        return _cli.output(self._spawn(*arguments), stdin)
+        return _cli.output(self.spawn(*arguments), stdin)
 
     def upload(self, folder: Path, *flags: str) -> tuple[Snapshot, subprocess.Popen[bytes]]:
         """A snapshot, and the process that keeps it from being collected until its input is closed."""
         if not os.path.isdir(folder):
             raise Invalid(f"dir: {os.fspath(folder)} is not a folder")
-        process = self._spawn("upload", os.path.abspath(folder), *flags)
+        process = self.spawn("upload", os.path.abspath(folder), *flags)
         assert process.stdout
         if snapshot := process.stdout.readline().decode().strip():
             key, withheld = (process.stdout.readline().decode().strip() for _ in range(2))
@@ -79,7 +79,7 @@ class Server:
 
     def upload_copies(self, *flags: str) -> tuple[list[Any], subprocess.Popen[bytes]]:
         """The `spec.copies` for some `--copy` flags, and the process that keeps their snapshots."""
-        process = self._spawn("upload", *flags)
+        process = self.spawn("upload", *flags)
         assert process.stdout
         if copies := process.stdout.readline():
             return json.loads(copies), process
@@ -94,7 +94,7 @@ class Server:
                 cause = str(error)
         raise Unavailable(cause)
 
-    def _spawn(self, *arguments: str) -> subprocess.Popen[bytes]:
+    def spawn(self, *arguments: str) -> subprocess.Popen[bytes]:
         flags = {"--server": self.address, "--config": self._config, "--atespace": self.atespace}
         command = [*arguments, *(f"{flag}={value}" for flag, value in flags.items() if value)]
         environment = os.environ | {"AX_SERVER": "", "AX_CONTEXT": "local"} | self.access.variables()

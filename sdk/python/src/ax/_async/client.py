@@ -5,17 +5,19 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any, Self, TypeVar, Unpack
 
 from .. import _proto
 from .._access import Access, Token
 from .._server import Server
+from ..builds import BuildOptions, BuiltImage, build_flags
 from ..errors import Invalid, NotFound, StepFailed
 from ..options import Command, Path, RunOptions, SandboxOptions, TaskOptions, consent_flags, spec_json
 from ..results import Snapshot, Status, TaskResult
 from . import io
+from .build import build
 from .connection import AsyncConnection, described
 from .context import AsyncContext
 from .journal import AsyncJournal
@@ -157,6 +159,17 @@ class AsyncClient:
         run = functools.partial(self._connection.server.run, stdin="\n---\n".join(documents).encode())
         output = await io.blocking(run, "apply", *arguments)
         return output.decode().splitlines()
+
+    async def build(
+        self,
+        context: Path,
+        *,
+        tag: str,
+        on_progress: Callable[[str], object] | None = None,
+        **options: Unpack[BuildOptions],
+    ) -> BuiltImage:
+        """Builds the folder's Dockerfile as `ax build` does, or raises BuildFailed. `on_progress` gets each line."""
+        return await build(self._connection.server, build_flags(context, tag, options), on_progress)
 
     def task(self, name: str) -> AsyncTask:
         return AsyncTask(self._connection, name)

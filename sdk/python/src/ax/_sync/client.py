@@ -6,17 +6,19 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterator, Iterable, Mapping
+from collections.abc import Iterator, Callable, Iterable, Mapping
 from contextlib import closing, contextmanager, suppress
 from typing import Any, Self, TypeVar, Unpack
 
 from .. import _proto
 from .._access import Access, Token
 from .._server import Server
+from ..builds import BuildOptions, BuiltImage, build_flags
 from ..errors import Invalid, NotFound, StepFailed
 from ..options import Command, Path, RunOptions, SandboxOptions, TaskOptions, consent_flags, spec_json
 from ..results import Snapshot, Status, TaskResult
 from . import io
+from .build import build
 from .connection import Connection, described
 from .context import Context
 from .journal import Journal
@@ -158,6 +160,17 @@ class Client:
         run = functools.partial(self._connection.server.run, stdin="\n---\n".join(documents).encode())
         output = io.blocking(run, "apply", *arguments)
         return output.decode().splitlines()
+
+    def build(
+        self,
+        context: Path,
+        *,
+        tag: str,
+        on_progress: Callable[[str], object] | None = None,
+        **options: Unpack[BuildOptions],
+    ) -> BuiltImage:
+        """Builds the folder's Dockerfile as `ax build` does, or raises BuildFailed. `on_progress` gets each line."""
+        return build(self._connection.server, build_flags(context, tag, options), on_progress)
 
     def task(self, name: str) -> Task:
         return Task(self._connection, name)
