@@ -23,6 +23,7 @@ pub mod manifest;
 pub mod message;
 pub mod model;
 pub mod output;
+pub mod owner;
 pub mod prepare;
 pub mod price;
 pub mod quantity;

@@ -30,6 +30,9 @@ pub struct Profile {
     /// Empty for the host's /usr.
     #[serde(skip_serializing_if = "is_default")]
     pub image: String,
+    /// Who runs commands, as `NAME|UID[:GROUP|GID]`. Empty for the image's `User`, or for `agent` without an image.
+    #[serde(skip_serializing_if = "is_default")]
+    pub user: String,
     /// The name of a Snapshot that has the run's first files and its image, or empty.
     #[serde(skip_serializing_if = "is_default")]
     pub snapshot: String,

@@ -22,6 +22,12 @@ pub fn host_owner() -> (u32, u32) {
     unused.map_or_else(own_ids, |id| (id, id))
 }
 
+/// The ids that a sandbox with several users has on this host. Its root is [`host_owner`].
+pub fn id_map() -> ax_core::owner::IdMap {
+    let (uid, gid) = host_owner();
+    ax_core::owner::IdMap::single(uid, gid)
+}
+
 pub(crate) fn own_ids() -> (u32, u32) {
     (geteuid().as_raw(), getegid().as_raw())
 }
@@ -30,12 +36,12 @@ fn unused_id() -> Option<u32> {
     let accounts = ["/etc/passwd", "/etc/group"].map(|path| fs::read_to_string(path).unwrap_or_default());
     let taken: HashSet<u32> =
         accounts.iter().flat_map(|text| text.lines()).filter_map(|line| line.split(':').nth(2)?.parse().ok()).collect();
-    let maps = ["uid_map", "gid_map"].map(id_map);
+    let maps = ["uid_map", "gid_map"].map(read_map);
     let mapped = |id: u32| maps.iter().all(|map| outer_id(map, id).is_some());
     UNUSED_IDS.into_iter().flatten().chain(1..60_000).find(|id| !taken.contains(id) && mapped(*id))
 }
 
-fn id_map(name: &str) -> Vec<u32> {
+fn read_map(name: &str) -> Vec<u32> {
     let text = fs::read_to_string(format!("/proc/self/{name}")).unwrap_or_default();
     text.split_whitespace().filter_map(|number| number.parse().ok()).collect()
 }
@@ -49,7 +55,7 @@ fn outer_id(map: &[u32], id: u32) -> Option<u32> {
 
 /// Whether sandboxes would act as root, because our user namespace has no other id.
 pub(crate) fn owner_is_root() -> bool {
-    host_owner().0 == 0 && outer_id(&id_map("uid_map"), 0) == Some(0)
+    host_owner().0 == 0 && outer_id(&read_map("uid_map"), 0) == Some(0)
 }
 
 /// Gives the new user namespace of `process` (a pid, or `self`) one user and one group.

@@ -35,7 +35,7 @@ mod zygote;
 pub use diagnose::{Check, diagnose_in, try_runtime};
 pub use egress::{Egress, PROXY};
 pub use error::Error;
-pub use identity::{gain_file_access, host_owner};
+pub use identity::{gain_file_access, host_owner, id_map};
 pub use inside::{become_launcher_if_asked, close_inherited};
 pub use launcher::Launcher;
 pub use load::{Load, Waits};
