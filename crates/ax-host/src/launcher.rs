@@ -68,7 +68,7 @@ impl Launcher {
             mounts: shown.paths,
             covers: shown.covers,
             hidden: self.hidden.clone(),
-            image: image.as_ref().map(|image| image.root.clone()),
+            image: image.iter().map(|image| image.root.clone()).collect(),
             limits,
             replaceable_init: host.has_runner,
             runtime,

@@ -50,7 +50,7 @@ impl Volumes {
         let (folder, mut lowers, mut wanted) = (store.scratch(), Vec::new(), Vec::new());
         spec.dir = folder.path().into();
         for (index, (path, &snapshot)) in host.files.iter().enumerate() {
-            if path == ROOT && spec.image.is_some() {
+            if path == ROOT && spec.has_image() {
                 wanted.push((path.clone(), None, snapshot, spec.image_upper.insert(spec.dir.join("root")).clone()));
                 continue;
             }
@@ -58,7 +58,7 @@ impl Volumes {
             let lower = if base == empty() { None } else { Some(store.lower(&host.atespace, base).await?) };
             let (upper, lower_path) =
                 (spec.dir.join(format!("upper{index}")), lower.as_ref().map(|it| it.path().into()));
-            spec.volumes.push(Volume { path: path.into(), lower: lower_path, upper: upper.clone() });
+            spec.volumes.push(Volume { path: path.into(), lowers: Vec::from_iter(lower_path), upper: upper.clone() });
             wanted.push((path.clone(), Some(base), snapshot, upper));
             lowers.extend(lower);
         }

@@ -50,7 +50,7 @@ fn try_sandbox(folder: &Path, overlay: bool, runtime: Option<Runtime>) -> Result
     for path in [&dir, &lower, &upper] {
         fs::create_dir(path).and_then(|()| chown(path, Some(uid), Some(gid))).context(format_args!("make {path:?}"))?;
     }
-    let volume = Volume { path: "/workspace".into(), lower: overlay.then_some(lower), upper };
+    let volume = Volume { path: "/workspace".into(), lowers: Vec::from_iter(overlay.then_some(lower)), upper };
     let spec = Spec { dir: dir.clone(), volumes: vec![volume], runtime, ..Spec::default() };
     // The caller may be on a runtime's thread, where another runtime cannot block.
     let trial = thread::spawn(|| {

@@ -38,9 +38,11 @@ pub struct Spec {
     pub authorities: Option<PathBuf>,
     /// Sends all TCP and DNS traffic to the sockets of [`Sandbox::take_egress`](crate::Sandbox::take_egress).
     pub network: bool,
-    /// An unpacked image that belongs to [`host_owner`](crate::host_owner) and is never written. It takes the place
-    /// of the host's `/usr`, as the starting content of a writable root.
-    pub image: Option<PathBuf>,
+    /// The layers of an image, like a [`Volume`]'s lower folders. If there are any, they take the place of the host's
+    /// `/usr`, as the starting content of a writable root.
+    pub image: Vec<PathBuf>,
+    /// More lower folders of the writable root, which lie on the image's and hold a run's earlier changes.
+    pub root_lowers: Vec<PathBuf>,
     /// The upper folder of the image's overlay, like a [`Volume`]'s. The default is a new folder in `dir`.
     pub image_upper: Option<PathBuf>,
     pub limits: Limits,
@@ -93,8 +95,9 @@ impl Limits {
 pub struct Volume {
     /// Where it appears inside. Volumes may nest.
     pub path: PathBuf,
-    /// The starting content, which is never written. With it, `upper` is an overlay's upper folder.
-    pub lower: Option<PathBuf>,
+    /// The starting content, topmost first, in the form of an overlay with `userxattr`. These folders are never written.
+    /// None may be named twice, and the kernel takes 500. If there are any, `upper` is an overlay's upper folder.
+    pub lowers: Vec<PathBuf>,
     /// Where writes go.
     pub upper: PathBuf,
 }
@@ -117,9 +120,13 @@ pub enum Stdio {
 }
 
 impl Spec {
+    pub fn has_image(&self) -> bool {
+        !self.image.is_empty()
+    }
+
     /// Whether it is a native sandbox on the host's system, with our own PID 1.
     pub(crate) fn uses_host_system(&self) -> bool {
-        self.image.is_none() && self.runtime.is_none() && !self.replaceable_init
+        !self.has_image() && self.runtime.is_none() && !self.replaceable_init
     }
 
     pub(crate) fn uses_gvisor(&self) -> bool {
@@ -129,10 +136,9 @@ impl Spec {
     /// Refuses what cannot be built, and makes host paths independent of the server's working folder.
     pub(crate) fn checked(mut self) -> Result<Self, Error> {
         self.limits.check()?;
-        let layers = self.volumes.iter_mut().flat_map(|volume| volume.lower.iter_mut().chain([&mut volume.upper]));
-        for path in
-            layers.chain(&mut self.hidden).chain(&mut self.image).chain(&mut self.image_upper).chain([&mut self.dir])
-        {
+        let layers = self.volumes.iter_mut().flat_map(|volume| volume.lowers.iter_mut().chain([&mut volume.upper]));
+        let of_root = self.image.iter_mut().chain(&mut self.root_lowers).chain(&mut self.image_upper);
+        for path in layers.chain(of_root).chain(&mut self.hidden).chain([&mut self.dir]) {
             *path = absolute(&*path).context(format_args!("use the folder {path:?}"))?;
         }
         self.memory = self.memory.map(absolute).transpose().context("use the folder for checkpoints")?;

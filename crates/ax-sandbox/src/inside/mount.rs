@@ -1,17 +1,18 @@
 //! Makes detached mounts and attaches them to a tree whose symlinks may be hostile.
 
-use std::ffi::OsString;
+use std::ffi::{CString, OsString};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Component, Path, PathBuf};
 
-use rustix::fs::{FileType, Mode, OFlags, fstat, mkdirat, mknodat, openat, readlinkat};
+use rustix::fs::{CWD, FileType, Mode, OFlags, fstat, mkdirat, mknodat, openat, readlinkat};
 use rustix::io::{Errno, Result};
 use rustix::mount::{
-    FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, fsconfig_create, fsconfig_set_flag,
-    fsconfig_set_string, fsmount, fsopen, move_mount, open_tree,
+    FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MoveMountFlags, OpenTreeFlags, fsconfig_create,
+    fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen, mount, move_mount, open_tree,
 };
+use rustix::process::chdir;
 
 use crate::sys::checked;
 
@@ -20,6 +21,8 @@ pub(super) const READ_ONLY: MountAttrFlags = WRITABLE.union(MountAttrFlags::MOUN
 pub(super) const FOLDER_MODE: Mode = Mode::from_raw_mode(0o755);
 pub(super) const FILE_MODE: Mode = Mode::from_raw_mode(0o644);
 const MAX_SYMLINKS: usize = 40;
+/// The longest value that `fsconfig` takes.
+const LONGEST_OPTION: usize = 255;
 
 /// Creates a file system. An option is `name` or `name=value`.
 pub(super) fn create(kind: &str, options: &[&str], flags: MountAttrFlags) -> Result<OwnedFd> {
@@ -35,13 +38,25 @@ pub(super) fn create(kind: &str, options: &[&str], flags: MountAttrFlags) -> Res
     fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags)
 }
 
-/// Creates an overlay. Its layers are named by descriptor, because their paths may be long, hold separators, or
-/// be closed to the sandbox's user.
-pub(super) fn overlay(lower: &OwnedFd, upper: &OwnedFd, work: &OwnedFd) -> Result<OwnedFd> {
-    let [lower, upper, work] = [("lower", lower), ("upper", upper), ("work", work)]
-        .map(|(layer, fd)| format!("{layer}dir=/proc/self/fd/{}", fd.as_raw_fd()));
+/// Creates an overlay whose work folder is `work` in `scratch`. Its layers are named by descriptor, because their paths
+/// may be long, hold separators, or be closed to the sandbox's user. This changes the working folder.
+pub(super) fn overlay(lowers: &[OwnedFd], upper: &OwnedFd, scratch: &OwnedFd, work: &str) -> Result<OwnedFd> {
+    // From here, a layer's name is only the number of its descriptor.
+    chdir("/proc/self/fd")?;
+    let lowers = Vec::from_iter(lowers.iter().map(|lower| lower.as_raw_fd().to_string())).join(":");
+    let work = format!("{}/{work}", scratch.as_raw_fd());
+    let layers = [format!("lowerdir={lowers}"), format!("upperdir={}", upper.as_raw_fd()), format!("workdir={work}")];
     // Without `volatile`, unmounting syncs the whole file system underneath.
-    create("overlay", &[&lower, &upper, &work, "userxattr", "volatile", "index=off"], WRITABLE)
+    let options = [&layers[0], &layers[1], &layers[2], "userxattr", "volatile", "index=off"];
+    let overlay = if lowers.len() <= LONGEST_OPTION {
+        create("overlay", &options, WRITABLE)?
+    } else {
+        // The older call takes a page of options, but needs a place. The first mount goes with the old root.
+        let options = CString::new(options.join(",")).map_err(|_| Errno::INVAL)?;
+        mount("overlay", &work, "overlay", MountFlags::empty(), &*options)?;
+        bind(CWD, &work, WRITABLE).map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))?
+    };
+    chdir("/").map(|()| overlay)
 }
 
 /// Copies the mounts at and below `path`, or `dir` if `path` is empty, and adds `flags` to each.

@@ -57,7 +57,7 @@ pub(super) fn drop_all(spec: &Spec, role: Role<'_>) -> Result<Option<OwnedFd>, E
 }
 
 fn has_overlay(spec: &Spec) -> bool {
-    spec.image.is_some() || spec.volumes.iter().any(|volume| volume.lower.is_some())
+    spec.has_image() || spec.volumes.iter().any(|volume| !volume.lowers.is_empty())
 }
 
 fn drop_capabilities() -> io::Result<()> {

@@ -6,7 +6,7 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{
     AtFlags, CWD, Mode, OFlags, StatVfsMountFlags, fchmod, fgetxattr, mkdirat, openat, statat, statvfs, symlinkat,
@@ -71,14 +71,14 @@ pub(super) fn build(
     place: impl FnOnce(&OwnedFd) -> Result<(), Errno>,
 ) -> Result<OwnedFd, Error> {
     let scratch = open_folder(&spec.dir)?;
-    let system = (spec.image.is_none() && prepared.is_none()).then(host::settings);
+    let system = (!spec.has_image() && prepared.is_none()).then(host::settings);
     pending_mounts.extend(host::pending_mounts(spec, system.as_ref())?);
-    let image = spec.image.as_deref().map(open_folder).transpose()?;
+    let image = spec.has_image().then(|| open_folders(spec.root_lowers.iter().chain(&spec.image))).transpose()?;
     let image_upper = spec.image_upper.as_deref().map(open_folder).transpose()?;
     let mut overlays = Vec::new();
     for volume in &spec.volumes {
-        if let Some(lower) = &volume.lower {
-            overlays.push((volume, open_folder(lower)?, open_folder(&volume.upper)?));
+        if !volume.lowers.is_empty() {
+            overlays.push((volume, open_folders(&volume.lowers)?, open_folder(&volume.upper)?));
         } else {
             let bound = mount::bind(CWD, &volume.upper, WRITABLE).context(format_args!("open {:?}", volume.upper))?;
             pending_mounts.push(PendingMount::new(&volume.path, bound));
@@ -86,8 +86,8 @@ pub(super) fn build(
     }
 
     privileges::become_agent()?;
-    for (index, (volume, lower, upper)) in overlays.iter().enumerate() {
-        let overlay = overlay(lower, upper, &scratch, &format!("work-{index}"));
+    for (index, (volume, lowers, upper)) in overlays.iter().enumerate() {
+        let overlay = overlay(lowers, upper, &scratch, &format!("work-{index}"));
         pending_mounts
             .push(PendingMount::new(&volume.path, overlay.map_err(|cause| overlay_refused(&volume.upper, cause))?));
     }
@@ -168,6 +168,10 @@ fn open_folder(path: &Path) -> Result<OwnedFd, Error> {
         .context(format_args!("open {path:?}"))
 }
 
+fn open_folders<'a>(paths: impl IntoIterator<Item = &'a PathBuf>) -> Result<Vec<OwnedFd>, Error> {
+    paths.into_iter().map(|path| open_folder(path)).collect()
+}
+
 fn make_folder(parent: &OwnedFd, name: &str, mode: Mode) -> Result<OwnedFd, Errno> {
     mkdirat(parent, name, Mode::RWXU)?;
     let folder = openat(parent, name, OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
@@ -175,12 +179,11 @@ fn make_folder(parent: &OwnedFd, name: &str, mode: Mode) -> Result<OwnedFd, Errn
     Ok(folder)
 }
 
-fn overlay(lower: &OwnedFd, upper: &OwnedFd, scratch: &OwnedFd, work: &str) -> Result<OwnedFd, Errno> {
-    let work = make_folder(scratch, work, Mode::RWXU)?;
-    match fgetxattr(&work, "user.overlay.opaque", &mut [0; 1]) {
+fn overlay(lowers: &[OwnedFd], upper: &OwnedFd, scratch: &OwnedFd, work: &str) -> Result<OwnedFd, Errno> {
+    match fgetxattr(make_folder(scratch, work, Mode::RWXU)?, "user.overlay.opaque", &mut [0; 1]) {
         // The kernel would mount it, and fail later when a folder is replaced.
         Err(Errno::NOTSUP) => Err(Errno::NOTSUP),
-        _ => mount::overlay(lower, upper, &work),
+        _ => mount::overlay(lowers, upper, scratch, work),
     }
 }
 

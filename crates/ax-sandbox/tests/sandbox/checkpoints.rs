@@ -19,7 +19,7 @@ tests![
 ];
 
 fn spec(host: &Host) -> Spec {
-    let volumes = [HOME, "/tmp"].map(|path| Volume { path: path.into(), lower: None, upper: host.folder(&[]) });
+    let volumes = [HOME, "/tmp"].map(|path| Volume { path: path.into(), lowers: Vec::new(), upper: host.folder(&[]) });
     Spec { volumes: volumes.into(), memory: Some(host.folder(&[])), network: true, ..host.spec() }
 }
 

@@ -12,6 +12,7 @@ use crate::fixture::{Host, sh};
 
 tests![
     an_overlay_writes_only_to_its_upper_folder,
+    an_overlay_shows_the_topmost_of_few_or_many_lower_folders,
     an_upper_folder_serves_a_later_sandbox,
     volumes_nest_and_replace_private_folders,
     mounts_are_read_only_wherever_they_lie,
@@ -28,11 +29,22 @@ async fn an_overlay_writes_only_to_its_upper_folder() {
     let sandbox = host.start(Spec { volumes: vec![volume.clone()], ..host.spec() }).await;
     let script = "cd /workspace; echo b >>kept; rm -r gone dir; mkdir dir; find . | sort | xargs";
     assert_eq!(sh(&sandbox, script).await, ". ./dir ./kept");
-    assert_eq!(fs::read_to_string(volume.lower.unwrap().join("kept")).unwrap(), "a");
+    assert_eq!(fs::read_to_string(volume.lowers[0].join("kept")).unwrap(), "a");
     assert_eq!(fs::read_to_string(volume.upper.join("kept")).unwrap(), "ab\n");
     assert!(fs::metadata(volume.upper.join("gone")).unwrap().file_type().is_char_device());
     let made = fs::metadata(volume.upper.join("dir")).unwrap();
     assert_eq!((made.uid(), made.gid()), host_owner());
+}
+
+async fn an_overlay_shows_the_topmost_of_few_or_many_lower_folders() {
+    let host = Host::new();
+    for count in [3, 160] {
+        let layer = |number: usize| host.folder(&[("top", &number.to_string()), (&format!("all/{number}"), "")]);
+        let volume = Volume { path: "/w".into(), lowers: (1..=count).map(layer).collect(), upper: host.folder(&[]) };
+        let sandbox = host.start(Spec { volumes: vec![volume.clone()], ..host.spec() }).await;
+        assert_eq!(sh(&sandbox, "cd /w; echo : >>top; cat top; ls all | wc -l").await, format!("1:\n{count}"));
+        assert_eq!(fs::read_to_string(volume.upper.join("top")).unwrap(), "1:\n");
+    }
 }
 
 async fn an_upper_folder_serves_a_later_sandbox() {
@@ -47,7 +59,7 @@ async fn an_upper_folder_serves_a_later_sandbox() {
 
 async fn volumes_nest_and_replace_private_folders() {
     let host = Host::new();
-    let plain = Volume { path: HOME.into(), lower: None, upper: host.folder(&[]) };
+    let plain = Volume { path: HOME.into(), lowers: Vec::new(), upper: host.folder(&[]) };
     let volumes =
         vec![host.overlay("/w/a/b", &[("f", "inner ")]), host.overlay("/w", &[("f", "outer")]), plain.clone()];
     let sandbox = host.start(Spec { volumes, ..host.spec() }).await;

@@ -48,7 +48,7 @@ impl Host {
     }
 
     pub(crate) fn overlay(&self, path: &str, files: &[(&str, &str)]) -> Volume {
-        Volume { path: path.into(), lower: Some(self.folder(files)), upper: self.folder(&[]) }
+        Volume { path: path.into(), lowers: vec![self.folder(files)], upper: self.folder(&[]) }
     }
 
     pub(crate) fn spec(&self) -> Spec {

@@ -42,7 +42,7 @@ async fn an_image_of_one_static_program_runs() {
     let spec = host.spec();
     let build = r#"printf '#include <stdio.h>\nint main() { puts("alone"); }' | cc -static -xc -o app -"#;
     sh(&host.start(spec.clone()).await, build).await;
-    let sandbox = host.start(Spec { image: Some(spec.dir.join("home")), ..host.spec() }).await;
+    let sandbox = host.start(Spec { image: vec![spec.dir.join("home")], ..host.spec() }).await;
     assert_eq!(output(&sandbox, command(&["/app"])).await, "alone");
     assert!(matches!(sandbox.spawn(command(&["sh"])).await, Err(Error::CommandNotFound { .. })));
 }
@@ -53,7 +53,7 @@ async fn the_root_is_writable_and_private() {
     let mount = host.folder(&[("f", "m")]);
     for _ in 0..2 {
         let (volumes, mounts) = (vec![host.overlay("/usr/src/app", &[("f", "v")])], vec![mount.clone()]);
-        let sandbox = host.start(Spec { image: Some(image.clone()), volumes, mounts, ..host.spec() }).await;
+        let sandbox = host.start(Spec { image: vec![image.clone()], volumes, mounts, ..host.spec() }).await;
         let script = format!(
             "test ! -e /usr/bin; printf b >>/opt/f; printf c >>/new; printf d >>~/f
             cat /opt/f /new ~/f /tmp/kept /usr/src/app/f '{}/f' /etc/hostname",
@@ -68,7 +68,7 @@ async fn the_agent_joins_the_images_accounts() {
     let host = Host::new();
     let passwd = "root:x:0:0::/root:/bin/sh\nagent:x:7:7::/:/bin/sh\nnode:x:1000:1000::/home/node:/bin/sh";
     let image = image(&host, &[("etc/passwd", passwd), ("etc/group", "node:x:1000:\n"), ("etc/hosts", "old")]);
-    let sandbox = host.start(Spec { image: Some(image), ..host.spec() }).await;
+    let sandbox = host.start(Spec { image: vec![image], ..host.spec() }).await;
     assert_eq!(sh(&sandbox, "id -un; id -gn; id -u agent; id -u node").await, "agent\nagent\n1000\n1000");
     assert!(sh(&sandbox, "cat /etc/hosts").await.starts_with("127.0.0.1 localhost"));
 }
@@ -87,7 +87,7 @@ async fn an_images_symlinks_reach_nothing_on_the_host() {
     }
     for image in [linked_files, linked_folders] {
         let volumes = vec![host.overlay("/workspace", &[])];
-        let sandbox = host.start(Spec { image: Some(image), volumes, ..host.spec() }).await;
+        let sandbox = host.start(Spec { image: vec![image], volumes, ..host.spec() }).await;
         let text =
             sh(&sandbox, "test -c /dev/null -a -d /proc/1; echo >/tmp/a >~/a >/workspace/a; cat /etc/passwd").await;
         assert!(text.starts_with("agent:") && !text.contains("secret"), "{text}");
@@ -100,6 +100,6 @@ async fn a_volume_that_an_image_leads_onto_dev_is_refused() {
     let host = Host::new();
     let image = host.folder(&[]);
     link(&image, "workspace", "/dev");
-    let spec = Spec { image: Some(image), volumes: vec![host.overlay("/workspace", &[])], ..host.spec() };
+    let spec = Spec { image: vec![image], volumes: vec![host.overlay("/workspace", &[])], ..host.spec() };
     assert!(matches!(host.launcher.start(spec).await, Err(Error::BadPath { path, .. }) if path == *"/dev"));
 }

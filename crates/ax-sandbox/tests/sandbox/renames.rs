@@ -25,7 +25,7 @@ async fn a_lower_folder_is_renamed_with_all_that_it_holds() {
     python(&sandbox, "import os; os.rename('src/', '/w/other/lib', src_dir_fd=os.open('/w', 0))").await;
     assert_eq!(sh(&sandbox, &format!("cd /w/other/lib; {LISTING}")).await, before);
     assert_eq!(sh(&sandbox, "ls -A /w").await, "other");
-    assert_eq!(fs::read_to_string(volume.lower.unwrap().join("src/deep/b")).unwrap(), "b");
+    assert_eq!(fs::read_to_string(volume.lowers[0].join("src/deep/b")).unwrap(), "b");
 }
 
 async fn git_moves_a_lower_folder() {
