@@ -1,6 +1,8 @@
 //! A batch runs no command. It holds the budget of its cases, which are Tasks, and lets a few of them run at a time.
 //! Clients see it as a Task, and so its log begins as one, until `BatchPlanned`.
 
+use serde::{Deserialize, Serialize};
+
 use crate::Timestamp;
 use crate::event::BatchEvent::BatchPlanned;
 use crate::event::JobEvent::Ended;
@@ -19,7 +21,7 @@ const INPUT: &str = "AX_INPUT";
 const INDEX: &str = "AX_INDEX";
 
 /// What a batch's log says beyond its [`Summary`].
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Batch {
     pub job: Job,
     /// How many of its cases run at once.

@@ -5,6 +5,8 @@ mod history;
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
+use serde::{Deserialize, Serialize};
+
 pub use self::history::{History, Receipt, Transfer};
 use crate::event::{Creation, Event};
 use crate::id::SnapshotId;
@@ -14,13 +16,13 @@ pub fn key(machine: &[u8], path: &Path) -> String {
     blake3::Hasher::new().update(machine).update(path.as_os_str().as_encoded_bytes()).finalize().to_hex()[..32].into()
 }
 
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Folders {
     /// The key of the folder that the files were copied from, or empty. A renamed folder keeps its key, followed by a
     /// slash and the key of its current path.
     given: String,
-    /// The merge base of each pair of a folder and a workspace.
-    bases: HashMap<(String, String), SnapshotId>,
+    /// The merge base of each folder, by workspace.
+    bases: HashMap<String, HashMap<String, SnapshotId>>,
     linked: HashSet<String>,
 }
 
@@ -37,7 +39,7 @@ impl Folders {
     pub(crate) fn apply(&mut self, event: &Event) {
         match event {
             Event::Synced { folder, workspace, base, .. } => {
-                self.bases.insert((folder.clone(), workspace.clone()), *base);
+                self.bases.entry(folder.clone()).or_default().insert(workspace.clone(), *base);
                 self.linked.insert(folder.clone());
             }
             // The folder may hold the source run's later work, which the fork must not receive.
@@ -48,12 +50,12 @@ impl Folders {
 
     /// What the folder and the workspace last had in common, if they have exchanged anything.
     pub fn base(&self, folder: &str, workspace: &str) -> Option<SnapshotId> {
-        self.bases.get(&(folder.into(), workspace.into())).copied()
+        self.bases.get(folder)?.get(workspace).copied()
     }
 
     /// Whether the run's files came from this folder or were pulled into it. None if the log cannot tell.
     pub fn belong_in(&self, folder: &str) -> Option<bool> {
-        let known = self.origin() == folder || self.bases.keys().any(|(pulled, _)| pulled == folder);
+        let known = self.origin() == folder || self.bases.contains_key(folder);
         (known || !self.given.is_empty()).then_some(known)
     }
 

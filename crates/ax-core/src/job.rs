@@ -1,6 +1,8 @@
 //! What a Task and a batch have in common. Both are jobs: they wait in the queue, run to one outcome, end their
 //! children and post to a webhook.
 
+use serde::{Deserialize, Serialize};
+
 use crate::backoff::Backoff;
 use crate::event::JobEvent::{BudgetExhausted, ChildrenEnded, Ended, ModelChosen, Notified, RecordingChosen, Started};
 use crate::event::{Event, Outcome, Reason};
@@ -11,7 +13,7 @@ use crate::summary::{Need, Phase, Summary};
 use crate::{Timestamp, later};
 
 /// What the log of a Task or a batch says about its life, beyond its [`Summary`].
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Job {
     pub(crate) cancelled: bool,
     /// Set while the job must stop because a budget is used up. It holds the event to log once the job has stopped.

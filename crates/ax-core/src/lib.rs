@@ -16,6 +16,7 @@ pub mod event;
 pub mod export;
 pub mod folders;
 pub mod id;
+mod id_table;
 pub mod identity;
 pub mod idle;
 pub mod job;

@@ -1,5 +1,7 @@
 //! How much of what a command prints is kept, and how much of it a model is shown.
 
+use serde::{Deserialize, Serialize};
+
 use crate::event::{Entry, Event, Stream};
 use crate::id::{Seq, SnapshotId};
 
@@ -31,7 +33,7 @@ pub fn count_newlines(bytes: &[u8]) -> u64 {
 }
 
 /// How much output a run has stored in chunks.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stored {
     /// The bytes of all chunks so far, before compression.
     pub written: u64,

@@ -1,7 +1,9 @@
 //! The decisions of a Sandbox. It is queued, frozen and suspended as a Task without a command is, and a program outside
 //! says what runs in it.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
+
+use serde::{Deserialize, Serialize};
 
 use crate::Timestamp;
 use crate::event::JobEvent::Ended;
@@ -11,6 +13,7 @@ use crate::event::SandboxEvent::{
 use crate::event::TaskEvent::{MemoryKept, MemoryLost};
 use crate::event::{Command, CommandEnd, CommandResult, Entry, Event, Reason, Rewind};
 use crate::id::Seq;
+use crate::id_table::IdTable;
 use crate::job::{self, Action, Interrupt};
 use crate::refusal::Refusal;
 use crate::summary::{Need, Phase, Summary};
@@ -20,13 +23,13 @@ use crate::task::{Stop, Task};
 const KILLED: i32 = 137;
 const LONGEST_ID: usize = 64;
 
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Sandbox {
     pub task: Task,
     /// The commands that have no result yet, oldest first, each with the time of its start.
     pub running: Vec<(Timestamp, Command)>,
     /// Every call in the log, by its id.
-    calls: HashMap<String, Call>,
+    calls: IdTable<{ Call::BYTES }>,
     /// The rewinds that wait for the processes to end.
     rewinds: VecDeque<Rewind>,
     /// A command has run in this host, and was not seen to leave it empty.
@@ -49,6 +52,26 @@ pub enum CallKind {
     Rewind,
 }
 
+impl Call {
+    /// Eight bytes for each seq. The first shares its own with the kind, in the lowest two bits.
+    const BYTES: usize = 16;
+    const KINDS: [CallKind; 3] = [CallKind::Command, CallKind::FileEdit, CallKind::Rewind];
+
+    fn pack(self) -> [u8; Self::BYTES] {
+        let halves = [self.first.0 << 2 | self.kind as u64, self.last.map_or(0, |last| last.0)];
+        (u128::from(halves[0]) | u128::from(halves[1]) << 64).to_le_bytes()
+    }
+
+    fn unpack(bytes: [u8; Self::BYTES]) -> Self {
+        let [first, last] = [0, 1].map(|half| u64::from_le_bytes(bytes.as_chunks().0[half]));
+        Self {
+            kind: Self::KINDS[usize::from(bytes[0] & 3)],
+            first: Seq(first >> 2),
+            last: (last > 0).then_some(Seq(last)),
+        }
+    }
+}
+
 /// Checks the id of a call, or the name of a session.
 pub fn check_id(what: &str, id: &str) -> Result<(), Refusal> {
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
@@ -62,8 +85,8 @@ impl Sandbox {
     pub(crate) fn apply(&mut self, Entry { seq, time, event, .. }: &Entry) {
         self.task.apply(event);
         let mut note = |id: &str, kind, is_last: bool| {
-            let call = self.calls.entry(id.into()).or_insert(Call { kind, first: *seq, last: None });
-            call.last = is_last.then_some(*seq);
+            let call = self.calls.get(id).map_or(Call { kind, first: *seq, last: None }, Call::unpack);
+            self.calls.insert(id, Call { last: is_last.then_some(*seq), ..call }.pack());
         };
         match event {
             Event::Sandbox(event) => match event {
@@ -95,7 +118,7 @@ impl Sandbox {
             Event::Waiting { reason: Reason::Idle, .. } => self.may_have_processes = false,
             // A rewind that was under way belongs to the source.
             Event::Forked(_) => {
-                self.rewinds.drain(..).for_each(|rewind| _ = self.calls.remove(&rewind.id));
+                self.rewinds.drain(..).for_each(|rewind| self.calls.remove(&rewind.id));
                 self.may_have_processes = false;
             }
             _ => {}
@@ -105,11 +128,11 @@ impl Sandbox {
     /// The earlier call with this id, if there is one. It must be of the same kind.
     pub fn call(&self, id: &str, kind: CallKind) -> Result<Option<Call>, Refusal> {
         check_id("the id of a call", id)?;
-        match self.calls.get(id) {
+        match self.calls.get(id).map(Call::unpack) {
             Some(call) if call.kind != kind => {
                 Err(Refusal::Invalid(format!("the id {id:?} is that of another kind of call")))
             }
-            call => Ok(call.copied()),
+            call => Ok(call),
         }
     }
 

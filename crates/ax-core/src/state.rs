@@ -4,14 +4,18 @@ mod approval;
 mod budget;
 mod next;
 mod open_calls;
+mod saved;
 mod saving;
 mod subagent;
 mod tmp;
+
+use serde::{Deserialize, Serialize};
 
 use self::approval::Approvals;
 pub use self::approval::Hold;
 pub use self::next::{Activity, Next};
 use self::open_calls::OpenCalls;
+pub use self::saved::FOLD_VERSION;
 pub use self::saving::Saving;
 pub use self::subagent::SubAgent;
 use crate::Timestamp;
@@ -35,7 +39,7 @@ use crate::task::{Recording, Task};
 use crate::trace::Context;
 
 /// The part of a run's state that only its kind has.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum KindState {
     Task(Box<Task>),
     Sandbox(Box<Sandbox>),
@@ -44,7 +48,7 @@ pub enum KindState {
 }
 
 /// What every kind of run has, and its [`KindState`].
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct State {
     pub summary: Summary,
     pub kind: KindState,

@@ -2,6 +2,8 @@
 
 mod recording;
 
+use serde::{Deserialize, Serialize};
+
 pub use self::recording::{Match, Recording};
 use crate::backoff::Backoff;
 use crate::event::JobEvent::{Ended, Started};
@@ -19,7 +21,7 @@ use crate::summary::{Need, Phase, Summary};
 use crate::{Timestamp, later, output};
 
 /// What a Task's log says beyond its [`Summary`].
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Task {
     pub job: Job,
     pub console: Console,

@@ -19,7 +19,7 @@ use crate::error::{Error, Result};
 use crate::hosts::Hosts;
 use crate::models::Choice;
 use crate::requests::{self, NewRun, Requests};
-use crate::run::{Change, Run, Session, changed};
+use crate::run::{Change, Log, Run, Session, changed};
 use crate::subagents::{Call, SubAgents, end_turn};
 
 pub struct Steps {
@@ -188,9 +188,15 @@ impl Steps {
 }
 
 impl StepStream {
+    /// A client may replay a turn that has ended, whose steps a saved state leaves out.
+    async fn lock(&self) -> Result<Log> {
+        let log = self.run.lock().await?;
+        if log.open_turn().is_some() { Ok(log) } else { log.whole().await }
+    }
+
     /// Skips the first `skip` steps and, with `skip_emitted`, all those that only emitted messages.
     pub async fn pass_over(&mut self, skip: u64, skip_emitted: bool) -> Result<Opened> {
-        let (name, log) = (&self.run.name, self.run.lock().await?);
+        let (name, log) = (&self.run.name, self.lock().await?);
         let conversation = log.conversation().ok_or_else(|| Error::not_found(name))?;
         let turn = conversation.latest_turn().ok_or_else(|| Error::not_found(name))?;
         let recorded = turn.recorded_steps();
@@ -222,7 +228,7 @@ impl StepStream {
         let (run, mut changes) = (&self.run, self.run.changes());
         loop {
             changes.mark_unchanged();
-            let log = run.lock().await?;
+            let log = self.lock().await?;
             let turn = log
                 .conversation()
                 .and_then(Conversation::latest_turn)

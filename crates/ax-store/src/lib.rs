@@ -22,6 +22,8 @@ pub use sqlite::Sqlite;
 
 /// A page of events ends once it is this large. Each event counts for a little more than its text.
 const PAGE_BYTES: usize = 256 << 10;
+/// How many of a run's latest states are kept, beside the one that was saved last. Forks start from the earlier ones.
+const KEPT_STATES: i64 = 3;
 
 #[async_trait]
 pub trait Store: Send + Sync {
@@ -49,6 +51,13 @@ pub trait Store: Send + Sync {
     /// empty only at the end of the log.
     async fn read(&self, run: RunId, after: Seq) -> Result<Vec<Entry>, Error>;
 
+    /// Keeps a state for [`Store::saved_state`] to find, in place of older ones. It goes when its event does.
+    async fn save_state(&self, run: RunId, state: SavedState) -> Result<(), Error>;
+
+    /// Returns the latest state at or before `until` that this version of ax has saved, for the run or for a run that
+    /// shares those events with it.
+    async fn saved_state(&self, run: RunId, until: Seq) -> Result<Option<SavedState>, Error>;
+
     async fn resource(&self, name: &Name) -> Result<Option<Resource>, Error>;
 
     /// Returns up to `limit` resources after `after`, from one atespace or from all, in the order of their creation.
@@ -75,6 +84,13 @@ pub struct Totals {
     pub bytes: i64,
     /// The number of runs that wait for capacity.
     pub queued: i64,
+}
+
+/// A run's state after the event `seq`, from [`State::save`](ax_core::state::State::save).
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct SavedState {
+    pub seq: Seq,
+    pub bytes: Vec<u8>,
 }
 
 /// A run's row in the store, without its events.

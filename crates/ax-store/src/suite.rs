@@ -10,7 +10,7 @@ use ax_core::manifest::{Body, Local, Manifest, WorkspaceSpec};
 use ax_core::resource::{Kind, Metadata, Name};
 use ax_core::summary::{Need, Summary};
 
-use crate::{Error, FIRST_EPOCH, Filter, Resource, Store, Write};
+use crate::{Error, FIRST_EPOCH, Filter, Resource, SavedState, Store, Write};
 
 macro_rules! store_suite {
     ($open:expr) => {
@@ -21,6 +21,7 @@ macro_rules! store_suite {
             a_commit_is_all_or_nothing_and_spares_its_neighbours,
             a_name_is_unique_until_its_run_is_deleted,
             forks_share_events_and_outlive_their_sources,
+            a_fork_finds_only_the_saved_states_of_events_that_it_shares,
             lists_filter_and_page,
             a_case_is_listed_under_its_batch_and_can_be_renamed,
             every_snapshot_that_an_event_names_is_kept_until_it_is_released,
@@ -284,4 +285,27 @@ pub(crate) async fn resources_are_listed_in_pages_and_keep_their_snapshots(store
     let mut roots = store.snapshots(&home).await.unwrap();
     roots.sort();
     assert_eq!(roots, [ObjectId([1; 32]), ObjectId([2; 32])]);
+}
+
+pub(crate) async fn a_fork_finds_only_the_saved_states_of_events_that_it_shares(store: &dyn Store) {
+    let state = |seq: u8| SavedState { seq: Seq(seq.into()), bytes: vec![seq] };
+    let found = async |run, until| store.saved_state(run, Seq(until)).await.unwrap();
+    let source = create(store, "source", 9).await;
+    let (fork, write) = creation("fork", Some((source, Seq(7))), summary(Need::Nothing));
+    store.commit(vec![write, append(fork, FIRST_EPOCH, (8..=10).map(|seq| entry(seq, 0)))]).await.unwrap();
+    for seq in [1, 2, 6, 9] {
+        store.save_state(source, state(seq)).await.unwrap();
+    }
+    assert_eq!([found(source, 1).await, found(source, 5).await], [None, Some(state(2))], "the oldest has made room");
+    assert_eq!([found(source, 9).await, found(fork, 10).await], [Some(state(9)), Some(state(6))]);
+
+    store.save_state(fork, state(7)).await.unwrap();
+    store.save_state(fork, state(8)).await.unwrap();
+    assert_eq!([found(source, 8).await, found(fork, 10).await], [Some(state(7)), Some(state(8))]);
+
+    store.commit(vec![Write::Delete { run: source, epoch: FIRST_EPOCH }]).await.unwrap();
+    store.save_state(source, state(5)).await.unwrap();
+    assert_eq!([found(source, 9).await, found(fork, 7).await], [None, Some(state(7))]);
+    store.commit(vec![Write::Delete { run: fork, epoch: FIRST_EPOCH }]).await.unwrap();
+    assert_eq!(found(create(store, "next", 9).await, 9).await, None);
 }

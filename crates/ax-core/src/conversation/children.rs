@@ -1,5 +1,7 @@
 //! Sub-agents. Each is a conversation of its own, and its parent copies what it must know into its own log.
 
+use serde::{Deserialize, Serialize};
+
 use super::{History, Turn};
 use crate::Timestamp;
 use crate::event::ConversationEvent::{AgentOutput, ChildOutput, ModelReplied, ToolFinished, TurnEnded};
@@ -9,7 +11,7 @@ use crate::message::{Content, Message};
 use crate::output::Excerpt;
 use crate::summary::PendingApproval;
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Child {
     pub call: String,
     pub conversation: String,

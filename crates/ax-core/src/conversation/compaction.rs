@@ -3,6 +3,8 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use super::recovery::Omissions;
 use super::{Conversation, History};
 use crate::event::ConversationEvent::{Compacted, ContextExceeded, ModelReplied, TurnEnded, TurnStarted};
@@ -24,7 +26,7 @@ const LEAST_SUMMARY: usize = 1200;
 const LEAST_MESSAGE: usize = 200;
 
 /// The part of a history that its model is shown. Positions count the history's messages.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(super) struct Window {
     summary: Option<Message>,
     /// The inputs of the turn that was compacted. The model always sees them in full.
@@ -118,6 +120,11 @@ impl Window {
             Event::Conversation(TurnEnded(_) | ModelReplied { .. }) => self.before_summary = None,
             _ => {}
         }
+    }
+
+    /// The position from which the model sees every message, and the earlier ones that it sees too.
+    pub(super) fn reach(&self) -> (usize, Range<usize>) {
+        (self.from, self.pinned.clone())
     }
 
     /// The summary, unless the turns that it stands for are left out.

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Turn, check_size, check_sizes};
 use crate::data::Data;
 use crate::event::ConversationEvent::{AgentOutput, ChildStarted, SleepEnded, SleepStarted, StepFinished, StepStarted};
@@ -10,10 +12,10 @@ use crate::message::Message;
 use crate::refusal::Refusal;
 use crate::{Timestamp, later};
 
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(super) struct Journal(Vec<(String, Recorded)>);
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 enum Recorded {
     /// The step's result, or None while the step runs.
     Step(Option<Data>),

@@ -16,7 +16,10 @@ mod tools;
 mod turn;
 
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
 
 pub use children::{Child, Observation};
 pub use compaction::Compaction;
@@ -35,13 +38,16 @@ use crate::Timestamp;
 use crate::event::ConversationEvent::{AgentOutput, ApprovedAlways, ModelReplied, TurnEnded, TurnStarted};
 use crate::event::{Agent, Asker, Entry, Event, Outcome, Question, Reason, TurnStart};
 use crate::id::Seq;
+use crate::id_table::IdTable;
 use crate::message::{Content, MAX_MESSAGE_BYTES, Message, USER};
 use crate::model::Usage;
 use crate::refusal::Refusal;
 
 const INPUT: &str = "input:";
+/// A saved state with more decided questions than this keeps only their answers.
+const MOST_QUESTIONS: usize = 64;
 
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Conversation {
     pub history: History,
     window: compaction::Window,
@@ -50,13 +56,17 @@ pub struct Conversation {
     /// The agent for the next turn, unless that turn names one.
     agent: Option<Agent>,
     timeout: Option<Duration>,
-    turns_by_key: HashMap<String, Seq>,
-    call_ids: HashSet<String>,
-    /// The question and the answer of each approval, by its id.
-    decided: HashMap<String, (String, bool)>,
+    turns_by_key: IdTable<8>,
+    call_ids: IdTable<0>,
+    /// Whether each approval was given, by its id.
+    decided: IdTable<1>,
+    /// The question of each approval, by its id.
+    questions: HashMap<String, String>,
     /// The tools that need no approval any more.
     always: HashSet<String>,
     pub offer: Offer,
+    /// Messages or an ended turn's steps were left out when the state was saved.
+    pub(crate) is_abridged: bool,
 }
 
 impl Conversation {
@@ -72,7 +82,7 @@ impl Conversation {
                 self.agent = Some(start.agent.clone());
                 self.turn = Some(Turn::new(entry, start, self.timeout));
                 if !start.idempotency_key.is_empty() {
-                    self.turns_by_key.insert(start.idempotency_key.clone(), entry.seq);
+                    self.turns_by_key.insert(&start.idempotency_key, entry.seq.0.to_le_bytes());
                 }
                 return;
             }
@@ -81,20 +91,49 @@ impl Conversation {
             }
             Event::Forked(fork) => {
                 self.agent = fork.agent.clone().or(self.agent.take());
-                self.turns_by_key.clear();
+                self.turns_by_key = IdTable::default();
             }
             Event::Conversation(ModelReplied { messages, .. }) => {
-                self.call_ids.extend(tools::calls(messages).map(|call| call.id.clone()))
+                tools::calls(messages).for_each(|call| self.call_ids.insert(&call.id, []))
             }
             Event::ApprovalDecided { id, approved, .. } => {
                 let question = self.pending().map(|pending| pending.question.clone()).unwrap_or_default();
-                self.decided.insert(id.clone(), (question, *approved));
+                self.questions.insert(id.clone(), question);
+                self.decided.insert(id, [u8::from(*approved)]);
             }
             Event::Conversation(ApprovedAlways { tools }) => self.always.extend(tools.iter().cloned()),
             event => self.offer.apply(event),
         }
         if let Some(turn) = self.turn.as_mut().filter(|turn| !turn.ended) {
             turn.apply(entry, &mut self.history);
+        }
+    }
+
+    /// Leaves out what neither the open turn nor a next one with the same agent is likely to read.
+    pub(crate) fn abridge(&mut self) {
+        let (from, pinned) = self.messages_in_use();
+        self.is_abridged |= self.history.abridge(from, pinned);
+        if let Some(turn) = self.turn.as_mut().filter(|turn| turn.ended) {
+            self.is_abridged |= turn.recorded_steps() > 0;
+            (turn.journal, turn.children) = Default::default();
+        }
+        if self.questions.len() > MOST_QUESTIONS {
+            self.questions.clear();
+        }
+    }
+
+    pub(crate) fn needs_whole_history(&self) -> bool {
+        let (from, pinned) = self.messages_in_use();
+        self.open_turn().is_some() && !self.history.has(from, pinned)
+    }
+
+    /// The position from which the current agent reads every message, and the earlier ones that it reads too. An agent
+    /// that is sent the whole history has the engine ask for the whole state.
+    fn messages_in_use(&self) -> (usize, Range<usize>) {
+        match (self.agent.as_ref().and_then(Agent::settings), self.open_turn()) {
+            (Some(_), _) => self.window.reach(),
+            (None, Some(_)) => (self.history.latest_turn_start(), 0..0),
+            (None, None) => (self.history.len(), 0..0),
         }
     }
 
@@ -116,7 +155,7 @@ impl Conversation {
 
     /// Where the turn that a request with this idempotency key started begins.
     pub fn turn_with_key(&self, key: &str) -> Option<Seq> {
-        self.turns_by_key.get(key).copied()
+        self.turns_by_key.get(key).map(u64::from_le_bytes).map(Seq)
     }
 
     /// The events that start a turn. The last is `TurnStarted`.
@@ -157,7 +196,9 @@ impl Conversation {
             return Ok((pending.question.clone(), vec![decided]));
         }
         match (self.decided.get(id).filter(|_| !id.is_empty()), self.pending()) {
-            (Some((question, answer)), _) if *answer == approved => Ok((question.clone(), Vec::new())),
+            (Some(answer), _) if answer == [u8::from(approved)] => {
+                Ok((self.questions.get(id).cloned().unwrap_or_default(), Vec::new()))
+            }
             (Some(_), _) => Err(Refusal::Conflict(format!("approval {id:?} was already decided the other way"))),
             (None, Some(pending)) => {
                 Err(Refusal::Conflict(format!("the pending approval is {:?}, not {id:?}", pending.id)))
@@ -194,7 +235,7 @@ impl Conversation {
         let mut fresh = HashSet::new();
         for message in &mut messages {
             if let Content::ToolCall(call) = &mut message.content {
-                while self.call_ids.contains(&call.id) || !fresh.insert(call.id.clone()) {
+                while self.call_ids.get(&call.id).is_some() || !fresh.insert(call.id.clone()) {
                     call.id = format!("{}_{}", call.id, self.call_ids.len() + fresh.len());
                 }
             }

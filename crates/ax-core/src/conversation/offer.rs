@@ -3,8 +3,8 @@
 
 use std::collections::HashSet;
 
-use serde::Deserialize;
 use serde::de::Error as _;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::Tool;
@@ -21,7 +21,7 @@ pub const PACKED: &str = "arguments_json";
 /// The longest tool name that every provider accepts.
 const LONGEST_NAME: usize = 64;
 
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Offer {
     pub tools: ToolList,
     pub skills: SkillList,

@@ -262,6 +262,33 @@ proptest! {
     }
 
     #[test]
+    fn a_state_that_was_saved_at_any_event_decides_as_the_whole_one(turn in turns(), next in turns(), first in dice(), then in dice()) {
+        let mut whole = World::start(turn, &first);
+        whole.play();
+        whole.dice = then;
+        whole.append(whole.state.conversation().unwrap().start_turn(next).unwrap());
+        whole.play();
+        for saved_at in 0..whole.log.len() {
+            let mut world = World::recover(&whole.log[..saved_at], &[]);
+            let mut saved = State::from_saved(&world.state.clone().save(Seq(1000)).unwrap()).unwrap();
+            for entry in &whole.log[saved_at..] {
+                let entry: Entry = serde_json::from_value(entry.clone()).unwrap();
+                [&mut world.state, &mut saved].into_iter().for_each(|state| state.apply(&entry));
+                if saved.needs_whole() {
+                    saved = world.state.clone();
+                }
+                let [expected, found] = [&world.state, &saved].map(|state| {
+                    let conversation = state.conversation().unwrap();
+                    let calls_model = conversation.open_turn().is_some_and(|turn| turn.agent.settings().is_some());
+                    let shown = calls_model.then(|| Vec::from_iter(conversation.window.shown(&conversation.history)));
+                    (&state.summary, conversation.next(entry.time, false), shown)
+                });
+                prop_assert_eq!(found, expected);
+            }
+        }
+    }
+
+    #[test]
     fn every_state_can_be_cancelled_and_leaves_the_conversation_usable(turn in turns(), first in dice()) {
         for mut world in crashes(turn, &first, &[]) {
             let before = world.log.len();

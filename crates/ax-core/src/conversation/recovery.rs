@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::Conversation;
@@ -60,7 +61,7 @@ pub enum Suspect {
 }
 
 /// What the model is no longer shown. Positions count the history's messages.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(super) struct Omissions {
     made: Vec<(Omission, Range<usize>)>,
     /// How many entries of `made` were followed by a successful call. The others did not help, and are dropped when

@@ -1,6 +1,6 @@
 //! The planner's tool calls: what each one means, and how its result reads to the model.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{Offer, Tool};
@@ -13,7 +13,7 @@ pub(super) const FORKED: &str = "Outcome unknown: the conversation was forked wh
     it had written by then, and no process is running any more.";
 pub(super) const NOT_RUN: &str = "Not run: the turn ended first.";
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) struct Call {
     pub(super) call: ToolCall,
     /// The answer, and the user's comment.

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::children::Child;
 use super::journal::Journal;
 use super::tools::{self, Call};
@@ -18,7 +20,7 @@ use crate::id::Seq;
 use crate::message::{Content, Message, USER};
 use crate::{Timestamp, later};
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Turn {
     /// The position of the `TurnStarted` event.
     pub seq: Seq,
@@ -57,7 +59,7 @@ pub struct Turn {
 }
 
 /// The time that a turn has left, which does not run while the turn waits.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 struct Clock {
     left: Option<Duration>,
     running_since: Option<Timestamp>,

@@ -3,6 +3,8 @@
 
 use std::collections::HashMap;
 
+use serde::{Deserialize, Serialize};
+
 use super::State;
 use crate::egress::ID_PREFIX;
 use crate::event::ConversationEvent::TurnEnded;
@@ -12,7 +14,7 @@ use crate::refusal::Refusal;
 use crate::resource::Kind;
 use crate::summary::Phase;
 
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Approvals {
     asked: u64,
     /// The digest of the request that is being asked about, and the question.
@@ -23,7 +25,7 @@ pub(crate) struct Approvals {
     decided: HashMap<String, bool>,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 struct Answer {
     id: String,
     approved: bool,

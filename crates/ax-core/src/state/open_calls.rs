@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
+
 use crate::Timestamp;
 use crate::bill::Bill;
 use crate::catalog::Catalog;
@@ -21,7 +23,7 @@ const BYTES_PER_TOKEN: u64 = 3;
 /// A request whose body is not in the log had at least this many bytes.
 const UNLOGGED_BYTES: usize = 8 << 20;
 
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct OpenCalls {
     /// A Task's calls by the seq of their intent, each with its model and the bytes of its request.
     proxied: BTreeMap<Seq, (String, usize)>,

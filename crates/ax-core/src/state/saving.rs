@@ -1,5 +1,7 @@
 //! Tracks whether the files in a run's log are up to date with its sandbox, and decides what to log after a snapshot.
 
+use serde::{Deserialize, Serialize};
+
 use crate::event::ConversationEvent::{StepFinished, ToolFinished, TurnEnded, TurnStarted};
 use crate::event::JobEvent::Started;
 use crate::event::SandboxEvent::Rewound;
@@ -7,7 +9,7 @@ use crate::event::{Entry, Event, Files};
 use crate::id::Seq;
 use crate::state::State;
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Saving {
     /// Why the latest snapshot failed, while the log's files are therefore out of date.
     pub failure: Option<String>,

@@ -2,6 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
+use serde::{Deserialize, Serialize};
+
 use crate::egress::Target;
 use crate::event::JobEvent::{Ended, RecordingChosen, Started};
 use crate::event::TaskEvent::{
@@ -14,7 +16,7 @@ use crate::replay::{self, Request, Source};
 use crate::spec::HOME;
 
 /// An index of a Task's requests. Their bodies stay in the log.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Recording {
     calls: Vec<Call>,
     /// The requests that this attempt has sent, or whose recorded answers it has received.
@@ -37,9 +39,11 @@ pub struct Recording {
     rolled_back_after: Option<Seq>,
     source: Option<Source>,
     replayed_calls: u64,
+    /// Requests were left out when the state was saved.
+    pub(crate) is_abridged: bool,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 struct Call {
     seq: Seq,
     request: Request,
@@ -126,6 +130,11 @@ impl Recording {
             }
             _ => {}
         }
+    }
+
+    pub(crate) fn abridge(&mut self) {
+        self.is_abridged |= !self.calls.is_empty();
+        (self.calls, self.used) = Default::default();
     }
 
     fn add(&mut self, seq: Seq, request: &Request, writes: bool) {

@@ -53,7 +53,7 @@ impl RemoteAgents {
     async fn prepare(&self, run: &Arc<Run>, turn: Seq, mut agent: RemoteAgent) -> Result<Call> {
         let secrets = self.keys.secrets(&Vec::from_iter(agent.access.variables()), run.credentials());
         let secrets = secrets.map_err(|why| Error::KeyMissing(format!("agent {:?} {why}", agent.id)))?;
-        let log = run.lock().await?;
+        let log = run.lock().await?.whole().await?;
         let mut history = log.conversation().map(|it| it.history.seen_by(&agent.id)).unwrap_or_default();
         let parent = log.summary.parent.clone();
         agent.access.literal.extend(run.traceparent(&log).map(|context| ("traceparent".into(), context)));

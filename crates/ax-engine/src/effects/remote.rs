@@ -30,7 +30,7 @@ pub(crate) struct RemoteAgents {
 
 impl RemoteAgents {
     pub(super) async fn call(&self, run: &Arc<Run>, turn: Seq) -> Result<Option<Outcome>> {
-        let Some(log) = run.lock_turn(turn).await? else { return Ok(None) };
+        let Some(mut log) = run.lock_turn(turn).await? else { return Ok(None) };
         let Agent::Remote { id, config } = log.turn().agent.clone() else { return Ok(None) };
         let Some(agent) = self.settings.config().agents.iter().find(|agent| agent.id == id).cloned() else {
             return Ok(Some(Outcome::failed(Reason::AgentFailed, format!("no agent found with id {id:?} in ax.yaml"))));
@@ -41,7 +41,10 @@ impl RemoteAgents {
                 return self.call_a2a(run, turn, agent).await;
             }
             Protocol::Harness => log.turn().unanswered.clone(),
-            Protocol::Axp => log.conversation().history.seen_by(&id),
+            Protocol::Axp => {
+                log.0 = log.0.whole().await?;
+                log.conversation().history.seen_by(&id)
+            }
         };
         let parent = log.summary.parent.clone().filter(|_| agent.protocol == Protocol::Axp);
         let trace = run.traceparent(&log).map(|context| ("traceparent", context));
@@ -153,7 +156,7 @@ pub(super) async fn add_from_parent(
     messages: &mut Vec<Message>,
 ) -> Result<()> {
     let name = Name { name: parent.conversation.clone(), ..run.name.clone() };
-    let log = run.runs.open_id(parent.run, &name).lock().await?;
+    let log = run.runs.open_id(parent.run, &name).lock().await?.whole().await?;
     let Some(history) = log.conversation().map(|conversation| &conversation.history) else { return Ok(()) };
     if let Some(first) = messages.first_mut().filter(|_| parent.delegated)
         && let Content::Text { text } = &first.content

@@ -127,7 +127,7 @@ async fn replaying(runs: &Runs, recorded: &Record) -> Result<Vec<Event>> {
     if recorded.name.kind != Kind::Task {
         return Err(Error::Invalid(format!("{} cannot be replayed: only a Task can", recorded.name)));
     }
-    let state = runs.fold(recorded.id, recorded.last_seq).await?;
+    let state = runs.fold_whole(recorded.id, recorded.last_seq).await?;
     let (task, recording) =
         (recorded.name.name.clone(), state.recording().cloned().map(Recording::of_last_attempt).unwrap_or_default());
     let source = match recording.source() {

@@ -56,7 +56,7 @@ impl Replay {
             if run.runs.store.get(chosen.run).await?.is_none() {
                 return Err(Error::Conflict(format!("task/{}, which it replays, is gone", chosen.task)));
             }
-            let state = run.runs.fold(chosen.run, chosen.until).await?;
+            let state = run.runs.fold_whole(chosen.run, chosen.until).await?;
             source = state.recording().map(|recording| (chosen.run, recording.clone().of_last_attempt()));
         }
         Ok(Self { run: Arc::downgrade(run), is_on, source, declined: Default::default() })

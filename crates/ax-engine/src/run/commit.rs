@@ -138,7 +138,12 @@ impl Runs {
                 if let (Ok(mut writer), Some(state), false) =
                     (run.writer.try_lock(), state, self.placement.holds_runs())
                 {
-                    writer.get_or_insert(Writer { epoch: record.epoch, last_seq: record.last_seq, state: *state });
+                    writer.get_or_insert(Writer {
+                        epoch: record.epoch,
+                        last_seq: record.last_seq,
+                        saved_at: Seq(0),
+                        state: *state,
+                    });
                 }
                 self.feeds.appended(&record, entries, true);
                 if matches!(record.summary.need, Need::Driver | Need::Admission)
@@ -158,6 +163,7 @@ impl Runs {
                         tracing::warn!("the memory of {} stays until the next collection: {error}", record.name);
                     }
                     writer.last_seq = record.last_seq;
+                    self.save_if_due(record.id, writer);
                 }
                 self.feeds.appended(&record, entries, false);
                 if !quiet {
@@ -166,7 +172,6 @@ impl Runs {
             }
             After::Forget(mut log) => {
                 *log.writer = None;
-                self.folds.forget(record.id);
                 self.feeds.deleted(&record);
                 run.changed.send_modify(|_| {});
             }

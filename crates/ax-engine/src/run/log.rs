@@ -17,6 +17,8 @@ use crate::error::Result;
 pub(super) struct Writer {
     pub(super) epoch: Epoch,
     pub(super) last_seq: Seq,
+    /// The event at which the state was last saved, or 0.
+    pub(super) saved_at: Seq,
     pub(super) state: State,
 }
 
@@ -33,8 +35,8 @@ impl Run {
     /// Locks the run's log. The first lock claims the run and folds its log into a state.
     pub async fn lock(self: &Arc<Self>) -> Result<Log> {
         let log = Log { run: self.clone(), writer: self.writer.clone().lock_owned().await };
-        if log.writer.is_some() {
-            Ok(log)
+        if let Some(writer) = log.writer.as_ref() {
+            if writer.state.needs_whole() { log.whole().await } else { Ok(log) }
         } else if self.runs.placement.holds_runs() {
             // Load in a separate task, because a claim whose caller was cancelled would never be released.
             tokio::spawn(log.load()).await?
@@ -73,9 +75,17 @@ impl Log {
         if runs.placement.holds_runs() {
             self.run.take_over(&record);
         }
-        let state = runs.fold_latest(&record).await?;
+        let (state, saved_at) = runs.fold_from_saved(record.id, record.last_seq).await?;
         self.run.set_last_seq(record.last_seq);
-        *self.writer = Some(Writer { epoch: record.epoch, last_seq: record.last_seq, state });
+        *self.writer = Some(Writer { epoch: record.epoch, last_seq: record.last_seq, saved_at, state });
+        Ok(self)
+    }
+
+    /// Reads back what an [abridged](State::is_abridged) state lacks.
+    pub async fn whole(mut self) -> Result<Self> {
+        if let Some(writer) = self.writer.as_mut().filter(|writer| writer.state.is_abridged()) {
+            writer.state = Box::pin(self.run.runs.fold_whole(self.run.id, writer.last_seq)).await?;
+        }
         Ok(self)
     }
 
@@ -84,7 +94,7 @@ impl Log {
     }
 
     pub fn record(&self) -> Record {
-        let Writer { epoch, last_seq, state } = self.writer();
+        let Writer { epoch, last_seq, state, .. } = self.writer();
         let summary = Arc::new(state.summary.clone());
         Record { id: self.run.id, name: self.run.name.clone(), epoch: *epoch, last_seq: *last_seq, summary }
     }

@@ -57,7 +57,6 @@ pub struct Runs {
     files: Arc<FileStore>,
     quotas: Arc<Quotas>,
     open: Mutex<HashMap<RunId, Weak<Run>>>,
-    folds: fold::FoldCache,
     undriven: mpsc::UnboundedSender<Undriven>,
 }
 
@@ -71,8 +70,8 @@ impl Runs {
         quotas: Arc<Quotas>,
         telemetry: Arc<Telemetry>,
     ) -> (Arc<Self>, mpsc::UnboundedReceiver<Undriven>) {
-        let ((undriven, receiver), (feeds, timer_set, open, folds)) = (mpsc::unbounded_channel(), Default::default());
-        let runs = Self { store, feeds, node, placement, telemetry, timer_set, files, quotas, open, folds, undriven };
+        let ((undriven, receiver), (feeds, timer_set, open)) = (mpsc::unbounded_channel(), Default::default());
+        let runs = Self { store, feeds, node, placement, telemetry, timer_set, files, quotas, open, undriven };
         (Arc::new(runs), receiver)
     }
 
@@ -292,6 +291,9 @@ impl Drop for Run {
     fn drop(&mut self) {
         if let Driving { claim: Some(epoch), is_idle, .. } = self.driving.get_mut() {
             self.runs.placement.release(self.id, *epoch, *is_idle);
+        }
+        if let Some(writer) = self.writer.try_lock().ok().and_then(|mut writer| writer.take()) {
+            self.runs.save_on_leaving(self.id, writer);
         }
         let mut open = self.runs.open.lock();
         if open.get(&self.id).is_some_and(|run| run.strong_count() == 0) {

@@ -85,6 +85,14 @@ impl Store for FaultyStore {
         self.call("read", self.store.read(run, after)).await
     }
 
+    async fn save_state(&self, run: RunId, state: ax_store::SavedState) -> Result<(), Error> {
+        self.call("save_state", self.store.save_state(run, state)).await
+    }
+
+    async fn saved_state(&self, run: RunId, until: Seq) -> Result<Option<ax_store::SavedState>, Error> {
+        self.call("saved_state", self.store.saved_state(run, until)).await
+    }
+
     async fn resource(&self, name: &Name) -> Result<Option<Resource>, Error> {
         self.call("resource", self.store.resource(name)).await
     }

@@ -17,6 +17,7 @@ use async_trait::async_trait;
 use ax_core::event::Entry;
 use ax_core::id::{Atespace, ObjectId, RunId, Seq, SnapshotId};
 use ax_core::resource::{Kind, Name};
+use ax_core::state::FOLD_VERSION;
 pub use notifications::Notification;
 pub use packs::{Collection, PackPage};
 pub use pool::Fence;
@@ -25,11 +26,17 @@ pub use servers::{Member, RunLocation};
 use tokio::sync::{mpsc, oneshot};
 use write::Job;
 
-use crate::{Error, Filter, PAGE_BYTES, Record, Resource, ServerId, Store, Write, need_columns, storage};
+use crate::{
+    Error, Filter, KEPT_STATES, PAGE_BYTES, Record, Resource, SavedState, ServerId, Store, Write, need_columns, storage,
+};
 
 /// One script for each format version, which upgrades the version before it.
-const MIGRATIONS: [&str; 3] =
-    [include_str!("schema.sql"), include_str!("version-2.sql"), include_str!("version-3.sql")];
+const MIGRATIONS: &[&str] = &[
+    include_str!("schema.sql"),
+    include_str!("version-2.sql"),
+    include_str!("version-3.sql"),
+    include_str!("version-4.sql"),
+];
 /// The size of the main pool. Writing, the lease and notifications have one more connection each.
 const READERS: usize = 8;
 
@@ -180,6 +187,17 @@ impl Store for Postgres {
         let sql = format!("SELECT seq, time, body FROM events_after($1, $2, {PAGE_BYTES})");
         let after = i64::try_from(after.0).map_err(storage)?;
         self.pool.query(&sql, &[&run.0, &after]).await?.iter().map(read::entry).collect()
+    }
+
+    async fn save_state(&self, run: RunId, SavedState { seq, bytes }: SavedState) -> Result<(), Error> {
+        let (sql, seq) = ("SELECT save_state($1, $2, $3, $4, $5)", seq.0.cast_signed());
+        self.pool.query(sql, &[&run.0, &seq, &FOLD_VERSION, &bytes, &KEPT_STATES]).await.map(drop)
+    }
+
+    async fn saved_state(&self, run: RunId, until: Seq) -> Result<Option<SavedState>, Error> {
+        let sql = "SELECT seq, state FROM saved_state($1, $2, $3)";
+        let rows = self.pool.query(sql, &[&run.0, &until.0.cast_signed(), &FOLD_VERSION]).await?;
+        rows.first().map(|row| Ok(SavedState { seq: Seq(read::count(row, 0)?), bytes: row.try_get(1)? })).transpose()
     }
 
     async fn resource(&self, name: &Name) -> Result<Option<Resource>, Error> {

@@ -2,6 +2,7 @@
 
 mod read;
 mod resources;
+mod states;
 mod write;
 
 use std::fs::File;
@@ -17,12 +18,12 @@ use rusqlite::Connection;
 use tokio::sync::{Semaphore, oneshot};
 
 pub(crate) use self::read::LAST_SEQ;
-use crate::{Error, Filter, Record, Resource, Store, Write, storage};
+use crate::{Error, Filter, Record, Resource, SavedState, Store, Write, storage};
 
 /// The bytes "axax", which mark a file as ax's.
 const APPLICATION_ID: u32 = 0x6178_6178;
 /// One script for each format version, which upgrades the version before it.
-const MIGRATIONS: [&str; 1] = [include_str!("schema.sql")];
+const MIGRATIONS: &[&str] = &[include_str!("schema.sql"), include_str!("version-2.sql")];
 const READERS: usize = 4;
 const MAX_GROUP: usize = 1024;
 
@@ -207,6 +208,14 @@ impl Store for Sqlite {
 
     async fn read(&self, run: RunId, after: Seq) -> Result<Vec<Entry>, Error> {
         self.reading(move |connection| read::events(connection, run, after)).await
+    }
+
+    async fn save_state(&self, run: RunId, state: SavedState) -> Result<(), Error> {
+        self.write(Box::new(move |connection| states::save(connection, run, &state))).await
+    }
+
+    async fn saved_state(&self, run: RunId, until: Seq) -> Result<Option<SavedState>, Error> {
+        self.reading(move |connection| states::find(connection, run, until)).await
     }
 
     async fn resource(&self, name: &Name) -> Result<Option<Resource>, Error> {

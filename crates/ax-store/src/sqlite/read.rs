@@ -110,9 +110,13 @@ pub(super) fn holder(connection: &Connection, mut key: i64, seq: Seq) -> Result<
     Ok((key, last))
 }
 
-pub(super) fn events(connection: &Connection, run: RunId, after: Seq) -> Result<Vec<Entry>, Error> {
+pub(super) fn key(connection: &Connection, run: RunId) -> Result<Option<i64>, Error> {
     let mut statement = connection.prepare_cached("SELECT key FROM runs WHERE id = ? AND name IS NOT NULL")?;
-    let key = statement.query_row([run.0.as_bytes()], |row| row.get(0)).optional()?.ok_or(Error::NotFound)?;
+    Ok(statement.query_row([run.0.as_bytes()], |row| row.get(0)).optional()?)
+}
+
+pub(super) fn events(connection: &Connection, run: RunId, after: Seq) -> Result<Vec<Entry>, Error> {
+    let key = key(connection, run)?.ok_or(Error::NotFound)?;
     let (key, last) = holder(connection, key, after.next())?;
     let mut statement = connection
         .prepare_cached("SELECT seq, time, body FROM events WHERE run = ? AND seq > ? AND seq <= ? ORDER BY seq")?;

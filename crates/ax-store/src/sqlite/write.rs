@@ -139,10 +139,9 @@ fn delete(connection: &Connection, key: i64) -> Result<(), Error> {
         let shared: Option<u64> = connection
             .prepare_cached("SELECT max(fork_seq) FROM runs WHERE fork_key = ?")?
             .query_row([key], |row| row.get(0))?;
-        for statement in
-            ["DELETE FROM events WHERE run = ? AND seq > ?", "DELETE FROM snapshots WHERE run = ? AND seq > ?"]
-        {
-            connection.prepare_cached(statement)?.execute(params![key, shared.unwrap_or(0)])?;
+        for table in ["events", "snapshots", "states"] {
+            let statement = format!("DELETE FROM {table} WHERE run = ? AND seq > ?");
+            connection.prepare_cached(&statement)?.execute(params![key, shared.unwrap_or(0)])?;
         }
         if shared.is_some() {
             break;
