@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ax import Client
+
 PROGRAM = os.path.abspath(sys.argv[1])
 
 
@@ -48,6 +50,11 @@ class Local:
 
     def pid(self) -> int:
         return int(self.json("daemon", "start")["pid"])
+
+    def client(self) -> Client:
+        """A client of the Python SDK."""
+        os.environ.update(self.env, AX=self.program)
+        return Client()
 
     def load(self, *arguments: object) -> list[str]:
         """A command of the Rust client, which is built beside ax."""

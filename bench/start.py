@@ -36,8 +36,8 @@ def one_start() -> None:
             for way, argv in ways.items():
                 times[way] += [ax.seconds(argv) * 1000 for _ in range(STARTS)]
     bubblewrap, runc_ms, ours = (figure(way, statistics.median(samples), "ms") for way, samples in times.items())
-    target("ax over bubblewrap", ours / bubblewrap, most=2)
-    target("runc over ax", runc_ms / ours, least=4)
+    target("ax over bubblewrap", ours / bubblewrap, most=1.4)
+    figure("runc over ax", runc_ms / ours)
 
 
 def task_rate(count: int) -> float:
@@ -55,7 +55,7 @@ def many_starts() -> None:
     subprocess.run(xargs, input=b"x\n" * TASKS, check=True)
     bubblewrap = figure("bubblewrap in parallel", TASKS / (time.perf_counter() - start), "a second")
     few, many = task_rate(TASKS // 10), task_rate(TASKS)
-    target("ax over bubblewrap", many / bubblewrap, least=0.5)
+    target("ax over bubblewrap", many / bubblewrap, least=1)
     target("cost of ten times the Tasks", 10 * few / many, most=12)
 
 

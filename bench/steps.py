@@ -80,7 +80,7 @@ def rate(what: str, measure: Callable[[], float]) -> float:
 
 def main() -> int:
     print("One run")
-    rate("the disk", lambda: peer("floor", 1, 2000))
+    disk = rate("the disk", lambda: peer("floor", 1, 2000))
     best = max(
         rate("Restate", lambda: peer("restate", 1, 1000)),
         rate("DBOS on SQLite", lambda: peer("dbos", 1, 1000)),
@@ -89,6 +89,7 @@ def main() -> int:
     )
     usual = rate("ax, Rust", lambda: rust(1, 5000))
     target("against the best peer", usual / best, least=3)
+    target("share of the disk's limit", usual / disk, least=0.6)
     target("against the best peer", rate("ax, Python", lambda: python("ax_sync", 1, 3000)) / best, least=1.5)
     longer = rate("ax, Rust, ten times the steps", lambda: rust(1, 50_000))
     larger = rate("ax, Rust, steps of 10 KiB", lambda: rust(1, 5000, 10_240))
@@ -98,7 +99,7 @@ def main() -> int:
     print("64 runs")
     rate("the disk", lambda: peer("floor", 64, 300))
     restate = rate("Restate", lambda: peer("restate", 64, 100))
-    target("against Restate", rate("ax, Rust", lambda: rust(64, 1000)) / restate, least=5)
+    target("against Restate", rate("ax, Rust", lambda: rust(64, 1000)) / restate, least=10)
     target("against Restate", rate("ax, Python", lambda: python("ax_async", 64, 200)) / restate, least=1)
     dbos = rate("DBOS on PostgreSQL", lambda: on_postgres(lambda dsn: peer("dbos", 64, 50, dsn)))
     ours = rate("ax on PostgreSQL, Rust", lambda: on_postgres(lambda dsn: rust(64, 500, dsn=dsn)))
