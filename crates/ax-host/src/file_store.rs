@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use ax_core::id::{Atespace, SnapshotId};
-use ax_snapshot::{Owner, PackStore, Snapshots, Space, remove_tree};
+use ax_snapshot::{Owners, PackStore, Snapshots, Space, remove_tree};
 
 use self::garbage::Holds;
 pub use self::garbage::{Hold, Marks};
@@ -25,7 +25,7 @@ pub struct FileStore {
     pub snapshots: Snapshots,
     scratch: PathBuf,
     pub marks: Arc<Marks>,
-    pub(crate) owner: Owner,
+    pub(crate) owner: Owners,
     lowers: Lowers,
     holds: Holds,
 }
@@ -70,7 +70,7 @@ impl FileStore {
             .into_iter()
             .try_for_each(|folder| ax_config::home::create_private(folder))
             .map_err(|error| Error::Io(error.to_string()))?;
-        let (uid, gid) = ax_sandbox::host_owner();
+        let owner = Owners::single(ax_sandbox::host_owner());
         let snapshots = match remote {
             Some((packs, cache_bytes)) => Snapshots::remote(packs, &scratch.join("snapshots"), cache_bytes)?,
             None => Snapshots::open(&folder.join("snapshots"))?,
@@ -81,7 +81,7 @@ impl FileStore {
                 tracing::warn!("an unused snapshot stays until the next collection: {error}");
             }
         });
-        Ok(Self { folder: folder.into(), snapshots, scratch, marks, owner: Owner { uid, gid }, lowers, holds })
+        Ok(Self { folder: folder.into(), snapshots, scratch, marks, owner, lowers, holds })
     }
 
     pub fn space(&self, atespace: &Atespace) -> Space {

@@ -1,7 +1,5 @@
 //! A host's volumes: overlays that are restored from snapshots, and of which new snapshots are taken.
 
-use std::fs::Permissions;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -10,7 +8,7 @@ use ax_core::event::Files;
 use ax_core::id::Atespace;
 use ax_core::spec::{ROOT, TMP};
 use ax_sandbox::{Spec, Volume};
-use ax_snapshot::{Layer, empty};
+use ax_snapshot::{Layer, Live, empty};
 use parking_lot::Mutex;
 
 use crate::backend::Sandbox;
@@ -66,13 +64,12 @@ impl Volumes {
         let (folder, by_path) = blocking(move || {
             std::fs::create_dir(folder.path())?;
             let restore = |(path, base, snapshot, upper): (String, _, _, PathBuf)| {
-                let layer = match base {
+                let mut layer = match base {
                     Some(base) => Layer::restore(&space, base, snapshot, &upper, owner),
                     None => Layer::restore_changes(&space, snapshot, &upper, owner),
                 }?;
-                // A snapshot does not hold the mode of its root.
                 if path == TMP {
-                    std::fs::set_permissions(&upper, Permissions::from_mode(0o1777))?;
+                    layer.set_usual_root_mode(0o1777)?;
                 }
                 Ok((path, layer.with_writer_probe(ax_sandbox::may_be_open_for_writing)))
             };
@@ -110,7 +107,7 @@ impl Volumes {
             let (_hold, mut layers) = (hold, layers.lock());
             let (moment, mut files) = (SystemTime::now(), Files::new());
             for (path, layer) in &mut layers.by_path {
-                match layer.snapshot_of(moment) {
+                match layer.snapshot_of(&Live::at(moment)) {
                     Err(changed @ ax_snapshot::Error::Changed(_)) => return Ok(Scan::Disturbed(changed.to_string())),
                     snapshot => files.insert(path.clone(), snapshot?),
                 };

@@ -21,7 +21,7 @@ const HOLE: u64 = 64 << 10;
 pub(crate) const DISK_BLOCK: usize = 4096;
 const EXTENTS_PER_LIST: usize = 1024;
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) enum Content {
     /// One chunk is the whole file.
     Whole { size: u64, chunk: ObjectId },

@@ -41,6 +41,7 @@ pub(crate) struct Stat {
     pub(crate) size: u64,
     pub(crate) allocated: u64,
     pub(crate) links: u64,
+    pub(crate) owner: (u32, u32),
     /// Device and inode.
     pub(crate) identity: (u64, u64),
     pub(crate) mtime_ns: i64,
@@ -57,6 +58,7 @@ impl From<fs::Stat> for Stat {
             size: stat.st_size as u64,
             allocated: stat.st_blocks as u64 * 512,
             links: stat.st_nlink as u64,
+            owner: (stat.st_uid, stat.st_gid),
             identity: (stat.st_dev as u64, stat.st_ino as u64),
             mtime_ns: nanos(stat.st_mtime as i64, stat.st_mtime_nsec as i64),
             ctime_ns: nanos(stat.st_ctime as i64, stat.st_ctime_nsec as i64),
@@ -162,6 +164,11 @@ pub(crate) fn create_link(
     owner: Option<Owner>,
 ) -> io::Result<()> {
     fs::symlinkat(target, dir, name)?;
+    finish_unopened(dir, name, mtime_ns, owner)
+}
+
+/// Sets the time and owner of a link or a pipe.
+pub(crate) fn finish_unopened(dir: &OwnedFd, name: &OsStr, mtime_ns: i64, owner: Option<Owner>) -> io::Result<()> {
     fs::utimensat(dir, name, &times(mtime_ns), AtFlags::SYMLINK_NOFOLLOW)?;
     if let Some(Owner { uid, gid }) = owner {
         fs::chownat(dir, name, Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)), AtFlags::SYMLINK_NOFOLLOW)?;

@@ -272,7 +272,7 @@ impl Scan<'_> {
             Visited::Folder(mut unread) => {
                 let names = std::mem::take(&mut unread.names);
                 let node = Node::Folder(self.entries(&unread.dir, &unread.relative, names, &unread.rules)?);
-                Ok(Some(Entry { mode: unread.stat.mode, mtime_ns: unread.stat.mtime_ns, node }))
+                Ok(Some(Entry::new(unread.stat.mode, unread.stat.mtime_ns, node)))
             }
         }
     }
@@ -331,7 +331,7 @@ impl Scan<'_> {
                 return Ok(Visited::Done(None));
             }
         };
-        Ok(Visited::Done(Some(Entry { mode: stat.mode, mtime_ns: stat.mtime_ns, node })))
+        Ok(Visited::Done(Some(Entry::new(stat.mode, stat.mtime_ns, node))))
     }
 
     fn count(&mut self, file: &Stat) -> Result<()> {
@@ -365,7 +365,7 @@ impl Scan<'_> {
                 (ROOT_MODE, Node::Folder(folder::store(self, &folder)?))
             }
         };
-        Ok(Some(Entry { mode, mtime_ns: FIXED_MTIME_NS, node }))
+        Ok(Some(Entry::new(mode, FIXED_MTIME_NS, node)))
     }
 }
 

@@ -16,12 +16,12 @@ impl Space {
         let (mut batch, mut top) = (self.batch(), load::root(self, top)?);
         for name in folder::names_in(at)?.into_iter().rev() {
             let node = Node::Folder(folder::store(&mut batch, &top)?);
-            top = Folder::from([(name.into(), Entry { mode: ROOT_MODE, mtime_ns: FIXED_MTIME_NS, node })]);
+            top = Folder::from([(name.into(), Entry::new(ROOT_MODE, FIXED_MTIME_NS, node))]);
         }
         // The merge may have to read the folders above.
         batch.commit()?;
         let mut batch = self.batch();
-        let root = self.merge_trees(&mut batch, load::root(self, base)?, top)?;
+        let root = self.merge_trees(&mut batch, load::root_to_edit(self, base)?, top)?;
         batch.commit()?;
         Ok(root.id)
     }

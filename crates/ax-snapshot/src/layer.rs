@@ -1,154 +1,249 @@
-//! The writable layer of a live workspace, and snapshots of it that cost what changed.
+//! The writable layer of a live volume, and snapshots of it that cost what changed.
+//!
+//! A layer remembers what its latest snapshot saw of the upper folder (`seen`). The next one compares the folder with
+//! that, and applies the differences to the stored tree (`scan`). A large folder is watched, so that only the names which
+//! were touched are compared (`watch` and `marks`).
 
-use std::collections::HashMap;
-use std::ffi::OsStr;
+mod marks;
+mod scan;
+mod seen;
+mod watch;
+
 use std::fs::File;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use ax_core::id::SnapshotId;
 use rustix::fs::FileType;
-use rustix::io::Errno;
 
-use crate::content::{self, Content};
-use crate::disk::{self, Opened, Stat};
-use crate::error::{At, Error, Result};
-use crate::folder::{self, Entry, Folder, FolderRef, Node};
-use crate::materialize::{Form, OPAQUE, OPAQUE_MARKER, REMOVED, marks_removal, write_difference};
-use crate::{Batch, Owner, Space, load};
+use self::marks::{Plan, Watching};
+use self::scan::Scan;
+use self::seen::{Inodes, SeenFolder, is_clearly_before};
+use crate::editor::{Editor, RecentParts};
+use crate::error::{At, Result};
+use crate::materialize::{Form, write_difference};
+use crate::tree::ROOT_MODE;
+use crate::{Owners, Space, disk, empty};
 
 /// ext4, XFS and Btrfs. Once they have written a page out, the next write to it through a mapping sets the file's times.
 const NOTICES_MAPPED_WRITES: [u32; 3] = [0xef53, 0x5846_5342, 0x9123_683e];
 /// tmpfs may never set a file's times for a write through a mapping.
 const TMPFS: u32 = 0x0102_1994;
+/// A folder with more entries below it is watched. Looking at this many takes less time than a sync.
+const LARGE: usize = 100;
 
-fn nanoseconds(time: SystemTime) -> i128 {
-    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_nanos().cast_signed()
+/// What a snapshot needs to know of the sandbox that writes to the layer.
+pub struct Live<'a> {
+    /// Nothing should have changed since then. A later change is [`crate::Error::Changed`].
+    pub moment: SystemTime,
+    /// An upper folder that takes more bytes on disk is [`crate::Error::OutOfBounds`].
+    pub room: u64,
+    /// Opens the volume as the sandbox sees it, if that can be done. Only then is the layer watched.
+    pub open_view: &'a dyn Fn() -> Option<OwnedFd>,
+    /// How often the sandbox has asked for a hard link so far, if that is known.
+    pub link_calls: Option<u64>,
 }
 
-/// The metadata that changes whenever a file's contents do, provided that [`Scan::will_notice_writes`] held when it was
-/// read.
-#[derive(PartialEq, Eq, Hash)]
-struct Stamp {
-    identity: (u64, u64),
-    size: u64,
-    mtime_ns: i64,
-    ctime_ns: i64,
-}
-
-impl Stamp {
-    fn of(stat: &Stat) -> Self {
-        Self { identity: stat.identity, size: stat.size, mtime_ns: stat.mtime_ns, ctime_ns: stat.ctime_ns }
-    }
-
-    /// Returns whether a write from now on must change the stamp. One within the same tick of the file system's clock
-    /// need not: that tick is at most 10 ms, or two seconds where times have no fractions.
-    fn is_settled(&self) -> bool {
-        is_clearly_before(self.ctime_ns, SystemTime::now())
+impl Live<'_> {
+    /// A folder of which nothing more is known, and whose size has no limit.
+    pub fn at(moment: SystemTime) -> Self {
+        Self { moment, room: u64::MAX, open_view: &|| None, link_calls: None }
     }
 }
 
-fn is_clearly_before(ctime_ns: i64, time: SystemTime) -> bool {
-    let margin = if ctime_ns % 1_000_000_000 == 0 { 2_020_000_000 } else { 20_000_000 };
-    i128::from(ctime_ns) + margin < nanoseconds(time)
+/// What stays the same for the life of a layer.
+struct Settings {
+    form: Form,
+    owners: Owners,
+    /// The mode of a root whose snapshot records none.
+    root_mode: u32,
+    may_be_open_for_writing: fn(&File) -> bool,
 }
-
-type Known = HashMap<Stamp, Content>;
 
 /// The upper folder of an overlay (`userxattr`) on a base, or a plain folder if that is empty.
 pub struct Layer {
     space: Space,
-    form: Form,
+    settings: Settings,
     upper: PathBuf,
-    /// The snapshot that holds everything in `known`.
+    /// The snapshot that holds everything in `root` and `inodes`.
     latest: SnapshotId,
-    known: Known,
+    root: Option<SeenFolder>,
+    inodes: Inodes,
+    recent: RecentParts,
+    watching: Option<Watching>,
+    /// False once the kernel has refused a watch.
+    can_watch: bool,
     /// The moment of the latest snapshot, if every change after it shows in a change time.
-    watched_since: Option<SystemTime>,
-    may_be_open_for_writing: fn(&File) -> bool,
+    timed_since: Option<SystemTime>,
 }
 
 impl Layer {
     /// Writes into the new or empty folder `upper` what an overlay on `base` needs to show `target`.
-    pub fn restore(space: &Space, base: SnapshotId, target: SnapshotId, upper: &Path, owner: Owner) -> Result<Self> {
-        Self::write(space, Form::Merged(base), target, upper, owner)
+    pub fn restore(space: &Space, base: SnapshotId, target: SnapshotId, upper: &Path, owners: Owners) -> Result<Self> {
+        Self::write(space, Form::Merged(base), target, upper, owners)
     }
 
     /// Restores the upper folder of an overlay on a folder that is not in the store, such as an image. Its snapshots
     /// hold only the changes.
-    pub fn restore_changes(space: &Space, changes: SnapshotId, upper: &Path, owner: Owner) -> Result<Self> {
-        Self::write(space, Form::Changes, changes, upper, owner)
+    pub fn restore_changes(space: &Space, changes: SnapshotId, upper: &Path, owners: Owners) -> Result<Self> {
+        Self::write(space, Form::Changes(empty()), changes, upper, owners)
     }
 
-    /// Creates a layer for an ordinary folder that belongs to no overlay.
+    /// Creates a layer for an ordinary folder that belongs to no overlay. Its snapshots name no owners.
     pub fn plain(space: &Space, folder: &Path) -> Self {
-        Self::new(space, Form::Merged(crate::empty()), folder, crate::empty(), Known::new())
+        Self::new(space, Form::Merged(empty()), folder, empty(), Owners::current())
     }
 
-    fn new(space: &Space, form: Form, upper: &Path, latest: SnapshotId, known: Known) -> Self {
-        let (space, upper) = (space.clone(), upper.into());
-        Self { space, form, upper, latest, known, watched_since: None, may_be_open_for_writing: |_| true }
+    fn new(space: &Space, form: Form, upper: &Path, latest: SnapshotId, owners: Owners) -> Self {
+        Self {
+            space: space.clone(),
+            settings: Settings { form, owners, root_mode: ROOT_MODE, may_be_open_for_writing: |_| true },
+            upper: upper.into(),
+            latest,
+            root: None,
+            inodes: Inodes::default(),
+            recent: RecentParts::default(),
+            watching: None,
+            can_watch: true,
+            timed_since: None,
+        }
+    }
+
+    fn write(space: &Space, form: Form, target: SnapshotId, upper: &Path, owners: Owners) -> Result<Self> {
+        let mut layer = Self::new(space, form, upper, target, owners);
+        write_difference(space, form, target, upper, owners, &mut |stat, entry| {
+            let mut entry = entry.clone();
+            entry.details.owner = owners.stored(stat);
+            layer.inodes.put(stat, Some(entry), true);
+        })?;
+        layer.inodes.distrust_unsettled();
+        Ok(layer)
     }
 
     /// Sets a function that tells whether a file may have a writer. It may return false only if no process has the file
     /// open or mapped for writing. Without it, snapshots are just as correct, but flush every file that they read.
     #[must_use]
-    pub fn with_writer_probe(self, probe: fn(&File) -> bool) -> Self {
-        Self { may_be_open_for_writing: probe, ..self }
+    pub fn with_writer_probe(mut self, probe: fn(&File) -> bool) -> Self {
+        self.settings.may_be_open_for_writing = probe;
+        self
     }
 
-    fn write(space: &Space, form: Form, target: SnapshotId, upper: &Path, owner: Owner) -> Result<Self> {
-        let mut known = Known::new();
-        write_difference(space, form, target, upper, owner, &mut |stat, content| {
-            known.insert(Stamp::of(stat), content.clone());
-        })?;
-        known.retain(|stamp, _| stamp.is_settled());
-        Ok(Self::new(space, form, upper, target, known))
+    /// Gives the root of a layer that was just restored another mode than 0755, unless its snapshot records one.
+    pub fn set_usual_root_mode(&mut self, mode: u32) -> Result<()> {
+        self.settings.root_mode = mode;
+        let mut editor = Editor::new(&self.space, &mut self.recent);
+        let root = editor.root(self.latest)?;
+        if editor.get(&root, crate::folder::ITSELF.as_ref())?.is_none() {
+            disk::open_root(&self.upper).and_then(|root| disk::set_mode(root, mode)).at(&self.upper)?;
+        }
+        Ok(())
+    }
+
+    /// Returns the bytes that the upper folder took on disk at the latest snapshot, with hard links counted once.
+    pub fn disk_usage(&self) -> u64 {
+        self.inodes.allocated()
+    }
+
+    pub fn upper(&self) -> &Path {
+        &self.upper
     }
 
     /// Stores what the overlay shows, durably. If nothing changed, the id is the same and nothing is written.
     pub fn snapshot(&mut self) -> Result<SnapshotId> {
-        self.snapshot_of(SystemTime::now())
+        self.snapshot_of(&Live::at(SystemTime::now()))
     }
 
-    /// Takes a snapshot of a folder that should not have changed since `moment`. A later change is [`Error::Changed`].
-    pub fn snapshot_of(&mut self, moment: SystemTime) -> Result<SnapshotId> {
-        self.watched_since = None;
-        let root = disk::open_root(&self.upper).at(&self.upper)?;
+    /// Takes a snapshot while the sandbox's processes are stopped.
+    pub fn snapshot_of(&mut self, live: &Live) -> Result<SnapshotId> {
+        self.timed_since = None;
+        self.inodes.begin_scan();
+        let scanned = self.scan(live);
+        if scanned.is_err() {
+            (self.root, self.watching) = (None, None);
+            self.inodes.abandon_scan();
+        }
+        scanned
+    }
+
+    fn scan(&mut self, live: &Live) -> Result<SnapshotId> {
+        let dir = disk::open_root(&self.upper).at(&self.upper)?;
         #[allow(
             clippy::cast_possible_truncation,
             clippy::unnecessary_cast,
             reason = "its type differs between platforms"
         )]
-        let file_system = rustix::fs::fstatfs(&root).at(&self.upper)?.f_type as u32;
-        let batch = self.space.batch();
+        let file_system = rustix::fs::fstatfs(&dir).at(&self.upper)?.f_type as u32;
+        let notices_mapped_writes = NOTICES_MAPPED_WRITES.contains(&file_system);
+        let editor = Editor::new(&self.space, &mut self.recent);
+        // The snapshot builds on the base, so a collection under way has to keep it.
+        self.space.liveness.reserve(self.settings.form.base());
         // If the latest snapshot was collected, its chunks may have been too.
-        if file_system == TMPFS || !batch.has(self.latest)? {
-            self.known.clear();
+        if !editor.batch.has(self.latest)? {
+            self.root = None;
+            self.inodes.clear();
         }
-        let mut scan = Scan {
-            layer: self,
-            batch,
-            known: Known::with_capacity(self.known.len()),
-            moment,
-            file_system,
-            notices_all_writes: file_system != TMPFS,
+        let view = std::cell::LazyCell::new(live.open_view);
+        let plan = match (&mut self.watching, &self.root) {
+            (Some(watching), Some(root)) => watching.plan(root, &self.inodes, live.link_calls),
+            _ => {
+                let is_worth_it = self.can_watch && notices_mapped_writes && is_large(&dir, &mut 0) && view.is_some();
+                self.watching = is_worth_it.then(|| Watching::new(live.link_calls));
+                Plan::everything()
+            }
         };
-        let folder = scan.merge(&root, Path::new("."), 1, load::root(&self.space, self.form.base())?)?;
-        let Scan { batch, known, notices_all_writes, .. } = scan;
-        batch.commit()?;
-        (self.latest, self.known) = (folder.id, known);
-        self.watched_since = notices_all_writes.then_some(moment);
+        let mut scan = Scan {
+            settings: &self.settings,
+            live,
+            view: &|| (*view).as_ref(),
+            editor,
+            inodes: &mut self.inodes,
+            watching: self.watching.as_mut(),
+            previous: self.latest,
+            notices_mapped_writes,
+            trusts_times: file_system != TMPFS,
+            notices_all_writes: file_system != TMPFS,
+            bytes_read: 0,
+        };
+        let mut root = scan.root(&dir, self.root.take(), &plan)?;
+        let Scan { editor, notices_all_writes, .. } = scan;
+        editor.batch.commit()?;
+        if self.watching.as_ref().is_some_and(|watching| watching.was_refused) {
+            (self.watching, self.can_watch) = (None, false);
+            root.stop_watching();
+        }
+        self.latest = root.stored.id;
+        self.root = Some(root);
+        self.timed_since = notices_all_writes.then_some(live.moment);
         Ok(self.latest)
     }
 
     /// Returns false only if nothing has changed since the latest snapshot. It reads no file, and the folder may be in
     /// use.
     pub fn may_have_changed(&self) -> bool {
-        let is_same = |since| is_untouched(&disk::open_root(&self.upper)?, since);
-        !self.watched_since.is_some_and(|since| is_same(since).unwrap_or(false))
+        let is_same = |since| {
+            let dir = disk::open_root(&self.upper)?;
+            match self.watching.as_ref().filter(|watching| watching.sees_everything()) {
+                Some(watching) => watching.is_untouched(&dir, since),
+                None => is_untouched(&dir, since),
+            }
+        };
+        !self.timed_since.is_some_and(|since| is_same(since).unwrap_or(false))
     }
+}
+
+/// Adds the entries below a folder to `count`, and returns as soon as that passes [`LARGE`].
+fn is_large(dir: &OwnedFd, count: &mut usize) -> bool {
+    let mut entries = rustix::fs::Dir::read_from(dir).into_iter().flatten().map_while(|entry| entry.ok());
+    entries.any(|entry| {
+        let name: &std::ffi::OsStr = std::os::unix::ffi::OsStrExt::from_bytes(entry.file_name().to_bytes());
+        if name == "." || name == ".." {
+            return false;
+        }
+        *count += 1;
+        let may_be_folder = matches!(entry.file_type(), FileType::Directory | FileType::Unknown);
+        *count > LARGE || (may_be_folder && disk::open_folder(dir, name).is_ok_and(|inner| is_large(&inner, count)))
+    })
 }
 
 /// Returns whether nothing in a folder has changed. The recursion ends at the depth of the latest snapshot, since a
@@ -167,111 +262,4 @@ fn is_untouched(dir: &OwnedFd, since: SystemTime) -> std::io::Result<bool> {
         }
     }
     Ok(true)
-}
-
-struct Scan<'a> {
-    layer: &'a Layer,
-    batch: Batch,
-    known: Known,
-    moment: SystemTime,
-    file_system: u32,
-    notices_all_writes: bool,
-}
-
-impl Scan<'_> {
-    /// Stores `folder` as the upper folder `dir` changes it. Its entries lie `depth` levels below the root.
-    fn merge(&mut self, dir: &OwnedFd, path: &Path, depth: usize, mut folder: Folder) -> Result<FolderRef> {
-        for name in disk::list(dir).at(path)? {
-            let path = path.join(&name);
-            folder::check_depth(depth, &path)?;
-            let lower = folder.remove(&name);
-            if let Some(entry) = self.entry(dir, &name, &path, depth, lower.as_ref())? {
-                folder.insert(name, entry);
-            }
-        }
-        self.check_unchanged(dir, path)?;
-        folder::store(&mut self.batch, &folder)
-    }
-
-    fn read(&mut self, file: &File, stat: &Stat, path: &Path) -> Result<Content> {
-        let stamp = Stamp::of(stat);
-        let (settled, is_watched) = (stamp.is_settled(), self.will_notice_writes(file));
-        let content = content::store(&mut self.batch, file, stat.size, path)?;
-        self.check_unchanged(file, path)?;
-        self.notices_all_writes &= is_watched;
-        if settled && is_watched {
-            self.known.insert(stamp, content.clone());
-        }
-        Ok(content)
-    }
-
-    /// Fails if an entry changed after the snapshot's moment. A time in the future is no change, but comes from a clock
-    /// that was set back.
-    fn check_unchanged(&self, opened: impl AsFd, path: &Path) -> Result<()> {
-        let ctime = i128::from(disk::stat_of(opened).at(path)?.ctime_ns);
-        if ctime > nanoseconds(self.moment) && ctime <= nanoseconds(SystemTime::now()) {
-            return Err(Error::Changed(path.into()));
-        }
-        Ok(())
-    }
-
-    /// Returns whether any later write to `file` will change its times. A write through a shared mapping does so only
-    /// when it faults, and a page that is dirty already takes no fault. Flushing the file makes every page clean.
-    fn will_notice_writes(&self, file: &File) -> bool {
-        !(self.layer.may_be_open_for_writing)(file)
-            || (NOTICES_MAPPED_WRITES.contains(&self.file_system) && file.sync_data().is_ok())
-    }
-
-    fn entry(
-        &mut self,
-        dir: &OwnedFd,
-        name: &OsStr,
-        path: &Path,
-        depth: usize,
-        lower: Option<&Entry>,
-    ) -> Result<Option<Entry>> {
-        let Some(stat) = disk::stat(dir, name).at(path)? else { return Ok(None) };
-        if stat.kind == FileType::RegularFile
-            && let Some(content) =
-                self.layer.known.get(&Stamp::of(&stat)).or_else(|| self.known.get(&Stamp::of(&stat))).cloned()
-        {
-            self.known.insert(Stamp::of(&stat), content.clone());
-            return Ok(Some(Entry { mode: stat.mode, mtime_ns: stat.mtime_ns, node: Node::File(content) }));
-        }
-        let Some((stat, opened)) = disk::open(dir, name, stat).at(path)? else { return Ok(None) };
-        let node = match opened {
-            Opened::Folder(dir) => {
-                let hidden = lower.is_some() && is_opaque(&dir).at(path)?;
-                let mut base = load::below(&self.layer.space, lower.filter(|_| !hidden))?;
-                if self.layer.form == Form::Changes && is_opaque(&dir).at(path)? {
-                    base.insert(OPAQUE_MARKER.into(), removed());
-                }
-                Node::Folder(self.merge(&dir, path, depth + 1, base)?)
-            }
-            Opened::File(file) => Node::File(self.read(&file, &stat, path)?),
-            // A real link that looks like a whiteout's mark is stored as one nanosecond younger.
-            Opened::Link(target) if self.layer.form == Form::Changes && marks_removal(&target, stat.mtime_ns) => {
-                return Ok(Some(Entry { mode: stat.mode, mtime_ns: 1, node: Node::Link(target) }));
-            }
-            Opened::Link(target) => Node::Link(target),
-            Opened::Special if self.layer.form == Form::Changes && stat.kind == FileType::CharacterDevice => {
-                return Ok(Some(removed()));
-            }
-            // A whiteout is a device. Like any socket or pipe, it hides what is below and is not kept.
-            Opened::Special => return Ok(None),
-        };
-        Ok(Some(Entry { mode: stat.mode, mtime_ns: stat.mtime_ns, node }))
-    }
-}
-
-fn removed() -> Entry {
-    Entry { mode: 0o777, mtime_ns: 0, node: Node::Link(REMOVED.into()) }
-}
-
-fn is_opaque(dir: &OwnedFd) -> rustix::io::Result<bool> {
-    let mut value = [0; 1];
-    match rustix::fs::fgetxattr(dir, OPAQUE, &mut value[..]) {
-        Err(Errno::NODATA | Errno::NOTSUP | Errno::RANGE) => Ok(false),
-        result => result.map(|_| value == *b"y"),
-    }
 }

@@ -10,6 +10,8 @@ mod collect;
 mod content;
 mod database;
 mod disk;
+#[cfg(target_os = "linux")]
+mod editor;
 mod error;
 mod extract;
 mod folder;
@@ -26,6 +28,8 @@ mod materialize;
 #[cfg(target_os = "linux")]
 mod mirror;
 mod object;
+#[cfg(target_os = "linux")]
+mod owners;
 mod pack;
 mod parts;
 mod patterns;
@@ -36,6 +40,9 @@ mod space;
 mod tree;
 mod validate;
 mod wire;
+#[cfg(target_os = "linux")]
+mod writer;
+mod xattr;
 
 pub use changes::{
     Change, Comparison, Destination, Fate, GitRef, GitUpdate, Journal, LARGEST_IN_PATCH, Merged, Merger, StoredChange,
@@ -52,12 +59,14 @@ pub use git::{git_in, git_output, reader as git_reader};
 pub use import::{Bounds, Import, Scope};
 pub use item::{Item, read_items};
 #[cfg(target_os = "linux")]
-pub use layer::Layer;
+pub use layer::{Layer, Live};
 #[cfg(target_os = "linux")]
 pub use materialize::REMOVED;
 #[cfg(target_os = "linux")]
 pub use mirror::{Alteration, alter};
 pub use object::empty;
+#[cfg(target_os = "linux")]
+pub use owners::Owners;
 pub use patterns::{FILES as IGNORE_FILES, lines as ignore_lines};
 pub use remote::{Listing, PackStore};
 pub use rules::{RuleFiles, Withhold};

@@ -1,24 +1,35 @@
 //! Reads folders and file contents from a space, and checks them against what their entries declare.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 
 use ax_core::id::{ObjectId, SnapshotId};
 
 use crate::content::{Content, DISK_BLOCK, decode_extents};
 use crate::error::{Error, Result, malformed};
-use crate::folder::{Entry, Folder, FolderRef, LIMITS, Totals, decode_page, decode_pages};
+use crate::folder::{Entry, Folder, FolderRef, ITSELF, Part, Row, decode_page_list};
 use crate::object::{Kind, Object};
 use crate::space::Space;
 
+/// Returns the entries of a snapshot's root.
 pub(crate) fn root(space: &Space, id: SnapshotId) -> Result<Folder> {
+    root_to_edit(space, id).map(without_itself)
+}
+
+/// Returns the entries of a snapshot's root with [`ITSELF`], for a caller that stores them again.
+pub(crate) fn root_to_edit(space: &Space, id: SnapshotId) -> Result<Folder> {
     // The caller may build on this snapshot, so a collection under way has to keep it.
     space.liveness.reserve(id);
-    load_within(space, id, &LIMITS).map(|(folder, _)| folder)
+    let top = part(space, id)?;
+    top.totals().checked()?;
+    entries(space, top)
 }
 
 pub(crate) fn folder(space: &Space, reference: &FolderRef) -> Result<Folder> {
-    let (folder, totals) = load_within(space, reference.id, &reference.totals)?;
-    if totals == reference.totals { Ok(folder) } else { Err(malformed("a folder holds less than it declares")) }
+    let top = part(space, reference.id)?;
+    if top.totals() != reference.totals {
+        return Err(malformed("a folder does not hold what it declares"));
+    }
+    entries(space, top).map(without_itself)
 }
 
 /// Returns the contents of `entry` if it is a folder, and otherwise nothing.
@@ -26,25 +37,58 @@ pub(crate) fn below(space: &Space, entry: Option<&Entry>) -> Result<Folder> {
     entry.and_then(Entry::folder).map_or_else(|| Ok(Folder::new()), |reference| folder(space, reference))
 }
 
-fn load_within(space: &Space, id: ObjectId, most: &Totals) -> Result<(Folder, Totals)> {
-    let (mut entries, mut totals) = (Vec::<(OsString, Entry)>::new(), Totals::default());
-    let mut append = |body: &[u8]| {
-        let page = decode_page(body)?;
-        if entries.last().zip(page.first()).is_some_and(|(last, first)| last.0 >= first.0) {
-            return Err(malformed("its names repeat or are out of order"));
+fn without_itself(mut folder: Folder) -> Folder {
+    folder.remove(OsStr::new(ITSELF));
+    folder
+}
+
+/// Reads one object of a folder. A list of pages from version 1 is read whole, and returned as an index.
+pub(crate) fn part(space: &Space, id: ObjectId) -> Result<Part> {
+    let (object, _) = space.read(id)?;
+    match object.kind {
+        Kind::Page | Kind::DetailedPage | Kind::Index => Part::decode(&object),
+        Kind::Pages => {
+            let mut rows = Vec::<Row>::new();
+            for id in decode_page_list(&object.body)? {
+                let row = Part::decode(&Object { kind: Kind::Page, body: space.body(id, Kind::Page)? })?.row(id);
+                if rows.last().is_some_and(|before| before.last >= row.last) {
+                    return Err(out_of_order());
+                }
+                rows.push(row);
+            }
+            Ok(Part::Index { height: 1, rows })
         }
-        page.iter().for_each(|(name, entry)| totals.add(name, entry));
-        entries.extend(page);
-        if totals.within(most) { Ok(()) } else { Err(malformed("a folder holds more than it declares or may")) }
-    };
-    match space.read(id)?.0 {
-        Object { kind: Kind::Page, body } => append(&body)?,
-        Object { kind: Kind::Pages, body } => {
-            decode_pages(&body)?.into_iter().try_for_each(|page| append(&space.body(page, Kind::Page)?))?;
-        }
-        _ => return Err(Error::Invalid(format!("snapshot object {id} is not a folder"))),
+        Kind::Chunk | Kind::Extents => Err(Error::Invalid(format!("snapshot object {id} is not a folder"))),
     }
-    Ok((entries.into_iter().collect(), totals))
+}
+
+/// Reads the part that `row` names in an index of `height`.
+pub(crate) fn part_of(space: &Space, height: u8, row: &Row) -> Result<Part> {
+    part(space, row.id).and_then(|part| part.check(height, row).map(|()| part))
+}
+
+fn out_of_order() -> Error {
+    malformed("its names repeat or are out of order")
+}
+
+fn entries(space: &Space, top: Part) -> Result<Folder> {
+    fn gather(space: &Space, part: Part, entries: &mut Vec<(OsString, Entry)>) -> Result<()> {
+        match part {
+            Part::Page(page) if entries.last().zip(page.first()).is_some_and(|(last, first)| last.0 >= first.0) => {
+                Err(out_of_order())
+            }
+            Part::Page(mut page) => {
+                entries.append(&mut page);
+                Ok(())
+            }
+            Part::Index { height, rows } => {
+                rows.iter().try_for_each(|row| gather(space, part_of(space, height, row)?, entries))
+            }
+        }
+    }
+    let mut entries = Vec::new();
+    gather(space, top, &mut entries)?;
+    Ok(entries.into_iter().collect())
 }
 
 /// Passes each chunk to `emit` with its offset, in order, holding the file to what its entry declares.

@@ -7,12 +7,11 @@ use std::path::Path;
 use ax_core::id::SnapshotId;
 use rustix::fs::{self, FileType, Mode, XattrFlags};
 
-use crate::content::{self, Content};
 use crate::disk::{self, Stat};
 use crate::error::{At, Error, Result};
-use crate::folder::{Entry, Folder, Node};
-use crate::tree::ROOT_MODE;
-use crate::{Item, Owner, Space, empty, load};
+use crate::folder::{Entry, Folder, ITSELF, Node};
+use crate::writer::EntryWriter;
+use crate::{Item, Owners, Space, empty, load};
 
 /// Marks a folder in an overlay's upper layer that hides the lower one of its name.
 pub(crate) const OPAQUE: &str = "user.overlay.opaque";
@@ -40,31 +39,39 @@ impl Item {
 pub(crate) enum Form {
     /// All that it shows, on a lower folder that is this snapshot.
     Merged(SnapshotId),
-    /// Only its upper folder, with [`REMOVED`] links. The lower one is not in the store.
-    Changes,
+    /// Only what differs from an image, which is not in the store, with [`REMOVED`] links. The lower folders are the
+    /// image and, above it, these changes to it.
+    Changes(SnapshotId),
 }
 
 impl Form {
     pub(crate) fn base(self) -> SnapshotId {
-        if let Self::Merged(base) = self { base } else { empty() }
+        let (Self::Merged(base) | Self::Changes(base)) = self;
+        base
+    }
+
+    pub(crate) fn is_changes(self) -> bool {
+        matches!(self, Self::Changes(_))
     }
 }
 
 impl Space {
     /// Writes a snapshot into the new or empty folder `dest`. It is not synced, and an error leaves part of it.
-    pub fn materialize(&self, id: SnapshotId, dest: &Path, owner: Owner) -> Result<()> {
-        write_difference(self, Form::Merged(empty()), id, dest, owner, &mut |_, _| {})
+    pub fn materialize(&self, id: SnapshotId, dest: &Path, owners: Owners) -> Result<()> {
+        write_difference(self, Form::Merged(empty()), id, dest, owners, &mut |_, _| {})
     }
 }
 
-/// Fills `dest` so that an overlay of it shows `target`, and tells `written` of each file.
+/// Fills `dest` so that an overlay of it shows `target`, and tells `written` of each entry that is not a folder.
+///
+/// Hard links are written even if the base has them, since an overlay splits a lower folder's links at the first write.
 pub(crate) fn write_difference(
     space: &Space,
     form: Form,
     target: SnapshotId,
     dest: &Path,
-    owner: Owner,
-    written: &mut dyn FnMut(&Stat, &Content),
+    owners: Owners,
+    written: &mut dyn FnMut(&Stat, &Entry),
 ) -> Result<()> {
     if !space.contains(target)? {
         return Err(Error::Missing(target));
@@ -74,12 +81,11 @@ pub(crate) fn write_difference(
     if !disk::list(&root).at(dest)?.is_empty() {
         return Err(rustix::io::Errno::NOTEMPTY).at(dest);
     }
-    let base = form.base();
-    let mut writer = Writer { space, form, owner: owner.if_foreign(), written };
-    if base != target {
-        writer.fill(&root, dest, &load::root(space, base)?, &load::root(space, target)?)?;
-    }
-    disk::finish(&root, ROOT_MODE, disk::stat_of(&root).at(dest)?.mtime_ns, writer.owner).at(dest)
+    let mut writer = Writer { space, form, entries: EntryWriter::new(space, &root, owners, written) };
+    let mut target = load::root_to_edit(space, target)?;
+    let itself = target.remove(OsStr::new(ITSELF));
+    writer.fill(&root, Path::new(""), &load::root(space, form.base())?, &target)?;
+    writer.entries.finish_root(itself.as_ref())
 }
 
 fn white_out(dir: &OwnedFd, name: &OsStr) -> rustix::io::Result<()> {
@@ -89,8 +95,7 @@ fn white_out(dir: &OwnedFd, name: &OsStr) -> rustix::io::Result<()> {
 struct Writer<'a> {
     space: &'a Space,
     form: Form,
-    owner: Option<Owner>,
-    written: &'a mut dyn FnMut(&Stat, &Content),
+    entries: EntryWriter<'a>,
 }
 
 impl Writer<'_> {
@@ -100,20 +105,19 @@ impl Writer<'_> {
         }
         for (name, entry) in target {
             let lower = base.get(name);
-            if lower == Some(entry) {
+            if lower == Some(entry) && !entry.has_hard_links() {
                 continue;
             }
             let path = path.join(name);
             match &entry.node {
                 Node::Folder(_) => self.write_folder(dir, name, &path, lower, entry)?,
-                Node::File(content) => self.write_file(dir, name, &path, entry, content)?,
-                Node::Link(to) if self.form == Form::Changes && marks_removal(to, entry.mtime_ns) => {
+                Node::Link(to) if self.form.is_changes() && marks_removal(to, entry.mtime_ns) => {
                     match name == OPAQUE_MARKER {
                         true => fs::fsetxattr(dir, OPAQUE, b"y", XattrFlags::empty()).at(&path)?,
                         false => white_out(dir, name).at(&path)?,
                     }
                 }
-                Node::Link(to) => disk::create_link(dir, name, to, entry.mtime_ns, self.owner).at(&path)?,
+                _ => self.entries.write(dir, name, &path, entry)?,
             }
         }
         Ok(())
@@ -136,15 +140,6 @@ impl Writer<'_> {
             base.clear();
         }
         self.fill(&dir, path, &base, &target)?;
-        disk::finish(&dir, entry.mode, entry.mtime_ns, self.owner).at(path)
-    }
-
-    fn write_file(&mut self, dir: &OwnedFd, name: &OsStr, path: &Path, entry: &Entry, content: &Content) -> Result<()> {
-        let file = disk::create_file(dir, name).at(path)?;
-        file.set_len(content.size()).at(path)?;
-        load::content(self.space, content, |offset, bytes| content::write_sparse(&file, offset, &bytes).at(path))?;
-        disk::finish(&file, entry.mode, entry.mtime_ns, self.owner).at(path)?;
-        (self.written)(&disk::stat_of(&file).at(path)?, content);
-        Ok(())
+        self.entries.finish_folder(&dir, path, entry)
     }
 }

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use ax_core::id::SnapshotId;
 
 use crate::error::{At, Error, Result};
-use crate::folder::{self, Folder};
+use crate::folder::{self, Folder, Node};
 use crate::{Extractor, Item, Space, cleanup, disk, load};
 
 const OPEN: u32 = 0o700;
@@ -26,7 +26,7 @@ pub enum Alteration {
 }
 
 impl Space {
-    /// Visits all that turns `old` into `new`, but for the times of folders that both have.
+    /// Visits all that turns `old` into `new`, but for what items do not carry and the times of folders that both have.
     pub fn alterations(
         &self,
         old: SnapshotId,
@@ -60,11 +60,14 @@ impl Space {
                 }
                 continue;
             }
-            if before.is_some_and(|before| before.folder().or(entry.folder()).is_some()) {
+            let is_pipe = entry.node == Node::Pipe;
+            if before.is_some_and(|before| before.folder().or(entry.folder()).is_some() || is_pipe) {
                 visit(Alteration::Remove(path.clone()))?;
             }
-            visit(Alteration::Put(path))?;
-            self.visit_entry(entry, Path::new(""), &mut |item| visit(Alteration::Item(item)))?;
+            if !is_pipe {
+                visit(Alteration::Put(path))?;
+                self.visit_entry(entry, Path::new(""), &mut |item| visit(Alteration::Item(item)))?;
+            }
         }
         Ok(())
     }

@@ -1,14 +1,22 @@
 //! Objects: their ids, and the transfer form in which they are sent and stored.
 
+use std::cell::RefCell;
+
 use ax_core::id::{ObjectId, SnapshotId};
 
 use crate::error::{Error, Result, malformed};
 
-pub(crate) const VERSION: u8 = 1;
+/// The newest version of the format. An object or a pack has the oldest version that can hold it.
+pub(crate) const VERSION: u8 = 2;
 const MAX_BODY: usize = 4 << 20;
 const RAW: u8 = 0;
 const ZSTD: u8 = 1;
 const ZSTD_LEVEL: i32 = 3;
+
+thread_local! {
+    /// Setting up a compressor takes longer than compressing a small file.
+    static COMPRESSOR: RefCell<zstd::zstd_safe::CCtx<'static>> = RefCell::default();
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -18,14 +26,22 @@ pub(crate) enum Kind {
     Extents = 1,
     /// The entries of a folder, or a run of them.
     Page = 2,
-    /// The pages of a large folder.
+    /// The pages of a large folder, as version 1 stored it.
     Pages = 3,
+    /// A page whose entries may be pipes and have details.
+    DetailedPage = 4,
+    /// The pages of a large folder, or indexes of those, each with its last name.
+    Index = 5,
 }
 
 impl Kind {
     pub(crate) fn parse(byte: u8) -> Result<Self> {
-        let kinds = [Self::Chunk, Self::Extents, Self::Page, Self::Pages];
+        let kinds = [Self::Chunk, Self::Extents, Self::Page, Self::Pages, Self::DetailedPage, Self::Index];
         kinds.get(usize::from(byte)).copied().ok_or_else(|| malformed("its kind is unknown"))
+    }
+
+    pub(crate) fn version(self) -> u8 {
+        if matches!(self, Self::DetailedPage | Self::Index) { 2 } else { 1 }
     }
 }
 
@@ -41,7 +57,7 @@ pub(crate) trait Sink {
 
 /// Returns an object's id. It does not depend on compression, so that a new zstd does not rename anything.
 pub(crate) fn id_of(kind: Kind, body: &[u8]) -> ObjectId {
-    ObjectId(blake3::Hasher::new().update(&[VERSION, kind as u8]).update(body).finalize().into())
+    ObjectId(blake3::Hasher::new().update(&[kind.version(), kind as u8]).update(body).finalize().into())
 }
 
 /// Returns the empty tree, which every space has without storing it.
@@ -55,11 +71,10 @@ pub(crate) fn encode(kind: Kind, body: &[u8]) -> Result<Vec<u8>> {
     }
     // Compression fails when its output does not fit, which is when it would save nothing.
     let mut packed = Vec::with_capacity(body.len());
-    let shrank = zstd::bulk::Compressor::new(ZSTD_LEVEL)
-        .and_then(|mut zstd| zstd.compress_to_buffer(body, &mut packed))
-        .is_ok_and(|length| length < body.len());
+    let compressed = COMPRESSOR.with_borrow_mut(|zstd| zstd.compress(&mut packed, body, ZSTD_LEVEL));
+    let shrank = compressed.is_ok_and(|length| length < body.len());
     let (codec, payload) = if shrank { (ZSTD, &packed[..]) } else { (RAW, body) };
-    Ok([&[VERSION, kind as u8, codec][..], &length_bytes(body.len()), payload].concat())
+    Ok([&[kind.version(), kind as u8, codec][..], &length_bytes(body.len()), payload].concat())
 }
 
 pub(crate) fn length_bytes(length: usize) -> [u8; 4] {
@@ -75,11 +90,13 @@ impl Object {
     pub(crate) fn decode(transfer: &[u8]) -> Result<Self> {
         let mut fields = Fields(transfer);
         let version = fields.u8()?;
-        if version != VERSION {
+        if !(1..=VERSION).contains(&version) {
             return Err(Error::Version { what: "a snapshot object", version: version.into() });
         }
         let (kind, codec, length) = (Kind::parse(fields.u8()?)?, fields.u8()?, fields.u32()? as usize);
-        if length > MAX_BODY {
+        if version != kind.version() {
+            return Err(malformed("its kind does not have that version"));
+        } else if length > MAX_BODY {
             return Err(malformed("it is larger than 4 MiB"));
         }
         let body = match codec {

@@ -33,10 +33,13 @@ pub(crate) struct Slot {
 pub(crate) struct Draft {
     table: Vec<u8>,
     objects: Vec<u8>,
+    /// The newest version of its objects.
+    version: u8,
 }
 
 impl Draft {
     pub(crate) fn push(&mut self, id: ObjectId, kind: Kind, transfer: &[u8]) {
+        self.version = self.version.max(kind.version());
         self.table.extend(id.0);
         self.table.push(kind as u8);
         self.table.extend(length_bytes(transfer.len()));
@@ -58,7 +61,7 @@ impl Draft {
     /// Returns all of the pack that comes before its objects.
     pub(crate) fn head(&self) -> Vec<u8> {
         let count = length_bytes(self.table.len() / ROW);
-        [&MAGIC[..], &[VERSION], &count, blake3::hash(&self.table).as_bytes(), &self.table].concat()
+        [&MAGIC[..], &[self.version], &count, blake3::hash(&self.table).as_bytes(), &self.table].concat()
     }
 
     pub(crate) fn objects(&self) -> &[u8] {
@@ -92,7 +95,7 @@ pub(crate) fn read_table(name: &str, pack: &[u8]) -> Result<Vec<Slot>> {
         pack.strip_prefix(MAGIC).and_then(|p| p.split_at_checked(HEADER - MAGIC.len())).ok_or_else(damaged)?;
     let mut fields = Fields(header);
     let (version, count, hash) = (fields.u8()?, fields.u32()?, fields.array::<32>()?);
-    if version != VERSION {
+    if !(1..=VERSION).contains(&version) {
         return Err(Error::Version { what: "a snapshot pack", version: version.into() });
     }
     slots(rest.get(..count as usize * ROW).filter(|table| blake3::hash(table) == hash).ok_or_else(damaged)?)

@@ -7,7 +7,7 @@ use ax_core::id::SnapshotId;
 
 use crate::error::{Error, Result};
 use crate::folder::{self, Entry, Folder, Node};
-use crate::tree::{FIXED_MTIME_NS, ROOT_MODE};
+use crate::tree::folder_like;
 use crate::{Batch, Import, Space, load};
 
 impl Space {
@@ -43,7 +43,7 @@ impl Space {
         let mut id = base;
         for (path, tree) in folders {
             let mut batch = self.batch();
-            id = self.graft(&mut batch, load::root(self, id)?, &folder::names_in(path)?, *tree)?.id;
+            id = self.graft(&mut batch, load::root_to_edit(self, id)?, &folder::names_in(path)?, *tree)?.id;
             batch.commit()?;
         }
         Ok(id)
@@ -59,10 +59,9 @@ impl Space {
         let Some((name, rest)) = names.split_first() else {
             return folder::store(batch, &load::root(self, tree)?);
         };
-        let old = here.get(*name).filter(|entry| entry.folder().is_some());
-        let (mode, mtime_ns) = old.map_or((ROOT_MODE, FIXED_MTIME_NS), |entry| (entry.mode, entry.mtime_ns));
-        let node = Node::Folder(self.graft(batch, load::below(self, old)?, rest, tree)?);
-        here.insert(name.into(), Entry { mode, mtime_ns, node });
+        let old = here.get(*name);
+        let entry = folder_like(old, self.graft(batch, load::below(self, old)?, rest, tree)?);
+        here.insert(name.into(), entry);
         folder::store(batch, &here)
     }
 

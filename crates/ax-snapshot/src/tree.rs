@@ -11,10 +11,19 @@ use crate::error::{Error, Result};
 use crate::folder::{self, Entry, Folder, FolderRef, Node};
 use crate::{Batch, Item, Space, Totals, content, load};
 
-/// A snapshot does not record the mode of its root.
+/// The mode of a root whose snapshot records none.
 pub(crate) const ROOT_MODE: u32 = 0o755;
 /// 2000-01-01. Zip archives, and so Python's wheels, cannot hold a time before 1980.
 pub(crate) const FIXED_MTIME_NS: i64 = 946_684_800 * 1_000_000_000;
+
+/// Returns an entry for the folder `contents`, with the attributes of `old` if that is a folder too.
+pub(crate) fn folder_like(old: Option<&Entry>, contents: FolderRef) -> Entry {
+    let node = Node::Folder(contents);
+    match old.filter(|old| old.folder().is_some()) {
+        Some(old) => Entry { node, ..old.clone() },
+        None => Entry::new(ROOT_MODE, FIXED_MTIME_NS, node),
+    }
+}
 
 /// A file to add: the names left of its path, its whole path and its contents.
 type NewFile<'a> = (&'a [&'a OsStr], &'a Path, &'a [u8]);
@@ -39,6 +48,9 @@ impl Space {
             folder = load::below(self, folder.get(*name))?;
         }
         let entry = folder.get(*last).ok_or_else(|| Error::NotFound(path.into()))?;
+        if entry.node == Node::Pipe {
+            return Err(Error::Invalid(format!("{path:?} is not a file, folder or link")));
+        }
         self.visit_entry(entry, Path::new(""), &mut visit)
     }
 
@@ -49,12 +61,13 @@ impl Space {
             let entry = folder.get(name).and_then(Entry::folder).ok_or_else(|| Error::NotFound(path.into()))?;
             folder = load::folder(self, entry)?;
         }
-        let item = |(name, Entry { mode, mtime_ns, node }): (std::ffi::OsString, Entry)| match node {
-            Node::Folder(_) => Item::Folder { path: name.into(), mode, mtime_ns },
-            Node::File(content) => Item::File { path: name.into(), mode, mtime_ns, size: content.size() },
-            Node::Link(target) => Item::Link { path: name.into(), target, mtime_ns },
+        let item = |(name, Entry { mode, mtime_ns, node, .. }): (std::ffi::OsString, Entry)| match node {
+            Node::Folder(_) => Some(Item::Folder { path: name.into(), mode, mtime_ns }),
+            Node::File(content) => Some(Item::File { path: name.into(), mode, mtime_ns, size: content.size() }),
+            Node::Link(target) => Some(Item::Link { path: name.into(), target, mtime_ns }),
+            Node::Pipe => None,
         };
-        Ok(folder.into_iter().map(item).collect())
+        Ok(folder.into_iter().filter_map(item).collect())
     }
 
     pub(crate) fn visit_entry(
@@ -75,6 +88,7 @@ impl Space {
                 load::content(self, content, |offset, bytes| visit(Item::Data { offset, bytes }))
             }
             Node::Link(target) => visit(Item::Link { path: path.into(), target: target.clone(), mtime_ns }),
+            Node::Pipe => Ok(()),
         }
     }
 
@@ -83,7 +97,7 @@ impl Space {
         let names = files.iter().map(|(path, _)| folder::names_in(path)).collect::<Result<Vec<_>>>()?;
         let files = names.iter().zip(files).map(|(names, (path, bytes))| (&names[..], path.as_path(), &bytes[..]));
         let mut batch = self.batch();
-        let root = self.add_files(&mut batch, load::root(self, base)?, files.collect())?;
+        let root = self.add_files(&mut batch, load::root_to_edit(self, base)?, files.collect())?;
         batch.commit()?;
         Ok(root.id)
     }
@@ -94,7 +108,7 @@ impl Space {
             match names {
                 [name] if folder.get(*name).and_then(Entry::folder).is_none() => {
                     let node = Node::File(content::store(batch, bytes, bytes.len() as u64, path)?);
-                    folder.insert(name.into(), Entry { mode: 0o644, mtime_ns: FIXED_MTIME_NS, node });
+                    folder.insert(name.into(), Entry::new(0o644, FIXED_MTIME_NS, node));
                 }
                 [] | [_] => return Err(Error::Invalid(format!("cannot add the file {path:?}: it is a folder"))),
                 [name, rest @ ..] => deeper.entry(name).or_default().push((rest, path, bytes)),
@@ -105,9 +119,8 @@ impl Space {
             if old.is_some_and(|entry| entry.folder().is_none()) {
                 return Err(Error::Invalid(format!("cannot add the file {:?}: {name:?} is not a folder", files[0].1)));
             }
-            let (mode, mtime_ns) = old.map_or((0o755, FIXED_MTIME_NS), |entry| (entry.mode, entry.mtime_ns));
-            let node = Node::Folder(self.add_files(batch, load::below(self, old)?, files)?);
-            folder.insert(name.into(), Entry { mode, mtime_ns, node });
+            let entry = folder_like(old, self.add_files(batch, load::below(self, old)?, files)?);
+            folder.insert(name.into(), entry);
         }
         folder::store(batch, &folder)
     }

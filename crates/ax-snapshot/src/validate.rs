@@ -11,7 +11,7 @@ pub(crate) fn references(object: &Object) -> Result<Vec<ObjectId>> {
     match object.kind {
         Kind::Chunk => Ok(Vec::new()),
         Kind::Extents => Ok(content::decode_extents(&object.body)?.iter().map(|extent| extent.chunk).collect()),
-        Kind::Page => folder::page_references(&object.body),
-        Kind::Pages => folder::decode_pages(&object.body),
+        Kind::Page | Kind::DetailedPage | Kind::Index => folder::Part::decode(object)?.references(),
+        Kind::Pages => folder::decode_page_list(&object.body),
     }
 }

@@ -153,7 +153,7 @@ impl Level {
     }
 
     fn change(&self, name: &OsStr) -> StoredChange {
-        let [old, new] = self.entries(name).map(|entry| entry.filter(|entry| entry.folder().is_none()).cloned());
+        let [old, new] = self.entries(name).map(|entry| entry.filter(|_| Version::of(entry).is_some()).cloned());
         let had = old.as_ref().map_or(0o644, |old| old.mode);
         let withheld = new.as_ref().map_or(0, |new| lost_permissions(had, new.mode));
         let withheld_modes = [&self.withheld_modes[..], &[withheld]].concat();

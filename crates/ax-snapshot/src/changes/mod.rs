@@ -33,7 +33,7 @@ use crate::content::Content;
 use crate::error::Result;
 use crate::folder::{self, Entry, Folder, FolderRef, Node};
 use crate::object::{Kind, id_of};
-use crate::tree::FIXED_MTIME_NS;
+use crate::tree::folder_like;
 use crate::{Batch, Space, load};
 
 /// Larger files are not merged line by line.
@@ -102,7 +102,7 @@ impl Version {
         match entry? {
             Entry { node: Node::File(content), mode, .. } => Some(Self::file(*mode, content)),
             Entry { node: Node::Link(target), .. } => Some(Self::Link(target.clone())),
-            Entry { node: Node::Folder(_), .. } => None,
+            Entry { node: Node::Folder(_) | Node::Pipe, .. } => None,
         }
     }
 }
@@ -172,7 +172,7 @@ impl Space {
         }
         let mut batch = self.batch();
         let edits = changes.iter().map(|change| (change.path.as_path(), change.new.as_ref())).collect();
-        let root = self.edit(&mut batch, load::root(self, base)?, edits)?;
+        let root = self.edit(&mut batch, load::root_to_edit(self, base)?, edits)?;
         batch.commit()?;
         Ok(root.id)
     }
@@ -195,10 +195,9 @@ impl Space {
             }
         }
         for (name, edits) in deeper {
-            let node = Node::Folder(self.edit(batch, load::below(self, folder.get(name))?, edits)?);
-            let old = folder.get(name).filter(|old| old.folder().is_some());
-            let (mode, mtime_ns) = old.map_or((0o755, FIXED_MTIME_NS), |old| (old.mode, old.mtime_ns));
-            folder.insert(name.into(), Entry { mode, mtime_ns, node });
+            let old = folder.get(name);
+            let entry = folder_like(old, self.edit(batch, load::below(self, old)?, edits)?);
+            folder.insert(name.into(), entry);
         }
         for (name, entry) in here {
             match entry {

@@ -168,7 +168,7 @@ impl Space {
         for (name, text) in next.0.iter().rev().filter(|(name, text)| agents.0.get(*name) != Some(*text)) {
             let line = format!("{text}\n");
             let node = Node::File(content::store(&mut batch, line.as_bytes(), line.len() as u64, &git)?);
-            replace(name.as_ref(), Some(Entry { mode: 0o644, mtime_ns: FIXED_MTIME_NS, node }))?;
+            replace(name.as_ref(), Some(Entry::new(0o644, FIXED_MTIME_NS, node)))?;
         }
         batch.commit().map(drop)
     }

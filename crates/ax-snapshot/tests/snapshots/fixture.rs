@@ -6,7 +6,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use ax_core::id::{Atespace, SnapshotId};
-use ax_snapshot::{Error, Import, Layer, Owner, Snapshots, Space, empty};
+use ax_snapshot::{Error, Import, Layer, Owners, Snapshots, Space, empty};
 use rustix::fs::{Mode, OFlags};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use tempfile::TempDir;
@@ -33,7 +33,7 @@ impl Fixture {
 
     pub(crate) fn plain_layer(&self) -> (Layer, PathBuf) {
         let dir = self.fresh();
-        (Layer::restore(&self.space, empty(), empty(), &dir, Owner::current()).unwrap(), dir)
+        (Layer::restore(&self.space, empty(), empty(), &dir, Owners::current()).unwrap(), dir)
     }
 
     pub(crate) fn upload(&self, dir: &Path) -> SnapshotId {
@@ -48,7 +48,7 @@ impl Fixture {
 
     pub(crate) fn materialize(&self, id: SnapshotId) -> Result<PathBuf, Error> {
         let dest = self.fresh();
-        self.space.materialize(id, &dest, Owner::current()).map(|()| dest)
+        self.space.materialize(id, &dest, Owners::current()).map(|()| dest)
     }
 
     pub(crate) fn add(&self, base: SnapshotId, files: &[(&str, &[u8])]) -> SnapshotId {

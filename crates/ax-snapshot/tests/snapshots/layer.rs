@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt, symlink};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use ax_snapshot::{Error, Layer, Owner, disk_usage, empty, remove_tree};
+use ax_snapshot::{Error, Layer, Live, Owners, disk_usage, empty, remove_tree};
 
 use crate::fixture::{Fixture, assorted, chmod, nest, noise, tree, unprivileged, write};
 
@@ -57,7 +57,7 @@ fn a_change_after_the_moment_of_a_snapshot_fails_it() {
     let (mut layer, dir) = fixture.plain_layer();
     write(&dir, "a/b", "later");
     let earlier = std::time::SystemTime::now() - std::time::Duration::from_secs(1);
-    assert!(matches!(layer.snapshot_of(earlier), Err(Error::Changed(path)) if path.ends_with("a/b")));
+    assert!(matches!(layer.snapshot_of(&Live::at(earlier)), Err(Error::Changed(path)) if path.ends_with("a/b")));
     assert!(layer.may_have_changed());
 
     let mut is_quiet = || layer.snapshot().is_ok() && !layer.may_have_changed();
@@ -151,7 +151,7 @@ fn entries_that_turn_into_links_during_a_scan_are_not_followed() {
         });
         // With a moment that is still to come, no change cuts a scan short.
         let later = std::time::SystemTime::now() + std::time::Duration::from_secs(3600);
-        let ids = (0..2000).map(|_| layer.snapshot_of(later)).collect();
+        let ids = (0..2000).map(|_| layer.snapshot_of(&Live::at(later))).collect();
         done.store(true, Ordering::Relaxed);
         ids
     });
@@ -173,7 +173,7 @@ fn a_restore_writes_only_the_difference() {
     let fixture = Fixture::new();
     let base = fixture.add(empty(), &[("same/a", b"1"), ("src/a", b"2"), ("src/b", b"3")]);
     let upper = fixture.path("upper");
-    Layer::restore(&fixture.space, base, fixture.add(base, &[("src/b", b"4")]), &upper, Owner::current()).unwrap();
+    Layer::restore(&fixture.space, base, fixture.add(base, &[("src/b", b"4")]), &upper, Owners::current()).unwrap();
     assert!(tree(&upper).keys().eq(["src", "src/b"].map(std::path::Path::new)));
-    assert!(Layer::restore(&fixture.space, base, base, &upper, Owner::current()).is_err());
+    assert!(Layer::restore(&fixture.space, base, base, &upper, Owners::current()).is_err());
 }

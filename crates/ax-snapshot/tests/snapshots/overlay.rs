@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use ax_core::id::SnapshotId;
-use ax_snapshot::{Layer, Owner};
+use ax_snapshot::{Layer, Owners};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use rustix::fs::{CWD, FileType, Mode};
@@ -92,7 +92,7 @@ struct Live {
 impl Live {
     fn mount(fixture: &Fixture, base: SnapshotId, lower: &Path, target: SnapshotId) -> Self {
         let [upper, work, merged] = [(); 3].map(|()| fixture.fresh());
-        let layer = Layer::restore(&fixture.space, base, target, &upper, Owner::current()).unwrap();
+        let layer = Layer::restore(&fixture.space, base, target, &upper, Owners::current()).unwrap();
         let [lower, upper, work] = [lower, &upper, &work].map(Path::display);
         let options = format!("lowerdir={lower},upperdir={upper},workdir={work},userxattr,volatile");
         let options = std::ffi::CString::new(options).unwrap();

@@ -31,7 +31,7 @@ fn stored_ids_never_change() {
     let names: Vec<_> = (0..2000).map(|n| format!("flat/{n}")).collect();
     let flat = fixture.add(empty(), &names.iter().map(|name| (name.as_str(), name.as_bytes())).collect::<Vec<_>>());
     let id = fixture.add(flat, &[("a/b", b"text"), ("empty", b""), ("sparse", &sparse)]);
-    assert_eq!(id.to_string(), "2efe04edb79ca447bb27f6850dbc6f7304c386637fdea8e66eac5a94d9b23e2a");
+    assert_eq!(id.to_string(), "caaf6f3d23f691419b5c5018fa85912432328779d85d25a44a9a85281451bd32");
 }
 
 #[test]

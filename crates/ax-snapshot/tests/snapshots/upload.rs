@@ -76,7 +76,7 @@ fn an_object_cannot_decompress_beyond_its_limit_or_come_from_the_future() {
         let bomb = [&[1, 0, 1], &declared.to_le_bytes()[..], &packed].concat();
         assert!(matches!(put(&fixture, &bomb), Err(Error::Invalid(_))));
     }
-    assert!(matches!(put(&fixture, &[2, 0, 0, 0, 0, 0, 0]), Err(Error::Version { version: 2, .. })));
+    assert!(matches!(put(&fixture, &[3, 0, 0, 0, 0, 0, 0]), Err(Error::Version { version: 3, .. })));
 }
 
 #[test]
