@@ -117,14 +117,22 @@ class AsyncProcess:
                 await self._connection.call("Control", request)
 
     async def _collect(
-        self, source: AsyncGenerator[_proto.CommandUpdate, None], on_stdout: Listener | None, on_stderr: Listener | None
+        self,
+        source: AsyncGenerator[_proto.CommandUpdate, None],
+        on_stdout: Listener | None,
+        on_stderr: Listener | None,
+        most: int | None = None,
     ) -> CommandResult:
+        """With `most`, the result has only so many bytes of each stream, the last ones."""
         stdout, stderr, truncated = bytearray(), bytearray(), False
         async with aclosing(source) as updates:
             async for update in updates:
                 stdout += update.stdout
                 stderr += update.stderr
                 truncated |= update.dropped > 0
+                if most and max(len(stdout), len(stderr)) > most:
+                    del stdout[:-most], stderr[:-most]
+                    truncated = True
                 if on_stdout and update.stdout:
                     await io.resolve(on_stdout(update.stdout))
                 if on_stderr and update.stderr:

@@ -118,14 +118,22 @@ class Process:
                 self._connection.call("Control", request)
 
     def _collect(
-        self, source: Generator[_proto.CommandUpdate, None], on_stdout: Listener | None, on_stderr: Listener | None
+        self,
+        source: Generator[_proto.CommandUpdate, None],
+        on_stdout: Listener | None,
+        on_stderr: Listener | None,
+        most: int | None = None,
     ) -> CommandResult:
+        """With `most`, the result has only so many bytes of each stream, the last ones."""
         stdout, stderr, truncated = bytearray(), bytearray(), False
         with closing(source) as updates:
             for update in updates:
                 stdout += update.stdout
                 stderr += update.stderr
                 truncated |= update.dropped > 0
+                if most and max(len(stdout), len(stderr)) > most:
+                    del stdout[:-most], stderr[:-most]
+                    truncated = True
                 if on_stdout and update.stdout:
                     io.resolve(on_stdout(update.stdout))
                 if on_stderr and update.stderr:
