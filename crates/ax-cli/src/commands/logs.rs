@@ -1,5 +1,6 @@
 //! `ax logs`.
 
+mod calls;
 mod many;
 mod window;
 
@@ -29,6 +30,9 @@ pub(super) struct Args {
     /// With -l: write TASK.out and TASK.err, or with -o json TASK.jsonl, into this folder
     #[arg(long, value_name = "FOLDER")]
     to: Option<PathBuf>,
+    /// Show a Task's model calls as a transcript, in place of its output
+    #[arg(long, conflicts_with_all = ["selector", "tail", "output"])]
+    transcript: bool,
 }
 
 impl Args {
@@ -40,6 +44,9 @@ impl Args {
             return Err(usage("--to goes with -l; for one run, redirect the output"));
         }
         let run = self.window.reading.run.parse()?.get_run(client).await?;
+        if self.transcript && run.kind != Kind::Conversation {
+            return calls::show(client, &run, &self.window).await;
+        }
         let (mut reader, mut transcript) =
             (Reader::open(client, &run, &self.window).await?, Transcript::new(Style::Record));
         let (mut commentary, mut is_mid_line) = (Commentary::default(), false);

@@ -197,7 +197,7 @@ fn regular(found: OwnedFd) -> io::Result<File> {
     let file = File::from(found);
     match file.metadata()? {
         kind if kind.is_file() && fstatfs(&file)?.f_type != PROC_SUPER_MAGIC => Ok(file),
-        kind if kind.is_dir() => Err(io::Error::new(ErrorKind::IsADirectory, "it is not a regular file")),
+        kind if kind.is_dir() => Err(io::Error::new(ErrorKind::IsADirectory, "it is a folder")),
         _ => Err(io::Error::new(ErrorKind::Unsupported, "it is not a regular file")),
     }
 }

@@ -22,7 +22,7 @@ pub(super) struct Window {
     tail: Option<u64>,
     /// Leave out what is older than a duration, such as 10m, or a time, such as 2026-01-31T09:00:00Z
     #[arg(long, value_name = "WHEN", value_parser = moment)]
-    since: Option<Timestamp>,
+    pub(super) since: Option<Timestamp>,
 }
 
 fn moment(text: &str) -> Result<Timestamp, &'static str> {
