@@ -55,7 +55,7 @@ impl<'a> Reader<'a> {
             self.begin_turn();
         }
         match event {
-            TurnStarted(start) => (self.agent, self.inputs) = (Some(&start.agent), Some((entry, &start.inputs))),
+            TurnStarted(start) => (self.agent, self.inputs) = (Some(&start.agent), Some((entry, &start.inputs[..]))),
             SkillsFound(found) => self.skills = &found.skills,
             ToolsListed(listed) => {
                 let named = |tool: &ServerTool| json!({"type": "function", "function": {"name": tool.name}});

@@ -16,6 +16,7 @@ from pathlib import Path
 import ax
 import pytest
 import stores
+from harnesses import harness, installed_sdk  # noqa: F401
 from scripted import Model
 from waiting import until
 

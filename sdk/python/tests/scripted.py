@@ -7,7 +7,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class Model(ThreadingHTTPServer):
-    """`script` takes a request. For OpenAI it returns a text or {"command": …}, and for Gemini a list of parts."""
+    """`script` takes a request. For Gemini it returns a list of parts.
+
+    For OpenAI it returns a text, {"command": …} for the tool `bash`, or another tool's name and arguments.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -29,8 +32,9 @@ class Handler(BaseHTTPRequestHandler):
             body = json.dumps({"candidates": [candidate], "usageMetadata": {"promptTokenCount": 100}})
         else:
             message, reason = {"role": "assistant", "content": answer}, "stop"
-            if isinstance(answer, dict):
-                function = {"name": "bash", "arguments": json.dumps(answer)}
+            if isinstance(answer, dict | tuple):
+                name, arguments = answer if isinstance(answer, tuple) else ("bash", answer)
+                function = {"name": name, "arguments": json.dumps(arguments)}
                 call = {"index": 0, "id": f"call-{len(self.server.requests)}", "type": "function", "function": function}
                 message, reason = {"role": "assistant", "tool_calls": [call]}, "tool_calls"
             choice = {"index": 0, "delta" if request.get("stream") else "message": message, "finish_reason": reason}
