@@ -129,7 +129,12 @@ impl Trajectory {
             schema_version: "ATIF-v1.8",
             session_id: id.clone(),
             trajectory_id: id,
-            agent: Agent { name: agent.into(), version: "unknown", model_name: String::new(), tool_definitions: vec![] },
+            agent: Agent {
+                name: agent.into(),
+                version: "unknown",
+                model_name: String::new(),
+                tool_definitions: vec![],
+            },
             steps: Vec::new(),
             notes: String::new(),
             final_metrics: FinalMetrics::default(),
@@ -192,7 +197,12 @@ impl Trajectory {
         let open = || step.tool_calls.iter().filter(is_open);
         let call = open().find(|call| call.tool_call_id == id).or_else(|| open().find(|it| it.function_name == name));
         let source_call_id = call.map(|call| call.tool_call_id.clone());
-        results.push(Outcome { source_call_id, content: content(parts), subagent_trajectory_ref: vec![], extra: Extra::new() });
+        results.push(Outcome {
+            source_call_id,
+            content: content(parts),
+            subagent_trajectory_ref: vec![],
+            extra: Extra::new(),
+        });
         at
     }
 

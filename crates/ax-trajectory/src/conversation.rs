@@ -31,7 +31,11 @@ struct Reader<'a> {
 
 /// `subagents` has the trajectories of sub-agents, by the id of the call that started each. Returns None if nobody has
 /// said anything.
-pub fn of_conversation(run: &RunDocument, log: &[Entry], mut subagents: HashMap<String, Trajectory>) -> Option<Trajectory> {
+pub fn of_conversation(
+    run: &RunDocument,
+    log: &[Entry],
+    mut subagents: HashMap<String, Trajectory>,
+) -> Option<Trajectory> {
     let (inputs, agent, skills, system_prompt, images) = Default::default();
     let trajectory = Trajectory::new(run, &run.status.agent);
     let mut reader = Reader { run, trajectory, inputs, agent, skills, system_prompt, images };
@@ -66,7 +70,8 @@ impl<'a> Reader<'a> {
             ModelReplied { messages, usage, cost_usd, truncated, .. } => {
                 let model = self.agent.and_then(Agent::settings).map(|it| it.model.to_string()).unwrap_or_default();
                 let step = self.add(entry, items(messages, &Role::Agent).pop().unwrap_or_default());
-                (step.model_name, step.metrics, step.llm_call_count) = (model, Some(Metrics::new(*usage, *cost_usd)), 1);
+                (step.model_name, step.metrics, step.llm_call_count) =
+                    (model, Some(Metrics::new(*usage, *cost_usd)), 1);
                 step.extra.extend(extra(json!({"stop_reason": truncated.then_some("length")})));
             }
             Compacted { summary, .. } => {

@@ -101,7 +101,10 @@ impl Assembly {
         for (field, value) in [
             (&mut reply.id, Some(&whole["id"])),
             (&mut reply.error, Some(whole["error"].get("message").unwrap_or(&whole["error"]))),
-            (&mut reply.stop_reason, stops.into_iter().chain([first(choice, &["finish_reason", "finishReason"])]).find(|it| it.is_string())),
+            (
+                &mut reply.stop_reason,
+                stops.into_iter().chain([first(choice, &["finish_reason", "finishReason"])]).find(|it| it.is_string()),
+            ),
         ] {
             if let Some(value) = value.and_then(Value::as_str) {
                 *field = value.into();
@@ -111,7 +114,9 @@ impl Assembly {
             reply.prompt_token_ids = ids.iter().filter_map(Value::as_u64).collect();
         }
         reply.completion_token_ids.extend(list(&choice["token_ids"]).iter().filter_map(Value::as_u64));
-        reply.logprobs.extend(list(&choice["logprobs"]["content"]).iter().filter_map(|token| token["logprob"].as_f64()));
+        reply
+            .logprobs
+            .extend(list(&choice["logprobs"]["content"]).iter().filter_map(|token| token["logprob"].as_f64()));
     }
 
     /// Adds a message of Chat Completions, or a piece of one.
@@ -147,7 +152,9 @@ fn extend(block: &mut Map<String, Value>, event: &Value) {
     let delta = &event["delta"];
     let piece = match delta {
         Value::String(piece) => piece,
-        _ => text(delta["content"].get("text").unwrap_or(first(delta, &["text", "thinking", "partial_json", "arguments"]))),
+        _ => text(
+            delta["content"].get("text").unwrap_or(first(delta, &["text", "thinking", "partial_json", "arguments"])),
+        ),
     };
     let key = match block.get("type").map(text).unwrap_or_default() {
         "text" => "text",

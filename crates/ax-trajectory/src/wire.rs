@@ -63,8 +63,10 @@ impl Messages {
 
     fn block(&mut self, block: &Value, role: &Role) {
         let kind = text(&block["type"]);
-        let (call, result) =
-            (first(block, &["functionCall", "function_call"]), first(block, &["functionResponse", "function_response"]));
+        let (call, result) = (
+            first(block, &["functionCall", "function_call"]),
+            first(block, &["functionResponse", "function_response"]),
+        );
         if call.is_object() {
             self.open(&Role::Agent).call(text(&call["id"]), text(&call["name"]), &call["args"]);
         } else if result.is_object() {
@@ -72,11 +74,14 @@ impl Messages {
         } else if matches!(kind, "tool_result" | "function_result") || kind.ends_with("_call_output") {
             let output = first(block, &["content", "output", "result"]);
             self.result(first(block, &["tool_use_id", "call_id", "id"]), &block["name"], output);
-        } else if matches!(kind, "tool_use" | "function_call") || kind.ends_with("_call") && block["call_id"].is_string() {
+        } else if matches!(kind, "tool_use" | "function_call")
+            || kind.ends_with("_call") && block["call_id"].is_string()
+        {
             let name = block["name"].as_str().or(kind.strip_suffix("_call")).unwrap_or_default();
             let arguments = first(block, &["arguments", "input", "action", "operation"]);
             self.open(&Role::Agent).call(text(first(block, &["call_id", "id"])), name, arguments);
-        } else if matches!(kind, "thinking" | "redacted_thinking" | "reasoning" | "thought") || block["thought"] == true {
+        } else if matches!(kind, "thinking" | "redacted_thinking" | "reasoning" | "thought") || block["thought"] == true
+        {
             let whole = list(&block["content"]);
             let pieces = if whole.is_empty() { list(&block["summary"]) } else { whole };
             let pieces: Vec<_> = pieces.iter().map(|piece| text(&piece["text"])).collect();

@@ -27,13 +27,15 @@ impl Log {
     fn ask(&mut self, body: &Value) -> Seq {
         let body = body.to_string().into_bytes();
         let (request, chunks) = (Request::to_model("POST", "/v1/messages", "", "m", &body), Chunks::of(&body));
-        let seq = self.push(Event::Task(ModelRequested { request: request.into(), body: self.stored.pieces(&body, &chunks) }));
+        let seq = self
+            .push(Event::Task(ModelRequested { request: request.into(), body: self.stored.pieces(&body, &chunks) }));
         self.stored.learn(seq, &chunks);
         seq
     }
 
     fn answer(&mut self, request: Seq, status: u16, body: &str) {
-        let (usage, reply) = (Usage { prompt_tokens: 10, completion_tokens: 1 }, Reply::new(status, vec![], body.as_bytes()));
+        let (usage, reply) =
+            (Usage { prompt_tokens: 10, completion_tokens: 1 }, Reply::new(status, vec![], body.as_bytes()));
         self.push(Event::Task(ModelAnswered(ModelAnswer { request, usage, reply, ..ModelAnswer::default() }.into())));
     }
 
@@ -98,7 +100,8 @@ fn episodes() -> Vec<(&'static str, Value, Value, Value, Value)> {
         "tools": [{"type": "function", "function": function}],
     });
     let calls = json!([{"id": "c1", "type": "function", "function": {"name": "bash", "arguments": whole}}]);
-    let reply = json!({"choices": [{"message": {"content": "Looking.", "reasoning_content": "Hm.", "tool_calls": calls}}]});
+    let reply =
+        json!({"choices": [{"message": {"content": "Looking.", "reasoning_content": "Hm.", "tool_calls": calls}}]});
     let deltas = [
         json!({"reasoning_content": "Hm."}),
         json!({"content": "Look"}),
@@ -150,9 +153,18 @@ fn episodes() -> Vec<(&'static str, Value, Value, Value, Value)> {
         {"output_index": 1, "delta": "Looking."},
         {"output_index": 2, "item": output[2]},
     ]);
-    let (reply, result) = (json!({"id": "r1", "output": output}), json!({"type": "function_call_output", "call_id": "c1", "output": "a.py"}));
+    let (reply, result) = (
+        json!({"id": "r1", "output": output}),
+        json!({"type": "function_call_output", "call_id": "c1", "output": "a.py"}),
+    );
     let input = json!([{"role": "user", "content": "List."}, output[0], output[1], output[2], result]);
-    episodes.push(("responses", first.clone(), reply.clone(), events.clone(), json!({"instructions": "Be brief.", "input": input})));
+    episodes.push((
+        "responses",
+        first.clone(),
+        reply.clone(),
+        events.clone(),
+        json!({"instructions": "Be brief.", "input": input}),
+    ));
     let stored = json!({"instructions": "Be brief.", "previous_response_id": "r1", "input": [result]});
     episodes.push(("stored responses", first, reply, events, stored));
 

@@ -1,4 +1,4 @@
-"""Runs Inspect's conformance suite on the ax provider with the config that is given, and prints the failures as JSON."""
+"""Runs Inspect's conformance suite on the ax provider with the given config, and prints the failures as JSON."""
 
 import asyncio
 import json

@@ -17,7 +17,7 @@ SOLUTION = """python3 -c "print(sum(map(int, open('numbers'))) * $FACTOR)" > $OU
 CONFIG = '[agent]\nuser = "solver"\n[environment]\nmemory_mb = 512\nenv = {FACTOR = "2"}\n'
 
 
-def task(name, solution=SOLUTION, config=CONFIG, check='[[ $(cat /app/sum /app/who) == $\'12\\nsolver\' ]]'):
+def task(name, solution=SOLUTION, config=CONFIG, check="[[ $(cat /app/sum /app/who) == $'12\\nsolver' ]]"):
     files = {
         "task.toml": config,
         "instruction.md": "Add up the numbers.",
@@ -59,12 +59,20 @@ def test_each_phase_has_its_own_network_and_an_agent_stops_when_its_time_is_up(r
     with ThreadingHTTPServer(("127.0.0.1", 0), SimpleHTTPRequestHandler) as site:
         threading.Thread(target=site.serve_forever, daemon=True).start()
         fetch = f"python3 -c \"import urllib.request as r; r.urlopen('http://host.ax.internal:{site.server_port}')\""
-        allowed, closed = 'network_mode = "allowlist"\nallowed_hosts = ["host.ax.internal"]', 'network_mode = "no-network"'
+        allowed, closed = (
+            'network_mode = "allowlist"\nallowed_hosts = ["host.ax.internal"]',
+            'network_mode = "no-network"',
+        )
         config = f"[environment]\n{closed}\n[agent]\n{allowed}\n[verifier]\n{closed}"
         task("phases", f"{fetch} && touch reached", config, f"test -e reached && ! {fetch}")
         task("allowed", "true", f"[environment]\n{allowed}", fetch)
         task("offline", "true", f"[environment]\n{closed}", f"! {fetch}")
-        task("late", "exec -a late-agent sleep 500", "[agent]\ntimeout_sec = 3", "! grep -qs 'late-[a]gent' /proc/*/cmdline")
+        task(
+            "late",
+            "exec -a late-agent sleep 500",
+            "[agent]\ntimeout_sec = 3",
+            "! grep -qs 'late-[a]gent' /proc/*/cmdline",
+        )
         task("broken")
         write({"tasks/broken/environment/Dockerfile": f"FROM {DEBIAN}\nRUN echo no such $((6 * 7)); false\n"})
         outcomes = {name: outcome(result) for name, result in run(harness).items()}

@@ -86,7 +86,9 @@ def test_compose_files_are_read_as_docker_reads_them_or_refused_by_name(harness)
         "services: [": "cannot read",
         "": "has no service",
     }
-    text = service + "    environment: {A: '$$A', B: '${SET}', C: '${UNSET:-${SET}}', D: '${SET:+y}${UNSET:+n}', SET: }\n"
+    text = (
+        service + "    environment: {A: '$$A', B: '${SET}', C: '${UNSET:-${SET}}', D: '${SET:+y}${UNSET:+n}', SET: }\n"
+    )
     text += "    networks: [inner]\n    privileged: false\nnetworks: {inner: {internal: true}}\n"
     files = [*refused, text, "\ufeff" + text.replace("\n", "\r\n"), service]
     write({f"{number}.yaml": content for number, content in enumerate(files)} | {".env": "SET=s\n"})
@@ -167,7 +169,10 @@ def tools():
     ("user", "failures"),
     [
         ("tester", []),
-        ("root", ["read_file_not_allowed", "write_binary_file_without_permissions", "write_text_file_without_permissions"]),
+        (
+            "root",
+            ["read_file_not_allowed", "write_binary_file_without_permissions", "write_text_file_without_permissions"],
+        ),
     ],
 )
 def test_inspects_self_check_passes_but_for_what_root_cannot_be_denied(harness, user, failures):

@@ -127,6 +127,13 @@ export abstract class Run extends Files implements AsyncDisposable {
     return this.#decide(approval, false, options);
   }
 
+  /** What `ax export --format atif` writes: this run's trajectory or, for a batch, that of each attempt. */
+  async trajectories({ signal }: Abortable = {}): Promise<Record<string, unknown>[]> {
+    const args = ["export", "--format=atif", `${this.ref.kind}/${this.ref.name}`];
+    const lines = (await this.connection.server.run(args, { signal })).split("\n");
+    return lines.filter(Boolean).map((line) => JSON.parse(line));
+  }
+
   /** Keeps the files and the image under a name. They outlive the run, and the option `snapshot` starts any run from them. */
   async save(name: string, options: Abortable & { at?: number; labels?: Record<string, string> } = {}): Promise<void> {
     const request = { run: this.ref, name, at: wireSeq(options.at), labels: options.labels };

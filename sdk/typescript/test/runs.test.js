@@ -64,6 +64,8 @@ test("a conversation asks for approval, streams its turn, and forks", async ({ c
   assert.throws(() => asking.check(), RunFailed);
   await chat.approve(asking.approval);
   assert.match((await chat.wait()).check().text, /saw .*the note/s);
+  const [{ steps }] = await chat.trajectories();
+  assert.equal(steps[2].observation.results[0].content, "the note");
 
   const fork = await chat.fork();
   await fork.write("note", "another");

@@ -44,7 +44,9 @@ impl Args {
     pub(super) async fn execute(self, client: &Client) -> Result<Code> {
         match self.format {
             Format::Log if self.to.is_some() => return Err(usage("--to goes with --format atif; redirect the output")),
-            Format::Atif if self.files => return Err(usage("a trajectory has no files; drop --files or --format atif")),
+            Format::Atif if self.files => {
+                return Err(usage("a trajectory has no files; drop --files or --format atif"));
+            }
             _ => {}
         }
         let run = self.run.parse()?.get_run(client).await?;

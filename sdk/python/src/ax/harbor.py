@@ -149,7 +149,7 @@ class AxEnvironment(BaseEnvironment):
                 target.write(piece)
 
     async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
-        await self.sandbox.download(source_dir, target_dir, user=_ROOT)
+        await self.sandbox.download(source_dir, target_dir)
 
     async def _image(self, force_build: bool) -> str:
         folder, image = self.environment_dir, self.task_env_config.docker_image
@@ -187,7 +187,9 @@ class AxEnvironment(BaseEnvironment):
             raise Invalid(f"this task's phases have different networks; drop gateway from {_harness.VARIABLE}")
         hosts = [_rule(host) for host in self._hosts(network_policy)]
         metadata, spec = {"name": self._name, "labels": {"tool": "harbor"}}, {"egress": {"allowlist": {"hosts": hosts}}}
-        await self._client.apply({"apiVersion": "ax.io/v1alpha1", "kind": "Gateway", "metadata": metadata, "spec": spec})
+        await self._client.apply(
+            {"apiVersion": "ax.io/v1alpha1", "kind": "Gateway", "metadata": metadata, "spec": spec}
+        )
 
     def _listener(self, stream: OutputStream) -> Listener | None:
         callback, decoder = self._output_callback(), codecs.getincrementaldecoder("utf-8")("replace")

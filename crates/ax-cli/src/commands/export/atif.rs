@@ -44,11 +44,15 @@ async fn read(client: &Client, run: &Document) -> Result<Option<Trajectory>> {
         if let Event::Conversation(ChildStarted { call, conversation, run: id, .. }) = &entry.event {
             match client.get(&Ref { name: conversation.clone(), uid: id.to_string(), ..run.pinned() }).await {
                 Ok(child) => subagents.extend(Box::pin(read(client, &child)).await?.map(|it| (call.clone(), it))),
-                Err(error) if is_missing(&error) => note!("A sub-agent of {} is gone, and is left out", run.reference()),
+                Err(error) if is_missing(&error) => {
+                    note!("A sub-agent of {} is gone, and is left out", run.reference())
+                }
                 Err(error) => return Err(error),
             }
         }
-        if let Event::Conversation(_) | Event::Job(_) | Event::Task(ModelRequested { .. } | ModelAnswered(_)) = entry.event {
+        if let Event::Conversation(_) | Event::Job(_) | Event::Task(ModelRequested { .. } | ModelAnswered(_)) =
+            entry.event
+        {
             log.push(entry);
         }
     }

@@ -6,7 +6,7 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
 from contextlib import aclosing, suppress
-from typing import ClassVar, Self, Unpack, overload
+from typing import Any, ClassVar, Self, Unpack, overload
 
 import grpc
 
@@ -141,6 +141,12 @@ class AsyncRun:
                     paths.append(os.fsdecode(piece.change.path))
         await self._guard_ignore_rules(paths)
         return bytes(patch)
+
+    async def trajectories(self) -> list[dict[str, Any]]:
+        """What `ax export --format atif` writes: this run's trajectory or, for a batch, that of each attempt."""
+        run = f"{self.KIND}/{self.name}"
+        lines = await io.blocking(self._connection.server.run, "export", "--format=atif", run)
+        return [json.loads(line) for line in lines.splitlines()]
 
     async def _guard_ignore_rules(self, paths: Iterable[str]) -> None:
         """An agent's ignore file that the program puts into a folder must not widen what that sends."""

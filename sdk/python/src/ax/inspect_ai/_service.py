@@ -227,5 +227,7 @@ def _healthcheck(keys: dict[str, Any]) -> Healthcheck | None:
     kind, *words = ["CMD-SHELL", test] if isinstance(test, str) else map(str, test)
     defaults = {"interval": "30s", "timeout": "30s", "start_period": "0s", "start_interval": "5s"}
     times = {key: _seconds(keys.pop(key, default)) for key, default in defaults.items()}
-    check = Healthcheck(words if kind == "CMD" else ["/bin/sh", "-c", *words], retries=int(keys.pop("retries", 3)), **times)
+    check = Healthcheck(
+        words if kind == "CMD" else ["/bin/sh", "-c", *words], retries=int(keys.pop("retries", 3)), **times
+    )
     return None if keys.pop("disable", False) or kind == "NONE" else check
