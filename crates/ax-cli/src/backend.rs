@@ -45,5 +45,7 @@ pub struct Migrated {
 pub struct Finding {
     pub name: String,
     pub ok: bool,
+    /// It is no failure, but something is missing.
+    pub limited: bool,
     pub detail: String,
 }

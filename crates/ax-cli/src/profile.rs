@@ -26,6 +26,9 @@ pub(crate) struct SandboxFlags {
     /// The OCI image to run in [default: the host's /usr, read-only]
     #[arg(long, value_parser = image)]
     image: Option<String>,
+    /// Who runs commands [default: the image's User, or else root; without an image, agent]
+    #[arg(long, value_name = "NAME|UID[:GID]", value_parser = user)]
+    user: Option<String>,
     /// A Snapshot whose files and image to start from
     #[arg(long, value_name = "NAME", value_parser = snapshot)]
     pub(crate) snapshot: Option<String>,
@@ -111,6 +114,7 @@ impl SandboxFlags {
         };
         let mut profile = Profile {
             image: self.image.clone().unwrap_or_default(),
+            user: self.user.clone().unwrap_or_default(),
             snapshot: self.snapshot.clone().unwrap_or_default(),
             resources: Resources { limits, ..Resources::default() },
             mounts: self.mount.iter().map(|path| Mount { path: path.clone() }).collect(),
@@ -162,6 +166,10 @@ pub(crate) fn binding(text: &str) -> Result<Binding> {
 fn image(text: &str) -> Result<String> {
     ensure!(!text.is_empty(), "name an image, such as python:3.13");
     Ok(ax_core::spec::anchor_image(text, &std::env::current_dir()?))
+}
+
+pub(crate) fn user(text: &str) -> Result<String, String> {
+    ax_core::owner::check_user(text).map(|()| text.into())
 }
 
 fn folder(text: &str) -> Result<PathBuf> {

@@ -35,7 +35,7 @@ const OWN: [&str; 14] = [
 ];
 /// The keys that a child takes from its parent. Another value would make the server fetch or run something that the
 /// parent was not given.
-const INHERITED: [&str; 4] = ["image", "snapshot", "workspaces", "sandbox"];
+const INHERITED: [&str; 5] = ["image", "user", "snapshot", "workspaces", "sandbox"];
 
 /// A Task's request to create a child.
 pub struct ChildRequest {
@@ -133,6 +133,7 @@ impl State {
         });
         (spec.profile.image, spec.profile.sandbox) =
             (summary.spec.profile.image.clone(), summary.spec.profile.sandbox.clone());
+        spec.profile.user.clone_from(&summary.spec.profile.user);
         spec.workspaces = if request.copies_files { summary.spec.workspaces.clone() } else { Vec::new() };
         let (limits, ours) = (&mut spec.profile.resources.limits, summary.resources().limits.clone());
         *limits = Limits {
@@ -181,6 +182,7 @@ impl State {
             }),
             draws_on: Some(id),
             snapshot,
+            uses_image_user: self.uses_image_user,
             idempotency_key: request.digest(),
             ..Creation::new(Kind::Task, Tags::default(), spec)
         };

@@ -4,7 +4,8 @@ mod account;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::account::{Account, Accounts, check_user};
+pub use self::account::{Account, Accounts, MAX_ACCOUNTS_BYTES, check_user};
+use crate::message::is_default;
 
 /// A uid and a gid.
 pub type Ids = (u32, u32);
@@ -14,6 +15,21 @@ pub const ROOT_IDS: Ids = (0, 0);
 pub const ID_COUNT: u32 = 65_536;
 /// The id that stands for any that a sandbox does not have.
 pub const NOBODY: u32 = 65_534;
+
+/// What was found in a sandbox's files before it first started. It is logged, so that the sandbox can start again
+/// whatever its commands do to `/etc/passwd`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct System {
+    /// The spec's `user` at that time.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub asked: String,
+    /// Who runs the commands that name no user.
+    pub account: Account,
+    /// Whether the image has files in `/workspace`, which an empty volume must not hide.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_own_workspace: bool,
+}
 
 /// Translates between the ids inside a sandbox and those on the server's disk.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -14,7 +14,7 @@ use crate::resource::Kind;
 /// Where a command starts, and where `--dir` is put.
 pub const WORKSPACE: &str = "/workspace";
 
-/// The home folder of a sandbox's user, where copies are put.
+/// The home folder of the user `agent`, where copies are put. A sandbox with other users moves them to its user's home.
 pub const HOME: &str = "/home/agent";
 
 /// A sandbox's folder for temporary files.
@@ -82,6 +82,16 @@ impl Profile {
     /// Adds copies, without their uploads. Earlier ones stay listed, since a copy from the host makes a run the owner's.
     pub fn add_copies(&mut self, copies: &[HostCopy]) {
         self.copies.extend(copies.iter().map(|copy| HostCopy { snapshot: None, ..copy.clone() }));
+    }
+
+    /// Whether the sandbox's `/` can be written, and is among the run's files.
+    pub fn has_own_root(&self) -> bool {
+        !self.image.is_empty() || !self.user.is_empty()
+    }
+
+    /// Whether the sandbox has root and other users, and not only `agent`. `uses_image_user` is from the run's creation.
+    pub fn has_users(&self, uses_image_user: bool) -> bool {
+        !self.user.is_empty() || (uses_image_user && !self.image.is_empty())
     }
 
     pub fn has_network(&self) -> bool {

@@ -30,6 +30,7 @@ use crate::id::{RunId, Seq, SnapshotId};
 use crate::job::{self, Job};
 use crate::manifest::SnapshotSettings;
 use crate::output::Stored;
+use crate::owner::System;
 use crate::refusal::Refusal;
 use crate::resource::Kind;
 use crate::sandbox::Sandbox;
@@ -62,6 +63,10 @@ pub struct State {
     forked_files: Files,
     /// The digest of the image, once the run is prepared. Empty for the host's /usr.
     pub prepared: Option<String>,
+    /// Set once a run that has users is prepared.
+    pub system: Option<System>,
+    /// As in the run's [`Creation`].
+    pub uses_image_user: bool,
     /// The bound Workspaces, as they were when the run was prepared.
     pub workspaces: Vec<crate::manifest::Manifest>,
     /// Whether a Task's Workspaces and Gateway are resolved.
@@ -106,6 +111,8 @@ impl State {
             forked_files: Files::new(),
             replaced_models: Vec::new(),
             prepared: pinned_image(creation.snapshot.as_ref()),
+            system: None,
+            uses_image_user: creation.uses_image_user,
             folders: Folders::new(creation),
             output: Stored::default(),
             workspaces: Vec::new(),
@@ -124,7 +131,7 @@ impl State {
 
     pub fn apply(&mut self, entry: &Entry) {
         if matches!(&entry.event, Event::Updated { spec, .. } if self.summary.is_redefined_by(spec)) {
-            self.model = None;
+            (self.model, self.system) = (None, None);
             (self.files, self.first_files) = (self.given_files.clone(), self.given_files.clone());
             (self.prepared, self.bound, self.workspaces) = (pinned_image(self.snapshot.as_ref()), false, Vec::new());
         }
@@ -174,7 +181,7 @@ impl State {
             if preparation.bound {
                 (self.bound, self.workspaces) = (true, preparation.workspaces.clone());
             } else {
-                self.prepared = Some(preparation.image.clone());
+                (self.prepared, self.system) = (Some(preparation.image.clone()), preparation.system.clone());
             }
             for (path, snapshot) in &preparation.files {
                 self.first_files.entry(path.clone()).or_insert(*snapshot);
@@ -193,6 +200,16 @@ impl State {
             KindState::Batch(batch) => batch.apply(&entry.event),
             KindState::Conversation(conversation) => conversation.apply(entry),
         }
+    }
+
+    /// Whether the run's sandbox has root and other users, and not only `agent`.
+    pub fn has_users(&self) -> bool {
+        self.summary.profile().has_users(self.uses_image_user)
+    }
+
+    /// What `~` stands for among the latest files. Copies stay in [`HOME`] until a sandbox has started on them.
+    pub fn home(&self) -> &str {
+        self.system.as_ref().filter(|_| !self.files.contains_key(HOME)).map_or(HOME, |system| &system.account.home)
     }
 
     /// A Task, or the part of a Sandbox that is like one.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use ax_core::owner::Account;
 pub use ax_sandbox::{Afterwards, Checkpoint, Command, Egress, Error, Limits, Load, Spec, Waits};
 use futures::future::BoxFuture;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -30,7 +31,7 @@ pub enum Launch {
     Reattach(String),
 }
 
-pub type RootWork = Box<dyn FnOnce(BorrowedFd<'_>) + Send>;
+pub type RootWork = Box<dyn FnOnce(BorrowedFd<'_>, &Account) + Send>;
 
 /// The methods are those of [`ax_sandbox::Sandbox`].
 #[async_trait]
@@ -41,7 +42,7 @@ pub trait Sandbox: Send + Sync {
     async fn load(&self) -> Result<Load, Error>;
     async fn waits(&self) -> Result<Waits, Error>;
     async fn heartbeat(&self, time: Duration) -> Result<(), Error>;
-    async fn in_root(&self, work: RootWork) -> Result<(), Error>;
+    async fn in_root(&self, user: &str, work: RootWork) -> Result<(), Error>;
     /// The processes stay stopped until the result is dropped.
     async fn pause(&self) -> Result<Box<dyn Send>, Error>;
     /// Does `work` while no process runs, and returns whether all of them stayed stopped.
@@ -154,8 +155,8 @@ impl Sandbox for LinuxSandbox {
         self.0.heartbeat(time).await
     }
 
-    async fn in_root(&self, work: RootWork) -> Result<(), Error> {
-        self.0.in_root(work).await
+    async fn in_root(&self, user: &str, work: RootWork) -> Result<(), Error> {
+        self.0.in_root(user, work).await
     }
 
     async fn pause(&self) -> Result<Box<dyn Send>, Error> {

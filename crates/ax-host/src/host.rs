@@ -7,6 +7,7 @@ use std::time::Duration;
 use ax_core::event::{Files, Memory, Outcome};
 use ax_core::id::SnapshotId;
 use ax_core::idle::{IdleState, Policy};
+use ax_core::owner::{Account, Accounts, MAX_ACCOUNTS_BYTES};
 use ax_sandbox::{Afterwards, Checkpoint, Command, Egress, Error as SandboxError, Stdio};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::task::AbortOnDropHandle;
@@ -47,6 +48,10 @@ pub struct Host {
     pub(crate) network: Option<Network>,
     pub(crate) processes: ProcessTable,
     pub(crate) env: Environment,
+    /// Who runs the commands that name no user.
+    pub account: Account,
+    /// Whether all of its files have one owner on the disk.
+    pub(crate) has_single_id: bool,
     pub(crate) cwd: PathBuf,
     /// The image's `Entrypoint` and `Cmd`.
     pub image_command: Vec<String>,
@@ -67,10 +72,16 @@ impl Host {
         self.env.provided.push((name.into(), value));
     }
 
-    /// A command with the host's variables and working folder.
+    /// A command with the host's user, variables and working folder.
     pub fn command(&self, argv: Vec<String>, stdio: Stdio) -> Command {
         let Environment { of_image, provided, asked } = &self.env;
-        Command { argv, env: [&of_image[..], provided, asked].concat(), cwd: self.cwd.clone(), stdio }
+        Command {
+            argv,
+            env: [&of_image[..], provided, asked].concat(),
+            cwd: self.cwd.clone(),
+            user: String::new(),
+            stdio,
+        }
     }
 
     pub async fn spawn(&self, command: Command) -> Result<Process, SandboxError> {
@@ -126,8 +137,37 @@ impl Host {
         Ok(self.sandbox.heartbeat(time).await?)
     }
 
+    /// The files, as the host's own user may read and write them.
     pub fn files(&self) -> FileApi<'_> {
-        FileApi { sandbox: &*self.sandbox, space: self.volumes.store.space(&self.volumes.atespace), cwd: &self.cwd }
+        self.files_as("")
+    }
+
+    /// `user` is a `NAME|UID[:GROUP|GID]` of the sandbox, or empty for the host's own user.
+    pub fn files_as<'a>(&'a self, user: &'a str) -> FileApi<'a> {
+        let (space, only_owner) = (self.volumes.store.space(&self.volumes.atespace), self.account.ids());
+        FileApi {
+            sandbox: &*self.sandbox,
+            space,
+            cwd: &self.cwd,
+            user,
+            only_owner: self.has_single_id.then_some(only_owner),
+        }
+    }
+
+    /// Looks `user` up as the start of a command would now.
+    pub async fn account_of(&self, user: &str) -> Result<Account, SandboxError> {
+        let (sender, account) = tokio::sync::oneshot::channel();
+        self.sandbox.in_root(user, Box::new(move |_, account| drop(sender.send(account.clone())))).await?;
+        account.await.map_err(|_| SandboxError::Stopped)
+    }
+
+    /// The sandbox's users and groups as they are now. A file that cannot be read counts as empty.
+    pub async fn accounts(&self) -> Accounts {
+        let read = async |path: &str| {
+            let text = self.files().read(Path::new(path), MAX_ACCOUNTS_BYTES).await.unwrap_or_default();
+            String::from_utf8_lossy(&text).into_owned()
+        };
+        Accounts { passwd: read("/etc/passwd").await, group: read("/etc/group").await }
     }
 
     /// Takes a consistent snapshot of all volumes. It is durable, and stays pinned until the next snapshot.

@@ -5,10 +5,13 @@ use std::sync::Arc;
 
 use ax_config::Config;
 use ax_core::event::Outcome;
+use ax_core::owner::Account;
 use ax_core::quantity::Quantity;
+use ax_core::spec::{HOME, WORKSPACE};
 use ax_gateway::{BUNDLE_PATH, HostNetwork};
 use ax_image::Images;
-use ax_sandbox::Spec;
+use ax_sandbox::{Spec, Users};
+use ax_snapshot::empty;
 
 use crate::backend::{Backend, Sandbox};
 use crate::disk::{DiskLimit, Gauge};
@@ -45,7 +48,7 @@ impl Launcher {
         is_confirmed: bool,
         tell: impl Fn(String) + Send + Sync,
     ) -> Result<Provision, Outcome> {
-        Provision::gather(&*self.backend, &self.images, host, config, is_confirmed, tell).await
+        Provision::gather(&*self.backend, &self.images, &self.store, host, config, is_confirmed, tell).await
     }
 
     /// Returns the disk limit in bytes: `asked`, or else the default.
@@ -57,11 +60,19 @@ impl Launcher {
     /// otherwise it has no network.
     pub async fn start(
         &self,
-        host: HostSpec,
-        Provision { image, limits, runtime, .. }: Provision,
+        mut host: HostSpec,
+        Provision { image, limits, runtime, system, .. }: Provision,
         config: &Config,
         outside: Option<&HostNetwork>,
     ) -> Result<Host> {
+        // Users have their homes in `/`, so here that volume only brings the copies.
+        let copies = system.as_ref().and_then(|_| host.files.remove(HOME)).filter(|copies| *copies != empty());
+        if system.as_ref().is_some_and(|system| system.has_own_workspace) && !host.is_workspace_given {
+            host.files.remove(WORKSPACE);
+        }
+        let account = system.as_ref().map(|system| system.account.clone());
+        host.system = system;
+        let has_single_id = host.id_map().is_single();
         let shown = mounts::gather(&host.profile, host.program.clone(), &host.folders).await?;
         let mut spec = Spec {
             hostname: host.hostname.clone(),
@@ -69,6 +80,7 @@ impl Launcher {
             covers: shown.covers,
             hidden: self.hidden.clone(),
             image: image.iter().map(|image| image.root.clone()).collect(),
+            users: account.clone().map(|account| Users { account, on_host_system: image.is_none(), has_single_id }),
             limits,
             replaceable_init: host.has_runner,
             runtime,
@@ -96,11 +108,16 @@ impl Launcher {
             (env.of_image, image_command) = (image.env, [image.entrypoint, image.cmd].concat());
             image_folder = image.working_dir.filter(|_| host.starts_in_image);
         }
-        env.asked = host.profile.env.into_iter().map(|variable| (variable.name, variable.value)).collect();
+        env.asked =
+            std::mem::take(&mut host.profile.env).into_iter().map(|variable| (variable.name, variable.value)).collect();
+        if host.system.is_some() && host.profile.image.is_empty() {
+            host.profile.search_path.push(ax_sandbox::SUDO_FOLDER.into());
+        }
         env.asked.extend(mounts::search_path(&host.profile.search_path, env.of_image.iter().chain(&env.asked)));
         let sandbox: Arc<dyn Sandbox> = sandbox.into();
         let limit = self.disk_limit(config, host.profile.resources.limits.disk.as_ref());
         let disk = Arc::new(DiskLimit::new(volumes.folder(), limit));
+        let maker = if has_single_id { "" } else { "0" };
         let started = Host {
             _enforcing: disk.clone().enforce(&self.gauge, sandbox.clone()),
             sandbox,
@@ -108,6 +125,8 @@ impl Launcher {
             network: None,
             processes: Default::default(),
             env,
+            account: account.unwrap_or_else(Account::agent),
+            has_single_id,
             cwd: image_folder.clone().unwrap_or_else(|| host.cwd.into()),
             image_command,
             is_restored: host.memory.is_some(),
@@ -120,7 +139,10 @@ impl Launcher {
         };
         if let Some(folder) = image_folder {
             // Docker also creates a missing working folder. If this fails, the command's start reports the folder.
-            let _ = started.files().make_folders(&folder).await;
+            let _ = started.files_as(maker).make_folders(&folder).await;
+        }
+        if let Some(copies) = copies {
+            started.files().copy_to_home(copies).await?;
         }
         Ok(started)
     }

@@ -21,13 +21,14 @@ mod process;
 mod provision;
 mod runtime;
 mod spec;
+mod system;
 mod usage;
 mod volumes;
 
 pub use ax_sandbox::{Checkpoint, Command, Error as SandboxError, PROXY, Stdio};
 pub use error::Error;
 pub use file_store::{FileStore, Hold, Marks, Pin, remove_folder};
-pub use files::{Access, FileApi, FileInfo, FileKind, expand_home};
+pub use files::{Access, FileApi, FileInfo, FileKind};
 pub use host::Host;
 pub use launcher::Launcher;
 pub use network::{GatewayHooks, NetworkSpec};

@@ -1,19 +1,23 @@
-//! What must be settled before a sandbox starts: its runtime, its limits and its image.
+//! What must be settled before a sandbox starts: its runtime, its limits, its image and its user.
 
 use ax_config::Config;
 use ax_core::event::{Outcome, Reason};
+use ax_core::owner::System;
 use ax_core::quantity::Quantity;
 use ax_image::{Image, Images, Pull};
 use ax_sandbox::{Limits, Runtime};
 
 use crate::backend::Backend;
-use crate::runtime;
+use crate::file_store::FileStore;
 use crate::spec::HostSpec;
+use crate::{runtime, system};
 
 pub struct Provision {
     pub(crate) image: Option<Image>,
     pub(crate) limits: Limits,
     pub(crate) runtime: Option<Runtime>,
+    /// None if the sandbox has only the user `agent`.
+    pub system: Option<System>,
     /// The reason for each limit that is not enforced.
     pub unenforced: Vec<String>,
 }
@@ -22,6 +26,7 @@ impl Provision {
     pub(crate) async fn gather(
         backend: &dyn Backend,
         images: &Images,
+        store: &FileStore,
         host: &HostSpec,
         config: &Config,
         is_confirmed: bool,
@@ -39,7 +44,9 @@ impl Provision {
         };
         let image = if pull.reference.is_empty() { None } else { Some(images.pull(pull, tell).await) };
         let image = image.transpose().map_err(|error| Outcome::failed(Reason::ImagePullFailed, error.to_string()))?;
-        Ok(Self { image, limits, runtime, unenforced })
+        let system = system::examine(store, host, image.as_ref()).await;
+        let system = system.map_err(|error| Outcome::failed(Reason::SandboxFailed, error.to_string()))?;
+        Ok(Self { image, limits, runtime, system, unenforced })
     }
 
     /// Returns the image's digest, or an empty string if there is no image.

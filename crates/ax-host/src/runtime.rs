@@ -33,7 +33,12 @@ pub fn diagnose_runtimes(home: &Home, config: &Config) -> Vec<Check> {
             let works = format!("a sandbox starts under {}", runtime.program.display());
             ax_sandbox::try_runtime(&home.folder, runtime).map(|()| works).map_err(|error| error.to_string())
         });
-        Check { name: format!("runtime {name}"), ok: tried.is_ok(), detail: tried.unwrap_or_else(|why| why) }
+        Check {
+            name: format!("runtime {name}"),
+            ok: tried.is_ok(),
+            limited: false,
+            detail: tried.unwrap_or_else(|why| why),
+        }
     };
     names.into_iter().filter(|name| *name != NATIVE).map(check).collect()
 }

@@ -3,7 +3,9 @@
 use ax_core::event::{Files, Memory};
 use ax_core::folders::Folders;
 use ax_core::id::Atespace;
-use ax_core::spec::Profile;
+use ax_core::owner::{IdMap, ROOT_IDS, System};
+use ax_core::spec::{Profile, ROOT, TMP};
+use ax_snapshot::Owners;
 
 pub struct HostSpec {
     pub hostname: String,
@@ -21,6 +23,12 @@ pub struct HostSpec {
     pub image_digest: Option<String>,
     /// Whether the image may come from a private network, a login or a path of the machine.
     pub is_owners_image: bool,
+    /// As in the run's creation.
+    pub uses_image_user: bool,
+    /// What an earlier start has found, if the host has users.
+    pub system: Option<System>,
+    /// Whether `/workspace` is a volume even where that hides files of the image.
+    pub is_workspace_given: bool,
     /// Whether its main command takes the place of PID 1.
     pub has_runner: bool,
     /// The program of its main command. If that is in a mounted virtualenv, its interpreter is mounted too.
@@ -31,4 +39,23 @@ pub struct HostSpec {
     pub keeps_memory: bool,
     /// The memory to start from.
     pub memory: Option<Memory>,
+}
+
+impl HostSpec {
+    /// Whether it has root and other users, and not only `agent`.
+    pub fn has_users(&self) -> bool {
+        self.profile.has_users(self.uses_image_user)
+    }
+
+    /// The ids that its files, and those of its image, have on this machine.
+    pub fn id_map(&self) -> IdMap {
+        let (uid, gid) = ax_sandbox::host_owner();
+        if self.has_users() { ax_sandbox::id_map() } else { IdMap::single(uid, gid) }
+    }
+
+    /// Who owns a volume's files. Where the snapshot names nobody, that is root for the system and otherwise the user.
+    pub fn owners(&self, volume: &str) -> Owners {
+        let user = self.system.as_ref().filter(|_| ![ROOT, TMP].contains(&volume));
+        Owners { map: self.id_map(), default: user.map_or(ROOT_IDS, |system| system.account.ids()) }
+    }
 }

@@ -48,7 +48,7 @@ impl Volumes {
         let (folder, mut lowers, mut wanted) = (store.scratch(), Vec::new(), Vec::new());
         spec.dir = folder.path().into();
         for (index, (path, &snapshot)) in host.files.iter().enumerate() {
-            if path == ROOT && spec.has_image() {
+            if path == ROOT {
                 wanted.push((path.clone(), None, snapshot, spec.image_upper.insert(spec.dir.join("root")).clone()));
                 continue;
             }
@@ -60,10 +60,11 @@ impl Volumes {
             wanted.push((path.clone(), Some(base), snapshot, upper));
             lowers.extend(lower);
         }
-        let (space, owner) = (store.space(&host.atespace), store.owner);
+        let space = store.space(&host.atespace);
+        let owners: Vec<_> = host.files.keys().map(|path| host.owners(path)).collect();
         let (folder, by_path) = blocking(move || {
             std::fs::create_dir(folder.path())?;
-            let restore = |(path, base, snapshot, upper): (String, _, _, PathBuf)| {
+            let restore = |((path, base, snapshot, upper), owner): ((String, _, _, PathBuf), _)| {
                 let mut layer = match base {
                     Some(base) => Layer::restore(&space, base, snapshot, &upper, owner),
                     None => Layer::restore_changes(&space, snapshot, &upper, owner),
@@ -73,7 +74,7 @@ impl Volumes {
                 }
                 Ok((path, layer.with_writer_probe(ax_sandbox::may_be_open_for_writing)))
             };
-            wanted.into_iter().map(restore).collect::<Result<Vec<_>>>().map(|layers| (folder, layers))
+            wanted.into_iter().zip(owners).map(restore).collect::<Result<Vec<_>>>().map(|layers| (folder, layers))
         })
         .await?;
         let layers = Arc::new(Mutex::new(Layers { by_path, pins: Vec::new() }));

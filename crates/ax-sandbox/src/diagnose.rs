@@ -1,20 +1,29 @@
 //! Finds out whether this host can run sandboxes, and what to change if it cannot.
 
 use std::os::unix::fs::chown;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
+use std::process::Command;
 use std::{fs, thread};
+
+use ax_core::owner::{ID_COUNT, IdMap};
 
 use crate::error::{Context, Error};
 use crate::identity::host_owner;
 use crate::launcher::Launcher;
 use crate::requirements::{kernel, seccomp};
-use crate::spec::{Runtime, Spec, Volume};
+use crate::spec::{Limits, Runtime, Spec, Volume};
+use crate::wire::ID_TRIAL_ARGV;
 
-/// The result of one check. If it is not `ok`, `detail` gives the cause and the fix.
+const SINGLE_ID: &str = "a single id: sandboxes have root, but chown, su and sudo change nothing";
+
+/// The result of one check. If it is not `ok`, or is `limited`, `detail` gives the cause and the fix.
 #[derive(Clone, Debug)]
 pub struct Check {
     pub name: String,
     pub ok: bool,
+    /// Sandboxes run, but lack something.
+    pub limited: bool,
     pub detail: String,
 }
 
@@ -23,7 +32,14 @@ pub fn diagnose_in(folder: &Path) -> Vec<Check> {
     let check = |name: &str, result: Result<String, Error>| Check {
         name: name.into(),
         ok: result.is_ok(),
+        limited: false,
         detail: result.unwrap_or_else(|error| error.to_string()),
+    };
+    let optional = |name: &str, without: &str, result: Result<String, Error>| Check {
+        name: name.into(),
+        ok: true,
+        limited: result.is_err(),
+        detail: result.unwrap_or_else(|error| format!("{without}\n{error}")),
     };
     let namespaces = try_sandbox(folder, false, None).map(|()| "a sandbox starts".into());
     let overlay = match namespaces {
@@ -35,7 +51,25 @@ pub fn diagnose_in(folder: &Path) -> Vec<Check> {
         check("user namespaces", namespaces),
         check("overlay", overlay),
         check("seccomp", seccomp()),
+        optional("users", SINGLE_ID, try_ids()),
+        optional("cgroups", "runs that ask for --cpu or --memory are refused", try_cgroups()),
     ]
+}
+
+/// Asks a new process, because only one without threads can enter a user namespace.
+fn try_ids() -> Result<String, Error> {
+    const ACTION: &str = "try the ids for sandboxes";
+    let output =
+        Command::new("/proc/self/exe").arg0(ID_TRIAL_ARGV[0]).arg(ID_TRIAL_ARGV[1]).output().context(ACTION)?;
+    let map = serde_json::from_slice::<Result<IdMap, Error>>(&output.stderr).context(ACTION)??;
+    let [root, first, last] = [0, 1, ID_COUNT - 1].map(|id| map.to_host((id, id)).0);
+    let source = if rustix::process::geteuid().is_root() { "which no account has" } else { "from /etc/subuid" };
+    Ok(format!("root in a sandbox is uid {root} here, and its other users are {first} to {last}, {source}"))
+}
+
+fn try_cgroups() -> Result<String, Error> {
+    let limits = Limits { cpu_millis: Some(1000), memory_bytes: Some(1 << 30), ..Limits::default() };
+    Launcher::new().can_enforce(&limits).map(|()| "limits on CPU and memory can be enforced".into())
 }
 
 /// Starts a sandbox under `runtime` below `folder`, and stops it.

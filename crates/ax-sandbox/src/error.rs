@@ -18,6 +18,8 @@ pub enum Error {
     /// A volume, a mount or a working folder cannot be used.
     #[error("cannot use {path:?} in the sandbox: {cause}")]
     BadPath { path: PathBuf, cause: String },
+    #[error("cannot act as the user {user:?}: {cause}")]
+    BadUser { user: String, cause: String },
     #[error("nothing can run within a {name} limit of 0; raise it or leave it out")]
     ZeroLimit { name: String },
     #[error("nothing listens on port {port} in the sandbox")]
@@ -46,7 +48,7 @@ impl Error {
     pub fn exit_code(&self) -> Option<i32> {
         match self {
             Self::CommandNotFound { .. } => Some(127),
-            Self::CannotExecute { .. } => Some(126),
+            Self::CannotExecute { .. } | Self::BadUser { .. } => Some(126),
             _ => None,
         }
     }

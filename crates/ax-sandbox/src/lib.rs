@@ -9,6 +9,7 @@
 #![cfg(target_os = "linux")]
 #![allow(unsafe_code)]
 
+mod acting;
 mod bundle;
 mod cgroup;
 mod control;
@@ -20,6 +21,8 @@ mod inside;
 mod launcher;
 mod link;
 mod load;
+mod login;
+mod namespace;
 mod process;
 mod requirements;
 mod runtime;
@@ -42,6 +45,6 @@ pub use load::{Load, Waits};
 pub use process::{Handle, Process};
 pub use runtime::{Afterwards, Checkpoint, Pause};
 pub use sandbox::{Sandbox, Standstill};
-pub use spec::{Command, HOME, Limits, Runtime, Spec, Stdio, Volume};
+pub use spec::{Command, HOME, Limits, Runtime, SUDO_FOLDER, Spec, Stdio, Users, Volume};
 pub use stream::{Input, Output};
 pub use writers::may_be_open_for_writing;

@@ -1,11 +1,12 @@
 //! The server's handle on one running sandbox.
 
 use std::net::Ipv4Addr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 use std::{io, thread};
 
+use ax_core::owner::Account;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use rustix::process::{Signal, pidfd_send_signal};
@@ -15,15 +16,15 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OnceCell, RwLock, RwLockWriteGuard, oneshot};
 use tokio::time::timeout;
 
-use crate::cgroup::{Cgroups, JoinFiles};
+use crate::acting;
+use crate::cgroup::{Cgroups, Membership};
 use crate::control::{Control, PAUSE_TIMEOUT, not_paused};
 use crate::egress::Egress;
 use crate::error::{Context, Error};
-use crate::identity::act_as_owner;
 use crate::load::{Load, Waits};
 use crate::process::Process;
 use crate::runtime::{self, Afterwards, Backend, Checkpoint, Pause};
-use crate::spec::{Command, Spec};
+use crate::spec::{Command, Spec, Users};
 use crate::sys::{blocking, watch};
 use crate::wire::Request;
 use crate::zygote::Forked;
@@ -59,6 +60,7 @@ pub struct Sandbox {
     backend: Arc<dyn Backend>,
     cgroups: Arc<Cgroups>,
     egress: Option<Egress>,
+    users: Option<Users>,
     /// Locked for reading while a command starts, and for writing by a [`Standstill`].
     starts: RwLock<()>,
     vacated: OnceCell<()>,
@@ -68,7 +70,7 @@ pub struct Sandbox {
 
 impl Sandbox {
     pub(crate) async fn build(
-        (cgroups, join_files): (Cgroups, JoinFiles),
+        (cgroups, membership): (Cgroups, Membership),
         Forked { control, pidfd }: Forked,
         spec: &Spec,
     ) -> Result<Self, Error> {
@@ -76,8 +78,18 @@ impl Sandbox {
         let (control, cgroups) = (Arc::new(Control(control)), Arc::new(cgroups));
         let (egress, starts, vacated, own_ports) = Default::default();
         // The value exists before the start, so that a start that fails or is cancelled is cleaned up.
-        let mut sandbox = Self { backend: control.clone(), control, init, cgroups, egress, starts, vacated, own_ports };
-        match runtime::start(&sandbox.control, &join_files, spec).await {
+        let mut sandbox = Self {
+            backend: control.clone(),
+            control,
+            init,
+            cgroups,
+            egress,
+            users: spec.users.clone(),
+            starts,
+            vacated,
+            own_ports,
+        };
+        match runtime::start(&sandbox.control, &membership, spec).await {
             Ok((backend, sockets)) => (sandbox.backend, sandbox.egress) = (backend, Egress::from_sockets(sockets)),
             Err(error) => {
                 sandbox.stop().await;
@@ -202,22 +214,20 @@ impl Sandbox {
         self.cgroups.reclaim_memory();
     }
 
-    /// Runs `f` on a thread of its own that acts as [`host_owner`](crate::host_owner), with a descriptor of the
-    /// sandbox's `/`. The tree is the agent's, so `f` must resolve paths with `RESOLVE_IN_ROOT`.
+    /// Runs `f` on a thread of its own that acts as `user`, who is named as in a [`Command`], with a descriptor of the
+    /// sandbox's `/`. The tree is the agent's, so `f` must resolve paths with `RESOLVE_IN_ROOT`. Owners have the
+    /// sandbox's own ids for `f`, except that a single id is the host's.
     pub async fn in_root<T: Send + 'static>(
         &self,
-        f: impl FnOnce(BorrowedFd<'_>) -> T + Send + 'static,
+        user: &str,
+        f: impl FnOnce(BorrowedFd<'_>, &Account) -> T + Send + 'static,
     ) -> Result<T, Error> {
-        const ACTION: &str = "work on the sandbox's files";
-        let root = self.control.descriptor(Request::OpenRoot).await?;
-        let (sender, result) = oneshot::channel();
-        let work = move || {
-            let result = act_as_owner().map(|()| f(root.as_fd()));
-            drop(root);
-            let _ = sender.send(result);
-        };
-        thread::Builder::new().name("sandbox-files".into()).spawn(work).context(ACTION)?;
-        result.await.unwrap_or_else(|_| Err(io::Error::other("the thread panicked"))).context(ACTION)
+        let mut fds = self.control.request(Request::OpenRoot, &[]).await?.answer::<()>().await?.1.into_iter();
+        let fds = (fds.next().ok_or(Error::Stopped)?, fds.next());
+        let (users, user, (sender, result)) = (self.users.clone(), user.to_owned(), oneshot::channel());
+        let work = move || drop(sender.send(acting::as_user((users.as_ref(), &user), fds, f)));
+        thread::Builder::new().name("sandbox-files".into()).spawn(work).context(acting::ACTION)?;
+        result.await.map_err(|_| io::Error::other("the thread panicked")).context(acting::ACTION)?
     }
 
     /// Returns once no command is left and none can start. If none was left anyway, this is faster than

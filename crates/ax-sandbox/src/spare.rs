@@ -13,7 +13,7 @@ use tokio::io::Interest;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
-use crate::cgroup::{Cgroups, JoinFiles, Names};
+use crate::cgroup::{Cgroups, Membership, Names};
 use crate::error::Context;
 use crate::spec::Limits;
 use crate::sys::{blocking, watch};
@@ -23,7 +23,7 @@ use crate::zygote::{Forked, Zygote};
 /// Leaves the cores to the sandbox that has just started. Starts that follow each other faster use no spare.
 const DELAY: Duration = Duration::from_millis(4);
 
-type Prepared = (Forked, (Cgroups, JoinFiles));
+type Prepared = (Forked, (Cgroups, Membership));
 
 #[derive(Debug, Default)]
 pub(crate) struct Spare(Mutex<Option<Slot>>);

@@ -2,14 +2,17 @@
 
 use std::path::{Component, Path, PathBuf, absolute};
 
+use ax_core::owner::Account;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Context, Error};
 
-/// The home folder of the sandbox's user.
+/// The home folder of the user `agent`.
 pub const HOME: &str = "/home/agent";
+/// Where a sandbox with [`Users::on_host_system`] has `sudo`.
+pub const SUDO_FOLDER: &str = "/run/ax/bin";
 pub(crate) const USER: &str = "agent";
-/// The uid and gid of the sandbox's user, as seen inside.
+/// The uid and gid of `agent`, and of every PID 1 in its own user namespace.
 pub(crate) const AGENT_ID: u32 = 1000;
 /// This is enough for any build, and it contains a fork bomb where there is no cgroup.
 pub(crate) const DEFAULT_PIDS: u64 = 4096;
@@ -45,6 +48,8 @@ pub struct Spec {
     pub root_lowers: Vec<PathBuf>,
     /// The upper folder of the image's overlay, like a [`Volume`]'s. The default is a new folder in `dir`.
     pub image_upper: Option<PathBuf>,
+    /// Without this, the only user is `agent`, who has no capabilities.
+    pub users: Option<Users>,
     pub limits: Limits,
     /// Prepares for [`Sandbox::replace_init`](crate::Sandbox::replace_init).
     pub replaceable_init: bool,
@@ -54,6 +59,18 @@ pub struct Spec {
     pub memory: Option<PathBuf>,
     /// Starts from the checkpoint in `memory`. The rest of the spec, and the files, must be as they were then.
     pub restores: bool,
+}
+
+/// Gives a sandbox root and other users, whose files have the ids of [`id_map`](crate::id_map), and a writable `/`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Users {
+    /// Who runs the commands that name no user.
+    pub account: Account,
+    /// Shows the host's `/usr` read-only, and adds `account` to `/etc/passwd`. [`Spec::image`] is then no whole system.
+    pub on_host_system: bool,
+    /// Whether [`id_map`](crate::id_map) has one id only. Every file then seems to be its reader's, and calls that would
+    /// change an owner or a process's ids report success and do nothing.
+    pub has_single_id: bool,
 }
 
 /// An OCI runtime that can run without root.
@@ -108,6 +125,8 @@ pub struct Command {
     /// These variables add to or replace the defaults: `PATH`, `HOME`, `USER`, `LANG` and, on a terminal, `TERM`.
     pub env: Vec<(String, String)>,
     pub cwd: PathBuf,
+    /// `NAME|UID[:GROUP|GID]`, which is looked up in the sandbox's own files. Empty means the sandbox's own user.
+    pub user: String,
     pub stdio: Stdio,
 }
 
@@ -126,7 +145,22 @@ impl Spec {
 
     /// Whether it is a native sandbox on the host's system, with our own PID 1.
     pub(crate) fn uses_host_system(&self) -> bool {
-        !self.has_image() && self.runtime.is_none() && !self.replaceable_init
+        !self.has_own_root() && self.runtime.is_none() && !self.replaceable_init
+    }
+
+    /// Whether `/` can be written, and its changes go to `image_upper`.
+    pub(crate) fn has_own_root(&self) -> bool {
+        self.has_image() || self.users.is_some()
+    }
+
+    /// Whether `/usr` is the host's.
+    pub(crate) fn shows_host_system(&self) -> bool {
+        self.users.as_ref().map_or(!self.has_image(), |users| users.on_host_system)
+    }
+
+    /// Whether its users have ids of their own on the host.
+    pub(crate) fn has_id_range(&self) -> bool {
+        self.users.as_ref().is_some_and(|users| !users.has_single_id)
     }
 
     pub(crate) fn uses_gvisor(&self) -> bool {

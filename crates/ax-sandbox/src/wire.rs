@@ -19,12 +19,15 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use crate::bundle::Bundle;
+use crate::cgroup::Shown;
 use crate::error::{Context, Error};
 use crate::spec::{Command, Spec};
 use crate::sys::watch;
 
 /// The zygote's command line.
 pub(crate) const LAUNCHER_ARGV: [&str; 2] = ["ax-sandbox", "--internal-launcher"];
+/// The command line of a process that prints the ids that a server would get, as JSON, to its standard error.
+pub(crate) const ID_TRIAL_ARGV: [&str; 2] = ["ax-sandbox", "--internal-ids"];
 
 const MAX_PACKET: usize = 4096;
 const MAX_FDS: usize = 8;
@@ -38,11 +41,13 @@ pub(crate) struct SpareSetup {
     pub(crate) uses_host_system: bool,
 }
 
-/// The second message to a spare, and the first to any other PID 1.
+/// The second message to a spare, and the first to any other PID 1. It comes with the files of a [`Membership`](crate::cgroup::Membership).
 #[derive(Serialize, Deserialize)]
 pub(crate) struct BuildRequest {
     pub(crate) spec: Spec,
     pub(crate) bundle: Option<Bundle>,
+    /// The cgroups to show in `/sys`.
+    pub(crate) cgroups: Vec<Shown>,
 }
 
 /// What the server sends on a command's socket.
@@ -76,7 +81,7 @@ pub(crate) enum Request {
     ExitIfEmpty,
     /// Not answered. From now on the sandbox ends itself, unless another of these comes within that time.
     Heartbeat(std::time::Duration),
-    /// Answered with a descriptor of `/`.
+    /// Answered with a descriptor of `/`, and one of the commands' user namespace if that has more than one id.
     OpenRoot,
     /// Answered with an unbound TCP socket, which stays in the sandbox's network wherever it is passed.
     OpenSocket { ipv6: bool },

@@ -9,10 +9,13 @@ use std::sync::Arc;
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use rustix::io::Errno;
+use rustix::thread::{
+    CapabilitySet, CapabilitySets, capabilities, configure_capability_in_ambient_set, set_capabilities,
+};
 use tokio::sync::Mutex;
 
 use crate::error::{Context, Error};
-use crate::identity::host_owner;
+use crate::identity::{host_owner, id_map};
 use crate::sys::blocking;
 use crate::wire::{Channel, LAUNCHER_ARGV};
 
@@ -39,7 +42,7 @@ impl Zygote {
         let zygote = self.channel().await?;
         let (control, theirs) = Channel::open()?;
         let forked = async {
-            zygote.send(&is_spare, &[theirs.as_fd()]).await?;
+            zygote.send(&(is_spare, id_map()), &[theirs.as_fd()]).await?;
             drop(theirs);
             tokio::select! {
                 biased;
@@ -69,7 +72,12 @@ impl Zygote {
 /// Starts the zygote. It exits when `socket` closes, and tokio reaps it.
 fn spawn(socket: OwnedFd) -> io::Result<()> {
     let program = open_program()?;
-    tokio::process::Command::new(format!("/proc/self/fd/{}", program.as_raw_fd()))
+    let mut command = tokio::process::Command::new(format!("/proc/self/fd/{}", program.as_raw_fd()));
+    if !rustix::process::geteuid().is_root() && !id_map().is_single() {
+        // SAFETY: the function only makes system calls.
+        unsafe { command.pre_exec(keep_right_to_map_ids) };
+    }
+    command
         .arg0(LAUNCHER_ARGV[0])
         .arg(LAUNCHER_ARGV[1])
         .env_clear()
@@ -80,6 +88,13 @@ fn spawn(socket: OwnedFd) -> io::Result<()> {
         .stderr(Stdio::null())
         .spawn()
         .map(drop)
+}
+
+/// A server that is not root has its capabilities from its own user namespace, and `exec` would take them away.
+fn keep_right_to_map_ids() -> io::Result<()> {
+    let needed = [CapabilitySet::SETUID, CapabilitySet::SETGID];
+    set_capabilities(None, CapabilitySets { inheritable: needed.into_iter().collect(), ..capabilities(None)? })?;
+    Ok(needed.into_iter().try_for_each(|capability| configure_capability_in_ambient_set(capability, true))?)
 }
 
 /// Opens ax's program. A command whose interpreter is `/proc/self/exe` gets hold of that file, so where the

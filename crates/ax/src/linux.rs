@@ -29,6 +29,6 @@ impl Backend for Platform {
         let runtimes = ax_server::diagnose_runtimes(home, config);
         // Whether overlays work depends on the file system, so they are tried in the server's own folder.
         let checks = ax_sandbox::diagnose_in(&home.folder).into_iter().chain(runtimes);
-        checks.map(|ax_sandbox::Check { name, ok, detail }| Finding { name, ok, detail }).collect()
+        checks.map(|ax_sandbox::Check { name, ok, limited, detail }| Finding { name, ok, limited, detail }).collect()
     }
 }

@@ -4,7 +4,7 @@ import { onAbort, Scope } from "./abort.js";
 import { type Data, PIECE_BYTES, toBytes } from "./content.js";
 import { Invalid } from "./errors.js";
 import type { CommandUpdate } from "./gen/ax/v1/sandboxes_pb.js";
-import { type CommandLine, checkCommand, checkOptions, type Duration, milliseconds } from "./options.js";
+import { type AsUser, type CommandLine, checkCommand, checkOptions, type Duration, milliseconds } from "./options.js";
 import { type CommandResult, NotStarted } from "./outcome.js";
 import { type Chunk, chunkOf, type Process, type Terminal, unlessEnded } from "./process.js";
 import type { ChangeOptions } from "./run.js";
@@ -12,9 +12,9 @@ import type { ChangeOptions } from "./run.js";
 /** How long an aborted call tries to kill its command before it rejects. */
 const KILL_GRACE_MS = 5_000;
 const RESULT_WAIT_MS = 5_000;
-const OPTIONS = ["cwd", "env", "stdin", "timeout", "terminal", "session", "id", "signal"];
+const OPTIONS = ["cwd", "user", "env", "stdin", "timeout", "terminal", "session", "id", "signal"];
 
-export interface CommandOptions extends ChangeOptions {
+export interface CommandOptions extends ChangeOptions, AsUser {
   cwd?: string;
   /** Variables that are added to the Sandbox's. */
   env?: Record<string, string>;
@@ -97,11 +97,12 @@ export async function exec(process: Process, command: CommandLine, options: Exec
 /** The request that starts a command, the input that does not fit in it, and whether to close the input after that. */
 function requestOf(command: CommandLine, options: StartOptions) {
   checkCommand(command);
-  const { cwd, env, session, terminal, timeout, openStdin } = options;
+  const { cwd, user, env, session, terminal, timeout, openStdin } = options;
   const input = toBytes(options.stdin ?? "");
   const request = {
     ...(typeof command === "string" ? { script: command } : { argv: [...command] }),
     cwd,
+    user,
     env,
     session,
     input: input.subarray(0, PIECE_BYTES),

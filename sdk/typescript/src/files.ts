@@ -8,12 +8,12 @@ import type { Connection } from "./connection.js";
 import { AxError, Conflict, Invalid, NotFound, Unavailable } from "./errors.js";
 import { Ax, type Ref } from "./gen/ax/v1/ax_pb.js";
 import { FileInfo_Kind, Sandboxes } from "./gen/ax/v1/sandboxes_pb.js";
-import { checkOptions, wireSeq } from "./options.js";
+import { type AsUser, checkOptions, wireSeq } from "./options.js";
 
 const IGNORE_FILES = [".gitignore", ".axignore", "exclude"];
 const DOWNLOAD_TRIES = 3;
 
-export interface ReadOptions extends Abortable {
+export interface ReadOptions extends Abortable, AsUser {
   /** Reads the files as they were after this event. */
   at?: number;
 }
@@ -24,6 +24,8 @@ export interface FileInfo {
   size: number;
   /** The permission bits. */
   mode: number;
+  uid: number;
+  gid: number;
   modified: Date;
   /** Where a link leads. */
   target?: string;
@@ -123,8 +125,8 @@ export abstract class Files {
   }
 
   #place(path: string, options: ReadOptions) {
-    checkOptions(options, ["at", "signal"]);
-    return { run: this.ref, path: Buffer.from(path), at: wireSeq(options.at) };
+    checkOptions(options, ["at", "user", "signal"]);
+    return { run: this.ref, path: Buffer.from(path), at: wireSeq(options.at), user: options.user };
   }
 
   async #pieces(path: string, options: ReadOptions) {
@@ -141,6 +143,8 @@ export abstract class Files {
       kind: (FileInfo_Kind[file.kind] ?? "other").toLowerCase() as FileInfo["kind"],
       size: Number(file.size),
       mode: file.mode,
+      uid: file.uid,
+      gid: file.gid,
       modified: new Date(Number(file.mtimeNs / 1_000_000n)),
       ...(file.kind === FileInfo_Kind.LINK && { target: Buffer.from(file.target).toString() }),
     }));

@@ -103,6 +103,7 @@ function specOf(options: SandboxFlags): Json {
   const local = /^((?:oci|oci-archive|docker-archive):)([^/].*)$/.exec(options.image ?? "");
   return {
     image: local ? `${local[1]}${process.cwd()}/${local[2]?.replace(/^\.\//, "")}` : options.image,
+    user: options.user,
     snapshot: options.snapshot,
     sandbox: { runtime: options.runtime },
     workspaces: options.workspace?.map((binding) => {

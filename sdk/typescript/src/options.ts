@@ -16,6 +16,11 @@ export interface Upload extends Disposable {
   readonly folder: string;
 }
 
+export interface AsUser {
+  /** Acts as this user of the sandbox, `NAME|UID[:GROUP|GID]`, in place of its own. */
+  user?: string;
+}
+
 export interface Consent {
   /** Copies your home folder, or a very large one, which is otherwise refused. */
   confirmCopy?: boolean;
@@ -26,6 +31,8 @@ export interface Consent {
 /** The sandbox flags of the CLI, under the same names. */
 export interface SandboxFlags extends Consent {
   image?: string;
+  /** Who runs commands, as `NAME|UID[:GROUP|GID]`. By default the image's `User`. */
+  user?: string;
   runtime?: string;
   /** A folder to copy in as /workspace. */
   dir?: string | Upload;
@@ -73,7 +80,7 @@ export interface TaskOptions extends JobOptions {
 
 const LISTS = ["workspace", "mounts", "copy", "allow"];
 const OBJECTS = ["env", "budget", "labels", "spec"];
-const SINGLE = ["image", "runtime", "dir", "snapshot", "gateway", "cpu", "memory", "pids", "disk", "timeout"];
+const SINGLE = ["image", "user", "runtime", "dir", "snapshot", "gateway", "cpu", "memory", "pids", "disk", "timeout"];
 export const SANDBOX_FLAGS = [...SINGLE, ...LISTS, ...OBJECTS, "confirmCopy", "sendWithheld"];
 export const JOB_OPTIONS = [...SANDBOX_FLAGS, "name", "key", "model", "signal"];
 

@@ -18,7 +18,7 @@ import {
   FollowRequest_Until as Until,
 } from "./gen/ax/v1/ax_pb.js";
 import { Launch } from "./launch.js";
-import { type SandboxFlags, wireSeq } from "./options.js";
+import { type AsUser, type SandboxFlags, wireSeq } from "./options.js";
 import { type Approval, type Delta, type Event, Status } from "./results.js";
 
 export interface ChangeOptions extends Abortable {
@@ -141,7 +141,7 @@ export abstract class Run extends Files implements AsyncDisposable {
   }
 
   /** Writes a file, and returns a `seq` that has it. Its folder must exist, and a Task must be running. */
-  async write(path: string, content: Data, options: Abortable & { mode?: number } = {}): Promise<number> {
+  async write(path: string, content: Data, options: Abortable & AsUser & { mode?: number } = {}): Promise<number> {
     const bytes = toBytes(content);
     const file = {
       mode: options.mode ?? 0o644,
@@ -152,7 +152,7 @@ export abstract class Run extends Files implements AsyncDisposable {
   }
 
   /** Copies a local file to `path`, or what a local folder holds into the folder `path`. No ignore rules apply. */
-  async upload(local: string, path: string, options: ChangeOptions = {}): Promise<number> {
+  async upload(local: string, path: string, options: ChangeOptions & AsUser = {}): Promise<number> {
     const source = await realpath(local, "buffer").catch((error) => {
       throw new Invalid(`cannot read ${local}: ${error.message}`);
     });
@@ -207,11 +207,11 @@ export abstract class Run extends Files implements AsyncDisposable {
     path: string,
     name: string,
     items: () => AsyncIterable<MessageInitShape<typeof FileItemSchema>>,
-    { id = randomUUID(), signal }: ChangeOptions,
+    { id = randomUUID(), user, signal }: ChangeOptions & AsUser,
   ): Promise<number> {
     // Only a Sandbox logs a copy as a call. In any other run, a second copy only writes the same files again.
     const call = this.ref.kind === "sandbox" ? { id } : {};
-    const target = { run: this.ref, path: Buffer.from(path), name: Buffer.from(name), ...call };
+    const target = { run: this.ref, path: Buffer.from(path), name: Buffer.from(name), user, ...call };
     async function* requests() {
       yield { request: { case: "target", value: target } } as const;
       for await (const value of items()) yield { request: { case: "item", value } } as const;

@@ -10,7 +10,7 @@ import { type ExecOptions, exec, type StartOptions, start } from "./exec.js";
 import { Ax, type Resource } from "./gen/ax/v1/ax_pb.js";
 import { type Done, type EditFilesRequestSchema, Sandboxes } from "./gen/ax/v1/sandboxes_pb.js";
 import { Losses } from "./losses.js";
-import { type CommandLine, checkOptions, type Duration, span, wireSeq } from "./options.js";
+import { type AsUser, type CommandLine, checkOptions, type Duration, span, wireSeq } from "./options.js";
 import type { CommandResult } from "./outcome.js";
 import { Process } from "./process.js";
 import { Status } from "./results.js";
@@ -75,9 +75,10 @@ export class Sandbox extends Run {
   override async write(
     path: string,
     content: Content,
-    options: ChangeOptions & { mode?: number } = {},
+    options: ChangeOptions & AsUser & { mode?: number } = {},
   ): Promise<number> {
-    const open = { run: this.ref, id: options.id ?? randomUUID(), path: Buffer.from(path), mode: options.mode };
+    const { id = randomUUID(), mode, user } = options;
+    const open = { run: this.ref, id, path: Buffer.from(path), mode, user };
     async function* requests() {
       yield { request: { case: "open", value: open } } as const;
       for await (const value of pieces(content)) yield { request: { case: "data", value } } as const;
@@ -87,23 +88,23 @@ export class Sandbox extends Run {
   }
 
   /** Renames a file or a folder, and replaces what is at `to`. */
-  move(path: string, to: string, options: ChangeOptions = {}): Promise<number> {
+  move(path: string, to: string, options: ChangeOptions & AsUser = {}): Promise<number> {
     return this.#edit(path, { case: "moveTo", value: Buffer.from(to) }, options);
   }
 
   /** Removes a file, a link or an empty folder or, with `recursive`, any folder. */
-  remove(path: string, options: ChangeOptions & { recursive?: boolean } = {}): Promise<number> {
+  remove(path: string, options: ChangeOptions & AsUser & { recursive?: boolean } = {}): Promise<number> {
     return this.#edit(path, { case: "remove", value: { recursive: options.recursive } }, options);
   }
 
   /** Makes a folder and those above it, if they are missing. */
-  mkdir(path: string, options: ChangeOptions = {}): Promise<number> {
+  mkdir(path: string, options: ChangeOptions & AsUser = {}): Promise<number> {
     return this.#edit(path, { case: "makeFolder", value: {} }, options);
   }
 
   /** Returns once changes at or below `path` are being watched. */
-  watch(path = ".", { signal }: Abortable = {}): Promise<Watcher> {
-    return new Watcher(this.connection, this.ref, path, signal).ready();
+  watch(path = ".", options: Abortable & AsUser = {}): Promise<Watcher> {
+    return new Watcher(this.connection, this.ref, path, options).ready();
   }
 
   /** Ends all processes, and puts back the files that there were after the event `to`. The log keeps what came between. */
@@ -155,9 +156,9 @@ export class Sandbox extends Run {
   async #edit(
     path: string,
     edit: MessageInitShape<typeof EditFilesRequestSchema>["edit"],
-    { id = randomUUID(), signal }: ChangeOptions,
+    { id = randomUUID(), user, signal }: ChangeOptions & AsUser,
   ): Promise<number> {
-    const request = { run: this.ref, id, path: Buffer.from(path), edit };
+    const request = { run: this.ref, id, path: Buffer.from(path), edit, user };
     return this.#done(await this.connection.call(Sandboxes.method.editFiles, request, signal));
   }
 

@@ -1,9 +1,10 @@
 // Changes to the files of a Sandbox, as they happen.
 
-import { Scope } from "./abort.js";
+import { type Abortable, Scope } from "./abort.js";
 import type { Connection } from "./connection.js";
 import type { Ref } from "./gen/ax/v1/ax_pb.js";
 import { type FileChanges, FileChanges_Change_Kind as Kind, Sandboxes } from "./gen/ax/v1/sandboxes_pb.js";
+import type { AsUser } from "./options.js";
 
 export interface FileChange {
   /** `missed` says that the connection broke, and that any file may have changed meanwhile. */
@@ -19,11 +20,11 @@ export class Watcher implements AsyncIterable<FileChange>, Disposable {
   #closed = false;
 
   /** @internal */
-  constructor(connection: Connection, run: Ref, path: string, signal: AbortSignal | undefined) {
+  constructor(connection: Connection, run: Ref, path: string, { user, signal }: Abortable & AsUser) {
     this.#scope = new Scope(signal);
     this.#replies = connection.stream(
       Sandboxes.method.watchFiles,
-      () => ({ run, path: Buffer.from(path) }),
+      () => ({ run, path: Buffer.from(path), user }),
       this.#scope.signal,
     );
   }

@@ -30,6 +30,9 @@ pub(super) struct Args {
     /// Copy the files as they were after this event
     #[arg(long, value_name = "SEQ", value_parser = clap::value_parser!(u64).range(1..))]
     at: Option<u64>,
+    /// Who writes and owns a copy into a run [default: the run's user]
+    #[arg(long, value_name = "NAME|UID[:GID]", value_parser = crate::profile::user)]
+    user: Option<String>,
     #[command(flatten)]
     each: Each,
 }
@@ -59,6 +62,9 @@ impl Place {
 
 impl Args {
     pub(super) async fn execute(self, client: &Client) -> Result<Code> {
+        if self.user.is_some() && !matches!(Place::parse(&self.destination)?, Place::InRun(..)) {
+            return Err(usage("--user is for a copy into a run; a copy out of one reads any user's files"));
+        }
         if self.each.is_set() {
             if self.at.is_some() {
                 return Err(usage("--at is for one run, since each has a log of its own"));
@@ -81,7 +87,12 @@ impl Args {
                 source.symlink_metadata().with_context(|| format!("cannot read {}", source.display()))?;
                 let run = Some(run.get_run(client).await?.pinned());
                 let (path, name) = (bytes(&path), bytes(name_in_folder(&source)));
-                copy_in(client, Target { run, path, name, id: random_id() }, source).await?;
+                copy_in(
+                    client,
+                    Target { run, path, name, id: random_id(), user: self.user.unwrap_or_default() },
+                    source,
+                )
+                .await?;
             }
             _ => {
                 return Err(usage(

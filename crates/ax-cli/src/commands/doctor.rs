@@ -20,7 +20,12 @@ pub(super) struct Args {
 
 impl Finding {
     fn new(name: &str, result: Result<String>) -> Self {
-        Self { name: name.into(), ok: result.is_ok(), detail: result.unwrap_or_else(|error| exit::explain(&error)) }
+        Self {
+            name: name.into(),
+            ok: result.is_ok(),
+            limited: false,
+            detail: result.unwrap_or_else(|error| exit::explain(&error)),
+        }
     }
 }
 
@@ -43,9 +48,14 @@ impl Args {
             Some(form) => form.print(&json!({"items": findings}))?,
             None => {
                 let mut rows = Vec::new();
-                for Finding { name, ok, detail } in &findings {
+                for Finding { name, ok, limited, detail } in &findings {
                     let mut lines = detail.lines();
-                    rows.push(row(&[if *ok { "ok" } else { "FAILED" }, name, lines.next().unwrap_or_default()]));
+                    let verdict = match (ok, limited) {
+                        (false, _) => "FAILED",
+                        (true, true) => "limited",
+                        (true, false) => "ok",
+                    };
+                    rows.push(row(&[verdict, name, lines.next().unwrap_or_default()]));
                     rows.extend(lines.map(|line| row(&["", "", line])));
                 }
                 output::stdout(Table::default().render(&rows))?;

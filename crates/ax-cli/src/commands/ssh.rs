@@ -30,6 +30,9 @@ pub(super) struct Args {
     /// Use a copy of the files as they were after this event, with no network; changes to it are thrown away
     #[arg(long, value_name = "SEQ", value_parser = clap::value_parser!(u64).range(1..))]
     at: Option<u64>,
+    /// Who runs the command [default: the run's user]
+    #[arg(long, value_name = "NAME|UID[:GID]", value_parser = crate::profile::user)]
+    user: Option<String>,
     /// Kill the command and all that it started after this long, such as 90s, and exit with 124
     #[arg(long, value_name = "DURATION")]
     timeout: Option<Span>,
@@ -50,6 +53,7 @@ impl Args {
             stdin: source != Source::Nothing,
             terminal,
             at: self.at.unwrap_or_default(),
+            user: self.user.unwrap_or_default(),
             timeout_milliseconds: self.timeout.map_or(0, |limit| milliseconds(limit.duration())),
         };
         let mut signals = futures::stream::SelectAll::new();

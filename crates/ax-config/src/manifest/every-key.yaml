@@ -9,6 +9,7 @@ spec:
   suspend: true
   debug: true
   image: python:3.12
+  user: "1000:100"
   command: [python3, agent.py, ""]
   env: [{name: LEVEL, value: "3"}]
   resources:

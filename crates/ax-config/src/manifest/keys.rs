@@ -126,6 +126,11 @@ pub(super) const COPIES: Shape = List(&Map(&[
 pub(super) const TASK: Shape = Map(&[
     Key("command", STRINGS, "A program and its arguments. No shell reads them."),
     IMAGE,
+    Key(
+        "user",
+        Text,
+        "Who runs commands, as NAME or UID, with :GROUP or :GID. By default the image's User, and without an image agent.",
+    ),
     Key("snapshot", Text, "A Snapshot in the same atespace, which has the first files and the image."),
     Key("env", List(&Map(&[Key("name", Text, ""), Key("value", Text, "")])), "Variables for the command."),
     RESOURCES,

@@ -43,6 +43,9 @@ pub struct Creation {
     /// Set if the run has its files and its image from a Snapshot.
     #[serde(default, skip_serializing_if = "is_default")]
     pub snapshot: Option<SnapshotSettings>,
+    /// With an image, commands run as its `User`. Runs that earlier versions stored lack this, and keep `agent`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub uses_image_user: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub idempotency_key: String,
 }
@@ -63,6 +66,7 @@ impl Creation {
             draws_on: None,
             stage: None,
             snapshot: None,
+            uses_image_user: true,
             idempotency_key,
         }
     }
@@ -83,6 +87,10 @@ impl Creation {
             return Err(format!("spec.sandbox.runner: a runner is a program in an image, and {name} has none"));
         }
         profile.image.clone_from(&snapshot.image);
+        if profile.user.is_empty() {
+            profile.user.clone_from(&snapshot.user);
+        }
+        self.uses_image_user = snapshot.uses_image_user;
         (self.files, self.snapshot) = (snapshot.volumes.clone(), Some(snapshot.settings.clone()));
         Ok(())
     }
@@ -172,6 +180,8 @@ pub struct Preparation {
     /// The digest that the image's name stood for.
     #[serde(skip_serializing_if = "is_default")]
     pub image: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub system: Option<crate::owner::System>,
     /// The bound Workspaces as they were then, in the order of their bindings.
     #[serde(skip_serializing_if = "is_default")]
     pub workspaces: Vec<crate::manifest::Manifest>,

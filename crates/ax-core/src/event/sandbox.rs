@@ -41,6 +41,9 @@ pub struct Command {
     pub session: String,
     #[serde(skip_serializing_if = "is_default")]
     pub cwd: String,
+    /// Empty for the Sandbox's own user.
+    #[serde(skip_serializing_if = "is_default")]
+    pub user: String,
     /// The names of its own variables.
     #[serde(skip_serializing_if = "is_default")]
     pub env: Vec<String>,
@@ -91,6 +94,9 @@ pub struct FileEdit {
     /// Where it was moved to.
     #[serde(default, skip_serializing_if = "is_default")]
     pub to: String,
+    /// Empty for the Sandbox's own user.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub user: String,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

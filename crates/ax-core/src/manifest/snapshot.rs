@@ -21,6 +21,12 @@ pub struct SnapshotSpec {
     /// Empty for the host's /usr.
     #[serde(skip_serializing_if = "is_default")]
     pub image: String,
+    /// The source's `user`, which a run that names none takes over.
+    #[serde(skip_serializing_if = "is_default")]
+    pub user: String,
+    /// As in the source's [`Creation`](crate::event::Creation).
+    #[serde(skip_serializing_if = "is_default")]
+    pub uses_image_user: bool,
     #[serde(flatten)]
     pub settings: SnapshotSettings,
 }

@@ -1,9 +1,13 @@
 //! Looks a `NAME|UID[:GROUP|GID]` up in a sandbox's `/etc/passwd` and `/etc/group`, by Docker's rules.
 
+use std::path::{Path, PathBuf};
+
 use serde::{Deserialize, Serialize};
 
 use super::{ID_COUNT, Ids};
 
+/// How much of `/etc/passwd` or `/etc/group` is read.
+pub const MAX_ACCOUNTS_BYTES: usize = 4 << 20;
 /// The ids of the account that ax adds to a sandbox without an image.
 const FIRST_USER: u32 = 1000;
 
@@ -25,6 +29,11 @@ impl Account {
     /// The user of a sandbox that has only one.
     pub fn agent() -> Self {
         Self { name: "agent".into(), uid: FIRST_USER, gid: FIRST_USER, home: crate::spec::HOME.into() }
+    }
+
+    /// Replaces a leading `~` with the home folder.
+    pub fn expand_home(&self, path: &Path) -> PathBuf {
+        path.strip_prefix("~").map_or_else(|_| path.into(), |rest| Path::new(&self.home).join(rest))
     }
 
     pub fn ids(&self) -> Ids {

@@ -120,8 +120,12 @@ impl StageContext {
         let is_privileged = private_network || profile.host_key().is_some();
         let mut spec = TaskSpec { command, profile, workspaces: vec![binding], ..TaskSpec::default() };
 
-        let decisive =
+        let mut decisive =
             json!([self.workspace_id, self.by_owner, self.trusted, spec, sandbox.files, sandbox.digest, prompt]);
+        // What an earlier version set up in an image was made by `agent`, in a home folder of its own.
+        if let Some(parts) = decisive.as_array_mut().filter(|_| !spec.profile.image.is_empty()) {
+            parts.push("as the image's user".into());
+        }
         let key = blake3::hash(decisive.to_string().as_bytes()).to_string();
         // No Task of a user's can have a dot in its name.
         let name = format!("{}.{stage}-{}", self.workspace, &key[..12]);

@@ -41,6 +41,7 @@ impl State {
             }
             child.snapshot.clone_from(&self.snapshot);
         }
+        child.uses_image_user = self.uses_image_user;
         child.folder = self.folders.given().into();
         child.private_network = summary.private_network;
         // It draws on this conversation's budget, and has no limit of its own but for the time of its turn.

@@ -175,9 +175,12 @@ impl Applier {
             return Ok(Planned::CreateTask(id, name, Box::new(creation)));
         };
         copies::forget_snapshots(&mut spec.profile);
-        // The run has its Snapshot's image in its spec, where the manifest need not name it.
+        // The run has its Snapshot's image and user in its spec, where the manifest need not name them.
         if !spec.profile.snapshot.is_empty() && spec.profile.image.is_empty() {
             spec.profile.image.clone_from(&record.summary.spec.profile.image);
+        }
+        if !spec.profile.snapshot.is_empty() && spec.profile.user.is_empty() {
+            spec.profile.user.clone_from(&record.summary.spec.profile.user);
         }
         budget::check_may_leave(&self.runs, caller, &record, &spec.profile.budget).await?;
         Ok(match update(caller, &record, &manifest)?.is_empty() {

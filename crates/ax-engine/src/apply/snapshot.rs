@@ -89,6 +89,8 @@ impl Applier {
             volumes: host.files,
             bytes: blocking(sizes).await?,
             image: host.profile.image,
+            user: host.profile.user,
+            uses_image_user: host.uses_image_user,
             settings: SnapshotSettings {
                 image_digest: host.image_digest.unwrap_or_default(),
                 owners_image: has_image && host.is_owners_image,

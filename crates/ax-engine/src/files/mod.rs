@@ -11,7 +11,8 @@ use std::sync::Arc;
 use ax_core::event::Files;
 use ax_core::id::{ObjectId, Seq};
 use ax_core::resource::Kind;
-use ax_core::spec::{HOME, ROOT};
+use ax_core::spec::ROOT;
+use ax_core::state::State;
 use ax_core::summary::Phase;
 use ax_host::FileStore;
 use ax_snapshot::{Item, Space};
@@ -49,7 +50,7 @@ impl RunFiles {
         let hold = self.store.hold();
         let state = snapshots::state_at(&self.runs, record, read.at).await?;
         snapshots::check_saved(&record.name, &state)?;
-        let (files, path) = (volumes(&state), absolute(&working_folder(&state), &read.path));
+        let (files, path) = (volumes(&state), absolute(&state, &read.path));
         let _pins: Vec<_> = files.values().map(|snapshot| self.store.pin(&record.name.atespace, *snapshot)).collect();
         drop(hold);
         let (space, shown) = (self.store.space(&record.name.atespace), path.clone());
@@ -74,32 +75,38 @@ impl RunFiles {
     pub async fn write(
         &self,
         run: &Arc<Run>,
+        user: &str,
         path: &[u8],
         name: OsString,
         items: impl Iterator<Item = Result<Item, ax_host::Error>> + Send + 'static,
     ) -> Result<()> {
         until_writable(run).await?;
-        let (files, path) = run.lock().await.map(|log| (volumes(&log), absolute(&working_folder(&log), path)))?;
+        let (files, whole) = run.lock().await.map(|log| (volumes(&log), absolute(&log, path)))?;
+        // Only the host knows the home folder of each user.
+        let given = Path::new(OsStr::from_bytes(path));
+        let path = if given.starts_with("~") { given } else { &whole };
         let (_lock, workspace);
         let host = if run.name.kind.is_job() {
             _lock = run.workspace.lock().await;
             run.host()
                 .ok_or_else(|| Error::Conflict(format!("{} is not running, so its files cannot change", run.name)))?
         } else {
-            volume_of(&files, &path)?;
+            volume_of(&files, &whole)?;
             workspace = self.hosts.lock_for_client(run).await?;
             workspace.host.clone()
         };
-        let written = host.files().extract(&path, name, items).await;
+        let written = host.files_as(user).extract(path, name, items).await;
         run.save_files(&host).await?;
         Ok(written?)
     }
 }
 
-/// Resolves `path` against `cwd` lexically, without looking at any file.
-fn absolute(cwd: &str, path: &[u8]) -> PathBuf {
+/// Resolves `path` against the working folder lexically, without looking at any file.
+fn absolute(state: &State, path: &[u8]) -> PathBuf {
     let (path, mut absolute) = (Path::new(OsStr::from_bytes(path)), PathBuf::new());
-    let whole = path.strip_prefix("~").map_or_else(|_| Path::new(cwd).join(path), |below| Path::new(HOME).join(below));
+    let whole = path
+        .strip_prefix("~")
+        .map_or_else(|_| Path::new(&working_folder(state)).join(path), |below| Path::new(state.home()).join(below));
     for part in whole.components() {
         match part {
             Component::ParentDir => drop(absolute.pop()),

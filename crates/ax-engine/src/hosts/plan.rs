@@ -23,9 +23,12 @@ pub(crate) struct Plan {
 /// The volumes of a run's host, each with its latest snapshot.
 pub(crate) fn volumes(state: &State) -> Files {
     let tmp = has_own_tmp(state).then_some(TMP);
-    let root = (!state.summary.profile().image.is_empty()).then_some(ROOT);
+    let root = state.summary.profile().has_own_root().then_some(ROOT);
+    // Users have their homes in `/`.
+    let home = (!state.has_users()).then_some(HOME);
+    let workspace = state.system.as_ref().is_none_or(|system| !system.has_own_workspace).then_some(WORKSPACE);
     let mut files = state.files.clone();
-    for path in [WORKSPACE, HOME].into_iter().chain(tmp).chain(root) {
+    for path in [workspace, home, tmp, root].into_iter().flatten() {
         files.entry(path.into()).or_insert_with(empty);
     }
     files
@@ -73,6 +76,9 @@ impl Plan {
                 (_, Some(lent)) if spec.profile.image.is_empty() => lent.owners_image,
                 _ => summary.private_network,
             },
+            uses_image_user: state.uses_image_user,
+            system: state.system.clone(),
+            is_workspace_given: state.files.contains_key(WORKSPACE),
             has_runner: !spec.profile.sandbox.runner.is_empty(),
             program: spec.command.first().cloned(),
             folders: state.folders.clone(),
@@ -87,6 +93,7 @@ impl Plan {
         let (mut plan, files) = (Self::of(name, state), state.files_to_start_on());
         let host = &mut plan.host;
         host.files.iter_mut().for_each(|(path, snapshot)| *snapshot = files.get(path).copied().unwrap_or_else(empty));
+        host.files.extend(files.get(HOME).map(|copies| (HOME.into(), *copies)));
         // Memory is not kept for a replay or for a stage of a preparation, since both start over anyway.
         host.keeps_memory = !host.profile.sandbox.files_only && !state.replays() && state.summary.stage.is_none();
         host.memory = state.summary.memory;
@@ -108,6 +115,7 @@ impl Plan {
         profile.sandbox.runtime.clone_from(&host.profile.sandbox.runtime);
         let start = host.files.get(&host.cwd).copied().filter(|_| shares).unwrap_or_else(empty);
         host.lower_files.retain(|_, _| shares);
+        host.is_workspace_given = true;
         Self { host: HostSpec { files: [(host.cwd.clone(), start)].into(), profile, ..host }, grant, is_own: false }
     }
 }
@@ -121,11 +129,13 @@ pub(crate) fn provision_event(provision: &Provision, state: &State) -> Option<Ev
     };
     let logged = state.summary.status.conditions.iter().find(|logged| logged.kind == LIMITS_ENFORCED);
     let is_new = logged.map_or("", |logged| &logged.message) != condition.message;
-    (is_new || provision.image_digest() != state.prepared.as_deref().unwrap_or_default()).then(|| {
+    let is_same_image = provision.image_digest() == state.prepared.as_deref().unwrap_or_default();
+    (is_new || !is_same_image || provision.system != state.system).then(|| {
         let (image, conditions) = (provision.image_digest().into(), Vec::from_iter(is_new.then_some(condition)));
         Event::Prepared(Box::new(Preparation {
             files: state.files.clone(),
             image,
+            system: provision.system.clone(),
             conditions,
             ..Preparation::default()
         }))

@@ -223,13 +223,13 @@ impl Progress {
 
     /// The volumes that setup gets, and whose changes the Task starts with.
     fn volumes<'a>(&self, path: &'a str) -> impl Iterator<Item = &'a str> + use<'a> {
-        [path, HOME].into_iter().chain((!self.summary.profile().image.is_empty()).then_some(ROOT))
+        [path, HOME].into_iter().chain(self.summary.profile().has_own_root().then_some(ROOT))
     }
 
     /// Returns the sandbox for setup. It gets only `PATH` of the Task's variables, so that more Tasks can share a
     /// setup.
     fn sandbox(&self, path: &str, spec: &WorkspaceSpec) -> StageSandbox {
-        let Profile { image, mut env, mounts, search_path, mut allow, sandbox, .. } = self.summary.profile();
+        let Profile { image, user, mut env, mounts, search_path, mut allow, sandbox, .. } = self.summary.profile();
         let sandbox = ax_core::spec::SandboxOptions { runtime: sandbox.runtime, ..Default::default() };
         env.retain(|variable| variable.name == "PATH");
         allow.retain(|_| spec.setup.gateway.is_none());
@@ -240,7 +240,7 @@ impl Progress {
         let now = |volume: &str| (volume.into(), self.preparation.files.get(volume).copied().unwrap_or_else(empty));
         StageSandbox {
             path: path.into(),
-            profile: Profile { image, env, mounts, search_path, allow, sandbox, ..Profile::default() },
+            profile: Profile { image, user, env, mounts, search_path, allow, sandbox, ..Profile::default() },
             files: self.volumes(path).map(now).collect(),
             digest: self.digest.clone(),
         }

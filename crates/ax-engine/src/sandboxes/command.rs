@@ -8,7 +8,7 @@ use ax_core::Timestamp;
 use ax_core::event::SandboxEvent::{CommandFinished, CommandStarted};
 use ax_core::event::{Command, CommandEnd, CommandResult, Event};
 use ax_core::sandbox::{CallKind, check_id};
-use ax_host::{Handle, Input, Output, Process, SandboxError, Stdio, expand_home};
+use ax_host::{Handle, Input, Output, Process, SandboxError, Stdio};
 use rustix::process::Signal;
 use tokio::io::AsyncWriteExt;
 use tokio::sync::OwnedMutexGuard;
@@ -47,7 +47,10 @@ pub enum Control {
 
 impl Exec {
     fn check(&self) -> Result<(), String> {
-        let Command { argv, script, session, cwd, .. } = &self.command;
+        let Command { argv, script, session, cwd, user, .. } = &self.command;
+        if !user.is_empty() {
+            ax_core::owner::check_user(user)?;
+        }
         let texts = argv.iter().chain([script, cwd]).chain(self.env.keys()).chain(self.env.values());
         if argv.is_empty() == script.is_empty() {
             Err("a command has either arguments or a script".into())
@@ -137,12 +140,15 @@ pub(super) async fn reattach(
 }
 
 async fn spawn(host: &RunHost, exec: &Exec, variables: Vec<(String, String)>) -> Result<Process, SandboxError> {
-    let Command { argv, script, session, cwd, .. } = &exec.command;
+    let Command { argv, script, session, cwd, user, .. } = &exec.command;
     let stdio = match exec.terminal {
         Some((rows, cols)) => Stdio::Terminal { rows, cols },
         None => Stdio::Pipes { stdin: exec.keeps_input_open || !exec.input.is_empty(), merge_stderr: false },
     };
-    let (mut command, cwd) = (host.command(argv.clone(), stdio), expand_home(cwd.as_ref()));
+    let needs_account = !user.is_empty() && (cwd.starts_with('~') || !session.is_empty());
+    let account = if needs_account { host.account_of(user).await? } else { host.account.clone() };
+    let (mut command, cwd) = (host.command(argv.clone(), stdio), account.expand_home(cwd.as_ref()));
+    command.user.clone_from(user);
     command.env.extend(variables);
     if session.is_empty() {
         command.env.extend(exec.env.clone());
@@ -157,7 +163,8 @@ async fn spawn(host: &RunHost, exec: &Exec, variables: Vec<(String, String)>) ->
     let with = |shell| {
         let argv = match session.as_str() {
             "" => shell::plain(shell, script),
-            session => shell::in_session(shell, script, session, has_cwd, &exec.env),
+            session if account.uid == host.account.uid => shell::in_session(shell, script, session, has_cwd, &exec.env),
+            session => shell::in_session(shell, script, &format!("{session}.{}", account.uid), has_cwd, &exec.env),
         };
         host.spawn(ax_host::Command { argv, ..command.clone() })
     };

@@ -13,7 +13,7 @@ use ax_core::event::SandboxEvent::FilesEdited;
 use ax_core::event::{Event, FileAction, FileEdit};
 use ax_core::id::Seq;
 use ax_core::sandbox::CallKind;
-use ax_host::{Access, FileInfo, FileKind, Host};
+use ax_host::{Access, FileApi, FileInfo, FileKind};
 use ax_snapshot::Item;
 use tokio::time::{Instant, sleep};
 
@@ -56,40 +56,47 @@ pub fn file_error(verb: &str, path: &Path, error: &io::Error) -> Error {
     }
 }
 
-/// Makes an edit, unless the log has one with this id, and returns the seq of its event.
-pub async fn edit(run: &Arc<Run>, id: String, path: PathBuf, edit: Edit) -> Result<Seq> {
+/// Makes an edit, unless the log has one with this id, and returns the seq of its event. An empty `user` stands for the
+/// Sandbox's own.
+pub async fn edit(run: &Arc<Run>, id: String, user: String, path: PathBuf, edit: Edit) -> Result<Seq> {
     match enter(run, &id, CallKind::FileEdit).await? {
         Entry::Known(call) => Ok(call.first),
         Entry::New(entered, log) => {
             drop(log);
             // What was changed must be logged even if the client goes away.
-            tokio::spawn(actor::inherit(edit_and_log(run.clone(), entered, id, path, edit))).await?
+            tokio::spawn(actor::inherit(edit_and_log(run.clone(), entered, id, user, path, edit))).await?
         }
     }
 }
 
-async fn edit_and_log(run: Arc<Run>, entered: Entered, id: String, path: PathBuf, edit: Edit) -> Result<Seq> {
+async fn edit_and_log(
+    run: Arc<Run>,
+    entered: Entered,
+    id: String,
+    user: String,
+    path: PathBuf,
+    edit: Edit,
+) -> Result<Seq> {
     // With this lock, no snapshot has the edit without its event. So after a crash the edit can simply be made again.
     let (host, _saving) = (&entered.host, entered.host.saving.lock().await);
     if let Some(call) = earlier(&run, &*run.lock().await?, &id, CallKind::FileEdit)? {
         return Ok(call.first);
     }
     let to = if let Edit::Move { to } = &edit { to.to_string_lossy().into() } else { String::new() };
-    let action = apply(host, &path, edit).await?;
+    let action = apply(host.files_as(&user), &path, edit).await?;
     let (snapshot, log) = (host.snapshot().await, run.lock().await?);
     if !run.has_host(host) {
         return Err(Error::Unavailable(format!("{} stopped before the change was saved; try again", run.name)));
     }
     let (mut events, unsaved) =
         (snapshot_events(&log, &snapshot), snapshot.err().map(|error| log.unsaved_message(error)));
-    let edit = FileEdit { id, action, path: path.to_string_lossy().into(), to };
+    let edit = FileEdit { id, action, path: path.to_string_lossy().into(), to, user };
     events.extend(unsaved.is_none().then(|| Event::Sandbox(FilesEdited(edit.into()))));
     let seq = log.append(events).await?.last_seq;
     unsaved.map_or(Ok(seq), |why| Err(Error::Conflict(format!("{}: {why}", run.name))))
 }
 
-async fn apply(host: &Host, path: &Path, edit: Edit) -> Result<FileAction> {
-    let files = host.files();
+async fn apply(files: FileApi<'_>, path: &Path, edit: Edit) -> Result<FileAction> {
     let (action, verb, done) = match edit {
         Edit::Copy { name, items } => {
             if let Some(parent) = path.parent() {
@@ -130,15 +137,16 @@ pub enum Change {
 
 /// Compares a tree with itself several times a second. Unlike inotify, that works alike under every runtime.
 pub struct Watcher {
+    user: String,
     path: PathBuf,
     known: BTreeMap<PathBuf, FileInfo>,
     pause: Duration,
 }
 
 impl Watcher {
-    pub async fn start(visit: &Visit, path: PathBuf) -> Result<Self> {
-        visit.host().files().stat(&path).await.map_err(|error| file_error("watch", &path, &error))?;
-        let mut watcher = Self { path, known: BTreeMap::new(), pause: WATCH_PERIOD };
+    pub async fn start(visit: &Visit, user: String, path: PathBuf) -> Result<Self> {
+        visit.host().files_as(&user).stat(&path).await.map_err(|error| file_error("watch", &path, &error))?;
+        let mut watcher = Self { user, path, known: BTreeMap::new(), pause: WATCH_PERIOD };
         watcher.look(visit).await.map(|_| watcher)
     }
 
@@ -154,7 +162,7 @@ impl Watcher {
     }
 
     async fn look(&mut self, visit: &Visit) -> Result<Vec<(Change, PathBuf)>> {
-        let (began, now) = (Instant::now(), visit.host().files().survey(&self.path, MOST_WATCHED).await);
+        let (began, now) = (Instant::now(), visit.host().files_as(&self.user).survey(&self.path, MOST_WATCHED).await);
         // A host that is being removed would seem to lose its files.
         visit.host().process_count().await.map_err(|error| Error::Aborted(error.to_string()))?;
         let now = now.map_err(|error| match error.kind() {

@@ -6,10 +6,10 @@
 use std::collections::BTreeMap;
 
 /// Restores the session in `$__ax_file`, arranges to save it, and enters its folder.
-/// It is one line, so that the script's own lines keep their numbers.
+/// No other user can read the file, or put one in its place. It is one line, so that the script's own lines keep their numbers.
 const SESSION: &str = concat!(
-    r#"if [ -f "$__ax_file" ]; then . "$__ax_file" 2>/dev/null; cd -P .; fi; "#,
-    r#"trap '{ set +eux; eval "$__ax_undo"; unset __ax_undo; __ax_folder=$PWD; if [ -n "$BASH_VERSION" ]; then "#,
+    r#"if [ -O "$__ax_file" ]; then . "$__ax_file" 2>/dev/null; cd -P .; fi; "#,
+    r#"trap '{ set +eux; umask 077; eval "$__ax_undo"; unset __ax_undo; __ax_folder=$PWD; if [ -n "$BASH_VERSION" ]; then "#,
     r#"while IFS= read -r __ax_name; do case $__ax_name in "#,
     r#"BASH*|COMP_*|DIRSTACK|EPOCH*|EUID|FUNCNAME|GROUPS|HISTCMD|LINENO|PIPESTATUS|PPID|PWD|RANDOM|SRANDOM|SECONDS|"#,
     r#"SHELLOPTS|SHLVL|UID|_|__ax_name|__ax_file) ;; *) declare -p "$__ax_name";; esac; done < <(compgen -v); declare -f; "#,

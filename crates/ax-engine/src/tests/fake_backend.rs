@@ -117,7 +117,7 @@ impl Sandbox for FakeSandbox {
         Ok(())
     }
 
-    async fn in_root(&self, _: RootWork) -> Result<(), Error> {
+    async fn in_root(&self, _: &str, _: RootWork) -> Result<(), Error> {
         Err(Error::Stopped)
     }
 

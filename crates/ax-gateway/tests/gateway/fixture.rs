@@ -119,7 +119,10 @@ impl Rig {
         );
         env.push(("PORT".into(), self.site.port.to_string()));
         let (argv, stdio) = (argv.iter().map(ToString::to_string), Stdio::Pipes { stdin: false, merge_stderr: true });
-        self.sandbox.spawn(Command { argv: argv.collect(), env, cwd: HOME.into(), stdio }).await.unwrap()
+        self.sandbox
+            .spawn(Command { argv: argv.collect(), env, cwd: HOME.into(), user: String::new(), stdio })
+            .await
+            .unwrap()
     }
 
     pub(crate) async fn sh(&self, script: &str) -> String {

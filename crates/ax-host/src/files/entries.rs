@@ -8,6 +8,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
+use ax_core::owner::NOBODY;
 use rustix::fs::{
     AtFlags, Dir, FileType, Mode, OFlags, PROC_SUPER_MAGIC, Timespec, Timestamps, fchmod, fstatfs, futimens, mkdirat,
     openat, readlinkat, renameat, statat, symlinkat, unlinkat,
@@ -27,6 +28,8 @@ pub struct FileInfo {
     pub size: u64,
     /// The permission bits.
     pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
     pub mtime_ns: i64,
     /// When the entry last changed in any way. No program can set this.
     pub ctime_ns: i64,
@@ -42,12 +45,21 @@ pub enum FileKind {
 
 impl FileApi<'_> {
     pub async fn stat(&self, path: &Path) -> io::Result<FileInfo> {
-        self.at(path, |root, path| locate(root, path).and_then(|(folder, name)| describe(&folder, name))).await
+        let info = self.at(path, |root, path| locate(root, path).and_then(|(folder, name)| describe(&folder, name)));
+        Ok(self.as_seen_inside(info.await?))
+    }
+
+    /// With a single id, the work was done outside the sandbox's user namespace, where files have the host's ids.
+    fn as_seen_inside(&self, info: FileInfo) -> FileInfo {
+        let Some(owner) = self.only_owner else { return info };
+        let (uid, gid) = if info.uid == ax_sandbox::host_owner().0 { owner } else { (NOBODY, NOBODY) };
+        FileInfo { uid, gid, ..info }
     }
 
     /// Returns the entries of a folder, sorted by name.
     pub async fn entries(&self, folder: &Path) -> io::Result<Vec<FileInfo>> {
-        self.at(folder, |root, path| entries(&ordinary_folder(root, path)?)).await
+        let found = self.at(folder, |root, path| entries(&ordinary_folder(root, path)?)).await?;
+        Ok(found.into_iter().map(|info| self.as_seen_inside(info)).collect())
     }
 
     /// Describes `path` under the empty path, and all below it under paths from there. A path that is missing gives
@@ -75,9 +87,8 @@ impl FileApi<'_> {
 
     /// Renames an entry. Between volumes, and for a folder that an overlay cannot rename, it copies and removes.
     pub async fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
-        let to = self.cwd.join(super::expand_home(to));
-        self.at(from, move |root, from| {
-            let ((source, old), (target, new)) = (locate(root, from)?, locate(root, &to)?);
+        self.at_each([from, to], move |root, [from, to]| {
+            let ((source, old), (target, new)) = (locate(root, &from)?, locate(root, &to)?);
             match renameat(&source, old, &target, new) {
                 Err(Errno::XDEV) => {}
                 renamed => return Ok(renamed?),
@@ -127,6 +138,8 @@ fn describe(folder: &OwnedFd, name: &OsStr) -> io::Result<FileInfo> {
         kind,
         size: stat.st_size.unsigned_abs(),
         mode: stat.st_mode & 0o7777,
+        uid: stat.st_uid,
+        gid: stat.st_gid,
         mtime_ns,
         ctime_ns,
     })

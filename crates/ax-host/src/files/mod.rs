@@ -1,4 +1,4 @@
-//! Reads and writes a host's files from outside. The work is done as the sandbox's user and within the sandbox's `/`,
+//! Reads and writes a host's files from outside. The work is done as a user of the sandbox and within the sandbox's `/`,
 //! so an image needs no program for it, and no link that an agent made leads out.
 
 mod entries;
@@ -12,12 +12,14 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use ax_core::id::SnapshotId;
+use ax_core::owner::Ids;
+use ax_sandbox::Error as SandboxError;
 use ax_snapshot::{Destination, Extractor, Fate, Item, Merger, Space, StoredChange};
 use rustix::fs::{Dir, Mode, OFlags, PROC_SUPER_MAGIC, ResolveFlags, fchmod, fstatfs, mkdirat, openat2};
 use rustix::io::Errno;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::backend::Sandbox;
+use crate::backend::{RootWork, Sandbox};
 use crate::error::{Error, Result, blocking};
 
 pub use self::entries::{FileInfo, FileKind};
@@ -34,6 +36,10 @@ pub struct FileApi<'a> {
     pub(crate) sandbox: &'a dyn Sandbox,
     pub(crate) space: Space,
     pub(crate) cwd: &'a Path,
+    /// Empty for the host's own user.
+    pub(crate) user: &'a str,
+    /// Who owns every file, in a host with a single id.
+    pub(crate) only_owner: Option<Ids>,
 }
 
 impl FileApi<'_> {
@@ -45,7 +51,7 @@ impl FileApi<'_> {
 
     /// A file of more than `limit` bytes fails with [`ErrorKind::FileTooLarge`].
     pub async fn read(&self, path: &Path, limit: usize) -> io::Result<Vec<u8>> {
-        self.at(path, move |root, path| contents(&open_file(root, path, OFlags::RDONLY, None)?, limit)).await
+        self.at(path, move |root, path| read_in(root, path, limit)).await
     }
 
     /// Makes the file and its folders if they are missing.
@@ -116,6 +122,20 @@ impl FileApi<'_> {
         .await
     }
 
+    /// Writes a snapshot's files into the home folder, beside what is there.
+    pub(crate) async fn copy_to_home(&self, copies: SnapshotId) -> Result<()> {
+        let ((sender, mut items), space) = (mpsc::channel(4), self.space.clone());
+        let send = move |item| sender.blocking_send(Ok(item)).map_err(io::Error::other);
+        let writing = async {
+            self.make_folders(Path::new("~")).await?;
+            self.extract(Path::new("~"), ".".into(), std::iter::from_fn(move || items.blocking_recv())).await
+        };
+        let (read, written) = tokio::join!(blocking(move || space.walk(copies, Path::new(""), send)), writing);
+        written
+            .and(read)
+            .map_err(|error| Error::Invalid(format!("cannot put the copies into the user's home folder: {error}")))
+    }
+
     /// Applies the difference between two snapshots to the working folder.
     pub async fn apply_difference(&self, old: SnapshotId, new: SnapshotId) -> Result<()> {
         if old == new {
@@ -147,22 +167,35 @@ impl FileApi<'_> {
         .await
     }
 
-    /// Runs `work` on a thread that acts as the sandbox's user, with the sandbox's `/` and the absolute form of `path`.
+    /// Runs `work` on a thread that acts as the user, with the sandbox's `/` and the absolute form of `path`.
     async fn at<T: Send + 'static, E: From<io::Error> + Send + 'static>(
         &self,
         path: &Path,
         work: impl FnOnce(BorrowedFd<'_>, &Path) -> Result<T, E> + Send + 'static,
     ) -> Result<T, E> {
-        let (path, (sender, result)) = (self.cwd.join(expand_home(path)), oneshot::channel());
-        let done = self.sandbox.in_root(Box::new(move |root| drop(sender.send(work(root, &path))))).await;
-        done.map_err(io::Error::other)?;
+        self.at_each([path], |root, [path]| work(root, &path)).await
+    }
+
+    async fn at_each<const N: usize, T: Send + 'static, E: From<io::Error> + Send + 'static>(
+        &self,
+        paths: [&Path; N],
+        work: impl FnOnce(BorrowedFd<'_>, [PathBuf; N]) -> Result<T, E> + Send + 'static,
+    ) -> Result<T, E> {
+        let (cwd, paths, (sender, result)) = (self.cwd.to_owned(), paths.map(PathBuf::from), oneshot::channel());
+        let work: RootWork = Box::new(move |root, account| {
+            drop(sender.send(work(root, paths.map(|path| cwd.join(account.expand_home(&path))))));
+        });
+        self.sandbox.in_root(self.user, work).await.map_err(|error| match error {
+            SandboxError::BadUser { .. } => io::Error::new(ErrorKind::InvalidInput, error),
+            _ => io::Error::other(error),
+        })?;
         result.await.map_err(io::Error::other)?
     }
 }
 
-/// Replaces a leading `~` with the home folder.
-pub fn expand_home(path: &Path) -> PathBuf {
-    path.strip_prefix("~").map_or_else(|_| path.into(), |rest| Path::new(ax_core::spec::HOME).join(rest))
+/// Reads a regular file of the tree `root`, whose links cannot lead out of it.
+pub(crate) fn read_in(root: BorrowedFd<'_>, path: &Path, limit: usize) -> io::Result<Vec<u8>> {
+    contents(&open_file(root, path, OFlags::RDONLY, None)?, limit)
 }
 
 fn resolve(root: BorrowedFd<'_>, path: &Path, flags: OFlags, mode: Mode) -> Result<OwnedFd, Errno> {

@@ -31,12 +31,29 @@ pub(super) struct Hierarchy {
     pub(super) folder: PathBuf,
 }
 
+impl Hierarchy {
+    /// The server's own cgroup, given that of one of its sandboxes.
+    pub(super) fn of_server(&self) -> Self {
+        let parent = self.folder.parent().unwrap_or(&self.folder);
+        let leaf = Some(parent.join(SERVER_LEAF)).filter(|leaf| self.version == Version::Two && leaf.exists());
+        Self { version: self.version, folder: leaf.unwrap_or_else(|| parent.into()) }
+    }
+}
+
+/// The server's cgroups on v1, for the controllers that programs look for.
+pub(super) fn on_version_one() -> Vec<(&'static str, Hierarchy)> {
+    let [memberships, mount_table] = ["cgroup", "mountinfo"].map(|name| read_proc(name).unwrap_or_default());
+    let own = |controller| Some((controller, locate(controller, &memberships, &mount_table)?));
+    let found = ["cpu", "cpuacct", "cpuset", "memory", "pids"].into_iter().filter_map(own);
+    found.filter(|(_, own)| own.version == Version::One).collect()
+}
+
 pub(super) fn refused(controller: &str, cause: impl Display) -> Error {
     let scope = if geteuid().is_root() { "--scope" } else { "--user --scope" };
     Error::unavailable(
         format!("cannot enforce a {controller} limit: {cause}"),
         format!(
-            "ret the server a cgroup of its own: run `ax daemon stop`, then `systemd-run {scope} -p Delegate=yes ax \
+            "give the server a cgroup of its own: run `ax daemon stop`, then `systemd-run {scope} -p Delegate=yes ax \
              serve` (cgroup v1 needs root, and a container a writable /sys/fs/cgroup)"
         ),
     )

@@ -12,6 +12,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 use std::{io, thread};
 
+use serde::{Deserialize, Serialize};
+
 use self::hierarchy::{Hierarchy, Version, refused};
 use crate::error::{Context, Error};
 use crate::spec::Limits;
@@ -73,8 +75,23 @@ fn remove_when_empty(folder: &Path) -> Result<(), Error> {
     }
 }
 
-/// The files to which a process with one thread writes `0` to join a sandbox's cgroups.
-pub(crate) type JoinFiles = Vec<OwnedFd>;
+/// What PID 1 needs to know of a sandbox's cgroups.
+#[derive(Debug)]
+pub(crate) struct Membership {
+    /// A process with one thread joins the cgroups by writing `0` to the first half of these files, and returns to the
+    /// server's through the second half.
+    pub(crate) files: Vec<OwnedFd>,
+    pub(crate) shown: Vec<Shown>,
+}
+
+/// A cgroup that the sandbox's `/sys` has.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Shown {
+    pub(crate) path: PathBuf,
+    pub(crate) folder: PathBuf,
+    /// If not, it is the server's, and is mounted but covered.
+    pub(crate) is_own: bool,
+}
 
 /// One cgroup on v2, up to three on v1, and none without limits. Dropping this removes them in the background.
 #[derive(Debug)]
@@ -88,7 +105,7 @@ pub(crate) struct Cgroups {
 }
 
 impl Cgroups {
-    pub(crate) fn create(names: &Names, limits: Limits) -> Result<(Self, JoinFiles), Error> {
+    pub(crate) fn create(names: &Names, limits: Limits) -> Result<(Self, Membership), Error> {
         limits.check()?;
         let name = names.next();
         let (groups, memory, oom_killed) = Default::default();
@@ -106,8 +123,28 @@ impl Cgroups {
         {
             set(&group, "pids.max", pids.min(MAX_PIDS)).map_err(|cause| refused("pids", cause))?;
         }
-        let join_files = cgroups.groups.iter().map(open_join_file).collect::<Result<_, _>>()?;
-        Ok((cgroups, join_files))
+        let servers: Vec<_> = cgroups.groups.iter().map(Hierarchy::of_server).collect();
+        let files = cgroups.groups.iter().chain(&servers).map(open_join_file).collect::<Result<_, _>>()?;
+        let shown = cgroups.shown(&name);
+        Ok((cgroups, Membership { files, shown }))
+    }
+
+    fn shown(&self, name: &str) -> Vec<Shown> {
+        let top = Path::new("/sys/fs/cgroup");
+        let Some(first) = self.groups.first() else { return Vec::new() };
+        if self.groups.iter().all(|group| group.version == Version::Two) {
+            return vec![Shown { path: top.into(), folder: first.folder.clone(), is_own: true }];
+        }
+        let show = |(controller, server): &(&str, Hierarchy)| {
+            let own = self.groups.iter().find(|group| group.folder == server.folder.join(name));
+            Shown { path: top.join(controller), folder: own.unwrap_or(server).folder.clone(), is_own: own.is_some() }
+        };
+        // The JVM ignores every limit of v1 unless the controllers that have none are mounted too.
+        hierarchy::on_version_one()
+            .iter()
+            .map(show)
+            .filter(|shown| shown.is_own || !shown.path.ends_with("pids"))
+            .collect()
     }
 
     fn add_group(&mut self, controller: &str, name: &str) -> Result<Hierarchy, Error> {

@@ -9,21 +9,23 @@ use rustix::mount::{MountAttrFlags, MoveMountFlags, move_mount};
 use super::etc;
 use super::host::PendingMount;
 use super::mount::{self, READ_ONLY, WRITABLE};
-use super::root;
+use super::{root, sysfs};
 use crate::bundle::{BUNDLE, Bundle, MEMORY, ROOT, TMP, TREE};
+use crate::cgroup::Shown;
 use crate::error::{Context, Error};
 use crate::spec::{AGENT_ID, Spec, USER};
 
 const ACTION: &str = "make the runtime's bundle";
 
 /// Returns the sandbox's tree.
-pub(super) fn build(spec: &Spec, layout: &Bundle, proc: &OwnedFd) -> Result<OwnedFd, Error> {
+pub(super) fn build(spec: &Spec, cgroups: &[Shown], layout: &Bundle, proc: &OwnedFd) -> Result<OwnedFd, Error> {
     let open = |(path, inside): &(_, _)| {
         Ok(PendingMount::new(inside, mount::bind(CWD, path, READ_ONLY).context(format_args!("open {path:?}"))?))
     };
     let program = layout.program.iter().map(open).collect::<Result<Vec<_>, Error>>()?;
     let memory = spec.memory.as_ref().map(|folder| mount::bind(CWD, folder, WRITABLE)).transpose().context(ACTION)?;
-    let (in_tree, beside) = if layout.is_gvisor { (program, Vec::new()) } else { (Vec::new(), program) };
+    let (mut in_tree, beside) = if layout.is_gvisor { (program, Vec::new()) } else { (Vec::new(), program) };
+    in_tree.extend(sysfs::cgroups(cgroups)?);
 
     let mut made = None;
     let place = |tree: &OwnedFd| {

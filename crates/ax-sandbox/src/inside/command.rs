@@ -11,6 +11,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 
+use ax_core::owner::Account;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, chmod, openat2, stat};
 use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, pipe_with};
@@ -18,9 +19,10 @@ use rustix::process::{Pid, Resource, Rlimit, fchdir, getrlimit, ioctl_tiocsctty,
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, ptsname, unlockpt};
 
 use self::descendants::Mark;
+use super::identities::Identities;
 use super::{block_only, privileges};
 use crate::error::{Context, Error};
-use crate::spec::{Command, DEFAULT_PIDS, HOME, Stdio, USER};
+use crate::spec::{Command, DEFAULT_PIDS, Stdio};
 use crate::sys::{self, exit, set_terminal_size};
 use crate::wire;
 
@@ -31,6 +33,7 @@ pub(super) type Streams = [OwnedFd; 4];
 
 /// The limits that each child of PID 1 puts on itself.
 pub(super) struct CommandLimits {
+    pub(super) identities: Identities,
     pub(super) cgroup_files: Vec<OwnedFd>,
     pub(super) pids: Option<u64>,
     pub(super) file_bytes: Option<u64>,
@@ -45,11 +48,15 @@ impl CommandLimits {
             let limit = Some(wanted.min(getrlimit(Resource::Fsize).maximum.unwrap_or(u64::MAX)));
             setrlimit(Resource::Fsize, Rlimit { current: limit, maximum: limit })?;
         }
-        // The kernel counts per user namespace, so this is the sandbox's total, of which PID 1 is one.
-        let wanted = self.pids.unwrap_or(DEFAULT_PIDS).saturating_add(1);
-        let limit = Some(wanted.min(getrlimit(Resource::Nproc).maximum.unwrap_or(u64::MAX)));
-        Ok(setrlimit(Resource::Nproc, Rlimit { current: limit, maximum: limit })?)
+        limit_processes(self.pids)
     }
+}
+
+pub(super) fn limit_processes(pids: Option<u64>) -> io::Result<()> {
+    // The kernel counts per user namespace, so this is the sandbox's total, of which PID 1 is one.
+    let wanted = pids.unwrap_or(DEFAULT_PIDS).saturating_add(1);
+    let limit = Some(wanted.min(getrlimit(Resource::Nproc).maximum.unwrap_or(u64::MAX)));
+    Ok(setrlimit(Resource::Nproc, Rlimit { current: limit, maximum: limit })?)
 }
 
 /// Returns the command's ends, and the descriptors that [`Request::Spawn`](wire::Request::Spawn) promises the server.
@@ -73,10 +80,10 @@ pub(super) fn become_command(
     mark: Option<Mark>,
 ) -> ! {
     wire::answer_value(&report, Ok(std::process::id()));
-    // Under gVisor, PID 1 has another real id.
-    let ready = privileges::become_agent().and_then(|()| limits.enter().context("apply the sandbox's limits"));
+    let ready = privileges::drop_real_id().and_then(|()| limits.enter()).context("apply the sandbox's limits");
     let ready = ready.and_then(|()| mark.map_or(Ok(()), Mark::apply).context("mark the command"));
-    let Err(error) = ready.and_then(|()| execute(command, streams));
+    let account = ready.and_then(|()| limits.identities.become_user(&command.user, &streams));
+    let Err(error) = account.and_then(|account| execute(command, &account, streams));
     wire::answer_value::<()>(report, Err(error));
     exit(127)
 }
@@ -143,7 +150,7 @@ fn enter_or_unlock(folder: &Path) -> rustix::io::Result<()> {
     enter(folder)
 }
 
-fn execute(command: &Command, [stdin, stdout, stderr]: [OwnedFd; 3]) -> Result<Infallible, Error> {
+fn execute(command: &Command, account: &Account, [stdin, stdout, stderr]: [OwnedFd; 3]) -> Result<Infallible, Error> {
     let Some((program, arguments)) = command.argv.split_first() else {
         return Err(Error::CommandNotFound { program: String::new() });
     };
@@ -157,7 +164,8 @@ fn execute(command: &Command, [stdin, stdout, stderr]: [OwnedFd; 3]) -> Result<I
         .map_err(|cause| Error::bad_path(&command.cwd, format!("cannot start there: {cause}")))?;
     let arguments = script::arguments_for(program, arguments).context("pass the script to its shell")?;
     let mut process = std::process::Command::new(program);
-    process.env_clear().envs([("PATH", PATH), ("HOME", HOME), ("USER", USER), ("LANG", "C.UTF-8")]);
+    process.env_clear().envs([("PATH", PATH), ("HOME", &account.home), ("LANG", "C.UTF-8")]);
+    process.envs((!account.name.is_empty()).then_some(("USER", &account.name)));
     if let Stdio::Terminal { .. } = command.stdio {
         ioctl_tiocsctty(&stdin).context("take the terminal")?;
         process.env("TERM", "xterm");

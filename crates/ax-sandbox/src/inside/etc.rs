@@ -5,23 +5,41 @@ use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
-use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, openat, openat2, symlinkat, unlinkat};
+use ax_core::owner::{Account, Accounts, ROOT_IDS};
+use rustix::fs::{AtFlags, Gid, Mode, OFlags, ResolveFlags, Uid, fchmod, fchown, openat, openat2, symlinkat, unlinkat};
 use rustix::io::Errno;
 
-use super::mount::{FILE_MODE, make_path};
-use crate::spec::{AGENT_ID, HOME, USER};
+use super::mount::{FILE_MODE, FOLDER_MODE, make_path};
+use crate::identity::init_ids;
+use crate::spec::{AGENT_ID, HOME, USER, Users};
 
 const BASE_PASSWD: &str = "root:x:0:0:root:/root:/bin/sh\nnobody:x:65534:65534:nobody:/nonexistent:/bin/false\n";
 const BASE_GROUP: &str = "root:x:0:\nnogroup:x:65534:\n";
+const APT: &str = "/etc/apt/apt.conf.d";
 pub(super) const MAX_FILE: u64 = 4 << 20;
 
 /// Writes our files. In an image, its accounts and its name service settings stay.
-pub(super) fn write(root: &OwnedFd) -> io::Result<()> {
+pub(super) fn write(root: &OwnedFd, users: Option<&Users>) -> io::Result<()> {
     let etc = make_path(root.as_fd(), Path::new("etc"), true)?;
-    let passwd = read(root, "etc/passwd").unwrap_or_else(|| BASE_PASSWD.into());
-    let group = read(root, "etc/group").unwrap_or_else(|| BASE_GROUP.into());
-    replace(&etc, "passwd", &with_agent(&passwd, &format!("{AGENT_ID}:{AGENT_ID}:{USER}:{HOME}:/bin/sh")))?;
-    replace(&etc, "group", &with_agent(&group, &format!("{AGENT_ID}:")))?;
+    let passwd = || read(root, "etc/passwd").unwrap_or_else(|| BASE_PASSWD.into());
+    let group = || read(root, "etc/group").unwrap_or_else(|| BASE_GROUP.into());
+    match users {
+        None => {
+            replace(&etc, "passwd", &with_agent(&passwd(), &format!("{AGENT_ID}:{AGENT_ID}:{USER}:{HOME}:/bin/sh")))?;
+            replace(&etc, "group", &with_agent(&group(), &format!("{AGENT_ID}:")))?;
+        }
+        Some(users) if users.on_host_system => {
+            let [passwd, group] = [passwd(), group()].map(|text| String::from_utf8_lossy(&text).into());
+            add_account(root, &etc, Accounts { passwd, group }, users)?;
+        }
+        Some(users)
+            if users.has_single_id && open(root, Path::new(APT), OFlags::DIRECTORY, ResolveFlags::empty()).is_ok() =>
+        {
+            // apt checks that it has really become its unprivileged user.
+            put(root, &Path::new(APT).join("00ax-single-id"), "APT::Sandbox::User \"root\";\n")?;
+        }
+        Some(_) => {}
+    }
     replace(&etc, "resolv.conf", b"nameserver 127.0.0.1\n")?;
     if read(root, "etc/nsswitch.conf").is_none() {
         replace(&etc, "nsswitch.conf", b"passwd: files\ngroup: files\nhosts: files dns\n")?;
@@ -30,6 +48,33 @@ pub(super) fn write(root: &OwnedFd) -> io::Result<()> {
         Err(Errno::EXIST) => Ok(()),
         other => Ok(other?),
     }
+}
+
+/// Gives a root that has no image's accounts those of root and of its own user, and their homes.
+fn add_account(root: &OwnedFd, etc: &OwnedFd, mut accounts: Accounts, users: &Users) -> io::Result<()> {
+    let Account { name, uid, gid, home } = &users.account;
+    if accounts.user_name(*uid).is_none() {
+        let shell = if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" };
+        accounts.passwd = format!("{}\n{name}:x:{uid}:{gid}::{home}:{shell}\n", accounts.passwd.trim_end());
+    }
+    if accounts.group_name(*gid).is_none() {
+        accounts.group = format!("{}\n{name}:x:{gid}:\n", accounts.group.trim_end());
+    }
+    for (file, text) in [("passwd", &accounts.passwd), ("group", &accounts.group)] {
+        if read(root, &format!("etc/{file}")).is_none_or(|old| old != text.as_bytes()) {
+            replace(etc, file, text.as_bytes())?;
+        }
+    }
+    for (account, mode) in [(&Account::root(), Mode::RWXU), (&users.account, FOLDER_MODE)] {
+        let home = Path::new(&account.home);
+        if open(root, home, OFlags::DIRECTORY, ResolveFlags::empty()).is_err_and(|error| error == Errno::NOENT) {
+            let made = make_path(root.as_fd(), home, true)?;
+            let folder = openat(made, ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+            let (uid, gid) = init_ids().to_host(if users.has_single_id { ROOT_IDS } else { account.ids() });
+            fchmod(&folder, mode).and_then(|()| fchown(&folder, Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid))))?;
+        }
+    }
+    Ok(())
 }
 
 pub(super) fn write_hostname(root: &OwnedFd, hostname: &str) -> io::Result<()> {

@@ -60,7 +60,7 @@ impl ImageInit {
 fn await_command(socket: &OwnedFd, spec: &Spec, limits: &CommandLimits, role: Role<'_>) {
     let prepare = || {
         let proc = match role {
-            Role::Gvisor => gvisor::mount_proc().and_then(|proc| gvisor::become_agent(&proc).map(|()| proc)),
+            Role::Gvisor => gvisor::mount_proc().and_then(|proc| gvisor::become_only_user(spec, &proc).map(|()| proc)),
             _ => privileges::become_agent().and_then(|()| root::create_proc()),
         }?;
         Ok(((), [proc].into_iter().chain(privileges::drop_all(spec, role)?).collect()))

@@ -9,16 +9,18 @@ use std::{io, mem};
 
 use rustix::mount::{MountPropagationFlags, mount_change};
 use rustix::net::{AddressFamily, SocketType, socket};
-use rustix::thread::set_name;
+use rustix::thread::{CapabilitySet, set_name};
 
 use self::server::Init;
 use super::command::CommandLimits;
 use super::command::descendants::Mark;
+use super::identities::Identities;
 use super::image_init::ImageInit;
 use super::prepared_root::PreparedRoot;
 use super::rename::Renames;
 use super::role::Role;
-use super::{bundle, capture, gvisor, privileges, root, zygote};
+use super::{bundle, capture, gvisor, privileges, root, sysfs, zygote};
+use crate::cgroup::Shown;
 use crate::error::{Context, Error};
 use crate::requirements::namespaces_refused;
 use crate::spec::Spec;
@@ -37,7 +39,7 @@ pub(super) fn run(control: &OwnedFd, is_spare: bool) {
         prepared = (setup.uses_host_system && unshared.is_ok()).then(PreparedRoot::build);
         let _ = set_name(c"ax-spare");
     }
-    let Ok(Some((BuildRequest { spec, bundle }, cgroup_files))) = wire::receive(control) else {
+    let Ok(Some((BuildRequest { spec, bundle, cgroups }, cgroup_files))) = wire::receive(control) else {
         // The server may have died, and then nobody else would remove them.
         return crate::cgroup::remove_all(&spare_cgroups);
     };
@@ -52,14 +54,14 @@ pub(super) fn run(control: &OwnedFd, is_spare: bool) {
         rustix::system::sethostname(spec.hostname.as_bytes()).context("set the host name")?;
         if spec.network { captured.unwrap_or_else(capture::start) } else { Ok(Vec::new()) }
     });
-    serve(control, sockets.and_then(|sockets| Ok((build(&spec, cgroup_files, role, prepared)?, sockets))));
+    serve(control, sockets.and_then(|sockets| Ok((build(&spec, (cgroup_files, &cgroups), role, prepared)?, sockets))));
 }
 
 /// Runs a PID 1 under an OCI runtime, which has made the namespaces and the network already.
 pub(super) fn run_as_guest(control: &OwnedFd, role: Role<'_>) {
     if let Ok(Some((BuildRequest { spec, .. }, cgroup_files))) = wire::receive(control) {
         let session = super::start_session().context("leave the runtime's session");
-        serve(control, session.and_then(|()| Ok((build(&spec, cgroup_files, role, None)?, Vec::new()))));
+        serve(control, session.and_then(|()| Ok((build(&spec, (cgroup_files, &[]), role, None)?, Vec::new()))));
     }
 }
 
@@ -84,16 +86,22 @@ fn unshare() -> Result<(), Error> {
         .map_err(|cause| namespaces_refused("change mounts", cause))?;
     raise_loopback().map_err(|cause| namespaces_refused("bring up the sandbox's loopback", cause))?;
     super::start_session().context("leave the server's session")?;
-    privileges::drop_bounding_set().context("drop privileges")
+    privileges::limit_bounding_set(CapabilitySet::empty()).context("drop privileges")
 }
 
 fn build(
     spec: &Spec,
-    cgroup_files: Vec<OwnedFd>,
+    (mut cgroup_files, shown): (Vec<OwnedFd>, &[Shown]),
     role: Role<'_>,
     prepared: Option<PreparedRoot>,
 ) -> Result<Init, Error> {
-    let limits = CommandLimits { cgroup_files, pids: spec.limits.pids, file_bytes: spec.limits.file_bytes };
+    let servers_cgroups = cgroup_files.split_off(cgroup_files.len() / 2);
+    if !cgroup_files.is_empty() {
+        sysfs::enter_cgroup_namespace(&cgroup_files, &servers_cgroups).context("enter the sandbox's cgroups")?;
+    }
+    drop(servers_cgroups);
+    let identities = Identities::create(spec, role)?;
+    let limits = CommandLimits { identities, cgroup_files, pids: spec.limits.pids, file_bytes: spec.limits.file_bytes };
     // gVisor has no detached mounts, so there the `/proc` of an image's init must come second, to lie on top of ours.
     let gvisor_proc = matches!(role, Role::Gvisor).then(gvisor::mount_proc).transpose()?;
     let (image_init, fds) = spec.replaceable_init.then(|| ImageInit::fork(spec, &limits, role)).transpose()?.unzip();
@@ -101,10 +109,10 @@ fn build(
     let own_proc = gvisor_proc.or(prepared_proc).map_or_else(root::create_proc, Ok)?;
     let (visible_proc, mut tree) = (fds.as_ref().map_or(&own_proc, |fds| &fds.proc), None);
     match role {
-        Role::Native => root::enter(spec, visible_proc, prepared)?,
-        Role::Outer(layout) => tree = Some(bundle::build(spec, layout, visible_proc)?),
+        Role::Native => root::enter(spec, shown, visible_proc, prepared)?,
+        Role::Outer(layout) => tree = Some(bundle::build(spec, shown, layout, visible_proc)?),
         Role::Container => root::enter_built(visible_proc)?,
-        Role::Gvisor => gvisor::become_agent(&own_proc)?,
+        Role::Gvisor => gvisor::become_only_user(spec, &own_proc)?,
     }
     let listeners = privileges::drop_all(spec, role)?.into_iter().chain(fds.and_then(|fds| fds.rename_listener));
     let renames = Renames::new(listeners.collect(), own_proc.try_clone().context("open /proc")?);

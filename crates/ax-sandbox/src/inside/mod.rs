@@ -9,6 +9,7 @@ mod copy_up;
 mod etc;
 mod gvisor;
 mod host;
+mod identities;
 mod image_init;
 mod init;
 mod mount;
@@ -21,6 +22,8 @@ mod rename;
 mod role;
 mod root;
 mod seccomp;
+mod sudo;
+mod sysfs;
 mod trust;
 mod zygote;
 
@@ -28,12 +31,16 @@ use std::{io, mem, ptr};
 
 use crate::bundle::{CONTAINER_GUEST, GUEST_PROGRAM, GVISOR_GUEST};
 use crate::sys::{checked, exit};
-use crate::wire::LAUNCHER_ARGV;
+use crate::wire::{ID_TRIAL_ARGV, LAUNCHER_ARGV};
 
 /// This must be the first call in `main`. In a process that was started as the launcher or a guest, it never returns.
 pub fn become_launcher_if_asked() {
     if std::env::args_os().eq(LAUNCHER_ARGV) {
         zygote::run();
+    }
+    if std::env::args_os().eq(ID_TRIAL_ARGV) {
+        crate::identity::gain_file_access();
+        exit(serde_json::to_writer(io::stderr(), &crate::identity::id_range()).is_err().into());
     }
     for (flag, run) in [(CONTAINER_GUEST, container::run as fn() -> _), (GVISOR_GUEST, gvisor::run)] {
         if std::env::args_os().eq([GUEST_PROGRAM, flag]) {

@@ -40,7 +40,13 @@ pub(super) fn create(kind: &str, options: &[&str], flags: MountAttrFlags) -> Res
 
 /// Creates an overlay whose work folder is `work` in `scratch`. Its layers are named by descriptor, because their paths
 /// may be long, hold separators, or be closed to the sandbox's user. This changes the working folder.
-pub(super) fn overlay(lowers: &[OwnedFd], upper: &OwnedFd, scratch: &OwnedFd, work: &str) -> Result<OwnedFd> {
+pub(super) fn overlay(
+    lowers: &[OwnedFd],
+    upper: &OwnedFd,
+    scratch: &OwnedFd,
+    work: &str,
+    flags: MountAttrFlags,
+) -> Result<OwnedFd> {
     // From here, a layer's name is only the number of its descriptor.
     chdir("/proc/self/fd")?;
     let lowers = Vec::from_iter(lowers.iter().map(|lower| lower.as_raw_fd().to_string())).join(":");
@@ -49,12 +55,12 @@ pub(super) fn overlay(lowers: &[OwnedFd], upper: &OwnedFd, scratch: &OwnedFd, wo
     // Without `volatile`, unmounting syncs the whole file system underneath.
     let options = [&layers[0], &layers[1], &layers[2], "userxattr", "volatile", "index=off"];
     let overlay = if lowers.len() <= LONGEST_OPTION {
-        create("overlay", &options, WRITABLE)?
+        create("overlay", &options, flags)?
     } else {
         // The older call takes a page of options, but needs a place. The first mount goes with the old root.
         let options = CString::new(options.join(",")).map_err(|_| Errno::INVAL)?;
         mount("overlay", &work, "overlay", MountFlags::empty(), &*options)?;
-        bind(CWD, &work, WRITABLE).map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))?
+        bind(CWD, &work, flags).map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))?
     };
     chdir("/").map(|()| overlay)
 }

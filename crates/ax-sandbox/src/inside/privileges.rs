@@ -3,21 +3,39 @@
 use std::io;
 use std::os::fd::OwnedFd;
 
+use ax_core::owner::Ids;
 use rustix::io::Errno;
-use rustix::process::{DumpableBehavior, Gid, Uid, set_dumpable_behavior};
+use rustix::process::{DumpableBehavior, Gid, Uid, geteuid, set_dumpable_behavior};
 use rustix::thread::{
     CapabilitySet, CapabilitySets, remove_capability_from_bounding_set, set_capabilities, set_no_new_privs,
     set_thread_res_gid, set_thread_res_uid,
 };
 
 use super::role::Role;
-use super::seccomp;
+use super::seccomp::{self, Rules};
 use crate::error::{Context, Error};
 use crate::requirements::seccomp_refused;
 use crate::spec::{AGENT_ID, Spec};
 use crate::sys::checked;
 
-/// Takes the ids of the sandbox's user. Capabilities stay, because the namespace has no uid 0 to change away from.
+/// Docker's default set. The network and the devices are not root's, so `NET_RAW` and `MKNOD` allow nothing. But a program
+/// whose file asks for a capability cannot even start without it.
+pub(super) const ROOT_CAPABILITIES: CapabilitySet = CapabilitySet::AUDIT_WRITE
+    .union(CapabilitySet::CHOWN)
+    .union(CapabilitySet::DAC_OVERRIDE)
+    .union(CapabilitySet::FOWNER)
+    .union(CapabilitySet::FSETID)
+    .union(CapabilitySet::KILL)
+    .union(CapabilitySet::MKNOD)
+    .union(CapabilitySet::NET_BIND_SERVICE)
+    .union(CapabilitySet::NET_RAW)
+    .union(CapabilitySet::SETFCAP)
+    .union(CapabilitySet::SETGID)
+    .union(CapabilitySet::SETPCAP)
+    .union(CapabilitySet::SETUID)
+    .union(CapabilitySet::SYS_CHROOT);
+
+/// Takes the ids of `agent`, which are also root's. Capabilities stay, because the namespace has no uid 0 to change away from.
 pub(super) fn become_agent() -> Result<(), Error> {
     let (uid, gid) = (Uid::from_raw(AGENT_ID), Gid::from_raw(AGENT_ID));
     set_thread_res_gid(gid, gid, gid)
@@ -38,40 +56,71 @@ pub(super) fn create_as_agent<T>(make: impl FnOnce() -> Result<T, Error>) -> Res
     made
 }
 
-/// Drops every capability and installs the seccomp filter. If the sandbox has an overlay, this returns the descriptor
-/// on which renames now wait for an answer.
+/// Makes the effective uid the real and the saved one. They differ only in a PID 1 under gVisor.
+pub(super) fn drop_real_id() -> io::Result<()> {
+    let uid = geteuid().as_raw();
+    // SAFETY: the call takes no pointers. Only the filter reads the last two arguments.
+    checked(unsafe { libc::syscall(libc::SYS_setresuid, uid, uid, uid, 0, seccomp::OWN_CALL_KEY) }).map(drop)
+}
+
+/// The ids of the one user that a sandbox under gVisor has, unless it has a root.
+pub(super) fn only_user(spec: &Spec) -> Option<Ids> {
+    let Some(users) = &spec.users else { return Some((AGENT_ID, AGENT_ID)) };
+    (users.has_single_id && users.account.uid != 0).then(|| users.account.ids())
+}
+
+/// Installs the seccomp filter, and drops every capability that is not needed to look after the commands. If the sandbox
+/// has an overlay, this returns the descriptor on which renames now wait for an answer.
 pub(super) fn drop_all(spec: &Spec, role: Role<'_>) -> Result<Option<OwnedFd>, Error> {
+    const ACTION: &str = "drop privileges";
+    let is_beside_root = matches!(role, Role::Gvisor) && only_user(spec).is_none();
+    let (bounding, kept) = if is_beside_root {
+        // Under gVisor, these two would let root change the network's rules and make devices.
+        let of_root = ROOT_CAPABILITIES - CapabilitySet::NET_RAW - CapabilitySet::MKNOD;
+        (of_root, of_root | CapabilitySet::SYS_PTRACE | CapabilitySet::SYS_RESOURCE)
+    } else if spec.has_id_range() {
+        // PID 1 reads the files of other users' processes in `/proc`, and follows the paths that they rename.
+        (CapabilitySet::empty(), CapabilitySet::DAC_READ_SEARCH)
+    } else {
+        (CapabilitySet::empty(), CapabilitySet::empty())
+    };
     // A PID 1 that the zygote has forked did this before it had a spec.
     if matches!(role, Role::Container | Role::Gvisor) {
-        drop_bounding_set().context("drop privileges")?;
+        limit_bounding_set(bounding).context(ACTION)?;
     }
-    drop_capabilities().context("drop privileges")?;
+    // Commands have our uid, so this alone keeps them from tracing us or taking our descriptors.
+    set_dumpable_behavior(DumpableBehavior::NotDumpable).context(ACTION)?;
+    // `sudo` needs its setuid bit to count.
+    if !spec.has_id_range() {
+        set_no_new_privs(true).context(ACTION)?;
+    }
+    let rules = Rules {
+        mark: role.mark_resource(),
+        has_users: spec.users.is_some(),
+        fakes_ids: spec.users.is_some() && !spec.has_id_range(),
+        shields_init: is_beside_root && !spec.replaceable_init,
+    };
     let listener = match role {
         // A runtime needs the calls that make a container. gVisor renames on behalf of its guest, so its renames are
         // held here. Any other guest holds its own.
         Role::Outer(bundle) if bundle.is_gvisor && has_overlay(spec) => seccomp::only_hold_renames(),
         Role::Outer(_) => Ok(None),
-        _ => seccomp::install(has_overlay(spec), role.mark_resource()),
+        _ => seccomp::install(has_overlay(spec), rules),
     };
-    listener.map_err(seccomp_refused)
+    let listener = listener.map_err(seccomp_refused)?;
+    let sets = CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() };
+    set_capabilities(None, sets).context(ACTION).map(|()| listener)
 }
 
 fn has_overlay(spec: &Spec) -> bool {
-    spec.has_image() || spec.volumes.iter().any(|volume| !volume.lowers.is_empty())
+    spec.has_image() || !spec.root_lowers.is_empty() || spec.volumes.iter().any(|volume| !volume.lowers.is_empty())
 }
 
-fn drop_capabilities() -> io::Result<()> {
-    // Commands have our uid, so this alone keeps them from tracing us or taking our descriptors.
-    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    let none = CapabilitySet::empty();
-    set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?;
-    Ok(set_no_new_privs(true)?)
-}
-
-/// Keeps any later `exec` from granting a capability. The process keeps those that it has.
-pub(super) fn drop_bounding_set() -> io::Result<()> {
-    for bit in 0..u64::BITS {
-        match remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit)) {
+/// Keeps any later `exec` from granting a capability that is not in `allowed`. The process keeps those that it has.
+pub(super) fn limit_bounding_set(allowed: CapabilitySet) -> io::Result<()> {
+    let all = (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit));
+    for capability in all.filter(|capability| !allowed.contains(*capability)) {
+        match remove_capability_from_bounding_set(capability) {
             // This is past the last capability that this kernel knows.
             Err(Errno::INVAL) => break,
             other => other?,

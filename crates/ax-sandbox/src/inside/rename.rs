@@ -2,8 +2,8 @@
 //! user namespace. Each rename waits while PID 1 looks at it. For a folder on an overlay, a child of PID 1 first
 //! rebuilds it in the upper layer.
 //!
-//! The kernel then runs the original call. Nothing is allowed or denied here and the child has a command's rights,
-//! so a program that changes the path meanwhile gains nothing.
+//! The kernel then runs the original call. Nothing is allowed or denied here and the child has no more rights than
+//! the sandbox's root, and changes nothing that a program can see. So one that changes the path meanwhile gains nothing.
 
 use std::collections::VecDeque;
 use std::ffi::{CStr, OsStr};
@@ -18,7 +18,7 @@ use rustix::io::{Errno, pread};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::command::CommandLimits;
-use super::copy_up;
+use super::{block_only, copy_up};
 use crate::sys::{exit, fork};
 use crate::wire;
 
@@ -33,6 +33,7 @@ const RENAMEAT: c_long = libc::SYS_renameat;
 #[cfg(target_arch = "aarch64")]
 const RENAMEAT: c_long = 38;
 const PATH_MAX: usize = 4096;
+const LOOKUPS: usize = 64;
 /// Each waiting rename holds a descriptor of PID 1's. Renames beyond these go straight to the kernel.
 const MAX_WAITING: usize = 128;
 
@@ -41,7 +42,7 @@ pub(super) struct Renames {
     /// The `/proc` of PID 1's own namespace.
     proc: OwnedFd,
     /// Folders may overlap, so only the first is worked on.
-    waiting: VecDeque<(Call, Folder)>,
+    waiting: VecDeque<(Call, Vec<Folder>)>,
     worker: Option<Pid>,
     /// The requests that wait for the worker to end. This is `Some` once the sandbox is about to be killed.
     ending: Option<Vec<OwnedFd>>,
@@ -90,9 +91,10 @@ impl Renames {
         let from_worker = self.worker.is_some_and(|pid| pid.as_raw_pid().cast_unsigned() == notification.pid);
         if !from_worker
             && self.waiting.len() < MAX_WAITING
-            && let Ok(Some(folder)) = self.folder_to_copy(&notification)
+            && let Ok(folders) = self.folders_to_copy(&notification)
+            && !folders.is_empty()
         {
-            self.waiting.push_back((call, folder));
+            self.waiting.push_back((call, folders));
             self.start_worker(limits);
         } else {
             self.resume(call);
@@ -127,11 +129,14 @@ impl Renames {
             }
             return;
         }
-        while let (None, Some((_, folder))) = (self.worker, self.waiting.front()) {
+        while let (None, Some((_, folders))) = (self.worker, self.waiting.front()) {
             // SAFETY: PID 1 has one thread.
             match unsafe { fork() } {
                 Ok(None) => {
-                    let copied = limits.enter().and_then(|()| Ok(copy_up::folder(&folder.parent, &folder.name)?));
+                    let copy = |folder: &Folder| Ok(copy_up::folder(&folder.parent, &folder.name)?);
+                    let ready =
+                        block_only(&[]).and_then(|_| limits.enter()).and_then(|()| limits.identities.become_helper());
+                    let copied = ready.and_then(|()| folders.iter().try_for_each(copy));
                     exit(copied.is_err().into())
                 }
                 Ok(worker) => self.worker = worker,
@@ -154,23 +159,33 @@ impl Renames {
         unsafe { libc::ioctl(fd, libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const response) };
     }
 
-    /// Returns the call's source, if it is a folder that is to move within an overlay.
-    fn folder_to_copy(&self, notification: &seccomp_notif) -> io::Result<Option<Folder>> {
-        let [a, b, c, d, ..] = notification.data.args;
+    /// Returns the folders that the call is to move within an overlay: its source, and in an exchange its target.
+    fn folders_to_copy(&self, notification: &seccomp_notif) -> io::Result<Vec<Folder>> {
+        let ([a, b, c, d, flags, _], call) = (notification.data.args, c_long::from(notification.data.nr));
         let cwd = i64::from(libc::AT_FDCWD).cast_unsigned();
-        let relative = [RENAMEAT, libc::SYS_renameat2].contains(&notification.data.nr.into());
+        let relative = [RENAMEAT, libc::SYS_renameat2].contains(&call);
+        let exchanges = call == libc::SYS_renameat2 && flags & u64::from(libc::RENAME_EXCHANGE) != 0;
         let (source, target) = if relative { ((a, b), (c, d)) } else { ((cwd, a), (cwd, b)) };
+        let is_folder = |entry: &Folder| {
+            let found = statat(&entry.parent, &entry.name, AtFlags::SYMLINK_NOFOLLOW);
+            found.is_ok_and(|found| FileType::from_raw_mode(found.st_mode) == FileType::Directory)
+        };
         let source = self.locate(notification.pid, source)?;
-        let mode = statat(&source.parent, &source.name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode;
-        if FileType::from_raw_mode(mode) != FileType::Directory
-            || fstatfs(&source.parent)?.f_type != libc::OVERLAYFS_SUPER_MAGIC
-        {
-            return Ok(None);
+        if !(exchanges || is_folder(&source)) || fstatfs(&source.parent)?.f_type != libc::OVERLAYFS_SUPER_MAGIC {
+            return Ok(Vec::new());
         }
         let target = self.locate(notification.pid, target)?;
         let mount = |dir, name: &Path| statx(dir, name, AtFlags::EMPTY_PATH, StatxFlags::MNT_ID).map(|s| s.stx_mnt_id);
-        let within = mount(&source.parent, &source.name)? == mount(&target.parent, Path::new(""))?;
-        Ok(within.then_some(source))
+        let volume = mount(&target.parent, Path::new(""))?;
+        if mount(&source.parent, Path::new(""))? != volume {
+            return Ok(Vec::new());
+        }
+        let moved = [source].into_iter().chain(exchanges.then_some(target)).filter(is_folder);
+        Ok(moved
+            .filter(|it| {
+                statx(&it.parent, &it.name, AtFlags::empty(), StatxFlags::MNT_ID).is_ok_and(|s| s.stx_mnt_id == volume)
+            })
+            .collect())
     }
 
     /// Resolves a system call's pair of descriptor and path as process `pid` would.
@@ -183,10 +198,18 @@ impl Renames {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
         #[expect(clippy::cast_possible_truncation, reason = "the kernel reads this argument as an int")]
         let dir = dir as i32;
-        let start = if dir == libc::AT_FDCWD || path.is_absolute() { "cwd".into() } else { format!("fd/{dir}") };
+        // The process may be in a `chroot`.
+        let (start, scope) = match dir {
+            _ if path.is_absolute() => ("root".into(), ResolveFlags::IN_ROOT),
+            libc::AT_FDCWD => ("cwd".into(), ResolveFlags::empty()),
+            _ => (format!("fd/{dir}"), ResolveFlags::empty()),
+        };
         let start = open(format!("{pid}/{start}"), OFlags::PATH)?;
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let parent = openat2(start, Path::new(".").join(parent), flags, Mode::empty(), ResolveFlags::NO_MAGICLINKS)?;
-        Ok(Folder { parent, name: name.into() })
+        let resolve =
+            || openat2(&start, Path::new(".").join(parent), flags, Mode::empty(), scope | ResolveFlags::NO_MAGICLINKS);
+        // The kernel gives up on ".." if anything on the machine is renamed meanwhile.
+        let parent = std::iter::repeat_with(resolve).take(LOOKUPS).find(|found| !matches!(found, Err(Errno::AGAIN)));
+        Ok(Folder { parent: parent.ok_or(Errno::AGAIN)??, name: name.into() })
     }
 }

@@ -20,8 +20,9 @@ use super::host::{self, PendingMount};
 use super::mount::{self, FOLDER_MODE, READ_ONLY, WRITABLE};
 use super::prepared_root::PreparedRoot;
 use super::trust::Trust;
-use super::{etc, privileges};
+use super::{etc, privileges, sudo, sysfs};
 use crate::bundle::TREE;
+use crate::cgroup::Shown;
 use crate::error::{Context, Error};
 use crate::requirements::{overlay_refused, proc_refused};
 use crate::spec::{HOME, Spec, USR_SIBLINGS};
@@ -34,11 +35,17 @@ const NO_NAMESPACES: (&str, &str) = ("sys/user/max_user_namespaces", "0");
 const OPEN_PORTS: (&str, &str) = ("sys/net/ipv4/ip_unprivileged_port_start", "0");
 
 /// Builds the tree and makes it the root. If there is a `prepared` root, `proc` is its `/proc`.
-pub(super) fn enter(spec: &Spec, proc: &OwnedFd, prepared: Option<PreparedRoot>) -> Result<(), Error> {
+pub(super) fn enter(
+    spec: &Spec,
+    cgroups: &[Shown],
+    proc: &OwnedFd,
+    prepared: Option<PreparedRoot>,
+) -> Result<(), Error> {
     if prepared.is_none() {
         open_ports(proc)?;
     }
-    switch_to(&build(spec, prepared, Vec::new(), Some(proc), mount_over_root)?).context("switch to the sandbox's root")
+    switch_to(&build(spec, prepared, sysfs::cgroups(cgroups)?, Some(proc), mount_over_root)?)
+        .context("switch to the sandbox's root")
 }
 
 pub(super) fn open_ports(proc: &OwnedFd) -> Result<(), Error> {
@@ -71,23 +78,28 @@ pub(super) fn build(
     place: impl FnOnce(&OwnedFd) -> Result<(), Errno>,
 ) -> Result<OwnedFd, Error> {
     let scratch = open_folder(&spec.dir)?;
-    let system = (!spec.has_image() && prepared.is_none()).then(host::settings);
+    let system = (spec.shows_host_system() && prepared.is_none()).then(host::settings);
     pending_mounts.extend(host::pending_mounts(spec, system.as_ref())?);
-    let image = spec.has_image().then(|| open_folders(spec.root_lowers.iter().chain(&spec.image))).transpose()?;
+    if prepared.is_none() {
+        pending_mounts.extend(sysfs::hardware()?);
+    }
+    // Setuid programs count only in what users of the sandbox have made, and give only ids of the sandbox.
+    let flags = if spec.has_id_range() { WRITABLE - MountAttrFlags::MOUNT_ATTR_NOSUID } else { WRITABLE };
+    let image = spec.has_own_root().then(|| open_folders(spec.root_lowers.iter().chain(&spec.image))).transpose()?;
     let image_upper = spec.image_upper.as_deref().map(open_folder).transpose()?;
     let mut overlays = Vec::new();
     for volume in &spec.volumes {
         if !volume.lowers.is_empty() {
             overlays.push((volume, open_folders(&volume.lowers)?, open_folder(&volume.upper)?));
         } else {
-            let bound = mount::bind(CWD, &volume.upper, WRITABLE).context(format_args!("open {:?}", volume.upper))?;
+            let bound = mount::bind(CWD, &volume.upper, flags).context(format_args!("open {:?}", volume.upper))?;
             pending_mounts.push(PendingMount::new(&volume.path, bound));
         }
     }
 
     privileges::become_agent()?;
     for (index, (volume, lowers, upper)) in overlays.iter().enumerate() {
-        let overlay = overlay(lowers, upper, &scratch, &format!("work-{index}"));
+        let overlay = overlay(lowers, upper, &scratch, &format!("work-{index}"), flags);
         pending_mounts
             .push(PendingMount::new(&volume.path, overlay.map_err(|cause| overlay_refused(&volume.upper, cause))?));
     }
@@ -95,14 +107,18 @@ pub(super) fn build(
     let root = match &image {
         Some(image) => image_upper
             .map_or_else(|| make_folder(&scratch, "root", FOLDER_MODE), Ok)
-            .and_then(|upper| overlay(image, &upper, &scratch, "work-root"))
+            .and_then(|upper| match image.as_slice() {
+                [] => mount::bind(&upper, "", flags).map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO)),
+                layers => overlay(layers, &upper, &scratch, "work-root", flags),
+            })
             .map_err(|cause| overlay_refused(&spec.dir, cause))?,
         None => root.map_or_else(create_empty, Ok)?,
     };
     place(&root).context("mount the sandbox's root")?;
     if dev.is_none() {
-        populate(&root, image.is_some())?;
+        populate(&root, spec)?;
     }
+    let sys = image.is_some().then(|| attach_sys(&root)).transpose().context("make the sandbox's /sys")?;
     if image.is_none() {
         add_private_folders(&scratch, &mut pending_mounts).context("make the sandbox's /tmp and home")?;
     }
@@ -114,6 +130,9 @@ pub(super) fn build(
         // What the user mounts there is shown whole.
         host::add_filtered(&root, settings, &spec.mounts, &mut pending_mounts)?;
     }
+    if let Some(users) = spec.users.as_ref().filter(|users| users.on_host_system) {
+        pending_mounts.extend(sudo::prepare(users).context("make the sandbox's sudo")?);
+    }
     for file in &spec.covers {
         pending_mounts.push(PendingMount::cover(&root, file)?);
     }
@@ -122,9 +141,7 @@ pub(super) fn build(
     attach_mounts(pending_mounts, &root)?;
     trust.map_or(Ok(()), |trust| trust.extend_stores(&root)).context("add to the sandbox's trust stores")?;
     mount::seal(&dev).context("make the sandbox's /dev read-only")?;
-    if image.is_none() {
-        mount::seal(&root).context("make the sandbox's root read-only")?;
-    }
+    mount::seal(sys.as_ref().unwrap_or(&root)).context("make the sandbox's root or its /sys read-only")?;
     Ok(root)
 }
 
@@ -133,13 +150,14 @@ pub(super) fn create_empty() -> Result<OwnedFd, Error> {
 }
 
 /// Adds the folders and files that every sandbox has.
-pub(super) fn populate(root: &OwnedFd, is_image: bool) -> Result<(), Error> {
-    if is_image {
-        complete_image(root).context("add /dev, /proc, /tmp and a home to the image")?;
-    } else {
+pub(super) fn populate(root: &OwnedFd, spec: &Spec) -> Result<(), Error> {
+    if spec.has_own_root() {
+        complete_image(root, spec).context("add /dev, /proc, /tmp and a home to the image")?;
+    }
+    if spec.shows_host_system() {
         lay_out(root).context("lay out the sandbox's root")?;
     }
-    etc::write(root).context("write the sandbox's /etc")
+    etc::write(root, spec.users.as_ref()).context("write the sandbox's /etc")
 }
 
 /// Adds `/proc` and `/dev`, and returns the latter.
@@ -179,11 +197,17 @@ fn make_folder(parent: &OwnedFd, name: &str, mode: Mode) -> Result<OwnedFd, Errn
     Ok(folder)
 }
 
-fn overlay(lowers: &[OwnedFd], upper: &OwnedFd, scratch: &OwnedFd, work: &str) -> Result<OwnedFd, Errno> {
+fn overlay(
+    lowers: &[OwnedFd],
+    upper: &OwnedFd,
+    scratch: &OwnedFd,
+    work: &str,
+    flags: MountAttrFlags,
+) -> Result<OwnedFd, Errno> {
     match fgetxattr(make_folder(scratch, work, Mode::RWXU)?, "user.overlay.opaque", &mut [0; 1]) {
         // The kernel would mount it, and fail later when a folder is replaced.
         Err(Errno::NOTSUP) => Err(Errno::NOTSUP),
-        _ => mount::overlay(lowers, upper, scratch, work),
+        _ => mount::overlay(lowers, upper, scratch, work, flags),
     }
 }
 
@@ -198,8 +222,8 @@ fn add_private_folders(scratch: &OwnedFd, pending_mounts: &mut Vec<PendingMount>
 }
 
 /// Adds the folders that an image lacks. Its root is private and on disk already, so its `/tmp` and home can stay.
-fn complete_image(root: &OwnedFd) -> Result<(), Errno> {
-    for name in ["dev", "proc"] {
+fn complete_image(root: &OwnedFd, spec: &Spec) -> Result<(), Errno> {
+    for name in ["dev", "proc", "sys"] {
         // A symlink in their place could later be pointed elsewhere.
         match unlinkat(root, name, AtFlags::empty()) {
             Err(Errno::NOENT | Errno::ISDIR) => {}
@@ -210,19 +234,30 @@ fn complete_image(root: &OwnedFd) -> Result<(), Errno> {
         Err(Errno::EXIST) => mount::make_path(root.as_fd(), Path::new("tmp"), true),
         other => other,
     }?;
-    mount::make_path(root.as_fd(), Path::new(HOME), true).map(drop)
+    if spec.users.is_none() {
+        mount::make_path(root.as_fd(), Path::new(HOME), true)?;
+    }
+    Ok(())
+}
+
+/// Covers the `/sys` of a root that can be written.
+fn attach_sys(root: &OwnedFd) -> Result<OwnedFd, Errno> {
+    let sys = mount::create("tmpfs", &["mode=0755"], WRITABLE)?;
+    mount::attach(&sys, root, "sys").map(|()| sys)
 }
 
 fn lay_out(root: &OwnedFd) -> Result<(), Errno> {
+    // A root that is kept has these from its first start.
+    let once = |made| if made == Err(Errno::EXIST) { Ok(()) } else { made };
     for path in USR_SIBLINGS {
         if let Ok(target) = fs::read_link(path) {
-            symlinkat(target, root, &path[1..])?;
+            once(symlinkat(target, root, &path[1..]))?;
         }
     }
-    mkdirat(root, "run", FOLDER_MODE)?;
-    mkdirat(root, "var", FOLDER_MODE)?;
-    symlinkat("/run", root, "var/run")?;
-    symlinkat("/tmp", root, "var/tmp")
+    once(mkdirat(root, "run", FOLDER_MODE))?;
+    let var = mount::make_path(root.as_fd(), Path::new("var"), true)?;
+    once(symlinkat("/run", &var, "run"))?;
+    once(symlinkat("/tmp", &var, "tmp"))
 }
 
 fn attach_dev(root: &OwnedFd) -> io::Result<OwnedFd> {

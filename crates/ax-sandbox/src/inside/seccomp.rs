@@ -28,7 +28,6 @@ const FORBIDDEN: &[c_long] = &[
     libc::SYS_mount,
     libc::SYS_umount2,
     libc::SYS_pivot_root,
-    libc::SYS_chroot,
     libc::SYS_open_tree,
     OPEN_TREE_ATTR,
     libc::SYS_move_mount,
@@ -38,6 +37,7 @@ const FORBIDDEN: &[c_long] = &[
     libc::SYS_fspick,
     libc::SYS_mount_setattr,
     libc::SYS_setns,
+    libc::SYS_chroot,
     libc::SYS_open_by_handle_at,
     // Not confined by namespaces.
     libc::SYS_add_key,
@@ -84,13 +84,47 @@ const NEW_NAMESPACES: i32 = libc::CLONE_NEWUSER
 /// Other families either ignore network namespaces, as vsock does, or load rarely used kernel modules.
 const SOCKET_FAMILIES: [i32; 4] = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK];
 const ALLOW: u32 = libc::SECCOMP_RET_ALLOW;
-/// A `prlimit64` with this as its unused fifth argument may set a command's mark.
-pub(super) const SET_MARK_KEY: u32 = u32::from_be_bytes(*b"mark");
+/// A `prlimit64` or a `setresuid` with this as its unused fifth argument is never ignored. It grants no right.
+pub(super) const OWN_CALL_KEY: u32 = u32::from_be_bytes(*b"mark");
+
+/// The calls that fail where there is a single id, and that package managers insist on.
+const ID_CHANGES: &[c_long] = &[
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_chown,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_lchown,
+    libc::SYS_fchown,
+    libc::SYS_fchownat,
+    libc::SYS_setuid,
+    libc::SYS_setgid,
+    libc::SYS_setreuid,
+    libc::SYS_setregid,
+    libc::SYS_setresgid,
+    libc::SYS_setgroups,
+];
+
+/// The calls whose first argument is a process to signal.
+const SIGNALS: [c_long; 5] =
+    [libc::SYS_kill, libc::SYS_tkill, libc::SYS_tgkill, libc::SYS_rt_sigqueueinfo, libc::SYS_rt_tgsigqueueinfo];
+/// The `fcntl` that chooses the signal which a descriptor sends to its owner.
+const F_SETSIG: i32 = 10;
+
+#[derive(Clone, Copy)]
+pub(super) struct Rules {
+    /// Changes to the limit on this succeed and do nothing.
+    pub(super) mark: Resource,
+    /// Allows `chroot`, and the entry to the commands' user namespace. No command has a right to enter another.
+    pub(super) has_users: bool,
+    /// Changes of ids and owners succeed and do nothing.
+    pub(super) fakes_ids: bool,
+    /// Drops the signals for PID 1, as Linux does and gVisor does not.
+    pub(super) shields_init: bool,
+}
 
 /// Filters this process and all that descend from it. With `hold_renames`, each rename waits for an answer on the
-/// returned descriptor. Changes to the limit on `mark` succeed and do nothing.
-pub(super) fn install(hold_renames: bool, mark: Resource) -> io::Result<Option<OwnedFd>> {
-    apply(&|hold_renames| program(hold_renames, mark as u32), hold_renames)
+/// returned descriptor.
+pub(super) fn install(hold_renames: bool, rules: Rules) -> io::Result<Option<OwnedFd>> {
+    apply(&|hold_renames| program(hold_renames, rules), hold_renames)
 }
 
 pub(super) fn only_hold_renames() -> io::Result<Option<OwnedFd>> {
@@ -124,7 +158,8 @@ fn apply(assemble: &dyn Fn(bool) -> Vec<sock_filter>, hold_renames: bool) -> io:
     }
 }
 
-fn program(hold_renames: bool, mark: u32) -> Vec<sock_filter> {
+fn program(hold_renames: bool, rules: Rules) -> Vec<sock_filter> {
+    let mark = rules.mark as u32;
     let (denied, absent) = (fail(libc::EPERM), fail(libc::ENOSYS));
     let mut program = vec![
         load(offset_of!(seccomp_data, arch)),
@@ -150,7 +185,7 @@ fn program(hold_renames: bool, mark: u32) -> Vec<sock_filter> {
     // old value has to fail, because a filter cannot give it.
     let ignored = fail(0);
     let on_mark = [
-        if_word(lower_half(4), SET_MARK_KEY, &[ret(ALLOW)]),
+        if_word(lower_half(4), OWN_CALL_KEY, &[ret(ALLOW)]),
         if_null(2, ALLOW),
         if_null(3, ignored),
         vec![ret(denied)],
@@ -159,6 +194,21 @@ fn program(hold_renames: bool, mark: u32) -> Vec<sock_filter> {
     let on_prlimit = [if_any(BPF_JEQ, &[1], denied), if_word(lower_half(1), mark, &on_mark.concat())];
     by_argument(libc::SYS_prlimit64, 0, on_prlimit.concat(), ALLOW);
     by_argument(libc::SYS_setrlimit, 0, if_any(BPF_JEQ, &[mark], ignored), ALLOW);
+    if rules.shields_init {
+        SIGNALS.into_iter().for_each(|call| by_argument(call, 0, if_any(BPF_JEQ, &[1], ignored), ALLOW));
+        let unblockable =
+            [vec![load(lower_half(2))], if_any(BPF_JEQ, &[libc::SIGKILL, libc::SIGSTOP], denied)].concat();
+        by_argument(libc::SYS_fcntl, 1, if_word(lower_half(1), narrow(F_SETSIG), &unblockable), ALLOW);
+        by_argument(libc::SYS_pidfd_send_signal, 0, Vec::new(), absent);
+    }
+    if rules.has_users {
+        by_argument(libc::SYS_setns, 1, if_any(BPF_JEQ, &[libc::CLONE_NEWUSER], ALLOW), denied);
+        by_argument(libc::SYS_chroot, 0, Vec::new(), ALLOW);
+    }
+    if rules.fakes_ids {
+        by_argument(libc::SYS_setresuid, 4, if_any(BPF_JEQ, &[OWN_CALL_KEY], ALLOW), ignored);
+        program.extend(if_any(BPF_JEQ, ID_CHANGES, ignored));
+    }
     program.extend(if_any(BPF_JEQ, FORBIDDEN, denied));
     program.extend(if_any(BPF_JEQ, ABSENT, absent));
     if hold_renames {

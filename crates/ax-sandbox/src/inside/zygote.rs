@@ -4,6 +4,7 @@
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::{io, ptr};
 
+use ax_core::owner::{IdMap, ROOT_IDS};
 use rustix::fs::Mode;
 use rustix::process::{Signal, pidfd_send_signal, umask};
 use rustix::stdio::{dup2_stdin, stdin, stdout};
@@ -11,9 +12,9 @@ use rustix::thread::{set_name, set_thread_groups};
 
 use super::{close_inherited, init, on_child_exit};
 use crate::error::{Context, Error};
-use crate::identity::{host_owner, own_ids, write_id_maps};
+use crate::identity::{host_owner, init_ids, own_ids};
+use crate::namespace::{folder_of, write_maps};
 use crate::requirements::{kernel, namespaces_refused};
-use crate::spec::AGENT_ID;
 use crate::sys::{checked, exit};
 use crate::wire;
 
@@ -36,9 +37,9 @@ pub(super) fn run() -> ! {
     // Every sandbox inherits this, so a host that runs out of memory kills their processes first, the largest of them first.
     let raise_oom_score = || std::fs::write("/proc/self/oom_score_adj", "1000").context("set the sandboxes' OOM score");
     let ready = kernel().and_then(|_| drop_groups(owner)).and_then(|()| raise_oom_score());
-    while let Ok(Some((is_spare, mut fds))) = wire::receive(stdin()) {
+    while let Ok(Some(((is_spare, ids), mut fds))) = wire::receive(stdin()) {
         let Some(control) = fds.pop() else { break };
-        let forked = ready.clone().and_then(|()| fork_init(&control, owner, is_spare));
+        let forked = ready.clone().and_then(|()| fork_init(&control, ids, is_spare));
         wire::answer(&control, forked.map(|pidfd| ((), vec![pidfd])));
     }
     exit(0)
@@ -61,7 +62,7 @@ fn ids_refused(cause: io::Error) -> Error {
 
 /// Forks a PID 1 and returns its pidfd. Only the two namespaces that need a parent are made here. The costly ones are
 /// left to the child, so that starts run in parallel.
-fn fork_init(control: &OwnedFd, owner: (u32, u32), is_spare: bool) -> Result<OwnedFd, Error> {
+fn fork_init(control: &OwnedFd, ids: IdMap, is_spare: bool) -> Result<OwnedFd, Error> {
     let flags = libc::c_long::from(libc::CLONE_NEWUSER | libc::CLONE_NEWPID | libc::CLONE_PIDFD | libc::SIGCHLD);
     let mut pidfd: libc::c_int = -1;
     // SAFETY: without a stack or CLONE_VM this is a fork of a single thread. `pidfd` outlives the call.
@@ -77,9 +78,9 @@ fn fork_init(control: &OwnedFd, owner: (u32, u32), is_spare: bool) -> Result<Own
     }
     // SAFETY: the kernel has just made this descriptor for us.
     let pidfd = unsafe { OwnedFd::from_raw_fd(pidfd) };
-    if let Err(cause) = write_id_maps(&pid.to_string(), (AGENT_ID, AGENT_ID), owner) {
+    if let Err(cause) = folder_of(&pid.to_string()).and_then(|folder| write_maps(folder, init_ids(), ids)) {
         let _ = pidfd_send_signal(&pidfd, Signal::KILL);
-        return Err(if owner == own_ids() {
+        return Err(if ids.to_host(ROOT_IDS) == own_ids() {
             namespaces_refused("map the sandbox's user", cause)
         } else {
             ids_refused(cause)

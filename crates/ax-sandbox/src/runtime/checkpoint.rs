@@ -44,7 +44,7 @@ impl Dependencies {
         let mut system: Vec<_> = program.files.iter().map(|(path, _)| version(path)).collect();
         system.push(version(&runtime.program));
         let mut host_folders = spec.mounts.clone();
-        if !spec.has_image() {
+        if spec.shows_host_system() {
             // Installing or upgrading a library rewrites this file.
             system.push(version(Path::new("/etc/ld.so.cache")));
             host_folders.extend(USR_SIBLINGS.into_iter().chain(["/usr", "/var/lib"]).map(PathBuf::from));

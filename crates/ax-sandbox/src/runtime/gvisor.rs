@@ -6,7 +6,6 @@
 mod connection;
 
 use std::net::Ipv4Addr;
-use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,6 +23,7 @@ use super::oci::{self, Container};
 use super::program::Program;
 use super::{Afterwards, Backend, Checkpoint, Pause, Started};
 use crate::bundle::{BUNDLE, GVISOR_GUEST, MEMORY, TMP};
+use crate::cgroup::Membership;
 use crate::control::Control;
 
 use crate::error::{Context, Error};
@@ -38,6 +38,19 @@ use crate::sys::blocking;
 const FLAGS: [&str; 5] = ["--network=none", "--ignore-cgroups", "--file-access=shared", "--overlay2=none", "--net-raw"];
 const CAPABILITIES: &[&str] =
     &["CAP_SYS_ADMIN", "CAP_SETUID", "CAP_SETFCAP", "CAP_KILL", "CAP_NET_ADMIN", "CAP_NET_RAW", "CAP_NET_BIND_SERVICE"];
+/// What root gets, and what PID 1 needs to look after the commands of other users.
+const FOR_USERS: &[&str] = &[
+    "CAP_AUDIT_WRITE",
+    "CAP_CHOWN",
+    "CAP_DAC_OVERRIDE",
+    "CAP_FOWNER",
+    "CAP_FSETID",
+    "CAP_SETGID",
+    "CAP_SETPCAP",
+    "CAP_SYS_CHROOT",
+    "CAP_SYS_PTRACE",
+    "CAP_SYS_RESOURCE",
+];
 /// How long a stop waits for what commands have sent to leave the guest.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long the processes get to stop before a checkpoint after which they run on.
@@ -69,20 +82,27 @@ impl Drop for Detachment {
 
 pub(super) async fn start(
     outer: &Arc<Control>,
-    cgroup_files: &[OwnedFd],
+    cgroups: &Membership,
     runtime: &Runtime,
     spec: &Spec,
 ) -> Result<Started, Error> {
     let owned = (runtime.clone(), spec.clone());
     let (program, dependencies) = blocking(move || examine_host(&owned.0, &owned.1)).await?;
-    let sockets = outer.build(&oci::outer_sandbox(spec, program, container()), cgroup_files).await?;
+    let sockets = outer.build(&oci::outer_sandbox(spec, program, container(spec), cgroups), &cgroups.files).await?;
     let (verb, arguments) =
         if spec.restores { ("restore", &["restore", "--image-path", MEMORY][..]) } else { ("start", &["run"][..]) };
     let process = outer.spawn(command(runtime, arguments, true), false).await;
     let Process { stdin, stdout, stderr, .. } = process.map_err(|error| oci::explain_spawn(runtime, error))?;
     let connection = Connection::open(outer.clone(), stdin.ok_or(Error::Stopped)?, stdout);
     let Spec { network, limits, replaceable_init, .. } = *spec;
-    let guest_spec = Spec { network, limits, replaceable_init, hostname: spec.hostname.clone(), ..Spec::default() };
+    let guest_spec = Spec {
+        network,
+        limits,
+        replaceable_init,
+        hostname: spec.hostname.clone(),
+        users: spec.users.clone(),
+        ..Spec::default()
+    };
     let answer = call(&connection.link, ServerRequest::Start(Box::new(guest_spec.clone()))).await;
     let can_run_on = matches!(answer, Ok(true));
     oci::check_start(runtime, verb, answer.map(drop), stderr).await?;
@@ -100,14 +120,15 @@ fn examine_host(runtime: &Runtime, spec: &Spec) -> Result<(Program, Option<Arc<D
     }
 }
 
-fn container() -> Container {
+fn container(spec: &Spec) -> Container {
     let shm_options = ["mode=1777", "size=1073741824"];
     let mounts = vec![
         // Without this, gVisor puts a /tmp of its own there.
         json!({"destination": "/tmp", "type": "bind", "source": Path::new(BUNDLE).join(TMP), "options": ["rbind"]}),
         json!({"destination": "/dev/shm", "type": "tmpfs", "source": "tmpfs", "options": shm_options}),
     ];
-    Container { guest_flag: GVISOR_GUEST, capabilities: CAPABILITIES, mounts }
+    let capabilities = [CAPABILITIES, if spec.users.is_some() { FOR_USERS } else { &[] }].concat();
+    Container { guest_flag: GVISOR_GUEST, capabilities, mounts }
 }
 
 fn command(runtime: &Runtime, arguments: &[&str], stdin: bool) -> Command {

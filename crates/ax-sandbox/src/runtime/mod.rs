@@ -20,6 +20,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tokio::net::TcpStream;
 
+use crate::cgroup::Membership;
 use crate::control::Control;
 use crate::error::Error;
 use crate::load::{Load, Waits};
@@ -85,11 +86,11 @@ pub(crate) trait Backend: Debug + Send + Sync {
 type Started = (Arc<dyn Backend>, Vec<OwnedFd>);
 
 /// Has the `outer` PID 1 build the sandbox, and starts the runtime that `spec` names.
-pub(crate) async fn start(outer: &Arc<Control>, cgroup_files: &[OwnedFd], spec: &Spec) -> Result<Started, Error> {
+pub(crate) async fn start(outer: &Arc<Control>, cgroups: &Membership, spec: &Spec) -> Result<Started, Error> {
     match &spec.runtime {
-        None => native::start(outer, cgroup_files, spec).await,
-        Some(runtime) if runtime.is_gvisor => gvisor::start(outer, cgroup_files, runtime, spec).await,
-        Some(runtime) => runc::start(outer, cgroup_files, runtime, spec).await,
+        None => native::start(outer, cgroups, spec).await,
+        Some(runtime) if runtime.is_gvisor => gvisor::start(outer, cgroups, runtime, spec).await,
+        Some(runtime) => runc::start(outer, cgroups, runtime, spec).await,
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr};
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,6 +9,7 @@ use async_trait::async_trait;
 use tokio::net::TcpStream;
 
 use super::{Afterwards, Backend, Checkpoint, Pause, Started};
+use crate::cgroup::Membership;
 use crate::control::Control;
 use crate::error::{Context, Error};
 use crate::load::{Load, Waits};
@@ -20,8 +20,10 @@ use crate::wire::{BuildRequest, Request};
 /// Moving the entries of one folder takes far less than this.
 const END_RENAMES_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(super) async fn start(init: &Arc<Control>, cgroup_files: &[OwnedFd], spec: &Spec) -> Result<Started, Error> {
-    let sockets = init.build(&BuildRequest { spec: spec.clone(), bundle: None }, cgroup_files).await?;
+pub(super) async fn start(init: &Arc<Control>, cgroups: &Membership, spec: &Spec) -> Result<Started, Error> {
+    let sockets = init
+        .build(&BuildRequest { spec: spec.clone(), bundle: None, cgroups: cgroups.shown.clone() }, &cgroups.files)
+        .await?;
     Ok((init.clone(), sockets))
 }
 

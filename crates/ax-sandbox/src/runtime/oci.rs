@@ -3,11 +3,13 @@
 use std::path::Path;
 use std::time::Duration;
 
+use ax_core::owner::ID_COUNT;
 use serde_json::{Value, json};
 use tokio::io::AsyncReadExt;
 
 use super::program::Program;
 use crate::bundle::{BUNDLE, Bundle, ROOT};
+use crate::cgroup::Membership;
 use crate::error::Error;
 use crate::spec::{AGENT_ID, Command, DEFAULT_PIDS, Limits, Runtime, Spec, Stdio};
 use crate::stream::Output;
@@ -22,26 +24,31 @@ const LINE_END_BYTES: usize = 120;
 /// The parts of `config.json` that depend on the runtime.
 pub(super) struct Container {
     pub(super) guest_flag: &'static str,
-    pub(super) capabilities: &'static [&'static str],
+    pub(super) capabilities: Vec<&'static str>,
     /// The mounts besides `/proc`.
     pub(super) mounts: Vec<Value>,
 }
 
 /// Returns the request that has the outer PID 1 make a bundle for `spec`.
-pub(super) fn outer_sandbox(spec: &Spec, program: Program, container: Container) -> BuildRequest {
+pub(super) fn outer_sandbox(spec: &Spec, program: Program, container: Container, cgroups: &Membership) -> BuildRequest {
     // The guest applies the limits. Under gVisor each thread has one or two on the host, and all memory is one file.
     let pids = spec.limits.pids.unwrap_or(DEFAULT_PIDS).saturating_mul(3).saturating_add(1024);
     let limits = Limits { pids: Some(pids), ..Limits::default() };
     let config = config(spec, program.argv, container);
     let bundle = Bundle { is_gvisor: spec.uses_gvisor(), program: program.files, config };
-    BuildRequest { spec: Spec { limits, replaceable_init: false, ..spec.clone() }, bundle: Some(bundle) }
+    BuildRequest {
+        spec: Spec { limits, replaceable_init: false, ..spec.clone() },
+        bundle: Some(bundle),
+        cgroups: cgroups.shown.clone(),
+    }
 }
 
-/// The container's root is the outer sandbox's only user. The guest maps it to `agent` in a user namespace of its own.
+/// The container has all ids that the outer sandbox's commands have. If that is only `agent`, it is the container's root.
 fn config(spec: &Spec, mut args: Vec<String>, Container { guest_flag, capabilities, mut mounts }: Container) -> String {
     args.push(guest_flag.into());
     mounts.insert(0, json!({"destination": "/proc", "type": "proc", "source": "proc"}));
-    let ids = json!([{"containerID": 0, "hostID": AGENT_ID, "size": 1}]);
+    let (first, count) = if spec.has_id_range() { (0, ID_COUNT) } else { (AGENT_ID, 1) };
+    let ids = json!([{"containerID": 0, "hostID": first, "size": count}]);
     json!({
         "ociVersion": "1.0.2",
         "root": {"path": Path::new(BUNDLE).join(ROOT)},
@@ -52,7 +59,7 @@ fn config(spec: &Spec, mut args: Vec<String>, Container { guest_flag, capabiliti
             "cwd": "/",
             "env": ["PATH=/", "HOME=/"],
             "user": {"uid": 0, "gid": 0},
-            "noNewPrivileges": true,
+            "noNewPrivileges": !spec.has_id_range(),
             "capabilities": {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
         },
         "linux": {
@@ -69,7 +76,13 @@ pub(super) fn command(runtime: &Runtime, arguments: &[&str], stdin: bool) -> Com
     let mut argv = vec![runtime.program.display().to_string()];
     argv.extend(runtime.args.iter().cloned().chain([format!("--root={BUNDLE}/state")]));
     argv.extend(arguments.iter().chain([&CONTAINER_NAME]).map(ToString::to_string));
-    Command { argv, env: Vec::new(), cwd: BUNDLE.into(), stdio: Stdio::Pipes { stdin, merge_stderr: false } }
+    Command {
+        argv,
+        env: Vec::new(),
+        cwd: BUNDLE.into(),
+        user: String::new(),
+        stdio: Stdio::Pipes { stdin, merge_stderr: false },
+    }
 }
 
 /// Adds the fix to an error that says that the runtime's program cannot be executed.

@@ -31,8 +31,8 @@ async fn the_hosts_files_are_absent() {
     assert_eq!(sh(&sandbox, "find /home /tmp /run").await, "/home\n/home/agent\n/tmp\n/run");
     let top = sh(&sandbox, "ls -A / | grep -v '^lib' | xargs").await;
     // What gVisor adds is its own, and nothing of the host's.
-    let top = if is_gvisor() { top.replace(".ax ", "").replace("sys ", "") } else { top };
-    assert_eq!(top, "bin dev etc home proc run sbin tmp usr var");
+    let top = if is_gvisor() { top.replace(".ax ", "") } else { top };
+    assert_eq!(top, "bin dev etc home proc run sbin sys tmp usr var");
     let dev = sh(&sandbox, "ls /dev | xargs").await;
     let dev = if is_gvisor() { dev.replace("fuse net ", "") } else { dev };
     assert_eq!(dev, "fd full null ptmx pts random shm stderr stdin stdout tty urandom zero");

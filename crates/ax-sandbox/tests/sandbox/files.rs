@@ -126,7 +126,7 @@ async fn the_server_writes_through_the_mounts() {
     let host = Host::new();
     let sandbox = host.start(Spec { volumes: vec![host.overlay("/w", &[("dir/old", "")])], ..host.spec() }).await;
     sh(&sandbox, "ln -s /w/dir /tmp/link").await;
-    let written = sandbox.in_root(|root| {
+    let written = sandbox.in_root("", |root, _| {
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::CLOEXEC;
         File::from(openat2(root, "/tmp/link/new", flags, Mode::RUSR, ResolveFlags::IN_ROOT)?).write_all(b"by ")
     });

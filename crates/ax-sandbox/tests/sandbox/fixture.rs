@@ -74,6 +74,7 @@ pub(crate) fn command(argv: &[&str]) -> Command {
         argv: argv.iter().map(ToString::to_string).collect(),
         env: Vec::new(),
         cwd: HOME.into(),
+        user: String::new(),
         stdio: Stdio::Pipes { stdin: false, merge_stderr: true },
     }
 }

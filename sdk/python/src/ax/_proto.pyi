@@ -396,7 +396,7 @@ class AttachRequest(_message.Message):
 class ShellRequest(_message.Message):
     __slots__ = ("open", "input", "signal")
     class Open(_message.Message):
-        __slots__ = ("run", "command", "env", "stdin", "terminal", "at", "timeout_milliseconds")
+        __slots__ = ("run", "command", "env", "stdin", "terminal", "at", "timeout_milliseconds", "user")
         class EnvEntry(_message.Message):
             __slots__ = ("key", "value")
             key: str
@@ -409,7 +409,8 @@ class ShellRequest(_message.Message):
         terminal: Terminal
         at: int
         timeout_milliseconds: int
-        def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., command: _Optional[_Iterable[str]] = ..., env: _Optional[_Mapping[str, str]] = ..., stdin: _Optional[bool] = ..., terminal: _Optional[_Union[Terminal, _Mapping]] = ..., at: _Optional[int] = ..., timeout_milliseconds: _Optional[int] = ...) -> None: ...
+        user: str
+        def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., command: _Optional[_Iterable[str]] = ..., env: _Optional[_Mapping[str, str]] = ..., stdin: _Optional[bool] = ..., terminal: _Optional[_Union[Terminal, _Mapping]] = ..., at: _Optional[int] = ..., timeout_milliseconds: _Optional[int] = ..., user: _Optional[str] = ...) -> None: ...
     open: ShellRequest.Open
     input: AttachRequest
     signal: int
@@ -484,12 +485,13 @@ class FileItem(_message.Message):
 class WriteFilesRequest(_message.Message):
     __slots__ = ("target", "item")
     class Target(_message.Message):
-        __slots__ = ("run", "path", "name", "id")
+        __slots__ = ("run", "path", "name", "id", "user")
         run: Ref
         path: bytes
         name: bytes
         id: str
-        def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., path: _Optional[bytes] = ..., name: _Optional[bytes] = ..., id: _Optional[str] = ...) -> None: ...
+        user: str
+        def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., path: _Optional[bytes] = ..., name: _Optional[bytes] = ..., id: _Optional[str] = ..., user: _Optional[str] = ...) -> None: ...
     target: WriteFilesRequest.Target
     item: FileItem
     def __init__(self, target: _Optional[_Union[WriteFilesRequest.Target, _Mapping]] = ..., item: _Optional[_Union[FileItem, _Mapping]] = ...) -> None: ...
@@ -809,7 +811,7 @@ class RewindRequest(_message.Message):
     def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., id: _Optional[str] = ..., to: _Optional[int] = ...) -> None: ...
 
 class ExecRequest(_message.Message):
-    __slots__ = ("run", "id", "argv", "script", "session", "cwd", "env", "input", "open_input", "timeout_milliseconds", "terminal", "background", "after")
+    __slots__ = ("run", "id", "argv", "script", "session", "cwd", "env", "input", "open_input", "timeout_milliseconds", "terminal", "background", "after", "user")
     class EnvEntry(_message.Message):
         __slots__ = ("key", "value")
         key: str
@@ -828,7 +830,8 @@ class ExecRequest(_message.Message):
     terminal: Terminal
     background: bool
     after: int
-    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., id: _Optional[str] = ..., argv: _Optional[_Iterable[str]] = ..., script: _Optional[str] = ..., session: _Optional[str] = ..., cwd: _Optional[str] = ..., env: _Optional[_Mapping[str, str]] = ..., input: _Optional[bytes] = ..., open_input: _Optional[bool] = ..., timeout_milliseconds: _Optional[int] = ..., terminal: _Optional[_Union[Terminal, _Mapping]] = ..., background: _Optional[bool] = ..., after: _Optional[int] = ...) -> None: ...
+    user: str
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., id: _Optional[str] = ..., argv: _Optional[_Iterable[str]] = ..., script: _Optional[str] = ..., session: _Optional[str] = ..., cwd: _Optional[str] = ..., env: _Optional[_Mapping[str, str]] = ..., input: _Optional[bytes] = ..., open_input: _Optional[bool] = ..., timeout_milliseconds: _Optional[int] = ..., terminal: _Optional[_Union[Terminal, _Mapping]] = ..., background: _Optional[bool] = ..., after: _Optional[int] = ..., user: _Optional[str] = ...) -> None: ...
 
 class JoinRequest(_message.Message):
     __slots__ = ("run", "id", "after")
@@ -905,22 +908,24 @@ class ControlResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class PathRequest(_message.Message):
-    __slots__ = ("run", "path", "at")
+    __slots__ = ("run", "path", "at", "user")
     run: Ref
     path: bytes
     at: int
-    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., path: _Optional[bytes] = ..., at: _Optional[int] = ...) -> None: ...
+    user: str
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., path: _Optional[bytes] = ..., at: _Optional[int] = ..., user: _Optional[str] = ...) -> None: ...
 
 class StatRequest(_message.Message):
-    __slots__ = ("run", "path", "at", "list")
+    __slots__ = ("run", "path", "at", "list", "user")
     run: Ref
     path: bytes
     at: int
     list: bool
-    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., path: _Optional[bytes] = ..., at: _Optional[int] = ..., list: _Optional[bool] = ...) -> None: ...
+    user: str
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., path: _Optional[bytes] = ..., at: _Optional[int] = ..., list: _Optional[bool] = ..., user: _Optional[str] = ...) -> None: ...
 
 class FileInfo(_message.Message):
-    __slots__ = ("name", "kind", "size", "mode", "mtime_ns", "target")
+    __slots__ = ("name", "kind", "size", "mode", "mtime_ns", "target", "uid", "gid")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         KIND_UNSPECIFIED: _ClassVar[FileInfo.Kind]
@@ -939,7 +944,9 @@ class FileInfo(_message.Message):
     mode: int
     mtime_ns: int
     target: bytes
-    def __init__(self, name: _Optional[bytes] = ..., kind: _Optional[_Union[FileInfo.Kind, str]] = ..., size: _Optional[int] = ..., mode: _Optional[int] = ..., mtime_ns: _Optional[int] = ..., target: _Optional[bytes] = ...) -> None: ...
+    uid: int
+    gid: int
+    def __init__(self, name: _Optional[bytes] = ..., kind: _Optional[_Union[FileInfo.Kind, str]] = ..., size: _Optional[int] = ..., mode: _Optional[int] = ..., mtime_ns: _Optional[int] = ..., target: _Optional[bytes] = ..., uid: _Optional[int] = ..., gid: _Optional[int] = ...) -> None: ...
 
 class StatResponse(_message.Message):
     __slots__ = ("files",)
@@ -949,19 +956,20 @@ class StatResponse(_message.Message):
 class WriteFileRequest(_message.Message):
     __slots__ = ("open", "data", "end")
     class Open(_message.Message):
-        __slots__ = ("run", "id", "path", "mode")
+        __slots__ = ("run", "id", "path", "mode", "user")
         run: Ref
         id: str
         path: bytes
         mode: int
-        def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., id: _Optional[str] = ..., path: _Optional[bytes] = ..., mode: _Optional[int] = ...) -> None: ...
+        user: str
+        def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., id: _Optional[str] = ..., path: _Optional[bytes] = ..., mode: _Optional[int] = ..., user: _Optional[str] = ...) -> None: ...
     open: WriteFileRequest.Open
     data: bytes
     end: bool
     def __init__(self, open: _Optional[_Union[WriteFileRequest.Open, _Mapping]] = ..., data: _Optional[bytes] = ..., end: _Optional[bool] = ...) -> None: ...
 
 class EditFilesRequest(_message.Message):
-    __slots__ = ("run", "id", "path", "move_to", "remove", "make_folder")
+    __slots__ = ("run", "id", "path", "move_to", "remove", "make_folder", "user")
     class Remove(_message.Message):
         __slots__ = ("recursive",)
         recursive: bool
@@ -975,7 +983,8 @@ class EditFilesRequest(_message.Message):
     move_to: bytes
     remove: EditFilesRequest.Remove
     make_folder: EditFilesRequest.MakeFolder
-    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., id: _Optional[str] = ..., path: _Optional[bytes] = ..., move_to: _Optional[bytes] = ..., remove: _Optional[_Union[EditFilesRequest.Remove, _Mapping]] = ..., make_folder: _Optional[_Union[EditFilesRequest.MakeFolder, _Mapping]] = ...) -> None: ...
+    user: str
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., id: _Optional[str] = ..., path: _Optional[bytes] = ..., move_to: _Optional[bytes] = ..., remove: _Optional[_Union[EditFilesRequest.Remove, _Mapping]] = ..., make_folder: _Optional[_Union[EditFilesRequest.MakeFolder, _Mapping]] = ..., user: _Optional[str] = ...) -> None: ...
 
 class FileChanges(_message.Message):
     __slots__ = ("changes",)

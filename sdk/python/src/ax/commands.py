@@ -19,6 +19,8 @@ _End = _proto.CommandResult
 
 class CommandOptions(TypedDict, total=False):
     cwd: Path
+    user: str
+    """Who runs it, as `NAME|UID[:GROUP|GID]`, in place of the Sandbox's user."""
     env: Mapping[str, str]
     stdin: str | bytes
     timeout: Duration | None
@@ -101,6 +103,7 @@ def exec_request(run: _proto.Ref, command: Command, options: CommandOptions) -> 
         id=options.get("id") or new_id(),
         session=options.get("session"),
         cwd=os.fspath(options.get("cwd", "")),
+        user=options.get("user"),
         env=options.get("env"),
         input=stdin[:PIECE],
         open_input=len(stdin) > PIECE,

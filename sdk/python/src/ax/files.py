@@ -31,12 +31,15 @@ class FileInfo:
     modified: datetime
     target: str
     """Where a link leads."""
+    uid: int
+    gid: int
 
     @classmethod
     def _of(cls, info: _proto.FileInfo) -> Self:
         kind = info.Kind.Name(info.kind).removeprefix("KIND_").lower()
         modified = datetime.fromtimestamp(info.mtime_ns / 1e9, UTC)
-        return cls(os.fsdecode(info.name), kind, info.size, info.mode, modified, os.fsdecode(info.target))
+        name, target = os.fsdecode(info.name), os.fsdecode(info.target)
+        return cls(name, kind, info.size, info.mode, modified, target, info.uid, info.gid)
 
 
 @dataclass(frozen=True)

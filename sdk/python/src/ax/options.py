@@ -30,6 +30,8 @@ class RunOptions(TypedDict, total=False):
     snapshot: str
     """The name of a snapshot that `save` has kept."""
     image: str
+    user: str
+    """Who runs commands, as `NAME|UID[:GROUP|GID]`. By default the image's `User`."""
     runtime: str
     env: Mapping[str, str]
     mounts: Sequence[Path]
@@ -145,7 +147,7 @@ def spec_json(options: Mapping[str, Any], command: Command | None = None) -> str
         "image": _anchored(options.get("image") or ""),
         "workspaces": bindings(options),
         "ttl": options.get("ttl") is not None and span(options["ttl"]),
-        **{key: options.get(key) for key in ("snapshot", "allow", "recovery", "debug")},
+        **{key: options.get(key) for key in ("user", "snapshot", "allow", "recovery", "debug")},
         **{key: {"name": options[key]} for key in ("gateway", "model") if options.get(key)},
     }
     spec, rest = {key: value for key, value in spec.items() if value}, options.get("spec", {})

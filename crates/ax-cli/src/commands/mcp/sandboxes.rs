@@ -216,7 +216,12 @@ impl<'a> Sandboxes<'a> {
     }
 
     async fn write(&self, sandbox: &Sandbox, path: &str, content: &str) -> Result<u64> {
-        let open = Request::Open(Open { run: Some(sandbox.run.clone()), id: random_id(), path: path.into(), mode: 0 });
+        let open = Request::Open(Open {
+            run: Some(sandbox.run.clone()),
+            id: random_id(),
+            path: path.into(),
+            ..Open::default()
+        });
         let data = content.as_bytes().chunks(PIECE_BYTES).map(|piece| Request::Data(piece.into()));
         let requests = [open].into_iter().chain(data).chain([Request::End(true)]);
         let requests: Vec<_> = requests.map(|request| WriteFileRequest { request: Some(request) }).collect();

@@ -117,6 +117,9 @@ impl Check {
 
     fn profile(&mut self, profile: &Profile) {
         self.image(&profile.image);
+        if !profile.user.is_empty() {
+            self.parsed("spec.user", crate::owner::check_user(&profile.user).map_err(crate::id::ParseError));
+        }
         if !profile.snapshot.is_empty() {
             self.name("spec.snapshot", Kind::Snapshot, &profile.snapshot);
         }

@@ -11,7 +11,7 @@ use std::{io, ptr, thread};
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{Pid, Resource, Signal, getrlimit, kill_process};
 
-use crate::inside::seccomp::SET_MARK_KEY;
+use crate::inside::seccomp::OWN_CALL_KEY;
 use crate::inside::{privileges, procfs};
 use crate::sys::{checked, exit, fork};
 
@@ -42,7 +42,7 @@ impl Mark {
     pub(crate) fn apply(self) -> io::Result<()> {
         let (resource, limits, no_output) = (self.resource as u32, [self.value; 2], ptr::null_mut::<u8>());
         // SAFETY: the call reads the soft and the hard limit. Only the filter reads the last argument.
-        checked(unsafe { libc::syscall(libc::SYS_prlimit64, 0, resource, limits.as_ptr(), no_output, SET_MARK_KEY) })
+        checked(unsafe { libc::syscall(libc::SYS_prlimit64, 0, resource, limits.as_ptr(), no_output, OWN_CALL_KEY) })
             .map(drop)
     }
 
@@ -61,7 +61,7 @@ impl Mark {
     }
 
     fn kill_all(self) -> io::Result<()> {
-        privileges::become_agent().map_err(io::Error::other)?;
+        privileges::drop_real_id()?;
         // With an image's own init, this process is in another pid namespace than our PID 1.
         let proc: OwnedFd = rustix::fs::open("/proc", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
         let (deadline, mut empty_scans) = (Instant::now() + TIMEOUT, 0);

@@ -7,9 +7,10 @@ mod redirect;
 mod relay;
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
+use ax_core::owner::IdMap;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags, openat, statx};
 use rustix::io::{Errno, ioctl_fionbio};
 use rustix::mount::{MountFlags, mount};
@@ -17,14 +18,17 @@ use rustix::process::{Pid, Uid};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout, stdin, stdout};
 use rustix::thread::set_thread_res_uid;
 
+use super::privileges::only_user;
 use super::role::Role;
 use super::{init, zygote};
 use crate::error::{Context, Error};
-use crate::spec::AGENT_ID;
+use crate::namespace::write_maps;
+use crate::spec::Spec;
 use crate::sys::{checked, exit};
 use crate::wire;
 
-/// gVisor lets a PID 1 be killed. With this as its real and saved id, no command may signal it.
+/// gVisor lets a PID 1 be killed. With this as its real and saved id, no command of a sandbox without a root may
+/// signal it.
 const INIT_UID: u32 = 1;
 /// Where `statx.c`'s library goes. This folder is in memory, so it is no part of the sandbox's files.
 const PRELOAD: &str = "/dev/.statx.so";
@@ -72,18 +76,14 @@ pub(super) fn mount_proc() -> Result<OwnedFd, Error> {
         .context("mount the sandbox's /proc")
 }
 
-/// Enters a user namespace in which the owner of the sandbox's files is `agent`.
-pub(super) fn become_agent(proc: &OwnedFd) -> Result<(), Error> {
+/// Unless the sandbox has a root, enters a user namespace in which the owner of its files is its only user.
+pub(super) fn become_only_user(spec: &Spec, proc: &OwnedFd) -> Result<(), Error> {
+    let Some((uid, gid)) = only_user(spec) else { return Ok(()) };
     let enter = || {
         // SAFETY: a new user namespace affects neither memory nor descriptors.
         checked(unsafe { libc::unshare(libc::CLONE_NEWUSER) })?;
-        let write = |name: &str, text: &str| {
-            let file = openat(proc, format!("self/{name}"), OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
-            File::from(file).write_all(text.as_bytes())
-        };
-        // Only a release that has this file insists on it.
-        let _ = write("setgroups", "deny");
-        ["uid_map", "gid_map"].into_iter().try_for_each(|map| write(map, &format!("{AGENT_ID} 0 1\n")))
+        let folder = openat(proc, "self", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+        write_maps(folder, IdMap::single(uid, gid), IdMap::single(0, 0))
     };
     enter().context("become the sandbox's user")
 }

@@ -200,6 +200,6 @@ impl Relay {
             // A sandbox that is restored from another's checkpoint has a name of its own.
             return rustix::system::sethostname(spec.hostname.as_bytes()).context("set the host name");
         }
-        self.init.build(&BuildRequest { spec, bundle: None }, &[]).await.map(drop)
+        self.init.build(&BuildRequest { spec, bundle: None, cgroups: Vec::new() }, &[]).await.map(drop)
     }
 }

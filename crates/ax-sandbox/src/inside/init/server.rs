@@ -33,6 +33,8 @@ fn is_alone() -> bool {
 
 fn watch_exits() -> io::Result<OwnedFd> {
     let set = block_only(&[libc::SIGCHLD])?;
+    // Under gVisor, a descriptor that a command has given to PID 1 could end it with any signal.
+    block_only(&Vec::from_iter(1..=libc::SIGRTMAX()))?;
     // SAFETY: the set is valid, and the descriptor is new.
     Ok(unsafe { OwnedFd::from_raw_fd(checked(libc::signalfd(-1, &raw const set, libc::SFD_CLOEXEC))?) })
 }
@@ -138,7 +140,9 @@ impl Init {
             Request::OpenRoot => {
                 let (from, path) = self.tree.as_ref().map_or((CWD, "/"), |tree| (tree.as_fd(), "."));
                 let root = openat(from, path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
-                wire::answer(channel, root.map(|root| ((), vec![root])).context("open the sandbox's root"));
+                let namespace = self.limits.identities.wide_namespace().map(OwnedFd::try_clone);
+                let fds: io::Result<Vec<_>> = [root.map_err(Into::into)].into_iter().chain(namespace).collect();
+                wire::answer(channel, fds.map(|fds| ((), fds)).context("open the sandbox's root"));
             }
         }
     }

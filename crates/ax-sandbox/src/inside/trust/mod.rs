@@ -44,7 +44,7 @@ impl<'a> Trust<'a> {
         let file = spec.files.iter().find(|(path, _)| Some(path) == spec.authorities.as_ref());
         let Some((bundle_path, bundle)) = file else { return Ok(None) };
         let folder = mount::make_path(root.as_fd(), bundle_path.parent().ok_or(io::ErrorKind::InvalidFilename)?, true)?;
-        if let Some(first) = certificates(bundle).next().filter(|_| spec.has_image()) {
+        if let Some(first) = certificates(bundle).next().filter(|_| spec.has_own_root()) {
             // An image that has no place for it has no such tool either.
             let _ = etc::put(root, Path::new(LOCAL_AUTHORITY), &format!("{first}\n"));
         }
@@ -79,7 +79,7 @@ impl<'a> Trust<'a> {
     /// Adds an image's own authorities to the bundle, so that programs which are pointed at it still trust them.
     fn add_to_bundle(&self, store: &str) -> io::Result<()> {
         let name = self.bundle_path.file_name().and_then(|name| name.to_str());
-        match name.filter(|_| self.spec.has_image()) {
+        match name.filter(|_| self.spec.has_own_root()) {
             Some(name) => etc::replace(&self.folder, name, format!("{}{store}", self.bundle).as_bytes()),
             None => Ok(()),
         }

@@ -116,12 +116,12 @@ impl FilesApi {
             let id = if target.id.is_empty() { new_call_id() } else { target.id };
             let (path, items) = (OsString::from_vec(target.path).into(), Box::new(read_back(items)));
             return Ok(WriteFilesResponse {
-                seq: sandboxes::edit(&run, id, path, Edit::Copy { name, items }).await?.0,
+                seq: sandboxes::edit(&run, id, target.user, path, Edit::Copy { name, items }).await?.0,
             });
         }
         // This runs in its own task, so that the write is logged even if the client disconnects.
         let seq = tokio::spawn(actor::inherit(async move {
-            files.write(&run, &target.path, name, read_back(items)).await.map(|()| run.last_seq())
+            files.write(&run, &target.user, &target.path, name, read_back(items)).await.map(|()| run.last_seq())
         }))
         .await??;
         Ok(WriteFilesResponse { seq: seq.0 })

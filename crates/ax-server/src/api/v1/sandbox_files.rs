@@ -38,14 +38,14 @@ fn path_to_change(bytes: Vec<u8>) -> Result<PathBuf> {
     if bytes.is_empty() { Err(invalid("the path is empty")) } else { Ok(path_of(bytes)) }
 }
 
-fn describe(ax_host::FileInfo { name, kind, size, mode, mtime_ns, .. }: ax_host::FileInfo) -> FileInfo {
+fn describe(ax_host::FileInfo { name, kind, size, mode, mtime_ns, uid, gid, .. }: ax_host::FileInfo) -> FileInfo {
     let (kind, target) = match kind {
         FileKind::File => (file_info::Kind::File, Vec::new()),
         FileKind::Folder => (file_info::Kind::Folder, Vec::new()),
         FileKind::Link(target) => (file_info::Kind::Link, target.into_vec()),
         FileKind::Other => (file_info::Kind::Other, Vec::new()),
     };
-    FileInfo { name: name.into_vec(), kind: kind.into(), size, mode, mtime_ns, target }
+    FileInfo { name: name.into_vec(), kind: kind.into(), size, mode, mtime_ns, target, uid, gid }
 }
 
 impl SandboxesApi {
@@ -68,7 +68,7 @@ impl SandboxesApi {
 
     pub(super) async fn read_file(&self, caller: Caller, request: PathRequest) -> Result<Replies<Piece>> {
         let (visit, path) = (self.visit(caller, request.run.as_ref(), request.at).await?, path_of(request.path));
-        let file = visit.host().files().open(&path, Access::Read, None).await;
+        let file = visit.host().files_as(&request.user).open(&path, Access::Read, None).await;
         // The open file is all that is needed, so a slow reader keeps no sandbox.
         let mut file = tokio::fs::File::from_std(file.map_err(|error| file_error("read", &path, &error))?);
         Ok(stream(|outbox| async move {
@@ -85,9 +85,21 @@ impl SandboxesApi {
     pub(super) async fn stat(&self, caller: Caller, request: StatRequest) -> Result<StatResponse> {
         let (visit, path) = (self.visit(caller, request.run.as_ref(), request.at).await?, path_of(request.path));
         let found = match request.list {
-            true => visit.host().files().entries(&path).await.map_err(|error| file_error("list", &path, &error))?,
+            true => visit
+                .host()
+                .files_as(&request.user)
+                .entries(&path)
+                .await
+                .map_err(|error| file_error("list", &path, &error))?,
             false => {
-                vec![visit.host().files().stat(&path).await.map_err(|error| file_error("describe", &path, &error))?]
+                vec![
+                    visit
+                        .host()
+                        .files_as(&request.user)
+                        .stat(&path)
+                        .await
+                        .map_err(|error| file_error("describe", &path, &error))?,
+                ]
             }
         };
         Ok(StatResponse { files: found.into_iter().map(describe).collect() })
@@ -114,7 +126,7 @@ impl SandboxesApi {
         file.flush().await?;
         file.rewind().await?;
         let edit = Edit::Write { contents: file.into_std().await, mode: Some(open.mode).filter(|mode| *mode != 0) };
-        done(&run, sandboxes::edit(&run, open.id, path, edit).await?).await
+        done(&run, sandboxes::edit(&run, open.id, open.user, path, edit).await?).await
     }
 
     pub(super) async fn edit_files(&self, caller: Caller, request: EditFilesRequest) -> Result<Done> {
@@ -124,7 +136,7 @@ impl SandboxesApi {
             edit_files_request::Edit::MakeFolder(_) => Edit::MakeFolder,
         };
         let run = self.open(caller, request.run.as_ref()).await?;
-        done(&run, sandboxes::edit(&run, request.id, path_to_change(request.path)?, edit).await?).await
+        done(&run, sandboxes::edit(&run, request.id, request.user, path_to_change(request.path)?, edit).await?).await
     }
 
     pub(super) async fn watch_files(&self, caller: Caller, request: PathRequest) -> Result<Replies<FileChanges>> {
@@ -133,7 +145,7 @@ impl SandboxesApi {
             return Err(invalid("only the present files of a Sandbox can be watched"));
         }
         let (ingress, mut visit) = (self.ingress.clone(), self.ingress.visit(&record, Seq(0)).await?);
-        let mut watcher = Watcher::start(&visit, path_of(request.path)).await?;
+        let mut watcher = Watcher::start(&visit, request.user, path_of(request.path)).await?;
         Ok(stream(|outbox| async move {
             outbox.send(FileChanges::default()).await?;
             loop {

@@ -116,8 +116,17 @@ impl SandboxesApi {
             request;
         let (run, timeout) =
             (self.open(caller, run.as_ref()).await?, limit(request.timeout_milliseconds).map(Span::from));
-        let command =
-            event::Command { id: id.clone(), argv, script, session, cwd, timeout, background, ..Default::default() };
+        let command = event::Command {
+            id: id.clone(),
+            argv,
+            script,
+            session,
+            cwd,
+            user: request.user,
+            timeout,
+            background,
+            ..Default::default()
+        };
         let (env, terminal) = (env.into_iter().collect(), terminal.map(size));
         sandboxes::exec(&run, Exec { command, env, input, keeps_input_open: open_input, terminal }).await?;
         let follow = |after| CommandFollower::new(&run, self.file_store.clone(), &id, Seq(after));

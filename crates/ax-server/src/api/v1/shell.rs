@@ -64,6 +64,7 @@ pub(super) async fn serve(
     let argv = if open.command.is_empty() { LOGIN.map(String::from).into() } else { open.command };
     let mut command = visit.command(argv, stdio);
     command.env.extend(open.env);
+    command.user = open.user;
     let send = |reply| outbox.send(ShellReply { reply: Some(reply) });
     let host = visit.host();
     let started = match host.spawn(command.clone()).await {

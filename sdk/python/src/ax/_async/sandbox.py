@@ -28,6 +28,7 @@ class AsyncSandbox(AsyncRun):
 
     A path is absolute, or starts with `~` for the home folder, or is relative to where commands start. A method that
     changes files returns the `seq` that has them, once they are durable. `at` reads the files as they were at a `seq`.
+    With `user`, a method has that user's rights and home folder, and what it makes is theirs.
     """
 
     KIND = "sandbox"
@@ -103,9 +104,9 @@ class AsyncSandbox(AsyncRun):
             await anext(updates)
         return process
 
-    async def read(self, path: Path, *, at: int = 0) -> bytes:
+    async def read(self, path: Path, *, at: int = 0, user: str = "") -> bytes:
         """A file's contents, following links."""
-        request, content = self._path(path, at), bytearray()
+        request, content = self._path(path, at, user), bytearray()
         async with aclosing(self._connection.stream("ReadFile", lambda: request)) as pieces:
             async for piece in pieces:
                 if piece is None:
@@ -115,9 +116,9 @@ class AsyncSandbox(AsyncRun):
         await self._guard_ignore_rules([os.fspath(path)])
         return bytes(content)
 
-    async def read_stream(self, path: Path, *, at: int = 0) -> AsyncIterator[bytes]:
+    async def read_stream(self, path: Path, *, at: int = 0, user: str = "") -> AsyncIterator[bytes]:
         """A file's contents in pieces, for one that should not be in memory all at once."""
-        request = self._path(path, at)
+        request = self._path(path, at, user)
         await self._guard_ignore_rules([os.fspath(path)])
         # After a break the file is read again from its start, and must begin with what the caller already has.
         given, size, again, repeated = hashlib.sha256(), 0, hashlib.sha256(), 0
@@ -140,37 +141,39 @@ class AsyncSandbox(AsyncRun):
                     return
         raise Conflict(f"{os.fspath(path)} changed while the connection was broken; read it again")
 
-    async def write(self, path: Path, content: Content, *, mode: int = 0) -> int:
+    async def write(self, path: Path, content: Content, *, mode: int = 0, user: str = "") -> int:
         """Replaces a file with a text, bytes or what an open file holds, and makes the folders that are missing.
 
         Without `mode`, a file that exists keeps its own, and a new one gets 0o644.
         """
-        opening = _proto.WriteFileRequest.Open(run=self._ref, id=new_id(), path=os.fsencode(path), mode=mode)
+        opening = _proto.WriteFileRequest.Open(run=self._ref, id=new_id(), path=os.fsencode(path), mode=mode, user=user)
         return self._done(await self._send("WriteFile", file_requests(opening, content)))
 
-    async def stat(self, path: Path, *, at: int = 0) -> FileInfo:
+    async def stat(self, path: Path, *, at: int = 0, user: str = "") -> FileInfo:
         """Describes a path, without following a link at its end."""
-        return (await self._stat(path, at, False))[0]
+        return (await self._stat(path, at, user, False))[0]
 
-    async def listdir(self, path: Path = ".", *, at: int = 0) -> list[FileInfo]:
+    async def listdir(self, path: Path = ".", *, at: int = 0, user: str = "") -> list[FileInfo]:
         """Describes the entries of a folder, sorted by name."""
-        return await self._stat(path, at, True)
+        return await self._stat(path, at, user, True)
 
-    async def mkdir(self, path: Path) -> int:
+    async def mkdir(self, path: Path, *, user: str = "") -> int:
         """Makes a folder and those above it, unless they exist."""
-        return await self._edit(path, make_folder=_Edit.MakeFolder())
+        return await self._edit(path, user=user, make_folder=_Edit.MakeFolder())
 
-    async def move(self, path: Path, to: Path) -> int:
+    async def move(self, path: Path, to: Path, *, user: str = "") -> int:
         """Renames a file or a folder, and replaces what is at `to`."""
-        return await self._edit(path, move_to=os.fsencode(to))
+        return await self._edit(path, user=user, move_to=os.fsencode(to))
 
-    async def remove(self, path: Path, *, recursive: bool = False) -> int:
-        return await self._edit(path, remove=_Edit.Remove(recursive=recursive))
+    async def remove(self, path: Path, *, recursive: bool = False, user: str = "") -> int:
+        return await self._edit(path, user=user, remove=_Edit.Remove(recursive=recursive))
 
-    async def upload(self, source: Path, path: Path = ".") -> int:
+    async def upload(self, source: Path, path: Path = ".", *, user: str = "") -> int:
         """Copies all that a local folder holds into the folder `path`, or a local file as `cp` would."""
         name = b"." if os.path.isdir(source) else os.fsencode(os.path.basename(source))
-        target = _proto.WriteFilesRequest.Target(run=self._ref, id=new_id(), path=os.fsencode(path), name=name)
+        target = _proto.WriteFilesRequest.Target(
+            run=self._ref, id=new_id(), path=os.fsencode(path), name=name, user=user
+        )
         written: _proto.WriteFilesResponse = await self._send("WriteFiles", copy_requests(target, source))
         return written.seq
 
@@ -194,13 +197,13 @@ class AsyncSandbox(AsyncRun):
 
     @asynccontextmanager
     async def watch(
-        self, path: Path = ".", *, timeout: float | None = None
+        self, path: Path = ".", *, timeout: float | None = None, user: str = ""
     ) -> AsyncIterator[AsyncIterator[FileChange]]:
         """Gives an iterator of what changes at or below a path, from the start of the `with` block on.
 
         The iterator raises TimeoutError once `timeout` seconds have passed since that start.
         """
-        request = self._path(path, 0)
+        request = self._path(path, 0, user)
         async with aclosing(self._connection.stream("WatchFiles", lambda: request, timeout)) as batches:
             while await anext(batches) is None:
                 pass
@@ -231,15 +234,15 @@ class AsyncSandbox(AsyncRun):
     def _process(self, id: str) -> AsyncProcess:
         return AsyncProcess(self._connection, self._ref, self._losses, id)
 
-    def _path(self, path: Path, at: int) -> _proto.PathRequest:
-        return _proto.PathRequest(run=self._ref, path=os.fsencode(path), at=at)
+    def _path(self, path: Path, at: int, user: str) -> _proto.PathRequest:
+        return _proto.PathRequest(run=self._ref, path=os.fsencode(path), at=at, user=user)
 
     def _done(self, done: _proto.Done) -> int:
         self._losses.note(done.processes_lost_at)
         return done.seq
 
-    async def _stat(self, path: Path, at: int, entries: bool) -> list[FileInfo]:
-        request = _proto.StatRequest(run=self._ref, path=os.fsencode(path), at=at, list=entries)
+    async def _stat(self, path: Path, at: int, user: str, entries: bool) -> list[FileInfo]:
+        request = _proto.StatRequest(run=self._ref, path=os.fsencode(path), at=at, list=entries, user=user)
         return [FileInfo._of(info) for info in (await self._connection.call("Stat", request)).files]
 
     async def _edit(self, path: Path, **edit: Any) -> int:

@@ -54,6 +54,7 @@ pub(super) async fn serve(
     let command = Command {
         id: id.clone(),
         argv,
+        user: open.user,
         timeout: limit(open.timeout_milliseconds).map(Into::into),
         ..Command::default()
     };
