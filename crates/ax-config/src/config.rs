@@ -3,6 +3,7 @@
 mod access;
 mod auth;
 mod cluster;
+mod e2b;
 mod egress;
 mod identity;
 mod mcp;
@@ -28,6 +29,7 @@ pub use auth::{Auth, Oidc, Tls, Token, is_private_url};
 use ax_core::resource::Kind;
 use ax_core::spec::Reference;
 pub use cluster::{Bucket, Cluster, Dsn};
+pub use e2b::E2b;
 pub use egress::Egress;
 pub use identity::Identity;
 pub use mcp::{McpServer, Program, Sharing, Transport};
@@ -70,6 +72,7 @@ pub struct Config {
     pub otlp: Option<Otlp>,
     /// The presets of `ax run --preset`, by name.
     pub presets: BTreeMap<String, Preset>,
+    pub e2b: E2b,
 }
 
 /// Where events are stored.
@@ -119,10 +122,10 @@ impl Config {
         #[rustfmt::skip]
         let [
             version, server, eventlog, planner, egress, mut registry, mcp, skills, telemetry, sandbox, retention,
-            identity, auth, quotas, snapshots, cluster, models, presets,
+            identity, auth, quotas, snapshots, cluster, models, presets, e2b,
         ] = document.keys([
             "version", "server", "eventlog", "planner", "egress", "registry", "mcp", "skills", "telemetry", "sandbox",
-            "retention", "identity", "auth", "quotas", "snapshots", "cluster", "models", "presets",
+            "retention", "identity", "auth", "quotas", "snapshots", "cluster", "models", "presets", "e2b",
         ]);
         let (mcp, skills) = (mcp::read(&mcp, folder), Skills::read(skills, folder));
         let (otlp, sandbox, quotas) = (Otlp::read(&telemetry), Sandbox::read(&sandbox), Quotas::read(&quotas));
@@ -153,6 +156,7 @@ impl Config {
             max_depth: max_depth.integer(0..=u32::MAX),
             otlp,
             presets: preset::read(&presets, folder),
+            e2b: E2b::read(&e2b, folder),
         }
         .with_cluster(&snapshots, &cluster, folder)
     }

@@ -116,6 +116,12 @@ impl Principal {
         self.grants.iter().any(|grant| grant.atespace.as_ref().is_none_or(|own| own == atespace))
     }
 
+    /// The atespace of all the caller's roles, if they have roles in just one.
+    pub fn only_atespace(&self) -> Option<&Atespace> {
+        let first = self.grants.first()?.atespace.as_ref()?;
+        self.grants.iter().all(|grant| grant.atespace.as_ref() == Some(first)).then_some(first)
+    }
+
     pub fn has_anywhere(&self, role: Role) -> bool {
         self.grants.iter().any(|grant| grant.role >= role)
     }

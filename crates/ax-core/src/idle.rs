@@ -108,6 +108,8 @@ pub enum AutoSuspend {
     Idle(Duration),
     /// It asked to sleep.
     Until(Timestamp),
+    /// It is paused, and has no process, or has all of them in a checkpoint.
+    Paused,
 }
 
 impl AutoSuspend {
@@ -119,6 +121,8 @@ impl AutoSuspend {
                 (Reason::Idle, format!("nothing happened for {}; {ways}", Span::from(time)), None)
             }
             Self::Until(time) => (Reason::Sleeping, format!("until {time:.0}"), Some(time)),
+            Self::Paused if summary.spec.paused => (Reason::Paused, String::new(), None),
+            Self::Paused => return Event::Resumed,
         };
         Event::Waiting { reason, message, until: until.into_iter().chain(summary.deadline()).min() }
     }

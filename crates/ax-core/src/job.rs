@@ -140,6 +140,7 @@ pub(crate) fn resume(summary: &Summary) -> Result<Vec<Event>, Refusal> {
                 | Reason::Imported
                 | Reason::Forked
                 | Reason::Idle
+                | Reason::Paused
                 | Reason::Sleeping
                 | Reason::BackOff
                 | Reason::BudgetExceeded
@@ -170,7 +171,10 @@ pub fn set_suspend(summary: &Summary, suspend: bool) -> Result<Vec<Event>, Refus
             summary.status.phase
         )));
     }
-    let spec = Box::new(TaskSpec { suspend, ..summary.spec.clone() });
-    let update = Event::Updated { tags: summary.tags.clone(), spec };
-    Ok((summary.spec.suspend != suspend).then_some(update).into_iter().collect())
+    let paused = suspend && summary.spec.paused;
+    Ok(set_spec(summary, TaskSpec { suspend, paused, ..summary.spec.clone() }))
+}
+
+pub(crate) fn set_spec(summary: &Summary, spec: TaskSpec) -> Vec<Event> {
+    Vec::from_iter((summary.spec != spec).then(|| Event::Updated { tags: summary.tags.clone(), spec: spec.into() }))
 }

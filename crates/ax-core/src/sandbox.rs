@@ -1,19 +1,23 @@
 //! The decisions of a Sandbox. It is queued, frozen and suspended as a Task without a command is, and a program outside
 //! says what runs in it.
 
+mod pause;
+
 use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
+use self::pause::PausedTime;
 use crate::Timestamp;
 use crate::event::JobEvent::Ended;
 use crate::event::SandboxEvent::{
-    CommandFinished, CommandStarted, Extended, FilesEdited, MemorySaved, ProcessesLost, RewindRequested, Rewound,
+    CommandFinished, CommandStarted, Extended, FilesEdited, MemorySaved, ProcessesLost, ProcessesStopped, RewindRequested, Rewound,
 };
 use crate::event::TaskEvent::{MemoryKept, MemoryLost};
 use crate::event::{Command, CommandEnd, CommandResult, Entry, Event, Reason, Rewind};
 use crate::id::Seq;
 use crate::id_table::IdTable;
+use crate::idle::AutoSuspend;
 use crate::job::{self, Action, Interrupt};
 use crate::refusal::Refusal;
 use crate::summary::{Need, Phase, Summary};
@@ -34,6 +38,7 @@ pub struct Sandbox {
     rewinds: VecDeque<Rewind>,
     /// A command has run in this host, and was not seen to leave it empty.
     may_have_processes: bool,
+    paused_time: PausedTime,
 }
 
 /// Where a call is in the log.
@@ -84,6 +89,7 @@ pub fn check_id(what: &str, id: &str) -> Result<(), Refusal> {
 impl Sandbox {
     pub(crate) fn apply(&mut self, Entry { seq, time, event, .. }: &Entry) {
         self.task.apply(event);
+        self.paused_time.apply(event, *time, &self.running);
         let mut note = |id: &str, kind, is_last: bool| {
             let call = self.calls.get(id).map_or(Call { kind, first: *seq, last: None }, Call::unpack);
             self.calls.insert(id, Call { last: is_last.then_some(*seq), ..call }.pack());
@@ -112,7 +118,7 @@ impl Sandbox {
                 }
                 ProcessesLost => self.may_have_processes = false,
                 // The summary keeps what these say.
-                Extended { .. } | MemorySaved(_) => {}
+                Extended { .. } | MemorySaved(_) | ProcessesStopped => {}
             },
             Event::Task(MemoryKept(_)) => self.may_have_processes = true,
             Event::Waiting { reason: Reason::Idle, .. } => self.may_have_processes = false,
@@ -148,6 +154,8 @@ impl Sandbox {
             Action::Log(self.cut_off("the Sandbox ended while it was suspended"))
         } else if is_resting && let Some(rewind) = self.rewinds.front() {
             Action::Log(vec![Event::Sandbox(Rewound(rewind.clone().into()))])
+        } else if is_resting && let Some(events) = Self::pause_if_expired(summary, now) {
+            Action::Log(events)
         } else if is_resting && summary.status.expires_at.is_some_and(|expiry| expiry <= now) {
             Action::Log(vec![Event::Job(Ended(job::deadline_exceeded(summary)))])
         } else {
@@ -172,6 +180,7 @@ impl Sandbox {
         let cause = status.reason.map(|reason| format!(", as {reason}")).unwrap_or_default();
         let detail = if status.message.is_empty() { cause } else { format!("{cause}: {}", status.message) };
         match (status.phase, status.reason) {
+            (Phase::Running, _) if summary.spec.paused => job::resume(summary),
             (Phase::Running, _) | (Phase::Pending, Some(Reason::Preparing)) => Ok(Vec::new()),
             (Phase::Pending, _) if summary.need != Need::Resource => Ok(Vec::new()),
             (Phase::Suspended, reason)
@@ -225,7 +234,7 @@ impl Sandbox {
             }
             stop => ("the Sandbox was stopped while it ran", stop),
         };
-        let is_expected = is_rewinding || matches!(stop, Stop::AutoSuspend(_));
+        let is_expected = is_rewinding || matches!(stop, Stop::AutoSuspend(cause) if cause != AutoSuspend::Paused);
         let last = self.task.stopped(summary, stop, None, now);
         let has_ended = matches!(last.last(), Some(Event::Job(Ended(_))));
         let lost = (self.may_have_processes && !is_expected && !has_ended).then_some(Event::Sandbox(ProcessesLost));

@@ -129,6 +129,22 @@ pub struct TaskSpec {
     /// How long after its creation a Sandbox ends.
     #[serde(skip_serializing_if = "is_default")]
     pub ttl: Option<Span>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub on_expiry: OnExpiry,
+    /// A Sandbox rests without losing a process, and its time to live does not run.
+    #[serde(skip_serializing_if = "is_default")]
+    pub paused: bool,
+}
+
+/// What becomes of a Sandbox whose time to live has run out.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum OnExpiry {
+    #[default]
+    End,
+    Pause,
+    /// It is paused, and also suspended, which ends the processes that the runtime cannot checkpoint.
+    Suspend,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -14,7 +14,7 @@ use crate::event::ConversationEvent::{
 };
 use crate::event::JobEvent::{ChildrenEnded, Ended, ModelChosen, Notified, Started};
 use crate::event::SandboxEvent::{
-    CommandFinished, CommandStarted, Extended, FilesEdited, MemorySaved, ProcessesLost, Rewound,
+    CommandFinished, CommandStarted, Extended, FilesEdited, MemorySaved, ProcessesLost, ProcessesStopped, Rewound,
 };
 use crate::event::TaskEvent::{
     ChildCreated, ConnectionOpened, Exited, Frozen, MemoryKept, MemoryLost, Replayed, RequestAnswered, RequestSent,
@@ -258,16 +258,20 @@ impl Summary {
                 self.wait(Reason::Imported, "imported unfinished; resume it to go on", None);
             }
             Event::Updated { tags, spec } => {
+                self.set_paused(spec.paused, time);
                 (self.tags, self.spec) = (tags.clone(), (**spec).clone());
+                let status = &self.status;
                 match (status.phase, status.reason) {
                     (Phase::Suspended, Some(Reason::BudgetExceeded))
                         if self.kind.is_job() && spec.profile.budget.exhausted_by(status.spend()).is_none() =>
                     {
                         self.proceed();
                     }
-                    (Phase::Suspended, Some(Reason::Idle | Reason::Sleeping)) if spec.suspend => self.proceed(),
+                    (Phase::Suspended, Some(Reason::Idle | Reason::Sleeping)) if spec.suspend || spec.paused => {
+                        self.proceed();
+                    }
                     (Phase::Pending, Some(Reason::BackOff)) if !spec.suspend => {}
-                    (Phase::Pending, _) | (Phase::Suspended, Some(Reason::TaskSuspended)) => self.proceed(),
+                    (Phase::Pending, _) | (Phase::Suspended, Some(Reason::TaskSuspended | Reason::Paused)) => self.proceed(),
                     _ => {}
                 }
             }
@@ -282,12 +286,8 @@ impl Summary {
             Event::OutputReleased { through, .. } => self.output_released = *through,
             Event::Task(Superseded) => self.supersede(),
             Event::Sandbox(ProcessesLost) => status.processes_lost_at = entry.seq,
-            Event::Sandbox(Extended { until }) => {
-                status.expires_at = Some(*until);
-                if matches!(self.need, Need::Nothing | Need::Time(_)) {
-                    self.need = self.deadline().map_or(Need::Nothing, Need::Time);
-                }
-            }
+            Event::Sandbox(Extended { until }) => self.expire_at(Some(*until)),
+            Event::Sandbox(ProcessesStopped) => status.enter(Phase::Running, Some(Reason::Paused), ""),
             Event::CancelRequested => self.need = Need::Driver,
             Event::DeleteRequested => status.enter(Phase::Terminating, None, ""),
             Event::Prepared(preparation) => {
@@ -307,6 +307,7 @@ impl Summary {
             Event::Task(SuspendFailed { message }) => {
                 status.set_condition(Condition::new(SUSPENDED, false, Reason::SnapshotFailed, message), time);
                 self.spec.suspend = false;
+                self.set_paused(false, time);
             }
             Event::Task(Exited { exit_code }) => status.exit_code = Some(*exit_code),
             Event::Job(Ended(outcome)) | Event::Conversation(TurnEnded(outcome)) => {
@@ -446,6 +447,8 @@ impl Summary {
             self.need = Need::Driver;
         } else if self.spec.suspend {
             self.wait(Reason::TaskSuspended, "", None);
+        } else if self.spec.paused {
+            self.wait(Reason::Paused, "", None);
         } else {
             let reserved = self.resources().reserved();
             let amounts = [("cpu", reserved.cpu), ("memory", reserved.memory)];
@@ -476,7 +479,29 @@ impl Summary {
     }
 
     fn start_ttl(&mut self) {
-        self.status.expires_at = self.spec.ttl.as_ref().map(|ttl| later(self.created, ttl.duration()));
+        self.status.expires_at = self.expiry_from(self.created);
+    }
+
+    fn expiry_from(&self, start: Timestamp) -> Option<Timestamp> {
+        self.spec.ttl.as_ref().filter(|_| !self.spec.paused).map(|ttl| later(start, ttl.duration()))
+    }
+
+    fn expire_at(&mut self, expiry: Option<Timestamp>) {
+        self.status.expires_at = expiry;
+        if matches!(self.need, Need::Nothing | Need::Time(_)) {
+            self.need = self.deadline().map_or(Need::Nothing, Need::Time);
+        }
+    }
+
+    /// A paused Sandbox does not expire, and gets its whole time to live anew when it goes on.
+    fn set_paused(&mut self, paused: bool, time: Timestamp) {
+        if std::mem::replace(&mut self.spec.paused, paused) == paused || self.status.phase.is_ended() {
+            return;
+        }
+        self.expire_at(self.expiry_from(time));
+        if (self.status.phase, self.status.reason) == (Phase::Running, Some(Reason::Paused)) {
+            self.status.enter(Phase::Running, None, "");
+        }
     }
 
     fn supersede(&mut self) {

@@ -83,14 +83,19 @@ impl Ingress {
 impl IngressPort {
     /// The Task is not suspended for idleness, nor frozen, while the `UseGuard` lives.
     pub async fn connect(&self, kind: Use) -> Result<(TcpStream, UseGuard)> {
+        self.connect_within(kind, PATIENCE).await
+    }
+
+    /// Like [`IngressPort::connect`]. Once the sandbox is awake, something must listen on the port within `patience`.
+    pub async fn connect_within(&self, kind: Use, patience: Duration) -> Result<(TcpStream, UseGuard)> {
         let (name, port) = (&self.run.name, self.listener.port);
         let (mut host, mut in_use) = self.enter(kind).await?;
         let start = Instant::now();
         loop {
             match host.connect(port).await {
                 Ok(stream) => return Ok(stream.set_nodelay(true).map(|()| (stream, in_use))?),
-                Err(error) if start.elapsed() > PATIENCE => {
-                    return Err(Error::Aborted(format!("{name}: {error}, after {}s", PATIENCE.as_secs())));
+                Err(error) if start.elapsed() > patience => {
+                    return Err(Error::Aborted(format!("{name}: {error}, after {}s", patience.as_secs())));
                 }
                 Err(SandboxError::NotListening { .. }) => sleep(LONGEST_PAUSE.min(start.elapsed() / 10)).await,
                 Err(SandboxError::Stopped) => {

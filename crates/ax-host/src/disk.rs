@@ -3,6 +3,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use ax_core::event::{Outcome, Reason};
@@ -69,20 +70,27 @@ pub(crate) struct DiskLimit {
     folder: PathBuf,
     pub(crate) limit: u64,
     exceeded: CancellationToken,
+    used: AtomicU64,
 }
 
 impl DiskLimit {
     pub(crate) fn new(folder: &Path, limit: u64) -> Self {
-        Self { folder: folder.into(), limit, exceeded: CancellationToken::new() }
+        Self { folder: folder.into(), limit, exceeded: CancellationToken::new(), used: AtomicU64::new(0) }
     }
 
     /// Returns the bytes that are left, or the failure to report if the limit has been passed. It blocks.
     pub(crate) fn measure(&self) -> Result<u64, Outcome> {
         let left = self.limit.checked_sub(ax_snapshot::disk_usage(&self.folder));
+        self.used.store(self.limit - left.unwrap_or(0), Ordering::Relaxed);
         if left.is_none() {
             self.exceeded.cancel();
         }
         self.exceeded().map_or(Ok(left.unwrap_or(0)), Err)
+    }
+
+    /// The bytes that the latest measurement found.
+    pub(crate) fn used(&self) -> u64 {
+        self.used.load(Ordering::Relaxed)
     }
 
     pub(crate) fn exceeded(&self) -> Option<Outcome> {

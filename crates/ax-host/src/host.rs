@@ -21,6 +21,7 @@ use crate::idle::IdleWatcher;
 use crate::memory::MemoryFolder;
 use crate::network::{Network, NetworkSpec};
 use crate::process::{Handle, Process, ProcessTable, Spooled};
+use crate::samples::Samples;
 use crate::usage::UseTracker;
 use crate::volumes::Volumes;
 
@@ -63,6 +64,7 @@ pub struct Host {
     pub(crate) disk: Arc<DiskLimit>,
     pub(crate) _enforcing: AbortOnDropHandle<()>,
     pub usage: UseTracker,
+    pub(crate) samples: parking_lot::Mutex<Samples>,
     pub(crate) volumes: Volumes,
 }
 
@@ -286,6 +288,11 @@ impl Host {
         let meter = self.network.as_ref().map(|network| &*network.meter);
         let (sandbox, usage, reclaims_memory) = (&self.sandbox, &self.usage, self.has_memory_limit);
         IdleWatcher { sandbox, usage, meter, reclaims_memory, on_freeze }.watch(policy).await
+    }
+
+    /// Stops every process until the result is dropped.
+    pub async fn stop_processes(&self) -> Result<Box<dyn Send>> {
+        Ok(self.sandbox.pause().await?)
     }
 
     /// Ends every process. If none is left, this does not wait for the kernel to tear the sandbox down.

@@ -135,6 +135,7 @@ impl Launcher {
             memory,
             disk,
             usage: UseTracker::new(),
+            samples: Default::default(),
             volumes,
         };
         if let Some(folder) = image_folder {

@@ -15,3 +15,9 @@ pub mod orchestrator {
 
 /// An encoded `FileDescriptorSet` of every protocol and its imports, for gRPC reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+/// The header that `ax e2b` adds to each request. It is [`RELAYED_WITH_KEY`] if the request had that command's API key.
+pub const RELAYED_HEADER: &str = "ax-relayed";
+pub const RELAYED_WITH_KEY: &str = "with-key";
+/// The header that names the atespace of a request in E2B's protocol.
+pub const ATESPACE_HEADER: &str = "ax-atespace";

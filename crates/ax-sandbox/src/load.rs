@@ -10,6 +10,12 @@ pub struct Load {
     pub processes: usize,
     /// CPU time, in hundredths of a second.
     pub(crate) ticks: u64,
+    /// The CPU time of the processes that have ended, in the same unit.
+    #[serde(default)]
+    pub(crate) reaped_ticks: u64,
+    /// The sum of the processes' resident memory.
+    #[serde(default)]
+    pub resident_bytes: u64,
     /// Whether a thread runs, or waits for a core or the disk.
     pub(crate) runnable: bool,
     pub(crate) last_pid: u32,
@@ -27,6 +33,11 @@ pub struct Waits {
 }
 
 impl Load {
+    /// The CPU time that the sandbox's commands have used so far.
+    pub fn cpu_time(&self) -> Duration {
+        Duration::from_millis((self.ticks + self.reaped_ticks) * 10)
+    }
+
     /// Whether nothing began or ended since `earlier`, and at most 1% of a core was used: servers wake now and then
     /// with nothing to do.
     pub fn is_quiet_since(&self, earlier: &Self, elapsed: Duration) -> bool {

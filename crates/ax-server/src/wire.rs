@@ -1,5 +1,7 @@
 //! What access control, routing and the handlers all read from a request.
 
+pub(crate) mod e2b;
+
 use ax_core::resource::{Kind, Name};
 use ax_engine::caller::Caller;
 use ax_proto::v1::{MAX_FRAME_BYTES, Ref};

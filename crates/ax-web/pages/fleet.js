@@ -21,6 +21,7 @@ const WAITS = {
   BudgetExceeded: 'Until it is resumed with a larger budget.',
   Sleeping: 'Until a time that it chose.',
   Idle: 'Until a request wakes it.',
+  Paused: 'Until it is resumed or gets a call.',
   Frozen: 'Until it has something to do.',
   AgentDetached: 'Until its program connects again.',
 };

@@ -24,7 +24,7 @@ use super::{Stub, variable};
 use crate::exit::usage;
 use crate::status::is_broken;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How often a quiet TCP connection is checked, so that a follower notices a machine that vanished.
 const KEEP_ALIVE: Duration = Duration::from_secs(20);
 /// How long a token from a file or a command is used before it is read again.
@@ -102,7 +102,7 @@ impl Access {
         Ok(Some(header))
     }
 
-    fn tls(&self) -> Result<rustls::ClientConfig> {
+    pub(super) fn tls(&self) -> Result<rustls::ClientConfig> {
         let mut roots = rustls::RootCertStore::empty();
         roots.add_parsable_certificates(match &self.ca_file {
             Some(path) => certificates(path)?,
@@ -142,16 +142,28 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
 #[derive(Clone, Default)]
 pub(crate) struct Bearer(Option<Arc<Mutex<(Access, AsciiMetadataValue, Instant)>>>);
 
-impl tonic::service::Interceptor for Bearer {
-    fn call(&mut self, mut request: tonic::Request<()>) -> Result<tonic::Request<()>, Status> {
-        let Some(shared) = &self.0 else { return Ok(request) };
+impl Bearer {
+    pub(super) fn new(access: &Access) -> Result<Self> {
+        Ok(Self(access.header()?.map(|header| Arc::new(Mutex::new((access.clone(), header, Instant::now()))))))
+    }
+
+    pub(super) fn header(&self) -> Result<Option<AsciiMetadataValue>> {
+        let Some(shared) = &self.0 else { return Ok(None) };
         let (access, header, fetched) = &mut *shared.lock().unwrap_or_else(PoisonError::into_inner);
         if fetched.elapsed() > TOKEN_CACHE_TIME
-            && let Some(fresh) = access.header().map_err(|error| Status::unauthenticated(format!("{error:#}")))?
+            && let Some(fresh) = access.header()?
         {
             (*header, *fetched) = (fresh, Instant::now());
         }
-        request.metadata_mut().insert("authorization", header.clone());
+        Ok(Some(header.clone()))
+    }
+}
+
+impl tonic::service::Interceptor for Bearer {
+    fn call(&mut self, mut request: tonic::Request<()>) -> Result<tonic::Request<()>, Status> {
+        if let Some(header) = self.header().map_err(|error| Status::unauthenticated(format!("{error:#}")))? {
+            request.metadata_mut().insert("authorization", header);
+        }
         Ok(request)
     }
 }
@@ -196,14 +208,13 @@ impl Remote {
             Address::Tcp(address) => (address, self.check().map(|()| None)?),
             Address::Tls(address) => (address, Some(self.access.tls()?)),
         };
-        let token =
-            self.access.header()?.map(|header| Arc::new(Mutex::new((self.access.clone(), header, Instant::now()))));
+        let bearer = Bearer::new(&self.access)?;
         let advice = if tls.is_some() {
             "it may not trust the client certificate"
         } else {
             "check the port, or write https:// for TLS"
         };
-        let mut stub = Stub::new(channel(address, tls).await.map_err(unreachable)?, Bearer(token));
+        let mut stub = Stub::new(channel(address, tls).await.map_err(unreachable)?, bearer);
         // A server that rejects TLS or gRPC closes the connection only at the first request. Later, that would look
         // like a restart.
         match stub.hello(HelloRequest::default()).await {

@@ -12,6 +12,7 @@ mod delete;
 mod describe;
 mod diff;
 mod doctor;
+mod e2b;
 mod events;
 mod exec;
 mod export;
@@ -135,6 +136,8 @@ enum Command {
     Serve(serve::Args),
     /// Give an MCP client, such as a coding assistant, sandboxes on standard input and output
     Mcp(mcp::Args),
+    /// Run a program that was written for E2B, with its sandboxes on ax
+    E2b(e2b::Args),
     /// Copy this machine's runs, files and keys into PostgreSQL and S3
     Migrate(migrate::Args),
     /// Look at the server, or stop it
@@ -154,7 +157,7 @@ enum Command {
 impl Cli {
     pub(crate) fn execute(self, backend: &dyn Backend) -> Code {
         let failure =
-            if matches!(self.command, Command::Run(_) | Command::Ssh(_)) { exit::AX_FAILED } else { exit::FAILED };
+            if matches!(self.command, Command::Run(_) | Command::Ssh(_) | Command::E2b(_)) { exit::AX_FAILED } else { exit::FAILED };
         self.dispatch(backend).unwrap_or_else(|error| exit::report(&error, failure))
     }
 
@@ -196,6 +199,7 @@ impl Cli {
             Command::Import(args) => block_on(args.execute(&client()?)),
             Command::Serve(args) => args.execute(globals, backend),
             Command::Mcp(args) => block_on(args.execute(&client()?)),
+            Command::E2b(args) => block_on(args.execute(&client()?)),
             Command::Migrate(args) => block_on(args.execute(globals, backend)),
             Command::Daemon(action) => block_on(action.execute(globals)),
             Command::Ctx(args) => args.execute(globals),

@@ -90,14 +90,14 @@ impl Args {
     }
 }
 
-fn loopback(text: &str) -> Result<SocketAddr> {
+pub(super) fn loopback(text: &str) -> Result<SocketAddr> {
     let address = match text.strip_prefix("localhost").unwrap_or(text) {
         port if port.starts_with(':') => format!("127.0.0.1{port}"),
         _ => text.into(),
     };
     match address.parse::<SocketAddr>() {
         Ok(address) if address.ip().is_loopback() => Ok(address),
-        _ => bail!("use :PORT or a loopback address; from another machine, use a tunnel or the pages of `ax serve`"),
+        _ => bail!("use :PORT or a loopback address; from another machine, use a tunnel or the port of `ax serve`"),
     }
 }
 

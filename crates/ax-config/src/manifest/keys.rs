@@ -157,6 +157,8 @@ pub(super) const TASK: Shape = Map(&[
         "Runs a failed command again.",
     ),
     Key("ttl", SPAN, "For a Sandbox: how long after its creation it ends."),
+    Key("onExpiry", Choice(&["end", "pause", "suspend"]), "For a Sandbox: what happens when its ttl has run out."),
+    Key("paused", Flag, "For a Sandbox: it rests, and loses no process."),
     Key("notify", Map(&[Key("url", Text, "")]), "Where the outcome is posted."),
     Key(
         "sandbox",

@@ -21,6 +21,8 @@ pub enum Denial {
         address: IpAddr,
         kind: &'static str,
     },
+    /// Only `*` covers an address that a rule with `!` takes out of it.
+    Excepted(IpAddr),
     ServerPort,
     /// The client announced another name than it connected to, or none.
     OtherName(Option<Host>),
@@ -54,6 +56,7 @@ impl Policy {
                 "{address} is {kind}, which only the server's owner may name; the operator can open it with \
                  egress.private_networks in ax.yaml"
             ),
+            Denial::Excepted(address) => format!("a rule takes {address} out of `*`; {}", self.advice(target)),
             Denial::ServerPort => "that is the ax server's own port, which no rule can open".into(),
             Denial::OtherName(Some(name)) => format!("the client asked it for {name}; connect to that name instead"),
             Denial::OtherName(None) => "the client's TLS handshake names no server; turn on SNI".into(),

@@ -32,6 +32,8 @@ enum Hosts {
     Below(String),
     Name(String),
     Block(IpNet),
+    /// No host. These addresses are taken out of [`Hosts::Any`].
+    Except(IpNet),
 }
 
 impl Hosts {
@@ -60,6 +62,7 @@ impl Hosts {
         match (self, other) {
             (Self::Any | Self::Below(_), Self::Name(name)) if name == HOST_LOOPBACK => false,
             (Self::Any, _) => true,
+            (_, Self::Except(_)) => true,
             (Self::Below(end), Self::Below(name) | Self::Name(name)) => name.ends_with(end),
             (Self::Name(ours), Self::Name(theirs)) => ours == theirs,
             (Self::Block(ours), Self::Block(theirs)) => ours.contains(theirs),
@@ -103,9 +106,13 @@ impl TryFrom<&HostRule> for Rule {
 impl FromStr for Rule {
     type Err = ParseError;
 
-    /// `HOST[:PORT]`, as `--allow` takes it.
+    /// `HOST[:PORT]` or `!ADDRESSES`, as `--allow` takes them.
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        Self::try_from(&text.parse::<HostRule>()?)
+        let Some(excepted) = text.strip_prefix('!') else { return Self::try_from(&text.parse::<HostRule>()?) };
+        match Self::try_from(&excepted.parse::<HostRule>()?)? {
+            rule @ Self { hosts: Hosts::Block(block), .. } => Ok(Self { hosts: Hosts::Except(block), ..rule }),
+            _ => Err(ParseError(format!("{text:?}: only an address or a block such as 192.0.2.0/24 can follow `!`"))),
+        }
     }
 }
 
@@ -134,6 +141,14 @@ impl Rule {
 
     pub(super) fn inspects(&self) -> bool {
         self.approval || !(self.methods.is_empty() && self.paths.is_empty() && self.headers.is_empty())
+    }
+
+    pub(super) fn is_for_any_host(&self) -> bool {
+        self.hosts == Hosts::Any
+    }
+
+    pub(super) fn excepts(&self, address: IpAddr, port: u16) -> bool {
+        self.has_port(port) && matches!(self.hosts, Hosts::Except(block) if block.contains(&address))
     }
 
     pub(super) fn is_for_one_name(&self) -> bool {
@@ -173,6 +188,7 @@ impl fmt::Display for Rule {
             Hosts::Name(name) => f.write_str(name),
             Hosts::Block(block) if self.hosts.is_one_address() => Host::Ip(block.addr()).fmt(f),
             Hosts::Block(block) => block.fmt(f),
+            Hosts::Except(block) => write!(f, "!{block}"),
         }?;
         if self.port == 0 { Ok(()) } else { write!(f, ":{}", self.port) }
     }

@@ -261,3 +261,16 @@ proptest! {
         prop_assert_eq!(at_once as u64 + later, flood.len() as u64);
     }
 }
+
+#[test]
+fn an_exception_takes_addresses_out_of_the_wildcard_alone() {
+    let policy = allow(&["*", "!93.184.0.0/16", "93.184.0.1", "named.test"]);
+    for attempt in [to("93.184.0.2"), at("other.test", "93.184.0.2"), at("other.test", "::ffff:93.184.0.2")] {
+        assert!(matches!(judge(&policy, &attempt), Err(Denial::Excepted(_))), "{attempt:?}");
+    }
+    for attempt in [to("93.184.0.1"), to("93.185.0.2"), at("named.test", "93.184.0.2")] {
+        assert!(judge(&policy, &attempt).is_ok(), "{attempt:?}");
+    }
+    assert_eq!(judge(&allow(&["!0.0.0.0/0"]), &to("93.184.0.1")), Err(Denial::NoRule));
+    assert!("!named.test".parse::<Rule>().is_err() && "!*".parse::<Rule>().is_err());
+}

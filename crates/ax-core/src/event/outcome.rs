@@ -73,6 +73,7 @@ pub enum Reason {
     Sleeping,
     Idle,
     Frozen,
+    Paused,
     AgentDetached,
     Forked,
     Imported,

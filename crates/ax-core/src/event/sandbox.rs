@@ -22,6 +22,8 @@ pub enum SandboxEvent {
     ProcessesLost,
     /// The processes were saved for live forks at this event, and the Sandbox runs on.
     MemorySaved(Box<SavedMemory>),
+    /// The processes of a paused Sandbox are stopped, and stay in the server's memory.
+    ProcessesStopped,
     /// The time to live now runs out at `until`.
     Extended {
         until: Timestamp,

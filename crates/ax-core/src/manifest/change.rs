@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::spec::TaskSpec;
 
 /// The keys that may change after a Task has started, because none of them is built into its sandbox or its files.
-const CHANGEABLE: [&str; 6] = ["suspend", "budget", "retry", "notify", "idle", "debug"];
+const CHANGEABLE: [&str; 8] = ["suspend", "paused", "onExpiry", "budget", "retry", "notify", "idle", "debug"];
 
 impl TaskSpec {
     pub fn check_change(old: &Self, new: &Self, started: bool) -> Result<(), String> {
@@ -28,6 +28,8 @@ impl TaskSpec {
             .filter(|key| match key.as_str() {
                 // `500m` and `0.5` are the same amount.
                 "resources" => old.profile.resources != new.profile.resources,
+                // A gateway takes new rules while it runs, but a sandbox cannot gain or lose its gateway.
+                "allow" if old.command.is_empty() && old.profile.has_network() && new.profile.has_network() => false,
                 key => !CHANGEABLE.contains(&key) && before[key] != after[key],
             })
             .map(|key| format!("spec.{key}"))

@@ -16,7 +16,7 @@ use crate::id::ParseError;
 use crate::quantity::Quantity;
 use crate::resource::{Kind, Tags};
 use crate::selector::check_pair;
-use crate::spec::{Recovery, Resources, TaskSpec};
+use crate::spec::{OnExpiry, Recovery, Resources, TaskSpec};
 
 /// Protobuf decoders stop at 100 messages deep, and a `Struct` takes three for each level.
 const MAX_FREE_DEPTH: usize = 24;
@@ -68,6 +68,10 @@ impl TaskSpec {
             "spec.ttl",
             "only a Sandbox can have this; use budget.timeout",
         );
+        for (key, is_set) in [("paused", self.paused), ("onExpiry", self.on_expiry != OnExpiry::End)] {
+            let why = "only a Sandbox can have this; leave it out";
+            check.that(!is_set || kind == Kind::Sandbox, format_args!("spec.{key}"), why);
+        }
         check.that(self.ttl.as_ref().is_none_or(|ttl| !ttl.duration().is_zero()), "spec.ttl", "must be above zero");
         check.0
     }

@@ -98,6 +98,34 @@ fn a_suspended_sandbox_ends_at_its_time_to_live_as_last_extended() {
     );
 }
 
+#[test]
+fn neither_the_time_to_live_nor_a_commands_timeout_runs_in_a_pause() {
+    let (seconds, mut driven) = (std::time::Duration::from_secs, Driven::new(r#"{"ttl": "1m", "onExpiry": "pause"}"#));
+    let command = Command { id: "a".into(), timeout: Some(seconds(100).into()), ..Command::default() };
+    driven.append(vec![Event::Sandbox(CommandStarted(command.into()))]);
+    let mut at = |time, events: fn(&Summary, Timestamp) -> Vec<Event>| {
+        for event in events(&driven.state.summary, NOW + seconds(time)) {
+            driven.state.apply(&Entry { seq: Seq(9), time: NOW + seconds(time), by: None, event });
+        }
+        (driven.state.summary.status.expires_at, driven.sandbox().time_left("a", NOW + seconds(time + 10)))
+    };
+    let expire = |summary: &Summary, now| Sandbox::pause_if_expired(summary, now).unwrap_or_default();
+    assert_eq!(at(59, expire), (Some(NOW + seconds(60)), Some(seconds(31))));
+    assert_eq!(at(60, expire), (None, Some(seconds(40))));
+    assert_eq!(at(500, |summary, _| Sandbox::wake(summary).unwrap()), (Some(NOW + seconds(560)), Some(seconds(30))));
+}
+
+#[test]
+fn a_paused_sandbox_without_a_host_waits_for_nothing_until_it_is_woken() {
+    let mut driven = Driven::new(r#"{"ttl": "1m", "onExpiry": "pause"}"#);
+    driven.stop(Stop::AutoSuspend(AutoSuspend::Idle(std::time::Duration::ZERO)));
+    driven.drive(NOW + std::time::Duration::from_secs(60));
+    let summary = &driven.state.summary;
+    assert_eq!((summary.status.reason, summary.need), (Some(Reason::Paused), Need::Nothing));
+    driven.start("a");
+    assert!(driven.is_running() && !driven.state.summary.spec.paused);
+}
+
 const MEMORY: Memory = Memory { checkpoint: ObjectId([1; 32]), tmp: ObjectId([2; 32]) };
 
 /// A Sandbox that is suspended with the command `a` in its checkpoint.

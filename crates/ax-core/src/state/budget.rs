@@ -50,7 +50,7 @@ impl State {
         if spec != self.summary.spec {
             // This takes the place of the update by which a resume clears `suspend`.
             events.retain(|event| !matches!(event, Event::Updated { .. }));
-            spec.suspend = false;
+            (spec.suspend, spec.paused) = (false, false);
             events.insert(0, Event::Updated { tags: self.summary.tags.clone(), spec: Box::new(spec) });
         }
         Ok(events)

@@ -11,7 +11,7 @@ use ax_core::id::{RunId, SnapshotId};
 use ax_core::job;
 use ax_core::manifest::{Body, Manifest, WorkspaceSpec};
 use ax_core::message::Blob;
-use ax_core::resource::{Kind, Name};
+use ax_core::resource::{Tags, Kind, Name};
 use ax_core::spec::{Profile, TaskSpec};
 use ax_core::summary::{Phase, Summary};
 use ax_host::FileStore;
@@ -25,7 +25,7 @@ use crate::error::{Error, Result, blocking};
 use crate::network::Networks;
 use crate::placement::Forwarded;
 use crate::prepare::Preparations;
-use crate::requests::{Requests, copies};
+use crate::requests::{check_creation, Requests, copies};
 use crate::resources::{Edit, Resources};
 use crate::run::{Change, Runs};
 use crate::{actor, budget};
@@ -100,6 +100,26 @@ impl Applier {
             Ok(applied)
         }));
         task.await?
+    }
+
+    /// Changes the tags and the spec of a run as a manifest would, with no other change coming in between.
+    pub async fn edit_run(
+        self: &Arc<Self>,
+        caller: Caller,
+        record: &Record,
+        edit: impl FnOnce(&mut Tags, &mut TaskSpec),
+    ) -> Result<Record> {
+        let log = self.runs.open(record).lock().await?;
+        let (mut tags, mut spec) = (log.summary.tags.clone(), log.summary.spec.clone());
+        edit(&mut tags, &mut spec);
+        check_creation(caller, &record.name, &Creation::new(record.name.kind, tags.clone(), spec.clone()))?;
+        let (events, networks) = (update_to(caller, &log.record(), &tags, &spec)?, self.networks.clone());
+        // Rules that are logged must take effect even if the client disconnects.
+        let editing = async move {
+            let record = log.append(events).await?;
+            networks.refresh(&record.name).await.map(|()| record)
+        };
+        tokio::spawn(actor::inherit(editing)).await?
     }
 
     /// Deletes a resource. Runs that were prepared from it are not affected. If `uid` is not empty, it must match.
@@ -298,6 +318,9 @@ impl Applier {
         }
         self.announce(edits).await;
         for (index, applied) in applied.iter().enumerate() {
+            if let Applied::Task(Action::Configured, Some(task)) = applied {
+                self.networks.refresh(&task.name).await?;
+            }
             if let Applied::Task(Action::Configured, Some(task)) = applied
                 && elsewhere.iter().all(|(other, ..)| *other != index)
                 && (task.summary.status.children > 0 || task.summary.status.forks_on_budget > 0)
@@ -329,8 +352,12 @@ fn all_or_refusals(plans: Vec<Result<Planned>>) -> Result<Vec<Planned>> {
 /// The events that make a Task what `manifest` says.
 fn update(caller: Caller, record: &Record, manifest: &Manifest) -> Result<Vec<Event>> {
     let (Body::Task(spec) | Body::Sandbox(spec)) = &manifest.body else { return Ok(Vec::new()) };
+    update_to(caller, record, &manifest.metadata.tags, spec)
+}
+
+fn update_to(caller: Caller, record: &Record, tags: &Tags, spec: &TaskSpec) -> Result<Vec<Event>> {
     caller.may_touch(record).map_err(|why| Error::Denied(format!("{}: {why}", record.name)))?;
-    let mut events = job::update(&record.summary, &manifest.metadata.tags, spec)
+    let mut events = job::update(&record.summary, tags, spec)
         .map_err(|refusal| Error::refused(&record.name, refusal))?;
     events.splice(..0, authorship(caller, &record.summary, spec));
     Ok(events)

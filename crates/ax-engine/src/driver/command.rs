@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use ax_core::event::TaskEvent::{MemoryLost, StdinUsed, SuspendFailed};
 use ax_core::event::{Console, Event, Outcome, Reason};
+use ax_core::idle::AutoSuspend;
 use ax_core::job::Interrupt;
 use ax_core::resource::Kind;
 use ax_core::task::Stop;
@@ -62,6 +63,7 @@ pub(super) async fn run(run: &Arc<Run>, host: &RunHost) -> Result<End> {
         let stop = tokio::select! {
             stop = until_stop(run, host, false) => stop?,
             outcome = host.until_over_disk_limit() => Stop::Failed(outcome),
+            never = host.keep_sampling(), if run.name.kind == Kind::Sandbox => match never {},
         };
         let has_processes = async || host.process_count().await.is_ok_and(|count| count > 0);
         let mut checkpoint = None;
@@ -135,12 +137,12 @@ async fn until_stop(run: &Arc<Run>, host: &RunHost, has_command: bool) -> Result
             host.usage.drain(if stop == Stop::Interrupted(Interrupt::Drained) { GRACE } else { Duration::ZERO }).await;
             return Ok(stop);
         }
-        host.usage.drain(GRACE).await;
+        host.usage.drain(if stop == Stop::AutoSuspend(AutoSuspend::Paused) { Duration::ZERO } else { GRACE }).await;
         let _workspace = run.workspace.lock().await;
         let Err(error) = run.save_files(host).await else { return Ok(stop) };
         let message = format!("its files could not be saved, so it runs on: {error}");
         let log = run.lock().await?;
-        let is_new = log.summary.spec.suspend || log.summary.status.suspend_failure() != Some(&message);
+        let is_new = log.summary.spec.suspend || log.summary.spec.paused || log.summary.status.suspend_failure() != Some(&message);
         log.append(Vec::from_iter(is_new.then_some(Event::Task(SuspendFailed { message })))).await?;
         host.usage.reopen();
         run.kick();

@@ -15,6 +15,7 @@ use tokio::time::timeout;
 use crate::capacity::Lent;
 use crate::error::{Error, Result};
 use crate::run::{Run, RunHost};
+use crate::sandboxes::pause;
 
 /// A freeze while waiting for an answer is logged only if it lasts this long, since a slow stream causes many.
 const WORTH_LOGGING: Duration = Duration::from_secs(1);
@@ -29,7 +30,13 @@ pub(super) async fn until_auto_suspend(run: &Arc<Run>, host: &RunHost, has_comma
     };
     let watching = async {
         loop {
-            let idle = run.lock().await?.summary.spec.idle.clone();
+            let (idle, is_paused) = run.lock().await.map(|log| (log.summary.spec.idle.clone(), log.summary.spec.paused))?;
+            if is_paused {
+                match pause::hold(run, host).await? {
+                    Some(stop) => return Ok(stop),
+                    None => continue,
+                }
+            }
             let policy = match run.name.kind {
                 Kind::Sandbox => Some(Policy::of_sandbox(&idle)),
                 _ => Policy::of(&idle, has_command, &host.listeners),
@@ -40,7 +47,7 @@ pub(super) async fn until_auto_suspend(run: &Arc<Run>, host: &RunHost, has_comma
                     // Where there is a command, its end tells of a sandbox that was lost.
                     idle_for.map(|time| Stop::AutoSuspend(AutoSuspend::Idle(time))).or((!has_command).then_some(Stop::Interrupted(Interrupt::Lost)))
                 } => return Ok(stop),
-                changed = run.until(|state| state.summary.spec.idle != idle) => changed?,
+                changed = run.until(|state| state.summary.spec.idle != idle || state.summary.spec.paused) => changed?,
             }
         }
     };

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use ax_core::event::JobEvent::{ChildrenEnded, Ended};
 use ax_core::event::{Event, Outcome, Reason};
 use ax_core::job::{Action, Interrupt};
+use ax_core::sandbox::Sandbox;
 use ax_core::state::{Activity, Next};
 use ax_host::FileStore;
 
@@ -99,11 +100,18 @@ pub(super) async fn interrupt(run: &Arc<Run>) -> Result<Interrupt> {
         if log.must_stop() {
             return Ok(Interrupt::Asked);
         }
+        if let Some(events) = Sandbox::pause_if_expired(&log.summary, now()) {
+            log.append(events).await?;
+            continue;
+        }
         let deadline = log.summary.deadline();
+        if deadline.is_some_and(|deadline| deadline <= now()) {
+            return Ok(Interrupt::DeadlineExceeded);
+        }
         drop(log);
         tokio::select! {
             _ = changes.changed() => {}
-            () = sleep_until(deadline) => return Ok(Interrupt::DeadlineExceeded),
+            () = sleep_until(deadline) => {}
             () = run.runs.node.draining.cancelled() => return Ok(Interrupt::Drained),
         }
     }

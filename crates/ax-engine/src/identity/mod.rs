@@ -83,6 +83,12 @@ impl Identities {
         Ok(self.signer().await?.read(token))
     }
 
+    /// A secret that stands for `subject` and one `purpose`. All servers of a cluster work out the same, and nobody else
+    /// can. Comparing two of them takes constant time.
+    pub async fn tag(&self, purpose: &str, subject: &[u8]) -> Result<blake3::Hash> {
+        Ok(blake3::keyed_hash(&self.signer().await?.tags, &[purpose.as_bytes(), b"\0", subject].concat()))
+    }
+
     pub fn issuer(&self) -> String {
         let config = self.settings.config();
         let configured =

@@ -27,6 +27,8 @@ pub(super) struct Signer {
     authority: Issuer<'static, KeyPair>,
     /// The authority's certificate, in PEM.
     pub(super) bundle: String,
+    /// The key for [`super::Identities::tag`], which is derived from the one for tokens.
+    pub(super) tags: [u8; 32],
 }
 
 impl Signer {
@@ -43,6 +45,7 @@ impl Signer {
         };
         let blocks = <[pem::Pem; 3]>::try_from(pem::parse_many(text)?);
         let [tokens, authority, certificate] = blocks.ok().context("it does not hold two keys and a certificate")?;
+        let tags = blake3::derive_key("ax 2026 tags that a server checks itself", tokens.contents());
         let tokens = EncodingKey::from_ec_der(tokens.contents());
         let mut jwk =
             Jwk::from_encoding_key(&tokens, Algorithm::ES256).context("its first key is not one of the curve P-256")?;
@@ -50,7 +53,7 @@ impl Signer {
         jwk.common.public_key_use = Some(PublicKeyUse::Signature);
         let bundle = pem::encode_config(&certificate, pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF));
         let authority = Issuer::new(authority_params(), KeyPair::try_from(authority.contents())?);
-        Ok(Self { tokens, jwk, authority, bundle })
+        Ok(Self { tokens, jwk, authority, bundle, tags })
     }
 
     pub(super) fn sign(&self, claims: &impl Serialize) -> jsonwebtoken::errors::Result<String> {

@@ -29,6 +29,10 @@ pub(crate) struct Grant {
     parent: Option<RunId>,
     /// Whether this is for an MCP server, in which case a Gateway counts only if the owner wrote it.
     is_operators: bool,
+    /// Whether this is read again from the run's spec whenever that changes.
+    follows_spec: bool,
+    /// That run, once it is known.
+    source: Option<(RunId, Name)>,
 }
 
 impl Grant {
@@ -44,6 +48,8 @@ impl Grant {
             private: if lent.is_empty() { summary.private_network } else { summary.trusts_mcp_egress() },
             lent,
             is_operators: false,
+            follows_spec: summary.kind.is_job() && summary.spec.command.is_empty(),
+            source: None,
         })
     }
 
@@ -63,6 +69,10 @@ impl Grant {
         Ok(Policy { rules, owner, gateway: self.gateway.clone(), parent: None })
     }
 
+    fn of_run(self, id: RunId, name: &Name) -> Self {
+        Self { source: self.follows_spec.then(|| (id, name.clone())), ..self }
+    }
+
     fn gateway_name(&self, atespace: &Atespace) -> Option<Name> {
         Some(Name { atespace: atespace.clone(), kind: Kind::Gateway, name: self.gateway.clone()? })
     }
@@ -79,10 +89,9 @@ impl Grant {
     async fn with_ancestors(self, resources: &Resources) -> Result<Vec<Self>> {
         let mut grants = vec![self];
         while let Some(parent) = grants[0].parent {
-            grants.insert(
-                0,
-                resources.store.get(parent).await?.and_then(|task| Self::of(&task.summary)).unwrap_or_default(),
-            );
+            let task = resources.store.get(parent).await?;
+            let grant = task.and_then(|task| Some(Self::of(&task.summary)?.of_run(task.id, &task.name)));
+            grants.insert(0, grant.unwrap_or_default());
         }
         Ok(grants)
     }
@@ -92,6 +101,11 @@ impl Grant {
 async fn policy(resources: &Resources, atespace: &Atespace, grants: &[Grant]) -> Result<Arc<Policy>> {
     let mut parent = None;
     for grant in grants {
+        let present = match &grant.source {
+            Some((id, _)) => Some(resources.store.get(*id).await?.and_then(|run| Grant::of(&run.summary)).unwrap_or_default()),
+            None => None,
+        };
+        let grant = present.as_ref().unwrap_or(grant);
         parent = Some(Arc::new(Policy { parent, ..grant.present_policy(resources, atespace).await? }));
     }
     Ok(parent.unwrap_or_default())
@@ -131,7 +145,7 @@ impl Networks {
         result
     }
 
-    /// Brings running sandboxes up to date with a Gateway that was applied or deleted. A sandbox whose rules cannot be
+    /// Brings running sandboxes up to date with a Gateway or a run that was applied or deleted. A sandbox whose rules cannot be
     /// read loses its network until they can, because the edit may have taken a host away.
     pub async fn refresh(&self, name: &Name) -> Result<()> {
         let live = self.rules.0.lock().await;
@@ -152,17 +166,19 @@ pub(super) struct Rules {
     policy: watch::Sender<Arc<Policy>>,
 }
 
-/// The live rules that depend on a Gateway. The lock is held while a Gateway is read, so that no edit is missed.
+/// The live rules that depend on a Gateway or on a run's spec. The lock is held while those are read, so that no edit is missed.
 #[derive(Default)]
 pub(super) struct Live(Mutex<Vec<(Name, Weak<Rules>)>>);
 
 impl Networks {
     pub(super) async fn follow_rules(&self, run: &Run, grant: Grant) -> Result<Arc<Rules>> {
         let (resources, atespace) = (&self.resources, &run.name.atespace);
-        let grants = grant.with_ancestors(resources).await?;
-        let names: BTreeSet<Name> = grants.iter().filter_map(|grant| grant.gateway_name(atespace)).collect();
+        let grants = grant.of_run(run.id, &run.name).with_ancestors(resources).await?;
+        let sources = grants.iter().filter_map(|grant| Some(grant.source.as_ref()?.1.clone()));
+        let names: BTreeSet<Name> = grants.iter().filter_map(|grant| grant.gateway_name(atespace)).chain(sources).collect();
         let live = if names.is_empty() { None } else { Some(self.rules.0.lock().await) };
-        let rules = Arc::new(Rules { policy: watch::Sender::new(policy(resources, atespace, &grants).await?), grants });
+        let policy = watch::Sender::new(policy(resources, atespace, &grants).await?);
+        let rules = Arc::new(Rules { policy, grants });
         if let Some(mut live) = live {
             live.retain(|(_, rules)| rules.strong_count() > 0);
             live.extend(names.into_iter().map(|name| (name, Arc::downgrade(&rules))));

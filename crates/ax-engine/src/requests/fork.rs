@@ -7,6 +7,7 @@ use ax_core::conversation::asked_again;
 use ax_core::event::ConversationEvent::{AgentReturned, AskedAgain, TurnEnded, TurnStarted};
 use ax_core::event::{self, Agent, Event};
 use ax_core::id::Seq;
+use ax_core::quantity::Span;
 use ax_core::resource::Kind;
 use ax_core::selector::Labels;
 use ax_core::spec::{Budget, HostCopy};
@@ -43,6 +44,8 @@ pub struct Fork {
     pub copies: Vec<HostCopy>,
     /// With a limit on calls, the fork has its own budget and does not draw on its source's.
     pub budget: Budget,
+    /// For a Sandbox: a time to live in place of the source's.
+    pub ttl: Option<Span>,
 }
 
 impl Requests {

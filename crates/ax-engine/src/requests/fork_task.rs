@@ -51,7 +51,7 @@ impl Requests {
         let live = if fork.live { Some(self.pin_memory(&source, seq).await?) } else { None };
         let state = self.runs.fold(source.id, seq).await?;
         let funding = Funding::of(&self.runs, caller, &source, &fork.budget).await?;
-        let extended = Sandbox::extend_fork(&source.summary, now());
+        let extended = Sandbox::extend_fork(&source.summary, now()).filter(|_| fork.ttl.is_none());
         let source = Record { summary: Arc::new(state.summary.clone()), ..source };
         caller.may_touch(&source)?;
         let (name, summary) = (
@@ -63,7 +63,8 @@ impl Requests {
         if afresh || !state.replays() {
             snapshots::check_saved(&source.name, &state)?;
         }
-        let mut spec = TaskSpec { suspend: false, ..summary.spec.clone() };
+        let mut spec = TaskSpec { suspend: false, paused: false, ..summary.spec.clone() };
+        spec.ttl = fork.ttl.or(spec.ttl);
         spec.profile.set_variables(fork.env);
         spec.profile.add_copies(&fork.copies);
         spec.profile.budget = funding.limits.clone();

@@ -1,18 +1,21 @@
 //! The commands that are running in a Sandbox's host, so that any client can feed and signal them.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use ax_host::{Handle, Input};
+use ax_host::{FileChange, Handle, Input, Watcher};
 use parking_lot::Mutex;
-use tokio::sync::{Notify, RwLock, SetOnce};
+use tokio::sync::{Notify, RwLock, SetOnce, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+
+use crate::error::Result;
 
 #[derive(Default)]
 pub(crate) struct Commands {
     /// By their ids.
     pub(crate) running: Mutex<HashMap<String, Arc<LiveCommand>>>,
+    pub(crate) watches: Mutex<HashMap<String, Arc<LiveWatch>>>,
     /// The calls that have yet to log something.
     pub(crate) calls: TaskTracker,
     /// A call locks this for reading until its command has started or its edit is logged. A checkpoint locks it for
@@ -22,8 +25,25 @@ pub(crate) struct Commands {
     pub(crate) stopping: CancellationToken,
 }
 
+impl Commands {
+    /// Whether the end of the host would cut off no command and no watch.
+    pub(crate) fn is_unused(&self) -> bool {
+        self.running.lock().is_empty() && self.watches.lock().is_empty()
+    }
+}
+
+/// A watch of some files, whose changes wait here until a client takes them.
+pub(crate) struct LiveWatch {
+    /// None once the watch has failed, with the cause in `changes`.
+    pub(crate) watcher: tokio::sync::Mutex<Option<Watcher>>,
+    pub(crate) changes: watch::Sender<Result<Vec<FileChange>>>,
+    pub(crate) removed: CancellationToken,
+}
+
 #[derive(Default)]
 pub(crate) struct LiveCommand {
+    /// Its own variables. The log has only their names.
+    pub(crate) env: BTreeMap<String, String>,
     /// Set once the start has been tried, and None if that failed.
     pub(crate) handle: SetOnce<Option<Handle>>,
     /// None once the input is closed.

@@ -26,7 +26,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, watch};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-pub(crate) use self::commands::LiveCommand;
+pub(crate) use self::commands::{LiveCommand, LiveWatch};
 pub use self::commit::Change;
 pub use self::console::{Console, Input};
 pub use self::feed::{Delta, DeltaKind, Feeds, Follower, Notice, Seen};

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ax_core::Timestamp;
 use ax_core::event::SandboxEvent::{CommandFinished, CommandStarted};
 use ax_core::event::{Command, CommandEnd, CommandResult, Event};
 use ax_core::sandbox::{CallKind, check_id};
@@ -14,8 +13,8 @@ use tokio::io::AsyncWriteExt;
 use tokio::sync::OwnedMutexGuard;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Entered, Entry, earlier, enter, shell, wake_for};
-use crate::clock::time_until;
+use super::{Entered, Entry, earlier, enter, shell, wake_for, watch};
+use crate::clock::now;
 use crate::error::{Error, Result};
 use crate::output::Recorder;
 use crate::run::{LiveCommand, Log, Run, RunHost, snapshot_events};
@@ -71,19 +70,19 @@ impl Exec {
 }
 
 /// Starts a command, unless the log has one with its id. It returns once the command runs or has failed to start, and
-/// the command goes on without the caller.
-pub async fn exec(run: &Arc<Run>, mut exec: Exec) -> Result<()> {
+/// the command goes on without the caller. The result is its pid, if this call has started it.
+pub async fn exec(run: &Arc<Run>, mut exec: Exec) -> Result<Option<i32>> {
     exec.check().map_err(|why| Error::Invalid(format!("{}: {why}", run.name)))?;
     (exec.command.env, exec.command.terminal) = (exec.env.keys().cloned().collect(), exec.terminal.is_some());
-    let Entry::New(entered, log) = enter(run, &exec.command.id, CallKind::Command).await? else { return Ok(()) };
+    let Entry::New(entered, log) = enter(run, &exec.command.id, CallKind::Command).await? else { return Ok(None) };
     // An intent must not be left without a process because its client went away.
     tokio::spawn(actor::inherit(start(run.clone(), entered, log, exec))).await?
 }
 
-async fn start(run: Arc<Run>, entered: Entered, log: Log, exec: Exec) -> Result<()> {
+async fn start(run: Arc<Run>, entered: Entered, log: Log, exec: Exec) -> Result<Option<i32>> {
     let (host, id) = (entered.host.clone(), exec.command.id.clone());
     let (variables, logged) = (documents::variables(&log).collect(), log.task().map_or(0, |task| task.output_bytes));
-    let live = Arc::new(LiveCommand { is_terminal: exec.command.terminal, ..LiveCommand::default() });
+    let live = Arc::new(LiveCommand { env: exec.env.clone(), is_terminal: exec.command.terminal, ..LiveCommand::default() });
     // Input that a client sends meanwhile comes after that of the request.
     let input = live.input.clone().lock_owned().await;
     host.commands.running.lock().insert(id.clone(), live.clone());
@@ -98,7 +97,7 @@ async fn start(run: Arc<Run>, entered: Entered, log: Log, exec: Exec) -> Result<
         Err(error) => {
             let code = error.exit_code().unwrap_or(CANNOT_EXECUTE);
             let result = CommandResult::new(&command.id, CommandEnd::NotStarted, code, error.to_string());
-            return command.or_stop_host(command.log_result(result).await).await;
+            return command.or_stop_host(command.log_result(result).await).await.map(|()| None);
         }
     };
     handle.keep_as(&command.id);
@@ -108,16 +107,15 @@ async fn start(run: Arc<Run>, entered: Entered, log: Log, exec: Exec) -> Result<
     // A command in the background lets its Sandbox be frozen.
     let Entered { in_use, _counted, .. } = entered;
     let held = (_counted, Some(in_use).filter(|_| !background), AbortOnDropHandle::new(tokio::spawn(feeding)));
-    let timeout = timeout.map_or(Duration::MAX, |span| span.duration());
+    let (timeout, pid) = (timeout.map_or(Duration::MAX, |span| span.duration()), handle.pid());
     command.follow_in_background(handle, output, logged, (timeout, timeout), held);
-    Ok(())
+    Ok(Some(pid))
 }
 
 /// Takes up a command of a host that was restored and has not resumed yet. Its timeout counts from its first start.
 pub(super) async fn reattach(
     run: &Arc<Run>,
     host: &Arc<RunHost>,
-    started: Timestamp,
     command: Command,
     logged: u64,
 ) -> Result<()> {
@@ -127,7 +125,7 @@ pub(super) async fn reattach(
     let _ = live.handle.set(Some(handle.clone()));
     host.commands.running.lock().insert(command.id.clone(), live.clone());
     let timeout = command.timeout.map(|span| span.duration());
-    let left = timeout.map_or(Duration::MAX, |timeout| time_until(ax_core::later(started, timeout)));
+    let left = timeout.map_or(Duration::MAX, |_| Duration::ZERO);
     let running = Running { run: run.clone(), host: host.clone(), live, id: command.id };
     running.follow_in_background(
         handle,
@@ -200,7 +198,7 @@ impl Drop for Running {
 }
 
 impl Running {
-    /// `timeout` is the command's time limit, and how much of it is left. `held` is dropped once the result is logged.
+    /// `timeout` is the command's time limit, and how much of it is left at least. `held` is dropped once the result is logged.
     fn follow_in_background(
         self,
         handle: Handle,
@@ -244,7 +242,7 @@ impl Running {
             }
         };
         let ((exit, timed_out), ()) =
-            tokio::try_join!(async { Ok(handle.wait_or_kill(tokio::time::sleep(left)).await) }, copying)?;
+            tokio::try_join!(async { Ok(handle.wait_or_kill(self.until_timeout(left)).await) }, copying)?;
         let (end, code, message) = match exit? {
             _ if timed_out.is_some() => {
                 (CommandEnd::TimedOut, TIMED_OUT, format!("it was killed after its timeout of {limit:?}"))
@@ -259,9 +257,25 @@ impl Running {
         self.log_result(CommandResult::new(&self.id, end, code, message)).await
     }
 
+    /// Returns once the command has used its time, which takes at least `left`. Pauses do not count.
+    async fn until_timeout(&self, mut left: Duration) {
+        loop {
+            tokio::time::sleep(left).await;
+            let looking = async {
+                self.run.until(|state| !state.summary.spec.paused).await.ok()?;
+                self.run.lock().await.ok()?.sandbox()?.time_left(&self.id, now())
+            };
+            left = looking.await.unwrap_or_default();
+            if left.is_zero() {
+                return;
+            }
+        }
+    }
+
     /// Logs the result in one commit with the files that there are now.
     async fn log_result(&self, mut result: CommandResult) -> Result<()> {
         let Self { run, host, .. } = self;
+        watch::look_at_all(host).await;
         let _saving = host.saving.lock().await;
         if host.commands.stopping.is_cancelled() {
             return Ok(());

@@ -1,30 +1,24 @@
 //! Changes a Sandbox's files for a client, and watches them.
 
-use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::{File, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use ax_core::event::SandboxEvent::FilesEdited;
 use ax_core::event::{Event, FileAction, FileEdit};
 use ax_core::id::Seq;
+use ax_core::owner::Ids;
 use ax_core::sandbox::CallKind;
-use ax_host::{Access, FileApi, FileInfo, FileKind};
+use ax_host::{Access, FileApi};
 use ax_snapshot::Item;
-use tokio::time::{Instant, sleep};
 
-use super::{Entered, Entry, earlier, enter};
+use super::{Entered, Entry, earlier, enter, watch};
 use crate::actor;
 use crate::error::{Error, Result, blocking};
-use crate::ingress::Visit;
 use crate::run::{Run, snapshot_events};
-
-const WATCH_PERIOD: Duration = Duration::from_millis(100);
-const MOST_WATCHED: usize = 100_000;
 
 /// None of these may wait for a client, since the Sandbox's snapshots wait for them.
 pub enum Edit {
@@ -59,12 +53,24 @@ pub fn file_error(verb: &str, path: &Path, error: &io::Error) -> Error {
 /// Makes an edit, unless the log has one with this id, and returns the seq of its event. An empty `user` stands for the
 /// Sandbox's own.
 pub async fn edit(run: &Arc<Run>, id: String, user: String, path: PathBuf, edit: Edit) -> Result<Seq> {
+    edit_by(run, id, Editor { user, owner: None }, path, edit).await
+}
+
+pub struct Editor {
+    /// Whose rights the edit has.
+    pub user: String,
+    /// Who gets the file that is written, and the folders that are made.
+    pub owner: Option<Ids>,
+}
+
+/// Like [`edit`], for an editor who may work on behalf of another.
+pub async fn edit_by(run: &Arc<Run>, id: String, editor: Editor, path: PathBuf, edit: Edit) -> Result<Seq> {
     match enter(run, &id, CallKind::FileEdit).await? {
         Entry::Known(call) => Ok(call.first),
         Entry::New(entered, log) => {
             drop(log);
             // What was changed must be logged even if the client goes away.
-            tokio::spawn(actor::inherit(edit_and_log(run.clone(), entered, id, user, path, edit))).await?
+            tokio::spawn(actor::inherit(edit_and_log(run.clone(), entered, id, editor, path, edit))).await?
         }
     }
 }
@@ -73,7 +79,7 @@ async fn edit_and_log(
     run: Arc<Run>,
     entered: Entered,
     id: String,
-    user: String,
+    editor: Editor,
     path: PathBuf,
     edit: Edit,
 ) -> Result<Seq> {
@@ -83,7 +89,18 @@ async fn edit_and_log(
         return Ok(call.first);
     }
     let to = if let Edit::Move { to } = &edit { to.to_string_lossy().into() } else { String::new() };
+    let (Editor { user, owner }, is_write) = (editor, matches!(edit, Edit::Write { .. }));
+    let mut given = Vec::new();
+    if owner.is_some() && (is_write || matches!(edit, Edit::MakeFolder)) {
+        given = host.files_as(&user).missing(&path).await.map_err(|error| file_error("describe", &path, &error))?;
+        given.extend(is_write.then(|| path.clone()));
+    }
     let action = apply(host.files_as(&user), &path, edit).await?;
+    if let Some(owner) = owner {
+        let giving = host.files_as(&user).set_owner(given, owner).await;
+        giving.map_err(|error| file_error("set the owner of", &path, &error))?;
+    }
+    watch::look_at_all(host).await;
     let (snapshot, log) = (host.snapshot().await, run.lock().await?);
     if !run.has_host(host) {
         return Err(Error::Unavailable(format!("{} stopped before the change was saved; try again", run.name)));
@@ -127,64 +144,4 @@ async fn apply(files: FileApi<'_>, path: &Path, edit: Edit) -> Result<FileAction
         }
     };
     done.map(|()| action).map_err(|error| file_error(verb, path, &error))
-}
-
-pub enum Change {
-    Created,
-    Modified,
-    Removed,
-}
-
-/// Compares a tree with itself several times a second. Unlike inotify, that works alike under every runtime.
-pub struct Watcher {
-    user: String,
-    path: PathBuf,
-    known: BTreeMap<PathBuf, FileInfo>,
-    pause: Duration,
-}
-
-impl Watcher {
-    pub async fn start(visit: &Visit, user: String, path: PathBuf) -> Result<Self> {
-        visit.host().files_as(&user).stat(&path).await.map_err(|error| file_error("watch", &path, &error))?;
-        let mut watcher = Self { user, path, known: BTreeMap::new(), pause: WATCH_PERIOD };
-        watcher.look(visit).await.map(|_| watcher)
-    }
-
-    /// Waits for changes. Their paths are relative to the watched one.
-    pub async fn next(&mut self, visit: &Visit) -> Result<Vec<(Change, PathBuf)>> {
-        loop {
-            sleep(self.pause).await;
-            let changes = self.look(visit).await?;
-            if !changes.is_empty() {
-                return Ok(changes);
-            }
-        }
-    }
-
-    async fn look(&mut self, visit: &Visit) -> Result<Vec<(Change, PathBuf)>> {
-        let (began, now) = (Instant::now(), visit.host().files_as(&self.user).survey(&self.path, MOST_WATCHED).await);
-        // A host that is being removed would seem to lose its files.
-        visit.host().process_count().await.map_err(|error| Error::Aborted(error.to_string()))?;
-        let now = now.map_err(|error| match error.kind() {
-            ErrorKind::FileTooLarge => Error::Invalid(format!(
-                "cannot watch {:?}: it has over {MOST_WATCHED} entries, or is too deep",
-                self.path
-            )),
-            _ => file_error("watch", &self.path, &error),
-        })?;
-        // A large tree is looked at less often, so that watching takes at most a fifth of a core.
-        self.pause = WATCH_PERIOD.max(began.elapsed() * 4);
-        let mut before = std::mem::replace(&mut self.known, now);
-        let mut changes = Vec::new();
-        for (path, info) in &self.known {
-            match before.remove(path) {
-                None => changes.push((Change::Created, path.clone())),
-                // A folder's times follow its entries, which are reported themselves.
-                Some(old) if old.kind == FileKind::Folder && (&old.kind, old.mode) == (&info.kind, info.mode) => {}
-                Some(old) => changes.extend((old != *info).then(|| (Change::Modified, path.clone()))),
-            }
-        }
-        changes.extend(before.into_keys().map(|path| (Change::Removed, path)));
-        Ok(changes)
-    }
 }

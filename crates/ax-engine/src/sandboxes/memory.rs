@@ -133,8 +133,8 @@ pub(crate) async fn restore(run: &Arc<Run>, host: &Arc<RunHost>) -> Result<()> {
         let sandbox = state_of(run, &log)?;
         (sandbox.running.clone(), sandbox.task.output_bytes)
     };
-    for (started, command) in running {
-        command::reattach(run, host, started, command, logged).await?;
+    for (_, command) in running {
+        command::reattach(run, host, command, logged).await?;
     }
     run.set_host(host.clone());
     Ok(host.resume().await.map_err(ax_host::Error::from)?)

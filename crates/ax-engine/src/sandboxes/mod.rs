@@ -6,7 +6,10 @@ mod command;
 mod files;
 mod follow;
 pub(crate) mod memory;
+pub(crate) mod pause;
+mod processes;
 mod shell;
+mod watch;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,9 +26,12 @@ use tokio::sync::OwnedRwLockReadGuard;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 pub use self::command::{Control, Exec, control, exec};
-pub use self::files::{Change, Edit, Watcher, edit, file_error};
+pub use self::files::{Edit, Editor, edit, edit_by, file_error};
 pub use self::follow::{CommandFollower, Update};
 pub use self::memory::state_with_memory;
+pub use self::pause::{end_processes, pause};
+pub use self::processes::{RunningCommand, running_commands};
+pub use self::watch::{Watch, look};
 use crate::clock::now;
 use crate::error::{Error, Result};
 use crate::ingress::wake;
@@ -75,6 +81,7 @@ async fn enter(run: &Arc<Run>, id: &str, kind: CallKind) -> Result<Entry> {
             continue;
         } else if log.summary.status.phase == Phase::Running
             && !log.must_stop()
+            && !log.summary.spec.paused
             && !host.commands.stopping.is_cancelled()
         {
             return Ok(Entry::New(
@@ -114,7 +121,7 @@ async fn wake_for(run: &Arc<Run>, id: &str) -> Result<Option<UseGuard>> {
 
 /// Waits until a Sandbox that has just been created can run commands.
 pub async fn until_started(run: &Arc<Run>) -> Result<Record> {
-    if !run.lock().await?.summary.spec.suspend {
+    if !run.lock().await.map(|log| log.summary.spec.suspend || log.summary.spec.paused)? {
         wake(run, Use::Request, Duration::MAX).await?;
     }
     Ok(run.lock().await?.record())

@@ -8,14 +8,14 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
-use ax_core::owner::NOBODY;
+use ax_core::owner::{Ids, NOBODY};
 use rustix::fs::{
-    AtFlags, Dir, FileType, Mode, OFlags, PROC_SUPER_MAGIC, Timespec, Timestamps, fchmod, fstatfs, futimens, mkdirat,
+    Gid, Uid, chownat, AtFlags, Dir, FileType, Mode, OFlags, PROC_SUPER_MAGIC, Timespec, Timestamps, fchmod, fstatfs, futimens, mkdirat,
     openat, readlinkat, renameat, statat, symlinkat, unlinkat,
 };
 use rustix::io::Errno;
 
-use super::{FileApi, open_folder, regular};
+use super::{resolve, FileApi, open_folder, regular};
 
 /// How deep a tree is followed.
 const DEEPEST: usize = 256;
@@ -75,6 +75,28 @@ impl FileApi<'_> {
                 survey(&folder, Path::new(""), most, &mut found)?;
             }
             Ok(found)
+        })
+        .await
+    }
+
+    /// Those of an absolute path and its folders that do not exist.
+    pub async fn missing(&self, path: &Path) -> io::Result<Vec<PathBuf>> {
+        self.at(path, |root, path| {
+            let is_missing = |path: &&Path| matches!(resolve(root, path, OFlags::PATH, Mode::empty()), Err(Errno::NOENT));
+            Ok(path.ancestors().take_while(is_missing).map(PathBuf::from).collect())
+        })
+        .await
+    }
+
+    /// Gives what these absolute paths lead to another owner. A host with a single id has nobody else to give them to.
+    pub async fn set_owner(&self, paths: Vec<PathBuf>, (uid, gid): Ids) -> io::Result<()> {
+        if self.only_owner.is_some() || paths.is_empty() {
+            return Ok(());
+        }
+        let (uid, gid) = (Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)));
+        self.at(self.cwd, move |root, _| {
+            let give = |path: &PathBuf| chownat(resolve(root, path, OFlags::PATH, Mode::empty())?, "", uid, gid, AtFlags::EMPTY_PATH);
+            Ok(paths.iter().try_for_each(give)?)
         })
         .await
     }

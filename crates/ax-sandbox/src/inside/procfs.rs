@@ -26,6 +26,9 @@ pub(super) struct Process {
     /// Whether it may still be the child of a `vfork`, for which its parent waits.
     pub(super) may_precede_exec: bool,
     ticks: u64,
+    /// The CPU time of the children that it has waited for.
+    reaped_ticks: u64,
+    resident_pages: u64,
 }
 
 /// Returns every live process but PID 1. One that ends meanwhile is left out.
@@ -39,10 +42,17 @@ pub(super) fn load(proc: &OwnedFd) -> io::Result<Load> {
     Ok(Load {
         processes: all.len(),
         ticks: all.iter().map(|process| process.ticks).sum(),
+        reaped_ticks: all.iter().chain(&process(proc, 1)).map(|process| process.reaped_ticks).sum(),
+        resident_bytes: all.iter().map(|process| process.resident_pages).sum::<u64>() * page_bytes(),
         runnable: all.iter().flat_map(|process| &process.threads).any(|state| b"RD".contains(state)),
         is_stopped: all.iter().flat_map(|process| &process.threads).all(|state| b"TtD".contains(state)),
         last_pid: read(proc, "loadavg")?.split_whitespace().last().and_then(|pid| pid.parse().ok()).unwrap_or(0),
     })
+}
+
+fn page_bytes() -> u64 {
+    // SAFETY: `sysconf` touches no memory of ours.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) }.unsigned_abs()
 }
 
 /// Returns the paths of the files that any process has mapped into memory.
@@ -81,6 +91,8 @@ fn process(proc: &OwnedFd, pid: i32) -> Option<Process> {
         threads,
         may_precede_exec,
         ticks: number(11)? + number(12)?,
+        reaped_ticks: number(13).unwrap_or(0) + number(14).unwrap_or(0),
+        resident_pages: number(21).unwrap_or(0),
     })
 }
 

@@ -99,6 +99,7 @@ impl ConversationService for Executor {
             labels: Default::default(),
             copies: Vec::new(),
             budget: Default::default(),
+            ttl: None,
         };
         answer(async {
             let source =

@@ -1,6 +1,7 @@
 //! Everything that is served: on the socket, on the port, and inside sandboxes.
 
 mod children;
+mod e2b;
 mod executor;
 mod guest;
 mod identity;
@@ -106,7 +107,8 @@ pub(crate) async fn routers(engine: &Engine, guard: &Guard, routing: Option<Rout
         .layer(from_fn_with_state((runs.clone(), ingress.clone()), router::intercept));
     // An agent that runs as a Task records its steps through its metadata endpoint, with the token of its call.
     let sandboxes = children.merge(identity::routes(identities.clone())).route_service("/ax.v1.Ax/Steps", own);
-    Ok(Routers { clients: routed(clients), sandboxes: metadata::routes(sandboxes) })
+    let clients = e2b::in_front_of(routed(clients), engine, routing.clone());
+    Ok(Routers { clients, sandboxes: metadata::routes(sandboxes) })
 }
 
 async fn health(node: Arc<Node>) -> HealthServer<impl Health> {

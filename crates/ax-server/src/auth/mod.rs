@@ -1,5 +1,6 @@
 //! The one place where a request is admitted or refused. It is in front of every RPC, route and page.
 
+mod e2b;
 mod oidc;
 mod policy;
 mod rules;
@@ -67,6 +68,12 @@ impl Guard {
 async fn check_request(State(guard): State<Guard>, mut request: Request, next: Next) -> Response {
     let peer: Peer = request.extensions().get().cloned().unwrap_or_default();
     let policy = guard.gatekeeper.policy();
+    if let Some(addressee) = wire::e2b::addressee(&request) {
+        return match e2b::admit(&guard, &policy, &peer, &addressee, request).await {
+            Ok((request, principal)) => actor::act_as(principal, next.run(request)).await,
+            Err(error) => wire::e2b::Failure::from(error).into_response(),
+        };
+    }
     // The metrics name no user and no run, and a scraper usually runs as another user.
     let is_open = policy.auth.is_none() && (!peer.is_other_user || is_metrics(&request));
     if is_open && (peer.is_owner || peer.standings.record(Standing::Anybody, &guard.gatekeeper)) {

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use ax_core::resource::Name;
 use ax_store::{Record, RunLocation};
 use axum::Router;
 use axum::body::Body;
@@ -19,6 +20,7 @@ use hyper::body::Frame;
 use tokio::io::DuplexStream;
 use tokio::time::{Instant, sleep};
 use tonic::Status;
+use tower::ServiceExt;
 
 use super::targets::{self, Purpose, Target};
 use super::{Cluster, ForwardedCaller};
@@ -50,6 +52,29 @@ pub(crate) struct Routing {
 impl Routing {
     pub(crate) fn in_front_of(&self, handlers: Router) -> Router {
         handlers.layer(from_fn_with_state(self.clone(), route))
+    }
+
+    /// Has `handlers` answer on the server that holds the run, or that would create it if it has no `name` yet.
+    pub(crate) async fn on_holder(
+        &self,
+        name: Option<Name>,
+        needs_worker: bool,
+        request: Request,
+        handlers: Router,
+    ) -> Result<Response> {
+        let purpose = if needs_worker { Purpose::Live } else { Purpose::Control };
+        let (target, caller) = (name.map_or(Target::New, Target::Named), ForwardedCaller::of(request.extensions()));
+        let (http2, site) = (request.version() == Version::HTTP_2, self.locate(&target, purpose, &caller).await?);
+        match site {
+            Site::Here(run) => {
+                let Ok(response) = handlers.oneshot(request).await;
+                Ok(ax_gateway::with_guard(response, run).map(Body::new))
+            }
+            Site::There(stream) => match ax_gateway::forward(request, stream, http2, ()).await {
+                Ok(response) => Ok(response.map(Body::new)),
+                Err(_) => Err(broke_off()),
+            },
+        }
     }
 
     /// Answers the request through `next`, or forwards it to another server.
@@ -209,7 +234,7 @@ pub(crate) async fn only_probes(request: Request, next: Next) -> Response {
     const WHY: &str = "this server is only a worker; talk to one whose role is api or both";
     let is_probe = matches!(request.uri().path(), "/healthz" | "/readyz" | "/metrics" | "/ax.v1.Ax/Steps")
         || request.uri().path().starts_with("/grpc.health.v1.Health/");
-    if is_probe && !request.headers().contains_key(TASK_HEADER) {
+    if is_probe && !request.headers().contains_key(TASK_HEADER) && wire::e2b::addressee(&request).is_none() {
         next.run(request).await
     } else if wire::is_grpc(&request) {
         Status::failed_precondition(WHY).into_http()

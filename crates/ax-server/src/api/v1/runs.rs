@@ -97,6 +97,7 @@ impl RunsApi {
             labels: request.labels.into_iter().collect(),
             copies: manifest::copies(&request.copies_json)?,
             budget: manifest::budget(&request.budget_json)?,
+            ttl: None,
         };
         resource(&self.requests.fork(caller, source, fork).await?)
     }

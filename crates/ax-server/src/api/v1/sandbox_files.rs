@@ -9,9 +9,9 @@ use ax_core::resource::Kind;
 use ax_engine::caller::Caller;
 use ax_engine::error::Error;
 use ax_engine::ingress::Visit;
-use ax_engine::sandboxes::{self, Change, Edit, Watcher, file_error};
+use ax_engine::sandboxes::{self, Edit, file_error};
 use ax_engine::snapshots;
-use ax_host::{Access, FileKind};
+use ax_host::{Access, FileChange, FileKind, Watcher};
 use ax_proto::v1::write_file_request::Request as Part;
 use ax_proto::v1::{
     Done, EditFilesRequest, FileChanges, FileInfo, PathRequest, Piece, Ref, StatRequest, StatResponse,
@@ -145,11 +145,14 @@ impl SandboxesApi {
             return Err(invalid("only the present files of a Sandbox can be watched"));
         }
         let (ingress, mut visit) = (self.ingress.clone(), self.ingress.visit(&record, Seq(0)).await?);
-        let mut watcher = Watcher::start(&visit, request.user, path_of(request.path)).await?;
+        let path = path_of(request.path);
+        let watcher = Watcher::start(visit.host(), request.user, path.clone(), true).await;
+        let mut watcher = watcher.map_err(|error| file_error("watch", &path, &error))?;
         Ok(stream(|outbox| async move {
             outbox.send(FileChanges::default()).await?;
             loop {
-                let changes = match watcher.next(&visit).await {
+                tokio::time::sleep(watcher.pause).await;
+                let changes = match sandboxes::look(&mut watcher, visit.host()).await {
                     // A rewind or a suspension has ended the host. The next one shows what that changed.
                     Err(Error::Aborted(_)) if visit.host().process_count().await.is_err() => {
                         visit.host().usage.close();
@@ -158,11 +161,11 @@ impl SandboxesApi {
                     }
                     changes => changes?,
                 };
-                let changes = Vec::from_iter(changes.into_iter().map(|(change, path)| {
-                    let kind = match change {
-                        Change::Created => file_changes::change::Kind::Created,
-                        Change::Modified => file_changes::change::Kind::Modified,
-                        Change::Removed => file_changes::change::Kind::Removed,
+                let changes = Vec::from_iter(changes.into_iter().map(|FileChange { path, before, after }| {
+                    let kind = match (before, after) {
+                        (None, _) => file_changes::change::Kind::Created,
+                        (_, None) => file_changes::change::Kind::Removed,
+                        _ => file_changes::change::Kind::Modified,
                     };
                     file_changes::Change { kind: kind.into(), path: path.into_os_string().into_vec() }
                 }));
