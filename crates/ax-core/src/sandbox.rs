@@ -11,7 +11,8 @@ use self::pause::PausedTime;
 use crate::Timestamp;
 use crate::event::JobEvent::Ended;
 use crate::event::SandboxEvent::{
-    CommandFinished, CommandStarted, Extended, FilesEdited, MemorySaved, ProcessesLost, ProcessesStopped, RewindRequested, Rewound,
+    CommandFinished, CommandStarted, Extended, FilesEdited, MemorySaved, ProcessesLost, ProcessesStopped,
+    RewindRequested, Rewound,
 };
 use crate::event::TaskEvent::{MemoryKept, MemoryLost};
 use crate::event::{Command, CommandEnd, CommandResult, Entry, Event, Reason, Rewind};

@@ -271,7 +271,9 @@ impl Summary {
                         self.proceed();
                     }
                     (Phase::Pending, Some(Reason::BackOff)) if !spec.suspend => {}
-                    (Phase::Pending, _) | (Phase::Suspended, Some(Reason::TaskSuspended | Reason::Paused)) => self.proceed(),
+                    (Phase::Pending, _) | (Phase::Suspended, Some(Reason::TaskSuspended | Reason::Paused)) => {
+                        self.proceed()
+                    }
                     _ => {}
                 }
             }

@@ -38,6 +38,6 @@ pub use process::{Handle, Input, Output, Process, Spooled};
 pub use provision::Provision;
 pub use runtime::diagnose_runtimes;
 pub use samples::Sample;
-pub use watcher::{FileChange, Watcher};
 pub use spec::HostSpec;
 pub use usage::{Usage, Use, UseGuard, UseTracker};
+pub use watcher::{FileChange, Watcher};

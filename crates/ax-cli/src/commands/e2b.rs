@@ -58,7 +58,8 @@ impl Args {
         say_hello().await?;
         let address = self.addr.unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
         let listener = TcpListener::bind(address).await;
-        let listener = listener.with_context(|| format!("cannot listen on {address}; choose another port with --addr"))?;
+        let listener =
+            listener.with_context(|| format!("cannot listen on {address}; choose another port with --addr"))?;
         let (address, key) = (listener.local_addr()?, format!("e2b_{}", uuid::Uuid::new_v4().simple()));
         let variables = variables(address, &key);
         let (reconnects, mut wanted) = mpsc::channel(1);
@@ -71,7 +72,11 @@ impl Args {
         };
         let working = async {
             relay.check().await?;
-            if self.command.is_empty() { print_and_wait(&variables).await } else { run(&self.command, &variables).await }
+            if self.command.is_empty() {
+                print_and_wait(&variables).await
+            } else {
+                run(&self.command, &variables).await
+            }
         };
         let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
         tokio::select! {
@@ -95,7 +100,12 @@ fn variables(address: SocketAddr, key: &str) -> Vec<(&'static str, String)> {
     if ["http_proxy", "all_proxy"].into_iter().any(|name| given(name).is_some()) {
         let others = given("no_proxy").filter(|list| !list.is_empty()).map(|list| format!(",{list}"));
         let direct = format!("{},.localhost{}", address.ip(), others.clone().unwrap_or_default());
-        variables.extend(["no_proxy", "NO_PROXY"].map(|name| (name, direct.clone())).into_iter().filter(|_| others.as_deref() != Some(",*")));
+        variables.extend(
+            ["no_proxy", "NO_PROXY"]
+                .map(|name| (name, direct.clone()))
+                .into_iter()
+                .filter(|_| others.as_deref() != Some(",*")),
+        );
     }
     variables
 }
@@ -117,7 +127,8 @@ async fn run(command: &[OsString], variables: &[(&str, String)]) -> Result<Code>
     // A terminal sends these to the command too.
     let _caught = (signal(SignalKind::interrupt())?, signal(SignalKind::quit())?);
     let (mut terminate, mut hangup) = (signal(SignalKind::terminate())?, signal(SignalKind::hangup())?);
-    let mut child = match tokio::process::Command::new(&command[0]).args(&command[1..]).envs(variables.to_vec()).spawn() {
+    let mut child = match tokio::process::Command::new(&command[0]).args(&command[1..]).envs(variables.to_vec()).spawn()
+    {
         Ok(child) => child,
         Err(error) => {
             let code = if error.kind() == ErrorKind::NotFound { 127 } else { 126 };
@@ -174,7 +185,8 @@ impl Relay {
         if let Some(authority) = parts.uri.authority() {
             parts.headers.insert(HOST, authority.as_str().parse()?);
         }
-        (parts.uri, parts.version) = (parts.uri.path_and_query().cloned().map(Into::into).unwrap_or_default(), Version::HTTP_11);
+        (parts.uri, parts.version) =
+            (parts.uri.path_and_query().cloned().map(Into::into).unwrap_or_default(), Version::HTTP_11);
 
         let connection = match self.http.connect().await {
             Ok(connection) => connection,

@@ -156,8 +156,11 @@ enum Command {
 
 impl Cli {
     pub(crate) fn execute(self, backend: &dyn Backend) -> Code {
-        let failure =
-            if matches!(self.command, Command::Run(_) | Command::Ssh(_) | Command::E2b(_)) { exit::AX_FAILED } else { exit::FAILED };
+        let failure = if matches!(self.command, Command::Run(_) | Command::Ssh(_) | Command::E2b(_)) {
+            exit::AX_FAILED
+        } else {
+            exit::FAILED
+        };
         self.dispatch(backend).unwrap_or_else(|error| exit::report(&error, failure))
     }
 

@@ -101,7 +101,9 @@ impl Policy {
         if around.is_server(address, port) {
             return Err(Denial::ServerPort);
         }
-        if matched.iter().all(|rule| rule.is_for_any_host()) && self.rules.iter().any(|rule| rule.excepts(address, port)) {
+        if matched.iter().all(|rule| rule.is_for_any_host())
+            && self.rules.iter().any(|rule| rule.excepts(address, port))
+        {
             return Err(Denial::Excepted(address));
         }
         let Some(kind) = around.describe(address) else { return Ok(()) };

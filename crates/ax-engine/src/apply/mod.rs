@@ -11,7 +11,7 @@ use ax_core::id::{RunId, SnapshotId};
 use ax_core::job;
 use ax_core::manifest::{Body, Manifest, WorkspaceSpec};
 use ax_core::message::Blob;
-use ax_core::resource::{Tags, Kind, Name};
+use ax_core::resource::{Kind, Name, Tags};
 use ax_core::spec::{Profile, TaskSpec};
 use ax_core::summary::{Phase, Summary};
 use ax_host::FileStore;
@@ -25,7 +25,7 @@ use crate::error::{Error, Result, blocking};
 use crate::network::Networks;
 use crate::placement::Forwarded;
 use crate::prepare::Preparations;
-use crate::requests::{check_creation, Requests, copies};
+use crate::requests::{Requests, check_creation, copies};
 use crate::resources::{Edit, Resources};
 use crate::run::{Change, Runs};
 use crate::{actor, budget};
@@ -357,8 +357,8 @@ fn update(caller: Caller, record: &Record, manifest: &Manifest) -> Result<Vec<Ev
 
 fn update_to(caller: Caller, record: &Record, tags: &Tags, spec: &TaskSpec) -> Result<Vec<Event>> {
     caller.may_touch(record).map_err(|why| Error::Denied(format!("{}: {why}", record.name)))?;
-    let mut events = job::update(&record.summary, tags, spec)
-        .map_err(|refusal| Error::refused(&record.name, refusal))?;
+    let mut events =
+        job::update(&record.summary, tags, spec).map_err(|refusal| Error::refused(&record.name, refusal))?;
     events.splice(..0, authorship(caller, &record.summary, spec));
     Ok(events)
 }

@@ -142,7 +142,9 @@ async fn until_stop(run: &Arc<Run>, host: &RunHost, has_command: bool) -> Result
         let Err(error) = run.save_files(host).await else { return Ok(stop) };
         let message = format!("its files could not be saved, so it runs on: {error}");
         let log = run.lock().await?;
-        let is_new = log.summary.spec.suspend || log.summary.spec.paused || log.summary.status.suspend_failure() != Some(&message);
+        let is_new = log.summary.spec.suspend
+            || log.summary.spec.paused
+            || log.summary.status.suspend_failure() != Some(&message);
         log.append(Vec::from_iter(is_new.then_some(Event::Task(SuspendFailed { message })))).await?;
         host.usage.reopen();
         run.kick();

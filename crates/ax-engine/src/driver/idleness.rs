@@ -30,7 +30,8 @@ pub(super) async fn until_auto_suspend(run: &Arc<Run>, host: &RunHost, has_comma
     };
     let watching = async {
         loop {
-            let (idle, is_paused) = run.lock().await.map(|log| (log.summary.spec.idle.clone(), log.summary.spec.paused))?;
+            let (idle, is_paused) =
+                run.lock().await.map(|log| (log.summary.spec.idle.clone(), log.summary.spec.paused))?;
             if is_paused {
                 match pause::hold(run, host).await? {
                     Some(stop) => return Ok(stop),

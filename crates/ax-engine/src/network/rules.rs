@@ -102,7 +102,9 @@ async fn policy(resources: &Resources, atespace: &Atespace, grants: &[Grant]) ->
     let mut parent = None;
     for grant in grants {
         let present = match &grant.source {
-            Some((id, _)) => Some(resources.store.get(*id).await?.and_then(|run| Grant::of(&run.summary)).unwrap_or_default()),
+            Some((id, _)) => {
+                Some(resources.store.get(*id).await?.and_then(|run| Grant::of(&run.summary)).unwrap_or_default())
+            }
             None => None,
         };
         let grant = present.as_ref().unwrap_or(grant);
@@ -175,7 +177,8 @@ impl Networks {
         let (resources, atespace) = (&self.resources, &run.name.atespace);
         let grants = grant.of_run(run.id, &run.name).with_ancestors(resources).await?;
         let sources = grants.iter().filter_map(|grant| Some(grant.source.as_ref()?.1.clone()));
-        let names: BTreeSet<Name> = grants.iter().filter_map(|grant| grant.gateway_name(atespace)).chain(sources).collect();
+        let names: BTreeSet<Name> =
+            grants.iter().filter_map(|grant| grant.gateway_name(atespace)).chain(sources).collect();
         let live = if names.is_empty() { None } else { Some(self.rules.0.lock().await) };
         let policy = watch::Sender::new(policy(resources, atespace, &grants).await?);
         let rules = Arc::new(Rules { policy, grants });

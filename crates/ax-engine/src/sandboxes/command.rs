@@ -82,7 +82,8 @@ pub async fn exec(run: &Arc<Run>, mut exec: Exec) -> Result<Option<i32>> {
 async fn start(run: Arc<Run>, entered: Entered, log: Log, exec: Exec) -> Result<Option<i32>> {
     let (host, id) = (entered.host.clone(), exec.command.id.clone());
     let (variables, logged) = (documents::variables(&log).collect(), log.task().map_or(0, |task| task.output_bytes));
-    let live = Arc::new(LiveCommand { env: exec.env.clone(), is_terminal: exec.command.terminal, ..LiveCommand::default() });
+    let live =
+        Arc::new(LiveCommand { env: exec.env.clone(), is_terminal: exec.command.terminal, ..LiveCommand::default() });
     // Input that a client sends meanwhile comes after that of the request.
     let input = live.input.clone().lock_owned().await;
     host.commands.running.lock().insert(id.clone(), live.clone());
@@ -113,12 +114,7 @@ async fn start(run: Arc<Run>, entered: Entered, log: Log, exec: Exec) -> Result<
 }
 
 /// Takes up a command of a host that was restored and has not resumed yet. Its timeout counts from its first start.
-pub(super) async fn reattach(
-    run: &Arc<Run>,
-    host: &Arc<RunHost>,
-    command: Command,
-    logged: u64,
-) -> Result<()> {
+pub(super) async fn reattach(run: &Arc<Run>, host: &Arc<RunHost>, command: Command, logged: u64) -> Result<()> {
     let Process { handle, stdin, output } = host.reattach(&command.id).await.map_err(ax_host::Error::from)?;
     let (input, is_terminal) = (Arc::new(stdin.into()), command.terminal);
     let live = Arc::new(LiveCommand { input, is_terminal, ..LiveCommand::default() });

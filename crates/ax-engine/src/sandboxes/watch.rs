@@ -55,7 +55,9 @@ impl Watch {
             let live = host.commands.watches.lock().get(id).cloned()?;
             Some(Self { id: id.into(), host, live })
         });
-        found.ok_or_else(|| Error::NotFound(format!("{} has no watch {id:?}; a watch ends with the processes", run.name)))
+        found.ok_or_else(|| {
+            Error::NotFound(format!("{} has no watch {id:?}; a watch ends with the processes", run.name))
+        })
     }
 
     /// Returns the changes that nobody has taken yet.
@@ -75,7 +77,9 @@ impl Watch {
 
     fn take_gathered(&self) -> Result<Vec<FileChange>> {
         let mut taken = Ok(Vec::new());
-        self.live.changes.send_modify(|changes| taken = changes.as_mut().map(std::mem::take).map_err(|why| why.clone()));
+        self.live
+            .changes
+            .send_modify(|changes| taken = changes.as_mut().map(std::mem::take).map_err(|why| why.clone()));
         taken
     }
 

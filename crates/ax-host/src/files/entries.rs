@@ -10,12 +10,12 @@ use std::path::{Path, PathBuf};
 
 use ax_core::owner::{Ids, NOBODY};
 use rustix::fs::{
-    Gid, Uid, chownat, AtFlags, Dir, FileType, Mode, OFlags, PROC_SUPER_MAGIC, Timespec, Timestamps, fchmod, fstatfs, futimens, mkdirat,
-    openat, readlinkat, renameat, statat, symlinkat, unlinkat,
+    AtFlags, Dir, FileType, Gid, Mode, OFlags, PROC_SUPER_MAGIC, Timespec, Timestamps, Uid, chownat, fchmod, fstatfs,
+    futimens, mkdirat, openat, readlinkat, renameat, statat, symlinkat, unlinkat,
 };
 use rustix::io::Errno;
 
-use super::{resolve, FileApi, open_folder, regular};
+use super::{FileApi, open_folder, regular, resolve};
 
 /// How deep a tree is followed.
 const DEEPEST: usize = 256;
@@ -82,7 +82,8 @@ impl FileApi<'_> {
     /// Those of an absolute path and its folders that do not exist.
     pub async fn missing(&self, path: &Path) -> io::Result<Vec<PathBuf>> {
         self.at(path, |root, path| {
-            let is_missing = |path: &&Path| matches!(resolve(root, path, OFlags::PATH, Mode::empty()), Err(Errno::NOENT));
+            let is_missing =
+                |path: &&Path| matches!(resolve(root, path, OFlags::PATH, Mode::empty()), Err(Errno::NOENT));
             Ok(path.ancestors().take_while(is_missing).map(PathBuf::from).collect())
         })
         .await
@@ -95,7 +96,9 @@ impl FileApi<'_> {
         }
         let (uid, gid) = (Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)));
         self.at(self.cwd, move |root, _| {
-            let give = |path: &PathBuf| chownat(resolve(root, path, OFlags::PATH, Mode::empty())?, "", uid, gid, AtFlags::EMPTY_PATH);
+            let give = |path: &PathBuf| {
+                chownat(resolve(root, path, OFlags::PATH, Mode::empty())?, "", uid, gid, AtFlags::EMPTY_PATH)
+            };
             Ok(paths.iter().try_for_each(give)?)
         })
         .await

@@ -27,7 +27,9 @@ pub(super) async fn admit(
     mut request: Request,
 ) -> Result<(Request, Option<Arc<Principal>>)> {
     if policy.auth.is_none() && peer.is_other_user {
-        return Err(unauthenticated("this server admits only the user who started it; to share it, set auth in its ax.yaml"));
+        return Err(unauthenticated(
+            "this server admits only the user who started it; to share it, set auth in its ax.yaml",
+        ));
     } else if !matches!(addressee, Addressee::Api) {
         request.headers_mut().remove(OWN_HEADER);
         request.extensions_mut().insert(Caller::User);

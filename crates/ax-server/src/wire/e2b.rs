@@ -19,7 +19,8 @@ pub(crate) const PORT_HEADER: &str = "e2b-sandbox-port";
 pub(crate) const ENVD_PORT: u16 = 49983;
 /// The length of the part of a sandbox's id that nobody can guess.
 pub(crate) const RANDOM_DIGITS: usize = 24;
-const API_PATHS: [&str; 8] = ["v2", "v3", "sandboxes", "snapshots", "templates", "default-templates", "secrets", "volumes"];
+const API_PATHS: [&str; 8] =
+    ["v2", "v3", "sandboxes", "snapshots", "templates", "default-templates", "secrets", "volumes"];
 
 pub(crate) enum Addressee {
     /// The calls that need an API key.

@@ -5,6 +5,7 @@ mod access;
 mod batches;
 mod cluster;
 mod conversations;
+mod e2b;
 mod edges;
 mod egress;
 mod everyday;

@@ -79,8 +79,12 @@ async fn open(e2b: &E2b, id: &str, port: u16, request: &Parts) -> Result<Sandbox
     match (is_open, is_secret) {
         (true, _) => Ok(sandbox),
         (false, false) => Err(missing()),
-        (false, true) if port == ENVD_PORT => Err(unauthenticated("the token or the signature is not this sandbox's").into()),
-        (false, true) => Err(Error::Denied(format!("send the sandbox's traffic access token as {TRAFFIC_HEADER}")).into()),
+        (false, true) if port == ENVD_PORT => {
+            Err(unauthenticated("the token or the signature is not this sandbox's").into())
+        }
+        (false, true) => {
+            Err(Error::Denied(format!("send the sandbox's traffic access token as {TRAFFIC_HEADER}")).into())
+        }
     }
 }
 
@@ -88,7 +92,8 @@ async fn open(e2b: &E2b, id: &str, port: u16, request: &Parts) -> Result<Sandbox
 async fn find_signer(e2b: &E2b, request: &Parts) -> Result<Sandbox> {
     let signed = SignedUrl::of(request)?.ok_or_else(|| unauthenticated("the URL has no signature"))?;
     let runs = &e2b.requests.runs;
-    let mut records = runs.records(Filter::Needing(Need::Driver, None)).chain(runs.records(Filter::Kind(Kind::Sandbox, None)));
+    let mut records =
+        runs.records(Filter::Needing(Need::Driver, None)).chain(runs.records(Filter::Kind(Kind::Sandbox, None)));
     while let Some(record) = records.try_next().await? {
         if record.name.kind == Kind::Sandbox && !record.summary.status.phase.is_ended() {
             let sandbox = Sandbox::from(record);
@@ -117,7 +122,10 @@ impl SignedUrl {
         let query = RawQuery(request.uri.query().map(Into::into));
         let [path, user, signature, expiry] = parameters(&query, FILE_PARAMETERS)?.map(|all| all.into_iter().next());
         let Some(signature) = signature else { return Ok(None) };
-        if expiry.as_ref().is_some_and(|expiry| !expiry.parse().is_ok_and(|end: i64| Timestamp::now().as_second() <= end)) {
+        if expiry
+            .as_ref()
+            .is_some_and(|expiry| !expiry.parse().is_ok_and(|end: i64| Timestamp::now().as_second() <= end))
+        {
             return Err(unauthenticated("the signature has expired").into());
         }
         let operation = if request.method == Method::POST { "write" } else { "read" };

@@ -16,8 +16,8 @@ use axum::http::uri::Authority;
 
 use super::Result;
 use super::sandbox::{Sandbox, name_of};
-use crate::wire::e2b::{Failure, authority, header};
 use crate::wire;
+use crate::wire::e2b::{Failure, authority, header};
 
 /// A caller who is at least a viewer of `atespace` and, unless the request is a GET, a user of it.
 pub(super) struct Account {

@@ -102,7 +102,8 @@ impl NewSandbox {
         // With labels, `ax get sandboxes -l` finds a sandbox by its metadata. ax's own labels stay ax's.
         let metadata = self.metadata.unwrap_or_default();
         let mut tags = Tags { labels: metadata.clone(), ..Tags::default() };
-        tags.labels.retain(|key, value| check_pair(key, value).is_ok() && key != BATCH_LABEL && !key.starts_with("ax.io/"));
+        tags.labels
+            .retain(|key, value| check_pair(key, value).is_ok() && key != BATCH_LABEL && !key.starts_with("ax.io/"));
         let auto_resume = self.auto_resume.is_some_and(|switch| switch.enabled);
         write_annotation(&mut tags, &Options { defaults, metadata, network, auto_resume });
         let spec = TaskSpec { profile, ttl, on_expiry, ..TaskSpec::default() };
@@ -152,7 +153,12 @@ struct Connect {
 }
 
 /// Resumes a sandbox if it is paused, and lets it live for at least the timeout.
-pub(super) async fn connect(State(e2b): Adapter, account: Account, Path(id): Path<String>, body: Bytes) -> Result<Response> {
+pub(super) async fn connect(
+    State(e2b): Adapter,
+    account: Account,
+    Path(id): Path<String>,
+    body: Bytes,
+) -> Result<Response> {
     let (sandbox, asked) = (account.sandbox(&e2b, &id).await?, parse::<Connect>(&body)?);
     refuse(&asked.others)?;
     let (run, ttl) = (sandbox.run(&e2b), seconds(asked.timeout.unwrap_or(DEFAULT_TIMEOUT)));
@@ -176,7 +182,12 @@ struct Timeout {
     timeout: u32,
 }
 
-pub(super) async fn set_timeout(State(e2b): Adapter, account: Account, Path(id): Path<String>, body: Bytes) -> Result<StatusCode> {
+pub(super) async fn set_timeout(
+    State(e2b): Adapter,
+    account: Account,
+    Path(id): Path<String>,
+    body: Bytes,
+) -> Result<StatusCode> {
     let sandbox = account.sandbox(&e2b, &id).await?;
     if sandbox.is_paused() {
         return Err(invalid(format!("the sandbox {id} is paused, and so has no timeout; connect to it first")).into());
@@ -190,7 +201,12 @@ struct Pause {
     memory: Option<bool>,
 }
 
-pub(super) async fn pause(State(e2b): Adapter, account: Account, Path(id): Path<String>, body: Bytes) -> Result<StatusCode> {
+pub(super) async fn pause(
+    State(e2b): Adapter,
+    account: Account,
+    Path(id): Path<String>,
+    body: Bytes,
+) -> Result<StatusCode> {
     let (sandbox, asked) = (account.sandbox(&e2b, &id).await?, parse::<Pause>(&body)?);
     if sandbox.is_paused() {
         return Err(Error::Conflict(format!("the sandbox {id} is paused already")).into());

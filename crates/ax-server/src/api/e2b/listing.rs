@@ -55,7 +55,12 @@ pub(super) fn optional<T: std::str::FromStr>(name: &str, values: &[String]) -> R
 }
 
 /// Answers with one page of `all`, which is in the order of its ids.
-pub(super) fn page(mut all: Vec<(RunId, Value)>, newest_first: bool, limit: &[String], token: &[String]) -> Result<Response> {
+pub(super) fn page(
+    mut all: Vec<(RunId, Value)>,
+    newest_first: bool,
+    limit: &[String],
+    token: &[String],
+) -> Result<Response> {
     let limit = optional::<std::num::NonZero<usize>>("limit", limit)?.map_or(PAGE, usize::from);
     let after: Option<RunId> = optional("nextToken", token)?;
     if newest_first {
@@ -96,7 +101,12 @@ pub(super) async fn list(State(e2b): Adapter, account: Account, query: RawQuery)
     page(found, order != ["asc"], &limit, &token)
 }
 
-pub(super) async fn metrics(State(e2b): Adapter, account: Account, Path(id): Path<String>, query: RawQuery) -> Result<Response> {
+pub(super) async fn metrics(
+    State(e2b): Adapter,
+    account: Account,
+    Path(id): Path<String>,
+    query: RawQuery,
+) -> Result<Response> {
     let (sandbox, [start, end]) = (account.sandbox(&e2b, &id).await?, parameters(&query, ["start", "end"])?);
     let range = optional("start", &start)?.unwrap_or(i64::MIN)..=optional("end", &end)?.unwrap_or(i64::MAX);
     // The samples are the host's. One that was given up for idleness starts again, if the caller may start it.

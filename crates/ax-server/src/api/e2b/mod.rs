@@ -153,7 +153,13 @@ async fn answer_api(e2b: &E2b, request: Request, api: &Router) -> Result<Respons
 }
 
 impl E2b {
-    async fn on_holder(&self, name: Option<Name>, needs_worker: bool, request: Request, handlers: &Router) -> Result<Response> {
+    async fn on_holder(
+        &self,
+        name: Option<Name>,
+        needs_worker: bool,
+        request: Request,
+        handlers: &Router,
+    ) -> Result<Response> {
         match &self.routing {
             Some(routing) => Ok(routing.on_holder(name, needs_worker, request, handlers.clone()).await?),
             None => Ok(answer_here(request, handlers).await),

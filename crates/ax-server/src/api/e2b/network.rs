@@ -65,7 +65,12 @@ impl Network {
 }
 
 /// Replaces the rules for going out. They hold for open connections too.
-pub(super) async fn update(State(e2b): Adapter, account: Account, Path(id): Path<String>, body: Bytes) -> Result<StatusCode> {
+pub(super) async fn update(
+    State(e2b): Adapter,
+    account: Account,
+    Path(id): Path<String>,
+    body: Bytes,
+) -> Result<StatusCode> {
     let (sandbox, asked) = (account.sandbox(&e2b, &id).await?, parse::<Network>(&body)?);
     let (allow, Network { internet, allow_out, deny_out, .. }) = (asked.rules()?, asked);
     let network = Network { internet, allow_out, deny_out, ..sandbox.options.network };

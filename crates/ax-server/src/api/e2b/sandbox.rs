@@ -56,7 +56,9 @@ pub(super) fn generate_name(atespace: &Atespace, secret: &blake3::Hash) -> Resul
     let name = if *atespace == Atespace::default() { random } else { format!("{random}--{atespace}") };
     if name.len() > LONGEST_ID {
         let most = LONGEST_ID - RANDOM_DIGITS - 3;
-        return Err(invalid(format!("a sandbox's host name has its atespace; use one of at most {most} letters")).into());
+        return Err(
+            invalid(format!("a sandbox's host name has its atespace; use one of at most {most} letters")).into()
+        );
     }
     Ok(Name { atespace: atespace.clone(), kind: Kind::Sandbox, name })
 }

@@ -132,7 +132,10 @@ pub(super) async fn create(
     let Profile { user, env, resources, .. } = source.record.summary.profile();
     let (name, mut tags) = (snapshot_name(&template), Tags::default());
     let defaults = Defaults { template, setup: String::new(), ..source.options.defaults };
-    write_annotation(&mut tags, &Template { defaults, profile: Profile { user, env, resources, ..Profile::default() } });
+    write_annotation(
+        &mut tags,
+        &Template { defaults, profile: Profile { user, env, resources, ..Profile::default() } },
+    );
     // The files are saved before an earlier snapshot of this name gives way.
     let record = snapshots::save(&e2b.requests.runs, &source.record).await?;
     let new = || NewSnapshot { name: name.clone(), tags: tags.clone(), at: record.last_seq };

@@ -160,9 +160,32 @@ def test_every_call_of_the_pages(server, victim):
     assert served >= 80 and wrong == []
 
 
+def test_every_route_of_e2bs_api(server):
+    source = (
+        (CRATES / "ax-server/src/api/e2b/mod.rs").read_text().split("fn api_routes")[1].split("fn upload_routes")[0]
+    )
+    routes = re.findall(r'\.route\(\s*"(/[^"]*)"', source)
+    assert "/v2/sandboxes" in routes
+    for route in [re.sub(r"\{\*?\w+\}", "t--a", route) for route in routes]:
+        for method in ["GET", "POST", "PUT", "DELETE"]:
+            refused = {None: 401, "roleless": 403, "admin-default": 403} | (
+                {} if method == "GET" else {"viewer-a": 403}
+            )
+            for caller, expected in refused.items():
+                headers = {"ax-atespace": "a"} | ({"X-API-Key": token(caller)} if caller else {})
+                assert (route, caller, server.http(None, method, route, headers=headers)[0]) == (
+                    route,
+                    caller,
+                    expected,
+                )
+
+
 def test_every_route(server, victim):
     sources = [*(CRATES / "ax-server/src").rglob("*.rs"), *(CRATES / "ax-web/src").glob("*.rs")]
-    found = re.findall(r'(?:\.route\(\s*|&str = (?="/\.))"(/[^"]*)"', "".join(path.read_text() for path in sources))
+    found = re.findall(
+        r'(?:\.route\(\s*|&str = (?="/\.))"(/[^"]*)"',
+        "".join(path.read_text() for path in sources if "e2b" not in path.relative_to(CRATES).parts),
+    )
     routes = {re.sub(r"\{\*?\w+\}", "t", route) for route in found if not route.startswith(("/ui/", "/ax.v1."))}
     routes |= {"/ui/main.js", "/no/such/route"}
     public = {"/", "/ui/main.js", "/healthz", "/readyz"} | {route for route in routes if "well-known" in route}

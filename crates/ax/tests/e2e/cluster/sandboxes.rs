@@ -28,3 +28,14 @@ fn a_sandbox_is_driven_through_any_server_and_goes_on_when_its_worker_leaves() {
     assert_eq!(api.ax(&["ssh", "sandbox/box", "--", "cat", "f"]), "one\nmore");
     assert!(api.log("sandbox/box").iter().any(|event| event["type"] == "processes_lost"));
 }
+
+#[test]
+fn e2bs_sdk_drives_sandboxes_through_a_server_that_runs_none() {
+    let stores = Stores::new();
+    let [api, _one, _two] =
+        start([stores.node("api", "api"), stores.node("one", "worker"), stores.node("two", "worker")]);
+    let (_, address) = api.env.iter().find(|(name, _)| *name == "AX_SERVER").unwrap();
+    let chosen =
+        "a_pause_stops or a_watch_sees or a_signed_url or forks_have or websockets or rules_change or streamed";
+    crate::e2b::pytest(address, chosen);
+}

@@ -6,6 +6,8 @@ use std::net::TcpStream;
 
 use serde_json::json;
 
+use crate::egress::web::Web;
+use crate::manifests::apply;
 use crate::rig::{Rig, finish, until};
 
 /// Runs a script that must succeed, and returns its output.
@@ -146,4 +148,24 @@ fn a_named_snapshot_outlives_its_sandbox_and_starts_other_runs() {
     rig.ax(&["create", "sandbox", "next", "--snapshot", "late"]);
     assert_eq!(sh(&rig, "next", "cat file"), "two");
     assert!(rig.refused(&["create", "sandbox", "none", "--snapshot", "absent"]).contains("absent"));
+}
+
+#[test]
+fn a_manifest_pauses_a_sandbox_and_changes_its_rules_and_no_process_is_lost() {
+    let Web { rig, a, b, .. } = &Web::new();
+    let set = |spec| {
+        apply(
+            rig,
+            &[],
+            &[json!({"apiVersion": "ax.io/v1alpha1", "kind": "Sandbox", "metadata": {"name": "box"}, "spec": spec})],
+        );
+    };
+    set(json!({"allow": [a], "ttl": "1h"}));
+    let pid = sh(rig, "sandbox/box", "setsid sleep 600 > /dev/null 2>&1 & echo $!");
+    set(json!({"allow": [b], "ttl": "1h", "paused": true}));
+    until(|| (rig.status("sandbox/box")["reason"] == "Paused").then_some(()));
+    assert!(rig.status("sandbox/box")["expiresAt"].is_null());
+    let script = format!("kill -0 {pid} && curl -fs https://{b}/ && ! curl -fs https://{a}/");
+    assert_eq!(sh(rig, "sandbox/box", &script), "hello");
+    assert!(rig.status("sandbox/box")["expiresAt"].is_string());
 }

@@ -53,7 +53,8 @@ impl Files<'_> {
             FileKind::Folder => ('d', Some(FileKind::Folder), None),
             kind => ('-', Some(kind.clone()), None),
         };
-        let allowed = "rwxrwxrwx".char_indices().map(|(at, bit)| if info.mode & (0o400 >> at) == 0 { '-' } else { bit });
+        let allowed =
+            "rwxrwxrwx".char_indices().map(|(at, bit)| if info.mode & (0o400 >> at) == 0 { '-' } else { bit });
         let accounts = self.accounts.get_or_init(|| self.visit.host().accounts()).await;
         let mut entry = json!({
             "name": path.file_name().map_or("/".into(), |name| name.to_string_lossy()),

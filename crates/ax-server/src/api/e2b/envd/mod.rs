@@ -55,7 +55,9 @@ async fn rpc(call: Call, Path(method): Path<String>, headers: HeaderMap, body: B
     let answering = async {
         match method.as_str() {
             "List" => processes::list(&call).await,
-            "Update" | "SendInput" | "SendSignal" | "CloseStdin" => processes::control(&call, &method, message(body).await?).await,
+            "Update" | "SendInput" | "SendSignal" | "CloseStdin" => {
+                processes::control(&call, &method, message(body).await?).await
+            }
             "Stat" => entries::stat(&call, message(body).await?).await,
             "ListDir" => entries::list(&call, message(body).await?).await,
             "MakeDir" => entries::make_folder(&call, message(body).await?).await,

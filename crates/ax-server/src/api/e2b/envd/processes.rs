@@ -220,7 +220,9 @@ pub(super) async fn stream_input(call: Call, body: Body) -> Response {
         while let Some(event) = messages.next().await? {
             match (event, &command) {
                 (InputEvent::Start(request), _) => command = Some(find(&call, &request.process).await?.command.id),
-                (InputEvent::Data { input }, Some(id)) => sandboxes::control(&call.run, id, new_id(), input.into()).await?,
+                (InputEvent::Data { input }, Some(id)) => {
+                    sandboxes::control(&call.run, id, new_id(), input.into()).await?
+                }
                 (InputEvent::Data { .. }, None) => return Err(invalid("the first message names the command").into()),
                 (InputEvent::Keepalive {}, _) => {}
             }

@@ -111,7 +111,9 @@ async fn write(
     let files = call.files().await?;
     let path = files.resolve(path);
     files.edit(path.clone(), Edit::Write { contents, mode: None }).await?;
-    Ok(json!({"name": path.file_name().unwrap_or_default().to_string_lossy(), "type": "file", "path": path.to_string_lossy()}))
+    Ok(
+        json!({"name": path.file_name().unwrap_or_default().to_string_lossy(), "type": "file", "path": path.to_string_lossy()}),
+    )
 }
 
 enum Sink {

@@ -39,7 +39,14 @@ async fn start(call: &Call, request: &WatchRequest) -> Result<Watch> {
         Some(_) => return Err(invalid(format!("{path:?} is not a folder")).into()),
         None => return Err(Error::NotFound(format!("the folder {path:?} does not exist")).into()),
     }
-    Ok(Watch::start(&call.run, format!("{} {}", new_id(), json!(request)), files.acting.into(), path, request.recursive).await?)
+    Ok(Watch::start(
+        &call.run,
+        format!("{} {}", new_id(), json!(request)),
+        files.acting.into(),
+        path,
+        request.recursive,
+    )
+    .await?)
 }
 
 /// A rename shows as a removal and a creation.

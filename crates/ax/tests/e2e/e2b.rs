@@ -1,0 +1,31 @@
+//! Runs some of tests/e2b against servers that its own fixtures cannot make. `scripts/test-e2b` runs all of it.
+
+use std::process::Command;
+
+use crate::rig::{Rig, repository};
+
+/// Runs the tests that pytest's expression `chosen` selects, with the newest SDK, against the server at `address`.
+pub(crate) fn pytest(address: &str, chosen: &str) {
+    let status = Command::new(repository(".cache/e2b/bin/python"))
+        .args(["-B", "-m", "pytest", "--quiet", "--tb=short", "-p", "no:cacheprovider", "tests/e2b", "-k"])
+        .arg(format!("not asyncio and ({chosen})"))
+        .current_dir(repository(""))
+        .env("AX", env!("CARGO_BIN_EXE_ax"))
+        .env("AX_TEST_SERVER", address)
+        .status();
+    assert!(status.unwrap().success());
+}
+
+#[test]
+fn e2bs_sdk_works_on_the_server_of_an_ordinary_user() {
+    let rig = Rig::for_each_user().pop().unwrap();
+    pytest(&rig.serve(), "a_pause_stops or written_in_any_form or listed_by_their_real_pids");
+}
+
+#[test]
+#[ignore = "needs runsc"]
+fn other_runtimes_keep_the_processes_of_a_pause_and_a_fork_in_a_checkpoint() {
+    let mut rig = Rig::new();
+    rig.configure("sandbox: {runtime: gvisor}");
+    pytest(&rig.serve(), "a_pause_stops or at_its_timeout_a_sandbox or forks_have");
+}
