@@ -185,5 +185,9 @@ fn read_kind(document: &mut Field<'_>) -> Option<(Kind, &'static [keys::Key])> {
         kind.error("cannot be Snapshot; make one from a run with `ax snapshot`");
         return None;
     }
+    if kind.json() == "Image" {
+        kind.error("cannot be Image; make one with `ax build`");
+        return None;
+    }
     kind.required().choice(&keys::KINDS.map(|(name, kind, keys)| (name, (kind, keys))))
 }

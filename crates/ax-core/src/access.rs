@@ -23,7 +23,11 @@ impl Role {
     /// The role needed to change a resource of this kind. Gateways, Models and Secrets need an admin, because they
     /// decide where credentials go.
     pub fn to_change(kind: Kind) -> Self {
-        if kind.is_run() || matches!(kind, Kind::Workspace | Kind::Snapshot) { Self::User } else { Self::Admin }
+        if kind.is_run() || matches!(kind, Kind::Workspace | Kind::Snapshot | Kind::Image) {
+            Self::User
+        } else {
+            Self::Admin
+        }
     }
 
     /// The role needed to apply `manifest`. A Workspace that names a Secret needs an admin too.

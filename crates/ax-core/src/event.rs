@@ -259,8 +259,27 @@ impl Event {
         let taken = if let Self::SnapshotTaken { files } = self { Some(files) } else { None };
         let output = if let Self::OutputStored(chunk) = self { Some(chunk.snapshot) } else { None };
         let home = if let Self::Forked(fork) = self { fork.home } else { None };
+        let image = self.image_pin().and_then(|pin| crate::manifest::split_pin(pin).1);
         let files = self.files().or(taken).into_iter().flat_map(Files::values).copied();
-        files.chain(synced.into_iter().flatten()).chain(output).chain(home)
+        files.chain(synced.into_iter().flatten()).chain(output).chain(home).chain(image)
+    }
+
+    /// The [pin](crate::manifest::ImageSpec::pin) of the image that the event gives the run.
+    fn image_pin(&self) -> Option<&str> {
+        match self {
+            Self::Created(creation) => creation.snapshot.as_ref().map(|snapshot| snapshot.image_digest.as_str()),
+            Self::Prepared(preparation) => Some(&preparation.image),
+            _ => None,
+        }
+    }
+
+    /// A pin may name a snapshot, which [`Self::snapshots_mut`] leaves out.
+    pub fn image_pin_mut(&mut self) -> Option<&mut String> {
+        match self {
+            Self::Created(creation) => creation.snapshot.as_mut().map(|snapshot| &mut snapshot.image_digest),
+            Self::Prepared(preparation) => Some(&mut preparation.image),
+            _ => None,
+        }
     }
 
     /// The snapshots that earlier events name, and that need not be kept from now on.

@@ -4,6 +4,7 @@ mod change;
 mod gateway;
 mod git;
 mod grant;
+mod image;
 mod mcp;
 mod model;
 mod secret;
@@ -18,6 +19,7 @@ use std::fmt;
 
 pub use gateway::{Allowlist, Egress, GatewaySpec, Listener};
 pub use git::{GitRepo, Remote};
+pub use image::{ImageProcess, ImageSpec, REGISTRY_SECRET, pin, split_pin};
 pub use mcp::{Ask, MCP_FILE, Mcp, McpEgress, McpRegistry, McpServer, ToolApproval};
 pub use model::{ModelHeader, ModelSpec};
 pub use secret::SecretData;
@@ -48,6 +50,7 @@ pub enum Body {
     Model(ModelSpec),
     Secret(SecretData),
     Snapshot(SnapshotSpec),
+    Image(ImageSpec),
 }
 
 impl Manifest {
@@ -60,6 +63,7 @@ impl Manifest {
             Body::Model(_) => Kind::Model,
             Body::Secret(_) => Kind::Secret,
             Body::Snapshot(_) => Kind::Snapshot,
+            Body::Image(_) => Kind::Image,
         }
     }
 
@@ -113,6 +117,7 @@ impl Serialize for Manifest {
             Model { spec: &'a ModelSpec },
             Secret(&'a SecretData),
             Snapshot { spec: &'a SnapshotSpec },
+            Image { spec: &'a ImageSpec },
         }
 
         let content = match &self.body {
@@ -122,6 +127,7 @@ impl Serialize for Manifest {
             Body::Model(spec) => Content::Model { spec },
             Body::Secret(data) => Content::Secret(data),
             Body::Snapshot(spec) => Content::Snapshot { spec },
+            Body::Image(spec) => Content::Image { spec },
         };
         Document { api_version: API_VERSION, kind: self.kind(), metadata: &self.metadata, content }
             .serialize(serializer)
@@ -137,6 +143,7 @@ enum Owned {
     Gateway(Specified<GatewaySpec>),
     Model(Specified<ModelSpec>),
     Snapshot(Specified<SnapshotSpec>),
+    Image(Specified<ImageSpec>),
     Secret {
         metadata: Metadata,
         #[serde(flatten)]
@@ -161,6 +168,7 @@ impl From<Owned> for Manifest {
             Owned::Model(model) => (model.metadata, Body::Model(model.spec)),
             Owned::Secret { metadata, data } => (metadata, Body::Secret(data)),
             Owned::Snapshot(snapshot) => (snapshot.metadata, Body::Snapshot(snapshot.spec)),
+            Owned::Image(image) => (image.metadata, Body::Image(image.spec)),
         };
         Self { metadata, body }
     }

@@ -22,10 +22,11 @@ pub enum Kind {
     Model,
     Secret,
     Snapshot,
+    Image,
 }
 
 impl Kind {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Task,
         Self::Sandbox,
         Self::Conversation,
@@ -34,6 +35,7 @@ impl Kind {
         Self::Model,
         Self::Secret,
         Self::Snapshot,
+        Self::Image,
     ];
 
     pub const RUNS: [Self; 3] = [Self::Task, Self::Sandbox, Self::Conversation];
@@ -49,6 +51,7 @@ impl Kind {
             Self::Model => "model",
             Self::Secret => "secret",
             Self::Snapshot => "snapshot",
+            Self::Image => "image",
         }
     }
 
@@ -67,6 +70,8 @@ impl Kind {
             // AX's clients choose any text as a conversation's id.
             Self::Conversation if (1..=1024).contains(&name.len()) && !name.contains('\0') => Ok(()),
             Self::Conversation => Err(ParseError("a conversation id has 1 to 1024 bytes, and no NUL".into())),
+            // Its name is a reference, which ax-image checks.
+            Self::Image => Ok(()),
             _ => crate::id::check_label(&format!("{self} name"), name),
         }
     }

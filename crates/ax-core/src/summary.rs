@@ -63,6 +63,9 @@ pub struct Summary {
     pub draws_on: Option<RunId>,
     #[serde(rename = "step", default, skip_serializing_if = "is_default")]
     pub stage: Option<StageId>,
+    /// The pin of its image, once it has one. Earlier versions left this out.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub image_digest: String,
     /// For a batch: how many of its cases run at once.
     #[serde(default, skip_serializing_if = "is_default")]
     pub parallel: Option<u32>,
@@ -123,6 +126,7 @@ impl Summary {
             parent: creation.parent.clone(),
             draws_on: creation.draws_on,
             stage: creation.stage.clone(),
+            image_digest: creation.snapshot.as_ref().map(|it| it.image_digest.clone()).unwrap_or_default(),
             parallel: None,
             memory: None,
             saved_memory: Vec::new(),
@@ -421,7 +425,7 @@ impl Summary {
                 (self.by_owner, self.private_network) = (*by_owner, *private_network);
             }
             Event::Updated { spec, .. } if self.is_redefined_by(spec) => {
-                (self.defaults, self.mcp_egress, self.status.model) = Default::default();
+                (self.defaults, self.mcp_egress, self.status.model, self.image_digest) = Default::default();
                 self.status.conditions.retain(|condition| condition.kind == "Ready");
             }
             Event::Prepared(preparation) if preparation.bound => {
@@ -429,6 +433,7 @@ impl Summary {
                 self.defaults.clone_from(&preparation.defaults);
                 self.mcp_egress.clone_from(&preparation.mcp_egress);
             }
+            Event::Prepared(preparation) => self.image_digest.clone_from(&preparation.image),
             Event::Job(ModelChosen(model)) => {
                 self.granted |= model.source.as_ref().is_some_and(|source| source.names_host)
             }

@@ -24,6 +24,7 @@ use crate::error::Result;
 use crate::files::RunFiles;
 use crate::hosts::{Hosts, MetadataSocket};
 use crate::identity::Identities;
+use crate::images::Catalog;
 use crate::ingress::Ingress;
 use crate::keys::Keys;
 use crate::mcp::McpServers;
@@ -72,6 +73,7 @@ pub struct Engine {
     pub file_store: Arc<FileStore>,
     pub collector: Arc<Collector>,
     pub resources: Arc<Resources>,
+    pub images: Arc<Catalog>,
     pub identities: Arc<Identities>,
     pub networks: Arc<Networks>,
     pub preparations: Arc<Preparations>,
@@ -104,8 +106,7 @@ impl Engine {
         let remote =
             bucket.map(|bucket| (bucket.cache_bytes, bucket)).map(|(cache, bucket)| (Box::new(bucket) as _, cache));
         let files = Arc::new(FileStore::open(&base.folder, base.scratch, remote).context("cannot open the snapshots")?);
-        let launcher =
-            Arc::new(Launcher::new(base.backend, files.clone(), base.images, settings.private_paths.clone()));
+        let launcher = Arc::new(Launcher::new(base.backend, files.clone(), settings.private_paths.clone()));
         let collector = Arc::new(Collector::new(store.clone(), files.clone(), pack_list));
         let quotas = Arc::new(Quotas::new(settings.clone(), store.clone(), files.clone()));
         let telemetry = Arc::new(Telemetry::start(&settings.config(), &settings.home, &store)?);
@@ -113,15 +114,22 @@ impl Engine {
 
         let keys = Arc::new(Keys::from_environment(settings.home.confirmed));
         let resources = Arc::new(Resources::new(store, &base.key_folder));
+        let images = part!(Catalog { resources, files, quotas, settings; cache: base.images });
         let models = part!(Models { resources, keys, settings });
         let identities = Arc::new(Identities::new(settings.clone(), &base.key_folder));
         let budgets = Arc::new(Budgets::new(settings.clone()));
         let networks = Arc::new(Networks::new(identities.clone(), models.clone(), budgets.clone()));
         let scheduler = Arc::new(Scheduler::new(capacity.clone(), quotas.clone(), runs.clone()));
         let (metadata, sockets) = mpsc::unbounded_channel();
-        let hosts =
-            Arc::new(Hosts::new(launcher.clone(), scheduler.clone(), networks.clone(), settings.clone(), metadata));
-        let preparations = Arc::new(Preparations::new(runs.clone(), models.clone(), files.clone(), launcher));
+        let hosts = Arc::new(Hosts::new(
+            launcher,
+            images.clone(),
+            scheduler.clone(),
+            networks.clone(),
+            settings.clone(),
+            metadata,
+        ));
+        let preparations = Arc::new(Preparations::new(runs.clone(), models.clone(), files.clone(), images.clone()));
 
         let ingress = part!(Ingress { runs, resources, hosts });
         let subagents = part!(SubAgents { settings, keys });
@@ -154,6 +162,7 @@ impl Engine {
             quotas,
             collector,
             resources,
+            images,
             identities,
             networks,
             preparations,
@@ -189,6 +198,7 @@ impl Engine {
         }
         tokio::spawn(self.applier.clone().catch_up_forever());
         tokio::spawn(self.collector.clone().collect_forever());
+        tokio::spawn(self.images.clone().evict_forever());
         tokio::spawn(self.retention.clone().sweep_forever());
         Ok(())
     }

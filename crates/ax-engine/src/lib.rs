@@ -31,6 +31,7 @@ pub mod control;
 pub mod documents;
 pub mod hosts;
 pub mod identity;
+pub mod images;
 pub mod models;
 pub mod network;
 pub mod output;

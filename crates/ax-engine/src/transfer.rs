@@ -11,6 +11,7 @@ use ax_core::event::JobEvent::ModelChosen;
 use ax_core::event::{Agent, Asker, Entry, Event, ModelSource};
 use ax_core::export::{FORMAT, Header, Object, line};
 use ax_core::id::{Atespace, Seq, SnapshotId};
+use ax_core::manifest::split_pin;
 use ax_core::message::Blob;
 use ax_core::resource::Kind;
 use ax_core::spec::Profile;
@@ -275,15 +276,17 @@ fn stage_as_task(name: &str) -> String {
 fn admit(caller: Caller, entry: &mut Entry, header: &Header, brought: &HashSet<SnapshotId>) -> Result<()> {
     let is_output = matches!(entry.event, Event::OutputStored(_));
     for snapshot in entry.event.snapshots_mut() {
-        let is_left_out = if is_output { !brought.contains(snapshot) } else { !header.files };
-        if is_left_out {
+        if if is_output { !brought.contains(snapshot) } else { !header.files } {
             *snapshot = ax_snapshot::empty();
-        } else if *snapshot != ax_snapshot::empty() && !brought.contains(snapshot) {
-            return Err(Error::Invalid(format!(
-                "event {} names snapshot {snapshot}, which the export does not bring",
-                entry.seq
-            )));
         }
+    }
+    // Without its snapshot, a built image is found by its name and its digest.
+    if let Some(pin) = entry.event.image_pin_mut().filter(|_| !header.files) {
+        pin.truncate(split_pin(pin).0.len());
+    }
+    if let Some(snapshot) = entry.event.snapshots().find(|it| *it != ax_snapshot::empty() && !brought.contains(it)) {
+        let seq = entry.seq;
+        return Err(Error::Invalid(format!("event {seq} names snapshot {snapshot}, which the export does not bring")));
     }
     let agent = match &mut entry.event {
         Event::Created(creation) if !creation.kind.is_run() => {
@@ -306,9 +309,9 @@ fn admit(caller: Caller, entry: &mut Entry, header: &Header, brought: &HashSet<S
             return caller.require_owner("import a Task that the owner changed");
         }
         Event::Prepared(preparation) => {
-            let images = [preparation.defaults.as_ref().map(|lent| &lent.image), Some(&preparation.image)];
-            let mut profiles =
-                images.into_iter().flatten().map(|image| Profile { image: image.clone(), ..Profile::default() });
+            let lent = preparation.defaults.as_ref().map(|lent| lent.image.as_str());
+            let images = lent.into_iter().chain([split_pin(&preparation.image).0]);
+            let mut profiles = images.map(|image| Profile { image: image.into(), ..Profile::default() });
             return profiles.try_for_each(|profile| caller.may_ask_for(&profile));
         }
         Event::Job(ModelChosen(settings)) if caller != Caller::Owner => {

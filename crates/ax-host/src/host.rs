@@ -66,6 +66,7 @@ pub struct Host {
     pub usage: UseTracker,
     pub(crate) samples: parking_lot::Mutex<Samples>,
     pub(crate) volumes: Volumes,
+    pub(crate) _image: Option<ax_image::Lease>,
 }
 
 impl Host {

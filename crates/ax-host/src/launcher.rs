@@ -9,7 +9,7 @@ use ax_core::owner::Account;
 use ax_core::quantity::Quantity;
 use ax_core::spec::{HOME, WORKSPACE};
 use ax_gateway::{BUNDLE_PATH, HostNetwork};
-use ax_image::Images;
+use ax_image::Image;
 use ax_sandbox::{Spec, Users};
 use ax_snapshot::empty;
 
@@ -28,15 +28,14 @@ use crate::volumes::Volumes;
 pub struct Launcher {
     backend: Box<dyn Backend>,
     store: Arc<FileStore>,
-    pub images: Images,
     gauge: Arc<Gauge>,
     /// Paths that no sandbox may see, even below a mount.
     hidden: Vec<PathBuf>,
 }
 
 impl Launcher {
-    pub fn new(backend: impl Backend + 'static, store: Arc<FileStore>, images: Images, hidden: Vec<PathBuf>) -> Self {
-        Self { backend: Box::new(backend), gauge: Gauge::start(store.scratch_folder()), store, images, hidden }
+    pub fn new(backend: impl Backend + 'static, store: Arc<FileStore>, hidden: Vec<PathBuf>) -> Self {
+        Self { backend: Box::new(backend), gauge: Gauge::start(store.scratch_folder()), store, hidden }
     }
 
     /// Resolves a host's runtime, limits and image. `is_confirmed` says whether the owner named the file that `config`
@@ -46,9 +45,10 @@ impl Launcher {
         host: &HostSpec,
         config: &Config,
         is_confirmed: bool,
+        image: impl Future<Output = Result<Option<Image>, Outcome>>,
         tell: impl Fn(String) + Send + Sync,
     ) -> Result<Provision, Outcome> {
-        Provision::gather(&*self.backend, &self.images, &self.store, host, config, is_confirmed, tell).await
+        Provision::gather(&*self.backend, &self.store, host, config, is_confirmed, image, tell).await
     }
 
     /// Returns the disk limit in bytes: `asked`, or else the default.
@@ -79,7 +79,7 @@ impl Launcher {
             mounts: shown.paths,
             covers: shown.covers,
             hidden: self.hidden.clone(),
-            image: image.iter().map(|image| image.root.clone()).collect(),
+            image: image.iter().flat_map(|image| image.layers.clone()).collect(),
             users: account.clone().map(|account| Users { account, on_host_system: image.is_none(), has_single_id }),
             limits,
             replaceable_init: host.has_runner,
@@ -103,6 +103,7 @@ impl Launcher {
             memory.clear().await?;
         }
 
+        let image_lease = image.as_ref().map(|image| image.lease.clone());
         let (mut image_command, mut image_folder) = (Vec::new(), None);
         if let Some(image) = image {
             (env.of_image, image_command) = (image.env, [image.entrypoint, image.cmd].concat());
@@ -137,6 +138,7 @@ impl Launcher {
             usage: UseTracker::new(),
             samples: Default::default(),
             volumes,
+            _image: image_lease,
         };
         if let Some(folder) = image_folder {
             // Docker also creates a missing working folder. If this fails, the command's start reports the folder.

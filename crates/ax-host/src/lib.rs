@@ -27,7 +27,7 @@ mod usage;
 mod volumes;
 mod watcher;
 
-pub use ax_sandbox::{Checkpoint, Command, Error as SandboxError, PROXY, Stdio};
+pub use ax_sandbox::{Checkpoint, Command, Error as SandboxError, PROXY, Stdio, id_map};
 pub use error::Error;
 pub use file_store::{FileStore, Hold, Marks, Pin, remove_folder};
 pub use files::{Access, FileApi, FileInfo, FileKind};

@@ -4,7 +4,7 @@ use ax_config::Config;
 use ax_core::event::{Outcome, Reason};
 use ax_core::owner::System;
 use ax_core::quantity::Quantity;
-use ax_image::{Image, Images, Pull};
+use ax_image::Image;
 use ax_sandbox::{Limits, Runtime};
 
 use crate::backend::Backend;
@@ -25,25 +25,18 @@ pub struct Provision {
 impl Provision {
     pub(crate) async fn gather(
         backend: &dyn Backend,
-        images: &Images,
         store: &FileStore,
         host: &HostSpec,
         config: &Config,
         is_confirmed: bool,
+        image: impl Future<Output = Result<Option<Image>, Outcome>>,
         tell: impl Fn(String) + Send + Sync,
     ) -> Result<Self, Outcome> {
         let runtime = runtime::choose(config, is_confirmed, &host.atespace, &host.profile.sandbox.runtime)
             .map_err(|why| Outcome::failed(Reason::SandboxFailed, why))?;
         let (limits, unenforced) = limits(backend, config, &host.profile.resources.limits).await?;
         unenforced.iter().for_each(|why| tell(format!("going without a limit: {why}")));
-        let pull = Pull {
-            reference: &host.profile.image,
-            digest: host.image_digest.as_deref(),
-            scope: host.atespace.as_str(),
-            owner: host.is_owners_image,
-        };
-        let image = if pull.reference.is_empty() { None } else { Some(images.pull(pull, tell).await) };
-        let image = image.transpose().map_err(|error| Outcome::failed(Reason::ImagePullFailed, error.to_string()))?;
+        let image = image.await?;
         let system = system::examine(store, host, image.as_ref()).await;
         let system = system.map_err(|error| Outcome::failed(Reason::SandboxFailed, error.to_string()))?;
         Ok(Self { image, limits, runtime, system, unenforced })

@@ -24,7 +24,7 @@ pub(crate) async fn examine(store: &FileStore, host: &HostSpec, image: Option<&I
         return Ok(Some(known.clone()));
     }
     let (space, changes) = (store.space(&host.atespace), host.files.get(ROOT).copied());
-    let (layers, of_image) = image.map(|image| (vec![image.root.clone()], String::new())).unwrap_or_default();
+    let (layers, of_image) = image.map(|image| (image.layers.clone(), image.user.clone())).unwrap_or_default();
     blocking(move || {
         let read =
             |path: &str| Ok::<_, Error>(read_changed(&space, changes, path)?.or_else(|| read_image(&layers, path)));

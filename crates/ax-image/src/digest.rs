@@ -1,7 +1,7 @@
 //! SHA-256 digests, by which the parts of an image name each other.
 
 use std::fmt;
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
@@ -68,7 +68,7 @@ impl From<Digest> for String {
     }
 }
 
-/// Hashes what is read through it.
+/// Hashes what is read or written through it.
 pub(crate) struct Hashing<R> {
     inner: R,
     hasher: Sha256,
@@ -77,6 +77,10 @@ pub(crate) struct Hashing<R> {
 impl<R> Hashing<R> {
     pub(crate) fn new(inner: R) -> Self {
         Self { inner, hasher: Sha256::new() }
+    }
+
+    pub(crate) fn into_hasher(self) -> Sha256 {
+        self.hasher
     }
 
     pub(crate) fn finish(self) -> Digest {
@@ -89,5 +93,17 @@ impl<R: Read> Read for Hashing<R> {
         let count = self.inner.read(buffer)?;
         self.hasher.update(&buffer[..count]);
         Ok(count)
+    }
+}
+
+impl<W: Write> Write for Hashing<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let count = self.inner.write(bytes)?;
+        self.hasher.update(&bytes[..count]);
+        Ok(count)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.inner.flush()
     }
 }

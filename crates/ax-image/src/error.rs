@@ -1,6 +1,7 @@
 //! Why a pull failed.
 
 use std::io;
+use std::time::Duration;
 
 const MAX_MESSAGE_CHARS: usize = 1000;
 
@@ -23,6 +24,9 @@ pub(crate) enum Cause {
     /// The registry did not answer, so a retry or the cache may help.
     #[error("{0}; check the registry's name and the network, or try again later")]
     Unavailable(String),
+    /// The registry answered that it cannot serve now.
+    #[error("{why}; try again later, or give it a mirror in sandbox.registry_mirrors")]
+    Busy { why: String, retry_after: Option<Duration> },
     #[error("{0}; rebuild the image, or copy it again from where it was built")]
     Damaged(String),
     /// The text already says what to do.
@@ -30,6 +34,32 @@ pub(crate) enum Cause {
     Refused(String),
     #[error("cannot use the image cache: {0}; check the free space and the permissions of the server's state folder")]
     Cache(String),
+}
+
+impl Cause {
+    pub(crate) fn may_pass(&self) -> bool {
+        matches!(self, Self::Unavailable(_) | Self::Busy { .. })
+    }
+
+    /// Puts the text of earlier failures in front of this one's.
+    pub(crate) fn after(mut self, earlier: &str) -> Self {
+        if let Self::Unavailable(why) | Self::Busy { why, .. } | Self::Damaged(why) | Self::Refused(why) = &mut self {
+            why.insert_str(0, earlier);
+        }
+        self
+    }
+}
+
+impl From<ax_snapshot::Error> for Cause {
+    fn from(error: ax_snapshot::Error) -> Self {
+        Self::Refused(format!("cannot use the snapshot store: {error}"))
+    }
+}
+
+impl From<rustix::io::Errno> for Cause {
+    fn from(error: rustix::io::Errno) -> Self {
+        io::Error::from(error).into()
+    }
 }
 
 impl From<io::Error> for Cause {
@@ -44,5 +74,9 @@ pub(crate) fn printable(text: &str) -> String {
 }
 
 pub(crate) fn unreadable(error: io::Error) -> Cause {
-    Cause::Damaged(format!("a layer cannot be read: {error}"))
+    match error.kind() {
+        // A layer's skeleton is written as the layer is read.
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => error.into(),
+        _ => Cause::Damaged(format!("a layer cannot be read: {error}")),
+    }
 }

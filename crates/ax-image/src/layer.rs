@@ -1,152 +1,155 @@
-//! Reads and verifies layers. File contents go to numbered files, so no name from a layer touches the disk here.
+//! A layer's folder in the cache, and how several of them become an image's overlay.
+//!
+//! ```text
+//! root/      the files, as one layer of an overlay
+//! loose/N    the files that cannot be reached below root, by their numbers
+//! skeleton   the archive without the files' contents
+//! bytes      how much disk all this takes
+//! ```
 
-use std::cell::Cell;
-use std::ffi::OsStr;
-use std::fs::{self, File};
+use std::collections::HashMap;
+use std::fs;
 use std::io::{self, Read};
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use tar::{Entry, EntryType};
+use ax_core::owner::IdMap;
 
-use crate::archive::{FileRange, decompress, normalize};
-use crate::budget::Budget;
+use crate::archive::decompress;
+use crate::budget::{Budget, Limits};
 use crate::digest::{Digest, Hashing};
+use crate::entries::{self, Destination};
 use crate::error::{Cause, unreadable};
-use crate::staging::Staging;
-use crate::tree::{Attributes, Change, Changes, Folder, Leaf, Whiteout};
+use crate::skeleton;
+use crate::staging::{Staging, write_tree};
+use crate::tree::{Changes, FileId, Folder, Node};
 
-/// The limit on an entry's long names and extended headers, which the tar reader holds in memory.
-const MAX_HEADER_BYTES: u64 = 1 << 20;
-const MAX_PATH_BYTES: usize = 4095;
+pub(crate) const ROOT: &str = "root";
+const LOOSE: &str = "loose";
+const SKELETON: &str = "skeleton";
+const BYTES: &str = "bytes";
+/// The most layers that are mounted. An image's correction holds the files of any others.
+const MAX_MOUNTED: usize = 127;
+/// A longer path below `root` might not fit into a system call together with the cache's own.
+const MAX_PATH_BYTES: usize = 2048;
+const FOLDER_BYTES: u64 = 4096;
 
-pub(crate) struct Layer {
-    pub(crate) content: FileRange,
-    /// The digest of the content as it is stored, if the source gives one.
+/// A layer's archive, which may be compressed.
+pub(crate) struct Packed {
+    pub(crate) content: Box<dyn Read + Send>,
+    /// The digest of the content as it is, if the source gives one.
     pub(crate) digest: Option<Digest>,
-    /// The digest of the decompressed content.
-    pub(crate) diff_id: Digest,
 }
 
-/// A reader that fails once more than `allowance` bytes have been read.
-struct LimitedReader<'a, R> {
-    inner: R,
-    allowance: &'a Cell<u64>,
-}
-
-impl<R: Read> Read for LimitedReader<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.inner.read(buffer)?;
-        let left = self.allowance.get().checked_sub(count as u64);
-        self.allowance.set(left.ok_or_else(|| io::Error::other("it has over 1 MiB of headers or padding in a row"))?);
-        Ok(count)
-    }
-}
-
-/// Unpacks `layers` inside the empty folder `scratch`, and returns the path of the flattened tree.
+/// Verifies a layer against `diff_id`, and unpacks it into the new folder `dir`. `scratch` is an empty folder.
 pub(crate) fn unpack(
-    layers: Vec<Layer>,
-    scratch: &Path,
-    owner: (u32, u32),
-    mut budget: Budget,
-    report: impl Fn(&str),
-) -> Result<PathBuf, Cause> {
-    let mut staging = Staging::new(scratch, owner);
-    let (mut tree, count) = (Folder::default(), layers.len());
-    for (index, layer) in layers.into_iter().enumerate() {
-        report(&format!("unpacking layer {} of {count}", index + 1));
-        let changes = layer.read(&mut staging, &mut budget)?;
-        tree.apply(changes, &mut budget)?;
-    }
-    report("saving to disk");
-    let root = scratch.join("root");
-    fs::create_dir(&root)?;
-    staging.write(&tree, &File::open(&root)?)?;
-    Ok(root)
-}
-
-impl Layer {
-    fn read(self, staging: &mut Staging, budget: &mut Budget) -> Result<Changes, Cause> {
-        let mut stored = Hashing::new(self.content);
-        let mut plain = Hashing::new(decompress(&mut stored).map_err(unreadable)?);
-        let changes = read_tar(&mut plain, staging, budget)?;
-        let diff_id = plain.finish();
-        if let Some(digest) = self.digest {
-            digest.verify(stored.finish(), "a layer")?;
-        }
-        self.diff_id.verify(diff_id, "a layer's content")?;
-        Ok(changes)
-    }
-}
-
-fn read_tar(source: impl Read, staging: &mut Staging, budget: &mut Budget) -> Result<Changes, Cause> {
-    let allowance = Cell::new(MAX_HEADER_BYTES);
-    let mut archive = tar::Archive::new(LimitedReader { inner: source, allowance: &allowance });
-    let mut changes = Changes::default();
-    for entry in archive.entries().map_err(unreadable)? {
-        let mut entry = entry.map_err(unreadable)?;
-        // Headers count too, or a layer of nothing but headers could keep the server busy for hours.
-        budget.spend_bytes(entry.size().saturating_add(MAX_HEADER_BYTES - allowance.get()))?;
-        allowance.set(entry.size());
-        read_entry(&mut entry, &mut changes, staging, budget)?;
-        io::copy(&mut entry, &mut io::sink()).map_err(unreadable)?;
-        allowance.set(MAX_HEADER_BYTES);
-    }
-    // The digests cover the padding after the last entry.
-    io::copy(&mut archive.into_inner(), &mut io::sink()).map_err(unreadable)?;
-    Ok(changes)
-}
-
-fn read_entry(
-    entry: &mut Entry<impl Read>,
-    changes: &mut Changes,
-    staging: &mut Staging,
-    budget: &mut Budget,
+    Packed { content, digest }: Packed,
+    diff_id: Digest,
+    [dir, scratch]: [&Path; 2],
+    ids: IdMap,
+    budget: &Budget,
 ) -> Result<(), Cause> {
-    let name = entry.path_bytes().into_owned();
-    let link = entry.link_name_bytes().unwrap_or_default().into_owned();
-    budget.spend_entry(name.len() + link.len())?;
-    if [&name, &link].iter().any(|path| path.len() > MAX_PATH_BYTES || path.contains(&0)) {
-        return Err(Cause::Damaged(format!("a layer has a name with a NUL or over {MAX_PATH_BYTES} bytes")));
+    fs::create_dir_all(dir.join(LOOSE))?;
+    let (mut staging, mut skeleton) = (Staging::new(scratch, ids), skeleton::Writer::create(&dir.join(SKELETON))?);
+    let mut stored = Hashing::new(content);
+    let mut plain = Hashing::new(decompress(&mut stored).map_err(unreadable)?);
+    let destination = Destination { staging: &mut staging, skeleton: &mut skeleton };
+    let changes = entries::read(&mut plain, 0, Some(destination), budget)?;
+    let found = plain.finish();
+    if let Some(digest) = digest {
+        digest.verify(stored.finish(), "a layer")?;
     }
-    let kind = entry.header().entry_type();
-    if kind == EntryType::XGlobalHeader {
-        return Ok(());
-    }
-    let (path, link) = (normalize(OsStr::from_bytes(&name).as_ref()), PathBuf::from(OsStr::from_bytes(&link)));
-    let folder = path.parent().map(PathBuf::from).unwrap_or_default();
-    // AUFS kept its own files in folders with such names.
-    if folder.iter().any(|name| name.as_bytes().starts_with(b".wh.")) {
-        return Ok(());
-    }
-    if let Some(hidden) = path.file_name().and_then(|name| name.as_bytes().strip_prefix(b".wh.")) {
-        let name = (hidden != b".wh..opq").then(|| OsStr::from_bytes(hidden).to_owned());
-        changes.whiteouts.push(Whiteout { folder, name });
-        return Ok(());
-    }
-    let mut extensions = entry.pax_extensions().map_err(unreadable)?.into_iter().flatten().flatten();
-    if extensions.any(|extension| extension.key_bytes().starts_with(b"GNU.sparse.")) {
-        return Err(Cause::Refused(format!("{path:?} is a PAX sparse file; build the layer without --sparse")));
-    }
-    let header = entry.header();
-    let attributes = Attributes {
-        // The setuid and setgid bits are dropped.
-        mode: header.mode().map_err(unreadable)? & 0o1777,
-        mtime: header.mtime().ok().and_then(|seconds| seconds.try_into().ok()).unwrap_or(0),
-    };
-    let change = match kind {
-        EntryType::Directory => Change::Folder(attributes),
-        EntryType::Regular if name.ends_with(b"/") => Change::Folder(attributes),
-        EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-            Change::Leaf(Leaf::File(staging.add(entry, attributes)?))
+    diff_id.verify(found, "a layer's content")?;
+    skeleton.finish()?;
+    let tree = Folder::of_layer(&changes, budget)?;
+    write_tree(&tree, &dir.join(ROOT), ids, &mut |id| Ok(staging.path(id.number)))?;
+    let reachable = reachable(&tree);
+    for number in fs::read_dir(scratch)?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()) {
+        if !reachable.contains_key(&number) {
+            fs::rename(staging.path(number), dir.join(LOOSE).join(number.to_string()))?;
         }
-        EntryType::Symlink if !link.as_os_str().is_empty() => {
-            Change::Leaf(Leaf::Symlink { target: link.into(), mtime: attributes.mtime })
+    }
+    Ok(measure(dir)?)
+}
+
+/// Notes the size of a finished layer.
+pub(crate) fn measure(dir: &Path) -> io::Result<()> {
+    fs::write(dir.join(BYTES), ax_snapshot::disk_usage(dir).to_string())
+}
+
+pub(crate) fn size(dir: &Path) -> u64 {
+    fs::read_to_string(dir.join(BYTES)).ok().and_then(|text| text.parse().ok()).unwrap_or(0)
+}
+
+/// Returns the archive that the layer in `dir` was unpacked from, without its compression.
+pub(crate) fn repack(dir: &Path) -> Result<skeleton::Reader, Cause> {
+    Ok(skeleton::Reader::open(&dir.join(SKELETON), Some(locator(dir)?))?)
+}
+
+fn read_changes(dir: &Path, layer: usize, budget: &Budget) -> Result<Changes, Cause> {
+    entries::read(skeleton::Reader::open(&dir.join(SKELETON), None)?, layer, None, budget)
+}
+
+fn locator(dir: &Path) -> Result<skeleton::Locate, Cause> {
+    let (dir, budget) = (dir.to_owned(), Limits::NONE.budget());
+    let paths = reachable(&Folder::of_layer(&read_changes(&dir, 0, &budget)?, &budget)?);
+    Ok(Box::new(move |number| match paths.get(&number) {
+        Some(path) => dir.join(ROOT).join(path),
+        None => dir.join(LOOSE).join(number.to_string()),
+    }))
+}
+
+/// Returns a path for each file that a server which is not root can reach below the layer's root.
+fn reachable(root: &Folder) -> HashMap<u64, PathBuf> {
+    let (mut found, mut pending) = (HashMap::new(), vec![(PathBuf::new(), root)]);
+    while let Some((path, folder)) = pending.pop() {
+        for (name, node) in &folder.children {
+            let path = path.join(name);
+            match node {
+                _ if path.as_os_str().len() > MAX_PATH_BYTES => {}
+                Node::Folder(inner) if inner.attributes.mode & 0o100 == 0 => {}
+                Node::Folder(inner) => pending.push((path, inner)),
+                Node::Leaf(leaf) => found.extend(leaf.id().map(|id| (id.number, path))),
+            }
         }
-        EntryType::Link => Change::HardLink(normalize(&link)),
-        EntryType::Char | EntryType::Block | EntryType::Fifo => Change::Leaf(Leaf::Omitted),
-        _ => return Err(Cause::Damaged(format!("{path:?} in a layer is no kind of file that can be made"))),
-    };
-    changes.entries.push((path, change));
-    Ok(())
+    }
+    found
+}
+
+/// Returns the layers to mount, topmost first, of an image whose layers are `dirs`, lowest first. If they need a
+/// correction on top of them, it is written to the new folder `correction`.
+pub(crate) fn stack(dirs: &[PathBuf], correction: &Path, ids: IdMap, budget: &Budget) -> Result<Vec<PathBuf>, Cause> {
+    let (mut meant, mut shown, mut mounted) = (Folder::default(), Folder::default(), Vec::new());
+    for (index, dir) in dirs.iter().enumerate() {
+        // overlayfs takes a folder only once.
+        let last = dirs.iter().rposition(|other| other == dir).unwrap_or(index);
+        let changes = read_changes(dir, last, budget)?;
+        meant.apply(&changes, budget)?;
+        if index == last && mounted.len() < MAX_MOUNTED {
+            let layer = Folder::of_layer(&changes, &Limits::NONE.budget())?;
+            mounted.extend((!layer.children.is_empty()).then(|| dir.clone()));
+            shown.cover_with(layer);
+        }
+    }
+    let fix = meant.correction(shown);
+    if !fix.children.is_empty() || mounted.is_empty() {
+        let mut locators = HashMap::new();
+        let mut locate = |FileId { layer, number }| {
+            let locate = match locators.remove(&layer) {
+                Some(known) => known,
+                None => locator(&dirs[layer])?,
+            };
+            Ok(locators.entry(layer).or_insert(locate)(number))
+        };
+        fs::create_dir(correction)?;
+        write_tree(&fix, &correction.join(ROOT), ids, &mut locate)?;
+        // Its files are counted in the layers that they come from.
+        fs::write(correction.join(BYTES), ((folder_count(&fix) + 2) * FOLDER_BYTES).to_string())?;
+    }
+    mounted.reverse();
+    Ok(mounted)
+}
+
+fn folder_count(folder: &Folder) -> u64 {
+    let below = |node: &Node| if let Node::Folder(inner) = node { folder_count(inner) } else { 0 };
+    1 + folder.children.values().map(below).sum::<u64>()
 }

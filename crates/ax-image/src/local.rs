@@ -9,7 +9,7 @@ use serde::Deserialize;
 use crate::archive::{Archive, FileRange};
 use crate::digest::Digest;
 use crate::error::Cause;
-use crate::layer::Layer;
+use crate::layer::Packed;
 use crate::manifest::{self, Config, Descriptor, MAX_DOCUMENT_BYTES, ManifestNode};
 use crate::reference::{Format, Local};
 
@@ -18,7 +18,7 @@ const NAME_ANNOTATIONS: [&str; 2] = ["org.opencontainers.image.ref.name", "io.co
 pub(crate) struct Found {
     pub(crate) digest: Digest,
     pub(crate) config: Config,
-    pub(crate) layers: Vec<Layer>,
+    pub(crate) layers: Vec<Packed>,
 }
 
 pub(crate) fn find(local: &Local, pinned: Option<Digest>, work: &Path, free_bytes: u64) -> Result<Found, Cause> {
@@ -54,8 +54,8 @@ fn in_layout(archive: &Archive, tag: Option<&str>, pinned: Option<Digest>) -> Re
     };
     let config = document(archive, &blob(manifest.config.digest))?;
     let config = Config::parse(&config, manifest.config.digest, manifest.layers.len())?;
-    let layers = manifest.layers.iter().zip(&config.rootfs.diff_ids).map(|(layer, &diff_id)| {
-        Ok(Layer { content: member(archive, &blob(layer.digest))?, digest: Some(layer.digest), diff_id })
+    let layers = manifest.layers.iter().map(|layer| {
+        Ok(Packed { content: Box::new(member(archive, &blob(layer.digest))?), digest: Some(layer.digest) })
     });
     Ok(Found { digest, layers: layers.collect::<Result<_, Cause>>()?, config })
 }
@@ -112,8 +112,7 @@ fn in_docker_archive(archive: &Archive, tag: Option<&str>, pinned: Option<Digest
     };
     let (digest, files) = (id(image)?, image.layers.as_deref().unwrap_or_default());
     let config = Config::parse(&document(archive, &image.config)?, digest, files.len())?;
-    let layers = files.iter().zip(&config.rootfs.diff_ids);
-    let layers = layers.map(|(file, &diff_id)| Ok(Layer { content: member(archive, file)?, digest: None, diff_id }));
+    let layers = files.iter().map(|file| Ok(Packed { content: Box::new(member(archive, file)?), digest: None }));
     Ok(Found { digest, layers: layers.collect::<Result<_, Cause>>()?, config })
 }
 

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use crate::digest::Digest;
 use crate::error::Cause;
@@ -14,7 +15,7 @@ pub(crate) const MEDIA_TYPES: [&str; 4] = [
     "application/vnd.docker.distribution.manifest.list.v2+json",
     "application/vnd.docker.distribution.manifest.v2+json",
 ];
-const CONFIG_TYPES: [&str; 2] =
+pub(crate) const CONFIG_TYPES: [&str; 2] =
     ["application/vnd.oci.image.config.v1+json", "application/vnd.docker.container.image.v1+json"];
 pub(crate) const MAX_DOCUMENT_BYTES: u64 = 16 << 20;
 const MAX_LAYERS: usize = 256;
@@ -61,7 +62,7 @@ impl Platform {
     }
 }
 
-fn architecture() -> &'static str {
+pub(crate) fn architecture() -> &'static str {
     match std::env::consts::ARCH {
         "x86_64" => "amd64",
         "aarch64" => "arm64",
@@ -139,9 +140,12 @@ pub(crate) fn choose(entries: &[Descriptor]) -> Result<Digest, Cause> {
 pub(crate) struct Config {
     #[serde(flatten)]
     platform: Platform,
+    /// It is read only so that a wrong one is refused.
     #[serde(rename = "config")]
-    pub(crate) process: Option<Process>,
+    _process: Option<Process>,
     pub(crate) rootfs: Rootfs,
+    #[serde(skip)]
+    pub(crate) text: String,
 }
 
 #[derive(Deserialize)]
@@ -150,13 +154,25 @@ pub(crate) struct Rootfs {
     pub(crate) diff_ids: Vec<Digest>,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub(crate) struct Process {
+    pub(crate) user: Option<String>,
     pub(crate) env: Option<Vec<String>>,
     pub(crate) entrypoint: Option<Vec<String>>,
     pub(crate) cmd: Option<Vec<String>>,
     pub(crate) working_dir: Option<String>,
+}
+
+impl Process {
+    /// `config` has passed [`Config::parse`].
+    pub(crate) fn of(config: &str) -> Self {
+        #[derive(Deserialize)]
+        struct Outer {
+            config: Option<Process>,
+        }
+        serde_json::from_str::<Outer>(config).ok().and_then(|outer| outer.config).unwrap_or_default()
+    }
 }
 
 fn null_as_default<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Vec<Digest>, D::Error> {
@@ -164,9 +180,16 @@ fn null_as_default<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<
 }
 
 impl Config {
+    /// Returns the digest and the config of the image that has no layers.
+    pub(crate) fn of_scratch() -> Result<(Digest, Self), Cause> {
+        let rootfs = json!({"type": "layers", "diff_ids": []});
+        let text = json!({"architecture": architecture(), "os": "linux", "config": {}, "rootfs": rootfs}).to_string();
+        Ok((Digest::of(&text), Self::parse(text.as_bytes(), Digest::of(&text), 0)?))
+    }
+
     pub(crate) fn parse(bytes: &[u8], digest: Digest, layers: usize) -> Result<Self, Cause> {
         digest.verify(Digest::of(bytes), "the config")?;
-        let config: Self = parse(bytes, "the config")?;
+        let config = Self { text: String::from_utf8_lossy(bytes).into(), ..parse(bytes, "the config")? };
         let listed = config.rootfs.diff_ids.len();
         if !config.platform.runs_here() {
             Err(wrong_platform(&[config.platform.name()]))

@@ -1,148 +1,199 @@
-//! A client of one repository in an OCI registry.
+//! A client of one repository, in an OCI registry or in a mirror of it.
 
 use std::net::IpAddr;
-use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering};
 
+use ax_core::manifest::REGISTRY_SECRET;
 use oci_spec::distribution::Reference;
 use parking_lot::Mutex;
 use reqwest::header::WWW_AUTHENTICATE;
 use reqwest::{Response, StatusCode, Url};
 use serde::Deserialize;
-use sha2::{Digest as _, Sha256};
-use tempfile::NamedTempFile;
-use tokio::io::AsyncWriteExt;
 use tokio::time::{sleep, timeout};
 
 use crate::blocking::blocking;
 use crate::credentials::{self, Login};
 use crate::digest::Digest;
 use crate::error::Cause;
-use crate::manifest::{Descriptor, MAX_DOCUMENT_BYTES};
+use crate::manifest::MAX_DOCUMENT_BYTES;
+use crate::retry::{self, Failures};
+use crate::scope::Audience;
 use crate::settings::Settings;
-use crate::transport::{self, Credential, Transport};
+use crate::shared_pulls::ProgressReporter;
+use crate::transport::{self, Ask, Credential, Credentials, Transport};
 
-const RETRY_AFTER: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(2)];
+/// How many challenges one request answers: the registry's, and those of the sites that it redirects to.
+const MAX_CHALLENGES: usize = 3;
+
+/// Who pulls.
+#[derive(Clone, Copy)]
+pub(crate) struct Client<'a> {
+    pub(crate) is_owner: bool,
+    /// The values of the atespace's Secret.
+    pub(crate) logins: &'a [String],
+}
 
 pub(crate) struct Registry {
-    transport: Transport,
-    reference: Reference,
+    pub(crate) transport: Transport,
+    /// `HOST[:PORT]`, as references and logins spell it.
+    pub(crate) name: String,
+    repository: String,
     /// The repository's URL, ending in a slash.
     url: Url,
     /// The login for the registry, or the reason why there is none.
     login: Result<Login, String>,
-    owner: bool,
-    /// The credential that answered the registry's latest challenge.
-    credential: Mutex<Option<Credential>>,
-    /// Whether only the owner could fetch from this registry, so that its content must be cached privately.
-    pub(crate) privileged: bool,
+    /// What to do about a denial.
+    advice: String,
+    /// The credentials that answered the latest challenge of each site.
+    credentials: Mutex<Credentials>,
+    /// Who else could fetch what this client does, and so may have it from the cache.
+    pub(crate) audience: Audience,
+    /// Whether a request that fails is made again.
+    pub(crate) is_patient: bool,
+    has_answered: AtomicBool,
+    settings: Arc<Settings>,
+    report: ProgressReporter,
 }
 
 impl Registry {
-    /// Decides whether the caller may use the registry, and with which login. Nothing is sent to the registry yet.
-    pub(crate) async fn new(reference: &Reference, owner: bool, settings: &Arc<Settings>) -> Result<Self, Cause> {
-        let (name, site, stall_timeout) =
-            (reference.registry().to_owned(), reference.resolve_registry(), settings.stall_timeout);
-        let loopback = is_loopback(site.split(':').next().unwrap_or_default());
-        let url = format!("{}://{site}/v2/{}/", if loopback { "http" } else { "https" }, reference.repository());
+    /// Decides whether the client may use the registry, or else `mirror`, and with which login. Nothing is sent yet.
+    pub(crate) async fn new(
+        reference: &Reference,
+        mirror: Option<&str>,
+        client: Client<'_>,
+        settings: &Arc<Settings>,
+        report: &ProgressReporter,
+    ) -> Result<Self, Cause> {
+        let (scheme, place) = match mirror.map(|mirror| (mirror, mirror.split_once("://"))) {
+            Some((_, Some((scheme, place)))) => (Some(scheme), place),
+            Some((place, None)) => (None, place),
+            None => (None, reference.resolve_registry()),
+        };
+        let (site, repository) = match place.trim_end_matches('/').split_once('/') {
+            Some((site, prefix)) => (site, format!("{prefix}/{}", reference.repository())),
+            None => (place.trim_end_matches('/'), reference.repository().into()),
+        };
+        let name = if mirror.is_some() { site } else { reference.registry() }.to_owned();
+        let (loopback, stall_timeout) =
+            (is_loopback(site.split(':').next().unwrap_or_default()), settings.stall_timeout);
+        let url = format!("{}://{site}/v2/{repository}/", scheme.unwrap_or(if loopback { "http" } else { "https" }));
         let url: Url = url.parse().map_err(|why| Cause::Refused(format!("{name} is no registry's address: {why}")))?;
-        let open = settings.open_registries.contains(&name);
+        let open = mirror.is_some() || settings.open_registries.contains(&name);
         let closed = !open && transport::addresses(&url, stall_timeout).await.into_iter().any(settings.is_private);
-        if closed && !owner {
+        if closed && !client.is_owner {
             return Err(Cause::Refused(format!(
                 "{name} is on a private network, which only the server's owner may name; ask the operator to open it"
             )));
         }
-        let login = if owner {
-            let config = settings.docker_config.clone();
-            let lookup = blocking(move || Ok(credentials::find(config.as_deref(), &name)));
-            timeout(stall_timeout, lookup).await.unwrap_or(Ok(Err("Docker's credential helper hangs".into())))?
-        } else {
-            Err("only the server's owner may use its Docker logins".into())
+        let (login, login_audience) = find_login(&name, client, settings).await?;
+        let audience = if closed { Audience::Owner } else { login_audience };
+        let advice = match login_audience {
+            Audience::Owner => format!("run `docker login {name}` again"),
+            Audience::Atespace => format!("renew the login in secret/{REGISTRY_SECRET}"),
+            Audience::Public if client.is_owner => format!("run `docker login {name}`"),
+            Audience::Public => format!("put a Docker config.json with a login into secret/{REGISTRY_SECRET}"),
         };
-        let privileged = closed || login.is_ok();
-        // An unprivileged pull is cached for everybody, so it must not fetch anything from a private network.
-        let private_check = (!open && !privileged).then_some(settings.is_private);
-        let transport = blocking(move || Transport::new(!loopback, private_check, stall_timeout)).await?;
+        // What others may have from the cache must not have been fetched from a private network.
+        let private_check = (!open && audience != Audience::Owner).then_some(settings.is_private);
         Ok(Self {
-            transport,
-            reference: reference.clone(),
+            transport: blocking(move || Transport::new(!loopback, private_check, stall_timeout)).await?,
+            name,
+            repository,
             url,
             login,
-            owner,
-            credential: Mutex::default(),
-            privileged,
+            advice,
+            credentials: Mutex::default(),
+            audience,
+            is_patient: true,
+            has_answered: false.into(),
+            settings: settings.clone(),
+            report: report.clone(),
         })
     }
 
-    /// Fetches the manifest or index with this digest, or else the one that the reference's tag names.
-    pub(crate) async fn manifest(&self, digest: Option<Digest>) -> Result<Vec<u8>, Cause> {
-        let name = digest.map_or_else(|| self.reference.tag().unwrap_or("latest").into(), String::from);
-        let Some(response) = self.get(&format!("manifests/{name}")).await? else {
-            let registry = self.reference.registry();
-            return Err(Cause::Refused(format!(
-                "{registry} has no such image; check the name and the tag, or push it"
-            )));
+    /// Returns the digest of the manifest that a tag or a digest names. It asks with HEAD, which Docker Hub does not
+    /// count as a pull.
+    pub(crate) async fn digest_of(&self, name: &str) -> Result<Digest, Cause> {
+        let head = || async {
+            let response = self.send(&format!("manifests/{name}"), Ask::Head).await?;
+            if matches!(response.status(), StatusCode::METHOD_NOT_ALLOWED | StatusCode::NOT_IMPLEMENTED) {
+                return Ok(None);
+            }
+            let response = self.accepted(response, || self.no_such_image())?;
+            Ok(response.headers().get("docker-content-digest").and_then(|digest| digest.to_str().ok()?.parse().ok()))
         };
-        self.document(response, "its manifest").await
+        match self.patiently(head).await? {
+            Some(digest) => Ok(digest),
+            None => self.manifest(name).await.map(Digest::of),
+        }
     }
 
-    /// Downloads a blob into `dir`, and verifies it. `received` is told how many bytes have arrived.
-    pub(crate) async fn blob(
-        &self,
-        blob: &Descriptor,
-        dir: &Path,
-        received: impl Fn(u64),
-    ) -> Result<NamedTempFile, Cause> {
-        let mut pauses = RETRY_AFTER.into_iter();
+    /// Fetches the manifest or index that a tag or a digest names.
+    pub(crate) async fn manifest(&self, name: &str) -> Result<Vec<u8>, Cause> {
+        self.patiently(|| async {
+            let response = self.send(&format!("manifests/{name}"), Ask::Get { from: 0 }).await?;
+            self.document(self.accepted(response, || self.no_such_image())?, "its manifest").await
+        })
+        .await
+    }
+
+    pub(crate) async fn config(&self, digest: Digest) -> Result<Vec<u8>, Cause> {
+        self.patiently(|| async { self.document(self.open_blob(digest, 0).await?, "its config").await }).await
+    }
+
+    /// Asks once for a blob's bytes from the offset `from`. The registry may send all of them.
+    pub(crate) async fn open_blob(&self, digest: Digest, from: u64) -> Result<Response, Cause> {
+        let response = self.send(&format!("blobs/{digest}"), Ask::Get { from }).await?;
+        if from > 0 && matches!(response.status(), StatusCode::PARTIAL_CONTENT | StatusCode::RANGE_NOT_SATISFIABLE) {
+            return Ok(response);
+        }
+        self.accepted(response, || Cause::Damaged(format!("{} lacks a part of the image", self.name)))
+    }
+
+    async fn patiently<T, F: Future<Output = Result<T, Cause>>>(&self, request: impl Fn() -> F) -> Result<T, Cause> {
+        let mut failures = Failures::default();
         loop {
-            match (self.try_blob(blob, dir, &received).await, pauses.next()) {
-                (Err(Cause::Unavailable(_)), Some(pause)) => sleep(pause).await,
-                (result, _) => return result,
+            match request().await {
+                Err(cause) => self.wait(&mut failures, cause).await?,
+                done => return done,
             }
         }
     }
 
-    async fn try_blob(&self, blob: &Descriptor, dir: &Path, received: impl Fn(u64)) -> Result<NamedTempFile, Cause> {
-        let Descriptor { digest, size: promised, .. } = *blob;
-        let lacking = || Cause::Damaged(format!("{} lacks a part of the image", self.reference.registry()));
-        let mut response = self.get(&format!("blobs/{digest}")).await?.ok_or_else(lacking)?;
-        let file = NamedTempFile::new_in(dir)?;
-        let mut writer = tokio::io::BufWriter::with_capacity(1 << 20, tokio::fs::File::from_std(file.reopen()?));
-        let (mut size, mut hasher) = (0, Sha256::new());
-        while size <= promised
-            && let Some(chunk) = self.transport.chunk(&mut response).await?
-        {
-            hasher.update(&chunk);
-            writer.write_all(&chunk).await?;
-            size += chunk.len() as u64;
-            received(size);
-        }
-        if size != promised {
-            return Err(Cause::Damaged(format!("{digest} does not have the {promised} bytes that the manifest says")));
-        }
-        if Digest::from(hasher) != digest {
-            return Err(Cause::Damaged(format!("what the registry sent does not match the digest {digest}")));
-        }
-        writer.flush().await?;
-        Ok(file)
+    /// Waits until a request that failed may be made again, or else returns its failure.
+    pub(crate) async fn wait(&self, failures: &mut Failures, cause: Cause) -> Result<(), Cause> {
+        let pause = failures.add(&cause, self.has_answered.load(Ordering::Relaxed), self.settings.patience);
+        let (Some(pause), Cause::Busy { why, .. } | Cause::Unavailable(why)) =
+            (pause.filter(|_| self.is_patient), &cause)
+        else {
+            return Err(cause);
+        };
+        self.report.publish(&format!("{why}; trying again in {}s", pause.as_secs_f64().ceil()));
+        sleep(pause).await;
+        Ok(())
     }
 
-    /// Fetches `path` from the repository, and returns `None` on 404. Any request may get an authentication challenge,
-    /// because a token can expire during a pull.
-    async fn get(&self, path: &str) -> Result<Option<Response>, Cause> {
+    /// Sends a request to the repository. Any request may get an authentication challenge, because a token can expire
+    /// during a pull.
+    async fn send(&self, path: &str, ask: Ask) -> Result<Response, Cause> {
         let url = self.url.join(path).map_err(|why| Cause::Refused(format!("cannot ask for {path}: {why}")))?;
-        let credential = self.credential.lock().clone();
-        let mut response = self.transport.get(&url, credential.as_ref()).await?;
-        if response.status() == StatusCode::UNAUTHORIZED
-            && response.url().origin() == url.origin()
-            && let Some(credential) = self.answer_challenge(&response).await?
-        {
-            response = self.transport.get(&url, Some(&credential)).await?;
-            *self.credential.lock() = Some(credential);
+        let mut answered = Vec::new();
+        loop {
+            let credentials = self.credentials.lock().clone();
+            let response = self.transport.send(&url, &ask, &credentials).await?;
+            self.has_answered.store(true, Ordering::Relaxed);
+            let site = response.url().origin();
+            if response.status() != StatusCode::UNAUTHORIZED
+                || answered.contains(&site)
+                || answered.len() == MAX_CHALLENGES
+            {
+                return Ok(response);
+            }
+            let Some(credential) = self.answer_challenge(&response).await? else { return Ok(response) };
+            self.credentials.lock().insert(site.clone(), credential);
+            answered.push(site);
         }
-        if response.status() == StatusCode::NOT_FOUND { Ok(None) } else { self.accepted(response).map(Some) }
     }
 
     async fn answer_challenge(&self, refusal: &Response) -> Result<Option<Credential>, Cause> {
@@ -151,15 +202,37 @@ impl Registry {
             token: Option<String>,
             access_token: Option<String>,
         }
-        let login = self.login.clone().ok().map(Credential::Login);
-        let Some(mut service) = token_service(refusal) else { return Ok(login) };
-        service.query_pairs_mut().append_pair("scope", &format!("repository:{}:pull", self.reference.repository()));
-        let answer = self.accepted(self.transport.get(&service, login.as_ref()).await?)?;
-        let grant = serde_json::from_slice::<Grant>(&self.document(answer, "its token").await?).ok();
-        let token = grant.and_then(|grant| grant.token.or(grant.access_token));
-        token
-            .map(|token| Some(Credential::Token(token)))
-            .ok_or_else(|| self.protocol_error("its token service gave no token"))
+        // A site that the registry redirects to gets no login, and has its own name for the repository.
+        let is_own = refusal.url().origin() == self.url.origin();
+        let login = self.login.as_ref().ok().filter(|_| is_own);
+        let password = match login {
+            Some(Login::Password { user, password }) => Some(Credential::Password(user.clone(), password.clone())),
+            _ => None,
+        };
+        let Some(Challenge { mut realm, service, scope }) = Challenge::of(refusal) else { return Ok(password) };
+        let scope = scope.filter(|_| !is_own).unwrap_or_else(|| format!("repository:{}:pull", self.repository));
+        let mut fields: Vec<_> = service.map(|service| ("service", service)).into_iter().collect();
+        fields.push(("scope", scope));
+        let ask = if let Some(Login::IdentityToken(token)) = login {
+            let grant = [("grant_type", "refresh_token"), ("client_id", "ax"), ("refresh_token", token)];
+            Ask::Post(
+                url::form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).extend_pairs(grant).finish(),
+            )
+        } else {
+            realm.query_pairs_mut().extend_pairs(fields);
+            Ask::Get { from: 0 }
+        };
+        let password = password.map(|password| (realm.origin(), password)).into_iter().collect();
+        let answer = self.transport.send(&realm, &ask, &password).await?;
+        // OAuth 2 answers a token that has expired with 400.
+        if matches!(ask, Ask::Post(_)) && answer.status() == StatusCode::BAD_REQUEST {
+            return Err(self.denied());
+        }
+        let no_token = || self.protocol_error("its token service gave no token");
+        let grant =
+            serde_json::from_slice::<Grant>(&self.document(self.accepted(answer, no_token)?, "its token").await?);
+        let token = grant.ok().and_then(|grant| grant.token.or(grant.access_token));
+        token.map(|token| Some(Credential::Token(token))).ok_or_else(no_token)
     }
 
     async fn document(&self, mut response: Response, what: &str) -> Result<Vec<u8>, Cause> {
@@ -173,41 +246,82 @@ impl Registry {
         Ok(bytes)
     }
 
-    fn accepted(&self, response: Response) -> Result<Response, Cause> {
-        let name = self.reference.registry();
+    fn accepted(&self, response: Response, not_found: impl Fn() -> Cause) -> Result<Response, Cause> {
+        let (name, retry_after) = (&self.name, retry::retry_after(&response));
         Err(match response.status().as_u16() {
             200 => return Ok(response),
-            401 | 403 => {
-                let (why, or) = match &self.login {
-                    Ok(_) => ("the server's login was sent", format!("run `docker login {name}` again")),
-                    Err(why) if self.owner => (why.as_str(), format!("run `docker login {name}`")),
-                    Err(why) => (why.as_str(), "use a public image".into()),
-                };
-                Cause::Refused(format!("{name} denied access: {why}; check the image's name, or {or}"))
+            401 | 403 => self.denied(),
+            404 => not_found(),
+            429 => Cause::Busy { why: format!("{name} limits the rate of pulls, less so with a login"), retry_after },
+            code @ (408 | 500..) => {
+                Cause::Busy { why: format!("{name} answered with HTTP status {code}"), retry_after }
             }
-            429 => Cause::Unavailable(format!("{name} limits the rate of pulls, less so after `docker login`")),
-            code @ 500.. => Cause::Unavailable(format!("{name} answered with HTTP status {code}")),
             code => self.protocol_error(&format!("it answered with HTTP status {code}")),
         })
     }
 
+    fn denied(&self) -> Cause {
+        let why = self.login.as_ref().err().map_or("a login was sent", String::as_str);
+        Cause::Refused(format!("{} denied access: {why}; check the image's name, or {}", self.name, self.advice))
+    }
+
+    fn no_such_image(&self) -> Cause {
+        Cause::Refused(format!("{} has no such image; check the name and the tag, or push it", self.name))
+    }
+
     fn protocol_error(&self, why: &str) -> Cause {
-        let name = self.reference.registry();
-        Cause::Refused(format!("cannot understand {name}: {why}; check that it is an image registry"))
+        Cause::Refused(format!("cannot understand {}: {why}; check that it is an image registry", self.name))
     }
 }
 
-/// Returns the URL of the token service that a `Bearer` challenge names.
-fn token_service(refusal: &Response) -> Option<Url> {
-    let headers = refusal.headers().get_all(WWW_AUTHENTICATE).into_iter();
-    let mut challenges = headers.filter_map(|value| http_auth::parse_challenges(value.to_str().ok()?).ok()).flatten();
-    let bearer = challenges.find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer"))?;
-    let parameter = |wanted: &str| {
-        bearer.params.iter().find(|(name, _)| name.eq_ignore_ascii_case(wanted)).map(|(_, value)| value.to_unescaped())
+/// Returns the login for a registry or the reason why there is none, and who else has the use of it.
+async fn find_login(
+    name: &str,
+    client: Client<'_>,
+    settings: &Settings,
+) -> Result<(Result<Login, String>, Audience), Cause> {
+    let of_atespace = match credentials::of_atespace(client.logins, name) {
+        Ok(Some(login)) => return Ok((Ok(login), Audience::Atespace)),
+        other => other,
     };
-    let mut url: Url = parameter("realm")?.parse().ok()?;
-    url.query_pairs_mut().extend_pairs(parameter("service").map(|service| ("service", service)));
-    Some(url)
+    let of_server = if client.is_owner {
+        let (config, name) = (settings.docker_config.clone(), name.to_owned());
+        let lookup = blocking(move || Ok(credentials::of_server(config.as_deref(), &name)));
+        timeout(settings.stall_timeout, lookup).await.unwrap_or(Ok(Err("Docker's credential helper hangs".into())))?
+    } else {
+        Ok(None)
+    };
+    let why = match (of_server, of_atespace) {
+        (Ok(Some(login)), _) => return Ok((Ok(login), Audience::Owner)),
+        (_, Err(why)) | (Err(why), _) => why,
+        _ if client.is_owner => format!("the server has no login for {name}"),
+        _ => "only the server's owner may use its Docker logins".into(),
+    };
+    Ok((Err(why), Audience::Public))
+}
+
+/// A `Bearer` challenge, which names a token service.
+struct Challenge {
+    realm: Url,
+    service: Option<String>,
+    scope: Option<String>,
+}
+
+impl Challenge {
+    fn of(refusal: &Response) -> Option<Self> {
+        let headers = refusal.headers().get_all(WWW_AUTHENTICATE).into_iter();
+        let mut all = headers.filter_map(|value| http_auth::parse_challenges(value.to_str().ok()?).ok()).flatten();
+        let bearer = all.find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer"))?;
+        let parameter = |wanted: &str| {
+            let found = bearer.params.iter().find(|(name, _)| name.eq_ignore_ascii_case(wanted));
+            found.map(|(_, value)| value.to_unescaped())
+        };
+        Some(Self {
+            realm: parameter("realm")?.parse().ok()?,
+            service: parameter("service"),
+            scope: parameter("scope"),
+        })
+    }
 }
 
 pub(crate) fn is_loopback(host: &str) -> bool {

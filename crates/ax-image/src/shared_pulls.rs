@@ -12,16 +12,19 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use crate::Image;
 use crate::error::{Cause, printable};
 
-const REMEMBER_FAILURE: Duration = Duration::from_secs(3);
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(400);
 
-type Outcome = Result<Image, Cause>;
+/// How long an outcome is given to later callers.
+#[derive(Clone, Copy)]
+pub(crate) struct Remember {
+    pub(crate) success: Duration,
+    pub(crate) failure: Duration,
+}
 
 /// Publishes a line that says what a pull is doing now.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct ProgressReporter(watch::Sender<String>);
 
 impl ProgressReporter {
@@ -31,37 +34,33 @@ impl ProgressReporter {
 }
 
 #[derive(Clone)]
-struct SharedPull {
+struct SharedPull<T> {
     report: ProgressReporter,
-    outcome: watch::Sender<Option<Outcome>>,
+    outcome: watch::Sender<Option<Result<T, Cause>>>,
 }
 
 #[derive(Clone)]
-pub(crate) struct SharedPulls<K>(Arc<Mutex<HashMap<K, SharedPull>>>);
+pub(crate) struct SharedPulls<K, T>(Arc<Mutex<HashMap<K, SharedPull<T>>>>);
 
-impl<K> Default for SharedPulls<K> {
+impl<K, T> Default for SharedPulls<K, T> {
     fn default() -> Self {
         Self(Arc::default())
     }
 }
 
-impl<K: Clone + Eq + Hash + Send + Sync + 'static> SharedPulls<K> {
-    /// Waits for the pull of `key`, and starts `work` if none is running. Later callers get the same outcome for at
-    /// most `remember`.
-    pub(crate) async fn join<F: Future<Output = Outcome> + Send + 'static>(
+impl<K: Clone + Eq + Hash + Send + Sync + 'static, T: Clone + Send + Sync + 'static> SharedPulls<K, T> {
+    /// Waits for the pull of `key`, and starts `work` if none is running.
+    pub(crate) async fn join<F: Future<Output = Result<T, Cause>> + Send + 'static>(
         &self,
         key: K,
-        remember: Duration,
+        remember: Remember,
         work: impl FnOnce(ProgressReporter) -> F,
         progress: impl Fn(String),
-    ) -> Outcome {
+    ) -> Result<T, Cause> {
         let (mut lines, mut outcome) = {
             let mut shared_pulls = self.0.lock();
             let shared_pull = shared_pulls.entry(key.clone()).or_insert_with(|| {
-                let shared_pull = SharedPull {
-                    report: ProgressReporter(watch::Sender::default()),
-                    outcome: watch::Sender::default(),
-                };
+                let shared_pull = SharedPull { report: ProgressReporter::default(), outcome: watch::Sender::default() };
                 tokio::spawn(self.clone().drive(key, shared_pull.clone(), remember, work(shared_pull.report.clone())));
                 shared_pull
             });
@@ -90,7 +89,13 @@ impl<K: Clone + Eq + Hash + Send + Sync + 'static> SharedPulls<K> {
         }
     }
 
-    async fn drive(self, key: K, shared_pull: SharedPull, remember: Duration, work: impl Future<Output = Outcome>) {
+    async fn drive(
+        self,
+        key: K,
+        shared_pull: SharedPull<T>,
+        remember: Remember,
+        work: impl Future<Output = Result<T, Cause>>,
+    ) {
         let abandoned = async {
             loop {
                 shared_pull.outcome.closed().await;
@@ -108,7 +113,7 @@ impl<K: Clone + Eq + Hash + Send + Sync + 'static> SharedPulls<K> {
             () = abandoned => return,
         };
         let outcome = outcome.unwrap_or_else(|_| Err(Cause::Refused("the pull crashed; report this as a bug".into())));
-        let keep = if outcome.is_ok() { remember } else { remember.min(REMEMBER_FAILURE) };
+        let keep = if outcome.is_ok() { remember.success } else { remember.failure };
         if keep.is_zero() {
             self.0.lock().remove(&key);
             shared_pull.outcome.send_replace(Some(outcome));

@@ -1,82 +1,119 @@
-//! Writes layers to disk as one tree. Each name is created once, in a folder that this module made, so no link is ever
-//! followed.
+//! Writes a layer to disk. Each name is created once, in a folder that this module made, so no link is ever followed.
 
-use std::fs::{File, Permissions};
+use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, Gid, Mode, OFlags, Timespec, Timestamps, Uid};
-use rustix::process::{getegid, geteuid};
+use ax_core::owner::{IdMap, ROOT_IDS};
+use ax_snapshot::Owners;
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, Timespec, Timestamps, XattrFlags};
+use rustix::io::Errno;
 
 use crate::error::{Cause, unreadable};
+use crate::tree::{Attributes, FileId, Folder, Node};
 
-use crate::tree::{Attributes, Folder, Leaf, Node};
-
-/// Holds every layer's files by number until it is known which of them survive, and under which names.
+/// Holds a layer's files by number until it is known which names they have.
 pub(crate) struct Staging {
     dir: PathBuf,
-    files: u64,
-    /// The owner to give new files, or `None` if they get the right one anyway.
-    owner: Option<(Uid, Gid)>,
+    ids: IdMap,
     buffer: Vec<u8>,
 }
 
 impl Staging {
-    /// Stages files in the empty folder `dir`. They will belong to the user and the group `owner`.
-    pub(crate) fn new(dir: &Path, owner: (u32, u32)) -> Self {
-        let owner = Some((Uid::from_raw(owner.0), Gid::from_raw(owner.1))).filter(|ids| *ids != (geteuid(), getegid()));
-        Self { dir: dir.to_owned(), files: 0, owner, buffer: vec![0; 1 << 17] }
+    /// Stages files in the empty folder `dir`.
+    pub(crate) fn new(dir: &Path, ids: IdMap) -> Self {
+        Self { dir: dir.to_owned(), ids, buffer: vec![0; 1 << 17] }
     }
 
-    pub(crate) fn add(&mut self, mut content: impl Read, attributes: Attributes) -> Result<u64, Cause> {
-        self.files += 1;
-        let mut file = File::create_new(self.path(self.files))?;
+    pub(crate) fn path(&self, number: u64) -> PathBuf {
+        self.dir.join(number.to_string())
+    }
+
+    pub(crate) fn add_file(
+        &mut self,
+        number: u64,
+        mut content: impl Read,
+        attributes: &Attributes,
+    ) -> Result<(), Cause> {
+        let mut file = File::create_new(self.path(number))?;
         // `io::copy` is not used, because its error would not tell a damaged layer from a full disk.
         while let count @ 1.. = content.read(&mut self.buffer).map_err(unreadable)? {
             file.write_all(&self.buffer[..count])?;
         }
-        self.finish(&file, attributes)?;
-        Ok(self.files)
+        Ok(finish(&file, attributes, self.ids)?)
     }
 
-    fn path(&self, number: u64) -> PathBuf {
-        self.dir.join(number.to_string())
+    pub(crate) fn add_pipe(&self, number: u64, attributes: &Attributes) -> io::Result<()> {
+        rustix::fs::mknodat(CWD, self.path(number), FileType::Fifo, Mode::RUSR | Mode::WUSR, 0)?;
+        let pipe = rustix::fs::open(self.path(number), OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?;
+        finish(&pipe.into(), attributes, self.ids)
     }
 
-    /// Creates the entries of `folder` in `dir`.
-    pub(crate) fn write(&self, folder: &Folder, dir: &File) -> io::Result<()> {
-        for (name, node) in &folder.children {
-            match node {
-                Node::Folder(inner) => {
-                    rustix::fs::mkdirat(dir, name, Mode::RWXU)?;
-                    let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-                    self.write(inner, &rustix::fs::openat(dir, name, flags, Mode::empty())?.into())?;
-                }
-                Node::Leaf(Leaf::File(number)) => {
-                    rustix::fs::linkat(rustix::fs::CWD, self.path(*number), dir, name, AtFlags::empty())?;
-                }
-                Node::Leaf(Leaf::Symlink { target, mtime }) => {
-                    rustix::fs::symlinkat(&**target, dir, name)?;
-                    if let Some((user, group)) = self.owner {
-                        rustix::fs::chownat(dir, name, Some(user), Some(group), AtFlags::SYMLINK_NOFOLLOW)?;
-                    }
-                    rustix::fs::utimensat(dir, name, &times(*mtime), AtFlags::SYMLINK_NOFOLLOW)?;
-                }
-                Node::Leaf(Leaf::Omitted) => {}
+    pub(crate) fn add_symlink(&self, number: u64, target: &Path, attributes: &Attributes) -> io::Result<()> {
+        let (path, (uid, gid)) = (self.path(number), self.ids.to_host(attributes.owner));
+        std::os::unix::fs::symlink(target, &path)?;
+        std::os::unix::fs::lchown(&path, Some(uid), Some(gid))?;
+        Ok(rustix::fs::utimensat(CWD, &path, &times(attributes.mtime), AtFlags::SYMLINK_NOFOLLOW)?)
+    }
+}
+
+/// Creates the folder `root` as one layer of an overlay. Its files are hard links to the paths that `locate` gives.
+pub(crate) fn write_tree(
+    tree: &Folder,
+    root: &Path,
+    ids: IdMap,
+    locate: &mut dyn FnMut(FileId) -> Result<PathBuf, Cause>,
+) -> Result<(), Cause> {
+    fs::create_dir(root)?;
+    write_folder(tree, &File::open(root)?, ids, locate)
+}
+
+fn write_folder(
+    folder: &Folder,
+    dir: &File,
+    ids: IdMap,
+    locate: &mut dyn FnMut(FileId) -> Result<PathBuf, Cause>,
+) -> Result<(), Cause> {
+    for (name, node) in &folder.children {
+        match node {
+            Node::Folder(inner) => {
+                rustix::fs::mkdirat(dir, name, Mode::RWXU)?;
+                let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+                write_folder(inner, &rustix::fs::openat(dir, name, flags, Mode::empty())?.into(), ids, locate)?;
             }
+            Node::Leaf(leaf) => match leaf.id() {
+                Some(id) => rustix::fs::linkat(CWD, locate(id)?, dir, name, AtFlags::empty())?,
+                None => rustix::fs::mknodat(dir, name, FileType::CharacterDevice, Mode::empty(), 0)?,
+            },
         }
-        // The folder's attributes are set last, because it may be read-only and each new child changes its mtime.
-        self.finish(dir, folder.attributes)
     }
+    if folder.is_opaque {
+        rustix::fs::fsetxattr(dir, "user.overlay.opaque", b"y", XattrFlags::empty())?;
+    }
+    // The folder's attributes are set last, because it may be read-only and each new child changes its mtime.
+    Ok(finish(dir, &folder.attributes, ids)?)
+}
 
-    fn finish(&self, file: &File, attributes: Attributes) -> io::Result<()> {
-        if let Some((user, group)) = self.owner {
-            rustix::fs::fchown(file, Some(user), Some(group))?;
+/// The order matters: a change of owner clears capabilities and setuid bits, and a read-only file takes no attributes.
+fn finish(file: &File, attributes: &Attributes, ids: IdMap) -> io::Result<()> {
+    let (uid, gid) = ids.to_host(attributes.owner);
+    std::os::unix::fs::fchown(file, Some(uid), Some(gid))?;
+    let mut xattrs = Vec::from_iter(&attributes.xattrs);
+    // Those of users come first, because an access control list may take away the right to set them.
+    xattrs.sort_by(|one, other| other.cmp(one));
+    for (name, value) in xattrs {
+        let written = Owners { map: ids, default: ROOT_IDS }.write_xattr(file.as_fd(), name.as_bytes(), value);
+        match written.as_ref().err().and_then(Errno::from_io_error) {
+            // It is malformed, or this kind of file or this file system cannot have it.
+            Some(Errno::PERM | Errno::ACCESS | Errno::INVAL | Errno::NOTSUP | Errno::RANGE | Errno::TOOBIG) => {}
+            _ => written?,
         }
-        file.set_permissions(Permissions::from_mode(attributes.mode))?;
-        Ok(rustix::fs::futimens(file, &times(attributes.mtime))?)
     }
+    file.set_permissions(Permissions::from_mode(attributes.mode))?;
+    Ok(rustix::fs::futimens(file, &times(attributes.mtime))?)
 }
 
 fn times(seconds: i64) -> Timestamps {

@@ -9,13 +9,12 @@ use std::time::Duration;
 use ax_core::egress::LocalNetwork;
 use parking_lot::Mutex;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
-use reqwest::header::{ACCEPT, LOCATION};
+use reqwest::header::{ACCEPT, CONTENT_TYPE, LOCATION, RANGE};
 use reqwest::{Client, Response, Url, redirect};
 use tokio::net::lookup_host;
 use tokio::time::timeout;
-use url::Host;
+use url::{Host, Origin};
 
-use crate::credentials::Login;
 use crate::error::Cause;
 use crate::manifest::MEDIA_TYPES;
 
@@ -26,8 +25,22 @@ pub(crate) type PrivateCheck = fn(IpAddr) -> bool;
 
 #[derive(Clone)]
 pub(crate) enum Credential {
-    Login(Login),
+    /// A user and a password.
+    Password(String, String),
     Token(String),
+}
+
+/// Each credential is sent only to its own site.
+pub(crate) type Credentials = HashMap<Origin, Credential>;
+
+pub(crate) enum Ask {
+    /// The bytes from this offset.
+    Get {
+        from: u64,
+    },
+    Head,
+    /// A form, which holds a secret and so follows no redirect to another site.
+    Post(String),
 }
 
 pub(crate) struct Transport {
@@ -60,14 +73,23 @@ impl Transport {
         Ok(Self { client, checked, stall_timeout, private_check })
     }
 
-    /// Fetches `first`, and follows redirects. `credential` is sent only to the origin of `first`.
-    pub(crate) async fn get(&self, first: &Url, credential: Option<&Credential>) -> Result<Response, Cause> {
+    /// Sends a request to `first`, and follows redirects.
+    pub(crate) async fn send(&self, first: &Url, ask: &Ask, credentials: &Credentials) -> Result<Response, Cause> {
         let mut url = first.clone();
         for _ in 0..=MAX_REDIRECTS {
             self.admit(&url).await?;
-            let request = self.client.get(url.clone()).header(ACCEPT, MEDIA_TYPES.join(", ") + ", */*;q=0.1");
-            let request = match credential.filter(|_| url.origin() == first.origin()) {
-                Some(Credential::Login(Login { user, password })) => request.basic_auth(user, Some(password)),
+            let request = match ask {
+                Ask::Get { from: 0 } => self.client.get(url.clone()),
+                Ask::Get { from } => self.client.get(url.clone()).header(RANGE, format!("bytes={from}-")),
+                Ask::Head => self.client.head(url.clone()),
+                Ask::Post(form) => {
+                    let request = self.client.post(url.clone());
+                    request.header(CONTENT_TYPE, "application/x-www-form-urlencoded").body(form.clone())
+                }
+            };
+            let request = request.header(ACCEPT, MEDIA_TYPES.join(", ") + ", */*;q=0.1");
+            let request = match credentials.get(&url.origin()) {
+                Some(Credential::Password(user, password)) => request.basic_auth(user, Some(password)),
                 Some(Credential::Token(token)) => request.bearer_auth(token),
                 None => request,
             };
@@ -76,11 +98,11 @@ impl Transport {
                 .map_err(|error| Cause::Unavailable(format!("cannot reach {}: {}", site(&url), root_cause(&error))))?;
             let location = response.headers().get(LOCATION).filter(|_| response.status().is_redirection());
             match location.and_then(|location| url.join(location.to_str().ok()?).ok()) {
-                Some(next) => url = next,
-                None => return Ok(response),
+                Some(next) if !matches!(ask, Ask::Post(_)) || next.origin() == first.origin() => url = next,
+                _ => return Ok(response),
             }
         }
-        Err(Cause::Unavailable(format!("{} redirects more than {MAX_REDIRECTS} times", site(first))))
+        Err(Cause::Refused(format!("{} redirects more than {MAX_REDIRECTS} times; tell its operator", site(first))))
     }
 
     /// Returns the next chunk of the response's body.

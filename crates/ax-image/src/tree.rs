@@ -1,52 +1,76 @@
-//! The file tree that an image's layers add up to. It is built in memory, where no path or link can lead to the host.
+//! The file tree that layers add up to. It is built in memory, where no path or link can lead to the host.
 
 use std::collections::{BTreeMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::path::{Component, Path, PathBuf};
 use std::rc::Rc;
 
+use ax_core::owner::{Ids, ROOT_IDS};
+
 use crate::budget::Budget;
 use crate::error::Cause;
 
-const MAX_DEPTH: usize = 256;
-const MAX_NAME_BYTES: usize = 255;
+pub(crate) const MAX_DEPTH: usize = 256;
+pub(crate) const MAX_NAME_BYTES: usize = 255;
 /// This is Linux's limit too.
 const MAX_SYMLINKS: usize = 40;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, PartialEq)]
 pub(crate) struct Attributes {
     pub(crate) mode: u32,
     pub(crate) mtime: i64,
+    /// The ids inside the image.
+    pub(crate) owner: Ids,
+    pub(crate) xattrs: Vec<(OsString, Vec<u8>)>,
 }
 
 impl Default for Attributes {
     /// Returns the attributes of a folder that no layer lists.
     fn default() -> Self {
-        Self { mode: 0o755, mtime: 0 }
+        Self { mode: 0o755, mtime: 0, owner: ROOT_IDS, xattrs: Vec::new() }
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Folder {
     pub(crate) attributes: Attributes,
     pub(crate) children: BTreeMap<OsString, Node>,
-}
-
-pub(crate) enum Node {
-    Folder(Folder),
-    Leaf(Leaf),
+    /// In one layer of an overlay: the folder hides what lower layers have in it.
+    pub(crate) is_opaque: bool,
+    /// In what an overlay shows: the folder has whiteouts and lies in one layer only, so Linux would list them.
+    pub(crate) lists_whiteouts: bool,
 }
 
 #[derive(Clone)]
+pub(crate) enum Node {
+    Folder(Box<Folder>),
+    Leaf(Leaf),
+}
+
+/// Names a file, a symbolic link or a pipe. Hard links share one id.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct FileId {
+    /// Which of the image's distinct layers has it.
+    pub(crate) layer: usize,
+    pub(crate) number: u64,
+}
+
+#[derive(Clone, PartialEq)]
 pub(crate) enum Leaf {
-    /// The number of a staged file. Hard links share one.
-    File(u64),
-    Symlink {
-        target: Rc<Path>,
-        mtime: i64,
-    },
-    /// A device or a pipe. It hides what lower layers had at its path, but is not created.
-    Omitted,
+    /// A regular file or a pipe.
+    File(FileId),
+    Symlink(FileId, Rc<Path>),
+    /// Hides what lower layers have at its path. A device becomes one too, since no sandbox may have it.
+    Whiteout,
+}
+
+impl Leaf {
+    pub(crate) fn id(&self) -> Option<FileId> {
+        match self {
+            Self::File(id) | Self::Symlink(id, _) => Some(*id),
+            Self::Whiteout => None,
+        }
+    }
 }
 
 /// The changes that one layer makes. Their paths are normalized.
@@ -69,37 +93,41 @@ pub(crate) enum Change {
 }
 
 impl Folder {
-    pub(crate) fn apply(&mut self, changes: Changes, budget: &mut Budget) -> Result<(), Cause> {
+    /// Applies a layer as if its archive were extracted into this tree.
+    pub(crate) fn apply(&mut self, Changes { whiteouts, entries }: &Changes, budget: &Budget) -> Result<(), Cause> {
         // Whiteouts apply only to lower layers, wherever they stand in their own, so they are applied before the
         // layer's entries.
-        let Changes { mut whiteouts, entries } = changes;
+        let mut whiteouts = Vec::from_iter(whiteouts);
         whiteouts.sort_by_key(|whiteout| whiteout.folder.iter().count());
-        let listed: HashSet<&Path> = entries.iter().map(|(path, _)| path.as_path()).collect();
+        let listed = entries.iter().filter(|_| !whiteouts.is_empty()).map(|(path, _)| path.as_path());
+        let listed: HashSet<&Path> = listed.collect();
         for Whiteout { folder, name } in whiteouts {
             // If the layer replaces a link with a folder, a whiteout in that folder must not touch the link's target.
             let is_new = |path: &Path| listed.contains(path) && matches!(self.find(path), Some(Node::Leaf(_)));
             if folder.ancestors().any(is_new) {
                 continue;
             }
-            match (self.resolve(&folder).ok().and_then(|place| self.folder_mut(&place)), name) {
-                (Some(folder), Some(name)) => _ = folder.children.remove(&name),
+            match (self.resolve(folder).ok().and_then(|place| self.folder_mut(&place)), name) {
+                (Some(folder), Some(name)) => _ = folder.children.remove(name),
                 (Some(folder), None) => folder.children.clear(),
                 (None, _) => {}
             }
         }
-        entries.into_iter().try_for_each(|(path, change)| self.put(&path, change, budget))
+        entries.iter().try_for_each(|(path, change)| self.put(path, change, budget))
     }
 
-    fn put(&mut self, path: &Path, change: Change, budget: &mut Budget) -> Result<(), Cause> {
+    pub(crate) fn put(&mut self, path: &Path, change: &Change, budget: &Budget) -> Result<(), Cause> {
         let bad = |why: &str| Cause::Damaged(format!("a layer's entry {path:?} {why}"));
         let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
             // The root keeps its own attributes, so that it can always be entered and moved.
             return if matches!(change, Change::Folder(_)) { Ok(()) } else { Err(bad("would replace the root")) };
         };
         let node = match change {
-            Change::Folder(attributes) => Node::Folder(Self { attributes, children: BTreeMap::new() }),
-            Change::Leaf(leaf) => Node::Leaf(leaf),
-            Change::HardLink(target) => match self.find(&target) {
+            Change::Folder(attributes) => {
+                Node::Folder(Box::new(Self { attributes: attributes.clone(), ..Self::default() }))
+            }
+            Change::Leaf(leaf) => Node::Leaf(leaf.clone()),
+            Change::HardLink(target) => match self.find(target) {
                 Some(Node::Leaf(leaf)) => Node::Leaf(leaf.clone()),
                 _ => return Err(bad(&format!("is a hard link to {target:?}, which is not a file of the image"))),
             },
@@ -108,21 +136,27 @@ impl Folder {
         if place.iter().map(OsString::as_os_str).chain([name]).any(|name| name.len() > MAX_NAME_BYTES) {
             return Err(bad("has a name that is too long"));
         }
-        let mut folder = self;
-        for component in place {
-            if !folder.children.contains_key(&component) {
-                budget.spend_entry(component.len())?;
-            }
-            folder = match folder.children.entry(component).or_insert_with(|| Node::Folder(Self::default())) {
-                Node::Folder(inner) => inner,
-                Node::Leaf(_) => return Err(bad("lies below a file")),
-            };
-        }
+        let folder = self.make_folders(place, budget)?.ok_or_else(|| bad("lies below a file"))?;
         match (folder.children.get_mut(name), node) {
             (Some(Node::Folder(old)), Node::Folder(new)) => old.attributes = new.attributes,
             (_, node) => _ = folder.children.insert(name.to_owned(), node),
         }
         Ok(())
+    }
+
+    /// Returns the folder at `place`, and adds those that are missing. Returns `None` if something else is in the way.
+    pub(crate) fn make_folders(&mut self, place: Vec<OsString>, budget: &Budget) -> Result<Option<&mut Self>, Cause> {
+        let mut folder = self;
+        for name in place {
+            if !folder.children.contains_key(&name) {
+                budget.spend_entry(name.len())?;
+            }
+            folder = match folder.children.entry(name).or_insert_with(|| Node::Folder(Box::default())) {
+                Node::Folder(inner) => inner,
+                Node::Leaf(_) => return Ok(None),
+            };
+        }
+        Ok(Some(folder))
     }
 
     /// Resolves every link in `path` as if this folder were `/`. The result need not exist.
@@ -137,7 +171,7 @@ impl Folder {
                 Component::Normal(name) => {
                     let here = trail.last().map_or(Some(self), |(_, folder)| *folder);
                     match here.and_then(|folder| folder.children.get(name)) {
-                        Some(Node::Leaf(Leaf::Symlink { target, .. })) => {
+                        Some(Node::Leaf(Leaf::Symlink(_, target))) => {
                             links += 1;
                             ahead.extend(target.components().rev());
                         }
@@ -161,7 +195,7 @@ impl Folder {
     fn find(&self, path: &Path) -> Option<&Node> {
         let place = self.resolve(path.parent()?).ok()?;
         let folder = place.iter().try_fold(self, |folder, name| match folder.children.get(name)? {
-            Node::Folder(inner) => Some(inner),
+            Node::Folder(inner) => Some(&**inner),
             Node::Leaf(_) => None,
         })?;
         folder.children.get(path.file_name()?)
@@ -169,7 +203,7 @@ impl Folder {
 
     fn folder_mut(&mut self, place: &[OsString]) -> Option<&mut Self> {
         place.iter().try_fold(self, |folder, name| match folder.children.get_mut(name)? {
-            Node::Folder(inner) => Some(inner),
+            Node::Folder(inner) => Some(&mut **inner),
             Node::Leaf(_) => None,
         })
     }

@@ -84,11 +84,10 @@ pub(crate) async fn live(
     let address = address.or_else(|| config.address.clone());
     let address = (!on_demand).then_some(address.as_deref().unwrap_or(":8494"));
     let listeners = Listeners::bind(&home, address, &config, insecure).await?;
-    let images = ax_image::Images::open(&home.folder.join("images"), ax_sandbox::host_owner())
-        .context("cannot open the image cache")?;
+    let images = ax_image::Images::open(&home.folder.join("images")).context("cannot open the image cache")?;
     let leaves_when_idle = on_demand && config.log != Log::Memory;
     let (engine, sandboxes) = Engine::start(Foundation {
-        images: images.with_open_registries(config.sandbox.open_registries.clone()),
+        images: images.with_registries(config.sandbox.open_registries.clone(), config.sandbox.registry_mirrors.clone()),
         backend: Linux::new(&folder_lock::folder_name(&home)?),
         settings: Arc::new(Settings::new(home, config, on_demand, listeners.address())),
         node: node.clone(),

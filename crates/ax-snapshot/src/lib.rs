@@ -2,6 +2,7 @@
 //!
 //! Everything here blocks. `docs/snapshots.md` describes the stored format.
 
+mod assemble;
 mod cache;
 mod changes;
 #[cfg(target_os = "linux")]

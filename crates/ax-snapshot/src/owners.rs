@@ -82,25 +82,29 @@ impl Owners {
     /// Sets the attributes of a file or folder that has its owner already, since a new owner clears a file capability.
     pub(crate) fn write_xattrs(self, opened: BorrowedFd, xattrs: &Xattrs) -> io::Result<()> {
         // Those of users come first, because an access control list may take away the right to set them.
-        for (name, value) in xattrs.pairs().into_iter().rev() {
-            let mut value = value.to_vec();
-            if name == CAPABILITY {
-                if value.len() != CAPABILITY_LENGTH {
-                    return Err(Errno::INVAL.into());
-                }
-                // Revision 2 would hold for the server's own user namespace.
-                value[REVISION_AT] = 3;
-                value.extend(self.map.to_host(ROOT_IDS).0.to_le_bytes());
-            } else if ACLS.contains(&name) {
-                translate_acl(&mut value, |ids| self.map.to_host(ids));
+        xattrs.pairs().into_iter().rev().try_for_each(|(name, value)| self.write_xattr(opened, name, value))
+    }
+
+    /// Sets one attribute whose value has the ids of the sandbox, unless it is none that a sandbox may have.
+    pub fn write_xattr(self, opened: BorrowedFd, name: &[u8], value: &[u8]) -> io::Result<()> {
+        let mut value = value.to_vec();
+        if !xattr::is_kept(name) {
+            return Ok(());
+        } else if name == CAPABILITY {
+            if value.len() < CAPABILITY_LENGTH {
+                return Err(Errno::INVAL.into());
             }
-            match fsetxattr(opened, name, &value, XattrFlags::empty()) {
-                // A server with a single id may have no right to set it, and its sandboxes have nobody to give it to.
-                Err(Errno::PERM) if name == CAPABILITY && self.map.is_single() => {}
-                set => set?,
-            }
+            // Revision 2 would hold for the server's own user namespace.
+            value[REVISION_AT] = 3;
+            value.splice(CAPABILITY_LENGTH.., self.map.to_host(ROOT_IDS).0.to_le_bytes());
+        } else if ACLS.contains(&name) {
+            translate_acl(&mut value, |ids| self.map.to_host(ids));
         }
-        Ok(())
+        match fsetxattr(opened, name, &value, XattrFlags::empty()) {
+            // A server with a single id may have no right to set it, and its sandboxes have nobody to give it to.
+            Err(Errno::PERM) if name == CAPABILITY && self.map.is_single() => Ok(()),
+            set => Ok(set?),
+        }
     }
 }
 

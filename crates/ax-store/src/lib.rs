@@ -12,7 +12,7 @@ use async_trait::async_trait;
 use ax_core::Timestamp;
 use ax_core::event::Entry;
 use ax_core::id::{Atespace, Epoch, RunId, Seq, SnapshotId};
-use ax_core::manifest::{Body, Manifest};
+use ax_core::manifest::{Body, Manifest, split_pin};
 use ax_core::message::{Blob, is_default};
 use ax_core::resource::{Kind, Name};
 use ax_core::summary::{Need, Summary};
@@ -103,7 +103,7 @@ pub struct Record {
     pub summary: Arc<Summary>,
 }
 
-/// A Workspace, Gateway, Model, Secret or Snapshot.
+/// A Workspace, Gateway, Model, Secret, Snapshot or built Image.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Resource {
@@ -124,12 +124,14 @@ pub struct Resource {
 impl Resource {
     /// The stored files that it names, and that therefore have to be kept.
     pub fn snapshots(&self) -> impl Iterator<Item = SnapshotId> {
-        let uploaded = match &self.manifest.body {
+        let other = match &self.manifest.body {
             Body::Workspace(workspace) => workspace.local.as_ref().and_then(|local| local.snapshot),
+            Body::Snapshot(snapshot) => split_pin(&snapshot.settings.image_digest).1,
+            Body::Image(image) => image.snapshot,
             _ => None,
         };
         let named = if let Body::Snapshot(snapshot) = &self.manifest.body { Some(&snapshot.volumes) } else { None };
-        self.files.into_iter().chain(uploaded).chain(named.into_iter().flat_map(|volumes| volumes.values().copied()))
+        self.files.into_iter().chain(other).chain(named.into_iter().flat_map(|volumes| volumes.values().copied()))
     }
 }
 

@@ -221,6 +221,15 @@ fn resource_fields(out: &mut Description, body: Body) {
             out.field("Image Digest", spec.settings.image_digest);
             out.field("Working Folder", spec.settings.working_folder);
         }
+        Body::Image(spec) => {
+            out.field("Digest", spec.digest);
+            out.field("Size", columns::size(spec.bytes));
+            out.field("User", spec.process.user);
+            out.field("Working Folder", spec.process.working_dir);
+            out.field("Entrypoint", text::command(&spec.process.entrypoint));
+            out.field("Command", text::command(&spec.process.cmd));
+            out.list("Environment", spec.process.env);
+        }
         Body::Secret(data) => out.list("Keys", data.keys),
         Body::Task(_) | Body::Sandbox(_) => {}
     }

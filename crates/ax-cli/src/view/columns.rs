@@ -26,6 +26,7 @@ fn own_headings(kind: Kind) -> (&'static [&'static str], &'static [&'static str]
         Kind::Model => (&["PROVIDER", "MODEL"], &["BASE-URL"]),
         Kind::Secret => (&["KEYS"], &[]),
         Kind::Snapshot => (&["SOURCE", "SEQ", "SIZE"], &["IMAGE"]),
+        Kind::Image => (&["ORIGIN", "SIZE", "UNSHARED", "LAST-USED"], &["DIGEST"]),
     }
 }
 
@@ -81,6 +82,11 @@ fn resource_cells(body: Body) -> (Vec<String>, Vec<String>) {
             (vec![spec.provider.to_string(), model], vec![spec.base_url])
         }
         Body::Snapshot(spec) => (vec![spec.source, spec.seq.to_string(), size(spec.bytes)], vec![spec.image]),
+        Body::Image(spec) => {
+            let origin = if spec.snapshot.is_some() { "built" } else { "pulled" };
+            let used = spec.last_used.map(|used| span(used, Timestamp::now()));
+            (vec![origin.into(), size(spec.bytes), cell(spec.unshared_bytes.map(size)), cell(used)], vec![spec.digest])
+        }
         Body::Secret(data) => (vec![joined(data.keys.into_iter().collect())], Vec::new()),
         Body::Task(_) | Body::Sandbox(_) => Default::default(),
     }

@@ -19,7 +19,7 @@ fn what_a_get_returns_updates_to_the_same_manifest() {
             Body::Workspace(_) => sent::<Workspace>(&manifest),
             Body::Gateway(_) => sent::<Gateway>(&manifest),
             Body::Model(_) => sent::<Model>(&manifest),
-            Body::Secret(_) | Body::Snapshot(_) | Body::Sandbox(_) => continue,
+            Body::Secret(_) | Body::Snapshot(_) | Body::Image(_) | Body::Sandbox(_) => continue,
         };
         assert_eq!(back, manifest);
     }

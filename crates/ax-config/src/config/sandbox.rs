@@ -25,6 +25,10 @@ pub struct Sandbox {
     pub max_tasks: Option<u32>,
     /// The private registries that any user may pull from.
     pub open_registries: Vec<String>,
+    /// For a registry, the places that are asked before it, each as `[SCHEME://]HOST[:PORT][/PATH]`.
+    pub registry_mirrors: BTreeMap<String, Vec<String>>,
+    /// How much disk the unpacked images may take.
+    pub image_cache_size: Option<Quantity>,
     /// The runtime of a run that names none.
     pub default_runtime: Option<String>,
     /// The runtime that each atespace must use.
@@ -57,22 +61,42 @@ fn canonical_name(name: &str) -> &str {
 
 impl Sandbox {
     pub(super) fn read(sandbox: &Field<'_>) -> Self {
-        let [unenforced, disk, memory, interval, tasks, registries, default, required, runtimes] = sandbox.keys([
-            "allow_unenforced_limits",
-            "default_disk_limit",
-            "default_memory_limit",
-            "snapshot_interval",
-            "max_tasks",
-            "open_registries",
-            "runtime",
-            "required_runtimes",
-            "runtimes",
-        ]);
+        let [unenforced, disk, memory, interval, tasks, registries, mirrors, cache, default, required, runtimes] =
+            sandbox.keys([
+                "allow_unenforced_limits",
+                "default_disk_limit",
+                "default_memory_limit",
+                "snapshot_interval",
+                "max_tasks",
+                "open_registries",
+                "registry_mirrors",
+                "image_cache_size",
+                "runtime",
+                "required_runtimes",
+                "runtimes",
+            ]);
         let registry = |registry: &Field<'_>| {
             let is_host = |text: &str| !text.is_empty() && !text.contains(['/', ' ']);
             registry.parse("HOST or HOST:PORT, such as localhost:5000", |text| is_host(text).then(|| text.into()))
         };
+        let mirror = |mirror: &Field<'_>| {
+            mirror.parse("[http://]HOST[:PORT][/PATH], such as mirror.gcr.io", |text| {
+                let place = ["http://", "https://"].iter().find_map(|scheme| text.strip_prefix(scheme)).unwrap_or(text);
+                let is_plain = |c: char| c.is_ascii_alphanumeric() || ".-_:/".contains(c);
+                let is_place = place.starts_with(char::is_alphanumeric) && !place.contains("//");
+                (is_place && place.chars().all(is_plain)).then(|| text.into())
+            })
+        };
+        let mirrors_of = |(name, field): (&str, Field<'_>)| {
+            if !(name == "localhost" || name.contains(['.', ':'])) || name.contains(['/', ' ']) {
+                field.error("is not the name of a registry, such as docker.io or localhost:5000");
+            }
+            let name = if ["index.docker.io", "registry-1.docker.io"].contains(&name) { "docker.io" } else { name };
+            (name.to_owned(), field.items().iter().filter_map(mirror).collect())
+        };
         let mut read = Self {
+            registry_mirrors: mirrors.entries().into_iter().map(mirrors_of).collect(),
+            image_cache_size: cache.parse("a size such as 200Gi", |text| text.parse().ok()),
             allow_unenforced_limits: unenforced.flag().unwrap_or(false),
             default_disk_limit: disk.parse("a size such as 20Gi", |text| text.parse().ok()),
             default_memory_limit: memory.parse("a size above zero, such as 4Gi", |text| {

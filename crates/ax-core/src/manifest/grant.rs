@@ -36,6 +36,7 @@ impl Manifest {
             Body::Workspace(workspace) => is_on_host(&workspace.image).then_some("spec.image"),
             Body::Model(model) => (!model.base_url.is_empty()).then_some("spec.baseUrl"),
             Body::Snapshot(snapshot) => snapshot.settings.owner_only.then_some("spec.ownerOnly"),
+            Body::Image(image) => image.owner_only.then_some("spec.ownerOnly"),
             Body::Gateway(_) | Body::Secret(_) => None,
         }
     }
@@ -47,6 +48,8 @@ impl Manifest {
             Body::Gateway(gateway) => !gateway.egress.allowlist.hosts.is_empty(),
             Body::Model(model) => model.secret_key.is_some(),
             Body::Workspace(workspace) => workspace.has_stages() || !workspace.mcp.servers.is_empty(),
+            // The owner's runs give it what they would refuse to an image of somebody else's.
+            Body::Image(_) => true,
             Body::Task(_) | Body::Sandbox(_) | Body::Secret(_) | Body::Snapshot(_) => false,
         }
     }

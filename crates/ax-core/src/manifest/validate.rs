@@ -37,7 +37,7 @@ impl Manifest {
             Body::Gateway(gateway) => check.gateway(gateway),
             Body::Model(model) => check.model(model),
             Body::Secret(secret) => check.secret(secret),
-            Body::Snapshot(_) => {}
+            Body::Snapshot(_) | Body::Image(_) => {}
         }
         check.0
     }

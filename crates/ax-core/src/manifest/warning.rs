@@ -35,7 +35,13 @@ pub fn warnings(manifest: &Manifest) -> Vec<Warning> {
                 "spec.skills.path: ax puts nothing there; name the folder of the workspace that holds the skills",
             );
         }
-        Body::Task(_) | Body::Sandbox(_) | Body::Gateway(_) | Body::Model(_) | Body::Secret(_) | Body::Snapshot(_) => {}
+        Body::Task(_)
+        | Body::Sandbox(_)
+        | Body::Gateway(_)
+        | Body::Model(_)
+        | Body::Secret(_)
+        | Body::Snapshot(_)
+        | Body::Image(_) => {}
     }
     warnings
 }

@@ -172,6 +172,8 @@ impl Applier {
         let name = manifest.name();
         if name.kind == Kind::Snapshot {
             return Err(Error::Invalid(format!("{name} cannot be applied; make it from a run with `ax snapshot`")));
+        } else if name.kind == Kind::Image {
+            return Err(Error::Invalid(format!("{name} cannot be applied; make it with `ax build`")));
         }
         caller.may_write(&manifest)?;
         if let Body::Task(TaskSpec { profile: Profile { image, .. }, .. })

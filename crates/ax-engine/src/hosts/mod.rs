@@ -17,6 +17,7 @@ pub(crate) use self::plan::{Plan, provision_event, volumes, working_folder};
 use crate::admission::{Purpose, Scheduler};
 use crate::capacity::Permit;
 use crate::error::{Error, Result};
+use crate::images::Catalog;
 use crate::network::Networks;
 use crate::run::{DeltaKind, Run, RunHost, Working, keep_saving};
 use crate::settings::Settings;
@@ -40,6 +41,7 @@ pub struct MetadataSocket {
 
 pub struct Hosts {
     launcher: Arc<Launcher>,
+    images: Arc<Catalog>,
     scheduler: Arc<Scheduler>,
     networks: Arc<Networks>,
     settings: Arc<Settings>,
@@ -56,12 +58,13 @@ pub(crate) struct Workspace {
 impl Hosts {
     pub(crate) fn new(
         launcher: Arc<Launcher>,
+        images: Arc<Catalog>,
         scheduler: Arc<Scheduler>,
         networks: Arc<Networks>,
         settings: Arc<Settings>,
         metadata: mpsc::UnboundedSender<MetadataSocket>,
     ) -> Self {
-        Self { launcher, scheduler, networks, settings, metadata }
+        Self { launcher, images, scheduler, networks, settings, metadata }
     }
 
     /// The disk limit of a run's hosts, in bytes.
@@ -72,7 +75,9 @@ impl Hosts {
     /// Resolves a host's runtime, limits and image, and pulls the image if needed.
     pub(crate) async fn provision(&self, run: &Run, plan: &Plan) -> Result<Provision, Outcome> {
         let tell = |line: String| run.show(DeltaKind::Progress, line.as_bytes());
-        self.launcher.provision(&plan.host, &self.settings.config(), self.settings.home.confirmed, tell).await
+        let failed = |error: Error| Outcome::failed(Reason::ImagePullFailed, error.to_string());
+        let image = async { self.images.for_host(&plan.host, tell).await.map_err(failed) };
+        self.launcher.provision(&plan.host, &self.settings.config(), self.settings.home.confirmed, image, tell).await
     }
 
     pub(crate) async fn start(

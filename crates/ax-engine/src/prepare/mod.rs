@@ -17,8 +17,7 @@ use ax_core::prepare::{StageContext, StageSandbox};
 use ax_core::resource::{Condition, Kind};
 use ax_core::spec::{Binding, HOME, Profile, ROOT};
 use ax_core::summary::{Summary, WORKSPACE_READY};
-use ax_host::{FileStore, Launcher, Pin};
-use ax_image::Pull;
+use ax_host::{FileStore, Pin};
 use ax_snapshot::empty;
 use ax_store::Resource;
 pub(crate) use preparer::Preparer;
@@ -26,6 +25,7 @@ pub(crate) use stages::KEPT;
 
 use self::stages::Stages;
 use crate::error::{Error, Result};
+use crate::images::{Catalog, Wanted};
 use crate::models::Models;
 use crate::run::{DeltaKind, Log, Run, Runs};
 
@@ -36,7 +36,7 @@ pub struct Preparations {
     runs: Arc<Runs>,
     models: Arc<Models>,
     files: Arc<FileStore>,
-    launcher: Arc<Launcher>,
+    images: Arc<Catalog>,
     pub(crate) stages: Arc<Stages>,
 }
 
@@ -49,8 +49,8 @@ fn has_stages(bindings: &[Binding], named: &[Resource]) -> bool {
 }
 
 impl Preparations {
-    pub(crate) fn new(runs: Arc<Runs>, models: Arc<Models>, files: Arc<FileStore>, launcher: Arc<Launcher>) -> Self {
-        Self { stages: Arc::new(Stages::new(runs.clone(), files.clone())), runs, models, files, launcher }
+    pub(crate) fn new(runs: Arc<Runs>, models: Arc<Models>, files: Arc<FileStore>, images: Arc<Catalog>) -> Self {
+        Self { stages: Arc::new(Stages::new(runs.clone(), files.clone())), runs, models, files, images }
     }
 
     /// Marks the run as preparing, runs its stages in the background, and then logs the result. The caller keeps a hold
@@ -210,14 +210,13 @@ impl Progress {
         if image.is_empty() || !self.digest.is_empty() {
             return Ok(());
         }
-        let pull = Pull { reference: &image, digest: None, scope: run.name.atespace.as_str(), owner };
-        let digest = if run.runs.node.is_api_only() {
-            self.all.launcher.images.look_up(pull).await
-        } else {
-            let tell = |line: String| run.show(DeltaKind::Progress, line.as_bytes());
-            self.all.launcher.images.pull(pull, tell).await.map(|image| image.digest)
-        };
-        self.digest = digest.map_err(|error| Error::Conflict(error.to_string()))?;
+        let own = &self.summary.spec.profile;
+        let has_grants = self.preparation.names_host || own.host_key().is_some() || own.has_network();
+        let wanted = Wanted { atespace: &run.name.atespace, reference: &image, pin: None, owner, has_grants };
+        let tell = |line: String| run.show(DeltaKind::Progress, line.as_bytes());
+        let (digest, pin) = self.all.images.pin(wanted, !run.runs.node.is_api_only(), tell).await?;
+        self.digest = digest;
+        self._pins.extend(pin);
         Ok(())
     }
 

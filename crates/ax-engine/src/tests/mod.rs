@@ -62,7 +62,7 @@ impl Rig {
             bucket: None,
             key_folder: folder.clone(),
             scratch: folder.join("scratch"),
-            images: ax_image::Images::open(&folder.join("images"), (0, 0)).unwrap(),
+            images: ax_image::Images::open(&folder.join("images")).unwrap(),
             backend: backend.clone(),
             folder,
         };

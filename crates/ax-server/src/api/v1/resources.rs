@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ax_config::manifest;
 use ax_core::id::Seq;
 use ax_core::manifest::warnings;
-use ax_core::resource::{Condition, Name, Tags};
+use ax_core::resource::{Condition, Kind, Name, Tags};
 use ax_proto::v1::change::Action;
 use ax_proto::v1::{self, ApplyRequest, ApplyResponse, Change, ListRequest, ListResponse, NameSnapshotRequest};
 use ax_store::Resource;
@@ -19,6 +19,7 @@ use crate::replies::{Outbox, Replies, next_change, stream};
 use ax_engine::apply::{self, Applied, Applier, NewSnapshot};
 use ax_engine::caller::Caller;
 use ax_engine::error::Error;
+use ax_engine::images::Catalog;
 use ax_engine::requests::Requests;
 use ax_engine::resources::{Edit, Resources};
 
@@ -27,6 +28,7 @@ pub(super) struct ResourcesApi {
     pub(super) requests: Arc<Requests>,
     pub(super) resources: Arc<Resources>,
     pub(super) applier: Arc<Applier>,
+    pub(super) images: Arc<Catalog>,
 }
 
 impl ResourcesApi {
@@ -66,19 +68,36 @@ impl ResourcesApi {
 
     pub(super) async fn get(&self, caller: Caller, reference: v1::Ref) -> Result<v1::Resource> {
         let name = Name::try_from(&reference)?;
+        if name.kind == Kind::Image {
+            return Ok(document(&self.images.get(caller, &name, &reference.uid).await?.resource));
+        }
         let resource = Some(self.resources.get(caller, &name).await?);
         let is_meant = |resource: &Resource| reference.uid.is_empty() || reference.uid == resource.id.to_string();
         Ok(document(&resource.filter(is_meant).ok_or_else(|| Error::not_found(&name))?))
     }
 
     pub(super) async fn delete(&self, caller: Caller, reference: v1::Ref) -> Result<v1::DeleteResponse> {
-        self.applier.delete(caller, Name::try_from(&reference)?, reference.uid).await?;
+        let name = Name::try_from(&reference)?;
+        if name.kind == Kind::Image {
+            let image = self.images.get(caller, &name, &reference.uid).await?;
+            if image.is_built() {
+                self.applier.delete(caller, image.resource.manifest.name(), reference.uid).await?;
+            }
+            self.images.uncache(&image).await?;
+        } else {
+            self.applier.delete(caller, name, reference.uid).await?;
+        }
         Ok(v1::DeleteResponse {})
     }
 
     pub(super) async fn list(&self, caller: Caller, request: ListRequest) -> Result<ListResponse> {
         let (query, (after, size)) = (&Query::new(caller, &request)?, list::bounds(&request)?);
-        let found = self.requests.runs.store.resources(query.kind, query.atespace.as_ref(), after, size + 1).await?;
+        let found = if query.kind == Kind::Image {
+            let all = self.images.list(caller, query.atespace.as_ref()).await?.into_iter();
+            all.map(|image| image.resource).filter(|image| Some(image.id) > after).take(size + 1).collect()
+        } else {
+            self.requests.runs.store.resources(query.kind, query.atespace.as_ref(), after, size + 1).await?
+        };
         list::page(
             &found,
             size,

@@ -49,7 +49,7 @@ impl Service {
         Self {
             server: with!(engine, ServerApi { requests, settings, capacity, retention, collector, file_store }),
             runs: with!(engine, RunsApi { requests }),
-            resources: with!(engine, ResourcesApi { requests, resources, applier }),
+            resources: with!(engine, ResourcesApi { requests, resources, applier, images }),
             list: with!(engine, ListApi { runs }),
             census: Census::start(engine.runs.clone()),
             follow: with!(engine, FollowApi { requests, file_store; cluster }),
