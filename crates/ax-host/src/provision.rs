@@ -46,6 +46,11 @@ impl Provision {
     pub fn image_digest(&self) -> &str {
         self.image.as_ref().map_or("", |image| &image.digest)
     }
+
+    /// Returns the image's `Entrypoint` and `Cmd`.
+    pub fn image_command(&self) -> (Vec<String>, Vec<String>) {
+        self.image.as_ref().map(|image| (image.entrypoint.clone(), image.cmd.clone())).unwrap_or_default()
+    }
 }
 
 /// Returns the default memory limit, which leaves a quarter of the memory to the machine and the server.

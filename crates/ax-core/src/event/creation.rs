@@ -182,6 +182,11 @@ pub struct Preparation {
     pub image: String,
     #[serde(skip_serializing_if = "is_default")]
     pub system: Option<crate::owner::System>,
+    /// The image's `Entrypoint` and `Cmd`. A Sandbox runs neither, but its client may want to.
+    #[serde(skip_serializing_if = "is_default")]
+    pub entrypoint: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub cmd: Vec<String>,
     /// The bound Workspaces as they were then, in the order of their bindings.
     #[serde(skip_serializing_if = "is_default")]
     pub workspaces: Vec<crate::manifest::Manifest>,

@@ -132,9 +132,12 @@ pub(crate) fn provision_event(provision: &Provision, state: &State) -> Option<Ev
     let is_same_image = provision.image_digest() == state.prepared.as_deref().unwrap_or_default();
     (is_new || !is_same_image || provision.system != state.system).then(|| {
         let (image, conditions) = (provision.image_digest().into(), Vec::from_iter(is_new.then_some(condition)));
+        let (entrypoint, cmd) = provision.image_command();
         Event::Prepared(Box::new(Preparation {
             files: state.files.clone(),
             image,
+            entrypoint,
+            cmd,
             system: provision.system.clone(),
             conditions,
             ..Preparation::default()

@@ -7,13 +7,12 @@ import os
 import re
 import uuid
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
-from typing import Any, Self, Unpack
+from typing import Self, Unpack
 from weakref import WeakKeyDictionary
 
-from . import _proto
 from ._async.client import AsyncClient
 from ._async.process import AsyncProcess, Listener
 from ._async.sandbox import AsyncSandbox
@@ -110,16 +109,14 @@ async def build_once(
 
 async def start_main_process(
     box: AsyncSandbox,
-    image: str,
     entrypoint: Sequence[str] | None,
     command: Sequence[str] | None,
     **options: Unpack[CommandOptions],
 ) -> None:
-    """Starts in the background what a container of this image would run. None stands for the image's own value."""
+    """Starts in the background what a container of the Sandbox's image would run. None stands for the image's own value."""
     if entrypoint is None:
-        ref = _proto.Ref(atespace=box._ref.atespace, kind="image", name=image)
-        config: Mapping[str, Any] = json.loads((await box._connection.call("Get", ref)).json)["spec"]
-        entrypoint, command = config.get("entrypoint", []), config.get("cmd") if command is None else command
+        *_, image = [event.json async for event in box.events() if event.type == "prepared" and "image" in event.json]
+        entrypoint, command = image.get("entrypoint", []), image.get("cmd") if command is None else command
     argv = [*entrypoint, *(command or ())]
     if argv and argv not in _IDLE_COMMANDS:
         await box.start(argv, **options)

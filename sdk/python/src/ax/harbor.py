@@ -83,7 +83,7 @@ class AxEnvironment(BaseEnvironment):
         self.sandbox = await self._client.sandbox(name=self._name, **self._options | await self._network() | options)
         logs = shlex.join(self._settings.command("logs", self._name))
         self.logger.debug(f"Started sandbox/{self._name}; `{logs}` shows its commands")
-        await _harness.start_main_process(self.sandbox, image, None, ["sleep", "infinity"], env=self._startup_env())
+        await _harness.start_main_process(self.sandbox, None, ["sleep", "infinity"], env=self._startup_env())
         if self.task_env_config.workdir:
             await self.sandbox.mkdir(self.task_env_config.workdir, user=_ROOT)
         await self.ensure_dirs(self._mount_targets(writable_only=True))

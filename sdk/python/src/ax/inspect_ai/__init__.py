@@ -82,7 +82,7 @@ class AxSandboxEnvironment(SandboxEnvironment):
             box = await client.sandbox(name=name, **options | (settings.internet() if service.has_network else {}))
             transcript().info({"sandbox": f"sandbox/{name}"}, source="ax")
             environment = cls(client, box, service, settings)
-            await environment._start(image)
+            await environment._start()
         except BaseException:
             with anyio.CancelScope(shield=True):
                 with suppress(Error):
@@ -184,12 +184,12 @@ class AxSandboxEnvironment(SandboxEnvironment):
         """To Inspect, a `~` is a name like any other."""
         return posixpath.join(self._service.working_dir or ".", path)
 
-    async def _start(self, image: str) -> None:
+    async def _start(self) -> None:
         service = self._service
         if service.working_dir:
             await self.sandbox.mkdir(service.working_dir, user="0")
         options: Any = {"cwd": service.working_dir, "env": service.env}
-        await _harness.start_main_process(self.sandbox, image, service.entrypoint, service.command, **options)
+        await _harness.start_main_process(self.sandbox, service.entrypoint, service.command, **options)
         if service.healthcheck:
             await self._wait_until_healthy(service.healthcheck)
 
