@@ -263,8 +263,8 @@ impl State {
         self.summary.spec.recovery == Recovery::Replay || self.recording().and_then(Recording::source).is_some()
     }
 
-    /// The snapshots that are the lower layers of the run's overlay file systems.
-    pub fn lower_files(&self) -> Files {
+    /// The files that the run started with, and so did not write itself.
+    pub fn starting_files(&self) -> Files {
         self.forked_files.iter().chain(&self.first_files).map(|(path, snapshot)| (path.clone(), *snapshot)).collect()
     }
 

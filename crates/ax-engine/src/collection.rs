@@ -49,6 +49,7 @@ impl Collector {
     }
 
     pub(crate) async fn collect_forever(self: Arc<Self>) {
+        tokio::spawn(self.files.tend_layers_forever());
         let settle = if self.pack_list.is_some() { SETTLE_IN_BUCKET } else { SETTLE };
         loop {
             let pause = match self.clone().collect().await {
@@ -100,6 +101,7 @@ impl Collector {
                     blocking(move || collection.sweep(barrier)).await?;
                 }
             }
+            self.files.forget_collected(&atespace).await;
             self.files.marks.clear(&atespace)?;
         }
         Ok(true)
@@ -115,7 +117,6 @@ impl Collector {
         let space = self.files.space(atespace);
         let mut collection = blocking(move || space.begin_collection()).await?;
         let roots = kept_snapshots(&self.store, atespace, self.files.space(atespace)).await?;
-        self.files.forget_lowers(atespace, &roots);
         blocking(move || collection.mark(&roots).map(|()| collection)).await
     }
 

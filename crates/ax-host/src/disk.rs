@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::backend::Sandbox;
+use crate::earlier_writes::EarlierWrites;
 
 const DEFAULT_LIMIT: u64 = 20 << 30;
 const TICK: Duration = Duration::from_millis(50);
@@ -68,19 +69,21 @@ impl Gauge {
 
 pub(crate) struct DiskLimit {
     folder: PathBuf,
+    earlier: EarlierWrites,
     pub(crate) limit: u64,
     exceeded: CancellationToken,
     used: AtomicU64,
 }
 
 impl DiskLimit {
-    pub(crate) fn new(folder: &Path, limit: u64) -> Self {
-        Self { folder: folder.into(), limit, exceeded: CancellationToken::new(), used: AtomicU64::new(0) }
+    pub(crate) fn new(folder: &Path, earlier: EarlierWrites, limit: u64) -> Self {
+        Self { folder: folder.into(), earlier, limit, exceeded: CancellationToken::new(), used: AtomicU64::new(0) }
     }
 
     /// Returns the bytes that are left, or the failure to report if the limit has been passed. It blocks.
     pub(crate) fn measure(&self) -> Result<u64, Outcome> {
         let left = self.limit.checked_sub(ax_snapshot::disk_usage(&self.folder));
+        let left = left.and_then(|room| room.checked_sub(self.earlier.bytes(room)));
         self.used.store(self.limit - left.unwrap_or(0), Ordering::Relaxed);
         if left.is_none() {
             self.exceeded.cancel();
@@ -115,7 +118,8 @@ impl DiskLimit {
     pub(crate) fn enforce(self: Arc<Self>, gauge: &Gauge, sandbox: Arc<dyn Sandbox>) -> AbortOnDropHandle<()> {
         let mut growth = gauge.growth.subscribe();
         gauge.wanted.notify_one();
-        let (mut due, mut patience, mut had) = (growth.borrow().saturating_add(self.limit), REMEASURE, self.limit);
+        let room = self.limit.saturating_sub(self.earlier.at_most());
+        let (mut due, mut patience, mut had) = (growth.borrow().saturating_add(room), REMEASURE, room);
         AbortOnDropHandle::new(tokio::spawn(async move {
             loop {
                 drop(timeout(patience, growth.wait_for(|growth| *growth > due)).await);

@@ -1,7 +1,8 @@
-//! A server's snapshots, and the scratch folder that holds its hosts' folders.
+//! A server's snapshots, its cache of layers, and the scratch folder that holds its hosts' folders.
 
 mod garbage;
 mod lowers;
+mod uppers;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -12,9 +13,12 @@ use ax_snapshot::{Owners, PackStore, Snapshots, Space, remove_tree};
 
 use self::garbage::Holds;
 pub use self::garbage::{Hold, Marks};
-pub(crate) use self::lowers::Lower;
-use self::lowers::Lowers;
+use self::lowers::LowerCache;
+pub use self::uppers::FilesWanted;
+pub(crate) use self::uppers::{Upper, Uppers};
 use crate::error::{Error, Result, blocking};
+
+const LAYERS: &str = "layers";
 
 /// Keeps a snapshot from being collected until the pin is dropped.
 pub type Pin = ax_snapshot::Lease;
@@ -26,7 +30,7 @@ pub struct FileStore {
     scratch: PathBuf,
     pub marks: Arc<Marks>,
     pub(crate) owner: Owners,
-    lowers: Lowers,
+    pub(crate) lowers: Arc<LowerCache>,
     holds: Holds,
 }
 
@@ -66,7 +70,9 @@ impl FileStore {
     /// Opens the store. `remote` is a remote store for the packs, and the size in bytes of their local cache.
     pub fn open(folder: &Path, scratch: PathBuf, remote: Option<(Box<dyn PackStore>, u64)>) -> Result<Self> {
         let marks = Arc::new(Marks { folder: folder.join("garbage"), added: Default::default() });
-        [&marks.folder, &scratch]
+        // Layers outlast the server only if its snapshots do. Either way they are on the scratch folder's file system.
+        let layers = if folder.starts_with(&scratch) { folder.join(LAYERS) } else { scratch.with_file_name(LAYERS) };
+        [&marks.folder, &scratch, &layers]
             .into_iter()
             .try_for_each(|folder| ax_config::home::create_private(folder))
             .map_err(|error| Error::Io(error.to_string()))?;
@@ -75,7 +81,7 @@ impl FileStore {
             Some((packs, cache_bytes)) => Snapshots::remote(packs, &scratch.join("snapshots"), cache_bytes)?,
             None => Snapshots::open(&folder.join("snapshots"))?,
         };
-        let (spared, (lowers, holds)) = (marks.clone(), Default::default());
+        let (spared, lowers, holds) = (marks.clone(), Arc::new(LowerCache::open(&layers)?), Holds::default());
         let snapshots = snapshots.on_garbage(move |atespace| {
             if let Err(error) = spared.add(atespace) {
                 tracing::warn!("an unused snapshot stays until the next collection: {error}");
@@ -122,13 +128,20 @@ impl FileStore {
         blocking(move || spaces.iter().map(Space::stored_bytes).sum::<Result<u64, _>>()).await
     }
 
-    /// Drops the cached lower folders of all snapshots but `named`. Each is removed once no host uses it.
-    pub fn forget_lowers(&self, atespace: &Atespace, named: &[SnapshotId]) {
-        self.lowers.retain(atespace, named);
+    /// Removes the cached layers of the snapshots that a collection has freed, each once no host uses it.
+    pub async fn forget_collected(&self, atespace: &Atespace) {
+        let (lowers, space) = (self.lowers.clone(), self.space(atespace));
+        let _ = tokio::task::spawn_blocking(move || lowers.forget_collected(&space)).await;
+    }
+
+    /// Keeps the cache of layers within its size, and syncs it so that it outlasts a crash.
+    pub fn tend_layers_forever(&self) -> impl Future<Output = ()> + use<> {
+        self.lowers.clone().tend_forever(self.snapshots.clone())
     }
 
     /// Removes the scratch folder, for a server that stops.
     pub fn close(&self) {
+        self.lowers.close();
         remove_folder(&self.scratch);
         remove_folder(&self.scratch.with_extension("old"));
     }

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use ax_core::event::{Files, Memory, Outcome};
@@ -15,7 +16,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::backend::{Launch, Sandbox};
 use crate::disk::DiskLimit;
 use crate::error::{Error, Result};
-use crate::file_store::{FileStore, Pin, remove_folder};
+use crate::file_store::{FileStore, FilesWanted, Pin};
 use crate::files::FileApi;
 use crate::idle::IdleWatcher;
 use crate::memory::MemoryFolder;
@@ -27,6 +28,9 @@ use crate::volumes::Volumes;
 
 /// How long a command that has asked to sleep gets to receive its answer before its checkpoint.
 const LAST_ANSWER: Duration = Duration::from_secs(1);
+
+/// How long a call that has just been answered gets to end, before its host counts as in use.
+const LAST_CALL: Duration = Duration::from_millis(20);
 
 /// The name by which a checkpoint keeps the main command.
 const MAIN: &str = "main";
@@ -151,6 +155,7 @@ impl Host {
         FileApi {
             sandbox: &*self.sandbox,
             space,
+            writers: &self.volumes.writers,
             cwd: &self.cwd,
             user,
             only_owner: self.has_single_id.then_some(only_owner),
@@ -296,16 +301,35 @@ impl Host {
         Ok(self.sandbox.pause().await?)
     }
 
+    /// Waits until another host could share this one's upper folders, and this one can end at no loss: nothing runs in it
+    /// or uses it, and `claim` gives something. It is then closed to new uses. The other host waits until the request is
+    /// dropped, which the caller does once it has ended this host and taken its last snapshot.
+    pub async fn until_files_wanted<T>(&self, claim: impl Fn() -> Option<T>) -> (FilesWanted, T) {
+        loop {
+            let request = self.volumes.uppers.until_asked().await;
+            let _ = tokio::time::timeout(LAST_CALL, self.usage.until(|usage| !usage.is_visited())).await;
+            let since = tokio::time::Instant::now();
+            if let Some(claimed) = claim()
+                && self.sandbox.load().await.is_ok_and(|load| load.processes == 0 && !load.has_shared_memory)
+                && self.usage.claim_if_unused_since(since)
+            {
+                return (request, claimed);
+            }
+        }
+    }
+
     /// Ends every process. If none is left, this does not wait for the kernel to tear the sandbox down.
     pub async fn end_processes(&self) {
         self.usage.close();
         self.sandbox.vacate().await;
+        self.volumes.has_no_processes.store(true, Ordering::Release);
     }
 
     /// Ends every process, and returns once nothing of the sandbox is left. The files stay.
     pub async fn kill(&self) {
         self.usage.close();
         self.sandbox.stop().await;
+        self.volumes.has_no_processes.store(true, Ordering::Release);
     }
 
     /// Closes the gateway, once the processes have ended. Its hooks may still be called until this returns.
@@ -319,7 +343,6 @@ impl Host {
     pub async fn discard(&self) {
         self.kill().await;
         self.close_gateway().await;
-        let folder: Box<Path> = self.volumes.folder().into();
-        let _ = tokio::task::spawn_blocking(move || remove_folder(&folder)).await;
+        self.volumes.discard().await;
     }
 }

@@ -86,7 +86,8 @@ impl Launcher {
             runtime,
             ..Spec::default()
         };
-        let volumes = Volumes::restore(&self.store, &host, &mut spec).await?;
+        self.store.lowers.set_size(config.sandbox.layer_cache_size.as_ref().map(Quantity::whole));
+        let (volumes, earlier) = Volumes::restore(&self.store, &host, &mut spec).await?;
         let can_keep = host.keeps_memory && spec.runtime.as_ref().is_some_and(|runtime| runtime.is_gvisor);
         let memory = match can_keep || host.memory.is_some() {
             true => Some(MemoryFolder::restore(&volumes, host.memory, &mut spec).await?),
@@ -117,7 +118,7 @@ impl Launcher {
         env.asked.extend(mounts::search_path(&host.profile.search_path, env.of_image.iter().chain(&env.asked)));
         let sandbox: Arc<dyn Sandbox> = sandbox.into();
         let limit = self.disk_limit(config, host.profile.resources.limits.disk.as_ref());
-        let disk = Arc::new(DiskLimit::new(volumes.folder(), limit));
+        let disk = Arc::new(DiskLimit::new(volumes.folder(), earlier, limit));
         let maker = if has_single_id { "" } else { "0" };
         let started = Host {
             _enforcing: disk.clone().enforce(&self.gauge, sandbox.clone()),

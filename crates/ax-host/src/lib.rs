@@ -7,6 +7,7 @@
 
 pub mod backend;
 mod disk;
+mod earlier_writes;
 mod editable;
 mod error;
 mod file_store;
@@ -29,7 +30,7 @@ mod watcher;
 
 pub use ax_sandbox::{Checkpoint, Command, Error as SandboxError, PROXY, Stdio, id_map};
 pub use error::Error;
-pub use file_store::{FileStore, Hold, Marks, Pin, remove_folder};
+pub use file_store::{FileStore, FilesWanted, Hold, Marks, Pin, remove_folder};
 pub use files::{Access, FileApi, FileInfo, FileKind};
 pub use host::Host;
 pub use launcher::Launcher;

@@ -14,8 +14,8 @@ pub struct HostSpec {
     pub profile: Profile,
     /// The snapshot that each volume starts with.
     pub files: Files,
-    /// The snapshots for the lower layers of the volumes' overlays. Hosts that name the same one share its folder.
-    pub lower_files: Files,
+    /// What the volumes held at first. Only what differs from these counts towards the disk limit.
+    pub starting_files: Files,
     pub cwd: String,
     /// Whether an image's `WorkingDir` takes the place of `cwd`.
     pub starts_in_image: bool,

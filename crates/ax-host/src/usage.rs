@@ -82,6 +82,15 @@ impl UseTracker {
         })
     }
 
+    /// Like [`Self::close_if_unused_since`], but false if somebody else has closed it.
+    pub(crate) fn claim_if_unused_since(&self, time: Instant) -> bool {
+        self.0.send_if_modified(|usage| {
+            let is_free = !usage.closed && usage.last <= time && usage.counts == [0; 3];
+            usage.closed |= is_free;
+            is_free
+        })
+    }
+
     pub fn close(&self) {
         self.0.send_modify(|usage| usage.closed = true);
     }

@@ -2,19 +2,20 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
 use ax_core::event::Files;
 use ax_core::id::Atespace;
 use ax_core::spec::{ROOT, TMP};
 use ax_sandbox::{Spec, Volume};
-use ax_snapshot::{Layer, Live, empty};
-use parking_lot::Mutex;
+use ax_snapshot::{Layer, Live, Overlay, Stack, empty};
 
 use crate::backend::Sandbox;
 use crate::disk::DiskLimit;
+use crate::earlier_writes::EarlierWrites;
 use crate::error::{Error, Result, blocking};
-use crate::file_store::{FileStore, Lower, Pin, Scratch};
+use crate::file_store::{FileStore, Pin, Scratch, Upper, Uppers, remove_folder};
 use crate::spec::HostSpec;
 
 /// The delays in milliseconds before each retry of a snapshot whose files changed during the scan.
@@ -23,17 +24,14 @@ const RETRIES: [u64; 7] = [0, 10, 40, 150, 400, 800, 1600];
 pub(crate) struct Volumes {
     pub(crate) store: Arc<FileStore>,
     pub(crate) atespace: Atespace,
-    layers: Arc<Mutex<Layers>>,
+    pub(crate) uppers: Arc<Uppers>,
     /// The latest snapshot, unless that failed. The lock is held while one is taken.
     pub(crate) latest: tokio::sync::Mutex<Option<Files>>,
-    _lowers: Vec<Arc<Lower>>,
+    /// Set once no process is left, and none can start.
+    pub(crate) has_no_processes: AtomicBool,
+    /// Each piece of work that the server does on the files holds a clone.
+    pub(crate) writers: Arc<()>,
     folder: Scratch,
-}
-
-struct Layers {
-    by_path: Vec<(String, Layer)>,
-    /// Pins the latest snapshots. A layer reuses their objects, so those must stay even if no event names them.
-    pins: Vec<Pin>,
 }
 
 enum Scan {
@@ -43,43 +41,45 @@ enum Scan {
 }
 
 impl Volumes {
-    /// Lays out the files of `host` in a new folder, and adds them to `spec`.
-    pub(crate) async fn restore(store: &Arc<FileStore>, host: &HostSpec, spec: &mut Spec) -> Result<Self> {
-        let (folder, mut lowers, mut wanted) = (store.scratch(), Vec::new(), Vec::new());
+    /// Lays out the files of `host` as shared lower folders and upper ones in a new folder, and adds them to `spec`.
+    pub(crate) async fn restore(
+        store: &Arc<FileStore>,
+        host: &HostSpec,
+        spec: &mut Spec,
+    ) -> Result<(Self, EarlierWrites)> {
+        let (folder, space) = (store.scratch(), store.space(&host.atespace));
+        let (mut earlier, mut wanted) = (EarlierWrites::new(space.clone()), Vec::new());
+        let first_of = |path| host.starting_files.get(path).copied().unwrap_or_else(empty);
+        let lease = space.lease(host.files.iter().flat_map(|(path, snapshot)| [*snapshot, first_of(path)]));
         spec.dir = folder.path().into();
         for (index, (path, &snapshot)) in host.files.iter().enumerate() {
+            let image = (path == ROOT).then(|| spec.image.clone());
+            let overlay = Overlay { space: space.clone(), owners: host.owners(path), image };
+            let below = store.lowers.lay_out(&overlay, snapshot, first_of(path)).await?;
+            let upper = spec.dir.join(if path == ROOT { "root".into() } else { format!("upper{index}") });
             if path == ROOT {
-                wanted.push((path.clone(), None, snapshot, spec.image_upper.insert(spec.dir.join("root")).clone()));
-                continue;
+                (spec.root_lowers, spec.image_upper) = (below.folders(), Some(upper.clone()));
+            } else {
+                spec.volumes.push(Volume { path: path.into(), lowers: below.folders(), upper: upper.clone() });
             }
-            let base = host.lower_files.get(path).copied().unwrap_or_else(empty);
-            let lower = if base == empty() { None } else { Some(store.lower(&host.atespace, base).await?) };
-            let (upper, lower_path) =
-                (spec.dir.join(format!("upper{index}")), lower.as_ref().map(|it| it.path().into()));
-            spec.volumes.push(Volume { path: path.into(), lowers: Vec::from_iter(lower_path), upper: upper.clone() });
-            wanted.push((path.clone(), Some(base), snapshot, upper));
-            lowers.extend(lower);
+            earlier.add(first_of(path), &below, upper.clone());
+            wanted.push((path.clone(), overlay, below, snapshot, upper));
         }
-        let space = store.space(&host.atespace);
-        let owners: Vec<_> = host.files.keys().map(|path| host.owners(path)).collect();
         let (folder, by_path) = blocking(move || {
             std::fs::create_dir(folder.path())?;
-            let restore = |((path, base, snapshot, upper), owner): ((String, _, _, PathBuf), _)| {
-                let mut layer = match base {
-                    Some(base) => Layer::restore(&space, base, snapshot, &upper, owner),
-                    None => Layer::restore_changes(&space, snapshot, &upper, owner),
-                }?;
+            let restore = |(path, overlay, below, snapshot, upper): (String, Overlay, Stack, _, PathBuf)| {
+                let mut layer = Layer::restore_in(&overlay, below.snapshot(), snapshot, &upper)?;
                 if path == TMP {
                     layer.set_usual_root_mode(0o1777)?;
                 }
-                Ok((path, layer.with_writer_probe(ax_sandbox::may_be_open_for_writing)))
+                Ok(Upper { path, layer: layer.with_writer_probe(ax_sandbox::may_be_open_for_writing), below })
             };
-            wanted.into_iter().zip(owners).map(restore).collect::<Result<Vec<_>>>().map(|layers| (folder, layers))
+            wanted.into_iter().map(restore).collect::<Result<Vec<_>>>().map(|layers| (folder, layers))
         })
         .await?;
-        let layers = Arc::new(Mutex::new(Layers { by_path, pins: Vec::new() }));
-        let (store, atespace) = (store.clone(), host.atespace.clone());
-        Ok(Self { store, atespace, layers, latest: Default::default(), _lowers: lowers, folder })
+        let (store, atespace, uppers) = (store.clone(), host.atespace.clone(), Arc::new(Uppers::new(by_path, lease)));
+        let (latest, has_no_processes, writers) = Default::default();
+        Ok((Self { store, atespace, uppers, latest, has_no_processes, writers, folder }, earlier))
     }
 
     pub(crate) fn folder(&self) -> &Path {
@@ -88,11 +88,18 @@ impl Volumes {
 
     pub(crate) async fn snapshot(&self, sandbox: &dyn Sandbox, limit: &Arc<DiskLimit>) -> Result<Files> {
         let mut latest = self.latest.lock().await;
+        if let Some(last) = self.uppers.last() {
+            return Ok(last);
+        }
         *latest = None;
+        let is_last = self.has_no_processes.load(Ordering::Acquire) && Arc::strong_count(&self.writers) == 1;
         let mut retries = RETRIES.into_iter();
         loop {
             match (self.scan(sandbox, limit.clone()).await?, retries.next()) {
-                (Scan::Taken(files), _) => return Ok(latest.insert(files).clone()),
+                (Scan::Taken(files), _) => {
+                    self.uppers.set_last(is_last.then(|| files.clone()));
+                    return Ok(latest.insert(files).clone());
+                }
                 (Scan::Disturbed(_), Some(wait)) => tokio::time::sleep(Duration::from_millis(wait)).await,
                 (Scan::Disturbed(cause), None) => return Err(Error::Conflict(cause)),
             }
@@ -100,19 +107,23 @@ impl Volumes {
     }
 
     async fn scan(&self, sandbox: &dyn Sandbox, limit: Arc<DiskLimit>) -> Result<Scan> {
-        let (store, atespace, layers) = (self.store.clone(), self.atespace.clone(), self.layers.clone());
+        let (store, atespace, uppers) = (self.store.clone(), self.atespace.clone(), self.uppers.clone());
         let hold = store.hold();
         let scan = move || {
             // Check the disk limit first, or files that exceed it would fill the snapshot store.
             limit.measure().map_err(|outcome| Error::Conflict(outcome.message))?;
-            let (_hold, mut layers) = (hold, layers.lock());
+            let (_hold, mut layers) = (hold, uppers.state.lock());
+            if layers.is_given_up {
+                return Err(Error::Conflict("the sandbox has been removed".into()));
+            }
             let (moment, mut files) = (SystemTime::now(), Files::new());
-            for (path, layer) in &mut layers.by_path {
+            for Upper { path, layer, .. } in &mut layers.by_path {
                 match layer.snapshot_of(&Live::at(moment)) {
                     Err(changed @ ax_snapshot::Error::Changed(_)) => return Ok(Scan::Disturbed(changed.to_string())),
                     snapshot => files.insert(path.clone(), snapshot?),
                 };
             }
+            store.lowers.remember(&atespace, &uppers, &layers.by_path, &files);
             layers.pins = files.values().map(|snapshot| store.pin(&atespace, *snapshot)).collect();
             Ok::<_, Error>(Scan::Taken(files))
         };
@@ -123,13 +134,25 @@ impl Volumes {
     }
 
     pub(crate) async fn may_have_changed(&self) -> bool {
-        let layers = self.layers.clone();
-        let looking = move || layers.lock().by_path.iter().any(|(_, layer)| layer.may_have_changed());
+        let uppers = self.uppers.clone();
+        let looking = move || uppers.state.lock().by_path.iter().any(|upper| upper.layer.may_have_changed());
         tokio::task::spawn_blocking(looking).await.unwrap_or(true)
     }
 
     /// Holds more pins until the next snapshot of the volumes.
     pub(crate) fn keep(&self, pins: impl IntoIterator<Item = Pin>) {
-        self.layers.lock().pins.extend(pins);
+        self.uppers.state.lock().pins.extend(pins);
+    }
+
+    /// Removes the folder of a host that has ended, after moving what is worth keeping into the cache.
+    pub(crate) async fn discard(&self) {
+        let (store, uppers, folder) = (self.store.clone(), self.uppers.clone(), self.folder().to_owned());
+        let discard = move || {
+            store.lowers.seal(&uppers);
+            drop(uppers.state.lock().give_up());
+            store.lowers.trim_soon();
+            remove_folder(&folder);
+        };
+        let _ = tokio::task::spawn_blocking(discard).await;
     }
 }

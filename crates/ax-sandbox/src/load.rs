@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Load {
     pub processes: usize,
+    /// Whether there are files in `/dev/shm`, which no snapshot holds.
+    pub has_shared_memory: bool,
     /// CPU time, in hundredths of a second.
     pub(crate) ticks: u64,
     /// The CPU time of the processes that have ended, in the same unit.

@@ -187,6 +187,10 @@ pub(crate) fn finish(fd: impl AsFd, mode: u32, mtime_ns: i64, owner: Option<Owne
         std::os::unix::fs::fchown(&fd, Some(uid), Some(gid))?;
     }
     set_mode(&fd, mode)?;
+    set_time(fd, mtime_ns)
+}
+
+pub(crate) fn set_time(fd: impl AsFd, mtime_ns: i64) -> io::Result<()> {
     Ok(fs::futimens(fd, &times(mtime_ns))?)
 }
 

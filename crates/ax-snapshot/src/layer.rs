@@ -6,6 +6,7 @@
 
 mod marks;
 mod scan;
+mod sealing;
 mod seen;
 mod watch;
 
@@ -22,9 +23,8 @@ use self::scan::Scan;
 use self::seen::{Inodes, SeenFolder, is_clearly_before};
 use crate::editor::{Editor, RecentParts};
 use crate::error::{At, Result};
-use crate::materialize::{Form, write_difference};
 use crate::tree::ROOT_MODE;
-use crate::{Owners, Space, disk, empty};
+use crate::{Overlay, Owners, Space, disk, empty};
 
 /// ext4, XFS and Btrfs. Once they have written a page out, the next write to it through a mapping sets the file's times.
 const NOTICES_MAPPED_WRITES: [u32; 3] = [0xef53, 0x5846_5342, 0x9123_683e];
@@ -54,8 +54,9 @@ impl Live<'_> {
 
 /// What stays the same for the life of a layer.
 struct Settings {
-    form: Form,
-    owners: Owners,
+    overlay: Overlay,
+    /// What the lower folders show.
+    base: SnapshotId,
     /// The mode of a root whose snapshot records none.
     root_mode: u32,
     may_be_open_for_writing: fn(&File) -> bool,
@@ -76,29 +77,26 @@ pub struct Layer {
     can_watch: bool,
     /// The moment of the latest snapshot, if every change after it shows in a change time.
     timed_since: Option<SystemTime>,
+    /// Whether a program has ever set an attribute that an overlay would take for its own.
+    has_foreign_marks: bool,
 }
 
 impl Layer {
     /// Writes into the new or empty folder `upper` what an overlay on `base` needs to show `target`.
     pub fn restore(space: &Space, base: SnapshotId, target: SnapshotId, upper: &Path, owners: Owners) -> Result<Self> {
-        Self::write(space, Form::Merged(base), target, upper, owners)
-    }
-
-    /// Restores the upper folder of an overlay on a folder that is not in the store, such as an image. Its snapshots
-    /// hold only the changes.
-    pub fn restore_changes(space: &Space, changes: SnapshotId, upper: &Path, owners: Owners) -> Result<Self> {
-        Self::write(space, Form::Changes(empty()), changes, upper, owners)
+        Self::restore_in(&Overlay::without_image(space, owners), base, target, upper)
     }
 
     /// Creates a layer for an ordinary folder that belongs to no overlay. Its snapshots name no owners.
     pub fn plain(space: &Space, folder: &Path) -> Self {
-        Self::new(space, Form::Merged(empty()), folder, empty(), Owners::current())
+        Self::new(&Overlay::without_image(space, Owners::current()), empty(), empty(), folder)
     }
 
-    fn new(space: &Space, form: Form, upper: &Path, latest: SnapshotId, owners: Owners) -> Self {
+    fn new(overlay: &Overlay, base: SnapshotId, latest: SnapshotId, upper: &Path) -> Self {
+        let (space, overlay) = (overlay.space.clone(), overlay.clone());
         Self {
-            space: space.clone(),
-            settings: Settings { form, owners, root_mode: ROOT_MODE, may_be_open_for_writing: |_| true },
+            space,
+            settings: Settings { overlay, base, root_mode: ROOT_MODE, may_be_open_for_writing: |_| true },
             upper: upper.into(),
             latest,
             root: None,
@@ -107,14 +105,16 @@ impl Layer {
             watching: None,
             can_watch: true,
             timed_since: None,
+            has_foreign_marks: false,
         }
     }
 
-    fn write(space: &Space, form: Form, target: SnapshotId, upper: &Path, owners: Owners) -> Result<Self> {
-        let mut layer = Self::new(space, form, upper, target, owners);
-        write_difference(space, form, target, upper, owners, &mut |stat, entry| {
+    /// Like [`Self::restore`], for an overlay that may lie on an image.
+    pub fn restore_in(overlay: &Overlay, base: SnapshotId, target: SnapshotId, upper: &Path) -> Result<Self> {
+        let mut layer = Self::new(overlay, base, target, upper);
+        overlay.write_upper(base, target, upper, &mut |stat, entry| {
             let mut entry = entry.clone();
-            entry.details.owner = owners.stored(stat);
+            entry.details.owner = overlay.owners.stored(stat);
             layer.inodes.put(stat, Some(entry), true);
         })?;
         layer.inodes.distrust_unsettled();
@@ -177,7 +177,7 @@ impl Layer {
         let notices_mapped_writes = NOTICES_MAPPED_WRITES.contains(&file_system);
         let editor = Editor::new(&self.space, &mut self.recent);
         // The snapshot builds on the base, so a collection under way has to keep it.
-        self.space.liveness.reserve(self.settings.form.base());
+        self.space.liveness.reserve(self.settings.base);
         // If the latest snapshot was collected, its chunks may have been too.
         if !editor.batch.has(self.latest)? {
             self.root = None;
@@ -204,6 +204,8 @@ impl Layer {
             trusts_times: file_system != TMPFS,
             notices_all_writes: file_system != TMPFS,
             bytes_read: 0,
+            has_foreign_marks: &mut self.has_foreign_marks,
+            image_folder: None,
         };
         let mut root = scan.root(&dir, self.root.take(), &plan)?;
         let Scan { editor, notices_all_writes, .. } = scan;

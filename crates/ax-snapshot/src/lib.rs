@@ -10,6 +10,8 @@ mod cleanup;
 mod collect;
 mod content;
 mod database;
+#[cfg(target_os = "linux")]
+mod difference;
 mod disk;
 #[cfg(target_os = "linux")]
 mod editor;
@@ -25,10 +27,14 @@ mod lay;
 mod layer;
 mod load;
 #[cfg(target_os = "linux")]
+mod lowers;
+#[cfg(target_os = "linux")]
 mod materialize;
 #[cfg(target_os = "linux")]
 mod mirror;
 mod object;
+#[cfg(target_os = "linux")]
+mod overlay;
 #[cfg(target_os = "linux")]
 mod owners;
 mod pack;
@@ -62,10 +68,12 @@ pub use item::{Item, read_items};
 #[cfg(target_os = "linux")]
 pub use layer::{Layer, Live};
 #[cfg(target_os = "linux")]
-pub use materialize::REMOVED;
+pub use lowers::{Lowers, Stack, Wanted};
 #[cfg(target_os = "linux")]
 pub use mirror::{Alteration, alter};
 pub use object::empty;
+#[cfg(target_os = "linux")]
+pub use overlay::{Overlay, REMOVED};
 #[cfg(target_os = "linux")]
 pub use owners::Owners;
 pub use patterns::{FILES as IGNORE_FILES, lines as ignore_lines};

@@ -29,6 +29,13 @@ pub struct Owners {
     pub default: Ids,
 }
 
+#[derive(Default)]
+pub(crate) struct ReadXattrs {
+    pub(crate) kept: Xattrs,
+    /// Whether any of the others is an [`xattr::is_foreign_mark`].
+    pub(crate) has_foreign_marks: bool,
+}
+
 impl Owners {
     /// Gives every file to these ids on disk.
     pub fn single((uid, gid): Ids) -> Self {
@@ -51,9 +58,9 @@ impl Owners {
         Some(self.map.from_host(stat.owner)).filter(|ids| *ids != self.default && !self.map.is_single())
     }
 
-    pub(crate) fn read_xattrs(self, opened: BorrowedFd, path: &Path) -> Result<Xattrs> {
+    pub(crate) fn read_xattrs(self, opened: BorrowedFd, path: &Path) -> Result<ReadXattrs> {
         if matches!(flistxattr(opened, &mut [0_u8; 0][..]), Ok(0) | Err(Errno::NOTSUP)) {
-            return Ok(Xattrs::default());
+            return Ok(ReadXattrs::default());
         }
         let (mut names, mut pairs) = (Vec::with_capacity(xattr::MAX_VALUE), BTreeMap::new());
         flistxattr(opened, rustix::buffer::spare_capacity(&mut names)).at(path)?;
@@ -76,7 +83,7 @@ impl Owners {
         if xattrs.size() > xattr::MAX_SIZE {
             return Err(Error::Limit(format!("{path:?} has more than 1 MiB of extended attributes; remove some")));
         }
-        Ok(xattrs)
+        Ok(ReadXattrs { kept: xattrs, has_foreign_marks: names.split(|byte| *byte == 0).any(xattr::is_foreign_mark) })
     }
 
     /// Sets the attributes of a file or folder that has its owner already, since a new owner clears a file capability.

@@ -95,6 +95,10 @@ pub struct Space {
 }
 
 impl Space {
+    pub fn atespace(&self) -> &Atespace {
+        &self.atespace
+    }
+
     /// Returns whether an object is stored now. To build on one that may be garbage, use [`Self::lease_if_stored`].
     pub fn contains(&self, id: ObjectId) -> Result<bool> {
         Ok(self.knows(id)? || (self.catch_up()? && self.knows(id)?))

@@ -103,7 +103,7 @@ impl<'a> EntryWriter<'a> {
         Ok(fs::chmodat(dir, name, Mode::from_raw_mode(entry.mode), AtFlags::empty())?)
     }
 
-    fn finish(&self, opened: BorrowedFd, entry: &Entry) -> io::Result<()> {
+    pub(crate) fn finish(&self, opened: BorrowedFd, entry: &Entry) -> io::Result<()> {
         // The owner comes first, because changing it clears the setuid bit and a file capability.
         if let Some(Owner { uid, gid }) = self.owner(entry) {
             std::os::unix::fs::fchown(opened, Some(uid), Some(gid))?;

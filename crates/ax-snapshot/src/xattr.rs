@@ -17,6 +17,13 @@ pub(crate) fn is_kept(name: &[u8]) -> bool {
     (is_users || name == CAPABILITY || ACLS.contains(&name)) && name.len() <= MAX_NAME && !name.contains(&0)
 }
 
+/// Returns whether an attribute would change what an overlay shows of a lower folder, and is not one that the kernel sets
+/// in an upper folder.
+#[cfg(target_os = "linux")]
+pub(crate) fn is_foreign_mark(name: &[u8]) -> bool {
+    name.strip_prefix(b"user.overlay.").is_some_and(|mark| !matches!(mark, b"opaque" | b"origin" | b"impure" | b"uuid"))
+}
+
 /// Names and values in their stored form: `name bytes, value bytes`, in ascending order of names.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Xattrs(Box<[u8]>);

@@ -19,6 +19,8 @@ pub struct Sandbox {
     pub allow_unenforced_limits: bool,
     pub default_disk_limit: Option<Quantity>,
     pub default_memory_limit: Option<Quantity>,
+    /// How much disk the layers that no sandbox uses may take.
+    pub layer_cache_size: Option<Quantity>,
     /// The time between two snapshots of a sandbox whose files keep changing.
     pub snapshot_interval: Option<Duration>,
     /// How many Tasks run at once.
@@ -61,20 +63,33 @@ fn canonical_name(name: &str) -> &str {
 
 impl Sandbox {
     pub(super) fn read(sandbox: &Field<'_>) -> Self {
-        let [unenforced, disk, memory, interval, tasks, registries, mirrors, cache, default, required, runtimes] =
-            sandbox.keys([
-                "allow_unenforced_limits",
-                "default_disk_limit",
-                "default_memory_limit",
-                "snapshot_interval",
-                "max_tasks",
-                "open_registries",
-                "registry_mirrors",
-                "image_cache_size",
-                "runtime",
-                "required_runtimes",
-                "runtimes",
-            ]);
+        let [
+            unenforced,
+            disk,
+            memory,
+            interval,
+            tasks,
+            registries,
+            mirrors,
+            cache,
+            layers,
+            default,
+            required,
+            runtimes,
+        ] = sandbox.keys([
+            "allow_unenforced_limits",
+            "default_disk_limit",
+            "default_memory_limit",
+            "snapshot_interval",
+            "max_tasks",
+            "open_registries",
+            "registry_mirrors",
+            "image_cache_size",
+            "layer_cache_size",
+            "runtime",
+            "required_runtimes",
+            "runtimes",
+        ]);
         let registry = |registry: &Field<'_>| {
             let is_host = |text: &str| !text.is_empty() && !text.contains(['/', ' ']);
             registry.parse("HOST or HOST:PORT, such as localhost:5000", |text| is_host(text).then(|| text.into()))
@@ -102,6 +117,7 @@ impl Sandbox {
             default_memory_limit: memory.parse("a size above zero, such as 4Gi", |text| {
                 text.parse().ok().filter(|size: &Quantity| size.whole() > 0)
             }),
+            layer_cache_size: layers.parse("a size such as 10Gi", |text| text.parse().ok()),
             snapshot_interval: interval.parse("a duration above zero, such as 30s", |text| {
                 text.parse().ok().as_ref().map(Span::duration).filter(|interval| !interval.is_zero())
             }),

@@ -119,6 +119,7 @@ impl Collector {
         let answered = answering.await;
         self.until(database, shared, |_| false).await;
         close(barrier).await;
+        self.files.forget_collected(&shared.atespace).await;
         answered
     }
 

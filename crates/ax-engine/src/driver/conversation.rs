@@ -125,6 +125,7 @@ impl ConversationDriver {
                         return Ok(());
                     }
                 }
+                _held = until_files_wanted(run) => run.put_host_away().await?,
                 () = node.stopping.cancelled() => {
                     return if is_free { release_hosts(run, servers).await } else { Err(Error::Stopping) };
                 }
@@ -162,6 +163,12 @@ async fn linger(run: &Run, servers: &Connections) {
             return;
         }
     }
+}
+
+/// Returns when a fork could share the upper folders of a host that nothing uses. The next tool call starts another.
+async fn until_files_wanted(run: &Run) -> impl Send {
+    let Some(host) = run.host() else { return std::future::pending().await };
+    host.until_files_wanted(|| run.workspace.clone().try_lock_owned().ok()).await
 }
 
 async fn release_hosts(run: &Arc<Run>, servers: &Connections) -> Result<()> {

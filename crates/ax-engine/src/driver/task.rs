@@ -10,13 +10,13 @@ use ax_core::job::{Action, Interrupt};
 use ax_core::resource::Kind;
 use ax_core::state::{KindState, Next, State};
 use ax_core::task::Stop;
-use ax_host::{FileStore, Provision};
+use ax_host::{FileStore, FilesWanted, Provision};
 
 use super::command::{self, End};
 use super::job::interrupt;
 use crate::capacity::Permit;
 use crate::clock::now;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::hosts::{Hosts, Plan, provision_event};
 use crate::run::{Log, Run, RunHost, snapshot_events};
 use crate::sandboxes;
@@ -47,8 +47,41 @@ pub(super) async fn execute(hosts: &Hosts, files: &FileStore, run: &Arc<Run>, lo
         host.discard().await;
         return not_restored(run, &error.to_string()).await;
     }
-    let end = command::run(run, &host).await?;
-    finish(run, &host, end).await
+    let mut host = host;
+    loop {
+        let has_no_calls = || host.commands.calls.is_empty().then_some(());
+        let (request, ()) = tokio::select! {
+            end = command::run(run, &host) => return finish(run, &host, end?).await,
+            wanted = host.until_files_wanted(has_no_calls), if run.name.kind == Kind::Sandbox => wanted,
+        };
+        match renew(hosts, run, &host, request).await {
+            Ok(next) => host = next,
+            Err(Error::Failed(outcome)) => return fail(run.lock().await?, outcome).await,
+            Err(error) => return Err(error),
+        }
+    }
+}
+
+/// Gives a Sandbox without processes a new host on the same files, so that its forks can share the upper folders of the
+/// old one. Calls wait meanwhile, and the log shows nothing of it. Returns the old host if that has to stay.
+async fn renew(hosts: &Hosts, run: &Arc<Run>, host: &Arc<RunHost>, request: FilesWanted) -> Result<Arc<RunHost>> {
+    let _workspace = run.workspace.lock().await;
+    let saved = run.save_files(host).await;
+    let mut plan = Plan::of(&run.name, &*run.lock().await?);
+    plan.host.keeps_memory = host.can_keep_memory();
+    let ready = saved.ok().and(hosts.provision(run, &plan).await.ok());
+    let Some((provision, permit)) = ready.and_then(|provision| Some((provision, host.take_permit()?))) else {
+        host.usage.reopen();
+        run.kick();
+        return Ok(host.clone());
+    };
+    host.end_processes().await;
+    // The files are logged already. Without this last snapshot, they would only be copied and not shared.
+    drop((host.snapshot().await, request));
+    run.discard_host().await;
+    let next = hosts.start(run, plan, provision, permit).await.map_err(Error::Failed)?;
+    run.set_host(next.clone());
+    Ok(next)
 }
 
 /// Provisions the host. Returns None if the Task should no longer start, because it has changed or has failed.

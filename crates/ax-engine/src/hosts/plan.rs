@@ -67,7 +67,7 @@ impl Plan {
             atespace: name.atespace.clone(),
             profile: summary.profile(),
             files: volumes(state),
-            lower_files: state.lower_files(),
+            starting_files: state.starting_files(),
             cwd: working_folder(state),
             starts_in_image: summary.kind.is_job() && leaves_folder_to_image,
             image_digest: state.prepared.clone().filter(|digest| !digest.is_empty()),
@@ -114,8 +114,8 @@ impl Plan {
         let mut host = self.host;
         profile.sandbox.runtime.clone_from(&host.profile.sandbox.runtime);
         let start = host.files.get(&host.cwd).copied().filter(|_| shares).unwrap_or_else(empty);
-        host.lower_files.retain(|_, _| shares);
         host.is_workspace_given = true;
+        host.starting_files.retain(|_, _| shares);
         Self { host: HostSpec { files: [(host.cwd.clone(), start)].into(), profile, ..host }, grant, is_own: false }
     }
 }

@@ -69,6 +69,11 @@ impl RunHost {
         Working(self.clone())
     }
 
+    /// Takes the room of a host that has ended, for the host that follows it.
+    pub(crate) fn take_permit(&self) -> Option<Permit> {
+        self.room.lock().permit.take()
+    }
+
     /// Ends every process, removes the folders, and gives up the room.
     pub(crate) async fn discard(&self) {
         self.commands.stopping.cancel();

@@ -122,9 +122,11 @@ async fn apply(files: FileApi<'_>, path: &Path, edit: Edit) -> Result<FileAction
             return Ok(files.extract(path, name, items).await.map(|()| FileAction::Copy)?);
         }
         Edit::Write { mut contents, mode } => {
+            let guard = files.write_guard();
             let opened = files.open(path, Access::Write, Some(mode.unwrap_or(0o644))).await;
             let mut file = opened.map_err(|error| file_error("write", path, &error))?;
             blocking(move || {
+                let _guard = guard;
                 file.set_len(0)?;
                 io::copy(&mut contents, &mut file)?;
                 mode.map_or(Ok(()), |mode| file.set_permissions(Permissions::from_mode(mode & 0o777)))

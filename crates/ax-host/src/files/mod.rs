@@ -10,6 +10,7 @@ use std::io::{self, ErrorKind, Read};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use ax_core::id::SnapshotId;
 use ax_core::owner::Ids;
@@ -36,6 +37,7 @@ pub struct FileApi<'a> {
     pub(crate) sandbox: &'a dyn Sandbox,
     pub(crate) space: Space,
     pub(crate) cwd: &'a Path,
+    pub(crate) writers: &'a Arc<()>,
     /// Empty for the host's own user.
     pub(crate) user: &'a str,
     /// Who owns every file, in a host with a single id.
@@ -43,10 +45,16 @@ pub struct FileApi<'a> {
 }
 
 impl FileApi<'_> {
-    /// Opens a file. If `mode` is given, a missing file is created, along with its folders.
+    /// Opens a file. If `mode` is given, a missing file is created, along with its folders. Whoever writes to it
+    /// holds a [`Self::write_guard`] from before this call until the last write has returned.
     pub async fn open(&self, path: &Path, access: Access, mode: Option<u32>) -> io::Result<File> {
         let flags = if matches!(access, Access::Read) { OFlags::RDONLY } else { OFlags::WRONLY };
         self.at(path, move |root, path| open_file(root, path, flags, mode)).await
+    }
+
+    /// While the result lives, the host's folders are not taken for unchanging, even if the host has ended.
+    pub fn write_guard(&self) -> impl Send + Sync + use<> {
+        self.writers.clone()
     }
 
     /// A file of more than `limit` bytes fails with [`ErrorKind::FileTooLarge`].
@@ -182,8 +190,11 @@ impl FileApi<'_> {
         work: impl FnOnce(BorrowedFd<'_>, [PathBuf; N]) -> Result<T, E> + Send + 'static,
     ) -> Result<T, E> {
         let (cwd, paths, (sender, result)) = (self.cwd.to_owned(), paths.map(PathBuf::from), oneshot::channel());
+        let guard = self.write_guard();
         let work: RootWork = Box::new(move |root, account| {
-            drop(sender.send(work(root, paths.map(|path| cwd.join(account.expand_home(&path))))));
+            let done = work(root, paths.map(|path| cwd.join(account.expand_home(&path))));
+            drop(guard);
+            drop(sender.send(done));
         });
         self.sandbox.in_root(self.user, work).await.map_err(|error| match error {
             SandboxError::BadUser { .. } => io::Error::new(ErrorKind::InvalidInput, error),

@@ -41,6 +41,7 @@ pub(super) fn load(proc: &OwnedFd) -> io::Result<Load> {
     let all = processes(proc)?;
     Ok(Load {
         processes: all.len(),
+        has_shared_memory: std::fs::read_dir("/dev/shm").map_or(true, |mut entries| entries.next().is_some()),
         ticks: all.iter().map(|process| process.ticks).sum(),
         reaped_ticks: all.iter().chain(&process(proc, 1)).map(|process| process.reaped_ticks).sum(),
         resident_bytes: all.iter().map(|process| process.resident_pages).sum::<u64>() * page_bytes(),

@@ -3,14 +3,13 @@
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use ax_core::id::SnapshotId;
 use rustix::fs::FileType;
-use rustix::io::Errno;
 
 use super::marks::{Marks, Plan, Reach, Watching};
 use super::seen::{Inodes, Leaf, Seen, SeenFolder, is_clearly_before, is_hard_link, nanoseconds};
@@ -20,7 +19,8 @@ use crate::disk::{self, Opened, Stat};
 use crate::editor::{Editor, Edits};
 use crate::error::{At, Error, Result};
 use crate::folder::{self, Details, Entry, FolderRef, ITSELF, Node};
-use crate::materialize::{OPAQUE, OPAQUE_MARKER, REMOVED, marks_removal};
+use crate::overlay::{Merged, OPAQUE_MARKER, REMOVED, is_opaque, marks_removal};
+use crate::xattr::Xattrs;
 
 pub(super) struct Scan<'a> {
     pub(super) settings: &'a Settings,
@@ -36,6 +36,9 @@ pub(super) struct Scan<'a> {
     pub(super) notices_all_writes: bool,
     /// The bytes on disk of the files that were read.
     pub(super) bytes_read: u64,
+    pub(super) has_foreign_marks: &'a mut bool,
+    /// The image's folder that was looked into last, with its path.
+    pub(super) image_folder: Option<(PathBuf, Merged)>,
 }
 
 /// A place in the upper folder, and how closely to look there.
@@ -59,7 +62,7 @@ impl Scan<'_> {
         let mut seen = match before {
             Some(seen) => seen,
             None => {
-                let base = self.editor.root(self.settings.form.base())?;
+                let base = self.editor.root(self.settings.base)?;
                 SeenFolder { entry: self.editor.get(&base, ITSELF.as_ref())?, ..SeenFolder::new(base, false) }
             }
         };
@@ -86,8 +89,8 @@ impl Scan<'_> {
             let place = Place { path: &path, depth: place.depth + 1, marks, reach };
             match self.look(dir, &name, place, seen)? {
                 Found::Folder(dir) => self.subfolder(&dir, name, place, seen, &mut edits)?,
-                Found::Leaf(leaf) => self.keep_leaf(Some(leaf), name, seen, &mut edits)?,
-                Found::Nothing => self.keep_leaf(None, name, seen, &mut edits)?,
+                Found::Leaf(leaf) => self.keep_leaf(Some(leaf), name, &path, seen, &mut edits)?,
+                Found::Nothing => self.keep_leaf(None, name, &path, seen, &mut edits)?,
             }
         }
         if let Some(watching) = &mut self.watching {
@@ -151,6 +154,7 @@ impl Scan<'_> {
         &mut self,
         leaf: Option<Leaf>,
         name: OsString,
+        path: &Path,
         seen: &mut SeenFolder,
         edits: &mut Edits,
     ) -> Result<()> {
@@ -159,7 +163,11 @@ impl Scan<'_> {
             (Some(leaf), Some(Seen::Leaf(before))) if leaf == *before => return Ok(()),
             (Some(leaf), _) => {
                 seen.names.insert(name.clone(), Seen::Leaf(leaf));
-                self.inodes.entry(leaf.identity).cloned()
+                match self.inodes.entry(leaf.identity) {
+                    Some(entry) => Some(entry.clone()),
+                    // What only hides a lower folder's entry leaves a mark if the image has one.
+                    None => self.is_in_image(path, &name)?.then(removed),
+                }
             }
             (None, Some(_)) => {
                 seen.names.remove(&name);
@@ -168,6 +176,19 @@ impl Scan<'_> {
         };
         edits.insert(name, entry);
         Ok(())
+    }
+
+    fn is_in_image(&mut self, path: &Path, name: &OsStr) -> Result<bool> {
+        let parent = path.parent().unwrap_or(path);
+        let known = self.image_folder.take().filter(|(known, _)| known == parent).map(|(_, folder)| folder);
+        let folder = known.map_or_else(|| self.settings.overlay.image_root().descend(parent), Ok)?;
+        Ok(self.image_folder.insert((parent.into(), folder)).1.find(name)?.is_some())
+    }
+
+    fn xattrs(&mut self, opened: BorrowedFd, path: &Path) -> Result<Xattrs> {
+        let read = self.settings.overlay.owners.read_xattrs(opened, path)?;
+        *self.has_foreign_marks |= read.has_foreign_marks;
+        Ok(read.kept)
     }
 
     fn subfolder(
@@ -205,7 +226,7 @@ impl Scan<'_> {
         let lower = self.editor.get(&above.base, name)?;
         let base = lower.as_ref().and_then(Entry::folder).filter(|_| !is_opaque);
         // Anything but a folder in a lower layer hides the image's folder, too.
-        let hides_image = self.settings.form.is_changes() && (is_opaque || (lower.is_some() && base.is_none()));
+        let hides_image = self.settings.overlay.image.is_some() && (is_opaque || (lower.is_some() && base.is_none()));
         let edits = hides_image.then(|| (OPAQUE_MARKER.into(), Some(removed()))).into_iter().collect();
         Ok((Box::new(SeenFolder::new(base.copied().unwrap_or_else(FolderRef::empty), is_opaque)), edits))
     }
@@ -226,7 +247,7 @@ impl Scan<'_> {
         seen: &mut SeenFolder,
         holds: FolderRef,
     ) -> Result<Entry> {
-        let xattrs = self.settings.owners.read_xattrs(dir.as_fd(), path)?;
+        let xattrs = self.xattrs(dir.as_fd(), path)?;
         let stat = self.check_unchanged(dir, path)?;
         self.inodes.resize_folder(seen, stat.allocated);
         let mut entry = self.describe(&stat, Node::Folder(holds), path);
@@ -241,7 +262,7 @@ impl Scan<'_> {
             u64::from_le_bytes(std::array::from_fn(|index| hash.as_bytes()[index]))
         };
         let number = || self.inodes.entry(stat.identity).and_then(|old| old.details.inode).unwrap_or_else(new_number);
-        let (owner, inode) = (self.settings.owners.stored(stat), is_hard_link(stat).then(number));
+        let (owner, inode) = (self.settings.overlay.owners.stored(stat), is_hard_link(stat).then(number));
         Entry {
             mode: stat.mode,
             mtime_ns: stat.mtime_ns,
@@ -269,7 +290,7 @@ impl Scan<'_> {
         let notices_writes = !has_writer || (self.notices_mapped_writes && file.sync_data().is_ok());
         let content = content::store(&mut self.editor.batch, file, stat.size, path)?;
         let mut entry = self.describe(stat, Node::File(content), path);
-        entry.details.xattrs = self.settings.owners.read_xattrs(file.as_fd(), path)?;
+        entry.details.xattrs = self.xattrs(file.as_fd(), path)?;
         self.check_unchanged(file, path)?;
         self.notices_all_writes &= notices_writes;
         Ok(self.inodes.put(stat, Some(entry), is_settled && notices_writes && self.trusts_times))
@@ -277,14 +298,13 @@ impl Scan<'_> {
 
     /// Records a link, a pipe, or without `node` a socket or a device. Those two only hide what is below them.
     fn other(&mut self, stat: &Stat, node: Option<Node>, path: &Path) -> Leaf {
-        let is_changes = self.settings.form.is_changes();
+        let is_changes = self.settings.overlay.image.is_some();
         let entry = match node {
             // A real link that looks like a whiteout's mark is stored as one nanosecond younger.
             Some(Node::Link(target)) if is_changes && marks_removal(&target, stat.mtime_ns) => {
                 Some(Entry { mtime_ns: 1, ..self.describe(stat, Node::Link(target), path) })
             }
-            Some(node) => Some(self.describe(stat, node, path)),
-            None => (is_changes && stat.kind == FileType::CharacterDevice).then(removed),
+            node => node.map(|node| self.describe(stat, node, path)),
         };
         self.inodes.put(stat, entry, self.is_settled(stat))
     }
@@ -308,12 +328,4 @@ impl Scan<'_> {
 
 fn removed() -> Entry {
     Entry::new(0o777, 0, Node::Link(REMOVED.into()))
-}
-
-fn is_opaque(dir: &OwnedFd) -> rustix::io::Result<bool> {
-    let mut value = [0; 1];
-    match rustix::fs::fgetxattr(dir, OPAQUE, &mut value[..]) {
-        Err(Errno::NODATA | Errno::NOTSUP | Errno::RANGE) => Ok(false),
-        result => result.map(|_| value == *b"y"),
-    }
 }

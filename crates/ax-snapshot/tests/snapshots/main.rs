@@ -7,6 +7,7 @@ mod copy;
 mod fixture;
 mod import;
 mod layer;
+mod lowers;
 mod mirror;
 mod overlay;
 mod store;

@@ -154,18 +154,26 @@ fn run(fixture: &Fixture, start: &[(PathBuf, Change)], steps: &[Step]) {
     }
 }
 
+/// Runs the calling test again in namespaces where it may mount, unless this is that run.
+pub(crate) fn has_run_in_namespace() -> bool {
+    if std::env::var_os(INSIDE).is_some() {
+        return false;
+    }
+    let output = Command::new("unshare")
+        .arg("-Urm")
+        .arg(std::env::current_exe().unwrap())
+        .args(["--exact", std::thread::current().name().unwrap()])
+        .env(INSIDE, "1")
+        .output()
+        .unwrap();
+    let [stdout, stderr] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    assert!(stdout.contains("ok. 1 passed"), "{stdout}{stderr}");
+    true
+}
+
 #[test]
 fn random_operations_and_restores_match_a_plain_folder() {
-    if std::env::var_os(INSIDE).is_none() {
-        let output = Command::new("unshare")
-            .arg("-Urm")
-            .arg(std::env::current_exe().unwrap())
-            .args(["--exact", "overlay::random_operations_and_restores_match_a_plain_folder"])
-            .env(INSIDE, "1")
-            .output()
-            .unwrap();
-        let [stdout, stderr] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
-        assert!(stdout.contains("ok. 1 passed"), "{stdout}{stderr}");
+    if has_run_in_namespace() {
         return;
     }
     let step = prop_oneof![

@@ -1,12 +1,15 @@
 //! `ateenv.v1alpha.FileSystemService`.
 
-use std::io::{ErrorKind, SeekFrom};
+use std::io::ErrorKind;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
 use ax_proto::guest::file_system_service_server::FileSystemService;
 use ax_proto::guest::{ReadFileRequest, ReadFileResponse, WriteFileRequest, WriteFileResponse};
 
 use tokio::fs::File;
-use tokio::io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt};
+use tokio::io::AsyncReadExt;
+use tokio::task::spawn_blocking;
 use tonic::{Request, Streaming};
 
 use super::Guests;
@@ -60,21 +63,23 @@ impl FileSystemService for Guests {
 async fn write(visit: Visit, mut requests: Streaming<WriteFileRequest>) -> Result<WriteFileResponse> {
     let first = requests.message().await?.ok_or_else(|| invalid("the stream names no file"))?;
     let offset: u64 = first.seek_offset.try_into().map_err(|_| invalid("seek_offset is negative"))?;
-    let mut file = open(&visit, &first.path, Access::Write, if first.mode == 0 { 0o644 } else { first.mode }).await?;
+    let guard = visit.host().files().write_guard();
+    let file = open(&visit, &first.path, Access::Write, if first.mode == 0 { 0o644 } else { first.mode }).await?;
     if offset == 0 {
         file.set_len(0).await?;
     }
-    file.seek(SeekFrom::Start(offset)).await?;
+    let file = Arc::new((file.into_std().await, guard));
     let (mut next, mut written) = (Some(first), 0);
     while let Some(request) = next {
         // Ending the sandbox does not stop the server's own writes, so the disk limit is checked here.
         if let Some(outcome) = visit.host().over_disk_limit() {
             return Err(Error::Exhausted(outcome.message).into());
         }
-        file.write_all(&request.chunk).await?;
-        written += request.chunk.len();
+        let (file, at) = (file.clone(), offset + written);
+        written += request.chunk.len() as u64;
+        // A write that has begun goes on if the client leaves, and keeps the guard until it ends.
+        spawn_blocking(move || file.0.write_all_at(&request.chunk, at)).await.map_err(std::io::Error::other)??;
         next = requests.message().await?;
     }
-    file.flush().await?;
     Ok(WriteFileResponse { bytes_written: written.try_into().unwrap_or(i64::MAX) })
 }

@@ -3,6 +3,7 @@
 mod files;
 mod forks;
 mod idleness;
+mod layers;
 mod other_users;
 mod retention;
 mod router;
