@@ -90,19 +90,14 @@ impl SandboxFlags {
 
     pub(crate) fn check_workspace_paths(&self, workspaces: &[Binding]) -> Result<()> {
         if self.dir.is_some() && workspaces.iter().any(|binding| binding.effective_path() == WORKSPACE) {
-            return Err(usage("--dir is put at /workspace; bind the Workspace at another path"));
+            return Err(usage("--dir is put at /workspace; bind the Workspace at another path, or leave out --repo"));
         }
         Ok(())
     }
 
-    /// Refuses a Workspace that does not exist. The run would wait for it, but here the name is more likely a typo.
     pub(crate) async fn check_workspaces(&self, client: &Client, workspaces: &[Binding]) -> Result<()> {
         self.check_workspace_paths(workspaces)?;
-        for Binding { name, .. } in workspaces {
-            let kind = Kind::Workspace.to_string();
-            client.get(&Ref { atespace: client.atespace(), kind, name: name.clone(), ..Ref::default() }).await?;
-        }
-        Ok(())
+        check_workspace_names(client, workspaces.iter().map(|binding| &binding.name)).await
     }
 
     pub(crate) fn profile(&self) -> Profile {
@@ -154,6 +149,15 @@ impl SandboxFlags {
     pub(crate) fn labels<Map: FromIterator<(String, String)>>(&self) -> Map {
         self.label.iter().cloned().collect()
     }
+}
+
+/// Refuses a Workspace that does not exist. The run would wait for it, but here the name is more likely a typo.
+pub(crate) async fn check_workspace_names(client: &Client, names: impl Iterator<Item = &String>) -> Result<()> {
+    for name in names.filter(|name| !name.is_empty()) {
+        let kind = Kind::Workspace.to_string();
+        client.get(&Ref { atespace: client.atespace(), kind, name: name.clone(), ..Ref::default() }).await?;
+    }
+    Ok(())
 }
 
 /// Reads `NAME[:PATH]`.

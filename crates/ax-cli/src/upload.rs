@@ -37,7 +37,17 @@ pub(crate) struct Upload {
     pub(crate) snapshot: String,
     /// The paths that were left out because the user has not agreed to send them.
     pub(crate) withheld: Vec<PathBuf>,
-    _open: Exchange,
+    atespace: String,
+    open: Exchange,
+}
+
+impl Upload {
+    /// Makes this upload keep the snapshot of another too, so that any number of them need only one open stream.
+    pub(crate) async fn keep(&mut self, other: Self) -> Result<()> {
+        let offered = vec![other.snapshot.parse::<ObjectId>()?.0.into()];
+        self.open.send(UploadRequest { atespace: self.atespace.clone(), offered, ..Default::default() });
+        Ok(self.open.receive().await.map(drop)?)
+    }
 }
 
 /// Sends a folder under its ignore rules or, if `whole`, any path with all that it holds. Says what it left out.
@@ -125,8 +135,8 @@ async fn send_import(client: &Client, atespace: String, path: &Path, import: Imp
             }
         }
     };
-    let _open = copying(path, &bar, work).await?;
-    Ok(Upload { snapshot: import.root().to_string(), withheld: import.withheld().into(), _open })
+    let open = copying(path, &bar, work).await?;
+    Ok(Upload { snapshot: import.root().to_string(), withheld: import.withheld().into(), atespace, open })
 }
 
 async fn copying<T>(path: &Path, bar: &ProgressBar, work: impl Future<Output = Result<T>>) -> Result<T> {

@@ -3,6 +3,7 @@
 //! A document is read by the table of `keys` into a `node` tree that knows its places. `spellings` rewrites that to
 //! the native form, and the rules of `ax_core::manifest` are reported at those places.
 
+mod batch;
 mod keys;
 mod node;
 #[cfg(test)]
@@ -23,8 +24,9 @@ use ax_core::manifest::{Manifest, Warning, warnings};
 use ax_core::resource::{API_VERSION, Kind, Name};
 
 use crate::yaml::{self, Field, File, Position};
+pub use batch::BatchManifest;
 use node::Node;
-pub use spec::{budget, conversation_spec, copies, task_spec};
+pub use spec::{budget, conversation_spec, copies, task_spec, template};
 
 /// YAML or JSON that holds manifests.
 pub struct Source {
@@ -73,6 +75,13 @@ pub struct Loaded {
     pub warnings: Vec<Warning>,
 }
 
+/// What some files hold. A batch is apart, because a server is never sent its manifest.
+#[derive(Debug, Default)]
+pub struct Documents {
+    pub manifests: Vec<Loaded>,
+    pub batches: Vec<BatchManifest>,
+}
+
 /// Where a document starts. It prints as `FILE:LINE:COLUMN`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Location {
@@ -92,8 +101,8 @@ impl fmt::Display for Location {
 pub struct Errors(pub Vec<yaml::Error>);
 
 /// Returns the manifests in `sources`, in order, if all are valid. With `atespace`, each must name that one or none.
-pub fn load(sources: impl IntoIterator<Item = Source>, atespace: Option<&Atespace>) -> Result<Vec<Loaded>, Errors> {
-    let (mut loaded, mut errors, mut seen) = (Vec::new(), Vec::new(), HashMap::<Name, Location>::new());
+pub fn load(sources: impl IntoIterator<Item = Source>, atespace: Option<&Atespace>) -> Result<Documents, Errors> {
+    let (mut loaded, mut errors, mut seen) = (Documents::default(), Vec::new(), HashMap::<Name, Location>::new());
     let (mut empty, mut has_documents) = (Vec::new(), false);
     for Source { name, file, folder } in sources {
         if file.documents().next().is_some() {
@@ -104,18 +113,28 @@ pub fn load(sources: impl IntoIterator<Item = Source>, atespace: Option<&Atespac
         }
         let documents: Vec<_> = file.documents().flat_map(listed).collect();
         for document in &documents {
-            let Some(manifest) = read(document, atespace, folder.as_deref(), documents.len() == 1) else { continue };
             let location = Location { file: name.clone(), at: document.position() };
-            match seen.entry(manifest.name()) {
-                Entry::Occupied(first) if !manifest.metadata.name.is_empty() => document.report(format_args!(
+            let named = if document.is_mapping() && document.clone().take("kind").json() == "Batch" {
+                let Some(batch) = batch::read(document, atespace, folder.as_deref(), location.clone()) else {
+                    continue;
+                };
+                loaded.batches.push_mut(batch).name()
+            } else {
+                let Some(manifest) = read(document, atespace, folder.as_deref(), documents.len() == 1) else {
+                    continue;
+                };
+                let one = Loaded { warnings: warnings(&manifest), manifest, location: location.clone() };
+                loaded.manifests.push_mut(one).manifest.name()
+            };
+            match seen.entry(named.clone()) {
+                Entry::Occupied(first) if !named.name.is_empty() => document.report(format_args!(
                     "{} {:?} is also defined at {}; rename or remove one",
-                    manifest.kind(),
-                    manifest.metadata.name,
+                    named.kind,
+                    named.name,
                     first.get()
                 )),
-                entry => drop(entry.or_insert(location.clone())),
+                entry => drop(entry.or_insert(location)),
             }
-            loaded.push(Loaded { warnings: warnings(&manifest), manifest, location });
         }
         errors.extend(file.finish(()).err());
     }
@@ -187,6 +206,10 @@ fn read_kind(document: &mut Field<'_>) -> Option<(Kind, &'static [keys::Key])> {
     }
     if kind.json() == "Image" {
         kind.error("cannot be Image; make one with `ax build`");
+        return None;
+    }
+    if kind.json() == "Batch" {
+        kind.error("cannot be Batch in a request; apply it with `ax apply`, or call StartBatch");
         return None;
     }
     kind.required().choice(&keys::KINDS.map(|(name, kind, keys)| (name, (kind, keys))))

@@ -21,6 +21,8 @@ impl Backoff {
     pub const SERVER_ERRORS: Self = Self::doubling(20, Duration::from_millis(250), Duration::from_secs(60));
     /// For replies that were paid for and cannot be used.
     pub const BAD_REPLIES: Self = Self::doubling(4, Duration::from_millis(100), Duration::from_secs(1));
+    /// For an attempt's call that its provider has refused as one too many.
+    pub const RATE_LIMITS: Self = Self::doubling(u32::MAX, Duration::from_millis(250), Duration::from_secs(60));
     /// For posting a Task's outcome: about a day in all.
     pub const NOTIFY: Self = Self::doubling(300, Duration::from_millis(500), Duration::from_secs(300));
 

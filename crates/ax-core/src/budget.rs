@@ -35,6 +35,30 @@ impl Spend {
         Self { usage, model_calls: 1, cost_usd: prices.map(|prices| prices.cost(usage)), cost_is_partial: false }
     }
 
+    /// Adds up `spends`. Returns None if there are none.
+    pub fn sum(spends: impl IntoIterator<Item = Self>) -> Option<Self> {
+        spends.into_iter().reduce(|mut sum, more| {
+            sum += more;
+            sum
+        })
+    }
+
+    /// What was spent after `earlier`, which is part of this.
+    #[must_use]
+    pub fn since(self, earlier: Self) -> Self {
+        let usage = Usage {
+            prompt_tokens: self.usage.prompt_tokens.saturating_sub(earlier.usage.prompt_tokens),
+            completion_tokens: self.usage.completion_tokens.saturating_sub(earlier.usage.completion_tokens),
+        };
+        let cost = self.cost_usd.map(|cost| rounded(cost - earlier.cost_usd.unwrap_or_default()).max(0.0));
+        Self {
+            usage,
+            model_calls: self.model_calls.saturating_sub(earlier.model_calls),
+            cost_usd: cost.filter(|cost| *cost > 0.0 || usage != Usage::default()),
+            cost_is_partial: self.cost_is_partial && !earlier.cost_is_partial,
+        }
+    }
+
     pub fn tokens(&self) -> u64 {
         self.usage.prompt_tokens.saturating_add(self.usage.completion_tokens)
     }
@@ -105,7 +129,7 @@ pub struct Account<'a> {
     pub reserved: Option<Spend>,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum Admission {
     Go,
     /// The call must wait until a call in progress has ended, and then ask again.

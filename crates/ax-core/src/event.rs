@@ -15,7 +15,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::batch::BatchEvent;
+pub use self::batch::{Attempt, BatchEvent, HiddenCopy, Plan, Stamp, Verifier};
 pub use self::conversation::ConversationEvent;
 pub use self::creation::{Console, Creation, Fork, Parent, Preparation, Stage, StageId, WorkspaceDefaults};
 pub use self::job::JobEvent;
@@ -259,9 +259,20 @@ impl Event {
         let taken = if let Self::SnapshotTaken { files } = self { Some(files) } else { None };
         let output = if let Self::OutputStored(chunk) = self { Some(chunk.snapshot) } else { None };
         let home = if let Self::Forked(fork) = self { fork.home } else { None };
+        let (cases, of_cases) = match self {
+            Self::Batch(BatchEvent::BatchPlanned { plan, .. }) => (plan.as_ref().map(|plan| plan.snapshot), &[][..]),
+            Self::Batch(BatchEvent::CaseFilesAdded { snapshots }) => (None, &snapshots[..]),
+            _ => (None, &[][..]),
+        };
         let image = self.image_pin().and_then(|pin| crate::manifest::split_pin(pin).1);
         let files = self.files().or(taken).into_iter().flat_map(Files::values).copied();
-        files.chain(synced.into_iter().flatten()).chain(output).chain(home).chain(image)
+        files
+            .chain(synced.into_iter().flatten())
+            .chain(output)
+            .chain(home)
+            .chain(image)
+            .chain(cases)
+            .chain(of_cases.iter().copied())
     }
 
     /// The [pin](crate::manifest::ImageSpec::pin) of the image that the event gives the run.
@@ -302,6 +313,8 @@ impl Event {
             }
             Self::OutputStored(chunk) => vec![&mut chunk.snapshot],
             Self::Forked(fork) => fork.home.iter_mut().collect(),
+            Self::Batch(BatchEvent::BatchPlanned { plan: Some(plan), .. }) => vec![&mut plan.snapshot],
+            Self::Batch(BatchEvent::CaseFilesAdded { snapshots }) => snapshots.iter_mut().collect(),
             _ => Vec::new(),
         }
     }

@@ -18,7 +18,7 @@ mod workspace;
 use std::fmt;
 
 pub use gateway::{Allowlist, Egress, GatewaySpec, Listener};
-pub use git::{GitRepo, Remote};
+pub use git::Remote;
 pub use image::{ImageProcess, ImageSpec, REGISTRY_SECRET, pin, split_pin};
 pub use mcp::{Ask, MCP_FILE, Mcp, McpEgress, McpRegistry, McpServer, ToolApproval};
 pub use model::{ModelHeader, ModelSpec};
@@ -30,8 +30,8 @@ pub use workspace::{File, Local, Registry, Setup, Skills, WorkspaceSpec};
 
 pub use crate::egress::{Approval, Header, HostRule, Identity};
 use crate::resource::{API_VERSION, Kind, Metadata, Name};
-pub use crate::spec::SecretKeyRef;
 use crate::spec::TaskSpec;
+pub use crate::spec::{GitRepo, SecretKeyRef};
 
 /// Deserialising skips unknown keys, so it suits what ax itself wrote. `ax_config::manifest` reads what others wrote.
 #[derive(Debug, Clone, PartialEq, Deserialize)]

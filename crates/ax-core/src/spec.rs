@@ -264,20 +264,42 @@ pub struct Budget {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Binding {
+    /// It may be empty if `git` is set.
     pub name: String,
     #[serde(skip_serializing_if = "is_default")]
     pub path: String,
     #[serde(skip_serializing_if = "is_default")]
     pub goal: String,
+    /// Repositories to clone in place of the Workspace's own.
+    #[serde(skip_serializing_if = "is_default")]
+    pub git: Vec<GitRepo>,
 }
 
 impl Binding {
     pub fn effective_path(&self) -> String {
         match self.path.as_str() {
+            "" if self.name.is_empty() => WORKSPACE.into(),
             "" => format!("{WORKSPACE}/{}", self.name),
             path => path.split('/').filter(|part| !matches!(*part, "" | ".")).flat_map(|part| ["/", part]).collect(),
         }
     }
+}
+
+/// A repository that a Workspace is cloned from.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct GitRepo {
+    #[serde(skip_serializing_if = "is_default")]
+    pub name: String,
+    pub repo: String,
+    /// A branch, a tag or a commit.
+    #[serde(skip_serializing_if = "is_default")]
+    pub branch: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub dir: String,
+    /// Zero for the whole history.
+    #[serde(skip_serializing_if = "is_default")]
+    pub depth: u32,
 }
 
 /// Another resource in the same atespace.

@@ -75,6 +75,8 @@ pub struct State {
     pub preparing: Option<Seq>,
     /// The files that the run was created with.
     pub(crate) given_files: Files,
+    /// The input of a batch's Task, if it is too long for a variable.
+    pub(crate) long_input: String,
     /// What `/tmp` held when a Task's command first started.
     first_tmp: Option<SnapshotId>,
     /// Set if the run has its first files and its image from a Snapshot.
@@ -119,6 +121,7 @@ impl State {
             bound: false,
             preparing: None,
             given_files: creation.files.clone(),
+            long_input: creation.long_input.clone(),
             first_tmp: None,
             snapshot: creation.snapshot.clone(),
             model: None,
@@ -136,7 +139,10 @@ impl State {
             (self.prepared, self.bound, self.workspaces) = (pinned_image(self.snapshot.as_ref()), false, Vec::new());
         }
         let is_start = matches!(entry.event, Event::Job(Started));
-        if is_start && self.starts_over() {
+        if is_start && self.summary.is_verifier() {
+            self.files = self.files_to_start_on();
+            self.given_files = self.files.clone();
+        } else if is_start && self.starts_over() {
             self.files = self.with_first_tmp(self.files.clone());
         }
         self.summary.apply(entry);
@@ -253,7 +259,7 @@ impl State {
         match &self.kind {
             KindState::Task(task) => task.must_stop(&self.summary),
             KindState::Sandbox(sandbox) => sandbox.must_stop(&self.summary),
-            KindState::Batch(batch) => batch.job.must_stop(&self.summary),
+            KindState::Batch(batch) => batch.must_stop(&self.summary),
             KindState::Conversation(_) => false,
         }
     }
@@ -270,7 +276,10 @@ impl State {
 
     /// The files of the next sandbox.
     pub fn files_to_start_on(&self) -> Files {
-        // Setup never runs over what an interrupted attempt left.
+        // Neither a verifier nor setup runs over what an interrupted attempt left.
+        if self.summary.is_verifier() && self.summary.status.attempts > 0 {
+            return self.given_files.clone();
+        }
         if self.summary.stage.is_some() && self.summary.kind == Kind::Task {
             return self.given_files.clone();
         }

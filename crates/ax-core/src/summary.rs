@@ -5,7 +5,7 @@ mod status;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::status::{ForkPoint, PendingApproval, Phase, RunDocument, Status};
+pub use self::status::{ForkPoint, PendingApproval, Phase, Progress, RunDocument, Status};
 use crate::event::BatchEvent::BatchPlanned;
 use crate::event::ConversationEvent::{
     AgentCalled, AgentOutput, AgentReturned, CallFailed, ChildOutput, ChildStarted, ModelCalled, SkillsFound,
@@ -21,7 +21,7 @@ use crate::event::TaskEvent::{
     StdinUsed, Superseded, SuspendFailed, Thawed,
 };
 use crate::event::{
-    Agent, Asker, Creation, Entry, Event, Memory, Parent, Reason, SavedMemory, StageId, WorkspaceDefaults,
+    Agent, Asker, Attempt, Creation, Entry, Event, Memory, Parent, Reason, SavedMemory, StageId, WorkspaceDefaults,
 };
 use crate::id::{RunId, Seq};
 use crate::manifest::McpEgress;
@@ -32,7 +32,9 @@ use crate::{Timestamp, later};
 
 /// The label of each case of a batch. Its value is the batch's name.
 pub const BATCH_LABEL: &str = "batch";
-/// The label that replaces [`BATCH_LABEL`] on an earlier attempt at a case.
+/// The label of each verifier. Its value is the batch's name.
+pub const VERIFIER_LABEL: &str = "verifier-in";
+/// The label that replaces one of those two on a Task whose place another has taken.
 const SUPERSEDED_LABEL: &str = "superseded-in";
 pub const WORKSPACE_READY: &str = "WorkspaceReady";
 
@@ -66,6 +68,8 @@ pub struct Summary {
     /// The pin of its image, once it has one. Earlier versions left this out.
     #[serde(default, skip_serializing_if = "is_default")]
     pub image_digest: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub attempt: Option<Box<Attempt>>,
     /// For a batch: how many of its cases run at once.
     #[serde(default, skip_serializing_if = "is_default")]
     pub parallel: Option<u32>,
@@ -127,6 +131,7 @@ impl Summary {
             draws_on: creation.draws_on,
             stage: creation.stage.clone(),
             image_digest: creation.snapshot.as_ref().map(|it| it.image_digest.clone()).unwrap_or_default(),
+            attempt: creation.attempt.clone(),
             parallel: None,
             memory: None,
             saved_memory: Vec::new(),
@@ -178,7 +183,9 @@ impl Summary {
     /// When a job is ended: at its timeout, or when its time to live runs out.
     pub fn deadline(&self) -> Option<Timestamp> {
         let timeout = self.status.started_at.zip(self.spec.profile.budget.timeout.as_ref());
-        timeout.map(|(start, timeout)| later(start, timeout.duration())).into_iter().chain(self.status.expires_at).min()
+        let throttled = std::time::Duration::from_millis(self.status.throttled_milliseconds);
+        let timeout = timeout.map(|(start, timeout)| later(start, timeout.duration().saturating_add(throttled)));
+        timeout.into_iter().chain(self.status.expires_at).min()
     }
 
     /// Whether `event` can change a summary. The most frequent events cannot, which spares the store a write for each.
@@ -226,8 +233,10 @@ impl Summary {
         status.note_approval(self.kind, entry);
         status.note_snapshots(&entry.event, time);
         status.note_preparation(&entry.event, time);
-        // An interrupted preparation stage starts over with its full timeout.
-        status.started_at.take_if(|_| self.stage.is_some() && self.kind.is_job() && entry.event == Event::Interrupted);
+        status.note_batch(&entry.event, time);
+        // An interrupted verifier or preparation stage starts over with its full timeout.
+        let starts_over = self.stage.is_some() || self.attempt.as_ref().is_some_and(|it| it.verifies.is_some());
+        status.started_at.take_if(|_| starts_over && self.kind.is_job() && entry.event == Event::Interrupted);
         match &entry.event {
             Event::Forked(fork) => {
                 let (agent, model, mut conditions) = (status.agent.clone(), status.model.take(), Vec::new());
@@ -242,7 +251,7 @@ impl Summary {
                 }
                 status.enter(Phase::Completed, None, "");
                 (self.created, self.tags, self.parent, self.need) = (time, fork.tags.clone(), None, Need::Nothing);
-                (self.draws_on, self.stage, self.parallel) = (None, None, None);
+                (self.draws_on, self.stage, self.attempt, self.parallel) = (None, None, None, None);
                 self.idempotency_key.clone_from(&fork.idempotency_key);
                 if let Some(spec) = &fork.spec {
                     self.spec.clone_from(spec);
@@ -322,7 +331,7 @@ impl Summary {
                     if self.spec.notify.is_some() || status.children > 0 { Need::Driver } else { Need::Nothing };
             }
             Event::Task(ChildCreated { .. }) => status.children += 1,
-            Event::Batch(BatchPlanned { cases, parallel }) => {
+            Event::Batch(BatchPlanned { cases, parallel, .. }) => {
                 (status.children, status.finished_at, self.parallel) = (*cases, None, Some(*parallel));
                 self.proceed();
             }
@@ -513,7 +522,7 @@ impl Summary {
 
     fn supersede(&mut self) {
         self.superseded = true;
-        let batch = self.tags.labels.remove(BATCH_LABEL);
+        let batch = self.tags.labels.remove(BATCH_LABEL).or_else(|| self.tags.labels.remove(VERIFIER_LABEL));
         self.tags.labels.extend(batch.map(|batch| (SUPERSEDED_LABEL.into(), batch)));
     }
 

@@ -9,8 +9,8 @@ use crate::backoff::Backoff;
 use crate::event::JobEvent::{Ended, Started};
 use crate::event::TaskEvent::{
     ChildCreated, ConnectionOpened, Exited, Frozen, MemoryKept, MemoryLost, ModelAnswered, ModelRequested,
-    ReplayDiverged, Replayed, RequestAnswered, RequestRepeated, RequestSent, StdinUsed, Superseded, SuspendFailed,
-    Thawed,
+    ReplayDiverged, Replayed, RequestAnswered, RequestRepeated, RequestSent, Scored, StdinUsed, Superseded,
+    SuspendFailed, Thawed, Throttled, ThrottlingEnded,
 };
 use crate::event::{Console, Event, Outcome, Reason, TaskEvent};
 use crate::idle::AutoSuspend;
@@ -97,6 +97,7 @@ impl Task {
             | ReplayDiverged { .. } => {}
             // The summary keeps what these say.
             SuspendFailed { .. } | MemoryLost { .. } | Superseded | Exited { .. } => {}
+            Scored { .. } | Throttled { .. } | ThrottlingEnded => {}
         }
     }
 

@@ -1,12 +1,14 @@
 //! Charges model calls to every budget that they draw on. What was spent is in the logs; only the reservations of the
 //! calls under way are in memory.
 
+mod batch;
 mod chain;
 mod forks;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use ax_core::budget::{Account, Admission, Spend, unpriced};
 use ax_core::event::{Agent, Event, Reason};
@@ -14,6 +16,9 @@ use ax_core::id::{RunId, Seq};
 use ax_core::spec::Budget;
 use ax_core::state::State;
 use ax_store::{Filter, Record};
+pub(crate) use batch::{close_account, close_accounts};
+pub(crate) use chain::attempt_of;
+pub use forks::fork_lender;
 pub(crate) use forks::{Funding, check_may_leave, for_export};
 use futures::TryStreamExt;
 use parking_lot::Mutex;
@@ -24,6 +29,9 @@ use crate::clock::now;
 use crate::error::{Error, Result};
 use crate::run::{Change, Log, Run, Runs};
 use crate::settings::Settings;
+
+/// How often a call that waits looks again. A batch's attempts end on other servers too, and wake no call here.
+const RECHECK: Duration = Duration::from_secs(1);
 
 pub struct Budgets {
     settings: Arc<Settings>,
@@ -38,6 +46,8 @@ struct OpenCall {
     /// The runs whose budgets the call draws on, including the caller.
     budgets: Vec<RunId>,
     worst: Spend,
+    /// Whether the batch above those runs has reserved it.
+    is_in_batch: bool,
 }
 
 impl Budgets {
@@ -53,11 +63,7 @@ impl Budgets {
 
     /// Returns the most that the open calls can still cost a run's budget, or None if there are no such calls.
     fn reserved_on(&self, run: RunId) -> Option<Spend> {
-        let add = |mut sum: Spend, worst| {
-            sum += worst;
-            sum
-        };
-        self.calls.lock().values().filter(|call| call.budgets.contains(&run)).map(|call| call.worst).reduce(add)
+        Spend::sum(self.calls.lock().values().filter(|call| call.budgets.contains(&run)).map(|call| call.worst))
     }
 
     /// Makes the open calls that draw on the budget of `holder` draw on that of `heir` too.
@@ -73,11 +79,16 @@ pub(crate) struct Reservation {
     budgets: Arc<Budgets>,
     caller: Arc<Run>,
     number: u64,
+    /// The attempt that reports the call, and its batch.
+    reports: Option<(Arc<Run>, RunId)>,
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
         self.budgets.calls.lock().remove(&self.number);
+        if let Some((attempt, batch)) = self.reports.take() {
+            self.budgets.report_later(attempt, batch);
+        }
         self.budgets.released.send_replace(());
     }
 }
@@ -100,7 +111,9 @@ impl Budgets {
             let logs = chain::lock(run).await?;
             let admit = |(run, log): &(Arc<Run>, Log)| {
                 let (budget, spent) = (&log.summary.spec.profile.budget, log.summary.status.spend());
-                let reserved = if budget.limits_calls() { self.reserved_on(run.id) } else { None };
+                let of_attempts = || log.batch()?.accounts.reserved(None);
+                let all = || Spend::sum(self.reserved_on(run.id).into_iter().chain(of_attempts()));
+                let reserved = if budget.limits_calls() { all() } else { None };
                 Account { budget, spent, reserved }.admit(worst.cost_usd.is_some())
             };
             let obstacle = logs.iter().map(admit).enumerate().find(|(_, admission)| *admission != Admission::Go);
@@ -108,8 +121,14 @@ impl Budgets {
                 None => {
                     let number = self.count.fetch_add(1, Ordering::Relaxed);
                     let budgets = logs.iter().map(|(run, _)| run.id).collect();
-                    self.calls.lock().insert(number, OpenCall { caller: run.id, budgets, worst });
-                    return Ok(Reserved::Granted(Reservation { budgets: self.clone(), caller: run.clone(), number }));
+                    self.calls.lock().insert(number, OpenCall { caller: run.id, budgets, worst, is_in_batch: false });
+                    let reservation = Reservation { budgets: self.clone(), caller: run.clone(), number, reports: None };
+                    let top = logs.first().and_then(|(top, log)| Some((top.clone(), log.summary.reports_to()?)));
+                    drop(logs);
+                    return match top {
+                        Some((attempt, batch)) => self.reserve_in_batch(reservation, attempt, batch).await,
+                        None => Ok(Reserved::Granted(reservation)),
+                    };
                 }
                 Some((_, Admission::Unpriced)) => return Ok(Reserved::Unpriced),
                 Some((holder, Admission::Exhausted(what))) => {
@@ -117,14 +136,21 @@ impl Budgets {
                 }
                 Some(_) => drop(logs),
             }
-            let _ = released.changed().await;
+            let _ = tokio::time::timeout(RECHECK, released.changed()).await;
         }
     }
 
     /// Charges an estimate for one of the calls that a crash cut off. The caller must not hold any log's lock.
-    pub(crate) async fn charge_lost_call(&self, run: &Arc<Run>) -> Result<()> {
+    pub(crate) async fn charge_lost_call(self: &Arc<Self>, run: &Arc<Run>) -> Result<()> {
         let config = self.settings.config();
-        charge(run, |state| state.lost_call(&config.models, now()).filter(|_| !self.is_calling(run))).await.map(drop)
+        charge(run, |state| state.lost_call(&config.models, now()).filter(|_| !self.is_calling(run))).await?;
+        // A batch with limits still has the call's reservation.
+        if let Some(Record { id, name, summary, .. }) = attempt_of(run).await?
+            && let Some(batch) = summary.reports_to()
+        {
+            self.report_later(run.runs.open_id(id, &name), batch);
+        }
+        Ok(())
     }
 }
 
@@ -136,7 +162,11 @@ async fn stop(runs: &Arc<Runs>, logs: Vec<(Arc<Run>, Log)>, holder: usize, what:
     let fork = fork.filter(|fork| *fork > holder);
     let own = fork.map(|fork| format!(", or give the fork its own with {}", resume(fork))).unwrap_or_default();
     let message = format!("{what}; raise it with {}{own}", resume(holder));
-    let stops = logs.into_iter().skip(fork.unwrap_or(holder)).map(|(_, log)| (log.out_of_budget(&message), log));
+    stop_from(runs, logs, fork.unwrap_or(holder), message).await
+}
+
+async fn stop_from(runs: &Arc<Runs>, logs: Vec<(Arc<Run>, Log)>, first: usize, message: String) -> Result<String> {
+    let stops = logs.into_iter().skip(first).map(|(_, log)| (log.out_of_budget(&message), log));
     let changes: Vec<_> = stops.filter_map(|(event, log)| Some(Change::Append(log, vec![event?]))).collect();
     if !changes.is_empty() {
         runs.commit(changes).await?;
@@ -184,11 +214,14 @@ pub async fn resume(run: &Arc<Run>, caller: Caller, change: &Budget) -> Result<R
     resume_dependents(&run.runs, &record).await.map(|()| record)
 }
 
-/// Resumes the children, cases and forks below `top` that a shared budget had stopped.
+/// Resumes the children and forks below `top` that a shared budget had stopped. A batch resumes its own attempts.
 pub(crate) async fn resume_dependents(runs: &Arc<Runs>, top: &Record) -> Result<()> {
     let mut holders = vec![top.clone()];
     while let Some(holder) = holders.pop() {
-        let mut below: Vec<Record> = runs.records(Filter::ChildrenOf(holder.id)).try_collect().await?;
+        let mut below: Vec<Record> = match holder.summary.parallel {
+            Some(_) => Vec::new(),
+            None => runs.records(Filter::ChildrenOf(holder.id)).try_collect().await?,
+        };
         if holder.summary.status.forks_on_budget > 0 {
             let ids = runs.open(&holder).lock().await?.budget_forks.clone();
             below.extend(forks::still_on(runs, holder.id, ids).await?);

@@ -13,6 +13,7 @@ use tokio::sync::mpsc;
 
 use crate::admission::Scheduler;
 use crate::apply::Applier;
+use crate::batches::Batches;
 use crate::budget::Budgets;
 use crate::capacity::Capacity;
 use crate::children::Children;
@@ -77,6 +78,7 @@ pub struct Engine {
     pub identities: Arc<Identities>,
     pub networks: Arc<Networks>,
     pub preparations: Arc<Preparations>,
+    pub batches: Arc<Batches>,
     pub children: Arc<Children>,
     pub ingress: Arc<Ingress>,
     pub requests: Arc<Requests>,
@@ -131,6 +133,7 @@ impl Engine {
         ));
         let preparations = Arc::new(Preparations::new(runs.clone(), models.clone(), files.clone(), images.clone()));
 
+        let batches = part!(Batches { runs, files, budgets, images });
         let ingress = part!(Ingress { runs, resources, hosts });
         let subagents = part!(SubAgents { settings, keys });
         let mcp = part!(McpServers { settings, keys, resources, networks, hosts });
@@ -142,12 +145,12 @@ impl Engine {
             agents: part!(RemoteAgents { settings, keys, ingress })
         });
         let supervisor = part!(Supervisor {;
-            jobs: part!(JobDriver { scheduler, hosts, preparations, models, budgets, networks, files }),
+            jobs: part!(JobDriver { scheduler, hosts, preparations, models, budgets, networks, files, batches }),
             conversations: part!(ConversationDriver { effects, subagents, preparations, budgets, files })
         });
         tokio::spawn(supervisor.start_drivers(undriven));
 
-        let requests = part!(Requests { runs, models, files });
+        let requests = part!(Requests { runs, models, files, batches });
         let transfers = part!(Transfers { runs, files, quotas });
         let engine = Self {
             children: Arc::new(Children::new(settings.clone(), networks.clone(), capacity.clone())),
@@ -166,6 +169,7 @@ impl Engine {
             identities,
             networks,
             preparations,
+            batches,
             ingress,
             requests,
             transfers,

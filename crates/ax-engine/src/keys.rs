@@ -40,6 +40,12 @@ impl Credentials {
         }
     }
 
+    /// The variables as the client sent them, and whether it had named the server's ax.yaml.
+    pub fn as_sent(&self) -> (HashMap<String, String>, bool) {
+        let variables = self.variables.iter().map(|(name, value)| (name.clone(), value.expose().to_owned()));
+        (variables.collect(), self.config_confirmed)
+    }
+
     pub(crate) fn variable(&self, name: &str) -> Option<Key> {
         self.variables.get(name).cloned()
     }

@@ -40,6 +40,7 @@ pub mod resources;
 pub mod snapshots;
 
 // What runs do.
+pub mod batches;
 pub mod children;
 mod driver;
 mod effects;

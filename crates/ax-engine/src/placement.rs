@@ -3,6 +3,8 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use ax_core::batch::Draw;
+use ax_core::budget::Admission;
 use ax_core::event::Files;
 use ax_core::id::{Epoch, RunId};
 use ax_core::manifest::Manifest;
@@ -10,9 +12,11 @@ use ax_core::summary::Summary;
 use ax_core::worker::{Allocation, Worker};
 use ax_host::Host;
 use ax_store::{Record, ServerId};
+use serde::{Deserialize, Serialize};
 
 use crate::caller::Caller;
 use crate::error::{Error, Result};
+use crate::keys::Credentials;
 
 /// [`Alone`] implements this for a server with a store of its own, and ax-server for those that share a PostgreSQL.
 #[async_trait]
@@ -34,6 +38,16 @@ pub trait Placement: Send + Sync {
 
     /// Forwards a request to the server that holds its run. Fails with [`Error::Deleted`] if that server finds no run.
     async fn forward(&self, holder: ServerId, caller: Caller, request: Forwarded<'_>) -> Result<()>;
+
+    /// The servers of a cluster that take runs, as they last described themselves. Empty where there is no cluster.
+    fn takers(&self) -> Vec<(ServerId, Worker)>;
+
+    fn is_me(&self, server: ServerId) -> bool;
+
+    async fn ask(&self, server: ServerId, question: &Question) -> Result<Answer>;
+
+    /// Gives the keys that a client of the owner's has sent to the other workers, as far as they can be reached.
+    async fn share_keys(&self, credentials: &Credentials);
 
     /// Takes a snapshot of a run whose sandbox, if it has one, is not on this server.
     async fn capture_elsewhere(&self, run: &Record, logging: Logging) -> Result<Capture>;
@@ -58,6 +72,19 @@ pub enum Forwarded<'a> {
     Cancel(&'a Record),
     Delete(&'a Record),
     Apply(&'a Manifest),
+}
+
+/// What one server asks another on behalf of a batch.
+#[derive(Serialize, Deserialize)]
+pub enum Question {
+    Draw { batch: RunId, draw: Draw },
+    HasImage { image: String },
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Answer {
+    Drawn(Admission),
+    HasImage(bool),
 }
 
 /// Whether a snapshot that a reader asks for goes into the log. A failure is logged either way.
@@ -101,6 +128,20 @@ impl Placement for Alone {
     async fn forward(&self, holder: ServerId, _: Caller, _: Forwarded<'_>) -> Result<()> {
         Err(Error::Held(holder))
     }
+
+    fn takers(&self) -> Vec<(ServerId, Worker)> {
+        Vec::new()
+    }
+
+    fn is_me(&self, _: ServerId) -> bool {
+        true
+    }
+
+    async fn ask(&self, server: ServerId, _: &Question) -> Result<Answer> {
+        Err(Error::Held(server))
+    }
+
+    async fn share_keys(&self, _: &Credentials) {}
 
     async fn capture_elsewhere(&self, _: &Record, _: Logging) -> Result<Capture> {
         Ok(Capture::NoSandbox)

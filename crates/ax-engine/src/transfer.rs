@@ -6,6 +6,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::io;
 use std::sync::Arc;
 
+use ax_core::event::BatchEvent::BatchPlanned;
 use ax_core::event::ConversationEvent::TurnStarted;
 use ax_core::event::JobEvent::ModelChosen;
 use ax_core::event::{Agent, Asker, Entry, Event, ModelSource};
@@ -294,11 +295,17 @@ fn admit(caller: Caller, entry: &mut Entry, header: &Header, brought: &HashSet<S
         }
         Event::Created(creation) => {
             (creation.parent, creation.draws_on, creation.stage) = (None, None, None);
+            creation.attempt.iter_mut().for_each(|attempt| (attempt.worker, attempt.copies) = Default::default());
             creation.by_owner &= caller == Caller::Owner;
             if creation.snapshot.as_ref().is_some_and(|snapshot| snapshot.owners_image) {
                 caller.require_owner("import a run whose image was pulled for the owner")?;
             }
             return caller.may_ask_for(&creation.spec.profile);
+        }
+        // Nothing checks the specs among an imported batch's cases, so it must start none until it is submitted again.
+        Event::Batch(BatchPlanned { plan: Some(plan), .. }) => {
+            plan.only_verifies = true;
+            None
         }
         Event::BudgetShared { holder } => {
             *holder = None;

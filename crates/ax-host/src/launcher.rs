@@ -79,6 +79,7 @@ impl Launcher {
             mounts: shown.paths,
             covers: shown.covers,
             hidden: self.hidden.clone(),
+            files: host.texts.clone(),
             image: image.iter().flat_map(|image| image.layers.clone()).collect(),
             users: account.clone().map(|account| Users { account, on_host_system: image.is_none(), has_single_id }),
             limits,

@@ -35,6 +35,8 @@ pub struct HostSpec {
     pub program: Option<String>,
     /// The user's folders that the files came from.
     pub folders: Folders,
+    /// Text files to put outside every volume, each with its path.
+    pub texts: Vec<(std::path::PathBuf, String)>,
     /// Whether the host should support checkpoints, if its runtime does.
     pub keeps_memory: bool,
     /// The memory to start from.

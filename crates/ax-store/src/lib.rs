@@ -183,9 +183,9 @@ impl std::fmt::Display for ServerId {
 }
 
 /// Returns the run whose family a new run joins: its parent, or the run whose budget it uses. Runs of a family lock one
-/// another, so one server holds them all.
+/// another, so one server holds them all. Each attempt of a batch begins a family of its own.
 fn family_parent(summary: &Summary) -> Option<RunId> {
-    summary.parent.as_ref().map(|parent| parent.run).or(summary.budget_above())
+    summary.parent.as_ref().map(|parent| parent.run).or(summary.locked_above())
 }
 
 /// Returns whether a new run must start on the worker that created it, and not on the first to take it from the queue.

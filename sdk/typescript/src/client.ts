@@ -1,9 +1,10 @@
 // The client: Sandboxes, Tasks, batches and conversations on one server.
 
-import { randomUUID } from "node:crypto";
+import { createHash, randomUUID } from "node:crypto";
 import { resolve } from "node:path";
 import { create } from "@bufbuild/protobuf";
 import type { Abortable } from "./abort.js";
+import { Batch, type BatchOptions, type Cases, RECORD_OPTIONS, submit } from "./batch.js";
 import { type BuildOptions, type BuiltImage, build } from "./build.js";
 import { Connection } from "./connection.js";
 import { Conversation } from "./conversation.js";
@@ -29,14 +30,9 @@ import { type Json, Status, type TaskResult } from "./results.js";
 import { type Run, refOf } from "./run.js";
 import { Sandbox } from "./sandbox.js";
 import { type ClientOptions, Server } from "./server.js";
-import { Batch, Task, words } from "./task.js";
+import { Task, words } from "./task.js";
 
 const TASK_OPTIONS = [...JOB_OPTIONS, "recovery", "debug"];
-
-export interface BatchOptions extends TaskOptions {
-  /** How many cases run at once. The default is 8. */
-  parallel?: number;
-}
 
 /** Talks to `server` or `AX_SERVER`. With neither, it uses the local server, and starts it if none runs. */
 export class Client implements Disposable, AsyncDisposable {
@@ -92,16 +88,29 @@ export class Client implements Disposable, AsyncDisposable {
     return (await this.start(command, options)).wait(options);
   }
 
-  /** Runs `command` for each input, which it gets as `AX_INPUT`. Under the same `name` again, it does what has not completed. */
-  async batch(command: CommandLine, inputs: readonly string[], options: BatchOptions = {}): Promise<Batch> {
-    checkOptions(options, [...TASK_OPTIONS, "parallel"]);
-    using launch = new Launch(this.#connection.server, options);
+  /** Starts a batch, as `ax run --each` does. Under the same `name` again, it does what has no result yet. */
+  async batch(command: CommandLine, cases: Cases, options: BatchOptions = {}): Promise<Batch> {
+    checkOptions(options, [...TASK_OPTIONS, ...RECORD_OPTIONS, "parallel", "attempts"]);
+    const connection = this.#connection;
+    const areTexts = Array.isArray(cases) && cases.every((one) => typeof one === "string");
+    if (!areTexts || RECORD_OPTIONS.some((key) => options[key] !== undefined)) {
+      // A second call with the same key must find the same batch.
+      const keyed = options.key && `run-${createHash("sha256").update(options.key).digest("hex").slice(0, 10)}`;
+      const name = await submit(connection.server, command, cases, { ...options, name: options.name || keyed });
+      return new Batch(
+        connection,
+        refOf(await connection.call(Ax.method.get, this.#ref("task", name), options.signal)),
+      );
+    }
+    using launch = new Launch(connection.server, options);
     const task = await this.#job(launch, options, taskSpec(command, options));
-    const request = { task, inputs: [...inputs], parallel: options.parallel ?? 8 };
-    return new Batch(
-      this.#connection,
-      refOf(await this.#connection.call(Ax.method.startBatch, request, options.signal)),
-    );
+    const request = { task, inputs: cases, parallel: options.parallel ?? 8, attempts: options.attempts };
+    return new Batch(connection, refOf(await connection.call(Ax.method.startBatch, request, options.signal)));
+  }
+
+  /** A handle of a batch, which any client may have started. Making it asks the server nothing. */
+  getBatch(name: string): Batch {
+    return borrowed(new Batch(this.#connection, this.#ref("task", name)));
   }
 
   /** A handle of a Task. Making it asks the server nothing. */

@@ -1,8 +1,9 @@
 // The TypeScript SDK of ax. docs/typescript.md is its manual.
 
 export type { Abortable } from "./abort.js";
+export type { Attempt, Batch, BatchOptions, Case, Cases, Totals, VerifyOptions } from "./batch.js";
 export { BuildFailed, type BuildOptions, type BuiltImage } from "./build.js";
-export { type BatchOptions, Client } from "./client.js";
+export { Client } from "./client.js";
 export type { Content, Data } from "./content.js";
 export type { Conversation, Input, TurnOptions } from "./conversation.js";
 export {
@@ -27,5 +28,5 @@ export { bytesOf } from "./results.js";
 export type { ChangeOptions, DecideOptions, ForkOptions, Run } from "./run.js";
 export type { Forks, Sandbox, SandboxForkOptions } from "./sandbox.js";
 export type { ClientOptions } from "./server.js";
-export type { Batch, Case, Task } from "./task.js";
+export type { Task } from "./task.js";
 export type { FileChange, Watcher } from "./watcher.js";

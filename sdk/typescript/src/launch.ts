@@ -82,12 +82,12 @@ export async function upload(server: Server, folder: string, options: Consent & 
   return { snapshot, folder: key, [Symbol.dispose]: release };
 }
 
-function consentFlags({ confirmCopy, sendWithheld }: Consent): string[] {
+export function consentFlags({ confirmCopy, sendWithheld }: Consent): string[] {
   return [...(confirmCopy ? ["--confirm-copy"] : []), ...(sendWithheld ? ["--send-withheld"] : [])];
 }
 
 /** The binary runs in the folder where the client was made, which may not be the current one. */
-function absoluteCopy(copy: string): string {
+export function absoluteCopy(copy: string): string {
   if (copy.startsWith("~/")) return `${homedir()}${copy.slice(1)}`;
   return copy.startsWith("/") ? copy : `${process.cwd()}/${copy}`;
 }

@@ -79,6 +79,7 @@ export interface TaskOptions extends JobOptions {
 }
 
 const LISTS = ["workspace", "mounts", "copy", "allow"];
+const BATCH_LISTS = ["show", "verifyCopy"];
 const OBJECTS = ["env", "budget", "labels", "spec"];
 const SINGLE = ["image", "user", "runtime", "dir", "snapshot", "gateway", "cpu", "memory", "pids", "disk", "timeout"];
 export const SANDBOX_FLAGS = [...SINGLE, ...LISTS, ...OBJECTS, "confirmCopy", "sendWithheld"];
@@ -90,7 +91,8 @@ export function checkOptions(options: object, known: readonly string[]): void {
   for (const [key, value] of Object.entries(options)) {
     if (!known.includes(key)) throw new Invalid(`unknown option "${key}"; there are ${known.join(", ")}`);
     if (value === undefined) continue;
-    if (LISTS.includes(key) && !Array.isArray(value)) throw new Invalid(`${key} takes an array`);
+    const takesList = LISTS.includes(key) || BATCH_LISTS.includes(key);
+    if (takesList && !Array.isArray(value)) throw new Invalid(`${key} takes an array`);
     if (OBJECTS.includes(key) && (typeof value !== "object" || Array.isArray(value))) {
       throw new Invalid(`${key} takes an object`);
     }

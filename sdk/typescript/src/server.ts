@@ -73,7 +73,7 @@ export class Server {
     const flags = Object.entries({ server: this.address, config: this.#config, atespace: this.atespace });
     const given = flags.filter(([, value]) => value).map(([flag, value]) => `--${flag}=${value}`);
     const env = { ...process.env, AX_SERVER: "", AX_CONTEXT: "local", ...(await this.access.variables()) };
-    return new Cli([...args, ...given], this.#folder, env);
+    return new Cli([...given, ...args], this.#folder, env);
   }
 }
 

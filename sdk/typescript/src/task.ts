@@ -1,12 +1,10 @@
-// Tasks, which run one command, and batches of them.
+// Tasks, which run one command.
 
-import { type Abortable, Scope } from "./abort.js";
-import { RunFailed } from "./errors.js";
+import type { Abortable } from "./abort.js";
 import { Ax } from "./gen/ax/v1/ax_pb.js";
-import { asCompleted, listAll } from "./listing.js";
 import { type CommandLine, checkCommand, checkOptions } from "./options.js";
 import { bytesOf, type Event, type Printed, Status, TaskResult } from "./results.js";
-import { FORK_OPTIONS, type ForkOptions, Run, refOf } from "./run.js";
+import { FORK_OPTIONS, type ForkOptions, Run } from "./run.js";
 
 /** A command in a sandbox. */
 export class Task extends Run {
@@ -32,34 +30,6 @@ export class Task extends Run {
     checkOptions(options, [...FORK_OPTIONS, "command"]);
     const command = options.command === undefined ? [] : words(options.command);
     return new Task(this.connection, await this.forkOnce({ ...options, command }));
-  }
-}
-
-/** One input of a batch, and how its Task ended. */
-export interface Case {
-  /** Its place among the inputs, from 0. */
-  index: number;
-  task: Task;
-  result: TaskResult;
-}
-
-/** One Task for each input, which the server runs under one budget. `wait` gives the outcome of the whole. */
-export class Batch extends Task {
-  /** Yields each case once it has ended or waits for somebody to act. It throws if the batch stops, as for its budget. */
-  async *results({ signal }: Abortable = {}): AsyncGenerator<Case> {
-    const { connection } = this;
-    const selector = `batch=${this.name}`;
-    const cases = (await listAll(connection, "task", { selector, signal })).map(
-      (resource) => new Task(connection, refOf(resource)),
-    );
-    using scope = new Scope(signal);
-    this.settled(() => {}, scope.signal).then(
-      (status) => status.phase === "Suspended" && scope.abort(new RunFailed(`batch ${status}`)),
-      (error) => scope.abort(error),
-    );
-    for await (const task of asCompleted(connection, cases, { selector, signal: scope.signal })) {
-      yield { index: Number(task.name.slice(this.name.length + 1)), task, result: await task.wait({ signal }) };
-    }
   }
 }
 

@@ -52,6 +52,23 @@ test("a batch yields each case, and running it again repeats only those that fai
   await assert.rejects(all(stopped.results()), RunFailed);
 });
 
+test("a batch of records is graded, and graded again", async ({ client }) => {
+  files({ "tests/a/want": "a\n", "tests/b/want": "no\n" });
+  const batch = await client.batch("echo $NAME > out", [{ name: "a" }, { name: "b" }], {
+    id: "name",
+    env: { NAME: "{{name}}" },
+    verify: "cmp out /tests/want",
+    verifyCopy: ["tests/{{name}}:/tests"],
+  });
+  const cases = (await all(batch.results())).map(({ index, score }) => `${index} ${score}`);
+  assert.deepEqual(cases.sort(), ["0 1", "1 0"]);
+  const { items, summary } = await batch.scores();
+  assert.deepEqual([items.map(({ id }) => id), summary.mean, summary.passAt], [["a", "b"], 0.5, { 1: 0.5 }]);
+  await batch.verify("true");
+  assert.ok((await batch.wait()).ok);
+  assert.equal((await client.getBatch(batch.name).scores()).summary.mean, 1);
+});
+
 test("a conversation asks for approval, streams its turn, and forks", async ({ client, after }) => {
   await scriptedModel(after, (messages) => {
     const last = messages.at(-1);

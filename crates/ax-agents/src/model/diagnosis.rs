@@ -137,6 +137,14 @@ impl Report {
     }
 }
 
+/// Returns the least time to wait after a provider's refusal, which is zero if it names none. Returns None if waiting is
+/// of no use, as when the account is out of credit.
+pub fn wait_after(status: reqwest::StatusCode, headers: &reqwest::header::HeaderMap, body: &[u8]) -> Option<Duration> {
+    let body = serde_json::from_slice(body).unwrap_or_else(|_| String::from_utf8_lossy(body).into());
+    let diagnosis = Report::new(status.as_u16().into(), &body, super::failure::header_delay(headers)).diagnose("");
+    diagnosis.transient.map(|_| diagnosis.retry_after.unwrap_or_default())
+}
+
 impl Fault {
     fn report(&self) -> Option<Report> {
         match self {

@@ -142,7 +142,7 @@ pub(super) async fn read_body(response: &mut Response, most: usize, time_limit: 
     String::from_utf8_lossy(&body).into_owned()
 }
 
-fn header_delay(headers: &HeaderMap) -> Option<Duration> {
+pub(super) fn header_delay(headers: &HeaderMap) -> Option<Duration> {
     let header = |name: &str| headers.get(name)?.to_str().ok();
     header("retry-after-ms").and_then(seconds).map(|delay| delay / 1000).or_else(|| {
         let value = header(RETRY_AFTER.as_str())?;

@@ -34,6 +34,7 @@ use sse_core::{SseDecoder, SseEvent};
 use tokio::sync::OnceCell;
 use tokio::time::timeout;
 
+pub use self::diagnosis::wait_after;
 use self::draft::Draft;
 pub use self::failure::Failure;
 use self::failure::Fault;

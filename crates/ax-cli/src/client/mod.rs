@@ -7,6 +7,7 @@ mod follow;
 mod http;
 pub(crate) mod local;
 mod remote;
+mod results;
 mod send;
 mod stub;
 mod watch;
@@ -115,6 +116,8 @@ pub(crate) struct Client {
     atespace: Atespace,
     flags: String,
     private_paths: Vec<PathBuf>,
+    /// More paths that uploads leave out just now.
+    kept_out: RefCell<Vec<PathBuf>>,
     stub: Mutex<Option<Stub>>,
     /// Counts the connections that were given up, so that requests which fail together reconnect once.
     disconnects: Cell<u64>,
@@ -138,6 +141,7 @@ impl Client {
             atespace,
             flags: globals.repeated(),
             private_paths,
+            kept_out: RefCell::default(),
             stub: None.into(),
             disconnects: 0.into(),
             answered: false.into(),
@@ -158,16 +162,22 @@ impl Client {
         self.atespace.to_string()
     }
 
+    /// Has uploads leave out `paths`, until it is called again.
+    pub(crate) fn keep_out(&self, paths: Vec<PathBuf>) {
+        self.kept_out.replace(paths);
+    }
+
     /// Returns the paths that must not be copied into a sandbox.
     pub(crate) fn private_paths(&self) -> Vec<PathBuf> {
-        match self.server {
+        let own = match self.server {
             Server::Local(_) => self.private_paths.clone(),
             // The remote server may run on this machine, with its log where ./ax.yaml says. If AX_HOME cannot be
             // created, it holds nothing to keep private.
             Server::Remote(_) => Home::open(None)
                 .map(|home| home.private_paths(&local::config(&home).unwrap_or_default()))
                 .unwrap_or_default(),
-        }
+        };
+        [own, self.kept_out.borrow().clone()].concat()
     }
 
     /// Returns the keys to send with a request. Only the user's own local server gets any.

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use ax_config::manifest::{self, Loaded, Source};
+use ax_config::manifest::{self, Documents, Loaded, Source};
 use ax_core::id::Atespace;
 use ax_core::manifest::{Body, Manifest};
 use ax_core::quantity::Span;
@@ -12,9 +12,10 @@ use ax_proto::v1::applied::Action;
 use ax_proto::v1::{Applied, ApplyRequest, ListRequest, Ref};
 use futures::{StreamExt, TryStreamExt, stream};
 
+use crate::batch;
 use crate::client::{CONCURRENT_CALLS, Client};
 use crate::exit::{self, Code, usage};
-use crate::output::{self, note};
+use crate::output::{self, note, say};
 use crate::text;
 use crate::upload::{Consent, Upload, upload};
 
@@ -37,13 +38,15 @@ pub(super) struct Args {
 
 impl Args {
     pub(super) async fn execute(self, client: &Client, atespace: Option<&Atespace>) -> Result<Code> {
-        let mut loaded = match manifest::load(sources(&self.file)?, atespace) {
+        let Documents { manifests: mut loaded, batches } = match manifest::load(sources(&self.file)?, atespace) {
             Ok(loaded) => loaded,
             Err(errors) => {
                 note!("{}", text::prose(&errors.to_string()));
                 return Ok(exit::FAILED);
             }
         };
+        let check = |one| batch::manifest::check(one).with_context(|| one.location.to_string());
+        let checked: Vec<_> = batches.iter().map(check).collect::<Result<_>>()?;
         let mut uploads = Vec::new();
         for Loaded { manifest, location, .. } in &mut loaded {
             uploads.extend(upload_local(client, manifest, self.dry_run).await.with_context(|| location.to_string())?);
@@ -59,7 +62,7 @@ impl Args {
             dry_run: self.dry_run,
             credentials: client.credentials(),
         };
-        let applied =
+        let mut applied =
             client.call(async |ax| ax.apply(request.clone()).await).await.context("nothing was applied")?.items;
         drop(uploads);
 
@@ -72,6 +75,16 @@ impl Args {
             lines += &format!("{}.ax.io/{} {}{suffix}\n", manifest.kind(), manifest.metadata.name, verb(item));
         }
         output::stdout(lines)?;
+        // A batch comes last, so that it finds the Workspaces and the Model that it names.
+        for (one, checked) in batches.iter().zip(checked) {
+            let named = Ref::from(&one.name());
+            let verb = if client.get(&named).await.is_ok() { "configured" } else { "created" };
+            if !self.dry_run {
+                batch::manifest::start(client, one, checked).await.with_context(|| one.location.to_string())?;
+            }
+            say!("batch.ax.io/{} {verb}{suffix}", named.name)?;
+            applied.push(Applied { r#ref: Some(named), ..Applied::default() });
+        }
         if self.wait { wait(client, applied, self.timeout).await } else { Ok(exit::DONE) }
     }
 }

@@ -33,7 +33,12 @@ impl Args {
         } else {
             let loaded =
                 manifest::load(super::apply::sources(&self.file)?, atespace).map_err(|all| anyhow!("{all}"))?;
-            let named = loaded.iter().map(async |one| client.get(&Ref::from(&one.manifest.name())).await);
+            let names = loaded
+                .batches
+                .iter()
+                .map(|one| one.name())
+                .chain(loaded.manifests.iter().map(|one| one.manifest.name()));
+            let named = names.map(async |name| client.get(&Ref::from(&name)).await);
             stream::iter(named).buffered(CONCURRENT_CALLS).collect().await
         };
         super::act_on(selected, async |target| {

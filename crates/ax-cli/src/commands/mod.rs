@@ -28,6 +28,7 @@ mod migrate;
 mod port_forward;
 mod profile;
 mod pull;
+mod results;
 mod resume;
 mod rewind;
 mod run;
@@ -37,6 +38,7 @@ mod ssh;
 mod suspend;
 mod trace;
 mod upload;
+mod verify;
 mod version;
 mod wait;
 mod watch;
@@ -44,6 +46,7 @@ mod watch;
 use anyhow::Result;
 use futures::{StreamExt, stream};
 
+pub(crate) use self::run::defer_sandbox_flags;
 use crate::backend::Backend;
 use crate::client::{CONCURRENT_CALLS, Client, Document, Globals};
 use crate::exit::{self, Code};
@@ -81,6 +84,10 @@ enum Command {
     Watch(watch::Args),
     /// Wait until runs end
     Wait(wait::Args),
+    /// Print a batch's scores and totals, or compare two batches
+    Results(results::Args),
+    /// Grade a batch again, and run no agent
+    Verify(verify::Args),
     /// Print the output of a Task or a Sandbox, or a conversation's transcript
     Logs(logs::Args),
     /// Print a run's log of events
@@ -156,11 +163,12 @@ enum Command {
 
 impl Cli {
     pub(crate) fn execute(self, backend: &dyn Backend) -> Code {
-        let failure = if matches!(self.command, Command::Run(_) | Command::Ssh(_) | Command::E2b(_)) {
-            exit::AX_FAILED
-        } else {
-            exit::FAILED
-        };
+        let failure =
+            if matches!(self.command, Command::Run(_) | Command::Ssh(_) | Command::E2b(_) | Command::Verify(_)) {
+                exit::AX_FAILED
+            } else {
+                exit::FAILED
+            };
         self.dispatch(backend).unwrap_or_else(|error| exit::report(&error, failure))
     }
 
@@ -176,6 +184,8 @@ impl Cli {
             Command::Describe(args) => block_on(args.execute(&client()?)),
             Command::Watch(args) => block_on(args.execute(&client()?)),
             Command::Wait(args) => block_on(args.execute(&client()?)),
+            Command::Results(args) => block_on(args.execute(&client()?)),
+            Command::Verify(args) => block_on(args.execute(&client()?)),
             Command::Logs(args) => block_on(args.execute(&client()?)),
             Command::Events(args) => block_on(args.execute(&client()?)),
             Command::Trace(args) => block_on(args.execute(&client()?)),

@@ -1,7 +1,7 @@
 //! `ax wait`.
 
 use std::collections::{BTreeMap, HashMap};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use ax_core::event::ConversationEvent::TurnEnded;
@@ -14,12 +14,14 @@ use ax_proto::v1::{ListRequest, Ref};
 use futures::TryStreamExt;
 use indicatif::ProgressBar;
 
+use crate::batch;
 use crate::client::{self, Change, Client, Document, Follower};
 use crate::exit::{self, Code};
 use crate::output::{Structured, note, say};
 use crate::reference::{Many, Selection};
 use crate::status::is_missing;
 use crate::text;
+use crate::view::columns::cell;
 use crate::view::{cause, progress};
 
 const SLOW: Duration = Duration::from_millis(200);
@@ -89,6 +91,18 @@ impl Run {
 impl Args {
     pub(super) async fn execute(self, client: &Client) -> Result<Code> {
         let selection = self.runs.explicit()?.of_runs()?;
+        let (mut batch, mut timeout) = (None, self.timeout);
+        if let Selection::Matching { kind: Kind::Task, selector, .. } = &selection {
+            batch = batch::unfinished(client, selector).await?;
+        }
+        if let Some(batch) = &batch {
+            let (began, limit) = (Instant::now(), timeout.as_ref().map_or(Duration::MAX, Span::duration));
+            let Ok(waited) = tokio::time::timeout(limit, until_all_exist(client, batch, &selection)).await else {
+                bail!("timed out after {}, and {} has not ended", cell(timeout), batch.reference());
+            };
+            waited?;
+            timeout = timeout.map(|_| limit.saturating_sub(began.elapsed()).into());
+        }
         let documents = selection.get(client).await?;
         if let Selection::Matching { selector, kind, .. } = &selection
             && documents.is_empty()
@@ -98,7 +112,22 @@ impl Args {
         }
         let output = self.output.map(|form| (form, &selection));
         let lists = selection.lists(client, &documents);
-        until_ended(client, documents, lists, self.timeout, output).await
+        until_ended(client, documents, lists, timeout, output).await
+    }
+}
+
+/// Waits until a batch has made all of its Tasks, which it does as their turn comes, or until one needs an approval.
+async fn until_all_exist(client: &Client, batch: &Document, selection: &Selection) -> Result<()> {
+    let asks = |change: &Change| match change {
+        Change::Seen(task) => task.run().is_ok_and(|run| run.status.pending_approval.is_some()),
+        Change::Deleted(_) => false,
+    };
+    let mut asking = std::pin::pin!(
+        client::watch(client, selection.lists(client, &[]), &[]).try_filter(|change| std::future::ready(asks(change)))
+    );
+    tokio::select! {
+        ended = batch::follow(client, batch, Until::Ended) => ended,
+        asked = asking.try_next() => asked.map(drop),
     }
 }
 

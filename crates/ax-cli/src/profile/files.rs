@@ -22,10 +22,16 @@ pub(crate) struct UploadedFiles {
     uploads: Vec<Upload>,
 }
 
+impl UploadedFiles {
+    pub(crate) fn of(profile: Profile) -> Self {
+        Self { profile, ..Self::default() }
+    }
+}
+
 impl SandboxFlags {
     /// Uploads `dir` and the copies. `dir` is `--dir`, or the folder that the command uses by default.
     pub(crate) async fn send(&self, client: &Client, dir: Option<&Path>) -> Result<UploadedFiles> {
-        let mut sent = UploadedFiles { profile: self.profile(), ..UploadedFiles::default() };
+        let mut sent = UploadedFiles::of(self.profile());
         let is_loopback = |rule: &&String| matches!(rule.split(':').next(), Some("localhost" | "127.0.0.1"));
         if let Some(rule) = sent.profile.allow.iter().find(is_loopback) {
             note!("Warning: inside the sandbox, {rule} is its own. The host's loopback is {HOST_LOOPBACK} there.");

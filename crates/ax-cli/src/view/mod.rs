@@ -5,6 +5,7 @@ pub(crate) mod columns;
 mod draft;
 pub(crate) mod preparation;
 pub(crate) mod progress;
+pub(crate) mod results;
 pub(crate) mod sandbox;
 pub(crate) mod table;
 pub(crate) mod transcript;

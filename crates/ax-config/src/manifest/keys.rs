@@ -39,6 +39,8 @@ pub(super) enum Shape {
     Secrets,
     /// Any mapping.
     Free,
+    /// A Task's spec with `{{field}}` in its values, which are kept as they were written and checked for each case.
+    Template,
     /// A key that a server adds to a document. It is dropped.
     Output,
     /// A key of Google's AX that ax does not support, with advice on what to do instead.
@@ -53,6 +55,31 @@ pub(super) const KINDS: [(&str, Kind, &[Key]); 6] = [
     ("Model", Kind::Model, &[VERSION, METADATA, Key("spec", MODEL, "A model, and how to reach it.")]),
     ("Secret", Kind::Secret, SECRET),
 ];
+
+pub(super) const BATCH: &[Key] = &[VERSION, METADATA, Key("spec", EACH, "A Task for each attempt at each case.")];
+
+const EACH: Shape = Map(&[
+    Key("each", HostPath, "The cases: a .jsonl or .csv file, or lines of text."),
+    Key("id", Text, "The field that names a case."),
+    Key("show", STRINGS, "The fields that the agent gets. By default none with a verifier, and otherwise all."),
+    Key("attempts", INT32, "How often each case is run."),
+    Key("parallel", INT32, "How many attempts run at once. 8 by default."),
+    Key("dir", Text, "A folder to copy in as /workspace. It may have {{field}}."),
+    Key(
+        "verify",
+        Map(&[
+            Key("command", Text, "A line for the shell."),
+            Key("timeout", SPAN, "1h by default."),
+            Key(
+                "copies",
+                List(&Map(&[Key("path", Text, "On the host."), Key("to", Text, "An absolute path in the sandbox.")])),
+                "Files that only the verifier gets. Both paths may have {{field}}.",
+            ),
+        ]),
+        "Grades each attempt, in a fresh sandbox on its last files.",
+    ),
+    Key("template", Template, "A Task's spec. Any value but the command may have {{field}}."),
+]);
 
 const STRINGS: Shape = List(&Text);
 const PORT: Shape = Whole(65535);
@@ -107,6 +134,7 @@ const BINDING: Shape = Map(&[
     Key("name", Text, "A Workspace in the same atespace."),
     Key("path", Text, "Where the command sees it."),
     Key("goal", Text, "An instruction for setting it up."),
+    Key("git", REPOSITORIES, "Repositories to clone in place of the Workspace's own. With these, it needs no name."),
 ]);
 
 pub(super) const BUDGET: Shape = Map(&[
@@ -177,18 +205,15 @@ pub(super) const TASK: Shape = Map(&[
     Key("sessionId", Text, "Kept as the annotation ax.io/session-id."),
 ]);
 
-const GIT: Key = Key(
-    "git",
-    List(&Map(&[
-        Key("repo", Repository, "A URL, or for the owner a folder."),
-        Key("name", Text, "The folder's name."),
-        Key("branch", Text, "A branch, a tag or a commit. By default, the remote's HEAD."),
-        Key("dir", Text, "Where in the workspace it goes."),
-        Key("depth", INT32, "Zero for the whole history."),
-        Key("ref", Text, "Another spelling of branch."),
-    ])),
-    "Repositories to clone.",
-);
+const REPOSITORIES: Shape = List(&Map(&[
+    Key("repo", Repository, "A URL, or for the owner a folder."),
+    Key("name", Text, "The folder's name."),
+    Key("branch", Text, "A branch, a tag or a commit. By default, the remote's HEAD."),
+    Key("dir", Text, "Where in the workspace it goes."),
+    Key("depth", INT32, "Zero for the whole history."),
+    Key("ref", Text, "Another spelling of branch."),
+]));
+const GIT: Key = Key("git", REPOSITORIES, "Repositories to clone.");
 const FILES: Key =
     Key("files", List(&Map(&[Key("path", Text, "Relative to the workspace."), Key("content", Text, "")])), "");
 const PROVIDER: Key = Key("provider", Text, "");

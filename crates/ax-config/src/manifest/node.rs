@@ -84,6 +84,12 @@ impl<'a> Node<'a> {
                 Value::Map(entries.collect())
             }
             Shape::Free => Value::Leaf(field.entries().into_iter().map(|(key, field)| (key, field.json())).collect()),
+            Shape::Template => {
+                let member = |(key, field): (_, Field<'_>)| {
+                    (key, if key == "config" { field.json() } else { as_written(&field) })
+                };
+                Value::Leaf(field.entries().into_iter().map(member).collect())
+            }
             Shape::Refused(advice) => {
                 field.error(format_args!("is not supported: {advice}"));
                 Value::Invalid
@@ -195,6 +201,17 @@ impl<'a> Node<'a> {
                 .min_by_key(|(_, rest)| rest.len()),
         };
         below.map_or(Some(&self.field), |(node, rest)| node.place(rest))
+    }
+}
+
+/// JSON in which each scalar is the text that was written.
+fn as_written(field: &Field<'_>) -> Json {
+    if field.is_mapping() {
+        field.entries().into_iter().map(|(key, field)| (key, as_written(&field))).collect()
+    } else if field.is_list() {
+        field.elements().iter().map(as_written).collect()
+    } else {
+        field.is_set().then(|| field.text()).flatten().into()
     }
 }
 

@@ -4,14 +4,15 @@ use std::fs;
 
 use serde_json::{Map, Value, json};
 
-use super::keys::{KINDS, Key, Shape};
+use super::keys::{BATCH, KINDS, Key, Shape};
 
 const PUBLISHED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../schema/manifest.schema.json");
 
 fn schema() -> Value {
     let when = |kind: &str| json!({"properties": {"kind": {"const": kind}}, "required": ["kind"]});
     let mut cases = Vec::new();
-    for (name, _, keys) in KINDS {
+    let documents = || KINDS.into_iter().map(|(name, _, keys)| (name, keys)).chain([("Batch", BATCH)]);
+    for (name, keys) in documents() {
         let mut document = mapping(keys);
         document["properties"]["kind"] = json!({});
         document["properties"]["status"] = shape(&Shape::Output);
@@ -20,7 +21,7 @@ fn schema() -> Value {
     cases.push(
         json!({"if": when("List"), "then": {"properties": {"items": {"type": "array", "items": {"$ref": "#"}}}}}),
     );
-    let kinds: Vec<_> = KINDS.iter().map(|kind| kind.0).chain(["List"]).collect();
+    let kinds: Vec<_> = documents().map(|kind| kind.0).chain(["List"]).collect();
     json!({
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "ax manifest",
@@ -55,7 +56,7 @@ fn shape(value: &Shape) -> Value {
         Shape::Map(keys) => mapping(keys),
         Shape::MapOr(keys, other) => json!({"anyOf": [mapping(keys), shape(other)]}),
         Shape::Texts | Shape::Secrets => json!({"type": "object", "additionalProperties": shape(&Shape::Text)}),
-        Shape::Free => json!({"type": "object"}),
+        Shape::Free | Shape::Template => json!({"type": "object"}),
         Shape::Output => json!({"readOnly": true}),
         Shape::Refused(_) => json!(false),
     }

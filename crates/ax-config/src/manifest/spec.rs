@@ -1,5 +1,7 @@
 //! Reads a `spec`, or its budget or copies, that a request carries on its own. The rules and errors are those of a manifest.
 
+use std::path::Path;
+
 use ax_core::id::ParseError;
 use ax_core::manifest::Problem;
 use ax_core::resource::Tags;
@@ -16,6 +18,12 @@ use crate::yaml::File;
 pub fn task_spec(json: &str) -> Result<TaskSpec, ParseError> {
     let part = Part { request_field: "spec_json", path: "spec", shape: &keys::TASK, rewrite: spellings::task };
     part.read(json, |spec: &TaskSpec| spec.validate(&Tags::default()))
+}
+
+/// Reads a batch's template, once a case has filled it in. Relative paths of the host start from `folder`.
+pub fn template(json: &str, folder: &Path) -> Result<TaskSpec, ParseError> {
+    let part = Part { request_field: "template", path: "spec", shape: &keys::TASK, rewrite: spellings::task };
+    part.read_in(json, Some(folder), |spec: &TaskSpec| spec.validate(&Tags::default()))
 }
 
 /// Reads a conversation's `spec` from JSON. It may have only the keys of a sandbox, and `workspaces`.
@@ -56,6 +64,15 @@ impl Part {
         json: &str,
         validate: impl FnOnce(&T) -> Vec<Problem>,
     ) -> Result<T, ParseError> {
+        self.read_in(json, None, validate)
+    }
+
+    fn read_in<T: DeserializeOwned + Default>(
+        &self,
+        json: &str,
+        folder: Option<&Path>,
+        validate: impl FnOnce(&T) -> Vec<Problem>,
+    ) -> Result<T, ParseError> {
         if json.is_empty() {
             return Ok(T::default());
         }
@@ -64,7 +81,7 @@ impl Part {
             .map_err(|error| ParseError(format!("{} is not JSON: {error}", self.request_field)))?;
         let file = File::read("", json.get().as_bytes());
         let value = file.documents().find(|field| !field.is_blank()).and_then(|field| {
-            let mut node = Node::read(field.at_path(self.path), self.shape, None);
+            let mut node = Node::read(field.at_path(self.path), self.shape, folder);
             (self.rewrite)(&mut node);
             let json = Some(node.json()).filter(|json| !json.is_null())?;
             let value = serde_json::from_value(json).map_err(|error| node.field.error(error)).ok()?;

@@ -64,6 +64,13 @@ pub(super) fn task(spec: &mut Node<'_>) {
             spec.put("workspaces", Some(binding.with(Value::List(vec![binding.clone()]))));
         }
     }
+    spec.get("workspaces").map(Node::items).unwrap_or_default().iter_mut().for_each(repositories);
+}
+
+fn repositories(owner: &mut Node<'_>) {
+    for repo in owner.get("git").map(Node::items).unwrap_or_default() {
+        rename(repo, "ref", "branch");
+    }
 }
 
 fn workspace(spec: &mut Node<'_>) {
@@ -72,9 +79,7 @@ fn workspace(spec: &mut Node<'_>) {
         let node = spec.get("setup").and_then(|setup| setup.take(key));
         spec.put(key, node);
     }
-    for repo in spec.get("git").map(Node::items).unwrap_or_default() {
-        rename(repo, "ref", "branch");
-    }
+    repositories(spec);
     if let Some(mcp) = spec.get("mcp").filter(|mcp| matches!(mcp.value, Value::List(_))) {
         *mcp = under("servers", mcp.clone());
     }

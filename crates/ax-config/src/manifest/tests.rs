@@ -12,7 +12,7 @@ fn source(text: &str) -> [Source; 1] {
 }
 
 pub(super) fn read(text: &str) -> Result<Vec<Manifest>, String> {
-    let loaded = load(source(text), None).map_err(|errors| errors.to_string())?;
+    let loaded = load(source(text), None).map_err(|errors| errors.to_string())?.manifests;
     Ok(loaded.into_iter().map(|loaded| loaded.manifest).collect())
 }
 
@@ -118,7 +118,7 @@ f.yaml:16:28: spec.profile.image sets "image", as line 16 does; keep one"#;
 
 #[test]
 fn a_registry_query_is_accepted_with_a_warning() {
-    let loaded = load(source("kind: Workspace\nspec: {mcp: {registries: [{query: q}]}}"), None).unwrap();
+    let loaded = load(source("kind: Workspace\nspec: {mcp: {registries: [{query: q}]}}"), None).unwrap().manifests;
     assert_eq!(loaded[0].warnings[0].reason, "McpRegistryNotQueried");
 }
 
@@ -141,7 +141,7 @@ fn no_error_quotes_a_secret() {
 #[test]
 fn the_asked_atespace_fills_in_and_must_not_be_contradicted() {
     let team = "team".parse().unwrap();
-    assert_eq!(load(source("kind: Task"), Some(&team)).unwrap()[0].manifest.metadata.atespace, team);
+    assert_eq!(load(source("kind: Task"), Some(&team)).unwrap().manifests[0].manifest.metadata.atespace, team);
     let error = load(source("kind: Task\nmetadata: {atespace: other}"), Some(&team)).unwrap_err();
     assert!(error.to_string().starts_with("f.yaml:2:12: metadata.atespace is \"other\", but -a asks"), "{error}");
 }
@@ -167,7 +167,7 @@ fn host_paths_start_from_the_files_folder() {
     fs::write(folder.join("a.yaml"), "kind: Workspace\nspec: {local: {path: ../app/.}}").unwrap();
     fs::write(folder.join("b.json"), r#"{"kind": "Task", "spec": {"mounts": [{"path": "tools"}]}}"#).unwrap();
     fs::write(folder.join("README.md"), "not a manifest").unwrap();
-    let loaded = load(Source::at(&folder).unwrap(), None).unwrap();
+    let loaded = load(Source::at(&folder).unwrap(), None).unwrap().manifests;
     let root = root.path().canonicalize().unwrap();
     assert_eq!(json!(loaded[0].manifest)["spec"]["local"]["path"], json!(root.join("app")));
     assert_eq!(json!(loaded[1].manifest)["spec"]["mounts"][0]["path"], json!(root.join("deploy/tools")));
@@ -232,7 +232,7 @@ proptest! {
             let start = start.index(text.len());
             text.splice(start..text.len().min(start + length), new.chars());
         }
-        match load(source(&String::from_iter(text)), None) {
+        match load(source(&String::from_iter(text)), None).map(|loaded| loaded.manifests) {
             Ok(loaded) => prop_assert!(loaded.iter().all(|loaded| loaded.manifest.validate().is_empty())),
             Err(Errors(errors)) => prop_assert!(errors[0].problems.iter().all(|problem| problem.at.is_some())),
         }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Agent, Files};
+use super::{Agent, Attempt, Files};
 use crate::id::{RunId, SnapshotId};
 use crate::manifest::{SnapshotSettings, SnapshotSpec};
 use crate::message::is_default;
@@ -40,6 +40,11 @@ pub struct Creation {
     pub draws_on: Option<RunId>,
     #[serde(rename = "step", default, skip_serializing_if = "is_default")]
     pub stage: Option<StageId>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub attempt: Option<Box<Attempt>>,
+    /// The input of a batch's Task, if it is too long for a variable.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub long_input: String,
     /// Set if the run has its files and its image from a Snapshot.
     #[serde(default, skip_serializing_if = "is_default")]
     pub snapshot: Option<SnapshotSettings>,
@@ -65,6 +70,8 @@ impl Creation {
             parent,
             draws_on: None,
             stage: None,
+            attempt: None,
+            long_input: String::new(),
             snapshot: None,
             uses_image_user: true,
             idempotency_key,

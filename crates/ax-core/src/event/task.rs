@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Memory;
+use crate::Timestamp;
 use crate::id::{RunId, Seq};
 use crate::message::is_default;
 use crate::replay::{ModelAnswer, Piece, Reply, Request};
@@ -74,6 +75,20 @@ pub enum TaskEvent {
     },
     /// This Task is a failed case of a batch, and a new attempt at the case has replaced it.
     Superseded,
+    /// The provider has refused a call of this attempt as too many, and the gateway sends it again at `until`. The wait
+    /// does not count against the Task's timeout.
+    Throttled {
+        until: Timestamp,
+    },
+    /// A call that was throttled has been answered.
+    ThrottlingEnded,
+    /// This Task is a verifier, and has exited. It gave `score`, or `error` says why it gave none.
+    Scored {
+        #[serde(default, skip_serializing_if = "is_default")]
+        score: Option<f64>,
+        #[serde(default, skip_serializing_if = "is_default")]
+        error: String,
+    },
     /// The command is about to get input that the log does not hold.
     StdinUsed,
     Exited {

@@ -2,26 +2,8 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
-
 use crate::id::ParseError;
-use crate::message::is_default;
-
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct GitRepo {
-    #[serde(skip_serializing_if = "is_default")]
-    pub name: String,
-    pub repo: String,
-    /// A branch, a tag or a commit.
-    #[serde(skip_serializing_if = "is_default")]
-    pub branch: String,
-    #[serde(skip_serializing_if = "is_default")]
-    pub dir: String,
-    /// Zero for the whole history.
-    #[serde(skip_serializing_if = "is_default")]
-    pub depth: u32,
-}
+use crate::spec::GitRepo;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Remote {

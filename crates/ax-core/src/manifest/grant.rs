@@ -1,7 +1,7 @@
 //! What in a manifest refers to the server's host, which only its owner may do.
 
 use super::{Body, GitRepo, Manifest, Remote};
-use crate::spec::Profile;
+use crate::spec::{Profile, TaskSpec};
 
 /// An image with one of these prefixes is read from the host's files.
 const HOST_IMAGES: [&str; 3] = ["oci:", "oci-archive:", "docker-archive:"];
@@ -26,11 +26,18 @@ impl Profile {
     }
 }
 
+impl TaskSpec {
+    /// The key that names a repository on the host, if one does.
+    pub fn local_repository_key(&self) -> Option<&'static str> {
+        self.workspaces.iter().flat_map(|binding| &binding.git).any(is_local).then_some("spec.workspaces.git")
+    }
+}
+
 impl Manifest {
     /// The first key that names a path of the host, or an address that the server itself would dial unchecked.
     pub fn host_key(&self) -> Option<&'static str> {
         match &self.body {
-            Body::Task(task) | Body::Sandbox(task) => task.profile.host_key(),
+            Body::Task(task) | Body::Sandbox(task) => task.profile.host_key().or_else(|| task.local_repository_key()),
             Body::Workspace(workspace) if workspace.local.is_some() => Some("spec.local"),
             Body::Workspace(workspace) if workspace.git.iter().any(is_local) => Some("a folder in spec.git"),
             Body::Workspace(workspace) => is_on_host(&workspace.image).then_some("spec.image"),

@@ -198,14 +198,18 @@ impl Check {
         self.0.len() == known
     }
 
-    fn workspace(&mut self, workspace: &WorkspaceSpec) {
+    fn repositories(&mut self, at: &str, repositories: &[GitRepo]) {
         let mut checkouts = HashSet::new();
-        for (index, git) in workspace.git.iter().enumerate() {
-            let (at, folder) = (format!("spec.git[{index}]"), git.folder());
+        for (index, git) in repositories.iter().enumerate() {
+            let (at, folder) = (format!("{at}[{index}]"), git.folder());
             if self.repository(&at, git) && self.inner_path(&at, &Path::new(".").join(&folder)) {
                 self.that(checkouts.insert(folder), at, "an earlier repository has the same folder; set dir");
             }
         }
+    }
+
+    fn workspace(&mut self, workspace: &WorkspaceSpec) {
+        self.repositories("spec.git", &workspace.git);
         if let Some(local) = &workspace.local {
             self.absolute_path("spec.local.path", &local.path);
         }

@@ -11,8 +11,7 @@ use crate::summary::Phase;
 impl State {
     /// The events that resume a run which was stopped by a shared budget, and not by its own.
     pub fn resume_for_shared_budget(&self) -> Vec<Event> {
-        let waits = self.summary.status.reason == Some(Reason::BudgetExceeded) && !self.summary.is_out_of_own_budget();
-        if waits { self.resume().unwrap_or_default() } else { Vec::new() }
+        if self.summary.waits_for_shared_budget() { self.resume().unwrap_or_default() } else { Vec::new() }
     }
 
     /// The event that stops a run at work, because a budget that it draws on is used up.

@@ -2,9 +2,10 @@
 
 use super::{Status, Summary};
 use crate::budget::{Balance, Spend};
+use crate::event::BatchEvent::{AccountClosed, AccountDrawn};
 use crate::event::ConversationEvent::{Compacted, ModelCalled, ModelCutOff, ModelReplied};
-use crate::event::Event;
 use crate::event::TaskEvent::{ModelAnswered, ModelRequested};
+use crate::event::{Event, Reason};
 use crate::id::RunId;
 use crate::spec::Budget;
 
@@ -48,6 +49,8 @@ impl Status {
     pub(crate) fn charge(&mut self, event: &Event) {
         if let Event::Charged { spend, .. } = event {
             self.children_spend += *spend;
+        } else if let Event::Batch(AccountDrawn { added, .. } | AccountClosed { added, .. }) = event {
+            self.children_spend += **added;
         } else if let Some(mut spend) = Spend::of(event) {
             spend += self.own_spend();
             (self.usage, self.model_calls, self.cost_usd) = (spend.usage, spend.model_calls, spend.cost_usd);
@@ -57,6 +60,11 @@ impl Status {
 }
 
 impl Summary {
+    /// Whether a budget that the run shares has stopped it, and not its own.
+    pub fn waits_for_shared_budget(&self) -> bool {
+        self.status.reason == Some(Reason::BudgetExceeded) && !self.is_out_of_own_budget()
+    }
+
     pub fn is_out_of_own_budget(&self) -> bool {
         self.spec.profile.budget.exhausted_by(self.status.spend()).is_some()
     }
@@ -64,6 +72,17 @@ impl Summary {
     /// The next run whose budget this one's calls count against: its parent, its batch, or the holder for a fork.
     pub fn budget_above(&self) -> Option<RunId> {
         self.draws_on.or(self.status.shares_budget_with.as_ref().map(|holder| holder.uid))
+    }
+
+    /// The batch that this run is an attempt of. The two may be on different servers, so the attempt reports its
+    /// spending, and never locks the batch's log together with its own.
+    pub fn reports_to(&self) -> Option<RunId> {
+        self.draws_on.filter(|_| self.attempt.is_some())
+    }
+
+    /// The next run whose log is locked and charged together with this one's.
+    pub fn locked_above(&self) -> Option<RunId> {
+        self.budget_above().filter(|_| self.reports_to().is_none())
     }
 
     pub fn balance(&self) -> Balance {

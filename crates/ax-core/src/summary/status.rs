@@ -5,9 +5,11 @@ use serde::{Deserialize, Serialize};
 use super::{FILES_SAVED, SUSPENDED, WORKSPACE_READY, empty_for_none};
 use crate::Timestamp;
 use crate::budget::{BudgetHolder, Spend};
+use crate::event::BatchEvent::{AttemptEnded, BatchPlanned};
 use crate::event::ConversationEvent::{TurnEnded, TurnStarted};
 use crate::event::JobEvent::{Ended, Started};
 use crate::event::SandboxEvent::Rewound;
+use crate::event::TaskEvent::{Scored, Throttled, ThrottlingEnded};
 use crate::event::{Agent, Entry, Event, Outcome, Reason};
 use crate::id::Seq;
 use crate::message::is_default;
@@ -91,6 +93,18 @@ pub struct Status {
     /// How many child Tasks it has created, or how many cases a batch has.
     #[serde(skip_serializing_if = "is_default")]
     pub children: u64,
+    /// How far a batch has come.
+    #[serde(skip_serializing_if = "is_default")]
+    pub progress: Option<Progress>,
+    /// What a verifier has given.
+    #[serde(skip_serializing_if = "is_default")]
+    pub score: Option<f64>,
+    /// While an attempt's provider refuses its calls as too many, the time of the next try.
+    #[serde(skip_serializing_if = "is_default")]
+    pub throttled_until: Option<Timestamp>,
+    /// How long an attempt has been made to wait for its provider, in all.
+    #[serde(skip_serializing_if = "is_default")]
+    pub throttled_milliseconds: u64,
     /// The conversation that this one is a sub-agent of, or the Task that this one is a child of.
     #[serde(skip_serializing_if = "is_default")]
     pub parent: String,
@@ -100,7 +114,69 @@ pub struct Status {
     pub conditions: Vec<Condition>,
 }
 
+/// The condition that says why a verifier gave no score.
+const SCORED: &str = "Scored";
+
+/// The attempts of a batch, and what came of those that have ended.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Progress {
+    pub attempts: u64,
+    pub ended: u64,
+    /// Those that have no score or, in a batch with no verifier, that did not complete.
+    pub failed: u64,
+    pub scored: u64,
+    pub score_sum: f64,
+}
+
+impl Progress {
+    pub fn apply(&mut self, event: &Event) {
+        match event {
+            Event::Batch(BatchPlanned { cases, plan, .. }) => {
+                let each = plan.as_ref().map_or(1, |plan| plan.attempts);
+                *self = Self { attempts: cases.saturating_mul(each.into()), ..Self::default() };
+            }
+            Event::Batch(AttemptEnded { failed, score, .. }) => {
+                self.ended += 1;
+                self.failed += u64::from(*failed);
+                self.scored += u64::from(score.is_some());
+                // JSON has no infinity.
+                self.score_sum = (self.score_sum + score.unwrap_or_default()).clamp(f64::MIN, f64::MAX);
+            }
+            _ => {}
+        }
+    }
+}
+
 impl Status {
+    /// Why a verifier that exited has no score.
+    pub fn score_failure(&self) -> Option<&str> {
+        self.conditions.iter().find(|condition| condition.kind == SCORED).map(|failed| failed.message.as_str())
+    }
+
+    /// Keeps what the events of a batch and of its Tasks say.
+    pub(super) fn note_batch(&mut self, event: &Event, time: Timestamp) {
+        match event {
+            Event::Batch(BatchPlanned { .. } | AttemptEnded { .. }) => {
+                // Earlier versions kept no progress in a batch's summary.
+                let first = Progress { attempts: self.children, ..Progress::default() };
+                self.progress.get_or_insert(first).apply(event);
+            }
+            Event::Task(Scored { score: None, error }) => {
+                self.set_condition(Condition::new(SCORED, false, Reason::Error, error), time);
+            }
+            Event::Task(Scored { score, .. }) => self.score = *score,
+            Event::Task(Throttled { until }) => {
+                let from = self.throttled_until.map_or(time, |earlier| earlier.max(time));
+                let added = u64::try_from(until.duration_since(from).as_millis()).unwrap_or_default();
+                self.throttled_milliseconds = self.throttled_milliseconds.saturating_add(added);
+                self.throttled_until = Some(from.max(*until));
+            }
+            Event::Task(ThrottlingEnded) | Event::Job(Started) => self.throttled_until = None,
+            _ => {}
+        }
+    }
+
     /// Whether nothing more happens until somebody acts.
     pub fn is_settled(&self) -> bool {
         self.phase.is_ended() || (self.phase == Phase::Suspended && self.reason != Some(Reason::Sleeping))

@@ -20,7 +20,15 @@ pub(super) async fn records(runs: &Runs, mut next: Option<RunId>) -> Result<Vec<
     Ok(records)
 }
 
-/// Locks the logs of the runs above `run`, topmost first, and then its own. The chain changes when a holder is deleted
+/// Returns the attempt of a batch that `run` is, or is below.
+pub(crate) async fn attempt_of(run: &Arc<Run>) -> Result<Option<Record>> {
+    let own = run.lock().await?.record();
+    let above = records(&run.runs, own.summary.locked_above()).await?;
+    Ok(above.into_iter().chain([own]).rfind(|record| record.summary.reports_to().is_some()))
+}
+
+/// Locks the logs of the runs above `run`, topmost first, and then its own. They end at an attempt, short of its
+/// batch. The chain changes when a holder is deleted
 /// or a fork gets its own budget, so it is checked again once it is locked.
 pub(super) async fn lock(run: &Arc<Run>) -> Result<Vec<(Arc<Run>, Log)>> {
     // `missing` is the holder that the topmost run names. It is None unless that holder was deleted.
@@ -31,16 +39,17 @@ pub(super) async fn lock(run: &Arc<Run>) -> Result<Vec<(Arc<Run>, Log)>> {
             logs.extend(unless_deleted(holder.lock().await)?.map(|log| (holder.clone(), log)));
         }
         let own = run.lock().await?;
-        let next = own.summary.budget_above();
+        let next = own.summary.locked_above();
         logs.push((run.clone(), own));
         let mut expected = missing;
-        if logs.iter().all(|(run, log)| expected.replace(run.id) == log.summary.budget_above()) {
+        if logs.iter().all(|(run, log)| expected.replace(run.id) == log.summary.locked_above()) {
             *run.budget_holders.lock() = above;
             return Ok(logs);
         }
         drop(logs);
-        let found = records(&run.runs, next).await?;
-        missing = found.first().map_or(next, |top| top.summary.budget_above());
+        let mut found = records(&run.runs, next).await?;
+        found.drain(..found.iter().rposition(|above| above.summary.reports_to().is_some()).unwrap_or(0));
+        missing = found.first().map_or(next, |top| top.summary.locked_above());
         above = found.iter().map(|record| run.runs.open(record)).collect();
     }
 }

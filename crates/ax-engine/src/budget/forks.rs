@@ -31,7 +31,8 @@ impl Funding {
         if own.limits_calls() {
             may_raise(caller, &payers)?;
         } else if shared.limits_calls() {
-            holder = nearest_holder(chain::lock(&runs.open(source)).await?);
+            let lender = fork_lender(runs, source).await?;
+            holder = nearest_holder(chain::lock(&runs.open(lender.as_ref().unwrap_or(source))).await?);
         }
         Ok(Self { limits: shared.changed(own), holder })
     }
@@ -52,6 +53,16 @@ impl Funding {
         });
         [Change::Fork(fork.clone(), source, seq, events)].into_iter().chain(lent).collect()
     }
+}
+
+/// Returns the batch whose budget a fork of `source` would share, if it is one that another server than the source's may
+/// hold. The fork has to be made where that batch is.
+pub async fn fork_lender(runs: &Runs, source: &Record) -> Result<Option<Record>> {
+    let mut payers = chain::records(runs, source.summary.budget_above()).await?;
+    payers.push(source.clone());
+    let nearest = payers.iter().rposition(|payer| payer.summary.spec.profile.budget.limits_calls());
+    let is_batch = |index: &usize| payers.get(index + 1).is_some_and(|below| below.summary.reports_to().is_some());
+    Ok(nearest.filter(is_batch).map(|index| payers[index].clone()))
 }
 
 fn nearest_holder(logs: Vec<(Arc<Run>, Log)>) -> Option<(Arc<Run>, Log)> {

@@ -11,7 +11,8 @@ use ax_host::FileStore;
 
 use super::{batch, task, webhook};
 use crate::admission::Scheduler;
-use crate::budget::Budgets;
+use crate::batches::Batches;
+use crate::budget::{self, Budgets};
 use crate::capacity::Permit;
 use crate::clock::{now, sleep_until};
 use crate::control;
@@ -30,6 +31,7 @@ pub(crate) struct JobDriver {
     pub(crate) budgets: Arc<Budgets>,
     pub(crate) networks: Arc<Networks>,
     pub(crate) files: Arc<FileStore>,
+    pub(crate) batches: Arc<Batches>,
 }
 
 impl JobDriver {
@@ -60,6 +62,7 @@ impl JobDriver {
                 Next::Job(Action::EndChildren) => {
                     drop(log);
                     control::cancel_children(&run.runs, run.id).await?;
+                    budget::close_accounts(run).await?;
                     run.append(vec![Event::Job(ChildrenEnded)]).await?;
                 }
                 Next::Job(Action::Notify) => webhook::post(&self.networks, run, log).await?,
@@ -84,8 +87,8 @@ impl JobDriver {
         let resources = log.summary.resources();
         let granted = granted.filter(|permit| permit.is_for(resources));
         let Some(permit) = granted.or_else(|| self.scheduler.admit_task(run, resources)) else { return Ok(false) };
-        match log.batch().map(|batch| batch.parallel) {
-            Some(parallel) => batch::execute(run, log, permit, parallel).await?,
+        match log.batch() {
+            Some(_) => batch::execute(&self.batches, &self.models, run, log, permit).await?,
             None => task::execute(&self.hosts, &self.files, run, log, permit).await?,
         }
         Ok(true)

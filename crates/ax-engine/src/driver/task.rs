@@ -14,6 +14,7 @@ use ax_host::{FileStore, FilesWanted, Provision};
 
 use super::command::{self, End};
 use super::job::interrupt;
+use crate::batches::verifier;
 use crate::capacity::Permit;
 use crate::clock::now;
 use crate::error::{Error, Result};
@@ -28,6 +29,7 @@ pub(super) async fn execute(hosts: &Hosts, files: &FileStore, run: &Arc<Run>, lo
     let Some((log, provision)) = provision(hosts, run, log).await? else { return Ok(()) };
     let intent = provision_event(&provision, &log).into_iter().chain([Event::Job(Started)]).collect();
     let plan = Plan::of_attempt(&run.name, &log);
+    let copies = log.summary.attempt.as_ref().map(|attempt| attempt.copies.clone()).unwrap_or_default();
     // Once the start is logged, no event names the memory being restored, so a hold must keep it from collection.
     let restoring = if plan.host.memory.is_some() { Some(files.hold()) } else { None };
     // The host can start while the intent is synced, because nothing runs in it yet, even after a restore.
@@ -39,6 +41,10 @@ pub(super) async fn execute(hosts: &Hosts, files: &FileStore, run: &Arc<Run>, lo
         Err(outcome) if restores => return not_restored(run, &outcome.message).await,
         Err(outcome) => return fail(run.lock().await?, outcome).await,
     };
+    if let Err(error) = verifier::copy_in(&host, &run.name.atespace, copies).await {
+        host.discard().await;
+        return fail(run.lock().await?, Outcome::failed(Reason::SandboxFailed, error.to_string())).await;
+    }
     if !(restores && run.name.kind == Kind::Sandbox) {
         run.set_host(host.clone());
     } else if let Err(error) = sandboxes::memory::restore(run, &host).await {
@@ -143,6 +149,9 @@ async fn finish(
     }
     let log = run.lock().await?;
     events.extend(snapshot_events(&log, &snapshot));
+    if let (true, Stop::Exited, Ok(files), Some(code)) = (log.summary.is_verifier(), &stop, &snapshot, exit_code) {
+        events.push(verifier::scored(host.file_store(), &run.name.atespace, files, code).await?);
+    }
     // All that a Sandbox has acknowledged is saved already, so it goes on from there as it does after a crash.
     let goes_on = run.name.kind == Kind::Sandbox
         && matches!(stop, Stop::Interrupted(Interrupt::Lost | Interrupt::Drained))

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use ax_core::batch::{INPUT_FILE, input_file};
 use ax_core::event::{Event, Files, Preparation, Reason};
 use ax_core::resource::{Condition, Kind, Name};
 use ax_core::spec::{HOME, Profile, ROOT, TMP, WORKSPACE};
@@ -82,6 +83,7 @@ impl Plan {
             has_runner: !spec.profile.sandbox.runner.is_empty(),
             program: spec.command.first().cloned(),
             folders: state.folders.clone(),
+            texts: Vec::from_iter(input_file(state).map(|input| (INPUT_FILE.into(), input.into()))),
             keeps_memory: false,
             memory: None,
         };
@@ -94,8 +96,9 @@ impl Plan {
         let host = &mut plan.host;
         host.files.iter_mut().for_each(|(path, snapshot)| *snapshot = files.get(path).copied().unwrap_or_else(empty));
         host.files.extend(files.get(HOME).map(|copies| (HOME.into(), *copies)));
-        // Memory is not kept for a replay or for a stage of a preparation, since both start over anyway.
-        host.keeps_memory = !host.profile.sandbox.files_only && !state.replays() && state.summary.stage.is_none();
+        // Memory is not kept for a replay, a stage of a preparation or a verifier, since those start over anyway.
+        let starts_over = state.replays() || state.summary.stage.is_some() || state.summary.is_verifier();
+        host.keeps_memory = !host.profile.sandbox.files_only && !starts_over;
         host.memory = state.summary.memory;
         // Earlier versions stored `/tmp` with a Task's memory, and not among its files.
         if let Some(memory) = host.memory.as_mut().filter(|memory| memory.tmp != empty()) {

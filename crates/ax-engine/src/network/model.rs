@@ -4,20 +4,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use ax_core::backoff::Backoff;
 use ax_core::bill::Bill;
 use ax_core::budget::unpriced;
 use ax_core::catalog::CallPrices;
-use ax_core::event::TaskEvent::{ModelAnswered, ModelRequested};
+use ax_core::event::TaskEvent::{ModelAnswered, ModelRequested, Throttled, ThrottlingEnded};
 use ax_core::event::{Event, ModelSettings};
+use ax_core::id::RunId;
 use ax_core::replay::{Chunks, ModelAnswer, Stored};
-use ax_gateway::StatusCode;
+use ax_core::resource::Name;
+use ax_gateway::{BufferedResponse, StatusCode};
 use ax_gateway::{HostNetwork, ModelAccess, ModelCall, ModelDecision, ModelHooks, ModelProxy, Rejection};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::Networks;
 use super::replay::{Found, Replay};
-use crate::budget::{Budgets, Reserved};
+use crate::budget::{self, Budgets, Reserved};
 use crate::clock::now;
 use crate::error::{Error, Result};
 use crate::run::Run;
@@ -26,12 +29,17 @@ use crate::settings::Settings;
 /// How long a refusal is delayed for a command that is being stopped, so that it does not react as if the model failed.
 const WHILE_STOPPING: Duration = Duration::from_secs(3);
 
+/// A provider that asks for a longer wait is asked again after this long.
+const LONGEST_THROTTLE: Duration = Duration::from_secs(600);
+
 struct ModelLog {
     budgets: Arc<Budgets>,
     server: Arc<Settings>,
     replay: Arc<Replay>,
     settings: ModelSettings,
     stored: Mutex<Stored>,
+    /// The attempt of a batch that the run is, or is below.
+    attempt: Option<(RunId, Name)>,
 }
 
 impl Networks {
@@ -57,6 +65,7 @@ impl Networks {
             replay,
             settings,
             stored: Mutex::default(),
+            attempt: budget::attempt_of(run).await?.map(|attempt| (attempt.id, attempt.name)),
         });
         Ok(Some(Arc::new(ModelProxy::new(outside, ax_host::PROXY, access, hooks)?)))
     }
@@ -86,6 +95,11 @@ impl From<Error> for Refused {
 }
 
 impl ModelLog {
+    fn attempt(&self) -> Option<Arc<Run>> {
+        let (id, name) = self.attempt.as_ref()?;
+        Some(self.replay.run().ok()?.runs.open_id(*id, name))
+    }
+
     async fn open(&self, call: ModelCall, gone: &CancellationToken) -> Result<ModelDecision, Refused> {
         let (ModelCall { request, body, other_models, worst }, run) = (call, self.replay.run()?);
         let is_free = request.model.is_empty();
@@ -145,5 +159,26 @@ impl ModelLog {
 impl ModelHooks for ModelLog {
     async fn admit(&self, call: ModelCall, gone: &CancellationToken) -> Result<ModelDecision, Rejection> {
         self.open(call, gone).await.map_err(|Refused(rejection)| rejection)
+    }
+
+    /// Only the calls of a batch wait. Any other client is told, and may have its own way to deal with it.
+    async fn throttle(&self, refusal: &BufferedResponse, earlier: u32) -> Option<Duration> {
+        let attempt = self.attempt()?;
+        let asked = ax_agents::model::wait_after(refusal.status, &refusal.headers, &refusal.body)?;
+        // The jitter keeps the attempts that were refused together from coming back together.
+        let jitter = 1.0 + f64::from(uuid::Uuid::new_v4().as_bytes()[0]) / 1024.0;
+        let wait = asked.max(Backoff::RATE_LIMITS.after(earlier)?).min(LONGEST_THROTTLE).mul_f64(jitter);
+        attempt.append(vec![Event::Task(Throttled { until: ax_core::later(now(), wait) })]).await.ok()?;
+        Some(wait)
+    }
+
+    async fn passed(&self) {
+        let Some(attempt) = self.attempt() else { return };
+        let ended = attempt.decide(|state| {
+            Ok(Vec::from_iter(state.summary.status.throttled_until.map(|_| Event::Task(ThrottlingEnded))))
+        });
+        if let Err(error) = ended.await {
+            tracing::warn!("cannot log that {} is no longer throttled: {error}", attempt.name);
+        }
     }
 }

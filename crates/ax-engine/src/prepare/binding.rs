@@ -6,10 +6,10 @@ use std::sync::Arc;
 use ax_core::event::ConversationEvent::TurnEnded;
 use ax_core::event::JobEvent::Ended;
 use ax_core::event::{Event, Outcome, Preparation, Reason, WorkspaceDefaults};
-use ax_core::id::Atespace;
-use ax_core::manifest::{Body, MCP_FILE, Mcp, to_yaml, warnings};
-use ax_core::resource::{Condition, Kind};
-use ax_core::spec::{Reference, TaskSpec};
+use ax_core::id::{Atespace, RunId};
+use ax_core::manifest::{Body, MCP_FILE, Manifest, Mcp, to_yaml, warnings};
+use ax_core::resource::{Condition, Kind, Metadata};
+use ax_core::spec::{Binding, Reference, TaskSpec};
 use ax_core::summary::{Need, WORKSPACE_READY};
 use ax_store::{Filter, Resource};
 use futures::TryStreamExt;
@@ -122,18 +122,22 @@ impl Preparations {
 
     async fn look_up(&self, atespace: &Atespace, spec: &TaskSpec) -> Result<Lookup> {
         let gateway = |gateway: &Reference| (Kind::Gateway, gateway.name.clone(), Reason::GatewayMissing);
-        let mut names: VecDeque<_> = spec
-            .workspaces
-            .iter()
-            .map(|binding| (Kind::Workspace, binding.name.clone(), Reason::WorkspaceMissing))
-            .collect();
+        let workspace = |binding: &Binding| (Kind::Workspace, binding.name.clone(), Reason::WorkspaceMissing);
+        let mut names: VecDeque<_> = spec.workspaces.iter().map(workspace).collect();
         names.extend(spec.profile.gateway.as_ref().map(gateway));
         names.extend(spec.model_resource().map(|name| (Kind::Model, name.clone(), Reason::ModelMissing)));
         let mut found = Vec::new();
         while let Some((kind, name, reason)) = names.pop_front() {
-            match self.models.resources.find(atespace, kind, &name).await? {
-                Some(resource) => {
-                    if let Body::Workspace(workspace) = &resource.manifest.body {
+            let resource = match name.as_str() {
+                "" => Some(unnamed_workspace(atespace)),
+                name => self.models.resources.find(atespace, kind, name).await?,
+            };
+            match resource {
+                Some(mut resource) => {
+                    if let Body::Workspace(workspace) = &mut resource.manifest.body {
+                        if let Some(binding) = spec.workspaces.get(found.len()).filter(|it| !it.git.is_empty()) {
+                            workspace.git.clone_from(&binding.git);
+                        }
                         names.extend(workspace.setup.gateway.as_ref().map(gateway));
                     }
                     found.push(resource);
@@ -147,6 +151,22 @@ impl Preparations {
             }
         }
         Ok(Lookup::Found(found))
+    }
+}
+
+/// The empty Workspace of the bindings that name only repositories. It is not stored, and holds their clones.
+pub(super) fn unnamed_workspace(atespace: &Atespace) -> Resource {
+    let mut id = uuid::Bytes::default();
+    blake3::Hasher::new().update(atespace.as_str().as_bytes()).finalize_xof().fill(&mut id);
+    let metadata = Metadata { name: "git".into(), atespace: atespace.clone(), ..Metadata::default() };
+    Resource {
+        id: RunId(uuid::Builder::from_custom_bytes(id).into_uuid()),
+        version: 1,
+        manifest: Manifest { metadata, body: Body::Workspace(Default::default()) },
+        // It has nothing but what the run's own author wrote.
+        by_owner: true,
+        files: None,
+        sealed: Default::default(),
     }
 }
 

@@ -113,9 +113,11 @@ impl Progress {
         };
         run.decide(|state| Ok(if state.preparing == Some(seq) { events } else { Vec::new() })).await?;
         for Preparer { context, .. } in self.preparers.iter().filter(|preparer| preparer.has_added) {
-            match self.all.models.resources.find(&run.name.atespace, Kind::Workspace, &context.workspace).await? {
-                Some(now) if now.id == context.workspace_id => self.all.stages.prune(now.id, KEPT).await?,
-                _ => self.all.stages.forget(context.workspace_id).await?,
+            let (atespace, id) = (&run.name.atespace, context.workspace_id);
+            let now = self.all.models.resources.find(atespace, Kind::Workspace, &context.workspace).await?;
+            match now.into_iter().chain([binding::unnamed_workspace(atespace)]).any(|now| now.id == id) {
+                true => self.all.stages.prune(id, KEPT).await?,
+                false => self.all.stages.forget(id).await?,
             }
         }
         Ok(())
@@ -131,6 +133,7 @@ impl Progress {
             self.preparers.push(preparer);
             bound.map_err(|error| match error {
                 Error::Deleted(_) | Error::Stopping => error,
+                why if binding.name.is_empty() => Error::Conflict(why.to_string()),
                 why => Error::Conflict(format!("workspace/{}: {why}", binding.name)),
             })?;
         }

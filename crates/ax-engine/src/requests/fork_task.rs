@@ -9,6 +9,7 @@ use ax_core::id::Seq;
 use ax_core::resource::Kind;
 use ax_core::sandbox::Sandbox;
 use ax_core::spec::{ModelRef, TaskSpec};
+use ax_core::summary::{BATCH_LABEL, VERIFIER_LABEL};
 use ax_host::Pin;
 use ax_store::Record;
 
@@ -69,7 +70,7 @@ impl Requests {
         spec.profile.add_copies(&fork.copies);
         spec.profile.budget = funding.limits.clone();
         let mut tags = summary.tags.clone();
-        tags.labels.retain(|key, _| !(summary.is_case() && key == ax_core::batch::LABEL));
+        tags.labels.retain(|key, _| !(summary.is_case() && [BATCH_LABEL, VERIFIER_LABEL].contains(&key.as_str())));
         tags.labels.extend(fork.labels);
         if afresh {
             spec.command = fork.command;

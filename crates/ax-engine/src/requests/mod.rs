@@ -19,8 +19,10 @@ use ax_host::{FileStore, Pin};
 use ax_store::{Filter, Record};
 use futures::TryStreamExt;
 
+pub use self::batch::{NewBatch, NewCases, NewVerifier};
 pub use self::fork::Fork;
 pub use self::turn::NewTurn;
+use crate::batches::Batches;
 use crate::budget;
 use crate::caller::Caller;
 use crate::error::{Error, Result};
@@ -32,6 +34,7 @@ pub struct Requests {
     pub runs: Arc<Runs>,
     pub(crate) models: Arc<Models>,
     pub(crate) files: Arc<FileStore>,
+    pub(crate) batches: Arc<Batches>,
 }
 
 /// What a client gives a new run.
@@ -269,6 +272,9 @@ pub(crate) fn check_creation(caller: Caller, name: &Name, creation: &Creation) -
         return Err(Error::Invalid(problems.join("\n")));
     }
 
+    if let Some(key) = creation.spec.local_repository_key() {
+        caller.require_owner(&format!("name a path of the host, as {key} does"))?;
+    }
     if creation.private_network {
         caller.require_owner("give a run private networks")?;
     }

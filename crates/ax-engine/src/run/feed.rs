@@ -275,6 +275,23 @@ impl Follower {
         &self.record
     }
 
+    /// Like [`Follower::until`], but reads no events, so a run's output costs nothing.
+    pub(crate) async fn skip_until(mut self, holds: impl Fn(&Record) -> bool) -> Result<Record> {
+        while !holds(&self.record) {
+            let Subscription { runs, run, items } = &mut self.subscription;
+            match runs.node.stopping.run_until_cancelled(items.recv()).await.ok_or(Error::Stopping)? {
+                Ok(Item::Appended(record, _)) if record.last_seq > self.record.last_seq => self.record = record,
+                Ok(Item::Appended(..) | Item::Delta(..) | Item::Tokens) => {}
+                Ok(Item::Deleted) => return Err(Error::deleted(&self.record.name)),
+                Ok(Item::Moved) | Err(_) => {
+                    *items = items.resubscribe();
+                    self.record = Arc::new(runs.store.get(*run).await?.ok_or(ax_store::Error::NotFound)?);
+                }
+            }
+        }
+        Ok(Arc::unwrap_or_clone(self.record))
+    }
+
     /// Waits until `holds` is true of the run.
     pub async fn until(mut self, holds: impl Fn(&Record) -> bool) -> Result<Record> {
         loop {

@@ -129,6 +129,8 @@ pub struct Run {
     pub(crate) session: Mutex<Session>,
     /// The runs whose budgets its last call drew on, kept so that they are not loaded again for each call.
     pub(crate) budget_holders: Mutex<Vec<Arc<Run>>>,
+    /// Held while an attempt reports its spending to its batch.
+    pub(crate) reporting: tokio::sync::Mutex<()>,
 }
 
 /// What passes between a run's driver and the rest of the server.
@@ -165,6 +167,7 @@ impl Run {
             storing_output,
             session,
             budget_holders,
+            reporting: Default::default(),
         }
     }
 

@@ -10,21 +10,29 @@ use futures::channel::mpsc;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE, SET_COOKIE, TRANSFER_ENCODING};
 use http::request::Parts;
 use http::{Response, StatusCode};
-use http_body_util::{BodyExt, StreamBody};
+use http_body_util::{BodyExt, Either, Full, Limited, StreamBody};
 use hyper::body::{Frame, Incoming};
 use tokio::sync::oneshot;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 
 use super::reader::ResponseReader;
-use super::upstream::Upstream;
-use super::{CallResult, Rejection, UsageRecorder};
+use super::upstream::{PooledConnection, Upstream};
+use super::{CallResult, ModelHooks, Rejection, UsageRecorder};
 use crate::encoding::{Decoder, MAX_DECODED};
 use crate::headers;
+use crate::hooks::BufferedResponse;
 
 /// How long a provider may stay silent. A model can think for a long time before it sends anything.
 const MAX_SILENCE: Duration = Duration::from_secs(3600);
 /// How long to wait for the end of a response after its last event.
 const AFTER_LAST_EVENT: Duration = Duration::from_millis(250);
+
+/// The statuses with which providers refuse a call as one too many. Anthropic has 529 for all its users together.
+const TOO_MANY: [u16; 2] = [429, 529];
+
+/// A refusal has been read whole already.
+type AnswerBody = Either<Incoming, Full<Bytes>>;
 
 pub(super) struct Outgoing {
     pub(super) parts: Parts,
@@ -52,15 +60,51 @@ impl CallState {
         Self { client: Some(client), stream: None, billable: None, head: None, reader: ResponseReader::default() }
     }
 
-    pub(super) async fn make(&mut self, upstream: &Upstream, outgoing: Outgoing) -> io::Result<()> {
-        let Outgoing { parts, target, body, hides_usage, is_free } = outgoing;
-        let (mut connection, length) = (upstream.connect().await?, body.len());
-        let request = upstream.request(&connection, parts, &target, body)?;
-        self.billable = (!is_free).then_some(length);
-        let response =
-            timeout(MAX_SILENCE, connection.link.0.send_request(request)).await?.map_err(io::Error::other)?;
-        let (mut parts, body) = response.into_parts();
-        self.billable = self.billable.filter(|_| parts.status.is_success());
+    /// Sends the call, and sends it again for as long as the provider has too many and `hooks` say to wait.
+    async fn send(
+        &mut self,
+        upstream: &Upstream,
+        outgoing: &Outgoing,
+        hooks: &dyn ModelHooks,
+        gone: &CancellationToken,
+    ) -> io::Result<(PooledConnection, Response<AnswerBody>)> {
+        let mut refusals = 0;
+        loop {
+            let mut connection = upstream.connect().await?;
+            let request =
+                upstream.request(&connection, outgoing.parts.clone(), &outgoing.target, outgoing.body.clone())?;
+            self.billable = (!outgoing.is_free).then_some(outgoing.body.len());
+            let response =
+                timeout(MAX_SILENCE, connection.link.0.send_request(request)).await?.map_err(io::Error::other)?;
+            self.billable = self.billable.filter(|_| response.status().is_success());
+            if !TOO_MANY.contains(&response.status().as_u16()) {
+                hooks.passed().await;
+                return Ok((connection, response.map(Either::Left)));
+            }
+            let (parts, body) = response.into_parts();
+            let body = timeout(MAX_SILENCE, Limited::new(body, MAX_DECODED).collect()).await?;
+            let (body, mut headers) = (body.map_err(io::Error::other)?.to_bytes(), parts.headers.clone());
+            let plain = Decoder::take(&mut headers)?.push(body.clone())?;
+            let refusal = BufferedResponse { status: parts.status, headers, body: plain };
+            let Some(wait) = hooks.throttle(&refusal, refusals).await else {
+                return Ok((connection, Response::from_parts(parts, Either::Right(Full::new(body)))));
+            };
+            upstream.keep(connection);
+            let hung_up = || io::Error::other("the client hung up while the provider had too many calls");
+            gone.run_until_cancelled(sleep(wait)).await.ok_or_else(hung_up)?;
+            refusals += 1;
+        }
+    }
+
+    pub(super) async fn make(
+        &mut self,
+        upstream: &Upstream,
+        outgoing: Outgoing,
+        hooks: &dyn ModelHooks,
+        gone: &CancellationToken,
+    ) -> io::Result<()> {
+        let (connection, response) = self.send(upstream, &outgoing, hooks, gone).await?;
+        let ((mut parts, body), hides_usage) = (response.into_parts(), outgoing.hides_usage);
 
         let decoder = Decoder::take(&mut parts.headers)?;
         headers::remove_hop_by_hop(&mut parts.headers, |_| false);
@@ -84,7 +128,7 @@ impl CallState {
 
     /// Streams the body to the client. Returns whether the body was read to its end, so that the connection can be
     /// reused.
-    async fn relay(&mut self, upstream: &Upstream, mut body: Incoming, mut decoder: Decoder) -> io::Result<bool> {
+    async fn relay(&mut self, upstream: &Upstream, mut body: AnswerBody, mut decoder: Decoder) -> io::Result<bool> {
         let mut redactor = upstream.redactor.fresh();
         loop {
             let is_over = self.reader.is_over;

@@ -73,6 +73,13 @@ pub trait ModelHooks: Send + Sync {
     /// Decides whether to send `call`. Nothing is sent before this returns. The future is never dropped, so it should
     /// stop waiting once `gone` is cancelled.
     async fn admit(&self, call: ModelCall, gone: &CancellationToken) -> Result<ModelDecision, Rejection>;
+
+    /// The provider has refused a call as one too many, after `earlier` such refusals. Returns how long to wait before
+    /// the call is sent again, or None to pass the refusal on to the client.
+    async fn throttle(&self, refusal: &BufferedResponse, earlier: u32) -> Option<Duration>;
+
+    /// The provider has answered a call, and not with such a refusal.
+    async fn passed(&self);
 }
 
 pub enum ModelDecision {
@@ -274,7 +281,7 @@ impl ModelProxy {
         let failure = tokio::select! {
             biased;
             () = self.shutdown.cancelled() => Some("the sandbox ended before the answer did".into()),
-            made = progress.make(&self.upstream, outgoing) => {
+            made = progress.make(&self.upstream, outgoing, &*self.hooks, &gone) => {
                 made.err().map(|cause| format!("the call to {} failed: {cause}", self.upstream.origin))
             }
             true = abandoned => Some("the client hung up, so the call was cancelled".into()),

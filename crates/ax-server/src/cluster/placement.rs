@@ -9,9 +9,10 @@ use ax_core::summary::Summary;
 use ax_core::worker::{Allocation, Worker};
 use ax_engine::caller::Caller;
 use ax_engine::error::{Error, Result};
-use ax_engine::placement::{Capture, Forwarded, Logging, Placement};
+use ax_engine::keys::Credentials;
+use ax_engine::placement::{Answer, Capture, Forwarded, Logging, Placement, Question};
 use ax_host::Host;
-use ax_proto::v1::{ApplyRequest, SnapshotRequest};
+use ax_proto::v1::{self, ApplyRequest, HelloRequest, PeerMessage, SnapshotRequest};
 use ax_store::{Record, RunLocation, ServerId};
 use tokio::time::{Instant, sleep};
 use tonic::{Code, Status};
@@ -58,7 +59,9 @@ impl Placement for Cluster {
     }
 
     fn starts_here(&self, run: &Summary) -> bool {
-        !self.has_peers() || (self.node.takes_runs() && ax_store::starts_on_creator(run))
+        let chosen = run.attempt.as_ref().and_then(|attempt| attempt.worker);
+        let is_chosen = chosen.map_or_else(|| ax_store::starts_on_creator(run), |worker| self.is_me(ServerId(worker)));
+        !self.has_peers() || (self.node.takes_runs() && is_chosen)
     }
 
     async fn holder(&self, run: RunId) -> Result<Option<ServerId>> {
@@ -81,6 +84,38 @@ impl Placement for Cluster {
             }
         };
         answer.map_err(relayed)
+    }
+
+    fn takers(&self) -> Vec<(ServerId, Worker)> {
+        let members = self.members.borrow();
+        let takers = members.iter().filter(|member| self.has_peers() && member.worker.takes_runs());
+        takers.map(|member| (member.id, member.worker.clone())).collect()
+    }
+
+    fn is_me(&self, server: ServerId) -> bool {
+        server == self.database.id()
+    }
+
+    async fn ask(&self, server: ServerId, question: &Question) -> Result<Answer> {
+        let mut client = self.client(server, &ForwardedCaller::new(Caller::Owner)).await?;
+        let answer = client.ask_peer(PeerMessage { json: serde_json::to_string(question)? }).await.map_err(relayed)?;
+        Ok(serde_json::from_str(&answer.into_inner().json)?)
+    }
+
+    async fn share_keys(&self, credentials: &Credentials) {
+        let (variables, config_confirmed) = credentials.as_sent();
+        let hello = &HelloRequest { credentials: Some(v1::Credentials { variables, config_confirmed }) };
+        let share = |(server, worker): (ServerId, Worker)| async move {
+            let sending = async {
+                let mut client = self.client(server, &ForwardedCaller::new(Caller::Owner)).await?;
+                client.hello(hello.clone()).await.map_err(relayed)
+            };
+            if let Err(error) = sending.await {
+                tracing::warn!("cannot give a batch's keys to the worker {:?}: {error}", worker.name);
+            }
+        };
+        futures::future::join_all(self.takers().into_iter().filter(|(server, _)| !self.is_me(*server)).map(share))
+            .await;
     }
 
     /// If the holder is dead, this waits until its lease has ended.

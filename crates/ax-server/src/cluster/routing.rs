@@ -133,6 +133,10 @@ impl Routing {
             let record = match target {
                 Target::Named(name) => self.runs.store.find(name).await?,
                 Target::Id(run) => self.runs.store.get(*run).await?,
+                Target::Forked(name) => match self.runs.store.find(name).await? {
+                    Some(source) => ax_engine::budget::fork_lender(&self.runs, &source).await?.or(Some(source)),
+                    None => None,
+                },
                 Target::New => None,
             };
             // A handler that creates no run reports a missing run itself.

@@ -24,6 +24,8 @@ pub(super) enum Purpose {
 pub(super) enum Target {
     Named(Name),
     Id(RunId),
+    /// The source of a fork, or else the batch whose budget the fork is to share.
+    Forked(Name),
     /// The run has no name yet.
     New,
 }
@@ -140,7 +142,10 @@ fn own(method: &str) -> Option<(Purpose, Reader)> {
         "Cancel" | "Suspend" | "Delete" => about!(Control, v1::Ref, |reference| run(Some(reference))),
         "Settle" => about!(Control, v1::SettleRequest),
         // A fork that draws on its source's budget is held by the same server.
-        "Fork" => about!(Work, v1::ForkRequest, |fork| run(fork.source)),
+        "Fork" => about!(Work, v1::ForkRequest, |fork| Name::try_from(&fork.source?)
+            .ok()
+            .filter(|name| name.kind.is_run())
+            .map(Target::Forked)),
         "CreateTask" => (Purpose::Create, (|_| Some(Target::New)) as Reader),
         "StartTurn" => about!(Work, v1::StartTurnRequest, |turn| {
             conversation(&turn.atespace, turn.conversation, &turn.idempotency_key)
@@ -148,6 +153,7 @@ fn own(method: &str) -> Option<(Purpose, Reader)> {
         "StartBatch" => about!(Work, v1::StartBatchRequest, |batch| {
             batch.task.and_then(|task| named(&task.atespace, Kind::Task, task.name))
         }),
+        "VerifyBatch" => about!(Work, v1::VerifyBatchRequest),
         "Resume" => about!(Work, v1::ResumeRequest),
         "Decide" => about!(Work, v1::DecideRequest),
         "Push" => about!(Work, v1::PushRequest),

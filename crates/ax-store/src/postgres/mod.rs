@@ -36,6 +36,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("version-2.sql"),
     include_str!("version-3.sql"),
     include_str!("version-4.sql"),
+    include_str!("version-5.sql"),
 ];
 /// The size of the main pool. Writing, the lease and notifications have one more connection each.
 const READERS: usize = 8;

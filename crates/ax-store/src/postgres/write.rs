@@ -57,6 +57,7 @@ fn encode(write: &Write) -> Result<(String, Option<Name>), Error> {
                 "do": "create", "run": run, "atespace": name.atespace, "kind": name.kind.name(), "name": name.name,
                 "parent": summary.belongs_to(), "above": crate::family_parent(summary),
                 "fork": fork.map(|fork| fork.0), "forkSeq": fork.map(|fork| fork.1), "stays": crate::starts_on_creator(summary),
+                "prefers": summary.attempt.as_ref().and_then(|attempt| attempt.worker),
             });
             (summarize(write, summary)?, Some(name.clone()))
         }

@@ -42,7 +42,7 @@ fn files_over_a_limit_are_refused_by_its_name() {
         (apply, format!("a0: &a0 x\n{aliases}"), "alias"),
         (apply, format!("kind: Task\nmetadata: {{labels: {{a: {}}}}}", "x".repeat(64)), "63"),
         (&["get", "--config", "file"], padded("planner:\n  system_prompt: ", MIB + 1), "1 MiB"),
-        (batch, (0..=10_000).map(|case| format!("{case}\n")).collect(), "10000"),
+        (&["run", "--each", "file", "--attempts", "1000", "--", "true"], "x\n".repeat(1001), "1000000"),
         (batch, padded("", (120 << 10) + 2), "120 KiB"),
     ] {
         rig.write("file", content);

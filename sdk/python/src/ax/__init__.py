@@ -3,17 +3,20 @@
 `ax.adk` and `ax.langgraph` serve agents of those frameworks, and are imported on their own.
 """
 
+from ._async.batch import AsyncBatch
 from ._async.client import AsyncClient
 from ._async.context import AsyncChild, AsyncContext
 from ._async.process import AsyncProcess
 from ._async.runs import AsyncConversation, AsyncTask
 from ._async.sandbox import AsyncSandbox
+from ._sync.batch import Batch
 from ._sync.client import Client
 from ._sync.context import Child, Context
 from ._sync.process import Process
 from ._sync.runs import Conversation, Task
 from ._sync.sandbox import Sandbox
 from .agent import serve, serving
+from .batches import Attempt, Scores, Totals
 from .builds import BuildFailed, BuiltImage
 from .commands import Chunk, CommandResult
 from .errors import (
@@ -43,12 +46,15 @@ __all__ = [
     "AlreadyExists",
     "Approval",
     "AsyncChild",
+    "AsyncBatch",
     "AsyncClient",
     "AsyncContext",
     "AsyncConversation",
     "AsyncProcess",
     "AsyncSandbox",
     "AsyncTask",
+    "Attempt",
+    "Batch",
     "BuildFailed",
     "BuiltImage",
     "Child",
@@ -81,12 +87,14 @@ __all__ = [
     "Reply",
     "RunFailed",
     "Sandbox",
+    "Scores",
     "Snapshot",
     "Status",
     "StepFailed",
     "Suspended",
     "Task",
     "TaskResult",
+    "Totals",
     "Text",
     "Thought",
     "ToolCall",

@@ -135,11 +135,50 @@ class CreateTaskRequest(_message.Message):
     def __init__(self, atespace: _Optional[str] = ..., name: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., spec_json: _Optional[str] = ..., snapshot: _Optional[str] = ..., stdin: _Optional[bool] = ..., terminal: _Optional[_Union[Terminal, _Mapping]] = ..., idempotency_key: _Optional[str] = ..., folder: _Optional[str] = ..., credentials: _Optional[_Union[Credentials, _Mapping]] = ..., replay: _Optional[_Union[Ref, _Mapping]] = ...) -> None: ...
 
 class StartBatchRequest(_message.Message):
-    __slots__ = ("task", "inputs", "parallel")
+    __slots__ = ("task", "inputs", "parallel", "cases", "attempts", "verifier")
     task: CreateTaskRequest
     inputs: _containers.RepeatedScalarFieldContainer[str]
     parallel: int
-    def __init__(self, task: _Optional[_Union[CreateTaskRequest, _Mapping]] = ..., inputs: _Optional[_Iterable[str]] = ..., parallel: _Optional[int] = ...) -> None: ...
+    cases: str
+    attempts: int
+    verifier: Verifier
+    def __init__(self, task: _Optional[_Union[CreateTaskRequest, _Mapping]] = ..., inputs: _Optional[_Iterable[str]] = ..., parallel: _Optional[int] = ..., cases: _Optional[str] = ..., attempts: _Optional[int] = ..., verifier: _Optional[_Union[Verifier, _Mapping]] = ...) -> None: ...
+
+class Verifier(_message.Message):
+    __slots__ = ("command", "timeout")
+    command: str
+    timeout: str
+    def __init__(self, command: _Optional[str] = ..., timeout: _Optional[str] = ...) -> None: ...
+
+class VerifyBatchRequest(_message.Message):
+    __slots__ = ("run", "verifier", "cases", "parallel")
+    run: Ref
+    verifier: Verifier
+    cases: str
+    parallel: int
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., verifier: _Optional[_Union[Verifier, _Mapping]] = ..., cases: _Optional[str] = ..., parallel: _Optional[int] = ...) -> None: ...
+
+class ResultsRequest(_message.Message):
+    __slots__ = ("run", "skip")
+    run: Ref
+    skip: int
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., skip: _Optional[int] = ...) -> None: ...
+
+class ResultsResponse(_message.Message):
+    __slots__ = ("items_json", "summary_json")
+    items_json: _containers.RepeatedScalarFieldContainer[str]
+    summary_json: str
+    def __init__(self, items_json: _Optional[_Iterable[str]] = ..., summary_json: _Optional[str] = ...) -> None: ...
+
+class ReadCasesResponse(_message.Message):
+    __slots__ = ("records",)
+    records: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, records: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class PeerMessage(_message.Message):
+    __slots__ = ("json",)
+    json: str
+    def __init__(self, json: _Optional[str] = ...) -> None: ...
 
 class Message(_message.Message):
     __slots__ = ("text", "json")

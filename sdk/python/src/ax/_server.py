@@ -96,7 +96,7 @@ class Server:
 
     def spawn(self, *arguments: str) -> subprocess.Popen[bytes]:
         flags = {"--server": self.address, "--config": self._config, "--atespace": self.atespace}
-        command = [*arguments, *(f"{flag}={value}" for flag, value in flags.items() if value)]
+        command = [*(f"{flag}={value}" for flag, value in flags.items() if value), *arguments]
         environment = os.environ | {"AX_SERVER": "", "AX_CONTEXT": "local"} | self.access.variables()
         return _cli.spawn(command, folder=self._folder, environment=environment)
 

@@ -7,15 +7,18 @@ mod installation;
 mod preset;
 mod settings;
 
+use std::path::Path;
+
 use anyhow::{Result, bail};
 use ax_core::event::Reason;
 use ax_core::resource::Kind;
-use ax_core::spec::{Binding, ModelRef, Profile, Recovery, TaskSpec, Variable};
+use ax_core::spec::{Binding, GitRepo, ModelRef, Profile, Recovery, TaskSpec, Variable};
 use ax_core::summary::{Phase, RunDocument};
 use ax_proto::v1::{CreateTaskRequest, Ref};
 use tokio::sync::SetOnce;
 
 use self::attach::AttachEnd;
+pub(crate) use self::batch::defer_sandbox_flags;
 use self::input::Source;
 use self::preset::ResolvedPreset;
 use crate::client::{Client, Document, random_id};
@@ -32,7 +35,7 @@ use crate::{mount_advice, terminal};
 #[command(after_help = "Exits with the command's code, or with 125 where ax itself failed.")]
 pub(super) struct Args {
     /// The command and its arguments, after `--`; with --preset, only the arguments [default: the image's]
-    #[arg(last = true, required_unless_present_any = ["image", "preset"], value_name = "CMD")]
+    #[arg(last = true, required_unless_present_any = ["image", "preset", "per_case"], value_name = "CMD")]
     command: Vec<String>,
     /// Run a coding agent that is installed on this machine: claude, codex, gemini, or one from ax.yaml
     #[arg(long, value_name = "NAME")]
@@ -43,9 +46,6 @@ pub(super) struct Args {
     /// Print the Task's name and leave it running
     #[arg(short, long)]
     detach: bool,
-    /// A Workspace to bind, at /workspace/NAME unless a path follows; the command starts in the first
-    #[arg(short, long, value_name = "NAME[:PATH]", value_parser = binding)]
-    workspace: Vec<Binding>,
     /// Allow `ax ssh`
     #[arg(long)]
     debug: bool,
@@ -60,9 +60,41 @@ pub(super) struct Args {
     #[arg(long, value_name = "POLICY")]
     recovery: Option<Recovery>,
     #[command(flatten)]
+    place: Place,
+    #[command(flatten)]
     batch: batch::Flags,
+}
+
+// Where the command runs. In a batch, these flags may have a case's fields.
+#[derive(clap::Args)]
+struct Place {
+    /// A Workspace to bind, at /workspace/NAME unless a path follows; the command starts in the first
+    #[arg(short, long, value_name = "NAME[:PATH]", value_parser = binding)]
+    workspace: Vec<Binding>,
+    /// A git repository to clone as /workspace, or in place of the repositories of the first Workspace
+    #[arg(long, value_name = "URL|PATH")]
+    repo: Option<String>,
+    /// The commit, branch or tag of --repo [default: its HEAD]
+    #[arg(long, value_name = "REV", requires = "repo", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    commit: Option<String>,
     #[command(flatten)]
     sandbox: SandboxFlags,
+}
+
+impl Place {
+    fn bindings(&self) -> Result<Vec<Binding>> {
+        let mut bindings = self.workspace.clone();
+        let Some(mut repo) = self.repo.clone() else { return Ok(bindings) };
+        if GitRepo::is_path(&repo) {
+            let folder = std::fs::canonicalize(&repo).map_err(|why| usage(format!("--repo {repo}: {why}")))?;
+            repo = folder.to_string_lossy().into();
+        }
+        let git =
+            GitRepo { repo, branch: self.commit.clone().unwrap_or_default(), dir: ".".into(), ..GitRepo::default() };
+        bindings.resize_with(bindings.len().max(1), Binding::default);
+        bindings[0].git = vec![git];
+        Ok(bindings)
+    }
 }
 
 impl Args {
@@ -70,38 +102,31 @@ impl Args {
         if let Some(name) = &self.name {
             Kind::Task.check_name(name).map_err(usage)?;
         }
-        let batch = self.batch.read()?;
         if self.preset.is_some() && self.command.is_empty() && self.recovery == Some(Recovery::Replay) {
             return Err(usage(
                 "what you type is not recorded, so a replay would undo the session's work; give the agent its prompt \
                  after --, or leave out --recovery replay",
             ));
         }
-        let preset = match &self.preset {
-            Some(name) => {
-                Some(ResolvedPreset::find(client, name, &self.sandbox.profile(), self.sandbox.dir.as_deref()).await?)
-            }
-            None => None,
-        };
-        if let Some(preset) = preset.as_ref().filter(|_| self.replay.is_none()) {
-            self.model = preset.model(self.model)?;
+        if let Some(each) = self.batch.each.clone() {
+            return self.run_batch(client, each).await;
         }
-        self.sandbox.check_workspaces(client, &self.workspace).await?;
-        let source = if self.detach || batch.is_some() { Source::Nothing } else { Source::detect() };
-        let replay = self.replay.as_deref().map(Reference::parse).transpose()?;
-        if self.model.as_ref().is_some_and(|model| !model.contains('/')) {
-            client.add_model_keys().await?;
-        }
-        let mut files = self.sandbox.send(client, self.sandbox.dir.as_deref()).await?;
+        let (profile, dir) = (self.place.sandbox.profile(), self.place.sandbox.dir.clone());
+        let preset = self.preset(client, &profile, dir.as_deref()).await?;
+        let sandbox = &self.place.sandbox;
+        sandbox.check_workspaces(client, &self.place.bindings()?).await?;
+        let source = if self.detach { Source::Nothing } else { Source::detect() };
+        let replay = self.replayed(client)?;
+        let mut files = sandbox.send(client, dir.as_deref()).await?;
         if let Some(preset) = &preset {
-            settings::add(client, &self.sandbox, &mut files, preset.files()).await?;
+            settings::add(client, sandbox, &mut files, preset.files()).await?;
         }
-        let mut spec = self.spec(files.profile.clone(), source);
+        let mut spec = self.spec(&self.place, files.profile.clone(), source)?;
         preset.iter().for_each(|preset| preset.apply(&mut spec));
         let request = CreateTaskRequest {
             atespace: client.atespace(),
             name: self.name.clone().unwrap_or_default(),
-            labels: self.sandbox.labels(),
+            labels: sandbox.labels(),
             spec_json: serde_json::to_string(&spec)?,
             snapshot: files.snapshot.clone(),
             folder: files.folder.clone(),
@@ -109,12 +134,8 @@ impl Args {
             terminal: (source == Source::Terminal).then(terminal::size),
             idempotency_key: random_id(),
             credentials: client.credentials(),
-            replay: replay.map(|recorded| recorded.to_ref(client)),
+            replay,
         };
-        if let Some(batch) = batch {
-            self.warn_if_missing(client);
-            return batch::run(client, batch, request, self.detach).await;
-        }
         let create = async move {
             let created = client.call(async |ax| ax.create_task(request.clone()).await).await;
             drop(files);
@@ -122,7 +143,7 @@ impl Args {
         };
         if self.detach {
             say!("{}", create.await?.metadata.name)?;
-            self.warn_if_missing(client);
+            self.warn_if_missing(client, &profile);
             return Ok(exit::DONE);
         }
 
@@ -146,18 +167,45 @@ impl Args {
         }
     }
 
+    /// Finds the preset, if there is one, and settles the model and its key.
+    async fn preset(
+        &mut self,
+        client: &Client,
+        profile: &Profile,
+        dir: Option<&Path>,
+    ) -> Result<Option<ResolvedPreset>> {
+        let preset = match &self.preset {
+            Some(name) => Some(ResolvedPreset::find(client, name, profile, dir).await?),
+            None => None,
+        };
+        if let Some(preset) = preset.as_ref().filter(|_| self.replay.is_none()) {
+            self.model = preset.model(self.model.take())?;
+        }
+        if self.model.as_ref().is_some_and(|model| !model.contains('/')) {
+            client.add_model_keys().await?;
+        }
+        Ok(preset)
+    }
+
+    fn model_reference(&self) -> Option<ModelRef> {
+        self.model.clone().map(|name| ModelRef { name })
+    }
+
+    fn replayed(&self, client: &Client) -> Result<Option<Ref>> {
+        self.replay.as_deref().map(|task| Ok(Reference::parse(task)?.to_ref(client))).transpose()
+    }
+
     /// Warns if the sandbox lacks the command, for a Task whose failure the user would not see. Images are not checked.
-    fn warn_if_missing(&self, client: &Client) {
-        let profile = self.sandbox.profile();
+    fn warn_if_missing(&self, client: &Client, profile: &Profile) {
         let program = self.command.first().filter(|_| self.preset.is_none());
         let program = program.filter(|_| client.is_local() && profile.image.is_empty());
-        if let Some(advice) = program.and_then(|program| mount_advice::advice(program, &profile)) {
+        if let Some(advice) = program.and_then(|program| mount_advice::advice(program, profile)) {
             note!("Warning: the sandbox lacks the command. {advice}");
         }
     }
 
-    fn spec(&self, mut profile: Profile, source: Source) -> TaskSpec {
-        profile.model = self.model.clone().map(|name| ModelRef { name });
+    fn spec(&self, place: &Place, mut profile: Profile, source: Source) -> Result<TaskSpec> {
+        profile.model = self.model_reference();
         if source == Source::Terminal
             && let Ok(value) = std::env::var("TERM")
             && !profile.env.iter().any(|variable| variable.name == "TERM")
@@ -165,14 +213,14 @@ impl Args {
             profile.env.push(Variable { name: "TERM".into(), value });
         }
         let (command, recovery) = (self.command.clone(), self.recovery.unwrap_or_default());
-        TaskSpec {
+        Ok(TaskSpec {
             command,
             profile,
             recovery,
             debug: self.debug,
-            workspaces: self.workspace.clone(),
+            workspaces: place.bindings()?,
             ..TaskSpec::default()
-        }
+        })
     }
 }
 

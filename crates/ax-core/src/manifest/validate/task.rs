@@ -87,7 +87,8 @@ impl Check {
         let mounts: HashSet<_> = task.profile.mounts.iter().map(|mount| &mount.path).collect();
         for (index, binding) in task.workspaces.iter().enumerate() {
             let (name, at) = (&binding.name, format!("spec.workspaces[{index}].name"));
-            let is_named = self.name(&at, Kind::Workspace, name)
+            self.repositories(&format!("spec.workspaces[{index}].git"), &binding.git);
+            let is_named = (name.is_empty() && !binding.git.is_empty() || self.name(&at, Kind::Workspace, name))
                 && self.that(names.insert(name), &at, format_args!("workspace {name:?} is bound twice"));
             let at = format!("spec.workspaces[{index}].path");
             let has_path = match binding.path.as_str() {

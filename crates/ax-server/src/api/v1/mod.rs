@@ -1,5 +1,6 @@
 //! `ax.v1`. Each handler parses its request, and hands it to the engine.
 
+mod batches;
 mod census;
 mod changes;
 mod files;

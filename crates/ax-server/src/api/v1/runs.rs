@@ -15,7 +15,7 @@ use ax_engine::requests::{Decision, Fork, NewTask, NewTurn, Requests, new_name};
 use ax_host::Pin;
 use ax_proto::v1::{
     CreateTaskRequest, DecideRequest, DecideResponse, DeleteResponse, ForkRequest, Ref, Resource, ResumeRequest,
-    StartBatchRequest, StartTurnRequest, StartTurnResponse,
+    StartTurnRequest, StartTurnResponse,
 };
 
 use super::{new_conversation, new_run, optional, resource, run_of, sent_keys, size};
@@ -53,13 +53,6 @@ impl RunsApi {
     pub(super) async fn create_task(&self, caller: Caller, request: CreateTaskRequest) -> Result<Resource> {
         let (task, _pins) = self.new_task(caller, Kind::Task, request).await?;
         resource(&self.requests.create_task(caller, task).await?)
-    }
-
-    pub(super) async fn start_batch(&self, caller: Caller, request: StartBatchRequest) -> Result<Resource> {
-        let task = request.task.filter(|task| !task.stdin && task.terminal.is_none());
-        let task = task.ok_or_else(|| invalid("a batch needs a task, without stdin or a terminal"))?;
-        let (task, _pins) = self.new_task(caller, Kind::Task, task).await?;
-        resource(&self.requests.start_batch(caller, task, request.inputs, request.parallel).await?)
     }
 
     pub(super) async fn start_turn(&self, caller: Caller, request: StartTurnRequest) -> Result<StartTurnResponse> {

@@ -7,6 +7,7 @@ use ax_proto::v1::ax_server::Ax;
 use ax_proto::v1::*;
 use tonic::{Request, Streaming};
 
+use super::batches::BatchesApi;
 use super::census::Census;
 use super::changes::ChangesApi;
 use super::files::FilesApi;
@@ -26,6 +27,7 @@ use crate::replies::{Answer, Replies, answer, stream};
 pub(in crate::api) struct Service {
     server: ServerApi,
     runs: RunsApi,
+    batches: BatchesApi,
     resources: ResourcesApi,
     list: ListApi,
     census: Arc<Census>,
@@ -49,6 +51,7 @@ impl Service {
         Self {
             server: with!(engine, ServerApi { requests, settings, capacity, retention, collector, file_store }),
             runs: with!(engine, RunsApi { requests }),
+            batches: with!(engine, BatchesApi { requests, batches }),
             resources: with!(engine, ResourcesApi { requests, resources, applier, images }),
             list: with!(engine, ListApi { runs }),
             census: Census::start(engine.runs.clone()),
@@ -113,7 +116,27 @@ impl Ax for Service {
     }
 
     async fn start_batch(&self, request: Request<StartBatchRequest>) -> Answer<Resource> {
-        call!(request, self.runs.start_batch)
+        call!(request, self.batches.start)
+    }
+
+    async fn verify_batch(&self, request: Request<VerifyBatchRequest>) -> Answer<Resource> {
+        call!(request, self.batches.verify)
+    }
+
+    type ResultsStream = Replies<ResultsResponse>;
+
+    async fn results(&self, request: Request<ResultsRequest>) -> Answer<Self::ResultsStream> {
+        call_streaming!(request, BatchesApi::results, self.batches)
+    }
+
+    type ReadCasesStream = Replies<ReadCasesResponse>;
+
+    async fn read_cases(&self, request: Request<Ref>) -> Answer<Self::ReadCasesStream> {
+        call_streaming!(request, BatchesApi::read_cases, self.batches)
+    }
+
+    async fn ask_peer(&self, request: Request<PeerMessage>) -> Answer<PeerMessage> {
+        call!(request, self.batches.ask_peer)
     }
 
     async fn start_turn(&self, request: Request<StartTurnRequest>) -> Answer<StartTurnResponse> {

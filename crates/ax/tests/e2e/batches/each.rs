@@ -6,10 +6,11 @@ use ax_scripted::ModelServer;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
+use super::column;
 use crate::egress::web::Web;
 use crate::models::{agent, echo, rig_for, words};
 use crate::prepared::{clones, host, serve_app, workspace};
-use crate::rig::{Rig, finish, signal, until};
+use crate::rig::{Rig, finish, repository, signal, until};
 
 fn cases(rig: &Rig, batch: &str) -> Vec<Value> {
     serde_json::from_value(rig.json(&["get", "tasks", "-l", &format!("batch={batch}")])["items"].take()).unwrap()
@@ -122,4 +123,20 @@ fn running_a_batch_again_keeps_its_failed_cases_until_it_is_deleted() {
     assert_eq!(rig.ax(&["get", "tasks", "-l", "superseded-in=b", "-o", "name"]).lines().count(), 2);
     rig.ax(&["delete", "b"]);
     assert_eq!(rig.ax(&["get", "tasks", "-o", "name"]), "");
+}
+
+#[test]
+fn a_batch_that_an_earlier_version_left_unfinished_goes_on_and_can_be_graded_and_run_again() {
+    let rig = Rig::on_sqlite();
+    host(&rig, &format!("tar -xf {} -C ..", repository("crates/ax/tests/e2e/stored/batch-1.tar.gz").display()));
+    assert_eq!(column(&rig, "b", "phase"), json!(["Completed", "Failed", "Completed", "Pending"]));
+    rig.ax(&["resume", "b"]);
+    assert!(rig.run(&["wait", "b"]).out.contains("1 of 4 cases failed"));
+    assert_eq!(rig.ax(&["logs", "b-3"]), "last");
+
+    rig.ax(&["verify", "b", "--verify", r#"test "$(cat out)" = "$AX_INPUT" && test "$AX_INPUT" != slow"#]);
+    assert_eq!(column(&rig, "b", "score"), json!([1.0, 1.0, 0.0, 1.0]));
+    rig.write("cases", "good\nbad\nslow\nlast\n");
+    assert_eq!(super::run(&rig, "--each cases", "", "echo again").out, "4 completed");
+    assert_eq!(["b-0", "b-1", "b-1-try1"].map(|case| rig.ax(&["logs", case])), ["good", "again", "bad"]);
 }

@@ -1,5 +1,6 @@
 //! Servers that share PostgreSQL and an S3-compatible store.
 
+mod batches;
 mod budgets;
 mod checker;
 mod faults;

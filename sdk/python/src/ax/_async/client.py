@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 import os
+import tempfile
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
@@ -12,11 +13,13 @@ from typing import Any, Self, TypeVar, Unpack
 from .. import _proto
 from .._access import Access, Token
 from .._server import Server
+from ..batches import BatchOptions, Cases, batch_flags, cases_file
 from ..builds import BuildOptions, BuiltImage, build_flags
 from ..errors import Invalid, NotFound, StepFailed
 from ..options import Command, Path, RunOptions, SandboxOptions, TaskOptions, consent_flags, spec_json
 from ..results import Snapshot, Status, TaskResult
 from . import io
+from .batch import AsyncBatch
 from .build import build
 from .connection import AsyncConnection, described
 from .context import AsyncContext
@@ -97,6 +100,20 @@ class AsyncClient:
         """`start`, then `wait`."""
         task = await self.start(command, name=name, key=key, **options)
         return await task.wait()
+
+    async def batch(
+        self, command: Command, cases: Cases, *, name: str = "", **options: Unpack[BatchOptions]
+    ) -> AsyncBatch:
+        """Starts a batch, as `ax run --each` does. Under the same `name` again, it does what has no result yet."""
+        flags = batch_flags(command, name, options)
+        with tempfile.TemporaryDirectory(prefix="ax-") as folder:
+            file = await io.blocking(cases_file, cases, folder)
+            printed = await io.blocking(self._connection.server.run, "run", "-d", f"--each={file}", *flags)
+        return self.get_batch(printed.decode().strip())
+
+    def get_batch(self, name: str) -> AsyncBatch:
+        """A handle of a batch, which any client may have started."""
+        return AsyncBatch(self._connection, name)
 
     async def fan_out(
         self, commands: Mapping[Key, Command], *, batch: str = "", **options: Unpack[TaskOptions]

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator, Callable, Iterable, Mapping
 from contextlib import closing, contextmanager, suppress
@@ -13,11 +14,13 @@ from typing import Any, Self, TypeVar, Unpack
 from .. import _proto
 from .._access import Access, Token
 from .._server import Server
+from ..batches import BatchOptions, Cases, batch_flags, cases_file
 from ..builds import BuildOptions, BuiltImage, build_flags
 from ..errors import Invalid, NotFound, StepFailed
 from ..options import Command, Path, RunOptions, SandboxOptions, TaskOptions, consent_flags, spec_json
 from ..results import Snapshot, Status, TaskResult
 from . import io
+from .batch import Batch
 from .build import build
 from .connection import Connection, described
 from .context import Context
@@ -98,6 +101,20 @@ class Client:
         """`start`, then `wait`."""
         task = self.start(command, name=name, key=key, **options)
         return task.wait()
+
+    def batch(
+        self, command: Command, cases: Cases, *, name: str = "", **options: Unpack[BatchOptions]
+    ) -> Batch:
+        """Starts a batch, as `ax run --each` does. Under the same `name` again, it does what has no result yet."""
+        flags = batch_flags(command, name, options)
+        with tempfile.TemporaryDirectory(prefix="ax-") as folder:
+            file = io.blocking(cases_file, cases, folder)
+            printed = io.blocking(self._connection.server.run, "run", "-d", f"--each={file}", *flags)
+        return self.get_batch(printed.decode().strip())
+
+    def get_batch(self, name: str) -> Batch:
+        """A handle of a batch, which any client may have started."""
+        return Batch(self._connection, name)
 
     def fan_out(
         self, commands: Mapping[Key, Command], *, batch: str = "", **options: Unpack[TaskOptions]

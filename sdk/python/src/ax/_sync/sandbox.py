@@ -172,7 +172,9 @@ class Sandbox(Run):
     def upload(self, source: Path, path: Path = ".", *, user: str = "") -> int:
         """Copies all that a local folder holds into the folder `path`, or a local file as `cp` would."""
         name = b"." if os.path.isdir(source) else os.fsencode(os.path.basename(source))
-        target = _proto.WriteFilesRequest.Target(run=self._ref, id=new_id(), path=os.fsencode(path), name=name, user=user)
+        target = _proto.WriteFilesRequest.Target(
+            run=self._ref, id=new_id(), path=os.fsencode(path), name=name, user=user
+        )
         written: _proto.WriteFilesResponse = self._send("WriteFiles", copy_requests(target, source))
         return written.seq
 
