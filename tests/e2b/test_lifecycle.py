@@ -53,7 +53,7 @@ def test_a_list_is_filtered_and_comes_in_pages_with_the_newest_first(Sandbox: An
     group = {"group & co": f"{uuid.uuid4()} =%20+é"}
     killed, first, second, third = [Sandbox.create(metadata=group | {"n": str(n)}) for n in range(4)]
     killed.kill()
-    second.beta_pause()
+    Sandbox.beta_pause(second.sandbox_id)
 
     def ids(**query: Any) -> list[str]:
         return [one.sandbox_id for one in Sandbox.list(e2b.SandboxQuery(**query)).next_items()]

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use ax_core::event::TaskEvent::{MemoryLost, StdinUsed, SuspendFailed};
 use ax_core::event::{Console, Event, Outcome, Reason};
-use ax_core::idle::AutoSuspend;
 use ax_core::job::Interrupt;
 use ax_core::resource::Kind;
 use ax_core::task::Stop;
@@ -137,7 +136,9 @@ async fn until_stop(run: &Arc<Run>, host: &RunHost, has_command: bool) -> Result
             host.usage.drain(if stop == Stop::Interrupted(Interrupt::Drained) { GRACE } else { Duration::ZERO }).await;
             return Ok(stop);
         }
-        host.usage.drain(if stop == Stop::AutoSuspend(AutoSuspend::Paused) { Duration::ZERO } else { GRACE }).await;
+        // A pause is for commands that are under way, so it waits for none.
+        let is_paused = run.lock().await?.summary.spec.paused;
+        host.usage.drain(if is_paused { Duration::ZERO } else { GRACE }).await;
         let _workspace = run.workspace.lock().await;
         let Err(error) = run.save_files(host).await else { return Ok(stop) };
         let message = format!("its files could not be saved, so it runs on: {error}");

@@ -97,9 +97,11 @@ impl Messages {
         }
     }
 
-    /// The message of a call in which only the server streams. This reads the request to its end.
-    pub(super) async fn only<T: DeserializeOwned>(mut self) -> Result<T> {
-        match (self.next().await?, self.next::<Value>().await?) {
+    /// The message of a call in which only the server streams. It must be read before the response begins, at which
+    /// Python's SDK stops sending.
+    pub(super) async fn only<T: DeserializeOwned>(body: Body) -> Result<T> {
+        let mut messages = Self::new(body);
+        match (messages.next().await?, messages.next::<Value>().await?) {
             (Some(message), None) => Ok(message),
             _ => Err(invalid("this call takes one message").into()),
         }

@@ -25,7 +25,7 @@ use axum::routing::{get, post};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use tokio::sync::OnceCell;
 
-use super::connect::{self, message, unary};
+use super::connect::{self, Messages, message, unary};
 use super::sandbox::Sandbox;
 use super::{E2b, Result, startup};
 use crate::error::{invalid, unauthenticated};
@@ -46,10 +46,10 @@ async fn rpc(call: Call, Path(method): Path<String>, headers: HeaderMap, body: B
     }
     let timeout = connect::timeout(&headers);
     match method.as_str() {
-        "Start" => return processes::start(call, timeout, body),
-        "Connect" => return processes::join(call, timeout, body),
+        "Start" => return processes::start(call, timeout, Messages::only(body).await),
+        "Connect" => return processes::join(call, timeout, Messages::only(body).await),
         "StreamInput" => return processes::stream_input(call, body).await,
-        "WatchDir" => return watches::stream(call, timeout, body),
+        "WatchDir" => return watches::stream(call, timeout, Messages::only(body).await),
         _ => {}
     }
     let answering = async {

@@ -22,7 +22,7 @@ use crate::replies::Outbox;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct StartRequest {
+pub(super) struct StartRequest {
     process: Config,
     pty: Option<Terminal>,
     stdin: Option<bool>,
@@ -98,9 +98,9 @@ async fn follow(call: &Call, command: &Command, after: Seq) -> Result<CommandFol
 }
 
 /// As in E2B, the command is killed at the call's timeout, and runs on if only the client goes away.
-pub(super) fn start(call: Call, timeout: Option<Duration>, body: Body) -> Response {
+pub(super) fn start(call: Call, timeout: Option<Duration>, request: Result<StartRequest>) -> Response {
     connect::streamed(keep_alive(), move |outbox| async move {
-        let StartRequest { process: Config { cmd, args, envs, cwd }, pty, stdin } = Messages::new(body).only().await?;
+        let StartRequest { process: Config { cmd, args, envs, cwd }, pty, stdin } = request?;
         let folder = &call.sandbox.options.defaults.folder;
         let cwd = match if cwd.is_empty() { folder } else { &cwd } {
             whole if whole.starts_with('/') || whole == "~" || whole.starts_with("~/") => whole.clone(),
@@ -131,11 +131,10 @@ pub(super) fn start(call: Call, timeout: Option<Duration>, body: Body) -> Respon
 }
 
 /// As in E2B, the client gets the output from now on.
-pub(super) fn join(call: Call, timeout: Option<Duration>, body: Body) -> Response {
+pub(super) fn join(call: Call, timeout: Option<Duration>, request: Result<ProcessRequest>) -> Response {
     connect::streamed(keep_alive(), move |outbox| {
         connect::within(timeout, async move {
-            let request: ProcessRequest = Messages::new(body).only().await?;
-            let RunningCommand { command, pid, .. } = find(&call, &request.process).await?;
+            let RunningCommand { command, pid, .. } = find(&call, &request?.process).await?;
             let follower = follow(&call, &command, call.run.last_seq()).await?;
             relay(&call, follower, Some(pid), command.terminal, &outbox).await
         })

@@ -5,14 +5,13 @@ use std::time::Duration;
 use ax_engine::error::Error;
 use ax_engine::sandboxes::Watch;
 use ax_host::{FileChange, FileKind};
-use axum::body::Body;
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{Call, Result, new_id};
 use crate::api::e2b::access::gone;
-use crate::api::e2b::connect::{self, Messages};
+use crate::api::e2b::connect;
 use crate::api::e2b::parse;
 use crate::error::invalid;
 
@@ -84,10 +83,10 @@ impl Drop for Removal {
     }
 }
 
-pub(super) fn stream(call: Call, timeout: Option<Duration>, body: Body) -> Response {
+pub(super) fn stream(call: Call, timeout: Option<Duration>, request: Result<WatchRequest>) -> Response {
     connect::streamed(json!({"keepalive": {}}), |outbox| {
         connect::within(timeout, async move {
-            let request = Messages::new(body).only().await?;
+            let request = request?;
             let watch = Removal(start(&call, &request).await?);
             outbox.send(json!({"start": {}})).await?;
             loop {
