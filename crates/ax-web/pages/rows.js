@@ -205,6 +205,12 @@ export class Rows {
       this.#command = `${cases} cases, ${parallel} at a time`;
       this.#note({ label: 'Batch planned', text: this.#command });
     },
+    attempt_ended: ({ task, failed, score }) =>
+      this.#note({ label: 'Attempt', text: score === undefined ? task : `${task} scored ${score}`, ...(failed && { state: 'failed' }) }),
+    case_files_added: () => {},
+    account_opened: () => {},
+    account_drawn: () => {},
+    account_closed: () => {},
     model_chosen: ({ model }) => this.#note({ label: 'Model chosen', text: model }),
     model_requested: ({ seq, model, method, url }) =>
       this.#begin(`request ${seq}`, { kind: 'model', label: model ?? 'Model', text: `${method} ${url}` }),

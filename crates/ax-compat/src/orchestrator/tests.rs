@@ -12,7 +12,7 @@ fn sent<M: ManifestMessage>(manifest: &Manifest) -> Manifest {
 
 #[test]
 fn what_a_get_returns_updates_to_the_same_manifest() {
-    for loaded in load([Source::stream("f.yaml", EVERY_KEY.as_bytes())], None).unwrap() {
+    for loaded in load([Source::stream("f.yaml", EVERY_KEY.as_bytes())], None).unwrap().manifests {
         let manifest = loaded.manifest;
         let back = match manifest.body {
             Body::Task(_) => sent::<Task>(&manifest),

@@ -15,7 +15,7 @@ spec:
   resources:
     requests: {cpu: 500m, memory: 256Mi}
     limits: {cpu: "2", memory: 1Gi, pids: "100", disk: 5Gi}
-  workspaces: [{name: repo, path: /workspace, goal: install the tools}]
+  workspaces: [{name: repo, path: /workspace, goal: install the tools, git: [{repo: "https://example.com/a"}]}]
   mounts: [{path: /opt/tools}]
   searchPath: [/opt/tools/bin]
   copies:

@@ -12,6 +12,8 @@ use crate::summary::{Phase, Summary};
 
 /// The key in [`Totals::failures`] for attempts whose verifier gave no score.
 const VERIFIER_ERROR: &str = "VerifierError";
+/// The same for attempts that have no score for another cause than their agent or their verifier.
+const NOT_GRADED: &str = "NotGraded";
 
 /// One attempt. Every key is always there in JSON, and is null where it has no value.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -83,7 +85,7 @@ impl Row {
         match self.phase {
             _ if self.error.is_some() && self.verifier.is_some() => Some(VERIFIER_ERROR.into()),
             Phase::Failed => Some(self.reason.unwrap_or(Reason::Error).to_string()),
-            _ => None,
+            _ => self.error.as_ref().map(|_| NOT_GRADED.into()),
         }
     }
 }
