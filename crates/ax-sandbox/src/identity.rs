@@ -115,6 +115,8 @@ pub(crate) fn owner_is_root() -> bool {
 /// If the process has started a thread.
 pub fn gain_file_access() {
     if geteuid().is_root() {
+        // This reads files, which later callers on the async runtime must not.
+        id_map();
         return;
     }
     let Ok(threads) = fs::read_dir("/proc/self/task") else { return };

@@ -81,8 +81,11 @@ pub(super) fn drop_all(spec: &Spec, role: Role<'_>) -> Result<Option<OwnedFd>, E
     } else if spec.has_id_range() {
         // PID 1 reads the files of other users' processes in `/proc`, and follows the paths that they rename.
         (CapabilitySet::empty(), CapabilitySet::DAC_READ_SEARCH)
-    } else {
+    } else if matches!(role, Role::Gvisor) {
         (CapabilitySet::empty(), CapabilitySet::empty())
+    } else {
+        // This allows nothing in a user namespace. But nobody may lower the priority of a process that has more than they do.
+        (CapabilitySet::empty(), CapabilitySet::WAKE_ALARM)
     };
     // A PID 1 that the zygote has forked did this before it had a spec.
     if matches!(role, Role::Container | Role::Gvisor) {

@@ -29,4 +29,9 @@ elif [ $# = 0 ]; then
 fi
 set -- env HOME="$home" USER="$name" LOGNAME="$name" SUDO_USER="${USER-}" "$@"
 [ "$(id -u)" != "$uid" ] || exec "$@"
-exec "${0%/*}/.setpriv" --reuid="$uid" --regid="$gid" --init-groups "$@"
+as=${0%/*}/.setpriv
+"$as" --reuid=0 --clear-groups --regid=0 true 2>/dev/null || {
+  echo "sudo: only the run's own user has it, and not under gVisor; run the command with --user root" >&2
+  exit 1
+}
+exec "$as" --reuid="$uid" --regid="$gid" --init-groups "$@"

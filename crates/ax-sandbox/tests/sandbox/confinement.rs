@@ -72,11 +72,12 @@ async fn the_user_has_no_privileges() {
     let spec = host.spec();
     let sandbox = host.start(spec.clone()).await;
     assert!(sh(&sandbox, "id").await.starts_with("uid=1000(agent) gid=1000(agent)"));
-    for process in ["1", "self"] {
-        let script = format!("awk '/^(Cap|NoNewPrivs|Seccomp:)/ {{ print $2 }}' /proc/{process}/status | xargs");
-        let (sets, rest) = if is_gvisor() { (4, "2") } else { (5, "1 2") };
-        assert_eq!(sh(&sandbox, &script).await, "0000000000000000 ".repeat(sets) + rest);
-    }
+    let script = "awk '/^(Cap|NoNewPrivs|Seccomp:)/ { print $2 }' /proc/self/status | xargs";
+    let (sets, rest) = if is_gvisor() { (4, "2") } else { (5, "1 2") };
+    let none = "0000000000000000 ".repeat(sets) + rest;
+    assert_eq!(sh(&sandbox, script).await, none);
+    // PID 1 keeps CAP_WAKE_ALARM, which only stops commands from changing its priority.
+    assert_eq!(sh(&sandbox, &script.replace("self", "1")).await.replace("0000000800000000", "0000000000000000"), none);
     if !is_gvisor() {
         assert_eq!(sh(&sandbox, "cat /proc/sys/user/max_user_namespaces").await, "0");
     }
@@ -120,6 +121,7 @@ async fn pid_1_cannot_be_killed_or_inspected() {
         sh(&sandbox, &format!("head -c1 /proc/1/{name} 2>&1 | grep -q denied")).await;
     }
     sh(&sandbox, "! ls -l /proc/1/fd 2>&1 | grep host:").await;
+    sh(&sandbox, if is_gvisor() { ":" } else { "! renice 19 -p 1" }).await;
     let attach = format!("import ctypes; print(ctypes.CDLL(None).ptrace({}, 1, 0, 0))", libc::PTRACE_ATTACH);
     assert_eq!(python(&sandbox, &attach).await, "-1");
 }

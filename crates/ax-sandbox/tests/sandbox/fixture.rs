@@ -5,7 +5,8 @@ use std::os::unix::fs::{PermissionsExt, lchown};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use ax_sandbox::{Command, HOME, Launcher, Output, Process, Runtime, Sandbox, Spec, Stdio, Volume, host_owner};
+use ax_core::owner::Accounts;
+use ax_sandbox::{Command, HOME, Launcher, Output, Process, Runtime, Sandbox, Spec, Stdio, Users, Volume, host_owner, id_map};
 use tempfile::TempDir;
 use tokio::io::AsyncReadExt;
 
@@ -53,6 +54,15 @@ impl Host {
 
     pub(crate) fn spec(&self) -> Spec {
         Spec { dir: self.folder(&[]), hostname: "box".into(), runtime: runtime(), ..Spec::default() }
+    }
+
+    /// A sandbox with root and `user`, on the host's system.
+    pub(crate) fn spec_for(&self, user: &str) -> Spec {
+        let account = Accounts::default().find_or_invent(user).unwrap();
+        let users = Users { account, on_host_system: true, has_single_id: id_map().is_single() };
+        let (lower, upper) = (self.folder(&[("home/agent/.keep", "")]), self.folder(&[]));
+        fs::set_permissions(&upper, Permissions::from_mode(0o755)).unwrap();
+        Spec { users: Some(users), root_lowers: vec![lower], image_upper: Some(upper), ..self.spec() }
     }
 
     pub(crate) async fn start(&self, spec: Spec) -> Sandbox {
@@ -111,6 +121,10 @@ pub(crate) async fn output(sandbox: &Sandbox, command: Command) -> String {
 
 pub(crate) async fn sh(sandbox: &Sandbox, script: &str) -> String {
     output(sandbox, shell(script)).await
+}
+
+pub(crate) async fn sh_as(sandbox: &Sandbox, user: &str, script: &str) -> String {
+    output(sandbox, Command { user: user.into(), ..shell(script) }).await
 }
 
 pub(crate) async fn python(sandbox: &Sandbox, program: &str) -> String {

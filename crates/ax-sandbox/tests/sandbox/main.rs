@@ -1,4 +1,5 @@
-//! Tests against real sandboxes. Under root, each also runs in a second process as an ordinary user.
+//! Tests against real sandboxes. Under root, each also runs in a second process as an ordinary user, and
+//! those about users run in a third, as one who has subordinate ids.
 //! `scripts/test-runtimes` runs them under OCI runtimes.
 #![allow(clippy::unwrap_used)]
 
@@ -22,8 +23,10 @@ mod limits;
 mod network;
 mod own_init;
 mod renames;
+mod root_inside;
+mod sysfs;
+mod users;
 
-use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
@@ -32,13 +35,16 @@ use libtest_mimic::{Arguments, Failed, Trial};
 
 type Test = (&'static str, fn() -> LocalBoxFuture<'static, ()>);
 
-const ORDINARY_USER: u32 = 54_321;
+const AS_ORDINARY_USER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/as-ordinary-user");
+/// Says that the process must have a range of ids.
+const HAS_SUBUID: &str = "AX_TEST_HAS_SUBUID";
 /// This only turns a hang into a failure.
 const PATIENCE: Duration = Duration::from_secs(120);
 
 fn main() -> ExitCode {
     ax_sandbox::become_launcher_if_asked();
     ax_sandbox::gain_file_access();
+    assert!(std::env::var_os(HAS_SUBUID).is_none() || !ax_sandbox::id_map().is_single(), "/etc/subuid is not used");
     if let Some(dir) = std::env::var_os(lifecycle::SERVE_IN) {
         block_on(lifecycle::serve(dir.into()));
     }
@@ -59,6 +65,9 @@ fn main() -> ExitCode {
         network::TESTS,
         own_init::TESTS,
         renames::TESTS,
+        root_inside::TESTS,
+        sysfs::TESTS,
+        users::TESTS,
     ];
     for (name, test) in modules.concat() {
         let name = name.trim_start_matches("sandbox::");
@@ -67,7 +76,10 @@ fn main() -> ExitCode {
             Ok(())
         }));
         if rustix::process::geteuid().is_root() {
-            trials.push(Trial::test(format!("without_root::{name}"), move || run_without_root(name)));
+            trials.push(Trial::test(format!("without_root::{name}"), move || run_without_root("single", name)));
+            if name.starts_with("users::") || name.starts_with("root_inside::") {
+                trials.push(Trial::test(format!("with_subuid::{name}"), move || run_without_root("subuid", name)));
+            }
         }
     }
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
@@ -78,9 +90,10 @@ fn block_on(test: impl Future<Output = ()>) {
     runtime.block_on(async { tokio::time::timeout(PATIENCE, test).await.expect("the test hangs") });
 }
 
-fn run_without_root(name: &str) -> Result<(), Failed> {
-    let output =
-        Command::new("/proc/self/exe").args(["--exact", name]).uid(ORDINARY_USER).gid(ORDINARY_USER).output()?;
+fn run_without_root(ids: &str, name: &str) -> Result<(), Failed> {
+    let mut command = Command::new(AS_ORDINARY_USER);
+    command.arg(ids).arg(std::env::current_exe()?).args(["--exact", name]);
+    let output = command.envs((ids == "subuid").then_some((HAS_SUBUID, "1"))).output()?;
     let report = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
     if output.status.success() && report.contains(" 1 passed") { Ok(()) } else { Err(report.into()) }
 }

@@ -9,6 +9,7 @@ use crate::fixture::{Host, command, finish, python, sh};
 tests![
     a_lower_folder_is_renamed_with_all_that_it_holds,
     git_moves_a_lower_folder,
+    lower_folders_and_files_are_exchanged,
     overlapping_renames_lose_nothing,
     a_rename_that_cannot_succeed_changes_nothing,
     a_replaced_pid_1_renames_too,
@@ -33,6 +34,21 @@ async fn git_moves_a_lower_folder() {
     let sandbox = host.start(Spec { volumes: vec![host.overlay("/w", FILES)], ..host.spec() }).await;
     let script = "cd /w; git init -q 2>/dev/null; git add .; git mv src lib; git ls-files -o; git ls-files | xargs";
     assert_eq!(sh(&sandbox, script).await, "lib/a lib/deep/b lib/deep/er/c other/d");
+}
+
+async fn lower_folders_and_files_are_exchanged() {
+    let host = Host::new();
+    let volume = host.overlay("/w", &[FILES, &[("file", "f"), ("third/t", "t")]].concat());
+    let sandbox = host.start(Spec { volumes: vec![volume], ..host.spec() }).await;
+    let program = "import ctypes as c
+for a, b in (b'/w/src', b'/w/other'), (b'/w/file', b'/w/third'):
+    print(c.CDLL(None, use_errno=True).renameat2(-100, a, -100, b, 2) and c.get_errno())";
+    if crate::fixture::is_gvisor() {
+        // gVisor itself has no exchange, and says so as a file system without it does.
+        return assert_eq!(python(&sandbox, program).await, format!("{0}\n{0}", libc::EINVAL));
+    }
+    assert_eq!(python(&sandbox, program).await, "0\n0");
+    assert_eq!(sh(&sandbox, "cd /w; cat src/d other/a other/deep/er/c third file/t").await, "dacft");
 }
 
 async fn overlapping_renames_lose_nothing() {
