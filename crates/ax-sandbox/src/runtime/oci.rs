@@ -47,8 +47,9 @@ pub(super) fn outer_sandbox(spec: &Spec, program: Program, container: Container,
 fn config(spec: &Spec, mut args: Vec<String>, Container { guest_flag, capabilities, mut mounts }: Container) -> String {
     args.push(guest_flag.into());
     mounts.insert(0, json!({"destination": "/proc", "type": "proc", "source": "proc"}));
-    let (first, count) = if spec.has_id_range() { (0, ID_COUNT) } else { (AGENT_ID, 1) };
-    let ids = json!([{"containerID": 0, "hostID": first, "size": count}]);
+    // A range cannot span two of the namespace above, where root has one of its own.
+    let ranges = if spec.has_id_range() { &[(0, 0, 1), (1, 1, ID_COUNT - 1)][..] } else { &[(0, AGENT_ID, 1)] };
+    let ids = Vec::from_iter(ranges.iter().map(|(inner, outer, size)| json!({"containerID": inner, "hostID": outer, "size": size})));
     json!({
         "ociVersion": "1.0.2",
         "root": {"path": Path::new(BUNDLE).join(ROOT)},
