@@ -102,6 +102,9 @@ fn build(
     drop(servers_cgroups);
     let identities = Identities::create(spec, role)?;
     let limits = CommandLimits { identities, cgroup_files, pids: spec.limits.pids, file_bytes: spec.limits.file_bytes };
+    if matches!(role, Role::Gvisor) {
+        gvisor::cgroups::show(spec.limits).context("show the sandbox's limits")?;
+    }
     // gVisor has no detached mounts, so there the `/proc` of an image's init must come second, to lie on top of ours.
     let gvisor_proc = matches!(role, Role::Gvisor).then(gvisor::mount_proc).transpose()?;
     let (image_init, fds) = spec.replaceable_init.then(|| ImageInit::fork(spec, &limits, role)).transpose()?.unzip();
@@ -111,7 +114,7 @@ fn build(
     match role {
         Role::Native => root::enter(spec, shown, visible_proc, prepared)?,
         Role::Outer(layout) => tree = Some(bundle::build(spec, shown, layout, visible_proc)?),
-        Role::Container => root::enter_built(visible_proc)?,
+        Role::Container => root::enter_built(spec, visible_proc)?,
         Role::Gvisor => gvisor::become_only_user(spec, &own_proc)?,
     }
     let listeners = privileges::drop_all(spec, role)?.into_iter().chain(fds.and_then(|fds| fds.rename_listener));

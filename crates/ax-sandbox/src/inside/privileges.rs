@@ -75,8 +75,8 @@ pub(super) fn drop_all(spec: &Spec, role: Role<'_>) -> Result<Option<OwnedFd>, E
     const ACTION: &str = "drop privileges";
     let is_beside_root = matches!(role, Role::Gvisor) && only_user(spec).is_none();
     let (bounding, kept) = if is_beside_root {
-        // Under gVisor, these two would let root change the network's rules and make devices.
-        let of_root = ROOT_CAPABILITIES - CapabilitySet::NET_RAW - CapabilitySet::MKNOD;
+        // Under gVisor, a raw socket would let root change the network's rules.
+        let of_root = ROOT_CAPABILITIES - CapabilitySet::NET_RAW;
         (of_root, of_root | CapabilitySet::SYS_PTRACE | CapabilitySet::SYS_RESOURCE)
     } else if spec.has_id_range() {
         // PID 1 reads the files of other users' processes in `/proc`, and follows the paths that they rename.

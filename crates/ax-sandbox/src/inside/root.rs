@@ -53,11 +53,15 @@ pub(super) fn open_ports(proc: &OwnedFd) -> Result<(), Error> {
 }
 
 /// In a container, enters the tree that was built in the outer sandbox.
-pub(super) fn enter_built(proc: &OwnedFd) -> Result<(), Error> {
+pub(super) fn enter_built(spec: &Spec, proc: &OwnedFd) -> Result<(), Error> {
     let enter = || {
         let root = mount::bind(CWD, TREE, MountAttrFlags::empty())?;
         mount_over_root(&root)?;
         attach_proc(proc, &root)?;
+        if !spec.replaceable_init {
+            // In a container, the files of our PID 1 belong to the commands' own uid.
+            mount::attach(&mount::bind(proc.as_fd(), "1", READ_ONLY)?, proc, "1")?;
+        }
         io::Result::Ok(switch_to(&root)?)
     };
     enter().context("switch to the sandbox's root")

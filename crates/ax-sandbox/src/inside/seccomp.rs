@@ -108,6 +108,8 @@ const SIGNALS: [c_long; 5] =
     [libc::SYS_kill, libc::SYS_tkill, libc::SYS_tgkill, libc::SYS_rt_sigqueueinfo, libc::SYS_rt_tgsigqueueinfo];
 /// The `fcntl` that chooses the signal which a descriptor sends to its owner.
 const F_SETSIG: i32 = 10;
+/// The C library keeps the last two for itself.
+const UNBLOCKABLE: [i32; 4] = [libc::SIGKILL, libc::SIGSTOP, 32, 33];
 
 #[derive(Clone, Copy)]
 pub(super) struct Rules {
@@ -197,11 +199,16 @@ fn program(hold_renames: bool, rules: Rules) -> Vec<sock_filter> {
     if rules.shields_init {
         SIGNALS.into_iter().for_each(|call| by_argument(call, 0, if_any(BPF_JEQ, &[1], ignored), ALLOW));
         let unblockable =
-            [vec![load(lower_half(2))], if_any(BPF_JEQ, &[libc::SIGKILL, libc::SIGSTOP], denied)].concat();
+            [vec![load(lower_half(2))], if_any(BPF_JEQ, &UNBLOCKABLE, denied)].concat();
         by_argument(libc::SYS_fcntl, 1, if_word(lower_half(1), narrow(F_SETSIG), &unblockable), ALLOW);
         by_argument(libc::SYS_pidfd_send_signal, 0, Vec::new(), absent);
     }
     if rules.has_users {
+        // gVisor lets anyone make a device. The mode of a block device has this bit too.
+        let no_device = || if_any(BPF_JSET, &[libc::S_IFCHR], denied);
+        #[cfg(target_arch = "x86_64")]
+        by_argument(libc::SYS_mknod, 1, no_device(), ALLOW);
+        by_argument(libc::SYS_mknodat, 2, no_device(), ALLOW);
         by_argument(libc::SYS_setns, 1, if_any(BPF_JEQ, &[libc::CLONE_NEWUSER], ALLOW), denied);
         by_argument(libc::SYS_chroot, 0, Vec::new(), ALLOW);
     }

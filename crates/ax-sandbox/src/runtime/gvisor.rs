@@ -45,6 +45,7 @@ const FOR_USERS: &[&str] = &[
     "CAP_DAC_OVERRIDE",
     "CAP_FOWNER",
     "CAP_FSETID",
+    "CAP_MKNOD",
     "CAP_SETGID",
     "CAP_SETPCAP",
     "CAP_SYS_CHROOT",

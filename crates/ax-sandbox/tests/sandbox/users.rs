@@ -39,8 +39,8 @@ async fn commands_run_as_the_sandboxs_user_or_as_the_one_they_name() {
     if id_map().is_single() && is_gvisor() {
         return assert!(refusal(&sandbox, "root").await.contains("ax doctor"));
     }
-    // These are Docker's capabilities, without NET_RAW and MKNOD under gVisor.
-    let capabilities = if is_gvisor() { "00000000a00405fb" } else { "00000000a80425fb" };
+    // These are Docker's capabilities, without NET_RAW under gVisor.
+    let capabilities = if is_gvisor() { "00000000a80405fb" } else { "00000000a80425fb" };
     assert_eq!(sh_as(&sandbox, "root", &format!("{ADD_WEB}; {WHO}")).await, format!("0 0 /root root {capabilities}"));
     if id_map().is_single() {
         return assert!(refusal(&sandbox, "web").await.contains("ax doctor"));

@@ -1,6 +1,7 @@
 //! The first process under gVisor. It forks a PID 1 in a pid namespace of its own, and stays outside of that, unseen,
 //! as the *relay* between it and the server.
 
+pub(super) mod cgroups;
 mod forward;
 mod network;
 mod redirect;
