@@ -126,14 +126,14 @@ def test_each_call_can_name_its_user(rig, client, users):
     for each in (box, fork):
         assert out(each, "id -u; ls ~/.config; stat -c %u given /tmp/site").split() == ["1000", "1000", "33"]
     assert fork.read("~/secret", user="root") == b"root's"
-    rig.ax("snapshot", f"sandbox/{box.name}", "--name", "kept")
+    rig.ax("snapshot", f"sandbox/{box.name}", "kept")
     assert out(client.sandbox(snapshot="kept", user="web"), "id -u") == "33"
 
 
 def test_a_user_without_an_image_has_a_kept_root_and_sudo(rig, client, users):
     box = client.sandbox(user="ada")
     out(box, "echo one >~/file; sudo mkdir /data; sudo chown ada /data; echo two >/data/file; ! sudo touch /usr/new")
-    rig.ax("snapshot", f"sandbox/{box.name}", "--name", "kept")
+    rig.ax("snapshot", f"sandbox/{box.name}", "kept")
     for each in (box.fork(), client.sandbox(snapshot="kept")):
         assert out(each, "whoami; sudo whoami; cat ~/file /data/file").split() == ["ada", "root", "one", "two"]
     rig.ax("cp", f"sandbox/{box.name}:~/file", "out")
@@ -163,7 +163,7 @@ def test_a_run_that_an_earlier_version_stored_keeps_agent(rig, client):
         line.pop("system", None)
     Path("old.ndjson").write_text("".join(json.dumps(line) + "\n" for line in lines))
     rig.ax("import", "old.ndjson", "--name", "old")
-    rig.ax("snapshot", "sandbox/old", "--name", "old")
+    rig.ax("snapshot", "sandbox/old", "old")
     old = client.get_sandbox("old")
     for each in (old.fork(), client.sandbox(snapshot="old")):
         assert out(each, "id -un; echo $HOME; ls /workspace; touch /etc/new /srv/new") == "agent\n/home/agent"
