@@ -19,6 +19,11 @@ INSTALL = "DEBIAN_FRONTEND=noninteractive apt-get install --yes"
 START = "service postgresql start && service nginx start && until pg_isready; do sleep 0.1; done"
 
 
+class QuietHandler(SimpleHTTPRequestHandler):
+    def log_message(self, *_: object) -> None:
+        pass
+
+
 def run_ax(*arguments: str) -> str:
     return subprocess.run([os.environ["AX"], *arguments], capture_output=True, text=True).stdout
 
@@ -31,7 +36,7 @@ def out(box: ax.Sandbox, script: str, user: str = "") -> str:
 
 @pytest.fixture(scope="module")
 def repository() -> Iterator[str]:
-    handler = partial(SimpleHTTPRequestHandler, directory=str(DEBIAN / "repository"))
+    handler = partial(QuietHandler, directory=str(DEBIAN / "repository"))
     # A sandbox takes 127.0.0.1 for its own, and sends any other address to its gateway.
     with ThreadingHTTPServer(("127.0.0.2", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -74,7 +79,9 @@ if IDS == "single":
 
     def test_common_packages_install_with_a_single_id(box: ax.Sandbox) -> None:
         out(box, f"{INSTALL} sudo curl git jq openssh-server nginx-light cron tmux procps")
-        assert out(box.fork(), "useradd --create-home ada; chown ada /opt; id -u; echo 7 | jq .; dpkg --audit") == "0\n7"
+        assert (
+            out(box.fork(), "useradd --create-home ada; chown ada /opt; id -u; echo 7 | jq .; dpkg --audit") == "0\n7"
+        )
 
 else:
 

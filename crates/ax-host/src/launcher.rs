@@ -66,7 +66,10 @@ impl Launcher {
         outside: Option<&HostNetwork>,
     ) -> Result<Host> {
         // Users have their homes in `/`, so here that volume only brings the copies.
-        let copies = system.as_ref().and_then(|_| host.files.remove(HOME)).filter(|copies| *copies != empty());
+        let copies = (system.is_some() && !host.is_home_a_workspace)
+            .then(|| host.files.remove(HOME))
+            .flatten()
+            .filter(|copies| *copies != empty());
         if system.as_ref().is_some_and(|system| system.has_own_workspace) && !host.is_workspace_given {
             host.files.remove(WORKSPACE);
         }

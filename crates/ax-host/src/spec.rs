@@ -29,6 +29,8 @@ pub struct HostSpec {
     pub system: Option<System>,
     /// Whether `/workspace` is a volume even where that hides files of the image.
     pub is_workspace_given: bool,
+    /// Whether `/home/agent` is a workspace. If not, a host with users takes its files for copies.
+    pub is_home_a_workspace: bool,
     /// Whether its main command takes the place of PID 1.
     pub has_runner: bool,
     /// The program of its main command. If that is in a mounted virtualenv, its interpreter is mounted too.

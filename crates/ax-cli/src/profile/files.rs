@@ -82,7 +82,7 @@ pub(crate) fn parse_copy(text: &str) -> Result<HostCopy> {
     };
     ensure!(
         below.is_relative() && below.iter().all(|name| name != ".."),
-        "a copy goes in the sandbox's home folder, {HOME}; --mount shows a path anywhere else"
+        "a copy goes in the sandbox's home folder, so write DEST below ~; --mount shows a path anywhere else"
     );
     Ok(HostCopy { to: format!("{HOME}/{}", below.display()), path, ..HostCopy::default() })
 }

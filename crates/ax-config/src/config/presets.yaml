@@ -8,6 +8,8 @@ claude:
     - '--settings={"env": {"ANTHROPIC_BASE_URL": "${ANTHROPIC_BASE_URL}", "ANTHROPIC_MODEL": "${ANTHROPIC_MODEL}"}}'
   model: anthropic
   env:
+    # Without this, Claude Code refuses to skip its prompts as root, which it is in most images.
+    IS_SANDBOX: "1"
     CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC: "1"
     CLAUDE_CODE_DISABLE_OFFICIAL_MARKETPLACE_AUTOINSTALL: "1"
   files:

@@ -147,7 +147,7 @@ pub(super) const BUDGET: Shape = Map(&[
 pub(super) const COPIES: Shape = List(&Map(&[
     Key("path", HostPath, "On the host. Owner only."),
     Key("text", Text, "The content, in place of a path."),
-    Key("to", Text, "Below /home/agent."),
+    Key("to", Text, "Below /home/agent, which stands for the home of the run's user."),
     SNAPSHOT,
 ]));
 

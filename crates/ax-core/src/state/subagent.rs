@@ -41,6 +41,10 @@ impl State {
             }
             child.snapshot.clone_from(&self.snapshot);
         }
+        if self.system.as_ref().is_some_and(|system| system.has_own_workspace) && !self.files.contains_key(WORKSPACE) {
+            // The workspace is the image's own, so its changes are among those to the root.
+            child.files.extend(self.files.get(ROOT).map(|root| (ROOT.into(), *root)));
+        }
         child.uses_image_user = self.uses_image_user;
         child.folder = self.folders.given().into();
         child.private_network = summary.private_network;

@@ -80,6 +80,8 @@ impl Plan {
             uses_image_user: state.uses_image_user,
             system: state.system.clone(),
             is_workspace_given: state.files.contains_key(WORKSPACE),
+            is_home_a_workspace: working_folder(state) == HOME
+                || spec.workspaces.iter().any(|binding| binding.effective_path() == HOME),
             has_runner: !spec.profile.sandbox.runner.is_empty(),
             program: spec.command.first().cloned(),
             folders: state.folders.clone(),

@@ -243,5 +243,7 @@ fn copy(source: &OwnedFd, old: &OsStr, target: &OwnedFd, new: &OsStr, depth: usi
     let time =
         Timespec { tv_sec: info.mtime_ns.div_euclid(NANOSECONDS), tv_nsec: info.mtime_ns.rem_euclid(NANOSECONDS) };
     futimens(made.as_fd(), &Timestamps { last_access: time, last_modification: time })?;
+    // As with `mv`, the owner is kept if the user may give files away.
+    let _ = std::os::unix::fs::fchown(&made, Some(info.uid), Some(info.gid));
     Ok(fchmod(&made, Mode::from_raw_mode(info.mode & 0o777))?)
 }

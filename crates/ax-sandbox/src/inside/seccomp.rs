@@ -198,8 +198,7 @@ fn program(hold_renames: bool, rules: Rules) -> Vec<sock_filter> {
     by_argument(libc::SYS_setrlimit, 0, if_any(BPF_JEQ, &[mark], ignored), ALLOW);
     if rules.shields_init {
         SIGNALS.into_iter().for_each(|call| by_argument(call, 0, if_any(BPF_JEQ, &[1], ignored), ALLOW));
-        let unblockable =
-            [vec![load(lower_half(2))], if_any(BPF_JEQ, &UNBLOCKABLE, denied)].concat();
+        let unblockable = [vec![load(lower_half(2))], if_any(BPF_JEQ, &UNBLOCKABLE, denied)].concat();
         by_argument(libc::SYS_fcntl, 1, if_word(lower_half(1), narrow(F_SETSIG), &unblockable), ALLOW);
         by_argument(libc::SYS_pidfd_send_signal, 0, Vec::new(), absent);
     }

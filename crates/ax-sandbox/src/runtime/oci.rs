@@ -49,7 +49,9 @@ fn config(spec: &Spec, mut args: Vec<String>, Container { guest_flag, capabiliti
     mounts.insert(0, json!({"destination": "/proc", "type": "proc", "source": "proc"}));
     // A range cannot span two of the namespace above, where root has one of its own.
     let ranges = if spec.has_id_range() { &[(0, 0, 1), (1, 1, ID_COUNT - 1)][..] } else { &[(0, AGENT_ID, 1)] };
-    let ids = Vec::from_iter(ranges.iter().map(|(inner, outer, size)| json!({"containerID": inner, "hostID": outer, "size": size})));
+    let ids = Vec::from_iter(
+        ranges.iter().map(|(inner, outer, size)| json!({"containerID": inner, "hostID": outer, "size": size})),
+    );
     json!({
         "ociVersion": "1.0.2",
         "root": {"path": Path::new(BUNDLE).join(ROOT)},

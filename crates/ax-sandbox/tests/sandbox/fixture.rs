@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use ax_core::owner::Accounts;
-use ax_sandbox::{Command, HOME, Launcher, Output, Process, Runtime, Sandbox, Spec, Stdio, Users, Volume, host_owner, id_map};
+use ax_sandbox::{
+    Command, HOME, Launcher, Output, Process, Runtime, Sandbox, Spec, Stdio, Users, Volume, host_owner, id_map,
+};
 use tempfile::TempDir;
 use tokio::io::AsyncReadExt;
 

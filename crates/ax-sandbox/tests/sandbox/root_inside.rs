@@ -22,7 +22,10 @@ tests![
 
 /// Fails with the lines of `scripts` that succeed.
 async fn all_fail(sandbox: &Sandbox, scripts: &[&str]) {
-    let tries = scripts.iter().enumerate().map(|(index, script)| format!("if ({script}) >/dev/null 2>&1; then echo {index}; fi"));
+    let tries = scripts
+        .iter()
+        .enumerate()
+        .map(|(index, script)| format!("if ({script}) >/dev/null 2>&1; then echo {index}; fi"));
     let succeeded = sh(sandbox, &tries.collect::<Vec<_>>().join("\n")).await;
     assert_eq!(Vec::from_iter(succeeded.lines().map(|index| scripts[index.parse::<usize>().unwrap()])), [""; 0]);
 }
@@ -34,7 +37,8 @@ async fn root_cannot_change_the_network_or_take_the_gateways_place() {
     let _gateway = sandbox.take_egress();
     let with_socket = |code: &str| format!("python3 -Sc 'from socket import *; {code}'");
     let reuse = "s = socket(); [s.setsockopt(SOL_SOCKET, option, 1) for option in (SO_REUSEADDR, SO_REUSEPORT)]";
-    sh(&sandbox, &format!("ip link show lo; {}", with_socket(&format!("{reuse}; s.bind((\"\", 80)); s.listen()")))).await;
+    sh(&sandbox, &format!("ip link show lo; {}", with_socket(&format!("{reuse}; s.bind((\"\", 80)); s.listen()"))))
+        .await;
     let scripts = [
         "ip link set lo down",
         "ip address add 192.0.2.1 dev lo",
@@ -56,7 +60,8 @@ async fn root_cannot_change_the_network_or_take_the_gateways_place() {
 async fn root_cannot_change_mounts_or_make_devices() {
     let host = Host::new();
     let (shown, volume) = (host.folder(&[("file", "as it was")]), host.overlay("/w", &[("folder/file", "")]));
-    let sandbox = host.start(Spec { mounts: vec![shown.clone()], volumes: vec![volume.clone()], ..host.spec_for("root") }).await;
+    let sandbox =
+        host.start(Spec { mounts: vec![shown.clone()], volumes: vec![volume.clone()], ..host.spec_for("root") }).await;
     let scripts = [
         "mount -t tmpfs none /tmp",
         &format!("mount -o remount,bind,rw '{}'", shown.display()),
@@ -77,9 +82,10 @@ async fn root_cannot_change_mounts_or_make_devices() {
     let mark = "import os\ntry: os.setxattr('/w/folder', 'user.overlay.opaque', b'y')\nexcept OSError: pass";
     python(&sandbox, mark).await;
     assert!(rustix::fs::getxattr(volume.upper.join("folder"), "user.overlay.opaque", &mut [0; 1]).is_err());
-    // The usual way out of a chroot ends at the sandbox's own root.
-    let climb = "import os; os.chroot('/tmp'); os.chdir('../' * 30); os.chroot('.'); print(os.listdir('/w'))";
-    assert_eq!(python(&sandbox, climb).await, "['folder']");
+    // The usual way out of a chroot ends at the sandbox's own root. Under gVisor it does not even get there.
+    let climb = "import os; os.chroot('/tmp'); os.chdir('../' * 30); os.chroot('.'); print(os.listdir('/'))";
+    let top = python(&sandbox, climb).await;
+    assert!(if is_gvisor() { top == "[]" } else { top.contains("'w'") }, "{top}");
 }
 
 async fn root_cannot_lift_its_limits() {
@@ -121,8 +127,10 @@ for signal in range(1, 65):
     except OSError: pass
     b.send(b'x')";
     python(&sandbox, through_descriptor).await;
-    finish(sandbox.spawn(shell("for signal in $(seq 64); do kill -$signal 1 || :; done; kill -9 -1")).await.unwrap()).await;
-    let attach = format!("python3 -c 'import ctypes; exit(ctypes.CDLL(None).ptrace({}, 1, 0, 0))'", libc::PTRACE_ATTACH);
+    finish(sandbox.spawn(shell("for signal in $(seq 64); do kill -$signal 1 || :; done; kill -9 -1")).await.unwrap())
+        .await;
+    let attach =
+        format!("python3 -c 'import ctypes; exit(ctypes.CDLL(None).ptrace({}, 1, 0, 0))'", libc::PTRACE_ATTACH);
     all_fail(&sandbox, &["true </proc/1/mem", "true </proc/1/exe", "prlimit --pid 1 --cpu=0", &attach]).await;
     if !is_gvisor() {
         all_fail(&sandbox, &["ls -L /proc/1/fd/0", "renice 19 -p 1", "echo 999 >/proc/1/oom_score_adj"]).await;
@@ -145,7 +153,8 @@ s = socket.create_server((\"\", 8000)); print(\"up\"); time.sleep(1000)'";
     let mut server = first.spawn(shell(serve)).await.unwrap();
     read_until(&mut server.stdout, "up\n").await;
     let connect = "python3 -Sc 'import socket; socket.create_connection((\"127.0.0.1\", 8000))'";
-    let look = ["ls /a", "ls /dev/shm/a", "ls /home/agent/a", "ipcs -q | grep 0x", "grep -q ^python /proc/*/comm", connect];
+    let look =
+        ["ls /a", "ls /dev/shm/a", "ls /home/agent/a", "ipcs -q | grep 0x", "grep -q ^python /proc/*/comm", connect];
     all_fail(&second, &look).await;
     finish(second.spawn(shell("kill -9 -1")).await.unwrap()).await;
     sh(&first, connect).await;

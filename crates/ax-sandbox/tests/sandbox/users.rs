@@ -65,7 +65,10 @@ os.chroot('/tmp'); os.setgroups([5]); os.setgid(34); os.setuid(35); print(os.get
 async fn a_user_becomes_root_through_sudo() {
     let host = Host::new();
     let sandbox = host.start(host.spec_for("ada")).await;
-    let sudo = |user: &str| Command { user: user.into(), ..shell(&format!("{SUDO_FOLDER}/sudo A=b sh -c 'echo $(id -u) $HOME $A'")) };
+    let sudo = |user: &str| Command {
+        user: user.into(),
+        ..shell(&format!("{SUDO_FOLDER}/sudo A=b sh -c 'echo $(id -u) $HOME $A'"))
+    };
     let (code, text) = finish(sandbox.spawn(sudo("")).await.unwrap()).await;
     if id_map().is_single() {
         return assert_eq!((code, text.as_str()), (0, "1000 /root b\n"));
@@ -136,7 +139,8 @@ async fn a_renamed_lower_folder_keeps_its_owner_and_attributes() {
     for path in [&volume.upper, &volume.lowers[0].join("old"), &volume.lowers[0].join("old/inner")] {
         std::os::unix::fs::chown(path, Some(uid), Some(gid)).unwrap();
     }
-    rustix::fs::setxattr(volume.lowers[0].join("old/inner"), "user.note", b"kept", rustix::fs::XattrFlags::empty()).unwrap();
+    rustix::fs::setxattr(volume.lowers[0].join("old/inner"), "user.note", b"kept", rustix::fs::XattrFlags::empty())
+        .unwrap();
     let sandbox = host.start(Spec { volumes: vec![volume.clone()], ..host.spec_for("ada") }).await;
     python(&sandbox, "import os; os.rename('/w/old', '/w/new')").await;
     assert_eq!(sh(&sandbox, "stat -c %U /w/new /w/new/inner; cat /w/new/inner/f").await, "ada\nada\ntext");
