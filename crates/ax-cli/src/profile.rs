@@ -176,7 +176,7 @@ pub(crate) fn user(text: &str) -> Result<String, String> {
     ax_core::owner::check_user(text).map(|()| text.into())
 }
 
-fn folder(text: &str) -> Result<PathBuf> {
+pub(crate) fn folder(text: &str) -> Result<PathBuf> {
     let path = std::fs::canonicalize(text)?;
     ensure!(path.is_dir(), "it is not a folder");
     Ok(path)
@@ -189,7 +189,7 @@ fn mount(text: &str) -> Result<PathBuf> {
     Ok(if written.components().any(|part| part == Component::ParentDir) { real } else { written })
 }
 
-fn rule(text: &str) -> Result<String> {
+pub(crate) fn rule(text: &str) -> Result<String> {
     text.parse::<Rule>()?;
     Ok(text.into())
 }
@@ -199,7 +199,7 @@ fn snapshot(text: &str) -> Result<String> {
     Ok(text.into())
 }
 
-fn gateway(text: &str) -> Result<String> {
+pub(crate) fn gateway(text: &str) -> Result<String> {
     Kind::Gateway.check_name(text)?;
     Ok(text.into())
 }

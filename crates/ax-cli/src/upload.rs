@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use ax_core::id::ObjectId;
 use ax_proto::v1::{UploadRequest, UploadResponse};
-use ax_snapshot::{Import, Scope, Withhold};
+use ax_snapshot::{Exclusions, Import, Scope, Withhold};
 use indicatif::ProgressBar;
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
@@ -59,7 +59,7 @@ pub(crate) async fn upload(
     consent: Consent,
 ) -> Result<Upload> {
     let import = consent
-        .within_bounds(path, async |most| match whole {
+        .within_bounds(path, ".axignore", async |most| match whole {
             true => scan(client, path, Scope { whole, most }, Withhold::default()).await,
             false => scan_folder(client, &Folder::open(path)?, Scope { whole, most }, BTreeSet::new(), consent).await,
         })
@@ -84,6 +84,16 @@ pub(crate) async fn upload(
         note!("Left out {skipped}: sockets, pipes and devices cannot be copied.");
     }
     send_import(client, atespace, path, import).await
+}
+
+/// Sends the context of a build.
+pub(crate) async fn upload_context(client: &Client, path: &Path, rules: Exclusions, consent: Consent) -> Result<Upload> {
+    let scan = async |most| {
+        let (own, exclude, rules) = (path.to_owned(), client.private_paths(), rules.clone());
+        let work = async { Ok(spawn_blocking(move || Import::scan_context(&own, &exclude, most, &rules)).await??) };
+        copying(path, &ProgressBar::hidden(), work).await
+    };
+    send_import(client, client.atespace(), path, consent.within_bounds(path, ".dockerignore", scan).await?).await
 }
 
 /// Sends a folder that was sent before, to be compared with what it was. The paths in `never_sent` need consent.

@@ -165,6 +165,10 @@ impl Summary {
             .or(self.draws_on)
     }
 
+    pub fn is_build_step(&self) -> bool {
+        self.stage.as_ref().is_some_and(|id| id.stage == crate::event::Stage::Build)
+    }
+
     /// Whether the MCP servers of its Workspaces may be at private addresses.
     pub fn trusts_mcp_egress(&self) -> bool {
         self.by_owner && self.mcp_egress.by_owner

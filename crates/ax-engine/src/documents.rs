@@ -30,7 +30,7 @@ pub fn document(record: &Record) -> RunDocument {
 }
 
 pub fn task_yaml(log: &Log) -> Option<String> {
-    (log.summary.kind == Kind::Task).then(|| to_yaml(&json!(document(&log.record()))))
+    (log.summary.kind == Kind::Task && !log.summary.is_build_step()).then(|| to_yaml(&json!(document(&log.record()))))
 }
 
 pub fn workspaces_yaml(log: &Log) -> Option<String> {

@@ -15,6 +15,7 @@ use crate::admission::Scheduler;
 use crate::apply::Applier;
 use crate::batches::Batches;
 use crate::budget::Budgets;
+use crate::build::Builder;
 use crate::capacity::Capacity;
 use crate::children::Children;
 use crate::collection::Collector;
@@ -79,6 +80,7 @@ pub struct Engine {
     pub networks: Arc<Networks>,
     pub preparations: Arc<Preparations>,
     pub batches: Arc<Batches>,
+    pub builder: Arc<Builder>,
     pub children: Arc<Children>,
     pub ingress: Arc<Ingress>,
     pub requests: Arc<Requests>,
@@ -156,6 +158,7 @@ impl Engine {
             children: Arc::new(Children::new(settings.clone(), networks.clone(), capacity.clone())),
             applier: part!(Applier { runs, resources, files, networks, preparations, requests; editing: Default::default(), behind: Default::default() }),
             files: part!(RunFiles { runs, hosts; store: files.clone() }),
+            builder: part!(Builder { runs, files, images, hosts, preparations, resources, quotas; layers: Default::default() }),
             steps: part!(Steps { requests, subagents, hosts }),
             retention: part!(Retention { runs, settings, transfers }),
             file_store: files,

@@ -52,6 +52,7 @@ mod timers;
 
 // What clients ask for.
 pub mod apply;
+pub mod build;
 pub mod files;
 pub mod requests;
 pub mod retention;

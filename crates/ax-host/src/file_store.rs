@@ -94,7 +94,7 @@ impl FileStore {
         self.snapshots.space(atespace)
     }
 
-    pub(crate) fn scratch_folder(&self) -> &Path {
+    pub fn scratch_folder(&self) -> &Path {
         &self.scratch
     }
 

@@ -99,7 +99,7 @@ impl Launcher {
         };
         let mut env = Environment::default();
         if let Some(outside) = outside {
-            (spec.network, spec.authorities) = (true, Some(BUNDLE_PATH.into()));
+            (spec.network, spec.authorities) = (true, (!host.keeps_trust_stores).then(|| BUNDLE_PATH.into()));
             spec.files.push((BUNDLE_PATH.into(), outside.bundle().into()));
             env.provided = ax_gateway::variables(ax_sandbox::PROXY, &spec.hostname);
         }

@@ -39,6 +39,8 @@ pub struct HostSpec {
     pub folders: Folders,
     /// Text files to put outside every volume, each with its path.
     pub texts: Vec<(std::path::PathBuf, String)>,
+    /// Whether the gateway's authority stays out of the system's trust stores.
+    pub keeps_trust_stores: bool,
     /// Whether the host should support checkpoints, if its runtime does.
     pub keeps_memory: bool,
     /// The memory to start from.

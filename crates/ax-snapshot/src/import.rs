@@ -1,5 +1,7 @@
 //! Turns a user's folder into objects without writing anything, so that a client can upload those a server lacks.
 
+mod context;
+
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::{OsStr, OsString};
 use std::io::ErrorKind;
@@ -93,13 +95,7 @@ impl Import {
             path.pop();
         }
         let root = disk::open_root(&path).at(dir)?;
-        let mut excluded = Vec::new();
-        for folder in exclude {
-            match folder.metadata() {
-                Err(error) if error.kind() == ErrorKind::NotFound => {}
-                result => excluded.push(result.map(|found| (found.dev(), found.ino())).at(folder)?),
-            }
-        }
+        let excluded = identities(exclude)?;
         if (whole && is_private) || excluded.contains(&disk::stat_of(&root).at(dir)?.identity) {
             return Err(Error::Invalid(format!("{dir:?} holds the state of ax itself; choose another folder")));
         }
@@ -201,6 +197,15 @@ impl Import {
         let mut bytes = vec![0; length];
         file.read_exact_at(&mut bytes, offset).map(|()| bytes)
     }
+}
+
+/// Returns the device and the inode of each folder that exists.
+fn identities(folders: &[PathBuf]) -> Result<Vec<(u64, u64)>> {
+    let identity = |folder: &PathBuf| match folder.metadata() {
+        Err(error) if error.kind() == ErrorKind::NotFound => None,
+        result => Some(result.map(|found| (found.dev(), found.ino())).at(folder)),
+    };
+    folders.iter().filter_map(identity).collect()
 }
 
 /// The ignore rules in force in one folder. An entry has to pass both.

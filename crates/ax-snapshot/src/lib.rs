@@ -19,6 +19,7 @@ mod error;
 mod extract;
 mod folder;
 mod git;
+mod glob;
 mod import;
 mod index;
 mod item;
@@ -42,6 +43,8 @@ mod parts;
 mod patterns;
 mod rebuild;
 mod remote;
+#[cfg(target_os = "linux")]
+mod rootfs;
 mod rules;
 mod space;
 mod tree;
@@ -63,6 +66,7 @@ pub use error::Error;
 pub use extract::Extractor;
 pub use folder::Totals;
 pub use git::{git_in, git_output, reader as git_reader};
+pub use glob::{Exclusions, Glob};
 pub use import::{Bounds, Import, Scope};
 pub use item::{Item, read_items};
 #[cfg(target_os = "linux")]
@@ -78,5 +82,7 @@ pub use overlay::{Overlay, REMOVED};
 pub use owners::Owners;
 pub use patterns::{FILES as IGNORE_FILES, lines as ignore_lines};
 pub use remote::{Listing, PackStore};
+#[cfg(target_os = "linux")]
+pub use rootfs::{EntryKind, Root, RootEditor, Tree, write_layer};
 pub use rules::{RuleFiles, Withhold};
 pub use space::{Barrier, Batch, Lease, Snapshots, Space};

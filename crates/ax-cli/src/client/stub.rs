@@ -4,6 +4,7 @@ use std::ops::{Deref, DerefMut};
 
 use ax_proto::v1::MAX_FRAME_BYTES;
 use ax_proto::v1::ax_client::AxClient;
+use ax_proto::v1::builds_client::BuildsClient;
 use ax_proto::v1::sandboxes_client::SandboxesClient;
 use tonic::transport::Channel;
 
@@ -15,6 +16,7 @@ pub(crate) type Transport = tonic::service::interceptor::InterceptedService<Chan
 #[derive(Clone)]
 pub(crate) struct Stub {
     pub(crate) ax: AxClient<Transport>,
+    pub(crate) builds: BuildsClient<Transport>,
     pub(crate) sandboxes: SandboxesClient<Transport>,
 }
 
@@ -23,6 +25,7 @@ impl Stub {
         let transport = Transport::new(channel, bearer);
         Self {
             ax: AxClient::new(transport.clone()).max_decoding_message_size(MAX_FRAME_BYTES),
+            builds: BuildsClient::new(transport.clone()).max_decoding_message_size(MAX_FRAME_BYTES),
             sandboxes: SandboxesClient::new(transport).max_decoding_message_size(MAX_FRAME_BYTES),
         }
     }

@@ -2,6 +2,7 @@
 
 mod apply;
 mod approve;
+mod build;
 mod cancel;
 mod completion;
 mod cp;
@@ -32,6 +33,7 @@ mod results;
 mod resume;
 mod rewind;
 mod run;
+mod save;
 mod serve;
 mod snapshot;
 mod ssh;
@@ -74,6 +76,10 @@ enum Command {
     /// Create a Sandbox, which waits for commands
     #[command(subcommand)]
     Create(create::What),
+    /// Build an image from a Dockerfile
+    Build(build::Args),
+    /// Write a built image as an OCI archive
+    Save(save::Args),
     /// Create or update what manifests describe
     Apply(apply::Args),
     /// List runs, resources or workers
@@ -179,6 +185,8 @@ impl Cli {
             Command::Run(args) => block_on(args.execute(&client()?)),
             Command::Exec(args) => block_on(args.execute(&client()?)),
             Command::Create(what) => block_on(what.execute(&client()?)),
+            Command::Build(args) => block_on(args.execute(&client()?)),
+            Command::Save(args) => block_on(args.execute(&client()?)),
             Command::Apply(args) => block_on(args.execute(&client()?, globals.atespace.as_ref())),
             Command::Get(args) => block_on(args.execute(&client()?)),
             Command::Describe(args) => block_on(args.execute(&client()?)),

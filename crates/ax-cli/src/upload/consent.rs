@@ -34,10 +34,15 @@ impl Consent {
     /// The consent for a path that a manifest names.
     pub(crate) const ANY_SIZE: Self = Self { confirm_copy: true, send_withheld: false };
 
+    pub(crate) fn to_copy(confirm_copy: bool) -> Self {
+        Self { confirm_copy, send_withheld: false }
+    }
+
     /// Calls `scan` with the bounds that need no question, and again without any if it exceeds them and the user agrees.
     pub(super) async fn within_bounds<T>(
         self,
         path: &Path,
+        ignore_file: &str,
         scan: impl AsyncFn(Option<Bounds>) -> Result<T>,
     ) -> Result<T> {
         if self.confirm_copy {
@@ -56,9 +61,9 @@ impl Consent {
         let what = format!("the sandbox would get a copy of all of {}, {which}", shown(path));
         match ask(&format!("Careful: {what}.\nCopy it? [y/n] ")).await? {
             Some(true) => scan(None).await,
-            Some(false) => bail!("nothing was copied; name a smaller folder, or leave things out in .axignore"),
+            Some(false) => bail!("nothing was copied; name a smaller folder, or leave things out in {ignore_file}"),
             None => Err(usage(format!(
-                "{what}: name a smaller folder, leave things out in .axignore, or add --confirm-copy if that is meant"
+                "{what}: name a smaller folder, leave things out in {ignore_file}, or add --confirm-copy if that is meant"
             ))),
         }
     }

@@ -221,6 +221,8 @@ pub enum Stage {
     Clone,
     Setup,
     Goal,
+    /// A step of a Dockerfile, which belongs to no Workspace.
+    Build,
 }
 
 impl std::fmt::Display for Stage {
@@ -232,7 +234,7 @@ impl std::fmt::Display for Stage {
 /// Marks a run as one stage of a Workspace's preparation. Only the server sets it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StageId {
-    /// The `uid` of the Workspace that it belongs to.
+    /// The `uid` of the Workspace that it belongs to, or the id that an atespace's build steps share.
     pub workspace: RunId,
     pub stage: Stage,
     /// The hash of all the inputs that determine the stage's result.

@@ -1,11 +1,13 @@
 //! The stages that prepare a Workspace. Each stage is a run of its own, named by a hash of its inputs, so Tasks that
 //! need the same stage share one run.
 
+mod build;
 mod git;
 mod report;
 
 use std::time::Duration;
 
+pub use build::{BUILD_LABEL, BuildStep, build_steps_of};
 pub use git::{CLONE, Repository, Revision};
 pub use report::Report;
 use serde_json::json;
@@ -36,6 +38,7 @@ impl Stage {
             Self::Resolve => 5,
             Self::Clone | Self::Setup => 60,
             Self::Goal => 10,
+            Self::Build => 360,
         })
     }
 }
@@ -132,7 +135,7 @@ impl StageContext {
         let id = StageId { workspace: self.workspace_id, stage, key };
 
         match stage {
-            Stage::Setup | Stage::Goal => spec.profile.resources = self.resources.clone(),
+            Stage::Setup | Stage::Goal | Stage::Build => spec.profile.resources = self.resources.clone(),
             Stage::Resolve | Stage::Clone => spec.profile.resources.limits.disk = self.resources.limits.disk.clone(),
         }
         spec.profile.budget.timeout = Some(self.timeout.clone().unwrap_or_else(|| stage.timeout().into()));

@@ -5,6 +5,7 @@ use crate::egress::Verdict;
 use crate::event::ConversationEvent::{ModelReplied, TurnEnded};
 use crate::event::JobEvent::{Ended, Started};
 use crate::event::{Event, Files, Outcome, Reason, Stage};
+use crate::id::SnapshotId;
 use crate::message::Content;
 
 const KEPT_BYTES: usize = 64 << 10;
@@ -15,6 +16,9 @@ const QUOTED_REFUSALS: usize = 3;
 #[derive(Debug, Clone, Default)]
 pub struct Report {
     pub files: Files,
+    pub given_files: Files,
+    /// The files when a build step's sandbox was ready, before its command.
+    pub files_at_start: Option<Files>,
     /// The digest of the stage's image.
     pub digest: String,
     outcome: Outcome,
@@ -33,7 +37,9 @@ impl Report {
         }
         match event {
             Event::Prepared(preparation) if !preparation.bound => self.digest.clone_from(&preparation.image),
-            Event::Job(Started) => (self.printed, self.refusals) = Default::default(),
+            Event::Created(creation) => self.given_files.clone_from(&creation.files),
+            Event::Job(Started) => (self.printed, self.refusals, self.files_at_start) = Default::default(),
+            Event::SnapshotTaken { files } if self.files_at_start.is_none() => self.files_at_start = Some(files.clone()),
             Event::Output { data, call: None, .. } => {
                 self.printed.extend(data.bytes());
                 self.printed.drain(..self.printed.len().saturating_sub(KEPT_BYTES));
@@ -68,6 +74,30 @@ impl Report {
         String::from_utf8_lossy(&self.printed).into()
     }
 
+    pub fn outcome(&self) -> &Outcome {
+        &self.outcome
+    }
+
+    pub fn refusals(&self) -> &[String] {
+        &self.refusals
+    }
+
+    pub fn snapshots(&self) -> impl Iterator<Item = SnapshotId> {
+        [&self.files, &self.given_files].into_iter().chain(&self.files_at_start).flat_map(Files::values).copied()
+    }
+
+    /// The end of the output, to be quoted.
+    pub fn last_lines(&self) -> Vec<String> {
+        let printed = self.printed();
+        // A progress meter writes over its line.
+        let shown =
+            printed.lines().filter_map(|line| line.rsplit('\r').map(str::trim_end).find(|part| !part.is_empty()));
+        let mut lines: Vec<String> =
+            shown.rev().take(QUOTED_LINES).map(|line| line.chars().take(LONGEST_LINE).collect()).collect();
+        lines.reverse();
+        lines
+    }
+
     /// Explains why the stage failed, quoting the last lines of its output.
     pub fn failure(&self, plan: &StagePlan) -> String {
         let how = match (self.outcome.reason, self.outcome.message.as_str()) {
@@ -77,14 +107,8 @@ impl Report {
             (_, "") => "failed".into(),
             (_, why) => format!("failed: {why}"),
         };
-        let printed = self.printed();
-        // A progress meter writes over its line.
-        let shown =
-            printed.lines().filter_map(|line| line.rsplit('\r').map(str::trim_end).find(|part| !part.is_empty()));
-        let mut lines: Vec<String> =
-            shown.rev().take(QUOTED_LINES).map(|line| line.chars().take(LONGEST_LINE).collect()).collect();
-        lines.push(format!("{} {how}", plan.activity));
-        lines.reverse();
+        let (printed, mut lines) = (self.printed(), self.last_lines());
+        lines.insert(0, format!("{} {how}", plan.activity));
         lines.extend(self.refusals.iter().cloned());
         if self.refusals.is_empty() && plan.id.stage == Stage::Setup && crate::egress::tells_of_no_network(&printed) {
             lines.push("setup reaches only what its Gateway allows: name one as setup.gateway".into());

@@ -53,6 +53,11 @@ pub(super) async fn execute(hosts: &Hosts, files: &FileStore, run: &Arc<Run>, lo
         host.discard().await;
         return not_restored(run, &error.to_string()).await;
     }
+    if run.lock().await?.summary.is_build_step() {
+        // The build tells by this snapshot what ax has written into the root, and leaves that out of the image.
+        let (_saving, files) = (host.saving.lock().await, host.snapshot().await?);
+        run.append(vec![Event::SnapshotTaken { files }]).await?;
+    }
     let mut host = host;
     loop {
         let has_no_calls = || host.commands.calls.is_empty().then_some(());

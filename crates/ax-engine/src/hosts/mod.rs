@@ -69,7 +69,11 @@ impl Hosts {
 
     /// The disk limit of a run's hosts, in bytes.
     pub(crate) fn disk_limit(&self, state: &State) -> u64 {
-        self.launcher.disk_limit(&self.settings.config(), state.summary.resources().limits.disk.as_ref())
+        self.disk_limit_for(state.summary.resources())
+    }
+
+    pub(crate) fn disk_limit_for(&self, resources: &ax_core::spec::Resources) -> u64 {
+        self.launcher.disk_limit(&self.settings.config(), resources.limits.disk.as_ref())
     }
 
     /// Resolves a host's runtime, limits and image, and pulls the image if needed.

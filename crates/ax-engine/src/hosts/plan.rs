@@ -23,6 +23,9 @@ pub(crate) struct Plan {
 
 /// The volumes of a run's host, each with its latest snapshot.
 pub(crate) fn volumes(state: &State) -> Files {
+    if state.summary.is_build_step() {
+        return state.files.clone();
+    }
     let tmp = has_own_tmp(state).then_some(TMP);
     let root = state.summary.profile().has_own_root().then_some(ROOT);
     // Users have their homes in `/`.
@@ -86,6 +89,8 @@ impl Plan {
             program: spec.command.first().cloned(),
             folders: state.folders.clone(),
             texts: Vec::from_iter(input_file(state).map(|input| (INPUT_FILE.into(), input.into()))),
+            // What a step leaves in its trust stores would be in the image, and only a Gateway's rules end TLS.
+            keeps_trust_stores: summary.is_build_step() && spec.profile.gateway.is_none(),
             keeps_memory: false,
             memory: None,
         };

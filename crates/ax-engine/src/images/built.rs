@@ -71,21 +71,37 @@ impl Catalog {
             let body = Body::Image(blocking(storing).await?);
             let metadata =
                 Metadata { name: name.name.clone(), atespace: atespace.clone(), tags, ..Metadata::default() };
-            let (manifest, mut retries) = (Manifest { metadata, body }, RETRIES);
-            if let Some(problem) = manifest.validate().first() {
-                return Err(Error::Invalid(format!("{name}: {problem}")));
-            }
-            loop {
-                match self.put(caller, manifest.clone()).await {
-                    // Another build has taken the name since it was read.
-                    Err(Error::Exists(_) | Error::Unavailable(_)) if retries > 0 => retries -= 1,
-                    done => return done,
-                }
-            }
+            self.put_patiently(caller, Manifest { metadata, body }).await
         };
         let named = named.await;
         drop(pin);
         named.or_else(|error| self.files.marks.add(atespace).map_err(Error::from).and(Err(error)))
+    }
+
+    /// Gives a built image one more name.
+    pub async fn add_name(&self, caller: Caller, image: &Resource, name: &str) -> Result<Resource> {
+        let mut manifest = image.manifest.clone();
+        let Name { atespace, name, .. } = name_of(&manifest.metadata.atespace, name)?;
+        let snapshot = spec_of(image).and_then(|spec| spec.snapshot).unwrap_or_else(ax_snapshot::empty);
+        let _pin = self.files.pin_uploaded(&atespace, snapshot).await?;
+        manifest.metadata.name = name;
+        // A name of the owner's does not make somebody else's image the owner's.
+        self.put_patiently(if image.by_owner { caller } else { Caller::User }, manifest).await
+    }
+
+    /// Writes a resource in place of any that has its name.
+    pub(crate) async fn put_patiently(&self, caller: Caller, manifest: Manifest) -> Result<Resource> {
+        if let Some(problem) = manifest.validate().first() {
+            return Err(Error::Invalid(format!("{}: {problem}", manifest.name())));
+        }
+        let mut retries = RETRIES;
+        loop {
+            match self.put(caller, manifest.clone()).await {
+                // Another build has taken the name since it was read.
+                Err(Error::Exists(_) | Error::Unavailable(_)) if retries > 0 => retries -= 1,
+                done => return done,
+            }
+        }
     }
 
     async fn put(&self, caller: Caller, mut manifest: Manifest) -> Result<Resource> {

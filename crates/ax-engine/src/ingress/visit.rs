@@ -49,6 +49,8 @@ impl Ingress {
     /// Visits a run as it is now, or a copy of its files after the event `at` if that is not zero.
     pub async fn visit(&self, record: &Record, at: Seq) -> Result<Visit> {
         let run = self.runs.open(record);
+        let is_ended_step = record.summary.is_build_step() && record.summary.status.phase.is_ended();
+        let at = if at == Seq(0) && is_ended_step { record.last_seq } else { at };
         match at {
             Seq(0) if run.name.kind == Kind::Conversation => self.visit_conversation(run).await,
             Seq(0) if run.name.kind == Kind::Sandbox => {

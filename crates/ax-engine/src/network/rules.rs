@@ -41,7 +41,8 @@ impl Grant {
         let gateway = profile.gateway.as_ref().map(|gateway| gateway.name.clone());
         let has_model = summary.kind.is_job() && summary.status.model.is_some();
         let lent = if summary.kind.is_job() { summary.mcp_egress.rules.clone() } else { Vec::new() };
-        (profile.has_network() || has_model || !lent.is_empty()).then(|| Self {
+        // A build step has a gateway even with no rules, so that each denial names the flag to add.
+        (summary.is_build_step() || profile.has_network() || has_model || !lent.is_empty()).then(|| Self {
             allow: profile.allow.clone(),
             gateway,
             parent: summary.parent_task().map(|parent| parent.run),

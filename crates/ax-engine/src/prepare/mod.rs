@@ -21,7 +21,7 @@ use ax_host::{FileStore, Pin};
 use ax_snapshot::empty;
 use ax_store::Resource;
 pub(crate) use preparer::Preparer;
-pub(crate) use stages::KEPT;
+pub(crate) use stages::{KEPT, SharedStage};
 
 use self::stages::Stages;
 use crate::error::{Error, Result};

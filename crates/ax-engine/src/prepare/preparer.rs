@@ -103,14 +103,7 @@ impl Preparer {
         let mut since = if plan.id.stage == Stage::Resolve { self.since } else { Timestamp::MIN };
         self.is_privileged |= plan.is_privileged;
         loop {
-            let share = match self.all.stages.join(&self.atespace, &plan, since, self.turn(&plan)).await {
-                // Another server is starting the same stage.
-                Err(Error::Exists(_) | Error::Held(_) | Error::Unavailable(_)) => {
-                    tokio::time::sleep(std::time::Duration::from_millis(100)).await;
-                    continue;
-                }
-                joined => joined?,
-            };
+            let share = self.all.stages.join(&self.atespace, &plan, since, || self.turn(&plan)).await?;
             let is_stale = share.was_abandoned || share.record.summary.created < since;
             if share.is_under_way() && !is_stale {
                 self.has_added |= plan.id.stage != Stage::Resolve;

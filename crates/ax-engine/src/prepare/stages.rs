@@ -34,11 +34,11 @@ pub(crate) struct Stages {
 }
 
 /// A shared handle on a stage. A stage that still runs is cancelled once the last handle is dropped.
-pub(super) struct SharedStage {
+pub(crate) struct SharedStage {
     stages: Arc<Stages>,
-    pub(super) record: Record,
+    pub(crate) record: Record,
     /// The stage was being cancelled before anybody here waited for it, so its failure calls for a retry.
-    pub(super) was_abandoned: bool,
+    pub(crate) was_abandoned: bool,
     is_out_of_budget: AtomicBool,
     report: OnceCell<(Report, Vec<Pin>)>,
 }
@@ -50,7 +50,25 @@ impl Stages {
 
     /// Returns the stage that `order` names. If it is not running, and has no completed run created at or after
     /// `since`, this starts it, with the events from `turn`.
-    pub(super) async fn join(
+    pub(crate) async fn join<Turn: Future<Output = Result<Vec<Event>>>>(
+        self: &Arc<Self>,
+        atespace: &Atespace,
+        plan: &StagePlan,
+        since: Timestamp,
+        turn: impl Fn() -> Turn,
+    ) -> Result<Arc<SharedStage>> {
+        loop {
+            match self.try_to_join(atespace, plan, since, turn()).await {
+                // Another server is starting the same stage.
+                Err(Error::Exists(_) | Error::Held(_) | Error::Unavailable(_)) => {
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                }
+                joined => return joined,
+            }
+        }
+    }
+
+    async fn try_to_join(
         self: &Arc<Self>,
         atespace: &Atespace,
         plan: &StagePlan,
@@ -99,12 +117,17 @@ impl Stages {
 
     /// Deletes a Workspace's finished stages that nobody uses, but for the newest `kept` of each stage.
     pub(crate) async fn prune(&self, workspace: RunId, kept: usize) -> Result<()> {
+        self.prune_before(workspace, kept, Timestamp::MIN).await
+    }
+
+    /// Like [`Self::prune`], but it keeps none that was created before `since`.
+    pub(crate) async fn prune_before(&self, workspace: RunId, kept: usize, since: Timestamp) -> Result<()> {
         let stages: Vec<_> = self.runs.records(Filter::ChildrenOf(workspace)).try_collect().await?;
         let mut counts = HashMap::<_, usize>::new();
         for record in stages.iter().rev().filter(|record| record.summary.status.phase.is_ended()) {
             let count = counts.entry(record.summary.stage.as_ref().map(|stage| stage.stage)).or_default();
             *count += 1;
-            if *count > kept && !is_shared(&*self.shares.lock().await, record.id) {
+            if (*count > kept || record.summary.created < since) && !is_shared(&*self.shares.lock().await, record.id) {
                 control::delete(&self.runs, record).await?;
             }
         }
@@ -157,7 +180,7 @@ impl Stages {
 }
 
 impl SharedStage {
-    pub(super) fn is_under_way(&self) -> bool {
+    pub(crate) fn is_under_way(&self) -> bool {
         !self.record.summary.status.phase.is_ended() && !self.report.initialized()
     }
 
@@ -166,7 +189,7 @@ impl SharedStage {
     }
 
     /// Waits until the stage has ended, or fails with `Deleted`. The stage's files stay pinned while this handle lives.
-    pub(super) async fn report(&self) -> Result<&Report> {
+    pub(crate) async fn report(&self) -> Result<&Report> {
         Ok(&self.report.get_or_try_init(|| self.read()).await?.0)
     }
 
@@ -193,7 +216,7 @@ impl SharedStage {
             output::fetch(files, &record, &mut entry).await?;
             report.apply(&entry.event);
         }
-        let pins = report.files.values().map(|snapshot| files.pin(&record.name.atespace, *snapshot)).collect();
+        let pins = report.snapshots().map(|snapshot| files.pin(&record.name.atespace, snapshot)).collect();
         Ok((report, pins))
     }
 }

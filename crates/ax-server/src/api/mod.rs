@@ -25,6 +25,7 @@ use ax_proto::executor::conversation_service_server::ConversationServiceServer;
 use ax_proto::executor::execution_service_server::ExecutionServiceServer;
 use ax_proto::v1::MAX_FRAME_BYTES;
 use ax_proto::v1::ax_server::AxServer;
+use ax_proto::v1::builds_server::BuildsServer;
 use ax_proto::v1::sandboxes_server::SandboxesServer;
 use axum::Router;
 use axum::extract::Request;
@@ -42,8 +43,9 @@ use crate::cluster::routing::Routing;
 use crate::wire;
 
 /// What reflection lists and health reports on. The other services in the protos are ones that ax calls.
-const SERVICES: [&str; 6] = [
+const SERVICES: [&str; 7] = [
     "ax.v1.Ax",
+    "ax.v1.Builds",
     "ax.v1.Sandboxes",
     "ax.v1alpha1.AX",
     "ax.ControllerService",
@@ -65,6 +67,7 @@ pub(crate) async fn routers(engine: &Engine, guard: &Guard, routing: Option<Rout
     let own = AxServer::new(own).max_decoding_message_size(MAX_FRAME_BYTES);
     let (files, file_store) = (engine.files.clone(), engine.file_store.clone());
     let sandboxes = v1::SandboxesApi { requests: requests.clone(), ingress: ingress.clone(), files, file_store };
+    let builds = v1::BuildsApi { builder: engine.builder.clone(), images: engine.images.clone() };
     let executor = executor::Executor { requests: requests.clone() };
     let (applier, resources) = (engine.applier.clone(), engine.resources.clone());
     let orchestrator = orchestrator::Orchestrator { requests: requests.clone(), applier, resources };
@@ -81,6 +84,7 @@ pub(crate) async fn routers(engine: &Engine, guard: &Guard, routing: Option<Rout
     };
     let grpc = Routes::new(own.clone())
         .add_service(SandboxesServer::new(sandboxes).max_decoding_message_size(MAX_FRAME_BYTES))
+        .add_service(BuildsServer::new(builds).max_decoding_message_size(MAX_FRAME_BYTES))
         .add_service(ControllerServiceServer::new(executor.clone()).max_decoding_message_size(MAX_FRAME_BYTES))
         .add_service(ExecutionServiceServer::new(executor.clone()).max_decoding_message_size(MAX_FRAME_BYTES))
         .add_service(ConversationServiceServer::new(executor))

@@ -75,6 +75,8 @@ pub(super) fn find(request: &Request) -> Rule {
     let listed = match path.strip_prefix('/').and_then(|path| path.split_once('/')) {
         Some(("ax.v1.Ax", method)) => own(method),
         Some(("ax.v1.Sandboxes", method)) => sandboxes(method),
+        Some(("ax.v1.Builds", "Build")) => Some(within!(User, v1::BuildRequest)),
+        Some(("ax.v1.Builds", "Save")) => Some(within!(Viewer, v1::Ref)),
         Some(("ax.v1alpha1.AX", method)) => orchestrator(method),
         // AX's executor knows no atespaces.
         Some(("ax.ControllerService" | "ax.ExecutionService", "Exec"))

@@ -78,6 +78,8 @@ pub(super) fn find(path: &str) -> Option<(Purpose, Reader)> {
     Some(match path.strip_prefix('/')?.split_once('/')? {
         ("ax.v1.Ax", method) => own(method)?,
         ("ax.v1.Sandboxes", method) => sandboxes(method)?,
+        // A build reads the unpacked layers of its base, which only a worker has.
+        ("ax.v1.Builds", "Build") => (Purpose::Live, (|_| Some(Target::New)) as Reader),
         ("ax.v1alpha1.AX", "DeleteTask") => {
             about!(Control, orchestrator::DeleteTaskRequest, |task| named(&task.atespace, Kind::Task, task.name))
         }

@@ -3,6 +3,7 @@
 
 mod access;
 mod batches;
+mod builds;
 mod cluster;
 mod conversations;
 mod e2b;

@@ -20,6 +20,7 @@ const FORBIDDEN: &[(&str, Reach, &[&str])] = &[
     ("ax-core", Reach::Transitive, &["tokio", "tonic", "prost"]),
     ("ax-config", Reach::Transitive, &["ax-proto", "tonic", "prost"]),
     ("ax-proto", Reach::Direct, &["ax-config"]),
+    ("ax-build", Reach::Transitive, &["tokio", "ax-sandbox", "ax-store"]),
     ("ax-host", Reach::Transitive, &["ax-engine", "ax-store"]),
     ("ax-engine", Reach::Direct, &["ax-server", "ax-proto", "ax-sandbox", "tonic", "prost", "axum", "hyper"]),
     ("ax-cli", Reach::Transitive, &["ax-server", "ax-engine", "ax-host", "ax-sandbox", "ax-gateway", "ax-store"]),

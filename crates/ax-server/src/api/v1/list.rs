@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use ax_core::id::{Atespace, RunId};
+use ax_core::prepare::{BUILD_LABEL, LABEL};
 use ax_core::resource::{Kind, Name, Tags};
 use ax_core::selector::Selector;
 use ax_proto::v1::change::Action;
@@ -51,7 +52,7 @@ impl Query {
     fn matches(&self, record: &Record) -> bool {
         self.covers(&record.name, &record.summary.tags)
             && self.parent.is_none_or(|run| record.summary.belongs_to() == Some(run))
-            && (record.summary.stage.is_none() || self.selector.names(ax_core::prepare::LABEL))
+            && (record.summary.stage.is_none() || [LABEL, BUILD_LABEL].iter().any(|label| self.selector.names(label)))
             && self.caller.may_touch(record).is_ok()
     }
 }

@@ -1,6 +1,7 @@
 //! `ax.v1`. Each handler parses its request, and hands it to the engine.
 
 mod batches;
+mod builds;
 mod census;
 mod changes;
 mod files;
@@ -30,6 +31,7 @@ use ax_proto::v1::{self, Ref, Resource};
 use ax_store::Record;
 use tonic::Streaming;
 
+pub(super) use self::builds::BuildsApi;
 pub(super) use self::sandboxes::SandboxesApi;
 pub(super) use self::service::Service;
 use crate::error::{Result, invalid};

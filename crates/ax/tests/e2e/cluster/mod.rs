@@ -2,6 +2,7 @@
 
 mod batches;
 mod budgets;
+mod builds;
 mod checker;
 mod faults;
 mod live_files;
