@@ -8,7 +8,8 @@ use crate::{Action, Arguments, Dockerfile, Mistake, Origin, Settings};
 /// Follows the last stage from an image with no settings.
 fn follow(text: &str, given: &[(&str, &str)]) -> Result<(Value, Vec<Action>), Mistake> {
     let file = Dockerfile::parse(text)?;
-    let arguments = Arguments::new(&file, given.iter().map(|(name, value)| ((*name).into(), (*value).into())).collect())?;
+    let arguments =
+        Arguments::new(&file, given.iter().map(|(name, value)| ((*name).into(), (*value).into())).collect())?;
     let (stage, mut settings, mut actions) = (&file.stages[file.target("")?], Settings::of_image("{}"), Vec::new());
     arguments.base(&stage.from.instruction).map_err(|error| error.at(stage.from.number))?;
     for line in &stage.lines {
@@ -155,8 +156,40 @@ fn what_ax_lacks_is_refused_with_its_line() {
 }
 
 const PIECES: &[&str] = &[
-    "\nRUN ", "\nCOPY ", "\nENV ", "\nARG ", "\nONBUILD ", "\nFROM ", "\nCMD ", "\nADD ", "<<", "<<-", "E", "\nE\n", "\\\n", "\\",
-    "\"", "'", "${", "$", "}", "#", "%", "/", "=", " ", "\t", "\n", "[", "]", "é", "--mount=", "--from=", "a", "*", "\u{a0}",
+    "\nRUN ",
+    "\nCOPY ",
+    "\nENV ",
+    "\nARG ",
+    "\nONBUILD ",
+    "\nFROM ",
+    "\nCMD ",
+    "\nADD ",
+    "<<",
+    "<<-",
+    "E",
+    "\nE\n",
+    "\\\n",
+    "\\",
+    "\"",
+    "'",
+    "${",
+    "$",
+    "}",
+    "#",
+    "%",
+    "/",
+    "=",
+    " ",
+    "\t",
+    "\n",
+    "[",
+    "]",
+    "é",
+    "--mount=",
+    "--from=",
+    "a",
+    "*",
+    "\u{a0}",
 ];
 
 fn seeded() -> ProptestConfig {

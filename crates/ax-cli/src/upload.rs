@@ -87,7 +87,12 @@ pub(crate) async fn upload(
 }
 
 /// Sends the context of a build.
-pub(crate) async fn upload_context(client: &Client, path: &Path, rules: Exclusions, consent: Consent) -> Result<Upload> {
+pub(crate) async fn upload_context(
+    client: &Client,
+    path: &Path,
+    rules: Exclusions,
+    consent: Consent,
+) -> Result<Upload> {
     let scan = async |most| {
         let (own, exclude, rules) = (path.to_owned(), client.private_paths(), rules.clone());
         let work = async { Ok(spawn_blocking(move || Import::scan_context(&own, &exclude, most, &rules)).await??) };

@@ -208,7 +208,8 @@ impl<'a> Text<'a> {
     ) -> Result<Transfer> {
         // The parser does not keep a here-document's delimiter, which is the name of its file.
         let has_any = written.iter().any(|source| matches!(source, syntax::Source::HereDoc(_)));
-        let documents = if has_any { here_documents::read(&self.joined, &self.source[self.end..])? } else { Vec::new() };
+        let documents =
+            if has_any { here_documents::read(&self.joined, &self.source[self.end..])? } else { Vec::new() };
         let length: usize = documents.iter().map(|document| document.written.len()).sum();
         self.end_of_here_documents = has_any.then_some(self.end + length);
         let mut documents = documents.into_iter();
@@ -220,7 +221,12 @@ impl<'a> Text<'a> {
             _ => refuse!("ax cannot read one of its sources"),
         };
         let sources = written.iter().map(source).collect::<Result<_>>()?;
-        Ok(Transfer { flags: Flags::read(flags, known)?, sources, destination: destination.value.into(), keeps_links: false })
+        Ok(Transfer {
+            flags: Flags::read(flags, known)?,
+            sources,
+            destination: destination.value.into(),
+            keeps_links: false,
+        })
     }
 
     /// Reads `A=1 B=2`, or the older `A 1`.

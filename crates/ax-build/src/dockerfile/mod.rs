@@ -89,7 +89,8 @@ impl Dockerfile {
         let found = if target.is_empty() { self.stages.len().checked_sub(1) } else { self.stage(target) };
         found.ok_or_else(|| {
             let names: Vec<_> = self.stages.iter().map(|stage| &*stage.name).filter(|name| !name.is_empty()).collect();
-            let known = if names.is_empty() { "none has a name".into() } else { format!("there are {}", names.join(", ")) };
+            let known =
+                if names.is_empty() { "none has a name".into() } else { format!("there are {}", names.join(", ")) };
             Mistake { line: 0, message: format!("it has no stage {target:?}; {known}") }
         })
     }
@@ -114,7 +115,8 @@ pub(crate) fn trigger(text: &str, number: u32) -> Result<Line, Mistake> {
 /// Returns the escape character that the comments at the top choose.
 fn read_directives(comments: &str) -> Result<char, Mistake> {
     let text = format!("{comments}\nFROM scratch\n");
-    let directives = parse_dockerfile::parse(&text).map_err(|error| mistake_of(&error, error.line()))?.parser_directives;
+    let directives =
+        parse_dockerfile::parse(&text).map_err(|error| mistake_of(&error, error.line()))?.parser_directives;
     if let Some(syntax) = directives.syntax
         && !syntax.value.value.trim_start_matches("docker.io/").starts_with("docker/dockerfile")
     {

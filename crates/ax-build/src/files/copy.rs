@@ -66,7 +66,8 @@ impl Editor {
         // `--parents` keeps the folders after a `/./`, or all of them.
         let pivot = pattern.split_once("/./").map_or(1, |(above, _)| cleaned(above.as_ref()).iter().count());
         let (mut pieces, mut paths) = (Vec::new(), Vec::new());
-        let names = cleaned(pattern.as_ref()).iter().skip(1).map(|name| name.to_string_lossy().into()).collect::<Vec<_>>();
+        let names =
+            cleaned(pattern.as_ref()).iter().skip(1).map(|name| name.to_string_lossy().into()).collect::<Vec<_>>();
         self.expand(&root, "/".into(), &names, copy.keeps_parents, &mut paths)?;
         for path in paths {
             let name = PathBuf::from(path.file_name().unwrap_or_default());
@@ -92,7 +93,14 @@ impl Editor {
         Ok(pieces)
     }
 
-    fn piece(&mut self, root: &Root, path: &Path, name: PathBuf, unpacks: bool, rules: &Exclusions) -> Result<Option<Piece>> {
+    fn piece(
+        &mut self,
+        root: &Root,
+        path: &Path,
+        name: PathBuf,
+        unpacks: bool,
+        rules: &Exclusions,
+    ) -> Result<Option<Piece>> {
         if unpacks && let Some(Some(tree)) = self.0.open(root, path, unpack)? {
             return Ok(Some(Piece { name: PathBuf::new(), tree }));
         }
@@ -100,7 +108,14 @@ impl Editor {
     }
 
     /// Adds the paths below `at` that `names` match. With `is_deep`, a name `**` stands for any number of folders.
-    fn expand(&self, root: &Root, at: PathBuf, names: &[String], is_deep: bool, found: &mut Vec<PathBuf>) -> Result<()> {
+    fn expand(
+        &self,
+        root: &Root,
+        at: PathBuf,
+        names: &[String],
+        is_deep: bool,
+        found: &mut Vec<PathBuf>,
+    ) -> Result<()> {
         let Some((name, rest)) = names.split_first() else {
             found.push(at);
             return Ok(());

@@ -19,10 +19,20 @@ use crate::error::{Error, Result};
 #[derive(Debug, Clone)]
 pub enum Input {
     /// To copy, `pattern` may have wildcards.
-    Path { root: Root, pattern: String },
-    Text { name: String, text: String },
+    Path {
+        root: Root,
+        pattern: String,
+    },
+    Text {
+        name: String,
+        text: String,
+    },
     /// The file at `path`, which is to be called `name`.
-    Download { root: Root, path: PathBuf, name: String },
+    Download {
+        root: Root,
+        path: PathBuf,
+        name: String,
+    },
 }
 
 pub struct Editor(pub RootEditor);

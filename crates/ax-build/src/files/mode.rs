@@ -72,7 +72,10 @@ mod tests {
     fn modes_are_octal_or_symbolic() {
         let changed = |text, mode, is_folder| ModeChange::parse(text).map(|change| change.apply(mode, is_folder)).ok();
         assert_eq!([changed("", 0o600, false), changed("0755", 0o4600, false)], [Some(0o600), Some(0o755)]);
-        assert_eq!([changed("u=rwX,go=rX", 0o600, false), changed("u=rwX,go=rX", 0o600, true)], [Some(0o644), Some(0o755)]);
+        assert_eq!(
+            [changed("u=rwX,go=rX", 0o600, false), changed("u=rwX,go=rX", 0o600, true)],
+            [Some(0o644), Some(0o755)]
+        );
         assert_eq!([changed("+x", 0o644, false), changed("u+s-w,o=", 0o755, false)], [Some(0o755), Some(0o4550)]);
         assert_eq!(["u", "8", "17777", "+q", "u+x,"].map(|text| changed(text, 0, false)), [None; 5]);
     }

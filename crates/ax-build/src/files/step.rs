@@ -15,8 +15,12 @@ const OWN_FILES: [&str; 5] = ["/etc/hosts", "/etc/hostname", "/etc/resolv.conf",
 /// With a Gateway, a sandbox has the gateway's authority here. `update-ca-certificates` spreads it from there.
 const AUTHORITY: &str = "/usr/local/share/ca-certificates/ax-gateway.crt";
 const CERTIFICATES: &str = "/etc/ssl/certs";
-const TRUST_STORES: [&str; 4] =
-    ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"];
+const TRUST_STORES: [&str; 4] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+];
 
 pub enum Mounted {
     /// A folder, as a volume of its own.
@@ -27,7 +31,13 @@ pub enum Mounted {
 
 impl Editor {
     /// Returns where `target` really is, how `input` gets there, and a hash of it. `from` names its source in messages.
-    pub fn mount(&mut self, root: &Root, target: &Path, input: Input, from: &str) -> Result<(PathBuf, Mounted, String)> {
+    pub fn mount(
+        &mut self,
+        root: &Root,
+        target: &Path,
+        input: Input,
+        from: &str,
+    ) -> Result<(PathBuf, Mounted, String)> {
         let tree = match input {
             Input::Text { text, .. } => self.0.file(text.as_bytes(), 0o755)?,
             Input::Path { root, pattern } => {
@@ -50,7 +60,12 @@ impl Editor {
     /// Returns the changes to `root` after a step, without those that ax made for its sandbox and without the files
     /// that were `borrowed`. `snapshots` are the changes that the step was given, those with which its command started,
     /// and those with which it ended.
-    pub fn work_of_step(&mut self, root: &Root, snapshots: [SnapshotId; 3], borrowed: &[PathBuf]) -> Result<SnapshotId> {
+    pub fn work_of_step(
+        &mut self,
+        root: &Root,
+        snapshots: [SnapshotId; 3],
+        borrowed: &[PathBuf],
+    ) -> Result<SnapshotId> {
         let mut after = root.with(self.0.undo(snapshots)?);
         let mut own: Vec<PathBuf> = OWN_FILES.iter().map(PathBuf::from).chain(borrowed.iter().cloned()).collect();
         if let Some(authority) = self.text(&root.with(snapshots[1]), AUTHORITY.as_ref())? {
@@ -69,7 +84,8 @@ impl Editor {
             }
         }
         let folder = self.0.resolve(root, CERTIFICATES.as_ref())?;
-        let is_its_link = |kind: &EntryKind| matches!(kind, EntryKind::Link(to) if to.to_string_lossy().contains("ax-gateway."));
+        let is_its_link =
+            |kind: &EntryKind| matches!(kind, EntryKind::Link(to) if to.to_string_lossy().contains("ax-gateway."));
         let links = self.0.list(root, &folder)?.into_iter().filter(|(_, kind)| is_its_link(kind));
         Ok(links.map(|(name, _)| folder.join(name)).collect())
     }

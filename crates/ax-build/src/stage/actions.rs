@@ -14,7 +14,10 @@ const PROGRAM: &str = "/.ax-here-document";
 #[derive(Debug, Clone, PartialEq)]
 pub enum Action {
     /// The folders that are missing belong to `owner`, which is `USER[:GROUP]` or empty.
-    MakeFolder { path: PathBuf, owner: String },
+    MakeFolder {
+        path: PathBuf,
+        owner: String,
+    },
     Copy(Copy),
     Run(Run),
 }
@@ -40,9 +43,15 @@ pub struct Copy {
 pub enum Origin {
     /// It may have wildcards.
     Path(String),
-    Text { name: String, text: String },
+    Text {
+        name: String,
+        text: String,
+    },
     /// `sha256` is in hex, or empty.
-    Url { url: String, sha256: String },
+    Url {
+        url: String,
+        sha256: String,
+    },
     Git(Repository),
 }
 

@@ -25,13 +25,16 @@ impl Arguments {
     pub fn new(file: &Dockerfile, given: BTreeMap<String, String>) -> Result<Self, Mistake> {
         let platform = format!("linux/{}", architecture());
         let parts = [("PLATFORM", &*platform), ("OS", "linux"), ("ARCH", architecture()), ("VARIANT", "")];
-        let built_in = ["BUILD", "TARGET"].map(|side| parts.map(|(part, value)| (format!("{side}{part}"), value.into())));
+        let built_in =
+            ["BUILD", "TARGET"].map(|side| parts.map(|(part, value)| (format!("{side}{part}"), value.into())));
         let mut arguments = Self { given, global: built_in.into_iter().flatten().collect(), escape: file.escape };
         for line in &file.arguments {
             let Instruction::Arg(declared) = &line.instruction else { continue };
             for (name, default) in declared {
                 let value = arguments.value(name, default.as_deref(), arguments.expander());
-                arguments.global.extend(value.map_err(|error| error.at(line.number))?.map(|value| (name.clone(), value)));
+                arguments
+                    .global
+                    .extend(value.map_err(|error| error.at(line.number))?.map(|value| (name.clone(), value)));
             }
         }
         Ok(arguments)

@@ -45,8 +45,11 @@ impl Settings {
         let (variables, own_variables) = Default::default();
         let mut settings = Self { image, config, variables, own_variables, has_own_cmd: false };
         let env = settings.list("Env");
-        settings.variables =
-            env.iter().filter_map(|pair| pair.split_once('=')).map(|(name, value)| (name.into(), value.into())).collect();
+        settings.variables = env
+            .iter()
+            .filter_map(|pair| pair.split_once('='))
+            .map(|(name, value)| (name.into(), value.into()))
+            .collect();
         if !settings.variables.contains_key("PATH") {
             settings.set_variable("PATH".into(), DEFAULT_PATH.into());
         }
@@ -71,7 +74,10 @@ impl Settings {
         let variables = self.variables.clone();
         let expander = Expander { variables: &variables, escape: arguments.escape };
         let pairs = |pairs: &[(String, String)]| {
-            pairs.iter().map(|(name, value)| Ok((expander.word(name)?, expander.word(value)?))).collect::<Result<Vec<_>>>()
+            pairs
+                .iter()
+                .map(|(name, value)| Ok((expander.word(name)?, expander.word(value)?)))
+                .collect::<Result<Vec<_>>>()
         };
         match instruction {
             Instruction::Add(transfer) => return self.copy(transfer, true, expander).map(Some),
@@ -212,8 +218,12 @@ fn healthcheck(flags: &Flags, command: Option<&Command>) -> Result<Value> {
         Some(Command::Shell(script) | Command::Program(script)) => vec!["CMD-SHELL".into(), script.clone()],
     };
     let mut check = json!({ "Test": test });
-    let times =
-        [("interval", "Interval"), ("timeout", "Timeout"), ("start-period", "StartPeriod"), ("start-interval", "StartInterval")];
+    let times = [
+        ("interval", "Interval"),
+        ("timeout", "Timeout"),
+        ("start-period", "StartPeriod"),
+        ("start-interval", "StartInterval"),
+    ];
     for (flag, key) in times {
         let Some(text) = flags.get(flag) else { continue };
         match humantime::parse_duration(text).map(|time| i64::try_from(time.as_nanos())) {

@@ -15,9 +15,14 @@ pub struct Mount {
 #[derive(Debug, Clone, PartialEq)]
 pub enum MountKind {
     /// A copy of `source` in a stage or an image or, if `from` is empty, in the context.
-    Bind { from: String, source: String },
+    Bind {
+        from: String,
+        source: String,
+    },
     /// A folder that the next step with the same id finds as this one left it.
-    Cache { id: String },
+    Cache {
+        id: String,
+    },
     Empty,
     /// An executable file with this text.
     Program(String),
@@ -50,7 +55,9 @@ pub(super) fn parse(text: &str, absolute: impl Fn(&str) -> PathBuf) -> Result<Op
         "tmpfs" => (MountKind::Empty, &[]),
         "secret" | "ssh" if matches!(&*take("required"), "" | "false") => return Ok(None),
         "secret" | "ssh" => {
-            refuse!("a build has no {kind} mounts; a Gateway can add the credential outside the sandbox, with --gateway")
+            refuse!(
+                "a build has no {kind} mounts; a Gateway can add the credential outside the sandbox, with --gateway"
+            )
         }
         other => refuse!("ax has no mounts of the type {other:?}; there are bind, cache and tmpfs"),
     };

@@ -23,7 +23,8 @@ pub(super) struct Args {
 
 impl Args {
     pub(super) async fn execute(self, client: &Client) -> Result<Code> {
-        let image = Ref { atespace: client.atespace(), kind: "image".into(), name: self.image.clone(), ..Ref::default() };
+        let image =
+            Ref { atespace: client.atespace(), kind: "image".into(), name: self.image.clone(), ..Ref::default() };
         let mut pieces = client.stub().await?.builds.save(image).await?.into_inner();
         if self.file == Path::new("-") {
             while let Some(piece) = pieces.message().await? {

@@ -42,7 +42,8 @@ impl BuildStep {
         profile.budget.timeout.get_or_insert_with(|| Stage::Build.timeout().into());
         tags.labels.insert(BUILD_LABEL.into(), "step".into());
         let image_digest = pin.clone();
-        let settings = SnapshotSettings { image_digest, owners_image: by_owner, working_folder: folder, ..Default::default() };
+        let settings =
+            SnapshotSettings { image_digest, owners_image: by_owner, working_folder: folder, ..Default::default() };
         let creation = Creation {
             files: files.clone(),
             by_owner,

@@ -39,7 +39,9 @@ impl Report {
             Event::Prepared(preparation) if !preparation.bound => self.digest.clone_from(&preparation.image),
             Event::Created(creation) => self.given_files.clone_from(&creation.files),
             Event::Job(Started) => (self.printed, self.refusals, self.files_at_start) = Default::default(),
-            Event::SnapshotTaken { files } if self.files_at_start.is_none() => self.files_at_start = Some(files.clone()),
+            Event::SnapshotTaken { files } if self.files_at_start.is_none() => {
+                self.files_at_start = Some(files.clone())
+            }
             Event::Output { data, call: None, .. } => {
                 self.printed.extend(data.bytes());
                 self.printed.drain(..self.printed.len().saturating_sub(KEPT_BYTES));

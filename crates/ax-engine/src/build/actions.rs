@@ -46,15 +46,19 @@ impl Build<'_> {
         // The base image or an earlier step may have removed the folder.
         self.make_folder(built, run.folder.clone(), String::new()).await?;
         let (mut files, mut tags) = (Files::new(), Tags::default());
-        let mut key = key_of(&[&built.key, &serde_json::json!([run.argv, run.env, run.user, run.has_network]).to_string()]);
+        let mut key =
+            key_of(&[&built.key, &serde_json::json!([run.argv, run.env, run.user, run.has_network]).to_string()]);
         let (mut start, mut borrowed) = (built.clone(), Vec::new());
         for mount in run.mounts {
             let (root, target) = (start.root(), mount.target.clone());
             let (input, from) = match mount.kind {
-                MountKind::Bind { from, source } => (Input::Path { root: self.source(&from).await?, pattern: source }, from),
+                MountKind::Bind { from, source } => {
+                    (Input::Path { root: self.source(&from).await?, pattern: source }, from)
+                }
                 MountKind::Program(text) => (Input::Text { name: String::new(), text }, String::new()),
                 kind => {
-                    let path: String = self.edit(move |editor| Ok(editor.0.resolve(&root, &target)?)).await?.to_string_lossy().into();
+                    let path: String =
+                        self.edit(move |editor| Ok(editor.0.resolve(&root, &target)?)).await?.to_string_lossy().into();
                     if let MountKind::Cache { id } = kind {
                         tags.annotations.insert(cache_annotation(&id), path.clone());
                     }
@@ -74,7 +78,8 @@ impl Build<'_> {
             }
         }
         files.insert(ROOT.into(), start.changes);
-        let mut profile = Profile { image: built.reference.clone(), user: run.user, ..self.request.spec.profile.clone() };
+        let mut profile =
+            Profile { image: built.reference.clone(), user: run.user, ..self.request.spec.profile.clone() };
         profile.set_variables(run.env);
         if !run.has_network {
             (profile.allow, profile.gateway) = Default::default();
@@ -85,9 +90,14 @@ impl Build<'_> {
         let report = self.perform(task, Some(step), !self.uses_cache).await?;
 
         let of_root = |files: &Files| files.get(ROOT).copied().unwrap_or_else(empty);
-        let (before, at_start, at_end) = (built.root(), of_root(report.files_at_start.as_ref().unwrap_or(&report.given_files)), of_root(&report.files));
+        let (before, at_start, at_end) = (
+            built.root(),
+            of_root(report.files_at_start.as_ref().unwrap_or(&report.given_files)),
+            of_root(&report.files),
+        );
         let given = of_root(&report.given_files);
-        built.changes = self.edit(move |editor| editor.work_of_step(&before, [given, at_start, at_end], &borrowed)).await?;
+        built.changes =
+            self.edit(move |editor| editor.work_of_step(&before, [given, at_start, at_end], &borrowed)).await?;
         built.key = key_of(&[&built.base.digest, &at_end.to_string()]);
         built.milestones.push(built.changes);
         Ok(())

@@ -61,7 +61,8 @@ impl Build<'_> {
                 return Ok(layer);
             }
         }
-        let write = move |out: &mut dyn io::Write| ax_snapshot::write_layer(&space, from, to, out).map_err(io::Error::other);
+        let write =
+            move |out: &mut dyn io::Write| ax_snapshot::write_layer(&space, from, to, out).map_err(io::Error::other);
         let layer = self.all.images.store_layer(atespace, &self.lease, write).await?;
         self.tell(Update::Note(format!("stored a layer of {} MB", layer.bytes.div_ceil(1_000_000)))).await;
         let mut known = known.lock();

@@ -166,7 +166,12 @@ struct Build<'a> {
 impl Builder {
     /// Builds an image, and stores it. Dropping the future cancels the step that runs, unless another build
     /// waits for it too.
-    pub async fn build(&self, caller: Caller, request: &Request, updates: mpsc::Sender<Update>) -> Result<Stored, Stopped> {
+    pub async fn build(
+        &self,
+        caller: Caller,
+        request: &Request,
+        updates: mpsc::Sender<Update>,
+    ) -> Result<Stored, Stopped> {
         self.check(request).await?;
         let file = &request.dockerfile;
         let (target, arguments) = (file.target(&request.target)?, Arguments::new(file, request.arguments.clone())?);
@@ -175,9 +180,24 @@ impl Builder {
             pins.push(self.files.pin_uploaded(&request.atespace, context).await.map_err(Error::from)?);
         }
         let (stages, pulled, denials, has_run_steps) = Default::default();
-        let (uses_cache, began, lease) = (request.uncached_from != Some(0), now(), self.files.pin(&request.atespace, ax_snapshot::empty()));
-        let mut build =
-            Build { all: self, caller, request, file, arguments, updates, began, stages, pulled, denials, has_run_steps, uses_cache, lease, pins };
+        let (uses_cache, began, lease) =
+            (request.uncached_from != Some(0), now(), self.files.pin(&request.atespace, ax_snapshot::empty()));
+        let mut build = Build {
+            all: self,
+            caller,
+            request,
+            file,
+            arguments,
+            updates,
+            began,
+            stages,
+            pulled,
+            denials,
+            has_run_steps,
+            uses_cache,
+            lease,
+            pins,
+        };
         for name in request.arguments.keys().filter(|name| !file.declares(name)) {
             build.tell(Update::Note(format!("no ARG declares {name}, so its value is not used"))).await;
         }

@@ -108,7 +108,8 @@ impl Build<'_> {
         }
         let updates = self.updates.clone();
         let tell = move |line| drop(updates.try_send(Update::Note(line)));
-        let pulling = self.all.images.pull(&self.request.atespace, &reference, None, self.caller == Caller::Owner, tell);
+        let pulling =
+            self.all.images.pull(&self.request.atespace, &reference, None, self.caller == Caller::Owner, tell);
         let base = pulling.await.map_err(|error| match error {
             Error::Stopping | Error::Io(_) => Stopped::Error(error),
             error => Stopped::because(error),

@@ -42,7 +42,12 @@ impl Builder {
 
 impl Build<'_> {
     /// Returns the report of a Task that has done `task`. It announces `step`, once it knows which Task that is.
-    pub(super) async fn perform(&mut self, mut task: BuildStep, mut step: Option<Step>, afresh: bool) -> Result<Report, Stopped> {
+    pub(super) async fn perform(
+        &mut self,
+        mut task: BuildStep,
+        mut step: Option<Step>,
+        afresh: bool,
+    ) -> Result<Report, Stopped> {
         let (stages, atespace) = (&self.all.preparations.stages, &self.request.atespace);
         let mut since = if afresh { self.began } else { Timestamp::MIN };
         self.fill_caches(&mut task).await?;
@@ -148,7 +153,9 @@ impl Build<'_> {
             let usable = earlier.iter().filter(|step| step.summary.by_owner == task.by_owner);
             let usable = usable.filter(|step| step.summary.status.phase == Phase::Completed);
             let latest = usable.filter_map(|step| Some((step, step.summary.tags.annotations.get(cache)?)));
-            let Some((step, its_path)) = latest.max_by_key(|(step, _)| step.summary.status.finished_at) else { continue };
+            let Some((step, its_path)) = latest.max_by_key(|(step, _)| step.summary.status.finished_at) else {
+                continue;
+            };
             let _hold = self.all.files.hold();
             let state = unless_deleted(runs.fold(step.id, step.last_seq).await)?;
             if let Some(snapshot) = state.and_then(|state| state.files.get(its_path).copied()) {

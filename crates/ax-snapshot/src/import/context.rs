@@ -13,7 +13,12 @@ use crate::{Exclusions, content};
 
 impl Import {
     /// Scans `dir`, without what `exclusions` name and without the folders in `exclude`.
-    pub fn scan_context(dir: &Path, exclude: &[PathBuf], most: Option<Bounds>, exclusions: &Exclusions) -> Result<Self> {
+    pub fn scan_context(
+        dir: &Path,
+        exclude: &[PathBuf],
+        most: Option<Bounds>,
+        exclusions: &Exclusions,
+    ) -> Result<Self> {
         let path = dir.canonicalize().at(dir)?;
         if exclude.iter().filter_map(|folder| folder.canonicalize().ok()).any(|own| path.starts_with(own)) {
             return Err(Error::Invalid(format!("{dir:?} holds the state of ax itself; choose another folder")));

@@ -70,7 +70,8 @@ impl RootEditor {
         let kind = member.header().entry_type();
         if kind != EntryType::XGlobalHeader {
             for extension in member.pax_extensions().map_err(damaged)?.into_iter().flatten().flatten() {
-                let name = extension.key_bytes().strip_prefix(XATTR_PREFIX.as_bytes()).filter(|name| xattr::is_kept(name));
+                let name =
+                    extension.key_bytes().strip_prefix(XATTR_PREFIX.as_bytes()).filter(|name| xattr::is_kept(name));
                 attributes.extend(name.map(|name| (name.to_vec(), extension.value_bytes().to_vec())));
             }
         }
@@ -93,7 +94,8 @@ impl RootEditor {
         let header = member.header();
         let seconds = i64::try_from(header.mtime().unwrap_or_default()).unwrap_or_default();
         // A link with the time zero could be taken for the mark of a removal.
-        let mut entry = Entry::new(header.mode().map_err(damaged)? & 0o7777, seconds.saturating_mul(NANOS).max(1), node);
+        let mut entry =
+            Entry::new(header.mode().map_err(damaged)? & 0o7777, seconds.saturating_mul(NANOS).max(1), node);
         let id = |id: io::Result<u64>| u16::try_from(id.unwrap_or_default()).map_or(NOBODY, u32::from);
         entry.details.owner = Some((id(header.uid()), id(header.gid()))).filter(|owner| *owner != ROOT_IDS);
         if matches!(entry.node, Node::File(_) | Node::Folder(_)) {
@@ -135,7 +137,8 @@ fn differences(
     let from = if is_replaced { &nothing } else { from };
     let shows = |folder: &Folder, name: &OsString| folder.get(name).is_some_and(|entry| !is_removal(entry));
     let gone = from.keys().filter(|name| shows(from, name) && !to.contains_key(*name));
-    let marked = to.iter().filter(|(name, entry)| is_removal(entry) && from.get(*name) != Some(entry) && *name != marker);
+    let marked =
+        to.iter().filter(|(name, entry)| is_removal(entry) && from.get(*name) != Some(entry) && *name != marker);
     for name in gone.chain(marked.map(|(name, _)| name)) {
         visit(&at.join(OsString::from_iter([WHITEOUT_PREFIX.as_ref(), name.as_os_str()])), None)?;
     }
@@ -148,7 +151,14 @@ fn differences(
         if before != Some(entry) || (!linked.is_empty() && may_be_linked()) {
             visit(&path, Some(entry))?;
             if entry.folder().is_some() {
-                differences(space, &load::below(space, before)?, &load::below(space, Some(entry))?, &path, linked, visit)?;
+                differences(
+                    space,
+                    &load::below(space, before)?,
+                    &load::below(space, Some(entry))?,
+                    &path,
+                    linked,
+                    visit,
+                )?;
             }
         }
     }
@@ -164,7 +174,8 @@ struct Layer<'a> {
 impl Layer<'_> {
     fn add(&mut self, path: &Path, entry: Option<&Entry>) -> Result<()> {
         let first = entry.filter(|entry| entry.details.inode.is_some()).and_then(|entry| {
-            Some(self.first_names.entry(entry.clone()).or_insert_with(|| path.into()).clone()).filter(|first| first != path)
+            Some(self.first_names.entry(entry.clone()).or_insert_with(|| path.into()).clone())
+                .filter(|first| first != path)
         });
         self.add_header(path, entry, first.as_deref()).map_err(Error::Visit)?;
         let (Some(Entry { node: Node::File(content), .. }), None) = (entry, first) else { return Ok(()) };

@@ -38,7 +38,13 @@ impl RootEditor {
         Ok(root.changes)
     }
 
-    fn merge(&mut self, into: Shown, at: &Path, new: BTreeMap<OsString, Tree>, detours: &mut Detours) -> Result<Folder> {
+    fn merge(
+        &mut self,
+        into: Shown,
+        at: &Path,
+        new: BTreeMap<OsString, Tree>,
+        detours: &mut Detours,
+    ) -> Result<Folder> {
         let mut merged = into.stored.clone();
         for (name, tree) in new {
             let (old, path) = (self.child(&into, &name)?, at.join(&name));

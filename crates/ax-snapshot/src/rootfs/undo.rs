@@ -25,7 +25,8 @@ impl RootEditor {
                 _ if before == between => continue,
                 _ if between == after => before.cloned(),
                 Some(after) if after.folder().is_some() => {
-                    let [before, between, inside] = [before, between, Some(after)].map(|it| load::below(&self.space, it));
+                    let [before, between, inside] =
+                        [before, between, Some(after)].map(|it| load::below(&self.space, it));
                     let undone = self.undo_in(&before?, &between?, inside?)?;
                     Some(Entry { node: Node::Folder(folder::store(&mut self.batch, &undone)?), ..after.clone() })
                 }

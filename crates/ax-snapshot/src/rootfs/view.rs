@@ -150,7 +150,9 @@ impl RootEditor {
         read: impl FnOnce(&mut Self, &mut dyn Read) -> Result<T>,
     ) -> Result<Option<T>> {
         match self.find(root, path)?.filter(|shown| shown.kind() == EntryKind::File) {
-            Some(Shown { on_disk: Some((path, _)), .. }) => read(self, &mut std::fs::File::open(&path).at(&path)?).map(Some),
+            Some(Shown { on_disk: Some((path, _)), .. }) => {
+                read(self, &mut std::fs::File::open(&path).at(&path)?).map(Some)
+            }
             Some(Shown { entry: Entry { node: Node::File(content), .. }, .. }) => std::thread::scope(|scope| {
                 let ((mut reader, mut writer), space) = (io::pipe().at(path)?, self.space.clone());
                 let writing = scope.spawn(move || write_content(&space, &content, &mut writer));

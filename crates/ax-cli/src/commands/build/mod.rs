@@ -99,7 +99,8 @@ impl Args {
             no_cache: self.no_cache,
             folder: std::env::current_dir()?.to_string_lossy().into(),
         };
-        let (mut progress, mut reconnector) = (Progress::new(self.output.is_some(), self.quiet), Reconnector::new(client));
+        let (mut progress, mut reconnector) =
+            (Progress::new(self.output.is_some(), self.quiet), Reconnector::new(client));
         let result = loop {
             let consent = Consent::to_copy(self.confirm_copy);
             let context = upload_context(client, &self.context, exclusions.clone(), consent).await?;

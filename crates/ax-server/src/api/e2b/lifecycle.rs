@@ -58,7 +58,7 @@ struct Switch {
 }
 
 #[derive(Deserialize)]
-struct Size {
+pub(super) struct Size {
     #[serde(rename = "cpuCount")]
     cpu_count: Option<u32>,
     #[serde(rename = "memoryMB")]
@@ -66,7 +66,7 @@ struct Size {
 }
 
 impl Size {
-    fn set(&self, limits: &mut Limits) -> Result<()> {
+    pub(super) fn set(&self, limits: &mut Limits) -> Result<()> {
         let cpu = self.cpu_count.map(|count| count.to_string().parse()).transpose()?;
         let memory = self.memory_mb.map(|count| format!("{count}Mi").parse()).transpose()?;
         (limits.cpu, limits.memory) = (cpu.or(limits.cpu.take()), memory.or(limits.memory.take()));

@@ -1,6 +1,6 @@
 //! E2B's protocol, over Sandboxes. The adapter keeps no state: what E2B has and a Sandbox lacks is in an annotation.
 //!
-//! `lifecycle`, `listing` and `snapshots` answer E2B's API. `envd` answers in place of the daemon that E2B has in each
+//! `lifecycle`, `listing`, `snapshots` and `templates` answer E2B's API. `envd` answers in place of the daemon that E2B has in each
 //! sandbox, and `access` lets requests through to that or to a port.
 
 mod access;
@@ -14,14 +14,17 @@ mod sandbox;
 mod snapshots;
 mod startup;
 mod template;
+mod templates;
 
 use std::sync::Arc;
 
 use ax_core::resource::Name;
 use ax_engine::Engine;
 use ax_engine::apply::Applier;
+use ax_engine::build::Builder;
 use ax_engine::files::RunFiles;
 use ax_engine::identity::Identities;
+use ax_engine::images::Catalog;
 use ax_engine::ingress::Ingress;
 use ax_engine::requests::Requests;
 use ax_engine::resources::Resources;
@@ -48,6 +51,8 @@ type Adapter = State<Arc<E2b>>;
 struct E2b {
     requests: Arc<Requests>,
     applier: Arc<Applier>,
+    builder: Arc<Builder>,
+    images: Arc<Catalog>,
     resources: Arc<Resources>,
     ingress: Arc<Ingress>,
     files: Arc<RunFiles>,
@@ -81,10 +86,7 @@ fn api_routes() -> Router<Arc<E2b>> {
         .route("/sandboxes/{id}/snapshots", post(snapshots::create))
         .route("/snapshots", get(snapshots::list))
         .route("/templates/{id}", delete(snapshots::delete))
-}
-
-fn upload_routes() -> Router<Arc<E2b>> {
-    Router::new()
+        .merge(templates::routes())
 }
 
 /// Takes the requests in E2B's protocol away from `others`, whatever their path.
@@ -92,6 +94,8 @@ pub(super) fn in_front_of(others: Router, engine: &Engine, routing: Option<Routi
     let e2b = Arc::new(E2b {
         requests: engine.requests.clone(),
         applier: engine.applier.clone(),
+        builder: engine.builder.clone(),
+        images: engine.images.clone(),
         resources: engine.resources.clone(),
         ingress: engine.ingress.clone(),
         files: engine.files.clone(),
@@ -103,7 +107,7 @@ pub(super) fn in_front_of(others: Router, engine: &Engine, routing: Option<Routi
     let finish = |routes: Router<Arc<E2b>>| {
         routes.fallback(unsupported).method_not_allowed_fallback(unsupported).with_state(e2b.clone())
     };
-    let (api, uploads, envd) = (finish(api_routes()), finish(upload_routes()), finish(envd::routes()));
+    let (api, uploads, envd) = (finish(api_routes()), finish(templates::upload_routes()), finish(envd::routes()));
     let ports = Router::new().fallback(access::forward).with_state(e2b.clone());
     let handlers = Arc::new(Handlers { e2b, api, uploads, envd, ports });
     Router::new().fallback_service(others).layer(from_fn_with_state(handlers, intercept))
@@ -139,6 +143,7 @@ async fn answer_api(e2b: &E2b, request: Request, api: &Router) -> Result<Respons
     let path = Vec::from_iter(parts.uri.path().split('/').filter(|part| !matches!(*part, "" | "v2")));
     let place = match (&parts.method, &path[..]) {
         (&Method::POST, ["sandboxes"]) => Some((Some(lifecycle::new_name(e2b, &account, &parts.headers).await?), true)),
+        (&Method::POST, ["templates", _, "builds", _]) => Some((None, true)),
         (&Method::GET, ["sandboxes", _]) => None,
         (_, ["sandboxes", id, rest @ ..]) => {
             Some((Some(account.name(id)?), matches!(rest, ["connect" | "fork" | "metrics"])))

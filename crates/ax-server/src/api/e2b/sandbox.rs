@@ -21,7 +21,7 @@ use crate::error::invalid;
 use crate::wire::e2b::RANDOM_DIGITS;
 
 /// The SDKs turn their features on by this.
-const ENVD_VERSION: &str = "0.6.4";
+pub(super) const ENVD_VERSION: &str = "0.6.4";
 const ANNOTATION: &str = "ax.io/e2b";
 /// A label of a host name has at most 63 bytes, and `PORT-` comes before the id.
 const LONGEST_ID: usize = 57;

@@ -19,7 +19,7 @@ use super::account::Account;
 use super::lifecycle::{DEFAULT_TIMEOUT, seconds};
 use super::sandbox::{Sandbox, random_name, read_annotation, write_annotation};
 use super::template::{Defaults, Template, snapshot_name, with_tag, without_default_tag};
-use super::{Adapter, E2b, Result, listing, parse, startup};
+use super::{Adapter, E2b, Result, listing, parse, startup, templates};
 use crate::api::query::{json_response, parameters};
 use crate::error::invalid;
 
@@ -154,7 +154,8 @@ pub(super) async fn list(State(e2b): Adapter, account: Account, query: RawQuery)
     let is_wanted = |snapshot: &&Resource| {
         let Body::Snapshot(spec) = &snapshot.manifest.body else { return false };
         let own = name_of(snapshot);
-        source.iter().all(|id| spec.source == format!("sandbox/{id}"))
+        !templates::is_internal(snapshot)
+            && source.iter().all(|id| spec.source == format!("sandbox/{id}"))
             && name.iter().all(|name| with_tag(&own) == *name || own.split(':').next() == Some(name))
     };
     let all = e2b.resources.all(account.caller, Kind::Snapshot, Some(&account.atespace)).await?;
@@ -167,5 +168,10 @@ async fn remove(e2b: &E2b, account: &Account, name: String) -> Result<()> {
 }
 
 pub(super) async fn delete(State(e2b): Adapter, account: Account, Path(id): Path<String>) -> Result<StatusCode> {
-    remove(&e2b, &account, snapshot_name(&id)).await.map(|()| StatusCode::NO_CONTENT)
+    let name = snapshot_name(&id);
+    let is_snapshot = e2b.resources.find(&account.atespace, Kind::Snapshot, &name).await?.is_some();
+    if is_snapshot || !templates::delete(&e2b, &account, &id).await? {
+        remove(&e2b, &account, name).await?;
+    }
+    Ok(StatusCode::NO_CONTENT)
 }

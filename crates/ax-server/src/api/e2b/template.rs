@@ -7,15 +7,15 @@ use serde::{Deserialize, Serialize};
 
 use super::account::Account;
 use super::sandbox::read_annotation;
-use super::{E2b, Result};
+use super::{E2b, Result, templates};
 
-const BASE: &str = "base";
-const USER: &str = "user";
+pub(super) const BASE: &str = "base";
+pub(super) const USER: &str = "user";
 /// The tag that a name without one has.
 const DEFAULT_TAG: &str = ":default";
 
 /// Gives an image the account that E2B's templates have, if it lacks it. It needs only a shell and the core utilities.
-const ADD_USER: &str = r#"set -e
+pub(super) const ADD_USER: &str = r#"set -e
 if ! grep -q '^user:' /etc/passwd; then
   id=1000
   while grep -q "^[^:]*:[^:]*:$id:" /etc/passwd /etc/group; do id=$((id + 1)); done
@@ -78,6 +78,8 @@ pub(super) async fn find(e2b: &E2b, account: &Account, name: &str) -> Result<Tem
         let mut template: Template = read_annotation(&snapshot.manifest.metadata.tags).unwrap_or_default();
         template.profile.snapshot = stored;
         template
+    } else if let Some(built) = templates::find(e2b, account, name).await? {
+        built
     } else if name == BASE {
         base(e2b.settings.config().e2b.image.clone())
     } else {

@@ -29,7 +29,12 @@ fn count(number: usize) -> u32 {
     number.try_into().unwrap_or(u32::MAX)
 }
 
-async fn build(builder: Arc<Builder>, caller: Caller, request: BuildRequest, outbox: Outbox<BuildUpdate>) -> Result<()> {
+async fn build(
+    builder: Arc<Builder>,
+    caller: Caller,
+    request: BuildRequest,
+    outbox: Outbox<BuildUpdate>,
+) -> Result<()> {
     let BuildRequest { name, dockerfile, dockerfile_name, target, no_cache, .. } = request;
     let send = |update| outbox.send(BuildUpdate { update: Some(update) });
     let dockerfile = match Dockerfile::parse(&dockerfile) {

@@ -7,7 +7,18 @@ use crate::rig::Rig;
 #[test]
 fn copy_puts_files_where_docker_does() {
     let rig = Rig::new();
-    for path in ["a.txt", "b.txt", "my file", "dir/x", "dir/sub/y.md", "dir/sub/z", "tree/sbin/tool", "secret.key", "logs/1", "logs/keep"] {
+    for path in [
+        "a.txt",
+        "b.txt",
+        "my file",
+        "dir/x",
+        "dir/sub/y.md",
+        "dir/sub/z",
+        "tree/sbin/tool",
+        "secret.key",
+        "logs/1",
+        "logs/keep",
+    ] {
         rig.write(&format!("app/{path}"), path);
     }
     rig.write("app/.gitignore", "*.txt\n");
@@ -89,9 +100,14 @@ fn owners_modes_and_links_outlast_archives_stages_and_layers() {
     let expected = "1200:5 2750 3 1200:5 2750 3 1200:1300 600 1 7:8 4755 2 7:8 4755 2 7:8 4755 2 9:9 4755 2 1200";
     let has_many_ids = rig.run(&["run", "--image", "made", "--", "stat", "-c", "%u", "/made/a"]).out != "0";
     assert!(has_many_ids || !rustix::process::geteuid().is_root());
-    let without_owners = |text: &str| text.split(' ').filter(|word| !word.contains(':')).take(14).collect::<Vec<_>>().join(" ");
+    let without_owners =
+        |text: &str| text.split(' ').filter(|word| !word.contains(':')).take(14).collect::<Vec<_>>().join(" ");
     let found = inside(&rig, script);
-    if has_many_ids { assert_eq!(found, expected) } else { assert_eq!(without_owners(&found), without_owners(expected)) }
+    if has_many_ids {
+        assert_eq!(found, expected)
+    } else {
+        assert_eq!(without_owners(&found), without_owners(expected))
+    }
 
     // The same files, now read from an image's layers.
     dockerfile(&rig, "FROM BASE\nCOPY --from=made /made /made");

@@ -32,7 +32,10 @@ fn add_downloads_and_clones_through_the_gateway() {
     let (Web { rig, site, a, .. }, repository) = (web, serve_app(web, ""));
     std::os::unix::fs::symlink("app", rig.work().join("app.git")).unwrap();
     site.put("my%20data", "one");
-    dockerfile(rig, &format!("FROM BASE\nADD https://{a}/files/my%20data /to/\nADD {repository}.git#trunk /src\nRUN true"));
+    dockerfile(
+        rig,
+        &format!("FROM BASE\nADD https://{a}/files/my%20data /to/\nADD {repository}.git#trunk /src\nRUN true"),
+    );
     assert!(try_build(rig, &[]).err.contains(&format!("add --allow {a}")));
     build(rig, &["--allow", a]);
     assert_eq!(inside(rig, "stat -c %a /to/*; cat '/to/my data'; echo; ls -A /src; cat /src/a"), "600 one a two");

@@ -39,14 +39,22 @@ fn stages_arguments_and_settings_make_an_image_that_runs_and_can_be_saved() {
         );
         let done = try_build(&rig, &["--build-arg", "WHO=you", "--build-arg", "TYPO=1"]);
         assert!(done.code == 0 && done.out.starts_with("image/made built (sha256:"), "{done:?}");
-        assert!(done.err.contains("[tools 3/3] RUN <<END") && done.err.contains("no ARG declares TYPO"), "{}", done.err);
-        assert_eq!(inside(&rig, "cat /tmp/trigger /workspace/note; ls /opt/old . /usr/sbin"), "triggered from /root .: own /opt/old: /usr/sbin: greet");
+        assert!(
+            done.err.contains("[tools 3/3] RUN <<END") && done.err.contains("no ARG declares TYPO"),
+            "{}",
+            done.err
+        );
+        assert_eq!(
+            inside(&rig, "cat /tmp/trigger /workspace/note; ls /opt/old . /usr/sbin"),
+            "triggered from /root .: own /opt/old: /usr/sbin: greet"
+        );
 
         // Nothing of the steps' sandboxes is in the image.
         let mut names = added_names(&rig);
         names.retain(|name| !name.starts_with("opt/old/.wh."));
         names.sort();
-        let expected = "opt opt/old srv srv/app srv/app/own tmp tmp/trigger usr usr/sbin usr/sbin/greet workspace workspace/note";
+        let expected =
+            "opt opt/old srv srv/app srv/app/own tmp tmp/trigger usr usr/sbin usr/sbin/greet workspace workspace/note";
         assert_eq!(names.join(" "), expected);
         assert_eq!(rig.ax(&["run", "--image", "oci:made.tar"]), rig.ax(&["run", "--image", "made"]));
         assert!(rig.ax(&["run", "--image", "made"]).starts_with("Hello there, you, welcome in /srv/app as "));
@@ -105,7 +113,10 @@ fn a_build_goes_on_after_a_crash_of_the_server_and_its_step_ends_with_its_client
         let second = tasks.get(1).filter(|task| task["status"]["phase"] == "Running")?;
         Some(format!("task/{}", second["metadata"]["name"].as_str()?))
     };
-    dockerfile(&rig, "FROM BASE\nRUN echo first\nRUN test ! -e /tried && touch /tried && echo waiting && exec sleep 1000");
+    dockerfile(
+        &rig,
+        "FROM BASE\nRUN echo first\nRUN test ! -e /tried && touch /tried && echo waiting && exec sleep 1000",
+    );
     let mut client = rig.spawn(&["build", "-t", "made", "app"]);
     let mut shown = BufReader::new(client.stderr.take().unwrap()).lines().map(Result::unwrap);
     assert!(shown.any(|line| line == "  waiting"));
