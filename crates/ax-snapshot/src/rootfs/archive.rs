@@ -15,7 +15,7 @@ use super::{RootEditor, Tree, is_removal};
 use crate::content::{self, Source};
 use crate::error::{Error, Result};
 use crate::folder::{Entry, Folder, FolderRef, LIMITS, Node};
-use crate::materialize::OPAQUE_MARKER;
+use crate::overlay::OPAQUE_MARKER;
 use crate::xattr::{self, Xattrs};
 use crate::{Space, load};
 

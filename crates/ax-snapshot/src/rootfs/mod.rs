@@ -17,7 +17,7 @@ pub use self::tree::Tree;
 pub use self::view::EntryKind;
 use crate::error::{Error, Result};
 use crate::folder::{self, Entry, Folder, Node};
-use crate::materialize::marks_removal;
+use crate::overlay::marks_removal;
 use crate::{Batch, Lease, Owners, Space};
 
 #[derive(Debug, Clone)]

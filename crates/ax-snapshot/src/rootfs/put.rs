@@ -12,7 +12,7 @@ use super::{Root, RootEditor, Tree};
 use crate::content;
 use crate::error::{Error, Result};
 use crate::folder::{self, Entry, Folder, Node};
-use crate::materialize::{OPAQUE_MARKER, REMOVED};
+use crate::overlay::{OPAQUE_MARKER, REMOVED};
 use crate::tree::FIXED_MTIME_NS;
 
 /// The folders whose places have links, with those places.

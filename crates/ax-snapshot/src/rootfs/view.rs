@@ -13,7 +13,7 @@ use crate::content::{self, Content};
 use crate::disk::{self, Opened, Stat};
 use crate::error::{At, Error, Result};
 use crate::folder::{self, Entry, Folder, FolderRef, Node};
-use crate::materialize::{OPAQUE, OPAQUE_MARKER};
+use crate::overlay::{self, Merged, OPAQUE_MARKER};
 use crate::tree::{FIXED_MTIME_NS, ROOT_MODE};
 use crate::{Exclusions, Space, load};
 
@@ -35,7 +35,7 @@ pub(super) struct Shown {
     on_disk: Option<(PathBuf, Stat)>,
     /// For a folder, its stored entries, and the folders of layers that show through.
     pub(super) stored: Folder,
-    lowers: Vec<PathBuf>,
+    lowers: Merged,
 }
 
 impl Shown {
@@ -50,34 +50,10 @@ impl Shown {
 
     /// The names that it may have. Some may have been removed.
     fn names(&self) -> Result<BTreeSet<OsString>> {
-        let mut names: BTreeSet<_> = self.stored.keys().cloned().collect();
-        for lower in &self.lowers {
-            names.extend(disk::open_root(lower).and_then(|dir| disk::list(&dir)).at(lower)?);
-        }
+        let mut names = self.lowers.names()?;
+        names.extend(self.stored.keys().cloned());
         Ok(names)
     }
-}
-
-fn is_opaque(folder: &Path) -> bool {
-    let mut value = [0; 1];
-    rustix::fs::lgetxattr(folder, OPAQUE, &mut value[..]).is_ok() && value == *b"y"
-}
-
-/// Returns what `lowers` have of that name: one entry that is no folder, or the folders that are merged.
-fn in_layers(lowers: &[PathBuf], name: &OsStr) -> Result<Vec<(PathBuf, Stat)>> {
-    let mut found = Vec::new();
-    for path in lowers.iter().map(|lower| lower.join(name)) {
-        match disk::stat(CWD, path.as_os_str()).at(&path)? {
-            None => continue,
-            Some(stat) if stat.kind == FileType::Directory => found.push((path.clone(), stat)),
-            Some(stat) if stat.kind == FileType::CharacterDevice || !found.is_empty() => break,
-            Some(stat) => return Ok(vec![(path, stat)]),
-        }
-        if is_opaque(&path) {
-            break;
-        }
-    }
-    Ok(found)
 }
 
 /// Writes a stored file, with zeros for its holes.
@@ -209,10 +185,10 @@ impl RootEditor {
         let mut entry = shown.entry.clone();
         let Some((path, stat)) = &shown.on_disk else { return Ok(entry) };
         match disk::open(CWD, path.as_os_str(), *stat).at(path)? {
-            Some((_, Opened::Folder(dir))) => entry.details.xattrs = self.owners.read_xattrs(dir.as_fd(), path)?,
+            Some((_, Opened::Folder(dir))) => entry.details.xattrs = self.owners.read_xattrs(dir.as_fd(), path)?.kept,
             Some((_, Opened::File(file))) => {
                 self.spend(stat.allocated)?;
-                entry.details.xattrs = self.owners.read_xattrs(file.as_fd(), path)?;
+                entry.details.xattrs = self.owners.read_xattrs(file.as_fd(), path)?.kept;
                 entry.node = Node::File(content::store(&mut self.batch, file, stat.size, path)?);
             }
             _ => {}
@@ -222,7 +198,12 @@ impl RootEditor {
 
     pub(super) fn top(&self, root: &Root) -> Result<Shown> {
         let entry = Entry::new(ROOT_MODE, FIXED_MTIME_NS, Node::Folder(FolderRef::empty()));
-        Ok(Shown { entry, on_disk: None, stored: load::root(&self.space, root.changes)?, lowers: root.layers.clone() })
+        Ok(Shown {
+            entry,
+            on_disk: None,
+            stored: load::root(&self.space, root.changes)?,
+            lowers: Merged(root.layers.clone()),
+        })
     }
 
     fn find(&self, root: &Root, path: &Path) -> Result<Option<Shown>> {
@@ -239,11 +220,11 @@ impl RootEditor {
             return Ok(None);
         }
         let is_covered = stored.is_some_and(|entry| entry.folder().is_none());
-        let below = if is_covered { Vec::new() } else { in_layers(&parent.lowers, name)? };
-        let (entry, on_disk) = match (stored, below.first()) {
+        let below = if is_covered { None } else { parent.lowers.find(name)? };
+        let (entry, on_disk) = match (stored, &below) {
             (Some(entry), _) => (entry.clone(), None),
             (None, None) => return Ok(None),
-            (None, Some((path, stat))) => {
+            (None, Some(overlay::Shown { path, stat, .. })) => {
                 let node = match stat.kind {
                     FileType::Directory => Node::Folder(FolderRef::empty()),
                     FileType::RegularFile => Node::File(Content::Listed { size: 0, data: 0, lists: Vec::new() }),
@@ -257,8 +238,8 @@ impl RootEditor {
             }
         };
         let stored = load::below(&self.space, stored)?;
-        let shows = |stat: &Stat| stat.kind == FileType::Directory && !stored.contains_key(OsStr::new(OPAQUE_MARKER));
-        let lowers = below.into_iter().filter(|(_, stat)| shows(stat)).map(|(path, _)| path).collect();
+        let is_opaque = stored.contains_key(OsStr::new(OPAQUE_MARKER));
+        let lowers = below.filter(|_| !is_opaque).map(|below| below.inner).unwrap_or_default();
         Ok(Some(Shown { entry, on_disk, stored, lowers }))
     }
 }
