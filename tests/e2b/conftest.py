@@ -22,10 +22,10 @@ from servers import Server  # noqa: E402
 
 @pytest.fixture(scope="session")
 def server() -> Iterator[Server]:
-    with tempfile.TemporaryDirectory(prefix="ax-e2b-") as folder:
-        with Server(Path(folder), address=os.environ.get("AX_TEST_SERVER")) as server:
-            os.environ.update(server.relay())
-            yield server
+    address = os.environ.get("AX_TEST_SERVER")
+    with tempfile.TemporaryDirectory(prefix="ax-e2b-") as folder, Server(Path(folder), address=address) as server:
+        os.environ.update(server.relay())
+        yield server
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ const assert = require("node:assert/strict");
 const http = require("node:http");
 const { test } = require("node:test");
 const { setTimeout: sleep } = require("node:timers/promises");
+// biome-ignore lint/correctness/noUnresolvedImports: it is found through NODE_PATH.
 const e2b = require("e2b");
 
 const { Sandbox } = e2b;

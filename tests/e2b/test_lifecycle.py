@@ -115,15 +115,15 @@ def test_a_snapshot_is_a_template_until_it_is_deleted(Sandbox: Any) -> None:
     box.files.write("f", "first")
     unnamed, named = box.create_snapshot(), box.create_snapshot(name=name)
     box.files.write("f", "second")
-    assert box.create_snapshot(name=name).snapshot_id == named.snapshot_id == f"{name}:default"
+    assert box.create_snapshot(name=name).snapshot_id == named.snapshot_id and named.names == [f"{name}:default"]
     assert [one.snapshot_id for one in box.list_snapshots().next_items()] == [named.snapshot_id, unnamed.snapshot_id]
     box.commands.run("sleep 600", background=True)
     with pytest.raises(e2b.SandboxException, match="keeps only files"):
         box.create_snapshot()
     if not IS_OLD_SDK:
         assert Sandbox.delete_snapshot(box.create_snapshot(mode="filesystem").snapshot_id)
-    box.kill()
-    for template, text in [(unnamed.snapshot_id, "first"), (name, "second")]:
+    assert box.kill() and Sandbox.create(name).kill()
+    for template, text in [(unnamed.snapshot_id, "first"), (named.snapshot_id, "second")]:
         copy = Sandbox.create(template)
         assert copy.commands.run("echo $(whoami) $A $(cat f)").stdout == f"user kept {text}\n"
         assert copy.kill() and Sandbox.delete_snapshot(template) and not Sandbox.delete_snapshot(template)
@@ -146,6 +146,7 @@ if not IS_OLD_SDK:
         one, two = box.fork(count=2, timeout=50)
         one.files.write("f", "one")
         assert [each.files.read("f") for each in [box, one, two]] == ["source", "one", "source"]
+        assert two.commands.run("echo $E2B_SANDBOX $E2B_SANDBOX_ID").stdout == f"true {two.sandbox_id}\n"
         assert 0 < seconds_left(two) <= 50 and one.kill() and two.kill()
         box.commands.run("setsid sleep 600 > /dev/null 2>&1 &")
         if "gVisor" in box.commands.run("dmesg || true").stdout:

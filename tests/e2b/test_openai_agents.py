@@ -36,4 +36,4 @@ if IS_OLD_SDK:
             result = asyncio.run(Runner.run(agent, "Shout the task.", run_config=config))
         assert "FROM THE MANIFEST" in result.final_output
         name = server.ax("get", "sandboxes", "-l", "agent=openai", "-o", "name").strip()
-        assert "tr a-z A-Z" in server.ax("logs", name)
+        assert "tr a-z A-Z" in server.ax("events", name, "-o", "json")

@@ -57,8 +57,8 @@ impl Driven {
     }
 
     fn start(&mut self, id: &str) {
+        self.append(Sandbox::wake(&self.state.summary).unwrap());
         if !self.is_running() {
-            self.append(Sandbox::wake(&self.state.summary).unwrap());
             self.drive(NOW);
         }
         self.append(vec![Event::Sandbox(CommandStarted(Command { id: id.into(), ..Command::default() }.into()))]);
@@ -176,8 +176,8 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
     #[test]
-    fn every_command_gets_one_result_and_every_rewind_its_files(moves in prop::collection::vec(0..7_u8, 0..40)) {
-        let mut driven = Driven::new("{}");
+    fn every_command_gets_one_result_and_every_rewind_its_files(moves in prop::collection::vec(0..8_u8, 0..40)) {
+        let mut driven = Driven::new(r#"{"ttl": "1h"}"#);
         for (index, choice) in (0_u8..).zip(moves) {
             let (id, oldest) = (index.to_string(), driven.sandbox().running.first().map(|(_, command)| command.id.clone()));
             match (choice, oldest) {
@@ -197,8 +197,19 @@ proptest! {
                     }
                     prop_assert!(driven.state.files == files && driven.sandbox().running.is_empty());
                 }
+                (7, oldest) => {
+                    driven.append(Sandbox::pause(&driven.state.summary).unwrap());
+                    match oldest {
+                        _ if !driven.is_running() => driven.drive(NOW),
+                        Some(_) => driven.append(vec![Event::Sandbox(ProcessesStopped)]),
+                        None => driven.stop(Stop::AutoSuspend(AutoSuspend::Paused)),
+                    }
+                }
                 _ => {}
             }
+            let Summary { spec, status, .. } = &driven.state.summary;
+            prop_assert_eq!(spec.paused, status.expires_at.is_none());
+            prop_assert!(if spec.paused { choice > 1 } else { status.reason != Some(Reason::Paused) });
         }
         driven.append(driven.state.cancel());
         driven.drive(NOW);

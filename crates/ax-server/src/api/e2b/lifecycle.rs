@@ -27,6 +27,7 @@ use crate::error::invalid;
 use crate::wire::e2b::header;
 
 pub(super) const DEFAULT_TIMEOUT: u32 = 300;
+pub(super) const ID_VARIABLE: &str = "E2B_SANDBOX_ID";
 const IDEMPOTENCY_HEADER: &str = "idempotency-key";
 
 #[derive(Deserialize)]
@@ -86,10 +87,12 @@ pub(super) async fn new_name(e2b: &E2b, account: &Account, headers: &HeaderMap) 
 }
 
 impl NewSandbox {
-    fn into_run(self, Template { defaults, mut profile }: Template) -> Result<NewRun> {
+    fn into_run(self, id: &str, Template { defaults, mut profile }: Template) -> Result<NewRun> {
         let mut network = self.network.unwrap_or_default();
         network.internet = self.internet;
         profile.allow = network.rules()?;
+        let own = [("E2B_SANDBOX", "true"), (ID_VARIABLE, id), ("E2B_TEMPLATE_ID", &defaults.template)];
+        profile.set_variables(own.map(|(name, value)| (name.into(), value.into())));
         profile.set_variables(self.env_vars.unwrap_or_default());
         self.size.set(&mut profile.resources.limits)?;
         let on_expiry = match (self.auto_pause, self.auto_pause_memory) {
@@ -121,7 +124,8 @@ pub(super) async fn create(
     refuse(&asked.others)?;
     let (name, ttl) = (new_name(&e2b, &account, &headers).await?, seconds(asked.timeout.unwrap_or(DEFAULT_TIMEOUT)));
     let template = template::find(&e2b, &account, &asked.template).await?;
-    let (mut creation, pins) = e2b.requests.creation(account.caller, &name, asked.into_run(template)?).await?;
+    let (mut creation, pins) =
+        e2b.requests.creation(account.caller, &name, asked.into_run(&name.name, template)?).await?;
     // The same key with another request finds its name taken.
     creation.idempotency_key = blake3::hash(&body).to_string();
     let new = NewTask { name, creation, credentials: e2b.requests.own_keys(), recorded: None };

@@ -16,7 +16,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::account::Account;
-use super::lifecycle::{DEFAULT_TIMEOUT, seconds};
+use super::lifecycle::{DEFAULT_TIMEOUT, ID_VARIABLE, seconds};
 use super::sandbox::{Sandbox, random_name, read_annotation, write_annotation};
 use super::template::{Defaults, Template, snapshot_name, with_tag, without_default_tag};
 use super::{Adapter, E2b, Result, listing, parse, startup, templates};
@@ -73,15 +73,16 @@ pub(super) async fn fork(
     };
     let (record, ttl) = (run.lock().await?.record(), seconds(asked.timeout.unwrap_or(DEFAULT_TIMEOUT)));
     let one = || async {
+        let name = random_name(&account.atespace)?.name;
         let fork = Fork {
             seq,
             live,
-            name: random_name(&account.atespace)?.name,
+            name: name.clone(),
             choice: Default::default(),
             credentials: e2b.requests.own_keys(),
             idempotency_key: String::new(),
             command: Vec::new(),
-            env: Default::default(),
+            env: [(ID_VARIABLE.into(), name)].into(),
             labels: Default::default(),
             copies: Vec::new(),
             budget: Default::default(),
@@ -109,8 +110,10 @@ fn name_of(snapshot: &Resource) -> String {
 }
 
 fn describe(snapshot: &Resource) -> Value {
-    let id = with_tag(&name_of(snapshot));
-    json!({"snapshotID": id, "names": [id]})
+    let name = with_tag(&name_of(snapshot));
+    // Older SDKs put an id into a URL's path as it is.
+    let id = if name.contains('/') { with_tag(&snapshot.manifest.metadata.name) } else { name.clone() };
+    json!({"snapshotID": id, "names": [name]})
 }
 
 pub(super) async fn create(
