@@ -66,7 +66,10 @@ impl Space {
             "CREATE TEMP TABLE live (id BLOB PRIMARY KEY) WITHOUT ROWID;
              CREATE TEMP TABLE old (name TEXT PRIMARY KEY) WITHOUT ROWID",
         )?;
-        db.execute("INSERT INTO old SELECT name FROM packs WHERE space = ?", [key])?;
+        // An old pack must get no more objects.
+        self.open_pack.close(&self.index, key, || {
+            Ok(db.execute("INSERT INTO old SELECT name FROM packs WHERE space = ?", [key])?)
+        })?;
         let stored = match &self.remote {
             Some(remote) => remote.stored_names()?,
             None => self.packs.list()?.map(|listed| listed.map(|(name, _)| name)).collect::<Result<_>>()?,

@@ -40,14 +40,14 @@ impl RecentParts {
 
 pub(crate) struct Editor<'a> {
     space: &'a Space,
-    pub(crate) batch: Batch,
+    pub(crate) batch: &'a mut Batch,
     recent: &'a mut RecentParts,
 }
 
 impl<'a> Editor<'a> {
-    pub(crate) fn new(space: &'a Space, recent: &'a mut RecentParts) -> Self {
+    pub(crate) fn new(space: &'a Space, batch: &'a mut Batch, recent: &'a mut RecentParts) -> Self {
         recent.age();
-        Self { space, batch: space.batch(), recent }
+        Self { space, batch, recent }
     }
 
     pub(crate) fn root(&mut self, id: SnapshotId) -> Result<FolderRef> {

@@ -1,7 +1,7 @@
 //! The SQLite index that says which pack holds an object.
 //!
 //! A pack is synced before its rows, and the rows before anyone sees them, so a crash leaves at worst a pack that
-//! nothing names and there is nothing to recover at start-up.
+//! nothing names. The one exception is the rows for what is appended to a space's open pack, which `rebuild` can find again.
 
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::object::Kind;
 use crate::pack::Slot;
 
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const IDLE_READERS: usize = 4;
 const SCHEMA: &str = "
     CREATE TABLE IF NOT EXISTS spaces (space INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE);
@@ -26,7 +26,8 @@ const SCHEMA: &str = "
         space INTEGER NOT NULL, id BLOB NOT NULL, kind INTEGER NOT NULL,
         pack INTEGER NOT NULL, start INTEGER NOT NULL, length INTEGER NOT NULL,
         PRIMARY KEY (space, id)
-    ) WITHOUT ROWID;";
+    ) WITHOUT ROWID;
+    CREATE TABLE IF NOT EXISTS open_packs (space INTEGER PRIMARY KEY, name TEXT NOT NULL);";
 
 /// An atespace's number in the index.
 pub(crate) type SpaceKey = i64;
@@ -41,8 +42,13 @@ pub(crate) struct Location {
 
 pub(crate) struct Index {
     path: PathBuf,
-    writer: Mutex<Connection>,
+    writers: Mutex<Writers>,
     readers: Mutex<Vec<Connection>>,
+}
+
+struct Writers {
+    synced: Connection,
+    unsynced: Connection,
 }
 
 impl Index {
@@ -50,18 +56,20 @@ impl Index {
         let writer = connect(path)?;
         match writer.pragma_query_value(None, "user_version", |row| row.get(0))? {
             VERSION => {}
-            0 => {
+            0 | 1 => {
                 writer.pragma_update(None, "journal_mode", "WAL")?;
                 writer.execute_batch(&format!("BEGIN IMMEDIATE; {SCHEMA} PRAGMA user_version = {VERSION}; COMMIT"))?;
             }
             version => return Err(Error::Version { what: "the snapshot index", version }),
         }
-        Ok(Self { path: path.into(), writer: Mutex::new(writer), readers: Mutex::default() })
+        let unsynced = connect(path)?;
+        unsynced.execute_batch("PRAGMA synchronous = NORMAL")?;
+        Ok(Self { path: path.into(), writers: Mutex::new(Writers { synced: writer, unsynced }), readers: Mutex::default() })
     }
 
     /// Turns off syncing, for an index that does not outlive the process.
     pub(crate) fn without_syncs(self) -> Result<Self> {
-        self.writer.lock().unwrap_or_else(PoisonError::into_inner).execute_batch("PRAGMA synchronous = OFF")?;
+        self.writers.lock().unwrap_or_else(PoisonError::into_inner).synced.execute_batch("PRAGMA synchronous = OFF")?;
         Ok(self)
     }
 
@@ -83,13 +91,17 @@ impl Index {
 
     /// Runs `change` in one durable transaction.
     pub(crate) fn write<T>(&self, change: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
-        let mut writer = self.writer.lock().unwrap_or_else(PoisonError::into_inner);
-        transact(&mut writer, change)
+        transact(&mut self.writers.lock().unwrap_or_else(PoisonError::into_inner).synced, change)
+    }
+
+    /// Runs `change` in a transaction that a power cut may undo, unless a later `write` has changed something.
+    pub(crate) fn write_unsynced<T>(&self, change: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
+        transact(&mut self.writers.lock().unwrap_or_else(PoisonError::into_inner).unsynced, change)
     }
 
     /// Does the same as `write`, on a connection that holds temporary tables.
     pub(crate) fn write_on<T>(&self, own: &mut Connection, change: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
-        let _turn = self.writer.lock().unwrap_or_else(PoisonError::into_inner);
+        let _turn = self.writers.lock().unwrap_or_else(PoisonError::into_inner);
         transact(own, change)
     }
 }
@@ -120,16 +132,32 @@ pub(crate) fn locate(db: &Connection, space: SpaceKey, id: ObjectId) -> Result<O
         .transpose()
 }
 
-/// Records a pack of `count` objects, of which `slots` are usable. One that another pack holds too is read from this
-/// one from now on.
+/// Records `count` objects of a pack, of which `slots` are usable. One that another pack holds too is read from this one
+/// from now on.
 pub(crate) fn add_pack(db: &Connection, space: SpaceKey, name: &str, count: usize, slots: &[Slot]) -> Result<()> {
     let count = i64::try_from(count).unwrap_or(i64::MAX);
-    db.prepare_cached("INSERT INTO packs (space, name, objects) VALUES (?, ?, ?)")?
-        .execute(params![space, name, count])?;
-    let pack = db.last_insert_rowid();
+    let sql = "INSERT INTO packs (space, name, objects) VALUES (?, ?, ?)
+               ON CONFLICT DO UPDATE SET objects = objects + excluded.objects RETURNING pack";
+    let pack: i64 = db.prepare_cached(sql)?.query_row(params![space, name, count], |row| row.get(0))?;
     let mut insert = db.prepare_cached("INSERT OR REPLACE INTO objects VALUES (?, ?, ?, ?, ?, ?)")?;
+    // In the order of the table's key, each of its pages is visited once.
+    let mut slots = Vec::from_iter(slots);
+    slots.sort_by_key(|slot| slot.id.0);
     for slot in slots {
         insert.execute(params![space, slot.id.0, slot.kind as u8, pack, slot.offset, slot.length])?;
     }
+    Ok(())
+}
+
+/// Returns the pack whose end a power cut may have taken out of the index.
+pub(crate) fn open_pack(db: &Connection, space: SpaceKey) -> Result<Option<String>> {
+    Ok(db.query_row("SELECT name FROM open_packs WHERE space = ?", [space], |row| row.get(0)).optional()?)
+}
+
+pub(crate) fn set_open_pack(db: &Connection, space: SpaceKey, name: Option<&str>) -> Result<()> {
+    match name {
+        Some(name) => db.execute("INSERT OR REPLACE INTO open_packs VALUES (?, ?)", params![space, name]),
+        None => db.execute("DELETE FROM open_packs WHERE space = ?", [space]),
+    }?;
     Ok(())
 }

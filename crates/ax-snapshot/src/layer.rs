@@ -24,7 +24,7 @@ use self::seen::{Inodes, SeenFolder, is_clearly_before};
 use crate::editor::{Editor, RecentParts};
 use crate::error::{At, Result};
 use crate::tree::ROOT_MODE;
-use crate::{Overlay, Owners, Space, disk, empty};
+use crate::{Batch, Overlay, Owners, Space, disk, empty};
 
 /// ext4, XFS and Btrfs. Once they have written a page out, the next write to it through a mapping sets the file's times.
 const NOTICES_MAPPED_WRITES: [u32; 3] = [0xef53, 0x5846_5342, 0x9123_683e];
@@ -42,13 +42,13 @@ pub struct Live<'a> {
     /// Opens the volume as the sandbox sees it, if that can be done. Only then is the layer watched.
     pub open_view: &'a dyn Fn() -> Option<OwnedFd>,
     /// How often the sandbox has asked for a hard link so far, if that is known.
-    pub link_calls: Option<u64>,
+    pub link_calls: &'a dyn Fn() -> Option<u64>,
 }
 
 impl Live<'_> {
     /// A folder of which nothing more is known, and whose size has no limit.
     pub fn at(moment: SystemTime) -> Self {
-        Self { moment, room: u64::MAX, open_view: &|| None, link_calls: None }
+        Self { moment, room: u64::MAX, open_view: &|| None, link_calls: &|| None }
     }
 }
 
@@ -132,7 +132,8 @@ impl Layer {
     /// Gives the root of a layer that was just restored another mode than 0755, unless its snapshot records one.
     pub fn set_usual_root_mode(&mut self, mode: u32) -> Result<()> {
         self.settings.root_mode = mode;
-        let mut editor = Editor::new(&self.space, &mut self.recent);
+        let mut batch = self.space.batch();
+        let mut editor = Editor::new(&self.space, &mut batch, &mut self.recent);
         let root = editor.root(self.latest)?;
         if editor.get(&root, crate::folder::ITSELF.as_ref())?.is_none() {
             disk::open_root(&self.upper).and_then(|root| disk::set_mode(root, mode)).at(&self.upper)?;
@@ -156,9 +157,17 @@ impl Layer {
 
     /// Takes a snapshot while the sandbox's processes are stopped.
     pub fn snapshot_of(&mut self, live: &Live) -> Result<SnapshotId> {
+        let mut batch = self.space.batch();
+        let snapshot = self.snapshot_into(&mut batch, live)?;
+        batch.commit().map(|()| snapshot)
+    }
+
+    /// Adds a snapshot to `batch`, so that several layers can share one commit. If the batch is dropped instead, the next
+    /// snapshot reads every file again.
+    pub fn snapshot_into(&mut self, batch: &mut Batch, live: &Live) -> Result<SnapshotId> {
         self.timed_since = None;
         self.inodes.begin_scan();
-        let scanned = self.scan(live);
+        let scanned = self.scan(batch, live);
         if scanned.is_err() {
             (self.root, self.watching) = (None, None);
             self.inodes.abandon_scan();
@@ -166,7 +175,7 @@ impl Layer {
         scanned
     }
 
-    fn scan(&mut self, live: &Live) -> Result<SnapshotId> {
+    fn scan(&mut self, batch: &mut Batch, live: &Live) -> Result<SnapshotId> {
         let dir = disk::open_root(&self.upper).at(&self.upper)?;
         #[allow(
             clippy::cast_possible_truncation,
@@ -175,20 +184,20 @@ impl Layer {
         )]
         let file_system = rustix::fs::fstatfs(&dir).at(&self.upper)?.f_type as u32;
         let notices_mapped_writes = NOTICES_MAPPED_WRITES.contains(&file_system);
-        let editor = Editor::new(&self.space, &mut self.recent);
+        let editor = Editor::new(&self.space, batch, &mut self.recent);
         // The snapshot builds on the base, so a collection under way has to keep it.
         self.space.liveness.reserve(self.settings.base);
-        // If the latest snapshot was collected, its chunks may have been too.
+        // If the latest snapshot was collected or never committed, its chunks may be missing too.
         if !editor.batch.has(self.latest)? {
             self.root = None;
             self.inodes.clear();
         }
         let view = std::cell::LazyCell::new(live.open_view);
         let plan = match (&mut self.watching, &self.root) {
-            (Some(watching), Some(root)) => watching.plan(root, &self.inodes, live.link_calls),
+            (Some(watching), Some(root)) => watching.plan(root, &self.inodes, (live.link_calls)()),
             _ => {
                 let is_worth_it = self.can_watch && notices_mapped_writes && is_large(&dir, &mut 0) && view.is_some();
-                self.watching = is_worth_it.then(|| Watching::new(live.link_calls));
+                self.watching = is_worth_it.then(|| Watching::new((live.link_calls)()));
                 Plan::everything()
             }
         };
@@ -208,8 +217,7 @@ impl Layer {
             image_folder: None,
         };
         let mut root = scan.root(&dir, self.root.take(), &plan)?;
-        let Scan { editor, notices_all_writes, .. } = scan;
-        editor.batch.commit()?;
+        let notices_all_writes = scan.notices_all_writes;
         if self.watching.as_ref().is_some_and(|watching| watching.was_refused) {
             (self.watching, self.can_watch) = (None, false);
             root.stop_watching();
@@ -224,6 +232,9 @@ impl Layer {
     /// use.
     pub fn may_have_changed(&self) -> bool {
         let is_same = |since| {
+            if !self.space.knows(self.latest).unwrap_or(false) {
+                return Ok(false);
+            }
             let dir = disk::open_root(&self.upper)?;
             match self.watching.as_ref().filter(|watching| watching.sees_everything()) {
                 Some(watching) => watching.is_untouched(&dir, since),

@@ -20,6 +20,8 @@ mod extract;
 mod folder;
 mod git;
 mod glob;
+#[cfg(target_os = "linux")]
+mod image_root;
 mod import;
 mod index;
 mod item;
@@ -48,6 +50,7 @@ mod rootfs;
 mod rules;
 mod space;
 mod tree;
+mod unstored;
 mod validate;
 mod wire;
 #[cfg(target_os = "linux")]
@@ -67,6 +70,8 @@ pub use extract::Extractor;
 pub use folder::Totals;
 pub use git::{git_in, git_output, reader as git_reader};
 pub use glob::{Exclusions, Glob};
+#[cfg(target_os = "linux")]
+pub use image_root::ImageRoot;
 pub use import::{Bounds, Import, Scope};
 pub use item::{Item, read_items};
 #[cfg(target_os = "linux")]

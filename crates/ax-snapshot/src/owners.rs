@@ -59,7 +59,7 @@ impl Owners {
     }
 
     pub(crate) fn read_xattrs(self, opened: BorrowedFd, path: &Path) -> Result<ReadXattrs> {
-        if matches!(flistxattr(opened, &mut [0_u8; 0][..]), Ok(0) | Err(Errno::NOTSUP)) {
+        if matches!(flistxattr(opened, &mut [0_u8; 1][..]), Ok(0) | Err(Errno::NOTSUP)) {
             return Ok(ReadXattrs::default());
         }
         let (mut names, mut pairs) = (Vec::with_capacity(xattr::MAX_VALUE), BTreeMap::new());

@@ -1,4 +1,6 @@
-//! Packs, the immutable files that hold objects, and the four operations on the place that keeps them.
+//! Packs, the files that hold objects, and the operations on the place that keeps them.
+//!
+//! A pack is one or more segments, each a table and its objects. Only an open pack in a folder gets more than one.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -51,7 +53,12 @@ impl Draft {
     }
 
     pub(crate) fn is_full(&self) -> bool {
-        self.table.len() + self.objects.len() >= FULL
+        self.size() >= FULL
+    }
+
+    /// Returns its length as a segment.
+    pub(crate) fn size(&self) -> usize {
+        HEADER + self.table.len() + self.objects.len()
     }
 
     pub(crate) fn ids(&self) -> impl Iterator<Item = ObjectId> {
@@ -71,7 +78,12 @@ impl Draft {
     /// Stores the pack durably.
     pub(crate) fn write(&self, packs: &Packs, name: &str) -> Result<Vec<Slot>> {
         packs.put(name, &[&self.head(), &self.objects])?;
-        slots(&self.table)
+        self.slots(0)
+    }
+
+    /// Returns the places of its objects, if it is the segment at `start` of a pack.
+    pub(crate) fn slots(&self, start: usize) -> Result<Vec<Slot>> {
+        slots(&self.table, start)
     }
 }
 
@@ -79,8 +91,8 @@ pub(crate) fn new_name() -> String {
     format!("{}{SUFFIX}", uuid::Uuid::now_v7().simple())
 }
 
-fn slots(table: &[u8]) -> Result<Vec<Slot>> {
-    let mut offset = u32::from_le_bytes(length_bytes(HEADER + table.len()));
+fn slots(table: &[u8], start: usize) -> Result<Vec<Slot>> {
+    let mut offset = u32::from_le_bytes(length_bytes(start + HEADER + table.len()));
     Fields(table).all(|f| {
         let slot = Slot { id: f.id()?, kind: Kind::parse(f.u8()?)?, offset, length: f.u32()? };
         offset = offset.saturating_add(slot.length);
@@ -88,20 +100,37 @@ fn slots(table: &[u8]) -> Result<Vec<Slot>> {
     })
 }
 
-/// Reads the table of a pack's objects.
-pub(crate) fn read_table(name: &str, pack: &[u8]) -> Result<Vec<Slot>> {
+/// Returns the tables of a pack's segments. It passes over a damaged one, and what an interrupted append has left.
+pub(crate) fn read_segments(name: &str, pack: &[u8]) -> Result<Vec<Vec<Slot>>> {
+    let (mut segments, mut start) = (Vec::new(), 0);
+    while let Some(skipped) = pack.get(start..).and_then(|rest| rest.windows(MAGIC.len()).position(|it| it == MAGIC)) {
+        start += skipped;
+        match read_table(name, pack, start) {
+            Ok(slots) => {
+                start = slots.last().map_or(start + HEADER, |last| last.offset as usize + last.length as usize);
+                segments.push(slots);
+            }
+            Err(error @ Error::Version { .. }) if start == 0 => return Err(error),
+            Err(_) => start += 1,
+        }
+    }
+    Ok(segments)
+}
+
+/// Reads the table of the segment at `start` of a pack.
+pub(crate) fn read_table(name: &str, pack: &[u8], start: usize) -> Result<Vec<Slot>> {
     let damaged = || Error::Corrupt(format!("snapshot pack {name}"));
     let (header, rest) =
-        pack.strip_prefix(MAGIC).and_then(|p| p.split_at_checked(HEADER - MAGIC.len())).ok_or_else(damaged)?;
+        pack[start..].strip_prefix(MAGIC).and_then(|p| p.split_at_checked(HEADER - MAGIC.len())).ok_or_else(damaged)?;
     let mut fields = Fields(header);
     let (version, count, hash) = (fields.u8()?, fields.u32()?, fields.array::<32>()?);
     if !(1..=VERSION).contains(&version) {
         return Err(Error::Version { what: "a snapshot pack", version: version.into() });
     }
-    slots(rest.get(..count as usize * ROW).filter(|table| blake3::hash(table) == hash).ok_or_else(damaged)?)
+    slots(rest.get(..count as usize * ROW).filter(|table| blake3::hash(table) == hash).ok_or_else(damaged)?, start)
 }
 
-/// The packs of one atespace. It offers only what an object store can do too.
+/// The packs of one atespace.
 #[derive(Clone)]
 pub(crate) struct Packs {
     pub(crate) dir: PathBuf,
@@ -120,6 +149,11 @@ impl Packs {
         };
         // A full disk gets its space back at once. If that fails too, collection removes the file.
         write().inspect_err(|_| drop(fs::remove_file(&partial))).at(&partial)
+    }
+
+    pub(crate) fn read(&self, name: &str) -> Result<Vec<u8>> {
+        let path = self.dir.join(name);
+        fs::read(&path).at(&path)
     }
 
     pub(crate) fn get_range(&self, name: &str, offset: u64, length: usize) -> Result<Vec<u8>> {

@@ -1,11 +1,13 @@
-//! Indexes an atespace that the index does not know, from whatever packs it has.
+//! Indexes what packs hold and the index lacks: all of an atespace that it does not know, or the end of an open pack.
+
+use std::fs::File;
 
 use rusqlite::Connection;
 
-use crate::error::{Error, Result};
+use crate::error::{At, Result};
 use crate::index::{self, Index, SpaceKey};
 use crate::object::{Object, empty};
-use crate::pack::{self, Packs};
+use crate::pack::{self, Packs, Slot};
 use crate::validate;
 
 /// Verifies every object, and leaves out those that are damaged or lack a descendant. An interrupted collection
@@ -20,13 +22,9 @@ pub(crate) fn index_space(index: &Index, name: &str, packs: &Packs) -> Result<Sp
         let space = db.last_insert_rowid();
         db.execute("CREATE TEMP TABLE edges (child BLOB, parent BLOB, PRIMARY KEY (child, parent)) WITHOUT ROWID", [])?;
         for listed in packs.list()? {
-            let (name, size) = listed?;
+            let (name, _) = listed?;
             if name.ends_with(pack::SUFFIX) {
-                match index_pack(db, space, packs, &name, size) {
-                    // One damaged table must not take the snapshots that do not need its pack.
-                    Ok(()) | Err(Error::Corrupt(_)) => {}
-                    Err(error) => return Err(error),
-                }
+                index_pack(db, space, packs, &name)?;
             }
         }
         db.execute(
@@ -41,18 +39,55 @@ pub(crate) fn index_space(index: &Index, name: &str, packs: &Packs) -> Result<Sp
     })
 }
 
-fn index_pack(db: &Connection, space: SpaceKey, packs: &Packs, name: &str, size: u64) -> Result<()> {
-    let bytes = packs.get_range(name, 0, usize::try_from(size).unwrap_or(usize::MAX))?;
-    let slots = pack::read_table(name, &bytes)?;
-    let (count, mut sound) = (slots.len(), Vec::new());
+fn index_pack(db: &Connection, space: SpaceKey, packs: &Packs, name: &str) -> Result<()> {
+    let bytes = read_synced(packs, name)?;
     let mut add_edge = db.prepare_cached("INSERT OR IGNORE INTO edges VALUES (?, ?)")?;
-    for slot in slots {
-        let transfer = bytes.get(slot.offset as usize..).and_then(|rest| rest.get(..slot.length as usize));
-        let Some(object) = transfer.and_then(|transfer| Object::verified(slot.id, transfer)) else { continue };
-        for child in validate::references(&object)?.into_iter().filter(|child| *child != empty()) {
-            add_edge.execute([child.0, slot.id.0])?;
+    for slots in pack::read_segments(name, &bytes)? {
+        let (count, mut sound) = (slots.len(), Vec::new());
+        for slot in slots {
+            let Some(object) = verified(&bytes, &slot) else { continue };
+            for child in validate::references(&object)?.into_iter().filter(|child| *child != empty()) {
+                add_edge.execute([child.0, slot.id.0])?;
+            }
+            sound.push(slot);
         }
-        sound.push(slot);
+        index::add_pack(db, space, name, count, &sound)?;
     }
-    index::add_pack(db, space, name, count, &sound)
+    Ok(())
+}
+
+/// Indexes the segments of a space's open pack whose rows a power cut has taken.
+pub(crate) fn recover_open_pack(index: &Index, space: SpaceKey, packs: &Packs) -> Result<()> {
+    let Some(name) = index.read(|db| index::open_pack(db, space))? else { return Ok(()) };
+    // A pack that is gone fails the reads that need it, and no others.
+    if !packs.dir.join(&name).exists() {
+        return Ok(());
+    }
+    let bytes = read_synced(packs, &name)?;
+    index.write(|db| {
+        let has = |id| Ok::<_, crate::Error>(id == empty() || index::locate(db, space, id)?.is_some());
+        for slots in pack::read_segments(&name, &bytes)? {
+            for slot in slots {
+                if has(slot.id)? {
+                    continue;
+                }
+                let Some(object) = verified(&bytes, &slot) else { continue };
+                if validate::references(&object)?.into_iter().try_fold(true, |all, child| has(child).map(|it| all && it))? {
+                    index::add_pack(db, space, &name, 1, &[slot])?;
+                }
+            }
+        }
+        Ok(())
+    })
+}
+
+/// A server that was killed may have appended to the pack without a sync, and new snapshots would depend on that.
+fn read_synced(packs: &Packs, name: &str) -> Result<Vec<u8>> {
+    let path = packs.dir.join(name);
+    File::open(&path).and_then(|file| file.sync_data()).at(&path)?;
+    packs.read(name)
+}
+
+fn verified(pack: &[u8], slot: &Slot) -> Option<Object> {
+    Object::verified(slot.id, pack.get(slot.offset as usize..)?.get(..slot.length as usize)?)
 }

@@ -111,7 +111,7 @@ impl Remote {
                 db.execute("DELETE FROM packs WHERE space = ?", [key])?;
             }
             for (_, name, head) in &packs {
-                let slots = pack::read_table(name, head)?;
+                let slots = pack::read_table(name, head, 0)?;
                 index::add_pack(db, key, name, slots.len(), &slots)?;
             }
             Ok(key)

@@ -2,24 +2,27 @@
 
 mod batch;
 mod liveness;
+mod open_pack;
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
 use ax_core::id::{Atespace, ObjectId, SnapshotId};
 
 pub use self::batch::Batch;
 use self::liveness::Liveness;
 pub use self::liveness::{Barrier, Lease};
+use self::open_pack::OpenPack;
 use crate::cache::lock;
 use crate::error::{At, Error, Result, malformed};
 use crate::index::{self, Index, Location, SpaceKey};
 use crate::object::{self, Kind, Object, empty};
 use crate::pack::{self, Draft, Packs};
 use crate::remote::{PackStore, Remote, Shared};
+use crate::unstored::Unstored;
 use crate::{rebuild, validate};
 
 /// The snapshots of all atespaces, in one folder or in a pack store.
@@ -28,13 +31,13 @@ pub struct Snapshots {
     dir: PathBuf,
     index: Arc<Index>,
     shared: Option<Arc<Shared>>,
-    liveness: Arc<Mutex<HashMap<Atespace, Arc<Liveness>>>>,
+    spaces: Arc<Mutex<HashMap<Atespace, Space>>>,
     on_garbage: Arc<dyn Fn(&Atespace) + Send + Sync>,
 }
 
 impl Snapshots {
     fn new(dir: &Path, index: Index, shared: Option<Arc<Shared>>) -> Self {
-        Self { dir: dir.into(), index: index.into(), shared, liveness: Arc::default(), on_garbage: Arc::new(|_| ()) }
+        Self { dir: dir.into(), index: index.into(), shared, spaces: Arc::default(), on_garbage: Arc::new(|_| ()) }
     }
 
     /// Opens the store, creating it if need be. This takes the same time however much it holds.
@@ -71,14 +74,20 @@ impl Snapshots {
     }
 
     pub fn space(&self, atespace: &Atespace) -> Space {
-        let packs = Packs { dir: self.dir.join("packs").join(atespace.as_str()) };
-        let remote = self.shared.as_ref().map(|shared| shared.space(atespace));
         let new = || {
-            let (listener, atespace) = (self.on_garbage.clone(), atespace.clone());
-            Arc::new(Liveness::new(move || listener(&atespace)))
+            let (listener, name) = (self.on_garbage.clone(), atespace.clone());
+            Space {
+                atespace: atespace.clone(),
+                key: Arc::default(),
+                index: self.index.clone(),
+                packs: Packs { dir: self.dir.join("packs").join(atespace.as_str()) },
+                open_pack: Arc::default(),
+                remote: self.shared.as_ref().map(|shared| shared.space(atespace)),
+                liveness: Arc::new(Liveness::new(move || listener(&name))),
+                unstored: None,
+            }
         };
-        let liveness = lock(&self.liveness).entry(atespace.clone()).or_insert_with(new).clone();
-        Space { atespace: atespace.clone(), key: OnceLock::new(), index: self.index.clone(), packs, remote, liveness }
+        lock(&self.spaces).entry(atespace.clone()).or_insert_with(new).clone()
     }
 }
 
@@ -86,17 +95,26 @@ impl Snapshots {
 #[derive(Clone)]
 pub struct Space {
     atespace: Atespace,
-    key: OnceLock<SpaceKey>,
+    /// Set once the index has all that the packs hold.
+    key: Arc<Mutex<Option<SpaceKey>>>,
     pub(crate) index: Arc<Index>,
     pub(crate) packs: Packs,
+    pub(crate) open_pack: Arc<OpenPack>,
     /// The shared store, which is used in place of `packs`.
     pub(crate) remote: Option<Remote>,
     pub(crate) liveness: Arc<Liveness>,
+    pub(crate) unstored: Option<Arc<Unstored>>,
 }
 
 impl Space {
     pub fn atespace(&self) -> &Atespace {
         &self.atespace
+    }
+
+    /// Returns this space with room for objects that can be read like its own, but last only as long as its clones.
+    #[must_use]
+    pub fn with_unstored_objects(self) -> Self {
+        Self { unstored: Some(Arc::default()), ..self }
     }
 
     /// Returns whether an object is stored now. To build on one that may be garbage, use [`Self::lease_if_stored`].
@@ -163,13 +181,16 @@ impl Space {
     pub(crate) fn key(&self) -> Result<SpaceKey> {
         if let Some(remote) = &self.remote {
             return remote.key(&self.index);
-        } else if let Some(key) = self.key.get() {
-            return Ok(*key);
+        }
+        let mut ready = lock(&self.key);
+        if let Some(key) = *ready {
+            return Ok(key);
         }
         let name = self.atespace.as_str();
         let known = self.index.read(|db| index::find_space(db, name))?;
         let key = known.map_or_else(|| rebuild::index_space(&self.index, name, &self.packs), Ok)?;
-        Ok(*self.key.get_or_init(|| key))
+        rebuild::recover_open_pack(&self.index, key, &self.packs)?;
+        Ok(*ready.insert(key))
     }
 
     pub(crate) fn locate(&self, id: ObjectId) -> Result<Option<Location>> {
@@ -197,6 +218,8 @@ impl Space {
     pub(crate) fn read(&self, id: ObjectId) -> Result<(Object, Vec<u8>)> {
         if id == empty() {
             return Ok((Object { kind: Kind::Page, body: Vec::new() }, object::encode(Kind::Page, &[])?));
+        } else if let Some(object) = self.unstored.as_ref().and_then(|unstored| unstored.read(id)).transpose()? {
+            return object::encode(object.kind, &object.body).map(|transfer| (object, transfer));
         }
         let mut location = self.find(id)?;
         loop {
@@ -241,7 +264,11 @@ impl Space {
             if let Some(remote) = &self.remote {
                 return remote.publish(&self.index, &name, draft);
             }
-            let (key, slots) = (self.key()?, draft.write(&self.packs, &name)?);
+            let key = self.key()?;
+            if OpenPack::takes(draft) {
+                return self.open_pack.add(&self.index, key, &self.packs, &name, draft);
+            }
+            let slots = draft.write(&self.packs, &name)?;
             self.index.write(|db| index::add_pack(db, key, &name, slots.len(), &slots))
         })
     }

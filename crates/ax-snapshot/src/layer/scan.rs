@@ -288,7 +288,7 @@ impl Scan<'_> {
         // A write through a shared mapping changes the file's times only when it faults, and a page that is dirty
         // already takes no fault. Flushing the file makes every page clean.
         let notices_writes = !has_writer || (self.notices_mapped_writes && file.sync_data().is_ok());
-        let content = content::store(&mut self.editor.batch, file, stat.size, path)?;
+        let content = content::store(self.editor.batch, file, stat.size, path)?;
         let mut entry = self.describe(stat, Node::File(content), path);
         entry.details.xattrs = self.xattrs(file.as_fd(), path)?;
         self.check_unchanged(file, path)?;

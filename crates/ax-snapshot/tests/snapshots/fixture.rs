@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use ax_core::id::{Atespace, SnapshotId};
@@ -69,9 +69,14 @@ impl Fixture {
     }
 
     pub(crate) fn without_index(self) -> Self {
+        self.reopened(|index| fs::remove_file(index).unwrap())
+    }
+
+    /// Closes the store, passes the path of its index to `meanwhile`, and opens it again.
+    pub(crate) fn reopened(self, meanwhile: impl FnOnce(&Path)) -> Self {
         let Self { dir, space } = self;
         drop(space);
-        fs::remove_file(dir.path().join("store/index.db")).unwrap();
+        meanwhile(&dir.path().join("store/index.db"));
         Self { space: Snapshots::open(&dir.path().join("store")).unwrap().space(&Atespace::default()), dir }
     }
 }
@@ -121,9 +126,36 @@ pub(crate) struct Seen {
     mode: u32,
     contents: String,
     pub(crate) mtime: (i64, i64),
+    xattrs: BTreeMap<Vec<u8>, Vec<u8>>,
+    /// The first of the names that its inode has in the tree.
+    first_name: PathBuf,
 }
 
-/// The files, folders and links below `root`.
+fn xattrs(path: &Path) -> BTreeMap<Vec<u8>, Vec<u8>> {
+    let (mut names, mut value) = ([0; 1024], [0; 1024]);
+    let length = rustix::fs::llistxattr(path, &mut names[..]).unwrap();
+    let names = names[..length].split(|byte| *byte == 0).filter(|name| (name.starts_with(b"user.") && !name.starts_with(b"user.overlay.")) || name.starts_with(b"system."));
+    let read = |name: &[u8]| {
+        let length = rustix::fs::lgetxattr(path, name, &mut value[..]).unwrap();
+        (name.to_vec(), value[..length].to_vec())
+    };
+    names.map(read).collect()
+}
+
+/// Fails with the first path at which two trees differ.
+#[track_caller]
+pub(crate) fn assert_same(found: &BTreeMap<PathBuf, Seen>, expected: &BTreeMap<PathBuf, Seen>) {
+    for path in found.keys().chain(expected.keys()) {
+        assert_eq!(found.get(path), expected.get(path), "at {path:?}");
+    }
+}
+
+/// As [`tree`], for comparing with a folder that was written at other times.
+pub(crate) fn timeless_tree(root: &Path) -> BTreeMap<PathBuf, Seen> {
+    tree(root).into_iter().map(|(path, seen)| (path, Seen { mtime: (0, 0), ..seen })).collect()
+}
+
+/// The files, folders, links and pipes below `root`.
 pub(crate) fn tree(root: &Path) -> BTreeMap<PathBuf, Seen> {
     let (mut found, mut pending) = (BTreeMap::new(), vec![root.to_owned()]);
     while let Some(dir) = pending.pop() {
@@ -137,13 +169,20 @@ pub(crate) fn tree(root: &Path) -> BTreeMap<PathBuf, Seen> {
                     pending.push(path.clone());
                     String::new()
                 }
+                kind if kind.is_fifo() => String::new(),
                 _ => continue,
             };
-            let seen = Seen { mode: meta.mode(), contents, mtime: (meta.mtime(), meta.mtime_nsec()) };
-            found.insert(path.strip_prefix(root).unwrap().into(), seen);
+            let (mtime, xattrs) = ((meta.mtime(), meta.mtime_nsec()), xattrs(&path));
+            let first_name = path.strip_prefix(root).unwrap().to_owned();
+            let inode = (meta.is_dir() || meta.nlink() == 1).then(|| first_name.clone()).ok_or(meta.ino());
+            found.insert(first_name.clone(), (inode, Seen { mode: meta.mode(), contents, mtime, xattrs, first_name }));
         }
     }
-    found
+    let mut first_names = BTreeMap::new();
+    let name = |(path, (inode, seen)): (PathBuf, (_, Seen))| {
+        (path, Seen { first_name: first_names.entry(inode).or_insert(seen.first_name).clone(), ..seen })
+    };
+    found.into_iter().map(name).collect()
 }
 
 /// A folder with one of everything that a snapshot keeps.

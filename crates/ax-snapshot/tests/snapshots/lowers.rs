@@ -14,7 +14,7 @@ use rustix::fs::{CWD, FileType, Mode, XattrFlags};
 use rustix::mount::{MountFlags, UnmountFlags, mount, mount_bind, unmount};
 
 use crate::fixture::Fixture;
-use crate::overlay::has_run_in_namespace;
+use crate::operations::runs_in_namespace;
 
 /// More entries than one page of a folder holds.
 const CROWD: usize = 1100;
@@ -282,7 +282,7 @@ fn check(cases: u32, most_steps: usize, crowded: impl Strategy<Value = Option<&'
 
 #[test]
 fn any_layout_shows_exactly_its_snapshot_and_has_true_snapshots() {
-    if !has_run_in_namespace() {
+    if runs_in_namespace() {
         let counts = check(32, 120, Just(None));
         assert!(counts.seals > 10 && counts.merges > 2, "{} seals and {} merges", counts.seals, counts.merges);
     }
@@ -290,7 +290,7 @@ fn any_layout_shows_exactly_its_snapshot_and_has_true_snapshots() {
 
 #[test]
 fn any_layout_of_a_folder_with_many_pages_shows_exactly_its_snapshot() {
-    if !has_run_in_namespace() {
+    if runs_in_namespace() {
         check(3, 40, select(&["", "a"][..]).prop_map(Some));
     }
 }

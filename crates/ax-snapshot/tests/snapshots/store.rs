@@ -105,8 +105,9 @@ fn collection_frees_the_dead_part_of_a_pack_beside_a_reader() {
 #[test]
 fn a_lost_index_is_rebuilt_without_what_an_interrupted_collection_left() {
     let fixture = Fixture::new();
-    let dead_child = fixture.add(empty(), &[("a/f", b"dead")]);
-    let dead_parent = fixture.add(dead_child, &[("b/f", b"dead too")]);
+    // These are large enough for a pack each.
+    let dead_child = fixture.add(empty(), &[("a/f", &noise(1, 300_000))]);
+    let dead_parent = fixture.add(dead_child, &[("b/f", &noise(2, 300_000))]);
     let live = fixture.add(empty(), &[("c/f", b"live")]);
     let expected = tree(&fixture.materialize(live).unwrap());
     let left = fixture.packs()[1].clone();
@@ -155,10 +156,43 @@ fn concurrent_writers_of_the_same_data_all_succeed() {
 }
 
 #[test]
+fn small_commits_share_a_pack_and_outlast_a_power_cut_that_takes_their_rows() {
+    let mut fixture = Fixture::new();
+    let mut ids = vec![fixture.add(empty(), &[("0", b"synced")])];
+    let synced = fixture.path("index-as-synced");
+    let copy = format!("VACUUM INTO '{}'", synced.display());
+    rusqlite::Connection::open(fixture.path("store/index.db")).unwrap().execute_batch(&copy).unwrap();
+    (1..20).for_each(|n| ids.push(fixture.add(ids[n - 1], &[(&n.to_string(), &noise(1, n))])));
+    let [pack] = &fixture.packs()[..] else { panic!("{:?}", fixture.packs()) };
+    // The cut came in the middle of one more append.
+    let bytes = fs::read(pack).unwrap();
+    fs::write(pack, [&bytes[..], &bytes[..130]].concat()).unwrap();
+
+    fixture = fixture.reopened(|index| fs::rename(&synced, index).unwrap());
+    assert_eq!(fixture.space.missing(&ids).unwrap(), []);
+    let next = fixture.add(ids[19], &[("next", b"in a new pack")]);
+    fixture.space.collect(&[next]).unwrap();
+    fixture = fixture.reopened(|_| {});
+    assert_eq!(fixture.space.missing(&ids).unwrap(), ids);
+    assert_eq!(tree(&fixture.materialize(next).unwrap()).len(), 21);
+}
+
+#[test]
+fn a_rebuild_reads_on_past_a_damaged_segment() {
+    let fixture = Fixture::new();
+    let ids = [1, 2, 3].map(|seed| (usize::try_from(fixture.space.stored_bytes().unwrap()).unwrap(), fixture.add(empty(), &[("f", &noise(seed, 50))])));
+    let pack = &fixture.packs()[0];
+    let mut bytes = fs::read(pack).unwrap();
+    bytes[ids[1].0 + 50] ^= 1;
+    fs::write(pack, bytes).unwrap();
+    assert_eq!(fixture.without_index().space.missing(&ids.map(|(_, id)| id)).unwrap(), [ids[1].1]);
+}
+
+#[test]
 fn a_newer_index_is_refused_untouched() {
     let dir = tempfile::tempdir().unwrap();
-    rusqlite::Connection::open(dir.path().join("index.db")).unwrap().pragma_update(None, "user_version", 2).unwrap();
+    rusqlite::Connection::open(dir.path().join("index.db")).unwrap().pragma_update(None, "user_version", 3).unwrap();
     let before = tree(dir.path());
-    assert!(matches!(Snapshots::open(dir.path()), Err(Error::Version { version: 2, .. })));
+    assert!(matches!(Snapshots::open(dir.path()), Err(Error::Version { version: 3, .. })));
     assert_eq!(tree(dir.path()), before);
 }

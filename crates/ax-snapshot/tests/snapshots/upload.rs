@@ -7,15 +7,15 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use crate::fixture::{Fixture, assorted};
 
-fn counted(bytes: &[u8]) -> Vec<u8> {
+pub(crate) fn counted(bytes: &[u8]) -> Vec<u8> {
     [&u32::try_from(bytes.len()).unwrap().to_le_bytes(), bytes].concat()
 }
 
-fn object(kind: u8, body: &[u8]) -> Vec<u8> {
-    [&[1, kind, 0], &counted(body)[..]].concat()
+pub(crate) fn object(kind: u8, body: &[u8]) -> Vec<u8> {
+    [&[if kind < 4 { 1 } else { 2 }, kind, 0], &counted(body)[..]].concat()
 }
 
-fn entry(name: &str, node: &[u8]) -> Vec<u8> {
+pub(crate) fn entry(name: &str, node: &[u8]) -> Vec<u8> {
     [&counted(name.as_bytes())[..], &0o755u32.to_le_bytes(), &[0; 8], node].concat()
 }
 
@@ -28,7 +28,7 @@ fn folder(name: &str, id: ObjectId, entries: u64, listing: u64, depth: u32) -> V
     entry(name, &[&[0], &id.0[..], totals.as_flattened(), &depth.to_le_bytes()].concat())
 }
 
-fn put(fixture: &Fixture, object: &[u8]) -> Result<ObjectId, Error> {
+pub(crate) fn put(fixture: &Fixture, object: &[u8]) -> Result<ObjectId, Error> {
     let mut batch = fixture.space.batch();
     let id = batch.put(object)?;
     batch.commit().map(|()| id)
