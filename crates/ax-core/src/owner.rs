@@ -29,6 +29,9 @@ pub struct System {
     /// Whether the image has files in `/workspace`, which an empty volume must not hide.
     #[serde(default, skip_serializing_if = "is_default")]
     pub has_own_workspace: bool,
+    /// The image's `WorkingDir`, if it has one.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub working_dir: String,
 }
 
 /// Translates between the ids inside a sandbox and those on the server's disk.

@@ -1,6 +1,6 @@
 //! What a host needs of the operating system. ax-sandbox provides it, and the engine's tests provide a fake.
 
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -43,6 +43,8 @@ pub trait Sandbox: Send + Sync {
     async fn waits(&self) -> Result<Waits, Error>;
     async fn heartbeat(&self, time: Duration) -> Result<(), Error>;
     async fn in_root(&self, user: &str, work: RootWork) -> Result<(), Error>;
+    async fn open_root(&self) -> Result<OwnedFd, Error>;
+    async fn link_calls(&self) -> Option<u64>;
     /// The processes stay stopped until the result is dropped.
     async fn pause(&self) -> Result<Box<dyn Send>, Error>;
     /// Does `work` while no process runs, and returns whether all of them stayed stopped.
@@ -157,6 +159,14 @@ impl Sandbox for LinuxSandbox {
 
     async fn in_root(&self, user: &str, work: RootWork) -> Result<(), Error> {
         self.0.in_root(user, work).await
+    }
+
+    async fn open_root(&self) -> Result<OwnedFd, Error> {
+        self.0.open_root().await
+    }
+
+    async fn link_calls(&self) -> Option<u64> {
+        self.0.link_calls().await
     }
 
     async fn pause(&self) -> Result<Box<dyn Send>, Error> {

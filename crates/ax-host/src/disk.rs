@@ -82,7 +82,18 @@ impl DiskLimit {
 
     /// Returns the bytes that are left, or the failure to report if the limit has been passed. It blocks.
     pub(crate) fn measure(&self) -> Result<u64, Outcome> {
-        let left = self.limit.checked_sub(ax_snapshot::disk_usage(&self.folder));
+        self.check(ax_snapshot::disk_usage(&self.folder))
+    }
+
+    /// Returns the bytes in the sandbox's folder that are outside `uppers`, whose size a snapshot knows. It blocks.
+    pub(crate) fn used_beside(&self, uppers: &[&Path]) -> u64 {
+        let entries = std::fs::read_dir(&self.folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        entries.filter(|path| !uppers.contains(&path.as_path())).map(|path| ax_snapshot::disk_usage(&path)).sum()
+    }
+
+    /// Like [`Self::measure`], for a folder that is known to hold `used` bytes.
+    pub(crate) fn check(&self, used: u64) -> Result<u64, Outcome> {
+        let left = self.limit.checked_sub(used);
         let left = left.and_then(|room| room.checked_sub(self.earlier.bytes(room)));
         self.used.store(self.limit - left.unwrap_or(0), Ordering::Relaxed);
         if left.is_none() {

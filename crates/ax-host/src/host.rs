@@ -180,7 +180,7 @@ impl Host {
 
     /// Takes a consistent snapshot of all volumes. It is durable, and stays pinned until the next snapshot.
     pub async fn snapshot(&self) -> Result<Files> {
-        self.volumes.snapshot(&*self.sandbox, &self.disk).await
+        self.volumes.snapshot(&self.sandbox, &self.disk).await
     }
 
     /// Takes a snapshot, and returns that of the volume in which commands start.

@@ -22,6 +22,7 @@ mod process;
 mod provision;
 mod runtime;
 mod samples;
+mod snapshot;
 mod spec;
 mod system;
 mod usage;

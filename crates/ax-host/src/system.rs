@@ -1,18 +1,14 @@
 //! Looks into a host's system before it starts, for its user and for a `/workspace` of the image's own.
 
-use std::fs::File;
-use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use ax_core::id::SnapshotId;
 use ax_core::owner::{Accounts, MAX_ACCOUNTS_BYTES, System};
 use ax_core::spec::{ROOT, WORKSPACE};
 use ax_image::Image;
-use ax_snapshot::{Item, Space};
+use ax_snapshot::{ImageRoot, Item, empty};
 
 use crate::error::{Error, Result, blocking};
 use crate::file_store::FileStore;
-use crate::files::read_in;
 use crate::spec::HostSpec;
 
 /// Returns None for a host that has only the user `agent`.
@@ -23,50 +19,52 @@ pub(crate) async fn examine(store: &FileStore, host: &HostSpec, image: Option<&I
     } else if let Some(known) = host.system.as_ref().filter(|known| known.asked == asked) {
         return Ok(Some(known.clone()));
     }
-    let (space, changes) = (store.space(&host.atespace), host.files.get(ROOT).copied());
+    let (space, changes) = (store.space(&host.atespace), host.files.get(ROOT).copied().unwrap_or_else(empty));
     let (layers, of_image) = image.map(|image| (image.layers.clone(), image.user.clone())).unwrap_or_default();
+    let working_dir = image.and_then(|image| image.working_dir.as_ref()?.to_str()).unwrap_or_default().to_owned();
+    let root = ImageRoot { space, layers, changes };
     blocking(move || {
-        let read =
-            |path: &str| Ok::<_, Error>(read_changed(&space, changes, path)?.or_else(|| read_image(&layers, path)));
-        let (passwd, group) = (read("etc/passwd")?.unwrap_or_default(), read("etc/group")?.unwrap_or_default());
+        let (passwd, group) = (read(&root, "/etc/passwd")?, read(&root, "/etc/group")?);
         let accounts = Accounts { passwd, group };
         let account = match (asked.as_str(), of_image.as_str()) {
-            (user, _) if layers.is_empty() => accounts.find_or_invent(user),
+            (user, _) if root.layers.is_empty() => accounts.find_or_invent(user),
             ("", "") => accounts.find("0"),
             ("", user) => {
                 accounts.find(user).map_err(|why| format!("{why}. The image names that user; --user overrides it"))
             }
             (user, _) => accounts.find(user),
         };
-        let has_own_workspace = layers.iter().any(|layer| has_entries(&layer.join(&WORKSPACE[1..])));
-        Ok::<_, Error>(Some(System { asked, account: account.map_err(Error::Invalid)?, has_own_workspace }))
+        let has_own_workspace = has_workspace(&ImageRoot { changes: empty(), ..root })?;
+        Ok::<_, Error>(Some(System {
+            asked,
+            account: account.map_err(Error::Invalid)?,
+            has_own_workspace,
+            working_dir,
+        }))
     })
     .await
 }
 
-fn read_changed(space: &Space, changes: Option<SnapshotId>, path: &str) -> Result<Option<String>> {
-    let Some(changes) = changes.filter(|changes| *changes != ax_snapshot::empty()) else { return Ok(None) };
+/// Returns the start of a file, or nothing if there is no file at `path`.
+fn read(root: &ImageRoot, path: &str) -> Result<String> {
     let mut text = Vec::new();
-    let walked = space.walk(changes, Path::new(path), |item| {
-        if let Item::Data { bytes, .. } = item
-            && text.len() < MAX_ACCOUNTS_BYTES
-        {
-            text.extend(bytes);
-        }
-        Ok(())
-    });
-    match walked {
-        Err(ax_snapshot::Error::NotFound(_)) => Ok(None),
-        other => Ok(other.map(|()| (!text.is_empty()).then(|| String::from_utf8_lossy(&text).into()))?),
+    let keep = |item| match item {
+        Item::File { .. } => Ok(()),
+        Item::Data { bytes, .. } if text.len() < MAX_ACCOUNTS_BYTES => std::io::Write::write_all(&mut text, &bytes),
+        _ => Err(std::io::ErrorKind::Interrupted.into()),
+    };
+    use ax_snapshot::Error::{Invalid, NotFound, Visit};
+    match root.resolve(Path::new(path), true, &[]).and_then(|path| root.walk(&path, &[], keep)) {
+        Ok(()) | Err(Invalid(_) | NotFound(_) | Visit(_)) => Ok(String::from_utf8_lossy(&text).into()),
+        Err(error) => Err(error.into()),
     }
 }
 
-fn read_image(layers: &[PathBuf], path: &str) -> Option<String> {
-    let read = |layer: &PathBuf| read_in(File::open(layer).ok()?.as_fd(), Path::new(path), MAX_ACCOUNTS_BYTES).ok();
-    layers.iter().find_map(read).map(|text| String::from_utf8_lossy(&text).into())
-}
-
 /// A link counts, since it leads to files of the image.
-fn has_entries(path: &Path) -> bool {
-    path.is_symlink() || path.read_dir().is_ok_and(|mut entries| entries.next().is_some())
+fn has_workspace(image: &ImageRoot) -> Result<bool> {
+    let path = Path::new(WORKSPACE);
+    match image.list(path) {
+        Err(ax_snapshot::Error::NotFound(_)) => Ok(!image.resolve(path, true, &[]).is_ok_and(|real| real == path)),
+        listed => Ok(!listed?.is_empty()),
+    }
 }

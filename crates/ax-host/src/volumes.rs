@@ -3,19 +3,20 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use ax_core::event::Files;
 use ax_core::id::Atespace;
 use ax_core::spec::{ROOT, TMP};
 use ax_sandbox::{Spec, Volume};
-use ax_snapshot::{Layer, Live, Overlay, Stack, empty};
+use ax_snapshot::{Layer, Overlay, Stack, empty};
 
 use crate::backend::Sandbox;
 use crate::disk::DiskLimit;
 use crate::earlier_writes::EarlierWrites;
 use crate::error::{Error, Result, blocking};
 use crate::file_store::{FileStore, Pin, Scratch, Upper, Uppers, remove_folder};
+use crate::snapshot::{self, Scan};
 use crate::spec::HostSpec;
 
 /// The delays in milliseconds before each retry of a snapshot whose files changed during the scan.
@@ -32,12 +33,6 @@ pub(crate) struct Volumes {
     /// Each piece of work that the server does on the files holds a clone.
     pub(crate) writers: Arc<()>,
     folder: Scratch,
-}
-
-enum Scan {
-    Taken(Files),
-    /// The files changed during the scan, so the snapshot may be inconsistent. The text gives the cause.
-    Disturbed(String),
 }
 
 impl Volumes {
@@ -86,7 +81,7 @@ impl Volumes {
         self.folder.path()
     }
 
-    pub(crate) async fn snapshot(&self, sandbox: &dyn Sandbox, limit: &Arc<DiskLimit>) -> Result<Files> {
+    pub(crate) async fn snapshot(&self, sandbox: &Arc<dyn Sandbox>, limit: &Arc<DiskLimit>) -> Result<Files> {
         let mut latest = self.latest.lock().await;
         if let Some(last) = self.uppers.last() {
             return Ok(last);
@@ -95,7 +90,7 @@ impl Volumes {
         let is_last = self.has_no_processes.load(Ordering::Acquire) && Arc::strong_count(&self.writers) == 1;
         let mut retries = RETRIES.into_iter();
         loop {
-            match (self.scan(sandbox, limit.clone()).await?, retries.next()) {
+            match (self.scan(sandbox, limit, retries.len() < RETRIES.len()).await?, retries.next()) {
                 (Scan::Taken(files), _) => {
                     self.uppers.set_last(is_last.then(|| files.clone()));
                     return Ok(latest.insert(files).clone());
@@ -106,26 +101,20 @@ impl Volumes {
         }
     }
 
-    async fn scan(&self, sandbox: &dyn Sandbox, limit: Arc<DiskLimit>) -> Result<Scan> {
+    async fn scan(&self, sandbox: &Arc<dyn Sandbox>, limit: &Arc<DiskLimit>, is_retry: bool) -> Result<Scan> {
         let (store, atespace, uppers) = (self.store.clone(), self.atespace.clone(), self.uppers.clone());
-        let hold = store.hold();
+        let (hold, stopped, limit) = (store.hold(), sandbox.clone(), limit.clone());
         let scan = move || {
-            // Check the disk limit first, or files that exceed it would fill the snapshot store.
-            limit.measure().map_err(|outcome| Error::Conflict(outcome.message))?;
             let (_hold, mut layers) = (hold, uppers.state.lock());
             if layers.is_given_up {
                 return Err(Error::Conflict("the sandbox has been removed".into()));
             }
-            let (moment, mut files) = (SystemTime::now(), Files::new());
-            for Upper { path, layer, .. } in &mut layers.by_path {
-                match layer.snapshot_of(&Live::at(moment)) {
-                    Err(changed @ ax_snapshot::Error::Changed(_)) => return Ok(Scan::Disturbed(changed.to_string())),
-                    snapshot => files.insert(path.clone(), snapshot?),
-                };
+            let scanned = snapshot::take(&store.space(&atespace), &mut layers.by_path, &*stopped, &limit, is_retry)?;
+            if let Scan::Taken(files) = &scanned {
+                store.lowers.remember(&atespace, &uppers, &layers.by_path, files);
+                layers.pins = files.values().map(|snapshot| store.pin(&atespace, *snapshot)).collect();
             }
-            store.lowers.remember(&atespace, &uppers, &layers.by_path, &files);
-            layers.pins = files.values().map(|snapshot| store.pin(&atespace, *snapshot)).collect();
-            Ok::<_, Error>(Scan::Taken(files))
+            Ok(scanned)
         };
         let mut scanned = None;
         let stayed_stopped = sandbox.while_stopped(Box::pin(async { scanned = Some(blocking(scan).await) })).await?;

@@ -230,6 +230,17 @@ impl Sandbox {
         result.await.map_err(|_| io::Error::other("the thread panicked")).context(acting::ACTION)?
     }
 
+    /// Opens the sandbox's `/` for the server itself. Its mounts last as long as the descriptor.
+    pub async fn open_root(&self) -> Result<std::os::fd::OwnedFd, Error> {
+        let (_, fds) = self.control.request(Request::OpenRoot, &[]).await?.answer::<()>().await?;
+        fds.into_iter().next().ok_or(Error::Stopped)
+    }
+
+    /// How often its processes have asked for a hard link, if that is known.
+    pub async fn link_calls(&self) -> Option<u64> {
+        self.backend.link_calls().await
+    }
+
     /// Returns once no command is left and none can start. If none was left anyway, this is faster than
     /// [`stop`](Self::stop): it does not wait for the namespaces to go, and leaves the cgroups to `stop` or the drop.
     pub async fn vacate(&self) {

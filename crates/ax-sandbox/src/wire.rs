@@ -75,6 +75,8 @@ pub(crate) enum Request {
     ListMappedFiles,
     /// Answered once no folder is half rebuilt for a rename. No other is begun, so the sandbox may then be killed.
     EndRenames,
+    /// Answered with the number of calls for a hard link so far, if this PID 1 holds those.
+    CountLinkCalls,
     /// Answered once every other process has stopped. They resume when the socket closes.
     Pause,
     /// Answered if no other process is left, and then PID 1 ends.

@@ -5,16 +5,15 @@ mod excerpt;
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::io;
-use std::os::fd::OwnedFd;
 use std::path::{Component, Path, PathBuf};
 
 use ax_core::id::SnapshotId;
-use rustix::fs::FileType;
+use rustix::fs::CWD;
 
 use crate::disk::{self, Opened, Stat};
 use crate::error::{At, Error, Result};
 use crate::folder::{self, Entry, Folder, Node};
-use crate::materialize::{OPAQUE_MARKER, is_opaque, marks_removal};
+use crate::overlay::{Merged, OPAQUE_MARKER, marks_removal};
 use crate::tree::{FIXED_MTIME_NS, ROOT_MODE};
 use crate::{Item, Space, content, load};
 
@@ -35,7 +34,7 @@ struct Stack {
     mode: u32,
     mtime_ns: i64,
     changes: Folder,
-    layers: Vec<(OwnedFd, PathBuf)>,
+    image: Merged,
 }
 
 enum Shown {
@@ -61,45 +60,32 @@ fn names_of(path: &Path) -> Result<Vec<&OsStr>> {
 
 impl Stack {
     fn names(&self) -> Result<BTreeSet<OsString>> {
-        let mut names: BTreeSet<_> = self.changes.keys().cloned().collect();
-        for (dir, path) in &self.layers {
-            names.extend(disk::list(dir).at(path)?);
-        }
-        Ok(names)
+        Ok(self.image.names()?.into_iter().chain(self.changes.keys().cloned()).collect())
     }
 
     /// Returns what an overlay shows at `name`, unless that is a pipe, a socket or a device.
     fn get(&self, space: &Space, name: &OsStr) -> Result<Option<Shown>> {
-        let mut found = match self.changes.get(name) {
-            None => None,
+        match self.changes.get(name) {
             Some(entry @ &Entry { mode, mtime_ns, node: Node::Folder(_), .. }) => {
-                Some(Self { mode, mtime_ns, changes: load::below(space, Some(entry))?, layers: Vec::new() })
+                let changes = load::below(space, Some(entry))?;
+                let below = if hides_image(&changes) { None } else { self.image.find(name)? };
+                let image = below.map(|below| below.inner).unwrap_or_default();
+                Ok(Some(Shown::Folder(Self { mode, mtime_ns, changes, image })))
             }
-            Some(entry) if is_removal(entry) || entry.node == Node::Pipe => return Ok(None),
-            Some(entry) => return Ok(Some(Shown::Changed(entry.clone()))),
-        };
-        let shows_image = !found.as_ref().is_some_and(|found| hides_image(&found.changes));
-        for (dir, path) in self.layers.iter().filter(|_| shows_image) {
-            let path = path.join(name);
-            let Some(stat) = disk::stat(dir, name).at(&path)? else { continue };
-            if found.is_some() && stat.kind != FileType::Directory {
-                break;
-            }
-            match disk::open(dir, name, stat).at(&path)? {
-                Some((Stat { mode, mtime_ns, .. }, Opened::Folder(dir))) => {
-                    let is_last = is_opaque(&dir).at(&path)?;
-                    let new = || Self { mode, mtime_ns, changes: Folder::new(), layers: Vec::new() };
-                    found.get_or_insert_with(new).layers.push((dir, path));
-                    if is_last {
-                        break;
+            Some(entry) => Ok((!is_removal(entry) && entry.node != Node::Pipe).then(|| Shown::Changed(entry.clone()))),
+            None => {
+                let Some(found) = self.image.find(name)? else { return Ok(None) };
+                let Stat { mode, mtime_ns, .. } = found.stat;
+                Ok(match disk::open(CWD, found.path.as_os_str(), found.stat).at(&found.path)? {
+                    Some((_, Opened::Folder(_))) => {
+                        Some(Shown::Folder(Self { mode, mtime_ns, changes: Folder::new(), image: found.inner }))
                     }
-                }
-                Some((stat, Opened::File(file))) => return Ok(Some(Shown::File(file, stat, path))),
-                Some((stat, Opened::Link(target))) => return Ok(Some(Shown::Link(target, stat.mtime_ns))),
-                Some((_, Opened::Special)) | None => break,
+                    Some((stat, Opened::File(file))) => Some(Shown::File(file, stat, found.path)),
+                    Some((_, Opened::Link(target))) => Some(Shown::Link(target, mtime_ns)),
+                    Some((_, Opened::Special)) | None => None,
+                })
             }
         }
-        Ok(found.map(Shown::Folder))
     }
 }
 
@@ -171,16 +157,21 @@ impl ImageRoot {
     }
 
     fn find(&self, path: &Path) -> Result<Option<Shown>> {
-        let layers = self.layers.iter().map(|path| Ok((disk::open_root(path).at(path)?, path.clone())));
-        let (layers, changes) = (layers.collect::<Result<_>>()?, load::root(&self.space, self.changes)?);
-        let mut found = Some(Shown::Folder(Stack { mode: ROOT_MODE, mtime_ns: FIXED_MTIME_NS, changes, layers }));
+        let (image, changes) = (Merged(self.layers.clone()), load::root(&self.space, self.changes)?);
+        let mut found = Some(Shown::Folder(Stack { mode: ROOT_MODE, mtime_ns: FIXED_MTIME_NS, changes, image }));
         for name in names_of(path)? {
             found = if let Some(Shown::Folder(folder)) = found { folder.get(&self.space, name)? } else { None };
         }
         Ok(found)
     }
 
-    fn visit(&self, shown: Shown, path: &Path, mounts: &[&Path], visit: &mut dyn FnMut(Item) -> Result<()>) -> Result<()> {
+    fn visit(
+        &self,
+        shown: Shown,
+        path: &Path,
+        mounts: &[&Path],
+        visit: &mut dyn FnMut(Item) -> Result<()>,
+    ) -> Result<()> {
         folder::check_depth(path.iter().count(), path)?;
         visit(shown.item(path.into()))?;
         match shown {
@@ -198,10 +189,10 @@ impl ImageRoot {
             Shown::Changed(Entry { node: Node::File(content), .. }) => {
                 load::content(&self.space, &content, |offset, bytes| visit(Item::Data { offset, bytes }))
             }
-            Shown::File(file, stat, path) => {
-                content::split(file, stat.size, &path, |offset, bytes| visit(Item::Data { offset, bytes: bytes.into() }))
-                    .map(drop)
-            }
+            Shown::File(file, stat, path) => content::split(file, stat.size, &path, |offset, bytes| {
+                visit(Item::Data { offset, bytes: bytes.into() })
+            })
+            .map(drop),
             Shown::Changed(_) | Shown::Link(..) => Ok(()),
         }
     }

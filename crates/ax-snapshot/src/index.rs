@@ -64,7 +64,11 @@ impl Index {
         }
         let unsynced = connect(path)?;
         unsynced.execute_batch("PRAGMA synchronous = NORMAL")?;
-        Ok(Self { path: path.into(), writers: Mutex::new(Writers { synced: writer, unsynced }), readers: Mutex::default() })
+        Ok(Self {
+            path: path.into(),
+            writers: Mutex::new(Writers { synced: writer, unsynced }),
+            readers: Mutex::default(),
+        })
     }
 
     /// Turns off syncing, for an index that does not outlive the process.

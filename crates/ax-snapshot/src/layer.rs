@@ -192,7 +192,7 @@ impl Layer {
             self.root = None;
             self.inodes.clear();
         }
-        let view = std::cell::LazyCell::new(live.open_view);
+        let view = std::cell::LazyCell::new(|| (live.open_view)().filter(|view| is_view_of(view, &dir)));
         let plan = match (&mut self.watching, &self.root) {
             (Some(watching), Some(root)) => watching.plan(root, &self.inodes, (live.link_calls)()),
             _ => {
@@ -243,6 +243,13 @@ impl Layer {
         };
         !self.timed_since.is_some_and(|since| is_same(since).unwrap_or(false))
     }
+}
+
+/// Returns whether `view` shows the upper folder `dir`. A program can rename the folder above a mount, and put another
+/// folder at its path.
+fn is_view_of(view: &OwnedFd, dir: &OwnedFd) -> bool {
+    let times = |folder| disk::stat_of(folder).ok().map(|stat| (stat.ctime_ns, stat.mtime_ns));
+    times(view).is_some_and(|of_view| Some(of_view) == times(dir))
 }
 
 /// Adds the entries below a folder to `count`, and returns as soon as that passes [`LARGE`].

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use crate::disk::{self, Stat};
 use crate::error::{At, Result};
 use crate::folder::{Entry, Node};
-use crate::{Item, Owners, Space};
+use crate::{Owners, Space};
 
 /// Marks a folder of an overlay's layer that hides the lower ones of its name.
 pub(crate) const OPAQUE: &str = "user.overlay.opaque";
@@ -24,13 +24,6 @@ pub(crate) const OPAQUE_MARKER: &str = ".wh..wh..opq";
 /// Returns whether a link in a snapshot of changes stands for a whiteout, and not for itself.
 pub(crate) fn marks_removal(target: &Path, mtime_ns: i64) -> bool {
     mtime_ns == 0 && target == Path::new(REMOVED)
-}
-
-impl Item {
-    /// Returns whether this item, in a snapshot of changes, stands for something that was removed from the image.
-    pub fn marks_removal(&self) -> bool {
-        matches!(self, Self::Link { target, mtime_ns, .. } if marks_removal(target, *mtime_ns))
-    }
 }
 
 #[derive(Clone)]

@@ -72,7 +72,10 @@ pub(crate) fn recover_open_pack(index: &Index, space: SpaceKey, packs: &Packs) -
                     continue;
                 }
                 let Some(object) = verified(&bytes, &slot) else { continue };
-                if validate::references(&object)?.into_iter().try_fold(true, |all, child| has(child).map(|it| all && it))? {
+                if validate::references(&object)?
+                    .into_iter()
+                    .try_fold(true, |all, child| has(child).map(|it| all && it))?
+                {
                     index::add_pack(db, space, &name, 1, &[slot])?;
                 }
             }

@@ -27,6 +27,7 @@ const AT_ONCE: usize = 8;
   ax diff task/fix --at 12 --at now   what it changed after that
   ax diff task/a task/b               from one run's files to the other's
   ax diff task/fix --stat src docs    how much it changed in two folders
+  ax diff task/fix /testbed           what it changed in a folder of its image
   ax diff -l batch=nightly --to out   out/NAME.patch for each Task")]
 pub(super) struct Args {
     /// One run, or two to compare: task/NAME, sandbox/NAME, conversation/ID, KIND NAME or a bare name. Paths may follow
@@ -49,7 +50,7 @@ pub(super) struct Args {
     /// Only what has not yet been pulled into the current folder
     #[arg(long, conflicts_with = "at")]
     unpulled: bool,
-    /// The workspace or a folder in one, by its path in the sandbox [default: the one in which commands start]
+    /// The workspace, or a folder in one or in the image, by its path in the sandbox [default: the one in which commands start]
     #[arg(long, value_name = "PATH")]
     workspace: Option<String>,
     /// List the files that changed, in place of the patch
@@ -73,8 +74,14 @@ impl Args {
             false => split_words(client, &self.words).await?,
         };
         let here = std::env::current_dir().unwrap_or_default();
+        let (workspace, paths) = match (self.workspace, &paths[..]) {
+            (None, [folder]) if pull::within(&here, folder).is_absolute() => {
+                (folder.to_string_lossy().into(), Vec::new())
+            }
+            (workspace, _) => (workspace.unwrap_or_default(), paths),
+        };
         let request = DiffRequest {
-            workspace: self.workspace.unwrap_or_default(),
+            workspace,
             paths: paths.iter().map(|path| bytes_of(&pull::within(&here, path))).collect(),
             ..if self.unpulled { Folder::open(Path::new("."))?.unpulled().await? } else { DiffRequest::default() }
         };

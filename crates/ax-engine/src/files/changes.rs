@@ -7,9 +7,11 @@ use std::path::{Path, PathBuf};
 
 use ax_core::event::Event;
 use ax_core::id::{Seq, SnapshotId};
-use ax_core::spec::ROOT;
+use ax_core::spec::{ROOT, WORKSPACE};
+use ax_core::state::State;
 use ax_host::Pin;
-use ax_snapshot::{Comparison, Space, StoredChange, UserEdits, empty};
+use ax_image::Image;
+use ax_snapshot::{Comparison, ImageRoot, Space, StoredChange, UserEdits, empty};
 use ax_store::Record;
 
 use self::base::Place;
@@ -17,7 +19,7 @@ pub use self::base::Receipt;
 pub use self::push::{Edits, Push, Pushed};
 use super::RunFiles;
 use crate::error::{Error, Result, blocking};
-use crate::hosts::{volumes, working_folder};
+use crate::hosts::{start_folder, volumes, working_folder};
 use crate::snapshots;
 
 /// One workspace of a run, or a folder in one, at one point of its log.
@@ -41,9 +43,17 @@ pub struct Workspace {
     pub saved: Result<()>,
     /// An error while a replay is redoing earlier work, because a pull would then undo that work in the user's folder.
     pub caught_up: Result<()>,
+    /// An error if the run works in its root and has left the workspace empty, so that a pull would miss its work.
+    pub holds_work: Result<()>,
     place: Place,
+    /// Set for a folder in the volume `/`. Then `first`, `now` and `base` are the changes to the whole root.
+    in_root: Option<InRoot>,
     _pin: Pin,
     _base_pin: Option<Pin>,
+}
+
+struct InRoot {
+    image: Option<Image>,
 }
 
 impl Workspace {
@@ -52,12 +62,46 @@ impl Workspace {
     pub async fn of(access: &RunFiles, record: &Record, at: Seq, path: &str, folder: &str) -> Result<Self> {
         let _hold = access.store.hold();
         let state = snapshots::state_at(&access.runs, record, at).await?;
-        let (mut files, cwd) = (volumes(&state), working_folder(&state));
-        let path = if path.is_empty() { cwd.clone() } else { format!("/{}", path.trim_matches('/')) };
+        Self::load(access, record, &state, path, folder, false).await
+    }
+
+    /// Like [`Self::of`], but only for [`Self::changes`]. `path` may also be a folder of the run's image.
+    pub async fn to_compare(access: &RunFiles, record: &Record, at: Seq, path: &str, folder: &str) -> Result<Self> {
+        let hold = access.store.hold();
+        let state = snapshots::state_at(&access.runs, record, at).await?;
+        let path = if path.is_empty() { start_folder(&state) } else { path.into() };
+        let mut workspace = Self::load(access, record, &state, &path, folder, true).await?;
+        drop(hold);
+        workspace.space = workspace.space.with_unstored_objects();
+        if let Some(in_root) = &mut workspace.in_root {
+            in_root.image = access.image_of(record, &state).await?;
+        }
+        Ok(workspace)
+    }
+
+    /// The caller has a hold on the store.
+    async fn load(
+        access: &RunFiles,
+        record: &Record,
+        state: &State,
+        asked: &str,
+        folder: &str,
+        reaches_root: bool,
+    ) -> Result<Self> {
+        let (mut files, cwd) = (volumes(state), working_folder(state));
+        let path = if asked.is_empty() { cwd.clone() } else { format!("/{}", asked.trim_matches('/')) };
+        let has_own_workspace = state.system.as_ref().is_some_and(|system| system.has_own_workspace);
         // A Workspace that is not bound yet has no changes.
-        files.entry(cwd).or_insert_with(empty);
-        // The root volume lacks the image's own files, so there is nothing to compare it with.
-        files.remove(ROOT);
+        if !(reaches_root && has_own_workspace && cwd == WORKSPACE) {
+            files.entry(cwd.clone()).or_insert_with(empty);
+        }
+        let only_compared = |folder: &str| {
+            let name = &record.name;
+            Error::Invalid(format!(
+                "{folder} is in the root of {name}, and not a workspace, so it cannot be pulled; use \
+                 `ax diff {name} --workspace {folder} | git apply` or `ax cp {name}:{folder} .`"
+            ))
+        };
         let holder = files.iter().rfind(|(volume, _)| Path::new(&path).starts_with(volume));
         let Some((volume, &whole)) = holder else {
             let known = files.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
@@ -66,9 +110,16 @@ impl Workspace {
                 record.name
             )));
         };
+        let in_root = (volume == ROOT).then_some(InRoot { image: None });
+        if in_root.is_some() && !reaches_root {
+            return Err(only_compared(&path));
+        }
+        let start = start_folder(state);
+        let works_in_root = super::volume_of(&volumes(state), Path::new(&start)).is_ok_and(|found| found.0 == ROOT);
+        let misses_work = works_in_root && whole == empty() && (asked.is_empty() || path == start);
         let (space, _pin) = (access.store.space(&record.name.atespace), access.store.pin(&record.name.atespace, whole));
-        let (first, below) =
-            (state.first_files.get(volume).copied().unwrap_or_else(empty), path[volume.len()..].to_owned());
+        let below = if in_root.is_some() { String::new() } else { path[volume.len()..].to_owned() };
+        let first = state.first_files.get(volume).copied().unwrap_or_else(empty);
         let place = Place { volume: volume.clone(), below: below.clone(), first, now: whole };
         let reader = space.clone();
         let (first, now) =
@@ -85,7 +136,7 @@ impl Workspace {
             belongs: state.folders.belong_in(folder),
             marks: Vec::new(),
             pushes: Vec::new(),
-            saved: snapshots::check_saved(&record.name, &state),
+            saved: snapshots::check_saved(&record.name, state),
             caught_up: state.recording().and_then(|recording| recording.rolled_back_after()).map_or(Ok(()), |seq| {
                 Err(Error::Conflict(format!(
                     "{}: a replay rolled its files back and has not caught up; pull once it has made a new model call \
@@ -93,7 +144,9 @@ impl Workspace {
                     record.name
                 )))
             }),
+            holds_work: if misses_work { Err(only_compared(&start)) } else { Ok(()) },
             place,
+            in_root,
             _base_pin: None,
             _pin,
             path,
@@ -116,7 +169,7 @@ impl Workspace {
         folder: &str,
         mut receipts: Vec<Receipt>,
     ) -> Result<Self> {
-        if folder.is_empty() {
+        if folder.is_empty() || self.in_root.is_some() {
             return Ok(self);
         }
         receipts.retain(|receipt| receipt.workspace == self.path);
@@ -145,7 +198,20 @@ impl Workspace {
     pub async fn changes(&self, other: Option<&Self>, new: SnapshotId, paths: Vec<PathBuf>) -> Result<Comparison> {
         let (space, workspace) = (self.space.clone(), self.path.clone());
         let (first, old) = other.map_or((self.first, self.base), |other| (other.now, other.now));
+        let old_side = other.unwrap_or(self);
+        let sides =
+            (self.in_root.is_some() || old_side.in_root.is_some()).then(|| [old_side.root(old), self.root(new)]);
         blocking(move || {
+            let [first, old, new] = match sides {
+                None => [first, old, new],
+                Some(sides) => {
+                    let excerpts =
+                        space.excerpts(sides.each_ref().map(|(root, path)| (root, path.as_path())), &paths)?;
+                    let [old, new] =
+                        excerpts.ok_or_else(|| Error::NotFound(format!("there is no folder {workspace}")))?;
+                    [old, old, new]
+                }
+            };
             for path in &paths {
                 if !(space.has(new, path)? || space.has(old, path)? || space.has(first, path)?) {
                     return Err(Error::NotFound(format!("{path:?} is not a run, nor a file or folder in {workspace}")));
@@ -161,6 +227,13 @@ impl Workspace {
             Ok(found)
         })
         .await
+    }
+
+    /// Returns one of its snapshots as a root, and the workspace's path in that.
+    fn root(&self, changes: SnapshotId) -> (ImageRoot, PathBuf) {
+        let layers = self.in_root.iter().flat_map(|root| &root.image).flat_map(|image| image.layers.clone()).collect();
+        let path = if self.in_root.is_some() { &self.path } else { ROOT };
+        (ImageRoot { space: self.space.clone(), layers, changes }, path.into())
     }
 
     /// Logs that the changes in `shared` are now in both the user's folder and the workspace.

@@ -15,11 +15,12 @@ use ax_core::spec::ROOT;
 use ax_core::state::State;
 use ax_core::summary::Phase;
 use ax_host::FileStore;
-use ax_snapshot::{Item, Space};
+use ax_image::Image;
+use ax_snapshot::{ImageRoot, Item, empty};
 use ax_store::Record;
 
 use crate::error::{Error, Result, blocking};
-use crate::hosts::{Hosts, volumes, working_folder};
+use crate::hosts::{Hosts, Plan, start_folder, volumes};
 use crate::run::{Run, Runs};
 use crate::snapshots;
 
@@ -54,12 +55,27 @@ impl RunFiles {
         let _pins: Vec<_> = files.values().map(|snapshot| self.store.pin(&record.name.atespace, *snapshot)).collect();
         drop(hold);
         let (space, shown) = (self.store.space(&record.name.atespace), path.clone());
-        let reading =
-            move || if read.listing { list(&space, &files, &path, &send) } else { walk(&space, &files, &path, &send) };
+        let (changes, is_in_root) =
+            (files.get(ROOT).copied().unwrap_or_else(empty), volume_of(&files, &path)?.0 == ROOT);
+        let root = ImageRoot { space, layers: Vec::new(), changes };
+        // What the run wrote can be read even if its image is no longer to be had.
+        let (own, file) = (root.clone(), path.clone());
+        let needs_image = is_in_root && (read.listing || !blocking(move || own.has_own_file(&file)).await?);
+        let image = if needs_image { self.image_of(record, &state).await? } else { None };
+        let reading = move || {
+            let root = ImageRoot { layers: image.iter().flat_map(|image| image.layers.clone()).collect(), ..root };
+            let path = if needs_image { root.resolve(&path, read.listing, &mounts(&files))? } else { path };
+            if read.listing { list(&root, &files, &path, &send) } else { walk(&root, &files, &path, &send) }
+        };
         blocking(reading).await.map_err(|error| match error {
             Error::NotFound(_) => Error::NotFound(format!("{} has no file {}", record.name, shown.display())),
             other => other,
         })
+    }
+
+    /// Returns the run's image, if it has one. This server pulls it if need be.
+    async fn image_of(&self, record: &Record, state: &State) -> Result<Option<Image>> {
+        self.hosts.images.for_host(&Plan::of(&record.name, state).host, |_| ()).await
     }
 
     /// Waits until the run can be written to, and returns how many bytes its disk limit allows.
@@ -106,7 +122,7 @@ fn absolute(state: &State, path: &[u8]) -> PathBuf {
     let (path, mut absolute) = (Path::new(OsStr::from_bytes(path)), PathBuf::new());
     let whole = path
         .strip_prefix("~")
-        .map_or_else(|_| Path::new(&working_folder(state)).join(path), |below| Path::new(state.home()).join(below));
+        .map_or_else(|_| Path::new(&start_folder(state)).join(path), |below| Path::new(state.home()).join(below));
     for part in whole.components() {
         match part {
             Component::ParentDir => drop(absolute.pop()),
@@ -116,41 +132,42 @@ fn absolute(state: &State, path: &[u8]) -> PathBuf {
     absolute
 }
 
-/// The innermost volume that holds `path`, and the path within it.
-fn volume_of<'a>(files: &Files, path: &'a Path) -> Result<(ObjectId, &'a Path)> {
-    files.iter().rev().find_map(|(volume, snapshot)| Some((*snapshot, path.strip_prefix(volume).ok()?))).ok_or_else(
-        || {
+/// The innermost volume that holds `path`, its snapshot, and the path within it.
+fn volume_of<'a>(files: &'a Files, path: &'a Path) -> Result<(&'a str, ObjectId, &'a Path)> {
+    files
+        .iter()
+        .rev()
+        .find_map(|(volume, snapshot)| Some((volume.as_str(), *snapshot, path.strip_prefix(volume).ok()?)))
+        .ok_or_else(|| {
             let kept: Vec<&str> = files.keys().map(String::as_str).collect();
             Error::Invalid(format!(
                 "{} is not among the files that are kept, which are those in {}",
                 path.display(),
                 kept.join(", ")
             ))
-        },
-    )
+        })
 }
 
-/// Whether `item` is a whiteout, which marks a file of the image as removed. Only the volume `/` has them.
-fn is_removal(item: &Item, path: &Path, within_volume: &Path) -> bool {
-    path == Path::new(ROOT).join(within_volume) && item.marks_removal()
+/// The volumes that are mounted on the root.
+fn mounts(files: &Files) -> Vec<PathBuf> {
+    files.keys().filter(|volume| *volume != ROOT).map(PathBuf::from).collect()
 }
 
-fn list(space: &Space, files: &Files, path: &Path, send: &dyn Fn(Item) -> io::Result<()>) -> Result<()> {
-    let (snapshot, within) = volume_of(files, path)?;
-    Ok(space.list(snapshot, within)?.into_iter().filter(|item| !is_removal(item, path, within)).try_for_each(send)?)
+fn list(root: &ImageRoot, files: &Files, path: &Path, send: &dyn Fn(Item) -> io::Result<()>) -> Result<()> {
+    let items = match volume_of(files, path)? {
+        (ROOT, ..) => root.list(path),
+        (_, snapshot, within) => root.space.list(snapshot, within),
+    };
+    Ok(items?.into_iter().try_for_each(send)?)
 }
 
 /// Sends the tree at `path`, and then the volumes that are mounted below it.
-fn walk(space: &Space, files: &Files, path: &Path, send: &dyn Fn(Item) -> io::Result<()>) -> Result<()> {
-    let (snapshot, within) = volume_of(files, path)?;
-    let mut is_there = false;
-    space.walk(snapshot, within, |item| match is_removal(&item, path, within) {
-        true => Ok(()),
-        false => send(item).inspect(|()| is_there = true),
-    })?;
-    if !is_there {
-        return Err(ax_snapshot::Error::NotFound(path.into()).into());
-    }
+fn walk(root: &ImageRoot, files: &Files, path: &Path, send: &dyn Fn(Item) -> io::Result<()>) -> Result<()> {
+    let space = &root.space;
+    match volume_of(files, path)? {
+        (ROOT, ..) => root.walk(path, &mounts(files), send),
+        (_, snapshot, within) => space.walk(snapshot, within, send),
+    }?;
     for (volume, snapshot) in files {
         let Some(below) = Path::new(volume).strip_prefix(path).ok().filter(|below| !below.as_os_str().is_empty())
         else {

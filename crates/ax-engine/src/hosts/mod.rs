@@ -13,7 +13,7 @@ use tokio::net::TcpListener;
 use tokio::sync::{OwnedMutexGuard, mpsc};
 use tokio_util::sync::CancellationToken;
 
-pub(crate) use self::plan::{Plan, provision_event, volumes, working_folder};
+pub(crate) use self::plan::{Plan, provision_event, start_folder, volumes, working_folder};
 use crate::admission::{Purpose, Scheduler};
 use crate::capacity::Permit;
 use crate::error::{Error, Result};
@@ -41,7 +41,7 @@ pub struct MetadataSocket {
 
 pub struct Hosts {
     launcher: Arc<Launcher>,
-    images: Arc<Catalog>,
+    pub(crate) images: Arc<Catalog>,
     scheduler: Arc<Scheduler>,
     networks: Arc<Networks>,
     settings: Arc<Settings>,

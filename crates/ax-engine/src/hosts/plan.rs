@@ -59,13 +59,24 @@ pub(crate) fn working_folder(state: &State) -> String {
     bound.or(inherited).unwrap_or_else(|| WORKSPACE.into())
 }
 
+fn starts_in_image(state: &State) -> bool {
+    let has_no_files = || state.first_files.get(WORKSPACE).is_none_or(|it| *it == empty());
+    let leaves_folder_to_image = match &state.snapshot {
+        Some(snapshot) => snapshot.working_folder.is_empty(),
+        None => state.summary.spec.workspaces.is_empty() && has_no_files(),
+    };
+    state.summary.kind.is_job() && leaves_folder_to_image
+}
+
+/// Where a run's commands start, also if its image decides that.
+pub(crate) fn start_folder(state: &State) -> String {
+    let of_image = state.system.as_ref().map(|system| system.working_dir.clone());
+    of_image.filter(|folder| !folder.is_empty() && starts_in_image(state)).unwrap_or_else(|| working_folder(state))
+}
+
 impl Plan {
     pub(crate) fn of(name: &Name, state: &State) -> Self {
         let (summary, spec) = (&state.summary, &state.summary.spec);
-        let leaves_folder_to_image = match &state.snapshot {
-            Some(snapshot) => snapshot.working_folder.is_empty(),
-            None => spec.workspaces.is_empty() && state.first_files.get(WORKSPACE).is_none_or(|it| *it == empty()),
-        };
         let host = HostSpec {
             hostname: name.name.clone(),
             atespace: name.atespace.clone(),
@@ -73,7 +84,7 @@ impl Plan {
             files: volumes(state),
             starting_files: state.starting_files(),
             cwd: working_folder(state),
-            starts_in_image: summary.kind.is_job() && leaves_folder_to_image,
+            starts_in_image: starts_in_image(state),
             image_digest: state.prepared.clone().filter(|digest| !digest.is_empty()),
             is_owners_image: match (&state.snapshot, &summary.defaults) {
                 (Some(snapshot), _) => snapshot.owners_image,

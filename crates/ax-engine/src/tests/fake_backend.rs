@@ -121,6 +121,14 @@ impl Sandbox for FakeSandbox {
         Err(Error::Stopped)
     }
 
+    async fn open_root(&self) -> Result<std::os::fd::OwnedFd, Error> {
+        Err(Error::Stopped)
+    }
+
+    async fn link_calls(&self) -> Option<u64> {
+        None
+    }
+
     async fn pause(&self) -> Result<Box<dyn Send>, Error> {
         Ok(Box::new(()))
     }

@@ -205,7 +205,7 @@ impl FileApi<'_> {
 }
 
 /// Reads a regular file of the tree `root`, whose links cannot lead out of it.
-pub(crate) fn read_in(root: BorrowedFd<'_>, path: &Path, limit: usize) -> io::Result<Vec<u8>> {
+fn read_in(root: BorrowedFd<'_>, path: &Path, limit: usize) -> io::Result<Vec<u8>> {
     contents(&open_file(root, path, OFlags::RDONLY, None)?, limit)
 }
 

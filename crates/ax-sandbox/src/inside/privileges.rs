@@ -106,7 +106,7 @@ pub(super) fn drop_all(spec: &Spec, role: Role<'_>) -> Result<Option<OwnedFd>, E
     let listener = match role {
         // A runtime needs the calls that make a container. gVisor renames on behalf of its guest, so its renames are
         // held here. Any other guest holds its own.
-        Role::Outer(bundle) if bundle.is_gvisor && has_overlay(spec) => seccomp::only_hold_renames(),
+        Role::Outer(bundle) if bundle.is_gvisor => seccomp::only_hold(has_overlay(spec)),
         Role::Outer(_) => Ok(None),
         _ => seccomp::install(has_overlay(spec), rules),
     };

@@ -4,6 +4,8 @@
 //!
 //! The kernel then runs the original call. Nothing is allowed or denied here and the child has no more rights than
 //! the sandbox's root, and changes nothing that a program can see. So one that changes the path meanwhile gains nothing.
+//!
+//! Calls for hard links wait here too, only to be counted. A snapshot has to know of them, and no notification tells.
 
 use std::collections::VecDeque;
 use std::ffi::{CStr, OsStr};
@@ -28,6 +30,11 @@ pub(super) const CALLS: &[c_long] = &[
     RENAMEAT,
     libc::SYS_renameat2,
 ];
+pub(super) const LINK_CALLS: &[c_long] = &[
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_link,
+    libc::SYS_linkat,
+];
 #[cfg(target_arch = "x86_64")]
 const RENAMEAT: c_long = libc::SYS_renameat;
 #[cfg(target_arch = "aarch64")]
@@ -46,6 +53,7 @@ pub(super) struct Renames {
     worker: Option<Pid>,
     /// The requests that wait for the worker to end. This is `Some` once the sandbox is about to be killed.
     ending: Option<Vec<OwnedFd>>,
+    link_calls: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -67,7 +75,7 @@ impl Renames {
             // SAFETY: this request takes its argument by value.
             unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNC_WAKE_UP) };
         }
-        Self { listeners, proc, waiting: VecDeque::new(), worker: None, ending: None }
+        Self { listeners, proc, waiting: VecDeque::new(), worker: None, ending: None, link_calls: 0 }
     }
 
     pub(super) fn listeners(&self) -> &[OwnedFd] {
@@ -76,6 +84,11 @@ impl Renames {
 
     pub(super) fn worker(&self) -> Option<Pid> {
         self.worker
+    }
+
+    /// Returns None if no call is held here.
+    pub(super) fn link_calls(&self) -> Option<u64> {
+        (!self.listeners.is_empty()).then_some(self.link_calls)
     }
 
     /// Takes one call from a listener that is readable.
@@ -88,6 +101,10 @@ impl Renames {
             return;
         }
         let call = Call { listener, id: notification.id };
+        if LINK_CALLS.contains(&notification.data.nr.into()) {
+            self.link_calls += 1;
+            return self.resume(call);
+        }
         let from_worker = self.worker.is_some_and(|pid| pid.as_raw_pid().cast_unsigned() == notification.pid);
         if !from_worker
             && self.waiting.len() < MAX_WAITING

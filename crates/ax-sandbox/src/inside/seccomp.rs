@@ -123,28 +123,33 @@ pub(super) struct Rules {
     pub(super) shields_init: bool,
 }
 
-/// Filters this process and all that descend from it. With `hold_renames`, each rename waits for an answer on the
-/// returned descriptor.
+/// Filters this process and all that descend from it. Each call for a hard link waits for an answer on the returned
+/// descriptor, and with `hold_renames` each rename.
 pub(super) fn install(hold_renames: bool, rules: Rules) -> io::Result<Option<OwnedFd>> {
-    apply(&|hold_renames| program(hold_renames, rules), hold_renames)
+    apply(&|hold| program(rules, hold), Some(hold_renames))
 }
 
-pub(super) fn only_hold_renames() -> io::Result<Option<OwnedFd>> {
-    let program = |hold_renames: bool| {
-        let hold = if_any(BPF_JEQ, rename::CALLS, if hold_renames { libc::SECCOMP_RET_USER_NOTIF } else { ALLOW });
-        [vec![load(offset_of!(seccomp_data, nr))], hold, vec![ret(ALLOW)]].concat()
+/// Like [`install`], but it forbids nothing.
+pub(super) fn only_hold(hold_renames: bool) -> io::Result<Option<OwnedFd>> {
+    apply(&|hold| [vec![load(offset_of!(seccomp_data, nr))], hold, vec![ret(ALLOW)]].concat(), Some(hold_renames))
+}
+
+/// `assemble` gets the instructions that hold calls. If `hold_renames` is None, no call is held.
+fn apply(
+    assemble: &dyn Fn(Vec<sock_filter>) -> Vec<sock_filter>,
+    hold_renames: Option<bool>,
+) -> io::Result<Option<OwnedFd>> {
+    let hold = |renames| {
+        let calls = [rename::LINK_CALLS, if renames { rename::CALLS } else { &[] }].concat();
+        if_any(BPF_JEQ, &calls, libc::SECCOMP_RET_USER_NOTIF)
     };
-    apply(&program, true)
-}
-
-fn apply(assemble: &dyn Fn(bool) -> Vec<sock_filter>, hold_renames: bool) -> io::Result<Option<OwnedFd>> {
-    let mut program = assemble(hold_renames);
+    let mut program = assemble(hold_renames.map(hold).unwrap_or_default());
     let program = libc::sock_fprog { len: narrow(program.len()), filter: program.as_mut_ptr() };
     let load = |flags: c_ulong| {
         // SAFETY: the struct and the instructions it points to outlive the call.
         checked(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program) })
     };
-    if !hold_renames {
+    if hold_renames.is_none() {
         return load(0).map(|_| None);
     }
     let listener = match load(libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV) {
@@ -153,14 +158,14 @@ fn apply(assemble: &dyn Fn(bool) -> Vec<sock_filter>, hold_renames: bool) -> io:
         other => other,
     };
     match listener {
-        // A process can have one listener, and some container runtimes take it. Renames are then not held.
-        Err(error) if error.raw_os_error() == Some(libc::EBUSY) => apply(assemble, false),
+        // A process can have one listener, and some container runtimes take it. No call is then held.
+        Err(error) if error.raw_os_error() == Some(libc::EBUSY) => apply(assemble, None),
         // SAFETY: the kernel has just made this descriptor for us.
         other => Ok(Some(unsafe { OwnedFd::from_raw_fd(narrow(other?)) })),
     }
 }
 
-fn program(hold_renames: bool, rules: Rules) -> Vec<sock_filter> {
+fn program(rules: Rules, hold: Vec<sock_filter>) -> Vec<sock_filter> {
     let mark = rules.mark as u32;
     let (denied, absent) = (fail(libc::EPERM), fail(libc::ENOSYS));
     let mut program = vec![
@@ -217,9 +222,7 @@ fn program(hold_renames: bool, rules: Rules) -> Vec<sock_filter> {
     }
     program.extend(if_any(BPF_JEQ, FORBIDDEN, denied));
     program.extend(if_any(BPF_JEQ, ABSENT, absent));
-    if hold_renames {
-        program.extend(if_any(BPF_JEQ, rename::CALLS, libc::SECCOMP_RET_USER_NOTIF));
-    }
+    program.extend(hold);
     program.push(ret(ALLOW));
     program
 }

@@ -195,6 +195,11 @@ impl Backend for Gvisor {
         Ok(())
     }
 
+    /// gVisor makes links on behalf of its guest, so the outer PID 1 counts them.
+    async fn link_calls(&self) -> Option<u64> {
+        self.outer.link_calls().await
+    }
+
     async fn load(&self) -> Result<Load, Error> {
         self.call(ServerRequest::Measure).await
     }

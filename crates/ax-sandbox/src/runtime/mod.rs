@@ -65,6 +65,8 @@ pub(crate) trait Backend: Debug + Send + Sync {
 
     async fn waits(&self) -> Result<Waits, Error>;
 
+    async fn link_calls(&self) -> Option<u64>;
+
     async fn pause(&self, timeout: Duration) -> Result<Pause, Error>;
 
     fn can_run_on(&self) -> bool;

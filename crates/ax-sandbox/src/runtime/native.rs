@@ -57,6 +57,10 @@ impl Backend for Control {
         self.call(Request::ListWaits).await
     }
 
+    async fn link_calls(&self) -> Option<u64> {
+        self.call(Request::CountLinkCalls).await.ok().flatten()
+    }
+
     async fn pause(&self, timeout: Duration) -> Result<Pause, Error> {
         Ok(Pause { _guard: Box::new(self.pause_processes(timeout).await?) })
     }

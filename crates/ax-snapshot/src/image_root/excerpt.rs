@@ -26,7 +26,7 @@ impl Space {
     /// They also hold the relative `paths`. This space must come from [`Self::with_unstored_objects`].
     pub fn excerpts(&self, sides: [(&ImageRoot, &Path); 2], paths: &[PathBuf]) -> Result<Option<[SnapshotId; 2]>> {
         let objects = self.unstored.as_deref().ok_or_else(|| Error::Invalid("an excerpt cannot be stored".into()))?;
-        let [old, new] = sides.map(|(root, path)| root.find(path).map(into_folder));
+        let [old, new] = sides.map(|(root, path)| root.find(&root.resolve(path, true, &[])?).map(into_folder));
         let folders = [old?, new?];
         if folders.iter().all(Option::is_none) {
             return Ok(None);
@@ -47,8 +47,8 @@ fn names(sides: &[Option<Stack>; 2], at: &Path, paths: &[&Path]) -> Result<BTree
     if at.ends_with(GIT) {
         return Ok(["index".into()].into());
     }
-    let on_disk = |side: &'_ Option<Stack>| Vec::from_iter(side.iter().flat_map(|it| &it.layers).map(|it| it.1.clone()));
-    let has_same_image = on_disk(&sides[0]) == on_disk(&sides[1]);
+    let [old, new] = sides.each_ref().map(|side| side.as_ref().map_or(&[][..], |side| &side.image.0));
+    let has_same_image = old == new;
     let wanted = paths.iter().filter_map(|path| path.strip_prefix(at).ok()?.iter().next());
     let mut names: BTreeSet<_> = FILES.iter().chain([&GIT]).map(OsStr::new).chain(wanted).map(OsString::from).collect();
     for side in sides.iter().flatten() {
@@ -71,7 +71,9 @@ impl Excerpts<'_> {
                 }
             }
             if below.iter().any(Option::is_some) {
-                for ((folder, side), excerpt) in self.folders(&below, &path, paths)?.into_iter().zip(below).zip(&mut excerpts) {
+                for ((folder, side), excerpt) in
+                    self.folders(&below, &path, paths)?.into_iter().zip(below).zip(&mut excerpts)
+                {
                     excerpt.extend(side.map(|side| (name.clone(), Entry::new(side.mode, 0, Node::Folder(folder)))));
                 }
             }

@@ -77,7 +77,8 @@ impl OpenPack {
         // Writers that sync at the same time share the wait for the disk.
         drop(end);
         let stored = file.sync_data().at(&path);
-        let indexed = stored.and_then(|()| index.write_unsynced(|db| index::add_pack(db, space, &pack, slots.len(), &slots)));
+        let indexed =
+            stored.and_then(|()| index.write_unsynced(|db| index::add_pack(db, space, &pack, slots.len(), &slots)));
         indexed.inspect_err(|_| *lock(&self.end) = None).map(|()| true)
     }
 

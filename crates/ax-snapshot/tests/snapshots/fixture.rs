@@ -134,7 +134,9 @@ pub(crate) struct Seen {
 fn xattrs(path: &Path) -> BTreeMap<Vec<u8>, Vec<u8>> {
     let (mut names, mut value) = ([0; 1024], [0; 1024]);
     let length = rustix::fs::llistxattr(path, &mut names[..]).unwrap();
-    let names = names[..length].split(|byte| *byte == 0).filter(|name| (name.starts_with(b"user.") && !name.starts_with(b"user.overlay.")) || name.starts_with(b"system."));
+    let names = names[..length].split(|byte| *byte == 0).filter(|name| {
+        (name.starts_with(b"user.") && !name.starts_with(b"user.overlay.")) || name.starts_with(b"system.")
+    });
     let read = |name: &[u8]| {
         let length = rustix::fs::lgetxattr(path, name, &mut value[..]).unwrap();
         (name.to_vec(), value[..length].to_vec())

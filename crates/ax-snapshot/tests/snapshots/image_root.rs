@@ -66,7 +66,9 @@ fn links_are_resolved_inside_the_root() {
     }
     let root = ImageRoot { space: fixture.space.clone(), layers: vec![layer], changes: empty() };
     let resolve = |path: &str, follows_last| root.resolve(Path::new(path), follows_last, &["/workspace".into()]);
-    for (path, resolved) in [("/bin/sh", "/usr/bin/sh"), ("/bin", "/bin"), ("/out/passwd", "/etc/passwd"), ("/work/y", "/workspace/x/y")] {
+    for (path, resolved) in
+        [("/bin/sh", "/usr/bin/sh"), ("/bin", "/bin"), ("/out/passwd", "/etc/passwd"), ("/work/y", "/workspace/x/y")]
+    {
         assert_eq!(resolve(path, false).unwrap(), Path::new(resolved));
     }
     assert_eq!(resolve("/bin", true).unwrap(), Path::new("/usr/bin"));

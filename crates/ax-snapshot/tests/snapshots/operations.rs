@@ -18,7 +18,11 @@ const INSIDE: &str = "AX_TEST_IN_NAMESPACE";
 
 #[derive(Debug, Clone)]
 pub(crate) enum Change {
-    Write { offset: u64, seed: u8, length: usize },
+    Write {
+        offset: u64,
+        seed: u8,
+        length: usize,
+    },
     Truncate(u64),
     MakeFolders,
     Remove,
@@ -41,7 +45,8 @@ pub(crate) fn path() -> impl Strategy<Value = PathBuf> + Clone {
 pub(crate) fn change() -> impl Strategy<Value = (PathBuf, Change)> {
     let offset = prop_oneof![3 => Just(0), 1 => 0..400_000u64];
     let length = prop_oneof![9 => 0..20usize, 1 => 0..300_000usize];
-    let link = prop_oneof![3 => path().prop_map(Change::HardLink), 1 => any::<u8>().prop_map(Change::WriteThroughPassingLink)];
+    let link =
+        prop_oneof![3 => path().prop_map(Change::HardLink), 1 => any::<u8>().prop_map(Change::WriteThroughPassingLink)];
     let rare = prop_oneof![(0..200_000u64).prop_map(Change::Truncate), Just(Change::Symlink), Just(Change::Pipe)];
     let change = prop_oneof![
         9 => (offset, any::<u8>(), length).prop_map(|(offset, seed, length)| Change::Write { offset, seed, length }),
@@ -73,7 +78,9 @@ fn apply(root: &Path, path: &Path, change: &Change) -> io::Result<()> {
         Change::Remove => remove(),
         Change::Recreate => remove().and_then(|()| fs::create_dir(&path)),
         Change::Rename(to) => fs::rename(&path, root.join(to)),
-        Change::Exchange(with) => Ok(rustix::fs::renameat_with(CWD, &path, CWD, root.join(with), RenameFlags::EXCHANGE)?),
+        Change::Exchange(with) => {
+            Ok(rustix::fs::renameat_with(CWD, &path, CWD, root.join(with), RenameFlags::EXCHANGE)?)
+        }
         Change::HardLink(to) => fs::hard_link(&path, root.join(to)),
         Change::WriteThroughPassingLink(byte) => {
             let (folder, link) = (root.join("passing"), root.join("passing/link"));
@@ -116,7 +123,8 @@ impl Overlay {
     pub(crate) fn mount(fixture: &Fixture, lowers: &[&Path], upper: &Path) -> Self {
         let [work, merged] = [(); 2].map(|()| fixture.fresh());
         let lowers = Vec::from_iter(lowers.iter().map(|lower| lower.to_str().unwrap())).join(":");
-        let options = format!("lowerdir={lowers},upperdir={},workdir={},userxattr,volatile", upper.display(), work.display());
+        let options =
+            format!("lowerdir={lowers},upperdir={},workdir={},userxattr,volatile", upper.display(), work.display());
         let options = std::ffi::CString::new(options).unwrap();
         mount("overlay", &merged, "overlay", MountFlags::empty(), options.as_c_str()).unwrap();
         Self(merged)

@@ -180,7 +180,12 @@ fn small_commits_share_a_pack_and_outlast_a_power_cut_that_takes_their_rows() {
 #[test]
 fn a_rebuild_reads_on_past_a_damaged_segment() {
     let fixture = Fixture::new();
-    let ids = [1, 2, 3].map(|seed| (usize::try_from(fixture.space.stored_bytes().unwrap()).unwrap(), fixture.add(empty(), &[("f", &noise(seed, 50))])));
+    let ids = [1, 2, 3].map(|seed| {
+        (
+            usize::try_from(fixture.space.stored_bytes().unwrap()).unwrap(),
+            fixture.add(empty(), &[("f", &noise(seed, 50))]),
+        )
+    });
     let pack = &fixture.packs()[0];
     let mut bytes = fs::read(pack).unwrap();
     bytes[ids[1].0 + 50] ^= 1;

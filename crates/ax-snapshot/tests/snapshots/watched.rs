@@ -32,7 +32,14 @@ struct Mapper(Child);
 impl Mapper {
     fn start() -> Self {
         let mut python = Command::new("python3");
-        Self(python.args(["-c", include_str!("mapper.py")]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap())
+        Self(
+            python
+                .args(["-c", include_str!("mapper.py")])
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped())
+                .spawn()
+                .unwrap(),
+        )
     }
 
     fn ask(&mut self, request: &str) {
@@ -65,7 +72,8 @@ impl<'a> Volume<'a> {
     fn new(fixture: &'a Fixture, lower: Option<&[(PathBuf, Change)]>, counts_links: bool) -> Self {
         let ((plain, base), upper) = (lower_files(fixture, lower.unwrap_or_default()), fixture.fresh());
         let layer = || Layer::restore(&fixture.space, base, base, &upper, Owners::current()).unwrap();
-        let (watched, scanned) = (layer().with_writer_probe(ax_sandbox::may_be_open_for_writing), lower.map(|_| layer()));
+        let (watched, scanned) =
+            (layer().with_writer_probe(ax_sandbox::may_be_open_for_writing), lower.map(|_| layer()));
         let scanned = scanned.map(|layer| layer.with_writer_probe(ax_sandbox::may_be_open_for_writing));
         let _overlay = lower.map(|_| Overlay::mount(fixture, &[&fixture.materialize(base).unwrap()], &upper));
         let view = _overlay.as_ref().map_or(&upper, |overlay| &overlay.0).clone();

@@ -134,6 +134,7 @@ impl Init {
             Request::ListMappedFiles => wire::answer_value(channel, procfs::mapped_files(&self.proc).context(EXAMINE)),
             Request::ListWaits => self.alarms.add(channel, &self.proc, self.pauses.holders().len() > 0),
             Request::EndRenames => self.renames.end(channel, &self.limits),
+            Request::CountLinkCalls => wire::answer_value(channel, Ok(self.renames.link_calls())),
             Request::Pause => self.pauses.add(channel),
             Request::ExitIfEmpty => {}
             Request::Heartbeat(time) => self.deadline = self.deadline.max(Instant::now().checked_add(time)),

@@ -75,7 +75,8 @@ fn selection(paths: Vec<Vec<u8>>) -> Result<Vec<PathBuf>> {
 impl ChangesApi {
     pub(super) async fn diff(self, caller: Caller, request: DiffRequest, outbox: Outbox<DiffResponse>) -> Result<()> {
         let record = run_of(&self.requests, caller, request.run.as_ref()).await?;
-        let new = Workspace::of(&self.files, &record, Seq(request.at), &request.workspace, &request.folder).await?;
+        let new =
+            Workspace::to_compare(&self.files, &record, Seq(request.at), &request.workspace, &request.folder).await?;
         let new = new.with_receipts(&self.files, &record, &request.folder, receipts(request.receipts)).await?;
         let old = match &request.from {
             Some(from) => {
@@ -83,7 +84,7 @@ impl ChangesApi {
                 if from.name.atespace != record.name.atespace {
                     return Err(invalid("only runs of one atespace can be compared"));
                 }
-                Some(Workspace::of(&self.files, &from, Seq(request.from_at), &request.workspace, "").await?)
+                Some(Workspace::to_compare(&self.files, &from, Seq(request.from_at), &request.workspace, "").await?)
             }
             None => None,
         };
@@ -115,7 +116,7 @@ impl ChangesApi {
         let workspace =
             Workspace::of(&self.files, &record, record.last_seq, &request.workspace, folder_key(&request.folder)?)
                 .await?;
-        workspace.caught_up.clone()?;
+        workspace.caught_up.clone().and(workspace.holds_work.clone())?;
         let (scope, repository) = (request.scope(), PathBuf::from(OsString::from_vec(request.repository)));
         let workspace =
             workspace.with_receipts(&self.files, &record, &request.folder, receipts(request.receipts)).await?;
