@@ -13,6 +13,7 @@ use ax_snapshot::{Owners, PackStore, Snapshots, Space, remove_tree};
 
 use self::garbage::Holds;
 pub use self::garbage::{Hold, Marks};
+pub(crate) use self::lowers::LeasedOverlay;
 use self::lowers::LowerCache;
 pub use self::uppers::FilesWanted;
 pub(crate) use self::uppers::{Upper, Uppers};

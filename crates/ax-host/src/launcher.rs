@@ -91,7 +91,8 @@ impl Launcher {
             ..Spec::default()
         };
         self.store.lowers.set_size(config.sandbox.layer_cache_size.as_ref().map(Quantity::whole));
-        let (volumes, earlier) = Volumes::restore(&self.store, &host, &mut spec).await?;
+        let image_lease = image.as_ref().map(|image| image.lease.clone());
+        let (volumes, earlier) = Volumes::restore(&self.store, &host, &image_lease, &mut spec).await?;
         let can_keep = host.keeps_memory && spec.runtime.as_ref().is_some_and(|runtime| runtime.is_gvisor);
         let memory = match can_keep || host.memory.is_some() {
             true => Some(MemoryFolder::restore(&volumes, host.memory, &mut spec).await?),
@@ -108,7 +109,6 @@ impl Launcher {
             memory.clear().await?;
         }
 
-        let image_lease = image.as_ref().map(|image| image.lease.clone());
         let (mut image_command, mut image_folder) = (Vec::new(), None);
         if let Some(image) = image {
             (env.of_image, image_command) = (image.env, [image.entrypoint, image.cmd].concat());

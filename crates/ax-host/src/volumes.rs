@@ -15,8 +15,8 @@ use crate::backend::Sandbox;
 use crate::disk::DiskLimit;
 use crate::earlier_writes::EarlierWrites;
 use crate::error::{Error, Result, blocking};
-use crate::file_store::{FileStore, Pin, Scratch, Upper, Uppers, remove_folder};
 use crate::snapshot::{self, Scan};
+use crate::file_store::{FileStore, LeasedOverlay, Pin, Scratch, Upper, Uppers, remove_folder};
 use crate::spec::HostSpec;
 
 /// The delays in milliseconds before each retry of a snapshot whose files changed during the scan.
@@ -40,6 +40,7 @@ impl Volumes {
     pub(crate) async fn restore(
         store: &Arc<FileStore>,
         host: &HostSpec,
+        image_lease: &Option<ax_image::Lease>,
         spec: &mut Spec,
     ) -> Result<(Self, EarlierWrites)> {
         let (folder, space) = (store.scratch(), store.space(&host.atespace));
@@ -50,7 +51,8 @@ impl Volumes {
         for (index, (path, &snapshot)) in host.files.iter().enumerate() {
             let image = (path == ROOT).then(|| spec.image.clone());
             let overlay = Overlay { space: space.clone(), owners: host.owners(path), image };
-            let below = store.lowers.lay_out(&overlay, snapshot, first_of(path)).await?;
+            let leased = LeasedOverlay { overlay: overlay.clone(), _image: image_lease.clone() };
+            let below = store.lowers.lay_out(&leased, snapshot, first_of(path)).await?;
             let upper = spec.dir.join(if path == ROOT { "root".into() } else { format!("upper{index}") });
             if path == ROOT {
                 (spec.root_lowers, spec.image_upper) = (below.folders(), Some(upper.clone()));

@@ -21,7 +21,7 @@ pub(crate) const BLOCK: u64 = 4096;
 /// One folder of the layer.
 pub(crate) struct Pair {
     base: FolderRef,
-    target: FolderRef,
+    pub(crate) target: FolderRef,
     /// The image's folder there, unless the target hides it further up.
     image: Merged,
     /// Whether something other than the base's own folder keeps the image's folder from showing.

@@ -1,6 +1,7 @@
 //! Runs the cache of lower folders for a server: tells it where each snapshot came from, and does its upkeep.
 
 use std::collections::{HashMap, VecDeque};
+use std::ops::Deref;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
@@ -50,6 +51,21 @@ struct Origin {
     uppers: Weak<Uppers>,
 }
 
+/// An overlay with the lease of its image, which work in the background reads after a host may have ended.
+#[derive(Clone)]
+pub(crate) struct LeasedOverlay {
+    pub(crate) overlay: Overlay,
+    pub(crate) _image: Option<ax_image::Lease>,
+}
+
+impl Deref for LeasedOverlay {
+    type Target = Overlay;
+
+    fn deref(&self) -> &Overlay {
+        &self.overlay
+    }
+}
+
 /// The cache only saves time, so a failure of its upkeep fails nothing else.
 fn report<T>(action: &str, result: Result<T, impl std::fmt::Display>) {
     if let Err(error) = result {
@@ -93,7 +109,7 @@ impl LowerCache {
     /// Returns lower folders that show `snapshot`, or none if it is small. `first` is what the volume's run started with.
     pub(crate) async fn lay_out(
         self: &Arc<Self>,
-        overlay: &Overlay,
+        overlay: &LeasedOverlay,
         snapshot: SnapshotId,
         first: SnapshotId,
     ) -> Result<Stack> {
@@ -112,7 +128,7 @@ impl LowerCache {
         Ok(stack)
     }
 
-    async fn add(self: &Arc<Self>, overlay: &Overlay, snapshot: SnapshotId, first: SnapshotId) -> Result<Stack> {
+    async fn add(self: &Arc<Self>, overlay: &LeasedOverlay, snapshot: SnapshotId, first: SnapshotId) -> Result<Stack> {
         let origin = self.origins.lock().by_snapshot.get(&(overlay.space.atespace().clone(), snapshot)).cloned();
         let made_from = origin.as_ref().map_or(first, |origin| origin.base);
         let wanted = Wanted { snapshot, made_from, is_shared: snapshot == first };

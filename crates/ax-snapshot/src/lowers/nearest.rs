@@ -65,6 +65,12 @@ impl Sketch {
     }
 }
 
+/// Leases a snapshot that may be garbage. Returns None if it is gone, or if only the end of a collection would tell.
+pub(super) fn lease_at_once(space: &Space, snapshot: SnapshotId) -> Result<Option<Lease>> {
+    let lease = space.lease([snapshot]);
+    Ok((snapshot == empty() || (space.liveness.reserve(snapshot) && space.contains(snapshot)?)).then_some(lease))
+}
+
 /// A folder to write, and the stack that it is to lie on.
 pub(super) struct Choice {
     pub(super) record: Record,
@@ -144,7 +150,7 @@ impl Lowers {
         if below.0.len() >= HIGHEST {
             below.0.drain(..below.0.len() - HIGHEST / 2);
         }
-        let Some(lease) = overlay.space.lease_if_stored(below.snapshot())? else { return Ok(None) };
+        let Some(lease) = lease_at_once(&overlay.space, below.snapshot())? else { return Ok(None) };
         match overlay.weigh_difference(below.snapshot(), snapshot, most) {
             // Damage to another run's snapshot must not keep this one from being laid out.
             Err(Error::Corrupt(_) | Error::Missing(_)) if base != empty() => Ok(None),

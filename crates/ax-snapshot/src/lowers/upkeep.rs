@@ -6,7 +6,7 @@ use std::sync::{Arc, TryLockError};
 
 use ax_core::id::Atespace;
 
-use super::nearest::Sketch;
+use super::nearest::{Sketch, lease_at_once};
 use super::record::Record;
 use super::{Lowers, SMALL, Stack};
 use crate::cache::lock;
@@ -50,7 +50,7 @@ impl Lowers {
             return Ok(());
         };
         let (space, base) = (&overlay.space, lowest.record.base);
-        let Some(_leases) = space.lease_if_stored(base)?.zip(space.lease_if_stored(snapshot)?) else { return Ok(()) };
+        let Some(_leases) = lease_at_once(space, base)?.zip(lease_at_once(space, snapshot)?) else { return Ok(()) };
         let bytes = overlay.weigh_difference(base, snapshot, u64::MAX)?.unwrap_or(u64::MAX);
         let merged =
             self.fill(overlay, Record { family, snapshot, base, bytes, sketch: Sketch::of(space, snapshot)? })?;
