@@ -1,6 +1,6 @@
 //! However a snapshot is laid out, a real overlay shows exactly what it showed when that snapshot was taken.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -118,7 +118,7 @@ fn apply(root: &Path, path: &Path, change: &Change) -> io::Result<()> {
 type View = BTreeMap<PathBuf, String>;
 
 /// Describes all that a program can read. With `only_kept`, that leaves out what no snapshot holds.
-fn view(root: &Path, only_kept: bool) -> View {
+fn view(Mounted { root, upper }: &Mounted, only_kept: bool) -> View {
     let (mut entries, mut pending) = (BTreeMap::new(), vec![root.to_owned()]);
     while let Some(folder) = pending.pop() {
         for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
@@ -135,8 +135,10 @@ fn view(root: &Path, only_kept: bool) -> View {
         let contents = (meta.is_file().then(|| fs::read(&path).unwrap()), path.read_link().ok());
         let names = &ATTRIBUTES[..if only_kept { 1 } else { 2 }];
         let has = Vec::from_iter(names.iter().filter(|name| rustix::fs::lgetxattr(&path, **name, &mut [0; 8]).is_ok()));
+        // Links stay one file only in the upper folder. An overlay may also report two inode numbers for one file.
+        let inode = || upper.join(&relative).symlink_metadata().expect("a hard link lies in a lower folder").ino();
         let links = (!meta.is_dir() && meta.nlink() > 1)
-            .then(|| (meta.nlink(), first_names.entry(meta.ino()).or_insert(relative.clone()).clone()));
+            .then(|| (meta.nlink(), first_names.entry(inode()).or_insert(relative.clone()).clone()));
         (relative, format!("{:o} {}.{} {contents:?} {has:?} {links:?}", meta.mode(), meta.mtime(), meta.mtime_nsec()))
     };
     entries.into_iter().map(describe).collect()
@@ -144,12 +146,15 @@ fn view(root: &Path, only_kept: bool) -> View {
 
 #[track_caller]
 fn assert_same(shown: &View, expected: &View) {
-    let differing = shown.keys().chain(expected.keys()).filter(|path| shown.get(*path) != expected.get(*path));
+    let differing = BTreeSet::from_iter(shown.keys().chain(expected.keys())).into_iter().filter(|path| shown.get(*path) != expected.get(*path));
     let differing = Vec::from_iter(differing.map(|path| (path, shown.get(path), expected.get(path))));
     assert!(differing.is_empty(), "{differing:#?}");
 }
 
-struct Mounted(PathBuf);
+struct Mounted {
+    root: PathBuf,
+    upper: PathBuf,
+}
 
 impl Mounted {
     fn new(fixture: &Fixture, lowers: &[PathBuf], upper: &Path) -> Self {
@@ -163,13 +168,13 @@ impl Mounted {
             let options = std::ffi::CString::new(options).unwrap();
             mount("overlay", &merged, "overlay", MountFlags::empty(), options.as_c_str()).unwrap();
         }
-        Self(merged)
+        Self { root: merged, upper: upper.into() }
     }
 }
 
 impl Drop for Mounted {
     fn drop(&mut self) {
-        unmount(&self.0, UnmountFlags::DETACH).unwrap();
+        unmount(&self.root, UnmountFlags::DETACH).unwrap();
     }
 }
 
@@ -188,7 +193,7 @@ impl Live {
     }
 
     fn snapshot(&mut self) -> (SnapshotId, View) {
-        (self.layer.snapshot().unwrap(), view(&self.mounted.0, true))
+        (self.layer.snapshot().unwrap(), view(&self.mounted, true))
     }
 }
 
@@ -204,7 +209,7 @@ fn image(fixture: &Fixture, layers: &[Vec<(PathBuf, Change)>]) -> Vec<PathBuf> {
         changes
             .iter()
             .filter(|(_, change)| is_usual(change))
-            .for_each(|(path, change)| drop(apply(&mounted.0, path, change)));
+            .for_each(|(path, change)| drop(apply(&mounted.root, path, change)));
         image.insert(0, upper);
     }
     image
@@ -223,11 +228,11 @@ fn run(fixture: &Fixture, overlay: &Overlay, crowded: Option<&str>, steps: &[Ste
     let (mut lowers, mut live) = (open(), Live::start(fixture, overlay, Stack::default(), empty()));
     let mut states = vec![live.snapshot()];
     for number in crowded.iter().flat_map(|_| 0..CROWD) {
-        let _ = apply(&live.mounted.0, &Path::new(crowded.unwrap()).join(number.to_string()), &Change::Append(0));
+        let _ = apply(&live.mounted.root, &Path::new(crowded.unwrap()).join(number.to_string()), &Change::Append(0));
     }
     for step in steps {
         match step {
-            Step::Change(path, change) => drop(apply(&live.mounted.0, path, change)),
+            Step::Change(path, change) => drop(apply(&live.mounted.root, path, change)),
             Step::Snapshot => states.push(live.snapshot()),
             &Step::Start { earlier, seals, has_hint, is_shared, upkeep } => {
                 states.push(live.snapshot());
@@ -248,14 +253,14 @@ fn run(fixture: &Fixture, overlay: &Overlay, crowded: Option<&str>, steps: &[Ste
                 let (snapshot, expected) = earlier.map_or(states.last().unwrap(), |index| index.get(&states));
                 let below = lowers.lay_out(overlay, Wanted { snapshot: *snapshot, made_from, is_shared }).unwrap();
                 live = Live::start(fixture, overlay, below, *snapshot);
-                assert_same(&view(&live.mounted.0, false), expected);
+                assert_same(&view(&live.mounted, false), expected);
                 assert_eq!(live.layer.snapshot().unwrap(), *snapshot);
             }
         }
     }
     // The last snapshot builds on the earlier ones, and must be true without any of their layers.
     let (snapshot, expected) = live.snapshot();
-    assert_same(&view(&Live::start(fixture, overlay, Stack::default(), snapshot).mounted.0, false), &expected);
+    assert_same(&view(&Live::start(fixture, overlay, Stack::default(), snapshot).mounted, false), &expected);
 }
 
 fn check(cases: u32, most_steps: usize, crowded: impl Strategy<Value = Option<&'static str>>) -> Counts {
