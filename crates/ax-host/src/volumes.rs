@@ -15,8 +15,8 @@ use crate::backend::Sandbox;
 use crate::disk::DiskLimit;
 use crate::earlier_writes::EarlierWrites;
 use crate::error::{Error, Result, blocking};
-use crate::snapshot::{self, Scan};
 use crate::file_store::{FileStore, LeasedOverlay, Pin, Scratch, Upper, Uppers, remove_folder};
+use crate::snapshot::{self, Scan};
 use crate::spec::HostSpec;
 
 /// The delays in milliseconds before each retry of a snapshot whose files changed during the scan.

@@ -146,7 +146,9 @@ fn view(Mounted { root, upper }: &Mounted, only_kept: bool) -> View {
 
 #[track_caller]
 fn assert_same(shown: &View, expected: &View) {
-    let differing = BTreeSet::from_iter(shown.keys().chain(expected.keys())).into_iter().filter(|path| shown.get(*path) != expected.get(*path));
+    let differing = BTreeSet::from_iter(shown.keys().chain(expected.keys()))
+        .into_iter()
+        .filter(|path| shown.get(*path) != expected.get(*path));
     let differing = Vec::from_iter(differing.map(|path| (path, shown.get(path), expected.get(path))));
     assert!(differing.is_empty(), "{differing:#?}");
 }

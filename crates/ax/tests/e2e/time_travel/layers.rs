@@ -51,7 +51,11 @@ fn sh(rig: &Rig, sandbox: &str, script: &str) -> String {
 on_each_runtime!(forks_rewinds_looks_and_wakes_of_a_sandbox_copy_nothing_that_it_wrote, |runtime| {
     for rig in Rig::for_each_user().into_iter().take(if runtime == "native" { 2 } else { 1 }) {
         rig.ax(&["create", "sandbox", "box", "--runtime", runtime]);
-        sh(&rig, "box", &format!("{}; {}; {}; echo one > note; ln note link", write_big("."), write_big("~"), write_big("/tmp")));
+        sh(
+            &rig,
+            "box",
+            &format!("{}; {}; {}; echo one > note; ln note link", write_big("."), write_big("~"), write_big("/tmp")),
+        );
         let (first, written) = (last_seq(&rig, "box"), copies(&rig));
         let read = "echo $(cat note link) $(cat big ~/big /tmp/big | cksum) $(stat -c %a /tmp)";
         let one = sh(&rig, "box", &format!("{read}; echo two > note"));
