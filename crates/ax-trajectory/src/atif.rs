@@ -1,6 +1,7 @@
 //! The documents of ATIF 1.8, and how messages become their steps.
 
 use ax_core::Timestamp;
+use ax_core::batch::Row;
 use ax_core::message::{ToolCall, is_default};
 use ax_core::model::Usage;
 use ax_core::summary::RunDocument;
@@ -143,8 +144,8 @@ impl Trajectory {
         }
     }
 
-    /// Says which attempt of a batch this is. `score` is None if the attempt has none.
-    pub fn set_attempt(&mut self, index: u64, attempt: u32, id: Option<&str>, score: Option<f64>) {
+    /// Says which attempt of a batch this is, and how it scored.
+    pub fn set_attempt(&mut self, Row { index, attempt, id, score, .. }: &Row) {
         self.extra.extend(extra(json!({"index": index, "attempt": attempt, "id": id, "score": score})));
         self.final_metrics.extra.extend(extra(json!({"score": score})));
     }

@@ -159,7 +159,8 @@ def tools():
     replies = [{"command": "echo $((5 * 7))"}, ("bash_session", session), "Done."]
     model.script = lambda request: replies[len(model.requests) - 1]
     write({"task.py": task})
-    harness("inspect", "eval", "task.py", "--sandbox", f"ax:{DEBIAN}", "--model", "openai-api/openai/m")
+    printed = harness("inspect", "eval", "task.py", "--sandbox", f"ax:{DEBIAN}", "--model", "openai-api/openai/m")
+    assert len(model.requests) == len(replies), printed
     first, second = (str(message) for message in model.requests[-1]["messages"] if message["role"] == "tool")
     assert "35" in first and "42" in second
 

@@ -11,9 +11,11 @@ from harnesses import DEBIAN, ROOT, commands_in_turn, ended, write
 def test_commands_end_as_they_do_in_the_docker_environment(client, harness, monkeypatch):
     monkeypatch.setenv("TOKEN", "not-for-the-log")
     program = f"""
-import json
+import json, logging
 from minisweagent.environments import get_environment
 from minisweagent.exceptions import Submitted
+
+logging.disable()
 
 config = dict(environment_class="ax.minisweagent.AxEnvironment", image={DEBIAN!r}, cwd="/new", forward_env=["TOKEN"])
 try:

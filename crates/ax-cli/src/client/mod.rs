@@ -1,6 +1,7 @@
 //! The client of `ax.v1`. It finds the server, and finds it again when the connection breaks.
 
 mod address;
+mod attempts;
 pub(crate) mod contexts;
 mod document;
 mod follow;
@@ -27,6 +28,7 @@ use tokio::sync::Mutex;
 use tonic::{Code, Response, Status};
 
 pub(crate) use self::address::Address;
+pub(crate) use self::attempts::Attempts;
 use self::contexts::Contexts;
 pub(crate) use self::document::Document;
 pub(crate) use self::follow::{Follower, StreamError, Update};

@@ -1,5 +1,7 @@
 //! `ax diff`.
 
+mod predictions;
+
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -28,7 +30,8 @@ const AT_ONCE: usize = 8;
   ax diff task/a task/b               from one run's files to the other's
   ax diff task/fix --stat src docs    how much it changed in two folders
   ax diff task/fix /testbed           what it changed in a folder of its image
-  ax diff -l batch=nightly --to out   out/NAME.patch for each Task")]
+  ax diff -l batch=nightly --to out   out/NAME.patch for each Task
+  ax diff eval --predictions          SWE-bench's predictions file for a batch")]
 pub(super) struct Args {
     /// One run, or two to compare: task/NAME, sandbox/NAME, conversation/ID, KIND NAME or a bare name. Paths may follow
     #[arg(value_name = "REF", required_unless_present = "selector", conflicts_with = "selector")]
@@ -56,6 +59,12 @@ pub(super) struct Args {
     /// List the files that changed, in place of the patch
     #[arg(short, long, value_name = "FORMAT")]
     output: Option<Structured>,
+    /// Write a line of SWE-bench's predictions file for the run, or for each case of a batch
+    #[arg(long, conflicts_with_all = ["output", "stat", "to", "at", "unpulled"])]
+    predictions: bool,
+    /// With --predictions: which attempt at each case [default: 1]
+    #[arg(long, value_name = "N", requires = "predictions", value_parser = clap::value_parser!(u32).range(1..))]
+    attempt: Option<u32>,
 }
 
 /// Parses a seq. It returns zero for "now".
@@ -85,6 +94,14 @@ impl Args {
             paths: paths.iter().map(|path| bytes_of(&pull::within(&here, path))).collect(),
             ..if self.unpulled { Folder::open(Path::new("."))?.unpulled().await? } else { DiffRequest::default() }
         };
+        if self.predictions {
+            let runs = match &references[..] {
+                [] => self.each.tasks(client).await?,
+                [run] => vec![run.get_run(client).await?],
+                _ => return Err(usage("--predictions takes one run or batch, or -l")),
+            };
+            return predictions::print(client, &runs, &request, self.attempt).await;
+        }
         if self.each.is_set() {
             let folder = self.to.ok_or_else(|| usage("with -l, name the folder for the patches: --to FOLDER"))?;
             return write_each(client, &self.each.tasks(client).await?, &request, &folder).await;

@@ -63,8 +63,10 @@ class Settings:
             default = getattr(defaults, key)
             if type(value) not in ((int, float) if key == "ttl" else (type(default),)):
                 raise Invalid(f"{VARIABLE}: {key} has the wrong type; its default is {json.dumps(default)}")
-        # `*` would allow all that the Gateway's rules leave out.
-        return cls(**({"allow": []} if given.get("gateway") else {}) | given)
+        if given.get("gateway"):
+            # `*` would allow all that the Gateway's rules leave out.
+            given.setdefault("allow", [])
+        return cls(**given)
 
     def internet(self) -> SandboxOptions:
         return {"allow": self.allow, "gateway": self.gateway}
