@@ -13,7 +13,7 @@ pytestmark = pytest.mark.usefixtures("on_sqlite")
 
 def restart_on_a_saved_state(rig):
     def has_state():
-        with closing(sqlite3.connect(next(Path(rig.socket()).parent.rglob("*log*.db")))) as log:
+        with closing(sqlite3.connect(Path(rig.socket()).with_name("log.sqlite"))) as log:
             return log.execute("SELECT 1 FROM states").fetchone()
 
     until(has_state)

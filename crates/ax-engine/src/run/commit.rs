@@ -138,12 +138,7 @@ impl Runs {
                 if let (Ok(mut writer), Some(state), false) =
                     (run.writer.try_lock(), state, self.placement.holds_runs())
                 {
-                    writer.get_or_insert(Writer {
-                        epoch: record.epoch,
-                        last_seq: record.last_seq,
-                        saved_at: Seq(0),
-                        state: *state,
-                    });
+                    writer.get_or_insert_with(|| Writer::new(&record, *state, Seq(0)));
                 }
                 self.feeds.appended(&record, entries, true);
                 if matches!(record.summary.need, Need::Driver | Need::Admission)
@@ -162,7 +157,7 @@ impl Runs {
                     {
                         tracing::warn!("the memory of {} stays until the next collection: {error}", record.name);
                     }
-                    writer.last_seq = record.last_seq;
+                    (writer.last_seq, writer.summary) = (record.last_seq, record.summary.clone());
                     self.save_if_due(record.id, writer);
                 }
                 self.feeds.appended(&record, entries, false);
@@ -222,9 +217,10 @@ fn stage(change: Change, writes: &mut Vec<Write>) -> Result<Staged> {
             let mut record = log.record();
             let entries: Arc<[Entry]> = number(&record.name, record.last_seq, events).into();
             record.last_seq = Seq(record.last_seq.0 + entries.len() as u64);
-            let heeded = entries.iter().any(|entry| Summary::is_affected_by(&entry.event));
-            entries.iter().for_each(|entry| Arc::make_mut(&mut record.summary).apply(entry));
-            let summary = heeded.then(|| record.summary.clone());
+            let summary = entries.iter().any(|entry| Summary::is_affected_by(&entry.event)).then(|| {
+                entries.iter().for_each(|entry| Arc::make_mut(&mut record.summary).apply(entry));
+                record.summary.clone()
+            });
             writes.push(Write::Append { run: record.id, epoch: record.epoch, entries: entries.clone(), summary });
             Staged { run: log.run.clone(), record, entries, after: After::Apply(log) }
         }

@@ -7,7 +7,7 @@ use ax_core::conversation::{Conversation, Turn};
 use ax_core::event::{Event, Reason};
 use ax_core::id::{Epoch, Seq};
 use ax_core::state::State;
-use ax_core::summary::Need;
+use ax_core::summary::{Need, Summary};
 use ax_store::Record;
 use tokio::sync::OwnedMutexGuard;
 
@@ -20,6 +20,14 @@ pub(super) struct Writer {
     /// The event at which the state was last saved, or 0.
     pub(super) saved_at: Seq,
     pub(super) state: State,
+    /// A copy of the state's summary, which records share. Most events leave it as it is.
+    pub(super) summary: Arc<Summary>,
+}
+
+impl Writer {
+    pub(super) fn new(record: &Record, state: State, saved_at: Seq) -> Self {
+        Self { epoch: record.epoch, last_seq: record.last_seq, saved_at, summary: state.summary.clone().into(), state }
+    }
 }
 
 /// A run's state, which stays as it is until this is dropped or appended to.
@@ -77,7 +85,7 @@ impl Log {
         }
         let (state, saved_at) = runs.fold_from_saved(record.id, record.last_seq).await?;
         self.run.set_last_seq(record.last_seq);
-        *self.writer = Some(Writer { epoch: record.epoch, last_seq: record.last_seq, saved_at, state });
+        *self.writer = Some(Writer::new(&record, state, saved_at));
         Ok(self)
     }
 
@@ -94,8 +102,8 @@ impl Log {
     }
 
     pub fn record(&self) -> Record {
-        let Writer { epoch, last_seq, state, .. } = self.writer();
-        let summary = Arc::new(state.summary.clone());
+        let Writer { epoch, last_seq, summary, .. } = self.writer();
+        let summary = summary.clone();
         Record { id: self.run.id, name: self.run.name.clone(), epoch: *epoch, last_seq: *last_seq, summary }
     }
 
