@@ -8,7 +8,7 @@ RUN --mount=source=requirements.txt,target=/requirements.txt \
     python3 -m pip install --no-cache-dir --root-user-action ignore --requirement /requirements.txt $PACKAGES
 
 RUN id user || useradd --create-home --shell /bin/bash user
-COPY server.py contexts.py results.py charts.py /opt/code-interpreter/
+COPY --chmod=u=rwX,go=rX --exclude=Dockerfile . /opt/code-interpreter/
 USER user
 WORKDIR /home/user
 # Matplotlib looks for fonts the first time that it is imported.

@@ -14,14 +14,8 @@ from jupyter_client.manager import KernelManager
 Send = Callable[[dict[str, Any]], None]
 
 HERE = os.path.dirname(os.path.abspath(__file__))
-# The kernel gets these files as modules of a package, so that they hide none of the user's.
-SET_UP = f"""
-import sys, types
-sys.modules["_interpreter"] = types.ModuleType("_interpreter")
-sys.modules["_interpreter"].__path__ = [{HERE!r}]
-from _interpreter import results
-results.set_up()
-"""
+# This folder does not stay on the kernel's path, where its modules would hide the user's.
+SET_UP = f"import sys; sys.path.insert(0, {HERE!r}); import ax_results; sys.path.remove({HERE!r}); ax_results.set_up()"
 LONGEST_START = 120
 # How long code may go on after an interrupt, before its kernel is replaced.
 LONGEST_INTERRUPT = 10
@@ -59,14 +53,14 @@ class Context:
             if has_left():
                 return
             if variables:
-                self._run_quietly(f"__import__('_interpreter').results.lend({variables!r})")
+                self._run_quietly(f"__import__('ax_results').lend({variables!r})")
             request = self._client.execute(code, allow_stdin=False, stop_on_error=False)
             if not self._relay(request, send, has_left):
                 send(error("ContextRestarted", "its Python process has ended, and its variables are lost"))
                 self._stop()
                 self._start()
             elif variables:
-                self._run_quietly("__import__('_interpreter').results.take_back()")
+                self._run_quietly("__import__('ax_results').take_back()")
 
     def restart(self) -> None:
         self._kill()

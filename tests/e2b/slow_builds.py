@@ -9,8 +9,8 @@ from typing import Any
 
 import e2b
 import pytest
-from e2b_code_interpreter import AsyncSandbox, Sandbox
 from blocking import wait
+from e2b_code_interpreter import AsyncSandbox, Sandbox
 from servers import ROOT, Server
 from test_templates import build_image
 

@@ -23,11 +23,10 @@ RECEIVERS = {
     "Sandbox": "(box|Sandbox)",
     "Secret": "Secret",
     "Volume": "[Vv]olume",
-    "Template": r"(Template|template|\)|\s)",
+    "Template": r"(Template|template|new|\)|\s)",
 }
 # These only hold settings or data, and send nothing.
 LOCAL = r"ApiClient|\w*ConnectionConfig|\w+Info|ReadyCmd|LogEntry\w*|\w+Error|ClientFactory|E2B|EnvdApiClient"
-OF_TEMPLATES = r"Template"
 
 
 def python_methods() -> Iterator[tuple[str, str]]:
@@ -62,9 +61,9 @@ def unaccounted(methods: Iterator[tuple[str, str]], pattern: str) -> list[str]:
     assert {"Sandbox", "Commands", "Filesystem", "Pty", "Git", "Volume"} <= {owner for owner, _ in found}
 
     def is_accounted(owner: str, name: str) -> bool:
-        in_python = re.sub("([a-z])([A-Z])", r"\1_\2", name).lower()
+        in_python = re.sub("(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
         is_called = re.search(rf"{RECEIVERS.get(owner, '')}\.{name}\(", tests)
-        return bool(is_called or {owner, f"{owner}.{in_python}"} & listed or re.match(OF_TEMPLATES, owner))
+        return bool(is_called or {owner, f"{owner}.{in_python}"} & listed)
 
     return [f"{owner}.{name}" for owner, name in found if not is_accounted(owner, name)]
 

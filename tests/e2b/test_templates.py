@@ -21,8 +21,15 @@ def build_image(server: Server, name: str, dockerfile: str) -> None:
 
 
 @pytest.fixture(scope="module", autouse=True)
-def debian(server: Server) -> None:
-    build_image(server, DEBIAN, f"FROM oci:{ROOT}/.cache/debian/image\nENV PATH=/opt/own:$PATH")
+def bases(server: Server) -> None:
+    """Debian under each name. Its installers only note that they were called."""
+    dockerfile = f"""FROM oci:{ROOT}/.cache/debian/image
+        ENV PATH=/opt/own:$PATH
+        RUN install -m 666 /dev/null /var/calls && for name in apt-get bun git npm pip; do \\
+            printf '#!/bin/sh\\necho %s "$@" >> /var/calls' $name | install /dev/stdin /usr/local/bin/$name; done"""
+    others = ["alpine", "archlinux", "fedora", "node", "oven/bun", "python", "ubuntu"]
+    for image in [DEBIAN, "e2bdev/base", *(f"{name}:t" for name in others)]:
+        build_image(server, image, dockerfile)
 
 
 @pytest.fixture
@@ -141,3 +148,30 @@ def test_an_image_of_ax_build_is_a_template(server: Server, name: str) -> None:
     assert printed(name, "id -un; pwd; ls ~") == "user /srv up"
     (tag,) = e2b.Template.get_tags(name)
     assert printed(f"{name}:{tag.build_id}", "pwd") == "/srv"
+
+
+def test_each_base_and_each_installer_that_the_sdk_knows_is_built_on(name: str) -> None:
+    new = e2b.Template
+    templates = [new().from_base_image(), new().from_bun_image("t"), new().from_node_image("t")]
+    templates += [new().from_python_image("t"), new().from_ubuntu_image("t")]
+    if not IS_OLD_SDK:
+        templates += [new().from_alpine_image("t"), new().from_arch_image("t"), new().from_fedora_image("t")]
+    builds = [new.build_in_background(template, f"{name}:{index}") for index, template in enumerate(templates)]
+    until(lambda: all(new.get_build_status(build).status.value != "building" for build in builds))
+    assert len(new.get_tags(name)) == len(templates)
+
+    template = new().from_debian_image().pip_install("p").npm_install("n").bun_install("b").git_clone("g")
+    assert "RUN pip install p" in new.to_dockerfile(template) and "debian:stable" in new.to_json(template)
+    new.build(template.apt_install("t"), name)
+    calls = printed(name, "cat /var/calls")
+    assert "iproute2" in calls and calls.endswith(
+        "pip install p npm install n bun install b git clone g apt-get update apt-get install -y t"
+    )
+
+
+if not IS_OLD_SDK:
+
+    def test_the_templates_of_the_sdk_for_javascript_work(server: Server) -> None:
+        tests, modules = ROOT / "tests/e2b/templates.test.cjs", ROOT / ".cache/e2b/node_modules"
+        done = server.run("e2b", "--", "node", "--test", str(tests), NODE_PATH=str(modules))
+        assert done.returncode == 0, done.stdout + done.stderr

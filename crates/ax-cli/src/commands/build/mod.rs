@@ -28,8 +28,8 @@ use crate::upload::{Consent, upload_context};
 #[command(after_help = "`--image NAME` then finds the image. The limits hold for each step.")]
 pub(super) struct Args {
     /// The folder whose files COPY and ADD read, without those that .dockerignore names
-    #[arg(value_parser = folder)]
-    context: PathBuf,
+    #[arg(value_name = "CONTEXT", value_parser = folder)]
+    folder: PathBuf,
     /// The image's name
     #[arg(short, long, value_name = "NAME[:TAG]")]
     tag: String,
@@ -85,7 +85,7 @@ fn argument(text: &str) -> Result<(String, Option<String>)> {
 
 impl Args {
     pub(super) async fn execute(self, client: &Client) -> Result<Code> {
-        let Sources { dockerfile, name, exclusions } = Sources::read(&self.context, self.file.as_deref())?;
+        let Sources { dockerfile, name, exclusions } = Sources::read(&self.folder, self.file.as_deref())?;
         let arguments = self.build_arg.iter().filter_map(|(name, value)| Some((name.clone(), value.clone()?)));
         let mut request = BuildRequest {
             atespace: client.atespace(),
@@ -103,7 +103,7 @@ impl Args {
             (Progress::new(self.output.is_some(), self.quiet), Reconnector::new(client));
         let result = loop {
             let consent = Consent::to_copy(self.confirm_copy);
-            let context = upload_context(client, &self.context, exclusions.clone(), consent).await?;
+            let context = upload_context(client, &self.folder, exclusions.clone(), consent).await?;
             request.context.clone_from(&context.snapshot);
             let mut builds = reconnector.stub().await?.builds;
             let building = async {

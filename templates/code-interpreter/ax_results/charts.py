@@ -20,7 +20,7 @@ def describe(figure: Any) -> Chart | None:
 
 
 def _chart(axes: Any) -> Chart:
-    chart = {"type": "unknown", "title": axes.get_title() or None, "elements": []}
+    chart: Chart = {"type": "unknown", "title": axes.get_title() or None, "elements": []}
     for kind, read in (
         ("pie", _wedges),
         ("bar", _bars),
@@ -122,7 +122,7 @@ def _points(axes: Any, series: list[tuple[str, list[list[float]]]]) -> Chart | N
 
 def _titles(axes: Any, is_upright: bool) -> Chart:
     """The SDK's x is the axis of the categories, whichever way a chart lies."""
-    labels, chart = [axes.get_xlabel(), axes.get_ylabel()], {}
+    labels, chart = [axes.get_xlabel(), axes.get_ylabel()], Chart()
     for name, label in zip("xy", labels if is_upright else labels[::-1], strict=True):
         unit = UNIT.search(label)
         chart |= {f"{name}_label": label or None, f"{name}_unit": unit and unit[1]}
