@@ -62,9 +62,9 @@ pub fn built_name(text: &str) -> Result<String, Error> {
 
 /// Returns the name that a built image would have if `reference` meant it, and the digest that the reference asks for.
 pub fn name_and_digest(reference: &str) -> Option<(String, Option<String>)> {
-    let source = Source::parse(reference).ok()?;
-    let Source::Registry(parsed) = &source else { return None };
-    Some((format!("{}:{}", source.repository(), parsed.tag().unwrap_or("latest")), parsed.digest().map(Into::into)))
+    let Ok(Source::Registry(parsed)) = Source::parse(reference) else { return None };
+    let name = format!("{}/{}:{}", parsed.registry(), parsed.repository(), parsed.tag().unwrap_or("latest"));
+    Some((shorten(&name), parsed.digest().map(Into::into)))
 }
 
 fn shorten(whole: &str) -> String {

@@ -26,7 +26,11 @@ pub(crate) struct Patience {
 #[derive(Default)]
 pub(crate) struct Failures {
     count: u32,
-    waited: Duration,
+    /// How many of them were no answer at all.
+    broken: u32,
+    /// The sum of the pauses that the registry asked for, and that of the others.
+    asked: Duration,
+    unasked: Duration,
 }
 
 impl Failures {
@@ -35,16 +39,18 @@ impl Failures {
         let usual = patience.first_pause.saturating_mul(1 << self.count.min(16)).min(LONGEST_PAUSE);
         // The pulls of a batch fail together, and must not all come back together.
         let usual = usual.mul_f64(0.75 + fastrand::f64() / 4.0);
-        let (pause, limit) = match *cause {
-            Cause::Busy { retry_after: Some(asked), .. } if asked > usual => (asked, LONGEST_ASKED_WAIT),
-            Cause::Busy { .. } => (usual, patience.longest_wait),
-            Cause::Unavailable(_) if self.count < if has_answered { RETRIES_IF_BROKEN } else { RETRIES_IF_SILENT } => {
-                (usual, Duration::MAX)
+        self.count += 1;
+        let (pause, sum, limit) = match *cause {
+            Cause::Busy { retry_after: Some(asked), .. } => (asked.max(usual), &mut self.asked, LONGEST_ASKED_WAIT),
+            Cause::Busy { .. } => (usual, &mut self.unasked, patience.longest_wait),
+            Cause::Unavailable(_) => {
+                self.broken += 1;
+                return (self.broken <= if has_answered { RETRIES_IF_BROKEN } else { RETRIES_IF_SILENT }).then_some(usual);
             }
             _ => return None,
         };
-        (self.count, self.waited) = (self.count + 1, self.waited.saturating_add(pause));
-        (self.waited <= limit).then_some(pause)
+        *sum = sum.saturating_add(pause);
+        (*sum <= limit).then_some(pause)
     }
 }
 

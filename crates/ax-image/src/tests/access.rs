@@ -16,7 +16,7 @@ async fn what_a_login_fetched_stays_with_the_owner_in_that_scope() {
     assert_says(&host.refusal(by_owner(&reference)).await, "docker login 127.0.0.1:");
     fs::write(host.dir.join("config.json"), registry.docker_config()).unwrap();
     let image = host.pull(&reference).await;
-    assert_eq!(listing(&image.root), ["says=secret"]);
+    assert_eq!(listing(&image), ["says=secret"]);
 
     let pinned = Pull { digest: Some(&image.digest), ..by_owner(&reference) };
     assert_says(&host.refusal(Pull { owner: false, ..pinned }).await, "only the server's owner");
@@ -59,13 +59,15 @@ async fn a_credential_helper_supplies_the_login() {
     )
     .unwrap();
     fs::set_permissions(&helper, fs::Permissions::from_mode(0o755)).unwrap();
+    let of_tenant = [r#"{"auths": {}, "credsStore": "test"}"#.into()];
+    assert_says(&host.refusal(Pull { logins: &of_tenant, ..by_owner(&reference) }).await, "has no login");
     fs::write(dir.join("config.json"), r#"{"credsStore": "absent"}"#).unwrap();
     assert_says(&host.refusal(by_owner(&reference)).await, "credential helper");
     for config in
         [r#"{"credsStore": "test"}"#.into(), format!(r#"{{"credHelpers": {{"{}": "test"}}}}"#, registry.address())]
     {
         fs::write(dir.join("config.json"), config).unwrap();
-        assert_eq!(listing(&host.pull(&reference).await.root), ["says=1"]);
+        assert_eq!(listing(&host.pull(&reference).await), ["says=1"]);
     }
 }
 
@@ -81,7 +83,7 @@ async fn only_the_owner_names_a_host_path_or_a_registry_that_is_not_open() {
             );
         }
     }
-    assert_eq!(registry.manifest_requests(), 1);
+    assert_eq!(registry.manifest_requests(), 2);
 }
 
 #[test]
@@ -94,4 +96,49 @@ fn addresses_are_told_apart() {
         assert!(is_private(address.parse().unwrap()), "{address}");
     }
     assert!(!is_private("203.0.113.1".parse().unwrap()));
+}
+
+#[tokio::test]
+async fn an_atespaces_login_serves_all_its_users_and_nobody_else() {
+    let (mut host, registry) = (Host::new(), Registry::start_with_login());
+    let reference = registry.push("private:1", &saying("secret"));
+    let logins = ["not JSON".into(), format!("\u{feff}{}\r\n", registry.docker_config())];
+    let user = Pull { owner: false, logins: &logins, ..by_owner(&reference) };
+    assert_says(&host.refusal(user).await, "is on a private network");
+    host.settings().open_registries = vec![registry.address().into()];
+    assert_says(&host.refusal(Pull { logins: &[], ..user }).await, "into secret/registry-logins");
+    assert_says(&host.refusal(Pull { logins: &logins[..1], ..user }).await, "is not a Docker config.json");
+    let image = host.ask(user).await.unwrap();
+    assert_eq!(listing(&image), ["says=secret"]);
+    for owner in [false, true] {
+        let pinned = Pull { owner, digest: Some(&image.digest), ..by_owner(&reference) };
+        assert_eq!(host.ask(pinned).await.unwrap(), image);
+        assert_says(&host.refusal(Pull { scope: "other", ..pinned }).await, "denied access");
+    }
+    assert!(host.images.list("other", true).await.unwrap().is_empty());
+}
+
+#[tokio::test]
+async fn an_identity_token_is_exchanged_at_the_token_service() {
+    let (host, registry, reference) = served(&saying("1"), |head, right| {
+        let own = head.lines().find_map(|line| line.strip_prefix("host: ")).unwrap();
+        match head.starts_with("POST /token ") {
+            true if head.ends_with("refresh_token=r%2B1") => reply("200 OK", br#"{"access_token": "t"}"#),
+            true => reply("400 Invalid Grant", b""),
+            false if head.contains("Bearer t") => right,
+            false => reply(&format!("401 No\r\nWWW-Authenticate: Bearer realm=\"http://{own}/token\",service=\"s\""), b""),
+        }
+    })
+    .await;
+    let log_in = |token: &str| {
+        let login = serde_json::json!({"auth": "MDAwMDo=", "identitytoken": token});
+        let config = serde_json::json!({"auths": {registry.address.to_string(): login}});
+        fs::write(host.dir.join("config.json"), config.to_string()).unwrap();
+    };
+    log_in("expired");
+    assert_says(&host.refusal(by_owner(&reference)).await, "docker login");
+    log_in("r+1");
+    assert_eq!(listing(&host.pull(&reference).await), ["says=1"]);
+    let form = "service=s&scope=repository%3Aapp%3Apull&grant_type=refresh_token&client_id=ax&refresh_token=r%2B1";
+    assert!(registry.heads().iter().any(|head| head.ends_with(form)));
 }

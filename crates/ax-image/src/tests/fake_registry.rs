@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpListener;
 
 /// An HTTP server that runs until the test's runtime ends.
@@ -15,7 +15,7 @@ pub(super) struct FakeRegistry {
 }
 
 impl FakeRegistry {
-    /// Starts the server. `answer` gets each request's path and its whole head, and returns the response's bytes.
+    /// Starts the server. `answer` gets each request's path and its whole head and body, and returns the response's bytes.
     pub(super) async fn start(at: Ipv4Addr, mut answer: impl FnMut(&str, &str) -> Vec<u8> + Send + 'static) -> Self {
         let listener = TcpListener::bind((at, 0)).await.unwrap();
         let server = Self { address: listener.local_addr().unwrap(), heads: Arc::default() };
@@ -24,6 +24,8 @@ impl FakeRegistry {
             loop {
                 let (mut stream, mut head) = (BufReader::new(listener.accept().await.unwrap().0), String::new());
                 while stream.read_line(&mut head).await.unwrap() > 2 {}
+                let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+                (&mut stream).take(length.unwrap_or(0)).read_to_string(&mut head).await.unwrap();
                 heads.lock().unwrap().push(head.clone());
                 // The client may hang up before the end.
                 let _ = stream.write_all(&answer(head.split([' ', '?']).nth(1).unwrap(), &head)).await;

@@ -1,21 +1,19 @@
 //! Tests of pulls from a real registry, and from servers that misbehave.
 
-use std::net::Ipv4Addr;
-
 use ax_scripted::registry::{Compression, Registry, digest};
 use futures::future::join_all;
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpListener;
 
-use super::fake_registry::{FakeRegistry, reply, stored};
 use super::*;
 
 #[tokio::test]
 async fn a_pulled_image_runs_and_has_its_config() {
     let (host, registry) = (Host::new(), Registry::start());
     let pushed = TestImage::busybox().docker_types().env(&["A=b=c", "BARE"]).entrypoint(&["env"]).working_dir("app");
+    let pushed = pushed.edit_config(|config| config["config"]["User"] = "www:staff".into());
     let image = host.pull(&registry.push("tools/busybox:1", &pushed)).await;
-    assert_eq!(Command::new(image.root.join("bin/echo")).arg("hi").output().unwrap().stdout, b"hi\n");
+    assert_eq!((look(&image, "bin/echo hi"), image.user.as_str()), (vec!["hi".into()], "www:staff"));
     assert_eq!((image.digest, image.env), (pushed.digest(), vec![("A".into(), "b=c".into())]));
     assert_eq!((image.entrypoint, image.cmd), (vec!["env".into()], vec!["sh".into()]));
     assert_eq!(image.working_dir, Some("/app".into()));
@@ -33,7 +31,21 @@ async fn a_thousand_pulls_make_one_lookup_and_one_download() {
     let images = join_all(pulls).await;
     let later = host.pull(&reference).await;
     assert!(images.into_iter().all(|image| image.unwrap() == later));
-    assert_eq!((registry.manifest_requests(), registry.blob_requests()), (1, 2));
+    assert_eq!((registry.manifest_requests(), registry.blob_requests()), (2, 2));
+}
+
+#[tokio::test]
+async fn a_tag_is_checked_with_head_and_its_manifest_downloaded_only_when_it_has_moved() {
+    let (host, registry) = (Host::new(), Registry::start());
+    for (text, downloads) in [("1", 1), ("1", 1), ("2", 2), ("1", 2)] {
+        let image = host.pull(&registry.push("app:1", &saying(text))).await;
+        assert_eq!((listing(&image), registry.manifest_downloads()), (vec![format!("says={text}")], downloads));
+    }
+    for refusal in ["405 No", "200 No Digest"] {
+        let answer = move |head: &str, right| if head.starts_with("HEAD") { reply(refusal, b"") } else { right };
+        let (host, _registry, reference) = served(&saying("1"), answer).await;
+        assert_eq!(listing(&host.pull(&reference).await), ["says=1"]);
+    }
 }
 
 #[tokio::test]
@@ -45,10 +57,10 @@ async fn images_and_scopes_share_public_layers() {
         registry.push(&format!("app{n}:1"), &saying("base").layer(top))
     });
     let requests = [by_owner(&one), by_owner(&two), Pull { owner: false, scope: "other", ..by_owner(&two) }];
-    let roots = join_all(requests.map(async |request| host.ask(request).await.unwrap().root)).await;
+    let roots = join_all(requests.map(async |request| host.ask(request).await.unwrap())).await;
     assert_eq!(listing(&roots[1]), ["says=base", "top=2"]);
     assert_eq!(roots[1], roots[2]);
-    assert_eq!(registry.blob_requests(), 5, "two configs, two tops and one base");
+    assert_eq!(registry.blob_requests(), 6, "three configs, two tops and one base");
 }
 
 #[tokio::test]
@@ -58,9 +70,9 @@ async fn a_tag_moves_a_digest_does_not_and_both_outlast_the_registry() {
     let first = host.pull(&reference).await;
     registry.push("app:1", &saying("2"));
     let second = host.pull(&reference).await;
-    assert_eq!(listing(&second.root), ["says=2"]);
+    assert_eq!(listing(&second), ["says=2"]);
     let pinned = Pull { digest: Some(&first.digest), ..by_owner(&reference) };
-    assert_eq!(listing(&Host::new().ask(pinned).await.unwrap().root), ["says=1"]);
+    assert_eq!(listing(&Host::new().ask(pinned).await.unwrap()), ["says=1"]);
 
     drop(registry);
     host.restart();
@@ -74,7 +86,7 @@ async fn a_lookup_gives_the_digest_of_a_pull_and_downloads_no_layer() {
     let (host, registry) = (Host::new(), Registry::start());
     let reference = registry.push("app:1", &saying("1"));
     let digest = host.images.look_up(by_owner(&reference)).await.unwrap();
-    assert_eq!(registry.blob_requests(), 0);
+    assert_eq!((registry.blob_requests(), registry.manifest_downloads()), (0, 0));
     assert_eq!(digest, host.pull(&reference).await.digest);
 }
 
@@ -87,7 +99,7 @@ async fn an_index_gives_this_platform_or_lists_the_others() {
     let others = [built_for("unknown", "unknown"), built_for("linux", "s390x"), built_for("windows", "amd64")];
     let newer = saying("v9").edit_config(|config| config["variant"] = "v9".into());
     let all = registry.push_index("all:1", &[&others[..], &[newer, saying("ours")]].concat());
-    assert_eq!(listing(&host.pull(&all).await.root), ["says=ours"]);
+    assert_eq!(listing(&host.pull(&all).await), ["says=ours"]);
     let message = host.refusal(by_owner(&registry.push_index("others:1", &others))).await;
     assert_says(&message, "built for linux/s390x, windows/amd64, and this host");
     assert_says(&host.refusal(by_owner(&registry.push("one:1", &others[1]))).await, "built for linux/s390x");
@@ -119,7 +131,7 @@ async fn a_damaged_download_is_refused_and_not_kept() {
         assert_eq!(host.unfinished(), 0);
     }
     fs::write(registry.stored(&digest(layer)), layer).unwrap();
-    assert_eq!(listing(&host.pull(&reference).await.root), ["says=1"]);
+    assert_eq!(listing(&host.pull(&reference).await), ["says=1"]);
 }
 
 #[tokio::test]
@@ -155,7 +167,7 @@ async fn a_pull_survives_the_caller_who_began_it() {
     let (mut first, mut second) = (Box::pin(host.pull(&reference)), Box::pin(host.pull(&reference)));
     assert!(futures::poll!(&mut first).is_pending() && futures::poll!(&mut second).is_pending());
     drop(first);
-    assert_eq!(listing(&second.await.root), ["says=1"]);
+    assert_eq!(listing(&second.await), ["says=1"]);
 }
 
 #[tokio::test]
@@ -177,7 +189,7 @@ async fn an_expired_token_is_replaced_and_a_broken_download_is_tried_again() {
         answer
     })
     .await;
-    assert_eq!(listing(&host.pull(&format!("{}/app@{}", registry.address, image.digest())).await.root), ["says=1"]);
+    assert_eq!(listing(&host.pull(&format!("{}/app@{}", registry.address, image.digest())).await), ["says=1"]);
     let downloads = registry.heads().iter().filter(|head| head.contains("Bearer t2")).count();
     assert_eq!(downloads, 3, "the config twice, and the layer");
 }

@@ -17,6 +17,7 @@ pub enum Compression {
 pub struct Layer {
     entries: Vec<u8>,
     pub(super) compression: Compression,
+    owner: (u32, u32),
 }
 
 impl Layer {
@@ -29,6 +30,30 @@ impl Layer {
 
     pub fn compression(self, compression: Compression) -> Self {
         Self { compression, ..self }
+    }
+
+    /// Gives the entries that follow this uid and gid.
+    pub fn owner(self, uid: u32, gid: u32) -> Self {
+        Self { owner: (uid, gid), ..self }
+    }
+
+    /// Gives the next entry these extended attributes.
+    pub fn xattrs(self, xattrs: &[(&str, &[u8])]) -> Self {
+        let record = |(name, value): &(&str, &[u8])| {
+            let rest = [format!(" SCHILY.xattr.{name}=").as_bytes(), value, b"\n"].concat();
+            // The length counts its own digits.
+            let length = (rest.len()..).find(|length| *length == rest.len() + length.to_string().len());
+            [length.unwrap_or_default().to_string().into_bytes(), rest].concat()
+        };
+        self.entry(EntryType::XHeader, "pax", 0, "", &xattrs.iter().flat_map(record).collect::<Vec<_>>())
+    }
+
+    pub fn setuid(self, path: &str, content: impl AsRef<[u8]>) -> Self {
+        self.entry(EntryType::Regular, path, 0o4755, "", content.as_ref())
+    }
+
+    pub fn pipe(self, path: &str) -> Self {
+        self.entry(EntryType::Fifo, path, 0o644, "", b"")
     }
 
     pub fn file(self, path: &str, content: impl AsRef<[u8]>) -> Self {
@@ -64,8 +89,8 @@ impl Layer {
         }
         header.set_entry_type(kind);
         header.set_mode(mode);
-        header.set_uid(0);
-        header.set_gid(0);
+        header.set_uid(self.owner.0.into());
+        header.set_gid(self.owner.1.into());
         header.set_mtime(Self::MTIME.into());
         header.set_size(content.len() as u64);
         header.set_cksum();

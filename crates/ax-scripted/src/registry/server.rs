@@ -96,8 +96,15 @@ impl Registry {
         self.log().matches("msg=GetBlob ").count()
     }
 
+    /// Returns how many requests for a manifest have come, with GET or with HEAD.
     pub fn manifest_requests(&self) -> usize {
         self.log().matches("msg=GetImageManifest ").count()
+    }
+
+    /// Returns how many of those were with GET, which is what Docker Hub counts.
+    pub fn manifest_downloads(&self) -> usize {
+        let is_download = |line: &&str| line.contains("msg=GetImageManifest ") && line.contains("method=GET");
+        self.log().lines().filter(is_download).count()
     }
 
     /// Returns the file in which the registry keeps a blob or a manifest, for tests that damage it.
