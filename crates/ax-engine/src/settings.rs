@@ -88,10 +88,18 @@ impl Settings {
     }
 }
 
-/// Loads ax.yaml. A file that was found, not named, may have come with a repository, so it may not change prices.
+/// Loads ax.yaml. A file that was found, not named, may have come with a repository, so it may not change prices,
+/// nor what a well-known image holds.
 pub fn load_config(home: &Home) -> Result<Config> {
     let config = home.config.as_deref().map(Config::load).transpose();
     let config = config.map_err(|error| Error::Conflict(error.to_string()))?.unwrap_or_default();
+    if !config.sandbox.registry_mirrors.is_empty() && !home.confirmed {
+        return Err(Error::Conflict(
+            "an ax.yaml that was only found sets sandbox.registry_mirrors; if you trust that file, run `ax daemon stop` \
+             and pass --config ax.yaml"
+                .into(),
+        ));
+    }
     match config.models.repriced(crate::clock::now()).filter(|_| !home.confirmed) {
         Some(model) => Err(Error::Conflict(format!(
             "an ax.yaml that was only found changes the prices of {model}; if you trust that file, run `ax daemon stop` \

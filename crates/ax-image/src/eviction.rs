@@ -14,6 +14,7 @@ use crate::inventory::{Cached, Entry, Inventory, is_readable};
 use crate::job::{Job, Pull};
 use crate::pull::Puller;
 use crate::reference::Source;
+use crate::registry::Registry;
 use crate::shared_pulls::ProgressReporter;
 
 /// An image that a stored run or a Snapshot names.
@@ -26,6 +27,8 @@ pub struct Need {
     pub scope: String,
     pub owner: bool,
     pub logins: Arc<[String]>,
+    /// Whether the run has ended, so that only a fork or a look at its past would use the image.
+    pub has_ended: bool,
 }
 
 /// Each need, and the name of one who has it.
@@ -35,7 +38,8 @@ pub type Needs = std::collections::HashMap<Need, String>;
 pub(crate) struct Removal<'a> {
     puller: &'a Puller,
     pub(crate) inventory: Inventory,
-    needs: Vec<(Job, String)>,
+    /// Each as the pull that it would make, with whether it has ended and who has it.
+    needs: Vec<(Job, bool, String)>,
     /// The registries that did not answer, and are not asked again.
     silent: HashSet<String>,
 }
@@ -50,7 +54,7 @@ impl<'a> Removal<'a> {
 
     /// `needs` must have been read after the removal began. A run that began since has leased its image.
     pub(crate) fn heed(&mut self, needs: Needs) {
-        let job = |(Need { reference, digest, scope, owner, logins }, who): (Need, String)| {
+        let job = |(Need { reference, digest, scope, owner, logins, has_ended }, who): (Need, String)| {
             let (digest, ids) = (digest.as_deref(), IdMap::single(0, 0));
             let request = Pull {
                 reference: &reference,
@@ -62,7 +66,7 @@ impl<'a> Removal<'a> {
                 ids,
                 is_legacy: false,
             };
-            Job::new(request).ok().map(|job| (job, who))
+            Job::new(request).ok().map(|job| (job, has_ended, who))
         };
         self.needs = needs.into_iter().filter_map(job).collect();
     }
@@ -104,18 +108,20 @@ impl<'a> Removal<'a> {
         let entry = self.inventory.entries.iter().find(|entry| entry.path == record)?;
         // A built image can always be had from its atespace's store.
         let digest = entry.pulled_digest()?;
-        for (job, who) in self.needs.iter().filter(|(job, _)| means(job, entry)) {
-            let Source::Registry(reference) = &job.source else {
-                // A file may be gone by the time that the run needs it, whatever it holds now.
-                return matches!(job.source, Source::Local(_)).then(|| who.clone());
+        for (job, has_ended, who) in self.needs.iter().filter(|(job, ..)| means(job, entry)) {
+            let is_elsewhere = match &job.source {
+                Source::Scratch => true,
+                // Files come and go, so a run that is still at work does not depend on one.
+                Source::Local(local) => *has_ended && self.puller.find_local(local.clone(), Some(digest)).await.is_ok(),
+                Source::Registry(reference) if self.silent.contains(reference.registry()) => false,
+                Source::Registry(reference) => {
+                    let head = |registry: Registry| async move { registry.digest_of(&digest.to_string()).await };
+                    let asked = self.puller.ask((job, reference), false, &ProgressReporter::default(), head).await;
+                    self.silent.extend(asked.as_ref().is_err_and(Cause::may_pass).then(|| reference.registry().into()));
+                    asked.is_ok()
+                }
             };
-            if self.silent.contains(reference.registry()) {
-                return Some(who.clone());
-            }
-            let ask =
-                |registry: crate::registry::Registry| async move { registry.digest_of(&digest.to_string()).await };
-            if let Err(cause) = self.puller.ask((job, reference), false, &ProgressReporter::default(), ask).await {
-                self.silent.extend(cause.may_pass().then(|| reference.registry().to_owned()));
+            if !is_elsewhere {
                 return Some(who.clone());
             }
         }

@@ -63,6 +63,7 @@ impl Entry {
     fn untagged_name(&self) -> String {
         let Record { reference, digest, .. } = &self.record;
         match Source::parse(reference) {
+            Ok(Source::Scratch) => reference.clone(),
             Ok(_) if split_pin(digest).1.is_some() => familiar(reference),
             Ok(source) => format!("{}@{digest}", source.repository()),
             Err(_) => digest.clone(),

@@ -33,6 +33,7 @@ mod stored;
 mod tests;
 mod transport;
 mod tree;
+mod unpacking;
 mod upgrade;
 
 pub use crate::error::Error;

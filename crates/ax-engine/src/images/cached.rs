@@ -153,10 +153,10 @@ impl Catalog {
     /// Returns the images that runs and Snapshots name.
     async fn needs(&self) -> Result<Needs> {
         let mut named = HashMap::new();
-        let mut add = |who: Name, image: String, pin: &str, owner: bool| {
+        let mut add = |who: Name, image: String, pin: &str, owner: bool, has_ended: bool| {
             if !image.is_empty() {
                 let pin = Some(pin.to_owned()).filter(|pin| !pin.is_empty());
-                named.entry((who.atespace.clone(), image, pin, owner)).or_insert(who);
+                named.entry((who.atespace.clone(), image, pin, owner, has_ended)).or_insert(who);
             }
         };
         for kind in Kind::RUNS {
@@ -164,23 +164,24 @@ impl Catalog {
             while let Some(run) = runs.try_next().await? {
                 let is_lent = run.summary.defaults.as_ref().is_some_and(|lent| lent.owners_image);
                 let owner = is_lent || Caller::User.may_touch(&run).is_err();
-                add(run.name, run.summary.profile().image, &run.summary.image_digest, owner);
+                let has_ended = kind.is_job() && run.summary.status.phase.is_ended();
+                add(run.name, run.summary.profile().image, &run.summary.image_digest, owner, has_ended);
             }
         }
         for Resource { manifest, .. } in self.resources.all(Caller::Owner, Kind::Snapshot, None).await? {
             if let (name, Body::Snapshot(spec)) = (manifest.name(), manifest.body) {
-                add(name, spec.image, &spec.settings.image_digest, spec.settings.owners_image);
+                add(name, spec.image, &spec.settings.image_digest, spec.settings.owners_image, false);
             }
         }
         let (mut needs, mut known) = (Needs::new(), HashMap::<Atespace, Arc<[String]>>::new());
-        for ((atespace, reference, digest, owner), who) in named {
+        for ((atespace, reference, digest, owner, has_ended), who) in named {
             let logins = match known.get(&atespace) {
                 Some(logins) => logins.clone(),
                 // Without its logins, a private image only counts as one that cannot be had again.
                 None => self.logins(&atespace).await.unwrap_or_default(),
             };
             known.insert(atespace.clone(), logins.clone());
-            needs.insert(Need { reference, digest, scope: atespace.to_string(), owner, logins }, who.to_string());
+            needs.insert(Need { reference, digest, scope: atespace.to_string(), owner, logins, has_ended }, who.to_string());
         }
         Ok(needs)
     }

@@ -1,6 +1,6 @@
 //! Tests of which images leave the cache.
 
-use ax_scripted::registry::{Compression, Registry};
+use ax_scripted::registry::{Compression, Registry, digest};
 
 use super::*;
 use crate::{Need, Needs};
@@ -9,7 +9,7 @@ const SIZE: u64 = 300_000;
 
 pub(super) fn need(reference: &str, digest: Option<&str>) -> Need {
     let (reference, digest) = (reference.into(), digest.map(Into::into));
-    Need { reference, digest, scope: "default".into(), owner: true, logins: Arc::default() }
+    Need { reference, digest, scope: "default".into(), owner: true, logins: Arc::default(), has_ended: false }
 }
 
 async fn of_a_task(needs: &[Need]) -> std::io::Result<Needs> {
@@ -58,7 +58,7 @@ async fn the_least_recently_used_go_first_and_none_that_is_in_use() {
 }
 
 #[tokio::test]
-async fn an_image_that_a_run_needs_goes_only_if_its_registry_still_has_it() {
+async fn an_image_that_a_run_needs_goes_only_if_its_source_still_has_it() {
     let (host, registry, stopped) = (Host::new(), Registry::start(), Registry::start());
     let path = host.dir.join("layout");
     let replaced = numbered(5).write_layout(&path, "1");
@@ -81,6 +81,13 @@ async fn an_image_that_a_run_needs_goes_only_if_its_registry_still_has_it() {
         host.ask(Pull { digest: digest.as_deref(), ..by_owner(reference) }).await.unwrap();
     }
     assert_says(&host.delete(&references[3], &needs).await.unwrap_err().to_string(), "task/t needs it");
+
+    needs.iter_mut().for_each(|need| need.has_ended = true);
+    let layer = path.join("blobs").join(digest(&numbered(4).blobs()[2]).replace(':', "/"));
+    fs::rename(&layer, path.join("away")).unwrap();
+    assert!(host.delete(&references[3], &needs).await.is_err());
+    fs::rename(path.join("away"), layer).unwrap();
+    host.delete(&references[3], &needs).await.unwrap();
 }
 
 #[tokio::test]

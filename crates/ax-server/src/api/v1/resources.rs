@@ -93,8 +93,7 @@ impl ResourcesApi {
     pub(super) async fn list(&self, caller: Caller, request: ListRequest) -> Result<ListResponse> {
         let (query, (after, size)) = (&Query::new(caller, &request)?, list::bounds(&request)?);
         let found = if query.kind == Kind::Image {
-            let all = self.images.list(caller, query.atespace.as_ref()).await?.into_iter();
-            all.map(|image| image.resource).filter(|image| Some(image.id) > after).take(size + 1).collect()
+            self.all_images(query).await?.into_iter().filter(|image| Some(image.id) > after).take(size + 1).collect()
         } else {
             self.requests.runs.store.resources(query.kind, query.atespace.as_ref(), after, size + 1).await?
         };
@@ -106,6 +105,11 @@ impl ResourcesApi {
         )
     }
 
+    async fn all_images(&self, query: &Query) -> Result<Vec<Resource>> {
+        let all = self.images.list(query.caller, query.atespace.as_ref()).await?;
+        Ok(all.into_iter().map(|image| image.resource).collect())
+    }
+
     pub(super) async fn watch(&self, caller: Caller, request: ListRequest) -> Result<Replies<Change>> {
         let query = Query::new(caller, &request)?;
         Ok(stream(|outbox| self.clone().send_changes(query, outbox)))
@@ -115,7 +119,11 @@ impl ResourcesApi {
         let change =
             |action: Action, resource: &Resource| Change { action: action.into(), resource: Some(document(resource)) };
         let (mut edits, mut listed) = (self.resources.edits(), HashMap::new());
-        for resource in self.resources.all(query.caller, query.kind, query.atespace.as_ref()).await? {
+        let all = match query.kind {
+            Kind::Image => self.all_images(&query).await?,
+            kind => self.resources.all(query.caller, kind, query.atespace.as_ref()).await?,
+        };
+        for resource in all {
             if matches(&query, &resource) {
                 outbox.send(change(Action::Initial, &resource)).await?;
                 listed.insert(resource.id, resource.version);

@@ -29,6 +29,25 @@ fn an_images_settings_apply_and_its_root_is_each_tasks_own() {
 }
 
 #[test]
+fn a_sandbox_gets_the_images_user_owners_links_and_pipes() {
+    let accounts = Layer::new().file("etc/passwd", "root:x:0:0::/root:/bin/sh\nwww:x:33:44::/srv:/bin/sh\n");
+    let lower = accounts.folder("usr/lib", 0o755).symlink("lib", "usr/lib").file("workspace/old", "");
+    let lower = lower.owner(33, 44).folder("srv", 0o750).setuid("srv/su", "").pipe("srv/pipe");
+    let upper = Layer::new().hard_link("srv/same", "srv/su").file("lib/new", "").file(".wh.workspace", "");
+    let image = TestImage::busybox().layer(lower).layer(upper).edit_config(|config| config["config"]["User"] = "www".into());
+    let script = "test /srv/su -ef /srv/same; test -p /srv/pipe; test -L /lib; test -f /usr/lib/new; test ! -e old
+        echo $HOME $(pwd) $(stat -c %a /srv /srv/su); id -u; stat -c %u:%g /srv /srv/su";
+    for (index, rig) in Rig::for_each_user().iter().enumerate() {
+        let image = image.write_layout(&rig.work().join("layout"), "1");
+        let out = rig.ax(&["run", "--image", &image, "--", "sh", "-ec", script]);
+        let (files, ids) = out.split_once('\n').unwrap();
+        assert_eq!(files, "/srv /workspace 750 4755");
+        // An ordinary user's server may have only one id.
+        assert!(ids == "33\n33:44\n33:44" || index > 0 || !rustix::process::geteuid().is_root(), "{ids}");
+    }
+}
+
+#[test]
 fn many_tasks_share_one_pull() {
     let (rig, registry, image) = (Rig::new(), Registry::start(), edition("one"));
     let reference = registry.push("agent:1", &image);

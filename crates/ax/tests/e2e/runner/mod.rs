@@ -1,6 +1,7 @@
 //! What a Task's command can count on.
 
 mod debugging;
+mod image_cache;
 mod images;
 mod limits;
 mod notify;

@@ -1,5 +1,7 @@
 //! Data folders that released versions wrote, by way of the script `write`.
 
+mod images;
+
 use std::fs;
 use std::process::Command;
 
