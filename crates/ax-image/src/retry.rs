@@ -45,7 +45,8 @@ impl Failures {
             Cause::Busy { .. } => (usual, &mut self.unasked, patience.longest_wait),
             Cause::Unavailable(_) => {
                 self.broken += 1;
-                return (self.broken <= if has_answered { RETRIES_IF_BROKEN } else { RETRIES_IF_SILENT }).then_some(usual);
+                return (self.broken <= if has_answered { RETRIES_IF_BROKEN } else { RETRIES_IF_SILENT })
+                    .then_some(usual);
             }
             _ => return None,
         };

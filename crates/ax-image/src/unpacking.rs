@@ -48,55 +48,60 @@ pub(crate) struct Found<'a> {
     pub(crate) audience: Audience,
 }
 
-    pub(crate) async fn unpack(cache: &Arc<Cache>, limits: Limits, job: &Job, found: Found<'_>, report: &ProgressReporter) -> Result<Image, Cause> {
-        let Found { digest, config, origins, audience } = found;
-        let diff_ids = &config.rootfs.diff_ids;
-        report.publish(&format!("waiting for {} layers", diff_ids.len()));
-        let size = |origin: &Origin| if let Origin::Registry(_, blob) = origin { blob.size } else { 0 };
-        let unpacking = Unpacking {
-            cache,
-            job,
-            scope: job.scope.with(audience),
-            lease: cache.leases.new_lease(),
-            budget: Arc::new(limits.budget()),
-            download_budget: limits.budget(),
-            slots: Semaphore::new(AT_ONCE),
-            received: origins.iter().map(|_| AtomicU64::new(0)).collect(),
-            total: origins.iter().map(size).fold(0, u64::saturating_add),
-            report,
-        };
-        let layers = origins.into_iter().zip(diff_ids.iter().copied()).enumerate();
-        let layers: Vec<_> = layers.map(|(index, (origin, diff_id))| unpacking.layer(index, origin, diff_id)).collect();
-        let unpacked = try_join_all(layers).await.inspect_err(|_| cache.grown.notify_one())?;
+pub(crate) async fn unpack(
+    cache: &Arc<Cache>,
+    limits: Limits,
+    job: &Job,
+    found: Found<'_>,
+    report: &ProgressReporter,
+) -> Result<Image, Cause> {
+    let Found { digest, config, origins, audience } = found;
+    let diff_ids = &config.rootfs.diff_ids;
+    report.publish(&format!("waiting for {} layers", diff_ids.len()));
+    let size = |origin: &Origin| if let Origin::Registry(_, blob) = origin { blob.size } else { 0 };
+    let unpacking = Unpacking {
+        cache,
+        job,
+        scope: job.scope.with(audience),
+        lease: cache.leases.new_lease(),
+        budget: Arc::new(limits.budget()),
+        download_budget: limits.budget(),
+        slots: Semaphore::new(AT_ONCE),
+        received: origins.iter().map(|_| AtomicU64::new(0)).collect(),
+        total: origins.iter().map(size).fold(0, u64::saturating_add),
+        report,
+    };
+    let layers = origins.into_iter().zip(diff_ids.iter().copied()).enumerate();
+    let layers: Vec<_> = layers.map(|(index, (origin, diff_id))| unpacking.layer(index, origin, diff_id)).collect();
+    let unpacked = try_join_all(layers).await.inspect_err(|_| cache.grown.notify_one())?;
 
-        let Unpacking { scope, lease, .. } = unpacking;
-        let chain = Digest::of(diff_ids.iter().fold("correction".to_owned(), |chain, id| chain + &id.hex()));
-        let claim = cache.claim_layer(&scope, &entry_name(chain, &variant(job.ids)), &lease).await;
-        let turn = STACKING.acquire().await;
-        let (cache, ids, name) = (cache.clone(), job.ids, job.record_name(digest));
-        let (reference, digest) = (job.reference.clone(), ax_core::manifest::pin(&digest.to_string(), job.stored));
-        blocking(move || {
-            let _turn = turn;
-            let mounted = cache.in_scratch(|scratch| {
-                let correction = scratch.join("correction");
-                let budget = Limits { bytes: u64::MAX, ..limits }.budget();
-                let below = layer::stack(&unpacked, &correction, ids, &budget)?;
-                let top = match claim {
-                    Claim::Present(path) => Some(path),
-                    Claim::Missing(reservation) => {
-                        correction.exists().then(|| reservation.fill(&correction)).transpose()?
-                    }
-                };
-                Ok::<Vec<_>, Cause>(top.into_iter().chain(below).collect())
-            })?;
-            let [unpacked, mounted] =
-                [unpacked, mounted].map(|all| all.iter().map(|dir| cache.relative(dir)).collect());
-            let (atespace, created) = (scope.atespace.clone(), SystemTime::now());
-            let record = Record { reference, atespace, digest, config: config.text, unpacked, mounted, created };
-            Ok(cache.add_image(&scope, &name, record, lease)?)
-        })
-        .await
-    }
+    let Unpacking { scope, lease, .. } = unpacking;
+    let chain = Digest::of(diff_ids.iter().fold("correction".to_owned(), |chain, id| chain + &id.hex()));
+    let claim = cache.claim_layer(&scope, &entry_name(chain, &variant(job.ids)), &lease).await;
+    let turn = STACKING.acquire().await;
+    let (cache, ids, name) = (cache.clone(), job.ids, job.record_name(digest));
+    let (reference, digest) = (job.reference.clone(), ax_core::manifest::pin(&digest.to_string(), job.stored));
+    blocking(move || {
+        let _turn = turn;
+        let mounted = cache.in_scratch(|scratch| {
+            let correction = scratch.join("correction");
+            let budget = Limits { bytes: u64::MAX, ..limits }.budget();
+            let below = layer::stack(&unpacked, &correction, ids, &budget)?;
+            let top = match claim {
+                Claim::Present(path) => Some(path),
+                Claim::Missing(reservation) => {
+                    correction.exists().then(|| reservation.fill(&correction)).transpose()?
+                }
+            };
+            Ok::<Vec<_>, Cause>(top.into_iter().chain(below).collect())
+        })?;
+        let [unpacked, mounted] = [unpacked, mounted].map(|all| all.iter().map(|dir| cache.relative(dir)).collect());
+        let (atespace, created) = (scope.atespace.clone(), SystemTime::now());
+        let record = Record { reference, atespace, digest, config: config.text, unpacked, mounted, created };
+        Ok(cache.add_image(&scope, &name, record, lease)?)
+    })
+    .await
+}
 
 /// What the layers of one image share while they are unpacked.
 struct Unpacking<'a> {
@@ -142,12 +147,7 @@ impl Unpacking<'_> {
         self.write(reservation, open, diff_id).await
     }
 
-    async fn write(
-        &self,
-        reservation: Reservation,
-        open: Opener,
-        diff_id: Digest,
-    ) -> Result<PathBuf, Cause> {
+    async fn write(&self, reservation: Reservation, open: Opener, diff_id: Digest) -> Result<PathBuf, Cause> {
         let (cache, ids, budget) = (self.cache.clone(), self.job.ids, self.budget.clone());
         blocking(move || {
             cache.in_scratch(|scratch| {

@@ -181,7 +181,10 @@ impl Catalog {
                 None => self.logins(&atespace).await.unwrap_or_default(),
             };
             known.insert(atespace.clone(), logins.clone());
-            needs.insert(Need { reference, digest, scope: atespace.to_string(), owner, logins, has_ended }, who.to_string());
+            needs.insert(
+                Need { reference, digest, scope: atespace.to_string(), owner, logins, has_ended },
+                who.to_string(),
+            );
         }
         Ok(needs)
     }

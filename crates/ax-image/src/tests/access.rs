@@ -126,7 +126,9 @@ async fn an_identity_token_is_exchanged_at_the_token_service() {
             true if head.ends_with("refresh_token=r%2B1") => reply("200 OK", br#"{"access_token": "t"}"#),
             true => reply("400 Invalid Grant", b""),
             false if head.contains("Bearer t") => right,
-            false => reply(&format!("401 No\r\nWWW-Authenticate: Bearer realm=\"http://{own}/token\",service=\"s\""), b""),
+            false => {
+                reply(&format!("401 No\r\nWWW-Authenticate: Bearer realm=\"http://{own}/token\",service=\"s\""), b"")
+            }
         }
     })
     .await;

@@ -35,7 +35,10 @@ async fn a_built_image_needs_nothing_but_its_snapshot_and_is_saved_whole() {
     assert_eq!(host.ask(request).await.unwrap().layers.last(), base.layers.last());
     let (worker, archive) = (Host::new(), host.dir.join("app.tar"));
     let image = worker.ask(request).await.unwrap();
-    assert_eq!((listing(&image), image.user, &image.digest), (vec!["base=1".into(), "top=2".into()], "1000".into(), &pin));
+    assert_eq!(
+        (listing(&image), image.user, &image.digest),
+        (vec!["base=1".into(), "top=2".into()], "1000".into(), &pin)
+    );
 
     Images::save(&space, "app:1", &built, &mut fs::File::create(&archive).unwrap()).unwrap();
     assert_eq!(worker.pull(&format!("oci-archive:{}:app:1", archive.display())).await.digest, built.digest);

@@ -109,7 +109,8 @@ async fn an_image_is_deleted_with_its_last_name_and_leaves_the_layers_of_others(
 #[tokio::test(flavor = "multi_thread")]
 async fn every_pull_gets_a_whole_image_while_all_that_can_go_is_evicted() {
     let host = Host::new();
-    let references = [1, 2, 3].map(|number| numbered(number).write_layout(&host.dir.join("layout"), &number.to_string()));
+    let references =
+        [1, 2, 3].map(|number| numbered(number).write_layout(&host.dir.join("layout"), &number.to_string()));
     let pulls = futures::future::join_all(references.iter().map(async |reference| {
         for _ in 0..5 {
             let image = host.pull(reference).await;

@@ -130,7 +130,8 @@ async fn what_the_first_format_left_serves_the_runs_of_that_time_and_no_others()
     ["roots/abc", "names", "blobs"].iter().for_each(|folder| fs::create_dir_all(scope.join(folder)).unwrap());
     fs::write(scope.join("roots/abc/says"), "old").unwrap();
     let process = serde_json::json!({"Env": ["A=b"], "Entrypoint": null, "Cmd": ["sh"], "WorkingDir": null});
-    let record = serde_json::json!({"digest": pin, "root": format!("{}/roots/abc", hex("default")), "process": process});
+    let record =
+        serde_json::json!({"digest": pin, "root": format!("{}/roots/abc", hex("default")), "process": process});
     fs::write(scope.join("names").join(hex(&format!("/gone@{pin}"))), record.to_string()).unwrap();
     let old = Pull { digest: Some(&pin), is_legacy: true, ..by_owner("oci:/gone:1") };
     for _ in 0..2 {

@@ -78,9 +78,12 @@ async fn owners_modes_pipes_and_attributes_survive_but_devices_and_orders_to_ove
     assert_eq!(listing(&host.pull(&reference).await), all);
     let image = host.ask(Pull { ids, ..by_owner(&reference) }).await.unwrap();
     let root = image.layers.iter().find(|layer| layer.join("tmp/su").exists()).unwrap();
-    for (name, mode, owner) in
-        [("tmp", 0o1777, (0, 0)), ("tmp/su", 0o6555, (33, 44)), ("tmp/link", 0o777, (33, 44)), ("tmp/pipe", 0o644, (33, 44))]
-    {
+    for (name, mode, owner) in [
+        ("tmp", 0o1777, (0, 0)),
+        ("tmp/su", 0o6555, (33, 44)),
+        ("tmp/link", 0o777, (33, 44)),
+        ("tmp/pipe", 0o644, (33, 44)),
+    ] {
         let found = root.join(name).symlink_metadata().unwrap();
         assert_eq!((found.mode() & 0o7777, found.mtime()), (mode, Layer::MTIME.into()), "{name}");
         assert_eq!((found.uid(), found.gid()), ids.to_host(owner), "{name}");
@@ -104,7 +107,8 @@ async fn an_ordinary_user_unpacks_and_packs_again_what_is_closed_to_its_owner() 
     let host = Host::new();
     let lower = Layer::new().folder(".", 0o555).folder("ro", 0o555).file("ro/old", "1").folder("shut", 0);
     let lower = lower.file("shut/low", "0").file("twice", "lost").file("twice", "3");
-    let upper = Layer::new().file("ro/.wh.old", "").file("ro/new", "2").entry(EntryType::Regular, "shut/a", 0, "", b"4");
+    let upper =
+        Layer::new().file("ro/.wh.old", "").file("ro/new", "2").entry(EntryType::Regular, "shut/a", 0, "", b"4");
     let layers = [lower, upper.hard_link("shut/b", "shut/a").hard_link("up", "shut/low")];
     let image = host.pull(&host.layout(layers.clone())).await;
     assert_eq!(listing(&image), ["ro/", "ro/new=2", "shut/", "shut/a=4", "shut/b=4", "shut/low=0", "twice=3", "up=0"]);
@@ -140,7 +144,9 @@ async fn a_layer_is_kept_once_whatever_lies_below_it_and_no_download_is_kept() {
 #[tokio::test]
 async fn an_image_may_have_more_layers_than_an_overlay() {
     let host = Host::new();
-    let layer = |n: u32| Layer::new().file(&format!("f{n}"), "").file(&format!(".wh.f{}", n / 2), "").file("top", n.to_string());
+    let layer = |n: u32| {
+        Layer::new().file(&format!("f{n}"), "").file(&format!(".wh.f{}", n / 2), "").file("top", n.to_string())
+    };
     let image = host.pull(&host.layout((1..=130).map(layer))).await;
     assert_eq!(image.layers.len(), 128);
     assert_eq!(look(&image, "cat top; echo; ls | wc -l; ls f66 f130"), ["130", "66", "f130", "f66"]);

@@ -119,7 +119,8 @@ fn look(image: &Image, script: &str) -> Vec<String> {
 
 /// Lists each entry that a sandbox would see as `folder/`, `file=content` or `link->target`, in order.
 fn listing(image: &Image) -> Vec<String> {
-    let each = r"-type d -printf '%P/\n' -o -type l -printf '%P->%l\n' -o -type f -printf '%P=' -exec cat {} ';' -printf '\n'";
+    let each =
+        r"-type d -printf '%P/\n' -o -type l -printf '%P->%l\n' -o -type f -printf '%P=' -exec cat {} ';' -printf '\n'";
     look(image, &format!(r"find . -mindepth 1 '(' {each} -o -printf '%P:%y\n' ')'"))
 }
 
@@ -133,7 +134,9 @@ async fn served(
     image.write_layout(&host.dir, "1");
     let (dir, digest) = (host.dir.clone(), image.digest());
     let registry = FakeRegistry::start(Ipv4Addr::LOCALHOST, move |path, head| match path.ends_with("/manifests/1") {
-        true if head.starts_with("HEAD") => answer(head, reply(&format!("200 OK\r\nDocker-Content-Digest: {digest}"), b"")),
+        true if head.starts_with("HEAD") => {
+            answer(head, reply(&format!("200 OK\r\nDocker-Content-Digest: {digest}"), b""))
+        }
         true => answer(head, stored(&dir, &digest)),
         false => answer(head, stored(&dir, path)),
     });

@@ -41,7 +41,8 @@ fn describe(folder: &Folder, above: &str, layers: &[Layer]) -> Vec<String> {
     lines
         .flat_map(|(path, node)| match node {
             Node::Folder(inner) => {
-                [vec![format!("{path}/{:o}", inner.attributes.mode)], describe(inner, &format!("{path}/"), layers)].concat()
+                [vec![format!("{path}/{:o}", inner.attributes.mode)], describe(inner, &format!("{path}/"), layers)]
+                    .concat()
             }
             Node::Leaf(Leaf::Symlink(_, target)) => vec![format!("{path}->{}", target.display())],
             Node::Leaf(leaf) => vec![format!("{path}={}", size(leaf.id().unwrap()))],

@@ -19,7 +19,8 @@ fn offset(head: &str) -> Option<usize> {
 /// Returns the response to a request for a range of `blob`, with only the first `most` bytes of its body.
 fn part(head: &str, blob: &[u8], most: usize) -> Vec<u8> {
     let (from, all) = (offset(head).unwrap_or(0), blob.len());
-    let status = if from == 0 { "200 OK".into() } else { format!("206 Part\r\nContent-Range: bytes {from}-{}/{all}", all - 1) };
+    let status =
+        if from == 0 { "200 OK".into() } else { format!("206 Part\r\nContent-Range: bytes {from}-{}/{all}", all - 1) };
     let mut whole = reply(&status, &blob[from..]);
     whole.truncate(whole.len() - (all - from).saturating_sub(most));
     whole

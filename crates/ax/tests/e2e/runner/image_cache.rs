@@ -17,7 +17,8 @@ fn names(rig: &Rig) -> Vec<String> {
 #[test]
 fn images_are_listed_with_their_sizes_and_deleted_unless_a_run_depends_on_them() {
     let (rig, registry) = (Rig::new(), Registry::start());
-    let (pulled, local) = (registry.push("a/b:latest", &numbered(1)), numbered(2).write_layout(&rig.work().join("l"), "1"));
+    let (pulled, local) =
+        (registry.push("a/b:latest", &numbered(1)), numbered(2).write_layout(&rig.work().join("l"), "1"));
     let short = pulled.strip_suffix(":latest").unwrap();
     rig.ax(&["run", "--image", short, "--", "true"]);
     rig.ax(&["create", "sandbox", "box", "--image", &local]);
@@ -26,7 +27,10 @@ fn images_are_listed_with_their_sizes_and_deleted_unless_a_run_depends_on_them()
     assert!(table.contains("SIZE") && table.contains(" pulled ") && table.contains(" KiB "), "{table}");
     let spec = &rig.json(&["get", "image", short])["spec"];
     assert_eq!((&spec["digest"], &spec["cmd"]), (&numbered(1).digest().into(), &json!(["sh"])));
-    assert!(spec["bytes"].as_u64().unwrap() > 2 << 20 && (1 << 20..2 << 20).contains(&spec["unsharedBytes"].as_u64().unwrap()));
+    assert!(
+        spec["bytes"].as_u64().unwrap() > 2 << 20
+            && (1 << 20..2 << 20).contains(&spec["unsharedBytes"].as_u64().unwrap())
+    );
 
     rig.ax(&["delete", "image", short]);
     assert!(rig.refused(&["delete", "image", short]).contains("not found"));

@@ -34,7 +34,8 @@ fn a_sandbox_gets_the_images_user_owners_links_and_pipes() {
     let lower = accounts.folder("usr/lib", 0o755).symlink("lib", "usr/lib").file("workspace/old", "");
     let lower = lower.owner(33, 44).folder("srv", 0o750).setuid("srv/su", "").pipe("srv/pipe");
     let upper = Layer::new().hard_link("srv/same", "srv/su").file("lib/new", "").file(".wh.workspace", "");
-    let image = TestImage::busybox().layer(lower).layer(upper).edit_config(|config| config["config"]["User"] = "www".into());
+    let image =
+        TestImage::busybox().layer(lower).layer(upper).edit_config(|config| config["config"]["User"] = "www".into());
     let script = "test /srv/su -ef /srv/same; test -p /srv/pipe; test -L /lib; test -f /usr/lib/new; test ! -e old
         echo $HOME $(pwd) $(stat -c %a /srv /srv/su); id -u; stat -c %u:%g /srv /srv/su";
     for (index, rig) in Rig::for_each_user().iter().enumerate() {

@@ -1,5 +1,6 @@
 //! What a Task's command can count on.
 
+mod built_images;
 mod debugging;
 mod image_cache;
 mod images;
