@@ -238,9 +238,14 @@ impl Summary {
         status.note_snapshots(&entry.event, time);
         status.note_preparation(&entry.event, time);
         status.note_batch(&entry.event, time);
-        // An interrupted verifier or preparation stage starts over with its full timeout.
-        let starts_over = self.stage.is_some() || self.attempt.as_ref().is_some_and(|it| it.verifies.is_some());
-        status.started_at.take_if(|_| starts_over && self.kind.is_job() && entry.event == Event::Interrupted);
+        // An interrupted preparation stage starts over with its full timeout. So does a batch's Task, whose score must not
+        // depend on how long a server was away or a budget was used up.
+        let starts_over = match entry.event {
+            Event::Interrupted => self.attempt.is_some() || (self.stage.is_some() && self.kind.is_job()),
+            Event::Waiting { reason: Reason::BudgetExceeded, .. } => self.attempt.is_some(),
+            _ => false,
+        };
+        status.started_at.take_if(|_| starts_over);
         match &entry.event {
             Event::Forked(fork) => {
                 let (agent, model, mut conditions) = (status.agent.clone(), status.model.take(), Vec::new());

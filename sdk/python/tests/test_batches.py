@@ -1,5 +1,11 @@
 """Batches from Python."""
 
+import os
+import pty
+import re
+import signal
+import subprocess
+import termios
 from pathlib import Path
 
 import ax
@@ -46,3 +52,19 @@ def test_a_mistake_in_the_cases_is_refused(client):
     with pytest.raises(ax.Invalid, match="one line"):
         client.batch("true", ["two\nlines"])
     assert client.tasks() == []
+
+
+def test_the_progress_bar_shows_the_score_so_far(client):
+    Path("cases").write_text("0\n600\n")
+    reader, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 100))
+    verify = "echo 0.25 > /logs/verifier/reward.txt"
+    command = [os.environ["AX"], "run", "--each", "cases", "--verify", verify, "--", "sh", "-c", "exec sleep $AX_INPUT"]
+    with subprocess.Popen(command, stderr=terminal, env=os.environ | {"TERM": "xterm"}) as running:
+        os.close(terminal)
+        shown = b""
+        while not re.search(rb"Score 0\.250 .* 1/2", shown):
+            shown += os.read(reader, 4096)
+        running.send_signal(signal.SIGINT)
+    os.close(reader)
+    assert running.returncode == 130

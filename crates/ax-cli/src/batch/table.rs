@@ -40,12 +40,18 @@ pub(super) fn read(
     rows.has_headers(false).flexible(true).delimiter(separator);
     let (mut rows, mut row, mut names) =
         (rows.from_reader(UnixLines::new(text)), csv::ByteRecord::new(), None::<Vec<String>>);
+    let mut is_spaced = false;
     while rows.read_byte_record(&mut row)? {
         // The reader is now past the row, and any empty lines came before it.
         let inner_lines = row.as_slice().iter().filter(|byte| **byte == b'\n').count() as u64;
         *line = skipped + rows.position().line() - inner_lines - u64::from(!row.as_slice().ends_with(b"\x01\n"));
         let cells = row.iter().map(|cell| Ok(str::from_utf8(cell).map_err(|_| anyhow!(NOT_UTF8))?.to_owned()));
-        let cells: Vec<String> = cells.collect::<Result<_>>()?;
+        let mut cells: Vec<String> = cells.collect::<Result<_>>()?;
+        if names.is_none() {
+            // A header such as `id, name` shows that a space is part of each separator.
+            is_spaced = cells.len() > 1 && cells[1..].iter().all(|name| name.starts_with(' '));
+        }
+        cells.iter_mut().skip(1).filter(|cell| is_spaced && cell.starts_with(' ')).for_each(|cell| _ = cell.remove(0));
         match &names {
             _ if cells == [LAST_ROW] => return Ok(()),
             _ if cells.last().is_some_and(|cell| cell.contains(LAST_ROW)) => break,

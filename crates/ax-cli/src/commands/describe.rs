@@ -84,7 +84,11 @@ async fn describe(client: &Client, document: &Document) -> Result<String> {
         if document.kind == Kind::Sandbox {
             out.section("Running Commands", &running_commands(client, document).await?);
         }
-        if status.children > 0 {
+        if let Some(progress) = status.progress {
+            let all = client.hint(&["results", &document.metadata.name]);
+            let line = format!("  {} of {} have ended; `{all}` lists them\n", progress.ended, progress.attempts);
+            out.section("Attempts", &line);
+        } else if status.children > 0 {
             out.section("Children", &sub_agents(client, document, "  ").await?);
         }
     } else {
@@ -160,7 +164,16 @@ fn status_fields(out: &mut Description, status: &Status) {
 fn spec_fields(out: &mut Description, spec: &TaskSpec) {
     let (profile, resources) = (&spec.profile, &spec.profile.resources);
     out.field("Gateway", cell(profile.gateway.as_ref().map(|gateway| &gateway.name)));
-    out.list("Workspaces", spec.workspaces.iter().map(|bound| format!("{} at {}", bound.name, bound.effective_path())));
+    out.list(
+        "Workspaces",
+        spec.workspaces.iter().map(|bound| {
+            format!(
+                "{} at {}",
+                bound.git.first().filter(|_| bound.name.is_empty()).map_or(&bound.name, |git| &git.repo),
+                bound.effective_path()
+            )
+        }),
+    );
     out.field("Snapshot", &profile.snapshot);
     out.field("Image", &profile.image);
     out.field("Command", text::command(&spec.command));

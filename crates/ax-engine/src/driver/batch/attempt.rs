@@ -27,8 +27,8 @@ use crate::{budget, control, hosts};
 
 /// The pause before a step is tried again, as when a dead server still holds a Task.
 const PAUSE: Duration = Duration::from_millis(200);
-/// The pause before a Task is made again, for each fault so far.
-const AFTER_FAULT: Duration = Duration::from_millis(500);
+/// The pause before a Task is made again, after no fault, after one, and after more.
+const AFTER_FAULTS: [Duration; 3] = [Duration::ZERO, Duration::from_secs(1), Duration::from_secs(5)];
 
 /// Where a step has left an attempt.
 enum Outcome {
@@ -185,7 +185,7 @@ impl Pass {
         match (step, task) {
             (Step::Supersede { faults }, Some(task)) => {
                 supersede(&runs.open(&task)).await?;
-                sleep(AFTER_FAULT * faults).await;
+                sleep(AFTER_FAULTS[faults.min(2) as usize]).await;
                 Ok(faults)
             }
             (_, Some(task)) => control::delete(runs, &task).await.map(|()| 0),

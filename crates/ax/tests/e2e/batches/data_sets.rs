@@ -17,6 +17,7 @@ fn a_table_gives_the_same_cases_however_it_was_saved() {
         ("a.jsonl", "\u{feff}{\"id\": \"é\", \"text\": \"a,;\\\"\\nb\"}\r\n\r\n{\"text\": \"\", \"id\": \"2\"}".into()),
         ("plain.csv", "id,text\né,\"a,;\"\"\nb\"\n2,\n".into()),
         ("excel.CSV", "\u{feff}sep=;\r\nid ;text;;\r\n;;;\r\né;\"a,;\"\"\r\nb\";;\r\n2;;;\r\n;;;\r\n".into()),
+        ("typed.csv", "text, id\n\"a,;\"\"\nb\", é\n, 2\n".into()),
         ("pandas.csv", ",id,text\r0,é,\"a,;\"\"\rb\"\r1,2,".into()),
         ("unicode.tsv", utf16("\u{feff}id\ttext\r\né\t\"a,;\"\"\nb\"\r\n2\t\r\n")),
     ];

@@ -59,7 +59,17 @@ fn a_batch_that_has_used_up_its_budget_grades_what_has_ended_and_goes_on_when_re
     let stopped = rig.run(&words(&agent("b", flags, "assert ask('hi') == 're hi'")));
     assert!(stopped.code == 125 && stopped.err.contains("2 used of modelCalls=2"), "{stopped:?}");
     assert_eq!(rig.json(&["results", "b"])["summary"]["scored"], 2);
+    let waiting = rig.json(&["results", "b"])["items"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|row| row["reason"] == "BudgetExceeded")
+        .cloned();
+    let resumed = ax_core::Timestamp::now();
     rig.ax(&["resume", "b", "--budget", "modelCalls=5"]);
     rig.ax(&["wait", "b"]);
+    // Its timeout counts from then, and not through the wait for more budget.
+    let started = rig.status(waiting.unwrap()["task"].as_str().unwrap())["startedAt"].take();
+    assert!(started.as_str().unwrap().parse::<ax_core::Timestamp>().unwrap() > resumed);
     assert_eq!((column(&rig, "b", "score"), model.requests().len()), (json!([1.0; 5].to_vec()), 5));
 }

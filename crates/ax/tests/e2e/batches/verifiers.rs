@@ -4,7 +4,7 @@ use ax_scripted::registry::{Layer, Registry, TestImage};
 use serde_json::json;
 
 use super::{column, run};
-use crate::prepared::host;
+use crate::prepared::{host, workspace};
 use crate::rig::{Rig, until};
 
 #[test]
@@ -22,7 +22,7 @@ fn the_agent_sees_neither_the_tests_nor_the_answers_and_the_verifier_sees_both()
         host(&rig, "git init -q; commit one");
         let flags = "--each cases.jsonl --id id --show question --env HINT={{hint}} --dir . \
                      --verify-copy tests/{{id}}:/tests --verify-copy expected:/workspace/deep/";
-        let script = "echo $AX_INPUT $HINT; ls -A . tests; env; cat $AX_INPUT_FILE; grep -r SECRET /workspace /etc/ax; \
+        let script = "echo $AX_INPUT $HINT; ls -A . tests; env; cat $AX_INPUT_FILE; grep -r 'SECRE[T]' /workspace /etc/ax; \
                       git show HEAD:expected; ls /tests; echo done > work; ln -s /tmp deep";
         let done = run(&rig, flags, "sh /tests/check && grep SECRET deep/expected", script);
         assert!(done.code == 0 && done.out.contains("mean 1.000"), "{done:?}");
@@ -155,16 +155,29 @@ fn a_batch_is_graded_again_with_no_agent_and_compared_with_another() {
 
 #[test]
 fn a_fault_of_the_infrastructure_is_tried_again_and_is_never_a_score() {
-    let (rig, registry) = (Rig::new(), Registry::start());
-    rig.write("cases.csv", "image\nlate\nnever\n");
-    let flags = format!("-d --each cases.csv --image {}/{{{{image}}}}:1", registry.address());
-    assert_eq!(run(&rig, &flags, "true", "true").code, 0);
-    until(|| rig.run(&["get", "b-0-try1"]).out.contains("Failed").then_some(()));
-    registry.push("late:1", &TestImage::busybox());
-    assert_eq!(rig.run(&["wait", "b"]).code, 1);
-    assert_eq!(column(&rig, "b", "score"), json!([1.0, null]));
-    assert!(column(&rig, "b", "error")[1].as_str().unwrap().starts_with("ImagePullFailed"));
-    assert_eq!(rig.status("b-1-try2")["reason"], "ImagePullFailed");
+    let rig = Rig::new();
+    let mended = rig.work().join("network/mended");
+    host(&rig, "mkdir network");
+    // The first try fails, whenever the network is mended.
+    let setup =
+        format!("test -e {0} || {{ echo down; until test -e {0}; do sleep 0.05; done; false; }}", mended.display());
+    workspace(&rig, json!({"setup": {"commands": [setup]}}));
+    rig.write("cases.csv", "n\n1\n");
+    assert_eq!(run(&rig, "-d --each cases.csv --env N={{n}} -w w --mount network", "true", "true").code, 0);
+    let registry = Registry::start();
+    let absent = format!("{}/absent:1", registry.address());
+    rig.ax(&["run", "-d", "--name", "c", "--each", "cases.csv", "--image", &absent, "--verify", "true", "--", "true"]);
+
+    until(|| rig.run(&["logs", "-l", "ax.io/workspace=w"]).out.ends_with("] down").then_some(()));
+    rig.write("network/mended", "");
+    rig.ax(&["wait", "b"]);
+    assert_eq!(
+        (column(&rig, "b", "score"), &rig.status("b-0-try1")["reason"]),
+        (json!([1.0]), &json!("WorkspaceFailed"))
+    );
+    assert_eq!((rig.run(&["wait", "c"]).code, column(&rig, "c", "score")), (1, json!([null])));
+    assert!(column(&rig, "c", "error")[0].as_str().unwrap().starts_with("ImagePullFailed"));
+    assert_eq!(rig.ax(&["get", "tasks", "-l", "superseded-in=c", "-o", "name"]), "task/c-0-try1\ntask/c-0-try2");
 }
 
 #[test]

@@ -69,13 +69,20 @@ fn when_a_worker_is_killed_the_budget_holds_and_every_attempt_has_exactly_one_sc
 }
 
 #[test]
-fn an_attempt_goes_to_the_worker_that_has_its_image() {
+fn an_attempt_goes_to_the_worker_that_has_its_image_and_has_its_clients_key_on_any() {
     let (stores, registry) = (Stores::new(), Registry::start());
     let image = registry.push("task:1", &TestImage::busybox());
     let [warm] = workers(&stores, ["warm"], None);
     warm.ax(&["run", "--image", &image, "--", "true"]);
-    let (cold, pulled) = (stores.node("cold", "both").started(), registry.blob_requests());
+    let (mut cold, pulled) = (stores.node("cold", "both").started(), registry.blob_requests());
     cold.write("cases", "a\nb\nc\n");
     let done = run(&cold, &format!("--each cases --parallel 1 --image {image}"), "true", "true");
     assert_eq!((done.code, registry.blob_requests()), (0, pulled), "{done:?}");
+
+    let model = ModelServer::start(echo);
+    cold.own.env.extend(model.env(Provider::OpenAi));
+    cold.own.write("cases", "a\nb\n");
+    cold.own.ax(&words(&agent("c", "--each cases --model openai/m", "assert ask('hi') == 're hi'")));
+    let [one, other] = ["c-0", "c-1"].map(|task| warm.events(task, "created")[0]["attempt"]["worker"].clone());
+    assert!(one != other && ["c-0", "c-1"].iter().all(|task| warm.events(task, "waiting").is_empty()));
 }
