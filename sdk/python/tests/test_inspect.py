@@ -119,7 +119,7 @@ def test_a_compose_file_of_several_services_is_refused_before_any_sample_runs(cl
 
 @pytest.mark.slow
 def test_an_image_or_a_dockerfile_is_enough_and_the_options_hold(client, harness, monkeypatch):
-    samples = ["Sample(id=1, input='id -un; cat /tmp/started; echo $HTTPS_PROXY', target='')"]
+    samples = ["Sample(id=1, input='id -un; echo $HTTPS_PROXY', target='')"]
     assert answers(evaluate(harness, samples, f"ax:{DEBIAN}", "--no-sandbox-cleanup")) == {1: "root\n\n"}
     assert client.get_sandbox(client.sandboxes()[0].name).exec("true").ok
     harness("inspect", "sandbox", "cleanup", "ax")
@@ -129,7 +129,8 @@ def test_an_image_or_a_dockerfile_is_enough_and_the_options_hold(client, harness
     assert answers(evaluate(harness, samples)) == {1: "root\n\n"}
     entrypoint = json.dumps(["sh", "-c", 'echo "$0" > /tmp/started; exec "$0" "$@"'])
     write({"Dockerfile": f"FROM {DEBIAN}\nUSER nobody\nENTRYPOINT {entrypoint}\n"})
-    assert answers(evaluate(harness, samples)) == {1: "nobody\ntail\n\n"}
+    samples = ["Sample(id=1, input='id -un; until grep . /tmp/started; do sleep 0.1; done', target='')"]
+    assert answers(evaluate(harness, samples)) == {1: "nobody\ntail\n"}
     assert client.sandboxes() == []
 
 
