@@ -72,12 +72,13 @@ class AxEnvironment(BaseEnvironment):
 
     def _validate_definition(self) -> None:
         require_agent_environment_definition(self.environment_dir, docker_image=self.task_env_config.docker_image)
-        if (compose := self.environment_dir / COMPOSE_FILE_NAME).exists():
-            raise Invalid(f"{compose}: ax runs a Harbor task from a Dockerfile or a docker_image, not a compose file")
         if self._host_mounts:
             raise Invalid(f"ax cannot mount {self._host_mounts[0]['source']}; copy it in with the task's Dockerfile")
 
     async def start(self, force_build: bool) -> None:
+        # An error here fails this trial, while one in the constructor would end the whole job.
+        if (compose := self.environment_dir / COMPOSE_FILE_NAME).exists():
+            raise Invalid(f"{compose}: ax runs a Harbor task from a Dockerfile or a docker_image, not a compose file")
         image = await self._image(force_build)
         options: SandboxOptions = {"image": image, "spec": {"resources": self._resources()}}
         self.sandbox = await self._client.sandbox(name=self._name, **self._options | await self._network() | options)
