@@ -234,3 +234,12 @@ def test_a_client_that_leaves_has_its_command_undone_and_its_sandbox_ended(rig, 
     assert server.wait(60) == 0
     rig.ax("wait", main_of(rig), "--timeout", "60s")
     assert rig.ax("diff", main_of(rig)) == ""
+
+
+def test_the_tools_act_as_the_user_of_the_flags(rig):
+    async def work():
+        async with assistant(rig, "--user", "ada") as tools:
+            await tools.call("write_file", path="~/note", content="hers")
+            assert await tools.run("whoami; stat -c %U /home/ada/note") == "ada\nada"
+
+    asyncio.run(work())

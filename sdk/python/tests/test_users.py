@@ -35,6 +35,7 @@ def image(name="image", files=None, **config):
         add("home/node", type=tarfile.DIRTYPE, uid=1000, gid=1001)
         add("srv", type=tarfile.DIRTYPE, uid=33, gid=33)
         add("bin/busybox", BUSYBOX.read_bytes())
+        add("bin/setuid", mode=0o4755)
         add("bin/sh", type=tarfile.SYMTYPE, linkname="busybox")
         for path, text in (ACCOUNTS | (files or {})).items():
             add(path, text.encode(), mode=0o644)
@@ -183,5 +184,11 @@ def test_no_setuid_file_is_usable_on_the_host(rig, client):
     rig.ax("cp", f"sandbox/{box.name}:tool", "copied")
     rig.ax("pull", f"sandbox/{box.name}", "--dir", "project")
     assert [Path(path).stat().st_mode & 0o7100 for path in ("copied", "project/tool")] == [0o100, 0o100]
+    box.fork().exec("true")
     home = Path(os.environ["AX_HOME"])
-    assert list(home.rglob("tool")) and home.stat().st_mode & 0o077 == 0
+    # A user may have made this folder themselves, and left it open.
+    home.chmod(0o755)
+    on_disk = [path for name in ("tool", "setuid") for path in home.rglob(name)]
+    assert {path.name for path in on_disk if path.stat().st_mode & 0o4000} == {"tool", "setuid"}
+    for path in on_disk:
+        assert any(above.stat().st_mode & 0o077 == 0 for above in path.parents if above.is_relative_to(home)), path

@@ -121,3 +121,12 @@ test("bad input gets a clear error, and the Sandbox works on until its ttl", asy
   await until(async () => (await box.status()).ok);
   await assert.rejects(box.exec("true"), Conflict);
 });
+
+test("a Sandbox, a command and a file call each take a user", async ({ client }) => {
+  const box = await client.sandbox({ user: "ada" });
+  assert.equal((await box.exec("whoami")).stdout, "ada\n");
+  await box.write("~/note", "root's", { user: "root" });
+  assert.equal((await box.exec("whoami; cat ~/note", { user: "root" })).stdout, "root\nroot's");
+  assert.equal(await box.readText("~/note", { user: "root" }), "root's");
+  await assert.rejects(box.mkdir("new", { user: "absent" }), /no user "absent"/);
+});
