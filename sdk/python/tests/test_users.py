@@ -171,9 +171,9 @@ def test_a_run_that_an_earlier_version_stored_keeps_agent(rig, client):
 
 
 def test_a_conversations_tools_act_as_its_user(rig, model, users):
-    steps = iter([("write_file", {"path": "~/made", "content": ""}), {"command": f"{WHO}; stat -c %U ~/made"}, "Done."])
+    steps = iter([("write", {"path": "~/made", "content": ""}), {"command": f"{WHO}; stat -c %U ~/made"}, "Done."])
     model.script = lambda _: next(steps)
-    rig.ax("exec", "--model", "openai/scripted", "--image", image(), "--user", "web", "--input", "Go.")
+    rig.ax("exec", "--model", "openai/scripted", "--image", image(), "--user", "web", "--yes", "--input", "Go.")
     assert "web 33 /srv\nweb" in model.requests[-1]["messages"][-1]["content"]
 
 
