@@ -72,7 +72,7 @@ impl Accounts {
         let uid = name.parse().ok();
         let mut account = match self.users().find(|one| uid.map_or(one.name == name, |uid| one.uid == uid)) {
             Some(account) => account,
-            None if name == "root" || uid == Some(0) => Account::root(),
+            None if name == "root" || uid == Some(0) => Account { home: "/".into(), ..Account::root() },
             None => {
                 let why =
                     || format!("the sandbox's /etc/passwd has no user {name:?}; add it with useradd, or give a uid");
@@ -92,7 +92,8 @@ impl Accounts {
         check_user(user)?;
         let (name, group) = user.split_once(':').map_or((user, None), |(name, group)| (name, Some(group)));
         if self.find(name).is_ok_and(|account| !account.name.is_empty()) {
-            return self.find(user);
+            let with_root = format!("{}\nroot:x:0:0::/root", self.passwd);
+            return Self { passwd: with_root, group: self.group.clone() }.find(user);
         }
         let free = || (FIRST_USER..).find(|uid| self.users().all(|one| one.uid != *uid)).unwrap_or(FIRST_USER);
         let (name, uid) = name.parse().map_or_else(|_| (name.to_owned(), free()), |uid| (format!("user{uid}"), uid));
@@ -157,7 +158,7 @@ mod tests {
             ("node:staff", "node 1000 50 /home/node"),
             ("7", " 7 0 /"),
             ("7:8", " 7 8 /"),
-            ("root", "root 0 0 /root"),
+            ("root", "root 0 0 /"),
         ] {
             assert_eq!(found(user).as_deref(), Ok(expected));
         }
@@ -182,6 +183,7 @@ mod tests {
         let invented = accounts().find_or_invent("user").unwrap();
         assert_eq!((invented.ids(), invented.home.as_str()), ((1001, 1001), "/home/user"));
         assert_eq!(accounts().find_or_invent("5:6").unwrap().ids(), (5, 6));
+        assert_eq!(accounts().find_or_invent("0"), Ok(Account::root()));
         assert_eq!(accounts().find_or_invent("node"), accounts().find("node"));
     }
 }

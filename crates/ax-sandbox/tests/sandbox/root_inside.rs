@@ -187,6 +187,6 @@ async fn root_cannot_hang_a_start_with_its_accounts() {
     let host = Host::new();
     let sandbox = host.start(host.spec_for("root")).await;
     sh(&sandbox, "rm /etc/passwd /etc/group; ln -s /dev/zero /etc/passwd; ln -s /proc/self/fd/0 /etc/group").await;
-    assert_eq!(crate::fixture::sh_as(&sandbox, "root", "echo $HOME").await, "/root");
+    assert_eq!(crate::fixture::sh_as(&sandbox, "root", "echo $HOME").await, "/");
     assert_eq!(sandbox.in_root("0", |_, account| account.uid).await.unwrap(), 0);
 }

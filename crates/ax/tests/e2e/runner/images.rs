@@ -151,7 +151,7 @@ fn changes_to_the_root_outlast_a_suspend() {
     let script = "if [ ! -e /srv/new ]; then
             rm -r /srv/gone /opt /var/dir; mkdir /opt; echo written > /srv/new; touch /opt/fresh /opt/.wh.plain
             echo ready; sleep 1000
-        fi; find /opt /srv /var | sort | xargs; grep -c agent /etc/passwd";
+        fi; find /opt /srv /var | sort | xargs; grep -c localhost.ip6 /etc/hosts";
     for rig in Rig::for_each_user() {
         let image = TestImage::busybox().layer(layer.clone()).write_layout(&rig.work().join("layout"), "1");
         rig.ax(&["run", "-d", "--name", "t", "--image", &image, "--", "sh", "-c", script]);
