@@ -100,11 +100,12 @@ with local() as ax, registry() as address:
     distinct = figure("the distinct layers' files", publish(ax.folder / "v2/app") / 1e6, "MB")
     ax("run", "--", "true")
     starts = [[ax.program, "run", "--image", f"{address}/app:{number}", "--", "true"] for number in range(IMAGES)]
-    figure("pulling and starting the first image", ax.seconds(starts[0]), "s")
-    began = time.perf_counter()
-    for start in starts[1:]:
-        ax.seconds(start)
-    figure("each of the others", 1000 * (time.perf_counter() - began) / (IMAGES - 1), "ms")
+    ends = [time.perf_counter()]
+    for start in starts:
+        subprocess.run(start, env=ax.env, check=True, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        ends.append(time.perf_counter())
+    figure("pulling and starting the first image", ends[1] - ends[0], "s")
+    figure("each of the others", 1000 * (ends[-1] - ends[1]) / (IMAGES - 1), "ms")
     used = subprocess.check_output(["du", "-sB1", ax.folder / "home/images"]).split()[0]
     target("the cache over the distinct layers", figure("the cache", int(used) / 1e6, "MB") / distinct, most=1.2)
 

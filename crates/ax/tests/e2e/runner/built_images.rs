@@ -2,6 +2,7 @@
 
 use ax_scripted::registry::{Registry, TestImage};
 
+use super::image_cache::has_layers;
 use crate::rig::{Done, Rig, until};
 
 /// Builds the image `app`, which is `base` and the file `/edition`. `server` has the flags that choose the caller.
@@ -29,7 +30,7 @@ fn a_built_image_lasts_as_long_as_a_name_a_run_or_a_snapshot_has_it_and_goes_wit
     let [whole, bare] = [&["export", "one", "--files"][..], &["export", "one"]].map(|export| rig.ax(export) + "\n");
     rig.ax(&["delete", "image", "app"]);
     rig.ax(&["gc"]);
-    until(|| (!rig.server_folder().join("images/v2").read_dir().unwrap().any(has_layers)).then_some(()));
+    until(|| (!has_layers(&rig)).then_some(()));
     assert_eq!(edition(&rig, "one"), "one");
     assert_eq!(rig.ax(&["run", "--name", "three", "--snapshot", "kept", "--", "cat", "/edition"]), "two");
 
@@ -43,10 +44,6 @@ fn a_built_image_lasts_as_long_as_a_name_a_run_or_a_snapshot_has_it_and_goes_wit
 
     rig.ax(&["delete", "task/one", "task/three", "snapshot/kept"]);
     until(|| (!rig.has_snapshots()).then_some(()));
-}
-
-fn has_layers(scope: std::io::Result<std::fs::DirEntry>) -> bool {
-    scope.unwrap().path().join("layers").read_dir().is_ok_and(|mut layers| layers.next().is_some())
 }
 
 #[test]

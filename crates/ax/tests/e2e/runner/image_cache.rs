@@ -14,6 +14,11 @@ fn names(rig: &Rig) -> Vec<String> {
     rig.ax(&["get", "images", "-o", "name"]).lines().map(|line| line.split_once('/').unwrap().1.into()).collect()
 }
 
+pub(super) fn has_layers(rig: &Rig) -> bool {
+    let mut scopes = rig.server_folder().join("images/v2").read_dir().unwrap();
+    scopes.any(|scope| scope.unwrap().path().join("layers").read_dir().is_ok_and(|mut layers| layers.next().is_some()))
+}
+
 #[test]
 fn images_are_listed_with_their_sizes_and_deleted_unless_a_run_depends_on_them() {
     let (rig, registry) = (Rig::new(), Registry::start());
@@ -40,7 +45,7 @@ fn images_are_listed_with_their_sizes_and_deleted_unless_a_run_depends_on_them()
     rig.ax(&["delete", "sandbox", "box"]);
     rig.ax(&["delete", "images", "--all"]);
     assert_eq!(names(&rig), [""; 0]);
-    assert_eq!(std::fs::read_dir(rig.server_folder().join("images/v2/public/layers")).unwrap().count(), 0);
+    assert!(!has_layers(&rig));
 }
 
 #[test]
