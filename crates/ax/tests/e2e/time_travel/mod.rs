@@ -3,11 +3,13 @@
 mod files;
 mod forks;
 mod idleness;
+mod image_files;
 mod layers;
 mod other_users;
 mod retention;
 mod router;
 mod truth;
+pub(crate) mod whole;
 
 use serde_json::Value;
 
