@@ -140,7 +140,7 @@ fn a_rewind_brings_back_the_files_of_the_image_that_a_layer_changed_or_removed()
     let layer = Layer::new().file("app/edited", "old").file("app/removed", "here").file("app/folder/inner", "deep");
     let image = registry.push("app:1", &TestImage::busybox().layer(layer));
     rig.ax(&["create", "sandbox", "box", "--image", &image]);
-    let read = "cd /app; find . | sort | xargs; cat edited removed folder/* 2>/dev/null; true";
+    let read = "cd /app; find . | sort | xargs; cat edited removed folder/* 2>/dev/null || true";
     let before = sh(&rig, "box", &format!("mkdir /opt2; {}; {read}", write_big("/opt2")));
     let (first, written) = (last_seq(&rig, "box"), copies(&rig));
     let change = "cd /app; echo new > edited; rm -r removed folder; mkdir folder; touch added";
