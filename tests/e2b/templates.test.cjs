@@ -1,4 +1,4 @@
-// The templates of E2B's SDK for JavaScript. test_templates.py builds their bases, and runs this under `ax e2b`.
+// The templates of E2B's SDK for JavaScript. slow_templates.py builds their bases, and runs this under `ax e2b`.
 
 const assert = require("node:assert/strict");
 const { test } = require("node:test");

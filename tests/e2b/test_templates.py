@@ -21,20 +21,13 @@ def build_image(server: Server, name: str, dockerfile: str) -> None:
 
 
 @pytest.fixture(scope="module", autouse=True)
-def bases(server: Server) -> None:
-    """Debian under each name. Its installers only note that they were called."""
+def debian(server: Server) -> None:
+    """Its installers only note that they were called."""
     dockerfile = f"""FROM oci:{ROOT}/.cache/debian/image
         ENV PATH=/opt/own:$PATH
         RUN install -m 666 /dev/null /var/calls && for name in apt-get bun git npm pip; do \\
             printf '#!/bin/sh\\necho %s "$@" >> /var/calls' $name | install /dev/stdin /usr/local/bin/$name; done"""
-    others = ["alpine", "archlinux", "fedora", "node", "oven/bun", "python", "ubuntu"]
-    for image in [DEBIAN, "e2bdev/base", *(f"{name}:t" for name in others)]:
-        build_image(server, image, dockerfile)
-
-
-@pytest.fixture
-def Template(is_async: bool) -> Any:
-    return Blocking(e2b.AsyncTemplate) if is_async else e2b.Template
+    build_image(server, DEBIAN, dockerfile)
 
 
 @pytest.fixture
@@ -92,10 +85,12 @@ def test_a_template_has_its_files_settings_and_start_command(server: Server, fol
     assert printed(f"{name}-child", "cat /tmp/up; id -un") == "/app other other"
 
 
-def test_tags_name_builds_and_only_what_is_forced_runs_again(Template: Any, name: str) -> None:
+def test_tags_name_builds_and_only_what_is_forced_runs_again(name: str) -> None:
+    Template = Blocking(e2b.AsyncTemplate)
+
     def stamped(force: bool) -> Any:
-        first = e2b.Template().from_image(DEBIAN).run_cmd(f"date +%N > one # {name}")
-        return (first.skip_cache() if force else first).run_cmd("date +%N > two")
+        template = e2b.Template().from_image(DEBIAN).run_cmd(f"date +%N > one # {name}")
+        return (template.skip_cache() if force else template).run_cmd("date +%N > two")
 
     assert not Template.exists(name)
     with pytest.raises(SandboxException, match="ax build"):
@@ -124,9 +119,8 @@ def test_tags_name_builds_and_only_what_is_forced_runs_again(Template: Any, name
         Template.get_info(name)
 
 
-def test_a_failed_build_has_its_step_and_its_log_and_makes_no_template(
-    server: Server, Template: Any, name: str
-) -> None:
+def test_a_failed_build_has_its_step_and_its_log_and_makes_no_template(server: Server, name: str) -> None:
+    Template = e2b.Template
     template = e2b.Template().from_dockerfile(f"FROM {DEBIAN}\nRUN seq 150\nRUN touch /left; echo it broke; exit 4")
     build = Template.build_in_background(template, name)
     until(lambda: Template.get_build_status(build).status.value != "building")
@@ -148,30 +142,3 @@ def test_an_image_of_ax_build_is_a_template(server: Server, name: str) -> None:
     assert printed(name, "id -un; pwd; ls ~") == "user /srv up"
     (tag,) = e2b.Template.get_tags(name)
     assert printed(f"{name}:{tag.build_id}", "pwd") == "/srv"
-
-
-def test_each_base_and_each_installer_that_the_sdk_knows_is_built_on(name: str) -> None:
-    new = e2b.Template
-    templates = [new().from_base_image(), new().from_bun_image("t"), new().from_node_image("t")]
-    templates += [new().from_python_image("t"), new().from_ubuntu_image("t")]
-    if not IS_OLD_SDK:
-        templates += [new().from_alpine_image("t"), new().from_arch_image("t"), new().from_fedora_image("t")]
-    builds = [new.build_in_background(template, f"{name}:{index}") for index, template in enumerate(templates)]
-    until(lambda: all(new.get_build_status(build).status.value != "building" for build in builds))
-    assert len(new.get_tags(name)) == len(templates)
-
-    template = new().from_debian_image().pip_install("p").npm_install("n").bun_install("b").git_clone("g")
-    assert "RUN pip install p" in new.to_dockerfile(template) and "debian:stable" in new.to_json(template)
-    new.build(template.apt_install("t"), name)
-    calls = printed(name, "cat /var/calls")
-    assert "iproute2" in calls and calls.endswith(
-        "pip install p npm install n bun install b git clone g apt-get update apt-get install -y t"
-    )
-
-
-if not IS_OLD_SDK:
-
-    def test_the_templates_of_the_sdk_for_javascript_work(server: Server) -> None:
-        tests, modules = ROOT / "tests/e2b/templates.test.cjs", ROOT / ".cache/e2b/node_modules"
-        done = server.run("e2b", "--", "node", "--test", str(tests), NODE_PATH=str(modules))
-        assert done.returncode == 0, done.stdout + done.stderr

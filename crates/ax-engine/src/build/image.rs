@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 
 use super::stage::{Built, key_of};
 use super::{Build, Stopped, Stored, Update};
+use crate::caller::Caller;
 use crate::error::{Error, blocking};
 use crate::images::NewImage;
 
@@ -47,7 +48,13 @@ impl Build<'_> {
             layers.push(self.layer(pair[0], pair[1]).await?);
         }
         let image = NewImage { base: Some(base), layers, config, tags };
-        stored(self.all.images.store(self.caller, &request.atespace, &request.name, image).await?)
+        let stored = stored(self.all.images.store(self.caller, &request.atespace, &request.name, image).await?)?;
+        // Unpacking it now spares its first run the wait, which E2B's SDKs would not sit out. The image is stored, so a
+        // failure is for that run to report.
+        self.tell(Update::Note("unpacking the image".into())).await;
+        let is_owner = self.caller == Caller::Owner;
+        let _ = self.all.images.pull(&request.atespace, &stored.name, None, is_owner, drop::<String>).await;
+        Ok(stored)
     }
 
     async fn layer(&mut self, from: SnapshotId, to: SnapshotId) -> Result<StoredLayer, Stopped> {

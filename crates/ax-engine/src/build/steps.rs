@@ -78,7 +78,9 @@ impl Build<'_> {
             }
             self.denials.extend(report.refusals().iter().cloned());
             if report.has_failed() {
-                return Err(self.failure(&report, plan.name));
+                let ended = unless_deleted(self.all.runs.reread(&share.record).await)?;
+                let exit_code = ended.and_then(|ended| ended.summary.status.exit_code);
+                return Err(self.failure(&report, exit_code, plan.name));
             }
             self.pins.extend(report.snapshots().map(|snapshot| self.all.files.pin(atespace, snapshot)));
             return Ok(report);
@@ -124,11 +126,12 @@ impl Build<'_> {
         }
     }
 
-    fn failure(&self, report: &Report, task: String) -> Stopped {
+    fn failure(&self, report: &Report, exit_code: Option<i32>, task: String) -> Stopped {
         let outcome = report.outcome();
         let mut lines = vec![match (outcome.reason, outcome.message.as_str()) {
             (Some(Reason::Cancelled), _) => "the step was cancelled".into(),
             (Some(Reason::DeadlineExceeded), why) => format!("the step failed: {why}; --timeout changes that"),
+            (_, "") if let Some(code) = exit_code => format!("the step failed with the exit code {code}"),
             (_, "") => "the step failed".into(),
             (_, why) => format!("the step failed: {why}"),
         }];

@@ -55,8 +55,15 @@ pub(super) async fn execute(hosts: &Hosts, files: &FileStore, run: &Arc<Run>, lo
     }
     if run.lock().await?.summary.is_build_step() {
         // The build tells by this snapshot what ax has written into the root, and leaves that out of the image.
-        let (_saving, files) = (host.saving.lock().await, host.snapshot().await?);
-        run.append(vec![Event::SnapshotTaken { files }]).await?;
+        let saving = host.saving.lock().await;
+        match host.snapshot().await {
+            Ok(files) => drop(run.append(vec![Event::SnapshotTaken { files }]).await?),
+            Err(error) => {
+                drop(saving);
+                let stop = Stop::Failed(Outcome::failed(Reason::SnapshotFailed, error.to_string()));
+                return finish(run, &host, End { stop, exit_code: None, events: Vec::new(), checkpoint: None }).await;
+            }
+        }
     }
     let mut host = host;
     loop {

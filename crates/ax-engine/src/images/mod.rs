@@ -62,7 +62,8 @@ fn refusal(error: ax_image::Error) -> Error {
 }
 
 impl Catalog {
-    /// Returns the image that `--image` would, unpacked as for a new run. `tell` receives lines of progress.
+    /// Returns the image that `--image` would, unpacked as for a new run. `tell` receives lines of progress. What the
+    /// owner builds from it counts as the owner's, so it is chosen as carefully as for a run with grants.
     pub async fn pull(
         &self,
         atespace: &Atespace,
@@ -71,7 +72,7 @@ impl Catalog {
         owner: bool,
         tell: impl Fn(String) + Send + Sync,
     ) -> Result<Image> {
-        self.unpack(Wanted { atespace, reference, pin, owner, has_grants: false }, ax_host::id_map(), false, tell).await
+        self.unpack(Wanted { atespace, reference, pin, owner, has_grants: true }, ax_host::id_map(), false, tell).await
     }
 
     /// Returns a host's image, if it has one. A store that is away is waited for.

@@ -38,7 +38,7 @@ fn stages_arguments_and_settings_make_an_image_that_runs_and_can_be_saved() {
             "#,
         );
         let done = try_build(&rig, &["--build-arg", "WHO=you", "--build-arg", "TYPO=1"]);
-        assert!(done.code == 0 && done.out.starts_with("image/made built (sha256:"), "{done:?}");
+        assert!(done.code == 0 && done.out.starts_with("image/made:latest built (sha256:"), "{done:?}");
         assert!(
             done.err.contains("[tools 3/3] RUN <<END") && done.err.contains("no ARG declares TYPO"),
             "{}",
@@ -73,6 +73,18 @@ fn an_image_can_start_from_nothing_and_from_a_built_one() {
     dockerfile(&rig, "FROM made\nRUN echo two > /two");
     build(&rig, &[]);
     assert_eq!(inside(&rig, "cat /one /two; test ! -e /opt"), "one two");
+}
+
+#[test]
+fn the_owner_does_not_build_unawares_on_what_another_user_has_built() {
+    let rig = Rig::new();
+    let address = rig.serve();
+    dockerfile(&rig, "FROM scratch\nCOPY Dockerfile /");
+    rig.ax(&["--server", &address, "build", "-t", "popular", "app"]);
+    dockerfile(&rig, "FROM popular");
+    assert!(try_build(&rig, &[]).err.contains("somebody else built image/popular"));
+    dockerfile(&rig, "FROM BASE");
+    assert!(rig.refused(&["--server", &address, "build", "-t", "popular", "app"]).contains("only the server's owner"));
 }
 
 #[test]
