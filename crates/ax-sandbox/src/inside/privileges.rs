@@ -108,6 +108,7 @@ pub(super) fn drop_all(spec: &Spec, role: Role<'_>) -> Result<Option<OwnedFd>, E
         // held here. Any other guest holds its own.
         Role::Outer(bundle) if bundle.is_gvisor => seccomp::only_hold(has_overlay(spec)),
         Role::Outer(_) => Ok(None),
+        Role::Gvisor => seccomp::only_forbid(rules),
         _ => seccomp::install(has_overlay(spec), rules),
     };
     let listener = listener.map_err(seccomp_refused)?;

@@ -129,6 +129,11 @@ pub(super) fn install(hold_renames: bool, rules: Rules) -> io::Result<Option<Own
     apply(&|hold| program(rules, hold), Some(hold_renames))
 }
 
+/// Like [`install`], but it holds no call, which gVisor cannot do.
+pub(super) fn only_forbid(rules: Rules) -> io::Result<Option<OwnedFd>> {
+    apply(&|hold| program(rules, hold), None)
+}
+
 /// Like [`install`], but it forbids nothing.
 pub(super) fn only_hold(hold_renames: bool) -> io::Result<Option<OwnedFd>> {
     apply(&|hold| [vec![load(offset_of!(seccomp_data, nr))], hold, vec![ret(ALLOW)]].concat(), Some(hold_renames))
