@@ -39,6 +39,8 @@ def harness(rig, installed_sdk, monkeypatch):
     home = rig.folder.parent / "user"
     for name, value in (OFFLINE | {"HOME": home, "PYTHONPATH": installed_sdk, "COLUMNS": 250}).items():
         monkeypatch.setenv(name, str(value))
+    # Compiling the harnesses for each run would take most of its time.
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
 
     def run(program, *arguments, before=(), fails=False):
         command = [*before, BIN / program, *arguments]

@@ -67,7 +67,7 @@ services:
 
     box = ended(client, "tool=inspect,task=shell,sample=bad_1,epoch=1")
     assert {"sandbox": f"sandbox/{box.name}"} in [event.get("data") for event in samples["bad/1"]["events"]]
-    assert box.status().document["spec"]["resources"]["limits"] == {"memory": "512Mi"}
+    assert box.status().document["spec"]["resources"]["limits"] == {"memory": str(512 << 20)}
     [row] = [row for row in rig.ax("events", box.name).splitlines() if "rm notes" in row]
     assert rig.ax("ssh", box.name, "--at", row.split()[0], "--", "cat", "/srv/app/notes") == "kept"
 
@@ -181,7 +181,7 @@ def test_inspects_self_check_passes_but_for_what_root_cannot_be_denied(harness, 
     shutil.copy(ROOT / ".cache/registry/busybox", "busybox")
     dockerfile = f"""FROM {DEBIAN}
 COPY busybox /usr/local/bin/
-RUN cd /usr/local/bin && ln -s busybox adduser && ln -s busybox ps && useradd --create-home tester
+RUN cd /usr/local/bin && ln -s busybox ps && useradd --create-home tester
 USER {user}
 WORKDIR /home/tester
 """
