@@ -1,5 +1,6 @@
 """Creating, finding, pausing, copying and ending sandboxes."""
 
+import os
 import uuid
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -85,7 +86,7 @@ def test_a_pause_stops_the_processes_and_they_go_on_afterwards(box: Any, server:
     stopped_at = copies[0].read_text()
     assert copies[1].read_text() == stopped_at
 
-    box.connect()
+    assert box.connect().commands.run(f"kill -0 {handle.pid}").exit_code == 0
     assert [process.pid for process in box.commands.list()] == [handle.pid]
     counted = until(lambda: (text := box.files.read("count")) != stopped_at and text).split()
     assert counted == [str(n + 1) for n in range(len(counted))]
@@ -105,6 +106,7 @@ def test_at_its_timeout_a_sandbox_ends_or_pauses_and_a_request_can_resume_it(ser
         until(lambda box=box: server.get(box)["status"]["reason"] in ["Paused", "TaskSuspended"])
         assert box.get_info().state.value == "paused"
     assert not pauses.is_running() and len(pauses.connect().commands.list()) == 1
+    assert resumes.commands.run("echo woken").stdout == "woken\n"
     assert len(resumes.commands.list()) == 1 and seconds_left(resumes) > 200
     assert resumes.get_info().lifecycle["auto_resume"] and reboots.connect().commands.list() == []
     assert [box.kill() for box in boxes] == [False, True, True, True]
@@ -149,7 +151,7 @@ if not IS_OLD_SDK:
         assert two.commands.run("echo $E2B_SANDBOX $E2B_SANDBOX_ID").stdout == f"true {two.sandbox_id}\n"
         assert 0 < seconds_left(two) <= 50 and one.kill() and two.kill()
         box.commands.run("setsid sleep 600 > /dev/null 2>&1 &")
-        if "gVisor" in box.commands.run("dmesg || true").stdout:
+        if os.environ.get("AX_TEST_HAS_CHECKPOINTS"):
             assert "sleep" in box.fork()[0].commands.run("cat /proc/[0-9]*/comm").stdout
         else:
             with pytest.raises(e2b.SandboxException, match="only under gVisor"):

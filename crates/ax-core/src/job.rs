@@ -133,20 +133,23 @@ pub(crate) fn cancelled() -> Outcome {
 
 pub(crate) fn resume(summary: &Summary) -> Result<Vec<Event>, Refusal> {
     let mut events = set_suspend(summary, false)?;
-    if matches!(
-        summary.status.reason,
-        Some(
-            Reason::Interrupted
-                | Reason::Imported
-                | Reason::Forked
-                | Reason::Idle
-                | Reason::Paused
-                | Reason::Sleeping
-                | Reason::BackOff
-                | Reason::BudgetExceeded
-                | Reason::CredentialMissing
+    // A paused Sandbox whose processes are only stopped still has its host, and must not queue for another.
+    if summary.status.phase != Phase::Running
+        && matches!(
+            summary.status.reason,
+            Some(
+                Reason::Interrupted
+                    | Reason::Imported
+                    | Reason::Forked
+                    | Reason::Idle
+                    | Reason::Paused
+                    | Reason::Sleeping
+                    | Reason::BackOff
+                    | Reason::BudgetExceeded
+                    | Reason::CredentialMissing
+            )
         )
-    ) {
+    {
         events.push(Event::Resumed);
     }
     Ok(events)

@@ -116,6 +116,17 @@ fn neither_the_time_to_live_nor_a_commands_timeout_runs_in_a_pause() {
 }
 
 #[test]
+fn a_sandbox_whose_processes_are_stopped_goes_on_in_the_same_host() {
+    let mut driven = Driven::new("{}");
+    driven.start("a");
+    driven.append(Sandbox::pause(&driven.state.summary).unwrap());
+    driven.append(vec![Event::Sandbox(ProcessesStopped)]);
+    driven.append(Sandbox::wake(&driven.state.summary).unwrap());
+    let status = &driven.state.summary.status;
+    assert_eq!((status.phase, status.reason, status.attempts), (Phase::Running, None, 1));
+}
+
+#[test]
 fn a_paused_sandbox_without_a_host_waits_for_nothing_until_it_is_woken() {
     let mut driven = Driven::new(r#"{"ttl": "1m", "onExpiry": "pause"}"#);
     driven.stop(Stop::AutoSuspend(AutoSuspend::Idle(std::time::Duration::ZERO)));
