@@ -76,7 +76,7 @@ pub struct State {
     /// The files that the run was created with.
     pub(crate) given_files: Files,
     /// The input of a batch's Task, if it is too long for a variable.
-    pub(crate) long_input: String,
+    pub long_input: String,
     /// What `/tmp` held when a Task's command first started.
     first_tmp: Option<SnapshotId>,
     /// Set if the run has its first files and its image from a Snapshot.

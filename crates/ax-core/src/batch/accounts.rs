@@ -69,7 +69,7 @@ impl Accounts {
     /// batch's forks have reserved.
     pub fn draw(&self, batch: &Summary, draw: &Draw, forks: Option<Spend>) -> (Admission, Option<Event>) {
         let balance = self.0.get(&draw.run);
-        if balance.is_some_and(|balance| balance.stamp > draw.stamp) {
+        if balance.is_some_and(|balance| balance.stamp >= draw.stamp) {
             return (Admission::Wait, None);
         }
         let added = balance.map(|balance| draw.spent.since(balance.charged)).unwrap_or_default();

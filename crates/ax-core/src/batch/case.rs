@@ -10,7 +10,6 @@ use crate::message::is_default;
 use crate::resource::Tags;
 use crate::selector::Labels;
 use crate::spec::{Budget, Profile, Recovery, TaskSpec};
-use crate::state::State;
 use crate::summary::{Summary, VERIFIER_LABEL};
 
 /// The limit on cases times attempts.
@@ -126,11 +125,9 @@ pub fn head(template: &Creation) -> Creation {
     Creation { tags: Tags::default(), spec, ..template.clone() }
 }
 
-/// What a run's sandbox has at [`INPUT_FILE`], if anything.
-pub fn input_file(state: &State) -> Option<&str> {
-    let profile = &state.summary.spec.profile;
-    (variable(profile, INPUT_FILE_VARIABLE) == Some(INPUT_FILE))
-        .then(|| variable(profile, INPUT).unwrap_or(&state.long_input))
+/// What a sandbox has at [`INPUT_FILE`], if anything. `long_input` is that of its run's creation.
+pub fn input_file<'a>(profile: &'a Profile, long_input: &'a str) -> Option<&'a str> {
+    (variable(profile, INPUT_FILE_VARIABLE) == Some(INPUT_FILE)).then(|| variable(profile, INPUT).unwrap_or(long_input))
 }
 
 fn variable<'a>(profile: &'a Profile, name: &str) -> Option<&'a str> {

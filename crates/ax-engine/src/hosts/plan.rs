@@ -99,7 +99,9 @@ impl Plan {
             has_runner: !spec.profile.sandbox.runner.is_empty(),
             program: spec.command.first().cloned(),
             folders: state.folders.clone(),
-            texts: Vec::from_iter(input_file(state).map(|input| (INPUT_FILE.into(), input.into()))),
+            texts: Vec::from_iter(
+                input_file(&spec.profile, &state.long_input).map(|input| (INPUT_FILE.into(), input.into())),
+            ),
             // What a step leaves in its trust stores would be in the image, and only a Gateway's rules end TLS.
             keeps_trust_stores: summary.is_build_step() && spec.profile.gateway.is_none(),
             keeps_memory: false,

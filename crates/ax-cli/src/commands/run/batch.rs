@@ -50,7 +50,10 @@ pub(super) struct Flags {
 
 /// The parser of the flags that may have fields.
 fn place_parser() -> clap::Command {
-    Place::augment_args(clap::Command::new("ax").no_binary_name(true).disable_help_flag(true))
+    let mut parser = Place::augment_args(clap::Command::new("ax").no_binary_name(true).disable_help_flag(true));
+    // Otherwise each case's copy would be built anew.
+    parser.build();
+    parser
 }
 
 /// A flag such as `--memory {{size}}` has no meaning until a case fills it in. If a command line with `--each` has such

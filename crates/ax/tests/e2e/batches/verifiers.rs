@@ -19,7 +19,10 @@ fn the_agent_sees_neither_the_tests_nor_the_answers_and_the_verifier_sees_both()
             "grep -q SECRET $AX_INPUT_FILE && echo $AX_INPUT $HINT $(cat work) # SECRET",
         );
         rig.write("expected", "SECRET");
-        host(&rig, "git init -q; commit one");
+        host(
+            &rig,
+            "export GIT_CONFIG_GLOBAL=$PWD/../git; git config --global safe.directory '*'; git init -q; commit one",
+        );
         let flags = "--each cases.jsonl --id id --show question --env HINT={{hint}} --dir . \
                      --verify-copy tests/{{id}}:/tests --verify-copy expected:/workspace/deep/";
         let script = "echo $AX_INPUT $HINT; ls -A . tests; env; cat $AX_INPUT_FILE; grep -r 'SECRE[T]' /workspace /etc/ax; \
