@@ -39,9 +39,9 @@ fn the_diff_of_a_folder_in_the_image_turns_a_copy_of_it_into_the_runs() {
         rm -r docs emptied; mkdir emptied; printf '\\0b' >emptied/b; ln -s src/bug.py docs; echo x >/etc/elsewhere";
     rig.ax(&["run", "--name", "t", "--image", image, "--", "sh", "-ec", script]);
 
-    let patch = rig.run(&["diff", "t"]).stdout;
+    let patch = rig.run(&["diff", "t"]).out;
     for same in [&["t", "/testbed"][..], &["t", "--workspace", "/repo"], &["idle", "t"]] {
-        assert_eq!(rig.run(&[&["diff"], same].concat()).stdout, patch, "{same:?}");
+        assert_eq!(rig.run(&[&["diff"], same].concat()).out, patch, "{same:?}");
     }
     assert_eq!(rig.ax(&["diff", "idle"]), "");
     assert_eq!(rig.ax(&["diff", "t", "src/same.py"]), "");
