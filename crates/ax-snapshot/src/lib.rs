@@ -20,8 +20,6 @@ mod extract;
 mod folder;
 mod git;
 mod glob;
-#[cfg(target_os = "linux")]
-mod image_root;
 mod import;
 mod index;
 mod item;
@@ -50,6 +48,7 @@ mod rootfs;
 mod rules;
 mod space;
 mod tree;
+#[cfg_attr(not(target_os = "linux"), allow(dead_code, reason = "only the server makes such objects"))]
 mod unstored;
 mod validate;
 mod wire;
@@ -70,8 +69,6 @@ pub use extract::Extractor;
 pub use folder::Totals;
 pub use git::{git_in, git_output, reader as git_reader};
 pub use glob::{Exclusions, Glob};
-#[cfg(target_os = "linux")]
-pub use image_root::ImageRoot;
 pub use import::{Bounds, Import, Scope};
 pub use item::{Item, read_items};
 #[cfg(target_os = "linux")]
@@ -88,6 +85,6 @@ pub use owners::Owners;
 pub use patterns::{FILES as IGNORE_FILES, lines as ignore_lines};
 pub use remote::{Listing, PackStore};
 #[cfg(target_os = "linux")]
-pub use rootfs::{EntryKind, Root, RootEditor, Tree, write_layer};
+pub use rootfs::{EntryKind, ImageRoot, Root, RootEditor, Tree, write_layer};
 pub use rules::{RuleFiles, Withhold};
 pub use space::{Barrier, Batch, Lease, Snapshots, Space};

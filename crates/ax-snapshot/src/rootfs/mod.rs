@@ -2,7 +2,10 @@
 //! Paths are absolute, and links resolve within the root.
 
 mod archive;
+mod excerpt;
 mod put;
+mod reader;
+mod shown;
 mod tree;
 mod undo;
 mod view;
@@ -13,8 +16,9 @@ use ax_core::id::SnapshotId;
 use ax_core::owner::{IdMap, ROOT_IDS};
 
 pub use self::archive::write_layer;
+pub use self::reader::ImageRoot;
+pub use self::shown::EntryKind;
 pub use self::tree::Tree;
-pub use self::view::EntryKind;
 use crate::error::{Error, Result};
 use crate::folder::{self, Entry, Folder, Node};
 use crate::overlay::marks_removal;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use ax_core::id::SnapshotId;
 use ax_core::owner::ROOT_IDS;
 
-use super::view::{EntryKind, Shown};
+use super::shown::{EntryKind, Shown};
 use super::{Root, RootEditor, Tree};
 use crate::content;
 use crate::error::{Error, Result};
@@ -32,7 +32,7 @@ impl RootEditor {
         while let Some((place, tree)) = pending.pop() {
             let mut whole = Tree::folder(ROOT_IDS);
             whole.add(&self.resolve(&root, &place)?, tree, ROOT_IDS)?;
-            let merged = self.merge(self.top(&root)?, Path::new("/"), whole.children, &mut pending)?;
+            let merged = self.merge(root.top(&self.space)?, Path::new("/"), whole.children, &mut pending)?;
             root.changes = self.commit(&merged)?;
         }
         Ok(root.changes)

@@ -1,60 +1,20 @@
-//! What a root shows, by the rules of an overlay.
+//! Reads the entries of a root for an editor.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::{OsStr, OsString};
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, FileType};
 
-use super::{Root, RootEditor, Tree, is_removal};
+use super::shown::{EntryKind, Shown};
+use super::{Root, RootEditor, Tree};
 use crate::content::{self, Content};
-use crate::disk::{self, Opened, Stat};
+use crate::disk::{self, Opened};
 use crate::error::{At, Error, Result};
-use crate::folder::{self, Entry, Folder, FolderRef, Node};
-use crate::overlay::{self, Merged, OPAQUE_MARKER};
-use crate::tree::{FIXED_MTIME_NS, ROOT_MODE};
+use crate::folder::{self, Entry, Node};
 use crate::{Exclusions, Space, load};
-
-const MOST_LINKS: usize = 40;
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum EntryKind {
-    Folder,
-    File,
-    Link(PathBuf),
-    Pipe,
-}
-
-/// An entry that a root shows.
-pub(super) struct Shown {
-    /// For one from a layer, a file's content and a folder's are left empty.
-    pub(super) entry: Entry,
-    /// Where it is on disk, if it is from a layer.
-    on_disk: Option<(PathBuf, Stat)>,
-    /// For a folder, its stored entries, and the folders of layers that show through.
-    pub(super) stored: Folder,
-    lowers: Merged,
-}
-
-impl Shown {
-    pub(super) fn kind(&self) -> EntryKind {
-        match &self.entry.node {
-            Node::Folder(_) => EntryKind::Folder,
-            Node::File(_) => EntryKind::File,
-            Node::Link(target) => EntryKind::Link(target.clone()),
-            Node::Pipe => EntryKind::Pipe,
-        }
-    }
-
-    /// The names that it may have. Some may have been removed.
-    fn names(&self) -> Result<BTreeSet<OsString>> {
-        let mut names = self.lowers.names()?;
-        names.extend(self.stored.keys().cloned());
-        Ok(names)
-    }
-}
 
 /// Writes a stored file, with zeros for its holes.
 pub(super) fn write_content(space: &Space, content: &Content, out: &mut dyn Write) -> Result<()> {
@@ -71,37 +31,7 @@ pub(super) fn write_content(space: &Space, content: &Content, out: &mut dyn Writ
 impl RootEditor {
     /// Follows every link in `path`. What does not exist stays as it is written.
     pub fn resolve(&self, root: &Root, path: &Path) -> Result<PathBuf> {
-        let parts = |path: &Path| Vec::from_iter(path.components().rev().map(|part| part.as_os_str().to_owned()));
-        let (mut left, mut resolved, mut links) = (parts(path), PathBuf::from("/"), 0);
-        let mut way = vec![Some(self.top(root)?)];
-        while let Some(part) = left.pop() {
-            match Path::new(&part).components().next() {
-                Some(Component::RootDir) => {
-                    way.truncate(1);
-                    resolved = "/".into();
-                }
-                Some(Component::ParentDir) if resolved.pop() => drop(way.pop()),
-                Some(Component::Normal(name)) => {
-                    let parent = way.last().and_then(Option::as_ref);
-                    let shown = parent.map(|parent| self.child(parent, name)).transpose()?.flatten();
-                    match shown.as_ref().map(Shown::kind) {
-                        Some(EntryKind::Link(_)) if links == MOST_LINKS => {
-                            return Err(Error::Invalid(format!("the links in {} lead in a circle", path.display())));
-                        }
-                        Some(EntryKind::Link(target)) => {
-                            links += 1;
-                            left.extend(parts(&target));
-                        }
-                        _ => {
-                            resolved.push(name);
-                            way.push(shown);
-                        }
-                    }
-                }
-                _ => {}
-            }
-        }
-        Ok(resolved)
+        root.resolve(&self.space, path, |_, _| true)
     }
 
     /// Like the methods below, this follows no link.
@@ -196,50 +126,18 @@ impl RootEditor {
         Ok(entry)
     }
 
-    pub(super) fn top(&self, root: &Root) -> Result<Shown> {
-        let entry = Entry::new(ROOT_MODE, FIXED_MTIME_NS, Node::Folder(FolderRef::empty()));
-        Ok(Shown {
-            entry,
-            on_disk: None,
-            stored: load::root(&self.space, root.changes)?,
-            lowers: Merged(root.layers.clone()),
-        })
-    }
-
     fn find(&self, root: &Root, path: &Path) -> Result<Option<Shown>> {
-        let mut shown = Some(self.top(root)?);
-        for name in folder::names_in(path.strip_prefix("/").unwrap_or(path))? {
-            shown = shown.map(|parent| self.child(&parent, name)).transpose()?.flatten();
-        }
-        Ok(shown)
+        Ok(root.find(&self.space, path)?.map(|shown| self.with_owner(shown)))
     }
 
     pub(super) fn child(&self, parent: &Shown, name: &OsStr) -> Result<Option<Shown>> {
-        let stored = parent.stored.get(name);
-        if stored.is_some_and(is_removal) || !folder::is_name(name) {
-            return Ok(None);
+        Ok(parent.child(&self.space, name)?.map(|shown| self.with_owner(shown)))
+    }
+
+    fn with_owner(&self, mut shown: Shown) -> Shown {
+        if let Some((_, stat)) = &shown.on_disk {
+            shown.entry.details.owner = self.owners.stored(stat);
         }
-        let is_covered = stored.is_some_and(|entry| entry.folder().is_none());
-        let below = if is_covered { None } else { parent.lowers.find(name)? };
-        let (entry, on_disk) = match (stored, &below) {
-            (Some(entry), _) => (entry.clone(), None),
-            (None, None) => return Ok(None),
-            (None, Some(overlay::Shown { path, stat, .. })) => {
-                let node = match stat.kind {
-                    FileType::Directory => Node::Folder(FolderRef::empty()),
-                    FileType::RegularFile => Node::File(Content::Listed { size: 0, data: 0, lists: Vec::new() }),
-                    FileType::Symlink => Node::Link(path.read_link().at(path)?),
-                    FileType::Fifo => Node::Pipe,
-                    _ => return Ok(None),
-                };
-                let mut entry = Entry::new(stat.mode, stat.mtime_ns, node);
-                entry.details.owner = self.owners.stored(stat);
-                (entry, Some((path.clone(), *stat)))
-            }
-        };
-        let stored = load::below(&self.space, stored)?;
-        let is_opaque = stored.contains_key(OsStr::new(OPAQUE_MARKER));
-        let lowers = below.filter(|_| !is_opaque).map(|below| below.inner).unwrap_or_default();
-        Ok(Some(Shown { entry, on_disk, stored, lowers }))
+        shown
     }
 }

@@ -5,12 +5,14 @@
 
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use ax_core::id::SnapshotId;
 
-use super::{ImageRoot, Shown, Stack};
-use crate::error::{Error, Result};
+use super::ImageRoot;
+use super::shown::{EntryKind, Shown};
+use crate::error::{At, Error, Result};
 use crate::folder::{self, Entry, Folder, FolderRef, Node};
 use crate::patterns::{FILES, GIT};
 use crate::unstored::UnstoredSink;
@@ -37,36 +39,36 @@ impl Space {
     }
 }
 
-fn into_folder(shown: Option<Shown>) -> Option<Stack> {
-    if let Some(Shown::Folder(folder)) = shown { Some(folder) } else { None }
+fn into_folder(shown: Option<Shown>) -> Option<Shown> {
+    shown.filter(|shown| shown.kind() == EntryKind::Folder)
 }
 
 /// Returns the names at which two folders may differ, and those that a comparison reads.
-fn names(sides: &[Option<Stack>; 2], at: &Path, paths: &[&Path]) -> Result<BTreeSet<OsString>> {
+fn names(sides: &[Option<Shown>; 2], at: &Path, paths: &[&Path]) -> Result<BTreeSet<OsString>> {
     // Of a repository, a comparison reads only the list of tracked files.
     if at.ends_with(GIT) {
         return Ok(["index".into()].into());
     }
-    let [old, new] = sides.each_ref().map(|side| side.as_ref().map_or(&[][..], |side| &side.image.0));
+    let [old, new] = sides.each_ref().map(|side| side.as_ref().map_or(&[][..], |side| &side.lowers.0));
     let has_same_image = old == new;
     let wanted = paths.iter().filter_map(|path| path.strip_prefix(at).ok()?.iter().next());
     let mut names: BTreeSet<_> = FILES.iter().chain([&GIT]).map(OsStr::new).chain(wanted).map(OsString::from).collect();
     for side in sides.iter().flatten() {
-        names.append(&mut if has_same_image { side.changes.keys().cloned().collect() } else { side.names()? });
+        names.append(&mut if has_same_image { side.stored.keys().cloned().collect() } else { side.names()? });
     }
     Ok(names)
 }
 
 impl Excerpts<'_> {
-    fn folders(&mut self, sides: &[Option<Stack>; 2], at: &Path, paths: &[&Path]) -> Result<[FolderRef; 2]> {
+    fn folders(&mut self, sides: &[Option<Shown>; 2], at: &Path, paths: &[&Path]) -> Result<[FolderRef; 2]> {
         let mut excerpts = [Folder::new(), Folder::new()];
         for name in names(sides, at, paths)? {
             let (path, mut below) = (at.join(&name), [None, None]);
             folder::check_depth(path.iter().count(), &path)?;
             for ((side, excerpt), below) in sides.iter().zip(&mut excerpts).zip(&mut below) {
-                match side.as_ref().map(|side| side.get(self.space, &name)).transpose()?.flatten() {
-                    Some(Shown::Folder(folder)) => *below = Some(folder),
-                    Some(other) => excerpt.extend(self.entry(other)?.map(|entry| (name.clone(), entry))),
+                match side.as_ref().map(|side| side.child(self.space, &name)).transpose()?.flatten() {
+                    Some(folder) if folder.kind() == EntryKind::Folder => *below = Some(folder),
+                    Some(other) => drop(excerpt.insert(name.clone(), self.entry(other)?)),
                     None => {}
                 }
             }
@@ -74,23 +76,19 @@ impl Excerpts<'_> {
                 for ((folder, side), excerpt) in
                     self.folders(&below, &path, paths)?.into_iter().zip(below).zip(&mut excerpts)
                 {
-                    excerpt.extend(side.map(|side| (name.clone(), Entry::new(side.mode, 0, Node::Folder(folder)))));
+                    excerpt
+                        .extend(side.map(|side| (name.clone(), Entry::new(side.entry.mode, 0, Node::Folder(folder)))));
                 }
             }
         }
         Ok([folder::store(&mut self.sink, &excerpts[0])?, folder::store(&mut self.sink, &excerpts[1])?])
     }
 
-    fn entry(&mut self, shown: Shown) -> Result<Option<Entry>> {
-        Ok(match shown {
-            Shown::Changed(entry) => Some(entry),
-            Shown::Link(target, mtime_ns) => Some(Entry::new(0o777, mtime_ns, Node::Link(target))),
-            Shown::File(file, stat, path) => {
-                self.sink.file = Some(path.as_path().into());
-                let content = content::store(&mut self.sink, file, stat.size, &path)?;
-                Some(Entry::new(stat.mode, stat.mtime_ns, Node::File(content)))
-            }
-            Shown::Folder(_) => None,
-        })
+    fn entry(&mut self, Shown { mut entry, on_disk, .. }: Shown) -> Result<Entry> {
+        if let (Node::File(content), Some((path, stat))) = (&mut entry.node, on_disk) {
+            self.sink.file = Some(path.as_path().into());
+            *content = content::store(&mut self.sink, File::open(&path).at(&path)?, stat.size, &path)?;
+        }
+        Ok(entry)
     }
 }
