@@ -111,7 +111,9 @@ class Context:
             if message["parent_header"].get("msg_id") != request:
                 continue
             if message["content"].get("execution_state") == "idle":
-                self._client.shell_channel.get_msgs()
+                # The replies say nothing new, and would pile up.
+                while self._client.shell_channel.msg_ready():
+                    self._client.shell_channel.get_msg()
                 return True
             if line := translate(message["msg_type"], message["content"]):
                 send(line)

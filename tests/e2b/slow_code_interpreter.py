@@ -42,7 +42,7 @@ def box(server: Server, mirror: str) -> Iterator[Any]:
     flags = ["-t", "code-interpreter-v1", "--build-arg", "PACKAGES=", "--allow", mirror]
     building = server.spawn("build", *flags, str(ROOT / "templates/code-interpreter"))
     assert building.wait(900) == 0
-    with Sandbox.create(envs={"OF_SANDBOX": "own"}, timeout=900) as box:
+    with Sandbox.create(envs={"OF_SANDBOX": "own"}, timeout=900, request_timeout=300) as box:
         yield box
 
 
@@ -60,7 +60,7 @@ def test_state_lasts_between_calls_and_output_streams(box: Any) -> None:
     assert (first.logs.stdout, first.logs.stderr, first.results, lines[0].line) == (["out\n"], ["err\n"], [], "out\n")
     second = box.run_code("x += 1; x")
     assert (second.text, second.execution_count) == ("2", first.execution_count + 1)
-    assert box.run_code("!echo $(id -un) $PWD".replace("$", "$$")).logs.stdout[0].strip() == "user /home/user"
+    assert "".join(box.run_code("!id -un; pwd").logs.stdout).split() == ["user", "/home/user"]
     variables = "os.environ['OF_SANDBOX'] + os.environ.get('OF_CALL', '')"
     assert box.run_code(variables, envs={"OF_SANDBOX": "a", "OF_CALL": "'b"}).text == "a'b"
     assert box.run_code(variables).text == "own"

@@ -54,7 +54,7 @@ impl Build<'_> {
         let (file, stage) = (self.file, &self.file.stages[index]);
         let (from, mut step) = (&stage.from, Step { number: 1, count: stage.lines.len() + 1, ..Step::default() });
         if file.stages.len() > 1 {
-            step.stage = if stage.name.is_empty() { index.to_string() } else { stage.name.clone() };
+            step.stage = if stage.name.is_empty() { format!("stage-{index}") } else { stage.name.clone() };
         }
         let reference = self.arguments.base(&from.instruction).map_err(|error| error.at(from.number))?;
         let earlier = match file.stage(&reference).filter(|earlier| *earlier < index) {
