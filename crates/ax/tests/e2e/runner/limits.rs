@@ -105,7 +105,7 @@ fn find_folders(below: &Path, name: &str) -> Vec<PathBuf> {
 #[test]
 fn no_cgroup_is_left_after_a_crash() {
     let rig = Rig::new();
-    let script = "cat /proc/self/cgroup; sleep 1000";
+    let script = &format!("echo ready; sleep 1000; : {}", rig.home().display());
     rig.ax(&[
         "run",
         "-d",
@@ -122,8 +122,12 @@ fn no_cgroup_is_left_after_a_crash() {
         "-c",
         script,
     ]);
-    rig.until_printed("t", "/ax-");
-    let listed = rig.ax(&["logs", "t"]);
+    rig.until_printed("t", "ready");
+    // Inside, a sandbox's own cgroup is `/`.
+    let mut processes = std::fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path());
+    let read = |path: std::path::PathBuf| std::fs::read_to_string(path).unwrap_or_default();
+    let shell = processes.find(|process| read(process.join("cmdline")).contains(script.as_str())).unwrap();
+    let listed = read(shell.join("cgroup"));
     let name = listed.split(['/', '\n']).rfind(|part| part.starts_with("ax-") && *part != "ax-server").unwrap();
     let cgroups = find_folders(Path::new("/sys/fs/cgroup"), name);
     assert!(!cgroups.is_empty(), "{listed}");
