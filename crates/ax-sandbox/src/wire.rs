@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut, Read, Seek, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::Errno;
@@ -19,7 +20,6 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use crate::bundle::Bundle;
-use crate::cgroup::Shown;
 use crate::error::{Context, Error};
 use crate::spec::{Command, Spec};
 use crate::sys::watch;
@@ -41,13 +41,22 @@ pub(crate) struct SpareSetup {
     pub(crate) uses_host_system: bool,
 }
 
-/// The second message to a spare, and the first to any other PID 1. It comes with the files of a [`Membership`](crate::cgroup::Membership).
+/// The second message to a spare, and the first to any other PID 1. It comes with the files of the sandbox's cgroups.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct BuildRequest {
     pub(crate) spec: Spec,
     pub(crate) bundle: Option<Bundle>,
     /// The cgroups to show in `/sys`.
     pub(crate) cgroups: Vec<Shown>,
+}
+
+/// A cgroup that the sandbox's `/sys` has.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Shown {
+    pub(crate) path: PathBuf,
+    pub(crate) folder: PathBuf,
+    /// If not, it is the server's, and is mounted but covered.
+    pub(crate) is_own: bool,
 }
 
 /// What the server sends on a command's socket.

@@ -12,11 +12,10 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 use std::{io, thread};
 
-use serde::{Deserialize, Serialize};
-
 use self::hierarchy::{Hierarchy, Version, refused};
 use crate::error::{Context, Error};
 use crate::spec::Limits;
+use crate::wire::Shown;
 
 /// How long a sweep waits for the processes of a killed server's sandboxes to end.
 const SWEEP_ATTEMPTS: u32 = 200;
@@ -82,15 +81,6 @@ pub(crate) struct Membership {
     /// server's through the second half.
     pub(crate) files: Vec<OwnedFd>,
     pub(crate) shown: Vec<Shown>,
-}
-
-/// A cgroup that the sandbox's `/sys` has.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Shown {
-    pub(crate) path: PathBuf,
-    pub(crate) folder: PathBuf,
-    /// If not, it is the server's, and is mounted but covered.
-    pub(crate) is_own: bool,
 }
 
 /// One cgroup on v2, up to three on v1, and none without limits. Dropping this removes them in the background.

@@ -11,9 +11,9 @@ use super::host::PendingMount;
 use super::mount::{self, READ_ONLY, WRITABLE};
 use super::{root, sysfs};
 use crate::bundle::{BUNDLE, Bundle, MEMORY, ROOT, TMP, TREE};
-use crate::cgroup::Shown;
 use crate::error::{Context, Error};
 use crate::spec::{AGENT_ID, Spec, USER};
+use crate::wire::Shown;
 
 const ACTION: &str = "make the runtime's bundle";
 

@@ -20,12 +20,11 @@ use super::prepared_root::PreparedRoot;
 use super::rename::Renames;
 use super::role::Role;
 use super::{bundle, capture, gvisor, privileges, root, sysfs, zygote};
-use crate::cgroup::Shown;
 use crate::error::{Context, Error};
 use crate::requirements::namespaces_refused;
 use crate::spec::Spec;
 use crate::sys::checked;
-use crate::wire::{self, BuildRequest, SpareSetup};
+use crate::wire::{self, BuildRequest, Shown, SpareSetup};
 
 /// Runs a PID 1 that the zygote has forked.
 pub(super) fn run(control: &OwnedFd, is_spare: bool) {

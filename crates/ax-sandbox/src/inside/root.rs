@@ -22,10 +22,10 @@ use super::prepared_root::PreparedRoot;
 use super::trust::Trust;
 use super::{etc, privileges, sudo, sysfs};
 use crate::bundle::TREE;
-use crate::cgroup::Shown;
 use crate::error::{Context, Error};
 use crate::requirements::{overlay_refused, proc_refused};
 use crate::spec::{HOME, Spec, USR_SIBLINGS};
+use crate::wire::Shown;
 
 const OWN_FOLDERS: [&str; 3] = ["proc", "dev", "dev/pts"];
 const TMP_MODE: Mode = Mode::from_raw_mode(0o1777);

@@ -7,9 +7,9 @@ use rustix::fs::CWD;
 
 use super::host::PendingMount;
 use super::mount::{self, READ_ONLY};
-use crate::cgroup::Shown;
 use crate::error::{Context, Error};
 use crate::sys::checked;
+use crate::wire::Shown;
 
 const ACTION: &str = "make the sandbox's /sys";
 const OF_HOST: [&str; 3] =
