@@ -162,7 +162,7 @@ fn changes_to_the_root_outlast_a_suspend() {
         rig.ax(&["wait", "t"]);
         assert_eq!(rig.ax(&["logs", "t"]), "ready\n/opt /opt/.wh.plain /opt/fresh /srv /srv/new /srv/stays /var\n1");
         rig.ax(&["cp", "task/t:/srv", "."]);
-        assert_eq!(std::fs::read_dir(rig.work().join("srv")).unwrap().count(), 1);
+        assert_eq!(std::fs::read_dir(rig.work().join("srv")).unwrap().count(), 2);
         assert_eq!(std::fs::read_to_string(rig.work().join("srv/new")).unwrap(), "written\n");
         assert!(rig.refused(&["cp", "task/t:/srv/gone", "."]).contains("has no file"));
     }
