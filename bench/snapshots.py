@@ -1,6 +1,6 @@
 #!/usr/bin/env python3
-"""Measures snapshots beside many files that a run wrote. The yardstick for the first is git, and for one after an edit it
-is the same edit beside a few files.
+"""Measures snapshots beside many files that a run wrote. The yardstick for the first is git, and for one after an
+edit it is the same edit beside a few files.
 
 Usage: bench/snapshots.py PATH_TO_AX [FILES]. Needs git. It also measures ten times FILES, which takes 5 GiB of disk at
 the default. The targets are set for the default number.

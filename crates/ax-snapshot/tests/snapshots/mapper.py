@@ -1,4 +1,4 @@
-"""Writes files in ways that watched.rs cannot without `unsafe`. It reads a request from each line, and answers with one."""
+"""Writes files in ways that watched.rs cannot without `unsafe`. Each line is a request, and gets an answer."""
 
 import mmap
 import os

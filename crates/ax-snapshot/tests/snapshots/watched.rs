@@ -146,8 +146,7 @@ fn random_operations_give_the_snapshots_of_a_full_scan() {
     let lower = prop::option::weighted(0.7, prop::collection::vec(change(), 0..12));
     let cases = (lower, prop::bool::weighted(0.8), prop::collection::vec(step, 1..70));
     let (fixture, mapper) = (Fixture::new(), std::cell::RefCell::new(Mapper::start()));
-    let count = std::env::var("AX_TEST_CASES").map_or(24, |count| count.parse().unwrap());
-    check(count, &cases, |(lower, counts_links, steps)| {
+    check(24, &cases, |(lower, counts_links, steps)| {
         let mut volume = Volume::new(&fixture, lower.as_deref(), counts_links);
         for step in steps.iter().chain([&Step::Snapshot, &Step::Unmap(0), &Step::Unmap(1)]) {
             volume.take(step, &mut mapper.borrow_mut());

@@ -1,4 +1,4 @@
-"""Runs as root in a sandbox. `make FOLDER…` puts one of all that a snapshot keeps into each, and `show FOLDER…` prints it."""
+"""Runs as root. `make FOLDER…` puts one of all that a snapshot keeps into each, and `show FOLDER…` prints it."""
 
 import os
 import stat

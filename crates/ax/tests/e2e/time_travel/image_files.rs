@@ -49,7 +49,7 @@ fn the_diff_of_a_folder_in_the_image_turns_a_copy_of_it_into_the_runs() {
     assert!(rig.refused(&["diff", "t", "/absent"]).contains("no folder /absent"));
     assert!(rig.refused(&["pull", "t"]).contains("ax diff task/t --workspace /testbed"));
 
-    rig.write("fix.patch", patch);
+    rig.write("fix.patch", patch + "\n");
     rig.ax(&["cp", "idle:/testbed", "before"]);
     rig.ax(&["cp", "t:.", "after"]);
     assert!(succeeds(&rig.work(), "test -f before/src/same.py -a ! -e before/dropped -a -f after/src/bug.pyc"));

@@ -22,7 +22,8 @@ fn sh(rig: &Rig, run: &str, script: &str) -> String {
 #[test]
 fn all_that_root_sets_on_a_file_outlasts_a_fork_a_rewind_an_export_and_a_crash() {
     for (index, rig) in Rig::for_each_user().into_iter().enumerate() {
-        rig.write("app/first", "");
+        let mine = rig.work().metadata().unwrap().uid();
+        std::os::unix::fs::chown(rig.write("app/first", "").parent().unwrap(), Some(mine), None).unwrap();
         rig.ax(&["create", "sandbox", "box", "--user", "root", "--dir", "app"]);
         details(&rig, &["box"], "make");
         let (made, seq) = (details(&rig, &["box"], "show"), last_seq(&rig, "box").to_string());
@@ -44,7 +45,6 @@ fn all_that_root_sets_on_a_file_outlasts_a_fork_a_rewind_an_export_and_a_crash()
 
         rig.ax(&["cp", "box:/made", "copy"]);
         rig.ax(&["pull", "box", "--dir", "app"]);
-        let mine = rig.work().metadata().unwrap().uid();
         for path in ["copy/tool", "copy/server", "copy/db", "app/tool", "app/server", "app/db"] {
             let (found, path) = (rig.work().join(path).metadata().unwrap(), rig.work().join(path));
             assert_eq!((found.mode() & 0o6000, found.uid()), (0, mine), "{path:?}");
