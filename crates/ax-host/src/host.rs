@@ -1,5 +1,7 @@
 //! One live sandbox.
 
+mod samples;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -13,6 +15,8 @@ use ax_sandbox::{Afterwards, Checkpoint, Command, Egress, Error as SandboxError,
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::task::AbortOnDropHandle;
 
+pub use self::samples::Sample;
+use self::samples::Samples;
 use crate::backend::{Launch, Sandbox};
 use crate::disk::DiskLimit;
 use crate::error::{Error, Result};
@@ -22,7 +26,6 @@ use crate::idle::IdleWatcher;
 use crate::memory::MemoryFolder;
 use crate::network::{Network, NetworkSpec};
 use crate::process::{Handle, Process, ProcessTable, Spooled};
-use crate::samples::Samples;
 use crate::usage::UseTracker;
 use crate::volumes::Volumes;
 

@@ -7,8 +7,8 @@ use std::time::Duration;
 use ax_core::Timestamp;
 use tokio::time::{Instant, sleep};
 
+use super::Host;
 use crate::error::Result;
-use crate::host::Host;
 
 const PERIOD: Duration = Duration::from_secs(5);
 const SHORTEST_PERIOD: Duration = Duration::from_millis(200);
