@@ -3,6 +3,7 @@
 const assert = require("node:assert/strict");
 const { test } = require("node:test");
 const { setTimeout: sleep } = require("node:timers/promises");
+// biome-ignore lint/correctness/noUnresolvedImports: it is found through NODE_PATH.
 const { Sandbox, Template, waitForFile } = require("e2b");
 
 assert.match(process.env.E2B_API_URL, /^http:\/\/127\.0\.0\.1:/);
