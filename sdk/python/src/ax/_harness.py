@@ -115,7 +115,7 @@ async def start_main_process(
     command: Sequence[str] | None,
     **options: Unpack[CommandOptions],
 ) -> None:
-    """Starts in the background what a container of the Sandbox's image would run. None stands for the image's own value."""
+    """Starts in the background what a container of the same image would run. None stands for the image's value."""
     if entrypoint is None:
         *_, image = [event.json async for event in box.events() if event.type == "prepared" and "image" in event.json]
         entrypoint, command = image.get("entrypoint", []), image.get("cmd") if command is None else command
