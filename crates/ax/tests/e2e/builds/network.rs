@@ -61,8 +61,9 @@ fn add_downloads_and_clones_through_the_gateway() {
 fn packages_install_behind_a_gateway_and_the_image_keeps_neither_its_credential_nor_its_authority() {
     let Web { rig, site, a, .. } = &Web::new();
     for file in std::fs::read_dir(repository(".cache/debian/repository")).unwrap().map(Result::unwrap) {
-        site.put(&format!("debian/./{}", file.file_name().display()), std::fs::read(file.path()).unwrap());
-        site.put(&format!("debian/{}", file.file_name().display()), std::fs::read(file.path()).unwrap());
+        // This is how apt asks for it.
+        let name = file.file_name().to_string_lossy().replace('+', "%2b").replace('~', "%7e");
+        site.put(&format!("debian/./{name}"), std::fs::read(file.path()).unwrap());
     }
     let header = json!({"name": "X-Token", "secretKeyRef": {"name": "s", "key": "k"}});
     let rules = [json!({"host": "a.site.test", "headers": [header]}), json!({"host": "b.site.test"})];
