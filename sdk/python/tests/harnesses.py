@@ -42,10 +42,10 @@ def harness(rig, installed_sdk, monkeypatch):
     # Compiling the harnesses for each run would take most of its time.
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
 
-    def run(program, *arguments, before=(), fails=False):
+    def run(program, *arguments, before=()):
         command = [*before, BIN / program, *arguments]
         ended = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
-        assert bool(ended.returncode) == fails, ended.stdout + ended.stderr
+        assert ended.returncode == 0, ended.stdout + ended.stderr
         return ended.stdout + ended.stderr
 
     return run

@@ -112,8 +112,8 @@ for number in range({len(files)}):
 def test_a_compose_file_of_several_services_is_refused_before_any_sample_runs(client, harness):
     write({"compose.yaml": "services: {default: {image: a}, victim: {image: b}}"})
     write({"task.py": TASK.replace("{samples}", "Sample(input='true')").replace("{options}", "")})
-    printed = harness("inspect", "eval", "task.py", "--sandbox", "ax", "--model", "none", fails=True)
-    assert "several services (default, victim)" in printed and "Traceback" not in printed
+    printed = harness("inspect", "eval", "task.py", "--sandbox", "ax", "--model", "none")
+    assert "several services (default, victim)" in printed and "no samples completed" in printed
     assert client.sandboxes() == []
 
 

@@ -11,7 +11,6 @@ from contextlib import contextmanager, suppress
 from typing import Any, Literal, overload
 
 import anyio
-from inspect_ai._util.error import PrerequisiteError
 from inspect_ai.log import transcript
 from inspect_ai.log._samples import sample_active
 from inspect_ai.util import (
@@ -28,7 +27,6 @@ from inspect_ai.util import (
 )
 
 from .. import AsyncClient, AsyncSandbox, _harness
-from ..builds import BuildFailed
 from ..errors import CommandError, Conflict, Error, Invalid, NotFound, NotStarted, Unavailable
 from ._service import Healthcheck, Service, read_service
 
@@ -57,15 +55,10 @@ class AxSandboxEnvironment(SandboxEnvironment):
 
     @classmethod
     async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:
-        try:
-            settings = _harness.Settings.load()
-            if service := read_service(config, None):
-                async with AsyncClient(atespace=settings.atespace) as client:
-                    await _image(client, service, settings)
-        except Error as error:
-            # Inspect prints this kind of error without a traceback, as Rich's markup.
-            log = f"{error.log}\n" if isinstance(error, BuildFailed) else ""
-            raise PrerequisiteError(f"{log}ERROR: {error}".replace("[", r"\[")) from error
+        settings = _harness.Settings.load()
+        if service := read_service(config, None):
+            async with AsyncClient(atespace=settings.atespace) as client:
+                await _image(client, service, settings)
 
     @classmethod
     async def sample_init(
