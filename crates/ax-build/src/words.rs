@@ -160,5 +160,5 @@ fn trimmed<'a>(value: &'a str, pattern: &Glob, at_start: bool, is_longest: bool)
         true => pattern.matches(start).then_some(end),
         false => pattern.matches(end).then_some(start),
     });
-    if at_start == is_longest { rests.last() } else { rests.next() }.unwrap_or(value)
+    if at_start == is_longest { rests.next_back() } else { rests.next() }.unwrap_or(value)
 }

@@ -132,7 +132,10 @@ fn copy(space: &Space, snapshot: SnapshotId, path: &Path, most: u64, out: &mut d
     let (mut size, mut written) = (None, 0);
     let zeros = |count: u64, out: &mut dyn Write| io::copy(&mut io::repeat(0).take(count), out).map(drop);
     space.walk(snapshot, path, |item| match item {
-        Item::File { size: declared, .. } if declared <= most => Ok(size = Some(declared)),
+        Item::File { size: declared, .. } if declared <= most => {
+            size = Some(declared);
+            Ok(())
+        }
         Item::Data { offset, bytes } => {
             zeros(offset - written, out)?;
             written = offset + bytes.len() as u64;

@@ -116,7 +116,7 @@ impl<'a> Uploads<'a> {
         if let Some(snapshot) = self.sent.get(&(path.into(), used_as)) {
             return Ok(*snapshot);
         }
-        let left_out = if used_as == Use::Hidden { Vec::new() } else { self.to_leave_out(&path.canonicalize()?) };
+        let left_out = if used_as == Use::Hidden { Vec::new() } else { self.hidden_in(&path.canonicalize()?) };
         self.client.keep_out(left_out);
         let sent = upload(self.client, self.atespace.clone(), path, used_as != Use::Workspace, self.consent).await;
         self.client.keep_out(Vec::new());
@@ -135,7 +135,7 @@ impl<'a> Uploads<'a> {
     }
 
     /// The hidden paths in `folder`, and each `.git` there from which one of them could be read.
-    fn to_leave_out(&mut self, folder: &Path) -> Vec<PathBuf> {
+    fn hidden_in(&mut self, folder: &Path) -> Vec<PathBuf> {
         let (mut paths, mut repositories) = (Vec::new(), BTreeMap::<&Path, Vec<&Path>>::new());
         for path in below(&self.hidden, folder) {
             let above = path.ancestors().skip(1).take_while(|above| above.starts_with(folder));

@@ -70,7 +70,7 @@ pub(crate) struct Cli {
 #[command(defer = true)]
 enum Command {
     /// Run a command in a sandbox, as a Task
-    Run(run::Args),
+    Run(Box<run::Args>),
     /// Give an agent a turn in a conversation
     Exec(exec::Args),
     /// Create a Sandbox, which waits for commands

@@ -220,7 +220,8 @@ proptest! {
             }
             let Summary { spec, status, .. } = &driven.state.summary;
             prop_assert_eq!(spec.paused, status.expires_at.is_none());
-            prop_assert!(if spec.paused { choice > 1 } else { status.reason != Some(Reason::Paused) });
+            let is_right = if spec.paused { choice > 1 } else { status.reason != Some(Reason::Paused) };
+            prop_assert!(is_right);
         }
         driven.append(driven.state.cancel());
         driven.drive(NOW);
