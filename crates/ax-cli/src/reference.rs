@@ -70,7 +70,11 @@ impl Reference {
 
     pub(crate) fn to_ref(&self, client: &Client) -> Ref {
         let kind = self.kind.unwrap_or(Kind::Task).to_string();
-        Ref { atespace: client.atespace(), kind, name: self.name.clone(), uid: String::new() }
+        let name = match self.kind {
+            Some(Kind::Image) => ax_core::spec::anchor_image(&self.name, &std::env::current_dir().unwrap_or_default()),
+            _ => self.name.clone(),
+        };
+        Ref { atespace: client.atespace(), kind, name, uid: String::new() }
     }
 
     /// Fetches what is named. Unlike `get`, it gives no advice, so a missing run is always NOT_FOUND.

@@ -1,5 +1,6 @@
 //! `ax save`: writes a built image as an OCI archive.
 
+use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
@@ -32,7 +33,16 @@ impl Args {
             }
             return Ok(exit::DONE);
         }
-        let (path, unwritable) = (std::path::absolute(&self.file)?, || format!("cannot write {}", shown(&self.file)));
+        let unwritable = || format!("cannot write {}", shown(&self.file));
+        // A pipe or a device is written to, and never replaced. It may be standard output, so nothing is printed.
+        if fs::metadata(&self.file).is_ok_and(|found| !found.is_file()) {
+            let mut file = File::options().write(true).open(&self.file).with_context(unwritable)?;
+            while let Some(piece) = pieces.message().await? {
+                file.write_all(&piece.data).with_context(unwritable)?;
+            }
+            return Ok(exit::DONE);
+        }
+        let path = fs::canonicalize(&self.file).or_else(|_| std::path::absolute(&self.file))?;
         // An earlier file stays whole unless all of the new one arrives.
         let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path)).with_context(unwritable)?;
         while let Some(piece) = pieces.message().await? {

@@ -22,6 +22,9 @@ use crate::error::{Error, Result, blocking};
 use crate::hosts::{start_folder, volumes, working_folder};
 use crate::snapshots;
 
+/// What ax writes into a sandbox's root as it starts. A comparison has these only if it is asked for them by name.
+const OWN_FILES: [&str; 4] = ["/etc/hostname", "/etc/hosts", "/etc/mtab", "/etc/resolv.conf"];
+
 /// One workspace of a run, or a folder in one, at one point of its log.
 pub struct Workspace {
     pub space: Space,
@@ -201,14 +204,18 @@ impl Workspace {
         let old_side = other.unwrap_or(self);
         let sides =
             (self.in_root.is_some() || old_side.in_root.is_some()).then(|| [old_side.root(old), self.root(new)]);
+        let is_in_root = sides.is_some();
         blocking(move || {
             let [first, old, new] = match sides {
                 None => [first, old, new],
                 Some(sides) => {
                     let excerpts =
                         space.excerpts(sides.each_ref().map(|(root, path)| (root, path.as_path())), &paths)?;
-                    let [old, new] =
-                        excerpts.ok_or_else(|| Error::NotFound(format!("there is no folder {workspace}")))?;
+                    let [old, new] = excerpts.ok_or_else(|| {
+                        Error::NotFound(format!(
+                            "there is no folder {workspace}; for a file, write `ax diff REF --workspace FOLDER FILE`"
+                        ))
+                    })?;
                     [old, old, new]
                 }
             };
@@ -218,6 +225,12 @@ impl Workspace {
                 }
             }
             let mut found = space.compare(first, old, new)?;
+            if is_in_root {
+                found.changes.retain(|change| {
+                    let whole = Path::new(&workspace).join(&change.path);
+                    paths.contains(&change.path) || !OWN_FILES.iter().any(|own| whole.as_path() == Path::new(own))
+                });
+            }
             if !paths.is_empty() {
                 found.changes.retain(|change| paths.iter().any(|path| change.is_within(path)));
                 found

@@ -58,13 +58,15 @@ impl RunFiles {
         let (changes, is_in_root) =
             (files.get(ROOT).copied().unwrap_or_else(empty), volume_of(&files, &path)?.0 == ROOT);
         let root = ImageRoot { space, layers: Vec::new(), changes };
+        // As in the sandbox, `/bin/` and `/bin/.` name the folder that the link `/bin` leads to.
+        let follows_last = read.listing || read.path.ends_with(b"/") || read.path.ends_with(b"/.");
         // What the run wrote can be read even if its image is no longer to be had.
         let (own, file) = (root.clone(), path.clone());
-        let needs_image = is_in_root && (read.listing || !blocking(move || own.has_own_file(&file)).await?);
+        let needs_image = is_in_root && (follows_last || !blocking(move || own.has_own_file(&file)).await?);
         let image = if needs_image { self.image_of(record, &state).await? } else { None };
         let reading = move || {
             let root = ImageRoot { layers: image.iter().flat_map(|image| image.layers.clone()).collect(), ..root };
-            let path = if needs_image { root.resolve(&path, read.listing, &mounts(&files))? } else { path };
+            let path = if needs_image { root.resolve(&path, follows_last, &mounts(&files))? } else { path };
             if read.listing { list(&root, &files, &path, &send) } else { walk(&root, &files, &path, &send) }
         };
         blocking(reading).await.map_err(|error| match error {
