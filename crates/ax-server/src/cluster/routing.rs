@@ -9,7 +9,7 @@ use ax_store::{Record, RunLocation};
 use axum::Router;
 use axum::body::Body;
 use axum::extract::{Request, State};
-use axum::http::header::CONTENT_TYPE;
+use axum::http::header::{CONNECTION, CONTENT_TYPE};
 use axum::http::{HeaderMap, StatusCode, Version};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
@@ -70,7 +70,7 @@ impl Routing {
                 let Ok(response) = handlers.oneshot(request).await;
                 Ok(ax_gateway::with_guard(response, run).map(Body::new))
             }
-            Site::There(stream) => match ax_gateway::forward(request, stream, http2, ()).await {
+            Site::There(stream) => match ax_gateway::forward(unabridged(request), stream, http2, ()).await {
                 Ok(response) => Ok(response.map(Body::new)),
                 Err(_) => Err(broke_off()),
             },
@@ -82,7 +82,7 @@ impl Routing {
         let (is_grpc, http2) = (wire::is_grpc(&request), request.version() == Version::HTTP_2);
         let answered = match self.locate(&target, purpose, &ForwardedCaller::of(request.extensions())).await {
             Ok(Site::Here(run)) => Ok(ax_gateway::with_guard(next.run(request).await, run).map(Body::new)),
-            Ok(Site::There(stream)) => match ax_gateway::forward(request, stream, http2, ()).await {
+            Ok(Site::There(stream)) => match ax_gateway::forward(unabridged(request), stream, http2, ()).await {
                 Ok(response) if is_grpc => Ok(with_clear_end(response.map(Body::new))),
                 Ok(response) => Ok(response.map(Body::new)),
                 Err(_) => Err(broke_off()),
@@ -119,6 +119,13 @@ async fn route(State(routing): State<Routing>, request: Request, next: Next) -> 
         }
     };
     if is_two_way { at_once(actor::inherit(answering)) } else { answering.await }
+}
+
+/// Forwarding drops the headers that `Connection` lists. The next server trusts this one's decision to admit the request,
+/// so it must see every header that the decision rested on.
+fn unabridged(mut request: Request) -> Request {
+    request.headers_mut().remove(CONNECTION);
+    request
 }
 
 fn broke_off() -> Error {

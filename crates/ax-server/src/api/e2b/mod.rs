@@ -32,7 +32,6 @@ use ax_engine::settings::Settings;
 use ax_host::FileStore;
 use axum::Router;
 use axum::extract::{Request, State};
-use axum::http::header::CONNECTION;
 use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
@@ -113,10 +112,8 @@ pub(super) fn in_front_of(others: Router, engine: &Engine, routing: Option<Routi
     Router::new().fallback_service(others).layer(from_fn_with_state(handlers, intercept))
 }
 
-async fn intercept(State(handlers): State<Arc<Handlers>>, mut request: Request, next: Next) -> Response {
+async fn intercept(State(handlers): State<Arc<Handlers>>, request: Request, next: Next) -> Response {
     let Some(addressee) = addressee(&request) else { return next.run(request).await };
-    // A server that passes the request on drops the headers which this one lists, and the next must see the same.
-    request.headers_mut().remove(CONNECTION);
     let Handlers { e2b, api, uploads, envd, ports } = &*handlers;
     let answering = async move {
         match addressee {

@@ -33,6 +33,8 @@ fn a_task_suspended_on_one_worker_wakes_on_another_with_its_files() {
 
     let mut first = stores.node("first", "worker").started();
     assert_eq!(routed(&api, "/starts"), "started");
+    let (target, url) = ("ate-target-actor: default/web", format!("http://{}/starts", api.address()));
+    assert_eq!(curl(&["-H", target, "-H", "Connection: close, Ate-Target-Actor", &url]), "started");
     assert!(routed(&first, "/starts").contains("only a worker"));
     assert_eq!(curl(&[&format!("http://{}/readyz", first.address())]), "ok");
     let second = stores.node("second", "both").started();
