@@ -59,10 +59,14 @@ impl Editor {
         if written.is_empty() {
             return Ok(None);
         }
-        let [passwd, group] = ["/etc/passwd", "/etc/group"].map(|path| self.text(root, Path::new(path)));
-        let accounts = Accounts { passwd: passwd?.unwrap_or_default(), group: group?.unwrap_or_default() };
+        let accounts = self.accounts(root)?;
         let account = accounts.find(written).map_err(Error::Instruction)?;
         Ok(Some(if written.parse::<u32>().is_ok() { (account.uid, account.uid) } else { account.ids() }))
+    }
+
+    fn accounts(&mut self, root: &Root) -> Result<Accounts> {
+        let [passwd, group] = ["/etc/passwd", "/etc/group"].map(|path| self.text(root, Path::new(path)));
+        Ok(Accounts { passwd: passwd?.unwrap_or_default(), group: group?.unwrap_or_default() })
     }
 
     /// Reads a small file, following links.

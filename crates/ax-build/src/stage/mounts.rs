@@ -5,6 +5,12 @@ use std::path::{Path, PathBuf};
 
 use crate::error::{Result, refuse};
 
+/// The keys that ask for what holds anyway, with the values for which that is so.
+type Met = &'static [(&'static str, &'static [&'static str])];
+const MET_BY_A_BIND: Met = &[("ro", &["true", "false"]), ("rw", &["true", "false"])];
+const MET_BY_A_CACHE: Met =
+    &[("sharing", &["shared", "private", "locked"]), ("mode", &["0755", "755"]), ("rw", &["true"])];
+
 /// Files that a step sees, and that do not become part of the image.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Mount {
@@ -22,6 +28,8 @@ pub enum MountKind {
     /// A folder that the next step with the same id finds as this one left it.
     Cache {
         id: String,
+        /// The uid and the gid that it must belong to, where they are given.
+        owner: [Option<u32>; 2],
     },
     Empty,
     /// An executable file with this text.
@@ -44,13 +52,15 @@ pub(super) fn parse(text: &str, absolute: impl Fn(&str) -> PathBuf) -> Result<Op
     }
     let mut take = |key: &str| keys.remove(key).unwrap_or_default().to_owned();
     let (kind, target) = (take("type"), take("target"));
-    // Each mount is a private copy that the step's user may write, so there is nothing for these keys to change.
-    let (kind, met): (_, &[&str]) = match &*kind {
-        "" | "bind" => (MountKind::Bind { from: take("from"), source: take("source") }, &["ro", "rw"]),
+    // Each mount is a private copy. So no step changes a bind's source, and no two steps use one cache folder at a time.
+    let (kind, met): (_, Met) = match &*kind {
+        "" | "bind" => {
+            (MountKind::Bind { from: take("from"), source: take("source") }, MET_BY_A_BIND)
+        }
         "cache" => {
             let id = Some(take("id")).filter(|id| !id.is_empty());
             let id = id.unwrap_or_else(|| absolute(&target).to_string_lossy().into());
-            (MountKind::Cache { id }, &["sharing", "uid", "gid", "mode", "rw"])
+            (MountKind::Cache { id, owner: [number(&take("uid"))?, number(&take("gid"))?] }, MET_BY_A_CACHE)
         }
         "tmpfs" => (MountKind::Empty, &[]),
         "secret" | "ssh" if matches!(&*take("required"), "" | "false") => return Ok(None),
@@ -61,8 +71,13 @@ pub(super) fn parse(text: &str, absolute: impl Fn(&str) -> PathBuf) -> Result<Op
         }
         other => refuse!("ax has no mounts of the type {other:?}; there are bind, cache and tmpfs"),
     };
-    if let Some(key) = keys.keys().find(|key| !met.contains(&key.as_str())) {
-        refuse!("ax has no key {key:?} for this kind of mount; leave it out");
+    for (key, value) in &keys {
+        let Some((_, values)) = met.iter().find(|(known, _)| *known == key.as_str()) else {
+            refuse!("ax has no key {key:?} for this kind of mount; leave it out");
+        };
+        if !values.iter().any(|known| known.eq_ignore_ascii_case(value)) {
+            refuse!("ax has no mount with {key}={value}; leave it out, or write {}", values.join(" or "));
+        }
     }
     let path = absolute(&target);
     if target.is_empty() {
@@ -71,4 +86,12 @@ pub(super) fn parse(text: &str, absolute: impl Fn(&str) -> PathBuf) -> Result<Op
         refuse!("nothing can be mounted at {}", path.display());
     }
     Ok(Some(Mount { target: path, kind }))
+}
+
+fn number(text: &str) -> Result<Option<u32>> {
+    match text.parse() {
+        Ok(id) => Ok(Some(id)),
+        Err(_) if text.is_empty() => Ok(None),
+        Err(_) => refuse!("a mount's uid and gid are numbers, not {text:?}"),
+    }
 }

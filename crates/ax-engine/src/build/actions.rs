@@ -59,7 +59,11 @@ impl Build<'_> {
                 kind => {
                     let path: String =
                         self.edit(move |editor| Ok(editor.0.resolve(&root, &target)?)).await?.to_string_lossy().into();
-                    if let MountKind::Cache { id } = kind {
+                    if let MountKind::Cache { id, owner } = kind {
+                        if owner.iter().any(Option::is_some) {
+                            let (root, user) = (start.root(), run.user.clone());
+                            self.edit(move |editor| editor.check_cache_owner(&root, &user, owner)).await?;
+                        }
                         tags.annotations.insert(cache_annotation(&id), path.clone());
                     }
                     key = key_of(&[&key, &path]);

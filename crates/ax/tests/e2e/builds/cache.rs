@@ -73,3 +73,17 @@ fn mounts_are_there_for_their_step_alone_and_a_cache_outlasts_it() {
     rig.write("app/src/main", "edited");
     assert_eq!(lines_run(&build(&rig, &["--build-arg", "ROUND=2"])), [4]);
 }
+
+#[test]
+fn a_cache_has_the_owner_and_the_mode_that_it_names_or_is_refused() {
+    let rig = Rig::new();
+    let step = |keys: &str| {
+        let check = "test $(stat -c %u:%g:%a /c) = 0:0:755";
+        dockerfile(&rig, &format!("FROM BASE\nUSER 0:0\nRUN --mount=type=cache,target=/c,{keys} {check}"));
+    };
+    step("uid=0,gid=0,mode=0755,sharing=locked");
+    build(&rig, &[]);
+    step("uid=7");
+    let refused = super::try_build(&rig, &[]).err;
+    assert!(refused.contains("Dockerfile:3: ") && refused.contains("uid=0,gid=0"), "{refused}");
+}
