@@ -1,6 +1,7 @@
 //! What instructions do to a stage's files.
 
 mod copy;
+mod java;
 mod mode;
 mod step;
 
@@ -71,10 +72,14 @@ impl Editor {
 
     /// Reads a small file, following links.
     fn text(&mut self, root: &Root, path: &Path) -> Result<Option<String>> {
+        Ok(self.bytes(root, path)?.map(|bytes| String::from_utf8_lossy(&bytes).into()))
+    }
+
+    fn bytes(&mut self, root: &Root, path: &Path) -> Result<Option<Vec<u8>>> {
         let read = |_: &mut RootEditor, file: &mut dyn Read| {
             let mut bytes = Vec::new();
             file.take(MAX_ACCOUNTS_BYTES as u64).read_to_end(&mut bytes).map_err(ax_snapshot::Error::Visit)?;
-            Ok(String::from_utf8_lossy(&bytes).into())
+            Ok(bytes)
         };
         Ok(self.0.open(root, &self.0.resolve(root, path)?, read)?)
     }

@@ -7,7 +7,7 @@ use ax_core::owner::ROOT_IDS;
 use ax_snapshot::{EntryKind, Exclusions, Root};
 
 use super::copy::missing;
-use super::{Editor, Input};
+use super::{Editor, Input, java};
 use crate::error::{Error, Result, refuse};
 
 /// What ax writes into each sandbox. As in Docker, a step's changes to these are not kept.
@@ -21,6 +21,9 @@ const TRUST_STORES: [&str; 4] = [
     "/etc/ssl/ca-bundle.pem",
     "/etc/ssl/cert.pem",
 ];
+const JAVA_STORES: [&str; 2] = ["/etc/ssl/certs/java/cacerts", "/etc/pki/java/cacerts"];
+/// Folders whose entries may be JDKs.
+const JDK_PARENTS: [&str; 5] = ["/usr/lib/jvm", "/usr/java", "/usr/local", "/opt", "/opt/java"];
 
 pub enum Mounted {
     /// A folder, as a volume of its own.
@@ -80,8 +83,40 @@ impl Editor {
         let mut own: Vec<PathBuf> = OWN_FILES.iter().map(PathBuf::from).chain(borrowed.iter().cloned()).collect();
         if let Some(authority) = self.text(&root.with(snapshots[1]), AUTHORITY.as_ref())? {
             own.extend(self.distrust(&mut after, authority.trim())?);
+            if let Ok(certificate) = pem::parse(authority.trim()) {
+                self.distrust_in_java(&mut after, &certificate.into_contents())?;
+            }
         }
         Ok(self.0.restore(root.changes, after.changes, &own.iter().map(PathBuf::as_path).collect::<Vec<_>>())?)
+    }
+
+    fn distrust_in_java(&mut self, root: &mut Root, authority: &[u8]) -> Result<()> {
+        let mut stores = Vec::from(JAVA_STORES.map(PathBuf::from));
+        for parent in JDK_PARENTS {
+            let Ok(parent) = self.0.resolve(root, Path::new(parent)) else { continue };
+            for (name, _) in self.0.list(root, &parent)? {
+                let home = parent.join(name);
+                stores.extend(["lib/security/cacerts", "jre/lib/security/cacerts"].map(|end| home.join(end)));
+            }
+        }
+        for store in stores {
+            // Most of these paths lead nowhere, and some lead through a file.
+            let Ok(path) = self.0.resolve(root, &store) else { continue };
+            let Some(bytes) = self.bytes(root, &path)? else { continue };
+            if memchr::memmem::find(&bytes, authority).is_none() {
+                continue;
+            }
+            let Some(cleaned) = java::without(&bytes, authority) else {
+                refuse!(
+                    "the step left the gateway's authority in {}, and ax can take it only out of a JKS file; \
+                     change that store in a RUN --network=none",
+                    path.display()
+                );
+            };
+            let file = self.0.file(&cleaned, 0o644)?;
+            root.changes = self.place(root, &path, file, ROOT_IDS)?;
+        }
+        Ok(())
     }
 
     /// Takes the gateway's authority out of the trust stores that a step wrote. Returns the links that lead to it.
