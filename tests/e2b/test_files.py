@@ -2,6 +2,7 @@
 
 import io
 import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import e2b
@@ -126,3 +127,13 @@ def test_a_signed_url_opens_one_path_of_one_sandbox_for_one_method_and_for_a_tim
         ]
         assert [(answer.status_code, answer.json()["code"]) for answer in refused] == [(401, 401)] * 5
     assert httpx.get(url).status_code == 401
+
+
+def test_a_signed_url_finds_a_paused_sandbox_among_many_wrong_ones(server: Server) -> None:
+    with e2b.Sandbox.create(lifecycle={"on_timeout": "pause", "auto_resume": True}) as box:
+        box.files.write("page.html", "kept")
+        url = box.download_url("page.html")
+        box.pause()
+        with ThreadPoolExecutor(9) as pool:
+            answers = list(pool.map(httpx.get, [url.replace("page.html", "other.html")] * 8 + [url]))
+        assert [answer.status_code for answer in answers] == [401] * 8 + [200]

@@ -1,6 +1,7 @@
 //! Lets a request into one sandbox, by its token or by a signed URL, and forwards those that are for its ports.
 
 use ax_core::Timestamp;
+use ax_core::id::RunId;
 use ax_core::resource::{Kind, Name};
 use ax_core::summary::Need;
 use ax_engine::caller::Caller;
@@ -16,7 +17,7 @@ use axum::http::request::Parts;
 use axum::http::{HeaderValue, Method, StatusCode};
 use axum::response::Response;
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
-use futures::{StreamExt, TryStreamExt};
+use futures::TryStreamExt;
 use ring::digest::{SHA256, digest};
 
 use super::sandbox::{Sandbox, Token, name_of};
@@ -72,7 +73,7 @@ async fn open(e2b: &E2b, id: &str, port: u16, request: &Parts) -> Result<Sandbox
         (is_secret && sandbox.options.network.allow_public_traffic != Some(false))
             || given(TRAFFIC_HEADER) == Some(sandbox.token(e2b, Token::Traffic).await?)
     } else if let Some(signed) = SignedUrl::of(request)? {
-        signed.is_for(e2b, &sandbox).await?
+        signed.is_for(e2b, sandbox.record.id).await?
     } else {
         false
     };
@@ -92,14 +93,21 @@ async fn open(e2b: &E2b, id: &str, port: u16, request: &Parts) -> Result<Sandbox
 async fn find_signer(e2b: &E2b, request: &Parts) -> Result<Sandbox> {
     let signed = SignedUrl::of(request)?.ok_or_else(|| unauthenticated("the URL has no signature"))?;
     let runs = &e2b.requests.runs;
-    let mut records =
-        runs.records(Filter::Needing(Need::Driver, None)).chain(runs.records(Filter::Kind(Kind::Sandbox, None)));
-    while let Some(record) = records.try_next().await? {
-        if record.name.kind == Kind::Sandbox && !record.summary.status.phase.is_ended() {
-            let sandbox = Sandbox::from(record);
-            if signed.is_for(e2b, &sandbox).await? {
-                return Ok(sandbox);
-            }
+    let mut awake = runs.records(Filter::Needing(Need::Driver, None));
+    while let Some(record) = awake.try_next().await? {
+        if record.name.kind == Kind::Sandbox
+            && !record.summary.status.phase.is_ended()
+            && signed.is_for(e2b, record.id).await?
+        {
+            return Ok(Sandbox::from(record));
+        }
+    }
+    let living = e2b.census.living(runs).await?;
+    for &id in living.iter() {
+        if signed.is_for(e2b, id).await?
+            && let Some(record) = runs.store.get(id).await?
+        {
+            return Ok(Sandbox::from(record));
         }
     }
     Err(unauthenticated("the signature is not that of a running sandbox, for this path, user and method").into())
@@ -138,8 +146,8 @@ impl SignedUrl {
         Ok(Some(Self { before: format!("{path}:{operation}:{user}:"), after, signature }))
     }
 
-    async fn is_for(&self, e2b: &E2b, sandbox: &Sandbox) -> Result<bool> {
-        let signed = format!("{}{}{}", self.before, sandbox.token(e2b, Token::Access).await?, self.after);
+    async fn is_for(&self, e2b: &E2b, sandbox: RunId) -> Result<bool> {
+        let signed = format!("{}{}{}", self.before, Token::Access.of(e2b, sandbox).await?, self.after);
         let expected = format!("v1_{}", BASE64_STANDARD_NO_PAD.encode(digest(&SHA256, signed.as_bytes())));
         // Hashes are compared in constant time.
         Ok(blake3::hash(expected.as_bytes()) == blake3::hash(self.signature.as_bytes()))

@@ -5,6 +5,7 @@
 
 mod access;
 mod account;
+mod census;
 mod connect;
 mod envd;
 mod lifecycle;
@@ -59,6 +60,7 @@ struct E2b {
     identities: Arc<Identities>,
     settings: Arc<Settings>,
     routing: Option<Routing>,
+    census: census::Census,
 }
 
 struct Handlers {
@@ -102,6 +104,7 @@ pub(super) fn in_front_of(others: Router, engine: &Engine, routing: Option<Routi
         identities: engine.identities.clone(),
         settings: engine.settings.clone(),
         routing,
+        census: census::Census::default(),
     });
     let finish = |routes: Router<Arc<E2b>>| {
         routes.fallback(unsupported).method_not_allowed_fallback(unsupported).with_state(e2b.clone())

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ax_core::id::Atespace;
+use ax_core::id::{Atespace, RunId};
 use ax_core::quantity::Quantity;
 use ax_core::resource::{Kind, Name, Tags};
 use ax_core::summary::Phase;
@@ -76,6 +76,16 @@ pub(super) enum Token {
     Traffic,
 }
 
+impl Token {
+    pub(super) async fn of(self, e2b: &E2b, sandbox: RunId) -> Result<blake3::Hash> {
+        let purpose = match self {
+            Self::Access => "e2b access",
+            Self::Traffic => "e2b traffic",
+        };
+        Ok(e2b.identities.tag(purpose, sandbox.0.as_bytes()).await?)
+    }
+}
+
 #[derive(Clone)]
 pub(super) struct Sandbox {
     pub(super) record: Record,
@@ -112,11 +122,7 @@ impl Sandbox {
     }
 
     pub(super) async fn token(&self, e2b: &E2b, token: Token) -> Result<blake3::Hash> {
-        let purpose = match token {
-            Token::Access => "e2b access",
-            Token::Traffic => "e2b traffic",
-        };
-        Ok(e2b.identities.tag(purpose, self.record.id.0.as_bytes()).await?)
+        token.of(e2b, self.record.id).await
     }
 
     /// Its limit, or else the cores of the machine.
