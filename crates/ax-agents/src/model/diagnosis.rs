@@ -145,6 +145,12 @@ pub fn wait_after(status: reqwest::StatusCode, headers: &reqwest::header::Header
     diagnosis.transient.map(|_| diagnosis.retry_after.unwrap_or_default())
 }
 
+/// Whether a provider's refusal says that the account is out of credit.
+pub fn is_out_of_credit(status: reqwest::StatusCode, body: &[u8]) -> bool {
+    let body = serde_json::from_slice(body).unwrap_or_else(|_| String::from_utf8_lossy(body).into());
+    Report::new(status.as_u16().into(), &body, None).is_out_of_credit()
+}
+
 impl Fault {
     fn report(&self) -> Option<Report> {
         match self {

@@ -34,7 +34,7 @@ use sse_core::{SseDecoder, SseEvent};
 use tokio::sync::OnceCell;
 use tokio::time::timeout;
 
-pub use self::diagnosis::wait_after;
+pub use self::diagnosis::{is_out_of_credit, wait_after};
 use self::draft::Draft;
 pub use self::failure::Failure;
 use self::failure::Fault;

@@ -164,10 +164,24 @@ impl ModelHooks for ModelLog {
     /// Only the calls of a batch wait. Any other client is told, and may have its own way to deal with it.
     async fn throttle(&self, refusal: &BufferedResponse, earlier: u32) -> Option<Duration> {
         let attempt = self.attempt()?;
-        let asked = ax_agents::model::wait_after(refusal.status, &refusal.headers, &refusal.body)?;
+        if ax_agents::model::is_out_of_credit(refusal.status, &refusal.body) {
+            // Waiting is of no use, but an agent that fails now is not at fault, and must not be graded.
+            attempt.append(vec![Event::Task(Throttled { until: now() })]).await.ok()?;
+            return None;
+        }
+        let Some(asked) = ax_agents::model::wait_after(refusal.status, &refusal.headers, &refusal.body) else {
+            self.passed().await;
+            return None;
+        };
+        // The request itself may be what makes the provider fail, so those waits have an end.
+        let backoff = match refusal.status.as_u16() {
+            429 | 529 => Backoff::RATE_LIMITS,
+            500 => Backoff::CALLS,
+            _ => Backoff::SERVER_ERRORS,
+        };
         // The jitter keeps the attempts that were refused together from coming back together.
         let jitter = 1.0 + f64::from(uuid::Uuid::new_v4().as_bytes()[0]) / 1024.0;
-        let wait = asked.max(Backoff::RATE_LIMITS.after(earlier)?).min(LONGEST_THROTTLE).mul_f64(jitter);
+        let wait = asked.max(backoff.after(earlier)?).min(LONGEST_THROTTLE).mul_f64(jitter);
         attempt.append(vec![Event::Task(Throttled { until: ax_core::later(now(), wait) })]).await.ok()?;
         Some(wait)
     }

@@ -28,8 +28,9 @@ const MAX_SILENCE: Duration = Duration::from_secs(3600);
 /// How long to wait for the end of a response after its last event.
 const AFTER_LAST_EVENT: Duration = Duration::from_millis(250);
 
-/// The statuses with which providers refuse a call as one too many. Anthropic has 529 for all its users together.
-const TOO_MANY: [u16; 2] = [429, 529];
+/// The statuses with which providers say that they have too many calls, that they have failed, or that the account is
+/// out of credit. Anthropic has 529 for all its users together, and 400 for an empty account.
+const REFUSALS: [u16; 9] = [400, 402, 403, 429, 500, 502, 503, 504, 529];
 
 /// A refusal has been read whole already.
 type AnswerBody = Either<Incoming, Full<Bytes>>;
@@ -60,7 +61,7 @@ impl CallState {
         Self { client: Some(client), stream: None, billable: None, head: None, reader: ResponseReader::default() }
     }
 
-    /// Sends the call, and sends it again for as long as the provider has too many and `hooks` say to wait.
+    /// Sends the call, and sends it again for as long as the provider refuses it and `hooks` say to wait.
     async fn send(
         &mut self,
         upstream: &Upstream,
@@ -77,7 +78,7 @@ impl CallState {
             let response =
                 timeout(MAX_SILENCE, connection.link.0.send_request(request)).await?.map_err(io::Error::other)?;
             self.billable = self.billable.filter(|_| response.status().is_success());
-            if !TOO_MANY.contains(&response.status().as_u16()) {
+            if !REFUSALS.contains(&response.status().as_u16()) {
                 hooks.passed().await;
                 return Ok((connection, response.map(Either::Left)));
             }

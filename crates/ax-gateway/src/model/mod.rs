@@ -74,7 +74,7 @@ pub trait ModelHooks: Send + Sync {
     /// stop waiting once `gone` is cancelled.
     async fn admit(&self, call: ModelCall, gone: &CancellationToken) -> Result<ModelDecision, Rejection>;
 
-    /// The provider has refused a call as one too many, after `earlier` such refusals. Returns how long to wait before
+    /// The provider has refused or failed a call, after `earlier` such refusals. Returns how long to wait before
     /// the call is sent again, or None to pass the refusal on to the client.
     async fn throttle(&self, refusal: &BufferedResponse, earlier: u32) -> Option<Duration>;
 

@@ -51,6 +51,28 @@ fn a_provider_that_has_too_many_calls_slows_the_batch_and_fails_no_case() {
 }
 
 #[test]
+fn a_provider_that_fails_or_has_no_credit_costs_no_attempt_its_score() {
+    let mut calls = 0;
+    let model = ModelServer::start(move |seen| {
+        calls += 1;
+        match calls {
+            1 => Answer::error(500, "oops"),
+            2 => Answer::error(503, "down"),
+            3 => Answer::error(402, "pay first"),
+            _ => echo(seen),
+        }
+    });
+    let rig = rig_for(&model);
+    rig.write("cases", "a\n");
+    let code = "assert ask('hi') == 're hi'; open('done', 'w')";
+    let mut arguments = agent("b", "--each cases --model openai/m --verify CHECK", code);
+    *arguments.iter_mut().find(|word| word.as_str() == "CHECK").unwrap() = "test -e done".into();
+    rig.ax(&words(&arguments));
+    assert_eq!((column(&rig, "b", "score"), model.requests().len()), (json!([1.0]), 4));
+    assert_eq!(rig.status("b-0-try1")["phase"], "Failed");
+}
+
+#[test]
 fn a_batch_that_has_used_up_its_budget_grades_what_has_ended_and_goes_on_when_resumed() {
     let model = ModelServer::start(echo);
     let rig = rig_for(&model);
