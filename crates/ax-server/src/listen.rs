@@ -107,7 +107,7 @@ impl Listeners {
         match (&config.auth, self.insecure) {
             (None, false) => tracing::info!(
                 "listening on {address}, on loopback only because no authentication is configured; \
-                 only this user and root are admitted there, as an ordinary user"
+                 the port is for this user alone, who is admitted there as an ordinary user"
             ),
             (None, true) => tracing::warn!(
                 "listening on {address}, {tls} and without authentication; \

@@ -54,9 +54,7 @@ pub(super) fn parse(text: &str, absolute: impl Fn(&str) -> PathBuf) -> Result<Op
     let (kind, target) = (take("type"), take("target"));
     // Each mount is a private copy. So no step changes a bind's source, and no two steps use one cache folder at a time.
     let (kind, met): (_, Met) = match &*kind {
-        "" | "bind" => {
-            (MountKind::Bind { from: take("from"), source: take("source") }, MET_BY_A_BIND)
-        }
+        "" | "bind" => (MountKind::Bind { from: take("from"), source: take("source") }, MET_BY_A_BIND),
         "cache" => {
             let id = Some(take("id")).filter(|id| !id.is_empty());
             let id = id.unwrap_or_else(|| absolute(&target).to_string_lossy().into());
