@@ -111,12 +111,12 @@ if not IS_OLD_SDK:
 
 
 def test_a_killed_sandbox_can_be_opened_at_the_command_that_went_wrong(server: Server) -> None:
-    with e2b.Sandbox.create(metadata={"sample": "went-wrong"}) as box:
+    with e2b.Sandbox.create(metadata={"sample": "went/wrong"}) as box:
         box.files.write("answer", "41")
         with pytest.raises(e2b.CommandExitException):
             box.commands.run("grep 42 answer")
         box.commands.run("rm answer")
-    assert box.sandbox_id in server.ax("get", "sandboxes", "-l", "sample=went-wrong")
+    assert box.sandbox_id in server.ax("get", "sandboxes", "-l", "sample=went_wrong")
     (failed,) = [event for event in server.events(box, "command_finished") if event["exitCode"]]
     assert (
         server.ax("ssh", f"sandbox/{box.sandbox_id}", "--at", str(failed["seq"]), "--", "cat", "/home/user/answer")

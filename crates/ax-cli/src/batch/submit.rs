@@ -91,8 +91,7 @@ impl Definition {
         let read = dataset::read(&self.each, is_graded || names_fields, |line, item| {
             write_line(&mut drafts, &self.draft(line, item, &sandbox, &mut reading)?)
         });
-        let is_missing = |error: &anyhow::Error| error.downcast_ref::<std::io::Error>().is_some() && reading.count == 0;
-        read.map_err(|error| if is_missing(&error) { error } else { usage(format!("{error:#}")) })?;
+        read.map_err(|error| usage(format!("{error:#}")))?;
         let Reading { first, has_records, workspaces, mounts, mut hidden, .. } = reading;
         let first = first.ok_or_else(|| usage(format!("{}: there are no cases", self.each.display())))?;
         if has_records && (is_graded || !self.show.is_empty()) {

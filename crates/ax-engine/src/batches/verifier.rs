@@ -5,15 +5,17 @@ use std::sync::mpsc;
 
 use ax_core::batch::{self, REWARD_FILE, REWARD_FOLDER};
 use ax_core::event::TaskEvent::Scored;
-use ax_core::event::{Event, Files, HiddenCopy};
+use ax_core::event::{Creation, Event, Files, HiddenCopy};
 use ax_core::id::{Atespace, SnapshotId};
-use ax_core::spec::ROOT;
+use ax_core::spec::{ROOT, TMP, WORKSPACE};
 use ax_host::{FileStore, Host};
 use ax_snapshot::{Item, Space, empty};
 
 use crate::error::{Error, Result, blocking};
 
 const LONGEST_REWARD: usize = 4 << 10;
+/// Harbor's other form of a reward. Its scripts exit with 0 whatever they found, so to ignore it would pass every attempt.
+const JSON_REWARD_FILE: &str = "reward.json";
 
 /// The name of the one entry of an upload, and whether that is a folder.
 fn entry_of(space: &Space, copy: &HiddenCopy) -> Result<(PathBuf, bool)> {
@@ -22,6 +24,33 @@ fn entry_of(space: &Space, copy: &HiddenCopy) -> Result<(PathBuf, bool)> {
         Some(Item::File { path, .. } | Item::Link { path, .. }) => Ok((path, false)),
         _ => Err(Error::Invalid(format!("the copy for {} holds nothing", copy.to))),
     }
+}
+
+fn needs_folder(copy: &HiddenCopy) -> Error {
+    let to = &copy.to;
+    Error::Invalid(format!("without an image a verifier's file cannot go to {to:?}; name a folder, as in /tests/"))
+}
+
+/// Refuses a copy that [`lay_out`] would refuse, before any agent has spent time or money.
+pub(crate) async fn check_copies(space: Space, agent: &Creation, copies: &[HiddenCopy]) -> Result<()> {
+    let is_in_root = |copy: &&HiddenCopy| {
+        let to = Path::new(&copy.to);
+        to.parent() == Some(Path::new(ROOT)) && to != Path::new(WORKSPACE) && to != Path::new(TMP)
+    };
+    let in_root: Vec<HiddenCopy> = copies.iter().filter(is_in_root).cloned().collect();
+    if in_root.is_empty() || agent.spec.profile.has_own_root() || agent.files.contains_key(ROOT) {
+        return Ok(());
+    }
+    blocking(move || -> Result<()> {
+        for copy in &in_root {
+            let (_, is_folder) = entry_of(&space, copy)?;
+            if !is_folder {
+                return Err(needs_folder(copy));
+            }
+        }
+        Ok(())
+    })
+    .await
 }
 
 /// Returns the verifier's volumes, given the agent's. A copy among an image's files is returned to be made later, since
@@ -46,16 +75,15 @@ pub(crate) fn lay_out(space: &Space, mut files: Files, copies: &[HiddenCopy]) ->
             }
             (Some(volume), _) => volume,
             (None, Some(folder)) => folder.to_string_lossy().into(),
-            (None, None) => {
-                return Err(Error::Invalid(format!(
-                    "without an image no file can be put at {to:?}; name a folder too"
-                )));
-            }
+            (None, None) => return Err(needs_folder(copy)),
         };
         let top = match below(to, &volume) {
             inside if inside.as_os_str().is_empty() => {
-                let folder = space.subfolders(copy.snapshot, Path::new(""))?.pop();
-                folder.ok_or_else(|| Error::Invalid(format!("the file {name:?} cannot replace the folder {volume}")))?.1
+                match space.subfolders(copy.snapshot, Path::new(""))?.pop() {
+                    Some(folder) => folder.1,
+                    // A file goes into the folder, as it does with `cp`.
+                    None => space.with_copy(empty(), &name, copy.snapshot)?,
+                }
             }
             inside => space.with_copy(empty(), &inside, copy.snapshot)?,
         };
@@ -90,10 +118,28 @@ pub(crate) async fn copy_in(host: &Host, atespace: &Atespace, copies: Vec<Hidden
 pub(crate) async fn scored(store: &FileStore, atespace: &Atespace, files: &Files, exit_code: i32) -> Result<Event> {
     let (space, folder): (_, SnapshotId) =
         (store.space(atespace), files.get(REWARD_FOLDER).copied().unwrap_or_else(empty));
-    let read = blocking(move || match space.small_file(folder, Path::new(REWARD_FILE), LONGEST_REWARD) {
+    let read = blocking(move || match read_score(&space, folder, exit_code) {
         Err(ax_snapshot::Error::Limit(why)) => Ok(Err(why)),
-        reward => reward.map(|reward| batch::score(reward.as_deref(), exit_code)),
+        score => score,
     });
     let result = read.await?;
     Ok(Event::Task(Scored { score: result.as_ref().ok().copied(), error: result.err().unwrap_or_default() }))
+}
+
+fn read_score(space: &Space, folder: SnapshotId, exit_code: i32) -> Result<Result<f64, String>, ax_snapshot::Error> {
+    let reward = space.small_file(folder, Path::new(REWARD_FILE), LONGEST_REWARD)?;
+    if reward.is_none()
+        && let Some(json) = space.small_file(folder, Path::new(JSON_REWARD_FILE), LONGEST_REWARD)?
+    {
+        let problem = format!("{REWARD_FOLDER}/{JSON_REWARD_FILE} must be an object with a number as \"reward\"");
+        return Ok(json_score(&json).ok_or(problem));
+    }
+    Ok(batch::score(reward.as_deref(), exit_code))
+}
+
+/// The member `reward`, or else the only one.
+fn json_score(json: &[u8]) -> Option<f64> {
+    let members: serde_json::Map<String, serde_json::Value> = serde_json::from_slice(json).ok()?;
+    let only = members.values().next().filter(|_| members.len() == 1);
+    members.get("reward").or(only)?.as_f64()
 }

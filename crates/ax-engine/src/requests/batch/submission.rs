@@ -18,7 +18,7 @@ use tokio::sync::mpsc;
 use tokio_util::codec::{FramedRead, LinesCodec};
 use tokio_util::io::StreamReader;
 
-use crate::batches::{CaseWriter, Cases, find_task};
+use crate::batches::{CaseWriter, Cases, find_task, verifier};
 use crate::caller::Caller;
 use crate::error::{Error, Result};
 use crate::requests::{self, NewRun, Requests};
@@ -200,6 +200,8 @@ impl<'a> Submission<'a> {
             }
             highest = highest.max(case.index);
             self.store(&case).await?;
+            let space = self.requests.files.space(&self.name.atespace);
+            verifier::check_copies(space, case.creation.as_deref().unwrap_or(&template.creation), &case.hidden).await?;
         }
         let count = self.writer.count;
         batch::check_size(count, attempts).map_err(Error::Invalid)?;

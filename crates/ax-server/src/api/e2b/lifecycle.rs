@@ -29,6 +29,7 @@ use crate::wire::e2b::header;
 pub(super) const DEFAULT_TIMEOUT: u32 = 300;
 pub(super) const ID_VARIABLE: &str = "E2B_SANDBOX_ID";
 const IDEMPOTENCY_HEADER: &str = "idempotency-key";
+const LONGEST_LABEL: usize = 63;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -86,6 +87,12 @@ pub(super) async fn new_name(e2b: &E2b, account: &Account, headers: &HeaderMap) 
     generate_name(&account.atespace, &secret)
 }
 
+/// Makes a label's value of any text, such as `HumanEval/3`, by the rule of the Python SDK's adapters.
+fn label_value(text: &str) -> String {
+    let plain = |letter: char| if letter.is_ascii_alphanumeric() || "-.".contains(letter) { letter } else { '_' };
+    text.chars().skip(text.chars().count().saturating_sub(LONGEST_LABEL)).map(plain).collect()
+}
+
 impl NewSandbox {
     fn into_run(self, id: &str, Template { defaults, mut profile }: Template) -> Result<NewRun> {
         let mut network = self.network.unwrap_or_default();
@@ -104,7 +111,8 @@ impl NewSandbox {
         let ttl = Some(seconds(self.timeout.unwrap_or(DEFAULT_TIMEOUT)).into());
         // With labels, `ax get sandboxes -l` finds a sandbox by its metadata. ax's own labels stay ax's.
         let metadata = self.metadata.unwrap_or_default();
-        let mut tags = Tags { labels: metadata.clone(), ..Tags::default() };
+        let labels = metadata.iter().map(|(key, value)| (key.clone(), label_value(value))).collect();
+        let mut tags = Tags { labels, ..Tags::default() };
         tags.labels
             .retain(|key, value| check_pair(key, value).is_ok() && key != BATCH_LABEL && !key.starts_with("ax.io/"));
         let auto_resume = self.auto_resume.is_some_and(|switch| switch.enabled);

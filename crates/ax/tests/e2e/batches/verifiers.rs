@@ -112,6 +112,22 @@ fn a_low_score_is_a_result_and_a_verifier_that_could_not_run_is_an_error() {
 }
 
 #[test]
+fn a_file_is_copied_into_the_workspace_and_a_reward_may_be_json() {
+    let rig = Rig::new();
+    rig.write("grade", "echo \"$AX_INPUT\" > /logs/verifier/reward.json");
+    rig.write("cases.jsonl", "{\"time\": 9, \"reward\": 0}\n{\"accuracy\": 0.5}\n{\"a\": 1, \"b\": 1}\n");
+    for flags in ["--each cases.jsonl --verify-copy absent:/tests", "--each absent.jsonl"] {
+        let refused = run(&rig, flags, "true", "true");
+        assert!(refused.code == 2 && refused.err.contains("cannot read"), "{refused:?}");
+    }
+    let refused = run(&rig, "--each cases.jsonl --verify-copy grade:/grade", "true", "true");
+    assert!(refused.code != 0 && refused.err.contains("name a folder"), "{refused:?}");
+    let done = run(&rig, "--each cases.jsonl --verify-copy grade:/workspace", "test -e out && sh grade", "touch out");
+    assert_eq!((done.code, column(&rig, "b", "score")), (1, json!([0.0, 0.5, null])), "{done:?}");
+    assert!(done.out.contains("reward.json must be an object"), "{done:?}");
+}
+
+#[test]
 fn a_batch_is_graded_again_with_no_agent_and_compared_with_another() {
     let rig = Rig::new();
     rig.write("cases.csv", "id\nx\ny\nz\n");
