@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Compares a Sandbox's command that edits one file, logged with its snapshot, with `runc exec`. Both are called from Python.
+"""Compares a Sandbox's command that edits one file, logged with its snapshot, with `runc exec`, from Python.
 
 Usage: bench/commands.py PATH_TO_AX. runc needs root.
 """

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Compares a live fork of a Sandbox, 8 ways, with runsc's own checkpoint and 8 restores, each up to the end of a command.
+"""Compares a live fork of a Sandbox, 8 ways, with runsc's own checkpoint and 8 restores that run a command.
 
 Usage: bench/live_forks.py PATH_TO_AX. runsc needs root.
 """
