@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import ax
+import grpc
 import pytest
 from waiting import effect, effects, hold, release, until
 
@@ -242,3 +243,19 @@ except ax.Unavailable:
     print(sum(isinstance(thing, grpc.RpcError) for thing in gc.get_objects()))
 """
     assert subprocess.check_output([sys.executable, "-c", program], cwd=Path(ax.__file__).parent.parent) == b"0\n"
+
+
+def test_a_first_call_is_sent_again_if_the_server_says_that_its_run_has_just_moved(rig):
+    answers = [
+        (grpc.StatusCode.UNAVAILABLE, "another server holds the run; try again"),
+        (grpc.StatusCode.INVALID_ARGUMENT, "the second answer"),
+    ]
+    create = grpc.unary_unary_rpc_method_handler(lambda _, context: context.abort(*answers.pop(0)))
+    server = grpc.server(
+        ThreadPoolExecutor(1), [grpc.method_handlers_generic_handler("ax.v1.Sandboxes", {"Create": create})]
+    )
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    with ax.Client(f"127.0.0.1:{port}") as client, pytest.raises(ax.Invalid, match="the second answer"):
+        client.sandbox()
+    server.stop(0)

@@ -10,6 +10,7 @@ import { Ax } from "./gen/ax/v1/ax_pb.js";
 import type { Server } from "./server.js";
 
 const STOPPING = "the server is stopping";
+const MOVED = "another server holds the run";
 const NEVER_CONNECTED = "No connection established";
 const LONGEST_OUTAGE_MS = 60_000;
 const FIRST_PAUSE_MS = 20;
@@ -124,6 +125,7 @@ export class Connection {
     if (!address && error.message.startsWith(STOPPING)) {
       throw new Unavailable(`${STOPPING}; unfinished runs go on when the next call starts it`);
     }
+    this.#reached ||= error.message.startsWith(MOVED);
     // A server that was never reached is more likely misspelt than restarting.
     if (this.#reached) return;
     throw address

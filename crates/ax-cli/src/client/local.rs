@@ -22,7 +22,8 @@ use super::{Client, Server, Stub, address};
 use crate::status::{is_broken, is_stopping};
 
 pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
-const HELLO_TIMEOUT: Duration = Duration::from_secs(30);
+/// A server that has just been given thousands of Tasks can be slow to answer on a busy machine.
+const HELLO_TIMEOUT: Duration = Duration::from_secs(120);
 /// How many times a command starts or replaces the local server before it gives up.
 const MAX_STARTS: usize = 5;
 

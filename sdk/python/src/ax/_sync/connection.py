@@ -19,6 +19,7 @@ from ..results import Snapshot
 from . import io
 
 _STOPPING = "the server is stopping"
+_MOVED = "another server holds the run"
 _LONGEST_OUTAGE = 60
 _LONGEST_PAUSE = 2
 # A connection that lasted this many seconds ended the outage before it.
@@ -183,6 +184,7 @@ class Link:
         address, now = self._connection.server.address, time.monotonic()
         if not address and str(error).startswith(_STOPPING):
             raise Unavailable(f"{_STOPPING}; unfinished runs go on when the next call starts it") from None
+        self._connection.reached |= str(error).startswith(_MOVED)
         # A server that was never reached is more likely misspelt than restarting.
         if address and not self._connection.reached:
             raise Unavailable(f"cannot connect to {address}; is `ax serve` running there? {error}") from None
