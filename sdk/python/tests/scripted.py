@@ -39,7 +39,7 @@ class Handler(BaseHTTPRequestHandler):
                 message, reason = {"role": "assistant", "tool_calls": [call]}, "tool_calls"
             choice = {"index": 0, "delta" if request.get("stream") else "message": message, "finish_reason": reason}
             usage = {"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 110}
-            body = json.dumps({"id": "scripted", "model": request["model"], "choices": [choice], "usage": usage})
+            body = json.dumps({"id": "scripted", "model": request.get("model"), "choices": [choice], "usage": usage})
             if request.get("stream"):
                 body, kind = f"data: {body}\n\ndata: [DONE]\n\n", "text/event-stream"
         # The caller may have been killed meanwhile.

@@ -78,7 +78,7 @@ proptest! {
             if !is_lost && deliver(&draw) == Admission::Go && starts {
                 calls.push((cost, cost + slack));
             }
-            if repeats && let Some(late) = sent.get(slack as usize) {
+            if repeats && let Some(late) = sent.get(usize::try_from(slack).unwrap()) {
                 deliver(late);
             }
             sent.push(draw);
