@@ -118,7 +118,8 @@ impl World {
     }
 
     fn call_model(&mut self) {
-        let replied = self.log.iter().rfind(|event| event["type"] == "model_replied");
+        let mut turn = self.log.iter().rev().take_while(|event| event["type"] != "turn_started");
+        let replied = turn.find(|event| event["type"] == "model_replied");
         assert!(replied.is_none_or(|reply| reply["messages"][0]["type"] == "tool_call"), "the answer was logged");
         self.check_history();
         self.log(json!({"type": "model_called"}));
