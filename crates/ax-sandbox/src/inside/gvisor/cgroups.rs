@@ -4,7 +4,7 @@
 use std::path::Path;
 use std::{fs, io};
 
-use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
+use rustix::mount::{MountFlags, UnmountFlags, mount, mount_remount, unmount};
 
 use crate::spec::Limits;
 
@@ -33,5 +33,5 @@ pub(in crate::inside) fn show(limits: Limits) -> io::Result<()> {
         }
         mount("cgroup", &folder, "cgroup", MountFlags::RDONLY, controller)?;
     }
-    Ok(())
+    Ok(mount_remount(TOP, MountFlags::RDONLY, "")?)
 }
