@@ -170,7 +170,13 @@ async fn root_has_no_rights_to_the_hosts_files() {
     let sandbox = host.start(Spec { mounts: vec![shown.clone()], ..host.spec_for("root") }).await;
     let at = |script: &str| format!("cd '{}' && {script}", shown.display());
     assert_eq!(sh(&sandbox, &at("cat public; ./id -u")).await, "0");
-    all_fail(&sandbox, &[&format!("ls '{}'", unshown.display()), &at("chmod 777 public"), &at("rm public")]).await;
+    all_fail(&sandbox, &[&format!("ls '{}'", unshown.display()), &at("rm public")]).await;
+    let mode = || fs::metadata(shown.join("public")).unwrap().permissions().mode();
+    let before = mode();
+    // gVisor reports success for a change of mode that the host has refused.
+    let said = sh(&sandbox, &at("chmod 777 public 2>/dev/null || echo refused")).await;
+    assert!(said == "refused" || is_gvisor());
+    assert_eq!(mode(), before);
     // Only a root server has files that its sandboxes' root does not own.
     if geteuid().is_root() {
         chown(shown.join("private"), Some(0), Some(0)).unwrap();
