@@ -1,4 +1,4 @@
-# The template on which E2B's code interpreter SDK runs Python. docs/e2b.md says how to build and use it.
+# The template on which E2B's code interpreter SDK runs Python. docs/reference/e2b.md says how to build and use it.
 ARG BASE=python:3.13-slim
 FROM $BASE
 

@@ -54,7 +54,7 @@ def javascript_methods() -> Iterator[tuple[str, str]]:
 
 def unaccounted(methods: Iterator[tuple[str, str]], pattern: str) -> list[str]:
     tests = "".join(path.read_text() for path in HERE.glob(pattern))
-    section = (ROOT / "docs/e2b.md").read_text().split("## What does not work")[1].split("\n## ")[0]
+    section = (ROOT / "docs/reference/e2b.md").read_text().split("## What does not work")[1].split("\n## ")[0]
     # A row of the table has names, and then a reason.
     listed = set(re.findall(r"`([\w.]+)`", " ".join(re.findall(r"^\|([^|]+)\| \w", section, re.M))))
     found = sorted({(owner.removesuffix("Base"), name) for owner, name in methods if not re.fullmatch(LOCAL, owner)})

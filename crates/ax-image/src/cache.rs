@@ -1,5 +1,5 @@
 //! The image cache on disk. Each entry is built in `work/`, synced, and then renamed into a scope's folder, where it
-//! never changes. `docs/images.md` shows the folders.
+//! never changes. `docs/reference/images.md` shows the folders.
 
 use std::collections::HashMap;
 use std::fs::{self, File};

@@ -1,6 +1,6 @@
 //! Immutable file trees: content-addressed, chunked, compressed and deduplicated.
 //!
-//! Everything here blocks. `docs/snapshots.md` describes the stored format.
+//! Everything here blocks. `docs/reference/snapshots.md` describes the stored format.
 
 mod assemble;
 mod cache;

@@ -1,4 +1,4 @@
-# docs/kubernetes.md explains these.
+# docs/reference/kubernetes.md explains these.
 
 image:
   # Required. Build it from the Dockerfile.

@@ -1,4 +1,4 @@
-"""The programs in docs/python.md, as they are printed there."""
+"""The programs in docs/reference/python.md, as they are printed there."""
 
 import re
 import subprocess
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-MANUAL = Path(__file__).resolve().parents[3] / "docs/python.md"
+MANUAL = Path(__file__).resolve().parents[3] / "docs/reference/python.md"
 PROGRAMS = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
 SANDBOX, BACKGROUND, TASKS, CHAT, FUNCTION, DURABLE, ADK, GRAPH = PROGRAMS
 

@@ -1,4 +1,4 @@
-// The TypeScript SDK of ax. docs/typescript.md is its manual.
+// The TypeScript SDK of ax. docs/reference/typescript.md is its manual.
 
 export type { Abortable } from "./abort.js";
 export type { Attempt, Batch, BatchOptions, Case, Cases, Totals, VerifyOptions } from "./batch.js";

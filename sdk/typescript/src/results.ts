@@ -3,7 +3,7 @@
 import { RunFailed } from "./errors.js";
 import type { Resource } from "./gen/ax/v1/ax_pb.js";
 
-/** JSON from the server, whose fields docs/api.md describes. */
+/** JSON from the server, whose fields docs/reference/api.md describes. */
 // biome-ignore lint/suspicious/noExplicitAny: The server may add fields and types of events.
 export type Json = Record<string, any>;
 
@@ -81,7 +81,7 @@ export function bytesOf(event: Event): Buffer {
   return event.base64 === undefined ? Buffer.from(event.text ?? "") : Buffer.from(event.base64, "base64");
 }
 
-/** One piece of what users, models and agents say to each other. docs/api.md lists the fields of each type. */
+/** One piece of what users, models and agents say to each other. docs/reference/api.md lists the fields of each type. */
 export interface Message extends Json {
   type: "text" | "thought" | "tool_call" | "tool_result" | "confirmation" | "media";
   role?: string;

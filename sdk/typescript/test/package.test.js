@@ -27,7 +27,7 @@ test("the packed package installs outside the checkout, and runs the manual's pr
   });
   await run("npm", "install", "--offline", "--no-audit", "--no-fund", `./${filename}`);
 
-  const manual = readFileSync(join(ROOT, "docs/typescript.md"), "utf8");
+  const manual = readFileSync(join(ROOT, "docs/reference/typescript.md"), "utf8");
   const [first, ...rest] = Array.from(manual.matchAll(/^```[jt]s\n(.*?)^```/gms), (match) => match[1]);
   files({ "first.mjs": first });
   assert.equal(await run("node", "first.mjs"), "hello\nfrom a fork\nhello\n");

@@ -1,4 +1,4 @@
-//! Objects that a client made by hand, following `docs/snapshots.md`.
+//! Objects that a client made by hand, following `docs/reference/snapshots.md`.
 
 use ax_core::id::ObjectId;
 use ax_snapshot::{Error, empty};

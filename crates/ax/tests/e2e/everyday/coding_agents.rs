@@ -133,7 +133,7 @@ fn crash_and_finish(rig: &Rig, model: &ModelServer, hold: &Hold, meanwhile: impl
 fn edits_and_commits(agent: Agent) {
     let (mut rig, name) = (greeter(), agent.parts().0);
     let model = agent.with_commands(&mut rig, &released(), &[EDIT, COMMIT]);
-    let guide = fs::read_to_string(repository("docs/own-tools.md")).unwrap();
+    let guide = fs::read_to_string(repository("docs/reference/own-tools.md")).unwrap();
     let line = guide.lines().find(|line| line.starts_with(&format!("ax run --dir . --preset {name} -- "))).unwrap();
     let script = line.replace("ax run", "ax run --name a --budget costUSD=1000") + "\nax pull a";
     let mut shell = Command::new("bash");
