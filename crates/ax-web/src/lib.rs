@@ -18,6 +18,7 @@ pub fn routes<B: Backend>(backend: B, hosts: Hosts) -> Router {
     Router::new()
         .route("/", get(pages::index))
         .route("/ui/{file}", get(pages::file))
+        .route("/ui/vendor/{file}", get(pages::bundled))
         .route("/ui/api/{method}", post(bridge::call::<B>))
         .route_layer(from_fn_with_state(hosts, guard))
         .with_state(backend)

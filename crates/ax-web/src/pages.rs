@@ -11,6 +11,11 @@ pub(crate) async fn index() -> Response {
     file(Path("index.html".into())).await
 }
 
+/// A file of a third-party library, which `scripts/vendor-pages` copied.
+pub(crate) async fn bundled(Path(name): Path<String>) -> Response {
+    file(Path(format!("vendor/{name}"))).await
+}
+
 pub(crate) async fn file(Path(name): Path<String>) -> Response {
     let kind = match name.rsplit('.').next() {
         Some("html") => "text/html; charset=utf-8",
