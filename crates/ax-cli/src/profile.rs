@@ -46,7 +46,7 @@ pub(crate) struct SandboxFlags {
     /// A file or folder to copy into the sandbox's home folder [default DEST: where it is in yours]
     #[arg(long, value_name = "SRC[:DEST]", value_parser = parse_copy)]
     copy: Vec<HostCopy>,
-    /// An environment variable
+    /// An environment variable. None of yours is inherited, except TERM on a terminal
     #[arg(long, value_name = "K=V", value_parser = pair)]
     env: Vec<(String, String)>,
     /// A host to reach, such as pypi.org:443, *.github.com or 10.0.0.0/8 [default: no network]
@@ -67,7 +67,7 @@ pub(crate) struct SandboxFlags {
     /// The limit on what may be written to disk, such as 5Gi [default: the server's]
     #[arg(long, value_name = "BYTES")]
     disk: Option<Quantity>,
-    /// The time limit of the Task or of each turn, such as 90s or 1h30m
+    /// The time limit of the Task or the Sandbox, of each turn, or of each command of `ax mcp`, such as 90s or 1h30m
     #[arg(long, value_name = "DURATION")]
     timeout: Option<Span>,
     /// A limit on tokens, modelCalls, costUSD or timeout, or several with commas between them

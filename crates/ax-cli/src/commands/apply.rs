@@ -20,12 +20,14 @@ use crate::text;
 use crate::upload::{Consent, Upload, upload};
 
 #[derive(clap::Args)]
-#[command(after_help = "Every document is checked first, and then all are applied or none.")]
+#[command(after_help = "Every document is checked first, and then all are applied or none. Prints `created`, \
+    `configured` or `unchanged` for each, and warnings on standard error. Applying a Task again \
+    never runs it again: delete it first.")]
 pub(super) struct Args {
-    /// A YAML or JSON file, a folder of them, or - for standard input
+    /// A YAML or JSON file, a folder of them, or - for standard input. It may be repeated
     #[arg(short, long, visible_alias = "filename", value_name = "FILE", required = true, value_hint = clap::ValueHint::AnyPath)]
     file: Vec<PathBuf>,
-    /// Say what would change, and change nothing
+    /// Say what would change, and upload and store nothing
     #[arg(long)]
     dry_run: bool,
     /// Wait until the Tasks end, and exit as `ax wait` does

@@ -10,6 +10,7 @@ use crate::output;
 #[derive(clap::Args)]
 #[command(after_help = "For bash, add this to ~/.bashrc: source <(ax completion bash)")]
 pub(super) struct Args {
+    /// The shell that reads the script
     shell: Shell,
 }
 

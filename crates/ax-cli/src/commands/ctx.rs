@@ -24,6 +24,7 @@ pub(super) struct Args {
 enum Action {
     /// Store --server and -a under a name, in place of what it stood for
     Add {
+        /// The context's name
         name: String,
         #[command(flatten)]
         access: Box<Access>,
@@ -32,9 +33,15 @@ enum Action {
         token_stdin: bool,
     },
     /// Send later commands to a stored server, or to the local one
-    Use { name: String },
+    Use {
+        /// The context's name, or `local`
+        name: String,
+    },
     /// Forget a stored server
-    Remove { name: String },
+    Remove {
+        /// The context's name
+        name: String,
+    },
 }
 
 impl Args {

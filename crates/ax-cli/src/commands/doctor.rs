@@ -12,6 +12,9 @@ use crate::output::{self, Structured};
 use crate::view::table::{Table, row};
 
 #[derive(clap::Args)]
+#[command(after_help = "Starts trial sandboxes, also under each runtime that ax.yaml names. Shows AX_HOME, the \
+    configuration and the names of the model keys that are set. A user with a single id, or without \
+    cgroups, is reported as `limited`, with the fix. Exits 1 if a check fails.")]
 pub(super) struct Args {
     /// The form of the output [default: a table]
     #[arg(short, long, value_name = "FORMAT")]

@@ -139,7 +139,7 @@ enum Command {
     Rewind(rewind::Args),
     /// Set the time at which a Sandbox ends
     Extend(extend::Args),
-    /// Write a run to standard output as NDJSON
+    /// Write a run's log, or its agent's trajectory, to standard output
     Export(export::Args),
     /// Read an export, or a SQLite log of Google's AX
     Import(import::Args),

@@ -25,8 +25,15 @@ use crate::text;
 use crate::turn::{self, Turn, TurnStop, Verdict};
 
 #[derive(clap::Args)]
-#[command(after_help = "A new conversation of the planner on the local server gets a copy of the current folder. \
-    At the prompt, /diff shows the agent's changes, /pull merges them into that folder, and q quits.")]
+#[command(after_help = "The agent's text goes to standard output. Standard error gets `Conversation: ID` first. Then \
+    come thoughts, tool calls, the first 20 lines of each result, sub-agents' output, retries and \
+    the tokens used. The last line is `seq=N`, the latest event shown.\n\n\
+    A new conversation of the planner on the local server gets a copy of the current folder, unless it has \
+    --snapshot or --workspace. That default is refused in your home folder and in /. The first turn sets the \
+    sandbox, and later turns refuse the sandbox flags.\n\n\
+    On a terminal, ax prompts for the next turn. There /diff shows the agent's changes, /pull merges them into \
+    your folder, and q or Ctrl-D quits. Ctrl-C cancels the turn, and the conversation stays usable. Without a \
+    terminal, a turn that needs an approval exits with 3.")]
 pub(super) struct Args {
     /// What to tell the agent [default: a prompt on a terminal, or else standard input]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
