@@ -1,4 +1,4 @@
-"""A model server that answers from a script, in the dialects of OpenAI and Gemini."""
+"""A model server that answers from a script, in the dialects of OpenAI, Gemini and Anthropic."""
 
 import json
 import threading
@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class Model(ThreadingHTTPServer):
-    """`script` takes a request. For Gemini it returns a list of parts.
+    """`script` takes a request. For Gemini it returns a list of parts, and for Anthropic a text.
 
     For OpenAI it returns a text, {"command": …} for the tool `bash`, or another tool's name and arguments.
     """
@@ -30,6 +30,10 @@ class Handler(BaseHTTPRequestHandler):
         if "contents" in request:
             candidate = {"content": {"role": "model", "parts": answer}, "finishReason": "STOP"}
             body = json.dumps({"candidates": [candidate], "usageMetadata": {"promptTokenCount": 100}})
+        elif self.path.endswith("/v1/messages"):
+            reply = {"type": "message", "role": "assistant", "model": request["model"], "stop_reason": "end_turn"}
+            usage = {"input_tokens": 100, "output_tokens": 10}
+            body = json.dumps(reply | {"content": [{"type": "text", "text": answer}], "usage": usage})
         else:
             message, reason = {"role": "assistant", "content": answer}, "stop"
             if isinstance(answer, dict | tuple):

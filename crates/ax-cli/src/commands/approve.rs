@@ -25,8 +25,10 @@ struct Answer {
 }
 
 #[derive(clap::Args)]
-#[command(after_help = "Prints what was answered. For a conversation it then follows the rest of the turn, and exits 0 \
-    if the turn completes or asks again, and 1 if the turn fails. For a Task it returns at once.")]
+#[command(
+    after_help = "Prints what was answered. For a conversation it then follows the rest of the turn, and exits 0 \
+    if the turn completes or asks again, and 1 if the turn fails. For a Task it returns at once."
+)]
 pub(super) struct Args {
     #[command(flatten)]
     answer: Answer,

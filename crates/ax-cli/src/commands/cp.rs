@@ -19,14 +19,16 @@ use crate::exit::{self, Code, usage};
 use crate::reference::Reference;
 
 #[derive(clap::Args)]
-#[command(after_help = "A PATH is absolute, relative to where the command starts, or below ~. As with `cp -R`, a copy \
+#[command(
+    after_help = "A PATH is absolute, relative to where the command starts, or below ~. As with `cp -R`, a copy \
     goes into a destination folder that exists, and SOURCE/. copies what a folder holds. Write a \
     local path with a colon as ./PATH. Links are copied as links, but in an image /bin/ and /bin/. \
     name the folder that such a link leads to.\n\n\
     You can copy into a conversation, a Sandbox or a running Task. The copy starts once all of it has reached \
     the server. It has the rights of the run's user, so a folder such as /etc may need --user root.\n\n\
     `ax cp -l batch=x result.json out` writes out/TASK/result.json for each Task that matches. A Task that \
-    lacks the path is reported, the others are copied, and the exit code is 1.")]
+    lacks the path is reported, the others are copied, and the exit code is 1."
+)]
 pub(super) struct Args {
     /// REF:PATH, or a local path; with -l, a path in each Task
     source: OsString,

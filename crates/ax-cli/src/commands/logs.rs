@@ -22,12 +22,14 @@ use crate::view::transcript::{Style, Transcript};
 
 #[derive(clap::Args)]
 #[command(mut_arg("words", |words| words.required(false).required_unless_present("selector").conflicts_with("selector")))]
-#[command(after_help = "A Task's output goes to the stream that the Task wrote it to. A conversation's transcript has \
+#[command(
+    after_help = "A Task's output goes to the stream that the Task wrote it to. A conversation's transcript has \
     its tools' output whole. For a Sandbox, standard error also gets a line for each command, \
     failure, file edit and rewind, so `ax logs NAME 2>&1` is the whole transcript.\n\n\
     With -l, each Task's output is printed in turn, with [NAME] before each line, or with `task` in each \
     object of JSON. With -f as well, 128 Tasks are followed at once. --to writes the output byte for byte, and \
-    TASK.err only where there is any.")]
+    TASK.err only where there is any."
+)]
 pub(super) struct Args {
     #[command(flatten)]
     window: Window,

@@ -10,8 +10,10 @@ use crate::reference::Many;
 use crate::view::cause;
 
 #[derive(clap::Args)]
-#[command(after_help = "A suspended Task's command starts again on its files. Any other suspended run goes on from where \
-    it waits.")]
+#[command(
+    after_help = "A suspended Task's command starts again on its files. Any other suspended run goes on from where \
+    it waits."
+)]
 pub(super) struct Args {
     #[command(flatten)]
     runs: Many,

@@ -20,14 +20,16 @@ use crate::reference::One;
 use crate::terminal::{self, Raw};
 
 #[derive(clap::Args)]
-#[command(after_help = "In a Sandbox, the command is logged with its output and the files that it leaves, but not its \
+#[command(
+    after_help = "In a Sandbox, the command is logged with its output and the files that it leaves, but not its \
     input. In other runs nothing of a session is logged.\n\n\
     Without --at, a Task needs --debug or `debug: true`, and is woken if it sleeps. The command has the run's \
     variables, folder and limits. The SSH protocol is not used.\n\n\
     A conversation can be entered during a turn or between turns. The files that you change there are saved, \
     and the agent sees them. Its sandbox stays while a shell or a forwarded connection is open, and its \
     background processes for ten minutes after the last use. Cancelling a turn ends that sandbox.\n\n\
-    Exits with the command's code, or with 125 if ax itself failed or the run stopped first.")]
+    Exits with the command's code, or with 125 if ax itself failed or the run stopped first."
+)]
 pub(super) struct Args {
     #[command(flatten)]
     task: One,

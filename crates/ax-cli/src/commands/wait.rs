@@ -29,10 +29,12 @@ const SLOW: Duration = Duration::from_millis(200);
 const EXAMPLES: usize = 5;
 
 #[derive(clap::Args)]
-#[command(after_help = "Waits until each Task or Sandbox, or each conversation's current turn, has ended or asks for an \
+#[command(
+    after_help = "Waits until each Task or Sandbox, or each conversation's current turn, has ended or asks for an \
     approval. A run that is suspended for another reason is waited for. -l and --all choose from the \
     runs that exist when the command starts, and a selector that matches none is an error.\n\n\
-    Exits 0 if all completed, 3 if one waits for an approval, and otherwise 1.")]
+    Exits 0 if all completed, 3 if one waits for an approval, and otherwise 1."
+)]
 pub(super) struct Args {
     #[command(flatten)]
     runs: Many,

@@ -32,9 +32,11 @@ use crate::view::cause;
 use crate::{mount_advice, terminal};
 
 #[derive(clap::Args)]
-#[command(after_help = "Streams the command's output. Exits with the command's code, or with 125 where ax itself failed. \
+#[command(
+    after_help = "Streams the command's output. Exits with the command's code, or with 125 where ax itself failed. \
     A Task that stays pending for a second says what it waits for.\n\n\
-    Ctrl-C cancels the Task. If the client is killed, the Task goes on, and `ax logs -f NAME` picks it up.")]
+    Ctrl-C cancels the Task. If the client is killed, the Task goes on, and `ax logs -f NAME` picks it up."
+)]
 pub(super) struct Args {
     /// The command and its arguments, after `--`; with --preset, only the arguments [default: the image's]
     #[arg(last = true, required_unless_present_any = ["image", "preset", "per_case"], value_name = "CMD")]
