@@ -92,7 +92,8 @@ class Reader:
             assert block.language != "text" or shows(before, block.text), f"{block.place} is not in:\n{before}"
 
     def close(self) -> None:
-        for address in self.home.rglob("ax.sock"):
+        state = self.home / ".local/state/ax"
+        for address in [state / "ax.sock", *state.glob("configs/*/ax.sock")]:
             subprocess.run([BINARY, "--server", f"unix:{address}", "daemon", "stop"], env=self.env, capture_output=True)
         for shell in self._shells:
             with suppress(ProcessLookupError):
