@@ -6,6 +6,7 @@ import shlex
 import signal
 import socket
 import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -50,7 +51,7 @@ class Reader:
         self.ports = {"8494": str(free_port()), "8000": model_url.rsplit(":", 1)[1]}
         self.env = {
             "HOME": str(home),
-            "PATH": f"{self.bin}:{ROOT}/.cache/python/bin:/usr/bin:/bin",
+            "PATH": f"{self.bin}:{Path(sys.executable).parent}:/usr/bin:/bin",
             "LANG": "C.UTF-8",
             "PYTHONPATH": str(ROOT / "sdk/python/src"),
             "PYTHONDONTWRITEBYTECODE": "1",
