@@ -26,7 +26,7 @@ fn e2bs_sdk_works_on_the_server_of_an_ordinary_user() {
     let rig = Rig::for_each_user().pop().unwrap();
     rig.serve();
     let socket = format!("unix:{}", rig.server_folder().join("ax.sock").display());
-    pytest(&socket, "a_pause_stops or written_in_any_form or listed_by_their_real_pids");
+    pytest(&socket, "a_pause_stops or written_in_any_form or listed_by_their_real_pids or names_no_user");
 }
 
 #[test]

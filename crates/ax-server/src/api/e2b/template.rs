@@ -19,6 +19,7 @@ pub(super) const ADD_USER: &str = r#"set -e
 if ! grep -q '^user:' /etc/passwd; then
   id=1000
   while grep -q "^[^:]*:[^:]*:$id:" /etc/passwd /etc/group; do id=$((id + 1)); done
+  id=${user_id:-$id}
   echo "user:x:$id:$id::/home/user:/bin/bash" >> /etc/passwd
   grep -q '^user:' /etc/group || echo "user:x:$id:" >> /etc/group
   [ ! -f /etc/shadow ] || echo 'user:*:::::::' >> /etc/shadow
@@ -27,6 +28,9 @@ if ! grep -q '^user:' /etc/passwd; then
   echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' > /etc/sudoers.d/user
   chmod 440 /etc/sudoers.d/user
 fi"#;
+
+/// On a server with a single id, a command can be only root or the run's own user. So there `user` gets root's id.
+const SHARE_A_SINGLE_ID: &str = r#"set -- $(cat /proc/self/uid_map); [ "$# ${3:-}" != "3 1" ] || user_id=0"#;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -52,6 +56,13 @@ pub(super) struct Defaults {
     pub(super) setup: String,
     pub(super) start: String,
     pub(super) ready: String,
+}
+
+impl Defaults {
+    /// For an image that names no user: commands run as `user`, whom each Sandbox adds at its start.
+    pub(super) fn with_added_user(self) -> Self {
+        Self { user: USER.into(), setup: format!("{SHARE_A_SINGLE_ID}\n{ADD_USER}"), ..self }
+    }
 }
 
 /// `NAME` and `NAME:default` are the same.
@@ -97,9 +108,8 @@ pub(super) async fn find(e2b: &E2b, account: &Account, name: &str) -> Result<Tem
 fn base(image: Option<String>) -> Template {
     match image {
         None => Template { profile: Profile { user: USER.into(), ..Profile::default() }, ..Template::default() },
-        Some(image) => Template {
-            defaults: Defaults { user: USER.into(), setup: ADD_USER.into(), ..Defaults::default() },
-            profile: Profile { image, ..Profile::default() },
-        },
+        Some(image) => {
+            Template { defaults: Defaults::default().with_added_user(), profile: Profile { image, ..Profile::default() } }
+        }
     }
 }

@@ -23,7 +23,7 @@ pub(super) use self::catalog::delete;
 pub(super) use self::record::is_internal;
 use super::account::Account;
 use super::sandbox::read_annotation;
-use super::template::{ADD_USER, Defaults, Template, USER};
+use super::template::{Defaults, Template};
 use super::{E2b, Result};
 use crate::error::invalid;
 
@@ -153,7 +153,7 @@ pub(super) async fn find(e2b: &E2b, account: &Account, name: &str) -> Result<Opt
         ..Defaults::default()
     };
     if process.user.is_empty() {
-        (defaults.user, defaults.setup) = (USER.into(), ADD_USER.into());
+        defaults = defaults.with_added_user();
     }
     let resources = Resources { limits: image.limits.clone(), ..Resources::default() };
     Ok(Some(Template { defaults, profile: Profile { image: image.name(), resources, ..Profile::default() } }))
