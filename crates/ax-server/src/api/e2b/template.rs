@@ -108,8 +108,9 @@ pub(super) async fn find(e2b: &E2b, account: &Account, name: &str) -> Result<Tem
 fn base(image: Option<String>) -> Template {
     match image {
         None => Template { profile: Profile { user: USER.into(), ..Profile::default() }, ..Template::default() },
-        Some(image) => {
-            Template { defaults: Defaults::default().with_added_user(), profile: Profile { image, ..Profile::default() } }
-        }
+        Some(image) => Template {
+            defaults: Defaults::default().with_added_user(),
+            profile: Profile { image, ..Profile::default() },
+        },
     }
 }
