@@ -21,3 +21,16 @@ fn the_checker_finds_what_a_server_loses_that_does_not_sync() {
     let (is_clean, said) = campaign(&["--without-syncs"]);
     assert!(!is_clean && said.contains("guarantee 1 is broken"), "{said}");
 }
+
+#[test]
+fn a_cluster_keeps_the_guarantees_under_faults_that_overlap() {
+    let (is_clean, said) = campaign(&["--cluster", "--faults", "15", "--rate", "5"]);
+    assert!(is_clean && said.contains("acknowledged commands") && said.contains("scores"), "{said}");
+}
+
+#[test]
+#[ignore = "scripts/test-cluster runs it"]
+fn the_checker_finds_what_a_cluster_loses_whose_database_goes_back() {
+    let (is_clean, said) = campaign(&["--cluster", "--lose-commits"]);
+    assert!(!is_clean && said.contains("guarantee 1 is broken"), "{said}");
+}
