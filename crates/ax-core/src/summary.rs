@@ -85,6 +85,9 @@ pub struct Summary {
     /// The run is an earlier attempt at a batch's case.
     #[serde(default, skip_serializing_if = "is_default")]
     pub superseded: bool,
+    /// For a fork, the same as in [`Fork`](crate::event::Fork).
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub lineage: Vec<RunId>,
     /// The idempotency key of the request that created the run.
     #[serde(default, skip_serializing_if = "is_default")]
     pub idempotency_key: String,
@@ -137,6 +140,7 @@ impl Summary {
             saved_memory: Vec::new(),
             output_released: Seq(0),
             superseded: false,
+            lineage: Vec::new(),
             idempotency_key: creation.idempotency_key.clone(),
         };
         if summary.kind.is_job() {
@@ -261,6 +265,7 @@ impl Summary {
                 status.enter(Phase::Completed, None, "");
                 (self.created, self.tags, self.parent, self.need) = (time, fork.tags.clone(), None, Need::Nothing);
                 (self.draws_on, self.stage, self.attempt, self.parallel) = (None, None, None, None);
+                self.lineage.clone_from(&fork.lineage);
                 self.idempotency_key.clone_from(&fork.idempotency_key);
                 if let Some(spec) = &fork.spec {
                     self.spec.clone_from(spec);

@@ -37,6 +37,7 @@ pub mod network;
 pub mod output;
 pub mod prepare;
 pub mod resources;
+pub mod search;
 pub mod snapshots;
 
 // What runs do.

@@ -2,6 +2,7 @@
 //! `{"end": true}` or `{"error": {"code", "message"}}`.
 
 use std::convert::Infallible;
+use std::error::Error;
 use std::sync::LazyLock;
 
 use ax_proto::v1::Credentials;
@@ -50,15 +51,21 @@ pub(crate) async fn call<B: Backend>(
         let mut replies = replies?;
         Some(match replies.next().await {
             Some(Ok(result)) => (json!({"result": result}), Some(replies)),
-            Some(Err(status)) => {
-                (json!({"error": {"code": format!("{:?}", status.code()), "message": status.message()}}), None)
-            }
+            Some(Err(status)) => (json!({"error": failure(&status)}), None),
             None => (json!({"end": true}), None),
         })
     });
     let chunks =
         lines.map(|line| format!("{line}\n")).ready_chunks(64).map(|lines| Ok::<_, Infallible>(lines.concat()));
     ([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(chunks)).into_response()
+}
+
+fn failure(status: &Status) -> Value {
+    // A status with a source comes from a broken connection and not from the server, whatever its code is.
+    match status.source() {
+        Some(_) => json!({"code": "Unavailable", "message": "the connection to the server was lost"}),
+        None => json!({"code": format!("{:?}", status.code()), "message": status.message()}),
+    }
 }
 
 async fn dispatch<B: Backend>(backend: &B, name: &str, request: &Parts, body: &[u8]) -> Result<Replies, Status> {
@@ -87,12 +94,14 @@ async fn dispatch<B: Backend>(backend: &B, name: &str, request: &Parts, body: &[
         "Forks" => one(&output, &send!(forks)),
         "Get" => one(&output, &send!(get)),
         "Follow" => many(output, send!(follow)),
+        "SearchOutput" => many(output, send!(search_output)),
         "ReadFiles" => many(output, send!(read_files)),
         "Diff" => many(output, send!(diff)),
         "Cancel" => one(&output, &send!(cancel)),
         "Suspend" => one(&output, &send!(suspend)),
         "Resume" => one(&output, &send!(resume with ResumeRequest)),
         "Decide" => one(&output, &send!(decide with DecideRequest)),
+        "StartTurn" => one(&output, &send!(start_turn with StartTurnRequest)),
         "Fork" => one(&output, &send!(fork with ForkRequest)),
         _ => return Err(unknown()),
     })

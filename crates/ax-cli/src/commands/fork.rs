@@ -33,6 +33,9 @@ pub(super) struct Args {
     /// For a Sandbox under gVisor: the forks go on from its running processes
     #[arg(long, conflicts_with = "at")]
     live: bool,
+    /// For a conversation: never run the tool calls that the model had asked for and that had not started
+    #[arg(long)]
+    drop_pending: bool,
     /// The agent that takes the source's place
     #[arg(long, value_name = "ID")]
     agent: Option<String>,
@@ -115,6 +118,7 @@ impl Args {
                 labels: self.label.iter().cloned().collect(),
                 copies_json: copies_json.clone(),
                 live: self.live,
+                drop_pending: self.drop_pending,
                 env: self.env.iter().cloned().chain(variable.clone()).collect(),
                 budget_json: budget_json.clone(),
             };

@@ -11,6 +11,7 @@ pub(super) const UNKNOWN: &str = "Outcome unknown: this call was cut off, and ma
     The files are as they were before it, and no background process is running any more.";
 pub(super) const FORKED: &str = "Outcome unknown: the conversation was forked while this call ran. The files hold what \
     it had written by then, and no process is running any more.";
+pub(super) const DROPPED: &str = "Not run: the user dropped this call. Go on without it.";
 pub(super) const NOT_RUN: &str = "Not run: the turn ended first.";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

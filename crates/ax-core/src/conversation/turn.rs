@@ -124,6 +124,16 @@ impl Turn {
         self.question.is_some()
     }
 
+    /// The events that refuse each call of the latest reply that has not started.
+    pub fn drop_pending_calls(&self) -> Vec<Event> {
+        let refuse = |Call { call, .. }: &Call| {
+            let (call, name, output) = (call.id.clone(), call.name.clone(), tools::DROPPED.into());
+            let outcome = CallOutcome::Denied;
+            Event::Conversation(ToolFinished { call, name, outcome, output, exit_code: None, files: None })
+        };
+        self.calls.iter().filter(|call| call.starts == 0 && call.result.is_none()).map(refuse).collect()
+    }
+
     pub(super) fn apply(&mut self, entry: &Entry, history: &mut History) {
         self.journal.apply(&entry.event, self.pending.as_ref());
         match &entry.event {

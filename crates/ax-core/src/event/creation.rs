@@ -151,6 +151,10 @@ impl Parent {
 pub struct Fork {
     /// The name that the source had at the time.
     pub source: String,
+    /// The first run of the family, and then the nearest ancestors down to the source. It relates forks after the runs
+    /// between them are deleted. Earlier versions left it out.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub lineage: Vec<RunId>,
     pub mid_turn: bool,
     #[serde(flatten)]
     pub tags: Tags,

@@ -199,6 +199,17 @@ impl Workspace {
 
     /// Returns the changes to `new` from the base, or from `other` if that is given. Any `paths` limit the comparison.
     pub async fn changes(&self, other: Option<&Self>, new: SnapshotId, paths: Vec<PathBuf>) -> Result<Comparison> {
+        self.compare(other, new, paths, false).await
+    }
+
+    /// Like [`Self::changes`]. With `everything`, ignored files and changes of permissions are included.
+    pub async fn compare(
+        &self,
+        other: Option<&Self>,
+        new: SnapshotId,
+        paths: Vec<PathBuf>,
+        everything: bool,
+    ) -> Result<Comparison> {
         let (space, workspace) = (self.space.clone(), self.path.clone());
         let (first, old) = other.map_or((self.first, self.base), |other| (other.now, other.now));
         let old_side = other.unwrap_or(self);
@@ -224,7 +235,7 @@ impl Workspace {
                     return Err(Error::NotFound(format!("{path:?} is not a run, nor a file or folder in {workspace}")));
                 }
             }
-            let mut found = space.compare(first, old, new)?;
+            let mut found = if everything { space.compare_everything(first, old, new) } else { space.compare(first, old, new) }?;
             if is_in_root {
                 found.changes.retain(|change| {
                     let whole = Path::new(&workspace).join(&change.path);

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ax_core::conversation::asked_again;
+use ax_core::conversation::{Turn, asked_again};
 use ax_core::event::ConversationEvent::{AgentReturned, AskedAgain, TurnEnded, TurnStarted};
 use ax_core::event::{self, Agent, Event};
-use ax_core::id::Seq;
+use ax_core::id::{RunId, Seq};
 use ax_core::quantity::Span;
 use ax_core::resource::Kind;
 use ax_core::selector::Labels;
@@ -24,12 +24,16 @@ use crate::{sandboxes, snapshots};
 
 /// How many events before the fork point each successive search for the turn's start covers.
 const REACHES: [u64; 3] = [16, 128, 1024];
+/// The most ancestors that a fork names, so that a long chain of forks does not make each larger than the last.
+const LONGEST_LINEAGE: usize = 8;
 
 pub struct Fork {
     /// The event to fork after, or zero for the latest.
     pub seq: Seq,
     /// For a Sandbox: the fork goes on from the memory that was saved at `seq`.
     pub live: bool,
+    /// For a conversation: the tool calls that have not started at `seq` are never run.
+    pub drop_pending: bool,
     /// If this is empty, the server chooses a name.
     pub name: String,
     pub choice: Choice,
@@ -50,6 +54,9 @@ pub struct Fork {
 
 impl Requests {
     pub async fn fork(&self, caller: Caller, mut source: Record, mut fork: Fork) -> Result<Record> {
+        if fork.drop_pending && source.name.kind.is_job() {
+            return Err(Error::Invalid(format!("{} has no tool calls to drop; only a conversation has", source.name)));
+        }
         if fork.live && fork.seq == Seq(0) {
             (source, fork.seq) = sandboxes::memory::save_memory(&self.runs.open(&source)).await?;
         } else if fork.live {
@@ -86,6 +93,12 @@ impl Requests {
         // Another agent would not know what the question is about.
         let question =
             asked_again(&last).filter(|_| fork.choice.agent.is_empty() && (agent.is_none() || asks_for_tool(&last)));
+        let mut dropped = Vec::new();
+        if fork.drop_pending && mid_turn {
+            let state = self.runs.fold(source.id, seq).await?;
+            dropped.extend(state.open_turn().into_iter().flat_map(Turn::drop_pending_calls));
+        }
+        let question = question.filter(|_| dropped.is_empty());
         let (mut tags, key) = (source.summary.tags.clone(), fork.idempotency_key);
         tags.labels.extend(fork.labels);
         // The spec is always stated, because the source may have had another budget at `seq`.
@@ -98,12 +111,19 @@ impl Requests {
         super::check_creation(caller, &name, &event::Creation::new(name.kind, tags.clone(), spec.clone()))?;
         let (from, spec, idempotency_key) = (source.name.name.clone(), Some(spec), key.clone());
         let mut forked =
-            event::Fork { source: from, mid_turn, tags, agent, spec, afresh: false, home: None, idempotency_key };
+            event::Fork { source: from, lineage: lineage(&source), mid_turn, tags, agent, spec, afresh: false, home: None, idempotency_key };
         let _pin = self.copy_into_fork(&name, (&source, seq), &mut forked, &fork.copies).await?;
-        let events = [Event::Forked(Box::new(forked))].into_iter().chain(question).collect();
+        let events = [Event::Forked(Box::new(forked))].into_iter().chain(question).chain(dropped).collect();
         let run = self.runs.open_new(&name);
         self.create_once(&run, funding.fork(&run, source, seq, events), &key).await
     }
+}
+
+/// The lineage of a fork of `source`.
+pub(super) fn lineage(source: &Record) -> Vec<RunId> {
+    let mut lineage = [&source.summary.lineage[..], &[source.id]].concat();
+    lineage.drain(1..=lineage.len().saturating_sub(LONGEST_LINEAGE));
+    lineage
 }
 
 fn asks_for_tool(event: &Event) -> bool {

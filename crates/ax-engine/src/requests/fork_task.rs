@@ -53,6 +53,7 @@ impl Requests {
         let state = self.runs.fold(source.id, seq).await?;
         let funding = Funding::of(&self.runs, caller, &source, &fork.budget).await?;
         let extended = Sandbox::extend_fork(&source.summary, now()).filter(|_| fork.ttl.is_none());
+        let lineage = super::fork::lineage(&source);
         let source = Record { summary: Arc::new(state.summary.clone()), ..source };
         caller.may_touch(&source)?;
         let (name, summary) = (
@@ -102,6 +103,7 @@ impl Requests {
 
         let mut forked = event::Fork {
             source: source.name.name.clone(),
+            lineage,
             mid_turn: false,
             tags,
             agent: None,

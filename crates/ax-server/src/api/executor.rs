@@ -89,6 +89,7 @@ impl ConversationService for Executor {
         let (caller, request) = split(request);
         let fork = Fork {
             live: false,
+            drop_pending: false,
             seq: Seq(request.src_seq.try_into().unwrap_or(0)),
             name: request.dest_conversation_id,
             choice: Choice::default(),

@@ -122,6 +122,7 @@ fn own(method: &str) -> Option<Rule> {
         "Push" => within!(User, v1::PushRequest, |message| of(message.run)),
         "List" | "Watch" => within!(Viewer, v1::ListRequest),
         "Follow" => within!(Viewer, v1::FollowRequest, |message| of(message.run)),
+        "SearchOutput" => within!(Viewer, v1::SearchOutputRequest, |message| of(message.run)),
         "ReadFiles" => within!(Viewer, v1::ReadFilesRequest, |message| of(message.run)),
         "Export" => within!(Viewer, v1::ExportRequest, |message| of(message.run)),
         "Upload" => within!(User, v1::UploadRequest),

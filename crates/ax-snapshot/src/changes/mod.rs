@@ -3,6 +3,7 @@
 mod compare;
 mod databases;
 mod edits;
+mod everything;
 mod ignored;
 mod journal;
 mod lines;
@@ -59,6 +60,8 @@ pub struct Change {
 #[derive(Debug, Clone)]
 pub struct StoredChange {
     pub path: PathBuf,
+    /// Only [`Space::compare_everything`] returns changes to ignored files.
+    pub is_ignored: bool,
     old: Option<Entry>,
     new: Option<Entry>,
     /// This and the next two fields are passed on to a [`Merger`]. `PullResponse.File` in `ax.v1` describes them.
@@ -109,7 +112,7 @@ impl Version {
 
 impl StoredChange {
     fn new(path: PathBuf, old: Option<Entry>, new: Option<Entry>) -> Self {
-        Self { path, old, new, withheld_modes: Vec::new(), reverts_edit: false, database: Vec::new() }
+        Self { path, is_ignored: false, old, new, withheld_modes: Vec::new(), reverts_edit: false, database: Vec::new() }
     }
 
     /// Returns whether git would see a change.

@@ -220,7 +220,7 @@ class StartTurnResponse(_message.Message):
     def __init__(self, conversation: _Optional[_Union[Resource, _Mapping]] = ..., seq: _Optional[int] = ...) -> None: ...
 
 class ForkRequest(_message.Message):
-    __slots__ = ("source", "seq", "name", "agent", "model", "credentials", "idempotency_key", "command", "env", "budget_json", "labels", "copies_json", "live")
+    __slots__ = ("source", "seq", "name", "agent", "model", "credentials", "idempotency_key", "command", "env", "budget_json", "labels", "copies_json", "live", "drop_pending")
     class EnvEntry(_message.Message):
         __slots__ = ("key", "value")
         key: str
@@ -244,7 +244,8 @@ class ForkRequest(_message.Message):
     labels: _containers.ScalarMap[str, str]
     copies_json: str
     live: bool
-    def __init__(self, source: _Optional[_Union[Ref, _Mapping]] = ..., seq: _Optional[int] = ..., name: _Optional[str] = ..., agent: _Optional[str] = ..., model: _Optional[str] = ..., credentials: _Optional[_Union[Credentials, _Mapping]] = ..., idempotency_key: _Optional[str] = ..., command: _Optional[_Iterable[str]] = ..., env: _Optional[_Mapping[str, str]] = ..., budget_json: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., copies_json: _Optional[str] = ..., live: _Optional[bool] = ...) -> None: ...
+    drop_pending: bool
+    def __init__(self, source: _Optional[_Union[Ref, _Mapping]] = ..., seq: _Optional[int] = ..., name: _Optional[str] = ..., agent: _Optional[str] = ..., model: _Optional[str] = ..., credentials: _Optional[_Union[Credentials, _Mapping]] = ..., idempotency_key: _Optional[str] = ..., command: _Optional[_Iterable[str]] = ..., env: _Optional[_Mapping[str, str]] = ..., budget_json: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., copies_json: _Optional[str] = ..., live: _Optional[bool] = ..., drop_pending: _Optional[bool] = ...) -> None: ...
 
 class SnapshotRequest(_message.Message):
     __slots__ = ("run", "transient", "memory")
@@ -373,13 +374,19 @@ class OverviewResponse(_message.Message):
     def __init__(self, groups: _Optional[_Iterable[_Union[OverviewResponse.Group, _Mapping]]] = ..., prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., model_calls: _Optional[int] = ..., cost_usd: _Optional[float] = ..., items: _Optional[_Iterable[_Union[Resource, _Mapping]]] = ..., next_page_token: _Optional[str] = ..., listed: _Optional[int] = ..., atespaces: _Optional[_Iterable[str]] = ..., approvals: _Optional[int] = ...) -> None: ...
 
 class ForksResponse(_message.Message):
-    __slots__ = ("items", "total")
+    __slots__ = ("items", "total", "sources")
+    class SourcesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     items: _containers.RepeatedCompositeFieldContainer[Resource]
     total: int
-    def __init__(self, items: _Optional[_Iterable[_Union[Resource, _Mapping]]] = ..., total: _Optional[int] = ...) -> None: ...
+    sources: _containers.ScalarMap[str, str]
+    def __init__(self, items: _Optional[_Iterable[_Union[Resource, _Mapping]]] = ..., total: _Optional[int] = ..., sources: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class FollowRequest(_message.Message):
-    __slots__ = ("run", "after", "until", "deltas", "fetch_output_after")
+    __slots__ = ("run", "after", "until", "deltas", "fetch_output_after", "through")
     class Until(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         UNTIL_NOW: _ClassVar[FollowRequest.Until]
@@ -393,7 +400,24 @@ class FollowRequest(_message.Message):
     until: FollowRequest.Until
     deltas: bool
     fetch_output_after: int
-    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., after: _Optional[int] = ..., until: _Optional[_Union[FollowRequest.Until, str]] = ..., deltas: _Optional[bool] = ..., fetch_output_after: _Optional[int] = ...) -> None: ...
+    through: int
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., after: _Optional[int] = ..., until: _Optional[_Union[FollowRequest.Until, str]] = ..., deltas: _Optional[bool] = ..., fetch_output_after: _Optional[int] = ..., through: _Optional[int] = ...) -> None: ...
+
+class SearchOutputRequest(_message.Message):
+    __slots__ = ("run", "text", "call", "first_in_event")
+    run: Ref
+    text: str
+    call: str
+    first_in_event: bool
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., text: _Optional[str] = ..., call: _Optional[str] = ..., first_in_event: _Optional[bool] = ...) -> None: ...
+
+class OutputMatch(_message.Message):
+    __slots__ = ("seq", "call", "line", "excerpt")
+    seq: int
+    call: str
+    line: int
+    excerpt: str
+    def __init__(self, seq: _Optional[int] = ..., call: _Optional[str] = ..., line: _Optional[int] = ..., excerpt: _Optional[str] = ...) -> None: ...
 
 class Event(_message.Message):
     __slots__ = ("seq", "json")
@@ -566,7 +590,7 @@ class Receipt(_message.Message):
     def __init__(self, id: _Optional[str] = ..., workspace: _Optional[str] = ..., history: _Optional[_Iterable[int]] = ..., all_but: _Optional[bool] = ..., paths: _Optional[_Iterable[bytes]] = ..., within: _Optional[bytes] = ...) -> None: ...
 
 class DiffRequest(_message.Message):
-    __slots__ = ("run", "at", "from_at", "workspace", "folder", "names_only", "receipts", "paths")
+    __slots__ = ("run", "at", "from_at", "workspace", "folder", "names_only", "receipts", "paths", "everything")
     run: Ref
     at: int
     from_at: int
@@ -575,15 +599,26 @@ class DiffRequest(_message.Message):
     names_only: bool
     receipts: _containers.RepeatedCompositeFieldContainer[Receipt]
     paths: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., at: _Optional[int] = ..., from_at: _Optional[int] = ..., workspace: _Optional[str] = ..., folder: _Optional[str] = ..., names_only: _Optional[bool] = ..., receipts: _Optional[_Iterable[_Union[Receipt, _Mapping]]] = ..., paths: _Optional[_Iterable[bytes]] = ..., **kwargs) -> None: ...
+    everything: bool
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., at: _Optional[int] = ..., from_at: _Optional[int] = ..., workspace: _Optional[str] = ..., folder: _Optional[str] = ..., names_only: _Optional[bool] = ..., receipts: _Optional[_Iterable[_Union[Receipt, _Mapping]]] = ..., paths: _Optional[_Iterable[bytes]] = ..., everything: _Optional[bool] = ..., **kwargs) -> None: ...
 
 class DiffResponse(_message.Message):
-    __slots__ = ("change", "patch", "too_large", "folder")
+    __slots__ = ("change", "patch", "too_large", "folder", "ignored", "old_mode", "new_mode", "summary")
+    class Summary(_message.Message):
+        __slots__ = ("workspace", "files", "repositories")
+        workspace: str
+        files: int
+        repositories: _containers.RepeatedScalarFieldContainer[bytes]
+        def __init__(self, workspace: _Optional[str] = ..., files: _Optional[int] = ..., repositories: _Optional[_Iterable[bytes]] = ...) -> None: ...
     change: FileChange
     patch: bytes
     too_large: bool
     folder: str
-    def __init__(self, change: _Optional[_Union[FileChange, _Mapping]] = ..., patch: _Optional[bytes] = ..., too_large: _Optional[bool] = ..., folder: _Optional[str] = ...) -> None: ...
+    ignored: bool
+    old_mode: int
+    new_mode: int
+    summary: DiffResponse.Summary
+    def __init__(self, change: _Optional[_Union[FileChange, _Mapping]] = ..., patch: _Optional[bytes] = ..., too_large: _Optional[bool] = ..., folder: _Optional[str] = ..., ignored: _Optional[bool] = ..., old_mode: _Optional[int] = ..., new_mode: _Optional[int] = ..., summary: _Optional[_Union[DiffResponse.Summary, _Mapping]] = ...) -> None: ...
 
 class PullRequest(_message.Message):
     __slots__ = ("run", "folder", "workspace", "scope", "receipts", "paths", "repository")

@@ -77,6 +77,7 @@ pub(super) async fn fork(
         let fork = Fork {
             seq,
             live,
+            drop_pending: false,
             name: name.clone(),
             choice: Default::default(),
             credentials: e2b.requests.own_keys(),

@@ -42,6 +42,7 @@ pub(super) struct Row {
     /// The id of the pending approval.
     pub(super) asks: Option<Box<str>>,
     pub(super) forked_from: Option<Box<str>>,
+    pub(super) lineage: Box<[RunId]>,
     /// Only the owner may see the run, because it was given access to the machine or to private networks.
     pub(super) owners_only: bool,
     last_seq: Seq,
@@ -129,6 +130,7 @@ impl Table {
             parent: summary.parent.as_ref().map(|parent| parent.run),
             asks: status.pending_approval.as_ref().map(|approval| approval.id.as_str().into()),
             forked_from: status.forked_from.as_ref().map(|source| source.name.as_str().into()),
+            lineage: summary.lineage.as_slice().into(),
             owners_only: Caller::User.may_touch(record).is_err(),
             last_seq: record.last_seq,
         };

@@ -7,12 +7,13 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use ax_core::id::Seq;
+use ax_proto::v1::diff_response::Summary;
 use ax_proto::v1::pull_request::Scope;
 use ax_proto::v1::pull_response::{Item, Start};
 use ax_proto::v1::{
     DiffRequest, DiffResponse, PullRequest, PullResponse, PushRequest, PushResponse, SettleRequest, SettleResponse,
 };
-use ax_snapshot::{GitRef, empty};
+use ax_snapshot::{Comparison, GitRef, empty};
 use ax_store::Record;
 
 use super::{LONGEST_KEY, folder_key, run_of};
@@ -89,15 +90,25 @@ impl ChangesApi {
             None => None,
         };
         old.iter().chain([&new]).try_for_each(|workspace| workspace.saved.clone())?;
-        let changes = new.changes(old.as_ref(), new.now, selection(request.paths)?).await?.changes;
+        let Comparison { mut changes, repositories, .. } =
+            new.compare(old.as_ref(), new.now, selection(request.paths)?, request.everything).await?;
+        if request.everything {
+            let (workspace, files, repositories) = (new.path.clone(), changes.len() as u64, to_wire(repositories));
+            let summary = Some(Summary { workspace, files, repositories });
+            outbox.send(DiffResponse { summary, ..Default::default() }).await?;
+        } else {
+            changes.retain(|stored| stored.alters_contents());
+        }
         let (space, folder) = (new.space.clone(), new.origin.clone());
         blocking(move || {
-            for stored in changes.into_iter().filter(|stored| stored.alters_contents()) {
+            for stored in changes {
                 let patch = if request.names_only { Some(Vec::new()) } else { stored.patch(&space)? };
                 let (too_large, patch) = (patch.is_none(), patch.unwrap_or_default());
                 let mut pieces = patch.chunks(PIECE_BYTES).map(Vec::from);
                 let (change, patch) = (Some(stored.change().into()), pieces.next().unwrap_or_default());
-                outbox.send_blocking(DiffResponse { change, patch, too_large, folder: folder.clone() })?;
+                let (folder, ignored, [old_mode, new_mode]) = (folder.clone(), stored.is_ignored, stored.modes());
+                let summary = None;
+                outbox.send_blocking(DiffResponse { change, patch, too_large, folder, ignored, old_mode, new_mode, summary })?;
                 pieces.try_for_each(|patch| outbox.send_blocking(DiffResponse { patch, ..Default::default() }))?;
             }
             Ok(())

@@ -36,15 +36,17 @@ impl FollowApi {
         forwarded: ForwardedCaller,
         request: FollowRequest,
     ) -> Result<Replies<Update>> {
+        if request.deltas && request.through > 0 {
+            return Err(invalid("`through` reads a part of the log, and does not go with `deltas`"));
+        }
         let (record, this) = (run_of(&self.requests, caller, request.run.as_ref()).await?, self.clone());
         let (run, request) = (record.id, FollowRequest { run: Some(reference(&record)), ..request });
         Ok(stream(|outbox| async move {
             let (runs, sent) = (&this.requests.runs, watch::Sender::new(Seq(request.after)));
             let here = || async {
                 let after = *sent.borrow();
-                let (follower, fetch_after) = (Follower::new(runs, run, after).await?, Seq(request.fetch_output_after));
-                relay(&this.file_store, follower, request.until(), fetch_after, |_| request.deltas, &outbox, &sent)
-                    .await
+                let follower = Follower::new(runs, run, after).await?;
+                relay(&this.file_store, follower, &request, |_| request.deltas, &outbox, &sent).await
             };
             match this.cluster.as_ref().filter(|_| request.deltas && request.until() != Until::Now) {
                 // The future is boxed so that followers which never relay do not pay for its size.
@@ -72,16 +74,15 @@ impl FollowApi {
         // The task outlives this function, so that the input ends even if the client dies.
         tokio::spawn(pass_input(requests, run.console.input.clone()));
         let is_progress = |kind| kind == DeltaKind::Progress;
-        relay(&self.file_store, follower, Until::Settled, Seq(open.fetch_output_after), is_progress, &outbox, &sent)
-            .await
+        let request = FollowRequest { until: Until::Settled.into(), ..open };
+        relay(&self.file_store, follower, &request, is_progress, &outbox, &sent).await
     }
 }
 
 async fn relay(
     files: &FileStore,
     mut follower: Follower,
-    until: Until,
-    fetch_after: Seq,
+    request: &FollowRequest,
     wants: impl Fn(DeltaKind) -> bool,
     outbox: &Outbox<Update>,
     sent: &watch::Sender<Seq>,
@@ -90,12 +91,15 @@ async fn relay(
     loop {
         match follower.next().await? {
             Seen::Entry(mut entry) => {
-                if entry.seq > fetch_after {
+                if entry.seq.0 > request.fetch_output_after {
                     output::fetch(files, follower.record(), &mut entry).await?;
                 }
                 send(update::Update::Event(v1::Event { seq: entry.seq.0, json: serde_json::to_string(&entry)? }))
                     .await?;
                 sent.send_replace(entry.seq);
+                if entry.seq.0 == request.through {
+                    return Ok(());
+                }
             }
             Seen::Delta(delta) if wants(delta.kind) => {
                 let kind = match delta.kind {
@@ -107,7 +111,7 @@ async fn relay(
             }
             Seen::Delta(_) => {}
             Seen::CaughtUp(record) => {
-                let reached = match until {
+                let reached = match request.until() {
                     Until::Now => true,
                     Until::Settled => record.summary.status.is_settled(),
                     Until::Ended => record.name.kind.is_job() && record.summary.status.phase.is_ended(),

@@ -13,6 +13,7 @@ mod resources;
 mod runs;
 mod sandbox_files;
 mod sandboxes;
+mod search;
 mod server;
 mod service;
 mod shell;

@@ -31,6 +31,18 @@ fn named<T: DeserializeOwned>(what: &str, name: &str) -> Result<Option<T>> {
     parsed.map_err(|error: serde::de::value::Error| invalid(format!("{what}: {error}")))
 }
 
+/// Matches the runs whose name holds `text`, in any case. The text may start with a kind, as in `task/eval`.
+fn name_filter(text: &str) -> impl Fn(&Row) -> bool + use<> {
+    let text = text.trim().to_lowercase();
+    let reference = text.split_once('/').and_then(|(kind, name)| Some((kind.parse::<Kind>().ok()?, name.to_owned())));
+    move |row: &Row| {
+        text.is_empty() || {
+            let name = row.name.to_lowercase();
+            name.contains(&text) || reference.as_ref().is_some_and(|(kind, part)| *kind == row.kind && name.contains(part))
+        }
+    }
+}
+
 pub(super) async fn overview(
     census: &Census,
     caller: Caller,
@@ -43,6 +55,7 @@ pub(super) async fn overview(
     let (phase, reason) = (named("phase", &request.phase)?, named("reason", &request.reason)?);
     let before: Option<RunId> = optional(&request.page_token)?;
     let size = request.page_size.min(200) as usize;
+    let has_name = name_filter(&request.name_contains);
 
     let count = move |rows: &Rows| {
         let relaying = relaying(rows);
@@ -55,7 +68,7 @@ pub(super) async fn overview(
             response.approvals += u64::from(asks);
             if atespace.as_ref().is_some_and(|atespace| *atespace != row.atespace)
                 || kind.is_some_and(|kind| kind != row.kind)
-                || !row.name.contains(&request.name_contains)
+                || !has_name(row)
                 || !selector.matches(&row.labels)
             {
                 continue;
@@ -102,22 +115,43 @@ fn relaying(rows: &Rows) -> HashSet<RunId> {
 pub(super) async fn forks(requests: &Requests, census: &Census, caller: Caller, run: Ref) -> Result<ForksResponse> {
     let run = run_of(requests, caller, Some(&run)).await?;
     let find = move |rows: &Rows| {
-        // A source is older than its fork, so a later run that took its name is not mistaken for it.
-        let (mut roots, mut members) = (HashMap::<&str, RunId>::new(), Vec::new());
         let peers = rows.iter().filter(|(_, row)| row.kind == run.name.kind && row.atespace == run.name.atespace);
-        for (id, row) in peers.filter(|(_, row)| may_see(caller, row)) {
-            // The forks of a source that was deleted stay together, under the first of them.
-            let root = row.forked_from.as_deref().map_or(*id, |source| *roots.entry(source).or_insert(*id));
-            roots.insert(&row.name, root);
-            members.push((root, *id));
-        }
-        let root = roots.get(run.name.name.as_str());
-        let family = members.iter().filter(|(of, _)| Some(of) == root).map(|(_, id)| *id);
-        let shown = family.clone().enumerate().filter(|(index, id)| *index < LARGEST_FAMILY || *id == run.id);
-        (shown.map(|(_, id)| id).collect(), family.count() as u64)
+        let members = relate(peers.filter(|(_, row)| may_see(caller, row)));
+        let root = members.get(&run.id).map(|member| member.root);
+        let family = members.iter().filter(|(_, member)| Some(member.root) == root);
+        let shown = family.clone().enumerate().filter(|(index, (id, _))| *index < LARGEST_FAMILY || **id == run.id);
+        (Vec::from_iter(shown.map(|(_, (id, member))| (*id, member.source))), family.count() as u64)
     };
     let (shown, total) = census.read(find).await?;
-    Ok(ForksResponse { items: documents(census, caller, shown).await?, total })
+    let sources = shown.iter().filter_map(|(id, source)| Some((id.to_string(), (*source)?.to_string()))).collect();
+    let items = documents(census, caller, shown.into_iter().map(|(id, _)| id).collect()).await?;
+    Ok(ForksResponse { items, total, sources })
+}
+
+struct Member {
+    /// The same for all runs of a family. That run may have been deleted.
+    root: RunId,
+    /// The nearest ancestor that still exists.
+    source: Option<RunId>,
+}
+
+/// Puts each run in its family. The runs come in the order of their creation.
+fn relate<'a>(runs: impl Iterator<Item = (&'a RunId, &'a Row)>) -> BTreeMap<RunId, Member> {
+    let mut members = BTreeMap::<RunId, Member>::new();
+    // A fork that an earlier version made has only its source's name. A source is older than its fork, so a later run
+    // that took the name is not mistaken for it.
+    let (mut named, mut first_forks) = (HashMap::<&str, RunId>::new(), HashMap::<&str, RunId>::new());
+    for (id, row) in runs {
+        let (source, own_root) = match (row.lineage.first(), row.forked_from.as_deref()) {
+            (Some(root), _) => (row.lineage.iter().copied().rfind(|run| members.contains_key(run)), *root),
+            (None, Some(name)) => (named.get(name).copied(), *first_forks.entry(name).or_insert(*id)),
+            (None, None) => (None, *id),
+        };
+        let root = source.and_then(|source| members.get(&source)).map_or(own_root, |source| source.root);
+        members.insert(*id, Member { root, source });
+        named.insert(&row.name, *id);
+    }
+    members
 }
 
 async fn documents(census: &Census, caller: Caller, runs: Vec<RunId>) -> Result<Vec<Resource>> {

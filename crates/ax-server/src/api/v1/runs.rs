@@ -81,6 +81,7 @@ impl RunsApi {
         let fork = Fork {
             seq: Seq(request.seq),
             live: request.live,
+            drop_pending: request.drop_pending,
             name: request.name,
             choice: Choice { agent: request.agent, config: Vec::new(), model: request.model },
             credentials: self.requests.credentials(caller, sent_keys(request.credentials)).await?,

@@ -17,7 +17,7 @@ use super::resources::ResourcesApi;
 use super::runs::RunsApi;
 use super::server::ServerApi;
 use super::transfer::TransferApi;
-use super::{forward, overview, shell, steps};
+use super::{forward, overview, search, shell, steps};
 use crate::api::inside::Origin;
 use crate::api::split;
 use crate::cluster::{Cluster, ForwardedCaller};
@@ -196,6 +196,12 @@ impl Ax for Service {
     async fn follow(&self, request: Request<FollowRequest>) -> Answer<Replies<Update>> {
         let (forwarded, (caller, message)) = (ForwardedCaller::of(request.extensions()), split(request));
         answer(self.follow.follow(caller, forwarded, message)).await
+    }
+
+    type SearchOutputStream = Replies<OutputMatch>;
+
+    async fn search_output(&self, request: Request<SearchOutputRequest>) -> Answer<Replies<OutputMatch>> {
+        call_streaming!(request, search::serve, self.runs.requests, self.files.file_store)
     }
 
     type AttachStream = Replies<Update>;

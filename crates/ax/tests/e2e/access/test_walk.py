@@ -20,7 +20,7 @@ ROLES = ["viewer", "user", "admin"]
 NEEDS = {
     r"/grpc\.health\.": "nothing",
     r"/grpc\.reflection\.|\.Ax/Hello$": "a name",
-    r"\.Ax/(Get|List|Watch|Overview|Forks|Follow|ReadFiles|Diff|Results|ReadCases|Export)$": "viewer",
+    r"\.Ax/(Get|List|Watch|Overview|Forks|Follow|SearchOutput|ReadFiles|Diff|Results|ReadCases|Export)$": "viewer",
     r"\.AX/(Get|List|Watch)": "viewer",
     r"\.Sandboxes/(Join|ListCommands)$|\.Builds/Save$": "viewer",
     r"\.Ax/Collect$|\.AX/(Update|Delete)(Gateway|Model)$": "admin",
