@@ -1,12 +1,13 @@
 // The buttons that act on a run: resume, suspend, cancel and fork.
 
-import { call, toRun } from './api.js';
+import { call } from './api.js';
 import { h } from './dom.js';
+import { fork } from './fork.js';
 import { oneLine } from './format.js';
-import { action, dialog, field, toast } from './parts.js';
-import { runLink } from './route.js';
+import { action, dialog, field } from './parts.js';
 
-export function runActions({ ref, status, spec }) {
+export function runActions(log) {
+  const { ref, status, spec } = log.run;
   const ended = ['Completed', 'Failed', 'Terminating'].includes(status.phase);
   const resumable = status.phase === 'Suspended' && status.reason !== 'AwaitingApproval';
   const resume = () => (status.reason === 'BudgetExceeded' ? raiseBudget(ref, spec.budget) : call('Resume', { run: ref }));
@@ -14,7 +15,7 @@ export function runActions({ ref, status, spec }) {
     resumable && action('button.primary', 'Resume', resume),
     !ended && ref.kind !== 'conversation' && !spec.suspend && action('button', 'Suspend', () => call('Suspend', ref)),
     !ended && action('button', 'Cancel', () => cancel(ref)),
-    action('button', 'Fork', () => fork(ref, 0)),
+    action('button', 'Fork', () => fork(log, 0)),
   ];
 }
 
@@ -37,27 +38,6 @@ function raiseBudget(run, budget = {}) {
     submit(values) {
       const raised = Object.entries(values).filter(([, value]) => value).map(([name, value]) => [name, Number(value)]);
       return call('Resume', { run, budgetJson: JSON.stringify(Object.fromEntries(raised)) });
-    },
-  });
-}
-
-/** Opens the dialog that forks a run after event `seq`. If `seq` is zero, the fork gets the files as they are now. */
-export function fork(source, seq) {
-  const isTask = source.kind === 'task';
-  const idempotencyKey = crypto.getRandomValues(new Uint32Array(4)).join('-');
-  dialog({
-    title: `Fork ${oneLine(source.name)} ${seq ? `after event ${seq}` : 'as it is now'}`,
-    body: [
-      h('p.muted', 'The fork shares the log and the files up to there. ', isTask && 'Its command starts at once.'),
-      field('Name', { name: 'name', placeholder: 'A new one' }),
-      field('Model', { name: 'model', placeholder: 'The same, or PROVIDER/NAME' }),
-      source.kind === 'conversation' && h('label.check', h('input', { type: 'checkbox', name: 'resume', checked: true }), 'Go on with the turn'),
-    ],
-    verb: 'Fork',
-    async submit({ name, model, resume }) {
-      const { ref, status } = toRun(await call('Fork', { source, seq, name: name.trim(), model: model.trim(), idempotencyKey }));
-      if (resume && status.reason === 'Forked') await call('Resume', { run: ref }).catch((error) => toast(error.message, true));
-      location.assign(runLink(ref));
     },
   });
 }

@@ -16,6 +16,8 @@ const RECENT_EVENTS = 200;
  */
 const SETTLE_MILLISECONDS = 700;
 const MAX_NAME_CHARS = 160;
+/** What has been typed for each question, so that a look at another page does not lose it. */
+const drafts = new Map();
 
 /** Returns a key that is unique to the run's pending question, even if an agent uses an id twice. */
 export function questionKey({ ref, status: { pendingApproval: pending } }) {
@@ -44,7 +46,7 @@ export class ApprovalCard {
     const wantsInput = id.split('/').at(-1).startsWith('input:');
     const words = h('input', wantsInput
       ? { placeholder: 'Your answer', 'aria-label': 'Answer' }
-      : { placeholder: 'A note for the agent, if you deny', 'aria-label': 'Note for the agent' });
+      : { placeholder: 'A note for the agent. Enter denies with it', 'aria-label': 'Note for the agent' });
     // The id and the time tie the answer to the question that is shown, even if the run has asked another since.
     const decide = (done, answer) => async () => {
       if (wantsInput && !words.value.trim()) return words.focus();
@@ -54,8 +56,13 @@ export class ApprovalCard {
       this.close(done);
       toast(`${done} for ${name}: ${what}`);
     };
-    update(this.#buttons, words, wantsInput ? action('button.primary', 'Answer', decide('Answered', { approved: true })) : [
-      action('button', 'Deny', decide('Denied', { approved: false })),
+    const withWords = wantsInput
+      ? action('button.primary', 'Answer', decide('Answered', { approved: true }))
+      : action('button', 'Deny', decide('Denied', { approved: false }));
+    words.value = drafts.get(questionKey(run)) ?? '';
+    words.addEventListener('input', () => drafts.set(questionKey(run), words.value));
+    words.addEventListener('keydown', (event) => event.key === 'Enter' && !event.isComposing && words.value.trim() && withWords.click());
+    update(this.#buttons, words, withWords, !wantsInput && [
       tool && by === run.ref && action('button', 'Always allow this tool', decide('Always allowed', { approved: true, always: true })),
       action('button.primary', 'Approve', decide('Approved', { approved: true })),
     ]);

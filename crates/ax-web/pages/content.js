@@ -2,7 +2,8 @@
 
 import { fromBase64 } from './api.js';
 import { h } from './dom.js';
-import { plain, sentence, size } from './format.js';
+import { sentence, size } from './format.js';
+import { outputOf } from './output.js';
 import { block } from './parts.js';
 import { pretty, replyBody, replyText, requestBody } from './proxied.js';
 import { textOf } from './rows.js';
@@ -52,13 +53,14 @@ function replyBlock(reply) {
   return reply && block(`Response, ${reply.status}`, reply.zstd ? 'It is stored compressed, and cannot be shown here.' : pretty(replyBody(reply)));
 }
 
-/** Renders a row's content. `brief` leaves out what a transcript does not need. */
-export function rowBlocks(row, log, brief) {
-  const output = row.events.filter((event) => event.type === 'output').map(textOf).join('');
+/** Renders a row's content. `brief` leaves out what a transcript does not need, and `find` is searched for in its output. */
+export function rowBlocks(row, log, brief, find) {
+  // Where the output was logged as it came, the result is only an excerpt, after a line on what went wrong.
+  const hasFailedUnseen = ({ outcome, seq }) => outcome !== 'succeeded' && log.printed(row.callId).pieces[0].seq !== seq;
   const of = (event) => {
     if (event.inputs) return messageBlocks(event.inputs, 'Input', brief);
     if (event.messages) return messageBlocks(event.messages, 'Reply', brief);
-    if (event.type === 'tool_finished') return !output && block(!brief && 'Output', plain(event.output), 'code output');
+    if (event.type === 'tool_finished') return hasFailedUnseen(event) && block('Cause', event.output.split('\n')[0], 'prose');
     if (event.type === 'command_finished') return [block('Cause', event.message, 'prose'), block('Files not saved', event.unsaved, 'prose')];
     if (event.type === 'step_finished') return block('Result', pretty(textOf(event)));
     if (event.type === 'approval_requested') return block(!brief && 'Question', event.question);
@@ -70,7 +72,8 @@ export function rowBlocks(row, log, brief) {
   };
   const parts = row.kind === 'model' ? row.events.toReversed() : row.events;
   const asked = row.call ? argumentBlocks(row.call) : block('', row.command);
-  const blocks = [asked, parts.map(of), block(asked && 'Output', plain(output), 'code output')];
+  const output = row.callId != null && !(brief && !row.callId) && outputOf(log, { call: row.callId, find });
+  const blocks = [asked, parts.map(of), output && h('section.block.printed', { key: 'output' }, h('h3', 'Output'), output)];
   const found = blocks.flat(Infinity).filter(Boolean);
   return found.length ? found : [block('', row.text, row.kind === 'command' ? 'code' : 'prose')];
 }

@@ -1,6 +1,6 @@
 // Builds and updates elements. Text only ever becomes a text node: nothing here parses markup.
 
-const HANDLERS = ['onclick', 'oninput', 'onchange', 'onsubmit', 'onkeydown', 'onscroll'];
+const HANDLERS = ['onclick', 'oninput', 'onchange', 'onsubmit', 'onkeydown', 'onscroll', 'ontoggle'];
 const flat = (children) => children.flat(Infinity).filter((child) => child || child === 0);
 const toNode = (child) => (child instanceof Node ? child : document.createTextNode(child));
 
@@ -48,7 +48,10 @@ function morph(old, node) {
     return old;
   }
   // An element with `data-own` has its own state, and fills itself.
-  if (old.hasAttribute('data-own') && node.hasAttribute('data-own') && old.dataset.key) return old;
+  if (old.hasAttribute('data-own') && node.hasAttribute('data-own') && old.dataset.key) {
+    old.revise?.(node.given);
+    return old;
+  }
   if (old.hasAttribute('data-own') || node.hasAttribute('data-own')) return node;
   for (const { name } of [...old.attributes]) if (!node.hasAttribute(name)) old.removeAttribute(name);
   for (const { name, value } of node.attributes) {
@@ -63,10 +66,10 @@ function morph(old, node) {
 
 /**
  * Returns an element that `update` leaves alone for as long as its key is the same. `fill` runs only if the element is
- * put on the page.
+ * put on the page. If `fill` sets `element.revise`, that function gets the `given` of each later update.
  */
-export function own(selector, key, fill) {
-  const element = h(selector, { key, 'data-own': true });
+export function own(selector, key, fill, given) {
+  const element = Object.assign(h(selector, { key, 'data-own': true }), { given });
   queueMicrotask(() => element.isConnected && fill(element));
   return element;
 }
@@ -82,6 +85,36 @@ export function eachFrame(draw, signal) {
       if (!signal.aborted) draw();
     });
   };
+}
+
+/** Keeps a growing element scrolled to its end, until the reader scrolls away. It calls `moved` when the reader scrolls. */
+export class Tail {
+  following = true;
+  #top = 0;
+
+  constructor(element, moved) {
+    Object.assign(this, { element, moved });
+    element.addEventListener('scroll', () => this.check());
+  }
+
+  /** Notices a scroll whose event has not fired yet. Call it before changing the element. */
+  check() {
+    const { scrollTop, clientHeight, scrollHeight } = this.element;
+    if (clientHeight === 0 || Math.abs(scrollTop - this.#top) < 1) return;
+    [this.#top, this.following] = [scrollTop, scrollTop + clientHeight >= scrollHeight - 2];
+    this.moved?.();
+  }
+
+  scrollTo(top) {
+    // Even setting the same position would stop a smooth scroll.
+    if (Math.abs(top - this.element.scrollTop) >= 1) this.element.scrollTop = top;
+    this.#top = this.element.scrollTop;
+  }
+
+  /** Call this after changing the element. */
+  keep() {
+    if (this.following) this.scrollTo(this.element.scrollHeight);
+  }
 }
 
 const ICONS = {

@@ -1,9 +1,9 @@
 // A run's files as they were after an event.
 
-import { decode, fromBase64, stream, toBase64 } from './api.js';
+import { decode, fromBase64, persist, stream, toBase64 } from './api.js';
 import { h, icon, own, update } from './dom.js';
 import { count, revealed, size } from './format.js';
-import { block, capitalised } from './parts.js';
+import { block, problem } from './parts.js';
 import { here } from './route.js';
 
 const MAX_ENTRIES = 1000;
@@ -17,10 +17,12 @@ export function files(log, at, query, rowId, signal) {
   const crumb = (part, index) => h('a', { href: to(parts.slice(0, index + 1).join('')) }, revealed(part));
   const request = { run: log.ref, at, path: toBase64(new TextEncoder().encode(path)) };
   return [
+    h('p.muted', `The files after event ${at}, which `, h('code', `--at ${at}`), ' gives on the command line.'),
     h('nav.crumbs', { 'aria-label': 'Path' }, h('a', { href: to('') }, 'workspace/'), parts.map(crumb)),
     own('', JSON.stringify(request), async (element) => {
-      const reading = /(^|\/)$/.test(path) ? folder(request, signal, (name) => to(path + name)) : file(request, signal);
-      update(element, await reading.catch((error) => h('p.problem', capitalised(error.message))));
+      const read = () => (/(^|\/)$/.test(path) ? folder(request, signal, (name) => to(path + name)) : file(request, signal));
+      update(element, h('p.muted', 'Loading…'));
+      update(element, await persist(() => element.isConnected && read(), signal, (error) => update(element, problem(error))).catch(problem));
     }),
   ];
 }

@@ -1,6 +1,6 @@
 // The list of all runs: counts by phase, failures and waits by reason, and a page of the newest.
 
-import { call, repeat, toRun } from './api.js';
+import { poll, repeat, toRun } from './api.js';
 import { h, update } from './dom.js';
 import * as format from './format.js';
 import { empty, failure, labels, loading, phase, why } from './parts.js';
@@ -44,20 +44,31 @@ export function fleet(root, signal) {
     asking = new AbortController();
     const stopped = AbortSignal.any([signal, asking.signal]);
     for (const [name, input] of Object.entries(inputs)) {
-      if (input !== document.activeElement) input.value = query[name] ?? '';
+      if (input.value !== (query[name] ?? '')) input.value = query[name] ?? '';
     }
+    let isAnswered = false;
     const { atespace = '*', kind, selector, name: nameContains, phase, reason, page: pageToken } = query;
     const request = { atespace, kind, selector, nameContains, phase, reason, pageToken, pageSize: 50 };
     const refresh = async () => {
-      const overview = { groups: [], items: [], atespaces: [], ...(await call('Overview', request, stopped)) };
+      const overview = { groups: [], items: [], atespaces: [], ...(await poll('Overview', request, stopped)) };
       const atespaces = new Set([...overview.atespaces, query.atespace].filter(Boolean));
       update(inputs.atespace, option('', 'All atespaces'), [...atespaces].map((name) => option(name, name)));
       inputs.atespace.value = query.atespace ?? '';
+      isAnswered = true;
+      inputs.selector.removeAttribute('aria-invalid');
       update(tiles, drawTiles(overview, query));
       update(list, drawList(overview, query));
       update(side, drawSide(overview, query));
     };
-    repeat(1000, stopped, refresh, (error) => (error.isTransient && list.querySelector('table')) || update(list, failure(error)));
+    // What is shown belongs to the filters that are shown, or else is not shown at all.
+    const fail = (error) => {
+      if (error.isTransient && isAnswered) return;
+      if (error.message.startsWith('selector')) inputs.selector.setAttribute('aria-invalid', 'true');
+      update(tiles, drawTiles({}, query));
+      update(list, failure(error), !error.isTransient && h('p.centre', h('a', { href: link([]) }, 'Clear the filters')));
+      update(side);
+    };
+    repeat(1000, stopped, refresh, fail);
   }
 
   const move = (by) => () => {
@@ -70,18 +81,21 @@ export function fleet(root, signal) {
 const option = (value, title) => h('option', { value, key: value }, title);
 const total = (groups) => groups.reduce((sum, group) => sum + group.runs, 0);
 
+/** Without `groups`, the numbers are unknown. */
 function drawTiles({ groups, costUsd, modelCalls, ...usage }, query) {
-  const tile = (name, title, runs) =>
-    h('a.tile', { href: here({ phase: name, reason: null, page: null }), 'aria-current': query.phase === name && 'true' },
-      title, h('strong', { class: !runs && 'muted' }, format.count(runs)));
-  const split = `${format.amount(usage.promptTokens)} in, ${format.amount(usage.completionTokens)} out`;
+  const tile = (name, title) => {
+    const runs = groups && total(groups.filter((group) => !name || group.phase === name));
+    return h('a.tile', { href: here({ phase: name, reason: null, page: null }), 'aria-current': query.phase === name && 'true' },
+      title, h('strong', { class: !runs && 'muted' }, groups ? format.count(runs) : '–'));
+  };
+  const sum = (name, title, rounded, exact) =>
+    h('.tile', { title }, h('span', name), h('strong', groups ? rounded : '–'), exact && exact !== rounded && h('small', exact));
+  const [tokens, split] = [format.tokens(usage), `${format.count(usage.promptTokens)} in, ${format.count(usage.completionTokens)} out`];
   return [
-    h('nav.card', { 'aria-label': 'Phases' },
-      tile(undefined, h('span', 'All runs'), total(groups)),
-      PHASES.map((name) => tile(name, phase(name), total(groups.filter((group) => group.phase === name))))),
+    h('nav.card', { 'aria-label': 'Phases' }, tile(undefined, h('span', 'All runs')), PHASES.map((name) => tile(name, phase(name)))),
     h('.card',
-      h('.tile', { title: split }, h('span', 'Tokens'), h('strong', format.amount(format.tokens(usage)))),
-      h('.tile', { title: format.plural(modelCalls, 'model call') }, h('span', 'Cost'), h('strong', format.dollars(costUsd)))),
+      sum('Tokens', split, format.amount(tokens), format.count(tokens)),
+      sum('Cost', format.plural(modelCalls, 'model call'), format.dollars(costUsd), costUsd != null && format.exactDollars(costUsd))),
   ];
 }
 
@@ -105,18 +119,20 @@ function drawList({ items, listed, nextPageToken, atespaces }, query) {
   ];
 }
 
+const figure = (rounded, exact) => h('span.figure', { title: exact }, rounded);
+
 function drawRow({ ref, metadata, spec, status }, withAtespace) {
   const work = { task: format.commandLine(spec.command), sandbox: spec.image }[ref.kind] ?? [format.agentName(status.agent), status.model].filter(Boolean).join(' · ');
   const origin = status.forkedFrom ? `fork of ${status.forkedFrom.name}` : status.parent && `below ${status.parent}`;
   const details = format.oneLine(why(status) || [work, origin].filter(Boolean).join(' · '));
   const [took, tokens] = [format.elapsed(status), format.tokens(status.usage)];
   return h('tr', { key: ref.uid },
-    h('td', phase(status.phase)),
-    h('td', h('a.name', { href: runLink(ref), title: ref.name },
+    h('td.status', phase(status.phase)),
+    h('td.run', h('a.name', { href: runLink(ref) },
       h('span.muted', withAtespace && `${ref.atespace} · `, `${ref.kind}/`), format.oneLine(ref.name))),
-    h('td', { title: details }, labels(metadata), h('span', { class: !status.reason && 'muted' }, details)),
-    h('td.number', tokens > 0 && format.amount(tokens)),
-    h('td.number', status.costUSD != null && format.dollars(status.costUSD) + (status.costIsPartial ? '+' : '')),
+    h('td.details', { title: details }, h('p', { class: !status.reason && 'muted' }, details), h('.labels', labels(metadata))),
+    h('td.number', tokens > 0 && figure(format.amount(tokens), format.plural(tokens, 'token'))),
+    h('td.number', status.costUSD != null && figure(format.dollars(status.costUSD) + (status.costIsPartial ? '+' : ''), format.exactDollars(status.costUSD))),
     h('td.number', took != null && format.duration(took)),
     h('td.number.muted', { title: format.moment(metadata.creationTimestamp) }, format.ago(metadata.creationTimestamp)));
 }
@@ -125,9 +141,9 @@ function drawSide({ groups }, query) {
   const card = (title, style, chosen, nothing, explain) => {
     const most = Math.max(...chosen.map((group) => group.runs));
     const item = ({ phase, reason, runs }) => {
-      const isChosen = query.phase === phase && query.reason === reason;
+      const isChosen = query.reason === reason && [undefined, phase ?? query.phase].includes(query.phase);
       return h('a.reason', {
-        key: phase + reason,
+        key: reason,
         href: here(isChosen ? { phase: null, reason: null, page: null } : { phase, reason, page: null }),
         'aria-current': isChosen && 'true',
       },
@@ -139,8 +155,11 @@ function drawSide({ groups }, query) {
       chosen.length ? chosen.sort((a, b) => b.runs - a.runs).map(item) : h('p.muted', nothing));
   };
   const reasoned = groups.filter((group) => group.reason);
+  // A Task that waits for an approval is Running, and a conversation is Suspended.
+  const waits = [...Map.groupBy(reasoned.filter((group) => group.phase !== 'Failed'), (group) => group.reason)]
+    .map(([reason, same]) => ({ reason, runs: total(same), phase: same.length === 1 ? same[0].phase : undefined }));
   return [
-    card('Waiting', 'waiting', reasoned.filter((group) => group.phase !== 'Failed'), 'Nothing waits.',
+    card('Waiting', 'waiting', waits, 'Nothing waits.',
       (reason) => WAITS[reason] ?? 'Until it is resumed.'),
     card('Failures', 'failed', reasoned.filter((group) => group.phase === 'Failed'), 'Nothing has failed.'),
   ];

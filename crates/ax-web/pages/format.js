@@ -13,6 +13,9 @@ export function dollars(cost) {
   return `$${cost.toLocaleString('en', { minimumFractionDigits: digits, maximumFractionDigits: digits })}`;
 }
 
+/** Returns a cost with all its digits, leaving out only the noise of floating point. */
+export const exactDollars = (cost) => `$${cost.toLocaleString('en', { minimumFractionDigits: 2, maximumFractionDigits: 9 })}`;
+
 export function size(bytes = 0) {
   const unit = Math.min(3, Math.floor(Math.log2(bytes || 1) / 10));
   return `${unit ? (bytes / 1024 ** unit).toFixed(1) : bytes} ${['B', 'KiB', 'MiB', 'GiB'][unit]}`;
@@ -42,9 +45,9 @@ export function ago(time) {
 
 export const moment = (time) => new Date(time).toLocaleString(undefined, { dateStyle: 'medium', timeStyle: 'medium' });
 
-/** Returns how long a Task, or a conversation's latest turn, has taken. */
-export function elapsed({ startedAt, finishedAt }) {
-  return startedAt ? (finishedAt ? Date.parse(finishedAt) : Date.now()) - Date.parse(startedAt) : null;
+/** Returns how long a Task, or a conversation's latest turn, has taken. A suspended run has no such time. */
+export function elapsed({ phase, startedAt, finishedAt }) {
+  return startedAt && (finishedAt || phase === 'Running') ? (finishedAt ? Date.parse(finishedAt) : Date.now()) - Date.parse(startedAt) : null;
 }
 
 export function sentence(name) {
@@ -76,7 +79,7 @@ export function revealed(text, exact) {
 
 /** Returns a terminal's output without its colours. */
 // biome-ignore lint/suspicious/noControlCharactersInRegex: a colour code starts with the escape character.
-export const plain = (text) => text.replace(/\x1b\[[0-?]*[ -/]*[@-~]/g, '').replace(/\r+\n?/g, '\n');
+const plain = (text) => text.replace(/\x1b\[[0-?]*[ -/]*[@-~]/g, '').replace(/\r+\n?/g, '\n');
 
 export const oneLine = (text = '') => revealed(plain(text.slice(0, 400)).replace(/\s+/g, ' ').trim());
 

@@ -1,6 +1,6 @@
 // The frame around every view: the bar, the routes, the keys and signing in.
 
-import { call, connection, repeat, token } from './api.js';
+import { connection, poll, repeat, token } from './api.js';
 import { h, icon, update } from './dom.js';
 import { fleet } from './fleet.js';
 import { count } from './format.js';
@@ -12,7 +12,7 @@ import { runPage } from './run.js';
 const KEYS = [
   ['r', 'Runs'],
   ['i', 'Inbox'],
-  ['/', 'Search the runs, or filter the rows'],
+  ['/', 'Search the runs, the rows or the output'],
   ['j  k', 'Next and previous run or row'],
   ['←  →', 'Close and open a sub-agent'],
   ['f', 'Fork from the selected row'],
@@ -36,7 +36,7 @@ function open(path, stop) {
 
 function navigate() {
   if (current().query.key) {
-    token.set(current().query.key);
+    token.offer(current().query.key);
     history.replaceState(null, '', here({ key: null }));
     view?.stop.abort();
   }
@@ -48,7 +48,7 @@ function navigate() {
     const stop = new AbortController();
     view = { path: link(path), stop, ...open(path, stop) };
     repeat(2000, stop.signal, async () => {
-      bar.approvals = (await call('Overview', { atespace: '*' }, stop.signal)).approvals ?? 0;
+      bar.approvals = (await poll('Overview', { atespace: '*' }, stop.signal)).approvals ?? 0;
       drawBar();
     });
   }
@@ -56,21 +56,20 @@ function navigate() {
   drawBar();
 }
 
-function signIn(reason) {
+function signIn({ message, hadToken }) {
   view.stop.abort();
   const onsubmit = (event) => {
     event.preventDefault();
-    token.set(new FormData(event.target).get('token').trim());
+    token.offer(new FormData(event.target).get('token').trim());
     navigate();
   };
   main.replaceChildren(h('form.sign-in.card', { onsubmit },
     h('h1', 'Sign in'),
-    h('p', { class: token.get() ? 'problem' : 'muted' }, capitalised(reason)),
+    h('p', { class: hadToken ? 'problem' : 'muted' }, capitalised(message)),
     field('Token', { name: 'token', type: 'password', required: true, pattern: '\\s*[!-~]+\\s*' }),
     h('button.primary', 'Sign in'),
     h('p.muted', 'Or run ', h('code', 'ax trace'), ', which opens these pages as whoever the command line is.')));
   main.querySelector('input').focus();
-  token.set(null);
   drawBar();
 }
 
@@ -123,6 +122,12 @@ addEventListener('keydown', (event) => {
   keys[event.key]();
 });
 addEventListener('hashchange', navigate);
+addEventListener('reopen', () => {
+  view.stop.abort();
+  navigate();
+});
+// A tab that asks for a token goes on when another tab gets one.
+addEventListener('storage', () => view.stop.signal.aborted && token.get() && navigate());
 connection.addEventListener('unauthenticated', ({ detail }) => signIn(detail));
 connection.addEventListener('reachable', ({ detail }) => {
   if (bar.reachable === detail) return;

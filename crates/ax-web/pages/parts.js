@@ -5,6 +5,8 @@ import { count, revealed, sentence } from './format.js';
 import { link } from './route.js';
 
 const MAX_BLOCK_CHARS = 20_000;
+/** The starts of the long texts that the reader has opened, which stay open when the page is drawn again. */
+const opened = new Set();
 
 export const phase = (name) => h('span.phase', { class: name.toLowerCase() }, name);
 
@@ -18,6 +20,10 @@ export function failure(error) {
   const title = { NotFound: 'Not found', PermissionDenied: 'Not allowed', Unavailable: 'No answer' }[error.code];
   return h('.empty', { role: 'alert' }, h('h2', title ?? 'That did not work'), h('p', capitalised(error.message)));
 }
+
+/** Renders an error in a line, for a part of a page. */
+export const problem = (error) =>
+  h('p.problem', { role: 'alert' }, capitalised(error.message).replace(/\.?$/, '.'), error.isTransient && ' Trying again…');
 
 export const why = ({ reason, message, exitCode }) =>
   [reason && sentence(reason), message || (reason === 'Error' && `exit code ${exitCode}`)].filter(Boolean).join(': ');
@@ -35,11 +41,11 @@ export function tabs(name, choices, chosen, href) {
 /** Renders text under a title. A long text shows only its start, with a button for the rest. */
 export function block(title, text, style = 'code') {
   if (!text) return null;
-  if (text.length <= MAX_BLOCK_CHARS || style.includes('whole')) {
+  if (text.length <= MAX_BLOCK_CHARS || style.includes('whole') || opened.has(text.slice(0, MAX_BLOCK_CHARS))) {
     return h('section.block', title && h('h3', title), h('pre', { class: style }, revealed(text, style.includes('exact'))));
   }
   const showAll = ({ target }) => {
-    target.parentElement.dataset.own = '';
+    opened.add(text.slice(0, MAX_BLOCK_CHARS));
     update(target.parentElement, [...block(title, text, `${style} whole`).childNodes]);
   };
   const start = block(title, text.slice(0, MAX_BLOCK_CHARS), style);
@@ -73,7 +79,7 @@ export const field = (title, attributes) => h('label.field', title, h('input', {
 
 /** Opens a dialog. `submit` gets the form's values. If it fails, the dialog stays open and shows the error. */
 export function dialog({ title, body, verb, danger, submit }) {
-  const problem = h('p.problem', { role: 'alert' });
+  const refusal = h('p.problem', { role: 'alert' });
   const confirm = verb && h(danger ? 'button.danger' : 'button.primary', verb);
   const onsubmit = async (event) => {
     event.preventDefault();
@@ -82,13 +88,13 @@ export function dialog({ title, body, verb, danger, submit }) {
       await submit(Object.fromEntries(new FormData(event.target)));
       element.close();
     } catch (error) {
-      problem.textContent = capitalised(error.message);
+      refusal.textContent = capitalised(error.message);
       confirm.disabled = false;
     }
   };
   const close = h('button', { type: 'button', onclick: () => element.close() }, 'Close');
   const element = h('dialog', { 'aria-label': title },
-    h('form', { onsubmit }, h('h2', title), body, problem, h('.buttons', close, confirm)));
+    h('form', { onsubmit }, h('h2', title), body, refusal, h('.buttons', close, confirm)));
   element.onclose = () => element.remove();
   document.body.append(element);
   element.showModal();

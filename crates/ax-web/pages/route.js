@@ -27,3 +27,9 @@ export function here(changes) {
 
 /** Changes this view's query, without a new entry in the browser's history. */
 export const adjust = (changes) => location.replace(here(changes));
+
+/** Opens this view afresh, with part of its query changed. */
+export function reopen(changes) {
+  history.replaceState(null, '', here(changes));
+  dispatchEvent(new Event('reopen'));
+}

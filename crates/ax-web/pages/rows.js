@@ -2,6 +2,7 @@
 // row.
 
 import { decode } from './api.js';
+import { Clock } from './clock.js';
 import { agentName, commandLine, moment, sentence, size, tokens } from './format.js';
 import { replyText } from './proxied.js';
 
@@ -19,21 +20,25 @@ function mainArgument(call) {
   return typeof main === 'string' ? main : JSON.stringify(given) ?? '';
 }
 
-const outcome = ({ reason, message }) =>
-  reason ? { kind: 'failed', label: sentence(reason), text: message, state: 'failed' } : { kind: 'done', label: 'Completed' };
+/** The events that do not end a wait. */
+const ASIDES = ['charged', 'budget_lent', 'budget_shared', 'budget_inherited', 'updated', 'waiting'];
 
 /**
- * The rows of one run. A row has a `kind`, a `label`, a line of `text`, its `events` from `seq` to `last`, and a
- * `state`: running, waiting, ok, failed or cut. Its `section` is the turn or the Task whose duration is the scale of
- * its bar.
+ * The rows of one run. A row has a `kind`, a `label`, a line of `text`, its `events`, and a `state`: running, waiting,
+ * ok, failed, stopped or cut. It starts at event `seq`, and its files are those after event `at`. If it can print, its
+ * output is that of the call `callId`. Its `section` is the turn or the Task whose duration is the scale of its bar.
  */
 export class Rows {
   list = [];
+  clock = new Clock();
   #open = new Map();
   #calls = new Map();
   /** The rows of a Sandbox's commands, by id. A background process may print after its command has ended. */
   #commands = new Map();
   #event;
+  /** When the rows that the current event ends were last known to run. */
+  #endTime;
+  #exitCode;
   #section;
   #model = '';
   #agent = '';
@@ -48,9 +53,20 @@ export class Rows {
     const time = Date.parse(event.time);
     if (!this.#section || event.type === 'turn_started' || event.type === 'forked') this.#section = { start: time };
     this.#section.end = time;
-    if (!['charged', 'budget_lent', 'budget_shared', 'budget_inherited', 'updated', 'waiting'].includes(event.type)) this.#end('wait');
+    this.#endTime = this.clock.advance(event);
+    if (!ASIDES.includes(event.type)) this.#end('wait');
+    if (event.files) for (const row of this.#open.values()) if (row.state === 'running') row.at = event.seq;
     if (Object.hasOwn(this.#handlers, event.type)) this.#handlers[event.type](event);
     else this.#note({ label: sentence(event.type), text: fields(event) });
+    const open = [...this.#open.values()];
+    const awake = !open.some((row) => row.state === 'waiting');
+    this.clock.set({ awake, busy: awake && open.some((row) => !row.isBackground) });
+  }
+
+  /** Returns how many milliseconds a row has taken. A row of work leaves out the waits within it. */
+  took(row) {
+    if (['wait', 'approval'].includes(row.kind)) return (row.end ?? Date.now()) - row.start;
+    return (row.until ? this.clock.at(row.until, 'awake') : this.clock.now('awake')) - this.clock.at(row.seq, 'awake');
   }
 
   draft(text) {
@@ -66,18 +82,24 @@ export class Rows {
   #note(fields) {
     const { seq, time } = this.#event;
     const start = Date.parse(time);
-    const row = { kind: 'note', state: 'ok', seq, last: seq, start, end: start, events: [this.#event], ...fields };
+    const row = { kind: 'note', state: 'ok', seq, at: seq, start, end: start, events: [this.#event], ...fields };
     row.section = this.#section;
     row.text ??= '';
     this.list.push(row);
     return row;
   }
 
-  /** Adds output that is not shown. Consecutive events of it share one row. */
-  #leaveOut({ bytes, seq }, label, why) {
-    const row = this.list.at(-1).label === label ? this.list.at(-1) : this.#note({ label, bytes: 0 });
-    row.bytes += bytes;
-    Object.assign(row, { last: seq, text: `${size(row.bytes)} ${why}` });
+  /** Adds an event of output to its call's row. A Task's consecutive events of one stream share a row. */
+  #print(event, label, text) {
+    const owner = this.#commands.get(event.call) ?? this.#open.get(`tool ${event.call}`);
+    if (event.call) return void owner?.events.push(event);
+    const latest = this.list.at(-1);
+    if (latest.kind !== 'output' || latest.label !== label || latest.events.length >= MAX_OUTPUT) {
+      return void this.#note({ kind: 'output', label, text: text() });
+    }
+    latest.events.push(event);
+    if (latest.text.length < 400 && event.type === 'output') latest.text += text();
+    Object.assign(latest, { at: event.seq, end: Date.parse(event.time) });
   }
 
   #begin(key, fields) {
@@ -85,23 +107,16 @@ export class Rows {
     this.#open.set(key, this.#note({ state: 'running', end: null, timed: true, ...fields }));
   }
 
-  #attach(key) {
-    const row = this.#open.get(key);
-    row?.events.push(this.#event);
-    return row;
-  }
-
   /** Ends a row with the current event as its result. */
   #finish(key, fields) {
-    const row = this.#attach(key);
-    if (row) row.last = this.#event.seq;
-    return this.#end(key, fields);
+    this.#open.get(key)?.events.push(this.#event);
+    return this.#end(key, { at: this.#event.seq, ...fields });
   }
 
   #end(key, fields) {
     const row = this.#open.get(key);
     this.#open.delete(key);
-    return row && Object.assign(row, { state: 'ok', end: Date.parse(this.#event.time), until: this.#event.seq }, fields);
+    return row && Object.assign(row, { state: 'ok', end: this.#endTime, until: this.#event.seq }, fields);
   }
 
   /** Ends the rows whose result will never come. */
@@ -109,10 +124,24 @@ export class Rows {
     for (const key of [...this.#open.keys()].filter(chosen)) this.#end(key, { state: 'cut' });
   }
 
-  #conclude(event) {
-    for (const key of ['turn', 'agent', 'command', 'frozen']) this.#end(key, event.reason && { state: 'failed' });
+  #conclude({ seq, reason, message }) {
+    // A call that was refused has no event of its own. The turn's end says why.
+    if (reason === 'ModelFailed') this.#finish('model', { state: 'failed', text: message });
+    for (const key of ['turn', 'agent', 'command', 'frozen']) this.#end(key, { at: seq, ...(reason && { state: 'failed' }) });
     this.#cut(() => true);
-    this.#note(outcome(event));
+    const text = message || (this.#exitCode ? `The command exited with code ${this.#exitCode}.` : '');
+    this.#note(reason ? { kind: 'failed', label: sentence(reason), text, state: 'failed' } : { kind: 'done', label: 'Completed' });
+  }
+
+  /** Ends the rows of work that went on in another run, or on another server. */
+  #inherit() {
+    this.#end('turn');
+    for (const key of [...this.#open.keys()]) this.#end(key, { state: 'cut', isInherited: true });
+  }
+
+  #wait(label, text) {
+    this.#end('wait');
+    this.#begin('wait', { kind: 'wait', label, text, state: 'waiting' });
   }
 
   /** Removes and returns the row of the files that were saved together with the current event, if there are any. */
@@ -139,12 +168,15 @@ export class Rows {
       this.#note({ label: 'Created' });
     },
     forked: (event) => {
-      this.#end('turn');
-      this.#cut(() => true);
+      this.#inherit();
       if (event.agent) this.#choose(event.agent);
       if (event.spec) this.#command = commandLine(event.spec.command);
       const source = { ...this.ref, name: event.source };
       this.#note({ kind: 'fork', label: 'Forked', text: `from ${event.source} after event ${event.seq - 1}`, source });
+    },
+    imported: () => {
+      this.#inherit();
+      this.#note({ label: 'Imported' });
     },
     prepared: ({ image }) => this.#note({ label: 'Prepared', text: image ?? '' }),
     updated: () => this.#note({ label: 'Updated' }),
@@ -157,9 +189,11 @@ export class Rows {
     request_waiting: ({ waiting }) => this.#note({ label: waiting ? 'Client is back' : 'Client has gone' }),
     request_repeated: () => {},
     waiting: ({ reason, message }) => {
-      this.#end('wait');
-      this.#begin('wait', { kind: 'wait', label: sentence(reason), text: message, state: 'waiting' });
+      this.#end('frozen');
+      this.#end('command', { state: 'stopped' });
+      this.#wait(sentence(reason), message);
     },
+    processes_stopped: () => this.#wait('Paused', 'Its processes are stopped.'),
     interrupted: () => {
       this.#cut((key) => /^(model|agent|command|frozen|tool |request |step )/.test(key));
       this.#note({ kind: 'recovery', label: 'Recovered', text: 'The server stopped while the run was at work.' });
@@ -167,19 +201,9 @@ export class Rows {
     files_changed: ({ files }) => this.#note({ kind: 'file', label: 'Files saved', text: Object.keys(files).join(', ') }),
     snapshot_taken: ({ files }) => this.#note({ kind: 'file', label: 'Snapshot taken', text: Object.keys(files).join(', ') }),
     snapshot_failed: ({ message }) => this.#note({ kind: 'file', label: 'Files not saved', text: message, state: 'failed' }),
-    output: (event) => {
-      if (this.#commands.has(event.call)) return this.#commands.get(event.call).events.push(event);
-      if (event.call) return this.#attach(`tool ${event.call}`);
-      const latest = this.list.at(-1);
-      if (latest.kind !== 'output' || latest.label !== event.stream || latest.events.length >= MAX_OUTPUT) {
-        return this.#note({ kind: 'output', label: event.stream, text: textOf(event).slice(0, 400) });
-      }
-      latest.events.push(event);
-      if (latest.text.length < 400) latest.text += textOf(event).slice(0, 400);
-      return Object.assign(latest, { last: event.seq, end: Date.parse(event.time) });
-    },
-    output_dropped: (event) => this.#leaveOut(event, 'Output dropped', "past the run's limit"),
-    output_stored: (event) => this.#leaveOut(event, 'More output', 'that ax logs shows'),
+    output: (event) => this.#print(event, event.stream, () => textOf(event).slice(0, 400)),
+    output_stored: (event) => this.#print(event, event.stream, () => 'More output'),
+    output_dropped: (event) => this.#print(event, 'Output dropped', () => `${size(event.bytes)} past the run's limit`),
     output_released: () => {},
     egress: ({ verdict, method, host, port, path = '', reason, repeats }) => {
       const text = [method, `${host}:${port}${path}`, repeats && `(${repeats} more times)`, reason && `– ${reason}`];
@@ -190,9 +214,13 @@ export class Rows {
     started: () => {
       if (this.ref.kind === 'sandbox') return void this.#note({ label: 'Started' });
       this.#end('command');
-      this.#begin('command', { kind: 'command', label: 'Command', text: this.#command });
+      this.#exitCode = null;
+      this.#begin('command', { kind: 'command', label: 'Command', text: this.#command, command: this.#command, callId: '' });
     },
-    exited: ({ exitCode }) => this.#finish('command', { exitCode, state: exitCode ? 'failed' : 'ok' }),
+    exited: ({ exitCode }) => {
+      this.#exitCode = exitCode;
+      this.#finish('command', { exitCode, state: exitCode ? 'failed' : 'ok' });
+    },
     frozen: ({ waiting }) => {
       const text = waiting ? 'It waits for an answer at its gateway.' : 'It is idle.';
       this.#begin('frozen', { kind: 'wait', label: 'Frozen', text, state: 'waiting' });
@@ -226,7 +254,8 @@ export class Rows {
 
     command_started: ({ id, argv, script, background }) => {
       const command = script ?? commandLine(argv);
-      this.#begin(`sandbox ${id}`, { kind: 'command', label: background ? 'Background' : 'Command', text: command, command });
+      const label = background ? 'Background' : 'Command';
+      this.#begin(`sandbox ${id}`, { kind: 'command', label, text: command, command, callId: id, isBackground: background });
       this.#commands.set(id, this.list.at(-1));
     },
     command_finished: ({ id, end, exitCode = 0, unsaved }) => {
@@ -280,14 +309,14 @@ export class Rows {
       this.#finish(`approval ${id}`, approved ? { label: 'Approved' } : { label: 'Denied', state: 'failed' }),
     tool_started: ({ call: id }) => {
       const call = this.#calls.get(id);
-      this.#begin(`tool ${id}`, { kind: 'tool', label: call?.name ?? 'Tool', text: mainArgument(call), call });
+      this.#begin(`tool ${id}`, { kind: 'tool', label: call?.name ?? 'Tool', text: mainArgument(call), call, callId: id });
     },
     tool_finished: ({ call: id, name, outcome, exitCode }) => {
       const state = { succeeded: exitCode ? 'failed' : 'ok', unknown: 'cut' }[outcome] ?? 'failed';
       const call = this.#calls.get(id);
       this.#finish(`tool ${id}`, { state, exitCode }) ??
-        this.#finish(`child ${id}`, { state }) ??
-        this.#note({ kind: 'tool', label: name, text: mainArgument(call), call, state });
+        this.#finish(`child ${id}`, { state, callId: id }) ??
+        this.#note({ kind: 'tool', label: name, text: mainArgument(call), call, callId: id, state, wasNotRun: true });
     },
     child_started: ({ call: id, agent, conversation, run, step }) => {
       const [call, child] = [this.#calls.get(id), { ...this.ref, name: conversation, uid: run }];

@@ -1,34 +1,45 @@
 // The page of one run: its status and budget, and below those its timeline, output, forks or spec.
 
 import { runActions } from './actions.js';
+import { poll, repeat } from './api.js';
 import { ApprovalSlot } from './approval.js';
 import { Forks } from './compare.js';
 import { detail, forkAt } from './detail.js';
 import { eachFrame, h, update } from './dom.js';
 import * as format from './format.js';
 import { Log } from './log.js';
+import { outputOf } from './output.js';
 import { block, empty, failure, labels, loading, phase, tabs, why } from './parts.js';
-import { adjust, link, runLink } from './route.js';
-import { textOf } from './rows.js';
+import { adjust, link, reopen, runLink } from './route.js';
 import { Timeline } from './timeline.js';
-import { PAGE, transcript } from './transcript.js';
-
-const MAX_OUTPUT = 300_000;
+import { LiveTranscript } from './transcript.js';
 
 export function runPage(root, signal, ref) {
   let query = {};
+  /** Whether there is a run of this name, after the one that was shown has gone. */
+  let isNameUsed = false;
   let detailDrawn;
   const changed = eachFrame(draw, signal);
   const log = new Log(ref, signal, changed, { live: true });
   const [timeline, forks] = [new Timeline(log, signal, changed), new Forks(log, signal, changed)];
-  const asking = new ApprovalSlot(signal, changed);
+  const [asking, told] = [new ApprovalSlot(signal, changed), new LiveTranscript(log)];
   const filter = h('input', {
-    type: 'search', placeholder: 'Filter the rows', 'aria-label': 'Filter the rows', oninput: () => adjust({ filter: filter.value }),
+    type: 'search', placeholder: 'Filter the rows and their output', 'aria-label': 'Filter the rows', oninput: () => adjust({ filter: filter.value }),
   });
   const [top, side, other] = [h('.top'), h('aside.detail', { 'aria-label': 'Selected row' }), h('.other')];
-  const head = h('.row.head', h('span.seq', '#'), filter, h('span.number', 'Tokens'), h('span', 'Time'), h('span.number', 'Took'));
+  const head = h('.row.head', h('span.seq', '#'), filter, h('span.number.tokens', 'Tokens'), h('span.scale', 'Time'), h('span.number', 'Took'));
   const split = h('.split', h('.timeline', head, timeline.element), side);
-  root.append(h('.run', top, split, other));
+  root.append(h('.run', top, split, other, told.element));
+  // A reader who starts on the latest row's pane keeps that row when the next one comes.
+  for (const type of ['pointerdown', 'wheel', 'keydown']) {
+    side.addEventListener(type, () => query.step || log.ended || adjust({ step: timeline.selected?.id }), { passive: true });
+  }
+  repeat(1000, signal, async () => {
+    if (log.error?.code !== 'NotFound') return;
+    isNameUsed = await poll('Get', ref, signal).then(Boolean, () => false);
+    if (isNameUsed && !log.run) reopen();
+    changed();
+  });
   const clock = setInterval(() => log.ended || changed(), 250);
   signal.addEventListener('abort', () => clearInterval(clock));
   addEventListener('resize', changed, { signal });
@@ -37,31 +48,42 @@ export function runPage(root, signal, ref) {
     const tab = query.tab ?? 'timeline';
     const broken = log.error && !(log.error.isTransient && log.loaded);
     split.hidden = broken || !log.loaded || tab !== 'timeline';
-    other.hidden = !split.hidden;
+    told.element.hidden = broken || !log.loaded || tab !== 'output' || ref.kind === 'task';
+    other.hidden = !split.hidden || !told.element.hidden;
+    if (other.hidden) other.replaceChildren();
     update(top, log.run && !broken && header(log, forks, tab, asking));
+    if (log.error?.code === 'NotFound' && log.run) return update(other, deleted(ref, isNameUsed));
     if (broken) return update(other, failure(log.error), h('p.centre', h('a', { href: link([]) }, 'See all runs')));
     if (!log.loaded) return update(other, loading());
     if (tab === 'forks') return update(other, forks.draw(query));
-    if (tab === 'output') return update(other, h('.reading', output(log, query)));
+    if (!told.element.hidden) return told.draw();
+    if (tab === 'output') return update(other, outputOf(log, { find: query.find, onfind: (find) => adjust({ find }) }));
     if (tab !== 'timeline') return update(other, h('.reading', spec(log.run)));
     timeline.draw(query.step, query.filter);
     // A row may hold megabytes, so it is drawn again only when it has changed.
     const { id, row } = timeline.selected ?? {};
-    const state = JSON.stringify([id, row?.events.length, row?.text.length, row?.end, query]);
+    const state = JSON.stringify([id, row?.events.length, row?.text.length, row?.end, row?.at, query]);
     if (state !== detailDrawn) update(side, detail(timeline.selected, query, signal));
     detailDrawn = state;
   }
 
   function show(next) {
     query = next;
-    if (filter !== document.activeElement) filter.value = query.filter ?? '';
+    if (filter.value !== (query.filter ?? '')) filter.value = query.filter ?? '';
     changed();
   }
   const keys = { j: () => timeline.move(1), k: () => timeline.move(-1), f: () => timeline.selected && forkAt(timeline.selected) };
   return { show, keys };
 }
 
-function header({ run }, forks, tab, asking) {
+function deleted({ kind, name }, isNameUsed) {
+  return empty(`${kind}/${format.oneLine(name)} was deleted`,
+    ...(isNameUsed ? ['Another run has its name now.', h('button.primary', { onclick: () => reopen({ step: null }) }, 'Open the new run')] : []),
+    h('a', { href: link([]) }, 'See all runs'));
+}
+
+function header(log, forks, tab, asking) {
+  const { run } = log;
   const { ref, status, metadata } = run;
   const relative = (words, name, query) => h('span', words, h('a', { href: runLink({ ...ref, name }, query) }, format.oneLine(name)));
   const facts = [
@@ -70,7 +92,9 @@ function header({ run }, forks, tab, asking) {
     h('span', { title: format.moment(metadata.creationTimestamp) }, `created ${format.ago(metadata.creationTimestamp)}`),
     status.expiresAt && !status.finishedAt && h('span', `ends ${format.moment(status.expiresAt)}`),
     status.parent && relative('below ', status.parent),
-    status.forkedFrom && relative('fork of ', status.forkedFrom.name, { step: status.forkedFrom.seq }),
+    status.forkedFrom && (forks.hasLostSource(run)
+      ? h('span', `fork of ${format.oneLine(status.forkedFrom.name)}, which was deleted`)
+      : relative('fork of ', status.forkedFrom.name, { step: status.forkedFrom.seq })),
     status.sharesBudgetWith && relative('on the budget of ', status.sharesBudgetWith.name.replace(/^\w+\//, '')),
   ];
   const views = [
@@ -84,15 +108,15 @@ function header({ run }, forks, tab, asking) {
       h('.identity',
         h('.title', h('h1', h('span.muted', `${ref.kind}/`), format.oneLine(ref.name)), phase(status.phase)),
         h('.facts', facts), h('.labels', labels(metadata))),
-      h('.usage', usage(run)),
-      h('.buttons', runActions(run))),
+      h('.usage', usage(log)),
+      h('.buttons', runActions(log))),
     asking.draw(run) || (status.reason && h('p.why', { key: 'why', class: status.phase.toLowerCase() }, format.oneLine(why(status)))),
     h('', { key: 'tabs' }, tabs('Views of the run', views, tab, (name) => runLink(ref, { tab: name !== 'timeline' && name }))),
   ];
 }
 
 /** Renders the run's spending against its budget, including what its children and its forks spent. */
-function usage({ ref, status, spec: { budget = {} } }) {
+function usage({ run: { ref, status, spec: { budget = {} } }, rows: { clock } }) {
   const [below, hasTurns] = [status.childrenSpend ?? {}, ref.kind === 'conversation'];
   const gauge = (title, used, limit, shown) =>
     h('.gauge', h('span.muted', title),
@@ -103,24 +127,13 @@ function usage({ ref, status, spec: { budget = {} } }) {
   const lacksPrice = (spend, usage) => spend.costIsPartial || (spend.costUSD == null && format.tokens(usage) > 0);
   const isPartial = cost != null && (lacksPrice(status, status.usage) || lacksPrice(below, below));
   return [
-    gauge('Tokens', format.tokens(status.usage) + format.tokens(below), budget.tokens, format.amount),
+    gauge('Tokens', format.tokens(status.usage) + format.tokens(below), budget.tokens, format.count),
     gauge('Model calls', (status.modelCalls ?? 0) + (below.modelCalls ?? 0), budget.modelCalls, format.count),
-    gauge(isPartial ? 'Cost of priced calls' : 'Cost', cost, budget.costUSD, format.dollars),
-    // A turn's timeout leaves out its waits, so it is not shown as the limit of this time.
-    gauge(hasTurns ? 'Latest turn' : 'Time', format.elapsed(status), !hasTurns && format.milliseconds(budget.timeout), format.duration),
-  ];
-}
-
-function output(log, query) {
-  if (log.ref.kind !== 'task') return transcript(log, log.rows.list, Number(query.rows) || PAGE, true);
-  let [text, index] = ['', log.events.length];
-  while (index > 0 && text.length < MAX_OUTPUT) {
-    const event = log.events[--index];
-    if (event.type === 'output') text = textOf(event) + text;
-  }
-  return [
-    index > 0 && h('p.muted', 'This is the end of the output; ', h('code', 'ax logs'), ' prints all of it.'),
-    block('', format.plain(text), 'code whole') ?? empty(log.ended ? 'It printed nothing' : 'It has printed nothing yet'),
+    gauge(isPartial ? 'Cost of priced calls' : 'Cost', cost, budget.costUSD, format.exactDollars),
+    // A Task's timeout counts its waits too. A turn's does not, and is not a limit on the whole conversation.
+    budget.timeout && !hasTurns
+      ? gauge('Time', format.elapsed(status), format.milliseconds(budget.timeout), format.duration)
+      : gauge('Time at work', clock.now('busy') - clock.at(Math.min(status.forkedFrom?.seq ?? 0, clock.seq), 'busy'), 0, format.duration),
   ];
 }
 

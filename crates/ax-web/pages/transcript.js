@@ -1,21 +1,56 @@
 // Renders rows as running text, for reading.
 
 import { rowBlocks } from './content.js';
-import { h, icon } from './dom.js';
-import { amount, duration, oneLine, plural } from './format.js';
+import { h, icon, Tail, update } from './dom.js';
+import { count, duration, oneLine, plural } from './format.js';
 import { here, runLink } from './route.js';
 
 export const PAGE = 100;
 
-/** Renders the first `limit` rows or, with `latest`, the last, and a link to more. */
-export function transcript(log, rows, limit, latest) {
-  const visible = rows.filter((row) => row.kind !== 'note');
-  const hidden = visible.length - limit;
-  const more = hidden > 0 && h('a.button.small', { key: 'more', href: here({ rows: limit + 5 * PAGE }) }, `Show more of ${plural(hidden, 'row')}`);
-  const entry = (row) =>
-    h('article.entry', { key: row.seq, class: `${row.kind} is-${row.state}` },
-      h('a', { href: runLink(log.ref, { step: row.seq }) }, icon(row.kind), h('strong', oneLine(row.label)),
-        h('span.muted', [row.tokens && `${amount(row.tokens)} tokens`, row.exitCode && `exit ${row.exitCode}`, row.timed && row.end && duration(row.end - row.start)].filter(Boolean).join(' · '))),
-      rowBlocks(row, log, true));
-  return latest ? [more, visible.slice(-limit).map(entry)] : [visible.slice(0, limit).map(entry), more];
+const isTold = (row) => row.kind !== 'note';
+
+function entry(log, row) {
+  const facts = [row.tokens && `${count(row.tokens)} tokens`, row.exitCode && `exit ${row.exitCode}`, row.timed && row.end && duration(log.rows.took(row))];
+  return h('article.entry', { key: row.seq, class: `${row.kind} is-${row.state}` },
+    h('a', { href: runLink(log.ref, { step: row.seq }) }, icon(row.kind), h('strong', oneLine(row.label)), h('span.muted', facts.filter(Boolean).join(' · '))),
+    row.kind === 'output' ? h('pre.output.screen', oneLine(row.text)) : rowBlocks(row, log, true));
+}
+
+/** Renders the first `limit` rows, and a link to more. */
+export function transcript(log, rows, limit) {
+  const told = rows.filter(isTold);
+  const more = h('a.button.small', { key: 'more', href: here({ rows: limit + 5 * PAGE }) }, `Show more of ${plural(told.length - limit, 'row')}`);
+  return [told.slice(0, limit).map((row) => entry(log, row)), told.length > limit && more];
+}
+
+/** A run's latest rows. It follows the end until the reader scrolls or clicks, and from then on drops no row. */
+export class LiveTranscript {
+  #entries = h('.reading');
+  element = h('.other', { tabindex: 0 }, this.#entries);
+  #tail = new Tail(this.element);
+  /** The index of the first row that is shown. */
+  #first = 0;
+
+  constructor(log) {
+    this.log = log;
+    for (const type of ['pointerdown', 'keydown']) {
+      this.#entries.addEventListener(type, () => {
+        this.#tail.following = false;
+      });
+    }
+  }
+
+  draw() {
+    const told = this.log.rows.list.filter(isTold);
+    this.#tail.check();
+    if (this.#tail.following) this.#first = Math.max(0, told.length - PAGE);
+    const onclick = () => {
+      [this.#first, this.#tail.following] = [Math.max(0, this.#first - 5 * PAGE), false];
+      this.draw();
+    };
+    update(this.#entries,
+      this.#first > 0 && h('button.small', { key: 'more', onclick }, `Show more of ${plural(this.#first, 'earlier row')}`),
+      told.slice(this.#first).map((row) => entry(this.log, row)));
+    this.#tail.keep();
+  }
 }

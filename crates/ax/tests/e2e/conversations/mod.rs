@@ -7,13 +7,16 @@ use serde_json::Value;
 
 use crate::rig::repository;
 
-/// Makes the calls that the user lists as `[[NAME, ARGUMENTS], …]`, and otherwise tells what it was sent.
+/// Makes the calls that the user lists as `[[NAME, ARGUMENTS], …]`, refuses the word `refuse`, and otherwise tells what
+/// it was sent.
 fn obey(seen: &Seen) -> Answer {
     let last = seen.body["messages"].as_array().and_then(|messages| messages.last());
     let text = seen.user_texts.last().cloned().unwrap_or_default();
     if last.is_some_and(|message| message["role"] == "tool") {
         let results: Vec<&str> = seen.tool_results.iter().map(|result| result.text.trim()).collect();
         Answer::text(format!("results: {}", results.join(" | ")))
+    } else if text == "refuse" {
+        Answer::error(400, "the request is malformed")
     } else if let Ok(calls) = serde_json::from_str::<Vec<(String, Value)>>(&text) {
         calls.into_iter().fold(Answer::default(), |all, (name, arguments)| all.then(Answer::call(&name, arguments)))
     } else {
@@ -53,6 +56,11 @@ fn streams_outlive_clients_agents_and_servers() {
 #[test]
 fn a_browser_shows_and_controls_runs() {
     pytest("test_pages.py");
+}
+
+#[test]
+fn a_browser_shows_why_a_run_failed() {
+    pytest_with(&["test_page_output.py", "test_page_forks.py", "test_page_lists.py"], Vec::new());
 }
 
 #[test]

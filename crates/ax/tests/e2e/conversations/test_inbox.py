@@ -1,6 +1,7 @@
 """What is approved in the pages is what was seen there."""
 
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -130,7 +131,13 @@ def test_a_request_is_shown_whole_with_its_headers_and_whether_its_client_waits(
     with tracing(ax) as link:
         guard(ax, port)
         ax.run("run", "-d", "--name", "t", "--debug", "--dir", ".", "--gateway", "it", "--", "sh", "-c", script)
+        ax.turn("also", plan(("bash", "true")), code=3)
         page.goto(link)
+        # The Task is Running and the conversation is Suspended, for the same reason.
+        expect(page.locator(".reason")).to_have_text([re.compile("^Awaiting approval2")])
+        page.locator(".reason").click()
+        expect(page.locator("a.name")).to_have_text(["conversation/also", "task/t"])
+        ax.run("delete", "conversation/also")
         page.get_by_label("Main").get_by_role("link", name="Inbox").click()
         shown = page.locator(".question pre")
         expect(shown).to_contain_text(

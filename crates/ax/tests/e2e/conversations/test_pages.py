@@ -7,7 +7,7 @@ from http.client import HTTPConnection
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 
-from browsing import button, tracing
+from browsing import button, row, tracing
 from playwright.sync_api import expect
 from stage import plan
 from wire import until
@@ -22,10 +22,6 @@ def post(address, method, request, **headers):
     connection.request("POST", f"/ui/api/{method}", json.dumps(request), {"Content-Type": "application/json"} | headers)
     response = connection.getresponse()
     return response.status, response.read().decode().splitlines()[-1]
-
-
-def row(page, text):
-    return page.get_by_role("treeitem").filter(has_text=text)
 
 
 def test_a_live_run_is_approved_forked_and_compared(ax, page):
