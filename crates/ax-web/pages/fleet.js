@@ -20,6 +20,8 @@ const WAITS = {
   CredentialMissing: 'Until a client brings the key.',
   BudgetExceeded: 'Until it is resumed with a larger budget.',
   Sleeping: 'Until a time that it chose.',
+  Scheduled: 'Until the next time of its schedule.',
+  DiskFull: 'Until the server’s disk has room.',
   Idle: 'Until a request wakes it.',
   Paused: 'Until it is resumed or gets a call.',
   Frozen: 'Until it has something to do.',

@@ -72,7 +72,7 @@ function ofConversation(events) {
   const asks = events.findLast((event) => event.type !== 'request_held').type === 'approval_requested';
   const them = pending.length > 1 ? 'them' : 'it';
   const choices = pending.length
-    ? [choice('drop', `Drop ${them}, and let the model go on`), choice('run', asks ? 'Ask me again' : `Go on with ${them}`, asks)]
+    ? [choice('drop', `Drop ${them}, and let the model go on`), choice('run', asks ? 'Ask me again' : `Run ${them}, or ask first if that is needed`, asks)]
     : [isOpen && choice('drop', 'Go on with the turn', true)];
   return {
     body: [

@@ -93,6 +93,12 @@ class Pager {
     this.#goTo(this.printed.placeOf(this.#search.matches[index]));
   }
 
+  /** Goes to the nearest stderr above the view, or from the first to the last. */
+  #goToStderr() {
+    const [{ stderrStarts }, { place }] = [this.printed, this.#position()];
+    this.#goTo(stderrStarts.findLast((start) => start < place) ?? stderrStarts.at(-1));
+  }
+
   #goTo(place) {
     this.#tail.check();
     [this.#wanted, this.#tail.following] = [place, place == null];
@@ -190,6 +196,7 @@ class Pager {
       matches && [button('Previous match', '↑', () => this.#step(-1), !matches.length), button('Next match', '↓', () => this.#step(1), !matches.length)],
       h('span', { key: 'status', role: 'status', class: problem ? 'problem' : 'muted' },
         problem ? capitalised(problem.message) : found ?? `${plural(this.printed.lines, 'line')}, ${size(this.printed.bytes)}`),
+      this.printed.stderrStarts.length > 0 && button('Go back to stderr', '↑ stderr', () => this.#goToStderr()),
       button('Go to the start', 'Start', () => this.#goTo(0)),
       button('Follow the end', 'End', () => this.#goTo(null), this.#tail.following),
       action('button.small', 'Download', () => this.#download()));

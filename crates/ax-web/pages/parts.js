@@ -1,7 +1,7 @@
 // The small pieces that every view is made of.
 
 import { h, update } from './dom.js';
-import { count, revealed, sentence } from './format.js';
+import { count, moment, revealed, sentence } from './format.js';
 import { link } from './route.js';
 
 const MAX_BLOCK_CHARS = 20_000;
@@ -25,8 +25,12 @@ export function failure(error) {
 export const problem = (error) =>
   h('p.problem', { role: 'alert' }, capitalised(error.message).replace(/\.?$/, '.'), error.isTransient && ' Trying again…');
 
-export const why = ({ reason, message, exitCode }) =>
-  [reason && sentence(reason), message || (reason === 'Error' && `exit code ${exitCode}`)].filter(Boolean).join(': ');
+export function why({ reason, message, exitCode, schedule }) {
+  if (reason === 'Scheduled' && schedule?.nextAt) {
+    return `Scheduled: next at ${moment(schedule.nextAt)}${schedule.last?.reason ? `. The last occurrence failed. ${why(schedule.last)}` : ''}`;
+  }
+  return [reason && sentence(reason), message || (reason === 'Error' && `exit code ${exitCode}`)].filter(Boolean).join(': ');
+}
 
 export function labels({ labels = {} }) {
   return Object.entries(labels).map(([key, value]) =>

@@ -28,6 +28,8 @@ function countNewlines(data) {
  */
 export class Printed {
   pieces = [];
+  /** The place at which each stretch of stderr starts. */
+  stderrStarts = [];
   bytes = 0;
   newlines = 0;
   /** Grows with each change. */
@@ -73,6 +75,7 @@ export class Printed {
 
   #append({ bytes = 0, newlines = 0, ...piece }, breaks) {
     const start = Math.max(0, this.end - 1);
+    if (piece.stream === 'stderr' && this.pieces.at(-1)?.stream !== 'stderr') this.stderrStarts.push(start);
     this.pieces.push({ ...piece, bytes, newlines, breaks, start, end: start + newlines + Number(breaks), line: this.newlines + 1 });
     [this.bytes, this.newlines, this.version] = [this.bytes + bytes, this.newlines + newlines, this.version + 1];
     if (breaks) this.#unbroken = 0;

@@ -51,7 +51,7 @@ export class Rows {
   add(event) {
     this.#event = event;
     const time = Date.parse(event.time);
-    if (!this.#section || event.type === 'turn_started' || event.type === 'forked') this.#section = { start: time };
+    if (!this.#section || ['turn_started', 'forked', 'occurrence_started'].includes(event.type)) this.#section = { start: time };
     this.#section.end = time;
     this.#endTime = this.clock.advance(event);
     if (!ASIDES.includes(event.type)) this.#end('wait');
@@ -195,7 +195,7 @@ export class Rows {
     },
     processes_stopped: () => this.#wait('Paused', 'Its processes are stopped.'),
     interrupted: () => {
-      this.#cut((key) => /^(model|agent|command|frozen|tool |request |step )/.test(key));
+      this.#cut((key) => /^(model|agent|command|frozen|disk|tool |request |step )/.test(key));
       this.#note({ kind: 'recovery', label: 'Recovered', text: 'The server stopped while the run was at work.' });
     },
     files_changed: ({ files }) => this.#note({ kind: 'file', label: 'Files saved', text: Object.keys(files).join(', ') }),
@@ -229,6 +229,14 @@ export class Rows {
     memory_kept: () => this.#note({ label: 'Memory kept', text: 'Its command goes on where it stood.' }),
     memory_lost: ({ message }) => this.#note({ label: 'Memory lost', text: message, state: 'failed' }),
     ended: (event) => this.#conclude(event),
+    occurrence_planned: ({ at }) => this.#wait('Scheduled', `until ${moment(at)}`),
+    occurrence_started: ({ scheduledAt, missedSince }) => {
+      const late = missedSince ? `, and for the times missed since ${moment(missedSince)}` : '';
+      this.#note({ kind: 'step', label: 'Occurrence', text: `for ${moment(scheduledAt)}${late}` });
+    },
+    occurrence_ended: (event) => this.#conclude(event),
+    disk_full: () => this.#begin('disk', { kind: 'wait', label: 'Disk full', text: 'It goes on once there is room.', state: 'waiting' }),
+    disk_freed: () => this.#finish('disk'),
     batch_planned: ({ cases, parallel }) => {
       this.#command = `${cases} cases, ${parallel} at a time`;
       this.#note({ label: 'Batch planned', text: this.#command });

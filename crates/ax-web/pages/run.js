@@ -91,6 +91,8 @@ function header(log, forks, tab, asking) {
     [format.agentName(status.agent), status.model, run.spec.image].filter(Boolean).map((fact) => h('span', fact)),
     h('span', { title: format.moment(metadata.creationTimestamp) }, `created ${format.ago(metadata.creationTimestamp)}`),
     status.expiresAt && !status.finishedAt && h('span', `ends ${format.moment(status.expiresAt)}`),
+    run.spec.schedule && h('span', 'runs at ', h('code', run.spec.schedule.cron), ` ${run.spec.schedule.timeZone ?? 'UTC'}`),
+    status.reason !== 'Scheduled' && status.schedule?.nextAt && h('span', `next at ${format.moment(status.schedule.nextAt)}`),
     status.parent && relative('below ', status.parent),
     status.forkedFrom && (forks.hasLostSource(run)
       ? h('span', `fork of ${format.oneLine(status.forkedFrom.name)}, which was deleted`)
@@ -126,14 +128,18 @@ function usage({ run: { ref, status, spec: { budget = {} } }, rows: { clock } })
   const cost = (status.costUSD ?? below.costUSD ?? budget.costUSD) == null ? null : (status.costUSD ?? 0) + (below.costUSD ?? 0);
   const lacksPrice = (spend, usage) => spend.costIsPartial || (spend.costUSD == null && format.tokens(usage) > 0);
   const isPartial = cost != null && (lacksPrice(status, status.usage) || lacksPrice(below, below));
+  // A scheduled Task has its budget anew for each occurrence.
+  const { spentBefore: before = {}, current, last } = status.schedule ?? {};
+  const since = Math.min((current ?? last ?? status.forkedFrom)?.seq ?? 0, clock.seq);
   return [
-    gauge('Tokens', format.tokens(status.usage) + format.tokens(below), budget.tokens, format.count),
-    gauge('Model calls', (status.modelCalls ?? 0) + (below.modelCalls ?? 0), budget.modelCalls, format.count),
-    gauge(isPartial ? 'Cost of priced calls' : 'Cost', cost, budget.costUSD, format.exactDollars),
+    (current ?? last) && gauge('Occurrence', (current ?? last).number, 0, format.count),
+    gauge('Tokens', format.tokens(status.usage) + format.tokens(below) - format.tokens(before), budget.tokens, format.count),
+    gauge('Model calls', (status.modelCalls ?? 0) + (below.modelCalls ?? 0) - (before.modelCalls ?? 0), budget.modelCalls, format.count),
+    gauge(isPartial ? 'Cost of priced calls' : 'Cost', cost && cost - (before.costUSD ?? 0), budget.costUSD, format.exactDollars),
     // A Task's timeout counts its waits too. A turn's does not, and is not a limit on the whole conversation.
     budget.timeout && !hasTurns
       ? gauge('Time', format.elapsed(status), format.milliseconds(budget.timeout), format.duration)
-      : gauge('Time at work', clock.now('busy') - clock.at(Math.min(status.forkedFrom?.seq ?? 0, clock.seq), 'busy'), 0, format.duration),
+      : gauge('Time at work', clock.now('busy') - clock.at(since, 'busy'), 0, format.duration),
   ];
 }
 

@@ -120,7 +120,7 @@ def test_a_fork_says_what_is_pending_and_drops_it_or_takes_a_new_instruction(sha
     for name, choice, ending in [
         ("dropped", "Drop it, and let the model go on", "the user dropped this call"),
         ("instructed", None, "be careful"),
-        ("repeated", "Go on with it", "printed nothing"),
+        ("repeated", "Run it", "printed nothing"),
     ]:
         visit(page, shared, "conversation/bad")
         dialog = fork_from(page, "Calls bash", name)

@@ -13,7 +13,7 @@ COLOURED = r"""seq 20000 | awk '
     $1 == 4321 { print "\033[31mERROR\033[0m: the disk is on fire"; next }
     { print "\033[32mok\033[0m case " $1 }'; exit 1"""
 # Prints a hundred lines more each time that the file `go` appears.
-ON_DEMAND = "n=0; while true; do seq $((n + 1)) $((n += 100)); until rm go 2>/dev/null; do sleep .02; done; done"
+ON_DEMAND = "printf 'warning ' >&2; sleep .05; n=0; while true; do seq $((n + 1)) $((n += 100)); until rm go 2>/dev/null; do sleep .02; done; done"
 
 
 def line(page, number):
@@ -117,6 +117,8 @@ def test_output_is_followed_until_the_reader_scrolls_and_then_holds_still(shared
     assert line(page, 140).bounding_box() == before
     button(page, "Follow the end").click()
     expect(line(page, 300)).to_be_in_viewport()
+    button(page, "Go back to stderr").click()
+    expect(page.locator(".line.stderr")).to_be_in_viewport()
     shared.run("cancel", "live")
 
 
