@@ -49,13 +49,11 @@ function required(words, what) {
 const ofSandbox = () => ({ body: h('p.muted', 'It runs nothing until it gets a command.') });
 
 function ofTask(events) {
-  const { command = [] } = events.findLast((event) => event.spec).spec;
-  const since = events.findLastIndex((event) => event.afresh);
-  const replays = events.slice(since + 1).some((event) => event.type === 'model_answered');
+  const { command, recovery } = events.findLast((event) => event.spec).spec;
   return {
     body: [
       block('It starts this command at once', commandLine(command), 'code exact'),
-      h('p.muted', replays
+      h('p.muted', recovery === 'replay'
         ? 'The command starts over on its first files and gets the model’s recorded replies, so it does again what they asked for.'
         : 'The command starts over, on the files that it had made by then.'),
       h('fieldset.choices', choice('same', 'Run it', true), choice('other', 'Drop it, and run another command on those files'),

@@ -235,7 +235,8 @@ impl Workspace {
                     return Err(Error::NotFound(format!("{path:?} is not a run, nor a file or folder in {workspace}")));
                 }
             }
-            let mut found = if everything { space.compare_everything(first, old, new) } else { space.compare(first, old, new) }?;
+            let mut found =
+                if everything { space.compare_everything(first, old, new) } else { space.compare(first, old, new) }?;
             if is_in_root {
                 found.changes.retain(|change| {
                     let whole = Path::new(&workspace).join(&change.path);

@@ -110,8 +110,17 @@ impl Requests {
         spec.profile.budget = funding.own();
         super::check_creation(caller, &name, &event::Creation::new(name.kind, tags.clone(), spec.clone()))?;
         let (from, spec, idempotency_key) = (source.name.name.clone(), Some(spec), key.clone());
-        let mut forked =
-            event::Fork { source: from, lineage: lineage(&source), mid_turn, tags, agent, spec, afresh: false, home: None, idempotency_key };
+        let mut forked = event::Fork {
+            source: from,
+            lineage: lineage(&source),
+            mid_turn,
+            tags,
+            agent,
+            spec,
+            afresh: false,
+            home: None,
+            idempotency_key,
+        };
         let _pin = self.copy_into_fork(&name, (&source, seq), &mut forked, &fork.copies).await?;
         let events = [Event::Forked(Box::new(forked))].into_iter().chain(question).chain(dropped).collect();
         let run = self.runs.open_new(&name);

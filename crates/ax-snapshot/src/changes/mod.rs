@@ -112,7 +112,15 @@ impl Version {
 
 impl StoredChange {
     fn new(path: PathBuf, old: Option<Entry>, new: Option<Entry>) -> Self {
-        Self { path, is_ignored: false, old, new, withheld_modes: Vec::new(), reverts_edit: false, database: Vec::new() }
+        Self {
+            path,
+            is_ignored: false,
+            old,
+            new,
+            withheld_modes: Vec::new(),
+            reverts_edit: false,
+            database: Vec::new(),
+        }
     }
 
     /// Returns whether git would see a change.

@@ -108,7 +108,16 @@ impl ChangesApi {
                 let (change, patch) = (Some(stored.change().into()), pieces.next().unwrap_or_default());
                 let (folder, ignored, [old_mode, new_mode]) = (folder.clone(), stored.is_ignored, stored.modes());
                 let summary = None;
-                outbox.send_blocking(DiffResponse { change, patch, too_large, folder, ignored, old_mode, new_mode, summary })?;
+                outbox.send_blocking(DiffResponse {
+                    change,
+                    patch,
+                    too_large,
+                    folder,
+                    ignored,
+                    old_mode,
+                    new_mode,
+                    summary,
+                })?;
                 pieces.try_for_each(|patch| outbox.send_blocking(DiffResponse { patch, ..Default::default() }))?;
             }
             Ok(())

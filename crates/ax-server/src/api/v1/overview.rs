@@ -38,7 +38,8 @@ fn name_filter(text: &str) -> impl Fn(&Row) -> bool + use<> {
     move |row: &Row| {
         text.is_empty() || {
             let name = row.name.to_lowercase();
-            name.contains(&text) || reference.as_ref().is_some_and(|(kind, part)| *kind == row.kind && name.contains(part))
+            name.contains(&text)
+                || reference.as_ref().is_some_and(|(kind, part)| *kind == row.kind && name.contains(part))
         }
     }
 }

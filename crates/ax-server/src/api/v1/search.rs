@@ -28,7 +28,8 @@ pub(super) async fn serve(
         return Err(invalid(format!("the text to search for is one line of 1 to {LONGEST_TEXT} bytes")));
     }
     let record = run_of(&requests, caller, run.as_ref()).await?;
-    let (mut follower, mut search) = (Follower::new(&requests.runs, record.id, Seq(0)).await?, Search::new(&text, call));
+    let (mut follower, mut search) =
+        (Follower::new(&requests.runs, record.id, Seq(0)).await?, Search::new(&text, call));
     let to_wire = |Match { seq, call, line, excerpt }| OutputMatch { seq: seq.0, call, line, excerpt };
     let most = if first_in_event { 1 } else { usize::MAX };
     loop {

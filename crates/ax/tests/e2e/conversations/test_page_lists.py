@@ -21,7 +21,8 @@ IS_LEGIBLE = """element => {
     const text = range.getBoundingClientRect();
     for (let box = element; box; box = box.parentElement) {
         const { left, right } = box.getBoundingClientRect();
-        if (getComputedStyle(box).overflowX !== 'visible' && (text.left < left - 1 || text.right > right + 1)) return false;
+        const clips = getComputedStyle(box).overflowX !== 'visible';
+        if (clips && (text.left < left - 1 || text.right > right + 1)) return false;
     }
     return text.width > 0 && text.left >= 0 && text.right <= innerWidth;
 }"""

@@ -13,7 +13,8 @@ COLOURED = r"""seq 20000 | awk '
     $1 == 4321 { print "\033[31mERROR\033[0m: the disk is on fire"; next }
     { print "\033[32mok\033[0m case " $1 }'; exit 1"""
 # Prints a hundred lines more each time that the file `go` appears.
-ON_DEMAND = "printf 'warning ' >&2; sleep .05; n=0; while true; do seq $((n + 1)) $((n += 100)); until rm go 2>/dev/null; do sleep .02; done; done"
+ON_DEMAND = """printf 'warning ' >&2; sleep .05; n=0
+    while true; do seq $((n + 1)) $((n += 100)); until rm go 2>/dev/null; do sleep .02; done; done"""
 
 
 def line(page, number):
