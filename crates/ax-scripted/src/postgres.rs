@@ -34,6 +34,24 @@ impl PostgresServer {
     }
 
     pub fn start() -> Self {
+        Self::start_on(|server| {
+            let flags = "--no-sync --username=ax --pwfile=password --auth=scram-sha-256 --encoding=UTF8 --no-locale";
+            server.run("initdb", flags);
+        })
+    }
+
+    /// Starts a server that streams this one's changes, until `pg_ctl promote`.
+    pub fn standby(&self) -> Self {
+        Self::start_on(|standby| {
+            let source = format!("host=127.0.0.1 port={} user=ax password={PASSWORD}", self.port);
+            standby.sh(&format!(
+                "pg_basebackup --dbname='{source}' --pgdata=data --checkpoint=fast --no-sync
+                 touch data/standby.signal; echo \"primary_conninfo = '{source}'\" >> data/postgresql.conf"
+            ));
+        })
+    }
+
+    fn start_on(make_data: impl FnOnce(&Self)) -> Self {
         let versions = fs::read_dir("/usr/lib/postgresql").expect("PostgreSQL is missing; scripts/test installs it");
         let programs = versions.flatten().map(|version| version.path().join("bin")).max().expect("a version");
         let folder = tempfile::tempdir().expect("a folder");
@@ -51,10 +69,7 @@ impl PostgresServer {
             chown(&path, user, user).and_then(|()| chown(&folder, user, user)).expect("a file of ours");
         }
         let server = Self { folder, programs, user, port: free_port(), databases: AtomicU32::default() };
-        server.run(
-            "initdb",
-            "--no-sync --username=ax --pwfile=password --auth=scram-sha-256 --encoding=UTF8 --no-locale",
-        );
+        make_data(&server);
         let settings = format!(
             "port = {}\nlisten_addresses = '127.0.0.1'\nunix_socket_directories = ''\nmax_connections = 200\n\
              ssl = on\nssl_cert_file = '../crt'\nssl_key_file = '../key'\n",
@@ -101,6 +116,18 @@ impl PostgresServer {
     /// Returns the PEM of an authority that has signed nothing.
     pub fn other_authority() -> String {
         authority().pem()
+    }
+
+    /// Runs a script in the server's folder, as its user. That folder has the server's `crt` and `key`, and its `data`.
+    pub fn sh(&self, script: &str) {
+        let done = self.shell(script).output().expect("sh");
+        assert!(done.status.success(), "{script}: {}", String::from_utf8_lossy(&done.stderr));
+    }
+
+    pub(crate) fn shell(&self, script: &str) -> Command {
+        let mut command = self.command("/bin/sh", "-ec");
+        command.arg(script).env("PATH", format!("{}:/usr/bin:/usr/sbin", self.programs.display()));
+        command
     }
 
     fn command(&self, program: &str, arguments: &str) -> Command {

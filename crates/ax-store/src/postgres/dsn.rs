@@ -1,225 +1,229 @@
-//! Parses connection strings as libpq does. The driver handles everything but the TLS keys.
+//! Parses connection strings as libpq does. No error quotes one, since it may hold a password.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use percent_encoding::percent_decode_str;
-use rustls::client::WebPkiServerVerifier;
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
-use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
 use tokio_postgres::Config;
-use tokio_postgres::config::{Host, SslMode};
+use tokio_postgres::config::{Host, SslMode, TargetSessionAttrs};
 use tokio_postgres_rustls::MakeRustlsConnect;
+
+use super::tls::Tls;
 
 /// A connection to a server that has gone silent is closed after about this long.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(10);
+/// The default of `connect_timeout` where there is no other host to try.
+const ONLY_HOST_TIMEOUT: Duration = Duration::from_secs(20);
+const DEFAULT_PORT: &str = "5432";
+const FORM: &str = "write it as postgres://USER:PASSWORD@HOST:PORT/DATABASE";
+/// The parameters that the driver reads as libpq does.
+const PASSED_ON: [&str; 11] = [
+    "user",
+    "password",
+    "dbname",
+    "options",
+    "application_name",
+    "channel_binding",
+    "sslnegotiation",
+    "keepalives",
+    "keepalives_idle",
+    "keepalives_interval",
+    "keepalives_retries",
+];
+/// Parameters for which ax has one behaviour, with the values that allow it.
+const FIXED: [(&str, &[&str]); 7] = [
+    ("target_session_attrs", &["read-write", "primary", "any"]),
+    ("load_balance_hosts", &["disable", "random"]),
+    ("client_encoding", &["utf8", "utf-8", "unicode", "auto"]),
+    ("gssencmode", &["disable", "prefer"]),
+    ("sslcompression", &["0"]),
+    ("sslcertmode", &["allow"]),
+    ("replication", &["false", "off", "no", "0"]),
+];
 
-#[derive(Debug, Default, PartialEq)]
-struct Tls {
-    mode: Option<String>,
-    root: Option<String>,
-    certificate: Option<String>,
-    key: Option<String>,
+type Parameters = BTreeMap<String, String>;
+
+pub(super) struct Dsn {
+    /// Each host as `HOST:PORT`, with the driver's settings for it alone.
+    pub(super) hosts: Vec<(String, Config)>,
+    /// How long each host has to accept a connection.
+    pub(super) timeout: Duration,
+    pub(super) tls: MakeRustlsConnect,
 }
 
-impl Tls {
-    /// Stores `value` if `key` is a TLS key, and returns whether it is.
-    fn take(&mut self, key: &str, value: &str) -> bool {
-        let slot = match key {
-            "sslmode" => &mut self.mode,
-            "sslrootcert" => &mut self.root,
-            "sslcert" => &mut self.certificate,
-            "sslkey" => &mut self.key,
-            _ => return false,
-        };
-        *slot = Some(value.into());
-        true
+pub(super) fn parse(dsn: &str) -> Result<Dsn, String> {
+    let dsn = dsn.trim_start_matches('\u{feff}').trim();
+    let mut given = match dsn.strip_prefix("postgres://").or_else(|| dsn.strip_prefix("postgresql://")) {
+        Some(rest) => from_url(rest)?,
+        None => from_keywords(dsn)?,
+    };
+    given.retain(|_, value| !value.is_empty());
+    for (key, allowed) in FIXED {
+        if given.remove(key).is_some_and(|value| !allowed.contains(&value.to_lowercase().as_str())) {
+            return Err(format!("ax cannot use that {key} in the DSN; leave it out, or write {key}={}", allowed[0]));
+        }
     }
-}
-
-/// Returns the driver's settings and the TLS connector for `dsn`. No error quotes `dsn`, which may hold a password.
-pub(super) fn parse(dsn: &str) -> Result<(Config, MakeRustlsConnect), String> {
-    let (rest, tls) = split(dsn.trim());
-    let mut config: Config = rest.parse().map_err(|error| {
-        let why = std::error::Error::source(&error).map(ToString::to_string).filter(|why| !why.contains("unknown"));
-        let why = why.unwrap_or_else(|| "it has an option that ax does not know".into());
-        format!("the DSN is not valid ({why}); write it as postgres://USER:PASSWORD@HOST:PORT/DATABASE")
-    })?;
-    if config.get_hosts().is_empty() && config.get_hostaddrs().is_empty() {
-        return Err("the DSN names no host; write it as postgres://USER:PASSWORD@HOST:PORT/DATABASE".into());
-    }
-    let mode = effective_mode(&tls, is_local(&config));
-    config.ssl_mode(match mode {
+    let (common, passfile) = (common_settings(&mut given)?, given.remove("passfile"));
+    let mut hosts = hosts(&mut given, &common)?;
+    let is_asked_for = given.remove("ssl").is_some_and(|value| value != "false");
+    let mode = given.remove("sslmode").or(is_asked_for.then(|| "require".into()));
+    let mode = mode.unwrap_or_else(|| default_mode(&hosts, given.contains_key("sslrootcert")).into());
+    let encryption = match mode.as_str() {
         "disable" => SslMode::Disable,
         "allow" | "prefer" => SslMode::Prefer,
         "require" | "verify-ca" | "verify-full" => SslMode::Require,
         _ => return Err("sslmode must be disable, prefer, require, verify-ca or verify-full".into()),
-    });
-    if config.get_connect_timeout().is_none() {
-        config.connect_timeout(SILENCE_TIMEOUT / 2);
-    }
-    if config.get_application_name().is_none() {
-        config.application_name("ax");
-    }
-    if config.get_tcp_user_timeout().is_none() {
-        config
-            .tcp_user_timeout(SILENCE_TIMEOUT)
-            .keepalives_idle(SILENCE_TIMEOUT / 2)
-            .keepalives_interval(SILENCE_TIMEOUT / 5);
-    }
-    Ok((config, MakeRustlsConnect::new(client(&tls, mode)?)))
-}
-
-/// Returns whether every server that the DSN names is on this machine.
-fn is_local(config: &Config) -> bool {
-    let is_loopback = |host: &Host| match host {
-        Host::Tcp(name) => name == "localhost" || name.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback()),
-        Host::Unix(_) => true,
     };
-    match config.get_hostaddrs() {
-        [] => config.get_hosts().iter().all(is_loopback),
-        addresses => addresses.iter().all(IpAddr::is_loopback),
-    }
-}
-
-/// Returns the `sslmode` to use. An explicit mode means what it means to libpq. Unlike libpq, ax verifies a server on
-/// another machine by default.
-fn effective_mode(tls: &Tls, is_local: bool) -> &str {
-    tls.mode.as_deref().unwrap_or(if is_local && tls.root.is_none() { "prefer" } else { "verify-full" })
-}
-
-fn split(dsn: &str) -> (String, Tls) {
-    let mut tls = Tls::default();
-    if dsn.starts_with("postgres://") || dsn.starts_with("postgresql://") {
-        let Some((base, query)) = dsn.split_once('?') else { return (dsn.into(), tls) };
-        let mut is_ours = |pair: &str| {
-            pair.split_once('=')
-                .is_some_and(|(key, value)| tls.take(key, &percent_decode_str(value).decode_utf8_lossy()))
-        };
-        let kept: Vec<&str> = query.split('&').filter(|pair| !is_ours(pair)).collect();
-        return (format!("{base}?{}", kept.join("&")), tls);
-    }
-    let (mut kept, mut rest) = (String::new(), dsn);
-    while let Some((key, after)) = rest.split_once('=') {
-        let (value, after) = keyword_value(after.trim_start());
-        if !tls.take(key.trim(), &value) {
-            kept.push_str(&rest[..rest.len() - after.len()]);
+    for (place, config) in &mut hosts {
+        config.ssl_mode(encryption);
+        if let (Some(path), None) = (&passfile, config.get_password()) {
+            let text = std::fs::read_to_string(path).map_err(|error| format!("cannot read passfile {path}: {error}"))?;
+            if let Some(password) = password_in(&text, place, config) {
+                config.password(password);
+            }
         }
+    }
+    let timeout = match number(&mut given, "connect_timeout")? {
+        Some(seconds @ 1..) => Duration::from_secs(seconds),
+        _ if hosts.len() > 1 => SILENCE_TIMEOUT / 2,
+        _ => ONLY_HOST_TIMEOUT,
+    };
+    let tls = Tls::take(mode, |key| given.remove(key));
+    match given.keys().next() {
+        // A password with a space or a question mark in it can look like a parameter.
+        Some(key) if may_be_in_password(dsn, key) => {
+            Err(format!("the DSN is not valid (it has a parameter that ax does not know); {FORM}"))
+        }
+        Some(key) => Err(format!("ax does not support the parameter {key} in the DSN; leave it out")),
+        None => Ok(Dsn { hosts, timeout, tls: MakeRustlsConnect::new(tls.client()?) }),
+    }
+}
+
+fn may_be_in_password(dsn: &str, key: &str) -> bool {
+    let (before, after) = dsn.split_once(key).unwrap_or((dsn, "@"));
+    let follows_password = before.split_whitespace().last().is_some_and(|word| word.starts_with("password"));
+    after.contains('@') || follows_password || !key.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_')
+}
+
+fn number(given: &mut Parameters, key: &str) -> Result<Option<u64>, String> {
+    given.remove(key).map(|text| text.parse().map_err(|_| format!("{key} in the DSN must be a number"))).transpose()
+}
+
+/// Takes the settings that all hosts share.
+fn common_settings(given: &mut Parameters) -> Result<Config, String> {
+    let name = given.remove("fallback_application_name").unwrap_or_else(|| "ax".into());
+    given.entry("application_name".into()).or_insert(name);
+    if let Some(count) = given.remove("keepalives_count") {
+        given.insert("keepalives_retries".into(), count);
+    }
+    given.entry("keepalives_idle".into()).or_insert((SILENCE_TIMEOUT / 2).as_secs().to_string());
+    given.entry("keepalives_interval".into()).or_insert((SILENCE_TIMEOUT / 5).as_secs().to_string());
+    let pairs = PASSED_ON.into_iter().filter_map(|key| given.remove_entry(key));
+    let quoted = pairs.map(|(key, value)| format!("{key}='{}' ", value.replace('\\', r"\\").replace('\'', r"\'")));
+    let mut config: Config = quoted.collect::<String>().parse().map_err(|error: tokio_postgres::Error| {
+        let why = std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string);
+        format!("the DSN is not valid ({why})")
+    })?;
+    let silence = number(given, "tcp_user_timeout")?.filter(|milliseconds| *milliseconds > 0);
+    config.tcp_user_timeout(silence.map_or(SILENCE_TIMEOUT, Duration::from_millis));
+    // Every server writes, so a standby is of no use to it.
+    config.target_session_attrs(TargetSessionAttrs::ReadWrite);
+    Ok(config)
+}
+
+fn hosts(given: &mut Parameters, common: &Config) -> Result<Vec<(String, Config)>, String> {
+    let lists = ["host", "hostaddr", "port"].map(|key| given.remove(key).unwrap_or_default());
+    let [names, addresses, ports] =
+        lists.each_ref().map(|list| Vec::from_iter(list.split(',').filter(|_| !list.is_empty())));
+    let count = names.len().max(addresses.len());
+    if count == 0 {
+        return Err(format!("the DSN names no host; {FORM}"));
+    } else if [names.len(), addresses.len()].iter().any(|own| ![0, count].contains(own))
+        || ![0, 1, count].contains(&ports.len())
+    {
+        return Err("the DSN's lists of hosts, addresses and ports differ in length".into());
+    }
+    let one = |index: usize| {
+        let (mut config, name) = (common.clone(), names.get(index).or(addresses.get(index))?);
+        let port = ports.get(index).or(ports.first()).copied().filter(|port| !port.is_empty()).unwrap_or(DEFAULT_PORT);
+        config.host(*name).port(port.parse().ok()?);
+        if let Some(address) = addresses.get(index) {
+            config.hostaddr(address.parse().ok()?);
+        }
+        Some((format!("{name}:{port}"), config))
+    };
+    let invalid = || format!("the DSN is not valid (a port or a hostaddr is no number); {FORM}");
+    (0..count).map(one).collect::<Option<_>>().ok_or_else(invalid)
+}
+
+/// Unlike libpq, ax verifies a server on another machine by default.
+fn default_mode(hosts: &[(String, Config)], has_authority: bool) -> &'static str {
+    let is_local = |(_, config): &(String, Config)| match (config.get_hostaddrs(), config.get_hosts()) {
+        ([address], _) => address.is_loopback(),
+        (_, [Host::Tcp(name)]) => name == "localhost" || name.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback()),
+        _ => true,
+    };
+    if hosts.iter().all(is_local) && !has_authority { "prefer" } else { "verify-full" }
+}
+
+/// Finds a password in a file whose lines are `HOST:PORT:DATABASE:USER:PASSWORD`, where `*` matches anything.
+fn password_in(text: &str, place: &str, config: &Config) -> Option<String> {
+    let ((host, port), user) = (place.rsplit_once(':')?, config.get_user()?);
+    let wanted = [if host.starts_with('/') { "localhost" } else { host }, port, config.get_dbname().unwrap_or(user), user];
+    text.trim_start_matches('\u{feff}').lines().find_map(|mut rest| {
+        let mut field = || {
+            let (value, after) = until_unescaped(rest, |letter| letter == ':');
+            rest = after;
+            value
+        };
+        wanted.iter().all(|wanted| ["*", *wanted].contains(&field().as_str())).then(field)
+    })
+}
+
+/// Reads what follows `postgres://`.
+fn from_url(url: &str) -> Result<Parameters, String> {
+    let (base, query) = url.split_once('?').unwrap_or((url, ""));
+    let (login, rest) = base.rsplit_once('@').unwrap_or(("", base));
+    let (user, password) = login.split_once(':').unwrap_or((login, ""));
+    let (places, database) = rest.split_once('/').unwrap_or((rest, ""));
+    let split = places.split(',').map(|place| match place.rsplit_once(':').filter(|_| !place.ends_with(']')) {
+        Some((host, port)) => (host.trim_matches(['[', ']']), port),
+        None => (place.trim_matches(['[', ']']), ""),
+    });
+    let (hosts, ports): (Vec<_>, Vec<_>) = split.unzip();
+    let (hosts, ports) = (hosts.join(","), ports.join(","));
+    let mut pairs = vec![("user", user), ("password", password), ("dbname", database), ("host", &hosts), ("port", &ports)];
+    for pair in query.split('&').filter(|pair| !pair.is_empty()) {
+        pairs.push(pair.split_once('=').ok_or_else(|| format!("the DSN is not valid (a parameter has no value); {FORM}"))?);
+    }
+    let decoded = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
+    Ok(pairs.into_iter().map(|(key, value)| (decoded(key), decoded(value))).collect())
+}
+
+/// Reads `key=value` pairs. A value may be in single quotes.
+fn from_keywords(mut rest: &str) -> Result<Parameters, String> {
+    let mut given = Parameters::new();
+    while !rest.trim().is_empty() {
+        let pair = rest.split_once('=').filter(|(key, _)| !key.contains("://"));
+        let (key, after) = pair.ok_or_else(|| format!("the DSN is not valid; {FORM}"))?;
+        let (value, after) = match after.trim_start().strip_prefix('\'') {
+            Some(quoted) => until_unescaped(quoted, |letter| letter == '\''),
+            None => until_unescaped(after.trim_start(), char::is_whitespace),
+        };
+        given.insert(key.trim().into(), value);
         rest = after;
     }
-    (kept + rest, tls)
+    Ok(given)
 }
 
-/// Splits a value, which may be in single quotes and have backslash escapes, from the text that follows it.
-fn keyword_value(text: &str) -> (String, &str) {
-    let (mut value, quoted) = (String::new(), text.starts_with('\''));
-    let mut chars = text[usize::from(quoted)..].chars();
-    loop {
-        let rest = chars.as_str();
-        match chars.next() {
-            None => return (value, ""),
-            Some('\'') if quoted => return (value, chars.as_str()),
-            Some(c) if c.is_whitespace() && !quoted => return (value, rest),
-            Some('\\') => value.extend(chars.next()),
-            Some(c) => value.push(c),
-        }
+/// Splits a text at the first end that no backslash escapes. The first part is returned without its escapes.
+fn until_unescaped(text: &str, is_end: impl Fn(char) -> bool) -> (String, &str) {
+    let (mut value, mut letters) = (String::new(), text.chars());
+    while let Some(letter) = letters.next().filter(|letter| !is_end(*letter)) {
+        value.extend(if letter == '\\' { letters.next() } else { Some(letter) });
     }
-}
-
-fn client(tls: &Tls, mode: &str) -> Result<ClientConfig, String> {
-    #[expect(deprecated, reason = "ring has no post-quantum key exchange, but it builds without cmake")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let certificates = |key: &str, path: &str| {
-        let read = CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-        read.map_err(|error| format!("cannot read {key} {path}: {error}"))
-    };
-    let roots = match tls.root.as_deref() {
-        _ if mode == "disable" => None,
-        None if !mode.starts_with("verify") => None,
-        None | Some("system") => Some(rustls_native_certs::load_native_certs().certs),
-        Some(path) => Some(certificates("sslrootcert", path)?),
-    };
-    let chain = roots.map(|roots| {
-        let mut store = RootCertStore::empty();
-        store.add_parsable_certificates(roots);
-        let built = WebPkiServerVerifier::builder_with_provider(store.into(), provider.clone()).build();
-        built.map_err(|_| "there is no authority to verify the server with; name one with sslrootcert")
-    });
-    let verifier = Verifier {
-        chain: chain.transpose()?,
-        checks_name: mode == "verify-full",
-        algorithms: provider.signature_verification_algorithms,
-    };
-    let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
-    let builder =
-        builder.map_err(|error| error.to_string())?.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
-    match (&tls.certificate, &tls.key) {
-        (None, None) => Ok(builder.with_no_client_auth()),
-        (Some(certificate), Some(path)) => {
-            let key =
-                PrivateKeyDer::from_pem_file(path).map_err(|error| format!("cannot read sslkey {path}: {error}"))?;
-            let built = builder.with_client_auth_cert(certificates("sslcert", certificate)?, key);
-            built.map_err(|error| format!("cannot use sslcert with sslkey: {error}"))
-        }
-        _ => Err("sslcert and sslkey go together; set both".into()),
-    }
-}
-
-/// Verifies as much as the `sslmode` asks for: nothing, the certificate chain, or the host name too.
-#[derive(Debug)]
-struct Verifier {
-    chain: Option<Arc<WebPkiServerVerifier>>,
-    checks_name: bool,
-    algorithms: WebPkiSupportedAlgorithms,
-}
-
-impl ServerCertVerifier for Verifier {
-    fn verify_server_cert(
-        &self,
-        own: &CertificateDer<'_>,
-        others: &[CertificateDer<'_>],
-        name: &ServerName<'_>,
-        ocsp: &[u8],
-        now: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        use CertificateError::{NotValidForName, NotValidForNameContext};
-        let Some(chain) = &self.chain else { return Ok(ServerCertVerified::assertion()) };
-        match chain.verify_server_cert(own, others, name, ocsp, now) {
-            // The name is checked last, so this error means that the chain is valid.
-            Err(rustls::Error::InvalidCertificate(NotValidForName | NotValidForNameContext { .. }))
-                if !self.checks_name =>
-            {
-                Ok(ServerCertVerified::assertion())
-            }
-            other => other,
-        }
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls12_signature(message, certificate, signature, &self.algorithms)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls13_signature(message, certificate, signature, &self.algorithms)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
-    }
+    (value, letters.as_str())
 }
 
 #[cfg(test)]
@@ -227,46 +231,58 @@ mod tests {
     use super::*;
 
     #[test]
-    fn both_forms_give_up_their_tls_keys_and_keep_the_rest() {
-        let tls = || Tls { mode: Some("verify-ca".into()), root: Some("/a b/ca.pem".into()), ..Tls::default() };
-        assert_eq!(
-            split("postgres://u:p@h/d?sslmode=verify-ca&connect_timeout=3&sslrootcert=/a%20b/ca.pem"),
-            ("postgres://u:p@h/d?connect_timeout=3".into(), tls())
-        );
-        assert_eq!(
-            split(r"host=h sslmode = verify-ca password='x\' sslmode=disable' sslrootcert='/a b/ca.pem' user=u"),
-            (r"host=h password='x\' sslmode=disable' user=u".into(), tls())
-        );
+    fn both_forms_give_each_host_the_same_settings() {
+        for dsn in [
+            "postgres://u:p%20'w@a:1,[::1]/d?sslmode=require&tcp_user_timeout=1500&keepalives_count=4&connect_timeout=3",
+            "\u{feff}host=a,::1 port=1, user = u password='p \\'w' dbname=d sslmode=require tcp_user_timeout=1500 \
+             keepalives_count=4 connect_timeout=3 gssencmode=disable client_encoding=UTF8 sslsni=1\r\n",
+        ] {
+            let Dsn { hosts, timeout, .. } = parse(dsn).unwrap();
+            assert_eq!(Vec::from_iter(hosts.iter().map(|(place, _)| place)), ["a:1", "::1:5432"]);
+            for (_, config) in hosts {
+                assert_eq!((config.get_password(), config.get_dbname()), (Some(&b"p 'w"[..]), Some("d")));
+                assert_eq!(config.get_tcp_user_timeout(), Some(&Duration::from_millis(1500)));
+                assert_eq!((config.get_keepalives_retries(), timeout.as_secs()), (Some(4), 3));
+            }
+        }
     }
 
     #[test]
     fn a_server_on_another_machine_is_verified_unless_the_dsn_says_otherwise() {
         for (dsn, expected) in [
-            ("postgres://u@db.test/d", "verify-full"),
-            ("postgres://u@192.0.2.1/d", "verify-full"),
-            ("postgres://u@db.test/d?sslmode=require", "require"),
-            ("postgres://u@localhost,db.test/d", "verify-full"),
-            ("host=localhost hostaddr=192.0.2.1", "verify-full"),
-            ("host=db.test sslmode=disable", "disable"),
+            ("postgres://u@db.test/d?sslmode=disable", "verify-full"),
+            ("postgres://u@192.0.2.1/d?sslmode=disable", "verify-full"),
+            ("postgres://u@localhost,db.test/d?sslmode=disable", "verify-full"),
+            ("host=localhost hostaddr=192.0.2.1 sslmode=disable", "verify-full"),
             ("postgres://u@[::1]/d", "prefer"),
-            ("host=/run/postgresql", "prefer"),
+            ("postgres:///d?host=/run/postgresql", "prefer"),
         ] {
-            let (rest, tls) = split(dsn);
-            assert_eq!(effective_mode(&tls, is_local(&rest.parse().unwrap())), expected, "{dsn}");
+            assert_eq!(default_mode(&parse(dsn).unwrap().hosts, false), expected, "{dsn}");
         }
+    }
+
+    #[test]
+    fn a_password_file_gives_the_first_line_that_matches() {
+        let Dsn { hosts, .. } = parse("postgres://u@localhost:7/d").unwrap();
+        let text = "# ours\r\nlocalhost:8:*:*:no\r\n*:7:d:u:a\\:b\r\n*:*:*:*:later";
+        assert_eq!(password_in(text, &hosts[0].0, &hosts[0].1).as_deref(), Some("a:b"));
     }
 
     #[test]
     fn an_error_names_the_mistake_and_never_the_password() {
         for (dsn, complaint) in [
-            ("postgres://u:hunter2@h:port/d", "not valid"),
-            ("mysql://u:hunter2@h/d?a=b", "not valid"),
-            ("user=u password=hunter2", "names no host"),
-            ("postgres://u:hunter2@h/d?sslmode=yes", "sslmode must be"),
-            ("postgres://u:hunter2@h/d?sslcert=a", "set both"),
+            ("postgres://u:hunter@h:port/d", "not valid"),
+            ("mysql://u:hunter@h/d?a=b", "not valid"),
+            ("postgres://u:1?hunter=2@h/d", "does not know"),
+            ("host=h password=a hunter=2", "does not know"),
+            ("user=u password=hunter", "names no host"),
+            ("postgres://u:hunter@h/d?sslmode=yes", "sslmode must be"),
+            ("postgres://u:hunter@localhost/d?sslcert=a", "set both"),
+            ("postgres://u:hunter@h/d?target_session_attrs=standby", "target_session_attrs=read-write"),
+            ("postgres://u:hunter@h/d?krbsrvname=x", "the parameter krbsrvname"),
         ] {
             let error = parse(dsn).err().unwrap();
-            assert!(error.contains(complaint) && !error.contains("hunter2"), "{error}");
+            assert!(error.contains(complaint) && !error.contains("hunter"), "{dsn}: {error}");
         }
     }
 }

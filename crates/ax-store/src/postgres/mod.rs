@@ -1,6 +1,7 @@
 //! The store on PostgreSQL, which also coordinates the servers that share it.
 
 mod copy;
+mod database;
 mod dsn;
 mod notifications;
 mod packs;
@@ -9,6 +10,7 @@ mod read;
 mod servers;
 #[cfg(test)]
 mod tests;
+mod tls;
 mod write;
 
 use std::sync::Arc;
@@ -18,10 +20,11 @@ use ax_core::event::Entry;
 use ax_core::id::{Atespace, ObjectId, RunId, Seq, SnapshotId};
 use ax_core::resource::{Kind, Name};
 use ax_core::state::FOLD_VERSION;
+use database::Database;
+pub use database::Fence;
 pub use notifications::Notification;
 pub use packs::{Collection, PackPage};
-pub use pool::Fence;
-use pool::{Database, Pool};
+use pool::Pool;
 pub use servers::{Member, RunLocation};
 use tokio::sync::{mpsc, oneshot};
 use write::Job;
@@ -56,6 +59,7 @@ impl Postgres {
     /// left untouched.
     pub async fn connect(dsn: &str) -> Result<Self, Error> {
         let database = Arc::new(Database::new(dsn)?);
+        database.check_sessions().await?;
         migrate(&database).await?;
         let (me, (jobs, queue)) = (ServerId(uuid::Uuid::new_v4()), mpsc::unbounded_channel());
         tokio::spawn(write::write_forever(Pool::new(&database, 1), me, queue));
@@ -84,6 +88,16 @@ impl Postgres {
         self.pool.query(sql, &[&self.me.0, &name, &value]).await.map(drop)
     }
 
+    /// Changes a setting, unless its value is no longer `old`.
+    pub async fn swap_setting(&self, name: &str, old: &str, new: &str) -> Result<(), Error> {
+        let sql = "UPDATE settings SET value = $3 WHERE name = $1 AND value = $2";
+        self.pool.query(sql, &[&name, &old, &new]).await.map(drop)
+    }
+
+    pub async fn remove_settings(&self, names: &[&str]) -> Result<(), Error> {
+        self.pool.query("DELETE FROM settings WHERE name = ANY($1)", &[&names]).await.map(drop)
+    }
+
     /// Subscribes to the notifications that servers send from now on.
     pub async fn listen(&self) -> Result<mpsc::UnboundedReceiver<Notification>, Error> {
         notifications::listen(self.pool.database.clone(), self.me).await
@@ -92,10 +106,11 @@ impl Postgres {
 
 /// Creates or upgrades the schema in one transaction. Servers that start together take turns under a lock.
 async fn migrate(database: &Database) -> Result<(), Error> {
-    let (mut client, _) = database.connect().await?;
-    // The lock is taken before the transaction, because only a transaction that begins after it is sure to see the
-    // current catalog.
-    client.batch_execute("SELECT pg_advisory_lock(1635279224, 1)").await?;
+    let (mut client, mut locker) = (database.connect().await?.0, database.connect().await?.0);
+    // Only a transaction that begins after the lock is sure to see the current catalog, so another one holds it. A
+    // session's lock would do too, but could outlive this server in a pooler's session.
+    let lock = locker.transaction().await?;
+    lock.batch_execute("SELECT pg_advisory_xact_lock(1635279224, 3)").await?;
     let transaction = client.transaction().await?;
     let sql = "SELECT to_regnamespace('ax') IS NOT NULL, to_regclass('ax.ax_format') IS NOT NULL,
                       EXISTS (SELECT FROM pg_class WHERE relnamespace = to_regnamespace('ax'))";
@@ -119,7 +134,8 @@ async fn migrate(database: &Database) -> Result<(), Error> {
         transaction.batch_execute(&MIGRATIONS[found as usize..].concat()).await?;
         transaction.execute("UPDATE ax_format SET version = $1", &[&known]).await?;
     }
-    Ok(transaction.commit().await?)
+    transaction.commit().await?;
+    Ok(lock.commit().await?)
 }
 
 #[async_trait]

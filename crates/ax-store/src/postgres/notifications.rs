@@ -9,7 +9,7 @@ use ax_core::id::RunId;
 use ax_core::summary::Need;
 use tokio::sync::mpsc;
 
-use super::pool::Database;
+use super::database::Database;
 use crate::{Error, ServerId, Write};
 
 /// PostgreSQL limits a payload to 8,000 bytes, and this many words stay below that.

@@ -1,60 +1,20 @@
 //! The connection pool. Every statement is safe to repeat, and is retried for as long as the database is unreachable.
 
 use std::collections::HashMap;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::Semaphore;
 use tokio_postgres::types::ToSql;
-use tokio_postgres::{AsyncMessage, Client, Config, Row, Statement};
-use tokio_postgres_rustls::MakeRustlsConnect;
+use tokio_postgres::{Client, Row, Statement};
 
+use super::database::Database;
 use crate::Error;
 
 const RETRY_DELAYS: (Duration, Duration) = (Duration::from_millis(20), Duration::from_millis(500));
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
-/// The settings of each session. Commits wait for the disk, or they would acknowledge what a crash can lose. Keepalives
-/// free the locks of a server that was cut off within a statement.
-const SESSION: &str = "SET search_path = ax; SET default_transaction_isolation = 'read committed'; SET jit = off;
-    SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 2; SET tcp_keepalives_count = 3;
-    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'";
 
 pub(super) type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
-
-/// Says whether the server's lease still holds, by the server's own clock.
-pub type Fence = Box<dyn Fn() -> bool + Send + Sync>;
-
-pub(super) struct Database {
-    config: Config,
-    tls: MakeRustlsConnect,
-    /// This is set once the server has joined. Before that, an unreachable database is an error and is not waited for.
-    pub(super) fence: OnceLock<Fence>,
-}
-
-impl Database {
-    pub(super) fn new(dsn: &str) -> Result<Self, Error> {
-        let (config, tls) = super::dsn::parse(dsn).map_err(Error::Storage)?;
-        Ok(Self { config, tls, fence: OnceLock::new() })
-    }
-
-    /// Opens a connection. The receiver yields the payloads of notifications, and closes with the connection.
-    pub(super) async fn connect(&self) -> Result<(Client, mpsc::UnboundedReceiver<String>), Error> {
-        let connected = tokio::time::timeout(CONNECT_TIMEOUT, self.config.connect(self.tls.clone())).await;
-        let (client, mut connection) = connected.map_err(|_| Error::Unreachable("it does not answer".into()))??;
-        let (sender, payloads) = mpsc::unbounded_channel();
-        tokio::spawn(async move {
-            while let Some(Ok(message)) = std::future::poll_fn(|context| connection.poll_message(context)).await {
-                if let AsyncMessage::Notification(notification) = message {
-                    // The receiver is dropped unless the connection is used for `LISTEN`.
-                    let _ = sender.send(notification.payload().to_owned());
-                }
-            }
-        });
-        client.batch_execute(SESSION).await?;
-        Ok((client, payloads))
-    }
-}
 
 pub(super) struct Pool {
     pub(super) database: Arc<Database>,
@@ -111,8 +71,12 @@ impl From<tokio_postgres::Error> for Error {
         let cause = std::error::Error::source(&error);
         let Some(refusal) = error.as_db_error() else {
             let mut text = cause.map_or_else(|| error.to_string(), |cause| format!("{error}: {cause}"));
-            if text.contains("invalid peer certificate") {
+            if text.contains("NotValidForName") || text.contains("not valid for name") {
+                text += "; write the host in the DSN as its certificate does, or set sslmode=verify-ca";
+            } else if text.contains("invalid peer certificate") {
                 text += "; name the database's authority with sslrootcert in the DSN, or set sslmode=require to check nothing";
+            } else if text.contains("does not allow writes") {
+                text += "; it is a standby, so name the primary, or all hosts as in postgres://USER@ONE,OTHER/DATABASE";
             } else if text.contains("does not support TLS") {
                 text += "; turn TLS on there, or set sslmode=disable in the DSN if the network is private";
             }
