@@ -68,6 +68,9 @@ worker:
   replicas: 2
   # How a worker gets the unmasked /proc that sandboxes need: userNamespace, privileged or runtimeClass.
   access: userNamespace
+  # Gives sandboxes 65,536 users. With userNamespace, the kubelet also needs userNamespaces.idsPerPod: 131072.
+  # Without that, or with false, they have a single id.
+  idRange: true
   # Such as kata.
   runtimeClassName: ""
   # The limits are also the capacity that a worker offers to Tasks.

@@ -51,20 +51,25 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{/* An API server meets the restricted Pod Security Standard. A worker gives up as little of that as it can. */}}
 {{- define "ax.securityContext" -}}
 readOnlyRootFilesystem: true
+{{- if .idRange }}
+# The server gets neither. Only newuidmap and newgidmap do, which map the image's /etc/subuid into sandboxes.
+capabilities: {drop: [ALL], add: [SETUID, SETGID]}
+{{- else }}
 capabilities: {drop: [ALL]}
-{{- if eq . "privileged" }}
+{{- end }}
+{{- if eq .access "privileged" }}
 privileged: true
 {{- else }}
-allowPrivilegeEscalation: false
+allowPrivilegeEscalation: {{ not (not .idRange) }}
 {{- end }}
-{{- if eq . "restricted" }}
+{{- if eq .access "restricted" }}
 seccompProfile: {type: RuntimeDefault}
 {{- else }}
 # The runtimes' default profiles forbid new namespaces and mounts. Each sandbox has a filter of its own.
 seccompProfile: {type: Unconfined}
 appArmorProfile: {type: Unconfined}
 {{- end }}
-{{- if eq . "userNamespace" }}
+{{- if eq .access "userNamespace" }}
 procMount: Unmasked
 {{- end }}
 {{- end }}

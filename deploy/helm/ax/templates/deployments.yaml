@@ -32,8 +32,8 @@ spec:
       serviceAccountName: {{ $name }}
       automountServiceAccountToken: false
       enableServiceLinks: false
-      # A drain takes up to a minute.
-      terminationGracePeriodSeconds: 75
+      # A drain takes up to 80 seconds, and an API server waits 5 before it.
+      terminationGracePeriodSeconds: 100
       {{- with $own.runtimeClassName }}
       runtimeClassName: {{ . | quote }}
       {{- end }}
@@ -95,7 +95,7 @@ spec:
             preStop: {sleep: {seconds: 5}}
           {{- end }}
           resources: {{ toJson $own.resources }}
-          securityContext: {{- include "ax.securityContext" $access | nindent 12 }}
+          securityContext: {{- include "ax.securityContext" (dict "access" $access "idRange" $own.idRange) | nindent 12 }}
           volumeMounts:
             - {name: home, mountPath: /var/lib/ax}
             - {name: tmp, mountPath: /tmp}
