@@ -119,6 +119,25 @@ impl Task {
         !self.job.is_over(summary) && (is_asked || matches!(stop, Stop::AutoSuspend(_)))
     }
 
+    /// Whether the processes are to be saved for the next host, where the runtime can do that. A command that has read
+    /// piped input does not outlast a drain: its client's connection ends, and it would take that for the input's end.
+    pub fn keeps_memory(&self, summary: &Summary, stop: &Stop) -> bool {
+        let is_handed_on = *stop == Stop::Interrupted(Interrupt::Drained) && !self.stdin_used;
+        self.suspends(summary, stop) || (is_handed_on && !self.job.is_over(summary))
+    }
+
+    /// The events that end an attempt whose memory is kept.
+    pub fn checkpointed(&self, summary: &Summary, stop: Stop, now: Timestamp) -> Vec<Event> {
+        match stop {
+            // This event starts the timeout of a batch's Task again, which the time without a server must not use up.
+            Stop::Interrupted(Interrupt::Drained) if summary.attempt.is_some() && !self.must_stop(summary) => {
+                vec![Event::Interrupted]
+            }
+            Stop::Interrupted(Interrupt::Drained) => vec![self.job.stopped_as_asked(summary)],
+            stop => self.stopped(summary, stop, None, now),
+        }
+    }
+
     /// The events that get the command running for a request: none if it runs, or soon will.
     pub fn wake(summary: &Summary) -> Result<Vec<Event>, Refusal> {
         let status = &summary.status;

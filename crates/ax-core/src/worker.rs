@@ -38,6 +38,12 @@ pub struct Worker {
     pub load: Allocation,
     /// The Tasks and conversations that it drives.
     pub runs: u64,
+    /// The names of the keys in its `cluster.key_file`, in that order.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub keys: Vec<String>,
+    /// The one of those that it signs and encrypts with.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub key_in_use: String,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -58,8 +58,6 @@ pub struct Foundation<B> {
     /// Holds the snapshots, unless those are in `bucket`, and all else that must last as long as the log.
     pub folder: PathBuf,
     pub bucket: Option<Bucket>,
-    /// Holds the keys for Secrets and identities.
-    pub key_folder: PathBuf,
     /// An empty folder for hosts.
     pub scratch: PathBuf,
     pub images: Images,
@@ -117,10 +115,10 @@ impl Engine {
         let (runs, undriven) = Runs::new(store.clone(), files.clone(), node, placement, quotas.clone(), telemetry);
 
         let keys = Arc::new(Keys::from_environment(settings.home.confirmed));
-        let resources = Arc::new(Resources::new(store, &base.key_folder));
+        let resources = Arc::new(Resources::new(store, &base.folder));
         let images = part!(Catalog { resources, files, quotas, settings; cache: base.images });
         let models = part!(Models { resources, keys, settings });
-        let identities = Arc::new(Identities::new(settings.clone(), &base.key_folder));
+        let identities = Arc::new(Identities::new(settings.clone(), &base.folder));
         let budgets = Arc::new(Budgets::new(settings.clone()));
         let networks = Arc::new(Networks::new(identities.clone(), models.clone(), budgets.clone()));
         let scheduler = Arc::new(Scheduler::new(capacity.clone(), quotas.clone(), runs.clone()));

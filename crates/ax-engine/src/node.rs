@@ -13,14 +13,16 @@ pub struct Node {
     pub drivers: TaskTracker,
     /// No new work starts, and commands are asked to end.
     pub draining: CancellationToken,
+    /// Turns take no further step here. Only a tool call that is under way goes on to its end.
+    pub handing_on: CancellationToken,
     /// Whatever still runs is cut off.
     pub stopping: CancellationToken,
 }
 
 impl Node {
     pub fn new(name: String, role: Role) -> Self {
-        let (drivers, draining, stopping) = Default::default();
-        Self { name, role, started_at: crate::clock::now(), drivers, draining, stopping }
+        let (drivers, draining, handing_on, stopping) = Default::default();
+        Self { name, role, started_at: crate::clock::now(), drivers, draining, handing_on, stopping }
     }
 
     /// Whether it starts no sandbox, and calls no model or agent.
@@ -45,6 +47,7 @@ impl Node {
             capacity,
             load,
             runs: self.drivers.len() as u64,
+            ..Worker::default()
         }
     }
 }

@@ -299,6 +299,14 @@ impl Host {
         IdleWatcher { sandbox, usage, meter, reclaims_memory, on_freeze }.watch(policy).await
     }
 
+    /// Whether no request of the sandbox's waits for its answer, and no open connection has had traffic for `time`.
+    pub fn has_been_quiet_for(&self, time: Duration) -> bool {
+        self.network
+            .as_ref()
+            .map(|network| network.meter.read())
+            .is_none_or(|now| now.unanswered == 0 && (now.open_connections == 0 || now.last_traffic.elapsed() >= time))
+    }
+
     /// Stops every process until the result is dropped.
     pub async fn stop_processes(&self) -> Result<Box<dyn Send>> {
         Ok(self.sandbox.pause().await?)

@@ -24,7 +24,10 @@ impl PgBouncer {
         let process = postgres.shell(&script).stderr(Stdio::null()).spawn().expect("sh");
         let mut pooler = Self { process, address: (Ipv4Addr::LOCALHOST, port).into() };
         while TcpStream::connect(pooler.address).is_err() {
-            assert!(matches!(pooler.process.try_wait(), Ok(None)), "PgBouncer does not start; scripts/test installs it");
+            assert!(
+                matches!(pooler.process.try_wait(), Ok(None)),
+                "PgBouncer does not start; scripts/test installs it"
+            );
             std::thread::sleep(Duration::from_millis(20));
         }
         pooler

@@ -11,7 +11,7 @@ use ax_store::Filter;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::auth::{Gatekeeper, Guard, Policy};
 use crate::cluster::routing::Routing;
@@ -29,9 +29,12 @@ use ax_host::backend::Linux;
 
 /// How long a server that was started on demand stays with nothing to do.
 const IDLE: Duration = Duration::from_secs(60);
-/// How long turns get to finish at shutdown. This is within the 30 seconds that Kubernetes allows.
-const DRAIN: Duration = Duration::from_secs(25);
-const DRAIN_ON_DEMAND: Duration = Duration::from_secs(3);
+/// Counted from the start of a drain: until when turns may finish, and until when their last tool calls may.
+const TURNS: [Duration; 2] = [Duration::from_secs(25), Duration::from_secs(55)];
+/// Somebody is waiting for `ax daemon stop`.
+const TURNS_ON_DEMAND: [Duration; 2] = [Duration::from_secs(3), Duration::from_secs(10)];
+/// The longest drain, with its checkpoints and last snapshots. The chart's grace period and systemd's are longer.
+const DRAIN: Duration = Duration::from_secs(80);
 
 pub struct Options {
     pub home: Home,
@@ -65,7 +68,9 @@ pub(crate) async fn live(
     let policy = Policy::at_start(&home, &config, on_demand)?;
     let (node, capacity) = (Arc::new(membership.node(&config)?), Arc::new(Capacity::new(&config)));
     // A server that is started on demand waits for one that is leaving.
-    let _lock = folder_lock::lock(&home, if on_demand { 2 * DRAIN } else { Duration::from_secs(1) }).await?;
+    let _lock =
+        folder_lock::lock(&home, if on_demand { DRAIN + Duration::from_secs(10) } else { Duration::from_secs(1) })
+            .await?;
     let scratch = home.folder.join(storage::SCRATCH);
     FileStore::discard_scratch(&scratch).with_context(|| format!("cannot clear {}", scratch.display()))?;
     let mut signalled = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
@@ -77,7 +82,8 @@ pub(crate) async fn live(
     let _log_lock = storage.lock;
     let cluster = match storage.database {
         Some(database) => Some(Arc::new(
-            Cluster::new(database, node.clone(), capacity.clone(), &config, &membership, on_demand).await?,
+            Cluster::new(database, storage.keyring, node.clone(), capacity.clone(), &config, &membership, on_demand)
+                .await?,
         )),
         None => None,
     };
@@ -96,9 +102,11 @@ pub(crate) async fn live(
         store: storage.store,
         folder: storage.folder,
         bucket: storage.bucket,
-        key_folder: storage.keys,
         scratch,
     })?;
+    if let Some((cluster, section)) = cluster.as_ref().zip(engine.settings.config().cluster.as_ref()) {
+        cluster.keep_keys(section.key_file.clone(), engine.resources.clone(), engine.identities.clone())?;
+    }
     if let Some(old) = storage.legacy {
         storage::copy_legacy(&engine.transfers, old).await?;
     }
@@ -125,15 +133,26 @@ pub(crate) async fn live(
     }
     tracing::info!("draining");
     node.draining.cancel();
+    let (start, [for_turns, for_tools]) = (Instant::now(), if on_demand { TURNS_ON_DEMAND } else { TURNS });
+    node.drivers.close();
+    let winding_down = async {
+        if timeout(for_turns, drained(runs)).await.is_err() {
+            node.handing_on.cancel();
+            let _ = timeout_at(start + for_tools, node.drivers.wait()).await;
+        }
+    };
     tokio::select! {
         () = signalled() => {}
-        _ = timeout(if on_demand { DRAIN_ON_DEMAND } else { DRAIN }, drained(runs)) => {}
+        () = winding_down => {}
     }
+    node.handing_on.cancel();
     let _ = std::fs::remove_file(settings.home.socket());
     node.stopping.cancel();
-    node.drivers.close();
     connections.close();
-    let _ = tokio::join!(timeout(DRAIN, node.drivers.wait()), timeout(Duration::from_secs(1), connections.wait()));
+    let _ = tokio::join!(
+        timeout_at(start + DRAIN, node.drivers.wait()),
+        timeout(Duration::from_secs(1), connections.wait())
+    );
     engine.close().await;
     if let Some(cluster) = cluster {
         // A sandbox may still be running, so the lease is left to expire.

@@ -11,7 +11,8 @@ use ax_core::worker::Worker;
 use ax_snapshot::Snapshots;
 use ax_store::{Member, Postgres, Store};
 
-use crate::cluster::keys::{ClusterKey, SHARED, read_own};
+use crate::cluster::keyring::{self, read_own};
+use crate::cluster::keys::ClusterKey;
 use crate::folder_lock::{instance, lock};
 use crate::storage::{self, Storage};
 use ax_engine::collection::bucket::{self, Bucket};
@@ -100,11 +101,11 @@ async fn copy(
         });
         copying.await.with_context(|| format!("cannot copy the snapshots of atespace \"{atespace}\""))?;
     }
-    for name in SHARED {
-        match (read_own(&source.folder.join(name))?, &key) {
-            (Some(bytes), Some(key)) => database.replace_setting(name, &key.seal(name, bytes)?).await?,
-            (Some(bytes), None) => write_key(&to.folder.join(name), &bytes)?,
-            (None, _) => {}
+    if let Some(keys) = key {
+        keyring::replace(database, &keys[0], &source.folder).await?;
+    } else {
+        for name in keyring::FILES {
+            read_own(&source.folder.join(name))?.map(|bytes| write_key(&to.folder.join(name), &bytes)).transpose()?;
         }
     }
     database.replace_setting(storage::SNAPSHOTS, &bucket::place(named)).await?;

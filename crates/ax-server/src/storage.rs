@@ -11,7 +11,8 @@ use ax_config::home::{Home, create_private, log_folder};
 use ax_config::{Config, Dsn, Log};
 use ax_store::{Postgres, Sqlite, Store};
 
-use crate::cluster::keys::{ClusterKey, read_own};
+use crate::cluster::keyring::{Keyring, read_own};
+use crate::cluster::keys::ClusterKey;
 use ax_engine::caller::Caller;
 use ax_engine::collection::bucket::{self, Bucket};
 use ax_engine::error::{Error, blocking};
@@ -37,14 +38,14 @@ pub(crate) struct Storage {
     /// The same database as `store`, if the log is in PostgreSQL.
     pub(crate) database: Option<Postgres>,
     pub(crate) bucket: Option<Bucket>,
-    /// Holds the keys for Secrets and identities.
-    pub(crate) keys: PathBuf,
+    /// A cluster's keys for Secrets and identities. Those of a server that is alone are in `folder`.
+    pub(crate) keyring: Option<Keyring>,
 }
 
 impl Storage {
     fn new(store: impl Store + 'static, folder: PathBuf) -> Self {
-        let (legacy, lock, file, database, bucket) = Default::default();
-        Self { store: Arc::new(store), keys: folder.clone(), folder, legacy, lock, file, database, bucket }
+        let (legacy, lock, file, database, bucket, keyring) = Default::default();
+        Self { store: Arc::new(store), folder, legacy, lock, file, database, bucket, keyring }
     }
 }
 
@@ -92,7 +93,7 @@ async fn open_postgres(home: &Home, config: &Config, dsn: &Dsn, on_demand: bool)
         !on_demand || home.confirmed,
         "ax.yaml sends its log to a database; if you trust that file, pass --config ax.yaml"
     );
-    let key = config.cluster.as_ref().map(|cluster| ClusterKey::read(&cluster.key_file)).transpose()?;
+    let keys = config.cluster.as_ref().map(|cluster| ClusterKey::read(&cluster.key_file)).transpose()?;
     let database = connect(dsn).await?;
     let mut storage = Storage::new(database.clone(), home.folder.clone());
     // The bucket is opened first, so that a misspelt name is not saved in the database.
@@ -108,9 +109,8 @@ async fn open_postgres(home: &Home, config: &Config, dsn: &Dsn, on_demand: bool)
         known.split(" (").last() == own.split(" (").last(),
         "this database's snapshots are in {known}, and not in {own}; name that place, or move them with `ax migrate`"
     );
-    if let Some(key) = key {
-        storage.keys = home.folder.join(SCRATCH).join("keys");
-        key.fetch(&database, &home.folder, &storage.keys).await?;
+    if let Some(keys) = keys {
+        storage.keyring = Some(Keyring::at_start(&database, keys, &home.folder).await?);
     }
     Ok(Storage { database: Some(database), ..storage })
 }

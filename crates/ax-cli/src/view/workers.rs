@@ -6,13 +6,16 @@ use indicatif::BinaryBytes;
 use super::table::{Table, row};
 
 pub(crate) fn table(workers: &[Worker], wide: bool) -> String {
-    let mut rows =
-        vec![row(&["NAME", "ROLE", "STATUS", "RUNS", "TASKS", "CPU", "MEMORY", "ADDRESS", "VERSION", "STARTED"])];
-    for Worker { name, address, role, draining, version, started_at, capacity, load, runs } in workers {
+    let mut rows = vec![row(&[
+        "NAME", "ROLE", "STATUS", "RUNS", "TASKS", "CPU", "MEMORY", "ADDRESS", "VERSION", "STARTED", "KEY",
+    ])];
+    for Worker { name, address, role, draining, version, started_at, capacity, load, runs, keys, key_in_use } in workers
+    {
         let share = |show: fn(u64) -> String, used, all| match role {
             Role::Api => "-".into(),
             _ => format!("{}/{}", show(used), show(all)),
         };
+        let others = keys.iter().filter(|key| *key != key_in_use).map(|key| format!(" (+{key})"));
         rows.push(vec![
             name.clone(),
             role.name().into(),
@@ -28,6 +31,7 @@ pub(crate) fn table(workers: &[Worker], wide: bool) -> String {
             address.clone(),
             version.clone(),
             format!("{started_at:.0}"),
+            if keys.is_empty() { "-".into() } else { key_in_use.clone() + &others.collect::<String>() },
         ]);
     }
     if !wide {

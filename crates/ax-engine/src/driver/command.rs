@@ -23,6 +23,12 @@ use crate::{documents, sandboxes};
 
 /// The time from SIGTERM to SIGKILL.
 const GRACE: Duration = Duration::from_secs(10);
+/// How long a drain waits for a moment without a request of the sandbox's, since a checkpoint breaks its connections.
+const FOR_QUIET: Duration = Duration::from_secs(20);
+/// A pause in the traffic that is taken for such a moment.
+const QUIET: Duration = Duration::from_millis(50);
+/// How long a checkpoint may take once the server drains.
+const FOR_CHECKPOINT: Duration = Duration::from_secs(30);
 
 pub(super) struct End {
     pub(super) stop: Stop,
@@ -68,9 +74,10 @@ pub(super) async fn run(run: &Arc<Run>, host: &RunHost) -> Result<End> {
         let mut checkpoint = None;
         if run.name.kind == Kind::Sandbox
             && host.can_run_on()
-            && is_suspension(run, &stop).await?
+            && keeps_memory(run, &stop).await?
             && has_processes().await
         {
+            until_between_requests(run, host, &stop).await;
             checkpoint = unless_over(run, sandboxes::memory::suspend(host)).await?;
         }
         host.end_commands().await;
@@ -125,6 +132,22 @@ async fn is_suspension(run: &Arc<Run>, stop: &Stop) -> Result<bool> {
     run.lock().await.map(|log| log.task().is_some_and(|task| task.suspends(&log.summary, stop)))
 }
 
+async fn keeps_memory(run: &Arc<Run>, stop: &Stop) -> Result<bool> {
+    run.lock().await.map(|log| log.task().is_some_and(|task| task.keeps_memory(&log.summary, stop)))
+}
+
+/// Waits for a good moment for the checkpoint of a drain. A suspension's moment was chosen by whoever asked for it.
+async fn until_between_requests(run: &Arc<Run>, host: &RunHost, stop: &Stop) {
+    let waiting = async {
+        while !host.has_been_quiet_for(QUIET) || run.lock().await.is_ok_and(|log| log.has_open_calls()) {
+            sleep(QUIET / 5).await;
+        }
+    };
+    if *stop == Stop::Interrupted(Interrupt::Drained) {
+        let _ = timeout(FOR_QUIET, waiting).await;
+    }
+}
+
 /// Returns when the command is to be stopped. Before a suspension, requests have ended and the files are in the log.
 async fn until_stop(run: &Arc<Run>, host: &RunHost, has_command: bool) -> Result<Stop> {
     loop {
@@ -154,16 +177,24 @@ async fn until_stop(run: &Arc<Run>, host: &RunHost, has_command: bool) -> Result
 
 /// Waits for the command to exit, or stops it when that is due: with a checkpoint, or with SIGTERM and then SIGKILL.
 async fn supervise(run: &Arc<Run>, host: &RunHost, handle: &Handle, hurry: &CancellationToken) -> Result<End> {
-    let stop = tokio::select! {
+    let stopping = async {
+        let stop = until_stop(run, host, true).await?;
+        let is_kept = host.can_keep_memory() && keeps_memory(run, &stop).await?;
+        if is_kept {
+            until_between_requests(run, host, &stop).await;
+        }
+        Ok::<_, Error>((stop, is_kept))
+    };
+    let (stop, is_kept) = tokio::select! {
         biased;
         exit = handle.wait() => return Ok(match exit {
             Ok(code) => End::new(Stop::Exited, Some(code)),
             Err(error) => End::new(Stop::Failed(Outcome::failed(Reason::SandboxFailed, error.to_string())), None),
         }),
-        stop = until_stop(run, host, true) => stop?,
+        stop = stopping => stop?,
     };
     hurry.cancel();
-    if host.can_keep_memory() && is_suspension(run, &stop).await? {
+    if is_kept {
         let checkpoint = unless_over(run, async { Ok(host.checkpoint(handle).await?) }).await?;
         return Ok(End { checkpoint, ..End::new(stop, None) });
     }
@@ -179,7 +210,7 @@ async fn unless_over(run: &Arc<Run>, checkpoint: impl Future<Output = Result<()>
     tokio::select! {
         checkpoint = checkpoint => Ok(Some(checkpoint)),
         over = run.until(|state| state.job().is_none_or(|job| job.is_over(&state.summary))) => over.map(|()| None),
-        () = async { run.runs.node.draining.cancelled().await; sleep(GRACE).await } => Ok(Some(Err(Error::Stopping))),
+        () = async { run.runs.node.draining.cancelled().await; sleep(FOR_CHECKPOINT).await } => Ok(Some(Err(Error::Stopping))),
     }
 }
 

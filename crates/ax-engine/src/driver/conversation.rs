@@ -34,6 +34,8 @@ pub(crate) struct ConversationDriver {
 /// A running effect. Its task returns an outcome if the turn must end.
 struct Running {
     turn: Seq,
+    /// A tool call that is cut off may have an unknown outcome. Any other effect is only made again.
+    is_tool: bool,
     stop: CancellationToken,
     task: AbortOnDropHandle<Result<Option<Outcome>>>,
 }
@@ -89,6 +91,10 @@ impl ConversationDriver {
                 }
                 Next::Job(_) => return Ok(()),
                 _ if node.is_api_only() => return Ok(()),
+                _ if node.handing_on.is_cancelled() && running.is_none() => {
+                    drop(log);
+                    return release_hosts(run, servers).await;
+                }
                 Next::Prepare => {
                     self.preparations.prepare(run, log).await?;
                     continue;
@@ -109,6 +115,7 @@ impl ConversationDriver {
             // The driver may leave while it waits: other wake-up times are in the store, and sub-agents kick their
             // parent.
             let (is_free, may_leave) = (running.is_none(), until.is_none() || need != Need::Driver);
+            let is_in_tool = running.as_ref().is_some_and(|running| running.is_tool);
             tokio::select! {
                 _ = changes.changed() => {}
                 () = sleep_until(until) => {}
@@ -126,17 +133,18 @@ impl ConversationDriver {
                     }
                 }
                 _held = until_files_wanted(run) => run.put_host_away().await?,
-                () = node.stopping.cancelled() => {
+                () = node.handing_on.cancelled(), if !is_in_tool => {
                     return if is_free { release_hosts(run, servers).await } else { Err(Error::Stopping) };
                 }
+                () = node.stopping.cancelled(), if is_in_tool => return Err(Error::Stopping),
             }
         }
     }
 
     fn perform(&self, run: &Arc<Run>, servers: &Arc<Connections>, turn: Seq, effect: Effect) -> Running {
-        let stop = CancellationToken::new();
+        let (stop, is_tool) = (CancellationToken::new(), matches!(effect, Effect::Tool { .. }));
         let performing = self.effects.clone().perform(run.clone(), servers.clone(), turn, effect, stop.clone());
-        Running { turn, stop, task: AbortOnDropHandle::new(tokio::spawn(performing)) }
+        Running { turn, is_tool, stop, task: AbortOnDropHandle::new(tokio::spawn(performing)) }
     }
 
     async fn end_turn(&self, run: &Arc<Run>, servers: &Connections, turn: Seq, outcome: Outcome) -> Result<()> {

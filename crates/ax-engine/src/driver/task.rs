@@ -174,7 +174,7 @@ async fn finish(
     }
     events.extend(match log.task().filter(|_| is_kept) {
         // A Sandbox's commands are in its checkpoint, and so are not cut off.
-        Some(task) => task.stopped(&log.summary, stop, exit_code, now()),
+        Some(task) => task.checkpointed(&log.summary, stop, now()),
         None => stopped(&log, stop, exit_code),
     });
     log.append(events).await?;

@@ -31,8 +31,10 @@ const CERTIFICATE_LIFE: Duration = Duration::from_secs(60 * 60);
 pub struct Identities {
     settings: Arc<Settings>,
     path: PathBuf,
-    /// The keys are read or created on first use.
-    signer: OnceCell<Signer>,
+    /// The keys in `path` are read or created on first use.
+    own: OnceCell<Arc<[Signer]>>,
+    /// A cluster's keys, which take their place.
+    shared: Mutex<Option<Arc<[Signer]>>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -56,37 +58,56 @@ impl Claims {
 
 impl Identities {
     pub(crate) fn new(settings: Arc<Settings>, folder: &Path) -> Self {
-        Self { settings, path: folder.join(KEYS), signer: OnceCell::new() }
+        Self { settings, path: folder.join(KEYS), own: OnceCell::new(), shared: Mutex::default() }
     }
 
-    async fn signer(&self) -> Result<&Signer> {
+    /// Signs with the first of a cluster's sets of keys, and accepts and publishes all. Each is a text of [`new_keys`].
+    pub fn use_keys<'a>(&self, texts: impl Iterator<Item = &'a str>) -> Result<()> {
+        let signers = texts.map(Signer::parse).collect::<anyhow::Result<_>>();
+        let damaged = |why| Error::Internal(format!("the cluster's keys for identities are damaged: {why}"));
+        *self.shared.lock() = Some(signers.map_err(damaged)?);
+        Ok(())
+    }
+
+    /// The first one signs.
+    async fn signers(&self) -> Result<Arc<[Signer]>> {
+        if let Some(shared) = self.shared.lock().clone() {
+            return Ok(shared);
+        }
         let path = self.path.clone();
         let open = move || {
-            Signer::open(&path).map_err(|why| {
+            Signer::open(&path).map(|signer| Arc::from([signer])).map_err(|why| {
                 let (path, fix) = (path.display(), "restore it, or remove it to have new keys made");
                 Error::Internal(format!("cannot use {path}, the keys for identities: {why}; {fix}"))
             })
         };
-        self.signer.get_or_try_init(|| blocking(open)).await
+        self.own.get_or_try_init(|| blocking(open)).await.cloned()
     }
 
     pub async fn key_set(&self) -> Result<Value> {
-        Ok(json!({"keys": [self.signer().await?.jwk]}))
+        let signers = self.signers().await?;
+        Ok(json!({"keys": Vec::from_iter(signers.iter().map(|signer| &signer.jwk))}))
     }
 
     pub async fn bundle(&self) -> Result<String> {
-        Ok(self.signer().await?.bundle.clone())
+        Ok(self.signers().await?.iter().map(|signer| signer.bundle.as_str()).collect())
     }
 
     /// Returns a token's claims if this server signed it, even if it has expired.
     pub async fn recognise(&self, token: &str) -> Result<Option<Claims>> {
-        Ok(self.signer().await?.read(token))
+        Ok(self.signers().await?.iter().find_map(|signer| signer.read(token)))
     }
 
     /// A secret that stands for `subject` and one `purpose`. All servers of a cluster work out the same, and nobody else
     /// can. Comparing two of them takes constant time.
     pub async fn tag(&self, purpose: &str, subject: &[u8]) -> Result<blake3::Hash> {
-        Ok(blake3::keyed_hash(&self.signer().await?.tags, &[purpose.as_bytes(), b"\0", subject].concat()))
+        Ok(self.accepted_tags(purpose, subject).await?[0])
+    }
+
+    /// The same under each key, of which a cluster has two while its key is being rotated.
+    pub async fn accepted_tags(&self, purpose: &str, subject: &[u8]) -> Result<Vec<blake3::Hash>> {
+        let message = [purpose.as_bytes(), b"\0", subject].concat();
+        Ok(self.signers().await?.iter().map(|signer| blake3::keyed_hash(&signer.tags, &message)).collect())
     }
 
     pub fn issuer(&self) -> String {
@@ -113,12 +134,12 @@ impl Identities {
             exp: later(now(), TOKEN_LIFE).as_second(),
             jti: uuid::Uuid::new_v4(),
         };
-        self.signer().await?.sign(&claims).map_err(|error| Error::Internal(format!("cannot sign a token: {error}")))
+        self.signers().await?[0].sign(&claims).map_err(|error| Error::Internal(format!("cannot sign a token: {error}")))
     }
 
     pub async fn certificate(&self, run: &Run) -> Result<String> {
-        let (signer, subject) = (self.signer().await?, self.subject(run).await?);
-        let certified = signer.certify(&subject.spiffe_id, now(), CERTIFICATE_LIFE);
+        let (signers, subject) = (self.signers().await?, self.subject(run).await?);
+        let certified = signers[0].certify(&subject.spiffe_id, now(), CERTIFICATE_LIFE);
         certified.map_err(|error| Error::Internal(format!("cannot make a certificate: {error}")))
     }
 }

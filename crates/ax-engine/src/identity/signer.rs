@@ -43,6 +43,10 @@ impl Signer {
             }
             read => read?,
         };
+        Self::parse(&text)
+    }
+
+    pub(super) fn parse(text: &str) -> anyhow::Result<Self> {
         let blocks = <[pem::Pem; 3]>::try_from(pem::parse_many(text)?);
         let [tokens, authority, certificate] = blocks.ok().context("it does not hold two keys and a certificate")?;
         let tags = blake3::derive_key("ax 2026 tags that a server checks itself", tokens.contents());

@@ -38,6 +38,11 @@ impl Resources {
         Self { store, vault: Vault::new(folder), edits: broadcast::Sender::new(BACKLOG).into() }
     }
 
+    /// Encrypts Secrets with the first of a cluster's keys, which are concatenated, and decrypts them with any.
+    pub fn use_keys(&self, keys: &[u8]) -> Result<()> {
+        self.vault.use_keys(keys)
+    }
+
     pub fn edits(&self) -> broadcast::Receiver<Edit> {
         self.edits.lock().subscribe()
     }

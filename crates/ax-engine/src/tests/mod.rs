@@ -60,7 +60,6 @@ impl Rig {
             placement: Arc::new(Alone),
             store: store.clone(),
             bucket: None,
-            key_folder: folder.clone(),
             scratch: folder.join("scratch"),
             images: ax_image::Images::open(&folder.join("images")).unwrap(),
             backend: backend.clone(),

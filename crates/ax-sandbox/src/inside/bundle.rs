@@ -49,7 +49,8 @@ pub(super) fn build(spec: &Spec, cgroups: &[Shown], layout: &Bundle, proc: &Owne
         etc::replace(&bundle, "passwd", format!("{USER}:x:{AGENT_ID}:{AGENT_ID}::/:/bin/sh\n").as_bytes())?;
         cover("/etc/passwd", &mount::bind(&bundle, "passwd", READ_ONLY)?)?;
         // With file capabilities, as on Fedora, these start only from a mount that ignores those.
-        for program in ["/usr/bin/newuidmap", "/usr/bin/newgidmap"].into_iter().filter(|path| Path::new(path).exists()) {
+        for program in ["/usr/bin/newuidmap", "/usr/bin/newgidmap"].into_iter().filter(|path| Path::new(path).exists())
+        {
             cover(program, &mount::bind(CWD, program, READ_ONLY)?)?;
         }
         // A runtime makes cgroups where it can, and would leave them behind.

@@ -1,35 +1,46 @@
-//! The cluster's key, and the keys for Secrets and identities, which servers share by way of the database. They are
-//! sealed there, so that a copy of the database opens no Secret.
+//! The keys in `cluster.key_file`. There is one, or two while it is being rotated.
 
+use std::fs;
 use std::path::Path;
-use std::{fs, io};
 
-use anyhow::{Context, bail, ensure};
-use ax_config::home::create_private;
-use ax_core::resource::Kind;
-use ax_store::{Postgres, Store};
+use anyhow::{Context, ensure};
+use ax_engine::key_files::random;
 use base64::prelude::{BASE64_STANDARD as BASE64, Engine};
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 
-use ax_engine::identity;
-use ax_engine::key_files::{random, write_key};
-use ax_engine::resources::SECRETS_KEY;
-
 const SHORTEST: usize = 32;
-pub(crate) const SHARED: [&str; 2] = [SECRETS_KEY, identity::KEYS];
 
+#[derive(Clone, PartialEq)]
 pub(crate) struct ClusterKey(Vec<u8>);
 
 impl ClusterKey {
-    pub(crate) fn read(path: &Path) -> anyhow::Result<Self> {
+    /// Returns at least one key.
+    pub(crate) fn read(path: &Path) -> anyhow::Result<Vec<Self>> {
         let (shown, fix) = (path.display(), "make one with `openssl rand -hex 32`, and give all servers the same");
         let bytes =
             fs::read(path).map_err(|error| anyhow::anyhow!("cannot read cluster.key_file {shown}: {error}; {fix}"))?;
+        let keys = Self::split(&bytes);
         ensure!(
-            bytes.trim_ascii().len() >= SHORTEST,
-            "cluster.key_file {shown} has fewer than {SHORTEST} bytes; {fix}"
+            !keys.is_empty() && keys.iter().all(|key| key.0.len() >= SHORTEST),
+            "cluster.key_file {shown} has a key of fewer than {SHORTEST} bytes; {fix}"
         );
-        Ok(Self(bytes.trim_ascii().into()))
+        Ok(keys)
+    }
+
+    /// A line of 64 hexadecimal digits or more is a key. So is all that lies between such lines, since a key may be any
+    /// bytes.
+    fn split(bytes: &[u8]) -> Vec<Self> {
+        let is_key = |line: &[u8]| {
+            line.trim_ascii().len() >= 2 * SHORTEST && line.trim_ascii().iter().all(u8::is_ascii_hexdigit)
+        };
+        let lines = Vec::from_iter(bytes.split_inclusive(|byte| *byte == b'\n'));
+        let parts = lines.chunk_by(|one, next| !is_key(one) && !is_key(next));
+        parts.map(|part| Self(part.concat().trim_ascii().into())).filter(|key| !key.0.is_empty()).collect()
+    }
+
+    /// A name for the key that gives nothing of it away.
+    pub(super) fn name(&self) -> String {
+        blake3::Hash::from(blake3::derive_key("ax 2026 the name of a cluster's key", &self.0)).to_hex()[..8].into()
     }
 
     pub(super) fn authority_seed(&self) -> [u8; 32] {
@@ -41,7 +52,7 @@ impl ClusterKey {
         Ok(LessSafeKey::new(key.ok().context("cannot make a cipher")?))
     }
 
-    pub(crate) fn seal(&self, name: &str, mut bytes: Vec<u8>) -> anyhow::Result<String> {
+    pub(super) fn seal(&self, name: &str, mut bytes: Vec<u8>) -> anyhow::Result<String> {
         let nonce = random::<NONCE_LEN>()?;
         let sealed =
             self.cipher()?.seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::from(name), &mut bytes);
@@ -49,7 +60,7 @@ impl ClusterKey {
         Ok(BASE64.encode([&nonce, bytes.as_slice()].concat()))
     }
 
-    fn open(&self, name: &str, sealed: &str) -> anyhow::Result<Vec<u8>> {
+    pub(super) fn open(&self, name: &str, sealed: &str) -> anyhow::Result<Vec<u8>> {
         let (mut bytes, cipher) = (BASE64.decode(sealed)?, self.cipher()?);
         let opened = bytes.split_first_chunk_mut().and_then(|(nonce, rest)| {
             cipher.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::from(name), rest).ok()
@@ -58,39 +69,18 @@ impl ClusterKey {
             .context("cluster.key_file is not the key of this database's cluster; give all servers the same")?
             .into())
     }
-
-    /// Writes the shared keys to `into`. The first server brings those in `own`, its folder, or else makes new ones.
-    pub(crate) async fn fetch(&self, database: &Postgres, own: &Path, into: &Path) -> anyhow::Result<()> {
-        create_private(into)?;
-        // Check this before reading the key. A cluster stores its key before any Secret, so Secrets with no key are
-        // from a lone server.
-        let has_secrets = !database.resources(Kind::Secret, None, None, 1).await?.is_empty();
-        for name in SHARED {
-            let sealed = match database.setting(name).await? {
-                Some(sealed) => sealed,
-                None => {
-                    let bytes = match read_own(&own.join(name))? {
-                        Some(bytes) => bytes,
-                        None if name == identity::KEYS => identity::new_keys()?.into(),
-                        None if has_secrets => bail!(
-                            "the database's Secrets were sealed by a server that was alone; start the cluster on that \
-                             server first, or copy its {name} to {}",
-                            own.display()
-                        ),
-                        None => random::<32>()?.into(),
-                    };
-                    database.setting_or_insert(name, &self.seal(name, bytes)?).await?
-                }
-            };
-            write_key(&into.join(name), &self.open(name, &sealed)?)?;
-        }
-        Ok(())
-    }
 }
 
-pub(crate) fn read_own(path: &Path) -> anyhow::Result<Option<Vec<u8>>> {
-    match fs::read(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        read => read.map(Some).with_context(|| format!("cannot read {}", path.display())),
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_line_of_hex_is_a_key_and_an_older_key_of_several_lines_stays_whole() {
+        let (new, old) = ("a".repeat(64), format!("{0}\n{0}", "x".repeat(64)));
+        let split = |text: String| Vec::from_iter(ClusterKey::split(text.as_bytes()).into_iter().map(|key| key.0));
+        assert_eq!(split(format!("{new}\r\n\r\n{new}\r\n")), [new.as_bytes(); 2]);
+        assert_eq!(split(format!("{new}\n{old}\n")), [new.as_bytes(), old.as_bytes()]);
+        assert_eq!(split(format!("{old}\n")), [old.as_bytes()]);
     }
 }

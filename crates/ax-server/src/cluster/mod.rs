@@ -2,11 +2,13 @@
 //! which of them holds a run, and carries their notifications. A server without a `cluster` section is the only member.
 
 mod follow;
+pub(crate) mod keyring;
 pub(crate) mod keys;
 mod lease;
 mod notifications;
 mod peers;
 mod placement;
+mod rotation;
 pub(crate) mod routing;
 mod targets;
 
@@ -69,17 +71,17 @@ pub(crate) struct Cluster {
 impl Cluster {
     pub(crate) async fn new(
         database: Postgres,
+        keyring: Option<keyring::Keyring>,
         node: Arc<Node>,
         capacity: Arc<Capacity>,
         config: &Config,
         membership: &Membership,
         on_demand: bool,
     ) -> anyhow::Result<Self> {
-        let peers = match &config.cluster {
-            Some(cluster) => {
+        let peers = match config.cluster.as_ref().zip(keyring) {
+            Some((cluster, keyring)) => {
                 let address = membership.address.as_deref().or(cluster.address.as_deref()).unwrap_or(DEFAULT_ADDRESS);
-                let key = keys::ClusterKey::read(&cluster.key_file)?;
-                let bound = Peers::bind(&key, database.id(), address, membership.advertise.as_deref()).await;
+                let bound = Peers::bind(keyring, database.id(), address, membership.advertise.as_deref()).await;
                 Some(bound.with_context(|| format!("cannot listen for other servers on {address}"))?)
             }
             None => None,
@@ -127,7 +129,10 @@ impl Cluster {
 
     fn member(&self) -> Member {
         let address = self.peers.as_ref().map(|peers| peers.address.clone());
-        let worker = self.node.describe(self.capacity.total_and_load());
+        let mut worker = self.node.describe(self.capacity.total_and_load());
+        if let Some(keyring) = self.peers.as_ref().map(|peers| peers.keyring.lock().clone()) {
+            (worker.keys, worker.key_in_use) = (keyring.keys().map(|key| key.name()).collect(), keyring.in_use.name());
+        }
         Member {
             id: self.database.id(),
             worker: Worker { address: address.clone().unwrap_or_default(), ..worker },

@@ -31,6 +31,7 @@ use tokio_rustls::{TlsAcceptor, TlsConnector};
 use tokio_util::sync::CancellationToken;
 use tonic::transport::{Channel, Endpoint};
 
+use super::keyring::Keyring;
 use super::keys::ClusterKey;
 use super::{Cluster, ServerId, host_name};
 use crate::{connection, wire};
@@ -48,8 +49,9 @@ pub(super) struct Peers {
     /// The address at which other servers reach this one.
     pub(super) address: String,
     listener: Mutex<Option<TcpListener>>,
-    acceptor: TlsAcceptor,
-    connector: TlsConnector,
+    /// Replaced when the cluster's keys change.
+    tls: Arc<Mutex<(TlsAcceptor, TlsConnector)>>,
+    pub(super) keyring: Mutex<Arc<Keyring>>,
 }
 
 /// The caller on whose behalf one server asks another. The first server has already authorized the request.
@@ -81,7 +83,7 @@ fn name_of(server: ServerId) -> String {
 
 impl Peers {
     pub(super) async fn bind(
-        key: &ClusterKey,
+        keyring: Keyring,
         me: ServerId,
         address: &str,
         advertise: Option<&str>,
@@ -99,8 +101,14 @@ impl Peers {
             None if bound.ip().is_unspecified() => format!("{}:{}", host_name(), bound.port()),
             None => bound.to_string(),
         };
-        let (acceptor, connector) = tls(key, me)?;
-        Ok(Self { address, listener: Some(listener).into(), acceptor, connector })
+        let tls = Arc::new(tls(&keyring, me)?.into());
+        Ok(Self { address, listener: Some(listener).into(), tls, keyring: Arc::new(keyring).into() })
+    }
+
+    pub(super) fn use_keys(&self, keyring: Keyring, me: ServerId) -> anyhow::Result<()> {
+        *self.tls.lock() = tls(&keyring, me)?;
+        *self.keyring.lock() = keyring.into();
+        Ok(())
     }
 }
 
@@ -110,12 +118,13 @@ impl Cluster {
         let Some(peers) = &self.peers else { return };
         let Some(listener) = peers.listener.lock().take() else { return };
         tracing::info!("other servers reach this one at {}", peers.address);
-        let (acceptor, stopping) = (peers.acceptor.clone(), self.node.stopping.clone());
+        let (tls, stopping) = (peers.tls.clone(), self.node.stopping.clone());
         tokio::spawn(async move {
             while let Some(accepted) = stopping.run_until_cancelled(listener.accept()).await {
                 match accepted {
                     Ok((stream, _)) => {
-                        drop(tokio::spawn(answer(acceptor.clone(), stopping.clone(), router.clone(), stream)))
+                        let acceptor = tls.lock().0.clone();
+                        tokio::spawn(answer(acceptor, stopping.clone(), router.clone(), stream));
                     }
                     Err(_) => sleep(Duration::from_millis(100)).await,
                 }
@@ -152,17 +161,24 @@ async fn on_behalf(State(caller): State<ForwardedCaller>, mut request: Request, 
     actor::act_as(principal, next.run(request)).await
 }
 
-fn tls(key: &ClusterKey, me: ServerId) -> anyhow::Result<(TlsAcceptor, TlsConnector)> {
+fn authority(key: &ClusterKey) -> anyhow::Result<CertifiedIssuer<'static, KeyPair>> {
     let seed = PrivatePkcs8KeyDer::from([&ED25519[..], &key.authority_seed()].concat());
     let mut params = CertificateParams::default();
     params.distinguished_name.push(DnType::CommonName, "ax servers");
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-    let authority = CertifiedIssuer::self_signed(params, KeyPair::from_pkcs8_der_and_sign_algo(&seed, &PKCS_ED25519)?)?;
+    Ok(CertifiedIssuer::self_signed(params, KeyPair::from_pkcs8_der_and_sign_algo(&seed, &PKCS_ED25519)?)?)
+}
+
+/// Shows a certificate under the key in use, and accepts those under any of the server's keys.
+fn tls(keyring: &Keyring, me: ServerId) -> anyhow::Result<(TlsAcceptor, TlsConnector)> {
+    let issuer = authority(&keyring.in_use)?;
     let own = KeyPair::generate_for(&PKCS_ED25519)?;
-    let chain = vec![CertificateParams::new([name_of(me)])?.signed_by(&own, &authority)?.der().clone()];
+    let chain = vec![CertificateParams::new([name_of(me)])?.signed_by(&own, &issuer)?.der().clone()];
     let own = || PrivatePkcs8KeyDer::from(own.serialize_der()).into();
     let mut roots = RootCertStore::empty();
-    roots.add(authority.der().clone())?;
+    for key in keyring.keys() {
+        roots.add(authority(key)?.der().clone())?;
+    }
     #[expect(deprecated, reason = "ring has no post-quantum key exchange, but it builds without cmake")]
     let (provider, roots) = (Arc::new(rustls::crypto::ring::default_provider()), Arc::new(roots));
     let server = ServerConfig::builder_with_provider(provider.clone())
@@ -189,11 +205,12 @@ impl Cluster {
         let (member, peers) = (find().ok_or_else(gone)?, self.peers.as_ref().ok_or_else(gone)?);
         let (name, address) = (member.worker.name, member.address.ok_or_else(gone)?);
         let text = serde_json::to_vec(&ForwardedCaller { hops: caller.hops.saturating_add(1), ..caller.clone() })?;
+        let connector = peers.tls.lock().1.clone();
         let opening = async {
             let stream = TcpStream::connect(&address).await?;
             stream.set_nodelay(true)?;
             let expected = ServerName::try_from(name_of(other)).map_err(io::Error::other)?;
-            let mut stream = peers.connector.connect(expected, stream).await?;
+            let mut stream = connector.connect(expected, stream).await?;
             stream.write_all(&[&(text.len() as u64).to_be_bytes()[..], &text].concat()).await?;
             stream.flush().await?;
             stream.read_u8().await.map(|_| stream)

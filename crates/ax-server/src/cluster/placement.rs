@@ -162,7 +162,8 @@ impl Placement for Cluster {
     /// The other servers are listed as of their last lease renewal.
     async fn workers(&self, own: Worker) -> Result<Vec<Worker>> {
         let others = self.database.members().await?.into_iter().filter(|member| member.id != self.database.id());
-        let own = Worker { address: self.member().worker.address, ..own };
+        let Worker { address, keys, key_in_use, .. } = self.member().worker;
+        let own = Worker { address, keys, key_in_use, ..own };
         let mut workers = Vec::from_iter(others.map(|member| member.worker).chain([own]));
         workers.sort_by(|a, b| (&a.name, a.started_at).cmp(&(&b.name, b.started_at)));
         Ok(workers)

@@ -78,7 +78,8 @@ pub(super) fn parse(dsn: &str) -> Result<Dsn, String> {
     for (place, config) in &mut hosts {
         config.ssl_mode(encryption);
         if let (Some(path), None) = (&passfile, config.get_password()) {
-            let text = std::fs::read_to_string(path).map_err(|error| format!("cannot read passfile {path}: {error}"))?;
+            let text =
+                std::fs::read_to_string(path).map_err(|error| format!("cannot read passfile {path}: {error}"))?;
             if let Some(password) = password_in(&text, place, config) {
                 config.password(password);
             }
@@ -170,7 +171,8 @@ fn default_mode(hosts: &[(String, Config)], has_authority: bool) -> &'static str
 /// Finds a password in a file whose lines are `HOST:PORT:DATABASE:USER:PASSWORD`, where `*` matches anything.
 fn password_in(text: &str, place: &str, config: &Config) -> Option<String> {
     let ((host, port), user) = (place.rsplit_once(':')?, config.get_user()?);
-    let wanted = [if host.starts_with('/') { "localhost" } else { host }, port, config.get_dbname().unwrap_or(user), user];
+    let wanted =
+        [if host.starts_with('/') { "localhost" } else { host }, port, config.get_dbname().unwrap_or(user), user];
     text.trim_start_matches('\u{feff}').lines().find_map(|mut rest| {
         let mut field = || {
             let (value, after) = until_unescaped(rest, |letter| letter == ':');
@@ -193,9 +195,12 @@ fn from_url(url: &str) -> Result<Parameters, String> {
     });
     let (hosts, ports): (Vec<_>, Vec<_>) = split.unzip();
     let (hosts, ports) = (hosts.join(","), ports.join(","));
-    let mut pairs = vec![("user", user), ("password", password), ("dbname", database), ("host", &hosts), ("port", &ports)];
+    let mut pairs =
+        vec![("user", user), ("password", password), ("dbname", database), ("host", &hosts), ("port", &ports)];
     for pair in query.split('&').filter(|pair| !pair.is_empty()) {
-        pairs.push(pair.split_once('=').ok_or_else(|| format!("the DSN is not valid (a parameter has no value); {FORM}"))?);
+        pairs.push(
+            pair.split_once('=').ok_or_else(|| format!("the DSN is not valid (a parameter has no value); {FORM}"))?,
+        );
     }
     let decoded = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
     Ok(pairs.into_iter().map(|(key, value)| (decoded(key), decoded(value))).collect())

@@ -70,7 +70,8 @@ impl Tls {
         let mut config = match (&self.certificate, &self.key) {
             (None, None) => builder.with_no_client_auth(),
             (Some(certificate), Some(path)) => {
-                let key = PrivateKeyDer::from_pem_file(path).map_err(|why| format!("cannot read sslkey {path}: {why}"))?;
+                let key =
+                    PrivateKeyDer::from_pem_file(path).map_err(|why| format!("cannot read sslkey {path}: {why}"))?;
                 let key = provider.key_provider.load_private_key(key);
                 let key = key.map_err(|why| format!("cannot use sslkey {path}: {why}"))?;
                 // `with_client_auth_cert` would refuse a certificate of version 1.
@@ -92,9 +93,9 @@ impl Tls {
         let wanted = rank(&self.versions[0], 0).zip(rank(&self.versions[1], 3));
         let is_wanted = |own: usize| wanted.is_some_and(|(oldest, newest)| (oldest..=newest).contains(&own));
         let spoken = [(2, &TLS12), (3, &TLS13)].into_iter().filter(|(own, _)| is_wanted(*own));
-        Some(Vec::from_iter(spoken.map(|(_, version)| version))).filter(|versions| !versions.is_empty()).ok_or_else(|| {
-            "ssl_min_protocol_version and ssl_max_protocol_version must allow TLSv1.2 or TLSv1.3".into()
-        })
+        Some(Vec::from_iter(spoken.map(|(_, version)| version)))
+            .filter(|versions| !versions.is_empty())
+            .ok_or_else(|| "ssl_min_protocol_version and ssl_max_protocol_version must allow TLSv1.2 or TLSv1.3".into())
     }
 }
 
@@ -164,14 +165,16 @@ fn is_signed_by(
     signature: &[u8],
 ) -> bool {
     let Ok(key) = signer.tbs_certificate.subject_public_key_info.to_der() else { return false };
-    webpki::RawPublicKeyEntity::try_from(&SubjectPublicKeyInfoDer::from(key))
-        .is_ok_and(|key| algorithms.iter().any(|algorithm| key.verify_signature(*algorithm, message, signature).is_ok()))
+    webpki::RawPublicKeyEntity::try_from(&SubjectPublicKeyInfoDer::from(key)).is_ok_and(|key| {
+        algorithms.iter().any(|algorithm| key.verify_signature(*algorithm, message, signature).is_ok())
+    })
 }
 
 /// The common name counts only in a certificate that has no alternative names.
 fn is_for(der: &CertificateDer<'_>, own: &Certificate, name: &ServerName<'_>) -> bool {
     if !matches!(own.tbs_certificate.get::<SubjectAltName>(), Ok(None)) {
-        return webpki::EndEntityCert::try_from(der).is_ok_and(|own| own.verify_is_valid_for_subject_name(name).is_ok());
+        return webpki::EndEntityCert::try_from(der)
+            .is_ok_and(|own| own.verify_is_valid_for_subject_name(name).is_ok());
     }
     let host = name.to_str();
     let wildcard = host.split_once('.').filter(|_| matches!(name, ServerName::DnsName(_)));
@@ -193,7 +196,8 @@ impl Verifier {
     ) -> Option<Result<HandshakeSignatureValid, rustls::Error>> {
         let own = Certificate::from_der(certificate).ok().filter(is_version_1)?;
         let of_scheme = self.algorithms.mapping.iter().find(|(scheme, _)| *scheme == signed.scheme);
-        let is_valid = of_scheme.is_some_and(|(_, algorithms)| is_signed_by(&own, algorithms, message, signed.signature()));
+        let is_valid =
+            of_scheme.is_some_and(|(_, algorithms)| is_signed_by(&own, algorithms, message, signed.signature()));
         Some(is_valid.then(HandshakeSignatureValid::assertion).ok_or_else(|| CertificateError::BadSignature.into()))
     }
 }
@@ -211,7 +215,8 @@ impl ServerCertVerifier for Verifier {
         let verified = self.web.as_ref().map(|web| web.verify_server_cert(der, others, name, ocsp, now));
         let Some(Err(refusal)) = verified else { return Ok(ServerCertVerified::assertion()) };
         // The name is checked last, so this error means that the chain is valid.
-        let has_chain = matches!(refusal, rustls::Error::InvalidCertificate(NotValidForName | NotValidForNameContext { .. }));
+        let has_chain =
+            matches!(refusal, rustls::Error::InvalidCertificate(NotValidForName | NotValidForNameContext { .. }));
         if has_chain && !self.checks_name {
             return Ok(ServerCertVerified::assertion());
         }

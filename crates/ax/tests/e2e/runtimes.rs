@@ -200,7 +200,7 @@ fn a_required_runtime_holds_for_tasks_and_conversations() {
 
 #[test]
 #[ignore = "needs runsc"]
-fn a_counter_in_memory_survives_suspensions_a_collection_and_a_crash_of_the_server() {
+fn a_counter_in_memory_survives_suspensions_a_collection_and_a_restart_of_the_server() {
     for rig in Rig::for_each_user() {
         start_counter(&rig, "true", json!({"runtime": "gvisor"}));
         for expected in ["1", "2", "3"] {
@@ -219,8 +219,10 @@ fn a_counter_in_memory_survives_suspensions_a_collection_and_a_crash_of_the_serv
         rig.ax(&["resume", "copy"]);
         until(|| (rig.ax(&["logs", "copy"]).matches("started").count() == 2).then_some(()));
 
-        // A crash while it runs loses the memory.
+        // A clean stop while it runs keeps the memory, and a crash loses it.
         assert_eq!(count(&rig), "4");
+        rig.ax(&["daemon", "stop"]);
+        assert_eq!((count(&rig).as_str(), rig.events("t", "interrupted").len()), ("5", 0));
         rig.crash();
         assert_eq!((count(&rig).as_str(), memory_condition(&rig)), ("1", Value::Null));
     }

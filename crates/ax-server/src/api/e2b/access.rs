@@ -64,14 +64,17 @@ async fn open(e2b: &E2b, id: &str, port: u16, request: &Parts) -> Result<Sandbox
     let missing = || gone(id, "there is none with this id");
     let found = e2b.requests.runs.store.find(&name_of(id).ok_or_else(missing)?).await?;
     let sandbox = Sandbox::from(found.ok_or_else(missing)?);
-    let given = |name| header(&request.headers, name).and_then(|text| blake3::Hash::from_hex(text).ok());
+    let has = |name, accepted: Vec<blake3::Hash>| {
+        let given = header(&request.headers, name).and_then(|text| blake3::Hash::from_hex(text).ok());
+        given.is_some_and(|given| accepted.contains(&given))
+    };
     // Whoever knows such an id has been told it.
     let is_secret = is_generated(id) && sandbox.is_made_by_adapter();
-    let is_open = if given(ACCESS_HEADER) == Some(sandbox.token(e2b, Token::Access).await?) {
+    let is_open = if has(ACCESS_HEADER, Token::Access.of(e2b, sandbox.record.id).await?) {
         true
     } else if port != ENVD_PORT {
         (is_secret && sandbox.options.network.allow_public_traffic != Some(false))
-            || given(TRAFFIC_HEADER) == Some(sandbox.token(e2b, Token::Traffic).await?)
+            || has(TRAFFIC_HEADER, Token::Traffic.of(e2b, sandbox.record.id).await?)
     } else if let Some(signed) = SignedUrl::of(request)? {
         signed.is_for(e2b, sandbox.record.id).await?
     } else {
@@ -147,10 +150,14 @@ impl SignedUrl {
     }
 
     async fn is_for(&self, e2b: &E2b, sandbox: RunId) -> Result<bool> {
-        let signed = format!("{}{}{}", self.before, Token::Access.of(e2b, sandbox).await?, self.after);
+        Ok(Token::Access.of(e2b, sandbox).await?.iter().any(|token| self.is_signed_with(token)))
+    }
+
+    fn is_signed_with(&self, token: &blake3::Hash) -> bool {
+        let signed = format!("{}{token}{}", self.before, self.after);
         let expected = format!("v1_{}", BASE64_STANDARD_NO_PAD.encode(digest(&SHA256, signed.as_bytes())));
         // Hashes are compared in constant time.
-        Ok(blake3::hash(expected.as_bytes()) == blake3::hash(self.signature.as_bytes()))
+        blake3::hash(expected.as_bytes()) == blake3::hash(self.signature.as_bytes())
     }
 }
 

@@ -77,12 +77,13 @@ pub(super) enum Token {
 }
 
 impl Token {
-    pub(super) async fn of(self, e2b: &E2b, sandbox: RunId) -> Result<blake3::Hash> {
+    /// The tokens that open the Sandbox. The first is the one to give out.
+    pub(super) async fn of(self, e2b: &E2b, sandbox: RunId) -> Result<Vec<blake3::Hash>> {
         let purpose = match self {
             Self::Access => "e2b access",
             Self::Traffic => "e2b traffic",
         };
-        Ok(e2b.identities.tag(purpose, sandbox.0.as_bytes()).await?)
+        Ok(e2b.identities.accepted_tags(purpose, sandbox.0.as_bytes()).await?)
     }
 }
 
@@ -122,7 +123,7 @@ impl Sandbox {
     }
 
     pub(super) async fn token(&self, e2b: &E2b, token: Token) -> Result<blake3::Hash> {
-        token.of(e2b, self.record.id).await
+        Ok(token.of(e2b, self.record.id).await?[0])
     }
 
     /// Its limit, or else the cores of the machine.

@@ -97,7 +97,9 @@ fn of_several_hosts_the_primary_is_used_and_a_server_follows_a_failover() {
     rig.until_printed("t", "up");
     let (pid, written) = (rig.server_pid(), primary.query(&dsn, "SELECT pg_current_wal_lsn()"));
     let on_standby = dsn.replace(&primary.address().to_string(), &standby.address().to_string());
-    until(|| (standby.query(&on_standby, &format!("SELECT pg_last_wal_replay_lsn() >= '{written}'")) == "t").then_some(()));
+    until(|| {
+        (standby.query(&on_standby, &format!("SELECT pg_last_wal_replay_lsn() >= '{written}'")) == "t").then_some(())
+    });
     primary.crash();
     standby.sh("pg_ctl promote");
 

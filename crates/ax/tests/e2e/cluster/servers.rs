@@ -11,7 +11,7 @@ use super::{Node, Stores, start};
 use crate::manifests::{apply, manifest, task};
 use crate::rig::{Rig, finish, until};
 
-fn curl(arguments: &[&str]) -> String {
+pub(super) fn curl(arguments: &[&str]) -> String {
     let done = Command::new("curl").args(["-s", "--noproxy", "*"]).args(arguments).output().unwrap();
     String::from_utf8_lossy(&done.stdout).trim_end().into()
 }

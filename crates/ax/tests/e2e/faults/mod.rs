@@ -23,6 +23,7 @@ fn the_checker_finds_what_a_server_loses_that_does_not_sync() {
 }
 
 #[test]
+#[ignore = "takes half a minute; scripts/test-cluster runs it"]
 fn a_cluster_keeps_the_guarantees_under_faults_that_overlap() {
     let (is_clean, said) = campaign(&["--cluster", "--faults", "15", "--rate", "5"]);
     assert!(is_clean && said.contains("acknowledged commands") && said.contains("scores"), "{said}");

@@ -141,3 +141,19 @@ fn a_task_restarts_after_a_crash_unless_its_recovery_is_manual() {
         assert_eq!((rig.ax(&["logs", name]), rig.status(name)["attempts"].as_u64()), ("up\nx".into(), Some(2)));
     }
 }
+
+#[test]
+fn a_clean_stop_lets_a_tool_call_end_and_leaves_the_next_step_to_the_next_server() {
+    let model = ModelServer::script(vec![Answer::bash("echo once >> f; sleep 4.321; cat f"), Answer::text("done")]);
+    let mut rig = Rig::new();
+    rig.env.extend(model.env(Provider::Anthropic));
+    let mut client = rig.spawn(&EXEC);
+    until(|| is_running("sleep 4.321").then_some(()));
+    client.kill().unwrap();
+    finish(client);
+    rig.ax(&["daemon", "stop"]);
+    assert_eq!(model.requests().len(), 1);
+    rig.ax(&["wait", CONVERSATION]);
+    assert_eq!(model.requests()[1].tool_results[0].text.trim(), "once");
+    assert_eq!(rig.events(CONVERSATION, "tool_started").len(), 1);
+}

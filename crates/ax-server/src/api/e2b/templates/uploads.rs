@@ -49,8 +49,9 @@ pub(super) async fn find(e2b: &E2b, account: &Account, hash: &str) -> Result<Opt
     }))
 }
 
-async fn signature(e2b: &E2b, atespace: &str, name: &str, expiry: i64) -> Result<blake3::Hash> {
-    Ok(e2b.identities.tag("e2b upload", json!([atespace, name, expiry]).to_string().as_bytes()).await?)
+/// The first is the one to give out.
+async fn signatures(e2b: &E2b, atespace: &str, name: &str, expiry: i64) -> Result<Vec<blake3::Hash>> {
+    Ok(e2b.identities.accepted_tags("e2b upload", json!([atespace, name, expiry]).to_string().as_bytes()).await?)
 }
 
 pub(super) async fn link(
@@ -63,7 +64,7 @@ pub(super) async fn link(
     let (name, atespace, now) = (name_of(&account, &hash), account.atespace.as_str(), Timestamp::now());
     let present = find(&e2b, &account, &hash).await?.is_some_and(|(_, came)| ax_core::later(came, KEPT_FOR / 2) > now);
     let expiry = ax_core::later(now, LINK_LIFE).as_second();
-    let path = format!("uploads/{atespace}/{name}/{expiry}/{}", signature(&e2b, atespace, &name, expiry).await?);
+    let path = format!("uploads/{atespace}/{name}/{expiry}/{}", signatures(&e2b, atespace, &name, expiry).await?[0]);
     let has_tls = e2b.settings.config().tls.is_some() || header(&headers, "x-forwarded-proto") == Some("https");
     let scheme = if has_tls && !headers.contains_key(RELAYED_HEADER) { "https" } else { "http" };
     let url = format!("{scheme}://{}/{path}", account.authority);
@@ -75,8 +76,10 @@ pub(super) async fn receive(
     Path((atespace, name, expiry, given)): Path<(String, String, i64, String)>,
     body: Body,
 ) -> Result<StatusCode> {
-    let expected = signature(&e2b, &atespace, &name, expiry).await?;
-    if blake3::Hash::from_hex(given).ok() != Some(expected) || expiry < Timestamp::now().as_second() {
+    let accepted = signatures(&e2b, &atespace, &name, expiry).await?;
+    if !blake3::Hash::from_hex(given).is_ok_and(|given| accepted.contains(&given))
+        || expiry < Timestamp::now().as_second()
+    {
         return Err(unauthenticated("the link for this upload is wrong, or has expired").into());
     }
     let (atespace, mut room) = (atespace.parse::<Atespace>()?, e2b.builder.largest_archive());
