@@ -1,7 +1,5 @@
 //! `ax verify`.
 
-use std::num::NonZeroU32;
-
 use anyhow::Result;
 use ax_proto::v1::VerifyBatchRequest;
 
@@ -21,8 +19,8 @@ pub(super) struct Args {
     #[command(flatten)]
     verifier: VerifierFlags,
     /// How many verifiers run at once [default: as in the batch]
-    #[arg(long, value_name = "N")]
-    parallel: Option<NonZeroU32>,
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    parallel: Option<u32>,
     /// Print the batch's name and leave it running
     #[arg(short, long)]
     detach: bool,
@@ -33,7 +31,7 @@ impl Args {
         let verifier = self.verifier.request().ok_or_else(|| usage("give the verifier's command with --verify"))?;
         let run = Reference::parse(&self.batch)?.get_run(client).await?.pinned();
         let (cases, uploads) = upload_for_regrading(client, &run, &self.verifier).await?;
-        let parallel = self.parallel.map_or(0, NonZeroU32::get);
+        let parallel = self.parallel.unwrap_or(0);
         let request = VerifyBatchRequest { run: Some(run), verifier: Some(verifier), cases, parallel };
         let start = async move {
             let started = client.call(async |ax| ax.verify_batch(request.clone()).await).await;

@@ -7,7 +7,7 @@ use crate::summary::{Need, Phase, Summary};
 
 /// How often a Task is made again after a fault that may pass.
 const RETRIES: u32 = 2;
-/// The same for an agent that gave up while its provider was limiting it.
+/// The same for an agent that gave up while its provider was failing or limiting it.
 const RETRIES_WHEN_THROTTLED: u32 = 20;
 
 /// What to do about an agent's Task, or about a verifier's.
@@ -166,15 +166,17 @@ impl Summary {
         )
     }
 
-    /// Whether an agent gave up while its provider was limiting it.
+    /// Whether an agent gave up, or ran out of time, while its provider was failing or limiting it.
     fn was_throttled_to_its_end(&self) -> bool {
-        self.status.reason == Some(Reason::Error) && self.status.throttled_until.is_some()
+        matches!(self.status.reason, Some(Reason::Error | Reason::DeadlineExceeded)) && self.status.throttled_until.is_some()
     }
 
     /// Why the files of an agent that has ended say nothing about the agent, if that is so.
     fn fault(&self) -> Option<String> {
         match self.status.reason? {
-            _ if self.was_throttled_to_its_end() => Some("it gave up while its provider was limiting its calls".into()),
+            _ if self.was_throttled_to_its_end() => {
+                Some("its provider failed or refused its last model call; `ax logs` has the cause".into())
+            }
             // A command that was started has only an exit code.
             Reason::Error if self.status.message.is_empty() => None,
             Reason::DeadlineExceeded | Reason::OomKilled | Reason::DiskLimitExceeded => None,

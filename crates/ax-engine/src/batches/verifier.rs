@@ -5,7 +5,7 @@ use std::sync::mpsc;
 
 use ax_core::batch::{self, REWARD_FILE, REWARD_FOLDER};
 use ax_core::event::TaskEvent::Scored;
-use ax_core::event::{Creation, Event, Files, HiddenCopy};
+use ax_core::event::{Event, Files, HiddenCopy};
 use ax_core::id::{Atespace, SnapshotId};
 use ax_core::spec::{ROOT, TMP, WORKSPACE};
 use ax_host::{FileStore, Host};
@@ -31,14 +31,19 @@ fn needs_folder(copy: &HiddenCopy) -> Error {
     Error::Invalid(format!("without an image a verifier's file cannot go to {to:?}; name a folder, as in /tests/"))
 }
 
-/// Refuses a copy that [`lay_out`] would refuse, before any agent has spent time or money.
-pub(crate) async fn check_copies(space: Space, agent: &Creation, copies: &[HiddenCopy]) -> Result<()> {
+/// Refuses a copy that [`lay_out`] would refuse, before any agent has spent time or money. `has_root` tells
+/// whether the agent's volumes include `/`.
+pub(crate) async fn check_copies(
+    space: Space,
+    has_root: impl Future<Output = Result<bool>>,
+    copies: &[HiddenCopy],
+) -> Result<()> {
     let is_in_root = |copy: &&HiddenCopy| {
         let to = Path::new(&copy.to);
         to.parent() == Some(Path::new(ROOT)) && to != Path::new(WORKSPACE) && to != Path::new(TMP)
     };
     let in_root: Vec<HiddenCopy> = copies.iter().filter(is_in_root).cloned().collect();
-    if in_root.is_empty() || agent.spec.profile.has_own_root() || agent.files.contains_key(ROOT) {
+    if in_root.is_empty() || has_root.await? {
         return Ok(());
     }
     blocking(move || -> Result<()> {

@@ -165,8 +165,8 @@ impl ModelHooks for ModelLog {
     async fn throttle(&self, refusal: &BufferedResponse, earlier: u32) -> Option<Duration> {
         let attempt = self.attempt()?;
         if ax_agents::model::is_out_of_credit(refusal.status, &refusal.body) {
-            // Waiting is of no use, but an agent that fails now is not at fault, and must not be graded.
-            attempt.append(vec![Event::Task(Throttled { until: now() })]).await.ok()?;
+            // Waiting is of no use.
+            self.failed().await;
             return None;
         }
         let Some(asked) = ax_agents::model::wait_after(refusal.status, &refusal.headers, &refusal.body) else {
@@ -184,6 +184,14 @@ impl ModelHooks for ModelLog {
         let wait = asked.max(backoff.after(earlier)?).min(LONGEST_THROTTLE).mul_f64(jitter);
         attempt.append(vec![Event::Task(Throttled { until: ax_core::later(now(), wait) })]).await.ok()?;
         Some(wait)
+    }
+
+    /// An agent that fails now is not at fault, and must not be graded.
+    async fn failed(&self) {
+        let Some(attempt) = self.attempt() else { return };
+        if let Err(error) = attempt.append(vec![Event::Task(Throttled { until: now() })]).await {
+            tracing::warn!("cannot log that the provider of {} has failed: {error}", attempt.name);
+        }
     }
 
     async fn passed(&self) {

@@ -4,10 +4,12 @@ mod submission;
 
 use std::sync::Arc;
 
-use ax_core::batch::{self, Case, Template};
+use ax_core::batch::{self, Case, Slot, Template};
 use ax_core::event::BatchEvent::BatchPlanned;
 use ax_core::event::{Creation, Event, Plan, Verifier};
 use ax_core::quantity::Span;
+use ax_core::resource::Name;
+use ax_core::spec::ROOT;
 use ax_core::state::State;
 use ax_core::summary::Phase;
 use ax_store::Record;
@@ -16,8 +18,10 @@ use futures::TryStreamExt;
 pub use self::submission::NewCases;
 use self::submission::Submission;
 use super::{NewTask, Requests};
+use crate::batches::verifier;
 use crate::caller::Caller;
 use crate::error::{Error, Result};
+use crate::hosts;
 use crate::run::{Change, Log, Run};
 
 pub struct NewBatch {
@@ -124,6 +128,8 @@ impl Requests {
                     new.ok_or_else(|| Error::Conflict(format!("the cases of {name} have changed; try again")))?.hidden;
             }
             submission.store(&case).await?;
+            let space = self.files.space(&name.atespace);
+            verifier::check_copies(space, self.has_root(record, &case), &case.hidden).await?;
         }
         let (snapshot, kept) = submission.finish(None).await?;
         let plan = Some(Plan { round, attempts: batch.attempts(), snapshot, verifier, only_verifies: true }.into());
@@ -138,6 +144,13 @@ impl Requests {
         ];
         let planned = vec![Event::Batch(BatchPlanned { cases: batch.cases, parallel, plan })];
         log_before(&self.runs.open(record), round).await?.append([changed, kept, planned].concat()).await
+    }
+
+    /// Whether the first agent of `case` had a `/` of its own. One that never ran gives no reason to refuse a copy.
+    async fn has_root(&self, batch: &Record, case: &Case) -> Result<bool> {
+        let name = Slot { batch: &batch.name.name, case, number: 1 }.name();
+        let Some(agent) = self.runs.store.find(&Name { name, ..batch.name.clone() }).await? else { return Ok(true) };
+        Ok(hosts::volumes(&self.runs.fold(agent.id, agent.last_seq).await?).contains_key(ROOT))
     }
 }
 

@@ -80,6 +80,9 @@ pub trait ModelHooks: Send + Sync {
 
     /// The provider has answered a call, and not with such a refusal.
     async fn passed(&self);
+
+    /// The provider could not be reached, or its answer broke off.
+    async fn failed(&self);
 }
 
 pub enum ModelDecision {
@@ -282,6 +285,9 @@ impl ModelProxy {
             biased;
             () = self.shutdown.cancelled() => Some("the sandbox ended before the answer did".into()),
             made = progress.make(&self.upstream, outgoing, &*self.hooks, &gone) => {
+                if made.is_err() {
+                    self.hooks.failed().await;
+                }
                 made.err().map(|cause| format!("the call to {} failed: {cause}", self.upstream.origin))
             }
             true = abandoned => Some("the client hung up, so the call was cancelled".into()),

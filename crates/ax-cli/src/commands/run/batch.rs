@@ -1,7 +1,6 @@
 //! `ax run --each`: one Task for each attempt at each case of a file.
 
 use std::ffi::OsString;
-use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
@@ -27,11 +26,11 @@ pub(super) struct Flags {
     #[arg(long, value_name = "FILE")]
     pub(super) each: Option<PathBuf>,
     /// How many attempts run at once
-    #[arg(long, value_name = "N", requires = "each", default_value = "8")]
-    parallel: NonZeroU32,
+    #[arg(long, value_name = "N", requires = "each", default_value = "8", value_parser = clap::value_parser!(u32).range(1..))]
+    parallel: u32,
     /// How often each case is run
-    #[arg(long, value_name = "N", requires = "each", default_value = "1")]
-    attempts: NonZeroU32,
+    #[arg(long, value_name = "N", requires = "each", default_value = "1", value_parser = clap::value_parser!(u32).range(1..))]
+    attempts: u32,
     /// The field that names a case, in results and when the batch is run again
     #[arg(long, value_name = "FIELD", requires = "each")]
     id: Option<String>,
@@ -147,8 +146,8 @@ impl Args {
             base: base.clone(),
             id: flags.id.clone(),
             show,
-            attempts: flags.attempts.get(),
-            parallel: flags.parallel.get(),
+            attempts: flags.attempts,
+            parallel: flags.parallel,
             verifier: flags.verifier.clone(),
             fields: flags.per_case.iter().flat_map(|flag| fields::names(flag)).map(String::from).collect(),
         };

@@ -201,7 +201,9 @@ impl<'a> Submission<'a> {
             highest = highest.max(case.index);
             self.store(&case).await?;
             let space = self.requests.files.space(&self.name.atespace);
-            verifier::check_copies(space, case.creation.as_deref().unwrap_or(&template.creation), &case.hidden).await?;
+            let agent = case.creation.as_deref().unwrap_or(&template.creation);
+            let has_root = agent.spec.profile.has_own_root() || agent.files.contains_key(ax_core::spec::ROOT);
+            verifier::check_copies(space, std::future::ready(Ok(has_root)), &case.hidden).await?;
         }
         let count = self.writer.count;
         batch::check_size(count, attempts).map_err(Error::Invalid)?;

@@ -73,6 +73,27 @@ fn a_provider_that_fails_or_has_no_credit_costs_no_attempt_its_score() {
 }
 
 #[test]
+fn an_agent_whose_connection_to_its_provider_breaks_is_run_again_and_not_scored() {
+    let mut calls = 0;
+    let model = ModelServer::start(move |seen| {
+        calls += 1;
+        if calls == 1 { Answer::reset() } else { echo(seen) }
+    });
+    let rig = rig_for(&model);
+    rig.write("cases", "a\n");
+    let mut arguments = agent("b", "--each cases --model openai/m --verify CHECK", "assert ask('hi') == 're hi'; open('done', 'w')");
+    *arguments.iter_mut().find(|word| word.as_str() == "CHECK").unwrap() = "test -e done".into();
+    rig.ax(&words(&arguments));
+    assert_eq!((column(&rig, "b", "score"), model.requests().len()), (json!([1.0]), 2));
+
+    // Nothing listens there any more.
+    drop(model);
+    rig.ax(&words(&agent("c", "-d --each cases --model openai/m --verify false", "assert ask('hi') == 're hi'")));
+    until(|| (rig.run(&["get", "task/c-0-try1"]).code == 0).then_some(()));
+    assert_eq!(rig.json(&["results", "c"])["summary"]["scored"], 0);
+}
+
+#[test]
 fn a_batch_that_has_used_up_its_budget_grades_what_has_ended_and_goes_on_when_resumed() {
     let model = ModelServer::start(echo);
     let rig = rig_for(&model);

@@ -125,6 +125,9 @@ fn a_file_is_copied_into_the_workspace_and_a_reward_may_be_json() {
     let done = run(&rig, "--each cases.jsonl --verify-copy grade:/workspace", "test -e out && sh grade", "touch out");
     assert_eq!((done.code, column(&rig, "b", "score")), (1, json!([0.0, 0.5, null])), "{done:?}");
     assert!(done.out.contains("reward.json must be an object"), "{done:?}");
+    let refused = rig.run(&["verify", "b", "--verify", "true", "--verify-copy", "grade:/grade"]);
+    assert!(refused.code != 0 && refused.err.contains("name a folder"), "{refused:?}");
+    assert_eq!(column(&rig, "b", "score"), json!([0.0, 0.5, null]));
 }
 
 #[test]
