@@ -26,11 +26,12 @@ impl Control {
         Ok(self.0.answer::<()>().await?.1)
     }
 
-    /// Stops every process until the returned channel is closed.
-    pub(crate) async fn pause_processes(&self, timeout: Duration) -> Result<Channel, Error> {
+    /// Stops every process until the returned channel is closed. Also returns whether there is none.
+    pub(crate) async fn pause_processes(&self, timeout: Duration) -> Result<(Channel, bool), Error> {
         let channel = self.request(Request::Pause, &[]).await?;
-        tokio::time::timeout(timeout, channel.answer::<()>()).await.unwrap_or_else(|_| Err(not_paused(timeout)))?;
-        Ok(channel)
+        let answer = tokio::time::timeout(timeout, channel.answer()).await;
+        let (is_empty, _) = answer.unwrap_or_else(|_| Err(not_paused(timeout)))?;
+        Ok((channel, is_empty))
     }
 
     /// Opens a TCP socket in PID 1's network.

@@ -12,7 +12,7 @@ use crate::sandbox::Sandbox;
 use crate::spare::Spare;
 use crate::spec::{Limits, Spec};
 use crate::sys::blocking;
-use crate::wire::SpareSetup;
+use crate::wire::{RootKind, SpareSetup};
 use crate::zygote::Zygote;
 
 const ANY_MEMORY_LIMIT: Limits = Limits { cpu_millis: None, memory_bytes: Some(1 << 30), pids: None, file_bytes: None };
@@ -77,12 +77,14 @@ impl Launcher {
     /// Returns once the sandbox is ready for commands. Any number of starts may run at once.
     pub async fn start(&self, spec: Spec) -> Result<Sandbox, Error> {
         let spec = spec.checked()?;
-        let setup = SpareSetup { network: spec.network, uses_host_system: spec.uses_host_system() };
         let limits = cgroup_limits(&spec);
-        let (mut spare, mut spare_cgroups) = self.spare.take(setup).await.unzip();
+        let root = if spec.has_own_root() { RootKind::Own(spec.users.clone()) } else { RootKind::OfHost };
+        let root = (spec.runtime.is_none() && !spec.replaceable_init).then_some(root);
+        let setup = SpareSetup { network: spec.network, limits, root };
+        let (mut spare, mut spare_cgroups) = self.spare.take(&setup).await.unzip();
         loop {
             let (names, folders) = (self.cgroup_names.clone(), [Some(spec.dir.clone()), spec.memory.clone()]);
-            let ready = spare_cgroups.take().filter(|(cgroups, _)| cgroups.limits == limits);
+            let ready = spare_cgroups.take();
             let cgroups = blocking(move || {
                 give_to_sandbox(folders.into_iter().flatten())?;
                 ready.map_or_else(|| Cgroups::create(&names, limits), Ok)
@@ -96,7 +98,7 @@ impl Launcher {
             let (cgroups, init) = tokio::join!(cgroups, init);
             match Sandbox::build(cgroups?, init?, &spec).await {
                 Err(Error::SpareMismatch) => {}
-                built => return built.inspect(|_| self.spare.refill(&self.zygote, &self.cgroup_names, setup, limits)),
+                built => return built.inspect(|_| self.spare.refill(&self.zygote, &self.cgroup_names, setup)),
             }
         }
     }

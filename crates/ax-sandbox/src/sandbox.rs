@@ -45,7 +45,7 @@ pub struct Standstill<'a> {
 impl Standstill<'_> {
     /// Resumes the processes, and returns whether all had stayed stopped. A timer that sends SIGCONT can wake one.
     pub async fn end(self) -> bool {
-        self.pause.is_none()
+        self.pause.as_ref().is_none_or(|pause| pause.is_empty)
             || self.sandbox.load().await.map_or_else(|error| matches!(error, Error::Stopped), |load| load.is_stopped)
     }
 }

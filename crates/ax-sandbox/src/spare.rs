@@ -5,6 +5,7 @@
 //! unmounted disk in use.
 
 use std::fs::File;
+use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -15,9 +16,8 @@ use tokio::task::JoinHandle;
 
 use crate::cgroup::{Cgroups, Membership, Names};
 use crate::error::Context;
-use crate::spec::Limits;
 use crate::sys::{blocking, watch};
-use crate::wire::SpareSetup;
+use crate::wire::{PrepareRequest, SpareSetup};
 use crate::zygote::{Forked, Zygote};
 
 /// Leaves the cores to the sandbox that has just started. Starts that follow each other faster use no spare.
@@ -38,17 +38,20 @@ struct Slot {
 
 impl Spare {
     /// Prepares a spare unless there is one. The caller guesses that the next sandbox will be like the last.
-    pub(crate) fn refill(&self, zygote: &Arc<Zygote>, names: &Arc<Names>, setup: SpareSetup, limits: Limits) {
+    pub(crate) fn refill(&self, zygote: &Arc<Zygote>, names: &Arc<Names>, setup: SpareSetup) {
         self.slot().get_or_insert_with(|| {
             let (waiting, wanted) = oneshot::channel();
-            Slot { setup, waiting, task: tokio::spawn(prepare(zygote.clone(), names.clone(), setup, limits, wanted)) }
+            let task = tokio::spawn(prepare(zygote.clone(), names.clone(), setup.clone(), wanted));
+            Slot { setup, waiting, task }
         });
     }
 
-    pub(crate) async fn take(&self, wanted: SpareSetup) -> Option<Prepared> {
+    pub(crate) async fn take(&self, wanted: &SpareSetup) -> Option<Prepared> {
         // What a spare lacks can be added, but nothing can be taken away.
         let fits = |Slot { setup, .. }: &Slot| {
-            wanted.network >= setup.network && wanted.uses_host_system >= setup.uses_host_system
+            wanted.network >= setup.network
+                && wanted.limits == setup.limits
+                && (setup.root.is_none() || wanted.root == setup.root)
         };
         let Slot { waiting, task, .. } = self.slot().take().filter(fits)?;
         drop(waiting);
@@ -65,17 +68,18 @@ async fn prepare(
     zygote: Arc<Zygote>,
     names: Arc<Names>,
     setup: SpareSetup,
-    limits: Limits,
     mut wanted: oneshot::Receiver<()>,
 ) -> Option<Prepared> {
     tokio::time::timeout(DELAY, &mut wanted).await.err()?;
     // Each descriptor reports a change once. The second is for a report that tokio has taken but not yet passed on.
     let open = || File::open("/proc/self/mountinfo").context("watch the host's mounts");
+    let limits = setup.limits;
     let opened = blocking(move || Ok((open()?, open()?, Cgroups::create(&names, limits)?)));
     let (watched, mounts, cgroups) = opened.await.ok()?;
     let changes = watch(watched.into(), Interest::PRIORITY).ok()?;
     let init = zygote.fork(true).await.ok()?;
-    init.control.send(&(setup, cgroups.0.folders()), &[]).await.ok()?;
+    let request = PrepareRequest { setup, cgroups: cgroups.1.shown.clone(), cgroup_folders: cgroups.0.folders() };
+    init.control.send(&request, &Vec::from_iter(cgroups.1.files.iter().map(AsFd::as_fd))).await.ok()?;
     tokio::select! {
         _ = changes.ready(Interest::PRIORITY) => return None,
         _ = wanted => {}

@@ -62,7 +62,7 @@ pub struct Spec {
 }
 
 /// Gives a sandbox root and other users, whose files have the ids of [`id_map`](crate::id_map), and a writable `/`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Users {
     /// Who runs the commands that name no user.
     pub account: Account,
@@ -141,11 +141,6 @@ pub enum Stdio {
 impl Spec {
     pub fn has_image(&self) -> bool {
         !self.image.is_empty()
-    }
-
-    /// Whether it is a native sandbox on the host's system, with our own PID 1.
-    pub(crate) fn uses_host_system(&self) -> bool {
-        !self.has_own_root() && self.runtime.is_none() && !self.replaceable_init
     }
 
     /// Whether `/` can be written, and its changes go to `image_upper`.

@@ -21,7 +21,7 @@ use tokio::io::unix::AsyncFd;
 
 use crate::bundle::Bundle;
 use crate::error::{Context, Error};
-use crate::spec::{Command, Spec};
+use crate::spec::{Command, Limits, Spec, Users};
 use crate::sys::watch;
 
 /// The zygote's command line.
@@ -34,11 +34,32 @@ const MAX_FDS: usize = 8;
 /// This body says that the message was too long for a packet, and is in the last descriptor.
 const IN_MEMFD: &[u8] = b"@";
 
-/// What a spare is to prepare. Its first message holds this, and the folders of the cgroups that were made for it.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+/// What a spare is to prepare.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct SpareSetup {
     pub(crate) network: bool,
-    pub(crate) uses_host_system: bool,
+    /// The limits of its cgroups.
+    pub(crate) limits: Limits,
+    /// None under an OCI runtime, or with an image's own PID 1. The tree is then built at the start.
+    pub(crate) root: Option<RootKind>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum RootKind {
+    /// A read-only root with the host's system.
+    OfHost,
+    /// A root that can be written, and the users that it has.
+    Own(Option<Users>),
+}
+
+/// The first message to a spare. It comes with the files of the cgroups that were made for it.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct PrepareRequest {
+    pub(crate) setup: SpareSetup,
+    /// The cgroups to show in `/sys`.
+    pub(crate) cgroups: Vec<Shown>,
+    /// The folders of those that are its own.
+    pub(crate) cgroup_folders: Vec<PathBuf>,
 }
 
 /// The second message to a spare, and the first to any other PID 1. It comes with the files of the sandbox's cgroups.
@@ -86,7 +107,7 @@ pub(crate) enum Request {
     EndRenames,
     /// Answered with the number of calls for a hard link so far, if this PID 1 holds those.
     CountLinkCalls,
-    /// Answered once every other process has stopped. They resume when the socket closes.
+    /// Answered once every other process has stopped, with whether there is none. They resume when the socket closes.
     Pause,
     /// Answered if no other process is left, and then PID 1 ends.
     ExitIfEmpty,

@@ -168,7 +168,8 @@ impl Summary {
 
     /// Whether an agent gave up, or ran out of time, while its provider was failing or limiting it.
     fn was_throttled_to_its_end(&self) -> bool {
-        matches!(self.status.reason, Some(Reason::Error | Reason::DeadlineExceeded)) && self.status.throttled_until.is_some()
+        matches!(self.status.reason, Some(Reason::Error | Reason::DeadlineExceeded))
+            && self.status.throttled_until.is_some()
     }
 
     /// Why the files of an agent that has ended say nothing about the agent, if that is so.

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use rustix::fs::{Access, access, getxattr};
 use rustix::process::geteuid;
@@ -42,8 +42,8 @@ impl Hierarchy {
 
 /// The server's cgroups on v1, for the controllers that programs look for.
 pub(super) fn on_version_one() -> Vec<(&'static str, Hierarchy)> {
-    let [memberships, mount_table] = ["cgroup", "mountinfo"].map(|name| read_proc(name).unwrap_or_default());
-    let own = |controller| Some((controller, locate(controller, &memberships, &mount_table)?));
+    let (memberships, mount_table) = (read_proc("cgroup").unwrap_or_default(), cgroup_mounts().unwrap_or_default());
+    let own = |controller| Some((controller, locate(controller, &memberships, mount_table)?));
     let found = ["cpu", "cpuacct", "cpuset", "memory", "pids"].into_iter().filter_map(own);
     found.filter(|(_, own)| own.version == Version::One).collect()
 }
@@ -72,7 +72,7 @@ pub(super) fn write(path: &Path, value: &str) -> io::Result<()> {
 pub(super) fn parent_for(controller: &str) -> Result<Hierarchy, Error> {
     static MOVING: Mutex<()> = Mutex::new(());
     let _guard = MOVING.lock().unwrap_or_else(PoisonError::into_inner);
-    let mut own = locate(controller, &read_proc("cgroup")?, &read_proc("mountinfo")?)
+    let mut own = locate(controller, &read_proc("cgroup")?, cgroup_mounts()?)
         .ok_or_else(|| refused(controller, "the server's cgroup is not mounted"))?;
     if own.version == Version::Two {
         if own.folder.ends_with(SERVER_LEAF) {
@@ -85,9 +85,19 @@ pub(super) fn parent_for(controller: &str) -> Result<Hierarchy, Error> {
 
 /// Returns the mount points of the hierarchies that may hold our cgroups.
 pub(super) fn mount_points() -> Result<Vec<PathBuf>, Error> {
-    let table = read_proc("mountinfo")?;
     let relevant = |mount: &Mount| mount.version == Version::Two || CONTROLLERS.iter().any(|c| lists(mount.options, c));
-    Ok(mounts(&table).filter(relevant).map(|mount| mount.point.into()).collect())
+    Ok(mounts(cgroup_mounts()?).filter(relevant).map(|mount| mount.point.into()).collect())
+}
+
+/// The lines of the mount table that are cgroups. They are kept once there are any, because the whole table is slow to read.
+fn cgroup_mounts() -> Result<&'static str, Error> {
+    static KEPT: OnceLock<String> = OnceLock::new();
+    if let Some(kept) = KEPT.get() {
+        return Ok(kept);
+    }
+    let lines: String =
+        read_proc("mountinfo")?.split_inclusive('\n').filter(|line| line.contains(" - cgroup")).collect();
+    Ok(if lines.is_empty() { "" } else { KEPT.get_or_init(|| lines) })
 }
 
 fn read_proc(name: &str) -> Result<String, Error> {

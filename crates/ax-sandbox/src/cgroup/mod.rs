@@ -86,7 +86,6 @@ pub(crate) struct Membership {
 /// One cgroup on v2, up to three on v1, and none without limits. Dropping this removes them in the background.
 #[derive(Debug)]
 pub(crate) struct Cgroups {
-    pub(crate) limits: Limits,
     groups: Vec<Hierarchy>,
     memory: Option<Hierarchy>,
     /// Keeps the answer of [`oom_killed`](Self::oom_killed) after the removal.
@@ -99,7 +98,7 @@ impl Cgroups {
         limits.check()?;
         let name = names.next();
         let (groups, memory, oom_killed) = Default::default();
-        let mut cgroups = Self { limits, groups, memory, oom_killed, removal: Once::new() };
+        let mut cgroups = Self { groups, memory, oom_killed, removal: Once::new() };
         if let Some(millis) = limits.cpu_millis {
             limit_cpu(&cgroups.add_group("cpu", &name)?, millis).map_err(|cause| refused("cpu", cause))?;
         }

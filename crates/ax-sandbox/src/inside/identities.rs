@@ -21,7 +21,7 @@ use crate::identity::init_ids;
 use crate::login::Login;
 use crate::namespace;
 use crate::requirements::namespaces_refused;
-use crate::spec::{Spec, Users};
+use crate::spec::Users;
 
 const ACTION: &str = "become the command's user";
 
@@ -37,13 +37,11 @@ pub(super) struct Identities {
 
 impl Identities {
     /// The caller has all its capabilities, has not changed its root, and has not made a pid namespace for its children.
-    pub(super) fn create(spec: &Spec, role: Role<'_>) -> Result<Self, Error> {
-        let Some(users) = &spec.users else { return Ok(Self::default()) };
+    pub(super) fn create(users: Option<&Users>, pids: Option<u64>, role: Role<'_>) -> Result<Self, Error> {
+        let Some(users) = users else { return Ok(Self::default()) };
         let create = |inner: IdMap| {
             // A new namespace takes its creator's limit as that on the processes of all its users together.
-            let prepare = || {
-                privileges::become_agent().map_err(io::Error::other).and_then(|()| limit_processes(spec.limits.pids))
-            };
+            let prepare = || privileges::become_agent().map_err(io::Error::other).and_then(|()| limit_processes(pids));
             // SAFETY: PID 1 has one thread.
             let made = unsafe { namespace::create(prepare, |_, it| namespace::write_maps(it, inner, init_ids())) };
             made.map_err(|cause| namespaces_refused("create the commands' user namespace", cause))

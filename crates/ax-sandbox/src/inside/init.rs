@@ -4,7 +4,6 @@ mod child;
 mod server;
 
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::path::PathBuf;
 use std::{io, mem};
 
 use rustix::mount::{MountPropagationFlags, mount_change};
@@ -24,7 +23,7 @@ use crate::error::{Context, Error};
 use crate::requirements::namespaces_refused;
 use crate::spec::Spec;
 use crate::sys::checked;
-use crate::wire::{self, BuildRequest, Shown, SpareSetup};
+use crate::wire::{self, BuildRequest, PrepareRequest, Shown};
 
 /// Runs a PID 1 that the zygote has forked.
 pub(super) fn run(control: &OwnedFd, is_spare: bool) {
@@ -32,10 +31,13 @@ pub(super) fn run(control: &OwnedFd, is_spare: bool) {
     let unshared = unshare();
     let (mut captured, mut prepared, mut spare_cgroups) = (None, None, Vec::new());
     if is_spare {
-        let Ok(Some(((setup, cgroups), _))) = wire::receive::<(SpareSetup, Vec<PathBuf>)>(control) else { return };
-        spare_cgroups = cgroups;
+        let Ok(Some((PrepareRequest { setup, cgroups, cgroup_folders }, files))) = wire::receive(control) else {
+            return;
+        };
+        spare_cgroups = cgroup_folders;
         captured = (setup.network && unshared.is_ok()).then(capture::start);
-        prepared = (setup.uses_host_system && unshared.is_ok()).then(PreparedRoot::build);
+        let root = setup.root.filter(|_| unshared.is_ok());
+        prepared = root.map(|root| PreparedRoot::build(&root, setup.limits.pids, (&files, &cgroups)));
         let _ = set_name(c"ax-spare");
     }
     let Ok(Some((BuildRequest { spec, bundle, cgroups }, cgroup_files))) = wire::receive(control) else {
@@ -44,7 +46,7 @@ pub(super) fn run(control: &OwnedFd, is_spare: bool) {
     };
     let _ = set_name(zygote::NAME);
     let prepared = match prepared {
-        Some(Ok(prepared)) if spec.uses_host_system() && prepared.system.matches(&spec) => Some(prepared),
+        Some(Ok(prepared)) if prepared.suits(&spec) => Some(prepared),
         Some(_) => return wire::answer_value::<()>(control, Err(Error::SpareMismatch)),
         None => None,
     };
@@ -92,14 +94,17 @@ fn build(
     spec: &Spec,
     (mut cgroup_files, shown): (Vec<OwnedFd>, &[Shown]),
     role: Role<'_>,
-    prepared: Option<PreparedRoot>,
+    mut prepared: Option<PreparedRoot>,
 ) -> Result<Init, Error> {
-    let servers_cgroups = cgroup_files.split_off(cgroup_files.len() / 2);
-    if !cgroup_files.is_empty() {
-        sysfs::enter_cgroup_namespace(&cgroup_files, &servers_cgroups).context("enter the sandbox's cgroups")?;
-    }
-    drop(servers_cgroups);
-    let identities = Identities::create(spec, role)?;
+    let identities = match &mut prepared {
+        Some(prepared) => mem::take(&mut prepared.identities),
+        None => {
+            sysfs::enter_cgroup_namespace(&cgroup_files)?;
+            Identities::create(spec.users.as_ref(), spec.limits.pids, role)?
+        }
+    };
+    // The other half leads back to the server's cgroups.
+    cgroup_files.truncate(cgroup_files.len() / 2);
     let limits = CommandLimits { identities, cgroup_files, pids: spec.limits.pids, file_bytes: spec.limits.file_bytes };
     if matches!(role, Role::Gvisor) {
         gvisor::cgroups::show(spec.limits).context("show the sandbox's limits")?;

@@ -47,7 +47,9 @@ impl Pauses {
         if self.holders.iter().all(|(_, answered)| *answered) {
             return None;
         }
+        let mut is_empty = false;
         let are_stopped = procfs::processes(proc).is_ok_and(|mut all| {
+            is_empty = all.is_empty() && procfs::is_alone();
             all.retain(|process| Pid::from_raw(process.pid) != worker);
             self.stop(&all)
         });
@@ -56,7 +58,7 @@ impl Pauses {
             return Some(self.wait);
         }
         for (holder, answered) in self.holders.iter_mut().filter(|(_, answered)| !answered) {
-            wire::answer_value(holder, Ok(()));
+            wire::answer_value(holder, Ok(is_empty));
             *answered = true;
         }
         None

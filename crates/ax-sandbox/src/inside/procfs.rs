@@ -11,6 +11,7 @@ use rustix::fs::{Mode, OFlags, RawDir, openat};
 
 pub(super) use self::waits::{listening_ports, shows_timer};
 use crate::load::Load;
+use crate::sys::checked;
 
 /// `PF_FORKNOEXEC`.
 const FORKED_WITHOUT_EXEC: u64 = 0x40;
@@ -35,6 +36,12 @@ pub(super) struct Process {
 pub(super) fn processes(proc: &OwnedFd) -> io::Result<Vec<Process>> {
     let others = numbers(proc, ".")?.into_iter().filter(|pid| *pid != 1);
     Ok(others.filter_map(|pid| process(proc, pid)).filter(|process| !process.threads.is_empty()).collect())
+}
+
+/// Whether no other process, not even one that has yet to be reaped, is in this pid namespace.
+pub(super) fn is_alone() -> bool {
+    // SAFETY: `kill` touches no memory, and signal 0 is not sent.
+    checked(unsafe { libc::kill(-1, 0) }).is_err_and(|error| error.raw_os_error() == Some(libc::ESRCH))
 }
 
 pub(super) fn load(proc: &OwnedFd) -> io::Result<Load> {

@@ -18,7 +18,7 @@ use rustix::process::{chdir, fchdir, pivot_root};
 
 use super::host::{self, PendingMount};
 use super::mount::{self, FOLDER_MODE, READ_ONLY, WRITABLE};
-use super::prepared_root::PreparedRoot;
+use super::prepared_root::{PreparedRoot, Rest};
 use super::trust::Trust;
 use super::{etc, privileges, sudo, sysfs};
 use crate::bundle::TREE;
@@ -41,11 +41,11 @@ pub(super) fn enter(
     proc: &OwnedFd,
     prepared: Option<PreparedRoot>,
 ) -> Result<(), Error> {
-    if prepared.is_none() {
-        open_ports(proc)?;
-    }
-    switch_to(&build(spec, prepared, sysfs::cgroups(cgroups)?, Some(proc), mount_over_root)?)
-        .context("switch to the sandbox's root")
+    let cgroups = match prepared {
+        Some(_) => Vec::new(),
+        None => open_ports(proc).and_then(|()| sysfs::cgroups(cgroups))?,
+    };
+    switch_to(&build(spec, prepared, cgroups, Some(proc), mount_over_root)?).context("switch to the sandbox's root")
 }
 
 pub(super) fn open_ports(proc: &OwnedFd) -> Result<(), Error> {
@@ -82,9 +82,16 @@ pub(super) fn build(
     place: impl FnOnce(&OwnedFd) -> Result<(), Errno>,
 ) -> Result<OwnedFd, Error> {
     let scratch = open_folder(&spec.dir)?;
-    let system = (spec.shows_host_system() && prepared.is_none()).then(host::settings);
+    let (dev, rest) = prepared.map(|prepared| (prepared.dev, prepared.rest)).unzip();
+    let (root, sys) = match rest {
+        Some(Rest::OfHost { root, .. }) => (Some(root), None),
+        Some(Rest::Own { sys }) => (None, Some(sys)),
+        None => (None, None),
+    };
+    let is_populated = root.is_some();
+    let system = (spec.shows_host_system() && !is_populated).then(host::settings);
     pending_mounts.extend(host::pending_mounts(spec, system.as_ref())?);
-    if prepared.is_none() {
+    if dev.is_none() {
         pending_mounts.extend(sysfs::hardware()?);
     }
     // Setuid programs count only in what users of the sandbox have made, and give only ids of the sandbox.
@@ -107,7 +114,6 @@ pub(super) fn build(
         pending_mounts
             .push(PendingMount::new(&volume.path, overlay.map_err(|cause| overlay_refused(&volume.upper, cause))?));
     }
-    let (root, dev) = prepared.map(|prepared| (prepared.root, prepared.dev)).unzip();
     let root = match &image {
         Some(image) => image_upper
             .map_or_else(|| make_folder(&scratch, "root", FOLDER_MODE), Ok)
@@ -119,10 +125,10 @@ pub(super) fn build(
         None => root.map_or_else(create_empty, Ok)?,
     };
     place(&root).context("mount the sandbox's root")?;
-    if dev.is_none() {
+    if !is_populated {
         populate(&root, spec)?;
     }
-    let sys = image.is_some().then(|| attach_sys(&root)).transpose().context("make the sandbox's /sys")?;
+    let sys = image.is_some().then(|| attach_sys(&root, sys)).transpose()?;
     if image.is_none() {
         add_private_folders(&scratch, &mut pending_mounts).context("make the sandbox's /tmp and home")?;
     }
@@ -140,7 +146,15 @@ pub(super) fn build(
     for file in &spec.covers {
         pending_mounts.push(PendingMount::cover(&root, file)?);
     }
-    let dev = dev.map_or_else(|| attach_kernel(&root, proc), Ok)?;
+    let dev = match dev {
+        Some(dev) if is_populated => dev,
+        Some(dev) => {
+            mount::attach(&dev, &root, "dev").context("make the sandbox's /dev")?;
+            proc.map_or(Ok(()), |proc| mount::attach(proc, &root, "proc")).context("make the sandbox's /proc")?;
+            dev
+        }
+        None => attach_kernel(&root, proc)?,
+    };
     let trust = Trust::prepare(spec, &root).context("add to the sandbox's trust stores")?;
     attach_mounts(pending_mounts, &root)?;
     trust.map_or(Ok(()), |trust| trust.extend_stores(&root)).context("add to the sandbox's trust stores")?;
@@ -244,10 +258,10 @@ fn complete_image(root: &OwnedFd, spec: &Spec) -> Result<(), Errno> {
     Ok(())
 }
 
-/// Covers the `/sys` of a root that can be written.
-fn attach_sys(root: &OwnedFd) -> Result<OwnedFd, Errno> {
-    let sys = mount::create("tmpfs", &["mode=0755"], WRITABLE)?;
-    mount::attach(&sys, root, "sys").map(|()| sys)
+/// Covers the `/sys` of a root that can be written, with the one that was `prepared` or else with an empty one.
+pub(super) fn attach_sys(root: &OwnedFd, prepared: Option<OwnedFd>) -> Result<OwnedFd, Error> {
+    let sys = prepared.map_or_else(|| mount::create("tmpfs", &["mode=0755"], WRITABLE), Ok);
+    sys.and_then(|sys| mount::attach(&sys, root, "sys").map(|()| sys)).context("make the sandbox's /sys")
 }
 
 fn lay_out(root: &OwnedFd) -> Result<(), Errno> {

@@ -39,11 +39,15 @@ pub(super) fn cgroups(shown: &[Shown]) -> Result<Vec<PendingMount>, Error> {
 }
 
 /// Makes the commands' cgroups the top of their cgroup namespace, as programs expect in a container. Only a member can
-/// do that, so the caller joins them and leaves again.
-pub(super) fn enter_cgroup_namespace(join: &[OwnedFd], leave: &[OwnedFd]) -> io::Result<()> {
+/// do that, so the caller joins them through the first half of `files`, and leaves again through the second.
+pub(super) fn enter_cgroup_namespace(files: &[OwnedFd]) -> Result<(), Error> {
+    let (join, leave) = files.split_at(files.len() / 2);
     let move_to = |files: &[OwnedFd]| files.iter().try_for_each(|file| rustix::io::write(file, b"0").map(drop));
-    move_to(join)?;
-    // SAFETY: this namespace affects neither memory nor descriptors.
-    checked(unsafe { libc::unshare(libc::CLONE_NEWCGROUP) })?;
-    Ok(move_to(leave)?)
+    let enter = || {
+        move_to(join)?;
+        // SAFETY: this namespace affects neither memory nor descriptors.
+        checked(unsafe { libc::unshare(libc::CLONE_NEWCGROUP) })?;
+        io::Result::Ok(move_to(leave)?)
+    };
+    if files.is_empty() { Ok(()) } else { enter().context("enter the sandbox's cgroups") }
 }

@@ -210,7 +210,7 @@ impl Backend for Gvisor {
 
     async fn pause(&self, timeout: Duration) -> Result<Pause, Error> {
         let ((), substream) = self.request(ServerRequest::Pause(timeout)).await?;
-        Ok(Pause { _guard: Box::new(substream) })
+        Ok(Pause { _guard: Box::new(substream), is_empty: false })
     }
 
     fn can_run_on(&self) -> bool {
@@ -240,7 +240,7 @@ impl Backend for Gvisor {
         }
         let mapped = saved.and(mapped)?;
         blocking(move || dependencies.record(mapped)).await?;
-        Ok(Checkpoint { commands, _pause: Pause { _guard: Box::new(detachment) } })
+        Ok(Checkpoint { commands, _pause: Pause { _guard: Box::new(detachment), is_empty: false } })
     }
 
     async fn reattach(&self, name: &str) -> Result<Process, Error> {

@@ -31,6 +31,8 @@ use crate::spec::{Command, Limits, Spec};
 #[derive(Debug)]
 pub struct Pause {
     _guard: Box<dyn Debug + Send + Sync>,
+    /// Whether it is known that there was no process to stop.
+    pub(crate) is_empty: bool,
 }
 
 /// What becomes of a sandbox after its checkpoint.

@@ -62,7 +62,8 @@ impl Backend for Control {
     }
 
     async fn pause(&self, timeout: Duration) -> Result<Pause, Error> {
-        Ok(Pause { _guard: Box::new(self.pause_processes(timeout).await?) })
+        let (channel, is_empty) = self.pause_processes(timeout).await?;
+        Ok(Pause { _guard: Box::new(channel), is_empty })
     }
 
     fn can_run_on(&self) -> bool {

@@ -165,7 +165,7 @@ impl Relay {
     async fn detach(&self, network: &Network) -> Vec<String> {
         // A process that does not stop is checkpointed anyway, and may see its connections break.
         let pause = self.init.pause_processes(PAUSE_TIMEOUT).await.ok();
-        *self.persistent.pause.lock().await = pause.and_then(|pause| pause.as_fd().try_clone_to_owned().ok());
+        *self.persistent.pause.lock().await = pause.and_then(|(pause, _)| pause.as_fd().try_clone_to_owned().ok());
         network.disconnect().await;
         self.is_detaching.send_replace(true);
         self.is_detaching.closed().await;

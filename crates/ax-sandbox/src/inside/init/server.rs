@@ -25,12 +25,6 @@ use crate::spec::Command;
 use crate::sys::checked;
 use crate::wire::{self, Request};
 
-/// Whether no other process, not even one that has yet to be reaped, is in this pid namespace.
-fn is_alone() -> bool {
-    // SAFETY: `kill` touches no memory, and signal 0 is not sent.
-    checked(unsafe { libc::kill(-1, 0) }).is_err_and(|error| error.raw_os_error() == Some(libc::ESRCH))
-}
-
 fn watch_exits() -> io::Result<OwnedFd> {
     let set = block_only(&[libc::SIGCHLD])?;
     // Under gVisor, a descriptor that a command has given to PID 1 could end it with any signal.
@@ -103,7 +97,7 @@ impl Init {
             }
             if !events[0].is_empty() {
                 match wire::receive(control) {
-                    Ok(Some((Request::ExitIfEmpty, mut fds))) if is_alone() => {
+                    Ok(Some((Request::ExitIfEmpty, mut fds))) if procfs::is_alone() => {
                         // Descriptors close only after the mounts are gone, and the server must not wait for that.
                         shutdown(control, Shutdown::Both)?;
                         wire::answer_value(fds.pop().ok_or(Errno::BADMSG)?, Ok(()));

@@ -81,7 +81,8 @@ fn an_agent_whose_connection_to_its_provider_breaks_is_run_again_and_not_scored(
     });
     let rig = rig_for(&model);
     rig.write("cases", "a\n");
-    let mut arguments = agent("b", "--each cases --model openai/m --verify CHECK", "assert ask('hi') == 're hi'; open('done', 'w')");
+    let mut arguments =
+        agent("b", "--each cases --model openai/m --verify CHECK", "assert ask('hi') == 're hi'; open('done', 'w')");
     *arguments.iter_mut().find(|word| word.as_str() == "CHECK").unwrap() = "test -e done".into();
     rig.ax(&words(&arguments));
     assert_eq!((column(&rig, "b", "score"), model.requests().len()), (json!([1.0]), 2));

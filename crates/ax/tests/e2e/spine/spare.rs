@@ -8,6 +8,7 @@ use crate::rig::{Rig, until};
 const DESCRIBE: &str =
     "cut -d' ' -f5,6 /proc/self/mountinfo | sort; find / /dev -xdev -printf '%p %M %U:%G %l\n' | sort
     cat /etc/passwd /etc/hosts /proc/sys/user/max_user_namespaces /proc/sys/net/ipv4/ip_unprivileged_port_start
+    cat /proc/self/uid_map /proc/self/cgroup /proc/self/limits; touch /sys/x /dev/x
     grep -E '^(Pid|Uid|Gid|Cap|NoNew|Seccomp)' /proc/1/status /proc/$$/status; ls /proc/$$/fd /etc/ssl; echo described";
 
 /// The name and the parent.
@@ -26,7 +27,9 @@ fn spare_of(server: u32) -> Option<u32> {
 #[test]
 fn a_spare_gives_the_same_sandbox_as_a_new_start_or_is_passed_over() {
     for rig in Rig::for_each_user() {
-        for (flags, suits) in [(["--dir", "."], true), (["--mount", "/etc/ssl"], false)] {
+        let flags =
+            [["--dir", "."], ["--user", "root"], ["--user", "1234"], ["--mount", "/etc/ssl"], ["--mount", "/sys/fs"]];
+        for (flags, suits) in flags.into_iter().zip([true, true, true, false, false]) {
             let script = format!("{DESCRIBE}; exec sleep 1000");
             let describe = || {
                 rig.ax(&[&["run", "-d", "--name", "t"], &flags[..], &["--", "sh", "-c", &script]].concat());
