@@ -6,6 +6,7 @@ use std::path::{Component, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use ax_core::egress::Rule;
+use ax_core::keep_history::KeepHistory;
 use ax_core::quantity::{Quantity, Span};
 use ax_core::resource::Kind;
 use ax_core::selector::check_pair;
@@ -67,6 +68,9 @@ pub(crate) struct SandboxFlags {
     /// The limit on what may be written to disk, such as 5Gi [default: the server's]
     #[arg(long, value_name = "BYTES")]
     disk: Option<Quantity>,
+    /// Which past steps keep their files: 10, 7d, last=10,daily=30 or all [default: the server's rule]
+    #[arg(long, value_name = "RULE")]
+    keep_history: Option<KeepHistory>,
     /// The time limit of the Task or the Sandbox, of each turn, or of each command of `ax mcp`, such as 90s or 1h30m
     #[arg(long, value_name = "DURATION")]
     timeout: Option<Span>,
@@ -116,6 +120,7 @@ impl SandboxFlags {
             search_path: self.search_path(),
             copies: self.copy.clone(),
             allow: self.allow.clone(),
+            keep_history: self.keep_history.clone(),
             sandbox: SandboxOptions { runtime: self.runtime.clone().unwrap_or_default(), ..SandboxOptions::default() },
             gateway: self.gateway.clone().map(|name| Reference { name }),
             budget: self

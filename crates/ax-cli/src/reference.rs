@@ -235,6 +235,11 @@ impl Many {
         if self.all || self.selector.is_some() { self.each_kind() } else { Ok(vec![self.explicit()?]) }
     }
 
+    /// Whether the arguments stand for every kind.
+    pub(crate) fn is_every_kind(&self) -> bool {
+        self.words == ["all"]
+    }
+
     /// Returns the selection for a command that changes things. A whole kind is selected only by -l or --all.
     pub(crate) fn explicit(&self) -> Result<Selection> {
         match self.or_all()? {

@@ -19,6 +19,7 @@ mod telemetry;
 #[cfg(test)]
 mod tests;
 mod unsupported;
+mod volume;
 
 use std::collections::BTreeMap;
 use std::net::Ipv6Addr;

@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 
 use crate::config::{Config, Dsn, Log};
 
+/// The name of the log in a server's folder, and in a backup.
+pub const LOG: &str = "log.sqlite";
 const SOCKET: &str = "ax.sock";
 /// The longest path that `sockaddr_un` holds on every Unix.
 const MAX_SOCKET_PATH: usize = 103;

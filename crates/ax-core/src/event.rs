@@ -36,6 +36,9 @@ use crate::spec::TaskSpec;
 /// All the durable files of a sandbox: a snapshot for each path at which it has a volume.
 pub type Files = BTreeMap<String, SnapshotId>;
 
+/// Stands in an export for a snapshot that its run no longer had. No stored object has this id.
+pub const GONE: SnapshotId = crate::id::ObjectId([0xff; 32]);
+
 /// A checkpoint of a Task's or a Sandbox's processes. Unlike files, these are kept only while they can
 /// still be restored.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -126,6 +129,9 @@ pub enum Event {
     /// Files changed outside a tool call.
     FilesChanged {
         files: Files,
+        /// The timer took the snapshot, and nobody asked for it.
+        #[serde(default, skip_serializing_if = "is_default")]
+        timer: bool,
     },
     /// A snapshot for readers and forks. A rollback never returns to it, so it may be taken in the middle of a tool
     /// call. It also clears an earlier `SnapshotFailed`.
@@ -147,6 +153,9 @@ pub enum Event {
         /// For a pull, the id of the receipt that its client keeps.
         #[serde(default, skip_serializing_if = "is_default")]
         receipt: String,
+        /// For a pull, the snapshot of the volume that it merged, from which the next pull works out its base.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pulled: Option<SnapshotId>,
     },
     /// What a Task's command printed; or, with `call`, a tool's output that was too long for the model.
     Output {
@@ -246,20 +255,34 @@ impl Event {
         match self {
             Self::Created(creation) => Some(&creation.files),
             Self::Prepared(preparation) => Some(&preparation.files),
-            Self::FilesChanged { files } => Some(files),
+            Self::FilesChanged { files, .. } => Some(files),
             Self::Sandbox(SandboxEvent::Rewound(rewind)) => Some(&rewind.files),
             Self::Conversation(ConversationEvent::ToolFinished { files, .. }) => files.as_ref(),
             _ => None,
         }
     }
 
+    /// Whether the event saves files that the run has made, and so begins a step of its history.
+    pub fn is_step(&self) -> bool {
+        matches!(self, Self::SnapshotTaken { .. })
+            || (self.files().is_some() && !matches!(self, Self::Created(_) | Self::Prepared(_)))
+    }
+
     /// The snapshots that the event refers to, which garbage collection must keep.
     pub fn snapshots(&self) -> impl Iterator<Item = SnapshotId> {
-        let synced = if let Self::Synced { base, before, .. } = self { [Some(*base), *before] } else { [None; 2] };
-        let taken = if let Self::SnapshotTaken { files } = self { Some(files) } else { None };
+        let synced = match self {
+            Self::Synced { base, before, pulled, .. } => [Some(*base), *before, *pulled],
+            _ => [None; 3],
+        };
+        let taken = match self {
+            Self::SnapshotTaken { files } => Some(files),
+            Self::Sandbox(SandboxEvent::RewindRequested(rewind)) => Some(&rewind.files),
+            _ => None,
+        };
         let output = if let Self::OutputStored(chunk) = self { Some(chunk.snapshot) } else { None };
         let home = if let Self::Forked(fork) = self { fork.home } else { None };
-        let (cases, of_cases) = match self {
+        let (cases, listed) = match self {
+            Self::Forked(fork) => (None, &fork.keeps[..]),
             Self::Batch(BatchEvent::BatchPlanned { plan, .. }) => (plan.as_ref().map(|plan| plan.snapshot), &[][..]),
             Self::Batch(BatchEvent::CaseFilesAdded { snapshots }) => (None, &snapshots[..]),
             _ => (None, &[][..]),
@@ -272,7 +295,8 @@ impl Event {
             .chain(home)
             .chain(image)
             .chain(cases)
-            .chain(of_cases.iter().copied())
+            .chain(listed.iter().copied())
+            .filter(|snapshot| *snapshot != GONE)
     }
 
     /// The [pin](crate::manifest::ImageSpec::pin) of the image that the event gives the run.
@@ -302,21 +326,25 @@ impl Event {
         match self {
             Self::Created(creation) => creation.files.values_mut().collect(),
             Self::Prepared(preparation) => preparation.files.values_mut().collect(),
-            Self::FilesChanged { files }
+            Self::FilesChanged { files, .. }
             | Self::SnapshotTaken { files }
             | Self::Conversation(ConversationEvent::ToolFinished { files: Some(files), .. }) => {
                 files.values_mut().collect()
             }
-            Self::Synced { base, before, .. } => [base].into_iter().chain(before).collect(),
+            Self::Synced { base, before, pulled, .. } => [base].into_iter().chain(before).chain(pulled).collect(),
             Self::Sandbox(SandboxEvent::RewindRequested(rewind) | SandboxEvent::Rewound(rewind)) => {
                 rewind.files.values_mut().collect()
             }
             Self::OutputStored(chunk) => vec![&mut chunk.snapshot],
-            Self::Forked(fork) => fork.home.iter_mut().collect(),
+            Self::Forked(fork) => fork.home.iter_mut().chain(&mut fork.keeps).collect(),
             Self::Batch(BatchEvent::BatchPlanned { plan: Some(plan), .. }) => vec![&mut plan.snapshot],
             Self::Batch(BatchEvent::CaseFilesAdded { snapshots }) => snapshots.iter_mut().collect(),
             _ => Vec::new(),
         }
+    }
+
+    pub fn files_changed(files: Files) -> Self {
+        Self::FilesChanged { files, timer: false }
     }
 
     pub fn waiting(reason: Reason, message: impl Into<String>) -> Self {

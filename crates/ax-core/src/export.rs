@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::id::Seq;
-use crate::message::Blob;
+use crate::id::{Seq, SnapshotId};
+use crate::message::{Blob, is_default};
 
 pub const FORMAT: &str = "ax.export/1";
 
@@ -16,6 +16,25 @@ pub struct Header {
     pub last_seq: Seq,
     /// Without them, every snapshot of files is imported as an empty one. Stored output always comes along.
     pub files: bool,
+    /// How many steps had lost their files before the export. Their events name [`GONE`](crate::event::GONE).
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub thinned_steps: u64,
+}
+
+/// The folder beside an archive that has the objects which the archives there share.
+pub const SHARED_FOLDER: &str = "files";
+
+/// The last line of an archive, in place of its objects. `ax import` puts them back.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Shared {
+    pub shared: Vec<SnapshotId>,
+}
+
+impl Shared {
+    /// Returns None for any other line.
+    pub fn of_line(line: &[u8]) -> Option<serde_json::Result<Self>> {
+        line.starts_with(br#"{"shared":"#).then(|| serde_json::from_slice(line))
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]

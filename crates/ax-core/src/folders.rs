@@ -24,6 +24,8 @@ pub struct Folders {
     /// The merge base of each folder, by workspace.
     bases: HashMap<String, HashMap<String, SnapshotId>>,
     linked: HashSet<String>,
+    /// The snapshot of the volume that was pulled last.
+    pub last_pulled: Option<SnapshotId>,
 }
 
 impl Folders {
@@ -38,7 +40,8 @@ impl Folders {
 
     pub(crate) fn apply(&mut self, event: &Event) {
         match event {
-            Event::Synced { folder, workspace, base, .. } => {
+            Event::Synced { folder, workspace, base, pulled, .. } => {
+                self.last_pulled = pulled.or(self.last_pulled);
                 self.bases.entry(folder.clone()).or_default().insert(workspace.clone(), *base);
                 self.linked.insert(folder.clone());
             }

@@ -36,7 +36,7 @@ pub struct Sandbox {
     /// Every call in the log, by its id.
     calls: IdTable<{ Call::BYTES }>,
     /// The rewinds that wait for the processes to end.
-    rewinds: VecDeque<Rewind>,
+    pub(crate) rewinds: VecDeque<Rewind>,
     /// A command has run in this host, and was not seen to leave it empty.
     may_have_processes: bool,
     paused_time: PausedTime,

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use crate::id::{ParseError, SnapshotId};
+use crate::keep_history::KeepHistory;
 use crate::message::is_default;
 use crate::model::ModelName;
 use crate::quantity::{Quantity, Span};
@@ -58,6 +59,9 @@ pub struct Profile {
     pub budget: Budget,
     #[serde(skip_serializing_if = "is_default")]
     pub sandbox: SandboxOptions,
+    /// Which past steps keep their files. None for the server's rule.
+    #[serde(skip_serializing_if = "is_default")]
+    pub keep_history: Option<KeepHistory>,
 }
 
 /// `image`, with a relative path in it taken from `folder`. The server opens the file, and has another working folder.

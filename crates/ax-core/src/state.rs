@@ -9,6 +9,8 @@ mod saving;
 mod subagent;
 mod tmp;
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use self::approval::Approvals;
@@ -272,6 +274,15 @@ impl State {
     /// The files that the run started with, and so did not write itself.
     pub fn starting_files(&self) -> Files {
         self.forked_files.iter().chain(&self.first_files).map(|(path, snapshot)| (path.clone(), *snapshot)).collect()
+    }
+
+    /// The snapshots of files that a reader, a fork or the run itself may use from this state on.
+    pub fn needed_snapshots(&self) -> BTreeSet<SnapshotId> {
+        let replayed = self.recording().and_then(Recording::first_files).filter(|_| self.replays());
+        let rewinds = self.sandbox().into_iter().flat_map(|sandbox| &sandbox.rewinds).map(|rewind| &rewind.files);
+        let all = [&self.files, &self.first_files, &self.forked_files, &self.given_files].into_iter();
+        let all = all.chain(&self.saving.provisional).chain(replayed).chain(rewinds);
+        all.flat_map(Files::values).copied().chain(self.first_tmp).collect()
     }
 
     /// The files of the next sandbox.

@@ -35,7 +35,7 @@ pub const BATCH_LABEL: &str = "batch";
 /// The label of each verifier. Its value is the batch's name.
 pub const VERIFIER_LABEL: &str = "verifier-in";
 /// The label that replaces one of those two on a Task whose place another has taken.
-const SUPERSEDED_LABEL: &str = "superseded-in";
+pub const SUPERSEDED_LABEL: &str = "superseded-in";
 pub const WORKSPACE_READY: &str = "WorkspaceReady";
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -85,6 +85,16 @@ impl Collector {
         Ok(())
     }
 
+    /// Collects in the marked atespaces now, unless the snapshots are in a bucket, where that is left for later.
+    pub(crate) async fn collect_if_local(self: &Arc<Self>) -> Result<()> {
+        if self.pack_list.is_none() { self.clone().collect().await.map(drop) } else { Ok(()) }
+    }
+
+    /// Waits for this server's collection to end, and keeps it from beginning another until the guard is dropped.
+    pub(crate) async fn pause(&self) -> tokio::sync::MutexGuard<'_, ()> {
+        self.turn.lock().await
+    }
+
     /// Collects in every marked atespace. Returns false if a collection in a shared bucket must be retried.
     async fn collect(self: Arc<Self>) -> Result<bool> {
         let _turn = self.turn.lock().await;

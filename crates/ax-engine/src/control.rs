@@ -8,7 +8,9 @@ use ax_core::resource::Kind;
 use ax_core::summary::Phase;
 use ax_store::{Filter, Record};
 use futures::TryStreamExt;
+use futures::future::BoxFuture;
 
+use crate::actor;
 use crate::caller::Caller;
 use crate::error::{Error, Result, unless_deleted};
 use crate::placement::Forwarded;
@@ -83,10 +85,32 @@ pub async fn delete(runs: &Arc<Runs>, record: &Record) -> Result<()> {
     let gone = async {
         match runs.open(record).decide(|state| Ok(state.delete())).await {
             Err(Error::Held(holder)) => runs.placement.forward(holder, Caller::Owner, Forwarded::Delete(record)).await,
+            Err(Error::Internal(why)) => delete_unreadable(runs, record, &why).await,
             asked => wait(runs, record.id, asked?.last_seq, |_| false).await.map(drop),
         }
     };
     unless_deleted(gone.await).map(drop)
+}
+
+/// Deletes a run whose log is damaged. It cannot hand its budget on to its forks, so those have to go first.
+fn delete_unreadable<'a>(runs: &'a Arc<Runs>, record: &'a Record, why: &'a str) -> BoxFuture<'a, Result<()>> {
+    Box::pin(async move {
+        let (name, id) = (&record.name, record.id);
+        for kind in Kind::RUNS.into_iter().filter(|_| record.summary.status.forks_on_budget > 0) {
+            let mut others = runs.records(Filter::Kind(kind, Some(name.atespace.clone())));
+            while let Some(Record { name: fork, summary, .. }) = others.try_next().await? {
+                if summary.budget_above() == Some(id) && summary.belongs_to() != Some(id) {
+                    return Err(Error::Conflict(format!(
+                        "{name} is damaged, and cannot hand its budget on to {fork}; delete that fork first, or give it a budget of its own"
+                    )));
+                }
+            }
+        }
+        tracing::warn!("{name} is deleted without a look at its log: {why}");
+        actor::note("deleted", name);
+        delete_children(runs, id).await?;
+        tokio::spawn(runs.open(record).delete_unreadable()).await?
+    })
 }
 
 /// Deletes all runs that belong to `owner`, which is a run or a Workspace.

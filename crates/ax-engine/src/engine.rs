@@ -13,6 +13,7 @@ use tokio::sync::mpsc;
 
 use crate::admission::Scheduler;
 use crate::apply::Applier;
+use crate::backup::Backups;
 use crate::batches::Batches;
 use crate::budget::Budgets;
 use crate::build::Builder;
@@ -20,6 +21,7 @@ use crate::capacity::Capacity;
 use crate::children::Children;
 use crate::collection::Collector;
 use crate::collection::bucket::Bucket;
+use crate::disk_usage::DiskReporter;
 use crate::driver::{ConversationDriver, JobDriver, Supervisor};
 use crate::effects::{Cards, Effects, Planner, RemoteAgents, Tools};
 use crate::error::Result;
@@ -45,6 +47,7 @@ use crate::skills::Skills;
 use crate::steps::Steps;
 use crate::subagents::SubAgents;
 use crate::telemetry::Telemetry;
+use crate::thinning::Thinner;
 use crate::timers;
 use crate::transfer::Transfers;
 
@@ -87,6 +90,8 @@ pub struct Engine {
     pub steps: Arc<Steps>,
     pub transfers: Arc<Transfers>,
     pub retention: Arc<Retention>,
+    pub disk: Arc<DiskReporter>,
+    pub backups: Arc<Backups>,
     scheduler: Arc<Scheduler>,
 }
 
@@ -105,8 +110,10 @@ impl Engine {
     ) -> anyhow::Result<(Self, mpsc::UnboundedReceiver<MetadataSocket>)> {
         let Foundation { settings, node, capacity, placement, store, bucket, .. } = base;
         let pack_list = bucket.as_ref().map(|bucket| bucket.database.clone());
+        let volume = rustix::fs::statvfs(&settings.home.folder).context("cannot measure the server's folder")?;
+        let cache_bytes = |bucket: &Bucket| bucket.cache_bytes(volume.f_blocks.saturating_mul(volume.f_frsize));
         let remote =
-            bucket.map(|bucket| (bucket.cache_bytes, bucket)).map(|(cache, bucket)| (Box::new(bucket) as _, cache));
+            bucket.map(|bucket| (cache_bytes(&bucket), bucket)).map(|(cache, bucket)| (Box::new(bucket) as _, cache));
         let files = Arc::new(FileStore::open(&base.folder, base.scratch, remote).context("cannot open the snapshots")?);
         let launcher = Arc::new(Launcher::new(base.backend, files.clone(), settings.private_paths.clone()));
         let collector = Arc::new(Collector::new(store.clone(), files.clone(), pack_list));
@@ -152,13 +159,19 @@ impl Engine {
 
         let requests = part!(Requests { runs, models, files, batches });
         let transfers = part!(Transfers { runs, files, quotas });
+        let thinner = part!(Thinner { runs, settings, resources, collector });
+        let retention = part!(Retention { runs, settings, transfers, thinner });
+        let backups = part!(Backups { files, collector; store: runs.store.clone() });
+        backups.discard_staged()?;
         let engine = Self {
             children: Arc::new(Children::new(settings.clone(), networks.clone(), capacity.clone())),
             applier: part!(Applier { runs, resources, files, networks, preparations, requests; editing: Default::default(), behind: Default::default() }),
             files: part!(RunFiles { runs, hosts; store: files.clone() }),
             builder: part!(Builder { runs, files, images, hosts, preparations, resources, quotas; layers: Default::default() }),
             steps: part!(Steps { requests, subagents, hosts }),
-            retention: part!(Retention { runs, settings, transfers }),
+            disk: part!(DiskReporter { thinner, retention }),
+            retention,
+            backups,
             file_store: files,
             settings,
             runs,
@@ -205,6 +218,7 @@ impl Engine {
         tokio::spawn(self.collector.clone().collect_forever());
         tokio::spawn(self.images.clone().evict_forever());
         tokio::spawn(self.retention.clone().sweep_forever());
+        tokio::spawn(self.retention.thinner.clone().thin_forever());
         Ok(())
     }
 

@@ -39,6 +39,7 @@ pub mod prepare;
 pub mod resources;
 pub mod search;
 pub mod snapshots;
+pub mod thinning;
 
 // What runs do.
 pub mod batches;
@@ -53,7 +54,9 @@ mod timers;
 
 // What clients ask for.
 pub mod apply;
+pub mod backup;
 pub mod build;
+pub mod disk_usage;
 pub mod files;
 pub mod requests;
 pub mod retention;

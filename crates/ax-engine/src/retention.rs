@@ -1,25 +1,30 @@
-//! Archives old runs and deletes them. An archive is synced before its run is deleted, so a crash loses no run.
+//! Thins or archives the runs that `ax gc` or the policy selects.
+//! An archive is synced before its run is deleted, so a crash loses no run.
 
-use std::fs::File;
-use std::io::{BufWriter, Write};
-use std::path::{Path, PathBuf};
+mod archive;
+
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ax_core::Timestamp;
-use ax_core::id::Atespace;
+use ax_core::id::{Atespace, RunId};
+use ax_core::keep_history::KeepHistory;
 use ax_core::resource::Kind;
 use ax_core::selector::Selector;
 use ax_core::summary::Need;
 use ax_store::{Filter, Record};
 use futures::TryStreamExt;
+use futures::stream::BoxStream;
 
+use self::archive::Archives;
 use crate::caller::Caller;
 use crate::clock::now;
 use crate::control;
-use crate::error::{Error, Result, blocking};
+use crate::error::{Error, Result, blocking, unless_deleted};
 use crate::run::Runs;
 use crate::settings::Settings;
+use crate::thinning::Thinner;
 use crate::transfer::Transfers;
 
 const PERIOD: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(3600));
@@ -30,16 +35,33 @@ pub struct Retention {
     pub(crate) runs: Arc<Runs>,
     pub(crate) settings: Arc<Settings>,
     pub(crate) transfers: Arc<Transfers>,
+    pub(crate) thinner: Arc<Thinner>,
 }
 
-/// Which runs to archive and delete.
+/// Which runs to look at.
 pub struct Sweep {
     pub caller: Caller,
     pub atespace: Option<Atespace>,
     pub selector: Selector,
-    pub older_than: Duration,
-    pub files: bool,
+    /// If there are any, only these.
+    pub runs: Vec<RunId>,
     pub dry_run: bool,
+}
+
+/// What a sweep did. One run that is damaged does not stop it.
+#[derive(Default)]
+pub struct Swept {
+    pub archived: Vec<Record>,
+    /// Each with how many steps lost their files.
+    pub thinned: Vec<(Record, u64)>,
+    pub failures: Vec<String>,
+}
+
+/// What a sweep does with the runs that it archives.
+struct Retirement<'a> {
+    sweep: &'a Sweep,
+    cutoff: Timestamp,
+    archives: Archives,
 }
 
 impl Retention {
@@ -60,10 +82,11 @@ impl Retention {
             let max_age = policy.max_age.map(|age| age.duration());
             if let Some(older_than) = max_age.filter(|_| self.runs.placement.is_leader()) {
                 let (caller, selector) = (Caller::Owner, Selector::default());
-                let sweep =
-                    Sweep { caller, atespace: None, selector, older_than, files: !policy.drops_files, dry_run: false };
-                if let Err(error) = self.sweep(&sweep).await {
-                    tracing::error!("cannot archive old runs: {error}");
+                let sweep = Sweep { caller, atespace: None, selector, runs: Vec::new(), dry_run: false };
+                let mut swept = Swept::default();
+                let failed = self.archive(&sweep, older_than, !policy.drops_files, &mut swept).await.err();
+                for failure in swept.failures.into_iter().chain(failed.map(|error| error.to_string())) {
+                    tracing::error!("cannot archive old runs: {failure}");
                 }
             }
             if let Err(error) = self.transfers.discard_abandoned().await {
@@ -73,23 +96,62 @@ impl Retention {
         }
     }
 
-    /// Archives and deletes the runs that `sweep` selects, and returns them.
-    pub async fn sweep(&self, sweep: &Sweep) -> Result<Vec<Record>> {
+    fn candidates(&self, sweep: &Sweep, kind: Kind) -> BoxStream<'static, Result<Record>> {
+        let (all, only) = (self.runs.records(Filter::Kind(kind, sweep.atespace.clone())), sweep.runs.clone());
+        Box::pin(all.try_filter(move |record| std::future::ready(only.is_empty() || only.contains(&record.id))))
+    }
+
+    /// Thins the history of the runs that `sweep` selects, by `rule` or else by the rule that each has.
+    pub async fn thin(&self, sweep: &Sweep, rule: Option<&KeepHistory>, swept: &mut Swept) -> Result<()> {
+        let archived = std::collections::HashSet::<_>::from_iter(swept.archived.iter().map(|record| record.id));
+        for kind in Kind::RUNS {
+            let mut records = self.candidates(sweep, kind);
+            while let Some(record) = records.try_next().await? {
+                let is_meant = sweep.selector.matches(&record.summary.tags.labels) && !archived.contains(&record.id);
+                if !is_meant || sweep.caller.may_touch(&record).is_err() {
+                    continue;
+                }
+                match unless_deleted(self.thinner.thin(&record, rule, sweep.dry_run).await) {
+                    Ok(Some(steps @ 1..)) => swept.thinned.push((record, steps)),
+                    Ok(_) => {}
+                    Err(Error::Internal(why) | Error::Aborted(why)) => {
+                        swept.failures.push(format!("{} was not thinned: {why}", record.name));
+                    }
+                    Err(error) => return Err(error),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Frees the shared files that no archive in the atespace's folder needs, or in any atespace's. Returns the bytes.
+    pub async fn prune_archives(&self, atespace: Option<Atespace>) -> Result<u64> {
+        let folder = self.folder()?;
+        blocking(move || archive::prune(&folder, atespace.as_ref())).await
+    }
+
+    /// Archives and deletes the runs that `sweep` selects, and that ended longer ago than `older_than`.
+    pub async fn archive(&self, sweep: &Sweep, older_than: Duration, files: bool, swept: &mut Swept) -> Result<()> {
         if !self.runs.placement.keeps_folder() && self.settings.config().retention.archive.is_none() && !sweep.dry_run {
             let why = "a server of a cluster may lose its folder; set retention.archive to one that lasts";
             return Err(Error::Conflict(why.into()));
         }
-        let (folder, mut gone) = (self.folder()?, Vec::new());
-        let cutoff = now().checked_sub(sweep.older_than).unwrap_or(Timestamp::MIN);
+        let cutoff = now().checked_sub(older_than).unwrap_or(Timestamp::MIN);
+        let job = Retirement { sweep, cutoff, archives: Archives::new(self.folder()?, files) };
         for kind in Kind::RUNS {
-            let families = self
-                .runs
-                .records(Filter::Kind(kind, sweep.atespace.clone()))
-                .map_ok(|record| self.retire(sweep, record, cutoff, &folder))
-                .try_buffered(AT_ONCE);
-            gone.extend(families.try_concat().await?);
+            let retire = |record: Record| {
+                let (name, retiring) = (record.name.clone(), self.retire(&job, record));
+                async move { Ok((name, retiring.await)) }
+            };
+            let mut families = self.candidates(sweep, kind).map_ok(retire).try_buffered(AT_ONCE);
+            while let Some((name, family)) = families.try_next().await? {
+                match family {
+                    Err(Error::Internal(why)) => swept.failures.push(format!("{name} was not archived: {why}")),
+                    family => swept.archived.extend(family?),
+                }
+            }
         }
-        Ok(gone)
+        Ok(())
     }
 
     /// Whether the sweep's selector matches a run. A batch has no labels, so those of its cases are used.
@@ -105,7 +167,8 @@ impl Retention {
     }
 
     /// Archives and deletes a run with its descendants, if all of them have ended and are old enough.
-    async fn retire(&self, sweep: &Sweep, root: Record, cutoff: Timestamp, folder: &Path) -> Result<Vec<Record>> {
+    async fn retire(&self, job: &Retirement<'_>, root: Record) -> Result<Vec<Record>> {
+        let (sweep, cutoff) = (job.sweep, job.cutoff);
         if root.summary.parent.is_some() || root.summary.is_case() || !self.selects(sweep, &root).await? {
             return Ok(Vec::new());
         }
@@ -123,7 +186,7 @@ impl Retention {
         if sweep.dry_run {
             return Ok(family);
         }
-        match self.archive_and_delete(sweep, &family, folder).await {
+        match self.archive_and_delete(&job.archives, &family).await {
             Ok(true) => Ok(family),
             Ok(false) | Err(Error::Deleted(_) | Error::Held(_)) => Ok(Vec::new()),
             Err(error) => Err(error),
@@ -132,27 +195,9 @@ impl Retention {
 
     /// Returns false, and deletes nothing, if the run has new events since it was read. A later archive replaces this
     /// one.
-    async fn archive_and_delete(&self, sweep: &Sweep, family: &[Record], folder: &Path) -> Result<bool> {
+    async fn archive_and_delete(&self, archives: &Archives, family: &[Record]) -> Result<bool> {
         for record in family {
-            let place = folder.join(record.name.atespace.as_str());
-            let kind = record.name.kind.to_string().to_lowercase();
-            let name: String =
-                record.name.name.replace(|c: char| !c.is_ascii_alphanumeric(), "-").chars().take(80).collect();
-            let (path, (lines, receiver)) =
-                (format!("{kind}-{name}-{}.ndjson", record.id), tokio::sync::mpsc::channel(4));
-            let (exported, written) = tokio::join!(
-                self.transfers.export(record.clone(), sweep.files, lines),
-                blocking({
-                    let place = place.clone();
-                    move || write(&place, receiver)
-                })
-            );
-            let file = written.and_then(|file| exported.map(|()| file))?;
-            blocking(move || {
-                file.persist(place.join(path)).map_err(|failed| failed.error)?;
-                place.ancestors().take(3).try_for_each(|folder| File::open(folder)?.sync_all())
-            })
-            .await?;
+            archives.write(&self.transfers, record).await?;
         }
         let log = self.runs.open(&family[0]).lock().await?;
         if log.record().last_seq != family[0].last_seq {
@@ -162,14 +207,4 @@ impl Retention {
         log.append(events).await?;
         control::delete(&self.runs, &family[0]).await.map(|()| true)
     }
-}
-
-fn write(place: &Path, mut lines: tokio::sync::mpsc::Receiver<Vec<u8>>) -> Result<tempfile::NamedTempFile> {
-    let failed = |error: std::io::Error| Error::Io(format!("cannot archive to {}: {error}", place.display()));
-    ax_config::home::create_private(place).map_err(|error| Error::Io(error.to_string()))?;
-    let mut file = BufWriter::new(tempfile::Builder::new().prefix(".unfinished-").tempfile_in(place).map_err(failed)?);
-    std::iter::from_fn(|| lines.blocking_recv()).try_for_each(|line| file.write_all(&line)).map_err(failed)?;
-    let file = file.into_inner().map_err(|error| failed(error.into()))?;
-    file.as_file().sync_all().map_err(failed)?;
-    Ok(file)
 }

@@ -92,7 +92,11 @@ impl Settings {
 /// nor what a well-known image holds.
 pub fn load_config(home: &Home) -> Result<Config> {
     let config = home.config.as_deref().map(Config::load).transpose();
-    let config = config.map_err(|error| Error::Conflict(error.to_string()))?.unwrap_or_default();
+    let mut config = config.map_err(|error| Error::Conflict(error.to_string()))?.unwrap_or_default();
+    if let Some(size) = std::env::var("AX_HOME_SIZE").ok().filter(|size| !size.is_empty()) {
+        let size = size.parse().map_err(|error| Error::Conflict(format!("AX_HOME_SIZE: {error}")))?;
+        config.fit_into(&size).map_err(Error::Conflict)?;
+    }
     if !config.sandbox.registry_mirrors.is_empty() && !home.confirmed {
         return Err(Error::Conflict(
             "an ax.yaml that was only found sets sandbox.registry_mirrors; if you trust that file, run `ax daemon stop` \

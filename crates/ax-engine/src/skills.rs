@@ -106,7 +106,7 @@ impl Skills {
         let log = run.lock().await?;
         let mut files = log.files.clone();
         files.insert(SKILLS.into(), brought);
-        log.append(vec![Event::FilesChanged { files }, Event::Conversation(SkillsFound(list))]).await.map(drop)
+        log.append(vec![Event::files_changed(files), Event::Conversation(SkillsFound(list))]).await.map(drop)
     }
 
     /// Checks out a repository of skills. A branch is looked up once per conversation, and a commit is cloned only

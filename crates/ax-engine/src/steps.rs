@@ -261,7 +261,7 @@ impl StepStream {
                 self.steps.subagents.start(run, log, call).await?;
                 continue;
             }
-            let files = files.take().and_then(|files| changed(&log, files)).map(|files| Event::FilesChanged { files });
+            let files = files.take().and_then(|files| changed(&log, files)).map(Event::files_changed);
             log.append(files.into_iter().chain(events).collect()).await?;
             self.cursor += usize::from(reply.advances());
             return Ok(match reply {

@@ -1,16 +1,16 @@
 //! Exports and imports runs as NDJSON.
 
+mod export;
 mod staging;
 
 use std::collections::{BTreeSet, HashSet};
-use std::io;
 use std::sync::Arc;
 
 use ax_core::event::BatchEvent::BatchPlanned;
 use ax_core::event::ConversationEvent::TurnStarted;
 use ax_core::event::JobEvent::ModelChosen;
-use ax_core::event::{Agent, Asker, Entry, Event, ModelSource};
-use ax_core::export::{FORMAT, Header, Object, line};
+use ax_core::event::{Agent, Asker, Entry, Event, GONE, ModelSource};
+use ax_core::export::{FORMAT, Header, Object, SHARED_FOLDER, Shared};
 use ax_core::id::{Atespace, Seq, SnapshotId};
 use ax_core::manifest::split_pin;
 use ax_core::message::Blob;
@@ -20,10 +20,9 @@ use ax_core::state::State;
 use ax_core::summary::Need;
 use ax_host::{FileStore, Pin};
 use ax_store::Record;
-use futures::{StreamExt, TryStreamExt};
+use futures::StreamExt;
 use tokio::fs::File;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncSeekExt, AsyncWriteExt, BufReader, BufWriter};
-use tokio::sync::mpsc;
 use tokio_util::codec::{FramedRead, LinesCodec};
 
 use self::staging::Staging;
@@ -32,7 +31,7 @@ use crate::clock::now;
 use crate::error::{Error, Result, blocking};
 use crate::quota::Quotas;
 use crate::run::{Change, Runs};
-use crate::{actor, budget, paging, requests};
+use crate::{actor, requests};
 
 /// An event holds at most a model's answer, which is twice as long as a message, and escaping can make that six times
 /// as long.
@@ -47,42 +46,6 @@ pub struct Transfers {
 }
 
 impl Transfers {
-    pub async fn export(&self, record: Record, files: bool, lines: mpsc::Sender<Vec<u8>>) -> Result<()> {
-        let gone = || Error::Aborted("the client went away".into());
-        let budget = budget::for_export(&self.runs, &record).await?;
-        let budget = budget.map(|event| Entry { seq: record.last_seq.next(), time: now(), by: None, event });
-        let last_seq = budget.as_ref().map_or(record.last_seq, |entry| entry.seq);
-        let header = Header { format: FORMAT.into(), name: record.name.name.clone(), last_seq, files };
-        lines.send(line(&header)?).await.map_err(|_| gone())?;
-        let (mut snapshots, mut chunks) = (BTreeSet::new(), BTreeSet::new());
-        let mut entries = paging::entries(&self.runs.store, record.id, Seq(0), record.last_seq);
-        while let Some(entry) = entries.try_next().await? {
-            match &entry.event {
-                Event::OutputStored(chunk) => {
-                    chunks.extend((entry.seq > record.summary.output_released).then_some(chunk.snapshot))
-                }
-                event => snapshots.extend(event.snapshots().filter(|_| files)),
-            }
-            lines.send(line(&entry)?).await.map_err(|_| gone())?;
-        }
-        if let Some(entry) = budget {
-            lines.send(line(&entry)?).await.map_err(|_| gone())?;
-        }
-        // Output is part of the log, so it is always exported, unless the run has released it.
-        let (atespace, chunks) = (&record.name.atespace, Vec::from_iter(chunks));
-        let _pins = self.files.space(atespace).lease(chunks.iter().chain(&snapshots).copied());
-        let send = move |_, object: &[u8]| {
-            lines.blocking_send(line(&Object { object: Some(Blob(object.into())) })?).map_err(io::Error::other)
-        };
-        let space = self.files.space(atespace);
-        blocking(move || {
-            let lost = HashSet::<_>::from_iter(space.missing(&chunks)?);
-            snapshots.extend(chunks.into_iter().filter(|chunk| !lost.contains(chunk)));
-            space.closure(&Vec::from_iter(snapshots), send)
-        })
-        .await
-    }
-
     /// Imports a run. If `name` is empty, the run keeps its exported name.
     pub async fn import(
         &self,
@@ -140,6 +103,9 @@ impl Transfers {
         }
         let (mut creation, state) =
             run.ok_or_else(|| Error::Invalid("the first event of an export is `created`".into()))?;
+        if state.needed_snapshots().contains(&GONE) {
+            return Err(Error::Invalid("the export lacks the latest files of its run".into()));
+        }
         self.check_whole(atespace, named, brought).await?;
         // A stage of a preparation has a name that no Task of a user's can have.
         let is_stage = creation.kind == Kind::Task && header.name.contains('.');
@@ -199,6 +165,10 @@ impl Transfers {
                     )));
                 }
                 header = Some(read);
+            } else if Shared::of_line(line.as_bytes()).is_some() {
+                return Err(Error::Invalid(format!(
+                    "this is an archive, whose files are in the folder {SHARED_FOLDER:?} beside it; give `ax import` the archive's path"
+                )));
             } else if let Object { object: Some(Blob(object)) } =
                 serde_json::from_str(line).map_err(|error| wrong(&error))?
             {

@@ -20,6 +20,7 @@ pub(crate) use self::uppers::{Upper, Uppers};
 use crate::error::{Error, Result, blocking};
 
 const LAYERS: &str = "layers";
+const SNAPSHOTS: &str = "snapshots";
 
 /// Keeps a snapshot from being collected until the pin is dropped.
 pub type Pin = ax_snapshot::Lease;
@@ -29,6 +30,8 @@ pub struct FileStore {
     pub folder: PathBuf,
     pub snapshots: Snapshots,
     scratch: PathBuf,
+    /// Holds the cache of layers.
+    pub layers: PathBuf,
     pub marks: Arc<Marks>,
     pub(crate) owner: Owners,
     pub(crate) lowers: Arc<LowerCache>,
@@ -79,8 +82,8 @@ impl FileStore {
             .map_err(|error| Error::Io(error.to_string()))?;
         let owner = Owners::single(ax_sandbox::host_owner());
         let snapshots = match remote {
-            Some((packs, cache_bytes)) => Snapshots::remote(packs, &scratch.join("snapshots"), cache_bytes)?,
-            None => Snapshots::open(&folder.join("snapshots"))?,
+            Some((packs, cache_bytes)) => Snapshots::remote(packs, &scratch.join(SNAPSHOTS), cache_bytes)?,
+            None => Snapshots::open(&folder.join(SNAPSHOTS))?,
         };
         let (spared, lowers, holds) = (marks.clone(), Arc::new(LowerCache::open(&layers)?), Holds::default());
         let snapshots = snapshots.on_garbage(move |atespace| {
@@ -88,7 +91,7 @@ impl FileStore {
                 tracing::warn!("an unused snapshot stays until the next collection: {error}");
             }
         });
-        Ok(Self { folder: folder.into(), snapshots, scratch, marks, owner, lowers, holds })
+        Ok(Self { folder: folder.into(), snapshots, scratch, layers, marks, owner, lowers, holds })
     }
 
     pub fn space(&self, atespace: &Atespace) -> Space {
@@ -97,6 +100,11 @@ impl FileStore {
 
     pub fn scratch_folder(&self) -> &Path {
         &self.scratch
+    }
+
+    /// The folder with what this server keeps of a remote store. It exists only where there is one.
+    pub fn remote_cache(&self) -> PathBuf {
+        self.scratch.join(SNAPSHOTS)
     }
 
     pub(crate) fn scratch(&self) -> Scratch {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
 use ax_compat::legacy;
-use ax_config::home::{Home, create_private, log_folder};
+use ax_config::home::{Home, LOG, create_private, log_folder};
 use ax_config::{Config, Dsn, Log};
 use ax_store::{Postgres, Sqlite, Store};
 
@@ -19,7 +19,6 @@ use ax_engine::error::{Error, blocking};
 use ax_engine::key_files::write_key;
 use ax_engine::transfer::Transfers;
 
-const LOG: &str = "log.sqlite";
 /// The folder, in a server's own, that is emptied at each start.
 pub(crate) const SCRATCH: &str = "scratch";
 /// The setting in which PostgreSQL remembers where the snapshots of its log are.

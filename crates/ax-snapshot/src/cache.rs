@@ -84,6 +84,16 @@ impl Cache {
         }
     }
 
+    /// Removes a pack that the store no longer has.
+    pub(crate) fn remove(&self, name: &str) {
+        let mut uses = lock(&self.uses);
+        if let Some((size, place)) = uses.packs.remove(name) {
+            uses.bytes -= size;
+            uses.order.remove(&place);
+            let _ = self.folder.delete(name);
+        }
+    }
+
     /// Adds a pack, which stays even if it is over the limit by itself. Errors are ignored: a full disk only makes
     /// reading slower.
     pub(crate) fn add(&self, name: &str, pack: &[u8]) {

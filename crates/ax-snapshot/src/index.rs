@@ -82,6 +82,13 @@ impl Index {
         connect(&self.path)
     }
 
+    /// Writes the index as it is at one moment into a new file.
+    pub(crate) fn copy_to(&self, path: &Path) -> Result<()> {
+        let text = path.to_str().ok_or_else(|| Error::Invalid(format!("{path:?} is not UTF-8")))?;
+        self.connect()?.execute("VACUUM INTO ?", [text])?;
+        Ok(connect(path)?.pragma_update(None, "journal_mode", "WAL")?)
+    }
+
     pub(crate) fn read<T>(&self, query: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
         let idle = self.readers.lock().unwrap_or_else(PoisonError::into_inner).pop();
         let connection = idle.map_or_else(|| self.connect(), Ok)?;

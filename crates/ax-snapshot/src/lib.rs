@@ -2,6 +2,7 @@
 //!
 //! Everything here blocks. `docs/reference/snapshots.md` describes the stored format.
 
+mod archive;
 mod assemble;
 mod cache;
 mod changes;
@@ -50,12 +51,14 @@ mod space;
 mod tree;
 #[cfg_attr(not(target_os = "linux"), allow(dead_code, reason = "only the server makes such objects"))]
 mod unstored;
+mod usage;
 mod validate;
 mod wire;
 #[cfg(target_os = "linux")]
 mod writer;
 mod xattr;
 
+pub use archive::{SharedFiles, decompressed};
 pub use changes::{
     Change, Comparison, Destination, Fate, GitRef, GitUpdate, Journal, LARGEST_IN_PATCH, Merged, Merger, StoredChange,
     UserEdits, Version, is_conflict_file,
@@ -88,3 +91,4 @@ pub use remote::{Listing, PackStore};
 pub use rootfs::{EntryKind, ImageRoot, Root, RootEditor, Tree, write_layer};
 pub use rules::{RuleFiles, Withhold};
 pub use space::{Barrier, Batch, Lease, Snapshots, Space};
+pub use usage::Attribution;

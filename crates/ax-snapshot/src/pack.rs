@@ -19,7 +19,7 @@ pub(crate) const PARTIAL: &str = ".partial";
 /// Magic, version, number of objects and the hash of the table.
 const HEADER: usize = 7 + 1 + 4 + 32;
 /// Id, kind and length.
-const ROW: usize = 32 + 1 + 4;
+pub(crate) const ROW: usize = 32 + 1 + 4;
 const FULL: usize = 32 << 20;
 
 /// An object's place in its pack.
@@ -165,6 +165,13 @@ impl Packs {
             }
             result => result.map(|()| bytes).at(&path),
         }
+    }
+
+    /// Reads the table of a pack that has one segment and is `size` bytes long.
+    pub(crate) fn read_first_table(&self, name: &str, size: u64) -> Result<Vec<Slot>> {
+        let count = Fields(&self.get_range(name, MAGIC.len() as u64 + 1, 4)?).u32()?;
+        let length = (HEADER + count as usize * ROW).min(usize::try_from(size).unwrap_or(usize::MAX));
+        read_table(name, &self.get_range(name, 0, length)?, 0)
     }
 
     /// Returns every name with its size, the remains of interrupted writes included.

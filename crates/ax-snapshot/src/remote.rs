@@ -1,6 +1,6 @@
 //! Packs that servers share. The local index then only mirrors the pack store's list, and can be thrown away.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
@@ -103,19 +103,23 @@ impl Remote {
             packs.extend(page.packs);
         }
         // One transaction, so that a reader finds what stays either in its old place or in its new one.
+        let mut removed = HashSet::<String>::new();
         let key = index.write(|db| {
             db.execute("INSERT OR IGNORE INTO spaces (name) VALUES (?)", [self.atespace.as_str()])?;
             let key = index::find_space(db, self.atespace.as_str())?.unwrap_or_default();
             if generation != cursor.generation {
                 db.execute("DELETE FROM objects WHERE space = ?", [key])?;
-                db.execute("DELETE FROM packs WHERE space = ?", [key])?;
+                let mut delete = db.prepare("DELETE FROM packs WHERE space = ? RETURNING name")?;
+                removed = delete.query_map([key], |row| row.get(0))?.collect::<Result<_, _>>()?;
             }
             for (_, name, head) in &packs {
+                removed.remove(name);
                 let slots = pack::read_table(name, head, 0)?;
                 index::add_pack(db, key, name, slots.len(), &slots)?;
             }
             Ok(key)
         })?;
+        removed.iter().for_each(|name| self.shared.cache.remove(name));
         *cursor = Cursor { key, generation, after };
         Ok(())
     }

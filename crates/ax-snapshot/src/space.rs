@@ -73,6 +73,27 @@ impl Snapshots {
         Ok(names.iter().filter_map(|name| name.parse().ok()).collect())
     }
 
+    /// Makes `dir` a store with all that this one has now. Its packs are hard links. No collection may run meanwhile.
+    pub fn link_into(&self, dir: &Path) -> Result<()> {
+        std::fs::create_dir_all(dir).at(dir)?;
+        // The index goes first, because a pack is stored before its rows.
+        self.index.copy_to(&dir.join("index.db"))?;
+        let packs = self.dir.join("packs");
+        for folder in packs.exists().then(|| packs.read_dir()).transpose().at(&packs)?.into_iter().flatten() {
+            let folder = folder.at(&packs)?;
+            let copy = dir.join("packs").join(folder.file_name());
+            std::fs::create_dir_all(&copy).at(&copy)?;
+            let packs = Packs { dir: folder.path() };
+            for listed in packs.list()? {
+                let (name, _) = listed?;
+                if name.ends_with(pack::SUFFIX) {
+                    std::fs::hard_link(packs.dir.join(&name), copy.join(&name)).at(&copy)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
     pub fn space(&self, atespace: &Atespace) -> Space {
         let new = || {
             let (listener, name) = (self.on_garbage.clone(), atespace.clone());
@@ -153,29 +174,8 @@ impl Space {
     }
 
     /// Visits each object that `roots` reach once, children first, in transfer form.
-    pub fn closure(
-        &self,
-        roots: &[SnapshotId],
-        mut visit: impl FnMut(ObjectId, &[u8]) -> io::Result<()>,
-    ) -> Result<()> {
-        enum Visit {
-            Enter(ObjectId),
-            Leave(ObjectId, Vec<u8>),
-        }
-        let mut seen = HashSet::from([empty()]);
-        let mut pending: Vec<_> = roots.iter().rev().copied().map(Visit::Enter).collect();
-        while let Some(next) = pending.pop() {
-            match next {
-                Visit::Enter(id) if seen.insert(id) => {
-                    let (object, transfer) = self.read(id)?;
-                    pending.push(Visit::Leave(id, transfer));
-                    pending.extend(validate::references(&object)?.into_iter().rev().map(Visit::Enter));
-                }
-                Visit::Enter(_) => {}
-                Visit::Leave(id, transfer) => visit(id, &transfer).map_err(Error::Visit)?,
-            }
-        }
-        Ok(())
+    pub fn closure(&self, roots: &[SnapshotId], visit: impl FnMut(ObjectId, &[u8]) -> io::Result<()>) -> Result<()> {
+        visit_closure(roots, |id| self.read(id), visit)
     }
 
     pub(crate) fn key(&self) -> Result<SpaceKey> {
@@ -189,6 +189,8 @@ impl Space {
         let name = self.atespace.as_str();
         let known = self.index.read(|db| index::find_space(db, name))?;
         let key = known.map_or_else(|| rebuild::index_space(&self.index, name, &self.packs), Ok)?;
+        // A backup has no empty folders.
+        pack::create_durably(&self.packs.dir)?;
         rebuild::recover_open_pack(&self.index, key, &self.packs)?;
         Ok(*ready.insert(key))
     }
@@ -272,6 +274,31 @@ impl Space {
             self.index.write(|db| index::add_pack(db, key, &name, slots.len(), &slots))
         })
     }
+}
+
+pub(crate) fn visit_closure(
+    roots: &[SnapshotId],
+    read: impl Fn(ObjectId) -> Result<(Object, Vec<u8>)>,
+    mut visit: impl FnMut(ObjectId, &[u8]) -> io::Result<()>,
+) -> Result<()> {
+    enum Visit {
+        Enter(ObjectId),
+        Leave(ObjectId, Vec<u8>),
+    }
+    let mut seen = HashSet::from([empty()]);
+    let mut pending: Vec<_> = roots.iter().rev().copied().map(Visit::Enter).collect();
+    while let Some(next) = pending.pop() {
+        match next {
+            Visit::Enter(id) if seen.insert(id) => {
+                let (object, transfer) = read(id)?;
+                pending.push(Visit::Leave(id, transfer));
+                pending.extend(validate::references(&object)?.into_iter().rev().map(Visit::Enter));
+            }
+            Visit::Enter(_) => {}
+            Visit::Leave(id, transfer) => visit(id, &transfer).map_err(Error::Visit)?,
+        }
+    }
+    Ok(())
 }
 
 fn fetch(space: &Space, id: ObjectId, location: &Location) -> Result<(Object, Vec<u8>)> {

@@ -1,11 +1,13 @@
 //! The durable log, behind an interface that is narrow enough for any transactional database.
 #![forbid(unsafe_code)]
 
+mod history;
 mod postgres;
 mod sqlite;
 #[cfg(test)]
 mod suite;
 
+use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -16,6 +18,7 @@ use ax_core::manifest::{Body, Manifest, split_pin};
 use ax_core::message::{Blob, is_default};
 use ax_core::resource::{Kind, Name};
 use ax_core::summary::{Need, Summary};
+pub use history::History;
 pub use postgres::{Collection, Fence, Member, Notification, PackPage, Postgres, RunLocation};
 use serde::{Deserialize, Serialize};
 pub use sqlite::Sqlite;
@@ -71,6 +74,19 @@ pub trait Store: Send + Sync {
 
     /// Returns every snapshot that an event or a Workspace of the atespace names, and that no later event has released.
     async fn snapshots(&self, atespace: &Atespace) -> Result<Vec<SnapshotId>, Error>;
+
+    /// Returns what thinning a run has to know. It is empty if the run does not exist.
+    async fn history(&self, run: RunId) -> Result<History, Error>;
+
+    /// Stops keeping `snapshots`, which are among those of the run's [`History`]. If the log has grown past `last_seq`, a
+    /// new event may name one of them again, so this then changes nothing and returns false.
+    async fn drop_history(&self, run: RunId, last_seq: Seq, snapshots: &[SnapshotId]) -> Result<bool, Error>;
+
+    /// Returns those of `snapshots` that are still kept for the run, or for a run that it was forked from.
+    async fn kept(&self, run: RunId, snapshots: &[SnapshotId]) -> Result<Vec<SnapshotId>, Error>;
+
+    /// Writes the store as it is at one moment into a new file. Returns false if the store is not a file.
+    async fn copy_to(&self, path: &Path) -> Result<bool, Error>;
 
     async fn totals(&self) -> Result<Totals, Error>;
 

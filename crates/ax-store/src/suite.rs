@@ -25,6 +25,7 @@ macro_rules! store_suite {
             lists_filter_and_page,
             a_case_is_listed_under_its_batch_and_can_be_renamed,
             every_snapshot_that_an_event_names_is_kept_until_it_is_released,
+            history_is_released_only_as_it_was_read_and_only_where_no_other_run_has_it,
             a_resource_is_replaced_version_by_version_and_together_with_runs,
             resources_are_listed_in_pages_and_keep_their_snapshots
         );
@@ -51,7 +52,7 @@ pub(crate) fn summary(need: Need) -> Summary {
 
 /// Returns an event that names a snapshot whose id is the byte `mark` repeated.
 pub(crate) fn entry(seq: u64, mark: u8) -> Entry {
-    let event = Event::FilesChanged { files: [("/workspace".into(), ObjectId([mark; 32]))].into() };
+    let event = Event::files_changed([("/workspace".into(), ObjectId([mark; 32]))].into());
     let by = (mark % 2 == 1).then(|| "token:odd".into());
     Entry { by, seq: Seq(seq), time: Timestamp::from_microsecond(1_700_000_000_123_456).unwrap(), event }
 }
@@ -222,6 +223,7 @@ pub(crate) fn synced(seq: u64, mark: u8) -> Entry {
         base: ObjectId([mark; 32]),
         before: None,
         receipt: String::new(),
+        pulled: None,
     };
     Entry { event, ..entry(seq, mark) }
 }
@@ -236,6 +238,34 @@ pub(crate) async fn every_snapshot_that_an_event_names_is_kept_until_it_is_relea
     let mut kept = store.snapshots(&Atespace::default()).await.unwrap();
     kept.sort();
     assert_eq!(kept, [0, 1, 2].map(|mark| ObjectId([mark; 32])));
+}
+
+pub(crate) async fn history_is_released_only_as_it_was_read_and_only_where_no_other_run_has_it(store: &dyn Store) {
+    let ids = |marks: &[u8]| Vec::from_iter(marks.iter().map(|mark| ObjectId([*mark; 32])));
+    let all = ids(&[0, 1, 2, 3]);
+    let kept = async |run| {
+        let mut kept = store.kept(run, &all).await.unwrap();
+        kept.sort();
+        kept
+    };
+    let source = create(store, "source", 1).await;
+    store.commit(vec![append(source, FIRST_EPOCH, [entry(2, 1), entry(3, 2)])]).await.unwrap();
+    let [(fork, first), (sibling, second)] =
+        ["fork", "sibling"].map(|name| creation(name, Some((source, Seq(3))), summary(Need::Nothing)));
+    store.commit(vec![first, second, append(fork, FIRST_EPOCH, [entry(4, 3)])]).await.unwrap();
+    assert_eq!(store.history(source).await.unwrap().fork_points, [Seq(3)]);
+
+    assert!(!store.drop_history(source, Seq(2), &all).await.unwrap());
+    assert!(store.drop_history(source, Seq(3), &ids(&[1])).await.unwrap());
+    assert_eq!([kept(source).await, kept(fork).await], [ids(&[0, 2]), ids(&[0, 2, 3])]);
+
+    store.commit(vec![Write::Delete { run: source, epoch: FIRST_EPOCH }]).await.unwrap();
+    assert_eq!(store.history(fork).await.unwrap().snapshots, ids(&[3]));
+    assert!(store.drop_history(fork, Seq(4), &ids(&[0])).await.unwrap());
+    assert_eq!(kept(sibling).await, ids(&[0, 2]));
+    store.commit(vec![Write::Delete { run: sibling, epoch: FIRST_EPOCH }]).await.unwrap();
+    assert!(store.drop_history(fork, Seq(4), &ids(&[0, 2])).await.unwrap());
+    assert_eq!(store.snapshots(&Atespace::default()).await.unwrap(), ids(&[3]));
 }
 
 /// Returns a Workspace that names the snapshots `mark` and `mark + 1`.

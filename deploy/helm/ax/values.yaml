@@ -22,7 +22,6 @@ secrets:
 # snapshots.s3 of ax.yaml. The bucket is required.
 s3:
   bucket: ""
-  cache_size: 10Gi
 
 tls:
   # A Secret of type kubernetes.io/tls.
@@ -49,7 +48,7 @@ api:
   resources:
     requests: {cpu: 100m, memory: 256Mi}
     limits: {memory: 1Gi}
-  # AX_HOME: the cache of the bucket.
+  # AX_HOME: the cache of the bucket, which is sized to fit the sizeLimit.
   storage:
     emptyDir: {sizeLimit: 12Gi}
   autoscaling:
@@ -78,6 +77,7 @@ worker:
     requests: {cpu: "1", memory: 4Gi}
     limits: {cpu: "4", memory: 4Gi}
   # AX_HOME: the cache, images and live workspaces. It needs a local file system with extended attributes.
+  # The caches take at most half of the sizeLimit.
   storage:
     emptyDir: {sizeLimit: 60Gi}
   autoscaling:

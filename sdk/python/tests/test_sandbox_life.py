@@ -47,6 +47,23 @@ def test_limits_mounts_keys_and_atespaces_apply(client):
         client.sandbox(image="oci:absent")
 
 
+def test_a_step_that_a_rule_has_thinned_says_so(client):
+    box = client.sandbox(keep_history=1)
+    first, last = (box.exec(f"echo {word} > file") for word in ("first", "last"))
+    until(lambda: not is_readable(box, first.seq))
+    for use in (box.rewind, lambda seq: box.fork(at=seq)):
+        with pytest.raises(ax.Conflict, match="history was thinned"):
+            use(first.seq)
+    assert box.fork(at=last.seq).exec("cat file").stdout == "last\n"
+
+
+def is_readable(box, seq):
+    try:
+        return bool(box.read("file", at=seq))
+    except ax.Conflict:
+        return False
+
+
 def test_an_idle_sandbox_is_suspended_and_woken_but_one_with_a_process_is_only_frozen(client):
     commanded, left_behind, empty = (client.sandbox(spec=IDLE) for _ in range(3))
     process = commanded.start(["cat"], open_stdin=True)

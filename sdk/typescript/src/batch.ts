@@ -179,7 +179,7 @@ function batchFlags(options: BatchOptions): string[] {
     Object.entries(given).flatMap(([key, value]) => (value === undefined ? [] : [`${key}=${value}`]));
   return [
     ...flags({ name, id, show, attempts, commit, snapshot, image, user, runtime, gateway, model, recovery }),
-    ...flags({ cpu, memory, pids, disk, allow, workspace }),
+    ...flags({ cpu, memory, pids, disk, allow, workspace, "keep-history": options.keepHistory }),
     ...flags({
       dir: dir && absoluteCopy(dir),
       repo: repo && (/^([^/]*:|\{\{)/.test(repo) ? repo : absoluteCopy(repo)),

@@ -105,6 +105,7 @@ function specOf(options: SandboxFlags): Json {
     image: local ? `${local[1]}${process.cwd()}/${local[2]?.replace(/^\.\//, "")}` : options.image,
     user: options.user,
     snapshot: options.snapshot,
+    keepHistory: options.keepHistory?.toString(),
     sandbox: { runtime: options.runtime },
     workspaces: options.workspace?.map((binding) => {
       const [name, path] = binding.split(/:(.*)/);

@@ -51,6 +51,8 @@ export interface SandboxFlags extends Consent {
   memory?: number | string;
   pids?: number | string;
   disk?: number | string;
+  /** Which past steps keep their files: `10`, `"7d"`, `"last=10,daily=30"` or `"all"`. */
+  keepHistory?: number | string;
   timeout?: Duration;
   budget?: Budget;
   labels?: Record<string, string>;
@@ -82,7 +84,7 @@ const LISTS = ["workspace", "mounts", "copy", "allow"];
 const BATCH_LISTS = ["show", "verifyCopy"];
 const OBJECTS = ["env", "budget", "labels", "spec"];
 const SINGLE = ["image", "user", "runtime", "dir", "snapshot", "gateway", "cpu", "memory", "pids", "disk", "timeout"];
-export const SANDBOX_FLAGS = [...SINGLE, ...LISTS, ...OBJECTS, "confirmCopy", "sendWithheld"];
+export const SANDBOX_FLAGS = [...SINGLE, ...LISTS, ...OBJECTS, "keepHistory", "confirmCopy", "sendWithheld"];
 export const JOB_OPTIONS = [...SANDBOX_FLAGS, "name", "key", "model", "signal"];
 
 /** Refuses what the compiler would, for callers in JavaScript. A misspelt limit must not be dropped in silence. */

@@ -97,6 +97,16 @@ test("the sandbox flags reach a Sandbox", async ({ client }) => {
   assert.deepEqual([gateway, sandbox], [{ name: "g" }, { runtime: "native", filesOnly: true }]);
 });
 
+test("a step that a rule has thinned says so", async ({ client }) => {
+  const box = await client.sandbox({ keepHistory: 1 });
+  const first = await box.exec("echo first > file");
+  await box.exec("echo last > file");
+  const isThinned = (error) => error instanceof Conflict && error.message.includes("history was thinned");
+  await until(() => box.read("file", { at: first.seq }).then(() => false, isThinned));
+  await assert.rejects(box.rewind(first.seq), isThinned);
+  assert.equal((await box.exec("cat file")).stdout, "last\n");
+});
+
 test("bad input gets a clear error, and the Sandbox works on until its ttl", async ({ client }) => {
   await assert.rejects(client.sandbox({ memroy: "1Gi" }), { name: "Invalid", message: /unknown option "memroy"/ });
   await assert.rejects(client.sandbox({ dir: "absent" }), /absent is not a folder/);

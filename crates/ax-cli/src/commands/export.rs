@@ -5,11 +5,12 @@ mod atif;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use ax_core::export::Header;
 use ax_proto::v1::ExportRequest;
 
 use crate::client::Client;
 use crate::exit::{self, Code, usage};
-use crate::output;
+use crate::output::{self, note};
 use crate::reference::One;
 
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
@@ -29,7 +30,7 @@ enum Format {
 pub(super) struct Args {
     #[command(flatten)]
     run: One,
-    /// Include the run's files, at every event
+    /// Include the run's files, at every step that still has them
     #[arg(long)]
     files: bool,
     /// What to write
@@ -55,7 +56,16 @@ impl Args {
         }
         let request = ExportRequest { run: Some(run.pinned()), files: self.files };
         let mut pieces = client.call(async |ax| ax.export(request.clone()).await).await?;
+        let mut is_first = true;
         while let Some(piece) = pieces.message().await? {
+            if std::mem::take(&mut is_first)
+                && let Ok(Header { thinned_steps: steps @ 1.., .. }) = serde_json::from_slice(&piece.data)
+            {
+                note!(
+                    "The history of {} was thinned, so the files of {steps} of its steps are left out.",
+                    run.reference()
+                );
+            }
             output::stdout(piece.data)?;
         }
         Ok(exit::DONE)

@@ -1,23 +1,27 @@
 //! `ax import`.
 
 use std::fs::File;
-use std::io::{self, Cursor, Read};
+use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use ax_compat::legacy;
+use ax_core::export::{Object, SHARED_FOLDER, Shared, line};
+use ax_core::id::SnapshotId;
+use ax_core::message::Blob;
 use ax_proto::v1::ImportRequest;
 use ax_proto::v1::import_request::{Options, Request};
+use ax_snapshot::{SharedFiles, decompressed};
 
 use crate::client::{Client, Document, send_all};
 use crate::exit::{self, Code, usage};
 use crate::output::{note, say};
 
-const PIECE_BYTES: u64 = 1 << 20;
+const PIECE_BYTES: usize = 1 << 20;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// What `ax export` wrote, - for standard input, or a SQLite log of Google's AX
+    /// What `ax export` wrote, an archive of `ax gc`, - for standard input, or a SQLite log of Google's AX
     file: PathBuf,
     /// The run's new name [default: the one it had]
     #[arg(long)]
@@ -56,21 +60,53 @@ impl Args {
         Ok(code)
     }
 
-    async fn import(&self, client: &Client, mut export: impl Read + Send + 'static) -> Result<()> {
+    async fn import(&self, client: &Client, export: impl Read + Send + 'static) -> Result<()> {
         let options = Options { atespace: client.atespace(), name: self.name.clone().unwrap_or_default() };
-        let unreadable = format!("cannot read {}", self.file.display());
+        let (unreadable, file) = (format!("cannot read {}", self.file.display()), self.file.clone());
         let produce = move |send: &mut dyn FnMut(ImportRequest) -> io::Result<()>| {
             send(ImportRequest { request: Some(Request::Options(options)) })?;
-            loop {
-                let mut piece = Vec::new();
-                if export.by_ref().take(PIECE_BYTES).read_to_end(&mut piece).context(unreadable.clone())? == 0 {
-                    return Ok(());
+            let mut piece = Vec::new();
+            let mut add = |data: &[u8], is_last: bool| {
+                piece.extend_from_slice(data);
+                while piece.len() >= PIECE_BYTES || (is_last && !piece.is_empty()) {
+                    let data = piece.drain(..piece.len().min(PIECE_BYTES)).collect();
+                    send(ImportRequest { request: Some(Request::Data(data)) })?;
                 }
-                send(ImportRequest { request: Some(Request::Data(piece)) })?;
+                io::Result::Ok(())
+            };
+            let mut export = decompressed(BufReader::new(export)).context(unreadable.clone())?;
+            let (mut text, mut is_line_start) = (Vec::new(), true);
+            // A long line is read in parts, so that a file without line breaks does not fill the memory.
+            while export.by_ref().take(PIECE_BYTES as u64).read_until(b'\n', &mut text).context(unreadable.clone())? > 0
+            {
+                if is_line_start && Shared::of_line(&text).is_some() {
+                    export.read_to_end(&mut text).context(unreadable.clone())?;
+                    let Shared { shared } = serde_json::from_slice(&text).context(unreadable.clone())?;
+                    send_shared(&file, &shared, |line| add(line, false))?;
+                } else {
+                    add(&text, false)?;
+                }
+                is_line_start = text.ends_with(b"\n");
+                text.clear();
             }
+            Ok(add(&[], true)?)
         };
         let mut stub = client.stub().await?;
         let run = Document::try_from(send_all(produce, async |requests| stub.import(requests).await).await?)?;
         say!("{} imported", run.title())
     }
+}
+
+/// Sends the objects of an archive, as the lines that an export would have for them.
+fn send_shared(archive: &Path, snapshots: &[SnapshotId], mut send: impl FnMut(&[u8]) -> io::Result<()>) -> Result<()> {
+    let real = archive.canonicalize().ok().filter(|path| path.is_file()).with_context(|| {
+        format!(
+            "this is an archive, whose files are in the folder {SHARED_FOLDER:?} beside it; give the archive's path"
+        )
+    })?;
+    let folder = real.with_file_name(SHARED_FOLDER);
+    let object = |_, object: &[u8]| send(&line(&Object { object: Some(Blob(object.into())) })?);
+    SharedFiles::to_read(&folder).and_then(|files| files.closure(snapshots, object)).with_context(|| {
+        format!("cannot read the archive's files from {}, which has to be copied together with it", folder.display())
+    })
 }

@@ -2,6 +2,7 @@
 
 mod apply;
 mod approve;
+mod backup;
 mod build;
 mod cancel;
 mod completion;
@@ -11,6 +12,7 @@ mod ctx;
 mod daemon;
 mod delete;
 mod describe;
+mod df;
 mod diff;
 mod doctor;
 mod e2b;
@@ -143,8 +145,14 @@ enum Command {
     Export(export::Args),
     /// Read an export, or a SQLite log of Google's AX
     Import(import::Args),
-    /// Archive old runs, and free the files that nothing needs
+    /// Show what takes the disk, and what would free it
+    Df(df::Args),
+    /// Thin the history of runs, archive old ones, and free the files that nothing needs
     Gc(gc::Args),
+    /// Copy a running server's runs, files and keys into a new folder
+    Backup(backup::Args),
+    /// Put a backup in place for the local server
+    Restore(backup::RestoreArgs),
     /// Run the server in the foreground
     Serve(serve::Args),
     /// Give an MCP client, such as a coding assistant, sandboxes on standard input and output
@@ -205,6 +213,9 @@ impl Cli {
             Command::Delete(args) => block_on(args.execute(&client()?, globals.atespace.as_ref())),
             Command::Ssh(args) => block_on(args.execute(&client()?)),
             Command::PortForward(args) => block_on(args.execute(&client()?)),
+            Command::Df(args) => block_on(args.execute(&client()?)),
+            Command::Backup(args) => block_on(args.execute(&client()?)),
+            Command::Restore(args) => args.execute(globals),
             Command::Gc(args) => block_on(args.execute(&client()?)),
             Command::Cp(args) => block_on(args.execute(&client()?)),
             Command::Diff(args) => block_on(args.execute(&client()?)),

@@ -17,8 +17,13 @@ use super::{Conversation, Error, read};
 pub fn export(path: &Path) -> Result<Vec<(String, Vec<u8>)>, Error> {
     let export = |conversation: Conversation| {
         let entries = to_entries(&conversation);
-        let header =
-            Header { format: FORMAT.into(), name: conversation.id, last_seq: Seq(entries.len() as u64), files: false };
+        let header = Header {
+            format: FORMAT.into(),
+            name: conversation.id,
+            last_seq: Seq(entries.len() as u64),
+            files: false,
+            thinned_steps: 0,
+        };
         let lines: serde_json::Result<Vec<_>> = [line(&header)].into_iter().chain(entries.iter().map(line)).collect();
         Ok((header.name, lines.map_err(|cause| Error { path: path.into(), cause: cause.into() })?.concat()))
     };

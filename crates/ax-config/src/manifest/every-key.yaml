@@ -17,6 +17,7 @@ spec:
     limits: {cpu: "2", memory: 1Gi, pids: "100", disk: 5Gi}
   workspaces: [{name: repo, path: /workspace, goal: install the tools, git: [{repo: "https://example.com/a"}]}]
   mounts: [{path: /opt/tools}]
+  keepHistory: last=10,daily=30
   searchPath: [/opt/tools/bin]
   copies:
     - {path: /opt/rc, to: /home/agent/.rc, snapshot: abababababababababababababababababababababababababababababababab}

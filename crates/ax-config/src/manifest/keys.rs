@@ -1,6 +1,7 @@
 //! Every key that a manifest may have, in every spelling. The reader and the JSON Schema both follow this table.
 
 use ax_core::id::{Atespace, ParseError, SnapshotId};
+use ax_core::keep_history::KeepHistory;
 use ax_core::quantity::{Quantity, Span};
 use ax_core::resource::{API_VERSION, Kind};
 
@@ -164,6 +165,11 @@ pub(super) const TASK: Shape = Map(&[
     RESOURCES,
     Key("workspaces", List(&BINDING), "The command starts in the first. A path is /workspace/NAME by default."),
     Key("mounts", List(&Map(&[Key("path", HostPath, "")])), "Host paths, read-only at the same path. Owner only."),
+    Key(
+        "keepHistory",
+        Parsed(|text| text.parse::<KeepHistory>().map(drop)),
+        "Which past steps keep their files: 10, 7d, last=10,daily=30 or all. By default the server's rule.",
+    ),
     Key("searchPath", STRINGS, "Folders that come before the rest of PATH."),
     Key("copies", COPIES, "Files to put into the sandbox's home folder."),
     Key("gateway", REFERENCE, "Without one there is no network."),

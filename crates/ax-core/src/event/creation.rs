@@ -170,6 +170,9 @@ pub struct Fork {
     /// The home folder that the fork starts on, if it was given copies.
     #[serde(default, skip_serializing_if = "is_default")]
     pub home: Option<SnapshotId>,
+    /// The source's snapshots that the fork needs. Naming them here keeps them when the source's history is thinned.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub keeps: Vec<SnapshotId>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub idempotency_key: String,
 }

@@ -52,7 +52,7 @@ impl History {
         {
             self.snapshots.push(*snapshot);
         }
-        if let Event::Synced { folder: own, workspace: place, base, before, receipt } = event
+        if let Event::Synced { folder: own, workspace: place, base, before, receipt, .. } = event
             && (own.as_str(), place.as_str()) == (folder, workspace)
         {
             let transfer = before.map_or(Transfer::Pulled(*base), |before| Transfer::Pushed { before, after: *base });
@@ -85,6 +85,10 @@ impl History {
             Some(index) => self.snapshots.truncate(index + 1),
             None => self.snapshots.push(now),
         }
+    }
+
+    pub fn snapshots(&self) -> &[SnapshotId] {
+        &self.snapshots
     }
 
     /// For each snapshot, a short hash of it and of all before it.

@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 use crate::spec::TaskSpec;
 
 /// The keys that may change after a Task has started, because none of them is built into its sandbox or its files.
-const CHANGEABLE: [&str; 8] = ["suspend", "paused", "onExpiry", "budget", "retry", "notify", "idle", "debug"];
+const CHANGEABLE: &[&str] =
+    &["keepHistory", "suspend", "paused", "onExpiry", "budget", "retry", "notify", "idle", "debug"];
 
 impl TaskSpec {
     pub fn check_change(old: &Self, new: &Self, started: bool) -> Result<(), String> {

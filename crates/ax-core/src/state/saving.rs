@@ -17,11 +17,13 @@ pub struct Saving {
     pub provisional: Option<Files>,
     /// The latest event before any failure.
     last_good: Seq,
+    /// The timer took the latest snapshot.
+    is_timer: bool,
 }
 
 impl Saving {
     pub(crate) fn new() -> Self {
-        Self { failure: None, provisional: None, last_good: Seq(1) }
+        Self { failure: None, provisional: None, last_good: Seq(1), is_timer: false }
     }
 
     pub(crate) fn apply(&mut self, entry: &Entry) {
@@ -38,6 +40,9 @@ impl Saving {
             Event::Interrupted | Event::Imported | Event::Conversation(TurnEnded(_)) => self.provisional = None,
             _ => {}
         }
+        if entry.event.is_step() {
+            self.is_timer = matches!(entry.event, Event::FilesChanged { timer: true, .. });
+        }
         if self.failure.is_none() {
             self.last_good = entry.seq;
         }
@@ -46,13 +51,23 @@ impl Saving {
 
 impl State {
     /// The events for a snapshot that a crash or a rollback is to return to: none if the log says all that already.
+    /// Files that only the timer has logged are logged again, because its snapshots are thinned.
     pub fn saved(&self, files: Files, differs: bool) -> Vec<Event> {
+        self.log_files(files, differs || self.saving.is_timer, false)
+    }
+
+    /// Like [`Self::saved`], for a snapshot that nobody asked for.
+    pub fn saved_by_timer(&self, files: Files, differs: bool) -> Vec<Event> {
+        self.log_files(files, differs, true)
+    }
+
+    fn log_files(&self, files: Files, differs: bool, timer: bool) -> Vec<Event> {
         let is_outdated = self.saving.provisional.as_ref().is_some_and(|provisional| *provisional != files);
         let recovered = self.summary.status.snapshot_failure().is_some();
         let taken = recovered.then(|| Event::SnapshotTaken { files: files.clone() });
         taken
             .into_iter()
-            .chain((differs || (is_outdated && !recovered)).then_some(Event::FilesChanged { files }))
+            .chain((differs || (is_outdated && !recovered)).then_some(Event::FilesChanged { files, timer }))
             .collect()
     }
 
@@ -99,7 +114,7 @@ mod tests {
     fn a_failure_is_logged_once_and_lasts_until_a_snapshot_works_even_of_the_same_files() {
         let creation = Creation::new(Kind::Task, Default::default(), Default::default());
         let (mut state, mut seq) = (State::new(&creation, Timestamp::UNIX_EPOCH), Seq(1));
-        log(&mut state, &mut seq, vec![Event::Job(Started), Event::FilesChanged { files: files(1) }]);
+        log(&mut state, &mut seq, vec![Event::Job(Started), Event::files_changed(files(1))]);
         assert_eq!(state.saved(files(1), false), []);
 
         let failed = state.not_saved("too deep");

@@ -42,7 +42,7 @@ mod tests {
         let creation = Creation::new(Kind::Task, Default::default(), serde_json::from_value(spec).unwrap());
         let mut state = State::new(&creation, Timestamp::UNIX_EPOCH);
         let entry = |event| Entry { seq: Seq(2), time: Timestamp::UNIX_EPOCH, by: None, event };
-        for event in [Event::Job(Started), Event::FilesChanged { files: tmp(1) }].into_iter().chain(events) {
+        for event in [Event::Job(Started), Event::files_changed(tmp(1))].into_iter().chain(events) {
             state.apply(&entry(event));
         }
         let planned = state.files_to_start_on();
@@ -72,7 +72,7 @@ mod tests {
     #[test]
     fn a_fork_starts_on_its_sources_tmp_each_time() {
         assert_eq!(next_files(json!({}), vec![forked()]), tmp(1));
-        let events = vec![forked(), Event::Job(Started), Event::FilesChanged { files: tmp(2) }, Event::Interrupted];
+        let events = vec![forked(), Event::Job(Started), Event::files_changed(tmp(2)), Event::Interrupted];
         assert_eq!(next_files(json!({}), events), tmp(1));
     }
 }

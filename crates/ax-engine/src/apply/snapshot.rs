@@ -70,7 +70,7 @@ impl Applier {
     }
 
     async fn describe(&self, source: &Record, seq: Seq) -> Result<SnapshotSpec> {
-        let state = snapshots::state_at(&self.runs, source, seq).await?;
+        let (state, _pin) = snapshots::state_at(&self.runs, source, seq).await?;
         snapshots::check_saved(&source.name, &state)?;
         if !state.bound && !state.summary.spec.workspaces.is_empty() {
             let why = "had no files yet, since its Workspaces were not prepared";

@@ -28,7 +28,7 @@ pub struct Bucket {
     root: Path,
     pub(crate) database: Postgres,
     runtime: Handle,
-    pub cache_bytes: u64,
+    cache_size: Option<u64>,
 }
 
 /// Returns the bucket's location as the database records it. The endpoint is left out, because it may change.
@@ -41,7 +41,7 @@ impl Bucket {
     pub async fn open(bucket: &ax_config::Bucket, database: &Postgres) -> anyhow::Result<Self> {
         let id = database.setting_or_insert("id", &uuid::Uuid::new_v4().simple().to_string()).await?;
         let root = Path::from_iter(bucket.prefix.split('/').chain([id.as_str()]));
-        let cache_bytes = bucket.cache_size.as_ref().map_or(DEFAULT_CACHE, |size| size.whole());
+        let cache_size = bucket.cache_size.as_ref().map(|size| size.whole());
         let opening = async {
             let store = Arc::new(client(bucket)?);
             let probe = Path::from(format!("{root}/.probe"));
@@ -55,7 +55,12 @@ impl Bucket {
         };
         // The library's errors quote their causes already.
         let store = opening.await.map_err(|why| anyhow::anyhow!("cannot write to {}: {why}", place(bucket)))?;
-        Ok(Self { store, root, database: database.clone(), runtime: Handle::current(), cache_bytes })
+        Ok(Self { store, root, database: database.clone(), runtime: Handle::current(), cache_size })
+    }
+
+    /// How much of the bucket a server keeps on a file system of `volume` bytes.
+    pub(crate) fn cache_bytes(&self, volume: u64) -> u64 {
+        self.cache_size.unwrap_or(DEFAULT_CACHE.min(volume / 8))
     }
 
     fn path(&self, atespace: &Atespace, name: &str) -> Path {

@@ -49,6 +49,7 @@ pub struct Workspace {
     /// An error if the run works in its root and has left the workspace empty, so that a pull would miss its work.
     pub holds_work: Result<()>,
     place: Place,
+    last_pulled: Option<SnapshotId>,
     /// Set for a folder in the volume `/`. Then `first`, `now` and `base` are the changes to the whole root.
     in_root: Option<InRoot>,
     _pin: Pin,
@@ -63,18 +64,15 @@ impl Workspace {
     /// Loads a workspace after event `at`, or as it is now if `at` is zero. An empty `path` means the workspace in
     /// which commands start, and `folder` may be empty.
     pub async fn of(access: &RunFiles, record: &Record, at: Seq, path: &str, folder: &str) -> Result<Self> {
-        let _hold = access.store.hold();
-        let state = snapshots::state_at(&access.runs, record, at).await?;
+        let (state, _pin) = snapshots::state_at(&access.runs, record, at).await?;
         Self::load(access, record, &state, path, folder, false).await
     }
 
     /// Like [`Self::of`], but only for [`Self::changes`]. `path` may also be a folder of the run's image.
     pub async fn to_compare(access: &RunFiles, record: &Record, at: Seq, path: &str, folder: &str) -> Result<Self> {
-        let hold = access.store.hold();
-        let state = snapshots::state_at(&access.runs, record, at).await?;
+        let (state, _pin) = snapshots::state_at(&access.runs, record, at).await?;
         let path = if path.is_empty() { start_folder(&state) } else { path.into() };
         let mut workspace = Self::load(access, record, &state, &path, folder, true).await?;
-        drop(hold);
         workspace.space = workspace.space.with_unstored_objects();
         if let Some(in_root) = &mut workspace.in_root {
             in_root.image = access.image_of(record, &state).await?;
@@ -82,7 +80,7 @@ impl Workspace {
         Ok(workspace)
     }
 
-    /// The caller has a hold on the store.
+    /// The caller has pinned the state's files.
     async fn load(
         access: &RunFiles,
         record: &Record,
@@ -120,7 +118,10 @@ impl Workspace {
         let start = start_folder(state);
         let works_in_root = super::volume_of(&volumes(state), Path::new(&start)).is_ok_and(|found| found.0 == ROOT);
         let misses_work = works_in_root && whole == empty() && (asked.is_empty() || path == start);
-        let (space, _pin) = (access.store.space(&record.name.atespace), access.store.pin(&record.name.atespace, whole));
+        let (space, _pin) = (
+            access.store.space(&record.name.atespace),
+            access.store.space(&record.name.atespace).lease(state.needed_snapshots()),
+        );
         let below = if in_root.is_some() { String::new() } else { path[volume.len()..].to_owned() };
         let first = state.first_files.get(volume).copied().unwrap_or_else(empty);
         let place = Place { volume: volume.clone(), below: below.clone(), first, now: whole };
@@ -149,6 +150,7 @@ impl Workspace {
             }),
             holds_work: if misses_work { Err(only_compared(&start)) } else { Ok(()) },
             place,
+            last_pulled: state.folders.last_pulled,
             in_root,
             _base_pin: None,
             _pin,
@@ -178,6 +180,14 @@ impl Workspace {
         receipts.retain(|receipt| receipt.workspace == self.path);
         let history = self.place.history(&*access.runs.store, record.id, folder).await?;
         (self.marks, self.pushes) = (history.marks(), history.pushes());
+        let (_pin, gone) = snapshots::pin_kept(&access.runs, record, Place::received(&history, &receipts)).await?;
+        if gone.iter().any(|volume| *volume != self.place.now) {
+            let name = &record.name;
+            return Err(Error::Conflict(format!(
+                "{name} no longer has the files that it has in common with this folder, because its history was thinned; \
+                 pull into a fresh copy of your project, or take the changes from `ax diff {name}`"
+            )));
+        }
         let (place, space, first, _hold) = (self.place.clone(), self.space.clone(), self.first, access.store.hold());
         self.base = blocking(move || place.base(&space, first, &history, &receipts)).await?;
         self._base_pin = Some(access.store.pin(&record.name.atespace, self.base));
@@ -261,22 +271,51 @@ impl Workspace {
         (ImageRoot { space: self.space.clone(), layers, changes }, path.into())
     }
 
-    /// Logs that the changes in `shared` are now in both the user's folder and the workspace.
+    /// Pins the snapshot of the volume in which the workspace had the files `pulled`. The run may have gone on since.
+    async fn volume_with(
+        &self,
+        access: &RunFiles,
+        record: &Record,
+        pulled: SnapshotId,
+    ) -> Result<Option<(SnapshotId, Pin)>> {
+        let candidates = match pulled == self.now {
+            true => vec![self.place.now],
+            false if self.place.below.is_empty() => vec![pulled],
+            false => self.place.history(&*access.runs.store, record.id, "").await?.snapshots().to_vec(),
+        };
+        let (space, below) = (self.space.clone(), self.place.below.clone());
+        blocking(move || {
+            for volume in candidates.into_iter().rev() {
+                if let Some(pin) = space.lease_if_stored(volume)?
+                    && part(&space, volume, &below)?.unwrap_or_else(empty) == pulled
+                {
+                    return Ok(Some((volume, pin)));
+                }
+            }
+            Ok::<_, Error>(None)
+        })
+        .await
+    }
+
+    /// Logs that the changes in `shared`, from the files `pulled`, are now in both the user's folder and the workspace.
     pub async fn settle(
         &self,
         access: &RunFiles,
         record: &Record,
         folder: &str,
-        shared: Vec<StoredChange>,
+        (pulled, shared): (SnapshotId, Vec<StoredChange>),
         receipt: String,
     ) -> Result<()> {
-        if shared.is_empty() && self.linked {
+        // The folder's receipt refers to that volume even if nothing was merged, so the log has to keep it.
+        let (pulled, _pin) = self.volume_with(access, record, pulled).await?.unzip();
+        let is_kept = pulled.is_none_or(|volume| volume == self.place.first || Some(volume) == self.last_pulled);
+        if shared.is_empty() && self.linked && is_kept {
             return Ok(());
         }
         let (space, base, _hold) = (self.space.clone(), self.base, access.store.hold());
         let base = blocking(move || space.with_changes(base, &shared)).await?;
         let (folder, workspace) = (folder.into(), self.path.clone());
-        let synced = Event::Synced { folder, workspace, base, before: None, receipt };
+        let synced = Event::Synced { folder, workspace, base, before: None, receipt, pulled };
         access.runs.open(record).decide(|state| state.check_alive().map(|()| vec![synced])).await.map(drop)
     }
 }

@@ -48,12 +48,9 @@ impl RunFiles {
         read: Read,
         send: impl Fn(Item) -> io::Result<()> + Send + 'static,
     ) -> Result<()> {
-        let hold = self.store.hold();
-        let state = snapshots::state_at(&self.runs, record, read.at).await?;
+        let (state, _pin) = snapshots::state_at(&self.runs, record, read.at).await?;
         snapshots::check_saved(&record.name, &state)?;
         let (files, path) = (volumes(&state), absolute(&state, &read.path));
-        let _pins: Vec<_> = files.values().map(|snapshot| self.store.pin(&record.name.atespace, *snapshot)).collect();
-        drop(hold);
         let (space, shown) = (self.store.space(&record.name.atespace), path.clone());
         let (changes, is_in_root) =
             (files.get(ROOT).copied().unwrap_or_else(empty), volume_of(&files, &path)?.0 == ROOT);

@@ -59,7 +59,7 @@ impl Ingress {
             }
             Seq(0) => Visit::of_task(&run).await,
             at => {
-                let state = snapshots::state_at(&self.runs, record, at).await?;
+                let (state, _pin) = snapshots::state_at(&self.runs, record, at).await?;
                 snapshots::check_saved(&run.name, &state)?;
                 let host = self.hosts.start_beside(&run, Plan::of_past(&run.name, &state), Purpose::Look).await;
                 Ok(Visit {

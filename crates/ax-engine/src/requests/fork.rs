@@ -1,4 +1,4 @@
-//! Forks runs. No event is copied, and only a bounded number of a conversation's events are read.
+//! Forks runs. No event and no file is copied.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,11 +6,12 @@ use std::sync::Arc;
 use ax_core::conversation::{Turn, asked_again};
 use ax_core::event::ConversationEvent::{AgentReturned, AskedAgain, TurnEnded, TurnStarted};
 use ax_core::event::{self, Agent, Event};
-use ax_core::id::{RunId, Seq};
+use ax_core::id::{RunId, Seq, SnapshotId};
 use ax_core::quantity::Span;
 use ax_core::resource::Kind;
 use ax_core::selector::Labels;
 use ax_core::spec::{Budget, HostCopy};
+use ax_core::state::State;
 use ax_store::Record;
 
 use super::Requests;
@@ -73,6 +74,11 @@ impl Requests {
         }
         let name = super::new_name(source.name.atespace.clone(), Kind::Conversation, fork.name, &fork.idempotency_key)?;
         let replaces = !fork.choice.agent.is_empty() || !fork.choice.model.is_empty();
+        let state = Box::pin(self.runs.fold(source.id, seq)).await?;
+        let (_files, keeps) = (snapshots::pin_step(&self.runs, &source, seq, &state).await?, keeps(&state));
+        let turn = state.open_turn().filter(|_| fork.drop_pending);
+        let mut dropped = Vec::from_iter(turn.into_iter().flat_map(Turn::drop_pending_calls));
+        drop(state);
         let previous = agent_at(&self.runs, &source, seq).await?;
         let (choice, credentials) = (&fork.choice, &fork.credentials);
         let agent = match replaces {
@@ -93,11 +99,7 @@ impl Requests {
         // Another agent would not know what the question is about.
         let question =
             asked_again(&last).filter(|_| fork.choice.agent.is_empty() && (agent.is_none() || asks_for_tool(&last)));
-        let mut dropped = Vec::new();
-        if fork.drop_pending && mid_turn {
-            let state = self.runs.fold(source.id, seq).await?;
-            dropped.extend(state.open_turn().into_iter().flat_map(Turn::drop_pending_calls));
-        }
+        dropped.retain(|_| mid_turn);
         let question = question.filter(|_| dropped.is_empty());
         let (mut tags, key) = (source.summary.tags.clone(), fork.idempotency_key);
         tags.labels.extend(fork.labels);
@@ -119,6 +121,7 @@ impl Requests {
             spec,
             afresh: false,
             home: None,
+            keeps,
             idempotency_key,
         };
         let _pin = self.copy_into_fork(&name, (&source, seq), &mut forked, &fork.copies).await?;
@@ -133,6 +136,11 @@ pub(super) fn lineage(source: &Record) -> Vec<RunId> {
     let mut lineage = [&source.summary.lineage[..], &[source.id]].concat();
     lineage.drain(1..=lineage.len().saturating_sub(LONGEST_LINEAGE));
     lineage
+}
+
+/// What a fork names of its source's `state`, so that thinning the source takes none of it.
+pub(super) fn keeps(state: &State) -> Vec<SnapshotId> {
+    state.needed_snapshots().into_iter().filter(|snapshot| *snapshot != ax_snapshot::empty()).collect()
 }
 
 fn asks_for_tool(event: &Event) -> bool {

@@ -51,6 +51,7 @@ impl Requests {
         }
         let live = if fork.live { Some(self.pin_memory(&source, seq).await?) } else { None };
         let state = self.runs.fold(source.id, seq).await?;
+        let _files = snapshots::pin_step(&self.runs, &source, seq, &state).await?;
         let funding = Funding::of(&self.runs, caller, &source, &fork.budget).await?;
         let extended = Sandbox::extend_fork(&source.summary, now()).filter(|_| fork.ttl.is_none());
         let lineage = super::fork::lineage(&source);
@@ -110,6 +111,7 @@ impl Requests {
             spec: (spec != summary.spec).then_some(spec),
             afresh,
             home: None,
+            keeps: super::fork::keeps(&state),
             idempotency_key: fork.idempotency_key.clone(),
         };
         let _pin = self.copy_into_fork(&name, (&source, seq), &mut forked, &fork.copies).await?;

@@ -130,6 +130,7 @@ impl Runs {
         let quiet = !entries.is_empty() && entries.iter().all(flood);
         run.set_last_seq(record.last_seq);
         self.telemetry.appended(&record, &entries);
+        self.grown.note(&record, &entries);
         // The log stays locked until its followers have been told, so that they are told in order.
         match after {
             After::Install(state) => {

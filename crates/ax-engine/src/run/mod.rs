@@ -6,10 +6,12 @@ mod commit;
 mod console;
 mod feed;
 mod fold;
+mod grown;
 mod host;
 mod log;
 mod saving;
 mod session;
+mod unreadable;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -54,7 +56,8 @@ pub struct Runs {
     pub telemetry: Arc<Telemetry>,
     /// Notified when a run begins to wait for a time.
     pub timer_set: Notify,
-    files: Arc<FileStore>,
+    pub(crate) grown: grown::Grown,
+    pub(crate) files: Arc<FileStore>,
     quotas: Arc<Quotas>,
     open: Mutex<HashMap<RunId, Weak<Run>>>,
     undriven: mpsc::UnboundedSender<Undriven>,
@@ -71,7 +74,19 @@ impl Runs {
         telemetry: Arc<Telemetry>,
     ) -> (Arc<Self>, mpsc::UnboundedReceiver<Undriven>) {
         let ((undriven, receiver), (feeds, timer_set, open)) = (mpsc::unbounded_channel(), Default::default());
-        let runs = Self { store, feeds, node, placement, telemetry, timer_set, files, quotas, open, undriven };
+        let runs = Self {
+            store,
+            feeds,
+            node,
+            placement,
+            telemetry,
+            timer_set,
+            grown: Default::default(),
+            files,
+            quotas,
+            open,
+            undriven,
+        };
         (Arc::new(runs), receiver)
     }
 

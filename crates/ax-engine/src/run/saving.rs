@@ -77,6 +77,10 @@ impl Run {
 
     /// Takes a snapshot for a reader, without waiting for a command or a copy to end.
     pub(crate) async fn capture_files(self: &Arc<Self>, logging: Logging) -> Result<Capture> {
+        self.capture(logging, false).await
+    }
+
+    async fn capture(self: &Arc<Self>, logging: Logging, by_timer: bool) -> Result<Capture> {
         let Some(host) = self.host() else { return Ok(Capture::NoSandbox) };
         let _saving = host.saving.lock().await;
         // Whoever holds a conversation's workspace lock may still roll the files back.
@@ -95,6 +99,7 @@ impl Run {
             Ok(_) if logging == Logging::Transient && log.summary.status.snapshot_failure().is_none() => Vec::new(),
             Ok(files) if is_provisional => log.saved_provisionally(files.clone(), differ(&log, files)),
             Err(_) if is_provisional => Vec::new(),
+            Ok(files) if by_timer => log.saved_by_timer(files.clone(), differ(&log, files)),
             _ => snapshot_events(&log, &snapshot),
         };
         let capture = snapshot.map_or_else(|error| Capture::Failed(log.unsaved_message(error)), Capture::Taken);
@@ -111,7 +116,7 @@ impl Run {
         let latest = host.latest_snapshot().await.clone();
         let is_unlogged = self.lock().await.map(|log| latest.is_none_or(|files| differ(&log, &files)))?;
         if is_unlogged || host.may_have_changed().await {
-            self.capture_files(Logging::Logged).await?;
+            self.capture(Logging::Logged, true).await?;
         }
         Ok(())
     }

@@ -137,7 +137,7 @@ pub async fn rewind(run: &Arc<Run>, record: &Record, id: &str, to: Seq) -> Resul
     if to == Seq(0) {
         return Err(Error::Invalid(format!("{}: name the event to go back to; the first is 1", run.name)));
     }
-    let then = snapshots::state_at(&run.runs, record, to).await?;
+    let (then, _pin) = snapshots::state_at(&run.runs, record, to).await?;
     snapshots::check_saved(&run.name, &then)?;
     let log = run.lock().await?;
     let mut events = Vec::new();

@@ -111,6 +111,22 @@ impl Store for FaultyStore {
         self.call("snapshots", self.store.snapshots(atespace)).await
     }
 
+    async fn history(&self, run: RunId) -> Result<ax_store::History, Error> {
+        self.call("history", self.store.history(run)).await
+    }
+
+    async fn drop_history(&self, run: RunId, last_seq: Seq, snapshots: &[SnapshotId]) -> Result<bool, Error> {
+        self.call("drop_history", self.store.drop_history(run, last_seq, snapshots)).await
+    }
+
+    async fn kept(&self, run: RunId, snapshots: &[SnapshotId]) -> Result<Vec<SnapshotId>, Error> {
+        self.call("kept", self.store.kept(run, snapshots)).await
+    }
+
+    async fn copy_to(&self, path: &std::path::Path) -> Result<bool, Error> {
+        self.call("copy_to", self.store.copy_to(path)).await
+    }
+
     async fn totals(&self) -> Result<Totals, Error> {
         self.call("totals", self.store.totals()).await
     }

@@ -142,6 +142,7 @@ fn own(method: &str) -> Option<Rule> {
         "WriteFiles" => opening!(v1::WriteFilesRequest, write_files_request::Request::Target, |target| of(target.run)),
         "Import" => opening!(v1::ImportRequest, import_request::Request::Options, |options| options.atespace),
         "Collect" => within!(Admin, v1::CollectRequest),
+        "DiskUsage" => within!(Admin, v1::DiskUsageRequest),
         "Apply" => Rule::Message { least: Some(Role::User), read: apply },
         "Delete" => Rule::Message { least: Some(Role::User), read: delete },
         "Steps" => Rule::Message { least: None, read: steps },

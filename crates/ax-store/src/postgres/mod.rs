@@ -3,6 +3,7 @@
 mod copy;
 mod database;
 mod dsn;
+mod history;
 mod notifications;
 mod packs;
 mod pool;
@@ -168,6 +169,22 @@ impl Store for Postgres {
 
     async fn list(&self, filter: Filter, after: Option<RunId>, limit: usize) -> Result<Vec<Record>, Error> {
         self.filtered(&filter, after, limit).await
+    }
+
+    async fn history(&self, run: RunId) -> Result<crate::History, Error> {
+        history::of(self, run).await
+    }
+
+    async fn drop_history(&self, run: RunId, last_seq: Seq, snapshots: &[SnapshotId]) -> Result<bool, Error> {
+        history::release(self, run, last_seq, snapshots).await
+    }
+
+    async fn kept(&self, run: RunId, snapshots: &[SnapshotId]) -> Result<Vec<SnapshotId>, Error> {
+        history::kept(self, run, snapshots).await
+    }
+
+    async fn copy_to(&self, _: &std::path::Path) -> Result<bool, Error> {
+        Ok(false)
     }
 
     async fn totals(&self) -> Result<crate::Totals, Error> {

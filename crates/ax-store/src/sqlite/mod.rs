@@ -1,5 +1,6 @@
 //! The store on SQLite: one writing thread that syncs each group of commits once, and a few readers.
 
+mod history;
 mod read;
 mod resources;
 mod states;
@@ -240,6 +241,31 @@ impl Store for Sqlite {
             Ok([read::snapshots(connection, &atespace)?, resources::snapshots(connection, &atespace)?].concat())
         })
         .await
+    }
+
+    async fn history(&self, run: RunId) -> Result<crate::History, Error> {
+        self.reading(move |connection| history::of(connection, run)).await
+    }
+
+    async fn drop_history(&self, run: RunId, last_seq: Seq, snapshots: &[SnapshotId]) -> Result<bool, Error> {
+        let snapshots = snapshots.to_vec();
+        match self.write(Box::new(move |connection| history::release(connection, run, last_seq, &snapshots))).await {
+            Err(Error::Stale) => Ok(false),
+            released => released.map(|()| true),
+        }
+    }
+
+    async fn kept(&self, run: RunId, snapshots: &[SnapshotId]) -> Result<Vec<SnapshotId>, Error> {
+        let snapshots = snapshots.to_vec();
+        self.reading(move |connection| history::kept(connection, run, &snapshots)).await
+    }
+
+    async fn copy_to(&self, copy: &Path) -> Result<bool, Error> {
+        let Readers::File { path, .. } = &*self.readers else { return Ok(false) };
+        let (path, copy) = (path.clone(), copy.to_str().ok_or_else(|| storage("the path is not UTF-8"))?.to_owned());
+        let copying = move || Connection::open(path)?.execute("VACUUM INTO ?", [copy]);
+        tokio::task::spawn_blocking(copying).await.map_err(storage)??;
+        Ok(true)
     }
 
     async fn totals(&self) -> Result<crate::Totals, Error> {

@@ -6,6 +6,7 @@ mod batches;
 mod builds;
 mod cluster;
 mod conversations;
+mod disk;
 mod e2b;
 mod edges;
 mod egress;

@@ -67,6 +67,10 @@ spec:
             {{- end }}
           env:
             - {name: AX_HOME, value: /var/lib/ax/home}
+            {{- with ($own.storage.emptyDir | default dict).sizeLimit }}
+            # The file system does not show this limit, and Kubernetes evicts a pod that passes it.
+            - {name: AX_HOME_SIZE, value: {{ quote . }}}
+            {{- end }}
             - {name: AX_ADVERTISE, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
           envFrom:
             {{- range concat (ternary (list (print $name "-env")) list (not (empty $.Values.secrets.env))) $.Values.secrets.envFrom }}

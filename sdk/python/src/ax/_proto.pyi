@@ -291,20 +291,52 @@ class ForwardRequest(_message.Message):
     def __init__(self, open: _Optional[_Union[ForwardRequest.Open, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class CollectRequest(_message.Message):
-    __slots__ = ("atespace", "selector", "older_than", "files", "dry_run")
+    __slots__ = ("atespace", "selector", "older_than", "files", "dry_run", "keep_history", "uids", "prune_archives")
     atespace: str
     selector: str
     older_than: str
     files: bool
     dry_run: bool
-    def __init__(self, atespace: _Optional[str] = ..., selector: _Optional[str] = ..., older_than: _Optional[str] = ..., files: _Optional[bool] = ..., dry_run: _Optional[bool] = ...) -> None: ...
+    keep_history: str
+    uids: _containers.RepeatedScalarFieldContainer[str]
+    prune_archives: bool
+    def __init__(self, atespace: _Optional[str] = ..., selector: _Optional[str] = ..., older_than: _Optional[str] = ..., files: _Optional[bool] = ..., dry_run: _Optional[bool] = ..., keep_history: _Optional[str] = ..., uids: _Optional[_Iterable[str]] = ..., prune_archives: _Optional[bool] = ...) -> None: ...
 
 class CollectResponse(_message.Message):
-    __slots__ = ("runs", "archive", "freed_bytes")
+    __slots__ = ("runs", "archive", "freed_bytes", "thinned", "failures", "pruned_bytes")
+    class Thinned(_message.Message):
+        __slots__ = ("run", "steps")
+        run: Ref
+        steps: int
+        def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., steps: _Optional[int] = ...) -> None: ...
     runs: _containers.RepeatedCompositeFieldContainer[Ref]
     archive: str
     freed_bytes: int
-    def __init__(self, runs: _Optional[_Iterable[_Union[Ref, _Mapping]]] = ..., archive: _Optional[str] = ..., freed_bytes: _Optional[int] = ...) -> None: ...
+    thinned: _containers.RepeatedCompositeFieldContainer[CollectResponse.Thinned]
+    failures: _containers.RepeatedScalarFieldContainer[str]
+    pruned_bytes: int
+    def __init__(self, runs: _Optional[_Iterable[_Union[Ref, _Mapping]]] = ..., archive: _Optional[str] = ..., freed_bytes: _Optional[int] = ..., thinned: _Optional[_Iterable[_Union[CollectResponse.Thinned, _Mapping]]] = ..., failures: _Optional[_Iterable[str]] = ..., pruned_bytes: _Optional[int] = ...) -> None: ...
+
+class DiskUsageRequest(_message.Message):
+    __slots__ = ("atespace", "top")
+    atespace: str
+    top: int
+    def __init__(self, atespace: _Optional[str] = ..., top: _Optional[int] = ...) -> None: ...
+
+class DiskUsageResponse(_message.Message):
+    __slots__ = ("json",)
+    json: str
+    def __init__(self, json: _Optional[str] = ...) -> None: ...
+
+class BackupRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class BackupPiece(_message.Message):
+    __slots__ = ("path", "data")
+    path: str
+    data: bytes
+    def __init__(self, path: _Optional[str] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class ListRequest(_message.Message):
     __slots__ = ("atespace", "kind", "selector", "parent_uid", "page_size", "page_token")

@@ -134,6 +134,7 @@ def batch_flags(command: Command, name: str, options: Mapping[str, Any]) -> list
     repo, workspace = os.fspath(options.get("repo", "")), options.get("workspace") or ()
     values: dict[str, object] = {
         **{key: options.get(key) for key in plain},
+        "keep-history": options.get("keep_history"),
         "name": name or None,
         "dir": options.get("dir") and _absolute(options["dir"]),
         "repo": (repo if re.match(r"[^/]*:|\{\{", repo) else _absolute(repo)) if repo else None,

@@ -42,6 +42,8 @@ class RunOptions(TypedDict, total=False):
     memory: int | str
     pids: int
     disk: int | str
+    keep_history: int | str
+    """Which past steps keep their files: `10`, `"7d"`, `"last=10,daily=30"` or `"all"`."""
     timeout: Duration
     labels: Mapping[str, str]
     spec: Mapping[str, Any]
@@ -143,6 +145,7 @@ def spec_json(options: Mapping[str, Any], command: Command | None = None) -> str
         "searchPath": not has_own_path and _cli.search_path(mounts),
         "resources": limits and {"limits": limits},
         "budget": budget,
+        "keepHistory": options.get("keep_history") is not None and str(options["keep_history"]),
         "sandbox": options.get("runtime") and {"runtime": options["runtime"]},
         "image": _anchored(options.get("image") or ""),
         "workspaces": bindings(options),

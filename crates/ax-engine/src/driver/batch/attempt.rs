@@ -121,8 +121,7 @@ impl Pass {
         creation.attempt = Some(Attempt { worker: placed.worker, verifies: Some(key), copies, ..attempt }.into());
         (creation.draws_on, creation.by_owner) =
             (Some(self.run.id), agent.summary.by_owner && self.record.summary.by_owner);
-        let events =
-            [vec![Event::Created(creation.into())], prototype.prepared, vec![Event::FilesChanged { files: laid }]];
+        let events = [vec![Event::Created(creation.into())], prototype.prepared, vec![Event::files_changed(laid)]];
         let created = self.create(new_id(), slot.verifier_name(), events.concat()).await?;
         drop(hold);
         let Some(created) = created else { return Ok(Outcome::Paused) };

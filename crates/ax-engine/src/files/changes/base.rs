@@ -1,6 +1,6 @@
 //! What a workspace has in common with a user's folder: the base of the next pull or push.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -52,6 +52,12 @@ impl Place {
         Ok(history)
     }
 
+    /// The snapshots of the volume that the base is worked out from.
+    pub(super) fn received(history: &History, receipts: &[Receipt]) -> BTreeSet<SnapshotId> {
+        let volume = |transfer| if let Transfer::Received { volume, .. } = transfer { Some(volume) } else { None };
+        transfers(history, receipts).into_iter().filter_map(volume).collect()
+    }
+
     /// Stores the base. `first` is the workspace's first snapshot.
     pub(super) fn base(
         &self,
@@ -60,15 +66,7 @@ impl Place {
         history: &History,
         receipts: &[Receipt],
     ) -> Result<SnapshotId> {
-        let summaries: Vec<_> = receipts
-            .iter()
-            .map(|receipt| folders::Receipt {
-                id: &receipt.id,
-                marks: &receipt.history,
-                is_whole: receipt.all_but && receipt.paths.is_empty() && receipt.within.is_empty(),
-            })
-            .collect();
-        history.transfers(&summaries).into_iter().try_fold(first, |base, transfer| {
+        transfers(history, receipts).into_iter().try_fold(first, |base, transfer| {
             Ok(match transfer {
                 Transfer::Pulled(base) => base,
                 Transfer::Pushed { before, after } => space.with_edits(base, before, after)?,
@@ -85,4 +83,16 @@ impl Place {
             })
         })
     }
+}
+
+fn transfers(history: &History, receipts: &[Receipt]) -> Vec<Transfer> {
+    let summaries: Vec<_> = receipts
+        .iter()
+        .map(|receipt| folders::Receipt {
+            id: &receipt.id,
+            marks: &receipt.history,
+            is_whole: receipt.all_but && receipt.paths.is_empty() && receipt.within.is_empty(),
+        })
+        .collect();
+    history.transfers(&summaries)
 }

@@ -147,6 +147,7 @@ impl RunFiles {
             base,
             before: Some(before),
             receipt: String::new(),
+            pulled: None,
         };
         run.save_files_with(host, Some(synced)).await?;
         Ok(pushed)

@@ -191,7 +191,7 @@ impl ChangesApi {
         let mut shared = workspace.changes(None, snapshot, selection(request.paths)?).await?.changes;
         let left_out: HashSet<_> = from_wire(request.left_out);
         shared.retain(|change| !left_out.contains(&change.path));
-        workspace.settle(&self.files, &record, &request.folder, shared, request.receipt).await?;
+        workspace.settle(&self.files, &record, &request.folder, (snapshot, shared), request.receipt).await?;
         Ok(SettleResponse {})
     }
 

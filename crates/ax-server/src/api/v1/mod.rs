@@ -4,6 +4,7 @@ mod batches;
 mod builds;
 mod census;
 mod changes;
+mod disk;
 mod files;
 mod follow;
 mod forward;

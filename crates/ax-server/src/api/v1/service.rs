@@ -10,6 +10,7 @@ use tonic::{Request, Streaming};
 use super::batches::BatchesApi;
 use super::census::Census;
 use super::changes::ChangesApi;
+use super::disk::DiskApi;
 use super::files::FilesApi;
 use super::follow::FollowApi;
 use super::list::ListApi;
@@ -26,6 +27,7 @@ use crate::replies::{Answer, Replies, answer, stream};
 
 pub(in crate::api) struct Service {
     server: ServerApi,
+    disk: DiskApi,
     runs: RunsApi,
     batches: BatchesApi,
     resources: ResourcesApi,
@@ -49,7 +51,8 @@ macro_rules! with {
 impl Service {
     pub(in crate::api) fn new(engine: &Engine, cluster: Option<Arc<Cluster>>) -> Self {
         Self {
-            server: with!(engine, ServerApi { requests, settings, capacity, retention, collector, file_store }),
+            server: with!(engine, ServerApi { requests, settings, capacity }),
+            disk: with!(engine, DiskApi { settings, retention, collector, file_store, disk, backups }),
             runs: with!(engine, RunsApi { requests }),
             batches: with!(engine, BatchesApi { requests, batches }),
             resources: with!(engine, ResourcesApi { requests, resources, applier, images }),
@@ -104,7 +107,17 @@ impl Ax for Service {
     }
 
     async fn collect(&self, request: Request<CollectRequest>) -> Answer<CollectResponse> {
-        call!(request, self.server.collect)
+        call!(request, self.disk.collect)
+    }
+
+    async fn disk_usage(&self, request: Request<DiskUsageRequest>) -> Answer<DiskUsageResponse> {
+        call!(request, self.disk.usage)
+    }
+
+    type BackupStream = Replies<BackupPiece>;
+
+    async fn backup(&self, request: Request<BackupRequest>) -> Answer<Self::BackupStream> {
+        call!(request, self.disk.backup)
     }
 
     async fn apply(&self, request: Request<ApplyRequest>) -> Answer<ApplyResponse> {

@@ -23,8 +23,8 @@ NEEDS = {
     r"\.Ax/(Get|List|Watch|Overview|Forks|Follow|SearchOutput|ReadFiles|Diff|Results|ReadCases|Export)$": "viewer",
     r"\.AX/(Get|List|Watch)": "viewer",
     r"\.Sandboxes/(Join|ListCommands)$|\.Builds/Save$": "viewer",
-    r"\.Ax/Collect$|\.AX/(Update|Delete)(Gateway|Model)$": "admin",
-    r"\.Ax/(Stop|AskPeer)$": "owner",
+    r"\.Ax/(Collect|DiskUsage)$|\.AX/(Update|Delete)(Gateway|Model)$": "admin",
+    r"\.Ax/(Stop|Backup|AskPeer)$": "owner",
     r"\.Ax/Workers$": "a role in all atespaces",
 }
 NAMING_FIELDS = [

@@ -59,6 +59,25 @@ fn a_bucket_gets_few_requests_outlasts_an_outage_and_is_collected() {
 }
 
 #[test]
+fn history_that_one_server_thins_leaves_the_bucket_and_the_caches_while_another_runs_the_sandbox() {
+    let stores = Stores::new();
+    let [api, worker] = start([stores.node("api", "api"), stores.node("worker", "worker")]);
+    api.ax(&["create", "sandbox", "s"]);
+    let at = [0, 1, 2, 3].map(|number| {
+        api.ax(&["ssh", "s", "--", "sh", "-c", &format!("head -c 1M /dev/urandom > data; echo {number} > step")]);
+        api.events("s", "files_changed").pop().unwrap()["seq"].to_string()
+    });
+    api.ax(&["fork", "s", "--at", &at[1], "--name", "fork"]);
+    assert_eq!(api.ax(&["gc", "--keep-history", "1"]), "sandbox/s thinned by 2 steps");
+    assert_eq!(stores.objects().iter().sum::<u64>() / MIB, 2);
+    until(|| (cached_bytes(&worker) < 3 * MIB).then_some(()));
+    assert!(worker.refused(&["fork", "s", "--at", &at[2]]).contains("history was thinned"));
+    assert_eq!(["fork", "s"].map(|run| api.ax(&["ssh", run, "--", "cat", "step"])), ["1", "3"]);
+    assert_eq!(api.json(&["df"])["snapshots"]["bytes"].as_u64().unwrap() / MIB, 2);
+    assert!(api.refused(&["backup", "copy"]).contains("for PostgreSQL, back up the database"));
+}
+
+#[test]
 fn servers_go_on_writing_and_reusing_files_while_either_collects() {
     let stores = Stores::new();
     let nodes = start([stores.node("one", "both"), stores.node("two", "both")]);

@@ -11,7 +11,7 @@ const FILL: [&str; 4] = ["--", "sh", "-c", "head -c 1000000 /dev/urandom > data;
 
 fn archives(folder: PathBuf) -> Vec<PathBuf> {
     let all = fs::read_dir(folder.join("default")).into_iter().flatten().map(|entry| entry.unwrap().path());
-    all.filter(|path| path.extension().is_some_and(|extension| extension == "ndjson")).collect()
+    all.filter(|path| path.extension().is_some_and(|extension| extension == "zst")).collect()
 }
 
 #[test]
