@@ -23,6 +23,7 @@ pub trait Backend {
 pub struct ServeOptions {
     pub home: Home,
     pub on_demand: bool,
+    pub is_service: bool,
     pub address: Option<String>,
     pub insecure: bool,
     pub log_json: bool,

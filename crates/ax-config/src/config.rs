@@ -8,6 +8,7 @@ mod egress;
 mod identity;
 mod mcp;
 mod models;
+mod notify;
 mod planner;
 mod preset;
 mod quotas;
@@ -34,6 +35,7 @@ pub use e2b::E2b;
 pub use egress::Egress;
 pub use identity::Identity;
 pub use mcp::{McpServer, Program, Sharing, Transport};
+pub use notify::{NOTIFY_URL, notify_url_variable};
 pub use planner::Planner;
 pub use preset::Preset;
 pub use quotas::{Quota, Quotas};
@@ -74,6 +76,8 @@ pub struct Config {
     /// The presets of `ax run --preset`, by name.
     pub presets: BTreeMap<String, Preset>,
     pub e2b: E2b,
+    /// The webhook for runs that have none of their own.
+    pub notify_url: Option<String>,
 }
 
 /// Where events are stored.
@@ -123,10 +127,10 @@ impl Config {
         #[rustfmt::skip]
         let [
             version, server, eventlog, planner, egress, mut registry, mcp, skills, telemetry, sandbox, retention,
-            identity, auth, quotas, snapshots, cluster, models, presets, e2b,
+            identity, auth, quotas, snapshots, cluster, models, presets, e2b, notify,
         ] = document.keys([
             "version", "server", "eventlog", "planner", "egress", "registry", "mcp", "skills", "telemetry", "sandbox",
-            "retention", "identity", "auth", "quotas", "snapshots", "cluster", "models", "presets", "e2b",
+            "retention", "identity", "auth", "quotas", "snapshots", "cluster", "models", "presets", "e2b", "notify",
         ]);
         let (mcp, skills) = (mcp::read(&mcp, folder), Skills::read(skills, folder));
         let (otlp, sandbox, quotas) = (Otlp::read(&telemetry), Sandbox::read(&sandbox), Quotas::read(&quotas));
@@ -158,6 +162,7 @@ impl Config {
             otlp,
             presets: preset::read(&presets, folder),
             e2b: E2b::read(&e2b, folder),
+            notify_url: notify::read(&notify),
         }
         .with_cluster(&snapshots, &cluster, folder)
     }

@@ -78,6 +78,11 @@ impl Home {
         self.folder.join("server.log")
     }
 
+    /// Returns the file that names this server's systemd unit, if `ax daemon install` has made one.
+    pub fn service_name(&self) -> PathBuf {
+        self.folder.join("service.name")
+    }
+
     /// Returns the paths that no sandbox may see: `AX_HOME`, and any log, key or token that `config` keeps elsewhere.
     pub fn private_paths(&self, config: &Config) -> Vec<PathBuf> {
         let mut paths = vec![self.root.clone()];

@@ -56,9 +56,10 @@ impl ChildRequest {
 }
 
 /// The atespace-wide name of the child that a Task calls `name`. The hash keeps a Task from choosing another run's
-/// name.
-pub fn full_name(parent: &Name, id: RunId, name: &str) -> Name {
-    let hash = blake3::hash(format!("{id}/{name}").as_bytes()).to_hex();
+/// name. Each occurrence of a scheduled Task has children of its own, and any other Task's `occurrence` is 0.
+pub fn full_name(parent: &Name, id: RunId, occurrence: u64, name: &str) -> Name {
+    let scope = if occurrence == 0 { id.to_string() } else { format!("{id}#{occurrence}") };
+    let hash = blake3::hash(format!("{scope}/{name}").as_bytes()).to_hex();
     let readable = format!("{:.30}-{name}", parent.name);
     Name { name: format!("{readable:.52}-{}", &hash[..10]), ..parent.clone() }
 }
@@ -67,6 +68,11 @@ impl Summary {
     /// The Task that this run is a child of.
     pub fn parent_task(&self) -> Option<&Parent> {
         self.parent.as_ref().filter(|parent| !parent.task.is_empty())
+    }
+
+    /// Whether this is a child of `parent`'s latest occurrence, or of a `parent` that has no schedule.
+    pub fn is_current_child_of(&self, parent: &Self) -> bool {
+        self.parent.as_ref().is_some_and(|own| own.occurrence == parent.occurrence_number())
     }
 }
 
@@ -178,6 +184,7 @@ impl State {
                 lineage,
                 depth,
                 delegated: false,
+                occurrence: summary.occurrence_number(),
                 trace: Some(self.trace_context(id)),
             }),
             draws_on: Some(id),
@@ -295,7 +302,7 @@ mod tests {
 
     #[test]
     fn long_names_stay_valid_and_apart() {
-        let [one, other] = ["a", "b"].map(|end| full_name(&name(&"p".repeat(63)), ID, &("c".repeat(62) + end)).name);
+        let [one, other] = ["a", "b"].map(|end| full_name(&name(&"p".repeat(63)), ID, 0, &("c".repeat(62) + end)).name);
         assert!(one != other && check_label("name", &one).is_ok(), "{one}");
     }
 }

@@ -142,6 +142,9 @@ pub enum Event {
     SnapshotFailed {
         message: String,
     },
+    /// The server's disk has no room for what the run must write, so the run waits and loses nothing.
+    DiskFull,
+    DiskFreed,
     /// A pull or a push finished, and `base` is now the merge base of the user's folder and the workspace.
     Synced {
         folder: String,

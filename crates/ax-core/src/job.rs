@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::backoff::Backoff;
 use crate::event::JobEvent::{BudgetExhausted, ChildrenEnded, Ended, ModelChosen, Notified, RecordingChosen, Started};
+use crate::event::TaskEvent::OccurrenceEnded;
 use crate::event::{Event, Outcome, Reason};
 use crate::refusal::Refusal;
 use crate::resource::Tags;
@@ -56,7 +57,7 @@ impl Job {
             Event::Job(BudgetExhausted { message }) => Some(Event::waiting(Reason::BudgetExceeded, message)),
             // The budget may have been raised already, which the next attempt finds out.
             Event::Updated { .. } => self.over_budget.take().map(|_| Event::Resumed),
-            Event::Job(Started) => None,
+            Event::Job(Started) | Event::Task(OccurrenceEnded(_)) => None,
             _ => self.over_budget.take(),
         };
         match event {
@@ -84,7 +85,7 @@ impl Job {
             Phase::Running => Action::Log(after_crash()),
             Phase::Pending | Phase::Suspended if due => Action::Log(vec![Event::Resumed]),
             Phase::Pending if summary.need == Need::Admission => match summary.deadline() {
-                Some(deadline) if deadline <= now => Action::Log(vec![Event::Job(Ended(deadline_exceeded(summary)))]),
+                Some(deadline) if deadline <= now => Action::Log(vec![summary.ending(deadline_exceeded(summary))]),
                 _ => Action::Start,
             },
             Phase::Pending | Phase::Suspended => Action::Idle,

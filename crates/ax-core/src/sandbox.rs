@@ -170,9 +170,13 @@ impl Sandbox {
         }
     }
 
+    pub(crate) fn is_rewinding(&self) -> bool {
+        !self.rewinds.is_empty()
+    }
+
     /// Whether the log asks for its host to stop.
     pub fn must_stop(&self, summary: &Summary) -> bool {
-        !self.rewinds.is_empty() || self.task.must_stop(summary)
+        self.is_rewinding() || self.task.must_stop(summary)
     }
 
     /// The events that get it a host for a call: none if it has one, or soon will.

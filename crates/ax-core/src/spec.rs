@@ -11,6 +11,7 @@ use crate::message::is_default;
 use crate::model::ModelName;
 use crate::quantity::{Quantity, Span};
 use crate::resource::Kind;
+use crate::schedule::Schedule;
 
 /// Where a command starts, and where `--dir` is put.
 pub const WORKSPACE: &str = "/workspace";
@@ -122,6 +123,8 @@ pub struct TaskSpec {
     pub recovery: Recovery,
     #[serde(skip_serializing_if = "is_default")]
     pub retry: Option<Retry>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub schedule: Option<Schedule>,
     #[serde(skip_serializing_if = "is_default")]
     pub notify: Option<Notify>,
     /// For the command, which reads it from `AX_TASK_YAML`.
@@ -258,8 +261,8 @@ pub struct Budget {
     pub model_calls: Option<u64>,
     #[serde(rename = "costUSD", skip_serializing_if = "is_default")]
     pub cost_usd: Option<f64>,
-    /// For a Task, this counts from its first start. For a conversation, it limits each turn, and time spent waiting
-    /// does not count.
+    /// For a Task, this counts from its first start, or from that of each occurrence. For a conversation, it limits each
+    /// turn, and time spent waiting does not count.
     #[serde(skip_serializing_if = "is_default")]
     pub timeout: Option<Span>,
 }

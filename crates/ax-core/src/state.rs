@@ -2,6 +2,7 @@
 
 mod approval;
 mod budget;
+mod full_disk;
 mod next;
 mod open_calls;
 mod saved;
@@ -25,7 +26,7 @@ use crate::batch::Batch;
 use crate::conversation::{Conversation, SKILLS, Turn};
 use crate::event::BatchEvent::BatchPlanned;
 use crate::event::ConversationEvent::{SkillsFound, TurnEnded};
-use crate::event::JobEvent::{Ended, ModelChosen, Started};
+use crate::event::JobEvent::{ModelChosen, Started};
 use crate::event::{Creation, Entry, Event, Files, ModelSettings, Outcome, Reason};
 use crate::folders::Folders;
 use crate::id::{RunId, Seq, SnapshotId};
@@ -301,9 +302,10 @@ impl State {
         }
     }
 
-    /// The span of the Task, or of the conversation's open turn. `run` is this run's id.
+    /// The span of the Task or of its occurrence, or of the conversation's open turn. `run` is this run's id.
     pub fn trace_context(&self, run: RunId) -> Context {
-        let seq = self.open_turn().map_or(Seq(0), |turn| turn.seq);
+        let seq =
+            self.open_turn().map(|turn| turn.seq).or(self.summary.occurrence().map(|it| it.seq)).unwrap_or_default();
         Context::new(run, seq, self.summary.parent.as_ref().and_then(|parent| parent.trace))
     }
 
@@ -324,7 +326,7 @@ impl State {
         match self.conversation() {
             _ if self.is_terminating() => None,
             Some(conversation) => conversation.open_turn().map(|_| Event::Conversation(TurnEnded(outcome))),
-            None => (!self.summary.status.phase.is_ended()).then_some(Event::Job(Ended(outcome))),
+            None => (!self.summary.status.phase.is_ended()).then(|| self.summary.ending(outcome)),
         }
     }
 

@@ -1,10 +1,12 @@
 //! The small fold over a log that lists and schedulers read. The store keeps it beside the log, as a cache.
 
 mod budget;
+mod schedule;
 mod status;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::schedule::{CLOCK_CORRECTION, Occurrence, ScheduleStatus};
 pub use self::status::{ForkPoint, PendingApproval, Phase, Progress, RunDocument, Status};
 use crate::event::BatchEvent::BatchPlanned;
 use crate::event::ConversationEvent::{
@@ -17,8 +19,8 @@ use crate::event::SandboxEvent::{
     CommandFinished, CommandStarted, Extended, FilesEdited, MemorySaved, ProcessesLost, ProcessesStopped, Rewound,
 };
 use crate::event::TaskEvent::{
-    ChildCreated, ConnectionOpened, Exited, Frozen, MemoryKept, MemoryLost, Replayed, RequestAnswered, RequestSent,
-    StdinUsed, Superseded, SuspendFailed, Thawed,
+    ChildCreated, ConnectionOpened, Exited, Frozen, MemoryKept, MemoryLost, OccurrenceEnded, OccurrencePlanned,
+    OccurrenceStarted, Replayed, RequestAnswered, RequestSent, StdinUsed, Superseded, SuspendFailed, Thawed,
 };
 use crate::event::{
     Agent, Asker, Attempt, Creation, Entry, Event, Memory, Parent, Reason, SavedMemory, StageId, WorkspaceDefaults,
@@ -114,6 +116,7 @@ const SUSPENDED: &str = "Suspended";
 /// The condition that says why the latest snapshot failed.
 const FILES_SAVED: &str = "FilesSaved";
 const MEMORY_KEPT: &str = "MemoryKept";
+const DISK_FULL: &str = "the server's disk is full, and the run goes on once there is room; see `ax df`";
 
 impl Summary {
     pub fn new(creation: &Creation, time: Timestamp) -> Self {
@@ -144,6 +147,7 @@ impl Summary {
             idempotency_key: creation.idempotency_key.clone(),
         };
         if summary.kind.is_job() {
+            summary.status.schedule = summary.spec.schedule.as_ref().map(|_| ScheduleStatus::new(time));
             summary.start_ttl();
             summary.proceed();
             summary.set_ready(time);
@@ -196,6 +200,15 @@ impl Summary {
         timeout.into_iter().chain(self.status.expires_at).min()
     }
 
+    /// When a timer has to wake the run. A Sandbox's time to live also runs out while it waits for something else.
+    pub fn wake_at(&self) -> Option<Timestamp> {
+        match self.need {
+            Need::Time(time) => Some(time),
+            Need::Admission | Need::Resource | Need::Key => self.status.expires_at,
+            Need::Nothing | Need::Driver => None,
+        }
+    }
+
     /// Whether `event` can change a summary. The most frequent events cannot, which spares the store a write for each.
     pub fn is_affected_by(event: &Event) -> bool {
         !matches!(
@@ -234,6 +247,7 @@ impl Summary {
         }
         self.note_grants(&entry.event);
         self.note_sharing(&entry.event);
+        self.note_schedule(entry);
         self.note_memory(&entry.event, entry.time);
         self.note_saved_memory(entry);
         let (status, time) = (&mut self.status, entry.time);
@@ -290,15 +304,21 @@ impl Summary {
                 let status = &self.status;
                 match (status.phase, status.reason) {
                     (Phase::Suspended, Some(Reason::BudgetExceeded))
-                        if self.kind.is_job() && spec.profile.budget.exhausted_by(status.spend()).is_none() =>
+                        if self.kind.is_job() && !self.is_out_of_own_budget() =>
                     {
                         self.proceed();
+                    }
+                    (Phase::Suspended, Some(Reason::Scheduled | Reason::BudgetExceeded))
+                        if status.schedule.is_some() =>
+                    {
+                        self.wait_for_schedule();
                     }
                     (Phase::Suspended, Some(Reason::Idle | Reason::Sleeping)) if spec.suspend || spec.paused => {
                         self.proceed();
                     }
                     (Phase::Pending, Some(Reason::BackOff)) if !spec.suspend => {}
-                    (Phase::Pending, _) | (Phase::Suspended, Some(Reason::TaskSuspended | Reason::Paused)) => {
+                    (Phase::Pending, _)
+                    | (Phase::Suspended, Some(Reason::TaskSuspended | Reason::Paused | Reason::Scheduled)) => {
                         self.proceed()
                     }
                     _ => {}
@@ -312,6 +332,13 @@ impl Summary {
             | Event::Conversation(SleepEnded | ModelCalled | AgentCalled { .. }) => {
                 self.proceed();
             }
+            Event::Task(OccurrencePlanned { .. }) => self.wait_for_schedule(),
+            Event::Task(OccurrenceStarted { .. }) => self.proceed(),
+            // Even a Task that is to be suspended needs a driver first, which ends its children.
+            Event::Task(OccurrenceEnded(_)) => self.wait(Reason::Scheduled, "", None),
+            Event::DiskFull => status.enter(status.phase, Some(Reason::DiskFull), DISK_FULL),
+            Event::DiskFreed if status.phase == Phase::Running => status.enter_running(),
+            Event::DiskFreed => self.proceed(),
             Event::OutputReleased { through, .. } => self.output_released = *through,
             Event::Task(Superseded) => self.supersede(),
             Event::Sandbox(ProcessesLost) => status.processes_lost_at = entry.seq,
@@ -349,6 +376,7 @@ impl Summary {
                 (status.children, status.finished_at, self.parallel) = (*cases, None, Some(*parallel));
                 self.proceed();
             }
+            Event::Job(ChildrenEnded) if status.schedule.is_some() && !status.phase.is_ended() => {}
             Event::Job(ChildrenEnded) if self.spec.notify.is_none() => self.need = Need::Nothing,
             Event::Job(Notified { error, retry_at }) => {
                 let reason = if error.is_some() { "PostFailed" } else { "Posted" };
@@ -433,7 +461,7 @@ impl Summary {
             Event::Job(Started) if self.memory.is_none() => {
                 self.status.conditions.retain(|condition| condition.kind != MEMORY_KEPT || condition.status != "True");
             }
-            Event::Job(Started | Ended(_)) => self.memory = None,
+            Event::Job(Started | Ended(_)) | Event::Task(OccurrenceEnded(_)) => self.memory = None,
             _ => {}
         }
     }
@@ -479,6 +507,9 @@ impl Summary {
             self.wait(Reason::TaskSuspended, "", None);
         } else if self.spec.paused {
             self.wait(Reason::Paused, "", None);
+        } else if let Some(ScheduleStatus { current: None, next_at, .. }) = self.status.schedule.as_deref() {
+            let message = next_at.map(|time| format!("until {time:.0}")).unwrap_or_default();
+            self.wait(Reason::Scheduled, &message, None);
         } else {
             let reserved = self.resources().reserved();
             let amounts = [("cpu", reserved.cpu), ("memory", reserved.memory)];
@@ -505,7 +536,16 @@ impl Summary {
         };
         self.status.enter(phase, Some(reason), message);
         let expiry = self.status.expires_at.filter(|_| need == Need::Nothing);
-        self.need = until.into_iter().chain(expiry).min().map_or(need, Need::Time);
+        self.need =
+            until.into_iter().chain(expiry).chain(self.schedule_ends_wait(reason)).min().map_or(need, Need::Time);
+    }
+
+    /// Goes on with the wait of a scheduled Task whose next time has changed.
+    fn wait_for_schedule(&mut self) {
+        match self.status.reason {
+            Some(Reason::BudgetExceeded) => self.wait(Reason::BudgetExceeded, &self.status.message.clone(), None),
+            _ => self.proceed(),
+        }
     }
 
     fn start_ttl(&mut self) {

@@ -1,6 +1,7 @@
 //! The decisions of a Task: when its command runs, and what follows from the way that it stopped.
 
 mod recording;
+mod schedule;
 
 use serde::{Deserialize, Serialize};
 
@@ -9,12 +10,13 @@ use crate::backoff::Backoff;
 use crate::event::JobEvent::{Ended, Started};
 use crate::event::TaskEvent::{
     ChildCreated, ConnectionOpened, Exited, Frozen, MemoryKept, MemoryLost, ModelAnswered, ModelRequested,
-    ReplayDiverged, Replayed, RequestAnswered, RequestRepeated, RequestSent, Scored, StdinUsed, Superseded,
-    SuspendFailed, Thawed, Throttled, ThrottlingEnded,
+    OccurrenceEnded, OccurrencePlanned, OccurrenceStarted, ReplayDiverged, Replayed, RequestAnswered, RequestRepeated,
+    RequestSent, Scored, StdinUsed, Superseded, SuspendFailed, Thawed, Throttled, ThrottlingEnded,
 };
 use crate::event::{Console, Event, Outcome, Reason, TaskEvent};
 use crate::idle::AutoSuspend;
 use crate::job::{self, Action, Interrupt, Job, cancelled};
+use crate::quantity::Span;
 use crate::refusal::Refusal;
 use crate::spec::Recovery;
 use crate::summary::{Need, Phase, Summary};
@@ -32,7 +34,10 @@ pub struct Task {
     stdin_used: bool,
     /// The next start restores the command's memory, so the command still has the input that it had read.
     restores: bool,
+    /// How often the command has failed in a row, and been started again.
     retries: u32,
+    /// An occurrence has had children, which the summary still counts.
+    had_children: bool,
 }
 
 /// Why a command is no longer running.
@@ -75,6 +80,9 @@ impl Task {
             }
             Event::Forked(_) => *self = Self { recording: std::mem::take(&mut self.recording), ..Self::default() },
             Event::Waiting { reason: Reason::BackOff, .. } => self.retries += 1,
+            // The command has come to rest without failing.
+            Event::Waiting { reason: Reason::Sleeping | Reason::Idle, .. } => self.retries = 0,
+            Event::Job(Ended(_)) => self.job.has_children |= self.had_children,
             _ => {}
         }
     }
@@ -86,6 +94,10 @@ impl Task {
             Frozen { .. } => self.frozen = true,
             Thawed => self.frozen = false,
             ChildCreated { .. } => self.job.has_children = true,
+            OccurrenceEnded(_) => {
+                (self.retries, self.restores) = (0, false);
+                self.had_children |= self.job.has_children;
+            }
             // The recording keeps what these say.
             ModelRequested { .. }
             | ModelAnswered(_)
@@ -97,13 +109,17 @@ impl Task {
             | ReplayDiverged { .. } => {}
             // The summary keeps what these say.
             SuspendFailed { .. } | MemoryLost { .. } | Superseded | Exited { .. } => {}
-            Scored { .. } | Throttled { .. } | ThrottlingEnded => {}
+            Scored { .. }
+            | Throttled { .. }
+            | ThrottlingEnded
+            | OccurrencePlanned { .. }
+            | OccurrenceStarted { .. } => {}
         }
     }
 
     /// What to do while no command runs.
     pub fn next(&self, summary: &Summary, now: Timestamp) -> Action {
-        self.job.next(summary, now, || self.interrupted(summary))
+        self.next_by_schedule(summary, now).unwrap_or_else(|| self.job.next(summary, now, || self.interrupted(summary)))
     }
 
     /// Whether the log asks for the command to stop.
@@ -166,6 +182,10 @@ impl Task {
             Stop::Interrupted(Interrupt::DeadlineExceeded) => job::deadline_exceeded(summary),
             _ if self.job.cancelled => cancelled(),
             Stop::AutoSuspend(_) if summary.spec.suspend => return vec![Event::waiting(Reason::TaskSuspended, "")],
+            // No request may ever wake it, and it would hold up all later occurrences.
+            Stop::AutoSuspend(AutoSuspend::Idle(time)) if summary.occurrence().is_some() => {
+                Outcome::failed(Reason::Idle, format!("nothing happened for {}", Span::from(time)))
+            }
             Stop::AutoSuspend(cause) => return vec![cause.event(summary)],
             Stop::Interrupted(Interrupt::Asked) => return vec![self.job.stopped_as_asked(summary)],
             Stop::Interrupted(Interrupt::Drained | Interrupt::Lost) => return self.interrupted(summary),
@@ -177,7 +197,7 @@ impl Task {
                 let message = format!("retry {} follows {reason}: {how}", self.retries + 1);
                 Event::Waiting { reason: Reason::BackOff, message, until: Some(later(now, wait)) }
             }
-            None => Event::Job(Ended(outcome)),
+            None => summary.ending(outcome),
         };
         exit_code.map(|exit_code| Event::Task(Exited { exit_code })).into_iter().chain([last]).collect()
     }

@@ -110,7 +110,7 @@ impl Budgets {
             released.mark_unchanged();
             let logs = chain::lock(run).await?;
             let admit = |(run, log): &(Arc<Run>, Log)| {
-                let (budget, spent) = (&log.summary.spec.profile.budget, log.summary.status.spend());
+                let (budget, spent) = (&log.summary.spec.profile.budget, log.summary.status.budgeted_spend());
                 let of_attempts = || log.batch()?.accounts.reserved(None);
                 let all = || Spend::sum(self.reserved_on(run.id).into_iter().chain(of_attempts()));
                 let reserved = if budget.limits_calls() { all() } else { None };

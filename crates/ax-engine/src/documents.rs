@@ -20,13 +20,11 @@ pub fn document(record: &Record) -> RunDocument {
         uid: Some(record.id),
         tags: summary.tags.clone(),
     };
-    RunDocument {
-        api_version: API_VERSION.into(),
-        kind,
-        metadata,
-        spec: summary.spec.clone(),
-        status: summary.status.clone(),
+    let mut status = summary.status.clone();
+    if let Some(schedule) = &mut status.schedule {
+        schedule.next_at = summary.next_occurrence();
     }
+    RunDocument { api_version: API_VERSION.into(), kind, metadata, spec: summary.spec.clone(), status }
 }
 
 pub fn task_yaml(log: &Log) -> Option<String> {
@@ -38,10 +36,16 @@ pub fn workspaces_yaml(log: &Log) -> Option<String> {
     (!documents.is_empty()).then(|| documents.join("---\n"))
 }
 
-/// Returns the variables that hold the run's documents. One that is too long is only at the metadata endpoint.
+/// Returns the variables that describe the run. A document that is too long is only at the metadata endpoint.
 pub(crate) fn variables(log: &Log) -> impl Iterator<Item = (String, String)> + use<> {
-    [("AX_TASK_YAML", task_yaml(log)), ("AX_WORKSPACES_YAML", workspaces_yaml(log))]
-        .into_iter()
-        .filter_map(|(name, yaml)| Some((name.to_owned(), yaml?)))
-        .filter(|(name, yaml)| name.len() + yaml.len() < LONGEST_VARIABLE)
+    let occurrence = log.summary.occurrence();
+    [
+        ("AX_TASK_YAML", task_yaml(log)),
+        ("AX_WORKSPACES_YAML", workspaces_yaml(log)),
+        ("AX_OCCURRENCE", occurrence.map(|it| it.number.to_string())),
+        ("AX_SCHEDULED_AT", occurrence.map(|it| it.scheduled_at.to_string())),
+    ]
+    .into_iter()
+    .filter_map(|(name, yaml)| Some((name.to_owned(), yaml?)))
+    .filter(|(name, yaml)| name.len() + yaml.len() < LONGEST_VARIABLE)
 }

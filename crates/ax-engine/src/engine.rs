@@ -35,6 +35,7 @@ use crate::mcp::McpServers;
 use crate::models::Models;
 use crate::network::Networks;
 use crate::node::Node;
+use crate::notices::Notifier;
 use crate::placement::Placement;
 use crate::prepare::Preparations;
 use crate::quota::Quotas;
@@ -93,6 +94,7 @@ pub struct Engine {
     pub disk: Arc<DiskReporter>,
     pub backups: Arc<Backups>,
     scheduler: Arc<Scheduler>,
+    notifier: Arc<Notifier>,
 }
 
 /// Builds a part in an `Arc`. A field that is only named is a clone of the variable of that name.
@@ -172,6 +174,7 @@ impl Engine {
             disk: part!(DiskReporter { thinner, retention }),
             retention,
             backups,
+            notifier: part!(Notifier { runs, networks, settings }),
             file_store: files,
             settings,
             runs,
@@ -214,6 +217,8 @@ impl Engine {
             tokio::spawn(self.scheduler.clone().admit_forever());
             tokio::spawn(timers::wake_forever(runs.clone()));
         }
+        tokio::spawn(self.notifier.clone().post_forever());
+        tokio::spawn(runs.free_space.clone().keep_reserve_forever());
         tokio::spawn(self.applier.clone().catch_up_forever());
         tokio::spawn(self.collector.clone().collect_forever());
         tokio::spawn(self.images.clone().evict_forever());

@@ -1,6 +1,6 @@
 //! What can go wrong in a request or a driver. The variant says whether to refuse, to retry or to stop.
 
-use ax_core::event::Outcome;
+use ax_core::event::{Outcome, Reason};
 use ax_core::id::ParseError;
 use ax_core::refusal::Refusal;
 use ax_core::resource::Name;
@@ -41,6 +41,8 @@ pub enum Error {
     /// The disk, the store or the operating system failed.
     #[error("{0}")]
     Io(String),
+    #[error("the server's disk is full: {0}; `ax df` shows what would free some of it")]
+    DiskFull(String),
 
     // These end the work.
     #[error("the server is stopping")]
@@ -73,6 +75,19 @@ impl Error {
         }
     }
 
+    /// The outcome of a host's start that met this error. It has `reason`, unless the disk is full.
+    pub(crate) fn into_outcome(self, reason: Reason) -> Outcome {
+        match self {
+            Self::DiskFull(cause) => Outcome::failed(Reason::DiskFull, cause),
+            error => Outcome::failed(reason, error.to_string()),
+        }
+    }
+
+    /// The error for a host that did not start. A full disk is waited out, and anything else is the run's failure.
+    pub(crate) fn not_started(outcome: Outcome) -> Self {
+        if outcome.reason == Some(Reason::DiskFull) { Self::DiskFull(outcome.message) } else { Self::Failed(outcome) }
+    }
+
     /// Turns a run's failure into a refusal for the client that asked for the work.
     pub(crate) fn about(self, name: &Name) -> Self {
         if let Self::Failed(outcome) = self { Self::Conflict(format!("{name}: {}", outcome.message)) } else { self }
@@ -80,7 +95,7 @@ impl Error {
 
     /// Whether the same work may succeed later, with nobody changing anything in the run.
     pub(crate) fn is_transient(&self) -> bool {
-        matches!(self, Self::Aborted(_) | Self::Unavailable(_) | Self::Held(_) | Self::Io(_))
+        matches!(self, Self::Aborted(_) | Self::Unavailable(_) | Self::Held(_) | Self::Io(_) | Self::DiskFull(_))
     }
 }
 
@@ -107,6 +122,7 @@ impl From<ax_store::Error> for Error {
             Store::Held(holder) => Self::Held(holder),
             Store::Stale => Self::Unavailable("another server has changed it meanwhile; try again".into()),
             Store::LeaseEnded | Store::Unreachable(_) => Self::Unavailable(error.to_string()),
+            Store::Full => Self::DiskFull(error.to_string()),
             Store::Storage(_) => Self::Io(error.to_string()),
             _ => Self::Internal(error.to_string()),
         }
@@ -121,6 +137,7 @@ impl From<ax_host::Error> for Error {
             Host::NotFound(why) => Self::NotFound(why),
             Host::Conflict(why) => Self::Conflict(why),
             Host::Sandbox(_) | Host::Io(_) => Self::Io(error.to_string()),
+            Host::DiskFull(cause) => Self::DiskFull(cause),
             Host::Internal(why) => Self::Internal(why),
         }
     }

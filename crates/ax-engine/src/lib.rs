@@ -20,6 +20,7 @@ pub mod settings;
 // What a commit to the log needs, and the log.
 pub mod capacity;
 pub mod collection;
+pub mod free_space;
 pub mod quota;
 pub mod run;
 pub mod telemetry;
@@ -34,6 +35,7 @@ pub mod identity;
 pub mod images;
 pub mod models;
 pub mod network;
+mod notices;
 pub mod output;
 pub mod prepare;
 pub mod resources;

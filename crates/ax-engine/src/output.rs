@@ -59,7 +59,13 @@ impl Recorder {
         if self.logged < LOGGED_BYTES {
             let event = Event::Output { stream, call: self.chunks.call.clone(), data: bytes.to_vec().into() };
             self.logged += output::cost(&event);
-            return self.chunks.run.append(vec![event]).await.map(drop);
+            let (run, event) = (&self.chunks.run, &event);
+            // Output must not use up the log's reserve.
+            let append = || async move {
+                run.runs.free_space.check_if_short()?;
+                run.append(vec![event.clone()]).await
+            };
+            return run.when_room(append).await.map(drop);
         }
         let (pieces, _) = self.storing.get_or_insert_with(|| {
             let (sender, receiver) = mpsc::channel(BACKLOG);
@@ -134,13 +140,27 @@ impl ChunkWriter {
             events.push(Event::OutputStored(chunk.into()));
             offset += bytes;
         }
-        let (space, _hold) = (files.space(atespace), files.hold());
-        let snapshot = blocking(move || space.from_files(ax_snapshot::empty(), &contents)).await?;
+        let space = files.space(atespace);
+        let shared = Arc::new((space, contents));
+        let store = || {
+            // A hold would keep the collection that makes room waiting, so it lasts only until there is a pin.
+            let (shared, hold) = (shared.clone(), files.hold());
+            blocking(move || {
+                let ((space, contents), _hold) = (&*shared, hold);
+                space.from_files(ax_snapshot::empty(), contents).map(|snapshot| (snapshot, space.lease([snapshot])))
+            })
+        };
+        let (snapshot, _pin) = run.when_room(store).await?;
         events.iter_mut().flat_map(Event::snapshots_mut).for_each(|named| *named = snapshot);
-        if releases {
-            files.marks.add(atespace)?;
-        }
-        run.append(events).await.map(drop)
+        let events = &events;
+        let append = || async move {
+            let _hold = files.hold();
+            if releases {
+                files.marks.add(atespace)?;
+            }
+            run.append(events.clone()).await
+        };
+        run.when_room(append).await.map(drop)
     }
 }
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use ax_config::home::Home;
-use ax_config::{Config, Quotas};
+use ax_config::{Config, Quotas, notify_url_variable};
 use parking_lot::Mutex;
 
 use crate::error::{Error, Result};
@@ -49,6 +49,12 @@ impl Settings {
         self.config.lock().clone()
     }
 
+    /// The webhook for runs that have none of their own.
+    pub(crate) fn default_hook(&self) -> Option<String> {
+        let config = self.reload_config().unwrap_or_else(|_| self.config());
+        config.notify_url.clone().or_else(|| notify_url_variable().ok().flatten())
+    }
+
     /// Returns the address at which a remote agent can reach this server, or None if there is no port.
     pub fn url(&self) -> Option<String> {
         let (address, config) = (self.address.as_ref()?.parse::<std::net::SocketAddr>().ok()?, self.config());
@@ -89,7 +95,7 @@ impl Settings {
 }
 
 /// Loads ax.yaml. A file that was found, not named, may have come with a repository, so it may not change prices,
-/// nor what a well-known image holds.
+/// what a well-known image holds, or who hears of runs.
 pub fn load_config(home: &Home) -> Result<Config> {
     let config = home.config.as_deref().map(Config::load).transpose();
     let mut config = config.map_err(|error| Error::Conflict(error.to_string()))?.unwrap_or_default();
@@ -101,6 +107,14 @@ pub fn load_config(home: &Home) -> Result<Config> {
         return Err(Error::Conflict(
             "an ax.yaml that was only found sets sandbox.registry_mirrors; if you trust that file, run `ax daemon stop` \
              and pass --config ax.yaml"
+                .into(),
+        ));
+    }
+    notify_url_variable().map_err(Error::Conflict)?;
+    if config.notify_url.is_some() && !home.confirmed {
+        return Err(Error::Conflict(
+            "an ax.yaml that was only found sets notify.url; if you trust that file, run `ax daemon stop` and pass \
+             --config ax.yaml"
                 .into(),
         ));
     }

@@ -17,6 +17,8 @@ pub enum Error {
     /// The disk or the bucket failed. A retry may succeed.
     #[error("{0}")]
     Io(String),
+    #[error("the server's disk is full: {0}")]
+    DiskFull(String),
     /// Stored data is damaged, or ax has a bug.
     #[error("{0}")]
     Internal(String),
@@ -26,6 +28,7 @@ impl From<ax_snapshot::Error> for Error {
     fn from(error: ax_snapshot::Error) -> Self {
         use ax_snapshot::Error as Snapshot;
         match error {
+            _ if error.is_disk_full() => Self::DiskFull(error.to_string()),
             Snapshot::NotFound(_) => Self::NotFound(error.to_string()),
             Snapshot::Invalid { .. } | Snapshot::Limit { .. } => Self::Invalid(error.to_string()),
             Snapshot::Missing(_) | Snapshot::Corrupt { .. } => Self::Internal(error.to_string()),
@@ -42,7 +45,7 @@ impl From<ax_core::id::ParseError> for Error {
 
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
-        Self::Io(error.to_string())
+        if ax_snapshot::is_disk_full(&error) { Self::DiskFull(error.to_string()) } else { Self::Io(error.to_string()) }
     }
 }
 

@@ -11,11 +11,13 @@ const MAX_MESSAGE_CHARS: usize = 1000;
 pub struct Error {
     reference: String,
     cause: String,
+    pub is_disk_full: bool,
 }
 
 impl Error {
     pub(crate) fn new(reference: &str, cause: &Cause) -> Self {
-        Self { reference: reference.chars().take(MAX_MESSAGE_CHARS).collect(), cause: printable(&cause.to_string()) }
+        let reference = reference.chars().take(MAX_MESSAGE_CHARS).collect();
+        Self { reference, cause: printable(&cause.to_string()), is_disk_full: matches!(cause, Cause::DiskFull) }
     }
 }
 
@@ -34,6 +36,8 @@ pub(crate) enum Cause {
     Refused(String),
     #[error("cannot use the image cache: {0}; check the free space and the permissions of the server's state folder")]
     Cache(String),
+    #[error("there is no room to unpack it")]
+    DiskFull,
 }
 
 impl Cause {
@@ -64,7 +68,7 @@ impl From<rustix::io::Errno> for Cause {
 
 impl From<io::Error> for Cause {
     fn from(error: io::Error) -> Self {
-        Self::Cache(error.to_string())
+        if ax_snapshot::is_disk_full(&error) { Self::DiskFull } else { Self::Cache(error.to_string()) }
     }
 }
 
@@ -74,9 +78,9 @@ pub(crate) fn printable(text: &str) -> String {
 }
 
 pub(crate) fn unreadable(error: io::Error) -> Cause {
-    match error.kind() {
+    match ax_snapshot::is_disk_full(&error) {
         // A layer's skeleton is written as the layer is read.
-        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => error.into(),
-        _ => Cause::Damaged(format!("a layer cannot be read: {error}")),
+        true => Cause::DiskFull,
+        false => Cause::Damaged(format!("a layer cannot be read: {error}")),
     }
 }

@@ -46,7 +46,7 @@ impl From<Error> for ApiError {
             Error::Exhausted(_) => Code::ResourceExhausted,
             Error::Aborted(_) => Code::Aborted,
             Error::Stopping | Error::Unavailable(_) | Error::Held(_) => Code::Unavailable,
-            Error::Io(_) | Error::Internal(_) => Code::Internal,
+            Error::Io(_) | Error::DiskFull(_) | Error::Internal(_) => Code::Internal,
         };
         Self { code, message: error.to_string() }
     }

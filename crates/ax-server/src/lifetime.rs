@@ -40,6 +40,8 @@ pub struct Options {
     pub home: Home,
     /// A command started this server: it opens no port, and leaves when there is nothing to do.
     pub on_demand: bool,
+    /// systemd has started this server. It opens a port only if ax.yaml names one.
+    pub is_service: bool,
     /// Takes the place of `server.address`.
     pub address: Option<String>,
     pub logging: Logging,
@@ -61,12 +63,13 @@ pub(crate) fn prepare_process(on_demand: bool) -> anyhow::Result<()> {
 }
 
 pub(crate) async fn live(
-    Options { home, on_demand, address, insecure, membership, .. }: Options,
+    Options { home, on_demand, is_service, address, insecure, membership, .. }: Options,
 ) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let config = load_config(&home)?;
     let policy = Policy::at_start(&home, &config, on_demand)?;
     let (node, capacity) = (Arc::new(membership.node(&config)?), Arc::new(Capacity::new(&config)));
+    ax_engine::free_space::make_room_to_start(&home.folder);
     // A server that is started on demand waits for one that is leaving.
     let _lock =
         folder_lock::lock(&home, if on_demand { DRAIN + Duration::from_secs(10) } else { Duration::from_secs(1) })
@@ -88,7 +91,7 @@ pub(crate) async fn live(
         None => None,
     };
     let address = address.or_else(|| config.address.clone());
-    let address = (!on_demand).then_some(address.as_deref().unwrap_or(":8494"));
+    let address = address.as_deref().or((!is_service).then_some(":8494")).filter(|_| !on_demand);
     let listeners = Listeners::bind(&home, address, &config, insecure).await?;
     let images = ax_image::Images::open(&home.folder.join("images")).context("cannot open the image cache")?;
     let leaves_when_idle = on_demand && config.log != Log::Memory;
@@ -191,7 +194,13 @@ async fn idle(runs: &Runs, connections: &tokio_util::task::TaskTracker) {
         let seen = runs.feeds.commits();
         sleep(IDLE).await;
         let no_deadline = runs.store.list(Filter::Timers, None, 1).await.is_ok_and(|timers| timers.is_empty());
-        if no_deadline && runs.node.drivers.is_empty() && connections.is_empty() && runs.feeds.commits() == seen {
+        let has_told_all = runs.store.notices(1).await.is_ok_and(|notices| notices.is_empty());
+        if no_deadline
+            && has_told_all
+            && runs.node.drivers.is_empty()
+            && connections.is_empty()
+            && runs.feeds.commits() == seen
+        {
             return;
         }
     }

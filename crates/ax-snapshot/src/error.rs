@@ -39,6 +39,21 @@ pub enum Error {
     Visit(io::Error),
 }
 
+impl Error {
+    /// Whether the disk, or the user's quota on it, has no room left.
+    pub fn is_disk_full(&self) -> bool {
+        match self {
+            Self::Io { cause, .. } | Self::PackStore(cause) | Self::Visit(cause) => is_disk_full(cause),
+            Self::Index(error) => error.sqlite_error_code() == Some(rusqlite::ErrorCode::DiskFull),
+            _ => false,
+        }
+    }
+}
+
+pub fn is_disk_full(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+}
+
 impl From<rusqlite::Error> for Error {
     fn from(error: rusqlite::Error) -> Self {
         Self::Index(error)

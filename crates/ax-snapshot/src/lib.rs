@@ -67,7 +67,7 @@ pub use changes::{
 pub use cleanup::{disk_usage, remove_tree};
 pub use collect::{Collected, Collection};
 pub use disk::Owner;
-pub use error::Error;
+pub use error::{Error, is_disk_full};
 pub use extract::Extractor;
 pub use folder::Totals;
 pub use git::{git_in, git_output, reader as git_reader};

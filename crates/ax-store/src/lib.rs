@@ -16,6 +16,7 @@ use ax_core::event::Entry;
 use ax_core::id::{Atespace, Epoch, RunId, Seq, SnapshotId};
 use ax_core::manifest::{Body, Manifest, split_pin};
 use ax_core::message::{Blob, is_default};
+use ax_core::notice::Notice;
 use ax_core::resource::{Kind, Name};
 use ax_core::summary::{Need, Summary};
 pub use history::History;
@@ -88,18 +89,42 @@ pub trait Store: Send + Sync {
     /// Writes the store as it is at one moment into a new file. Returns false if the store is not a file.
     async fn copy_to(&self, path: &Path) -> Result<bool, Error>;
 
+    /// Returns up to `limit` of the notices that have yet to be posted, soonest first.
+    async fn notices(&self, limit: usize) -> Result<Vec<PendingNotice>, Error>;
+
     async fn totals(&self) -> Result<Totals, Error>;
 
     /// Tidies up before the process exits. Nothing that was committed depends on it.
     async fn close(&self) -> Result<(), Error>;
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Totals {
     /// The store's size on disk.
     pub bytes: i64,
     /// The number of runs that wait for capacity.
     pub queued: i64,
+    /// It has a row for each combination that any run has ever had. Reading it costs the same for any number of runs.
+    pub runs: Vec<RunCount>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct RunCount {
+    pub kind: String,
+    pub phase: String,
+    /// Empty for none.
+    pub reason: String,
+    pub runs: i64,
+}
+
+/// A notice that has yet to be posted, about the commit that ended with the event `seq` of `run`.
+#[derive(Debug, Clone, PartialEq)]
+pub struct PendingNotice {
+    pub run: RunId,
+    pub seq: Seq,
+    pub due_at: Timestamp,
+    pub tries: u32,
+    pub notice: Notice,
 }
 
 /// A run's state after the event `seq`, from [`State::save`](ax_core::state::State::save).
@@ -166,6 +191,10 @@ pub enum Write {
     Put(Arc<Resource>),
     /// Deletes a resource that is still at `version`.
     Remove { id: RunId, version: u64 },
+    /// Stores a notice, or replaces the one about the same event.
+    Notice(Arc<PendingNotice>),
+    /// Removes a notice, if it is still there.
+    Noticed { run: RunId, seq: Seq },
 }
 
 pub const FIRST_EPOCH: Epoch = Epoch(1);
@@ -186,6 +215,8 @@ pub enum Filter {
     Driven,
     /// The runs that wait for a time, and that this server may take, soonest first. `after` is not used.
     Timers,
+    /// The Tasks that wait for a time after this one.
+    TasksWakingAfter(Timestamp),
 }
 
 /// Identifies a server process. A server gets a new id each time it starts.
@@ -230,20 +261,21 @@ pub enum Error {
     TooNew { found: u32, known: u32 },
     #[error("the log failed: {0}")]
     Storage(String),
+    #[error("the log cannot grow")]
+    Full,
     /// What is stored cannot be decoded, so trying again is of no use.
     #[error("a stored record cannot be read: {0}")]
     Corrupt(String),
 }
 
-/// Returns the values of the `need` and `wake_at` columns for a need.
-fn need_columns(need: Need) -> (u8, Option<Timestamp>) {
+/// Returns the value of the `need` column for a need. A time is in the column `wake_at`.
+fn need_column(need: Need) -> u8 {
     match need {
-        Need::Nothing => (0, None),
-        Need::Driver => (1, None),
-        Need::Admission => (2, None),
-        Need::Resource => (3, None),
-        Need::Key => (4, None),
-        Need::Time(time) => (0, Some(time)),
+        Need::Nothing | Need::Time(_) => 0,
+        Need::Driver => 1,
+        Need::Admission => 2,
+        Need::Resource => 3,
+        Need::Key => 4,
     }
 }
 

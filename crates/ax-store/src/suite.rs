@@ -4,13 +4,14 @@
 use std::sync::Arc;
 
 use ax_core::Timestamp;
-use ax_core::event::{Creation, Entry, Event, Parent};
+use ax_core::event::{Creation, Entry, Event, Parent, Reason};
 use ax_core::id::{Atespace, Epoch, ObjectId, RunId, Seq};
 use ax_core::manifest::{Body, Local, Manifest, WorkspaceSpec};
+use ax_core::notice::{Notice, Topic};
 use ax_core::resource::{Kind, Metadata, Name};
-use ax_core::summary::{Need, Summary};
+use ax_core::summary::{Need, Phase, Summary};
 
-use crate::{Error, FIRST_EPOCH, Filter, Resource, SavedState, Store, Write};
+use crate::{Error, FIRST_EPOCH, Filter, PendingNotice, Resource, SavedState, Store, Write};
 
 macro_rules! store_suite {
     ($open:expr) => {
@@ -23,6 +24,8 @@ macro_rules! store_suite {
             forks_share_events_and_outlive_their_sources,
             a_fork_finds_only_the_saved_states_of_events_that_it_shares,
             lists_filter_and_page,
+            runs_are_counted_by_phase_and_reason_whatever_their_specs_say,
+            a_notice_is_stored_with_its_event_until_it_is_removed,
             a_case_is_listed_under_its_batch_and_can_be_renamed,
             every_snapshot_that_an_event_names_is_kept_until_it_is_released,
             history_is_released_only_as_it_was_read_and_only_where_no_other_run_has_it,
@@ -187,6 +190,7 @@ pub(crate) async fn lists_filter_and_page(store: &dyn Store) {
     assert!(names(Filter::Kind(Kind::Conversation, None), None, 9).await.is_empty());
     assert_eq!(names(Filter::ChildrenOf(root), None, 9).await, ["child"]);
     assert_eq!(names(Filter::Timers, None, 9).await, ["soon", "late"]);
+    assert_eq!(names(Filter::TasksWakingAfter(Timestamp::UNIX_EPOCH), None, 9).await.len(), 2);
     assert_eq!(names(Filter::Needing(Need::Admission, Some(Atespace::default())), None, 9).await, ["q2"]);
     assert_eq!(names(Filter::Queued(Atespace::default()), None, 9).await, ["q2"]);
     assert_eq!(names(Filter::Undriven, None, 9).await, ["child"]);
@@ -201,6 +205,45 @@ pub(crate) async fn lists_filter_and_page(store: &dyn Store) {
         .await
         .unwrap();
     assert_eq!(names(Filter::Needing(Need::Driver, None), None, 9).await, ["root", "child"]);
+}
+
+pub(crate) async fn runs_are_counted_by_phase_and_reason_whatever_their_specs_say(store: &dyn Store) {
+    let mut waiting = summary(Need::Nothing);
+    (waiting.status.phase, waiting.status.reason) = (Phase::Suspended, Some(Reason::BudgetExceeded));
+    waiting.spec.config = serde_json::from_str(r#"{"status": {"phase": "Odd", "reason": "\u0000 \\u0000"}}"#).unwrap();
+    let (changed, deleted) = (create(store, "changed", 1).await, create(store, "deleted", 1).await);
+    let change = Write::Append {
+        run: changed,
+        epoch: FIRST_EPOCH,
+        entries: [entry(2, 0)].into(),
+        summary: Some(waiting.clone().into()),
+    };
+    let delete = Write::Delete { run: deleted, epoch: FIRST_EPOCH };
+    store.commit(vec![change, delete, creation("new", None, waiting.clone()).1]).await.unwrap();
+    store
+        .commit(vec![creation("refused", None, waiting.clone()).1, creation("new", None, waiting).1])
+        .await
+        .unwrap_err();
+    let counts = store.totals().await.unwrap().runs;
+    let mut counts =
+        Vec::from_iter(counts.iter().map(|it| format!("{} {} {} {}", it.kind, it.phase, it.reason, it.runs)));
+    counts.sort();
+    assert_eq!(counts, ["task Pending Queued 0", "task Suspended BudgetExceeded 2"]);
+}
+
+pub(crate) async fn a_notice_is_stored_with_its_event_until_it_is_removed(store: &dyn Store) {
+    let run = create(store, "a", 1).await;
+    let pending = |seq, due_at, tries| {
+        let notice =
+            Notice { topic: Topic::Waiting, reason: Some(Reason::DiskFull), status: summary(Need::Nothing).status };
+        PendingNotice { run, seq: Seq(seq), due_at: Timestamp::from_second(due_at).unwrap(), tries, notice }
+    };
+    let with_event = |seq| vec![Write::Notice(pending(seq, 5, 0).into()), append(run, FIRST_EPOCH, [entry(seq, 0)])];
+    store.commit([with_event(2), with_event(3), vec![Write::Notice(pending(2, 9, 1).into())]].concat()).await.unwrap();
+    store.commit(with_event(7)).await.unwrap_err();
+    assert_eq!(store.notices(9).await.unwrap(), [pending(3, 5, 0), pending(2, 9, 1)]);
+    store.commit(vec![Write::Noticed { run, seq: Seq(3) }]).await.unwrap();
+    assert_eq!(store.notices(9).await.unwrap(), [pending(2, 9, 1)]);
 }
 
 pub(crate) async fn a_case_is_listed_under_its_batch_and_can_be_renamed(store: &dyn Store) {

@@ -52,6 +52,10 @@ pub struct Metrics {
     pub log_size: IntGauge,
     pub queue_depth: IntGauge,
     pub active_runs: IntGauge,
+    /// By kind, phase and reason.
+    pub runs: IntGaugeVec,
+    pub disk_free: IntGauge,
+    pub notice_failures: IntCounter,
     pub sandbox_start: Histogram,
     pub wake: Histogram,
     pub spans_dropped: IntCounter,
@@ -60,6 +64,7 @@ pub struct Metrics {
     /// Caches the counter of each kind of event, so that its name is worked out only once.
     by_variant: Mutex<HashMap<Variant, IntCounter>>,
     ended: IntCounterVec,
+    occurrences: IntCounterVec,
     model_calls: IntCounterVec,
     tokens: IntCounterVec,
     cost: Counter,
@@ -91,6 +96,20 @@ impl Metrics {
             log_size: gauge("log_size_bytes", "The size of the log's database.")?,
             queue_depth: gauge("queue_depth", "Tasks that wait for room.")?,
             active_runs: gauge("active_runs", "Runs that this server drives now.")?,
+            runs: add(
+                &registry,
+                IntGaugeVec::new(
+                    Opts::new("runs", "The runs in the store, of all servers."),
+                    &["kind", "phase", "reason"],
+                ),
+            )?,
+            disk_free: gauge("disk_free_bytes", "The room that is left on this server's disk.")?,
+            notice_failures: counter("notification_failures_total", "Notifications that a webhook did not take.")?,
+            occurrences: counters(
+                "occurrences_ended_total",
+                "Occurrences of scheduled Tasks that ended.",
+                &["outcome"],
+            )?,
             sandbox_start: seconds(
                 "sandbox_start_seconds",
                 "How long a sandbox takes to start, with its files.",
@@ -116,6 +135,9 @@ impl Metrics {
         for by in ["egress", "approval", "budget"] {
             metrics.deny(by, 0);
         }
+        for outcome in ["completed", "failed"] {
+            metrics.occurrences.with_label_values(&[outcome]).reset();
+        }
         Ok(metrics)
     }
 
@@ -132,12 +154,15 @@ impl Metrics {
             self.spend(model.provider, spend);
         }
         match event {
-            Event::Job(Started) if summary.status.attempts == 1 => {
+            Event::Job(Started) if summary.status.attempts == 1 && summary.spec.schedule.is_none() => {
                 self.queue_wait.observe(time.duration_since(summary.created).as_secs_f64().max(0.0));
             }
             Event::Job(Ended(outcome)) | Event::Conversation(TurnEnded(outcome)) => {
                 let reason = outcome.reason.map_or("Completed".into(), |reason| reason.to_string());
                 self.ended.with_label_values(&[summary.kind.name(), &reason]).inc();
+            }
+            Event::Task(TaskEvent::OccurrenceEnded(outcome)) => {
+                self.occurrences.with_label_values(&[outcome.reason.map_or("completed", |_| "failed")]).inc();
             }
             Event::Conversation(ToolFinished { outcome, .. }) => {
                 self.tool_calls.with_label_values(&[label(serde_json::to_value(outcome))]).inc();

@@ -9,7 +9,7 @@ use ax_core::event::ConversationEvent::{
     StepFinished, StepStarted, ToolFinished, ToolStarted, TurnEnded, TurnStarted,
 };
 use ax_core::event::JobEvent::{Ended, ModelChosen};
-use ax_core::event::TaskEvent::{Exited, ModelAnswered, ModelRequested};
+use ax_core::event::TaskEvent::{Exited, ModelAnswered, ModelRequested, OccurrenceEnded, OccurrenceStarted};
 use ax_core::event::{Agent, CallOutcome, Entry, Event, Outcome, TurnStart};
 use ax_core::id::{RunId, Seq};
 use ax_core::message::{Content, Message};
@@ -90,6 +90,9 @@ impl Tracer {
                 self.begin_task();
             }
             Event::Conversation(TurnStarted(start)) => self.begin_turn(start),
+            // Each occurrence is a trace of its own, as a turn is.
+            Event::Task(OccurrenceStarted { .. }) => _ = self.begin_root(self.seq, &self.name.name.clone()),
+            Event::Task(OccurrenceEnded(outcome)) => self.end_root(outcome),
             Event::Job(ModelChosen(settings)) => self.model = Some(settings.model.clone()),
             Event::Task(Exited { exit_code }) => {
                 self.describe_root("process.exit.code", Value::Int((*exit_code).into()))

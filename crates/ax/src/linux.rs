@@ -11,10 +11,10 @@ pub(crate) struct Platform;
 
 impl Backend for Platform {
     fn serve(&self, options: ServeOptions) -> Result<()> {
-        let ServeOptions { home, on_demand, address, insecure, role, name, advertise, .. } = options;
+        let ServeOptions { home, on_demand, is_service, address, insecure, role, name, advertise, .. } = options;
         let logging = ax_server::Logging { json: options.log_json, level: options.log_level.parse()? };
         let membership = ax_server::Membership { role, name, address: options.cluster_address, advertise };
-        ax_server::serve(ax_server::Options { home, on_demand, address, insecure, logging, membership })?;
+        ax_server::serve(ax_server::Options { home, on_demand, is_service, address, insecure, logging, membership })?;
         Ok(())
     }
 

@@ -93,6 +93,17 @@ worker:
   tolerations: []
   affinity: {}
 
+# Alerts and scraping, for the Prometheus Operator.
+monitoring:
+  # Installs alerts.yaml as a PrometheusRule.
+  enabled: false
+  # The labels by which your Prometheus selects rules and monitors.
+  labels: {}
+  # A Secret whose key `token` is a viewer's of all atespaces. With it, a PodMonitor scrapes every server.
+  tokenSecret: ""
+  # The PodMonitor's tlsConfig. Pods are scraped by their addresses, so it needs a serverName.
+  tlsConfig: {}
+
 networkPolicy:
   enabled: true
   # Peers that may reach the API. Empty means anybody.

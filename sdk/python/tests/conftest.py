@@ -19,6 +19,7 @@ import stores
 from harnesses import harness, installed_sdk  # noqa: F401
 from scripted import Model
 from waiting import until
+from webhook import hook  # noqa: F401
 
 ROOT = Path(__file__).resolve().parents[3]
 BINARY = os.path.abspath(os.environ.get("AX", ROOT / "target/debug/ax"))

@@ -23,6 +23,7 @@ import {
   type SandboxFlags,
   type SandboxOptions,
   span,
+  type StartOptions,
   type TaskOptions,
   type Upload,
 } from "./options.js";
@@ -73,8 +74,8 @@ export class Client implements Disposable, AsyncDisposable {
   }
 
   /** Creates a Task. A string is a script for `sh -c`. */
-  async start(command: CommandLine, options: TaskOptions = {}): Promise<Task> {
-    checkOptions(options, TASK_OPTIONS);
+  async start(command: CommandLine, options: StartOptions = {}): Promise<Task> {
+    checkOptions(options, [...TASK_OPTIONS, "schedule", "timeZone", "notify"]);
     using launch = new Launch(this.#connection.server, options);
     const request = await this.#job(launch, options, taskSpec(command, options));
     return new Task(
@@ -83,8 +84,9 @@ export class Client implements Disposable, AsyncDisposable {
     );
   }
 
-  /** `start`, then `wait`. */
+  /** `start`, then `wait`. It takes no `schedule`, because a scheduled Task has no end to wait for. */
   async run(command: CommandLine, options: TaskOptions = {}): Promise<TaskResult> {
+    checkOptions(options, TASK_OPTIONS);
     return (await this.start(command, options)).wait(options);
   }
 
@@ -204,6 +206,6 @@ function borrowed<R extends Run>(run: R): R {
   return run;
 }
 
-function taskSpec(command: CommandLine, { recovery, debug }: TaskOptions): Json {
-  return { command: words(command), recovery, debug };
+function taskSpec(command: CommandLine, { recovery, debug, schedule, timeZone, notify }: StartOptions): Json {
+  return { command: words(command), recovery, debug, schedule: { cron: schedule, timeZone }, notify: { url: notify } };
 }

@@ -20,7 +20,16 @@ export {
 export type { CommandOptions, ExecOptions, StartOptions } from "./exec.js";
 export type { FileInfo, ReadOptions } from "./files.js";
 export type { ListOptions } from "./listing.js";
-export type { Budget, CommandLine, Duration, SandboxFlags, SandboxOptions, TaskOptions, Upload } from "./options.js";
+export type {
+  Budget,
+  CommandLine,
+  Duration,
+  SandboxFlags,
+  SandboxOptions,
+  StartOptions,
+  TaskOptions,
+  Upload,
+} from "./options.js";
 export { CommandError, type CommandResult, Interrupted, NotStarted, Unsaved } from "./outcome.js";
 export type { Chunk, Process, Terminal } from "./process.js";
 export type { Approval, Delta, Event, Message, Reply, Status, TaskResult } from "./results.js";

@@ -80,6 +80,15 @@ export interface TaskOptions extends JobOptions {
   debug?: boolean;
 }
 
+export interface StartOptions extends TaskOptions {
+  /** A cron expression, such as `"0 3 * * *"`. The command runs at those times, until the Task is cancelled. */
+  schedule?: string;
+  /** The IANA name of the schedule's time zone. UTC by default. */
+  timeZone?: string;
+  /** A webhook that is told when the Task needs a person, and when it or an occurrence ends. */
+  notify?: string;
+}
+
 const LISTS = ["workspace", "mounts", "copy", "allow"];
 const BATCH_LISTS = ["show", "verifyCopy"];
 const OBJECTS = ["env", "budget", "labels", "spec"];

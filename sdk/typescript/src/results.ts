@@ -25,6 +25,8 @@ export class Status {
   readonly usage: { promptTokens: number; completionTokens: number };
   /** When a Sandbox with a `ttl` ends. */
   readonly expiresAt: Date | undefined;
+  /** When a scheduled Task is next due. */
+  readonly nextOccurrence: Date | undefined;
   readonly lastSeq: number;
   /** All that `ax get -o json` prints. */
   readonly document: Json;
@@ -44,6 +46,7 @@ export class Status {
       : undefined;
     this.usage = status.usage;
     this.expiresAt = status.expiresAt ? new Date(status.expiresAt) : undefined;
+    this.nextOccurrence = status.schedule?.nextAt ? new Date(status.schedule.nextAt) : undefined;
     this.lastSeq = Number(resource?.lastSeq);
   }
 
@@ -53,7 +56,8 @@ export class Status {
 
   /** Whether nothing more happens until somebody acts. */
   get settled(): boolean {
-    return this.ok || this.phase === "Failed" || (this.phase === "Suspended" && this.reason !== "Sleeping");
+    const wakesByItself = ["Sleeping", "Scheduled"].includes(this.reason);
+    return this.ok || this.phase === "Failed" || (this.phase === "Suspended" && !wakesByItself);
   }
 
   toString(): string {

@@ -96,3 +96,11 @@ test("a conversation asks for approval, streams its turn, and forks", async ({ c
   assert.match((await chat.wait()).text, /not today/);
   assert.equal((await client.conversations()).length, 2);
 });
+
+test("a scheduled Task says when it is next due, and has no end to wait for", async ({ client }) => {
+  const status = await (await client.start("true", { schedule: "30 3 29 2 *", timeZone: "Asia/Tokyo" })).status();
+  assert.deepEqual([status.reason, status.settled], ["Scheduled", false]);
+  assert.match(status.nextOccurrence.toISOString(), /-02-28T18:30:00/);
+  await assert.rejects(client.start("true", { schedule: "nightly" }), { message: /not a cron expression/ });
+  await assert.rejects(client.run("true", { schedule: "@daily" }), { message: /unknown option "schedule"/ });
+});

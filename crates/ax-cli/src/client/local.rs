@@ -62,11 +62,13 @@ pub(super) async fn connect(home: &Home) -> Result<Stub> {
     let _only_starter = tokio::task::spawn_blocking(move || lock.lock().map(|()| lock)).await??;
     for _ in 0..MAX_STARTS {
         match say_hello().await? {
+            None if super::systemd::start_if_installed(home).await => {}
             None => start(home).await?,
             Some(server) if server.hello.version == VERSION => return Ok(server.stub),
             Some(server) if server.hello.on_demand && server.hello.active_runs == 0 => server.stop(home).await?,
             Some(RunningServer { hello, .. }) => {
-                let state = if hello.on_demand { "has runs at work" } else { "was started with `ax serve`" };
+                let state =
+                    if hello.on_demand { "has runs at work" } else { "was started with `ax serve` or by systemd" };
                 bail!(
                     "this is ax {VERSION}, but the local server (pid {}) is ax {} and {state}: stop it with \
                      `ax daemon stop`, and unfinished runs go on under the new one",

@@ -11,6 +11,7 @@ mod remote;
 mod results;
 mod send;
 mod stub;
+pub(crate) mod systemd;
 mod watch;
 
 use std::cell::{Cell, RefCell};

@@ -1,5 +1,8 @@
 //! `ax daemon`. `status` and `stop` work on a server of any version, and start none.
 
+mod service;
+mod unit;
+
 use anyhow::Result;
 use ax_proto::v1::{HelloRequest, HelloResponse, StopRequest};
 use serde_json::json;
@@ -25,6 +28,10 @@ pub(super) enum Action {
     },
     /// Stop the server; unfinished runs go on when it next starts
     Stop,
+    /// Run the local server as a systemd user service, which starts at boot and has a cgroup of its own
+    Install(service::Install),
+    /// Stop and remove that service; commands then start the server on demand again
+    Uninstall,
 }
 
 impl Action {
@@ -37,6 +44,8 @@ impl Action {
             }
             Self::Status { output } => status(&server, output).await,
             Self::Stop => stop(&server).await.map(|()| exit::DONE),
+            Self::Install(install) => install.execute(&server).await,
+            Self::Uninstall => service::uninstall(&server).await,
         }
     }
 }

@@ -3,8 +3,9 @@
 use anyhow::Result;
 use ax_core::manifest::{Approval, Body, HostRule, McpServer, Registry};
 use ax_core::resource::Kind;
+use ax_core::schedule::Schedule;
 use ax_core::spec::TaskSpec;
-use ax_core::summary::{RunDocument, Status};
+use ax_core::summary::{Occurrence, RunDocument, ScheduleStatus, Status};
 use ax_proto::v1::ListRequest;
 
 use crate::client::{Client, Document};
@@ -12,6 +13,7 @@ use crate::exit::{self, Code};
 use crate::output::{self, Structured};
 use crate::reference::Many;
 use crate::text;
+use crate::view::cause;
 use crate::view::columns::{self, cell, dollars, labels};
 use crate::view::sandbox::command_line;
 use crate::view::table::{self, Table};
@@ -78,6 +80,9 @@ async fn describe(client: &Client, document: &Document) -> Result<String> {
             asked.action = crate::view::approval::in_full(client, &document.pinned(), asked, usize::MAX).await?;
         }
         status_fields(&mut out, &status);
+        if let Some((schedule, so_far)) = spec.schedule.as_ref().zip(status.schedule.as_deref()) {
+            schedule_fields(&mut out, schedule, so_far);
+        }
         out.field("Last Seq", document.last_seq);
         spec_fields(&mut out, &spec);
         status_sections(&mut out, &status);
@@ -159,6 +164,23 @@ fn status_fields(out: &mut Description, status: &Status) {
     out.field("Budget Of", cell(status.shares_budget_with.as_ref().map(|holder| &holder.name)));
     out.field("Parent", &status.parent);
     out.field("Forked From", cell(status.forked_from.as_ref().map(|fork| format!("{} at {}", fork.name, fork.seq))));
+}
+
+fn schedule_fields(out: &mut Description, schedule: &Schedule, so_far: &ScheduleStatus) {
+    let zone = if schedule.time_zone.is_empty() { "UTC" } else { &schedule.time_zone };
+    let name =
+        |occurrence: &Occurrence| format!("{} of {}", occurrence.number, schedule.local(occurrence.scheduled_at));
+    out.field("Schedule", format!("{} ({zone})", schedule.cron));
+    out.field("Next", cell(so_far.next_at.map(|time| schedule.local(time))));
+    out.field("Occurrence", cell(so_far.current.as_ref().map(name)));
+    if let Some(last) = &so_far.last {
+        let outcome = if last.reason.is_none() { "Completed".into() } else { cause(last.reason, &last.message) };
+        out.field("Last", format!("occurrence {}, from seq {}: {outcome}", name(last), last.seq));
+    }
+    out.field(
+        "Failures",
+        cell((so_far.failures_in_a_row > 0).then(|| format!("{} in a row", so_far.failures_in_a_row))),
+    );
 }
 
 fn spec_fields(out: &mut Description, spec: &TaskSpec) {

@@ -5,7 +5,7 @@ use ax_core::event::ConversationEvent::{AgentOutput, ChildOutput, ModelReplied, 
 use ax_core::event::Event;
 use ax_core::event::JobEvent::{Ended, ModelChosen};
 use ax_core::event::SandboxEvent::{CommandFinished, CommandStarted, FilesEdited, RewindRequested, Rewound};
-use ax_core::event::TaskEvent::{ModelAnswered, ModelRequested, RequestAnswered, RequestSent};
+use ax_core::event::TaskEvent::{ModelAnswered, ModelRequested, OccurrenceEnded, RequestAnswered, RequestSent};
 use ax_core::message::Message;
 use ax_proto::v1::follow_request::Until;
 use serde_json::{Map, Value};
@@ -109,10 +109,15 @@ fn detail(event: &Event, fields: &Map<String, Value>) -> String {
         Event::Sandbox(RewindRequested(rewind) | Rewound(rewind)) => format!("to {}", rewind.to),
         Event::ApprovalRequested(asked) => asked.question.clone(),
         Event::Waiting { reason, message, .. } => cause(Some(*reason), message),
-        Event::Job(Ended(outcome)) | Event::Conversation(TurnEnded(outcome)) if outcome.reason.is_none() => {
-            "Completed".into()
+        Event::Job(Ended(outcome))
+        | Event::Task(OccurrenceEnded(outcome))
+        | Event::Conversation(TurnEnded(outcome)) => {
+            if outcome.reason.is_none() {
+                "Completed".into()
+            } else {
+                cause(outcome.reason, &outcome.message)
+            }
         }
-        Event::Job(Ended(outcome)) | Event::Conversation(TurnEnded(outcome)) => cause(outcome.reason, &outcome.message),
         _ => {
             let own = fields.iter().filter(|(key, _)| !matches!(key.as_str(), "seq" | "time" | "by" | "type"));
             let pair = |(key, value): (&String, &Value)| match value {

@@ -70,9 +70,11 @@ pub(super) fn print_structured(form: Structured, selection: &Selection, document
 }
 
 fn table(kind: Kind, documents: &[Document], wide: bool) -> Result<String> {
-    let mut rows = vec![columns::headings(kind, wide)];
+    let (mut rows, mut next) = (vec![columns::headings(kind, wide)], Vec::new());
     for document in documents.iter().filter(|document| document.kind == kind) {
         rows.push(columns::cells(document, wide)?);
+        next.push(columns::next_occurrence(document)?);
     }
+    columns::add_next_occurrences(&mut rows, next);
     Ok(Table::default().render(&rows))
 }

@@ -1,6 +1,7 @@
 //! `ax resume`.
 
 use anyhow::{Result, bail};
+use ax_core::event::Reason;
 use ax_core::spec::Budget;
 use ax_core::summary::Phase;
 
@@ -29,12 +30,14 @@ impl Args {
         client.add_model_keys().await?;
         super::act_on_each(client, &selection, async |run| {
             let resumed = client.resume_with(&run.pinned(), budget.clone()).await?;
-            let status = resumed.run()?.status;
+            let (before, status) = (run.run()?.status, resumed.run()?.status);
+            let is_waiting = before.phase == Phase::Suspended && before.reason != Some(Reason::Scheduled);
             match status.phase {
-                _ if !budget.is_empty() && run.run()?.status.phase != Phase::Suspended => Ok("budget set".into()),
-                _ if resumed.last_seq > run.last_seq && run.run()?.status.phase != Phase::Running => {
-                    Ok("resumed".into())
+                _ if !budget.is_empty() && !is_waiting => Ok("budget set".into()),
+                _ if before.reason == Some(Reason::Scheduled) => {
+                    Ok("unchanged (it waits for its next occurrence)".into())
                 }
+                _ if resumed.last_seq > run.last_seq && before.phase != Phase::Running => Ok("resumed".into()),
                 Phase::Suspended => bail!("{} still waits: {}", run.reference(), cause(status.reason, &status.message)),
                 phase => Ok(format!("unchanged ({phase})")),
             }

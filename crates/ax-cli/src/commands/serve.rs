@@ -39,6 +39,9 @@ pub(super) struct Args {
     /// How another command starts the local server
     #[arg(long, hide = true, conflicts_with = "addr")]
     on_demand: bool,
+    /// How the unit of `ax daemon install` starts the local server
+    #[arg(long, hide = true, conflicts_with = "on_demand")]
+    service: bool,
 }
 
 impl Args {
@@ -58,6 +61,7 @@ impl Args {
         backend.serve(ServeOptions {
             home,
             on_demand: self.on_demand,
+            is_service: self.service,
             address: self.addr,
             insecure: self.insecure,
             log_json: self.log_format == "json",

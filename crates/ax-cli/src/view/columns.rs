@@ -146,6 +146,21 @@ pub(crate) fn cells(document: &Document, wide: bool) -> Result<Vec<String>> {
     Ok(cells.into_iter().map(|cell| if cell.is_empty() { NONE.into() } else { cell }).collect())
 }
 
+/// Returns the time until a Task's next occurrence, if it has one.
+pub(crate) fn next_occurrence(document: &Document) -> Result<Option<String>> {
+    let schedule = if document.kind == Kind::Task { document.run()?.status.schedule } else { None };
+    Ok(schedule.and_then(|schedule| schedule.next_at).map(|next| span(Timestamp::now(), next)))
+}
+
+/// Adds the column NEXT before AGE, if any of the rows below the headings has a value for it.
+pub(crate) fn add_next_occurrences(rows: &mut [Vec<String>], next: Vec<Option<String>>) {
+    let column = rows[0].iter().position(|heading| heading == "AGE").filter(|_| next.iter().any(Option::is_some));
+    let Some(column) = column else { return };
+    for (row, cell) in rows.iter_mut().zip([Some("NEXT".into())].into_iter().chain(next)) {
+        row.insert(column, cell.unwrap_or_else(|| NONE.into()));
+    }
+}
+
 pub(crate) fn cell(value: Option<impl ToString>) -> String {
     value.map(|value| value.to_string()).unwrap_or_default()
 }

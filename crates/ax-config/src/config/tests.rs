@@ -70,6 +70,7 @@ fn every_key_is_read() {
     let second =
         RemoteAgent { id: "007".into(), address: "[::1]:50053".into(), protocol: Protocol::Harness, ..first.clone() };
     let expected = Config {
+        notify_url: None,
         e2b: Default::default(),
         presets: Default::default(),
         models: Default::default(),

@@ -29,6 +29,7 @@ spec:
   idle: {freezeAfter: 5s, suspendAfter: 5m}
   recovery: replay
   retry: {maxRetries: 3, initialBackoff: 1.5s, maxBackoff: 1m, backoffMultiplier: 1.5}
+  schedule: {cron: "0 3 * * 1-5", timeZone: Europe/Berlin}
   notify: {url: "https://ci.example.com/hook"}
   sandbox: {runner: /usr/local/bin/ax-task-runner, runtime: gvisor, filesOnly: true}
   config: {more: {steps: 3}, rate: 0.5, strict: true, version: "1.10", list: [null, a]}

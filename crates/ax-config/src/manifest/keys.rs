@@ -183,17 +183,25 @@ pub(super) const TASK: Shape = Map(&[
     Key(
         "retry",
         Map(&[
-            Key("maxRetries", INT32, "Attempts after the first."),
+            Key("maxRetries", INT32, "How many failures in a row are retried."),
             Key("initialBackoff", SPAN, "1s by default."),
             Key("maxBackoff", SPAN, "5m by default."),
             Key("backoffMultiplier", Number, "2 by default."),
         ]),
         "Runs a failed command again.",
     ),
+    Key(
+        "schedule",
+        Map(&[
+            Key("cron", Text, "Minute, hour, day, month and weekday, such as 0 3 * * *."),
+            Key("timeZone", Text, "An IANA name, such as Europe/Berlin. UTC by default."),
+        ]),
+        "Runs the command again and again on its last files, each time with the whole budget.",
+    ),
     Key("ttl", SPAN, "For a Sandbox: how long after its creation it ends."),
     Key("onExpiry", Choice(&["end", "pause", "suspend"]), "For a Sandbox: what happens when its ttl has run out."),
     Key("paused", Flag, "For a Sandbox: it rests, and loses no process."),
-    Key("notify", Map(&[Key("url", Text, "")]), "Where the outcome is posted."),
+    Key("notify", Map(&[Key("url", Text, "")]), "Where the outcome is posted, and each wait for a person."),
     Key(
         "sandbox",
         Map(&[

@@ -131,6 +131,9 @@ pub struct Parent {
     pub depth: u32,
     /// Whether the planner called it as a tool, in which case it is also told the parent's history.
     pub delegated: bool,
+    /// The occurrence of a scheduled Task that created this one, or 0.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub occurrence: u64,
     /// The span that this run's spans are below.
     #[serde(default, skip_serializing_if = "is_default")]
     pub trace: Option<crate::trace::Context>,
@@ -138,7 +141,16 @@ pub struct Parent {
 
 impl Parent {
     pub fn conversation(run: RunId, conversation: String, depth: u32, delegated: bool) -> Self {
-        Self { run, conversation, task: String::new(), lineage: Vec::new(), depth, delegated, trace: None }
+        Self {
+            run,
+            conversation,
+            task: String::new(),
+            lineage: Vec::new(),
+            depth,
+            delegated,
+            occurrence: 0,
+            trace: None,
+        }
     }
 
     pub fn name(&self) -> &str {

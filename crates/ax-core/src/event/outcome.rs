@@ -77,6 +77,9 @@ pub enum Reason {
     AgentDetached,
     Forked,
     Imported,
+    /// A scheduled Task waits for its next occurrence.
+    Scheduled,
+    DiskFull,
 }
 
 impl fmt::Display for Reason {

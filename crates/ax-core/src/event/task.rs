@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Memory;
+use super::{Memory, Outcome};
 use crate::Timestamp;
 use crate::id::{RunId, Seq};
 use crate::message::is_default;
@@ -89,6 +89,19 @@ pub enum TaskEvent {
         #[serde(default, skip_serializing_if = "is_default")]
         error: String,
     },
+    /// The Task's schedule is next due at this time.
+    OccurrencePlanned {
+        at: Timestamp,
+    },
+    /// The schedule runs the command for one of its times. With `missed_since`, the times from that one on have passed
+    /// while the Task could not run, and this occurrence catches up on all of them.
+    OccurrenceStarted {
+        scheduled_at: Timestamp,
+        #[serde(default, skip_serializing_if = "is_default")]
+        missed_since: Option<Timestamp>,
+    },
+    /// The occurrence has ended as a Task without a schedule would have, and the schedule goes on.
+    OccurrenceEnded(Outcome),
     /// The command is about to get input that the log does not hold.
     StdinUsed,
     Exited {

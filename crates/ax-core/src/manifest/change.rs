@@ -6,7 +6,7 @@ use crate::spec::TaskSpec;
 
 /// The keys that may change after a Task has started, because none of them is built into its sandbox or its files.
 const CHANGEABLE: &[&str] =
-    &["keepHistory", "suspend", "paused", "onExpiry", "budget", "retry", "notify", "idle", "debug"];
+    &["keepHistory", "suspend", "paused", "onExpiry", "budget", "retry", "schedule", "notify", "idle", "debug"];
 
 impl TaskSpec {
     pub fn check_change(old: &Self, new: &Self, started: bool) -> Result<(), String> {
@@ -20,6 +20,10 @@ impl TaskSpec {
             );
         } else if !started && old.profile.copies != new.profile.copies {
             return Err("spec.copies is read when a Task is created; delete the Task and apply it again".into());
+        } else if started && old.schedule.is_some() != new.schedule.is_some() {
+            return Err("spec.schedule cannot be added or removed once a Task has started; `ax suspend` pauses a \
+                        schedule, and `ax cancel` ends it"
+                .into());
         } else if !started || *old == (Self { suspend: old.suspend, ..new.clone() }) {
             return Ok(());
         }

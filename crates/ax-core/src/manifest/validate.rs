@@ -51,6 +51,7 @@ impl TaskSpec {
             ("debug", self.debug),
             ("recovery", self.recovery != Recovery::default()),
             ("retry", self.retry.is_some()),
+            ("schedule", self.schedule.is_some()),
             ("config", self.config.is_some()),
             ("goal", self.goal.is_some()),
             ("sandbox.runner", !self.profile.sandbox.runner.is_empty()),

@@ -9,6 +9,7 @@ use super::State;
 use crate::egress::ID_PREFIX;
 use crate::event::ConversationEvent::TurnEnded;
 use crate::event::JobEvent::Ended;
+use crate::event::TaskEvent::OccurrenceEnded;
 use crate::event::{Asker, Event, Question};
 use crate::refusal::Refusal;
 use crate::resource::Kind;
@@ -57,7 +58,9 @@ impl Approvals {
                 }
             }
             Event::ApprovalUsed { id } => self.answers.retain(|_, answer| answer.id != *id),
-            Event::Job(Ended(_)) | Event::Conversation(TurnEnded(_)) => self.pending = None,
+            Event::Job(Ended(_)) | Event::Task(OccurrenceEnded(_)) | Event::Conversation(TurnEnded(_)) => {
+                self.pending = None
+            }
             // The source run may still consume these answers, and each must be used only once.
             Event::Forked(_) | Event::Imported => (self.pending, self.answers) = Default::default(),
             _ => {}

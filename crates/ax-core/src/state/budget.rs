@@ -33,7 +33,7 @@ impl State {
         let mut spec = self.summary.spec.clone();
         spec.profile.budget = spec.profile.budget.changed(change);
         if self.summary.status.reason == Some(Reason::BudgetExceeded)
-            && let Some(what) = spec.profile.budget.exhausted_by(self.summary.status.spend())
+            && let Some(what) = spec.profile.budget.exhausted_by(self.summary.status.budgeted_spend())
         {
             return Err(Refusal::Conflict(format!(
                 "its budget is used up, with {what}; raise it with `ax resume --budget`"

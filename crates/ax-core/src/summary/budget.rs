@@ -39,11 +39,16 @@ impl Status {
         }
     }
 
-    /// All that counts against the run's budget.
+    /// All that the run has spent, together with the runs that draw on its budget.
     pub fn spend(&self) -> Spend {
         let mut spend = self.own_spend();
         spend += self.children_spend;
         spend
+    }
+
+    /// What counts against the run's budget. For a scheduled Task, that is the spending of its latest occurrence.
+    pub fn budgeted_spend(&self) -> Spend {
+        self.schedule.as_ref().map_or(self.spend(), |schedule| self.spend().since(schedule.spent_before))
     }
 
     pub(crate) fn charge(&mut self, event: &Event) {
@@ -66,7 +71,7 @@ impl Summary {
     }
 
     pub fn is_out_of_own_budget(&self) -> bool {
-        self.spec.profile.budget.exhausted_by(self.status.spend()).is_some()
+        self.spec.profile.budget.exhausted_by(self.status.budgeted_spend()).is_some()
     }
 
     /// The next run whose budget this one's calls count against: its parent, its batch, or the holder for a fork.
@@ -86,7 +91,7 @@ impl Summary {
     }
 
     pub fn balance(&self) -> Balance {
-        Balance { budget: self.spec.profile.budget.without_timeout(), spent: self.status.spend() }
+        Balance { budget: self.spec.profile.budget.without_timeout(), spent: self.status.budgeted_spend() }
     }
 
     /// Whether a change to `budget` gives a fork limits of its own, in place of those that it shares.

@@ -2,14 +2,14 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{FILES_SAVED, SUSPENDED, WORKSPACE_READY, empty_for_none};
+use super::{FILES_SAVED, SUSPENDED, ScheduleStatus, WORKSPACE_READY, empty_for_none};
 use crate::Timestamp;
 use crate::budget::{BudgetHolder, Spend};
 use crate::event::BatchEvent::{AttemptEnded, BatchPlanned};
 use crate::event::ConversationEvent::{TurnEnded, TurnStarted};
 use crate::event::JobEvent::{Ended, Started};
 use crate::event::SandboxEvent::Rewound;
-use crate::event::TaskEvent::{Scored, Throttled, ThrottlingEnded};
+use crate::event::TaskEvent::{OccurrenceEnded, Scored, Throttled, ThrottlingEnded};
 use crate::event::{Agent, Entry, Event, Outcome, Reason};
 use crate::id::Seq;
 use crate::message::is_default;
@@ -58,6 +58,8 @@ pub struct Status {
     /// When a Sandbox's time to live runs out.
     #[serde(skip_serializing_if = "is_default")]
     pub expires_at: Option<Timestamp>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub schedule: Option<Box<ScheduleStatus>>,
     /// The latest `processes_lost` event of a Sandbox.
     #[serde(skip_serializing_if = "is_default")]
     pub processes_lost_at: Seq,
@@ -179,7 +181,8 @@ impl Status {
 
     /// Whether nothing more happens until somebody acts.
     pub fn is_settled(&self) -> bool {
-        self.phase.is_ended() || (self.phase == Phase::Suspended && self.reason != Some(Reason::Sleeping))
+        let wakes_by_itself = matches!(self.reason, Some(Reason::Sleeping | Reason::Scheduled));
+        self.phase.is_ended() || (self.phase == Phase::Suspended && !wakes_by_itself)
     }
 
     /// Why the latest try to suspend the running command failed.
@@ -232,6 +235,7 @@ impl Status {
                 Reason::Preparing
             }
             Event::Job(Ended(Outcome { reason: Some(reason), .. }))
+            | Event::Task(OccurrenceEnded(Outcome { reason: Some(reason), .. }))
             | Event::Conversation(TurnEnded(Outcome { reason: Some(reason), .. }))
                 if self.reason == Some(Reason::Preparing) =>
             {

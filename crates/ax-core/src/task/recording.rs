@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use crate::egress::Target;
 use crate::event::JobEvent::{Ended, RecordingChosen, Started};
 use crate::event::TaskEvent::{
-    ConnectionOpened, ModelAnswered, ModelRequested, ReplayDiverged, Replayed, RequestAnswered, RequestRepeated,
-    RequestSent,
+    ConnectionOpened, ModelAnswered, ModelRequested, OccurrenceEnded, ReplayDiverged, Replayed, RequestAnswered,
+    RequestRepeated, RequestSent,
 };
 use crate::event::{Entry, Event, Files, Reason};
 use crate::id::{RunId, Seq};
@@ -91,6 +91,7 @@ impl Recording {
                 (self.used, self.under_way, self.difference, self.replayed_calls) = Default::default();
             }
             Event::Waiting { reason: Reason::BackOff | Reason::Idle | Reason::Sleeping, .. } => self.files = None,
+            Event::Task(OccurrenceEnded(_)) => (self.files, self.rolled_back_after) = (None, None),
             // The command has run to its own end.
             Event::Job(Ended(outcome)) if matches!(outcome.reason, None | Some(Reason::Error)) => {
                 self.rolled_back_after = None;

@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::event::JobEvent::{Ended, Started};
+use crate::event::JobEvent::{ChildrenEnded, Ended, Started};
 use crate::event::TaskEvent::Exited;
 use crate::event::{Creation, Entry};
 use crate::id::Seq;
@@ -15,7 +15,7 @@ use crate::spec::{Retry, TaskSpec};
 use crate::state::State;
 
 #[derive(Debug, Clone, Copy)]
-enum Happening {
+pub(super) enum Happening {
     Drive,
     Exit(i32),
     Crash,
@@ -28,21 +28,25 @@ enum Happening {
 }
 
 /// Stands in for a server, whose memory a crash takes.
-struct World {
+pub(super) struct World {
     creation: Creation,
-    log: Vec<Entry>,
-    state: State,
-    running: bool,
-    now: Timestamp,
+    pub(super) log: Vec<Entry>,
+    pub(super) state: State,
+    pub(super) running: bool,
+    pub(super) now: Timestamp,
 }
 
 impl World {
-    fn new(spec: TaskSpec) -> Self {
-        let (creation, now) = (Creation::new(Kind::Task, Tags::default(), spec), Timestamp::UNIX_EPOCH);
+    pub(super) fn new(spec: TaskSpec) -> Self {
+        Self::at(spec, Timestamp::UNIX_EPOCH)
+    }
+
+    pub(super) fn at(spec: TaskSpec, now: Timestamp) -> Self {
+        let creation = Creation::new(Kind::Task, Tags::default(), spec);
         Self { state: State::new(&creation, now), creation, log: Vec::new(), running: false, now }
     }
 
-    fn append(&mut self, events: Vec<Event>) {
+    pub(super) fn append(&mut self, events: Vec<Event>) {
         for event in events {
             let entry = Entry { by: None, seq: Seq(self.log.len() as u64 + 2), time: self.now, event };
             self.state.apply(&entry);
@@ -50,12 +54,12 @@ impl World {
         }
     }
 
-    fn stop(&mut self, stop: Stop, code: i32) {
+    pub(super) fn stop(&mut self, stop: Stop, code: i32) {
         self.running = false;
         self.append(self.state.task().unwrap().stopped(&self.state.summary, stop, Some(code), self.now));
     }
 
-    fn undergo(&mut self, happening: Happening) {
+    pub(super) fn undergo(&mut self, happening: Happening) {
         let (task, summary) = (self.state.task().unwrap(), &self.state.summary);
         match happening {
             Happening::Drive if self.running && task.must_stop(summary) => {
@@ -67,6 +71,7 @@ impl World {
                     self.append(vec![Event::Job(Started)]);
                     self.running = true;
                 }
+                Action::EndChildren => self.append(vec![Event::Job(ChildrenEnded)]),
                 _ => {}
             },
             Happening::Exit(code) if self.running => self.stop(Stop::Exited, code),
@@ -79,7 +84,7 @@ impl World {
                 }
             }
             Happening::Crash => {
-                let mut state = State::new(&self.creation, Timestamp::UNIX_EPOCH);
+                let mut state = State::new(&self.creation, self.state.summary.created);
                 let stored = serde_json::to_string(&self.log).expect("a log is JSON");
                 serde_json::from_str::<Vec<Entry>>(&stored)
                     .expect("a log reads back")
@@ -143,7 +148,26 @@ proptest! {
         prop_assert!(world.state.summary.status.phase.is_ended());
         prop_assert_eq!(world.count(|event| matches!(event, Event::Job(Ended(_)))), 1);
         let successes = world.count(|event| matches!(event, Event::Task(Exited { exit_code: 0 })));
-        let retries = world.count(|event| matches!(event, Event::Waiting { reason: Reason::BackOff, .. }));
-        prop_assert!(successes <= 1 && retries <= max_retries as usize);
+        let in_a_row = world.log.split(|entry| matches!(entry.event, Event::Waiting { reason: Reason::Idle | Reason::Sleeping, .. }));
+        let is_retry = |entry: &&Entry| matches!(entry.event, Event::Waiting { reason: Reason::BackOff, .. });
+        prop_assert!(successes <= 1 && in_a_row.map(|log| log.iter().filter(is_retry).count()).max() <= Some(max_retries as usize));
     }
+}
+
+#[test]
+fn retries_count_only_the_failures_in_a_row_of_a_task_that_sleeps_each_night() {
+    use Happening::{Drive, Exit, Hour};
+    let mut world =
+        World::new(TaskSpec { retry: Some(Retry { max_retries: 2, ..Retry::default() }), ..TaskSpec::default() });
+    let (fail, sleep) =
+        ([Hour, Drive, Drive, Exit(1)], Happening::AutoSuspend(AutoSuspend::Until(Timestamp::UNIX_EPOCH)));
+    for _bad_night in 0..5 {
+        [&fail[..], &fail, &[Hour, Drive, Drive, sleep]]
+            .concat()
+            .into_iter()
+            .for_each(|happening| world.undergo(happening));
+        assert_eq!(world.state.summary.status.reason, Some(Reason::Sleeping));
+    }
+    fail.repeat(3).into_iter().for_each(|happening| world.undergo(happening));
+    assert_eq!(world.state.summary.status.phase, Phase::Failed);
 }

@@ -111,7 +111,7 @@ impl Build<'_> {
         let pulling =
             self.all.images.pull(&self.request.atespace, &reference, None, self.caller == Caller::Owner, tell);
         let base = pulling.await.map_err(|error| match error {
-            Error::Stopping | Error::Io(_) => Stopped::Error(error),
+            Error::Stopping | Error::Io(_) | Error::DiskFull(_) => Stopped::Error(error),
             error => Stopped::because(error),
         })?;
         let (settings, key) = (Settings::of_image(&base.config), base.digest.clone());

@@ -67,17 +67,32 @@ impl Family {
     }
 }
 
-pub fn check_task(run: &Run) -> Result<()> {
+fn check_task(run: &Run) -> Result<()> {
     match run.name.kind {
         Kind::Task => Ok(()),
         _ => Err(Error::Denied("only a Task has child Tasks".into())),
     }
 }
 
+/// This takes no lock, because a client can stall the task that asks.
+async fn stored(run: &Run) -> Result<Record> {
+    run.runs.store.get(run.id).await?.ok_or_else(|| Error::deleted(&run.name))
+}
+
+/// Returns a Task's children, without those of earlier occurrences.
+pub async fn list(run: &Run) -> Result<Vec<Record>> {
+    check_task(run)?;
+    let (parent, mut all) =
+        (stored(run).await?, run.runs.records(Filter::ChildrenOf(run.id)).try_collect::<Vec<_>>().await?);
+    all.retain(|child| child.summary.is_current_child_of(&parent.summary));
+    Ok(all)
+}
+
 async fn find(run: &Run, name: &str) -> Result<Option<Record>> {
     check_task(run)?;
     check_label("the child's name", name)?;
-    let found = run.runs.store.find(&full_name(&run.name, run.id, name)).await?;
+    let occurrence = stored(run).await?.summary.occurrence_number();
+    let found = run.runs.store.find(&full_name(&run.name, run.id, occurrence, name)).await?;
     Ok(found.filter(|child| child.summary.parent_task().is_some_and(|parent| parent.run == run.id)))
 }
 
@@ -123,7 +138,7 @@ impl Children {
         }
         check_room(runs, parent).await?;
         let log = Some(run.lock().await?).filter(|log| log.is_at_work()).ok_or_else(stopping)?;
-        let child = runs.open_new(&full_name(&run.name, run.id, &request.name));
+        let child = runs.open_new(&full_name(&run.name, run.id, log.summary.occurrence_number(), &request.name));
         child.set_credentials(run.credentials());
         let mut events = log.child_events(&run.name, run.id, request, files.clone(), now());
         if let Event::Created(creation) = &mut events[0] {
@@ -153,6 +168,9 @@ async fn check_room(runs: &Runs, parent: Record) -> Result<()> {
     while let Some(parent) = parents.pop() {
         let mut children = runs.records(Filter::ChildrenOf(parent));
         while let Some(child) = children.try_next().await? {
+            if parent == root.id && !child.summary.is_current_child_of(&root.summary) {
+                continue;
+            }
             count += 1;
             parents.extend((child.summary.status.children > 0).then_some(child.id));
         }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ax_core::event::JobEvent::{ChildrenEnded, Ended};
+use ax_core::event::JobEvent::ChildrenEnded;
 use ax_core::event::{Event, Outcome, Reason};
 use ax_core::job::{Action, Interrupt};
 use ax_core::sandbox::Sandbox;
@@ -16,7 +16,7 @@ use crate::budget::{self, Budgets};
 use crate::capacity::Permit;
 use crate::clock::{now, sleep_until};
 use crate::control;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::hosts::Hosts;
 use crate::models::Models;
 use crate::network::Networks;
@@ -79,14 +79,25 @@ impl JobDriver {
             return self.models.resume_with_key(run).await.map(|()| true);
         }
         if let Some(why) = self.scheduler.never_fits(&run.name.atespace, &log.summary) {
-            return log
-                .append(vec![Event::Job(Ended(Outcome::failed(Reason::Unschedulable, why)))])
-                .await
-                .map(|_| true);
+            let ending = log.summary.ending(Outcome::failed(Reason::Unschedulable, why));
+            return log.append(vec![ending]).await.map(|_| true);
         }
         let resources = log.summary.resources();
         let granted = granted.filter(|permit| permit.is_for(resources));
-        let Some(permit) = granted.or_else(|| self.scheduler.admit_task(run, resources)) else { return Ok(false) };
+        let Some(permit) = granted.or_else(|| self.scheduler.admit_task(run, resources)) else {
+            if log.summary.wake_at().is_some() {
+                run.runs.timer_set.notify_one();
+            }
+            return Ok(false);
+        };
+        // The permit is kept meanwhile, so that the rest of the queue stays out of memory.
+        if run.runs.free_space.check().is_err() {
+            drop(log);
+            return match run.when_room(|| std::future::ready(run.runs.free_space.check())).await {
+                Ok(()) | Err(Error::DiskFull(_)) => Ok(true),
+                Err(error) => Err(error),
+            };
+        }
         match log.batch() {
             Some(_) => batch::execute(&self.batches, &self.models, run, log, permit).await?,
             None => task::execute(&self.hosts, &self.files, run, log, permit).await?,

@@ -24,7 +24,7 @@ use crate::budget::Budgets;
 use crate::control;
 use crate::error::{Error, Result};
 use crate::mcp::Connections;
-use crate::run::{Run, Undriven};
+use crate::run::{DiskWait, Run, Undriven};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
@@ -46,6 +46,7 @@ impl Supervisor {
 
     async fn supervise(self: Arc<Self>, run: Arc<Run>) {
         let (node, mut pause, mut faults) = (&run.runs.node, FIRST_PAUSE, 0);
+        let mut disk = DiskWait::default();
         loop {
             let servers = Arc::new(Connections::default());
             // The driver has a task of its own, so that a panic is one more fault to recover from.
@@ -60,6 +61,11 @@ impl Supervisor {
                 Err(Error::Held(_)) if !run.is_claimed() => false,
                 // The error may be about another run, so ask the store whether this one was deleted.
                 Err(_) if matches!(run.runs.store.get(run.id).await, Ok(None)) => false,
+                Err(Error::DiskFull(_)) if disk.wait(&run).await.is_ok_and(|is_time| is_time) => {
+                    // If this cannot be logged, the driver soon finds out why.
+                    let _ = run.decide(|state| Ok(state.disk_freed())).await;
+                    continue;
+                }
                 Err(error) => {
                     faults += u32::from(!error.is_transient());
                     if error.is_transient() || faults < MOST_FAULTS {
@@ -80,7 +86,7 @@ impl Supervisor {
             if run.dismiss_driver(is_idle) || node.stopping.is_cancelled() {
                 return;
             }
-            (pause, faults) = (FIRST_PAUSE, 0);
+            (pause, faults, disk) = (FIRST_PAUSE, 0, DiskWait::default());
         }
     }
 

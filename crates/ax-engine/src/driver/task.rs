@@ -147,7 +147,10 @@ async fn finish(
         stop = stop.after_oom_kill(exit_code);
     }
     let _workspace = run.workspace.lock().await;
-    let snapshot = host.snapshot().await;
+    // All that a Sandbox has acknowledged is saved already, so it goes on from there as it does after a crash.
+    let goes_on =
+        run.name.kind == Kind::Sandbox && matches!(stop, Stop::Interrupted(Interrupt::Lost | Interrupt::Drained));
+    let snapshot = if goes_on { host.snapshot().await } else { run.snapshot_when_room(host).await? };
     let mut is_kept = false;
     if let Some(checkpoint) = checkpoint.filter(|_| snapshot.is_ok()) {
         let stored: Result<_> = async {
@@ -159,25 +162,25 @@ async fn finish(
         events
             .push(stored.map_or_else(|error| command::memory_lost(run, error), |value| Event::Task(MemoryKept(value))));
     }
-    let log = run.lock().await?;
-    events.extend(snapshot_events(&log, &snapshot));
-    if let (true, Stop::Exited, Ok(files), Some(code)) = (log.summary.is_verifier(), &stop, &snapshot, exit_code) {
-        events.push(verifier::scored(host.file_store(), &run.name.atespace, files, code).await?);
+    let (is_verifier, mut score) = (run.lock().await?.summary.is_verifier(), Vec::new());
+    if let (true, Stop::Exited, Ok(files), Some(code)) = (is_verifier, &stop, &snapshot, exit_code) {
+        score.push(verifier::scored(host.file_store(), &run.name.atespace, files, code).await?);
     }
-    // All that a Sandbox has acknowledged is saved already, so it goes on from there as it does after a crash.
-    let goes_on = run.name.kind == Kind::Sandbox
-        && matches!(stop, Stop::Interrupted(Interrupt::Lost | Interrupt::Drained))
-        && host.over_disk_limit().is_none();
-    if !goes_on && let Err(error) = snapshot {
+    if !(goes_on && host.over_disk_limit().is_none())
+        && let Err(error) = &snapshot
+    {
         let unsaved = || Outcome::failed(Reason::SnapshotFailed, format!("its files could not be saved: {error}"));
         stop = Stop::Failed(host.over_disk_limit().unwrap_or_else(unsaved));
     }
-    events.extend(match log.task().filter(|_| is_kept) {
-        // A Sandbox's commands are in its checkpoint, and so are not cut off.
-        Some(task) => task.checkpointed(&log.summary, stop, now()),
-        None => stopped(&log, stop, exit_code),
-    });
-    log.append(events).await?;
+    let with_end = |state: &State| {
+        let end = match state.task().filter(|_| is_kept) {
+            // A Sandbox's commands are in its checkpoint, and so are not cut off.
+            Some(task) => task.checkpointed(&state.summary, stop.clone(), now()),
+            None => stopped(state, stop.clone(), exit_code),
+        };
+        [events.clone(), snapshot_events(state, &snapshot), score.clone(), end].concat()
+    };
+    run.log_when_room(with_end).await?;
     run.discard_host().await;
     Ok(())
 }
@@ -199,7 +202,11 @@ fn stopped(state: &State, stop: Stop, exit_code: Option<i32>) -> Vec<Event> {
     }
 }
 
+/// Ends an attempt whose command has not started. After a full disk the run queues again, and has not failed.
 async fn fail(log: Log, outcome: Outcome) -> Result<()> {
+    if outcome.reason == Some(Reason::DiskFull) {
+        return log.append(vec![Event::Resumed]).await.and(Err(Error::not_started(outcome)));
+    }
     let events = stopped(&log, Stop::Failed(outcome), None);
     log.append(events).await.map(drop)
 }

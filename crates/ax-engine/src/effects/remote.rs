@@ -100,7 +100,7 @@ impl RemoteAgents {
             Err(Error::Stopping) => return Err(Error::Stopping),
             Err(error) => {
                 let message = format!("agent {:?} cannot be reached: {error}", call.agent.id);
-                let retryable = matches!(error, Error::Aborted(_) | Error::Io(_));
+                let retryable = matches!(error, Error::Aborted(_) | Error::Io(_) | Error::DiskFull(_));
                 return Ok(Some(Failure { message, code: Code::UNAVAILABLE, retryable }));
             }
         };

@@ -60,14 +60,16 @@ impl Tools {
             Tool::Server(call) => server_tool::execute(&mut context, servers, server, &call).await,
         }?;
         context.recorder.finish().await?;
-        let files = host.snapshot().await;
+        let files = run.snapshot_when_room(host).await?;
         if let Err(error) = &files {
             run.discard_host().await;
             end.failure = Some(format!("Its changes could not be saved, and were undone: {error}"));
         }
         let log = run.lock().await?;
         let files = files.ok().and_then(|files| changed(&log, files));
-        log.append(end.events(call, name, context.excerpt.text(), files)).await.map(drop)
+        drop(log);
+        let events = end.events(call, name, context.excerpt.text(), files);
+        run.log_when_room(|_| events.clone()).await.map(drop)
     }
 }
 

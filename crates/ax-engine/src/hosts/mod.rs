@@ -79,7 +79,7 @@ impl Hosts {
     /// Resolves a host's runtime, limits and image, and pulls the image if needed.
     pub(crate) async fn provision(&self, run: &Run, plan: &Plan) -> Result<Provision, Outcome> {
         let tell = |line: String| run.show(DeltaKind::Progress, line.as_bytes());
-        let failed = |error: Error| Outcome::failed(Reason::ImagePullFailed, error.to_string());
+        let failed = |error: Error| error.into_outcome(Reason::ImagePullFailed);
         let image = async { self.images.for_host(&plan.host, tell).await.map_err(failed) };
         self.launcher.provision(&plan.host, &self.settings.config(), self.settings.home.confirmed, image, tell).await
     }
@@ -93,7 +93,9 @@ impl Hosts {
     ) -> Result<Arc<RunHost>, Outcome> {
         let began = Instant::now();
         let host = self.build(run, plan, provision, permit).await;
-        let host = host.map_err(|error| Outcome::failed(Reason::SandboxFailed, error.to_string()))?;
+        // The kernel's and the runtimes' errors do not all say that the disk is full.
+        let host = host
+            .map_err(|error| run.runs.free_space.check().err().unwrap_or(error).into_outcome(Reason::SandboxFailed))?;
         run.runs.telemetry.metrics.sandbox_start.observe(began.elapsed().as_secs_f64());
         Ok(Arc::new(host))
     }
@@ -139,8 +141,8 @@ impl Hosts {
     /// Starts a host that is not the run's own. The caller discards it.
     pub(crate) async fn start_beside(&self, run: &Arc<Run>, plan: Plan, purpose: Purpose) -> Result<Arc<RunHost>> {
         let permit = self.admit(run, &plan, purpose, (purpose == Purpose::Look).then_some(PATIENCE)).await?;
-        let provision = self.provision(run, &plan).await.map_err(Error::Failed)?;
-        self.start(run, plan, provision, permit).await.map_err(Error::Failed)
+        let provision = self.provision(run, &plan).await.map_err(Error::not_started)?;
+        self.start(run, plan, provision, permit).await.map_err(Error::not_started)
     }
 
     /// Locks a conversation's files, and starts its host from the latest of them if it has none. It waits for room with
@@ -161,9 +163,9 @@ impl Hosts {
                 permit = Some(self.admit(run, &plan, Purpose::Work, patience).await?);
                 continue;
             };
-            let provision = self.provision(run, &plan).await.map_err(Error::Failed)?;
+            let provision = self.provision(run, &plan).await.map_err(Error::not_started)?;
             run.decide(|state| Ok(Vec::from_iter(provision_event(&provision, state)))).await?;
-            let host = self.start(run, plan, provision, permit).await.map_err(Error::Failed)?;
+            let host = self.start(run, plan, provision, permit).await.map_err(Error::not_started)?;
             run.set_host(host.clone());
             return Ok(Workspace { _working: host.work(), host, _lock: lock });
         }

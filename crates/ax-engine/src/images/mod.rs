@@ -58,7 +58,7 @@ fn spec_of(resource: &Resource) -> Option<&ImageSpec> {
 }
 
 fn refusal(error: ax_image::Error) -> Error {
-    Error::Conflict(error.to_string())
+    if error.is_disk_full { Error::DiskFull(error.to_string()) } else { Error::Conflict(error.to_string()) }
 }
 
 impl Catalog {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ax_core::budget::unpriced;
 use ax_core::endpoint::Access;
-use ax_core::event::JobEvent::{Ended, ModelChosen, RecordingChosen};
+use ax_core::event::JobEvent::{ModelChosen, RecordingChosen};
 use ax_core::event::{Creation, Event, ModelSettings, ModelSource, Outcome, Reason};
 use ax_core::id::Atespace;
 use ax_core::replay::Source;
@@ -102,7 +102,7 @@ impl Models {
                     Ok(chosen) => Ok(Some(chosen)),
                     Err(Error::KeyMissing(why)) => Ok(Some(missing(why))),
                     Err(Error::Invalid(why) | Error::NotFound(why) | Error::Denied(why)) => {
-                        Ok(Some(Event::Job(Ended(Outcome::failed(Reason::ModelFailed, why)))))
+                        Ok(Some(summary.ending(Outcome::failed(Reason::ModelFailed, why))))
                     }
                     Err(error) => Err(error),
                 }

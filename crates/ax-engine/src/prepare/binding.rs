@@ -4,13 +4,12 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use ax_core::event::ConversationEvent::TurnEnded;
-use ax_core::event::JobEvent::Ended;
 use ax_core::event::{Event, Outcome, Preparation, Reason, WorkspaceDefaults};
 use ax_core::id::{Atespace, RunId};
 use ax_core::manifest::{Body, MCP_FILE, Manifest, Mcp, to_yaml, warnings};
 use ax_core::resource::{Condition, Kind, Metadata};
 use ax_core::spec::{Binding, Reference, TaskSpec};
-use ax_core::summary::{Need, WORKSPACE_READY};
+use ax_core::summary::{Need, Summary, WORKSPACE_READY};
 use ax_store::{Filter, Resource};
 use futures::TryStreamExt;
 
@@ -72,9 +71,9 @@ impl Preparations {
                 }
                 Ok(mut preparation) => match self.add_mcp_file(run, &log.summary.spec, &mut preparation).await {
                     Ok(()) => Event::Prepared(Box::new(preparation)),
-                    Err(why) => failure(run.name.kind, &why),
+                    Err(why) => failure(&log.summary, &why),
                 },
-                Err(why) => failure(run.name.kind, &why),
+                Err(why) => failure(&log.summary, &why),
             },
             Lookup::Missing(reason, message) => Event::waiting(reason, message),
         };
@@ -171,9 +170,9 @@ pub(super) fn unnamed_workspace(atespace: &Atespace) -> Resource {
 }
 
 /// Returns the event that fails a Task or a conversation's turn. The next turn tries the preparation again.
-pub(crate) fn failure(kind: Kind, why: &Error) -> Event {
+pub(crate) fn failure(run: &Summary, why: &Error) -> Event {
     let outcome = Outcome::failed(Reason::WorkspaceFailed, why.to_string());
-    if kind.is_job() { Event::Job(Ended(outcome)) } else { Event::Conversation(TurnEnded(outcome)) }
+    if run.kind.is_job() { run.ending(outcome) } else { Event::Conversation(TurnEnded(outcome)) }
 }
 
 fn preparation(log: &Log, named: Vec<Resource>) -> Result<Preparation> {

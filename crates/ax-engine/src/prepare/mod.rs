@@ -109,7 +109,7 @@ impl Progress {
             // A stage was deleted, perhaps with its Workspace.
             Err(Error::Deleted(_)) => vec![Event::Resumed],
             Err(Error::Stopping) => return Ok(()),
-            Err(why) => vec![binding::failure(run.name.kind, &why)],
+            Err(why) => vec![binding::failure(&self.summary, &why)],
         };
         run.decide(|state| Ok(if state.preparing == Some(seq) { events } else { Vec::new() })).await?;
         for Preparer { context, .. } in self.preparers.iter().filter(|preparer| preparer.has_added) {

@@ -66,7 +66,8 @@ impl Requests {
         if afresh || !state.replays() {
             snapshots::check_saved(&source.name, &state)?;
         }
-        let mut spec = TaskSpec { suspend: false, paused: false, ..summary.spec.clone() };
+        // A fork of a scheduled Task runs once, at once.
+        let mut spec = TaskSpec { suspend: false, paused: false, schedule: None, ..summary.spec.clone() };
         spec.ttl = fork.ttl.or(spec.ttl);
         spec.profile.set_variables(fork.env);
         spec.profile.add_copies(&fork.copies);

@@ -6,11 +6,13 @@ use ax_core::event::ConversationEvent::{StepFinished, StepStarted};
 use ax_core::event::SandboxEvent::{CommandFinished, CommandStarted, FilesEdited};
 use ax_core::event::{Entry, Event};
 use ax_core::id::{RunId, Seq};
+use ax_core::later;
+use ax_core::notice::Notice;
 use ax_core::resource::{Kind, Name};
 use ax_core::state::State;
 use ax_core::summary::{Need, Summary};
 use ax_host::Pin;
-use ax_store::{FIRST_EPOCH, Record, Write};
+use ax_store::{FIRST_EPOCH, PendingNotice, Record, Write};
 
 use super::log::Writer;
 use super::{Log, Run, Runs};
@@ -81,7 +83,15 @@ impl Runs {
         let runs = self.clone();
         let task = tokio::spawn(async move {
             let began = std::time::Instant::now();
-            let committed = runs.store.commit(writes).await;
+            let has_notice = writes.iter().any(|write| matches!(write, Write::Notice(_)));
+            let mut committed = runs.store.commit(writes.clone()).await;
+            if matches!(committed, Err(ax_store::Error::Full)) {
+                runs.free_space.release_reserve();
+                committed = runs.store.commit(writes).await;
+            }
+            if has_notice {
+                runs.outbox.added.notify_one();
+            }
             drop((counted, pins));
             runs.telemetry.committed(began, &committed);
             if let Err(error) = committed {
@@ -172,7 +182,8 @@ impl Runs {
                 run.changed.send_modify(|_| {});
             }
         }
-        if matches!(record.summary.need, Need::Time(_)) {
+        // Most runs leave the queue at once, so the driver of one that stays there tells the timers.
+        if record.summary.need != Need::Admission && record.summary.wake_at().is_some() {
             self.timer_set.notify_one();
         }
         if let Some(parent) = record.summary.parent.as_ref().filter(|parent| !quiet && parent.task.is_empty()) {
@@ -222,7 +233,18 @@ fn stage(change: Change, writes: &mut Vec<Write>) -> Result<Staged> {
                 entries.iter().for_each(|entry| Arc::make_mut(&mut record.summary).apply(entry));
                 record.summary.clone()
             });
+            let notice = summary.as_ref().and_then(|summary| Notice::of(&log.summary, summary));
             writes.push(Write::Append { run: record.id, epoch: record.epoch, entries: entries.clone(), summary });
+            writes.extend(notice.map(|notice| {
+                let due_at = later(now(), notice.delay());
+                Write::Notice(Arc::new(PendingNotice {
+                    run: record.id,
+                    seq: record.last_seq,
+                    due_at,
+                    tries: 0,
+                    notice,
+                }))
+            }));
             Staged { run: log.run.clone(), record, entries, after: After::Apply(log) }
         }
         Change::Delete(log) => {

@@ -6,9 +6,11 @@ mod commit;
 mod console;
 mod feed;
 mod fold;
+mod full_disk;
 mod grown;
 mod host;
 mod log;
+mod outbox;
 mod saving;
 mod session;
 mod unreadable;
@@ -32,6 +34,7 @@ pub(crate) use self::commands::{LiveCommand, LiveWatch};
 pub use self::commit::Change;
 pub use self::console::{Console, Input};
 pub use self::feed::{Delta, DeltaKind, Feeds, Follower, Notice, Seen};
+pub(crate) use self::full_disk::DiskWait;
 pub use self::host::{RunHost, Working};
 pub use self::log::{Log, TurnLog};
 pub(crate) use self::saving::{changed, keep_saving, snapshot_events};
@@ -39,6 +42,7 @@ pub use self::session::Session;
 use crate::capacity::Permit;
 use crate::clock::new_id;
 use crate::error::{Error, Result};
+use crate::free_space::FreeSpace;
 use crate::keys::{Credentials, Keys};
 use crate::node::Node;
 use crate::placement::Placement;
@@ -58,6 +62,8 @@ pub struct Runs {
     pub timer_set: Notify,
     pub(crate) grown: grown::Grown,
     pub(crate) files: Arc<FileStore>,
+    pub free_space: Arc<FreeSpace>,
+    pub(crate) outbox: outbox::Outbox,
     quotas: Arc<Quotas>,
     open: Mutex<HashMap<RunId, Weak<Run>>>,
     undriven: mpsc::UnboundedSender<Undriven>,
@@ -73,7 +79,8 @@ impl Runs {
         quotas: Arc<Quotas>,
         telemetry: Arc<Telemetry>,
     ) -> (Arc<Self>, mpsc::UnboundedReceiver<Undriven>) {
-        let ((undriven, receiver), (feeds, timer_set, open)) = (mpsc::unbounded_channel(), Default::default());
+        let ((undriven, receiver), (feeds, timer_set, outbox, open)) = (mpsc::unbounded_channel(), Default::default());
+        let free_space = Arc::new(FreeSpace::new(&files));
         let runs = Self {
             store,
             feeds,
@@ -82,6 +89,8 @@ impl Runs {
             telemetry,
             timer_set,
             grown: Default::default(),
+            free_space,
+            outbox,
             files,
             quotas,
             open,

@@ -41,7 +41,8 @@ pub(crate) fn changed(state: &State, files: Files) -> Option<Files> {
 /// The events that log a snapshot, or its failure.
 pub(crate) fn snapshot_events(state: &State, snapshot: &Result<Files, ax_host::Error>) -> Vec<Event> {
     match snapshot {
-        Ok(files) => state.saved(files.clone(), differ(state, files)),
+        Ok(files) => [state.saved(files.clone(), differ(state, files)), state.disk_freed()].concat(),
+        Err(error @ ax_host::Error::DiskFull(_)) => [state.not_saved(error), state.disk_full()].concat(),
         Err(error) => state.not_saved(error),
     }
 }

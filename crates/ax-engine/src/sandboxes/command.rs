@@ -17,7 +17,7 @@ use super::{Entered, Entry, earlier, enter, shell, wake_for, watch};
 use crate::clock::now;
 use crate::error::{Error, Result};
 use crate::output::Recorder;
-use crate::run::{LiveCommand, Log, Run, RunHost, snapshot_events};
+use crate::run::{DiskWait, LiveCommand, Log, Run, RunHost, snapshot_events};
 use crate::{actor, documents};
 
 /// The exit codes of a shell and of `timeout`.
@@ -268,15 +268,39 @@ impl Running {
         }
     }
 
-    /// Logs the result in one commit with the files that there are now.
-    async fn log_result(&self, mut result: CommandResult) -> Result<()> {
+    /// Logs the result in one commit with the files that there are now. On a full disk, it waits for room.
+    async fn log_result(&self, result: CommandResult) -> Result<()> {
         let Self { run, host, .. } = self;
         watch::look_at_all(host).await;
+        let mut waiting = DiskWait::default();
+        while let Err(error) = self.try_log_result(result.clone()).await {
+            let may_pass = matches!(error, Error::DiskFull(_));
+            // The driver logs the end of a command whose host is stopped.
+            match host
+                .commands
+                .stopping
+                .run_until_cancelled(async { Ok::<_, Error>(may_pass && waiting.wait(run).await?) })
+                .await
+            {
+                Some(Ok(true)) => {}
+                Some(Err(stopping)) => return Err(stopping),
+                _ if may_pass => return Ok(()),
+                _ => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    async fn try_log_result(&self, mut result: CommandResult) -> Result<()> {
+        let Self { run, host, .. } = self;
         let _saving = host.saving.lock().await;
         if host.commands.stopping.is_cancelled() {
             return Ok(());
         }
         let (snapshot, processes) = tokio::join!(host.snapshot(), host.process_count());
+        if let Err(ax_host::Error::DiskFull(cause)) = snapshot {
+            return Err(Error::DiskFull(cause));
+        }
         let log = run.lock().await?;
         // Without its sandbox, what looked like the command's exit was the end of all processes.
         let (Ok(processes), true) = (processes, run.has_host(host)) else { return Ok(()) };

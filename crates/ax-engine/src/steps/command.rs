@@ -67,7 +67,7 @@ impl StepStream {
             outcome = execute(host, &command) => outcome,
             _ = over => return Err(stopped()),
         };
-        let files = host.snapshot().await;
+        let files = run.snapshot_when_room(host).await?;
         let result = match (outcome, &files) {
             (_, Err(error)) => json!({"error": format!("its changes could not be saved, and were undone: {error}")}),
             (Err(error), _) => json!({ "error": error }),

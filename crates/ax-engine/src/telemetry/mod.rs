@@ -52,7 +52,7 @@ impl Telemetry {
                 self.metrics.log_write.observe(began.elapsed().as_secs_f64());
                 *self.failure.lock() = None;
             }
-            Err(ax_store::Error::Storage(_)) => {
+            Err(ax_store::Error::Storage(_) | ax_store::Error::Full) => {
                 self.metrics.log_failures.inc();
                 *self.failure.lock() = Some(Instant::now());
             }

@@ -127,6 +127,10 @@ impl Store for FaultyStore {
         self.call("copy_to", self.store.copy_to(path)).await
     }
 
+    async fn notices(&self, limit: usize) -> Result<Vec<ax_store::PendingNotice>, Error> {
+        self.call("notices", self.store.notices(limit)).await
+    }
+
     async fn totals(&self) -> Result<Totals, Error> {
         self.call("totals", self.store.totals()).await
     }

@@ -10,7 +10,7 @@ use ax_core::id::Seq;
 use ax_core::quantity::Span;
 
 use ax_snapshot::Item;
-use ax_store::{Filter, Record};
+use ax_store::Record;
 use axum::Router;
 use axum::body::Body;
 use axum::extract::{Path, RawQuery, State};
@@ -80,9 +80,7 @@ async fn answer(children: &Children, run: &Arc<Run>, child: Record, patience: Op
 
 async fn list(Inside(run): Inside, query: RawQuery) -> Result<Response> {
     let [] = parameters(&query, [])?;
-    children::check_task(&run)?;
-    let all = run.runs.records(Filter::ChildrenOf(run.id)).map_ok(|child| document(&child));
-    Ok(json_response(&json!({"items": all.try_collect::<Vec<_>>().await?})))
+    Ok(json_response(&json!({"items": Vec::from_iter(children::list(&run).await?.iter().map(document))})))
 }
 
 async fn create(

@@ -12,6 +12,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use tokio::time::timeout;
 
+use ax_core::resource::Kind;
 use ax_engine::run::Runs;
 
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -32,7 +33,12 @@ async fn metrics(State(runs): State<Arc<Runs>>) -> Response {
     if let Ok(Ok(totals)) = timeout(PATIENCE, runs.store.totals()).await {
         metrics.log_size.set(totals.bytes);
         metrics.queue_depth.set(totals.queued);
+        // The hidden log of an import has a kind that no run has.
+        for count in totals.runs.iter().filter(|count| Kind::RUNS.iter().any(|kind| kind.name() == count.kind)) {
+            metrics.runs.with_label_values(&[&count.kind, &count.phase, &count.reason]).set(count.runs);
+        }
     }
+    metrics.disk_free.set(runs.free_space.bytes().try_into().unwrap_or(i64::MAX));
     metrics.active_runs.set(runs.node.drivers.len().try_into().unwrap_or(i64::MAX));
     match metrics.text() {
         Ok(text) => ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response(),

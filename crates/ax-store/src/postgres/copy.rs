@@ -19,11 +19,12 @@ use crate::{Error, storage};
 type Cell = Box<dyn ToSql + Send + Sync>;
 
 /// Each table, with the columns that both databases have. A run's row must start with its id and its summary.
-const TABLES: [(&str, &str); 4] = [
+const TABLES: [(&str, &str); 5] = [
     ("runs", "id, summary, key, atespace, kind, name, parent, fork_key, fork_seq, epoch, need, wake_at"),
     ("events", "run, seq, time, body"),
     ("snapshots", "run, snapshot, seq"),
     ("resources", "id, atespace, kind, name, version, snapshots, body"),
+    ("notices", "run, seq, due_at, tries, body"),
 ];
 
 impl Postgres {

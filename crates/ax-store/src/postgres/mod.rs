@@ -31,7 +31,7 @@ use tokio::sync::{mpsc, oneshot};
 use write::Job;
 
 use crate::{
-    Error, Filter, KEPT_STATES, PAGE_BYTES, Record, Resource, SavedState, ServerId, Store, Write, need_columns, storage,
+    Error, Filter, KEPT_STATES, PAGE_BYTES, Record, Resource, SavedState, ServerId, Store, Write, need_column, storage,
 };
 
 /// One script for each format version, which upgrades the version before it.
@@ -41,6 +41,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("version-3.sql"),
     include_str!("version-4.sql"),
     include_str!("version-5.sql"),
+    include_str!("version-6.sql"),
 ];
 /// The size of the main pool. Writing, the lease and notifications have one more connection each.
 const READERS: usize = 8;
@@ -192,10 +193,17 @@ impl Store for Postgres {
             "SELECT pg_database_size(current_database()), count(*) FROM runs WHERE need > 0 AND need = $1::bigint";
         let row = self
             .pool
-            .query(sql, &[&i64::from(crate::need_columns(ax_core::summary::Need::Admission).0)])
+            .query(sql, &[&i64::from(crate::need_column(ax_core::summary::Need::Admission))])
             .await?
             .swap_remove(0);
-        Ok(crate::Totals { bytes: row.try_get(0)?, queued: row.try_get(1)? })
+        let sql = "SELECT kind, phase, reason, sum(runs)::bigint FROM run_counts GROUP BY 1, 2, 3";
+        let runs = self.pool.query(sql, &[]).await?.iter().map(read::run_count).collect::<Result<_, _>>()?;
+        Ok(crate::Totals { bytes: row.try_get(0)?, queued: row.try_get(1)?, runs })
+    }
+
+    async fn notices(&self, limit: usize) -> Result<Vec<crate::PendingNotice>, Error> {
+        let sql = "SELECT run, seq, due_at, tries, body FROM notices ORDER BY due_at LIMIT $1";
+        self.pool.query(sql, &[&read::bounds(None, limit).1]).await?.iter().map(read::notice).collect()
     }
 
     async fn count(&self, atespace: &Atespace) -> Result<u64, Error> {
@@ -205,10 +213,8 @@ impl Store for Postgres {
 
     async fn queues(&self) -> Result<Vec<Atespace>, Error> {
         // The query makes one index lookup for each atespace, however long its queue is.
-        let next = format!(
-            "SELECT min(atespace) FROM runs WHERE need = {}",
-            need_columns(ax_core::summary::Need::Admission).0
-        );
+        let next =
+            format!("SELECT min(atespace) FROM runs WHERE need = {}", need_column(ax_core::summary::Need::Admission));
         let sql = format!(
             "WITH RECURSIVE queues (queue) AS (
                  {next} UNION ALL SELECT ({next} AND atespace > queue) FROM queues WHERE queue IS NOT NULL

@@ -48,6 +48,7 @@ impl Notification {
             }
             Write::Put(resource) => vec![Self::Edited(resource.id)],
             Write::Remove { id, .. } => vec![Self::Edited(*id)],
+            Write::Notice(_) | Write::Noticed { .. } => Vec::new(),
         }
     }
 

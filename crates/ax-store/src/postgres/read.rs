@@ -5,14 +5,14 @@ use std::sync::Arc;
 use ax_core::Timestamp;
 use ax_core::event::Entry;
 use ax_core::id::{Atespace, Epoch, RunId, Seq};
-use ax_core::resource::Name;
+use ax_core::resource::{Kind, Name};
 use ax_core::summary::{Need, Summary};
 use tokio_postgres::Row;
 use uuid::Uuid;
 
 use super::Postgres;
 use super::pool::Params;
-use crate::{Error, Filter, Record, Resource, need_columns, storage};
+use crate::{Error, Filter, PendingNotice, Record, Resource, RunCount, need_column, storage};
 
 pub(super) const RECORD: &str = "id, atespace, name, epoch, last_seq, summary";
 pub(super) const BY_NAME: &str = "atespace = $1 AND kind = $2 AND name = $3";
@@ -41,6 +41,20 @@ pub(super) fn record(row: &Row) -> Result<Record, Error> {
 pub(super) fn entry(row: &Row) -> Result<Entry, Error> {
     let time = Timestamp::from_microsecond(row.try_get(1)?).map_err(storage)?;
     Ok(Entry::from_body(Seq(count(row, 0)?), time, row.try_get(2)?)?)
+}
+
+pub(super) fn notice(row: &Row) -> Result<PendingNotice, Error> {
+    Ok(PendingNotice {
+        run: RunId(row.try_get(0)?),
+        seq: Seq(count(row, 1)?),
+        due_at: Timestamp::from_microsecond(row.try_get(2)?).map_err(storage)?,
+        tries: count(row, 3)?.try_into().map_err(storage)?,
+        notice: serde_json::from_str(row.try_get(4)?)?,
+    })
+}
+
+pub(super) fn run_count(row: &Row) -> Result<RunCount, Error> {
+    Ok(RunCount { kind: row.try_get(0)?, phase: row.try_get(1)?, reason: row.try_get(2)?, runs: row.try_get(3)? })
 }
 
 /// Returns the name as a query parameter, or `None` if it has a NUL. PostgreSQL rejects a NUL, and no stored name has
@@ -76,7 +90,7 @@ impl Postgres {
     ) -> Result<Vec<Record>, Error> {
         let ((after, limit), me) = (bounds(after, limit), self.me.0);
         // The need is written into the SQL and is not a parameter, so that the plan can use the partial index.
-        let needing = |need: &Need| format!("need = {}", need_columns(*need).0);
+        let needing = |need: &Need| format!("need = {}", need_column(*need));
         let own_lease = "EXISTS (SELECT FROM leases WHERE run = runs.id AND server = $3)";
         let (kind, mut params): (&str, Vec<&(dyn tokio_postgres::types::ToSql + Sync)>);
         params = vec![&after, &limit];
@@ -85,6 +99,10 @@ impl Postgres {
                 let open = is_open_to("$1", "to_timestamp(wake_at / 1e6)");
                 let clauses = format!("wake_at IS NOT NULL AND {open} ORDER BY wake_at LIMIT $2");
                 return self.records(&clauses, &[&me, &limit]).await;
+            }
+            Filter::TasksWakingAfter(time) => {
+                let clauses = "wake_at > $3 AND kind = $4 AND id > $1 ORDER BY id LIMIT $2";
+                return self.records(clauses, &[&after, &limit, &time.as_microsecond(), &Kind::Task.name()]).await;
             }
             Filter::Kind(wanted, atespace) => {
                 kind = wanted.name();

@@ -10,7 +10,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::notifications::{self, Notification};
 use super::pool::Pool;
-use crate::{Error, ServerId, Write, need_columns};
+use crate::{Error, ServerId, Write, need_column};
 
 const MAX_GROUP: usize = 8 << 20;
 
@@ -45,7 +45,7 @@ impl Job {
 
 fn encode(write: &Write) -> Result<(String, Option<Name>), Error> {
     let summarize = |mut write: Value, summary: &Summary| {
-        let (need, wake_at) = need_columns(summary.need);
+        let (need, wake_at) = (need_column(summary.need), summary.wake_at());
         write["need"] = need.into();
         write["wakeAt"] = wake_at.map(|time| time.as_microsecond()).into();
         write["summary"] = serde_json::to_string(summary)?.into();
@@ -90,6 +90,14 @@ fn encode(write: &Write) -> Result<(String, Option<Name>), Error> {
             (write, Some(name))
         }
         Write::Remove { id, version } => (json!({"do": "remove", "id": id, "version": version}), None),
+        Write::Notice(pending) => {
+            let write = json!({
+                "do": "notice", "run": pending.run, "seq": pending.seq, "dueAt": pending.due_at.as_microsecond(),
+                "tries": pending.tries, "body": serde_json::to_string(&pending.notice)?,
+            });
+            (write, None)
+        }
+        Write::Noticed { run, seq } => (json!({"do": "noticed", "run": run, "seq": seq}), None),
     };
     Ok((write.to_string(), name))
 }

@@ -1,6 +1,7 @@
 //! The store on SQLite: one writing thread that syncs each group of commits once, and a few readers.
 
 mod history;
+mod notices;
 mod read;
 mod resources;
 mod states;
@@ -24,7 +25,7 @@ use crate::{Error, Filter, Record, Resource, SavedState, Store, Write, storage};
 /// The bytes "axax", which mark a file as ax's.
 const APPLICATION_ID: u32 = 0x6178_6178;
 /// One script for each format version, which upgrades the version before it.
-const MIGRATIONS: &[&str] = &[include_str!("schema.sql"), include_str!("version-2.sql")];
+const MIGRATIONS: &[&str] = &[include_str!("schema.sql"), include_str!("version-2.sql"), include_str!("version-3.sql")];
 const READERS: usize = 4;
 const MAX_GROUP: usize = 1024;
 
@@ -268,6 +269,10 @@ impl Store for Sqlite {
         Ok(true)
     }
 
+    async fn notices(&self, limit: usize) -> Result<Vec<crate::PendingNotice>, Error> {
+        self.reading(move |connection| notices::list(connection, limit)).await
+    }
+
     async fn totals(&self) -> Result<crate::Totals, Error> {
         self.reading(read::totals).await
     }
@@ -280,7 +285,11 @@ impl Store for Sqlite {
 
 impl From<rusqlite::Error> for Error {
     fn from(error: rusqlite::Error) -> Self {
-        storage(error)
+        // The second code is for the index of the write-ahead log, which cannot grow.
+        match error.sqlite_error().map(|error| error.extended_code.get()) {
+            Some(rusqlite::ffi::SQLITE_FULL | rusqlite::ffi::SQLITE_IOERR_SHMSIZE) => Self::Full,
+            _ => storage(error),
+        }
     }
 }
 

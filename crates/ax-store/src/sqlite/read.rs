@@ -5,11 +5,11 @@ use std::sync::Arc;
 use ax_core::Timestamp;
 use ax_core::event::Entry;
 use ax_core::id::{Atespace, Epoch, ObjectId, RunId, Seq, SnapshotId};
-use ax_core::resource::Name;
+use ax_core::resource::{Kind, Name};
 use ax_core::summary::{Need, Summary};
 use rusqlite::{Connection, OptionalExtension, Params, params};
 
-use crate::{Error, Filter, PAGE_BYTES, Record, need_columns, storage};
+use crate::{Error, Filter, PAGE_BYTES, Record, RunCount, need_column, storage};
 
 /// The SQL for a run's last seq. It is looked up and not stored, so that an append need not touch the run's row.
 pub(crate) const LAST_SEQ: &str = "coalesce((SELECT max(seq) FROM events WHERE run = runs.key), fork_seq)";
@@ -53,10 +53,8 @@ pub(super) fn list(
         records(connection, &format!("{clauses} AND id > ? ORDER BY id LIMIT ?"), values.as_slice())
     };
     let needing = |need, atespace: Option<&Atespace>| match atespace {
-        Some(atespace) => {
-            page("need > 0 AND need = ? AND atespace = ?", params![need_columns(need).0, atespace.as_str()])
-        }
-        None => page("need > 0 AND need = ?", params![need_columns(need).0]),
+        Some(atespace) => page("need > 0 AND need = ? AND atespace = ?", params![need_column(need), atespace.as_str()]),
+        None => page("need > 0 AND need = ?", params![need_column(need)]),
     };
     match filter {
         Filter::Kind(kind, Some(atespace)) => {
@@ -69,6 +67,11 @@ pub(super) fn list(
         Filter::Queued(atespace) => needing(Need::Admission, Some(atespace)),
         Filter::Undriven | Filter::Driven => needing(Need::Driver, None),
         Filter::Timers => records(connection, "wake_at IS NOT NULL ORDER BY wake_at LIMIT ?", [limit]),
+        // The `+` has SQLite use the index of the timers, rather than walk all runs.
+        Filter::TasksWakingAfter(time) => {
+            let clauses = "wake_at > ? AND +kind = ? AND +id > ? ORDER BY +id LIMIT ?";
+            records(connection, clauses, params![time.as_microsecond(), Kind::Task.name(), after, limit])
+        }
     }
 }
 
@@ -78,7 +81,7 @@ pub(super) fn queues(connection: &Connection) -> Result<Vec<Atespace>, Error> {
         connection.prepare_cached("SELECT min(atespace) FROM runs WHERE need > 0 AND need = ? AND atespace > ?")?;
     let mut queues: Vec<Atespace> = Vec::new();
     loop {
-        let params = params![need_columns(Need::Admission).0, queues.last().map_or("", Atespace::as_str)];
+        let params = params![need_column(Need::Admission), queues.last().map_or("", Atespace::as_str)];
         let Some(next) = statement.query_row(params, |row| row.get::<_, Option<String>>(0))? else { return Ok(queues) };
         queues.push(next.parse().map_err(storage)?);
     }
@@ -92,8 +95,13 @@ pub(super) fn count(connection: &Connection, atespace: &Atespace) -> Result<u64,
 pub(super) fn totals(connection: &Connection) -> Result<crate::Totals, Error> {
     let query = "SELECT page_count * page_size, (SELECT count(*) FROM runs WHERE need > 0 AND need = ?) \
                  FROM pragma_page_count, pragma_page_size";
-    let totals = |row: &rusqlite::Row<'_>| Ok(crate::Totals { bytes: row.get(0)?, queued: row.get(1)? });
-    Ok(connection.query_row(query, [need_columns(Need::Admission).0], totals)?)
+    let mut counts = connection.prepare_cached("SELECT kind, phase, reason, runs FROM run_counts")?;
+    let runs = counts.query_map([], |row| {
+        Ok(RunCount { kind: row.get(0)?, phase: row.get(1)?, reason: row.get(2)?, runs: row.get(3)? })
+    });
+    let runs = runs?.collect::<Result<_, _>>()?;
+    let totals = |row: &rusqlite::Row<'_>| Ok(crate::Totals { bytes: row.get(0)?, queued: row.get(1)?, runs });
+    Ok(connection.query_row(query, [need_column(Need::Admission)], totals)?)
 }
 
 /// Finds the run that stores event `seq`, among `key` and the runs that it was forked from. Returns that run's key, and

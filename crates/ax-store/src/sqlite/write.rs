@@ -7,7 +7,7 @@ use ax_core::summary::Summary;
 use rusqlite::{Connection, OptionalExtension, params};
 
 use super::read::{self, LAST_SEQ};
-use crate::{Error, FIRST_EPOCH, Write, need_columns};
+use crate::{Error, FIRST_EPOCH, Write, need_column};
 
 pub(super) fn apply(connection: &Connection, write: &Write) -> Result<(), Error> {
     match write {
@@ -21,6 +21,8 @@ pub(super) fn apply(connection: &Connection, write: &Write) -> Result<(), Error>
         Write::Delete { run, epoch } => delete(connection, owned(connection, *run, *epoch)?.0),
         Write::Put(resource) => super::resources::put(connection, resource),
         Write::Remove { id, version } => super::resources::remove(connection, *id, *version),
+        Write::Notice(pending) => super::notices::put(connection, pending),
+        Write::Noticed { run, seq } => super::notices::remove(connection, *run, *seq),
     }
 }
 
@@ -59,7 +61,7 @@ fn create(
             _ => return Err(Error::NotFound),
         },
     };
-    let (need, wake_at) = need_columns(summary.need);
+    let (need, wake_at) = (need_column(summary.need), summary.wake_at());
     connection
         .prepare_cached(
             "INSERT INTO runs (id, atespace, kind, name, parent, fork_key, fork_seq, epoch, need, wake_at, summary)
@@ -117,7 +119,7 @@ fn rename(connection: &Connection, key: i64, name: &Name) -> Result<(), Error> {
 }
 
 fn set_summary(connection: &Connection, key: i64, summary: &Summary) -> Result<(), Error> {
-    let (need, wake_at) = need_columns(summary.need);
+    let (need, wake_at) = (need_column(summary.need), summary.wake_at());
     connection.prepare_cached("UPDATE runs SET need = ?, wake_at = ?, summary = ? WHERE key = ?")?.execute(params![
         need,
         wake_at.map(|time| time.as_microsecond()),

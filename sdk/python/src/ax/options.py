@@ -56,6 +56,15 @@ class TaskOptions(RunOptions, total=False):
     debug: bool
 
 
+class StartOptions(TaskOptions, total=False):
+    schedule: str
+    """A cron expression, such as `0 3 * * *`. The command runs at those times, until the Task is cancelled."""
+    time_zone: str
+    """The IANA name of the schedule's time zone. UTC by default."""
+    notify: str
+    """A webhook that is told when the Task needs a person, and when it or an occurrence ends."""
+
+
 class SandboxOptions(RunOptions, total=False):
     model: str
     ttl: Duration
@@ -138,6 +147,9 @@ def spec_json(options: Mapping[str, Any], command: Command | None = None) -> str
     limits = {key: str(options[key]) for key in ("cpu", "memory", "pids", "disk") if key in options}
     mounts = [os.path.abspath(path) for path in options.get("mounts", ())]
     has_own_path = "PATH" in options.get("env", {}) or {"searchPath", "search_path"} & options.get("spec", {}).keys()
+    schedule = {
+        key: options[name] for key, name in [("cron", "schedule"), ("timeZone", "time_zone")] if name in options
+    }
     spec: dict[str, object] = {
         "command": command is not None and words(command),
         "env": [{"name": name, "value": value} for name, value in options.get("env", {}).items()],
@@ -149,6 +161,8 @@ def spec_json(options: Mapping[str, Any], command: Command | None = None) -> str
         "sandbox": options.get("runtime") and {"runtime": options["runtime"]},
         "image": _anchored(options.get("image") or ""),
         "workspaces": bindings(options),
+        "schedule": schedule,
+        "notify": "notify" in options and {"url": options["notify"]},
         "ttl": options.get("ttl") is not None and span(options["ttl"]),
         **{key: options.get(key) for key in ("user", "snapshot", "allow", "recovery", "debug")},
         **{key: {"name": options[key]} for key in ("gateway", "model") if options.get(key)},

@@ -90,7 +90,14 @@ class Status:
     @property
     def settled(self) -> bool:
         """Whether nothing more happens until somebody acts."""
-        return self.phase in ("Completed", "Failed") or (self.phase == "Suspended" and self.reason != "Sleeping")
+        wakes_by_itself = self.reason in ("Sleeping", "Scheduled")
+        return self.phase in ("Completed", "Failed") or (self.phase == "Suspended" and not wakes_by_itself)
+
+    @property
+    def next_occurrence(self) -> datetime | None:
+        """When a scheduled Task is next due."""
+        time = self.document["status"].get("schedule", {}).get("nextAt")
+        return datetime.fromisoformat(time) if time else None
 
     @property
     def expires_at(self) -> datetime | None:

@@ -151,6 +151,7 @@ impl<'a> Screen<'a> {
                 let end = if self.raw.is_some() { "\r" } else { "" };
                 text::exact(&request).lines().for_each(|line| note!("{line}{end}"));
             }
+            Event::DiskFull => self.notice("the server's disk is full; the Task goes on once there is room"),
             Event::RequestWaiting { waiting: false } => self.notice(approval::CLIENT_GONE),
             Event::Job(Started) => {
                 self.explain_at = None;

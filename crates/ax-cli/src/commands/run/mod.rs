@@ -12,9 +12,10 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use ax_core::event::Reason;
 use ax_core::resource::Kind;
-use ax_core::spec::{Binding, GitRepo, ModelRef, Profile, Recovery, TaskSpec, Variable};
+use ax_core::schedule::{Schedule, check_cron, check_zone};
+use ax_core::spec::{Binding, GitRepo, ModelRef, Notify, Profile, Recovery, TaskSpec, Variable};
 use ax_core::summary::{Phase, RunDocument};
-use ax_proto::v1::{CreateTaskRequest, Ref};
+use ax_proto::v1::{CreateTaskRequest, HelloRequest, Ref};
 use tokio::sync::SetOnce;
 
 use self::attach::AttachEnd;
@@ -63,6 +64,16 @@ pub(super) struct Args {
     /// [default: restart]
     #[arg(long, value_name = "POLICY")]
     recovery: Option<Recovery>,
+    /// Run the command at these times, each time on its last files and with the whole --timeout and --budget: minute,
+    /// hour, day, month and weekday, such as "0 3 * * *". Implies --detach
+    #[arg(long, value_name = "CRON", conflicts_with = "each", value_parser = |text: &str| check_cron(text).map(|()| text.to_owned()))]
+    schedule: Option<String>,
+    /// The time zone of --schedule, such as Europe/Berlin [default: UTC]
+    #[arg(long, value_name = "ZONE", requires = "schedule", value_parser = |text: &str| check_zone(text).map(|()| text.to_owned()))]
+    time_zone: Option<String>,
+    /// A webhook that is told when the Task needs a person, and when it or an occurrence ends
+    #[arg(long, value_name = "URL")]
+    notify: Option<String>,
     #[command(flatten)]
     place: Place,
     #[command(flatten)]
@@ -112,6 +123,7 @@ impl Args {
                  after --, or leave out --recovery replay",
             ));
         }
+        self.detach |= self.schedule.is_some();
         if let Some(each) = self.batch.each.clone() {
             return self.run_batch(client, each).await;
         }
@@ -146,7 +158,9 @@ impl Args {
             Document::try_from(created?)
         };
         if self.detach {
-            say!("{}", create.await?.metadata.name)?;
+            let task = create.await?;
+            say!("{}", task.metadata.name)?;
+            explain_schedule(client, &task).await?;
             self.warn_if_missing(client, &profile);
             return Ok(exit::DONE);
         }
@@ -222,10 +236,29 @@ impl Args {
             profile,
             recovery,
             debug: self.debug,
+            schedule: self
+                .schedule
+                .clone()
+                .map(|cron| Schedule { cron, time_zone: self.time_zone.clone().unwrap_or_default() }),
+            notify: self.notify.clone().map(|url| Notify { url }),
             workspaces: place.bindings()?,
             ..TaskSpec::default()
         })
     }
+}
+
+/// Says when a scheduled Task first runs, and what its server lacks for that.
+async fn explain_schedule(client: &Client, task: &Document) -> Result<()> {
+    let RunDocument { spec, status, .. } = task.run()?;
+    let Some((schedule, next)) = spec.schedule.zip(status.schedule.and_then(|it| it.next_at)) else { return Ok(()) };
+    note!("{} first runs at {}.", task.reference(), schedule.local(next));
+    if client.call(async |ax| ax.hello(HelloRequest::default()).await).await?.on_demand {
+        note!(
+            "After a reboot it waits for your next ax command, unless you run: {}",
+            client.hint(&["daemon", "install"])
+        );
+    }
+    Ok(())
 }
 
 fn exit_code(client: &Client, task: &Document) -> Result<Code> {

@@ -12,6 +12,7 @@ use crate::manifest::{Problem, to_yaml};
 use crate::model::ModelName;
 use crate::quantity::Span;
 use crate::resource::{Kind, Tags};
+use crate::schedule::{check_cron, check_zone};
 use crate::spec::{HOME, Profile, Retry, TaskSpec};
 
 /// Linux allows a variable 128 KiB, and `AX_TASK_YAML` holds the name and the status too.
@@ -52,6 +53,16 @@ impl Check {
         self.that(task.command.first().is_none_or(|program| !program.is_empty()), "spec.command[0]", "name a program");
         if let Some(retry) = &task.retry {
             self.retry(retry);
+        }
+        if let Some(schedule) = &task.schedule {
+            self.parsed("spec.schedule.cron", check_cron(&schedule.cron));
+            self.parsed("spec.schedule.timeZone", check_zone(&schedule.time_zone));
+            let may_have_image = !task.profile.image.is_empty() || !task.profile.snapshot.is_empty();
+            self.that(
+                !task.command.is_empty() || may_have_image,
+                "spec.schedule",
+                "there is nothing to run; set spec.command",
+            );
         }
         if let Some(notify) = &task.notify {
             self.url("spec.notify.url", &notify.url);

@@ -69,6 +69,9 @@ pub(super) fn check_creation(caller: Caller, name: &Name, creation: &Creation) -
     if creation.tags.labels.get(batch::LABEL).is_some_and(|label| *label != name.name) {
         return Err(Error::Invalid(format!("the label {} is the batch's name; leave it out", batch::LABEL)));
     }
+    if creation.spec.schedule.is_some() {
+        return Err(Error::Invalid("spec.schedule: a batch runs once; leave it out".into()));
+    }
     requests::check_creation(caller, name, creation)
 }
 

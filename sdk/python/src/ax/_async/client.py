@@ -16,7 +16,17 @@ from .._server import Server
 from ..batches import BatchOptions, Cases, batch_flags, cases_file
 from ..builds import BuildOptions, BuiltImage, build_flags
 from ..errors import Invalid, NotFound, StepFailed
-from ..options import Command, Path, RunOptions, SandboxOptions, TaskOptions, consent_flags, spec_json
+from ..options import (
+    Command,
+    Path,
+    RunOptions,
+    SandboxOptions,
+    StartOptions,
+    TaskOptions,
+    check,
+    consent_flags,
+    spec_json,
+)
 from ..results import Snapshot, Status, TaskResult
 from . import io
 from .batch import AsyncBatch
@@ -87,17 +97,18 @@ class AsyncClient:
         return box
 
     async def start(
-        self, command: Command, *, name: str = "", key: str = "", **options: Unpack[TaskOptions]
+        self, command: Command, *, name: str = "", key: str = "", **options: Unpack[StartOptions]
     ) -> AsyncTask:
         """Creates a Task. With the `key` of an earlier call, it returns the Task that that one made."""
-        async with self._connection.sent(options, TaskOptions) as sent:
+        async with self._connection.sent(options, StartOptions) as sent:
             request = self._creation(name, key, described(sent, command))
             return AsyncTask._of(self._connection, await self._connection.call("CreateTask", request))
 
     async def run(
         self, command: Command, *, name: str = "", key: str = "", **options: Unpack[TaskOptions]
     ) -> TaskResult:
-        """`start`, then `wait`."""
+        """`start`, then `wait`. It takes no `schedule`, because a scheduled Task has no end to wait for."""
+        check(options, TaskOptions)
         task = await self.start(command, name=name, key=key, **options)
         return await task.wait()
 

@@ -17,7 +17,17 @@ from .._server import Server
 from ..batches import BatchOptions, Cases, batch_flags, cases_file
 from ..builds import BuildOptions, BuiltImage, build_flags
 from ..errors import Invalid, NotFound, StepFailed
-from ..options import Command, Path, RunOptions, SandboxOptions, TaskOptions, consent_flags, spec_json
+from ..options import (
+    Command,
+    Path,
+    RunOptions,
+    SandboxOptions,
+    StartOptions,
+    TaskOptions,
+    check,
+    consent_flags,
+    spec_json,
+)
 from ..results import Snapshot, Status, TaskResult
 from . import io
 from .batch import Batch
@@ -88,17 +98,18 @@ class Client:
         return box
 
     def start(
-        self, command: Command, *, name: str = "", key: str = "", **options: Unpack[TaskOptions]
+        self, command: Command, *, name: str = "", key: str = "", **options: Unpack[StartOptions]
     ) -> Task:
         """Creates a Task. With the `key` of an earlier call, it returns the Task that that one made."""
-        with self._connection.sent(options, TaskOptions) as sent:
+        with self._connection.sent(options, StartOptions) as sent:
             request = self._creation(name, key, described(sent, command))
             return Task._of(self._connection, self._connection.call("CreateTask", request))
 
     def run(
         self, command: Command, *, name: str = "", key: str = "", **options: Unpack[TaskOptions]
     ) -> TaskResult:
-        """`start`, then `wait`."""
+        """`start`, then `wait`. It takes no `schedule`, because a scheduled Task has no end to wait for."""
+        check(options, TaskOptions)
         task = self.start(command, name=name, key=key, **options)
         return task.wait()
 
