@@ -6,9 +6,10 @@ use crate::rig::{Rig, until};
 
 /// Every mount with its options, the files that ax made, and the privileges of the command and of PID 1.
 const DESCRIBE: &str =
-    "cut -d' ' -f5,6 /proc/self/mountinfo | sort; find / /dev -xdev -printf '%p %M %U:%G %l\n' | sort
+    "cut -d' ' -f5,6 /proc/self/mountinfo | sort
+    find / /dev -xdev \\( -path /usr -o -path '/etc/*/*' -o -path '/var/lib/*' \\) -prune -o -printf '%p %M %U:%G %l\n' | sort
     cat /etc/passwd /etc/hosts /proc/sys/user/max_user_namespaces /proc/sys/net/ipv4/ip_unprivileged_port_start
-    cat /proc/self/uid_map /proc/self/cgroup /proc/self/limits; touch /sys/x /dev/x
+    cat /proc/self/uid_map /proc/self/cgroup /proc/self/limits; touch /sys/x /dev/x 2>&1
     grep -E '^(Pid|Uid|Gid|Cap|NoNew|Seccomp)' /proc/1/status /proc/$$/status; ls /proc/$$/fd /etc/ssl; echo described";
 
 /// The name and the parent.
