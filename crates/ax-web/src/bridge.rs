@@ -5,8 +5,9 @@ use std::convert::Infallible;
 use std::error::Error;
 use std::sync::LazyLock;
 
-use ax_proto::v1::Credentials;
 use ax_proto::v1::ax_client::AxClient;
+use ax_proto::v1::sandboxes_client::SandboxesClient;
+use ax_proto::v1::{Credentials, MAX_FRAME_BYTES};
 use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::{Path, State};
 use axum::http::header::CONTENT_TYPE;
@@ -14,15 +15,18 @@ use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
-use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor, ServiceDescriptor};
+use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor, MethodDescriptor};
 use serde_json::{Value, json};
 use tonic::Status;
 use tonic::client::GrpcService;
 use tonic::codegen::StdError;
 
-static SERVICE: LazyLock<ServiceDescriptor> = LazyLock::new(|| {
+use crate::trajectory;
+
+static METHODS: LazyLock<Vec<MethodDescriptor>> = LazyLock::new(|| {
     let pool = DescriptorPool::decode(ax_proto::DESCRIPTORS).expect("the build wrote these descriptors");
-    pool.get_service_by_name("ax.v1.Ax").expect("ax.proto has this service")
+    let services = Vec::from_iter(pool.services().filter(|service| service.package_name() == "ax.v1"));
+    services.iter().flat_map(|service| service.methods()).collect()
 });
 
 /// Connects the pages to a server, on behalf of whoever sent a request.
@@ -30,11 +34,11 @@ pub trait Backend: Clone + Send + Sync + 'static {
     type Body: HttpBody<Data = Bytes, Error: Into<StdError> + Send> + Send + 'static;
     type Service: GrpcService<tonic::body::Body, ResponseBody = Self::Body, Future: Send> + Send + 'static;
 
-    /// Returns a client for this request's caller, and the model keys to send with its calls.
+    /// Returns a connection for this request's caller, and the model keys to send with its calls.
     fn connect(
         &self,
         request: &Parts,
-    ) -> impl Future<Output = Result<(AxClient<Self::Service>, Option<Credentials>), Status>> + Send;
+    ) -> impl Future<Output = Result<(Self::Service, Option<Credentials>), Status>> + Send;
 }
 
 type Replies = BoxStream<'static, Result<Value, Status>>;
@@ -60,7 +64,7 @@ pub(crate) async fn call<B: Backend>(
     ([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(chunks)).into_response()
 }
 
-fn failure(status: &Status) -> Value {
+pub(crate) fn failure(status: &Status) -> Value {
     // A status with a source comes from a broken connection and not from the server, whatever its code is.
     match status.source() {
         Some(_) => json!({"code": "Unavailable", "message": "the connection to the server was lost"}),
@@ -74,18 +78,22 @@ async fn dispatch<B: Backend>(backend: &B, name: &str, request: &Parts, body: &[
     if request.headers.get(CONTENT_TYPE).is_none_or(|kind| kind != "application/json") {
         return Err(Status::invalid_argument("the request's Content-Type must be application/json"));
     }
-    let (mut ax, credentials) = backend.connect(request).await?;
+    let (service, credentials) = backend.connect(request).await?;
     let unknown = || Status::unimplemented(format!("the pages cannot call {name:?}; use gRPC"));
-    let method = SERVICE.methods().find(|method| method.name() == name).ok_or_else(unknown)?;
+    // This is no RPC, but what a client makes of one.
+    let rpc = if name == "Trajectory" { "Follow" } else { name };
+    let method = METHODS.iter().find(|method| method.name() == rpc).ok_or_else(unknown)?;
     let message = DynamicMessage::deserialize(method.input(), &mut serde_json::Deserializer::from_slice(body))
         .map_err(|error| Status::invalid_argument(format!("the request is not valid: {error}")))?;
     let output = method.output();
 
     macro_rules! send {
-        ($call:ident $(with $keyed:ident)?) => {{
+        ($call:ident $(with $keyed:ident)?) => { send!(AxClient, $call $(with $keyed)?) };
+        ($client:ident, $call:ident $(with $keyed:ident)?) => {{
             let request = message.transcode_to().map_err(|error| Status::invalid_argument(error.to_string()))?;
             $(let request = ax_proto::v1::$keyed { credentials, ..request };)?
-            ax.$call(tonic::Request::new(request)).await?.into_inner()
+            let mut client = $client::new(service).max_decoding_message_size(MAX_FRAME_BYTES);
+            client.$call(tonic::Request::new(request)).await?.into_inner()
         }};
     }
     Ok(match name {
@@ -103,6 +111,9 @@ async fn dispatch<B: Backend>(backend: &B, name: &str, request: &Parts, body: &[
         "Decide" => one(&output, &send!(decide with DecideRequest)),
         "StartTurn" => one(&output, &send!(start_turn with StartTurnRequest)),
         "Fork" => one(&output, &send!(fork with ForkRequest)),
+        "Results" => many(output, send!(results)),
+        "Trajectory" => stream::iter([trajectory::read(send!(follow)).await]).boxed(),
+        "Rewind" => one(&output, &send!(SandboxesClient, rewind)),
         _ => return Err(unknown()),
     })
 }

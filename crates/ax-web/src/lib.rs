@@ -6,6 +6,8 @@ mod bridge;
 mod guard;
 pub mod loopback;
 mod pages;
+mod terminal;
+mod trajectory;
 
 use axum::Router;
 use axum::middleware::from_fn_with_state;
@@ -20,6 +22,7 @@ pub fn routes<B: Backend>(backend: B, hosts: Hosts) -> Router {
         .route("/ui/{file}", get(pages::file))
         .route("/ui/vendor/{file}", get(pages::bundled))
         .route("/ui/api/{method}", post(bridge::call::<B>))
+        .route("/ui/terminal", get(terminal::open::<B>))
         .route_layer(from_fn_with_state(hosts, guard))
         .with_state(backend)
 }

@@ -15,7 +15,8 @@ impl Client {
         loop {
             let mut stub = reconnector.stub().await?;
             let reading = async {
-                let mut responses = stub.results(ResultsRequest { run: Some(run.clone()), skip }).await?.into_inner();
+                let request = ResultsRequest { run: Some(run.clone()), skip, slots: Vec::new() };
+                let mut responses = stub.results(request).await?.into_inner();
                 loop {
                     let response = responses.message().await?.ok_or_else(cut_short)?;
                     skip += response.items_json.len() as u64;

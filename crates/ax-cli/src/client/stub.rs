@@ -18,6 +18,7 @@ pub(crate) struct Stub {
     pub(crate) ax: AxClient<Transport>,
     pub(crate) builds: BuildsClient<Transport>,
     pub(crate) sandboxes: SandboxesClient<Transport>,
+    pub(crate) transport: Transport,
 }
 
 impl Stub {
@@ -26,7 +27,8 @@ impl Stub {
         Self {
             ax: AxClient::new(transport.clone()).max_decoding_message_size(MAX_FRAME_BYTES),
             builds: BuildsClient::new(transport.clone()).max_decoding_message_size(MAX_FRAME_BYTES),
-            sandboxes: SandboxesClient::new(transport).max_decoding_message_size(MAX_FRAME_BYTES),
+            sandboxes: SandboxesClient::new(transport.clone()).max_decoding_message_size(MAX_FRAME_BYTES),
+            transport,
         }
     }
 }

@@ -5,7 +5,6 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::process::Stdio;
 
 use anyhow::{Context, Result, bail};
-use ax_proto::v1::ax_client::AxClient;
 use ax_proto::v1::{Credentials, HelloRequest, Ref};
 use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
@@ -77,7 +76,7 @@ impl Args {
         let routes =
             ax_web::routes(Relay { authorization: format!("Bearer {key}"), wanted }, ax_web::Hosts::Unforgeable);
         let connecting = ReceiverStream::new(wants).for_each_concurrent(CONCURRENT_CALLS, async |reply: Reply| {
-            let connected = client.stub_if_running().await.map(|stub| (stub.ax, client.credentials()));
+            let connected = client.stub_if_running().await.map(|stub| (stub.transport, client.credentials()));
             let _ = reply.send(connected.map_err(|error| Status::unavailable(exit::explain(&error))));
         });
         tokio::select! {
@@ -124,7 +123,7 @@ fn open_browser(link: &str) -> Option<NamedTempFile> {
     open().inspect_err(|error| note!("Cannot start {program}: {error}. Open the link yourself.")).ok()
 }
 
-type Reply = oneshot::Sender<Result<(AxClient<Transport>, Option<Credentials>), Status>>;
+type Reply = oneshot::Sender<Result<(Transport, Option<Credentials>), Status>>;
 
 /// Asks the command's own task for the connection, since a `Client` stays on that task.
 #[derive(Clone)]
@@ -137,7 +136,7 @@ impl ax_web::Backend for Relay {
     type Body = tonic::service::interceptor::ResponseBody<tonic::body::Body>;
     type Service = Transport;
 
-    async fn connect(&self, request: &Parts) -> Result<(AxClient<Transport>, Option<Credentials>), Status> {
+    async fn connect(&self, request: &Parts) -> Result<(Transport, Option<Credentials>), Status> {
         let given = request.headers.get(AUTHORIZATION).map_or(&[][..], |value| value.as_bytes());
         // Hashes are compared in constant time.
         if blake3::hash(given) != blake3::hash(self.authorization.as_bytes()) {

@@ -15,6 +15,8 @@ use crate::run::Runs;
 
 const LOOKUPS_AT_ONCE: usize = 16;
 
+type Slots = std::iter::Chain<std::ops::Range<u64>, std::vec::IntoIter<u64>>;
+
 struct Reader {
     runs: Arc<Runs>,
     record: Record,
@@ -22,8 +24,9 @@ struct Reader {
 }
 
 impl Batches {
-    /// Returns a row for each attempt of a batch, in the order of its file, or the one row of an attempt's Task.
-    pub async fn results(&self, caller: Caller, run: Record) -> Result<BoxStream<'static, Result<Row>>> {
+    /// Returns a row for each attempt of a batch, in the order of its file, or the one row of an attempt's Task. If
+    /// `only` has any slots, the others are left out.
+    pub async fn results(&self, caller: Caller, run: Record, mut only: Vec<u64>) -> Result<BoxStream<'static, Result<Row>>> {
         let of_task = run.summary.draws_on.filter(|_| run.summary.is_case());
         let record = match of_task {
             Some(batch) => self.runs.store.get(batch).await?.ok_or_else(|| Error::deleted(&run.name))?,
@@ -37,11 +40,14 @@ impl Batches {
             return Ok(stream::iter([Ok(row)]).boxed());
         }
         let attempts = u64::from(reader.batch.attempts());
-        let slots = stream::try_unfold((cases, 0), move |(mut cases, slot): (Cases, u64)| async move {
-            if slot / attempts >= cases.count {
+        only.sort_unstable();
+        only.dedup();
+        let wanted: Slots = (0..if only.is_empty() { u64::MAX } else { 0 }).chain(only);
+        let slots = stream::try_unfold((cases, wanted), move |(mut cases, mut wanted): (Cases, Slots)| async move {
+            let Some(slot) = wanted.next().filter(|slot| slot / attempts < cases.count) else {
                 return Ok::<_, Error>(None);
-            }
-            Ok(Some(((slot, cases.at(slot / attempts).await?), (cases, slot + 1))))
+            };
+            Ok(Some(((slot, cases.at(slot / attempts).await?), (cases, wanted))))
         });
         let read = move |(slot, case): (u64, Arc<Case>)| {
             let reader = reader.clone();

@@ -2,8 +2,7 @@
 
 use std::convert::Infallible;
 
-use ax_proto::v1::ax_client::AxClient;
-use ax_proto::v1::{Credentials, MAX_FRAME_BYTES};
+use ax_proto::v1::Credentials;
 use axum::Router;
 use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
@@ -29,7 +28,7 @@ impl ax_web::Backend for InProcess {
     type Body = axum::body::Body;
     type Service = BoxService<Request<tonic::body::Body>, Response, Infallible>;
 
-    async fn connect(&self, browser: &Parts) -> Result<(AxClient<Self::Service>, Option<Credentials>), Status> {
+    async fn connect(&self, browser: &Parts) -> Result<(Self::Service, Option<Credentials>), Status> {
         let peer: auth::Peer = browser.extensions.get().cloned().unwrap_or_default();
         let token = browser.headers.get(AUTHORIZATION).cloned();
         let as_the_browser = move |mut request: Request<tonic::body::Body>| {
@@ -39,6 +38,6 @@ impl ax_web::Backend for InProcess {
             request
         };
         let service = BoxService::new(ServiceExt::<Request<_>>::map_request(self.0.clone(), as_the_browser));
-        Ok((AxClient::new(service).max_decoding_message_size(MAX_FRAME_BYTES), None))
+        Ok((service, None))
     }
 }

@@ -159,10 +159,11 @@ class VerifyBatchRequest(_message.Message):
     def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., verifier: _Optional[_Union[Verifier, _Mapping]] = ..., cases: _Optional[str] = ..., parallel: _Optional[int] = ...) -> None: ...
 
 class ResultsRequest(_message.Message):
-    __slots__ = ("run", "skip")
+    __slots__ = ("run", "skip", "slots")
     run: Ref
     skip: int
-    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., skip: _Optional[int] = ...) -> None: ...
+    slots: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, run: _Optional[_Union[Ref, _Mapping]] = ..., skip: _Optional[int] = ..., slots: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ResultsResponse(_message.Message):
     __slots__ = ("items_json", "summary_json")

@@ -63,7 +63,7 @@ impl BatchesApi {
         out: Outbox<ResultsResponse>,
     ) -> Result<()> {
         let record = run_of(&self.requests, caller, request.run.as_ref()).await?;
-        let (mut rows, mut tally) = (self.batches.results(caller, record).await?, Tally::default());
+        let (mut rows, mut tally) = (self.batches.results(caller, record, request.slots).await?, Tally::default());
         let (mut response, mut to_skip) = (ResultsResponse::default(), request.skip);
         while let Some(row) = rows.try_next().await? {
             tally.add(&row);

@@ -149,7 +149,7 @@ def test_every_rpc(server, victim):
 def test_every_call_of_the_pages(server, victim):
     served, wrong = 0, []
     for path, method in Rpc(server).methods():
-        for caller, expected in expectations(needs(path), "a").items() if path.startswith("/ax.v1.Ax/") else ():
+        for caller, expected in expectations(needs(path), "a").items() if path.startswith("/ax.v1.") else ():
             name = "absent" if expected == "admitted" and needs(path) != "viewer" else "t"
             request = json_format.MessageToJson(aimed(method.input_type, "a", name))
             _, body = server.http(caller, "POST", f"/ui/api/{method.name}", request)
