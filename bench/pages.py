@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times the web pages in Chromium, with 100,000 runs and with 10,000 events in one.
+"""Times the web pages in Chromium, with 100,000 runs, with 10,000 events in one, and with a batch of 100,000 attempts.
 
 Usage: bench/pages.py PATH_TO_AX.
 """
@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Callable
 
-from local import local
+from local import Local, local
 from playwright.sync_api import Page, sync_playwright
 from report import exit_code, figure, target
 
@@ -32,6 +32,17 @@ def measure(page: Page, link: str, conversation: str) -> None:
     target("a row of it, ms", until_shown(page, "text=Event 5000", lambda: page.goto(f"{run}?step=5000")), most=200)
 
 
+def measure_batch(page: Page, link: str, ax: Local) -> None:
+    """All but the first attempts wait for their turn."""
+    each = ["--each", "-", "--attempts", "4", "--parallel", "1"]
+    ax("run", "-d", "--name", "big", *each, "--", "sleep", "3600", stdin=b"case\n" * 25_000)
+    batch = f"{link.partition('#')[0]}#/run/default/task/big"
+    target("the grid of 100,000 attempts, ms", until_shown(page, "a.cell", lambda: page.goto(batch)), most=2000)
+    figure("the rest of them", until_shown(page, "text=Attempts ended", lambda: None), "ms")
+    search = page.get_by_role("searchbox")
+    target("one of their cases, ms", until_shown(page, "text=1 of 25,000", lambda: search.fill("24321")), most=500)
+
+
 if __name__ == "__main__":
     with local() as ax, sync_playwright() as playwright:
         for work in (("fill", 0, 100_000), ("steps", 1, 10_000, 1024)):
@@ -41,7 +52,9 @@ if __name__ == "__main__":
         with subprocess.Popen([ax.program, "trace", "--no-open"], env=ax.env, stdout=subprocess.PIPE) as trace:
             try:
                 assert trace.stdout
-                measure(browser.new_page(), trace.stdout.readline().decode().strip(), f"conversation/{name}")
+                page, link = browser.new_page(), trace.stdout.readline().decode().strip()
+                measure(page, link, f"conversation/{name}")
+                measure_batch(page, link, ax)
             finally:
                 trace.terminate()
     sys.exit(exit_code())

@@ -15,7 +15,7 @@ export function runActions(log) {
     resumable && action('button.primary', 'Resume', resume),
     !ended && ref.kind !== 'conversation' && !spec.suspend && action('button', 'Suspend', () => call('Suspend', ref)),
     !ended && action('button', 'Cancel', () => cancel(ref)),
-    action('button', 'Fork', () => fork(log, 0)),
+    !status.progress && action('button', 'Fork', () => fork(log, 0)),
   ];
 }
 

@@ -41,6 +41,11 @@ export class Forks {
     return source ? source.ref.name !== run.status.forkedFrom.name : !this.sources[run.ref.uid];
   }
 
+  /** Returns the forks that were made from `source` itself. */
+  madeFrom({ ref }) {
+    return (this.family ?? []).filter((run) => this.sources[run.ref.uid] === ref.uid && run.status.forkedFrom.name === ref.name);
+  }
+
   draw(query) {
     if (!this.family) return this.error ? failure(this.error) : loading();
     if (this.family.length < 2) {
@@ -55,26 +60,27 @@ export class Forks {
       this.#other = { stop, log: new Log(other.ref, AbortSignal.any([this.signal, stop.signal]), this.changed, { live: true }) };
     }
     return h('.forks',
-      h('nav.family', { 'aria-label': 'Forks' }, this.#tree(ref, other.ref),
-        this.total > this.family.length && h('p.muted', `${format.count(this.total - this.family.length)} more are not shown.`)),
+      h('nav.family', { 'aria-label': 'Forks' }, this.tree(other.ref)),
       h('.comparison', compare([this.log, this.#other.log], Number(query.rows) || PAGE, this.signal)));
   }
 
-  #tree(self, other) {
+  /** Renders the family. Each run is a link to its page or, while this is compared with `other`, to a comparison. */
+  tree(other) {
     const below = Map.groupBy(this.family, (run) => this.#sourceOf(run));
     const item = (run) => {
       const { ref, status: { forkedFrom, usage, phase } } = run;
-      const side = { [self.uid]: 'A', [other.uid]: 'B' }[ref.uid];
+      const side = { [this.log.ref.uid]: 'A', [other?.uid]: 'B' }[ref.uid];
+      const compares = other && side !== 'A';
       const through = this.hasLostSource(run) ? ` of ${format.oneLine(forkedFrom.name)}, which was deleted` : '';
       const facts = [forkedFrom ? `after event ${forkedFrom.seq}${through}` : 'the original', format.plural(format.tokens(usage), 'token')];
       return h('li', { key: ref.uid },
-        h('a', { href: side === 'A' ? runLink(ref) : here({ with: ref.name }), 'aria-current': side && 'true', title: side !== 'A' && 'Compare with this run' },
+        h('a', { href: compares ? here({ with: ref.name }) : runLink(ref), 'aria-current': side && 'true', title: compares && 'Compare with this run' },
           h('span.phase', { class: phase.toLowerCase(), title: phase }),
-          h('strong', format.oneLine(ref.name)), side && h('span.count', side), h('small.muted', facts.join(' · '))),
+          h('strong', format.oneLine(ref.name)), other && side && h('span.count', side), h('small.muted', facts.join(' · '))),
         branch(run));
     };
     const branch = (source) => below.has(source) && h('ul', below.get(source).map(item));
-    return branch(undefined);
+    return [branch(undefined), this.total > this.family.length && h('p.muted', `${format.count(this.total - this.family.length)} more are not shown.`)];
   }
 }
 

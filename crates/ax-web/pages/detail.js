@@ -9,6 +9,8 @@ import { count, duration, exactDollars, moment, oneLine } from './format.js';
 import { outputOf } from './output.js';
 import { action, block, empty, tabs } from './parts.js';
 import { here, runLink } from './route.js';
+import { rewindButton } from './sandbox.js';
+import { terminalButton } from './terminal.js';
 
 /** Forks the run at a row. A fork at an approval asks the question again, and any other begins after the row. */
 export const forkAt = ({ row, log }) => fork(log, row.kind === 'approval' ? row.seq : row.at);
@@ -32,6 +34,8 @@ export function detail(item, query, signal) {
     h('header', { class: `${row.kind} is-${row.state}` },
       h('h2', icon(row.kind), h('span', oneLine(row.label))),
       h('.buttons',
+        terminalButton(log.ref, row.at),
+        rewindButton(log, row),
         row.kind === 'turn' && action('button.small', 'Fork from its start', () => fork(log, row.seq)),
         action('button.small', 'Fork from here', () => forkAt(item))),
       h('p.muted', facts.filter(Boolean).join(' · '))),

@@ -1,6 +1,7 @@
 // The frame around every view: the bar, the routes, the keys and signing in.
 
 import { connection, poll, repeat, token } from './api.js';
+import { batchPage } from './batch.js';
 import { h, icon, update } from './dom.js';
 import { fleet } from './fleet.js';
 import { count } from './format.js';
@@ -13,7 +14,7 @@ const KEYS = [
   ['r', 'Runs'],
   ['i', 'Inbox'],
   ['/', 'Search the runs, the rows or the output'],
-  ['j  k', 'Next and previous run or row'],
+  ['j  k', 'Next and previous run, row or attempt'],
   ['←  →', 'Close and open a sub-agent'],
   ['f', 'Fork from the selected row'],
   ['?', 'These keys'],
@@ -30,6 +31,7 @@ function open(path, stop) {
   if (path[0] === 'run' && path.length === 4) {
     return runPage(main, stop.signal, { atespace: path[1], kind: path[2], name: path[3] });
   }
+  if (path[0] === 'batch' && path.length === 3) return batchPage(main, stop.signal, { atespace: path[1], kind: 'task', name: path[2] });
   update(main, empty('There is no such page', h('a', { href: link([]) }, 'See all runs')));
   return {};
 }

@@ -18,6 +18,7 @@ export function link(path, query = {}) {
 }
 
 export const runLink = ({ atespace, kind, name }, query) => link(['run', atespace, kind, name], query);
+export const batchLink = ({ atespace, name }, query) => link(['batch', atespace, name], query);
 
 /** Returns the link to this view, with part of its query changed. */
 export function here(changes) {

@@ -10,7 +10,8 @@ import * as format from './format.js';
 import { Log } from './log.js';
 import { outputOf } from './output.js';
 import { block, empty, failure, labels, loading, phase, tabs, why } from './parts.js';
-import { adjust, link, reopen, runLink } from './route.js';
+import { adjust, batchLink, link, reopen, runLink } from './route.js';
+import { History } from './sandbox.js';
 import { Timeline } from './timeline.js';
 import { LiveTranscript } from './transcript.js';
 
@@ -22,7 +23,7 @@ export function runPage(root, signal, ref) {
   const changed = eachFrame(draw, signal);
   const log = new Log(ref, signal, changed, { live: true });
   const [timeline, forks] = [new Timeline(log, signal, changed), new Forks(log, signal, changed)];
-  const [asking, told] = [new ApprovalSlot(signal, changed), new LiveTranscript(log)];
+  const [asking, told] = [new ApprovalSlot(signal, changed), ref.kind === 'sandbox' ? new History(log, forks) : new LiveTranscript(log)];
   const filter = h('input', {
     type: 'search', placeholder: 'Filter the rows and their output', 'aria-label': 'Filter the rows', oninput: () => adjust({ filter: filter.value }),
   });
@@ -45,13 +46,15 @@ export function runPage(root, signal, ref) {
   addEventListener('resize', changed, { signal });
 
   function draw() {
-    const tab = query.tab ?? 'timeline';
+    const isPlain = !(query.tab || query.step || query.filter);
+    if (isPlain && log.run?.status.progress) return location.replace(batchLink(ref));
+    const tab = query.tab ?? (isPlain && ref.kind === 'sandbox' ? 'output' : 'timeline');
     const broken = log.error && !(log.error.isTransient && log.loaded);
     split.hidden = broken || !log.loaded || tab !== 'timeline';
     told.element.hidden = broken || !log.loaded || tab !== 'output' || ref.kind === 'task';
     other.hidden = !split.hidden || !told.element.hidden;
     if (other.hidden) other.replaceChildren();
-    update(top, log.run && !broken && header(log, forks, tab, asking));
+    update(top, log.run && !broken && header(log, tab, forks, asking));
     if (log.error?.code === 'NotFound' && log.run) return update(other, deleted(ref, isNameUsed));
     if (broken) return update(other, failure(log.error), h('p.centre', h('a', { href: link([]) }, 'See all runs')));
     if (!log.loaded) return update(other, loading());
@@ -82,10 +85,12 @@ function deleted({ kind, name }, isNameUsed) {
     h('a', { href: link([]) }, 'See all runs'));
 }
 
-function header(log, forks, tab, asking) {
+/** Renders the top of a run's page. A batch has no `forks` and no `asking`, and its `log` is its results. */
+export function header(log, tab, forks, asking) {
   const { run } = log;
   const { ref, status, metadata } = run;
   const relative = (words, name, query) => h('span', words, h('a', { href: runLink({ ...ref, name }, query) }, format.oneLine(name)));
+  const batch = metadata.labels?.batch ?? metadata.labels?.['verifier-in'];
   const facts = [
     h('a', { href: link([], { atespace: ref.atespace }) }, ref.atespace),
     [format.agentName(status.agent), status.model, run.spec.image].filter(Boolean).map((fact) => h('span', fact)),
@@ -93,18 +98,21 @@ function header(log, forks, tab, asking) {
     status.expiresAt && !status.finishedAt && h('span', `ends ${format.moment(status.expiresAt)}`),
     run.spec.schedule && h('span', 'runs at ', h('code', run.spec.schedule.cron), ` ${run.spec.schedule.timeZone ?? 'UTC'}`),
     status.reason !== 'Scheduled' && status.schedule?.nextAt && h('span', `next at ${format.moment(status.schedule.nextAt)}`),
+    batch && relative('part of ', batch),
     status.parent && relative('below ', status.parent),
     status.forkedFrom && (forks.hasLostSource(run)
       ? h('span', `fork of ${format.oneLine(status.forkedFrom.name)}, which was deleted`)
       : relative('fork of ', status.forkedFrom.name, { step: status.forkedFrom.seq })),
     status.sharesBudgetWith && relative('on the budget of ', status.sharesBudgetWith.name.replace(/^\w+\//, '')),
   ];
-  const views = [
+  const views = status.progress ? [['results', 'Results'], ['compare', 'Compare'], ['timeline', 'Timeline'], ['spec', 'Spec']] : [
     ['timeline', 'Timeline'],
     ['output', { task: 'Output', sandbox: 'Commands' }[ref.kind] ?? 'Transcript'],
     ['forks', 'Forks', forks.total > 1 && h('span.count', format.count(forks.total - 1))],
     ['spec', 'Spec'],
   ];
+  if (ref.kind === 'sandbox') views.unshift(...views.splice(1, 1));
+  const href = (name) => (['results', 'compare'].includes(name) ? batchLink : runLink)(ref, { tab: name !== views[0][0] && name });
   return [
     h('.summary',
       h('.identity',
@@ -112,16 +120,17 @@ function header(log, forks, tab, asking) {
         h('.facts', facts), h('.labels', labels(metadata))),
       h('.usage', usage(log)),
       h('.buttons', runActions(log))),
-    asking.draw(run) || (status.reason && h('p.why', { key: 'why', class: status.phase.toLowerCase() }, format.oneLine(why(status)))),
-    h('', { key: 'tabs' }, tabs('Views of the run', views, tab, (name) => runLink(ref, { tab: name !== 'timeline' && name }))),
+    asking?.draw(run) || (status.reason && h('p.why', { key: 'why', class: status.phase.toLowerCase() }, format.oneLine(why(status)))),
+    h('', { key: 'tabs' }, tabs('Views of the run', views, tab, href)),
   ];
 }
 
 /** Renders the run's spending against its budget, including what its children and its forks spent. */
-function usage({ run: { ref, status, spec: { budget = {} } }, rows: { clock } }) {
+function usage({ run: { ref, status, spec: { budget = {} } }, rows: { clock } = {} }) {
   const [below, hasTurns] = [status.childrenSpend ?? {}, ref.kind === 'conversation'];
+  // A batch's page has totals of its own, so only its limits are shown here.
   const gauge = (title, used, limit, shown) =>
-    h('.gauge', h('span.muted', title),
+    (limit > 0 || !status.progress) && h('.gauge', h('span.muted', title),
       h('span', h('strong', used == null ? '–' : shown(used)), limit > 0 && h('span.muted', ` of ${shown(limit)}`)),
       limit > 0 && h('.meter', { class: used >= limit ? 'failed' : used >= 0.8 * limit && 'waiting' },
         h('i', { style: `width:${Math.min(100, (100 * used) / limit)}%` })));
@@ -130,16 +139,16 @@ function usage({ run: { ref, status, spec: { budget = {} } }, rows: { clock } })
   const isPartial = cost != null && (lacksPrice(status, status.usage) || lacksPrice(below, below));
   // A scheduled Task has its budget anew for each occurrence.
   const { spentBefore: before = {}, current, last } = status.schedule ?? {};
-  const since = Math.min((current ?? last ?? status.forkedFrom)?.seq ?? 0, clock.seq);
+  const since = Math.min((current ?? last ?? status.forkedFrom)?.seq ?? 0, clock?.seq);
   return [
     (current ?? last) && gauge('Occurrence', (current ?? last).number, 0, format.count),
     gauge('Tokens', format.tokens(status.usage) + format.tokens(below) - format.tokens(before), budget.tokens, format.count),
     gauge('Model calls', (status.modelCalls ?? 0) + (below.modelCalls ?? 0) - (before.modelCalls ?? 0), budget.modelCalls, format.count),
     gauge(isPartial ? 'Cost of priced calls' : 'Cost', cost && cost - (before.costUSD ?? 0), budget.costUSD, format.exactDollars),
     // A Task's timeout counts its waits too. A turn's does not, and is not a limit on the whole conversation.
-    budget.timeout && !hasTurns
+    !status.progress && (budget.timeout && !hasTurns
       ? gauge('Time', format.elapsed(status), format.milliseconds(budget.timeout), format.duration)
-      : gauge('Time at work', clock.now('busy') - clock.at(since, 'busy'), 0, format.duration),
+      : gauge('Time at work', clock.now('busy') - clock.at(since, 'busy'), 0, format.duration)),
   ];
 }
 

@@ -31,8 +31,9 @@ export class LiveTranscript {
   /** The index of the first row that is shown. */
   #first = 0;
 
-  constructor(log) {
-    this.log = log;
+  /** The options say how many rows are shown at first, which ones, and how. */
+  constructor(log, { page = PAGE, isShown = isTold, draw = entry } = {}) {
+    Object.assign(this, { log, page, isShown, drawRow: draw });
     for (const type of ['pointerdown', 'keydown']) {
       this.#entries.addEventListener(type, () => {
         this.#tail.following = false;
@@ -41,16 +42,16 @@ export class LiveTranscript {
   }
 
   draw() {
-    const told = this.log.rows.list.filter(isTold);
+    const told = this.log.rows.list.filter(this.isShown);
     this.#tail.check();
-    if (this.#tail.following) this.#first = Math.max(0, told.length - PAGE);
+    if (this.#tail.following) this.#first = Math.max(0, told.length - this.page);
     const onclick = () => {
-      [this.#first, this.#tail.following] = [Math.max(0, this.#first - 5 * PAGE), false];
+      [this.#first, this.#tail.following] = [Math.max(0, this.#first - 5 * this.page), false];
       this.draw();
     };
     update(this.#entries,
       this.#first > 0 && h('button.small', { key: 'more', onclick }, `Show more of ${plural(this.#first, 'earlier row')}`),
-      told.slice(this.#first).map((row) => entry(this.log, row)));
+      told.slice(this.#first).map((row) => this.drawRow(this.log, row)));
     this.#tail.keep();
   }
 }

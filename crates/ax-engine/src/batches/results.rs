@@ -26,7 +26,12 @@ struct Reader {
 impl Batches {
     /// Returns a row for each attempt of a batch, in the order of its file, or the one row of an attempt's Task. If
     /// `only` has any slots, the others are left out.
-    pub async fn results(&self, caller: Caller, run: Record, mut only: Vec<u64>) -> Result<BoxStream<'static, Result<Row>>> {
+    pub async fn results(
+        &self,
+        caller: Caller,
+        run: Record,
+        mut only: Vec<u64>,
+    ) -> Result<BoxStream<'static, Result<Row>>> {
         let of_task = run.summary.draws_on.filter(|_| run.summary.is_case());
         let record = match of_task {
             Some(batch) => self.runs.store.get(batch).await?.ok_or_else(|| Error::deleted(&run.name))?,

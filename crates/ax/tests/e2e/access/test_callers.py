@@ -321,6 +321,42 @@ def test_the_sdk_takes_a_token_a_function_or_the_environment(server, monkeypatch
     assert asyncio.run(from_environment()) == "hi\n"
 
 
+def test_a_terminal_in_the_pages_is_for_those_who_may_use_ax_ssh_and_ends_with_their_role(server):
+    server.by("user-a", "run", "--name", "t", "--", "true")
+    server.owner("run", "-a", "a", "--name", "owners", "--mount", server.work, "--", "true")
+    opens = """([name, token]) => new Promise((resolve) => {
+      const socket = new WebSocket(`wss://${location.host}/ui/terminal`);
+      const opening = { token, run: { atespace: 'a', kind: 'task', name }, at: 2, size: { rows: 24, cols: 80 } };
+      socket.onopen = () => socket.send(JSON.stringify(opening));
+      socket.onmessage = ({ data }) => resolve(typeof data !== 'string', socket.close());
+    })"""
+    expect.set_options(timeout=PATIENCE * 1000)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
+        page = browser.new_page(ignore_https_errors=True)
+        page.set_default_timeout(PATIENCE * 1000)
+        page.goto(f"{server.url}/#/run/a/task/t?tab=timeline")
+        assert not page.evaluate(opens, ["t", None])
+        others = ["roleless", "viewer-all", "admin-default"]
+        for name, run, may in [
+            ("user-a", "t", True),
+            ("user-a", "owners", False),
+            *((it, "t", False) for it in others),
+        ]:
+            assert (server.by(name, "ssh", run, "--at", 2, "--", "true", code=None).returncode == 0) == may
+            assert page.evaluate(opens, [run, token(name)]) == may, name
+
+        page.get_by_label("Token").fill(token("user-a"))
+        page.keyboard.press("Enter")
+        page.get_by_role("button", name="Open terminal").click()
+        expect(page.get_by_role("dialog")).to_contain_text("This copy has no network")
+        assert server.said().count('opened a shell in task/t by="token:user-a"') == 3
+        roles = server.config["auth"]["roles"]
+        roles[:] = [role for role in roles if role["subjects"] != ["token:user-a"]]
+        server.save()
+        expect(page.get_by_role("dialog")).to_contain_text("was lost")
+
+
 def test_a_viewer_signs_in_to_the_pages_and_can_only_look(server):
     server.by("user-a", "run", "-d", "--name", "ours", "--", "sleep", "1000")
     server.by("user-default", "run", "--name", "theirs", "--", "true", atespace="default")

@@ -16,6 +16,7 @@ ABOUT_ONE_SERVER += [
     "other_sites_and_other_users",
     "request_is_shown_whole",
     "an_open_page",
+    "ax_trace_opens_a_terminal",
 ]
 
 

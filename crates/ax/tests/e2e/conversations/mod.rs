@@ -69,6 +69,16 @@ fn what_is_approved_in_a_browser_is_what_was_seen() {
 }
 
 #[test]
+fn a_browser_shows_why_a_batchs_attempts_failed() {
+    pytest("test_batch_page.py");
+}
+
+#[test]
+fn a_browser_rewinds_a_sandbox_and_opens_terminals_on_past_steps() {
+    pytest("test_sandbox_page.py");
+}
+
+#[test]
 fn operators_get_metrics_traces_logs_and_readiness() {
     pytest("test_monitoring.py");
 }

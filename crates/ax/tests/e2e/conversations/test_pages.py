@@ -71,6 +71,7 @@ def test_a_sandbox_shows_its_commands_their_files_and_its_rewinds(ax, page):
     ax.run("ssh", "box", "--", "sh", "-c", 'echo "$0" | tee note; exit 3', HOSTILE, code=3)
     page.goto(f"http://{ax.address}/#/?kind=sandbox")
     page.get_by_role("link", name="sandbox/box").click()
+    page.get_by_role("link", name="Timeline").click()
     row(page, "exit 3").click()
     expect(page.locator(".detail pre.output")).to_have_text(HOSTILE)
     expect(page.locator(".patch .plus")).to_have_text(f"+{HOSTILE}")
