@@ -68,17 +68,18 @@ impl Issuer {
     fn verify(&self, token: &str) -> Result<Option<Claims>, String> {
         let (Oidc { issuer, audience, .. }, keys) = (&self.settings, self.keys.lock().clone());
         let header = jsonwebtoken::decode_header(token).map_err(|_| UNSIGNED)?;
-        let mut validation = Validation { leeway: SKEW, validate_nbf: true, ..Validation::new(header.alg) };
-        validation.set_required_spec_claims(&["exp", "iss", "aud"]);
+        let mut validation = 
+            Validation { leeway: SKEW, validate_nbf: true, validate_aud: false, ..Validation::new(header.alg) };
+        validation.set_required_spec_claims(&["exp", "iss"]);
         validation.set_issuer(&[issuer]);
-        validation.set_audience(&[audience]);
         let fits = |Jwk { common, .. }: &&Jwk| {
             (header.kid.is_none() || common.key_id.is_none() || header.kid == common.key_id)
                 && common.key_algorithm.is_none_or(|own| own == header.alg.into())
         };
         for key in keys.iter().filter(fits).filter_map(|key| DecodingKey::from_jwk(key).ok()) {
             let error = match jsonwebtoken::decode(token, &key, &validation) {
-                Ok(verified) => return Ok(Some(verified.claims)),
+                Ok(verified) if is_for(audience, &verified.claims) => return Ok(Some(verified.claims)),
+                Ok(_) => ErrorKind::InvalidAudience,
                 Err(error) => error.into_kind(),
             };
             let claim = match &error {
@@ -138,6 +139,14 @@ impl Issuer {
     }
 }
 
+/// Amazon Cognito's access tokens have no `aud`, and name the client in `client_id`. That never overrules an `aud`.
+fn is_for(audience: &str, claims: &Claims) -> bool {
+    match claims.get("aud").or(claims.get("client_id")) {
+        Some(Value::Array(all)) => all.iter().any(|one| one == audience),
+        one => one.is_some_and(|one| one == audience),
+    }
+}
+
 /// The user and their groups, or what is wrong with the token.
 fn subjects(settings: &Oidc, claims: &Claims) -> Result<Vec<String>, String> {
     let claim = |name: &str| claims.get(name).unwrap_or(&Value::Null);
@@ -145,7 +154,9 @@ fn subjects(settings: &Oidc, claims: &Claims) -> Result<Vec<String>, String> {
         Value::Array(items) => items.iter().filter_map(Value::as_str).collect(),
         one => Vec::from_iter(one.as_str()),
     };
-    if settings.user_claim == "email" && !matches!(claim("email_verified"), Value::Null | Value::Bool(true)) {
+    // Some issuers, such as Cognito and Apple, write the flag as text.
+    let verified = claim("email_verified");
+    if settings.user_claim == "email" && !(verified.is_null() || verified == true || verified == "true") {
         return Err("has an email address that is not verified".into());
     }
     let user = claim(&settings.user_claim).as_str().filter(|user| !user.is_empty());

@@ -217,6 +217,27 @@ def test_oidc(unstarted):
     server.remote("get", AX_TOKEN=issuer.sign())
 
 
+def test_oidc_takes_tokens_as_cognito_writes_them(unstarted):
+    server, issuer = unstarted, Issuer()
+    issuer.keys = {"ES256": ec.generate_private_key(ec.SECP256R1())}
+    server.config["auth"]["oidc"] = {"issuer": issuer.url, "audience": "ax", "user_claim": "email"}
+    server.grant("oidc:ann@site.test", "viewer", "a")
+    assert server.start(), server.said()
+    for claims, cause in [
+        ({"email_verified": "true"}, None),
+        ({"email_verified": True}, None),
+        ({"email_verified": "false"}, "not verified"),
+        ({"email_verified": False}, "not verified"),
+        ({"aud": None, "client_id": "ax"}, None),
+        ({"aud": None, "client_id": "other"}, "audience"),
+        ({"aud": "other", "client_id": "ax"}, "audience"),
+        ({"aud": None}, "audience"),
+    ]:
+        said = server.remote("get", code=1 if cause else 0, AX_TOKEN=issuer.sign(email="ann@site.test", **claims))
+        assert not cause or cause in said, claims
+    issuer.shutdown()
+
+
 def test_a_runs_token_reaches_its_children_and_nothing_else(server):
     script = 'curl -s "$AX_METADATA_URL/v1/identity/jwt?audience=ax"; echo; sleep 1000'
     server.by("user-a", "run", "-d", "--name", "t", "--", "sh", "-c", script)
