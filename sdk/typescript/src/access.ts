@@ -80,6 +80,6 @@ function pem(path: string): Buffer | null {
   return Buffer.from(text.trimStart());
 }
 
-function isLoopback(host: string): boolean {
+export function isLoopback(host: string): boolean {
   return host === "localhost" || host === "[::1]" || (isIPv4(host) && host.startsWith("127."));
 }

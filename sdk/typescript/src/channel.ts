@@ -15,6 +15,7 @@ import { Client, type ClientDuplexStream, credentials, Metadata, type ServiceErr
 import { abortable, onAbort, Scope } from "./abort.js";
 import type { Access } from "./access.js";
 import { translated, Unavailable } from "./errors.js";
+import { route } from "./proxy.js";
 
 export type Method<I extends DescMessage, O extends DescMessage> = DescMethod & { input: I; output: O };
 /** One request or, for a method that takes a stream, all of them. */
@@ -26,7 +27,7 @@ export class FellBehind extends Unavailable {}
 const LONGEST_SOCKET_PATH = 103;
 const OPTIONS = {
   "grpc.max_receive_message_length": -1,
-  // A proxy from the environment would refuse loopback.
+  // `route` chooses the proxy.
   "grpc.enable_http_proxy": 0,
   // A new channel must not inherit the back-off of one that failed.
   "grpc.use_local_subchannel_pool": 1,
@@ -44,9 +45,12 @@ export class Channel {
   #closed = false;
 
   constructor(target: string, access: Access) {
-    this.#client = target.startsWith("https://")
-      ? new Client(`dns:${target.slice("https://".length)}`, access.tls(), OPTIONS)
-      : new Client(this.#plain(target), credentials.createInsecure(), OPTIONS);
+    if (target.startsWith("https://")) {
+      const [first, options] = route(target.slice("https://".length));
+      this.#client = new Client(first, access.tls(), { ...OPTIONS, ...options });
+    } else {
+      this.#client = new Client(this.#plain(target), credentials.createInsecure(), OPTIONS);
+    }
   }
 
   /** Makes a call of any shape, and yields its replies. */

@@ -15,6 +15,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};
 use tokio_rustls::TlsConnector;
 
+use super::proxy::Dialer;
 use super::remote::{Bearer, CONNECT_TIMEOUT};
 use super::{Address, Client, Server};
 
@@ -74,9 +75,11 @@ impl Http {
             Route::Remote(Address::Unix(path), _) => return greet(UnixStream::connect(path).await?).await,
             Route::Remote(Address::Tcp(address) | Address::Tls(address), tls) => (address, tls),
         };
-        let stream = TcpStream::connect(address).await?;
-        stream.set_nodelay(true)?;
-        let Some(tls) = tls else { return greet(stream).await };
+        let Some(tls) = tls else {
+            let stream = TcpStream::connect(address).await?;
+            return greet(stream.set_nodelay(true).map(|()| stream)?).await;
+        };
+        let stream = Dialer::new(address).map_err(io::Error::other)?.dial().await?;
         let host = address.rsplit_once(':').unwrap_or_default().0.trim_matches(['[', ']']);
         greet(tls.connect(ServerName::try_from(host.to_owned()).map_err(io::Error::other)?, stream).await?).await
     }

@@ -7,6 +7,7 @@ mod document;
 mod follow;
 mod http;
 pub(crate) mod local;
+mod proxy;
 mod remote;
 mod results;
 mod send;

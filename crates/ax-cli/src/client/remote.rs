@@ -14,12 +14,12 @@ use hyper_util::rt::TokioIo;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use serde::{Deserialize, Serialize};
-use tokio::net::TcpStream;
 use tonic::Status;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::transport::{Channel, Endpoint};
 
 use super::address::{Address, over_socket};
+use super::proxy::Dialer;
 use super::{Stub, variable};
 use crate::exit::usage;
 use crate::status::is_broken;
@@ -186,6 +186,8 @@ impl Remote {
 
     pub(crate) async fn connect(&self) -> Result<Stub> {
         let server = &self.server;
+        let dialer = if let Address::Tls(address) = server { Some(Dialer::new(address)?) } else { None };
+        let proxy_advice = dialer.as_ref().and_then(Dialer::advice);
         let unreachable = |error: anyhow::Error| {
             let cause = error.root_cause().to_string();
             let advice = match () {
@@ -197,7 +199,7 @@ impl Remote {
                 }
                 () if cause.contains("certificate") => "use a name that its certificate has, or renew that",
                 () if cause.contains("corrupt message") => "if it has no TLS, leave https:// out",
-                () => "is `ax serve` running there?",
+                () => proxy_advice.unwrap_or("is `ax serve` running there?"),
             };
             anyhow!("cannot connect to {server}: {cause}; {advice}")
         };
@@ -214,7 +216,7 @@ impl Remote {
         } else {
             "check the port, or write https:// for TLS"
         };
-        let mut stub = Stub::new(channel(address, tls).await.map_err(unreachable)?, bearer);
+        let mut stub = Stub::new(channel(address, tls.zip(dialer)).await.map_err(unreachable)?, bearer);
         // A server that rejects TLS or gRPC closes the connection only at the first request. Later, that would look
         // like a restart.
         match stub.hello(HelloRequest::default()).await {
@@ -224,21 +226,17 @@ impl Remote {
     }
 }
 
-async fn channel(address: &str, tls: Option<rustls::ClientConfig>) -> Result<Channel> {
+async fn channel(address: &str, tls: Option<(rustls::ClientConfig, Dialer)>) -> Result<Channel> {
     let endpoint = Endpoint::from_shared(format!("http://{address}"))?
         .connect_timeout(CONNECT_TIMEOUT)
         .http2_keep_alive_interval(KEEP_ALIVE);
-    let Some(tls) = tls else { return Ok(endpoint.connect().await?) };
+    let Some((tls, dialer)) = tls else { return Ok(endpoint.connect().await?) };
     let host = endpoint.uri().host().unwrap_or_default().trim_matches(['[', ']']).to_owned();
     let (name, tls) = (ServerName::try_from(host)?, tokio_rustls::TlsConnector::from(Arc::new(tls)));
-    let (endpoint, address) = (endpoint.origin(format!("https://{address}").parse()?), address.to_owned());
+    let endpoint = endpoint.origin(format!("https://{address}").parse()?);
     let connect = move |_| {
-        let (address, name, tls) = (address.clone(), name.clone(), tls.clone());
-        async move {
-            let stream = TcpStream::connect(address).await?;
-            stream.set_nodelay(true)?;
-            tls.connect(name, stream).await.map(TokioIo::new)
-        }
+        let (dialer, name, tls) = (dialer.clone(), name.clone(), tls.clone());
+        async move { tls.connect(name, dialer.dial().await?).await.map(TokioIo::new) }
     };
     Ok(endpoint.connect_with_connector(tower::service_fn(connect)).await?)
 }

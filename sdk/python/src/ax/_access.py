@@ -36,7 +36,7 @@ class Access:
         own = {} if self.anonymous else os.environ
         token = self.token or own.get("AX_TOKEN")
         if not has_tls:
-            if token and not _is_loopback(address.rpartition(":")[0].strip("[]")):
+            if token and not is_loopback(address.rpartition(":")[0].strip("[]")):
                 raise Invalid(f"a token is not sent to {address} without TLS; write https://{address}")
             return Access(token)
         pair = [self.cert_file, self.key_file]
@@ -78,7 +78,7 @@ def _pem(path: Path | None) -> bytes | None:
     return content
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -21,13 +21,11 @@ _MOST_STARTS = 5
 
 CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
-    # A proxy from the environment would refuse loopback.
-    ("grpc.enable_http_proxy", 0),
     # A new channel must not inherit the back-off of one that failed.
     ("grpc.use_local_subchannel_pool", 1),
 ]
-# A socket's path is no valid authority.
-PLAIN_OPTIONS = [*CHANNEL_OPTIONS, ("grpc.default_authority", "localhost")]
+# A socket's path is no valid authority, and only TLS goes through a proxy.
+PLAIN_OPTIONS = [*CHANNEL_OPTIONS, ("grpc.default_authority", "localhost"), ("grpc.enable_http_proxy", 0)]
 
 
 class Server:

@@ -35,6 +35,11 @@ fn callers_prove_who_they_are() {
 }
 
 #[test]
+fn clients_reach_a_server_through_a_proxy() {
+    pytest("test_proxy.py");
+}
+
+#[test]
 fn atespaces_keep_to_their_quotas() {
     pytest("test_quotas.py");
 }

@@ -11,6 +11,7 @@ from typing import Any
 import grpc
 
 from .. import _proto
+from .._proxy import proxy_options
 from .._server import CHANNEL_OPTIONS, PLAIN_OPTIONS, Server
 from ..errors import NotFound, Unavailable, translated
 from ..options import Command, Copies, Path, bindings, check, consent_flags, copy_flags, spec_json
@@ -37,8 +38,8 @@ class AsyncConnection:
             if self._channel is None:
                 target = await io.blocking(self.server.target)
                 if target.startswith("https://"):
-                    tls = self.server.access.tls()
-                    self._channel = io.secure_channel(target.removeprefix("https://"), tls, CHANNEL_OPTIONS)
+                    address, tls = target.removeprefix("https://"), self.server.access.tls()
+                    self._channel = io.secure_channel(address, tls, [*CHANNEL_OPTIONS, *proxy_options(address)])
                 else:
                     self._channel = io.insecure_channel(target, PLAIN_OPTIONS)
             return self._channel
