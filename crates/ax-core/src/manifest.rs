@@ -25,7 +25,7 @@ pub use model::{ModelHeader, ModelSpec};
 pub use secret::SecretData;
 use serde::{Deserialize, Serialize, Serializer};
 pub use snapshot::{SnapshotSettings, SnapshotSpec};
-pub use warning::{Warning, warnings};
+pub use warning::{SECRET_NAMESPACES, Warning, warnings};
 pub use workspace::{File, Local, Registry, Setup, Skills, WorkspaceSpec};
 
 pub use crate::egress::{Approval, Header, HostRule, Identity};

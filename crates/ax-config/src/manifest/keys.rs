@@ -295,7 +295,7 @@ const PORTS: Key = Key("ports", Map(&[Key("all", Map(&[]), ""), Key("numbers", L
 const REPLACED_HEADER: Shape = Map(&[
     Key("header", Text, ""),
     PREFIX,
-    Key("credentialUri", Text, "ate-secret://k8s.io/default/ATESPACE/SECRET/KEY"),
+    Key("credentialUri", Text, "ate-secret://k8s.io/default/NAMESPACE/SECRET/KEY, of a Secret in this atespace"),
     Key("actorJwt", Refused("write the rule under egress.allowlist.hosts, with a header that has identity"), ""),
 ]);
 const HTTP_RULE: Shape =

@@ -1,8 +1,9 @@
 //! Rewrites the spellings of AX's other versions, and of Kubernetes, to the native ones.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use ax_core::id::Atespace;
+use ax_core::manifest::SECRET_NAMESPACES;
 use ax_core::resource::Kind;
 use ax_core::spec::WORKSPACE;
 use base64::Engine;
@@ -12,6 +13,10 @@ use super::node::{Node, Value};
 
 /// The limit on an `egress` list once it is expanded, counted as hosts times ports times headers.
 const MAX_EGRESS_PARTS: usize = 65_536;
+const CREDENTIAL_URI_START: &str = "ate-secret://k8s.io/default/";
+
+/// For each Secret that a Gateway names in a `credentialUri`, the Kubernetes namespace that it names with it.
+type Namespaces = BTreeMap<String, String>;
 
 /// Makes sure that the document has a `metadata` mapping, and returns its atespace.
 pub(super) fn metadata(document: &mut Node<'_>, wanted: Option<&Atespace>) -> Atespace {
@@ -32,16 +37,21 @@ pub(super) fn convert(kind: Kind, document: &mut Node<'_>, atespace: &Atespace) 
         return secret(document);
     }
     let Some(spec) = document.get("spec") else { return };
+    let mut namespaces = Namespaces::new();
     match kind {
         Kind::Task | Kind::Sandbox => task(spec),
         Kind::Workspace => workspace(spec),
-        Kind::Gateway => gateway(spec, atespace),
+        Kind::Gateway => gateway(spec, &mut namespaces),
         _ => model(spec),
     }
-    if let Some(session) = spec.take("sessionId")
-        && let Some(annotations) = document.get("metadata").and_then(|metadata| metadata.within("annotations"))
-    {
-        annotations.put("ax.io/session-id", Some(session));
+    let others: BTreeSet<_> = namespaces.into_values().filter(|namespace| namespace != atespace.as_str()).collect();
+    let others = (!others.is_empty()).then(|| spec.leaf(Vec::from_iter(others).join(", ")));
+    for (key, value) in [("ax.io/session-id", spec.take("sessionId")), (SECRET_NAMESPACES, others)] {
+        if value.is_some()
+            && let Some(annotations) = document.get("metadata").and_then(|metadata| metadata.within("annotations"))
+        {
+            annotations.put(key, value);
+        }
     }
 }
 
@@ -117,7 +127,7 @@ fn secret(document: &mut Node<'_>) {
 }
 
 /// Expands an `egress` list into one rule for each host and port.
-fn gateway(spec: &mut Node<'_>, atespace: &Atespace) {
+fn gateway(spec: &mut Node<'_>, namespaces: &mut Namespaces) {
     let Some(egress) = spec.get("egress").filter(|egress| matches!(egress.value, Value::List(_))) else { return };
     let (mut hosts, mut parts) = (Vec::new(), 0);
     for entry in egress.items() {
@@ -132,7 +142,7 @@ fn gateway(spec: &mut Node<'_>, atespace: &Atespace) {
         let ports = ports(rule, *usual_port);
         let mut headers = rule.take("effects").and_then(|mut effects| effects.take("replaceHeaders"));
         let count = headers.as_mut().map_or(0, |headers| {
-            headers.items().iter_mut().for_each(|header| credential(header, atespace));
+            headers.items().iter_mut().for_each(|header| credential(header, namespaces));
             headers.items().len()
         });
         let names = rule.take("hostnames").map(|mut names| names.items().to_vec()).unwrap_or_default();
@@ -168,14 +178,24 @@ fn ports<'a>(rule: &mut Node<'a>, usual: Option<u16>) -> Vec<Node<'a>> {
     numbers
 }
 
-fn credential(header: &mut Node<'_>, atespace: &Atespace) {
+/// Whatever namespace the URI has, the Secret is the one of that name in the Gateway's own atespace.
+fn credential(header: &mut Node<'_>, namespaces: &mut Namespaces) {
     rename(header, "header", "name");
     let Some(uri) = header.take("credentialUri") else { return };
-    let start = format!("ate-secret://k8s.io/default/{atespace}/");
-    let value = match uri.text().and_then(|uri| uri.strip_prefix(&start)?.split_once('/')) {
-        Some((name, key)) => Value::Map(vec![("name", uri.leaf(name)), ("key", uri.leaf(key))]),
-        None => {
-            uri.field.error(format_args!("must be {start}SECRET/KEY: a Gateway uses the Secrets of its own atespace"));
+    let path = uri.text().and_then(|uri| uri.strip_prefix(CREDENTIAL_URI_START)).unwrap_or_default();
+    let value = match path.split('/').collect::<Vec<_>>()[..] {
+        [namespace, name, key] if namespace.parse::<Atespace>().is_ok() => {
+            let first = namespaces.entry(name.into()).or_insert_with(|| namespace.into());
+            if first.as_str() != namespace {
+                uri.field.error(format_args!(
+                    "names a Secret {name:?} in {namespace:?}, and another URI names one in {first:?}; a Gateway uses \
+                     the Secrets of its own atespace, so give the two different names"
+                ));
+            }
+            Value::Map(vec![("name", uri.leaf(name)), ("key", uri.leaf(key))])
+        }
+        _ => {
+            uri.field.error(format_args!("must be {CREDENTIAL_URI_START}NAMESPACE/SECRET/KEY"));
             // This placeholder keeps the header from also being reported for having no secret.
             Value::Map(vec![("name", uri.with(Value::Invalid)), ("key", uri.with(Value::Invalid))])
         }

@@ -123,6 +123,16 @@ fn a_registry_query_is_accepted_with_a_warning() {
 }
 
 #[test]
+fn secrets_of_one_name_in_two_namespaces_are_not_taken_for_one() {
+    let rule = |namespace: &str| {
+        let header = json!({"header": "X", "credentialUri": format!("ate-secret://k8s.io/default/{namespace}/s/k")});
+        json!({"https": {"hostnames": [namespace], "effects": {"replaceHeaders": [header]}}})
+    };
+    let gateway = json!({"kind": "Gateway", "spec": {"egress": [rule("a"), rule("b")]}});
+    assert!(read(&gateway.to_string()).unwrap_err().contains("give the two different names"));
+}
+
+#[test]
 fn input_with_no_document_is_refused_but_an_empty_list_is_not() {
     assert_eq!(read("# nothing\n---\n").unwrap_err(), "f.yaml: holds no manifest");
     assert_eq!(read("items: []"), Ok(Vec::new()));

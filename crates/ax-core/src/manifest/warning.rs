@@ -5,6 +5,9 @@ use std::path::Path;
 use super::{Body, Manifest};
 use crate::spec::WORKSPACE;
 
+/// The annotation that lists the other namespaces in which a Gateway's `credentialUri`s placed their Secrets.
+pub const SECRET_NAMESPACES: &str = "ax.io/secret-namespaces";
+
 /// Something that a manifest asks for and does not get, although it is accepted.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Warning {
@@ -35,9 +38,17 @@ pub fn warnings(manifest: &Manifest) -> Vec<Warning> {
                 "spec.skills.path: ax puts nothing there; name the folder of the workspace that holds the skills",
             );
         }
+        Body::Gateway(_) => {
+            if let Some(others) = manifest.metadata.tags.annotations.get(SECRET_NAMESPACES) {
+                let message = format!(
+                    "credentialUri: a Gateway reads no Secret in {others}; apply those Secrets in its own atespace \"{}\"",
+                    manifest.metadata.atespace
+                );
+                warn(true, "SecretInOwnAtespace", &message);
+            }
+        }
         Body::Task(_)
         | Body::Sandbox(_)
-        | Body::Gateway(_)
         | Body::Model(_)
         | Body::Secret(_)
         | Body::Snapshot(_)

@@ -61,6 +61,27 @@ fn a_credential_reaches_its_host_and_neither_the_sandbox_nor_the_log() {
 }
 
 #[test]
+fn a_credential_uri_with_another_namespace_reads_the_gateways_own_atespace() {
+    let web = Web::new();
+    let theirs = crate::manifests::manifest("Secret", "ax-system/it", json!({"token": "another tenant's"}));
+    crate::manifests::apply(&web.rig, &[], &[theirs]);
+    let header = json!({"header": "X-Key", "credentialUri": "ate-secret://k8s.io/default/ax-system/it/token"});
+    let ports = json!({"numbers": [web.site.port]});
+    let rule = json!({"hostnames": ["a.site.test"], "ports": ports, "effects": {"replaceHeaders": [header]}});
+    let gateway = crate::manifests::manifest("Gateway", "it", json!({"egress": [{"https": rule}]}));
+    let Done { code, err, .. } = web.rig.run_with_input(&["apply", "-f", "-"], gateway.to_string());
+    assert!(code == 0 && err.contains("reads no Secret in ax-system") && err.contains("\"default\""), "{err}");
+
+    let script = web.script("curl -s https://$A/");
+    let call = ["run", "--timeout", "20s", "--gateway", "it", "--", "sh", "-c", &script];
+    let Done { out, err, .. } = web.rig.run(&call);
+    assert!(web.site.visits().is_empty(), "{out}\n{err}");
+    web.apply("Secret", "stringData", json!({"token": SECRET}));
+    web.rig.ax(&call);
+    assert!(web.site.visits()[0].headers["x-key"] == SECRET);
+}
+
+#[test]
 fn methods_and_paths_are_matched_after_normalising() {
     let web = Web::new();
     web.apply_rules(json!([{"host": "a.site.test", "methods": ["GET"], "paths": ["/open/*"]}]));
