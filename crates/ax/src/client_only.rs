@@ -20,6 +20,6 @@ impl Backend for Platform {
 
     fn diagnose(&self, _: &Home, _: &Config) -> Vec<Finding> {
         let detail = "sandboxes need Linux: name a server with --server or AX_SERVER".into();
-        vec![Finding { name: "kernel".into(), ok: false, detail }]
+        vec![Finding { name: "kernel".into(), ok: false, limited: false, detail }]
     }
 }

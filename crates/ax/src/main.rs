@@ -1,6 +1,7 @@
 //! The `ax` binary: the command line, joined to the server on the systems that can run one.
 
-#[cfg(not(target_os = "linux"))]
+// This is compiled on Linux too, so that a change to `Backend` cannot break it unnoticed.
+#[cfg_attr(target_os = "linux", allow(dead_code, reason = "only other systems use it"))]
 mod client_only;
 #[cfg(target_os = "linux")]
 mod linux;

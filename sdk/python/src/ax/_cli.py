@@ -12,12 +12,22 @@ from .errors import Error, Unavailable
 def spawn(
     arguments: Iterable[str], *, folder: str | None = None, environment: Mapping[str, str] | None = None
 ) -> subprocess.Popen[bytes]:
-    binary, pipe = os.environ.get("AX") or "ax", subprocess.PIPE
+    binary, pipe = os.environ.get("AX") or _bundled() or "ax", subprocess.PIPE
     command = [os.path.abspath(binary) if os.sep in binary else binary, *arguments]
     try:
         return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, cwd=folder, env=environment)
     except OSError as error:
         raise Unavailable(f"cannot run {binary}: {error}; put ax on PATH, or set AX to its path") from None
+
+
+@functools.cache
+def _bundled() -> str | None:
+    """The binary that came in the SDK's wheel, if one did. It is not on PATH unless its virtualenv is activated."""
+    import importlib.metadata  # It is slow to import, and a client of a remote server may never come here.
+
+    site = os.path.dirname(os.path.dirname(__file__))
+    files = [file for own in importlib.metadata.distributions(name="ax-sdk", path=[site]) for file in own.files or ()]
+    return next((str(file.locate()) for file in files if file.match("bin/ax") and os.path.isfile(file.locate())), None)
 
 
 def output(process: subprocess.Popen[bytes], stdin: bytes = b"") -> bytes:
