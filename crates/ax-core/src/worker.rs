@@ -31,6 +31,9 @@ pub struct Worker {
     pub address: String,
     pub role: Role,
     pub draining: bool,
+    /// Why it cannot make a sandbox, if it cannot.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sandbox_fault: Option<String>,
     pub version: String,
     pub started_at: Timestamp,
     pub capacity: Allocation,
@@ -56,7 +59,7 @@ pub struct Allocation {
 
 impl Worker {
     pub fn takes_runs(&self) -> bool {
-        self.role != Role::Api && !self.draining
+        self.role != Role::Api && !self.draining && self.sandbox_fault.is_none()
     }
 
     pub fn is_full(&self) -> bool {

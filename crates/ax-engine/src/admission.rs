@@ -131,7 +131,7 @@ impl Scheduler {
 
     pub(crate) async fn admit_forever(self: Arc<Self>) {
         let (changed, mut turns) = (&self.capacity.queue_changed, Turns::default());
-        while !self.runs.node.draining.is_cancelled() {
+        while self.runs.node.wait_to_take_runs().await {
             match self.admit_queued(&mut turns).await {
                 Ok(false) => changed.notified().await,
                 Ok(true) => drop(timeout(RECOUNT, changed.notified()).await),

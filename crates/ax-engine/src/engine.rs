@@ -43,6 +43,7 @@ use crate::requests::Requests;
 use crate::resources::Resources;
 use crate::retention::Retention;
 use crate::run::Runs;
+use crate::sandbox_trial::SandboxTrial;
 use crate::settings::Settings;
 use crate::skills::Skills;
 use crate::steps::Steps;
@@ -93,6 +94,7 @@ pub struct Engine {
     pub retention: Arc<Retention>,
     pub disk: Arc<DiskReporter>,
     pub backups: Arc<Backups>,
+    pub sandbox_trial: Arc<SandboxTrial>,
     scheduler: Arc<Scheduler>,
     notifier: Arc<Notifier>,
 }
@@ -131,6 +133,7 @@ impl Engine {
         let budgets = Arc::new(Budgets::new(settings.clone()));
         let networks = Arc::new(Networks::new(identities.clone(), models.clone(), budgets.clone()));
         let scheduler = Arc::new(Scheduler::new(capacity.clone(), quotas.clone(), runs.clone()));
+        let sandbox_trial = part!(SandboxTrial { launcher, settings; node: runs.node.clone() });
         let (metadata, sockets) = mpsc::unbounded_channel();
         let hosts = Arc::new(Hosts::new(
             launcher,
@@ -190,6 +193,7 @@ impl Engine {
             ingress,
             requests,
             transfers,
+            sandbox_trial,
             scheduler,
         };
         Ok((engine, sockets))

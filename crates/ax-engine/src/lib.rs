@@ -62,6 +62,7 @@ pub mod disk_usage;
 pub mod files;
 pub mod requests;
 pub mod retention;
+pub mod sandbox_trial;
 pub mod sandboxes;
 pub mod steps;
 pub mod transfer;

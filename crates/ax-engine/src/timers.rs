@@ -17,7 +17,7 @@ const SETTLE: Duration = Duration::from_millis(20);
 pub(crate) async fn wake_forever(runs: Arc<Runs>) {
     // The clock may have been set back while no server ran.
     let mut looked_at = Timestamp::MAX;
-    while runs.node.takes_runs() {
+    while runs.node.wait_to_take_runs().await {
         if later(now(), CLOCK_CORRECTION) < std::mem::replace(&mut looked_at, now()) {
             tokio::spawn(wake_those_planned_by_a_wrong_clock(runs.clone()));
         }

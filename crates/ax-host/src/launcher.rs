@@ -15,15 +15,15 @@ use ax_snapshot::empty;
 
 use crate::backend::{Backend, Sandbox};
 use crate::disk::{DiskLimit, Gauge};
-use crate::error::Result;
+use crate::error::{Error, Result, blocking};
 use crate::file_store::FileStore;
 use crate::host::{Environment, Host};
 use crate::memory::MemoryFolder;
-use crate::mounts;
 use crate::provision::Provision;
 use crate::spec::HostSpec;
 use crate::usage::UseTracker;
 use crate::volumes::Volumes;
+use crate::{mounts, runtime};
 
 pub struct Launcher {
     backend: Box<dyn Backend>,
@@ -49,6 +49,20 @@ impl Launcher {
         tell: impl Fn(String) + Send + Sync,
     ) -> Result<Provision, Outcome> {
         Provision::gather(&*self.backend, &self.store, host, config, is_confirmed, image, tell).await
+    }
+
+    /// Starts a sandbox with an overlay under the default runtime, and stops it.
+    pub async fn try_sandbox(&self, config: &Config, is_confirmed: bool) -> Result<()> {
+        let runtime = runtime::by_default(config, is_confirmed).map_err(Error::Invalid)?;
+        let scratch = self.store.scratch();
+        let folder = scratch.path().to_owned();
+        let spec = blocking(move || {
+            std::fs::create_dir(&folder)?;
+            Ok::<_, Error>(ax_sandbox::trial_spec(&folder, true, runtime)?)
+        });
+        let (sandbox, _) = self.backend.start(spec.await?).await?;
+        sandbox.stop().await;
+        Ok(())
     }
 
     /// Returns the disk limit in bytes: `asked`, or else the default.
@@ -122,7 +136,7 @@ impl Launcher {
         env.asked.extend(mounts::search_path(&host.profile.search_path, env.of_image.iter().chain(&env.asked)));
         let sandbox: Arc<dyn Sandbox> = sandbox.into();
         let limit = self.disk_limit(config, host.profile.resources.limits.disk.as_ref());
-        let disk = Arc::new(DiskLimit::new(volumes.folder(), earlier, limit));
+        let disk = Arc::new(DiskLimit::new(volumes.folder(), earlier, limit.saturating_add(volumes.copied_bytes)));
         let maker = if has_single_id { "" } else { "0" };
         let started = Host {
             _enforcing: disk.clone().enforce(&self.gauge, sandbox.clone()),

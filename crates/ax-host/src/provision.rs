@@ -37,6 +37,9 @@ impl Provision {
         let (limits, unenforced) = limits(backend, config, &host.profile.resources.limits).await?;
         unenforced.iter().for_each(|why| tell(format!("going without a limit: {why}")));
         let image = image.await?;
+        if image.is_some() && !ax_sandbox::can_hold_renames() {
+            tell("renaming a folder of the image fails here with EXDEV; `ax doctor` on the server says why".into());
+        }
         let system = system::examine(store, host, image.as_ref()).await;
         let system = system.map_err(|error| Outcome::failed(Reason::SandboxFailed, error.to_string()))?;
         Ok(Self { image, limits, runtime, system, unenforced })

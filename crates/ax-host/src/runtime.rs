@@ -19,6 +19,12 @@ pub(crate) fn choose(
     (name != NATIVE).then(|| named(config, is_confirmed, name)).transpose()
 }
 
+/// Like [`choose`], for a run that names no runtime, in an atespace that requires none.
+pub(crate) fn by_default(config: &Config, is_confirmed: bool) -> Result<Option<Runtime>, String> {
+    let name = config.sandbox.default_runtime.as_deref().filter(|name| *name != NATIVE);
+    name.map(|name| named(config, is_confirmed, name)).transpose()
+}
+
 /// Starts a sandbox under each OCI runtime that `config` names.
 pub fn diagnose_runtimes(home: &Home, config: &Config) -> Vec<Check> {
     let sandbox = &config.sandbox;

@@ -21,6 +21,8 @@ use crate::spec::HostSpec;
 
 /// The delays in milliseconds before each retry of a snapshot whose files changed during the scan.
 const RETRIES: [u64; 7] = [0, 10, 40, 150, 400, 800, 1600];
+/// What a file or a folder may take on disk beyond its content.
+const BLOCK_BYTES: u64 = 4096;
 
 pub(crate) struct Volumes {
     pub(crate) store: Arc<FileStore>,
@@ -32,6 +34,8 @@ pub(crate) struct Volumes {
     pub(crate) has_no_processes: AtomicBool,
     /// Each piece of work that the server does on the files holds a clone.
     pub(crate) writers: Arc<()>,
+    /// About how much of the upper folders is a copy of what the run began with, which no disk limit counts.
+    pub(crate) copied_bytes: u64,
     folder: Scratch,
 }
 
@@ -47,12 +51,21 @@ impl Volumes {
         let (mut earlier, mut wanted) = (EarlierWrites::new(space.clone()), Vec::new());
         let first_of = |path| host.starting_files.get(path).copied().unwrap_or_else(empty);
         let lease = space.lease(host.files.iter().flat_map(|(path, snapshot)| [*snapshot, first_of(path)]));
+        let mut copied_bytes = 0;
         spec.dir = folder.path().into();
         for (index, (path, &snapshot)) in host.files.iter().enumerate() {
             let image = (path == ROOT).then(|| spec.image.clone());
             let overlay = Overlay { space: space.clone(), owners: host.owners(path), image };
             let leased = LeasedOverlay { overlay: overlay.clone(), _image: image_lease.clone() };
-            let below = store.lowers.lay_out(&leased, snapshot, first_of(path)).await?;
+            // Without PID 1's help, only a folder that lies wholly in the upper one can be renamed.
+            let below = if ax_sandbox::can_hold_renames() {
+                store.lowers.lay_out(&leased, snapshot, first_of(path)).await?
+            } else {
+                let (space, first) = (space.clone(), first_of(path));
+                let totals = blocking(move || space.totals(first)).await?;
+                copied_bytes += totals.bytes + totals.entries * BLOCK_BYTES;
+                Stack::default()
+            };
             let upper = spec.dir.join(if path == ROOT { "root".into() } else { format!("upper{index}") });
             if path == ROOT {
                 (spec.root_lowers, spec.image_upper) = (below.folders(), Some(upper.clone()));
@@ -76,7 +89,7 @@ impl Volumes {
         .await?;
         let (store, atespace, uppers) = (store.clone(), host.atespace.clone(), Arc::new(Uppers::new(by_path, lease)));
         let (latest, has_no_processes, writers) = Default::default();
-        Ok((Self { store, atespace, uppers, latest, has_no_processes, writers, folder }, earlier))
+        Ok((Self { store, atespace, uppers, latest, has_no_processes, writers, copied_bytes, folder }, earlier))
     }
 
     pub(crate) fn folder(&self) -> &Path {

@@ -10,12 +10,14 @@ use ax_core::owner::{ID_COUNT, IdMap};
 
 use crate::error::{Context, Error};
 use crate::identity::host_owner;
+use crate::inside::can_hold_renames;
 use crate::launcher::Launcher;
 use crate::requirements::{kernel, seccomp};
 use crate::spec::{Limits, Runtime, Spec, Volume};
 use crate::wire::ID_TRIAL_ARGV;
 
 const SINGLE_ID: &str = "a single id: sandboxes have root, but chown, su and sudo change nothing";
+const COPIED_FILES: &str = "each sandbox starts from a copy of its files, and an image's folders cannot be renamed";
 
 /// The result of one check. If it is not `ok`, or is `limited`, `detail` gives the cause and the fix.
 #[derive(Clone, Debug)]
@@ -51,9 +53,20 @@ pub fn diagnose_in(folder: &Path) -> Vec<Check> {
         check("user namespaces", namespaces),
         check("overlay", overlay),
         check("seccomp", seccomp()),
+        optional("renames", COPIED_FILES, renames()),
         optional("users", SINGLE_ID, try_ids()),
         optional("cgroups", "runs that ask for --cpu or --memory are refused", try_cgroups()),
     ]
+}
+
+fn renames() -> Result<String, Error> {
+    can_hold_renames().then(|| "folders can be renamed".into()).ok_or_else(|| {
+        Error::unavailable(
+            "a seccomp filter around ax has the one listener that Linux allows",
+            "under WSL2, set networkingMode=NAT in .wslconfig and run `wsl --shutdown`; in a container, turn off the \
+             runtime's interception of system calls",
+        )
+    })
 }
 
 /// Asks a new process, because only one without threads can enter a user namespace.
@@ -77,15 +90,21 @@ pub fn try_runtime(folder: &Path, runtime: Runtime) -> Result<(), Error> {
     try_sandbox(folder, true, Some(runtime))
 }
 
-fn try_sandbox(folder: &Path, overlay: bool, runtime: Option<Runtime>) -> Result<(), Error> {
-    let scratch = tempfile::tempdir_in(folder).context(format_args!("make a folder in {folder:?}"))?;
-    let [dir, lower, upper] = ["dir", "lower", "upper"].map(|name| scratch.path().join(name));
+/// Returns the spec of a sandbox that is only started to see that it can be, and makes its folders in the empty `scratch`.
+pub fn trial_spec(scratch: &Path, overlay: bool, runtime: Option<Runtime>) -> Result<Spec, Error> {
+    let [dir, lower, upper] = ["dir", "lower", "upper"].map(|name| scratch.join(name));
     let (uid, gid) = host_owner();
     for path in [&dir, &lower, &upper] {
         fs::create_dir(path).and_then(|()| chown(path, Some(uid), Some(gid))).context(format_args!("make {path:?}"))?;
     }
     let volume = Volume { path: "/workspace".into(), lowers: Vec::from_iter(overlay.then_some(lower)), upper };
-    let spec = Spec { dir: dir.clone(), volumes: vec![volume], runtime, ..Spec::default() };
+    Ok(Spec { dir, volumes: vec![volume], runtime, ..Spec::default() })
+}
+
+fn try_sandbox(folder: &Path, overlay: bool, runtime: Option<Runtime>) -> Result<(), Error> {
+    let scratch = tempfile::tempdir_in(folder).context(format_args!("make a folder in {folder:?}"))?;
+    let spec = trial_spec(scratch.path(), overlay, runtime)?;
+    let dir = spec.dir.clone();
     // The caller may be on a runtime's thread, where another runtime cannot block.
     let trial = thread::spawn(|| {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().context("start a runtime")?;

@@ -35,11 +35,11 @@ mod wire;
 mod writers;
 mod zygote;
 
-pub use diagnose::{Check, diagnose_in, try_runtime};
+pub use diagnose::{Check, diagnose_in, trial_spec, try_runtime};
 pub use egress::{Egress, PROXY};
 pub use error::Error;
 pub use identity::{gain_file_access, host_owner, id_map};
-pub use inside::{become_launcher_if_asked, close_inherited};
+pub use inside::{become_launcher_if_asked, can_hold_renames, close_inherited};
 pub use launcher::Launcher;
 pub use load::{Load, Waits};
 pub use process::{Handle, Process};

@@ -59,7 +59,7 @@ pub(crate) fn namespaces_refused(action: &str, cause: impl Into<io::Error>) -> E
              `--security-opt seccomp=unconfined --security-opt apparmor=unconfined --security-opt systempaths=unconfined`"
         }
         _ if is("kernel/apparmor_restrict_unprivileged_userns", "1") => {
-            "AppArmor restricts user namespaces, as on Ubuntu 24.04: give ax a profile with the rule `userns,`, or run \
+            "AppArmor restricts user namespaces, as on Ubuntu 24.04: install ax from its .deb, which has a profile, or run \
              `sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0`"
         }
         _ => {

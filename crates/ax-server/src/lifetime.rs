@@ -120,6 +120,10 @@ pub(crate) async fn live(
     let routing = routing.map(|cluster| Routing { cluster, runs: runs.clone(), identities: identities.clone() });
     let routers = api::routers(&engine, &guard, routing).await?;
     tokio::spawn(api::answer_sandboxes(sandboxes, runs.clone(), routers.sandboxes));
+    // Nobody probes a server that a command started, and that command should not wait for a trial.
+    if !on_demand {
+        engine.sandbox_trial.clone().begin().await;
+    }
     recover(&engine, cluster.as_ref(), &routers.clients).await?;
     let connections = listeners.serve(&guard, routers.clients, settings, &node);
 

@@ -91,7 +91,7 @@ impl ConversationDriver {
                 }
                 Next::Job(_) => return Ok(()),
                 _ if node.is_api_only() => return Ok(()),
-                _ if node.handing_on.is_cancelled() && running.is_none() => {
+                _ if (node.handing_on.is_cancelled() || node.is_unfit()) && running.is_none() => {
                     drop(log);
                     return release_hosts(run, servers).await;
                 }

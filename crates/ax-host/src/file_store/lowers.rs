@@ -147,7 +147,8 @@ impl LowerCache {
 
     /// Moves the large upper folders of a host into the cache, if the host has taken its last snapshot. It blocks.
     pub(crate) fn seal(&self, uppers: &Uppers) {
-        if uppers.last().is_some() {
+        // Where renames cannot be held, no host takes lower folders from the cache.
+        if uppers.last().is_some() && ax_sandbox::can_hold_renames() {
             // The lock stays held, so that nobody removes the folders meanwhile.
             let mut state = uppers.state.lock();
             for upper in state.give_up() {

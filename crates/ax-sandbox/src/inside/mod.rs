@@ -29,6 +29,7 @@ mod zygote;
 
 use std::{io, mem, ptr};
 
+pub use self::seccomp::can_hold_renames;
 use crate::bundle::{CONTAINER_GUEST, GUEST_PROGRAM, GVISOR_GUEST};
 use crate::sys::{checked, exit};
 use crate::wire::{ID_TRIAL_ARGV, LAUNCHER_ARGV};

@@ -5,11 +5,13 @@
 use std::io;
 use std::mem::offset_of;
 use std::os::fd::{FromRawFd, OwnedFd};
+use std::sync::LazyLock;
 
 use libc::{
     BPF_ABS, BPF_JEQ, BPF_JGT, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, c_long, c_ulong, seccomp_data, sock_filter,
 };
 use rustix::process::Resource;
+use rustix::thread::set_no_new_privs;
 
 use super::rename;
 use crate::sys::checked;
@@ -137,6 +139,18 @@ pub(super) fn only_forbid(rules: Rules) -> io::Result<Option<OwnedFd>> {
 /// Like [`install`], but it forbids nothing.
 pub(super) fn only_hold(hold_renames: bool) -> io::Result<Option<OwnedFd>> {
     apply(&|hold| [vec![load(offset_of!(seccomp_data, nr))], hold, vec![ret(ALLOW)]].concat(), Some(hold_renames))
+}
+
+/// Whether a sandbox's PID 1 can hold renames. It cannot if a filter around ax holds calls already.
+pub fn can_hold_renames() -> bool {
+    static CAN: LazyLock<bool> = LazyLock::new(|| {
+        // A filter and the flag that permits it apply only to the thread that sets them, and end with it.
+        let is_taken = || set_no_new_privs(true).is_ok() && matches!(only_hold(false), Ok(None));
+        // SAFETY: the call takes no pointers.
+        let is_filtered = unsafe { libc::prctl(libc::PR_GET_SECCOMP) } > 0;
+        !(is_filtered && std::thread::spawn(is_taken).join().unwrap_or(false))
+    });
+    *CAN
 }
 
 /// `assemble` gets the instructions that hold calls. If `hold_renames` is None, no call is held.

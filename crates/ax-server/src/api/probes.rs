@@ -50,6 +50,7 @@ async fn metrics(State(runs): State<Arc<Runs>>) -> Response {
 async fn readiness(State(runs): State<Arc<Runs>>) -> (StatusCode, &'static str) {
     let why = match timeout(PATIENCE, runs.store.commit(Vec::new())).await {
         _ if runs.node.draining.is_cancelled() => "the server is draining\n",
+        _ if runs.node.sandbox_fault.borrow().is_some() => "the server cannot make a sandbox; its log says why\n",
         Err(_) => "the store does not answer\n",
         Ok(Err(error)) => {
             tracing::warn!("not ready: {error}");

@@ -49,7 +49,8 @@ impl Membership {
             bail!("--role, --name, --cluster-addr and --advertise need a cluster section in ax.yaml");
         }
         let role = self.role.or(config.cluster.as_ref().and_then(|cluster| cluster.role)).unwrap_or_default();
-        Ok(Node::new(self.name.clone().unwrap_or_else(host_name), role))
+        let node = Node::new(self.name.clone().unwrap_or_else(host_name), role);
+        Ok(Node { is_in_cluster: config.cluster.is_some(), ..node })
     }
 }
 

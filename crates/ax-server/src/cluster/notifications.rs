@@ -150,7 +150,7 @@ impl Listener {
     /// them.
     async fn take_work(self: Arc<Self>) {
         let runs = &self.engine.runs;
-        while runs.node.takes_runs() {
+        while runs.node.wait_to_take_runs().await {
             self.cluster.capacity.note_queued();
             runs.timer_set.notify_one();
             let taken = runs.records(Filter::Undriven).try_for_each(|record| {

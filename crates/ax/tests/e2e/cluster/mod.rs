@@ -13,6 +13,7 @@ mod postgres;
 mod sandboxes;
 mod servers;
 mod storage;
+mod unfit;
 
 use std::fs::{self, File};
 use std::net::{IpAddr, Ipv4Addr};
@@ -102,6 +103,8 @@ struct Node {
     process: Option<Child>,
     /// The process whose network it runs in.
     network: Option<u32>,
+    /// A command that runs it.
+    wrapper: Vec<String>,
 }
 
 impl Deref for Node {
@@ -122,13 +125,14 @@ impl Node {
         own.run(&["daemon", "status"]);
         let folder = fs::read_dir(own.home().join("configs")).unwrap().next().unwrap().unwrap().path();
         client.env.push(("AX_SERVER", format!("unix:{}", folder.join("ax.sock").display())));
-        Self { name: name.into(), client, own, process: None, network: None }
+        Self { name: name.into(), client, own, process: None, network: None, wrapper: Vec::new() }
     }
 
     fn launch(&mut self) {
         let serve = self.own.command(&["serve", "--addr", "127.0.0.1:0"]);
         let mut command = Command::new(if self.network.is_some() { "nsenter" } else { "env" });
         command.args(self.network.map(|pid| format!("--net=/proc/{pid}/ns/net")));
+        command.args(&self.wrapper);
         command.arg(serve.get_program()).args(serve.get_args()).env_clear().envs(self.own.env.clone());
         if fs::read_to_string(self.own.folder.path().join("ax.yaml")).unwrap().contains("key_file") {
             command.args(["--name", &self.name]);

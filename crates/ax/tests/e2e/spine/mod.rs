@@ -6,6 +6,7 @@ mod isolation;
 mod output;
 mod planner;
 mod recovery;
+mod renames;
 mod run;
 mod spare;
 mod stalled;
