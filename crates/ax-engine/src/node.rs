@@ -31,7 +31,18 @@ impl Node {
         let (drivers, draining, handing_on, stopping) = Default::default();
         let (is_in_cluster, sandbox_fault, sandbox_failed) = Default::default();
         let started_at = crate::clock::now();
-        Self { name, role, started_at, drivers, draining, handing_on, stopping, is_in_cluster, sandbox_fault, sandbox_failed }
+        Self {
+            name,
+            role,
+            started_at,
+            drivers,
+            draining,
+            handing_on,
+            stopping,
+            is_in_cluster,
+            sandbox_fault,
+            sandbox_failed,
+        }
     }
 
     /// Whether it starts no sandbox, and calls no model or agent.

@@ -37,7 +37,7 @@ pub struct Waits {
 impl Load {
     /// The CPU time that the sandbox's commands have used so far.
     pub fn cpu_time(&self) -> Duration {
-        Duration::from_millis((self.ticks + self.reaped_ticks) * 10)
+        Duration::from_millis(self.ticks.saturating_add(self.reaped_ticks).saturating_mul(10))
     }
 
     /// Whether nothing began or ended since `earlier`, and at most 1% of a core was used: servers wake now and then
@@ -46,5 +46,16 @@ impl Load {
         !self.runnable
             && (self.processes, self.last_pid) == (earlier.processes, earlier.last_pid)
             && self.ticks.saturating_sub(earlier.ticks) <= 1 + elapsed.as_secs()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_count_that_a_guest_reports_gives_a_time() {
+        let load = Load { ticks: u64::MAX, reaped_ticks: 1, ..Load::default() };
+        assert_eq!(load.cpu_time(), Duration::from_millis(u64::MAX));
     }
 }

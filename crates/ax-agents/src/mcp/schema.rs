@@ -1,5 +1,7 @@
 //! Adapts the input schemas of tools. MCP allows any JSON Schema, but each provider rejects some.
 
+use std::collections::HashSet;
+
 use ax_core::conversation::PACKED;
 use ax_core::event::ServerTool;
 use serde_json::{Map, Value, json};
@@ -35,22 +37,33 @@ impl Failure {
 /// result may allow more than `schema` does, but the server checks the arguments anyway.
 fn portable(schema: &Value) -> Value {
     let mut top = schema.as_object().cloned().unwrap_or_default();
-    let mut properties = top.get("properties").and_then(Value::as_object).cloned().unwrap_or_default();
-    let branches = ["allOf", "anyOf", "oneOf"].into_iter().flat_map(|key| items_of(&schema[key]));
-    for branch in branches.chain([schema]) {
-        let referred = branch["$ref"].as_str().and_then(|path| schema.pointer(path.strip_prefix('#')?));
-        for (name, property) in referred.unwrap_or(branch)["properties"].as_object().into_iter().flatten() {
-            let known = properties.entry(name).or_insert_with(|| property.clone());
-            if known != property {
-                *known = json!({"anyOf": [known, property]});
-            }
-        }
-    }
+    let properties = merged_properties(schema);
     top.retain(|key, _| !["$schema", "$ref", "allOf", "anyOf", "oneOf", "not", "enum"].contains(&key.as_str()));
     top.extend([("type".into(), "object".into()), ("properties".into(), properties.into())]);
     let mut top = Value::Object(top);
     add_items(&mut top);
     top
+}
+
+/// The properties of a schema and of its branches. One that has several forms gets one flat `anyOf`: nesting would let
+/// a server choose how deep the result is, and so overflow our stack.
+fn merged_properties(schema: &Value) -> Map<String, Value> {
+    let branches = ["allOf", "anyOf", "oneOf"].into_iter().flat_map(|key| items_of(&schema[key])).chain([schema]);
+    let referred = branches.map(|branch| {
+        branch["$ref"].as_str().and_then(|path| schema.pointer(path.strip_prefix('#')?)).unwrap_or(branch)
+    });
+    let (mut visited, mut seen, mut merged) = (HashSet::new(), HashSet::new(), Map::new());
+    for branch in [schema].into_iter().chain(referred).filter(|branch| visited.insert(std::ptr::from_ref(*branch))) {
+        for (name, form) in branch["properties"].as_object().into_iter().flatten().filter(|pair| seen.insert(*pair)) {
+            if let Value::Array(forms) = merged.entry(name).or_insert_with(|| json!([])) {
+                forms.push(form.clone());
+            }
+        }
+    }
+    for forms in merged.values_mut() {
+        *forms = if items_of(forms).len() == 1 { forms[0].take() } else { json!({"anyOf": forms.take()}) };
+    }
+    merged
 }
 
 fn add_items(schema: &mut Value) {
@@ -79,6 +92,13 @@ fn add_items(schema: &mut Value) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn many_branches_make_the_schema_no_deeper() {
+        let branches = Vec::from_iter((0..10_000).map(|number| json!({"properties": {"kind": {"const": number}}})));
+        let forms = &portable(&json!({"oneOf": branches}))["properties"]["kind"]["anyOf"];
+        assert_eq!((items_of(forms).len(), &forms[0]), (10_000, &json!({"const": 0})));
+    }
 
     #[test]
     fn a_union_becomes_one_object_and_lists_get_items() {

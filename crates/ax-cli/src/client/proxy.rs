@@ -35,7 +35,8 @@ impl Dialer {
         // The matcher knows no ports and no `*.`, and takes `*` only for names.
         let port = format!(":{}", server.port_u16().unwrap_or_default());
         let hosts = exempt.split(',').map(|entry| entry.trim().trim_start_matches("*."));
-        let hosts: Vec<_> = hosts.map(|host| host.strip_suffix(&port).unwrap_or(host).trim_matches(['[', ']'])).collect();
+        let hosts: Vec<_> =
+            hosts.map(|host| host.strip_suffix(&port).unwrap_or(host).trim_matches(['[', ']'])).collect();
         let intercept = |proxy: &str| Matcher::builder().https(proxy).no(hosts.join(",")).build().intercept(&server);
         let is_exempt = hosts.contains(&"*") || intercept("any").is_none();
         if proxy.is_empty() || is_exempt || is_private_url(&format!("http://{address}")) {
@@ -75,14 +76,17 @@ mod tests {
 
     #[test]
     fn loopback_and_what_no_proxy_lists_go_direct() {
-        let is_direct = |address: &str, exempt: &str| Dialer::with(address, "proxy.test:3128", exempt).unwrap().proxy.is_none();
+        let is_direct =
+            |address: &str, exempt: &str| Dialer::with(address, "proxy.test:3128", exempt).unwrap().proxy.is_none();
         for exempt in ["*", "a.test, site.test", ".site.test", "*.site.test", "ax.site.test:443"] {
             assert!(is_direct("ax.site.test:443", exempt), "{exempt}");
         }
         for exempt in ["", "ite.test", "ax.site.test:80", "10.0.0.0/8"] {
             assert!(!is_direct("ax.site.test:443", exempt), "{exempt}");
         }
-        for (address, exempt) in [("10.1.2.3:1", "10.0.0.0/8"), ("10.1.2.3:1", "*"), ("localhost:1", ""), ("[::1]:1", "")] {
+        for (address, exempt) in
+            [("10.1.2.3:1", "10.0.0.0/8"), ("10.1.2.3:1", "*"), ("localhost:1", ""), ("[::1]:1", "")]
+        {
             assert!(is_direct(address, exempt), "{address}");
         }
     }

@@ -10,7 +10,20 @@ pub(crate) fn table(workers: &[Worker], wide: bool) -> String {
     let mut rows = vec![row(&[
         "NAME", "ROLE", "STATUS", "RUNS", "TASKS", "CPU", "MEMORY", "ADDRESS", "VERSION", "STARTED", "KEY",
     ])];
-    for Worker { name, address, role, draining, sandbox_fault, version, started_at, capacity, load, runs, keys, key_in_use } in workers
+    for Worker {
+        name,
+        address,
+        role,
+        draining,
+        sandbox_fault,
+        version,
+        started_at,
+        capacity,
+        load,
+        runs,
+        keys,
+        key_in_use,
+    } in workers
     {
         let share = |show: fn(u64) -> String, used, all| match role {
             Role::Api => "-".into(),

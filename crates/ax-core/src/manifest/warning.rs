@@ -47,12 +47,7 @@ pub fn warnings(manifest: &Manifest) -> Vec<Warning> {
                 warn(true, "SecretInOwnAtespace", &message);
             }
         }
-        Body::Task(_)
-        | Body::Sandbox(_)
-        | Body::Model(_)
-        | Body::Secret(_)
-        | Body::Snapshot(_)
-        | Body::Image(_) => {}
+        Body::Task(_) | Body::Sandbox(_) | Body::Model(_) | Body::Secret(_) | Body::Snapshot(_) | Body::Image(_) => {}
     }
     warnings
 }

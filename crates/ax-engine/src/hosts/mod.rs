@@ -92,7 +92,8 @@ impl Hosts {
         permit: Permit,
     ) -> Result<Arc<RunHost>, Outcome> {
         let began = Instant::now();
-        let host = self.build(run, plan, provision, permit).await.inspect_err(|_| run.runs.node.sandbox_failed.notify_one());
+        let host =
+            self.build(run, plan, provision, permit).await.inspect_err(|_| run.runs.node.sandbox_failed.notify_one());
         // The kernel's and the runtimes' errors do not all say that the disk is full.
         let host = host
             .map_err(|error| run.runs.free_space.check().err().unwrap_or(error).into_outcome(Reason::SandboxFailed))?;

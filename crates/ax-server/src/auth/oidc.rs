@@ -68,7 +68,7 @@ impl Issuer {
     fn verify(&self, token: &str) -> Result<Option<Claims>, String> {
         let (Oidc { issuer, audience, .. }, keys) = (&self.settings, self.keys.lock().clone());
         let header = jsonwebtoken::decode_header(token).map_err(|_| UNSIGNED)?;
-        let mut validation = 
+        let mut validation =
             Validation { leeway: SKEW, validate_nbf: true, validate_aud: false, ..Validation::new(header.alg) };
         validation.set_required_spec_claims(&["exp", "iss"]);
         validation.set_issuer(&[issuer]);
