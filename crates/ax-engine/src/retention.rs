@@ -3,6 +3,7 @@
 
 mod archive;
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -103,7 +104,7 @@ impl Retention {
 
     /// Thins the history of the runs that `sweep` selects, by `rule` or else by the rule that each has.
     pub async fn thin(&self, sweep: &Sweep, rule: Option<&KeepHistory>, swept: &mut Swept) -> Result<()> {
-        let archived = std::collections::HashSet::<_>::from_iter(swept.archived.iter().map(|record| record.id));
+        let archived = HashSet::<_>::from_iter(swept.archived.iter().map(|record| record.id));
         for kind in Kind::RUNS {
             let mut records = self.candidates(sweep, kind);
             while let Some(record) = records.try_next().await? {
@@ -166,10 +167,20 @@ impl Retention {
         Ok(sweep.selector.matches(&labels))
     }
 
+    /// Whether a run is archived only together with its parent or its batch. A scheduled Task may never end, so the
+    /// children of its earlier occurrences go by themselves.
+    async fn goes_with_another(&self, run: &Record) -> Result<bool> {
+        let Some(parent) = run.summary.parent.as_ref().filter(|parent| parent.occurrence > 0) else {
+            return Ok(run.summary.parent.is_some() || run.summary.is_case());
+        };
+        let above = self.runs.store.get(parent.run).await?;
+        Ok(above.is_none_or(|above| above.summary.status.may_use_child_from(run.summary.created)))
+    }
+
     /// Archives and deletes a run with its descendants, if all of them have ended and are old enough.
     async fn retire(&self, job: &Retirement<'_>, root: Record) -> Result<Vec<Record>> {
         let (sweep, cutoff) = (job.sweep, job.cutoff);
-        if root.summary.parent.is_some() || root.summary.is_case() || !self.selects(sweep, &root).await? {
+        if self.goes_with_another(&root).await? || !self.selects(sweep, &root).await? {
             return Ok(Vec::new());
         }
         let (mut family, mut index) = (vec![root], 0);

@@ -7,13 +7,13 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ax_core::id::{Atespace, RunId, Seq};
+use ax_core::id::{Atespace, RunId, Seq, SnapshotId};
 use ax_core::keep_history::KeepHistory;
 use ax_core::resource::Kind;
 use ax_core::thinning::{LATEST_OF_TIMER, Thinned, Thinning};
 use ax_store::Record;
 use futures::TryStreamExt;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep_until};
 
 use crate::caller::Caller;
 use crate::collection::Collector;
@@ -24,8 +24,10 @@ use crate::run::Runs;
 use crate::settings::Settings;
 
 /// The pause after a pass is this many times as long as the pass took, so thinning takes a small part of a core.
-const REST: u32 = 20;
-const RESTS: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(3600));
+const REST: u32 = 10;
+const LONGEST_REST: Duration = Duration::from_secs(3600);
+/// Snapshots come in bursts, and one pass serves a whole burst.
+const SETTLE: Duration = Duration::from_secs(1);
 /// How often a release is tried while another server appends to the log.
 const TRIES: usize = 20;
 
@@ -40,10 +42,10 @@ impl Thinner {
     /// Thins the runs that take snapshots on this server. A rule counts back from a run's latest step, so a run that
     /// rests has nothing more to give up.
     pub(crate) async fn thin_forever(self: Arc<Self>) {
-        let mut rest = RESTS.0;
+        let mut rested = Instant::now();
         loop {
             self.runs.grown.added.notified().await;
-            sleep(rest).await;
+            sleep_until(rested.max(Instant::now() + SETTLE)).await;
             let (began, mut has_garbage) = (Instant::now(), false);
             let has_rule = self.settings.config().retention.keep_history.is_some();
             for (run, _) in self.runs.grown.take().into_iter().filter(|(_, is_due)| *is_due || has_rule) {
@@ -56,7 +58,7 @@ impl Thinner {
             if has_garbage && let Err(error) = self.collector.collect_if_local().await {
                 tracing::error!("cannot free unused snapshots: {error}");
             }
-            rest = (began.elapsed() * REST).clamp(RESTS.0, RESTS.1);
+            rested = Instant::now() + LONGEST_REST.min(began.elapsed() * REST);
         }
     }
 
@@ -119,7 +121,7 @@ impl Thinner {
     }
 
     /// A step that has a name can still be read by its number, which takes no more space.
-    async fn named_snapshots(&self, atespace: &Atespace) -> Result<HashSet<ax_core::id::SnapshotId>> {
+    async fn named_snapshots(&self, atespace: &Atespace) -> Result<HashSet<SnapshotId>> {
         let named = self.resources.all(Caller::Owner, Kind::Snapshot, Some(atespace)).await?;
         Ok(named.iter().flat_map(|snapshot| snapshot.snapshots()).collect())
     }

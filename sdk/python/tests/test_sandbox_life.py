@@ -57,6 +57,20 @@ def test_a_step_that_a_rule_has_thinned_says_so(client):
     assert box.fork(at=last.seq).exec("cat file").stdout == "last\n"
 
 
+def test_a_conversation_goes_on_after_thinning_and_is_not_forked_where_its_files_are_gone(client, model):
+    model.script = lambda request: "Done." if request["messages"][-1]["role"] == "tool" else {"command": "echo >> file"}
+    chat = client.conversation(keep_history=1)
+    for _ in range(2):
+        chat.ask("Write", approve_all=True).check()
+    first = next(event["seq"] for event in chat.events() if event["type"] == "turn_ended")
+    until(lambda: not is_readable(chat, first))
+    with pytest.raises(ax.Conflict, match="history was thinned"):
+        chat.fork(at=first)
+    fork = chat.fork()
+    fork.ask("Write", approve_all=True).check()
+    assert (chat.read("file"), fork.read("file")) == (b"\n\n", b"\n\n\n")
+
+
 def is_readable(box, seq):
     try:
         return bool(box.read("file", at=seq))

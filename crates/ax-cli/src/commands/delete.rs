@@ -9,7 +9,7 @@ use ax_core::Timestamp;
 use ax_core::id::Atespace;
 use ax_core::quantity::Span;
 use ax_core::resource::Kind;
-use ax_core::summary::{BATCH_LABEL, SUPERSEDED_LABEL, VERIFIER_LABEL};
+use ax_core::summary::{BATCH_LABEL, SUPERSEDED_LABEL, Status, VERIFIER_LABEL};
 use ax_proto::v1::Ref;
 use futures::{StreamExt, stream};
 
@@ -89,10 +89,10 @@ impl Args {
         }
         let Some(age) = &self.older_than else { return Ok(selected) };
         let cutoff = Timestamp::now().checked_sub(age.duration()).unwrap_or(Timestamp::MIN);
-        let (mut old, mut batches) = (Vec::new(), HashMap::new());
+        let (mut old, mut owners) = (Vec::new(), HashMap::new());
         for found in selected {
             let is_meant = match &found {
-                Ok(document) => is_old(document, cutoff)? && !is_case(client, document, &mut batches).await?,
+                Ok(document) => is_old(document, cutoff)? && !goes_with_another(client, document, &mut owners).await?,
                 Err(_) => true,
             };
             old.extend(is_meant.then_some(found));
@@ -101,32 +101,36 @@ impl Args {
     }
 }
 
-/// A run that has not ended is never old. Nor is a child, which goes with its parent.
+/// A run that has not ended is never old.
 fn is_old(document: &Document, cutoff: Timestamp) -> Result<bool> {
     let mut since = document.metadata.creation_timestamp;
     if document.kind.is_run() {
         let status = document.run()?.status;
-        since = status.finished_at.or(since).filter(|_| status.phase.is_ended() && status.parent.is_empty());
+        since = status.finished_at.or(since).filter(|_| status.phase.is_ended());
     }
     Ok(since.is_some_and(|since| since <= cutoff))
 }
 
-/// Whether a Task is a part of a batch, whose results need it. `batches` remembers which names are those of batches.
-async fn is_case(client: &Client, task: &Document, batches: &mut HashMap<Ref, bool>) -> Result<bool> {
-    let label =
-        [BATCH_LABEL, VERIFIER_LABEL, SUPERSEDED_LABEL].iter().find_map(|key| task.metadata.tags.labels.get(*key));
-    let Some(name) = label.filter(|name| task.kind == Kind::Task && **name != task.metadata.name) else {
-        return Ok(false);
+/// Whether a run is a child or an attempt that its parent or its batch may need. `owners` remembers the Tasks that were
+/// looked up.
+async fn goes_with_another(client: &Client, run: &Document, owners: &mut HashMap<Ref, Option<Status>>) -> Result<bool> {
+    let (parent, metadata) = (if run.kind.is_run() { run.run()?.status.parent } else { String::new() }, &run.metadata);
+    let label = [BATCH_LABEL, VERIFIER_LABEL, SUPERSEDED_LABEL].iter().find_map(|key| metadata.tags.labels.get(*key));
+    // Any Task may have such a label, with any value.
+    let batch = label.filter(|name| **name != metadata.name && Kind::Task.check_name(name).is_ok());
+    let Some(name) = (if parent.is_empty() { batch } else { Some(&parent) }).filter(|_| run.kind == Kind::Task) else {
+        return Ok(!parent.is_empty());
     };
-    let batch = Ref { name: name.clone(), uid: String::new(), ..task.pinned() };
-    if !batches.contains_key(&batch) {
-        // Any Task may have such a label.
-        let exists = Kind::Task.check_name(name).is_ok()
-            && match client.get(&batch).await {
-                Err(error) if is_missing(&error) => false,
-                found => found?.run()?.status.progress.is_some(),
-            };
-        batches.insert(batch.clone(), exists);
+    let owner = Ref { name: name.clone(), uid: String::new(), ..run.pinned() };
+    if !owners.contains_key(&owner) {
+        let status = match client.get(&owner).await {
+            Err(error) if is_missing(&error) => None,
+            found => Some(found?.run()?.status),
+        };
+        owners.insert(owner.clone(), status);
     }
-    Ok(batches[&batch])
+    Ok(owners[&owner].as_ref().is_some_and(|owner| match parent.is_empty() {
+        true => owner.progress.is_some(),
+        false => metadata.creation_timestamp.is_none_or(|created| owner.may_use_child_from(created)),
+    }))
 }

@@ -190,6 +190,13 @@ impl Status {
         self.conditions.iter().find(|condition| condition.kind == SUSPENDED).map(|failed| failed.message.as_str())
     }
 
+    /// Whether a child that was created at this time may still matter to the run. Only a live schedule leaves children
+    /// behind: those of its occurrences that have ended.
+    pub fn may_use_child_from(&self, created: Timestamp) -> bool {
+        let left_behind = self.schedule.as_ref().and_then(|schedule| schedule.last.as_ref()?.finished_at);
+        self.phase.is_ended() || left_behind.is_none_or(|until| created > until)
+    }
+
     /// Why the latest snapshot failed, if the run has not gone on from saved files since.
     pub fn snapshot_failure(&self) -> Option<&str> {
         self.conditions.iter().find(|condition| condition.kind == FILES_SAVED).map(|failed| failed.message.as_str())

@@ -79,6 +79,35 @@ fn a_rule_levels_off_a_live_run_by_itself_and_a_runs_own_rule_comes_before_the_s
 }
 
 #[test]
+fn a_scheduled_task_that_rewrites_a_file_levels_off_and_its_earlier_children_can_go() {
+    let rig = Rig::on_sqlite();
+    let child = r#"curl -fsSo /dev/null "$AX_METADATA_URL/v1/children/c?wait&files=none" -d '{"command": ["true"]}'"#;
+    let script = format!("{child}; [ $(cat step | wc -l) -lt 3 ] || exec sleep 1000; {OVERWRITE}; echo night >> step");
+    rig.ax(&[
+        "run",
+        "-d",
+        "--name",
+        "t",
+        "--schedule",
+        "* * * * * *",
+        "--keep-history",
+        "1",
+        "--",
+        "sh",
+        "-c",
+        &script,
+    ]);
+    let tasks = || rig.ax(&["get", "-o", "name"]).lines().count();
+    until(|| (rig.ax(&["get"]).matches("Completed").count() == 4).then_some(()));
+    until(|| (bytes_in(&rig.server_folder().join("snapshots/packs")) / SIZE == 1).then_some(()));
+    assert_eq!(step_at(&rig, "t", &last_seq(&rig, "t")), "night\nnight\nnight");
+
+    // The fourth occurrence still runs, and keeps its child.
+    assert_eq!(rig.ax(&["delete", "--older-than", "0s", "--dry-run"]).lines().count(), 3);
+    assert_eq!((rig.ax(&["gc", "--older-than", "0s"]).lines().count(), tasks()), (3, 2));
+}
+
+#[test]
 fn the_timers_snapshots_are_thinned_by_default_and_one_that_was_asked_for_stays() {
     let mut rig = Rig::on_sqlite();
     rig.configure("sandbox: {snapshot_interval: 20ms}");
