@@ -71,7 +71,7 @@ class Changes {
       this.#load();
     };
     const volume = ({ workspace, total }) =>
-      this.#foldable(workspace, false, [h('code', revealed(workspace)), h('span.muted', `${plural(total, 'file')}, outside the workspace`)],
+      this.#foldable(workspace, false, [h('code', revealed(workspace)), h('span.muted', `${plural(total, 'file')}, ${workspace === '/' ? 'in the whole root' : 'outside the workspace'}`)],
         () => changes({ ...this.#given.request, workspace }, this.signal, { version: this.#given.version }));
     update(this.element,
       files.length ? files.map((file, index) => this.#drawFile(file, index)) : h('p.muted', this.nothing),

@@ -8,6 +8,9 @@ import { revealed } from './format.js';
 /** How far the cursor can move up or down, as on a screen of this height. */
 const HEIGHT = 100;
 const WIDTH = 1000;
+/** A few bytes can ask for many empty rows. Past this many rows, the cursor moves down no further than the last. */
+const MOST_ROWS = 5000;
+const MOST_MARKS = 200;
 // biome-ignore-start lint/suspicious/noControlCharactersInRegex: a terminal's commands are control characters.
 /** Matches a command with its parameters and its final letter, a string such as a title, or a single control. */
 const CONTROL = /\x1b\[([0-?]*)[ -/]*([@-~])|\x1b[\]P_^X][^\x07\x1b]*(?:\x07|\x1b\\)?|\x1b[ -/]*[0-~]|[\r\b\x07\x0e\x0f]/g;
@@ -86,13 +89,14 @@ export class Screen {
   #obey(command, [first = 0, second = 0]) {
     const by = Math.min(first || 1, WIDTH);
     const down = (rows) => {
-      this.#y = Math.min(this.rows.length + HEIGHT, Math.max(0, this.rows.length - HEIGHT, this.#y + rows));
+      const { length } = this.rows;
+      this.#y = Math.min(length + (length < MOST_ROWS ? HEIGHT : 0), Math.max(0, length - HEIGHT, this.#y + rows));
     };
     if ('\rEF'.includes(command)) this.#x = 0;
     if ('AF'.includes(command)) down(-by);
     else if ('BE'.includes(command)) down(by);
     else if ('\bD'.includes(command)) this.#x = Math.max(0, this.#x - by);
-    else if (command === 'C') this.#x += by;
+    else if (command === 'C') this.#x = Math.max(this.#x, Math.min(WIDTH, this.#x + by));
     else if (command === 'G') this.#x = by - 1;
     else if (command === 'K') this.#erase(first);
     else if (command === 'J' && first === 0) {
@@ -179,6 +183,7 @@ export function drawRow(row, { find, isChosen } = {}) {
     for (const { 0: found, index } of row.runs.map((run) => run.text).join('').matchAll(pattern)) {
       parts.push(slice(row.runs, at, index).map(drawRun), h('mark', revealed(found)));
       at = index + found.length;
+      if (parts.length >= 2 * MOST_MARKS) break;
     }
   }
   return h('.line', {
