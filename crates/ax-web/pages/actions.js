@@ -9,20 +9,20 @@ import { action, dialog, field } from './parts.js';
 export function runActions(log) {
   const { ref, status, spec } = log.run;
   const ended = ['Completed', 'Failed', 'Terminating'].includes(status.phase);
-  const resumable = status.phase === 'Suspended' && status.reason !== 'AwaitingApproval';
+  const resumable = status.phase === 'Suspended' && !['AwaitingApproval', 'Scheduled'].includes(status.reason);
   const resume = () => (status.reason === 'BudgetExceeded' ? raiseBudget(ref, spec.budget) : call('Resume', { run: ref }));
   return [
     resumable && action('button.primary', 'Resume', resume),
     !ended && ref.kind !== 'conversation' && !spec.suspend && action('button', 'Suspend', () => call('Suspend', ref)),
-    !ended && action('button', 'Cancel', () => cancel(ref)),
+    !ended && action('button', 'Cancel', () => cancel(ref, spec)),
     !status.progress && action('button', 'Fork', () => fork(log, 0)),
   ];
 }
 
-function cancel(ref) {
+function cancel(ref, { schedule }) {
   dialog({
     title: `Cancel ${oneLine(ref.name)}?`,
-    body: h('p', 'It stops now, with all that it started. Its log and its files are kept.'),
+    body: h('p', 'It stops now, with all that it started. ', schedule && 'Its schedule ends too. ', 'Its log and its files are kept.'),
     verb: 'Cancel the run',
     danger: true,
     submit: () => call('Cancel', ref),

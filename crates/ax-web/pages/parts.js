@@ -10,7 +10,8 @@ const opened = new Set();
 
 export const phase = (name) => h('span.phase', { class: name.toLowerCase() }, name);
 
-export const capitalised = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+/** Starts a message with a capital, unless it starts with a reference such as `task/x`. */
+export const capitalised = (text) => (/^\w+\//.test(text) ? text : text.charAt(0).toUpperCase() + text.slice(1));
 
 export const empty = (title, ...rest) => h('.empty', h('h2', title), rest.map((part) => h('p', part)));
 

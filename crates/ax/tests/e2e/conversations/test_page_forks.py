@@ -47,14 +47,15 @@ def test_ignored_files_modes_binaries_and_long_lines_are_all_in_a_diff(shared, p
     shared.run("fork", "conversation/files", "--name", "files-b")
     shared.turn("files-b", plan(("bash", "echo A=2 > .env")), "--yes")
     visit(page, shared, "conversation/files", "tab=forks")
-    expect(page.locator(".patch .minus, .patch .plus")).to_have_text(["-A=1", "+A=2"])
+    patch = page.locator(".comparison .patch")
+    expect(patch.locator(".minus, .plus")).to_have_text(["-A=1", "+A=2"])
     # The comparison is fetched again when a side changes, and what the reader closed stays closed.
-    changed(page, ".env").locator("summary").click()
+    changed(page, ".env").last.locator("summary").click()
     shared.turn("files-b", plan(("bash", "echo new > later")), "--yes")
-    expect(page.locator(".patch .plus")).to_have_text(["+new"])
+    expect(patch.locator(".plus")).to_have_text(["+new"])
 
 
-def test_a_rows_number_its_files_and_its_changes_are_of_one_event(shared, page):
+def test_a_rows_number_its_files_and_its_changes_are_of_one_event_until_that_is_thinned(shared, page):
     shared.turn("numbered", plan(("bash", "echo made > made")), "--yes")
     started, finished = (shared.log("numbered", kind)[0]["seq"] for kind in ["tool_started", "tool_finished"])
     visit(page, shared, "conversation/numbered", f"step={finished}&pane=files")
@@ -67,6 +68,13 @@ def test_a_rows_number_its_files_and_its_changes_are_of_one_event(shared, page):
     expect(page.locator(".listing")).to_contain_text("made")
     page.get_by_role("link", name="Details").click()
     expect(page.locator(".patch .plus")).to_have_text("+made")
+
+    shared.turn("numbered", plan(("bash", "echo 2 > made"), ("bash", "echo 3 > made")), "--yes")
+    shared.run("gc", "conversation/numbered", "--keep-history", "1")
+    page.locator(".row.tool").first.click()
+    for pane in ["Details", "Files"]:
+        page.get_by_role("link", name=pane, exact=True).click()
+        expect(page.get_by_role("alert")).to_contain_text(f"no longer has the files of event {finished}")
 
 
 def import_with_delays(ax, run, name, delays):
@@ -136,8 +144,9 @@ def test_a_fork_says_what_is_pending_and_drops_it_or_takes_a_new_instruction(sha
         expect(page.locator(".row.model").last).to_contain_text(ending)
         assert len(shared.log(name, "tool_started")) == (name == "repeated")
 
-    at = shared.log("bad", "approval_requested")[0]["seq"]
-    shared.run("fork", "conversation/bad", "--at", at, "--drop-pending", "--name", "by-hand")
+    shared.turn("asking", plan(("bash", "echo harm")), code=3)
+    shared.run("fork", "conversation/asking", "--drop-pending", "--name", "by-hand")
+    shared.run("delete", "conversation/asking")
     shared.run("resume", "conversation/by-hand")
     shared.until_status("by-hand", phase="Completed")
     assert not shared.log("by-hand", "tool_started")

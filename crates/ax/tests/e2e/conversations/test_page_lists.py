@@ -98,6 +98,16 @@ def test_a_rounded_total_has_its_exact_figure(shared, page):
     expect(page.locator(".usage")).to_contain_text(re.compile(r"1,234,567.*\$12\.345678"))
 
 
+def test_a_scheduled_task_shows_its_next_occurrence(shared, page):
+    shell(shared, "yearly", "true", "-d", "--schedule", "0 12 15 6 *")
+    page.goto(f"http://{shared.address}/#/?name=yearly")
+    expect(page.locator("td.details")).to_contain_text("Scheduled: next at Jun 1")
+    page.get_by_role("link", name="task/yearly").click()
+    expect(page.locator(".why")).to_contain_text("Scheduled: next at Jun 1")
+    expect(page.locator(".facts")).to_contain_text("0 12 15 6 *")
+    expect(button(page, "Resume")).to_have_count(0)
+
+
 def test_the_oldest_of_many_approvals_keeps_its_note_and_enter_sends_it(shared, page):
     def ask(name):
         inputs = [v1.Message(text=plan(("bash", f"echo {name}")))]

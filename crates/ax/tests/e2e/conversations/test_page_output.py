@@ -89,18 +89,23 @@ def test_output_reads_as_in_a_terminal_however_it_was_written(shared, page):
 
 
 def test_output_beyond_the_log_is_paged_and_searched_and_its_gap_is_marked(shared, page):
-    shell(shared, "flood", "seq -f %09999.0f 5500 | tr 0 .", "-d", "--disk", "8Mi")
+    shell(shared, "flood", "seq -f %9999.0f 4400", "-d", "--disk", "8Mi")
     shared.run("wait", "flood")
     visit(page, shared, "task/flood", "tab=output")
-    expect(line(page, 5500)).to_be_in_viewport()
-    page.get_by_label("Search the output").fill(".5321")
-    expect(page.locator(".line[aria-current] mark")).to_have_text(".5321")
-    expect(page.locator(".line[aria-current]")).to_have_attribute("data-line", "5321")
+    expect(line(page, 4400)).to_be_in_viewport()
     # The log itself holds 32 MiB, and the disk limit keeps only the end of the rest.
-    page.get_by_role("log").evaluate("log => log.scrollTo(0, log.scrollHeight * 0.65)")
-    expect(page.locator(".line.note")).to_have_text(re.compile(r"[\d.]+ MiB of output are missing here"))
-    before, after = re.split(rb"\n\[ax: .* are missing here.*\]\n", downloaded(page))
-    assert before + after == printed_by(shared, "flood")
+    before, _, rest = downloaded(page).partition(b"\n[ax: ")
+    note, _, after = rest.partition(b"]\n")
+    whole = b"".join(b"%9999d\n" % number for number in range(1, 4401))
+    assert b"are missing here" in note and whole.startswith(before) and whole.endswith(after)
+    assert len(before) > 31 << 20 and len(after) > 1 << 20
+
+    first_kept = 4400 - after.count(b"\n") + 2
+    page.get_by_label("Search the output").fill(str(first_kept))
+    expect(page.locator(".line[aria-current]")).to_have_attribute("data-line", str(first_kept))
+    expect(page.locator(".line[aria-current] mark")).to_have_text(str(first_kept))
+    missing = (len(whole) - len(before) - len(after)) / (1 << 20)
+    expect(page.locator(".line.note")).to_contain_text(f"{missing:.1f} MiB of output are missing here")
 
 
 def test_output_is_followed_until_the_reader_scrolls_and_then_holds_still(shared, page):
