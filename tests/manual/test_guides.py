@@ -104,6 +104,8 @@ def test_moving_from_googles_ax(reader: Reader) -> None:
 
 def test_operating_a_server(reader: Reader) -> None:
     reader.follow("docs/guides/operate.md")
+    restored = "ax daemon stop; export AX_HOME=~/ax-restored; trap 'ax daemon stop' EXIT; ax logs trial"
+    assert "1 nights.txt" in reader.run(restored)
 
 
 def test_every_guide_is_followed_here_and_few_blocks_are_not_run() -> None:
