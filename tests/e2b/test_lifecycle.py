@@ -190,12 +190,7 @@ def test_what_ax_cannot_honour_is_an_error_that_names_it(server: Server) -> None
 def test_an_image_that_names_no_user_runs_commands_as_user(server: Server, folder: Path) -> None:
     """crates/ax/tests/e2e/e2b.rs also runs this on a server with a single id."""
     shutil.copy(ROOT / ".cache/registry/busybox", folder)
-    (folder / "Dockerfile").write_text("""FROM scratch
-        COPY busybox /bin/
-        RUN ["/bin/busybox", "--install", "-s", "/bin"]
-        RUN echo root:x:0:0::/root:/bin/sh >/etc/passwd && echo root:x:0: >/etc/group
-        RUN rm -f /bin/bash && printf '#!/bin/sh\\nexec sh "$@"' >/bin/bash && chmod +x /bin/bash""")
-    server.ax("build", "-t", "no-user", str(folder))
+    server.ax("build", "-t", "no-user", "-f", str(ROOT / "tests/e2b/tiny.Dockerfile"), str(folder))
     with e2b.Sandbox.create("no-user") as box:
         box.files.write("notes", "kept")
         assert box.commands.run("echo $USER $PWD $(cat notes); touch mine").stdout == "user /home/user kept\n"

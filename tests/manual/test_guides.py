@@ -83,9 +83,10 @@ def test_evaluating_and_then_training_on_the_same_cases(reader: Reader) -> None:
 
 def test_moving_from_e2b(reader: Reader) -> None:
     reader.env["PATH"] = f"{ROOT}/.cache/e2b/bin:{reader.env['PATH']}"
-    # A built image is found before any registry is asked. This one has Python too.
-    debian = (ROOT / ".cache/debian/image").resolve()
-    reader.run(f"echo 'FROM oci:{debian}' | ax build -q -t python:3.13 -f - .")
+    # A built image is found before any registry is asked.
+    shutil.copy(ROOT / ".cache/registry/busybox", reader.folder)
+    shutil.copy(ROOT / "tests/e2b/tiny.Dockerfile", reader.folder / "Dockerfile")
+    reader.run("ax build -q -t debian:13 .")
     reader.follow("docs/guides/moving-from-e2b.md")
     assert (reader.home / "ax-e2b/answer.py").read_text() == "print(6 * 7)"
 
