@@ -119,8 +119,7 @@ impl Notifier {
         let notice =
             Notice { topic: Topic::Waiting, reason: Some(Reason::DiskFull), status: run.summary.status.clone() };
         let mut tries = 0;
-        // No stored notice has the seq of an event that has yet to be logged.
-        while let Some(wait) = self.tell(&run, &notice, run.last_seq.next(), tries).await?
+        while let Some(wait) = self.tell(&run, &notice, run.last_seq, tries).await?
             && self.runs.free_space.check().is_err()
         {
             sleep(wait).await;
@@ -135,7 +134,9 @@ impl Notifier {
             tracing::warn!(atespace, run = name, uid = %run.id, seq = seq.0, %reason, "{}", notice.text(&run.name));
         }
         let Some(hook) = self.hook_of(run).await? else { return Ok(None) };
-        let (why, wait) = match post(&self.networks, hook, run, notice, format!("{}/{seq}", run.id)).await {
+        // A notice that is not stored may have the seq of one that is.
+        let key = format!("{}/{seq}/{}", run.id, notice.reason.map_or("Completed".into(), |reason| reason.to_string()));
+        let (why, wait) = match post(&self.networks, hook, run, notice, key).await {
             Ok(()) => return Ok(None),
             Err(PostError::Denied(why)) => (why, None),
             Err(PostError::Failed(why)) => (why, Backoff::NOTIFY.after(tries)),

@@ -38,9 +38,9 @@ def test_every_kind_of_run_that_needs_a_person_says_so_once_also_across_a_crash(
     limited = {"model": "openai/m", "budget": {"modelCalls": 1}}
     twice = f"{ASK}; {ASK}; sleep 100"
     client.start(twice, name="task", notify=f"{hook.url}/own", **limited)
-    client.sandbox(name="box", **limited).exec(twice)
+    client.sandbox(name="box", **limited).start(twice)
     client.batch(twice, ["a", "b", "c"], name="batch", **limited)
-    assert client.conversation("chat").send("go", model="openai/m").approval
+    assert client.conversation("chat").ask("go", model="openai/m").approval
     rule = {"host": "example.test", "approval": "required"}
     apply(rig, "Gateway", "guarded", {"egress": {"allowlist": {"hosts": [rule]}}})
     client.start("curl -s http://example.test/; sleep 100", name="held", gateway="guarded")
@@ -133,7 +133,7 @@ def test_runs_wait_out_a_full_disk_and_lose_nothing(on_sqlite, rig, model, hook,
 
         result = task.wait().check()
         rig.ax(*options[:2], "fork", "task/task", "--name", "again", "--", "cksum", "big")
-        assert client.task("again").wait().check().stdout == result.stdout
+        assert client.task("again").wait().check().stdout == result.stdout * 2
         assert result.status.document["status"]["attempts"] == 1
         assert box.fork().exec("cksum big").stdout == command.wait().check().stdout
         assert chat.wait(60) == 0 and len(client.conversation("chat").read("big")) == 12 << 20

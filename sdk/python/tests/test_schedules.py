@@ -107,7 +107,7 @@ def test_a_schedule_that_cannot_be_kept_is_refused(rig, client):
     ]:
         assert complaint in apply(rig, "t", command=["true"], schedule=schedule).stderr
     with pytest.raises(ax.Invalid, match="only a Task"):
-        client.sandbox(spec={"schedule": {"cron": "@daily"}})
+        client.sandbox(image="any", spec={"schedule": {"cron": "@daily"}})
     with pytest.raises(ax.Error, match="a batch runs once"):
         client.batch("true", ["a"], spec={"schedule": {"cron": "@daily"}})
     with pytest.raises(TypeError, match="schedule"):

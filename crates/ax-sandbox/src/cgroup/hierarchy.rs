@@ -53,8 +53,9 @@ pub(super) fn refused(controller: &str, cause: impl Display) -> Error {
     Error::unavailable(
         format!("cannot enforce a {controller} limit: {cause}"),
         format!(
-            "give the server a cgroup of its own: run `ax daemon stop`, then `systemd-run {scope} -p Delegate=yes ax \
-             serve` (cgroup v1 needs root, and a container a writable /sys/fs/cgroup)"
+            "give the server a cgroup of its own: run `ax daemon install`, or else `ax daemon stop` and then \
+             `systemd-run {scope} -p Delegate=yes ax serve` (cgroup v1 needs root, and a container a writable \
+             /sys/fs/cgroup)"
         ),
     )
 }

@@ -61,7 +61,7 @@ impl Check {
             self.that(
                 !task.command.is_empty() || may_have_image,
                 "spec.schedule",
-                "there is nothing to run; set spec.command",
+                "only a Task with a command or an image can have this",
             );
         }
         if let Some(notify) = &task.notify {

@@ -11,6 +11,7 @@ mod live_files;
 mod network;
 mod postgres;
 mod sandboxes;
+mod schedules;
 mod servers;
 mod storage;
 mod unfit;
