@@ -96,8 +96,8 @@ fn each_occurrence_has_its_own_retries_and_timeout_and_no_failure_ends_the_sched
         world.pass(Duration::from_secs(1));
         world.exit(1);
         assert_eq!(
-            (world.schedule().failures_in_a_row, world.state.summary.status.attempts),
-            (night, 2 * night as u32)
+            (world.schedule().failures_in_a_row, u64::from(world.state.summary.status.attempts)),
+            (night, 2 * night)
         );
     }
     world.pass(DAY);
