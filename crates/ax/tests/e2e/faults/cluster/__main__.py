@@ -26,11 +26,12 @@ from world import World
 
 from .faults import Storm
 from .jobs import Batch, Box, Finding, Job, Task
-from .servers import Server
+from .servers import KeyFile, Server
 from .stores import S3, Postgres
 
 USERS: list[type[Job]] = [Task, Task, Box, Box, Batch]
 AUDIT = Path(__file__).parents[2] / "cluster/audit.sql"
+KEY_IN_USE = "SELECT value::jsonb->>'inUse' FROM ax.settings WHERE name = 'keys'"
 # Epoch 1 is a run's creation, which needs no lease.
 WRONG_WRITERS = """
     SELECT run, seq FROM (
@@ -46,7 +47,7 @@ class Round:
     def __init__(self, program: str, folder: Path, postgres: Postgres, seed: int) -> None:
         self.program, self.postgres, self.database, self.world = program, postgres, f"seed{seed}", World()
         folder.mkdir()
-        (folder / "key").write_text(os.urandom(32).hex())
+        key = KeyFile(folder / "key", lambda: self.query(KEY_IN_USE))
         postgres.query("postgres", f"CREATE DATABASE {self.database}")
         self.servers = [
             Server(program, folder / name, self.database, role, 8495 + index)
@@ -54,7 +55,7 @@ class Round:
         ]
         self.query(AUDIT.read_text())
         self.clients = [ax.Client(f"unix:{server.socket}") for server in self.servers]
-        self.storm = Storm(postgres, self.servers, random.Random(seed))
+        self.storm = Storm(postgres, key, self.servers, random.Random(seed))
         self.jobs: list[Job] = []
         self.is_over = threading.Event()
         self.users = [threading.Thread(target=self.use, args=user, daemon=True) for user in enumerate(USERS)]
@@ -142,6 +143,7 @@ def play_round(options: argparse.Namespace, folder: Path, postgres: Postgres, se
         for server in round.servers:
             server.retire()
     work = sum((job.counts for job in round.jobs), Counter[str]())
+    work["seconds of the slowest drain"] = int(max(server.slowest_stop for server in round.servers))
     print(f"seed {seed}: {faults.total()} faults in {time.monotonic() - start:.0f}s; {listed(work)}", flush=True)
     for guarantee, what in found:
         print(f"seed {seed}: guarantee {guarantee} is broken: {what}", flush=True)

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .servers import LEASE, Server
+from .servers import LEASE, KeyFile, Server
 from .stores import Postgres
 
 
@@ -20,7 +20,7 @@ class Fault(NamedTuple):
     """Returns False where it found nothing to hit."""
 
 
-def choices(postgres: Postgres, server: Server, rng: random.Random) -> list[Fault]:
+def choices(postgres: Postgres, key: KeyFile, server: Server, rng: random.Random) -> list[Fault]:
     """The faults that outlast a lease are the rarest, since no work is done while they last."""
     short, long = rng.uniform(0.02, 0.5), rng.uniform(0.7, 1.4) * LEASE
     database, bucket, peers = server.to_database, server.to_bucket, server.from_peers
@@ -37,6 +37,7 @@ def choices(postgres: Postgres, server: Server, rng: random.Random) -> list[Faul
         Fault("drain", 20, server, lambda: server.end(signal.SIGTERM)),
         Fault("pause", 10, server, lambda: server.pause(short)),
         Fault("pause_for_a_lease", 2, server, lambda: server.pause(long)),
+        Fault("key_file_changes", 4, key, key.rotate),
         Fault("postgres_restarts", 3, postgres, lambda: restart(cleanly=True)),
         Fault("postgres_crashes", 3, postgres, lambda: restart(cleanly=False)),
         Fault("postgres_down_for_a_lease", 0.5, postgres, lambda: restart(cleanly=False, downtime=long)),
@@ -55,8 +56,8 @@ def choices(postgres: Postgres, server: Server, rng: random.Random) -> list[Faul
 
 
 class Storm:
-    def __init__(self, postgres: Postgres, servers: list[Server], rng: random.Random) -> None:
-        self.postgres, self.servers, self.rng = postgres, servers, rng
+    def __init__(self, postgres: Postgres, key: KeyFile, servers: list[Server], rng: random.Random) -> None:
+        self.postgres, self.key, self.servers, self.rng = postgres, key, servers, rng
         self.under_way: dict[object, threading.Thread] = {}
         self.hits: list[str] = []
         self.errors: list[str] = []
@@ -75,7 +76,7 @@ class Storm:
             time.sleep(self.rng.expovariate(rate))
             # The first server runs nothing, and gets half a worker's share.
             (server,) = self.rng.choices(self.servers, [1, 2, 2])
-            faults = choices(self.postgres, server, self.rng)
+            faults = choices(self.postgres, self.key, server, self.rng)
             (fault,) = self.rng.choices(faults, [fault.weight for fault in faults])
             if not (fault.target in self.under_way and self.under_way[fault.target].is_alive()):
                 self.under_way[fault.target] = threading.Thread(target=self._inflict, args=[fault], daemon=True)

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,6 +19,35 @@ from .stores import BUCKET, BUCKET_KEYS, S3, Postgres
 LEASE = 2
 # It exits with 1 if it cannot start, or has lost its lease for good. SIGTERM ends it before it has a handler.
 EXPECTED_EXITS = (0, 1, -signal.SIGKILL, -signal.SIGTERM)
+
+
+class KeyFile:
+    """The cluster's key, in one file that all servers read."""
+
+    def __init__(self, path: Path, name_in_use: Callable[[], list[str]]) -> None:
+        self.path, self.name_in_use = path, name_in_use
+        self.keys = [os.urandom(32).hex()]
+        self.old_name: list[str] = []
+        self._write()
+
+    def _write(self) -> None:
+        self.path.with_suffix(".new").write_text("\n".join(self.keys))
+        self.path.with_suffix(".new").rename(self.path)
+
+    def rotate(self) -> bool:
+        """Takes the next step of a rotation, if it is due: adds a new key, or removes the old one."""
+        try:
+            in_use = self.name_in_use()
+        except AssertionError:
+            return False
+        if len(self.keys) == 1:
+            self.keys, self.old_name = [os.urandom(32).hex(), *self.keys], in_use
+        elif in_use != self.old_name:
+            self.keys.pop()
+        else:
+            return False
+        self._write()
+        return True
 
 
 class Server:
@@ -35,6 +65,7 @@ class Server:
         flags = f"--config ax.yaml --addr 127.0.0.1:0 --name {self.name} --advertise 127.0.0.1:{self.from_peers.port}"
         self.argv = [program, "serve", *flags.split()]
         self.odd_exits: list[int] = []
+        self.slowest_stop = 0.0
         self.may_run, self.is_retired = threading.Event(), False
         self.may_run.set()
         self._launch()
@@ -75,8 +106,10 @@ class Server:
         process = self.process
         self.may_run.clear()
         process.send_signal(how)
+        start = time.monotonic()
         try:
             until(f"{self.name} does not stop", lambda: process.poll() is not None)
+            self.slowest_stop = max(self.slowest_stop, time.monotonic() - start)
             time.sleep(downtime)
         finally:
             self.may_run.set()
