@@ -115,7 +115,7 @@ addEventListener('keydown', (event) => {
   const keys = {
     r: () => location.assign(link([])),
     i: () => location.assign(link(['inbox'])),
-    '/': () => main.querySelector('input[type=search]')?.focus(),
+    '/': () => [...main.querySelectorAll('input[type=search]')].find((input) => input.offsetParent)?.focus(),
     '?': showKeys,
     ...view.keys,
   };

@@ -57,7 +57,9 @@ class Pager {
       this.#find(this.input.value);
       onfind?.(this.input.value);
     };
-    const onkeydown = (event) => event.key === 'Enter' && this.#step(event.shiftKey ? -1 : 1);
+    const onkeydown = (event) => {
+      if (event.key === 'Enter') this.#step(event.shiftKey ? -1 : 1);
+    };
     this.input = h('input', { type: 'search', placeholder: 'Search the output', 'aria-label': 'Search the output', value: find, oninput, onkeydown });
     element.append(h('.toolbar', this.input, this.#tools), this.#scroller);
 

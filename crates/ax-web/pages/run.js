@@ -53,7 +53,12 @@ export function runPage(root, signal, ref) {
     split.hidden = broken || !log.loaded || tab !== 'timeline';
     told.element.hidden = broken || !log.loaded || tab !== 'output' || ref.kind === 'task';
     other.hidden = !split.hidden || !told.element.hidden;
+    // What is hidden is removed, so that it stops searching and fetching.
     if (other.hidden) other.replaceChildren();
+    if (split.hidden) {
+      side.replaceChildren();
+      detailDrawn = null;
+    }
     update(top, log.run && !broken && header(log, tab, forks, asking));
     if (log.error?.code === 'NotFound' && log.run) return update(other, deleted(ref, isNameUsed));
     if (broken) return update(other, failure(log.error), h('p.centre', h('a', { href: link([]) }, 'See all runs')));

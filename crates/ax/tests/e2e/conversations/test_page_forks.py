@@ -152,7 +152,7 @@ def test_a_fork_says_what_is_pending_and_drops_it_or_takes_a_new_instruction(sha
     assert not shared.log("by-hand", "tool_started")
 
     shell(shared, "risky", "echo harm")
-    assert "only a conversation" in shared.run("fork", "risky", "--drop-pending", code=2)
+    assert "only a conversation" in shared.run("fork", "risky", "--drop-pending", code=1)
     visit(page, shared, "task/risky")
     dialog = fork_from(page, "Created", "safe")
     expect(dialog.locator("pre")).to_have_text("sh -c 'echo harm'")

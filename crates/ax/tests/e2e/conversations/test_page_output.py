@@ -51,8 +51,9 @@ def test_an_error_among_twenty_thousand_coloured_lines_is_shown_found_and_downlo
     expect(line(page, 10010)).to_be_in_viewport()
     assert page.locator(".line").count() < 1000
 
-    search = page.get_by_label("Search the output")
-    search.fill("on fire")
+    search = page.get_by_role("searchbox")
+    page.keyboard.press("/")
+    page.keyboard.type("on fire")
     expect(line(page, 4321).locator("mark")).to_be_in_viewport()
     expect(line(page, 4321).get_by_text("ERROR")).to_have_css("color", RED)
     search.fill("case 1999")
