@@ -26,7 +26,10 @@ function shortScore(score) {
   return Math.abs(score) >= 10 && Math.abs(score) < 1000 ? String(Math.trunc(score)) : short.format(score);
 }
 
-export const decimals = (number) => (number == null ? '–' : number.toFixed(3));
+const toEven = new Intl.NumberFormat('en', { minimumFractionDigits: 3, maximumFractionDigits: 3, roundingMode: 'halfEven', useGrouping: false });
+
+/** Formats three decimals as `ax results` does, which rounds an exact half to even. Only sixteenths can be such halves. */
+export const decimals = (number) => (number == null ? '–' : Number.isInteger(16 * number) ? toEven.format(number) : number.toFixed(3));
 export const withError = ({ mean, error }) => [h('strong', decimals(mean)), error != null && h('span.muted', ` ± ${decimals(error)}`)];
 
 export const attemptId = (row) => `${row.index}.${row.attempt}`;

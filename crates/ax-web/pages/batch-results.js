@@ -26,6 +26,8 @@ export class Results {
     Object.assign(this, { ref, signal, changed });
     repeat(1000, signal, () => this.#refresh(), (error) => {
       this.error = error;
+      // The batch was deleted. Another may take its name.
+      if (error.code === 'NotFound') [this.ref, this.run, this.#rows, this.#stale, this.table, this.loaded] = [ref, null, [], null, summarise([]), false];
       changed();
     });
   }

@@ -58,9 +58,7 @@ def test_a_batch_is_followed_live_and_explains_its_failures(ax, page):
     expect(page.locator(".title .phase")).to_have_text("Failed")
     summary = results(ax, "eval")["summary"]
     expect_totals(page, summary)
-    expect(total(page, "Tokens")).to_have_text(
-        f"{summary['usage']['promptTokens'] + summary['usage']['completionTokens']:,}"
-    )
+    expect(total(page, "Tokens")).to_have_text(f"{summary['promptTokens'] + summary['completionTokens']:,}")
     expect(total(page, "Cost")).to_have_text(f"${summary['costUSD']:.4f}")
 
     failures = page.get_by_role("region", name="Failures")
@@ -99,7 +97,9 @@ def test_a_batch_is_followed_live_and_explains_its_failures(ax, page):
     expect(cells).to_have_text(["0", "0", "0", "1", "0", "0", "!", "0"])
     expect_totals(page, results(ax, "eval")["summary"])
     ax.run("delete", "eval")
-    expect(page.get_by_text("Not found")).to_be_visible()
+    expect(page.get_by_role("heading", name="Not found")).to_be_visible()
+    start(ax, "eval", {"another": "1 1"})
+    expect(page.locator(".cases .case")).to_have_text(["another"])
 
 
 def dots_of(path):
@@ -108,7 +108,7 @@ def dots_of(path):
 
 def test_two_batches_are_compared_as_ax_results_compares_them(ax, page):
     start(ax, "old", {"same": "1 0", "up": "0 0", "down": "1 1", "gone": "1 1"})
-    start(ax, "new", {"down": "1 0", "up": "1 0.5", "same": "0 1"})
+    start(ax, "new", {"down": "1 0", "up": "1 0.375", "same": "0 1"})
     ax.run("wait", "old", "new")
     page.goto(f"http://{ax.address}/#/run/default/task/new")
     page.get_by_role("link", name="Compare").click()
@@ -118,6 +118,8 @@ def test_two_batches_are_compared_as_ax_results_compares_them(ax, page):
     page.get_by_role("link", name="old", exact=True).click()
 
     told = results(ax, "old", "new")
+    # This is halfway between two figures of three decimals.
+    assert told["difference"] == 0.0625
     expect(total(page, "Difference in mean")).to_have_text(f"{told['difference']:+.3f} ± {told['standardError']:.3f}")
     expect(total(page, "Unchanged")).to_have_text(str(told["unchanged"]))
     expect(total(page, "Scored in only one")).to_have_text(str(told["unmatched"]))

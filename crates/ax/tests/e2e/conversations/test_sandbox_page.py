@@ -95,9 +95,8 @@ def test_a_terminal_works_on_a_copy_of_a_step_and_ends_with_its_tab(ax, page):
     ax.run("create", "sandbox", "box")
     for word in ["early", "late"]:
         ax.run("ssh", "box", "--", "sh", "-c", f"echo {word}-bird > note")
-    events = ax.run("events", "box")
     page.goto(f"http://{ax.address}/#/run/default/sandbox/box")
-    open_terminal(page, step(page, "early"))
+    open_terminal(page, step(page, "echo early"))
     run_in(page, "cat note; echo changed > note", "early-bird")
     run_in(page, r"printf '\033[38;2;1;2;3m<b>%s</b>\033[0m\n' é", "<b>é</b>")
     expect(page.locator(".xterm-rows span", has_text="<b>é</b>")).to_have_css("color", "rgb(1, 2, 3)")
@@ -115,9 +114,10 @@ def test_a_terminal_works_on_a_copy_of_a_step_and_ends_with_its_tab(ax, page):
     page.keyboard.type("exit 5\n")
     expect(page.get_by_role("dialog")).to_contain_text("exited with code 5")
     button(page, "Close").click()
-    assert ax.run("events", "box") == events
+    assert ax.run("events", "box").count("command_started") == 2
+    assert ax.run("ssh", "box", "--", "cat", "note") == "late-bird"
 
-    open_terminal(page, step(page, "early"))
+    open_terminal(page, step(page, "echo early"))
     run_in(page, "cat note", "early-bird")
     mark = leave_a_process(page)
     page.close()
