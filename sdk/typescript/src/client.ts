@@ -23,7 +23,7 @@ import {
   type SandboxFlags,
   type SandboxOptions,
   span,
-  type StartOptions,
+  type StartTaskOptions,
   type TaskOptions,
   type Upload,
 } from "./options.js";
@@ -74,7 +74,7 @@ export class Client implements Disposable, AsyncDisposable {
   }
 
   /** Creates a Task. A string is a script for `sh -c`. */
-  async start(command: CommandLine, options: StartOptions = {}): Promise<Task> {
+  async start(command: CommandLine, options: StartTaskOptions = {}): Promise<Task> {
     checkOptions(options, [...TASK_OPTIONS, "schedule", "timeZone", "notify"]);
     using launch = new Launch(this.#connection.server, options);
     const request = await this.#job(launch, options, taskSpec(command, options));
@@ -206,6 +206,6 @@ function borrowed<R extends Run>(run: R): R {
   return run;
 }
 
-function taskSpec(command: CommandLine, { recovery, debug, schedule, timeZone, notify }: StartOptions): Json {
+function taskSpec(command: CommandLine, { recovery, debug, schedule, timeZone, notify }: StartTaskOptions): Json {
   return { command: words(command), recovery, debug, schedule: { cron: schedule, timeZone }, notify: { url: notify } };
 }

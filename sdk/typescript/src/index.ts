@@ -26,7 +26,7 @@ export type {
   Duration,
   SandboxFlags,
   SandboxOptions,
-  StartOptions,
+  StartTaskOptions,
   TaskOptions,
   Upload,
 } from "./options.js";

@@ -80,7 +80,7 @@ export interface TaskOptions extends JobOptions {
   debug?: boolean;
 }
 
-export interface StartOptions extends TaskOptions {
+export interface StartTaskOptions extends TaskOptions {
   /** A cron expression, such as `"0 3 * * *"`. The command runs at those times, until the Task is cancelled. */
   schedule?: string;
   /** The IANA name of the schedule's time zone. UTC by default. */

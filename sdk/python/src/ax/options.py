@@ -56,7 +56,7 @@ class TaskOptions(RunOptions, total=False):
     debug: bool
 
 
-class StartOptions(TaskOptions, total=False):
+class StartTaskOptions(TaskOptions, total=False):
     schedule: str
     """A cron expression, such as `0 3 * * *`. The command runs at those times, until the Task is cancelled."""
     time_zone: str

@@ -21,7 +21,7 @@ from ..options import (
     Path,
     RunOptions,
     SandboxOptions,
-    StartOptions,
+    StartTaskOptions,
     TaskOptions,
     check,
     consent_flags,
@@ -97,10 +97,10 @@ class AsyncClient:
         return box
 
     async def start(
-        self, command: Command, *, name: str = "", key: str = "", **options: Unpack[StartOptions]
+        self, command: Command, *, name: str = "", key: str = "", **options: Unpack[StartTaskOptions]
     ) -> AsyncTask:
         """Creates a Task. With the `key` of an earlier call, it returns the Task that that one made."""
-        async with self._connection.sent(options, StartOptions) as sent:
+        async with self._connection.sent(options, StartTaskOptions) as sent:
             request = self._creation(name, key, described(sent, command))
             return AsyncTask._of(self._connection, await self._connection.call("CreateTask", request))
 

@@ -22,7 +22,7 @@ from ..options import (
     Path,
     RunOptions,
     SandboxOptions,
-    StartOptions,
+    StartTaskOptions,
     TaskOptions,
     check,
     consent_flags,
@@ -98,10 +98,10 @@ class Client:
         return box
 
     def start(
-        self, command: Command, *, name: str = "", key: str = "", **options: Unpack[StartOptions]
+        self, command: Command, *, name: str = "", key: str = "", **options: Unpack[StartTaskOptions]
     ) -> Task:
         """Creates a Task. With the `key` of an earlier call, it returns the Task that that one made."""
-        with self._connection.sent(options, StartOptions) as sent:
+        with self._connection.sent(options, StartTaskOptions) as sent:
             request = self._creation(name, key, described(sent, command))
             return Task._of(self._connection, self._connection.call("CreateTask", request))
 
