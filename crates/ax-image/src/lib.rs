@@ -43,5 +43,5 @@ pub use crate::images::Images;
 pub use crate::inventory::Cached;
 pub use crate::job::Pull;
 pub use crate::lease::Lease;
-pub use crate::reference::{built_name, check_reference, familiar, name_and_digest, names_host_path};
+pub use crate::reference::{built_name, check_reference, familiar, name_and_digest};
 pub use crate::stored::StoredLayer;

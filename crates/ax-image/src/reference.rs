@@ -38,11 +38,6 @@ pub fn check_reference(reference: &str) -> Result<(), Error> {
     Source::parse(reference).map(drop).map_err(|cause| Error::new(reference, &cause))
 }
 
-/// Returns whether the reference names a file or a folder of the host, which only the owner may do.
-pub fn names_host_path(reference: &str) -> bool {
-    TRANSPORTS.iter().any(|(prefix, _)| reference.starts_with(prefix))
-}
-
 /// Returns the one spelling under which a reference is listed, such as `python:latest` for `docker.io/library/python`.
 pub fn familiar(reference: &str) -> String {
     match Source::parse(reference) {

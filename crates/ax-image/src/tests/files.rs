@@ -6,16 +6,16 @@ use ax_scripted::registry::digest;
 
 use super::eviction::need;
 use super::*;
-use crate::{built_name, check_reference, familiar, names_host_path};
+use crate::{built_name, check_reference, familiar};
 
 #[test]
 fn references_are_checked_without_being_fetched() {
     let pinned = format!("ghcr.io/a/b:1@{}", digest(b""));
     for good in ["python", "python:3.13-slim", "localhost:5000/a/b", &pinned] {
-        assert!(check_reference(good).is_ok() && !names_host_path(good), "{good}");
+        assert!(check_reference(good).is_ok(), "{good}");
     }
     for good in ["oci:/a", "oci:/a.tar:1", "docker-archive:/a.tar:app:1"] {
-        assert!(check_reference(good).is_ok() && names_host_path(good), "{good}");
+        assert!(check_reference(good).is_ok(), "{good}");
     }
     for bad in ["", "Python", "https://ghcr.io/a", "a@sha256:12", "oci:", "oci:./a", "a\u{1b}[2J"] {
         let message = check_reference(bad).unwrap_err().to_string();
