@@ -55,12 +55,15 @@ function content({ row, log }, find, signal) {
   const isUnsaved = events.some((event) => event.unsaved || event.type === 'snapshot_failed');
   const volumes = changed && differingVolumes([log, row.seq - 1], [log, row.at]);
   const endsTask = log.ref.kind === 'task' && ['failed', 'done'].includes(row.kind);
+  const diff = changed && h('section.block', { key: 'changes' }, h('h3', 'Changes'),
+    changes({ run: log.ref, at: row.at, from: log.ref, fromAt: row.seq - 1 }, signal, { volumes }));
+  const isOutputFirst = row.kind === 'command';
   const blocks = [
     other && h('p', h('a', { href: runLink(other) }, `Open ${other.kind}/${oneLine(other.name)}`)),
+    !isOutputFirst && diff,
     rowBlocks(row, log, false, find),
     endsTask && h('section.block.printed', { key: 'output' }, h('h3', 'Output'), outputOf(log, { find })),
-    changed && h('section.block', { key: 'changes' }, h('h3', 'Changes'),
-      changes({ run: log.ref, at: row.at, from: log.ref, fromAt: row.seq - 1 }, signal, { volumes })),
+    isOutputFirst && diff,
     !changed && !isUnsaved && (row.kind === 'tool' || row.command) && row.end && h('p.muted', { key: 'unchanged' }, 'No file changed.'),
   ].flat(Infinity).filter(Boolean);
   return blocks.length ? blocks : h('p.muted', `${oneLine(row.label)}, at ${moment(row.start)}.`);
