@@ -11,6 +11,8 @@ const SQUARE = 4;
 /** The fewest attempts in a dot of each size. */
 const DOT_SIZES = [1, 2, 10, 100];
 const REACH = 12;
+/** The milliseconds for each attempt that pass before new results are drawn, so that a large batch leaves the page responsive. */
+const REST_PER_ROW = 0.1;
 /** The line of means has at most this many points, each of at least `SMALLEST_GROUP` attempts. */
 const MOST_GROUPS = 8;
 const SMALLEST_GROUP = 5;
@@ -60,13 +62,14 @@ function trend(rows, of) {
 
 export class Plot {
   element = h('section.card.plot');
-  #drawn = [];
+  #drawn = {};
 
   /** `measure` has a `name`, the value `of` a row, how that is `shown`, and what to say if there is `none`. */
   draw(table, measure) {
     const [{ name, of, shown, none }, width] = [measure, this.element.clientWidth];
-    if ([table, name, width].every((part, index) => part === this.#drawn[index])) return;
-    this.#drawn = [table, name, width];
+    const last = this.#drawn;
+    if (name === last.name && width === last.width && (table === last.table || performance.now() < last.restsUntil)) return;
+    this.#drawn = { table, name, width, restsUntil: performance.now() + REST_PER_ROW * table.rows.length };
     const title = `Score against ${name}`;
     this.element.setAttribute('aria-label', title);
     const rows = table.rows.filter((row) => row.score != null && of(row) != null).sort((a, b) => of(a) - of(b));

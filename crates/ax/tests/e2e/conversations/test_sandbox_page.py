@@ -1,6 +1,7 @@
 """A Sandbox's page, and the terminal on a copy of a past step, in a real Chromium."""
 
 import json
+import re
 import uuid
 from contextlib import suppress
 from http.client import HTTPConnection
@@ -109,8 +110,9 @@ def test_a_terminal_works_on_a_copy_of_a_step_and_ends_with_its_tab(ax, page):
     run_in(page, "clear; echo is-$(stty size | cut -d' ' -f2 | wc -c)", "is-4")
     page.set_viewport_size({"width": 600, "height": 700})
     run_in(page, "until [ $(stty size | cut -d' ' -f2) -lt 80 ]; do sleep 0.1; done; echo narrow-$?", "narrow-0")
-    run_in(page, "yes flood-$?", "flood-0")
+    run_in(page, "seq 20000; sh -c 'echo flood-$?; exec sleep 1000'", "flood-0")
     page.keyboard.press("Control+c")
+    expect(page.locator(".xterm-rows")).to_contain_text(re.compile(r"\^C\s*\S*[$#]\s*$"))
     page.keyboard.type("exit 5\n")
     expect(page.get_by_role("dialog")).to_contain_text("exited with code 5")
     button(page, "Close").click()
