@@ -1,6 +1,6 @@
 # Builds the packages and, for a tag such as v0.1.0, publishes them on GitHub and on PyPI.
 #
-# UNTRIED: this workflow has never run, and ax has never been linked or run on macOS or on ARM. Only actionlint checks it.
+# UNTRIED: this workflow has never run, and ax has never been built for macOS or for ARM. Only actionlint checks it.
 # Start it by hand first, which publishes nothing. PyPI must trust this workflow and its environment `release`.
 name: release
 
