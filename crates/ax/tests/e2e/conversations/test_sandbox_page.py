@@ -31,7 +31,8 @@ def step(page, text):
 
 
 def run_in(page, line, output):
-    page.keyboard.type(f"{line}\n")
+    page.keyboard.insert_text(line)
+    page.keyboard.press("Enter")
     expect(page.locator(".xterm-rows")).to_contain_text(output)
 
 
@@ -52,7 +53,7 @@ def is_running(mark):
 def leave_a_process(page):
     """Starts a process that ignores SIGHUP, and returns its mark."""
     mark = f"1000.{uuid.uuid4().int % 10**9}"
-    page.keyboard.type(f"nohup sleep {mark} > /dev/null 2>&1 &\n")
+    run_in(page, f"nohup sleep {mark} > /dev/null 2>&1 & echo left-$?", "left-0")
     until(lambda: is_running(mark))
     return mark
 
@@ -103,16 +104,16 @@ def test_a_terminal_works_on_a_copy_of_a_step_and_ends_with_its_tab(ax, page):
     expect(page.locator(".xterm-rows span", has_text="<b>é</b>")).to_have_css("color", "rgb(1, 2, 3)")
 
     # Keys reach the shell and not the page, a paste is longer than the window of input, and the size follows.
-    page.keyboard.type("stty raw -echo; echo go-$?; head -c 200001 | wc -c; stty sane\n")
-    expect(page.locator(".xterm-rows")).to_contain_text("go-0")
+    run_in(page, "stty raw -echo; echo go-$?; got=$(head -c 200001 | wc -c); stty sane; echo got-$got", "go-0")
     page.keyboard.press("Escape")
     page.keyboard.insert_text("x" * 200000)
+    expect(page.locator(".xterm-rows")).to_contain_text("got-200001")
     run_in(page, "clear; echo is-$(stty size | cut -d' ' -f2 | wc -c)", "is-4")
     page.set_viewport_size({"width": 600, "height": 700})
     run_in(page, "until [ $(stty size | cut -d' ' -f2) -lt 80 ]; do sleep 0.1; done; echo narrow-$?", "narrow-0")
     run_in(page, "seq 20000; sh -c 'echo flood-$?; exec sleep 1000'", "flood-0")
     page.keyboard.press("Control+c")
-    expect(page.locator(".xterm-rows")).to_contain_text(re.compile(r"\^C\s*\S*[$#]\s*$"))
+    expect(page.locator(".xterm-rows")).to_contain_text(re.compile(r"\^C.*[$#]\s*$"))
     page.keyboard.type("exit 5\n")
     expect(page.get_by_role("dialog")).to_contain_text("exited with code 5")
     button(page, "Close").click()
