@@ -2,7 +2,8 @@
 """Times each attempt of a graded batch at a small size and at a large one, and watches the server's memory. Then it
 submits a million attempts, and measures what they hold while they wait.
 
-Usage: bench/batches.py PATH_TO_AX [SMALL LARGE [WAITING]]. The sizes are 1000, 100000 and 1000000 by default.
+Usage: bench/batches.py PATH_TO_AX [SMALL LARGE [WAITING]]. The sizes are 1000, 100000 and 1000000 by default. With
+UNGRADED=1 there is no verifier, which takes half the time.
 """
 
 import json
@@ -15,6 +16,7 @@ from pathlib import Path
 from local import Local, local, until
 from report import exit_code, figure, target
 
+VERIFY = [] if os.environ.get("UNGRADED") else ["--verify", "exit $ANSWER"]
 PARALLEL = str(4 * len(os.sched_getaffinity(0)))
 
 
@@ -30,7 +32,7 @@ def batch(ax: Local, count: int) -> list[str]:
         for number in range(count):
             print(json.dumps({"name": f"case {number}", "answer": number % 2}), file=file)
     flags = ["--each", str(ax.folder / "cases.jsonl"), "--id", "name", "--env", "ANSWER={{answer}}"]
-    return ["run", "-d", "--name", "b", *flags, "--parallel", PARALLEL, "--verify", "exit $ANSWER"]
+    return ["run", "-d", "--name", "b", *flags, "--parallel", PARALLEL, *VERIFY]
 
 
 def attempts(count: int) -> tuple[float, float]:
@@ -40,13 +42,11 @@ def attempts(count: int) -> tuple[float, float]:
         command, start = batch(ax, count), time.perf_counter()
         ax(*command, "--", "true")
         ax("wait", "b")
-        each = figure(
-            f"each of {count} attempts, with its verifier", (time.perf_counter() - start) * 1000 / count, "ms"
-        )
+        each = figure(f"each of {count} attempts", (time.perf_counter() - start) * 1000 / count, "ms")
         memory, start = figure("the server's memory", megabytes(ax), "MiB"), time.perf_counter()
         summary = json.loads(ax("results", "b", "-o", "json"))["summary"]
         figure("ax results", time.perf_counter() - start, "s")
-        assert (summary["scored"], summary["mean"]) == (count, (count + 1) // 2 / count), summary
+        assert not VERIFY or (summary["scored"], summary["mean"]) == (count, (count + 1) // 2 / count), summary
         return each, memory
 
 

@@ -35,7 +35,7 @@ def with_ax(ax: Local) -> float:
 def with_runsc(ax: Local, image: str) -> float:
     """runsc's checkpoint ends its sandbox, so the source is restored too, as it is in ax. Nothing is synced.
 
-    Both use gVisor's default platform. runsc compresses its checkpoint itself, and ax leaves that to its snapshot store.
+    Both use gVisor's default platform. runsc compresses its checkpoint, and ax leaves that to its snapshot store.
     """
     runsc = ["runsc", f"--root={ax.folder}/runsc", "--network=none", "--ignore-cgroups"]
     names = [f"fork-{number}" for number in range(WAYS + 1)]

@@ -33,6 +33,11 @@ export class Forks {
     return this.family.find((run) => run.ref.uid === this.sources[ref.uid]);
   }
 
+  /** A fork's source is side A, so that the difference reads as what the fork did. */
+  #isSource(ref) {
+    return ref && this.sources[this.log.ref.uid] === ref.uid;
+  }
+
   /** Whether the run that `run` was forked from is known to be deleted. */
   hasLostSource(run) {
     if (!this.family || !run.status.forkedFrom) return false;
@@ -59,9 +64,10 @@ export class Forks {
       const stop = new AbortController();
       this.#other = { stop, log: new Log(other.ref, AbortSignal.any([this.signal, stop.signal]), this.changed, { live: true }) };
     }
+    const logs = this.#isSource(other.ref) ? [this.#other.log, this.log] : [this.log, this.#other.log];
     return h('.forks',
       h('nav.family', { 'aria-label': 'Forks' }, this.tree(other.ref)),
-      h('.comparison', compare([this.log, this.#other.log], Number(query.rows) || PAGE, this.signal)));
+      h('.comparison', compare(logs, Number(query.rows) || PAGE, this.signal)));
   }
 
   /** Renders the family. Each run is a link to its page or, while this is compared with `other`, to a comparison. */
@@ -69,8 +75,9 @@ export class Forks {
     const below = Map.groupBy(this.family, (run) => this.#sourceOf(run));
     const item = (run) => {
       const { ref, status: { forkedFrom, usage, phase } } = run;
-      const side = { [this.log.ref.uid]: 'A', [other?.uid]: 'B' }[ref.uid];
-      const compares = other && side !== 'A';
+      const [own, its] = this.#isSource(other) ? 'BA' : 'AB';
+      const side = { [this.log.ref.uid]: own, [other?.uid]: its }[ref.uid];
+      const compares = other && side !== own;
       const through = this.hasLostSource(run) ? ` of ${format.oneLine(forkedFrom.name)}, which was deleted` : '';
       const facts = [forkedFrom ? `after event ${forkedFrom.seq}${through}` : 'the original', format.plural(format.tokens(usage), 'token')];
       return h('li', { key: ref.uid },

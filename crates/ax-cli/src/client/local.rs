@@ -187,3 +187,12 @@ fn open(path: &Path) -> Result<File> {
     let file = File::options().read(true).append(true).create(true).mode(0o600).open(path);
     file.with_context(|| format!("cannot open {}", path.display()))
 }
+
+/// Says so if the user may have meant the server of an `ax.yaml`, and has not named it.
+pub(crate) fn note_other_servers(home: &Home) {
+    if home.config.is_none() && home.root.join("configs").is_dir() {
+        crate::output::note!(
+            "This is about the server without an ax.yaml. Each ax.yaml has its own; name it with --config."
+        );
+    }
+}

@@ -134,6 +134,7 @@ impl Args {
                 say!("Copied {} to {shown}. It holds the server's keys, so keep it private.", HumanBytes(draft.bytes))?
             }
         }
+        client.home().into_iter().for_each(local::note_other_servers);
         Ok(exit::DONE)
     }
 }

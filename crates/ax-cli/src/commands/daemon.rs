@@ -62,6 +62,9 @@ async fn status(server: &Server, form: Option<Structured>) -> Result<Code> {
     };
     let Some(HelloResponse { version, pid, on_demand, active_runs, address }) = hello else {
         form.map_or_else(|| say!("No server is running."), |form| form.print(&json!({"running": false})))?;
+        if let Server::Local(home) = server {
+            local::note_other_servers(home);
+        }
         return Ok(exit::FAILED);
     };
     let mut fields = vec![("Running", "running", json!(true)), ("Version", "version", json!(version))];
@@ -93,7 +96,7 @@ async fn stop(server: &Server) -> Result<()> {
     match server {
         Server::Local(home) => match local::say_hello(home, None).await? {
             Some(server) => server.stop(home).await.and_then(|()| say!("The server has stopped.")),
-            None => say!("No server is running."),
+            None => say!("No server is running.").inspect(|()| local::note_other_servers(home)),
         },
         Server::Remote(address) => {
             address.connect().await?.stop(StopRequest {}).await?;

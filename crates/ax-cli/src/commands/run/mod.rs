@@ -69,7 +69,7 @@ pub(super) struct Args {
     #[arg(long, value_name = "CRON", conflicts_with = "each", value_parser = |text: &str| check_cron(text).map(|()| text.to_owned()))]
     schedule: Option<String>,
     /// The time zone of --schedule, such as Europe/Berlin [default: UTC]
-    #[arg(long, value_name = "ZONE", requires = "schedule", value_parser = |text: &str| check_zone(text).map(|()| text.to_owned()))]
+    #[arg(long, value_name = "ZONE", requires = "schedule", value_parser = zone)]
     time_zone: Option<String>,
     /// A webhook that is told when the Task needs a person, and when it or an occurrence ends
     #[arg(long, value_name = "URL")]
@@ -94,6 +94,13 @@ struct Place {
     commit: Option<String>,
     #[command(flatten)]
     sandbox: SandboxFlags,
+}
+
+/// An empty name is refused, since it is most likely a variable that was not set.
+fn zone(name: &str) -> Result<String> {
+    anyhow::ensure!(!name.is_empty(), "give an IANA name, such as Europe/Berlin");
+    check_zone(name)?;
+    Ok(name.into())
 }
 
 impl Place {

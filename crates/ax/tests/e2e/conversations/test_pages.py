@@ -60,10 +60,10 @@ def test_a_live_run_is_approved_forked_and_compared(ax, page):
 
         page.get_by_role("link", name="Forks").click()
         expect(page.locator(".family ul ul")).to_contain_text("other")
-        expect(page.locator(".sides section.card").nth(0)).to_contain_text("leave it")
-        expect(page.locator(".sides section.card").nth(1)).to_contain_text("Approved")
+        expect(page.locator(".sides section.card").nth(0)).to_contain_text("Approved")
+        expect(page.locator(".sides section.card").nth(1)).to_contain_text("leave it")
         expect(page.locator(".sides")).not_to_contain_text("heard: hello")
-        expect(page.locator(".patch .plus")).to_have_text("+second")
+        expect(page.locator(".patch .minus")).to_have_text("-second")
 
 
 def test_a_sandbox_shows_its_commands_their_files_and_its_rewinds(ax, page):

@@ -72,3 +72,16 @@ fn a_backup_taken_beside_writes_and_collections_restores_whole_with_its_keys() {
     assert!(other.refused(&["restore", "."]).contains("is not a folder that `ax backup` wrote"));
     other.ax(&["restore", backups[1].to_str().unwrap()]);
 }
+
+#[test]
+fn a_backup_or_a_stop_without_config_says_that_other_servers_exist() {
+    let rig = Rig::new();
+    assert!(!rig.run(&["daemon", "stop"]).err.contains("--config"));
+    rig.write("other.yaml", "{}");
+    rig.ax(&["--config", "other.yaml", "get", "all"]);
+    for command in [["daemon", "stop"], ["backup", "copy"]] {
+        let done = rig.run(&command);
+        assert!(done.code == 0 && done.err.contains("name it with --config"), "{done:?}");
+    }
+    rig.ax(&["--config", "other.yaml", "daemon", "stop"]);
+}
