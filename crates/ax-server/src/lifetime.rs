@@ -66,6 +66,7 @@ pub(crate) async fn live(
     Options { home, on_demand, is_service, address, insecure, membership, .. }: Options,
 ) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    cluster::stop_signals::watch()?;
     let config = load_config(&home)?;
     let policy = Policy::at_start(&home, &config, on_demand)?;
     let (node, capacity) = (Arc::new(membership.node(&config)?), Arc::new(Capacity::new(&config)));

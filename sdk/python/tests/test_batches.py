@@ -68,3 +68,11 @@ def test_the_progress_bar_shows_the_score_so_far(client):
         running.send_signal(signal.SIGINT)
     os.close(reader)
     assert running.returncode == 130
+
+
+def test_a_submission_that_is_sent_again_runs_no_attempt_again(client):
+    task = ax._proto.CreateTaskRequest(name="again", spec_json='{"command": ["false"]}', idempotency_key="once")
+    for _ in range(2):
+        client._connection.call("StartBatch", ax._proto.StartBatchRequest(task=task, inputs=["a"], parallel=1))
+        events = list(client.task("again").events(follow=True))
+    assert [event.type for event in events].count("attempt_ended") == 1

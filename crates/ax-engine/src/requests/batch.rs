@@ -65,6 +65,11 @@ impl Requests {
             let taken =
                 || Error::Exists(format!("{name} exists and is not a batch; choose another name, or delete it"));
             record.summary.parallel.ok_or_else(taken)?;
+            // A client that lost its answer asks again, and must not have the failed attempts run once more.
+            let key = &template.creation.idempotency_key;
+            if !key.is_empty() && record.summary.idempotency_key == *key {
+                return Ok(record.clone());
+            }
             earlier = Some(self.batches.cases(record).await?);
         }
         let before = earlier.as_ref().and_then(|(batch, _)| batch.plan.clone());

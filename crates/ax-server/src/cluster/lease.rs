@@ -169,7 +169,7 @@ impl Lease {
 
 /// Restarts the server under the same pid. As in a crash, all sandboxes, connections and state in memory are lost.
 fn start_again(may_restart: bool) -> ! {
-    if !may_restart || rejoins() >= MOST_REJOINS {
+    if super::stop_signals::make_fatal() || !may_restart || rejoins() >= MOST_REJOINS {
         tracing::error!("the lease has ended, so this server exits; its runs go on from their logs");
         std::process::exit(1);
     }

@@ -10,6 +10,7 @@ mod peers;
 mod placement;
 mod rotation;
 pub(crate) mod routing;
+pub(crate) mod stop_signals;
 mod targets;
 
 use std::sync::Arc;

@@ -62,3 +62,17 @@ fn a_draining_worker_takes_no_new_task_and_its_own_moves_without_a_retry() {
     api.ax(&["wait", "task", "t", "late"]);
     assert_eq!(api.events("t", "started").len(), 3);
 }
+
+#[test]
+fn a_worker_that_is_told_to_stop_as_its_lease_ends_does_not_start_again() {
+    let stores = Stores::new();
+    let mut config = stores.config("late");
+    config["cluster"]["lease"] = "2s".into();
+    let mut worker = super::Node::new("late", &config).started();
+    worker.signal(Signal::STOP);
+    until(|| (stores.query("SELECT count(*) FROM ax.servers WHERE expires > now()") == "0").then_some(()));
+    worker.signal(Signal::TERM);
+    worker.signal(Signal::CONT);
+    assert!(worker.end().is_some());
+    assert!(!worker.messages().contains("starts again"), "{}", worker.messages());
+}
