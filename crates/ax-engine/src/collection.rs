@@ -141,14 +141,19 @@ impl Collector {
     }
 }
 
-/// Returns the snapshots that events and resources name, and the memory that can still be restored. Missing snapshots are left
-/// out, because they would make every collection fail.
-pub async fn kept_snapshots(store: &Arc<dyn Store>, atespace: &Atespace, space: Space) -> Result<Vec<SnapshotId>> {
+/// Returns the snapshots that events and resources name, and the memory that can still be restored.
+async fn named_snapshots(store: &Arc<dyn Store>, atespace: &Atespace) -> Result<Vec<SnapshotId>> {
     let of_kind = |kind| records(store, Filter::Kind(kind, Some(atespace.clone())));
     let tasks = futures::StreamExt::chain(of_kind(Kind::Task), of_kind(Kind::Sandbox));
     let memories = tasks.map_ok(|task| task.summary.needed_memory(now())).try_concat().await?;
     let mut named = store.snapshots(atespace).await?;
     named.extend(memories.into_iter().flat_map(Memory::snapshots));
+    Ok(named)
+}
+
+/// Returns the named snapshots without the missing ones, which would make every collection fail.
+pub async fn kept_snapshots(store: &Arc<dyn Store>, atespace: &Atespace, space: Space) -> Result<Vec<SnapshotId>> {
+    let named = named_snapshots(store, atespace).await?;
     let (mut named, lost) = blocking(move || space.missing(&named).map(|lost| (named, lost))).await?;
     if let Some(first) = lost.first() {
         tracing::warn!("atespace {atespace} lacks {} snapshots that its runs name, such as {first}", lost.len());

@@ -12,7 +12,7 @@ use ax_snapshot::Barrier;
 use ax_store::{Collection, Postgres};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Collector;
+use super::{Collector, named_snapshots};
 use crate::error::{Result, blocking};
 
 /// How long the collector waits for the answers of one round.
@@ -51,7 +51,9 @@ impl Collector {
             database.ask_for_records(&shared).await?;
             let own = self.seal(barrier).await?;
             let Some(others) = round(|| database.sealed_records(&shared)).await? else { return Ok(false) };
-            blocking(move || collection.remove_shared([own, others].concat())).await.map(|_| true)
+            // A server that has left since the marking took its record with it. What it logged meanwhile is named by now.
+            let named = named_snapshots(&self.store, atespace).await?;
+            blocking(move || collection.remove_shared([own, others, named].concat())).await.map(|_| true)
         };
         let collected = collected.await;
         if let Some(barrier) = opened {

@@ -155,3 +155,25 @@ fn a_server_that_is_alone_needs_only_a_dsn_and_can_move_its_files_later() {
     rig.ax(&["migrate", "--to", &node.own.folder.path().join("ax.yaml").display().to_string()]);
     assert!(node.started().ax(&["diff", "t"]).contains("+one"));
 }
+
+#[test]
+fn a_collection_keeps_what_a_server_logs_after_the_marking_and_before_it_leaves() {
+    let stores = Stores::new();
+    let node = Node::new("one", &stores.config("one")).started();
+    node.ax(&["run", "--name", "t", "--", "sh", "-c", "echo kept > f"]);
+    // SQL plays the other server, which has stored the Task's files and has yet to log them.
+    stores.query(
+        "CREATE TABLE unlogged AS SELECT * FROM ax.snapshots; DELETE FROM ax.snapshots;
+         INSERT INTO ax.servers SELECT gen_random_uuid(), 'other', false, false, now() + '1h', body FROM ax.servers",
+    );
+    let collecting = node.spawn(&["gc"]);
+    until(|| (stores.query("SELECT count(*) FROM ax.collection") == "1").then_some(()));
+    stores
+        .query("INSERT INTO ax.barriers SELECT c.id, s.id FROM ax.collection c, ax.servers s WHERE instance = 'other'");
+    until(|| (stores.query("SELECT is_sealing FROM ax.collection") == "t").then_some(()));
+    stores.query("INSERT INTO ax.snapshots SELECT * FROM unlogged; DELETE FROM ax.servers WHERE instance = 'other'");
+    assert_eq!(finish(collecting).code, 0);
+
+    node.ax(&["cp", "t:f", "out"]);
+    assert_eq!(fs::read_to_string(node.work().join("out")).unwrap(), "kept\n");
+}
