@@ -126,8 +126,10 @@ def test_runs_wait_out_a_full_disk_and_lose_nothing(on_sqlite, rig, model, hook,
         assert "task/task in atespace default waits for room" in log.read_text()
         if reserve == "kept":
             late = client.start("echo late", name="late")
-            assert [hook.about("late")[0]["status"]["phase"], task.status().reason] == ["Pending", "DiskFull"]
-            assert 'ax_runs{kind="sandbox",phase="Running",reason="DiskFull"} 1\n' in metrics()
+            assert hook.about("late")[0]["status"]["phase"] == "Pending"
+            # A notice does not wait for the log, which may have room for the reason only at the next try.
+            until(lambda: task.status().reason == "DiskFull")
+            until(lambda: 'ax_runs{kind="sandbox",phase="Running",reason="DiskFull"} 1\n' in metrics())
             doomed.delete()
         (disk / "filler").unlink()
 
