@@ -206,7 +206,7 @@ async fn a_spare_is_used_once_and_a_dead_one_is_passed_over() {
 async fn diagnosis_passes_here_and_names_an_unusable_folder() {
     let host = Host::new();
     let checks = ax_sandbox::diagnose_in(&host.path);
-    assert!(checks.len() == 6 && checks.iter().all(|check| check.ok), "{checks:?}");
+    assert!(checks.len() == 7 && checks.iter().all(|check| check.ok), "{checks:?}");
     assert_eq!(fs::read_dir(&host.path).unwrap().count(), 0);
     let checks = ax_sandbox::diagnose_in(&host.path.join("missing"));
     assert!(checks.iter().any(|check| !check.ok && check.detail.contains("missing")), "{checks:?}");

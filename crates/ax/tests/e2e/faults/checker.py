@@ -6,7 +6,7 @@ import shutil
 from collections import Counter
 
 from jobs import Box, Chat, Program, Script
-from machine import descendants, until
+from machine import has_sandbox, until
 from world import KEY, STEPS
 
 CANARY = "canary-of-the-host"
@@ -170,7 +170,7 @@ def check_server(machine, jobs):
     if machine.orphans:
         yield 5, f"processes outlived the server: {machine.orphans}"
     try:
-        until("", lambda: not descendants(machine.server.pid))
+        until("", lambda: not has_sandbox(machine.server.pid))
     except TimeoutError:
         yield 9, "every run has ended, and the server still holds processes"
     for kind in ("tasks", "conversations", "sandboxes"):

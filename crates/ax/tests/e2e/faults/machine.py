@@ -40,6 +40,14 @@ def is_alive(pid):
     return False
 
 
+def has_sandbox(server):
+    """Without one, a server's only processes are the zygote and those that it has forked ahead."""
+    with suppress(OSError):
+        alive = filter(is_alive, descendants(server))
+        return sum(Path(f"/proc/{pid}/comm").read_text() != "ax-spare\n" for pid in alive) > 1
+    return True
+
+
 class Machine:
     def __init__(self, program, folder, world, syncs=True):
         self.program, self.folder, self.syncs = program, folder, syncs

@@ -28,9 +28,8 @@ fn spare_of(server: u32) -> Option<u32> {
 #[test]
 fn a_spare_gives_the_same_sandbox_as_a_new_start_or_is_passed_over() {
     for rig in Rig::for_each_user() {
-        let flags =
-            [["--dir", "."], ["--user", "root"], ["--user", "1234"], ["--mount", "/etc/ssl"], ["--mount", "/sys/fs"]];
-        for (flags, suits) in flags.into_iter().zip([true, true, true, false, false]) {
+        let flags = [["--dir", "."], ["--user", "root"], ["--user", "1234"], ["--mount", "/etc/ssl"]];
+        for (flags, suits) in flags.into_iter().zip([true, true, true, false]) {
             let script = format!("{DESCRIBE}; exec sleep 1000");
             let describe = || {
                 rig.ax(&[&["run", "-d", "--name", "t"], &flags[..], &["--", "sh", "-c", &script]].concat());

@@ -8,10 +8,9 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
-from machine import descendants, is_alive, until
+from machine import has_sandbox, until
 
 from .links import Link
 from .stores import BUCKET, BUCKET_KEYS, S3, Postgres
@@ -94,11 +93,7 @@ class Server:
             return probe.connect_ex(str(self.socket)) == 0
 
     def has_sandbox(self) -> bool:
-        """Without one, its only processes are the zygote and those that it has forked ahead."""
-        with suppress(OSError):
-            alive = filter(is_alive, descendants(self.process.pid))
-            return sum(Path(f"/proc/{pid}/comm").read_text() != "ax-spare\n" for pid in alive) > 1
-        return True
+        return has_sandbox(self.process.pid)
 
     def end(self, how: signal.Signals, downtime: float = 0) -> bool:
         if not self.is_up():
