@@ -116,6 +116,8 @@ class Machine:
         os.close(root)
         self.kill()
         self.unmount()
+        # A dying sandbox may still hold the stopped file system, and a new mount would then get that one again.
+        until("the loop device stays", lambda: not subprocess.check_output(["losetup", "--associated", self.image]))
         self.mount()
 
     @contextmanager
