@@ -63,6 +63,7 @@ fn parse_cron(text: &str) -> Result<Cron, ParseError> {
     if text.len() > LONGEST_CRON {
         return Err(ParseError(format!("a cron expression has at most {LONGEST_CRON} bytes")));
     }
+    check_steps(text)?;
     let parse = |rule| {
         let parser = CronParser::builder().year(Year::Disallowed).sloppy_ranges(true).fixed_time_rule(rule).build();
         parser.parse(text).map_err(|cause| {
@@ -78,6 +79,21 @@ fn parse_cron(text: &str) -> Result<Cron, ParseError> {
         true => parse(FixedTimeRule::SingleValue),
         false => Ok(by_time_of_day),
     }
+}
+
+/// Cron starts a step anew in each hour, day and so on. So `*/90` minutes would mean every hour, which nobody intends.
+fn check_steps(text: &str) -> Result<(), ParseError> {
+    let fields = [("weekdays", 7), ("months", 12), ("days", 31), ("hours", 24), ("minutes", 60), ("seconds", 60)];
+    for (field, (unit, most)) in text.split_whitespace().rev().zip(fields) {
+        let mut steps = field.split(',').filter_map(|part| part.split_once('/')?.1.parse::<u64>().ok());
+        if let Some(step) = steps.find(|step| *step > most) {
+            let way = "list the times, or put the step in a larger field";
+            return Err(ParseError(format!(
+                "{text:?} has a step of {step} {unit}, and cron counts only {most}; {way}"
+            )));
+        }
+    }
+    Ok(())
 }
 
 /// The zones are those built into ax, so that all servers of a cluster agree, and none needs tzdata.

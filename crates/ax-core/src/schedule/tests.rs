@@ -43,6 +43,12 @@ fn the_usual_spellings_are_read_and_mistakes_are_named() {
     for cron in ["", "* * * *", "60 * * * *", "*/0 * * * *", "@reboot", "0 0 0 * * * 2030", "daily", "é * * * *"] {
         assert!(check_cron(cron).unwrap_err().0.contains("is not a cron expression"), "{cron}");
     }
+    for (cron, step) in
+        [("*/90 * * * *", "90 minutes"), ("0 */48 * * *", "48 hours"), ("0,*/61 * * * * *", "61 seconds")]
+    {
+        assert!(check_cron(cron).unwrap_err().0.contains(step), "{cron}");
+    }
+    assert!(check_cron("*/60 */24 * * *").is_ok());
     assert!(check_cron("0 0 30 2 *").unwrap_err().0.contains("no year has"));
     assert!(check_zone("america/new_york").is_ok());
     for zone in ["CEST", "+02:00", "Etc/Unknown", "../etc/passwd"] {
