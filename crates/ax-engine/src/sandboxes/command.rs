@@ -8,6 +8,7 @@ use ax_core::event::SandboxEvent::{CommandFinished, CommandStarted};
 use ax_core::event::{Command, CommandEnd, CommandResult, Event};
 use ax_core::sandbox::{CallKind, check_id};
 use ax_host::{Handle, Input, Output, Process, SandboxError, Stdio};
+use futures::FutureExt;
 use rustix::process::Signal;
 use tokio::io::AsyncWriteExt;
 use tokio::sync::OwnedMutexGuard;
@@ -350,6 +351,8 @@ pub async fn control(run: &Arc<Run>, command: &str, id: String, action: Control)
             handle.resize(rows, cols);
             Ok(())
         }
+        // Its result is on its way to the log. A signal would reach only what it has left running on purpose.
+        (Control::Signal(_), Some((_, handle))) if handle.wait().now_or_never().is_some() => Ok(()),
         (Control::Signal(signal), Some((live, handle))) => {
             match live.served.lock().insert(id) {
                 true if signal == Signal::KILL.as_raw() => handle.kill_all(),

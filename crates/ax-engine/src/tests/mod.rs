@@ -5,6 +5,7 @@ mod collection;
 mod drivers;
 mod fake_backend;
 mod faulty_store;
+mod sandboxes;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -75,8 +76,12 @@ impl Rig {
     }
 
     async fn task(&self, name: &str, spec: Value) -> Record {
-        let creation = Creation::new(Kind::Task, Default::default(), parse(&spec));
-        let (requests, name) = (&self.engine.requests, named(Kind::Task, name));
+        self.job(Kind::Task, name, spec).await
+    }
+
+    async fn job(&self, kind: Kind, name: &str, spec: Value) -> Record {
+        let creation = Creation::new(kind, Default::default(), parse(&spec));
+        let (requests, name) = (&self.engine.requests, named(kind, name));
         let task = NewTask { name, creation, credentials: requests.own_keys(), recorded: None };
         requests.create_task(Caller::Owner, task).await.unwrap()
     }

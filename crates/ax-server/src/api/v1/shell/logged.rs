@@ -25,6 +25,7 @@ use crate::replies::Outbox;
 struct Attached {
     run: Arc<Run>,
     id: String,
+    has_ended: bool,
 }
 
 impl Attached {
@@ -35,6 +36,9 @@ impl Attached {
 
 impl Drop for Attached {
     fn drop(&mut self) {
+        if self.has_ended {
+            return;
+        }
         let (run, id) = (self.run.clone(), self.id.clone());
         tokio::spawn(async move {
             sandboxes::control(&run, &id, new_call_id(), Control::Signal(Signal::HUP.as_raw())).await
@@ -60,7 +64,7 @@ pub(super) async fn serve(
     };
     let (env, terminal) = (open.env.into_iter().collect(), open.terminal.map(size));
     sandboxes::exec(&run, Exec { command, env, input: Vec::new(), keeps_input_open: open.stdin, terminal }).await?;
-    let attached = Attached { run, id };
+    let mut attached = Attached { run, id, has_ended: false };
     let mut follower = CommandFollower::new(&attached.run, files, &attached.id, Seq(0)).await?;
     let send = |reply| outbox.send(ShellReply { reply: Some(reply) });
     let note =
@@ -110,6 +114,7 @@ pub(super) async fn serve(
         Err(error) = writing => return Err(error),
         Err(error) = listening => return Err(error),
     };
+    attached.has_ended = true;
     let name = &attached.run.name;
     if result.end == CommandEnd::Interrupted {
         return Err(Error::Conflict(format!("{name}: the command was cut off: {}", result.message)).into());
