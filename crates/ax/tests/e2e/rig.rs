@@ -256,8 +256,9 @@ pub(crate) fn finish(child: Child) -> Done {
     let (pid, (sender, receiver)) = (child.id(), std::sync::mpsc::channel());
     thread::spawn(move || sender.send(child.wait_with_output()));
     let Ok(output) = receiver.recv_timeout(*PATIENCE) else {
+        let command = fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap_or_default().replace('\0', " ");
         signal(pid, Signal::KILL);
-        panic!("a command hung: {:?}", receiver.recv_timeout(Duration::from_secs(1)));
+        panic!("{command}hung: {:?}", receiver.recv_timeout(Duration::from_secs(1)));
     };
     let (output, text) = (output.unwrap(), |bytes: &[u8]| String::from_utf8_lossy(bytes).trim_end().to_owned());
     let code = output.status.code().unwrap_or_else(|| 128 + output.status.signal().unwrap());
