@@ -129,7 +129,7 @@ fn what_ax_lacks_is_refused_with_its_line() {
         ("RUN --security=insecure x", "sandbox"),
         ("RUN --mount=type=secret,id=a,required x", "Gateway"),
         ("RUN --mount=type=cache,target=/c,from=b x", "no key \"from\""),
-        ("RUN --mount=type=cache,target=/c,mode=0700 x", "mode=0700"),
+        ("RUN --mount=type=cache,target=/c,mode=rwx x", "octal"),
         ("RUN --mount=type=cache,target=/c,sharing=some x", "locked"),
         ("RUN --mount=type=cache,target=/c,uid=me x", "numbers"),
         ("RUN --mount=type=cache,target=/c,rw=false x", "rw=false"),

@@ -3,13 +3,22 @@
 use std::path::Path;
 
 use ax_core::id::SnapshotId;
+use ax_core::owner::Ids;
 
 use crate::error::Result;
-use crate::folder::{self, Entry, Folder, FolderRef, Node};
+use crate::folder::{self, Entry, Folder, FolderRef, ITSELF, Node};
 use crate::tree::{FIXED_MTIME_NS, ROOT_MODE};
 use crate::{Batch, Space, load};
 
 impl Space {
+    /// Stores a snapshot with no files, whose top folder has this mode and, if one is given, this owner.
+    pub fn empty_folder(&self, mode: u32, owner: Option<Ids>) -> Result<SnapshotId> {
+        let (mut batch, mut itself) = (self.batch(), Entry::new(mode, 0, Node::Folder(FolderRef::empty())));
+        itself.details.owner = owner;
+        let root = folder::store(&mut batch, &Folder::from([(ITSELF.into(), itself)]))?;
+        batch.commit().map(|()| root.id)
+    }
+
     /// Stores `base` with `top` laid over it at the relative path `at`. Folders are merged, and anything else of
     /// `top`'s replaces what has its name. No link is followed.
     pub fn lay(&self, base: SnapshotId, at: &Path, top: SnapshotId) -> Result<SnapshotId> {

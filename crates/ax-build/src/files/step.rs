@@ -8,7 +8,7 @@ use ax_snapshot::{EntryKind, Exclusions, Root};
 
 use super::copy::missing;
 use super::{Editor, Input, java};
-use crate::error::{Error, Result, refuse};
+use crate::error::{Result, refuse};
 
 /// What ax writes into each sandbox. As in Docker, a step's changes to these are not kept.
 const OWN_FILES: [&str; 5] = ["/etc/hosts", "/etc/hostname", "/etc/resolv.conf", "/etc/ax", AUTHORITY];
@@ -58,16 +58,6 @@ impl Editor {
             false => Mounted::InRoot(self.place(root, &path, tree, ROOT_IDS)?),
         };
         Ok((path, mounted, digest))
-    }
-
-    /// A cache belongs to the step's `user`, so this refuses a uid or a gid that is `wanted` and is another.
-    pub fn check_cache_owner(&mut self, root: &Root, user: &str, wanted: [Option<u32>; 2]) -> Result<()> {
-        let accounts = self.accounts(root)?;
-        let (uid, gid) = accounts.find(user).map_err(Error::Instruction)?.ids();
-        if wanted.into_iter().zip([uid, gid]).any(|(wanted, id)| wanted.is_some_and(|wanted| wanted != id)) {
-            refuse!("a cache belongs to its step's user, here uid={uid},gid={gid}; set USER, or leave out uid and gid");
-        }
-        Ok(())
     }
 
     /// Returns the changes to `root` after a step, without those that ax made for its sandbox and without the files

@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use ax_core::owner::{ID_COUNT, Ids};
+
 use crate::error::{Result, refuse};
 
 /// The keys that ask for what holds anyway, with the values for which that is so.
 type Met = &'static [(&'static str, &'static [&'static str])];
 const MET_BY_A_BIND: Met = &[("ro", &["true", "false"]), ("rw", &["true", "false"])];
-const MET_BY_A_CACHE: Met =
-    &[("sharing", &["shared", "private", "locked"]), ("mode", &["0755", "755"]), ("rw", &["true"])];
+const MET_BY_A_CACHE: Met = &[("sharing", &["shared", "private", "locked"]), ("rw", &["true"])];
+const CACHE_MODE: u32 = 0o755;
 
 /// Files that a step sees, and that do not become part of the image.
 #[derive(Debug, Clone, PartialEq)]
@@ -28,8 +30,9 @@ pub enum MountKind {
     /// A folder that the next step with the same id finds as this one left it.
     Cache {
         id: String,
-        /// The uid and the gid that it must belong to, where they are given.
-        owner: [Option<u32>; 2],
+        mode: u32,
+        /// None for the step's user.
+        owner: Option<Ids>,
     },
     Empty,
     /// An executable file with this text.
@@ -58,7 +61,9 @@ pub(super) fn parse(text: &str, absolute: impl Fn(&str) -> PathBuf) -> Result<Op
         "cache" => {
             let id = Some(take("id")).filter(|id| !id.is_empty());
             let id = id.unwrap_or_else(|| absolute(&target).to_string_lossy().into());
-            (MountKind::Cache { id, owner: [number(&take("uid"))?, number(&take("gid"))?] }, MET_BY_A_CACHE)
+            let (uid, gid) = (number(&take("uid"))?, number(&take("gid"))?);
+            let owner = uid.or(gid).map(|_| (uid.unwrap_or(0), gid.unwrap_or(0)));
+            (MountKind::Cache { id, mode: mode(&take("mode"))?, owner }, MET_BY_A_CACHE)
         }
         "tmpfs" => (MountKind::Empty, &[]),
         "secret" | "ssh" if matches!(&*take("required"), "" | "false") => return Ok(None),
@@ -88,8 +93,16 @@ pub(super) fn parse(text: &str, absolute: impl Fn(&str) -> PathBuf) -> Result<Op
 
 fn number(text: &str) -> Result<Option<u32>> {
     match text.parse() {
-        Ok(id) => Ok(Some(id)),
-        Err(_) if text.is_empty() => Ok(None),
-        Err(_) => refuse!("a mount's uid and gid are numbers, not {text:?}"),
+        Ok(id) if id < ID_COUNT => Ok(Some(id)),
+        _ if text.is_empty() => Ok(None),
+        _ => refuse!("a mount's uid and gid are numbers below {ID_COUNT}, not {text:?}"),
+    }
+}
+
+fn mode(text: &str) -> Result<u32> {
+    match u32::from_str_radix(text, 8) {
+        Ok(mode) if mode <= 0o7777 => Ok(mode),
+        _ if text.is_empty() => Ok(CACHE_MODE),
+        _ => refuse!("a mount's mode is an octal number such as 0777, not {text:?}"),
     }
 }

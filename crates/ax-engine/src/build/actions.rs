@@ -59,15 +59,15 @@ impl Build<'_> {
                 kind => {
                     let path: String =
                         self.edit(move |editor| Ok(editor.0.resolve(&root, &target)?)).await?.to_string_lossy().into();
-                    if let MountKind::Cache { id, owner } = kind {
-                        if owner.iter().any(Option::is_some) {
-                            let (root, user) = (start.root(), run.user.clone());
-                            self.edit(move |editor| editor.check_cache_owner(&root, &user, owner)).await?;
-                        }
-                        tags.annotations.insert(cache_annotation(&id), path.clone());
+                    let mut first = empty();
+                    if let MountKind::Cache { id, mode, owner } = kind {
+                        let space = self.all.files.space(&self.request.atespace);
+                        first = self.edit(move |_| Ok(space.empty_folder(mode, owner)?)).await?;
+                        // As in Docker, mounts that differ in their mode or their owner share no cache.
+                        tags.annotations.insert(cache_annotation(&format!("{id} {first}")), path.clone());
                     }
-                    key = key_of(&[&key, &path]);
-                    files.insert(path, empty());
+                    key = key_of(&[&key, &path, &first.to_string()]);
+                    files.insert(path, first);
                     continue;
                 }
             };

@@ -75,15 +75,16 @@ fn mounts_are_there_for_their_step_alone_and_a_cache_outlasts_it() {
 }
 
 #[test]
-fn a_cache_has_the_owner_and_the_mode_that_it_names_or_is_refused() {
+fn a_cache_has_the_owner_and_the_mode_that_it_names() {
     let rig = Rig::new();
-    let step = |keys: &str| {
-        let check = "test $(stat -c %u:%g:%a /c) = 0:0:755";
-        dockerfile(&rig, &format!("FROM BASE\nUSER 0:0\nRUN --mount=type=cache,target=/c,{keys} {check}"));
+    let of_another = if rustix::process::geteuid().is_root() { "7:0:700" } else { "*:700" };
+    let steps = [("sharing=locked", "0:0:755"), ("mode=0777", "0:0:777"), ("uid=7,mode=700", of_another)];
+    let step = |(keys, expected)| {
+        let check = format!("case $(stat -c %u:%g:%a /c) in {expected}) echo $ROUND >>/c/n;; *) false;; esac");
+        format!("RUN --mount=type=cache,target=/c,{keys} {check} && cat /c/n >>/seen\n")
     };
-    step("uid=0,gid=0,mode=0755,sharing=locked");
-    build(&rig, &[]);
-    step("uid=7");
-    let refused = super::try_build(&rig, &[]).err;
-    assert!(refused.contains("Dockerfile:3: ") && refused.contains("uid=0,gid=0"), "{refused}");
+    dockerfile(&rig, &format!("FROM BASE\nUSER 0:0\nARG ROUND\n{}", steps.map(step).concat()));
+    build(&rig, &["--build-arg", "ROUND=1"]);
+    build(&rig, &["--build-arg", "ROUND=2"]);
+    assert_eq!(inside(&rig, "cat /seen"), "1 2 1 2 1 2");
 }
