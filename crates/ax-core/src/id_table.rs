@@ -15,7 +15,7 @@ const KEY_BYTES: usize = 12;
 #[derive(Debug, Clone, Default)]
 pub(crate) struct IdTable<const N: usize> {
     /// What the saved state had: each key with its value, sorted.
-    packed: Arc<[u8]>,
+    packed: Arc<Vec<u8>>,
     /// The changes since. `None` is a removal.
     recent: HashMap<Key, Option<[u8; N]>>,
 }
@@ -47,6 +47,20 @@ impl<const N: usize> IdTable<N> {
         self.packed.len() / Self::RECORD + self.recent.len()
     }
 
+    /// Returns each key with its value, sorted.
+    pub(crate) fn to_bytes(&self) -> Vec<u8> {
+        let packed = self.packed.chunks_exact(Self::RECORD).filter_map(<[u8]>::split_first_chunk::<KEY_BYTES>);
+        let unchanged = packed.filter(|(key, _)| !self.recent.contains_key(*key));
+        let recent = self.recent.iter().filter_map(|(key, value)| Some((key, value.as_ref()?.as_slice())));
+        let mut records: Vec<_> = unchanged.chain(recent).collect();
+        records.sort();
+        Vec::from_iter(records.into_iter().flat_map(|(key, value)| [key.as_slice(), value])).concat()
+    }
+
+    pub(crate) fn from_bytes(packed: Vec<u8>) -> Self {
+        Self { packed: packed.into(), recent: HashMap::new() }
+    }
+
     fn find_packed(&self, key: &Key) -> Option<[u8; N]> {
         let mut range = 0..self.packed.len() / Self::RECORD;
         while !range.is_empty() {
@@ -64,19 +78,13 @@ impl<const N: usize> IdTable<N> {
 
 impl<const N: usize> Serialize for IdTable<N> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let packed = self.packed.chunks_exact(Self::RECORD).filter_map(<[u8]>::split_first_chunk::<KEY_BYTES>);
-        let unchanged = packed.filter(|(key, _)| !self.recent.contains_key(*key));
-        let recent = self.recent.iter().filter_map(|(key, value)| Some((key, value.as_ref()?.as_slice())));
-        let mut records: Vec<_> = unchanged.chain(recent).collect();
-        records.sort();
-        Blob(Vec::from_iter(records.into_iter().flat_map(|(key, value)| [key.as_slice(), value])).concat())
-            .serialize(serializer)
+        Blob(self.to_bytes()).serialize(serializer)
     }
 }
 
 impl<'de, const N: usize> Deserialize<'de> for IdTable<N> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Ok(Self { packed: Blob::deserialize(deserializer)?.0.into(), recent: HashMap::new() })
+        Ok(Self::from_bytes(Blob::deserialize(deserializer)?.0))
     }
 }
 

@@ -33,8 +33,9 @@ pub struct Sandbox {
     pub task: Task,
     /// The commands that have no result yet, oldest first, each with the time of its start.
     pub running: Vec<(Timestamp, Command)>,
-    /// Every call in the log, by its id.
-    calls: IdTable<{ Call::BYTES }>,
+    /// Every call in the log, by its id. A saved state has these beside its JSON.
+    #[serde(skip)]
+    pub(crate) calls: IdTable<{ Call::BYTES }>,
     /// The rewinds that wait for the processes to end.
     pub(crate) rewinds: VecDeque<Rewind>,
     /// A command has run in this host, and was not seen to leave it empty.
@@ -59,17 +60,18 @@ pub enum CallKind {
 }
 
 impl Call {
-    /// Eight bytes for each seq. The first shares its own with the kind, in the lowest two bits.
-    const BYTES: usize = 16;
+    /// Five bytes for each seq. The first shares its own with the kind, in the lowest two bits.
+    pub(crate) const BYTES: usize = 10;
     const KINDS: [CallKind; 3] = [CallKind::Command, CallKind::FileEdit, CallKind::Rewind];
 
     fn pack(self) -> [u8; Self::BYTES] {
-        let halves = [self.first.0 << 2 | self.kind as u64, self.last.map_or(0, |last| last.0)];
-        (u128::from(halves[0]) | u128::from(halves[1]) << 64).to_le_bytes()
+        let halves = [self.first.0 << 2 | self.kind as u64, self.last.map_or(0, |last| last.0)].map(u64::to_le_bytes);
+        std::array::from_fn(|index| halves[index / 5][index % 5])
     }
 
     fn unpack(bytes: [u8; Self::BYTES]) -> Self {
-        let [first, last] = [0, 1].map(|half| u64::from_le_bytes(bytes.as_chunks().0[half]));
+        let [first, last] =
+            [&bytes[..5], &bytes[5..]].map(|half| half.iter().rfold(0, |number, byte| number << 8 | u64::from(*byte)));
         Self {
             kind: Self::KINDS[usize::from(bytes[0] & 3)],
             first: Seq(first >> 2),

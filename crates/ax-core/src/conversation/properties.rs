@@ -271,7 +271,7 @@ proptest! {
         whole.play();
         for saved_at in 0..whole.log.len() {
             let mut world = World::recover(&whole.log[..saved_at], &[]);
-            let mut saved = State::from_saved(&world.state.clone().save(Seq(1000)).unwrap()).unwrap();
+            let mut saved = State::from_saved(world.state.clone().save(Seq(1000)).unwrap()).unwrap();
             for entry in &whole.log[saved_at..] {
                 let entry: Entry = serde_json::from_value(entry.clone()).unwrap();
                 [&mut world.state, &mut saved].into_iter().for_each(|state| state.apply(&entry));

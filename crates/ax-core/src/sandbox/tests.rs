@@ -84,6 +84,20 @@ fn a_crash_says_that_processes_are_gone_only_if_there_were_any() {
 }
 
 #[test]
+fn a_saved_state_knows_every_call() {
+    let mut driven = Driven::new("{}");
+    for id in (0..200).map(|number| number.to_string()) {
+        driven.start(&id);
+        driven.finish(&id);
+    }
+    let saved = State::from_saved(driven.state.clone().save(Seq(402)).unwrap()).unwrap();
+    let call = |id| saved.sandbox().unwrap().call(id, CallKind::Command).unwrap();
+    assert_eq!(call("199"), Some(Call { kind: CallKind::Command, first: Seq(401), last: Some(Seq(402)) }));
+    assert_eq!((call("0").map(|call| call.first), call("200")), (Some(Seq(3)), None));
+    assert!(State::from_saved(Vec::new()).is_err());
+}
+
+#[test]
 fn a_suspended_sandbox_ends_at_its_time_to_live_as_last_extended() {
     let after = |seconds| NOW + std::time::Duration::from_secs(seconds);
     let mut driven = Driven::new(r#"{"ttl": "1m", "suspend": true}"#);

@@ -1,10 +1,12 @@
 //! A state that is saved beside its log, so that loading a run need not fold every event.
+//! It is the table of a Sandbox's calls, then the rest as JSON, then the length of that JSON.
 //!
 //! What grows with the log and is seldom needed again is left out: old messages, an ended turn's steps, and the requests
 //! of an attempt that will not be replayed. Such a state is *abridged*, and the whole one is a fold from the start.
 
 use super::{KindState, State};
 use crate::id::Seq;
+use crate::id_table::IdTable;
 use crate::summary::Phase;
 
 /// Names the code that folds states. A state that other code saved is not read.
@@ -33,11 +35,21 @@ impl State {
         let room = usize::try_from(BASE_BYTES + BYTES_PER_EVENT * seq.0).ok()?;
         let mut saved = std::io::Cursor::new(vec![0; room].into_boxed_slice());
         serde_json::to_writer(&mut saved, &self).ok()?;
-        Some(saved.get_ref()[..usize::try_from(saved.position()).ok()?].into())
+        let json = &saved.get_ref()[..usize::try_from(saved.position()).ok()?];
+        let calls = self.sandbox().map(|sandbox| sandbox.calls.to_bytes()).unwrap_or_default();
+        Some([&calls, json, &(json.len() as u64).to_le_bytes()].concat())
     }
 
-    pub fn from_saved(saved: &[u8]) -> serde_json::Result<Self> {
-        serde_json::from_slice(saved)
+    /// A Sandbox's calls come first, and stay in the buffer that they were read into.
+    pub fn from_saved(mut saved: Vec<u8>) -> serde_json::Result<Self> {
+        let (rest, length) = saved.split_last_chunk().unwrap_or((&[], &[0; 8]));
+        let start = rest.len().saturating_sub(usize::try_from(u64::from_le_bytes(*length)).unwrap_or(usize::MAX));
+        let mut state: Self = serde_json::from_slice(&rest[start..])?;
+        if let KindState::Sandbox(sandbox) = &mut state.kind {
+            saved.truncate(start);
+            sandbox.calls = IdTable::from_bytes(saved);
+        }
+        Ok(state)
     }
 
     pub fn is_abridged(&self) -> bool {

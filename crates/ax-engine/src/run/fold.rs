@@ -29,7 +29,7 @@ impl Runs {
         let saved = if until.0 < QUICK_FOLD { None } else { self.store.saved_state(run, until).await? };
         let known = saved.and_then(|SavedState { seq, bytes }| {
             let warn = |error: &_| tracing::warn!("run {run} is read from the start of its log: {error}");
-            Some((seq, State::from_saved(&bytes).inspect_err(warn).ok()?))
+            Some((seq, State::from_saved(bytes).inspect_err(warn).ok()?))
         });
         let saved_at = known.as_ref().map_or(Seq(0), |(seq, _)| *seq);
         let mut state = self.fold_from(run, known, until).await?;
