@@ -37,7 +37,8 @@ pub(super) fn build(spec: &Spec, cgroups: &[Shown], layout: &Bundle, proc: &Owne
     let tree = root::build(spec, None, in_tree, None, place)?;
     let bundle = made.ok_or(Error::Stopped)?;
     let rootfs = mount::make_path(bundle.as_fd(), Path::new(ROOT), true).context(ACTION)?;
-    beside.iter().try_for_each(|pending| pending.attach(&rootfs))?;
+    let mut attacher = mount::Attacher::new(&rootfs);
+    beside.iter().try_for_each(|pending| pending.attach(&mut attacher))?;
 
     let populate = || {
         memory.iter().try_for_each(|memory| mount::attach(memory, &bundle, MEMORY))?;

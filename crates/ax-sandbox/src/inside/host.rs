@@ -12,7 +12,7 @@ use rustix::io::Errno;
 
 use self::settings::Settings;
 use super::etc;
-use super::mount::{self, READ_ONLY};
+use super::mount::{self, Attacher, READ_ONLY};
 use crate::error::{Context, Error};
 use crate::spec::{Spec, USR_SIBLINGS};
 
@@ -146,8 +146,8 @@ impl PendingMount {
         Ok(Self { path: path.into(), mount, hidden })
     }
 
-    pub(super) fn attach(&self, root: &OwnedFd) -> Result<(), Error> {
-        mount::attach(&self.mount, root, &self.path).map_err(|cause| match cause {
+    pub(super) fn attach<'a>(&'a self, attacher: &mut Attacher<'a>) -> Result<(), Error> {
+        attacher.attach(&self.mount, &self.path).map_err(|cause| match cause {
             Errno::ROFS => Error::bad_path(&self.path, "it would lie in a read-only folder; choose another path"),
             _ => Error::bad_path(&self.path, cause),
         })?;

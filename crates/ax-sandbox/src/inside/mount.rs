@@ -92,6 +92,46 @@ pub(super) fn attach(mount: &OwnedFd, root: &OwnedFd, path: impl AsRef<Path>) ->
     move_mount(mount, "", target, "", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH)
 }
 
+/// Attaches many mounts below one root. Those that follow each other in one folder take fewer calls than with [`attach`].
+pub(super) struct Attacher<'a> {
+    root: &'a OwnedFd,
+    /// The folder of the last mount. Nothing has been attached over it since it was opened.
+    folder: Option<(&'a Path, OwnedFd)>,
+}
+
+impl<'a> Attacher<'a> {
+    pub(super) fn new(root: &'a OwnedFd) -> Self {
+        Self { root, folder: None }
+    }
+
+    pub(super) fn attach(&mut self, mount: &OwnedFd, path: &'a Path) -> Result<()> {
+        let last = self.folder.take();
+        let Some((parent, name)) = path.parent().zip(path.file_name()).filter(|(parent, _)| parent.parent().is_some())
+        else {
+            return attach(mount, self.root, path);
+        };
+        let folder = match last {
+            Some((last, folder)) if last == parent => folder,
+            _ => match make_path(self.root.as_fd(), parent, true) {
+                Ok(folder) => folder,
+                // The parent may be a link to the root itself.
+                Err(_) => return attach(mount, self.root, path),
+            },
+        };
+        let made = match file_type(mount)? {
+            FileType::Directory => mkdirat(&folder, name, FOLDER_MODE),
+            _ => mknodat(&folder, name, FileType::RegularFile, FILE_MODE, 0),
+        };
+        // What was there already may be a link, which can lead anywhere.
+        if made.is_err() {
+            return attach(mount, self.root, path);
+        }
+        move_mount(mount, "", &folder, name, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+        self.folder = Some((parent, folder));
+        Ok(())
+    }
+}
+
 fn file_type(fd: &OwnedFd) -> Result<FileType> {
     Ok(FileType::from_raw_mode(fstat(fd)?.st_mode))
 }

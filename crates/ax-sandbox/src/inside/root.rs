@@ -192,7 +192,8 @@ pub(super) fn attach_mounts(mut pending_mounts: Vec<PendingMount>, root: &OwnedF
     let before = devices();
     // Parents sort before their children.
     pending_mounts.sort_by(|a, b| a.path.cmp(&b.path));
-    pending_mounts.iter().try_for_each(|pending| pending.attach(root))?;
+    let mut attacher = mount::Attacher::new(root);
+    pending_mounts.iter().try_for_each(|pending| pending.attach(&mut attacher))?;
     match OWN_FOLDERS.iter().zip(before.iter().zip(devices())).find(|(_, (before, after))| *before != after) {
         Some((path, _)) => Err(Error::bad_path(&Path::new("/").join(path), "a volume or a mount would cover it")),
         None => Ok(()),
