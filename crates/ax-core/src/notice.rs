@@ -92,6 +92,9 @@ impl Notice {
     /// One line for a log or a chat. It has nothing that an agent wrote.
     pub fn text(&self, run: &Name) -> String {
         let number = self.status.schedule.as_ref().map_or(0, |schedule| schedule.occurrences);
+        let last = self.status.schedule.as_ref().and_then(|schedule| schedule.last.as_ref());
+        let code = last.and_then(|last| last.exit_code).filter(|_| self.reason == Some(Reason::Error));
+        let code = code.map(|code| format!(", with exit code {code}")).unwrap_or_default();
         let what = match (self.topic, self.reason) {
             (Topic::Waiting, Some(Reason::AwaitingApproval)) => "waits for `ax approve` or `ax deny`".into(),
             (Topic::Waiting, Some(Reason::BudgetExceeded)) => "is out of budget, until `ax resume --budget`".into(),
@@ -99,9 +102,9 @@ impl Notice {
             (Topic::Waiting, Some(Reason::DiskFull)) => "waits for room on the server's disk".into(),
             (Topic::Waiting, Some(Reason::Interrupted)) => "was interrupted, and waits for `ax resume`".into(),
             (Topic::Waiting, _) => "waits for a resource to be applied, which `ax describe` names".into(),
-            (Topic::OccurrenceEnded, Some(reason)) => format!("failed in occurrence {number}: {reason}"),
+            (Topic::OccurrenceEnded, Some(reason)) => format!("failed in occurrence {number}: {reason}{code}"),
             (Topic::OccurrenceEnded, None) => format!("completed occurrence {number}"),
-            (Topic::Ended, Some(reason)) => format!("failed: {reason}"),
+            (Topic::Ended, Some(reason)) => format!("failed: {reason}{code}"),
             (Topic::Ended, None) => "completed".to_owned(),
         };
         format!("{run} in atespace {} {what}", run.atespace)

@@ -12,6 +12,15 @@ use crate::message::is_default;
 
 /// An expression that lists every value of every field is shorter than this.
 const LONGEST_CRON: usize = 1000;
+/// From the last field to the first: what it counts, how many of those there are, and their values.
+const FIELDS: [(&str, u64, &str); 6] = [
+    ("weekdays", 7, "0 to 7, or sun to sat"),
+    ("months", 12, "1 to 12, or jan to dec"),
+    ("days", 31, "1 to 31"),
+    ("hours", 24, "0 to 23"),
+    ("minutes", 60, "0 to 59"),
+    ("seconds", 60, "0 to 59"),
+];
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -66,11 +75,9 @@ fn parse_cron(text: &str) -> Result<Cron, ParseError> {
     check_steps(text)?;
     let parse = |rule| {
         let parser = CronParser::builder().year(Year::Disallowed).sloppy_ranges(true).fixed_time_rule(rule).build();
-        parser.parse(text).map_err(|cause| {
-            ParseError(format!(
-                "{text:?} is not a cron expression ({}); give minute, hour, day, month and weekday, such as \"0 3 * * *\"",
-                cause.to_string().trim_end_matches('.').escape_debug()
-            ))
+        parser.parse(text).map_err(|_| {
+            let usual = || "give minute, hour, day, month and weekday, such as \"0 3 * * *\"".into();
+            ParseError(format!("{text:?} is not a cron expression; {}", bad_field(&parser, text).unwrap_or_else(usual)))
         })
     };
     // A time of day comes once a day, even where the clocks skip or repeat it. What runs in every hour keeps its pace.
@@ -81,10 +88,18 @@ fn parse_cron(text: &str) -> Result<Cron, ParseError> {
     }
 }
 
+/// Says which field is wrong, by parsing each among wildcards. The parser's own errors name none.
+fn bad_field(parser: &CronParser, text: &str) -> Option<String> {
+    let given = Some(Vec::from_iter(text.split_whitespace().rev())).filter(|given| matches!(given.len(), 5 | 6))?;
+    given.into_iter().zip(FIELDS).enumerate().find_map(|(index, (field, (unit, _, values)))| {
+        let alone = format!("{}{field}{}", "* ".repeat(FIELDS.len() - 1 - index), " *".repeat(index));
+        parser.parse(&alone).is_err().then(|| format!("{field:?} is not valid for the {unit}, which are {values}"))
+    })
+}
+
 /// Cron starts a step anew in each hour, day and so on. So `*/90` minutes would mean every hour, which nobody intends.
 fn check_steps(text: &str) -> Result<(), ParseError> {
-    let fields = [("weekdays", 7), ("months", 12), ("days", 31), ("hours", 24), ("minutes", 60), ("seconds", 60)];
-    for (field, (unit, most)) in text.split_whitespace().rev().zip(fields) {
+    for (field, (unit, most, _)) in text.split_whitespace().rev().zip(FIELDS) {
         let mut steps = field.split(',').filter_map(|part| part.split_once('/')?.1.parse::<u64>().ok());
         if let Some(step) = steps.find(|step| *step > most) {
             let way = "list the times, or put the step in a larger field";

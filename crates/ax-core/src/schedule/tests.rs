@@ -43,6 +43,9 @@ fn the_usual_spellings_are_read_and_mistakes_are_named() {
     for cron in ["", "* * * *", "60 * * * *", "*/0 * * * *", "@reboot", "0 0 0 * * * 2030", "daily", "é * * * *"] {
         assert!(check_cron(cron).unwrap_err().0.contains("is not a cron expression"), "{cron}");
     }
+    for (cron, field) in [("0 24 * * *", "hours"), ("0 3 * * mo", "weekdays"), ("61 0 3 * 1 *", "seconds")] {
+        assert!(check_cron(cron).unwrap_err().0.contains(&format!("is not valid for the {field}")), "{cron}");
+    }
     for (cron, step) in
         [("*/90 * * * *", "90 minutes"), ("0 */48 * * *", "48 hours"), ("0,*/61 * * * * *", "61 seconds")]
     {

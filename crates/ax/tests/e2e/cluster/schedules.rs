@@ -19,7 +19,11 @@ fn a_schedule_outlasts_its_worker_and_all_servers_count_the_same_runs() {
     let mut first = stores.node("first", "both").started();
     let script = "echo $AX_SCHEDULED_AT; [ $AX_OCCURRENCE != 1 ]";
     api.ax(&["run", "--name", "t", "--schedule", "* * * * * *", "--", "sh", "-c", script]);
-    until(|| api.messages().contains("task/t in atespace default failed in occurrence 1").then_some(()));
+    until(|| {
+        api.messages()
+            .contains("task/t in atespace default failed in occurrence 1: Error, with exit code")
+            .then_some(())
+    });
 
     let [second, third] = start([stores.node("second", "both"), stores.node("third", "both")]);
     first.signal(Signal::TERM);
