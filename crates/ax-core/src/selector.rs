@@ -55,7 +55,10 @@ impl FromStr for Selector {
             c == ',' && !in_set
         };
         let terms = text.split(ends_term).map(str::trim).filter(|term| !term.is_empty()).map(str::parse);
-        terms.collect::<Result<_, _>>().map(Self).map_err(|error| ParseError(format!("selector {text:?}: {error}")))
+        terms
+            .collect::<Result<_, _>>()
+            .map(Self)
+            .map_err(|error| ParseError(format!("selector {text:?}: {error}; a selector looks like key=value")))
     }
 }
 

@@ -13,7 +13,7 @@ export function runActions(log) {
   const resume = () => (status.reason === 'BudgetExceeded' ? raiseBudget(ref, spec.budget) : call('Resume', { run: ref }));
   return [
     resumable && action('button.primary', 'Resume', resume),
-    !ended && ref.kind !== 'conversation' && !spec.suspend && action('button', 'Suspend', () => call('Suspend', ref)),
+    !ended && ref.kind !== 'conversation' && !spec.suspend && !(resumable && ref.kind === 'sandbox') && action('button', 'Suspend', () => call('Suspend', ref)),
     !ended && action('button', 'Cancel', () => cancel(ref, spec)),
     !status.progress && action('button', 'Fork', () => fork(log, 0)),
   ];

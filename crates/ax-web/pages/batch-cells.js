@@ -3,7 +3,7 @@
 import { outcomeOf } from './batch-scores.js';
 import { h } from './dom.js';
 import { oneLine, sentence } from './format.js';
-import { here } from './route.js';
+import { batchLink, here } from './route.js';
 
 /** The title of each outcome, and what its cell says in the legend. Colour only repeats what a cell says. */
 export const OUTCOMES = {
@@ -35,6 +35,13 @@ export const withError = ({ mean, error }) => [h('strong', decimals(mean)), erro
 export const attemptId = (row) => `${row.index}.${row.attempt}`;
 /** Returns the link that opens an attempt. `of` names its batch, if that is the one that this is compared with. */
 export const attemptLink = (row, of) => here({ attempt: attemptId(row), of });
+
+/** For the Task of an agent or a verifier in a batch, returns the link that opens its attempt on the batch's page. */
+export function linkToAttempt({ ref, metadata: { labels = {} }, spec: { env = [] } }) {
+  const name = labels.batch ?? labels['verifier-in'];
+  const [index, attempt] = ['AX_INDEX', 'AX_ATTEMPT'].map((wanted) => env.findLast((variable) => variable.name === wanted)?.value);
+  return name && index && attempt && batchLink({ ...ref, name }, { attempt: attemptId({ index, attempt }) });
+}
 
 export function findAttempt({ cases }, id = '') {
   const [index, attempt] = id.split('.').map(Number);

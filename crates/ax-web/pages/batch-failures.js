@@ -26,13 +26,13 @@ export function failures(table, query) {
   const hasRepeats = table.rows.length > table.cases.length;
   const example = (row) =>
     h('a', { href: attemptLink(row), title: describe(row) }, h('bdi', oneLine(row.id ?? String(row.index)), hasRepeats && ` #${row.attempt}`));
-  const cause = ([text, rows]) =>
+  const cause = (reason) => ([text, rows]) =>
     h('li', text && h('p', { title: text }, h('span.muted', `${count(rows.length)} × `), text),
-      h('p.examples', rows.slice(0, EXAMPLES).map(example), rows.length > EXAMPLES && h('span.muted', `and ${count(rows.length - EXAMPLES)} more`)));
+      h('p.examples', rows.slice(0, EXAMPLES).map(example), rows.length > EXAMPLES && h('a.muted', { href: here({ reason, show: null }) }, `and ${count(rows.length - EXAMPLES)} more`)));
   const group = ({ reason, rows, causes }) =>
     h('.group', { key: reason },
       h('a', { href: here({ reason: reason !== query.reason && reason, show: null }), 'aria-current': reason === query.reason && 'true', title: 'Show only these in the grid' },
         h('strong', reasonTitle(reason)), ' ', h('span.number', count(rows.length))),
-      h('ul', causes.slice(0, CAUSES).map(cause), causes.length > CAUSES && h('li.muted', `${count(causes.length - CAUSES)} other causes`)));
+      h('ul', causes.slice(0, CAUSES).map(cause(reason)), causes.length > CAUSES && h('li.muted', `${count(causes.length - CAUSES)} other causes`)));
   return [h('header', h('h2', 'Failures by reason')), table.reasons.size ? groupsOf(table).map(group) : h('p.muted', 'No attempt has failed.')];
 }

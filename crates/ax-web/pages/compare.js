@@ -67,7 +67,22 @@ export class Forks {
     const logs = this.#isSource(other.ref) ? [this.#other.log, this.log] : [this.log, this.#other.log];
     return h('.forks',
       h('nav.family', { 'aria-label': 'Forks' }, this.tree(other.ref)),
-      h('.comparison', compare(logs, Number(query.rows) || PAGE, this.signal)));
+      h('.comparison', this.#choices(logs), compare(logs, Number(query.rows) || PAGE, this.signal)));
+  }
+
+  /** Renders a list of the family for each side. The page belongs to one side, so a choice for that opens another page. */
+  #choices(logs) {
+    const choice = ({ ref }, index) => {
+      const opposite = logs[1 - index].ref;
+      const onchange = ({ target }) => {
+        const chosen = this.family.find((run) => run.ref.uid === target.value).ref;
+        location.assign(ref.uid === this.log.ref.uid ? runLink(chosen, { tab: 'forks', with: opposite.name }) : here({ with: chosen.name }));
+      };
+      const options = this.family.filter((run) => run.ref.uid !== opposite.uid)
+        .map((run) => h('option', { key: run.ref.uid, value: run.ref.uid, selected: run.ref.uid === ref.uid }, format.oneLine(run.ref.name)));
+      return h('label', { key: `${ref.uid} ${index}` }, ['Compare ', 'with '][index], h('select', { onchange }, options));
+    };
+    return h('.choices', { key: 'choices' }, logs.map(choice));
   }
 
   /** Renders the family. Each run is a link to its page or, while this is compared with `other`, to a comparison. */

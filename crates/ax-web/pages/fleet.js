@@ -1,10 +1,11 @@
 // The list of all runs: counts by phase, failures and waits by reason, and a page of the newest.
 
 import { poll, repeat, toRun } from './api.js';
+import { decimals, linkToAttempt } from './batch-cells.js';
 import { h, update } from './dom.js';
 import * as format from './format.js';
-import { empty, failure, labels, loading, phase, why } from './parts.js';
-import { adjust, here, link, runLink } from './route.js';
+import { empty, explained, failure, labels, loading, phase } from './parts.js';
+import { adjust, batchLink, here, link, runLink } from './route.js';
 
 const PHASES = ['Running', 'Pending', 'Suspended', 'Completed', 'Failed'];
 const WAITS = {
@@ -109,11 +110,14 @@ function drawList({ items, listed, nextPageToken, atespaces }, query) {
   if (items.length === 0) return empty('No run matches', h('a', { href: link([]) }, 'Clear the filters'));
   const head = (title, style = '') => h('th', { class: `${title.toLowerCase()} ${style}`, scope: 'col' }, title);
   const several = atespaces.length > 1;
+  const batch = /^\s*batch\s*=\s*([\w.-]+)\s*$/.exec(query.selector ?? '')?.[1];
+  const runs = items.map(toRun);
   return [
+    batch && h('p.centre', h('a', { href: batchLink({ ...runs[0].ref, name: batch }) }, `See the scores of ${batch}`)),
     h('table',
       h('thead', h('tr', head('Status'), head('Run'), head('Details'),
         ['Tokens', 'Cost', 'Took', 'Created'].map((title) => head(title, 'number')))),
-      h('tbody', items.map((item) => drawRow(toRun(item), several)))),
+      h('tbody', runs.map((run) => drawRow(run, several)))),
     h('footer',
       h('span.muted', `${format.count(items.length)} of ${format.plural(listed, 'run')}`),
       query.page && h('a.button.small', { href: here({ page: null }) }, 'Newest'),
@@ -123,16 +127,21 @@ function drawList({ items, listed, nextPageToken, atespaces }, query) {
 
 const figure = (rounded, exact) => h('span.figure', { title: exact }, rounded);
 
-function drawRow({ ref, metadata, spec, status }, withAtespace) {
+function progressOf({ attempts, ended, scored, scoreSum }) {
+  return `Batch: ${format.count(ended)} of ${format.plural(attempts, 'attempt')} ended${scored ? `, mean score ${decimals(scoreSum / scored)}` : ''}`;
+}
+
+function drawRow(run, withAtespace) {
+  const [{ ref, metadata, spec, status }, attempt] = [run, linkToAttempt(run)];
   const work = { task: format.commandLine(spec.command), sandbox: spec.image }[ref.kind] ?? [format.agentName(status.agent), status.model].filter(Boolean).join(' · ');
   const origin = status.forkedFrom ? `fork of ${status.forkedFrom.name}` : status.parent && `below ${status.parent}`;
-  const details = format.oneLine(why(status) || [work, origin].filter(Boolean).join(' · '));
+  const details = format.oneLine([status.progress && progressOf(status.progress), ...(explained(status) ? [explained(status)] : [work, origin])].filter(Boolean).join(' · '));
   const [took, tokens] = [format.elapsed(status), format.tokens(status.usage)];
   return h('tr', { key: ref.uid },
     h('td.status', phase(status.phase)),
     h('td.run', h('a.name', { href: runLink(ref) },
       h('span.muted', withAtespace && `${ref.atespace} · `, `${ref.kind}/`), format.oneLine(ref.name))),
-    h('td.details', { title: details }, h('p', { class: !status.reason && 'muted' }, details), h('.labels', labels(metadata))),
+    h('td.details', { title: details }, h('p', { class: !status.reason && 'muted' }, details), h('.labels', attempt && h('a.chip', { href: attempt }, 'case and score'), labels(metadata))),
     h('td.number', tokens > 0 && figure(format.amount(tokens), format.plural(tokens, 'token'))),
     h('td.number', status.costUSD != null && figure(format.dollars(status.costUSD) + (status.costIsPartial ? '+' : ''), format.exactDollars(status.costUSD))),
     h('td.number', took != null && format.duration(took)),

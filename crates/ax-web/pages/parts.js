@@ -26,6 +26,9 @@ export function failure(error) {
 export const problem = (error) =>
   h('p.problem', { role: 'alert' }, capitalised(error.message).replace(/\.?$/, '.'), error.isTransient && ' Trying again…');
 
+/** Explains a run's status. A verifier's exit code only stands for its score. */
+export const explained = (status) => (status.score == null ? why(status) : `Scored ${status.score}`);
+
 export function why({ reason, message, exitCode, schedule }) {
   if (reason === 'Scheduled' && schedule?.nextAt) {
     return `Scheduled: next at ${moment(schedule.nextAt)}${schedule.last?.reason ? `. The last occurrence failed. ${why(schedule.last)}` : ''}`;

@@ -3,13 +3,14 @@
 import { runActions } from './actions.js';
 import { poll, repeat } from './api.js';
 import { ApprovalSlot } from './approval.js';
+import { linkToAttempt } from './batch-cells.js';
 import { Forks } from './compare.js';
 import { detail, forkAt } from './detail.js';
 import { eachFrame, h, update } from './dom.js';
 import * as format from './format.js';
 import { Log } from './log.js';
 import { outputOf } from './output.js';
-import { block, empty, failure, labels, loading, phase, tabs, why } from './parts.js';
+import { block, empty, explained, failure, labels, loading, phase, tabs } from './parts.js';
 import { adjust, batchLink, link, reopen, runLink } from './route.js';
 import { History } from './sandbox.js';
 import { Timeline } from './timeline.js';
@@ -96,6 +97,7 @@ export function header(log, tab, forks, asking) {
   const { ref, status, metadata } = run;
   const relative = (words, name, query) => h('span', words, h('a', { href: runLink({ ...ref, name }, query) }, format.oneLine(name)));
   const batch = metadata.labels?.batch ?? metadata.labels?.['verifier-in'];
+  const attempt = linkToAttempt(run);
   const facts = [
     h('a', { href: link([], { atespace: ref.atespace }) }, ref.atespace),
     [format.agentName(status.agent), status.model, run.spec.image].filter(Boolean).map((fact) => h('span', fact)),
@@ -104,6 +106,7 @@ export function header(log, tab, forks, asking) {
     run.spec.schedule && h('span', 'runs at ', h('code', run.spec.schedule.cron), ` ${run.spec.schedule.timeZone ?? 'UTC'}`),
     status.reason !== 'Scheduled' && status.schedule?.nextAt && h('span', `next at ${format.moment(status.schedule.nextAt)}`),
     batch && relative('part of ', batch),
+    attempt && h('a', { href: attempt }, 'its case and score'),
     status.parent && relative('below ', status.parent),
     status.forkedFrom && (forks.hasLostSource(run)
       ? h('span', `fork of ${format.oneLine(status.forkedFrom.name)}, which was deleted`)
@@ -125,7 +128,7 @@ export function header(log, tab, forks, asking) {
         h('.facts', facts), h('.labels', labels(metadata))),
       h('.usage', usage(log)),
       h('.buttons', runActions(log))),
-    asking?.draw(run) || (status.reason && h('p.why', { key: 'why', class: status.phase.toLowerCase() }, format.oneLine(why(status)))),
+    asking?.draw(run) || (status.reason && h('p.why', { key: 'why', class: status.phase.toLowerCase() }, format.oneLine(explained(status)))),
     h('', { key: 'tabs' }, tabs('Views of the run', views, tab, href)),
   ];
 }

@@ -10,14 +10,13 @@ import * as format from './format.js';
 import { action, dialog, empty } from './parts.js';
 import { runLink } from './route.js';
 import { terminalButton } from './terminal.js';
-import { LiveTranscript } from './transcript.js';
+import { LiveTranscript, undoneAmong } from './transcript.js';
 
 /** How many steps are shown at first. Each that changed files costs a request. */
 const PAGE = 30;
 const STEPS = ['command_started', 'files_edited', 'rewind_requested', 'rewound', 'forked'];
 
 const isStep = (row) => STEPS.includes(row.events[0].type);
-const rewoundTo = (row) => row.events.find((event) => event.type === 'rewound')?.to;
 
 export class History {
   #undone;
@@ -39,20 +38,9 @@ export class History {
     this.steps.draw();
     update(this.none, empty('No command has run yet', h('code', `ax ssh sandbox/${format.oneLine(log.ref.name)} -- ls`)));
     update(this.tree, h('h2', 'Forks'), forks.total > 1
-      ? [forks.tree(), h('a', { href: runLink(log.ref, { tab: 'forks' }) }, 'Compare two of them')]
+      ? [h('a', { href: runLink(log.ref, { tab: 'forks' }) }, 'Compare two of them'), forks.tree()]
       : h('p.muted', 'None yet. Fork from a command to try another way from the same files.'));
   }
-}
-
-/** Returns the steps whose changes a later rewind has taken back. A rewind may itself be taken back. */
-function undoneAmong(steps) {
-  const undone = new Set();
-  let horizon = Infinity;
-  for (const row of steps.toReversed()) {
-    if (row.at > horizon) undone.add(row);
-    else horizon = rewoundTo(row) ?? horizon;
-  }
-  return undone;
 }
 
 function step(row, log, isUndone, offshoots) {

@@ -7,10 +7,22 @@ import { here, runLink } from './route.js';
 
 export const PAGE = 100;
 
-const isTold = (row) => row.kind !== 'note';
+const isTold = (row) => row.kind !== 'note' && row.events[0].type !== 'frozen';
+const rewoundTo = (row) => row.events.find((event) => event.type === 'rewound')?.to;
 
-function entry(log, row) {
-  const facts = [row.tokens && `${count(row.tokens)} tokens`, row.exitCode && `exit ${row.exitCode}`, row.timed && row.end && duration(log.rows.took(row))];
+/** Returns the rows whose changes a later rewind has taken back. A rewind may itself be taken back. */
+export function undoneAmong(rows) {
+  const undone = new Set();
+  let horizon = Infinity;
+  for (const row of rows.toReversed()) {
+    if (row.at > horizon) undone.add(row);
+    else horizon = rewoundTo(row) ?? horizon;
+  }
+  return undone;
+}
+
+function entry(log, row, isUndone) {
+  const facts = [log.ref.kind === 'sandbox' && `event ${row.at}`, isUndone && 'undone', row.tokens && `${count(row.tokens)} tokens`, row.exitCode && `exit ${row.exitCode}`, row.timed && row.end && duration(log.rows.took(row))];
   return h('article.entry', { key: row.seq, class: `${row.kind} is-${row.state}` },
     h('a', { href: runLink(log.ref, { step: row.seq }) }, icon(row.kind), h('strong', oneLine(row.label)), h('span.muted', facts.filter(Boolean).join(' · '))),
     row.kind === 'output' ? h('pre.output.screen', oneLine(row.text)) : rowBlocks(row, log, true));
@@ -18,9 +30,9 @@ function entry(log, row) {
 
 /** Renders the first `limit` rows, and a link to more. */
 export function transcript(log, rows, limit) {
-  const told = rows.filter(isTold);
+  const [told, undone] = [rows.filter(isTold), undoneAmong(rows)];
   const more = h('a.button.small', { key: 'more', href: here({ rows: limit + 5 * PAGE }) }, `Show more of ${plural(told.length - limit, 'row')}`);
-  return [told.slice(0, limit).map((row) => entry(log, row)), told.length > limit && more];
+  return [told.slice(0, limit).map((row) => entry(log, row, undone.has(row))), told.length > limit && more];
 }
 
 /** A run's latest rows. It follows the end until the reader scrolls or clicks, and from then on drops no row. */

@@ -1,4 +1,4 @@
-//! The built-in table of hosted models. `docs/reference/models.md` says where its figures come from.
+//! The built-in table of hosted models. `docs/reference/providers.md` says where its figures come from.
 
 use super::Facts;
 use crate::Timestamp;

@@ -8,6 +8,7 @@ use ax_core::budget::Spend;
 use ax_core::id::RunId;
 use ax_core::resource::Kind;
 use ax_core::selector::Selector;
+use ax_core::summary::VERIFIER_LABEL;
 use ax_proto::v1::overview_response::Group;
 use ax_proto::v1::{ForksResponse, OverviewRequest, OverviewResponse, Ref, Resource};
 
@@ -57,6 +58,8 @@ pub(super) async fn overview(
     let before: Option<RunId> = optional(&request.page_token)?;
     let size = request.page_size.min(200) as usize;
     let has_name = name_filter(&request.name_contains);
+    // A verifier that gives a low score has not failed, and its attempt leads to it.
+    let lists_verifiers = selector.names(VERIFIER_LABEL) || request.name_contains.to_lowercase().contains("verif");
 
     let count = move |rows: &Rows| {
         let relaying = relaying(rows);
@@ -71,6 +74,7 @@ pub(super) async fn overview(
                 || kind.is_some_and(|kind| kind != row.kind)
                 || !has_name(row)
                 || !selector.matches(&row.labels)
+                || (!lists_verifiers && row.labels.contains_key(VERIFIER_LABEL))
             {
                 continue;
             }

@@ -151,3 +151,25 @@ def test_a_large_batch_draws_only_what_is_in_sight_and_reads_again_only_what_can
     expect(page.get_by_role("link", name="Case 2499, attempt 2: not started")).to_be_attached()
     page.get_by_label("Find a case").fill("1234")
     expect(page.locator(".cases .case")).to_have_text(["1234"])
+
+
+def test_the_list_of_runs_leads_to_scores_and_takes_no_low_score_for_a_failure(ax, page):
+    (ax.work / "cases").write_text("right\nwrong\n")
+    ax.run("run", "--name", "eval", "--each", "cases", "--verify", 'test "$AX_INPUT" = right', "--", "true")
+    page.goto(f"http://{ax.address}/#/")
+    rows = page.locator(".runs tbody tr")
+    expect(rows).to_have_count(3)
+    expect(rows.last).to_contain_text("Batch: 2 of 2 attempts ended, mean score 0.500")
+    expect(page.get_by_role("region", name="Failures")).to_contain_text("Nothing has failed")
+    page.get_by_label("Name").fill("eval-1-verify")
+    expect(rows).to_contain_text(["Scored 0"])
+
+    page.goto(f"http://{ax.address}/#/?selector=batch=eval")
+    rows.filter(has_text="eval-1").get_by_role("link", name="case and score").click()
+    expect(page.get_by_label("Attempt", exact=True).locator("header .cell")).to_have_text("0")
+    page.go_back()
+    page.get_by_role("link", name="See the scores of eval").click()
+    expect(page.locator(".cases .cell")).to_have_text(["1", "0"])
+    page.goto(f"http://{ax.address}/#/run/default/task/eval-0")
+    page.get_by_role("link", name="its case and score").click()
+    expect(page.get_by_label("Attempt", exact=True).locator("header .cell")).to_have_text("1")

@@ -92,6 +92,12 @@ def test_a_sandbox_shows_its_changes_and_forks_and_is_rewound(ax, page):
     expect(second).not_to_contain_text("undone")
     assert ax.run("ssh", "box", "--", "cat", "note") == "later"
 
+    # A comparison marks what was undone too, and either of its sides can be chosen.
+    page.get_by_role("link", name="Compare two of them").click()
+    expect(page.locator(".sides .entry", has_text="undone")).to_contain_text(["to event", "cat note"])
+    page.locator(".choices select").first.select_option(label="grandchild")
+    expect(page.locator(".sides h3 a")).to_have_text(["child", "grandchild"])
+
 
 def test_a_terminal_works_on_a_copy_of_a_step_and_ends_with_its_tab(ax, page):
     ax.run("create", "sandbox", "box")
