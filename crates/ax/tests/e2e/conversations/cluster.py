@@ -17,6 +17,7 @@ ABOUT_ONE_SERVER += [
     "request_is_shown_whole",
     "an_open_page",
     "ax_trace_opens_a_terminal",
+    "a_hung_or_killed_server",
 ]
 
 
