@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import shutil
 import signal
 import subprocess
@@ -82,6 +83,9 @@ class S3:
             -master.volumeSizeLimitMB=256 -volume.max=100 -volume.minFreeSpace=0 -filer.localSocket=filer.sock
             -s3 -s3.config=users -s3.port.iceberg=0 -s3.localSocket=s3.sock"""
         argv = [str(ROOT / ".cache/conda-forge/seaweedfs/bin/weed"), *flags.split()]
+        # Each gRPC port names a socket in /tmp, which campaigns that run at the same time must not share.
+        first = 10_000 + 4 * secrets.randbelow(5000)
+        argv += [f"-{part}.port.grpc={first + n}" for n, part in enumerate(["s3", "master", "volume", "filer"])]
         env = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
         self.process = subprocess.Popen(argv, cwd=folder, env=env, stdout=DEVNULL, stderr=DEVNULL)
 
