@@ -113,7 +113,7 @@ function drawList({ items, listed, nextPageToken, atespaces }, query) {
   const batch = /^\s*batch\s*=\s*([\w.-]+)\s*$/.exec(query.selector ?? '')?.[1];
   const runs = items.map(toRun);
   return [
-    batch && h('p.centre', h('a', { href: batchLink({ ...runs[0].ref, name: batch }) }, `See the scores of ${batch}`)),
+    batch && h('p.scores', h('a', { href: batchLink({ ...runs[0].ref, name: batch }) }, `See the scores of ${batch}`)),
     h('table',
       h('thead', h('tr', head('Status'), head('Run'), head('Details'),
         ['Tokens', 'Cost', 'Took', 'Created'].map((title) => head(title, 'number')))),
@@ -128,7 +128,7 @@ function drawList({ items, listed, nextPageToken, atespaces }, query) {
 const figure = (rounded, exact) => h('span.figure', { title: exact }, rounded);
 
 function progressOf({ attempts, ended, scored, scoreSum }) {
-  return `Batch: ${format.count(ended)} of ${format.plural(attempts, 'attempt')} ended${scored ? `, mean score ${decimals(scoreSum / scored)}` : ''}`;
+  return `Batch: ${scored ? `mean score ${decimals(scoreSum / scored)}, ` : ''}${format.count(ended)} of ${format.plural(attempts, 'attempt')} ended`;
 }
 
 function drawRow(run, withAtespace) {

@@ -159,7 +159,7 @@ def test_the_list_of_runs_leads_to_scores_and_takes_no_low_score_for_a_failure(a
     page.goto(f"http://{ax.address}/#/")
     rows = page.locator(".runs tbody tr")
     expect(rows).to_have_count(3)
-    expect(rows.last).to_contain_text("Batch: 2 of 2 attempts ended, mean score 0.500")
+    expect(rows.last).to_contain_text("Batch: mean score 0.500, 2 of 2 attempts ended")
     expect(page.get_by_role("region", name="Failures")).to_contain_text("Nothing has failed")
     page.get_by_label("Name").fill("eval-1-verify")
     expect(rows).to_contain_text(["Scored 0"])
