@@ -43,7 +43,13 @@ impl Watch {
         let watch = Self { id, host: host.clone(), live: live.clone() };
         tokio::spawn(async move {
             let _in_use = in_use;
-            while let Some(pause) = gather(&live, &host).await
+            // A file call makes a file, fills it and sets its owner under this lock. A look in between would report a
+            // change of its owner.
+            let between_edits = || async {
+                let _saving = host.saving.lock().await;
+                gather(&live, &host).await
+            };
+            while let Some(pause) = between_edits().await
                 && live.removed.run_until_cancelled(sleep(pause)).await.is_some()
             {}
         });
