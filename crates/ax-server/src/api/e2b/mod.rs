@@ -16,6 +16,7 @@ mod snapshots;
 mod startup;
 mod template;
 mod templates;
+mod unread;
 
 use std::sync::Arc;
 
@@ -118,6 +119,11 @@ pub(super) fn in_front_of(others: Router, engine: &Engine, routing: Option<Routi
 async fn intercept(State(handlers): State<Arc<Handlers>>, request: Request, next: Next) -> Response {
     let Some(addressee) = addressee(&request) else { return next.run(request).await };
     let Handlers { e2b, api, uploads, envd, ports } = &*handlers;
+    // A request for one of the sandbox's own ports is passed on as it is.
+    let request = match addressee {
+        Addressee::Api | Addressee::Sandbox { port: ENVD_PORT, .. } => unread::drained_on_drop(request),
+        _ => request,
+    };
     let answering = async move {
         match addressee {
             Addressee::Api => answer_api(e2b, request, api).await,
